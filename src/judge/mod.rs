@@ -1,0 +1,2 @@
+//! Facts and policy in, findings and a plan out. Pure.
+#![forbid(unsafe_code)]

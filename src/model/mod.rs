@@ -1,0 +1,4 @@
+//! Facts, findings and plans. Pure.
+#![forbid(unsafe_code)]
+
+pub mod finding;

@@ -1,0 +1,2 @@
+//! Proxmox's file formats and firewall semantics, as Proxmox reads them. Pure.
+#![forbid(unsafe_code)]
