@@ -1,2 +1,9 @@
 //! Facts and policy in, findings and a plan out. Pure.
 #![forbid(unsafe_code)]
+
+pub mod identity;
+pub mod isolation;
+pub mod lockout;
+pub mod network;
+pub mod process;
+pub mod snapshots;

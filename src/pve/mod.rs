@@ -1,2 +1,10 @@
 //! Proxmox's file formats and firewall semantics, as Proxmox reads them. Pure.
 #![forbid(unsafe_code)]
+
+pub mod cluster;
+pub mod container;
+pub mod firewall;
+pub mod id;
+pub mod logs;
+pub mod property;
+pub mod storage;

@@ -1,0 +1,188 @@
+//! Does the container's config keep it apart from the node?
+
+use crate::model::facts::{POLICY_FILE, config_file};
+use crate::model::finding::Finding;
+use crate::model::text::{join, shell_word};
+use crate::policy::Waiver;
+use crate::pve::container::{Config, Entry, Section};
+use crate::pve::id::Vmid;
+use crate::pve::property::{IdRange, Volume, boolean, properties};
+
+/// Proxmox maps containers from here up. Lower ids belong to the node's users.
+pub const FIRST_SUBORDINATE_ID: u32 = 100_000;
+
+/// Raw keys that give the container nothing. One that ends in a dot stands for all below it.
+const HARMLESS: &[&str] = &[
+    "lxc.arch",
+    "lxc.environment",
+    "lxc.environment.runtime",
+    "lxc.group",
+    "lxc.init.",
+    "lxc.log.level",
+    "lxc.prlimit.as",
+    "lxc.prlimit.core",
+    "lxc.prlimit.cpu",
+    "lxc.prlimit.data",
+    "lxc.prlimit.fsize",
+    "lxc.prlimit.nofile",
+    "lxc.prlimit.nproc",
+    "lxc.prlimit.stack",
+    "lxc.pty.max",
+    "lxc.signal.",
+    "lxc.start.",
+    "lxc.sysctl.fs.mqueue",
+    "lxc.sysctl.kernel.msgmax",
+    "lxc.sysctl.kernel.msgmnb",
+    "lxc.sysctl.kernel.msgmni",
+    "lxc.sysctl.kernel.sem",
+    "lxc.sysctl.kernel.shm_rmid_forced",
+    "lxc.sysctl.kernel.shmall",
+    "lxc.sysctl.kernel.shmmax",
+    "lxc.sysctl.kernel.shmmni",
+    "lxc.tty.max",
+    "lxc.uts.name",
+];
+
+/// cgroup controllers that only limit resources.
+const LIMITS: &[&str] = &["blkio", "cpu", "cpuset", "hugetlb", "io", "memory", "pids"];
+
+/// What is wrong with one line.
+struct Risk {
+    id: &'static str,
+    what: String,
+    waivable: bool,
+}
+
+fn never(id: &'static str, what: impl Into<String>) -> Option<Risk> {
+    Some(Risk { id, what: what.into(), waivable: false })
+}
+
+fn unless_waived(id: &'static str, what: impl Into<String>) -> Option<Risk> {
+    Some(Risk { id, what: what.into(), waivable: true })
+}
+
+pub fn judge(vmid: Vmid, section: &Section, waivers: &[Waiver]) -> Vec<Finding> {
+    let mut findings = Vec::from_iter(privileged(vmid, section));
+    let ordinary = section.keys.values().map(|entry| (entry, ordinary_risk(entry)));
+    for (entry, risk) in ordinary.chain(section.raw.iter().map(|entry| (entry, raw_risk(entry)))) {
+        let Some(risk) = risk else { continue };
+        let message = format!("`{}` {}", entry.text(), risk.what);
+        let finding = if risk.waivable && waivers.iter().any(|waiver| waiver.matches(entry)) {
+            Finding::note("waived", format!("waived: {message}"))
+        } else {
+            Finding::refuse(risk.id, message).fix(fix(vmid, entry, &risk))
+        };
+        findings.push(finding.key(&entry.key).at(config_file(vmid), Some(entry.line)));
+    }
+    findings
+}
+
+/// Lines that do not mean to Proxmox what they seem to.
+pub fn unreadable_lines(vmid: Vmid, config: &Config) -> Vec<Finding> {
+    let report = |id: &str, lines: &[usize], what: &str, fix: &str| {
+        let message = format!("line {} of the container's config {what}", join(lines.iter().take(10)));
+        lines.first().map(|first| Finding::warn(id, message).at(config_file(vmid), Some(*first)).fix(fix))
+    };
+    let spelling = "write `key: value` in lower case, with no blank before it";
+    let dropped = report("line-ignored", &config.dropped, "is ignored by Proxmox", spelling);
+    let undecodable = report("not-utf8", &config.undecodable, "is not UTF-8", "retype the line");
+    dropped.into_iter().chain(undecodable).collect()
+}
+
+fn privileged(vmid: Vmid, section: &Section) -> Option<Finding> {
+    if section.flag("unprivileged") {
+        return None;
+    }
+    let storage = match section.get("rootfs").map(Volume::parse) {
+        Some(Ok(Volume::Managed { storage })) => shell_word(storage),
+        _ => "STORAGE".into(),
+    };
+    let recipe = format!(
+        "back it up and restore it unprivileged (the flag cannot be changed in place):\n\
+         vzdump {vmid} --mode stop --storage local\n\
+         pct restore {vmid} /var/lib/vz/dump/vzdump-lxc-{vmid}-DATE.tar --unprivileged 1 --storage {storage} --force 1"
+    );
+    let line = section.keys.get("unprivileged").map(|entry| entry.line);
+    let finding = Finding::refuse("privileged", "it is privileged: root inside would be root on this node");
+    Some(finding.key("unprivileged").at(config_file(vmid), line).because("it lacks `unprivileged: 1`").fix(recipe))
+}
+
+fn fix(vmid: Vmid, entry: &Entry, risk: &Risk) -> String {
+    let remove = match entry.key.as_str() {
+        "features" => format!("pct set {vmid} --features nesting=1,keyctl=1"),
+        "rootfs" => format!("back it up and restore it onto a storage: vzdump {vmid}, then pct restore"),
+        key if key.starts_with("lxc.") => format!("remove the line from {}", config_file(vmid)),
+        key => format!("pct set {vmid} --delete {key}"),
+    };
+    if !risk.waivable {
+        return remove;
+    }
+    let line = toml_edit::Value::from(entry.text());
+    let snapshots = match (risk.id, entry.key.starts_with("lxc.")) {
+        ("bind-mount", false) => "\nsnapshots = \"off\"  # Proxmox cannot snapshot a container with such a mount",
+        ("bind-mount", true) => "  # snapshots will not cover what it holds",
+        _ => "",
+    };
+    format!("{remove}\nor accept the risk under [container.{vmid}] in {POLICY_FILE}:\nwaive = [{line}]{snapshots}")
+}
+
+fn ordinary_risk(entry: &Entry) -> Option<Risk> {
+    if entry.key == "rootfs" || entry.index("mp").is_some() {
+        match Volume::parse(&entry.value) {
+            Ok(Volume::Managed { .. }) => None,
+            Ok(Volume::HostPath(path)) => unless_waived("bind-mount", format!("shares the node's {path}")),
+            Err(problem) => never("malformed", format!("cannot be read: {problem}")),
+        }
+    } else if entry.index("dev").is_some() {
+        unless_waived("device", "passes a device of the node through")
+    } else if entry.key == "features" {
+        features_risk(&entry.value)
+    } else {
+        None
+    }
+}
+
+fn features_risk(value: &str) -> Option<Risk> {
+    let features = match properties(value, None) {
+        Ok(features) => features,
+        Err(problem) => return never("malformed", format!("cannot be read: {problem}")),
+    };
+    let is_off = |name: &str, value: &str| name != "mount" && boolean(value) == Some(false);
+    let risky = features.into_iter().filter(|(name, value)| !["nesting", "keyctl", "fuse"].contains(name) && !is_off(name, value));
+    let names = join(risky.map(|(name, _)| name));
+    if names.is_empty() { None } else { unless_waived("feature", format!("opens more of the node's kernel ({names})")) }
+}
+
+fn raw_risk(entry: &Entry) -> Option<Risk> {
+    let (key, value) = (entry.key.as_str(), entry.value.as_str());
+    if HARMLESS.iter().any(|known| key == *known || (known.ends_with('.') && key.starts_with(known))) {
+        return None;
+    }
+    // An empty value clears what Proxmox set before, so it never tightens.
+    match key.split('.').skip(1).collect::<Vec<_>>()[..] {
+        ["net" | "network", ..] => never("raw-network", "sets up networking that the filter cannot see"),
+        ["namespace", ..] => never("namespace", "shares a namespace with the node or another container"),
+        ["idmap" | "id_map"] => idmap_risk(value),
+        ["cgroup" | "cgroup2", controller, _, ..] if LIMITS.contains(&controller) => None,
+        ["cgroup" | "cgroup2", "devices", "deny"] | ["cap", "drop"] if !value.is_empty() => None,
+        ["apparmor", "profile"] if value == "generated" => None,
+        ["no_new_privs"] if value == "1" => None,
+        ["cgroup" | "cgroup2", "devices", ..] => unless_waived("device", "gives access to devices of the node"),
+        ["cap", ..] => unless_waived("capabilities", "keeps capabilities that Proxmox drops"),
+        ["apparmor", ..] | ["aa_profile"] => unless_waived("apparmor", "loosens AppArmor"),
+        ["seccomp", ..] => unless_waived("seccomp", "replaces the system call filter"),
+        ["mount"] | ["mount", "entry" | "fstab"] => unless_waived("bind-mount", "mounts something from the node"),
+        ["hook", ..] => unless_waived("hook", "changes what the node runs as root for this container"),
+        ["include"] => unless_waived("include", "pulls in settings that agentguard does not read"),
+        _ => unless_waived("raw-key", "is a raw LXC setting that is not known to be harmless"),
+    }
+}
+
+fn idmap_risk(value: &str) -> Option<Risk> {
+    match IdRange::from_idmap(value) {
+        None => never("malformed", "is not of the form `u 0 100000 65536`"),
+        Some(IdRange { host: 0, .. }) => never("idmap-root", "maps an id inside onto root of the node"),
+        Some(range) if range.host < FIRST_SUBORDINATE_ID => unless_waived("idmap-user", "maps ids inside onto users of the node"),
+        Some(_) => None,
+    }
+}

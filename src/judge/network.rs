@@ -1,0 +1,155 @@
+//! From a container's NICs, its policy and the node's surroundings to a network plan.
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, Ipv4Addr};
+
+use ipnetwork::IpNetwork;
+
+use crate::model::facts::{POLICY_FILE, Surroundings, config_file, ipv4};
+use crate::model::finding::Finding;
+use crate::model::net::Net;
+use crate::model::plan::{NetworkPlan, NicPlan, PRIVATE};
+use crate::model::text::{join, shell_word};
+use crate::policy::Effective;
+use crate::pve::container::{Entry, Section};
+use crate::pve::id::Vmid;
+use crate::pve::property::{Nic, list};
+
+/// Tailscale's resolver answers only on the machine that runs tailscaled.
+const TAILNET_RESOLVER: Ipv4Addr = Ipv4Addr::new(100, 100, 100, 100);
+
+pub struct Input<'a> {
+    pub vmid: Vmid,
+    pub section: &'a Section,
+    pub policy: &'a Effective,
+    pub around: &'a Surroundings,
+    /// Those of the container's bridges that are Open vSwitch's.
+    pub ovs_bridges: &'a BTreeSet<String>,
+}
+
+/// A NIC that is refused is left out of the plan, so it passes nothing.
+pub fn plan(input: &Input) -> (NetworkPlan, Vec<Finding>) {
+    let &Input { vmid, section, policy, around, .. } = input;
+    let (mut nics, mut findings) = (Vec::new(), Vec::new());
+    for entry in section.numbered("net") {
+        let said = match plan_nic(input, entry) {
+            Ok((nic, notes)) => {
+                nics.push(nic);
+                notes
+            }
+            Err(refusal) => vec![*refusal],
+        };
+        findings.extend(said.into_iter().map(|f| f.key(&entry.key).at(config_file(vmid), Some(entry.line))));
+    }
+    nics.sort_by_key(|nic| nic.index);
+
+    let gateways = || nics.iter().filter_map(|nic| nic.gateway);
+    let discovered = given_resolvers(section, around).into_iter().chain(around.resolvers.iter().copied());
+    let discovered = discovered.filter_map(usable_resolver).chain(gateways());
+    let own = around.addresses.iter().filter_map(|address| ipv4(address.network.ip())).filter(|own| !own.is_loopback());
+    let routers = around.routes.iter().filter_map(|route| ipv4(route.via?));
+    let plan = NetworkPlan {
+        vmid,
+        egress: policy.egress,
+        local: public_but_local(&nics, policy, around),
+        doors: policy.allow.clone(),
+        resolvers: sorted(policy.dns.clone().unwrap_or_else(|| discovered.collect())),
+        dhcp_resolver: policy.dns.is_none(),
+        inbound: policy.inbound.clone(),
+        never_leased: sorted(own.chain(routers).chain(gateways()).chain(around.peers.iter().copied().filter_map(ipv4))),
+        nics,
+    };
+    findings.extend(no_resolver(input, &plan));
+    if !around.unresolved.is_empty() {
+        let message = format!("could not resolve {}; at a public address it would count as internet", join(&around.unresolved));
+        findings.push(Finding::warn("unresolved", message).fix(format!("add it to /etc/hosts, or its address to `deny` in {POLICY_FILE}")));
+    }
+    (plan, findings)
+}
+
+fn sorted(addresses: impl IntoIterator<Item = Ipv4Addr>) -> Vec<Ipv4Addr> {
+    BTreeSet::from_iter(addresses).into_iter().collect()
+}
+
+fn net_of(network: IpNetwork) -> Option<Net> {
+    ipv4(network.ip()).map(|address| Net::new(address, network.prefix()))
+}
+
+fn plan_nic(input: &Input, entry: &Entry) -> Result<(NicPlan, Vec<Finding>), Box<Finding>> {
+    let (vmid, key, around) = (input.vmid, &entry.key, input.around);
+    let nic = Nic::parse(entry).map_err(|problem| {
+        Finding::refuse("nic", format!("{key} cannot be filtered: {problem}"))
+            .fix(format!("remove it, or set it again: pct set {vmid} --net0 name=eth0,bridge=vmbr0,ip=dhcp"))
+    })?;
+    if input.ovs_bridges.contains(&nic.bridge) && !nic.firewall {
+        let refusal = Finding::refuse("unfiltered-nic", format!("{key} is on Open vSwitch, where the filter cannot see it"));
+        let fix = format!("pct set {vmid} --{key} {}", shell_word(&with_firewall(&entry.value)));
+        return Err(refusal.because("only firewall=1 puts a Linux bridge in between").fix(fix).into());
+    }
+    // On a VLAN the node's own address and gateway on that bridge say nothing about the container's.
+    let on_bridge = around.addresses.iter().filter(|address| address.interface == nic.bridge && !nic.tagged);
+    let node_subnets = Net::outermost(on_bridge.filter_map(|address| net_of(address.network)));
+    let (subnet, gateway) = match (nic.address, &node_subnets[..]) {
+        (Some(address), _) => (Some(address.into()), nic.gateway),
+        (None, [subnet]) => (Some(*subnet), nic.gateway.or(around.gateway_on(&nic.bridge))),
+        (None, _) => (None, nic.gateway),
+    };
+    let mut notes = Vec::new();
+    if nic.address.is_none() && !nic.dhcp {
+        let message = format!("{key} has no IPv4 address in its config, so it can only use one from a DHCP server");
+        notes.push(Finding::warn("no-address", message).fix(format!("set ip=dhcp or ip=ADDRESS/PREFIX in {key}")));
+    }
+    if gateway.is_none() && nic.dhcp {
+        let message = format!("the gateway of {key} is not known, so packets for the internet can be sent to a neighbour");
+        notes.push(Finding::note("gateway-unknown", message).fix(format!("add gw=ADDRESS to {key}")));
+    }
+    if nic.ipv6 {
+        notes.push(Finding::note("ipv6", format!("{key} is set up for IPv6, which is blocked")).fix(format!("remove ip6 from {key}")));
+    }
+    Ok((NicPlan { index: nic.index, mac: nic.mac, address: nic.address.map(|cidr| cidr.ip()), subnet, gateway }, notes))
+}
+
+/// A `netN` value with `firewall=1`.
+pub fn with_firewall(value: &str) -> String {
+    let others = value.split(',').filter(|part| !part.is_empty() && !part.starts_with("firewall="));
+    others.chain(["firewall=1"]).collect::<Vec<_>>().join(",")
+}
+
+fn public_but_local(nics: &[NicPlan], policy: &Effective, around: &Surroundings) -> Vec<Net> {
+    let subnets = around.addresses.iter().filter_map(|address| net_of(address.network));
+    // A VPN claims the whole internet with routes such as 0.0.0.0/1, which are no neighbourhood.
+    let on_link = around.routes.iter().filter(|route| route.via.is_none() && route.to.prefix() >= 8);
+    let routers = around.routes.iter().filter_map(|route| route.via);
+    let hosts = routers.chain(around.peers.iter().copied()).chain(around.storage_servers.iter().copied());
+    let nets = subnets
+        .chain(on_link.filter_map(|route| net_of(route.to)))
+        .chain(hosts.filter_map(ipv4).map(Net::from))
+        .chain(nics.iter().flat_map(|nic| nic.subnet.into_iter().chain(nic.gateway.map(Net::from))))
+        .chain(policy.deny.iter().copied());
+    Net::outermost(nets.filter(|net| !PRIVATE.iter().any(|private| private.covers(*net))))
+}
+
+/// What Proxmox writes into the container's `resolv.conf`.
+pub fn given_resolvers(section: &Section, around: &Surroundings) -> Vec<IpAddr> {
+    match section.get("nameserver") {
+        Some(servers) => list(servers).filter_map(|server| server.parse().ok()).collect(),
+        None => around.resolvers.clone(),
+    }
+}
+
+fn usable_resolver(address: IpAddr) -> Option<Ipv4Addr> {
+    ipv4(address).filter(|address| !address.is_loopback() && !address.is_unspecified() && *address != TAILNET_RESOLVER)
+}
+
+fn no_resolver(input: &Input, plan: &NetworkPlan) -> Option<Finding> {
+    let given = given_resolvers(input.section, input.around);
+    let reachable = |address: Ipv4Addr| plan.openings().any(|door| door.covers(crate::model::net::Door::dns(address.into()))) || plan.local_net_of(address).is_none();
+    if plan.nics.is_empty() || given.iter().copied().filter_map(usable_resolver).any(reachable) {
+        return None;
+    }
+    let better = plan.resolvers.first().map_or("RESOLVER".into(), Ipv4Addr::to_string);
+    let given = if given.is_empty() { "none".into() } else { join(given) };
+    let unless = if plan.nics.iter().any(|nic| nic.address.is_none()) { ", unless DHCP gives it another" } else { "" };
+    let finding = Finding::warn("no-resolver", format!("it cannot reach the resolver it is given ({given}){unless}"));
+    Some(finding.key("nameserver").fix(format!("pct set {} --nameserver {better}", input.vmid)))
+}

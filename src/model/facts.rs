@@ -1,0 +1,98 @@
+//! What is known about the node and a container when they are judged.
+
+use std::net::{IpAddr, Ipv4Addr};
+
+use ipnetwork::IpNetwork;
+
+use crate::pve::id::{Mac, Vmid};
+use crate::pve::property::IdRange;
+use crate::pve::storage::split_snippet;
+
+pub const HOOKSCRIPT: &str = "local:snippets/agentguard";
+pub const POLICY_FILE: &str = "/etc/pve/agentguard.toml";
+pub const CLUSTER_FW: &str = "/etc/pve/firewall/cluster.fw";
+
+pub fn config_file(vmid: Vmid) -> String {
+    format!("/etc/pve/lxc/{vmid}.conf")
+}
+
+pub fn firewall_file(vmid: Vmid) -> String {
+    format!("/etc/pve/firewall/{vmid}.fw")
+}
+
+/// Whether a `hookscript` value names agentguard, on whichever storage.
+pub fn is_our_hookscript(volume: &str) -> bool {
+    split_snippet(volume).is_some_and(|(_, name)| name == "agentguard")
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Address {
+    pub interface: String,
+    pub network: IpNetwork,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Route {
+    pub interface: String,
+    pub to: IpNetwork,
+    pub via: Option<IpAddr>,
+    /// False for a route in any table but `main`.
+    pub main: bool,
+}
+
+/// The node's place in the network.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Surroundings {
+    pub addresses: Vec<Address>,
+    pub routes: Vec<Route>,
+    pub resolvers: Vec<IpAddr>,
+    /// Every address of the cluster's nodes.
+    pub peers: Vec<IpAddr>,
+    pub storage_servers: Vec<IpAddr>,
+    /// Peers and storage servers whose names did not resolve.
+    pub unresolved: Vec<String>,
+}
+
+impl Surroundings {
+    /// The node's default gateway, if it is reached through this bridge.
+    pub fn gateway_on(&self, bridge: &str) -> Option<Ipv4Addr> {
+        let defaults = self.routes.iter().filter(|route| route.main && route.to.prefix() == 0 && route.interface == bridge);
+        defaults.filter_map(|route| route.via).find_map(ipv4)
+    }
+}
+
+pub fn ipv4(address: IpAddr) -> Option<Ipv4Addr> {
+    match address {
+        IpAddr::V4(address) => Some(address),
+        IpAddr::V6(_) => None,
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Link {
+    pub index: u32,
+    pub name: String,
+    /// `veth`, `bridge`, `openvswitch` and so on. Empty for hardware and loopback.
+    pub kind: String,
+    pub mac: Option<Mac>,
+    pub up: bool,
+    /// For a veth, the index of its other end.
+    pub peer: Option<u32>,
+    pub master: Option<u32>,
+    /// The kind of its master. Empty if it has none.
+    pub master_kind: String,
+    /// For a bridge, whether it runs the spanning tree protocol.
+    pub stp: bool,
+}
+
+/// A container's first process, as the kernel sees it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Process {
+    /// Its `uid_map` and `gid_map`.
+    pub ids: Vec<IdRange>,
+    pub shares_node_network: bool,
+    /// The links in its network namespace.
+    pub inside: Vec<Link>,
+    /// The node's ends of its veths.
+    pub outside: Vec<Link>,
+}

@@ -1,0 +1,85 @@
+//! The mark: one rule comment in `VMID.fw` that says the container is guarded.
+//!
+//! `# [agentguard] v1 vmid=101 egress=internet added=file,options,enable,rules`
+//!
+//! It is a comment on a rule because the web UI keeps those, and drops comment lines.
+
+use std::collections::BTreeSet;
+use std::fmt;
+
+use super::plan::Egress;
+use crate::pve::id::Vmid;
+
+/// Starts the comment of every rule that agentguard owns.
+pub const TAG: &str = "[agentguard]";
+
+/// What agentguard changed in the file besides its rules, so that it can be undone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Added {
+    File,
+    /// The line break that the admin's last line lacked.
+    Newline,
+    Options,
+    /// The line `enable: 1`.
+    Enable,
+    /// The `1` in what was `enable: 0`.
+    One,
+    Rules,
+}
+
+const ADDED: [(Added, &str); 6] = [
+    (Added::File, "file"),
+    (Added::Newline, "newline"),
+    (Added::Options, "options"),
+    (Added::Enable, "enable"),
+    (Added::One, "one"),
+    (Added::Rules, "rules"),
+];
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Mark {
+    /// Another container's, in a clone or a restored backup that has not started yet.
+    pub vmid: Vmid,
+    pub egress: Egress,
+    pub added: BTreeSet<Added>,
+}
+
+/// What follows the tag, if this line is a rule of ours. `hooks/start-host` must agree.
+pub fn own_comment(line: &[u8]) -> Option<&[u8]> {
+    let (rule, comment) = line.split_at(line.iter().position(|&b| b == b'#')?);
+    let comment = comment.get(1..)?.trim_ascii_start().strip_prefix(TAG.as_bytes())?;
+    (!rule.trim_ascii().is_empty()).then(|| comment.trim_ascii())
+}
+
+impl Mark {
+    /// An error means that the container is guarded, but how is unknown.
+    pub fn find(file: &[u8]) -> Result<Option<Self>, String> {
+        let is_mark = |comment: &&[u8]| matches!(comment, [b'v', digit, ..] if digit.is_ascii_digit());
+        let mark = file.split(|&b| b == b'\n').filter_map(own_comment).find(is_mark);
+        mark.map(|text| Self::parse(&String::from_utf8_lossy(text))).transpose()
+    }
+
+    fn parse(text: &str) -> Result<Self, String> {
+        let mut words = text.split_ascii_whitespace();
+        if words.next() != Some("v1") {
+            return Err(format!("the mark `{text}` was written by a newer agentguard"));
+        }
+        let fields: Vec<_> = words.filter_map(|word| word.split_once('=')).collect();
+        let field = |name: &str| fields.iter().find(|(key, _)| *key == name).map_or("", |(_, value)| value);
+        let damaged = |_| format!("the mark `{text}` is damaged");
+        let is_added = |name: &str| field("added").split(',').any(|word| word == name);
+        Ok(Self {
+            vmid: field("vmid").parse().map_err(damaged)?,
+            egress: field("egress").parse().map_err(damaged)?,
+            added: ADDED.into_iter().filter(|(_, name)| is_added(name)).map(|(added, _)| added).collect(),
+        })
+    }
+}
+
+impl fmt::Display for Mark {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "v1 vmid={} egress={}", self.vmid, self.egress)?;
+        let added: Vec<_> = ADDED.into_iter().filter(|(added, _)| self.added.contains(added)).map(|(_, name)| name).collect();
+        if added.is_empty() { Ok(()) } else { write!(f, " added={}", added.join(",")) }
+    }
+}

@@ -1,0 +1,354 @@
+//! Ports, and the openings that a policy can make: doors out, and ports in.
+
+use std::fmt;
+use std::net::Ipv4Addr;
+use std::num::NonZeroU16;
+use std::str::FromStr;
+
+use ipnetwork::Ipv4Network;
+use serde::{Deserialize, Serialize};
+
+/// Implements serde through `Display` and `FromStr`, so that JSON holds what the policy file holds.
+macro_rules! serde_as_text {
+    ($type:ty) => {
+        impl serde::Serialize for $type {
+            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.collect_str(self)
+            }
+        }
+
+        impl<'de> serde::Deserialize<'de> for $type {
+            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                <String as serde::Deserialize>::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+            }
+        }
+    };
+}
+
+pub type Port = NonZeroU16;
+
+pub fn parse_port(text: &str) -> Result<Port, String> {
+    let digits = text.bytes().all(|b| b.is_ascii_digit());
+    text.parse().ok().filter(|_| digits).ok_or(format!("`{text}` is not a port from 1 to 65535"))
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Protocol {
+    Tcp,
+    Udp,
+}
+
+impl Protocol {
+    pub const BOTH: [Self; 2] = [Self::Tcp, Self::Udp];
+
+    pub fn number(self) -> u8 {
+        match self {
+            Self::Tcp => 6,
+            Self::Udp => 17,
+        }
+    }
+
+    /// Takes a final `/tcp` or `/udp` off.
+    fn split_off(text: &str) -> (&str, Option<Self>) {
+        match text.rsplit_once('/') {
+            Some((rest, name)) if name.eq_ignore_ascii_case("tcp") => (rest, Some(Self::Tcp)),
+            Some((rest, name)) if name.eq_ignore_ascii_case("udp") => (rest, Some(Self::Udp)),
+            _ => (text, None),
+        }
+    }
+}
+
+impl fmt::Display for Protocol {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::Tcp => "tcp",
+            Self::Udp => "udp",
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Ports {
+    first: Port,
+    last: Port,
+}
+
+impl Ports {
+    pub const DNS: Self = Self::one(Port::MIN.saturating_add(52));
+    pub const SSH: Self = Self::one(Port::MIN.saturating_add(21));
+
+    pub const fn one(port: Port) -> Self {
+        Self { first: port, last: port }
+    }
+
+    pub fn first(self) -> u16 {
+        self.first.get()
+    }
+
+    pub fn last(self) -> u16 {
+        self.last.get()
+    }
+
+    pub fn contains(self, port: u16) -> bool {
+        (self.first()..=self.last()).contains(&port)
+    }
+}
+
+impl FromStr for Ports {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (first, last) = text.split_once('-').unwrap_or((text, text));
+        let (first, last) = (parse_port(first)?, parse_port(last)?);
+        if first > last {
+            return Err(format!("the range `{text}` runs backwards; write {last}-{first}"));
+        }
+        Ok(Self { first, last })
+    }
+}
+
+impl fmt::Display for Ports {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        if self.first == self.last { self.first.fmt(f) } else { write!(f, "{}-{}", self.first, self.last) }
+    }
+}
+
+/// An IPv4 network without host bits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Net {
+    first: Ipv4Addr,
+    prefix: u8,
+}
+
+impl Net {
+    pub const ALL: Self = Self::new(Ipv4Addr::UNSPECIFIED, 0);
+
+    /// The network around `address`.
+    pub const fn new(address: Ipv4Addr, prefix: u8) -> Self {
+        let prefix = if prefix > 32 { 32 } else { prefix };
+        Self { first: Ipv4Addr::from_bits(address.to_bits() & !Self::host_bits(prefix)), prefix }
+    }
+
+    const fn host_bits(prefix: u8) -> u32 {
+        u32::MAX.unbounded_shr(prefix as u32)
+    }
+
+    pub fn first(self) -> Ipv4Addr {
+        self.first
+    }
+
+    pub fn last(self) -> Ipv4Addr {
+        Ipv4Addr::from_bits(self.first.to_bits() | Self::host_bits(self.prefix))
+    }
+
+    pub fn prefix(self) -> u8 {
+        self.prefix
+    }
+
+    pub fn contains(self, address: Ipv4Addr) -> bool {
+        (self.first..=self.last()).contains(&address)
+    }
+
+    pub fn covers(self, other: Self) -> bool {
+        self.prefix <= other.prefix && self.contains(other.first)
+    }
+
+    /// Sorted, and without those that another covers. nft and Proxmox both reject overlaps.
+    pub fn outermost(nets: impl IntoIterator<Item = Self>) -> Vec<Self> {
+        let mut nets: Vec<_> = nets.into_iter().collect();
+        nets.sort();
+        nets.dedup_by(|later, earlier| earlier.covers(*later));
+        nets
+    }
+}
+
+impl From<Ipv4Addr> for Net {
+    fn from(address: Ipv4Addr) -> Self {
+        Self::new(address, 32)
+    }
+}
+
+impl From<Ipv4Network> for Net {
+    fn from(network: Ipv4Network) -> Self {
+        Self::new(network.ip(), network.prefix())
+    }
+}
+
+pub fn parse_address(text: &str) -> Result<Ipv4Addr, String> {
+    text.parse().map_err(|_| format!("`{text}` is not an IPv4 address such as 192.168.1.20"))
+}
+
+impl FromStr for Net {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (address, prefix) = text.split_once('/').unwrap_or((text, "32"));
+        let address = parse_address(address)?;
+        let prefix = prefix.parse::<u8>().ok().filter(|bits| *bits <= 32 && bits.to_string() == prefix);
+        let net = Self::new(address, prefix.ok_or(format!("`{text}` needs a prefix length from 0 to 32"))?);
+        if net.first != address {
+            return Err(format!("`{text}` has host bits set; write {address} for the host or {net} for the network"));
+        }
+        Ok(net)
+    }
+}
+
+impl fmt::Display for Net {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        if self.prefix == 32 { self.first.fmt(f) } else { write!(f, "{}/{}", self.first, self.prefix) }
+    }
+}
+
+serde_as_text!(Net);
+
+/// What a connection asks for. `Other` is ping, or any protocol without ports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Service {
+    Port(Protocol, u16),
+    Other,
+}
+
+/// An `allow` entry: `NET[:PORTS][/PROTOCOL]`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Door {
+    pub net: Net,
+    pub ports: Option<Ports>,
+    pub protocol: Option<Protocol>,
+}
+
+impl Door {
+    pub fn dns(net: Net) -> Self {
+        Self { net, ports: Some(Ports::DNS), protocol: None }
+    }
+
+    /// True if every protocol passes, ping included.
+    pub fn is_whole(self) -> bool {
+        self.ports.is_none() && self.protocol.is_none()
+    }
+
+    pub fn protocols(self) -> impl Iterator<Item = Protocol> {
+        Protocol::BOTH.into_iter().filter(move |protocol| self.protocol.is_none_or(|only| only == *protocol))
+    }
+
+    pub fn admits(self, address: Ipv4Addr, service: Service) -> bool {
+        self.net.contains(address)
+            && match service {
+                Service::Port(protocol, port) => {
+                    self.protocols().any(|own| own == protocol) && self.ports.is_none_or(|own| own.contains(port))
+                }
+                Service::Other => self.is_whole(),
+            }
+    }
+
+    pub fn covers(self, other: Self) -> bool {
+        let within = |own: Ports| other.ports.is_some_and(|p| own.contains(p.first()) && own.contains(p.last()));
+        self.net.covers(other.net)
+            && self.ports.is_none_or(within)
+            && self.protocol.is_none_or(|own| other.protocol == Some(own))
+    }
+}
+
+impl FromStr for Door {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if text.contains("://") {
+            return Err(format!("`{text}` is a URL; write the address and port, such as 192.168.1.20:11434"));
+        }
+        if text.matches(':').count() > 1 {
+            return Err(format!("`{text}` looks like IPv6, which is always blocked; write ADDR:PORT or ADDR:FROM-TO"));
+        }
+        let (rest, protocol) = Protocol::split_off(text.trim());
+        let (net, ports) = match rest.split_once(':') {
+            Some((net, ports)) => (net, Some(ports.parse()?)),
+            None => (rest, None),
+        };
+        Ok(Self { net: net.parse()?, ports, protocol })
+    }
+}
+
+impl fmt::Display for Door {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.net.fmt(f)?;
+        self.ports.map_or(Ok(()), |ports| write!(f, ":{ports}"))?;
+        self.protocol.map_or(Ok(()), |protocol| write!(f, "/{protocol}"))
+    }
+}
+
+serde_as_text!(Door);
+
+/// An `inbound` entry: `PORTS[/PROTOCOL][ from NET]`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Inbound {
+    pub ports: Ports,
+    pub protocol: Protocol,
+    pub from: Net,
+}
+
+impl Inbound {
+    pub const SSH: Self = Self { ports: Ports::SSH, protocol: Protocol::Tcp, from: Net::ALL };
+
+    /// The same opening, with the peer's address as the network and the container's ports as the ports.
+    pub fn as_door(self) -> Door {
+        Door { net: self.from, ports: Some(self.ports), protocol: Some(self.protocol) }
+    }
+}
+
+impl FromStr for Inbound {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (service, from) = match text.split_whitespace().collect::<Vec<_>>()[..] {
+            [service] => (service, Net::ALL),
+            [service, word, net] if word.eq_ignore_ascii_case("from") => (service, net.parse()?),
+            _ => return Err(format!("`{text}` is not of the form 3000, 3000-3010/udp or `3000 from 192.168.1.0/24`")),
+        };
+        let (ports, protocol) = Protocol::split_off(service);
+        Ok(Self { ports: ports.parse()?, protocol: protocol.unwrap_or(Protocol::Tcp), from })
+    }
+}
+
+impl fmt::Display for Inbound {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.ports.fmt(f)?;
+        if self.protocol == Protocol::Udp {
+            f.write_str("/udp")?;
+        }
+        if self.from == Net::ALL { Ok(()) } else { write!(f, " from {}", self.from) }
+    }
+}
+
+serde_as_text!(Inbound);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn doors_and_inbound_ports_print_as_they_parse() {
+        for text in ["10.0.0.1", "10.0.0.0/8/tcp", "10.0.0.1:53", "10.0.0.0/24:8000-8010/udp", "0.0.0.0/0"] {
+            assert_eq!(text.parse::<Door>().unwrap().to_string(), text);
+        }
+        for text in ["22", "60000-60010/udp", "3000 from 192.168.1.0/24"] {
+            assert_eq!(text.parse::<Inbound>().unwrap().to_string(), text);
+        }
+    }
+
+    #[test]
+    fn a_mistake_is_named_and_never_guessed_at() {
+        let error = |text: &str| text.parse::<Door>().unwrap_err();
+        assert!(error("192.168.1.20/24").contains("192.168.1.0/24 for the network"));
+        assert!(error("192.168.1.020").contains("not an IPv4 address"));
+        assert!(error("10.0.0.1:0").contains("not a port"));
+        assert!(error("10.0.0.1:90-80").contains("80-90"));
+        assert!(error("http://10.0.0.1:80").contains("URL"));
+        assert!(error("fd00::1").contains("IPv6"));
+    }
+
+    #[test]
+    fn outermost_drops_covered_networks() {
+        let nets = ["10.1.0.0/16", "10.0.0.0/8", "10.0.0.0/24", "11.0.0.1"].map(|net| net.parse().unwrap());
+        assert_eq!(Net::outermost(nets), [nets[1], nets[3]]);
+    }
+}

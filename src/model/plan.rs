@@ -1,0 +1,188 @@
+//! The plan for one container: what its network may do, and which snapshots to take and delete.
+
+use std::fmt;
+use std::net::Ipv4Addr;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use super::net::{Door, Inbound, Net, Service};
+use super::text::join;
+use crate::pve::id::{Mac, Vmid};
+
+const fn net(a: u8, b: u8, c: u8, prefix: u8) -> Net {
+    Net::new(Ipv4Addr::new(a, b, c, 0), prefix)
+}
+
+/// Space that is local or reserved on every network. The documentation ranges count as internet.
+pub const PRIVATE: [Net; 10] = [
+    net(0, 0, 0, 8),
+    net(10, 0, 0, 8),
+    net(100, 64, 0, 10),
+    net(127, 0, 0, 8),
+    net(169, 254, 0, 16),
+    net(172, 16, 0, 12),
+    net(192, 0, 0, 24),
+    net(192, 168, 0, 16),
+    net(198, 18, 0, 15),
+    net(224, 0, 0, 3),
+];
+
+/// How much of the internet a container gets, from least to most.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Egress {
+    None,
+    Allowlist,
+    Learn,
+    #[default]
+    Internet,
+}
+
+impl Egress {
+    const NAMES: [(Self, &str); 4] =
+        [(Self::Internet, "internet"), (Self::Allowlist, "allowlist"), (Self::Learn, "learn"), (Self::None, "none")];
+}
+
+impl FromStr for Egress {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let found = Self::NAMES.into_iter().find(|(_, name)| *name == text);
+        found.map(|(mode, _)| mode).ok_or(format!("`{text}` is not one of {}", join(Self::NAMES.map(|(_, name)| name))))
+    }
+}
+
+impl fmt::Display for Egress {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(Self::NAMES.into_iter().find(|(mode, _)| mode == self).map_or("", |(_, name)| name))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NicPlan {
+    pub index: u8,
+    pub mac: Mac,
+    /// None if it may use whatever address a DHCP server gives it.
+    pub address: Option<Ipv4Addr>,
+    /// The subnet that it sits on, where that is known.
+    pub subnet: Option<Net>,
+    /// Where known, frames for the internet must go to this host's MAC address.
+    pub gateway: Option<Ipv4Addr>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NetworkPlan {
+    pub vmid: Vmid,
+    pub egress: Egress,
+    /// Any other NIC passes nothing.
+    pub nics: Vec<NicPlan>,
+    /// Public space that counts as local here.
+    pub local: Vec<Net>,
+    pub doors: Vec<Door>,
+    pub resolvers: Vec<Ipv4Addr>,
+    /// Whether a DHCP server may be asked for names too.
+    pub dhcp_resolver: bool,
+    pub inbound: Vec<Inbound>,
+    /// The node's addresses and its gateways, which no DHCP reply can give to the container.
+    pub never_leased: Vec<Ipv4Addr>,
+}
+
+/// Why the first packet of an outgoing connection passes or not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Decision {
+    Door(Door),
+    Resolver,
+    Internet,
+    Local(Net),
+    /// Only the DHCP client's own messages may go to ports 67 and 68.
+    DhcpPort,
+    NoNic,
+}
+
+impl Decision {
+    pub fn passes(self) -> bool {
+        matches!(self, Self::Door(_) | Self::Resolver | Self::Internet)
+    }
+}
+
+impl NetworkPlan {
+    /// A plan under which nothing passes.
+    pub fn cut_off(vmid: Vmid) -> Self {
+        Self {
+            vmid,
+            egress: Egress::None,
+            nics: Vec::new(),
+            local: Vec::new(),
+            doors: Vec::new(),
+            resolvers: Vec::new(),
+            dhcp_resolver: false,
+            inbound: Vec::new(),
+            never_leased: Vec::new(),
+        }
+    }
+
+    pub fn local_nets(&self) -> impl Iterator<Item = Net> {
+        PRIVATE.into_iter().chain(self.local.iter().copied())
+    }
+
+    pub fn local_net_of(&self, address: Ipv4Addr) -> Option<Net> {
+        self.local_nets().find(|net| net.contains(address))
+    }
+
+    /// The `allow` entries, then port 53 of each resolver.
+    pub fn openings(&self) -> impl Iterator<Item = Door> {
+        self.doors.iter().copied().chain(self.resolvers.iter().map(|&resolver| Door::dns(resolver.into())))
+    }
+
+    /// Where a DHCP server must be for this NIC to use it as a resolver.
+    pub fn dhcp_resolver_net(&self, nic: &NicPlan) -> Option<Net> {
+        (self.dhcp_resolver && nic.address.is_none()).then(|| nic.subnet.unwrap_or(Net::ALL))
+    }
+
+    /// What the kernel rules do with a new connection, given the DHCP servers that they have seen.
+    pub fn decide(&self, address: Ipv4Addr, service: Service, dhcp_servers: &[Ipv4Addr]) -> Decision {
+        let asks_dhcp_server = dhcp_servers.contains(&address)
+            && self.nics.iter().filter_map(|nic| self.dhcp_resolver_net(nic)).any(|net| net.contains(address));
+        if self.nics.is_empty() {
+            Decision::NoNic
+        } else if matches!(service, Service::Port(super::net::Protocol::Udp, 67 | 68)) {
+            Decision::DhcpPort
+        } else if let Some(door) = self.doors.iter().find(|door| door.admits(address, service)) {
+            Decision::Door(*door)
+        } else if matches!(service, Service::Port(_, 53)) && (self.resolvers.contains(&address) || asks_dhcp_server) {
+            Decision::Resolver
+        } else if let Some(net) = self.local_net_of(address) {
+            Decision::Local(net)
+        } else {
+            Decision::Internet
+        }
+    }
+
+    /// The entry that lets a peer connect to the container, if one does.
+    pub fn decide_inbound(&self, peer: Ipv4Addr, service: Service) -> Option<Inbound> {
+        self.inbound.iter().copied().find(|entry| !self.nics.is_empty() && entry.as_door().admits(peer, service))
+    }
+
+    /// What is enforced, in one line.
+    pub fn summary(&self) -> String {
+        if self.nics.is_empty() {
+            return "no network".into();
+        }
+        let mut parts = vec!["LAN blocked".to_owned(), "internet open".to_owned()];
+        let mut dns: Vec<_> = self.resolvers.iter().map(Ipv4Addr::to_string).collect();
+        if self.nics.iter().any(|nic| self.dhcp_resolver_net(nic).is_some()) {
+            dns.push("its DHCP server".into());
+        }
+        parts.extend((!dns.is_empty()).then(|| format!("DNS to {}", join(&dns))));
+        parts.extend((!self.doors.is_empty()).then(|| format!("doors to {}", join(&self.doors))));
+        parts.push(if self.inbound.is_empty() { "nothing inbound".into() } else { format!("inbound {}", join(&self.inbound)) });
+        parts.join("; ")
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct SnapshotPlan {
+    pub take: Option<String>,
+    pub prune: Vec<String>,
+}

@@ -1,0 +1,56 @@
+//! Text from users and guests, made safe to show.
+
+use std::fmt::Display;
+
+/// No message needs more, and a syslog datagram holds little more.
+const LONGEST: usize = 2000;
+
+/// One line that cannot move a cursor, start another log line or reorder itself.
+pub fn plain(text: &str) -> String {
+    let invisible =
+        |c: char| matches!(c, '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{feff}');
+    let mut shown = String::new();
+    for c in text.chars() {
+        if shown.len() >= LONGEST {
+            shown.push_str("...");
+            break;
+        } else if c.is_control() || invisible(c) {
+            shown.extend(c.escape_default());
+        } else {
+            shown.push(c);
+        }
+    }
+    shown
+}
+
+/// One word for a shell, for a command that the admin will paste.
+pub fn shell_word(text: &str) -> String {
+    let safe = !text.is_empty() && text.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.,:/=@+".contains(&b));
+    if safe { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
+}
+
+pub fn join<T: Display>(items: impl IntoIterator<Item = T>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+}
+
+/// `1 packet`, `2 packets`.
+pub fn count(number: u64, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn control_characters_become_visible() {
+        assert_eq!(plain("a\x1b[2J\nTASK OK\u{202e}é"), r"a\u{1b}[2J\nTASK OK\u{202e}é");
+        assert!(plain(&"x".repeat(100_000)).len() < 2100);
+    }
+
+    #[test]
+    fn a_shell_word_cannot_break_out() {
+        assert_eq!(shell_word("local:snippets/a.sh"), "local:snippets/a.sh");
+        assert_eq!(shell_word("a'; reboot"), r"'a'\''; reboot'");
+    }
+}

@@ -1,0 +1,80 @@
+//! What a container's rules have counted and learned.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::net::Ipv4Addr;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use super::netlink::nftables::{Element, Nftables};
+use super::netlink::text;
+use crate::model::net::{Protocol, Service};
+use crate::model::plan::NetworkPlan;
+use crate::pve::id::Vmid;
+use crate::render::nft::{Dropped, Memory};
+
+/// Dropped packets by reason.
+pub type Drops = BTreeMap<Dropped, u64>;
+
+/// For each container that has had any dropped.
+pub fn drops(nftables: &mut Nftables) -> Result<BTreeMap<Vmid, Drops>> {
+    let mut all: BTreeMap<Vmid, Drops> = BTreeMap::new();
+    for why in Dropped::ALL.into_iter().filter(|why| *why != Dropped::Proof) {
+        for element in nftables.elements(why.set())? {
+            if let Some(vmid) = Vmid::of_veth(&text(&element.key)) {
+                *all.entry(vmid).or_default().entry(why).or_default() += element.packets;
+            }
+        }
+    }
+    Ok(all)
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Destination {
+    pub address: Ipv4Addr,
+    /// The IP protocol number.
+    pub protocol: u8,
+    /// Zero for a protocol without ports.
+    pub port: u16,
+}
+
+impl Destination {
+    pub fn service(self) -> Service {
+        let protocol = Protocol::BOTH.into_iter().find(|protocol| protocol.number() == self.protocol);
+        protocol.map_or(Service::Other, |protocol| Service::Port(protocol, self.port))
+    }
+}
+
+impl fmt::Display for Destination {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match (self.service(), self.protocol) {
+            (Service::Port(protocol, port), _) => write!(f, "{}:{port}/{protocol}", self.address),
+            (_, 1) => write!(f, "{} (icmp)", self.address),
+            (_, number) => write!(f, "{} (protocol {number})", self.address),
+        }
+    }
+}
+
+/// The packets denied to each destination that the kernel still remembers.
+pub fn tried(nftables: &mut Nftables, vmid: Vmid) -> Result<BTreeMap<Destination, u64>> {
+    // Each part of a key is padded to four bytes.
+    let entry = |element: Element| match element.key[..] {
+        [a, b, c, d, protocol, _, _, _, high, low, _, _] => {
+            Some((Destination { address: [a, b, c, d].into(), protocol, port: u16::from_be_bytes([high, low]) }, element.packets))
+        }
+        _ => None,
+    };
+    Ok(nftables.elements(&Memory::Tried.set(vmid))?.into_iter().filter_map(entry).collect())
+}
+
+/// The addresses in a set of leases or DHCP servers, over all NICs.
+pub fn learned(nftables: &mut Nftables, plan: &NetworkPlan, memory: fn(u8) -> Memory) -> Result<Vec<Ipv4Addr>> {
+    let mut addresses = Vec::new();
+    for nic in plan.nics.iter().filter(|nic| nic.address.is_none()) {
+        let elements = nftables.elements(&memory(nic.index).set(plan.vmid))?;
+        addresses.extend(elements.into_iter().filter_map(|element| <[u8; 4]>::try_from(element.key).ok()).map(Ipv4Addr::from));
+    }
+    addresses.sort();
+    Ok(addresses)
+}

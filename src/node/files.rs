@@ -1,0 +1,118 @@
+//! Reading and replacing small files, and locking with them.
+
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+
+use super::run::within;
+
+/// The most that pmxcfs stores in a file. A larger write leaves a truncated one.
+pub const MAX_SIZE: usize = 1 << 20;
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// Does something to a path that may lie on a pmxcfs that hangs.
+pub fn bounded<T: Send + 'static>(path: &Path, work: impl FnOnce(&Path) -> io::Result<T> + Send + 'static) -> io::Result<T> {
+    let path = path.to_owned();
+    within(PATIENCE, move || work(&path)).map_err(|error| io::Error::new(ErrorKind::TimedOut, error))?
+}
+
+fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        result => result.map(Some),
+    }
+}
+
+/// None if there is no such file.
+pub fn read(path: impl AsRef<Path>) -> Result<Option<Vec<u8>>> {
+    let path = path.as_ref();
+    let content = bounded(path, |path| {
+        let mut bytes = Vec::new();
+        File::open(path)?.take(MAX_SIZE as u64 + 1).read_to_end(&mut bytes)?;
+        if bytes.len() > MAX_SIZE { Err(io::Error::other("it is larger than 1 MiB")) } else { Ok(bytes) }
+    });
+    unless_missing(content).with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// Empty if there is no such file.
+pub fn read_text(path: impl AsRef<Path>) -> Result<String> {
+    Ok(String::from_utf8_lossy(&read(path)?.unwrap_or_default()).into_owned())
+}
+
+/// The last `length` bytes of a log, which may begin in the middle of a line. Empty if it cannot be read.
+pub fn tail(path: &str, length: u64) -> String {
+    let read = || {
+        let (mut file, mut bytes) = (File::open(path)?, Vec::new());
+        file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(length)))?;
+        file.take(length).read_to_end(&mut bytes).map(|_| bytes)
+    };
+    String::from_utf8_lossy(&read().unwrap_or_default()).into_owned()
+}
+
+/// Readers see the old content or the new, never a part.
+pub fn replace(path: impl AsRef<Path>, content: &[u8]) -> Result<()> {
+    let (path, content) = (path.as_ref(), content.to_owned());
+    if content.len() > MAX_SIZE {
+        bail!("cannot write {}: it would be larger than 1 MiB", path.display());
+    }
+    let written = bounded(path, move |path| {
+        // Writers hold a lock, so one name will do, and the next write clears what a killed one left.
+        let mut temporary = path.as_os_str().to_owned();
+        temporary.push(".tmp.agentguard");
+        let write = || {
+            let mut file = File::create(&temporary)?;
+            file.write_all(&content)?;
+            file.sync_data()?;
+            fs::rename(&temporary, path)
+        };
+        write().inspect_err(|_| drop(fs::remove_file(&temporary)))
+    });
+    written.with_context(|| format!("cannot write {}", path.display()))
+}
+
+pub fn remove(path: impl AsRef<Path>) -> Result<()> {
+    let path = path.as_ref();
+    unless_missing(bounded(path, |path| fs::remove_file(path))).map(drop).with_context(|| format!("cannot remove {}", path.display()))
+}
+
+/// Creates a directory that only root may enter.
+pub fn private_dir(path: impl Into<PathBuf>) -> Result<PathBuf> {
+    let path = path.into();
+    DirBuilder::new().recursive(true).mode(0o700).create(&path).with_context(|| format!("cannot create {}", path.display()))?;
+    Ok(path)
+}
+
+/// Calls `attempt` until it gives something or `limit` has passed.
+pub fn poll<T>(limit: Duration, mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<Option<T>> {
+    let (started, mut pause) = (Instant::now(), Duration::from_millis(1));
+    loop {
+        let found = attempt()?;
+        if found.is_some() || started.elapsed() >= limit {
+            return Ok(found);
+        }
+        std::thread::sleep(pause);
+        pause = (pause * 2).min(Duration::from_millis(50));
+    }
+}
+
+/// An `flock`, which the kernel releases however its holder ends.
+#[must_use]
+pub struct Lock(#[expect(dead_code, reason = "held for its lock")] File);
+
+impl Lock {
+    /// None if someone else held it all that time.
+    pub fn take(path: &Path, shared: bool, limit: Duration) -> Result<Option<Self>> {
+        let failed = || format!("cannot lock {}", path.display());
+        let file = File::options().append(true).create(true).open(path).with_context(failed)?;
+        let attempt = || match if shared { file.try_lock_shared() } else { file.try_lock() } {
+            Ok(()) => Ok(Some(())),
+            Err(TryLockError::WouldBlock) => Ok(None),
+            Err(TryLockError::Error(error)) => Err(error).with_context(failed),
+        };
+        Ok(poll(limit, attempt)?.map(|()| Self(file)))
+    }
+}

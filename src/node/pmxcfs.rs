@@ -1,0 +1,139 @@
+//! `/etc/pve`: its quorum, its locks, and the files in it that agentguard reads and writes.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::io::ErrorKind;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use nix::fcntl::AT_FDCWD;
+use nix::sys::stat::{UtimensatFlags, utimensat};
+use nix::sys::statvfs::{FsFlags, statvfs};
+use nix::sys::time::TimeSpec;
+
+use super::files::{self, bounded};
+use crate::model::facts::{POLICY_FILE, config_file};
+use crate::model::finding::Finding;
+use crate::policy::Policy;
+use crate::pve::cluster::{self, Guest};
+use crate::pve::container::Config;
+use crate::pve::id::Vmid;
+use crate::pve::storage::Storages;
+
+/// A link to this node's directory, which exists exactly while pmxcfs is mounted.
+const LOCAL: &str = "/etc/pve/local";
+const LOCKS: &str = "/etc/pve/priv/lock";
+const LOCK_PATIENCE: Duration = Duration::from_secs(20);
+pub const NO_QUORUM: &str = "/etc/pve is read-only, as it is while the cluster has no quorum";
+pub const QUORUM_FIX: &str = "see `pvecm status`, and try again once the cluster is quorate";
+
+/// This node's name. Fails where Proxmox is missing or its cluster file system is down.
+pub fn node_name() -> Result<String> {
+    match bounded(Path::new(LOCAL), |link| fs::read_link(link)) {
+        Ok(target) => Ok(target.file_name().unwrap_or_default().to_string_lossy().into_owned()),
+        Err(_) if !Path::new("/usr/sbin/pct").exists() => bail!("this is not a Proxmox VE node: there is no /etc/pve and no pct"),
+        Err(error) => bail!("/etc/pve is not available ({error}); see `systemctl status pve-cluster`"),
+    }
+}
+
+/// Without quorum pmxcfs takes the write bit off everything, this link included.
+pub fn is_writable() -> bool {
+    let writable = |link: &Path| {
+        let read_only = statvfs(link)?.flags().contains(FsFlags::ST_RDONLY);
+        Ok(!read_only && fs::symlink_metadata(link)?.permissions().mode() & 0o200 != 0)
+    };
+    bounded(Path::new(LOCAL), writable).unwrap_or(false)
+}
+
+pub fn guests() -> Result<BTreeMap<Vmid, Guest>> {
+    let list = files::read("/etc/pve/.vmlist")?.context("/etc/pve/.vmlist is missing; see `systemctl status pve-cluster`")?;
+    cluster::guests(&list).context("cannot understand /etc/pve/.vmlist")
+}
+
+/// The config of a container on this node, or what the VMID is instead.
+pub fn container(vmid: Vmid) -> Result<Config> {
+    let path = config_file(vmid);
+    match files::read(&path)? {
+        Some(bytes) if bytes.trim_ascii().is_empty() => bail!("{path} is empty; restore it from a backup"),
+        Some(bytes) => Ok(Config::parse(&bytes)),
+        None => match (node_name()?, guests().unwrap_or_default().remove(&vmid)) {
+            (_, Some(guest)) if guest.kind != "lxc" => bail!("{vmid} is a virtual machine; agentguard guards containers only"),
+            (here, Some(Guest { node, .. })) if node != here => bail!("CT {vmid} is on node {node}; run this there"),
+            _ => bail!("there is no container {vmid} ({path} does not exist); `pct list` shows them"),
+        },
+    }
+}
+
+/// A file that cannot be read is a broken policy, not an absent one.
+pub fn policy() -> Policy {
+    match files::read(POLICY_FILE) {
+        Ok(bytes) => Policy::parse(&bytes.unwrap_or_default()),
+        Err(error) => Policy::broken(
+            Finding::refuse("policy", format!("{error:#}")).at(POLICY_FILE, None).fix("repair or remove the file; `man agentguard.toml` describes it"),
+        ),
+    }
+}
+
+pub fn storages() -> Result<Storages> {
+    Ok(Storages::parse(&files::read_text("/etc/pve/storage.cfg")?))
+}
+
+/// A cluster-wide lock, the same that Proxmox's API takes.
+struct ClusterLock(PathBuf);
+
+impl ClusterLock {
+    fn take(name: &str) -> Result<Self> {
+        let path = Path::new(LOCKS).join(name);
+        let attempt = || {
+            let made = bounded(&path, |path| {
+                let _ = fs::create_dir(LOCKS);
+                fs::create_dir(path).inspect_err(|_| {
+                    // Asks pmxcfs to drop the lock if its holder has been gone for two minutes.
+                    let zero = TimeSpec::new(0, 0);
+                    let _ = utimensat(AT_FDCWD, path, &zero, &zero, UtimensatFlags::FollowSymlink);
+                })
+            });
+            match made {
+                Ok(()) => Ok(Some(())),
+                Err(_) if !is_writable() => bail!("{NO_QUORUM}; {QUORUM_FIX}"),
+                // pmxcfs answers EACCES for a lock that another node took a moment ago.
+                Err(error) if [ErrorKind::AlreadyExists, ErrorKind::PermissionDenied].contains(&error.kind()) => Ok(None),
+                Err(error) => Err(error).with_context(|| format!("cannot take the lock {}", path.display())),
+            }
+        };
+        let busy = || format!("{} is held by another task; try again, it expires after two minutes", path.display());
+        files::poll(LOCK_PATIENCE, attempt)?.with_context(busy)?;
+        Ok(Self(path))
+    }
+}
+
+impl Drop for ClusterLock {
+    fn drop(&mut self) {
+        let _ = bounded(&self.0, |path| fs::remove_dir(path));
+    }
+}
+
+/// Changes a file under the named lock; None stands for no file. No change, no lock and no write.
+/// Returns whether it changed.
+pub fn edit(path: &str, lock: &str, change: impl Fn(Option<&[u8]>) -> Result<Option<Vec<u8>>>) -> Result<bool> {
+    let changed = || {
+        let old = files::read(path)?;
+        change(old.as_deref()).map(|new| (new != old).then_some(new))
+    };
+    if changed()?.is_none() {
+        return Ok(false);
+    }
+    let _lock = ClusterLock::take(lock)?;
+    match changed()? {
+        None => return Ok(false),
+        Some(None) => files::remove(path)?,
+        Some(Some(content)) => {
+            // /etc/pve/firewall does not exist until its first file is written.
+            let _ = bounded(Path::new(path).parent().unwrap_or(Path::new("/")), |dir| fs::create_dir(dir));
+            files::replace(path, &content)?;
+        }
+    }
+    Ok(true)
+}

@@ -1,0 +1,137 @@
+//! `agentguard.toml`, and the policy that it gives one container. Pure.
+#![forbid(unsafe_code)]
+
+mod parse;
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+
+use ipnetwork::IpNetwork;
+
+use crate::model::finding::Finding;
+use crate::model::net::{Door, Inbound, Net};
+use crate::model::plan::Egress;
+use crate::pve::container::{Entry, ordinary_line, raw_line};
+use crate::pve::id::Vmid;
+
+/// The most entries that one list may have.
+pub const MAX_ENTRIES: usize = 512;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Snapshots {
+    #[default]
+    Required,
+    BestEffort,
+    Off,
+}
+
+/// One line of a container's config that the admin accepts.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Waiver {
+    pub key: String,
+    pub value: String,
+}
+
+impl Waiver {
+    pub fn parse(line: &str) -> Result<Self, String> {
+        let (key, value) = raw_line(line.trim())
+            .or_else(|| ordinary_line(line.trim()))
+            .ok_or(format!("`{line}` is not a whole config line such as `dev0: /dev/dri/renderD128`"))?;
+        Ok(Self { key: key.into(), value: value.into() })
+    }
+
+    pub fn matches(&self, entry: &Entry) -> bool {
+        self.key == entry.key && self.value == entry.value
+    }
+}
+
+/// `[defaults]` or one `[container.N]`, as written.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+struct Section {
+    hostname: Option<String>,
+    allow: Vec<Door>,
+    deny: Vec<Net>,
+    waive: Vec<Waiver>,
+    inbound: Option<Vec<Inbound>>,
+    dns: Option<Vec<Ipv4Addr>>,
+    snapshots: Option<Snapshots>,
+    keep: Option<usize>,
+    chain: Option<String>,
+    /// Mistakes in it, which refuse the containers that it applies to.
+    errors: Vec<Finding>,
+}
+
+/// What applies to one container.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Effective {
+    pub hostname: Option<String>,
+    pub egress: Egress,
+    pub allow: Vec<Door>,
+    pub deny: Vec<Net>,
+    pub waive: Vec<Waiver>,
+    pub inbound: Vec<Inbound>,
+    /// None means discovered.
+    pub dns: Option<Vec<Ipv4Addr>>,
+    pub snapshots: Snapshots,
+    pub keep: usize,
+    pub chain: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Policy {
+    /// Empty means discovered.
+    pub admins: Vec<IpNetwork>,
+    /// `lockout = "warn"`.
+    pub lockout_only_warns: bool,
+    defaults: Section,
+    containers: BTreeMap<Vmid, Section>,
+}
+
+impl Policy {
+    /// A policy that refuses every guarded container for this reason.
+    pub fn broken(error: Finding) -> Self {
+        Self { defaults: Section { errors: vec![error], ..Section::default() }, ..Self::default() }
+    }
+
+    /// Mistakes outside any `[container.N]`.
+    pub fn global_errors(&self) -> &[Finding] {
+        &self.defaults.errors
+    }
+
+    /// The mistakes that refuse this container.
+    pub fn errors(&self, vmid: Vmid) -> Vec<Finding> {
+        let own = self.containers.get(&vmid).into_iter().flat_map(|section| &section.errors);
+        self.defaults.errors.iter().chain(own).cloned().collect()
+    }
+
+    pub fn containers(&self) -> impl Iterator<Item = Vmid> {
+        self.containers.keys().copied()
+    }
+
+    /// Built from the entries that could be read, so check [`Self::errors`] before enforcing it.
+    pub fn effective(&self, vmid: Vmid) -> Effective {
+        let (base, own) = (self.defaults.clone(), self.containers.get(&vmid).cloned().unwrap_or_default());
+        Effective {
+            hostname: own.hostname,
+            egress: Egress::Internet,
+            allow: union(base.allow, own.allow),
+            deny: union(base.deny, own.deny),
+            waive: union(base.waive, own.waive),
+            inbound: union(own.inbound.or(base.inbound).unwrap_or(vec![Inbound::SSH]), Vec::new()),
+            dns: own.dns.or(base.dns),
+            snapshots: own.snapshots.or(base.snapshots).unwrap_or_default(),
+            keep: own.keep.or(base.keep).unwrap_or(5),
+            chain: own.chain.or(base.chain),
+        }
+    }
+}
+
+fn union<T: PartialEq>(first: Vec<T>, second: Vec<T>) -> Vec<T> {
+    let mut all = Vec::new();
+    for item in first.into_iter().chain(second) {
+        if !all.contains(&item) {
+            all.push(item);
+        }
+    }
+    all
+}

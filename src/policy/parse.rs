@@ -1,0 +1,192 @@
+//! Reads the policy file, and finds every mistake in it with its line.
+
+use std::ops::Range;
+
+use ipnetwork::IpNetwork;
+use toml_edit::{Document, Item, TableLike, Value};
+
+use super::{MAX_ENTRIES, Policy, Section, Snapshots, Waiver};
+use crate::model::facts::{POLICY_FILE, is_our_hookscript};
+use crate::model::finding::Finding;
+use crate::model::net::parse_address;
+use crate::model::text::join;
+use crate::pve::storage::split_snippet;
+
+const TOP_KEYS: &[&str] = &["admins", "lockout", "defaults", "container"];
+const SECTION_KEYS: &[&str] = &["allow", "deny", "dns", "inbound", "waive", "snapshots", "keep", "chain"];
+/// More would only bury the first.
+const MAX_ERRORS: usize = 20;
+
+fn mistake(message: String, line: Option<usize>) -> Finding {
+    Finding::refuse("policy", message).at(POLICY_FILE, line).fix("correct it; `man agentguard.toml` lists every key")
+}
+
+/// The file as text, without the byte order mark that Windows editors add.
+pub(super) fn decode(bytes: &[u8]) -> Result<&str, Box<Finding>> {
+    let text = str::from_utf8(bytes).map_err(|error| {
+        let line = bytes.iter().take(error.valid_up_to()).filter(|&&b| b == b'\n').count() + 1;
+        mistake("the policy file is not UTF-8".into(), Some(line)).fix("save it as UTF-8")
+    })?;
+    Ok(text.trim_start_matches('\u{feff}'))
+}
+
+impl Policy {
+    pub fn parse(bytes: &[u8]) -> Self {
+        let text = match decode(bytes) {
+            Ok(text) => text,
+            Err(error) => return Self::broken(*error),
+        };
+        let breaks: Vec<usize> = text.match_indices('\n').map(|(at, _)| at).collect();
+        let mut reader = Reader { breaks: &breaks, errors: Vec::new() };
+        match Document::parse(text) {
+            Ok(document) => reader.policy(document.as_table()),
+            Err(error) => {
+                let message = format!("the policy file is not valid TOML: {}", error.message().trim().replace('\n', "; "));
+                Self::broken(mistake(message, reader.line(error.span())))
+            }
+        }
+    }
+}
+
+pub fn parse_admin(text: &str) -> Result<IpNetwork, String> {
+    let network: IpNetwork = text.trim().parse().map_err(|_| format!("`{text}` is not an address or a network"))?;
+    if network.ip() != network.network() {
+        let (host, net, prefix) = (network.ip(), network.network(), network.prefix());
+        return Err(format!("`{text}` has host bits set; write {host} for the host or {net}/{prefix} for the network"));
+    }
+    Ok(network)
+}
+
+fn one_of<T: Copy>(text: &str, choices: &[(&str, T)]) -> Result<T, String> {
+    let found = choices.iter().find(|(name, _)| *name == text);
+    found.map(|(_, value)| *value).ok_or(format!("`{text}` is not one of {}", join(choices.iter().map(|c| c.0))))
+}
+
+fn parse_chain(text: &str) -> Result<String, String> {
+    match split_snippet(text) {
+        None => Err(format!("`{text}` is not a hookscript such as local:snippets/mine.sh")),
+        Some(_) if is_our_hookscript(text) => Err("agentguard cannot be chained to itself".into()),
+        Some(_) => Ok(text.into()),
+    }
+}
+
+fn parse_keep(text: &str) -> Result<usize, String> {
+    text.parse().ok().filter(|keep| (1..=1000).contains(keep)).ok_or(format!("`{text}` is not a number from 1 to 1000"))
+}
+
+struct Reader<'a> {
+    /// Where the line breaks are.
+    breaks: &'a [usize],
+    errors: Vec<Finding>,
+}
+
+impl Reader<'_> {
+    fn line(&self, span: Option<Range<usize>>) -> Option<usize> {
+        span.map(|span| self.breaks.partition_point(|&at| at < span.start) + 1)
+    }
+
+    fn fail(&mut self, key: &str, span: Option<Range<usize>>, problem: &str) {
+        if self.errors.len() < MAX_ERRORS {
+            self.errors.push(mistake(format!("policy key `{key}`: {problem}"), self.line(span)).key(key));
+        }
+    }
+
+    fn unknown(&mut self, table: &dyn TableLike, key: &str, known: &[&str]) {
+        let problem = match key {
+            "hostname" => "it belongs in [container.VMID]".into(),
+            _ if SECTION_KEYS.contains(&key) => "it belongs in [defaults] or [container.VMID]".into(),
+            "admins" | "lockout" => "it belongs at the top of the file, before any [section]".into(),
+            _ => format!("unknown here; the keys are {}", join(known)),
+        };
+        self.fail(key, table.key(key).and_then(|key| key.span()), &problem);
+    }
+
+    fn value<T>(&mut self, key: &str, value: &Value, parse: impl Fn(&str) -> Result<T, String>) -> Option<T> {
+        let parsed = match value {
+            Value::String(text) => parse(text.value()),
+            Value::Integer(number) => parse(&number.value().to_string()),
+            other => Err(format!("expected text in quotes or a number, found {}", other.type_name())),
+        };
+        parsed.map_err(|problem| self.fail(key, value.span(), &problem)).ok()
+    }
+
+    fn one<T>(&mut self, key: &str, item: &Item, parse: impl Fn(&str) -> Result<T, String>) -> Option<T> {
+        let Some(value) = item.as_value() else {
+            self.fail(key, item.span(), "expected a value, found a section");
+            return None;
+        };
+        self.value(key, value, parse)
+    }
+
+    fn list<T>(&mut self, key: &str, item: &Item, parse: impl Fn(&str) -> Result<T, String>) -> Vec<T> {
+        match item.as_array() {
+            Some(array) if array.len() <= MAX_ENTRIES => {
+                return array.iter().filter_map(|value| self.value(key, value, &parse)).collect();
+            }
+            Some(_) => self.fail(key, item.span(), &format!("a list may have {MAX_ENTRIES} entries at most")),
+            None => self.fail(key, item.span(), &format!("expected a list, as in {key} = [...]")),
+        }
+        Vec::new()
+    }
+
+    fn table<'i>(&mut self, key: &str, item: &'i Item) -> Option<&'i dyn TableLike> {
+        if !item.is_table_like() {
+            self.fail(key, item.span(), &format!("expected a section, as in [{key}]"));
+        }
+        item.as_table_like()
+    }
+
+    fn policy(&mut self, top: &dyn TableLike) -> Policy {
+        let mut policy = Policy::default();
+        for (key, item) in top.iter() {
+            match key {
+                "admins" => policy.admins = self.list(key, item, parse_admin),
+                "lockout" => {
+                    let warns = self.one(key, item, |text| one_of(text, &[("refuse", false), ("warn", true)]));
+                    policy.lockout_only_warns = warns == Some(true);
+                }
+                "defaults" => policy.defaults = self.section(key, item),
+                "container" => {
+                    let Some(containers) = self.table(key, item) else { continue };
+                    for (id, item) in containers.iter() {
+                        let name = format!("container.{id}");
+                        match id.parse() {
+                            Ok(vmid) => drop(policy.containers.insert(vmid, self.section(&name, item))),
+                            Err(problem) => self.fail(&name, containers.key(id).and_then(|key| key.span()), &problem),
+                        }
+                    }
+                }
+                _ => self.unknown(top, key, TOP_KEYS),
+            }
+        }
+        policy.defaults.errors.append(&mut self.errors);
+        policy.defaults.errors.sort_by_key(|error| error.line);
+        policy
+    }
+
+    fn section(&self, name: &str, item: &Item) -> Section {
+        let mut own = Reader { breaks: self.breaks, errors: Vec::new() };
+        let section = own.table(name, item).map(|table| own.settings(table, name != "defaults"));
+        Section { errors: own.errors, ..section.unwrap_or_default() }
+    }
+
+    fn settings(&mut self, table: &dyn TableLike, of_container: bool) -> Section {
+        let modes = [("required", Snapshots::Required), ("best-effort", Snapshots::BestEffort), ("off", Snapshots::Off)];
+        let mut section = Section::default();
+        for (key, item) in table.iter() {
+            match key {
+                "hostname" if of_container => section.hostname = self.one(key, item, |text| Ok(text.into())),
+                "allow" => section.allow = self.list(key, item, str::parse),
+                "deny" => section.deny = self.list(key, item, |text| text.trim().parse()),
+                "dns" => section.dns = Some(self.list(key, item, |text| parse_address(text.trim()))),
+                "inbound" => section.inbound = Some(self.list(key, item, str::parse)),
+                "waive" => section.waive = self.list(key, item, Waiver::parse),
+                "snapshots" => section.snapshots = self.one(key, item, |text| one_of(text, &modes)),
+                "keep" => section.keep = self.one(key, item, parse_keep),
+                "chain" => section.chain = self.one(key, item, parse_chain),
+                _ => self.unknown(table, key, SECTION_KEYS),
+            }
+        }
+        section
+    }
+}
