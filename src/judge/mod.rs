@@ -1,2 +1,4 @@
 //! Facts and policy in, findings and a plan out. Pure.
 #![forbid(unsafe_code)]
+
+pub mod lockout;

@@ -1,0 +1,211 @@
+//! Sets of IP addresses as sorted ranges, so that a network is judged whole and not by samples.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use ipnetwork::IpNetwork;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) enum Family {
+    V4,
+    V6,
+}
+
+impl Family {
+    pub fn of(address: IpAddr) -> Self {
+        if address.is_ipv4() { Self::V4 } else { Self::V6 }
+    }
+
+    pub fn bits(self) -> u8 {
+        match self {
+            Self::V4 => 32,
+            Self::V6 => 128,
+        }
+    }
+
+    fn address(self, number: u128) -> IpAddr {
+        match self {
+            Self::V4 => Ipv4Addr::from_bits(number as u32).into(),
+            Self::V6 => Ipv6Addr::from_bits(number).into(),
+        }
+    }
+}
+
+/// Consecutive addresses, both ends included.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) struct Span {
+    pub family: Family,
+    first: u128,
+    last: u128,
+}
+
+impl Span {
+    pub fn all(family: Family) -> Self {
+        Self { family, first: 0, last: low_bits(family.bits()) }
+    }
+
+    /// `None` if the ends are reversed or of different families.
+    pub fn between(first: IpAddr, last: IpAddr) -> Option<Self> {
+        let (first, last) = (Self::from(first), Self::from(last));
+        (first.family == last.family && first <= last).then_some(Self { last: last.last, ..first })
+    }
+
+    pub fn overlaps(self, other: Self) -> bool {
+        self.family == other.family && self.first <= other.last && other.first <= self.last
+    }
+
+    pub fn covers(self, other: Self) -> bool {
+        self.family == other.family && self.first <= other.first && other.last <= self.last
+    }
+}
+
+fn low_bits(count: u8) -> u128 {
+    u128::MAX.checked_shr(128 - u32::from(count)).unwrap_or(0)
+}
+
+impl From<IpAddr> for Span {
+    fn from(address: IpAddr) -> Self {
+        let number = match address {
+            IpAddr::V4(address) => address.to_bits().into(),
+            IpAddr::V6(address) => address.to_bits(),
+        };
+        Self { family: Family::of(address), first: number, last: number }
+    }
+}
+
+impl From<IpNetwork> for Span {
+    fn from(network: IpNetwork) -> Self {
+        let Self { family, first, .. } = network.ip().into();
+        let host = low_bits(family.bits() - network.prefix());
+        Self { family, first: first & !host, last: first | host }
+    }
+}
+
+impl fmt::Display for Span {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (first, host) = (self.family.address(self.first), self.last - self.first);
+        if host == 0 {
+            write!(f, "{first}")
+        } else if host & host.wrapping_add(1) == 0 && self.first & host == 0 {
+            write!(f, "{first}/{}", u32::from(self.family.bits()) - host.count_ones())
+        } else {
+            write!(f, "{first}-{}", self.family.address(self.last))
+        }
+    }
+}
+
+/// The network without host bits, and an IPv4-mapped one (as pveproxy logs its clients) as IPv4.
+pub fn canonical(network: IpNetwork) -> IpNetwork {
+    let address = network.network();
+    let plain = address.to_canonical();
+    let shortened = Family::of(address).bits() - Family::of(plain).bits();
+    IpNetwork::new(plain, network.prefix().saturating_sub(shortened)).unwrap_or(network)
+}
+
+/// As Proxmox writes it: a single address has no prefix length.
+pub fn spell(network: IpNetwork) -> String {
+    Span::from(canonical(network)).to_string()
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct AddressSet(Vec<Span>);
+
+impl AddressSet {
+    pub fn contains(&self, address: IpAddr) -> bool {
+        self.covers(address.into())
+    }
+
+    pub fn covers(&self, network: IpNetwork) -> bool {
+        self.first_reaching(network.into()).is_some_and(|span| span.covers(network.into()))
+    }
+
+    pub fn overlaps(&self, network: IpNetwork) -> bool {
+        self.first_reaching(network.into()).is_some_and(|span| span.overlaps(network.into()))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// The first and last address of each range, ascending.
+    pub fn ranges(&self) -> impl Iterator<Item = (IpAddr, IpAddr)> {
+        self.0.iter().map(|span| (span.family.address(span.first), span.family.address(span.last)))
+    }
+
+    pub(super) fn everything() -> Self {
+        Self(vec![Span::all(Family::V4), Span::all(Family::V6)])
+    }
+
+    pub(super) fn spans(&self) -> &[Span] {
+        &self.0
+    }
+
+    pub(super) fn without(&self, other: &Self) -> Self {
+        let mut pool = Pool::new(self);
+        for &span in other.spans() {
+            pool.take(span);
+        }
+        Self::of(pool.0.into_values())
+    }
+
+    pub(super) fn of<T: Into<Span>>(items: impl IntoIterator<Item = T>) -> Self {
+        let mut spans: Vec<Span> = items.into_iter().map(Into::into).collect();
+        spans.sort_unstable();
+        spans.dedup_by(|next, kept| {
+            let joins = next.family == kept.family && next.first <= kept.last.saturating_add(1);
+            if joins {
+                kept.last = kept.last.max(next.last);
+            }
+            joins
+        });
+        Self(spans)
+    }
+
+    fn first_reaching(&self, wanted: Span) -> Option<&Span> {
+        self.0.get(self.0.partition_point(|span| (span.family, span.last) < (wanted.family, wanted.first)))
+    }
+}
+
+impl fmt::Display for AddressSet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let spans: Vec<String> = self.0.iter().map(Span::to_string).collect();
+        f.write_str(&spans.join(","))
+    }
+}
+
+/// Addresses that nothing has claimed yet, keyed by where each range ends.
+pub(super) struct Pool(BTreeMap<(Family, u128), Span>);
+
+impl Pool {
+    pub fn new(set: &AddressSet) -> Self {
+        Self(set.0.iter().map(|&span| ((span.family, span.last), span)).collect())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Removes and returns what is left of `wanted`.
+    pub fn take(&mut self, wanted: Span) -> Vec<Span> {
+        let mut taken = Vec::new();
+        while let Some((&key, &span)) = self.0.range((wanted.family, wanted.first)..).next() {
+            if !span.overlaps(wanted) {
+                break;
+            }
+            self.0.remove(&key);
+            if span.first < wanted.first {
+                self.0.insert((span.family, wanted.first - 1), Span { last: wanted.first - 1, ..span });
+            }
+            if span.last > wanted.last {
+                self.0.insert(key, Span { first: wanted.last + 1, ..span });
+            }
+            taken.push(Span {
+                first: span.first.max(wanted.first),
+                last: span.last.min(wanted.last),
+                ..span
+            });
+        }
+        taken
+    }
+}

@@ -1,0 +1,188 @@
+//! The two changes that agentguard makes to `cluster.fw`. Every other byte stays as it is.
+
+use anyhow::{Result, bail, ensure};
+use ipnetwork::IpNetwork;
+
+use super::CLUSTER_FW;
+use super::addresses::{AddressSet, Span, canonical, spell};
+use super::file::{Backend, Context, File, Kind, Skipped, Target};
+use super::iptables::{self, Section};
+use super::names::Services;
+use super::sets::Names;
+
+/// pmxcfs truncates a larger file.
+const MAX_SIZE: usize = 1 << 20;
+
+/// What one back end makes of the file.
+struct Reading {
+    file: File,
+    names: Names,
+    /// What is wrong with the sets.
+    faults: Vec<Skipped>,
+}
+
+impl Reading {
+    fn of(backend: Backend, bytes: &[u8], local_network: &[IpNetwork]) -> Self {
+        let services = Services::default();
+        let context = Context { kind: Kind::Cluster, path: CLUSTER_FW, cluster: None, services: &services };
+        let file = File::parse(backend, bytes, context);
+        let mut faults = Vec::new();
+        let names = Names::resolve(backend, &file, None, local_network, &mut faults);
+        Self { file, names, faults }
+    }
+
+    /// The entries of the management set: line number, network, and whether it is an exception.
+    fn entries(&self) -> impl Iterator<Item = (usize, IpNetwork, bool)> {
+        let members = self.file.sets.get("management").into_iter().flat_map(|set| &set.members);
+        members.filter_map(|member| {
+            let cidr = match &member.target {
+                Target::Cidr(cidr) => cidr,
+                Target::Alias(alias) => self.names.aliases.get(&alias.name)?,
+            };
+            Some((member.line.number, cidr.network()?, member.nomatch))
+        })
+    }
+
+    /// The local network, where the set does not name it yet. Current back ends add it by themselves, but
+    /// early releases of proxmox-firewall do so only while there is no management set.
+    fn unlisted_local_network(&self, detected: &[IpNetwork], added: IpNetwork) -> Vec<String> {
+        let listed = AddressSet::of(self.entries().map(|(_, network, _)| network).chain([added]));
+        let alias = self.names.aliases.get("local_network");
+        let local = alias.map_or_else(|| detected.to_vec(), |alias| Vec::from_iter(alias.network()));
+        let wanted = |network: &IpNetwork| !network.ip().is_loopback() && !listed.covers(*network);
+        // The alias's host bits stay: ipset refuses one network in two spellings.
+        let written = |network: IpNetwork| match network.ip() == network.network() {
+            true => spell(network),
+            false => network.to_string(),
+        };
+        local.into_iter().filter(wanted).map(written).collect()
+    }
+}
+
+fn check_form(bytes: &[u8]) -> Result<()> {
+    ensure!(
+        !bytes.starts_with("\u{feff}".as_bytes()),
+        "{CLUSTER_FW} starts with a byte order mark, so Proxmox ignores its first section; save it without \
+         one, and check its rules before they take effect"
+    );
+    ensure!(
+        !iptables::lines(bytes).any(|line| line.text.ends_with('\r')),
+        "{CLUSTER_FW} has DOS line endings, so Proxmox ignores its sections; save it with Unix line endings, \
+         and check its rules before they take effect"
+    );
+    Ok(())
+}
+
+fn check_size(bytes: &[u8]) -> Result<()> {
+    ensure!(bytes.len() <= MAX_SIZE, "{CLUSTER_FW} would grow past 1 MiB, the most that /etc/pve holds");
+    Ok(())
+}
+
+fn raw_lines(bytes: &[u8]) -> impl Iterator<Item = (&[u8], usize)> {
+    bytes.split_inclusive(|&byte| byte == b'\n').zip(1..)
+}
+
+fn insert_after(bytes: &[u8], line: usize, text: &str) -> Vec<u8> {
+    let (head, tail) = bytes.split_at(raw_lines(bytes).take(line).map(|(raw, _)| raw.len()).sum());
+    let unfinished = head.last().is_some_and(|&byte| byte != b'\n');
+    [head, if unfinished { b"\n" } else { b"" }, text.as_bytes(), tail].concat()
+}
+
+/// At the end, where the header cannot capture lines that were in another section, or in none.
+fn append_section(bytes: &[u8], header: &str, body: &str) -> Vec<u8> {
+    let gap = if bytes.is_empty() || bytes.ends_with(b"\n\n") { "" } else { "\n" };
+    insert_after(bytes, usize::MAX, &format!("{gap}{header}\n\n{body}"))
+}
+
+/// Adds `address` to the `management` set. `None` if that set or the local network has it already.
+pub fn add_management(
+    cluster_fw: &[u8],
+    address: IpNetwork,
+    local_network: &[IpNetwork],
+) -> Result<Option<Vec<u8>>> {
+    let address = canonical(address);
+    let spelled = spell(address);
+    ensure!(address.prefix() > 0, "a set cannot hold {spelled}; to let everyone in, write a rule");
+    check_form(cluster_fw)?;
+    let local_network: Vec<IpNetwork> = local_network.iter().copied().map(canonical).collect();
+    let read = |backend, bytes: &[u8]| Reading::of(backend, bytes, &local_network);
+
+    let before = read(Backend::Iptables, cluster_fw);
+    let excludes = |&(_, network, nomatch): &(usize, IpNetwork, bool)| {
+        nomatch && Span::from(network).overlaps(address.into())
+    };
+    if let Some((line, ..)) = before.entries().find(excludes) {
+        bail!(
+            "line {line} of {CLUSTER_FW} keeps {spelled} out of the management set; remove or narrow that line"
+        );
+    }
+    let set = before.file.sets.get("management");
+    if let Some(set) = set {
+        let header = read(Backend::Nftables, cluster_fw).file.sets.get("management").map(|set| set.header);
+        ensure!(
+            header == Some(set.header),
+            "the two firewall back ends disagree on line {} of {CLUSTER_FW}; have one section headed exactly \
+             [IPSET management]",
+            set.header
+        );
+    }
+    if before.names.management.covers(address) {
+        return Ok(None);
+    }
+
+    let mut entries = before.unlisted_local_network(&local_network, address);
+    entries.push(spelled.clone());
+    let body = entries.join("\n") + "\n";
+    let edited = match set {
+        Some(set) => {
+            insert_after(cluster_fw, set.members.last().map_or(set.header, |last| last.line.number), &body)
+        }
+        None => append_section(cluster_fw, "[IPSET management]", &body),
+    };
+    check_size(&edited)?;
+    let after = read(Backend::Iptables, &edited);
+    ensure!(
+        after.names.management.covers(address) && after.faults.len() == before.faults.len(),
+        "Proxmox would not take {spelled} into the management set of {CLUSTER_FW} as it stands; correct the \
+         lines that 'agentguard datacenter check' lists"
+    );
+    Ok(Some(edited))
+}
+
+/// The value of `enable` as pve-firewall reads it: 0, 1, or the time at which a trial began.
+pub fn enable_value(cluster_fw: &[u8]) -> Option<u64> {
+    Reading::of(Backend::Iptables, cluster_fw, &[]).file.option("enable")?.parse().ok()
+}
+
+/// Sets `enable`, or removes it for `None`. Returns `None` if the file says so already.
+///
+/// A Unix time makes pve-firewall run for 60 seconds from then. proxmox-firewall refuses such a file.
+pub fn set_enable(cluster_fw: &[u8], value: Option<u64>) -> Result<Option<Vec<u8>>> {
+    check_form(cluster_fw)?;
+    let (mut in_options, mut header, mut existing) = (false, None, Vec::new());
+    for line in iptables::lines(cluster_fw) {
+        let is_enable = |(key, _): (&str, &str)| key.trim().eq_ignore_ascii_case("enable");
+        if let Some(section) = iptables::header(&line.text) {
+            in_options = section == Section::Options;
+            header = header.or(in_options.then_some(line.number));
+        } else if in_options && line.text.split_once(':').is_some_and(is_enable) {
+            // Malformed ones too: proxmox-firewall refuses a key that comes twice.
+            existing.push(line.number);
+        }
+    }
+    let setting = value.map(|value| format!("enable: {value}\n")).unwrap_or_default();
+    let edited = match (existing.first(), header) {
+        (None, Some(header)) if value.is_some() => insert_after(cluster_fw, header, &setting),
+        (None, None) if value.is_some() => append_section(cluster_fw, "[OPTIONS]", &setting),
+        (first, _) => {
+            let replace = |(raw, number)| match existing.binary_search(&number) {
+                Ok(_) if first == Some(&number) => setting.as_bytes(),
+                Ok(_) => &[],
+                Err(_) => raw,
+            };
+            raw_lines(cluster_fw).flat_map(replace).copied().collect()
+        }
+    };
+    check_size(&edited)?;
+    Ok((edited != cluster_fw).then_some(edited))
+}

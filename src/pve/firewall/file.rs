@@ -1,0 +1,238 @@
+//! A parsed firewall file, before its names are resolved.
+
+use std::collections::{BTreeMap, HashMap};
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use ipnetwork::IpNetwork;
+use serde::Serialize;
+
+use super::addresses::{AddressSet, Family};
+use super::rule::{Action, Direction, Service};
+use super::{iptables, names::Services, nftables};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Backend {
+    Iptables,
+    Nftables,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    Cluster,
+    Host,
+    Guest,
+}
+
+/// A line that does not do what it says.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Skipped {
+    pub file: String,
+    pub line: usize,
+    pub text: String,
+    pub reason: String,
+    /// How to write it.
+    pub fix: String,
+    /// Proxmox cannot be expected to load any rules at all while this line stands.
+    pub stops_updates: bool,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Problem {
+    pub reason: String,
+    pub fix: String,
+    pub stops_updates: bool,
+}
+
+impl Problem {
+    pub fn skips(reason: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { reason: reason.into(), fix: fix.into(), stops_updates: false }
+    }
+
+    pub fn stops(reason: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { stops_updates: true, ..Self::skips(reason, fix) }
+    }
+
+    pub fn at(self, file: &str, line: &Line) -> Skipped {
+        let Self { reason, fix, stops_updates } = self;
+        let (text, reason, fix) = (excerpt(&line.text), excerpt(&reason), excerpt(&fix));
+        Skipped { file: file.into(), line: line.number, text, reason, fix, stops_updates }
+    }
+}
+
+/// A line can be a mebibyte long, and is quoted in the task log.
+pub(super) fn excerpt(text: &str) -> String {
+    match text.char_indices().nth(200) {
+        Some((end, _)) => format!("{}...", &text[..end]),
+        None => text.into(),
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Line {
+    pub number: usize,
+    pub text: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Scope {
+    Unscoped,
+    Datacenter,
+    Guest,
+    Sdn,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Name {
+    pub scope: Scope,
+    pub name: String,
+}
+
+impl Name {
+    pub fn split(text: &str) -> Self {
+        let (scope, name) = match text.split_once('/') {
+            Some(("dc", name)) => (Scope::Datacenter, name),
+            Some(("guest", name)) => (Scope::Guest, name),
+            Some(("sdn", name)) => (Scope::Sdn, name),
+            _ => (Scope::Unscoped, text),
+        };
+        Self { scope, name: name.into() }
+    }
+
+    /// Whether SDN could have generated a set of this name, for a VNet or for a guest's leases.
+    pub fn suits_sdn(&self) -> bool {
+        self.name.starts_with("guest-ipam-")
+            || ["-all", "-gateway", "-dhcp"].iter().any(|suffix| self.name.ends_with(suffix))
+    }
+}
+
+/// An alias's or a set's network as written: host bits stay, since ipset trips over them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Cidr {
+    pub address: IpAddr,
+    /// `None` for a length that pve-firewall passes on and the kernel's tools misread or refuse.
+    pub prefix: Option<u8>,
+}
+
+impl Cidr {
+    pub fn network(self) -> Option<IpNetwork> {
+        IpNetwork::new(self.address, self.prefix?).ok()
+    }
+}
+
+impl From<IpNetwork> for Cidr {
+    fn from(network: IpNetwork) -> Self {
+        Self { address: network.ip(), prefix: Some(network.prefix()) }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Target {
+    Cidr(Cidr),
+    Alias(Name),
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Member {
+    pub line: Line,
+    pub nomatch: bool,
+    pub target: Target,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Set {
+    pub header: usize,
+    pub members: Vec<Member>,
+}
+
+impl Set {
+    /// pve-firewall can be led to parse a set in `host.fw`, and then compiles rules that name it.
+    pub fn never_created(&self, name: &str, path: &str) -> Skipped {
+        let line = Line { number: self.header, text: format!("[IPSET {name}]") };
+        Problem::stops("a set in this file is never created", "move it to cluster.fw").at(path, &line)
+    }
+}
+
+/// What follows `-source` or `-dest`.
+#[derive(Clone, Debug)]
+pub(super) enum Operand {
+    Literal(Family, Arc<AddressSet>),
+    Alias(Name),
+    Set(Name),
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Filter {
+    pub direction: Direction,
+    pub action: Action,
+    /// Each with the only family that it is compiled for, if there is one.
+    pub services: Vec<(Option<Family>, Service)>,
+    pub source: Option<Operand>,
+    pub destination: Option<Operand>,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Body {
+    Filter(Filter),
+    Group(String),
+}
+
+/// A rule that the parser took.
+#[derive(Clone, Debug)]
+pub(super) struct Draft {
+    /// Without the comment.
+    pub line: Line,
+    pub comment: Option<String>,
+    pub enabled: bool,
+    pub interface: Option<String>,
+    pub body: Body,
+    /// What goes wrong only if the rule is compiled.
+    pub latent: Option<Problem>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct File {
+    pub path: Arc<str>,
+    /// Switches are `0` or `1`, policies upper case.
+    pub options: HashMap<String, (usize, String)>,
+    pub aliases: HashMap<String, (Line, Cidr)>,
+    pub sets: BTreeMap<String, Set>,
+    pub groups: BTreeMap<String, Vec<Draft>>,
+    pub rules: Vec<Draft>,
+    pub skipped: Vec<Skipped>,
+}
+
+/// Which file is being read, and what it may refer to.
+#[derive(Clone, Copy)]
+pub(super) struct Context<'a> {
+    pub kind: Kind,
+    pub path: &'a str,
+    pub cluster: Option<&'a File>,
+    pub services: &'a Services,
+}
+
+impl File {
+    pub fn parse(backend: Backend, bytes: &[u8], context: Context<'_>) -> Self {
+        match backend {
+            Backend::Iptables => iptables::parse(bytes, context),
+            Backend::Nftables => nftables::parse(bytes, context),
+        }
+    }
+
+    pub fn option(&self, key: &str) -> Option<&str> {
+        self.options.get(key).map(|(_, value)| value.as_str())
+    }
+
+    pub fn line_of(&self, key: &str) -> Option<usize> {
+        self.options.get(key).map(|&(line, _)| line)
+    }
+
+    pub fn switch(&self, key: &str, default: bool) -> bool {
+        self.option(key).map_or(default, |value| value != "0")
+    }
+
+    pub fn policy(&self, key: &str, default: Action) -> Action {
+        self.option(key).and_then(Action::parse).unwrap_or(default)
+    }
+}

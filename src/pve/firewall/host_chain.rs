@@ -1,0 +1,136 @@
+//! The node's input chain: the admin's rules among Proxmox's own, in each back end's order.
+
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use ipnetwork::IpNetwork;
+
+use super::CLUSTER_FW;
+use super::addresses::{AddressSet, spell};
+use super::file::{Backend, File};
+use super::rule::{Action, Addresses, Case, Cause, Direction, Rule, Service, Step, TCP, UDP};
+use super::sets::Names;
+
+/// SSH, the SPICE proxy, VNC consoles and the web UI. They are fixed, wherever sshd listens.
+const MANAGEMENT_PORTS: [RangeInclusive<u16>; 4] = [22..=22, 3128..=3128, 5900..=5999, 8006..=8006];
+const MIGRATION_PORTS: RangeInclusive<u16> = 60000..=60050;
+
+fn inbound(action: Action, text: &str, service: Service) -> Rule {
+    Rule::built_in(Direction::In, action, text, Case { service, ..Case::default() })
+}
+
+fn inbound_from(set: &Arc<AddressSet>, action: Action, text: &str, service: Service) -> Rule {
+    let case = Case { service, source: Addresses::Only(set.clone()), ..Case::default() };
+    Rule::built_in(Direction::In, action, text, case)
+}
+
+/// Under iptables it comes before every rule, the guests' included.
+pub(super) fn blacklist(cluster: &File, names: &Names) -> Option<Rule> {
+    let text = format!("the address is in [IPSET blacklist] of {CLUSTER_FW}");
+    let rule = inbound_from(names.sets.get("blacklist")?, Action::Drop, &text, Service::default());
+    let header = cluster.sets.get("blacklist").map(|set| set.header);
+    Some(Rule { cause: Cause::Blacklist, ..rule }.set_at(&cluster.path, header))
+}
+
+pub(super) struct HostChain<'a> {
+    pub cluster: &'a File,
+    pub host: &'a File,
+    pub names: &'a Names,
+    pub local_network: &'a [IpNetwork],
+}
+
+impl HostChain<'_> {
+    /// `rules` are those of `host.fw`, then those of `cluster.fw`.
+    pub fn build(&self, backend: Backend, rules: Vec<Step>) -> Vec<Step> {
+        let (before, after) = match backend {
+            Backend::Iptables => (Vec::from_iter(blacklist(self.cluster, self.names)), self.iptables_after()),
+            Backend::Nftables => (self.nftables_before(), Vec::new()),
+        };
+        let after = after.into_iter().chain(self.policy());
+        before.into_iter().map(Step::Rule).chain(rules).chain(after.map(Step::Rule)).collect()
+    }
+
+    fn iptables_after(&self) -> Vec<Rule> {
+        let corosync = inbound(Action::Accept, "corosync is let in", Service::new(UDP, &[5404..=5405]));
+        let mut rules = self.management(&[&MANAGEMENT_PORTS[..], &[MIGRATION_PORTS]].concat());
+        rules.push(Rule { doubt: Some("only from cluster peers"), ..corosync });
+        rules
+    }
+
+    fn nftables_before(&self) -> Vec<Rule> {
+        let noise =
+            |service| inbound(Action::Drop, "Proxmox blocks SMB, UPnP and stray DNS replies", service);
+        let mut rules = self.management(&MANAGEMENT_PORTS);
+        rules.extend([
+            inbound(Action::Accept, "corosync is let in", Service::new(UDP, &[5405..=5412])),
+            noise(Service::new(TCP, &[135..=135, 139..=139, 445..=445])),
+            noise(Service::new(UDP, &[135..=135, 137..=139, 445..=445, 1900..=1900])),
+            noise(Service::new(UDP, &[0..=u16::MAX]).sent_from(53)),
+        ]);
+        if let Some(line) = self.host.line_of("nf_conntrack_helpers") {
+            let tcp = Service::new(TCP, &[21, 1723, 6566, 6667].map(|port| port..=port));
+            let udp = Service::new(UDP, &[69, 137, 161, 5060, 10080].map(|port| port..=port));
+            rules.extend([tcp, udp].map(|service| {
+                let rule = inbound(Action::Accept, "a conntrack helper opens its port", service);
+                Rule { doubt: Some("if it is one of those listed"), ..rule }
+                    .set_at(&self.host.path, Some(line))
+            }));
+        }
+        if self.host.switch("protection_synflood", false) {
+            // proxmox-firewall 1.2 ends that chain in a drop, even for connections within the rate.
+            let rule = inbound(Action::Drop, "protection_synflood is on", Service::new(TCP, &[0..=u16::MAX]));
+            let rule = Rule { doubt: Some("under nftables it can drop every new connection"), ..rule };
+            rules.push(rule.set_at(&self.host.path, self.host.line_of("protection_synflood")));
+        }
+        rules
+    }
+
+    /// One rule to the kernel. Two here, to say which half let the address in.
+    fn management(&self, ports: &[RangeInclusive<u16>]) -> Vec<Rule> {
+        let service = Service::new(TCP, ports);
+        let everyone = &self.names.management;
+        let listed = Arc::new(everyone.without(&AddressSet::of(self.local_network.iter().copied())));
+        let header = self.cluster.sets.get("management").map(|set| set.header);
+        let in_set = format!("the address is in [IPSET management] of {CLUSTER_FW}");
+        let local = format!("the local network, {}, is let in by default", self.spell_local_network());
+        vec![
+            inbound_from(&listed, Action::Accept, &in_set, service.clone())
+                .set_at(&self.cluster.path, header),
+            inbound_from(everyone, Action::Accept, &local, service),
+        ]
+    }
+
+    fn spell_local_network(&self) -> String {
+        self.local_network.iter().map(|&network| spell(network)).collect::<Vec<_>>().join(" and ")
+    }
+
+    /// Also in two, because the reason differs for the ports that the management set opens.
+    fn policy(&self) -> Vec<Rule> {
+        let action = self.cluster.policy("policy_in", Action::Drop);
+        let general = format!("no rule matches this port, and the input policy is {}", action.name());
+        let mut rules = vec![inbound(action, &general, Service::default())];
+        if action != Action::Accept {
+            let text = format!("{}, and no rule in {CLUSTER_FW} accepts you", self.let_in_by_default());
+            rules.insert(0, inbound(action, &text, Service::new(TCP, &MANAGEMENT_PORTS)));
+        }
+        let line = self.cluster.line_of("policy_in");
+        rules
+            .into_iter()
+            .map(|rule| Rule { cause: Cause::Policy, ..rule }.set_at(&self.cluster.path, line))
+            .collect()
+    }
+
+    fn let_in_by_default(&self) -> String {
+        let has_set = self.cluster.sets.contains_key("management");
+        let nowhere = self.local_network.iter().all(|network| network.ip().is_loopback());
+        let local = self.spell_local_network();
+        if nowhere && !self.cluster.aliases.contains_key("local_network") {
+            "the hostname resolves to none of this node's networks (see /etc/hosts), so no local network is let in"
+                .into()
+        } else if has_set {
+            format!("only {local} and the management set are let in by default")
+        } else {
+            format!("only {local} is let in by default")
+        }
+    }
+}

@@ -1,0 +1,288 @@
+//! Who can reach this node, with the datacenter firewall on.
+
+use std::net::IpAddr;
+
+use ipnetwork::IpNetwork;
+use serde::Serialize;
+
+use super::addresses::{AddressSet, Family, canonical};
+use super::file::{Backend, Context, File, Kind, Skipped};
+use super::host_chain::HostChain;
+use super::inputs::{Inputs, is_tailscale};
+use super::names::Services;
+use super::resolve::{Groups, Resolved, Resolver};
+use super::rule::{Direction, Protocol, Step};
+use super::sets::{Names, Scopes};
+use super::walk::{Outcome, Packet, Reach, State};
+use super::{CLUSTER_FW, GuestFirewall, edit};
+
+/// How long pve-firewall takes `enable: UNIXTIME` for on.
+const TRIAL_SECONDS: u64 = 60;
+/// With more pairs of interface and address than this, they stay unknown instead of being tried in turn.
+const MAX_APPROACHES: usize = 256;
+
+/// A new connection to the node. What is `None` is not known.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Probe {
+    /// An address or a network, which is open or blocked only if all of it is.
+    pub source: IpNetwork,
+    pub destination: Option<IpAddr>,
+    pub interface: Option<String>,
+    pub protocol: Protocol,
+    pub port: u16,
+}
+
+/// Whether anyone at all can get in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Entry {
+    Yes,
+    No,
+    Unknown,
+}
+
+#[derive(Clone, Debug)]
+pub struct NodeFirewall {
+    pub(super) inputs: Inputs,
+    pub(super) services: Services,
+    pub(super) cluster: File,
+    pub(super) names: Names,
+    pub(super) groups: Groups,
+    backend: Backend,
+    enabled: bool,
+    local_network: Vec<IpNetwork>,
+    chain: Vec<Step>,
+    /// The answer for every probe, if the node's own traffic is not filtered.
+    unfiltered: Option<Reach>,
+    skipped: Vec<Skipped>,
+}
+
+/// `cluster.fw` and `host.fw`.
+fn parse(backend: Backend, inputs: &Inputs, services: &Services) -> (File, File) {
+    let context = Context { kind: Kind::Cluster, path: CLUSTER_FW, cluster: None, services };
+    let cluster = File::parse(backend, inputs.cluster_fw.as_deref().unwrap_or_default(), context);
+    let context = Context { kind: Kind::Host, path: &inputs.host_fw_path, cluster: Some(&cluster), services };
+    let host = File::parse(backend, inputs.host_fw.as_deref().unwrap_or_default(), context);
+    (cluster, host)
+}
+
+fn is_switched_on(cluster: &File, now: u64) -> bool {
+    match cluster.option("enable").map(|digits| digits.parse().unwrap_or(u64::MAX)) {
+        None | Some(0) => false,
+        Some(1) => true,
+        Some(since) => now.saturating_sub(since) <= TRIAL_SECONDS,
+    }
+}
+
+fn unfiltered(backend: Backend, host: &File) -> Option<Reach> {
+    let path = &host.path;
+    if !host.switch("enable", true) {
+        let because = format!("the node's own firewall is switched off in {path}");
+        Some(Reach::new(State::Open, because).at(path, host.line_of("enable")))
+    } else if backend == Backend::Nftables && !host.switch("nftables", false) {
+        let because =
+            format!("neither back end runs: only pve-firewall understands the nftables option in {path}");
+        Some(Reach::new(State::Open, because).at(path, None))
+    } else {
+        None
+    }
+}
+
+impl NodeFirewall {
+    pub fn read(inputs: &Inputs) -> Self {
+        let services = Services::parse(&inputs.services);
+        // pve-firewall always reads the files, and decides whether proxmox-firewall may run.
+        let (mut cluster, mut host) = parse(Backend::Iptables, inputs, &services);
+        let mut enabled = is_switched_on(&cluster, inputs.now);
+        let (mut backend, mut skipped) = (Backend::Iptables, Vec::new());
+        if inputs.nftables_installed && host.switch("nftables", false) {
+            backend = Backend::Nftables;
+            let vetoes = std::mem::take(&mut cluster.skipped);
+            (cluster, host) = parse(backend, inputs, &services);
+            let agrees = cluster.switch("enable", false) && host.switch("nftables", false);
+            if agrees && !enabled {
+                skipped = vetoes;
+            }
+            enabled &= agrees || !cluster.skipped.is_empty() || !host.skipped.is_empty();
+        }
+        skipped.append(&mut cluster.skipped);
+        skipped.append(&mut host.skipped);
+
+        let detected = inputs.detect_local_network(backend);
+        let names = Names::resolve(backend, &cluster, None, &detected, &mut skipped);
+        let groups = Resolver::groups(backend, &cluster, &names, &inputs.altnames, &mut skipped);
+        let local_network = match names.aliases.get("local_network") {
+            Some(alias) => alias.network().map(canonical).into_iter().collect(),
+            None => detected,
+        };
+
+        let unfiltered = unfiltered(backend, &host);
+        let mut resolved = Resolved::default();
+        if unfiltered.is_none() {
+            // Sets of host.fw are never created, so only its aliases count.
+            let own = Names {
+                sets: Default::default(),
+                ..Names::resolve(backend, &host, Some(&names), &[], &mut Vec::new())
+            };
+            let scopes = Scopes { own: Some(&own), cluster: &names };
+            let resolver = Resolver { backend, scopes, altnames: &inputs.altnames };
+            resolver.rules(&host, &groups, &mut resolved);
+            resolver.rules(&cluster, &groups, &mut resolved);
+            skipped.extend(host.sets.iter().map(|(name, set)| set.never_created(name, &host.path)));
+        }
+        skipped.append(&mut resolved.skipped);
+        let chain =
+            HostChain { cluster: &cluster, host: &host, names: &names, local_network: &local_network }
+                .build(backend, resolved.steps);
+
+        let inputs = inputs.clone();
+        let mut node = Self {
+            inputs,
+            services,
+            cluster,
+            names,
+            groups,
+            backend,
+            enabled,
+            local_network,
+            chain,
+            unfiltered,
+            skipped,
+        };
+        let mut from_guests = node.stoppers_among_guests();
+        node.skipped.append(&mut from_guests);
+        node.skipped.sort_by(|a, b| (&a.file, a.line, &a.reason).cmp(&(&b.file, b.line, &b.reason)));
+        node
+    }
+
+    /// proxmox-firewall loads the node and all of its guests together, or nothing.
+    fn stoppers_among_guests(&self) -> Vec<Skipped> {
+        let files = self.inputs.guest_fws.iter().filter(|_| self.backend == Backend::Nftables);
+        files
+            .filter_map(|(path, bytes)| GuestFirewall::read_at(path, bytes, self).stopper().cloned())
+            .collect()
+    }
+
+    /// Whether the datacenter firewall is on now.
+    pub fn enabled(&self) -> bool {
+        self.enabled
+    }
+
+    pub fn backend(&self) -> Backend {
+        self.backend
+    }
+
+    /// Always one network under iptables: 127.0.0.0/8 if it finds none. Any number under nftables.
+    pub fn local_network(&self) -> &[IpNetwork] {
+        &self.local_network
+    }
+
+    pub fn skipped(&self) -> &[Skipped] {
+        &self.skipped
+    }
+
+    /// A network next to the node: the local network if that is a real one, else an interface's.
+    pub fn neighbourhood(&self) -> Option<IpNetwork> {
+        let attached = self.inputs.interfaces.iter().map(|own| canonical(own.address));
+        self.local_network.iter().copied().chain(attached).find(|network| !network.ip().is_loopback())
+    }
+
+    pub fn host_fw_path(&self) -> &str {
+        &self.inputs.host_fw_path
+    }
+
+    pub(super) fn stopper(&self) -> Option<&Skipped> {
+        self.skipped.iter().find(|line| line.stops_updates)
+    }
+
+    /// The firewall as it would be after [`edit::add_management`], if that can change it.
+    pub fn with_management(&self, address: IpNetwork) -> Option<Self> {
+        let before = self.inputs.cluster_fw.as_deref().unwrap_or_default();
+        let after = edit::add_management(before, address, &self.local_network).ok()??;
+        Some(Self::read(&Inputs { cluster_fw: Some(after), ..self.inputs.clone() }))
+    }
+
+    /// As if the datacenter firewall were on.
+    pub fn reach(&self, probe: &Probe) -> Reach {
+        let source = canonical(probe.source);
+        let interface = probe.interface.as_deref();
+        if interface.map_or_else(|| self.inputs.is_own(source), |name| name == "lo") {
+            return Reach::new(State::Open, "the node's connections to itself are never filtered");
+        }
+        if let Some(reach) = self.stopper().map(Reach::not_loaded).or_else(|| self.unfiltered.clone()) {
+            return reach;
+        }
+        let family = Family::of(source.ip());
+        let destination =
+            probe.destination.map(|ip| ip.to_canonical()).filter(|&ip| Family::of(ip) == family);
+        let packet = Packet { protocol: probe.protocol, destination, interface, ..tcp(family, probe.port) };
+        let reach = self.reach_by_any_approach(source, packet);
+        let over_tailscale = interface.map_or_else(|| self.inputs.may_be_tailnet(source), is_tailscale);
+        if over_tailscale && reach.state != State::Open {
+            return Reach::new(State::Unknown, "Tailscale's own rules may accept it ahead of Proxmox's");
+        }
+        reach
+    }
+
+    fn reach_by_any_approach(&self, source: IpNetwork, packet: Packet<'_>) -> Reach {
+        let sources = AddressSet::of([source]);
+        let reach = Outcome::of(&self.chain, packet, &sources).reach();
+        if reach.state != State::Unknown {
+            return reach;
+        }
+        let approaches = self.approaches(packet, &self.inputs.destinations_for(source));
+        let mut answers =
+            approaches.into_iter().map(|packet| Outcome::of(&self.chain, packet, &sources).reach());
+        match answers.next() {
+            Some(first) if answers.all(|other| other.state == first.state) => first,
+            _ => reach,
+        }
+    }
+
+    /// The packet with what it leaves open filled in, in each way that this node allows.
+    fn approaches<'a>(&'a self, packet: Packet<'a>, destinations: &[IpAddr]) -> Vec<Packet<'a>> {
+        fn choices<T: Copy>(given: Option<T>, possible: &[T]) -> Vec<Option<T>> {
+            if given.is_some() || possible.is_empty() {
+                vec![given]
+            } else {
+                possible.iter().copied().map(Some).collect()
+            }
+        }
+        let interfaces = choices(packet.interface, &self.inputs.entrances());
+        let destinations = choices(packet.destination, destinations);
+        if interfaces.len().saturating_mul(destinations.len()) > MAX_APPROACHES {
+            return vec![packet];
+        }
+        let on = |interface| {
+            destinations.iter().map(move |&destination| Packet { interface, destination, ..packet })
+        };
+        interfaces.into_iter().flat_map(on).collect()
+    }
+
+    /// Whether any other machine could reach one of these TCP ports, with the datacenter firewall on.
+    pub fn anyone_can_enter(&self, ports: &[u16]) -> Entry {
+        if self.stopper().is_some() {
+            return Entry::Unknown;
+        } else if self.unfiltered.is_some() {
+            return Entry::Yes;
+        }
+        let mut possible = self.inputs.has_tailscale();
+        for family in [Family::V4, Family::V6] {
+            let (sources, destinations) =
+                (self.inputs.outsiders(family), self.inputs.destinations(family, true));
+            for packet in ports.iter().flat_map(|&port| self.approaches(tcp(family, port), &destinations)) {
+                let outcome = Outcome::of(&self.chain, packet, &sources);
+                if outcome.some_surely_open() {
+                    return Entry::Yes;
+                }
+                possible |= outcome.some_possibly_open();
+            }
+        }
+        if possible { Entry::Unknown } else { Entry::No }
+    }
+}
+
+fn tcp<'a>(family: Family, port: u16) -> Packet<'a> {
+    let (direction, protocol) = (Direction::In, Protocol::Tcp);
+    Packet { direction, family, protocol, port, destination: None, interface: None, on_nic: false }
+}

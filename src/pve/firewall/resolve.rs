@@ -1,0 +1,222 @@
+//! Parsed rules to the kernel rules that each back end compiles them to.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use super::addresses::{AddressSet, Family};
+use super::file::{Backend, Body, Draft, File, Filter, Operand, Problem, Scope, Skipped};
+use super::rule::{Addresses, Call, Case, Cause, Direction, Rule, Step};
+use super::sets::{Names, Scopes, bad_prefix};
+
+/// The kernel's limit on the name of an interface.
+const MAX_INTERFACE: usize = 15;
+/// What fits into the name of an iptables chain.
+const MAX_GROUP: usize = 18;
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Group {
+    rules: Arc<[Rule]>,
+    skipped: Vec<Skipped>,
+    /// pve-firewall gives up on a group halfway if one of its rules does not compile.
+    abandoned: bool,
+}
+
+pub(super) type Groups = HashMap<String, Group>;
+
+#[derive(Clone, Copy)]
+pub(super) struct Resolver<'a> {
+    pub backend: Backend,
+    pub scopes: Scopes<'a>,
+    pub altnames: &'a [(String, String)],
+}
+
+/// What resolving the rules of one or more files has turned up.
+#[derive(Default)]
+pub(super) struct Resolved {
+    pub steps: Vec<Step>,
+    pub skipped: Vec<Skipped>,
+    /// A rule of a group that was called, and that pve-firewall gave up on.
+    pub abandoned: Option<Skipped>,
+    called: HashSet<String>,
+}
+
+impl Resolver<'_> {
+    /// pve-firewall compiles a group when it is called, proxmox-firewall always.
+    pub fn groups(
+        backend: Backend,
+        file: &File,
+        names: &Names,
+        altnames: &[(String, String)],
+        skipped: &mut Vec<Skipped>,
+    ) -> Groups {
+        let resolver = Resolver { backend, scopes: Scopes { own: None, cluster: names }, altnames };
+        let mut groups = Groups::new();
+        for (name, drafts) in &file.groups {
+            let mut group = resolver.group(file, drafts);
+            if backend == Backend::Nftables {
+                skipped.append(&mut group.skipped);
+            }
+            groups.insert(name.clone(), group);
+        }
+        groups
+    }
+
+    fn group(&self, file: &File, drafts: &[Draft]) -> Group {
+        let (mut rules, mut skipped) = (Vec::new(), Vec::new());
+        for draft in drafts {
+            let rule = match &draft.body {
+                Body::Filter(filter) => self.rule(file, draft, filter),
+                Body::Group(_) => {
+                    Err(Problem::stops("it calls a group from a group", "call both from [RULES]"))
+                }
+            };
+            match rule {
+                Ok(rule) => rules.push(rule),
+                Err(problem) if self.compiles(draft) => skipped.push(problem.at(&file.path, &draft.line)),
+                Err(_) => {}
+            }
+        }
+        let abandoned = self.backend == Backend::Iptables && !skipped.is_empty();
+        for rule in rules.iter_mut().filter(|_| abandoned) {
+            rule.doubt = Some("Proxmox fails on another rule of this group, and may leave the group out");
+        }
+        Group { rules: rules.into(), skipped, abandoned }
+    }
+
+    pub fn rules(&self, file: &File, groups: &Groups, into: &mut Resolved) {
+        for draft in &file.rules {
+            let step = match &draft.body {
+                Body::Filter(filter) => self.rule(file, draft, filter).map(Step::Rule),
+                Body::Group(name) => self.call(draft, name, groups, into).map(Step::Call),
+            };
+            match step {
+                Ok(step) => into.steps.push(step),
+                Err(problem) if self.compiles(draft) => {
+                    into.skipped.push(problem.at(&file.path, &draft.line))
+                }
+                Err(_) => {}
+            }
+        }
+    }
+
+    fn compiles(&self, draft: &Draft) -> bool {
+        let forwards = matches!(&draft.body, Body::Filter(filter) if filter.direction == Direction::Forward);
+        draft.enabled && !(forwards && self.backend == Backend::Iptables)
+    }
+
+    fn call(&self, draft: &Draft, name: &str, groups: &Groups, into: &mut Resolved) -> Result<Call, Problem> {
+        let interface = self.interface(draft)?;
+        let group = groups.get(name).ok_or_else(|| Problem {
+            reason: format!("there is no group '{name}'"),
+            fix: "define it in cluster.fw, and write its name in lower case".into(),
+            stops_updates: self.backend == Backend::Nftables || name.len() > MAX_GROUP,
+        })?;
+        if draft.enabled && into.called.insert(name.into()) {
+            into.skipped.extend_from_slice(&group.skipped);
+            if group.abandoned {
+                into.abandoned = group.skipped.first().cloned();
+            }
+        }
+        Ok(Call { line: draft.line.number, enabled: draft.enabled, interface, rules: group.rules.clone() })
+    }
+
+    fn interface(&self, draft: &Draft) -> Result<Option<String>, Problem> {
+        let Some(written) = &draft.interface else { return Ok(None) };
+        let name =
+            self.altnames.iter().find(|(altname, _)| altname == written).map_or(written, |(_, name)| name);
+        if name.len() > MAX_INTERFACE {
+            return Err(Problem::stops(
+                format!("'{name}' is too long for an interface"),
+                "use its real name",
+            ));
+        }
+        Ok(Some(name.clone()))
+    }
+
+    fn rule(&self, file: &File, draft: &Draft, filter: &Filter) -> Result<Rule, Problem> {
+        let (source_family, source) = self.operand(filter.source.as_ref())?;
+        let (destination_family, destination) = self.operand(filter.destination.as_ref())?;
+        draft.latent.clone().map_or(Ok(()), Err)?;
+        let mut cases = Vec::new();
+        for (family, service) in &filter.services {
+            let case = Case {
+                family: *family,
+                service: service.clone(),
+                source: source.clone(),
+                destination: destination.clone(),
+            };
+            match self.backend {
+                Backend::Nftables => cases.extend(split_by_family(case, source_family, destination_family)),
+                Backend::Iptables
+                    if source_family.iter().chain(&destination_family).all(|&f| *family == Some(f)) =>
+                {
+                    cases.push(case);
+                }
+                Backend::Iptables => {
+                    let reason = "its alias is redefined with an address of the other family";
+                    return Err(Problem::stops(reason, "define the alias once"));
+                }
+            }
+        }
+        Ok(Rule {
+            file: file.path.clone(),
+            line: draft.line.number,
+            text: draft.line.text.clone(),
+            comment: draft.comment.clone(),
+            enabled: draft.enabled,
+            direction: filter.direction,
+            action: filter.action,
+            interface: self.interface(draft)?,
+            source,
+            destination,
+            called_at: None,
+            cases,
+            cause: Cause::Rule,
+            doubt: None,
+        })
+    }
+
+    /// A set has no family: it may hold both.
+    fn operand(&self, operand: Option<&Operand>) -> Result<(Option<Family>, Addresses), Problem> {
+        Ok(match operand {
+            None => (None, Addresses::Any),
+            Some(Operand::Literal(family, set)) => (Some(*family), Addresses::Only(set.clone())),
+            Some(Operand::Alias(alias)) => {
+                let cidr = self.scopes.alias(alias)?;
+                let network = cidr.network().ok_or_else(|| bad_prefix(cidr))?;
+                (Some(Family::of(cidr.address)), Addresses::Only(Arc::new(AddressSet::of([network]))))
+            }
+            Some(Operand::Set(name)) => {
+                let unscoped = name.scope == Scope::Unscoped && self.backend == Backend::Iptables;
+                match self.scopes.set(name) {
+                    Ok(set) => (None, Addresses::Only(set.clone())),
+                    Err(_) if name.suits_sdn() && (unscoped || name.scope == Scope::Sdn) => {
+                        (None, Addresses::Unknown)
+                    }
+                    Err(problem) => return Err(problem),
+                }
+            }
+        })
+    }
+}
+
+/// proxmox-firewall fixes a kernel rule's family by its protocol, else its source, else its destination;
+/// a set gives one rule for each family. It then leaves out, as if unwritten, an address of the other one.
+fn split_by_family(case: Case, source: Option<Family>, destination: Option<Family>) -> Vec<Case> {
+    let source_is_set = source.is_none() && !matches!(case.source, Addresses::Any);
+    let families = match case.family.or(source) {
+        None if source_is_set && destination.is_some() => vec![Some(Family::V4), Some(Family::V6)],
+        fixed => vec![fixed.or(destination)],
+    };
+    let keep = |addresses: &Addresses, own: Option<Family>, family| match own.is_none() || own == family {
+        true => addresses.clone(),
+        false => Addresses::Any,
+    };
+    let narrowed = |family| Case {
+        family,
+        service: case.service.clone(),
+        source: keep(&case.source, source, family),
+        destination: keep(&case.destination, destination, family),
+    };
+    families.into_iter().map(narrowed).collect()
+}

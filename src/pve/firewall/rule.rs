@@ -1,0 +1,189 @@
+//! A rule with its names resolved, the same for both back ends.
+
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use super::addresses::{AddressSet, Family};
+
+pub(super) const ICMP: u8 = 1;
+pub(super) const TCP: u8 = 6;
+pub(super) const UDP: u8 = 17;
+pub(super) const ICMPV6: u8 = 58;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Direction {
+    In,
+    Out,
+    Forward,
+}
+
+impl Direction {
+    pub(super) fn parse(word: &str) -> Option<Self> {
+        let all = [("in", Self::In), ("out", Self::Out), ("forward", Self::Forward)];
+        all.into_iter().find(|(name, _)| name.eq_ignore_ascii_case(word)).map(|(_, direction)| direction)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "UPPERCASE")]
+pub enum Action {
+    Accept,
+    Drop,
+    Reject,
+}
+
+impl Action {
+    /// Upper case only.
+    pub(super) fn parse(word: &str) -> Option<Self> {
+        [Self::Accept, Self::Drop, Self::Reject].into_iter().find(|action| action.name() == word)
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Accept => "ACCEPT",
+            Self::Drop => "DROP",
+            Self::Reject => "REJECT",
+        }
+    }
+}
+
+/// What a probe speaks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Protocol {
+    Tcp,
+    Udp,
+    /// An echo request, over ICMP or ICMPv6 as the addresses require. The port is ignored.
+    Icmp,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Addresses {
+    #[default]
+    Any,
+    Only(Arc<AddressSet>),
+    /// A set that is filled from outside the firewall's files, as SDN's are.
+    Unknown,
+}
+
+pub type Ports = Vec<RangeInclusive<u16>>;
+
+/// A protocol and its ports. `None` matches any.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Service {
+    /// The IP protocol number.
+    pub protocol: Option<u8>,
+    pub ports: Option<Ports>,
+    pub source_ports: Option<Ports>,
+    /// Limited to an ICMP type other than echo request.
+    pub excludes_ping: bool,
+}
+
+impl Service {
+    pub(super) fn new(protocol: u8, ports: &[RangeInclusive<u16>]) -> Self {
+        Self { protocol: Some(protocol), ports: Some(ports.to_vec()), ..Self::default() }
+    }
+
+    pub(super) fn sent_from(self, port: u16) -> Self {
+        Self { source_ports: Some(vec![port..=port]), ..self }
+    }
+}
+
+/// The kind of thing that decided.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    /// A rule that the admin wrote.
+    Rule,
+    Policy,
+    Blacklist,
+    /// Another of Proxmox's own rules, or a switch that is off.
+    BuiltIn,
+    /// Proxmox cannot load the files, so whatever it loaded before stays.
+    NotLoaded,
+}
+
+/// One of the kernel rules that a line compiles to.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(super) struct Case {
+    pub family: Option<Family>,
+    pub service: Service,
+    pub source: Addresses,
+    pub destination: Addresses,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Rule {
+    pub file: Arc<str>,
+    pub line: usize,
+    /// As written, without the comment.
+    pub text: String,
+    pub comment: Option<String>,
+    /// False for a `|` line.
+    pub enabled: bool,
+    pub direction: Direction,
+    pub action: Action,
+    pub interface: Option<String>,
+    pub source: Addresses,
+    pub destination: Addresses,
+    /// For a rule of a security group, the line that calls the group.
+    pub called_at: Option<usize>,
+    pub(super) cases: Vec<Case>,
+    pub(super) cause: Cause,
+    /// Why even a packet that matches may not meet this rule.
+    pub(super) doubt: Option<&'static str>,
+}
+
+impl Rule {
+    /// The rule matches any of these. A macro gives several.
+    pub fn services(&self) -> impl Iterator<Item = &Service> {
+        self.cases.iter().map(|case| &case.service)
+    }
+
+    /// One of Proxmox's own rules. It has no line, and `text` says what it does.
+    pub(super) fn built_in(
+        direction: Direction,
+        action: Action,
+        text: impl Into<String>,
+        case: Case,
+    ) -> Self {
+        Self {
+            file: "".into(),
+            line: 0,
+            text: text.into(),
+            comment: None,
+            enabled: true,
+            direction,
+            action,
+            interface: None,
+            source: case.source.clone(),
+            destination: case.destination.clone(),
+            called_at: None,
+            cases: vec![case],
+            cause: Cause::BuiltIn,
+            doubt: None,
+        }
+    }
+
+    /// Names the line that configures a built-in rule, if there is one.
+    pub(super) fn set_at(self, file: &Arc<str>, line: Option<usize>) -> Self {
+        Self { file: file.clone(), line: line.unwrap_or(0), ..self }
+    }
+}
+
+/// A `GROUP` line. Calls share the group's rules, so many calls of a large group stay cheap.
+#[derive(Clone, Debug)]
+pub(super) struct Call {
+    pub line: usize,
+    pub enabled: bool,
+    pub interface: Option<String>,
+    pub rules: Arc<[Rule]>,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Step {
+    Rule(Rule),
+    Call(Call),
+}

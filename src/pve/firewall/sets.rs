@@ -1,0 +1,168 @@
+//! The addresses that a file's aliases and sets stand for.
+
+use std::cmp::Reverse;
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use ipnetwork::IpNetwork;
+
+use super::addresses::{AddressSet, Pool, Span};
+use super::file::{Backend, Cidr, File, Line, Name, Problem, Scope, Skipped, Target};
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Names {
+    pub aliases: HashMap<String, Cidr>,
+    pub sets: HashMap<String, Arc<AddressSet>>,
+    /// For `cluster.fw`: its `management` set and the local network, even if it defines no such set.
+    pub management: Arc<AddressSet>,
+}
+
+/// The names that a rule can see: those of its own guest or host first, then the datacenter's.
+#[derive(Clone, Copy)]
+pub(super) struct Scopes<'a> {
+    pub own: Option<&'a Names>,
+    pub cluster: &'a Names,
+}
+
+impl<'a> Scopes<'a> {
+    fn within(self, scope: Scope) -> impl Iterator<Item = &'a Names> {
+        let own = self.own.filter(|_| matches!(scope, Scope::Unscoped | Scope::Guest));
+        own.into_iter().chain(matches!(scope, Scope::Unscoped | Scope::Datacenter).then_some(self.cluster))
+    }
+
+    pub fn alias(self, alias: &Name) -> Result<Cidr, Problem> {
+        let found = self.within(alias.scope).find_map(|names| names.aliases.get(&alias.name));
+        found.copied().ok_or_else(|| missing("alias", &alias.name))
+    }
+
+    pub fn set(self, set: &Name) -> Result<&'a Arc<AddressSet>, Problem> {
+        self.within(set.scope)
+            .find_map(|names| names.sets.get(&set.name))
+            .ok_or_else(|| missing("set", &set.name))
+    }
+}
+
+fn missing(what: &str, name: &str) -> Problem {
+    let fix = "define it, or correct its name and its dc/ or guest/ prefix";
+    Problem::skips(format!("there is no {what} '{name}' in that scope"), fix)
+}
+
+pub(super) fn bad_prefix(cidr: Cidr) -> Problem {
+    let reason =
+        format!("the prefix length after {} is refused or misread by iptables and ipset", cidr.address);
+    Problem::stops(reason, "write one that fits the address, without a leading zero")
+}
+
+struct Entry<'a> {
+    cidr: Cidr,
+    nomatch: bool,
+    /// The detected local network has none.
+    line: Option<&'a Line>,
+}
+
+impl Names {
+    /// `detected` is the local network, for `cluster.fw`; for other files, `cluster` is given.
+    pub fn resolve(
+        backend: Backend,
+        file: &File,
+        cluster: Option<&Names>,
+        detected: &[IpNetwork],
+        skipped: &mut Vec<Skipped>,
+    ) -> Self {
+        let aliases = file.aliases.iter().map(|(name, &(_, cidr))| (name.clone(), cidr)).collect();
+        let mut names = Self { aliases, ..Self::default() };
+        let mut report = |problem: Problem, line: &Line| skipped.push(problem.at(&file.path, line));
+        let scopes = Scopes { own: cluster.map(|_| &names), cluster: cluster.unwrap_or(&names) };
+
+        let mut entries: HashMap<&str, Vec<Entry<'_>>> = HashMap::new();
+        for (name, set) in &file.sets {
+            let entries = entries.entry(name).or_default();
+            for member in &set.members {
+                let cidr = match &member.target {
+                    Target::Cidr(cidr) => Ok(*cidr),
+                    Target::Alias(alias) => scopes.alias(alias),
+                };
+                match cidr {
+                    Ok(cidr) => {
+                        entries.push(Entry { cidr, nomatch: member.nomatch, line: Some(&member.line) })
+                    }
+                    Err(problem) => {
+                        report(
+                            Problem { stops_updates: backend == Backend::Nftables, ..problem },
+                            &member.line,
+                        );
+                    }
+                }
+            }
+        }
+        if cluster.is_none() {
+            let management = entries.entry("management").or_default();
+            match file.aliases.get("local_network") {
+                Some((line, cidr)) => {
+                    management.push(Entry { cidr: *cidr, nomatch: false, line: Some(line) })
+                }
+                None => management.extend(detected.iter().map(|&local| Entry {
+                    cidr: local.into(),
+                    nomatch: false,
+                    line: None,
+                })),
+            }
+        }
+        for (name, entries) in entries {
+            let set = Arc::new(match backend {
+                Backend::Iptables => most_specific_wins(&entries, &mut report),
+                Backend::Nftables => exceptions_win(&entries),
+            });
+            if name == "management" {
+                names.management = set.clone();
+            }
+            if file.sets.contains_key(name) {
+                names.sets.insert(name.into(), set);
+            }
+        }
+        names
+    }
+}
+
+fn exceptions_win(entries: &[Entry<'_>]) -> AddressSet {
+    let side = |nomatch| {
+        AddressSet::of(
+            entries.iter().filter(|entry| entry.nomatch == nomatch).filter_map(|e| e.cidr.network()),
+        )
+    };
+    side(false).without(&side(true))
+}
+
+/// An ipset. Of entries written alike the last counts; ipset refuses a network that comes in two spellings.
+fn most_specific_wins(entries: &[Entry<'_>], report: &mut impl FnMut(Problem, &Line)) -> AddressSet {
+    let mut networks: HashMap<Span, (u8, &Entry<'_>)> = HashMap::new();
+    for entry in entries {
+        let mut line = entry.line;
+        let problem = match entry.cidr.network() {
+            None => Some(bad_prefix(entry.cidr)),
+            Some(network) if network.prefix() == 0 => {
+                Some(Problem::stops("it puts a /0 into a set, which ipset refuses", "use a narrower network"))
+            }
+            Some(network) => {
+                let span = Span::from(network);
+                let earlier = networks.insert(span, (network.prefix(), entry));
+                earlier.filter(|(_, earlier)| earlier.cidr != entry.cidr).map(|(_, earlier)| {
+                    line = line.or(earlier.line);
+                    let reason =
+                        format!("it puts {span} into a set under a second spelling, which ipset refuses");
+                    Problem::stops(reason, format!("write it as {span} everywhere"))
+                })
+            }
+        };
+        if let (Some(problem), Some(line)) = (problem, line) {
+            report(problem, line);
+        }
+    }
+    let mut networks: Vec<_> = networks.into_iter().collect();
+    networks.sort_unstable_by_key(|&(_, (prefix, _))| Reverse(prefix));
+    let mut unclaimed = Pool::new(&AddressSet::everything());
+    AddressSet::of(networks.into_iter().flat_map(|(span, (_, entry))| {
+        let claimed = unclaimed.take(span);
+        if entry.nomatch { Vec::new() } else { claimed }
+    }))
+}
