@@ -1,0 +1,44 @@
+#!/bin/bash
+# No snapshot, no start, unless the policy says best-effort.
+# shellcheck source=lib/all.sh
+. "$(dirname "$0")/lib/all.sh"
+
+helper=/usr/share/agentguard/snapshot-helper
+create 101
+guard 101
+before=$(node_state)
+
+step "The helper fails: its own words reach the task log"
+replace $helper 'echo "the pool is on fire" >&2; exit 1'
+refused 101 snapshot 'the pool is on fire'
+same "the node" "$(node_state)" "$before"
+
+step "The helper is missing"
+rm $helper
+refused 101 snapshot-helper
+
+step "The helper hangs"
+replace $helper 'exec sleep 1234'
+refused 101 snapshot 'timed out|did not (finish|answer)|within'
+holds "the hung helper is gone" not pgrep --full --exact 'sleep 1234'
+same "the node" "$(node_state)" "$before"
+
+step "best-effort starts, and says that there is no snapshot"
+replace $helper 'echo "the pool is on fire" >&2; exit 1'
+policy <<<$'[defaults]\nsnapshots = "best-effort"'
+start 101
+says 'the pool is on fire'
+stop 101
+rm $policy_file
+
+step "The helper is fine, and the storage fails under it"
+restore $helper
+btrfs=$(command -v btrfs)
+replace "$btrfs" "case \"\$*\" in *snapshot*) exit 1 ;; esac; exec $btrfs.real \"\$@\""
+refused 101 snapshot
+same snapshots "$(snapshots_of 101)" ''
+
+step "All is well again"
+restore "$btrfs"
+start 101
+same snapshots "$(snapshots_of 101)" agentguard-base

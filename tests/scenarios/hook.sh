@@ -1,0 +1,66 @@
+#!/bin/bash
+# The hook's manners: the chained script, the logs, VMID.fw, and what it costs.
+# shellcheck source=lib/all.sh
+. "$(dirname "$0")/lib/all.sh"
+
+firewall=/etc/pve/firewall/101.fw
+cat >/var/lib/vz/snippets/mine.sh <<'SCRIPT'
+#!/bin/sh
+echo "$1:$2" >>/tmp/phases
+[ ! -e /tmp/veto ]
+SCRIPT
+chmod +x /var/lib/vz/snippets/mine.sh
+policy <<'TOML'
+[container.101]
+chain = "local:snippets/mine.sh"
+TOML
+cat >$firewall <<'RULES'
+[ALIASES]
+printer 192.168.10.9
+
+[RULES]
+OUT ACCEPT -dest 192.168.10.20 # mine, and too wide
+OUT DROP -dest 203.0.113.11 # mine, and narrower
+RULES
+create 101
+start 101
+unconfined 101
+stop 101
+guard 101
+
+step "A start says what is enforced, and the admin's own firewall lines stay without widening it"
+start 101
+says 'agentguard.*101'
+logged 101
+ok cat $firewall
+says '^printer 192.168.10.9' '192.168.10.20 .*# mine, and too wide' '203.0.113.11 .*# mine, and narrower' '# agentguard' '^enable: 1'
+confined 101
+
+step "The earlier hookscript gets every phase"
+stop 101
+same "its phases" "$(paste -sd' ' /tmp/phases)" '101:pre-start 101:post-start 101:pre-stop 101:post-stop'
+
+step "No change, no write"
+written=$(stat --format '%i %y' $firewall)
+sleep 1
+start 101
+same "VMID.fw's inode and time" "$(stat --format '%i %y' $firewall)" "$written"
+stop 101
+
+step "The earlier hookscript can still veto a start"
+touch /tmp/veto
+refused 101 mine.sh
+
+step "A phase that Proxmox may add one day does nothing"
+policy <<<$'[defaults]\nsnapshots = "off"'
+before=$(node_state)
+ok agentguard 101 pre-migrate
+same "the node" "$(node_state)" "$before"
+
+step "Without a snapshot the hook starts no Perl, and stays small"
+ok strace --follow-forks --trace=execve --output /tmp/trace agentguard 101 pre-start
+ok grep -oP 'execve\("\K[^"]+' /tmp/trace
+says '/nft$'
+omits 'perl|/pct$|/pvesh$|snapshot-helper'
+ok /usr/bin/time --format %M --output /tmp/peak agentguard 101 pre-start
+holds "$(cat /tmp/peak) KiB is under 20 MiB" test "$(cat /tmp/peak)" -lt 20480

@@ -1,0 +1,19 @@
+#!/bin/bash
+# A container that gets its address from the router.
+# shellcheck source=lib/all.sh
+. "$(dirname "$0")/lib/all.sh"
+
+close_every_leak name=eth0,bridge=vmbr0,ip=dhcp
+
+step "It renews its lease with the server, and stays confined"
+address=$(address_of 101)
+arrivals watch router renewal "ip saddr $address ip daddr 192.168.10.1 udp dport 67"
+arrivals watch 101 renewed "ip daddr $address udp dport 68"
+renewed() { [ "$(arrivals count router renewal)" -gt 0 ] && [ "$(arrivals count 101 renewed)" -gt 0 ]; }
+eventually "a renewal was sent and answered" renewed
+same "the address" "$(address_of 101)" "$address"
+confined 101
+
+step "It gets a lease again after a reboot from inside"
+reboot_inside 101
+confined 101

@@ -1,0 +1,6 @@
+#!/bin/bash
+# firewall=1 puts another bridge between the container and the LAN.
+# shellcheck source=lib/all.sh
+. "$(dirname "$0")/lib/all.sh"
+
+close_every_leak "$(on_lan 101),firewall=1"

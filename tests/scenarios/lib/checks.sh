@@ -1,0 +1,105 @@
+# shellcheck shell=bash
+# Running commands and judging them. A command with the wrong outcome ends the
+# scenario; any other failed check lets it go on, so that one run shows them all.
+
+checks=0 failures=0
+out='' status=0
+
+step() { printf '\n== %s\n' "$*"; }
+
+pass() { checks=$((checks + 1)); }
+
+fail() {
+    failures=$((failures + 1))
+    echo "FAILED at ${BASH_SOURCE[-1]##*/}:${BASH_LINENO[-2]}: $*"
+}
+
+abort() {
+    fail "$@"
+    exit 1
+}
+
+# attempt COMMAND...: runs a program and shows it; leaves $out and $status.
+attempt() {
+    local file
+    file=$(mktemp)
+    echo "\$ $*"
+    status=0
+    timeout --kill-after 5 240 "$@" </dev/null >"$file" 2>&1 || status=$?
+    out=$(tr -d '\0' <"$file")
+    rm "$file"
+    [ -z "$out" ] || cut -c1-400 <<<"$out" | sed -n '1,60s/^/  /p'
+    # 101 is Rust's panic; the others are a timeout or a program that never ran.
+    case $status in 101 | 124 | 125 | 126 | 127 | 137) abort "status $status from: $*" ;; esac
+}
+
+# exits STATUS COMMAND...
+exits() {
+    attempt "${@:2}"
+    [ $status = "$1" ] || abort "status $status, not $1, from: ${*:2}"
+    pass
+}
+
+ok() { exits 0 "$@"; }
+
+fails() {
+    attempt "$@"
+    [ $status != 0 ] || abort "this should have failed: $*"
+    pass
+}
+
+# says REGEX...: the last command's output matches each, in any case.
+says() {
+    local pattern
+    for pattern; do holds "the output says /$pattern/" grep -aqiE -- "$pattern" <<<"$out"; done
+}
+
+omits() { holds "the output does not say /$1/" not grep -aqiE -- "$1" <<<"$out"; }
+
+# json FILTER: the last command's output is JSON for which jq's FILTER is true.
+json() { holds "the JSON has $1" quietly jq --exit-status --null-input "input | $1" <<<"$out"; }
+
+# holds CLAIM COMMAND...
+holds() {
+    if "${@:2}"; then pass; else fail "not true: $1"; fi
+}
+
+# same WHAT ACTUAL EXPECTED
+same() {
+    if [ "$2" = "$3" ]; then pass; else fail "$1: got '$2', expected '$3'"; fi
+}
+
+# eventually CLAIM COMMAND...
+eventually() {
+    local deadline=$((SECONDS + 40))
+    until "${@:2}"; do
+        [ $SECONDS -lt $deadline ] || abort "never became true: $1"
+        sleep 0.1
+    done
+    pass
+}
+
+# Only status 1 is a "no"; grep's 2 or a missing program is not.
+not() {
+    local answer=0
+    "$@" || answer=$?
+    [ $answer = 1 ]
+}
+
+quietly() { "$@" >/dev/null; }
+
+conclude() {
+    local ending=$?
+    if [ $ending != 0 ] && [ $failures = 0 ]; then
+        echo "FAILED: status $ending from: $BASH_COMMAND"
+    elif [ $checks = 0 ]; then
+        echo "FAILED: the scenario checked nothing"
+    elif [ $failures = 0 ]; then
+        printf '\npassed: %s checks, %s s\n' $checks $SECONDS
+        exit 0
+    fi
+    step "agentguard's last words in syslog"
+    journalctl --no-pager --identifier agentguard --lines 20 --output cat
+    exit 1
+}
+trap conclude EXIT

@@ -1,0 +1,112 @@
+# shellcheck shell=bash
+# The admin's everyday moves, and what they leave on the node.
+
+policy_file=/etc/pve/agentguard.toml
+
+# on_lan VMID: a NIC on the LAN. CT 101 is 192.168.10.51, CT 102 is .52, and so on.
+on_lan() { echo "name=eth0,bridge=vmbr0,ip=192.168.10.$(($1 - 50))/24,gw=192.168.10.1"; }
+
+# create VMID [OPTION VALUE]...: unprivileged, on btrfs and on the LAN, unless
+# the options say otherwise.
+create() {
+    local vmid=$1 key arguments=()
+    local -A options=([--unprivileged]=1 [--rootfs]=pool:0 [--hostname]=ct$1 [--net0]=$(on_lan "$1"))
+    shift
+    while [ $# -gt 0 ]; do
+        options[$1]=$2
+        shift 2
+    done
+    for key in "${!options[@]}"; do arguments+=("$key" "${options[$key]}"); done
+    ok pct create "$vmid" local:vztmpl/debian-12-standard_12.0-1_amd64.tar.zst "${arguments[@]}"
+}
+
+guard() { ok pct set "$1" --hookscript local:snippets/agentguard; }
+
+# The policy file, from standard input.
+policy() { tee $policy_file | sed 's/^/  agentguard.toml: /'; }
+
+init_of() { lxc-info --name "$1" --pid --no-humanize 2>/dev/null; }
+
+has_booted() {
+    local pid
+    pid=$(init_of "$1") && [ -n "$pid" ] && [ "$pid" != "${2:-}" ] && [ -e "/proc/$pid/root/run/booted" ]
+}
+
+is_down() { [[ $(systemctl is-active "pve-container@$1") =~ ^(inactive|failed)$ ]] && [ -z "$(init_of "$1")" ]; }
+
+await_boot() { eventually "CT $1 has booted and configured its network" has_booted "$@"; }
+
+# Leaves the task log in $out.
+start() {
+    ok pct start "$1"
+    await_boot "$1"
+}
+
+stop() {
+    ok pct stop "$1"
+    eventually "CT $1 is down" is_down "$1"
+}
+
+restart() {
+    stop "$1"
+    start "$1"
+}
+
+# from_inside VMID reboot|poweroff: the command itself may die with the container.
+from_inside() {
+    echo "\$ pct exec $1 -- $2"
+    timeout 60 pct exec "$1" -- "$2" </dev/null || true
+}
+
+reboot_inside() {
+    local old
+    old=$(init_of "$1")
+    from_inside "$1" reboot
+    await_boot "$1" "$old"
+}
+
+# refused VMID REGEX...: it does not start, the task log says why, and nothing is left locked.
+refused() {
+    fails pct start "$1"
+    says agentguard "${@:2}"
+    eventually "CT $1 is down" is_down "$1"
+    nothing_locked "$1"
+}
+
+nothing_locked() {
+    holds "CT $1 has no lock or unfinished snapshot" not grep -aE '^(lock|snapstate):' "/etc/pve/lxc/$1.conf"
+    holds "the config lock is free" flock --wait 5 "/run/lock/lxc/pve-config-$1.lock" true
+    same "firewall locks" "$(find /etc/pve/priv/lock -name 'firewall-*')" ''
+    same "temporary files in /etc/pve" "$(find /etc/pve/ -name '*tmp*')" ''
+}
+
+# Changes whenever a guest's config, a firewall file or agentguard's kernel rules do.
+node_state() {
+    find /etc/pve/firewall /etc/pve/nodes -type f \( -name '*.conf' -o -name '*.fw' \) -exec sha256sum {} + | sort
+    kernel_rules
+}
+
+kernel_rules() { nft --stateless list ruleset | sed -n '/^table [a-z]* agentguard /,/^}/p'; }
+
+has_rules() { grep -q "veth$1i0" <<<"$(kernel_rules)"; }
+
+snapshots_of() { pct listsnapshot "$1" | grep -oP -- '-> \K\S+' | sed '/^current$/d' | sort | paste -sd' '; }
+
+in_syslog() { grep -aqiE -- "$1" <<<"$(journalctl --identifier agentguard --output cat)"; }
+
+logged() { eventually "syslog says /$1/" in_syslog "$1"; }
+
+# replace PROGRAM SHELL-CODE, until `restore PROGRAM`. The real one is PROGRAM.real.
+replace() {
+    [ -e "$1.real" ] || mv "$1" "$1.real"
+    printf '#!/bin/sh\n%s\n' "$2" >"$1"
+    chmod +x "$1"
+}
+
+restore() { mv "$1.real" "$1"; }
+
+# verify STATUS VMID [OPTION]...: never with its default targets, which are on the real internet.
+verify() {
+    exits "$1" agentguard verify "$2" --ping 198.51.100.10 --name www.example.org --https-port 443 \
+        --lan 192.168.10.20:80 --router 192.168.10.1 "${@:3}"
+}

@@ -1,0 +1,25 @@
+# shellcheck shell=bash disable=SC2154 # probes.sh has the lists
+# The story that the leaks-* scenarios share.
+
+# close_every_leak NET0: CT 101 with this NIC, before and after the guard.
+close_every_leak() {
+    local probes=("${routed_probes[@]}" "${wire_probes[@]}" "${forged_probes[@]}" "${inbound_probes[@]}")
+    create 101 --net0 "$1"
+
+    step "Without the guard everything gets through"
+    start 101
+    gets_through 101 "${probes[@]}"
+    stop 101
+
+    step "With it nothing does, although the datacenter firewall is off"
+    guard 101
+    start 101
+    online 101
+    blocked 101 "${probes[@]}"
+
+    step "UDP replies come back, and the admin can log in"
+    ok pct exec 101 -- sh -c 'echo echoed | socat -t1 - UDP:198.51.100.11:7'
+    says echoed
+    ok ip netns exec admin ssh "root@$(address_of 101)" hostname
+    says '^ct101$'
+}

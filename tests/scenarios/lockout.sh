@@ -1,0 +1,56 @@
+#!/bin/bash
+# No start while the datacenter firewall would shut the admin out.
+# shellcheck source=lib/all.sh
+. "$(dirname "$0")/lib/all.sh"
+
+cluster_fw=/etc/pve/firewall/cluster.fw
+create 101
+guard 101
+cat >$cluster_fw <<'RULES'
+[OPTIONS]
+enable: 0
+
+[RULES]
+# the printer
+IN ACCEPT -source 192.168.10.20 -p tcp -dport 631
+RULES
+cp $cluster_fw /tmp/original.fw
+
+step "With nobody logged in and the firewall off, it starts"
+start 101
+stop 101
+
+step "The admin logs in from another subnet, which the firewall would shut out"
+ip netns exec admin ssh root@192.168.10.5 'touch /tmp/logged-in; sleep 300' &
+eventually "the admin is logged in" test -e /tmp/logged-in
+refused 101 'lock you out' 192.168.20.30 'agentguard datacenter allow 192.168.20.30'
+holds "the hook left cluster.fw alone" cmp $cluster_fw /tmp/original.fw
+exits 1 agentguard datacenter check --json
+json '.enabled == false and .backend == "iptables"'
+json '.admins | map([.address, .locked_out, .ssh.state, .web.state]) == [["192.168.20.30", true, "blocked", "blocked"]]'
+ok agentguard datacenter check --from 192.168.10.20
+
+step 'lockout = "warn" lets it start, and still says so'
+policy <<<'lockout = "warn"'
+start 101
+says 192.168.20.30
+stop 101
+rm $policy_file
+
+step "The suggested fix works, and only adds lines"
+ok agentguard datacenter allow 192.168.20.30 --dry-run
+holds "a dry run left cluster.fw alone" cmp $cluster_fw /tmp/original.fw
+ok agentguard datacenter allow 192.168.20.30
+exits 1 diff /tmp/original.fw $cluster_fw
+says 'ipset management' 192.168.20.30
+omits '^<'
+cp $cluster_fw /tmp/once.fw
+ok agentguard datacenter allow 192.168.20.30
+holds "allowing twice changes nothing more" cmp $cluster_fw /tmp/once.fw
+ok agentguard datacenter check --from 192.168.10.20
+start 101
+stop 101
+
+step "Every admin named in the policy must be able to get in"
+policy <<<'admins = ["192.168.20.30", "10.0.0.20"]'
+refused 101 10.0.0.20

@@ -1,0 +1,47 @@
+#!/bin/bash
+# Starts that skip the hookscript, or have lost it.
+# shellcheck source=lib/all.sh
+. "$(dirname "$0")/lib/all.sh"
+
+create 101
+start 101
+unconfined 101
+stop 101
+ok pct snapshot 101 before-the-guard
+guard 101
+start 101
+
+step "A reboot from inside, even with the rules gone"
+ok nft delete table bridge agentguard
+reboot_inside 101
+confined 101
+
+step "lxc-start"
+stop 101
+ok lxc-start --name 101
+await_boot 101
+confined 101
+stop 101
+
+step "A clone, with its new MAC"
+ok pct clone 101 102
+start 102
+confined 102
+stop 102
+
+step "A rollback to a snapshot from before the guard drops the hookscript, not the guard"
+ok pct rollback 101 before-the-guard
+ok pct config 101
+omits hookscript
+start 101
+says 'agentguard enable' 'agentguard disable'
+confined 101
+
+step "A reboot from inside cannot bring in a pending change that a start would refuse"
+ok pct set 101 --features mknod=1
+from_inside 101 reboot
+logged mknod
+eventually "CT 101 is down" is_down 101
+
+step "Without the hookscript, the task log still says why"
+refused 101 mknod

@@ -1,0 +1,64 @@
+#!/bin/bash
+# Containers without the guard never suffer from it.
+# shellcheck source=lib/all.sh
+. "$(dirname "$0")/lib/all.sh"
+
+binary=/usr/sbin/agentguard
+create 101
+guard 101
+create 102
+
+step "The policy file is broken"
+policy <<<'this is [not TOML'
+refused 101 agentguard.toml
+start 102
+omits agentguard
+unconfined 102
+rm $policy_file
+
+step "The binary crashes"
+replace $binary 'exit 70'
+restart 102
+unconfined 102
+
+step "The binary is missing: only the guarded container stays down"
+rm $binary
+restart 102
+unconfined 102
+fails pct start 101
+restore $binary
+
+# A guarded CT 101 goes while the binary is away, so nothing removes its rules.
+leave_rules_behind() {
+    start 101
+    confined 101
+    mv $binary $binary.real
+    stop 101
+    ok pct destroy 101
+    holds "its rules are still there" has_rules 101
+    create 101
+}
+
+step "A new CT 101 meets the old one's rules, and the binary is still missing"
+leave_rules_behind
+start 101
+unconfined 101
+online 101
+stop 101
+restore $binary
+
+step "The same, with the binary back"
+guard 101
+leave_rules_behind
+restore $binary
+start 101
+unconfined 101
+online 101
+
+step "The node's own traffic passes beside a guarded container"
+guard 102
+restart 102
+confined 102
+ok curl -sS --max-time 10 http://192.168.10.20/
+ok ip netns exec admin ssh root@192.168.10.5 true
+unconfined 101

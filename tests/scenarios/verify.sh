@@ -1,0 +1,44 @@
+#!/bin/bash
+# verify believes only what it can see.
+# shellcheck source=lib/all.sh
+. "$(dirname "$0")/lib/all.sh"
+
+create 101
+start 101
+unconfined 101
+
+step "It passes on a confined container, with no tool in the guest"
+guard 101
+restart 101
+ok pct exec 101 -- rm /usr/bin/curl /usr/bin/dig /usr/bin/ping /usr/bin/socat
+arrivals watch lanhost verify ip saddr 192.168.10.51
+arrivals watch internet verify tcp dport 443
+verify 0 101
+says 198.51.100.10 www.example.org 192.168.10.20 192.168.10.1 8006 IPv6 blocked
+omits inconclusive
+same "its packets at the LAN host" "$(arrivals count lanhost verify)" 0
+holds "its HTTPS probe arrived" test "$(arrivals count internet verify)" -gt 0
+verify 0 101 --json
+json 'type == "object"'
+
+step "It fails when the internet is out of reach"
+ip -n internet link set eth0 down
+verify 1 101
+ip -n internet link set eth0 up
+
+step "It fails when the rules are gone"
+ok nft delete table bridge agentguard
+ok nft delete table netdev agentguard
+unconfined 101
+verify 1 101
+
+step "Silence that is not our rules' doing is inconclusive"
+ok nft 'add table bridge other; add chain bridge other in { type filter hook prerouting priority 0; };
+    add rule bridge other in ip daddr 192.168.10.0/24 th dport != 53 drop'
+verify 1 101
+says inconclusive
+
+step "It cannot run on a stopped container"
+stop 101
+verify 2 101
+says 'not running|stopped'
