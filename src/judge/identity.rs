@@ -16,25 +16,35 @@ pub fn judge(vmid: Vmid, section: &Section, mark: Option<&Mark>, policy: &Policy
     let mut findings = Vec::new();
     let hostname = section.get("hostname").unwrap_or_default();
     if let Some(expected) = effective.hostname.as_ref().filter(|expected| *expected != hostname) {
-        let message = format!("[container.{vmid}] was written for `{expected}`, but this container is `{hostname}`");
-        let fix = format!("if it was renamed, correct `hostname` there; if the VMID was reused, remove that section of {POLICY_FILE}");
+        let message =
+            format!("[container.{vmid}] was written for `{expected}`, but this container is `{hostname}`");
+        let fix = format!(
+            "if it was renamed, correct `hostname` there; if the VMID was reused, remove that section of {POLICY_FILE}"
+        );
         findings.push(Finding::refuse("hostname", message).key("hostname").at(POLICY_FILE, None).fix(fix));
     }
     if let Some(mark) = mark.filter(|mark| mark.vmid != vmid)
         && let Some(key) = looser(&effective, mark, &policy.effective(mark.vmid))
     {
         let source = mark.vmid;
-        let message = format!("it is a copy of CT {source}, and its `{key}` would be looser than that container's");
-        let fix = format!("copy [container.{source}] to [container.{vmid}] in {POLICY_FILE}\nor accept it: agentguard enable {vmid}");
+        let message =
+            format!("it is a copy of CT {source}, and its `{key}` would be looser than that container's");
+        let fix = format!(
+            "copy [container.{source}] to [container.{vmid}] in {POLICY_FILE}\nor accept it: agentguard enable {vmid}"
+        );
         findings.push(Finding::refuse("clone", message).key(key).at(firewall_file(vmid), None).fix(fix));
     }
     if !has_hookscript(section) {
         let attach = format!("pct set {vmid} --hookscript {HOOKSCRIPT}");
         let finding = match mark {
-            Some(_) => Finding::warn("mark-only", "it stays confined, but without the hookscript it gets no snapshot and no lockout check")
-                .because("a rollback to an older snapshot drops the hookscript, and agentguard's mark stays")
-                .fix(format!("agentguard enable {vmid}\nor remove the guard: agentguard disable {vmid}")),
-            None => Finding::note("unguarded", "it is not guarded yet; this is what the guard would do").fix(attach),
+            Some(_) => Finding::warn(
+                "mark-only",
+                "it stays confined, but without the hookscript it gets no snapshot and no lockout check",
+            )
+            .because("a rollback to an older snapshot drops the hookscript, and agentguard's mark stays")
+            .fix(format!("agentguard enable {vmid}\nor remove the guard: agentguard disable {vmid}")),
+            None => Finding::note("unguarded", "it is not guarded yet; this is what the guard would do")
+                .fix(attach),
         };
         findings.push(finding.key("hookscript").at(config_file(vmid), None));
     }
@@ -45,7 +55,8 @@ pub fn judge(vmid: Vmid, section: &Section, mark: Option<&Mark>, policy: &Policy
 fn looser(copy: &Effective, mark: &Mark, source: &Effective) -> Option<&'static str> {
     let denied = |net| copy.deny.iter().any(|own| own.covers(net));
     let let_in = |door| source.inbound.iter().any(|entry| entry.as_door().covers(door));
-    let fewer_resolvers = |theirs: &Vec<_>| copy.dns.as_ref().is_some_and(|own| own.iter().all(|r| theirs.contains(r)));
+    let fewer_resolvers =
+        |theirs: &Vec<_>| copy.dns.as_ref().is_some_and(|own| own.iter().all(|r| theirs.contains(r)));
     let tests = [
         ("egress", copy.egress <= mark.egress),
         ("deny", source.deny.iter().copied().all(denied)),

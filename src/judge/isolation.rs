@@ -104,7 +104,13 @@ fn privileged(vmid: Vmid, section: &Section) -> Option<Finding> {
     );
     let line = section.keys.get("unprivileged").map(|entry| entry.line);
     let finding = Finding::refuse("privileged", "it is privileged: root inside would be root on this node");
-    Some(finding.key("unprivileged").at(config_file(vmid), line).because("it lacks `unprivileged: 1`").fix(recipe))
+    Some(
+        finding
+            .key("unprivileged")
+            .at(config_file(vmid), line)
+            .because("it lacks `unprivileged: 1`")
+            .fix(recipe),
+    )
 }
 
 fn fix(vmid: Vmid, entry: &Entry, risk: &Risk) -> String {
@@ -119,11 +125,15 @@ fn fix(vmid: Vmid, entry: &Entry, risk: &Risk) -> String {
     }
     let line = toml_edit::Value::from(entry.text());
     let snapshots = match (risk.id, entry.key.starts_with("lxc.")) {
-        ("bind-mount", false) => "\nsnapshots = \"off\"  # Proxmox cannot snapshot a container with such a mount",
+        ("bind-mount", false) => {
+            "\nsnapshots = \"off\"  # Proxmox cannot snapshot a container with such a mount"
+        }
         ("bind-mount", true) => "  # snapshots will not cover what it holds",
         _ => "",
     };
-    format!("{remove}\nor accept the risk under [container.{vmid}] in {POLICY_FILE}:\nwaive = [{line}]{snapshots}")
+    format!(
+        "{remove}\nor accept the risk under [container.{vmid}] in {POLICY_FILE}:\nwaive = [{line}]{snapshots}"
+    )
 }
 
 fn ordinary_risk(entry: &Entry) -> Option<Risk> {
@@ -148,9 +158,15 @@ fn features_risk(value: &str) -> Option<Risk> {
         Err(problem) => return never("malformed", format!("cannot be read: {problem}")),
     };
     let is_off = |name: &str, value: &str| name != "mount" && boolean(value) == Some(false);
-    let risky = features.into_iter().filter(|(name, value)| !["nesting", "keyctl", "fuse"].contains(name) && !is_off(name, value));
+    let risky = features
+        .into_iter()
+        .filter(|(name, value)| !["nesting", "keyctl", "fuse"].contains(name) && !is_off(name, value));
     let names = join(risky.map(|(name, _)| name));
-    if names.is_empty() { None } else { unless_waived("feature", format!("opens more of the node's kernel ({names})")) }
+    if names.is_empty() {
+        None
+    } else {
+        unless_waived("feature", format!("opens more of the node's kernel ({names})"))
+    }
 }
 
 fn raw_risk(entry: &Entry) -> Option<Risk> {
@@ -167,11 +183,15 @@ fn raw_risk(entry: &Entry) -> Option<Risk> {
         ["cgroup" | "cgroup2", "devices", "deny"] | ["cap", "drop"] if !value.is_empty() => None,
         ["apparmor", "profile"] if value == "generated" => None,
         ["no_new_privs"] if value == "1" => None,
-        ["cgroup" | "cgroup2", "devices", ..] => unless_waived("device", "gives access to devices of the node"),
+        ["cgroup" | "cgroup2", "devices", ..] => {
+            unless_waived("device", "gives access to devices of the node")
+        }
         ["cap", ..] => unless_waived("capabilities", "keeps capabilities that Proxmox drops"),
         ["apparmor", ..] | ["aa_profile"] => unless_waived("apparmor", "loosens AppArmor"),
         ["seccomp", ..] => unless_waived("seccomp", "replaces the system call filter"),
-        ["mount"] | ["mount", "entry" | "fstab"] => unless_waived("bind-mount", "mounts something from the node"),
+        ["mount"] | ["mount", "entry" | "fstab"] => {
+            unless_waived("bind-mount", "mounts something from the node")
+        }
         ["hook", ..] => unless_waived("hook", "changes what the node runs as root for this container"),
         ["include"] => unless_waived("include", "pulls in settings that agentguard does not read"),
         _ => unless_waived("raw-key", "is a raw LXC setting that is not known to be harmless"),
@@ -182,7 +202,9 @@ fn idmap_risk(value: &str) -> Option<Risk> {
     match IdRange::from_idmap(value) {
         None => never("malformed", "is not of the form `u 0 100000 65536`"),
         Some(IdRange { host: 0, .. }) => never("idmap-root", "maps an id inside onto root of the node"),
-        Some(range) if range.host < FIRST_SUBORDINATE_ID => unless_waived("idmap-user", "maps ids inside onto users of the node"),
+        Some(range) if range.host < FIRST_SUBORDINATE_ID => {
+            unless_waived("idmap-user", "maps ids inside onto users of the node")
+        }
         Some(_) => None,
     }
 }

@@ -1,6 +1,6 @@
 //! Facts and policy in, findings and a plan out. Pure.
-#![forbid(unsafe_code)]
 
+pub mod guest_firewall;
 pub mod identity;
 pub mod isolation;
 pub mod lockout;

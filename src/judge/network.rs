@@ -46,7 +46,11 @@ pub fn plan(input: &Input) -> (NetworkPlan, Vec<Finding>) {
     let gateways = || nics.iter().filter_map(|nic| nic.gateway);
     let discovered = given_resolvers(section, around).into_iter().chain(around.resolvers.iter().copied());
     let discovered = discovered.filter_map(usable_resolver).chain(gateways());
-    let own = around.addresses.iter().filter_map(|address| ipv4(address.network.ip())).filter(|own| !own.is_loopback());
+    let own = around
+        .addresses
+        .iter()
+        .filter_map(|address| ipv4(address.network.ip()))
+        .filter(|own| !own.is_loopback());
     let routers = around.routes.iter().filter_map(|route| ipv4(route.via?));
     let plan = NetworkPlan {
         vmid,
@@ -56,13 +60,21 @@ pub fn plan(input: &Input) -> (NetworkPlan, Vec<Finding>) {
         resolvers: sorted(policy.dns.clone().unwrap_or_else(|| discovered.collect())),
         dhcp_resolver: policy.dns.is_none(),
         inbound: policy.inbound.clone(),
-        never_leased: sorted(own.chain(routers).chain(gateways()).chain(around.peers.iter().copied().filter_map(ipv4))),
+        never_leased: sorted(
+            own.chain(routers).chain(gateways()).chain(around.peers.iter().copied().filter_map(ipv4)),
+        ),
         nics,
     };
     findings.extend(no_resolver(input, &plan));
     if !around.unresolved.is_empty() {
-        let message = format!("could not resolve {}; at a public address it would count as internet", join(&around.unresolved));
-        findings.push(Finding::warn("unresolved", message).fix(format!("add it to /etc/hosts, or its address to `deny` in {POLICY_FILE}")));
+        let message = format!(
+            "could not resolve {}; at a public address it would count as internet",
+            join(&around.unresolved)
+        );
+        findings.push(
+            Finding::warn("unresolved", message)
+                .fix(format!("add it to /etc/hosts, or its address to `deny` in {POLICY_FILE}")),
+        );
     }
     (plan, findings)
 }
@@ -82,7 +94,10 @@ fn plan_nic(input: &Input, entry: &Entry) -> Result<(NicPlan, Vec<Finding>), Box
             .fix(format!("remove it, or set it again: pct set {vmid} --net0 name=eth0,bridge=vmbr0,ip=dhcp"))
     })?;
     if input.ovs_bridges.contains(&nic.bridge) && !nic.firewall {
-        let refusal = Finding::refuse("unfiltered-nic", format!("{key} is on Open vSwitch, where the filter cannot see it"));
+        let refusal = Finding::refuse(
+            "unfiltered-nic",
+            format!("{key} is on Open vSwitch, where the filter cannot see it"),
+        );
         let fix = format!("pct set {vmid} --{key} {}", shell_word(&with_firewall(&entry.value)));
         return Err(refusal.because("only firewall=1 puts a Linux bridge in between").fix(fix).into());
     }
@@ -96,17 +111,34 @@ fn plan_nic(input: &Input, entry: &Entry) -> Result<(NicPlan, Vec<Finding>), Box
     };
     let mut notes = Vec::new();
     if nic.address.is_none() && !nic.dhcp {
-        let message = format!("{key} has no IPv4 address in its config, so it can only use one from a DHCP server");
-        notes.push(Finding::warn("no-address", message).fix(format!("set ip=dhcp or ip=ADDRESS/PREFIX in {key}")));
+        let message =
+            format!("{key} has no IPv4 address in its config, so it can only use one from a DHCP server");
+        notes.push(
+            Finding::warn("no-address", message).fix(format!("set ip=dhcp or ip=ADDRESS/PREFIX in {key}")),
+        );
     }
     if gateway.is_none() && nic.dhcp {
-        let message = format!("the gateway of {key} is not known, so packets for the internet can be sent to a neighbour");
+        let message = format!(
+            "the gateway of {key} is not known, so packets for the internet can be sent to a neighbour"
+        );
         notes.push(Finding::note("gateway-unknown", message).fix(format!("add gw=ADDRESS to {key}")));
     }
     if nic.ipv6 {
-        notes.push(Finding::note("ipv6", format!("{key} is set up for IPv6, which is blocked")).fix(format!("remove ip6 from {key}")));
+        notes.push(
+            Finding::note("ipv6", format!("{key} is set up for IPv6, which is blocked"))
+                .fix(format!("remove ip6 from {key}")),
+        );
     }
-    Ok((NicPlan { index: nic.index, mac: nic.mac, address: nic.address.map(|cidr| cidr.ip()), subnet, gateway }, notes))
+    Ok((
+        NicPlan {
+            index: nic.index,
+            mac: nic.mac,
+            address: nic.address.map(|cidr| cidr.ip()),
+            subnet,
+            gateway,
+        },
+        notes,
+    ))
 }
 
 /// A `netN` value with `firewall=1`.
@@ -138,18 +170,24 @@ pub fn given_resolvers(section: &Section, around: &Surroundings) -> Vec<IpAddr> 
 }
 
 fn usable_resolver(address: IpAddr) -> Option<Ipv4Addr> {
-    ipv4(address).filter(|address| !address.is_loopback() && !address.is_unspecified() && *address != TAILNET_RESOLVER)
+    ipv4(address)
+        .filter(|address| !address.is_loopback() && !address.is_unspecified() && *address != TAILNET_RESOLVER)
 }
 
 fn no_resolver(input: &Input, plan: &NetworkPlan) -> Option<Finding> {
     let given = given_resolvers(input.section, input.around);
-    let reachable = |address: Ipv4Addr| plan.openings().any(|door| door.covers(crate::model::net::Door::dns(address.into()))) || plan.local_net_of(address).is_none();
+    let reachable = |address: Ipv4Addr| {
+        plan.openings().any(|door| door.covers(crate::model::net::Door::dns(address.into())))
+            || plan.local_net_of(address).is_none()
+    };
     if plan.nics.is_empty() || given.iter().copied().filter_map(usable_resolver).any(reachable) {
         return None;
     }
     let better = plan.resolvers.first().map_or("RESOLVER".into(), Ipv4Addr::to_string);
     let given = if given.is_empty() { "none".into() } else { join(given) };
-    let unless = if plan.nics.iter().any(|nic| nic.address.is_none()) { ", unless DHCP gives it another" } else { "" };
-    let finding = Finding::warn("no-resolver", format!("it cannot reach the resolver it is given ({given}){unless}"));
+    let unless =
+        if plan.nics.iter().any(|nic| nic.address.is_none()) { ", unless DHCP gives it another" } else { "" };
+    let finding =
+        Finding::warn("no-resolver", format!("it cannot reach the resolver it is given ({given}){unless}"));
     Some(finding.key("nameserver").fix(format!("pct set {} --nameserver {better}", input.vmid)))
 }

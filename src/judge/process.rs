@@ -11,10 +11,13 @@ use crate::pve::id::Vmid;
 use crate::pve::property::IdRange;
 
 /// The kernel puts these in every new namespace once their module is loaded. They lead nowhere.
-const FALLBACK_TUNNELS: &[&str] = &["tunl0", "sit0", "gre0", "gretap0", "erspan0", "ip_vti0", "ip6_vti0", "ip6tnl0", "ip6gre0"];
+const FALLBACK_TUNNELS: &[&str] =
+    &["tunl0", "sit0", "gre0", "gretap0", "erspan0", "ip_vti0", "ip6_vti0", "ip6tnl0", "ip6gre0"];
 
 fn refuse(vmid: Vmid, id: &str, message: String) -> Finding {
-    Finding::refuse(id, message).fix(format!("remove what sets this (`agentguard check {vmid}` may name it), then `pct start {vmid}`"))
+    Finding::refuse(id, message).fix(format!(
+        "remove what sets this (`agentguard check {vmid}` may name it), then `pct start {vmid}`"
+    ))
 }
 
 /// Holds for the whole life of the container.
@@ -24,14 +27,19 @@ pub fn judge(vmid: Vmid, process: &Process, waivers: &[Waiver]) -> Vec<Finding> 
     let mut problems = Vec::new();
     if process.ids.is_empty() || process.ids.iter().any(|range| range.host == 0) {
         problems.push(("privileged", "its first process can be root on this node".to_owned()));
-    } else if let Some(range) = process.ids.iter().find(|r| r.host < FIRST_SUBORDINATE_ID && !waived.contains(r)) {
+    } else if let Some(range) =
+        process.ids.iter().find(|r| r.host < FIRST_SUBORDINATE_ID && !waived.contains(r))
+    {
         problems.push(("idmap-user", format!("its first process can use the node's id {}", range.host)));
     }
     if process.shares_node_network {
         problems.push(("namespace", "it shares the node's network namespace".into()));
     }
     for veth in process.outside.iter().filter(|veth| escapes_filter(veth)) {
-        problems.push(("unfiltered-nic", format!("{} is on {}, where the filter cannot see it", veth.name, veth.master_kind)));
+        problems.push((
+            "unfiltered-nic",
+            format!("{} is on {}, where the filter cannot see it", veth.name, veth.master_kind),
+        ));
     }
     problems.into_iter().map(|(id, message)| refuse(vmid, id, message)).collect()
 }
@@ -48,9 +56,18 @@ pub fn judge_links(plan: &NetworkPlan, process: &Process) -> Vec<Finding> {
         let paired = |veth: &Link| link.peer == Some(veth.index) && veth.peer == Some(link.index);
         link.kind == "veth" && process.outside.iter().filter(ours).any(paired)
     };
-    let is_inert = |link: &Link| link.index == 1 || (FALLBACK_TUNNELS.contains(&&*link.name) && link.peer.is_none_or(|peer| peer == 0));
-    let strays = process.inside.iter().filter(|link| !process.shares_node_network && !is_inert(link) && !is_planned(link));
-    strays.map(|link| refuse(plan.vmid, "unfiltered-nic", format!("its interface {} is not a filtered veth", link.name))).collect()
+    let is_inert = |link: &Link| {
+        link.index == 1 || (FALLBACK_TUNNELS.contains(&&*link.name) && link.peer.is_none_or(|peer| peer == 0))
+    };
+    let strays = process
+        .inside
+        .iter()
+        .filter(|link| !process.shares_node_network && !is_inert(link) && !is_planned(link));
+    strays
+        .map(|link| {
+            refuse(plan.vmid, "unfiltered-nic", format!("its interface {} is not a filtered veth", link.name))
+        })
+        .collect()
 }
 
 #[cfg(test)]
@@ -65,14 +82,26 @@ mod tests {
         Process {
             ids: vec![IdRange { inside: 0, host: 100_000, count: 65536 }],
             shares_node_network: false,
-            inside: vec![link(1, "lo", "", None), link(2, "eth0", "veth", Some(9)), link(3, "sit0", "sit", None)],
-            outside: vec![Link { master: Some(4), master_kind: "bridge".into(), ..link(9, "veth101i0", "veth", Some(2)) }],
+            inside: vec![
+                link(1, "lo", "", None),
+                link(2, "eth0", "veth", Some(9)),
+                link(3, "sit0", "sit", None),
+            ],
+            outside: vec![Link {
+                master: Some(4),
+                master_kind: "bridge".into(),
+                ..link(9, "veth101i0", "veth", Some(2))
+            }],
         }
     }
 
     fn ids(process: &Process, waivers: &[Waiver]) -> Vec<String> {
         let plan = NetworkPlan::cut_off("101".parse().unwrap());
-        judge(plan.vmid, process, waivers).into_iter().chain(judge_links(&plan, process)).map(|f| f.id).collect()
+        judge(plan.vmid, process, waivers)
+            .into_iter()
+            .chain(judge_links(&plan, process))
+            .map(|f| f.id)
+            .collect()
     }
 
     #[test]

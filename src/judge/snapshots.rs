@@ -16,7 +16,8 @@ use crate::pve::storage::Storages;
 
 pub const PREFIX: &str = "agentguard-";
 pub const BASE: &str = "agentguard-base";
-const STAMP: &[time::format_description::BorrowedFormatItem] = format_description!("[year][month][day]-[hour][minute][second]");
+const STAMP: &[time::format_description::BorrowedFormatItem] =
+    format_description!("[year][month][day]-[hour][minute][second]");
 
 pub struct Input<'a> {
     pub vmid: Vmid,
@@ -37,8 +38,13 @@ pub fn routine_time(name: &str) -> Option<OffsetDateTime> {
 
 /// `PREFIX` and the time, moved on by a second while that name is taken.
 pub fn fresh_name(prefix: &str, config: &Config, now: OffsetDateTime) -> String {
-    let name = |later: i64| format!("{prefix}{}", now.saturating_add(Duration::seconds(later)).format(STAMP).unwrap_or_default());
-    (0..=config.snapshots.len() as i64).map(name).find(|name| !config.snapshots.contains_key(name)).unwrap_or_else(|| name(0))
+    let name = |later: i64| {
+        format!("{prefix}{}", now.saturating_add(Duration::seconds(later)).format(STAMP).unwrap_or_default())
+    };
+    (0..=config.snapshots.len() as i64)
+        .map(name)
+        .find(|name| !config.snapshots.contains_key(name))
+        .unwrap_or_else(|| name(0))
 }
 
 /// False for one whose creation or deletion was interrupted.
@@ -54,7 +60,9 @@ fn has_earlier(config: &Config) -> bool {
 pub fn missed(vmid: Vmid, config: &Config, mode: Snapshots, why: &str, fix: &str, passing: bool) -> Finding {
     let refuses = mode == Snapshots::Required && !(passing && has_earlier(config));
     let severity = if refuses { Severity::Refuse } else { Severity::Warn };
-    let otherwise = format!("\nor start without: set snapshots = \"best-effort\" under [container.{vmid}] in {POLICY_FILE}");
+    let otherwise = format!(
+        "\nor start without: set snapshots = \"best-effort\" under [container.{vmid}] in {POLICY_FILE}"
+    );
     Finding::new(severity, "snapshot", "no snapshot can be taken before this start")
         .key("snapshots")
         .because(why)
@@ -62,7 +70,11 @@ pub fn missed(vmid: Vmid, config: &Config, mode: Snapshots, why: &str, fix: &str
 }
 
 /// A mount that Proxmox cannot snapshot: its line, why, and the fix.
-pub fn lasting_obstacle(vmid: Vmid, section: &Section, storages: &Storages) -> Option<(usize, String, String)> {
+pub fn lasting_obstacle(
+    vmid: Vmid,
+    section: &Section,
+    storages: &Storages,
+) -> Option<(usize, String, String)> {
     section.mounts().find_map(|entry| {
         let key = &entry.key;
         let (why, fix) = match Volume::parse(&entry.value).ok()? {
@@ -84,14 +96,17 @@ pub fn plan(input: &Input) -> (SnapshotPlan, Option<Finding>) {
         return nothing(None);
     }
     if let Some((line, why, fix)) = lasting_obstacle(vmid, section, input.storages) {
-        return nothing(Some(missed(vmid, config, policy.snapshots, &why, &fix, false).at(config_file(vmid), Some(line))));
+        return nothing(Some(
+            missed(vmid, config, policy.snapshots, &why, &fix, false).at(config_file(vmid), Some(line)),
+        ));
     }
     if let Some(lock) = section.keys.get("lock") {
         let fix = match lock.value.as_str() {
             "mounted" => format!("pct unmount {vmid}"),
             _ => format!("wait for that task; if none is running, pct unlock {vmid}"),
         };
-        let finding = missed(vmid, config, policy.snapshots, &format!("it is locked ({})", lock.value), &fix, true);
+        let finding =
+            missed(vmid, config, policy.snapshots, &format!("it is locked ({})", lock.value), &fix, true);
         return nothing(Some(finding.at(config_file(vmid), Some(lock.line))));
     }
     // The helper deletes a half-made base before it makes it again.
@@ -99,8 +114,13 @@ pub fn plan(input: &Input) -> (SnapshotPlan, Option<Finding>) {
         return (SnapshotPlan { take: Some(BASE.into()), prune: Vec::new() }, None);
     }
     // It would only repeat the one just returned to, and on ZFS stand in the way of the next rollback.
-    if input.just_rolled_back && section.get("parent").is_some_and(|parent| config.snapshots.contains_key(parent)) {
-        return nothing(Some(Finding::note("rolled-back", "no new snapshot, because it was just rolled back")));
+    if input.just_rolled_back
+        && section.get("parent").is_some_and(|parent| config.snapshots.contains_key(parent))
+    {
+        return nothing(Some(Finding::note(
+            "rolled-back",
+            "no new snapshot, because it was just rolled back",
+        )));
     }
     let take = fresh_name(PREFIX, config, input.now);
     (SnapshotPlan { prune: prune(config, policy.keep, input.now), take: Some(take) }, None)
@@ -110,9 +130,13 @@ pub fn plan(input: &Input) -> (SnapshotPlan, Option<Finding>) {
 /// of the last seven days, so that a loop of starts cannot push out the good ones.
 fn prune(config: &Config, keep: usize, now: OffsetDateTime) -> Vec<String> {
     // The names sort by time.
-    let routine = config.snapshots.iter().filter_map(|(name, snapshot)| Some((name, routine_time(name)?, is_complete(snapshot))));
+    let routine = config
+        .snapshots
+        .iter()
+        .filter_map(|(name, snapshot)| Some((name, routine_time(name)?, is_complete(snapshot))));
     let complete: Vec<_> = routine.clone().filter(|(.., complete)| *complete).collect();
-    let mut kept: BTreeSet<_> = complete.iter().rev().take(keep.saturating_sub(1)).map(|(name, ..)| *name).collect();
+    let mut kept: BTreeSet<_> =
+        complete.iter().rev().take(keep.saturating_sub(1)).map(|(name, ..)| *name).collect();
     let mut days = BTreeSet::new();
     let this_week = complete.iter().filter(|(_, time, _)| (now.date() - time.date()).whole_days() < 7);
     kept.extend(this_week.filter(|(_, time, _)| days.insert(time.date())).map(|(name, ..)| *name));

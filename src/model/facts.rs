@@ -10,7 +10,6 @@ use crate::pve::storage::split_snippet;
 
 pub const HOOKSCRIPT: &str = "local:snippets/agentguard";
 pub const POLICY_FILE: &str = "/etc/pve/agentguard.toml";
-pub const CLUSTER_FW: &str = "/etc/pve/firewall/cluster.fw";
 
 pub fn config_file(vmid: Vmid) -> String {
     format!("/etc/pve/lxc/{vmid}.conf")
@@ -56,7 +55,10 @@ pub struct Surroundings {
 impl Surroundings {
     /// The node's default gateway, if it is reached through this bridge.
     pub fn gateway_on(&self, bridge: &str) -> Option<Ipv4Addr> {
-        let defaults = self.routes.iter().filter(|route| route.main && route.to.prefix() == 0 && route.interface == bridge);
+        let defaults = self
+            .routes
+            .iter()
+            .filter(|route| route.main && route.to.prefix() == 0 && route.interface == bridge);
         defaults.filter_map(|route| route.via).find_map(ipv4)
     }
 }
@@ -72,6 +74,7 @@ pub fn ipv4(address: IpAddr) -> Option<Ipv4Addr> {
 pub struct Link {
     pub index: u32,
     pub name: String,
+    pub altnames: Vec<String>,
     /// `veth`, `bridge`, `openvswitch` and so on. Empty for hardware and loopback.
     pub kind: String,
     pub mac: Option<Mac>,

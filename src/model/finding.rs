@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::text::plain;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Severity {
@@ -76,4 +78,40 @@ impl Verdict {
     pub fn of(findings: &[Finding]) -> Self {
         if findings.iter().any(Finding::refuses) { Self::Refuse } else { Self::Start }
     }
+}
+
+impl Finding {
+    /// The message, then the place, the cause and the fix, indented under it. Safe to show.
+    pub fn lines(&self) -> Vec<String> {
+        let prefix = match self.severity {
+            Severity::Refuse => "",
+            Severity::Warn => "warning: ",
+            Severity::Note => "note: ",
+        };
+        let mut lines = vec![format!("{prefix}{}", plain(&self.message))];
+        if self.severity != Severity::Note
+            && let Some(file) = self
+                .file
+                .as_ref()
+                .filter(|file| !self.because.as_ref().is_some_and(|text| text.contains(*file)))
+        {
+            let line = self.line.map(|line| format!(":{line}")).unwrap_or_default();
+            lines.push(format!("  where:   {}{line}", plain(file)));
+        }
+        lines.extend(self.because.iter().map(|because| format!("  because: {}", plain(because))));
+        // Only a fix may have several lines. The indent keeps each from passing for anything else.
+        let fix = self.fix.iter().flat_map(|fix| fix.split('\n')).enumerate();
+        lines.extend(
+            fix.map(|(at, step)| format!("  {:9}{}", if at == 0 { "fix:" } else { "" }, plain(step))),
+        );
+        lines
+    }
+}
+
+/// A headline with findings under it, the gravest first.
+pub fn report(headline: &str, findings: &[Finding]) -> Vec<String> {
+    let mut findings: Vec<_> = findings.iter().collect();
+    findings.sort_by_key(|finding| finding.severity);
+    let details = findings.into_iter().flat_map(Finding::lines).map(|line| format!("  {line}"));
+    [plain(headline)].into_iter().chain(details).collect()
 }

@@ -79,7 +79,8 @@ impl Mark {
 impl fmt::Display for Mark {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "v1 vmid={} egress={}", self.vmid, self.egress)?;
-        let added: Vec<_> = ADDED.into_iter().filter(|(added, _)| self.added.contains(added)).map(|(_, name)| name).collect();
+        let added: Vec<_> =
+            ADDED.into_iter().filter(|(added, _)| self.added.contains(added)).map(|(_, name)| name).collect();
         if added.is_empty() { Ok(()) } else { write!(f, " added={}", added.join(",")) }
     }
 }

@@ -19,7 +19,9 @@ macro_rules! serde_as_text {
 
         impl<'de> serde::Deserialize<'de> for $type {
             fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-                <String as serde::Deserialize>::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+                <String as serde::Deserialize>::deserialize(deserializer)?
+                    .parse()
+                    .map_err(serde::de::Error::custom)
             }
         }
     };
@@ -188,7 +190,9 @@ impl FromStr for Net {
         let prefix = prefix.parse::<u8>().ok().filter(|bits| *bits <= 32 && bits.to_string() == prefix);
         let net = Self::new(address, prefix.ok_or(format!("`{text}` needs a prefix length from 0 to 32"))?);
         if net.first != address {
-            return Err(format!("`{text}` has host bits set; write {address} for the host or {net} for the network"));
+            return Err(format!(
+                "`{text}` has host bits set; write {address} for the host or {net} for the network"
+            ));
         }
         Ok(net)
     }
@@ -235,14 +239,16 @@ impl Door {
         self.net.contains(address)
             && match service {
                 Service::Port(protocol, port) => {
-                    self.protocols().any(|own| own == protocol) && self.ports.is_none_or(|own| own.contains(port))
+                    self.protocols().any(|own| own == protocol)
+                        && self.ports.is_none_or(|own| own.contains(port))
                 }
                 Service::Other => self.is_whole(),
             }
     }
 
     pub fn covers(self, other: Self) -> bool {
-        let within = |own: Ports| other.ports.is_some_and(|p| own.contains(p.first()) && own.contains(p.last()));
+        let within =
+            |own: Ports| other.ports.is_some_and(|p| own.contains(p.first()) && own.contains(p.last()));
         self.net.covers(other.net)
             && self.ports.is_none_or(within)
             && self.protocol.is_none_or(|own| other.protocol == Some(own))
@@ -257,7 +263,9 @@ impl FromStr for Door {
             return Err(format!("`{text}` is a URL; write the address and port, such as 192.168.1.20:11434"));
         }
         if text.matches(':').count() > 1 {
-            return Err(format!("`{text}` looks like IPv6, which is always blocked; write ADDR:PORT or ADDR:FROM-TO"));
+            return Err(format!(
+                "`{text}` looks like IPv6, which is always blocked; write ADDR:PORT or ADDR:FROM-TO"
+            ));
         }
         let (rest, protocol) = Protocol::split_off(text.trim());
         let (net, ports) = match rest.split_once(':') {
@@ -302,7 +310,11 @@ impl FromStr for Inbound {
         let (service, from) = match text.split_whitespace().collect::<Vec<_>>()[..] {
             [service] => (service, Net::ALL),
             [service, word, net] if word.eq_ignore_ascii_case("from") => (service, net.parse()?),
-            _ => return Err(format!("`{text}` is not of the form 3000, 3000-3010/udp or `3000 from 192.168.1.0/24`")),
+            _ => {
+                return Err(format!(
+                    "`{text}` is not of the form 3000, 3000-3010/udp or `3000 from 192.168.1.0/24`"
+                ));
+            }
         };
         let (ports, protocol) = Protocol::split_off(service);
         Ok(Self { ports: ports.parse()?, protocol: protocol.unwrap_or(Protocol::Tcp), from })

@@ -40,8 +40,12 @@ pub enum Egress {
 }
 
 impl Egress {
-    const NAMES: [(Self, &str); 4] =
-        [(Self::Internet, "internet"), (Self::Allowlist, "allowlist"), (Self::Learn, "learn"), (Self::None, "none")];
+    const NAMES: [(Self, &str); 4] = [
+        (Self::Internet, "internet"),
+        (Self::Allowlist, "allowlist"),
+        (Self::Learn, "learn"),
+        (Self::None, "none"),
+    ];
 }
 
 impl FromStr for Egress {
@@ -49,7 +53,9 @@ impl FromStr for Egress {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let found = Self::NAMES.into_iter().find(|(_, name)| *name == text);
-        found.map(|(mode, _)| mode).ok_or(format!("`{text}` is not one of {}", join(Self::NAMES.map(|(_, name)| name))))
+        found
+            .map(|(mode, _)| mode)
+            .ok_or(format!("`{text}` is not one of {}", join(Self::NAMES.map(|(_, name)| name))))
     }
 }
 
@@ -143,14 +149,20 @@ impl NetworkPlan {
     /// What the kernel rules do with a new connection, given the DHCP servers that they have seen.
     pub fn decide(&self, address: Ipv4Addr, service: Service, dhcp_servers: &[Ipv4Addr]) -> Decision {
         let asks_dhcp_server = dhcp_servers.contains(&address)
-            && self.nics.iter().filter_map(|nic| self.dhcp_resolver_net(nic)).any(|net| net.contains(address));
+            && self
+                .nics
+                .iter()
+                .filter_map(|nic| self.dhcp_resolver_net(nic))
+                .any(|net| net.contains(address));
         if self.nics.is_empty() {
             Decision::NoNic
         } else if matches!(service, Service::Port(super::net::Protocol::Udp, 67 | 68)) {
             Decision::DhcpPort
         } else if let Some(door) = self.doors.iter().find(|door| door.admits(address, service)) {
             Decision::Door(*door)
-        } else if matches!(service, Service::Port(_, 53)) && (self.resolvers.contains(&address) || asks_dhcp_server) {
+        } else if matches!(service, Service::Port(_, 53))
+            && (self.resolvers.contains(&address) || asks_dhcp_server)
+        {
             Decision::Resolver
         } else if let Some(net) = self.local_net_of(address) {
             Decision::Local(net)
@@ -161,7 +173,10 @@ impl NetworkPlan {
 
     /// The entry that lets a peer connect to the container, if one does.
     pub fn decide_inbound(&self, peer: Ipv4Addr, service: Service) -> Option<Inbound> {
-        self.inbound.iter().copied().find(|entry| !self.nics.is_empty() && entry.as_door().admits(peer, service))
+        self.inbound
+            .iter()
+            .copied()
+            .find(|entry| !self.nics.is_empty() && entry.as_door().admits(peer, service))
     }
 
     /// What is enforced, in one line.
@@ -176,7 +191,11 @@ impl NetworkPlan {
         }
         parts.extend((!dns.is_empty()).then(|| format!("DNS to {}", join(&dns))));
         parts.extend((!self.doors.is_empty()).then(|| format!("doors to {}", join(&self.doors))));
-        parts.push(if self.inbound.is_empty() { "nothing inbound".into() } else { format!("inbound {}", join(&self.inbound)) });
+        parts.push(if self.inbound.is_empty() {
+            "nothing inbound".into()
+        } else {
+            format!("inbound {}", join(&self.inbound))
+        });
         parts.join("; ")
     }
 }

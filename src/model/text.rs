@@ -7,8 +7,7 @@ const LONGEST: usize = 2000;
 
 /// One line that cannot move a cursor, start another log line or reorder itself.
 pub fn plain(text: &str) -> String {
-    let invisible =
-        |c: char| matches!(c, '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{feff}');
+    let invisible = |c: char| matches!(c, '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{feff}');
     let mut shown = String::new();
     for c in text.chars() {
         if shown.len() >= LONGEST {
@@ -25,7 +24,8 @@ pub fn plain(text: &str) -> String {
 
 /// One word for a shell, for a command that the admin will paste.
 pub fn shell_word(text: &str) -> String {
-    let safe = !text.is_empty() && text.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.,:/=@+".contains(&b));
+    let safe =
+        !text.is_empty() && text.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.,:/=@+".contains(&b));
     if safe { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
 }
 

@@ -60,20 +60,30 @@ impl fmt::Display for Destination {
 pub fn tried(nftables: &mut Nftables, vmid: Vmid) -> Result<BTreeMap<Destination, u64>> {
     // Each part of a key is padded to four bytes.
     let entry = |element: Element| match element.key[..] {
-        [a, b, c, d, protocol, _, _, _, high, low, _, _] => {
-            Some((Destination { address: [a, b, c, d].into(), protocol, port: u16::from_be_bytes([high, low]) }, element.packets))
-        }
+        [a, b, c, d, protocol, _, _, _, high, low, _, _] => Some((
+            Destination { address: [a, b, c, d].into(), protocol, port: u16::from_be_bytes([high, low]) },
+            element.packets,
+        )),
         _ => None,
     };
     Ok(nftables.elements(&Memory::Tried.set(vmid))?.into_iter().filter_map(entry).collect())
 }
 
 /// The addresses in a set of leases or DHCP servers, over all NICs.
-pub fn learned(nftables: &mut Nftables, plan: &NetworkPlan, memory: fn(u8) -> Memory) -> Result<Vec<Ipv4Addr>> {
+pub fn learned(
+    nftables: &mut Nftables,
+    plan: &NetworkPlan,
+    memory: fn(u8) -> Memory,
+) -> Result<Vec<Ipv4Addr>> {
     let mut addresses = Vec::new();
     for nic in plan.nics.iter().filter(|nic| nic.address.is_none()) {
         let elements = nftables.elements(&memory(nic.index).set(plan.vmid))?;
-        addresses.extend(elements.into_iter().filter_map(|element| <[u8; 4]>::try_from(element.key).ok()).map(Ipv4Addr::from));
+        addresses.extend(
+            elements
+                .into_iter()
+                .filter_map(|element| <[u8; 4]>::try_from(element.key).ok())
+                .map(Ipv4Addr::from),
+        );
     }
     addresses.sort();
     Ok(addresses)

@@ -15,7 +15,10 @@ pub const MAX_SIZE: usize = 1 << 20;
 const PATIENCE: Duration = Duration::from_secs(10);
 
 /// Does something to a path that may lie on a pmxcfs that hangs.
-pub fn bounded<T: Send + 'static>(path: &Path, work: impl FnOnce(&Path) -> io::Result<T> + Send + 'static) -> io::Result<T> {
+pub fn bounded<T: Send + 'static>(
+    path: &Path,
+    work: impl FnOnce(&Path) -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
     let path = path.to_owned();
     within(PATIENCE, move || work(&path)).map_err(|error| io::Error::new(ErrorKind::TimedOut, error))?
 }
@@ -76,13 +79,19 @@ pub fn replace(path: impl AsRef<Path>, content: &[u8]) -> Result<()> {
 
 pub fn remove(path: impl AsRef<Path>) -> Result<()> {
     let path = path.as_ref();
-    unless_missing(bounded(path, |path| fs::remove_file(path))).map(drop).with_context(|| format!("cannot remove {}", path.display()))
+    unless_missing(bounded(path, |path| fs::remove_file(path)))
+        .map(drop)
+        .with_context(|| format!("cannot remove {}", path.display()))
 }
 
 /// Creates a directory that only root may enter.
 pub fn private_dir(path: impl Into<PathBuf>) -> Result<PathBuf> {
     let path = path.into();
-    DirBuilder::new().recursive(true).mode(0o700).create(&path).with_context(|| format!("cannot create {}", path.display()))?;
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(&path)
+        .with_context(|| format!("cannot create {}", path.display()))?;
     Ok(path)
 }
 

@@ -37,7 +37,9 @@ pub fn loaded(nftables: &mut Nftables) -> Result<BTreeSet<Vmid>> {
 
 fn present(nftables: &mut Nftables, vmid: Vmid) -> Result<Present> {
     // Names go back into a script, and someone else may have made one.
-    let is_own = |name: &String| nft::owner(name) == Some(vmid) && name.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_');
+    let is_own = |name: &String| {
+        nft::owner(name) == Some(vmid) && name.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_')
+    };
     let own = |names: Vec<String>| names.into_iter().filter(is_own).collect();
     let mut present = Present {
         chains: own(nftables.chain_names(Family::Bridge)?),
@@ -46,7 +48,9 @@ fn present(nftables: &mut Nftables, vmid: Vmid) -> Result<Present> {
         ..Present::default()
     };
     for veth in vmid.veths() {
-        let mut holds = |family, set| nftables.element(family, set, &interface_key(&veth)).map(|found| found.map(|_| veth.clone()));
+        let mut holds = |family, set| {
+            nftables.element(family, set, &interface_key(&veth)).map(|found| found.map(|_| veth.clone()))
+        };
         for (map, mapped) in MAPS.iter().zip(&mut present.mapped) {
             mapped.extend(holds(Family::Bridge, map)?);
         }
@@ -104,7 +108,10 @@ pub fn fingerprint(nftables: &mut Nftables, plan: &NetworkPlan) -> Result<Option
         }
     }
     let ingress = plan.nics.iter().map(|nic| (Family::Netdev, nft::ingress_chain(vmid, nic.index)));
-    let shared = BASE_CHAINS.map(|chain| (Family::Bridge, chain.to_owned())).into_iter().chain([(Family::Inet, UNBRIDGED.into())]);
+    let shared = BASE_CHAINS
+        .map(|chain| (Family::Bridge, chain.to_owned()))
+        .into_iter()
+        .chain([(Family::Inet, UNBRIDGED.into())]);
     for (family, chain) in shared.chain(ingress) {
         (nftables.hook(family, &chain)?, nftables.rules(family, &chain)?).hash(&mut digest);
     }
@@ -114,7 +121,8 @@ pub fn fingerprint(nftables: &mut Nftables, plan: &NetworkPlan) -> Result<Option
     let private: BTreeSet<_> = nftables.elements("private")?.into_iter().map(|element| element.key).collect();
     private.hash(&mut digest);
     for key in vmid.veths().map(|veth| interface_key(&veth)) {
-        for (family, set) in MAPS.map(|map| (Family::Bridge, map)).into_iter().chain([(Family::Inet, VETHS)]) {
+        for (family, set) in MAPS.map(|map| (Family::Bridge, map)).into_iter().chain([(Family::Inet, VETHS)])
+        {
             nftables.element(family, set, &key)?.map(|element| element.data).hash(&mut digest);
         }
     }

@@ -40,7 +40,8 @@ impl Init {
 
     /// Asks LXC's monitor, which deadlocks inside one of its own hooks.
     pub fn find(vmid: Vmid) -> Result<Option<Self>> {
-        let info = run::capture(run::system("lxc-info").args(["-p", "-H", "-n", &vmid.to_string()]), "", PATIENCE)?;
+        let info =
+            run::capture(run::system("lxc-info").args(["-p", "-H", "-n", &vmid.to_string()]), "", PATIENCE)?;
         Ok(info.stdout.trim().parse().ok().and_then(Self::of))
     }
 
@@ -58,7 +59,8 @@ impl Init {
         let namespace = self.namespace()?;
         std::thread::scope(|scope| {
             let thread = std::thread::Builder::new().spawn_scoped(scope, || {
-                setns(namespace, CloneFlags::CLONE_NEWNET).context("cannot enter the container's network namespace")?;
+                setns(namespace, CloneFlags::CLONE_NEWNET)
+                    .context("cannot enter the container's network namespace")?;
                 work()
             });
             thread?.join().map_err(|_| anyhow!("a thread in the container's network namespace failed"))?
@@ -69,13 +71,18 @@ impl Init {
     pub fn inspect(self, vmid: Vmid) -> Result<Process> {
         let mut ids = Vec::new();
         for map in ["uid_map", "gid_map"] {
-            let text = fs::read_to_string(format!("/proc/{}/{map}", self.pid)).with_context(|| format!("cannot read the container's {map}"))?;
+            let text = fs::read_to_string(format!("/proc/{}/{map}", self.pid))
+                .with_context(|| format!("cannot read the container's {map}"))?;
             anyhow::ensure!(!text.is_empty(), "the container's {map} is empty");
             for line in text.lines() {
-                ids.push(IdRange::parse(line).with_context(|| format!("cannot understand the container's {map}"))?);
+                ids.push(
+                    IdRange::parse(line)
+                        .with_context(|| format!("cannot understand the container's {map}"))?,
+                );
             }
         }
-        let shares_node_network = self.namespace()?.metadata()?.ino() == fs::metadata("/proc/self/ns/net")?.ino();
+        let shares_node_network =
+            self.namespace()?.metadata()?.ino() == fs::metadata("/proc/self/ns/net")?.ino();
         let outside = kernel::veths(vmid)?.into_iter().map(|(_, link)| link).collect();
         Ok(Process { ids, shares_node_network, inside: Vec::new(), outside })
     }
@@ -97,7 +104,11 @@ impl Init {
 /// Lines that Proxmox shows as task warnings once the start has succeeded.
 pub fn add_task_warnings(vmid: Vmid, text: &str) -> Result<()> {
     fs::create_dir_all("/run/pve")?;
-    Ok(File::options().append(true).create(true).open(format!("/run/pve/ct-{vmid}.warnings"))?.write_all(text.as_bytes())?)
+    Ok(File::options()
+        .append(true)
+        .create(true)
+        .open(format!("/run/pve/ct-{vmid}.warnings"))?
+        .write_all(text.as_bytes())?)
 }
 
 /// Unlike `pct stop`, this needs no config lock, which Proxmox holds during the hooks.

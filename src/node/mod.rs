@@ -7,6 +7,7 @@ pub mod kernel;
 pub mod lxc;
 pub mod netlink;
 pub mod pmxcfs;
+pub mod probe;
 pub mod run;
 pub mod sessions;
 pub mod snapshots;

@@ -33,7 +33,9 @@ pub const QUORUM_FIX: &str = "see `pvecm status`, and try again once the cluster
 pub fn node_name() -> Result<String> {
     match bounded(Path::new(LOCAL), |link| fs::read_link(link)) {
         Ok(target) => Ok(target.file_name().unwrap_or_default().to_string_lossy().into_owned()),
-        Err(_) if !Path::new("/usr/sbin/pct").exists() => bail!("this is not a Proxmox VE node: there is no /etc/pve and no pct"),
+        Err(_) if !Path::new("/usr/sbin/pct").exists() => {
+            bail!("this is not a Proxmox VE node: there is no /etc/pve and no pct")
+        }
         Err(error) => bail!("/etc/pve is not available ({error}); see `systemctl status pve-cluster`"),
     }
 }
@@ -48,7 +50,8 @@ pub fn is_writable() -> bool {
 }
 
 pub fn guests() -> Result<BTreeMap<Vmid, Guest>> {
-    let list = files::read("/etc/pve/.vmlist")?.context("/etc/pve/.vmlist is missing; see `systemctl status pve-cluster`")?;
+    let list = files::read("/etc/pve/.vmlist")?
+        .context("/etc/pve/.vmlist is missing; see `systemctl status pve-cluster`")?;
     cluster::guests(&list).context("cannot understand /etc/pve/.vmlist")
 }
 
@@ -59,8 +62,12 @@ pub fn container(vmid: Vmid) -> Result<Config> {
         Some(bytes) if bytes.trim_ascii().is_empty() => bail!("{path} is empty; restore it from a backup"),
         Some(bytes) => Ok(Config::parse(&bytes)),
         None => match (node_name()?, guests().unwrap_or_default().remove(&vmid)) {
-            (_, Some(guest)) if guest.kind != "lxc" => bail!("{vmid} is a virtual machine; agentguard guards containers only"),
-            (here, Some(Guest { node, .. })) if node != here => bail!("CT {vmid} is on node {node}; run this there"),
+            (_, Some(guest)) if guest.kind != "lxc" => {
+                bail!("{vmid} is a virtual machine; agentguard guards containers only")
+            }
+            (here, Some(Guest { node, .. })) if node != here => {
+                bail!("CT {vmid} is on node {node}; run this there")
+            }
             _ => bail!("there is no container {vmid} ({path} does not exist); `pct list` shows them"),
         },
     }
@@ -71,7 +78,9 @@ pub fn policy() -> Policy {
     match files::read(POLICY_FILE) {
         Ok(bytes) => Policy::parse(&bytes.unwrap_or_default()),
         Err(error) => Policy::broken(
-            Finding::refuse("policy", format!("{error:#}")).at(POLICY_FILE, None).fix("repair or remove the file; `man agentguard.toml` describes it"),
+            Finding::refuse("policy", format!("{error:#}"))
+                .at(POLICY_FILE, None)
+                .fix("repair or remove the file; `man agentguard.toml` describes it"),
         ),
     }
 }
@@ -99,11 +108,16 @@ impl ClusterLock {
                 Ok(()) => Ok(Some(())),
                 Err(_) if !is_writable() => bail!("{NO_QUORUM}; {QUORUM_FIX}"),
                 // pmxcfs answers EACCES for a lock that another node took a moment ago.
-                Err(error) if [ErrorKind::AlreadyExists, ErrorKind::PermissionDenied].contains(&error.kind()) => Ok(None),
+                Err(error)
+                    if [ErrorKind::AlreadyExists, ErrorKind::PermissionDenied].contains(&error.kind()) =>
+                {
+                    Ok(None)
+                }
                 Err(error) => Err(error).with_context(|| format!("cannot take the lock {}", path.display())),
             }
         };
-        let busy = || format!("{} is held by another task; try again, it expires after two minutes", path.display());
+        let busy =
+            || format!("{} is held by another task; try again, it expires after two minutes", path.display());
         files::poll(LOCK_PATIENCE, attempt)?.with_context(busy)?;
         Ok(Self(path))
     }
@@ -117,7 +131,11 @@ impl Drop for ClusterLock {
 
 /// Changes a file under the named lock; None stands for no file. No change, no lock and no write.
 /// Returns whether it changed.
-pub fn edit(path: &str, lock: &str, change: impl Fn(Option<&[u8]>) -> Result<Option<Vec<u8>>>) -> Result<bool> {
+pub fn edit(
+    path: &str,
+    lock: &str,
+    change: impl Fn(Option<&[u8]>) -> Result<Option<Vec<u8>>>,
+) -> Result<bool> {
     let changed = || {
         let old = files::read(path)?;
         change(old.as_deref()).map(|new| (new != old).then_some(new))

@@ -46,8 +46,16 @@ impl Output {
     /// The last things that it said, or else how it ended.
     pub fn complaint(&self) -> String {
         let text = if self.stderr.trim().is_empty() { &self.stdout } else { &self.stderr };
-        let said: Vec<_> = text.lines().map(str::trim).filter(|line| !line.trim_matches(['^', '~', ' ']).is_empty()).collect();
-        if said.is_empty() { self.status.to_string() } else { said[said.len().saturating_sub(4)..].join("; ") }
+        let said: Vec<_> = text
+            .lines()
+            .map(str::trim)
+            .filter(|line| !line.trim_matches(['^', '~', ' ']).is_empty())
+            .collect();
+        if said.is_empty() {
+            self.status.to_string()
+        } else {
+            said[said.len().saturating_sub(4)..].join("; ")
+        }
     }
 }
 

@@ -39,7 +39,10 @@ fn endpoint(text: &str) -> Option<SocketAddr> {
     let (address, port) = text.split_once(':')?;
     let word = |at: usize| u32::from_str_radix(address.get(at..at + 8)?, 16).ok().map(u32::to_ne_bytes);
     let octets = (0..address.len()).step_by(8).map(word).collect::<Option<Vec<_>>>()?.concat();
-    let address = <[u8; 4]>::try_from(&octets[..]).map(IpAddr::from).or(<[u8; 16]>::try_from(&octets[..]).map(IpAddr::from)).ok()?;
+    let address = <[u8; 4]>::try_from(&octets[..])
+        .map(IpAddr::from)
+        .or(<[u8; 16]>::try_from(&octets[..]).map(IpAddr::from))
+        .ok()?;
     Some(SocketAddr::new(address.to_canonical(), u16::from_str_radix(port, 16).ok()?))
 }
 
@@ -59,15 +62,26 @@ fn is_ssh_session(process: &Path) -> bool {
     }
     let title = fs::read(process.join("cmdline")).unwrap_or_default();
     let title = String::from_utf8_lossy(&title);
-    title.trim_end_matches(['\0', ' ']).split_once(": ").is_some_and(|(_, who)| !who.contains('[') && who != "unknown")
+    title
+        .trim_end_matches(['\0', ' '])
+        .split_once(": ")
+        .is_some_and(|(_, who)| !who.contains('[') && who != "unknown")
 }
 
 /// The ports in sshd's configuration, for when it is not running or systemd listens for it.
 fn configured_ssh_ports() -> BTreeSet<u16> {
-    let included = fs::read_dir("/etc/ssh/sshd_config.d").into_iter().flatten().flatten().map(|entry| entry.path());
-    let files = included.filter(|path| path.extension().is_some_and(|ext| ext == "conf")).chain(["/etc/ssh/sshd_config".into()]);
+    let included =
+        fs::read_dir("/etc/ssh/sshd_config.d").into_iter().flatten().flatten().map(|entry| entry.path());
+    let files = included
+        .filter(|path| path.extension().is_some_and(|ext| ext == "conf"))
+        .chain(["/etc/ssh/sshd_config".into()]);
     let text: String = files.map(|path| files::read_text(path).unwrap_or_default() + "\n").collect();
-    let port = |line: &str| match line.to_ascii_lowercase().split([' ', '\t', '=']).filter(|w| !w.is_empty()).collect::<Vec<_>>()[..] {
+    let port = |line: &str| match line
+        .to_ascii_lowercase()
+        .split([' ', '\t', '='])
+        .filter(|w| !w.is_empty())
+        .collect::<Vec<_>>()[..]
+    {
         ["port", port, ..] => port.parse().ok(),
         ["listenaddress", address, ..] => address.parse::<SocketAddr>().ok().map(|address| address.port()),
         _ => None,
@@ -77,10 +91,16 @@ fn configured_ssh_ports() -> BTreeSet<u16> {
 
 impl Sockets {
     pub fn read() -> Self {
-        let tables = ["/proc/net/tcp", "/proc/net/tcp6"].map(|path| fs::read_to_string(path).unwrap_or_default());
+        let tables =
+            ["/proc/net/tcp", "/proc/net/tcp6"].map(|path| fs::read_to_string(path).unwrap_or_default());
         let socket = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
             [_, local, remote, state @ (ESTABLISHED | LISTENING), _, _, _, _, _, inode, ..] => {
-                Some(TcpSocket { local: endpoint(local)?, remote: endpoint(remote)?, listening: state == LISTENING, inode: inode.parse().ok()? })
+                Some(TcpSocket {
+                    local: endpoint(local)?,
+                    remote: endpoint(remote)?,
+                    listening: state == LISTENING,
+                    inode: inode.parse().ok()?,
+                })
             }
             _ => None,
         };
@@ -93,7 +113,8 @@ impl Sockets {
 
     pub fn ssh_ports(&self) -> Vec<u16> {
         let pid = fs::read_to_string("/run/sshd.pid").ok().and_then(|pid| pid.trim().parse::<u32>().ok());
-        let own: BTreeSet<_> = pid.into_iter().flat_map(|pid| socket_inodes(Path::new(&format!("/proc/{pid}")))).collect();
+        let own: BTreeSet<_> =
+            pid.into_iter().flat_map(|pid| socket_inodes(Path::new(&format!("/proc/{pid}")))).collect();
         let listening = self.0.iter().filter(|socket| socket.listening && own.contains(&socket.inode));
         let ports: BTreeSet<_> = listening.map(|socket| socket.local.port()).collect();
         let ports = if ports.is_empty() { configured_ssh_ports() } else { ports };
@@ -102,12 +123,16 @@ impl Sockets {
 
     fn ssh_sessions(&self) -> Vec<Session> {
         let ports = self.ssh_ports();
-        let connections: Vec<_> = self.established().filter(|socket| ports.contains(&socket.local.port())).collect();
+        let connections: Vec<_> =
+            self.established().filter(|socket| ports.contains(&socket.local.port())).collect();
         if connections.is_empty() {
             return Vec::new();
         }
         let processes = fs::read_dir("/proc").into_iter().flatten().flatten().map(|entry| entry.path());
-        let held: BTreeSet<_> = processes.filter(|process| is_ssh_session(process)).flat_map(|process| socket_inodes(&process)).collect();
+        let held: BTreeSet<_> = processes
+            .filter(|process| is_ssh_session(process))
+            .flat_map(|process| socket_inodes(&process))
+            .collect();
         let sessions = connections.into_iter().filter(|socket| held.contains(&socket.inode));
         sessions.map(|socket| Session { from: socket.remote.ip(), to: Some(socket.local.ip()) }).collect()
     }
@@ -119,7 +144,8 @@ fn web_sessions() -> Vec<Session> {
     if settings.lines().any(|line| line.trim_start().starts_with("PROXY_REAL_IP_HEADER=")) {
         return Vec::new();
     }
-    let uptime = fs::read_to_string("/proc/uptime").ok().and_then(|text| text.split('.').next()?.parse::<i64>().ok());
+    let uptime =
+        fs::read_to_string("/proc/uptime").ok().and_then(|text| text.split('.').next()?.parse::<i64>().ok());
     let since = OffsetDateTime::now_utc().unix_timestamp() - uptime.unwrap_or(0).min(RECENT_SECONDS);
     let users = logs::web_users(&files::tail("/var/log/pveproxy/access.log", 256 << 10), since);
     users.into_iter().map(|from| Session { from, to: None }).collect()
@@ -129,7 +155,8 @@ fn web_sessions() -> Vec<Session> {
 pub fn logged_in(sockets: &Sockets, around: &Surroundings) -> Result<Vec<Session>> {
     let mut sessions = sockets.ssh_sessions();
     sessions.extend(web_sessions());
-    let is_own = |from: IpAddr| from.is_loopback() || around.addresses.iter().any(|own| own.network.ip() == from);
+    let is_own =
+        |from: IpAddr| from.is_loopback() || around.addresses.iter().any(|own| own.network.ip() == from);
     sessions.retain(|session| !is_own(session.from) && !around.peers.contains(&session.from));
     sessions.sort_by_key(|session| (session.from, session.to.is_none()));
     sessions.dedup_by_key(|session| session.from);
@@ -138,7 +165,9 @@ pub fn logged_in(sockets: &Sockets, around: &Surroundings) -> Result<Vec<Session
     }
     let mut network = Rtnetlink::open()?;
     for neighbour in network.neighbours()? {
-        if sessions.iter().any(|session| session.from == neighbour.address) && is_guest(&mut network, &neighbour)? {
+        if sessions.iter().any(|session| session.from == neighbour.address)
+            && is_guest(&mut network, &neighbour)?
+        {
             sessions.retain(|session| session.from != neighbour.address);
         }
     }
@@ -149,7 +178,8 @@ pub fn logged_in(sockets: &Sockets, around: &Surroundings) -> Result<Vec<Session
 fn is_guest(network: &mut Rtnetlink, neighbour: &super::netlink::route::Neighbour) -> Result<bool> {
     let of_guest = |port: &String| {
         let rest = ["veth", "tap"].iter().find_map(|kind| port.strip_prefix(kind));
-        rest.and_then(|rest| rest.split_once('i')).is_some_and(|(vmid, nic)| vmid.parse::<u32>().is_ok() && nic.parse::<u8>().is_ok())
+        rest.and_then(|rest| rest.split_once('i'))
+            .is_some_and(|(vmid, nic)| vmid.parse::<u32>().is_ok() && nic.parse::<u8>().is_ok())
     };
     Ok(network.ports_of(neighbour.mac)?.iter().any(of_guest))
 }

@@ -43,11 +43,14 @@ pub fn take(vmid: Vmid, name: &str, description: &str, plan: &SnapshotPlan) -> O
     let missed = |why, passing| Outcome { missed: Some(Missed { why, passing }), ..Outcome::default() };
     match output {
         Err(error) => missed(format!("{error:#}"), false),
-        Ok(output) if !output.status.success() => {
-            missed(format!("the snapshot helper failed: {}", output.complaint()), output.status.code() == Some(PASSING))
-        }
+        Ok(output) if !output.status.success() => missed(
+            format!("the snapshot helper failed: {}", output.complaint()),
+            output.status.code() == Some(PASSING),
+        ),
         Ok(output) => {
-            let said = |word: &str| output.stdout.lines().filter_map(|line| line.strip_prefix(word)).map(String::from).collect();
+            let said = |word: &str| {
+                output.stdout.lines().filter_map(|line| line.strip_prefix(word)).map(String::from).collect()
+            };
             Outcome { missed: None, pruned: said("pruned "), prune_errors: said("kept ") }
         }
     }
@@ -55,6 +58,8 @@ pub fn take(vmid: Vmid, name: &str, description: &str, plan: &SnapshotPlan) -> O
 
 /// The task id of a rollback after which the container has not run yet.
 pub fn fresh_rollback(vmid: Vmid) -> Option<String> {
-    let tasks = ["active", "index"].map(|list| files::tail(&format!("/var/log/pve/tasks/{list}"), 64 << 10)).join("\n");
+    let tasks = ["active", "index"]
+        .map(|list| files::tail(&format!("/var/log/pve/tasks/{list}"), 64 << 10))
+        .join("\n");
     logs::last_was_rollback(&tasks, vmid).filter(|task| state::spent_rollback(vmid).as_ref() != Some(task))
 }

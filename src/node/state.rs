@@ -47,7 +47,9 @@ impl Held {
     }
 
     pub fn take(vmid: Vmid) -> Result<Self> {
-        Self::within(vmid, LOCK_PATIENCE)?.with_context(|| format!("another agentguard is still busy with CT {vmid}; try again when it has finished"))
+        Self::within(vmid, LOCK_PATIENCE)?.with_context(|| {
+            format!("another agentguard is still busy with CT {vmid}; try again when it has finished")
+        })
     }
 
     pub fn save(&self, applied: &Applied) -> Result<()> {

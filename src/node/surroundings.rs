@@ -44,11 +44,14 @@ fn ceph_monitors(conf: &str) -> impl Iterator<Item = IpAddr> {
 pub fn gather(storages: &Storages) -> Result<Surroundings> {
     let mut network = Rtnetlink::open()?;
     let resolv_conf = files::read_text("/etc/resolv.conf")?;
-    let nameservers = resolv_conf.lines().filter_map(|line| line.strip_prefix("nameserver")?.split_whitespace().next());
+    let nameservers =
+        resolv_conf.lines().filter_map(|line| line.strip_prefix("nameserver")?.split_whitespace().next());
 
     let corosync = files::read_text("/etc/pve/corosync.conf")?;
-    let members = cluster::members(&files::read("/etc/pve/.members")?.unwrap_or_default()).unwrap_or_default();
-    let (peers, mut unresolved) = resolve(cluster::corosync_links(&corosync).chain(members.values().filter_map(|m| m.ip.as_deref())))?;
+    let members =
+        cluster::members(&files::read("/etc/pve/.members")?.unwrap_or_default()).unwrap_or_default();
+    let (peers, mut unresolved) =
+        resolve(cluster::corosync_links(&corosync).chain(members.values().filter_map(|m| m.ip.as_deref())))?;
 
     let enabled = storages.0.iter().filter(|storage| storage.get("disable").is_none_or(|flag| flag == "0"));
     let (mut storage_servers, more) = resolve(enabled.flat_map(|storage| storage.servers()))?;

@@ -12,7 +12,12 @@ use crate::model::text::plain;
 pub fn write(severity: Severity, lines: impl IntoIterator<Item = String>) {
     let lines: Vec<_> = lines.into_iter().map(|line| plain(&line)).collect();
     let _ = run::within(Duration::from_secs(1), move || {
-        let format = Formatter3164 { facility: Facility::LOG_DAEMON, hostname: None, process: "agentguard".into(), pid: std::process::id() };
+        let format = Formatter3164 {
+            facility: Facility::LOG_DAEMON,
+            hostname: None,
+            process: "agentguard".into(),
+            pid: std::process::id(),
+        };
         let Ok(mut logger) = syslog::unix(format) else { return };
         for line in lines {
             let _ = match severity {

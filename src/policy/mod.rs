@@ -1,7 +1,8 @@
 //! `agentguard.toml`, and the policy that it gives one container. Pure.
-#![forbid(unsafe_code)]
 
 mod parse;
+
+pub use parse::parse_admin;
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;

@@ -18,7 +18,9 @@ const SECTION_KEYS: &[&str] = &["allow", "deny", "dns", "inbound", "waive", "sna
 const MAX_ERRORS: usize = 20;
 
 fn mistake(message: String, line: Option<usize>) -> Finding {
-    Finding::refuse("policy", message).at(POLICY_FILE, line).fix("correct it; `man agentguard.toml` lists every key")
+    Finding::refuse("policy", message)
+        .at(POLICY_FILE, line)
+        .fix("correct it; `man agentguard.toml` lists every key")
 }
 
 /// The file as text, without the byte order mark that Windows editors add.
@@ -41,7 +43,10 @@ impl Policy {
         match Document::parse(text) {
             Ok(document) => reader.policy(document.as_table()),
             Err(error) => {
-                let message = format!("the policy file is not valid TOML: {}", error.message().trim().replace('\n', "; "));
+                let message = format!(
+                    "the policy file is not valid TOML: {}",
+                    error.message().trim().replace('\n', "; ")
+                );
                 Self::broken(mistake(message, reader.line(error.span())))
             }
         }
@@ -49,17 +54,22 @@ impl Policy {
 }
 
 pub fn parse_admin(text: &str) -> Result<IpNetwork, String> {
-    let network: IpNetwork = text.trim().parse().map_err(|_| format!("`{text}` is not an address or a network"))?;
+    let network: IpNetwork =
+        text.trim().parse().map_err(|_| format!("`{text}` is not an address or a network"))?;
     if network.ip() != network.network() {
         let (host, net, prefix) = (network.ip(), network.network(), network.prefix());
-        return Err(format!("`{text}` has host bits set; write {host} for the host or {net}/{prefix} for the network"));
+        return Err(format!(
+            "`{text}` has host bits set; write {host} for the host or {net}/{prefix} for the network"
+        ));
     }
     Ok(network)
 }
 
 fn one_of<T: Copy>(text: &str, choices: &[(&str, T)]) -> Result<T, String> {
     let found = choices.iter().find(|(name, _)| *name == text);
-    found.map(|(_, value)| *value).ok_or(format!("`{text}` is not one of {}", join(choices.iter().map(|c| c.0))))
+    found
+        .map(|(_, value)| *value)
+        .ok_or(format!("`{text}` is not one of {}", join(choices.iter().map(|c| c.0))))
 }
 
 fn parse_chain(text: &str) -> Result<String, String> {
@@ -71,7 +81,10 @@ fn parse_chain(text: &str) -> Result<String, String> {
 }
 
 fn parse_keep(text: &str) -> Result<usize, String> {
-    text.parse().ok().filter(|keep| (1..=1000).contains(keep)).ok_or(format!("`{text}` is not a number from 1 to 1000"))
+    text.parse()
+        .ok()
+        .filter(|keep| (1..=1000).contains(keep))
+        .ok_or(format!("`{text}` is not a number from 1 to 1000"))
 }
 
 struct Reader<'a> {
@@ -142,7 +155,8 @@ impl Reader<'_> {
             match key {
                 "admins" => policy.admins = self.list(key, item, parse_admin),
                 "lockout" => {
-                    let warns = self.one(key, item, |text| one_of(text, &[("refuse", false), ("warn", true)]));
+                    let warns =
+                        self.one(key, item, |text| one_of(text, &[("refuse", false), ("warn", true)]));
                     policy.lockout_only_warns = warns == Some(true);
                 }
                 "defaults" => policy.defaults = self.section(key, item),
@@ -152,7 +166,9 @@ impl Reader<'_> {
                         let name = format!("container.{id}");
                         match id.parse() {
                             Ok(vmid) => drop(policy.containers.insert(vmid, self.section(&name, item))),
-                            Err(problem) => self.fail(&name, containers.key(id).and_then(|key| key.span()), &problem),
+                            Err(problem) => {
+                                self.fail(&name, containers.key(id).and_then(|key| key.span()), &problem)
+                            }
                         }
                     }
                 }
@@ -171,7 +187,11 @@ impl Reader<'_> {
     }
 
     fn settings(&mut self, table: &dyn TableLike, of_container: bool) -> Section {
-        let modes = [("required", Snapshots::Required), ("best-effort", Snapshots::BestEffort), ("off", Snapshots::Off)];
+        let modes = [
+            ("required", Snapshots::Required),
+            ("best-effort", Snapshots::BestEffort),
+            ("off", Snapshots::Off),
+        ];
         let mut section = Section::default();
         for (key, item) in table.iter() {
             match key {

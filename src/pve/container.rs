@@ -19,7 +19,9 @@ impl Entry {
 
     /// For `net3` and the prefix `net`, the digits `3`.
     pub fn index(&self, prefix: &str) -> Option<&str> {
-        self.key.strip_prefix(prefix).filter(|rest| !rest.is_empty() && rest.bytes().all(|b| b.is_ascii_digit()))
+        self.key
+            .strip_prefix(prefix)
+            .filter(|rest| !rest.is_empty() && rest.bytes().all(|b| b.is_ascii_digit()))
     }
 }
 
@@ -93,7 +95,9 @@ impl Config {
             let (section, may_delete) = match &place {
                 Place::Current => (&mut config.current, false),
                 Place::Pending => (&mut config.pending, true),
-                Place::Snapshot(name) => (config.snapshots.entry(name.clone()).or_default(), name == "pending"),
+                Place::Snapshot(name) => {
+                    (config.snapshots.entry(name.clone()).or_default(), name == "pending")
+                }
             };
             if let Some(note) = raw.strip_prefix(b"#") {
                 section.notes.extend(percent_decode(note));
@@ -145,8 +149,8 @@ pub fn raw_line(line: &str) -> Option<(&str, &str)> {
 pub fn ordinary_line(line: &str) -> Option<(&str, &str)> {
     let (key, rest) = line.split_once(':')?;
     let stem = key.trim_end_matches(|c: char| c.is_ascii_digit());
-    let well_formed =
-        stem.starts_with(|c: char| c.is_ascii_lowercase()) && stem.bytes().all(|b| b.is_ascii_lowercase() || b == b'_');
+    let well_formed = stem.starts_with(|c: char| c.is_ascii_lowercase())
+        && stem.bytes().all(|b| b.is_ascii_lowercase() || b == b'_');
     let value = match rest.trim_matches(is_space) {
         // Proxmox's pattern needs one character, and takes the last blank if there is no other.
         "" => rest.get(rest.len().checked_sub(1)?..)?,
@@ -225,7 +229,9 @@ mod tests {
 
     #[test]
     fn pending_changes_and_deletes_apply_at_the_next_start() {
-        let config = Config::parse(b"cores: 1\nmp0: /a,mp=/a\n[PVE:Pending]\ndelete: !mp0\ncores: 2\n[old]\ncores: 3\n");
+        let config = Config::parse(
+            b"cores: 1\nmp0: /a,mp=/a\n[PVE:Pending]\ndelete: !mp0\ncores: 2\n[old]\ncores: 3\n",
+        );
         let next = config.next_start();
         assert_eq!((next.get("cores"), next.get("mp0"), next.get("delete")), (Some("2"), None, None));
         assert_eq!(config.snapshots["old"].get("cores"), Some("3"));

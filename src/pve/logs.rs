@@ -9,7 +9,8 @@ use super::id::Vmid;
 
 /// The addresses in pveproxy's `access.log` from which a person was logged in at or after `since`.
 pub fn web_users(log: &str, since: i64) -> Vec<IpAddr> {
-    let format = format_description!("[day]/[month]/[year]:[hour]:[minute]:[second] [offset_hour][offset_minute]");
+    let format =
+        format_description!("[day]/[month]/[year]:[hour]:[minute]:[second] [offset_hour][offset_minute]");
     let user = |line: &str| {
         let (address, rest) = line.split_once(" - ")?;
         let (user, rest) = rest.split_once(" [")?;

@@ -27,7 +27,10 @@ pub fn list(text: &str) -> impl Iterator<Item = &str> {
 }
 
 /// A part without `=` is the value of `default_key`.
-pub fn properties<'a>(text: &'a str, default_key: Option<&'a str>) -> Result<BTreeMap<&'a str, &'a str>, String> {
+pub fn properties<'a>(
+    text: &'a str,
+    default_key: Option<&'a str>,
+) -> Result<BTreeMap<&'a str, &'a str>, String> {
     let mut found = BTreeMap::new();
     for part in text.split(',').filter(|part| !part.trim_matches(is_space).is_empty()) {
         let (key, value) = match (part.split_once('='), default_key) {
@@ -46,7 +49,9 @@ pub fn properties<'a>(text: &'a str, default_key: Option<&'a str>) -> Result<BTr
 pub enum Volume<'a> {
     /// A directory or device of the node.
     HostPath(&'a str),
-    Managed { storage: &'a str },
+    Managed {
+        storage: &'a str,
+    },
 }
 
 impl<'a> Volume<'a> {

@@ -37,9 +37,14 @@ impl Storage {
 
     /// Where `ID:snippets/NAME` resolves.
     pub fn snippets(&self) -> Option<PathBuf> {
-        let mounted = || ["nfs", "cifs", "cephfs", "glusterfs"].contains(&&*self.kind).then(|| format!("/mnt/pve/{}", self.id));
+        let mounted = || {
+            ["nfs", "cifs", "cephfs", "glusterfs"]
+                .contains(&&*self.kind)
+                .then(|| format!("/mnt/pve/{}", self.id))
+        };
         let path = self.get("path").map(String::from).or_else(mounted)?;
-        let moved = list(self.get("content-dirs").unwrap_or_default()).find_map(|item| item.strip_prefix("snippets="));
+        let moved = list(self.get("content-dirs").unwrap_or_default())
+            .find_map(|item| item.strip_prefix("snippets="));
         Some(PathBuf::from(path).join(moved.unwrap_or("snippets").trim_start_matches('/')))
     }
 }
@@ -53,17 +58,23 @@ impl Storages {
         for line in text.lines().filter(|line| !line.trim_start().starts_with('#')) {
             if !line.starts_with([' ', '\t']) {
                 let header = line.split_once(':');
-                all.extend(header.map(|(kind, id)| Storage { id: id.trim().into(), kind: kind.into(), options: BTreeMap::new() }));
+                all.extend(header.map(|(kind, id)| Storage {
+                    id: id.trim().into(),
+                    kind: kind.into(),
+                    options: BTreeMap::new(),
+                }));
             } else if let Some(storage) = all.last_mut() {
                 let (key, value) = line.trim().split_once([' ', '\t']).unwrap_or((line.trim(), "1"));
                 storage.options.insert(key.into(), value.trim().into());
             }
         }
         // Proxmox always has `local`, and replaces one that is not this directory.
-        let is_stock = |s: &Storage| s.kind == "dir" && s.get("path").is_none_or(|path| path == "/var/lib/vz");
+        let is_stock =
+            |s: &Storage| s.kind == "dir" && s.get("path").is_none_or(|path| path == "/var/lib/vz");
         all.retain(|storage| storage.id != "local" || is_stock(storage));
         if !all.iter().any(|storage| storage.id == "local") {
-            let options = BTreeMap::from([("content".into(), "images,rootdir,vztmpl,iso,backup,snippets".into())]);
+            let options =
+                BTreeMap::from([("content".into(), "images,rootdir,vztmpl,iso,backup,snippets".into())]);
             all.push(Storage { id: "local".into(), kind: "dir".into(), options });
         }
         for local in all.iter_mut().filter(|storage| storage.id == "local") {
@@ -85,7 +96,9 @@ impl Storages {
 
 /// Splits `STORAGE:snippets/NAME`.
 pub fn split_snippet(volume: &str) -> Option<(&str, &str)> {
-    volume.split_once(":snippets/").filter(|(id, name)| !id.is_empty() && !name.is_empty() && !name.contains('/'))
+    volume
+        .split_once(":snippets/")
+        .filter(|(id, name)| !id.is_empty() && !name.is_empty() && !name.contains('/'))
 }
 
 #[cfg(test)]

@@ -10,7 +10,9 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use nix::errno::Errno;
 use nix::libc;
-use nix::sys::socket::{self, AddressFamily, MsgFlags, NetlinkAddr, SockFlag, SockProtocol, SockType, sockopt};
+use nix::sys::socket::{
+    self, AddressFamily, MsgFlags, NetlinkAddr, SockFlag, SockProtocol, SockType, sockopt,
+};
 use nix::sys::time::TimeVal;
 
 const HEADER: usize = 16;
@@ -117,8 +119,12 @@ impl Socket {
         let mut rest = self.buffer.get(..length).unwrap_or_default();
         let next = || {
             let length = u32::from_ne_bytes(bytes_at(rest, 0)?) as usize;
-            let (kind, flags) = (u16::from_ne_bytes(bytes_at(rest, 4)?), u16::from_ne_bytes(bytes_at(rest, 6)?));
-            let found = (u32::from_ne_bytes(bytes_at(rest, 8)?), Message { kind, flags, body: rest.get(HEADER..length)?.into() });
+            let (kind, flags) =
+                (u16::from_ne_bytes(bytes_at(rest, 4)?), u16::from_ne_bytes(bytes_at(rest, 6)?));
+            let found = (
+                u32::from_ne_bytes(bytes_at(rest, 8)?),
+                Message { kind, flags, body: rest.get(HEADER..length)?.into() },
+            );
             rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
             Some(found)
         };

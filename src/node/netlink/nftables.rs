@@ -84,7 +84,9 @@ pub struct Nftables(Socket);
 
 impl Nftables {
     pub fn open() -> Result<Self> {
-        Socket::open(SockProtocol::NetlinkNetFilter, 0).map(Self).context("cannot talk to nftables in the kernel")
+        Socket::open(SockProtocol::NetlinkNetFilter, 0)
+            .map(Self)
+            .context("cannot talk to nftables in the kernel")
     }
 
     /// What does not exist gives an empty answer.
@@ -101,7 +103,8 @@ impl Nftables {
     /// Whether the table exists and is not dormant.
     pub fn table_is_active(&mut self, family: Family) -> Result<bool> {
         let table = self.ask(libc::NFT_MSG_GETTABLE, GET, family, &[])?;
-        let flags = table.first().and_then(|body| attributes(body).array(TABLE_FLAGS)).map(u32::from_be_bytes);
+        let flags =
+            table.first().and_then(|body| attributes(body).array(TABLE_FLAGS)).map(u32::from_be_bytes);
         Ok(flags.is_some_and(|flags| flags & 1 == 0))
     }
 
@@ -118,7 +121,8 @@ impl Nftables {
     /// A base chain's hook and policy, as the kernel encodes them. Empty if there is no such chain.
     pub fn hook(&mut self, family: Family, chain: &str) -> Result<Vec<u8>> {
         let found = self.ask(libc::NFT_MSG_GETCHAIN, GET, family, &[text_attribute(CHAIN_NAME, chain)])?;
-        let parts = found.iter().flat_map(|body| [CHAIN_HOOK, CHAIN_POLICY].map(|kind| attributes(body).get(kind)));
+        let parts =
+            found.iter().flat_map(|body| [CHAIN_HOOK, CHAIN_POLICY].map(|kind| attributes(body).get(kind)));
         Ok(parts.flatten().flatten().copied().collect())
     }
 
@@ -129,12 +133,18 @@ impl Nftables {
     }
 
     pub fn elements(&mut self, set: &str) -> Result<Vec<Element>> {
-        let bodies = self.ask(libc::NFT_MSG_GETSETELEM, DUMP, Family::Bridge, &[text_attribute(SET_NAME, set)])?;
+        let bodies =
+            self.ask(libc::NFT_MSG_GETSETELEM, DUMP, Family::Bridge, &[text_attribute(SET_NAME, set)])?;
         Ok(bodies.iter().flat_map(|body| elements_in(body)).collect())
     }
 
     pub fn element(&mut self, family: Family, set: &str, key: &[u8]) -> Result<Option<Element>> {
-        let about = [text_attribute(SET_NAME, set), nest(SET_ELEMENTS, &[nest(LIST_ITEM, &[key_attribute(key)])])];
-        Ok(self.ask(libc::NFT_MSG_GETSETELEM, GET, family, &about)?.iter().flat_map(|body| elements_in(body)).next())
+        let about =
+            [text_attribute(SET_NAME, set), nest(SET_ELEMENTS, &[nest(LIST_ITEM, &[key_attribute(key)])])];
+        Ok(self
+            .ask(libc::NFT_MSG_GETSETELEM, GET, family, &about)?
+            .iter()
+            .flat_map(|body| elements_in(body))
+            .next())
     }
 }

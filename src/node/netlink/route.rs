@@ -9,7 +9,7 @@ use nix::errno::Errno;
 use nix::libc;
 use nix::sys::socket::SockProtocol;
 
-use super::{Attributes, DUMP, GET, Socket, attribute, bytes_at, text_attribute};
+use super::{Attributes, DUMP, GET, Socket, attribute, bytes_at, text, text_attribute};
 use crate::model::facts::{Address, Link, Route};
 use crate::pve::id::Mac;
 
@@ -44,12 +44,14 @@ pub fn parse_link(body: &[u8]) -> Option<Link> {
     Some(Link {
         index: index_in(body)?,
         name: attributes.text(libc::IFLA_IFNAME)?,
+        altnames: attributes.nested(libc::IFLA_PROP_LIST).map(|(_, name)| text(name)).collect(),
         mac: attributes.get(libc::IFLA_ADDRESS).and_then(Mac::from_bytes),
         up: u32::from_ne_bytes(bytes_at(body, 8)?) & libc::IFF_UP as u32 != 0,
         peer: number(attributes, libc::IFLA_LINK),
         master: number(attributes, libc::IFLA_MASTER),
         master_kind: info.text(libc::IFLA_INFO_SLAVE_KIND).unwrap_or_default(),
-        stp: kind == "bridge" && number(info.nested(libc::IFLA_INFO_DATA), IFLA_BR_STP_STATE).is_some_and(|state| state != 0),
+        stp: kind == "bridge"
+            && number(info.nested(libc::IFLA_INFO_DATA), IFLA_BR_STP_STATE).is_some_and(|state| state != 0),
         kind,
     })
 }
@@ -81,7 +83,10 @@ impl Rtnetlink {
         match self.socket.ask(libc::RTM_GETLINK, GET, request) {
             // A name that is too long cannot exist either.
             Err(Errno::ENODEV | Errno::ERANGE | Errno::EINVAL) => Ok(None),
-            answer => Ok(answer.context("cannot read a network interface")?.first().and_then(|body| parse_link(body))),
+            answer => Ok(answer
+                .context("cannot read a network interface")?
+                .first()
+                .and_then(|body| parse_link(body))),
         }
     }
 
@@ -103,7 +108,10 @@ impl Rtnetlink {
 
     pub fn set_up(&mut self, link: &Link, up: bool) -> Result<()> {
         let request = link_header(link.index, up.into(), libc::IFF_UP as u32);
-        self.socket.ask(libc::RTM_SETLINK, GET, request).map(drop).with_context(|| format!("cannot switch {}", link.name))
+        self.socket
+            .ask(libc::RTM_SETLINK, GET, request)
+            .map(drop)
+            .with_context(|| format!("cannot switch {}", link.name))
     }
 
     fn dump(&mut self, kind: u16, header: usize, what: &str) -> Result<Vec<Vec<u8>>> {
@@ -142,9 +150,16 @@ impl Rtnetlink {
                 _ => return None,
             };
             let to = attributes.get(libc::RTA_DST).and_then(ip).unwrap_or(default);
-            let to = IpNetwork::new(to, prefix).ok().filter(|_| kind == libc::RTN_UNICAST && !is_link_local(to))?;
+            let to = IpNetwork::new(to, prefix)
+                .ok()
+                .filter(|_| kind == libc::RTN_UNICAST && !is_link_local(to))?;
             let interface = self.name(number(attributes, libc::RTA_OIF)?);
-            Some(Route { interface, to, via: attributes.get(libc::RTA_GATEWAY).and_then(ip), main: table == libc::RT_TABLE_MAIN })
+            Some(Route {
+                interface,
+                to,
+                via: attributes.get(libc::RTA_GATEWAY).and_then(ip),
+                main: table == libc::RT_TABLE_MAIN,
+            })
         };
         Ok(bodies.iter().filter_map(route).collect())
     }
@@ -160,24 +175,35 @@ impl Rtnetlink {
         request.extend(attribute(libc::RTA_DST, &octets));
         let answer = self.socket.ask(libc::RTM_GETROUTE, GET, request).ok()?;
         let attributes = Attributes::after(ROUTE_HEADER, answer.first()?);
-        Some(Path { interface: self.name(number(attributes, libc::RTA_OIF)?), source: attributes.get(libc::RTA_PREFSRC).and_then(ip) })
+        Some(Path {
+            interface: self.name(number(attributes, libc::RTA_OIF)?),
+            source: attributes.get(libc::RTA_PREFSRC).and_then(ip),
+        })
     }
 
     pub fn neighbours(&mut self) -> Result<Vec<Neighbour>> {
         let neighbour = |body: &Vec<u8>| {
             let attributes = Attributes::after(NEIGHBOUR_HEADER, body);
-            let (address, mac) = (ip(attributes.get(libc::NDA_DST)?)?, Mac::from_bytes(attributes.get(libc::NDA_LLADDR)?)?);
+            let (address, mac) =
+                (ip(attributes.get(libc::NDA_DST)?)?, Mac::from_bytes(attributes.get(libc::NDA_LLADDR)?)?);
             Some(Neighbour { interface: index_in(body)?, address, mac })
         };
-        Ok(self.dump(libc::RTM_GETNEIGH, NEIGHBOUR_HEADER, "node's neighbours")?.iter().filter_map(neighbour).collect())
+        Ok(self
+            .dump(libc::RTM_GETNEIGH, NEIGHBOUR_HEADER, "node's neighbours")?
+            .iter()
+            .filter_map(neighbour)
+            .collect())
     }
 
     /// The names of the bridge ports behind which each MAC address was seen.
     pub fn ports_of(&mut self, mac: Mac) -> Result<Vec<String>> {
         let mut request = vec![0; NEIGHBOUR_HEADER];
         request[0] = libc::AF_BRIDGE as u8;
-        let bodies = self.socket.ask(libc::RTM_GETNEIGH, DUMP, request).context("cannot read the bridges' tables")?;
-        let seen = bodies.iter().filter(|body| Attributes::after(NEIGHBOUR_HEADER, body).array(libc::NDA_LLADDR) == Some(mac.octets()));
+        let bodies =
+            self.socket.ask(libc::RTM_GETNEIGH, DUMP, request).context("cannot read the bridges' tables")?;
+        let seen = bodies.iter().filter(|body| {
+            Attributes::after(NEIGHBOUR_HEADER, body).array(libc::NDA_LLADDR) == Some(mac.octets())
+        });
         Ok(seen.filter_map(|body| index_in(body)).map(|index| self.name(index)).collect())
     }
 }

@@ -35,15 +35,24 @@ fn opens_section(line: &[u8]) -> bool {
         let text = String::from_utf8_lossy(line).to_ascii_lowercase();
         let header = text.split('#').next().unwrap_or_default().trim();
         let name = header.strip_prefix("[ipset").and_then(|rest| rest.strip_suffix(']'));
-        name.is_some_and(|name| name.starts_with([' ', '\t']) && name.split_whitespace().count() == 1 && !name.ends_with([' ', '\t']))
+        name.is_some_and(|name| {
+            name.starts_with([' ', '\t'])
+                && name.split_whitespace().count() == 1
+                && !name.ends_with([' ', '\t'])
+        })
     };
     [OPTIONS, RULES, b"[ALIASES]"].iter().any(|header| is_header(line, header)) || named_set()
 }
 
 /// For each section with this header, the indexes of its lines, the header's first.
 fn sections(lines: &[Line], header: &[u8]) -> Vec<std::ops::Range<usize>> {
-    let starts: Vec<_> = (0..lines.len()).filter(|&at| opens_section(&lines[at])).chain([lines.len()]).collect();
-    starts.windows(2).map(|pair| pair[0]..pair[1]).filter(|section| is_header(&lines[section.start], header)).collect()
+    let starts: Vec<_> =
+        (0..lines.len()).filter(|&at| opens_section(&lines[at])).chain([lines.len()]).collect();
+    starts
+        .windows(2)
+        .map(|pair| pair[0]..pair[1])
+        .filter(|section| is_header(&lines[section.start], header))
+        .collect()
 }
 
 /// The line and column of the digit in the `enable` option that counts: the last valid one.
@@ -71,8 +80,11 @@ pub fn without_guard(file: &[u8]) -> Option<Vec<u8>> {
         _ => {}
     }
     for (what, header) in [(Added::Rules, RULES), (Added::Options, OPTIONS)] {
-        let unused = |section: &std::ops::Range<usize>| section.clone().skip(1).all(|at| is_blank(&lines[at]));
-        if let Some(section) = sections(&lines, header).pop().filter(|section| added.contains(&what) && unused(section)) {
+        let unused =
+            |section: &std::ops::Range<usize>| section.clone().skip(1).all(|at| is_blank(&lines[at]));
+        if let Some(section) =
+            sections(&lines, header).pop().filter(|section| added.contains(&what) && unused(section))
+        {
             lines.drain(section);
         }
     }
@@ -115,7 +127,9 @@ pub fn with_guard(file: Option<&[u8]>, plan: &NetworkPlan) -> Vec<u8> {
     if let (Some(first), Some(last)) = (all.first(), all.last()) {
         // Inside the blank lines that the web UI puts around the rules, so that its rewrite changes nothing of ours.
         let end = last.clone().rfind(|&at| !is_blank(&lines[at])).unwrap_or(last.start) + 1;
-        let start = (first.start + 1..first.end.min(end)).find(|&at| !is_blank(&lines[at])).unwrap_or(first.start + 1);
+        let start = (first.start + 1..first.end.min(end))
+            .find(|&at| !is_blank(&lines[at]))
+            .unwrap_or(first.start + 1);
         lines.splice(end..end, as_lines(accepts));
         lines.splice(start..start, as_lines(drops));
     }

@@ -25,13 +25,18 @@ fn addresses(option: &str, first: Ipv4Addr, last: Ipv4Addr) -> String {
 }
 
 fn port_list(ranges: &[(u16, u16)]) -> String {
-    let one = |&(first, last): &(u16, u16)| if first == last { first.to_string() } else { format!("{first}:{last}") };
+    let one = |&(first, last): &(u16, u16)| {
+        if first == last { first.to_string() } else { format!("{first}:{last}") }
+    };
     ranges.iter().map(one).collect::<Vec<_>>().join(",")
 }
 
 fn accept(head: &str, option: &str, door: Door, comment: &str) -> Vec<String> {
     let peer = addresses(option, door.net.first(), door.net.last());
-    let ports = door.ports.map(|ports| format!(" -dport {}", port_list(&[(ports.first(), ports.last())]))).unwrap_or_default();
+    let ports = door
+        .ports
+        .map(|ports| format!(" -dport {}", port_list(&[(ports.first(), ports.last())])))
+        .unwrap_or_default();
     if door.is_whole() {
         return vec![rule(head, &peer, comment)];
     }
@@ -41,7 +46,8 @@ fn accept(head: &str, option: &str, door: Door, comment: &str) -> Vec<String> {
 /// The ports of one protocol that none of the doors opens.
 fn closed_ports(doors: &[Door], protocol: Protocol) -> Vec<(u16, u16)> {
     let of_protocol = doors.iter().filter(|door| door.protocols().any(|own| own == protocol));
-    let open: BTreeSet<_> = of_protocol.map(|door| door.ports.map_or((1, u16::MAX), |p| (p.first(), p.last()))).collect();
+    let open: BTreeSet<_> =
+        of_protocol.map(|door| door.ports.map_or((1, u16::MAX), |p| (p.first(), p.last()))).collect();
     let (mut closed, mut next) = (Vec::new(), Some(1));
     for (first, last) in open {
         closed.extend(next.filter(|next| *next < first).map(|next| (next, first - 1)));
@@ -61,13 +67,23 @@ struct Region {
 /// Cuts `closed` into regions, leaving out what a door opens wholly.
 fn regions(closed: &[Net], doors: &[Door]) -> Vec<Region> {
     let nets = closed.iter().copied().chain(doors.iter().map(|door| door.net));
-    let edges = BTreeSet::from_iter(nets.flat_map(|net| [u64::from(net.first().to_bits()), u64::from(net.last().to_bits()) + 1]));
+    let edges = BTreeSet::from_iter(
+        nets.flat_map(|net| [u64::from(net.first().to_bits()), u64::from(net.last().to_bits()) + 1]),
+    );
     let address = |bits: u64| Ipv4Addr::from_bits(bits as u32);
     let pieces = edges.iter().zip(edges.iter().skip(1)).map(|(&start, &end)| {
         let first = address(start);
-        Region { first, last: address(end - 1), doors: doors.iter().copied().filter(|door| door.net.contains(first)).collect() }
+        Region {
+            first,
+            last: address(end - 1),
+            doors: doors.iter().copied().filter(|door| door.net.contains(first)).collect(),
+        }
     });
-    pieces.filter(|r| closed.iter().any(|net| net.contains(r.first)) && !r.doors.iter().any(|door| door.is_whole())).collect()
+    pieces
+        .filter(|r| {
+            closed.iter().any(|net| net.contains(r.first)) && !r.doors.iter().any(|door| door.is_whole())
+        })
+        .collect()
 }
 
 /// Rules that drop whatever the region's doors do not open. A rule cannot say "every other protocol".
@@ -79,7 +95,11 @@ fn drops(head: &str, option: &str, region: &Region, comment: &str) -> Vec<String
     let mut rules = Vec::new();
     for protocol in Protocol::BOTH {
         for ranges in closed_ports(&region.doors, protocol).chunks(RANGES_PER_RULE) {
-            let ports = if ranges == [(1, u16::MAX)] { String::new() } else { format!(" -dport {}", port_list(ranges)) };
+            let ports = if ranges == [(1, u16::MAX)] {
+                String::new()
+            } else {
+                format!(" -dport {}", port_list(ranges))
+            };
             rules.push(rule(head, &format!("{peer} -p {protocol}{ports}"), comment));
         }
     }
@@ -91,14 +111,18 @@ fn drops(head: &str, option: &str, region: &Region, comment: &str) -> Vec<String
 ///
 /// Nothing accepts the internet: that is Proxmox's default, and an admin's `policy_out: DROP` should hold.
 pub fn of(plan: &NetworkPlan, mark: &Mark) -> (Vec<String>, Vec<String>) {
-    let mut before = vec![rule("OUT DROP", " -dest ::/0", &mark.to_string()), rule("IN DROP", " -source ::/0", "no IPv6")];
+    let mut before =
+        vec![rule("OUT DROP", " -dest ::/0", &mark.to_string()), rule("IN DROP", " -source ::/0", "no IPv6")];
     let mut after = Vec::new();
 
     // Which host is the DHCP server is known only to the kernel rules.
-    let dhcp = Net::outermost(plan.nics.iter().filter_map(|nic| plan.dhcp_resolver_net(nic))).into_iter().map(Door::dns);
+    let dhcp = Net::outermost(plan.nics.iter().filter_map(|nic| plan.dhcp_resolver_net(nic)))
+        .into_iter()
+        .map(Door::dns);
     let resolvers = plan.resolvers.iter().map(|&resolver| (Door::dns(resolver.into()), "DNS"));
     let doors = plan.doors.iter().map(|&door| (door, "allowed by the policy"));
-    let out: Vec<_> = doors.chain(resolvers).chain(dhcp.map(|door| (door, "DNS from the DHCP server"))).collect();
+    let out: Vec<_> =
+        doors.chain(resolvers).chain(dhcp.map(|door| (door, "DNS from the DHCP server"))).collect();
     after.extend(out.iter().flat_map(|&(door, why)| accept("OUT ACCEPT", "-dest", door, why)));
     let doors: Vec<_> = out.iter().map(|(door, _)| *door).collect();
     for region in regions(&Net::outermost(plan.local_nets()), &doors) {
@@ -109,7 +133,11 @@ pub fn of(plan: &NetworkPlan, mark: &Mark) -> (Vec<String>, Vec<String>) {
     }
 
     let inbound: Vec<_> = plan.inbound.iter().map(|entry| entry.as_door()).collect();
-    before.extend(regions(&[Net::ALL], &inbound).iter().flat_map(|region| drops("IN DROP", "-source", region, "not an inbound port")));
+    before.extend(
+        regions(&[Net::ALL], &inbound)
+            .iter()
+            .flat_map(|region| drops("IN DROP", "-source", region, "not an inbound port")),
+    );
     after.extend(inbound.iter().flat_map(|&door| accept("IN ACCEPT", "-source", door, "inbound port")));
     after.push(rule("IN DROP", "", "nothing else comes in"));
     (before, after)

@@ -112,8 +112,12 @@ impl Builder<'_> {
         let definition = match memory {
             Memory::Flows => format!("type ipv4_addr . inet_service . inet_service; {expiring} 3m"),
             // Longer than the two hours after which TCP sends a keepalive.
-            Memory::Peers => format!("type ipv4_addr . inet_proto . inet_service . inet_service; {expiring} 3h"),
-            Memory::Tried => format!("type ipv4_addr . inet_proto . inet_service; size {MAX_TRIED}; counter; {expiring} 1h"),
+            Memory::Peers => {
+                format!("type ipv4_addr . inet_proto . inet_service . inet_service; {expiring} 3h")
+            }
+            Memory::Tried => format!(
+                "type ipv4_addr . inet_proto . inet_service; size {MAX_TRIED}; counter; {expiring} 1h"
+            ),
             Memory::Lease(_) => "typeof @th,192,32; flags dynamic; size 8".into(),
             Memory::DhcpServer(_) => "type ipv4_addr; flags dynamic; size 4".into(),
             Memory::GatewayMac(_) => "type ether_addr; flags dynamic; size 16".into(),
@@ -130,17 +134,26 @@ impl Builder<'_> {
     }
 
     fn common(&mut self) -> Common {
-        let [flows, peers, tried] = [Memory::Flows, Memory::Peers, Memory::Tried].map(|memory| self.set(memory));
+        let [flows, peers, tried] =
+            [Memory::Flows, Memory::Peers, Memory::Tried].map(|memory| self.set(memory));
         let first = "ip frag-off & 0x1fff == 0";
-        let note = Protocol::BOTH.map(|p| format!("{first} ip protocol {p} update @{tried} {{ ip daddr . ip protocol . {p} dport }}"));
+        let note = Protocol::BOTH.map(|p| {
+            format!("{first} ip protocol {p} update @{tried} {{ ip daddr . ip protocol . {p} dport }}")
+        });
         // A key cannot hold a constant, so the port of a protocol without ports is a field masked to nothing.
-        let portless = format!("ip protocol != tcp ip protocol != udp update @{tried} {{ ip daddr . ip protocol . ip id & 0 }}");
-        let denied = self.chain("denied", note.into_iter().chain([portless]).chain(count_and_drop(Dropped::Denied, "iifname")));
+        let portless = format!(
+            "ip protocol != tcp ip protocol != udp update @{tried} {{ ip daddr . ip protocol . ip id & 0 }}"
+        );
+        let denied = self.chain(
+            "denied",
+            note.into_iter().chain([portless]).chain(count_and_drop(Dropped::Denied, "iifname")),
+        );
         let other_types = [
             format!("ether type {PROOF_ETHERTYPE:#x} update @{} {{ iifname }} drop", Dropped::Proof.set()),
             format!("ether type ip6 update @{} {{ iifname }} drop", Dropped::Ipv6.set()),
         ];
-        let forged = self.chain("forged", other_types.into_iter().chain(count_and_drop(Dropped::Forged, "iifname")));
+        let forged =
+            self.chain("forged", other_types.into_iter().chain(count_and_drop(Dropped::Forged, "iifname")));
         let pass = [
             "ip protocol != udp accept".into(),
             format!("{LATER_FRAGMENT} accept"),
@@ -179,15 +192,23 @@ impl Builder<'_> {
             format!("{arp} arp operation request arp saddr ip 0.0.0.0 ether daddr {BROADCAST} accept"),
         ];
         if let Some(Lease { ask, .. }) = &lease {
-            from.push(format!("ether saddr {mac} {PLAIN_IPV4} ip saddr 0.0.0.0 ip daddr 255.255.255.255 goto {ask}"));
+            from.push(format!(
+                "ether saddr {mac} {PLAIN_IPV4} ip saddr 0.0.0.0 ip daddr 255.255.255.255 goto {ask}"
+            ));
         }
         from.push(format!("goto {}", common.forged));
 
         let received = self.received(nic, common, lease.as_ref());
         let mut to = vec![format!("ether daddr {mac} ether type ip goto {received}")];
-        to.extend(gateway.map(|(address, set)| format!("ether type arp arp saddr ip {address} add @{set} {{ arp saddr ether }}")));
-        to.extend([&mac.to_string(), BROADCAST].map(|daddr| format!("ether daddr {daddr} ether type arp accept")));
-        to.extend(lease.map(|lease| format!("ether daddr {BROADCAST} ether type ip udp sport 67 udp dport 68 jump {}", lease.answer)));
+        to.extend(gateway.map(|(address, set)| {
+            format!("ether type arp arp saddr ip {address} add @{set} {{ arp saddr ether }}")
+        }));
+        to.extend(
+            [&mac.to_string(), BROADCAST].map(|daddr| format!("ether daddr {daddr} ether type arp accept")),
+        );
+        to.extend(lease.map(|lease| {
+            format!("ether daddr {BROADCAST} ether type ip udp sport 67 udp dport 68 jump {}", lease.answer)
+        }));
         to.push("drop".into());
 
         let chains = [self.chain(&format!("{index}_from"), from), self.chain(&format!("{index}_to"), to)];
@@ -199,19 +220,32 @@ impl Builder<'_> {
         let (lease, servers) = (self.set(Memory::Lease(nic.index)), self.set(Memory::DhcpServer(nic.index)));
         let chaddr = format!("@th,288,48 0x{}", nic.mac.to_string().replace(':', ""));
         // A whole BOOTREQUEST for Ethernet, through no relay, for its own MAC address.
-        let request = format!("ip frag-off & 0x3fff == 0 udp sport 68 udp dport 67 @th,64,24 0x10106 @th,256,32 0 {chaddr}");
+        let request = format!(
+            "ip frag-off & 0x3fff == 0 udp sport 68 udp dport 67 @th,64,24 0x10106 @th,256,32 0 {chaddr}"
+        );
         // ciaddr is empty or its own. The limit keeps it from draining the server's pool quickly.
         let ask = [
             format!("@th,160,32 != 0 @th,160,32 != @{lease} goto {}", common.forged),
             format!("{request} limit rate 12/minute burst 30 packets accept"),
             format!("goto {}", common.forged),
         ];
-        let mut answer = vec![format!("{}return", FROM.on_internet(self.plan)), format!("{} return", chaddr.replacen(' ', " != ", 1))];
+        let mut answer = vec![
+            format!("{}return", FROM.on_internet(self.plan)),
+            format!("{} return", chaddr.replacen(' ', " != ", 1)),
+        ];
         let never = [0].into_iter().chain(self.plan.never_leased.iter().map(|address| address.to_bits()));
         answer.extend(never.map(|address| format!("@th,192,32 {address:#x} accept")));
-        answer.extend([format!("@th,64,8 2 add @{lease} {{ @th,192,32 }}"), format!("@th,64,8 2 add @{servers} {{ ip saddr }}"), "accept".into()]);
+        answer.extend([
+            format!("@th,64,8 2 add @{lease} {{ @th,192,32 }}"),
+            format!("@th,64,8 2 add @{servers} {{ ip saddr }}"),
+            "accept".into(),
+        ]);
         let index = nic.index;
-        Lease { ask: self.chain(&format!("{index}_ask"), ask), answer: self.chain(&format!("{index}_answer"), answer), servers }
+        Lease {
+            ask: self.chain(&format!("{index}_ask"), ask),
+            answer: self.chain(&format!("{index}_answer"), answer),
+            servers,
+        }
     }
 
     /// Matches for the peers that the container may call besides the internet.
@@ -228,10 +262,17 @@ impl Builder<'_> {
     fn fragments(&self, doors: impl Iterator<Item = Door>, peer: Peer) -> impl Iterator<Item = String> {
         let by_port = doors.filter(|door| door.ports.is_some() && door.protocol != Some(Protocol::Tcp));
         let nets = Net::outermost(by_port.map(|door| door.net));
-        nets.into_iter().map(move |net| format!("{LATER_FRAGMENT} {}ip protocol udp accept", peer.within(net)))
+        nets.into_iter()
+            .map(move |net| format!("{LATER_FRAGMENT} {}ip protocol udp accept", peer.within(net)))
     }
 
-    fn sent(&mut self, nic: &NicPlan, common: &Common, lease: Option<&Lease>, gateway: Option<&String>) -> String {
+    fn sent(
+        &mut self,
+        nic: &NicPlan,
+        common: &Common,
+        lease: Option<&Lease>,
+        gateway: Option<&String>,
+    ) -> String {
         let Common { denied, forged, pass, peers, .. } = common;
         let plan = self.plan;
         // A public address in a frame for a neighbour's MAC address would arrive at that neighbour.
@@ -246,12 +287,22 @@ impl Builder<'_> {
         for &entry in &plan.inbound {
             let (visiting, session) = (TO.visiting(entry), TO.session(entry.protocol));
             let not_syn = if entry.protocol == Protocol::Tcp { NOT_SYN } else { "" };
-            rules.push(format!("{visiting}{not_syn} {session} @{peers} update @{peers} {{ {session} }} accept"));
+            rules.push(format!(
+                "{visiting}{not_syn} {session} @{peers} update @{peers} {{ {session} }} accept"
+            ));
         }
         // A call made from an inbound port would later pass for a visit, and outlive its door.
-        let servers = plan.inbound.iter().filter(|entry| entry.protocol == Protocol::Tcp && entry.ports.last() < FIRST_EPHEMERAL_PORT);
-        rules.extend(servers.map(|entry| format!("tcp sport {} tcp flags & (syn | ack) == syn goto {denied}", entry.ports)));
-        rules.extend(self.openings(nic, lease, TO).into_iter().map(|opening| format!("{opening}goto {pass}")));
+        let servers = plan
+            .inbound
+            .iter()
+            .filter(|entry| entry.protocol == Protocol::Tcp && entry.ports.last() < FIRST_EPHEMERAL_PORT);
+        rules.extend(
+            servers.map(|entry| {
+                format!("tcp sport {} tcp flags & (syn | ack) == syn goto {denied}", entry.ports)
+            }),
+        );
+        rules
+            .extend(self.openings(nic, lease, TO).into_iter().map(|opening| format!("{opening}goto {pass}")));
         rules.extend(self.fragments(plan.doors.iter().copied(), TO));
         rules.push(format!("{}goto {forged}", TO.on_internet(plan)));
         rules.push(format!("goto {denied}"));
@@ -263,12 +314,23 @@ impl Builder<'_> {
         let plan = self.plan;
         let mut rules = vec![format!("{}jump {reply}", FROM.on_internet(plan))];
         rules.extend(lease.map(|lease| format!("udp sport 67 udp dport 68 jump {}", lease.answer)));
-        rules.extend(self.openings(nic, lease, FROM).into_iter().map(|opening| format!("{opening}jump {reply}")));
+        rules.extend(
+            self.openings(nic, lease, FROM).into_iter().map(|opening| format!("{opening}jump {reply}")),
+        );
         for &entry in &plan.inbound {
-            rules.push(format!("{}update @{peers} {{ {} }} accept", FROM.visiting(entry), FROM.session(entry.protocol)));
+            rules.push(format!(
+                "{}update @{peers} {{ {} }} accept",
+                FROM.visiting(entry),
+                FROM.session(entry.protocol)
+            ));
         }
-        rules.extend(self.fragments(plan.openings().chain(plan.inbound.iter().map(|entry| entry.as_door())), FROM));
-        rules.extend(["destination-unreachable", "time-exceeded", "parameter-problem"].map(|kind| format!("icmp type {kind} accept")));
+        rules.extend(
+            self.fragments(plan.openings().chain(plan.inbound.iter().map(|entry| entry.as_door())), FROM),
+        );
+        rules.extend(
+            ["destination-unreachable", "time-exceeded", "parameter-problem"]
+                .map(|kind| format!("icmp type {kind} accept")),
+        );
         rules.extend(count_and_drop(Dropped::Unsolicited, "oifname"));
         self.chain(&format!("{}_received", nic.index), rules)
     }

@@ -115,14 +115,18 @@ fn quoted<'a>(veths: impl IntoIterator<Item = &'a String>) -> String {
 /// Takes the container out of the shared maps and empties its chains, so that nothing refers to anything.
 fn detach(present: &Present) -> Vec<String> {
     let mapped = MAPS.iter().zip(&present.mapped).filter(|(_, veths)| !veths.is_empty());
-    let elements = mapped.map(|(map, veths)| format!("delete element bridge {TABLE} {map} {{ {} }}", quoted(veths)));
+    let elements =
+        mapped.map(|(map, veths)| format!("delete element bridge {TABLE} {map} {{ {} }}", quoted(veths)));
     let chains = present.chains.iter().map(|chain| format!("flush chain bridge {TABLE} {chain}"));
     let ingress = present.ingress_chains.iter().map(|chain| format!("delete chain netdev {TABLE} {chain}"));
     elements.chain(chains).chain(ingress).collect()
 }
 
 fn reset_counts(present: &Present) -> impl Iterator<Item = String> {
-    present.counted.iter().map(|(why, veth)| format!("delete element bridge {TABLE} {} {{ \"{veth}\" }}", why.set()))
+    present
+        .counted
+        .iter()
+        .map(|(why, veth)| format!("delete element bridge {TABLE} {} {{ \"{veth}\" }}", why.set()))
 }
 
 /// One transaction that replaces whatever is `present` with the plan.
@@ -140,7 +144,10 @@ pub fn load(plan: &NetworkPlan, present: &Present, earlier: Option<&NetworkPlan>
     let forgotten: Vec<String> = match earlier {
         None => present.sets.iter().cloned().collect(),
         Some(earlier) => {
-            let replaced = plan.nics.iter().filter(|nic| earlier.nics.iter().any(|old| old.index == nic.index && old.mac != nic.mac));
+            let replaced = plan
+                .nics
+                .iter()
+                .filter(|nic| earlier.nics.iter().any(|old| old.index == nic.index && old.mac != nic.mac));
             let sets = replaced.flat_map(|nic| Memory::of_nic(nic.index)).map(|memory| memory.set(vmid));
             sets.filter(|set| present.sets.contains(set)).collect()
         }
@@ -150,13 +157,16 @@ pub fn load(plan: &NetworkPlan, present: &Present, earlier: Option<&NetworkPlan>
 
     script.push(format!("table bridge {TABLE} {{"));
     script.extend(sets.iter().map(|(name, definition)| format!("\tset {name} {{ {definition}; }}")));
-    script.extend(chains.iter().map(|(name, rules)| format!("\tchain {name} {{\n\t\t{}\n\t}}", rules.join("\n\t\t"))));
+    script.extend(
+        chains.iter().map(|(name, rules)| format!("\tchain {name} {{\n\t\t{}\n\t}}", rules.join("\n\t\t"))),
+    );
     script.push("}".into());
 
     let veths: Vec<_> = vmid.veths().collect();
     for (side, map) in MAPS.iter().enumerate() {
         let verdict = |veth: &String| {
-            let chains = entries.iter().find(|(name, _)| name == veth).and_then(|(_, chains)| chains.get(side));
+            let chains =
+                entries.iter().find(|(name, _)| name == veth).and_then(|(_, chains)| chains.get(side));
             format!("\"{veth}\" : {}", chains.map_or("drop".into(), |chain| format!("goto {chain}")))
         };
         script.push(format!("add element bridge {TABLE} {map} {{ {} }}", join(veths.iter().map(verdict))));
@@ -165,8 +175,12 @@ pub fn load(plan: &NetworkPlan, present: &Present, earlier: Option<&NetworkPlan>
     // Frames to 01:80:c2:00:00:0e skip every bridge hook, yet teach the bridge their source address.
     for &nic in plugged {
         let (chain, veth) = (ingress_chain(vmid, nic), vmid.veth(nic));
-        script.push(format!("add chain netdev {TABLE} {chain} {{ type filter hook ingress device \"{veth}\" priority -500; }}"));
-        script.push(format!("add rule netdev {TABLE} {chain} ether daddr & ff:ff:ff:ff:ff:f0 == 01:80:c2:00:00:00 drop"));
+        script.push(format!(
+            "add chain netdev {TABLE} {chain} {{ type filter hook ingress device \"{veth}\" priority -500; }}"
+        ));
+        script.push(format!(
+            "add rule netdev {TABLE} {chain} ether daddr & ff:ff:ff:ff:ff:f0 == 01:80:c2:00:00:00 drop"
+        ));
     }
     script.join("\n") + "\n"
 }

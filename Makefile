@@ -1,0 +1,37 @@
+VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+DEB := target/deb/agentguard_$(VERSION)_$(shell dpkg --print-architecture).deb
+
+.PHONY: deb build test demo lint
+
+deb:
+	packaging/install-tools build-essential debhelper
+	mkdir -p target/deb
+	debian/rules clean binary
+
+# Paths of the build machine stay out of the binary.
+build: export RUSTFLAGS += --remap-path-prefix=$(or $(CARGO_HOME),$(HOME)/.cargo)=/cargo
+build:
+	cargo build --locked --release --bin agentguard --example generate
+	rm -rf target/generated
+	target/release/examples/generate target/generated
+	packaging/third-party-licenses >target/generated/third-party-licenses
+
+test: deb
+	cargo test --locked
+	tests/scenarios/run --deb $(DEB)
+
+demo: deb
+	tests/demo $(DEB)
+
+# Scripts are found by their first line, since most have no extension.
+scripts = $(shell git grep -I -l -E '^\#!.*$(1)' -- ':!*.md' ':!*.rs')
+
+lint: deb
+	packaging/install-tools shellcheck lintian
+	cargo fmt --check
+	cargo clippy --locked --all-targets -- -D warnings
+	shellcheck --external-sources --source-path=SCRIPTDIR $(sort $(call scripts,/(ba)?sh$$) $(shell git ls-files '*.sh'))
+	for file in $(call scripts,/perl) $(shell git ls-files '*.pm' '*.pl'); do \
+	    perl -I tests/node/stand-in/usr/share/perl5 -c $$file || exit; \
+	done
+	lintian --fail-on error,warning $(DEB)

@@ -1,0 +1,89 @@
+//! `agentguard datacenter`
+
+use anyhow::Result;
+use ipnetwork::IpNetwork;
+use serde_json::json;
+
+use super::args::Datacenter;
+use super::output::{Output, Passed, table, word};
+use crate::guard::datacenter::{self, Admins};
+use crate::guard::gather::Node;
+use crate::judge::lockout::{self, AdminReport, admin_reach};
+use crate::model::finding::{Finding, Verdict, report};
+use crate::model::text::join;
+use crate::node::files;
+use crate::pve::firewall::{CLUSTER_FW, NodeFirewall, edit, spell};
+
+pub fn run(command: Datacenter, out: Output) -> Result<Passed> {
+    let node = Node::gather()?;
+    match command {
+        Datacenter::Check { from } => check(&node, &from, out),
+        Datacenter::Allow { address, mode } => allow(&node, address, mode.dry_run, out),
+    }
+}
+
+fn judge(firewall: &NodeFirewall, admins: &Admins) -> (Vec<AdminReport>, Vec<Finding>) {
+    let reports = admins.list().iter().map(|admin| admin_reach(firewall, admin, &admins.ssh_ports)).collect();
+    (reports, lockout::judge(firewall, &admins.who, &admins.ssh_ports, true))
+}
+
+fn check(node: &Node, from: &[IpNetwork], out: Output) -> Result<Passed> {
+    let (firewall, admins) = (node.firewall()?, Admins::discover(node, from)?);
+    let (reports, mut findings) = judge(&firewall, &admins);
+    // A broken policy may have lost its `admins`.
+    findings.extend(node.policy.global_errors().iter().filter(|_| from.is_empty()).cloned());
+    let headline = format!(
+        "The datacenter firewall is {} ({} back end); its local network is {}",
+        if firewall.enabled() { "on" } else { "off, and is judged as if it were on" },
+        word(firewall.backend()),
+        join(firewall.local_network()),
+    );
+    let mut lines = report(&headline, &findings);
+    if reports.is_empty() {
+        lines.push("Nobody is logged in over the network; name an address with --from, or set `admins` in the policy".into());
+    } else {
+        let rows = reports.iter().flat_map(|admin| {
+            let ways = [
+                (format!("ssh ({})", join(&admins.ssh_ports)), &admin.ssh),
+                ("web UI (8006)".into(), &admin.web),
+            ];
+            ways.map(|(way, reach)| [spell(admin.address), way, word(reach.state), reach.because.clone()])
+        });
+        lines.extend(table(["ADMIN", "WAY IN", "STATE", "BECAUSE"], rows));
+    }
+    let json = json!({
+        "enabled": firewall.enabled(),
+        "backend": firewall.backend(),
+        "local_network": firewall.local_network(),
+        "ssh_ports": admins.ssh_ports,
+        "admins": reports,
+        "findings": findings,
+    });
+    out.show(json, lines)?;
+    Ok(Passed(Verdict::of(&findings) == Verdict::Start))
+}
+
+fn allow(node: &Node, address: IpNetwork, dry_run: bool, out: Output) -> Result<Passed> {
+    let firewall = node.firewall()?;
+    let changed = match dry_run {
+        true => edit::add_management(
+            &files::read(CLUSTER_FW)?.unwrap_or_default(),
+            address,
+            firewall.local_network(),
+        )?
+        .is_some(),
+        false => datacenter::allow(&firewall, address)?,
+    };
+    let after = firewall.with_management(address).unwrap_or(firewall);
+    let (reports, findings) = judge(&after, &Admins::discover(node, &[address])?);
+    let headline = match (changed, dry_run) {
+        (false, _) => format!("{} is already in the management set or the local network", spell(address)),
+        (true, true) => format!("would add {} to the management set in {CLUSTER_FW}", spell(address)),
+        (true, false) => format!("added {} to the management set in {CLUSTER_FW}", spell(address)),
+    };
+    out.show(
+        json!({ "changed": changed, "dry_run": dry_run, "admins": reports, "findings": findings }),
+        report(&headline, &findings),
+    )?;
+    Ok(Passed(Verdict::of(&findings) == Verdict::Start))
+}

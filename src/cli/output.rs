@@ -1,0 +1,65 @@
+//! Text or JSON on standard output. Colour only on a terminal.
+
+use std::fmt::Display;
+use std::io::{IsTerminal, Write};
+
+use anyhow::Result;
+use comfy_table::{Table, presets};
+
+use crate::model::text::plain;
+
+/// Whether a command's checks passed: exit status 0 or 1.
+#[must_use]
+pub struct Passed(pub bool);
+
+#[derive(Clone, Copy)]
+pub struct Output {
+    pub json: bool,
+}
+
+impl Output {
+    /// The lines must be safe to show already.
+    pub fn show(self, json: serde_json::Value, lines: impl IntoIterator<Item = String>) -> Result<()> {
+        if self.json {
+            print([serde_json::to_string_pretty(&json)?])
+        } else {
+            print(lines)
+        }
+        Ok(())
+    }
+}
+
+/// Unlike `println!`, this does not panic when a pipe's reader has seen enough.
+pub fn print(lines: impl IntoIterator<Item = impl Display>) {
+    let mut stdout = std::io::stdout().lock();
+    let _ = lines.into_iter().try_for_each(|line| writeln!(stdout, "{line}"));
+}
+
+pub fn complain(line: &str) {
+    let _ = writeln!(std::io::stderr(), "{line}");
+}
+
+/// Green if good, else red.
+pub fn coloured(line: String, good: bool) -> String {
+    if std::io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none() {
+        return format!("\x1b[{}m{line}\x1b[0m", if good { 32 } else { 31 });
+    }
+    line
+}
+
+/// Aligned columns, one line per row after the header's.
+pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Vec<String> {
+    let mut table = Table::new();
+    table
+        .load_style(presets::NOTHING)
+        .set_header(header)
+        .add_rows(rows.into_iter().map(|row| row.map(|cell| plain(&cell))));
+    table.column_iter_mut().for_each(|column| {
+        column.set_padding((0, 2));
+    });
+    table.lines().map(|line| line.trim_end().to_owned()).collect()
+}
+
+pub fn word(value: impl serde::Serialize) -> String {
+    serde_json::to_value(value).ok().and_then(|value| value.as_str().map(String::from)).unwrap_or_default()
+}

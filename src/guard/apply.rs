@@ -1,0 +1,46 @@
+//! Carries a plan out.
+
+use anyhow::{Context, Result};
+
+use crate::model::facts::firewall_file;
+use crate::model::plan::NetworkPlan;
+use crate::node::lxc::Init;
+use crate::node::netlink::nftables::Nftables;
+use crate::node::state::{Applied, Held};
+use crate::node::{kernel, pmxcfs};
+use crate::pve::id::Vmid;
+use crate::render::firewall::with_guard;
+
+/// Changes `VMID.fw` under Proxmox's lock for it. Returns whether it changed.
+pub fn edit_firewall(vmid: Vmid, change: impl Fn(Option<&[u8]>) -> Option<Vec<u8>>) -> Result<bool> {
+    pmxcfs::edit(&firewall_file(vmid), &format!("firewall-vm-{vmid}"), |old| Ok(change(old)))
+}
+
+pub fn write_firewall(plan: &NetworkPlan) -> Result<bool> {
+    edit_firewall(plan.vmid, |old| Some(with_guard(old, plan)))
+}
+
+/// Loads the kernel rules, and records what was loaded. With an `earlier` plan, what its rules learned stays.
+pub fn load_rules(
+    held: &Held,
+    plan: &NetworkPlan,
+    earlier: Option<&NetworkPlan>,
+    init: Option<Init>,
+    chain: Option<String>,
+) -> Result<Applied> {
+    kernel::load(plan, earlier).context("cannot load its kernel rules")?;
+    let fingerprint = kernel::fingerprint(&mut Nftables::open()?, plan)?;
+    let applied = Applied { plan: plan.clone(), fingerprint, init, chain };
+    held.save(&applied)?;
+    Ok(applied)
+}
+
+/// Whether the kernel still holds exactly what was loaded.
+pub fn is_in_force(nftables: &mut Nftables, applied: &Applied) -> Result<bool> {
+    Ok(applied.fingerprint.is_some() && kernel::fingerprint(nftables, &applied.plan)? == applied.fingerprint)
+}
+
+pub fn remove_rules(held: &Held) -> Result<()> {
+    kernel::remove(held.vmid).context("cannot remove its kernel rules")?;
+    held.forget()
+}

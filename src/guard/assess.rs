@@ -1,0 +1,154 @@
+//! Judges a container and plans for it. Changes nothing.
+
+use std::path::Path;
+
+use anyhow::Result;
+use time::OffsetDateTime;
+
+use super::datacenter::Admins;
+use super::gather::{Container, Node, ovs_bridges};
+use crate::judge::{guest_firewall, identity, isolation, lockout, network, snapshots};
+use crate::model::facts::firewall_file;
+use crate::model::finding::{Finding, Verdict};
+use crate::model::plan::{NetworkPlan, SnapshotPlan};
+use crate::node::{self, files, lxc, pmxcfs};
+use crate::policy::Effective;
+use crate::pve::container::Section;
+use crate::pve::firewall::GuestFirewall;
+use crate::render::firewall::with_guard;
+
+pub struct Assessment {
+    pub findings: Vec<Finding>,
+    pub policy: Effective,
+    pub network: NetworkPlan,
+    pub snapshots: SnapshotPlan,
+}
+
+impl Assessment {
+    pub fn verdict(&self) -> Verdict {
+        Verdict::of(&self.findings)
+    }
+
+    /// Only what decides the rules: the policy, whose container this is, and its NICs.
+    pub fn of_network(node: &Node, container: &Container, section: &Section) -> Result<Self> {
+        let vmid = container.vmid;
+        let (policy, mut findings) = (node.policy.effective(vmid), node.policy.errors(vmid));
+        let mark = container.mark.clone().unwrap_or_else(|problem| {
+            let fix =
+                format!("upgrade agentguard on this node, or write the mark anew: agentguard enable {vmid}");
+            findings.push(Finding::refuse("mark", problem).at(firewall_file(vmid), None).fix(fix));
+            None
+        });
+        findings.extend(identity::judge(vmid, section, mark.as_ref(), &node.policy));
+        let input = network::Input {
+            vmid,
+            section,
+            policy: &policy,
+            around: &node.around,
+            ovs_bridges: &ovs_bridges(section)?,
+        };
+        let (network, about_network) = network::plan(&input);
+        findings.extend(about_network);
+        Ok(Self { findings, policy, network, snapshots: SnapshotPlan::default() })
+    }
+
+    /// What must hold on every kind of start. A pending change is one reboot from inside away, so it counts too.
+    pub fn of_isolation(node: &Node, container: &Container, section: &Section) -> Result<Self> {
+        let (vmid, mut assessment) = (container.vmid, Self::of_network(node, container, section)?);
+        let next = container.config.next_start();
+        let mut more = isolation::judge(vmid, section, &assessment.policy.waive);
+        if next != *section {
+            more.extend(isolation::judge(vmid, &next, &assessment.policy.waive));
+            more.extend(
+                Self::of_network(node, container, &next)?.findings.into_iter().filter(Finding::refuses),
+            );
+        }
+        more.extend(isolation::unreadable_lines(vmid, &container.config));
+        for finding in more {
+            if !assessment.findings.contains(&finding) {
+                assessment.findings.push(finding);
+            }
+        }
+        Ok(assessment)
+    }
+
+    /// Everything that `pre-start` checks and plans.
+    pub fn of_start(node: &Node, container: &Container, section: &Section) -> Result<Self> {
+        let (vmid, mut assessment) = (container.vmid, Self::of_isolation(node, container, section)?);
+        let Self { findings, policy, network, .. } = &mut assessment;
+        findings.extend(obstacles(node, policy));
+
+        let rendered = with_guard(container.firewall.as_deref(), network);
+        if rendered.len() > files::MAX_SIZE {
+            let finding = Finding::refuse(
+                "firewall-size",
+                "with agentguard's rules its firewall file would be larger than 1 MiB",
+            );
+            findings.push(
+                finding
+                    .at(firewall_file(vmid), None)
+                    .fix("remove rules from it, or entries from `allow` and `inbound`"),
+            );
+        }
+        match node.firewall().and_then(|firewall| Ok((Admins::discover(node, &[])?, firewall))) {
+            Ok((admins, firewall)) => {
+                findings.extend(lockout::judge(
+                    &firewall,
+                    &admins.who,
+                    &admins.ssh_ports,
+                    !node.policy.lockout_only_warns,
+                ));
+                let guest = GuestFirewall::read_at(&firewall_file(vmid), &rendered, &firewall);
+                findings.extend(guest_firewall::judge(network, section, &guest, &firewall));
+            }
+            Err(error) => {
+                let finding = if node.policy.lockout_only_warns { Finding::warn } else { Finding::refuse };
+                let finding = finding(
+                    "lockout-unchecked",
+                    "cannot tell whether the datacenter firewall would lock you out",
+                );
+                findings.push(finding.because(format!("{error:#}")).fix("repair that file"));
+            }
+        }
+
+        let (plan, finding) = snapshots::plan(&snapshots::Input {
+            vmid,
+            config: &container.config,
+            section,
+            policy,
+            storages: &node.storages,
+            just_rolled_back: node::snapshots::fresh_rollback(vmid).is_some(),
+            now: OffsetDateTime::now_utc(),
+        });
+        findings.extend(finding);
+        assessment.snapshots = plan;
+        Ok(assessment)
+    }
+}
+
+/// What is wrong with the node rather than the container.
+fn obstacles(node: &Node, policy: &Effective) -> Vec<Finding> {
+    let mut findings = Vec::from_iter(missing_lxc_hook());
+    if !pmxcfs::is_writable() {
+        findings.push(Finding::refuse("no-quorum", pmxcfs::NO_QUORUM).fix(pmxcfs::QUORUM_FIX));
+    }
+    if let Some(chain) = &policy.chain
+        && !node
+            .storages
+            .snippet(chain)
+            .is_some_and(|path| files::bounded(&path, |path| path.metadata()).is_ok())
+    {
+        let finding = Finding::refuse("chain", format!("the chained hookscript {chain} does not exist"));
+        findings.push(finding.key("chain").fix("put it back, or remove `chain` from the policy"));
+    }
+    findings
+}
+
+pub fn missing_lxc_hook() -> Option<Finding> {
+    let missing = [lxc::DROP_IN, lxc::SHIM].into_iter().find(|path| !Path::new(path).exists())?;
+    let finding = Finding::refuse(
+        "lxc-hook",
+        format!("{missing} is missing, so a reboot from inside would go unchecked"),
+    );
+    Some(finding.fix("install the agentguard package again"))
+}

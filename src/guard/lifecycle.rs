@@ -1,0 +1,226 @@
+//! What happens at each moment of a guarded container's life.
+
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+
+use super::apply::{is_in_force, load_rules, remove_rules, write_firewall};
+use super::assess::Assessment;
+use super::gather::{Container, Node};
+use crate::judge::{process, snapshots as retention};
+use crate::model::finding::{Finding, Verdict};
+use crate::model::plan::NetworkPlan;
+use crate::model::text::{count, join};
+use crate::node::lxc::{self, Init};
+use crate::node::netlink::nftables::Nftables;
+use crate::node::netlink::route::Rtnetlink;
+use crate::node::state::{self, Applied, Held};
+use crate::node::{counters, files, frames, kernel, pmxcfs, run, snapshots};
+use crate::pve::id::Vmid;
+use crate::render::nft::Dropped;
+
+/// Set for a chained hookscript, so that one which calls agentguard does not loop.
+pub const CHAINED: &str = "AGENTGUARD_CHAINED";
+
+fn refuses(findings: &[Finding]) -> bool {
+    Verdict::of(findings) == Verdict::Refuse
+}
+
+/// Runs the admin's earlier hookscript, if the container has one.
+pub fn run_chain(vmid: Vmid, phase: &str) -> Result<()> {
+    let policy = pmxcfs::policy();
+    let last_good = || state::applied(vmid).filter(|_| !policy.errors(vmid).is_empty())?.chain;
+    let Some(chain) = policy.effective(vmid).chain.or_else(last_good) else { return Ok(()) };
+    let path = pmxcfs::storages()?
+        .snippet(&chain)
+        .with_context(|| format!("the storage of {chain} does not exist"))?;
+    let patience = Duration::from_secs(if phase == "pre-stop" { 60 } else { 300 });
+    let status =
+        run::pass_through(Command::new(path).args([&vmid.to_string(), phase]).env(CHAINED, "1"), patience)?;
+    ensure!(status.success(), "the chained hookscript {chain} failed in {phase} ({status})");
+    Ok(())
+}
+
+/// Judges, and unless it refuses: runs the chained script, snapshots, writes `VMID.fw` and loads the rules.
+pub fn pre_start(vmid: Vmid) -> Result<Vec<Finding>> {
+    let assess = || {
+        let mut container = Container::gather(vmid)?;
+        let mut assessment = Assessment::of_start(&Node::gather()?, &container, &container.config.current)?;
+        // Being called is proof enough, under whatever name the admin linked or wrapped us.
+        assessment.findings.retain(|finding| !["unguarded", "mark-only"].contains(&&*finding.id));
+        anyhow::Ok((assessment, std::mem::take(&mut container.config)))
+    };
+    let (mut assessment, mut config) = assess()?;
+    if assessment.policy.chain.is_some() && !refuses(&assessment.findings) {
+        // Outside our lock, as it may call agentguard's commands; and what it changed is judged too.
+        run_chain(vmid, "pre-start")?;
+        (assessment, config) = assess()?;
+    }
+    let Assessment { mut findings, policy, network, snapshots: plan } = assessment;
+    if refuses(&findings) {
+        return Ok(findings);
+    }
+    let held = Held::take(vmid)?;
+    ensure!(running(vmid).is_none(), "it is already running; this phase is for Proxmox to call");
+    if let Some(name) = &plan.take {
+        let description = if name == retention::BASE {
+            "agentguard: the state to return to"
+        } else {
+            "agentguard: before a start"
+        };
+        let outcome = snapshots::take(vmid, name, description, &plan);
+        findings.push(match outcome.missed {
+            Some(missed) => {
+                let fix = format!("check the storage with `pvesm status` and `pct snapshot {vmid} test`");
+                retention::missed(vmid, &config, policy.snapshots, &missed.why, &fix, missed.passing)
+            }
+            None if outcome.pruned.is_empty() => {
+                Finding::note("snapshot-taken", format!("took snapshot {name}"))
+            }
+            None => Finding::note(
+                "snapshot-taken",
+                format!("took snapshot {name}, and deleted {}", join(&outcome.pruned)),
+            ),
+        });
+        let kept = |error| {
+            Finding::warn("prune", format!("could not delete {error}")).fix("the next start tries again")
+        };
+        findings.extend(outcome.prune_errors.iter().map(kept));
+    }
+    if !refuses(&findings) {
+        write_firewall(&network)?;
+        load_rules(&held, &network, None, None, policy.chain)?;
+    }
+    Ok(findings)
+}
+
+/// The record of a container that was checked at its start and still runs.
+pub fn running(vmid: Vmid) -> Option<Applied> {
+    state::applied(vmid).filter(|applied| applied.init.is_some_and(Init::is_alive))
+}
+
+/// Runs on every kind of start, when the process and its NICs exist and init has not run.
+/// None for a container that is not guarded after all.
+pub fn start_host(vmid: Vmid, init: Init) -> Result<Option<Vec<Finding>>> {
+    let held = Held::take(vmid)?;
+    let container = Container::gather(vmid)?;
+    if !container.is_guarded() {
+        return remove_rules(&held).map(|()| None);
+    }
+    let Assessment { mut findings, policy, network, .. } =
+        Assessment::of_isolation(&Node::gather()?, &container, &container.config.current)?;
+    let process = init.inspect_with_links(vmid)?;
+    if !refuses(&findings) {
+        findings.extend(process::judge(vmid, &process, &policy.waive));
+        findings.extend(process::judge_links(&network, &process));
+    }
+    if refuses(&findings) {
+        return Ok(Some(findings));
+    }
+    // `pre-start` has said the rest, if it ran.
+    let earlier = state::applied(vmid);
+    if earlier.as_ref().is_some_and(|applied| applied.init.is_none()) {
+        findings.clear();
+    } else {
+        // No `post-stop` comes before a reboot from inside, and the counts are about to be reset.
+        findings.extend(
+            earlier.and_then(|_| blocked(vmid).ok()).map(|summary| Finding::note("blocked", summary)),
+        );
+        if let Err(error) = write_firewall(&network) {
+            findings.push(
+                Finding::warn("firewall-file", format!("{error:#}")).fix("the next `pct start` writes it"),
+            );
+        }
+    }
+    let applied = load_rules(&held, &network, None, None, policy.chain)?;
+    prove(&network, init)?;
+    if let Some(task) = snapshots::fresh_rollback(vmid) {
+        // At worst a full disk costs one snapshot, which is no reason to refuse.
+        let _ = state::spend_rollback(vmid, &task);
+    }
+    held.save(&Applied { init: Some(init), ..applied })?;
+    Ok(Some(findings))
+}
+
+fn prove(plan: &NetworkPlan, init: Init) -> Result<()> {
+    let mut links = Rtnetlink::open()?;
+    for (index, veth) in kernel::veths(plan.vmid)? {
+        let nic = plan.nics.iter().find(|nic| nic.index == index);
+        let bridge = veth.master.map(|master| links.link_at(master)).transpose()?.flatten();
+        // A disconnected NIC carries no frame, nor does a port while the spanning tree makes it wait.
+        if let Some(nic) = nic.filter(|_| veth.up && !bridge.is_some_and(|bridge| bridge.stp)) {
+            frames::prove(init, &veth, nic.mac)?;
+        }
+    }
+    Ok(())
+}
+
+/// What is enforced on the running container, or None if it has stopped again. An error means "not confined".
+fn confirm(vmid: Vmid) -> Result<Option<NetworkPlan>> {
+    let Some(applied) = running(vmid) else {
+        ensure!(
+            Init::find(vmid)?.is_none(),
+            "agentguard's LXC hook did not check this start; look for lxc.include or lxc.hook lines"
+        );
+        return Ok(None);
+    };
+    ensure!(
+        is_in_force(&mut Nftables::open()?, &applied)?,
+        "its kernel rules were changed or removed during the start"
+    );
+    Ok(Some(applied.plan))
+}
+
+/// Proxmox ignores this phase's exit status, so a container that is not confined is stopped here.
+pub fn post_start(vmid: Vmid) -> Result<Option<NetworkPlan>> {
+    // After a reboot from inside, `start-host` may be at work again: the lock waits for it.
+    let held = Held::take(vmid);
+    let error = match confirm(vmid) {
+        Ok(plan) => return Ok(plan),
+        Err(error) => error,
+    };
+    let cut_off = kernel::load(&NetworkPlan::cut_off(vmid), None);
+    drop(held);
+    Err(error.context(match (lxc::kill(vmid), cut_off) {
+        (Ok(()), _) => "it was not confined, so it was stopped".to_owned(),
+        (Err(kill), Ok(())) => {
+            format!("it was not confined, and is cut off, but still runs ({kill:#}); run `pct stop {vmid}`")
+        }
+        (Err(kill), Err(_)) => {
+            format!("it is NOT CONFINED and still runs ({kill:#}); run `pct stop {vmid}` now")
+        }
+    }))
+}
+
+/// What the rules have dropped since the container's start, in one line.
+fn blocked(vmid: Vmid) -> Result<String> {
+    let mut nftables = Nftables::open()?;
+    let drops = counters::drops(&mut nftables)?.remove(&vmid).unwrap_or_default();
+    let mut tried = Vec::from_iter(counters::tried(&mut nftables, vmid)?);
+    tried.sort_by_key(|(_, packets)| std::cmp::Reverse(*packets));
+    let what = |why| match why {
+        Dropped::Denied => "to denied destinations",
+        Dropped::Forged | Dropped::Proof => "forged",
+        Dropped::Ipv6 => "of IPv6",
+        Dropped::Unsolicited => "inbound",
+    };
+    let totals =
+        join(drops.iter().map(|(why, packets)| format!("{} {}", count(*packets, "packet"), what(*why))));
+    let most = join(tried.iter().take(10).map(|(destination, packets)| format!("{destination} ({packets})")));
+    Ok(match (drops.is_empty(), most.is_empty()) {
+        (true, _) => "blocked nothing".into(),
+        (false, true) => format!("blocked {totals}"),
+        (false, false) => format!("blocked {totals}; most to {most}"),
+    })
+}
+
+/// Removes the rules, and returns what they blocked. Needs no config.
+pub fn post_stop(vmid: Vmid) -> Result<String> {
+    let held = Held::take(vmid)?;
+    // The kernel takes a moment to tear a namespace down. A veth that stays can still carry frames.
+    let gone = files::poll(Duration::from_secs(2), || Ok(kernel::veths(vmid)?.is_empty().then_some(())))?;
+    ensure!(gone.is_some(), "its network interfaces still exist, so its rules stay");
+    let summary = blocked(vmid).unwrap_or_else(|error| format!("cannot tell what was blocked: {error:#}"));
+    remove_rules(&held).map(|()| summary)
+}

@@ -1,0 +1,244 @@
+//! Tries the policy from inside a running container, with the node's own code and none of the guest's.
+
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddrV4};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use serde::Serialize;
+
+use super::assess::Assessment;
+use super::gather::{Container, Node};
+use super::lifecycle::running;
+use crate::model::facts::ipv4;
+use crate::model::net::{Protocol, Service};
+use crate::model::plan::NetworkPlan;
+use crate::node::counters::{self, Destination};
+use crate::node::frames::Wire;
+use crate::node::lxc::Init;
+use crate::node::netlink::nftables::Nftables;
+use crate::node::netlink::route::Rtnetlink;
+use crate::node::probe::{self, Connection};
+use crate::node::sessions::Sockets;
+use crate::node::{files, kernel};
+use crate::pve::id::Vmid;
+use crate::render::nft::{Dropped, Memory};
+
+pub struct Targets {
+    pub ping: Ipv4Addr,
+    pub name: String,
+    pub https_port: u16,
+    pub ipv6: Ipv6Addr,
+    /// The rest are discovered where they are None.
+    pub resolver: Option<Ipv4Addr>,
+    pub router: Option<SocketAddrV4>,
+    pub lan: Option<SocketAddrV4>,
+    pub node: Option<Ipv4Addr>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Seen {
+    Open,
+    /// One of agentguard's rules counted the packet as dropped.
+    Blocked,
+    Inconclusive,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Trial {
+    pub probe: &'static str,
+    pub target: String,
+    pub expected: Seen,
+    pub result: Seen,
+    pub detail: String,
+}
+
+impl Trial {
+    pub fn passed(&self) -> bool {
+        self.result == self.expected
+    }
+}
+
+/// One attempt, before the counters have had their say.
+struct Attempt {
+    probe: &'static str,
+    target: String,
+    destination: Option<Destination>,
+    /// What answered, or why nothing did.
+    outcome: Result<String>,
+}
+
+fn tcp(probe: &'static str, target: SocketAddrV4) -> Attempt {
+    let outcome = probe::connect(target).and_then(|connection| match connection {
+        Connection::Made => Ok("connected".into()),
+        Connection::Refused => Ok("the host answered that the port is closed".into()),
+        Connection::Silent => Err(anyhow!("no answer")),
+    });
+    let destination =
+        Some(Destination { address: *target.ip(), protocol: Protocol::Tcp.number(), port: target.port() });
+    Attempt { probe, target: target.to_string(), destination, outcome }
+}
+
+fn ping(address: Ipv4Addr) -> Attempt {
+    let outcome =
+        probe::ping(address).and_then(|answered| answered.then(|| "answered".into()).context("no answer"));
+    Attempt {
+        probe: "ping",
+        target: address.to_string(),
+        destination: Some(Destination { address, protocol: 1, port: 0 }),
+        outcome,
+    }
+}
+
+fn dns_then_https(targets: &Targets, resolvers: &[Ipv4Addr]) -> Vec<Attempt> {
+    let answer = probe::resolve(&targets.name, resolvers)
+        .and_then(|answer| answer.context("no resolver gave an address"));
+    let https = match &answer {
+        Ok((_, address)) => tcp("https", SocketAddrV4::new(*address, targets.https_port)),
+        Err(_) => Attempt {
+            probe: "https",
+            target: String::new(),
+            destination: None,
+            outcome: Err(anyhow!("the name did not resolve")),
+        },
+    };
+    let destination =
+        targets.resolver.map(|address| Destination { address, protocol: Protocol::Udp.number(), port: 53 });
+    let outcome = answer.map(|(resolver, address)| format!("{address}, from {}", resolver.ip()));
+    let dns = Attempt { probe: "dns", target: targets.name.clone(), destination, outcome };
+    vec![dns, Attempt { target: format!("{}:{}", targets.name, targets.https_port), ..https }]
+}
+
+/// The router, a LAN host and the node, as far as the flags leave them open.
+fn local_targets(
+    node: &Node,
+    plan: &NetworkPlan,
+    targets: &Targets,
+    dhcp_servers: &[Ipv4Addr],
+    leases: &[Ipv4Addr],
+) -> Result<Vec<(&'static str, SocketAddrV4)>> {
+    let on_link = |address: &Ipv4Addr| {
+        plan.nics.iter().any(|nic| nic.subnet.is_some_and(|subnet| subnet.contains(*address)))
+    };
+    let own: Vec<_> = node
+        .around
+        .addresses
+        .iter()
+        .filter_map(|own| ipv4(own.network.ip()))
+        .filter(|own| !own.is_loopback())
+        .collect();
+    let gateway = plan.nics.iter().find_map(|nic| nic.gateway).or(dhcp_servers.first().copied());
+    let is_itself = |address: &Ipv4Addr| {
+        leases.contains(address) || plan.nics.iter().any(|nic| nic.address == Some(*address))
+    };
+    let neighbours =
+        Rtnetlink::open()?.neighbours()?.into_iter().filter_map(|neighbour| ipv4(neighbour.address));
+    // An address on the link that nobody has never gets past ARP. One off the link reaches our rule all the same.
+    let elsewhere = [Ipv4Addr::new(10, 255, 255, 1), Ipv4Addr::new(172, 31, 255, 1)]
+        .into_iter()
+        .filter(|address| !on_link(address));
+    let lan = neighbours
+        .filter(|host| on_link(host) && Some(*host) != gateway && !is_itself(host))
+        .chain(elsewhere)
+        .next();
+
+    let web = |address| SocketAddrV4::new(address, 80);
+    let mut found = Vec::from_iter(targets.router.or(gateway.map(web)).map(|router| ("router", router)));
+    found.extend(targets.lan.or(lan.map(web)).map(|host| ("lan host", host)));
+    if let Some(address) = targets.node.or(own.iter().copied().find(on_link)).or(own.first().copied()) {
+        let ssh = Sockets::read().ssh_ports().first().copied().unwrap_or(22);
+        found.extend([
+            ("node ssh", SocketAddrV4::new(address, ssh)),
+            ("node web ui", SocketAddrV4::new(address, 8006)),
+        ]);
+    }
+    Ok(found)
+}
+
+/// A raw frame, since a guest that has switched IPv6 off would send nothing and could switch it on again.
+fn ipv6(plan: &NetworkPlan, init: Init, to: Ipv6Addr) -> Result<Trial> {
+    const NO_NEXT_HEADER: u8 = 59;
+    let mut nftables = Nftables::open()?;
+    let mut dropped = || {
+        anyhow::Ok(
+            counters::drops(&mut nftables)?
+                .get(&plan.vmid)
+                .and_then(|drops| drops.get(&Dropped::Ipv6).copied()),
+        )
+    };
+    let before = dropped()?;
+    let packet = [&[0x60, 0, 0, 0, 0, 0, NO_NEXT_HEADER, 1], &[0; 16][..], &to.octets()].concat();
+    for (index, veth) in kernel::veths(plan.vmid)? {
+        if let Some(nic) = plan.nics.iter().find(|nic| nic.index == index) {
+            let _ = Wire::behind(init, &veth)
+                .map(|wire| wire.send([0x33, 0x33, 0, 0, 0, 1], nic.mac, 0x86dd, &packet));
+        }
+    }
+    let (result, detail) =
+        match files::poll(Duration::from_millis(200), || Ok((dropped()? > before).then_some(())))? {
+            Some(()) => (Seen::Blocked, DROPPED),
+            None => (Seen::Inconclusive, "no rule of agentguard counted the frame"),
+        };
+    Ok(Trial {
+        probe: "ipv6",
+        target: to.to_string(),
+        expected: Seen::Blocked,
+        result,
+        detail: detail.into(),
+    })
+}
+
+const DROPPED: &str = "dropped by agentguard's rule";
+
+pub fn verify(vmid: Vmid, targets: &Targets) -> Result<Vec<Trial>> {
+    let (node, container) = (Node::gather()?, Container::gather(vmid)?);
+    let (plan, init) = match running(vmid) {
+        Some(applied) => (applied.plan, applied.init),
+        None => {
+            (Assessment::of_network(&node, &container, &container.config.current)?.network, Init::find(vmid)?)
+        }
+    };
+    let init = init.with_context(|| format!("CT {vmid} is not running; start it with `pct start {vmid}`"))?;
+    let mut nftables = Nftables::open()?;
+    let dhcp_servers = counters::learned(&mut nftables, &plan, Memory::DhcpServer)?;
+    let local = local_targets(
+        &node,
+        &plan,
+        targets,
+        &dhcp_servers,
+        &counters::learned(&mut nftables, &plan, Memory::Lease)?,
+    )?;
+    let known = plan.resolvers.iter().chain(dhcp_servers.iter().filter(|_| plan.dhcp_resolver)).copied();
+    let resolvers: Vec<_> = targets.resolver.map_or_else(|| known.collect(), |resolver| vec![resolver]);
+
+    let before = counters::tried(&mut nftables, vmid)?;
+    // A thread starts in the network namespace of the one that made it.
+    let attempts = init.inside(|| {
+        thread::scope(|scope| {
+            let mut threads = vec![
+                scope.spawn(|| vec![ping(targets.ping)]),
+                scope.spawn(|| dns_then_https(targets, &resolvers)),
+            ];
+            threads
+                .extend(local.iter().map(|&(probe, target)| scope.spawn(move || vec![tcp(probe, target)])));
+            Ok(threads.into_iter().filter_map(|thread| thread.join().ok()).flatten().collect::<Vec<_>>())
+        })
+    })?;
+    let after = counters::tried(&mut nftables, vmid)?;
+
+    let conclude = |Attempt { probe, target, destination, outcome }| {
+        let service = |to: Destination| if to.protocol == 1 { Service::Other } else { to.service() };
+        let passes =
+            destination.is_none_or(|to| plan.decide(to.address, service(to), &dhcp_servers).passes());
+        let (result, detail) = match outcome {
+            Ok(answer) => (Seen::Open, answer),
+            Err(_) if destination.is_some_and(|to| after.get(&to) > before.get(&to)) => {
+                (Seen::Blocked, DROPPED.into())
+            }
+            Err(error) => (Seen::Inconclusive, format!("{error:#}; no rule of agentguard counted it")),
+        };
+        Trial { probe, target, expected: if passes { Seen::Open } else { Seen::Blocked }, result, detail }
+    };
+    Ok(attempts.into_iter().map(conclude).chain([ipv6(&plan, init, targets.ipv6)?]).collect())
+}

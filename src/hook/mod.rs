@@ -1,0 +1,121 @@
+//! `agentguard VMID PHASE`, as Proxmox and LXC call it.
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+
+use crate::guard::lifecycle::{self, CHAINED};
+use crate::model::finding::{Finding, Severity, Verdict, report};
+use crate::node::lxc::{self, Init};
+use crate::node::syslog;
+use crate::pve::id::Vmid;
+
+pub fn run(vmid: Vmid, phase: &str) -> ExitCode {
+    let fine = match phase {
+        _ if std::env::var_os(CHAINED).is_some() && phase != "start-host" => true,
+        "pre-start" => pre_start(vmid),
+        "start-host" => start_host(vmid),
+        "post-start" => post_start(vmid),
+        "pre-stop" => chain(vmid, phase),
+        "post-stop" => post_stop(vmid),
+        // A later Proxmox may add phases.
+        _ => true,
+    };
+    if fine { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+/// Writes to syslog, and returns the same for the task log.
+fn log(vmid: Vmid, severity: Severity, headline: &str, findings: &[Finding]) -> String {
+    let lines = report(headline, findings);
+    let details = lines.iter().skip(1).map(|line| format!("CT {vmid}: {}", line.trim()));
+    syslog::write(severity, lines.first().cloned().into_iter().chain(details));
+    format!("agentguard: {}\n", lines.join("\n"))
+}
+
+/// Proxmox copies a hookscript's output into the task log. If it has gone away, the work still goes on.
+fn say(vmid: Vmid, severity: Severity, headline: &str, findings: &[Finding]) {
+    let _ = std::io::stdout().write_all(log(vmid, severity, headline, findings).as_bytes());
+}
+
+fn gravest(findings: &[Finding]) -> Severity {
+    findings.iter().map(|finding| finding.severity).min().unwrap_or(Severity::Note)
+}
+
+/// Whatever keeps agentguard from judging refuses the start.
+fn failure(vmid: Vmid, error: &anyhow::Error) -> Vec<Finding> {
+    vec![
+        Finding::refuse("error", format!("{error:#}"))
+            .fix(format!("put that right, then see `agentguard check {vmid}`")),
+    ]
+}
+
+fn refusal(vmid: Vmid) -> String {
+    format!("refusing to start CT {vmid}")
+}
+
+fn pre_start(vmid: Vmid) -> bool {
+    let findings = lifecycle::pre_start(vmid).unwrap_or_else(|error| failure(vmid, &error));
+    let starts = Verdict::of(&findings) == Verdict::Start;
+    let headline = if starts { format!("CT {vmid} may start") } else { refusal(vmid) };
+    // Notes would bury the reasons.
+    let findings: Vec<_> =
+        findings.into_iter().filter(|finding| starts || finding.severity != Severity::Note).collect();
+    say(vmid, gravest(&findings), &headline, &findings);
+    starts
+}
+
+fn start_host(vmid: Vmid) -> bool {
+    let init = std::env::var("LXC_PID").ok().and_then(|pid| Init::of(pid.parse().ok()?));
+    let outcome =
+        init.context("LXC did not name its first process").and_then(|init| lifecycle::start_host(vmid, init));
+    let Some(mut findings) = outcome.unwrap_or_else(|error| Some(failure(vmid, &error))) else { return true };
+    if Verdict::of(&findings) == Verdict::Refuse {
+        findings.retain(Finding::refuses);
+        let text = log(vmid, Severity::Refuse, &refusal(vmid), &findings);
+        if init.is_none_or(|init| init.tell_monitor(&text).is_err()) {
+            eprint!("{text}");
+        }
+        return false;
+    }
+    log(
+        vmid,
+        gravest(&findings),
+        &format!("CT {vmid} passed the checks of its process and its filter"),
+        &findings,
+    );
+    let warnings =
+        findings.iter().filter(|finding| finding.severity == Severity::Warn).flat_map(Finding::lines);
+    let text: String =
+        warnings.map(|line| format!("agentguard: {}\n", line.trim_start_matches("warning: "))).collect();
+    if !text.is_empty() {
+        let _ = lxc::add_task_warnings(vmid, &text);
+    }
+    true
+}
+
+fn tell(vmid: Vmid, outcome: Result<String>) -> bool {
+    match &outcome {
+        Ok(text) => say(vmid, Severity::Note, &format!("CT {vmid} {text}"), &[]),
+        Err(error) => say(vmid, Severity::Refuse, &format!("CT {vmid}: {error:#}"), &[]),
+    }
+    outcome.is_ok()
+}
+
+fn chain(vmid: Vmid, phase: &str) -> bool {
+    lifecycle::run_chain(vmid, phase).map_or_else(|error| tell(vmid, Err(error)), |()| true)
+}
+
+fn post_start(vmid: Vmid) -> bool {
+    let summary = lifecycle::post_start(vmid).map(|plan| match plan {
+        Some(plan) => format!("is confined: unprivileged; {}", plan.summary()),
+        None => "has already stopped again".into(),
+    });
+    tell(vmid, summary) && chain(vmid, "post-start")
+}
+
+fn post_stop(vmid: Vmid) -> bool {
+    // First, because a broken policy leaves only the saved state to name the script.
+    let chained = chain(vmid, "post-stop");
+    tell(vmid, lifecycle::post_stop(vmid).map(|blocked| format!("stopped; {blocked}"))) && chained
+}

@@ -1,0 +1,87 @@
+//! What the admin's own part of `VMID.fw` does beside agentguard's rules, and whether Proxmox applies any of it.
+
+use std::net::Ipv4Addr;
+
+use super::lockout::skipped_lines;
+use crate::model::facts::{firewall_file, ipv4};
+use crate::model::finding::Finding;
+use crate::model::mark::TAG;
+use crate::model::net::{Door, Net, Protocol};
+use crate::model::plan::NetworkPlan;
+use crate::model::text::join;
+use crate::pve::container::Section;
+use crate::pve::firewall::{Action, Addresses, Direction, GuestFirewall, NodeFirewall, Rule, Service};
+use crate::pve::property::Nic;
+
+/// The task log is no place for a whole file.
+const MAX_SHOWN: usize = 10;
+
+pub fn is_ours(rule: &Rule) -> bool {
+    rule.comment.as_ref().is_some_and(|comment| comment.starts_with(TAG))
+}
+
+/// Which of Proxmox's switches keep it from applying `VMID.fw`. The guest's own is agentguard's to set.
+pub fn switches_off(section: &Section, node: &NodeFirewall) -> Vec<String> {
+    let nics = section.numbered("net").filter(|entry| Nic::parse(entry).is_ok_and(|nic| !nic.firewall));
+    let datacenter = (!node.enabled()).then(|| "the datacenter firewall is off".into());
+    datacenter.into_iter().chain(nics.map(|entry| format!("{} lacks firewall=1", entry.key))).collect()
+}
+
+pub fn judge(
+    plan: &NetworkPlan,
+    section: &Section,
+    guest: &GuestFirewall,
+    node: &NodeFirewall,
+) -> Vec<Finding> {
+    let vmid = plan.vmid;
+    let mut findings = skipped_lines(guest.skipped());
+    let accepts =
+        guest.rules().filter(|rule| rule.enabled && rule.action == Action::Accept && !is_ours(rule));
+    findings.extend(accepts.filter(|rule| !can_take_effect(rule, plan)).take(MAX_SHOWN).map(|rule| {
+        let key = if rule.direction == Direction::In { "inbound" } else { "allow" };
+        Finding::warn("rule-without-effect", format!("the rule `{}` cannot take effect", rule.text))
+            .at(&*rule.file, Some(rule.line))
+            .because("rules in the Proxmox firewall can narrow what agentguard allows, but never widen it")
+            .fix(format!("remove it, or add it to `{key}` under [container.{vmid}] in the policy"))
+    }));
+    let off = switches_off(section, node);
+    if !off.is_empty() && !plan.nics.is_empty() {
+        let message = format!("the kernel rules confine it alone, without Proxmox's layer: {}", join(off));
+        findings.push(Finding::note("proxmox-layer-off", message).at(firewall_file(vmid), None));
+    }
+    findings
+}
+
+/// Whether the plan lets through anything that this rule accepts.
+fn can_take_effect(rule: &Rule, plan: &NetworkPlan) -> bool {
+    let peers = if rule.direction == Direction::In { &rule.source } else { &rule.destination };
+    let ranges: Vec<(Ipv4Addr, Ipv4Addr)> = match peers {
+        Addresses::Only(set) => {
+            set.ranges().filter_map(|(first, last)| ipv4(first).zip(ipv4(last))).collect()
+        }
+        Addresses::Any | Addresses::Unknown => vec![(Net::ALL.first(), Net::ALL.last())],
+    };
+    let opens = |door: Door| {
+        ranges.iter().any(|&(first, last)| first <= door.net.last() && door.net.first() <= last)
+            && rule.services().any(|service| shares_service(door, service))
+    };
+    if rule.direction == Direction::In {
+        return plan.inbound.iter().any(|entry| opens(entry.as_door()));
+    }
+    let is_local = |&(first, last): &(Ipv4Addr, Ipv4Addr)| {
+        plan.local_nets().any(|net| net.contains(first) && net.contains(last))
+    };
+    let dhcp_dns = plan.nics.iter().filter_map(|nic| plan.dhcp_resolver_net(nic)).map(Door::dns);
+    !ranges.iter().all(is_local) || plan.openings().chain(dhcp_dns).any(opens)
+}
+
+fn shares_service(door: Door, service: &Service) -> bool {
+    let protocol = |own: Protocol| service.protocol.is_none_or(|number| number == own.number());
+    let ports = match (door.ports, &service.ports) {
+        (Some(own), Some(ranges)) => {
+            ranges.iter().any(|range| *range.start() <= own.last() && own.first() <= *range.end())
+        }
+        _ => true,
+    };
+    door.is_whole() || (door.protocols().any(protocol) && ports)
+}
