@@ -55,6 +55,16 @@ impl Span {
         self.family == other.family && self.first <= other.last && other.first <= self.last
     }
 
+    /// The fewest networks that make it up.
+    pub fn networks(self) -> impl Iterator<Item = Self> {
+        let starting_at = move |first: u128| {
+            let sizes = (0..=first.trailing_zeros().min(self.family.bits().into()) as u8).rev();
+            let last = sizes.map(|bits| first | low_bits(bits)).find(|&last| last <= self.last)?;
+            Some(Self { first, last, ..self })
+        };
+        std::iter::successors(starting_at(self.first), move |before| starting_at(before.last.checked_add(1)?))
+    }
+
     pub fn covers(self, other: Self) -> bool {
         self.family == other.family && self.first <= other.first && other.last <= self.last
     }

@@ -8,7 +8,7 @@ use super::addresses::{AddressSet, Span, canonical, spell};
 use super::file::{Backend, Context, File, Kind, Skipped, Target};
 use super::iptables::{self, Section};
 use super::names::Services;
-use super::sets::Names;
+use super::sets::{Entry, Names};
 
 /// pmxcfs truncates a larger file.
 const MAX_SIZE: usize = 1 << 20;
@@ -27,7 +27,8 @@ impl Reading {
         let context = Context { kind: Kind::Cluster, path: CLUSTER_FW, cluster: None, services: &services };
         let file = File::parse(backend, bytes, context);
         let mut faults = Vec::new();
-        let names = Names::resolve(backend, &file, None, local_network, &mut faults);
+        let local = Entry::local_network(&file, local_network);
+        let names = Names::resolve(backend, &file, None, &local, &mut faults);
         Self { file, names, faults }
     }
 
@@ -43,19 +44,28 @@ impl Reading {
         })
     }
 
-    /// The local network, where the set does not name it yet. Current back ends add it by themselves, but
-    /// early releases of proxmox-firewall do so only while there is no management set.
-    fn unlisted_local_network(&self, detected: &[IpNetwork], added: IpNetwork) -> Vec<String> {
-        let listed = AddressSet::of(self.entries().map(|(_, network, _)| network).chain([added]));
-        let alias = self.names.aliases.get("local_network");
-        let local = alias.map_or_else(|| detected.to_vec(), |alias| Vec::from_iter(alias.network()));
-        let wanted = |network: &IpNetwork| !network.ip().is_loopback() && !listed.covers(*network);
-        // The alias's host bits stay: ipset refuses one network in two spellings.
-        let written = |network: IpNetwork| match network.ip() == network.network() {
-            true => spell(network),
-            false => network.to_string(),
-        };
-        local.into_iter().filter(wanted).map(written).collect()
+    fn listed(&self) -> AddressSet {
+        AddressSet::of(self.entries().map(|(_, network, _)| network))
+    }
+
+    /// The lines that complete the set to hold `wanted`. They leave out what it has, since
+    /// proxmox-firewall before 1.2.0 cannot load entries that overlap.
+    fn lines_for(&self, mut wanted: Vec<IpNetwork>) -> String {
+        let alias = self.names.aliases.get("local_network").and_then(|alias| alias.network());
+        let with_host_bits = alias.filter(|alias| alias.ip() != alias.network());
+        let (mut listed, mut lines) = (self.listed(), String::new());
+        wanted.sort_by_key(IpNetwork::prefix);
+        for network in wanted {
+            for part in
+                AddressSet::of([network]).without(&listed).spans().iter().flat_map(|span| span.networks())
+            {
+                // pve-firewall adds the alias as written, and ipset refuses one network in two spellings.
+                let same = with_host_bits.filter(|&alias| Span::from(alias) == part);
+                lines += &(same.map_or_else(|| part.to_string(), |alias| alias.to_string()) + "\n");
+            }
+            listed = AddressSet::of(listed.spans().iter().copied().chain([network.into()]));
+        }
+        lines
     }
 }
 
@@ -94,7 +104,10 @@ fn append_section(bytes: &[u8], header: &str, body: &str) -> Vec<u8> {
     insert_after(bytes, usize::MAX, &format!("{gap}{header}\n\n{body}"))
 }
 
-/// Adds `address` to the `management` set. `None` if that set or the local network has it already.
+/// Adds `address` to the `management` set. `None` if there is nothing to change.
+///
+/// `local_network`, from [`super::NodeFirewall::local_network`], goes in with it: to proxmox-firewall
+/// before 1.2.0, the set replaces the local network.
 pub fn add_management(
     cluster_fw: &[u8],
     address: IpNetwork,
@@ -117,22 +130,22 @@ pub fn add_management(
         );
     }
     let set = before.file.sets.get("management");
-    if let Some(set) = set {
-        let header = read(Backend::Nftables, cluster_fw).file.sets.get("management").map(|set| set.header);
-        ensure!(
-            header == Some(set.header),
-            "the two firewall back ends disagree on line {} of {CLUSTER_FW}; have one section headed exactly \
-             [IPSET management]",
-            set.header
+    let header = set.map(|set| set.header);
+    let nft_header = read(Backend::Nftables, cluster_fw).file.sets.get("management").map(|set| set.header);
+    if let Some(line) = header.or(nft_header).filter(|_| header != nft_header) {
+        bail!(
+            "the two firewall back ends disagree on line {line} of {CLUSTER_FW}; have one section headed \
+             exactly [IPSET management]"
         );
     }
-    if before.names.management.covers(address) {
+    let admitted =
+        if set.is_some() { before.listed() } else { AddressSet::of(local_network.iter().copied()) };
+    if admitted.covers(address) {
         return Ok(None);
     }
 
-    let mut entries = before.unlisted_local_network(&local_network, address);
-    entries.push(spelled.clone());
-    let body = entries.join("\n") + "\n";
+    let kept = local_network.iter().copied().filter(|local| !local.ip().is_loopback() && local.prefix() > 0);
+    let body = before.lines_for(kept.chain([address]).collect());
     let edited = match set {
         Some(set) => {
             insert_after(cluster_fw, set.members.last().map_or(set.header, |last| last.line.number), &body)

@@ -13,7 +13,7 @@ use super::node::NodeFirewall;
 use super::resolve::{Resolved, Resolver};
 use super::rule::{Action, Addresses, Case, Cause, Direction, Protocol, Rule, Service, Step, UDP};
 use super::sets::{Names, Scopes};
-use super::walk::{Outcome, Packet, Reach, State};
+use super::walk::{Outcome, Packet, Reach};
 
 /// With Proxmox's defaults filled in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -46,7 +46,6 @@ impl GuestOptions {
 
 #[derive(Clone, Debug)]
 pub struct GuestFirewall {
-    path: Arc<str>,
     options: GuestOptions,
     chain: Vec<Step>,
     skipped: Vec<Skipped>,
@@ -71,9 +70,12 @@ impl GuestFirewall {
         let names = Names::resolve(backend, &file, Some(&node.names), &[], &mut resolved.skipped);
         let scopes = Scopes { own: Some(&names), cluster: &node.names };
         Resolver { backend, scopes, altnames: &[] }.rules(&file, &node.groups, &mut resolved);
+        let release = node.inputs.release(backend);
+        release.aggravate(&mut resolved.skipped);
         // A file that is switched off is parsed, but not compiled.
         resolved.skipped.iter_mut().for_each(|line| line.stops_updates &= options.enable);
         let mut skipped = std::mem::take(&mut file.skipped);
+        skipped.extend(release.objections(&file));
         skipped.append(&mut resolved.skipped);
         skipped.sort_by(|a, b| (&a.file, a.line, &a.reason).cmp(&(&b.file, b.line, &b.reason)));
 
@@ -83,6 +85,13 @@ impl GuestFirewall {
 
         let mut before =
             Vec::from_iter(blacklist(&node.cluster, &node.names).filter(|_| backend == Backend::Iptables));
+        if !options.enable {
+            let text = "the guest's firewall is switched off";
+            let off = |direction| Rule::built_in(direction, Action::Accept, text, Case::default());
+            before.extend(
+                [Direction::In, Direction::Out].map(|d| off(d).set_at(&file.path, file.line_of("enable"))),
+            );
+        }
         let (dhcp, ipfilter) = (dhcp(backend, options), ipfilter(backend, options, &names));
         before.extend(match backend {
             Backend::Iptables => [dhcp, ipfilter].concat(),
@@ -98,7 +107,7 @@ impl GuestFirewall {
             Step::Rule(Rule { cause: Cause::Policy, ..rule }.set_at(&file.path, file.line_of(key)))
         });
         let chain = before.into_iter().map(Step::Rule).chain(resolved.steps).chain(policies).collect();
-        Self { path: file.path, options, chain, skipped, not_loaded }
+        Self { options, chain, skipped, not_loaded }
     }
 
     /// The file's own switch. The datacenter's and the NIC's have to be on as well.
@@ -154,8 +163,6 @@ impl GuestFirewall {
     ) -> Reach {
         if let Some(reach) = &self.not_loaded {
             return reach.clone();
-        } else if !self.enabled() {
-            return Reach::new(State::Open, "the guest's firewall is switched off").at(&self.path, None);
         }
         let (family, destination, interface) = (Family::of(source), Some(destination), Some(nic));
         let packet = Packet { direction, family, protocol, port, destination, interface, on_nic: true };

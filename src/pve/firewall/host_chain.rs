@@ -24,7 +24,7 @@ fn inbound_from(set: &Arc<AddressSet>, action: Action, text: &str, service: Serv
     Rule::built_in(Direction::In, action, text, case)
 }
 
-/// Under iptables it comes before every rule, the guests' included.
+/// Under iptables it comes before every rule, and applies even to a guest whose own firewall is off.
 pub(super) fn blacklist(cluster: &File, names: &Names) -> Option<Rule> {
     let text = format!("the address is in [IPSET blacklist] of {CLUSTER_FW}");
     let rule = inbound_from(names.sets.get("blacklist")?, Action::Drop, &text, Service::default());
@@ -124,7 +124,9 @@ impl HostChain<'_> {
         let has_set = self.cluster.sets.contains_key("management");
         let nowhere = self.local_network.iter().all(|network| network.ip().is_loopback());
         let local = self.spell_local_network();
-        if nowhere && !self.cluster.aliases.contains_key("local_network") {
+        if has_set && self.local_network.is_empty() {
+            "only the management set is let in by default".into()
+        } else if nowhere && !self.cluster.aliases.contains_key("local_network") {
             "the hostname resolves to none of this node's networks (see /etc/hosts), so no local network is let in"
                 .into()
         } else if has_set {

@@ -7,6 +7,7 @@ use ipnetwork::IpNetwork;
 
 use super::addresses::{AddressSet, Family, Span, canonical};
 use super::file::Backend;
+use super::nftables::Release;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct InterfaceAddress {
@@ -37,6 +38,8 @@ pub struct Inputs {
     pub altnames: Vec<(String, String)>,
     /// Whether `/usr/libexec/proxmox/proxmox-firewall` is executable.
     pub nftables_installed: bool,
+    /// The version of the proxmox-firewall package, which matters before 1.2.3. `None` counts as current.
+    pub nftables_version: Option<[u32; 3]>,
     /// The path and content of each of this node's guests' files. Only the nftables back end needs them.
     pub guest_fws: Vec<(String, Vec<u8>)>,
     /// Seconds since the epoch.
@@ -60,6 +63,10 @@ fn is_link_local(address: IpAddr) -> bool {
 }
 
 impl Inputs {
+    pub(super) fn release(&self, backend: Backend) -> Release {
+        Release(self.nftables_version.filter(|_| backend == Backend::Nftables))
+    }
+
     /// The local network when no alias sets it.
     pub(super) fn detect_local_network(&self, backend: Backend) -> Vec<IpNetwork> {
         if backend == Backend::Iptables {

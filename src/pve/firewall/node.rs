@@ -12,7 +12,7 @@ use super::inputs::{Inputs, is_tailscale};
 use super::names::Services;
 use super::resolve::{Groups, Resolved, Resolver};
 use super::rule::{Direction, Protocol, Step};
-use super::sets::{Names, Scopes};
+use super::sets::{self, Names, Scopes};
 use super::walk::{Outcome, Packet, Reach, State};
 use super::{CLUSTER_FW, GuestFirewall, edit};
 
@@ -103,21 +103,28 @@ impl NodeFirewall {
             if agrees && !enabled {
                 skipped = vetoes;
             }
-            enabled &= agrees || !cluster.skipped.is_empty() || !host.skipped.is_empty();
+            // If it cannot read the files, it keeps whatever it has loaded.
+            enabled &= agrees || cluster.skipped.iter().chain(&host.skipped).any(|line| line.stops_updates);
         }
         skipped.append(&mut cluster.skipped);
         skipped.append(&mut host.skipped);
+        let release = inputs.release(backend);
+        skipped.extend([&cluster, &host].into_iter().flat_map(|file| release.objections(file)));
 
         let detected = inputs.detect_local_network(backend);
-        let names = Names::resolve(backend, &cluster, None, &detected, &mut skipped);
-        let groups = Resolver::groups(backend, &cluster, &names, &inputs.altnames, &mut skipped);
-        let local_network = match names.aliases.get("local_network") {
-            Some(alias) => alias.network().map(canonical).into_iter().collect(),
-            None => detected,
+        let mut local = match release.merges_local_network() {
+            true => sets::Entry::local_network(&cluster, &detected),
+            false => sets::Entry::detected(&detected),
         };
+        let local_network: Vec<IpNetwork> = local.iter().filter_map(sets::Entry::network).collect();
+        if !release.merges_local_network() && cluster.sets.contains_key("management") {
+            local.clear();
+        }
+        let mut resolved = Resolved::default();
+        let names = Names::resolve(backend, &cluster, None, &local, &mut resolved.skipped);
+        let groups = Resolver::groups(backend, &cluster, &names, &inputs.altnames, &mut resolved.skipped);
 
         let unfiltered = unfiltered(backend, &host);
-        let mut resolved = Resolved::default();
         if unfiltered.is_none() {
             // Sets of host.fw are never created, so only its aliases count.
             let own = Names {
@@ -130,10 +137,11 @@ impl NodeFirewall {
             resolver.rules(&cluster, &groups, &mut resolved);
             skipped.extend(host.sets.iter().map(|(name, set)| set.never_created(name, &host.path)));
         }
+        release.aggravate(&mut resolved.skipped);
         skipped.append(&mut resolved.skipped);
-        let chain =
-            HostChain { cluster: &cluster, host: &host, names: &names, local_network: &local_network }
-                .build(backend, resolved.steps);
+        let let_in = if local.is_empty() { &[][..] } else { &local_network };
+        let chain = HostChain { cluster: &cluster, host: &host, names: &names, local_network: let_in }
+            .build(backend, resolved.steps);
 
         let inputs = inputs.clone();
         let mut node = Self {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use ipnetwork::IpNetwork;
 
-use super::addresses::{AddressSet, Pool, Span};
+use super::addresses::{AddressSet, Pool, Span, canonical};
 use super::file::{Backend, Cidr, File, Line, Name, Problem, Scope, Skipped, Target};
 
 #[derive(Clone, Debug, Default)]
@@ -53,20 +53,39 @@ pub(super) fn bad_prefix(cidr: Cidr) -> Problem {
     Problem::stops(reason, "write one that fits the address, without a leading zero")
 }
 
-struct Entry<'a> {
+#[derive(Clone, Copy)]
+pub(super) struct Entry<'a> {
     cidr: Cidr,
     nomatch: bool,
     /// The detected local network has none.
     line: Option<&'a Line>,
 }
 
+impl<'a> Entry<'a> {
+    pub fn detected(networks: &[IpNetwork]) -> Vec<Self> {
+        networks.iter().map(|&network| Self { cidr: network.into(), nomatch: false, line: None }).collect()
+    }
+
+    /// The `local_network` alias, else what was detected.
+    pub fn local_network(cluster: &'a File, detected: &[IpNetwork]) -> Vec<Self> {
+        match cluster.aliases.get("local_network") {
+            Some((line, cidr)) => vec![Self { cidr: *cidr, nomatch: false, line: Some(line) }],
+            None => Self::detected(detected),
+        }
+    }
+
+    pub fn network(&self) -> Option<IpNetwork> {
+        self.cidr.network().map(canonical)
+    }
+}
+
 impl Names {
-    /// `detected` is the local network, for `cluster.fw`; for other files, `cluster` is given.
+    /// For `cluster.fw`, `local` joins the management set. For other files, `cluster` is given.
     pub fn resolve(
         backend: Backend,
         file: &File,
         cluster: Option<&Names>,
-        detected: &[IpNetwork],
+        local: &[Entry<'_>],
         skipped: &mut Vec<Skipped>,
     ) -> Self {
         let aliases = file.aliases.iter().map(|(name, &(_, cidr))| (name.clone(), cidr)).collect();
@@ -96,17 +115,7 @@ impl Names {
             }
         }
         if cluster.is_none() {
-            let management = entries.entry("management").or_default();
-            match file.aliases.get("local_network") {
-                Some((line, cidr)) => {
-                    management.push(Entry { cidr: *cidr, nomatch: false, line: Some(line) })
-                }
-                None => management.extend(detected.iter().map(|&local| Entry {
-                    cidr: local.into(),
-                    nomatch: false,
-                    line: None,
-                })),
-            }
+            entries.entry("management").or_default().extend(local);
         }
         for (name, entries) in entries {
             let set = Arc::new(match backend {

@@ -1,6 +1,7 @@
 //! Files as proxmox-firewall reads them: one line that it cannot take stops all of its updates.
 
 mod option;
+mod release;
 mod rule;
 
 use std::collections::HashSet;
@@ -11,6 +12,8 @@ use ipnetwork::IpNetwork;
 use super::file::{Context, File, Kind, Line, Member, Name, Problem, Scope, Set, Target};
 use super::iptables::Section;
 use super::names::is_name_char;
+
+pub(super) use release::Release;
 
 /// A leading name, and what follows it directly.
 fn name(text: &str) -> Option<(&str, &str)> {
@@ -94,8 +97,10 @@ pub(super) fn parse(bytes: &[u8], context: Context<'_>) -> File {
                 Section::Aliases => alias(&mut file, &line, context.kind),
                 Section::Set(name) => member(&line)
                     .map(|member| file.sets.get_mut(name).map_or((), |set| set.members.push(member))),
-                Section::Rules => rule::parse(&line, context).map(|rule| file.rules.push(rule)),
-                Section::Group(name) => rule::parse(&line, context)
+                Section::Rules => {
+                    rule::parse(&line, context, &mut file.skipped).map(|rule| file.rules.push(rule))
+                }
+                Section::Group(name) => rule::parse(&line, context, &mut file.skipped)
                     .map(|rule| file.groups.get_mut(name).map_or((), |group| group.push(rule))),
             }
         };

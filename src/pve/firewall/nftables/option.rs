@@ -63,6 +63,12 @@ pub(super) fn parse(
         (Kind::Cluster, "log_ratelimit") => {
             (is_rate_limit(value).then_some(value), "a limit such as enable=1,rate=1/second")
         }
+        _ if key.contains(char::is_uppercase) => {
+            return Err(Problem::skips(
+                format!("proxmox-firewall ignores '{key}'"),
+                "write it in lower case",
+            ));
+        }
         _ => (Some(value), ""),
     };
     let value = checked.ok_or_else(|| {

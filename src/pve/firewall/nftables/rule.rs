@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use super::{alias_name, name, network, option::is_log_level, reference, word};
 use crate::pve::firewall::addresses::{AddressSet, Family, Span};
-use crate::pve::firewall::file::{Backend, Body, Context, Draft, Filter, Kind, Line, Operand, Problem};
+use crate::pve::firewall::file::{
+    Backend, Body, Context, Draft, Filter, Kind, Line, Operand, Problem, Skipped,
+};
 use crate::pve::firewall::macros;
 use crate::pve::firewall::names::{self, Services};
 use crate::pve::firewall::rule::{Action, Direction, ICMP, ICMPV6, Ports, Service};
@@ -16,7 +18,8 @@ fn not_a_rule() -> Problem {
     Problem::stops("it is not a rule", "start it like 'IN ACCEPT', 'IN SSH(ACCEPT)' or 'GROUP name'")
 }
 
-pub(super) fn parse(line: &Line, context: Context<'_>) -> Result<Draft, Problem> {
+/// `skipped` hears of a rule that is taken, but does more than it says.
+pub(super) fn parse(line: &Line, context: Context<'_>, skipped: &mut Vec<Skipped>) -> Result<Draft, Problem> {
     // An empty comment is not taken for one.
     let split = line.text.split_once('#').filter(|(_, comment)| !comment.is_empty());
     let (text, comment) = split.map_or((&*line.text, None), |(text, comment)| (text.trim(), Some(comment)));
@@ -44,6 +47,13 @@ pub(super) fn parse(line: &Line, context: Context<'_>) -> Result<Draft, Problem>
         let options = options(rest)?;
         let (source, destination) = operands(&options)?;
         let own = service(&options, context.services, &mut latent)?;
+        let has_ports = options.contains_key("dport") || options.contains_key("sport");
+        if has_ports && own.1.ports.is_none() && own.1.source_ports.is_none() && !text.starts_with('|') {
+            let reason = "proxmox-firewall applies the rule without its ports";
+            skipped.push(
+                Problem::skips(reason, "name the protocol as '-p tcp' or '-p udp'").at(context.path, line),
+            );
+        }
         let services = match macro_name {
             Some(name) => with_macro(name, &own.1, context.services, &mut latent),
             None => vec![own],
