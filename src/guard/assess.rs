@@ -133,10 +133,10 @@ fn obstacles(node: &Node, policy: &Effective) -> Vec<Finding> {
         findings.push(Finding::refuse("no-quorum", pmxcfs::NO_QUORUM).fix(pmxcfs::QUORUM_FIX));
     }
     if let Some(chain) = &policy.chain
-        && !node
+        && node
             .storages
             .snippet(chain)
-            .is_some_and(|path| files::bounded(&path, |path| path.metadata()).is_ok())
+            .is_none_or(|path| files::bounded(&path, |path| path.metadata()).is_err())
     {
         let finding = Finding::refuse("chain", format!("the chained hookscript {chain} does not exist"));
         findings.push(finding.key("chain").fix("put it back, or remove `chain` from the policy"));

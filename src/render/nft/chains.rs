@@ -142,7 +142,7 @@ impl Builder<'_> {
         });
         // A key cannot hold a constant, so the port of a protocol without ports is a field masked to nothing.
         let portless = format!(
-            "ip protocol != tcp ip protocol != udp update @{tried} {{ ip daddr . ip protocol . ip id & 0 }}"
+            "ip protocol != tcp ip protocol != udp update @{tried} {{ ip daddr . ip protocol . th dport & 0 }}"
         );
         let denied = self.chain(
             "denied",
