@@ -192,7 +192,7 @@ sub answer {
 
 # A process for each case: Proxmox caches the local network, and the namespace goes with the process.
 $| = 1;
-my @questions = <DATA>;
+my @questions = do { no warnings 'once'; <DATA> };
 for my $question (@questions) {
     my $pid = fork() // die "cannot fork: $!\n";
     if (!$pid) {

@@ -28,6 +28,7 @@ fn ssh_from_another_subnet_under_iptables_and_nftables() {
         ("IN accept", Blocked, Open),
         ("IN ssh(ACCEPT)", Open, Blocked),
         ("IN SSH(ACCEPT) -p tcp -dport 1:100", Blocked, Open),
+        ("IN SSH(ACCEPT) -p udp", Blocked, Blocked),
         ("IN ACCEPT -p TCP -dport 80", Blocked, Open),
         ("IN ACCEPT -dport 80", Blocked, Open),
         ("IN ACCEPT -p tcp -dport  22", Blocked, Open),

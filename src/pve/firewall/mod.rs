@@ -17,6 +17,7 @@ mod node;
 mod resolve;
 mod rule;
 mod sets;
+mod switches;
 mod walk;
 
 pub use addresses::{AddressSet, canonical, spell};

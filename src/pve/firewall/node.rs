@@ -6,18 +6,17 @@ use ipnetwork::IpNetwork;
 use serde::Serialize;
 
 use super::addresses::{AddressSet, Family, canonical};
-use super::file::{Backend, Context, File, Kind, Skipped};
+use super::file::{Backend, File, Skipped};
 use super::host_chain::HostChain;
 use super::inputs::{Inputs, is_tailscale};
 use super::names::Services;
 use super::resolve::{Groups, Resolved, Resolver};
 use super::rule::{Direction, Protocol, Step};
 use super::sets::{self, Names, Scopes};
+use super::switches::NodeFiles;
 use super::walk::{Outcome, Packet, Reach, State};
-use super::{CLUSTER_FW, GuestFirewall, edit};
+use super::{GuestFirewall, edit};
 
-/// How long pve-firewall takes `enable: UNIXTIME` for on.
-const TRIAL_SECONDS: u64 = 60;
 /// With more pairs of interface and address than this, they stay unknown instead of being tried in turn.
 const MAX_APPROACHES: usize = 256;
 
@@ -57,23 +56,6 @@ pub struct NodeFirewall {
     skipped: Vec<Skipped>,
 }
 
-/// `cluster.fw` and `host.fw`.
-fn parse(backend: Backend, inputs: &Inputs, services: &Services) -> (File, File) {
-    let context = Context { kind: Kind::Cluster, path: CLUSTER_FW, cluster: None, services };
-    let cluster = File::parse(backend, inputs.cluster_fw.as_deref().unwrap_or_default(), context);
-    let context = Context { kind: Kind::Host, path: &inputs.host_fw_path, cluster: Some(&cluster), services };
-    let host = File::parse(backend, inputs.host_fw.as_deref().unwrap_or_default(), context);
-    (cluster, host)
-}
-
-fn is_switched_on(cluster: &File, now: u64) -> bool {
-    match cluster.option("enable").map(|digits| digits.parse().unwrap_or(u64::MAX)) {
-        None | Some(0) => false,
-        Some(1) => true,
-        Some(since) => now.saturating_sub(since) <= TRIAL_SECONDS,
-    }
-}
-
 fn unfiltered(backend: Backend, host: &File) -> Option<Reach> {
     let path = &host.path;
     if !host.switch("enable", true) {
@@ -91,23 +73,7 @@ fn unfiltered(backend: Backend, host: &File) -> Option<Reach> {
 impl NodeFirewall {
     pub fn read(inputs: &Inputs) -> Self {
         let services = Services::parse(&inputs.services);
-        // pve-firewall always reads the files, and decides whether proxmox-firewall may run.
-        let (mut cluster, mut host) = parse(Backend::Iptables, inputs, &services);
-        let mut enabled = is_switched_on(&cluster, inputs.now);
-        let (mut backend, mut skipped) = (Backend::Iptables, Vec::new());
-        if inputs.nftables_installed && host.switch("nftables", false) {
-            backend = Backend::Nftables;
-            let vetoes = std::mem::take(&mut cluster.skipped);
-            (cluster, host) = parse(backend, inputs, &services);
-            let agrees = cluster.switch("enable", false) && host.switch("nftables", false);
-            if agrees && !enabled {
-                skipped = vetoes;
-            }
-            // If it cannot read the files, it keeps whatever it has loaded.
-            enabled &= agrees || cluster.skipped.iter().chain(&host.skipped).any(|line| line.stops_updates);
-        }
-        skipped.append(&mut cluster.skipped);
-        skipped.append(&mut host.skipped);
+        let NodeFiles { backend, enabled, cluster, host, mut skipped } = NodeFiles::read(inputs, &services);
         let release = inputs.release(backend);
         skipped.extend([&cluster, &host].into_iter().flat_map(|file| release.objections(file)));
 

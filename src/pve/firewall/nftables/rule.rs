@@ -209,8 +209,12 @@ fn with_macro(
         let options = written.into_iter().filter_map(|(key, value)| Some((key, value?))).collect();
         let Ok((family, theirs)) = service(&options, services, latent) else { continue };
         if own.protocol.is_some() && own.protocol != theirs.protocol {
-            let fix = "use either the macro, or -p with ports";
-            *latent = Some(Problem::stops(format!("its protocol contradicts {name}"), fix));
+            // nft loads a rule that asks for two protocols and never matches, unless it tests an ICMP type.
+            if is_icmp || matches!(own.protocol, Some(ICMP | ICMPV6)) {
+                let fix = "use either the macro, or -p with ports";
+                *latent = Some(Problem::stops(format!("its protocol contradicts {name}"), fix));
+            }
+            continue;
         }
         let both = Service {
             protocol: theirs.protocol,

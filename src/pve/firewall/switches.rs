@@ -1,0 +1,58 @@
+//! Which back end runs on this node, whether it is on, and its reading of the node's two files.
+
+use super::CLUSTER_FW;
+use super::file::{Backend, Context, File, Kind, Skipped};
+use super::inputs::Inputs;
+use super::names::Services;
+
+/// How long pve-firewall takes `enable: UNIXTIME` for on.
+const TRIAL_SECONDS: u64 = 60;
+
+pub(super) struct NodeFiles {
+    pub backend: Backend,
+    pub enabled: bool,
+    pub cluster: File,
+    pub host: File,
+    pub skipped: Vec<Skipped>,
+}
+
+impl NodeFiles {
+    pub fn read(inputs: &Inputs, services: &Services) -> Self {
+        // pve-firewall always reads the files, and decides whether proxmox-firewall may run.
+        let (mut cluster, mut host) = parse(Backend::Iptables, inputs, services);
+        let mut enabled = is_switched_on(&cluster, inputs.now);
+        let (mut backend, mut skipped) = (Backend::Iptables, Vec::new());
+        if inputs.nftables_installed && host.switch("nftables", false) {
+            backend = Backend::Nftables;
+            let vetoes = std::mem::take(&mut cluster.skipped);
+            (cluster, host) = parse(backend, inputs, services);
+            let agrees = cluster.switch("enable", false) && host.switch("nftables", false);
+            // Then it is a line that pve-firewall skips that keeps the firewall off.
+            if agrees && !enabled {
+                skipped = vetoes;
+            }
+            // If it cannot read the files, it keeps whatever it has loaded.
+            enabled &= agrees || cluster.skipped.iter().chain(&host.skipped).any(|line| line.stops_updates);
+        }
+        skipped.append(&mut cluster.skipped);
+        skipped.append(&mut host.skipped);
+        Self { backend, enabled, cluster, host, skipped }
+    }
+}
+
+/// `cluster.fw` and `host.fw`.
+fn parse(backend: Backend, inputs: &Inputs, services: &Services) -> (File, File) {
+    let context = Context { kind: Kind::Cluster, path: CLUSTER_FW, cluster: None, services };
+    let cluster = File::parse(backend, inputs.cluster_fw.as_deref().unwrap_or_default(), context);
+    let context = Context { kind: Kind::Host, path: &inputs.host_fw_path, cluster: Some(&cluster), services };
+    let host = File::parse(backend, inputs.host_fw.as_deref().unwrap_or_default(), context);
+    (cluster, host)
+}
+
+fn is_switched_on(cluster: &File, now: u64) -> bool {
+    match cluster.option("enable").map(|digits| digits.parse().unwrap_or(u64::MAX)) {
+        None | Some(0) => false,
+        Some(1) => true,
+        Some(since) => now.saturating_sub(since) <= TRIAL_SECONDS,
+    }
+}
