@@ -10,7 +10,7 @@ use crate::judge::identity::has_hookscript;
 use crate::model::facts::{Surroundings, firewall_file};
 use crate::model::mark::Mark;
 use crate::node::netlink::route::Rtnetlink;
-use crate::node::{files, pmxcfs, surroundings};
+use crate::node::{files, packages, pmxcfs, surroundings};
 use crate::policy::Policy;
 use crate::pve::container::{Config, Section};
 use crate::pve::firewall::{Backend, CLUSTER_FW, Inputs, InterfaceAddress, NodeFirewall, Route};
@@ -50,6 +50,7 @@ impl Node {
                 .collect(),
             altnames: self.altnames()?,
             nftables_installed: Path::new("/usr/libexec/proxmox/proxmox-firewall").exists(),
+            nftables_version: None,
             guest_fws: Vec::new(),
             now: OffsetDateTime::now_utc().unix_timestamp().try_into().unwrap_or(0),
         })
@@ -69,11 +70,16 @@ impl Node {
     }
 
     pub fn firewall(&self) -> Result<NodeFirewall> {
-        let mut inputs = self.firewall_inputs()?;
+        self.complete(self.firewall_inputs()?)
+    }
+
+    /// Adds what only the nftables back end depends on, if that is the one in use.
+    pub fn complete(&self, mut inputs: Inputs) -> Result<NodeFirewall> {
         let firewall = NodeFirewall::read(&inputs);
         if firewall.backend() == Backend::Iptables {
             return Ok(firewall);
         }
+        inputs.nftables_version = packages::version("proxmox-firewall")?;
         // One guest's bad file stops the nftables back end for the whole node.
         for (vmid, _) in pmxcfs::guests()?.into_iter().filter(|(_, guest)| guest.node == self.name) {
             let path = firewall_file(vmid);

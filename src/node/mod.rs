@@ -6,6 +6,7 @@ pub mod frames;
 pub mod kernel;
 pub mod lxc;
 pub mod netlink;
+pub mod packages;
 pub mod pmxcfs;
 pub mod probe;
 pub mod run;

@@ -121,8 +121,10 @@ pub fn of(plan: &NetworkPlan, mark: &Mark) -> (Vec<String>, Vec<String>) {
         .map(Door::dns);
     let resolvers = plan.resolvers.iter().map(|&resolver| (Door::dns(resolver.into()), "DNS"));
     let doors = plan.doors.iter().map(|&door| (door, "allowed by the policy"));
-    let all: Vec<_> = doors.chain(resolvers).chain(dhcp.map(|door| (door, "DNS from the DHCP server"))).collect();
-    let is_needed = |(door, _): &&(Door, &str)| !all.iter().any(|(wider, _)| wider != door && wider.covers(*door));
+    let all: Vec<_> =
+        doors.chain(resolvers).chain(dhcp.map(|door| (door, "DNS from the DHCP server"))).collect();
+    let is_needed =
+        |(door, _): &&(Door, &str)| !all.iter().any(|(wider, _)| wider != door && wider.covers(*door));
     let out: Vec<_> = all.iter().filter(is_needed).copied().collect();
     after.extend(out.iter().flat_map(|&(door, why)| accept("OUT ACCEPT", "-dest", door, why)));
     let doors: Vec<_> = out.iter().map(|(door, _)| *door).collect();
