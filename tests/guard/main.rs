@@ -1,0 +1,10 @@
+//! The pure middle step: configs and policies in, findings and plans out.
+#![cfg(test)]
+
+mod firewall_file;
+mod isolation;
+mod network;
+mod parsers;
+mod policy;
+mod retention;
+mod samples;
