@@ -34,7 +34,6 @@ blocked 101 "${everyday_probes[@]}"
 
 step "What nft lists, it can load again"
 kernel_rules >/tmp/rules.nft
-ok nft delete table bridge agentguard
-ok nft delete table netdev agentguard
+delete_rules
 ok nft -f /tmp/rules.nft
 blocked 101 "${everyday_probes[@]}"

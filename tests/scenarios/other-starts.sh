@@ -12,7 +12,7 @@ guard 101
 start 101
 
 step "A reboot from inside, even with the rules gone"
-ok nft delete table bridge agentguard
+delete_rules
 reboot_inside 101
 confined 101
 

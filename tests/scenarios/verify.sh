@@ -27,8 +27,7 @@ verify 1 101
 ip -n internet link set eth0 up
 
 step "It fails when the rules are gone"
-ok nft delete table bridge agentguard
-ok nft delete table netdev agentguard
+delete_rules
 unconfined 101
 verify 1 101
 

@@ -88,6 +88,8 @@ node_state() {
 
 kernel_rules() { nft --stateless list ruleset | sed -n '/^table [a-z]* agentguard /,/^}/p'; }
 
+delete_rules() { ok nft "$(nft list tables | sed -n 's/^table .* agentguard$/delete &/p')"; }
+
 has_rules() { grep -q "veth$1i0" <<<"$(kernel_rules)"; }
 
 snapshots_of() { pct listsnapshot "$1" | grep -oP -- '-> \K\S+' | sed '/^current$/d' | sort | paste -sd' '; }
