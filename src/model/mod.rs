@@ -1,4 +1,8 @@
 //! Facts, findings and plans. Pure.
-#![forbid(unsafe_code)]
 
+pub mod facts;
 pub mod finding;
+pub mod mark;
+pub mod net;
+pub mod plan;
+pub mod text;

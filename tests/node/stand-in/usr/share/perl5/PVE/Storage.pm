@@ -7,14 +7,11 @@ use StandIn::System 'output';
 
 sub config() { return { ids => StandIn::Storage::all() } }
 
-sub storage_info($config, @) {
-    my %info;
-    for my $id (keys $config->{ids}->%*) {
-        my $storage = $config->{ids}{$id};
-        my ($total, $used, $avail) = output('df', '--block-size=1', '--output=size,used,avail', $storage->{path}) =~ /(\d+)/g;
-        $info{$id} = { type => $storage->{type}, active => 1, total => $total, used => $used, avail => $avail };
-    }
-    return \%info;
+sub space($path) {
+    my ($total, $free) = output('df', '--block-size=1', '--output=size,avail', $path) =~ /(\d+)\s+(\d+)\z/;
+    return { total => $total, avail => $free };
 }
+
+sub storage_info($config) { return { map { $_ => space($config->{ids}{$_}{path}) } keys $config->{ids}->%* } }
 
 1;
