@@ -33,7 +33,7 @@ start 101
 says 'agentguard.*101'
 logged 101
 ok cat $firewall
-says '^printer 192.168.10.9' '192.168.10.20 .*# mine, and too wide' '203.0.113.11 .*# mine, and narrower' '# agentguard' '^enable: 1'
+says '^printer 192.168.10.9' '192.168.10.20 .*# mine, and too wide' '203.0.113.11 .*# mine, and narrower' '# .?agentguard' '^enable: 1'
 confined 101
 
 step "The earlier hookscript gets every phase"
