@@ -17,10 +17,12 @@ build:
 	packaging/third-party-licenses >target/generated/third-party-licenses
 
 test: deb
+	tests/node/prerequisites --install
 	cargo test --locked
 	tests/scenarios/run --deb $(DEB)
 
 demo: deb
+	tests/node/prerequisites --install
 	tests/demo $(DEB)
 
 # Scripts are found by their first line, since most have no extension.
