@@ -22,7 +22,6 @@ test: deb
 	tests/scenarios/run --deb $(DEB)
 
 demo: deb
-	tests/node/prerequisites --install
 	tests/demo $(DEB)
 
 # Scripts are found by their first line, since most have no extension.

@@ -1,12 +1,13 @@
 //! The command line. Its comments are the help text and the manual page.
 
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddrV4};
-
 use clap::{Args, Parser, Subcommand};
 use ipnetwork::IpNetwork;
 
-use crate::model::net::{Port, parse_address, parse_port};
-use crate::policy::parse_admin;
+use super::create::Create;
+use super::verify::TargetArgs;
+use crate::judge::snapshots::BASE;
+use crate::model::net::Inbound;
+use crate::policy::{Opening, parse_admin};
 use crate::pve::id::Vmid;
 
 const AFTER_HELP: &str = "\
@@ -30,64 +31,122 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
+    /// Make a guarded container, start it, and verify it
+    Create(Box<Create>),
+    /// Attach the guard; a running container is confined at once
+    ///
+    /// Keeps an existing hookscript as `chain`, sets firewall=1 unless that would break hand-made NAT, and
+    /// takes the base snapshot. It can be repeated.
+    Enable {
+        #[arg(value_name = "VMID", required = true)]
+        vmids: Vec<Vmid>,
+        #[command(flatten)]
+        mode: Mode,
+    },
+    /// Remove the guard and its rules at once; snapshots stay
+    Disable(Change),
+    /// Show what is enforced on each guarded container
+    Status { vmid: Option<Vmid> },
     /// Tell whether a container would start, and why not; changes nothing
     Check { vmid: Vmid },
     /// Try the policy from inside a running container
-    Verify(Verify),
-    /// Keep the admin's way in through the datacenter firewall
+    Verify {
+        vmid: Vmid,
+        #[command(flatten)]
+        targets: TargetArgs,
+    },
+    /// Open a door, in the policy and in the running container
+    Allow(Doors),
+    /// Close a door, and cut its connections
+    Revoke(Doors),
+    /// Tell whether a target would be reachable, and which rule decides; sends nothing
+    ///
+    /// The exit status is 0 if it is open, and else 1.
+    Explain {
+        vmid: Vmid,
+        /// ADDR:PORT, optionally with /udp; ADDR alone asks about ping
+        #[arg(required_unless_present = "inbound", conflicts_with = "inbound")]
+        target: Option<Opening>,
+        /// Ask about a connection to the container instead, such as '3000 from 192.168.1.20'
+        #[arg(long, value_name = "PORT from ADDR")]
+        inbound: Option<Inbound>,
+    },
+    /// Take a snapshot that is never pruned
+    Snapshot {
+        #[command(flatten)]
+        change: Change,
+        /// Make the present state the base that `rollback` returns to
+        #[arg(long)]
+        base: bool,
+        /// What to say of it in the web UI
+        #[arg(long, value_name = "TEXT", conflicts_with = "base")]
+        description: Option<String>,
+    },
+    /// List a container's snapshots
+    Snapshots {
+        #[command(flatten)]
+        change: Change,
+        /// Delete agentguard's, as a migration from LVM-thin and `pct template` need
+        #[arg(long)]
+        clear: bool,
+    },
+    /// Go back to a snapshot, still guarded, and running if it was
+    Rollback {
+        #[command(flatten)]
+        change: Change,
+        /// The snapshot
+        #[arg(default_value = BASE)]
+        name: String,
+    },
+    /// Cut all of a container's traffic, freeze it, and snapshot it
+    ///
+    /// It has no network until `release`, even after a restart. The snapshot is never pruned.
+    Quarantine(Change),
+    /// End a quarantine
+    Release(Change),
+    /// Switch on the datacenter firewall without locking yourself out
     #[command(subcommand)]
     Datacenter(Datacenter),
+    /// Find what would bite later, each with its fix
+    Doctor,
     /// For the package's own scripts
     #[command(subcommand, hide = true)]
     Internal(Internal),
 }
 
 #[derive(Args, Clone, Copy)]
-pub struct DryRun {
+pub struct Mode {
     /// Say what would be done, and change nothing
     #[arg(long)]
     pub dry_run: bool,
-}
-
-fn host_and_port(text: &str) -> Result<SocketAddrV4, String> {
-    let (address, port) = text.split_once(':').unwrap_or((text, "80"));
-    Ok(SocketAddrV4::new(parse_address(address)?, parse_port(port)?.get()))
+    /// Do not ask before destroying anything
+    #[arg(long, short)]
+    pub yes: bool,
 }
 
 #[derive(Args)]
-pub struct Verify {
+pub struct Change {
     pub vmid: Vmid,
     #[command(flatten)]
-    pub targets: Targets,
+    pub mode: Mode,
 }
 
 #[derive(Args)]
-#[command(next_help_heading = "What to try from inside")]
-pub struct Targets {
-    /// An internet address that answers ping
-    #[arg(long, value_name = "ADDR", default_value = "1.1.1.1")]
-    pub ping: Ipv4Addr,
-    /// A name to look up and connect to
-    #[arg(long, default_value = "github.com")]
-    pub name: String,
-    /// The TCP port to connect to at that name
-    #[arg(long, value_name = "PORT", default_value = "443", value_parser = parse_port)]
-    pub https_port: Port,
-    /// The resolver to ask [default: those that the container may use]
-    #[arg(long, value_name = "ADDR")]
-    pub resolver: Option<Ipv4Addr>,
-    /// The router [default: the container's gateway, port 80]
-    #[arg(long, value_name = "ADDR[:PORT]", value_parser = host_and_port)]
-    pub router: Option<SocketAddrV4>,
-    /// A LAN host [default: a neighbour of the node, port 80]
-    #[arg(long, value_name = "ADDR[:PORT]", value_parser = host_and_port)]
-    pub lan: Option<SocketAddrV4>,
-    /// The node's address [default: the one nearest to the container]
-    #[arg(long, value_name = "ADDR")]
-    pub node: Option<Ipv4Addr>,
-    /// Where to address an empty IPv6 packet
-    #[arg(long, value_name = "ADDR", default_value = "ff02::1")]
-    pub ipv6: Ipv6Addr,
+pub struct Doors {
+    #[command(flatten)]
+    pub change: Change,
+    /// ADDR or NET, then optionally :PORT or :FROM-TO, then /tcp or /udp
+    #[arg(value_name = "TARGET", required_unless_present = "inbound")]
+    targets: Vec<Opening>,
+    /// A port of the container, such as 3000, 60000-60010/udp or '3000 from 192.168.1.0/24'
+    #[arg(long, value_name = "PORT")]
+    inbound: Vec<Inbound>,
+}
+
+impl Doors {
+    pub fn openings(&self) -> Vec<Opening> {
+        self.targets.iter().cloned().chain(self.inbound.iter().copied().map(Opening::Inbound)).collect()
+    }
 }
 
 #[derive(Subcommand)]
@@ -103,8 +162,20 @@ pub enum Datacenter {
         #[arg(value_name = "ADDR", value_parser = parse_admin)]
         address: IpNetwork,
         #[command(flatten)]
-        mode: DryRun,
+        mode: Mode,
     },
+    /// Switch it on for a trial, unless that would lock the admin out of any node
+    ///
+    /// It goes off again by itself, even after a reboot, unless `confirm` arrives over a new connection.
+    Enable {
+        /// How long the trial lasts
+        #[arg(long, value_name = "SECONDS", default_value_t = 120, value_parser = clap::value_parser!(u64).range(20..=3600))]
+        timeout: u64,
+        #[command(flatten)]
+        mode: Mode,
+    },
+    /// Keep it on; run this over a connection that you opened after `enable`
+    Confirm(Mode),
 }
 
 #[derive(Subcommand)]
@@ -113,4 +184,6 @@ pub enum Internal {
     Snippet,
     /// Print the VMIDs of this node's guarded containers
     Guarded,
+    /// Oversee a trial of the datacenter firewall
+    Revert,
 }

@@ -5,7 +5,9 @@ use ipnetwork::IpNetwork;
 use serde_json::json;
 
 use super::args::Datacenter;
+use super::change;
 use super::output::{Output, Passed, table, word};
+use crate::guard::admin::trial;
 use crate::guard::datacenter::{self, Admins};
 use crate::guard::gather::Node;
 use crate::judge::lockout::{self, AdminReport, admin_reach};
@@ -15,10 +17,11 @@ use crate::node::files;
 use crate::pve::firewall::{CLUSTER_FW, NodeFirewall, edit, spell};
 
 pub fn run(command: Datacenter, out: Output) -> Result<Passed> {
-    let node = Node::gather()?;
     match command {
-        Datacenter::Check { from } => check(&node, &from, out),
-        Datacenter::Allow { address, mode } => allow(&node, address, mode.dry_run, out),
+        Datacenter::Check { from } => check(&Node::gather()?, &from, out),
+        Datacenter::Allow { address, mode } => allow(&Node::gather()?, address, mode.dry_run, out),
+        Datacenter::Enable { timeout, mode } => change::run(mode, out, |steps| trial::enable(steps, timeout)),
+        Datacenter::Confirm(mode) => change::run(mode, out, trial::confirm),
     }
 }
 

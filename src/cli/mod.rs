@@ -1,41 +1,91 @@
 //! The commands that an admin types.
 
 pub mod args;
+mod change;
 mod check;
+mod create;
 mod datacenter;
+mod doctor;
+mod explain;
 mod output;
+mod snapshots;
+mod status;
 mod verify;
 
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::Parser;
+use clap::error::ErrorKind;
 
+use crate::guard::admin::{self, attach, doors, quarantine, rollback, trial};
 use crate::guard::gather;
 use crate::model::facts::HOOKSCRIPT;
-use crate::model::text::plain;
 use crate::node::pmxcfs;
-use args::{Cli, Command, Internal};
+use crate::policy::Opening;
+use args::{Change, Cli, Command, Internal};
 use output::{Output, Passed};
 
 pub fn run() -> ExitCode {
-    let Cli { command, json } = Cli::parse();
-    match dispatch(command, Output { json }) {
+    match parse().and_then(|Cli { command, json }| dispatch(command, Output { json })) {
         Ok(Passed(true)) => ExitCode::SUCCESS,
         Ok(Passed(false)) => ExitCode::FAILURE,
         Err(error) => {
-            output::complain(&format!("agentguard: {}", plain(&format!("{error:#}"))));
+            output::complain(&error);
             ExitCode::from(2)
         }
     }
 }
 
+/// A bad value gets one line like any other error. Usage and help are clap's to print.
+fn parse() -> Result<Cli> {
+    Cli::try_parse().map_err(|error| {
+        if error.kind() != ErrorKind::ValueValidation {
+            error.exit();
+        }
+        let text = error.to_string();
+        anyhow!(
+            "{}",
+            text.trim_start_matches("error: ").rsplit_once("\n\nFor more").map_or(&*text, |(line, _)| line)
+        )
+    })
+}
+
 fn dispatch(command: Command, out: Output) -> Result<Passed> {
     ensure!(nix::unistd::geteuid().is_root(), "this needs root, like pct; try again with sudo");
+    let simple = |Change { vmid, mode }, work: fn(&mut admin::Steps, _) -> _| {
+        change::run(mode, out, |steps| work(steps, vmid))
+    };
     match command {
+        Command::Create(args) => create::run(*args, out),
+        Command::Enable { vmids, mode } => change::run_each(&vmids, mode, out, attach::enable),
+        Command::Disable(args) => simple(args, attach::disable),
+        Command::Status { vmid } => status::run(vmid, out),
         Command::Check { vmid } => check::run(vmid, out),
-        Command::Verify(args) => verify::run(args.vmid, args.targets, out),
+        Command::Verify { vmid, targets } => verify::run(vmid, targets, out),
+        Command::Allow(args) => change::run(args.change.mode, out, |steps| {
+            doors::allow(steps, args.change.vmid, &args.openings())
+        }),
+        Command::Revoke(args) => change::run(args.change.mode, out, |steps| {
+            doors::revoke(steps, args.change.vmid, &args.openings())
+        }),
+        Command::Explain { vmid, target, inbound } => {
+            explain::run(vmid, &target.or(inbound.map(Opening::Inbound)).context("name a target")?, out)
+        }
+        Command::Snapshot { change: Change { vmid, mode }, base, description } => {
+            change::run(mode, out, |steps| {
+                admin::snapshots::snapshot(steps, vmid, base, description.as_deref())
+            })
+        }
+        Command::Snapshots { change, clear: true } => simple(change, admin::snapshots::clear),
+        Command::Snapshots { change, clear: false } => snapshots::list(change.vmid, out),
+        Command::Rollback { change: Change { vmid, mode }, name } => {
+            change::run(mode, out, |steps| rollback::rollback(steps, vmid, &name))
+        }
+        Command::Quarantine(args) => simple(args, quarantine::quarantine),
+        Command::Release(args) => simple(args, quarantine::release),
         Command::Datacenter(command) => datacenter::run(command, out),
+        Command::Doctor => doctor::run(out),
         Command::Internal(command) => internal(command),
     }
 }
@@ -49,6 +99,7 @@ fn internal(command: Internal) -> Result<Passed> {
         Internal::Guarded => {
             output::print(gather::guarded(&pmxcfs::node_name()?)?.iter().map(|container| container.vmid))
         }
+        Internal::Revert => trial::oversee()?,
     }
     Ok(Passed(true))
 }

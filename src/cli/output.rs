@@ -5,6 +5,8 @@ use std::io::{IsTerminal, Write};
 
 use anyhow::Result;
 use comfy_table::{Table, presets};
+use time::macros::format_description;
+use time::{OffsetDateTime, UtcOffset};
 
 use crate::model::text::plain;
 
@@ -35,8 +37,19 @@ pub fn print(lines: impl IntoIterator<Item = impl Display>) {
     let _ = lines.into_iter().try_for_each(|line| writeln!(stdout, "{line}"));
 }
 
-pub fn complain(line: &str) {
-    let _ = writeln!(std::io::stderr(), "{line}");
+/// One line on standard error.
+pub fn complain(error: &anyhow::Error) {
+    let _ = writeln!(std::io::stderr(), "agentguard: {}", plain(&format!("{error:#}")));
+}
+
+/// To the second, in the node's time zone.
+pub fn local_time(seconds: i64) -> String {
+    let time = OffsetDateTime::from_unix_timestamp(seconds).unwrap_or(OffsetDateTime::UNIX_EPOCH);
+    let local = UtcOffset::local_offset_at(time).ok().and_then(|offset| time.checked_to_offset(offset));
+    local
+        .unwrap_or(time)
+        .format(format_description!("[year]-[month]-[day] [hour]:[minute]:[second]"))
+        .unwrap_or_default()
 }
 
 /// Green if good, else red.

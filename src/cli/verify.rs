@@ -1,17 +1,52 @@
 //! `agentguard verify`
 
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddrV4};
+
 use anyhow::Result;
+use clap::Args;
 use serde_json::json;
 
-use super::args;
 use super::output::{Output, Passed, coloured, table, word};
 use crate::guard::verify::{Targets, Trial, verify};
+use crate::model::net::{Port, parse_address, parse_port};
 use crate::pve::id::Vmid;
 
-impl From<args::Targets> for Targets {
-    fn from(
-        args::Targets { ping, name, https_port, resolver, router, lan, node, ipv6 }: args::Targets,
-    ) -> Self {
+fn host_and_port(text: &str) -> Result<SocketAddrV4, String> {
+    let (address, port) = text.split_once(':').unwrap_or((text, "80"));
+    Ok(SocketAddrV4::new(parse_address(address)?, parse_port(port)?.get()))
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "What to try from inside")]
+pub struct TargetArgs {
+    /// An internet address that answers ping
+    #[arg(long, value_name = "ADDR", default_value = "1.1.1.1")]
+    ping: Ipv4Addr,
+    /// A name to look up and connect to
+    #[arg(long, default_value = "github.com")]
+    name: String,
+    /// The TCP port to connect to at that name
+    #[arg(long, value_name = "PORT", default_value = "443", value_parser = parse_port)]
+    https_port: Port,
+    /// The resolver to ask [default: those that the container may use]
+    #[arg(long, value_name = "ADDR")]
+    resolver: Option<Ipv4Addr>,
+    /// The router [default: the container's gateway, port 80]
+    #[arg(long, value_name = "ADDR[:PORT]", value_parser = host_and_port)]
+    router: Option<SocketAddrV4>,
+    /// A LAN host [default: a neighbour of the node, port 80]
+    #[arg(long, value_name = "ADDR[:PORT]", value_parser = host_and_port)]
+    lan: Option<SocketAddrV4>,
+    /// The node's address [default: the one nearest to the container]
+    #[arg(long, value_name = "ADDR")]
+    node: Option<Ipv4Addr>,
+    /// Where to address an empty IPv6 packet
+    #[arg(long, value_name = "ADDR", default_value = "ff02::1")]
+    ipv6: Ipv6Addr,
+}
+
+impl From<TargetArgs> for Targets {
+    fn from(TargetArgs { ping, name, https_port, resolver, router, lan, node, ipv6 }: TargetArgs) -> Self {
         Self { ping, name, https_port: https_port.get(), resolver, router, lan, node, ipv6 }
     }
 }
@@ -39,7 +74,7 @@ pub fn lines(vmid: Vmid, trials: &[Trial]) -> Vec<String> {
     lines
 }
 
-pub fn run(vmid: Vmid, targets: args::Targets, out: Output) -> Result<Passed> {
+pub fn run(vmid: Vmid, targets: TargetArgs, out: Output) -> Result<Passed> {
     let trials = verify(vmid, &targets.into())?;
     let passed = trials.iter().all(Trial::passed);
     out.show(json!({ "vmid": vmid, "passed": passed, "probes": trials }), lines(vmid, &trials))?;

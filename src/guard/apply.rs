@@ -28,9 +28,10 @@ pub fn load_rules(
     init: Option<Init>,
     chain: Option<String>,
 ) -> Result<Applied> {
+    let veths = kernel::veth_indexes(plan.vmid)?;
     kernel::load(plan, earlier).context("cannot load its kernel rules")?;
     let fingerprint = kernel::fingerprint(&mut Nftables::open()?, plan)?;
-    let applied = Applied { plan: plan.clone(), fingerprint, init, chain };
+    let applied = Applied { plan: plan.clone(), fingerprint, init, chain, veths };
     held.save(&applied)?;
     Ok(applied)
 }

@@ -47,8 +47,13 @@ impl Assessment {
             around: &node.around,
             ovs_bridges: &ovs_bridges(section)?,
         };
-        let (network, about_network) = network::plan(&input);
+        let (mut network, about_network) = network::plan(&input);
         findings.extend(about_network);
+        if container.is_quarantined() {
+            network = NetworkPlan { quarantined: true, ..network.without_nics() };
+            let finding = Finding::warn("quarantined", "it is quarantined, so it has no network");
+            findings.push(finding.fix(format!("agentguard release {vmid}")));
+        }
         Ok(Self { findings, policy, network, snapshots: SnapshotPlan::default() })
     }
 

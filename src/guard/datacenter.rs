@@ -45,6 +45,15 @@ impl Admins {
         Ok(Self { who, ssh_ports: sockets.ssh_ports() })
     }
 
+    /// The same people as another node sees them, which is on an interface and an address not known here.
+    pub fn elsewhere(&self) -> lockout::Admins {
+        let admins = self.list().iter().map(|admin| admin.address.into()).collect();
+        match self.who {
+            lockout::Admins::Configured(_) => lockout::Admins::Configured(admins),
+            _ => lockout::Admins::LoggedIn(admins),
+        }
+    }
+
     pub fn list(&self) -> &[Admin] {
         match &self.who {
             lockout::Admins::Configured(admins) | lockout::Admins::LoggedIn(admins) => admins,

@@ -3,15 +3,16 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use time::OffsetDateTime;
 
 use crate::judge::identity::has_hookscript;
 use crate::model::facts::{Surroundings, firewall_file};
 use crate::model::mark::Mark;
 use crate::node::netlink::route::Rtnetlink;
-use crate::node::{files, packages, pmxcfs, surroundings};
+use crate::node::{files, packages, pmxcfs, state, surroundings};
 use crate::policy::Policy;
+use crate::pve::cluster::Guest;
 use crate::pve::container::{Config, Section};
 use crate::pve::firewall::{Backend, CLUSTER_FW, Inputs, InterfaceAddress, NodeFirewall, Route};
 use crate::pve::id::Vmid;
@@ -102,9 +103,21 @@ impl Container {
         Self::with_config(vmid, pmxcfs::container(vmid)?)
     }
 
+    /// For the commands that make sense only under the guard.
+    pub fn guarded(vmid: Vmid) -> Result<Self> {
+        let container = Self::gather(vmid)?;
+        ensure!(container.is_guarded(), "CT {vmid} is not guarded; first run: agentguard enable {vmid}");
+        Ok(container)
+    }
+
     pub fn with_config(vmid: Vmid, config: Config) -> Result<Self> {
         let firewall = files::read(firewall_file(vmid))?;
         Ok(Self { vmid, config, mark: Mark::find(firewall.as_deref().unwrap_or_default()), firewall })
+    }
+
+    pub fn is_quarantined(&self) -> bool {
+        matches!(self.mark, Ok(Some(Mark { quarantined: true, .. })))
+            || (self.is_guarded() && state::is_flagged_for_quarantine(self.vmid))
     }
 
     /// `hooks/start-host` must agree.
@@ -122,12 +135,17 @@ pub fn ovs_bridges(section: &Section) -> Result<BTreeSet<String>> {
     Ok(found)
 }
 
-/// The guarded containers of a node of the cluster. One whose files cannot be read is left out.
-pub fn guarded(node: &str) -> Result<Vec<Container>> {
-    let own = pmxcfs::guests()?.into_iter().filter(|(_, guest)| guest.kind == "lxc" && guest.node == node);
-    let read = |(vmid, _)| {
+/// The cluster's containers, each with its node. One whose files cannot be read is left out.
+pub fn containers(wanted: impl Fn(&str) -> bool) -> Result<Vec<(String, Container)>> {
+    let all = pmxcfs::guests()?.into_iter().filter(|(_, guest)| guest.kind == "lxc" && wanted(&guest.node));
+    let read = |(vmid, Guest { node, .. })| {
         let config = files::read(format!("/etc/pve/nodes/{node}/lxc/{vmid}.conf")).ok()??;
-        Container::with_config(vmid, Config::parse(&config)).ok()
+        Some((node, Container::with_config(vmid, Config::parse(&config)).ok()?))
     };
-    Ok(own.filter_map(read).filter(Container::is_guarded).collect())
+    Ok(all.filter_map(read).collect())
+}
+
+pub fn guarded(node: &str) -> Result<Vec<Container>> {
+    let own = containers(|name| name == node)?.into_iter().map(|(_, container)| container);
+    Ok(own.filter(Container::is_guarded).collect())
 }

@@ -9,6 +9,7 @@ use super::apply::{is_in_force, load_rules, remove_rules, write_firewall};
 use super::assess::Assessment;
 use super::gather::{Container, Node};
 use crate::judge::{process, snapshots as retention};
+use crate::model::event::Kind;
 use crate::model::finding::{Finding, Verdict};
 use crate::model::plan::NetworkPlan;
 use crate::model::text::{count, join};
@@ -16,7 +17,7 @@ use crate::node::lxc::{self, Init};
 use crate::node::netlink::nftables::Nftables;
 use crate::node::netlink::route::Rtnetlink;
 use crate::node::state::{self, Applied, Held};
-use crate::node::{counters, files, frames, kernel, pmxcfs, run, snapshots};
+use crate::node::{counters, files, frames, journal, kernel, pmxcfs, run, snapshots};
 use crate::pve::id::Vmid;
 use crate::render::nft::Dropped;
 
@@ -64,11 +65,8 @@ pub fn pre_start(vmid: Vmid) -> Result<Vec<Finding>> {
     let held = Held::take(vmid)?;
     ensure!(running(vmid).is_none(), "it is already running; this phase is for Proxmox to call");
     if let Some(name) = &plan.take {
-        let description = if name == retention::BASE {
-            "agentguard: the state to return to"
-        } else {
-            "agentguard: before a start"
-        };
+        let description =
+            if name == retention::BASE { retention::BASE_DESCRIPTION } else { "agentguard: before a start" };
         let outcome = snapshots::take(vmid, name, description, &plan);
         findings.push(match outcome.missed {
             Some(missed) => {
@@ -140,6 +138,7 @@ pub fn start_host(vmid: Vmid, init: Init) -> Result<Option<Vec<Finding>>> {
         let _ = state::spend_rollback(vmid, &task);
     }
     held.save(&Applied { init: Some(init), ..applied })?;
+    journal::record(vmid, Kind::Start, &network.summary());
     Ok(Some(findings))
 }
 
@@ -182,6 +181,7 @@ pub fn post_start(vmid: Vmid) -> Result<Option<NetworkPlan>> {
     };
     let cut_off = kernel::load(&NetworkPlan::cut_off(vmid), None);
     drop(held);
+    journal::record(vmid, Kind::Refusal, &format!("stopped after its start: {error:#}"));
     Err(error.context(match (lxc::kill(vmid), cut_off) {
         (Ok(()), _) => "it was not confined, so it was stopped".to_owned(),
         (Err(kill), Ok(())) => {
@@ -222,5 +222,8 @@ pub fn post_stop(vmid: Vmid) -> Result<String> {
     let gone = files::poll(Duration::from_secs(2), || Ok(kernel::veths(vmid)?.is_empty().then_some(())))?;
     ensure!(gone.is_some(), "its network interfaces still exist, so its rules stay");
     let summary = blocked(vmid).unwrap_or_else(|error| format!("cannot tell what was blocked: {error:#}"));
+    if state::applied(vmid).is_some_and(|applied| applied.init.is_some()) {
+        journal::record(vmid, Kind::Stop, &summary);
+    }
     remove_rules(&held).map(|()| summary)
 }

@@ -1,8 +1,13 @@
 //! Gather, judge, apply, under one lock per container.
 
+pub mod admin;
 pub mod apply;
 pub mod assess;
 pub mod datacenter;
+pub mod doctor;
+pub mod explain;
 pub mod gather;
 pub mod lifecycle;
+pub mod reconcile;
+pub mod status;
 pub mod verify;

@@ -6,9 +6,10 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 
 use crate::guard::lifecycle::{self, CHAINED};
+use crate::model::event::{Kind, reasons};
 use crate::model::finding::{Finding, Severity, Verdict, report};
 use crate::node::lxc::{self, Init};
-use crate::node::syslog;
+use crate::node::{journal, syslog};
 use crate::pve::id::Vmid;
 
 pub fn run(vmid: Vmid, phase: &str) -> ExitCode {
@@ -62,6 +63,12 @@ fn pre_start(vmid: Vmid) -> bool {
     let findings: Vec<_> =
         findings.into_iter().filter(|finding| starts || finding.severity != Severity::Note).collect();
     say(vmid, gravest(&findings), &headline, &findings);
+    if let Some(taken) = findings.iter().find(|finding| finding.id == "snapshot-taken") {
+        journal::record(vmid, Kind::Snapshot, &taken.message);
+    }
+    if !starts {
+        journal::record(vmid, Kind::Refusal, &reasons(&findings));
+    }
     starts
 }
 
@@ -72,6 +79,7 @@ fn start_host(vmid: Vmid) -> bool {
     let Some(mut findings) = outcome.unwrap_or_else(|error| Some(failure(vmid, &error))) else { return true };
     if Verdict::of(&findings) == Verdict::Refuse {
         findings.retain(Finding::refuses);
+        journal::record(vmid, Kind::Refusal, &reasons(&findings));
         let text = log(vmid, Severity::Refuse, &refusal(vmid), &findings);
         if init.is_none_or(|init| init.tell_monitor(&text).is_err()) {
             eprint!("{text}");

@@ -11,18 +11,20 @@ pub fn has_hookscript(section: &Section) -> bool {
     section.get("hookscript").is_some_and(is_our_hookscript)
 }
 
+pub fn other_hostname(vmid: Vmid, hostname: &str, policy: &Effective) -> Option<Finding> {
+    let expected = policy.hostname.as_ref().filter(|expected| *expected != hostname)?;
+    let message =
+        format!("[container.{vmid}] was written for `{expected}`, but this container is `{hostname}`");
+    let fix = format!(
+        "if it was renamed, correct `hostname` there; if the VMID was reused, remove that section of {POLICY_FILE}"
+    );
+    Some(Finding::refuse("hostname", message).key("hostname").at(POLICY_FILE, None).fix(fix))
+}
+
 pub fn judge(vmid: Vmid, section: &Section, mark: Option<&Mark>, policy: &Policy) -> Vec<Finding> {
     let effective = policy.effective(vmid);
-    let mut findings = Vec::new();
-    let hostname = section.get("hostname").unwrap_or_default();
-    if let Some(expected) = effective.hostname.as_ref().filter(|expected| *expected != hostname) {
-        let message =
-            format!("[container.{vmid}] was written for `{expected}`, but this container is `{hostname}`");
-        let fix = format!(
-            "if it was renamed, correct `hostname` there; if the VMID was reused, remove that section of {POLICY_FILE}"
-        );
-        findings.push(Finding::refuse("hostname", message).key("hostname").at(POLICY_FILE, None).fix(fix));
-    }
+    let mut findings =
+        Vec::from_iter(other_hostname(vmid, section.get("hostname").unwrap_or_default(), &effective));
     if let Some(mark) = mark.filter(|mark| mark.vmid != vmid)
         && let Some(key) = looser(&effective, mark, &policy.effective(mark.vmid))
     {

@@ -1,9 +1,12 @@
 //! Facts and policy in, findings and a plan out. Pure.
 
+pub mod explain;
 pub mod guest_firewall;
+pub mod health;
 pub mod identity;
 pub mod isolation;
 pub mod lockout;
 pub mod network;
 pub mod process;
 pub mod snapshots;
+pub mod switch_on;

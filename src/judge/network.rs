@@ -63,6 +63,7 @@ pub fn plan(input: &Input) -> (NetworkPlan, Vec<Finding>) {
         never_leased: sorted(
             own.chain(routers).chain(gateways()).chain(around.peers.iter().copied().filter_map(ipv4)),
         ),
+        quarantined: false,
         nics,
     };
     findings.extend(no_resolver(input, &plan));
@@ -139,6 +140,16 @@ fn plan_nic(input: &Input, entry: &Entry) -> Result<(NicPlan, Vec<Finding>), Box
         },
         notes,
     ))
+}
+
+/// Whether the node itself is the router of a NIC on this bridge.
+pub fn is_routed(bridge: &str, gateway: Option<Ipv4Addr>, around: &Surroundings) -> bool {
+    match gateway {
+        Some(gateway) => around.addresses.iter().any(|own| own.network.ip() == gateway),
+        None => {
+            around.addresses.iter().any(|own| own.interface == bridge) && around.gateway_on(bridge).is_none()
+        }
+    }
 }
 
 /// A `netN` value with `firewall=1`.

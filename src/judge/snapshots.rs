@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use serde::Serialize;
 use time::macros::format_description;
 use time::{Duration, OffsetDateTime, PrimitiveDateTime};
 
@@ -16,6 +17,9 @@ use crate::pve::storage::Storages;
 
 pub const PREFIX: &str = "agentguard-";
 pub const BASE: &str = "agentguard-base";
+pub const BASE_DESCRIPTION: &str = "agentguard: the state to return to";
+pub const MANUAL: &str = "agentguard-manual-";
+pub const QUARANTINE: &str = "agentguard-quarantine-";
 const STAMP: &[time::format_description::BorrowedFormatItem] =
     format_description!("[year][month][day]-[hour][minute][second]");
 
@@ -30,10 +34,51 @@ pub struct Input<'a> {
     pub now: OffsetDateTime,
 }
 
+fn time_after(prefix: &str, name: &str) -> Option<OffsetDateTime> {
+    let stamp = name.strip_prefix(prefix).filter(|stamp| stamp.len() == 15)?;
+    PrimitiveDateTime::parse(stamp, STAMP).ok().map(PrimitiveDateTime::assume_utc)
+}
+
 /// When a snapshot named `agentguard-YYYYMMDD-HHMMSS` was taken. Only those are ever pruned.
 pub fn routine_time(name: &str) -> Option<OffsetDateTime> {
-    let stamp = name.strip_prefix(PREFIX).filter(|stamp| stamp.len() == 15)?;
-    PrimitiveDateTime::parse(stamp, STAMP).ok().map(PrimitiveDateTime::assume_utc)
+    time_after(PREFIX, name)
+}
+
+/// Why a snapshot was taken, as its name tells.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    Base,
+    Start,
+    Manual,
+    Quarantine,
+    /// Someone else's.
+    Other,
+}
+
+impl Role {
+    pub fn of(name: &str) -> Self {
+        let stamped = [(PREFIX, Self::Start), (MANUAL, Self::Manual), (QUARANTINE, Self::Quarantine)];
+        let found = stamped.into_iter().find(|(prefix, _)| time_after(prefix, name).is_some());
+        found.map_or(if name == BASE { Self::Base } else { Self::Other }, |(_, role)| role)
+    }
+
+    /// Whether agentguard may delete it when the admin asks.
+    pub fn is_deletable(self) -> bool {
+        matches!(self, Self::Base | Self::Start | Self::Manual)
+    }
+}
+
+/// The snapshots that keep ZFS from rolling back to `name`, given those of each volume in their order.
+pub fn in_the_way(name: &str, volumes: &[Vec<String>]) -> BTreeSet<String> {
+    let newer = volumes.iter().flat_map(|names| names.iter().skip_while(|own| *own != name).skip(1));
+    // Proxmox removes its replication's own.
+    newer.filter(|own| !own.starts_with("__replicate_")).cloned().collect()
+}
+
+/// When Proxmox took it, in seconds since the epoch.
+pub fn taken_at(snapshot: &Section) -> Option<i64> {
+    snapshot.get("snaptime")?.parse().ok()
 }
 
 /// `PREFIX` and the time, moved on by a second while that name is taken.

@@ -41,6 +41,8 @@ pub struct Mark {
     /// Another container's, in a clone or a restored backup that has not started yet.
     pub vmid: Vmid,
     pub egress: Egress,
+    /// Written `quarantine=1`.
+    pub quarantined: bool,
     pub added: BTreeSet<Added>,
 }
 
@@ -71,6 +73,7 @@ impl Mark {
         Ok(Self {
             vmid: field("vmid").parse().map_err(damaged)?,
             egress: field("egress").parse().map_err(damaged)?,
+            quarantined: field("quarantine") == "1",
             added: ADDED.into_iter().filter(|(_, name)| is_added(name)).map(|(added, _)| added).collect(),
         })
     }
@@ -79,6 +82,9 @@ impl Mark {
 impl fmt::Display for Mark {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "v1 vmid={} egress={}", self.vmid, self.egress)?;
+        if self.quarantined {
+            f.write_str(" quarantine=1")?;
+        }
         let added: Vec<_> =
             ADDED.into_iter().filter(|(added, _)| self.added.contains(added)).map(|(_, name)| name).collect();
         if added.is_empty() { Ok(()) } else { write!(f, " added={}", added.join(",")) }

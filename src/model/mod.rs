@@ -1,5 +1,6 @@
 //! Facts, findings and plans. Pure.
 
+pub mod event;
 pub mod facts;
 pub mod finding;
 pub mod mark;

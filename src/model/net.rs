@@ -213,6 +213,33 @@ pub enum Service {
     Other,
 }
 
+/// Where a packet was going.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Destination {
+    pub address: Ipv4Addr,
+    /// The IP protocol number.
+    pub protocol: u8,
+    /// Zero for a protocol without ports.
+    pub port: u16,
+}
+
+impl Destination {
+    pub fn service(self) -> Service {
+        let protocol = Protocol::BOTH.into_iter().find(|protocol| protocol.number() == self.protocol);
+        protocol.map_or(Service::Other, |protocol| Service::Port(protocol, self.port))
+    }
+}
+
+impl fmt::Display for Destination {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match (self.service(), self.protocol) {
+            (Service::Port(protocol, port), _) => write!(f, "{}:{port}/{protocol}", self.address),
+            (_, 1) => write!(f, "{} (icmp)", self.address),
+            (_, number) => write!(f, "{} (protocol {number})", self.address),
+        }
+    }
+}
+
 /// An `allow` entry: `NET[:PORTS][/PROTOCOL]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Door {
@@ -244,6 +271,12 @@ impl Door {
                 }
                 Service::Other => self.is_whole(),
             }
+    }
+
+    pub fn overlaps(self, other: Self) -> bool {
+        let ports = self.ports.zip(other.ports).is_none_or(|(a, b)| a.first <= b.last && b.first <= a.last);
+        let protocols = self.protocol.zip(other.protocol).is_none_or(|(a, b)| a == b);
+        (self.net.covers(other.net) || other.net.covers(self.net)) && ports && protocols
     }
 
     pub fn covers(self, other: Self) -> bool {

@@ -92,6 +92,9 @@ pub struct NetworkPlan {
     pub inbound: Vec<Inbound>,
     /// The node's addresses and its gateways, which no DHCP reply can give to the container.
     pub never_leased: Vec<Ipv4Addr>,
+    /// Then it has no NICs either.
+    #[serde(default)]
+    pub quarantined: bool,
 }
 
 /// Why the first packet of an outgoing connection passes or not.
@@ -103,6 +106,7 @@ pub enum Decision {
     Local(Net),
     /// Only the DHCP client's own messages may go to ports 67 and 68.
     DhcpPort,
+    NotUnicast,
     NoNic,
 }
 
@@ -125,7 +129,13 @@ impl NetworkPlan {
             dhcp_resolver: false,
             inbound: Vec::new(),
             never_leased: Vec::new(),
+            quarantined: false,
         }
+    }
+
+    /// Nothing passes, and the mark stays as it is.
+    pub fn without_nics(&self) -> Self {
+        Self { egress: self.egress, quarantined: self.quarantined, ..Self::cut_off(self.vmid) }
     }
 
     pub fn local_nets(&self) -> impl Iterator<Item = Net> {
@@ -154,10 +164,16 @@ impl NetworkPlan {
                 .iter()
                 .filter_map(|nic| self.dhcp_resolver_net(nic))
                 .any(|net| net.contains(address));
+        let subnets = self.nics.iter().filter_map(|nic| nic.subnet).filter(|subnet| subnet.prefix() < 31);
+        let is_for_many = address.is_multicast()
+            || address.is_broadcast()
+            || subnets.map(Net::last).any(|last| last == address);
         if self.nics.is_empty() {
             Decision::NoNic
         } else if matches!(service, Service::Port(super::net::Protocol::Udp, 67 | 68)) {
             Decision::DhcpPort
+        } else if is_for_many {
+            Decision::NotUnicast
         } else if let Some(door) = self.doors.iter().find(|door| door.admits(address, service)) {
             Decision::Door(*door)
         } else if matches!(service, Service::Port(_, 53))
@@ -182,7 +198,7 @@ impl NetworkPlan {
     /// What is enforced, in one line.
     pub fn summary(&self) -> String {
         if self.nics.is_empty() {
-            return "no network".into();
+            return if self.quarantined { "quarantined; no network" } else { "no network" }.into();
         }
         let mut parts = vec!["LAN blocked".to_owned(), "internet open".to_owned()];
         let mut dns: Vec<_> = self.resolvers.iter().map(Ipv4Addr::to_string).collect();

@@ -1,15 +1,13 @@
 //! What a container's rules have counted and learned.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::net::Ipv4Addr;
 
 use anyhow::Result;
-use serde::{Deserialize, Serialize};
 
 use super::netlink::nftables::{Element, Nftables};
 use super::netlink::text;
-use crate::model::net::{Protocol, Service};
+use crate::model::net::Destination;
 use crate::model::plan::NetworkPlan;
 use crate::pve::id::Vmid;
 use crate::render::nft::{Dropped, Memory};
@@ -28,32 +26,6 @@ pub fn drops(nftables: &mut Nftables) -> Result<BTreeMap<Vmid, Drops>> {
         }
     }
     Ok(all)
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Destination {
-    pub address: Ipv4Addr,
-    /// The IP protocol number.
-    pub protocol: u8,
-    /// Zero for a protocol without ports.
-    pub port: u16,
-}
-
-impl Destination {
-    pub fn service(self) -> Service {
-        let protocol = Protocol::BOTH.into_iter().find(|protocol| protocol.number() == self.protocol);
-        protocol.map_or(Service::Other, |protocol| Service::Port(protocol, self.port))
-    }
-}
-
-impl fmt::Display for Destination {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match (self.service(), self.protocol) {
-            (Service::Port(protocol, port), _) => write!(f, "{}:{port}/{protocol}", self.address),
-            (_, 1) => write!(f, "{} (icmp)", self.address),
-            (_, number) => write!(f, "{} (protocol {number})", self.address),
-        }
-    }
 }
 
 /// The packets denied to each destination that the kernel still remembers.

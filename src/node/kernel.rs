@@ -30,6 +30,10 @@ pub fn veths(vmid: Vmid) -> Result<Vec<(u8, Link)>> {
     found.filter_map(Result::transpose).collect()
 }
 
+pub fn veth_indexes(vmid: Vmid) -> Result<Vec<u32>> {
+    Ok(veths(vmid)?.into_iter().map(|(_, link)| link.index).collect())
+}
+
 /// The containers that have chains in the kernel.
 pub fn loaded(nftables: &mut Nftables) -> Result<BTreeSet<Vmid>> {
     Ok(nftables.chain_names(Family::Bridge)?.iter().filter_map(|chain| nft::owner(chain)).collect())

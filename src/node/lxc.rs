@@ -1,5 +1,6 @@
 //! A running container: its first process, its network namespace, and LXC's tools.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::MetadataExt;
@@ -28,7 +29,7 @@ pub struct Init {
 }
 
 /// A field of `/proc/PID/stat`, counted as in proc(5). The name before them is the guest's text.
-fn stat_field<T: std::str::FromStr>(pid: i32, field: usize) -> Option<T> {
+pub(super) fn stat_field<T: std::str::FromStr>(pid: i32, field: usize) -> Option<T> {
     let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
     String::from_utf8_lossy(&stat).rsplit_once(')')?.1.split_whitespace().nth(field - 3)?.parse().ok()
 }
@@ -114,4 +115,16 @@ pub fn add_task_warnings(vmid: Vmid, text: &str) -> Result<()> {
 /// Unlike `pct stop`, this needs no config lock, which Proxmox holds during the hooks.
 pub fn kill(vmid: Vmid) -> Result<()> {
     run::succeed(run::system("lxc-stop").args(["--kill", "-n", &vmid.to_string()]), "", PATIENCE).map(drop)
+}
+
+pub fn freeze(vmid: Vmid, frozen: bool) -> Result<()> {
+    let program = if frozen { "lxc-freeze" } else { "lxc-unfreeze" };
+    run::succeed(run::system(program).args(["-n", &vmid.to_string()]), "", PATIENCE).map(drop)
+}
+
+/// The containers whose monitor listens, which is how Proxmox tells. It asks nobody, so it cannot hang.
+pub fn running() -> BTreeSet<Vmid> {
+    let sockets = fs::read("/proc/net/unix").unwrap_or_default();
+    let vmid = |line: &str| line.split_once(" @/var/lib/lxc/")?.1.strip_suffix("/command")?.parse().ok();
+    String::from_utf8_lossy(&sockets).lines().filter_map(vmid).collect()
 }

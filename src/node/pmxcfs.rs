@@ -89,6 +89,25 @@ pub fn storages() -> Result<Storages> {
     Ok(Storages::parse(&files::read_text("/etc/pve/storage.cfg")?))
 }
 
+/// The firewall's and our own locks that have outlived the two minutes after which pmxcfs lets them expire.
+pub fn stale_locks() -> Vec<String> {
+    let list = |locks: &Path| {
+        let is_stale = |entry: &fs::DirEntry| {
+            let age =
+                entry.metadata().and_then(|lock| lock.modified()).ok().and_then(|time| time.elapsed().ok());
+            let name = entry.file_name().to_string_lossy().into_owned();
+            (name.starts_with("firewall-") || name.starts_with("agentguard-"))
+                && age.is_some_and(|age| age.as_secs() > 120)
+        };
+        Ok(fs::read_dir(locks)?
+            .flatten()
+            .filter(is_stale)
+            .map(|entry| entry.path().display().to_string())
+            .collect())
+    };
+    bounded(Path::new(LOCKS), list).unwrap_or_default()
+}
+
 /// A cluster-wide lock, the same that Proxmox's API takes.
 struct ClusterLock(PathBuf);
 

@@ -5,12 +5,13 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::net::{IpAddr, SocketAddr};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use time::OffsetDateTime;
 
 use super::files;
+use super::lxc::stat_field;
 use super::netlink::route::Rtnetlink;
 use crate::model::facts::Surroundings;
 use crate::pve::logs;
@@ -25,6 +26,14 @@ pub struct Session {
     pub from: IpAddr,
     /// The node's address that it came to, where that is known.
     pub to: Option<IpAddr>,
+}
+
+/// The far end of the connection that a shell came over.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Caller {
+    Direct(SocketAddr),
+    /// pveproxy's end, on loopback. The browser makes a new connection for each shell.
+    WebShell(SocketAddr),
 }
 
 pub struct TcpSocket {
@@ -109,6 +118,30 @@ impl Sockets {
 
     pub fn established(&self) -> impl Iterator<Item = &TcpSocket> {
         self.0.iter().filter(|socket| !socket.listening)
+    }
+
+    pub fn listens_on(&self, port: u16) -> bool {
+        self.0.iter().any(|socket| socket.listening && socket.local.port() == port)
+    }
+
+    /// The connection that this process's shell came over: the nearest that one of its ancestors holds.
+    /// `SSH_CONNECTION` would not do, since sudo drops it and tmux keeps an old one.
+    pub fn caller(&self) -> Option<Caller> {
+        let parent = |pid: &i32| stat_field(*pid, 4).filter(|parent| *parent > 1);
+        std::iter::successors(Some(nix::unistd::getppid().as_raw()).filter(|pid| *pid > 1), parent).find_map(
+            |pid| {
+                let process = PathBuf::from(format!("/proc/{pid}"));
+                let held: BTreeSet<_> = socket_inodes(&process).collect();
+                // One that came in, not one that a program on the way made.
+                let came_in = |socket: &&TcpSocket| self.listens_on(socket.local.port());
+                let name = fs::read(process.join("comm")).unwrap_or_default();
+                let mut own = self.established().filter(|socket| held.contains(&socket.inode));
+                match name.ends_with(b"termproxy\n") || name.starts_with(b"proxmox-termpro") {
+                    true => own.next().map(|socket| Caller::WebShell(socket.remote)),
+                    false => own.find(came_in).map(|socket| Caller::Direct(socket.remote)),
+                }
+            },
+        )
     }
 
     pub fn ssh_ports(&self) -> Vec<u16> {

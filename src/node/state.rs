@@ -28,6 +28,9 @@ pub struct Applied {
     pub init: Option<Init>,
     /// The chained hookscript, for the stop phases of a policy that has broken since.
     pub chain: Option<String>,
+    /// The interface indexes of its veths at the load. A new veth needs a chain of its own.
+    #[serde(default)]
+    pub veths: Vec<u32>,
 }
 
 fn path(vmid: Vmid, extension: &str) -> PathBuf {
@@ -72,4 +75,20 @@ pub fn spent_rollback(vmid: Vmid) -> Option<String> {
 
 pub fn spend_rollback(vmid: Vmid, task: &str) -> Result<()> {
     files::replace(private_dir(LIB)?.join(format!("{vmid}.rollback")), task.as_bytes())
+}
+
+fn quarantine_flag(vmid: Vmid) -> PathBuf {
+    PathBuf::from(format!("{LIB}/{vmid}.quarantine"))
+}
+
+pub fn is_flagged_for_quarantine(vmid: Vmid) -> bool {
+    quarantine_flag(vmid).exists()
+}
+
+pub fn flag_quarantine(vmid: Vmid, on: bool) -> Result<()> {
+    if on {
+        private_dir(LIB).and_then(|_| files::replace(quarantine_flag(vmid), b""))
+    } else {
+        files::remove(quarantine_flag(vmid))
+    }
 }

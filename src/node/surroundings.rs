@@ -48,8 +48,7 @@ pub fn gather(storages: &Storages) -> Result<Surroundings> {
         resolv_conf.lines().filter_map(|line| line.strip_prefix("nameserver")?.split_whitespace().next());
 
     let corosync = files::read_text("/etc/pve/corosync.conf")?;
-    let members =
-        cluster::members(&files::read("/etc/pve/.members")?.unwrap_or_default()).unwrap_or_default();
+    let members = super::peers::members()?;
     let (peers, mut unresolved) =
         resolve(cluster::corosync_links(&corosync).chain(members.values().filter_map(|m| m.ip.as_deref())))?;
 

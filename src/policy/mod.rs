@@ -1,7 +1,11 @@
 //! `agentguard.toml`, and the policy that it gives one container. Pure.
 
+mod edit;
+mod opening;
 mod parse;
 
+pub use edit::Editor;
+pub use opening::Opening;
 pub use parse::parse_admin;
 
 use std::collections::BTreeMap;
@@ -78,6 +82,12 @@ pub struct Effective {
     pub chain: Option<String>,
 }
 
+impl Effective {
+    pub fn without_hostname(self) -> Self {
+        Self { hostname: None, ..self }
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Policy {
     /// Empty means discovered.
@@ -107,6 +117,11 @@ impl Policy {
 
     pub fn containers(&self) -> impl Iterator<Item = Vmid> {
         self.containers.keys().copied()
+    }
+
+    /// The `chain` in the container's own section, which is the hookscript that it had before the guard.
+    pub fn own_chain(&self, vmid: Vmid) -> Option<&str> {
+        self.containers.get(&vmid)?.chain.as_deref()
     }
 
     /// Built from the entries that could be read, so check [`Self::errors`] before enforcing it.

@@ -48,6 +48,17 @@ pub fn last_was_rollback(tasks: &str, vmid: Vmid) -> Option<String> {
     tasks.lines().filter_map(task).max()?.1
 }
 
+/// Whether a task of that list may be at work on the container. A backup of several guests names none.
+pub fn has_running_task(tasks: &str, vmid: Vmid) -> bool {
+    tasks.lines().any(|line| {
+        let (upid, rest) = line.split_once(' ').unwrap_or((line, ""));
+        let ["UPID", _, _, _, _, kind, guest, ..] = upid.split(':').collect::<Vec<_>>()[..] else {
+            return false;
+        };
+        rest.trim().len() <= 1 && (guest == vmid.to_string() || (kind == "vzdump" && guest.is_empty()))
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

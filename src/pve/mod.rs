@@ -7,3 +7,4 @@ pub mod id;
 pub mod logs;
 pub mod property;
 pub mod storage;
+pub mod template;

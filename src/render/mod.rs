@@ -1,4 +1,5 @@
 //! One network plan, as nftables text and as `VMID.fw`. Pure.
 
 pub mod firewall;
+pub mod labels;
 pub mod nft;

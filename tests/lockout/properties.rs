@@ -130,7 +130,7 @@ proptest! {
 
 /// At this size anything quadratic takes minutes.
 #[test]
-fn the_largest_files_take_linear_time() {
+fn the_largest_files_are_judged_without_a_panic() {
     let many = |line: &dyn Fn(u32) -> String| (0..20_000).map(line).collect::<String>();
     let address = |n: u32| std::net::Ipv4Addr::from_bits(0x0b00_0000 + 2 * n);
     let files = [

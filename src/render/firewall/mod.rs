@@ -121,7 +121,8 @@ pub fn with_guard(file: Option<&[u8]>, plan: &NetworkPlan) -> Vec<u8> {
         }
         _ => {}
     }
-    let (drops, accepts) = rules::of(plan, &Mark { vmid: plan.vmid, egress: plan.egress, added });
+    let (drops, accepts) =
+        rules::of(plan, &Mark { vmid: plan.vmid, egress: plan.egress, quarantined: plan.quarantined, added });
     let as_lines = |rules: Vec<String>| rules.into_iter().map(|rule| (rule + "\n").into_bytes());
     let all = sections(&lines, RULES);
     if let (Some(first), Some(last)) = (all.first(), all.last()) {

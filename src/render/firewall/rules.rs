@@ -128,10 +128,12 @@ pub fn of(plan: &NetworkPlan, mark: &Mark) -> (Vec<String>, Vec<String>) {
     let out: Vec<_> = all.iter().filter(is_needed).copied().collect();
     after.extend(out.iter().flat_map(|&(door, why)| accept("OUT ACCEPT", "-dest", door, why)));
     let doors: Vec<_> = out.iter().map(|(door, _)| *door).collect();
-    for region in regions(&Net::outermost(plan.local_nets()), &doors) {
-        before.extend(drops("OUT DROP", "-dest", &region, "no local networks"));
+    let closed = if plan.nics.is_empty() { vec![Net::ALL] } else { Net::outermost(plan.local_nets()) };
+    let why = if plan.nics.is_empty() { "no network" } else { "no local networks" };
+    for region in regions(&closed, &doors) {
+        before.extend(drops("OUT DROP", "-dest", &region, why));
         if !region.doors.is_empty() {
-            after.push(rule("OUT DROP", &addresses("-dest", region.first, region.last), "no local networks"));
+            after.push(rule("OUT DROP", &addresses("-dest", region.first, region.last), why));
         }
     }
 

@@ -1,0 +1,132 @@
+//! `agentguard create`
+
+use std::net::Ipv4Addr;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Args;
+use clap::builder::BoolishValueParser;
+use ipnetwork::Ipv4Network;
+use serde_json::json;
+
+use super::args::Mode;
+use super::output::{Output, Passed};
+use super::{change, verify};
+use crate::guard::admin::create::{Created, Wishes, create};
+use crate::guard::verify::Trial;
+use crate::pve::id::Vmid;
+
+#[derive(Clone)]
+enum Addressing {
+    Dhcp,
+    Static(Ipv4Network),
+}
+
+fn addressing(text: &str) -> Result<Addressing, String> {
+    let fixed = text.parse().ok().filter(|_| text.contains('/')).map(Addressing::Static);
+    fixed
+        .or((text == "dhcp").then_some(Addressing::Dhcp))
+        .ok_or("write dhcp, or an address such as 192.168.1.50/24".into())
+}
+
+fn template(text: &str) -> Result<String, String> {
+    let plausible = !text.starts_with('-') && (text.contains(":vztmpl/") || text.starts_with('/'));
+    plausible
+        .then(|| text.into())
+        .ok_or("write it as `pveam list local` does, such as local:vztmpl/NAME".into())
+}
+
+#[derive(Args)]
+pub struct Create {
+    /// [default: the next free one]
+    vmid: Option<Vmid>,
+    /// [default: agent-VMID]
+    #[arg(long)]
+    hostname: Option<String>,
+    /// A template as STORAGE:vztmpl/NAME [default: the newest Debian, downloaded if missing]
+    #[arg(long, value_name = "VOLUME", value_parser = template)]
+    template: Option<String>,
+    /// Where its disk goes [default: the emptiest storage that can snapshot]
+    #[arg(long)]
+    storage: Option<String>,
+    /// The size of its disk; on ZFS and btrfs, 0 is a subvolume without a limit
+    #[arg(long, value_name = "GIB", default_value_t = 16)]
+    disk: u32,
+    /// How many CPU cores it may use
+    #[arg(long, value_name = "N", default_value_t = 2, value_parser = clap::value_parser!(u32).range(1..=8192))]
+    cores: u32,
+    /// How much memory it may use
+    #[arg(long, value_name = "MIB", default_value_t = 4096, value_parser = clap::value_parser!(u32).range(16..))]
+    memory: u32,
+    /// As for pct; Docker needs nesting=1,keyctl=1
+    #[arg(long, default_value = "nesting=1")]
+    features: String,
+    /// [default: the bridge of the node's default route]
+    #[arg(long)]
+    bridge: Option<String>,
+    /// dhcp, or a static address with its prefix length
+    #[arg(long, value_name = "ADDR/PREFIX", default_value = "dhcp", value_parser = addressing)]
+    ip: Addressing,
+    /// Its gateway [default: the node's on that bridge, or the node]
+    #[arg(long, value_name = "ADDR")]
+    gw: Option<Ipv4Addr>,
+    /// Its resolver [default: the node's]
+    #[arg(long, value_name = "ADDR")]
+    nameserver: Option<Ipv4Addr>,
+    /// The NIC's firewall switch [default: 1, unless that would break the node's NAT]
+    #[arg(long, value_name = "0|1", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    firewall: Option<bool>,
+    /// A file of public keys for its root [default: the node's /root/.ssh/authorized_keys]
+    #[arg(long, value_name = "FILE", alias = "ssh-public-keys")]
+    ssh_key: Option<PathBuf>,
+    /// Do not try the fence from inside
+    #[arg(long)]
+    no_verify: bool,
+    #[command(flatten)]
+    mode: Mode,
+    #[command(flatten)]
+    targets: verify::TargetArgs,
+}
+
+pub fn run(args: Create, out: Output) -> Result<Passed> {
+    let wishes = Wishes {
+        vmid: args.vmid,
+        hostname: args.hostname,
+        template: args.template,
+        storage: args.storage,
+        disk: args.disk,
+        cores: args.cores,
+        memory: args.memory,
+        features: args.features,
+        bridge: args.bridge,
+        address: if let Addressing::Static(address) = args.ip { Some(address) } else { None },
+        gateway: args.gw,
+        nameserver: args.nameserver,
+        firewall: args.firewall,
+        ssh_keys: args.ssh_key,
+        verify: (!args.no_verify).then(|| args.targets.into()),
+    };
+    let outcome = change::make(args.mode, |steps| create(steps, &wishes))?;
+    let Created { vmid, address, trials } = &outcome.result;
+    let passed = outcome.passed() && trials.iter().all(Trial::passed);
+    let message =
+        format!("CT {vmid} {}", if outcome.passed() { "is running, and guarded" } else { "is not ready" });
+    let ssh = address.map(|address| format!("ssh root@{address}"));
+
+    let mut lines = outcome.lines(&message);
+    if !trials.is_empty() {
+        lines.extend(verify::lines(*vmid, trials));
+    }
+    lines.extend(ssh.clone());
+    let mut report = outcome.json(&message);
+    let more = [
+        ("ok", json!(passed)),
+        ("vmid", json!(vmid)),
+        ("address", json!(address)),
+        ("ssh", json!(ssh)),
+        ("probes", json!(trials)),
+    ];
+    more.into_iter().for_each(|(key, value)| report[key] = value);
+    out.show(report, lines)?;
+    Ok(Passed(passed))
+}

@@ -1,0 +1,23 @@
+//! `agentguard doctor`
+
+use anyhow::Result;
+use serde_json::json;
+
+use super::output::{Output, Passed, coloured};
+use crate::guard::doctor::doctor;
+use crate::model::finding::{Severity, report};
+use crate::model::text::count;
+
+pub fn run(out: Output) -> Result<Passed> {
+    let findings = doctor()?;
+    let problems = findings.iter().filter(|finding| finding.severity != Severity::Note).count() as u64;
+    let headline = if problems == 0 {
+        "Found no problem".into()
+    } else {
+        format!("Found {}", count(problems, "problem"))
+    };
+    let mut lines = report(&headline, &findings);
+    lines[0] = coloured(headline, problems == 0);
+    out.show(json!({ "passed": problems == 0, "findings": findings }), lines)?;
+    Ok(Passed(problems == 0))
+}

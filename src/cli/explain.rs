@@ -1,0 +1,52 @@
+//! `agentguard explain`
+
+use anyhow::{Result, bail, ensure};
+use serde_json::json;
+
+use super::output::{Output, Passed, coloured, table, word};
+use crate::guard::explain::explain;
+use crate::judge::explain::{Layer, Question, deciding};
+use crate::model::net::{Door, Net, Protocol, Service};
+use crate::policy::Opening;
+use crate::pve::firewall::State;
+use crate::pve::id::Vmid;
+
+/// A door asks about one connection: to a port over TCP unless it says UDP, and with no port a ping.
+fn question(door: Door, inbound: bool) -> Result<Question> {
+    if inbound && door.net == Net::ALL {
+        bail!("name the caller too, as in --inbound '3000 from 192.168.1.20'");
+    }
+    ensure!(door.net.prefix() == 32, "{} is a network; name one address in it", door.net);
+    let service = match (door.ports, door.protocol) {
+        (Some(ports), _) if ports.first() != ports.last() => bail!("{ports} is a range; name one port in it"),
+        (Some(ports), protocol) => Service::Port(protocol.unwrap_or(Protocol::Tcp), ports.first()),
+        (None, Some(protocol)) => bail!("name a port too, as in {}:443/{protocol}", door.net),
+        (None, None) => Service::Other,
+    };
+    Ok(Question { inbound, peer: door.net.first(), service })
+}
+
+pub fn run(vmid: Vmid, target: &Opening, out: Output) -> Result<Passed> {
+    let (what, layers) = match *target {
+        Opening::Door(door) if door.ports.is_none() => {
+            (format!("ping to {door}"), explain(vmid, question(door, false)?)?)
+        }
+        Opening::Door(door) => (door.to_string(), explain(vmid, question(door, false)?)?),
+        Opening::Inbound(entry) => (target.to_string(), explain(vmid, question(entry.as_door(), true)?)?),
+    };
+    let Some(decider) = deciding(&layers) else { bail!("no layer has an answer") };
+    let (state, is_open) = (decider.reach.state, decider.reach.state == State::Open);
+    let row = |Layer { layer, reach }: &Layer| {
+        let name = match *layer {
+            "guest" => format!("{vmid}.fw"),
+            "host" => "host.fw".into(),
+            ours => ours.into(),
+        };
+        [name, word(reach.state), reach.because.clone()]
+    };
+    let mut lines = vec![coloured(format!("CT {vmid}: {what} is {}", word(state)), is_open)];
+    lines.extend(table(["LAYER", "STATE", "BECAUSE"], layers.iter().map(row)));
+    let json = json!({ "vmid": vmid, "target": target.to_string(), "state": state, "decided_by": decider.layer, "layers": layers });
+    out.show(json, lines)?;
+    Ok(Passed(is_open))
+}

@@ -1,0 +1,46 @@
+//! `agentguard snapshots`
+
+use anyhow::Result;
+use serde::Serialize;
+use serde_json::json;
+
+use super::output::{Output, Passed, local_time, table, word};
+use crate::guard::gather::Container;
+use crate::judge::snapshots::{Role, is_complete, taken_at};
+use crate::pve::id::Vmid;
+
+#[derive(Serialize)]
+struct Listed<'a> {
+    name: &'a str,
+    time: Option<i64>,
+    role: Role,
+    complete: bool,
+    description: String,
+}
+
+pub fn list(vmid: Vmid, out: Output) -> Result<Passed> {
+    let config = Container::gather(vmid)?.config;
+    let mut all = Vec::from_iter(config.snapshots.iter().map(|(name, snapshot)| Listed {
+        name,
+        time: taken_at(snapshot),
+        role: Role::of(name),
+        complete: is_complete(snapshot),
+        description: String::from_utf8_lossy(&snapshot.notes).lines().next().unwrap_or_default().into(),
+    }));
+    all.sort_by_key(|snapshot| (snapshot.time, snapshot.role != Role::Base));
+    let row = |snapshot: &Listed| {
+        let role = if snapshot.complete { word(snapshot.role) } else { "incomplete".into() };
+        [
+            snapshot.name.into(),
+            snapshot.time.map(local_time).unwrap_or_default(),
+            role,
+            snapshot.description.clone(),
+        ]
+    };
+    let lines = match all.is_empty() {
+        true => vec![format!("CT {vmid} has no snapshots")],
+        false => table(["NAME", "TAKEN", "ROLE", "DESCRIPTION"], all.iter().map(row)),
+    };
+    out.show(json!({ "vmid": vmid, "snapshots": all }), lines)?;
+    Ok(Passed(true))
+}

@@ -1,0 +1,109 @@
+//! `agentguard status`
+
+use anyhow::Result;
+use serde_json::json;
+
+use super::output::{Output, Passed, coloured, local_time, table, word};
+use crate::guard::status::{Kernel, State, Status, status};
+use crate::model::text::{join, plain};
+use crate::pve::id::Vmid;
+
+/// More doors than this are counted in the table, and listed for one container.
+const MAX_DOORS_SHOWN: usize = 3;
+
+fn or_dash(text: Option<String>) -> String {
+    text.filter(|text| !text.is_empty()).unwrap_or("-".into())
+}
+
+fn doors(status: &Status) -> Vec<String> {
+    let inbound = status.inbound.iter().map(|entry| format!("in {entry}"));
+    status.doors.iter().map(ToString::to_string).chain(inbound).collect()
+}
+
+fn row(status: &Status) -> [String; 11] {
+    let state = match status.state {
+        _ if status.quarantined && status.state != State::Unknown => "quarantined".into(),
+        State::Unknown => {
+            format!("{}on {}", if status.quarantined { "quarantined " } else { "" }, status.node)
+        }
+        state => word(state),
+    };
+    let kernel = match status.kernel {
+        Kernel::Unconfined => "UNCONFINED".into(),
+        Kernel::Idle => "-".into(),
+        kernel => word(kernel),
+    };
+    let mut doors = doors(status);
+    if doors.len() > MAX_DOORS_SHOWN {
+        let more = doors.split_off(MAX_DOORS_SHOWN - 1).len();
+        doors.push(format!("{more} more"));
+    }
+    [
+        status.vmid.to_string(),
+        status.name.clone(),
+        state,
+        kernel,
+        if status.proxmox_layer_off.is_empty() { "on" } else { "off" }.into(),
+        status.egress.to_string(),
+        or_dash(Some(join(doors))),
+        status.waivers.len().to_string(),
+        or_dash(status.blocked.as_ref().map(|drops| drops.values().sum::<u64>().to_string())),
+        or_dash(status.last_snapshot_time.map(local_time)),
+        or_dash(status.last_refusal.as_ref().map(|refusal| local_time(refusal.time))),
+    ]
+}
+
+fn details(status: &Status) -> impl Iterator<Item = String> {
+    let blocked = status.blocked.iter().flatten().map(|(why, packets)| format!("{packets} {}", word(why)));
+    let facts = [
+        ("Proxmox's layer is off", join(&status.proxmox_layer_off)),
+        ("doors", join(doors(status))),
+        ("waivers", status.waivers.join("; ")),
+        ("blocked packets", join(blocked)),
+        ("last snapshot", status.last_snapshot.clone().unwrap_or_default()),
+        (
+            "last refusal",
+            status.last_refusal.as_ref().and_then(|refusal| refusal.text.clone()).unwrap_or_default(),
+        ),
+    ];
+    facts
+        .into_iter()
+        .filter(|(_, text)| !text.is_empty())
+        .map(|(what, text)| format!("  {what}: {}", plain(&text)))
+}
+
+pub fn run(only: Option<Vmid>, out: Output) -> Result<Passed> {
+    let all = status(only)?;
+    let header = [
+        "VMID",
+        "NAME",
+        "STATE",
+        "KERNEL",
+        "PROXMOX",
+        "EGRESS",
+        "DOORS",
+        "WAIVERS",
+        "BLOCKED",
+        "LAST SNAPSHOT",
+        "LAST REFUSAL",
+    ];
+    let mut lines = match all.is_empty() {
+        true => vec!["No container is guarded; see `agentguard create` and `agentguard enable VMID`".into()],
+        false => table(header, all.iter().map(row)),
+    };
+    lines.extend(all.iter().filter(|_| only.is_some()).flat_map(details));
+    for Status { vmid, kernel, .. } in &all {
+        match kernel {
+            Kernel::Unconfined => lines.push(coloured(
+                format!("CT {vmid} runs without its rules; run: agentguard enable {vmid}"),
+                false,
+            )),
+            Kernel::Outdated => {
+                lines.push(format!("CT {vmid} runs under its last good rules; see: agentguard check {vmid}"))
+            }
+            _ => {}
+        }
+    }
+    out.show(json!({ "containers": all }), lines)?;
+    Ok(Passed(all.iter().all(|status| status.kernel != Kernel::Unconfined)))
+}

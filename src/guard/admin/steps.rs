@@ -1,0 +1,63 @@
+//! The steps of one change, so that a dry run can name them and a failure can say how far it got.
+
+use anyhow::{Result, anyhow};
+
+use crate::model::finding::Finding;
+
+/// The person at the terminal, or the flags that stand in for them.
+pub trait Operator {
+    fn show_progress(&self, what: &str);
+    /// Fails unless they agree.
+    fn confirm(&self, question: &str) -> Result<()>;
+}
+
+pub struct Steps<'a> {
+    pub dry_run: bool,
+    operator: &'a dyn Operator,
+    /// What was done, or would be. Each reads as an order: "take snapshot x".
+    pub done: Vec<String>,
+    /// One that refuses makes the exit status 1.
+    pub findings: Vec<Finding>,
+}
+
+impl<'a> Steps<'a> {
+    pub fn new(dry_run: bool, operator: &'a dyn Operator) -> Self {
+        Self { dry_run, operator, done: Vec::new(), findings: Vec::new() }
+    }
+
+    /// None in a dry run.
+    pub fn run<T>(&mut self, what: impl Into<String>, work: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
+        let what = what.into();
+        self.operator.show_progress(&what);
+        let outcome = (!self.dry_run).then(work).transpose().map_err(|error| match &self.done[..] {
+            [] => anyhow!("cannot {what}: {error:#}"),
+            done => anyhow!("cannot {what}: {error:#}; these steps were done and stay: {}", done.join("; ")),
+        })?;
+        self.done.push(what);
+        Ok(outcome)
+    }
+
+    /// For a step that the change can do without.
+    pub fn try_run(&mut self, what: impl Into<String>, fix: &str, work: impl FnOnce() -> Result<()>) {
+        let what = what.into();
+        self.operator.show_progress(&what);
+        match (!self.dry_run).then(work).transpose() {
+            Ok(_) => self.done.push(what),
+            Err(error) => self.findings.push(
+                Finding::warn("step", format!("could not {what}")).because(format!("{error:#}")).fix(fix),
+            ),
+        }
+    }
+
+    pub fn confirm(&self, question: &str) -> Result<()> {
+        if self.dry_run { Ok(()) } else { self.operator.confirm(question) }
+    }
+
+    /// Keeps those of the findings that refuse. True if there were any.
+    #[must_use]
+    pub fn refused_by(&mut self, findings: impl IntoIterator<Item = Finding>) -> bool {
+        let before = self.findings.len();
+        self.findings.extend(findings.into_iter().filter(Finding::refuses));
+        self.findings.len() > before
+    }
+}

@@ -1,0 +1,225 @@
+//! `datacenter enable` and `confirm`, and the service that reverts an unconfirmed switch.
+
+use std::net::IpAddr;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+use ipnetwork::IpNetwork;
+
+use super::{Steps, require_quorum};
+use crate::guard::datacenter::{Admins, CLUSTER_FW_LOCK};
+use crate::guard::gather::Node;
+use crate::judge::{lockout, switch_on};
+use crate::model::facts::firewall_file;
+use crate::model::finding::{Finding, Severity};
+use crate::model::mark::Mark;
+use crate::node::sessions::{Caller, Sockets};
+use crate::node::switch::{self, Active, REVERT_UNIT, Trial};
+use crate::node::{files, journal, nat, peers, pmxcfs, syslog, systemd};
+use crate::pve::firewall::{CLUSTER_FW, GuestFirewall, Inputs, InterfaceAddress, NodeFirewall, Route, edit};
+
+/// Proxmox's daemons look at the switch every 10 s.
+const APPLY_PATIENCE: Duration = Duration::from_secs(25);
+
+/// A peer's firewall, from its `host.fw`. Its network is known only where this node shares it.
+fn of_peer(own: &Inputs, name: &str, address: IpAddr) -> Result<Option<Inputs>> {
+    let Some(shared) = own.interfaces.iter().find(|own| own.address.contains(address)) else {
+        return Ok(None);
+    };
+    let (host_fw_path, network) =
+        (format!("/etc/pve/nodes/{name}/host.fw"), IpNetwork::new(address, shared.address.prefix())?);
+    Ok(Some(Inputs {
+        host_fw: files::read(&host_fw_path)?,
+        host_fw_path,
+        hostname_addresses: vec![address],
+        interfaces: vec![InterfaceAddress { name: shared.name.clone(), address: network }],
+        routes: vec![Route { network, interface: shared.name.clone() }],
+        ..own.clone()
+    }))
+}
+
+fn assess(node: &Node) -> Result<Vec<Finding>> {
+    let mut inputs = node.firewall_inputs()?;
+    let old = inputs.cluster_fw.clone().unwrap_or_default();
+    inputs.cluster_fw = Some(edit::set_enable(&old, Some(1))?.unwrap_or(old));
+    let (firewall, admins) = (node.complete(inputs.clone())?, Admins::discover(node, &[])?);
+    let mut findings = node.policy.global_errors().to_vec();
+    findings.extend(lockout::judge(&firewall, &admins.who, &admins.ssh_ports, true));
+
+    let mut addresses = Vec::new();
+    for (name, member) in peers::members()?.into_iter().filter(|(name, _)| *name != node.name) {
+        let address = member.ip.and_then(|ip| ip.parse().ok());
+        addresses.extend(address);
+        let Some(inputs) = address.map(|address| of_peer(&inputs, &name, address)).transpose()?.flatten()
+        else {
+            let finding = Finding::warn(
+                "lockout-unknown",
+                format!("cannot tell from here who could reach node {name}"),
+            );
+            findings.push(finding.fix("run there: agentguard datacenter check"));
+            continue;
+        };
+        let theirs =
+            lockout::judge(&NodeFirewall::read(&inputs), &admins.elsewhere(), &admins.ssh_ports, true);
+        let new: Vec<_> = theirs.into_iter().filter(|finding| !findings.contains(finding)).collect();
+        findings.extend(
+            new.into_iter().map(|f| Finding { message: format!("on node {name}, {}", f.message), ..f }),
+        );
+    }
+
+    let is_waiting = |vmid: &_| {
+        let file = files::read(firewall_file(*vmid)).ok().flatten().unwrap_or_default();
+        Mark::find(&file) == Ok(None) && GuestFirewall::read(&file, &firewall).enabled()
+    };
+    findings.extend(switch_on::judge(&switch_on::Input {
+        firewall: &firewall,
+        peers: &addresses,
+        runs_ceph: files::read("/etc/pve/ceph.conf")?.is_some(),
+        serves_nfs: Sockets::read().listens_on(2049)
+            || files::read_text("/etc/exports")?
+                .lines()
+                .any(|line| line.trim_start().starts_with(['/', '"'])),
+        mounts_nfs: node.storages.0.iter().any(|storage| storage.kind == "nfs"),
+        waiting_guests: &Vec::from_iter(pmxcfs::guests()?.into_keys().filter(is_waiting)),
+    }));
+    if nat::is_fragile() {
+        let finding =
+            Finding::warn("nat", "this node has hand-made NAT, which stops working for NICs with firewall=1");
+        findings.push(finding.fix(nat::ZONE_FIX));
+    }
+    Ok(findings)
+}
+
+/// Not through `pvesh`, which rewrites the whole file and drops its comments and the lines that it skips.
+fn set_switch(value: Option<u64>) -> Result<bool> {
+    pmxcfs::edit(CLUSTER_FW, CLUSTER_FW_LOCK, |old| {
+        Ok(edit::set_enable(old.unwrap_or_default(), value)?.or(old.map(Vec::from)))
+    })
+}
+
+fn how_to_confirm(trial: &Trial) -> String {
+    let left = (trial.deadline - journal::now()).max(0);
+    format!(
+        "it goes off again in {left} s, unless you open a NEW connection and run: agentguard datacenter confirm"
+    )
+}
+
+pub fn enable(steps: &mut Steps, seconds: u64) -> Result<String> {
+    let node = Node::gather()?;
+    require_quorum()?;
+    let lock = switch::lock()?;
+    if let Some(trial) = switch::trial()? {
+        bail!("the datacenter firewall is on trial already; {}", how_to_confirm(&trial));
+    }
+    let was = edit::enable_value(&files::read(CLUSTER_FW)?.unwrap_or_default());
+    if was == Some(1) {
+        return Ok("the datacenter firewall is on already".into());
+    }
+    steps.findings.extend(assess(&node)?);
+    if steps.findings.iter().any(Finding::refuses) {
+        return Ok("the datacenter firewall stays off".into());
+    }
+    ensure!(
+        systemd::is_enabled(REVERT_UNIT),
+        "nothing would switch it off again after a reboot; first run: systemctl enable {REVERT_UNIT}"
+    );
+
+    let deadline = journal::now().saturating_add_unsigned(seconds);
+    let trial = Trial { deadline, seconds, was: was.map(|_| 0), active: None, stopped: Vec::new() };
+    steps.run(format!("have {REVERT_UNIT} switch it off after {seconds} s"), || {
+        switch::save(&trial)?;
+        systemd::systemctl(&["restart", REVERT_UNIT]).inspect_err(|_| drop(switch::forget()))
+    })?;
+    steps.run(format!("set enable: 1 in {CLUSTER_FW}"), || set_switch(Some(1)))?;
+    drop(lock);
+    steps.try_run("wait for Proxmox to load the rules", "see `pve-firewall status`", || {
+        let active = files::poll(APPLY_PATIENCE * 2, || {
+            Ok(switch::trial()?.is_none_or(|t| t.active.is_some()).then_some(()))
+        })?;
+        ensure!(
+            active.is_some() && switch::trial()?.is_some(),
+            "it has not, so the switch cannot be confirmed"
+        );
+        Ok(())
+    });
+    Ok(format!("the datacenter firewall is on; {}", how_to_confirm(&trial)))
+}
+
+pub fn confirm(steps: &mut Steps) -> Result<String> {
+    let (node, _lock) = (Node::gather()?, switch::lock()?);
+    let Some(trial) = switch::trial()? else {
+        if node.firewall()?.enabled() {
+            return Ok("the datacenter firewall is on, and not on trial".into());
+        }
+        let finding = Finding::refuse("no-trial", "it is off; if it was on trial, the time ran out");
+        steps.findings.push(finding.fix("agentguard datacenter enable"));
+        return Ok("the datacenter firewall is not on trial".into());
+    };
+    let is_inside = |from: IpAddr| {
+        node.around.peers.contains(&from) || node.around.addresses.iter().any(|own| own.network.ip() == from)
+    };
+    let active = trial.active.as_ref().filter(|active| active.boot == switch::boot_id());
+    let doubt = match (active, Sockets::read().caller()) {
+        _ if !trial.stopped.is_empty() => Some("its time has run out"),
+        (None, _) => Some("Proxmox has not loaded the rules yet"),
+        (_, None) => Some("this shell came over no network connection, as on the console or in tmux"),
+        (Some(active), Some(Caller::Direct(from) | Caller::WebShell(from)))
+            if active.connections.contains(&from) =>
+        {
+            Some("this connection is older than the rules, which let open connections be")
+        }
+        (_, Some(Caller::Direct(from))) if from.ip().is_loopback() || is_inside(from.ip()) => {
+            Some("this connection comes from the cluster itself, which the rules always let in")
+        }
+        _ => None,
+    };
+    if let Some(doubt) = doubt {
+        let finding =
+            Finding::refuse("unproven", "this does not show that you can still get in").because(doubt);
+        steps.findings.push(
+            finding
+                .fix(format!("from your own machine: ssh root@{} agentguard datacenter confirm", node.name)),
+        );
+        return Ok(format!("not confirmed; {}", how_to_confirm(&trial)));
+    }
+    steps.run("call off the revert", switch::forget)?;
+    Ok("the datacenter firewall stays on".into())
+}
+
+fn revert(mut trial: Trial) -> Result<()> {
+    if let Err(error) = set_switch(trial.was) {
+        // The rules may be what cost the quorum. The unit starts this again until the file can be written.
+        let daemons = switch::daemons();
+        trial.stopped.extend(daemons.iter().cloned());
+        switch::save(&trial)?;
+        return switch::order("stop", &daemons).and(Err(error));
+    }
+    switch::order("start", &trial.stopped)?;
+    switch::forget()?;
+    syslog::write(
+        Severity::Warn,
+        ["nobody confirmed the datacenter firewall in time, so it is off again".into()],
+    );
+    Ok(())
+}
+
+/// The revert unit's program. Ends when the trial does.
+pub fn oversee() -> Result<()> {
+    let started = Instant::now();
+    loop {
+        let lock = switch::lock()?;
+        let Some(trial) = switch::trial()? else { return Ok(()) };
+        // By either clock, since the time of day may be set back.
+        if journal::now() >= trial.deadline || started.elapsed().as_secs() >= trial.seconds {
+            return revert(trial);
+        }
+        let is_unnoted = trial.active.as_ref().is_none_or(|active| active.boot != switch::boot_id());
+
+        if is_unnoted && switch::is_applied(started.elapsed() < APPLY_PATIENCE) {
+            let connections = Sockets::read().established().map(|socket| socket.remote).collect();
+            switch::save(&Trial { active: Some(Active { boot: switch::boot_id(), connections }), ..trial })?;
+        }
+        drop(lock);
+        std::thread::sleep(Duration::from_millis(500));
+    }
+}

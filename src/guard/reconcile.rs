@@ -1,0 +1,127 @@
+//! Brings a container's rules in line with its config and the policy, between its starts.
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::apply::{is_in_force, load_rules, write_firewall};
+use super::assess::Assessment;
+use super::gather::{Container, Node};
+use super::lifecycle::running;
+use crate::model::event::Kind;
+use crate::model::finding::Finding;
+use crate::model::plan::NetworkPlan;
+use crate::node::lxc::{self, Init};
+use crate::node::netlink::nftables::Nftables;
+use crate::node::state::{Applied, Held};
+use crate::node::{counters, files, journal, kernel, nudge};
+use crate::pve::id::Vmid;
+use crate::render::nft::Memory;
+
+/// A container's lock, and its first process if it runs.
+pub struct Locked {
+    pub held: Held,
+    pub init: Option<Init>,
+}
+
+impl Locked {
+    pub fn take(vmid: Vmid) -> Result<Self> {
+        // Not under the lock: LXC's monitor may be waiting for a hook that is waiting for it.
+        let unrecorded = running(vmid).is_none() && lxc::running().contains(&vmid);
+        let found = if unrecorded { Init::find(vmid)? } else { None };
+        let held = Held::take(vmid)?;
+        let init = running(vmid).and_then(|applied| applied.init).or(found.filter(|init| init.is_alive()));
+        Ok(Self { held, init })
+    }
+}
+
+/// The findings that say the plan itself cannot be trusted. A refused NIC is just left out of it.
+pub fn spoils_plan(finding: &Finding) -> bool {
+    finding.refuses() && ["policy", "hostname", "clone", "mark"].contains(&&*finding.id)
+}
+
+pub struct Reconciled {
+    /// The plan that is in force, or would be.
+    pub plan: NetworkPlan,
+    /// With any that [`spoils_plan`], the last good rules stayed.
+    pub findings: Vec<Finding>,
+}
+
+pub fn reconcile(locked: &Locked, node: &Node) -> Result<Reconciled> {
+    let vmid = locked.held.vmid;
+    let container = Container::gather(vmid)?;
+    let Assessment { findings, policy, network, .. } =
+        Assessment::of_network(node, &container, &container.config.current)?;
+    if findings.iter().any(spoils_plan) {
+        let (last_good, chain) = running(vmid).map(|applied| (applied.plan, applied.chain)).unzip();
+        let plan = last_good.filter(|_| !network.quarantined).unwrap_or(network.without_nics());
+        enforce(locked, &plan, chain.flatten())?;
+        return Ok(Reconciled { plan, findings });
+    }
+    enforce(locked, &network, policy.chain)?;
+    write_firewall(&network)?;
+    Ok(Reconciled { plan: network, findings })
+}
+
+/// Puts the plan in force on a running container, unless it is.
+pub fn enforce(locked: &Locked, plan: &NetworkPlan, chain: Option<String>) -> Result<()> {
+    let (vmid, Some(init)) = (plan.vmid, locked.init) else { return Ok(()) };
+    let earlier = running(vmid);
+    let unchanged = earlier.as_ref().filter(|earlier| earlier.plan == *plan);
+    if let Some(earlier) = unchanged
+        && is_in_force(&mut Nftables::open()?, earlier)?
+        && earlier.veths == kernel::veth_indexes(vmid)?
+    {
+        return if earlier.chain == chain {
+            Ok(())
+        } else {
+            locked.held.save(&Applied { chain, ..earlier.clone() })
+        };
+    }
+    load_rules(&locked.held, plan, earlier.as_ref().map(|earlier| &earlier.plan), Some(init), chain)?;
+    if unchanged.is_none() {
+        journal::record(vmid, Kind::Policy, &format!("now in force: {}", plan.summary()));
+    }
+    // The guest can fail this, by taking its link down. Its own traffic then teaches the rules.
+    let _ = relearn(plan, init);
+    Ok(())
+}
+
+/// Asks for what the rules do not know yet: the gateway's MAC address, and the lease.
+pub fn relearn(plan: &NetworkPlan, init: Init) -> Result<()> {
+    let mut nftables = Nftables::open()?;
+    for (index, veth) in kernel::veths(plan.vmid)? {
+        let Some(nic) = plan.nics.iter().find(|nic| nic.index == index) else { continue };
+        let mut lacks =
+            |memory: Memory| nftables.elements(&memory.set(plan.vmid)).map(|known| known.is_empty());
+        if let Some(gateway) = nic.gateway
+            && lacks(Memory::GatewayMac(index))?
+        {
+            nudge::ask_gateway(init, &veth, nic, gateway)?;
+        }
+        if nic.address.is_none()
+            && lacks(Memory::Lease(index))?
+            && let Some(wish) = nudge::claimed_address(init, &veth)?
+        {
+            nudge::ask_dhcp_server(init, &veth, nic, wish)?;
+        }
+    }
+    Ok(())
+}
+
+/// Waits until the address that each DHCP NIC uses is one that its rules accept. False if that took too long.
+pub fn await_leases(plan: &NetworkPlan, init: Init, limit: Duration) -> Result<bool> {
+    let mut nftables = Nftables::open()?;
+    let mut dynamic = kernel::veths(plan.vmid)?;
+    dynamic.retain(|(index, _)| plan.nics.iter().any(|nic| nic.index == *index && nic.address.is_none()));
+    let all_leased = || {
+        let leases = counters::learned(&mut nftables, plan, Memory::Lease)?;
+        for (_, veth) in &dynamic {
+            if !nudge::claimed_address(init, veth)?.is_some_and(|address| leases.contains(&address)) {
+                return Ok(None);
+            }
+        }
+        Ok(Some(()))
+    };
+    Ok(files::poll(limit, all_leased)?.is_some())
+}

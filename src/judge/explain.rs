@@ -1,0 +1,95 @@
+//! Would one connection get through, and which rule in which layer decides?
+
+use std::net::Ipv4Addr;
+
+use serde::Serialize;
+
+use crate::model::net::{Protocol, Service};
+use crate::model::plan::{Decision, NetworkPlan, NicPlan};
+use crate::pve::firewall::{self, Direction, GuestFirewall, NodeFirewall, Probe, Reach, State};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Question {
+    /// True if the peer calls the container.
+    pub inbound: bool,
+    pub peer: Ipv4Addr,
+    pub service: Service,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Layer {
+    /// `agentguard`, `guest` or `host`.
+    pub layer: &'static str,
+    #[serde(flatten)]
+    pub reach: Reach,
+}
+
+/// The NIC that the container would use.
+pub fn nic_for(plan: &NetworkPlan, peer: Ipv4Addr) -> Option<&NicPlan> {
+    let on_link = plan.nics.iter().find(|nic| nic.subnet.is_some_and(|subnet| subnet.contains(peer)));
+    on_link.or(plan.nics.iter().find(|nic| nic.gateway.is_some())).or(plan.nics.first())
+}
+
+/// agentguard's own rules.
+pub fn kernel(plan: &NetworkPlan, question: Question, dhcp_servers: &[Ipv4Addr]) -> Layer {
+    let Question { inbound, peer, service } = question;
+    let decision = plan.decide(peer, service, dhcp_servers);
+    let (passes, because) =
+        match (inbound && !plan.nics.is_empty()).then(|| plan.decide_inbound(peer, service)) {
+            Some(Some(entry)) => (true, format!("the `inbound` entry {entry} lets it in")),
+            Some(None) => (false, "no `inbound` entry lets it in".into()),
+            None => (
+                decision.passes(),
+                match decision {
+                    Decision::Door(door) => format!("the `allow` entry {door} opens it"),
+                    Decision::Resolver => "it is one of the container's resolvers".into(),
+                    Decision::Internet => "it is on the internet".into(),
+                    Decision::Local(net) => format!("{net} is local, and no `allow` entry opens it"),
+                    Decision::DhcpPort => "only the container's own DHCP requests may use that port".into(),
+                    Decision::NotUnicast => "broadcast and multicast never pass".into(),
+                    Decision::NoNic if plan.quarantined => "the container is quarantined".into(),
+                    Decision::NoNic => "the container has no NIC that may pass anything".into(),
+                },
+            ),
+        };
+    Layer {
+        layer: "agentguard",
+        reach: Reach::new(if passes { State::Open } else { State::Blocked }, because),
+    }
+}
+
+fn in_proxmox_terms(service: Service) -> (firewall::Protocol, u16) {
+    match service {
+        Service::Port(Protocol::Tcp, port) => (firewall::Protocol::Tcp, port),
+        Service::Port(Protocol::Udp, port) => (firewall::Protocol::Udp, port),
+        Service::Other => (firewall::Protocol::Icmp, 0),
+    }
+}
+
+/// `VMID.fw`, where Proxmox applies it. `own` is the container's address.
+pub fn guest(firewall: &GuestFirewall, nic: &NicPlan, own: Ipv4Addr, question: Question) -> Layer {
+    let (protocol, port) = in_proxmox_terms(question.service);
+    let (direction, from, to) = match question.inbound {
+        true => (Direction::In, question.peer, own),
+        false => (Direction::Out, own, question.peer),
+    };
+    let reach =
+        firewall.decide(direction, &format!("net{}", nic.index), protocol, from.into(), to.into(), port);
+    Layer { layer: "guest", reach }
+}
+
+/// `host.fw` and `cluster.fw`, for a connection to the node itself.
+pub fn host(firewall: &NodeFirewall, bridge: &str, own: Ipv4Addr, question: Question) -> Layer {
+    let (protocol, port) = in_proxmox_terms(question.service);
+    let (source, destination) = (std::net::IpAddr::from(own).into(), Some(question.peer.into()));
+    Layer {
+        layer: "host",
+        reach: firewall.reach(&Probe { source, destination, interface: Some(bridge.into()), protocol, port }),
+    }
+}
+
+/// The first layer that blocks, else the first in doubt, else the first.
+pub fn deciding(layers: &[Layer]) -> Option<&Layer> {
+    let first = |state| layers.iter().find(|layer| layer.reach.state == state);
+    first(State::Blocked).or(first(State::Unknown)).or(layers.first())
+}

@@ -1,0 +1,99 @@
+//! What `doctor` finds beyond the checks of a start.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use super::snapshots::Role;
+use crate::model::facts::{POLICY_FILE, Surroundings, config_file};
+use crate::model::finding::Finding;
+use crate::model::text::join;
+use crate::pve::container::Config;
+use crate::pve::id::Vmid;
+use crate::pve::property::Volume;
+use crate::pve::storage::Storages;
+
+/// Snapshots stop at 5%.
+const NEARLY_FULL: f64 = 0.1;
+
+/// Proxmox finds the node's local network, which it lets in, through the address of its name.
+pub fn hosts_file(name: &str, resolved: &[IpAddr], around: &Surroundings) -> Option<Finding> {
+    let is_own = |address: &IpAddr| around.addresses.iter().any(|own| own.network.ip() == *address);
+    if resolved.iter().find(|address| !address.is_loopback()).is_some_and(is_own) {
+        return None;
+    }
+    let found = if resolved.is_empty() { "nothing".into() } else { join(BTreeSet::from_iter(resolved)) };
+    let finding = Finding::warn(
+        "hosts",
+        format!("the name {name} resolves to {found}, which is not this node's address"),
+    );
+    let because = "with the datacenter firewall on, Proxmox would then let no local network in";
+    Some(
+        finding.at("/etc/hosts", None).because(because).fix(format!("give {name} this node's address there")),
+    )
+}
+
+/// The storages that hold the container's volumes.
+pub fn storages_of(config: &Config) -> BTreeSet<&str> {
+    let storage = |volume| if let Ok(Volume::Managed { storage }) = volume { Some(storage) } else { None };
+    config.current.mounts().filter_map(|entry| storage(Volume::parse(&entry.value))).collect()
+}
+
+pub fn space(storage: &str, free: f64, total: f64) -> Option<Finding> {
+    (total > 0.0 && free / total < NEARLY_FULL).then(|| {
+        let message = format!(
+            "the storage `{storage}` has {:.0}% free; below 5% no snapshot is taken",
+            100.0 * free / total
+        );
+        Finding::warn("storage-full", message).fix("make room, or lower `keep` in the policy")
+    })
+}
+
+/// `under_ha` is whether the cluster's HA manager may move it.
+pub fn migration(vmid: Vmid, config: &Config, storages: &Storages, under_ha: bool) -> Option<Finding> {
+    let is_thin = |id: &&str| storages.get(id).is_some_and(|storage| storage.kind == "lvmthin");
+    let storage = storages_of(config).into_iter().find(is_thin)?;
+    config.snapshots.keys().any(|name| Role::of(name) != Role::Other).then(|| {
+        let what = if under_ha { "HA from moving it" } else { "it from migrating" };
+        let fix = format!(
+            "before a migration: agentguard snapshots {vmid} --clear\n\
+             for good: move it to ZFS or Ceph RBD, or set snapshots = \"off\" under [container.{vmid}]"
+        );
+        Finding::warn("migration", format!("its snapshots on the LVM-thin storage `{storage}` keep {what}"))
+            .fix(fix)
+    })
+}
+
+pub fn stale_lock(vmid: Vmid, config: &Config, has_task: bool) -> Option<Finding> {
+    let lock = config.current.keys.get("lock").filter(|lock| !has_task && lock.value != "mounted")?;
+    let finding =
+        Finding::warn("stale-lock", format!("it is locked ({}), and no task is at work on it", lock.value));
+    Some(finding.at(config_file(vmid), Some(lock.line)).fix(format!("pct unlock {vmid}")))
+}
+
+pub fn orphaned_policy(vmid: Vmid) -> Finding {
+    let message = format!(
+        "[container.{vmid}] is for a container that does not exist; the next with that VMID would get it"
+    );
+    Finding::warn("orphaned-policy", message).at(POLICY_FILE, None).fix("remove that section")
+}
+
+/// `version` is what the peer has installed, or why that is not known.
+pub fn peer(name: &str, version: Result<Option<String>, String>) -> Option<Finding> {
+    let own = env!("CARGO_PKG_VERSION");
+    let install = format!("install agentguard {own} there");
+    Some(match version {
+        Ok(Some(version)) if version == own => return None,
+        Ok(Some(version)) => {
+            Finding::warn("peer-version", format!("node {name} has agentguard {version}, and this one {own}"))
+                .fix("install the same version on every node")
+        }
+        Ok(None) => Finding::warn(
+            "peer-missing",
+            format!("node {name} lacks agentguard, so a guarded container cannot start there"),
+        )
+        .fix(install),
+        Err(why) => Finding::warn("peer-unknown", format!("cannot tell whether node {name} has agentguard"))
+            .because(why)
+            .fix("run `agentguard doctor` there"),
+    })
+}

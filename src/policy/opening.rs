@@ -1,0 +1,97 @@
+//! What `allow` and `revoke` do to a policy.
+
+use std::fmt;
+use std::str::FromStr;
+
+use super::{Editor, Effective};
+use crate::model::net::{Door, Inbound};
+
+/// One entry of a list that opens something.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Opening {
+    Door(Door),
+    Inbound(Inbound),
+}
+
+impl Opening {
+    pub fn key(&self) -> &'static str {
+        match self {
+            Self::Door(_) => "allow",
+            Self::Inbound(_) => "inbound",
+        }
+    }
+
+    fn all_in(policy: &Effective) -> impl Iterator<Item = Self> {
+        let doors = policy.allow.iter().copied().map(Self::Door);
+        doors.chain(policy.inbound.iter().copied().map(Self::Inbound))
+    }
+
+    /// Another entry of the same list.
+    fn sibling(&self, text: &str) -> Option<Self> {
+        match self {
+            Self::Door(_) => text.parse().ok().map(Self::Door),
+            Self::Inbound(_) => text.parse().ok().map(Self::Inbound),
+        }
+    }
+
+    fn relate(&self, other: &Self, doors: fn(Door, Door) -> bool) -> bool {
+        match (self, other) {
+            (Self::Door(own), Self::Door(other)) => doors(*own, *other),
+            (Self::Inbound(own), Self::Inbound(other)) => doors(own.as_door(), other.as_door()),
+            _ => false,
+        }
+    }
+
+    fn covers(&self, other: &Self) -> bool {
+        self.relate(other, Door::covers)
+    }
+
+    /// An entry that still opens some of this.
+    pub fn left_open_by(&self, policy: &Effective) -> Option<Self> {
+        Self::all_in(policy).find(|entry| entry.relate(self, Door::overlaps))
+    }
+
+    fn entry(&self) -> String {
+        match self {
+            Self::Door(door) => door.to_string(),
+            Self::Inbound(inbound) => inbound.to_string(),
+        }
+    }
+
+    /// A container's `inbound` replaces the default, so it starts as a copy of that.
+    fn prepare(&self, editor: &mut Editor, policy: &Effective) -> Result<(), String> {
+        if matches!(self, Self::Inbound(_)) { editor.seed(self.key(), &policy.inbound) } else { Ok(()) }
+    }
+
+    pub fn add(&self, editor: &mut Editor, policy: &Effective) -> Result<(), String> {
+        if Self::all_in(policy).any(|entry| entry.covers(self)) {
+            return Ok(());
+        }
+        self.prepare(editor, policy)?;
+        editor.push(self.key(), self.entry())
+    }
+
+    /// Removes this entry and any narrower one.
+    pub fn remove(&self, editor: &mut Editor, policy: &Effective) -> Result<(), String> {
+        if Self::all_in(policy).any(|entry| self.covers(&entry)) {
+            self.prepare(editor, policy)?;
+            editor.remove(self.key(), |text| self.sibling(text).is_some_and(|entry| self.covers(&entry)));
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for Opening {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}{}", if matches!(self, Self::Inbound(_)) { "inbound " } else { "" }, self.entry())
+    }
+}
+
+/// An entry that leads out. One that leads in has a flag of its own.
+impl FromStr for Opening {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        text.parse().map(Self::Door)
+    }
+}

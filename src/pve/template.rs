@@ -1,0 +1,34 @@
+//! The names of Proxmox's container templates.
+
+/// The release and revision in a name such as `local:vztmpl/debian-12-standard_12.7-1_amd64.tar.zst`.
+fn debian_version(name: &str, architecture: &str) -> Option<Vec<u32>> {
+    let (_, rest) = name.rsplit('/').next()?.strip_prefix("debian-")?.split_once("-standard_")?;
+    let (version, _) = rest.split_once(&format!("_{architecture}.tar."))?;
+    version.split(['.', '-']).map(|number| number.parse().ok()).collect()
+}
+
+/// Of two that are as new, the later.
+pub fn newest_debian<'a>(
+    names: impl IntoIterator<Item = &'a String>,
+    architecture: &str,
+) -> Option<&'a String> {
+    let debians = names.into_iter().filter_map(|name| Some((debian_version(name, architecture)?, name)));
+    debians.max_by(|a, b| a.0.cmp(&b.0)).map(|(_, name)| name)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn versions_compare_as_numbers() {
+        let names = [
+            "debian-12-standard_12.12-1_amd64.tar.zst",
+            "debian-12-standard_12.7-1_amd64.tar.zst",
+            "local:vztmpl/debian-12-standard_12.12-1_amd64.tar.zst",
+            "debian-13-standard_13.1-2_arm64.tar.zst",
+            "debian-13-turnkey-core_19.0-1_amd64.tar.gz",
+            "ubuntu-24.04-standard_24.04-2_amd64.tar.zst",
+        ]
+        .map(String::from);
+        assert_eq!(super::newest_debian(&names, "amd64"), Some(&names[2]));
+    }
+}

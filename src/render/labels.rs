@@ -1,0 +1,60 @@
+//! What the stock web UI shows of the guard: a tag, and a block in the container's Notes.
+
+use crate::model::plan::NetworkPlan;
+use crate::model::text::join;
+use crate::pve::property::list;
+
+const TAG: &str = "agentguard";
+const BEGIN: &str = "<!-- agentguard -->";
+const END: &str = "<!-- /agentguard -->";
+/// The Notes hold 8 KiB, and most of that is the admin's.
+const MAX_LISTED: usize = 12;
+
+/// The `tags` value with or without ours. None if it is so already.
+pub fn tags(tags: &str, guarded: bool) -> Option<String> {
+    let others = list(tags).filter(|tag| *tag != TAG);
+    (list(tags).any(|tag| tag == TAG) != guarded)
+        .then(|| others.chain(guarded.then_some(TAG)).collect::<Vec<_>>().join(";"))
+}
+
+/// Only typed values get here, and none of them can hold a backtick.
+fn listed(entries: &[impl ToString]) -> String {
+    let shown = join(entries.iter().take(MAX_LISTED).map(|entry| format!("`{}`", entry.to_string())));
+    match entries.len() {
+        0 => "nothing".into(),
+        1..=MAX_LISTED => shown,
+        more => format!("{shown} and {} more", more - MAX_LISTED),
+    }
+}
+
+fn block(plan: &NetworkPlan) -> String {
+    let vmid = plan.vmid;
+    let body = match plan.quarantined {
+        true => {
+            format!("**Quarantined by agentguard.** It has no network until `agentguard release {vmid}`.")
+        }
+        false => format!(
+            "**Guarded by agentguard.** `agentguard status {vmid}` shows what is enforced.\n\n\
+             - Internet: {}\n- LAN: {}\n- Inbound: {}",
+            "all of it",
+            listed(&plan.doors),
+            listed(&plan.inbound),
+        ),
+    };
+    format!("{BEGIN}\n\n{body}\n\n{END}")
+}
+
+/// What stands before and after our block. With a marker missing, all of it is the admin's.
+fn split(notes: &str) -> Option<(&str, &str)> {
+    let (head, after) = notes.rsplit_once(END)?;
+    Some((head.rsplit_once(BEGIN)?.0, after))
+}
+
+/// The Notes with the plan's block in place of any earlier one, or with none. None if they are so already.
+pub fn notes(notes: &str, plan: Option<&NetworkPlan>) -> Option<String> {
+    let (before, after) = split(notes).unwrap_or((notes, ""));
+    let block = plan.map(block).unwrap_or_default();
+    let parts = [before.trim_end_matches('\n'), &block, after.trim_matches('\n')];
+    let new = parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n\n");
+    (new != notes.trim_end_matches('\n')).then_some(new)
+}
