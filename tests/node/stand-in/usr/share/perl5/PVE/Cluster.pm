@@ -2,7 +2,7 @@ package PVE::Cluster;
 
 # A stand-in, not Proxmox's code: what pmxcfs would know.
 use v5.36;
-use StandIn::System qw(spew with_lock);
+use StandIn::System qw(slurp spew with_lock);
 
 sub cfs_update(@) { die "ipcc_send_rec failed: Connection refused\n" if !-e '/etc/pve/local' }
 
@@ -17,13 +17,17 @@ sub guests() {
         glob '/etc/pve/nodes/*/*/*.conf' };
 }
 
-sub write_vmlist() {
+# The list's version rises each time, and becomes that of the guests just written and of new ones.
+sub write_vmlist(@written) {
     with_lock '/run/lock/stand-in-vmlist', 10, sub {
-        my $guests = guests();
-        my $ids = join ",\n",
-            map {qq("$_": { "node": "$guests->{$_}{node}", "type": "$guests->{$_}{type}", "version": 1 })}
-            sort keys %$guests;
-        spew '/etc/pve/.vmlist', $ids ? qq({\n"version": 1,\n"ids": {\n$ids}\n\n}\n) : qq({\n"version": 1\n\n}\n);
+        my ($guests, $old) = (guests(), slurp('/etc/pve/.vmlist') // '');
+        my $version = 1 + ($old =~ /^"version": (\d+)/m ? $1 : 0);
+        my %versions = ($old =~ /^"(\d+)":.*"version": (\d+)/mg, map { $_ => $version } @written);
+        my $ids = join ",\n", map {
+            sprintf '"%s": { "node": "%s", "type": "%s", "version": %d }', $_, $guests->{$_}->@{qw(node type)},
+                $versions{$_} // $version
+        } sort keys %$guests;
+        spew '/etc/pve/.vmlist', qq({\n"version": $version) . ($ids ? qq(,\n"ids": {\n$ids}) : '') . "\n\n}\n";
     };
 }
 

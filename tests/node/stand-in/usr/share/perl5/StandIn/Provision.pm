@@ -28,7 +28,6 @@ sub add_guest($vmid, $build) {
             die "unable to create CT $vmid - $failure";
         };
         $configs->write_config($vmid, { %$config, snapshots => {}, pending => {} });
-        PVE::Cluster::write_vmlist();
     });
 }
 

@@ -2,6 +2,7 @@ package PVE::LXC::Config;
 
 # A stand-in, not Proxmox's code: a container's config file and its two locks.
 use v5.36;
+use PVE::Cluster;
 use StandIn::ConfigText;
 use StandIn::System qw(slurp spew with_lock);
 
@@ -17,7 +18,10 @@ sub load_config($class, $vmid) {
     return StandIn::ConfigText::parse($vmid, $text);
 }
 
-sub write_config($class, $vmid, $config) { spew $class->config_file($vmid), StandIn::ConfigText::render($config) }
+sub write_config($class, $vmid, $config) {
+    spew $class->config_file($vmid), StandIn::ConfigText::render($config);
+    PVE::Cluster::write_vmlist($vmid);
+}
 
 sub check_lock($class, $config) { die "CT is locked ($config->{lock})\n" if $config->{lock} }
 
