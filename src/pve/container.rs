@@ -30,6 +30,7 @@ pub struct Section {
     /// Ordinary keys. The last duplicate wins.
     pub keys: BTreeMap<String, Entry>,
     /// `lxc.*` lines in order, those that this Proxmox would drop included: another version may not.
+    /// So are those that only LXC sees, after a carriage return inside a value.
     pub raw: Vec<Entry>,
     /// The Notes, decoded, in whatever encoding they were written.
     pub notes: Vec<u8>,
@@ -110,10 +111,13 @@ impl Config {
                 config.undecodable.extend(str::from_utf8(raw).is_err().then_some(number));
             }
         }
+        config.current.keys.remove("snapstate");
         config
     }
 
     /// The config once Proxmox has applied `[pve:pending]`, as it does on a start or a reboot.
+    ///
+    /// It has the raw lines of both sections. Pending ones replace the rest only if this Proxmox knows their keys.
     pub fn next_start(&self) -> Section {
         let mut next = self.current.clone();
         let deleted = self.pending.get("delete").unwrap_or_default();
@@ -165,11 +169,20 @@ fn snapstate(line: &str) -> Option<&str> {
     Some(state.trim_matches(is_space)).filter(|state| ["prepare", "delete"].contains(state))
 }
 
+/// Proxmox copies values into LXC's config as they are, and to LXC a carriage return ends a line.
+fn lines_inside(value: &str) -> impl Iterator<Item = (&str, &str)> {
+    let settings = value.split('\r').skip(1).filter_map(|line| line.split_once('='));
+    settings
+        .map(|(key, value)| (key.trim_matches(is_space), value.trim_matches(is_space)))
+        .filter(|(key, _)| key.starts_with("lxc."))
+}
+
 /// False for a line that Proxmox drops.
 fn read_line(section: &mut Section, line: &str, number: usize, may_delete: bool) -> bool {
     let entry = |key: &str, value: &str| Entry { key: key.into(), value: value.into(), line: number };
     if let Some((key, value)) = raw_line(line) {
         section.raw.push(entry(key, value));
+        section.raw.extend(lines_inside(value).map(|(key, value)| entry(key, value)));
         return true;
     }
     let has_text = |value: &str| !value.trim_matches(is_space).is_empty();
@@ -184,6 +197,7 @@ fn read_line(section: &mut Section, line: &str, number: usize, may_delete: bool)
         (None, None) => return false,
     };
     section.keys.insert(key.into(), entry(key, value));
+    section.raw.extend(lines_inside(value).map(|(key, value)| entry(key, value)));
     true
 }
 
@@ -224,7 +238,16 @@ mod tests {
 
     #[test]
     fn snapstate_swallows_a_line() {
-        assert_eq!(Config::parse(b"unprivileged: 1 snapstate: delete\n").current.get("unprivileged"), None);
+        assert_eq!(Config::parse(b"unprivileged: 1 snapstate: delete\n").current, Section::default());
+    }
+
+    #[test]
+    fn a_carriage_return_hides_no_raw_line() {
+        let config = Config::parse(
+            b"hostname: a\rlxc.cap.drop =\r\nlxc.environment: A=b\r lxc.include = /x\rB=c\n#\rlxc.no = 1\n",
+        );
+        let raw = Vec::from_iter(config.current.raw.iter().map(|entry| (entry.line, entry.key.as_str())));
+        assert_eq!(raw, [(1, "lxc.cap.drop"), (2, "lxc.environment"), (2, "lxc.include")]);
     }
 
     #[test]
