@@ -185,11 +185,10 @@ impl Tally {
     }
 }
 
-/// `AGENTGUARD_CASES` overrides the number of cases.
 fn compare(first_seed: u64, count: u64, reckless: bool) -> Tally {
-    let count = std::env::var("AGENTGUARD_CASES").map_or(count, |count| count.parse().unwrap());
+    let count = perl::case_count(count);
     let cases: Vec<Case> = (first_seed..first_seed + count).map(|seed| Case::new(seed, reckless)).collect();
-    let answers = perl::ask(include_str!("lockout.pl"), &Vec::from_iter(cases.iter().map(Case::question)));
+    let answers = perl::ask(include_str!("firewall.pl"), &Vec::from_iter(cases.iter().map(Case::question)));
     let mut tally = Tally::default();
     cases.iter().zip(&answers).for_each(|(case, truth)| tally.add(case, truth));
     let (node, guest) = (tally.node.unknown_percent(), tally.guest.unknown_percent());

@@ -33,3 +33,10 @@ pub fn ask(script: &str, questions: &[Value]) -> Vec<Value> {
     assert_eq!(answers.len(), questions.len(), "the oracle left questions unanswered");
     answers
 }
+
+/// How many cases to try. `AGENTGUARD_CASES` overrides the usual number.
+pub fn case_count(usual: u64) -> u64 {
+    let count = std::env::var("AGENTGUARD_CASES").map_or(usual, |count| count.parse().unwrap());
+    assert!(count > 0, "AGENTGUARD_CASES=0 would compare nothing");
+    count
+}

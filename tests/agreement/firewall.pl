@@ -11,17 +11,18 @@ BEGIN {
 }
 
 use File::Temp;
-use JSON;
 use POSIX ();
 use Socket qw(AF_INET AF_INET6 inet_pton);
 
-use PVE::Firewall;
-use PVE::LXC;
-use PVE::LXC::Config;
-use PVE::Tools;
+# At run time, so that `perl -c` works without Proxmox.
+require JSON;
+require PVE::Firewall;
+require PVE::LXC;
+require PVE::LXC::Config;
+require PVE::Tools;
 
 my $MAC = 'bc:24:11:00:00:01';
-my $switched_on;
+my ($switched_on, @warnings);
 
 # The machine's own xtables lock would make pve-firewall's updates, or these, fail at random.
 my $lock = File::Temp->new();
@@ -47,7 +48,7 @@ my $lock = File::Temp->new();
     *PVE::ProcFSTools::read_proc_net_ipv6_route = sub { $case->{routes6} };
     *PVE::Network::altname_mapping = sub { {} };
     *PVE::Firewall::load_sdn_conf = sub { { ipset => {}, ipset_comments => {} } };
-    *PVE::Firewall::syslog = sub { };
+    *PVE::Firewall::syslog = sub { push @warnings, $_[1] };
 }
 
 sub restore_input {
@@ -59,7 +60,7 @@ sub restore_input {
 # What the kernel holds after loading, or nothing if one of the tools refuses.
 sub load {
     my ($rules4, $sets, $rules6) = @_;
-    PVE::Tools::unshare(PVE::Tools::CLONE_NEWNET) or die "cannot enter a new network namespace: $!\n";
+    PVE::Tools::unshare(PVE::Tools::CLONE_NEWNET()) or die "cannot enter a new network namespace: $!\n";
     local $ENV{SETS} = join('', map { "$_\n" } map { @$_ } values %$sets);
     local $ENV{RULES4} = restore_input($rules4->{filter});
     local $ENV{RULES6} = restore_input($rules6->{filter});
@@ -178,16 +179,37 @@ sub walk {
     return undef;
 }
 
+# The guest's rules as Proxmox parsed them, and its file after an edit in the web UI.
+sub guest_file {
+    # Saving must not reach a real guest's file.
+    POSIX::setuid(65534) or die "cannot give up root: $!\n";
+    local $SIG{__WARN__} = sub { };
+    my $cluster = PVE::Firewall::load_clusterfw_conf('/case/cluster.fw');
+    my $conf = PVE::Firewall::load_vmfw_conf($cluster, 'ct', 101, '/case');
+    my @usable = map { $_->{comment} // '' } grep { $_->{enable} && !$_->{errors} } @{ $conf->{rules} };
+    my $saved;
+    no warnings qw(redefine once);
+    local *PVE::Tools::file_set_contents = sub { $saved = $_[1] };
+    eval { PVE::Firewall::save_vmfw_conf(101, $conf) };
+    return { enabled => 0 + !!$conf->{options}->{enable}, comments => \@usable, saved => $saved };
+}
+
 sub answer {
     my %nics = map { ("net$_" => "name=eth$_,bridge=vmbr0,firewall=1,hwaddr=$MAC,type=veth") } 0, 1;
     my $guests = { testdir => '/case', qemu => {}, lxc => { 101 => \%nics } };
     my @compiled = do {
-        local $SIG{__WARN__} = sub { };
+        local $SIG{__WARN__} = sub { push @warnings, @_ };
         PVE::Firewall::compile(undef, undef, $guests, undef);
     };
     my ($kernel, $refusal) = load(@compiled);
     my @verdicts = map { walk($_->{chain}, $_, $kernel) // 'open' } $kernel ? @{ $case->{packets} } : ();
-    return { enabled => $switched_on ? JSON::true : JSON::false, refusal => $refusal, verdicts => \@verdicts };
+    return {
+        enabled => $switched_on ? JSON::true() : JSON::false(),
+        refusal => $refusal,
+        verdicts => \@verdicts,
+        warnings => \@warnings,
+        guest => scalar($case->{describe_guest} && guest_file()),
+    };
 }
 
 # A process for each case: Proxmox caches the local network, and the namespace goes with the process.
@@ -196,8 +218,8 @@ my @questions = do { no warnings 'once'; <DATA> };
 for my $question (@questions) {
     my $pid = fork() // die "cannot fork: $!\n";
     if (!$pid) {
-        $case = decode_json($question);
-        print encode_json(answer()), "\n";
+        $case = JSON::decode_json($question);
+        print JSON::encode_json(answer()), "\n";
         POSIX::_exit(0);
     }
     waitpid($pid, 0);
