@@ -8,6 +8,7 @@ use super::addresses::{AddressSet, Span, canonical, spell};
 use super::file::{Backend, Context, File, Kind, Skipped, Target};
 use super::iptables::{self, Section};
 use super::names::Services;
+use super::nftables::Release;
 use super::sets::{Entry, Names};
 
 /// pmxcfs truncates a larger file.
@@ -24,7 +25,13 @@ struct Reading {
 impl Reading {
     fn of(backend: Backend, bytes: &[u8], local_network: &[IpNetwork]) -> Self {
         let services = Services::default();
-        let context = Context { kind: Kind::Cluster, path: CLUSTER_FW, cluster: None, services: &services };
+        let context = Context {
+            kind: Kind::Cluster,
+            path: CLUSTER_FW,
+            cluster: None,
+            services: &services,
+            release: Release(None),
+        };
         let file = File::parse(backend, bytes, context);
         let mut faults = Vec::new();
         let local = Entry::local_network(&file, local_network);

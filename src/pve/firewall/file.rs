@@ -210,6 +210,7 @@ pub(super) struct Context<'a> {
     pub path: &'a str,
     pub cluster: Option<&'a File>,
     pub services: &'a Services,
+    pub release: nftables::Release,
 }
 
 impl File {

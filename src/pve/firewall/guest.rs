@@ -61,8 +61,14 @@ impl GuestFirewall {
 
     pub fn read_at(path: &str, bytes: &[u8], node: &NodeFirewall) -> Self {
         let backend = node.backend();
-        let context =
-            Context { kind: Kind::Guest, path, cluster: Some(&node.cluster), services: &node.services };
+        let release = node.inputs.release(backend);
+        let context = Context {
+            kind: Kind::Guest,
+            path,
+            cluster: Some(&node.cluster),
+            services: &node.services,
+            release,
+        };
         let mut file = File::parse(backend, bytes, context);
         let options = GuestOptions::of(&file);
 
@@ -70,7 +76,9 @@ impl GuestFirewall {
         let names = Names::resolve(backend, &file, Some(&node.names), &[], &mut resolved.skipped);
         let scopes = Scopes { own: Some(&names), cluster: &node.names };
         Resolver { backend, scopes, altnames: &[] }.rules(&file, &node.groups, &mut resolved);
-        let release = node.inputs.release(backend);
+        if backend == Backend::Nftables {
+            resolved.skipped.extend(release.uses_of_uncreated_set(&file));
+        }
         release.aggravate(&mut resolved.skipped);
         // A file that is switched off is parsed, but not compiled.
         resolved.skipped.iter_mut().for_each(|line| line.stops_updates &= options.enable);

@@ -65,6 +65,7 @@ impl HostChain<'_> {
             inbound(Action::Accept, "corosync is let in", Service::new(UDP, &[5405..=5412])),
             noise(Service::new(TCP, &[135..=135, 139..=139, 445..=445])),
             noise(Service::new(UDP, &[135..=135, 137..=139, 445..=445, 1900..=1900])),
+            noise(Service::new(UDP, &[1024..=u16::MAX]).sent_from(137)),
             noise(Service::new(UDP, &[0..=u16::MAX]).sent_from(53)),
         ]);
         if let Some(line) = self.host.line_of("nf_conntrack_helpers") {

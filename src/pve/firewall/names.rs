@@ -63,16 +63,30 @@ pub(super) fn is_icmpv6_type(word: &str) -> bool {
     )
 }
 
-/// nft's own names, which proxmox-firewall takes as well.
+/// nft's own names.
 pub(super) fn is_nft_icmp_type(word: &str, v6: bool) -> bool {
     let names = if v6 {
         "ind-neighbor-advert ind-neighbor-solicit mld-listener-done mld-listener-query \
          mld-listener-reduction mld-listener-report mld2-listener-report nd-neighbor-advert \
-         nd-neighbor-solicit nd-redirect nd-router-advert nd-router-solicit router-renumbering"
+         nd-neighbor-solicit nd-redirect nd-router-advert nd-router-solicit packet-too-big \
+         router-renumbering"
     } else {
-        "info-reply info-request"
+        "address-mask-reply address-mask-request info-reply info-request redirect router-advertisement \
+         router-solicitation source-quench timestamp-reply timestamp-request"
     };
     listed(names, word)
+        || listed("destination-unreachable echo-reply echo-request parameter-problem time-exceeded", word)
+}
+
+/// nft's names for the codes of `destination-unreachable`. The first is code 0.
+pub(super) fn nft_icmp_codes(v6: bool) -> impl Iterator<Item = &'static str> {
+    let names = if v6 {
+        "no-route addr-unreachable admin-prohibited policy-fail port-unreachable reject-route"
+    } else {
+        "net-unreachable admin-prohibited host-prohibited host-unreachable net-prohibited port-unreachable \
+         prot-unreachable"
+    };
+    names.split(' ')
 }
 
 pub(super) fn includes_ping(icmp_type: &str, v6: bool) -> bool {

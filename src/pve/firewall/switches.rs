@@ -42,9 +42,11 @@ impl NodeFiles {
 
 /// `cluster.fw` and `host.fw`.
 fn parse(backend: Backend, inputs: &Inputs, services: &Services) -> (File, File) {
-    let context = Context { kind: Kind::Cluster, path: CLUSTER_FW, cluster: None, services };
+    let release = inputs.release(backend);
+    let context = Context { kind: Kind::Cluster, path: CLUSTER_FW, cluster: None, services, release };
     let cluster = File::parse(backend, inputs.cluster_fw.as_deref().unwrap_or_default(), context);
-    let context = Context { kind: Kind::Host, path: &inputs.host_fw_path, cluster: Some(&cluster), services };
+    let context =
+        Context { kind: Kind::Host, path: &inputs.host_fw_path, cluster: Some(&cluster), ..context };
     let host = File::parse(backend, inputs.host_fw.as_deref().unwrap_or_default(), context);
     (cluster, host)
 }

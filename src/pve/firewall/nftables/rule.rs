@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::{alias_name, name, network, option::is_log_level, reference, word};
+use super::{Release, alias_name, name, network, option::is_log_level, reference, word};
 use crate::pve::firewall::addresses::{AddressSet, Family, Span};
 use crate::pve::firewall::file::{
     Backend, Body, Context, Draft, Filter, Kind, Line, Operand, Problem, Skipped,
@@ -46,7 +46,7 @@ pub(super) fn parse(line: &Line, context: Context<'_>, skipped: &mut Vec<Skipped
         let action = Action::parse(&verb.to_ascii_uppercase()).ok_or_else(not_a_rule)?;
         let options = options(rest)?;
         let (source, destination) = operands(&options)?;
-        let own = service(&options, context.services, &mut latent)?;
+        let own = service(&options, context.services, context.release, &mut latent)?;
         let has_ports = options.contains_key("dport") || options.contains_key("sport");
         if has_ports && own.1.ports.is_none() && own.1.source_ports.is_none() && !text.starts_with('|') {
             let reason = "proxmox-firewall applies the rule without its ports";
@@ -58,6 +58,9 @@ pub(super) fn parse(line: &Line, context: Context<'_>, skipped: &mut Vec<Skipped
             Some(name) => with_macro(name, &own.1, context.services, &mut latent),
             None => vec![own],
         };
+        if direction == Direction::Forward && options.contains_key("iface") {
+            latent = Some(Problem::skips("a FORWARD rule cannot name an interface", "remove -i"));
+        }
         (Body::Filter(Filter { direction, action, services, source, destination }), options)
     };
     let interface = options.get("iface").map(|name| interface(name, context.kind)).transpose()?;
@@ -140,6 +143,7 @@ fn operand(text: &str) -> Result<Operand, Problem> {
 fn service(
     options: &Options<'_>,
     services: &Services,
+    release: Release,
     latent: &mut Option<Problem>,
 ) -> Result<(Option<Family>, Service), Problem> {
     if options.contains_key("dport") && options.contains_key("icmp-type") {
@@ -159,15 +163,10 @@ fn service(
         _ => None,
     };
     if let (Some(family), Some(&text)) = (family, options.get("icmp-type")) {
-        let v6 = family == Family::V6;
-        let known = if v6 { names::is_icmpv6_type } else { names::is_icmp_type };
-        let pings = text != "255" && names::includes_ping(text, v6);
-        if !(pings || known(text) || names::is_nft_icmp_type(text, v6) || text.parse::<u8>().is_ok()) {
-            return Err(Problem::stops(
-                format!("'{text}' is not an ICMP type"),
-                "write one like echo-request",
-            ));
-        }
+        let pings = release.icmp_type_pings(text, family == Family::V6).ok_or_else(|| {
+            let reason = format!("'{text}' is not an ICMP type that this proxmox-firewall knows");
+            Problem::stops(reason, "write its number, or nft's name for it such as echo-request")
+        })?;
         service.excludes_ping = !pings;
     } else if names::transport(name).is_some() {
         let read = |key| options.get(key).map(|list| port_list(list, services)).transpose();
@@ -207,7 +206,8 @@ fn with_macro(
         let ports_key = if is_icmp { "icmp-type" } else { "dport" };
         let written = [("proto", Some(part.protocol)), (ports_key, part.ports), ("sport", part.source_ports)];
         let options = written.into_iter().filter_map(|(key, value)| Some((key, value?))).collect();
-        let Ok((family, theirs)) = service(&options, services, latent) else { continue };
+        // Our table has iptables' names for ICMP types, which only the current release reads.
+        let Ok((family, theirs)) = service(&options, services, Release(None), latent) else { continue };
         if own.protocol.is_some() && own.protocol != theirs.protocol {
             // nft loads a rule that asks for two protocols and never matches, unless it tests an ICMP type.
             if is_icmp || matches!(own.protocol, Some(ICMP | ICMPV6)) {
