@@ -107,10 +107,14 @@ pub fn run(args: Create, out: Output) -> Result<Passed> {
         verify: (!args.no_verify).then(|| args.targets.into()),
     };
     let outcome = change::make(args.mode, |steps| create(steps, &wishes))?;
-    let Created { vmid, address, trials } = &outcome.result;
+    let Created { vmid, started, address, trials } = &outcome.result;
     let passed = outcome.passed() && trials.iter().all(Trial::passed);
-    let message =
-        format!("CT {vmid} {}", if outcome.passed() { "is running, and guarded" } else { "is not ready" });
+    let message = match (outcome.passed(), started) {
+        (true, true) => format!("CT {vmid} is running, and guarded"),
+        (true, false) => format!("CT {vmid} can be created"),
+        (false, true) => format!("CT {vmid} is guarded, but not ready"),
+        (false, false) => format!("CT {vmid} was refused, and does not exist"),
+    };
     let ssh = address.map(|address| format!("ssh root@{address}"));
 
     let mut lines = outcome.lines(&message);

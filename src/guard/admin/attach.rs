@@ -62,7 +62,7 @@ pub(super) fn set(steps: &mut Steps, vmid: Vmid, changes: &Changes) -> Result<()
     let describe = |(key, value): &(String, Option<String>)| match value {
         Some(_) if key.starts_with("net") => format!("firewall=1 on {key}"),
         Some(value) => format!("{key} to {value}"),
-        None => format!("no {key}"),
+        None => format!("{key} to none"),
     };
     if !changes.is_empty() {
         let what = changes.iter().map(describe).collect::<Vec<_>>().join(", ");
@@ -140,7 +140,8 @@ pub fn enable(steps: &mut Steps, vmid: Vmid) -> Result<String> {
     update_notes(steps, vmid)?;
     let has_base = container.config.snapshots.get(BASE).is_some_and(is_complete);
     let can_snapshot = lasting_obstacle(vmid, &container.config.current, &node.storages).is_none();
-    if policy.snapshots != Snapshots::Off && !has_base && can_snapshot {
+    // A snapshot would thaw a quarantined container, whose state is none to return to.
+    if policy.snapshots != Snapshots::Off && !has_base && can_snapshot && !container.is_quarantined() {
         snapshots::take_base(steps, &container)?;
     }
     if !steps.dry_run {

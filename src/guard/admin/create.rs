@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use ipnetwork::Ipv4Network;
 
 use super::attach::breaks_nat;
@@ -17,7 +17,7 @@ use crate::guard::lifecycle::running;
 use crate::guard::reconcile::await_leases;
 use crate::guard::verify::{Targets, Trial, verify};
 use crate::judge::{identity, lockout};
-use crate::model::facts::{HOOKSCRIPT, ipv4};
+use crate::model::facts::{HOOKSCRIPT, POLICY_FILE, ipv4};
 use crate::model::finding::{Finding, Severity};
 use crate::node::netlink::route::Rtnetlink;
 use crate::node::pct::{self, StorageStatus, option};
@@ -52,6 +52,8 @@ pub struct Wishes {
 
 pub struct Created {
     pub vmid: Vmid,
+    /// False if it was refused.
+    pub started: bool,
     pub address: Option<Ipv4Addr>,
     pub trials: Vec<Trial>,
 }
@@ -178,7 +180,7 @@ pub fn create(steps: &mut Steps, wishes: &Wishes) -> Result<Created> {
     let node = Node::gather()?;
     require_quorum()?;
     let vmid = pick_vmid(&node, wishes.vmid)?;
-    let mut created = Created { vmid, address: None, trials: Vec::new() };
+    let mut created = Created { vmid, started: false, address: None, trials: Vec::new() };
     let hostname = wishes.hostname.clone().unwrap_or(format!("agent-{vmid}"));
     let admins = Admins::discover(&node, &[])?;
     let mut findings =
@@ -187,6 +189,11 @@ pub fn create(steps: &mut Steps, wishes: &Wishes) -> Result<Created> {
     findings.extend(identity::other_hostname(vmid, &hostname, &node.policy.effective(vmid)));
     if steps.refused_by(findings) {
         return Ok(created);
+    }
+    if node.policy.containers().any(|own| own == vmid) {
+        let message = format!("the policy has a section [container.{vmid}] already, which will apply to it");
+        let finding = Finding::warn("inherited-policy", message).at(POLICY_FILE, None);
+        steps.findings.push(finding.fix("remove that section, unless you wrote it for this container"));
     }
 
     let storages = pct::storages(&node.name)?;
@@ -215,25 +222,14 @@ pub fn create(steps: &mut Steps, wishes: &Wishes) -> Result<Created> {
             vmid,
             &Vec::from_iter([&template].into_iter().chain(&arguments).map(String::as_str)),
         );
-        files::remove(&key_file).and(made)?;
-        state::flag_quarantine(vmid, false)
+        files::remove(&key_file).and(made)
     })?;
-    if !steps.dry_run {
-        let container = Container::gather(vmid)?;
-        let findings = Assessment::of_start(&node, &container, &container.config.current)?.findings;
-        steps.findings.extend(findings.into_iter().filter(|finding| finding.severity != Severity::Note));
-        if steps.findings.iter().any(Finding::refuses) {
-            return steps.run("destroy it again", || pct::pct("destroy", vmid, &[])).map(|_| created);
-        }
-        update_notes(steps, vmid)?;
-    }
-    if let Err(error) = steps.run("start it", || pct::pct("start", vmid, &[])) {
-        // The steps that it lists are about to be undone.
-        let why = error.to_string().split("; these steps").next().unwrap_or_default().to_owned();
-        return Err(match pct::pct("destroy", vmid, &[&option("force", 1)]) {
-            Ok(_) => anyhow!("{why}; CT {vmid} was destroyed again"),
-            Err(_) => anyhow!("{why}; CT {vmid} remains, until `pct destroy {vmid}`"),
-        });
+    let destroy = || pct::pct("destroy", vmid, &[&option("force", 1)]);
+    match launch(steps, &node, vmid) {
+        Ok(true) => created.started = !steps.dry_run,
+        Ok(false) => return steps.run("destroy it again", destroy).map(|_| created),
+        Err(error) if destroy().is_ok() => bail!("{error:#}; CT {vmid} was destroyed again"),
+        Err(error) => bail!("{error:#}; CT {vmid} remains, until `pct destroy {vmid}`"),
     }
     created.address = steps.run("wait for its network", || await_network(vmid))?.flatten();
     if !steps.dry_run && created.address.is_none() {
@@ -248,6 +244,22 @@ pub fn create(steps: &mut Steps, wishes: &Wishes) -> Result<Created> {
             steps.run("verify it from inside", || verify_after_boot(vmid, targets))?.unwrap_or_default();
     }
     Ok(created)
+}
+
+/// Starts the new container. False if it is refused.
+fn launch(steps: &mut Steps, node: &Node, vmid: Vmid) -> Result<bool> {
+    if !steps.dry_run {
+        // An earlier owner of the VMID may have left this.
+        state::flag_quarantine(vmid, false)?;
+        let container = Container::gather(vmid)?;
+        let findings = Assessment::of_start(node, &container, &container.config.current)?.findings;
+        steps.findings.extend(findings.into_iter().filter(|finding| finding.severity != Severity::Note));
+        if steps.findings.iter().any(Finding::refuses) {
+            return Ok(false);
+        }
+        update_notes(steps, vmid)?;
+    }
+    steps.run_bare("start it", || pct::pct("start", vmid, &[])).map(|_| true)
 }
 
 /// The address of its NIC, once the guest uses it.

@@ -27,12 +27,22 @@ impl<'a> Steps<'a> {
 
     /// None in a dry run.
     pub fn run<T>(&mut self, what: impl Into<String>, work: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
+        self.run_bare(what, work).map_err(|error| match &self.done[..] {
+            [] => error,
+            done => anyhow!("{error}; these steps were done and stay: {}", done.join("; ")),
+        })
+    }
+
+    /// Its error does not name the earlier steps, for a caller that undoes them.
+    pub fn run_bare<T>(
+        &mut self,
+        what: impl Into<String>,
+        work: impl FnOnce() -> Result<T>,
+    ) -> Result<Option<T>> {
         let what = what.into();
         self.operator.show_progress(&what);
-        let outcome = (!self.dry_run).then(work).transpose().map_err(|error| match &self.done[..] {
-            [] => anyhow!("cannot {what}: {error:#}"),
-            done => anyhow!("cannot {what}: {error:#}; these steps were done and stay: {}", done.join("; ")),
-        })?;
+        let outcome =
+            (!self.dry_run).then(work).transpose().map_err(|error| anyhow!("cannot {what}: {error:#}"))?;
         self.done.push(what);
         Ok(outcome)
     }

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use ipnetwork::IpNetwork;
 
 use super::{Steps, require_quorum};
@@ -38,6 +38,13 @@ fn of_peer(own: &Inputs, name: &str, address: IpAddr) -> Result<Option<Inputs>> 
     }))
 }
 
+/// Whether the address is of this node or a peer.
+fn is_inside(node: &Node, from: IpAddr) -> bool {
+    from.is_loopback()
+        || node.around.peers.contains(&from)
+        || node.around.addresses.iter().any(|own| own.network.ip() == from)
+}
+
 fn assess(node: &Node) -> Result<Vec<Finding>> {
     let mut inputs = node.firewall_inputs()?;
     let old = inputs.cluster_fw.clone().unwrap_or_default();
@@ -45,6 +52,15 @@ fn assess(node: &Node) -> Result<Vec<Finding>> {
     let (firewall, admins) = (node.complete(inputs.clone())?, Admins::discover(node, &[])?);
     let mut findings = node.policy.global_errors().to_vec();
     findings.extend(lockout::judge(&firewall, &admins.who, &admins.ssh_ports, true));
+    // `admins` may be out of date, and leave out whoever is typing.
+    if let Some(Caller::Direct(from)) = Sockets::read().caller()
+        && !is_inside(node, from.ip())
+        && !admins.list().iter().any(|admin| admin.address.contains(from.ip()))
+    {
+        let caller = Admins::discover(node, &[from.ip().into()])?;
+        let theirs = lockout::judge(&firewall, &caller.who, &caller.ssh_ports, false);
+        findings.extend(Vec::from_iter(theirs.into_iter().filter(|finding| !findings.contains(finding))));
+    }
 
     let mut addresses = Vec::new();
     for (name, member) in peers::members()?.into_iter().filter(|(name, _)| *name != node.name) {
@@ -123,6 +139,10 @@ pub fn enable(steps: &mut Steps, seconds: u64) -> Result<String> {
         systemd::is_enabled(REVERT_UNIT),
         "nothing would switch it off again after a reboot; first run: systemctl enable {REVERT_UNIT}"
     );
+    ensure!(
+        !switch::daemons().is_empty(),
+        "no firewall daemon runs here, so a trial would show nothing; first run: systemctl start pve-firewall"
+    );
 
     let deadline = journal::now().saturating_add_unsigned(seconds);
     let trial = Trial { deadline, seconds, was: was.map(|_| 0), active: None, stopped: Vec::new() };
@@ -132,17 +152,22 @@ pub fn enable(steps: &mut Steps, seconds: u64) -> Result<String> {
     })?;
     steps.run(format!("set enable: 1 in {CLUSTER_FW}"), || set_switch(Some(1)))?;
     drop(lock);
-    steps.try_run("wait for Proxmox to load the rules", "see `pve-firewall status`", || {
-        let active = files::poll(APPLY_PATIENCE * 2, || {
-            Ok(switch::trial()?.is_none_or(|t| t.active.is_some()).then_some(()))
-        })?;
-        ensure!(
-            active.is_some() && switch::trial()?.is_some(),
-            "it has not, so the switch cannot be confirmed"
-        );
-        Ok(())
-    });
+    steps.try_run("wait for Proxmox to load the rules", "see `pve-firewall status`", await_rules);
+    if !steps.dry_run && switch::trial()?.is_none() {
+        if node.firewall()?.enabled() {
+            return Ok("the datacenter firewall is on, and confirmed".into());
+        }
+        let finding = Finding::refuse("no-trial", "its time ran out before it could be confirmed");
+        steps.findings.push(finding.fix("see `pve-firewall status`, or give it a longer --timeout"));
+        return Ok("the datacenter firewall is off again".into());
+    }
     Ok(format!("the datacenter firewall is on; {}", how_to_confirm(&trial)))
+}
+
+/// Also ends when the trial does.
+fn await_rules() -> Result<()> {
+    let is_settled = || Ok(switch::trial()?.is_none_or(|trial| trial.active.is_some()).then_some(()));
+    files::poll(APPLY_PATIENCE * 2, is_settled)?.context("it has not, so the switch cannot be confirmed yet")
 }
 
 pub fn confirm(steps: &mut Steps) -> Result<String> {
@@ -155,9 +180,6 @@ pub fn confirm(steps: &mut Steps) -> Result<String> {
         steps.findings.push(finding.fix("agentguard datacenter enable"));
         return Ok("the datacenter firewall is not on trial".into());
     };
-    let is_inside = |from: IpAddr| {
-        node.around.peers.contains(&from) || node.around.addresses.iter().any(|own| own.network.ip() == from)
-    };
     let active = trial.active.as_ref().filter(|active| active.boot == switch::boot_id());
     let doubt = match (active, Sockets::read().caller()) {
         _ if !trial.stopped.is_empty() => Some("its time has run out"),
@@ -168,7 +190,7 @@ pub fn confirm(steps: &mut Steps) -> Result<String> {
         {
             Some("this connection is older than the rules, which let open connections be")
         }
-        (_, Some(Caller::Direct(from))) if from.ip().is_loopback() || is_inside(from.ip()) => {
+        (_, Some(Caller::Direct(from))) if is_inside(&node, from.ip()) => {
             Some("this connection comes from the cluster itself, which the rules always let in")
         }
         _ => None,
