@@ -1,0 +1,94 @@
+#!/bin/bash
+# The admin's commands under mistakes, failures and haste.
+# shellcheck source=lib/all.sh
+. "$(dirname "$0")/lib/all.sh"
+# shellcheck source=lib/admin.sh
+. "$(dirname "$0")/lib/admin.sh"
+# shellcheck source=lib/cluster.sh
+. "$(dirname "$0")/lib/cluster.sh"
+
+# each_says REGEX VMID COMMAND...: a COMMAND's other words follow the VMID.
+each_says() {
+    local command words before
+    before=$(admin_state)
+    for command in "${@:3}"; do
+        read -ra words <<<"$command"
+        one_line "$1" agentguard "${words[0]}" "$2" "${words[@]:1}"
+    done
+    holds "none of them changed anything" diff <(echo "$before") <(admin_state)
+}
+
+through_pct=(enable disable snapshot 'snapshots --clear --yes' 'rollback --yes')
+under_guard=('allow 10.0.0.20' 'revoke 10.0.0.20' 'explain 10.0.0.20' quarantine release)
+everything=("${through_pct[@]}" "${under_guard[@]}" snapshots)
+
+authorize_admin
+create 101
+create 102
+start 101
+ok agentguard enable 101
+
+step "Twenty allows at once lose no entry, and no comment"
+policy <<<'# Ask Kim first.'
+pids=()
+for port in {8001..8020}; do
+    agentguard allow 101 "192.168.10.20:$port" >"/tmp/allow.$port" 2>&1 &
+    pids+=($!)
+done
+for pid in "${pids[@]}"; do holds "an allow succeeds" wait "$pid"; done
+holds "none of them warns" not grep warning /tmp/allow.*
+same "the entries" "$(grep -oP ':\K80\d\d' $policy_file | sort | paste -sd' ')" "$(echo {8001..8020})"
+same "the first line" "$(head -n1 $policy_file)" '# Ask Kim first.'
+ok agentguard status 101 --json
+json '.containers[0] | .kernel == "confined" and (.doors | length) == 20'
+notes_say 101 'and 8 more'
+nothing_locked 101
+
+step "The wrong guest gets one clear line"
+plant_guest pve1/qemu-server/200.conf <<<'memory: 512'
+plant_guest pve2/lxc/300.conf <<<$'hostname: away\nhookscript: local:snippets/agentguard\nunprivileged: 1'
+each_says 'there is no container 999' 999 "${everything[@]}" status
+each_says 'VMID' claude "${everything[@]}" status
+each_says 'virtual machine' 200 "${everything[@]}" status
+each_says 'on node pve2' 300 "${everything[@]}"
+each_says 'not guarded.*agentguard enable 102' 102 "${under_guard[@]}" snapshot rollback status
+one_line 'in use' "${create_sandbox[@]}" 200
+ok agentguard status
+says '^300 +away +on pve2 +unknown'
+
+step "So does a locked container, which can still have a door closed"
+ok pct set 101 --lock backup
+each_says 'locked \(backup\).*pct unlock 101' 101 "${through_pct[@]}"
+ok agentguard revoke 101 192.168.10.20
+says 'could not update its Notes'
+exits 1 agentguard explain 101 192.168.10.20:8001
+ok pct unlock 101
+
+step "So do a bad value, a user who is not root, and a machine without Proxmox"
+each_says '192.168.10.20/24' 101 'allow 192.168.10.20/24'
+each_says 'port' 101 'allow 192.168.10.20:70000'
+each_says 'name one address' 101 'explain 192.168.10.0/24'
+each_says 'no complete snapshot' 101 'rollback yesterday --yes'
+for command in status doctor 'enable 101' 'create --no-verify' 'datacenter enable'; do
+    # shellcheck disable=SC2086 # several words
+    one_line 'needs root' setpriv --reuid nobody --regid nogroup --clear-groups agentguard $command
+    one_line 'not a Proxmox VE node' unshare --mount sh -ec \
+        "cp /usr/sbin/agentguard /tmp; mount -t tmpfs none /etc/pve; mount -t tmpfs none /usr/sbin; /tmp/agentguard $command"
+done
+
+step "Nothing is destroyed without a yes"
+each_says 'add --yes' 101 rollback 'snapshot --base' 'snapshots --clear'
+
+step "A dry run names its steps and takes none"
+for command in disable 'allow 10.0.0.20' 'revoke --inbound 22' snapshot 'snapshot --base' 'snapshots --clear' rollback quarantine; do
+    read -ra words <<<"$command"
+    changes_nothing ok agentguard "${words[0]}" 101 "${words[@]:1}" --dry-run --json
+    json '.ok and .dry_run and (.steps | length > 0)'
+done
+changes_nothing ok "${create_sandbox[@]}" --dry-run
+says '^would create CT 100'
+
+step "A revoke that leaves the door open says so"
+ok agentguard allow 101 10.0.0.0/24
+exits 1 agentguard revoke 101 10.0.0.20 --json
+found still-open

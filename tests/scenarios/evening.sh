@@ -1,0 +1,131 @@
+#!/bin/bash
+# An admin's evening, from `create` to `disable`.
+# shellcheck source=lib/all.sh
+. "$(dirname "$0")/lib/all.sh"
+# shellcheck source=lib/admin.sh
+. "$(dirname "$0")/lib/admin.sh"
+# shellcheck source=lib/connections.sh
+. "$(dirname "$0")/lib/connections.sh"
+
+is_frozen() { [ "$(lxc-info --name "$1" --state --no-humanize)" = FROZEN ]; }
+
+step "An agent has been running in CT 101, with the whole LAN in reach"
+authorize_admin
+create 101 --description 'Ask Kim before deleting.' --tags work
+start 101
+gets_through 101 "${everyday_probes[@]}" lan_ollama public_host in_3000_from_lan in_3000_from_admin
+connect old_lan 101 socat - TCP:192.168.10.20:7
+
+step "One command makes a sandbox, verifies it, and tells how to log in"
+ok "${create_sandbox[@]}" --hostname claude
+says 'CT 100 is running, and guarded' 'passed all [0-9]+ probes'
+address=$(address_of 100)
+same "its last line" "${out##*$'\n'}" "ssh root@$address"
+ok ip netns exec admin ssh "root@$address" hostname
+says '^claude$'
+confined 100
+same "its snapshots" "$(snapshots_of 100)" agentguard-base
+
+step "The old container is confined where it runs, its open connection included"
+init=$(init_of 101)
+ok agentguard enable 101
+is_cut old_lan
+confined 101
+same "its first process" "$(init_of 101)" "$init"
+ok agentguard status
+says '^100 +claude +running +confined' '^101 +ct101 +running +confined'
+
+step "The web UI shows the guard beside the admin's own words"
+same "the tags" "$(setting 100 tags) $(setting 101 tags)" 'agentguard agentguard;work'
+notes_say 101 '^Ask Kim before deleting\.$'
+notes_say 101 'Guarded by agentguard'
+holds "every rule has a comment" not grep -P '^(IN|OUT) (?!.*# \[agentguard\] \w)' /etc/pve/firewall/100.fw
+
+step "The agent wants the Ollama on the LAN, and gets that and no more"
+connect login admin ssh "root@$address" sh
+exits 1 agentguard explain 100 192.168.10.20:11434
+says 'is blocked' 'no .allow. entry'
+blocked 100 lan_ollama
+ok agentguard allow 100 192.168.10.20:11434
+ok pct exec 100 -- curl -sS --max-time 10 http://192.168.10.20:11434/
+says 'hello from lanhost'
+ok agentguard explain 100 192.168.10.20:11434
+notes_say 100 'LAN: .192.168.10.20:11434'
+confined 100
+blocked 101 lan_ollama
+
+step "Its dev server is opened to the admin's network"
+ok agentguard allow 100 --inbound '3000 from 192.168.20.0/24'
+gets_through 100 in_3000_from_admin
+blocked 100 in_3000_from_lan
+
+step "Revoking a door cuts its connection, and the admin's session goes on"
+ok agentguard allow 100 192.168.10.20:7/tcp
+connect door 100 socat - TCP:192.168.10.20:7
+connect download 100 socat - TCP:198.51.100.10:7
+ok agentguard revoke 100 192.168.10.20:7/tcp
+is_cut door
+carries login
+carries download
+ok agentguard status 100 --json
+json '.containers[0] | .doors == ["192.168.10.20:11434"] and .blocked.denied > 0'
+
+step "With its tools installed, the present state becomes the base"
+ok pct exec 100 -- touch /root/tools
+ok agentguard snapshot 100 --base --yes
+same "its snapshots" "$(snapshots_of 100)" agentguard-base
+
+step "The agent makes a mess, and a rollback undoes it"
+ok pct exec 100 -- mv /root/tools /root/mess
+ok agentguard rollback 100 --yes
+await_boot 100
+ok pct exec 100 -- ls /root
+says tools
+omits mess
+confined 100
+gets_through 100 lan_ollama
+same "its snapshots" "$(snapshots_of 100)" agentguard-base
+
+step "It does something alarming: quarantine"
+connect upload 100 socat - TCP:198.51.100.10:7
+ok agentguard quarantine 100
+omits warning
+is_cut upload
+holds "it is frozen" is_frozen 100
+blocked 100 public_host lan_ollama in_3000_from_admin
+notes_say 100 Quarantined
+ok agentguard snapshots 100
+says 'agentguard-quarantine-[0-9-]+ .* quarantine +agentguard: quarantined'
+online 101
+
+step "The quarantine holds across a restart, which the policy's doors do not change"
+stop 100
+# Without a network it would wait for a lease.
+ok pct set 100 --net0 "$(setting 100 net0 | sed 's|ip=dhcp|ip=192.168.10.50/24,gw=192.168.10.1|')"
+start 100
+says quarantined
+blocked 100 public_host lan_ollama in_3000_from_admin
+reboot_inside 100
+blocked 100 public_host lan_ollama in_3000_from_admin
+ok agentguard status
+says '^100 +claude +quarantined +cut-off'
+
+step "A false alarm: release"
+ok agentguard release 100
+confined 100
+gets_through 100 lan_ollama
+notes_omit 100 Quarantined
+ok agentguard doctor
+
+step "The old container gets its freedom back, and keeps its snapshot"
+ok agentguard disable 101
+unconfined 101
+same "its hookscript and tags" "$(setting 101 hookscript)$(setting 101 tags)" work
+same "its Notes" "$(notes_of 101)" 'Ask Kim before deleting.'
+holds "its firewall file is gone" test ! -e /etc/pve/firewall/101.fw
+same "its snapshots" "$(snapshots_of 101)" agentguard-base
+restart 101
+unconfined 101
+confined 100
+nothing_locked 100
+nothing_locked 101
