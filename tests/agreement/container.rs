@@ -51,7 +51,7 @@ struct Truth {
 struct Score {
     both_read: usize,
     both_refuse: usize,
-    /// Proxmox refuses it, and with it the start.
+    /// Proxmox finds it invalid, so it cannot take effect.
     only_we_read: usize,
     /// We refuse it on purpose, and with it the start.
     only_proxmox_reads: usize,
