@@ -63,10 +63,13 @@ blocked 101 public_host
 restore $pct
 one_line 'agentguard release 101' agentguard disable 101
 
-step "enable does not thaw a quarantined container"
+step "A quarantined state never becomes the base"
 ok agentguard enable 101
-same "its state" "$(lxc-info --name 101 --state --no-humanize)" FROZEN
+one_line 'agentguard release 101' agentguard snapshot 101 --base
+same "its snapshots" "$(snapshots_of 101)" ''
+holds "it is frozen" is_frozen 101
 ok agentguard release 101
+holds "it is thawed" not is_frozen 101
 ok agentguard enable 101
 same "its snapshots" "$(snapshots_of 101)" agentguard-base
 

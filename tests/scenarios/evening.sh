@@ -7,8 +7,6 @@
 # shellcheck source=lib/connections.sh
 . "$(dirname "$0")/lib/connections.sh"
 
-is_frozen() { [ "$(lxc-info --name "$1" --state --no-humanize)" = FROZEN ]; }
-
 step "An agent has been running in CT 101, with the whole LAN in reach"
 authorize_admin
 create 101 --description 'Ask Kim before deleting.' --tags work
@@ -97,6 +95,10 @@ notes_say 100 Quarantined
 ok agentguard snapshots 100
 says 'agentguard-quarantine-[0-9-]+ .* quarantine +agentguard: quarantined'
 online 101
+
+step "Proxmox can still snapshot it, as for the nightly backup, and it stays cut off"
+ok pct snapshot 100 nightly
+blocked 100 public_host
 
 step "The quarantine holds across a restart, which the policy's doors do not change"
 stop 100

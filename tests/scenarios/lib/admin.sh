@@ -25,9 +25,12 @@ notes_say() { holds "the Notes of CT $1 say /$2/" grep -qE -- "$2" <<<"$(notes_o
 
 notes_omit() { holds "the Notes of CT $1 do not say /$2/" not grep -qE -- "$2" <<<"$(notes_of "$1")"; }
 
+is_frozen() { grep -qx 'frozen 1' "/sys/fs/cgroup/lxc/$1/ns/cgroup.events"; }
+
 # Unlike node_state, it leaves out the kernel's sets, which a running container's traffic fills.
 admin_state() {
-    echo "active: $(lxc-ls --running), frozen: $(lxc-ls --frozen)"
+    echo "running: $(lxc-ls --running)"
+    grep --no-messages frozen /sys/fs/cgroup/lxc/*/ns/cgroup.events || true
     find /etc/pve/ -type f \( -name '*.conf' -o -name '*.fw' -o -name '*.toml' \) -exec sha256sum {} + | sort
     nft --stateless --terse list ruleset | sed -n '/^table [a-z]* agentguard /,/^}/p'
 }
