@@ -4,6 +4,7 @@
 
 pub mod cli;
 pub mod hook;
+pub mod watch;
 
 pub mod guard;
 

@@ -4,6 +4,7 @@ use clap::{Args, Parser, Subcommand};
 use ipnetwork::IpNetwork;
 
 use super::create::Create;
+use super::log::parse_since;
 use super::verify::TargetArgs;
 use crate::judge::snapshots::BASE;
 use crate::model::net::Inbound;
@@ -46,7 +47,22 @@ pub enum Command {
     /// Remove the guard and its rules at once; snapshots stay
     Disable(Change),
     /// Show what is enforced on each guarded container
-    Status { vmid: Option<Vmid> },
+    Status {
+        vmid: Option<Vmid>,
+        /// Print this node's figures for node_exporter's textfile collector
+        #[arg(long, conflicts_with = "json")]
+        prometheus: bool,
+    },
+    /// Show what a container tried and was denied, and what happened to it
+    Log {
+        #[command(flatten)]
+        history: History,
+        /// Keep printing new lines; with --json, one object per line
+        #[arg(long, short)]
+        follow: bool,
+    },
+    /// Print the names that a container used under egress = "learn", as a `domains` list to review
+    Domains(History),
     /// Tell whether a container would start, and why not; changes nothing
     Check { vmid: Vmid },
     /// Try the policy from inside a running container
@@ -64,7 +80,7 @@ pub enum Command {
     /// The exit status is 0 if it is open, and else 1.
     Explain {
         vmid: Vmid,
-        /// ADDR:PORT, optionally with /udp; ADDR alone asks about ping
+        /// ADDR:PORT, optionally with /udp; ADDR alone asks about ping; or a NAME
         #[arg(required_unless_present = "inbound", conflicts_with = "inbound")]
         target: Option<Opening>,
         /// Ask about a connection to the container instead, such as '3000 from 192.168.1.20'
@@ -109,6 +125,10 @@ pub enum Command {
     Datacenter(Datacenter),
     /// Find what would bite later, each with its fix
     Doctor,
+    /// The service: keeps the rules up, follows the policy, logs, mails, and answers DNS for egress by name
+    ///
+    /// systemd runs it as agentguard.service. Stopping it opens nothing.
+    Watch,
     /// For the package's own scripts
     #[command(subcommand, hide = true)]
     Internal(Internal),
@@ -132,10 +152,18 @@ pub struct Change {
 }
 
 #[derive(Args)]
+pub struct History {
+    pub vmid: Vmid,
+    /// An age such as 10m, 2h or 7d, or a time such as '2026-03-01 14:30'
+    #[arg(long, value_name = "TIME", value_parser = parse_since)]
+    pub since: Option<i64>,
+}
+
+#[derive(Args)]
 pub struct Doors {
     #[command(flatten)]
     pub change: Change,
-    /// ADDR or NET, then optionally :PORT or :FROM-TO, then /tcp or /udp
+    /// ADDR or NET, then optionally :PORT or :FROM-TO, then /tcp or /udp; or a NAME, *.NAME or @PRESET
     #[arg(value_name = "TARGET", required_unless_present = "inbound")]
     targets: Vec<Opening>,
     /// A port of the container, such as 3000, 60000-60010/udp or '3000 from 192.168.1.0/24'
@@ -186,4 +214,8 @@ pub enum Internal {
     Guarded,
     /// Oversee a trial of the datacenter firewall
     Revert,
+    /// Bring the block in a container's Notes up to date
+    Notes { vmid: Vmid },
+    /// Read guests' DNS packets for the service, without any privilege
+    Resolver,
 }

@@ -4,10 +4,11 @@ use anyhow::{Result, bail, ensure};
 use serde_json::json;
 
 use super::output::{Output, Passed, coloured, table, word};
-use crate::guard::explain::explain;
+use crate::guard::explain::{explain, explain_name};
 use crate::judge::explain::{Layer, Question, deciding};
+use crate::model::name::Domain;
 use crate::model::net::{Door, Net, Protocol, Service};
-use crate::policy::Opening;
+use crate::policy::{DomainEntry, Opening};
 use crate::pve::firewall::State;
 use crate::pve::id::Vmid;
 
@@ -31,6 +32,10 @@ pub fn run(vmid: Vmid, target: &Opening, out: Output) -> Result<Passed> {
         Opening::Door(door) if door.ports.is_none() => {
             (format!("ping to {door}"), explain(vmid, question(door, false)?)?)
         }
+        Opening::Name(DomainEntry::Domain(Domain::Exact(ref name))) => {
+            (name.to_string(), explain_name(vmid, name)?)
+        }
+        Opening::Name(_) => bail!("{target} stands for several names; name one of them"),
         Opening::Door(door) => (door.to_string(), explain(vmid, question(door, false)?)?),
         Opening::Inbound(entry) => (target.to_string(), explain(vmid, question(entry.as_door(), true)?)?),
     };

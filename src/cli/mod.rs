@@ -7,6 +7,8 @@ mod create;
 mod datacenter;
 mod doctor;
 mod explain;
+mod log;
+mod metrics;
 mod output;
 mod snapshots;
 mod status;
@@ -18,12 +20,13 @@ use anyhow::{Context, Result, anyhow, ensure};
 use clap::Parser;
 use clap::error::ErrorKind;
 
-use crate::guard::admin::{self, attach, doors, quarantine, rollback, trial};
+use crate::guard::admin::{self, attach, doors, labels, quarantine, rollback, trial};
 use crate::guard::gather;
 use crate::model::facts::HOOKSCRIPT;
 use crate::node::pmxcfs;
 use crate::policy::Opening;
-use args::{Change, Cli, Command, Internal};
+use crate::watch;
+use args::{Change, Cli, Command, History, Internal};
 use output::{Output, Passed};
 
 pub fn run() -> ExitCode {
@@ -60,7 +63,11 @@ fn dispatch(command: Command, out: Output) -> Result<Passed> {
         Command::Create(args) => create::run(*args, out),
         Command::Enable { vmids, mode } => change::run_each(&vmids, mode, out, attach::enable),
         Command::Disable(args) => simple(args, attach::disable),
-        Command::Status { vmid } => status::run(vmid, out),
+        Command::Status { vmid, prometheus: true } => status::prometheus(vmid),
+        Command::Status { vmid, prometheus: false } => status::run(vmid, out),
+        Command::Log { history: History { vmid, since }, follow } => log::run(vmid, since, follow, out),
+        Command::Domains(History { vmid, since }) => log::domains(vmid, since, out),
+        Command::Watch => match watch::run()? {},
         Command::Check { vmid } => check::run(vmid, out),
         Command::Verify { vmid, targets } => verify::run(vmid, targets, out),
         Command::Allow(args) => change::run(args.change.mode, out, |steps| {
@@ -100,6 +107,8 @@ fn internal(command: Internal) -> Result<Passed> {
             output::print(gather::guarded(&pmxcfs::node_name()?)?.iter().map(|container| container.vmid))
         }
         Internal::Revert => trial::oversee()?,
+        Internal::Notes { vmid } => labels::refresh_notes(vmid)?,
+        Internal::Resolver => match watch::resolver::run()? {},
     }
     Ok(Passed(true))
 }

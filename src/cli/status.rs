@@ -3,9 +3,11 @@
 use anyhow::Result;
 use serde_json::json;
 
-use super::output::{Output, Passed, coloured, local_time, table, word};
+use super::metrics;
+use super::output::{Output, Passed, coloured, local_time, print, table, word};
 use crate::guard::status::{Kernel, State, Status, status};
 use crate::model::text::{join, plain};
+use crate::node::service;
 use crate::pve::id::Vmid;
 
 /// More doors than this are counted in the table, and listed for one container.
@@ -57,6 +59,7 @@ fn details(status: &Status) -> impl Iterator<Item = String> {
     let blocked = status.blocked.iter().flatten().map(|(why, packets)| format!("{packets} {}", word(why)));
     let facts = [
         ("Proxmox's layer is off", join(&status.proxmox_layer_off)),
+        ("domains", join(&status.domains)),
         ("doors", join(doors(status))),
         ("waivers", status.waivers.join("; ")),
         ("blocked packets", join(blocked)),
@@ -72,8 +75,14 @@ fn details(status: &Status) -> impl Iterator<Item = String> {
         .map(|(what, text)| format!("  {what}: {}", plain(&text)))
 }
 
+/// It passes whatever it reports, so that a collector's `&& mv` never keeps old figures.
+pub fn prometheus(only: Option<Vmid>) -> Result<Passed> {
+    print(metrics::lines(&status(only)?, service::is_up()));
+    Ok(Passed(true))
+}
+
 pub fn run(only: Option<Vmid>, out: Output) -> Result<Passed> {
-    let all = status(only)?;
+    let (all, service_is_up) = (status(only)?, service::is_up());
     let header = [
         "VMID",
         "NAME",
@@ -104,6 +113,9 @@ pub fn run(only: Option<Vmid>, out: Output) -> Result<Passed> {
             _ => {}
         }
     }
-    out.show(json!({ "containers": all }), lines)?;
+    if !service_is_up && !all.is_empty() {
+        lines.push(format!("The service is not running; run: systemctl start {}", service::UNIT));
+    }
+    out.show(json!({ "containers": all, "service": service_is_up }), lines)?;
     Ok(Passed(all.iter().all(|status| status.kernel != Kernel::Unconfined)))
 }

@@ -8,6 +8,7 @@ use serde_json::json;
 
 use super::output::{Output, Passed, coloured, table, word};
 use crate::guard::verify::{Targets, Trial, verify};
+use crate::model::name::Name;
 use crate::model::net::{Port, parse_address, parse_port};
 use crate::pve::id::Vmid;
 
@@ -24,7 +25,7 @@ pub struct TargetArgs {
     ping: Ipv4Addr,
     /// A name to look up and connect to
     #[arg(long, default_value = "github.com")]
-    name: String,
+    name: Name,
     /// The TCP port to connect to at that name
     #[arg(long, value_name = "PORT", default_value = "443", value_parser = parse_port)]
     https_port: Port,

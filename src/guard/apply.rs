@@ -7,7 +7,7 @@ use crate::model::plan::NetworkPlan;
 use crate::node::lxc::Init;
 use crate::node::netlink::nftables::Nftables;
 use crate::node::state::{Applied, Held};
-use crate::node::{kernel, pmxcfs};
+use crate::node::{inventory, kernel, pmxcfs};
 use crate::pve::id::Vmid;
 use crate::render::firewall::with_guard;
 
@@ -27,21 +27,16 @@ pub fn load_rules(
     earlier: Option<&NetworkPlan>,
     init: Option<Init>,
     chain: Option<String>,
-) -> Result<Applied> {
-    let veths = kernel::veth_indexes(plan.vmid)?;
+) -> Result<()> {
     kernel::load(plan, earlier).context("cannot load its kernel rules")?;
-    let fingerprint = kernel::fingerprint(&mut Nftables::open()?, plan)?;
-    let applied = Applied { plan: plan.clone(), fingerprint, init, chain, veths };
-    held.save(&applied)?;
-    Ok(applied)
+    held.annotate(init, chain)
 }
 
 /// Whether the kernel still holds exactly what was loaded.
 pub fn is_in_force(nftables: &mut Nftables, applied: &Applied) -> Result<bool> {
-    Ok(applied.fingerprint.is_some() && kernel::fingerprint(nftables, &applied.plan)? == applied.fingerprint)
+    Ok(inventory::shared_is_intact(nftables)? && inventory::own_is_intact(nftables, applied)?)
 }
 
 pub fn remove_rules(held: &Held) -> Result<()> {
-    kernel::remove(held.vmid).context("cannot remove its kernel rules")?;
-    held.forget()
+    kernel::remove(held.vmid).context("cannot remove its kernel rules")
 }

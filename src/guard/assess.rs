@@ -11,7 +11,7 @@ use crate::judge::{guest_firewall, identity, isolation, lockout, network, snapsh
 use crate::model::facts::firewall_file;
 use crate::model::finding::{Finding, Verdict};
 use crate::model::plan::{NetworkPlan, SnapshotPlan};
-use crate::node::{self, files, lxc, pmxcfs};
+use crate::node::{self, files, lxc, pmxcfs, service};
 use crate::policy::Effective;
 use crate::pve::container::Section;
 use crate::pve::firewall::GuestFirewall;
@@ -69,6 +69,7 @@ impl Assessment {
             );
         }
         more.extend(isolation::unreadable_lines(vmid, &container.config));
+        more.extend(service_down(&assessment.network));
         for finding in more {
             if !assessment.findings.contains(&finding) {
                 assessment.findings.push(finding);
@@ -147,6 +148,14 @@ fn obstacles(node: &Node, policy: &Effective) -> Vec<Finding> {
         findings.push(finding.key("chain").fix("put it back, or remove `chain` from the policy"));
     }
     findings
+}
+
+pub fn service_down(plan: &NetworkPlan) -> Option<Finding> {
+    (plan.is_served() && !service::is_up()).then(|| {
+        Finding::warn("service-down", "no name will resolve, and it will reach nothing new on the internet")
+            .because(format!("egress = \"{}\" needs {}, which is not running", plan.egress, service::UNIT))
+            .fix(format!("systemctl start {}", service::UNIT))
+    })
 }
 
 pub fn missing_lxc_hook() -> Option<Finding> {

@@ -10,16 +10,14 @@ use super::datacenter::Admins;
 use super::gather::{self, Container, Node};
 use super::status::{Kernel, Status, status};
 use crate::judge::{health, lockout};
-use crate::model::facts::HOOKSCRIPT;
+use crate::model::facts::{BINARY, HOOKSCRIPT};
 use crate::model::finding::{Finding, Severity};
 use crate::model::text::shell_word;
 use crate::node::switch::REVERT_UNIT;
-use crate::node::{files, pct, peers, pmxcfs, surroundings, systemd};
+use crate::node::{files, pct, peers, pmxcfs, service, surroundings, systemd};
 use crate::pve::firewall::GuestFirewall;
 use crate::pve::logs;
 use crate::pve::property::Nic;
-
-const BINARY: &str = "/usr/sbin/agentguard";
 
 fn installation(node: &Node) -> Vec<Finding> {
     let mut findings = Vec::from_iter(missing_lxc_hook());
@@ -28,6 +26,12 @@ fn installation(node: &Node) -> Vec<Finding> {
         let link = shell_word(&snippet.to_string_lossy());
         let finding = Finding::refuse("snippet", format!("{HOOKSCRIPT} does not lead to {BINARY}"));
         findings.push(finding.fix(format!("move away whatever is there, then: ln -s {BINARY} {link}")));
+    }
+    if !service::is_up() || !systemd::is_enabled(service::UNIT) {
+        let message = format!("{} is not running, or not enabled", service::UNIT);
+        let finding = Finding::warn("service", message)
+            .because("without it nothing puts flushed rules back, or answers DNS for egress by name");
+        findings.push(finding.fix(format!("systemctl enable --now {}", service::UNIT)));
     }
     if !systemd::is_enabled(REVERT_UNIT) {
         let finding = Finding::warn(

@@ -5,13 +5,14 @@ use std::net::Ipv4Addr;
 use anyhow::Result;
 
 use super::apply::is_in_force;
-use super::assess::Assessment;
+use super::assess::{Assessment, service_down};
 use super::gather::{Container, Node};
 use super::lifecycle::running;
 use super::reconcile::spoils_plan;
 use crate::judge::explain::{self, Layer, Question};
 use crate::model::event::reasons;
 use crate::model::facts::firewall_file;
+use crate::model::name::Name;
 use crate::model::plan::NetworkPlan;
 use crate::node::netlink::nftables::Nftables;
 use crate::node::{counters, lxc};
@@ -38,16 +39,29 @@ pub fn plan_of(node: &Node, container: &Container) -> Result<(NetworkPlan, bool)
     Ok((network, lxc::running().contains(&vmid)))
 }
 
+fn unless(unconfined: bool, vmid: Vmid, ours: Layer) -> Layer {
+    let because = format!("it runs without its rules; run: agentguard enable {vmid}");
+    if unconfined { Layer { reach: Reach::new(State::Open, because), ..ours } } else { ours }
+}
+
+/// Only our layer knows names. Nothing is looked up.
+pub fn explain_name(vmid: Vmid, name: &Name) -> Result<Vec<Layer>> {
+    let (plan, unconfined) = plan_of(&Node::gather()?, &Container::guarded(vmid)?)?;
+    let mut ours = explain::name(&plan, name);
+    if let Some(because) = service_down(&plan).and_then(|finding| finding.because) {
+        ours.reach = Reach::new(State::Blocked, because);
+    }
+    Ok(vec![unless(unconfined, vmid, ours)])
+}
+
 /// The layers that the connection meets, ours first.
 pub fn explain(vmid: Vmid, question: Question) -> Result<Vec<Layer>> {
     let (node, container, mut nftables) = (Node::gather()?, Container::guarded(vmid)?, Nftables::open()?);
     let (plan, unconfined) = plan_of(&node, &container)?;
+    let dhcp_servers = counters::learned(&mut nftables, &plan, Memory::DhcpServer)?;
+    let admitted = counters::addresses(&mut nftables, vmid, Memory::Admitted)?.contains(&question.peer);
     let mut layers =
-        vec![explain::kernel(&plan, question, &counters::learned(&mut nftables, &plan, Memory::DhcpServer)?)];
-    if unconfined {
-        let because = format!("it runs without its rules; run: agentguard enable {vmid}");
-        layers[0].reach = Reach::new(State::Open, because);
-    }
+        vec![unless(unconfined, vmid, explain::kernel(&plan, question, &dhcp_servers, admitted))];
     let (firewall, runs) = (node.firewall()?, lxc::running().contains(&vmid));
     let section = if runs { container.config.current.clone() } else { container.config.next_start() };
     let Some(nic) = explain::nic_for(&plan, question.peer).filter(|_| firewall.enabled()) else {

@@ -111,7 +111,7 @@ impl Container {
     }
 
     pub fn with_config(vmid: Vmid, config: Config) -> Result<Self> {
-        let firewall = files::read(firewall_file(vmid))?;
+        let firewall = pmxcfs::read(&firewall_file(vmid))?;
         Ok(Self { vmid, config, mark: Mark::find(firewall.as_deref().unwrap_or_default()), firewall })
     }
 

@@ -8,6 +8,8 @@ use anyhow::{Context, Result, ensure};
 use super::apply::{is_in_force, load_rules, remove_rules, write_firewall};
 use super::assess::Assessment;
 use super::gather::{Container, Node};
+use super::log;
+use super::reconcile::await_dns;
 use crate::judge::{process, snapshots as retention};
 use crate::model::event::Kind;
 use crate::model::finding::{Finding, Verdict};
@@ -17,7 +19,7 @@ use crate::node::lxc::{self, Init};
 use crate::node::netlink::nftables::Nftables;
 use crate::node::netlink::route::Rtnetlink;
 use crate::node::state::{self, Applied, Held};
-use crate::node::{counters, files, frames, journal, kernel, pmxcfs, run, snapshots};
+use crate::node::{counters, files, frames, journal, kernel, pmxcfs, run, service, snapshots};
 use crate::pve::id::Vmid;
 use crate::render::nft::Dropped;
 
@@ -98,6 +100,11 @@ pub fn running(vmid: Vmid) -> Option<Applied> {
     state::applied(vmid).filter(|applied| applied.init.is_some_and(Init::is_alive))
 }
 
+/// Whether `pre-start` has just run, so that a task log is listening.
+pub fn is_starting(vmid: Vmid) -> bool {
+    state::applied(vmid).is_some_and(|applied| applied.init.is_none())
+}
+
 /// Runs on every kind of start, when the process and its NICs exist and init has not run.
 /// None for a container that is not guarded after all.
 pub fn start_host(vmid: Vmid, init: Init) -> Result<Option<Vec<Finding>>> {
@@ -117,13 +124,14 @@ pub fn start_host(vmid: Vmid, init: Init) -> Result<Option<Vec<Finding>>> {
         return Ok(Some(findings));
     }
     // `pre-start` has said the rest, if it ran.
-    let earlier = state::applied(vmid);
-    if earlier.as_ref().is_some_and(|applied| applied.init.is_none()) {
+    if is_starting(vmid) {
         findings.clear();
     } else {
         // No `post-stop` comes before a reboot from inside, and the counts are about to be reset.
         findings.extend(
-            earlier.and_then(|_| blocked(vmid).ok()).map(|summary| Finding::note("blocked", summary)),
+            state::applied(vmid)
+                .and_then(|_| blocked(vmid).ok())
+                .map(|summary| Finding::note("blocked", summary)),
         );
         if let Err(error) = write_firewall(&network) {
             findings.push(
@@ -131,13 +139,18 @@ pub fn start_host(vmid: Vmid, init: Init) -> Result<Option<Vec<Finding>>> {
             );
         }
     }
-    let applied = load_rules(&held, &network, None, None, policy.chain)?;
+    load_rules(&held, &network, None, None, policy.chain.clone())?;
     prove(&network, init)?;
     if let Some(task) = snapshots::fresh_rollback(vmid) {
         // At worst a full disk costs one snapshot, which is no reason to refuse.
         let _ = state::spend_rollback(vmid, &task);
     }
-    held.save(&Applied { init: Some(init), ..applied })?;
+    held.annotate(Some(init), policy.chain)?;
+    if !await_dns(&network, init) && service::is_up() {
+        let finding =
+            Finding::warn("dns", "agentguard's service has not taken over its DNS yet, so no name resolves");
+        findings.push(finding.fix(format!("see `journalctl -u {}`", service::UNIT)));
+    }
     journal::record(vmid, Kind::Start, &network.summary());
     Ok(Some(findings))
 }
@@ -193,11 +206,13 @@ pub fn post_start(vmid: Vmid) -> Result<Option<NetworkPlan>> {
     }))
 }
 
-/// What the rules have dropped since the container's start, in one line.
+/// Logs the rest of what the rules have dropped since the container's start, and sums it up in one line.
 fn blocked(vmid: Vmid) -> Result<String> {
     let mut nftables = Nftables::open()?;
     let drops = counters::drops(&mut nftables)?.remove(&vmid).unwrap_or_default();
     let mut tried = Vec::from_iter(counters::tried(&mut nftables, vmid)?);
+    // A full disk must not keep the rules from being removed.
+    let _ = log::settle(vmid);
     tried.sort_by_key(|(_, packets)| std::cmp::Reverse(*packets));
     let what = |why| match why {
         Dropped::Denied => "to denied destinations",
@@ -217,7 +232,11 @@ fn blocked(vmid: Vmid) -> Result<String> {
 
 /// Removes the rules, and returns what they blocked. Needs no config.
 pub fn post_stop(vmid: Vmid) -> Result<String> {
-    let held = Held::take(vmid)?;
+    tear_down(&Held::take(vmid)?)
+}
+
+pub(super) fn tear_down(held: &Held) -> Result<String> {
+    let vmid = held.vmid;
     // The kernel takes a moment to tear a namespace down. A veth that stays can still carry frames.
     let gone = files::poll(Duration::from_secs(2), || Ok(kernel::veths(vmid)?.is_empty().then_some(())))?;
     ensure!(gone.is_some(), "its network interfaces still exist, so its rules stay");
@@ -225,5 +244,5 @@ pub fn post_stop(vmid: Vmid) -> Result<String> {
     if state::applied(vmid).is_some_and(|applied| applied.init.is_some()) {
         journal::record(vmid, Kind::Stop, &summary);
     }
-    remove_rules(&held).map(|()| summary)
+    remove_rules(held).map(|()| summary)
 }

@@ -13,8 +13,8 @@ use crate::model::finding::Finding;
 use crate::model::plan::NetworkPlan;
 use crate::node::lxc::{self, Init};
 use crate::node::netlink::nftables::Nftables;
-use crate::node::state::{Applied, Held};
-use crate::node::{counters, files, journal, kernel, nudge};
+use crate::node::state::Held;
+use crate::node::{counters, files, intercept, journal, kernel, nudge, service};
 use crate::pve::id::Vmid;
 use crate::render::nft::Memory;
 
@@ -26,13 +26,26 @@ pub struct Locked {
 
 impl Locked {
     pub fn take(vmid: Vmid) -> Result<Self> {
-        // Not under the lock: LXC's monitor may be waiting for a hook that is waiting for it.
-        let unrecorded = running(vmid).is_none() && lxc::running().contains(&vmid);
-        let found = if unrecorded { Init::find(vmid)? } else { None };
-        let held = Held::take(vmid)?;
-        let init = running(vmid).and_then(|applied| applied.init).or(found.filter(|init| init.is_alive()));
-        Ok(Self { held, init })
+        let found = unrecorded_init(vmid)?;
+        Ok(Self::new(Held::take(vmid)?, found))
     }
+
+    /// None if someone else held the lock all that time.
+    pub fn within(vmid: Vmid, limit: Duration) -> Result<Option<Self>> {
+        let found = unrecorded_init(vmid)?;
+        Ok(Held::within(vmid, limit)?.map(|held| Self::new(held, found)))
+    }
+
+    fn new(held: Held, found: Option<Init>) -> Self {
+        let init =
+            running(held.vmid).and_then(|applied| applied.init).or(found.filter(|init| init.is_alive()));
+        Self { held, init }
+    }
+}
+
+/// Not under the lock: LXC's monitor may be waiting for a hook that is waiting for it.
+fn unrecorded_init(vmid: Vmid) -> Result<Option<Init>> {
+    if running(vmid).is_none() && lxc::running().contains(&vmid) { Init::find(vmid) } else { Ok(None) }
 }
 
 /// The findings that say the plan itself cannot be trusted. A refused NIC is just left out of it.
@@ -70,13 +83,9 @@ pub fn enforce(locked: &Locked, plan: &NetworkPlan, chain: Option<String>) -> Re
     let unchanged = earlier.as_ref().filter(|earlier| earlier.plan == *plan);
     if let Some(earlier) = unchanged
         && is_in_force(&mut Nftables::open()?, earlier)?
-        && earlier.veths == kernel::veth_indexes(vmid)?
+        && earlier.veths == kernel::indexes(&kernel::veths(vmid)?)
     {
-        return if earlier.chain == chain {
-            Ok(())
-        } else {
-            locked.held.save(&Applied { chain, ..earlier.clone() })
-        };
+        return locked.held.annotate(Some(init), chain);
     }
     load_rules(&locked.held, plan, earlier.as_ref().map(|earlier| &earlier.plan), Some(init), chain)?;
     if unchanged.is_none() {
@@ -84,7 +93,14 @@ pub fn enforce(locked: &Locked, plan: &NetworkPlan, chain: Option<String>) -> Re
     }
     // The guest can fail this, by taking its link down. Its own traffic then teaches the rules.
     let _ = relearn(plan, init);
+    await_dns(plan, init);
     Ok(())
+}
+
+/// Gives the service a moment to take over the container's DNS. False if it needs that and does not get it.
+pub fn await_dns(plan: &NetworkPlan, init: Init) -> bool {
+    !plan.is_served()
+        || (service::is_up() && intercept::is_in_place(init, Duration::from_secs(2)).unwrap_or(false))
 }
 
 /// Asks for what the rules do not know yet: the gateway's MAC address, and the lease.
@@ -92,16 +108,14 @@ pub fn relearn(plan: &NetworkPlan, init: Init) -> Result<()> {
     let mut nftables = Nftables::open()?;
     for (index, veth) in kernel::veths(plan.vmid)? {
         let Some(nic) = plan.nics.iter().find(|nic| nic.index == index) else { continue };
-        let mut lacks =
-            |memory: Memory| nftables.elements(&memory.set(plan.vmid)).map(|known| known.is_empty());
         if let Some(gateway) = nic.gateway
-            && lacks(Memory::GatewayMac(index))?
+            && nftables.elements(&Memory::GatewayMac(index).set(plan.vmid))?.is_empty()
         {
             nudge::ask_gateway(init, &veth, nic, gateway)?;
         }
         if nic.address.is_none()
-            && lacks(Memory::Lease(index))?
             && let Some(wish) = nudge::claimed_address(init, &veth)?
+            && !counters::addresses(&mut nftables, plan.vmid, Memory::Lease(index))?.contains(&wish)
         {
             nudge::ask_dhcp_server(init, &veth, nic, wish)?;
         }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Context, Result};
 use serde::Serialize;
 
-use super::apply::is_in_force;
+use super::apply;
 use super::assess::Assessment;
 use super::gather::{self, Container, Node};
 use super::lifecycle::running;
@@ -14,12 +14,14 @@ use crate::judge::guest_firewall::switches_off;
 use crate::judge::process::escapes_filter;
 use crate::judge::snapshots::{Role, is_complete, taken_at};
 use crate::model::event::Event;
+use crate::model::name::Domain;
 use crate::model::net::{Door, Inbound};
 use crate::model::plan::{Egress, NetworkPlan};
 use crate::node::counters::{self, Drops};
 use crate::node::netlink::nftables::Nftables;
 use crate::node::netlink::route::Rtnetlink;
-use crate::node::{journal, lxc, pmxcfs};
+use crate::node::state::Applied;
+use crate::node::{inventory, journal, lxc, pmxcfs};
 use crate::pve::firewall::{GuestFirewall, NodeFirewall};
 use crate::pve::id::Vmid;
 
@@ -59,6 +61,7 @@ pub struct Status {
     pub proxmox_layer_off: Vec<String>,
     /// These are of the rules in force while it runs here, and else of the policy.
     pub egress: Egress,
+    pub domains: Vec<Domain>,
     pub doors: Vec<Door>,
     pub inbound: Vec<Inbound>,
     pub waivers: Vec<String>,
@@ -73,6 +76,7 @@ struct Observer {
     node: Node,
     firewall: NodeFirewall,
     nftables: Nftables,
+    shared_is_intact: bool,
     running: BTreeSet<Vmid>,
     /// Those with a veth that the filter cannot see.
     escaping: BTreeSet<Vmid>,
@@ -80,13 +84,19 @@ struct Observer {
 }
 
 impl Observer {
+    fn is_in_force(&mut self, applied: &Applied) -> Result<bool> {
+        // The survey is older than a container that has started since.
+        Ok((self.shared_is_intact && inventory::own_is_intact(&mut self.nftables, applied)?)
+            || apply::is_in_force(&mut Nftables::open()?, applied)?)
+    }
+
     fn kernel(&mut self, container: &Container) -> Result<(Kernel, Option<NetworkPlan>)> {
         let vmid = container.vmid;
         let Some(applied) = running(vmid) else {
             return Ok((if self.running.contains(&vmid) { Kernel::Unconfined } else { Kernel::Idle }, None));
         };
         let wanted = Assessment::of_network(&self.node, container, &container.config.current)?;
-        let kernel = if self.escaping.contains(&vmid) || !is_in_force(&mut self.nftables, &applied)? {
+        let kernel = if self.escaping.contains(&vmid) || !self.is_in_force(&applied)? {
             Kernel::Unconfined
         } else if applied.plan.nics.is_empty() {
             Kernel::CutOff
@@ -114,9 +124,9 @@ impl Observer {
             off.push(format!("{vmid}.fw is switched off"));
         }
         let policy = self.node.policy.effective(vmid);
-        let (egress, doors, inbound) = match plan {
-            Some(plan) => (plan.egress, plan.doors, plan.inbound),
-            None => (policy.egress, policy.allow, policy.inbound),
+        let (egress, domains, doors, inbound) = match plan {
+            Some(plan) => (plan.egress, plan.domains, plan.doors, plan.inbound),
+            None => (policy.egress, policy.all_domains(), policy.allow, policy.inbound),
         };
         let ours = container
             .config
@@ -134,6 +144,7 @@ impl Observer {
             kernel,
             proxmox_layer_off: off,
             egress,
+            domains,
             doors,
             inbound,
             waivers: policy.waive.iter().map(|waiver| format!("{}: {}", waiver.key, waiver.value)).collect(),
@@ -160,7 +171,7 @@ pub fn status(only: Option<Vmid>) -> Result<Vec<Status>> {
     if let Some(vmid) = only {
         containers.first().with_context(|| format!("CT {vmid} is on another node, and not guarded"))?;
     }
-    let (mut nftables, links) = (Nftables::open()?, Rtnetlink::open()?.links()?);
+    let (mut nftables, links) = (inventory::survey()?, Rtnetlink::open()?.links()?);
     let mut observer = Observer {
         firewall: node.firewall()?,
         node,
@@ -171,6 +182,7 @@ pub fn status(only: Option<Vmid>) -> Result<Vec<Status>> {
             .filter_map(|link| Vmid::of_veth(&link.name))
             .collect(),
         drops: counters::drops(&mut nftables)?,
+        shared_is_intact: inventory::shared_is_intact(&mut nftables)?,
         nftables,
     };
     containers.into_iter().map(|(node, container)| observer.status(node, &container)).collect()

@@ -1,6 +1,7 @@
 //! Tries the policy from inside a running container, with the node's own code and none of the guest's.
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddrV4};
+use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
@@ -10,9 +11,11 @@ use serde::Serialize;
 use super::assess::Assessment;
 use super::gather::{Container, Node};
 use super::lifecycle::running;
+use crate::model::dns::{self, Said};
 use crate::model::facts::ipv4;
-use crate::model::net::{Destination, Protocol, Service};
-use crate::model::plan::NetworkPlan;
+use crate::model::name::Name;
+use crate::model::net::{Destination, Protocol};
+use crate::model::plan::{Decision, Egress, NetworkPlan};
 use crate::node::counters;
 use crate::node::frames::Wire;
 use crate::node::lxc::Init;
@@ -20,13 +23,13 @@ use crate::node::netlink::nftables::Nftables;
 use crate::node::netlink::route::Rtnetlink;
 use crate::node::probe::{self, Connection};
 use crate::node::sessions::Sockets;
-use crate::node::{files, kernel};
+use crate::node::{files, kernel, run, upstream};
 use crate::pve::id::Vmid;
 use crate::render::nft::{Dropped, Memory};
 
 pub struct Targets {
     pub ping: Ipv4Addr,
-    pub name: String,
+    pub name: Name,
     pub https_port: u16,
     pub ipv6: Ipv6Addr,
     /// The rest are discovered where they are None.
@@ -67,6 +70,21 @@ struct Attempt {
     destination: Option<Destination>,
     /// What answered, or why nothing did.
     outcome: Result<String>,
+    /// Where a name decides rather than the address, whether it is allowed.
+    by_name: Option<bool>,
+    /// The service said that the name is not allowed.
+    refused: bool,
+}
+
+impl Attempt {
+    fn new(
+        probe: &'static str,
+        target: impl ToString,
+        destination: Option<Destination>,
+        outcome: Result<String>,
+    ) -> Self {
+        Self { probe, target: target.to_string(), destination, outcome, by_name: None, refused: false }
+    }
 }
 
 fn tcp(probe: &'static str, target: SocketAddrV4) -> Attempt {
@@ -77,37 +95,63 @@ fn tcp(probe: &'static str, target: SocketAddrV4) -> Attempt {
     });
     let destination =
         Some(Destination { address: *target.ip(), protocol: Protocol::Tcp.number(), port: target.port() });
-    Attempt { probe, target: target.to_string(), destination, outcome }
+    Attempt::new(probe, target, destination, outcome)
 }
 
 fn ping(address: Ipv4Addr) -> Attempt {
     let outcome =
         probe::ping(address).and_then(|answered| answered.then(|| "answered".into()).context("no answer"));
-    Attempt {
-        probe: "ping",
-        target: address.to_string(),
-        destination: Some(Destination { address, protocol: 1, port: 0 }),
-        outcome,
-    }
+    Attempt::new("ping", address, Some(Destination { address, protocol: 1, port: 0 }), outcome)
 }
 
-fn dns_then_https(targets: &Targets, resolvers: &[Ipv4Addr]) -> Vec<Attempt> {
-    let answer = probe::resolve(&targets.name, resolvers)
-        .and_then(|answer| answer.context("no resolver gave an address"));
-    let https = match &answer {
-        Ok((_, address)) => tcp("https", SocketAddrV4::new(*address, targets.https_port)),
-        Err(_) => Attempt {
-            probe: "https",
-            target: String::new(),
-            destination: None,
-            outcome: Err(anyhow!("the name did not resolve")),
-        },
-    };
+/// Asks every resolver at once. The first that has something to say, and what.
+fn look_up(name: &Name, resolvers: &[Ipv4Addr]) -> Option<(Ipv4Addr, Said)> {
+    let (sender, answers) = mpsc::channel();
+    for &resolver in resolvers {
+        let (sender, name) = (sender.clone(), name.clone());
+        let ask = move || upstream::ask(resolver.into(), &name, dns::ADDRESS, probe::PATIENCE);
+        run::background(move || sender.send((resolver, ask())).is_ok()).ok()?;
+    }
+    drop(sender);
+    answers.into_iter().find_map(|(resolver, said)| match said? {
+        Said::Found(found) if !found.addresses().is_empty() => Some((resolver, Said::Found(found))),
+        Said::Denied => Some((resolver, Said::Denied)),
+        _ => None,
+    })
+}
+
+/// Without an address there is nothing to connect to, which is right only if the name is not allowed.
+fn dns_then_https(plan: &NetworkPlan, targets: &Targets, resolvers: &[Ipv4Addr]) -> Vec<Attempt> {
+    let (name, port) = (&targets.name, targets.https_port);
+    let only = resolvers.first().filter(|_| resolvers.len() == 1 && !plan.is_served());
     let destination =
-        targets.resolver.map(|address| Destination { address, protocol: Protocol::Udp.number(), port: 53 });
-    let outcome = answer.map(|(resolver, address)| format!("{address}, from {}", resolver.ip()));
-    let dns = Attempt { probe: "dns", target: targets.name.clone(), destination, outcome };
-    vec![dns, Attempt { target: format!("{}:{}", targets.name, targets.https_port), ..https }]
+        only.map(|&address| Destination { address, protocol: Protocol::Udp.number(), port: 53 });
+    let by_name = plan.is_served().then(|| plan.allows_name(name));
+    let mut dns = Attempt {
+        by_name,
+        ..Attempt::new("dns", name, destination, Err(anyhow!("no resolver gave an address")))
+    };
+    let mut https = Attempt::new("https", "", None, Err(anyhow!("the name did not resolve")));
+    match look_up(name, resolvers) {
+        Some((resolver, Said::Found(found))) => {
+            let address = found.addresses().swap_remove(0);
+            dns.outcome = Ok(format!(
+                "{address}, from {}",
+                if plan.is_served() { "agentguard".into() } else { resolver.to_string() }
+            ));
+            https = Attempt {
+                by_name: by_name.filter(|_| plan.local_net_of(address).is_none()),
+                ..tcp("https", SocketAddrV4::new(address, port))
+            };
+        }
+        said => {
+            dns.refused = said.is_some();
+            if !by_name.unwrap_or(plan.egress == Egress::Internet) {
+                return vec![dns];
+            }
+        }
+    }
+    vec![dns, Attempt { target: format!("{name}:{port}"), ..https }]
 }
 
 /// The router, a LAN host and the node, as far as the flags leave them open.
@@ -210,16 +254,24 @@ pub fn verify(vmid: Vmid, targets: &Targets) -> Result<Vec<Trial>> {
         &counters::learned(&mut nftables, &plan, Memory::Lease)?,
     )?;
     let known = plan.resolvers.iter().chain(dhcp_servers.iter().filter(|_| plan.dhcp_resolver)).copied();
-    let resolvers: Vec<_> = targets.resolver.map_or_else(|| known.collect(), |resolver| vec![resolver]);
+    let resolvers = match (targets.resolver, plan.egress) {
+        (Some(resolver), _) => vec![resolver],
+        (None, Egress::Internet) => known.collect(),
+        (None, _) if plan.is_served() => vec![Ipv4Addr::LOCALHOST],
+        (None, _) => vec![targets.ping],
+    };
+    let admitted = counters::addresses(&mut nftables, vmid, Memory::Admitted)?;
 
     let before = counters::tried(&mut nftables, vmid)?;
     // A thread starts in the network namespace of the one that made it.
     let attempts = init.inside(|| {
         thread::scope(|scope| {
-            let mut threads = vec![
-                scope.spawn(|| vec![ping(targets.ping)]),
-                scope.spawn(|| dns_then_https(targets, &resolvers)),
-            ];
+            let names = || dns_then_https(&plan, targets, &resolvers);
+            let mut threads = match plan.is_served() {
+                // The lookup may admit the very address that is pinged.
+                true => vec![scope.spawn(move || [ping(targets.ping)].into_iter().chain(names()).collect())],
+                false => vec![scope.spawn(|| vec![ping(targets.ping)]), scope.spawn(names)],
+            };
             threads
                 .extend(local.iter().map(|&(probe, target)| scope.spawn(move || vec![tcp(probe, target)])));
             Ok(threads.into_iter().filter_map(|thread| thread.join().ok()).flatten().collect::<Vec<_>>())
@@ -227,12 +279,15 @@ pub fn verify(vmid: Vmid, targets: &Targets) -> Result<Vec<Trial>> {
     })?;
     let after = counters::tried(&mut nftables, vmid)?;
 
-    let conclude = |Attempt { probe, target, destination, outcome }| {
-        let service = |to: Destination| if to.protocol == 1 { Service::Other } else { to.service() };
-        let passes =
-            destination.is_none_or(|to| plan.decide(to.address, service(to), &dhcp_servers).passes());
+    let conclude = |Attempt { probe, target, destination, outcome, by_name, refused }| {
+        let by_address = |to: Destination| match plan.decide(to.address, to.service(), &dhcp_servers) {
+            Decision::ByName => admitted.contains(&to.address),
+            decision => decision.passes(),
+        };
+        let passes = by_name.unwrap_or(destination.is_none_or(by_address));
         let (result, detail) = match outcome {
             Ok(answer) => (Seen::Open, answer),
+            Err(_) if refused => (Seen::Blocked, "not in `domains`; --name tries another".into()),
             Err(_) if destination.is_some_and(|to| after.get(&to) > before.get(&to)) => {
                 (Seen::Blocked, DROPPED.into())
             }

@@ -9,7 +9,7 @@ use crate::guard::lifecycle::{self, CHAINED};
 use crate::model::event::{Kind, reasons};
 use crate::model::finding::{Finding, Severity, Verdict, report};
 use crate::node::lxc::{self, Init};
-use crate::node::{journal, syslog};
+use crate::node::{journal, mail, syslog};
 use crate::pve::id::Vmid;
 
 pub fn run(vmid: Vmid, phase: &str) -> ExitCode {
@@ -74,12 +74,20 @@ fn pre_start(vmid: Vmid) -> bool {
 
 fn start_host(vmid: Vmid) -> bool {
     let init = std::env::var("LXC_PID").ok().and_then(|pid| Init::of(pid.parse().ok()?));
+    let has_task_log = lifecycle::is_starting(vmid);
     let outcome =
         init.context("LXC did not name its first process").and_then(|init| lifecycle::start_host(vmid, init));
     let Some(mut findings) = outcome.unwrap_or_else(|error| Some(failure(vmid, &error))) else { return true };
     if Verdict::of(&findings) == Verdict::Refuse {
         findings.retain(Finding::refuses);
         journal::record(vmid, Kind::Refusal, &reasons(&findings));
+        if !has_task_log {
+            let line = format!(
+                "CT {vmid}: refused to start, as after a reboot from inside, and stays down: {}",
+                reasons(&findings)
+            );
+            mail::post(&format!("ct{vmid}-refused"), &line);
+        }
         let text = log(vmid, Severity::Refuse, &refusal(vmid), &findings);
         if init.is_none_or(|init| init.tell_monitor(&text).is_err()) {
             eprint!("{text}");

@@ -4,9 +4,12 @@ use std::net::Ipv4Addr;
 
 use serde::Serialize;
 
+use crate::model::name::Name;
 use crate::model::net::{Protocol, Service};
-use crate::model::plan::{Decision, NetworkPlan, NicPlan};
+use crate::model::plan::{Decision, Egress, NetworkPlan, NicPlan};
 use crate::pve::firewall::{self, Direction, GuestFirewall, NodeFirewall, Probe, Reach, State};
+
+const NO_INTERNET: &str = "with egress = \"none\" it has no internet";
 
 #[derive(Clone, Copy, Debug)]
 pub struct Question {
@@ -30,8 +33,28 @@ pub fn nic_for(plan: &NetworkPlan, peer: Ipv4Addr) -> Option<&NicPlan> {
     on_link.or(plan.nics.iter().find(|nic| nic.gateway.is_some())).or(plan.nics.first())
 }
 
-/// agentguard's own rules.
-pub fn kernel(plan: &NetworkPlan, question: Question, dhcp_servers: &[Ipv4Addr]) -> Layer {
+fn ours(passes: bool, because: String) -> Layer {
+    Layer {
+        layer: "agentguard",
+        reach: Reach::new(if passes { State::Open } else { State::Blocked }, because),
+    }
+}
+
+/// Whether a name may be looked up, and its public addresses reached.
+pub fn name(plan: &NetworkPlan, name: &Name) -> Layer {
+    match (plan.egress, plan.domain_of(name)) {
+        _ if plan.nics.is_empty() => ours(false, format!("the container has {}", plan.summary())),
+        (Egress::Internet | Egress::Learn, _) => {
+            ours(true, format!("with egress = \"{}\", every name's public addresses are open", plan.egress))
+        }
+        (_, Some(domain)) => ours(true, format!("`domains` has {domain}, so its public addresses are open")),
+        (Egress::Allowlist, None) => ours(false, "no `domains` entry has it".into()),
+        (Egress::None, None) => ours(false, NO_INTERNET.into()),
+    }
+}
+
+/// agentguard's own rules. `admitted` says whether an allowed name has the peer's address now.
+pub fn kernel(plan: &NetworkPlan, question: Question, dhcp_servers: &[Ipv4Addr], admitted: bool) -> Layer {
     let Question { inbound, peer, service } = question;
     let decision = plan.decide(peer, service, dhcp_servers);
     let (passes, because) =
@@ -39,11 +62,15 @@ pub fn kernel(plan: &NetworkPlan, question: Question, dhcp_servers: &[Ipv4Addr])
             Some(Some(entry)) => (true, format!("the `inbound` entry {entry} lets it in")),
             Some(None) => (false, "no `inbound` entry lets it in".into()),
             None => (
-                decision.passes(),
+                decision.passes() || (decision == Decision::ByName && admitted),
                 match decision {
                     Decision::Door(door) => format!("the `allow` entry {door} opens it"),
                     Decision::Resolver => "it is one of the container's resolvers".into(),
                     Decision::Internet => "it is on the internet".into(),
+                    Decision::ByName if admitted => "an allowed name has this address now".into(),
+                    Decision::ByName => "no allowed name was looked up lately that has this address".into(),
+                    Decision::OtherResolver => "only agentguard's service answers its DNS".into(),
+                    Decision::NoInternet => NO_INTERNET.into(),
                     Decision::Local(net) => format!("{net} is local, and no `allow` entry opens it"),
                     Decision::DhcpPort => "only the container's own DHCP requests may use that port".into(),
                     Decision::NotUnicast => "broadcast and multicast never pass".into(),
@@ -52,10 +79,7 @@ pub fn kernel(plan: &NetworkPlan, question: Question, dhcp_servers: &[Ipv4Addr])
                 },
             ),
         };
-    Layer {
-        layer: "agentguard",
-        reach: Reach::new(if passes { State::Open } else { State::Blocked }, because),
-    }
+    ours(passes, because)
 }
 
 fn in_proxmox_terms(service: Service) -> (firewall::Protocol, u16) {

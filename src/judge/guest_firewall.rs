@@ -7,7 +7,7 @@ use crate::model::facts::{firewall_file, ipv4};
 use crate::model::finding::Finding;
 use crate::model::mark::TAG;
 use crate::model::net::{Door, Net, Protocol};
-use crate::model::plan::NetworkPlan;
+use crate::model::plan::{Egress, NetworkPlan};
 use crate::model::text::join;
 use crate::pve::container::Section;
 use crate::pve::firewall::{Action, Addresses, Direction, GuestFirewall, NodeFirewall, Rule, Service};
@@ -72,7 +72,8 @@ fn can_take_effect(rule: &Rule, plan: &NetworkPlan) -> bool {
         plan.local_nets().any(|net| net.contains(first) && net.contains(last))
     };
     let dhcp_dns = plan.nics.iter().filter_map(|nic| plan.dhcp_resolver_net(nic)).map(Door::dns);
-    !ranges.iter().all(is_local) || plan.openings().chain(dhcp_dns).any(opens)
+    (plan.egress != Egress::None && !ranges.iter().all(is_local))
+        || plan.openings().chain(dhcp_dns).any(opens)
 }
 
 fn shares_service(door: Door, service: &Service) -> bool {

@@ -60,7 +60,7 @@ fn looser(copy: &Effective, mark: &Mark, source: &Effective) -> Option<&'static 
     let fewer_resolvers =
         |theirs: &Vec<_>| copy.dns.as_ref().is_some_and(|own| own.iter().all(|r| theirs.contains(r)));
     let tests = [
-        ("egress", copy.egress <= mark.egress),
+        ("egress", copy.egress <= mark.egress.min(source.egress)),
         ("deny", source.deny.iter().copied().all(denied)),
         ("inbound", copy.inbound.iter().all(|entry| let_in(entry.as_door()))),
         ("dns", source.dns.as_ref().is_none_or(fewer_resolvers)),

@@ -1,5 +1,6 @@
 //! Facts and policy in, findings and a plan out. Pure.
 
+pub mod denials;
 pub mod explain;
 pub mod guest_firewall;
 pub mod health;

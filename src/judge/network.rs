@@ -8,7 +8,7 @@ use ipnetwork::IpNetwork;
 use crate::model::facts::{POLICY_FILE, Surroundings, config_file, ipv4};
 use crate::model::finding::Finding;
 use crate::model::net::Net;
-use crate::model::plan::{NetworkPlan, NicPlan, PRIVATE};
+use crate::model::plan::{Egress, NetworkPlan, NicPlan, PRIVATE};
 use crate::model::text::{join, shell_word};
 use crate::policy::Effective;
 use crate::pve::container::{Entry, Section};
@@ -17,6 +17,9 @@ use crate::pve::property::{Nic, list};
 
 /// Tailscale's resolver answers only on the machine that runs tailscaled.
 const TAILNET_RESOLVER: Ipv4Addr = Ipv4Addr::new(100, 100, 100, 100);
+
+/// As many as `resolv.conf` may have.
+const MAX_FORWARDERS: usize = 3;
 
 pub struct Input<'a> {
     pub vmid: Vmid,
@@ -52,13 +55,18 @@ pub fn plan(input: &Input) -> (NetworkPlan, Vec<Finding>) {
         .filter_map(|address| ipv4(address.network.ip()))
         .filter(|own| !own.is_loopback());
     let routers = around.routes.iter().filter_map(|route| ipv4(route.via?));
+    // Any resolver would carry data out, so only a container that has the whole internet may ask one itself.
+    let (is_open, by_name) = (policy.egress == Egress::Internet, policy.egress.is_by_name());
+    let resolvers = policy.dns.clone().unwrap_or_else(|| discovered.collect());
     let plan = NetworkPlan {
         vmid,
         egress: policy.egress,
+        domains: if by_name { policy.all_domains() } else { Vec::new() },
+        forwarders: if by_name { forwarders(input) } else { Vec::new() },
         local: public_but_local(&nics, policy, around),
         doors: policy.allow.clone(),
-        resolvers: sorted(policy.dns.clone().unwrap_or_else(|| discovered.collect())),
-        dhcp_resolver: policy.dns.is_none(),
+        resolvers: sorted(resolvers.into_iter().filter(|_| is_open)),
+        dhcp_resolver: is_open && policy.dns.is_none(),
         inbound: policy.inbound.clone(),
         never_leased: sorted(
             own.chain(routers).chain(gateways()).chain(around.peers.iter().copied().filter_map(ipv4)),
@@ -66,7 +74,8 @@ pub fn plan(input: &Input) -> (NetworkPlan, Vec<Finding>) {
         quarantined: false,
         nics,
     };
-    findings.extend(no_resolver(input, &plan));
+    findings.extend(if is_open { no_resolver(input, &plan) } else { no_names(&plan) });
+    findings.extend(idle_domains(policy));
     if !around.unresolved.is_empty() {
         let message = format!(
             "could not resolve {}; at a public address it would count as internet",
@@ -178,6 +187,42 @@ pub fn given_resolvers(section: &Section, around: &Surroundings) -> Vec<IpAddr> 
         Some(servers) => list(servers).filter_map(|server| server.parse().ok()).collect(),
         None => around.resolvers.clone(),
     }
+}
+
+/// The service asks from the node, so the node's own resolvers all work, a stub on loopback included.
+fn forwarders(&Input { section, policy, around, .. }: &Input) -> Vec<IpAddr> {
+    let mut all = match &policy.dns {
+        Some(named) => named.iter().copied().map(IpAddr::from).collect(),
+        None => {
+            let given = given_resolvers(section, around).into_iter().filter(|given| !given.is_loopback());
+            Vec::from_iter(given.filter(|_| section.get("nameserver").is_some()))
+        }
+    };
+    if all.is_empty() && policy.dns.is_none() {
+        all.clone_from(&around.resolvers);
+    }
+    all.truncate(MAX_FORWARDERS);
+    all
+}
+
+fn no_names(plan: &NetworkPlan) -> Option<Finding> {
+    if plan.egress.is_by_name() && plan.forwarders.is_empty() {
+        let finding =
+            Finding::warn("no-resolver", "there is no resolver to ask for it, so no name will resolve");
+        return Some(finding.key("dns").fix(format!("name one in `dns` in {POLICY_FILE}")));
+    }
+    (plan.egress == Egress::Allowlist && plan.domains.is_empty()).then(|| {
+        let finding = Finding::warn("no-domains", "its `domains` list is empty, so it has no internet");
+        finding.key("domains").fix(format!("agentguard allow {} NAME", plan.vmid))
+    })
+}
+
+pub fn idle_domains(policy: &Effective) -> Option<Finding> {
+    (!policy.egress.is_by_name() && !policy.domains.is_empty()).then(|| {
+        let message = format!("`domains` has no effect while its egress is \"{}\"", policy.egress);
+        let fix = format!("set egress = \"allowlist\" in its section of {POLICY_FILE}");
+        Finding::note("domains-idle", message).key("egress").fix(fix)
+    })
 }
 
 fn usable_resolver(address: IpAddr) -> Option<Ipv4Addr> {

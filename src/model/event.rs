@@ -36,11 +36,13 @@ pub struct Event {
     pub name: Option<String>,
     /// Packets or lookups.
     pub count: Option<u64>,
+    /// What `agentguard allow` would need in order to permit it.
+    pub allow: Option<String>,
 }
 
 impl Event {
     pub fn new(time: i64, kind: Kind) -> Self {
-        Self { time, kind, text: None, destination: None, name: None, count: None }
+        Self { time, kind, text: None, destination: None, name: None, count: None, allow: None }
     }
 }
 

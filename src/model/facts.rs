@@ -8,6 +8,7 @@ use crate::pve::id::{Mac, Vmid};
 use crate::pve::property::IdRange;
 use crate::pve::storage::split_snippet;
 
+pub const BINARY: &str = "/usr/sbin/agentguard";
 pub const HOOKSCRIPT: &str = "local:snippets/agentguard";
 pub const POLICY_FILE: &str = "/etc/pve/agentguard.toml";
 

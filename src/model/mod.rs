@@ -1,9 +1,14 @@
 //! Facts, findings and plans. Pure.
 
+pub mod budget;
+pub mod dns;
 pub mod event;
 pub mod facts;
 pub mod finding;
 pub mod mark;
+pub mod memory;
+pub mod name;
 pub mod net;
 pub mod plan;
+pub mod tally;
 pub mod text;

@@ -27,6 +27,8 @@ macro_rules! serde_as_text {
     };
 }
 
+pub(super) use serde_as_text;
+
 pub type Port = NonZeroU16;
 
 pub fn parse_port(text: &str) -> Result<Port, String> {
@@ -293,7 +295,7 @@ impl FromStr for Door {
 
     fn from_str(text: &str) -> Result<Self, String> {
         if text.contains("://") {
-            return Err(format!("`{text}` is a URL; write the address and port, such as 192.168.1.20:11434"));
+            return Err(format!("`{text}` is a URL; write only its host, such as 192.168.1.20:11434"));
         }
         if text.matches(':').count() > 1 {
             return Err(format!(

@@ -1,13 +1,14 @@
 //! The plan for one container: what its network may do, and which snapshots to take and delete.
 
 use std::fmt;
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
+use super::name::{Domain, Name};
 use super::net::{Door, Inbound, Net, Service};
-use super::text::join;
+use super::text::{count, join};
 use crate::pve::id::{Mac, Vmid};
 
 const fn net(a: u8, b: u8, c: u8, prefix: u8) -> Net {
@@ -28,6 +29,9 @@ pub const PRIVATE: [Net; 10] = [
     net(224, 0, 0, 3),
 ];
 
+/// DNS, and DNS over TLS or QUIC.
+pub const RESOLVER_PORTS: [u16; 2] = [53, 853];
+
 /// How much of the internet a container gets, from least to most.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -46,6 +50,11 @@ impl Egress {
         (Self::Learn, "learn"),
         (Self::None, "none"),
     ];
+
+    /// Whether the service answers its DNS, and admits the addresses.
+    pub fn is_by_name(self) -> bool {
+        matches!(self, Self::Allowlist | Self::Learn)
+    }
 }
 
 impl FromStr for Egress {
@@ -77,10 +86,28 @@ pub struct NicPlan {
     pub gateway: Option<Ipv4Addr>,
 }
 
+impl NicPlan {
+    /// Whether a lease of the NIC as it was is still its own.
+    pub fn keeps_lease_of(&self, old: &Self) -> bool {
+        let moved = self.subnet.zip(old.subnet).is_some_and(|(new, old)| new != old);
+        self.index == old.index && self.mac == old.mac && !moved
+    }
+
+    pub fn keeps_gateway_of(&self, old: &Self) -> bool {
+        self.keeps_lease_of(old) && self.gateway == old.gateway
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NetworkPlan {
     pub vmid: Vmid,
     pub egress: Egress,
+    /// With presets spelt out. Empty unless egress is by name.
+    #[serde(default)]
+    pub domains: Vec<Domain>,
+    /// The resolvers that the service asks for it, from the node.
+    #[serde(default)]
+    pub forwarders: Vec<IpAddr>,
     /// Any other NIC passes nothing.
     pub nics: Vec<NicPlan>,
     /// Public space that counts as local here.
@@ -103,6 +130,11 @@ pub enum Decision {
     Door(Door),
     Resolver,
     Internet,
+    /// A public address, which passes only while an allowed name has it.
+    ByName,
+    /// Under egress by name, the service is the only resolver.
+    OtherResolver,
+    NoInternet,
     Local(Net),
     /// Only the DHCP client's own messages may go to ports 67 and 68.
     DhcpPort,
@@ -122,6 +154,8 @@ impl NetworkPlan {
         Self {
             vmid,
             egress: Egress::None,
+            domains: Vec::new(),
+            forwarders: Vec::new(),
             nics: Vec::new(),
             local: Vec::new(),
             doors: Vec::new(),
@@ -136,6 +170,20 @@ impl NetworkPlan {
     /// Nothing passes, and the mark stays as it is.
     pub fn without_nics(&self) -> Self {
         Self { egress: self.egress, quarantined: self.quarantined, ..Self::cut_off(self.vmid) }
+    }
+
+    /// Whether the service answers its DNS.
+    pub fn is_served(&self) -> bool {
+        self.egress.is_by_name() && !self.nics.is_empty()
+    }
+
+    /// Whether the service may look this name up for it.
+    pub fn allows_name(&self, name: &Name) -> bool {
+        self.is_served() && (self.egress == Egress::Learn || self.domain_of(name).is_some())
+    }
+
+    pub fn domain_of(&self, name: &Name) -> Option<&Domain> {
+        self.domains.iter().find(|domain| domain.matches(name))
     }
 
     pub fn local_nets(&self) -> impl Iterator<Item = Net> {
@@ -174,6 +222,10 @@ impl NetworkPlan {
             Decision::DhcpPort
         } else if is_for_many {
             Decision::NotUnicast
+        } else if self.egress.is_by_name()
+            && matches!(service, Service::Port(_, port) if RESOLVER_PORTS.contains(&port))
+        {
+            Decision::OtherResolver
         } else if let Some(door) = self.doors.iter().find(|door| door.admits(address, service)) {
             Decision::Door(*door)
         } else if matches!(service, Service::Port(_, 53))
@@ -183,7 +235,11 @@ impl NetworkPlan {
         } else if let Some(net) = self.local_net_of(address) {
             Decision::Local(net)
         } else {
-            Decision::Internet
+            match self.egress {
+                Egress::Internet => Decision::Internet,
+                Egress::Allowlist | Egress::Learn => Decision::ByName,
+                Egress::None => Decision::NoInternet,
+            }
         }
     }
 
@@ -200,7 +256,15 @@ impl NetworkPlan {
         if self.nics.is_empty() {
             return if self.quarantined { "quarantined; no network" } else { "no network" }.into();
         }
-        let mut parts = vec!["LAN blocked".to_owned(), "internet open".to_owned()];
+        let internet = match self.egress {
+            Egress::Internet => "internet open".into(),
+            Egress::Learn => "internet by any name, which is recorded".into(),
+            Egress::Allowlist => {
+                format!("internet by name, to {}", count(self.domains.len() as u64, "domain"))
+            }
+            Egress::None => "no internet".into(),
+        };
+        let mut parts = vec!["LAN blocked".to_owned(), internet];
         let mut dns: Vec<_> = self.resolvers.iter().map(Ipv4Addr::to_string).collect();
         if self.nics.iter().any(|nic| self.dhcp_resolver_net(nic).is_some()) {
             dns.push("its DHCP server".into());

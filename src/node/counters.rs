@@ -1,6 +1,6 @@
 //! What a container's rules have counted and learned.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 
 use anyhow::Result;
@@ -41,22 +41,22 @@ pub fn tried(nftables: &mut Nftables, vmid: Vmid) -> Result<BTreeMap<Destination
     Ok(nftables.elements(&Memory::Tried.set(vmid))?.into_iter().filter_map(entry).collect())
 }
 
+/// Those in one of the container's sets, sorted.
+pub fn addresses(nftables: &mut Nftables, vmid: Vmid, memory: Memory) -> Result<Vec<Ipv4Addr>> {
+    let keys =
+        nftables.elements(&memory.set(vmid))?.into_iter().filter_map(|e| <[u8; 4]>::try_from(e.key).ok());
+    Ok(Vec::from_iter(BTreeSet::from_iter(keys.map(Ipv4Addr::from))))
+}
+
 /// The addresses in a set of leases or DHCP servers, over all NICs.
 pub fn learned(
     nftables: &mut Nftables,
     plan: &NetworkPlan,
     memory: fn(u8) -> Memory,
 ) -> Result<Vec<Ipv4Addr>> {
-    let mut addresses = Vec::new();
+    let mut all = Vec::new();
     for nic in plan.nics.iter().filter(|nic| nic.address.is_none()) {
-        let elements = nftables.elements(&memory(nic.index).set(plan.vmid))?;
-        addresses.extend(
-            elements
-                .into_iter()
-                .filter_map(|element| <[u8; 4]>::try_from(element.key).ok())
-                .map(Ipv4Addr::from),
-        );
+        all.extend(addresses(nftables, plan.vmid, memory(nic.index))?);
     }
-    addresses.sort();
-    Ok(addresses)
+    Ok(all)
 }

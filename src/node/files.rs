@@ -104,7 +104,7 @@ pub fn poll<T>(limit: Duration, mut attempt: impl FnMut() -> Result<Option<T>>) 
             return Ok(found);
         }
         std::thread::sleep(pause);
-        pause = (pause * 2).min(Duration::from_millis(50));
+        pause = (pause * 2).min(Duration::from_millis(10));
     }
 }
 
@@ -114,10 +114,10 @@ pub struct Lock(#[expect(dead_code, reason = "held for its lock")] File);
 
 impl Lock {
     /// None if someone else held it all that time.
-    pub fn take(path: &Path, shared: bool, limit: Duration) -> Result<Option<Self>> {
+    pub fn take(path: &Path, limit: Duration) -> Result<Option<Self>> {
         let failed = || format!("cannot lock {}", path.display());
         let file = File::options().append(true).create(true).open(path).with_context(failed)?;
-        let attempt = || match if shared { file.try_lock_shared() } else { file.try_lock() } {
+        let attempt = || match file.try_lock() {
             Ok(()) => Ok(Some(())),
             Err(TryLockError::WouldBlock) => Ok(None),
             Err(TryLockError::Error(error)) => Err(error).with_context(failed),

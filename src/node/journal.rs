@@ -1,8 +1,9 @@
 //! Each container's log in `/var/log/agentguard`, which outlives its stop and a reboot of the node.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::Write;
-use std::os::unix::fs::FileExt;
+use std::io::{Read, Seek, SeekFrom, Write};
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -27,7 +28,7 @@ pub enum Stream {
 }
 
 impl Stream {
-    const ALL: [Self; 3] = [Self::Events, Self::Blocked, Self::Learned];
+    pub const ALL: [Self; 3] = [Self::Events, Self::Blocked, Self::Learned];
 
     fn of(kind: Kind) -> Self {
         match kind {
@@ -63,7 +64,7 @@ pub fn append(vmid: Vmid, events: &[Event]) -> Result<()> {
         }
         private_dir(DIRECTORY)?;
         let lock = private_dir(state::RUN)?.join("journal.lock");
-        let _lock = Lock::take(&lock, false, Duration::from_secs(1))?;
+        let _lock = Lock::take(&lock, Duration::from_secs(1))?;
         let [older, path] = stream.paths(vmid);
         let write = || {
             if fs::metadata(&path).is_ok_and(|file| file.len() >= ROTATE_AT) {
@@ -85,10 +86,40 @@ pub fn record(vmid: Vmid, kind: Kind, text: &str) {
     let _ = append(vmid, &[Event { text: Some(plain(text)), ..Event::new(now(), kind) }]);
 }
 
-/// Oldest first. A line that this version cannot read is skipped.
-pub fn read(vmid: Vmid, stream: Stream) -> Vec<Event> {
-    let text = stream.paths(vmid).map(|path| files::tail(&path, 2 * ROTATE_AT)).join("\n");
-    text.lines().filter_map(|line| serde_json::from_str(line).ok()).collect()
+/// Reads a container's log, and later whatever has been added since.
+pub struct Reader {
+    vmid: Vmid,
+    streams: Vec<Stream>,
+    /// How far each file has been read, by its inode, which it keeps when it becomes the older one.
+    offsets: BTreeMap<u64, (File, u64)>,
+}
+
+impl Reader {
+    pub fn new(vmid: Vmid, streams: &[Stream]) -> Self {
+        Self { vmid, streams: streams.into(), offsets: BTreeMap::new() }
+    }
+
+    /// Oldest first. A line that this version cannot read is skipped.
+    pub fn read(&mut self) -> Vec<Event> {
+        // The files stay open until the next call, so that no new one can take the inode of a deleted one.
+        let (before, mut events) = (std::mem::take(&mut self.offsets), Vec::<Event>::new());
+        for path in self.streams.iter().flat_map(|stream| stream.paths(self.vmid)) {
+            let mut read = || {
+                let (mut file, mut bytes) = (File::open(&path)?, Vec::new());
+                let inode = file.metadata()?.ino();
+                let offset = self.offsets.get(&inode).or(before.get(&inode)).map_or(0, |(_, offset)| *offset);
+                file.seek(SeekFrom::Start(offset))?;
+                (&file).take(2 * ROTATE_AT).read_to_end(&mut bytes)?;
+                bytes.truncate(bytes.iter().rposition(|&b| b == b'\n').map_or(0, |last| last + 1));
+                self.offsets.insert(inode, (file, offset + bytes.len() as u64));
+                std::io::Result::Ok(bytes)
+            };
+            let bytes = read().unwrap_or_default();
+            events.extend(bytes.split(|&b| b == b'\n').filter_map(|line| serde_json::from_slice(line).ok()));
+        }
+        events.sort_by_key(|event| event.time);
+        events
+    }
 }
 
 pub fn last_refusal(vmid: Vmid) -> Option<Event> {

@@ -1,73 +1,57 @@
-//! A container's rules in the kernel: loading them, removing them, and reading what they are.
+//! Loads and removes the kernel's rules, and keeps the record of them.
 
-use std::collections::BTreeSet;
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
-use super::files::{Lock, private_dir};
-use super::netlink::nftables::{Family, Nftables, interface_key};
+use super::inventory::{self, present};
+use super::lxc::Init;
+use super::netlink::nftables::Nftables;
 use super::netlink::route::Rtnetlink;
-use super::{run, state};
+use super::state::{self, Applied, Tables};
+use super::{mail, memory, run};
+use crate::model::event::Kind;
 use crate::model::facts::Link;
 use crate::model::plan::NetworkPlan;
 use crate::pve::id::Vmid;
-use crate::render::nft::{self, BASE_CHAINS, Dropped, MAPS, Present, UNBRIDGED, VETHS};
+use crate::render::nft::{self, Load, Present};
 
 const NFT_PATIENCE: Duration = Duration::from_secs(10);
+/// For more containers than this, reading everything once is quicker than asking about each.
+const FEW: usize = 3;
 
-/// Loads share this lock. A removal has it alone, because the last one deletes the tables.
-fn lock_tables(shared: bool) -> Result<Lock> {
-    let lock = Lock::take(&private_dir(state::RUN)?.join("tables.lock"), shared, NFT_PATIENCE * 3)?;
-    lock.context("another agentguard has been changing the rules for 30 s; see `ps aux | grep nft`")
-}
+/// The node's ends of a container's veths, by NIC number.
+pub type Veths = Vec<(u8, Link)>;
 
-/// The node's ends of the container's veths, by NIC number.
-pub fn veths(vmid: Vmid) -> Result<Vec<(u8, Link)>> {
+pub fn veths(vmid: Vmid) -> Result<Veths> {
     let mut links = Rtnetlink::open()?;
     let found = (0..).zip(vmid.veths()).map(|(nic, name)| Ok(links.link(&name)?.map(|link| (nic, link))));
     found.filter_map(Result::transpose).collect()
 }
 
-pub fn veth_indexes(vmid: Vmid) -> Result<Vec<u32>> {
-    Ok(veths(vmid)?.into_iter().map(|(_, link)| link.index).collect())
-}
-
-/// The containers that have chains in the kernel.
-pub fn loaded(nftables: &mut Nftables) -> Result<BTreeSet<Vmid>> {
-    Ok(nftables.chain_names(Family::Bridge)?.iter().filter_map(|chain| nft::owner(chain)).collect())
-}
-
-fn present(nftables: &mut Nftables, vmid: Vmid) -> Result<Present> {
-    // Names go back into a script, and someone else may have made one.
-    let is_own = |name: &String| {
-        nft::owner(name) == Some(vmid) && name.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_')
-    };
-    let own = |names: Vec<String>| names.into_iter().filter(is_own).collect();
-    let mut present = Present {
-        chains: own(nftables.chain_names(Family::Bridge)?),
-        sets: own(nftables.set_names()?),
-        ingress_chains: own(nftables.chain_names(Family::Netdev)?),
-        ..Present::default()
-    };
-    for veth in vmid.veths() {
-        let mut holds = |family, set| {
-            nftables.element(family, set, &interface_key(&veth)).map(|found| found.map(|_| veth.clone()))
-        };
-        for (map, mapped) in MAPS.iter().zip(&mut present.mapped) {
-            mapped.extend(holds(Family::Bridge, map)?);
-        }
-        present.in_veths.extend(holds(Family::Inet, VETHS)?);
-        for why in Dropped::ALL {
-            present.counted.extend(holds(Family::Bridge, why.set())?.map(|veth| (why, veth)));
-        }
+fn veths_of(vmids: &[Vmid]) -> Result<BTreeMap<Vmid, Veths>> {
+    if vmids.len() <= FEW {
+        return vmids.iter().map(|&vmid| Ok((vmid, veths(vmid)?))).collect();
     }
-    Ok(present)
+    let mut links =
+        BTreeMap::from_iter(Rtnetlink::open()?.links()?.into_iter().map(|link| (link.name.clone(), link)));
+    let mut of = |vmid: Vmid| {
+        (0..).zip(vmid.veths()).filter_map(|(nic, name)| Some((nic, links.remove(&name)?))).collect()
+    };
+    Ok(vmids.iter().map(|&vmid| (vmid, of(vmid))).collect())
+}
+
+pub fn indexes(veths: &Veths) -> Vec<u32> {
+    veths.iter().map(|(_, link)| link.index).collect()
+}
+
+fn reader(containers: usize) -> Result<Nftables> {
+    if containers <= FEW { Nftables::open() } else { inventory::survey() }
 }
 
 /// Runs the script that `render` makes from the kernel's state, again if a flush or a vanishing veth came between.
-fn transact(render: impl Fn() -> Result<String>) -> Result<()> {
+fn transact(mut render: impl FnMut() -> Result<String>) -> Result<()> {
     let mut script = render()?;
     for _ in 0..2 {
         let output = run::capture(run::system("nft").args(["-f", "-"]), &script, NFT_PATIENCE)?;
@@ -81,54 +65,152 @@ fn transact(render: impl Fn() -> Result<String>) -> Result<()> {
     run::succeed(run::system("nft").args(["-f", "-"]), &script, NFT_PATIENCE).map(drop)
 }
 
-/// Puts the plan in force at once. See [`nft::load`] for `earlier`.
+/// One container's part of a transaction.
+struct Job {
+    plan: NetworkPlan,
+    earlier: Option<NetworkPlan>,
+    /// False for rules whose record is lost. The service plans for those anew.
+    recorded: bool,
+}
+
+impl Job {
+    fn again(applied: Applied) -> Self {
+        Self { earlier: Some(applied.plan.clone()), plan: applied.plan, recorded: true }
+    }
+}
+
+/// Loads the jobs in one transaction, into new tables if `anew`, and records them.
+fn install(tables: &Tables, jobs: &[Job], anew: bool) -> Result<()> {
+    let vmids = Vec::from_iter(jobs.iter().map(|job| job.plan.vmid));
+    let mut plugged = BTreeMap::new();
+    transact(|| {
+        plugged = veths_of(&vmids)?;
+        let mut present = if anew { BTreeMap::new() } else { present(&mut reader(vmids.len())?, &vmids)? };
+        let loads = jobs.iter().map(|Job { plan, earlier, .. }| Load {
+            plan,
+            present: present.remove(&plan.vmid).unwrap_or_default(),
+            earlier: earlier.as_ref(),
+            plugged: plugged.get(&plan.vmid).into_iter().flatten().map(|(nic, _)| *nic).collect(),
+            remembered: memory::recall(plan.vmid),
+        });
+        Ok(anew.then(nft::shared).into_iter().chain(loads.map(|load| load.script())).collect())
+    })?;
+    let mut nftables = reader(vmids.len())?;
+    if anew {
+        inventory::record_shared(tables, &mut nftables)?;
+    }
+    for Job { plan, earlier, .. } in jobs.iter().filter(|job| job.recorded) {
+        let old = state::applied(plan.vmid).filter(|_| earlier.is_some());
+        let (init, chain) = old.map_or((None, None), |old| (old.init, old.chain));
+        let fingerprint = inventory::fingerprint(&mut nftables, plan)?;
+        anyhow::ensure!(
+            fingerprint.is_some(),
+            "nft reported no error, but the kernel does not have the rules"
+        );
+        let veths = plugged.get(&plan.vmid).map(indexes).unwrap_or_default();
+        tables.save(&Applied { plan: plan.clone(), fingerprint, init, chain, veths })?;
+    }
+    Ok(())
+}
+
+fn runs(applied: &Applied) -> bool {
+    applied.init.is_some_and(Init::is_alive)
+}
+
+/// Makes the tables anew, with `first` and every other container that needs them. Returns the others that run.
+fn rebuild(tables: &Tables, first: Option<Job>) -> Result<Vec<Applied>> {
+    let is_other = |vmid: &Vmid| first.as_ref().is_none_or(|job| job.plan.vmid != *vmid);
+    let mut records =
+        Vec::from_iter(state::recorded().into_iter().filter(is_other).filter_map(state::applied));
+    records.retain(|applied| applied.init.is_none() || runs(applied));
+    let (mut nftables, mut jobs) =
+        (Nftables::open()?, Vec::from_iter(records.iter().cloned().map(Job::again)));
+    for vmid in inventory::loaded(&mut nftables)?.into_iter().filter(is_other) {
+        match records.iter().find(|applied| applied.plan.vmid == vmid) {
+            Some(applied) => drop(memory::copy_lessons(tables, &mut nftables, &applied.plan)),
+            None if inventory::is_mapped(&mut nftables, &vmid.veth(0))? && !veths(vmid)?.is_empty() => {
+                jobs.push(Job { plan: NetworkPlan::cut_off(vmid), earlier: None, recorded: false });
+            }
+            None => {}
+        }
+    }
+    jobs.extend(first);
+    let vmids = Vec::from_iter(jobs.iter().map(|job| job.plan.vmid));
+    let names = Vec::from_iter(veths_of(&vmids)?.into_values().flatten().map(|(_, link)| link.name));
+    // The rules of many containers take a while to load, and until then nothing may pass.
+    if names.len() > FEW {
+        transact(|| Ok(nft::shared() + &nft::shut(&names)))?;
+    }
+    install(tables, &jobs, true)?;
+    records.retain(runs);
+    Ok(records)
+}
+
+fn announce(repaired: &[Applied]) {
+    let vmids = Vec::from_iter(repaired.iter().map(|applied| applied.plan.vmid));
+    let text = "its kernel rules were changed or removed, as by `nft flush ruleset`, and are back";
+    mail::alert("repair", &vmids, Kind::Repair, text);
+}
+
+/// Puts the plan in force at once. With the `earlier` plan of a running container, what its rules learned stays.
 pub fn load(plan: &NetworkPlan, earlier: Option<&NetworkPlan>) -> Result<()> {
-    let _lock = lock_tables(true)?;
-    transact(|| {
-        let plugged: Vec<_> = veths(plan.vmid)?.into_iter().map(|(nic, _)| nic).collect();
-        Ok(nft::load(plan, &present(&mut Nftables::open()?, plan.vmid)?, earlier, &plugged))
-    })
+    let (tables, mut nftables) = (Tables::take()?, Nftables::open()?);
+    match state::applied(plan.vmid).filter(|_| earlier.is_some()) {
+        Some(old) => drop(memory::copy_lessons(&tables, &mut nftables, &old.plan)),
+        None => memory::forget(&tables, plan.vmid),
+    }
+    let job = Job { plan: plan.clone(), earlier: earlier.cloned(), recorded: true };
+    if inventory::shared_is_intact(&mut nftables)? {
+        return install(&tables, &[job], false);
+    }
+    rebuild(&tables, Some(job)).map(|others| announce(&others))
 }
 
+/// Loads again the rules of those running containers that lack them, or have a new veth, and returns those.
+/// It reads only the records, so it works without pmxcfs.
+pub fn repair(suspects: &BTreeSet<Vmid>) -> Result<Vec<Applied>> {
+    let tables = Tables::take()?;
+    if !inventory::shared_is_intact(&mut Nftables::open()?)? {
+        let any_runs = state::recorded().into_iter().filter_map(state::applied).any(|applied| runs(&applied));
+        let repaired = if any_runs { rebuild(&tables, None)? } else { Vec::new() };
+        announce(&repaired);
+        return Ok(repaired);
+    }
+    let records = Vec::from_iter(suspects.iter().copied().filter_map(state::applied).filter(runs));
+    let (mut nftables, mut changed) = (reader(records.len())?, Vec::new());
+    for applied in records {
+        changed.push((!inventory::own_is_intact(&mut nftables, &applied)?, applied));
+    }
+    // After the rules: the kernel may take a chain away with its veth, and that is nobody's tampering.
+    let plugged = veths_of(&Vec::from_iter(changed.iter().map(|(_, applied)| applied.plan.vmid)))?;
+    let (mut damaged, mut replugged) = (Vec::new(), Vec::new());
+    for (is_changed, applied) in changed {
+        if plugged.get(&applied.plan.vmid).map(indexes).as_ref() != Some(&applied.veths) {
+            replugged.push(applied);
+        } else if is_changed {
+            damaged.push(applied);
+        }
+    }
+    let all = [&damaged[..], &replugged].concat();
+    if !all.is_empty() {
+        install(&tables, &Vec::from_iter(all.iter().cloned().map(Job::again)), false)?;
+    }
+    announce(&damaged);
+    Ok(all)
+}
+
+/// Removes the container's rules and its record. The last one takes the tables along.
 pub fn remove(vmid: Vmid) -> Result<()> {
-    let _lock = lock_tables(false)?;
-    let mut nftables = Nftables::open()?;
-    if present(&mut nftables, vmid)? == Present::default() {
-        return Ok(());
+    let tables = Tables::take()?;
+    let own =
+        |nftables: &mut Nftables| anyhow::Ok(present(nftables, &[vmid])?.remove(&vmid).unwrap_or_default());
+    if own(&mut Nftables::open()?)? != Present::default() {
+        transact(|| {
+            let mut nftables = Nftables::open()?;
+            let is_last = inventory::loaded(&mut nftables)?.iter().all(|other| *other == vmid);
+            Ok(if is_last { nft::remove_tables() } else { nft::remove(&own(&mut nftables)?) })
+        })?;
     }
-    transact(|| {
-        let mut nftables = Nftables::open()?;
-        let is_last = loaded(&mut nftables)?.iter().all(|other| *other == vmid);
-        Ok(if is_last { nft::remove_tables() } else { nft::remove(&present(&mut nftables, vmid)?) })
-    })
-}
-
-/// A digest of everything in the kernel that confines the container. None if the tables are gone or dormant.
-pub fn fingerprint(nftables: &mut Nftables, plan: &NetworkPlan) -> Result<Option<u64>> {
-    let (vmid, mut digest) = (plan.vmid, DefaultHasher::new());
-    for family in [Family::Bridge, Family::Inet, Family::Netdev] {
-        if !nftables.table_is_active(family)? {
-            return Ok(None);
-        }
-    }
-    let ingress = plan.nics.iter().map(|nic| (Family::Netdev, nft::ingress_chain(vmid, nic.index)));
-    let shared = BASE_CHAINS
-        .map(|chain| (Family::Bridge, chain.to_owned()))
-        .into_iter()
-        .chain([(Family::Inet, UNBRIDGED.into())]);
-    for (family, chain) in shared.chain(ingress) {
-        (nftables.hook(family, &chain)?, nftables.rules(family, &chain)?).hash(&mut digest);
-    }
-    for chain in nft::chain_names(plan) {
-        nftables.rules(Family::Bridge, &chain)?.hash(&mut digest);
-    }
-    let private: BTreeSet<_> = nftables.elements("private")?.into_iter().map(|element| element.key).collect();
-    private.hash(&mut digest);
-    for key in vmid.veths().map(|veth| interface_key(&veth)) {
-        for (family, set) in MAPS.map(|map| (Family::Bridge, map)).into_iter().chain([(Family::Inet, VETHS)])
-        {
-            nftables.element(family, set, &key)?.map(|element| element.data).hash(&mut digest);
-        }
-    }
-    Ok(Some(digest.finish()))
+    memory::forget(&tables, vmid);
+    tables.forget(vmid)
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::Write;
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
@@ -48,6 +49,12 @@ impl Init {
 
     pub fn is_alive(self) -> bool {
         Self::of(self.pid) == Some(self)
+    }
+
+    /// Becomes readable when the container has ended.
+    pub fn watch(self) -> Result<OwnedFd> {
+        let handle = Pid::from_raw(self.pid).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
+        handle.filter(|_| self.is_alive()).context("the container is no longer running")
     }
 
     fn namespace(self) -> Result<File> {

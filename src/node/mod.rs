@@ -1,11 +1,17 @@
 //! Every effect on the node, and every question to it. Every wait is bounded.
 
+pub mod channel;
 pub mod counters;
+pub mod events;
 pub mod files;
 pub mod frames;
+pub mod intercept;
+pub mod inventory;
 pub mod journal;
 pub mod kernel;
 pub mod lxc;
+pub mod mail;
+pub mod memory;
 pub mod nat;
 pub mod netlink;
 pub mod nudge;
@@ -15,6 +21,8 @@ pub mod peers;
 pub mod pmxcfs;
 pub mod probe;
 pub mod run;
+pub mod sandbox;
+pub mod service;
 pub mod sessions;
 pub mod snapshots;
 pub mod state;
@@ -22,4 +30,5 @@ pub mod surroundings;
 pub mod switch;
 pub mod syslog;
 pub mod systemd;
+pub mod upstream;
 pub mod zfs;

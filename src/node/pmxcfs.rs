@@ -73,16 +73,38 @@ pub fn container(vmid: Vmid) -> Result<Config> {
     }
 }
 
-/// A file that cannot be read is a broken policy, not an absent one.
-pub fn policy() -> Policy {
-    match files::read(POLICY_FILE) {
-        Ok(bytes) => Policy::parse(&bytes.unwrap_or_default()),
-        Err(error) => Policy::broken(
-            Finding::refuse("policy", format!("{error:#}"))
-                .at(POLICY_FILE, None)
-                .fix("repair or remove the file; `man agentguard.toml` describes it"),
-        ),
+/// None if there is no such file. While pmxcfs is away every file seems missing, which must loosen nothing.
+pub fn read(path: &str) -> Result<Option<Vec<u8>>> {
+    match files::read(path)? {
+        None => node_name().map(|_| None),
+        found => Ok(found),
     }
+}
+
+/// The policy file as it is now, or why it cannot be read.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PolicyFile(Result<Vec<u8>, String>);
+
+impl PolicyFile {
+    pub fn read() -> Self {
+        Self(read(POLICY_FILE).map(Option::unwrap_or_default).map_err(|error| format!("{error:#}")))
+    }
+
+    /// A file that cannot be read is a broken policy, not an absent one.
+    pub fn parse(&self) -> Policy {
+        match &self.0 {
+            Ok(bytes) => Policy::parse(bytes),
+            Err(error) => Policy::broken(
+                Finding::refuse("policy", error)
+                    .at(POLICY_FILE, None)
+                    .fix("repair or remove the file; `man agentguard.toml` describes it"),
+            ),
+        }
+    }
+}
+
+pub fn policy() -> Policy {
+    PolicyFile::read().parse()
 }
 
 pub fn storages() -> Result<Storages> {

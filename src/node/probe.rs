@@ -4,10 +4,8 @@ use std::io::ErrorKind;
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4, TcpStream, UdpSocket};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use nix::sys::socket::{AddressFamily, SockFlag, SockProtocol, SockType, socket};
-use simple_dns::rdata::RData;
-use simple_dns::{CLASS, Name, Packet, PacketFlag, Question, TYPE};
 
 /// Two in a row stay within `verify`'s three seconds.
 pub const PATIENCE: Duration = Duration::from_millis(1200);
@@ -47,28 +45,6 @@ pub fn ping(target: Ipv4Addr) -> Result<bool> {
         (from.ip() == target && icmp.first() == Some(&0) && icmp.get(4..8) == request.get(4..8)).then_some(())
     };
     Ok(first_reply(&socket, is_reply)?.is_some())
-}
-
-/// Asks every resolver at once. The first that knows the name, and the address that it gave.
-pub fn resolve(name: &str, resolvers: &[Ipv4Addr]) -> Result<Option<(SocketAddr, Ipv4Addr)>> {
-    let mut query = Packet::new_query(std::process::id() as u16);
-    query.set_flags(PacketFlag::RECURSION_DESIRED);
-    query.questions.push(Question::new(
-        Name::new(name).context("that is not a DNS name")?,
-        TYPE::A.into(),
-        CLASS::IN.into(),
-        false,
-    ));
-    let (socket, bytes) = (UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?, query.build_bytes_vec()?);
-    for &resolver in resolvers {
-        let _ = socket.send_to(&bytes, (resolver, 53));
-    }
-    first_reply(&socket, |reply, from| {
-        let reply = Packet::parse(reply).ok().filter(|reply| reply.id() == query.id())?;
-        reply.answers.iter().find_map(|answer| {
-            if let RData::A(a) = &answer.rdata { Some((from, a.address.into())) } else { None }
-        })
-    })
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

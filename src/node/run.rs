@@ -1,7 +1,9 @@
 //! Other programs and slow calls, each with a deadline.
 
 use std::ffi::OsStr;
-use std::io::{Read, Write};
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver};
@@ -9,6 +11,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
+use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 
@@ -91,9 +94,10 @@ fn collect(pipe: Option<impl Read + Send + 'static>) -> Result<Receiver<String>>
 
 /// Runs it with `input`, whatever its exit status.
 pub fn capture(command: &mut Command, input: &str, limit: Duration) -> Result<Output> {
-    let mut child = spawn(command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()))?;
-    let (stdin, input) = (child.stdin.take(), input.to_owned());
-    background(move || stdin.map(|mut stdin| stdin.write_all(input.as_bytes())))?;
+    // Not a pipe: if we were killed while filling one, `nft` would carry out the first half of a transaction.
+    let stdin = File::from(memfd_create(c"input", MFdFlags::MFD_CLOEXEC)?);
+    stdin.write_all_at(input.as_bytes(), 0)?;
+    let mut child = spawn(command.stdin(stdin).stdout(Stdio::piped()).stderr(Stdio::piped()))?;
     let pipes = [collect(child.stdout.take())?, collect(child.stderr.take())?];
     let status = wait(command, child, limit)?;
     // A daemon that it left behind may hold the pipes open.

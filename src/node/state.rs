@@ -1,10 +1,13 @@
 //! What agentguard remembers about a container on this node.
 
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::files::{self, Lock, private_dir};
@@ -15,6 +18,7 @@ use crate::pve::id::Vmid;
 /// Gone after a reboot, like the rules that it describes.
 pub const RUN: &str = "/run/agentguard";
 pub const LIB: &str = "/var/lib/agentguard";
+const RECORD: &str = "json";
 /// Longer than a start can hold it, a slow snapshot aside.
 const LOCK_PATIENCE: Duration = Duration::from_secs(90);
 
@@ -22,7 +26,7 @@ const LOCK_PATIENCE: Duration = Duration::from_secs(90);
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Applied {
     pub plan: NetworkPlan,
-    /// The kernel's state just after the load.
+    /// Its own part of the kernel's rules just after the load.
     pub fingerprint: Option<u64>,
     /// Set once the real process has been checked.
     pub init: Option<Init>,
@@ -33,8 +37,34 @@ pub struct Applied {
     pub veths: Vec<u32>,
 }
 
-fn path(vmid: Vmid, extension: &str) -> PathBuf {
+pub(super) fn path(vmid: Vmid, extension: &str) -> PathBuf {
     PathBuf::from(format!("{RUN}/{vmid}.{extension}"))
+}
+
+/// Proof of holding the lock on the kernel's rules and on the records of them, so that the two agree.
+///
+/// It is taken after a container's own lock, and nothing that can hang is done under it but `nft`.
+pub struct Tables(#[expect(dead_code, reason = "held for its lock")] Lock);
+
+impl Tables {
+    pub fn within(limit: Duration) -> Result<Self> {
+        let lock = Lock::take(&private_dir(RUN)?.join("tables.lock"), limit)?;
+        lock.map(Self).context("another agentguard is still changing the rules; see `ps aux | grep nft`")
+    }
+
+    pub fn take() -> Result<Self> {
+        Self::within(Duration::from_secs(60))
+    }
+
+    /// If it cannot be written the old one goes, or a repair would bring back the old rules.
+    pub fn save(&self, applied: &Applied) -> Result<()> {
+        let path = path(applied.plan.vmid, RECORD);
+        files::replace(&path, &serde_json::to_vec(applied)?).inspect_err(|_| drop(fs::remove_file(&path)))
+    }
+
+    pub fn forget(&self, vmid: Vmid) -> Result<()> {
+        files::remove(path(vmid, RECORD))
+    }
 }
 
 /// Proof of holding a container's lock.
@@ -46,7 +76,7 @@ pub struct Held {
 impl Held {
     pub fn within(vmid: Vmid, limit: Duration) -> Result<Option<Self>> {
         private_dir(RUN)?;
-        Ok(Lock::take(&path(vmid, "lock"), false, limit)?.map(|lock| Self { vmid, _lock: lock }))
+        Ok(Lock::take(&path(vmid, "lock"), limit)?.map(|lock| Self { vmid, _lock: lock }))
     }
 
     pub fn take(vmid: Vmid) -> Result<Self> {
@@ -55,17 +85,36 @@ impl Held {
         })
     }
 
-    pub fn save(&self, applied: &Applied) -> Result<()> {
-        files::replace(path(self.vmid, "json"), &serde_json::to_vec(applied)?)
-    }
-
-    pub fn forget(&self) -> Result<()> {
-        files::remove(path(self.vmid, "json"))
+    /// Adds to the record of the rules what they do not say themselves.
+    pub fn annotate(&self, init: Option<Init>, chain: Option<String>) -> Result<()> {
+        let tables = Tables::take()?;
+        let old = applied(self.vmid).with_context(|| format!("its record in {RUN} is gone"))?;
+        let new = Applied { init, chain, ..old.clone() };
+        if new == old { Ok(()) } else { tables.save(&new) }
     }
 }
 
+pub(super) fn read<T: DeserializeOwned>(path: impl AsRef<Path>) -> Option<T> {
+    serde_json::from_slice(&fs::read(path).ok()?).ok()
+}
+
 pub fn applied(vmid: Vmid) -> Option<Applied> {
-    serde_json::from_slice(&fs::read(path(vmid, "json")).ok()?).ok()
+    read(path(vmid, RECORD))
+}
+
+/// Whose record a file in [`RUN`] is.
+pub fn record_of(file: &OsStr) -> Option<Vmid> {
+    file.to_str()?.strip_suffix(RECORD)?.strip_suffix('.')?.parse().ok()
+}
+
+/// The containers that have a record.
+pub fn recorded() -> BTreeSet<Vmid> {
+    fs::read_dir(RUN)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(|file| record_of(&file.file_name()))
+        .collect()
 }
 
 /// The task id of the last rollback after which the container has already run.

@@ -42,7 +42,7 @@ pub fn boot_id() -> String {
 
 /// Decides between a confirmation and the revert.
 pub fn lock() -> Result<Lock> {
-    let lock = Lock::take(&private_dir(state::RUN)?.join("trial.lock"), false, Duration::from_secs(90))?;
+    let lock = Lock::take(&private_dir(state::RUN)?.join("trial.lock"), Duration::from_secs(90))?;
     lock.context("another agentguard is still switching the datacenter firewall; try again")
 }
 

@@ -1,24 +1,30 @@
 //! `agentguard.toml`, and the policy that it gives one container. Pure.
 
+mod domains;
 mod edit;
 mod opening;
 mod parse;
 
+pub use domains::DomainEntry;
 pub use edit::Editor;
 pub use opening::Opening;
 pub use parse::parse_admin;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 
 use ipnetwork::IpNetwork;
 
+use self::domains::Presets;
 use crate::model::finding::Finding;
+use crate::model::name::Domain;
 use crate::model::net::{Door, Inbound, Net};
 use crate::model::plan::Egress;
 use crate::pve::container::{Entry, ordinary_line, raw_line};
 use crate::pve::id::Vmid;
 
+/// The most names that one `domains` list may come to, with its presets spelt out.
+pub const MAX_DOMAINS: usize = 2048;
 /// The most entries that one list may have.
 pub const MAX_ENTRIES: usize = 512;
 
@@ -54,6 +60,8 @@ impl Waiver {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 struct Section {
     hostname: Option<String>,
+    egress: Option<Egress>,
+    domains: Vec<DomainEntry>,
     allow: Vec<Door>,
     deny: Vec<Net>,
     waive: Vec<Waiver>,
@@ -71,6 +79,8 @@ struct Section {
 pub struct Effective {
     pub hostname: Option<String>,
     pub egress: Egress,
+    /// Each entry as written, and what it stands for.
+    pub domains: Vec<(DomainEntry, Vec<Domain>)>,
     pub allow: Vec<Door>,
     pub deny: Vec<Net>,
     pub waive: Vec<Waiver>,
@@ -83,6 +93,10 @@ pub struct Effective {
 }
 
 impl Effective {
+    pub fn all_domains(&self) -> Vec<Domain> {
+        Vec::from_iter(BTreeSet::from_iter(self.domains.iter().flat_map(|(_, domains)| domains).cloned()))
+    }
+
     pub fn without_hostname(self) -> Self {
         Self { hostname: None, ..self }
     }
@@ -94,6 +108,7 @@ pub struct Policy {
     pub admins: Vec<IpNetwork>,
     /// `lockout = "warn"`.
     pub lockout_only_warns: bool,
+    presets: Presets,
     defaults: Section,
     containers: BTreeMap<Vmid, Section>,
 }
@@ -127,9 +142,11 @@ impl Policy {
     /// Built from the entries that could be read, so check [`Self::errors`] before enforcing it.
     pub fn effective(&self, vmid: Vmid) -> Effective {
         let (base, own) = (self.defaults.clone(), self.containers.get(&vmid).cloned().unwrap_or_default());
+        let spelt_out = |entry: DomainEntry| (entry.clone(), self.presets.expand(&entry));
         Effective {
             hostname: own.hostname,
-            egress: Egress::Internet,
+            egress: own.egress.or(base.egress).unwrap_or_default(),
+            domains: union(base.domains, own.domains).into_iter().map(spelt_out).collect(),
             allow: union(base.allow, own.allow),
             deny: union(base.deny, own.deny),
             waive: union(base.waive, own.waive),

@@ -3,7 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::{Editor, Effective};
+use super::{DomainEntry, Editor, Effective};
+use crate::model::name::Domain;
 use crate::model::net::{Door, Inbound};
 
 /// One entry of a list that opens something.
@@ -11,6 +12,7 @@ use crate::model::net::{Door, Inbound};
 pub enum Opening {
     Door(Door),
     Inbound(Inbound),
+    Name(DomainEntry),
 }
 
 impl Opening {
@@ -18,12 +20,18 @@ impl Opening {
         match self {
             Self::Door(_) => "allow",
             Self::Inbound(_) => "inbound",
+            Self::Name(_) => "domains",
         }
+    }
+
+    pub fn is_name(&self) -> bool {
+        matches!(self, Self::Name(_))
     }
 
     fn all_in(policy: &Effective) -> impl Iterator<Item = Self> {
         let doors = policy.allow.iter().copied().map(Self::Door);
-        doors.chain(policy.inbound.iter().copied().map(Self::Inbound))
+        let names = policy.domains.iter().map(|(entry, _)| Self::Name(entry.clone()));
+        doors.chain(policy.inbound.iter().copied().map(Self::Inbound)).chain(names)
     }
 
     /// Another entry of the same list.
@@ -31,6 +39,7 @@ impl Opening {
         match self {
             Self::Door(_) => text.parse().ok().map(Self::Door),
             Self::Inbound(_) => text.parse().ok().map(Self::Inbound),
+            Self::Name(_) => text.parse().ok().map(Self::Name),
         }
     }
 
@@ -43,18 +52,29 @@ impl Opening {
     }
 
     fn covers(&self, other: &Self) -> bool {
-        self.relate(other, Door::covers)
+        match (self, other) {
+            (Self::Name(DomainEntry::Domain(own)), Self::Name(DomainEntry::Domain(other))) => {
+                own.covers(other)
+            }
+            _ => self == other || self.relate(other, Door::covers),
+        }
     }
 
     /// An entry that still opens some of this.
     pub fn left_open_by(&self, policy: &Effective) -> Option<Self> {
-        Self::all_in(policy).find(|entry| entry.relate(self, Door::overlaps))
+        if let Self::Name(DomainEntry::Domain(own)) = self {
+            let overlaps = |other: &Domain| own.covers(other) || other.covers(own);
+            let found = policy.domains.iter().find(|(_, domains)| domains.iter().any(overlaps));
+            return found.map(|(entry, _)| Self::Name(entry.clone()));
+        }
+        Self::all_in(policy).find(|entry| entry == self || entry.relate(self, Door::overlaps))
     }
 
     fn entry(&self) -> String {
         match self {
             Self::Door(door) => door.to_string(),
             Self::Inbound(inbound) => inbound.to_string(),
+            Self::Name(entry) => entry.to_string(),
         }
     }
 
@@ -92,6 +112,14 @@ impl FromStr for Opening {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        text.parse().map(Self::Door)
+        // What stands before a port or a prefix decides, so that a mistake is explained in the right terms.
+        let host = text.split([':', '/']).next().unwrap_or_default();
+        let is_address =
+            text.matches(':').count() > 1 || host.trim().chars().all(|c| c.is_ascii_digit() || c == '.');
+        if is_address || text.contains("://") {
+            text.parse().map(Self::Door)
+        } else {
+            text.parse().map(Self::Name)
+        }
     }
 }

@@ -5,15 +5,17 @@ use std::ops::Range;
 use ipnetwork::IpNetwork;
 use toml_edit::{Document, Item, TableLike, Value};
 
-use super::{MAX_ENTRIES, Policy, Section, Snapshots, Waiver};
+use super::domains::{Presets, SHIPPED, parse_preset_name};
+use super::{DomainEntry, MAX_DOMAINS, MAX_ENTRIES, Policy, Section, Snapshots, Waiver};
 use crate::model::facts::{POLICY_FILE, is_our_hookscript};
 use crate::model::finding::Finding;
 use crate::model::net::parse_address;
 use crate::model::text::join;
 use crate::pve::storage::split_snippet;
 
-const TOP_KEYS: &[&str] = &["admins", "lockout", "defaults", "container"];
-const SECTION_KEYS: &[&str] = &["allow", "deny", "dns", "inbound", "waive", "snapshots", "keep", "chain"];
+const TOP_KEYS: &[&str] = &["admins", "lockout", "defaults", "container", "presets"];
+const SECTION_KEYS: &[&str] =
+    &["egress", "domains", "allow", "deny", "dns", "inbound", "waive", "snapshots", "keep", "chain"];
 /// More would only bury the first.
 const MAX_ERRORS: usize = 20;
 
@@ -151,21 +153,28 @@ impl Reader<'_> {
 
     fn policy(&mut self, top: &dyn TableLike) -> Policy {
         let mut policy = Policy::default();
+        let shipped = Document::parse(SHIPPED).ok();
+        for item in shipped.iter().map(|file| file.get("presets")).chain([top.get("presets")]).flatten() {
+            self.presets(item, &mut policy.presets);
+        }
         for (key, item) in top.iter() {
             match key {
+                "presets" => {}
                 "admins" => policy.admins = self.list(key, item, parse_admin),
                 "lockout" => {
                     let warns =
                         self.one(key, item, |text| one_of(text, &[("refuse", false), ("warn", true)]));
                     policy.lockout_only_warns = warns == Some(true);
                 }
-                "defaults" => policy.defaults = self.section(key, item),
+                "defaults" => policy.defaults = self.section(key, item, &policy.presets),
                 "container" => {
                     let Some(containers) = self.table(key, item) else { continue };
                     for (id, item) in containers.iter() {
                         let name = format!("container.{id}");
                         match id.parse() {
-                            Ok(vmid) => drop(policy.containers.insert(vmid, self.section(&name, item))),
+                            Ok(vmid) => drop(
+                                policy.containers.insert(vmid, self.section(&name, item, &policy.presets)),
+                            ),
                             Err(problem) => {
                                 self.fail(&name, containers.key(id).and_then(|key| key.span()), &problem)
                             }
@@ -180,13 +189,41 @@ impl Reader<'_> {
         policy
     }
 
-    fn section(&self, name: &str, item: &Item) -> Section {
+    fn presets(&mut self, item: &Item, presets: &mut Presets) {
+        let Some(table) = self.table("presets", item) else { return };
+        let member = |text: &str| match text.trim().starts_with('@') {
+            true => Err(format!("`{text}`: a preset cannot name another; put both into `domains`")),
+            false => text.parse(),
+        };
+        for (name, item) in table.iter() {
+            let key = format!("presets.{name}");
+            match parse_preset_name(name) {
+                Ok(name) => drop(presets.0.insert(name, self.list(&key, item, member))),
+                Err(problem) => self.fail(&key, table.key(name).and_then(|key| key.span()), &problem),
+            }
+        }
+    }
+
+    fn domains(&mut self, item: &Item, presets: &Presets) -> Vec<DomainEntry> {
+        let entries = self.list("domains", item, |text| presets.parse_entry(text));
+        if entries.iter().map(|entry| presets.size_of(entry)).sum::<usize>() <= MAX_DOMAINS {
+            return entries;
+        }
+        self.fail(
+            "domains",
+            item.span(),
+            &format!("with its presets it may have {MAX_DOMAINS} names at most"),
+        );
+        Vec::new()
+    }
+
+    fn section(&self, name: &str, item: &Item, presets: &Presets) -> Section {
         let mut own = Reader { breaks: self.breaks, errors: Vec::new() };
-        let section = own.table(name, item).map(|table| own.settings(table, name != "defaults"));
+        let section = own.table(name, item).map(|table| own.settings(table, name != "defaults", presets));
         Section { errors: own.errors, ..section.unwrap_or_default() }
     }
 
-    fn settings(&mut self, table: &dyn TableLike, of_container: bool) -> Section {
+    fn settings(&mut self, table: &dyn TableLike, of_container: bool, presets: &Presets) -> Section {
         let modes = [
             ("required", Snapshots::Required),
             ("best-effort", Snapshots::BestEffort),
@@ -196,6 +233,8 @@ impl Reader<'_> {
         for (key, item) in table.iter() {
             match key {
                 "hostname" if of_container => section.hostname = self.one(key, item, |text| Ok(text.into())),
+                "egress" => section.egress = self.one(key, item, str::parse),
+                "domains" => section.domains = self.domains(item, presets),
                 "allow" => section.allow = self.list(key, item, str::parse),
                 "deny" => section.deny = self.list(key, item, |text| text.trim().parse()),
                 "dns" => section.dns = Some(self.list(key, item, |text| parse_address(text.trim()))),

@@ -12,6 +12,9 @@ pub struct Guest {
     /// `lxc` or `qemu`.
     #[serde(rename = "type")]
     pub kind: String,
+    /// Changes whenever its config is written.
+    #[serde(default)]
+    pub version: u64,
 }
 
 /// Reads `/etc/pve/.vmlist`, which has no `ids` while there is no guest.

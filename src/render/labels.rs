@@ -1,6 +1,6 @@
 //! What the stock web UI shows of the guard: a tag, and a block in the container's Notes.
 
-use crate::model::plan::NetworkPlan;
+use crate::model::plan::{Egress, NetworkPlan};
 use crate::model::text::join;
 use crate::pve::property::list;
 
@@ -36,7 +36,11 @@ fn block(plan: &NetworkPlan) -> String {
         false => format!(
             "**Guarded by agentguard.** `agentguard status {vmid}` shows what is enforced.\n\n\
              - Internet: {}\n- LAN: {}\n- Inbound: {}",
-            "all of it",
+            match plan.egress {
+                Egress::Internet => "all of it".into(),
+                Egress::Learn => "any name, and each is recorded".into(),
+                Egress::Allowlist | Egress::None => listed(&plan.domains),
+            },
             listed(&plan.doors),
             listed(&plan.inbound),
         ),
@@ -48,6 +52,10 @@ fn block(plan: &NetworkPlan) -> String {
 fn split(notes: &str) -> Option<(&str, &str)> {
     let (head, after) = notes.rsplit_once(END)?;
     Some((head.rsplit_once(BEGIN)?.0, after))
+}
+
+pub fn has_block(notes: &str) -> bool {
+    split(notes).is_some()
 }
 
 /// The Notes with the plan's block in place of any earlier one, or with none. None if they are so already.

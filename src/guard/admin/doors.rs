@@ -7,8 +7,10 @@ use super::{Edit, Steps, edit_policy, require_quorum};
 use crate::guard::assess::Assessment;
 use crate::guard::gather::{Container, Node};
 use crate::guard::reconcile::{Locked, reconcile, spoils_plan};
+use crate::judge::network::idle_domains;
 use crate::model::facts::POLICY_FILE;
 use crate::model::finding::Finding;
+use crate::model::plan::Egress;
 use crate::model::text::join;
 use crate::node::lxc;
 use crate::policy::{Editor, Effective, Opening};
@@ -49,6 +51,9 @@ fn change(
         (false, false) => steps.run("update its firewall file", apply)?,
     };
     steps.findings.extend(reconciled.into_iter().flat_map(|done| done.findings).filter(spoils_plan));
+    if openings.iter().any(Opening::is_name) {
+        steps.findings.extend(idle_domains(&policy.effective(vmid)));
+    }
     if container.is_quarantined() {
         let note = Finding::note("quarantined", "it is quarantined, so nothing passes yet");
         steps.findings.push(note.fix(format!("agentguard release {vmid}")));
@@ -68,6 +73,15 @@ pub fn revoke(steps: &mut Steps, vmid: Vmid, openings: &[Opening]) -> Result<Str
     let Some(policy) = change(steps, vmid, "revoke", openings, Opening::remove)? else {
         return Ok(format!("CT {vmid} was not changed"));
     };
+
+    if policy.egress >= Egress::Learn && openings.iter().any(Opening::is_name) {
+        let finding =
+            Finding::refuse("still-open", format!("with egress = \"{}\" every name is open", policy.egress));
+        steps.findings.push(
+            finding.key("egress").fix(format!("set egress = \"allowlist\" in its section of {POLICY_FILE}")),
+        );
+        return Ok(format!("CT {vmid}: not all of {} is closed", join(openings)));
+    }
     let remains = |opening: &Opening| {
         let entry = opening.left_open_by(&policy)?;
         let finding =

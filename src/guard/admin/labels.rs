@@ -29,10 +29,17 @@ fn wanted(node: &Node, container: &Container) -> Result<Option<String>> {
     Ok(new)
 }
 
+/// Notes without our block are left alone until a command adds it.
+pub fn has_stale_block(node: &Node, container: &Container) -> bool {
+    labels::has_block(&String::from_utf8_lossy(&container.config.current.notes))
+        && require_changeable(container).is_ok()
+        && matches!(wanted(node, container), Ok(Some(_)))
+}
+
 pub fn refresh_notes(vmid: Vmid) -> Result<()> {
     // Not the container's own lock: `pct` may wait for a start that waits for that one.
     let lock = private_dir(state::RUN)?.join("notes.lock");
-    let _lock = Lock::take(&lock, false, Duration::from_secs(60))?.context("another agentguard is at it")?;
+    let _lock = Lock::take(&lock, Duration::from_secs(60))?.context("another agentguard is at it")?;
     let container = Container::gather(vmid)?;
     let Some(notes) = wanted(&Node::gather()?, &container)? else { return Ok(()) };
     require_changeable(&container)?;

@@ -1,9 +1,10 @@
-//! Just enough netlink to read links, routes and our own tables.
+//! Just enough netlink to read links, routes and our own tables, and for the few changes that `nft` cannot make.
 //!
 //! `ip` and `nft` read everything before they answer, which takes longer than a whole start should on a node
 //! with hundreds of containers. Only attributes that are asked for get decoded, so a newer kernel cannot break this.
 
 pub mod nftables;
+pub mod redirect;
 pub mod route;
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
@@ -81,6 +82,11 @@ pub fn nest(kind: u16, parts: &[Vec<u8>]) -> Vec<u8> {
     attribute(kind | libc::NLA_F_NESTED as u16, &parts.concat())
 }
 
+/// nftables takes its numbers in network order.
+pub fn number_attribute(kind: u16, number: u32) -> Vec<u8> {
+    attribute(kind, &number.to_be_bytes())
+}
+
 pub fn text_attribute(kind: u16, text: &str) -> Vec<u8> {
     attribute(kind, &[text.as_bytes(), &[0]].concat())
 }
@@ -101,6 +107,12 @@ pub struct Socket {
 impl AsFd for Socket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.fd.as_fd()
+    }
+}
+
+impl From<Socket> for OwnedFd {
+    fn from(socket: Socket) -> Self {
+        socket.fd
     }
 }
 

@@ -2,36 +2,44 @@
 //!
 //! The numbers are those of `linux/netfilter/nf_tables.h`.
 
+use std::collections::HashMap;
+use std::time::Duration;
+
 use anyhow::{Context, Result};
 use nix::errno::Errno;
 use nix::libc;
 use nix::sys::socket::SockProtocol;
 
-use super::{Attributes, DUMP, GET, Socket, attribute, nest, text_attribute};
-use crate::render::nft::TABLE;
+use super::{Attributes, DUMP, GET, Message, Socket, attribute, nest, text, text_attribute};
+use crate::pve::id::Vmid;
+use crate::render::nft::{MAPS, PRIVATE_SET, TABLE, VETHS, owner};
 
 /// The size of `nfgenmsg`.
-pub const HEADER: usize = 4;
+const HEADER: usize = 4;
 /// Every message about a table or something in one names the table first.
-pub const TABLE_NAME: u16 = 1;
-const TABLE_FLAGS: u16 = 2;
-const CHAIN_NAME: u16 = 3;
-const CHAIN_HOOK: u16 = 4;
+const TABLE_NAME: u16 = 1;
+pub(super) const TABLE_FLAGS: u16 = 2;
+pub(super) const CHAIN_NAME: u16 = 3;
+pub(super) const CHAIN_HOOK: u16 = 4;
 const CHAIN_POLICY: u16 = 5;
-const RULE_CHAIN: u16 = 2;
-const RULE_EXPRESSIONS: u16 = 4;
+pub(super) const RULE_CHAIN: u16 = 2;
+pub(super) const RULE_EXPRESSIONS: u16 = 4;
 const SET_NAME: u16 = 2;
 const SET_ELEMENTS: u16 = 3;
-const LIST_ITEM: u16 = 1;
+pub(super) const LIST_ITEM: u16 = 1;
 const ELEMENT_KEY: u16 = 1;
 const ELEMENT_DATA: u16 = 2;
+const ELEMENT_TIMEOUT: u16 = 4;
+const ELEMENT_EXPIRATION: u16 = 5;
 const ELEMENT_EXPRESSION: u16 = 7;
-const EXPRESSION_DATA: u16 = 2;
+pub(super) const EXPRESSION_DATA: u16 = 2;
 const COUNTER_PACKETS: u16 = 2;
-const DATA_VALUE: u16 = 1;
+pub(super) const DATA_VALUE: u16 = 1;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Family {
+    /// Only inside a container.
+    Ip = libc::NFPROTO_IPV4 as isize,
     Bridge = libc::NFPROTO_BRIDGE as isize,
     Inet = libc::NFPROTO_INET as isize,
     Netdev = libc::NFPROTO_NETDEV as isize,
@@ -43,6 +51,8 @@ pub struct Element {
     /// A map's verdict, as the kernel encodes it.
     pub data: Vec<u8>,
     pub packets: u64,
+    /// How long it stays, if it expires.
+    pub left: Duration,
 }
 
 /// An interface name as a set key.
@@ -52,7 +62,7 @@ pub fn interface_key(name: &str) -> Vec<u8> {
     key
 }
 
-pub fn kind(message: i32) -> u16 {
+fn kind(message: i32) -> u16 {
     (libc::NFNL_SUBSYS_NFTABLES << 8 | message) as u16
 }
 
@@ -72,6 +82,7 @@ fn elements_in(body: &[u8]) -> impl Iterator<Item = Element> {
             key: element.nested(ELEMENT_KEY).get(DATA_VALUE)?.into(),
             data: element.get(ELEMENT_DATA).unwrap_or_default().into(),
             packets: counter.array(COUNTER_PACKETS).map_or(0, u64::from_be_bytes),
+            left: Duration::from_millis(element.array(ELEMENT_EXPIRATION).map_or(0, u64::from_be_bytes)),
         })
     })
 }
@@ -80,18 +91,68 @@ fn key_attribute(key: &[u8]) -> Vec<u8> {
     nest(ELEMENT_KEY, &[attribute(DATA_VALUE, key)])
 }
 
-pub struct Nftables(Socket);
+/// What a change to the kernel's rules was about.
+pub enum Touched {
+    Container(Vmid),
+    Shared,
+}
+
+/// None for a change that cannot open anything: to another table, a counter, or an admitted address.
+pub fn touched(event: &Message) -> Option<Touched> {
+    let about =
+        Some(attributes(&event.body)).filter(|about| about.text(TABLE_NAME).as_deref() == Some(TABLE))?;
+    let name = match i32::from(event.kind & 0xff) {
+        libc::NFT_MSG_NEWCHAIN | libc::NFT_MSG_DELCHAIN => about.text(CHAIN_NAME),
+        libc::NFT_MSG_NEWRULE | libc::NFT_MSG_DELRULE => about.text(RULE_CHAIN),
+        libc::NFT_MSG_NEWSETELEM | libc::NFT_MSG_DELSETELEM => {
+            let set = about.text(SET_NAME)?;
+            if set != PRIVATE_SET {
+                let veth =
+                    elements_in(&event.body).next().filter(|_| MAPS.contains(&&*set) || set == VETHS)?;
+                return Vmid::of_veth(&text(&veth.key)).map(Touched::Container);
+            }
+            None
+        }
+        _ => None,
+    };
+    Some(name.and_then(|name| owner(&name)).map_or(Touched::Shared, Touched::Container))
+}
+
+/// One step of a [`transact`].
+pub(super) fn change(message: i32, family: Family, attributes: &[Vec<u8>]) -> Message {
+    let flags = if message == libc::NFT_MSG_DELSETELEM { 0 } else { libc::NLM_F_CREATE as u16 };
+    Message { kind: kind(message), flags, body: body(family, attributes) }
+}
+
+/// All of the changes, or none.
+pub(super) fn transact(socket: &mut Socket, mut changes: Vec<Message>) -> nix::Result<()> {
+    let edge = |kind: i32| {
+        let subsystem = (libc::NFNL_SUBSYS_NFTABLES as u16).to_be_bytes();
+        Message { kind: kind as u16, flags: 0, body: [[0, 0], subsystem].concat() }
+    };
+    if let Some(last) = changes.last_mut() {
+        last.flags |= GET;
+    }
+    changes.insert(0, edge(libc::NFNL_MSG_BATCH_BEGIN));
+    changes.push(edge(libc::NFNL_MSG_BATCH_END));
+    socket.exchange(&changes).map(drop)
+}
+
+pub struct Nftables {
+    socket: Socket,
+    read_ahead: HashMap<(Family, &'static str), HashMap<Vec<u8>, Element>>,
+}
 
 impl Nftables {
     pub fn open() -> Result<Self> {
-        Socket::open(SockProtocol::NetlinkNetFilter, 0)
-            .map(Self)
-            .context("cannot talk to nftables in the kernel")
+        let socket = Socket::open(SockProtocol::NetlinkNetFilter, 0)
+            .context("cannot talk to nftables in the kernel")?;
+        Ok(Self { socket, read_ahead: HashMap::new() })
     }
 
     /// What does not exist gives an empty answer.
     fn ask(&mut self, message: i32, flags: u16, family: Family, about: &[Vec<u8>]) -> Result<Vec<Vec<u8>>> {
-        let mut bodies = match self.0.ask(kind(message), flags, body(family, about)) {
+        let mut bodies = match self.socket.ask(kind(message), flags, body(family, about)) {
             Err(Errno::ENOENT) => Vec::new(),
             answer => answer.context("cannot read the kernel's rules")?,
         };
@@ -132,13 +193,26 @@ impl Nftables {
         Ok(rules.iter().filter_map(|body| attributes(body).get(RULE_EXPRESSIONS)).map(Vec::from).collect())
     }
 
-    pub fn elements(&mut self, set: &str) -> Result<Vec<Element>> {
-        let bodies =
-            self.ask(libc::NFT_MSG_GETSETELEM, DUMP, Family::Bridge, &[text_attribute(SET_NAME, set)])?;
+    fn dump(&mut self, family: Family, set: &str) -> Result<Vec<Element>> {
+        let bodies = self.ask(libc::NFT_MSG_GETSETELEM, DUMP, family, &[text_attribute(SET_NAME, set)])?;
         Ok(bodies.iter().flat_map(|body| elements_in(body)).collect())
     }
 
+    pub fn elements(&mut self, set: &str) -> Result<Vec<Element>> {
+        self.dump(Family::Bridge, set)
+    }
+
+    /// From now on [`Self::element`] answers for this set without asking the kernel.
+    pub fn read_ahead(&mut self, family: Family, set: &'static str) -> Result<()> {
+        let elements = self.dump(family, set)?.into_iter().map(|element| (element.key.clone(), element));
+        self.read_ahead.insert((family, set), elements.collect());
+        Ok(())
+    }
+
     pub fn element(&mut self, family: Family, set: &str, key: &[u8]) -> Result<Option<Element>> {
+        if let Some((_, known)) = self.read_ahead.iter().find(|(own, _)| **own == (family, set)) {
+            return Ok(known.get(key).cloned());
+        }
         let about =
             [text_attribute(SET_NAME, set), nest(SET_ELEMENTS, &[nest(LIST_ITEM, &[key_attribute(key)])])];
         Ok(self
@@ -146,5 +220,22 @@ impl Nftables {
             .iter()
             .flat_map(|body| elements_in(body))
             .next())
+    }
+
+    /// Gives each key this long from now. Before Linux 6.12 only deleting an element renews it, and only one
+    /// that exists can be deleted: so each is added, deleted and added.
+    pub fn renew(&mut self, set: &str, keys: &[[u8; 4]], timeout: Duration) -> Result<()> {
+        let timeout = attribute(ELEMENT_TIMEOUT, &(timeout.as_millis() as u64).to_be_bytes());
+        let items =
+            Vec::from_iter(keys.iter().map(|key| nest(LIST_ITEM, &[key_attribute(key), timeout.clone()])));
+        let about = [text_attribute(SET_NAME, set), nest(SET_ELEMENTS, &items)];
+        let steps = [libc::NFT_MSG_NEWSETELEM, libc::NFT_MSG_DELSETELEM, libc::NFT_MSG_NEWSETELEM];
+        transact(&mut self.socket, steps.map(|step| change(step, Family::Bridge, &about)).into())
+            .with_context(|| format!("cannot add to the set {set}"))
+    }
+
+    pub fn flush(&mut self, set: &str) -> Result<()> {
+        let step = change(libc::NFT_MSG_DELSETELEM, Family::Bridge, &[text_attribute(SET_NAME, set)]);
+        transact(&mut self.socket, vec![step]).with_context(|| format!("cannot empty the set {set}"))
     }
 }

@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 
 use crate::model::mark::{Mark, TAG};
 use crate::model::net::{Door, Net, Protocol};
-use crate::model::plan::NetworkPlan;
+use crate::model::plan::{Egress, NetworkPlan};
 
 /// iptables takes 15 ports in one rule, and a range counts as two.
 const RANGES_PER_RULE: usize = 7;
@@ -128,8 +128,12 @@ pub fn of(plan: &NetworkPlan, mark: &Mark) -> (Vec<String>, Vec<String>) {
     let out: Vec<_> = all.iter().filter(is_needed).copied().collect();
     after.extend(out.iter().flat_map(|&(door, why)| accept("OUT ACCEPT", "-dest", door, why)));
     let doors: Vec<_> = out.iter().map(|(door, _)| *door).collect();
-    let closed = if plan.nics.is_empty() { vec![Net::ALL] } else { Net::outermost(plan.local_nets()) };
-    let why = if plan.nics.is_empty() { "no network" } else { "no local networks" };
+    let (closed, why) = match plan.egress {
+        _ if plan.nics.is_empty() => (vec![Net::ALL], "no network"),
+        Egress::None => (vec![Net::ALL], "no internet and no local networks"),
+        // Which addresses the allowed names have is known only to the kernel rules.
+        _ => (Net::outermost(plan.local_nets()), "no local networks"),
+    };
     for region in regions(&closed, &doors) {
         before.extend(drops("OUT DROP", "-dest", &region, why));
         if !region.doors.is_empty() {

@@ -5,7 +5,7 @@
 
 use super::{Dropped, MAX_TRIED, Memory, PROOF_ETHERTYPE, prefix};
 use crate::model::net::{Door, Inbound, Net, Protocol};
-use crate::model::plan::{NetworkPlan, NicPlan};
+use crate::model::plan::{Egress, NetworkPlan, NicPlan, RESOLVER_PORTS};
 use crate::model::text::join;
 
 const BROADCAST: &str = "ff:ff:ff:ff:ff:ff";
@@ -87,6 +87,9 @@ struct Common {
     pass: String,
     reply: String,
     peers: String,
+    flows: String,
+    /// The sets of admitted and of busy addresses.
+    by_name: Option<[String; 2]>,
 }
 
 struct Builder<'a> {
@@ -118,6 +121,8 @@ impl Builder<'_> {
             Memory::Tried => format!(
                 "type ipv4_addr . inet_proto . inet_service; size {MAX_TRIED}; counter; {expiring} 1h"
             ),
+            Memory::Admitted => "type ipv4_addr; flags timeout; gc-interval 20s".into(),
+            Memory::Busy => format!("type ipv4_addr; {expiring} 3h"),
             Memory::Lease(_) => "typeof @th,192,32; flags dynamic; size 8".into(),
             Memory::DhcpServer(_) => "type ipv4_addr; flags dynamic; size 4".into(),
             Memory::GatewayMac(_) => "type ether_addr; flags dynamic; size 16".into(),
@@ -136,6 +141,8 @@ impl Builder<'_> {
     fn common(&mut self) -> Common {
         let [flows, peers, tried] =
             [Memory::Flows, Memory::Peers, Memory::Tried].map(|memory| self.set(memory));
+        let by_name =
+            self.plan.egress.is_by_name().then(|| [Memory::Admitted, Memory::Busy].map(|set| self.set(set)));
         let first = "ip frag-off & 0x1fff == 0";
         let note = Protocol::BOTH.map(|p| {
             format!("{first} ip protocol {p} update @{tried} {{ ip daddr . ip protocol . {p} dport }}")
@@ -167,7 +174,15 @@ impl Builder<'_> {
             "icmp type echo-reply accept".into(),
             format!("{LATER_FRAGMENT} accept"),
         ];
-        Common { pass: self.chain("pass", pass), reply: self.chain("reply", reply), denied, forged, peers }
+        Common {
+            pass: self.chain("pass", pass),
+            reply: self.chain("reply", reply),
+            denied,
+            forged,
+            peers,
+            flows,
+            by_name,
+        }
     }
 
     fn nic(&mut self, nic: &NicPlan, common: &Common) {
@@ -266,6 +281,26 @@ impl Builder<'_> {
             .map(move |net| format!("{LATER_FRAGMENT} {}ip protocol udp accept", peer.within(net)))
     }
 
+    /// By name, only an admitted address takes a new connection. One that is open goes on after that has lapsed.
+    fn to_internet(&self, common: &Common, next_hop: &str) -> Vec<String> {
+        let Common { denied, pass, flows, .. } = common;
+        let internet = format!("{}{next_hop}", TO.on_internet(self.plan));
+        let Some([admitted, busy]) = &common.by_name else {
+            return Vec::from_iter(
+                (self.plan.egress == Egress::Internet).then(|| format!("{internet} goto {pass}")),
+            );
+        };
+        let resolvers = Protocol::BOTH
+            .into_iter()
+            .flat_map(|protocol| RESOLVER_PORTS.map(|port| format!("{protocol} dport {port} goto {denied}")));
+        let go_on = format!("update @{busy} {{ ip daddr }} goto {pass}");
+        let open = [NOT_SYN.into(), format!("{} @{flows}", TO.flow()), LATER_FRAGMENT.into()];
+        resolvers
+            .chain([format!("ip daddr @{admitted} {internet} {go_on}")])
+            .chain(open.map(|open| format!("ip daddr @{busy} {open} {internet} {go_on}")))
+            .collect()
+    }
+
     fn sent(
         &mut self,
         nic: &NicPlan,
@@ -277,7 +312,7 @@ impl Builder<'_> {
         let plan = self.plan;
         // A public address in a frame for a neighbour's MAC address would arrive at that neighbour.
         let next_hop = gateway.map_or(UNICAST.into(), |set| format!("ether daddr @{set}"));
-        let mut rules = vec![format!("{}{next_hop} goto {pass}", TO.on_internet(plan))];
+        let mut rules = self.to_internet(common, &next_hop);
         if let Some(Lease { ask, servers, .. }) = lease {
             rules.push(format!("udp dport 67 ip daddr 255.255.255.255 goto {ask}"));
             rules.push(format!("udp dport 67 ip daddr @{servers} goto {ask}"));
@@ -304,7 +339,10 @@ impl Builder<'_> {
         rules
             .extend(self.openings(nic, lease, TO).into_iter().map(|opening| format!("{opening}goto {pass}")));
         rules.extend(self.fragments(plan.doors.iter().copied(), TO));
-        rules.push(format!("{}goto {forged}", TO.on_internet(plan)));
+        // What is left of the internet went to the wrong MAC address.
+        let open = common.by_name.as_ref().map(|[admitted, _]| format!("ip daddr @{admitted} "));
+        let open = open.or((plan.egress == Egress::Internet).then(String::new));
+        rules.extend(open.map(|open| format!("{}{open}goto {forged}", TO.on_internet(plan))));
         rules.push(format!("goto {denied}"));
         self.chain(&format!("{}_sent", nic.index), rules)
     }
@@ -312,7 +350,10 @@ impl Builder<'_> {
     fn received(&mut self, nic: &NicPlan, common: &Common, lease: Option<&Lease>) -> String {
         let Common { reply, peers, .. } = common;
         let plan = self.plan;
-        let mut rules = vec![format!("{}jump {reply}", FROM.on_internet(plan))];
+        let called = common.by_name.as_ref().map(|[_, busy]| format!("ip saddr @{busy} "));
+        let called = called.or((plan.egress == Egress::Internet).then(String::new));
+        let mut rules =
+            Vec::from_iter(called.map(|called| format!("{}{called}jump {reply}", FROM.on_internet(plan))));
         rules.extend(lease.map(|lease| format!("udp sport 67 udp dport 68 jump {}", lease.answer)));
         rules.extend(
             self.openings(nic, lease, FROM).into_iter().map(|opening| format!("{opening}jump {reply}")),

@@ -1,0 +1,65 @@
+//! `agentguard status --prometheus`: the text format, for node_exporter's textfile collector.
+
+use super::output::word;
+use crate::guard::status::{Kernel, State, Status};
+use crate::model::text::plain;
+use crate::render::nft::Dropped;
+
+fn label(text: &str) -> String {
+    plain(text).replace('\\', r"\\").replace('"', "\\\"")
+}
+
+fn family(name: &str, help: &str, samples: impl IntoIterator<Item = (String, i64)>) -> Vec<String> {
+    let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+    let head = [format!("# HELP agentguard_{name} {help}"), format!("# TYPE agentguard_{name} {kind}")];
+    head.into_iter()
+        .chain(samples.into_iter().map(|(labels, value)| format!("agentguard_{name}{labels} {value}")))
+        .collect()
+}
+
+/// Of this node's containers only, since each node reports its own.
+pub fn lines(all: &[Status], service_is_up: bool) -> Vec<String> {
+    let here = || all.iter().filter(|status| status.state != State::Unknown);
+    let each = |value: fn(&Status) -> Option<i64>| {
+        here().filter_map(move |status| Some((format!("{{vmid=\"{}\"}}", status.vmid), value(status)?)))
+    };
+    let info = here()
+        .map(|s| (format!("{{vmid=\"{}\",name=\"{}\",egress=\"{}\"}}", s.vmid, label(&s.name), s.egress), 1));
+    let blocked = here().filter_map(|status| Some((status.vmid, status.blocked.as_ref()?))).flat_map(
+        |(vmid, drops)| {
+            Dropped::ALL.into_iter().filter(|why| *why != Dropped::Proof).map(move |why| {
+                let packets =
+                    drops.get(&why).map_or(0, |packets| i64::try_from(*packets).unwrap_or(i64::MAX));
+                (format!("{{vmid=\"{vmid}\",reason=\"{}\"}}", word(why)), packets)
+            })
+        },
+    );
+    [
+        family("service_up", "Whether agentguard watch is running.", [(String::new(), service_is_up.into())]),
+        family("container_info", "A guarded container on this node.", info),
+        family("container_running", "Whether it runs.", each(|s| Some((s.state == State::Running).into()))),
+        family(
+            "container_unconfined",
+            "Whether it runs without its kernel rules.",
+            each(|s| Some((s.kernel == Kernel::Unconfined).into())),
+        ),
+        family(
+            "container_outdated",
+            "Whether its rules are older than its policy.",
+            each(|s| Some((s.kernel == Kernel::Outdated).into())),
+        ),
+        family("container_quarantined", "Whether it is quarantined.", each(|s| Some(s.quarantined.into()))),
+        family("blocked_packets_total", "Packets dropped since its start.", blocked),
+        family(
+            "last_snapshot_timestamp_seconds",
+            "When agentguard last took a snapshot of it.",
+            each(|s| s.last_snapshot_time),
+        ),
+        family(
+            "last_refusal_timestamp_seconds",
+            "When its start was last refused.",
+            each(|s| Some(s.last_refusal.as_ref()?.time)),
+        ),
+    ]
+    .concat()
+}

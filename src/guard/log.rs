@@ -1,0 +1,58 @@
+//! Carries what the kernel has counted, and what the service has heard, into a container's log.
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+use crate::judge::denials;
+use crate::model::plan::NetworkPlan;
+use crate::model::tally::{Heard, Reading, Subject};
+use crate::node::counters::{self, Drops};
+use crate::node::netlink::nftables::Nftables;
+use crate::node::state::{self, Tables};
+use crate::node::{journal, memory};
+use crate::pve::id::Vmid;
+use crate::render::nft::{Dropped, MAX_TRIED, Memory};
+
+fn read_kernel(nftables: &mut Nftables, vmid: Vmid, heard: Heard) -> Result<Reading> {
+    let tried = counters::tried(nftables, vmid)?;
+    let drops: Drops = counters::drops(nftables)?.remove(&vmid).unwrap_or_default();
+    // A full set would hide every later attempt.
+    let overflowed = tried.len() >= MAX_TRIED;
+    if overflowed {
+        nftables.flush(&Memory::Tried.set(vmid))?;
+    }
+    let others = [(Subject::Forged, Dropped::Forged), (Subject::Ipv6, Dropped::Ipv6)];
+    let others = others.into_iter().filter_map(|(subject, why)| Some((subject, *drops.get(&why)?)));
+    let packets = tried.into_iter().map(|(to, packets)| (Subject::To(to), packets)).chain(others).collect();
+    Ok(Reading { packets, denied: drops.get(&Dropped::Denied).copied().unwrap_or(0), overflowed, heard })
+}
+
+/// With `all`, nothing is held back for a later line. Returns whether something was.
+pub fn catch_up(nftables: &mut Nftables, vmid: Vmid, heard: Heard, all: bool) -> Result<bool> {
+    let tables = Tables::within(Duration::from_secs(5))?;
+    let (plan, mut tally) = (state::applied(vmid).map(|applied| applied.plan), memory::tally(vmid));
+    let before = tally.clone();
+    // The service may hear of a lookup just after the container has stopped.
+    let reading = if plan.is_some() {
+        read_kernel(nftables, vmid, heard)?
+    } else {
+        Reading { heard, ..Reading::default() }
+    };
+    let (lines, flood) = tally.update(reading, memory::now_ms(), all || plan.is_none());
+    if plan.is_some() && tally != before {
+        memory::save_tally(&tables, vmid, &tally)?;
+    }
+    let admissions = if lines.is_empty() { Vec::new() } else { memory::admissions(vmid) };
+    drop(tables);
+    let (plan, time) = (plan.unwrap_or(NetworkPlan::cut_off(vmid)), journal::now());
+    let events =
+        lines.into_iter().map(|(subject, count)| denials::event(&plan, &admissions, time, subject, count));
+    journal::append(vmid, &Vec::from_iter(events.chain(flood.map(|flood| denials::flood(time, flood)))))?;
+    Ok(tally.is_waiting())
+}
+
+/// For those who do not stay to log the rest later.
+pub fn settle(vmid: Vmid) -> Result<()> {
+    catch_up(&mut Nftables::open()?, vmid, Heard::default(), true).map(drop)
+}

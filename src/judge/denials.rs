@@ -1,0 +1,58 @@
+//! What the log says of something that was denied, and what would permit it.
+
+use crate::model::event::{Event, Kind};
+use crate::model::memory::Admission;
+use crate::model::net::{Destination, Service};
+use crate::model::plan::{Decision, Egress, NetworkPlan};
+use crate::model::tally::{Flood, Subject};
+
+/// The narrowest `allow` entry for it.
+fn door(to: Destination) -> String {
+    if matches!(to.service(), Service::Port(_, 1..)) { to.to_string() } else { to.address.to_string() }
+}
+
+fn packets(plan: &NetworkPlan, admissions: &[Admission], to: Destination, event: Event) -> Event {
+    let name = admissions.iter().rfind(|entry| entry.address == to.address).map(|entry| &entry.name);
+    let (text, allow) = match (plan.decide(to.address, to.service(), &[]), name) {
+        (Decision::ByName, Some(name)) if plan.allows_name(name) => {
+            (Some("the address had lapsed; a new lookup admits it"), None)
+        }
+        (Decision::ByName, Some(name)) => (None, Some(name.to_string())),
+        (Decision::ByName | Decision::NoInternet | Decision::Local(_), _) => (None, Some(door(to))),
+        (Decision::OtherResolver, _) => (Some("only agentguard's service answers its DNS"), None),
+        (Decision::NotUnicast, _) => (Some("broadcast and multicast never pass"), None),
+        _ => (None, None),
+    };
+    Event {
+        destination: Some(to),
+        name: name.map(ToString::to_string),
+        text: text.map(String::from),
+        allow,
+        ..event
+    }
+}
+
+pub fn event(plan: &NetworkPlan, admissions: &[Admission], time: i64, subject: Subject, count: u64) -> Event {
+    let event = Event { count: Some(count), ..Event::new(time, Kind::Blocked) };
+    let about = |text: &str| Event { text: Some(text.into()), ..event.clone() };
+    match subject {
+        Subject::To(to) => packets(plan, admissions, to, event),
+        Subject::Lookup(Some(name)) => {
+            let allow = (plan.egress != Egress::Learn).then(|| name.to_string());
+            Event { kind: Kind::Lookup, name: Some(name.to_string()), allow, ..event }
+        }
+        Subject::Lookup(None) => Event { kind: Kind::Lookup, ..about("not a host name") },
+        Subject::Forged => about("frames with a forged address, or of a kind that never passes"),
+        Subject::Ipv6 => about("IPv6, which never passes"),
+    }
+}
+
+pub fn flood(time: i64, Flood { unlisted, throttled }: Flood) -> Event {
+    let parts = [
+        (unlisted > 0, "it tried more than the log lists"),
+        (throttled, "it sent DNS queries faster than they are answered, and the rest were dropped"),
+    ];
+    let text =
+        Vec::from_iter(parts.into_iter().filter_map(|(applies, text)| applies.then_some(text))).join("; ");
+    Event { text: Some(text), count: (unlisted > 0).then_some(unlisted), ..Event::new(time, Kind::Flood) }
+}

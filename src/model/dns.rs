@@ -1,0 +1,213 @@
+//! DNS messages: a guest's query, our own query upstream, and the reply that is made of its answer.
+//!
+//! Nothing of a guest's message is passed on but the name and the type, so it cannot carry anything else out.
+
+use std::net::Ipv4Addr;
+
+use serde::{Deserialize, Serialize};
+use simple_dns::rdata::{OPT, OPTCode, RData};
+use simple_dns::{CLASS, OPCODE, Packet, PacketFlag, QTYPE, RCODE, ResourceRecord, TYPE};
+
+use super::name::Name;
+
+/// No honest query is longer, and it is the largest reply that is sent over UDP.
+pub const MAX_DATAGRAM: usize = 1232;
+/// Seconds. A guest asks again at least this often.
+pub const MAX_TTL: u32 = 300;
+/// The type of an A record.
+pub const ADDRESS: u16 = 1;
+const MAX_RECORDS: usize = 64;
+const MAX_CHAIN: usize = 16;
+/// RFC 8914's option, with its code for "blocked" and a text that `dig` shows.
+const EXTENDED_ERROR: u16 = 15;
+const BLOCKED: &[u8] = b"\x00\x0fagentguard: this name is not in `domains`";
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Question {
+    /// None if it is not a host name.
+    pub name: Option<Name>,
+    pub kind: u16,
+}
+
+impl Question {
+    /// IPv6 is blocked, HTTPS and SVCB records carry addresses of their own, and the rest name no one type.
+    pub fn is_forwarded(&self) -> bool {
+        let withheld = [TYPE::AAAA, TYPE::HTTPS, TYPE::SVCB, TYPE::OPT];
+        matches!(QTYPE::try_from(self.kind), Ok(QTYPE::TYPE(kind)) if !withheld.contains(&kind))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Answer {
+    /// A message whose answer section holds the records. Empty if the name has none of that type.
+    Records(Vec<u8>),
+    NoSuchName,
+    Denied,
+    Failed,
+}
+
+/// A guest's query.
+pub struct Query {
+    id: u16,
+    asked: simple_dns::Question<'static>,
+    /// The size of datagram that it can take, if it said.
+    room: Option<u16>,
+}
+
+fn name_of(name: &simple_dns::Name) -> Option<Name> {
+    Name::from_labels(name.as_bytes())
+}
+
+impl Query {
+    /// None for anything but one ordinary question.
+    pub fn parse(bytes: &[u8]) -> Option<Self> {
+        let mut packet = Packet::parse(bytes.get(..MAX_DATAGRAM).unwrap_or(bytes)).ok()?;
+        let asked = packet.questions.pop().filter(|_| packet.questions.is_empty())?.into_owned();
+        let is_ordinary = !packet.has_flags(PacketFlag::RESPONSE)
+            && packet.opcode() == OPCODE::StandardQuery
+            && asked.qclass == CLASS::IN.into();
+        is_ordinary.then(|| Self {
+            id: packet.id(),
+            asked,
+            room: packet.opt().map(|opt| opt.udp_packet_size),
+        })
+    }
+
+    pub fn question(&self) -> Question {
+        Question { name: name_of(&self.asked.qname), kind: self.asked.qtype.into() }
+    }
+
+    /// The records take the name that was asked for, so the guest never needs to look up a CNAME's target.
+    pub fn reply(&self, answer: &Answer, over_udp: bool) -> Option<Vec<u8>> {
+        let mut reply = Packet::new_reply(self.id);
+        reply.set_flags(PacketFlag::RECURSION_DESIRED | PacketFlag::RECURSION_AVAILABLE);
+        reply.questions.push(self.asked.clone());
+        let why = (*answer == Answer::Denied).then(|| OPTCode { code: EXTENDED_ERROR, data: BLOCKED.into() });
+        *reply.opt_mut() = self.room.map(|_| edns(Vec::from_iter(why)));
+        match answer {
+            Answer::Records(message) if message.is_empty() => {}
+            Answer::Records(message) => {
+                let renamed = |record| ResourceRecord { name: self.asked.qname.clone(), ..record };
+                reply.answers.extend(Packet::parse(message).ok()?.answers.into_iter().map(renamed));
+            }
+            Answer::NoSuchName | Answer::Denied => *reply.rcode_mut() = RCODE::NameError,
+            Answer::Failed => *reply.rcode_mut() = RCODE::ServerFailure,
+        }
+        let whole = reply.build_bytes_vec_compressed().ok()?;
+        if !over_udp || whole.len() <= usize::from(self.room.unwrap_or(0)).clamp(512, MAX_DATAGRAM) {
+            return Some(whole);
+        }
+        reply.answers.clear();
+        reply.set_flags(PacketFlag::TRUNCATION);
+        reply.build_bytes_vec_compressed().ok()
+    }
+}
+
+fn edns(opt_codes: Vec<OPTCode>) -> OPT {
+    OPT { opt_codes, udp_packet_size: MAX_DATAGRAM as u16, version: 0 }
+}
+
+/// A query of our own.
+pub struct Lookup {
+    pub id: u16,
+    pub name: Name,
+    pub kind: u16,
+}
+
+/// What a resolver said to a [`Lookup`].
+#[derive(Debug)]
+pub enum Said {
+    Found(Found),
+    /// Only that the name is an alias of this one.
+    Alias(Name),
+    NoSuchName,
+    /// It was agentguard's own, and does not allow the name.
+    Denied,
+    Truncated,
+    Failed,
+}
+
+/// The records at the end of a name's chain of aliases.
+#[derive(Debug, Default)]
+pub struct Found {
+    records: Vec<RData<'static>>,
+    /// The shortest along the chain.
+    pub ttl: u32,
+}
+
+impl Found {
+    pub fn addresses(&self) -> Vec<Ipv4Addr> {
+        let address = |data: &RData| if let RData::A(a) = data { Some(a.address.into()) } else { None };
+        self.records.iter().filter_map(address).collect()
+    }
+
+    pub fn into_answer(self) -> Answer {
+        let mut message = Packet::new_reply(0);
+        let record =
+            |data| ResourceRecord::new(simple_dns::Name::new_unchecked(""), CLASS::IN, self.ttl, data);
+        message.answers.extend(self.records.into_iter().map(record));
+        message.build_bytes_vec().map_or(Answer::Failed, Answer::Records)
+    }
+}
+
+impl Lookup {
+    pub fn to_bytes(&self) -> Option<Vec<u8>> {
+        let (name, kind) = (simple_dns::Name::new_unchecked(self.name.as_str()), self.kind.try_into().ok()?);
+        let mut query = Packet::new_query(self.id);
+        query.set_flags(PacketFlag::RECURSION_DESIRED);
+        query.questions.push(simple_dns::Question::new(name, kind, CLASS::IN.into(), false));
+        *query.opt_mut() = Some(edns(Vec::new()));
+        query.build_bytes_vec().ok()
+    }
+
+    /// None if this is no reply to it. Records about any other name are ignored.
+    pub fn read(&self, bytes: &[u8]) -> Option<Said> {
+        let reply = Packet::parse(bytes).ok().filter(|reply| reply.has_flags(PacketFlag::RESPONSE))?;
+        let asked = reply.questions.first().filter(|_| reply.id() == self.id)?;
+        if name_of(&asked.qname)? != self.name || u16::from(asked.qtype) != self.kind {
+            return None;
+        }
+        let mut options = reply.opt().into_iter().flat_map(|opt| &opt.opt_codes);
+        Some(match reply.rcode() {
+            _ if reply.has_flags(PacketFlag::TRUNCATION) => Said::Truncated,
+            RCODE::NameError if options.any(|option| *option.data == *BLOCKED) => Said::Denied,
+            RCODE::NameError => Said::NoSuchName,
+            RCODE::NoError => self.follow(&reply.answers),
+            _ => Said::Failed,
+        })
+    }
+
+    fn follow(&self, answers: &[ResourceRecord]) -> Said {
+        let (mut name, mut ttl) = (self.name.clone(), MAX_TTL);
+        for _ in 0..MAX_CHAIN {
+            let own =
+                answers.iter().filter(|r| r.class == CLASS::IN && name_of(&r.name).as_ref() == Some(&name));
+            let (wanted, others): (Vec<_>, Vec<_>) =
+                own.partition(|r| u16::from(r.rdata.type_code()) == self.kind);
+            let alias = others.iter().find_map(|record| match &record.rdata {
+                RData::CNAME(target) => Some((name_of(&target.0)?, record.ttl)),
+                _ => None,
+            });
+            match alias {
+                Some((target, own)) if wanted.is_empty() => (name, ttl) = (target, ttl.min(own)),
+                None if wanted.is_empty() && name != self.name => return Said::Alias(name),
+                _ => {
+                    let records = wanted.iter().take(MAX_RECORDS).map(|r| r.rdata.clone().into_owned());
+                    let ttl = wanted.iter().map(|record| record.ttl).fold(ttl, u32::min);
+                    return Said::Found(Found { records: records.collect(), ttl });
+                }
+            }
+        }
+        Said::Failed
+    }
+}
+
+/// The first message of a TCP stream, once all of it is there. Two bytes of length stand before it.
+pub fn framed(stream: &[u8]) -> Option<&[u8]> {
+    let (length, rest) = stream.split_first_chunk()?;
+    rest.get(..u16::from_be_bytes(*length).into())
+}
+
+pub fn frame(message: &[u8]) -> Vec<u8> {
+    [&(message.len() as u16).to_be_bytes()[..], message].concat()
+}

@@ -1,0 +1,43 @@
+//! What a container's rules have come to know, kept outside the kernel so that new rules can be told.
+
+use std::net::Ipv4Addr;
+
+use serde::{Deserialize, Serialize};
+
+use super::name::Name;
+use super::plan::NicPlan;
+use crate::pve::id::Mac;
+
+/// What the rules of one NIC learned from the DHCP server's and the gateway's own replies.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Lessons {
+    /// As it was planned then.
+    pub nic: NicPlan,
+    pub leases: Vec<Ipv4Addr>,
+    pub dhcp_servers: Vec<Ipv4Addr>,
+    pub gateway_macs: Vec<Mac>,
+}
+
+impl Lessons {
+    pub fn are_complete(&self) -> bool {
+        (self.nic.address.is_some() || !self.leases.is_empty())
+            && (self.nic.gateway.is_none() || !self.gateway_macs.is_empty())
+    }
+}
+
+/// An address that an allowed name had.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Admission {
+    pub address: Ipv4Addr,
+    pub name: Name,
+    /// Until when new connections may go there, in seconds since the node's boot.
+    pub until: u64,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Remembered {
+    pub lessons: Vec<Lessons>,
+    pub admissions: Vec<Admission>,
+    /// Seconds since the node's boot.
+    pub now: u64,
+}

@@ -1,0 +1,109 @@
+//! DNS names, and the entries of `domains` that allow them.
+
+use std::fmt;
+use std::str::FromStr;
+
+use super::net::serde_as_text;
+
+/// A host name in lower case. It holds only letters, digits, `-`, `_` and dots, so it is safe anywhere.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Name(String);
+
+impl Name {
+    /// None unless each label is fit for a host name. On the wire a label may hold any byte, a dot included.
+    pub fn from_labels<'a>(labels: impl IntoIterator<Item = &'a [u8]>) -> Option<Self> {
+        let text = |label: &[u8]| {
+            let is_plain = label.iter().all(|b| b.is_ascii_alphanumeric() || b"-_".contains(b));
+            (is_plain && (1..=63).contains(&label.len()))
+                .then(|| String::from_utf8_lossy(label).to_lowercase())
+        };
+        let labels = labels.into_iter().map(text).collect::<Option<Vec<_>>>()?;
+        // Else it could pass for an address, or for an option of a command.
+        let (first, last) = (labels.first()?, labels.last()?);
+        let name = labels.join(".");
+        let is_name = !first.starts_with('-') && !last.bytes().all(|b| b.is_ascii_digit());
+        (is_name && name.len() <= 253).then_some(Self(name))
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    fn is_below(&self, parent: &Self) -> bool {
+        self.0.strip_suffix(&parent.0).is_some_and(|rest| rest.ends_with('.'))
+    }
+}
+
+impl FromStr for Name {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let labels = text.strip_suffix('.').unwrap_or(text).split('.');
+        Self::from_labels(labels.map(str::as_bytes)).ok_or_else(|| match text {
+            _ if text.contains("://") => format!("`{text}` is a URL; write only its host name"),
+            _ if text.parse::<std::net::IpAddr>().is_ok() => {
+                format!("`{text}` is an address; it belongs in `allow`")
+            }
+            _ if text.contains([':', '/']) => {
+                format!("`{text}` has a port or a path; write only the name, which opens every port")
+            }
+            _ if text.contains('*') => format!("`{text}`: a wildcard stands first, as in *.example.org"),
+            _ if !text.is_ascii() => format!("`{text}` is not ASCII; write its xn-- form"),
+            _ => format!("`{text}` is not a name such as api.example.org"),
+        })
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+serde_as_text!(Name);
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Domain {
+    Exact(Name),
+    /// `*.NAME`: every name below it at any depth, but not itself.
+    Below(Name),
+}
+
+impl Domain {
+    pub fn matches(&self, name: &Name) -> bool {
+        match self {
+            Self::Exact(own) => own == name,
+            Self::Below(parent) => name.is_below(parent),
+        }
+    }
+
+    pub fn covers(&self, other: &Self) -> bool {
+        match other {
+            Self::Exact(name) => self.matches(name),
+            Self::Below(parent) => self == other || matches!(self, Self::Below(own) if parent.is_below(own)),
+        }
+    }
+}
+
+impl FromStr for Domain {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match (text.trim(), text.trim().strip_prefix("*.")) {
+            ("*", _) => Err("`*` would allow every name; for that, set egress = \"learn\"".into()),
+            (_, Some(parent)) => parent.parse().map(Self::Below),
+            (name, None) => name.parse().map(Self::Exact),
+        }
+    }
+}
+
+impl fmt::Display for Domain {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Exact(name) => name.fmt(f),
+            Self::Below(parent) => write!(f, "*.{parent}"),
+        }
+    }
+}
+
+serde_as_text!(Domain);

@@ -1,0 +1,119 @@
+//! Turns what was denied into lines for the log: few enough that a flood costs little, and is called one.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::budget::{Budget, Rate};
+use super::name::Name;
+use super::net::Destination;
+
+pub const LINES: Rate = Rate { cost: 3000, burst: 200 };
+/// Milliseconds between two lines about the same thing.
+pub const REPEAT_AFTER: u64 = 60_000;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Subject {
+    To(Destination),
+    /// None if it was not a host name.
+    Lookup(Option<Name>),
+    Forged,
+    Ipv6,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+struct Count {
+    /// The kernel's figure when it was last read.
+    read: u64,
+    waiting: u64,
+    logged: Option<u64>,
+}
+
+/// What only the service sees.
+#[derive(Clone, Debug, Default)]
+pub struct Heard {
+    pub lookups: BTreeMap<Option<Name>, u64>,
+    /// It asked faster than it is answered.
+    pub throttled: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Reading {
+    /// The kernel's running totals.
+    pub packets: BTreeMap<Subject, u64>,
+    /// Its total for all destinations, remembered or not.
+    pub denied: u64,
+    /// It had no room for another destination, and has been made to forget them all.
+    pub overflowed: bool,
+    pub heard: Heard,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Flood {
+    /// Packets and lookups that have no line.
+    pub unlisted: u64,
+    pub throttled: bool,
+}
+
+/// How far the log has got. The service, `post-stop` and `agentguard log` all carry it on.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tally {
+    counts: Vec<(Subject, Count)>,
+    denied: u64,
+    budget: Budget,
+    flood: Flood,
+    flood_logged: Option<u64>,
+}
+
+/// A total that has fallen was started anew.
+fn growth(before: &mut u64, now: u64) -> u64 {
+    now.checked_sub(std::mem::replace(before, now)).unwrap_or(now)
+}
+
+impl Tally {
+    /// What to log now, in milliseconds since the boot. With `all`, nothing is held back for a later line.
+    pub fn update(&mut self, reading: Reading, now: u64, all: bool) -> (Vec<(Subject, u64)>, Option<Flood>) {
+        let Reading { mut packets, denied, overflowed, heard } = reading;
+        let is_recent = |logged: Option<u64>| logged.is_some_and(|then| now < then + REPEAT_AFTER);
+        let mut counts = BTreeMap::from_iter(self.counts.drain(..));
+        for subject in packets.keys() {
+            counts.entry(subject.clone()).or_default();
+        }
+        for (name, lookups) in heard.lookups {
+            counts.entry(Subject::Lookup(name)).or_default().waiting += lookups;
+        }
+        let (mut lines, mut unremembered) = (Vec::new(), growth(&mut self.denied, denied));
+        for (subject, mut count) in counts {
+            let more = growth(&mut count.read, packets.remove(&subject).unwrap_or(0));
+            count.waiting += more;
+            if matches!(subject, Subject::To(_)) {
+                unremembered = unremembered.saturating_sub(more);
+                count.read = if overflowed { 0 } else { count.read };
+            }
+            if count.waiting > 0 && (all || !is_recent(count.logged)) {
+                let waiting = std::mem::take(&mut count.waiting);
+                if self.budget.spend(LINES, now) {
+                    count.logged = Some(now);
+                    lines.push((subject.clone(), waiting));
+                } else {
+                    self.flood.unlisted += waiting;
+                }
+            }
+            if count.read > 0 || is_recent(count.logged) {
+                self.counts.push((subject, count));
+            }
+        }
+        self.flood.unlisted += if overflowed { unremembered } else { 0 };
+        self.flood.throttled |= heard.throttled;
+        if self.flood == Flood::default() || (is_recent(self.flood_logged) && !all) {
+            return (lines, None);
+        }
+        self.flood_logged = Some(now);
+        (lines, Some(std::mem::take(&mut self.flood)))
+    }
+
+    /// Whether something is held back.
+    pub fn is_waiting(&self) -> bool {
+        self.flood != Flood::default() || self.counts.iter().any(|(_, count)| count.waiting > 0)
+    }
+}

@@ -1,0 +1,78 @@
+//! Asks a resolver, from whichever network namespace the calling thread is in.
+
+use std::io::{Read, Write};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream, UdpSocket};
+use std::time::{Duration, Instant};
+
+use rustix::rand::{GetRandomFlags, getrandom};
+
+use crate::model::dns::{Found, Lookup, Said, frame, framed};
+use crate::model::name::Name;
+
+/// A resolver that stays silent this long gives way to the next.
+const TURN: Duration = Duration::from_millis(1200);
+/// Less than the five seconds after which a guest's C library asks again.
+const PATIENCE: Duration = Duration::from_millis(4500);
+const MAX_ALIASES: usize = 4;
+
+fn left(deadline: Instant) -> Option<Duration> {
+    deadline.checked_duration_since(Instant::now()).filter(|left| !left.is_zero())
+}
+
+/// A socket of its own gives each query a random port.
+fn over_udp(server: SocketAddr, lookup: &Lookup, deadline: Instant) -> Option<Said> {
+    let any =
+        if server.is_ipv4() { IpAddr::from(Ipv4Addr::UNSPECIFIED) } else { Ipv6Addr::UNSPECIFIED.into() };
+    let (socket, mut buffer) = (UdpSocket::bind((any, 0)).ok()?, [0; 4096]);
+    socket.connect(server).ok()?;
+    socket.send(&lookup.to_bytes()?).ok()?;
+    loop {
+        socket.set_read_timeout(Some(left(deadline)?)).ok()?;
+        let length = socket.recv(&mut buffer).ok()?;
+        if let Some(said) = lookup.read(buffer.get(..length)?) {
+            return Some(said);
+        }
+    }
+}
+
+fn over_tcp(server: SocketAddr, lookup: &Lookup, deadline: Instant) -> Option<Said> {
+    let (mut stream, query) =
+        (TcpStream::connect_timeout(&server, left(deadline)?).ok()?, lookup.to_bytes()?);
+    stream.write_all(&frame(&query)).ok()?;
+    let (mut reply, mut buffer) = (Vec::new(), [0; 4096]);
+    loop {
+        if let Some(message) = framed(&reply) {
+            return lookup.read(message);
+        }
+        stream.set_read_timeout(Some(left(deadline)?)).ok()?;
+        let length = stream.read(&mut buffer).ok().filter(|length| *length > 0)?;
+        reply.extend(buffer.get(..length)?);
+    }
+}
+
+/// One resolver's turn. None if it said nothing.
+pub fn ask(server: IpAddr, name: &Name, kind: u16, limit: Duration) -> Option<Said> {
+    let (mut id, server, deadline) = ([0; 2], (server, 53).into(), Instant::now() + limit);
+    getrandom(&mut id, GetRandomFlags::empty()).ok()?;
+    let lookup = Lookup { id: u16::from_ne_bytes(id), name: name.clone(), kind };
+    match over_udp(server, &lookup, deadline)? {
+        Said::Truncated => over_tcp(server, &lookup, deadline),
+        said => Some(said),
+    }
+}
+
+/// Asks the resolvers in turn, and follows an alias that one leaves open.
+pub fn resolve(resolvers: &[IpAddr], name: &Name, kind: u16) -> Said {
+    let (deadline, mut name) = (Instant::now() + PATIENCE, name.clone());
+    for _ in 0..MAX_ALIASES {
+        // Twice, since a datagram may be lost.
+        let said = resolvers.iter().chain(resolvers).find_map(|&resolver| {
+            ask(resolver, &name, kind, left(deadline)?.min(TURN)).filter(|said| !matches!(said, Said::Failed))
+        });
+        match said {
+            Some(Said::Alias(target)) => name = target,
+            said => return said.unwrap_or(Said::Failed),
+        }
+    }
+    Said::Found(Found::default())
+}

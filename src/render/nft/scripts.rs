@@ -1,0 +1,190 @@
+//! The text of the transactions.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::chains::Objects;
+use super::{Dropped, FAMILIES, MAPS, Memory, PRIVATE_SET, TABLE, VETHS, ingress_chain};
+use crate::model::memory::Remembered;
+use crate::model::plan::{NetworkPlan, PRIVATE};
+use crate::model::text::join;
+
+/// What the kernel holds of one container. nft cannot delete what is not there, nor replace a map's value.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Present {
+    pub chains: BTreeSet<String>,
+    pub sets: BTreeSet<String>,
+    pub ingress_chains: BTreeSet<String>,
+    /// For each map, the veth names in it.
+    pub mapped: [Vec<String>; 2],
+    pub in_veths: Vec<String>,
+    pub counted: Vec<(Dropped, String)>,
+}
+
+fn quoted<'a>(veths: impl IntoIterator<Item = &'a String>) -> String {
+    join(veths.into_iter().map(|veth| format!("\"{veth}\"")))
+}
+
+/// Takes the container out of the shared maps and empties its chains, so that nothing refers to anything.
+fn detach(present: &Present) -> Vec<String> {
+    let mapped = MAPS.iter().zip(&present.mapped).filter(|(_, veths)| !veths.is_empty());
+    let elements =
+        mapped.map(|(map, veths)| format!("delete element bridge {TABLE} {map} {{ {} }}", quoted(veths)));
+    let chains = present.chains.iter().map(|chain| format!("flush chain bridge {TABLE} {chain}"));
+    let ingress = present.ingress_chains.iter().map(|chain| format!("delete chain netdev {TABLE} {chain}"));
+    elements.chain(chains).chain(ingress).collect()
+}
+
+fn reset_counts(present: &Present) -> impl Iterator<Item = String> {
+    present
+        .counted
+        .iter()
+        .map(|(why, veth)| format!("delete element bridge {TABLE} {} {{ \"{veth}\" }}", why.set()))
+}
+
+/// Replaces the tables with ones that hold only what all containers share.
+pub fn shared() -> String {
+    let private = format!("add element bridge {TABLE} {PRIVATE_SET} {{ {} }}\n", join(PRIVATE));
+    [&remove_tables(), include_str!("shared.nft"), &private].concat()
+}
+
+/// Drops everything on these veths, which no map may hold yet. It loads faster than their rules.
+pub fn shut(veths: &[String]) -> String {
+    let drops = join(veths.iter().map(|veth| format!("\"{veth}\" : drop")));
+    MAPS.map(|map| format!("add element bridge {TABLE} {map} {{ {drops} }}\n")).concat()
+}
+
+/// Replaces whatever is `present` with the plan.
+pub struct Load<'a> {
+    pub plan: &'a NetworkPlan,
+    pub present: Present,
+    /// The plan that the running container has had so far. What its rules have learned stays.
+    pub earlier: Option<&'a NetworkPlan>,
+    /// The NICs whose veths exist, since a `netdev` chain needs its device.
+    pub plugged: Vec<u8>,
+    pub remembered: Remembered,
+}
+
+impl Load<'_> {
+    /// Whether the kernel has this set, and what is in it still holds.
+    fn keeps(&self, set: &str) -> bool {
+        let vmid = self.plan.vmid;
+        let mut stale = vec![Memory::Admitted, Memory::Busy];
+        for new in &self.plan.nics {
+            let index = new.index;
+            let Some(old) = self.earlier.and_then(|plan| plan.nics.iter().find(|old| old.index == index))
+            else {
+                continue;
+            };
+            stale.extend(
+                [Memory::Lease(index), Memory::DhcpServer(index)].iter().filter(|_| !new.keeps_lease_of(old)),
+            );
+            stale.extend((!new.keeps_gateway_of(old)).then_some(Memory::GatewayMac(index)));
+        }
+        self.earlier.is_some()
+            && self.present.sets.contains(set)
+            && !stale.iter().any(|memory| memory.set(vmid) == set)
+    }
+
+    /// The elements that each set of the plan has to be told again.
+    fn restored(&self) -> Vec<(Memory, String)> {
+        let (plan, Remembered { lessons, admissions, now }) = (self.plan, &self.remembered);
+        let mut sets = Vec::new();
+        for (nic, taught) in plan.nics.iter().flat_map(|nic| lessons.iter().map(move |taught| (nic, taught)))
+        {
+            if nic.address.is_none() && nic.keeps_lease_of(&taught.nic) {
+                let leases = taught.leases.iter().filter(|lease| !plan.never_leased.contains(lease));
+                sets.push((
+                    Memory::Lease(nic.index),
+                    join(leases.map(|lease| format!("{:#x}", lease.to_bits()))),
+                ));
+                sets.push((Memory::DhcpServer(nic.index), join(&taught.dhcp_servers)));
+            }
+            if nic.gateway.is_some() && nic.keeps_gateway_of(&taught.nic) {
+                sets.push((Memory::GatewayMac(nic.index), join(&taught.gateway_macs)));
+            }
+        }
+        let mut left = BTreeMap::new();
+        for entry in
+            admissions.iter().filter(|a| plan.allows_name(&a.name) && plan.local_net_of(a.address).is_none())
+        {
+            let longest: &mut u64 = left.entry(entry.address).or_default();
+            *longest = entry.until.saturating_sub(*now).max(*longest);
+        }
+        let admitted = left.iter().filter(|(_, left)| **left > 0);
+        sets.push((
+            Memory::Admitted,
+            join(admitted.map(|(address, left)| format!("{address} timeout {left}s"))),
+        ));
+        sets.push((Memory::Busy, join(left.keys())));
+        sets.retain(|(memory, elements)| !elements.is_empty() && !self.keeps(&memory.set(plan.vmid)));
+        sets
+    }
+
+    /// It needs [`shared`] before it, or in the kernel.
+    pub fn script(&self) -> String {
+        let (present, vmid) = (&self.present, self.plan.vmid);
+        let Objects { sets, chains, entries } = Objects::of(self.plan);
+        let mut script = detach(present);
+        let unwanted = present.chains.iter().filter(|old| !chains.iter().any(|(name, _)| name == *old));
+        script.extend(unwanted.map(|chain| format!("delete chain bridge {TABLE} {chain}")));
+        let forgotten = present.sets.iter().filter(|set| !self.keeps(set));
+        script.extend(forgotten.map(|set| format!("delete set bridge {TABLE} {set}")));
+        script.extend(reset_counts(present).filter(|_| self.earlier.is_none()));
+
+        script.push(format!("table bridge {TABLE} {{"));
+        let restored =
+            BTreeMap::from_iter(self.restored().into_iter().map(|(memory, all)| (memory.set(vmid), all)));
+        script.extend(sets.iter().map(|(name, definition)| {
+            let elements =
+                restored.get(name).map(|all| format!(" elements = {{ {all} }};")).unwrap_or_default();
+            format!("\tset {name} {{ {definition};{elements} }}")
+        }));
+        script.extend(
+            chains
+                .iter()
+                .map(|(name, rules)| format!("\tchain {name} {{\n\t\t{}\n\t}}", rules.join("\n\t\t"))),
+        );
+        script.push("}".into());
+
+        let veths: Vec<_> = vmid.veths().collect();
+        for (side, map) in MAPS.iter().enumerate() {
+            let verdict = |veth: &String| {
+                let chains =
+                    entries.iter().find(|(name, _)| name == veth).and_then(|(_, chains)| chains.get(side));
+                format!("\"{veth}\" : {}", chains.map_or("drop".into(), |chain| format!("goto {chain}")))
+            };
+            script
+                .push(format!("add element bridge {TABLE} {map} {{ {} }}", join(veths.iter().map(verdict))));
+        }
+        script.push(format!("add element inet {TABLE} {VETHS} {{ {} }}", quoted(&veths)));
+        for &nic in &self.plugged {
+            let (chain, veth) = (ingress_chain(vmid, nic), vmid.veth(nic));
+            // Frames to 01:80:c2:00:00:0e skip every bridge hook, yet teach the bridge their source address.
+            // A NIC that is not planned may be on Open vSwitch, where this is the only hook.
+            let is_planned = self.plan.nics.iter().any(|planned| planned.index == nic);
+            let which = if is_planned { "ether daddr & ff:ff:ff:ff:ff:f0 == 01:80:c2:00:00:00 " } else { "" };
+            script.push(format!(
+                "add chain netdev {TABLE} {chain} {{ type filter hook ingress device \"{veth}\" priority -500; }}"
+            ));
+            script.push(format!("add rule netdev {TABLE} {chain} {which}drop"));
+        }
+        script.join("\n") + "\n"
+    }
+}
+
+/// One transaction that removes whatever is `present`.
+pub fn remove(present: &Present) -> String {
+    let mut script = detach(present);
+    script.extend(present.chains.iter().map(|chain| format!("delete chain bridge {TABLE} {chain}")));
+    script.extend(present.sets.iter().map(|set| format!("delete set bridge {TABLE} {set}")));
+    script.extend(reset_counts(present));
+    if !present.in_veths.is_empty() {
+        script.push(format!("delete element inet {TABLE} {VETHS} {{ {} }}", quoted(&present.in_veths)));
+    }
+    script.join("\n") + "\n"
+}
+
+/// Removes the tables, whether they exist or not.
+pub fn remove_tables() -> String {
+    FAMILIES.map(|family| format!("add table {family} {TABLE}\ndelete table {family} {TABLE}\n")).concat()
+}

@@ -1,0 +1,185 @@
+//! One container's sockets, and the limits on what it can make the resolver do. Times are in milliseconds.
+
+use std::collections::BTreeMap;
+use std::io::{ErrorKind, IoSlice, IoSliceMut, Read, Write};
+use std::net::{TcpListener, TcpStream, UdpSocket};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+
+use nix::libc::in_pktinfo;
+use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, SockaddrIn, recvmsg, sendmsg};
+
+use super::Request;
+use crate::model::budget::{Budget, Rate};
+use crate::model::dns::{Answer, MAX_DATAGRAM, Query, frame, framed};
+use crate::pve::id::Vmid;
+
+/// Every packet, connection and read counts, whether it makes sense or not.
+const READS: Rate = Rate { cost: 2, burst: 4000 };
+/// Beyond either limit its sockets are left alone, and the kernel drops what does not fit in them.
+const MAX_UNANSWERED: usize = 32;
+const PAUSE: u64 = 100;
+/// One more closes the oldest.
+const MAX_CONNECTIONS: usize = 32;
+/// For a whole query to arrive over TCP, and for its answer.
+const PATIENCE: u64 = 10_000;
+
+#[derive(Clone, Copy)]
+pub enum Source {
+    Udp,
+    Listener,
+    Connection(u64),
+}
+
+enum Route {
+    Udp(SockaddrIn, in_pktinfo),
+    Tcp(u64),
+}
+
+struct Connection {
+    stream: TcpStream,
+    input: Vec<u8>,
+    /// It will send no more, but may still wait for answers.
+    is_done: bool,
+    deadline: u64,
+}
+
+impl Connection {
+    /// Reads no further than the end of one query, so that `poll` tells of the next.
+    fn read(&mut self) -> Option<Vec<u8>> {
+        let mut buffer = [0; MAX_DATAGRAM];
+        loop {
+            if let Some(query) = framed(&self.input).map(Vec::from) {
+                self.input.clear();
+                return Some(query);
+            }
+            let whole = self.input.first_chunk().map_or(0, |length| u16::from_be_bytes(*length).into()) + 2;
+            match buffer.get_mut(..whole - self.input.len()).map(|room| self.stream.read(room)) {
+                Some(Ok(length @ 1..)) => self.input.extend(buffer.iter().take(length)),
+                Some(Err(error)) if error.kind() == ErrorKind::WouldBlock => return None,
+                _ => {
+                    self.is_done = true;
+                    return None;
+                }
+            }
+        }
+    }
+}
+
+pub struct Guest {
+    vmid: Vmid,
+    udp: UdpSocket,
+    listener: TcpListener,
+    connections: BTreeMap<u64, Connection>,
+    /// By ticket, each with its deadline.
+    unanswered: BTreeMap<u64, (Query, Route, u64)>,
+    budget: Budget,
+    paused_until: u64,
+    serial: u64,
+}
+
+impl Guest {
+    pub fn new(vmid: Vmid, udp: UdpSocket, listener: TcpListener, now: u64) -> Self {
+        let (connections, unanswered, budget) = Default::default();
+        // So that an answer for the container's last life matches no ticket of this one.
+        Self { vmid, udp, listener, connections, unanswered, budget, paused_until: 0, serial: now << 16 }
+    }
+
+    /// Drops what is overdue, and returns when to look again.
+    pub fn tidy(&mut self, now: u64) -> Option<u64> {
+        self.unanswered.retain(|_, (.., deadline)| *deadline > now);
+        let is_owed = |id: &u64| {
+            self.unanswered.values().any(|(_, route, _)| matches!(route, Route::Tcp(own) if own == id))
+        };
+        self.connections
+            .retain(|id, connection| connection.deadline > now && (!connection.is_done || is_owed(id)));
+        let deadlines = self.unanswered.values().map(|(.., deadline)| *deadline);
+        let deadlines = deadlines.chain(self.connections.values().map(|connection| connection.deadline));
+        deadlines.chain(Some(self.paused_until).filter(|until| *until > now)).min()
+    }
+
+    fn is_heard(&self, now: u64) -> bool {
+        now >= self.paused_until && self.unanswered.len() < MAX_UNANSWERED
+    }
+
+    pub fn sockets(&self, now: u64) -> impl Iterator<Item = (Source, BorrowedFd<'_>)> {
+        let open = self.connections.iter().filter(|(_, connection)| !connection.is_done);
+        let open = open.map(|(&id, connection)| (Source::Connection(id), connection.stream.as_fd()));
+        let is_heard = self.is_heard(now);
+        [(Source::Udp, self.udp.as_fd()), (Source::Listener, self.listener.as_fd())]
+            .into_iter()
+            .chain(open)
+            .filter(move |_| is_heard)
+    }
+
+    fn datagram(&self) -> Option<(Vec<u8>, Route)> {
+        let (mut buffer, mut space) = ([0; MAX_DATAGRAM], nix::cmsg_space!(in_pktinfo));
+        let mut parts = [IoSliceMut::new(&mut buffer)];
+        let message =
+            recvmsg::<SockaddrIn>(self.udp.as_raw_fd(), &mut parts, Some(&mut space), MsgFlags::empty())
+                .ok()?;
+        let arrival = message.cmsgs().ok()?.find_map(|part| match part {
+            ControlMessageOwned::Ipv4PacketInfo(arrival) => Some(in_pktinfo { ipi_ifindex: 0, ..arrival }),
+            _ => None,
+        })?;
+        let (length, route) = (message.bytes, Route::Udp(message.address?, arrival));
+        Some((buffer.get(..length)?.into(), route))
+    }
+
+    fn accept(&mut self, now: u64) -> Option<()> {
+        let (stream, _) = self.listener.accept().ok()?;
+        stream.set_nonblocking(true).and_then(|()| stream.set_nodelay(true)).ok()?;
+        if self.connections.len() >= MAX_CONNECTIONS {
+            self.connections.pop_first();
+        }
+        self.connections.insert(
+            self.serial,
+            Connection { stream, input: Vec::new(), is_done: false, deadline: now + PATIENCE },
+        );
+        Some(())
+    }
+
+    /// Anything that is not a query is dropped without a word.
+    pub fn read(&mut self, source: Source, now: u64) -> Option<Request> {
+        if !self.is_heard(now) {
+            return None;
+        }
+        if !self.budget.spend(READS, now) {
+            self.paused_until = now + PAUSE;
+            return Some(Request::Throttled(self.vmid));
+        }
+        self.serial += 1;
+        let (bytes, route) = match source {
+            Source::Udp => self.datagram()?,
+            Source::Listener => return self.accept(now).and(None),
+            Source::Connection(id) => {
+                let connection = self.connections.get_mut(&id)?;
+                let query = connection.read()?;
+                connection.deadline = now + PATIENCE;
+                (query, Route::Tcp(id))
+            }
+        };
+        let query = Query::parse(&bytes)?;
+        let request = Request::Ask { vmid: self.vmid, ticket: self.serial, question: query.question() };
+        self.unanswered.insert(self.serial, (query, route, now + PATIENCE));
+        Some(request)
+    }
+
+    /// It never waits: a client that does not read loses its connection.
+    pub fn reply(&mut self, ticket: u64, answer: &Answer) -> Option<()> {
+        let (query, route, _) = self.unanswered.remove(&ticket)?;
+        let reply = query.reply(answer, matches!(route, Route::Udp(..)))?;
+        match route {
+            Route::Udp(peer, arrival) => {
+                let from = [ControlMessage::Ipv4PacketInfo(&arrival)];
+                sendmsg(self.udp.as_raw_fd(), &[IoSlice::new(&reply)], &from, MsgFlags::empty(), Some(&peer))
+                    .ok()?;
+            }
+            Route::Tcp(id) => {
+                if self.connections.get_mut(&id)?.stream.write_all(&frame(&reply)).is_err() {
+                    self.connections.remove(&id);
+                }
+            }
+        }
+        Some(())
+    }
+}
