@@ -114,6 +114,7 @@ pub fn run_each(
             Ok(outcome) => {
                 passed &= outcome.passed();
                 if !out.json {
+                    print((vmids.len() > 1).then(|| format!("CT {vmid}:")));
                     print(outcome.lines(&outcome.result));
                 }
                 let mut report = outcome.json(&outcome.result);

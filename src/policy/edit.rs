@@ -22,6 +22,10 @@ fn raw(text: Option<&RawString>) -> String {
     text.and_then(RawString::as_str).unwrap_or_default().into()
 }
 
+fn starts_with_comment(text: &str) -> bool {
+    text.trim_start_matches([' ', '\t']).starts_with('#')
+}
+
 /// A port is a number, and anything else is text.
 fn value_of(entry: impl Display) -> Value {
     let text = entry.to_string();
@@ -131,15 +135,22 @@ impl Editor {
                     before.trim_end().to_owned() + &after
                 }
                 (true, true) => before.clone() + after.trim_start(),
+                // On a line of its own, or it would seem to describe the entry above.
+                (false, true) if before.contains('\n') && starts_with_comment(&after) => {
+                    before.clone() + after.trim_start()
+                }
                 (false, true) => after,
                 (_, false) => before.clone(),
             };
+            let tail = raw(Some(array.trailing()));
             match array.get_mut(at) {
                 Some(next) => {
                     let prefix = merged(raw(next.decor().prefix()));
                     next.decor_mut().set_prefix(prefix);
                 }
-                None if before.contains('#') => array.set_trailing(merged(raw(Some(array.trailing())))),
+                None if before.contains('#') || starts_with_comment(&tail) => {
+                    array.set_trailing(merged(tail))
+                }
                 None => {}
             }
         }

@@ -43,6 +43,18 @@ fn a_new_section_goes_last_and_names_its_container() {
 }
 
 #[test]
+fn a_comment_stays_beside_its_entry() {
+    let file = |entries: &str| format!("{OWN}allow = [\n{entries}]\n");
+    let (nas, printer) = ("  \"10.0.0.1\", # nas\n", "  \"10.0.0.2\", # printer\n");
+    let old = file(&format!("{nas}{printer}"));
+    assert_eq!(allow(&old, "10.0.0.3"), file(&format!("{nas}{printer}  \"10.0.0.3\",\n")));
+    assert_eq!(revoke(&old, "10.0.0.1"), file(&format!("  # nas\n{printer}")));
+    assert_eq!(revoke(&old, "10.0.0.2"), file(&format!("{nas}  # printer\n")));
+    let bare = "  \"10.0.0.9\",\n";
+    assert_eq!(revoke(&file(&format!("{bare}{nas}")), "10.0.0.1"), file(&format!("{bare}  # nas\n")));
+}
+
+#[test]
 fn a_byte_order_mark_and_dos_line_endings_stay() {
     let dos = |text: &str| format!("\u{feff}{}", text.replace('\n', "\r\n"));
     assert_eq!(allow(&dos(OWN), "10.0.0.1"), dos(&allow(OWN, "10.0.0.1")));
