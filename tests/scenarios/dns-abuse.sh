@@ -1,0 +1,53 @@
+#!/bin/bash
+# One guest's bad DNS leaves the other's working, and the service small.
+# shellcheck source=lib/all.sh
+. "$(dirname "$0")/lib/all.sh"
+# shellcheck source=lib/service.sh
+. "$(dirname "$0")/lib/service.sh"
+
+policy <<<$'[defaults]\nsnapshots = "off"\negress = "allowlist"\ndomains = ["*.example.org"]'
+for vmid in 101 102; do
+    create $vmid
+    guard $vmid
+    start $vmid
+done
+service=$(service_pid) resolver=$(resolver_pid)
+
+step "The code that reads their packets has no privilege"
+ok cat "/proc/$resolver/status"
+says '^Uid:(\s+65534){4}' '^Gid:(\s+65534){4}' '^CapPrm:\s+0+$' '^CapEff:\s+0+$' '^NoNewPrivs:\s+1' '^Seccomp:\s+2'
+same "its files" "$(ls -A "/proc/$resolver/root/")" ''
+same "its interfaces that are up" "$(nsenter --target "$resolver" --net ip -brief link show up)" ''
+
+# beside ABUSE...: CT 102 resolves and connects for as long as CT 101 does that.
+beside() {
+    local abuser rounds=0
+    in-netns-of 101 dns-load "$@" &
+    abuser=$!
+    while [ -d /proc/$abuser ]; do
+        resolves 102 www.example.org 198.51.100.10
+        resolves 102 api.example.org 198.51.100.11 +tcp
+        rounds=$((rounds + 1))
+        sleep 0.5
+    done
+    holds "dns-load $1 ran to its end" wait $abuser
+    holds "CT 102 asked meanwhile" test $rounds -gt 1
+}
+
+step "Malformed queries"
+beside malformed 3000
+step "Slow TCP clients"
+beside slow 300 4
+step "A flood of names that are denied, and one of names that are forwarded"
+beside flood example.com 6
+beside flood example.org 6
+
+step "Afterwards"
+same "the processes" "$(service_pid) $(resolver_pid)" "$service $resolver"
+peak=$(awk '/^VmHWM/ { sum += $2 } END { print sum }' "/proc/$service/status" "/proc/$resolver/status")
+holds "they never held more than 48 MiB, but $peak KiB" test "$peak" -lt 49152
+holds "nothing panicked" not grep -q panicked <<<"$(journalctl --unit agentguard)"
+log_shows 101 'flood .*DNS queries faster'
+holds "its log stays short" test "$(agentguard log 101 | wc -l)" -lt 300
+holds "CT 102 is not accused" not in_log 102 flood
+fetches 101 http://www.example.org/

@@ -1,0 +1,55 @@
+#!/bin/bash
+# egress = "learn" and "none", and what a clone gets.
+# shellcheck source=lib/all.sh
+. "$(dirname "$0")/lib/all.sh"
+# shellcheck source=lib/service.sh
+. "$(dirname "$0")/lib/service.sh"
+
+create 101
+start 101
+reaches 101 internet 203.0.113.10:80
+reaches 101 internet 198.51.100.10:80
+gets_through 101 router_dns lan_http
+stop 101
+guard 101
+ok agentguard domains 101
+says 'No name is recorded'
+
+step "learn admits every name, and no address without one"
+policy <<<$'[container.101]\nsnapshots = "off"\negress = "learn"\ndomains = ["*.example.net"]'
+start 101
+fetches 101 http://www.example.org/
+fetches 101 http://api.example.org/
+fetches 101 http://cdn.example.net/
+inside 101 'dig nonesuch.example.org'
+says NXDOMAIN
+cannot_reach 101 internet 203.0.113.10:80
+blocked 101 router_dns lan_http
+verify 0 101
+
+step "One command makes a list of them, which works as it is"
+ok agentguard domains 101 --json
+json '.learned == ["api.example.org", "www.example.org"] and .domains == ["*.example.net"]'
+{ agentguard domains 101 && echo 'snapshots = "off"'; } | policy
+eventually "it is in force" status_says 101 '.egress == "allowlist"'
+fetches 101 http://api.example.org/
+is_denied 101 www.example.com
+
+step "A clone does not get the whole internet"
+stop 101
+ok pct clone 101 102
+refused 102 'copy of CT 101' egress
+echo $'[container.102]\nsnapshots = "off"\negress = "learn"' >>$policy_file
+refused 102 'copy of CT 101'
+
+step "none has no internet and no DNS, but its doors and SSH"
+policy <<<$'[defaults]\nsnapshots = "off"\negress = "none"\nallow = ["192.168.10.20:11434"]'
+start 101
+says 'no internet'
+cannot_reach 101 internet 198.51.100.10:80
+blocked 101 router_dns lan_http
+gets_through 101 lan_ollama
+ok ip netns exec admin ssh root@192.168.10.51 true
+verify 0 101
+says 'ping .*blocked +blocked' 'dns .*blocked +blocked'
+start 102

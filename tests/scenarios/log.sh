@@ -1,0 +1,83 @@
+#!/bin/bash
+# What a container tried, what happened to it, and who is told.
+# shellcheck source=lib/all.sh
+. "$(dirname "$0")/lib/all.sh"
+# shellcheck source=lib/service.sh
+. "$(dirname "$0")/lib/service.sh"
+
+if [ "$NODE_BOOT" = 2 ]; then
+    step "After a reboot of the node"
+    ok systemctl is-active agentguard
+    ok agentguard log 101
+    says 'blocked +192.168.10.20:11434/tcp' 'refusal' 'flood'
+    exit
+fi
+
+create 101
+start 101
+gets_through 101 lan_ollama lan_ping ten_net forged_address
+stop 101
+exits 2 agentguard log 101
+says 'not guarded'
+guard 101
+start 101
+
+step "Each attempt, with the line that would permit it"
+agentguard log 101 --follow >/tmp/followed &
+follower=$!
+blocked 101 lan_ollama lan_ping forged_address
+eventually "--follow shows it" grep -q 'blocked .*:11434' /tmp/followed
+kill $follower
+same "lines that --follow printed twice" "$(uniq --repeated /tmp/followed)" ''
+ok agentguard log 101
+says '^20[0-9-]{8} [0-9:]{8}  snapshot .*agentguard-base' 'start +LAN blocked' '192.168.10.20 \(icmp\) +x1' 'forged address'
+# shellcheck disable=SC2046 # the command's words
+ok $(grep -oP 'to permit: \K.*11434.*' <<<"$out" | sed -n 1p)
+gets_through 101 lan_ollama
+ok agentguard log 101 --json
+json 'any(.events[]; .kind == "blocked" and .destination == {address: "192.168.10.20", protocol: 6, port: 11434} and .count > 0)'
+json 'any(.events[]; .kind == "policy" and (.text | contains("11434")))'
+
+step "--since"
+ok agentguard log 101 --since 10m
+says start
+ok agentguard log 101 --since "$(date --date tomorrow '+%F %R')"
+omits .
+exits 2 agentguard log 101 --since whenever
+says '10m'
+
+step "Figures for Prometheus"
+ok agentguard status --prometheus
+says '^agentguard_service_up 1$' '^agentguard_container_unconfined\{vmid="101"\} 0$' \
+    '^agentguard_blocked_packets_total\{vmid="101",reason="denied"\} [1-9]' '^# TYPE agentguard_blocked_packets_total counter$'
+same "lines that are not the text format" "$(grep -vP '^(# (HELP|TYPE) \w+ .+|\w+(\{(\w+="[^"]*",?)+\})? \d+)$' <<<"$out")" ''
+
+step "A scan costs few lines, is called a flood, and does not hide what comes after it"
+# shellcheck disable=SC2016 # Perl's variables
+ok in-netns-of 101 perl -MSocket -e 'socket S, AF_INET, SOCK_DGRAM, 0; my $end = time + 5;
+    send S, "x", 0, pack_sockaddr_in(1 + $n++ % 65535, inet_aton "10.0.0.20") while time < $end'
+log_shows 101 'flood +x[0-9]{4,} '
+holds "the log stays small" test "$(cat /var/log/agentguard/101.* | wc -c)" -lt 65536
+sleep 7
+blocked 101 ten_net
+log_shows 101 '10.0.0.20:80/tcp'
+
+step "Without the service, a stop still writes down what was tried"
+ok systemctl stop agentguard
+sleep 4
+in-netns-of 101 socat -u /dev/null TCP:10.0.0.20:4444,connect-timeout=0.3 || true
+stop 101
+eventually "the stop is logged" grep -q '"stop"' /var/log/agentguard/101.events
+holds "so is the attempt" grep -q 4444 /var/log/agentguard/101.blocked
+ok systemctl start agentguard
+
+step "A refusal that no task log shows goes to root's mail, and one that it shows does not"
+start 101
+ok pct set 101 --features mknod=1
+from_inside 101 reboot
+mailed 'CT 101: refused to start.*mknod'
+eventually "CT 101 is down" is_down 101
+refused 101 mknod
+same "mails" "$(mails_sent)" 1
+holds "no more is waiting" test ! -e /var/lib/agentguard/mail/ct101-refused.txt
+[ $failures != 0 ] || reboot-node

@@ -1,0 +1,94 @@
+#!/bin/bash
+# The service puts back what is taken from the rules.
+# shellcheck source=lib/all.sh
+. "$(dirname "$0")/lib/all.sh"
+# shellcheck source=lib/service.sh
+. "$(dirname "$0")/lib/service.sh"
+
+step "The package runs it, ahead of the guests"
+ok systemctl is-enabled agentguard
+ok systemctl is-active agentguard
+ok systemctl show --property Before agentguard
+says pve-guests.service
+exits 2 agentguard watch
+says 'already running'
+
+policy <<<$'[defaults]\nsnapshots = "off"'
+create 101
+create 102 --net0 name=eth0,bridge=vmbr0,ip=dhcp
+start 101
+unconfined 101
+guard 101
+restart 101
+guard 102
+start 102
+confined 102
+rules=$(rule_lines)
+holds "a start is no repair" not in_log 101 repair
+
+step "Each kind of damage"
+for damage in \
+    'flush chain bridge agentguard c101_0_from' \
+    'insert rule bridge agentguard c101_0_sent accept' \
+    'insert rule bridge agentguard from_guest accept' \
+    'flush chain netdev agentguard c101_0' \
+    'flush map bridge agentguard from_ct' \
+    'delete element bridge agentguard to_ct { "veth101i0" }' \
+    'delete element bridge agentguard private { 192.168.0.0/16 }' \
+    'add table bridge agentguard { flags dormant; }' \
+    'delete table inet agentguard'; do
+    ok nft "$damage"
+    eventually "the rules are back" rules_are "$rules"
+    await_confined 101
+done
+confined 101
+
+step "nft flush ruleset, while the DHCP server is silent: the lease comes from the copy"
+ip netns exec router nft 'add table ip mute; add chain ip mute in { type filter hook input priority 0; }; add rule ip mute in udp dport 67 drop'
+ok nft flush ruleset
+eventually "the rules are back" rules_are "$rules"
+confined 102
+confined 101
+ip netns exec router nft delete table ip mute
+log_shows 102 'repair .*are back'
+
+step "Root gets one mail for all that"
+mailed 'CT 101: its kernel rules were changed'
+same "mails" "$(mails_sent)" 1
+
+step "A saved ruleset loads again"
+nft list ruleset >/tmp/saved.nft
+ok nft "flush ruleset; include \"/tmp/saved.nft\""
+await_confined 101
+confined 102
+
+step "If nft is broken too, the NICs go down until it works"
+replace /usr/sbin/nft 'echo "Error: out of cheese" >&2; exit 1'
+ok /usr/sbin/nft.real flush ruleset
+is_up() { grep -q ',UP' <<<"$(ip link show "$1")"; }
+eventually "the veth is down" not is_up veth101i0
+restore /usr/sbin/nft
+eventually "the veth is up" is_up veth101i0
+confined 101
+
+step "Stopping the service opens nothing, and a start works without it"
+ok systemctl stop agentguard
+confined 101
+restart 102
+confined 102
+ok agentguard status
+says 'service is not running'
+
+step "What was flushed meanwhile is back when it starts"
+delete_rules
+unconfined 101
+ok systemctl start agentguard
+await_confined 101
+confined 101
+confined 102
+
+step "It removes the rules that a stop left behind"
+ok pct set 102 --delete hookscript
+stop 102
+eventually "CT 102 has no rules left" not has_rules 102
+confined 101
