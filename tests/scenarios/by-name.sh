@@ -76,7 +76,7 @@ cannot_reach 101 lanhost 192.168.10.20:80
 log_shows 101 '192.168.10.20:80/tcp +lanhost.example.org .*allow 101 192.168.10.20:80/tcp'
 
 step "Whatever resolv.conf says, after the guest's own flush, and after a reboot from inside"
-for line in 'nameserver 127.0.0.53' 'nameserver 203.0.113.99' 'options use-vc'; do
+for line in 'options use-vc' 'nameserver 127.0.0.53' 'nameserver 203.0.113.99'; do
     inside 101 "echo '$line' >/etc/resolv.conf; curl -sS --max-time 10 http://www.example.org/"
     says 'hello from internet'
 done
