@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
@@ -13,7 +14,7 @@ use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open}
 use serde::{Deserialize, Serialize};
 
 use super::netlink::route::Rtnetlink;
-use super::{kernel, run};
+use super::{files, kernel, run};
 use crate::model::facts::Process;
 use crate::pve::id::Vmid;
 use crate::pve::property::IdRange;
@@ -124,9 +125,18 @@ pub fn kill(vmid: Vmid) -> Result<()> {
     run::succeed(run::system("lxc-stop").args(["--kill", "-n", &vmid.to_string()]), "", PATIENCE).map(drop)
 }
 
+/// Through the cgroup that Proxmox freezes and thaws for a snapshot. `lxc-freeze` uses the one above it, and
+/// then any snapshot or backup waits for ever for that thaw.
 pub fn freeze(vmid: Vmid, frozen: bool) -> Result<()> {
-    let program = if frozen { "lxc-freeze" } else { "lxc-unfreeze" };
-    run::succeed(run::system(program).args(["-n", &vmid.to_string()]), "", PATIENCE).map(drop)
+    let cgroups =
+        ["", "/unified"].map(|hybrid| PathBuf::from(format!("/sys/fs/cgroup{hybrid}/lxc/{vmid}/ns")));
+    let cgroup = cgroups.iter().find(|cgroup| cgroup.exists()).context("it has no cgroup of version 2")?;
+    fs::write(cgroup.join("cgroup.freeze"), if frozen { "1" } else { "0" })?;
+    let is_done = || Ok(fs::read_to_string(cgroup.join("cgroup.events"))?.contains("frozen 1").then_some(()));
+    if frozen {
+        files::poll(PATIENCE, is_done)?.context("some of its processes are stuck in the kernel")?;
+    }
+    Ok(())
 }
 
 /// The containers whose monitor listens, which is how Proxmox tells. It asks nobody, so it cannot hang.
