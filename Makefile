@@ -20,6 +20,7 @@ test: deb
 	tests/node/prerequisites --install
 	cargo test --locked
 	tests/scenarios/run --deb $(DEB)
+	tests/agreement/run
 
 demo: deb
 	tests/demo $(DEB)

@@ -22,9 +22,9 @@ fn read_kernel(nftables: &mut Nftables, vmid: Vmid, heard: Heard) -> Result<Read
     if overflowed {
         nftables.flush(&Memory::Tried.set(vmid))?;
     }
-    let others = [(Subject::Forged, Dropped::Forged), (Subject::Ipv6, Dropped::Ipv6)];
-    let others = others.into_iter().filter_map(|(subject, why)| Some((subject, *drops.get(&why)?)));
-    let packets = tried.into_iter().map(|(to, packets)| (Subject::To(to), packets)).chain(others).collect();
+    // Not IPv6: every guest's kernel sends some by itself. The line of its stop has the total.
+    let forged = drops.get(&Dropped::Forged).map(|&packets| (Subject::Forged, packets));
+    let packets = tried.into_iter().map(|(to, packets)| (Subject::To(to), packets)).chain(forged).collect();
     Ok(Reading { packets, denied: drops.get(&Dropped::Denied).copied().unwrap_or(0), overflowed, heard })
 }
 

@@ -43,7 +43,6 @@ pub fn event(plan: &NetworkPlan, admissions: &[Admission], time: i64, subject: S
         }
         Subject::Lookup(None) => Event { kind: Kind::Lookup, ..about("not a host name") },
         Subject::Forged => about("frames with a forged address, or of a kind that never passes"),
-        Subject::Ipv6 => about("IPv6, which never passes"),
     }
 }
 

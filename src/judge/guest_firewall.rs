@@ -3,14 +3,17 @@
 use std::net::Ipv4Addr;
 
 use super::lockout::skipped_lines;
-use crate::model::facts::{firewall_file, ipv4};
+use crate::model::facts::{config_file, firewall_file, ipv4};
 use crate::model::finding::Finding;
 use crate::model::mark::TAG;
 use crate::model::net::{Door, Net, Protocol};
 use crate::model::plan::{Egress, NetworkPlan};
-use crate::model::text::join;
+use crate::model::text::{join, shell_word};
 use crate::pve::container::Section;
-use crate::pve::firewall::{Action, Addresses, Direction, GuestFirewall, NodeFirewall, Rule, Service};
+use crate::pve::firewall::{
+    Action, Addresses, Backend, Direction, GuestFirewall, NodeFirewall, Rule, Service,
+};
+use crate::pve::id::Vmid;
 use crate::pve::property::Nic;
 
 /// The task log is no place for a whole file.
@@ -44,12 +47,33 @@ pub fn judge(
             .because("rules in the Proxmox firewall can narrow what agentguard allows, but never widen it")
             .fix(format!("remove it, or add it to `{key}` under [container.{vmid}] in the policy"))
     }));
+    findings.extend(stops_nftables(vmid, section).filter(|_| node.backend() == Backend::Nftables));
     let off = switches_off(section, node);
     if !off.is_empty() && !plan.nics.is_empty() {
         let message = format!("the kernel rules confine it alone, without Proxmox's layer: {}", join(off));
         findings.push(Finding::note("proxmox-layer-off", message).at(firewall_file(vmid), None));
     }
     findings
+}
+
+/// Once a container has a firewall file, proxmox-firewall reads its NICs too, more strictly than `pct` does.
+fn stops_nftables(vmid: Vmid, section: &Section) -> impl Iterator<Item = Finding> {
+    section.numbered("net").filter_map(move |entry| {
+        let key = &entry.key;
+        let fix = match entry.value.split(',').any(|part| part == "type=veth") {
+            _ if key == "net31" => "give the NIC a number from 0 to 30".into(),
+            false => format!("pct set {vmid} --{key} {}", shell_word(&format!("{},type=veth", entry.value))),
+            true => return None,
+        };
+        let message =
+            format!("proxmox-firewall cannot read {key}, and would stop updating this node's firewall");
+        Some(
+            Finding::refuse("nic-unreadable", message)
+                .key(key)
+                .at(config_file(vmid), Some(entry.line))
+                .fix(fix),
+        )
+    })
 }
 
 /// Whether the plan lets through anything that this rule accepts.

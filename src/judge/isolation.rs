@@ -139,6 +139,11 @@ fn fix(vmid: Vmid, entry: &Entry, risk: &Risk) -> String {
 fn ordinary_risk(entry: &Entry) -> Option<Risk> {
     if entry.key == "rootfs" || entry.index("mp").is_some() {
         match Volume::parse(&entry.value) {
+            Ok(Volume::Managed { .. })
+                if properties(&entry.value, Some("volume")).is_ok_and(|all| all.contains_key("idmap")) =>
+            {
+                unless_waived("idmap-volume", "lets it write files that belong to users of the node")
+            }
             Ok(Volume::Managed { .. }) => None,
             Ok(Volume::HostPath(path)) => unless_waived("bind-mount", format!("shares the node's {path}")),
             Err(problem) => never("malformed", format!("cannot be read: {problem}")),

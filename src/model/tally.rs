@@ -18,7 +18,6 @@ pub enum Subject {
     /// None if it was not a host name.
     Lookup(Option<Name>),
     Forged,
-    Ipv6,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

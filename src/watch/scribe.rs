@@ -50,7 +50,9 @@ pub fn run(news: &Receiver<(Vmid, News)>) -> Result<Infallible> {
         }
         let mut drops =
             complaints.about("read the counters", counters::drops(&mut nftables)).unwrap_or_default();
-        drops.values_mut().for_each(|drops| drops.retain(|why, _| *why != Dropped::Unsolicited));
+        drops
+            .values_mut()
+            .for_each(|drops| drops.retain(|why, _| [Dropped::Denied, Dropped::Forged].contains(why)));
         let counted =
             drops.iter().filter(|(vmid, drops)| seen.get(*vmid) != Some(*drops)).map(|(vmid, _)| vmid);
         let due = waiting.iter().filter(|(_, since)| since.elapsed() >= REVISIT).map(|(vmid, _)| vmid);

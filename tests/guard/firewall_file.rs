@@ -3,7 +3,7 @@ use std::net::Ipv4Addr;
 use agentguard::judge::guest_firewall;
 use agentguard::model::mark::Mark;
 use agentguard::model::net::{Protocol, Service};
-use agentguard::model::plan::NetworkPlan;
+use agentguard::model::plan::{Decision, NetworkPlan};
 use agentguard::pve::container::Config;
 use agentguard::pve::firewall::{self, Direction, GuestFirewall, Inputs, NodeFirewall, State};
 use agentguard::render::firewall::{with_guard, without_guard};
@@ -98,7 +98,13 @@ proptest! {
         for (peer, service) in packets {
             for direction in [Direction::Out, Direction::In] {
                 let (proxmox, kernel) = (proxmox_lets(&guest, direction, peer, service), kernel_lets(&plan, direction, peer, service));
-                prop_assert_eq!(proxmox, kernel, "{:?} {} {:?}", direction, peer, service);
+                // Only the kernel rules know which addresses the allowed names have, and they alone stop other resolvers.
+                let is_kernels = direction == Direction::Out && matches!(plan.decide(peer, service, &[]), Decision::ByName | Decision::OtherResolver);
+                if plan.decide(peer, service, &[]) == Decision::ByName && is_kernels {
+                    prop_assert_eq!(proxmox, State::Open, "{} {:?}", peer, service);
+                } else if !is_kernels {
+                    prop_assert_eq!(proxmox, kernel, "{:?} {} {:?}", direction, peer, service);
+                }
             }
         }
     }
@@ -152,4 +158,17 @@ fn rules_added_in_the_web_ui_survive_removal() {
 #[test]
 fn a_mark_from_a_newer_version_still_guards() {
     assert!(Mark::find(b"OUT DROP # [agentguard] v2 vmid=101").unwrap_err().contains("newer"));
+}
+
+#[test]
+fn a_nic_that_would_stop_the_nftables_back_end_is_refused_only_there() {
+    let refusals = |config: &str, nftables| {
+        let (plan, node) = (plan(config, ""), node(nftables));
+        let guest = GuestFirewall::read(&with_guard(None, &plan), &node);
+        let findings = guest_firewall::judge(&plan, &Config::parse(config.as_bytes()).current, &guest, &node);
+        findings.iter().filter(|finding| finding.refuses()).count()
+    };
+    let typed = STATIC.replace('\n', ",type=veth\n");
+    assert_eq!([refusals(STATIC, true), refusals(&typed.replace("net0", "net31"), true)], [1, 1]);
+    assert_eq!([refusals(STATIC, false), refusals(&typed, true)], [0, 0]);
 }

@@ -37,6 +37,7 @@ fn a_waiver_accepts_exactly_its_line() {
         ("mp0: /srv/share,mp=/mnt", "bind-mount"),
         ("mp7: mp=/mnt,volume=/dev/sdb1", "bind-mount"),
         ("rootfs: /srv/tree", "bind-mount"),
+        ("mp0: pool:101/vm-101-disk-1.raw,mp=/data,idmap=passthrough", "idmap-volume"),
         ("lxc.mount.entry: /srv srv none bind 0 0", "bind-mount"),
         ("dev3: /dev/dri/renderD128", "device"),
         ("lxc.cgroup2.devices.allow: c 226:* rwm", "device"),

@@ -11,6 +11,7 @@ fn the_shipped_example_means_what_it_says() {
     assert!(policy.containers().all(|vmid| policy.errors(vmid).is_empty()));
     let (own, other) = (policy.effective(vmid()), policy.effective("999".parse().unwrap()));
     assert_eq!(join(&policy.admins), "192.168.20.0/24");
+    assert_eq!((own.egress.to_string(), own.all_domains().len()), ("allowlist".into(), 7));
     assert_eq!(join(&own.allow), "192.168.1.20:11434, 192.168.1.30:8000-8010/tcp");
     assert_eq!(join(&own.inbound), "22, 3000 from 192.168.1.0/24, 60000-60010/udp");
     assert_eq!(

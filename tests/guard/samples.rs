@@ -102,12 +102,15 @@ pub fn any_plan() -> impl Strategy<Value = NetworkPlan> {
         prop::collection::vec(inbound, 0..4),
         prop::collection::vec(select(NETS), 0..2),
     );
-    (lists, select(vec![DHCP, STATIC]), select(vec!["", "dns = []", "dns = ['10.1.2.3']"])).prop_map(
-        |((allow, inbound, deny), config, dns)| {
+    (
+        lists,
+        select(vec![DHCP, STATIC]),
+        select(vec!["", "", "dns = []", "dns = ['10.1.2.3']", "egress = 'allowlist'", "egress = 'none'"]),
+    )
+        .prop_map(|((allow, inbound, deny), config, more)| {
             plan(
                 config,
-                &format!("[defaults]\nallow = {allow:?}\ninbound = {inbound:?}\ndeny = {deny:?}\n{dns}"),
+                &format!("[defaults]\nallow = {allow:?}\ninbound = {inbound:?}\ndeny = {deny:?}\n{more}"),
             )
-        },
-    )
+        })
 }

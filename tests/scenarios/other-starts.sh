@@ -11,10 +11,12 @@ ok pct snapshot 101 before-the-guard
 guard 101
 start 101
 
-step "A reboot from inside, even with the rules gone"
+step "A reboot from inside, even with the rules gone and no service to put them back"
+ok systemctl stop agentguard
 delete_rules
 reboot_inside 101
 confined 101
+ok systemctl start agentguard
 
 step "lxc-start"
 stop 101

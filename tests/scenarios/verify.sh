@@ -27,6 +27,7 @@ verify 1 101
 ip -n internet link set eth0 up
 
 step "It fails when the rules are gone"
+ok systemctl stop agentguard
 delete_rules
 unconfined 101
 verify 1 101
