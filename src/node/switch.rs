@@ -63,16 +63,17 @@ pub fn forget() -> Result<()> {
     files::remove(RECORD)
 }
 
-/// Whether a daemon has loaded the rules. Without `exactly`, pve-firewall may still see changes to make.
-pub fn is_applied(exactly: bool) -> bool {
-    let ask = |program: &str, arguments: &[&str]| {
-        run::succeed(run::system(program).args(arguments), "", Duration::from_secs(20)).unwrap_or_default()
+/// Whether a daemon has loaded the rules. `pve-firewall status` alone would not do: it may see changes to make
+/// for ever, both with the rules in force and when they cannot be loaded.
+pub fn is_applied() -> bool {
+    let says = |program: &str, arguments: &[&str], line: &str| {
+        let output = run::succeed(run::system(program).args(arguments), "", Duration::from_secs(20));
+        output.is_ok_and(|output| output.lines().any(|own| own == line))
     };
-    let is_running = |line: &str| {
-        line.strip_prefix("Status: enabled/running").is_some_and(|rest| !exactly || rest.is_empty())
-    };
-    ask("nft", &["list", "tables"]).lines().any(|line| line == "table inet proxmox-firewall")
-        || ask("pve-firewall", &["status"]).lines().any(is_running)
+    let is_hooked = |program| says(program, &["-t", "filter"], "-A INPUT -j PVEFW-INPUT");
+    says("nft", &["list", "tables"], "table inet proxmox-firewall")
+        || ["iptables-save", "ip6tables-save"].into_iter().all(is_hooked)
+        || says("pve-firewall", &["status"], "Status: enabled/running")
 }
 
 /// Those that run. Each takes its rules out of the kernel when it is stopped.

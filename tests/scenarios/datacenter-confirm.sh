@@ -71,19 +71,3 @@ holds "only the switch has changed" cmp $cluster_fw <(sed 's/^enable: 0/enable: 
 holds "the stranger stays out" not gets_in far
 changes_nothing ok agentguard datacenter enable
 says 'on already'
-
-# Proxmox's own file system cannot lose its quorum on a single node.
-[ "$NODE_KIND" = stand-in ] || exit 0
-
-step "If the trial costs the quorum, the rules go all the same, and the switch follows later"
-cp /root/original.fw $cluster_fw
-eventually "the stranger gets in" gets_in far
-policy <<<'admins = ["192.168.10.20"]'
-ok agentguard datacenter enable --timeout "$trial_seconds"
-ok mount --internal-only --options remount,ro /etc/pve
-holds "the admin is cut off" not gets_in admin
-eventually "the admin gets in" gets_in admin
-holds "the switch is still on" is_on
-ok mount --internal-only --options remount,rw /etc/pve
-await_revert
-ok systemctl is-active pve-firewall

@@ -19,7 +19,7 @@ use crate::node::{files, journal, nat, peers, pmxcfs, syslog, systemd};
 use crate::pve::firewall::{CLUSTER_FW, GuestFirewall, Inputs, InterfaceAddress, NodeFirewall, Route, edit};
 
 /// Proxmox's daemons look at the switch every 10 s.
-const APPLY_PATIENCE: Duration = Duration::from_secs(25);
+const APPLY_PATIENCE: Duration = Duration::from_secs(50);
 
 /// A peer's firewall, from its `host.fw`. Its network is known only where this node shares it.
 fn of_peer(own: &Inputs, name: &str, address: IpAddr) -> Result<Option<Inputs>> {
@@ -109,6 +109,10 @@ fn assess(node: &Node) -> Result<Vec<Finding>> {
 /// Not through `pvesh`, which rewrites the whole file and drops its comments and the lines that it skips.
 fn set_switch(value: Option<u64>) -> Result<bool> {
     pmxcfs::edit(CLUSTER_FW, CLUSTER_FW_LOCK, |old| {
+        if old.is_none() {
+            // While /etc/pve is not mounted, the file only seems to be gone, and the switch to be off.
+            pmxcfs::node_name()?;
+        }
         Ok(edit::set_enable(old.unwrap_or_default(), value)?.or(old.map(Vec::from)))
     })
 }
@@ -167,7 +171,7 @@ pub fn enable(steps: &mut Steps, seconds: u64) -> Result<String> {
 /// Also ends when the trial does.
 fn await_rules() -> Result<()> {
     let is_settled = || Ok(switch::trial()?.is_none_or(|trial| trial.active.is_some()).then_some(()));
-    files::poll(APPLY_PATIENCE * 2, is_settled)?.context("it has not, so the switch cannot be confirmed yet")
+    files::poll(APPLY_PATIENCE, is_settled)?.context("it has not, so the switch cannot be confirmed yet")
 }
 
 pub fn confirm(steps: &mut Steps) -> Result<String> {
@@ -237,7 +241,7 @@ pub fn oversee() -> Result<()> {
         }
         let is_unnoted = trial.active.as_ref().is_none_or(|active| active.boot != switch::boot_id());
 
-        if is_unnoted && switch::is_applied(started.elapsed() < APPLY_PATIENCE) {
+        if is_unnoted && switch::is_applied() {
             let connections = Sockets::read().established().map(|socket| socket.remote).collect();
             switch::save(&Trial { active: Some(Active { boot: switch::boot_id(), connections }), ..trial })?;
         }

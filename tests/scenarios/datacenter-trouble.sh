@@ -1,0 +1,38 @@
+#!/bin/bash
+# A trial of the datacenter firewall ends well even when Proxmox is in trouble.
+# shellcheck source=lib/all.sh
+. "$(dirname "$0")/lib/all.sh"
+# shellcheck source=lib/admin.sh
+. "$(dirname "$0")/lib/admin.sh"
+# shellcheck source=lib/trial.sh
+. "$(dirname "$0")/lib/trial.sh"
+
+# A single node's own pmxcfs cannot lose its quorum, but it can be down.
+if [ "$NODE_KIND" = proxmox ]; then
+    lose=(systemctl stop pve-cluster) regain=(systemctl start pve-cluster)
+else
+    lose=(mount --internal-only --options 'remount,ro' /etc/pve) regain=(mount --internal-only --options 'remount,rw' /etc/pve)
+fi
+
+prepare_trial
+policy <<<'admins = ["192.168.10.20"]'
+
+step "With cluster.fw out of reach the rules go all the same, and the switch follows later"
+ok agentguard datacenter enable --timeout "$trial_seconds"
+holds "the admin is cut off" not gets_in admin
+ok "${lose[@]}"
+eventually "the daemon is stopped" not quietly pgrep --exact pve-firewall
+eventually "the admin gets in" gets_in admin
+holds "the trial goes on" is_on_trial
+ok "${regain[@]}"
+await_revert
+ok systemctl is-active pve-firewall
+
+# The stand-in's firewall loads whatever it is given.
+[ "$NODE_KIND" = proxmox ] || exit 0
+
+step "Rules that Proxmox fails to load cannot be confirmed"
+printf '\n[IPSET management]\n192.168.10.5/24\n' | tee --append $cluster_fw /root/original.fw
+exits 1 agentguard datacenter enable --timeout "$trial_seconds"
+says 'off again' 'before it could be confirmed'
+await_revert
