@@ -56,6 +56,11 @@ one_line 'in use' "${create_sandbox[@]}" 200
 ok agentguard status
 says '^300 +away +on pve2 +unknown'
 
+step "A guest that has only just appeared is known, although the kernel caches pmxcfs's list"
+plant_guest pve2/lxc/301.conf <<<'hookscript: local:snippets/agentguard'
+ok agentguard status
+says '^301 '
+
 step "So does a locked container, which can still have a door closed"
 ok pct set 101 --lock backup
 each_says 'locked \(backup\).*pct unlock 101' 101 "${through_pct[@]}"
@@ -78,6 +83,16 @@ done
 
 step "Nothing is destroyed without a yes"
 each_says 'add --yes' 101 rollback 'snapshot --base' 'snapshots --clear'
+
+step "On a terminal it asks, shows its progress, and uses colour"
+# on_terminal STATUS ANSWER COMMAND
+on_terminal() { exits "$1" env TERM=xterm sh -c "echo $2 | script --quiet --return --command '$3' /dev/null"; }
+changes_nothing on_terminal 2 n 'agentguard snapshot 101 --base'
+says '\[y/N\]' 'nothing was changed'
+on_terminal 0 y 'agentguard snapshot 101 --base'
+says $'\e\\[32mthe present state' $'take snapshot .*\e\\[2K'
+ok agentguard snapshot 101
+omits $'\e'
 
 step "A dry run names its steps and takes none"
 for command in disable 'allow 10.0.0.20' 'revoke --inbound 22' snapshot 'snapshot --base' 'snapshots --clear' rollback quarantine; do

@@ -73,6 +73,21 @@ holds "it is thawed" not is_frozen 101
 ok agentguard enable 101
 same "its snapshots" "$(snapshots_of 101)" agentguard-base
 
+if [ "$NODE_KIND" = stand-in ]; then
+    step "A quarantine needs no quorum, and still holds when that is back"
+    ok mount --internal-only --options remount,ro /etc/pve
+    ok agentguard quarantine 101
+    blocked 101 public_host
+    one_line quorum agentguard release 101
+    ok mount --internal-only --options remount,rw /etc/pve
+    restart 101
+    blocked 101 public_host
+    ok agentguard release 101
+    gets_through 101 public_host
+    ok agentguard snapshots 101 --clear --yes
+    ok agentguard snapshot 101 --base
+fi
+
 step "The old base goes only once the storage has shown that it can take a new one"
 break_pct snapshot
 changes_nothing one_line 'out of luck' agentguard snapshot 101 --base --yes

@@ -91,6 +91,7 @@ fallocate --length "$(($(df --block-size=1 --output=avail /srv/pool | tail -n1) 
 sync --file-system /srv/pool
 diagnoses storage-full
 rm /srv/pool/ballast
+sync --file-system /srv/pool
 sed 's/^btrfs:/dir:/' /etc/pve/storage.cfg | spoil /etc/pve/storage.cfg
 diagnoses no-snapshot-storage snapshot
 mend /etc/pve/storage.cfg

@@ -40,6 +40,9 @@ pub fn rollback(steps: &mut Steps, vmid: Vmid, name: &str) -> Result<String> {
         false => format!(" ZFS also needs these newer snapshots deleted: {}.", join(&ours)),
     };
     steps.confirm(&format!("Everything in CT {vmid} since {name} will be lost.{deletions} Roll back?"))?;
+    // The snapshot's config comes back too, and may be from before the guard.
+    let restored = Container::with_config(vmid, Config { current: target.clone(), ..Config::default() })?;
+    attach::keep_hookscript(steps, &restored)?;
     for name in ours {
         snapshots::delete(steps, &container, name)?;
     }
@@ -50,9 +53,6 @@ pub fn rollback(steps: &mut Steps, vmid: Vmid, name: &str) -> Result<String> {
         journal::record(vmid, Kind::Snapshot, &format!("rolled back to {name}"));
         Ok(())
     })?;
-    // The snapshot's config is back, and may be from before the guard.
-    let restored = Container::with_config(vmid, Config { current: target.clone(), ..Config::default() })?;
-    attach::keep_hookscript(steps, &restored)?;
     let changes = attach::settings(steps, &node, target);
     attach::set(steps, vmid, &changes)?;
     update_notes(steps, vmid)?;
