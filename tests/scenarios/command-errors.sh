@@ -68,6 +68,7 @@ ok agentguard revoke 101 192.168.10.20
 says 'could not update its Notes'
 exits 1 agentguard explain 101 192.168.10.20:8001
 ok pct unlock 101
+eventually "the service has caught up on its Notes" grep -q 'LAN%3A nothing' /etc/pve/lxc/101.conf
 
 step "So do a bad value, a user who is not root, and a machine without Proxmox"
 each_says '192.168.10.20/24' 101 'allow 192.168.10.20/24'

@@ -22,7 +22,9 @@ follow_fix() {
     done < <(jq --raw-output ".findings[] | select(.id == \"$1\") | .fix | sub(\".*then: \"; \"\")" <<<"$report")
 }
 
+# The service may still be catching up with the repair.
 healthy() {
+    eventually "doctor is content" quietly agentguard doctor
     ok agentguard doctor
     says 'no problem'
 }
@@ -55,21 +57,19 @@ report=$out
 for id in snippet service stale-lock; do follow_fix $id; done
 healthy
 
-step "The guest's own switch is off"
+step "With the service down, the guest's own switch is off and the kernel has lost the rules"
+ok systemctl stop agentguard
 rules=$(sed 's/^enable: 1/enable: 0/' /etc/pve/firewall/101.fw)
 echo "$rules" >/etc/pve/firewall/101.fw
-diagnoses guest-firewall-off
-report=$out
-follow_fix guest-firewall-off
-healthy
-
-step "The kernel has lost the rules"
 delete_rules
-diagnoses unconfined
+diagnoses guest-firewall-off unconfined service
 report=$out
 exits 1 agentguard status
 says UNCONFINED
 follow_fix unconfined
+exits 1 agentguard doctor
+says '^Found 1 problem' agentguard.service
+follow_fix service
 healthy
 
 step "Faults in the node's files"

@@ -83,7 +83,7 @@ all_arrived() { [ -z "$(comm -23 <(printf '%s\n' "${planned[@]}") <(arrived_tags
 
 # apply_random_policy [DOOR]
 apply_random_policy() {
-    local allow=${1:+"'$1', "} inbound='' deny='' entry n
+    local allow=${1:+"'$1', "} inbound='' deny='' egress entry n
     for ((n = RANDOM % 6; n > 0; n--)); do
         pick "${networks[@]}" && entry=$picked
         pick '' '' '' "${ranges[@]/#/:}" && entry+=$picked
@@ -95,8 +95,10 @@ apply_random_policy() {
         pick '' '' '' "${networks[@]/#/ from }" && inbound+="'$entry$picked', "
     done
     pick '' '' "'203.0.113.0/25'" "'198.51.100.53', '172.32.0.0/16'" && deny=$picked
+    pick internet internet internet internet none && egress=$picked
     pick '' 'dns = []' "dns = ['10.0.0.20', '192.168.10.20']"
-    policy_now=$(printf '%s\n' '[container.101]' "allow = [$allow]" "inbound = [$inbound]" "deny = [$deny]" "$picked")
+    policy_now=$(printf '%s\n' '[container.101]' "allow = [$allow]" "inbound = [$inbound]" "deny = [$deny]" \
+        "egress = '$egress'" "$picked")
     echo "$policy_now" >"$policy_file"
     # Any change applies the whole policy. No packet goes to this door.
     agentguard allow 101 10.9.9.9:9 >/tmp/applied 2>&1 || abort "cannot apply $policy_now: $(cat /tmp/applied)"
