@@ -1,7 +1,10 @@
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 DEB := target/deb/agentguard_$(VERSION)_$(shell dpkg --print-architecture).deb
 
-.PHONY: deb build test demo lint
+# A root with Proxmox's own code, as in `make test ROOT=DIR`. See docs/testing.md.
+NODE := $(if $(ROOT),--root $(ROOT)) --deb $(DEB)
+
+.PHONY: deb build test demo bench lint
 
 deb:
 	packaging/install-tools build-essential debhelper
@@ -19,8 +22,12 @@ build:
 test: deb
 	tests/node/prerequisites --install
 	cargo test --locked
-	tests/scenarios/run --deb $(DEB)
+	tests/scenarios/run $(NODE)
 	tests/agreement/run
+
+bench: deb
+	tests/node/prerequisites --install
+	tests/bench/run $(NODE)
 
 demo: deb
 	tests/demo $(DEB)

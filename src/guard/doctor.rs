@@ -14,7 +14,7 @@ use crate::model::facts::{BINARY, HOOKSCRIPT};
 use crate::model::finding::{Finding, Severity};
 use crate::model::text::shell_word;
 use crate::node::switch::REVERT_UNIT;
-use crate::node::{files, pct, peers, pmxcfs, service, surroundings, systemd};
+use crate::node::{cluster_lock, files, pct, peers, pmxcfs, service, surroundings, systemd};
 use crate::pve::firewall::GuestFirewall;
 use crate::pve::logs;
 use crate::pve::property::Nic;
@@ -147,7 +147,7 @@ pub fn doctor() -> Result<Vec<Finding>> {
     findings.extend(or_failure("the firewall", firewall(&node)));
     findings.extend(or_failure("the storage", storage(&node, &containers)));
     findings.extend(or_failure("the kernel rules", kernel()));
-    findings.extend(pmxcfs::stale_locks().into_iter().map(|path| {
+    findings.extend(cluster_lock::stale().into_iter().map(|path| {
         Finding::warn("stale-lock", format!("the lock {path} has been held for over two minutes"))
             .fix(format!("rmdir {}", shell_word(&path)))
     }));

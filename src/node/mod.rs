@@ -1,6 +1,7 @@
 //! Every effect on the node, and every question to it. Every wait is bounded.
 
 pub mod channel;
+pub mod cluster_lock;
 pub mod counters;
 pub mod events;
 pub mod files;

@@ -1,18 +1,16 @@
-//! `/etc/pve`: its quorum, its locks, and the files in it that agentguard reads and writes.
+//! `/etc/pve`: its quorum, and the files in it that agentguard reads and writes.
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::io::ErrorKind;
+
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::path::Path;
 
-use anyhow::{Context, Result, bail};
-use nix::fcntl::AT_FDCWD;
-use nix::sys::stat::{UtimensatFlags, utimensat};
+use anyhow::{Context, Result, bail, ensure};
+
 use nix::sys::statvfs::{FsFlags, statvfs};
-use nix::sys::time::TimeSpec;
 
+use super::cluster_lock::{self, ClusterLock};
 use super::files::{self, bounded};
 use crate::model::facts::{POLICY_FILE, config_file};
 use crate::model::finding::Finding;
@@ -24,8 +22,7 @@ use crate::pve::storage::Storages;
 
 /// A link to this node's directory, which exists exactly while pmxcfs is mounted.
 const LOCAL: &str = "/etc/pve/local";
-const LOCKS: &str = "/etc/pve/priv/lock";
-const LOCK_PATIENCE: Duration = Duration::from_secs(20);
+
 pub const NO_QUORUM: &str = "/etc/pve is read-only, as it is while the cluster has no quorum";
 pub const QUORUM_FIX: &str = "see `pvecm status`, and try again once the cluster is quorate";
 
@@ -111,65 +108,6 @@ pub fn storages() -> Result<Storages> {
     Ok(Storages::parse(&files::read_text("/etc/pve/storage.cfg")?))
 }
 
-/// The firewall's and our own locks that have outlived the two minutes after which pmxcfs lets them expire.
-pub fn stale_locks() -> Vec<String> {
-    let list = |locks: &Path| {
-        let is_stale = |entry: &fs::DirEntry| {
-            let age =
-                entry.metadata().and_then(|lock| lock.modified()).ok().and_then(|time| time.elapsed().ok());
-            let name = entry.file_name().to_string_lossy().into_owned();
-            (name.starts_with("firewall-") || name.starts_with("agentguard-"))
-                && age.is_some_and(|age| age.as_secs() > 120)
-        };
-        Ok(fs::read_dir(locks)?
-            .flatten()
-            .filter(is_stale)
-            .map(|entry| entry.path().display().to_string())
-            .collect())
-    };
-    bounded(Path::new(LOCKS), list).unwrap_or_default()
-}
-
-/// A cluster-wide lock, the same that Proxmox's API takes.
-struct ClusterLock(PathBuf);
-
-impl ClusterLock {
-    fn take(name: &str) -> Result<Self> {
-        let path = Path::new(LOCKS).join(name);
-        let attempt = || {
-            let made = bounded(&path, |path| {
-                let _ = fs::create_dir(LOCKS);
-                fs::create_dir(path).inspect_err(|_| {
-                    // Asks pmxcfs to drop the lock if its holder has been gone for two minutes.
-                    let zero = TimeSpec::new(0, 0);
-                    let _ = utimensat(AT_FDCWD, path, &zero, &zero, UtimensatFlags::FollowSymlink);
-                })
-            });
-            match made {
-                Ok(()) => Ok(Some(())),
-                Err(_) if !is_writable() => bail!("{NO_QUORUM}; {QUORUM_FIX}"),
-                // pmxcfs answers EACCES for a lock that another node took a moment ago.
-                Err(error)
-                    if [ErrorKind::AlreadyExists, ErrorKind::PermissionDenied].contains(&error.kind()) =>
-                {
-                    Ok(None)
-                }
-                Err(error) => Err(error).with_context(|| format!("cannot take the lock {}", path.display())),
-            }
-        };
-        let busy =
-            || format!("{} is held by another task; try again, it expires after two minutes", path.display());
-        files::poll(LOCK_PATIENCE, attempt)?.with_context(busy)?;
-        Ok(Self(path))
-    }
-}
-
-impl Drop for ClusterLock {
-    fn drop(&mut self) {
-        let _ = bounded(&self.0, |path| fs::remove_dir(path));
-    }
-}
-
 /// Changes a file under the named lock; None stands for no file. No change, no lock and no write.
 /// Returns whether it changed.
 pub fn edit(
@@ -181,9 +119,11 @@ pub fn edit(
         let old = files::read(path)?;
         change(old.as_deref()).map(|new| (new != old).then_some(new))
     };
+    cluster_lock::clear_abandoned(lock);
     if changed()?.is_none() {
         return Ok(false);
     }
+    ensure!(is_writable(), "{NO_QUORUM}; {QUORUM_FIX}");
     let _lock = ClusterLock::take(lock)?;
     match changed()? {
         None => return Ok(false),

@@ -1,0 +1,43 @@
+# shellcheck shell=bash
+# What every benchmark sources first. The scenarios' checks see to it that it measures what it claims to.
+
+# shellcheck source=../scenarios/lib/all.sh
+. "${BASH_SOURCE%/*}/../scenarios/lib/all.sh"
+# shellcheck source=../scenarios/lib/service.sh
+. "${BASH_SOURCE%/*}/../scenarios/lib/service.sh"
+
+# sample SERIES: adds the numbers on standard input.
+sample() { cat >>"/tmp/series.$1"; }
+
+# timed SERIES COMMAND...: adds its milliseconds.
+timed() {
+    local start=$EPOCHREALTIME
+    "${@:2}" </dev/null >/tmp/timed 2>&1 || abort "${*:2}: $(cat /tmp/timed)"
+    echo "$start $EPOCHREALTIME" | awk '{ print ($2 - $1) * 1000 }' | sample "$1"
+}
+
+# interleave ROUNDS FUNCTION VARIANT...: calls it with each variant in every round, in a new order each time.
+interleave() {
+    local round variant
+    for ((round = 0; round < $1; round++)); do
+        for variant in $(shuf --echo "${@:3}"); do "$2" "$variant"; done
+    done
+}
+
+median() { sort --general-numeric-sort "/tmp/series.$1" | awk '{ all[NR] = $1 } END { print (all[int((NR + 1) / 2)] + all[int(NR / 2) + 1]) / 2 }'; }
+
+calculate() { awk "BEGIN { printf \"%.${2:-2}f\", $1 }"; }
+
+# result WHAT FIGURE [TARGET]: the target is a comparison, such as "<= 1.05". Missing it fails nothing.
+result() {
+    local verdict=''
+    [ -z "${3:-}" ] || verdict="target $3: $(awk "BEGIN { print ($2 $3) ? \"met\" : \"MISSED\" }")"
+    printf 'result: %-72s %9s  %s\n' "$1" "$2" "$verdict"
+}
+
+# ratio WHAT SERIES BASE-SERIES [TARGET]
+ratio() {
+    local own base
+    own=$(median "$2") base=$(median "$3")
+    result "$1 ($(calculate "$own" 1) / $(calculate "$base" 1))" "$(calculate "$own / $base")" "${4:-}"
+}

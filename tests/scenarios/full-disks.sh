@@ -1,0 +1,65 @@
+#!/bin/bash
+# Each place that agentguard writes to is full.
+# shellcheck source=lib/all.sh
+. "$(dirname "$0")/lib/all.sh"
+# shellcheck source=lib/faults.sh
+. "$(dirname "$0")/lib/faults.sh"
+
+create_flooder 101
+guard 101
+start 101
+stop 101
+
+# fill DIRECTORY: it becomes a small file system with no room, until `umount`.
+fill() {
+    mkdir -p "$1"
+    mount -t tmpfs -o size=64k full "$1"
+    cat /dev/zero >"$1/ballast" 2>/dev/null || true
+}
+
+step "The logs and the saved state: starts and repairs go on"
+fill /var/log/agentguard
+fill /var/lib/agentguard
+start 101
+flooding
+logged 'cannot write the log.*No space'
+ok nft flush chain bridge agentguard c101_0_to
+await_confined 101
+stop 101
+rm /var/log/agentguard/ballast
+start 101
+log_shows 101 'start .*LAN blocked'
+stop 101
+umount /var/log/agentguard /var/lib/agentguard
+nothing_left 101
+
+step "/run: the start is refused"
+ok systemctl stop agentguard
+fill /run/agentguard
+refused 101 'No space'
+fails lxc-start --name 101
+umount /run/agentguard
+ok systemctl start agentguard
+nothing_left 101
+
+step "/etc/pve: the start is refused, and the firewall file stays whole"
+before=$(cat /etc/pve/firewall/101.fw)
+policy <<<$'[defaults]\nallow = ["10.0.0.20"]'
+fill /etc/pve/firewall
+rm /etc/pve/firewall/ballast
+echo "$before" >/etc/pve/firewall/101.fw
+cat /dev/zero >/etc/pve/firewall/ballast 2>/dev/null || true
+refused 101 '101.fw: No space'
+same "the file" "$(cat /etc/pve/firewall/101.fw)" "$before"
+umount /etc/pve/firewall
+
+step "The container's storage: with an earlier snapshot it starts, and says so"
+fallocate --length $(($(df --output=avail --block-size=1 /srv/pool | tail -n1) - (100 << 20))) /srv/pool/ballast
+sync --file-system /srv/pool
+start 101
+says 'less than 5% free'
+flooding
+stop 101
+rm /srv/pool/ballast
+nothing_leaked
+nothing_left 101

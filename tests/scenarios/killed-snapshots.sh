@@ -1,0 +1,52 @@
+#!/bin/bash
+# The snapshot helper is killed at each of its writes to the config.
+# shellcheck source=lib/all.sh
+. "$(dirname "$0")/lib/all.sh"
+# shellcheck source=lib/faults.sh
+. "$(dirname "$0")/lib/faults.sh"
+
+helper=/usr/share/agentguard/snapshot-helper
+policy <<<$'[defaults]\nkeep = 1'
+create_flooder 101
+guard 101
+for _ in 1 2; do
+    start 101
+    stop 101
+done
+
+# A snapshot that was cut short may stay until the next start, but no lock may.
+for ((n = 1; ; n++)); do
+    step "At write $n"
+    replace $helper "[ \"\$1\" = take ] || exec $helper.real \"\$@\"
+exec strace -o /tmp/trace -e trace=rename -e inject=rename:signal=KILL:when=$n $helper.real \"\$@\""
+    attempt pct start 101
+    restore $helper
+    was_killed || break
+    # Proxmox's own, which it leaves whenever it is killed, and never reads.
+    find /etc/pve/ -regex '.*\.tmp\.[0-9]+' -delete
+    holds "the start was refused" test $status != 0
+    says 'refusing.*101' snapshot
+    holds "no lock is left" not grep -E '^lock:' /etc/pve/lxc/101.conf
+    start 101
+    nothing_locked 101
+    stop 101
+done
+holds "it was killed while taking and while pruning, not only $n times" test $n -gt 3
+stop 101
+
+step "The hook and the helper die together: doctor says what to do"
+replace $helper "strace -o /tmp/trace -e trace=rename -e inject=rename:signal=KILL:when=2 $helper.real \"\$@\"; kill -KILL \$PPID"
+fails pct start 101
+restore $helper
+find /etc/pve/ -regex '.*\.tmp\.[0-9]+' -delete
+fails pct start 101
+says 'locked \(snapshot'
+attempt agentguard doctor
+says 'pct unlock 101'
+ok pct unlock 101
+start 101
+flooding
+stop 101
+ok pct rollback 101 agentguard-base
+nothing_leaked
+nothing_left 101
