@@ -94,8 +94,13 @@ pub fn run(vmid: Vmid, since: Option<i64>, follow: bool, out: Output) -> Result<
 pub fn domains(vmid: Vmid, since: Option<i64>, out: Output) -> Result<Passed> {
     let events = history(vmid, &mut Reader::new(vmid, &[Stream::Learned]), since)?;
     let policy = pmxcfs::policy().effective(vmid);
-    let (listed, used) =
-        (policy.all_domains(), events.iter().filter_map(|event| event.name.as_ref()?.parse().ok()));
+    let (listed, used) = (
+        policy.all_domains(),
+        events
+            .iter()
+            .filter(|event| event.text.is_none())
+            .filter_map(|event| event.name.as_ref()?.parse().ok()),
+    );
     let mut new = Vec::from_iter(BTreeSet::<Name>::from_iter(used));
     new.retain(|name| !listed.iter().any(|domain| domain.matches(name)));
     // Names of one site stand together.

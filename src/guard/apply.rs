@@ -4,6 +4,8 @@ use anyhow::{Context, Result};
 
 use crate::model::facts::firewall_file;
 use crate::model::plan::NetworkPlan;
+use crate::node::inventory::Condition;
+use crate::node::kernel::Job;
 use crate::node::lxc::Init;
 use crate::node::netlink::nftables::Nftables;
 use crate::node::state::{Applied, Held};
@@ -22,19 +24,20 @@ pub fn write_firewall(plan: &NetworkPlan) -> Result<bool> {
 
 /// Loads the kernel rules, and records what was loaded. With an `earlier` plan, what its rules learned stays.
 pub fn load_rules(
-    held: &Held,
+    _: &Held,
     plan: &NetworkPlan,
     earlier: Option<&NetworkPlan>,
     init: Option<Init>,
     chain: Option<String>,
 ) -> Result<()> {
-    kernel::load(plan, earlier).context("cannot load its kernel rules")?;
-    held.annotate(init, chain)
+    kernel::carry_out(Job { plan: plan.clone(), earlier: earlier.cloned(), init, chain })
+        .context("cannot load its kernel rules")
 }
 
 /// Whether the kernel still holds exactly what was loaded.
 pub fn is_in_force(nftables: &mut Nftables, applied: &Applied) -> Result<bool> {
-    Ok(inventory::shared_is_intact(nftables)? && inventory::own_is_intact(nftables, applied)?)
+    Ok(inventory::shared(nftables)? != Condition::Damaged
+        && inventory::own(nftables, applied)? != Condition::Damaged)
 }
 
 pub fn remove_rules(held: &Held) -> Result<()> {

@@ -7,9 +7,11 @@ use time::OffsetDateTime;
 
 use super::datacenter::Admins;
 use super::gather::{Container, Node, ovs_bridges};
+use super::lifecycle::running;
 use crate::judge::{guest_firewall, identity, isolation, lockout, network, snapshots};
 use crate::model::facts::firewall_file;
 use crate::model::finding::{Finding, Verdict};
+use crate::model::net::Net;
 use crate::model::plan::{NetworkPlan, SnapshotPlan};
 use crate::node::{self, files, lxc, pmxcfs, service};
 use crate::policy::Effective;
@@ -49,6 +51,10 @@ impl Assessment {
         };
         let (mut network, about_network) = network::plan(&input);
         findings.extend(about_network);
+        // A name that fails to resolve for a moment must not open its server to a running container.
+        if let Some(applied) = running(vmid).filter(|_| !node.around.unresolved.is_empty()) {
+            network.local = Net::outermost(network.local.into_iter().chain(applied.plan.local));
+        }
         if container.is_quarantined() {
             network = NetworkPlan { quarantined: true, ..network.without_nics() };
             let finding = Finding::warn("quarantined", "it is quarantined, so it has no network");

@@ -96,6 +96,7 @@ pub struct Container {
     /// Its `VMID.fw`.
     pub firewall: Option<Vec<u8>>,
     pub mark: Result<Option<Mark>, String>,
+    is_flagged: bool,
 }
 
 impl Container {
@@ -111,13 +112,21 @@ impl Container {
     }
 
     pub fn with_config(vmid: Vmid, config: Config) -> Result<Self> {
+        // Before the mark, which takes the flag's place: so one of them is always seen.
+        let is_flagged = state::is_flagged_for_quarantine(vmid);
         let firewall = pmxcfs::read(&firewall_file(vmid))?;
-        Ok(Self { vmid, config, mark: Mark::find(firewall.as_deref().unwrap_or_default()), firewall })
+        Ok(Self {
+            vmid,
+            config,
+            mark: Mark::find(firewall.as_deref().unwrap_or_default()),
+            firewall,
+            is_flagged,
+        })
     }
 
     pub fn is_quarantined(&self) -> bool {
         matches!(self.mark, Ok(Some(Mark { quarantined: true, .. })))
-            || (self.is_guarded() && state::is_flagged_for_quarantine(self.vmid))
+            || (self.is_guarded() && self.is_flagged)
     }
 
     /// `hooks/start-host` must agree.

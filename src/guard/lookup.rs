@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 
 use crate::model::budget::{Budget, Rate};
-use crate::model::dns::{Answer, Question, Said};
+use crate::model::dns::{ADDRESS, Answer, Question, Said};
 use crate::model::event::{Event, Kind};
 use crate::model::memory::Admission;
 use crate::model::name::Name;
@@ -22,8 +22,11 @@ use crate::render::nft::Memory;
 
 /// Seconds by which an admission outlasts its record, for clients that cache. It is renewed at half of this.
 const GRACE: u64 = 60;
-/// Each is a transaction, and every `nft` on the node starts over when one comes between.
-const ADMISSIONS: Rate = Rate { cost: 50, burst: 600 };
+/// Lookups that go upstream. They come from the node's address, which a resolver may limit for everyone.
+const FORWARDS: Rate = Rate { cost: 100, burst: 300 };
+/// Once half of that budget is spent, an earlier answer is given again for as long as it lives.
+const REPEATS: Rate = Rate { burst: FORWARDS.burst / 2, ..FORWARDS };
+const MAX_CACHED: usize = 256;
 /// Per container, at one time.
 const MAX_ADMITTED: usize = 4096;
 /// Per container and start.
@@ -33,7 +36,10 @@ const MAX_LEARNED: usize = 2048;
 struct Guest {
     /// Until when, as the file of admissions has it.
     noted: BTreeMap<(Ipv4Addr, Name), u64>,
-    learned: BTreeSet<Name>,
+    /// Each with whether it had records.
+    learned: BTreeSet<(Name, bool)>,
+    /// By name and type, each with the time of its lookup.
+    cache: BTreeMap<(Name, u16), (Said, u64)>,
     budget: Budget,
 }
 
@@ -48,7 +54,7 @@ pub struct Lookups(Mutex<Shared>);
 /// Why a question got no answer.
 pub enum Unanswered {
     Denied,
-    /// It causes more admissions than it may.
+    /// It causes more lookups or admissions than it may.
     Throttled,
     Failed(anyhow::Error),
 }
@@ -83,7 +89,7 @@ impl Shared {
     fn has_room(&mut self, vmid: Vmid, more: usize) -> bool {
         let (guest, now) = (self.guests.entry(vmid).or_default(), memory::now());
         guest.noted.retain(|_, until| *until > now);
-        guest.noted.len() + more <= MAX_ADMITTED && guest.budget.spend(ADMISSIONS, memory::now_ms())
+        guest.noted.len() + more <= MAX_ADMITTED
     }
 }
 
@@ -120,14 +126,40 @@ impl Lookups {
         Ok(())
     }
 
-    fn learn(&self, vmid: Vmid, name: &Name) {
+    fn look_up(&self, plan: &NetworkPlan, name: &Name, kind: u16) -> Result<Said, Unanswered> {
+        let (key, now) = ((name.clone(), kind), memory::now_ms());
+        {
+            let mut shared = self.shared();
+            let guest = shared.guests.entry(plan.vmid).or_default();
+            let earlier =
+                guest.cache.get(&key).and_then(|(said, then)| said.aged(now.saturating_sub(*then) / 1000));
+            if !guest.budget.spend(if earlier.is_some() { REPEATS } else { FORWARDS }, now) {
+                return earlier.ok_or(Unanswered::Throttled);
+            }
+        }
+        let said = upstream::resolve(&plan.forwarders, name, kind);
+        let mut shared = self.shared();
+        let cache = &mut shared.guests.entry(plan.vmid).or_default().cache;
+        if cache.len() >= MAX_CACHED {
+            cache.clear();
+        }
+        // Other types can be large.
+        cache.extend((kind == ADDRESS).then(|| (key, (said.clone(), now))));
+        Ok(said)
+    }
+
+    /// A name without records is no candidate for `domains`, but it did leave the node.
+    fn learn(&self, vmid: Vmid, name: &Name, has_records: bool) {
         let known = {
             let mut shared = self.shared();
             let learned = &mut shared.guests.entry(vmid).or_default().learned;
-            (learned.len() < MAX_LEARNED && learned.insert(name.clone())).then_some(learned.len())
+            (learned.len() < MAX_LEARNED && learned.insert((name.clone(), has_records)))
+                .then_some(learned.len())
         };
         if known.is_some() {
-            let event = Event { name: Some(name.to_string()), ..Event::new(journal::now(), Kind::Learned) };
+            let text = (!has_records).then(|| "no records".into());
+            let event =
+                Event { name: Some(name.to_string()), text, ..Event::new(journal::now(), Kind::Learned) };
             let _ = journal::append(vmid, &[event]);
         }
         if known == Some(MAX_LEARNED) {
@@ -146,7 +178,11 @@ impl Lookups {
         if !question.is_forwarded() {
             return Ok(Answer::Records(Vec::new()));
         }
-        let found = match upstream::resolve(&plan.forwarders, name, question.kind) {
+        let said = self.look_up(&plan, name, question.kind)?;
+        if plan.egress == Egress::Learn {
+            self.learn(vmid, name, matches!(&said, Said::Found(found) if !found.is_empty()));
+        }
+        let found = match said {
             Said::Found(found) => found,
             Said::NoSuchName | Said::Denied => return Ok(Answer::NoSuchName),
             _ => {
@@ -163,9 +199,7 @@ impl Lookups {
             }
             self.admit(vmid, name, &addresses, ttl).map_err(Unanswered::Failed)?;
         }
-        if plan.egress == Egress::Learn && !addresses.is_empty() {
-            self.learn(vmid, name);
-        }
+
         Ok(found.into_answer())
     }
 }

@@ -18,6 +18,7 @@ use crate::model::name::Domain;
 use crate::model::net::{Door, Inbound};
 use crate::model::plan::{Egress, NetworkPlan};
 use crate::node::counters::{self, Drops};
+use crate::node::inventory::Condition;
 use crate::node::netlink::nftables::Nftables;
 use crate::node::netlink::route::Rtnetlink;
 use crate::node::state::Applied;
@@ -86,7 +87,7 @@ struct Observer {
 impl Observer {
     fn is_in_force(&mut self, applied: &Applied) -> Result<bool> {
         // The survey is older than a container that has started since.
-        Ok((self.shared_is_intact && inventory::own_is_intact(&mut self.nftables, applied)?)
+        Ok((self.shared_is_intact && inventory::own(&mut self.nftables, applied)? == Condition::Intact)
             || apply::is_in_force(&mut Nftables::open()?, applied)?)
     }
 
@@ -182,7 +183,7 @@ pub fn status(only: Option<Vmid>) -> Result<Vec<Status>> {
             .filter_map(|link| Vmid::of_veth(&link.name))
             .collect(),
         drops: counters::drops(&mut nftables)?,
-        shared_is_intact: inventory::shared_is_intact(&mut nftables)?,
+        shared_is_intact: inventory::shared(&mut nftables)? == Condition::Intact,
         nftables,
     };
     containers.into_iter().map(|(node, container)| observer.status(node, &container)).collect()

@@ -49,26 +49,28 @@ pub fn take_down_unfiltered(vmid: Vmid) -> Result<()> {
     Ok(())
 }
 
-/// For when the rules cannot be put back. Returns the veths that it took down.
-pub fn unplug_unconfined(why: &anyhow::Error) -> Vec<Link> {
-    let (mut vmids, mut veths) = (Vec::new(), Vec::new());
+/// For when the rules cannot be put back.
+pub fn unplug_unconfined(why: &anyhow::Error) -> Result<()> {
+    let (mut vmids, mut veths) = (Vec::new(), state::unplugged());
     for applied in state::recorded().into_iter().filter_map(running) {
         if !Nftables::open().and_then(|mut nftables| is_in_force(&mut nftables, &applied)).unwrap_or(false) {
             let down = take_down(applied.plan.vmid, |veth| veth.up).unwrap_or_default();
             vmids.extend((!down.is_empty()).then_some(applied.plan.vmid));
-            veths.extend(down);
+            veths.extend(down.iter().map(|veth| veth.index));
         }
     }
     let text = format!("its kernel rules cannot be put back, so its NICs are down until they can: {why:#}");
     mail::alert("unplugged", &vmids, Kind::Repair, &text);
-    veths
+    state::set_unplugged(&veths)
 }
 
-pub fn plug_in(veths: &[Link]) -> Result<()> {
-    let mut links = Rtnetlink::open()?;
-    // Its container may have stopped since.
-    veths.iter().for_each(|veth| drop(links.set_up(veth, true)));
-    Ok(())
+pub fn plug_in_again() -> Result<()> {
+    let veths = state::unplugged();
+    for &index in &veths {
+        let mut links = Rtnetlink::open()?;
+        links.link_at(index)?.map(|veth| links.set_up(&veth, true)).transpose()?;
+    }
+    if veths.is_empty() { Ok(()) } else { state::set_unplugged(&[]) }
 }
 
 /// Copies what its rules have learned. True once that is all they need, or it has stopped.

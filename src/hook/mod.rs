@@ -82,10 +82,7 @@ fn start_host(vmid: Vmid) -> bool {
         findings.retain(Finding::refuses);
         journal::record(vmid, Kind::Refusal, &reasons(&findings));
         if !has_task_log {
-            let line = format!(
-                "CT {vmid}: refused to start, as after a reboot from inside, and stays down: {}",
-                reasons(&findings)
-            );
+            let line = format!("CT {vmid}: refused to start, and stays down: {}", reasons(&findings));
             mail::post(&format!("ct{vmid}-refused"), &line);
         }
         let text = log(vmid, Severity::Refuse, &refusal(vmid), &findings);

@@ -74,7 +74,7 @@ pub fn plan(input: &Input) -> (NetworkPlan, Vec<Finding>) {
         quarantined: false,
         nics,
     };
-    findings.extend(if is_open { no_resolver(input, &plan) } else { no_names(&plan) });
+    findings.extend(if is_open { no_resolver(input, &plan) } else { no_names(input, &plan) });
     findings.extend(idle_domains(policy));
     if !around.unresolved.is_empty() {
         let message = format!(
@@ -205,7 +205,15 @@ fn forwarders(&Input { section, policy, around, .. }: &Input) -> Vec<IpAddr> {
     all
 }
 
-fn no_names(plan: &NetworkPlan) -> Option<Finding> {
+fn no_names(input: &Input, plan: &NetworkPlan) -> Option<Finding> {
+    let given = given_resolvers(input.section, input.around);
+    if plan.is_served() && !given.is_empty() && given.iter().all(IpAddr::is_ipv6) {
+        let finding = Finding::warn(
+            "no-resolver",
+            "it is given only IPv6 resolvers, and its DNS is answered over IPv4",
+        );
+        return Some(finding.key("nameserver").fix(format!("pct set {} --nameserver 127.0.0.1", plan.vmid)));
+    }
     if plan.egress.is_by_name() && plan.forwarders.is_empty() {
         let finding =
             Finding::warn("no-resolver", "there is no resolver to ask for it, so no name will resolve");

@@ -115,7 +115,7 @@ pub struct Lookup {
 }
 
 /// What a resolver said to a [`Lookup`].
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum Said {
     Found(Found),
     /// Only that the name is an alias of this one.
@@ -127,8 +127,22 @@ pub enum Said {
     Failed,
 }
 
+impl Said {
+    /// What is left of it so many seconds later. That a name does not exist is believed only briefly.
+    pub fn aged(&self, seconds: u64) -> Option<Self> {
+        match self {
+            Self::Found(found) => {
+                let ttl = found.ttl.max(1).checked_sub(seconds.try_into().ok()?).filter(|left| *left > 0)?;
+                Some(Self::Found(Found { ttl, ..found.clone() }))
+            }
+            Self::NoSuchName if seconds < 5 => Some(Self::NoSuchName),
+            _ => None,
+        }
+    }
+}
+
 /// The records at the end of a name's chain of aliases.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Found {
     records: Vec<RData<'static>>,
     /// The shortest along the chain.
@@ -136,6 +150,10 @@ pub struct Found {
 }
 
 impl Found {
+    pub fn is_empty(&self) -> bool {
+        self.records.is_empty()
+    }
+
     pub fn addresses(&self) -> Vec<Ipv4Addr> {
         let address = |data: &RData| if let RData::A(a) = data { Some(a.address.into()) } else { None };
         self.records.iter().filter_map(address).collect()

@@ -1,6 +1,6 @@
 //! What the kernel tells of changes: to the rules, to veths, to the node's addresses, and to our records.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
@@ -78,6 +78,8 @@ pub struct Events {
     rules: Socket,
     network: Socket,
     records: Records,
+    /// By interface index: its master, and whether it is up.
+    veths: BTreeMap<u32, (Option<u32>, bool)>,
 }
 
 /// Passes on what is waiting. False if the kernel had to drop some.
@@ -103,7 +105,7 @@ impl Events {
         for socket in [&rules, &network] {
             let _ = setsockopt(socket, sockopt::RcvBufForce, &(1 << 20));
         }
-        Ok(Self { rules, network, records: Records::watch()? })
+        Ok(Self { rules, network, records: Records::watch()?, veths: BTreeMap::new() })
     }
 
     pub fn wait(&mut self, limit: Duration) -> Result<Changes> {
@@ -117,10 +119,25 @@ impl Events {
         });
         changes.lost |= !drain(&mut self.network, |event| match event.kind {
             libc::RTM_NEWLINK | libc::RTM_DELLINK => {
-                changes.veths.extend(parse_link(&event.body).and_then(|link| Vmid::of_veth(&link.name)));
+                // A bridge tells of its ports too, under its own family.
+                let link = parse_link(&event.body).filter(|_| event.body.first() == Some(&0));
+                let Some((vmid, link)) = link.and_then(|link| Some((Vmid::of_veth(&link.name)?, link)))
+                else {
+                    return;
+                };
+                // A guest can switch its carrier as often as it likes, and that changes none of these.
+                let state = Some((link.master, link.up)).filter(|_| event.kind == libc::RTM_NEWLINK);
+                let before = match state {
+                    Some(state) => self.veths.insert(link.index, state),
+                    None => self.veths.remove(&link.index),
+                };
+                changes.veths.extend((state.is_none() || state != before).then_some(vmid));
             }
             _ => changes.surroundings = true,
         });
+        if changes.lost {
+            self.veths.clear();
+        }
         Ok(changes)
     }
 }

@@ -4,6 +4,7 @@ use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
@@ -13,14 +14,21 @@ use super::run::within;
 /// The most that pmxcfs stores in a file. A larger write leaves a truncated one.
 pub const MAX_SIZE: usize = 1 << 20;
 const PATIENCE: Duration = Duration::from_secs(10);
+const MAX_HANGING: usize = 16;
 
 /// Does something to a path that may lie on a pmxcfs that hangs.
 pub fn bounded<T: Send + 'static>(
     path: &Path,
     work: impl FnOnce(&Path) -> io::Result<T> + Send + 'static,
 ) -> io::Result<T> {
-    let path = path.to_owned();
-    within(PATIENCE, move || work(&path)).map_err(|error| io::Error::new(ErrorKind::TimedOut, error))?
+    // Each call that hangs leaves a thread behind, and the service needs its threads for repairs.
+    static ON_PMXCFS: LazyLock<Arc<()>> = LazyLock::new(Arc::default);
+    let (path, pending) = (path.to_owned(), path.starts_with("/etc/pve").then(|| ON_PMXCFS.clone()));
+    if pending.as_ref().is_some_and(|pending| Arc::strong_count(pending) > MAX_HANGING) {
+        return Err(io::Error::new(ErrorKind::TimedOut, "pmxcfs has stopped answering"));
+    }
+    within(PATIENCE, move || (work(&path), pending).0)
+        .map_err(|error| io::Error::new(ErrorKind::TimedOut, error))?
 }
 
 fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {

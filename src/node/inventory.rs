@@ -1,7 +1,7 @@
 //! What the kernel holds of agentguard's rules, and whether that is still what was loaded.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash, Hasher};
 
 use anyhow::Result;
 
@@ -10,7 +10,7 @@ use super::netlink::nftables::{Family, Nftables, interface_key};
 use super::state::{self, Applied, RUN, Tables};
 use crate::model::plan::NetworkPlan;
 use crate::pve::id::Vmid;
-use crate::render::nft::{self, BASE_CHAINS, Dropped, MAPS, PRIVATE_SET, Present, UNBRIDGED, VETHS};
+use crate::render::nft::{self, BASE_CHAINS, Dropped, Load, MAPS, PRIVATE_SET, Present, UNBRIDGED, VETHS};
 
 /// The shared sets that have an element for each veth name.
 const PER_VETH: [(Family, &str); 3] =
@@ -65,7 +65,32 @@ pub(super) fn present(nftables: &mut Nftables, vmids: &[Vmid]) -> Result<BTreeMa
     Ok(all)
 }
 
-/// None if a table is gone or dormant. It covers the text too, which a new release may change.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Condition {
+    Intact,
+    /// As another release loaded it.
+    Outdated,
+    Damaged,
+}
+
+fn digest_of(text: impl Hash) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::default().hash_one(text)
+}
+
+pub(super) fn text_of(plan: &NetworkPlan) -> u64 {
+    digest_of(
+        Load {
+            plan,
+            present: Present::default(),
+            earlier: None,
+            plugged: vec![0],
+            remembered: Default::default(),
+        }
+        .script(),
+    )
+}
+
+/// None if a table is gone or dormant.
 fn shared_fingerprint(nftables: &mut Nftables) -> Result<Option<u64>> {
     let mut digest = DefaultHasher::new();
     for family in [Family::Bridge, Family::Inet, Family::Netdev] {
@@ -80,7 +105,7 @@ fn shared_fingerprint(nftables: &mut Nftables) -> Result<Option<u64>> {
     }
     let private: BTreeSet<_> =
         nftables.elements(PRIVATE_SET)?.into_iter().map(|element| element.key).collect();
-    (private, nft::shared()).hash(&mut digest);
+    private.hash(&mut digest);
     Ok(Some(digest.finish()))
 }
 
@@ -89,12 +114,26 @@ fn shared_record() -> String {
 }
 
 pub(super) fn record_shared(_: &Tables, nftables: &mut Nftables) -> Result<()> {
-    files::replace(shared_record(), &serde_json::to_vec(&shared_fingerprint(nftables)?)?)
+    files::replace(
+        shared_record(),
+        &serde_json::to_vec(&(digest_of(nft::shared()), shared_fingerprint(nftables)?))?,
+    )
 }
 
-pub fn shared_is_intact(nftables: &mut Nftables) -> Result<bool> {
-    let found = shared_fingerprint(nftables)?;
-    Ok(found.is_some() && found == state::read(shared_record()))
+/// Another release's fingerprint may be taken another way, so only that its rules exist can be told.
+fn condition(is_same_text: bool, found: Option<u64>, recorded: Option<u64>) -> Condition {
+    match found {
+        Some(_) if !is_same_text => Condition::Outdated,
+        Some(_) if found == recorded => Condition::Intact,
+        _ => Condition::Damaged,
+    }
+}
+
+pub fn shared(nftables: &mut Nftables) -> Result<Condition> {
+    let Some((text, recorded)) = state::read::<(u64, _)>(shared_record()) else {
+        return Ok(Condition::Damaged);
+    };
+    Ok(condition(text == digest_of(nft::shared()), shared_fingerprint(nftables)?, recorded))
 }
 
 /// A digest of the container's own part. None if it has none.
@@ -117,6 +156,10 @@ pub(super) fn fingerprint(nftables: &mut Nftables, plan: &NetworkPlan) -> Result
     Ok(Some(digest.finish()))
 }
 
-pub fn own_is_intact(nftables: &mut Nftables, applied: &Applied) -> Result<bool> {
-    Ok(applied.fingerprint.is_some() && fingerprint(nftables, &applied.plan)? == applied.fingerprint)
+pub fn own(nftables: &mut Nftables, applied: &Applied) -> Result<Condition> {
+    Ok(condition(
+        applied.text == text_of(&applied.plan),
+        fingerprint(nftables, &applied.plan)?,
+        applied.fingerprint,
+    ))
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::inventory::{self, present};
+use super::inventory::{self, Condition, present};
 use super::lxc::Init;
 use super::netlink::nftables::Nftables;
 use super::netlink::route::Rtnetlink;
@@ -66,21 +66,28 @@ fn transact(mut render: impl FnMut() -> Result<String>) -> Result<()> {
 }
 
 /// One container's part of a transaction.
-struct Job {
-    plan: NetworkPlan,
-    earlier: Option<NetworkPlan>,
-    /// False for rules whose record is lost. The service plans for those anew.
-    recorded: bool,
+pub struct Job {
+    pub plan: NetworkPlan,
+    /// The plan that the running container has had so far. What its rules learned stays.
+    pub earlier: Option<NetworkPlan>,
+    /// For its record.
+    pub init: Option<Init>,
+    pub chain: Option<String>,
 }
 
 impl Job {
     fn again(applied: Applied) -> Self {
-        Self { earlier: Some(applied.plan.clone()), plan: applied.plan, recorded: true }
+        Self {
+            earlier: Some(applied.plan.clone()),
+            plan: applied.plan,
+            init: applied.init,
+            chain: applied.chain,
+        }
     }
 }
 
-/// Loads the jobs in one transaction, into new tables if `anew`, and records them.
-fn install(tables: &Tables, jobs: &[Job], anew: bool) -> Result<()> {
+/// Loads the jobs in one transaction, into new tables if `anew`, and records all but the `unrecorded`.
+fn install(tables: &Tables, jobs: &[Job], anew: bool, unrecorded: &[Vmid]) -> Result<()> {
     let vmids = Vec::from_iter(jobs.iter().map(|job| job.plan.vmid));
     let mut plugged = BTreeMap::new();
     transact(|| {
@@ -99,16 +106,21 @@ fn install(tables: &Tables, jobs: &[Job], anew: bool) -> Result<()> {
     if anew {
         inventory::record_shared(tables, &mut nftables)?;
     }
-    for Job { plan, earlier, .. } in jobs.iter().filter(|job| job.recorded) {
-        let old = state::applied(plan.vmid).filter(|_| earlier.is_some());
-        let (init, chain) = old.map_or((None, None), |old| (old.init, old.chain));
+    for Job { plan, init, chain, .. } in jobs.iter().filter(|job| !unrecorded.contains(&job.plan.vmid)) {
         let fingerprint = inventory::fingerprint(&mut nftables, plan)?;
         anyhow::ensure!(
             fingerprint.is_some(),
             "nft reported no error, but the kernel does not have the rules"
         );
         let veths = plugged.get(&plan.vmid).map(indexes).unwrap_or_default();
-        tables.save(&Applied { plan: plan.clone(), fingerprint, init, chain, veths })?;
+        tables.save(&Applied {
+            plan: plan.clone(),
+            fingerprint,
+            text: inventory::text_of(plan),
+            init: *init,
+            chain: chain.clone(),
+            veths,
+        })?;
     }
     Ok(())
 }
@@ -125,11 +137,14 @@ fn rebuild(tables: &Tables, first: Option<Job>) -> Result<Vec<Applied>> {
     records.retain(|applied| applied.init.is_none() || runs(applied));
     let (mut nftables, mut jobs) =
         (Nftables::open()?, Vec::from_iter(records.iter().cloned().map(Job::again)));
+    // A container whose record is lost is cut off, until the service has planned for it anew.
+    let mut unrecorded = Vec::new();
     for vmid in inventory::loaded(&mut nftables)?.into_iter().filter(is_other) {
         match records.iter().find(|applied| applied.plan.vmid == vmid) {
             Some(applied) => drop(memory::copy_lessons(tables, &mut nftables, &applied.plan)),
             None if inventory::is_mapped(&mut nftables, &vmid.veth(0))? && !veths(vmid)?.is_empty() => {
-                jobs.push(Job { plan: NetworkPlan::cut_off(vmid), earlier: None, recorded: false });
+                unrecorded.push(vmid);
+                jobs.push(Job { plan: NetworkPlan::cut_off(vmid), earlier: None, init: None, chain: None });
             }
             None => {}
         }
@@ -141,7 +156,7 @@ fn rebuild(tables: &Tables, first: Option<Job>) -> Result<Vec<Applied>> {
     if names.len() > FEW {
         transact(|| Ok(nft::shared() + &nft::shut(&names)))?;
     }
-    install(tables, &jobs, true)?;
+    install(tables, &jobs, true, &unrecorded)?;
     records.retain(runs);
     Ok(records)
 }
@@ -152,48 +167,58 @@ fn announce(repaired: &[Applied]) {
     mail::alert("repair", &vmids, Kind::Repair, text);
 }
 
-/// Puts the plan in force at once. With the `earlier` plan of a running container, what its rules learned stays.
-pub fn load(plan: &NetworkPlan, earlier: Option<&NetworkPlan>) -> Result<()> {
+/// Puts the job's plan in force at once.
+pub fn carry_out(job: Job) -> Result<()> {
     let (tables, mut nftables) = (Tables::take()?, Nftables::open()?);
-    match state::applied(plan.vmid).filter(|_| earlier.is_some()) {
+    match state::applied(job.plan.vmid).filter(|_| job.earlier.is_some()) {
         Some(old) => drop(memory::copy_lessons(&tables, &mut nftables, &old.plan)),
-        None => memory::forget(&tables, plan.vmid),
+        None => memory::forget(&tables, job.plan.vmid),
     }
-    let job = Job { plan: plan.clone(), earlier: earlier.cloned(), recorded: true };
-    if inventory::shared_is_intact(&mut nftables)? {
-        return install(&tables, &[job], false);
+    match inventory::shared(&mut nftables)? {
+        Condition::Intact => install(&tables, &[job], false, &[]),
+        Condition::Outdated => rebuild(&tables, Some(job)).map(drop),
+        Condition::Damaged => rebuild(&tables, Some(job)).map(|others| announce(&others)),
     }
-    rebuild(&tables, Some(job)).map(|others| announce(&others))
+}
+
+/// For a cut that cannot wait for the container's lock. With an `earlier` plan, the rest of its record stays.
+pub fn load(plan: &NetworkPlan, earlier: Option<&NetworkPlan>) -> Result<()> {
+    let old = state::applied(plan.vmid).filter(|_| earlier.is_some());
+    let (init, chain) = old.map_or((None, None), |old| (old.init, old.chain));
+    carry_out(Job { plan: plan.clone(), earlier: earlier.cloned(), init, chain })
 }
 
 /// Loads again the rules of those running containers that lack them, or have a new veth, and returns those.
 /// It reads only the records, so it works without pmxcfs.
 pub fn repair(suspects: &BTreeSet<Vmid>) -> Result<Vec<Applied>> {
     let tables = Tables::take()?;
-    if !inventory::shared_is_intact(&mut Nftables::open()?)? {
+    let shared = inventory::shared(&mut Nftables::open()?)?;
+    if shared != Condition::Intact {
         let any_runs = state::recorded().into_iter().filter_map(state::applied).any(|applied| runs(&applied));
         let repaired = if any_runs { rebuild(&tables, None)? } else { Vec::new() };
-        announce(&repaired);
+        announce(if shared == Condition::Damaged { &repaired } else { &[] });
         return Ok(repaired);
     }
     let records = Vec::from_iter(suspects.iter().copied().filter_map(state::applied).filter(runs));
     let (mut nftables, mut changed) = (reader(records.len())?, Vec::new());
     for applied in records {
-        changed.push((!inventory::own_is_intact(&mut nftables, &applied)?, applied));
+        changed.push((inventory::own(&mut nftables, &applied)?, applied));
     }
     // After the rules: the kernel may take a chain away with its veth, and that is nobody's tampering.
     let plugged = veths_of(&Vec::from_iter(changed.iter().map(|(_, applied)| applied.plan.vmid)))?;
-    let (mut damaged, mut replugged) = (Vec::new(), Vec::new());
-    for (is_changed, applied) in changed {
-        if plugged.get(&applied.plan.vmid).map(indexes).as_ref() != Some(&applied.veths) {
-            replugged.push(applied);
-        } else if is_changed {
+    let (mut damaged, mut outdated) = (Vec::new(), Vec::new());
+    for (condition, applied) in changed {
+        if condition == Condition::Outdated
+            || plugged.get(&applied.plan.vmid).map(indexes).as_ref() != Some(&applied.veths)
+        {
+            outdated.push(applied);
+        } else if condition == Condition::Damaged {
             damaged.push(applied);
         }
     }
-    let all = [&damaged[..], &replugged].concat();
+    let all = [&damaged[..], &outdated].concat();
     if !all.is_empty() {
-        install(&tables, &Vec::from_iter(all.iter().cloned().map(Job::again)), false)?;
+        install(&tables, &Vec::from_iter(all.iter().cloned().map(Job::again)), false, &[])?;
     }
     announce(&damaged);
     Ok(all)

@@ -28,6 +28,9 @@ pub struct Applied {
     pub plan: NetworkPlan,
     /// Its own part of the kernel's rules just after the load.
     pub fingerprint: Option<u64>,
+    /// A digest of the rules' text, which tells those of another release.
+    #[serde(default)]
+    pub text: u64,
     /// Set once the real process has been checked.
     pub init: Option<Init>,
     /// The chained hookscript, for the stop phases of a policy that has broken since.
@@ -126,18 +129,27 @@ pub fn spend_rollback(vmid: Vmid, task: &str) -> Result<()> {
     files::replace(private_dir(LIB)?.join(format!("{vmid}.rollback")), task.as_bytes())
 }
 
-fn quarantine_flag(vmid: Vmid) -> PathBuf {
-    PathBuf::from(format!("{LIB}/{vmid}.quarantine"))
+/// The first holds even with the disk full, and the second after a reboot.
+fn quarantine_flags(vmid: Vmid) -> [(&'static str, String); 2] {
+    [RUN, LIB].map(|directory| (directory, format!("{directory}/{vmid}.quarantine")))
 }
 
 pub fn is_flagged_for_quarantine(vmid: Vmid) -> bool {
-    quarantine_flag(vmid).exists()
+    quarantine_flags(vmid).iter().any(|(_, flag)| Path::new(flag).exists())
 }
 
 pub fn flag_quarantine(vmid: Vmid, on: bool) -> Result<()> {
-    if on {
-        private_dir(LIB).and_then(|_| files::replace(quarantine_flag(vmid), b""))
-    } else {
-        files::remove(quarantine_flag(vmid))
-    }
+    let set = |(directory, flag)| {
+        if on { private_dir(directory).and_then(|_| files::replace(flag, b"")) } else { files::remove(flag) }
+    };
+    quarantine_flags(vmid).map(set).into_iter().collect()
+}
+
+/// The interface indexes of veths that were taken down because their rules could not be put back.
+pub fn unplugged() -> Vec<u32> {
+    read(format!("{RUN}/unplugged")).unwrap_or_default()
+}
+
+pub fn set_unplugged(veths: &[u32]) -> Result<()> {
+    files::replace(format!("{RUN}/unplugged"), &serde_json::to_vec(veths)?)
 }

@@ -31,6 +31,8 @@ pub fn resolve<'a>(hosts: impl IntoIterator<Item = &'a str>) -> Result<(Vec<IpAd
             _ => unresolved.push(host.to_owned()),
         }
     }
+    // A resolver may rotate its answer.
+    addresses.sort();
     Ok((addresses, unresolved))
 }
 

@@ -10,7 +10,7 @@ use anyhow::Result;
 use super::Complaints;
 use super::planner::Cue;
 use crate::guard::upkeep;
-use crate::model::facts::Link;
+
 use crate::node::events::{Changes, Events};
 use crate::node::netlink::nftables::Nftables;
 use crate::node::state;
@@ -30,8 +30,8 @@ pub struct Fence {
     planner: Sender<Cue>,
     /// Since when each has had rules that have yet to learn something.
     learning: BTreeMap<Vmid, Instant>,
-    /// The last repair failed, and these veths were taken down for it.
-    failed: Option<Vec<Link>>,
+    /// The last repair failed.
+    failed: bool,
     complaints: Complaints,
 }
 
@@ -43,17 +43,16 @@ impl Fence {
             nftables,
             planner,
             learning: BTreeMap::new(),
-            failed: None,
+            failed: false,
             complaints: Complaints::default(),
         })
     }
 
     fn mend(&mut self, suspects: &BTreeSet<Vmid>) {
         let outcome = upkeep::mend(suspects);
-        match &outcome {
-            Ok(()) => drop(self.failed.take().map(|veths| upkeep::plug_in(&veths))),
-            Err(error) => self.failed.get_or_insert_default().extend(upkeep::unplug_unconfined(error)),
-        }
+        self.failed = outcome.is_err();
+        let switched = outcome.as_ref().map_or_else(upkeep::unplug_unconfined, |()| upkeep::plug_in_again());
+        self.complaints.about("switch the NICs of containers", switched);
         self.complaints.about("put the kernel rules back", outcome);
     }
 
@@ -66,8 +65,8 @@ impl Fence {
             self.complaints
                 .about(&format!("check the NICs of CT {vmid}"), upkeep::take_down_unfiltered(vmid));
         }
-        let suspects = if self.failed.is_some() { state::recorded() } else { &moved | &changes.rules };
-        if changes.shared_rules || self.failed.is_some() || !suspects.is_empty() {
+        let suspects = if self.failed { state::recorded() } else { &moved | &changes.rules };
+        if changes.shared_rules || self.failed || !suspects.is_empty() {
             self.mend(&suspects);
         }
         self.learning.extend(changes.records.iter().map(|&vmid| (vmid, Instant::now())));
@@ -95,8 +94,8 @@ impl Fence {
         loop {
             let limit = match self.failed {
                 _ if !self.learning.is_empty() => EAGER,
-                Some(_) => RETRY,
-                None => RECOPY,
+                true => RETRY,
+                false => RECOPY,
             };
             let changes = self.events.wait(limit)?;
             self.handle(changes);

@@ -41,6 +41,7 @@ pub enum Cue {
 struct Planner {
     policy: Option<PolicyFile>,
     versions: BTreeMap<Vmid, u64>,
+    /// As they were when they last moved.
     around: Option<Surroundings>,
     /// The node's addresses or routes may have changed.
     moved: bool,
@@ -111,8 +112,9 @@ impl Planner {
     fn visit(&mut self, vmids: &[Vmid], loaded: &BTreeSet<Vmid>) -> Result<()> {
         let Some(policy) = self.policy.clone() else { bail!("the policy has not been read yet") };
         let node = Node { policy: policy.parse(), ..Node::gather()? };
-        self.moved = false;
-        if self.around.replace(node.around.clone()).is_some_and(|old| old != node.around) {
+        if std::mem::take(&mut self.moved)
+            && self.around.replace(node.around.clone()).as_ref() != Some(&node.around)
+        {
             self.schedule_all();
         }
         let mut news: BTreeMap<String, Vec<Vmid>> = BTreeMap::new();
@@ -184,7 +186,7 @@ pub fn run(cues: &Receiver<Cue>) -> Result<Infallible> {
                     planner.stopped_since.remove(&vmid);
                     planner.schedule([vmid], Duration::ZERO);
                 }
-                Cue::Surroundings => planner.moved = true,
+                Cue::Surroundings => planner.moved = !state::recorded().is_empty(),
             }
         }
     }

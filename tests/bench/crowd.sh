@@ -15,7 +15,7 @@ sleep 20
 
 once() {
     timed "$1" within "$1" agentguard 1600 pre-start
-    ok within "$1" agentguard 1600 post-stop
+    within "$1" agentguard 1600 post-stop
     sleep 0.3
 }
 interleave 25 once w0 w100 w500

@@ -25,6 +25,8 @@ once() {
         next=$((next + 10))
         ;;
     esac >>"/tmp/series.$1"
+    # Within its budget, so that every lookup goes upstream.
+    sleep 0.7
 }
 interleave 20 once direct admitted new
 same "admitted addresses" "$(nft list set bridge agentguard c102_admitted | grep -o '203\.0\.113' | wc -l)" 200

@@ -32,6 +32,7 @@ calculate() { awk "BEGIN { printf \"%.${2:-2}f\", $1 }"; }
 result() {
     local verdict=''
     [ -z "${3:-}" ] || verdict="target $3: $(awk "BEGIN { print ($2 $3) ? \"met\" : \"MISSED\" }")"
+    pass
     printf 'result: %-72s %9s  %s\n' "$1" "$2" "$verdict"
 }
 

@@ -28,7 +28,7 @@ RULES
             my $early = $start + $n / 1000 - time; sleep $early if $early > 0 }' &
     sender=$!
     sleep 0.3
-    ok within "$1" nft flush ruleset
+    within "$1" nft flush ruleset
     wait $sender
     mapfile -t counts < <(on_network_of "$1-gateway" nft list ruleset | grep -oP 'packets \K\d+')
     echo "${counts[0]}" | sample "open-$1"

@@ -11,7 +11,7 @@ world none
 guest none 1000 bare
 crowd one 1
 guest one 1601 guarded
-ok within one nft add element bridge agentguard c1601_admitted '{ 198.51.100.10 }'
+within one nft add element bridge agentguard c1601_admitted '{ 198.51.100.10 }'
 crowd many 500
 guest many 1600 bare
 for name in none one many; do on_network_of $name-gateway iperf3 --server --daemon; done

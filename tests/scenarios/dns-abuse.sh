@@ -41,6 +41,8 @@ beside slow 300 4
 step "A flood of names that are denied, and one of names that are forwarded"
 beside flood example.com 6
 beside flood example.org 6
+forwarded=$(grep -c 'query.* n[0-9]*.example.org' /var/log/node/dnsmasq-router.log)
+holds "the resolver got some hundreds of them, not $forwarded" test "$forwarded" -gt 100 -a "$forwarded" -lt 1000
 
 step "Afterwards"
 same "the processes" "$(service_pid) $(resolver_pid)" "$service $resolver"

@@ -23,6 +23,7 @@ fetches 101 http://api.example.org/
 fetches 101 http://cdn.example.net/
 inside 101 'dig nonesuch.example.org'
 says NXDOMAIN
+log_shows 101 'learned +nonesuch.example.org +no records'
 cannot_reach 101 internet 203.0.113.10:80
 blocked 101 router_dns lan_http
 verify 0 101

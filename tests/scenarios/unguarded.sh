@@ -55,6 +55,12 @@ start 101
 unconfined 101
 online 101
 
+step "A config that cannot be read lets only a container through that was never guarded"
+mount -t tmpfs gone /etc/pve
+fails env LXC_NAME=101 /usr/share/agentguard/start-host
+ok env LXC_NAME=102 /usr/share/agentguard/start-host
+umount /etc/pve
+
 step "The node's own traffic passes beside a guarded container"
 guard 102
 restart 102

@@ -36,7 +36,10 @@ all_is_well() {
 
 step "An upgrade restarts the service"
 pid=$(service_pid)
+# As if the old release had written other rules.
+sed -i 's/"text":[0-9]*/"text":1/' /run/agentguard/101.json
 apt_get install /tmp/next.deb
+eventually "it loads its own rules" not grep -q '"text":1,' /run/agentguard/101.json
 holds "it is a new process" test "$(service_pid)" != "$pid" -a "$(service_pid)" != 0
 all_is_well
 fetches 103 http://www.example.org/

@@ -51,6 +51,17 @@ eventually "the rules know it" grep -q 203.0.113.0/24 /etc/pve/firewall/101.fw
 blocked 101 public_host
 ip address delete 203.0.113.5/24 dev vmbr1
 
+step "A storage server stays local while its name does not resolve"
+dns-record nas.example.org 203.0.113.10
+storages=$(cat /etc/pve/storage.cfg)
+printf '%s\n\npbs: nas\n\tserver nas.example.org\n\tdatastore x\n\tnodes pve2\n' "$storages" >/etc/pve/storage.cfg
+ok agentguard allow 101 10.0.0.20:1
+blocked 101 public_host
+dns-record nas.example.org
+ok agentguard revoke 101 10.0.0.20:1
+blocked 101 public_host
+echo "$storages" >/etc/pve/storage.cfg
+
 step "An edit of the policy applies, in the Notes too"
 ok agentguard enable 101
 blocked 101 lan_ollama

@@ -67,6 +67,7 @@ replace /usr/sbin/nft 'echo "Error: out of cheese" >&2; exit 1'
 ok /usr/sbin/nft.real flush ruleset
 is_up() { grep -q ',UP' <<<"$(ip link show "$1")"; }
 eventually "the veth is down" not is_up veth101i0
+ok systemctl restart agentguard
 restore /usr/sbin/nft
 eventually "the veth is up" is_up veth101i0
 confined 101
