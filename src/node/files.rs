@@ -1,13 +1,14 @@
 //! Reading and replacing small files, and locking with them.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
-use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
+use std::io::{self, BufReader, ErrorKind, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
+use rustix::fs::{AtFlags, StatxFlags, statx};
 
 use super::run::within;
 
@@ -42,8 +43,13 @@ fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 pub fn read(path: impl AsRef<Path>) -> Result<Option<Vec<u8>>> {
     let path = path.as_ref();
     let content = bounded(path, |path| {
+        let file = File::open(path)?;
+        // pmxcfs makes `.vmlist` and `.members` anew only when asked for their size, which the kernel caches for a
+        // second. Anyone may ask between two reads, so the first has room for all of it.
+        let fresh = statx(&file, "", AtFlags::EMPTY_PATH | AtFlags::STATX_FORCE_SYNC, StatxFlags::SIZE);
+        let size = fresh.map_or(0, |stat| stat.stx_size.min(MAX_SIZE as u64) as usize);
         let mut bytes = Vec::new();
-        File::open(path)?.take(MAX_SIZE as u64 + 1).read_to_end(&mut bytes)?;
+        BufReader::with_capacity(size + 4096, file).take(MAX_SIZE as u64 + 1).read_to_end(&mut bytes)?;
         if bytes.len() > MAX_SIZE { Err(io::Error::other("it is larger than 1 MiB")) } else { Ok(bytes) }
     });
     unless_missing(content).with_context(|| format!("cannot read {}", path.display()))
