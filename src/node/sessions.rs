@@ -4,6 +4,7 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::io::Read;
 use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 
@@ -100,8 +101,12 @@ fn configured_ssh_ports() -> BTreeSet<u16> {
 
 impl Sockets {
     pub fn read() -> Self {
-        let tables =
-            ["/proc/net/tcp", "/proc/net/tcp6"].map(|path| fs::read_to_string(path).unwrap_or_default());
+        let tables = ["/proc/net/tcp", "/proc/net/tcp6"].map(|path| {
+            // Each read walks the kernel's whole hash table, so there should be few.
+            let mut text = String::with_capacity(64 << 10);
+            let _ = fs::File::open(path).and_then(|mut file| file.read_to_string(&mut text));
+            text
+        });
         let socket = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
             [_, local, remote, state @ (ESTABLISHED | LISTENING), _, _, _, _, _, inode, ..] => {
                 Some(TcpSocket {

@@ -14,7 +14,7 @@ guest one 1601 guarded
 within one nft add element bridge agentguard c1601_admitted '{ 198.51.100.10 }'
 crowd many 500
 guest many 1600 bare
-for name in none one many; do on_network_of $name-gateway iperf3 --server --daemon; done
+for name in none one many; do on_network_of $name-gateway iperf3 --server --daemon --bind 198.51.100.10; done
 sleep 5
 
 # What arrived, in thousands of 64-byte datagrams and in Gbit a second.

@@ -39,7 +39,7 @@ in-netns-of 101 ip neighbour flush all
 reaches 101 pve1 10.77.0.1:22
 cannot_reach 101 pve1 10.77.0.1:8006
 ok nft list chain netdev agentguard c101_1
-says 01:80:c2
+says 180c20000
 ok pct set 101 --delete net1
 await_confined 101
 holds "plugging is no repair" not in_log 101 repair

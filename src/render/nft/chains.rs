@@ -10,7 +10,7 @@ use crate::model::text::join;
 
 const BROADCAST: &str = "ff:ff:ff:ff:ff:ff";
 /// Version 4 with no options, so no source routing, and every raw offset below holds.
-const PLAIN_IPV4: &str = "ether type ip ip version 4 ip hdrlength 5";
+const PLAIN_IPV4: &str = "ether type ip @ll,112,8 0x45";
 const UNICAST: &str = "@ll,0,8 & 0x1 == 0x0";
 const NOT_SYN: &str = "tcp flags & (syn | ack) != syn";
 /// A later fragment has no ports. At offset 1 it could overwrite TCP's flags.
@@ -161,11 +161,10 @@ impl Builder<'_> {
         ];
         let forged =
             self.chain("forged", other_types.into_iter().chain(count_and_drop(Dropped::Forged, "iifname")));
+        // Each expression costs every packet, so the usual ones end at the first rule or match none.
         let pass = [
-            "ip protocol != udp accept".into(),
-            format!("{LATER_FRAGMENT} accept"),
-            format!("udp dport 67-68 goto {denied}"),
-            format!("update @{flows} {{ {} }}", TO.flow()),
+            format!("udp dport != 67-68 update @{flows} {{ {} }} accept", TO.flow()),
+            format!("udp dport 67-68 {first} goto {denied}"),
             "accept".into(),
         ];
         let reply = [

@@ -162,7 +162,7 @@ impl Load<'_> {
             // Frames to 01:80:c2:00:00:0e skip every bridge hook, yet teach the bridge their source address.
             // A NIC that is not planned may be on Open vSwitch, where this is the only hook.
             let is_planned = self.plan.nics.iter().any(|planned| planned.index == nic);
-            let which = if is_planned { "ether daddr & ff:ff:ff:ff:ff:f0 == 01:80:c2:00:00:00 " } else { "" };
+            let which = if is_planned { "@ll,0,40 0x180c20000 " } else { "" };
             script.push(format!(
                 "add chain netdev {TABLE} {chain} {{ type filter hook ingress device \"{veth}\" priority -500; }}"
             ));
