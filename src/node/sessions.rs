@@ -14,6 +14,7 @@ use time::OffsetDateTime;
 use super::files;
 use super::lxc::stat_field;
 use super::netlink::route::Rtnetlink;
+use super::run;
 use crate::model::facts::Surroundings;
 use crate::pve::logs;
 
@@ -101,12 +102,14 @@ fn configured_ssh_ports() -> BTreeSet<u16> {
 
 impl Sockets {
     pub fn read() -> Self {
-        let tables = ["/proc/net/tcp", "/proc/net/tcp6"].map(|path| {
-            // Each read walks the kernel's whole hash table, so there should be few.
+        // Each read walks the kernel's whole hash table, so there should be few, side by side.
+        let table = |path| {
             let mut text = String::with_capacity(64 << 10);
             let _ = fs::File::open(path).and_then(|mut file| file.read_to_string(&mut text));
             text
-        });
+        };
+        let six = run::background(move || table("/proc/net/tcp6"));
+        let tables = [table("/proc/net/tcp"), six.ok().and_then(|six| six.recv().ok()).unwrap_or_default()];
         let socket = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
             [_, local, remote, state @ (ESTABLISHED | LISTENING), _, _, _, _, _, inode, ..] => {
                 Some(TcpSocket {

@@ -23,10 +23,13 @@ once() {
     timed "$1" pct start "${vmids[$1]}"
     [ "$1" != snapshot ] || holds "it took one and pruned one" grep -q 'took snapshot.*deleted' /tmp/timed
     await_boot "${vmids[$1]}"
-    stop "${vmids[$1]}"
-    sleep 1
+    lxc-stop --kill --name "${vmids[$1]}"
+    eventually "it is down" is_down "${vmids[$1]}"
+    sleep 0.3
 }
-interleave 25 once bare guarded snapshot pct-snapshot
+interleave 15 once bare guarded snapshot pct-snapshot
+# These two differ by little, so they need more rounds.
+interleave 20 once bare guarded
 
 ratio 'pct start, guarded against bare, ms' guarded bare '<= 1.05'
 calculate "$(median bare) + $(median pct-snapshot)" | sample both

@@ -24,7 +24,7 @@ once() {
     "${client[@]}" | jq --exit-status '.end.sum_received.bits_per_second / 1e9' | sample "tcp-$1"
     pass
 }
-interleave 21 once none-1000 one-1000 one-1601 many-1000 many-1600
+interleave 25 once none-1000 one-1000 one-1601 many-1000 many-1600
 
 # compare WHAT GUEST UDP-TARGET TCP-TARGET
 compare() {

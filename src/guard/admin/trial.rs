@@ -15,7 +15,7 @@ use crate::model::finding::{Finding, Severity};
 use crate::model::mark::Mark;
 use crate::node::sessions::{Caller, Sockets};
 use crate::node::switch::{self, Active, REVERT_UNIT, Trial};
-use crate::node::{files, journal, nat, peers, pmxcfs, syslog, systemd};
+use crate::node::{files, journal, mail, nat, peers, pmxcfs, syslog, systemd};
 use crate::pve::firewall::{CLUSTER_FW, GuestFirewall, Inputs, InterfaceAddress, NodeFirewall, Route, edit};
 
 /// Proxmox's daemons look at the switch every 10 s.
@@ -222,10 +222,9 @@ fn revert(mut trial: Trial) -> Result<()> {
     }
     switch::order("start", &trial.stopped)?;
     switch::forget()?;
-    syslog::write(
-        Severity::Warn,
-        ["nobody confirmed the datacenter firewall in time, so it is off again".into()],
-    );
+    let text = "nobody confirmed the datacenter firewall in time, so it is off again";
+    syslog::write(Severity::Warn, [text.into()]);
+    mail::post("datacenter", text);
     Ok(())
 }
 
