@@ -111,7 +111,7 @@ pub fn domains(vmid: Vmid, since: Option<i64>, out: Output) -> Result<Passed> {
             "# No name is recorded for CT {vmid}. To record them, set egress = \"learn\" in {POLICY_FILE}."
         ),
         false => format!(
-            "# Each name is a way out, and the container chose these. Review them, then edit {POLICY_FILE}."
+            "# Each name is a way out, and the container chose these. Review them, then put both keys into\n# its section of {POLICY_FILE}, beside the others that it has."
         ),
     };
     let mut lines =

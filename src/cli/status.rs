@@ -88,7 +88,7 @@ pub fn run(only: Option<Vmid>, out: Output) -> Result<Passed> {
         "NAME",
         "STATE",
         "KERNEL",
-        "PROXMOX",
+        "PVE FIREWALL",
         "EGRESS",
         "DOORS",
         "WAIVERS",

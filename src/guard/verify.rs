@@ -12,6 +12,7 @@ use super::assess::Assessment;
 use super::gather::{Container, Node};
 use super::lifecycle::running;
 use crate::model::dns::{self, Said};
+use crate::model::event::Kind;
 use crate::model::facts::ipv4;
 use crate::model::name::Name;
 use crate::model::net::{Destination, Protocol};
@@ -23,7 +24,7 @@ use crate::node::netlink::nftables::Nftables;
 use crate::node::netlink::route::Rtnetlink;
 use crate::node::probe::{self, Connection};
 use crate::node::sessions::Sockets;
-use crate::node::{files, kernel, run, upstream};
+use crate::node::{files, journal, kernel, run, upstream};
 use crate::pve::id::Vmid;
 use crate::render::nft::{Dropped, Memory};
 
@@ -233,6 +234,8 @@ fn ipv6(plan: &NetworkPlan, init: Init, to: Ipv6Addr) -> Result<Trial> {
     })
 }
 
+/// For so long after its start, a container that has no route yet is waited for.
+const BOOT: Duration = Duration::from_secs(15);
 const DROPPED: &str = "dropped by agentguard's rule";
 
 pub fn verify(vmid: Vmid, targets: &Targets) -> Result<Vec<Trial>> {
@@ -244,6 +247,17 @@ pub fn verify(vmid: Vmid, targets: &Targets) -> Result<Vec<Trial>> {
         }
     };
     let init = init.with_context(|| format!("CT {vmid} is not running; start it with `pct start {vmid}`"))?;
+    if !plan.nics.is_empty() && init.age() < BOOT {
+        let mut inside = init.inside(Rtnetlink::open)?;
+        files::poll(BOOT.saturating_sub(init.age()), || Ok(inside.path_to(targets.ping.into())))?;
+    }
+    if container.is_guarded() {
+        journal::record(
+            vmid,
+            Kind::Verify,
+            "what is blocked in the next seconds is the probes of `agentguard verify`",
+        );
+    }
     let mut nftables = Nftables::open()?;
     let dhcp_servers = counters::learned(&mut nftables, &plan, Memory::DhcpServer)?;
     let local = local_targets(

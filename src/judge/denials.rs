@@ -1,5 +1,6 @@
 //! What the log says of something that was denied, and what would permit it.
 
+use super::network::LOGIN_PORTS;
 use crate::model::event::{Event, Kind};
 use crate::model::memory::Admission;
 use crate::model::net::{Destination, Service};
@@ -18,6 +19,12 @@ fn packets(plan: &NetworkPlan, admissions: &[Admission], to: Destination, event:
             (Some("the address had lapsed; a new lookup admits it"), None)
         }
         (Decision::ByName, Some(name)) => (None, Some(name.to_string())),
+        // Never suggested: it is how an agent would take over the node or the router.
+        (Decision::Local(_), _)
+            if plan.never_leased.contains(&to.address) && LOGIN_PORTS.contains(&to.port) =>
+        {
+            (Some("the login of a node or a router"), None)
+        }
         (Decision::ByName | Decision::NoInternet | Decision::Local(_), _) => (None, Some(door(to))),
         (Decision::OtherResolver, _) => (Some("only agentguard's service answers its DNS"), None),
         (Decision::NotUnicast, _) => (Some("broadcast and multicast never pass"), None),

@@ -7,7 +7,7 @@ use ipnetwork::IpNetwork;
 
 use crate::model::facts::{POLICY_FILE, Surroundings, config_file, ipv4};
 use crate::model::finding::Finding;
-use crate::model::net::Net;
+use crate::model::net::{Net, Protocol, Service};
 use crate::model::plan::{Egress, NetworkPlan, NicPlan, PRIVATE};
 use crate::model::text::{join, shell_word};
 use crate::policy::Effective;
@@ -18,6 +18,8 @@ use crate::pve::property::{Nic, list};
 /// Tailscale's resolver answers only on the machine that runs tailscaled.
 const TAILNET_RESOLVER: Ipv4Addr = Ipv4Addr::new(100, 100, 100, 100);
 
+/// SSH and the web UI, where they usually are.
+pub const LOGIN_PORTS: [u16; 2] = [22, 8006];
 /// As many as `resolv.conf` may have.
 const MAX_FORWARDERS: usize = 3;
 
@@ -76,6 +78,7 @@ pub fn plan(input: &Input) -> (NetworkPlan, Vec<Finding>) {
     };
     findings.extend(if is_open { no_resolver(input, &plan) } else { no_names(input, &plan) });
     findings.extend(idle_domains(policy));
+    findings.extend(door_to_node(vmid, policy, around));
     if !around.unresolved.is_empty() {
         let message = format!(
             "could not resolve {}; at a public address it would count as internet",
@@ -223,6 +226,21 @@ fn no_names(input: &Input, plan: &NetworkPlan) -> Option<Finding> {
         let finding = Finding::warn("no-domains", "its `domains` list is empty, so it has no internet");
         finding.key("domains").fix(format!("agentguard allow {} NAME", plan.vmid))
     })
+}
+
+pub fn door_to_node(vmid: Vmid, policy: &Effective, around: &Surroundings) -> Option<Finding> {
+    let nodes = around.addresses.iter().map(|own| own.network.ip()).chain(around.peers.iter().copied());
+    let nodes = Vec::from_iter(nodes.filter_map(ipv4).filter(|node| !node.is_loopback()));
+    let logins = LOGIN_PORTS.map(|port| Service::Port(Protocol::Tcp, port));
+    let door = policy
+        .allow
+        .iter()
+        .find(|door| nodes.iter().any(|&node| logins.iter().any(|&login| door.admits(node, login))))?;
+    let finding = Finding::warn(
+        "door-to-node",
+        format!("the `allow` entry {door} lets it reach SSH or the web UI of Proxmox itself"),
+    );
+    Some(finding.key("allow").fix(format!("unless you mean that: agentguard revoke {vmid} {door}")))
 }
 
 pub fn idle_domains(policy: &Effective) -> Option<Finding> {

@@ -15,6 +15,8 @@ pub enum Kind {
     Policy,
     Quarantine,
     Repair,
+    /// `verify` sent its probes, which count as the container's.
+    Verify,
     /// Packets that were dropped.
     Blocked,
     /// Lookups of a name that is not allowed.

@@ -45,7 +45,7 @@ impl FromStr for Name {
                 format!("`{text}` is an address; it belongs in `allow`")
             }
             _ if text.contains([':', '/']) => {
-                format!("`{text}` has a port or a path; write only the name, which opens every port")
+                format!("`{text}` has a port or a path; write only the name, or for a host on the LAN its ADDR:PORT")
             }
             _ if text.contains('*') => format!("`{text}`: a wildcard stands first, as in *.example.org"),
             _ if !text.is_ascii() => format!("`{text}` is not ASCII; write its xn-- form"),

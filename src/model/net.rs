@@ -295,7 +295,9 @@ impl FromStr for Door {
 
     fn from_str(text: &str) -> Result<Self, String> {
         if text.contains("://") {
-            return Err(format!("`{text}` is a URL; write only its host, such as 192.168.1.20:11434"));
+            return Err(format!(
+                "`{text}` is a URL; write only its host, such as 192.168.1.20:11434 or api.example.org"
+            ));
         }
         if text.matches(':').count() > 1 {
             return Err(format!(

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use nix::sched::{CloneFlags, setns};
+use nix::time::{ClockId, clock_gettime};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 use serde::{Deserialize, Serialize};
 
@@ -50,6 +51,12 @@ impl Init {
 
     pub fn is_alive(self) -> bool {
         Self::of(self.pid) == Some(self)
+    }
+
+    pub fn age(self) -> Duration {
+        // In hundredths of a second since the boot, on every architecture that Proxmox runs on.
+        let now = clock_gettime(ClockId::CLOCK_BOOTTIME).map(Duration::from).unwrap_or_default();
+        now.saturating_sub(Duration::from_millis(self.started.saturating_mul(10)))
     }
 
     /// Becomes readable when the container has ended.

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use super::{DomainEntry, Editor, Effective};
 use crate::model::name::Domain;
-use crate::model::net::{Door, Inbound};
+use crate::model::net::{Door, Inbound, parse_port};
 
 /// One entry of a list that opens something.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -112,6 +112,14 @@ impl FromStr for Opening {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
+        if text.eq_ignore_ascii_case("from") {
+            return Err("put the whole entry in quotes, as in --inbound '3000 from 192.168.1.0/24'".into());
+        }
+        if parse_port(text).is_ok() {
+            return Err(format!(
+                "that is a port; write ADDR:{text} for a way out, or --inbound {text} for a way in"
+            ));
+        }
         // What stands before a port or a prefix decides, so that a mistake is explained in the right terms.
         let host = text.split([':', '/']).next().unwrap_or_default();
         let is_address =

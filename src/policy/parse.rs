@@ -9,7 +9,7 @@ use super::domains::{Presets, SHIPPED, parse_preset_name};
 use super::{DomainEntry, MAX_DOMAINS, MAX_ENTRIES, Policy, Section, Snapshots, Waiver};
 use crate::model::facts::{POLICY_FILE, is_our_hookscript};
 use crate::model::finding::Finding;
-use crate::model::net::parse_address;
+use crate::model::net::{Door, parse_address};
 use crate::model::text::join;
 use crate::pve::storage::split_snippet;
 
@@ -45,8 +45,13 @@ impl Policy {
         match Document::parse(text) {
             Ok(document) => reader.policy(document.as_table()),
             Err(error) => {
+                let culprit = error
+                    .span()
+                    .and_then(|span| text.get(span))
+                    .filter(|part| (1..=60).contains(&part.len()));
+                let culprit = culprit.map(|part| format!(" at `{part}`")).unwrap_or_default();
                 let message = format!(
-                    "the policy file is not valid TOML: {}",
+                    "the policy file is not valid TOML{culprit}: {}",
                     error.message().trim().replace('\n', "; ")
                 );
                 Self::broken(mistake(message, reader.line(error.span())))
@@ -80,6 +85,15 @@ fn parse_chain(text: &str) -> Result<String, String> {
         Some(_) if is_our_hookscript(text) => Err("agentguard cannot be chained to itself".into()),
         Some(_) => Ok(text.into()),
     }
+}
+
+fn parse_door(text: &str) -> Result<Door, String> {
+    text.parse().map_err(|problem| match text.parse::<DomainEntry>() {
+        Ok(_) => {
+            format!("`{text}` is a name; it belongs in `domains`, and a host on the LAN needs its address")
+        }
+        Err(_) => problem,
+    })
 }
 
 fn parse_keep(text: &str) -> Result<usize, String> {
@@ -120,6 +134,9 @@ impl Reader<'_> {
         let parsed = match value {
             Value::String(text) => parse(text.value()),
             Value::Integer(number) => parse(&number.value().to_string()),
+            Value::Boolean(flag) => {
+                parse(&flag.value().to_string()).and(Err("expected text in quotes, found boolean".into()))
+            }
             other => Err(format!("expected text in quotes or a number, found {}", other.type_name())),
         };
         parsed.map_err(|problem| self.fail(key, value.span(), &problem)).ok()
@@ -235,7 +252,7 @@ impl Reader<'_> {
                 "hostname" if of_container => section.hostname = self.one(key, item, |text| Ok(text.into())),
                 "egress" => section.egress = self.one(key, item, str::parse),
                 "domains" => section.domains = self.domains(item, presets),
-                "allow" => section.allow = self.list(key, item, str::parse),
+                "allow" => section.allow = self.list(key, item, parse_door),
                 "deny" => section.deny = self.list(key, item, |text| text.trim().parse()),
                 "dns" => section.dns = Some(self.list(key, item, |text| parse_address(text.trim()))),
                 "inbound" => section.inbound = Some(self.list(key, item, str::parse)),

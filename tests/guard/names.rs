@@ -47,6 +47,7 @@ fn mistakes_in_a_domain_are_named() {
         assert!(text.parse::<Domain>().unwrap_err().contains(says), "{text}");
     }
     assert!("192.168.1.300".parse::<Opening>().unwrap_err().contains("IPv4"));
+    assert!("from".parse::<Opening>().unwrap_err().contains("in quotes"));
     assert!("1password.com".parse::<Opening>().unwrap().is_name());
 }
 

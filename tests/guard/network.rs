@@ -65,3 +65,12 @@ fn a_dhcp_gateway_is_the_nodes_only_on_the_same_wire() {
     let (tagged, findings) = plan_in(&home(), &DHCP.replace("ip=", "tag=30,ip="), "");
     assert_eq!((tagged.nics[0].gateway, ids(&findings)), (None, vec!["gateway-unknown"]));
 }
+
+#[test]
+fn a_door_to_the_nodes_login_is_warned_of() {
+    let warnings = |door: &str| plan_in(&home(), STATIC, &format!("[defaults]\nallow = ['{door}']")).1;
+    for door in ["0.0.0.0/0", "192.168.1.0/24:22", "192.168.1.5:8000-9000/tcp"] {
+        assert_eq!(ids(&warnings(door)), ["door-to-node"], "{door}");
+    }
+    assert_eq!([warnings("192.168.1.5:11434"), warnings("192.168.1.20")], [[], []]);
+}

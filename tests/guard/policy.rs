@@ -50,7 +50,9 @@ fn every_mistake_is_named_with_its_line() {
     let too_many = format!("[defaults]\nallow = {:?}", vec!["10.0.0.1"; 513]);
     for (text, line, says) in [
         (&b"\nadmins = ['10.0.0.1/8']"[..], 2, "host bits"),
-        (b"lockout = true", 1, "found boolean"),
+        (b"lockout = true", 1, "not one of refuse, warn"),
+        (b"lockout = 1.5", 1, "found float"),
+        (b"[defaults]\nallow = ['example.org']", 2, "belongs in `domains`"),
         (b"allow = []", 1, "belongs in [defaults]"),
         (b"[defaults]\nadmins = []", 2, "belongs at the top"),
         (b"[default]\n", 1, "unknown here"),

@@ -18,7 +18,7 @@ for ((n = 1; ; n++)); do
     restore /usr/sbin/agentguard
     was_killed || break
     holds "the start failed" test $status != 0
-    eventually "CT 101 is down" is_down 101
+    eventually "LXC has cleared up" not pgrep --full 'lxc monitor.* 101'
 done
 holds "it was killed at many steps, not $n" test $n -gt 10
 flooding

@@ -14,6 +14,11 @@ eventually "a renewal was sent and answered" renewed
 same "the address" "$(address_of 101)" "$address"
 confined 101
 
+step "verify waits for its lease"
+stop 101
+ok pct start 101
+verify 0 101
+
 step "It gets a lease again after a reboot from inside"
 reboot_inside 101
 confined 101

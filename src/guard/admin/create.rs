@@ -152,7 +152,7 @@ fn public_keys(wish: Option<&Path>) -> Result<String> {
     let keys: String = keys.map(|key| format!("{key}\n")).collect();
     ensure!(
         !keys.is_empty(),
-        "{} holds no public SSH key; name a file such as id_ed25519.pub with --ssh-key",
+        "{} is missing or holds no public SSH key; name a file such as id_ed25519.pub with --ssh-key",
         path.display()
     );
     Ok(keys)

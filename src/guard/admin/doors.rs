@@ -7,7 +7,7 @@ use super::{Edit, Steps, edit_policy, require_quorum};
 use crate::guard::assess::Assessment;
 use crate::guard::gather::{Container, Node};
 use crate::guard::reconcile::{Locked, reconcile, spoils_plan};
-use crate::judge::network::idle_domains;
+use crate::judge::network::{door_to_node, idle_domains};
 use crate::model::facts::POLICY_FILE;
 use crate::model::finding::Finding;
 use crate::model::plan::Egress;
@@ -54,6 +54,7 @@ fn change(
     if openings.iter().any(Opening::is_name) {
         steps.findings.extend(idle_domains(&policy.effective(vmid)));
     }
+    steps.findings.extend(door_to_node(vmid, &policy.effective(vmid), &node.around));
     if container.is_quarantined() {
         let note = Finding::note("quarantined", "it is quarantined, so nothing passes yet");
         steps.findings.push(note.fix(format!("agentguard release {vmid}")));
@@ -92,6 +93,10 @@ pub fn revoke(steps: &mut Steps, vmid: Vmid, openings: &[Opening]) -> Result<Str
     };
     Ok(match steps.refused_by(openings.iter().filter_map(remains)) {
         true => format!("CT {vmid}: not all of {} is closed", join(openings)),
-        false => format!("CT {vmid}: no entry allows {}", join(openings)),
+        false if steps.done.is_empty() => format!(
+            "CT {vmid}: no entry matched {}; `agentguard status {vmid}` lists what is open",
+            join(openings)
+        ),
+        false => format!("CT {vmid}: {} is closed", join(openings)),
     })
 }
