@@ -3,7 +3,8 @@
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 
-remount_pve() { mount --internal-only --options "remount,$1" /etc/pve; }
+# FUSE refuses a remount of the file system, but not of the mount point.
+remount_pve() { mount --internal-only --options "remount,$([ "$NODE_KIND" = stand-in ] || echo bind,)$1" /etc/pve; }
 
 create 101
 start 101

@@ -28,8 +28,9 @@ unconfined 102
 fails pct start 101
 restore $binary
 
-# A guarded CT 101 goes while the binary is away, so nothing removes its rules.
+# A guarded CT 101 goes while the binary and the service are away, so nothing removes its rules.
 leave_rules_behind() {
+    ok systemctl stop agentguard
     start 101
     confined 101
     mv $binary $binary.real
