@@ -83,10 +83,13 @@ nothing_locked() {
 # Changes whenever a guest's config, a firewall file or agentguard's kernel rules do.
 node_state() {
     find /etc/pve/firewall /etc/pve/nodes -type f \( -name '*.conf' -o -name '*.fw' \) -exec sha256sum {} + | sort
-    kernel_rules
+    # Without the sets' elements, which a running container's traffic adds to at any time.
+    kernel_rules --terse
+    nft list map bridge agentguard from_ct 2>/dev/null || true
 }
 
-kernel_rules() { nft --stateless list ruleset | sed -n '/^table [a-z]* agentguard /,/^}/p'; }
+# shellcheck disable=SC2120 # the options are optional
+kernel_rules() { nft --stateless "$@" list ruleset | sed -n '/^table [a-z]* agentguard /,/^}/p'; }
 
 delete_rules() { ok nft "$(nft list tables | sed -n 's/^table .* agentguard$/delete &/p')"; }
 
