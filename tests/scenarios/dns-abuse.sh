@@ -52,4 +52,7 @@ holds "nothing panicked" not grep -q panicked <<<"$(journalctl --unit agentguard
 log_shows 101 'flood .*DNS queries faster'
 holds "its log stays short" test "$(agentguard log 101 | wc -l)" -lt 300
 holds "CT 102 is not accused" not in_log 102 flood
+
+step "CT 101 is answered again once it has saved up a lookup"
+eventually "its lookups go upstream again" quietly in-netns-of 101 dns-load time www.example.org
 fetches 101 http://www.example.org/
