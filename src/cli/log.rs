@@ -1,6 +1,5 @@
-//! `agentguard log` and `agentguard domains`
+//! `agentguard log`
 
-use std::collections::BTreeSet;
 use std::io::Write;
 use std::time::Duration;
 
@@ -13,13 +12,11 @@ use super::output::{Output, Passed, local_time, word};
 use crate::guard::gather::Container;
 use crate::guard::log::{catch_up, settle};
 use crate::model::event::Event;
-use crate::model::facts::POLICY_FILE;
-use crate::model::name::Name;
 use crate::model::tally::Heard;
 use crate::model::text::{plain, shell_word};
 use crate::node::journal::{self, Reader, Stream};
 use crate::node::netlink::nftables::Nftables;
-use crate::node::{pmxcfs, service};
+use crate::node::service;
 use crate::pve::id::Vmid;
 
 /// Seconds since the epoch, from an age such as `10m`, or from a date with or without a time of day.
@@ -57,7 +54,7 @@ fn line(vmid: Vmid, event: &Event) -> String {
 }
 
 /// A log outlives its container, so only one that is empty needs the VMID to be a guarded container here.
-fn history(vmid: Vmid, reader: &mut Reader, since: Option<i64>) -> Result<Vec<Event>> {
+pub(super) fn history(vmid: Vmid, reader: &mut Reader, since: Option<i64>) -> Result<Vec<Event>> {
     let mut events = reader.read();
     if events.is_empty() {
         Container::guarded(vmid)?;
@@ -89,36 +86,4 @@ pub fn run(vmid: Vmid, since: Option<i64>, follow: bool, out: Output) -> Result<
         }
         events = reader.read();
     }
-}
-
-pub fn domains(vmid: Vmid, since: Option<i64>, out: Output) -> Result<Passed> {
-    let events = history(vmid, &mut Reader::new(vmid, &[Stream::Learned]), since)?;
-    let policy = pmxcfs::policy().effective(vmid);
-    let (listed, used) = (
-        policy.all_domains(),
-        events
-            .iter()
-            .filter(|event| event.text.is_none())
-            .filter_map(|event| event.name.as_ref()?.parse().ok()),
-    );
-    let mut new = Vec::from_iter(BTreeSet::<Name>::from_iter(used));
-    new.retain(|name| !listed.iter().any(|domain| domain.matches(name)));
-    // Names of one site stand together.
-    new.sort_by_cached_key(|name| Vec::from_iter(name.as_str().rsplit('.').map(String::from)));
-    let entries = Vec::from_iter(policy.domains.iter().map(|(entry, _)| entry.to_string()));
-    let advice = match events.is_empty() {
-        true => format!(
-            "# No name is recorded for CT {vmid}. To record them, set egress = \"learn\" in {POLICY_FILE}."
-        ),
-        false => format!(
-            "# Each name is a way out, and the container chose these. Review them, then put both keys into\n# its section of {POLICY_FILE}, beside the others that it has."
-        ),
-    };
-    let mut lines =
-        vec![advice, format!("[container.{vmid}]"), "egress = \"allowlist\"".into(), "domains = [".into()];
-    lines.extend(entries.iter().map(|entry| format!("    \"{entry}\",")));
-    lines.extend(new.iter().map(|name| format!("    \"{name}\", # learned")));
-    lines.push("]".into());
-    out.show(json!({ "vmid": vmid, "domains": entries, "learned": new }), lines)?;
-    Ok(Passed(true))
 }

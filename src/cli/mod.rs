@@ -6,6 +6,7 @@ mod check;
 mod create;
 mod datacenter;
 mod doctor;
+mod domains;
 mod explain;
 mod log;
 mod metrics;
@@ -66,7 +67,7 @@ fn dispatch(command: Command, out: Output) -> Result<Passed> {
         Command::Status { vmid, prometheus: true } => status::prometheus(vmid),
         Command::Status { vmid, prometheus: false } => status::run(vmid, out),
         Command::Log { history: History { vmid, since }, follow } => log::run(vmid, since, follow, out),
-        Command::Domains(History { vmid, since }) => log::domains(vmid, since, out),
+        Command::Domains(History { vmid, since }) => domains::run(vmid, since, out),
         Command::Watch => match watch::run()? {},
         Command::Check { vmid } => check::run(vmid, out),
         Command::Verify { vmid, targets } => verify::run(vmid, targets, out),

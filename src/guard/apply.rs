@@ -6,7 +6,7 @@ use crate::model::facts::firewall_file;
 use crate::model::plan::NetworkPlan;
 use crate::node::inventory::Condition;
 use crate::node::kernel::Job;
-use crate::node::lxc::Init;
+
 use crate::node::netlink::nftables::Nftables;
 use crate::node::state::{Applied, Held};
 use crate::node::{inventory, kernel, pmxcfs};
@@ -22,16 +22,9 @@ pub fn write_firewall(plan: &NetworkPlan) -> Result<bool> {
     edit_firewall(plan.vmid, |old| Some(with_guard(old, plan)))
 }
 
-/// Loads the kernel rules, and records what was loaded. With an `earlier` plan, what its rules learned stays.
-pub fn load_rules(
-    _: &Held,
-    plan: &NetworkPlan,
-    earlier: Option<&NetworkPlan>,
-    init: Option<Init>,
-    chain: Option<String>,
-) -> Result<()> {
-    kernel::carry_out(Job { plan: plan.clone(), earlier: earlier.cloned(), init, chain })
-        .context("cannot load its kernel rules")
+/// Loads the kernel rules, and records what was loaded.
+pub fn load_rules(_: &Held, job: Job) -> Result<()> {
+    kernel::load(job).context("cannot load its kernel rules")
 }
 
 /// Whether the kernel still holds exactly what was loaded.

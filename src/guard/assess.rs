@@ -7,12 +7,12 @@ use time::OffsetDateTime;
 
 use super::datacenter::Admins;
 use super::gather::{Container, Node, ovs_bridges};
-use super::lifecycle::running;
 use crate::judge::{guest_firewall, identity, isolation, lockout, network, snapshots};
 use crate::model::facts::firewall_file;
 use crate::model::finding::{Finding, Verdict};
 use crate::model::net::Net;
 use crate::model::plan::{NetworkPlan, SnapshotPlan};
+use crate::node::state::running;
 use crate::node::{self, files, lxc, pmxcfs, service};
 use crate::policy::Effective;
 use crate::pve::container::Section;
@@ -50,7 +50,9 @@ impl Assessment {
             ovs_bridges: &ovs_bridges(section)?,
         };
         let (mut network, about_network) = network::plan(&input);
-        findings.extend(about_network);
+        // An entry that could not be read is why the list is empty.
+        let is_sound = findings.iter().all(|finding| finding.id != "policy");
+        findings.extend(about_network.into_iter().filter(|finding| is_sound || finding.id != "no-domains"));
         // A name that fails to resolve for a moment must not open its server to a running container.
         if let Some(applied) = running(vmid).filter(|_| !node.around.unresolved.is_empty()) {
             network.local = Net::outermost(network.local.into_iter().chain(applied.plan.local));
@@ -104,12 +106,14 @@ impl Assessment {
         }
         match node.firewall().and_then(|firewall| Ok((Admins::discover(node, &[])?, firewall))) {
             Ok((admins, firewall)) => {
-                findings.extend(lockout::judge(
-                    &firewall,
-                    &admins.who,
-                    &admins.ssh_ports,
-                    !node.policy.lockout_only_warns,
-                ));
+                let (who, refuses) = (&admins.who, !node.policy.lockout_only_warns);
+                findings.extend(lockout::judge(&firewall, who, &admins.ssh_ports, refuses));
+                for lockout in findings.iter_mut().filter(|f| f.id == "lockout" && !firewall.enabled()) {
+                    lockout
+                        .because
+                        .iter_mut()
+                        .for_each(|why| *why += " (it is off now, and judged as if it were on)");
+                }
                 let guest = GuestFirewall::read_at(&firewall_file(vmid), &rendered, &firewall);
                 findings.extend(guest_firewall::judge(network, section, &guest, &firewall));
             }
@@ -141,9 +145,7 @@ impl Assessment {
 /// What is wrong with the node rather than the container.
 fn obstacles(node: &Node, policy: &Effective) -> Vec<Finding> {
     let mut findings = Vec::from_iter(missing_lxc_hook());
-    if !pmxcfs::is_writable() {
-        findings.push(Finding::refuse("no-quorum", pmxcfs::NO_QUORUM).fix(pmxcfs::QUORUM_FIX));
-    }
+    findings.extend(pmxcfs::no_quorum());
     if let Some(chain) = &policy.chain
         && node
             .storages

@@ -9,6 +9,7 @@ use super::assess::{Assessment, missing_lxc_hook};
 use super::datacenter::Admins;
 use super::gather::{self, Container, Node};
 use super::status::{Kernel, Status, status};
+use crate::judge::snapshots::ADD_STORAGE;
 use crate::judge::{health, lockout};
 use crate::model::facts::{BINARY, HOOKSCRIPT};
 use crate::model::finding::{Finding, Severity};
@@ -67,11 +68,7 @@ fn storage(node: &Node, containers: &[Container]) -> Result<Vec<Finding>> {
         |id: &str| node.storages.get(id).is_some_and(|storage| storage.can_snapshot() != Some(false));
     if !storages.iter().any(|status| status.takes("rootdir") && can_snapshot(&status.storage)) {
         let finding = Finding::warn("no-snapshot-storage", "no storage on this node can snapshot containers");
-        findings.push(
-            finding.fix(
-                "add LVM-thin, ZFS, btrfs or Ceph RBD, or set snapshots = \"best-effort\" in the policy",
-            ),
-        );
+        findings.push(finding.fix(ADD_STORAGE));
     }
     Ok(findings)
 }
@@ -121,16 +118,18 @@ fn or_failure(what: &str, findings: Result<Vec<Finding>>) -> Vec<Finding> {
 fn kernel() -> Result<Vec<Finding>> {
     let finding = |status: Status| {
         let vmid = status.vmid;
-        let finding = match status.kernel {
+        Some(match status.kernel {
             Kernel::Unconfined => {
                 Finding::refuse("unconfined", format!("CT {vmid} runs without its kernel rules"))
+                    .fix(format!("agentguard enable {vmid}"))
             }
             Kernel::Outdated => {
-                Finding::warn("outdated", format!("CT {vmid} runs under rules older than its policy"))
+                Finding::warn("outdated", format!("CT {vmid} runs under rules older than its policy")).fix(
+                    format!("mend what `agentguard check {vmid}` refuses, then: agentguard enable {vmid}"),
+                )
             }
             _ => return None,
-        };
-        Some(finding.fix(format!("agentguard enable {vmid}")))
+        })
     };
     Ok(status(None)?.into_iter().filter_map(finding).collect())
 }
@@ -140,10 +139,7 @@ pub fn doctor() -> Result<Vec<Finding>> {
     let (containers, members, guests) = (gather::guarded(&node.name)?, peers::members()?, pmxcfs::guests()?);
     let mut findings = installation(&node);
     findings.extend(node.policy.global_errors().iter().cloned());
-    findings.extend(
-        (!pmxcfs::is_writable())
-            .then(|| Finding::refuse("no-quorum", pmxcfs::NO_QUORUM).fix(pmxcfs::QUORUM_FIX)),
-    );
+    findings.extend(pmxcfs::no_quorum());
     findings.extend(or_failure("the firewall", firewall(&node)));
     findings.extend(or_failure("the storage", storage(&node, &containers)));
     findings.extend(or_failure("the kernel rules", kernel()));

@@ -7,7 +7,6 @@ use anyhow::Result;
 use super::apply::is_in_force;
 use super::assess::{Assessment, service_down};
 use super::gather::{Container, Node};
-use super::lifecycle::running;
 use super::reconcile::spoils_plan;
 use crate::judge::explain::{self, Layer, Question};
 use crate::model::event::reasons;
@@ -15,6 +14,7 @@ use crate::model::facts::firewall_file;
 use crate::model::name::Name;
 use crate::model::plan::NetworkPlan;
 use crate::node::netlink::nftables::Nftables;
+use crate::node::state::running;
 use crate::node::{counters, lxc};
 use crate::pve::firewall::{GuestFirewall, Reach, State};
 use crate::pve::id::Vmid;
@@ -90,8 +90,7 @@ pub fn explain(vmid: Vmid, question: Question) -> Result<Vec<Layer>> {
             question,
         ));
     }
-    if !question.inbound && node.around.addresses.iter().any(|address| address.network.ip() == question.peer)
-    {
+    if !question.inbound && node.around.is_own(question.peer.into()) {
         layers.push(explain::host(&firewall, &config.bridge, own, question));
     }
     Ok(layers)

@@ -1,48 +1,29 @@
 //! What happens at each moment of a guarded container's life.
 
-use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use super::apply::{is_in_force, load_rules, remove_rules, write_firewall};
 use super::assess::Assessment;
 use super::gather::{Container, Node};
-use super::log;
 use super::reconcile::await_dns;
+use super::{chain, log};
 use crate::judge::{process, snapshots as retention};
 use crate::model::event::Kind;
 use crate::model::finding::{Finding, Verdict};
 use crate::model::plan::NetworkPlan;
-use crate::model::text::{count, join};
+use crate::model::text::join;
+use crate::node::kernel::Job;
 use crate::node::lxc::{self, Init};
 use crate::node::netlink::nftables::Nftables;
 use crate::node::netlink::route::Rtnetlink;
-use crate::node::state::{self, Applied, Held};
-use crate::node::{counters, files, frames, journal, kernel, pmxcfs, run, service, snapshots};
+use crate::node::state::{self, Held, is_starting, running};
+use crate::node::{files, frames, journal, kernel, service, snapshots, veths};
 use crate::pve::id::Vmid;
-use crate::render::nft::Dropped;
-
-/// Set for a chained hookscript, so that one which calls agentguard does not loop.
-pub const CHAINED: &str = "AGENTGUARD_CHAINED";
 
 fn refuses(findings: &[Finding]) -> bool {
     Verdict::of(findings) == Verdict::Refuse
-}
-
-/// Runs the admin's earlier hookscript, if the container has one.
-pub fn run_chain(vmid: Vmid, phase: &str) -> Result<()> {
-    let policy = pmxcfs::policy();
-    let last_good = || state::applied(vmid).filter(|_| !policy.errors(vmid).is_empty())?.chain;
-    let Some(chain) = policy.effective(vmid).chain.or_else(last_good) else { return Ok(()) };
-    let path = pmxcfs::storages()?
-        .snippet(&chain)
-        .with_context(|| format!("the storage of {chain} does not exist"))?;
-    let patience = Duration::from_secs(if phase == "pre-stop" { 60 } else { 300 });
-    let status =
-        run::pass_through(Command::new(path).args([&vmid.to_string(), phase]).env(CHAINED, "1"), patience)?;
-    ensure!(status.success(), "the chained hookscript {chain} failed in {phase} ({status})");
-    Ok(())
 }
 
 /// Judges, and unless it refuses: runs the chained script, snapshots, writes `VMID.fw` and loads the rules.
@@ -57,7 +38,7 @@ pub fn pre_start(vmid: Vmid) -> Result<Vec<Finding>> {
     let (mut assessment, mut config) = assess()?;
     if assessment.policy.chain.is_some() && !refuses(&assessment.findings) {
         // Outside our lock, as it may call agentguard's commands; and what it changed is judged too.
-        run_chain(vmid, "pre-start")?;
+        chain::run(vmid, "pre-start")?;
         (assessment, config) = assess()?;
     }
     let Assessment { mut findings, policy, network, snapshots: plan } = assessment;
@@ -90,19 +71,9 @@ pub fn pre_start(vmid: Vmid) -> Result<Vec<Finding>> {
     }
     if !refuses(&findings) {
         write_firewall(&network)?;
-        load_rules(&held, &network, None, None, policy.chain)?;
+        load_rules(&held, Job::fresh(network, policy.chain))?;
     }
     Ok(findings)
-}
-
-/// The record of a container that was checked at its start and still runs.
-pub fn running(vmid: Vmid) -> Option<Applied> {
-    state::applied(vmid).filter(|applied| applied.init.is_some_and(Init::is_alive))
-}
-
-/// Whether `pre-start` has just run, so that a task log is listening.
-pub fn is_starting(vmid: Vmid) -> bool {
-    state::applied(vmid).is_some_and(|applied| applied.init.is_none())
 }
 
 /// Runs on every kind of start, when the process and its NICs exist and init has not run.
@@ -130,7 +101,7 @@ pub fn start_host(vmid: Vmid, init: Init) -> Result<Option<Vec<Finding>>> {
         // No `post-stop` comes before a reboot from inside, and the counts are about to be reset.
         findings.extend(
             state::applied(vmid)
-                .and_then(|_| blocked(vmid).ok())
+                .and_then(|_| log::sum_up(vmid).ok())
                 .map(|summary| Finding::note("blocked", summary)),
         );
         if let Err(error) = write_firewall(&network) {
@@ -139,7 +110,7 @@ pub fn start_host(vmid: Vmid, init: Init) -> Result<Option<Vec<Finding>>> {
             );
         }
     }
-    load_rules(&held, &network, None, None, policy.chain.clone())?;
+    load_rules(&held, Job::fresh(network.clone(), policy.chain.clone()))?;
     prove(&network, init)?;
     if let Some(task) = snapshots::fresh_rollback(vmid) {
         // At worst a full disk costs one snapshot, which is no reason to refuse.
@@ -157,7 +128,7 @@ pub fn start_host(vmid: Vmid, init: Init) -> Result<Option<Vec<Finding>>> {
 
 fn prove(plan: &NetworkPlan, init: Init) -> Result<()> {
     let mut links = Rtnetlink::open()?;
-    for (index, veth) in kernel::veths(plan.vmid)? {
+    for (index, veth) in veths::of(plan.vmid)? {
         let nic = plan.nics.iter().find(|nic| nic.index == index);
         let bridge = veth.master.map(|master| links.link_at(master)).transpose()?.flatten();
         // A disconnected NIC carries no frame, nor does a port while the spanning tree makes it wait.
@@ -192,7 +163,7 @@ pub fn post_start(vmid: Vmid) -> Result<Option<NetworkPlan>> {
         Ok(plan) => return Ok(plan),
         Err(error) => error,
     };
-    let cut_off = kernel::load(&NetworkPlan::cut_off(vmid), None);
+    let cut_off = kernel::load(Job::fresh(NetworkPlan::cut_off(vmid), None));
     drop(held);
     journal::record(vmid, Kind::Refusal, &format!("stopped after its start: {error:#}"));
     Err(error.context(match (lxc::kill(vmid), cut_off) {
@@ -206,30 +177,6 @@ pub fn post_start(vmid: Vmid) -> Result<Option<NetworkPlan>> {
     }))
 }
 
-/// Logs the rest of what the rules have dropped since the container's start, and sums it up in one line.
-fn blocked(vmid: Vmid) -> Result<String> {
-    let mut nftables = Nftables::open()?;
-    let drops = counters::drops(&mut nftables)?.remove(&vmid).unwrap_or_default();
-    let mut tried = Vec::from_iter(counters::tried(&mut nftables, vmid)?);
-    // A full disk must not keep the rules from being removed.
-    let _ = log::settle(vmid);
-    tried.sort_by_key(|(_, packets)| std::cmp::Reverse(*packets));
-    let what = |why| match why {
-        Dropped::Denied => "to denied destinations",
-        Dropped::Forged | Dropped::Proof => "forged",
-        Dropped::Ipv6 => "of IPv6",
-        Dropped::Unsolicited => "inbound",
-    };
-    let totals =
-        join(drops.iter().map(|(why, packets)| format!("{} {}", count(*packets, "packet"), what(*why))));
-    let most = join(tried.iter().take(10).map(|(destination, packets)| format!("{destination} ({packets})")));
-    Ok(match (drops.is_empty(), most.is_empty()) {
-        (true, _) => "blocked nothing".into(),
-        (false, true) => format!("blocked {totals}"),
-        (false, false) => format!("blocked {totals}; most to {most}"),
-    })
-}
-
 /// Removes the rules, and returns what they blocked. Needs no config.
 pub fn post_stop(vmid: Vmid) -> Result<String> {
     tear_down(&Held::take(vmid)?)
@@ -238,9 +185,10 @@ pub fn post_stop(vmid: Vmid) -> Result<String> {
 pub(super) fn tear_down(held: &Held) -> Result<String> {
     let vmid = held.vmid;
     // The kernel takes a moment to tear a namespace down. A veth that stays can still carry frames.
-    let gone = files::poll(Duration::from_secs(2), || Ok(kernel::veths(vmid)?.is_empty().then_some(())))?;
+    let gone = files::poll(Duration::from_secs(2), || Ok(veths::of(vmid)?.is_empty().then_some(())))?;
     ensure!(gone.is_some(), "its network interfaces still exist, so its rules stay");
-    let summary = blocked(vmid).unwrap_or_else(|error| format!("cannot tell what was blocked: {error:#}"));
+    let summary =
+        log::sum_up(vmid).unwrap_or_else(|error| format!("cannot tell what was blocked: {error:#}"));
     if state::applied(vmid).is_some_and(|applied| applied.init.is_some()) {
         journal::record(vmid, Kind::Stop, &summary);
     }

@@ -7,6 +7,7 @@ use anyhow::Result;
 use crate::judge::denials;
 use crate::model::plan::NetworkPlan;
 use crate::model::tally::{Heard, Reading, Subject};
+use crate::model::text::{count, join};
 use crate::node::counters::{self, Drops};
 use crate::node::netlink::nftables::Nftables;
 use crate::node::state::{self, Tables};
@@ -55,4 +56,28 @@ pub fn catch_up(nftables: &mut Nftables, vmid: Vmid, heard: Heard, all: bool) ->
 /// For those who do not stay to log the rest later.
 pub fn settle(vmid: Vmid) -> Result<()> {
     catch_up(&mut Nftables::open()?, vmid, Heard::default(), true).map(drop)
+}
+
+/// Logs the rest of what the rules have dropped since the container's start, and sums it up in one line.
+pub fn sum_up(vmid: Vmid) -> Result<String> {
+    let mut nftables = Nftables::open()?;
+    let drops = counters::drops(&mut nftables)?.remove(&vmid).unwrap_or_default();
+    let mut tried = Vec::from_iter(counters::tried(&mut nftables, vmid)?);
+    // A full disk must not keep the rules from being removed.
+    let _ = settle(vmid);
+    tried.sort_by_key(|(_, packets)| std::cmp::Reverse(*packets));
+    let what = |why| match why {
+        Dropped::Denied => "to denied destinations",
+        Dropped::Forged | Dropped::Proof => "forged",
+        Dropped::Ipv6 => "of IPv6",
+        Dropped::Unsolicited => "inbound",
+    };
+    let totals =
+        join(drops.iter().map(|(why, packets)| format!("{} {}", count(*packets, "packet"), what(*why))));
+    let most = join(tried.iter().take(10).map(|(destination, packets)| format!("{destination} ({packets})")));
+    Ok(match (drops.is_empty(), most.is_empty()) {
+        (true, _) => "blocked nothing".into(),
+        (false, true) => format!("blocked {totals}"),
+        (false, false) => format!("blocked {totals}; most to {most}"),
+    })
 }

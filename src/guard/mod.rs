@@ -3,6 +3,7 @@
 pub mod admin;
 pub mod apply;
 pub mod assess;
+pub mod chain;
 pub mod datacenter;
 pub mod doctor;
 pub mod explain;
@@ -12,5 +13,6 @@ pub mod log;
 pub mod lookup;
 pub mod reconcile;
 pub mod status;
+pub mod switch_on;
 pub mod upkeep;
 pub mod verify;

@@ -7,14 +7,14 @@ use anyhow::Result;
 use super::apply::{is_in_force, load_rules, write_firewall};
 use super::assess::Assessment;
 use super::gather::{Container, Node};
-use super::lifecycle::running;
 use crate::model::event::Kind;
 use crate::model::finding::Finding;
 use crate::model::plan::NetworkPlan;
+use crate::node::kernel::Job;
 use crate::node::lxc::{self, Init};
 use crate::node::netlink::nftables::Nftables;
-use crate::node::state::Held;
-use crate::node::{counters, files, intercept, journal, kernel, nudge, service};
+use crate::node::state::{Held, running};
+use crate::node::{counters, files, intercept, journal, nudge, service, veths};
 use crate::pve::id::Vmid;
 use crate::render::nft::Memory;
 
@@ -83,12 +83,13 @@ pub fn enforce(locked: &Locked, plan: &NetworkPlan, chain: Option<String>) -> Re
     let unchanged = earlier.as_ref().filter(|earlier| earlier.plan == *plan);
     if let Some(earlier) = unchanged
         && is_in_force(&mut Nftables::open()?, earlier)?
-        && earlier.veths == kernel::indexes(&kernel::veths(vmid)?)
+        && earlier.veths == veths::indexes(&veths::of(vmid)?)
     {
         return locked.held.annotate(Some(init), chain);
     }
-    load_rules(&locked.held, plan, earlier.as_ref().map(|earlier| &earlier.plan), Some(init), chain)?;
-    if unchanged.is_none() {
+    let (is_new, earlier) = (unchanged.is_none(), earlier.map(|earlier| earlier.plan));
+    load_rules(&locked.held, Job { plan: plan.clone(), earlier, init: Some(init), chain })?;
+    if is_new {
         journal::record(vmid, Kind::Policy, &format!("now in force: {}", plan.summary()));
     }
     // The guest can fail this, by taking its link down. Its own traffic then teaches the rules.
@@ -106,7 +107,7 @@ pub fn await_dns(plan: &NetworkPlan, init: Init) -> bool {
 /// Asks for what the rules do not know yet: the gateway's MAC address, and the lease.
 pub fn relearn(plan: &NetworkPlan, init: Init) -> Result<()> {
     let mut nftables = Nftables::open()?;
-    for (index, veth) in kernel::veths(plan.vmid)? {
+    for (index, veth) in veths::of(plan.vmid)? {
         let Some(nic) = plan.nics.iter().find(|nic| nic.index == index) else { continue };
         if let Some(gateway) = nic.gateway
             && nftables.elements(&Memory::GatewayMac(index).set(plan.vmid))?.is_empty()
@@ -126,7 +127,7 @@ pub fn relearn(plan: &NetworkPlan, init: Init) -> Result<()> {
 /// Waits until the address that each DHCP NIC uses is one that its rules accept. False if that took too long.
 pub fn await_leases(plan: &NetworkPlan, init: Init, limit: Duration) -> Result<bool> {
     let mut nftables = Nftables::open()?;
-    let mut dynamic = kernel::veths(plan.vmid)?;
+    let mut dynamic = veths::of(plan.vmid)?;
     dynamic.retain(|(index, _)| plan.nics.iter().any(|nic| nic.index == *index && nic.address.is_none()));
     let all_leased = || {
         let leases = counters::learned(&mut nftables, plan, Memory::Lease)?;

@@ -8,7 +8,7 @@ use anyhow::Result;
 use super::admin::labels;
 use super::apply::{is_in_force, remove_rules};
 use super::gather::{Container, Node};
-use super::lifecycle::{running, tear_down};
+use super::lifecycle::tear_down;
 use super::reconcile::{Locked, reconcile, relearn};
 use crate::judge::process::escapes_filter;
 use crate::model::event::Kind;
@@ -17,8 +17,8 @@ use crate::model::finding::Finding;
 use crate::node::netlink::nftables::Nftables;
 use crate::node::netlink::route::Rtnetlink;
 use crate::node::pmxcfs::PolicyFile;
-use crate::node::state::{self, Held, Tables};
-use crate::node::{kernel, lxc, mail, memory, systemd};
+use crate::node::state::{self, Held, Tables, running};
+use crate::node::{kernel, lxc, mail, memory, systemd, veths};
 use crate::pve::id::Vmid;
 
 /// Puts back the rules of those that have lost them. Needs no pmxcfs.
@@ -32,7 +32,7 @@ pub fn mend(suspects: &BTreeSet<Vmid>) -> Result<()> {
 }
 
 fn take_down(vmid: Vmid, which: impl Fn(&Link) -> bool) -> Result<Vec<Link>> {
-    let veths = Vec::from_iter(kernel::veths(vmid)?.into_iter().map(|(_, veth)| veth).filter(which));
+    let veths = Vec::from_iter(veths::of(vmid)?.into_iter().map(|(_, veth)| veth).filter(which));
     let mut links = Rtnetlink::open()?;
     veths.iter().try_for_each(|veth| links.set_up(veth, false))?;
     Ok(veths)

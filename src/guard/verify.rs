@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use super::assess::Assessment;
 use super::gather::{Container, Node};
-use super::lifecycle::running;
+use crate::judge::lockout::WEB_PORT;
 use crate::model::dns::{self, Said};
 use crate::model::event::Kind;
 use crate::model::facts::ipv4;
@@ -24,7 +24,8 @@ use crate::node::netlink::nftables::Nftables;
 use crate::node::netlink::route::Rtnetlink;
 use crate::node::probe::{self, Connection};
 use crate::node::sessions::Sockets;
-use crate::node::{files, journal, kernel, run, upstream};
+use crate::node::state::running;
+use crate::node::{files, journal, run, upstream, veths};
 use crate::pve::id::Vmid;
 use crate::render::nft::{Dropped, Memory};
 
@@ -166,13 +167,7 @@ fn local_targets(
     let on_link = |address: &Ipv4Addr| {
         plan.nics.iter().any(|nic| nic.subnet.is_some_and(|subnet| subnet.contains(*address)))
     };
-    let own: Vec<_> = node
-        .around
-        .addresses
-        .iter()
-        .filter_map(|own| ipv4(own.network.ip()))
-        .filter(|own| !own.is_loopback())
-        .collect();
+    let own = Vec::from_iter(node.around.own_ipv4());
     let gateway = plan.nics.iter().find_map(|nic| nic.gateway).or(dhcp_servers.first().copied());
     let is_itself = |address: &Ipv4Addr| {
         leases.contains(address) || plan.nics.iter().any(|nic| nic.address == Some(*address))
@@ -195,7 +190,7 @@ fn local_targets(
         let ssh = Sockets::read().ssh_ports().first().copied().unwrap_or(22);
         found.extend([
             ("node ssh", SocketAddrV4::new(address, ssh)),
-            ("node web ui", SocketAddrV4::new(address, 8006)),
+            ("node web ui", SocketAddrV4::new(address, WEB_PORT)),
         ]);
     }
     Ok(found)
@@ -214,7 +209,7 @@ fn ipv6(plan: &NetworkPlan, init: Init, to: Ipv6Addr) -> Result<Trial> {
     };
     let before = dropped()?;
     let packet = [&[0x60, 0, 0, 0, 0, 0, NO_NEXT_HEADER, 1], &[0; 16][..], &to.octets()].concat();
-    for (index, veth) in kernel::veths(plan.vmid)? {
+    for (index, veth) in veths::of(plan.vmid)? {
         if let Some(nic) = plan.nics.iter().find(|nic| nic.index == index) {
             let _ = Wire::behind(init, &veth)
                 .map(|wire| wire.send([0x33, 0x33, 0, 0, 0, 1], nic.mac, 0x86dd, &packet));

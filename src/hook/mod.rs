@@ -5,16 +5,16 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 
-use crate::guard::lifecycle::{self, CHAINED};
+use crate::guard::{chain, lifecycle};
 use crate::model::event::{Kind, reasons};
 use crate::model::finding::{Finding, Severity, Verdict, report};
 use crate::node::lxc::{self, Init};
-use crate::node::{journal, mail, syslog};
+use crate::node::{journal, mail, state, syslog};
 use crate::pve::id::Vmid;
 
 pub fn run(vmid: Vmid, phase: &str) -> ExitCode {
     let fine = match phase {
-        _ if std::env::var_os(CHAINED).is_some() && phase != "start-host" => true,
+        _ if chain::is_caller(vmid) && phase != "start-host" => true,
         "pre-start" => pre_start(vmid),
         "start-host" => start_host(vmid),
         "post-start" => post_start(vmid),
@@ -74,7 +74,7 @@ fn pre_start(vmid: Vmid) -> bool {
 
 fn start_host(vmid: Vmid) -> bool {
     let init = std::env::var("LXC_PID").ok().and_then(|pid| Init::of(pid.parse().ok()?));
-    let has_task_log = lifecycle::is_starting(vmid);
+    let has_task_log = state::is_starting(vmid);
     let outcome =
         init.context("LXC did not name its first process").and_then(|init| lifecycle::start_host(vmid, init));
     let Some(mut findings) = outcome.unwrap_or_else(|error| Some(failure(vmid, &error))) else { return true };
@@ -116,7 +116,7 @@ fn tell(vmid: Vmid, outcome: Result<String>) -> bool {
 }
 
 fn chain(vmid: Vmid, phase: &str) -> bool {
-    lifecycle::run_chain(vmid, phase).map_or_else(|error| tell(vmid, Err(error)), |()| true)
+    chain::run(vmid, phase).map_or_else(|error| tell(vmid, Err(error)), |()| true)
 }
 
 fn post_start(vmid: Vmid) -> bool {

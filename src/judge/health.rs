@@ -17,8 +17,7 @@ const NEARLY_FULL: f64 = 0.1;
 
 /// Proxmox finds the node's local network, which it lets in, through the address of its name.
 pub fn hosts_file(name: &str, resolved: &[IpAddr], around: &Surroundings) -> Option<Finding> {
-    let is_own = |address: &IpAddr| around.addresses.iter().any(|own| own.network.ip() == *address);
-    if resolved.iter().find(|address| !address.is_loopback()).is_some_and(is_own) {
+    if resolved.iter().find(|address| !address.is_loopback()).is_some_and(|address| around.is_own(*address)) {
         return None;
     }
     let found = if resolved.is_empty() { "nothing".into() } else { join(BTreeSet::from_iter(resolved)) };

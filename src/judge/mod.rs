@@ -9,5 +9,6 @@ pub mod isolation;
 pub mod lockout;
 pub mod network;
 pub mod process;
+mod resolvers;
 pub mod snapshots;
 pub mod switch_on;

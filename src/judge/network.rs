@@ -1,10 +1,11 @@
 //! From a container's NICs, its policy and the node's surroundings to a network plan.
 
 use std::collections::BTreeSet;
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::Ipv4Addr;
 
 use ipnetwork::IpNetwork;
 
+use super::resolvers::{discovered, forwarders, no_names, no_resolver};
 use crate::model::facts::{POLICY_FILE, Surroundings, config_file, ipv4};
 use crate::model::finding::Finding;
 use crate::model::net::{Net, Protocol, Service};
@@ -13,15 +14,10 @@ use crate::model::text::{join, shell_word};
 use crate::policy::Effective;
 use crate::pve::container::{Entry, Section};
 use crate::pve::id::Vmid;
-use crate::pve::property::{Nic, list};
-
-/// Tailscale's resolver answers only on the machine that runs tailscaled.
-const TAILNET_RESOLVER: Ipv4Addr = Ipv4Addr::new(100, 100, 100, 100);
+use crate::pve::property::Nic;
 
 /// SSH and the web UI, where they usually are.
 pub const LOGIN_PORTS: [u16; 2] = [22, 8006];
-/// As many as `resolv.conf` may have.
-const MAX_FORWARDERS: usize = 3;
 
 pub struct Input<'a> {
     pub vmid: Vmid,
@@ -49,17 +45,11 @@ pub fn plan(input: &Input) -> (NetworkPlan, Vec<Finding>) {
     nics.sort_by_key(|nic| nic.index);
 
     let gateways = || nics.iter().filter_map(|nic| nic.gateway);
-    let discovered = given_resolvers(section, around).into_iter().chain(around.resolvers.iter().copied());
-    let discovered = discovered.filter_map(usable_resolver).chain(gateways());
-    let own = around
-        .addresses
-        .iter()
-        .filter_map(|address| ipv4(address.network.ip()))
-        .filter(|own| !own.is_loopback());
     let routers = around.routes.iter().filter_map(|route| ipv4(route.via?));
     // Any resolver would carry data out, so only a container that has the whole internet may ask one itself.
     let (is_open, by_name) = (policy.egress == Egress::Internet, policy.egress.is_by_name());
-    let resolvers = policy.dns.clone().unwrap_or_else(|| discovered.collect());
+    let resolvers =
+        policy.dns.clone().unwrap_or_else(|| discovered(section, around).chain(gateways()).collect());
     let plan = NetworkPlan {
         vmid,
         egress: policy.egress,
@@ -71,7 +61,11 @@ pub fn plan(input: &Input) -> (NetworkPlan, Vec<Finding>) {
         dhcp_resolver: is_open && policy.dns.is_none(),
         inbound: policy.inbound.clone(),
         never_leased: sorted(
-            own.chain(routers).chain(gateways()).chain(around.peers.iter().copied().filter_map(ipv4)),
+            around
+                .own_ipv4()
+                .chain(routers)
+                .chain(gateways())
+                .chain(around.peers.iter().copied().filter_map(ipv4)),
         ),
         quarantined: false,
         nics,
@@ -157,7 +151,7 @@ fn plan_nic(input: &Input, entry: &Entry) -> Result<(NicPlan, Vec<Finding>), Box
 /// Whether the node itself is the router of a NIC on this bridge.
 pub fn is_routed(bridge: &str, gateway: Option<Ipv4Addr>, around: &Surroundings) -> bool {
     match gateway {
-        Some(gateway) => around.addresses.iter().any(|own| own.network.ip() == gateway),
+        Some(gateway) => around.is_own(gateway.into()),
         None => {
             around.addresses.iter().any(|own| own.interface == bridge) && around.gateway_on(bridge).is_none()
         }
@@ -184,53 +178,8 @@ fn public_but_local(nics: &[NicPlan], policy: &Effective, around: &Surroundings)
     Net::outermost(nets.filter(|net| !PRIVATE.iter().any(|private| private.covers(*net))))
 }
 
-/// What Proxmox writes into the container's `resolv.conf`.
-pub fn given_resolvers(section: &Section, around: &Surroundings) -> Vec<IpAddr> {
-    match section.get("nameserver") {
-        Some(servers) => list(servers).filter_map(|server| server.parse().ok()).collect(),
-        None => around.resolvers.clone(),
-    }
-}
-
-/// The service asks from the node, so the node's own resolvers all work, a stub on loopback included.
-fn forwarders(&Input { section, policy, around, .. }: &Input) -> Vec<IpAddr> {
-    let mut all = match &policy.dns {
-        Some(named) => named.iter().copied().map(IpAddr::from).collect(),
-        None => {
-            let given = given_resolvers(section, around).into_iter().filter(|given| !given.is_loopback());
-            Vec::from_iter(given.filter(|_| section.get("nameserver").is_some()))
-        }
-    };
-    if all.is_empty() && policy.dns.is_none() {
-        all.clone_from(&around.resolvers);
-    }
-    all.truncate(MAX_FORWARDERS);
-    all
-}
-
-fn no_names(input: &Input, plan: &NetworkPlan) -> Option<Finding> {
-    let given = given_resolvers(input.section, input.around);
-    if plan.is_served() && !given.is_empty() && given.iter().all(IpAddr::is_ipv6) {
-        let finding = Finding::warn(
-            "no-resolver",
-            "it is given only IPv6 resolvers, and its DNS is answered over IPv4",
-        );
-        return Some(finding.key("nameserver").fix(format!("pct set {} --nameserver 127.0.0.1", plan.vmid)));
-    }
-    if plan.egress.is_by_name() && plan.forwarders.is_empty() {
-        let finding =
-            Finding::warn("no-resolver", "there is no resolver to ask for it, so no name will resolve");
-        return Some(finding.key("dns").fix(format!("name one in `dns` in {POLICY_FILE}")));
-    }
-    (plan.egress == Egress::Allowlist && plan.domains.is_empty()).then(|| {
-        let finding = Finding::warn("no-domains", "its `domains` list is empty, so it has no internet");
-        finding.key("domains").fix(format!("agentguard allow {} NAME", plan.vmid))
-    })
-}
-
 pub fn door_to_node(vmid: Vmid, policy: &Effective, around: &Surroundings) -> Option<Finding> {
-    let nodes = around.addresses.iter().map(|own| own.network.ip()).chain(around.peers.iter().copied());
-    let nodes = Vec::from_iter(nodes.filter_map(ipv4).filter(|node| !node.is_loopback()));
+    let nodes = Vec::from_iter(around.own_ipv4().chain(around.peers.iter().copied().filter_map(ipv4)));
     let logins = LOGIN_PORTS.map(|port| Service::Port(Protocol::Tcp, port));
     let door = policy
         .allow
@@ -246,30 +195,7 @@ pub fn door_to_node(vmid: Vmid, policy: &Effective, around: &Surroundings) -> Op
 pub fn idle_domains(policy: &Effective) -> Option<Finding> {
     (!policy.egress.is_by_name() && !policy.domains.is_empty()).then(|| {
         let message = format!("`domains` has no effect while its egress is \"{}\"", policy.egress);
-        let fix = format!("set egress = \"allowlist\" in its section of {POLICY_FILE}");
+        let fix = format!("set egress = \"allowlist\" in its section of {POLICY_FILE}\nfor a host on the LAN, allow its ADDR:PORT instead");
         Finding::note("domains-idle", message).key("egress").fix(fix)
     })
-}
-
-fn usable_resolver(address: IpAddr) -> Option<Ipv4Addr> {
-    ipv4(address)
-        .filter(|address| !address.is_loopback() && !address.is_unspecified() && *address != TAILNET_RESOLVER)
-}
-
-fn no_resolver(input: &Input, plan: &NetworkPlan) -> Option<Finding> {
-    let given = given_resolvers(input.section, input.around);
-    let reachable = |address: Ipv4Addr| {
-        plan.openings().any(|door| door.covers(crate::model::net::Door::dns(address.into())))
-            || plan.local_net_of(address).is_none()
-    };
-    if plan.nics.is_empty() || given.iter().copied().filter_map(usable_resolver).any(reachable) {
-        return None;
-    }
-    let better = plan.resolvers.first().map_or("RESOLVER".into(), Ipv4Addr::to_string);
-    let given = if given.is_empty() { "none".into() } else { join(given) };
-    let unless =
-        if plan.nics.iter().any(|nic| nic.address.is_none()) { ", unless DHCP gives it another" } else { "" };
-    let finding =
-        Finding::warn("no-resolver", format!("it cannot reach the resolver it is given ({given}){unless}"));
-    Some(finding.key("nameserver").fix(format!("pct set {} --nameserver {better}", input.vmid)))
 }

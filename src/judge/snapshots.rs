@@ -20,6 +20,8 @@ pub const BASE: &str = "agentguard-base";
 pub const BASE_DESCRIPTION: &str = "agentguard: the state to return to";
 pub const MANUAL: &str = "agentguard-manual-";
 pub const QUARANTINE: &str = "agentguard-quarantine-";
+pub const ADD_STORAGE: &str =
+    "add LVM-thin, ZFS, btrfs or Ceph RBD, or set snapshots = \"best-effort\" in the policy";
 const STAMP: &[time::format_description::BorrowedFormatItem] =
     format_description!("[year][month][day]-[hour][minute][second]");
 

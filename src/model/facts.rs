@@ -54,6 +54,20 @@ pub struct Surroundings {
 }
 
 impl Surroundings {
+    pub fn is_own(&self, address: IpAddr) -> bool {
+        self.addresses.iter().any(|own| own.network.ip() == address)
+    }
+
+    /// Whether the address is of this node or a peer.
+    pub fn is_in_cluster(&self, address: IpAddr) -> bool {
+        address.is_loopback() || self.is_own(address) || self.peers.contains(&address)
+    }
+
+    /// The node's IPv4 addresses, without loopback.
+    pub fn own_ipv4(&self) -> impl Iterator<Item = Ipv4Addr> {
+        self.addresses.iter().filter_map(|own| ipv4(own.network.ip())).filter(|own| !own.is_loopback())
+    }
+
     /// The node's default gateway, if it is reached through this bridge.
     pub fn gateway_on(&self, bridge: &str) -> Option<Ipv4Addr> {
         let defaults = self

@@ -8,43 +8,17 @@ use anyhow::Result;
 use super::inventory::{self, Condition, present};
 use super::lxc::Init;
 use super::netlink::nftables::Nftables;
-use super::netlink::route::Rtnetlink;
+
 use super::state::{self, Applied, Tables};
+use super::veths::{self, FEW};
 use super::{mail, memory, run};
 use crate::model::event::Kind;
-use crate::model::facts::Link;
+
 use crate::model::plan::NetworkPlan;
 use crate::pve::id::Vmid;
 use crate::render::nft::{self, Load, Present};
 
 const NFT_PATIENCE: Duration = Duration::from_secs(10);
-/// For more containers than this, reading everything once is quicker than asking about each.
-const FEW: usize = 3;
-
-/// The node's ends of a container's veths, by NIC number.
-pub type Veths = Vec<(u8, Link)>;
-
-pub fn veths(vmid: Vmid) -> Result<Veths> {
-    let mut links = Rtnetlink::open()?;
-    let found = (0..).zip(vmid.veths()).map(|(nic, name)| Ok(links.link(&name)?.map(|link| (nic, link))));
-    found.filter_map(Result::transpose).collect()
-}
-
-fn veths_of(vmids: &[Vmid]) -> Result<BTreeMap<Vmid, Veths>> {
-    if vmids.len() <= FEW {
-        return vmids.iter().map(|&vmid| Ok((vmid, veths(vmid)?))).collect();
-    }
-    let mut links =
-        BTreeMap::from_iter(Rtnetlink::open()?.links()?.into_iter().map(|link| (link.name.clone(), link)));
-    let mut of = |vmid: Vmid| {
-        (0..).zip(vmid.veths()).filter_map(|(nic, name)| Some((nic, links.remove(&name)?))).collect()
-    };
-    Ok(vmids.iter().map(|&vmid| (vmid, of(vmid))).collect())
-}
-
-pub fn indexes(veths: &Veths) -> Vec<u32> {
-    veths.iter().map(|(_, link)| link.index).collect()
-}
 
 fn reader(containers: usize) -> Result<Nftables> {
     if containers <= FEW { Nftables::open() } else { inventory::survey() }
@@ -76,6 +50,11 @@ pub struct Job {
 }
 
 impl Job {
+    /// For a container whose process has not been checked.
+    pub fn fresh(plan: NetworkPlan, chain: Option<String>) -> Self {
+        Self { plan, earlier: None, init: None, chain }
+    }
+
     fn again(applied: Applied) -> Self {
         Self {
             earlier: Some(applied.plan.clone()),
@@ -91,7 +70,7 @@ fn install(tables: &Tables, jobs: &[Job], anew: bool, unrecorded: &[Vmid]) -> Re
     let vmids = Vec::from_iter(jobs.iter().map(|job| job.plan.vmid));
     let mut plugged = BTreeMap::new();
     transact(|| {
-        plugged = veths_of(&vmids)?;
+        plugged = veths::of_all(&vmids)?;
         let mut present = if anew { BTreeMap::new() } else { present(&mut reader(vmids.len())?, &vmids)? };
         let loads = jobs.iter().map(|Job { plan, earlier, .. }| Load {
             plan,
@@ -112,7 +91,7 @@ fn install(tables: &Tables, jobs: &[Job], anew: bool, unrecorded: &[Vmid]) -> Re
             fingerprint.is_some(),
             "nft reported no error, but the kernel does not have the rules"
         );
-        let veths = plugged.get(&plan.vmid).map(indexes).unwrap_or_default();
+        let veths = plugged.get(&plan.vmid).map(veths::indexes).unwrap_or_default();
         tables.save(&Applied {
             plan: plan.clone(),
             fingerprint,
@@ -125,16 +104,12 @@ fn install(tables: &Tables, jobs: &[Job], anew: bool, unrecorded: &[Vmid]) -> Re
     Ok(())
 }
 
-fn runs(applied: &Applied) -> bool {
-    applied.init.is_some_and(Init::is_alive)
-}
-
 /// Makes the tables anew, with `first` and every other container that needs them. Returns the others that run.
 fn rebuild(tables: &Tables, first: Option<Job>) -> Result<Vec<Applied>> {
     let is_other = |vmid: &Vmid| first.as_ref().is_none_or(|job| job.plan.vmid != *vmid);
     let mut records =
         Vec::from_iter(state::recorded().into_iter().filter(is_other).filter_map(state::applied));
-    records.retain(|applied| applied.init.is_none() || runs(applied));
+    records.retain(|applied| applied.init.is_none() || applied.runs());
     let (mut nftables, mut jobs) =
         (Nftables::open()?, Vec::from_iter(records.iter().cloned().map(Job::again)));
     // A container whose record is lost is cut off, until the service has planned for it anew.
@@ -142,22 +117,22 @@ fn rebuild(tables: &Tables, first: Option<Job>) -> Result<Vec<Applied>> {
     for vmid in inventory::loaded(&mut nftables)?.into_iter().filter(is_other) {
         match records.iter().find(|applied| applied.plan.vmid == vmid) {
             Some(applied) => drop(memory::copy_lessons(tables, &mut nftables, &applied.plan)),
-            None if inventory::is_mapped(&mut nftables, &vmid.veth(0))? && !veths(vmid)?.is_empty() => {
+            None if inventory::is_mapped(&mut nftables, &vmid.veth(0))? && !veths::of(vmid)?.is_empty() => {
                 unrecorded.push(vmid);
-                jobs.push(Job { plan: NetworkPlan::cut_off(vmid), earlier: None, init: None, chain: None });
+                jobs.push(Job::fresh(NetworkPlan::cut_off(vmid), None));
             }
             None => {}
         }
     }
     jobs.extend(first);
     let vmids = Vec::from_iter(jobs.iter().map(|job| job.plan.vmid));
-    let names = Vec::from_iter(veths_of(&vmids)?.into_values().flatten().map(|(_, link)| link.name));
+    let names = Vec::from_iter(veths::of_all(&vmids)?.into_values().flatten().map(|(_, link)| link.name));
     // The rules of many containers take a while to load, and until then nothing may pass.
     if names.len() > FEW {
         transact(|| Ok(nft::shared() + &nft::shut(&names)))?;
     }
     install(tables, &jobs, true, &unrecorded)?;
-    records.retain(runs);
+    records.retain(Applied::runs);
     Ok(records)
 }
 
@@ -167,25 +142,28 @@ fn announce(repaired: &[Applied]) {
     mail::alert("repair", &vmids, Kind::Repair, text);
 }
 
-/// Puts the job's plan in force at once.
-pub fn carry_out(job: Job) -> Result<()> {
-    let (tables, mut nftables) = (Tables::take()?, Nftables::open()?);
+fn put_in_force(tables: &Tables, job: Job) -> Result<()> {
+    let mut nftables = Nftables::open()?;
     match state::applied(job.plan.vmid).filter(|_| job.earlier.is_some()) {
-        Some(old) => drop(memory::copy_lessons(&tables, &mut nftables, &old.plan)),
-        None => memory::forget(&tables, job.plan.vmid),
+        Some(old) => drop(memory::copy_lessons(tables, &mut nftables, &old.plan)),
+        None => memory::forget(tables, job.plan.vmid),
     }
     match inventory::shared(&mut nftables)? {
-        Condition::Intact => install(&tables, &[job], false, &[]),
-        Condition::Outdated => rebuild(&tables, Some(job)).map(drop),
-        Condition::Damaged => rebuild(&tables, Some(job)).map(|others| announce(&others)),
+        Condition::Intact => install(tables, &[job], false, &[]),
+        Condition::Outdated => rebuild(tables, Some(job)).map(drop),
+        Condition::Damaged => rebuild(tables, Some(job)).map(|others| announce(&others)),
     }
 }
 
-/// For a cut that cannot wait for the container's lock. With an `earlier` plan, the rest of its record stays.
-pub fn load(plan: &NetworkPlan, earlier: Option<&NetworkPlan>) -> Result<()> {
-    let old = state::applied(plan.vmid).filter(|_| earlier.is_some());
-    let (init, chain) = old.map_or((None, None), |old| (old.init, old.chain));
-    carry_out(Job { plan: plan.clone(), earlier: earlier.cloned(), init, chain })
+pub fn load(job: Job) -> Result<()> {
+    put_in_force(&Tables::take()?, job)
+}
+
+/// Replaces a running container's plan, and keeps the rest of its record. It needs no lock on the container.
+pub fn swap(plan: &NetworkPlan) -> Result<()> {
+    let tables = Tables::take()?;
+    let old = state::applied(plan.vmid).map_or_else(|| Job::fresh(plan.clone(), None), Job::again);
+    put_in_force(&tables, Job { plan: plan.clone(), ..old })
 }
 
 /// Loads again the rules of those running containers that lack them, or have a new veth, and returns those.
@@ -194,22 +172,22 @@ pub fn repair(suspects: &BTreeSet<Vmid>) -> Result<Vec<Applied>> {
     let tables = Tables::take()?;
     let shared = inventory::shared(&mut Nftables::open()?)?;
     if shared != Condition::Intact {
-        let any_runs = state::recorded().into_iter().filter_map(state::applied).any(|applied| runs(&applied));
+        let any_runs = state::recorded().into_iter().any(|vmid| state::running(vmid).is_some());
         let repaired = if any_runs { rebuild(&tables, None)? } else { Vec::new() };
         announce(if shared == Condition::Damaged { &repaired } else { &[] });
         return Ok(repaired);
     }
-    let records = Vec::from_iter(suspects.iter().copied().filter_map(state::applied).filter(runs));
+    let records = Vec::from_iter(suspects.iter().copied().filter_map(state::running));
     let (mut nftables, mut changed) = (reader(records.len())?, Vec::new());
     for applied in records {
         changed.push((inventory::own(&mut nftables, &applied)?, applied));
     }
     // After the rules: the kernel may take a chain away with its veth, and that is nobody's tampering.
-    let plugged = veths_of(&Vec::from_iter(changed.iter().map(|(_, applied)| applied.plan.vmid)))?;
+    let plugged = veths::of_all(&Vec::from_iter(changed.iter().map(|(_, applied)| applied.plan.vmid)))?;
     let (mut damaged, mut outdated) = (Vec::new(), Vec::new());
     for (condition, applied) in changed {
         if condition == Condition::Outdated
-            || plugged.get(&applied.plan.vmid).map(indexes).as_ref() != Some(&applied.veths)
+            || plugged.get(&applied.plan.vmid).map(veths::indexes).as_ref() != Some(&applied.veths)
         {
             outdated.push(applied);
         } else if condition == Condition::Damaged {

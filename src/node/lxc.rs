@@ -15,7 +15,7 @@ use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open}
 use serde::{Deserialize, Serialize};
 
 use super::netlink::route::Rtnetlink;
-use super::{files, kernel, run};
+use super::{files, run, veths};
 use crate::model::facts::Process;
 use crate::pve::id::Vmid;
 use crate::pve::property::IdRange;
@@ -99,7 +99,7 @@ impl Init {
         }
         let shares_node_network =
             self.namespace()?.metadata()?.ino() == fs::metadata("/proc/self/ns/net")?.ino();
-        let outside = kernel::veths(vmid)?.into_iter().map(|(_, link)| link).collect();
+        let outside = veths::of(vmid)?.into_iter().map(|(_, link)| link).collect();
         Ok(Process { ids, shares_node_network, inside: Vec::new(), outside })
     }
 

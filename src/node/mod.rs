@@ -32,4 +32,5 @@ pub mod switch;
 pub mod syslog;
 pub mod systemd;
 pub mod upstream;
+pub mod veths;
 pub mod zfs;

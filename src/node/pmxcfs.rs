@@ -2,12 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-
 use nix::sys::statvfs::{FsFlags, statvfs};
 
 use super::cluster_lock::{self, ClusterLock};
@@ -23,8 +21,8 @@ use crate::pve::storage::Storages;
 /// A link to this node's directory, which exists exactly while pmxcfs is mounted.
 const LOCAL: &str = "/etc/pve/local";
 
-pub const NO_QUORUM: &str = "/etc/pve is read-only, as it is while the cluster has no quorum";
-pub const QUORUM_FIX: &str = "see `pvecm status`, and try again once the cluster is quorate";
+const NO_QUORUM: &str = "/etc/pve is read-only, as it is while the cluster has no quorum";
+const QUORUM_FIX: &str = "see `pvecm status`, and try again once the cluster is quorate";
 
 /// This node's name. Fails where Proxmox is missing or its cluster file system is down.
 pub fn node_name() -> Result<String> {
@@ -38,12 +36,21 @@ pub fn node_name() -> Result<String> {
 }
 
 /// Without quorum pmxcfs takes the write bit off everything, this link included.
-pub fn is_writable() -> bool {
+fn is_writable() -> bool {
     let writable = |link: &Path| {
         let read_only = statvfs(link)?.flags().contains(FsFlags::ST_RDONLY);
         Ok(!read_only && fs::symlink_metadata(link)?.permissions().mode() & 0o200 != 0)
     };
     bounded(Path::new(LOCAL), writable).unwrap_or(false)
+}
+
+pub fn no_quorum() -> Option<Finding> {
+    (!is_writable()).then(|| Finding::refuse("no-quorum", NO_QUORUM).fix(QUORUM_FIX))
+}
+
+pub fn require_quorum() -> Result<()> {
+    ensure!(is_writable(), "{NO_QUORUM}; {QUORUM_FIX}");
+    Ok(())
 }
 
 pub fn guests() -> Result<BTreeMap<Vmid, Guest>> {
@@ -123,7 +130,7 @@ pub fn edit(
     if changed()?.is_none() {
         return Ok(false);
     }
-    ensure!(is_writable(), "{NO_QUORUM}; {QUORUM_FIX}");
+    require_quorum()?;
     let _lock = ClusterLock::take(lock)?;
     match changed()? {
         None => return Ok(false),

@@ -196,9 +196,7 @@ fn web_sessions() -> Vec<Session> {
 pub fn logged_in(sockets: &Sockets, around: &Surroundings) -> Result<Vec<Session>> {
     let mut sessions = sockets.ssh_sessions();
     sessions.extend(web_sessions());
-    let is_own =
-        |from: IpAddr| from.is_loopback() || around.addresses.iter().any(|own| own.network.ip() == from);
-    sessions.retain(|session| !is_own(session.from) && !around.peers.contains(&session.from));
+    sessions.retain(|session| !around.is_in_cluster(session.from));
     sessions.sort_by_key(|session| (session.from, session.to.is_none()));
     sessions.dedup_by_key(|session| session.from);
     if sessions.is_empty() {

@@ -40,6 +40,12 @@ pub struct Applied {
     pub veths: Vec<u32>,
 }
 
+impl Applied {
+    pub fn runs(&self) -> bool {
+        self.init.is_some_and(Init::is_alive)
+    }
+}
+
 pub(super) fn path(vmid: Vmid, extension: &str) -> PathBuf {
     PathBuf::from(format!("{RUN}/{vmid}.{extension}"))
 }
@@ -103,6 +109,16 @@ pub(super) fn read<T: DeserializeOwned>(path: impl AsRef<Path>) -> Option<T> {
 
 pub fn applied(vmid: Vmid) -> Option<Applied> {
     read(path(vmid, RECORD))
+}
+
+/// The record of a container that was checked at its start and still runs.
+pub fn running(vmid: Vmid) -> Option<Applied> {
+    applied(vmid).filter(Applied::runs)
+}
+
+/// Whether `pre-start` has just run, so that a task log is listening.
+pub fn is_starting(vmid: Vmid) -> bool {
+    applied(vmid).is_some_and(|applied| applied.init.is_none())
 }
 
 /// Whose record a file in [`RUN`] is.

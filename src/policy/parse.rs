@@ -260,6 +260,7 @@ impl Reader<'_> {
                 "snapshots" => section.snapshots = self.one(key, item, |text| one_of(text, &modes)),
                 "keep" => section.keep = self.one(key, item, parse_keep),
                 "chain" => section.chain = self.one(key, item, parse_chain),
+                _ if of_container => self.unknown(table, key, &[&["hostname"], SECTION_KEYS].concat()),
                 _ => self.unknown(table, key, SECTION_KEYS),
             }
         }

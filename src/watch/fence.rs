@@ -10,7 +10,6 @@ use anyhow::Result;
 use super::Complaints;
 use super::planner::Cue;
 use crate::guard::upkeep;
-
 use crate::node::events::{Changes, Events};
 use crate::node::netlink::nftables::Nftables;
 use crate::node::state;

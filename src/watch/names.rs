@@ -16,13 +16,13 @@ use nix::poll::PollFlags;
 use super::Complaints;
 use super::resolver::{Order, Request};
 use super::scribe::News;
-use crate::guard::lifecycle::running;
 use crate::guard::lookup::{Lookups, Unanswered};
 use crate::model::dns::{Answer, Question};
 use crate::node::channel::{Channel, MAX_MESSAGE};
 use crate::node::events::{Records, ready};
 use crate::node::intercept::Intercept;
 use crate::node::lxc::Init;
+use crate::node::state::running;
 use crate::node::{run, state};
 use crate::pve::id::Vmid;
 

@@ -9,7 +9,6 @@ use anyhow::{Result, bail};
 
 use super::Complaints;
 use crate::guard::gather::Node;
-use crate::guard::lifecycle::{is_starting, running};
 use crate::guard::reconcile::spoils_plan;
 use crate::guard::upkeep::{self, Visit};
 use crate::model::event::{Kind, reasons};
@@ -17,6 +16,7 @@ use crate::model::facts::Surroundings;
 use crate::model::finding::Finding;
 use crate::node::netlink::nftables::Nftables;
 use crate::node::pmxcfs::{self, PolicyFile};
+use crate::node::state::{is_starting, running};
 use crate::node::{inventory, lxc, mail, state};
 use crate::pve::id::Vmid;
 

@@ -51,6 +51,21 @@ step "The earlier hookscript can still veto a start"
 touch /tmp/veto
 refused 101 mine.sh
 
+step "A container that the earlier hookscript starts meets the whole guard"
+create 102
+guard 102
+cat >/var/lib/vz/snippets/mine.sh <<'SCRIPT'
+#!/bin/sh
+# Calling agentguard for its own container must not loop.
+agentguard "$@"
+[ "$2" != pre-start ] || pct start 102
+SCRIPT
+start 101
+says 'CT 102 is confined' 'CT 101 is confined'
+same "the snapshots of CT 102" "$(snapshots_of 102)" agentguard-base
+stop 101
+stop 102
+
 step "A phase that Proxmox may add one day does nothing"
 policy <<<$'[defaults]\nsnapshots = "off"'
 before=$(node_state)

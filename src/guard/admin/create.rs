@@ -13,15 +13,16 @@ use super::{Steps, require_quorum};
 use crate::guard::assess::Assessment;
 use crate::guard::datacenter::Admins;
 use crate::guard::gather::{Container, Node};
-use crate::guard::lifecycle::running;
 use crate::guard::reconcile::await_leases;
 use crate::guard::verify::{Targets, Trial, verify};
+use crate::judge::snapshots::ADD_STORAGE;
 use crate::judge::{identity, lockout};
 use crate::model::facts::{HOOKSCRIPT, POLICY_FILE, ipv4};
 use crate::model::finding::{Finding, Severity};
 use crate::node::netlink::route::Rtnetlink;
 use crate::node::pct::{self, StorageStatus, option};
-use crate::node::{files, kernel, nudge, pmxcfs, state};
+use crate::node::state::running;
+use crate::node::{files, nudge, pmxcfs, state, veths};
 use crate::policy::Snapshots;
 use crate::pve::id::Vmid;
 use crate::pve::template::newest_debian;
@@ -78,7 +79,7 @@ fn pick_storage(node: &Node, vmid: Vmid, storages: &[StorageStatus], wish: Optio
     let needs_snapshots = node.policy.effective(vmid).snapshots == Snapshots::Required;
     let can_snapshot = |id: &str| node.storages.get(id).and_then(|storage| storage.can_snapshot());
     let mut usable = storages.iter().filter(|status| status.takes("rootdir"));
-    let advice = "add LVM-thin, ZFS, btrfs or Ceph RBD, or set snapshots = \"best-effort\" in the policy";
+
     if let Some(id) = wish {
         ensure!(
             usable.any(|status| status.storage == id),
@@ -86,13 +87,16 @@ fn pick_storage(node: &Node, vmid: Vmid, storages: &[StorageStatus], wish: Optio
         );
         ensure!(
             !needs_snapshots || can_snapshot(id) != Some(false),
-            "the storage `{id}` cannot snapshot; {advice}"
+            "the storage `{id}` cannot snapshot; {ADD_STORAGE}"
         );
         return Ok(id.into());
     }
     let rank = |status: &&StorageStatus| (can_snapshot(&status.storage) == Some(true), status.avail as u64);
     let best = usable.max_by_key(rank).filter(|best| rank(best).0 || !needs_snapshots);
-    Ok(best.with_context(|| format!("no storage here can snapshot containers; {advice}"))?.storage.clone())
+    Ok(best
+        .with_context(|| format!("no storage here can snapshot containers; {ADD_STORAGE}"))?
+        .storage
+        .clone())
 }
 
 fn pick_bridge(node: &Node, wish: Option<&str>) -> Result<String> {
@@ -266,7 +270,7 @@ fn launch(steps: &mut Steps, node: &Node, vmid: Vmid) -> Result<bool> {
 fn await_network(vmid: Vmid) -> Result<Option<Ipv4Addr>> {
     let stopped = || format!("it has stopped again; see `journalctl -u pve-container@{vmid}`");
     let applied = running(vmid).with_context(stopped)?;
-    let ((_, veth), init) = kernel::veths(vmid)?.pop().zip(applied.init).with_context(stopped)?;
+    let ((_, veth), init) = veths::of(vmid)?.pop().zip(applied.init).with_context(stopped)?;
     let claimed = files::poll(BOOT_PATIENCE, || nudge::claimed_address(init, &veth))?;
     let configured = applied.plan.nics.iter().find_map(|nic| nic.address);
     let is_leased = claimed.is_some() && await_leases(&applied.plan, init, Duration::from_secs(5))?;

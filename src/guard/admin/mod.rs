@@ -15,14 +15,10 @@ use anyhow::{Result, anyhow, bail, ensure};
 use super::gather::Container;
 use crate::model::event::reasons;
 use crate::model::facts::POLICY_FILE;
-use crate::node::{files, pmxcfs};
+use crate::node::files;
+use crate::node::pmxcfs::{self, require_quorum};
 use crate::policy::{Editor, Effective, Policy};
 pub use steps::Steps;
-
-fn require_quorum() -> Result<()> {
-    ensure!(pmxcfs::is_writable(), "{}; {}", pmxcfs::NO_QUORUM, pmxcfs::QUORUM_FIX);
-    Ok(())
-}
 
 /// What `pct` needs in order to change the container.
 fn require_changeable(container: &Container) -> Result<()> {

@@ -11,12 +11,12 @@ use super::{Steps, require_quorum, snapshots};
 use crate::guard::apply::{edit_firewall, write_firewall};
 use crate::guard::assess::Assessment;
 use crate::guard::gather::{Container, Node};
-use crate::guard::lifecycle::running;
 use crate::guard::reconcile::{Locked, enforce, reconcile, spoils_plan};
 use crate::judge::snapshots::{QUARANTINE, fresh_name};
 use crate::model::event::Kind;
 use crate::model::finding::Finding;
 use crate::model::plan::NetworkPlan;
+use crate::node::state::running;
 use crate::node::{journal, kernel, lxc, state};
 use crate::pve::id::Vmid;
 use crate::render::firewall::with_guard;
@@ -36,7 +36,7 @@ fn cut(vmid: Vmid) -> Result<()> {
     // Neither a full disk nor a busy lock may delay the cut.
     let flagged = state::flag_quarantine(vmid, true);
     if lxc::running().contains(&vmid) {
-        kernel::load(&plan, Some(&plan))?;
+        kernel::swap(&plan)?;
     }
     enforce(&Locked::take(vmid)?, &plan, running(vmid).and_then(|applied| applied.chain))?;
     journal::record(vmid, Kind::Quarantine, "quarantined");

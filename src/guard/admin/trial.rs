@@ -1,110 +1,21 @@
 //! `datacenter enable` and `confirm`, and the service that reverts an unconfirmed switch.
 
-use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use ipnetwork::IpNetwork;
 
 use super::{Steps, require_quorum};
-use crate::guard::datacenter::{Admins, CLUSTER_FW_LOCK};
+use crate::guard::datacenter::CLUSTER_FW_LOCK;
 use crate::guard::gather::Node;
-use crate::judge::{lockout, switch_on};
-use crate::model::facts::firewall_file;
+use crate::guard::switch_on::assess;
 use crate::model::finding::{Finding, Severity};
-use crate::model::mark::Mark;
 use crate::node::sessions::{Caller, Sockets};
 use crate::node::switch::{self, Active, REVERT_UNIT, Trial};
-use crate::node::{files, journal, mail, nat, peers, pmxcfs, syslog, systemd};
-use crate::pve::firewall::{CLUSTER_FW, GuestFirewall, Inputs, InterfaceAddress, NodeFirewall, Route, edit};
+use crate::node::{files, journal, mail, pmxcfs, syslog, systemd};
+use crate::pve::firewall::{CLUSTER_FW, edit};
 
 /// Proxmox's daemons look at the switch every 10 s.
 const APPLY_PATIENCE: Duration = Duration::from_secs(50);
-
-/// A peer's firewall, from its `host.fw`. Its network is known only where this node shares it.
-fn of_peer(own: &Inputs, name: &str, address: IpAddr) -> Result<Option<Inputs>> {
-    let Some(shared) = own.interfaces.iter().find(|own| own.address.contains(address)) else {
-        return Ok(None);
-    };
-    let (host_fw_path, network) =
-        (format!("/etc/pve/nodes/{name}/host.fw"), IpNetwork::new(address, shared.address.prefix())?);
-    Ok(Some(Inputs {
-        host_fw: files::read(&host_fw_path)?,
-        host_fw_path,
-        hostname_addresses: vec![address],
-        interfaces: vec![InterfaceAddress { name: shared.name.clone(), address: network }],
-        routes: vec![Route { network, interface: shared.name.clone() }],
-        ..own.clone()
-    }))
-}
-
-/// Whether the address is of this node or a peer.
-fn is_inside(node: &Node, from: IpAddr) -> bool {
-    from.is_loopback()
-        || node.around.peers.contains(&from)
-        || node.around.addresses.iter().any(|own| own.network.ip() == from)
-}
-
-fn assess(node: &Node) -> Result<Vec<Finding>> {
-    let mut inputs = node.firewall_inputs()?;
-    let old = inputs.cluster_fw.clone().unwrap_or_default();
-    inputs.cluster_fw = Some(edit::set_enable(&old, Some(1))?.unwrap_or(old));
-    let (firewall, admins) = (node.complete(inputs.clone())?, Admins::discover(node, &[])?);
-    let mut findings = node.policy.global_errors().to_vec();
-    findings.extend(lockout::judge(&firewall, &admins.who, &admins.ssh_ports, true));
-    // `admins` may be out of date, and leave out whoever is typing.
-    if let Some(Caller::Direct(from)) = Sockets::read().caller()
-        && !is_inside(node, from.ip())
-        && !admins.list().iter().any(|admin| admin.address.contains(from.ip()))
-    {
-        let caller = Admins::discover(node, &[from.ip().into()])?;
-        let theirs = lockout::judge(&firewall, &caller.who, &caller.ssh_ports, false);
-        findings.extend(Vec::from_iter(theirs.into_iter().filter(|finding| !findings.contains(finding))));
-    }
-
-    let mut addresses = Vec::new();
-    for (name, member) in peers::members()?.into_iter().filter(|(name, _)| *name != node.name) {
-        let address = member.ip.and_then(|ip| ip.parse().ok());
-        addresses.extend(address);
-        let Some(inputs) = address.map(|address| of_peer(&inputs, &name, address)).transpose()?.flatten()
-        else {
-            let finding = Finding::warn(
-                "lockout-unknown",
-                format!("cannot tell from here who could reach node {name}"),
-            );
-            findings.push(finding.fix("run there: agentguard datacenter check"));
-            continue;
-        };
-        let theirs =
-            lockout::judge(&NodeFirewall::read(&inputs), &admins.elsewhere(), &admins.ssh_ports, true);
-        let new: Vec<_> = theirs.into_iter().filter(|finding| !findings.contains(finding)).collect();
-        findings.extend(
-            new.into_iter().map(|f| Finding { message: format!("on node {name}, {}", f.message), ..f }),
-        );
-    }
-
-    let is_waiting = |vmid: &_| {
-        let file = files::read(firewall_file(*vmid)).ok().flatten().unwrap_or_default();
-        Mark::find(&file) == Ok(None) && GuestFirewall::read(&file, &firewall).enabled()
-    };
-    findings.extend(switch_on::judge(&switch_on::Input {
-        firewall: &firewall,
-        peers: &addresses,
-        runs_ceph: files::read("/etc/pve/ceph.conf")?.is_some(),
-        serves_nfs: Sockets::read().listens_on(2049)
-            || files::read_text("/etc/exports")?
-                .lines()
-                .any(|line| line.trim_start().starts_with(['/', '"'])),
-        mounts_nfs: node.storages.0.iter().any(|storage| storage.kind == "nfs"),
-        waiting_guests: &Vec::from_iter(pmxcfs::guests()?.into_keys().filter(is_waiting)),
-    }));
-    if nat::is_fragile() {
-        let finding =
-            Finding::warn("nat", "this node has hand-made NAT, which stops working for NICs with firewall=1");
-        findings.push(finding.fix(nat::ZONE_FIX));
-    }
-    Ok(findings)
-}
 
 /// Not through `pvesh`, which rewrites the whole file and drops its comments and the lines that it skips.
 fn set_switch(value: Option<u64>) -> Result<bool> {
@@ -194,7 +105,7 @@ pub fn confirm(steps: &mut Steps) -> Result<String> {
         {
             Some("this connection is older than the rules, which let open connections be")
         }
-        (_, Some(Caller::Direct(from))) if is_inside(&node, from.ip()) => {
+        (_, Some(Caller::Direct(from))) if node.around.is_in_cluster(from.ip()) => {
             Some("this connection comes from the cluster itself, which the rules always let in")
         }
         _ => None,

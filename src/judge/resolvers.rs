@@ -1,0 +1,92 @@
+//! Which resolvers a container gets, and whether its names will resolve.
+
+use std::net::{IpAddr, Ipv4Addr};
+
+use super::network::Input;
+use crate::model::facts::{POLICY_FILE, Surroundings, ipv4};
+use crate::model::finding::Finding;
+use crate::model::net::Door;
+use crate::model::plan::{Egress, NetworkPlan};
+use crate::model::text::join;
+use crate::pve::container::Section;
+use crate::pve::property::list;
+
+/// Tailscale's resolver answers only on the machine that runs tailscaled.
+const TAILNET_RESOLVER: Ipv4Addr = Ipv4Addr::new(100, 100, 100, 100);
+/// As many as `resolv.conf` may have.
+const MAX_FORWARDERS: usize = 3;
+
+/// Its own and the node's, as far as it could ask them itself.
+pub(super) fn discovered(section: &Section, around: &Surroundings) -> impl Iterator<Item = Ipv4Addr> {
+    given_resolvers(section, around)
+        .into_iter()
+        .chain(around.resolvers.iter().copied())
+        .filter_map(usable_resolver)
+}
+
+/// What Proxmox writes into the container's `resolv.conf`.
+fn given_resolvers(section: &Section, around: &Surroundings) -> Vec<IpAddr> {
+    match section.get("nameserver") {
+        Some(servers) => list(servers).filter_map(|server| server.parse().ok()).collect(),
+        None => around.resolvers.clone(),
+    }
+}
+
+/// The service asks from the node, so the node's own resolvers all work, a stub on loopback included.
+pub(super) fn forwarders(&Input { section, policy, around, .. }: &Input) -> Vec<IpAddr> {
+    let mut all = match &policy.dns {
+        Some(named) => named.iter().copied().map(IpAddr::from).collect(),
+        None => {
+            let given = given_resolvers(section, around).into_iter().filter(|given| !given.is_loopback());
+            Vec::from_iter(given.filter(|_| section.get("nameserver").is_some()))
+        }
+    };
+    if all.is_empty() && policy.dns.is_none() {
+        all.clone_from(&around.resolvers);
+    }
+    all.truncate(MAX_FORWARDERS);
+    all
+}
+
+pub(super) fn no_names(input: &Input, plan: &NetworkPlan) -> Option<Finding> {
+    let given = given_resolvers(input.section, input.around);
+    if plan.is_served() && !given.is_empty() && given.iter().all(IpAddr::is_ipv6) {
+        let finding = Finding::warn(
+            "no-resolver",
+            "it is given only IPv6 resolvers, and its DNS is answered over IPv4",
+        );
+        return Some(finding.key("nameserver").fix(format!("pct set {} --nameserver 127.0.0.1", plan.vmid)));
+    }
+    if plan.egress.is_by_name() && plan.forwarders.is_empty() {
+        let finding =
+            Finding::warn("no-resolver", "there is no resolver to ask for it, so no name will resolve");
+        return Some(finding.key("dns").fix(format!("name one in `dns` in {POLICY_FILE}")));
+    }
+    (plan.egress == Egress::Allowlist && plan.domains.is_empty()).then(|| {
+        let finding = Finding::warn("no-domains", "its `domains` list is empty, so it has no internet");
+        finding.key("domains").fix(format!("agentguard allow {} NAME", plan.vmid))
+    })
+}
+
+fn usable_resolver(address: IpAddr) -> Option<Ipv4Addr> {
+    ipv4(address)
+        .filter(|address| !address.is_loopback() && !address.is_unspecified() && *address != TAILNET_RESOLVER)
+}
+
+pub(super) fn no_resolver(input: &Input, plan: &NetworkPlan) -> Option<Finding> {
+    let given = given_resolvers(input.section, input.around);
+    let reachable = |address: Ipv4Addr| {
+        plan.openings().any(|door| door.covers(Door::dns(address.into())))
+            || plan.local_net_of(address).is_none()
+    };
+    if plan.nics.is_empty() || given.iter().copied().filter_map(usable_resolver).any(reachable) {
+        return None;
+    }
+    let better = plan.resolvers.first().map_or("RESOLVER".into(), Ipv4Addr::to_string);
+    let given = if given.is_empty() { "none".into() } else { join(given) };
+    let unless =
+        if plan.nics.iter().any(|nic| nic.address.is_none()) { ", unless DHCP gives it another" } else { "" };
+    let finding =
+        Finding::warn("no-resolver", format!("it cannot reach the resolver it is given ({given}){unless}"));
+    Some(finding.key("nameserver").fix(format!("pct set {} --nameserver {better}", input.vmid)))
+}
