@@ -33,7 +33,7 @@ result() {
     local verdict=''
     [ -z "${3:-}" ] || verdict="target $3: $(awk "BEGIN { print ($2 $3) ? \"met\" : \"MISSED\" }")"
     pass
-    printf 'result: %-72s %9s  %s\n' "$1" "$2" "$verdict"
+    printf 'result: %-90s %9s  %s\n' "$1" "$2" "$verdict"
 }
 
 # ratio WHAT SERIES BASE-SERIES [TARGET]
@@ -41,4 +41,13 @@ ratio() {
     local own base
     own=$(median "$2") base=$(median "$3")
     result "$1 ($(calculate "$own" 1) / $(calculate "$base" 1))" "$(calculate "$own / $base")" "${4:-}"
+}
+
+# paired WHAT SERIES BASE-SERIES [TARGET]: the median of each round's own ratio, with its 95% confidence interval.
+paired() {
+    local interval
+    paste "/tmp/series.$2" "/tmp/series.$3" | awk '{ print $1 / $2 }' | sort --general-numeric-sort >"/tmp/series.$2-paired"
+    interval=$(awk '{ all[NR] = $1 } END { low = int(NR / 2 - 0.98 * sqrt(NR)); printf "%.2f to %.2f", all[low], all[NR + 1 - low] }' \
+        "/tmp/series.$2-paired")
+    result "$1 ($(calculate "$(median "$2")" 1) / $(calculate "$(median "$3")" 1); $interval)" "$(calculate "$(median "$2-paired")")" "${4:-}"
 }

@@ -110,8 +110,8 @@ replace() {
 
 restore() { mv "$1.real" "$1"; }
 
-# verify STATUS VMID [OPTION]...: never with its default targets, which are on the real internet.
-verify() {
-    exits "$1" agentguard verify "$2" --ping 198.51.100.10 --name www.example.org --https-port 443 \
-        --lan 192.168.10.20:80 --router 192.168.10.1 "${@:3}"
-}
+# Its default targets are on the real internet.
+verify_targets=(--ping 198.51.100.10 --name www.example.org --https-port 443 --lan 192.168.10.20:80 --router 192.168.10.1)
+
+# verify STATUS VMID [OPTION]...
+verify() { exits "$1" agentguard verify "$2" "${verify_targets[@]}" "${@:3}"; }
