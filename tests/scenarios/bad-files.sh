@@ -18,7 +18,7 @@ oversized() {
     : >>"$1"
     mount --bind /tmp/oversized "$1"
     cleanly_refused "${1##*/}" 'MiB|too (large|big)'
-    umount "$1"
+    unmount "$1"
     rm "$1"
 }
 

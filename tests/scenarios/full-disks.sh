@@ -10,7 +10,7 @@ guard 101
 start 101
 stop 101
 
-# fill DIRECTORY: it becomes a small file system with no room, until `umount`.
+# fill DIRECTORY: it becomes a small file system with no room, until `unmount`.
 fill() {
     mkdir -p "$1"
     mount -t tmpfs -o size=64k full "$1"
@@ -30,7 +30,8 @@ rm /var/log/agentguard/ballast
 start 101
 log_shows 101 'start .*LAN blocked'
 stop 101
-umount /var/log/agentguard /var/lib/agentguard
+unmount /var/log/agentguard
+unmount /var/lib/agentguard
 nothing_left 101
 
 step "/run: the start is refused"
@@ -38,7 +39,7 @@ ok systemctl stop agentguard
 fill /run/agentguard
 refused 101 'No space'
 fails lxc-start --name 101
-umount /run/agentguard
+unmount /run/agentguard
 ok systemctl start agentguard
 nothing_left 101
 
@@ -51,7 +52,7 @@ echo "$before" >/etc/pve/firewall/101.fw
 cat /dev/zero >/etc/pve/firewall/ballast 2>/dev/null || true
 refused 101 '101.fw: No space'
 same "the file" "$(cat /etc/pve/firewall/101.fw)" "$before"
-umount /etc/pve/firewall
+unmount /etc/pve/firewall
 
 step "The container's storage: with an earlier snapshot it starts, and says so"
 fallocate --length $(($(df --output=avail --block-size=1 /srv/pool | tail -n1) - (100 << 20))) /srv/pool/ballast

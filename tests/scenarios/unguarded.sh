@@ -60,7 +60,7 @@ step "A config that cannot be read lets only a container through that was never 
 mount -t tmpfs gone /etc/pve
 fails env LXC_NAME=101 /usr/share/agentguard/start-host
 ok env LXC_NAME=102 /usr/share/agentguard/start-host
-umount /etc/pve
+unmount /etc/pve
 
 step "The node's own traffic passes beside a guarded container"
 guard 102

@@ -92,7 +92,7 @@ delete_rules
 eventually "the rules are back" rules_are "$rules"
 sleep 2
 blocked 101 lan_http public_host
-if [ "$NODE_KIND" = proxmox ]; then systemctl start pve-cluster; else umount /etc/pve; fi
+if [ "$NODE_KIND" = proxmox ]; then systemctl start pve-cluster; else unmount /etc/pve; fi
 policy <<<"$defaults"
 await_confined 101
 gets_through 101 public_host

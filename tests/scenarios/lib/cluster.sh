@@ -16,7 +16,7 @@ cluster_with() {
     mount --bind /run/members /etc/pve/.members
 }
 
-leave_cluster() { umount /etc/pve/.members; }
+leave_cluster() { unmount /etc/pve/.members; }
 
 # plant_guest NODE/KIND/VMID.conf: a guest's config, from standard input.
 plant_guest() {
