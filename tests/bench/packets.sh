@@ -23,12 +23,15 @@ filter() {
     [ "$1" = none ] || within "$1" nft "$(printf "add table %s agentguard $flags\n" bridge inet netdev)"
 }
 
+# The rules learn the gateway's MAC address from its ARP reply, so the first packet goes with the filter on.
+for name in one-1000 one-1601 many-1000; do
+    holds "the internet answers" quietly on_network_of $name ping -c1 -W1 198.51.100.10
+done
 for name in one many; do
     filter $name off
-    holds "without the filter, the LAN answers" quietly on_network_of $name-1000 ping -c1 -W1 10.80.0.1
+    holds "without the filter, so does the LAN" quietly on_network_of $name-1000 ping -c1 -W1 10.80.0.1
     filter $name on
     holds "with it, the LAN is silent" not quietly on_network_of $name-1000 ping -c1 -W1 10.80.0.1
-    holds "and the internet answers" quietly on_network_of $name-1000 ping -c1 -W1 198.51.100.10
 done
 
 # What arrived, in thousands of 64-byte datagrams and in Gbit a second. The machine's speed drifts by more
