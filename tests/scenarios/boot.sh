@@ -41,4 +41,4 @@ UNIT
 mkdir /etc/systemd/system/agentguard.service.d
 printf '[Service]\nExecStartPre=sleep 10\n' >/etc/systemd/system/agentguard.service.d/slow.conf
 ok systemctl enable pve-guests
-[ $failures != 0 ] || reboot-node
+reboot_node

@@ -10,8 +10,6 @@
 . "$(dirname "$0")/lib/trial.sh"
 
 if [ "$NODE_BOOT" = 2 ]; then
-    # shellcheck source=/dev/null
-    . /root/tally
     step "After the reboot the admin is still cut off, until the time is up"
     start_firewall
     eventually "the admin is cut off" not gets_in admin
@@ -40,7 +38,4 @@ step "The node reboots during the next trial"
 ok ip netns exec admin ssh root@192.168.10.5 agentguard datacenter enable --timeout $((2 * trial_seconds))
 says 'warning: .*192.168.20.30' 'datacenter confirm'
 holds "the admin is cut off" not gets_in admin
-# The next boot gives the verdict.
-declare -p checks failures >/root/tally
-trap - EXIT
-reboot-node
+reboot_node

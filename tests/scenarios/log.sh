@@ -80,4 +80,4 @@ eventually "CT 101 is down" is_down 101
 refused 101 mknod
 same "mails" "$(mails_sent)" 1
 holds "no more is waiting" test ! -e /var/lib/agentguard/mail/ct101-refused.txt
-[ $failures != 0 ] || reboot-node
+reboot_node

@@ -4,6 +4,8 @@
 
 checks=0 failures=0
 out='' status=0
+# shellcheck source=/dev/null
+[ "$NODE_BOOT" = 1 ] || . /root/tally
 
 step() { printf '\n== %s\n' "$*"; }
 
@@ -87,6 +89,13 @@ not() {
 }
 
 quietly() { "$@" >/dev/null; }
+
+# The scenario then runs again from its top, with NODE_BOOT one higher. That run gives the verdict.
+reboot_node() {
+    declare -p checks failures >/root/tally
+    trap - EXIT
+    reboot-node
+}
 
 conclude() {
     local ending=$?
