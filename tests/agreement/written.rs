@@ -98,7 +98,10 @@ impl Packet {
     }
 
     /// With DHCP, any host on the subnet might be the server.
+    /// The file knows no names, so what only egress by name forbids is left to the kernel rules.
     fn passes(&self, plan: &NetworkPlan) -> bool {
+        let egress = if plan.egress.is_by_name() { Egress::Internet } else { plan.egress };
+        let plan = NetworkPlan { egress, ..plan.clone() };
         match self.outgoing {
             true => plan.decide(self.peer, self.service, &[self.peer]).passes(),
             false => plan.decide_inbound(self.peer, self.service).is_some(),
