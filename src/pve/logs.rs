@@ -39,7 +39,9 @@ pub fn last_was_rollback(tasks: &str, vmid: Vmid) -> Option<String> {
             return None;
         };
         let running = rest.trim().len() <= 1;
-        if guest != id || (running && kind == "vzstart") {
+        // A request to HA and a console change nothing.
+        if guest != id || (running && kind == "vzstart") || ["hastart", "hastop", "vncproxy"].contains(&kind)
+        {
             return None;
         }
         let order = (u64::from_str_radix(time, 16).ok()?, u64::from_str_radix(ticks, 16).ok()?);
@@ -80,6 +82,11 @@ mod tests {
         let last = |tasks: String| last_was_rollback(&tasks, vmid);
         assert_eq!(last(format!("{start} 0\n{rollback} 1 69000011 OK\n")).as_deref(), Some(rollback));
         assert_eq!(last(format!("{rollback} 69000011 OK\n{start} 69000012 OK\n")), None);
+        let request = start.replace("vzstart", "hastart");
+        assert_eq!(
+            last(format!("{rollback} 69000011 OK\n{request} 69000012 OK\n")).as_deref(),
+            Some(rollback)
+        );
         assert_eq!(last(format!("{rollback} 69000011 unable to roll back\n")), None);
     }
 }
