@@ -22,6 +22,7 @@ start 101
 apt_get remove agentguard
 says '\b101\b'
 omits '(CT|container) 102'
+omits UNCONFINED
 holds "the snippet is gone" test ! -L $snippet
 confined 101
 restart 102
@@ -38,6 +39,13 @@ same "the node" "$(node_state)" "$before"
 start 101
 confined 101
 stop 101
+
+step "Removal warns of a container that only its mark guards"
+ok pct set 101 --delete hookscript
+apt_get remove agentguard
+says 'CT 101 .*UNCONFINED'
+apt_get install /root/agentguard.deb
+guard 101
 
 step "Someone else's file of that name is never replaced or removed"
 apt_get purge agentguard
