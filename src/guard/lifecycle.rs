@@ -22,6 +22,9 @@ use crate::node::state::{self, Held, is_starting, running};
 use crate::node::{files, frames, journal, kernel, service, snapshots, veths};
 use crate::pve::id::Vmid;
 
+/// Mounting a volume that was not cleanly unmounted can take a minute.
+const SLOWEST_START: Duration = Duration::from_secs(300);
+
 fn refuses(findings: &[Finding]) -> bool {
     Verdict::of(findings) == Verdict::Refuse
 }
@@ -53,7 +56,11 @@ pub fn pre_start(vmid: Vmid) -> Result<Vec<Finding>> {
         let outcome = snapshots::take(vmid, name, description, &plan);
         findings.push(match outcome.missed {
             Some(missed) => {
-                let fix = format!("check the storage with `pvesm status` and `pct snapshot {vmid} test`");
+                let fix = if missed.why.contains("already exists") {
+                    format!("the storage has a snapshot {name} that the config lacks; remove it there, as with `zfs destroy`")
+                } else {
+                    format!("check the storage with `pvesm status` and `pct snapshot {vmid} test`")
+                };
                 retention::missed(vmid, &config, policy.snapshots, &missed.why, &fix, missed.passing)
             }
             None if outcome.pruned.is_empty() => {
@@ -140,10 +147,10 @@ fn prove(plan: &NetworkPlan, init: Init) -> Result<()> {
 }
 
 /// What is enforced on the running container, or None if it has stopped again. An error means "not confined".
-fn confirm(vmid: Vmid) -> Result<Option<NetworkPlan>> {
+fn confirm(vmid: Vmid, found: Result<Option<Init>>) -> Result<Option<NetworkPlan>> {
     let Some(applied) = running(vmid) else {
         ensure!(
-            Init::find(vmid)?.is_none(),
+            !found?.is_some_and(Init::is_alive),
             "agentguard's LXC hook did not check this start; look for lxc.include or lxc.hook lines"
         );
         return Ok(None);
@@ -157,9 +164,11 @@ fn confirm(vmid: Vmid) -> Result<Option<NetworkPlan>> {
 
 /// Proxmox ignores this phase's exit status, so a container that is not confined is stopped here.
 pub fn post_start(vmid: Vmid) -> Result<Option<NetworkPlan>> {
+    // Proxmox does not wait for a start whose monitor it cannot hear, so `start-host` may yet need the lock.
+    let found = if running(vmid).is_some() { Ok(None) } else { Init::find_within(vmid, SLOWEST_START) };
     // After a reboot from inside, `start-host` may be at work again: the lock waits for it.
     let held = Held::take(vmid);
-    let error = match confirm(vmid) {
+    let error = match confirm(vmid, found) {
         Ok(plan) => return Ok(plan),
         Err(error) => error,
     };

@@ -44,8 +44,13 @@ impl Init {
 
     /// Asks LXC's monitor, which deadlocks inside one of its own hooks.
     pub fn find(vmid: Vmid) -> Result<Option<Self>> {
+        Self::find_within(vmid, PATIENCE)
+    }
+
+    /// During a start, the monitor answers only once `start-host` has run.
+    pub fn find_within(vmid: Vmid, limit: Duration) -> Result<Option<Self>> {
         let info =
-            run::capture(run::system("lxc-info").args(["-p", "-H", "-n", &vmid.to_string()]), "", PATIENCE)?;
+            run::capture(run::system("lxc-info").args(["-p", "-H", "-n", &vmid.to_string()]), "", limit)?;
         Ok(info.stdout.trim().parse().ok().and_then(Self::of))
     }
 

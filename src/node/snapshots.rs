@@ -4,8 +4,10 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::{files, run, state};
+use super::{files, pmxcfs, run, state};
+use crate::judge::snapshots::is_complete;
 use crate::model::plan::SnapshotPlan;
+use crate::model::text::join;
 use crate::pve::id::Vmid;
 use crate::pve::logs;
 
@@ -40,7 +42,15 @@ pub fn take(vmid: Vmid, name: &str, description: &str, plan: &SnapshotPlan) -> O
         // It was killed, so it could not remove the `lock:` that it may have set.
         let _ = helper(&["recover", &id]);
     }
-    let missed = |why, passing| Outcome { missed: Some(Missed { why, passing }), ..Outcome::default() };
+    // It prunes after it has taken the snapshot, and a failure by then costs no start.
+    let missed = |why, passing| match pmxcfs::container(vmid) {
+        Ok(config) if config.snapshots.get(name).is_some_and(is_complete) => {
+            let left: Vec<_> = plan.prune.iter().filter(|old| config.snapshots.contains_key(*old)).collect();
+            let error = (!left.is_empty()).then(|| format!("{}: {why}", join(&left)));
+            Outcome { prune_errors: Vec::from_iter(error), ..Outcome::default() }
+        }
+        _ => Outcome { missed: Some(Missed { why, passing }), ..Outcome::default() },
+    };
     match output {
         Err(error) => missed(format!("{error:#}"), false),
         Ok(output) if !output.status.success() => missed(

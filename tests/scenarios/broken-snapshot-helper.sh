@@ -23,6 +23,10 @@ refused 101 snapshot 'timed out|did not (finish|answer)|within'
 holds "the hung helper is gone" not pgrep --full --exact 'sleep 1234'
 same "the node" "$(node_state)" "$before"
 
+step "The storage has a snapshot of that name that the config lacks"
+replace $helper 'echo "cannot create snapshot: dataset already exists" >&2; exit 1'
+refused 101 'agentguard-base that the config lacks'
+
 step "best-effort starts, and says that there is no snapshot"
 replace $helper 'echo "the pool is on fire" >&2; exit 1'
 policy <<<$'[defaults]\nsnapshots = "best-effort"'

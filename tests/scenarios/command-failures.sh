@@ -109,7 +109,7 @@ MOCK
 chmod +x /usr/sbin/zfs
 printf '%s\n' older agentguard-base "$ours" theirs autosnap_daily __replicate_101-0_1__ >/tmp/zfs-snapshots
 changes_nothing exits 1 agentguard rollback 101 --yes
-says 'these are newer: autosnap_daily, theirs$' 'pct delsnapshot 101'
+says 'these are newer: autosnap_daily, theirs$' 'pct delsnapshot 101' 'zfs destroy'
 printf '%s\n' older agentguard-base "$ours" __replicate_101-0_1__ >/tmp/zfs-snapshots
 changes_nothing one_line "newer snapshots deleted: $ours.*add --yes" agentguard rollback 101
 # shellcheck disable=SC2016 # the mock expands it

@@ -15,6 +15,7 @@ for _ in 1 2; do
 done
 
 # A snapshot that was cut short may stay until the next start, but no lock may.
+while_taking=0 while_pruning=0
 for ((n = 1; ; n++)); do
     step "At write $n"
     replace $helper "[ \"\$1\" = take ] || exec $helper.real \"\$@\"
@@ -24,14 +25,21 @@ exec strace -o /tmp/trace -e trace=rename -e inject=rename:signal=KILL:when=$n $
     was_killed || break
     # Proxmox's own, which it leaves whenever it is killed, and never reads.
     find /etc/pve/ -regex '.*\.tmp\.[0-9]+' -delete
-    holds "the start was refused" test $status != 0
-    says 'refusing.*101' snapshot
+    if [ $status = 0 ]; then
+        [[ $out != *'could not delete'* ]] || while_pruning=$((while_pruning + 1))
+        holds "the snapshot is there" grep -qF "[$(grep -oP 'took snapshot \K\S+' <<<"$out")]" /etc/pve/lxc/101.conf
+        stop 101
+    else
+        while_taking=$((while_taking + 1))
+        says 'refusing.*101' snapshot
+    fi
     holds "no lock is left" not grep -E '^lock:' /etc/pve/lxc/101.conf
     start 101
     nothing_locked 101
     stop 101
 done
-holds "it was killed while taking and while pruning, not only $n times" test $n -gt 3
+holds "it was killed while pruning, which stops no start" test $while_pruning -gt 0
+holds "and while taking, which does" test $while_taking -gt 1
 stop 101
 
 step "The hook and the helper die together: doctor says what to do"

@@ -25,6 +25,19 @@ await_boot 101
 confined 101
 stop 101
 
+step "Proxmox does not wait for a slow start if it cannot hear LXC's monitor: post-start does"
+slow=/usr/share/lxc/config/common.conf.d/99-slow.conf
+echo "lxc.hook.pre-start = /bin/sh -c 'touch /tmp/mounting; sleep 3'" >$slow
+lxc-start --name 101 &
+eventually "the start is under way" test -e /tmp/mounting
+ok agentguard 101 post-start
+says 'is confined'
+wait $!
+rm $slow
+await_boot 101
+confined 101
+stop 101
+
 step "A clone, with its new MAC"
 ok pct clone 101 102
 start 102

@@ -30,6 +30,7 @@ pub fn rollback(steps: &mut Steps, vmid: Vmid, name: &str) -> Result<String> {
             format!("ZFS rolls back only to its newest snapshot, and these are newer: {}", join(&others));
         let fix = format!(
             "agentguard does not delete those; if you can spare them: pct delsnapshot {vmid} NAME\n\
+             (for one that `pct listsnapshot {vmid}` lacks: zfs destroy DATASET@NAME)\n\
              or copy the old state instead: pct clone {vmid} NEWID --snapname {name}"
         );
         steps.findings.push(Finding::refuse("newer-snapshots", message).fix(fix));
