@@ -21,7 +21,7 @@ use crate::node::counters;
 use crate::node::frames::Wire;
 use crate::node::lxc::Init;
 use crate::node::netlink::nftables::Nftables;
-use crate::node::netlink::route::Rtnetlink;
+use crate::node::netlink::route::{Neighbour, Rtnetlink};
 use crate::node::probe::{self, Connection};
 use crate::node::sessions::Sockets;
 use crate::node::state::running;
@@ -156,6 +156,20 @@ fn dns_then_https(plan: &NetworkPlan, targets: &Targets, resolvers: &[Ipv4Addr])
     vec![dns, Attempt { target: format!("{name}:{port}"), ..https }]
 }
 
+/// An address on the link that nobody has never gets past ARP. One off the link reaches our rule all the same.
+fn lan_host(
+    neighbours: &[Neighbour],
+    on_link: impl Fn(&Ipv4Addr) -> bool,
+    is_other: impl Fn(&Ipv4Addr) -> bool,
+) -> Option<Ipv4Addr> {
+    let awake = neighbours.iter().filter(|host| host.reachable).filter_map(|host| ipv4(host.address));
+    let elsewhere = [Ipv4Addr::new(10, 255, 255, 1), Ipv4Addr::new(172, 31, 255, 1)];
+    awake
+        .filter(|host| on_link(host) && is_other(host))
+        .chain(elsewhere.into_iter().filter(|address| !on_link(address)))
+        .next()
+}
+
 /// The router, a LAN host and the node, as far as the flags leave them open.
 fn local_targets(
     node: &Node,
@@ -172,16 +186,8 @@ fn local_targets(
     let is_itself = |address: &Ipv4Addr| {
         leases.contains(address) || plan.nics.iter().any(|nic| nic.address == Some(*address))
     };
-    let neighbours =
-        Rtnetlink::open()?.neighbours()?.into_iter().filter_map(|neighbour| ipv4(neighbour.address));
-    // An address on the link that nobody has never gets past ARP. One off the link reaches our rule all the same.
-    let elsewhere = [Ipv4Addr::new(10, 255, 255, 1), Ipv4Addr::new(172, 31, 255, 1)]
-        .into_iter()
-        .filter(|address| !on_link(address));
-    let lan = neighbours
-        .filter(|host| on_link(host) && Some(*host) != gateway && !is_itself(host))
-        .chain(elsewhere)
-        .next();
+    let neighbours = Rtnetlink::open()?.neighbours()?;
+    let lan = lan_host(&neighbours, on_link, |host| Some(*host) != gateway && !is_itself(host));
 
     let web = |address| SocketAddrV4::new(address, 80);
     let mut found = Vec::from_iter(targets.router.or(gateway.map(web)).map(|router| ("router", router)));
@@ -305,4 +311,20 @@ pub fn verify(vmid: Vmid, targets: &Targets) -> Result<Vec<Trial>> {
         Trial { probe, target, expected: if passes { Seen::Open } else { Seen::Blocked }, result, detail }
     };
     Ok(attempts.into_iter().map(conclude).chain([ipv6(&plan, init, targets.ipv6)?]).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::pve::id::Mac;
+
+    #[test]
+    fn a_neighbour_that_may_have_gone_is_no_target() {
+        let mac = Mac::from_bytes(&[2, 0, 0, 0, 0, 1]).unwrap();
+        let neighbour =
+            |last, reachable| Neighbour { interface: 1, address: [192, 168, 1, last].into(), mac, reachable };
+        let pick = |all: &[Neighbour]| lan_host(all, |host| host.octets()[0] == 192, |_| true);
+        assert_eq!(pick(&[neighbour(7, false), neighbour(8, true)]), Some([192, 168, 1, 8].into()));
+        assert_eq!(pick(&[neighbour(7, false)]), Some([10, 255, 255, 1].into()));
+    }
 }

@@ -60,6 +60,8 @@ pub struct Neighbour {
     pub interface: u32,
     pub address: IpAddr,
     pub mac: Mac,
+    /// It answered a moment ago. Other entries stay for ever after their host has gone.
+    pub reachable: bool,
 }
 
 /// How the node would reach an address.
@@ -186,7 +188,8 @@ impl Rtnetlink {
             let attributes = Attributes::after(NEIGHBOUR_HEADER, body);
             let (address, mac) =
                 (ip(attributes.get(libc::NDA_DST)?)?, Mac::from_bytes(attributes.get(libc::NDA_LLADDR)?)?);
-            Some(Neighbour { interface: index_in(body)?, address, mac })
+            let reachable = u16::from_ne_bytes(bytes_at(body, 8)?) & libc::NUD_REACHABLE != 0;
+            Some(Neighbour { interface: index_in(body)?, address, mac, reachable })
         };
         Ok(self
             .dump(libc::RTM_GETNEIGH, NEIGHBOUR_HEADER, "node's neighbours")?
