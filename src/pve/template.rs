@@ -11,9 +11,13 @@ fn debian_version(name: &str, architecture: &str) -> Option<Vec<u32>> {
 pub fn newest_debian<'a>(
     names: impl IntoIterator<Item = &'a String>,
     architecture: &str,
+    pve_container: Option<[u32; 3]>,
 ) -> Option<&'a String> {
+    // These are offered Debian 13, and reject it.
+    let is_old = matches!(pve_container, Some([5, ..=2, _] | [5, 3, 0] | [6, 0, ..=9]));
     let debians = names.into_iter().filter_map(|name| Some((debian_version(name, architecture)?, name)));
-    debians.max_by(|a, b| a.0.cmp(&b.0)).map(|(_, name)| name)
+    let accepted = debians.filter(|(version, _)| !is_old || version.first() < Some(&13));
+    accepted.max_by(|a, b| a.0.cmp(&b.0)).map(|(_, name)| name)
 }
 
 #[cfg(test)]
@@ -29,6 +33,15 @@ mod tests {
             "ubuntu-24.04-standard_24.04-2_amd64.tar.zst",
         ]
         .map(String::from);
-        assert_eq!(super::newest_debian(&names, "amd64"), Some(&names[2]));
+        assert_eq!(super::newest_debian(&names, "amd64", None), Some(&names[2]));
+    }
+
+    #[test]
+    fn debian_13_needs_a_pve_container_that_accepts_it() {
+        let names = ["debian-12-standard_12.12-1_amd64.tar.zst", "debian-13-standard_13.1-2_amd64.tar.zst"]
+            .map(String::from);
+        for (version, index) in [([5, 2, 7], 0), ([5, 3, 1], 1), ([6, 0, 9], 0), ([6, 0, 10], 1)] {
+            assert_eq!(super::newest_debian(&names, "amd64", Some(version)), Some(&names[index]));
+        }
     }
 }

@@ -22,7 +22,7 @@ use crate::model::finding::{Finding, Severity};
 use crate::node::netlink::route::Rtnetlink;
 use crate::node::pct::{self, StorageStatus, option};
 use crate::node::state::running;
-use crate::node::{files, nudge, pmxcfs, state, veths};
+use crate::node::{files, nudge, packages, pmxcfs, state, veths};
 use crate::policy::Snapshots;
 use crate::pve::id::Vmid;
 use crate::pve::template::newest_debian;
@@ -124,14 +124,15 @@ fn pick_template(steps: &mut Steps, storages: &[StorageStatus]) -> Result<String
     for shelf in &shelves {
         here.extend(pct::pveam(&["list", shelf])?);
     }
-    let at_hand = newest_debian(&here, architecture);
+    let pve_container = packages::version("pve-container")?;
+    let at_hand = newest_debian(&here, architecture, pve_container);
     if at_hand.is_none() {
         steps.try_run("update the list of templates", "see `pveam update`", || {
             pct::pveam(&["update"]).map(drop)
         });
     }
     let offered = pct::pveam(&["available", "--section", "system"])?;
-    let newest = newest_debian(offered.iter().chain(at_hand), architecture)
+    let newest = newest_debian(offered.iter().chain(at_hand), architecture, pve_container)
         .context("Proxmox offers no Debian template; run `pveam update`, or name one with --template")?;
     if Some(newest) == at_hand {
         return Ok(newest.clone());
