@@ -70,6 +70,14 @@ holds "the kernel has no rules for it" not has_rules 101
 unconfined 101
 changes_nothing ok agentguard disable 101
 
+step "The hookscript comes back even if it is everyone's chain"
+cp $policy_file /tmp/policy
+policy <<<$'[defaults]\nchain = "local:snippets/mine.sh"'
+ok agentguard enable 101
+ok agentguard disable 101
+same "its hookscript" "$(setting 101 hookscript)" local:snippets/mine.sh
+policy </tmp/policy
+
 step "A stopped container stays stopped, and so it does through a rollback"
 stop 101
 ok agentguard enable 101

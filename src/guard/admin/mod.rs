@@ -44,7 +44,10 @@ fn edited_policy(old: Option<&[u8]>, container: &Container, edits: &[Edit]) -> R
         let new = editor.finish();
         let after = Policy::parse(&new);
         ensure!(after.errors(vmid).is_empty(), failed(reasons(&after.errors(vmid))));
-        if after.effective(vmid).without_hostname() != before.effective(vmid).without_hostname() {
+        // `disable` gives back only a `chain` of the container's own, even if the default is the same.
+        if after.effective(vmid).without_hostname() != before.effective(vmid).without_hostname()
+            || after.own_chain(vmid) != before.own_chain(vmid)
+        {
             file = Some(new);
         }
     }
