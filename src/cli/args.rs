@@ -213,7 +213,11 @@ pub enum Internal {
     /// Print the VMIDs of this node's guarded containers
     Guarded,
     /// Oversee a trial of the datacenter firewall
-    Revert,
+    Revert {
+        /// Without waiting for its time to run out
+        #[arg(long)]
+        now: bool,
+    },
     /// Bring the block in a container's Notes up to date
     Notes { vmid: Vmid },
     /// Read guests' DNS packets for the service, without any privilege

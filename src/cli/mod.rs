@@ -107,7 +107,7 @@ fn internal(command: Internal) -> Result<Passed> {
         Internal::Guarded => {
             output::print(gather::guarded(&pmxcfs::node_name()?)?.iter().map(|container| container.vmid))
         }
-        Internal::Revert => trial::oversee()?,
+        Internal::Revert { now } => trial::oversee(now)?,
         Internal::Notes { vmid } => labels::refresh_notes(vmid)?,
         Internal::Resolver => match watch::resolver::run()? {},
     }

@@ -66,12 +66,13 @@ pub fn forget() -> Result<()> {
 /// Whether a daemon has loaded the rules. `pve-firewall status` alone would not do: it may see changes to make
 /// for ever, both with the rules in force and when they cannot be loaded.
 pub fn is_applied() -> bool {
-    let says = |program: &str, arguments: &[&str], line: &str| {
-        let output = run::succeed(run::system(program).args(arguments), "", Duration::from_secs(20));
-        output.is_ok_and(|output| output.lines().any(|own| own == line))
+    let output = |program: &str, arguments: &[&str]| {
+        run::succeed(run::system(program).args(arguments), "", Duration::from_secs(20)).unwrap_or_default()
     };
+    let says = |program, arguments, line| output(program, arguments).lines().any(|own| own == line);
     let is_hooked = |program| says(program, &["-t", "filter"], "-A INPUT -j PVEFW-INPUT");
-    says("nft", &["list", "tables"], "table inet proxmox-firewall")
+    // proxmox-firewall first loads a skeleton that accepts all. This chain gets the policy with the real rules.
+    output("nft", &["list", "chain", "inet", "proxmox-firewall", "cluster-in"]).contains("\n\t\t")
         || ["iptables-save", "ip6tables-save"].into_iter().all(is_hooked)
         || says("pve-firewall", &["status"], "Status: enabled/running")
 }

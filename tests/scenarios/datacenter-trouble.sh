@@ -28,6 +28,29 @@ ok "${regain[@]}"
 await_revert
 ok systemctl is-active pve-firewall
 
+step "Removing the package ends the trial"
+ok agentguard datacenter enable --timeout 600
+holds "the admin is cut off" not gets_in admin
+apt_get purge agentguard
+says 'switching it off again'
+await_revert
+apt_get install /root/agentguard.deb
+
+step "A mock of proxmox-firewall: its skeleton is no proof that the rules have loaded"
+ok systemctl stop pve-firewall
+ok systemd-run --unit proxmox-firewall sleep infinity
+ok nft 'add table inet proxmox-firewall; add chain inet proxmox-firewall cluster-in'
+exits 1 agentguard datacenter enable --timeout 20
+says 'before it could be confirmed'
+await_revert
+ok nft add rule inet proxmox-firewall cluster-in drop
+ok agentguard datacenter enable --timeout 20
+says 'NEW connection'
+await_revert
+ok nft delete table inet proxmox-firewall
+ok systemctl stop proxmox-firewall
+start_firewall
+
 # The stand-in's firewall loads whatever it is given.
 [ "$NODE_KIND" = proxmox ] || exit 0
 

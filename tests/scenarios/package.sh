@@ -4,7 +4,6 @@
 . "$(dirname "$0")/lib/all.sh"
 
 snippet=/var/lib/vz/snippets/agentguard
-apt_get() { ok env DEBIAN_FRONTEND=noninteractive apt-get --yes --quiet "$@"; }
 
 step "It links the snippet, and brings its manual and completions"
 same "the snippet" "$(readlink -f $snippet)" /usr/sbin/agentguard

@@ -7,8 +7,6 @@
 # shellcheck source=lib/connections.sh
 . "$(dirname "$0")/lib/connections.sh"
 
-apt_get() { ok env DEBIAN_FRONTEND=noninteractive apt-get --yes --quiet "$@"; }
-
 dpkg-deb --raw-extract /root/agentguard.deb /tmp/next
 sed -i '/^Version:/s/$/+next/' /tmp/next/DEBIAN/control
 dpkg-deb -Znone --build /tmp/next /tmp/next.deb

@@ -140,13 +140,13 @@ fn revert(mut trial: Trial) -> Result<()> {
 }
 
 /// The revert unit's program. Ends when the trial does.
-pub fn oversee() -> Result<()> {
+pub fn oversee(at_once: bool) -> Result<()> {
     let started = Instant::now();
     loop {
         let lock = switch::lock()?;
         let Some(trial) = switch::trial()? else { return Ok(()) };
         // By either clock, since the time of day may be set back.
-        if journal::now() >= trial.deadline || started.elapsed().as_secs() >= trial.seconds {
+        if at_once || journal::now() >= trial.deadline || started.elapsed().as_secs() >= trial.seconds {
             return revert(trial);
         }
         let is_unnoted = trial.active.as_ref().is_none_or(|active| active.boot != switch::boot_id());

@@ -113,6 +113,8 @@ restore() { mv "$1.real" "$1"; }
 # The service, or the post-stop hook of a refused start, may have a file open for a moment.
 unmount() { eventually "nothing holds $1" umount "$1"; }
 
+apt_get() { ok env DEBIAN_FRONTEND=noninteractive apt-get --yes --quiet "$@"; }
+
 # Its default targets are on the real internet.
 verify_targets=(--ping 198.51.100.10 --name www.example.org --https-port 443 --lan 192.168.10.20:80 --router 192.168.10.1)
 
