@@ -6,8 +6,7 @@ template=local:vztmpl/debian-12-standard_12.0-1_amd64.tar.zst
 
 # Never with its default targets, which are on the real internet. Proxmox's own
 # pveam would look there for a newer template too.
-create_sandbox=(agentguard create --disk 0 --ping 198.51.100.10 --name www.example.org
-    --lan 192.168.10.20:80 --router 192.168.10.1)
+create_sandbox=(agentguard create --disk 0 "${verify_targets[@]}")
 [ "$NODE_KIND" = stand-in ] || create_sandbox+=(--template "$template")
 
 # The key that `create` passes on.
