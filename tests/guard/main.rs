@@ -10,4 +10,5 @@ mod network;
 mod parsers;
 mod policy;
 mod retention;
+mod ruleset;
 mod samples;
