@@ -6,6 +6,8 @@ pub mod cli;
 pub mod hook;
 pub mod watch;
 
+pub mod commands;
+
 pub mod guard;
 
 pub mod node;
@@ -18,3 +20,5 @@ pub mod model;
 pub mod policy;
 
 pub mod pve;
+
+pub mod sys;

@@ -9,11 +9,11 @@ use serde_json::{Value, json};
 
 use super::args::Mode;
 use super::output::{Output, Passed, coloured, complain, print};
-use crate::guard::admin::steps::{Operator, Steps};
+use crate::commands::steps::{Operator, Steps};
 use crate::model::finding::{Finding, Verdict, report};
 use crate::model::text::plain;
-use crate::node::run;
 use crate::pve::id::Vmid;
+use crate::sys::run;
 
 const ANSWER_PATIENCE: Duration = Duration::from_secs(300);
 

@@ -12,8 +12,8 @@ use serde_json::json;
 use super::args::Mode;
 use super::output::{Output, Passed};
 use super::{change, verify};
-use crate::guard::admin::create::{Created, Wishes, create};
-use crate::guard::verify::Trial;
+use crate::commands::create::{Created, Wishes, create};
+use crate::commands::verify::Trial;
 use crate::pve::id::Vmid;
 
 #[derive(Clone)]

@@ -7,14 +7,14 @@ use serde_json::json;
 use super::args::Datacenter;
 use super::change;
 use super::output::{Output, Passed, table, word};
-use crate::guard::admin::trial;
-use crate::guard::datacenter::{self, Admins};
+use crate::commands::datacenter::trial;
+use crate::guard::admins::{self, Admins};
 use crate::guard::gather::Node;
 use crate::judge::lockout::{self, AdminReport, admin_reach};
 use crate::model::finding::{Finding, Verdict, report};
 use crate::model::text::join;
-use crate::node::files;
 use crate::pve::firewall::{CLUSTER_FW, NodeFirewall, edit, spell};
+use crate::sys::files;
 
 pub fn run(command: Datacenter, out: Output) -> Result<Passed> {
     match command {
@@ -75,7 +75,7 @@ fn allow(node: &Node, address: IpNetwork, dry_run: bool, out: Output) -> Result<
             firewall.local_network(),
         )?
         .is_some(),
-        false => datacenter::allow(&firewall, address)?,
+        false => admins::allow(&firewall, address)?,
     };
     let after = firewall.with_management(address).unwrap_or(firewall);
     let (reports, findings) = judge(&after, &Admins::discover(node, &[address])?);

@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde_json::json;
 
 use super::output::{Output, Passed, coloured};
-use crate::guard::doctor::doctor;
+use crate::commands::doctor::doctor;
 use crate::model::finding::{Severity, report};
 use crate::model::text::count;
 

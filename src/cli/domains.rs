@@ -9,8 +9,8 @@ use super::log::history;
 use super::output::{Output, Passed};
 use crate::model::facts::POLICY_FILE;
 use crate::model::name::Name;
-use crate::node::journal::{Reader, Stream};
-use crate::node::pmxcfs;
+use crate::node::log::journal::{Reader, Stream};
+use crate::node::proxmox::pmxcfs;
 use crate::pve::id::Vmid;
 
 pub fn run(vmid: Vmid, since: Option<i64>, out: Output) -> Result<Passed> {

@@ -4,7 +4,7 @@ use anyhow::{Result, bail, ensure};
 use serde_json::json;
 
 use super::output::{Output, Passed, coloured, table, word};
-use crate::guard::explain::{explain, explain_name};
+use crate::commands::explain::{explain, explain_name};
 use crate::judge::explain::{Layer, Question, deciding};
 use crate::model::name::Domain;
 use crate::model::net::{Door, Net, Protocol, Service};

@@ -10,13 +10,13 @@ use time::{PrimitiveDateTime, UtcOffset};
 
 use super::output::{Output, Passed, local_time, word};
 use crate::guard::gather::Container;
-use crate::guard::log::{catch_up, settle};
 use crate::model::event::Event;
 use crate::model::tally::Heard;
 use crate::model::text::{plain, shell_word};
-use crate::node::journal::{self, Reader, Stream};
+use crate::node::filter::denial_log::{catch_up, settle};
+use crate::node::host::service;
+use crate::node::log::journal::{self, Reader, Stream};
 use crate::node::netlink::nftables::Nftables;
-use crate::node::service;
 use crate::pve::id::Vmid;
 
 /// Seconds since the epoch, from an age such as `10m`, or from a date with or without a time of day.

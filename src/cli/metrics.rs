@@ -1,7 +1,7 @@
 //! `agentguard status --prometheus`: the text format, for node_exporter's textfile collector.
 
 use super::output::word;
-use crate::guard::status::{Kernel, State, Status};
+use crate::commands::status::{Kernel, State, Status};
 use crate::model::text::plain;
 use crate::render::nft::Dropped;
 

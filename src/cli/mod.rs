@@ -21,10 +21,11 @@ use anyhow::{Context, Result, anyhow, ensure};
 use clap::Parser;
 use clap::error::ErrorKind;
 
-use crate::guard::admin::{self, attach, doors, labels, quarantine, rollback, trial};
+use crate::commands::datacenter::trial;
+use crate::commands::{self, allow, attach, labels, quarantine, rollback};
 use crate::guard::gather;
 use crate::model::facts::HOOKSCRIPT;
-use crate::node::pmxcfs;
+use crate::node::proxmox::pmxcfs;
 use crate::policy::Opening;
 use crate::watch;
 use args::{Change, Cli, Command, History, Internal};
@@ -57,7 +58,7 @@ fn parse() -> Result<Cli> {
 
 fn dispatch(command: Command, out: Output) -> Result<Passed> {
     ensure!(nix::unistd::geteuid().is_root(), "this needs root, like pct; try again with sudo");
-    let simple = |Change { vmid, mode }, work: fn(&mut admin::Steps, _) -> _| {
+    let simple = |Change { vmid, mode }, work: fn(&mut commands::Steps, _) -> _| {
         change::run(mode, out, |steps| work(steps, vmid))
     };
     match command {
@@ -72,20 +73,20 @@ fn dispatch(command: Command, out: Output) -> Result<Passed> {
         Command::Check { vmid } => check::run(vmid, out),
         Command::Verify { vmid, targets } => verify::run(vmid, targets, out),
         Command::Allow(args) => change::run(args.change.mode, out, |steps| {
-            doors::allow(steps, args.change.vmid, &args.openings())
+            allow::allow(steps, args.change.vmid, &args.openings())
         }),
         Command::Revoke(args) => change::run(args.change.mode, out, |steps| {
-            doors::revoke(steps, args.change.vmid, &args.openings())
+            allow::revoke(steps, args.change.vmid, &args.openings())
         }),
         Command::Explain { vmid, target, inbound } => {
             explain::run(vmid, &target.or(inbound.map(Opening::Inbound)).context("name a target")?, out)
         }
         Command::Snapshot { change: Change { vmid, mode }, base, description } => {
             change::run(mode, out, |steps| {
-                admin::snapshots::snapshot(steps, vmid, base, description.as_deref())
+                commands::snapshots::snapshot(steps, vmid, base, description.as_deref())
             })
         }
-        Command::Snapshots { change, clear: true } => simple(change, admin::snapshots::clear),
+        Command::Snapshots { change, clear: true } => simple(change, commands::snapshots::clear),
         Command::Snapshots { change, clear: false } => snapshots::list(change.vmid, out),
         Command::Rollback { change: Change { vmid, mode }, name } => {
             change::run(mode, out, |steps| rollback::rollback(steps, vmid, &name))
@@ -109,7 +110,7 @@ fn internal(command: Internal) -> Result<Passed> {
         }
         Internal::Revert { now } => trial::oversee(now)?,
         Internal::Notes { vmid } => labels::refresh_notes(vmid)?,
-        Internal::Resolver => match watch::resolver::run()? {},
+        Internal::Resolver => match watch::dns::resolver::run()? {},
     }
     Ok(Passed(true))
 }

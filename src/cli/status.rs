@@ -5,9 +5,9 @@ use serde_json::json;
 
 use super::metrics;
 use super::output::{Output, Passed, coloured, local_time, print, table, word};
-use crate::guard::status::{Kernel, State, Status, status};
+use crate::commands::status::{Kernel, State, Status, status};
 use crate::model::text::{join, plain};
-use crate::node::service;
+use crate::node::host::service;
 use crate::pve::id::Vmid;
 
 /// More doors than this are counted in the table, and listed for one container.

@@ -7,7 +7,7 @@ use clap::Args;
 use serde_json::json;
 
 use super::output::{Output, Passed, coloured, table, word};
-use crate::guard::verify::{Targets, Trial, verify};
+use crate::commands::verify::{Targets, Trial, verify};
 use crate::model::name::Name;
 use crate::model::net::{Port, parse_address, parse_port};
 use crate::pve::id::Vmid;

@@ -4,12 +4,11 @@ use anyhow::{Context, Result};
 
 use crate::model::facts::firewall_file;
 use crate::model::plan::NetworkPlan;
-use crate::node::inventory::Condition;
-use crate::node::kernel::Job;
-
+use crate::node::filter::inspect::{self, Condition};
+use crate::node::filter::load::{self, Job};
+use crate::node::filter::records::{Applied, Held};
 use crate::node::netlink::nftables::Nftables;
-use crate::node::state::{Applied, Held};
-use crate::node::{inventory, kernel, pmxcfs};
+use crate::node::proxmox::pmxcfs;
 use crate::pve::id::Vmid;
 use crate::render::firewall::with_guard;
 
@@ -24,15 +23,15 @@ pub fn write_firewall(plan: &NetworkPlan) -> Result<bool> {
 
 /// Loads the kernel rules, and records what was loaded.
 pub fn load_rules(_: &Held, job: Job) -> Result<()> {
-    kernel::load(job).context("cannot load its kernel rules")
+    load::load(job).context("cannot load its kernel rules")
 }
 
 /// Whether the kernel still holds exactly what was loaded.
 pub fn is_in_force(nftables: &mut Nftables, applied: &Applied) -> Result<bool> {
-    Ok(inventory::shared(nftables)? != Condition::Damaged
-        && inventory::own(nftables, applied)? != Condition::Damaged)
+    Ok(inspect::shared(nftables)? != Condition::Damaged
+        && inspect::own(nftables, applied)? != Condition::Damaged)
 }
 
 pub fn remove_rules(held: &Held) -> Result<()> {
-    kernel::remove(held.vmid).context("cannot remove its kernel rules")
+    load::remove(held.vmid).context("cannot remove its kernel rules")
 }

@@ -5,19 +5,23 @@ use std::path::Path;
 use anyhow::Result;
 use time::OffsetDateTime;
 
-use super::datacenter::Admins;
+use super::admins::Admins;
 use super::gather::{Container, Node, ovs_bridges};
 use crate::judge::{guest_firewall, identity, isolation, lockout, network, snapshots};
 use crate::model::facts::firewall_file;
 use crate::model::finding::{Finding, Verdict};
 use crate::model::net::Net;
 use crate::model::plan::{NetworkPlan, SnapshotPlan};
-use crate::node::state::running;
-use crate::node::{self, files, lxc, pmxcfs, service};
+use crate::node;
+use crate::node::container::lxc;
+use crate::node::filter::records::running;
+use crate::node::host::service;
+use crate::node::proxmox::pmxcfs;
 use crate::policy::Effective;
 use crate::pve::container::Section;
 use crate::pve::firewall::GuestFirewall;
 use crate::render::firewall::with_guard;
+use crate::sys::files;
 
 pub struct Assessment {
     pub findings: Vec<Finding>,
@@ -133,7 +137,7 @@ impl Assessment {
             section,
             policy,
             storages: &node.storages,
-            just_rolled_back: node::snapshots::fresh_rollback(vmid).is_some(),
+            just_rolled_back: node::proxmox::snapshots::fresh_rollback(vmid).is_some(),
             now: OffsetDateTime::now_utc(),
         });
         findings.extend(finding);

@@ -5,8 +5,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::node::{pmxcfs, run, state};
+use crate::node::filter::records;
+use crate::node::proxmox::pmxcfs;
 use crate::pve::id::Vmid;
+use crate::sys::run;
 
 /// Holds the VMID for which a chained hookscript runs.
 const CHAINED: &str = "AGENTGUARD_CHAINED";
@@ -20,7 +22,7 @@ pub fn is_caller(vmid: Vmid) -> bool {
 /// Runs the admin's earlier hookscript, if the container has one.
 pub fn run(vmid: Vmid, phase: &str) -> Result<()> {
     let policy = pmxcfs::policy();
-    let last_good = || state::applied(vmid).filter(|_| !policy.errors(vmid).is_empty())?.chain;
+    let last_good = || records::applied(vmid).filter(|_| !policy.errors(vmid).is_empty())?.chain;
     let Some(chain) = policy.effective(vmid).chain.or_else(last_good) else { return Ok(()) };
     let path = pmxcfs::storages()?
         .snippet(&chain)

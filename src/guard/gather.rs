@@ -9,8 +9,10 @@ use time::OffsetDateTime;
 use crate::judge::identity::has_hookscript;
 use crate::model::facts::{Surroundings, firewall_file};
 use crate::model::mark::Mark;
+use crate::node::filter::records;
+use crate::node::host::{packages, surroundings};
 use crate::node::netlink::route::Rtnetlink;
-use crate::node::{files, packages, pmxcfs, state, surroundings};
+use crate::node::proxmox::pmxcfs;
 use crate::policy::Policy;
 use crate::pve::cluster::Guest;
 use crate::pve::container::{Config, Section};
@@ -18,6 +20,7 @@ use crate::pve::firewall::{Backend, CLUSTER_FW, Inputs, InterfaceAddress, NodeFi
 use crate::pve::id::Vmid;
 use crate::pve::property::Nic;
 use crate::pve::storage::Storages;
+use crate::sys::files;
 
 /// What is the same for every container on the node.
 pub struct Node {
@@ -113,7 +116,7 @@ impl Container {
 
     pub fn with_config(vmid: Vmid, config: Config) -> Result<Self> {
         // Before the mark, which takes the flag's place: so one of them is always seen.
-        let is_flagged = state::is_flagged_for_quarantine(vmid);
+        let is_flagged = records::is_flagged_for_quarantine(vmid);
         let firewall = pmxcfs::read(&firewall_file(vmid))?;
         Ok(Self {
             vmid,

@@ -6,21 +6,26 @@ use anyhow::{Result, ensure};
 
 use super::apply::{is_in_force, load_rules, remove_rules, write_firewall};
 use super::assess::Assessment;
+use super::chain;
 use super::gather::{Container, Node};
 use super::reconcile::await_dns;
-use super::{chain, log};
 use crate::judge::{process, snapshots as retention};
 use crate::model::event::Kind;
 use crate::model::finding::{Finding, Verdict};
 use crate::model::plan::NetworkPlan;
 use crate::model::text::join;
-use crate::node::kernel::Job;
-use crate::node::lxc::{self, Init};
+use crate::node::container::lxc::{self, Init};
+use crate::node::container::{frames, veths};
+use crate::node::filter::denial_log;
+use crate::node::filter::load::{self, Job};
+use crate::node::filter::records::{self, Held, is_starting, running};
+use crate::node::host::service;
+use crate::node::log::journal;
 use crate::node::netlink::nftables::Nftables;
 use crate::node::netlink::route::Rtnetlink;
-use crate::node::state::{self, Held, is_starting, running};
-use crate::node::{files, frames, journal, kernel, service, snapshots, veths};
+use crate::node::proxmox::snapshots;
 use crate::pve::id::Vmid;
+use crate::sys::files;
 
 /// Mounting a volume that was not cleanly unmounted can take a minute.
 const SLOWEST_START: Duration = Duration::from_secs(300);
@@ -107,8 +112,8 @@ pub fn start_host(vmid: Vmid, init: Init) -> Result<Option<Vec<Finding>>> {
     } else {
         // No `post-stop` comes before a reboot from inside, and the counts are about to be reset.
         findings.extend(
-            state::applied(vmid)
-                .and_then(|_| log::sum_up(vmid).ok())
+            records::applied(vmid)
+                .and_then(|_| denial_log::sum_up(vmid).ok())
                 .map(|summary| Finding::note("blocked", summary)),
         );
         if let Err(error) = write_firewall(&network) {
@@ -121,7 +126,7 @@ pub fn start_host(vmid: Vmid, init: Init) -> Result<Option<Vec<Finding>>> {
     prove(&network, init)?;
     if let Some(task) = snapshots::fresh_rollback(vmid) {
         // At worst a full disk costs one snapshot, which is no reason to refuse.
-        let _ = state::spend_rollback(vmid, &task);
+        let _ = records::spend_rollback(vmid, &task);
     }
     held.annotate(Some(init), policy.chain)?;
     if !await_dns(&network, init) && service::is_up() {
@@ -172,7 +177,7 @@ pub fn post_start(vmid: Vmid) -> Result<Option<NetworkPlan>> {
         Ok(plan) => return Ok(plan),
         Err(error) => error,
     };
-    let cut_off = kernel::load(Job::fresh(NetworkPlan::cut_off(vmid), None));
+    let cut_off = load::load(Job::fresh(NetworkPlan::cut_off(vmid), None));
     drop(held);
     journal::record(vmid, Kind::Refusal, &format!("stopped after its start: {error:#}"));
     Err(error.context(match (lxc::kill(vmid), cut_off) {
@@ -191,14 +196,14 @@ pub fn post_stop(vmid: Vmid) -> Result<String> {
     tear_down(&Held::take(vmid)?)
 }
 
-pub(super) fn tear_down(held: &Held) -> Result<String> {
+pub fn tear_down(held: &Held) -> Result<String> {
     let vmid = held.vmid;
     // The kernel takes a moment to tear a namespace down. A veth that stays can still carry frames.
     let gone = files::poll(Duration::from_secs(2), || Ok(veths::of(vmid)?.is_empty().then_some(())))?;
     ensure!(gone.is_some(), "its network interfaces still exist, so its rules stay");
     let summary =
-        log::sum_up(vmid).unwrap_or_else(|error| format!("cannot tell what was blocked: {error:#}"));
-    if state::applied(vmid).is_some_and(|applied| applied.init.is_some()) {
+        denial_log::sum_up(vmid).unwrap_or_else(|error| format!("cannot tell what was blocked: {error:#}"));
+    if records::applied(vmid).is_some_and(|applied| applied.init.is_some()) {
         journal::record(vmid, Kind::Stop, &summary);
     }
     remove_rules(held).map(|()| summary)

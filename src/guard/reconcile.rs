@@ -10,13 +10,18 @@ use super::gather::{Container, Node};
 use crate::model::event::Kind;
 use crate::model::finding::Finding;
 use crate::model::plan::NetworkPlan;
-use crate::node::kernel::Job;
-use crate::node::lxc::{self, Init};
+use crate::node::container::lxc::{self, Init};
+use crate::node::container::{solicit, veths};
+use crate::node::dns::intercept;
+use crate::node::filter::counters;
+use crate::node::filter::load::Job;
+use crate::node::filter::records::{Held, running};
+use crate::node::host::service;
+use crate::node::log::journal;
 use crate::node::netlink::nftables::Nftables;
-use crate::node::state::{Held, running};
-use crate::node::{counters, files, intercept, journal, nudge, service, veths};
 use crate::pve::id::Vmid;
 use crate::render::nft::Memory;
+use crate::sys::files;
 
 /// A container's lock, and its first process if it runs.
 pub struct Locked {
@@ -112,13 +117,13 @@ pub fn relearn(plan: &NetworkPlan, init: Init) -> Result<()> {
         if let Some(gateway) = nic.gateway
             && nftables.elements(&Memory::GatewayMac(index).set(plan.vmid))?.is_empty()
         {
-            nudge::ask_gateway(init, &veth, nic, gateway)?;
+            solicit::ask_gateway(init, &veth, nic, gateway)?;
         }
         if nic.address.is_none()
-            && let Some(wish) = nudge::claimed_address(init, &veth)?
+            && let Some(wish) = solicit::claimed_address(init, &veth)?
             && !counters::addresses(&mut nftables, plan.vmid, Memory::Lease(index))?.contains(&wish)
         {
-            nudge::ask_dhcp_server(init, &veth, nic, wish)?;
+            solicit::ask_dhcp_server(init, &veth, nic, wish)?;
         }
     }
     Ok(())
@@ -132,7 +137,7 @@ pub fn await_leases(plan: &NetworkPlan, init: Init, limit: Duration) -> Result<b
     let all_leased = || {
         let leases = counters::learned(&mut nftables, plan, Memory::Lease)?;
         for (_, veth) in &dynamic {
-            if !nudge::claimed_address(init, veth)?.is_some_and(|address| leases.contains(&address)) {
+            if !solicit::claimed_address(init, veth)?.is_some_and(|address| leases.contains(&address)) {
                 return Ok(None);
             }
         }

@@ -8,9 +8,11 @@ use anyhow::{Context, Result};
 use crate::guard::{chain, lifecycle};
 use crate::model::event::{Kind, reasons};
 use crate::model::finding::{Finding, Severity, Verdict, report};
-use crate::node::lxc::{self, Init};
-use crate::node::{journal, mail, state, syslog};
+use crate::node::container::lxc::{self, Init};
+use crate::node::filter::records;
+use crate::node::log::{journal, mail};
 use crate::pve::id::Vmid;
+use crate::sys::syslog;
 
 pub fn run(vmid: Vmid, phase: &str) -> ExitCode {
     let fine = match phase {
@@ -74,7 +76,7 @@ fn pre_start(vmid: Vmid) -> bool {
 
 fn start_host(vmid: Vmid) -> bool {
     let init = std::env::var("LXC_PID").ok().and_then(|pid| Init::of(pid.parse().ok()?));
-    let has_task_log = state::is_starting(vmid);
+    let has_task_log = records::is_starting(vmid);
     let outcome =
         init.context("LXC did not name its first process").and_then(|init| lifecycle::start_host(vmid, init));
     let Some(mut findings) = outcome.unwrap_or_else(|error| Some(failure(vmid, &error))) else { return true };

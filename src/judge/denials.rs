@@ -2,7 +2,7 @@
 
 use super::network::LOGIN_PORTS;
 use crate::model::event::{Event, Kind};
-use crate::model::memory::Admission;
+use crate::model::learned::Admission;
 use crate::model::net::{Destination, Service};
 use crate::model::plan::{Decision, Egress, NetworkPlan};
 use crate::model::tally::{Flood, Subject};

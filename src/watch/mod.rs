@@ -3,11 +3,11 @@
 //! Each job has a thread, so that a hanging pmxcfs or a flooding guest cannot delay a repair. It keeps nothing
 //! that matters in memory, so it can be killed at any moment.
 
-mod fence;
-mod names;
+mod denial_log;
+pub mod dns;
 mod planner;
-pub mod resolver;
-mod scribe;
+mod repair;
+mod upkeep;
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -19,7 +19,9 @@ use anyhow::{Context, Result, anyhow};
 use sd_notify::NotifyState;
 
 use crate::model::finding::Severity;
-use crate::node::{mail, run, service, syslog};
+use crate::node::host::service;
+use crate::node::log::mail;
+use crate::sys::{run, syslog};
 
 /// Says each kind of trouble once in a while, however often it recurs.
 #[derive(Default)]
@@ -53,13 +55,13 @@ fn carry_mail() -> Result<Infallible> {
 /// Returns only when one of its jobs cannot go on. systemd then starts it again.
 pub fn run() -> Result<Infallible> {
     let _claim = service::claim()?;
-    let ((cue, cues), (tell, news)) = (mpsc::channel(), mpsc::sync_channel(scribe::BACKLOG));
-    let (fence, names) = (fence::Fence::new(cue)?, names::Names::new(tell)?);
+    let ((cue, cues), (tell, news)) = (mpsc::channel(), mpsc::sync_channel(denial_log::BACKLOG));
+    let (fence, names) = (repair::Fence::new(cue)?, dns::server::Names::new(tell)?);
     let jobs: [Box<dyn FnOnce() -> Result<Infallible> + Send>; 5] = [
         Box::new(move || fence.run()),
         Box::new(move || names.run()),
         Box::new(move || planner::run(&cues)),
-        Box::new(move || scribe::run(&news)),
+        Box::new(move || denial_log::run(&news)),
         Box::new(carry_mail),
     ];
     let (end, ended) = mpsc::channel();

@@ -8,16 +8,18 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 
 use super::Complaints;
+use super::upkeep::{self, Visit};
 use crate::guard::gather::Node;
 use crate::guard::reconcile::spoils_plan;
-use crate::guard::upkeep::{self, Visit};
 use crate::model::event::{Kind, reasons};
 use crate::model::facts::Surroundings;
 use crate::model::finding::Finding;
+use crate::node::container::lxc;
+use crate::node::filter::inspect;
+use crate::node::filter::records::{self, is_starting, running};
+use crate::node::log::mail;
 use crate::node::netlink::nftables::Nftables;
-use crate::node::pmxcfs::{self, PolicyFile};
-use crate::node::state::{is_starting, running};
-use crate::node::{inventory, lxc, mail, state};
+use crate::node::proxmox::pmxcfs::{self, PolicyFile};
 use crate::pve::id::Vmid;
 
 const TICK: Duration = Duration::from_secs(1);
@@ -62,8 +64,8 @@ impl Planner {
 
     fn schedule_all(&mut self) {
         let loaded =
-            Nftables::open().and_then(|mut nftables| inventory::loaded(&mut nftables)).unwrap_or_default();
-        self.schedule(state::recorded().into_iter().chain(lxc::running()).chain(loaded), Duration::ZERO);
+            Nftables::open().and_then(|mut nftables| inspect::loaded(&mut nftables)).unwrap_or_default();
+        self.schedule(records::recorded().into_iter().chain(lxc::running()).chain(loaded), Duration::ZERO);
     }
 
     fn poll(&mut self) -> Result<()> {
@@ -141,13 +143,13 @@ impl Planner {
             return Ok(());
         }
         self.due.retain(|_, time| *time > now);
-        let loaded = Nftables::open().and_then(|mut nftables| inventory::loaded(&mut nftables));
+        let loaded = Nftables::open().and_then(|mut nftables| inspect::loaded(&mut nftables));
         let loaded = loaded.inspect_err(|_| self.schedule(due.iter().copied(), RETRY))?;
         let (monitored, mut up) = (lxc::running(), Vec::new());
         for vmid in due {
             if monitored.contains(&vmid) || running(vmid).is_some() {
                 up.push(vmid);
-            } else if loaded.contains(&vmid) || state::applied(vmid).is_some() {
+            } else if loaded.contains(&vmid) || records::applied(vmid).is_some() {
                 self.retire(vmid);
                 continue;
             } else {
@@ -186,7 +188,7 @@ pub fn run(cues: &Receiver<Cue>) -> Result<Infallible> {
                     planner.stopped_since.remove(&vmid);
                     planner.schedule([vmid], Duration::ZERO);
                 }
-                Cue::Surroundings => planner.moved = !state::recorded().is_empty(),
+                Cue::Surroundings => planner.moved = !records::recorded().is_empty(),
             }
         }
     }

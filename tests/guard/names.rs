@@ -1,8 +1,8 @@
 //! `egress`, `domains` and presets.
 
 use agentguard::judge::identity;
+use agentguard::model::learned::{Admission, Remembered};
 use agentguard::model::mark::Mark;
-use agentguard::model::memory::{Admission, Remembered};
 use agentguard::model::name::{Domain, Name};
 use agentguard::model::text::join;
 use agentguard::policy::{Opening, Policy};

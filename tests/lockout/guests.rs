@@ -1,7 +1,7 @@
 //! A guest's own file.
 
-use agentguard::pve::firewall::State::{Blocked, Open, Unknown};
-use agentguard::pve::firewall::{Action, Addresses, Direction, GuestFirewall, Protocol, State};
+use agentguard::pve::firewall::State::{self, Blocked, Open, Unknown};
+use agentguard::pve::firewall::{Action, Addresses, Direction, GuestFirewall, Protocol};
 
 use super::node::{BOTH, firewall, net};
 

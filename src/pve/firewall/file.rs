@@ -8,8 +8,9 @@ use ipnetwork::IpNetwork;
 use serde::Serialize;
 
 use super::addresses::{AddressSet, Family};
+use super::names::Services;
 use super::rule::{Action, Direction, Service};
-use super::{iptables, names::Services, nftables};
+use super::{iptables, nftables};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]

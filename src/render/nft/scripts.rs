@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::chains::Objects;
 use super::{Dropped, FAMILIES, MAPS, Memory, PRIVATE_SET, TABLE, VETHS, ingress_chain};
-use crate::model::memory::Remembered;
+use crate::model::learned::Remembered;
 use crate::model::plan::{NetworkPlan, PRIVATE};
 use crate::model::text::join;
 

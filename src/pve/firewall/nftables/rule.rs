@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::{Release, alias_name, name, network, option::is_log_level, reference, word};
+use super::option::is_log_level;
+use super::{Release, alias_name, name, network, reference, word};
 use crate::pve::firewall::addresses::{AddressSet, Family, Span};
 use crate::pve::firewall::file::{
     Backend, Body, Context, Draft, Filter, Kind, Line, Operand, Problem, Skipped,

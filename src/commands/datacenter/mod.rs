@@ -1,0 +1,4 @@
+//! `agentguard datacenter`
+
+pub mod switch_on;
+pub mod trial;

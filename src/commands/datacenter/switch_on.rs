@@ -1,0 +1,96 @@
+//! What switching on the datacenter firewall would break, on any node. Changes nothing.
+
+use std::net::IpAddr;
+
+use anyhow::Result;
+use ipnetwork::IpNetwork;
+
+use crate::guard::admins::Admins;
+use crate::guard::gather::Node;
+use crate::judge::{lockout, switch_on};
+use crate::model::facts::firewall_file;
+use crate::model::finding::Finding;
+use crate::model::mark::Mark;
+use crate::node::host::nat;
+use crate::node::host::sessions::{Caller, Sockets};
+use crate::node::proxmox::{peers, pmxcfs};
+use crate::pve::firewall::{GuestFirewall, Inputs, InterfaceAddress, NodeFirewall, Route, edit};
+use crate::sys::files;
+
+/// A peer's firewall, from its `host.fw`. Its network is known only where this node shares it.
+fn of_peer(own: &Inputs, name: &str, address: IpAddr) -> Result<Option<Inputs>> {
+    let Some(shared) = own.interfaces.iter().find(|own| own.address.contains(address)) else {
+        return Ok(None);
+    };
+    let (host_fw_path, network) =
+        (format!("/etc/pve/nodes/{name}/host.fw"), IpNetwork::new(address, shared.address.prefix())?);
+    Ok(Some(Inputs {
+        host_fw: files::read(&host_fw_path)?,
+        host_fw_path,
+        hostname_addresses: vec![address],
+        interfaces: vec![InterfaceAddress { name: shared.name.clone(), address: network }],
+        routes: vec![Route { network, interface: shared.name.clone() }],
+        ..own.clone()
+    }))
+}
+
+pub fn assess(node: &Node) -> Result<Vec<Finding>> {
+    let mut inputs = node.firewall_inputs()?;
+    let old = inputs.cluster_fw.clone().unwrap_or_default();
+    inputs.cluster_fw = Some(edit::set_enable(&old, Some(1))?.unwrap_or(old));
+    let (firewall, admins) = (node.complete(inputs.clone())?, Admins::discover(node, &[])?);
+    let mut findings = node.policy.global_errors().to_vec();
+    findings.extend(lockout::judge(&firewall, &admins.who, &admins.ssh_ports, true));
+    // `admins` may be out of date, and leave out whoever is typing.
+    if let Some(Caller::Direct(from)) = Sockets::read().caller()
+        && !node.around.is_in_cluster(from.ip())
+        && !admins.list().iter().any(|admin| admin.address.contains(from.ip()))
+    {
+        let caller = Admins::discover(node, &[from.ip().into()])?;
+        let theirs = lockout::judge(&firewall, &caller.who, &caller.ssh_ports, false);
+        findings.extend(Vec::from_iter(theirs.into_iter().filter(|finding| !findings.contains(finding))));
+    }
+
+    let mut addresses = Vec::new();
+    for (name, member) in peers::members()?.into_iter().filter(|(name, _)| *name != node.name) {
+        let address = member.ip.and_then(|ip| ip.parse().ok());
+        addresses.extend(address);
+        let Some(inputs) = address.map(|address| of_peer(&inputs, &name, address)).transpose()?.flatten()
+        else {
+            let finding = Finding::warn(
+                "lockout-unknown",
+                format!("cannot tell from here who could reach node {name}"),
+            );
+            findings.push(finding.fix("run there: agentguard datacenter check"));
+            continue;
+        };
+        let theirs =
+            lockout::judge(&NodeFirewall::read(&inputs), &admins.elsewhere(), &admins.ssh_ports, true);
+        let new: Vec<_> = theirs.into_iter().filter(|finding| !findings.contains(finding)).collect();
+        findings.extend(
+            new.into_iter().map(|f| Finding { message: format!("on node {name}, {}", f.message), ..f }),
+        );
+    }
+
+    let is_waiting = |vmid: &_| {
+        let file = files::read(firewall_file(*vmid)).ok().flatten().unwrap_or_default();
+        Mark::find(&file) == Ok(None) && GuestFirewall::read(&file, &firewall).enabled()
+    };
+    findings.extend(switch_on::judge(&switch_on::Input {
+        firewall: &firewall,
+        peers: &addresses,
+        runs_ceph: files::read("/etc/pve/ceph.conf")?.is_some(),
+        serves_nfs: Sockets::read().listens_on(2049)
+            || files::read_text("/etc/exports")?
+                .lines()
+                .any(|line| line.trim_start().starts_with(['/', '"'])),
+        mounts_nfs: node.storages.0.iter().any(|storage| storage.kind == "nfs"),
+        waiting_guests: &Vec::from_iter(pmxcfs::guests()?.into_keys().filter(is_waiting)),
+    }));
+    if nat::is_fragile() {
+        let finding =
+            Finding::warn("nat", "this node has hand-made NAT, which stops working for NICs with firewall=1");
+        findings.push(finding.fix(nat::ZONE_FIX));
+    }
+    Ok(findings)
+}

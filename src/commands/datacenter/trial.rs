@@ -1,0 +1,164 @@
+//! `datacenter enable` and `confirm`, and the service that reverts an unconfirmed switch.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::switch_on::assess;
+use crate::commands::{Steps, require_quorum};
+use crate::guard::admins::CLUSTER_FW_LOCK;
+use crate::guard::gather::Node;
+use crate::model::finding::{Finding, Severity};
+use crate::node::host::sessions::{Caller, Sockets};
+use crate::node::host::systemd;
+use crate::node::log::{journal, mail};
+use crate::node::proxmox::pmxcfs;
+use crate::node::proxmox::trial::{self, Active, REVERT_UNIT, Trial};
+use crate::pve::firewall::{CLUSTER_FW, edit};
+use crate::sys::{files, syslog};
+
+/// Proxmox's daemons look at the switch every 10 s.
+const APPLY_PATIENCE: Duration = Duration::from_secs(50);
+
+/// Not through `pvesh`, which rewrites the whole file and drops its comments and the lines that it skips.
+fn set_switch(value: Option<u64>) -> Result<bool> {
+    pmxcfs::edit(CLUSTER_FW, CLUSTER_FW_LOCK, |old| {
+        if old.is_none() {
+            // While /etc/pve is not mounted, the file only seems to be gone, and the switch to be off.
+            pmxcfs::node_name()?;
+        }
+        Ok(edit::set_enable(old.unwrap_or_default(), value)?.or(old.map(Vec::from)))
+    })
+}
+
+fn how_to_confirm(trial: &Trial) -> String {
+    let left = (trial.deadline - journal::now()).max(0);
+    format!(
+        "it goes off again in {left} s, unless you open a NEW connection and run: agentguard datacenter confirm"
+    )
+}
+
+pub fn enable(steps: &mut Steps, seconds: u64) -> Result<String> {
+    let node = Node::gather()?;
+    require_quorum()?;
+    let lock = trial::lock()?;
+    if let Some(trial) = trial::trial()? {
+        bail!("the datacenter firewall is on trial already; {}", how_to_confirm(&trial));
+    }
+    let was = edit::enable_value(&files::read(CLUSTER_FW)?.unwrap_or_default());
+    if was == Some(1) {
+        return Ok("the datacenter firewall is on already".into());
+    }
+    steps.findings.extend(assess(&node)?);
+    if steps.findings.iter().any(Finding::refuses) {
+        return Ok("the datacenter firewall stays off".into());
+    }
+    ensure!(
+        systemd::is_enabled(REVERT_UNIT),
+        "nothing would switch it off again after a reboot; first run: systemctl enable {REVERT_UNIT}"
+    );
+    ensure!(
+        !trial::daemons().is_empty(),
+        "no firewall daemon runs here, so a trial would show nothing; first run: systemctl start pve-firewall"
+    );
+
+    let deadline = journal::now().saturating_add_unsigned(seconds);
+    let trial = Trial { deadline, seconds, was: was.map(|_| 0), active: None, stopped: Vec::new() };
+    steps.run(format!("have {REVERT_UNIT} switch it off after {seconds} s"), || {
+        trial::save(&trial)?;
+        systemd::systemctl(&["restart", REVERT_UNIT]).inspect_err(|_| drop(trial::forget()))
+    })?;
+    steps.run(format!("set enable: 1 in {CLUSTER_FW}"), || set_switch(Some(1)))?;
+    drop(lock);
+    steps.try_run("wait for Proxmox to load the rules", "see `pve-firewall status`", await_rules);
+    if !steps.dry_run && trial::trial()?.is_none() {
+        if node.firewall()?.enabled() {
+            return Ok("the datacenter firewall is on, and confirmed".into());
+        }
+        let finding = Finding::refuse("no-trial", "its time ran out before it could be confirmed");
+        steps.findings.push(finding.fix("see `pve-firewall status`, or give it a longer --timeout"));
+        return Ok("the datacenter firewall is off again".into());
+    }
+    Ok(format!("the datacenter firewall is on; {}", how_to_confirm(&trial)))
+}
+
+/// Also ends when the trial does.
+fn await_rules() -> Result<()> {
+    let is_settled = || Ok(trial::trial()?.is_none_or(|trial| trial.active.is_some()).then_some(()));
+    files::poll(APPLY_PATIENCE, is_settled)?.context("it has not, so the switch cannot be confirmed yet")
+}
+
+pub fn confirm(steps: &mut Steps) -> Result<String> {
+    let (node, _lock) = (Node::gather()?, trial::lock()?);
+    let Some(trial) = trial::trial()? else {
+        if node.firewall()?.enabled() {
+            return Ok("the datacenter firewall is on, and not on trial".into());
+        }
+        let finding = Finding::refuse("no-trial", "it is off; if it was on trial, the time ran out");
+        steps.findings.push(finding.fix("agentguard datacenter enable"));
+        return Ok("the datacenter firewall is not on trial".into());
+    };
+    let active = trial.active.as_ref().filter(|active| active.boot == trial::boot_id());
+    let doubt = match (active, Sockets::read().caller()) {
+        _ if !trial.stopped.is_empty() => Some("its time has run out"),
+        (None, _) => Some("Proxmox has not loaded the rules yet"),
+        (_, None) => Some("this shell came over no network connection, as on the console or in tmux"),
+        (Some(active), Some(Caller::Direct(from) | Caller::WebShell(from)))
+            if active.connections.contains(&from) =>
+        {
+            Some("this connection is older than the rules, which let open connections be")
+        }
+        (_, Some(Caller::Direct(from))) if node.around.is_in_cluster(from.ip()) => {
+            Some("this connection comes from the cluster itself, which the rules always let in")
+        }
+        _ => None,
+    };
+    if let Some(doubt) = doubt {
+        let finding =
+            Finding::refuse("unproven", "this does not show that you can still get in").because(doubt);
+        steps.findings.push(
+            finding
+                .fix(format!("from your own machine: ssh root@{} agentguard datacenter confirm", node.name)),
+        );
+        return Ok(format!("not confirmed; {}", how_to_confirm(&trial)));
+    }
+    steps.run("call off the revert", trial::forget)?;
+    Ok("the datacenter firewall stays on".into())
+}
+
+fn revert(mut trial: Trial) -> Result<()> {
+    if let Err(error) = set_switch(trial.was) {
+        // The rules may be what cost the quorum. The unit starts this again until the file can be written.
+        let daemons = trial::daemons();
+        trial.stopped.extend(daemons.iter().cloned());
+        trial::save(&trial)?;
+        return trial::order("stop", &daemons).and(Err(error));
+    }
+    trial::order("start", &trial.stopped)?;
+    trial::forget()?;
+    let text = "nobody confirmed the datacenter firewall in time, so it is off again";
+    syslog::write(Severity::Warn, [text.into()]);
+    mail::post("datacenter", text);
+    Ok(())
+}
+
+/// The revert unit's program. Ends when the trial does.
+pub fn oversee(at_once: bool) -> Result<()> {
+    let started = Instant::now();
+    loop {
+        let lock = trial::lock()?;
+        let Some(trial) = trial::trial()? else { return Ok(()) };
+        // By either clock, since the time of day may be set back.
+        if at_once || journal::now() >= trial.deadline || started.elapsed().as_secs() >= trial.seconds {
+            return revert(trial);
+        }
+        let is_unnoted = trial.active.as_ref().is_none_or(|active| active.boot != trial::boot_id());
+
+        if is_unnoted && trial::is_applied() {
+            let connections = Sockets::read().established().map(|socket| socket.remote).collect();
+            trial::save(&Trial { active: Some(Active { boot: trial::boot_id(), connections }), ..trial })?;
+        }
+        drop(lock);
+        std::thread::sleep(Duration::from_millis(500));
+    }
+}

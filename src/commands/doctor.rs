@@ -1,0 +1,174 @@
+//! Everything that would bite later. Changes nothing.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use anyhow::Result;
+
+use super::status::{Kernel, Status, status};
+use crate::guard::admins::Admins;
+use crate::guard::assess::{Assessment, missing_lxc_hook};
+use crate::guard::gather::{self, Container, Node};
+use crate::judge::snapshots::ADD_STORAGE;
+use crate::judge::{health, lockout};
+use crate::model::facts::{BINARY, HOOKSCRIPT};
+use crate::model::finding::{Finding, Severity};
+use crate::model::text::shell_word;
+use crate::node::host::{service, surroundings, systemd};
+use crate::node::proxmox::trial::REVERT_UNIT;
+use crate::node::proxmox::{cluster_lock, pct, peers, pmxcfs};
+use crate::pve::firewall::GuestFirewall;
+use crate::pve::logs;
+use crate::pve::property::Nic;
+use crate::sys::files;
+
+fn installation(node: &Node) -> Vec<Finding> {
+    let mut findings = Vec::from_iter(missing_lxc_hook());
+    let snippet = node.storages.snippet(HOOKSCRIPT).unwrap_or_default();
+    if files::bounded(&snippet, |link| link.canonicalize()).ok() != Path::new(BINARY).canonicalize().ok() {
+        let link = shell_word(&snippet.to_string_lossy());
+        let finding = Finding::refuse("snippet", format!("{HOOKSCRIPT} does not lead to {BINARY}"));
+        findings.push(finding.fix(format!("move away whatever is there, then: ln -s {BINARY} {link}")));
+    }
+    if !service::is_up() || !systemd::is_enabled(service::UNIT) {
+        let message = format!("{} is not running, or not enabled", service::UNIT);
+        let finding = Finding::warn("service", message)
+            .because("without it nothing puts flushed rules back, or answers DNS for egress by name");
+        findings.push(finding.fix(format!("systemctl enable --now {}", service::UNIT)));
+    }
+    if !systemd::is_enabled(REVERT_UNIT) {
+        let finding = Finding::warn(
+            "service",
+            format!("{REVERT_UNIT} is not enabled, and `datacenter enable` needs it"),
+        );
+        findings.push(finding.fix(format!("systemctl enable {REVERT_UNIT}")));
+    }
+    findings
+}
+
+fn firewall(node: &Node) -> Result<Vec<Finding>> {
+    let (firewall, admins) = (node.firewall()?, Admins::discover(node, &[])?);
+    let mut findings =
+        lockout::judge(&firewall, &admins.who, &admins.ssh_ports, !node.policy.lockout_only_warns);
+    findings.extend(health::hosts_file(&node.name, &surroundings::resolve([&*node.name])?.0, &node.around));
+    if !firewall.enabled() {
+        let finding =
+            Finding::note("datacenter-off", "the datacenter firewall is off, so there is no second layer");
+        findings.push(finding.fix("agentguard datacenter enable"));
+    }
+    Ok(findings)
+}
+
+fn storage(node: &Node, containers: &[Container]) -> Result<Vec<Finding>> {
+    let storages = pct::storages(&node.name)?;
+    let used =
+        BTreeSet::from_iter(containers.iter().flat_map(|container| health::storages_of(&container.config)));
+    let in_use = storages.iter().filter(|status| used.contains(&*status.storage));
+    let mut findings: Vec<_> =
+        in_use.filter_map(|status| health::space(&status.storage, status.avail, status.total)).collect();
+    let can_snapshot =
+        |id: &str| node.storages.get(id).is_some_and(|storage| storage.can_snapshot() != Some(false));
+    if !storages.iter().any(|status| status.takes("rootdir") && can_snapshot(&status.storage)) {
+        let finding = Finding::warn("no-snapshot-storage", "no storage on this node can snapshot containers");
+        findings.push(finding.fix(ADD_STORAGE));
+    }
+    Ok(findings)
+}
+
+fn container(node: &Node, container: &Container, clustered: bool) -> Result<Vec<Finding>> {
+    let (vmid, config) = (container.vmid, &container.config);
+    let mut findings = Assessment::of_start(node, container, &config.next_start())?.findings;
+    // The datacenter's switch has a finding of its own.
+    findings.retain(|finding| finding.severity != Severity::Note);
+    let nics =
+        config.current.numbered("net").filter(|entry| Nic::parse(entry).is_ok_and(|nic| !nic.firewall));
+    findings.extend(nics.map(|entry| {
+        let finding = Finding::note(
+            "nic-firewall-off",
+            format!("{} lacks firewall=1, so it has no second layer", entry.key),
+        );
+        finding.fix(format!("agentguard enable {vmid}"))
+    }));
+    if matches!(container.mark, Ok(Some(_))) {
+        let file = container.firewall.as_deref().unwrap_or_default();
+        if !GuestFirewall::read(file, &node.firewall()?).enabled() {
+            let finding = Finding::warn("guest-firewall-off", "its firewall is switched off in its options");
+            findings.push(finding.fix(format!("agentguard enable {vmid}")));
+        }
+    }
+    let has_task = logs::has_running_task(&files::tail("/var/log/pve/tasks/active", 256 << 10), vmid);
+    findings.extend(health::stale_lock(vmid, config, has_task));
+    let managed = files::read_text("/etc/pve/ha/resources.cfg")?;
+    let under_ha = managed.lines().any(|line| {
+        line.split_once(':').is_some_and(|(kind, id)| kind == "ct" && id.trim() == vmid.to_string())
+    });
+    findings.extend(health::migration(vmid, config, &node.storages, under_ha).filter(|_| clustered));
+    Ok(findings)
+}
+
+/// A check that cannot run is a finding, and the others still do.
+fn or_failure(what: &str, findings: Result<Vec<Finding>>) -> Vec<Finding> {
+    findings.unwrap_or_else(|error| {
+        vec![
+            Finding::warn("unchecked", format!("could not check {what}"))
+                .because(format!("{error:#}"))
+                .fix("put that right, and run this again"),
+        ]
+    })
+}
+
+fn kernel() -> Result<Vec<Finding>> {
+    let finding = |status: Status| {
+        let vmid = status.vmid;
+        Some(match status.kernel {
+            Kernel::Unconfined => {
+                Finding::refuse("unconfined", format!("CT {vmid} runs without its kernel rules"))
+                    .fix(format!("agentguard enable {vmid}"))
+            }
+            Kernel::Outdated => {
+                Finding::warn("outdated", format!("CT {vmid} runs under rules older than its policy")).fix(
+                    format!("mend what `agentguard check {vmid}` refuses, then: agentguard enable {vmid}"),
+                )
+            }
+            _ => return None,
+        })
+    };
+    Ok(status(None)?.into_iter().filter_map(finding).collect())
+}
+
+pub fn doctor() -> Result<Vec<Finding>> {
+    let node = Node::gather()?;
+    let (containers, members, guests) = (gather::guarded(&node.name)?, peers::members()?, pmxcfs::guests()?);
+    let mut findings = installation(&node);
+    findings.extend(node.policy.global_errors().iter().cloned());
+    findings.extend(pmxcfs::no_quorum());
+    findings.extend(or_failure("the firewall", firewall(&node)));
+    findings.extend(or_failure("the storage", storage(&node, &containers)));
+    findings.extend(or_failure("the kernel rules", kernel()));
+    findings.extend(cluster_lock::stale().into_iter().map(|path| {
+        Finding::warn("stale-lock", format!("the lock {path} has been held for over two minutes"))
+            .fix(format!("rmdir {}", shell_word(&path)))
+    }));
+    let is_gone = |vmid: &_| guests.get(vmid).is_none_or(|guest| guest.kind != "lxc");
+    findings.extend(node.policy.containers().filter(is_gone).map(health::orphaned_policy));
+    for (name, member) in members.iter().filter(|(name, _)| **name != node.name) {
+        let version = if member.online == 1 {
+            peers::version(name, member).map_err(|e| format!("{e:#}"))
+        } else {
+            Err("it is offline".into())
+        };
+        findings.extend(health::peer(name, version));
+    }
+    let general = findings.clone();
+    for own in &containers {
+        let found = or_failure("it", container(&node, own, members.len() > 1));
+        let new = found.into_iter().filter(|finding| !general.contains(finding));
+        findings.extend(
+            new.map(|finding| Finding {
+                message: format!("CT {}: {}", own.vmid, finding.message),
+                ..finding
+            }),
+        );
+    }
+    Ok(findings)
+}

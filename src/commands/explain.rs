@@ -1,0 +1,98 @@
+//! Gathers what `explain` judges. Sends nothing.
+
+use std::net::Ipv4Addr;
+
+use anyhow::Result;
+
+use crate::guard::apply::is_in_force;
+use crate::guard::assess::{Assessment, service_down};
+use crate::guard::gather::{Container, Node};
+use crate::guard::reconcile::spoils_plan;
+use crate::judge::explain::{self, Layer, Question};
+use crate::model::event::reasons;
+use crate::model::facts::firewall_file;
+use crate::model::name::Name;
+use crate::model::plan::NetworkPlan;
+use crate::node::container::lxc;
+use crate::node::filter::counters;
+use crate::node::filter::records::running;
+use crate::node::netlink::nftables::Nftables;
+use crate::pve::firewall::{GuestFirewall, Reach, State};
+use crate::pve::id::Vmid;
+use crate::pve::property::Nic;
+use crate::render::firewall::with_guard;
+use crate::render::nft::Memory;
+
+/// The plan in force, or that of the next start; and whether the container runs without it.
+pub fn plan_of(node: &Node, container: &Container) -> Result<(NetworkPlan, bool)> {
+    let vmid = container.vmid;
+    if let Some(applied) = running(vmid) {
+        let in_force = is_in_force(&mut Nftables::open()?, &applied)?;
+        return Ok((applied.plan, !in_force));
+    }
+    let Assessment { findings, network, .. } =
+        Assessment::of_network(node, container, &container.config.next_start())?;
+    anyhow::ensure!(
+        !findings.iter().any(spoils_plan),
+        "{}; see `agentguard check {vmid}`",
+        reasons(&findings)
+    );
+    Ok((network, lxc::running().contains(&vmid)))
+}
+
+fn unless(unconfined: bool, vmid: Vmid, ours: Layer) -> Layer {
+    let because = format!("it runs without its rules; run: agentguard enable {vmid}");
+    if unconfined { Layer { reach: Reach::new(State::Open, because), ..ours } } else { ours }
+}
+
+/// Only our layer knows names. Nothing is looked up.
+pub fn explain_name(vmid: Vmid, name: &Name) -> Result<Vec<Layer>> {
+    let (plan, unconfined) = plan_of(&Node::gather()?, &Container::guarded(vmid)?)?;
+    let mut ours = explain::name(&plan, name);
+    if let Some(because) = service_down(&plan).and_then(|finding| finding.because) {
+        ours.reach = Reach::new(State::Blocked, because);
+    }
+    Ok(vec![unless(unconfined, vmid, ours)])
+}
+
+/// The layers that the connection meets, ours first.
+pub fn explain(vmid: Vmid, question: Question) -> Result<Vec<Layer>> {
+    let (node, container, mut nftables) = (Node::gather()?, Container::guarded(vmid)?, Nftables::open()?);
+    let (plan, unconfined) = plan_of(&node, &container)?;
+    let dhcp_servers = counters::learned(&mut nftables, &plan, Memory::DhcpServer)?;
+    let admitted = counters::addresses(&mut nftables, vmid, Memory::Admitted)?.contains(&question.peer);
+    let mut layers =
+        vec![unless(unconfined, vmid, explain::kernel(&plan, question, &dhcp_servers, admitted))];
+    let (firewall, runs) = (node.firewall()?, lxc::running().contains(&vmid));
+    let section = if runs { container.config.current.clone() } else { container.config.next_start() };
+    let Some(nic) = explain::nic_for(&plan, question.peer).filter(|_| firewall.enabled()) else {
+        return Ok(layers);
+    };
+    let Some(config) =
+        section.keys.get(&format!("net{}", nic.index)).and_then(|entry| Nic::parse(entry).ok())
+    else {
+        return Ok(layers);
+    };
+    // Before its first lease, any address of the subnet has to stand in for its own.
+    let leases = counters::learned(&mut nftables, &plan, Memory::Lease)?;
+    let leased = leases.into_iter().find(|lease| nic.subnet.is_none_or(|subnet| subnet.contains(*lease)));
+    let own =
+        nic.address.or(leased).or(nic.subnet.map(|subnet| subnet.first())).unwrap_or(Ipv4Addr::UNSPECIFIED);
+    if config.firewall {
+        let file = if runs {
+            container.firewall.unwrap_or_default()
+        } else {
+            with_guard(container.firewall.as_deref(), &plan)
+        };
+        layers.push(explain::guest(
+            &GuestFirewall::read_at(&firewall_file(vmid), &file, &firewall),
+            nic,
+            own,
+            question,
+        ));
+    }
+    if !question.inbound && node.around.is_own(question.peer.into()) {
+        layers.push(explain::host(&firewall, &config.bridge, own, question));
+    }
+    Ok(layers)
+}

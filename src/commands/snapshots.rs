@@ -1,0 +1,97 @@
+//! `snapshot`, and `snapshots --clear`.
+
+use anyhow::{Result, bail};
+use time::OffsetDateTime;
+
+use super::{Steps, require_changeable};
+use crate::guard::gather::Container;
+use crate::judge::snapshots::{
+    BASE, BASE_DESCRIPTION, MANUAL, Role, fresh_name, is_complete, lasting_obstacle,
+};
+use crate::model::event::Kind;
+use crate::model::finding::Finding;
+use crate::model::text::{count, join};
+use crate::node::log::journal;
+use crate::node::proxmox::pct::{option, pct};
+use crate::node::proxmox::pmxcfs;
+use crate::pve::id::Vmid;
+
+pub(super) fn create(vmid: Vmid, name: &str, description: &str) -> Result<()> {
+    pct("snapshot", vmid, &[name, &option("description", description)])?;
+    journal::record(vmid, Kind::Snapshot, &format!("took snapshot {name}"));
+    Ok(())
+}
+
+pub(super) fn delete(steps: &mut Steps, container: &Container, name: &str) -> Result<()> {
+    // A half-made one can only be deleted by force.
+    let force = container.config.snapshots.get(name).is_some_and(|snapshot| !is_complete(snapshot));
+    steps.run(format!("delete snapshot {name}"), || {
+        pct("delsnapshot", container.vmid, &[name, &option("force", u8::from(force))])?;
+        journal::record(container.vmid, Kind::Snapshot, &format!("deleted snapshot {name}"));
+        Ok(())
+    })?;
+    Ok(())
+}
+
+pub(super) fn take_base(steps: &mut Steps, container: &Container) -> Result<()> {
+    if container.config.snapshots.contains_key(BASE) {
+        delete(steps, container, BASE)?;
+    }
+    steps.run(format!("take snapshot {BASE}"), || create(container.vmid, BASE, BASE_DESCRIPTION)).map(drop)
+}
+
+pub fn snapshot(steps: &mut Steps, vmid: Vmid, as_base: bool, description: Option<&str>) -> Result<String> {
+    let container = Container::guarded(vmid)?;
+    require_changeable(&container)?;
+    if container.is_quarantined() {
+        bail!("CT {vmid} is quarantined, and a snapshot would thaw it; first run: agentguard release {vmid}");
+    }
+    if let Some((_, why, fix)) = lasting_obstacle(vmid, &container.config.current, &pmxcfs::storages()?) {
+        bail!("CT {vmid} cannot be snapshotted: {why}; {fix}");
+    }
+    let name = fresh_name(MANUAL, &container.config, OffsetDateTime::now_utc());
+    let description = format!("agentguard: {}", description.unwrap_or("taken by hand"));
+    let take =
+        |steps: &mut Steps| steps.run(format!("take snapshot {name}"), || create(vmid, &name, &description));
+    if !as_base {
+        take(steps)?;
+        return Ok(format!("CT {vmid} has snapshot {name}, which is never pruned"));
+    }
+    // A snapshot cannot be renamed. The spare one shows that the storage works before the old base goes.
+    let replaces = container.config.snapshots.contains_key(BASE);
+    if replaces {
+        steps
+            .confirm(&format!("Delete the old {BASE} of CT {vmid}, and make the present state the base?"))?;
+        take(steps)?;
+    }
+    take_base(steps, &container)?;
+    if replaces {
+        delete(steps, &container, &name)?;
+    }
+    Ok(format!("the present state of CT {vmid} is its base"))
+}
+
+pub fn clear(steps: &mut Steps, vmid: Vmid) -> Result<String> {
+    let container = Container::gather(vmid)?;
+    require_changeable(&container)?;
+    let (ours, kept): (Vec<_>, Vec<_>) =
+        container.config.snapshots.keys().partition(|name| Role::of(name).is_deletable());
+    if !ours.is_empty() {
+        steps.confirm(&format!(
+            "Delete {} of CT {vmid} ({})?",
+            count(ours.len() as u64, "snapshot"),
+            join(&ours)
+        ))?;
+    }
+    for name in ours {
+        delete(steps, &container, name)?;
+    }
+    if !kept.is_empty() {
+        let message =
+            format!("these stay, and block a migration or a template just the same: {}", join(&kept));
+        steps
+            .findings
+            .push(Finding::warn("other-snapshots", message).fix(format!("pct delsnapshot {vmid} NAME")));
+    }
+    Ok(format!("CT {vmid} is cleared of agentguard's snapshots; a guarded start takes a new base"))
+}

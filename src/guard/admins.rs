@@ -1,0 +1,71 @@
+//! Who the admin is, and letting one in through the datacenter firewall.
+
+use anyhow::Result;
+use ipnetwork::IpNetwork;
+
+use super::gather::Node;
+use crate::judge::lockout::{self, Admin};
+use crate::node::host::sessions::{self, Sockets};
+use crate::node::netlink::route::Rtnetlink;
+use crate::node::proxmox::pmxcfs;
+use crate::pve::firewall::{CLUSTER_FW, NodeFirewall, edit};
+
+/// Proxmox's lock for `cluster.fw`.
+pub const CLUSTER_FW_LOCK: &str = "firewall-cluster";
+
+pub struct Admins {
+    pub who: lockout::Admins,
+    pub ssh_ports: Vec<u16>,
+}
+
+impl Admins {
+    /// `named` if there are any, else the policy's, else those logged in.
+    pub fn discover(node: &Node, named: &[IpNetwork]) -> Result<Self> {
+        let (sockets, mut network) = (Sockets::read(), Rtnetlink::open()?);
+        // Replies leave the way that requests come in, on all but the oddest networks.
+        let mut locate = |address: IpNetwork, destination| Admin {
+            address,
+            interface: network.path_to(address.ip()).map(|path| path.interface),
+            destination,
+        };
+        let configured = if named.is_empty() { &node.policy.admins } else { named };
+        let who = if configured.is_empty() {
+            let sessions = sessions::logged_in(&sockets, &node.around)?;
+            match sessions
+                .into_iter()
+                .map(|session| locate(session.from.into(), session.to))
+                .collect::<Vec<_>>()
+            {
+                admins if admins.is_empty() => lockout::Admins::Nobody,
+                admins => lockout::Admins::LoggedIn(admins),
+            }
+        } else {
+            lockout::Admins::Configured(configured.iter().map(|&address| locate(address, None)).collect())
+        };
+        Ok(Self { who, ssh_ports: sockets.ssh_ports() })
+    }
+
+    /// The same people as another node sees them, which is on an interface and an address not known here.
+    pub fn elsewhere(&self) -> lockout::Admins {
+        let admins = self.list().iter().map(|admin| admin.address.into()).collect();
+        match self.who {
+            lockout::Admins::Configured(_) => lockout::Admins::Configured(admins),
+            _ => lockout::Admins::LoggedIn(admins),
+        }
+    }
+
+    pub fn list(&self) -> &[Admin] {
+        match &self.who {
+            lockout::Admins::Configured(admins) | lockout::Admins::LoggedIn(admins) => admins,
+            lockout::Admins::Nobody => &[],
+        }
+    }
+}
+
+/// Adds the address to the `management` set. Returns whether that changed the file.
+pub fn allow(firewall: &NodeFirewall, address: IpNetwork) -> Result<bool> {
+    pmxcfs::edit(CLUSTER_FW, CLUSTER_FW_LOCK, |old| {
+        let new = edit::add_management(old.unwrap_or_default(), address, firewall.local_network())?;
+        Ok(new.or(old.map(Vec::from)))
+    })
+}

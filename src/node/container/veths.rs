@@ -1,0 +1,37 @@
+//! The node's ends of containers' veths.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+
+use crate::model::facts::Link;
+use crate::node::netlink::route::Rtnetlink;
+use crate::pve::id::Vmid;
+
+/// For more containers than this, reading everything once is quicker than asking about each.
+pub const FEW: usize = 3;
+
+/// One container's, by NIC number.
+pub type Veths = Vec<(u8, Link)>;
+
+pub fn of(vmid: Vmid) -> Result<Veths> {
+    let mut links = Rtnetlink::open()?;
+    let found = (0..).zip(vmid.veths()).map(|(nic, name)| Ok(links.link(&name)?.map(|link| (nic, link))));
+    found.filter_map(Result::transpose).collect()
+}
+
+pub fn of_all(vmids: &[Vmid]) -> Result<BTreeMap<Vmid, Veths>> {
+    if vmids.len() <= FEW {
+        return vmids.iter().map(|&vmid| Ok((vmid, of(vmid)?))).collect();
+    }
+    let mut links =
+        BTreeMap::from_iter(Rtnetlink::open()?.links()?.into_iter().map(|link| (link.name.clone(), link)));
+    let mut own = |vmid: Vmid| {
+        (0..).zip(vmid.veths()).filter_map(|(nic, name)| Some((nic, links.remove(&name)?))).collect()
+    };
+    Ok(vmids.iter().map(|&vmid| (vmid, own(vmid))).collect())
+}
+
+pub fn indexes(veths: &Veths) -> Vec<u32> {
+    veths.iter().map(|(_, link)| link.index).collect()
+}

@@ -1,0 +1,4 @@
+//! The sockets that catch a container's DNS, and the queries that the node sends for it.
+
+pub mod intercept;
+pub mod upstream;

@@ -1,0 +1,84 @@
+//! Carries what the kernel has counted, and what the service has heard, into a container's log.
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::counters::{self, Drops};
+use super::learned;
+use super::records::{self, Tables};
+use crate::judge::denials;
+use crate::model::plan::NetworkPlan;
+use crate::model::tally::{Heard, Reading, Subject};
+use crate::model::text::{count, join};
+use crate::node::log::journal;
+use crate::node::netlink::nftables::Nftables;
+use crate::pve::id::Vmid;
+use crate::render::nft::{Dropped, MAX_TRIED, Memory};
+
+fn read_kernel(nftables: &mut Nftables, vmid: Vmid, heard: Heard) -> Result<Reading> {
+    let tried = counters::tried(nftables, vmid)?;
+    let drops: Drops = counters::drops(nftables)?.remove(&vmid).unwrap_or_default();
+    // A full set would hide every later attempt.
+    let overflowed = tried.len() >= MAX_TRIED;
+    if overflowed {
+        nftables.flush(&Memory::Tried.set(vmid))?;
+    }
+    // Not IPv6: every guest's kernel sends some by itself. The line of its stop has the total.
+    let forged = drops.get(&Dropped::Forged).map(|&packets| (Subject::Forged, packets));
+    let packets = tried.into_iter().map(|(to, packets)| (Subject::To(to), packets)).chain(forged).collect();
+    Ok(Reading { packets, denied: drops.get(&Dropped::Denied).copied().unwrap_or(0), overflowed, heard })
+}
+
+/// With `all`, nothing is held back for a later line. Returns whether something was.
+pub fn catch_up(nftables: &mut Nftables, vmid: Vmid, heard: Heard, all: bool) -> Result<bool> {
+    let tables = Tables::within(Duration::from_secs(5))?;
+    let (plan, mut tally) = (records::applied(vmid).map(|applied| applied.plan), learned::tally(vmid));
+    let before = tally.clone();
+    // The service may hear of a lookup just after the container has stopped.
+    let reading = if plan.is_some() {
+        read_kernel(nftables, vmid, heard)?
+    } else {
+        Reading { heard, ..Reading::default() }
+    };
+    let (lines, flood) = tally.update(reading, learned::now_ms(), all || plan.is_none());
+    if plan.is_some() && tally != before {
+        learned::save_tally(&tables, vmid, &tally)?;
+    }
+    let admissions = if lines.is_empty() { Vec::new() } else { learned::admissions(vmid) };
+    drop(tables);
+    let (plan, time) = (plan.unwrap_or(NetworkPlan::cut_off(vmid)), journal::now());
+    let events =
+        lines.into_iter().map(|(subject, count)| denials::event(&plan, &admissions, time, subject, count));
+    journal::append(vmid, &Vec::from_iter(events.chain(flood.map(|flood| denials::flood(time, flood)))))?;
+    Ok(tally.is_waiting())
+}
+
+/// For those who do not stay to log the rest later.
+pub fn settle(vmid: Vmid) -> Result<()> {
+    catch_up(&mut Nftables::open()?, vmid, Heard::default(), true).map(drop)
+}
+
+/// Logs the rest of what the rules have dropped since the container's start, and sums it up in one line.
+pub fn sum_up(vmid: Vmid) -> Result<String> {
+    let mut nftables = Nftables::open()?;
+    let drops = counters::drops(&mut nftables)?.remove(&vmid).unwrap_or_default();
+    let mut tried = Vec::from_iter(counters::tried(&mut nftables, vmid)?);
+    // A full disk must not keep the rules from being removed.
+    let _ = settle(vmid);
+    tried.sort_by_key(|(_, packets)| std::cmp::Reverse(*packets));
+    let what = |why| match why {
+        Dropped::Denied => "to denied destinations",
+        Dropped::Forged | Dropped::Proof => "forged",
+        Dropped::Ipv6 => "of IPv6",
+        Dropped::Unsolicited => "inbound",
+    };
+    let totals =
+        join(drops.iter().map(|(why, packets)| format!("{} {}", count(*packets, "packet"), what(*why))));
+    let most = join(tried.iter().take(10).map(|(destination, packets)| format!("{destination} ({packets})")));
+    Ok(match (drops.is_empty(), most.is_empty()) {
+        (true, _) => "blocked nothing".into(),
+        (false, true) => format!("blocked {totals}"),
+        (false, false) => format!("blocked {totals}; most to {most}"),
+    })
+}

@@ -1,0 +1,9 @@
+//! The kernel's rules: loading them, inspecting them, and the records of them.
+
+pub mod counters;
+pub mod denial_log;
+pub mod events;
+pub mod inspect;
+pub mod learned;
+pub mod load;
+pub mod records;

@@ -1,0 +1,8 @@
+//! The node as a Linux machine.
+
+pub mod nat;
+pub mod packages;
+pub mod service;
+pub mod sessions;
+pub mod surroundings;
+pub mod systemd;

@@ -1,0 +1,70 @@
+//! Gathers the node's place in the network.
+
+use std::net::{IpAddr, ToSocketAddrs};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use crate::model::facts::Surroundings;
+use crate::node::netlink::route::Rtnetlink;
+use crate::node::proxmox::peers;
+use crate::pve::cluster;
+use crate::pve::property::list;
+use crate::pve::storage::Storages;
+use crate::sys::{files, run};
+
+const DNS_PATIENCE: Duration = Duration::from_secs(2);
+
+/// The addresses of all the hosts, looked up side by side, and the names that gave none in time.
+pub fn resolve<'a>(hosts: impl IntoIterator<Item = &'a str>) -> Result<(Vec<IpAddr>, Vec<String>)> {
+    let (mut addresses, mut lookups) = (Vec::new(), Vec::new());
+    for host in hosts {
+        let name = host.to_owned();
+        match host.trim_start_matches('[').split(']').next().unwrap_or(host).parse::<IpAddr>() {
+            Ok(address) => addresses.push(address),
+            Err(_) => lookups.push((host, run::background(move || (name, 0).to_socket_addrs())?)),
+        }
+    }
+    let (deadline, mut unresolved) = (Instant::now() + DNS_PATIENCE, Vec::new());
+    for (host, lookup) in lookups {
+        match lookup.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
+            Ok(Ok(found)) => addresses.extend(found.map(|socket| socket.ip())),
+            _ => unresolved.push(host.to_owned()),
+        }
+    }
+    // A resolver may rotate its answer.
+    addresses.sort();
+    Ok((addresses, unresolved))
+}
+
+/// The monitors of the cluster's own Ceph, which `storage.cfg` does not name.
+fn ceph_monitors(conf: &str) -> impl Iterator<Item = IpAddr> {
+    let settings = conf.lines().filter_map(|line| line.split_once('='));
+    let hosts = settings.filter(|(key, _)| ["mon_host", "mon host"].contains(&key.trim()));
+    hosts.flat_map(|(_, hosts)| list(hosts)).filter_map(|host| host.parse().ok())
+}
+
+pub fn gather(storages: &Storages) -> Result<Surroundings> {
+    let mut network = Rtnetlink::open()?;
+    let resolv_conf = files::read_text("/etc/resolv.conf")?;
+    let nameservers =
+        resolv_conf.lines().filter_map(|line| line.strip_prefix("nameserver")?.split_whitespace().next());
+
+    let corosync = files::read_text("/etc/pve/corosync.conf")?;
+    let members = peers::members()?;
+    let (peers, mut unresolved) =
+        resolve(cluster::corosync_links(&corosync).chain(members.values().filter_map(|m| m.ip.as_deref())))?;
+
+    let enabled = storages.0.iter().filter(|storage| storage.get("disable").is_none_or(|flag| flag == "0"));
+    let (mut storage_servers, more) = resolve(enabled.flat_map(|storage| storage.servers()))?;
+    storage_servers.extend(ceph_monitors(&files::read_text("/etc/pve/ceph.conf")?));
+    unresolved.extend(more);
+    Ok(Surroundings {
+        addresses: network.addresses()?,
+        routes: network.routes()?,
+        resolvers: nameservers.filter_map(|server| server.parse().ok()).collect(),
+        peers,
+        storage_servers,
+        unresolved,
+    })
+}

@@ -1,0 +1,4 @@
+//! Each container's log, and mail to root.
+
+pub mod journal;
+pub mod mail;

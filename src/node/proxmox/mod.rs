@@ -1,0 +1,9 @@
+//! Proxmox's files and tools.
+
+pub mod cluster_lock;
+pub mod pct;
+pub mod peers;
+pub mod pmxcfs;
+pub mod snapshots;
+pub mod trial;
+pub mod zfs;

@@ -1,0 +1,76 @@
+//! Proxmox's own tools, through which every change to a container goes.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use serde::Deserialize;
+
+use crate::pve::id::Vmid;
+use crate::sys::run;
+
+const QUICK: Duration = Duration::from_secs(60);
+/// For what moves data or runs hookscripts.
+const SLOW: Duration = Duration::from_secs(1800);
+
+/// `pct COMMAND VMID ARGUMENT...`. Returns what it printed.
+pub fn pct(command: &str, vmid: Vmid, arguments: &[&str]) -> Result<String> {
+    let patience = if command == "set" { QUICK } else { SLOW };
+    run::succeed(run::system("pct").args([command, &vmid.to_string()]).args(arguments), "", patience)
+}
+
+/// In one word, so that no value can pass for an option.
+pub fn option(key: &str, value: impl std::fmt::Display) -> String {
+    format!("--{key}={value}")
+}
+
+/// Sets each key, or deletes it for `None`.
+pub fn set(vmid: Vmid, changes: &[(String, Option<String>)]) -> Result<()> {
+    let deleted: Vec<_> =
+        changes.iter().filter(|(_, value)| value.is_none()).map(|(key, _)| key.as_str()).collect();
+    let mut options: Vec<_> =
+        changes.iter().filter_map(|(key, value)| Some(option(key, value.as_ref()?))).collect();
+    options.extend((!deleted.is_empty()).then(|| option("delete", deleted.join(","))));
+    pct("set", vmid, &Vec::from_iter(options.iter().map(String::as_str))).map(drop)
+}
+
+fn get<T: serde::de::DeserializeOwned>(path: &str) -> Result<T> {
+    let json = run::succeed(run::system("pvesh").args(["get", path, "--output-format", "json"]), "", QUICK)?;
+    // Warnings about a storage that is offline come first.
+    let last = json.lines().next_back().unwrap_or_default();
+    serde_json::from_str(last).with_context(|| format!("cannot understand what pvesh says of {path}"))
+}
+
+pub fn next_id() -> Result<Vmid> {
+    let id: serde_json::Value = get("/cluster/nextid")?;
+    id.to_string().trim_matches('"').parse().map_err(anyhow::Error::msg)
+}
+
+/// A storage as this node finds it now.
+#[derive(Clone, Debug, Deserialize)]
+pub struct StorageStatus {
+    pub storage: String,
+    #[serde(default)]
+    content: String,
+    #[serde(default)]
+    active: u8,
+    #[serde(default)]
+    pub avail: f64,
+    #[serde(default)]
+    pub total: f64,
+}
+
+impl StorageStatus {
+    pub fn takes(&self, content: &str) -> bool {
+        self.active == 1 && self.content.split(',').any(|own| own == content)
+    }
+}
+
+pub fn storages(node: &str) -> Result<Vec<StorageStatus>> {
+    get(&format!("/nodes/{node}/storage"))
+}
+
+/// The words that `pveam ARGUMENT...` prints.
+pub fn pveam(arguments: &[&str]) -> Result<Vec<String>> {
+    let text = run::succeed(run::system("pveam").args(arguments), "", SLOW)?;
+    Ok(text.split_whitespace().map(String::from).collect())
+}

@@ -1,0 +1,77 @@
+//! Takes and deletes snapshots through the Perl helper, which is the only way past Proxmox's config lock.
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::pmxcfs;
+use crate::judge::snapshots::is_complete;
+use crate::model::plan::SnapshotPlan;
+use crate::model::text::join;
+use crate::node::filter::records;
+use crate::pve::id::Vmid;
+use crate::pve::logs;
+use crate::sys::{files, run};
+
+const HELPER: &str = "/usr/share/agentguard/snapshot-helper";
+const PATIENCE: Duration = Duration::from_secs(60);
+/// EX_TEMPFAIL: the helper met an obstacle that will pass.
+const PASSING: i32 = 75;
+
+pub struct Missed {
+    pub why: String,
+    pub passing: bool,
+}
+
+#[derive(Default)]
+pub struct Outcome {
+    pub missed: Option<Missed>,
+    pub pruned: Vec<String>,
+    /// Why a snapshot could not be deleted.
+    pub prune_errors: Vec<String>,
+}
+
+fn helper(arguments: &[&str]) -> Result<run::Output> {
+    run::capture(run::system(HELPER).args(arguments), "", PATIENCE)
+}
+
+pub fn take(vmid: Vmid, name: &str, description: &str, plan: &SnapshotPlan) -> Outcome {
+    let id = vmid.to_string();
+    let mut arguments = vec!["take", &id, name, description];
+    arguments.extend(plan.prune.iter().map(String::as_str));
+    let output = helper(&arguments);
+    if !output.as_ref().is_ok_and(|output| output.status.code().is_some()) {
+        // It was killed, so it could not remove the `lock:` that it may have set.
+        let _ = helper(&["recover", &id]);
+    }
+    // It prunes after it has taken the snapshot, and a failure by then costs no start.
+    let missed = |why, passing| match pmxcfs::container(vmid) {
+        Ok(config) if config.snapshots.get(name).is_some_and(is_complete) => {
+            let left: Vec<_> = plan.prune.iter().filter(|old| config.snapshots.contains_key(*old)).collect();
+            let error = (!left.is_empty()).then(|| format!("{}: {why}", join(&left)));
+            Outcome { prune_errors: Vec::from_iter(error), ..Outcome::default() }
+        }
+        _ => Outcome { missed: Some(Missed { why, passing }), ..Outcome::default() },
+    };
+    match output {
+        Err(error) => missed(format!("{error:#}"), false),
+        Ok(output) if !output.status.success() => missed(
+            format!("the snapshot helper failed: {}", output.complaint()),
+            output.status.code() == Some(PASSING),
+        ),
+        Ok(output) => {
+            let said = |word: &str| {
+                output.stdout.lines().filter_map(|line| line.strip_prefix(word)).map(String::from).collect()
+            };
+            Outcome { missed: None, pruned: said("pruned "), prune_errors: said("kept ") }
+        }
+    }
+}
+
+/// The task id of a rollback after which the container has not run yet.
+pub fn fresh_rollback(vmid: Vmid) -> Option<String> {
+    let tasks = ["active", "index"]
+        .map(|list| files::tail(&format!("/var/log/pve/tasks/{list}"), 64 << 10))
+        .join("\n");
+    logs::last_was_rollback(&tasks, vmid).filter(|task| records::spent_rollback(vmid).as_ref() != Some(task))
+}

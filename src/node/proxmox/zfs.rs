@@ -1,0 +1,26 @@
+//! The snapshots that ZFS itself holds, whoever made them.
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+use crate::pve::container::Section;
+use crate::pve::property::properties;
+use crate::pve::storage::Storages;
+use crate::sys::run;
+
+/// For each of the section's volumes on ZFS, the names of its snapshots, oldest first.
+pub fn snapshots(section: &Section, storages: &Storages) -> Result<Vec<Vec<String>>> {
+    let dataset = |value: &str| {
+        let (id, volume) = properties(value, Some("volume")).ok()?.get("volume")?.split_once(':')?;
+        let pool = storages.get(id).filter(|storage| storage.kind == "zfspool")?.get("pool")?;
+        // A linked clone is written BASE/VOLUME.
+        Some(format!("{pool}/{}", volume.rsplit('/').next()?))
+    };
+    let list = |dataset: String| {
+        let arguments = ["list", "-H", "-t", "snapshot", "-o", "name", "-s", "createtxg", "--", &dataset];
+        let names = run::succeed(run::system("zfs").args(arguments), "", Duration::from_secs(60))?;
+        Ok(names.lines().filter_map(|line| Some(line.split_once('@')?.1.to_owned())).collect())
+    };
+    section.mounts().filter_map(|entry| dataset(&entry.value)).map(list).collect()
+}

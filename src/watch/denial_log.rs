@@ -1,0 +1,70 @@
+//! Writes what containers were denied into their logs.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+
+use super::Complaints;
+use crate::model::name::Name;
+use crate::model::tally::Heard;
+use crate::node::filter::counters;
+use crate::node::filter::denial_log::catch_up;
+use crate::node::netlink::nftables::Nftables;
+use crate::pve::id::Vmid;
+use crate::render::nft::Dropped;
+
+/// More news than this between two rounds is a flood, which is news of its own.
+pub const BACKLOG: usize = 8192;
+const ROUND: Duration = Duration::from_secs(1);
+/// Lookups come in bunches.
+const GATHER: Duration = Duration::from_millis(200);
+/// How often it looks whether a line that was held back is due.
+const REVISIT: Duration = Duration::from_secs(10);
+
+pub enum News {
+    Denied(Option<Name>),
+    Throttled,
+    Failed(anyhow::Error),
+}
+
+pub fn run(news: &Receiver<(Vmid, News)>) -> Result<Infallible> {
+    let (mut nftables, mut complaints) = (Nftables::open()?, Complaints::default());
+    let (mut seen, mut waiting) = (BTreeMap::new(), BTreeMap::<Vmid, Instant>::new());
+    loop {
+        let first = match news.recv_timeout(ROUND) {
+            Err(RecvTimeoutError::Disconnected) => bail!("the lookups have stopped"),
+            first => first.ok().inspect(|_| std::thread::sleep(GATHER)),
+        };
+        let mut round: BTreeMap<Vmid, Heard> = BTreeMap::new();
+        for (vmid, item) in first.into_iter().chain(news.try_iter().take(BACKLOG)) {
+            match item {
+                News::Denied(name) => *round.entry(vmid).or_default().lookups.entry(name).or_default() += 1,
+                News::Throttled => round.entry(vmid).or_default().throttled = true,
+                News::Failed(error) => {
+                    complaints.about::<()>(&format!("answer the DNS of CT {vmid}"), Err(error));
+                }
+            }
+        }
+        let mut drops =
+            complaints.about("read the counters", counters::drops(&mut nftables)).unwrap_or_default();
+        drops
+            .values_mut()
+            .for_each(|drops| drops.retain(|why, _| [Dropped::Denied, Dropped::Forged].contains(why)));
+        let counted =
+            drops.iter().filter(|(vmid, drops)| seen.get(*vmid) != Some(*drops)).map(|(vmid, _)| vmid);
+        let due = waiting.iter().filter(|(_, since)| since.elapsed() >= REVISIT).map(|(vmid, _)| vmid);
+        for &vmid in counted.chain(due) {
+            round.entry(vmid).or_default();
+        }
+        seen = drops;
+        for (vmid, heard) in round {
+            match complaints.about("write the log", catch_up(&mut nftables, vmid, heard, false)) {
+                Some(false) => waiting.remove(&vmid),
+                _ => waiting.insert(vmid, Instant::now()),
+            };
+        }
+    }
+}

@@ -1,0 +1,207 @@
+//! Answers one question of a container under egress by name: judge it, ask upstream, admit the addresses.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::Ipv4Addr;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+
+use crate::model::budget::{Budget, Rate};
+use crate::model::dns::{ADDRESS, Answer, Question, Said};
+use crate::model::event::{Event, Kind};
+use crate::model::learned::Admission;
+use crate::model::name::Name;
+use crate::model::plan::{Egress, NetworkPlan};
+use crate::model::text::join;
+use crate::node::dns::upstream;
+use crate::node::filter::learned;
+use crate::node::filter::records::{self, Tables};
+use crate::node::log::journal;
+use crate::node::netlink::nftables::{Family, Nftables};
+use crate::pve::id::Vmid;
+use crate::render::nft::Memory;
+
+/// Seconds by which an admission outlasts its record, for clients that cache. It is renewed at half of this.
+const GRACE: u64 = 60;
+/// Lookups that go upstream. They come from the node's address, which a resolver may limit for everyone.
+const FORWARDS: Rate = Rate { cost: 100, burst: 300 };
+/// Once half of that budget is spent, an earlier answer is given again for as long as it lives.
+const REPEATS: Rate = Rate { burst: FORWARDS.burst / 2, ..FORWARDS };
+const MAX_CACHED: usize = 256;
+/// Per container, at one time.
+const MAX_ADMITTED: usize = 4096;
+/// Per container and start.
+const MAX_LEARNED: usize = 2048;
+
+#[derive(Default)]
+struct Guest {
+    /// Until when, as the file of admissions has it.
+    noted: BTreeMap<(Ipv4Addr, Name), u64>,
+    /// Each with whether it had records.
+    learned: BTreeSet<(Name, bool)>,
+    /// By name and type, each with the time of its lookup.
+    cache: BTreeMap<(Name, u16), (Said, u64)>,
+    budget: Budget,
+}
+
+struct Shared {
+    /// Kept open, because closing one after a transaction waits for the kernel's clean-up.
+    nftables: Nftables,
+    guests: BTreeMap<Vmid, Guest>,
+}
+
+pub struct Lookups(Mutex<Shared>);
+
+/// Why a question got no answer.
+pub enum Unanswered {
+    Denied,
+    /// It causes more lookups or admissions than it may.
+    Throttled,
+    Failed(anyhow::Error),
+}
+
+impl Shared {
+    /// The public ones that the kernel would not admit for as long as the record lives.
+    fn lapsing(&mut self, plan: &NetworkPlan, addresses: &[Ipv4Addr], ttl: u64) -> Result<Vec<[u8; 4]>> {
+        let (set, mut lapsing) = (Memory::Admitted.set(plan.vmid), BTreeSet::new());
+        for key in
+            addresses.iter().filter(|address| plan.local_net_of(**address).is_none()).map(Ipv4Addr::octets)
+        {
+            let element = self.nftables.element(Family::Bridge, &set, &key)?;
+            lapsing.extend(element.is_none_or(|e| e.left.as_secs() < ttl + GRACE / 2).then_some(key));
+        }
+        Ok(Vec::from_iter(lapsing))
+    }
+
+    fn is_settled(
+        &mut self,
+        plan: &NetworkPlan,
+        name: &Name,
+        addresses: &[Ipv4Addr],
+        ttl: u64,
+    ) -> Result<bool> {
+        let (noted, needed) =
+            (&self.guests.entry(plan.vmid).or_default().noted, learned::now() + ttl + GRACE / 2);
+        let is_noted =
+            |address: &Ipv4Addr| noted.get(&(*address, name.clone())).is_some_and(|until| *until >= needed);
+        Ok(addresses.iter().all(is_noted) && self.lapsing(plan, addresses, ttl)?.is_empty())
+    }
+
+    fn has_room(&mut self, vmid: Vmid, more: usize) -> bool {
+        let (guest, now) = (self.guests.entry(vmid).or_default(), learned::now());
+        guest.noted.retain(|_, until| *until > now);
+        guest.noted.len() + more <= MAX_ADMITTED
+    }
+}
+
+impl Lookups {
+    pub fn new() -> Result<Self> {
+        Ok(Self(Mutex::new(Shared { nftables: Nftables::open()?, guests: BTreeMap::new() })))
+    }
+
+    fn shared(&self) -> MutexGuard<'_, Shared> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn forget(&self, vmid: Vmid) {
+        self.shared().guests.remove(&vmid);
+    }
+
+    /// Local addresses are noted too, so that the log can name them, but never admitted.
+    fn admit(&self, vmid: Vmid, name: &Name, addresses: &[Ipv4Addr], ttl: u64) -> Result<()> {
+        let tables = Tables::within(Duration::from_secs(3))?;
+        // Again, under the lock: the name may have been revoked while the resolver answered.
+        let plan = records::applied(vmid).context("it has stopped")?.plan;
+        ensure!(plan.allows_name(name), "{name} was revoked");
+        let until = learned::now() + ttl + GRACE;
+        let entries =
+            Vec::from_iter(addresses.iter().map(|&address| Admission { address, name: name.clone(), until }));
+        learned::note_admissions(&tables, vmid, &entries)?;
+        let mut shared = self.shared();
+        let lapsing = shared.lapsing(&plan, addresses, ttl)?;
+        if !lapsing.is_empty() {
+            shared.nftables.renew(&Memory::Admitted.set(vmid), &lapsing, Duration::from_secs(ttl + GRACE))?;
+        }
+        let noted = entries.into_iter().map(|entry| ((entry.address, entry.name), until));
+        shared.guests.entry(vmid).or_default().noted.extend(noted);
+        Ok(())
+    }
+
+    fn look_up(&self, plan: &NetworkPlan, name: &Name, kind: u16) -> Result<Said, Unanswered> {
+        let (key, now) = ((name.clone(), kind), learned::now_ms());
+        {
+            let mut shared = self.shared();
+            let guest = shared.guests.entry(plan.vmid).or_default();
+            let earlier =
+                guest.cache.get(&key).and_then(|(said, then)| said.aged(now.saturating_sub(*then) / 1000));
+            if !guest.budget.spend(if earlier.is_some() { REPEATS } else { FORWARDS }, now) {
+                return earlier.ok_or(Unanswered::Throttled);
+            }
+        }
+        let said = upstream::resolve(&plan.forwarders, name, kind);
+        let mut shared = self.shared();
+        let cache = &mut shared.guests.entry(plan.vmid).or_default().cache;
+        if cache.len() >= MAX_CACHED {
+            cache.clear();
+        }
+        // Other types can be large.
+        cache.extend((kind == ADDRESS).then(|| (key, (said.clone(), now))));
+        Ok(said)
+    }
+
+    /// A name without records is no candidate for `domains`, but it did leave the node.
+    fn learn(&self, vmid: Vmid, name: &Name, has_records: bool) {
+        let known = {
+            let mut shared = self.shared();
+            let learned = &mut shared.guests.entry(vmid).or_default().learned;
+            (learned.len() < MAX_LEARNED && learned.insert((name.clone(), has_records)))
+                .then_some(learned.len())
+        };
+        if known.is_some() {
+            let text = (!has_records).then(|| "no records".into());
+            let event =
+                Event { name: Some(name.to_string()), text, ..Event::new(journal::now(), Kind::Learned) };
+            let _ = journal::append(vmid, &[event]);
+        }
+        if known == Some(MAX_LEARNED) {
+            journal::record(
+                vmid,
+                Kind::Flood,
+                &format!("it used {MAX_LEARNED} names; no more are recorded until its next start"),
+            );
+        }
+    }
+
+    /// When this returns addresses, the kernel already admits them.
+    pub fn answer(&self, vmid: Vmid, question: &Question) -> Result<Answer, Unanswered> {
+        let plan = records::applied(vmid).ok_or(Unanswered::Denied)?.plan;
+        let name = question.name.as_ref().filter(|name| plan.allows_name(name)).ok_or(Unanswered::Denied)?;
+        if !question.is_forwarded() {
+            return Ok(Answer::Records(Vec::new()));
+        }
+        let said = self.look_up(&plan, name, question.kind)?;
+        if plan.egress == Egress::Learn {
+            self.learn(vmid, name, matches!(&said, Said::Found(found) if !found.is_empty()));
+        }
+        let found = match said {
+            Said::Found(found) => found,
+            Said::NoSuchName | Said::Denied => return Ok(Answer::NoSuchName),
+            _ => {
+                let resolvers = join(&plan.forwarders);
+                return Err(Unanswered::Failed(anyhow!(
+                    "no answer from its resolvers ({resolvers}); see `dns` in the policy"
+                )));
+            }
+        };
+        let (addresses, ttl) = (found.addresses(), found.ttl.into());
+        if !self.shared().is_settled(&plan, name, &addresses, ttl).map_err(Unanswered::Failed)? {
+            if !self.shared().has_room(vmid, addresses.len()) {
+                return Err(Unanswered::Throttled);
+            }
+            self.admit(vmid, name, &addresses, ttl).map_err(Unanswered::Failed)?;
+        }
+
+        Ok(found.into_answer())
+    }
+}

@@ -1,0 +1,82 @@
+//! The only code that reads guests' packets. It is a process of its own with no privilege, network or files,
+//! and knows no policy: it turns a query into a name and a type, and the service's answer into a reply.
+
+mod client;
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use nix::poll::PollFlags;
+use serde::{Deserialize, Serialize};
+
+use crate::model::dns::{Answer, Question};
+use crate::node::filter::events::ready;
+use crate::node::filter::learned;
+use crate::pve::id::Vmid;
+use crate::sys::channel::{Channel, MAX_MESSAGE};
+use crate::sys::sandbox;
+use client::Guest;
+
+/// From the service.
+#[derive(Serialize, Deserialize)]
+pub enum Order {
+    /// With its UDP and its TCP socket.
+    Serve(Vmid),
+    Leave(Vmid),
+    Reply {
+        vmid: Vmid,
+        ticket: u64,
+        answer: Answer,
+    },
+}
+
+/// To the service.
+#[derive(Serialize, Deserialize)]
+pub enum Request {
+    Ask { vmid: Vmid, ticket: u64, question: Question },
+    Throttled(Vmid),
+}
+
+/// Ends when the service does. Each round takes at most one packet from each socket, so no guest can crowd out another.
+pub fn run() -> Result<Infallible> {
+    let channel = Channel(std::io::stdin().as_fd().try_clone_to_owned()?);
+    sandbox::enter()?;
+    let (mut guests, mut buffer) = (BTreeMap::<Vmid, Guest>::new(), vec![0; MAX_MESSAGE]);
+    loop {
+        let now = learned::now_ms();
+        let wake = guests.values_mut().filter_map(|guest| guest.tidy(now)).min();
+        let sockets = guests
+            .iter()
+            .flat_map(|(&vmid, guest)| guest.sockets(now).map(move |(source, fd)| ((vmid, source), fd)));
+        let (sources, mut all): (Vec<_>, Vec<_>) =
+            sockets.map(|(source, fd)| (source, (fd, PollFlags::POLLIN))).unzip();
+        all.push((channel.as_fd(), PollFlags::POLLIN));
+        let ready =
+            ready(&all, wake.map_or(Duration::MAX, |wake| Duration::from_millis(wake.saturating_sub(now))))?;
+
+        let now = learned::now_ms();
+        for ((vmid, source), _) in sources.into_iter().zip(&ready).filter(|(_, ready)| **ready) {
+            if let Some(request) = guests.get_mut(&vmid).and_then(|guest| guest.read(source, now)) {
+                // If the service is behind, the guest asks again.
+                let _ = channel.send(&request, &[]);
+            }
+        }
+        if ready.last() == Some(&true) {
+            match channel.receive(&mut buffer)? {
+                (Order::Serve(vmid), sockets) => {
+                    let Ok([udp, tcp]) = <[_; 2]>::try_from(sockets) else {
+                        bail!("it has no room for more sockets")
+                    };
+                    guests.insert(vmid, Guest::new(vmid, udp.into(), tcp.into(), now));
+                }
+                (Order::Leave(vmid), _) => drop(guests.remove(&vmid)),
+                (Order::Reply { vmid, ticket, answer }, _) => {
+                    guests.get_mut(&vmid).and_then(|guest| guest.reply(ticket, &answer));
+                }
+            }
+        }
+    }
+}
