@@ -3,9 +3,8 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use agentguard::cli::args::Cli;
 use anyhow::{Context, Result};
-use clap::{Command, CommandFactory};
+use clap::Command;
 use clap_complete::Shell;
 
 fn manual(command: &Command, directory: &Path) -> Result<()> {
@@ -18,7 +17,7 @@ fn manual(command: &Command, directory: &Path) -> Result<()> {
 fn main() -> Result<()> {
     let directory = PathBuf::from(std::env::args_os().nth(1).context("usage: generate DIRECTORY")?);
     fs::create_dir_all(&directory)?;
-    let mut command = Cli::command();
+    let mut command = agentguard::command_line();
     for shell in [Shell::Bash, Shell::Zsh, Shell::Fish] {
         clap_complete::generate_to(shell, &mut command, "agentguard", &directory)?;
     }

@@ -1,24 +1,45 @@
 //! Confines AI coding agents in Proxmox VE containers.
 //!
-//! Gather facts, compute a plan, apply it. A module imports only from the groups below its own.
+//! Lock a container, gather its facts, judge them, apply the plan. A module imports only from its own group and
+//! the groups below it.
 
-pub mod cli;
-pub mod hook;
-pub mod watch;
+mod cli;
+mod hook;
+mod watch;
 
-pub mod commands;
+mod commands;
 
-pub mod guard;
+mod guard;
 
-pub mod node;
+mod node;
 
-pub mod judge;
+mod judge;
 
-pub mod render;
+mod model;
+mod policy;
+mod pve;
+mod render;
 
-pub mod model;
-pub mod policy;
+mod sys;
 
-pub mod pve;
+#[cfg(test)]
+mod tests;
 
-pub mod sys;
+use std::process::ExitCode;
+
+use clap::CommandFactory;
+
+/// The whole program. Proxmox and LXC call it as `agentguard VMID PHASE`, and admins with a command.
+pub fn main() -> ExitCode {
+    let mut words = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned());
+    let vmid = words.next().and_then(|word| word.parse().ok());
+    match (vmid, words.next()) {
+        (Some(vmid), Some(phase)) => hook::run(vmid, &phase),
+        _ => cli::run(),
+    }
+}
+
+/// The command line, from which the package's manual pages and completions are generated.
+pub fn command_line() -> clap::Command {
+    cli::args::Cli::command()
+}

@@ -67,3 +67,58 @@ fn looser(copy: &Effective, mark: &Mark, source: &Effective) -> Option<&'static 
     ];
     tests.into_iter().find(|(_, as_strict)| !as_strict).map(|(key, _)| key)
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::judge::identity;
+    use crate::model::finding::Finding;
+    use crate::model::mark::Mark;
+    use crate::policy::Policy;
+    use crate::pve::container::Config;
+    use crate::tests::samples::{ids, vmid};
+
+    fn identity(config: &str, mark: &str, policy: &str) -> Vec<Finding> {
+        let mark = Mark::find(format!("IN DROP # [agentguard] {mark}").as_bytes()).unwrap();
+        identity::judge(
+            vmid(),
+            &Config::parse(config.as_bytes()).current,
+            mark.as_ref(),
+            &Policy::parse(policy.as_bytes()),
+        )
+    }
+
+    #[test]
+    fn a_reused_vmid_does_not_inherit_a_policy() {
+        let config = "hookscript: local:snippets/agentguard\nhostname: codex\n";
+        assert_eq!(ids(&identity(config, "", "[container.101]\nhostname = 'claude'")), ["hostname"]);
+        assert_eq!(identity(config, "", "[container.101]\nhostname = 'codex'"), []);
+    }
+
+    #[test]
+    fn a_clone_is_never_looser_than_its_source() {
+        let key = |mark, policy| {
+            identity("hookscript: local:snippets/agentguard", mark, policy)
+                .pop()
+                .and_then(|finding| finding.key)
+        };
+        let source = "v1 vmid=100 egress=internet";
+        assert_eq!(key(source, "[container.100]\nallow = ['10.0.0.1']"), None);
+        assert_eq!(key("v1 vmid=100 egress=allowlist", "").unwrap(), "egress");
+        assert_eq!(key(source, "[container.100]\ndeny = ['203.0.113.7']").unwrap(), "deny");
+        assert_eq!(key(source, "[container.100]\ninbound = []").unwrap(), "inbound");
+        assert_eq!(key(source, "[container.100]\ndns = ['10.0.0.1']").unwrap(), "dns");
+    }
+
+    #[test]
+    fn a_copy_is_held_to_the_stricter_of_its_mark_and_its_source() {
+        let config = Config::parse(b"hookscript: local:snippets/agentguard\n");
+        let judge = |egress: &str, policy: &str| {
+            let mark = Mark::find(format!("OUT DROP # [agentguard] v1 vmid=100 egress={egress}").as_bytes())
+                .unwrap();
+            identity::judge(vmid(), &config.current, mark.as_ref(), &Policy::parse(policy.as_bytes()))
+        };
+        assert_eq!(ids(&judge("allowlist", "")), ["clone"]);
+        assert_eq!(ids(&judge("internet", "[container.100]\negress = 'none'")), ["clone"]);
+        assert_eq!(judge("allowlist", "[defaults]\negress = 'allowlist'"), []);
+    }
+}

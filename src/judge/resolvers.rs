@@ -90,3 +90,28 @@ pub(super) fn no_resolver(input: &Input, plan: &NetworkPlan) -> Option<Finding> 
         Finding::warn("no-resolver", format!("it cannot reach the resolver it is given ({given}){unless}"));
     Some(finding.key("nameserver").fix(format!("pct set {} --nameserver {better}", input.vmid)))
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::model::text::join;
+    use crate::tests::samples::{STATIC, home, plan_in};
+
+    const ALLOWLIST: &str = "[defaults]\negress = 'allowlist'\n";
+
+    #[test]
+    fn the_service_asks_the_policys_resolvers_else_the_containers_else_the_nodes() {
+        let mut around = home();
+        around.resolvers = vec!["127.0.0.53".parse().unwrap()];
+        let asked = |config: &str, more: &str| {
+            let (plan, findings) =
+                plan_in(&around, config, &format!("{ALLOWLIST}domains = ['a.example']\n{more}"));
+            assert_eq!((plan.resolvers, plan.dhcp_resolver, findings), (vec![], false, vec![]));
+            join(plan.forwarders)
+        };
+        let own = format!("{STATIC}nameserver: 10.0.0.53\n");
+        assert_eq!(
+            [asked(STATIC, ""), asked(&own, ""), asked(&own, "dns = ['10.0.0.1']")],
+            ["127.0.0.53", "10.0.0.53", "10.0.0.1"]
+        );
+    }
+}

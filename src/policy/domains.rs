@@ -70,3 +70,69 @@ impl Presets {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::model::name::{Domain, Name};
+    use crate::model::text::join;
+    use crate::policy::{Opening, Policy};
+    use crate::tests::samples::{STATIC, plan, vmid};
+
+    const ALLOWLIST: &str = "[defaults]\negress = 'allowlist'\n";
+
+    #[test]
+    fn a_wildcard_matches_whole_labels_below_its_name() {
+        let plan = plan(STATIC, &format!("{ALLOWLIST}domains = ['*.Example.org.', 'example.net']"));
+        let allows = |name: &str| plan.allows_name(&name.parse().unwrap());
+        assert!(["a.example.org", "A.b.example.org", "example.net"].into_iter().all(allows));
+        assert!(
+            !["example.org", "badexample.org", "a.example.org.evil.test", "a.example.net"]
+                .into_iter()
+                .any(allows)
+        );
+    }
+
+    #[test]
+    fn a_label_with_a_dot_in_it_is_no_name() {
+        assert_eq!(Name::from_labels([&b"a.example"[..], b"org"]), None);
+        assert_eq!(Name::from_labels([&b"a\x1b[2J"[..], b"org"]), None);
+        assert_eq!(Name::from_labels([&b"--inbound"[..], b"org"]), None);
+    }
+
+    #[test]
+    fn mistakes_in_a_domain_are_named() {
+        for (text, says) in [
+            ("https://example.org/x", "URL"),
+            ("example.org:443", "port"),
+            ("198.51.100.7", "belongs in `allow`"),
+            ("*", "learn"),
+            ("a.*.org", "stands first"),
+            ("bücher.example", "xn--"),
+            ("a..org", "not a name"),
+            ("", "not a name"),
+        ] {
+            assert!(text.parse::<Domain>().unwrap_err().contains(says), "{text}");
+        }
+        assert!("192.168.1.300".parse::<Opening>().unwrap_err().contains("IPv4"));
+        assert!("from".parse::<Opening>().unwrap_err().contains("in quotes"));
+        assert!("1password.com".parse::<Opening>().unwrap().is_name());
+    }
+
+    #[test]
+    fn presets_are_spelt_out_and_the_admins_win() {
+        let domains = |presets: &str| {
+            join(plan(STATIC, &format!("{ALLOWLIST}domains = ['@codex']\n{presets}")).domains)
+        };
+        assert_eq!(domains(""), "api.openai.com, auth.openai.com, chatgpt.com");
+        assert_eq!(domains("[presets]\ncodex = ['*.example.org']"), "*.example.org");
+        let all =
+            plan(STATIC, &format!("{ALLOWLIST}domains = ['@claude', '@gemini', '@copilot', '@github']"));
+        assert_eq!(all.domains.len(), 18);
+        let error = |text: &str| Policy::parse(text.as_bytes()).errors(vmid()).remove(0).message;
+        assert!(error("[container.101]\ndomains = ['@cluade']").contains("@claude, @codex"));
+        assert!(error("[presets]\nall = ['@claude']").contains("cannot name another"));
+        let huge =
+            format!("[presets]\na = {:?}\n[defaults]\ndomains = {:?}", vec!["a.example"; 512], vec!["@a"; 5]);
+        assert!(error(&huge).contains("2048 names at most"));
+    }
+}

@@ -29,3 +29,6 @@ pub use rule::{Action, Addresses, Cause, Direction, Ports, Protocol, Rule, Servi
 pub use walk::{Reach, State};
 
 pub const CLUSTER_FW: &str = "/etc/pve/firewall/cluster.fw";
+
+#[cfg(test)]
+pub mod tests;

@@ -136,3 +136,6 @@ pub fn with_guard(file: Option<&[u8]>, plan: &NetworkPlan) -> Vec<u8> {
     }
     lines.concat()
 }
+
+#[cfg(test)]
+mod tests;

@@ -102,3 +102,6 @@ pub fn ingress_chain(vmid: Vmid, nic: u8) -> String {
 pub fn chain_names(plan: &NetworkPlan) -> impl Iterator<Item = String> {
     Objects::of(plan).chains.into_iter().map(|(name, _)| name)
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,120 @@
+//! The text of the kernel rules, one small case at a time.
+
+use crate::model::learned::{Admission, Remembered};
+use crate::model::plan::NetworkPlan;
+use crate::render::nft::{self, Load, Present};
+use insta::assert_snapshot;
+
+use crate::tests::samples::{DHCP, STATIC, plan, vmid};
+
+/// The script of a first load. The lists of all 32 veth names are cut after the second name.
+fn script(plan: &NetworkPlan) -> String {
+    let load = Load {
+        plan,
+        present: Present::default(),
+        earlier: None,
+        plugged: vec![0],
+        remembered: Default::default(),
+    };
+    let shorten = |line: &str| match line.split_once(", \"veth101i2\"") {
+        Some((head, _)) => format!("{head}, ... }}\n"),
+        None => format!("{line}\n"),
+    };
+    load.script().lines().map(shorten).collect()
+}
+
+/// The lines that a policy adds to the default rules (+), and those that it takes away (-).
+fn effect_of(config: &str, policy: &str) -> String {
+    let before = script(&plan(STATIC, ""));
+    let after = script(&plan(config, &format!("[defaults]\n{policy}")));
+    let only_in = |sign: char, one: &str, other: &str| -> String {
+        let lines = one.lines().filter(|line| other.lines().all(|known| known != *line));
+        lines.map(|line| format!("{sign} {}\n", line.trim())).collect()
+    };
+    only_in('-', &before, &after) + &only_in('+', &after, &before)
+}
+
+#[test]
+fn shared_tables() {
+    assert_snapshot!(nft::shared());
+}
+
+#[test]
+fn static_address() {
+    assert_snapshot!(script(&plan(STATIC, "")));
+}
+
+#[test]
+fn dhcp() {
+    assert_snapshot!(script(&plan(DHCP, "")));
+}
+
+#[test]
+fn cut_off() {
+    assert_snapshot!(script(&NetworkPlan::cut_off(vmid())));
+}
+
+#[test]
+fn allow() {
+    let policy = "allow = ['10.0.0.1', '10.0.0.2:11434', '10.0.5.0/24:8000-8010/tcp']";
+    assert_snapshot!(effect_of(STATIC, policy));
+}
+
+#[test]
+fn deny() {
+    assert_snapshot!(effect_of(STATIC, "deny = ['203.0.113.7']"));
+}
+
+#[test]
+fn inbound() {
+    assert_snapshot!(effect_of(STATIC, "inbound = ['3000 from 192.168.1.0/24', '60000-60010/udp']"));
+}
+
+#[test]
+fn allowlist() {
+    assert_snapshot!(effect_of(STATIC, "egress = 'allowlist'\ndomains = ['example.org']"));
+}
+
+#[test]
+fn no_internet() {
+    assert_snapshot!(effect_of(STATIC, "egress = 'none'"));
+}
+
+#[test]
+fn second_nic() {
+    let config = format!("{STATIC}net1: name=eth1,bridge=vmbr1,hwaddr=BC:24:11:00:01:02,ip=10.77.0.51/24\n");
+    assert_snapshot!(effect_of(&config, ""));
+}
+
+#[test]
+fn new_rules_are_told_only_the_public_addresses_of_names_that_are_still_allowed() {
+    let plan =
+        plan(STATIC, "[defaults]\negress = 'allowlist'\ndomains = ['kept.example']\ndeny = ['203.0.113.4']");
+    let admissions = [
+        ("203.0.113.1", "kept.example", 130),
+        ("203.0.113.2", "kept.example", 90),
+        ("203.0.113.3", "revoked.example", 130),
+        ("203.0.113.4", "kept.example", 130),
+        ("192.168.1.20", "kept.example", 130),
+    ]
+    .map(|(address, name, until)| Admission {
+        address: address.parse().unwrap(),
+        name: name.parse().unwrap(),
+        until,
+    });
+    let remembered = Remembered { admissions: admissions.into(), now: 100, ..Remembered::default() };
+    let script =
+        Load { plan: &plan, present: Present::default(), earlier: Some(&plan), plugged: vec![], remembered }
+            .script();
+    let elements = |set: &str| {
+        script
+            .lines()
+            .find(|line| line.contains(&format!("set {set} ")))
+            .unwrap()
+            .split_once("elements = ")
+            .unwrap()
+            .1
+    };
+    assert_eq!(elements("c101_admitted"), "{ 203.0.113.1 timeout 30s }; }");
+    assert_eq!(elements("c101_busy"), "{ 203.0.113.1, 203.0.113.2 }; }");
+}
