@@ -72,9 +72,9 @@ pub enum Command {
         targets: TargetArgs,
     },
     /// Open a door, in the policy and in the running container
-    Allow(Doors),
+    Allow(OpeningArgs),
     /// Close a door, and cut its connections
-    Revoke(Doors),
+    Revoke(OpeningArgs),
     /// Tell whether a target would be reachable, and which rule decides; sends nothing
     ///
     /// The exit status is 0 if it is open, and else 1.
@@ -160,7 +160,7 @@ pub struct History {
 }
 
 #[derive(Args)]
-pub struct Doors {
+pub struct OpeningArgs {
     #[command(flatten)]
     pub change: Change,
     /// ADDR or NET, then optionally :PORT or :FROM-TO, then /tcp or /udp; or a NAME, *.NAME or @PRESET
@@ -171,7 +171,7 @@ pub struct Doors {
     inbound: Vec<Inbound>,
 }
 
-impl Doors {
+impl OpeningArgs {
     pub fn openings(&self) -> Vec<Opening> {
         self.targets.iter().cloned().chain(self.inbound.iter().copied().map(Opening::Inbound)).collect()
     }

@@ -12,8 +12,8 @@ use serde_json::json;
 use super::args::Mode;
 use super::output::{Output, Passed};
 use super::{change, verify};
-use crate::commands::create::{Created, Wishes, create};
-use crate::commands::verify::Trial;
+use crate::commands::create::{CreateOptions, Created, create};
+use crate::commands::verify::ProbeResult;
 use crate::pve::id::Vmid;
 
 #[derive(Clone)]
@@ -89,7 +89,7 @@ pub struct Create {
 }
 
 pub fn run(args: Create, out: Output) -> Result<Passed> {
-    let wishes = Wishes {
+    let options = CreateOptions {
         vmid: args.vmid,
         hostname: args.hostname,
         template: args.template,
@@ -106,9 +106,9 @@ pub fn run(args: Create, out: Output) -> Result<Passed> {
         ssh_keys: args.ssh_key,
         verify: (!args.no_verify).then(|| args.targets.into()),
     };
-    let outcome = change::make(args.mode, |steps| create(steps, &wishes))?;
-    let Created { vmid, started, address, trials } = &outcome.result;
-    let passed = outcome.passed() && trials.iter().all(Trial::passed);
+    let outcome = change::make(args.mode, |steps| create(steps, &options))?;
+    let Created { vmid, started, address, probes } = &outcome.result;
+    let passed = outcome.passed() && probes.iter().all(ProbeResult::passed);
     let message = match (outcome.passed(), started) {
         (true, true) => format!("CT {vmid} is running, and guarded"),
         (true, false) => format!("CT {vmid} can be created"),
@@ -118,8 +118,8 @@ pub fn run(args: Create, out: Output) -> Result<Passed> {
     let ssh = address.map(|address| format!("ssh root@{address}"));
 
     let mut lines = outcome.lines(&message);
-    if !trials.is_empty() {
-        lines.extend(verify::lines(*vmid, trials));
+    if !probes.is_empty() {
+        lines.extend(verify::lines(*vmid, probes));
     }
     lines.extend(ssh.clone());
     let mut report = outcome.json(&message);
@@ -128,7 +128,7 @@ pub fn run(args: Create, out: Output) -> Result<Passed> {
         ("vmid", json!(vmid)),
         ("address", json!(address)),
         ("ssh", json!(ssh)),
-        ("probes", json!(trials)),
+        ("probes", json!(probes)),
     ];
     more.into_iter().for_each(|(key, value)| report[key] = value);
     out.show(report, lines)?;

@@ -8,7 +8,7 @@ use super::args::Datacenter;
 use super::change;
 use super::output::{Output, Passed, table, word};
 use crate::commands::datacenter::trial;
-use crate::guard::admins::{self, Admins};
+use crate::guard::admins::{self, AdminAccess};
 use crate::guard::gather::Node;
 use crate::judge::lockout::{self, AdminReport, admin_reach};
 use crate::model::finding::{Finding, Verdict, report};
@@ -25,13 +25,13 @@ pub fn run(command: Datacenter, out: Output) -> Result<Passed> {
     }
 }
 
-fn judge(firewall: &NodeFirewall, admins: &Admins) -> (Vec<AdminReport>, Vec<Finding>) {
+fn judge(firewall: &NodeFirewall, admins: &AdminAccess) -> (Vec<AdminReport>, Vec<Finding>) {
     let reports = admins.list().iter().map(|admin| admin_reach(firewall, admin, &admins.ssh_ports)).collect();
     (reports, lockout::judge(firewall, &admins.who, &admins.ssh_ports, true))
 }
 
 fn check(node: &Node, from: &[IpNetwork], out: Output) -> Result<Passed> {
-    let (firewall, admins) = (node.firewall()?, Admins::discover(node, from)?);
+    let (firewall, admins) = (node.firewall()?, AdminAccess::discover(node, from)?);
     let (reports, mut findings) = judge(&firewall, &admins);
     // A broken policy may have lost its `admins`.
     findings.extend(node.policy.global_errors().iter().filter(|_| from.is_empty()).cloned());
@@ -78,7 +78,7 @@ fn allow(node: &Node, address: IpNetwork, dry_run: bool, out: Output) -> Result<
         false => admins::allow(&firewall, address)?,
     };
     let after = firewall.with_management(address).unwrap_or(firewall);
-    let (reports, findings) = judge(&after, &Admins::discover(node, &[address])?);
+    let (reports, findings) = judge(&after, &AdminAccess::discover(node, &[address])?);
     let headline = match (changed, dry_run) {
         (false, _) => format!("{} is already in the management set or the local network", spell(address)),
         (true, true) => format!("would add {} to the management set in {CLUSTER_FW}", spell(address)),

@@ -5,15 +5,15 @@ use serde_json::json;
 
 use super::output::{Output, Passed, coloured, table, word};
 use crate::commands::explain::{explain, explain_name};
-use crate::judge::explain::{Layer, Question, deciding};
+use crate::judge::explain::{Flow, Layer, deciding};
 use crate::model::name::Domain;
-use crate::model::net::{Door, Net, Protocol, Service};
+use crate::model::net::{AllowEntry, Net, Protocol, Service};
 use crate::policy::{DomainEntry, Opening};
 use crate::pve::firewall::State;
 use crate::pve::id::Vmid;
 
 /// A door asks about one connection: to a port over TCP unless it says UDP, and with no port a ping.
-fn question(door: Door, inbound: bool) -> Result<Question> {
+fn flow(door: AllowEntry, inbound: bool) -> Result<Flow> {
     if inbound && door.net == Net::ALL {
         bail!("name the caller too, as in --inbound '3000 from 192.168.1.20'");
     }
@@ -24,20 +24,20 @@ fn question(door: Door, inbound: bool) -> Result<Question> {
         (None, Some(protocol)) => bail!("name a port too, as in {}:443/{protocol}", door.net),
         (None, None) => Service::Other,
     };
-    Ok(Question { inbound, peer: door.net.first(), service })
+    Ok(Flow { inbound, peer: door.net.first(), service })
 }
 
 pub fn run(vmid: Vmid, target: &Opening, out: Output) -> Result<Passed> {
     let (what, layers) = match *target {
-        Opening::Door(door) if door.ports.is_none() => {
-            (format!("ping to {door}"), explain(vmid, question(door, false)?)?)
+        Opening::Allow(door) if door.ports.is_none() => {
+            (format!("ping to {door}"), explain(vmid, flow(door, false)?)?)
         }
         Opening::Name(DomainEntry::Domain(Domain::Exact(ref name))) => {
             (name.to_string(), explain_name(vmid, name)?)
         }
         Opening::Name(_) => bail!("{target} stands for several names; name one of them"),
-        Opening::Door(door) => (door.to_string(), explain(vmid, question(door, false)?)?),
-        Opening::Inbound(entry) => (target.to_string(), explain(vmid, question(entry.as_door(), true)?)?),
+        Opening::Allow(door) => (door.to_string(), explain(vmid, flow(door, false)?)?),
+        Opening::Inbound(entry) => (target.to_string(), explain(vmid, flow(entry.as_allow_entry(), true)?)?),
     };
     let Some(decider) = deciding(&layers) else { bail!("no layer has an answer") };
     let (state, is_open) = (decider.reach.state, decider.reach.state == State::Open);

@@ -15,9 +15,10 @@ use crate::model::tally::Heard;
 use crate::model::text::{plain, shell_word};
 use crate::node::filter::denial_log::{catch_up, settle};
 use crate::node::host::service;
-use crate::node::log::journal::{self, Reader, Stream};
+use crate::node::log::journal::{Reader, Stream};
 use crate::node::netlink::nftables::Nftables;
 use crate::pve::id::Vmid;
+use crate::sys::clock;
 
 /// Seconds since the epoch, from an age such as `10m`, or from a date with or without a time of day.
 pub fn parse_since(text: &str) -> Result<i64, String> {
@@ -38,7 +39,7 @@ pub fn parse_since(text: &str) -> Result<i64, String> {
             .unix_timestamp()
     };
     let forms = "write an age such as 30s, 10m, 2h or 7d, or a time such as '2026-03-01 14:30'";
-    age.map(|age| journal::now() - age).or(stamp.map(local)).ok_or(forms.into())
+    age.map(|age| clock::now() - age).or(stamp.map(local)).ok_or(forms.into())
 }
 
 fn line(vmid: Vmid, event: &Event) -> String {

@@ -19,7 +19,7 @@ fn or_dash(text: Option<String>) -> String {
 
 fn doors(status: &Status) -> Vec<String> {
     let inbound = status.inbound.iter().map(|entry| format!("in {entry}"));
-    status.doors.iter().map(ToString::to_string).chain(inbound).collect()
+    status.allow.iter().map(ToString::to_string).chain(inbound).collect()
 }
 
 fn row(status: &Status) -> [String; 11] {

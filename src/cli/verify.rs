@@ -7,7 +7,7 @@ use clap::Args;
 use serde_json::json;
 
 use super::output::{Output, Passed, coloured, table, word};
-use crate::commands::verify::{Targets, Trial, verify};
+use crate::commands::verify::{ProbeResult, Targets, verify};
 use crate::model::name::Name;
 use crate::model::net::{Port, parse_address, parse_port};
 use crate::pve::id::Vmid;
@@ -52,32 +52,32 @@ impl From<TargetArgs> for Targets {
     }
 }
 
-pub fn lines(vmid: Vmid, trials: &[Trial]) -> Vec<String> {
-    let row = |trial: &Trial| {
+pub fn lines(vmid: Vmid, probes: &[ProbeResult]) -> Vec<String> {
+    let row = |probe: &ProbeResult| {
         [
-            trial.probe.into(),
-            trial.target.clone(),
-            word(trial.expected),
-            word(trial.result),
-            trial.detail.clone(),
+            probe.probe.into(),
+            probe.target.clone(),
+            word(probe.expected),
+            word(probe.result),
+            probe.detail.clone(),
         ]
     };
-    let mut lines = table(["PROBE", "TARGET", "EXPECTED", "RESULT", "DETAIL"], trials.iter().map(row));
-    for (line, trial) in lines.iter_mut().skip(1).zip(trials) {
-        *line = coloured(std::mem::take(line), trial.passed());
+    let mut lines = table(["PROBE", "TARGET", "EXPECTED", "RESULT", "DETAIL"], probes.iter().map(row));
+    for (line, probe) in lines.iter_mut().skip(1).zip(probes) {
+        *line = coloured(std::mem::take(line), probe.passed());
     }
-    lines.push(match trials.iter().filter(|trial| !trial.passed()).count() {
-        0 => format!("CT {vmid} passed all {} probes", trials.len()),
+    lines.push(match probes.iter().filter(|probe| !probe.passed()).count() {
+        0 => format!("CT {vmid} passed all {} probes", probes.len()),
         failed => {
-            format!("CT {vmid} failed {failed} of {} probes; see `agentguard check {vmid}`", trials.len())
+            format!("CT {vmid} failed {failed} of {} probes; see `agentguard check {vmid}`", probes.len())
         }
     });
     lines
 }
 
 pub fn run(vmid: Vmid, targets: TargetArgs, out: Output) -> Result<Passed> {
-    let trials = verify(vmid, &targets.into())?;
-    let passed = trials.iter().all(Trial::passed);
-    out.show(json!({ "vmid": vmid, "passed": passed, "probes": trials }), lines(vmid, &trials))?;
+    let probes = verify(vmid, &targets.into())?;
+    let passed = probes.iter().all(ProbeResult::passed);
+    out.show(json!({ "vmid": vmid, "passed": passed, "probes": probes }), lines(vmid, &probes))?;
     Ok(Passed(passed))
 }

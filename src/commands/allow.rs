@@ -9,7 +9,7 @@ use crate::guard::gather::{Container, Node};
 use crate::guard::reconcile::{Locked, reconcile, spoils_plan};
 use crate::judge::network::{door_to_node, idle_domains};
 use crate::model::facts::POLICY_FILE;
-use crate::model::finding::Finding;
+use crate::model::finding::{Finding, Id};
 use crate::model::plan::Egress;
 use crate::model::text::join;
 use crate::node::container::lxc;
@@ -56,7 +56,7 @@ fn change(
     }
     steps.findings.extend(door_to_node(vmid, &policy.effective(vmid), &node.around));
     if container.is_quarantined() {
-        let note = Finding::note("quarantined", "it is quarantined, so nothing passes yet");
+        let note = Finding::note(Id::Quarantined, "it is quarantined, so nothing passes yet");
         steps.findings.push(note.fix(format!("agentguard release {vmid}")));
     }
     update_notes(steps, vmid)?;
@@ -77,7 +77,7 @@ pub fn revoke(steps: &mut Steps, vmid: Vmid, openings: &[Opening]) -> Result<Str
 
     if policy.egress >= Egress::Learn && openings.iter().any(Opening::is_name) {
         let finding =
-            Finding::refuse("still-open", format!("with egress = \"{}\" every name is open", policy.egress));
+            Finding::refuse(Id::StillOpen, format!("with egress = \"{}\" every name is open", policy.egress));
         steps.findings.push(
             finding.key("egress").fix(format!("set egress = \"allowlist\" in its section of {POLICY_FILE}")),
         );
@@ -86,7 +86,7 @@ pub fn revoke(steps: &mut Steps, vmid: Vmid, openings: &[Opening]) -> Result<Str
     let remains = |opening: &Opening| {
         let entry = opening.left_open_by(&policy)?;
         let finding =
-            Finding::refuse("still-open", format!("{opening} is still opened by the entry `{entry}`"));
+            Finding::refuse(Id::StillOpen, format!("{opening} is still opened by the entry `{entry}`"));
         let fix =
             "revoke that entry, and allow the parts that you need; if it is in [defaults], edit it there";
         Some(finding.key(opening.key()).at(POLICY_FILE, None).fix(fix))

@@ -17,10 +17,10 @@ use crate::judge::process;
 use crate::judge::snapshots::{BASE, is_complete, lasting_obstacle};
 use crate::model::event::Kind;
 use crate::model::facts::{HOOKSCRIPT, POLICY_FILE, Process, firewall_file, is_our_hookscript};
-use crate::model::finding::{Finding, Severity};
+use crate::model::finding::{Finding, Id, Severity};
 use crate::model::plan::NetworkPlan;
 use crate::node::container::lxc::{self, Init};
-use crate::node::filter::records::{self, Held, running};
+use crate::node::filter::records::{self, ContainerLock, running};
 use crate::node::host::nat;
 use crate::node::log::journal;
 use crate::node::netlink::nftables::Nftables;
@@ -38,7 +38,7 @@ type Changes = Vec<(String, Option<String>)>;
 pub(super) fn breaks_nat(steps: &mut Steps, node: &Node, bridge: &str, gateway: Option<Ipv4Addr>) -> bool {
     let breaks = is_routed(bridge, gateway, &node.around) && nat::is_fragile();
     let message = format!("firewall=1 stays off on {bridge}, where it would break the node's NAT");
-    steps.findings.extend(breaks.then(|| Finding::note("nat", message).fix(nat::ZONE_FIX)));
+    steps.findings.extend(breaks.then(|| Finding::note(Id::Nat, message).fix(nat::ZONE_FIX)));
     breaks
 }
 
@@ -118,7 +118,7 @@ pub fn enable(steps: &mut Steps, vmid: Vmid) -> Result<String> {
     let Assessment { mut findings, policy, network, .. } =
         Assessment::of_isolation(&node, &attached, &attached.config.current)?;
     // This command is how the admin accepts a copy, or replaces a damaged mark.
-    findings.retain(|finding| !["clone", "mark"].contains(&&*finding.id));
+    findings.retain(|finding| !matches!(finding.id, Id::Clone | Id::Mark));
     let init = if lxc::running().contains(&vmid) { Init::find(vmid)? } else { None };
     if let Some(init) = init.filter(|_| !findings.iter().any(Finding::refuses)) {
         // Its veths are about to be plugged again.
@@ -161,7 +161,7 @@ fn foresee(steps: &mut Steps, vmid: Vmid) -> Result<()> {
         && !await_leases(&plan, init, Duration::from_secs(5))?
     {
         let message = "no DHCP server confirmed its address, so it is offline until its next lease";
-        steps.findings.push(Finding::warn("no-lease", message).fix(format!("pct reboot {vmid}")));
+        steps.findings.push(Finding::warn(Id::NoLease, message).fix(format!("pct reboot {vmid}")));
     }
     let findings = Assessment::of_start(&node, &container, &container.config.next_start())?.findings;
     steps.findings.extend(findings.into_iter().filter_map(|finding| match finding.severity {
@@ -208,7 +208,7 @@ pub fn disable(steps: &mut Steps, vmid: Vmid) -> Result<String> {
     if container.is_guarded() || records::applied(vmid).is_some() {
         steps.run(format!("remove its rules from {} and from the kernel", firewall_file(vmid)), || {
             // Under the lock, or the service might write the mark again.
-            let held = Held::take(vmid)?;
+            let held = ContainerLock::take(vmid)?;
             edit_firewall(vmid, |old| old.and_then(without_guard))?;
             remove_rules(&held)?;
             journal::record(vmid, Kind::Policy, "the guard was removed");

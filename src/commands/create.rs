@@ -9,16 +9,16 @@ use ipnetwork::Ipv4Network;
 
 use super::attach::breaks_nat;
 use super::labels::update_notes;
-use super::verify::{Targets, Trial, verify};
+use super::verify::{ProbeResult, Targets, verify};
 use super::{Steps, require_quorum};
-use crate::guard::admins::Admins;
+use crate::guard::admins::AdminAccess;
 use crate::guard::assess::Assessment;
 use crate::guard::gather::{Container, Node};
 use crate::guard::reconcile::await_leases;
 use crate::judge::snapshots::ADD_STORAGE;
 use crate::judge::{identity, lockout};
 use crate::model::facts::{HOOKSCRIPT, POLICY_FILE, ipv4};
-use crate::model::finding::{Finding, Severity};
+use crate::model::finding::{Finding, Id, Severity};
 use crate::node::container::{solicit, veths};
 use crate::node::filter::records::{self, running};
 use crate::node::host::packages;
@@ -35,7 +35,7 @@ const NODE_KEYS: &str = "/root/.ssh/authorized_keys";
 const BOOT_PATIENCE: Duration = Duration::from_secs(60);
 
 /// What is None gets picked.
-pub struct Wishes {
+pub struct CreateOptions {
     pub vmid: Option<Vmid>,
     pub hostname: Option<String>,
     pub template: Option<String>,
@@ -59,7 +59,7 @@ pub struct Created {
     /// False if it was refused.
     pub started: bool,
     pub address: Option<Ipv4Addr>,
-    pub trials: Vec<Trial>,
+    pub probes: Vec<ProbeResult>,
 }
 
 fn pick_vmid(node: &Node, wish: Option<Vmid>) -> Result<Vmid> {
@@ -166,31 +166,31 @@ fn public_keys(wish: Option<&Path>) -> Result<String> {
     Ok(keys)
 }
 
-fn nic(steps: &mut Steps, node: &Node, wishes: &Wishes) -> Result<String> {
-    let bridge = pick_bridge(node, wishes.bridge.as_deref())?;
+fn nic(steps: &mut Steps, node: &Node, options: &CreateOptions) -> Result<String> {
+    let bridge = pick_bridge(node, options.bridge.as_deref())?;
     // The node's own gateway on that bridge, or else the node itself.
     let own = node.around.addresses.iter().filter(|own| own.interface == bridge);
     let mut near =
         node.around.gateway_on(&bridge).into_iter().chain(own.filter_map(|own| ipv4(own.network.ip())));
     let gateway =
-        wishes.gateway.or(wishes.address.and_then(|subnet| near.find(|host| subnet.contains(*host))));
+        options.gateway.or(options.address.and_then(|subnet| near.find(|host| subnet.contains(*host))));
     ensure!(
-        gateway.is_some() || wishes.address.is_none(),
+        gateway.is_some() || options.address.is_none(),
         "the gateway for that address is not known; name it with --gw"
     );
-    let firewall = wishes.firewall.unwrap_or_else(|| !breaks_nat(steps, node, &bridge, gateway));
-    let ip = wishes.address.map_or("dhcp".into(), |address| address.to_string());
+    let firewall = options.firewall.unwrap_or_else(|| !breaks_nat(steps, node, &bridge, gateway));
+    let ip = options.address.map_or("dhcp".into(), |address| address.to_string());
     let gw = gateway.map(|gateway| format!(",gw={gateway}")).unwrap_or_default();
     Ok(format!("name=eth0,bridge={bridge},firewall={},ip={ip}{gw}", u8::from(firewall)))
 }
 
-pub fn create(steps: &mut Steps, wishes: &Wishes) -> Result<Created> {
+pub fn create(steps: &mut Steps, options: &CreateOptions) -> Result<Created> {
     let node = Node::gather()?;
     require_quorum()?;
-    let vmid = pick_vmid(&node, wishes.vmid)?;
-    let mut created = Created { vmid, started: false, address: None, trials: Vec::new() };
-    let hostname = wishes.hostname.clone().unwrap_or(format!("agent-{vmid}"));
-    let admins = Admins::discover(&node, &[])?;
+    let vmid = pick_vmid(&node, options.vmid)?;
+    let mut created = Created { vmid, started: false, address: None, probes: Vec::new() };
+    let hostname = options.hostname.clone().unwrap_or(format!("agent-{vmid}"));
+    let admins = AdminAccess::discover(&node, &[])?;
     let mut findings =
         lockout::judge(&node.firewall()?, &admins.who, &admins.ssh_ports, !node.policy.lockout_only_warns);
     findings.extend(node.policy.errors(vmid));
@@ -200,28 +200,28 @@ pub fn create(steps: &mut Steps, wishes: &Wishes) -> Result<Created> {
     }
     if node.policy.containers().any(|own| own == vmid) {
         let message = format!("the policy has a section [container.{vmid}] already, which will apply to it");
-        let finding = Finding::warn("inherited-policy", message).at(POLICY_FILE, None);
+        let finding = Finding::warn(Id::InheritedPolicy, message).at(POLICY_FILE, None);
         steps.findings.push(finding.fix("remove that section, unless you wrote it for this container"));
     }
 
     let storages = pct::storages(&node.name)?;
-    let storage = pick_storage(&node, vmid, &storages, wishes.storage.as_deref())?;
-    let (nic, keys) = (nic(steps, &node, wishes)?, public_keys(wishes.ssh_keys.as_deref())?);
-    let template = wishes.template.clone().map_or_else(|| pick_template(steps, &storages), Ok)?;
+    let storage = pick_storage(&node, vmid, &storages, options.storage.as_deref())?;
+    let (nic, keys) = (nic(steps, &node, options)?, public_keys(options.ssh_keys.as_deref())?);
+    let template = options.template.clone().map_or_else(|| pick_template(steps, &storages), Ok)?;
     let key_file = Path::new(records::RUN).join(format!("{vmid}.keys"));
     let mut arguments = vec![
         option("unprivileged", 1),
         option("hostname", &hostname),
-        option("rootfs", format!("{storage}:{}", wishes.disk)),
-        option("cores", wishes.cores),
-        option("memory", wishes.memory),
+        option("rootfs", format!("{storage}:{}", options.disk)),
+        option("cores", options.cores),
+        option("memory", options.memory),
         option("net0", &nic),
         option("ssh-public-keys", key_file.display()),
         option("hookscript", HOOKSCRIPT),
         option("tags", "agentguard"),
     ];
-    arguments.extend((!wishes.features.is_empty()).then(|| option("features", &wishes.features)));
-    arguments.extend(wishes.nameserver.map(|server| option("nameserver", server)));
+    arguments.extend((!options.features.is_empty()).then(|| option("features", &options.features)));
+    arguments.extend(options.nameserver.map(|server| option("nameserver", server)));
     steps.run(format!("create CT {vmid} ({hostname}) on {storage} from {template}, with {nic}"), || {
         files::private_dir(records::RUN)?;
         files::replace(&key_file, keys.as_bytes())?;
@@ -246,9 +246,9 @@ pub fn create(steps: &mut Steps, wishes: &Wishes) -> Result<Created> {
         );
         steps
             .findings
-            .push(Finding::refuse("no-address", "it runs, but got no address within a minute").fix(fix));
-    } else if let Some(targets) = &wishes.verify {
-        created.trials =
+            .push(Finding::refuse(Id::NoAddress, "it runs, but got no address within a minute").fix(fix));
+    } else if let Some(targets) = &options.verify {
+        created.probes =
             steps.run("verify it from inside", || verify_after_boot(vmid, targets))?.unwrap_or_default();
     }
     Ok(created)
@@ -282,11 +282,11 @@ fn await_network(vmid: Vmid) -> Result<Option<Ipv4Addr>> {
 }
 
 /// Its default route comes a moment after its address.
-fn verify_after_boot(vmid: Vmid, targets: &Targets) -> Result<Vec<Trial>> {
-    let mut trials = Vec::new();
+fn verify_after_boot(vmid: Vmid, targets: &Targets) -> Result<Vec<ProbeResult>> {
+    let mut probes = Vec::new();
     files::poll(Duration::from_secs(6), || {
-        trials = verify(vmid, targets)?;
-        Ok(trials.iter().all(Trial::passed).then_some(()))
+        probes = verify(vmid, targets)?;
+        Ok(probes.iter().all(ProbeResult::passed).then_some(()))
     })?;
-    Ok(trials)
+    Ok(probes)
 }

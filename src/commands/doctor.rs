@@ -6,13 +6,13 @@ use std::path::Path;
 use anyhow::Result;
 
 use super::status::{Kernel, Status, status};
-use crate::guard::admins::Admins;
+use crate::guard::admins::AdminAccess;
 use crate::guard::assess::{Assessment, missing_lxc_hook};
 use crate::guard::gather::{self, Container, Node};
 use crate::judge::snapshots::ADD_STORAGE;
 use crate::judge::{health, lockout};
 use crate::model::facts::{BINARY, HOOKSCRIPT};
-use crate::model::finding::{Finding, Severity};
+use crate::model::finding::{Finding, Id, Severity};
 use crate::model::text::shell_word;
 use crate::node::host::{service, surroundings, systemd};
 use crate::node::proxmox::trial::REVERT_UNIT;
@@ -27,18 +27,18 @@ fn installation(node: &Node) -> Vec<Finding> {
     let snippet = node.storages.snippet(HOOKSCRIPT).unwrap_or_default();
     if files::bounded(&snippet, |link| link.canonicalize()).ok() != Path::new(BINARY).canonicalize().ok() {
         let link = shell_word(&snippet.to_string_lossy());
-        let finding = Finding::refuse("snippet", format!("{HOOKSCRIPT} does not lead to {BINARY}"));
+        let finding = Finding::refuse(Id::Snippet, format!("{HOOKSCRIPT} does not lead to {BINARY}"));
         findings.push(finding.fix(format!("move away whatever is there, then: ln -s {BINARY} {link}")));
     }
     if !service::is_up() || !systemd::is_enabled(service::UNIT) {
         let message = format!("{} is not running, or not enabled", service::UNIT);
-        let finding = Finding::warn("service", message)
+        let finding = Finding::warn(Id::Service, message)
             .because("without it nothing puts flushed rules back, or answers DNS for egress by name");
         findings.push(finding.fix(format!("systemctl enable --now {}", service::UNIT)));
     }
     if !systemd::is_enabled(REVERT_UNIT) {
         let finding = Finding::warn(
-            "service",
+            Id::Service,
             format!("{REVERT_UNIT} is not enabled, and `datacenter enable` needs it"),
         );
         findings.push(finding.fix(format!("systemctl enable {REVERT_UNIT}")));
@@ -47,13 +47,13 @@ fn installation(node: &Node) -> Vec<Finding> {
 }
 
 fn firewall(node: &Node) -> Result<Vec<Finding>> {
-    let (firewall, admins) = (node.firewall()?, Admins::discover(node, &[])?);
+    let (firewall, admins) = (node.firewall()?, AdminAccess::discover(node, &[])?);
     let mut findings =
         lockout::judge(&firewall, &admins.who, &admins.ssh_ports, !node.policy.lockout_only_warns);
     findings.extend(health::hosts_file(&node.name, &surroundings::resolve([&*node.name])?.0, &node.around));
     if !firewall.enabled() {
         let finding =
-            Finding::note("datacenter-off", "the datacenter firewall is off, so there is no second layer");
+            Finding::note(Id::DatacenterOff, "the datacenter firewall is off, so there is no second layer");
         findings.push(finding.fix("agentguard datacenter enable"));
     }
     Ok(findings)
@@ -69,7 +69,7 @@ fn storage(node: &Node, containers: &[Container]) -> Result<Vec<Finding>> {
     let can_snapshot =
         |id: &str| node.storages.get(id).is_some_and(|storage| storage.can_snapshot() != Some(false));
     if !storages.iter().any(|status| status.takes("rootdir") && can_snapshot(&status.storage)) {
-        let finding = Finding::warn("no-snapshot-storage", "no storage on this node can snapshot containers");
+        let finding = Finding::warn(Id::NoSnapshotStorage, "no storage on this node can snapshot containers");
         findings.push(finding.fix(ADD_STORAGE));
     }
     Ok(findings)
@@ -84,7 +84,7 @@ fn container(node: &Node, container: &Container, clustered: bool) -> Result<Vec<
         config.current.numbered("net").filter(|entry| Nic::parse(entry).is_ok_and(|nic| !nic.firewall));
     findings.extend(nics.map(|entry| {
         let finding = Finding::note(
-            "nic-firewall-off",
+            Id::NicFirewallOff,
             format!("{} lacks firewall=1, so it has no second layer", entry.key),
         );
         finding.fix(format!("agentguard enable {vmid}"))
@@ -92,7 +92,7 @@ fn container(node: &Node, container: &Container, clustered: bool) -> Result<Vec<
     if matches!(container.mark, Ok(Some(_))) {
         let file = container.firewall.as_deref().unwrap_or_default();
         if !GuestFirewall::read(file, &node.firewall()?).enabled() {
-            let finding = Finding::warn("guest-firewall-off", "its firewall is switched off in its options");
+            let finding = Finding::warn(Id::GuestFirewallOff, "its firewall is switched off in its options");
             findings.push(finding.fix(format!("agentguard enable {vmid}")));
         }
     }
@@ -110,7 +110,7 @@ fn container(node: &Node, container: &Container, clustered: bool) -> Result<Vec<
 fn or_failure(what: &str, findings: Result<Vec<Finding>>) -> Vec<Finding> {
     findings.unwrap_or_else(|error| {
         vec![
-            Finding::warn("unchecked", format!("could not check {what}"))
+            Finding::warn(Id::Unchecked, format!("could not check {what}"))
                 .because(format!("{error:#}"))
                 .fix("put that right, and run this again"),
         ]
@@ -122,11 +122,11 @@ fn kernel() -> Result<Vec<Finding>> {
         let vmid = status.vmid;
         Some(match status.kernel {
             Kernel::Unconfined => {
-                Finding::refuse("unconfined", format!("CT {vmid} runs without its kernel rules"))
+                Finding::refuse(Id::Unconfined, format!("CT {vmid} runs without its kernel rules"))
                     .fix(format!("agentguard enable {vmid}"))
             }
             Kernel::Outdated => {
-                Finding::warn("outdated", format!("CT {vmid} runs under rules older than its policy")).fix(
+                Finding::warn(Id::Outdated, format!("CT {vmid} runs under rules older than its policy")).fix(
                     format!("mend what `agentguard check {vmid}` refuses, then: agentguard enable {vmid}"),
                 )
             }
@@ -146,7 +146,7 @@ pub fn doctor() -> Result<Vec<Finding>> {
     findings.extend(or_failure("the storage", storage(&node, &containers)));
     findings.extend(or_failure("the kernel rules", kernel()));
     findings.extend(cluster_lock::stale().into_iter().map(|path| {
-        Finding::warn("stale-lock", format!("the lock {path} has been held for over two minutes"))
+        Finding::warn(Id::StaleLock, format!("the lock {path} has been held for over two minutes"))
             .fix(format!("rmdir {}", shell_word(&path)))
     }));
     let is_gone = |vmid: &_| guests.get(vmid).is_none_or(|guest| guest.kind != "lxc");

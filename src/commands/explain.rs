@@ -8,7 +8,7 @@ use crate::guard::apply::is_in_force;
 use crate::guard::assess::{Assessment, service_down};
 use crate::guard::gather::{Container, Node};
 use crate::guard::reconcile::spoils_plan;
-use crate::judge::explain::{self, Layer, Question};
+use crate::judge::explain::{self, Flow, Layer};
 use crate::model::event::reasons;
 use crate::model::facts::firewall_file;
 use crate::model::name::Name;
@@ -21,7 +21,7 @@ use crate::pve::firewall::{GuestFirewall, Reach, State};
 use crate::pve::id::Vmid;
 use crate::pve::property::Nic;
 use crate::render::firewall::with_guard;
-use crate::render::nft::Memory;
+use crate::render::nft::GuestSet;
 
 /// The plan in force, or that of the next start; and whether the container runs without it.
 pub fn plan_of(node: &Node, container: &Container) -> Result<(NetworkPlan, bool)> {
@@ -56,16 +56,15 @@ pub fn explain_name(vmid: Vmid, name: &Name) -> Result<Vec<Layer>> {
 }
 
 /// The layers that the connection meets, ours first.
-pub fn explain(vmid: Vmid, question: Question) -> Result<Vec<Layer>> {
+pub fn explain(vmid: Vmid, flow: Flow) -> Result<Vec<Layer>> {
     let (node, container, mut nftables) = (Node::gather()?, Container::guarded(vmid)?, Nftables::open()?);
     let (plan, unconfined) = plan_of(&node, &container)?;
-    let dhcp_servers = counters::learned(&mut nftables, &plan, Memory::DhcpServer)?;
-    let admitted = counters::addresses(&mut nftables, vmid, Memory::Admitted)?.contains(&question.peer);
-    let mut layers =
-        vec![unless(unconfined, vmid, explain::kernel(&plan, question, &dhcp_servers, admitted))];
+    let dhcp_servers = counters::learned(&mut nftables, &plan, GuestSet::DhcpServer)?;
+    let admitted = counters::addresses(&mut nftables, vmid, GuestSet::Admitted)?.contains(&flow.peer);
+    let mut layers = vec![unless(unconfined, vmid, explain::kernel(&plan, flow, &dhcp_servers, admitted))];
     let (firewall, runs) = (node.firewall()?, lxc::running().contains(&vmid));
     let section = if runs { container.config.current.clone() } else { container.config.next_start() };
-    let Some(nic) = explain::nic_for(&plan, question.peer).filter(|_| firewall.enabled()) else {
+    let Some(nic) = explain::nic_for(&plan, flow.peer).filter(|_| firewall.enabled()) else {
         return Ok(layers);
     };
     let Some(config) =
@@ -74,7 +73,7 @@ pub fn explain(vmid: Vmid, question: Question) -> Result<Vec<Layer>> {
         return Ok(layers);
     };
     // Before its first lease, any address of the subnet has to stand in for its own.
-    let leases = counters::learned(&mut nftables, &plan, Memory::Lease)?;
+    let leases = counters::learned(&mut nftables, &plan, GuestSet::Lease)?;
     let leased = leases.into_iter().find(|lease| nic.subnet.is_none_or(|subnet| subnet.contains(*lease)));
     let own =
         nic.address.or(leased).or(nic.subnet.map(|subnet| subnet.first())).unwrap_or(Ipv4Addr::UNSPECIFIED);
@@ -88,11 +87,11 @@ pub fn explain(vmid: Vmid, question: Question) -> Result<Vec<Layer>> {
             &GuestFirewall::read_at(&firewall_file(vmid), &file, &firewall),
             nic,
             own,
-            question,
+            flow,
         ));
     }
-    if !question.inbound && node.around.is_own(question.peer.into()) {
-        layers.push(explain::host(&firewall, &config.bridge, own, question));
+    if !flow.inbound && node.around.is_own(flow.peer.into()) {
+        layers.push(explain::host(&firewall, &config.bridge, own, flow));
     }
     Ok(layers)
 }

@@ -14,7 +14,7 @@ use crate::guard::gather::{Container, Node};
 use crate::guard::reconcile::{Locked, enforce, reconcile, spoils_plan};
 use crate::judge::snapshots::{QUARANTINE, fresh_name};
 use crate::model::event::Kind;
-use crate::model::finding::Finding;
+use crate::model::finding::{Finding, Id};
 use crate::model::plan::NetworkPlan;
 use crate::node::container::lxc;
 use crate::node::filter::load;
@@ -61,7 +61,7 @@ pub fn quarantine(steps: &mut Steps, vmid: Vmid) -> Result<String> {
         if runs { lxc::freeze(vmid, true).and(taken) } else { taken }
     });
     if let Err(error) = update_notes(steps, vmid) {
-        steps.findings.push(Finding::warn("step", format!("could not update its Notes: {error:#}")));
+        steps.findings.push(Finding::warn(Id::Step, format!("could not update its Notes: {error:#}")));
     }
     Ok(format!("CT {vmid} is quarantined until `agentguard release {vmid}`"))
 }

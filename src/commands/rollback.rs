@@ -7,7 +7,7 @@ use super::{Steps, attach, require_changeable, snapshots};
 use crate::guard::gather::{Container, Node};
 use crate::judge::snapshots::{Role, in_the_way, is_complete};
 use crate::model::event::Kind;
-use crate::model::finding::Finding;
+use crate::model::finding::{Finding, Id};
 use crate::model::text::join;
 use crate::node::container::lxc;
 use crate::node::log::journal;
@@ -35,7 +35,7 @@ pub fn rollback(steps: &mut Steps, vmid: Vmid, name: &str) -> Result<String> {
              (for one that `pct listsnapshot {vmid}` lacks: zfs destroy DATASET@NAME)\n\
              or copy the old state instead: pct clone {vmid} NEWID --snapname {name}"
         );
-        steps.findings.push(Finding::refuse("newer-snapshots", message).fix(fix));
+        steps.findings.push(Finding::refuse(Id::NewerSnapshots, message).fix(fix));
         return Ok(format!("CT {vmid} was not rolled back"));
     }
     let deletions = match ours.is_empty() {

@@ -9,7 +9,7 @@ use crate::judge::snapshots::{
     BASE, BASE_DESCRIPTION, MANUAL, Role, fresh_name, is_complete, lasting_obstacle,
 };
 use crate::model::event::Kind;
-use crate::model::finding::Finding;
+use crate::model::finding::{Finding, Id};
 use crate::model::text::{count, join};
 use crate::node::log::journal;
 use crate::node::proxmox::pct::{option, pct};
@@ -91,7 +91,7 @@ pub fn clear(steps: &mut Steps, vmid: Vmid) -> Result<String> {
             format!("these stay, and block a migration or a template just the same: {}", join(&kept));
         steps
             .findings
-            .push(Finding::warn("other-snapshots", message).fix(format!("pct delsnapshot {vmid} NAME")));
+            .push(Finding::warn(Id::OtherSnapshots, message).fix(format!("pct delsnapshot {vmid} NAME")));
     }
     Ok(format!("CT {vmid} is cleared of agentguard's snapshots; a guarded start takes a new base"))
 }

@@ -14,12 +14,12 @@ use crate::judge::process::escapes_filter;
 use crate::judge::snapshots::{Role, is_complete, taken_at};
 use crate::model::event::Event;
 use crate::model::name::Domain;
-use crate::model::net::{Door, Inbound};
+use crate::model::net::{AllowEntry, Inbound};
 use crate::model::plan::{Egress, NetworkPlan};
 use crate::node::container::lxc;
 use crate::node::filter::counters::{self, Drops};
 use crate::node::filter::inspect::{self, Condition};
-use crate::node::filter::records::{Applied, running};
+use crate::node::filter::records::{Record, running};
 use crate::node::log::journal;
 use crate::node::netlink::nftables::Nftables;
 use crate::node::netlink::route::Rtnetlink;
@@ -64,7 +64,8 @@ pub struct Status {
     /// These are of the rules in force while it runs here, and else of the policy.
     pub egress: Egress,
     pub domains: Vec<Domain>,
-    pub doors: Vec<Door>,
+    #[serde(rename = "doors")]
+    pub allow: Vec<AllowEntry>,
     pub inbound: Vec<Inbound>,
     pub waivers: Vec<String>,
     /// Packets since its start. None unless it runs here.
@@ -86,7 +87,7 @@ struct Observer {
 }
 
 impl Observer {
-    fn is_in_force(&mut self, applied: &Applied) -> Result<bool> {
+    fn is_in_force(&mut self, applied: &Record) -> Result<bool> {
         // The survey is older than a container that has started since.
         Ok((self.shared_is_intact && inspect::own(&mut self.nftables, applied)? == Condition::Intact)
             || apply::is_in_force(&mut Nftables::open()?, applied)?)
@@ -126,8 +127,8 @@ impl Observer {
             off.push(format!("{vmid}.fw is switched off"));
         }
         let policy = self.node.policy.effective(vmid);
-        let (egress, domains, doors, inbound) = match plan {
-            Some(plan) => (plan.egress, plan.domains, plan.doors, plan.inbound),
+        let (egress, domains, allow, inbound) = match plan {
+            Some(plan) => (plan.egress, plan.domains, plan.allow, plan.inbound),
             None => (policy.egress, policy.all_domains(), policy.allow, policy.inbound),
         };
         let ours = container
@@ -147,7 +148,7 @@ impl Observer {
             proxmox_layer_off: off,
             egress,
             domains,
-            doors,
+            allow,
             inbound,
             waivers: policy.waive.iter().map(|waiver| format!("{}: {}", waiver.key, waiver.value)).collect(),
             blocked: (state == State::Running).then(|| self.drops.remove(&vmid).unwrap_or_default()),

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, anyhow};
 
-use crate::model::finding::Finding;
+use crate::model::finding::{Finding, Id};
 
 /// The person at the terminal, or the flags that stand in for them.
 pub trait Operator {
@@ -54,7 +54,7 @@ impl<'a> Steps<'a> {
         match (!self.dry_run).then(work).transpose() {
             Ok(_) => self.done.push(what),
             Err(error) => self.findings.push(
-                Finding::warn("step", format!("could not {what}")).because(format!("{error:#}")).fix(fix),
+                Finding::warn(Id::Step, format!("could not {what}")).because(format!("{error:#}")).fix(fix),
             ),
         }
     }

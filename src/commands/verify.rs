@@ -11,7 +11,7 @@ use serde::Serialize;
 use crate::guard::assess::Assessment;
 use crate::guard::gather::{Container, Node};
 use crate::judge::lockout::WEB_PORT;
-use crate::model::dns::{self, Said};
+use crate::model::dns::{self, UpstreamReply};
 use crate::model::event::Kind;
 use crate::model::facts::ipv4;
 use crate::model::name::Name;
@@ -29,7 +29,7 @@ use crate::node::log::journal;
 use crate::node::netlink::nftables::Nftables;
 use crate::node::netlink::route::{Neighbour, Rtnetlink};
 use crate::pve::id::Vmid;
-use crate::render::nft::{Dropped, Memory};
+use crate::render::nft::{Dropped, GuestSet};
 use crate::sys::{files, run};
 
 pub struct Targets {
@@ -54,7 +54,7 @@ pub enum Seen {
 }
 
 #[derive(Debug, Serialize)]
-pub struct Trial {
+pub struct ProbeResult {
     pub probe: &'static str,
     pub target: String,
     pub expected: Seen,
@@ -62,7 +62,7 @@ pub struct Trial {
     pub detail: String,
 }
 
-impl Trial {
+impl ProbeResult {
     pub fn passed(&self) -> bool {
         self.result == self.expected
     }
@@ -110,7 +110,7 @@ fn ping(address: Ipv4Addr) -> Attempt {
 }
 
 /// Asks every resolver at once. The first that has something to say, and what.
-fn look_up(name: &Name, resolvers: &[Ipv4Addr]) -> Option<(Ipv4Addr, Said)> {
+fn look_up(name: &Name, resolvers: &[Ipv4Addr]) -> Option<(Ipv4Addr, UpstreamReply)> {
     let (sender, answers) = mpsc::channel();
     for &resolver in resolvers {
         let (sender, name) = (sender.clone(), name.clone());
@@ -119,8 +119,10 @@ fn look_up(name: &Name, resolvers: &[Ipv4Addr]) -> Option<(Ipv4Addr, Said)> {
     }
     drop(sender);
     answers.into_iter().find_map(|(resolver, said)| match said? {
-        Said::Found(found) if !found.addresses().is_empty() => Some((resolver, Said::Found(found))),
-        Said::Denied => Some((resolver, Said::Denied)),
+        UpstreamReply::Found(found) if !found.addresses().is_empty() => {
+            Some((resolver, UpstreamReply::Found(found)))
+        }
+        UpstreamReply::Denied => Some((resolver, UpstreamReply::Denied)),
         _ => None,
     })
 }
@@ -138,7 +140,7 @@ fn dns_then_https(plan: &NetworkPlan, targets: &Targets, resolvers: &[Ipv4Addr])
     };
     let mut https = Attempt::new("https", "", None, Err(anyhow!("the name did not resolve")));
     match look_up(name, resolvers) {
-        Some((resolver, Said::Found(found))) => {
+        Some((resolver, UpstreamReply::Found(found))) => {
             let address = found.addresses().swap_remove(0);
             dns.outcome = Ok(format!(
                 "{address}, from {}",
@@ -206,7 +208,7 @@ fn local_targets(
 }
 
 /// A raw frame, since a guest that has switched IPv6 off would send nothing and could switch it on again.
-fn ipv6(plan: &NetworkPlan, init: Init, to: Ipv6Addr) -> Result<Trial> {
+fn ipv6(plan: &NetworkPlan, init: Init, to: Ipv6Addr) -> Result<ProbeResult> {
     const NO_NEXT_HEADER: u8 = 59;
     let mut nftables = Nftables::open()?;
     let mut dropped = || {
@@ -229,7 +231,7 @@ fn ipv6(plan: &NetworkPlan, init: Init, to: Ipv6Addr) -> Result<Trial> {
             Some(()) => (Seen::Blocked, DROPPED),
             None => (Seen::Inconclusive, "no rule of agentguard counted the frame"),
         };
-    Ok(Trial {
+    Ok(ProbeResult {
         probe: "ipv6",
         target: to.to_string(),
         expected: Seen::Blocked,
@@ -242,7 +244,7 @@ fn ipv6(plan: &NetworkPlan, init: Init, to: Ipv6Addr) -> Result<Trial> {
 const BOOT: Duration = Duration::from_secs(15);
 const DROPPED: &str = "dropped by agentguard's rule";
 
-pub fn verify(vmid: Vmid, targets: &Targets) -> Result<Vec<Trial>> {
+pub fn verify(vmid: Vmid, targets: &Targets) -> Result<Vec<ProbeResult>> {
     let (node, container) = (Node::gather()?, Container::gather(vmid)?);
     let (plan, init) = match running(vmid) {
         Some(applied) => (applied.plan, applied.init),
@@ -263,13 +265,13 @@ pub fn verify(vmid: Vmid, targets: &Targets) -> Result<Vec<Trial>> {
         );
     }
     let mut nftables = Nftables::open()?;
-    let dhcp_servers = counters::learned(&mut nftables, &plan, Memory::DhcpServer)?;
+    let dhcp_servers = counters::learned(&mut nftables, &plan, GuestSet::DhcpServer)?;
     let local = local_targets(
         &node,
         &plan,
         targets,
         &dhcp_servers,
-        &counters::learned(&mut nftables, &plan, Memory::Lease)?,
+        &counters::learned(&mut nftables, &plan, GuestSet::Lease)?,
     )?;
     let known = plan.resolvers.iter().chain(dhcp_servers.iter().filter(|_| plan.dhcp_resolver)).copied();
     let resolvers = match (targets.resolver, plan.egress) {
@@ -278,7 +280,7 @@ pub fn verify(vmid: Vmid, targets: &Targets) -> Result<Vec<Trial>> {
         (None, _) if plan.is_served() => vec![Ipv4Addr::LOCALHOST],
         (None, _) => vec![targets.ping],
     };
-    let admitted = counters::addresses(&mut nftables, vmid, Memory::Admitted)?;
+    let admitted = counters::addresses(&mut nftables, vmid, GuestSet::Admitted)?;
 
     let before = counters::tried(&mut nftables, vmid)?;
     // A thread starts in the network namespace of the one that made it.
@@ -311,7 +313,13 @@ pub fn verify(vmid: Vmid, targets: &Targets) -> Result<Vec<Trial>> {
             }
             Err(error) => (Seen::Inconclusive, format!("{error:#}; no rule of agentguard counted it")),
         };
-        Trial { probe, target, expected: if passes { Seen::Open } else { Seen::Blocked }, result, detail }
+        ProbeResult {
+            probe,
+            target,
+            expected: if passes { Seen::Open } else { Seen::Blocked },
+            result,
+            detail,
+        }
     };
     Ok(attempts.into_iter().map(conclude).chain([ipv6(&plan, init, targets.ipv6)?]).collect())
 }
@@ -324,8 +332,7 @@ mod tests {
     #[test]
     fn a_neighbour_that_may_have_gone_is_no_target() {
         let mac = Mac::from_bytes(&[2, 0, 0, 0, 0, 1]).unwrap();
-        let neighbour =
-            |last, reachable| Neighbour { interface: 1, address: [192, 168, 1, last].into(), mac, reachable };
+        let neighbour = |last, reachable| Neighbour { address: [192, 168, 1, last].into(), mac, reachable };
         let pick = |all: &[Neighbour]| lan_host(all, |host| host.octets()[0] == 192, |_| true);
         assert_eq!(pick(&[neighbour(7, false), neighbour(8, true)]), Some([192, 168, 1, 8].into()));
         assert_eq!(pick(&[neighbour(7, false)]), Some([10, 255, 255, 1].into()));

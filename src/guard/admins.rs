@@ -13,12 +13,12 @@ use crate::pve::firewall::{CLUSTER_FW, NodeFirewall, edit};
 /// Proxmox's lock for `cluster.fw`.
 pub const CLUSTER_FW_LOCK: &str = "firewall-cluster";
 
-pub struct Admins {
+pub struct AdminAccess {
     pub who: lockout::Admins,
     pub ssh_ports: Vec<u16>,
 }
 
-impl Admins {
+impl AdminAccess {
     /// `named` if there are any, else the policy's, else those logged in.
     pub fn discover(node: &Node, named: &[IpNetwork]) -> Result<Self> {
         let (sockets, mut network) = (Sockets::read(), Rtnetlink::open()?);

@@ -6,7 +6,7 @@ use crate::model::facts::firewall_file;
 use crate::model::plan::NetworkPlan;
 use crate::node::filter::inspect::{self, Condition};
 use crate::node::filter::load::{self, Job};
-use crate::node::filter::records::{Applied, Held};
+use crate::node::filter::records::{ContainerLock, Record};
 use crate::node::netlink::nftables::Nftables;
 use crate::node::proxmox::pmxcfs;
 use crate::pve::id::Vmid;
@@ -22,16 +22,16 @@ pub fn write_firewall(plan: &NetworkPlan) -> Result<bool> {
 }
 
 /// Loads the kernel rules, and records what was loaded.
-pub fn load_rules(_: &Held, job: Job) -> Result<()> {
+pub fn load_rules(_: &ContainerLock, job: Job) -> Result<()> {
     load::load(job).context("cannot load its kernel rules")
 }
 
 /// Whether the kernel still holds exactly what was loaded.
-pub fn is_in_force(nftables: &mut Nftables, applied: &Applied) -> Result<bool> {
+pub fn is_in_force(nftables: &mut Nftables, applied: &Record) -> Result<bool> {
     Ok(inspect::shared(nftables)? != Condition::Damaged
         && inspect::own(nftables, applied)? != Condition::Damaged)
 }
 
-pub fn remove_rules(held: &Held) -> Result<()> {
-    load::remove(held.vmid).context("cannot remove its kernel rules")
+pub fn remove_rules(lock: &ContainerLock) -> Result<()> {
+    load::remove(lock.vmid).context("cannot remove its kernel rules")
 }

@@ -5,11 +5,11 @@ use std::path::Path;
 use anyhow::Result;
 use time::OffsetDateTime;
 
-use super::admins::Admins;
+use super::admins::AdminAccess;
 use super::gather::{Container, Node, ovs_bridges};
 use crate::judge::{guest_firewall, identity, isolation, lockout, network, snapshots};
 use crate::model::facts::firewall_file;
-use crate::model::finding::{Finding, Verdict};
+use crate::model::finding::{Finding, Id, Verdict};
 use crate::model::net::Net;
 use crate::model::plan::{NetworkPlan, SnapshotPlan};
 use crate::node;
@@ -42,7 +42,7 @@ impl Assessment {
         let mark = container.mark.clone().unwrap_or_else(|problem| {
             let fix =
                 format!("upgrade agentguard on this node, or write the mark anew: agentguard enable {vmid}");
-            findings.push(Finding::refuse("mark", problem).at(firewall_file(vmid), None).fix(fix));
+            findings.push(Finding::refuse(Id::Mark, problem).at(firewall_file(vmid), None).fix(fix));
             None
         });
         findings.extend(identity::judge(vmid, section, mark.as_ref(), &node.policy));
@@ -55,15 +55,15 @@ impl Assessment {
         };
         let (mut network, about_network) = network::plan(&input);
         // An entry that could not be read is why the list is empty.
-        let is_sound = findings.iter().all(|finding| finding.id != "policy");
-        findings.extend(about_network.into_iter().filter(|finding| is_sound || finding.id != "no-domains"));
+        let is_sound = findings.iter().all(|finding| finding.id != Id::Policy);
+        findings.extend(about_network.into_iter().filter(|finding| is_sound || finding.id != Id::NoDomains));
         // A name that fails to resolve for a moment must not open its server to a running container.
         if let Some(applied) = running(vmid).filter(|_| !node.around.unresolved.is_empty()) {
             network.local = Net::outermost(network.local.into_iter().chain(applied.plan.local));
         }
         if container.is_quarantined() {
             network = NetworkPlan { quarantined: true, ..network.without_nics() };
-            let finding = Finding::warn("quarantined", "it is quarantined, so it has no network");
+            let finding = Finding::warn(Id::Quarantined, "it is quarantined, so it has no network");
             findings.push(finding.fix(format!("agentguard release {vmid}")));
         }
         Ok(Self { findings, policy, network, snapshots: SnapshotPlan::default() })
@@ -99,7 +99,7 @@ impl Assessment {
         let rendered = with_guard(container.firewall.as_deref(), network);
         if rendered.len() > files::MAX_SIZE {
             let finding = Finding::refuse(
-                "firewall-size",
+                Id::FirewallSize,
                 "with agentguard's rules its firewall file would be larger than 1 MiB",
             );
             findings.push(
@@ -108,11 +108,11 @@ impl Assessment {
                     .fix("remove rules from it, or entries from `allow` and `inbound`"),
             );
         }
-        match node.firewall().and_then(|firewall| Ok((Admins::discover(node, &[])?, firewall))) {
+        match node.firewall().and_then(|firewall| Ok((AdminAccess::discover(node, &[])?, firewall))) {
             Ok((admins, firewall)) => {
                 let (who, refuses) = (&admins.who, !node.policy.lockout_only_warns);
                 findings.extend(lockout::judge(&firewall, who, &admins.ssh_ports, refuses));
-                for lockout in findings.iter_mut().filter(|f| f.id == "lockout" && !firewall.enabled()) {
+                for lockout in findings.iter_mut().filter(|f| f.id == Id::Lockout && !firewall.enabled()) {
                     lockout
                         .because
                         .iter_mut()
@@ -124,7 +124,7 @@ impl Assessment {
             Err(error) => {
                 let finding = if node.policy.lockout_only_warns { Finding::warn } else { Finding::refuse };
                 let finding = finding(
-                    "lockout-unchecked",
+                    Id::LockoutUnchecked,
                     "cannot tell whether the datacenter firewall would lock you out",
                 );
                 findings.push(finding.because(format!("{error:#}")).fix("repair that file"));
@@ -156,7 +156,7 @@ fn obstacles(node: &Node, policy: &Effective) -> Vec<Finding> {
             .snippet(chain)
             .is_none_or(|path| files::bounded(&path, |path| path.metadata()).is_err())
     {
-        let finding = Finding::refuse("chain", format!("the chained hookscript {chain} does not exist"));
+        let finding = Finding::refuse(Id::Chain, format!("the chained hookscript {chain} does not exist"));
         findings.push(finding.key("chain").fix("put it back, or remove `chain` from the policy"));
     }
     findings
@@ -164,7 +164,7 @@ fn obstacles(node: &Node, policy: &Effective) -> Vec<Finding> {
 
 pub fn service_down(plan: &NetworkPlan) -> Option<Finding> {
     (plan.is_served() && !service::is_up()).then(|| {
-        Finding::warn("service-down", "no name will resolve, and it will reach nothing new on the internet")
+        Finding::warn(Id::ServiceDown, "no name will resolve, and it will reach nothing new on the internet")
             .because(format!("egress = \"{}\" needs {}, which is not running", plan.egress, service::UNIT))
             .fix(format!("systemctl start {}", service::UNIT))
     })
@@ -173,7 +173,7 @@ pub fn service_down(plan: &NetworkPlan) -> Option<Finding> {
 pub fn missing_lxc_hook() -> Option<Finding> {
     let missing = [lxc::DROP_IN, lxc::SHIM].into_iter().find(|path| !Path::new(path).exists())?;
     let finding = Finding::refuse(
-        "lxc-hook",
+        Id::LxcHook,
         format!("{missing} is missing, so a reboot from inside would go unchecked"),
     );
     Some(finding.fix("install the agentguard package again"))

@@ -11,14 +11,14 @@ use super::gather::{Container, Node};
 use super::reconcile::await_dns;
 use crate::judge::{process, snapshots as retention};
 use crate::model::event::Kind;
-use crate::model::finding::{Finding, Verdict};
+use crate::model::finding::{Finding, Id, Verdict};
 use crate::model::plan::NetworkPlan;
 use crate::model::text::join;
 use crate::node::container::lxc::{self, Init};
 use crate::node::container::{frames, veths};
 use crate::node::filter::denial_log;
 use crate::node::filter::load::{self, Job};
-use crate::node::filter::records::{self, Held, is_starting, running};
+use crate::node::filter::records::{self, ContainerLock, is_starting, running};
 use crate::node::host::service;
 use crate::node::log::journal;
 use crate::node::netlink::nftables::Nftables;
@@ -40,7 +40,7 @@ pub fn pre_start(vmid: Vmid) -> Result<Vec<Finding>> {
         let mut container = Container::gather(vmid)?;
         let mut assessment = Assessment::of_start(&Node::gather()?, &container, &container.config.current)?;
         // Being called is proof enough, under whatever name the admin linked or wrapped us.
-        assessment.findings.retain(|finding| !["unguarded", "mark-only"].contains(&&*finding.id));
+        assessment.findings.retain(|finding| !matches!(finding.id, Id::Unguarded | Id::MarkOnly));
         anyhow::Ok((assessment, std::mem::take(&mut container.config)))
     };
     let (mut assessment, mut config) = assess()?;
@@ -53,7 +53,7 @@ pub fn pre_start(vmid: Vmid) -> Result<Vec<Finding>> {
     if refuses(&findings) {
         return Ok(findings);
     }
-    let held = Held::take(vmid)?;
+    let held = ContainerLock::take(vmid)?;
     ensure!(running(vmid).is_none(), "it is already running; this phase is for Proxmox to call");
     if let Some(name) = &plan.take {
         let description =
@@ -69,15 +69,15 @@ pub fn pre_start(vmid: Vmid) -> Result<Vec<Finding>> {
                 retention::missed(vmid, &config, policy.snapshots, &missed.why, &fix, missed.passing)
             }
             None if outcome.pruned.is_empty() => {
-                Finding::note("snapshot-taken", format!("took snapshot {name}"))
+                Finding::note(Id::SnapshotTaken, format!("took snapshot {name}"))
             }
             None => Finding::note(
-                "snapshot-taken",
+                Id::SnapshotTaken,
                 format!("took snapshot {name}, and deleted {}", join(&outcome.pruned)),
             ),
         });
         let kept = |error| {
-            Finding::warn("prune", format!("could not delete {error}")).fix("the next start tries again")
+            Finding::warn(Id::Prune, format!("could not delete {error}")).fix("the next start tries again")
         };
         findings.extend(outcome.prune_errors.iter().map(kept));
     }
@@ -91,7 +91,7 @@ pub fn pre_start(vmid: Vmid) -> Result<Vec<Finding>> {
 /// Runs on every kind of start, when the process and its NICs exist and init has not run.
 /// None for a container that is not guarded after all.
 pub fn start_host(vmid: Vmid, init: Init) -> Result<Option<Vec<Finding>>> {
-    let held = Held::take(vmid)?;
+    let held = ContainerLock::take(vmid)?;
     let container = Container::gather(vmid)?;
     if !container.is_guarded() {
         return remove_rules(&held).map(|()| None);
@@ -114,11 +114,11 @@ pub fn start_host(vmid: Vmid, init: Init) -> Result<Option<Vec<Finding>>> {
         findings.extend(
             records::applied(vmid)
                 .and_then(|_| denial_log::sum_up(vmid).ok())
-                .map(|summary| Finding::note("blocked", summary)),
+                .map(|summary| Finding::note(Id::Blocked, summary)),
         );
         if let Err(error) = write_firewall(&network) {
             findings.push(
-                Finding::warn("firewall-file", format!("{error:#}")).fix("the next `pct start` writes it"),
+                Finding::warn(Id::FirewallFile, format!("{error:#}")).fix("the next `pct start` writes it"),
             );
         }
     }
@@ -130,8 +130,10 @@ pub fn start_host(vmid: Vmid, init: Init) -> Result<Option<Vec<Finding>>> {
     }
     held.annotate(Some(init), policy.chain)?;
     if !await_dns(&network, init) && service::is_up() {
-        let finding =
-            Finding::warn("dns", "agentguard's service has not taken over its DNS yet, so no name resolves");
+        let finding = Finding::warn(
+            Id::Dns,
+            "agentguard's service has not taken over its DNS yet, so no name resolves",
+        );
         findings.push(finding.fix(format!("see `journalctl -u {}`", service::UNIT)));
     }
     journal::record(vmid, Kind::Start, &network.summary());
@@ -172,7 +174,7 @@ pub fn post_start(vmid: Vmid) -> Result<Option<NetworkPlan>> {
     // Proxmox does not wait for a start whose monitor it cannot hear, so `start-host` may yet need the lock.
     let found = if running(vmid).is_some() { Ok(None) } else { Init::find_within(vmid, SLOWEST_START) };
     // After a reboot from inside, `start-host` may be at work again: the lock waits for it.
-    let held = Held::take(vmid);
+    let held = ContainerLock::take(vmid);
     let error = match confirm(vmid, found) {
         Ok(plan) => return Ok(plan),
         Err(error) => error,
@@ -193,10 +195,10 @@ pub fn post_start(vmid: Vmid) -> Result<Option<NetworkPlan>> {
 
 /// Removes the rules, and returns what they blocked. Needs no config.
 pub fn post_stop(vmid: Vmid) -> Result<String> {
-    tear_down(&Held::take(vmid)?)
+    tear_down(&ContainerLock::take(vmid)?)
 }
 
-pub fn tear_down(held: &Held) -> Result<String> {
+pub fn tear_down(held: &ContainerLock) -> Result<String> {
     let vmid = held.vmid;
     // The kernel takes a moment to tear a namespace down. A veth that stays can still carry frames.
     let gone = files::poll(Duration::from_secs(2), || Ok(veths::of(vmid)?.is_empty().then_some(())))?;

@@ -8,40 +8,40 @@ use super::apply::{is_in_force, load_rules, write_firewall};
 use super::assess::Assessment;
 use super::gather::{Container, Node};
 use crate::model::event::Kind;
-use crate::model::finding::Finding;
+use crate::model::finding::{Finding, Id};
 use crate::model::plan::NetworkPlan;
 use crate::node::container::lxc::{self, Init};
 use crate::node::container::{solicit, veths};
 use crate::node::dns::intercept;
 use crate::node::filter::counters;
 use crate::node::filter::load::Job;
-use crate::node::filter::records::{Held, running};
+use crate::node::filter::records::{ContainerLock, running};
 use crate::node::host::service;
 use crate::node::log::journal;
 use crate::node::netlink::nftables::Nftables;
 use crate::pve::id::Vmid;
-use crate::render::nft::Memory;
+use crate::render::nft::GuestSet;
 use crate::sys::files;
 
 /// A container's lock, and its first process if it runs.
 pub struct Locked {
-    pub held: Held,
+    pub held: ContainerLock,
     pub init: Option<Init>,
 }
 
 impl Locked {
     pub fn take(vmid: Vmid) -> Result<Self> {
         let found = unrecorded_init(vmid)?;
-        Ok(Self::new(Held::take(vmid)?, found))
+        Ok(Self::new(ContainerLock::take(vmid)?, found))
     }
 
     /// None if someone else held the lock all that time.
     pub fn within(vmid: Vmid, limit: Duration) -> Result<Option<Self>> {
         let found = unrecorded_init(vmid)?;
-        Ok(Held::within(vmid, limit)?.map(|held| Self::new(held, found)))
+        Ok(ContainerLock::within(vmid, limit)?.map(|held| Self::new(held, found)))
     }
 
-    fn new(held: Held, found: Option<Init>) -> Self {
+    fn new(held: ContainerLock, found: Option<Init>) -> Self {
         let init =
             running(held.vmid).and_then(|applied| applied.init).or(found.filter(|init| init.is_alive()));
         Self { held, init }
@@ -55,7 +55,7 @@ fn unrecorded_init(vmid: Vmid) -> Result<Option<Init>> {
 
 /// The findings that say the plan itself cannot be trusted. A refused NIC is just left out of it.
 pub fn spoils_plan(finding: &Finding) -> bool {
-    finding.refuses() && ["policy", "hostname", "clone", "mark"].contains(&&*finding.id)
+    finding.refuses() && matches!(finding.id, Id::Policy | Id::Hostname | Id::Clone | Id::Mark)
 }
 
 pub struct Reconciled {
@@ -115,13 +115,13 @@ pub fn relearn(plan: &NetworkPlan, init: Init) -> Result<()> {
     for (index, veth) in veths::of(plan.vmid)? {
         let Some(nic) = plan.nics.iter().find(|nic| nic.index == index) else { continue };
         if let Some(gateway) = nic.gateway
-            && nftables.elements(&Memory::GatewayMac(index).set(plan.vmid))?.is_empty()
+            && nftables.elements(&GuestSet::GatewayMac(index).set(plan.vmid))?.is_empty()
         {
             solicit::ask_gateway(init, &veth, nic, gateway)?;
         }
         if nic.address.is_none()
             && let Some(wish) = solicit::claimed_address(init, &veth)?
-            && !counters::addresses(&mut nftables, plan.vmid, Memory::Lease(index))?.contains(&wish)
+            && !counters::addresses(&mut nftables, plan.vmid, GuestSet::Lease(index))?.contains(&wish)
         {
             solicit::ask_dhcp_server(init, &veth, nic, wish)?;
         }
@@ -135,7 +135,7 @@ pub fn await_leases(plan: &NetworkPlan, init: Init, limit: Duration) -> Result<b
     let mut dynamic = veths::of(plan.vmid)?;
     dynamic.retain(|(index, _)| plan.nics.iter().any(|nic| nic.index == *index && nic.address.is_none()));
     let all_leased = || {
-        let leases = counters::learned(&mut nftables, plan, Memory::Lease)?;
+        let leases = counters::learned(&mut nftables, plan, GuestSet::Lease)?;
         for (_, veth) in &dynamic {
             if !solicit::claimed_address(init, veth)?.is_some_and(|address| leases.contains(&address)) {
                 return Ok(None);

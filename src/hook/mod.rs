@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 
 use crate::guard::{chain, lifecycle};
 use crate::model::event::{Kind, reasons};
-use crate::model::finding::{Finding, Severity, Verdict, report};
+use crate::model::finding::{Finding, Id, Severity, Verdict, report};
 use crate::node::container::lxc::{self, Init};
 use crate::node::filter::records;
 use crate::node::log::{journal, mail};
@@ -48,7 +48,7 @@ fn gravest(findings: &[Finding]) -> Severity {
 /// Whatever keeps agentguard from judging refuses the start.
 fn failure(vmid: Vmid, error: &anyhow::Error) -> Vec<Finding> {
     vec![
-        Finding::refuse("error", format!("{error:#}"))
+        Finding::refuse(Id::Error, format!("{error:#}"))
             .fix(format!("put that right, then see `agentguard check {vmid}`")),
     ]
 }
@@ -65,7 +65,7 @@ fn pre_start(vmid: Vmid) -> bool {
     let findings: Vec<_> =
         findings.into_iter().filter(|finding| starts || finding.severity != Severity::Note).collect();
     say(vmid, gravest(&findings), &headline, &findings);
-    if let Some(taken) = findings.iter().find(|finding| finding.id == "snapshot-taken") {
+    if let Some(taken) = findings.iter().find(|finding| finding.id == Id::SnapshotTaken) {
         journal::record(vmid, Kind::Snapshot, &taken.message);
     }
     if !starts {

@@ -12,7 +12,7 @@ use crate::pve::firewall::{self, Direction, GuestFirewall, NodeFirewall, Probe, 
 const NO_INTERNET: &str = "with egress = \"none\" it has no internet";
 
 #[derive(Clone, Copy, Debug)]
-pub struct Question {
+pub struct Flow {
     /// True if the peer calls the container.
     pub inbound: bool,
     pub peer: Ipv4Addr,
@@ -54,8 +54,8 @@ pub fn name(plan: &NetworkPlan, name: &Name) -> Layer {
 }
 
 /// agentguard's own rules. `admitted` says whether an allowed name has the peer's address now.
-pub fn kernel(plan: &NetworkPlan, question: Question, dhcp_servers: &[Ipv4Addr], admitted: bool) -> Layer {
-    let Question { inbound, peer, service } = question;
+pub fn kernel(plan: &NetworkPlan, flow: Flow, dhcp_servers: &[Ipv4Addr], admitted: bool) -> Layer {
+    let Flow { inbound, peer, service } = flow;
     let decision = plan.decide(peer, service, dhcp_servers);
     let (passes, because) =
         match (inbound && !plan.nics.is_empty()).then(|| plan.decide_inbound(peer, service)) {
@@ -64,7 +64,7 @@ pub fn kernel(plan: &NetworkPlan, question: Question, dhcp_servers: &[Ipv4Addr],
             None => (
                 decision.passes() || (decision == Decision::ByName && admitted),
                 match decision {
-                    Decision::Door(door) => format!("the `allow` entry {door} opens it"),
+                    Decision::Allowed(door) => format!("the `allow` entry {door} opens it"),
                     Decision::Resolver => "it is one of the container's resolvers".into(),
                     Decision::Internet => "it is on the internet".into(),
                     Decision::ByName if admitted => "an allowed name has this address now".into(),
@@ -91,11 +91,11 @@ fn in_proxmox_terms(service: Service) -> (firewall::Protocol, u16) {
 }
 
 /// `VMID.fw`, where Proxmox applies it. `own` is the container's address.
-pub fn guest(firewall: &GuestFirewall, nic: &NicPlan, own: Ipv4Addr, question: Question) -> Layer {
-    let (protocol, port) = in_proxmox_terms(question.service);
-    let (direction, from, to) = match question.inbound {
-        true => (Direction::In, question.peer, own),
-        false => (Direction::Out, own, question.peer),
+pub fn guest(firewall: &GuestFirewall, nic: &NicPlan, own: Ipv4Addr, flow: Flow) -> Layer {
+    let (protocol, port) = in_proxmox_terms(flow.service);
+    let (direction, from, to) = match flow.inbound {
+        true => (Direction::In, flow.peer, own),
+        false => (Direction::Out, own, flow.peer),
     };
     let reach =
         firewall.decide(direction, &format!("net{}", nic.index), protocol, from.into(), to.into(), port);
@@ -103,9 +103,9 @@ pub fn guest(firewall: &GuestFirewall, nic: &NicPlan, own: Ipv4Addr, question: Q
 }
 
 /// `host.fw` and `cluster.fw`, for a connection to the node itself.
-pub fn host(firewall: &NodeFirewall, bridge: &str, own: Ipv4Addr, question: Question) -> Layer {
-    let (protocol, port) = in_proxmox_terms(question.service);
-    let (source, destination) = (std::net::IpAddr::from(own).into(), Some(question.peer.into()));
+pub fn host(firewall: &NodeFirewall, bridge: &str, own: Ipv4Addr, flow: Flow) -> Layer {
+    let (protocol, port) = in_proxmox_terms(flow.service);
+    let (source, destination) = (std::net::IpAddr::from(own).into(), Some(flow.peer.into()));
     Layer {
         layer: "host",
         reach: firewall.reach(&Probe { source, destination, interface: Some(bridge.into()), protocol, port }),

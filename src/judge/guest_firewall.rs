@@ -4,9 +4,9 @@ use std::net::Ipv4Addr;
 
 use super::lockout::skipped_lines;
 use crate::model::facts::{config_file, firewall_file, ipv4};
-use crate::model::finding::Finding;
+use crate::model::finding::{Finding, Id};
 use crate::model::mark::TAG;
-use crate::model::net::{Door, Net, Protocol};
+use crate::model::net::{AllowEntry, Net, Protocol};
 use crate::model::plan::{Egress, NetworkPlan};
 use crate::model::text::{join, shell_word};
 use crate::pve::container::Section;
@@ -42,7 +42,7 @@ pub fn judge(
         guest.rules().filter(|rule| rule.enabled && rule.action == Action::Accept && !is_ours(rule));
     findings.extend(accepts.filter(|rule| !can_take_effect(rule, plan)).take(MAX_SHOWN).map(|rule| {
         let key = if rule.direction == Direction::In { "inbound" } else { "allow" };
-        Finding::warn("rule-without-effect", format!("the rule `{}` cannot take effect", rule.text))
+        Finding::warn(Id::RuleWithoutEffect, format!("the rule `{}` cannot take effect", rule.text))
             .at(&*rule.file, Some(rule.line))
             .because("rules in the Proxmox firewall can narrow what agentguard allows, but never widen it")
             .fix(format!("remove it, or add it to `{key}` under [container.{vmid}] in the policy"))
@@ -51,7 +51,7 @@ pub fn judge(
     let off = switches_off(section, node);
     if !off.is_empty() && !plan.nics.is_empty() {
         let message = format!("the kernel rules confine it alone, without Proxmox's layer: {}", join(off));
-        findings.push(Finding::note("proxmox-layer-off", message).at(firewall_file(vmid), None));
+        findings.push(Finding::note(Id::ProxmoxLayerOff, message).at(firewall_file(vmid), None));
     }
     findings
 }
@@ -68,7 +68,7 @@ fn stops_nftables(vmid: Vmid, section: &Section) -> impl Iterator<Item = Finding
         let message =
             format!("proxmox-firewall cannot read {key}, and would stop updating this node's firewall");
         Some(
-            Finding::refuse("nic-unreadable", message)
+            Finding::refuse(Id::NicUnreadable, message)
                 .key(key)
                 .at(config_file(vmid), Some(entry.line))
                 .fix(fix),
@@ -85,22 +85,22 @@ fn can_take_effect(rule: &Rule, plan: &NetworkPlan) -> bool {
         }
         Addresses::Any | Addresses::Unknown => vec![(Net::ALL.first(), Net::ALL.last())],
     };
-    let opens = |door: Door| {
+    let opens = |door: AllowEntry| {
         ranges.iter().any(|&(first, last)| first <= door.net.last() && door.net.first() <= last)
             && rule.services().any(|service| shares_service(door, service))
     };
     if rule.direction == Direction::In {
-        return plan.inbound.iter().any(|entry| opens(entry.as_door()));
+        return plan.inbound.iter().any(|entry| opens(entry.as_allow_entry()));
     }
     let is_local = |&(first, last): &(Ipv4Addr, Ipv4Addr)| {
         plan.local_nets().any(|net| net.contains(first) && net.contains(last))
     };
-    let dhcp_dns = plan.nics.iter().filter_map(|nic| plan.dhcp_resolver_net(nic)).map(Door::dns);
+    let dhcp_dns = plan.nics.iter().filter_map(|nic| plan.dhcp_resolver_net(nic)).map(AllowEntry::dns);
     (plan.egress != Egress::None && !ranges.iter().all(is_local))
         || plan.openings().chain(dhcp_dns).any(opens)
 }
 
-fn shares_service(door: Door, service: &Service) -> bool {
+fn shares_service(door: AllowEntry, service: &Service) -> bool {
     let protocol = |own: Protocol| service.protocol.is_none_or(|number| number == own.number());
     let ports = match (door.ports, &service.ports) {
         (Some(own), Some(ranges)) => {

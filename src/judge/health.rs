@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use super::snapshots::Role;
 use crate::model::facts::{POLICY_FILE, Surroundings, config_file};
-use crate::model::finding::Finding;
+use crate::model::finding::{Finding, Id};
 use crate::model::text::join;
 use crate::pve::container::Config;
 use crate::pve::id::Vmid;
@@ -22,7 +22,7 @@ pub fn hosts_file(name: &str, resolved: &[IpAddr], around: &Surroundings) -> Opt
     }
     let found = if resolved.is_empty() { "nothing".into() } else { join(BTreeSet::from_iter(resolved)) };
     let finding = Finding::warn(
-        "hosts",
+        Id::Hosts,
         format!("the name {name} resolves to {found}, which is not this node's address"),
     );
     let because = "with the datacenter firewall on, Proxmox would then let no local network in";
@@ -43,7 +43,7 @@ pub fn space(storage: &str, free: f64, total: f64) -> Option<Finding> {
             "the storage `{storage}` has {:.0}% free; below 5% no snapshot is taken",
             100.0 * free / total
         );
-        Finding::warn("storage-full", message).fix("make room, or lower `keep` in the policy")
+        Finding::warn(Id::StorageFull, message).fix("make room, or lower `keep` in the policy")
     })
 }
 
@@ -57,7 +57,7 @@ pub fn migration(vmid: Vmid, config: &Config, storages: &Storages, under_ha: boo
             "before a migration: agentguard snapshots {vmid} --clear\n\
              for good: move it to ZFS or Ceph RBD, or set snapshots = \"off\" under [container.{vmid}]"
         );
-        Finding::warn("migration", format!("its snapshots on the LVM-thin storage `{storage}` keep {what}"))
+        Finding::warn(Id::Migration, format!("its snapshots on the LVM-thin storage `{storage}` keep {what}"))
             .fix(fix)
     })
 }
@@ -65,7 +65,7 @@ pub fn migration(vmid: Vmid, config: &Config, storages: &Storages, under_ha: boo
 pub fn stale_lock(vmid: Vmid, config: &Config, has_task: bool) -> Option<Finding> {
     let lock = config.current.keys.get("lock").filter(|lock| !has_task && lock.value != "mounted")?;
     let finding =
-        Finding::warn("stale-lock", format!("it is locked ({}), and no task is at work on it", lock.value));
+        Finding::warn(Id::StaleLock, format!("it is locked ({}), and no task is at work on it", lock.value));
     Some(finding.at(config_file(vmid), Some(lock.line)).fix(format!("pct unlock {vmid}")))
 }
 
@@ -73,7 +73,7 @@ pub fn orphaned_policy(vmid: Vmid) -> Finding {
     let message = format!(
         "[container.{vmid}] is for a container that does not exist; the next with that VMID would get it"
     );
-    Finding::warn("orphaned-policy", message).at(POLICY_FILE, None).fix("remove that section")
+    Finding::warn(Id::OrphanedPolicy, message).at(POLICY_FILE, None).fix("remove that section")
 }
 
 /// `version` is what the peer has installed, or why that is not known.
@@ -82,16 +82,17 @@ pub fn peer(name: &str, version: Result<Option<String>, String>) -> Option<Findi
     let install = format!("install agentguard {own} there");
     Some(match version {
         Ok(Some(version)) if version == own => return None,
-        Ok(Some(version)) => {
-            Finding::warn("peer-version", format!("node {name} has agentguard {version}, and this one {own}"))
-                .fix("install the same version on every node")
-        }
+        Ok(Some(version)) => Finding::warn(
+            Id::PeerVersion,
+            format!("node {name} has agentguard {version}, and this one {own}"),
+        )
+        .fix("install the same version on every node"),
         Ok(None) => Finding::warn(
-            "peer-missing",
+            Id::PeerMissing,
             format!("node {name} lacks agentguard, so a guarded container cannot start there"),
         )
         .fix(install),
-        Err(why) => Finding::warn("peer-unknown", format!("cannot tell whether node {name} has agentguard"))
+        Err(why) => Finding::warn(Id::PeerUnknown, format!("cannot tell whether node {name} has agentguard"))
             .because(why)
             .fix("run `agentguard doctor` there"),
     })
@@ -101,6 +102,7 @@ pub fn peer(name: &str, version: Result<Option<String>, String>) -> Option<Findi
 mod tests {
     use crate::judge::health;
     use crate::model::facts::{Address, Surroundings};
+    use crate::model::finding::Id;
     use crate::pve::container::Config;
     use crate::pve::storage::Storages;
     use crate::tests::samples::vmid;
@@ -153,8 +155,8 @@ mod tests {
     fn a_peer_needs_this_very_version() {
         let id = |version| health::peer("pve2", version).map(|finding| finding.id);
         assert_eq!(id(Ok(Some(env!("CARGO_PKG_VERSION").into()))), None);
-        assert_eq!(id(Ok(Some("0.0.1".into()))).unwrap(), "peer-version");
-        assert_eq!(id(Ok(None)).unwrap(), "peer-missing");
-        assert_eq!(id(Err("it is offline".into())).unwrap(), "peer-unknown");
+        assert_eq!(id(Ok(Some("0.0.1".into()))).unwrap(), Id::PeerVersion);
+        assert_eq!(id(Ok(None)).unwrap(), Id::PeerMissing);
+        assert_eq!(id(Err("it is offline".into())).unwrap(), Id::PeerUnknown);
     }
 }

@@ -1,7 +1,7 @@
 //! Is this the container that the policy and the mark were written for?
 
 use crate::model::facts::{HOOKSCRIPT, POLICY_FILE, config_file, firewall_file, is_our_hookscript};
-use crate::model::finding::Finding;
+use crate::model::finding::{Finding, Id};
 use crate::model::mark::Mark;
 use crate::policy::{Effective, Policy};
 use crate::pve::container::Section;
@@ -18,7 +18,7 @@ pub fn other_hostname(vmid: Vmid, hostname: &str, policy: &Effective) -> Option<
     let fix = format!(
         "if it was renamed, correct `hostname` there; if the VMID was reused, remove that section of {POLICY_FILE}"
     );
-    Some(Finding::refuse("hostname", message).key("hostname").at(POLICY_FILE, None).fix(fix))
+    Some(Finding::refuse(Id::Hostname, message).key("hostname").at(POLICY_FILE, None).fix(fix))
 }
 
 pub fn judge(vmid: Vmid, section: &Section, mark: Option<&Mark>, policy: &Policy) -> Vec<Finding> {
@@ -34,18 +34,18 @@ pub fn judge(vmid: Vmid, section: &Section, mark: Option<&Mark>, policy: &Policy
         let fix = format!(
             "copy [container.{source}] to [container.{vmid}] in {POLICY_FILE}\nor accept it: agentguard enable {vmid}"
         );
-        findings.push(Finding::refuse("clone", message).key(key).at(firewall_file(vmid), None).fix(fix));
+        findings.push(Finding::refuse(Id::Clone, message).key(key).at(firewall_file(vmid), None).fix(fix));
     }
     if !has_hookscript(section) {
         let attach = format!("pct set {vmid} --hookscript {HOOKSCRIPT}");
         let finding = match mark {
             Some(_) => Finding::warn(
-                "mark-only",
+                Id::MarkOnly,
                 "it stays confined, but without the hookscript it gets no snapshot and no lockout check",
             )
             .because("a rollback to an older snapshot drops the hookscript, and agentguard's mark stays")
             .fix(format!("agentguard enable {vmid}\nor remove the guard: agentguard disable {vmid}")),
-            None => Finding::note("unguarded", "it is not guarded yet; this is what the guard would do")
+            None => Finding::note(Id::Unguarded, "it is not guarded yet; this is what the guard would do")
                 .fix(attach),
         };
         findings.push(finding.key("hookscript").at(config_file(vmid), None));
@@ -56,13 +56,13 @@ pub fn judge(vmid: Vmid, section: &Section, mark: Option<&Mark>, policy: &Policy
 /// The key in which a copy would get more than its source. Doors and waivers of its own are the admin's choice.
 fn looser(copy: &Effective, mark: &Mark, source: &Effective) -> Option<&'static str> {
     let denied = |net| copy.deny.iter().any(|own| own.covers(net));
-    let let_in = |door| source.inbound.iter().any(|entry| entry.as_door().covers(door));
+    let let_in = |door| source.inbound.iter().any(|entry| entry.as_allow_entry().covers(door));
     let fewer_resolvers =
         |theirs: &Vec<_>| copy.dns.as_ref().is_some_and(|own| own.iter().all(|r| theirs.contains(r)));
     let tests = [
         ("egress", copy.egress <= mark.egress.min(source.egress)),
         ("deny", source.deny.iter().copied().all(denied)),
-        ("inbound", copy.inbound.iter().all(|entry| let_in(entry.as_door()))),
+        ("inbound", copy.inbound.iter().all(|entry| let_in(entry.as_allow_entry()))),
         ("dns", source.dns.as_ref().is_none_or(fewer_resolvers)),
     ];
     tests.into_iter().find(|(_, as_strict)| !as_strict).map(|(key, _)| key)

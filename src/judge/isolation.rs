@@ -1,7 +1,7 @@
 //! Does the container's config keep it apart from the node?
 
 use crate::model::facts::{POLICY_FILE, config_file};
-use crate::model::finding::Finding;
+use crate::model::finding::{Finding, Id};
 use crate::model::text::{join, shell_word};
 use crate::policy::Waiver;
 use crate::pve::container::{Config, Entry, Section};
@@ -48,16 +48,16 @@ const LIMITS: &[&str] = &["blkio", "cpu", "cpuset", "hugetlb", "io", "memory", "
 
 /// What is wrong with one line.
 struct Risk {
-    id: &'static str,
+    id: Id,
     what: String,
     waivable: bool,
 }
 
-fn never(id: &'static str, what: impl Into<String>) -> Option<Risk> {
+fn never(id: Id, what: impl Into<String>) -> Option<Risk> {
     Some(Risk { id, what: what.into(), waivable: false })
 }
 
-fn unless_waived(id: &'static str, what: impl Into<String>) -> Option<Risk> {
+fn unless_waived(id: Id, what: impl Into<String>) -> Option<Risk> {
     Some(Risk { id, what: what.into(), waivable: true })
 }
 
@@ -68,7 +68,7 @@ pub fn judge(vmid: Vmid, section: &Section, waivers: &[Waiver]) -> Vec<Finding> 
         let Some(risk) = risk else { continue };
         let message = format!("`{}` {}", entry.text(), risk.what);
         let finding = if risk.waivable && waivers.iter().any(|waiver| waiver.matches(entry)) {
-            Finding::note("waived", format!("waived: {message}"))
+            Finding::note(Id::Waived, format!("waived: {message}"))
         } else {
             Finding::refuse(risk.id, message).fix(fix(vmid, entry, &risk))
         };
@@ -79,13 +79,13 @@ pub fn judge(vmid: Vmid, section: &Section, waivers: &[Waiver]) -> Vec<Finding> 
 
 /// Lines that do not mean to Proxmox what they seem to.
 pub fn unreadable_lines(vmid: Vmid, config: &Config) -> Vec<Finding> {
-    let report = |id: &str, lines: &[usize], what: &str, fix: &str| {
+    let report = |id: Id, lines: &[usize], what: &str, fix: &str| {
         let message = format!("line {} of the container's config {what}", join(lines.iter().take(10)));
         lines.first().map(|first| Finding::warn(id, message).at(config_file(vmid), Some(*first)).fix(fix))
     };
     let spelling = "write `key: value` in lower case, with no blank before it";
-    let dropped = report("line-ignored", &config.dropped, "is ignored by Proxmox", spelling);
-    let undecodable = report("not-utf8", &config.undecodable, "is not UTF-8", "retype the line");
+    let dropped = report(Id::LineIgnored, &config.dropped, "is ignored by Proxmox", spelling);
+    let undecodable = report(Id::NotUtf8, &config.undecodable, "is not UTF-8", "retype the line");
     dropped.into_iter().chain(undecodable).collect()
 }
 
@@ -103,7 +103,7 @@ fn privileged(vmid: Vmid, section: &Section) -> Option<Finding> {
          pct restore {vmid} /var/lib/vz/dump/vzdump-lxc-{vmid}-DATE.tar --unprivileged 1 --storage {storage} --force 1"
     );
     let line = section.keys.get("unprivileged").map(|entry| entry.line);
-    let finding = Finding::refuse("privileged", "it is privileged: root inside would be root on this node");
+    let finding = Finding::refuse(Id::Privileged, "it is privileged: root inside would be root on this node");
     Some(
         finding
             .key("unprivileged")
@@ -125,10 +125,10 @@ fn fix(vmid: Vmid, entry: &Entry, risk: &Risk) -> String {
     }
     let line = toml_edit::Value::from(entry.text());
     let snapshots = match (risk.id, entry.key.starts_with("lxc.")) {
-        ("bind-mount", false) => {
+        (Id::BindMount, false) => {
             "\nsnapshots = \"off\"  # Proxmox cannot snapshot a container with such a mount"
         }
-        ("bind-mount", true) => "  # snapshots will not cover what it holds",
+        (Id::BindMount, true) => "  # snapshots will not cover what it holds",
         _ => "",
     };
     format!(
@@ -142,14 +142,14 @@ fn ordinary_risk(entry: &Entry) -> Option<Risk> {
             Ok(Volume::Managed { .. })
                 if properties(&entry.value, Some("volume")).is_ok_and(|all| all.contains_key("idmap")) =>
             {
-                unless_waived("idmap-volume", "lets it write files that belong to users of the node")
+                unless_waived(Id::IdmapVolume, "lets it write files that belong to users of the node")
             }
             Ok(Volume::Managed { .. }) => None,
-            Ok(Volume::HostPath(path)) => unless_waived("bind-mount", format!("shares the node's {path}")),
-            Err(problem) => never("malformed", format!("cannot be read: {problem}")),
+            Ok(Volume::HostPath(path)) => unless_waived(Id::BindMount, format!("shares the node's {path}")),
+            Err(problem) => never(Id::Malformed, format!("cannot be read: {problem}")),
         }
     } else if entry.index("dev").is_some() {
-        unless_waived("device", "passes a device of the node through")
+        unless_waived(Id::Device, "passes a device of the node through")
     } else if entry.key == "features" {
         features_risk(&entry.value)
     } else {
@@ -160,7 +160,7 @@ fn ordinary_risk(entry: &Entry) -> Option<Risk> {
 fn features_risk(value: &str) -> Option<Risk> {
     let features = match properties(value, None) {
         Ok(features) => features,
-        Err(problem) => return never("malformed", format!("cannot be read: {problem}")),
+        Err(problem) => return never(Id::Malformed, format!("cannot be read: {problem}")),
     };
     let is_off = |name: &str, value: &str| name != "mount" && boolean(value) == Some(false);
     let risky = features
@@ -170,7 +170,7 @@ fn features_risk(value: &str) -> Option<Risk> {
     if names.is_empty() {
         None
     } else {
-        unless_waived("feature", format!("opens more of the node's kernel ({names})"))
+        unless_waived(Id::Feature, format!("opens more of the node's kernel ({names})"))
     }
 }
 
@@ -181,34 +181,34 @@ fn raw_risk(entry: &Entry) -> Option<Risk> {
     }
     // An empty value clears what Proxmox set before, so it never tightens.
     match key.split('.').skip(1).collect::<Vec<_>>()[..] {
-        ["net" | "network", ..] => never("raw-network", "sets up networking that the filter cannot see"),
-        ["namespace", ..] => never("namespace", "shares a namespace with the node or another container"),
+        ["net" | "network", ..] => never(Id::RawNetwork, "sets up networking that the filter cannot see"),
+        ["namespace", ..] => never(Id::Namespace, "shares a namespace with the node or another container"),
         ["idmap" | "id_map"] => idmap_risk(value),
         ["cgroup" | "cgroup2", controller, _, ..] if LIMITS.contains(&controller) => None,
         ["cgroup" | "cgroup2", "devices", "deny"] | ["cap", "drop"] if !value.is_empty() => None,
         ["apparmor", "profile"] if value == "generated" => None,
         ["no_new_privs"] if value == "1" => None,
         ["cgroup" | "cgroup2", "devices", ..] => {
-            unless_waived("device", "gives access to devices of the node")
+            unless_waived(Id::Device, "gives access to devices of the node")
         }
-        ["cap", ..] => unless_waived("capabilities", "keeps capabilities that Proxmox drops"),
-        ["apparmor", ..] | ["aa_profile"] => unless_waived("apparmor", "loosens AppArmor"),
-        ["seccomp", ..] => unless_waived("seccomp", "replaces the system call filter"),
+        ["cap", ..] => unless_waived(Id::Capabilities, "keeps capabilities that Proxmox drops"),
+        ["apparmor", ..] | ["aa_profile"] => unless_waived(Id::Apparmor, "loosens AppArmor"),
+        ["seccomp", ..] => unless_waived(Id::Seccomp, "replaces the system call filter"),
         ["mount"] | ["mount", "entry" | "fstab"] => {
-            unless_waived("bind-mount", "mounts something from the node")
+            unless_waived(Id::BindMount, "mounts something from the node")
         }
-        ["hook", ..] => unless_waived("hook", "changes what the node runs as root for this container"),
-        ["include"] => unless_waived("include", "pulls in settings that agentguard does not read"),
-        _ => unless_waived("raw-key", "is a raw LXC setting that is not known to be harmless"),
+        ["hook", ..] => unless_waived(Id::Hook, "changes what the node runs as root for this container"),
+        ["include"] => unless_waived(Id::Include, "pulls in settings that agentguard does not read"),
+        _ => unless_waived(Id::RawKey, "is a raw LXC setting that is not known to be harmless"),
     }
 }
 
 fn idmap_risk(value: &str) -> Option<Risk> {
     match IdRange::from_idmap(value) {
-        None => never("malformed", "is not of the form `u 0 100000 65536`"),
-        Some(IdRange { host: 0, .. }) => never("idmap-root", "maps an id inside onto root of the node"),
+        None => never(Id::Malformed, "is not of the form `u 0 100000 65536`"),
+        Some(IdRange { host: 0, .. }) => never(Id::IdmapRoot, "maps an id inside onto root of the node"),
         Some(range) if range.host < FIRST_SUBORDINATE_ID => {
-            unless_waived("idmap-user", "maps ids inside onto users of the node")
+            unless_waived(Id::IdmapUser, "maps ids inside onto users of the node")
         }
         Some(_) => None,
     }

@@ -7,7 +7,7 @@ use ipnetwork::IpNetwork;
 
 use super::resolvers::{discovered, forwarders, no_names, no_resolver};
 use crate::model::facts::{POLICY_FILE, Surroundings, config_file, ipv4};
-use crate::model::finding::Finding;
+use crate::model::finding::{Finding, Id};
 use crate::model::net::{Net, Protocol, Service};
 use crate::model::plan::{Egress, NetworkPlan, NicPlan, PRIVATE};
 use crate::model::text::{join, shell_word};
@@ -56,7 +56,7 @@ pub fn plan(input: &Input) -> (NetworkPlan, Vec<Finding>) {
         domains: if by_name { policy.all_domains() } else { Vec::new() },
         forwarders: if by_name { forwarders(input) } else { Vec::new() },
         local: public_but_local(&nics, policy, around),
-        doors: policy.allow.clone(),
+        allow: policy.allow.clone(),
         resolvers: sorted(resolvers.into_iter().filter(|_| is_open)),
         dhcp_resolver: is_open && policy.dns.is_none(),
         inbound: policy.inbound.clone(),
@@ -79,7 +79,7 @@ pub fn plan(input: &Input) -> (NetworkPlan, Vec<Finding>) {
             join(&around.unresolved)
         );
         findings.push(
-            Finding::warn("unresolved", message)
+            Finding::warn(Id::Unresolved, message)
                 .fix(format!("add it to /etc/hosts, or its address to `deny` in {POLICY_FILE}")),
         );
     }
@@ -97,12 +97,12 @@ fn net_of(network: IpNetwork) -> Option<Net> {
 fn plan_nic(input: &Input, entry: &Entry) -> Result<(NicPlan, Vec<Finding>), Box<Finding>> {
     let (vmid, key, around) = (input.vmid, &entry.key, input.around);
     let nic = Nic::parse(entry).map_err(|problem| {
-        Finding::refuse("nic", format!("{key} cannot be filtered: {problem}"))
+        Finding::refuse(Id::Nic, format!("{key} cannot be filtered: {problem}"))
             .fix(format!("remove it, or set it again: pct set {vmid} --net0 name=eth0,bridge=vmbr0,ip=dhcp"))
     })?;
     if input.ovs_bridges.contains(&nic.bridge) && !nic.firewall {
         let refusal = Finding::refuse(
-            "unfiltered-nic",
+            Id::UnfilteredNic,
             format!("{key} is on Open vSwitch, where the filter cannot see it"),
         );
         let fix = format!("pct set {vmid} --{key} {}", shell_word(&with_firewall(&entry.value)));
@@ -121,18 +121,18 @@ fn plan_nic(input: &Input, entry: &Entry) -> Result<(NicPlan, Vec<Finding>), Box
         let message =
             format!("{key} has no IPv4 address in its config, so it can only use one from a DHCP server");
         notes.push(
-            Finding::warn("no-address", message).fix(format!("set ip=dhcp or ip=ADDRESS/PREFIX in {key}")),
+            Finding::warn(Id::NoAddress, message).fix(format!("set ip=dhcp or ip=ADDRESS/PREFIX in {key}")),
         );
     }
     if gateway.is_none() && nic.dhcp {
         let message = format!(
             "the gateway of {key} is not known, so packets for the internet can be sent to a neighbour"
         );
-        notes.push(Finding::note("gateway-unknown", message).fix(format!("add gw=ADDRESS to {key}")));
+        notes.push(Finding::note(Id::GatewayUnknown, message).fix(format!("add gw=ADDRESS to {key}")));
     }
     if nic.ipv6 {
         notes.push(
-            Finding::note("ipv6", format!("{key} is set up for IPv6, which is blocked"))
+            Finding::note(Id::Ipv6, format!("{key} is set up for IPv6, which is blocked"))
                 .fix(format!("remove ip6 from {key}")),
         );
     }
@@ -186,7 +186,7 @@ pub fn door_to_node(vmid: Vmid, policy: &Effective, around: &Surroundings) -> Op
         .iter()
         .find(|door| nodes.iter().any(|&node| logins.iter().any(|&login| door.admits(node, login))))?;
     let finding = Finding::warn(
-        "door-to-node",
+        Id::DoorToNode,
         format!("the `allow` entry {door} lets it reach SSH or the web UI of Proxmox itself"),
     );
     Some(finding.key("allow").fix(format!("unless you mean that: agentguard revoke {vmid} {door}")))
@@ -196,7 +196,7 @@ pub fn idle_domains(policy: &Effective) -> Option<Finding> {
     (!policy.egress.is_by_name() && !policy.domains.is_empty()).then(|| {
         let message = format!("`domains` has no effect while its egress is \"{}\"", policy.egress);
         let fix = format!("set egress = \"allowlist\" in its section of {POLICY_FILE}\nfor a host on the LAN, allow its ADDR:PORT instead");
-        Finding::note("domains-idle", message).key("egress").fix(fix)
+        Finding::note(Id::DomainsIdle, message).key("egress").fix(fix)
     })
 }
 
@@ -268,7 +268,7 @@ mod tests {
     fn a_dhcp_gateway_is_the_nodes_only_on_the_same_wire() {
         assert_eq!(plan(DHCP, "").nics[0].gateway, Some("192.168.1.1".parse().unwrap()));
         let (tagged, findings) = plan_in(&home(), &DHCP.replace("ip=", "tag=30,ip="), "");
-        assert_eq!((tagged.nics[0].gateway, ids(&findings)), (None, vec!["gateway-unknown"]));
+        assert_eq!((tagged.nics[0].gateway, ids(&findings)), (None, vec!["gateway-unknown".into()]));
     }
 
     #[test]

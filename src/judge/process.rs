@@ -4,7 +4,7 @@
 
 use super::isolation::FIRST_SUBORDINATE_ID;
 use crate::model::facts::{Link, Process};
-use crate::model::finding::Finding;
+use crate::model::finding::{Finding, Id};
 use crate::model::plan::NetworkPlan;
 use crate::policy::Waiver;
 use crate::pve::id::Vmid;
@@ -14,7 +14,7 @@ use crate::pve::property::IdRange;
 const FALLBACK_TUNNELS: &[&str] =
     &["tunl0", "sit0", "gre0", "gretap0", "erspan0", "ip_vti0", "ip6_vti0", "ip6tnl0", "ip6gre0"];
 
-fn refuse(vmid: Vmid, id: &str, message: String) -> Finding {
+fn refuse(vmid: Vmid, id: Id, message: String) -> Finding {
     Finding::refuse(id, message).fix(format!(
         "remove what sets this (`agentguard check {vmid}` may name it), then `pct start {vmid}`"
     ))
@@ -26,18 +26,18 @@ pub fn judge(vmid: Vmid, process: &Process, waivers: &[Waiver]) -> Vec<Finding> 
     let waived: Vec<_> = idmaps.filter_map(|waiver| IdRange::from_idmap(&waiver.value)).collect();
     let mut problems = Vec::new();
     if process.ids.is_empty() || process.ids.iter().any(|range| range.host == 0) {
-        problems.push(("privileged", "its first process can be root on this node".to_owned()));
+        problems.push((Id::Privileged, "its first process can be root on this node".to_owned()));
     } else if let Some(range) =
         process.ids.iter().find(|r| r.host < FIRST_SUBORDINATE_ID && !waived.contains(r))
     {
-        problems.push(("idmap-user", format!("its first process can use the node's id {}", range.host)));
+        problems.push((Id::IdmapUser, format!("its first process can use the node's id {}", range.host)));
     }
     if process.shares_node_network {
-        problems.push(("namespace", "it shares the node's network namespace".into()));
+        problems.push((Id::Namespace, "it shares the node's network namespace".into()));
     }
     for veth in process.outside.iter().filter(|veth| escapes_filter(veth)) {
         problems.push((
-            "unfiltered-nic",
+            Id::UnfilteredNic,
             format!("{} is on {}, where the filter cannot see it", veth.name, veth.master_kind),
         ));
     }
@@ -65,7 +65,11 @@ pub fn judge_links(plan: &NetworkPlan, process: &Process) -> Vec<Finding> {
         .filter(|link| !process.shares_node_network && !is_inert(link) && !is_planned(link));
     strays
         .map(|link| {
-            refuse(plan.vmid, "unfiltered-nic", format!("its interface {} is not a filtered veth", link.name))
+            refuse(
+                plan.vmid,
+                Id::UnfilteredNic,
+                format!("its interface {} is not a filtered veth", link.name),
+            )
         })
         .collect()
 }
@@ -97,11 +101,9 @@ mod tests {
 
     fn ids(process: &Process, waivers: &[Waiver]) -> Vec<String> {
         let plan = NetworkPlan::cut_off("101".parse().unwrap());
-        judge(plan.vmid, process, waivers)
-            .into_iter()
-            .chain(judge_links(&plan, process))
-            .map(|f| f.id)
-            .collect()
+        crate::tests::samples::ids(
+            &[judge(plan.vmid, process, waivers), judge_links(&plan, process)].concat(),
+        )
     }
 
     #[test]

@@ -4,8 +4,8 @@ use std::net::{IpAddr, Ipv4Addr};
 
 use super::network::Input;
 use crate::model::facts::{POLICY_FILE, Surroundings, ipv4};
-use crate::model::finding::Finding;
-use crate::model::net::Door;
+use crate::model::finding::{Finding, Id};
+use crate::model::net::AllowEntry;
 use crate::model::plan::{Egress, NetworkPlan};
 use crate::model::text::join;
 use crate::pve::container::Section;
@@ -52,18 +52,18 @@ pub(super) fn no_names(input: &Input, plan: &NetworkPlan) -> Option<Finding> {
     let given = given_resolvers(input.section, input.around);
     if plan.is_served() && !given.is_empty() && given.iter().all(IpAddr::is_ipv6) {
         let finding = Finding::warn(
-            "no-resolver",
+            Id::NoResolver,
             "it is given only IPv6 resolvers, and its DNS is answered over IPv4",
         );
         return Some(finding.key("nameserver").fix(format!("pct set {} --nameserver 127.0.0.1", plan.vmid)));
     }
     if plan.egress.is_by_name() && plan.forwarders.is_empty() {
         let finding =
-            Finding::warn("no-resolver", "there is no resolver to ask for it, so no name will resolve");
+            Finding::warn(Id::NoResolver, "there is no resolver to ask for it, so no name will resolve");
         return Some(finding.key("dns").fix(format!("name one in `dns` in {POLICY_FILE}")));
     }
     (plan.egress == Egress::Allowlist && plan.domains.is_empty()).then(|| {
-        let finding = Finding::warn("no-domains", "its `domains` list is empty, so it has no internet");
+        let finding = Finding::warn(Id::NoDomains, "its `domains` list is empty, so it has no internet");
         finding.key("domains").fix(format!("agentguard allow {} NAME", plan.vmid))
     })
 }
@@ -76,7 +76,7 @@ fn usable_resolver(address: IpAddr) -> Option<Ipv4Addr> {
 pub(super) fn no_resolver(input: &Input, plan: &NetworkPlan) -> Option<Finding> {
     let given = given_resolvers(input.section, input.around);
     let reachable = |address: Ipv4Addr| {
-        plan.openings().any(|door| door.covers(Door::dns(address.into())))
+        plan.openings().any(|door| door.covers(AllowEntry::dns(address.into())))
             || plan.local_net_of(address).is_none()
     };
     if plan.nics.is_empty() || given.iter().copied().filter_map(usable_resolver).any(reachable) {
@@ -87,7 +87,7 @@ pub(super) fn no_resolver(input: &Input, plan: &NetworkPlan) -> Option<Finding> 
     let unless =
         if plan.nics.iter().any(|nic| nic.address.is_none()) { ", unless DHCP gives it another" } else { "" };
     let finding =
-        Finding::warn("no-resolver", format!("it cannot reach the resolver it is given ({given}){unless}"));
+        Finding::warn(Id::NoResolver, format!("it cannot reach the resolver it is given ({given}){unless}"));
     Some(finding.key("nameserver").fix(format!("pct set {} --nameserver {better}", input.vmid)))
 }
 

@@ -7,7 +7,7 @@ use time::macros::format_description;
 use time::{Duration, OffsetDateTime, PrimitiveDateTime};
 
 use crate::model::facts::{POLICY_FILE, config_file};
-use crate::model::finding::{Finding, Severity};
+use crate::model::finding::{Finding, Id, Severity};
 use crate::model::plan::SnapshotPlan;
 use crate::policy::{Effective, Snapshots};
 use crate::pve::container::{Config, Section};
@@ -110,7 +110,7 @@ pub fn missed(vmid: Vmid, config: &Config, mode: Snapshots, why: &str, fix: &str
     let otherwise = format!(
         "\nor start without: set snapshots = \"best-effort\" under [container.{vmid}] in {POLICY_FILE}"
     );
-    Finding::new(severity, "snapshot", "no snapshot can be taken before this start")
+    Finding::new(severity, Id::Snapshot, "no snapshot can be taken before this start")
         .key("snapshots")
         .because(why)
         .fix(format!("{fix}{}", if refuses { &otherwise } else { "" }))
@@ -165,7 +165,7 @@ pub fn plan(input: &Input) -> (SnapshotPlan, Option<Finding>) {
         && section.get("parent").is_some_and(|parent| config.snapshots.contains_key(parent))
     {
         return nothing(Some(Finding::note(
-            "rolled-back",
+            Id::RolledBack,
             "no new snapshot, because it was just rolled back",
         )));
     }

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use crate::model::finding::Finding;
+use crate::model::finding::{Finding, Id};
 use crate::model::text::join;
 use crate::pve::firewall::{CLUSTER_FW, NodeFirewall, Probe, Protocol, State};
 use crate::pve::id::Vmid;
@@ -36,22 +36,23 @@ pub fn judge(input: &Input) -> Vec<Finding> {
     let ceph_passes = !input.peers.is_empty()
         && input.peers.iter().all(|peer| [3300, 6789, 6800].into_iter().all(|port| is_open(peer, port)));
     if input.runs_ceph && !ceph_passes {
-        let finding = Finding::warn("ceph", "Ceph runs here, and Proxmox opens none of its ports by itself");
+        let finding =
+            Finding::warn(Id::Ceph, "Ceph runs here, and Proxmox opens none of its ports by itself");
         findings.push(finding.fix(rule("Ceph(ACCEPT)", "CEPH-NETWORK")));
     }
     if input.serves_nfs {
-        let finding = Finding::warn("nfs", "this node serves NFS, and its clients need a rule");
+        let finding = Finding::warn(Id::Nfs, "this node serves NFS, and its clients need a rule");
         findings.push(finding.fix(rule("ACCEPT -p tcp -dport 111,2049", "CLIENTS")));
     } else if input.mounts_nfs {
         let finding =
-            Finding::warn("nfs", "this node mounts NFS, whose server calls back for locks and delegations");
+            Finding::warn(Id::Nfs, "this node mounts NFS, whose server calls back for locks and delegations");
         findings.push(finding.fix(format!("use NFS 4.1 or later, or {}", rule("ACCEPT", "SERVER"))));
     }
     if !input.waiting_guests.is_empty() {
         let message =
             format!("the firewall rules of these guests begin to apply: {}", join(input.waiting_guests));
         findings
-            .push(Finding::warn("guest-rules", message).fix("look them over under Firewall in the web UI"));
+            .push(Finding::warn(Id::GuestRules, message).fix("look them over under Firewall in the web UI"));
     }
     findings
 }
@@ -97,7 +98,7 @@ mod tests {
         let findings =
             |rules: &str| judge(&Input { runs_ceph: true, peers: &peers, ..plain(&with_rules(rules)) });
         let rule = |network| suggested(&findings("")[0]).replace("CEPH-NETWORK", network);
-        assert_eq!(findings(&rule("10.0.0.0/24"))[0].id, "ceph");
+        assert_eq!(findings(&rule("10.0.0.0/24"))[0].id, super::Id::Ceph);
         assert_eq!(findings(&rule("10.0.0.0/16")), []);
     }
 

@@ -116,7 +116,7 @@ pub struct Lookup {
 
 /// What a resolver said to a [`Lookup`].
 #[derive(Clone, Debug)]
-pub enum Said {
+pub enum UpstreamReply {
     Found(Found),
     /// Only that the name is an alias of this one.
     Alias(Name),
@@ -127,7 +127,7 @@ pub enum Said {
     Failed,
 }
 
-impl Said {
+impl UpstreamReply {
     /// What is left of it so many seconds later. That a name does not exist is believed only briefly.
     pub fn aged(&self, seconds: u64) -> Option<Self> {
         match self {
@@ -179,7 +179,7 @@ impl Lookup {
     }
 
     /// None if this is no reply to it. Records about any other name are ignored.
-    pub fn read(&self, bytes: &[u8]) -> Option<Said> {
+    pub fn read(&self, bytes: &[u8]) -> Option<UpstreamReply> {
         let reply = Packet::parse(bytes).ok().filter(|reply| reply.has_flags(PacketFlag::RESPONSE))?;
         let asked = reply.questions.first().filter(|_| reply.id() == self.id)?;
         if name_of(&asked.qname)? != self.name || u16::from(asked.qtype) != self.kind {
@@ -187,15 +187,15 @@ impl Lookup {
         }
         let mut options = reply.opt().into_iter().flat_map(|opt| &opt.opt_codes);
         Some(match reply.rcode() {
-            _ if reply.has_flags(PacketFlag::TRUNCATION) => Said::Truncated,
-            RCODE::NameError if options.any(|option| *option.data == *BLOCKED) => Said::Denied,
-            RCODE::NameError => Said::NoSuchName,
+            _ if reply.has_flags(PacketFlag::TRUNCATION) => UpstreamReply::Truncated,
+            RCODE::NameError if options.any(|option| *option.data == *BLOCKED) => UpstreamReply::Denied,
+            RCODE::NameError => UpstreamReply::NoSuchName,
             RCODE::NoError => self.follow(&reply.answers),
-            _ => Said::Failed,
+            _ => UpstreamReply::Failed,
         })
     }
 
-    fn follow(&self, answers: &[ResourceRecord]) -> Said {
+    fn follow(&self, answers: &[ResourceRecord]) -> UpstreamReply {
         let (mut name, mut ttl) = (self.name.clone(), MAX_TTL);
         for _ in 0..MAX_CHAIN {
             let own =
@@ -208,15 +208,15 @@ impl Lookup {
             });
             match alias {
                 Some((target, own)) if wanted.is_empty() => (name, ttl) = (target, ttl.min(own)),
-                None if wanted.is_empty() && name != self.name => return Said::Alias(name),
+                None if wanted.is_empty() && name != self.name => return UpstreamReply::Alias(name),
                 _ => {
                     let records = wanted.iter().take(MAX_RECORDS).map(|r| r.rdata.clone().into_owned());
                     let ttl = wanted.iter().map(|record| record.ttl).fold(ttl, u32::min);
-                    return Said::Found(Found { records: records.collect(), ttl });
+                    return UpstreamReply::Found(Found { records: records.collect(), ttl });
                 }
             }
         }
-        Said::Failed
+        UpstreamReply::Failed
     }
 }
 
@@ -232,7 +232,7 @@ pub fn frame(message: &[u8]) -> Vec<u8> {
 
 #[cfg(test)]
 mod tests {
-    use crate::model::dns::{ADDRESS, Answer, Lookup, MAX_TTL, Query, Said};
+    use crate::model::dns::{ADDRESS, Answer, Lookup, MAX_TTL, Query, UpstreamReply};
     use crate::tests::samples::seeded;
     use proptest::prelude::*;
     use proptest::sample::Index;
@@ -267,9 +267,10 @@ mod tests {
 
     #[test]
     fn only_the_end_of_the_chain_counts_and_the_shortest_ttl() {
-        let Some(Said::Found(found)) = lookup().read(&reply(CHAIN)) else { panic!() };
+        let Some(UpstreamReply::Found(found)) = lookup().read(&reply(CHAIN)) else { panic!() };
         assert_eq!((found.addresses(), found.ttl), (vec![Ipv4Addr::new(203, 0, 113, 1)], 20));
-        let Some(Said::Found(found)) = lookup().read(&reply(&[("www.example.org", u32::MAX, "203.0.113.1")]))
+        let Some(UpstreamReply::Found(found)) =
+            lookup().read(&reply(&[("www.example.org", u32::MAX, "203.0.113.1")]))
         else {
             panic!()
         };
@@ -279,11 +280,11 @@ mod tests {
     #[test]
     fn an_open_chain_is_followed_and_a_loop_fails() {
         assert!(
-            matches!(lookup().read(&reply(&CHAIN[2..])), Some(Said::Alias(name)) if name.as_str() == "edge.example.net")
+            matches!(lookup().read(&reply(&CHAIN[2..])), Some(UpstreamReply::Alias(name)) if name.as_str() == "edge.example.net")
         );
         assert!(matches!(
             lookup().read(&reply(&[("www.example.org", 1, "www.example.org")])),
-            Some(Said::Failed)
+            Some(UpstreamReply::Failed)
         ));
     }
 
@@ -305,7 +306,7 @@ mod tests {
             damage.into_iter().for_each(|(at, byte)| *at.get_mut(&mut bytes) = byte);
             bytes.truncate(length.map_or(usize::MAX, |length| length.index(bytes.len())));
             let answer = match lookup().read(&bytes) {
-                Some(Said::Found(found)) => found.into_answer(),
+                Some(UpstreamReply::Found(found)) => found.into_answer(),
                 _ => Answer::Denied,
             };
             if let Some(query) = Query::parse(&bytes).or(Query::parse(&lookup().to_bytes().unwrap())) {

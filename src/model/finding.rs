@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+pub use super::finding_id::Id;
 use super::text::plain;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -15,8 +16,7 @@ pub enum Severity {
 /// Texts are raw here. Whatever shows them escapes them.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Finding {
-    /// Stable, for scripts.
-    pub id: String,
+    pub id: Id,
     pub severity: Severity,
     /// The config or policy key that decides.
     pub key: Option<String>,
@@ -28,20 +28,20 @@ pub struct Finding {
 }
 
 impl Finding {
-    pub fn new(severity: Severity, id: &str, message: impl Into<String>) -> Self {
+    pub fn new(severity: Severity, id: Id, message: impl Into<String>) -> Self {
         let message = message.into();
-        Self { id: id.into(), severity, key: None, file: None, line: None, message, because: None, fix: None }
+        Self { id, severity, key: None, file: None, line: None, message, because: None, fix: None }
     }
 
-    pub fn refuse(id: &str, message: impl Into<String>) -> Self {
+    pub fn refuse(id: Id, message: impl Into<String>) -> Self {
         Self::new(Severity::Refuse, id, message)
     }
 
-    pub fn warn(id: &str, message: impl Into<String>) -> Self {
+    pub fn warn(id: Id, message: impl Into<String>) -> Self {
         Self::new(Severity::Warn, id, message)
     }
 
-    pub fn note(id: &str, message: impl Into<String>) -> Self {
+    pub fn note(id: Id, message: impl Into<String>) -> Self {
         Self::new(Severity::Note, id, message)
     }
 

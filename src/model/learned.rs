@@ -10,7 +10,7 @@ use crate::pve::id::Mac;
 
 /// What the rules of one NIC learned from the DHCP server's and the gateway's own replies.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Lessons {
+pub struct Learned {
     /// As it was planned then.
     pub nic: NicPlan,
     pub leases: Vec<Ipv4Addr>,
@@ -18,7 +18,7 @@ pub struct Lessons {
     pub gateway_macs: Vec<Mac>,
 }
 
-impl Lessons {
+impl Learned {
     pub fn are_complete(&self) -> bool {
         (self.nic.address.is_some() || !self.leases.is_empty())
             && (self.nic.gateway.is_none() || !self.gateway_macs.is_empty())
@@ -36,7 +36,7 @@ pub struct Admission {
 
 #[derive(Clone, Debug, Default)]
 pub struct Remembered {
-    pub lessons: Vec<Lessons>,
+    pub lessons: Vec<Learned>,
     pub admissions: Vec<Admission>,
     /// Seconds since the node's boot.
     pub now: u64,

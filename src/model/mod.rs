@@ -5,6 +5,7 @@ pub mod dns;
 pub mod event;
 pub mod facts;
 pub mod finding;
+mod finding_id;
 pub mod learned;
 pub mod mark;
 pub mod name;

@@ -244,13 +244,13 @@ impl fmt::Display for Destination {
 
 /// An `allow` entry: `NET[:PORTS][/PROTOCOL]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Door {
+pub struct AllowEntry {
     pub net: Net,
     pub ports: Option<Ports>,
     pub protocol: Option<Protocol>,
 }
 
-impl Door {
+impl AllowEntry {
     pub fn dns(net: Net) -> Self {
         Self { net, ports: Some(Ports::DNS), protocol: None }
     }
@@ -290,7 +290,7 @@ impl Door {
     }
 }
 
-impl FromStr for Door {
+impl FromStr for AllowEntry {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -313,7 +313,7 @@ impl FromStr for Door {
     }
 }
 
-impl fmt::Display for Door {
+impl fmt::Display for AllowEntry {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         self.net.fmt(f)?;
         self.ports.map_or(Ok(()), |ports| write!(f, ":{ports}"))?;
@@ -321,7 +321,7 @@ impl fmt::Display for Door {
     }
 }
 
-serde_as_text!(Door);
+serde_as_text!(AllowEntry);
 
 /// An `inbound` entry: `PORTS[/PROTOCOL][ from NET]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -335,8 +335,8 @@ impl Inbound {
     pub const SSH: Self = Self { ports: Ports::SSH, protocol: Protocol::Tcp, from: Net::ALL };
 
     /// The same opening, with the peer's address as the network and the container's ports as the ports.
-    pub fn as_door(self) -> Door {
-        Door { net: self.from, ports: Some(self.ports), protocol: Some(self.protocol) }
+    pub fn as_allow_entry(self) -> AllowEntry {
+        AllowEntry { net: self.from, ports: Some(self.ports), protocol: Some(self.protocol) }
     }
 }
 
@@ -377,7 +377,7 @@ mod tests {
     #[test]
     fn doors_and_inbound_ports_print_as_they_parse() {
         for text in ["10.0.0.1", "10.0.0.0/8/tcp", "10.0.0.1:53", "10.0.0.0/24:8000-8010/udp", "0.0.0.0/0"] {
-            assert_eq!(text.parse::<Door>().unwrap().to_string(), text);
+            assert_eq!(text.parse::<AllowEntry>().unwrap().to_string(), text);
         }
         for text in ["22", "60000-60010/udp", "3000 from 192.168.1.0/24"] {
             assert_eq!(text.parse::<Inbound>().unwrap().to_string(), text);
@@ -386,7 +386,7 @@ mod tests {
 
     #[test]
     fn a_mistake_is_named_and_never_guessed_at() {
-        let error = |text: &str| text.parse::<Door>().unwrap_err();
+        let error = |text: &str| text.parse::<AllowEntry>().unwrap_err();
         assert!(error("192.168.1.20/24").contains("192.168.1.0/24 for the network"));
         assert!(error("192.168.1.020").contains("not an IPv4 address"));
         assert!(error("10.0.0.1:0").contains("not a port"));

@@ -7,7 +7,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use super::name::{Domain, Name};
-use super::net::{Door, Inbound, Net, Service};
+use super::net::{AllowEntry, Inbound, Net, Service};
 use super::text::{count, join};
 use crate::pve::id::{Mac, Vmid};
 
@@ -112,7 +112,8 @@ pub struct NetworkPlan {
     pub nics: Vec<NicPlan>,
     /// Public space that counts as local here.
     pub local: Vec<Net>,
-    pub doors: Vec<Door>,
+    #[serde(rename = "doors")]
+    pub allow: Vec<AllowEntry>,
     pub resolvers: Vec<Ipv4Addr>,
     /// Whether a DHCP server may be asked for names too.
     pub dhcp_resolver: bool,
@@ -127,7 +128,7 @@ pub struct NetworkPlan {
 /// Why the first packet of an outgoing connection passes or not.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Decision {
-    Door(Door),
+    Allowed(AllowEntry),
     Resolver,
     Internet,
     /// A public address, which passes only while an allowed name has it.
@@ -144,7 +145,7 @@ pub enum Decision {
 
 impl Decision {
     pub fn passes(self) -> bool {
-        matches!(self, Self::Door(_) | Self::Resolver | Self::Internet)
+        matches!(self, Self::Allowed(_) | Self::Resolver | Self::Internet)
     }
 }
 
@@ -158,7 +159,7 @@ impl NetworkPlan {
             forwarders: Vec::new(),
             nics: Vec::new(),
             local: Vec::new(),
-            doors: Vec::new(),
+            allow: Vec::new(),
             resolvers: Vec::new(),
             dhcp_resolver: false,
             inbound: Vec::new(),
@@ -195,8 +196,11 @@ impl NetworkPlan {
     }
 
     /// The `allow` entries, then port 53 of each resolver.
-    pub fn openings(&self) -> impl Iterator<Item = Door> {
-        self.doors.iter().copied().chain(self.resolvers.iter().map(|&resolver| Door::dns(resolver.into())))
+    pub fn openings(&self) -> impl Iterator<Item = AllowEntry> {
+        self.allow
+            .iter()
+            .copied()
+            .chain(self.resolvers.iter().map(|&resolver| AllowEntry::dns(resolver.into())))
     }
 
     /// Where a DHCP server must be for this NIC to use it as a resolver.
@@ -226,8 +230,8 @@ impl NetworkPlan {
             && matches!(service, Service::Port(_, port) if RESOLVER_PORTS.contains(&port))
         {
             Decision::OtherResolver
-        } else if let Some(door) = self.doors.iter().find(|door| door.admits(address, service)) {
-            Decision::Door(*door)
+        } else if let Some(door) = self.allow.iter().find(|door| door.admits(address, service)) {
+            Decision::Allowed(*door)
         } else if matches!(service, Service::Port(_, 53))
             && (self.resolvers.contains(&address) || asks_dhcp_server)
         {
@@ -248,7 +252,7 @@ impl NetworkPlan {
         self.inbound
             .iter()
             .copied()
-            .find(|entry| !self.nics.is_empty() && entry.as_door().admits(peer, service))
+            .find(|entry| !self.nics.is_empty() && entry.as_allow_entry().admits(peer, service))
     }
 
     /// What is enforced, in one line.
@@ -270,7 +274,7 @@ impl NetworkPlan {
             dns.push("its DHCP server".into());
         }
         parts.extend((!dns.is_empty()).then(|| format!("DNS to {}", join(&dns))));
-        parts.extend((!self.doors.is_empty()).then(|| format!("doors to {}", join(&self.doors))));
+        parts.extend((!self.allow.is_empty()).then(|| format!("doors to {}", join(&self.allow))));
         parts.push(if self.inbound.is_empty() {
             "nothing inbound".into()
         } else {

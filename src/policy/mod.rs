@@ -18,7 +18,7 @@ use ipnetwork::IpNetwork;
 use self::domains::Presets;
 use crate::model::finding::Finding;
 use crate::model::name::Domain;
-use crate::model::net::{Door, Inbound, Net};
+use crate::model::net::{AllowEntry, Inbound, Net};
 use crate::model::plan::Egress;
 use crate::pve::container::{Entry, ordinary_line, raw_line};
 use crate::pve::id::Vmid;
@@ -62,7 +62,7 @@ struct Section {
     hostname: Option<String>,
     egress: Option<Egress>,
     domains: Vec<DomainEntry>,
-    allow: Vec<Door>,
+    allow: Vec<AllowEntry>,
     deny: Vec<Net>,
     waive: Vec<Waiver>,
     inbound: Option<Vec<Inbound>>,
@@ -81,7 +81,7 @@ pub struct Effective {
     pub egress: Egress,
     /// Each entry as written, and what it stands for.
     pub domains: Vec<(DomainEntry, Vec<Domain>)>,
-    pub allow: Vec<Door>,
+    pub allow: Vec<AllowEntry>,
     pub deny: Vec<Net>,
     pub waive: Vec<Waiver>,
     pub inbound: Vec<Inbound>,

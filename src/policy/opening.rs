@@ -5,12 +5,12 @@ use std::str::FromStr;
 
 use super::{DomainEntry, Editor, Effective};
 use crate::model::name::Domain;
-use crate::model::net::{Door, Inbound, parse_port};
+use crate::model::net::{AllowEntry, Inbound, parse_port};
 
 /// One entry of a list that opens something.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Opening {
-    Door(Door),
+    Allow(AllowEntry),
     Inbound(Inbound),
     Name(DomainEntry),
 }
@@ -18,7 +18,7 @@ pub enum Opening {
 impl Opening {
     pub fn key(&self) -> &'static str {
         match self {
-            Self::Door(_) => "allow",
+            Self::Allow(_) => "allow",
             Self::Inbound(_) => "inbound",
             Self::Name(_) => "domains",
         }
@@ -29,7 +29,7 @@ impl Opening {
     }
 
     fn all_in(policy: &Effective) -> impl Iterator<Item = Self> {
-        let doors = policy.allow.iter().copied().map(Self::Door);
+        let doors = policy.allow.iter().copied().map(Self::Allow);
         let names = policy.domains.iter().map(|(entry, _)| Self::Name(entry.clone()));
         doors.chain(policy.inbound.iter().copied().map(Self::Inbound)).chain(names)
     }
@@ -37,16 +37,16 @@ impl Opening {
     /// Another entry of the same list.
     fn sibling(&self, text: &str) -> Option<Self> {
         match self {
-            Self::Door(_) => text.parse().ok().map(Self::Door),
+            Self::Allow(_) => text.parse().ok().map(Self::Allow),
             Self::Inbound(_) => text.parse().ok().map(Self::Inbound),
             Self::Name(_) => text.parse().ok().map(Self::Name),
         }
     }
 
-    fn relate(&self, other: &Self, doors: fn(Door, Door) -> bool) -> bool {
+    fn relate(&self, other: &Self, doors: fn(AllowEntry, AllowEntry) -> bool) -> bool {
         match (self, other) {
-            (Self::Door(own), Self::Door(other)) => doors(*own, *other),
-            (Self::Inbound(own), Self::Inbound(other)) => doors(own.as_door(), other.as_door()),
+            (Self::Allow(own), Self::Allow(other)) => doors(*own, *other),
+            (Self::Inbound(own), Self::Inbound(other)) => doors(own.as_allow_entry(), other.as_allow_entry()),
             _ => false,
         }
     }
@@ -56,7 +56,7 @@ impl Opening {
             (Self::Name(DomainEntry::Domain(own)), Self::Name(DomainEntry::Domain(other))) => {
                 own.covers(other)
             }
-            _ => self == other || self.relate(other, Door::covers),
+            _ => self == other || self.relate(other, AllowEntry::covers),
         }
     }
 
@@ -67,12 +67,12 @@ impl Opening {
             let found = policy.domains.iter().find(|(_, domains)| domains.iter().any(overlaps));
             return found.map(|(entry, _)| Self::Name(entry.clone()));
         }
-        Self::all_in(policy).find(|entry| entry == self || entry.relate(self, Door::overlaps))
+        Self::all_in(policy).find(|entry| entry == self || entry.relate(self, AllowEntry::overlaps))
     }
 
     fn entry(&self) -> String {
         match self {
-            Self::Door(door) => door.to_string(),
+            Self::Allow(door) => door.to_string(),
             Self::Inbound(inbound) => inbound.to_string(),
             Self::Name(entry) => entry.to_string(),
         }
@@ -125,7 +125,7 @@ impl FromStr for Opening {
         let is_address =
             text.matches(':').count() > 1 || host.trim().chars().all(|c| c.is_ascii_digit() || c == '.');
         if is_address || text.contains("://") {
-            text.parse().map(Self::Door)
+            text.parse().map(Self::Allow)
         } else {
             text.parse().map(Self::Name)
         }

@@ -8,8 +8,8 @@ use toml_edit::{Document, Item, TableLike, Value};
 use super::domains::{Presets, SHIPPED, parse_preset_name};
 use super::{DomainEntry, MAX_DOMAINS, MAX_ENTRIES, Policy, Section, Snapshots, Waiver};
 use crate::model::facts::{POLICY_FILE, is_our_hookscript};
-use crate::model::finding::Finding;
-use crate::model::net::{Door, parse_address};
+use crate::model::finding::{Finding, Id};
+use crate::model::net::{AllowEntry, parse_address};
 use crate::model::text::join;
 use crate::pve::storage::split_snippet;
 
@@ -20,7 +20,7 @@ const SECTION_KEYS: &[&str] =
 const MAX_ERRORS: usize = 20;
 
 fn mistake(message: String, line: Option<usize>) -> Finding {
-    Finding::refuse("policy", message)
+    Finding::refuse(Id::Policy, message)
         .at(POLICY_FILE, line)
         .fix("correct it; `man agentguard.toml` lists every key")
 }
@@ -87,7 +87,7 @@ fn parse_chain(text: &str) -> Result<String, String> {
     }
 }
 
-fn parse_door(text: &str) -> Result<Door, String> {
+fn parse_door(text: &str) -> Result<AllowEntry, String> {
     text.parse().map_err(|problem| match text.parse::<DomainEntry>() {
         Ok(_) => {
             format!("`{text}` is a name; it belongs in `domains`, and a host on the LAN needs its address")

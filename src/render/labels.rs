@@ -41,7 +41,7 @@ fn block(plan: &NetworkPlan) -> String {
                 Egress::Learn => "any name, and each is recorded".into(),
                 Egress::Allowlist | Egress::None => listed(&plan.domains),
             },
-            listed(&plan.doors),
+            listed(&plan.allow),
             listed(&plan.inbound),
         ),
     };
@@ -75,7 +75,7 @@ mod tests {
 
     fn with_doors(count: u16) -> NetworkPlan {
         let doors = (1..=count).map(|port| format!("10.0.0.1:{port}").parse().unwrap()).collect();
-        NetworkPlan { doors, egress: Egress::Internet, ..NetworkPlan::cut_off(vmid()) }
+        NetworkPlan { allow: doors, egress: Egress::Internet, ..NetworkPlan::cut_off(vmid()) }
     }
 
     #[test]

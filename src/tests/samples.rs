@@ -54,8 +54,12 @@ pub fn plan(config: &str, policy: &str) -> NetworkPlan {
     plan_in(&home(), config, policy).0
 }
 
-pub fn ids(findings: &[Finding]) -> Vec<&str> {
-    findings.iter().map(|finding| finding.id.as_str()).collect()
+/// As JSON spells them.
+pub fn ids(findings: &[Finding]) -> Vec<String> {
+    findings
+        .iter()
+        .map(|finding| serde_json::to_value(finding.id).unwrap().as_str().unwrap().into())
+        .collect()
 }
 
 const NETS: &[&str] = &[

@@ -56,9 +56,9 @@ fn carry_mail() -> Result<Infallible> {
 pub fn run() -> Result<Infallible> {
     let _claim = service::claim()?;
     let ((cue, cues), (tell, news)) = (mpsc::channel(), mpsc::sync_channel(denial_log::BACKLOG));
-    let (fence, names) = (repair::Fence::new(cue)?, dns::server::Names::new(tell)?);
+    let (repairer, names) = (repair::Repairer::new(cue)?, dns::server::DnsServer::new(tell)?);
     let jobs: [Box<dyn FnOnce() -> Result<Infallible> + Send>; 5] = [
-        Box::new(move || fence.run()),
+        Box::new(move || repairer.run()),
         Box::new(move || names.run()),
         Box::new(move || planner::run(&cues)),
         Box::new(move || denial_log::run(&news)),

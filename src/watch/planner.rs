@@ -179,7 +179,7 @@ pub fn run(cues: &Receiver<Cue>) -> Result<Infallible> {
         let first = match cues.recv_timeout(soonest.map_or(TICK, |soonest| soonest.min(TICK))) {
             Ok(cue) => cue,
             Err(RecvTimeoutError::Timeout) => continue,
-            Err(RecvTimeoutError::Disconnected) => bail!("the fence has stopped"),
+            Err(RecvTimeoutError::Disconnected) => bail!("the repairer has stopped"),
         };
         std::thread::sleep(GATHER);
         for cue in [first].into_iter().chain(cues.try_iter()) {

@@ -22,7 +22,7 @@ const EAGER_FOR: Duration = Duration::from_secs(30);
 const EAGER: Duration = Duration::from_millis(100);
 const RECOPY: Duration = Duration::from_secs(60);
 
-pub struct Fence {
+pub struct Repairer {
     events: Events,
     nftables: Nftables,
     planner: Sender<Cue>,
@@ -33,7 +33,7 @@ pub struct Fence {
     complaints: Complaints,
 }
 
-impl Fence {
+impl Repairer {
     pub fn new(planner: Sender<Cue>) -> Result<Self> {
         let (events, nftables) = (Events::subscribe()?, Nftables::open()?);
         Ok(Self {

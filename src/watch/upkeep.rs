@@ -15,7 +15,7 @@ use crate::model::event::Kind;
 use crate::model::facts::Link;
 use crate::model::finding::Finding;
 use crate::node::container::{lxc, veths};
-use crate::node::filter::records::{self, Held, Tables, running};
+use crate::node::filter::records::{self, ContainerLock, RulesetLock, running};
 use crate::node::filter::{learned, load};
 use crate::node::host::systemd;
 use crate::node::log::mail;
@@ -78,8 +78,8 @@ pub fn plug_in_again() -> Result<()> {
 
 /// Copies what its rules have learned. True once that is all they need, or it has stopped.
 pub fn remember(nftables: &mut Nftables, vmid: Vmid) -> Result<bool> {
-    let tables = Tables::take()?;
-    running(vmid).map_or(Ok(true), |applied| learned::copy_lessons(&tables, nftables, &applied.plan))
+    let ruleset = RulesetLock::take()?;
+    running(vmid).map_or(Ok(true), |applied| learned::copy_from_kernel(&ruleset, nftables, &applied.plan))
 }
 
 pub enum Visit {
@@ -121,7 +121,7 @@ pub fn visit(vmid: Vmid, node: &Node, policy: &PolicyFile, has_chains: bool) -> 
 
 /// Removes the rules of a container whose `post-stop` did not. False if it is busy or runs after all.
 pub fn retire(vmid: Vmid) -> Result<bool> {
-    match Held::within(vmid, Duration::ZERO)? {
+    match ContainerLock::within(vmid, Duration::ZERO)? {
         Some(held) if running(vmid).is_none() && !lxc::running().contains(&vmid) => {
             tear_down(&held).map(|_| true)
         }

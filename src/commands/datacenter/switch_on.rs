@@ -5,11 +5,11 @@ use std::net::IpAddr;
 use anyhow::Result;
 use ipnetwork::IpNetwork;
 
-use crate::guard::admins::Admins;
+use crate::guard::admins::AdminAccess;
 use crate::guard::gather::Node;
 use crate::judge::{lockout, switch_on};
 use crate::model::facts::firewall_file;
-use crate::model::finding::Finding;
+use crate::model::finding::{Finding, Id};
 use crate::model::mark::Mark;
 use crate::node::host::nat;
 use crate::node::host::sessions::{Caller, Sockets};
@@ -38,7 +38,7 @@ pub fn assess(node: &Node) -> Result<Vec<Finding>> {
     let mut inputs = node.firewall_inputs()?;
     let old = inputs.cluster_fw.clone().unwrap_or_default();
     inputs.cluster_fw = Some(edit::set_enable(&old, Some(1))?.unwrap_or(old));
-    let (firewall, admins) = (node.complete(inputs.clone())?, Admins::discover(node, &[])?);
+    let (firewall, admins) = (node.complete(inputs.clone())?, AdminAccess::discover(node, &[])?);
     let mut findings = node.policy.global_errors().to_vec();
     findings.extend(lockout::judge(&firewall, &admins.who, &admins.ssh_ports, true));
     // `admins` may be out of date, and leave out whoever is typing.
@@ -46,7 +46,7 @@ pub fn assess(node: &Node) -> Result<Vec<Finding>> {
         && !node.around.is_in_cluster(from.ip())
         && !admins.list().iter().any(|admin| admin.address.contains(from.ip()))
     {
-        let caller = Admins::discover(node, &[from.ip().into()])?;
+        let caller = AdminAccess::discover(node, &[from.ip().into()])?;
         let theirs = lockout::judge(&firewall, &caller.who, &caller.ssh_ports, false);
         findings.extend(Vec::from_iter(theirs.into_iter().filter(|finding| !findings.contains(finding))));
     }
@@ -58,7 +58,7 @@ pub fn assess(node: &Node) -> Result<Vec<Finding>> {
         let Some(inputs) = address.map(|address| of_peer(&inputs, &name, address)).transpose()?.flatten()
         else {
             let finding = Finding::warn(
-                "lockout-unknown",
+                Id::LockoutUnknown,
                 format!("cannot tell from here who could reach node {name}"),
             );
             findings.push(finding.fix("run there: agentguard datacenter check"));
@@ -88,8 +88,10 @@ pub fn assess(node: &Node) -> Result<Vec<Finding>> {
         waiting_guests: &Vec::from_iter(pmxcfs::guests()?.into_keys().filter(is_waiting)),
     }));
     if nat::is_fragile() {
-        let finding =
-            Finding::warn("nat", "this node has hand-made NAT, which stops working for NICs with firewall=1");
+        let finding = Finding::warn(
+            Id::Nat,
+            "this node has hand-made NAT, which stops working for NICs with firewall=1",
+        );
         findings.push(finding.fix(nat::ZONE_FIX));
     }
     Ok(findings)

@@ -8,14 +8,14 @@ use super::switch_on::assess;
 use crate::commands::{Steps, require_quorum};
 use crate::guard::admins::CLUSTER_FW_LOCK;
 use crate::guard::gather::Node;
-use crate::model::finding::{Finding, Severity};
+use crate::model::finding::{Finding, Id, Severity};
 use crate::node::host::sessions::{Caller, Sockets};
 use crate::node::host::systemd;
-use crate::node::log::{journal, mail};
+use crate::node::log::mail;
 use crate::node::proxmox::pmxcfs;
 use crate::node::proxmox::trial::{self, Active, REVERT_UNIT, Trial};
 use crate::pve::firewall::{CLUSTER_FW, edit};
-use crate::sys::{files, syslog};
+use crate::sys::{clock, files, syslog};
 
 /// Proxmox's daemons look at the switch every 10 s.
 const APPLY_PATIENCE: Duration = Duration::from_secs(50);
@@ -32,7 +32,7 @@ fn set_switch(value: Option<u64>) -> Result<bool> {
 }
 
 fn how_to_confirm(trial: &Trial) -> String {
-    let left = (trial.deadline - journal::now()).max(0);
+    let left = (trial.deadline - clock::now()).max(0);
     format!(
         "it goes off again in {left} s, unless you open a NEW connection and run: agentguard datacenter confirm"
     )
@@ -62,7 +62,7 @@ pub fn enable(steps: &mut Steps, seconds: u64) -> Result<String> {
         "no firewall daemon runs here, so a trial would show nothing; first run: systemctl start pve-firewall"
     );
 
-    let deadline = journal::now().saturating_add_unsigned(seconds);
+    let deadline = clock::now().saturating_add_unsigned(seconds);
     let trial = Trial { deadline, seconds, was: was.map(|_| 0), active: None, stopped: Vec::new() };
     steps.run(format!("have {REVERT_UNIT} switch it off after {seconds} s"), || {
         trial::save(&trial)?;
@@ -75,7 +75,7 @@ pub fn enable(steps: &mut Steps, seconds: u64) -> Result<String> {
         if node.firewall()?.enabled() {
             return Ok("the datacenter firewall is on, and confirmed".into());
         }
-        let finding = Finding::refuse("no-trial", "its time ran out before it could be confirmed");
+        let finding = Finding::refuse(Id::NoTrial, "its time ran out before it could be confirmed");
         steps.findings.push(finding.fix("see `pve-firewall status`, or give it a longer --timeout"));
         return Ok("the datacenter firewall is off again".into());
     }
@@ -94,7 +94,7 @@ pub fn confirm(steps: &mut Steps) -> Result<String> {
         if node.firewall()?.enabled() {
             return Ok("the datacenter firewall is on, and not on trial".into());
         }
-        let finding = Finding::refuse("no-trial", "it is off; if it was on trial, the time ran out");
+        let finding = Finding::refuse(Id::NoTrial, "it is off; if it was on trial, the time ran out");
         steps.findings.push(finding.fix("agentguard datacenter enable"));
         return Ok("the datacenter firewall is not on trial".into());
     };
@@ -115,7 +115,7 @@ pub fn confirm(steps: &mut Steps) -> Result<String> {
     };
     if let Some(doubt) = doubt {
         let finding =
-            Finding::refuse("unproven", "this does not show that you can still get in").because(doubt);
+            Finding::refuse(Id::Unproven, "this does not show that you can still get in").because(doubt);
         steps.findings.push(
             finding
                 .fix(format!("from your own machine: ssh root@{} agentguard datacenter confirm", node.name)),
@@ -149,7 +149,7 @@ pub fn oversee(at_once: bool) -> Result<()> {
         let lock = trial::lock()?;
         let Some(trial) = trial::trial()? else { return Ok(()) };
         // By either clock, since the time of day may be set back.
-        if at_once || journal::now() >= trial.deadline || started.elapsed().as_secs() >= trial.seconds {
+        if at_once || clock::now() >= trial.deadline || started.elapsed().as_secs() >= trial.seconds {
             return revert(trial);
         }
         let is_unnoted = trial.active.as_ref().is_none_or(|active| active.boot != trial::boot_id());

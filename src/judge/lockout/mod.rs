@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use ipnetwork::IpNetwork;
 use serde::{Serialize, Serializer};
 
-use crate::model::finding::{Finding, Severity};
+use crate::model::finding::{Finding, Id, Severity};
 use crate::pve::firewall::{
     CLUSTER_FW, Cause, Entry, NodeFirewall, Probe, Protocol, Reach, Skipped, State, spell,
 };
@@ -133,14 +133,14 @@ impl Check<'_> {
                     "the datacenter firewall would lock you out: {who} could reach {}",
                     self.neither()
                 );
-                Finding::new(if_locked_out, "lockout", message)
+                Finding::new(if_locked_out, Id::Lockout, message)
             }
             State::Blocked => Finding::warn(
-                "lockout-partial",
+                Id::LockoutPartial,
                 format!("with the datacenter firewall on, {who} could not reach {what}"),
             ),
             State::Unknown => Finding::warn(
-                "lockout-unknown",
+                Id::LockoutUnknown,
                 format!("cannot tell whether {who} could reach {what} with the datacenter firewall on"),
             ),
         };
@@ -190,7 +190,7 @@ impl Check<'_> {
             Entry::Yes => None,
             Entry::Unknown => Some(
                 Finding::warn(
-                    "lockout-unknown",
+                    Id::LockoutUnknown,
                     "cannot tell whether the datacenter firewall lets anyone in",
                 )
                 .fix("agentguard datacenter check --from YOUR-ADDRESS"),
@@ -198,7 +198,7 @@ impl Check<'_> {
             Entry::No => {
                 let message =
                     format!("the datacenter firewall locks everyone out: {} can be reached", self.neither());
-                let finding = Finding::new(severity, "lockout-everyone", message);
+                let finding = Finding::new(severity, Id::LockoutEveryone, message);
                 // The local network stands in for the admin, since it is the last to be shut out.
                 let neighbour = self.firewall.neighbourhood().map(Admin::from);
                 Some(match neighbour.map(|admin| admin_reach(self.firewall, &admin, self.ssh_ports).web) {
@@ -228,11 +228,11 @@ pub fn skipped_lines(skipped: &[Skipped]) -> Vec<Finding> {
     let warn = |Skipped { file, line, text, reason, fix, stops_updates }: &Skipped| {
         let finding = match stops_updates {
             true => Finding::warn(
-                "firewall-not-loaded",
+                Id::FirewallNotLoaded,
                 format!("line {line} of {file} can keep Proxmox from loading any firewall rules: {text}"),
             ),
             false => Finding::warn(
-                "firewall-line-skipped",
+                Id::FirewallLineSkipped,
                 format!("line {line} of {file} does not work as written: {text}"),
             ),
         };
@@ -241,7 +241,7 @@ pub fn skipped_lines(skipped: &[Skipped]) -> Vec<Finding> {
     let mut findings: Vec<Finding> = shown.into_iter().map(warn).collect();
     if hidden > 0 {
         let message = format!("more firewall lines do not work as written: {hidden} not shown");
-        findings.push(Finding::warn("firewall-line-skipped", message));
+        findings.push(Finding::warn(Id::FirewallLineSkipped, message));
     }
     findings
 }

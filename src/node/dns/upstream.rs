@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use rustix::rand::{GetRandomFlags, getrandom};
 
-use crate::model::dns::{Found, Lookup, Said, frame, framed};
+use crate::model::dns::{Found, Lookup, UpstreamReply, frame, framed};
 use crate::model::name::Name;
 
 /// A resolver that stays silent this long gives way to the next.
@@ -20,7 +20,7 @@ fn left(deadline: Instant) -> Option<Duration> {
 }
 
 /// A socket of its own gives each query a random port.
-fn over_udp(server: SocketAddr, lookup: &Lookup, deadline: Instant) -> Option<Said> {
+fn over_udp(server: SocketAddr, lookup: &Lookup, deadline: Instant) -> Option<UpstreamReply> {
     let any =
         if server.is_ipv4() { IpAddr::from(Ipv4Addr::UNSPECIFIED) } else { Ipv6Addr::UNSPECIFIED.into() };
     let (socket, mut buffer) = (UdpSocket::bind((any, 0)).ok()?, [0; 4096]);
@@ -35,7 +35,7 @@ fn over_udp(server: SocketAddr, lookup: &Lookup, deadline: Instant) -> Option<Sa
     }
 }
 
-fn over_tcp(server: SocketAddr, lookup: &Lookup, deadline: Instant) -> Option<Said> {
+fn over_tcp(server: SocketAddr, lookup: &Lookup, deadline: Instant) -> Option<UpstreamReply> {
     let (mut stream, query) =
         (TcpStream::connect_timeout(&server, left(deadline)?).ok()?, lookup.to_bytes()?);
     stream.write_all(&frame(&query)).ok()?;
@@ -51,28 +51,29 @@ fn over_tcp(server: SocketAddr, lookup: &Lookup, deadline: Instant) -> Option<Sa
 }
 
 /// One resolver's turn. None if it said nothing.
-pub fn ask(server: IpAddr, name: &Name, kind: u16, limit: Duration) -> Option<Said> {
+pub fn ask(server: IpAddr, name: &Name, kind: u16, limit: Duration) -> Option<UpstreamReply> {
     let (mut id, server, deadline) = ([0; 2], (server, 53).into(), Instant::now() + limit);
     getrandom(&mut id, GetRandomFlags::empty()).ok()?;
     let lookup = Lookup { id: u16::from_ne_bytes(id), name: name.clone(), kind };
     match over_udp(server, &lookup, deadline)? {
-        Said::Truncated => over_tcp(server, &lookup, deadline),
+        UpstreamReply::Truncated => over_tcp(server, &lookup, deadline),
         said => Some(said),
     }
 }
 
 /// Asks the resolvers in turn, and follows an alias that one leaves open.
-pub fn resolve(resolvers: &[IpAddr], name: &Name, kind: u16) -> Said {
+pub fn resolve(resolvers: &[IpAddr], name: &Name, kind: u16) -> UpstreamReply {
     let (deadline, mut name) = (Instant::now() + PATIENCE, name.clone());
     for _ in 0..MAX_ALIASES {
         // Twice, since a datagram may be lost.
         let said = resolvers.iter().chain(resolvers).find_map(|&resolver| {
-            ask(resolver, &name, kind, left(deadline)?.min(TURN)).filter(|said| !matches!(said, Said::Failed))
+            ask(resolver, &name, kind, left(deadline)?.min(TURN))
+                .filter(|said| !matches!(said, UpstreamReply::Failed))
         });
         match said {
-            Some(Said::Alias(target)) => name = target,
-            said => return said.unwrap_or(Said::Failed),
+            Some(UpstreamReply::Alias(target)) => name = target,
+            said => return said.unwrap_or(UpstreamReply::Failed),
         }
     }
-    Said::Found(Found::default())
+    UpstreamReply::Found(Found::default())
 }

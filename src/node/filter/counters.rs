@@ -10,7 +10,7 @@ use crate::model::plan::NetworkPlan;
 use crate::node::netlink::nftables::{Element, Nftables};
 use crate::node::netlink::text;
 use crate::pve::id::Vmid;
-use crate::render::nft::{Dropped, Memory};
+use crate::render::nft::{Dropped, GuestSet};
 
 /// Dropped packets by reason.
 pub type Drops = BTreeMap<Dropped, u64>;
@@ -38,11 +38,11 @@ pub fn tried(nftables: &mut Nftables, vmid: Vmid) -> Result<BTreeMap<Destination
         )),
         _ => None,
     };
-    Ok(nftables.elements(&Memory::Tried.set(vmid))?.into_iter().filter_map(entry).collect())
+    Ok(nftables.elements(&GuestSet::Tried.set(vmid))?.into_iter().filter_map(entry).collect())
 }
 
 /// Those in one of the container's sets, sorted.
-pub fn addresses(nftables: &mut Nftables, vmid: Vmid, memory: Memory) -> Result<Vec<Ipv4Addr>> {
+pub fn addresses(nftables: &mut Nftables, vmid: Vmid, memory: GuestSet) -> Result<Vec<Ipv4Addr>> {
     let keys =
         nftables.elements(&memory.set(vmid))?.into_iter().filter_map(|e| <[u8; 4]>::try_from(e.key).ok());
     Ok(Vec::from_iter(BTreeSet::from_iter(keys.map(Ipv4Addr::from))))
@@ -52,7 +52,7 @@ pub fn addresses(nftables: &mut Nftables, vmid: Vmid, memory: Memory) -> Result<
 pub fn learned(
     nftables: &mut Nftables,
     plan: &NetworkPlan,
-    memory: fn(u8) -> Memory,
+    memory: fn(u8) -> GuestSet,
 ) -> Result<Vec<Ipv4Addr>> {
     let mut all = Vec::new();
     for nic in plan.nics.iter().filter(|nic| nic.address.is_none()) {

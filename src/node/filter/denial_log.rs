@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::counters::{self, Drops};
 use super::learned;
-use super::records::{self, Tables};
+use super::records::{self, RulesetLock};
 use crate::judge::denials;
 use crate::model::plan::NetworkPlan;
 use crate::model::tally::{Heard, Reading, Subject};
@@ -14,7 +14,8 @@ use crate::model::text::{count, join};
 use crate::node::log::journal;
 use crate::node::netlink::nftables::Nftables;
 use crate::pve::id::Vmid;
-use crate::render::nft::{Dropped, MAX_TRIED, Memory};
+use crate::render::nft::{Dropped, GuestSet, MAX_TRIED};
+use crate::sys::clock;
 
 fn read_kernel(nftables: &mut Nftables, vmid: Vmid, heard: Heard) -> Result<Reading> {
     let tried = counters::tried(nftables, vmid)?;
@@ -22,7 +23,7 @@ fn read_kernel(nftables: &mut Nftables, vmid: Vmid, heard: Heard) -> Result<Read
     // A full set would hide every later attempt.
     let overflowed = tried.len() >= MAX_TRIED;
     if overflowed {
-        nftables.flush(&Memory::Tried.set(vmid))?;
+        nftables.flush(&GuestSet::Tried.set(vmid))?;
     }
     // Not IPv6: every guest's kernel sends some by itself. The line of its stop has the total.
     let forged = drops.get(&Dropped::Forged).map(|&packets| (Subject::Forged, packets));
@@ -32,7 +33,7 @@ fn read_kernel(nftables: &mut Nftables, vmid: Vmid, heard: Heard) -> Result<Read
 
 /// With `all`, nothing is held back for a later line. Returns whether something was.
 pub fn catch_up(nftables: &mut Nftables, vmid: Vmid, heard: Heard, all: bool) -> Result<bool> {
-    let tables = Tables::within(Duration::from_secs(5))?;
+    let ruleset = RulesetLock::within(Duration::from_secs(5))?;
     let (plan, mut tally) = (records::applied(vmid).map(|applied| applied.plan), learned::tally(vmid));
     let before = tally.clone();
     // The service may hear of a lookup just after the container has stopped.
@@ -41,13 +42,13 @@ pub fn catch_up(nftables: &mut Nftables, vmid: Vmid, heard: Heard, all: bool) ->
     } else {
         Reading { heard, ..Reading::default() }
     };
-    let (lines, flood) = tally.update(reading, learned::now_ms(), all || plan.is_none());
+    let (lines, flood) = tally.update(reading, clock::uptime_ms(), all || plan.is_none());
     if plan.is_some() && tally != before {
-        learned::save_tally(&tables, vmid, &tally)?;
+        learned::save_tally(&ruleset, vmid, &tally)?;
     }
     let admissions = if lines.is_empty() { Vec::new() } else { learned::admissions(vmid) };
-    drop(tables);
-    let (plan, time) = (plan.unwrap_or(NetworkPlan::cut_off(vmid)), journal::now());
+    drop(ruleset);
+    let (plan, time) = (plan.unwrap_or(NetworkPlan::cut_off(vmid)), clock::now());
     let events =
         lines.into_iter().map(|(subject, count)| denials::event(&plan, &admissions, time, subject, count));
     journal::append(vmid, &Vec::from_iter(events.chain(flood.map(|flood| denials::flood(time, flood)))))?;

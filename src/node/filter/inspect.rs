@@ -5,7 +5,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash, Hasher};
 
 use anyhow::Result;
 
-use super::records::{self, Applied, RUN, Tables};
+use super::records::{self, RUN, Record, RulesetLock};
 use crate::model::plan::NetworkPlan;
 use crate::node::netlink::nftables::{Family, Nftables, interface_key};
 use crate::pve::id::Vmid;
@@ -113,7 +113,7 @@ fn shared_record() -> String {
     format!("{RUN}/shared")
 }
 
-pub fn record_shared(_: &Tables, nftables: &mut Nftables) -> Result<()> {
+pub fn record_shared(_: &RulesetLock, nftables: &mut Nftables) -> Result<()> {
     files::replace(
         shared_record(),
         &serde_json::to_vec(&(digest_of(nft::shared()), shared_fingerprint(nftables)?))?,
@@ -156,7 +156,7 @@ pub fn fingerprint(nftables: &mut Nftables, plan: &NetworkPlan) -> Result<Option
     Ok(Some(digest.finish()))
 }
 
-pub fn own(nftables: &mut Nftables, applied: &Applied) -> Result<Condition> {
+pub fn own(nftables: &mut Nftables, applied: &Record) -> Result<Condition> {
     Ok(condition(
         applied.text == text_of(&applied.plan),
         fingerprint(nftables, &applied.plan)?,

@@ -4,20 +4,18 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::Write;
 use std::net::Ipv4Addr;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
-use nix::time::{ClockId, clock_gettime};
 
 use super::counters;
-use super::records::{self, Tables, path};
-use crate::model::learned::{Admission, Lessons, Remembered};
+use super::records::{self, RulesetLock, path};
+use crate::model::learned::{Admission, Learned, Remembered};
 use crate::model::plan::NetworkPlan;
 use crate::model::tally::Tally;
 use crate::node::netlink::nftables::Nftables;
 use crate::pve::id::{Mac, Vmid};
-use crate::render::nft::Memory;
-use crate::sys::files;
+use crate::render::nft::GuestSet;
+use crate::sys::{clock, files};
 
 const LESSONS: &str = "lessons";
 const ADMISSIONS: &str = "admissions";
@@ -25,31 +23,22 @@ const TALLY: &str = "tally";
 /// A longer file of admissions is cut down to the newest that fill half of this.
 const ADMISSIONS_SIZE: usize = 512 << 10;
 
-/// Seconds since the node's boot, on the clock by which the kernel's sets expire.
-pub fn now() -> u64 {
-    now_ms() / 1000
-}
-
-pub fn now_ms() -> u64 {
-    clock_gettime(ClockId::CLOCK_MONOTONIC).map_or(0, |time| Duration::from(time).as_millis() as u64)
-}
-
-fn lessons(vmid: Vmid) -> Vec<Lessons> {
+fn lessons(vmid: Vmid) -> Vec<Learned> {
     records::read(path(vmid, LESSONS)).unwrap_or_default()
 }
 
 /// Brings the copy up to date, and tells whether the rules know all that they need to.
-pub fn copy_lessons(_: &Tables, nftables: &mut Nftables, plan: &NetworkPlan) -> Result<bool> {
+pub fn copy_from_kernel(_: &RulesetLock, nftables: &mut Nftables, plan: &NetworkPlan) -> Result<bool> {
     let (old, mut new) = (lessons(plan.vmid), Vec::new());
     for nic in &plan.nics {
-        let macs = nftables.elements(&Memory::GatewayMac(nic.index).set(plan.vmid))?;
+        let macs = nftables.elements(&GuestSet::GatewayMac(nic.index).set(plan.vmid))?;
         let mut gateway_macs =
             Vec::from_iter(macs.iter().filter_map(|element| Mac::from_bytes(&element.key)));
         gateway_macs.sort();
         let mut addresses = |memory| counters::addresses(nftables, plan.vmid, memory);
         let (leases, dhcp_servers) =
-            (addresses(Memory::Lease(nic.index))?, addresses(Memory::DhcpServer(nic.index))?);
-        let mut fresh = Lessons { nic: nic.clone(), leases, dhcp_servers, gateway_macs };
+            (addresses(GuestSet::Lease(nic.index))?, addresses(GuestSet::DhcpServer(nic.index))?);
+        let mut fresh = Learned { nic: nic.clone(), leases, dhcp_servers, gateway_macs };
         // An empty set may have been flushed a moment ago.
         if let Some(old) = old.iter().find(|old| fresh.leases.is_empty() && nic.keeps_lease_of(&old.nic)) {
             (fresh.leases, fresh.dhcp_servers) = (old.leases.clone(), old.dhcp_servers.clone());
@@ -64,7 +53,7 @@ pub fn copy_lessons(_: &Tables, nftables: &mut Nftables, plan: &NetworkPlan) -> 
     if new != old && !new.is_empty() {
         files::replace(path(plan.vmid, LESSONS), &serde_json::to_vec(&new)?)?;
     }
-    Ok(new.iter().all(Lessons::are_complete))
+    Ok(new.iter().all(Learned::are_complete))
 }
 
 /// Oldest first.
@@ -77,7 +66,7 @@ fn lines<'a>(admissions: impl IntoIterator<Item = &'a Admission>) -> impl Iterat
     admissions.into_iter().filter_map(|entry| Some(serde_json::to_string(entry).ok()? + "\n"))
 }
 
-pub fn note_admissions(_: &Tables, vmid: Vmid, new: &[Admission]) -> Result<()> {
+pub fn note_admissions(_: &RulesetLock, vmid: Vmid, new: &[Admission]) -> Result<()> {
     let path = path(vmid, ADMISSIONS);
     let append = || {
         let mut file = File::options().append(true).create(true).open(&path)?;
@@ -100,18 +89,18 @@ pub fn note_admissions(_: &Tables, vmid: Vmid, new: &[Admission]) -> Result<()> 
 }
 
 pub fn recall(vmid: Vmid) -> Remembered {
-    Remembered { lessons: lessons(vmid), admissions: admissions(vmid), now: now() }
+    Remembered { lessons: lessons(vmid), admissions: admissions(vmid), now: clock::uptime() }
 }
 
 pub fn tally(vmid: Vmid) -> Tally {
     records::read(path(vmid, TALLY)).unwrap_or_default()
 }
 
-pub fn save_tally(_: &Tables, vmid: Vmid, tally: &Tally) -> Result<()> {
+pub fn save_tally(_: &RulesetLock, vmid: Vmid, tally: &Tally) -> Result<()> {
     files::replace(path(vmid, TALLY), &serde_json::to_vec(tally)?)
 }
 
-pub fn forget(_: &Tables, vmid: Vmid) {
+pub fn forget(_: &RulesetLock, vmid: Vmid) {
     for extension in [LESSONS, ADMISSIONS, TALLY] {
         let _ = fs::remove_file(path(vmid, extension));
     }

@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use super::inspect::{self, Condition, present};
 use super::learned;
-use super::records::{self, Applied, Tables};
+use super::records::{self, Record, RulesetLock};
 use crate::model::event::Kind;
 use crate::model::plan::NetworkPlan;
 use crate::node::container::lxc::Init;
@@ -55,7 +55,7 @@ impl Job {
         Self { plan, earlier: None, init: None, chain }
     }
 
-    fn again(applied: Applied) -> Self {
+    fn again(applied: Record) -> Self {
         Self {
             earlier: Some(applied.plan.clone()),
             plan: applied.plan,
@@ -66,7 +66,7 @@ impl Job {
 }
 
 /// Loads the jobs in one transaction, into new tables if `anew`, and records all but the `unrecorded`.
-fn install(tables: &Tables, jobs: &[Job], anew: bool, unrecorded: &[Vmid]) -> Result<()> {
+fn install(ruleset: &RulesetLock, jobs: &[Job], anew: bool, unrecorded: &[Vmid]) -> Result<()> {
     let vmids = Vec::from_iter(jobs.iter().map(|job| job.plan.vmid));
     let mut plugged = BTreeMap::new();
     transact(|| {
@@ -83,7 +83,7 @@ fn install(tables: &Tables, jobs: &[Job], anew: bool, unrecorded: &[Vmid]) -> Re
     })?;
     let mut nftables = reader(vmids.len())?;
     if anew {
-        inspect::record_shared(tables, &mut nftables)?;
+        inspect::record_shared(ruleset, &mut nftables)?;
     }
     for Job { plan, init, chain, .. } in jobs.iter().filter(|job| !unrecorded.contains(&job.plan.vmid)) {
         let fingerprint = inspect::fingerprint(&mut nftables, plan)?;
@@ -92,7 +92,7 @@ fn install(tables: &Tables, jobs: &[Job], anew: bool, unrecorded: &[Vmid]) -> Re
             "nft reported no error, but the kernel does not have the rules"
         );
         let veths = plugged.get(&plan.vmid).map(veths::indexes).unwrap_or_default();
-        tables.save(&Applied {
+        ruleset.save(&Record {
             plan: plan.clone(),
             fingerprint,
             text: inspect::text_of(plan),
@@ -105,7 +105,7 @@ fn install(tables: &Tables, jobs: &[Job], anew: bool, unrecorded: &[Vmid]) -> Re
 }
 
 /// Makes the tables anew, with `first` and every other container that needs them. Returns the others that run.
-fn rebuild(tables: &Tables, first: Option<Job>) -> Result<Vec<Applied>> {
+fn rebuild(ruleset: &RulesetLock, first: Option<Job>) -> Result<Vec<Record>> {
     let is_other = |vmid: &Vmid| first.as_ref().is_none_or(|job| job.plan.vmid != *vmid);
     let mut records =
         Vec::from_iter(records::recorded().into_iter().filter(is_other).filter_map(records::applied));
@@ -116,7 +116,7 @@ fn rebuild(tables: &Tables, first: Option<Job>) -> Result<Vec<Applied>> {
     let mut unrecorded = Vec::new();
     for vmid in inspect::loaded(&mut nftables)?.into_iter().filter(is_other) {
         match records.iter().find(|applied| applied.plan.vmid == vmid) {
-            Some(applied) => drop(learned::copy_lessons(tables, &mut nftables, &applied.plan)),
+            Some(applied) => drop(learned::copy_from_kernel(ruleset, &mut nftables, &applied.plan)),
             None if inspect::is_mapped(&mut nftables, &vmid.veth(0))? && !veths::of(vmid)?.is_empty() => {
                 unrecorded.push(vmid);
                 jobs.push(Job::fresh(NetworkPlan::cut_off(vmid), None));
@@ -131,49 +131,49 @@ fn rebuild(tables: &Tables, first: Option<Job>) -> Result<Vec<Applied>> {
     if names.len() > FEW {
         transact(|| Ok(nft::shared() + &nft::shut(&names)))?;
     }
-    install(tables, &jobs, true, &unrecorded)?;
-    records.retain(Applied::runs);
+    install(ruleset, &jobs, true, &unrecorded)?;
+    records.retain(Record::runs);
     Ok(records)
 }
 
-fn announce(repaired: &[Applied]) {
+fn announce(repaired: &[Record]) {
     let vmids = Vec::from_iter(repaired.iter().map(|applied| applied.plan.vmid));
     let text = "its kernel rules were changed or removed, as by `nft flush ruleset`, and are back";
     mail::alert("repair", &vmids, Kind::Repair, text);
 }
 
-fn put_in_force(tables: &Tables, job: Job) -> Result<()> {
+fn put_in_force(ruleset: &RulesetLock, job: Job) -> Result<()> {
     let mut nftables = Nftables::open()?;
     match records::applied(job.plan.vmid).filter(|_| job.earlier.is_some()) {
-        Some(old) => drop(learned::copy_lessons(tables, &mut nftables, &old.plan)),
-        None => learned::forget(tables, job.plan.vmid),
+        Some(old) => drop(learned::copy_from_kernel(ruleset, &mut nftables, &old.plan)),
+        None => learned::forget(ruleset, job.plan.vmid),
     }
     match inspect::shared(&mut nftables)? {
-        Condition::Intact => install(tables, &[job], false, &[]),
-        Condition::Outdated => rebuild(tables, Some(job)).map(drop),
-        Condition::Damaged => rebuild(tables, Some(job)).map(|others| announce(&others)),
+        Condition::Intact => install(ruleset, &[job], false, &[]),
+        Condition::Outdated => rebuild(ruleset, Some(job)).map(drop),
+        Condition::Damaged => rebuild(ruleset, Some(job)).map(|others| announce(&others)),
     }
 }
 
 pub fn load(job: Job) -> Result<()> {
-    put_in_force(&Tables::take()?, job)
+    put_in_force(&RulesetLock::take()?, job)
 }
 
 /// Replaces a running container's plan, and keeps the rest of its record. It needs no lock on the container.
 pub fn swap(plan: &NetworkPlan) -> Result<()> {
-    let tables = Tables::take()?;
+    let ruleset = RulesetLock::take()?;
     let old = records::applied(plan.vmid).map_or_else(|| Job::fresh(plan.clone(), None), Job::again);
-    put_in_force(&tables, Job { plan: plan.clone(), ..old })
+    put_in_force(&ruleset, Job { plan: plan.clone(), ..old })
 }
 
 /// Loads again the rules of those running containers that lack them, or have a new veth, and returns those.
 /// It reads only the records, so it works without pmxcfs.
-pub fn repair(suspects: &BTreeSet<Vmid>) -> Result<Vec<Applied>> {
-    let tables = Tables::take()?;
+pub fn repair(suspects: &BTreeSet<Vmid>) -> Result<Vec<Record>> {
+    let ruleset = RulesetLock::take()?;
     let shared = inspect::shared(&mut Nftables::open()?)?;
     if shared != Condition::Intact {
         let any_runs = records::recorded().into_iter().any(|vmid| records::running(vmid).is_some());
-        let repaired = if any_runs { rebuild(&tables, None)? } else { Vec::new() };
+        let repaired = if any_runs { rebuild(&ruleset, None)? } else { Vec::new() };
         announce(if shared == Condition::Damaged { &repaired } else { &[] });
         return Ok(repaired);
     }
@@ -196,7 +196,7 @@ pub fn repair(suspects: &BTreeSet<Vmid>) -> Result<Vec<Applied>> {
     }
     let all = [&damaged[..], &outdated].concat();
     if !all.is_empty() {
-        install(&tables, &Vec::from_iter(all.iter().cloned().map(Job::again)), false, &[])?;
+        install(&ruleset, &Vec::from_iter(all.iter().cloned().map(Job::again)), false, &[])?;
     }
     announce(&damaged);
     Ok(all)
@@ -204,7 +204,7 @@ pub fn repair(suspects: &BTreeSet<Vmid>) -> Result<Vec<Applied>> {
 
 /// Removes the container's rules and its record. The last one takes the tables along.
 pub fn remove(vmid: Vmid) -> Result<()> {
-    let tables = Tables::take()?;
+    let ruleset = RulesetLock::take()?;
     let own =
         |nftables: &mut Nftables| anyhow::Ok(present(nftables, &[vmid])?.remove(&vmid).unwrap_or_default());
     if own(&mut Nftables::open()?)? != Present::default() {
@@ -214,6 +214,6 @@ pub fn remove(vmid: Vmid) -> Result<()> {
             Ok(if is_last { nft::remove_tables() } else { nft::remove(&own(&mut nftables)?) })
         })?;
     }
-    learned::forget(&tables, vmid);
-    tables.forget(vmid)
+    learned::forget(&ruleset, vmid);
+    ruleset.forget(vmid)
 }

@@ -24,7 +24,7 @@ const LOCK_PATIENCE: Duration = Duration::from_secs(90);
 
 /// The rules that are in force for a container. A later version may add fields, and must read this one's.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Applied {
+pub struct Record {
     pub plan: NetworkPlan,
     /// Its own part of the kernel's rules just after the load.
     pub fingerprint: Option<u64>,
@@ -40,7 +40,7 @@ pub struct Applied {
     pub veths: Vec<u32>,
 }
 
-impl Applied {
+impl Record {
     pub fn runs(&self) -> bool {
         self.init.is_some_and(Init::is_alive)
     }
@@ -53,9 +53,9 @@ pub fn path(vmid: Vmid, extension: &str) -> PathBuf {
 /// Proof of holding the lock on the kernel's rules and on the records of them, so that the two agree.
 ///
 /// It is taken after a container's own lock, and nothing that can hang is done under it but `nft`.
-pub struct Tables(#[expect(dead_code, reason = "held for its lock")] Lock);
+pub struct RulesetLock(#[expect(dead_code, reason = "held for its lock")] Lock);
 
-impl Tables {
+impl RulesetLock {
     pub fn within(limit: Duration) -> Result<Self> {
         let lock = Lock::take(&private_dir(RUN)?.join("tables.lock"), limit)?;
         lock.map(Self).context("another agentguard is still changing the rules; see `ps aux | grep nft`")
@@ -66,7 +66,7 @@ impl Tables {
     }
 
     /// If it cannot be written the old one goes, or a repair would bring back the old rules.
-    pub fn save(&self, applied: &Applied) -> Result<()> {
+    pub fn save(&self, applied: &Record) -> Result<()> {
         let path = path(applied.plan.vmid, RECORD);
         files::replace(&path, &serde_json::to_vec(applied)?).inspect_err(|_| drop(fs::remove_file(&path)))
     }
@@ -77,12 +77,12 @@ impl Tables {
 }
 
 /// Proof of holding a container's lock.
-pub struct Held {
+pub struct ContainerLock {
     pub vmid: Vmid,
     _lock: Lock,
 }
 
-impl Held {
+impl ContainerLock {
     pub fn within(vmid: Vmid, limit: Duration) -> Result<Option<Self>> {
         private_dir(RUN)?;
         Ok(Lock::take(&path(vmid, "lock"), limit)?.map(|lock| Self { vmid, _lock: lock }))
@@ -96,10 +96,10 @@ impl Held {
 
     /// Adds to the record of the rules what they do not say themselves.
     pub fn annotate(&self, init: Option<Init>, chain: Option<String>) -> Result<()> {
-        let tables = Tables::take()?;
+        let ruleset = RulesetLock::take()?;
         let old = applied(self.vmid).with_context(|| format!("its record in {RUN} is gone"))?;
-        let new = Applied { init, chain, ..old.clone() };
-        if new == old { Ok(()) } else { tables.save(&new) }
+        let new = Record { init, chain, ..old.clone() };
+        if new == old { Ok(()) } else { ruleset.save(&new) }
     }
 }
 
@@ -107,13 +107,13 @@ pub fn read<T: DeserializeOwned>(path: impl AsRef<Path>) -> Option<T> {
     serde_json::from_slice(&fs::read(path).ok()?).ok()
 }
 
-pub fn applied(vmid: Vmid) -> Option<Applied> {
+pub fn applied(vmid: Vmid) -> Option<Record> {
     read(path(vmid, RECORD))
 }
 
 /// The record of a container that was checked at its start and still runs.
-pub fn running(vmid: Vmid) -> Option<Applied> {
-    applied(vmid).filter(Applied::runs)
+pub fn running(vmid: Vmid) -> Option<Record> {
+    applied(vmid).filter(Record::runs)
 }
 
 /// Whether `pre-start` has just run, so that a task log is listening.

@@ -7,12 +7,12 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use time::OffsetDateTime;
 
 use crate::model::event::{Event, Kind};
 use crate::model::text::plain;
 use crate::node::filter::records;
 use crate::pve::id::Vmid;
+use crate::sys::clock;
 use crate::sys::files::{self, Lock, private_dir};
 
 const DIRECTORY: &str = "/var/log/agentguard";
@@ -49,10 +49,6 @@ impl Stream {
     }
 }
 
-pub fn now() -> i64 {
-    OffsetDateTime::now_utc().unix_timestamp()
-}
-
 pub fn append(vmid: Vmid, events: &[Event]) -> Result<()> {
     for stream in Stream::ALL {
         let mut text = String::new();
@@ -83,7 +79,7 @@ pub fn append(vmid: Vmid, events: &[Event]) -> Result<()> {
 
 /// Logging never fails the work that it tells of.
 pub fn record(vmid: Vmid, kind: Kind, text: &str) {
-    let _ = append(vmid, &[Event { text: Some(plain(text)), ..Event::new(now(), kind) }]);
+    let _ = append(vmid, &[Event { text: Some(plain(text)), ..Event::new(clock::now(), kind) }]);
 }
 
 /// Reads a container's log, and later whatever has been added since.

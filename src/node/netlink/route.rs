@@ -57,7 +57,6 @@ pub fn parse_link(body: &[u8]) -> Option<Link> {
 }
 
 pub struct Neighbour {
-    pub interface: u32,
     pub address: IpAddr,
     pub mac: Mac,
     /// It answered a moment ago. Other entries stay for ever after their host has gone.
@@ -67,7 +66,6 @@ pub struct Neighbour {
 /// How the node would reach an address.
 pub struct Path {
     pub interface: String,
-    pub source: Option<IpAddr>,
 }
 
 pub struct Rtnetlink {
@@ -177,10 +175,7 @@ impl Rtnetlink {
         request.extend(attribute(libc::RTA_DST, &octets));
         let answer = self.socket.ask(libc::RTM_GETROUTE, GET, request).ok()?;
         let attributes = Attributes::after(ROUTE_HEADER, answer.first()?);
-        Some(Path {
-            interface: self.name(number(attributes, libc::RTA_OIF)?),
-            source: attributes.get(libc::RTA_PREFSRC).and_then(ip),
-        })
+        Some(Path { interface: self.name(number(attributes, libc::RTA_OIF)?) })
     }
 
     pub fn neighbours(&mut self) -> Result<Vec<Neighbour>> {
@@ -189,7 +184,7 @@ impl Rtnetlink {
             let (address, mac) =
                 (ip(attributes.get(libc::NDA_DST)?)?, Mac::from_bytes(attributes.get(libc::NDA_LLADDR)?)?);
             let reachable = u16::from_ne_bytes(bytes_at(body, 8)?) & libc::NUD_REACHABLE != 0;
-            Some(Neighbour { interface: index_in(body)?, address, mac, reachable })
+            Some(Neighbour { address, mac, reachable })
         };
         Ok(self
             .dump(libc::RTM_GETNEIGH, NEIGHBOUR_HEADER, "node's neighbours")?

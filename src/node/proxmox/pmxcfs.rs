@@ -10,7 +10,7 @@ use nix::sys::statvfs::{FsFlags, statvfs};
 
 use super::cluster_lock::{self, ClusterLock};
 use crate::model::facts::{POLICY_FILE, config_file};
-use crate::model::finding::Finding;
+use crate::model::finding::{Finding, Id};
 use crate::policy::Policy;
 use crate::pve::cluster::{self, Guest};
 use crate::pve::container::Config;
@@ -45,7 +45,7 @@ fn is_writable() -> bool {
 }
 
 pub fn no_quorum() -> Option<Finding> {
-    (!is_writable()).then(|| Finding::refuse("no-quorum", NO_QUORUM).fix(QUORUM_FIX))
+    (!is_writable()).then(|| Finding::refuse(Id::NoQuorum, NO_QUORUM).fix(QUORUM_FIX))
 }
 
 pub fn require_quorum() -> Result<()> {
@@ -99,7 +99,7 @@ impl PolicyFile {
         match &self.0 {
             Ok(bytes) => Policy::parse(bytes),
             Err(error) => Policy::broken(
-                Finding::refuse("policy", error)
+                Finding::refuse(Id::Policy, error)
                     .at(POLICY_FILE, None)
                     .fix("repair or remove the file; `man agentguard.toml` describes it"),
             ),

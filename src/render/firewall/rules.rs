@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 
 use crate::model::mark::{Mark, TAG};
-use crate::model::net::{Door, Net, Protocol};
+use crate::model::net::{AllowEntry, Net, Protocol};
 use crate::model::plan::{Egress, NetworkPlan};
 
 /// iptables takes 15 ports in one rule, and a range counts as two.
@@ -31,7 +31,7 @@ fn port_list(ranges: &[(u16, u16)]) -> String {
     ranges.iter().map(one).collect::<Vec<_>>().join(",")
 }
 
-fn accept(head: &str, option: &str, door: Door, comment: &str) -> Vec<String> {
+fn accept(head: &str, option: &str, door: AllowEntry, comment: &str) -> Vec<String> {
     let peer = addresses(option, door.net.first(), door.net.last());
     let ports = door
         .ports
@@ -44,7 +44,7 @@ fn accept(head: &str, option: &str, door: Door, comment: &str) -> Vec<String> {
 }
 
 /// The ports of one protocol that none of the doors opens.
-fn closed_ports(doors: &[Door], protocol: Protocol) -> Vec<(u16, u16)> {
+fn closed_ports(doors: &[AllowEntry], protocol: Protocol) -> Vec<(u16, u16)> {
     let of_protocol = doors.iter().filter(|door| door.protocols().any(|own| own == protocol));
     let open: BTreeSet<_> =
         of_protocol.map(|door| door.ports.map_or((1, u16::MAX), |p| (p.first(), p.last()))).collect();
@@ -61,11 +61,11 @@ fn closed_ports(doors: &[Door], protocol: Protocol) -> Vec<(u16, u16)> {
 struct Region {
     first: Ipv4Addr,
     last: Ipv4Addr,
-    doors: Vec<Door>,
+    doors: Vec<AllowEntry>,
 }
 
 /// Cuts `closed` into regions, leaving out what a door opens wholly.
-fn regions(closed: &[Net], doors: &[Door]) -> Vec<Region> {
+fn regions(closed: &[Net], doors: &[AllowEntry]) -> Vec<Region> {
     let nets = closed.iter().copied().chain(doors.iter().map(|door| door.net));
     let edges = BTreeSet::from_iter(
         nets.flat_map(|net| [u64::from(net.first().to_bits()), u64::from(net.last().to_bits()) + 1]),
@@ -118,13 +118,13 @@ pub fn of(plan: &NetworkPlan, mark: &Mark) -> (Vec<String>, Vec<String>) {
     // Which host is the DHCP server is known only to the kernel rules.
     let dhcp = Net::outermost(plan.nics.iter().filter_map(|nic| plan.dhcp_resolver_net(nic)))
         .into_iter()
-        .map(Door::dns);
-    let resolvers = plan.resolvers.iter().map(|&resolver| (Door::dns(resolver.into()), "DNS"));
-    let doors = plan.doors.iter().map(|&door| (door, "allowed by the policy"));
+        .map(AllowEntry::dns);
+    let resolvers = plan.resolvers.iter().map(|&resolver| (AllowEntry::dns(resolver.into()), "DNS"));
+    let doors = plan.allow.iter().map(|&door| (door, "allowed by the policy"));
     let all: Vec<_> =
         doors.chain(resolvers).chain(dhcp.map(|door| (door, "DNS from the DHCP server"))).collect();
     let is_needed =
-        |(door, _): &&(Door, &str)| !all.iter().any(|(wider, _)| wider != door && wider.covers(*door));
+        |(door, _): &&(AllowEntry, &str)| !all.iter().any(|(wider, _)| wider != door && wider.covers(*door));
     let out: Vec<_> = all.iter().filter(is_needed).copied().collect();
     after.extend(out.iter().flat_map(|&(door, why)| accept("OUT ACCEPT", "-dest", door, why)));
     let doors: Vec<_> = out.iter().map(|(door, _)| *door).collect();
@@ -141,7 +141,7 @@ pub fn of(plan: &NetworkPlan, mark: &Mark) -> (Vec<String>, Vec<String>) {
         }
     }
 
-    let inbound: Vec<_> = plan.inbound.iter().map(|entry| entry.as_door()).collect();
+    let inbound: Vec<_> = plan.inbound.iter().map(|entry| entry.as_allow_entry()).collect();
     before.extend(
         regions(&[Net::ALL], &inbound)
             .iter()

@@ -3,8 +3,8 @@
 //! The bridge family has no conntrack on every kernel, so replies are told apart by TCP's flags and by sets.
 //! Rules avoid anonymous sets: nft reads each of those back before every later transaction.
 
-use super::{Dropped, MAX_TRIED, Memory, PROOF_ETHERTYPE, prefix};
-use crate::model::net::{Door, Inbound, Net, Protocol};
+use super::{Dropped, GuestSet, MAX_TRIED, PROOF_ETHERTYPE, prefix};
+use crate::model::net::{AllowEntry, Inbound, Net, Protocol};
 use crate::model::plan::{Egress, NetworkPlan, NicPlan, RESOLVER_PORTS};
 use crate::model::text::join;
 
@@ -49,7 +49,7 @@ impl Peer {
         if net == Net::ALL { String::new() } else { format!("{} {net} ", self.address) }
     }
 
-    fn behind(self, door: Door) -> Vec<String> {
+    fn behind(self, door: AllowEntry) -> Vec<String> {
         let within = self.within(door.net);
         let one = |protocol| match door.ports {
             Some(ports) => format!("{within}{protocol} {} {ports} ", self.port),
@@ -109,23 +109,23 @@ impl Objects {
 }
 
 impl Builder<'_> {
-    fn set(&mut self, memory: Memory) -> String {
+    fn set(&mut self, memory: GuestSet) -> String {
         // The kernel caps a set without a size at 65535, and does not allocate for that many in advance.
         let expiring = "flags dynamic,timeout; gc-interval 20s; timeout";
         let definition = match memory {
-            Memory::Flows => format!("type ipv4_addr . inet_service . inet_service; {expiring} 3m"),
+            GuestSet::Flows => format!("type ipv4_addr . inet_service . inet_service; {expiring} 3m"),
             // Longer than the two hours after which TCP sends a keepalive.
-            Memory::Peers => {
+            GuestSet::Peers => {
                 format!("type ipv4_addr . inet_proto . inet_service . inet_service; {expiring} 3h")
             }
-            Memory::Tried => format!(
+            GuestSet::Tried => format!(
                 "type ipv4_addr . inet_proto . inet_service; size {MAX_TRIED}; counter; {expiring} 1h"
             ),
-            Memory::Admitted => "type ipv4_addr; flags timeout; gc-interval 20s".into(),
-            Memory::Busy => format!("type ipv4_addr; {expiring} 3h"),
-            Memory::Lease(_) => "typeof @th,192,32; flags dynamic; size 8".into(),
-            Memory::DhcpServer(_) => "type ipv4_addr; flags dynamic; size 4".into(),
-            Memory::GatewayMac(_) => "type ether_addr; flags dynamic; size 16".into(),
+            GuestSet::Admitted => "type ipv4_addr; flags timeout; gc-interval 20s".into(),
+            GuestSet::Busy => format!("type ipv4_addr; {expiring} 3h"),
+            GuestSet::Lease(_) => "typeof @th,192,32; flags dynamic; size 8".into(),
+            GuestSet::DhcpServer(_) => "type ipv4_addr; flags dynamic; size 4".into(),
+            GuestSet::GatewayMac(_) => "type ether_addr; flags dynamic; size 16".into(),
         };
         let name = memory.set(self.plan.vmid);
         self.objects.sets.push((name.clone(), definition));
@@ -140,9 +140,12 @@ impl Builder<'_> {
 
     fn common(&mut self) -> Common {
         let [flows, peers, tried] =
-            [Memory::Flows, Memory::Peers, Memory::Tried].map(|memory| self.set(memory));
-        let by_name =
-            self.plan.egress.is_by_name().then(|| [Memory::Admitted, Memory::Busy].map(|set| self.set(set)));
+            [GuestSet::Flows, GuestSet::Peers, GuestSet::Tried].map(|memory| self.set(memory));
+        let by_name = self
+            .plan
+            .egress
+            .is_by_name()
+            .then(|| [GuestSet::Admitted, GuestSet::Busy].map(|set| self.set(set)));
         let first = "ip frag-off & 0x1fff == 0";
         let note = Protocol::BOTH.map(|p| {
             format!("{first} ip protocol {p} update @{tried} {{ ip daddr . ip protocol . {p} dport }}")
@@ -186,13 +189,13 @@ impl Builder<'_> {
 
     fn nic(&mut self, nic: &NicPlan, common: &Common) {
         let (index, mac) = (nic.index, nic.mac);
-        let gateway = nic.gateway.map(|address| (address, self.set(Memory::GatewayMac(index))));
+        let gateway = nic.gateway.map(|address| (address, self.set(GuestSet::GatewayMac(index))));
         let lease = nic.address.is_none().then(|| self.lease(nic, common));
         // `@ll` offsets, because nft lists `@nh` ones as text that it cannot load.
         let (own_ip, own_arp) = match (nic.address, &lease) {
             (Some(address), _) => (format!("ip saddr {address}"), format!("arp saddr ip {address}")),
             (None, _) => {
-                let set = Memory::Lease(index).set(self.plan.vmid);
+                let set = GuestSet::Lease(index).set(self.plan.vmid);
                 (format!("@ll,208,32 @{set}"), format!("@ll,224,32 @{set}"))
             }
         };
@@ -231,7 +234,8 @@ impl Builder<'_> {
 
     /// The rules learn the container's address from the server's reply, and never from the container.
     fn lease(&mut self, nic: &NicPlan, common: &Common) -> Lease {
-        let (lease, servers) = (self.set(Memory::Lease(nic.index)), self.set(Memory::DhcpServer(nic.index)));
+        let (lease, servers) =
+            (self.set(GuestSet::Lease(nic.index)), self.set(GuestSet::DhcpServer(nic.index)));
         let chaddr = format!("@th,288,48 0x{}", nic.mac.to_string().replace(':', ""));
         // A whole BOOTREQUEST for Ethernet, through no relay, for its own MAC address.
         let request = format!(
@@ -266,14 +270,14 @@ impl Builder<'_> {
     fn openings(&self, nic: &NicPlan, lease: Option<&Lease>, peer: Peer) -> Vec<String> {
         let mut matches: Vec<_> = self.plan.openings().flat_map(|door| peer.behind(door)).collect();
         if let (Some(net), Some(lease)) = (self.plan.dhcp_resolver_net(nic), lease) {
-            let dns = peer.behind(Door::dns(net));
+            let dns = peer.behind(AllowEntry::dns(net));
             matches.extend(dns.into_iter().map(|rest| format!("{} @{} {rest}", peer.address, lease.servers)));
         }
         matches
     }
 
     /// Rules that let later fragments of UDP pass through doors that are limited to ports.
-    fn fragments(&self, doors: impl Iterator<Item = Door>, peer: Peer) -> impl Iterator<Item = String> {
+    fn fragments(&self, doors: impl Iterator<Item = AllowEntry>, peer: Peer) -> impl Iterator<Item = String> {
         let by_port = doors.filter(|door| door.ports.is_some() && door.protocol != Some(Protocol::Tcp));
         let nets = Net::outermost(by_port.map(|door| door.net));
         nets.into_iter()
@@ -337,7 +341,7 @@ impl Builder<'_> {
         );
         rules
             .extend(self.openings(nic, lease, TO).into_iter().map(|opening| format!("{opening}goto {pass}")));
-        rules.extend(self.fragments(plan.doors.iter().copied(), TO));
+        rules.extend(self.fragments(plan.allow.iter().copied(), TO));
         // What is left of the internet went to the wrong MAC address.
         let open = common.by_name.as_ref().map(|[admitted, _]| format!("ip daddr @{admitted} "));
         let open = open.or((plan.egress == Egress::Internet).then(String::new));
@@ -365,7 +369,10 @@ impl Builder<'_> {
             ));
         }
         rules.extend(
-            self.fragments(plan.openings().chain(plan.inbound.iter().map(|entry| entry.as_door())), FROM),
+            self.fragments(
+                plan.openings().chain(plan.inbound.iter().map(|entry| entry.as_allow_entry())),
+                FROM,
+            ),
         );
         rules.extend(
             ["destination-unreachable", "time-exceeded", "parameter-problem"]

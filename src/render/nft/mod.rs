@@ -52,7 +52,7 @@ impl Dropped {
 
 /// A set in which the rules remember something about a container.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Memory {
+pub enum GuestSet {
     /// Outgoing UDP flows, whose replies may come in.
     Flows,
     /// Peers that connected to an `inbound` port, and may be answered.
@@ -68,7 +68,7 @@ pub enum Memory {
     GatewayMac(u8),
 }
 
-impl Memory {
+impl GuestSet {
     pub fn set(self, vmid: Vmid) -> String {
         let suffix = match self {
             Self::Flows => "flows".into(),

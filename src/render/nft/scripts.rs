@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::chains::Objects;
-use super::{Dropped, FAMILIES, MAPS, Memory, PRIVATE_SET, TABLE, VETHS, ingress_chain};
+use super::{Dropped, FAMILIES, GuestSet, MAPS, PRIVATE_SET, TABLE, VETHS, ingress_chain};
 use crate::model::learned::Remembered;
 use crate::model::plan::{NetworkPlan, PRIVATE};
 use crate::model::text::join;
@@ -68,7 +68,7 @@ impl Load<'_> {
     /// Whether the kernel has this set, and what is in it still holds.
     fn keeps(&self, set: &str) -> bool {
         let vmid = self.plan.vmid;
-        let mut stale = vec![Memory::Admitted, Memory::Busy];
+        let mut stale = vec![GuestSet::Admitted, GuestSet::Busy];
         for new in &self.plan.nics {
             let index = new.index;
             let Some(old) = self.earlier.and_then(|plan| plan.nics.iter().find(|old| old.index == index))
@@ -76,9 +76,11 @@ impl Load<'_> {
                 continue;
             };
             stale.extend(
-                [Memory::Lease(index), Memory::DhcpServer(index)].iter().filter(|_| !new.keeps_lease_of(old)),
+                [GuestSet::Lease(index), GuestSet::DhcpServer(index)]
+                    .iter()
+                    .filter(|_| !new.keeps_lease_of(old)),
             );
-            stale.extend((!new.keeps_gateway_of(old)).then_some(Memory::GatewayMac(index)));
+            stale.extend((!new.keeps_gateway_of(old)).then_some(GuestSet::GatewayMac(index)));
         }
         self.earlier.is_some()
             && self.present.sets.contains(set)
@@ -86,7 +88,7 @@ impl Load<'_> {
     }
 
     /// The elements that each set of the plan has to be told again.
-    fn restored(&self) -> Vec<(Memory, String)> {
+    fn restored(&self) -> Vec<(GuestSet, String)> {
         let (plan, Remembered { lessons, admissions, now }) = (self.plan, &self.remembered);
         let mut sets = Vec::new();
         for (nic, taught) in plan.nics.iter().flat_map(|nic| lessons.iter().map(move |taught| (nic, taught)))
@@ -94,13 +96,13 @@ impl Load<'_> {
             if nic.address.is_none() && nic.keeps_lease_of(&taught.nic) {
                 let leases = taught.leases.iter().filter(|lease| !plan.never_leased.contains(lease));
                 sets.push((
-                    Memory::Lease(nic.index),
+                    GuestSet::Lease(nic.index),
                     join(leases.map(|lease| format!("{:#x}", lease.to_bits()))),
                 ));
-                sets.push((Memory::DhcpServer(nic.index), join(&taught.dhcp_servers)));
+                sets.push((GuestSet::DhcpServer(nic.index), join(&taught.dhcp_servers)));
             }
             if nic.gateway.is_some() && nic.keeps_gateway_of(&taught.nic) {
-                sets.push((Memory::GatewayMac(nic.index), join(&taught.gateway_macs)));
+                sets.push((GuestSet::GatewayMac(nic.index), join(&taught.gateway_macs)));
             }
         }
         let mut left = BTreeMap::new();
@@ -112,10 +114,10 @@ impl Load<'_> {
         }
         let admitted = left.iter().filter(|(_, left)| **left > 0);
         sets.push((
-            Memory::Admitted,
+            GuestSet::Admitted,
             join(admitted.map(|(address, left)| format!("{address} timeout {left}s"))),
         ));
-        sets.push((Memory::Busy, join(left.keys())));
+        sets.push((GuestSet::Busy, join(left.keys())));
         sets.retain(|(memory, elements)| !elements.is_empty() && !self.keeps(&memory.set(plan.vmid)));
         sets
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 
 use crate::model::budget::{Budget, Rate};
-use crate::model::dns::{ADDRESS, Answer, Question, Said};
+use crate::model::dns::{ADDRESS, Answer, Question, UpstreamReply};
 use crate::model::event::{Event, Kind};
 use crate::model::learned::Admission;
 use crate::model::name::Name;
@@ -16,11 +16,12 @@ use crate::model::plan::{Egress, NetworkPlan};
 use crate::model::text::join;
 use crate::node::dns::upstream;
 use crate::node::filter::learned;
-use crate::node::filter::records::{self, Tables};
+use crate::node::filter::records::{self, RulesetLock};
 use crate::node::log::journal;
 use crate::node::netlink::nftables::{Family, Nftables};
 use crate::pve::id::Vmid;
-use crate::render::nft::Memory;
+use crate::render::nft::GuestSet;
+use crate::sys::clock;
 
 /// Seconds by which an admission outlasts its record, for clients that cache. It is renewed at half of this.
 const GRACE: u64 = 60;
@@ -35,20 +36,20 @@ const MAX_ADMITTED: usize = 4096;
 const MAX_LEARNED: usize = 2048;
 
 #[derive(Default)]
-struct Guest {
+struct LookupState {
     /// Until when, as the file of admissions has it.
     noted: BTreeMap<(Ipv4Addr, Name), u64>,
     /// Each with whether it had records.
     learned: BTreeSet<(Name, bool)>,
     /// By name and type, each with the time of its lookup.
-    cache: BTreeMap<(Name, u16), (Said, u64)>,
+    cache: BTreeMap<(Name, u16), (UpstreamReply, u64)>,
     budget: Budget,
 }
 
 struct Shared {
     /// Kept open, because closing one after a transaction waits for the kernel's clean-up.
     nftables: Nftables,
-    guests: BTreeMap<Vmid, Guest>,
+    guests: BTreeMap<Vmid, LookupState>,
 }
 
 pub struct Lookups(Mutex<Shared>);
@@ -64,7 +65,7 @@ pub enum Unanswered {
 impl Shared {
     /// The public ones that the kernel would not admit for as long as the record lives.
     fn lapsing(&mut self, plan: &NetworkPlan, addresses: &[Ipv4Addr], ttl: u64) -> Result<Vec<[u8; 4]>> {
-        let (set, mut lapsing) = (Memory::Admitted.set(plan.vmid), BTreeSet::new());
+        let (set, mut lapsing) = (GuestSet::Admitted.set(plan.vmid), BTreeSet::new());
         for key in
             addresses.iter().filter(|address| plan.local_net_of(**address).is_none()).map(Ipv4Addr::octets)
         {
@@ -82,14 +83,14 @@ impl Shared {
         ttl: u64,
     ) -> Result<bool> {
         let (noted, needed) =
-            (&self.guests.entry(plan.vmid).or_default().noted, learned::now() + ttl + GRACE / 2);
+            (&self.guests.entry(plan.vmid).or_default().noted, clock::uptime() + ttl + GRACE / 2);
         let is_noted =
             |address: &Ipv4Addr| noted.get(&(*address, name.clone())).is_some_and(|until| *until >= needed);
         Ok(addresses.iter().all(is_noted) && self.lapsing(plan, addresses, ttl)?.is_empty())
     }
 
     fn has_room(&mut self, vmid: Vmid, more: usize) -> bool {
-        let (guest, now) = (self.guests.entry(vmid).or_default(), learned::now());
+        let (guest, now) = (self.guests.entry(vmid).or_default(), clock::uptime());
         guest.noted.retain(|_, until| *until > now);
         guest.noted.len() + more <= MAX_ADMITTED
     }
@@ -110,26 +111,30 @@ impl Lookups {
 
     /// Local addresses are noted too, so that the log can name them, but never admitted.
     fn admit(&self, vmid: Vmid, name: &Name, addresses: &[Ipv4Addr], ttl: u64) -> Result<()> {
-        let tables = Tables::within(Duration::from_secs(3))?;
+        let ruleset = RulesetLock::within(Duration::from_secs(3))?;
         // Again, under the lock: the name may have been revoked while the resolver answered.
         let plan = records::applied(vmid).context("it has stopped")?.plan;
         ensure!(plan.allows_name(name), "{name} was revoked");
-        let until = learned::now() + ttl + GRACE;
+        let until = clock::uptime() + ttl + GRACE;
         let entries =
             Vec::from_iter(addresses.iter().map(|&address| Admission { address, name: name.clone(), until }));
-        learned::note_admissions(&tables, vmid, &entries)?;
+        learned::note_admissions(&ruleset, vmid, &entries)?;
         let mut shared = self.shared();
         let lapsing = shared.lapsing(&plan, addresses, ttl)?;
         if !lapsing.is_empty() {
-            shared.nftables.renew(&Memory::Admitted.set(vmid), &lapsing, Duration::from_secs(ttl + GRACE))?;
+            shared.nftables.renew(
+                &GuestSet::Admitted.set(vmid),
+                &lapsing,
+                Duration::from_secs(ttl + GRACE),
+            )?;
         }
         let noted = entries.into_iter().map(|entry| ((entry.address, entry.name), until));
         shared.guests.entry(vmid).or_default().noted.extend(noted);
         Ok(())
     }
 
-    fn look_up(&self, plan: &NetworkPlan, name: &Name, kind: u16) -> Result<Said, Unanswered> {
-        let (key, now) = ((name.clone(), kind), learned::now_ms());
+    fn look_up(&self, plan: &NetworkPlan, name: &Name, kind: u16) -> Result<UpstreamReply, Unanswered> {
+        let (key, now) = ((name.clone(), kind), clock::uptime_ms());
         {
             let mut shared = self.shared();
             let guest = shared.guests.entry(plan.vmid).or_default();
@@ -161,7 +166,7 @@ impl Lookups {
         if known.is_some() {
             let text = (!has_records).then(|| "no records".into());
             let event =
-                Event { name: Some(name.to_string()), text, ..Event::new(journal::now(), Kind::Learned) };
+                Event { name: Some(name.to_string()), text, ..Event::new(clock::now(), Kind::Learned) };
             let _ = journal::append(vmid, &[event]);
         }
         if known == Some(MAX_LEARNED) {
@@ -182,11 +187,11 @@ impl Lookups {
         }
         let said = self.look_up(&plan, name, question.kind)?;
         if plan.egress == Egress::Learn {
-            self.learn(vmid, name, matches!(&said, Said::Found(found) if !found.is_empty()));
+            self.learn(vmid, name, matches!(&said, UpstreamReply::Found(found) if !found.is_empty()));
         }
         let found = match said {
-            Said::Found(found) => found,
-            Said::NoSuchName | Said::Denied => return Ok(Answer::NoSuchName),
+            UpstreamReply::Found(found) => found,
+            UpstreamReply::NoSuchName | UpstreamReply::Denied => return Ok(Answer::NoSuchName),
             _ => {
                 let resolvers = join(&plan.forwarders);
                 return Err(Unanswered::Failed(anyhow!(

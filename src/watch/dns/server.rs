@@ -62,7 +62,7 @@ impl Drop for Resolver {
     }
 }
 
-pub struct Names {
+pub struct DnsServer {
     records: Records,
     served: BTreeMap<Vmid, Served>,
     /// Those that could not be served, and when that was last tried.
@@ -70,19 +70,19 @@ pub struct Names {
     /// It runs only while there is someone to serve.
     resolver: Option<Resolver>,
     lookups: Arc<Lookups>,
-    scribe: SyncSender<(Vmid, News)>,
+    log: SyncSender<(Vmid, News)>,
     complaints: Complaints,
 }
 
-impl Names {
-    pub fn new(scribe: SyncSender<(Vmid, News)>) -> Result<Self> {
+impl DnsServer {
+    pub fn new(log: SyncSender<(Vmid, News)>) -> Result<Self> {
         let mut names = Self {
             records: Records::watch()?,
             served: BTreeMap::new(),
             unserved: (BTreeSet::new(), Instant::now()),
             resolver: None,
             lookups: Arc::new(Lookups::new()?),
-            scribe,
+            log,
             complaints: Complaints::default(),
         };
         names.update(records::recorded());
@@ -133,7 +133,7 @@ impl Names {
     }
 
     fn answer(&self, channel: &Arc<Channel>, vmid: Vmid, ticket: u64, question: Question) -> Result<()> {
-        let (lookups, scribe, reply) = (self.lookups.clone(), self.scribe.clone(), channel.clone());
+        let (lookups, log, reply) = (self.lookups.clone(), self.log.clone(), channel.clone());
         let work = move || {
             let answer = lookups.answer(vmid, &question).unwrap_or_else(|why| {
                 let (answer, news) = match why {
@@ -141,7 +141,7 @@ impl Names {
                     Unanswered::Throttled => (Answer::Failed, News::Throttled),
                     Unanswered::Failed(error) => (Answer::Failed, News::Failed(error)),
                 };
-                let _ = scribe.try_send((vmid, news));
+                let _ = log.try_send((vmid, news));
                 answer
             });
             let _ = reply.send(&Order::Reply { vmid, ticket, answer }, &[]);
@@ -160,7 +160,7 @@ impl Names {
                 self.answer(channel, vmid, ticket, question)?;
             }
             Request::Throttled(vmid) if self.served.contains_key(&vmid) => {
-                drop(self.scribe.try_send((vmid, News::Throttled)))
+                drop(self.log.try_send((vmid, News::Throttled)))
             }
             _ => {}
         }

@@ -1,11 +1,10 @@
 //! When a start is refused, and in what words.
 
 use crate::judge::lockout::{Admin, Admins, admin_reach, judge};
-use crate::model::finding::{Finding, Severity};
+use crate::model::finding::{Finding, Id, Severity};
 use crate::pve::firewall::Backend::{Iptables, Nftables};
-use serde_json::json;
-
 use crate::pve::firewall::tests::node::{NEIGHBOUR, REMOTE, firewall, net};
+use serde_json::json;
 
 fn admins(addresses: &[&str]) -> Vec<Admin> {
     addresses.iter().map(|address| net(address).into()).collect()
@@ -15,14 +14,14 @@ fn findings(cluster_fw: &str, admins: &Admins) -> Vec<Finding> {
     judge(&firewall(Iptables, cluster_fw), admins, &[22], true)
 }
 
-fn kinds(findings: &[Finding]) -> Vec<(&str, Severity)> {
-    findings.iter().map(|finding| (finding.id.as_str(), finding.severity)).collect()
+fn kinds(findings: &[Finding]) -> Vec<(Id, Severity)> {
+    findings.iter().map(|finding| (finding.id, finding.severity)).collect()
 }
 
 #[test]
 fn an_admin_on_another_subnet_is_told_what_to_run() {
     let expected = Finding::refuse(
-        "lockout",
+        Id::Lockout,
         "the datacenter firewall would lock you out: 192.168.20.30 could reach neither ssh (22) nor the web UI (8006)",
     )
     .at("/etc/pve/firewall/cluster.fw", None)
@@ -34,10 +33,10 @@ fn an_admin_on_another_subnet_is_told_what_to_run() {
 #[test]
 fn every_configured_admin_must_get_in_but_only_one_who_is_logged_in() {
     let two = admins(&[NEIGHBOUR, REMOTE]);
-    assert_eq!(kinds(&findings("", &Admins::Configured(two.clone()))), [("lockout", Severity::Refuse)]);
-    assert_eq!(kinds(&findings("", &Admins::LoggedIn(two.clone()))), [("lockout", Severity::Warn)]);
+    assert_eq!(kinds(&findings("", &Admins::Configured(two.clone()))), [(Id::Lockout, Severity::Refuse)]);
+    assert_eq!(kinds(&findings("", &Admins::LoggedIn(two.clone()))), [(Id::Lockout, Severity::Warn)]);
     let lenient = judge(&firewall(Iptables, ""), &Admins::Configured(two), &[22], false);
-    assert_eq!(kinds(&lenient), [("lockout", Severity::Warn)]);
+    assert_eq!(kinds(&lenient), [(Id::Lockout, Severity::Warn)]);
 }
 
 #[test]
@@ -45,7 +44,7 @@ fn with_nobody_known_only_a_running_firewall_that_admits_no_one_refuses() {
     let shut = "[OPTIONS]\nenable: 1\n[RULES]\nIN DROP\n";
     for nobody in [Admins::Nobody, Admins::LoggedIn(Vec::new())] {
         let found = findings(shut, &nobody);
-        assert_eq!((kinds(&found), found[0].line), (vec![("lockout-everyone", Severity::Refuse)], Some(4)));
+        assert_eq!((kinds(&found), found[0].line), (vec![(Id::LockoutEveryone, Severity::Refuse)], Some(4)));
     }
     assert_eq!(findings("[RULES]\nIN DROP\n", &Admins::Nobody), []);
     assert_eq!(findings("[OPTIONS]\nenable: 1\n", &Admins::Nobody), []);
@@ -54,9 +53,9 @@ fn with_nobody_known_only_a_running_firewall_that_admits_no_one_refuses() {
 #[test]
 fn one_way_in_or_part_of_a_network_only_warns() {
     let partial = findings("[RULES]\nIN SSH(DROP)\n", &Admins::Configured(admins(&[NEIGHBOUR])));
-    assert_eq!(kinds(&partial), [("lockout-partial", Severity::Warn)]);
+    assert_eq!(kinds(&partial), [(Id::LockoutPartial, Severity::Warn)]);
     let wide = findings("", &Admins::Configured(admins(&["192.168.0.0/16"])));
-    assert_eq!(kinds(&wide), [("lockout-unknown", Severity::Warn)]);
+    assert_eq!(kinds(&wide), [(Id::LockoutUnknown, Severity::Warn)]);
     assert_eq!(wide[0].fix.as_deref(), Some("agentguard datacenter allow 192.168.0.0/16"));
 }
 
@@ -77,7 +76,7 @@ fn allow_is_offered_only_where_it_helps() {
 #[test]
 fn skipped_lines_say_how_to_write_them_and_do_not_flood_the_log() {
     let found = findings("[RULES]\nIN ACCEPT -source 192.168.20.1/24\n|IN nonsense\n", &Admins::Nobody);
-    assert_eq!((kinds(&found), found[0].line), (vec![("firewall-line-skipped", Severity::Warn)], Some(2)));
+    assert_eq!((kinds(&found), found[0].line), (vec![(Id::FirewallLineSkipped, Severity::Warn)], Some(2)));
     assert_eq!(
         found[0].fix.as_deref(),
         Some("write 192.168.20.0/24 for the network, or 192.168.20.1 for the host")

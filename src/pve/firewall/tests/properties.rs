@@ -1,14 +1,14 @@
 //! What holds for any file: generated ones, the same damaged at random, and the largest that fit.
 
+use super::node::{BOTH, REMOTE, inputs, net, probe, ssh};
 use crate::judge::lockout::{Admin, Admins, admin_reach, judge};
+use crate::model::finding::Id;
 use crate::pve::firewall::edit::{add_management, enable_value, set_enable};
 use crate::pve::firewall::{Direction, GuestFirewall, Inputs, NodeFirewall, Protocol, State};
+use crate::tests::agreement::firewall_files::{Author, Dice, PEERS};
 use ipnetwork::IpNetwork;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-
-use super::node::{BOTH, REMOTE, inputs, net, probe, ssh};
-use crate::tests::agreement::firewall_files::{Author, Dice, PEERS};
 
 fn any_node(dice: &mut Dice, reckless: bool) -> Inputs {
     let mut node = Author::new(dice, reckless).node();
@@ -114,7 +114,7 @@ proptest! {
         let ports = [dice.pick("22|22|2222").parse().unwrap()];
         let firewall = NodeFirewall::read(&node);
         let findings = judge(&firewall, &Admins::Configured(vec![admin.clone()]), &ports, true);
-        let fix = findings.iter().find(|finding| finding.id.starts_with("lockout")).and_then(|f| f.fix.as_deref());
+        let fix = findings.iter().find(|finding| matches!(finding.id, Id::Lockout | Id::LockoutPartial | Id::LockoutUnknown | Id::LockoutEveryone)).and_then(|f| f.fix.as_deref());
         if let Some(address) = fix.and_then(|fix| fix.strip_prefix("agentguard datacenter allow ")) {
             let text = node.cluster_fw.unwrap_or_default();
             node.cluster_fw = add_management(&text, net(address), firewall.local_network()).unwrap();

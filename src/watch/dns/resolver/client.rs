@@ -65,7 +65,7 @@ impl Connection {
     }
 }
 
-pub struct Guest {
+pub struct Client {
     vmid: Vmid,
     udp: UdpSocket,
     listener: TcpListener,
@@ -77,7 +77,7 @@ pub struct Guest {
     serial: u64,
 }
 
-impl Guest {
+impl Client {
     pub fn new(vmid: Vmid, udp: UdpSocket, listener: TcpListener, now: u64) -> Self {
         let (connections, unanswered, budget) = Default::default();
         // So that an answer for the container's last life matches no ticket of this one.

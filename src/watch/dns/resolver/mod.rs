@@ -14,11 +14,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::dns::{Answer, Question};
 use crate::node::filter::events::ready;
-use crate::node::filter::learned;
 use crate::pve::id::Vmid;
 use crate::sys::channel::{Channel, MAX_MESSAGE};
-use crate::sys::sandbox;
-use client::Guest;
+use crate::sys::{clock, sandbox};
+use client::Client;
 
 /// From the service.
 #[derive(Serialize, Deserialize)]
@@ -44,9 +43,9 @@ pub enum Request {
 pub fn run() -> Result<Infallible> {
     let channel = Channel(std::io::stdin().as_fd().try_clone_to_owned()?);
     sandbox::enter()?;
-    let (mut guests, mut buffer) = (BTreeMap::<Vmid, Guest>::new(), vec![0; MAX_MESSAGE]);
+    let (mut guests, mut buffer) = (BTreeMap::<Vmid, Client>::new(), vec![0; MAX_MESSAGE]);
     loop {
-        let now = learned::now_ms();
+        let now = clock::uptime_ms();
         let wake = guests.values_mut().filter_map(|guest| guest.tidy(now)).min();
         let sockets = guests
             .iter()
@@ -57,7 +56,7 @@ pub fn run() -> Result<Infallible> {
         let ready =
             ready(&all, wake.map_or(Duration::MAX, |wake| Duration::from_millis(wake.saturating_sub(now))))?;
 
-        let now = learned::now_ms();
+        let now = clock::uptime_ms();
         for ((vmid, source), _) in sources.into_iter().zip(&ready).filter(|(_, ready)| **ready) {
             if let Some(request) = guests.get_mut(&vmid).and_then(|guest| guest.read(source, now)) {
                 // If the service is behind, the guest asks again.
@@ -70,7 +69,7 @@ pub fn run() -> Result<Infallible> {
                     let Ok([udp, tcp]) = <[_; 2]>::try_from(sockets) else {
                         bail!("it has no room for more sockets")
                     };
-                    guests.insert(vmid, Guest::new(vmid, udp.into(), tcp.into(), now));
+                    guests.insert(vmid, Client::new(vmid, udp.into(), tcp.into(), now));
                 }
                 (Order::Leave(vmid), _) => drop(guests.remove(&vmid)),
                 (Order::Reply { vmid, ticket, answer }, _) => {
