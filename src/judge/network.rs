@@ -54,7 +54,7 @@ pub fn plan(input: &Input) -> (NetworkPlan, Vec<Finding>) {
         vmid,
         egress: policy.egress,
         domains: if by_name { policy.all_domains() } else { Vec::new() },
-        forwarders: if by_name { forwarders(input) } else { Vec::new() },
+        forwarders: if by_name { forwarders(section, policy, around) } else { Vec::new() },
         local: public_but_local(&nics, policy, around),
         allow: policy.allow.clone(),
         resolvers: sorted(resolvers.into_iter().filter(|_| is_open)),
@@ -70,7 +70,11 @@ pub fn plan(input: &Input) -> (NetworkPlan, Vec<Finding>) {
         quarantined: false,
         nics,
     };
-    findings.extend(if is_open { no_resolver(input, &plan) } else { no_names(input, &plan) });
+    findings.extend(if is_open {
+        no_resolver(section, around, &plan)
+    } else {
+        no_names(section, around, &plan)
+    });
     findings.extend(idle_domains(policy));
     findings.extend(door_to_node(vmid, policy, around));
     if !around.unresolved.is_empty() {

@@ -2,12 +2,12 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 
-use super::network::Input;
 use crate::model::facts::{POLICY_FILE, Surroundings, ipv4};
 use crate::model::finding::{Finding, Id};
 use crate::model::net::AllowEntry;
 use crate::model::plan::{Egress, NetworkPlan};
 use crate::model::text::join;
+use crate::policy::Effective;
 use crate::pve::container::Section;
 use crate::pve::property::list;
 
@@ -33,7 +33,7 @@ fn given_resolvers(section: &Section, around: &Surroundings) -> Vec<IpAddr> {
 }
 
 /// The service asks from the node, so the node's own resolvers all work, a stub on loopback included.
-pub(super) fn forwarders(&Input { section, policy, around, .. }: &Input) -> Vec<IpAddr> {
+pub(super) fn forwarders(section: &Section, policy: &Effective, around: &Surroundings) -> Vec<IpAddr> {
     let mut all = match &policy.dns {
         Some(named) => named.iter().copied().map(IpAddr::from).collect(),
         None => {
@@ -48,8 +48,8 @@ pub(super) fn forwarders(&Input { section, policy, around, .. }: &Input) -> Vec<
     all
 }
 
-pub(super) fn no_names(input: &Input, plan: &NetworkPlan) -> Option<Finding> {
-    let given = given_resolvers(input.section, input.around);
+pub(super) fn no_names(section: &Section, around: &Surroundings, plan: &NetworkPlan) -> Option<Finding> {
+    let given = given_resolvers(section, around);
     if plan.is_served() && !given.is_empty() && given.iter().all(IpAddr::is_ipv6) {
         let finding = Finding::warn(
             Id::NoResolver,
@@ -73,8 +73,8 @@ fn usable_resolver(address: IpAddr) -> Option<Ipv4Addr> {
         .filter(|address| !address.is_loopback() && !address.is_unspecified() && *address != TAILNET_RESOLVER)
 }
 
-pub(super) fn no_resolver(input: &Input, plan: &NetworkPlan) -> Option<Finding> {
-    let given = given_resolvers(input.section, input.around);
+pub(super) fn no_resolver(section: &Section, around: &Surroundings, plan: &NetworkPlan) -> Option<Finding> {
+    let given = given_resolvers(section, around);
     let reachable = |address: Ipv4Addr| {
         plan.openings().any(|door| door.covers(AllowEntry::dns(address.into())))
             || plan.local_net_of(address).is_none()
@@ -88,7 +88,7 @@ pub(super) fn no_resolver(input: &Input, plan: &NetworkPlan) -> Option<Finding> 
         if plan.nics.iter().any(|nic| nic.address.is_none()) { ", unless DHCP gives it another" } else { "" };
     let finding =
         Finding::warn(Id::NoResolver, format!("it cannot reach the resolver it is given ({given}){unless}"));
-    Some(finding.key("nameserver").fix(format!("pct set {} --nameserver {better}", input.vmid)))
+    Some(finding.key("nameserver").fix(format!("pct set {} --nameserver {better}", plan.vmid)))
 }
 
 #[cfg(test)]

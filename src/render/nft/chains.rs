@@ -3,7 +3,7 @@
 //! The bridge family has no conntrack on every kernel, so replies are told apart by TCP's flags and by sets.
 //! Rules avoid anonymous sets: nft reads each of those back before every later transaction.
 
-use super::{Dropped, GuestSet, MAX_TRIED, PROOF_ETHERTYPE, prefix};
+use super::names::{Dropped, GuestSet, MAX_TRIED, PROOF_ETHERTYPE, prefix};
 use crate::model::net::{AllowEntry, Inbound, Net, Protocol};
 use crate::model::plan::{Egress, NetworkPlan, NicPlan, RESOLVER_PORTS};
 use crate::model::text::join;
@@ -106,6 +106,11 @@ impl Objects {
         }
         builder.objects
     }
+}
+
+/// The container's chains in the `bridge` table.
+pub fn chain_names(plan: &NetworkPlan) -> impl Iterator<Item = String> {
+    Objects::of(plan).chains.into_iter().map(|(name, _)| name)
 }
 
 impl Builder<'_> {

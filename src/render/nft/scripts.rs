@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::chains::Objects;
-use super::{Dropped, FAMILIES, GuestSet, MAPS, PRIVATE_SET, TABLE, VETHS, ingress_chain};
+use super::names::{Dropped, FAMILIES, GuestSet, MAPS, PRIVATE_SET, TABLE, VETHS, ingress_chain};
 use crate::model::learned::Remembered;
 use crate::model::plan::{NetworkPlan, PRIVATE};
 use crate::model::text::join;

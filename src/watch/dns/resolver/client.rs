@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use nix::libc::in_pktinfo;
 use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, SockaddrIn, recvmsg, sendmsg};
 
-use super::Request;
+use super::messages::Request;
 use crate::model::budget::{Budget, Rate};
 use crate::model::dns::{Answer, MAX_DATAGRAM, Query, frame, framed};
 use crate::pve::id::Vmid;

@@ -2,6 +2,7 @@
 //! and knows no policy: it turns a query into a name and a type, and the service's answer into a reply.
 
 mod client;
+mod messages;
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -10,34 +11,13 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use nix::poll::PollFlags;
-use serde::{Deserialize, Serialize};
 
-use crate::model::dns::{Answer, Question};
 use crate::node::filter::events::ready;
 use crate::pve::id::Vmid;
 use crate::sys::channel::{Channel, MAX_MESSAGE};
 use crate::sys::{clock, sandbox};
 use client::Client;
-
-/// From the service.
-#[derive(Serialize, Deserialize)]
-pub enum Order {
-    /// With its UDP and its TCP socket.
-    Serve(Vmid),
-    Leave(Vmid),
-    Reply {
-        vmid: Vmid,
-        ticket: u64,
-        answer: Answer,
-    },
-}
-
-/// To the service.
-#[derive(Serialize, Deserialize)]
-pub enum Request {
-    Ask { vmid: Vmid, ticket: u64, question: Question },
-    Throttled(Vmid),
-}
+pub use messages::{Order, Request};
 
 /// Ends when the service does. Each round takes at most one packet from each socket, so no guest can crowd out another.
 pub fn run() -> Result<Infallible> {

@@ -1,0 +1,26 @@
+//! The messages between the service and the resolver process.
+
+use serde::{Deserialize, Serialize};
+
+use crate::model::dns::{Answer, Question};
+use crate::pve::id::Vmid;
+
+/// From the service.
+#[derive(Serialize, Deserialize)]
+pub enum Order {
+    /// With its UDP and its TCP socket.
+    Serve(Vmid),
+    Leave(Vmid),
+    Reply {
+        vmid: Vmid,
+        ticket: u64,
+        answer: Answer,
+    },
+}
+
+/// To the service.
+#[derive(Serialize, Deserialize)]
+pub enum Request {
+    Ask { vmid: Vmid, ticket: u64, question: Question },
+    Throttled(Vmid),
+}
