@@ -40,7 +40,8 @@ pub fn run(vmid: Vmid, target: &Opening, out: Output) -> Result<Passed> {
         Opening::Inbound(entry) => (target.to_string(), explain(vmid, flow(entry.as_allow_entry(), true)?)?),
     };
     let Some(decider) = deciding(&layers) else { bail!("no layer has an answer") };
-    let (state, is_open) = (decider.reach.state, decider.reach.state == State::Open);
+    let state = decider.reach.state;
+    let is_open = state == State::Open;
     let row = |Layer { layer, reach }: &Layer| {
         let name = match *layer {
             "guest" => format!("{vmid}.fw"),

@@ -25,15 +25,15 @@ pub fn lines(all: &[Status], service_is_up: bool) -> Vec<String> {
     };
     let info = here()
         .map(|s| (format!("{{vmid=\"{}\",name=\"{}\",egress=\"{}\"}}", s.vmid, label(&s.name), s.egress), 1));
-    let blocked = here().filter_map(|status| Some((status.vmid, status.blocked.as_ref()?))).flat_map(
-        |(vmid, drops)| {
-            Dropped::ALL.into_iter().filter(|why| *why != Dropped::Proof).map(move |why| {
-                let packets =
-                    drops.get(&why).map_or(0, |packets| i64::try_from(*packets).unwrap_or(i64::MAX));
-                (format!("{{vmid=\"{vmid}\",reason=\"{}\"}}", word(why)), packets)
-            })
-        },
-    );
+    let mut blocked = Vec::new();
+    for status in here() {
+        let Some(drops) = &status.blocked else { continue };
+        for why in Dropped::ALL.into_iter().filter(|why| *why != Dropped::Proof) {
+            let labels = format!("{{vmid=\"{}\",reason=\"{}\"}}", status.vmid, word(why));
+            let packets = drops.get(&why).copied().unwrap_or(0);
+            blocked.push((labels, i64::try_from(packets).unwrap_or(i64::MAX)));
+        }
+    }
     [
         family("service_up", "Whether agentguard watch is running.", [(String::new(), service_is_up.into())]),
         family("container_info", "A guarded container on this node.", info),

@@ -67,9 +67,9 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [
         .load_style(presets::NOTHING)
         .set_header(header)
         .add_rows(rows.into_iter().map(|row| row.map(|cell| plain(&cell))));
-    table.column_iter_mut().for_each(|column| {
+    for column in table.column_iter_mut() {
         column.set_padding((0, 2));
-    });
+    }
     table.lines().map(|line| line.trim_end().to_owned()).collect()
 }
 

@@ -20,13 +20,17 @@ struct Listed<'a> {
 
 pub fn list(vmid: Vmid, out: Output) -> Result<Passed> {
     let config = Container::gather(vmid)?.config;
-    let mut all = Vec::from_iter(config.snapshots.iter().map(|(name, snapshot)| Listed {
-        name,
-        time: taken_at(snapshot),
-        role: Role::of(name),
-        complete: is_complete(snapshot),
-        description: String::from_utf8_lossy(&snapshot.notes).lines().next().unwrap_or_default().into(),
-    }));
+    let mut all: Vec<_> = config
+        .snapshots
+        .iter()
+        .map(|(name, snapshot)| Listed {
+            name,
+            time: taken_at(snapshot),
+            role: Role::of(name),
+            complete: is_complete(snapshot),
+            description: String::from_utf8_lossy(&snapshot.notes).lines().next().unwrap_or_default().into(),
+        })
+        .collect();
     all.sort_by_key(|snapshot| (snapshot.time, snapshot.role != Role::Base));
     let row = |snapshot: &Listed| {
         let role = if snapshot.complete { word(snapshot.role) } else { "incomplete".into() };
@@ -37,9 +41,10 @@ pub fn list(vmid: Vmid, out: Output) -> Result<Passed> {
             snapshot.description.clone(),
         ]
     };
-    let lines = match all.is_empty() {
-        true => vec![format!("CT {vmid} has no snapshots")],
-        false => table(["NAME", "TAKEN", "ROLE", "DESCRIPTION"], all.iter().map(row)),
+    let lines = if all.is_empty() {
+        vec![format!("CT {vmid} has no snapshots")]
+    } else {
+        table(["NAME", "TAKEN", "ROLE", "DESCRIPTION"], all.iter().map(row))
     };
     out.show(json!({ "vmid": vmid, "snapshots": all }), lines)?;
     Ok(Passed(true))

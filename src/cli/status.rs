@@ -24,10 +24,9 @@ fn doors(status: &Status) -> Vec<String> {
 
 fn row(status: &Status) -> [String; 11] {
     let state = match status.state {
-        _ if status.quarantined && status.state != State::Unknown => "quarantined".into(),
-        State::Unknown => {
-            format!("{}on {}", if status.quarantined { "quarantined " } else { "" }, status.node)
-        }
+        State::Unknown if status.quarantined => format!("quarantined on {}", status.node),
+        State::Unknown => format!("on {}", status.node),
+        _ if status.quarantined => "quarantined".into(),
         state => word(state),
     };
     let kernel = match status.kernel {
@@ -82,7 +81,8 @@ pub fn prometheus(only: Option<Vmid>) -> Result<Passed> {
 }
 
 pub fn run(only: Option<Vmid>, out: Output) -> Result<Passed> {
-    let (all, service_is_up) = (status(only)?, service::is_up());
+    let all = status(only)?;
+    let service_is_up = service::is_up();
     let header = [
         "VMID",
         "NAME",
@@ -96,11 +96,14 @@ pub fn run(only: Option<Vmid>, out: Output) -> Result<Passed> {
         "LAST SNAPSHOT",
         "LAST REFUSAL",
     ];
-    let mut lines = match all.is_empty() {
-        true => vec!["No container is guarded; see `agentguard create` and `agentguard enable VMID`".into()],
-        false => table(header, all.iter().map(row)),
+    let mut lines = if all.is_empty() {
+        vec!["No container is guarded; see `agentguard create` and `agentguard enable VMID`".into()]
+    } else {
+        table(header, all.iter().map(row))
     };
-    lines.extend(all.iter().filter(|_| only.is_some()).flat_map(details));
+    if only.is_some() {
+        lines.extend(all.iter().flat_map(details));
+    }
     for Status { vmid, kernel, .. } in &all {
         match kernel {
             Kernel::Unconfined => lines.push(coloured(

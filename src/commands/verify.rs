@@ -104,8 +104,8 @@ fn tcp(probe: &'static str, target: SocketAddrV4) -> Attempt {
 }
 
 fn ping(address: Ipv4Addr) -> Attempt {
-    let outcome =
-        probe::ping(address).and_then(|answered| answered.then(|| "answered".into()).context("no answer"));
+    let outcome = probe::ping(address)
+        .and_then(|answered| if answered { Ok("answered".into()) } else { Err(anyhow!("no answer")) });
     Attempt::new("ping", address, Some(Destination { address, protocol: 1, port: 0 }), outcome)
 }
 
@@ -113,7 +113,8 @@ fn ping(address: Ipv4Addr) -> Attempt {
 fn look_up(name: &Name, resolvers: &[Ipv4Addr]) -> Option<(Ipv4Addr, UpstreamReply)> {
     let (sender, answers) = mpsc::channel();
     for &resolver in resolvers {
-        let (sender, name) = (sender.clone(), name.clone());
+        let sender = sender.clone();
+        let name = name.clone();
         let ask = move || upstream::ask(resolver.into(), &name, dns::ADDRESS, probe::PATIENCE);
         run::background(move || sender.send((resolver, ask())).is_ok()).ok()?;
     }
@@ -129,10 +130,14 @@ fn look_up(name: &Name, resolvers: &[Ipv4Addr]) -> Option<(Ipv4Addr, UpstreamRep
 
 /// Without an address there is nothing to connect to, which is right only if the name is not allowed.
 fn dns_then_https(plan: &NetworkPlan, targets: &Targets, resolvers: &[Ipv4Addr]) -> Vec<Attempt> {
-    let (name, port) = (&targets.name, targets.https_port);
-    let only = resolvers.first().filter(|_| resolvers.len() == 1 && !plan.is_served());
-    let destination =
-        only.map(|&address| Destination { address, protocol: Protocol::Udp.number(), port: 53 });
+    let name = &targets.name;
+    let port = targets.https_port;
+    let destination = match *resolvers {
+        [address] if !plan.is_served() => {
+            Some(Destination { address, protocol: Protocol::Udp.number(), port: 53 })
+        }
+        _ => None,
+    };
     let by_name = plan.is_served().then(|| plan.allows_name(name));
     let mut dns = Attempt {
         by_name,
@@ -142,14 +147,12 @@ fn dns_then_https(plan: &NetworkPlan, targets: &Targets, resolvers: &[Ipv4Addr])
     match look_up(name, resolvers) {
         Some((resolver, UpstreamReply::Found(found))) => {
             let address = found.addresses().swap_remove(0);
-            dns.outcome = Ok(format!(
-                "{address}, from {}",
-                if plan.is_served() { "agentguard".into() } else { resolver.to_string() }
-            ));
-            https = Attempt {
-                by_name: by_name.filter(|_| plan.local_net_of(address).is_none()),
-                ..tcp("https", SocketAddrV4::new(address, port))
-            };
+            let source = if plan.is_served() { "agentguard".into() } else { resolver.to_string() };
+            dns.outcome = Ok(format!("{address}, from {source}"));
+            https = tcp("https", SocketAddrV4::new(address, port));
+            if plan.local_net_of(address).is_none() {
+                https.by_name = by_name;
+            }
         }
         said => {
             dns.refused = said.is_some();
@@ -186,7 +189,7 @@ fn local_targets(
     let on_link = |address: &Ipv4Addr| {
         plan.nics.iter().any(|nic| nic.subnet.is_some_and(|subnet| subnet.contains(*address)))
     };
-    let own = Vec::from_iter(node.around.own_ipv4());
+    let own: Vec<_> = node.around.own_ipv4().collect();
     let gateway = plan.nics.iter().find_map(|nic| nic.gateway).or(dhcp_servers.first().copied());
     let is_itself = |address: &Ipv4Addr| {
         leases.contains(address) || plan.nics.iter().any(|nic| nic.address == Some(*address))
@@ -195,8 +198,13 @@ fn local_targets(
     let lan = lan_host(&neighbours, on_link, |host| Some(*host) != gateway && !is_itself(host));
 
     let web = |address| SocketAddrV4::new(address, 80);
-    let mut found = Vec::from_iter(targets.router.or(gateway.map(web)).map(|router| ("router", router)));
-    found.extend(targets.lan.or(lan.map(web)).map(|host| ("lan host", host)));
+    let mut found = Vec::new();
+    if let Some(router) = targets.router.or(gateway.map(web)) {
+        found.push(("router", router));
+    }
+    if let Some(host) = targets.lan.or(lan.map(web)) {
+        found.push(("lan host", host));
+    }
     if let Some(address) = targets.node.or(own.iter().copied().find(on_link)).or(own.first().copied()) {
         let ssh = Sockets::read().ssh_ports().first().copied().unwrap_or(22);
         found.extend([
@@ -212,11 +220,8 @@ fn ipv6(plan: &NetworkPlan, init: Init, to: Ipv6Addr) -> Result<ProbeResult> {
     const NO_NEXT_HEADER: u8 = 59;
     let mut nftables = Nftables::open()?;
     let mut dropped = || {
-        anyhow::Ok(
-            counters::drops(&mut nftables)?
-                .get(&plan.vmid)
-                .and_then(|drops| drops.get(&Dropped::Ipv6).copied()),
-        )
+        let all = counters::drops(&mut nftables)?;
+        anyhow::Ok(all.get(&plan.vmid).and_then(|drops| drops.get(&Dropped::Ipv6).copied()))
     };
     let before = dropped()?;
     let packet = [&[0x60, 0, 0, 0, 0, 0, NO_NEXT_HEADER, 1], &[0; 16][..], &to.octets()].concat();
@@ -245,7 +250,8 @@ const BOOT: Duration = Duration::from_secs(15);
 const DROPPED: &str = "dropped by agentguard's rule";
 
 pub fn verify(vmid: Vmid, targets: &Targets) -> Result<Vec<ProbeResult>> {
-    let (node, container) = (Node::gather()?, Container::gather(vmid)?);
+    let node = Node::gather()?;
+    let container = Container::gather(vmid)?;
     let (plan, init) = match running(vmid) {
         Some(applied) => (applied.plan, applied.init),
         None => {
@@ -266,17 +272,15 @@ pub fn verify(vmid: Vmid, targets: &Targets) -> Result<Vec<ProbeResult>> {
     }
     let mut nftables = Nftables::open()?;
     let dhcp_servers = counters::learned(&mut nftables, &plan, GuestSet::DhcpServer)?;
-    let local = local_targets(
-        &node,
-        &plan,
-        targets,
-        &dhcp_servers,
-        &counters::learned(&mut nftables, &plan, GuestSet::Lease)?,
-    )?;
-    let known = plan.resolvers.iter().chain(dhcp_servers.iter().filter(|_| plan.dhcp_resolver)).copied();
+    let leases = counters::learned(&mut nftables, &plan, GuestSet::Lease)?;
+    let local = local_targets(&node, &plan, targets, &dhcp_servers, &leases)?;
+    let mut known = plan.resolvers.clone();
+    if plan.dhcp_resolver {
+        known.extend(&dhcp_servers);
+    }
     let resolvers = match (targets.resolver, plan.egress) {
         (Some(resolver), _) => vec![resolver],
-        (None, Egress::Internet) => known.collect(),
+        (None, Egress::Internet) => known,
         (None, _) if plan.is_served() => vec![Ipv4Addr::LOCALHOST],
         (None, _) => vec![targets.ping],
     };
@@ -287,13 +291,15 @@ pub fn verify(vmid: Vmid, targets: &Targets) -> Result<Vec<ProbeResult>> {
     let attempts = init.inside(|| {
         thread::scope(|scope| {
             let names = || dns_then_https(&plan, targets, &resolvers);
-            let mut threads = match plan.is_served() {
-                // The lookup may admit the very address that is pinged.
-                true => vec![scope.spawn(move || [ping(targets.ping)].into_iter().chain(names()).collect())],
-                false => vec![scope.spawn(|| vec![ping(targets.ping)]), scope.spawn(names)],
+            let mut threads = if plan.is_served() {
+                // One after the other, since the lookup may allow the very address that is pinged.
+                vec![scope.spawn(move || [ping(targets.ping)].into_iter().chain(names()).collect())]
+            } else {
+                vec![scope.spawn(|| vec![ping(targets.ping)]), scope.spawn(names)]
             };
-            threads
-                .extend(local.iter().map(|&(probe, target)| scope.spawn(move || vec![tcp(probe, target)])));
+            for &(probe, target) in &local {
+                threads.push(scope.spawn(move || vec![tcp(probe, target)]));
+            }
             Ok(threads.into_iter().filter_map(|thread| thread.join().ok()).flatten().collect::<Vec<_>>())
         })
     })?;

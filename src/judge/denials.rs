@@ -45,7 +45,7 @@ pub fn event(plan: &NetworkPlan, admissions: &[Admission], time: i64, subject: S
     match subject {
         Subject::To(to) => packets(plan, admissions, to, event),
         Subject::Lookup(Some(name)) => {
-            let allow = (plan.egress != Egress::Learn).then(|| name.to_string());
+            let allow = if plan.egress == Egress::Learn { None } else { Some(name.to_string()) };
             Event { kind: Kind::Lookup, name: Some(name.to_string()), allow, ..event }
         }
         Subject::Lookup(None) => Event { kind: Kind::Lookup, ..about("not a host name") },
@@ -54,11 +54,14 @@ pub fn event(plan: &NetworkPlan, admissions: &[Admission], time: i64, subject: S
 }
 
 pub fn flood(time: i64, Flood { unlisted, throttled }: Flood) -> Event {
-    let parts = [
-        (unlisted > 0, "it tried more than the log lists"),
-        (throttled, "it sent DNS queries faster than they are answered, and the rest were dropped"),
-    ];
-    let text =
-        Vec::from_iter(parts.into_iter().filter_map(|(applies, text)| applies.then_some(text))).join("; ");
-    Event { text: Some(text), count: (unlisted > 0).then_some(unlisted), ..Event::new(time, Kind::Flood) }
+    let mut event = Event::new(time, Kind::Flood);
+    let mut parts = Vec::new();
+    if unlisted > 0 {
+        event.count = Some(unlisted);
+        parts.push("it tried more than the log lists");
+    }
+    if throttled {
+        parts.push("it sent DNS queries faster than they are answered, and the rest were dropped");
+    }
+    Event { text: Some(parts.join("; ")), ..event }
 }

@@ -56,29 +56,28 @@ pub fn name(plan: &NetworkPlan, name: &Name) -> Layer {
 /// agentguard's own rules. `admitted` says whether an allowed name has the peer's address now.
 pub fn kernel(plan: &NetworkPlan, flow: Flow, dhcp_servers: &[Ipv4Addr], admitted: bool) -> Layer {
     let Flow { inbound, peer, service } = flow;
-    let decision = plan.decide(peer, service, dhcp_servers);
-    let (passes, because) =
-        match (inbound && !plan.nics.is_empty()).then(|| plan.decide_inbound(peer, service)) {
-            Some(Some(entry)) => (true, format!("the `inbound` entry {entry} lets it in")),
-            Some(None) => (false, "no `inbound` entry lets it in".into()),
-            None => (
-                decision.passes() || (decision == Decision::ByName && admitted),
-                match decision {
-                    Decision::Allowed(door) => format!("the `allow` entry {door} opens it"),
-                    Decision::Resolver => "it is one of the container's resolvers".into(),
-                    Decision::Internet => "it is on the internet".into(),
-                    Decision::ByName if admitted => "an allowed name has this address now".into(),
-                    Decision::ByName => "no allowed name was looked up lately that has this address".into(),
-                    Decision::OtherResolver => "only agentguard's service answers its DNS".into(),
-                    Decision::NoInternet => NO_INTERNET.into(),
-                    Decision::Local(net) => format!("{net} is local, and no `allow` entry opens it"),
-                    Decision::DhcpPort => "only the container's own DHCP requests may use that port".into(),
-                    Decision::NotUnicast => "broadcast and multicast never pass".into(),
-                    Decision::NoNic if plan.quarantined => "the container is quarantined".into(),
-                    Decision::NoNic => "the container has no NIC that may pass anything".into(),
-                },
-            ),
+    if inbound && !plan.nics.is_empty() {
+        return match plan.decide_inbound(peer, service) {
+            Some(entry) => ours(true, format!("the `inbound` entry {entry} lets it in")),
+            None => ours(false, "no `inbound` entry lets it in".into()),
         };
+    }
+    let decision = plan.decide(peer, service, dhcp_servers);
+    let passes = decision.passes() || (decision == Decision::ByName && admitted);
+    let because = match decision {
+        Decision::Allowed(door) => format!("the `allow` entry {door} opens it"),
+        Decision::Resolver => "it is one of the container's resolvers".into(),
+        Decision::Internet => "it is on the internet".into(),
+        Decision::ByName if admitted => "an allowed name has this address now".into(),
+        Decision::ByName => "no allowed name was looked up lately that has this address".into(),
+        Decision::OtherResolver => "only agentguard's service answers its DNS".into(),
+        Decision::NoInternet => NO_INTERNET.into(),
+        Decision::Local(net) => format!("{net} is local, and no `allow` entry opens it"),
+        Decision::DhcpPort => "only the container's own DHCP requests may use that port".into(),
+        Decision::NotUnicast => "broadcast and multicast never pass".into(),
+        Decision::NoNic if plan.quarantined => "the container is quarantined".into(),
+        Decision::NoNic => "the container has no NIC that may pass anything".into(),
+    };
     ours(passes, because)
 }
 
@@ -93,10 +92,8 @@ fn in_proxmox_terms(service: Service) -> (firewall::Protocol, u16) {
 /// `VMID.fw`, where Proxmox applies it. `own` is the container's address.
 pub fn guest(firewall: &GuestFirewall, nic: &NicPlan, own: Ipv4Addr, flow: Flow) -> Layer {
     let (protocol, port) = in_proxmox_terms(flow.service);
-    let (direction, from, to) = match flow.inbound {
-        true => (Direction::In, flow.peer, own),
-        false => (Direction::Out, own, flow.peer),
-    };
+    let (direction, from, to) =
+        if flow.inbound { (Direction::In, flow.peer, own) } else { (Direction::Out, own, flow.peer) };
     let reach =
         firewall.decide(direction, &format!("net{}", nic.index), protocol, from.into(), to.into(), port);
     Layer { layer: "guest", reach }
@@ -105,7 +102,8 @@ pub fn guest(firewall: &GuestFirewall, nic: &NicPlan, own: Ipv4Addr, flow: Flow)
 /// `host.fw` and `cluster.fw`, for a connection to the node itself.
 pub fn host(firewall: &NodeFirewall, bridge: &str, own: Ipv4Addr, flow: Flow) -> Layer {
     let (protocol, port) = in_proxmox_terms(flow.service);
-    let (source, destination) = (std::net::IpAddr::from(own).into(), Some(flow.peer.into()));
+    let source = std::net::IpAddr::from(own).into();
+    let destination = Some(flow.peer.into());
     Layer {
         layer: "host",
         reach: firewall.reach(&Probe { source, destination, interface: Some(bridge.into()), protocol, port }),

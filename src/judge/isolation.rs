@@ -62,7 +62,8 @@ fn unless_waived(id: Id, what: impl Into<String>) -> Option<Risk> {
 }
 
 pub fn judge(vmid: Vmid, section: &Section, waivers: &[Waiver]) -> Vec<Finding> {
-    let mut findings = Vec::from_iter(privileged(vmid, section));
+    let mut findings = Vec::new();
+    findings.extend(privileged(vmid, section));
     let ordinary = section.keys.values().map(|entry| (entry, ordinary_risk(entry)));
     for (entry, risk) in ordinary.chain(section.raw.iter().map(|entry| (entry, raw_risk(entry)))) {
         let Some(risk) = risk else { continue };
@@ -175,7 +176,8 @@ fn features_risk(value: &str) -> Option<Risk> {
 }
 
 fn raw_risk(entry: &Entry) -> Option<Risk> {
-    let (key, value) = (entry.key.as_str(), entry.value.as_str());
+    let key = entry.key.as_str();
+    let value = entry.value.as_str();
     if HARMLESS.iter().any(|known| key == *known || (known.ends_with('.') && key.starts_with(known))) {
         return None;
     }
@@ -216,15 +218,13 @@ fn idmap_risk(value: &str) -> Option<Risk> {
 
 #[cfg(test)]
 mod tests {
-    use crate::judge::isolation;
-    use crate::model::finding::{Finding, report};
-    use crate::policy::Waiver;
-    use crate::pve::container::Config;
+    use super::*;
+    use crate::model::finding::report;
     use crate::tests::samples::{home, ids, plan_in, vmid};
 
     fn refusals(config: &[u8], waive: &[&str]) -> Vec<Finding> {
         let waivers: Vec<_> = waive.iter().map(|line| Waiver::parse(line).unwrap()).collect();
-        let mut findings = isolation::judge(vmid(), &Config::parse(config).next_start(), &waivers);
+        let mut findings = judge(vmid(), &Config::parse(config).next_start(), &waivers);
         findings.extend(plan_in(&home(), &String::from_utf8_lossy(config), "").1);
         findings.retain(Finding::refuses);
         findings

@@ -31,7 +31,8 @@ pub struct Input<'a> {
 /// A NIC that is refused is left out of the plan, so it passes nothing.
 pub fn plan(input: &Input) -> (NetworkPlan, Vec<Finding>) {
     let &Input { vmid, section, policy, around, .. } = input;
-    let (mut nics, mut findings) = (Vec::new(), Vec::new());
+    let mut nics = Vec::new();
+    let mut findings = Vec::new();
     for entry in section.numbered("net") {
         let said = match plan_nic(input, entry) {
             Ok((nic, notes)) => {
@@ -47,9 +48,14 @@ pub fn plan(input: &Input) -> (NetworkPlan, Vec<Finding>) {
     let gateways = || nics.iter().filter_map(|nic| nic.gateway);
     let routers = around.routes.iter().filter_map(|route| ipv4(route.via?));
     // Any resolver would carry data out, so only a container that has the whole internet may ask one itself.
-    let (is_open, by_name) = (policy.egress == Egress::Internet, policy.egress.is_by_name());
-    let resolvers =
-        policy.dns.clone().unwrap_or_else(|| discovered(section, around).chain(gateways()).collect());
+    let is_open = policy.egress == Egress::Internet;
+    let by_name = policy.egress.is_by_name();
+    let resolvers = match &policy.dns {
+        _ if !is_open => Vec::new(),
+        Some(named) => named.clone(),
+        None => discovered(section, around).chain(gateways()).collect(),
+    };
+    let peers = around.peers.iter().copied().filter_map(ipv4);
     let plan = NetworkPlan {
         vmid,
         egress: policy.egress,
@@ -57,16 +63,10 @@ pub fn plan(input: &Input) -> (NetworkPlan, Vec<Finding>) {
         forwarders: if by_name { forwarders(section, policy, around) } else { Vec::new() },
         local: public_but_local(&nics, policy, around),
         allow: policy.allow.clone(),
-        resolvers: sorted(resolvers.into_iter().filter(|_| is_open)),
+        resolvers: sorted(resolvers),
         dhcp_resolver: is_open && policy.dns.is_none(),
         inbound: policy.inbound.clone(),
-        never_leased: sorted(
-            around
-                .own_ipv4()
-                .chain(routers)
-                .chain(gateways())
-                .chain(around.peers.iter().copied().filter_map(ipv4)),
-        ),
+        never_leased: sorted(around.own_ipv4().chain(routers).chain(gateways()).chain(peers)),
         quarantined: false,
         nics,
     };
@@ -91,7 +91,8 @@ pub fn plan(input: &Input) -> (NetworkPlan, Vec<Finding>) {
 }
 
 fn sorted(addresses: impl IntoIterator<Item = Ipv4Addr>) -> Vec<Ipv4Addr> {
-    BTreeSet::from_iter(addresses).into_iter().collect()
+    let unique: BTreeSet<_> = addresses.into_iter().collect();
+    unique.into_iter().collect()
 }
 
 fn net_of(network: IpNetwork) -> Option<Net> {
@@ -99,7 +100,9 @@ fn net_of(network: IpNetwork) -> Option<Net> {
 }
 
 fn plan_nic(input: &Input, entry: &Entry) -> Result<(NicPlan, Vec<Finding>), Box<Finding>> {
-    let (vmid, key, around) = (input.vmid, &entry.key, input.around);
+    let vmid = input.vmid;
+    let key = &entry.key;
+    let around = input.around;
     let nic = Nic::parse(entry).map_err(|problem| {
         Finding::refuse(Id::Nic, format!("{key} cannot be filtered: {problem}"))
             .fix(format!("remove it, or set it again: pct set {vmid} --net0 name=eth0,bridge=vmbr0,ip=dhcp"))
@@ -140,16 +143,8 @@ fn plan_nic(input: &Input, entry: &Entry) -> Result<(NicPlan, Vec<Finding>), Box
                 .fix(format!("remove ip6 from {key}")),
         );
     }
-    Ok((
-        NicPlan {
-            index: nic.index,
-            mac: nic.mac,
-            address: nic.address.map(|cidr| cidr.ip()),
-            subnet,
-            gateway,
-        },
-        notes,
-    ))
+    let address = nic.address.map(|cidr| cidr.ip());
+    Ok((NicPlan { index: nic.index, mac: nic.mac, address, subnet, gateway }, notes))
 }
 
 /// Whether the node itself is the router of a NIC on this bridge.
@@ -183,7 +178,7 @@ fn public_but_local(nics: &[NicPlan], policy: &Effective, around: &Surroundings)
 }
 
 pub fn door_to_node(vmid: Vmid, policy: &Effective, around: &Surroundings) -> Option<Finding> {
-    let nodes = Vec::from_iter(around.own_ipv4().chain(around.peers.iter().copied().filter_map(ipv4)));
+    let nodes: Vec<_> = around.own_ipv4().chain(around.peers.iter().copied().filter_map(ipv4)).collect();
     let logins = LOGIN_PORTS.map(|port| Service::Port(Protocol::Tcp, port));
     let door = policy
         .allow
@@ -197,18 +192,21 @@ pub fn door_to_node(vmid: Vmid, policy: &Effective, around: &Surroundings) -> Op
 }
 
 pub fn idle_domains(policy: &Effective) -> Option<Finding> {
-    (!policy.egress.is_by_name() && !policy.domains.is_empty()).then(|| {
-        let message = format!("`domains` has no effect while its egress is \"{}\"", policy.egress);
-        let fix = format!("set egress = \"allowlist\" in its section of {POLICY_FILE}\nfor a host on the LAN, allow its ADDR:PORT instead");
-        Finding::note(Id::DomainsIdle, message).key("egress").fix(fix)
-    })
+    if policy.egress.is_by_name() || policy.domains.is_empty() {
+        return None;
+    }
+    let message = format!("`domains` has no effect while its egress is \"{}\"", policy.egress);
+    let fix = format!(
+        "set egress = \"allowlist\" in its section of {POLICY_FILE}\n\
+         for a host on the LAN, allow its ADDR:PORT instead"
+    );
+    Some(Finding::note(Id::DomainsIdle, message).key("egress").fix(fix))
 }
 
 #[cfg(test)]
 mod tests {
+    use super::*;
     use crate::model::facts::{Address, Route};
-    use crate::model::net::{Protocol, Service};
-    use crate::model::plan::NetworkPlan;
     use crate::tests::samples::{DHCP, STATIC, home, ids, plan, plan_in};
 
     fn reaches(plan: &NetworkPlan, address: &str, port: u16) -> bool {
@@ -247,11 +245,9 @@ mod tests {
     fn resolvers_are_discovered_unless_the_policy_names_them() {
         let config = format!("{STATIC}nameserver: 10.0.0.53 2001:db8::53\n");
         let discovered = plan(&config, "");
-        assert!(["10.0.0.53", "192.168.1.1", "192.168.1.2"].iter().all(|resolver| reaches(
-            &discovered,
-            resolver,
-            53
-        )));
+        for resolver in ["10.0.0.53", "192.168.1.1", "192.168.1.2"] {
+            assert!(reaches(&discovered, resolver, 53), "{resolver}");
+        }
         assert!(!reaches(&discovered, "192.168.1.3", 53) && !reaches(&discovered, "192.168.1.1", 80));
         let named = plan(&config, "[defaults]\ndns = ['10.0.0.53']");
         assert!(reaches(&named, "10.0.0.53", 53) && !reaches(&named, "192.168.1.1", 53));

@@ -51,6 +51,9 @@ pub fn escapes_filter(veth: &Link) -> bool {
 
 /// Holds only before init runs: afterwards the guest may make links of its own, as Docker does.
 pub fn judge_links(plan: &NetworkPlan, process: &Process) -> Vec<Finding> {
+    if process.shares_node_network {
+        return Vec::new();
+    }
     let is_planned = |link: &Link| {
         let ours = |veth: &&Link| plan.vmid.veths().any(|name| name == veth.name);
         let paired = |veth: &Link| link.peer == Some(veth.index) && veth.peer == Some(link.index);
@@ -59,19 +62,12 @@ pub fn judge_links(plan: &NetworkPlan, process: &Process) -> Vec<Finding> {
     let is_inert = |link: &Link| {
         link.index == 1 || (FALLBACK_TUNNELS.contains(&&*link.name) && link.peer.is_none_or(|peer| peer == 0))
     };
-    let strays = process
-        .inside
-        .iter()
-        .filter(|link| !process.shares_node_network && !is_inert(link) && !is_planned(link));
-    strays
-        .map(|link| {
-            refuse(
-                plan.vmid,
-                Id::UnfilteredNic,
-                format!("its interface {} is not a filtered veth", link.name),
-            )
-        })
-        .collect()
+    let mut findings = Vec::new();
+    for link in process.inside.iter().filter(|link| !is_inert(link) && !is_planned(link)) {
+        let message = format!("its interface {} is not a filtered veth", link.name);
+        findings.push(refuse(plan.vmid, Id::UnfilteredNic, message));
+    }
+    findings
 }
 
 #[cfg(test)]

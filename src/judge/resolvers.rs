@@ -36,10 +36,10 @@ fn given_resolvers(section: &Section, around: &Surroundings) -> Vec<IpAddr> {
 pub(super) fn forwarders(section: &Section, policy: &Effective, around: &Surroundings) -> Vec<IpAddr> {
     let mut all = match &policy.dns {
         Some(named) => named.iter().copied().map(IpAddr::from).collect(),
-        None => {
-            let given = given_resolvers(section, around).into_iter().filter(|given| !given.is_loopback());
-            Vec::from_iter(given.filter(|_| section.get("nameserver").is_some()))
+        None if section.get("nameserver").is_some() => {
+            given_resolvers(section, around).into_iter().filter(|given| !given.is_loopback()).collect()
         }
+        None => Vec::new(),
     };
     if all.is_empty() && policy.dns.is_none() {
         all.clone_from(&around.resolvers);
@@ -62,10 +62,11 @@ pub(super) fn no_names(section: &Section, around: &Surroundings, plan: &NetworkP
             Finding::warn(Id::NoResolver, "there is no resolver to ask for it, so no name will resolve");
         return Some(finding.key("dns").fix(format!("name one in `dns` in {POLICY_FILE}")));
     }
-    (plan.egress == Egress::Allowlist && plan.domains.is_empty()).then(|| {
+    if plan.egress == Egress::Allowlist && plan.domains.is_empty() {
         let finding = Finding::warn(Id::NoDomains, "its `domains` list is empty, so it has no internet");
-        finding.key("domains").fix(format!("agentguard allow {} NAME", plan.vmid))
-    })
+        return Some(finding.key("domains").fix(format!("agentguard allow {} NAME", plan.vmid)));
+    }
+    None
 }
 
 fn usable_resolver(address: IpAddr) -> Option<Ipv4Addr> {
@@ -93,7 +94,7 @@ pub(super) fn no_resolver(section: &Section, around: &Surroundings, plan: &Netwo
 
 #[cfg(test)]
 mod tests {
-    use crate::model::text::join;
+    use super::*;
     use crate::tests::samples::{STATIC, home, plan_in};
 
     const ALLOWLIST: &str = "[defaults]\negress = 'allowlist'\n";

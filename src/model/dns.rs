@@ -62,15 +62,17 @@ impl Query {
     /// None for anything but one ordinary question.
     pub fn parse(bytes: &[u8]) -> Option<Self> {
         let mut packet = Packet::parse(bytes.get(..MAX_DATAGRAM).unwrap_or(bytes)).ok()?;
-        let asked = packet.questions.pop().filter(|_| packet.questions.is_empty())?.into_owned();
+        if packet.questions.len() != 1 {
+            return None;
+        }
+        let asked = packet.questions.pop()?.into_owned();
         let is_ordinary = !packet.has_flags(PacketFlag::RESPONSE)
             && packet.opcode() == OPCODE::StandardQuery
             && asked.qclass == CLASS::IN.into();
-        is_ordinary.then(|| Self {
-            id: packet.id(),
-            asked,
-            room: packet.opt().map(|opt| opt.udp_packet_size),
-        })
+        if !is_ordinary {
+            return None;
+        }
+        Some(Self { id: packet.id(), asked, room: packet.opt().map(|opt| opt.udp_packet_size) })
     }
 
     pub fn question(&self) -> Question {
@@ -82,8 +84,13 @@ impl Query {
         let mut reply = Packet::new_reply(self.id);
         reply.set_flags(PacketFlag::RECURSION_DESIRED | PacketFlag::RECURSION_AVAILABLE);
         reply.questions.push(self.asked.clone());
-        let why = (*answer == Answer::Denied).then(|| OPTCode { code: EXTENDED_ERROR, data: BLOCKED.into() });
-        *reply.opt_mut() = self.room.map(|_| edns(Vec::from_iter(why)));
+        if self.room.is_some() {
+            let mut options = Vec::new();
+            if *answer == Answer::Denied {
+                options.push(OPTCode { code: EXTENDED_ERROR, data: BLOCKED.into() });
+            }
+            *reply.opt_mut() = Some(edns(options));
+        }
         match answer {
             Answer::Records(message) if message.is_empty() => {}
             Answer::Records(message) => {
@@ -170,7 +177,8 @@ impl Found {
 
 impl Lookup {
     pub fn to_bytes(&self) -> Option<Vec<u8>> {
-        let (name, kind) = (simple_dns::Name::new_unchecked(self.name.as_str()), self.kind.try_into().ok()?);
+        let name = simple_dns::Name::new_unchecked(self.name.as_str());
+        let kind = self.kind.try_into().ok()?;
         let mut query = Packet::new_query(self.id);
         query.set_flags(PacketFlag::RECURSION_DESIRED);
         query.questions.push(simple_dns::Question::new(name, kind, CLASS::IN.into(), false));
@@ -180,8 +188,11 @@ impl Lookup {
 
     /// None if this is no reply to it. Records about any other name are ignored.
     pub fn read(&self, bytes: &[u8]) -> Option<UpstreamReply> {
-        let reply = Packet::parse(bytes).ok().filter(|reply| reply.has_flags(PacketFlag::RESPONSE))?;
-        let asked = reply.questions.first().filter(|_| reply.id() == self.id)?;
+        let reply = Packet::parse(bytes).ok()?;
+        if !reply.has_flags(PacketFlag::RESPONSE) || reply.id() != self.id {
+            return None;
+        }
+        let asked = reply.questions.first()?;
         if name_of(&asked.qname)? != self.name || u16::from(asked.qtype) != self.kind {
             return None;
         }
@@ -196,7 +207,8 @@ impl Lookup {
     }
 
     fn follow(&self, answers: &[ResourceRecord]) -> UpstreamReply {
-        let (mut name, mut ttl) = (self.name.clone(), MAX_TTL);
+        let mut name = self.name.clone();
+        let mut ttl = MAX_TTL;
         for _ in 0..MAX_CHAIN {
             let own =
                 answers.iter().filter(|r| r.class == CLASS::IN && name_of(&r.name).as_ref() == Some(&name));
@@ -207,7 +219,10 @@ impl Lookup {
                 _ => None,
             });
             match alias {
-                Some((target, own)) if wanted.is_empty() => (name, ttl) = (target, ttl.min(own)),
+                Some((target, own)) if wanted.is_empty() => {
+                    name = target;
+                    ttl = ttl.min(own);
+                }
                 None if wanted.is_empty() && name != self.name => return UpstreamReply::Alias(name),
                 _ => {
                     let records = wanted.iter().take(MAX_RECORDS).map(|r| r.rdata.clone().into_owned());
@@ -232,13 +247,10 @@ pub fn frame(message: &[u8]) -> Vec<u8> {
 
 #[cfg(test)]
 mod tests {
-    use crate::model::dns::{ADDRESS, Answer, Lookup, MAX_TTL, Query, UpstreamReply};
+    use super::*;
     use crate::tests::samples::seeded;
     use proptest::prelude::*;
     use proptest::sample::Index;
-    use simple_dns::rdata::RData;
-    use simple_dns::{CLASS, Name, Packet, ResourceRecord};
-    use std::net::Ipv4Addr;
 
     fn lookup() -> Lookup {
         Lookup { id: 7, name: "www.example.org".parse().unwrap(), kind: ADDRESS }
@@ -251,9 +263,9 @@ mod tests {
         reply.answers.extend(records.iter().map(|&(owner, ttl, value)| {
             let data = match value.parse::<Ipv4Addr>() {
                 Ok(address) => RData::A(address.into()),
-                Err(_) => RData::CNAME(Name::new_unchecked(value).into()),
+                Err(_) => RData::CNAME(simple_dns::Name::new_unchecked(value).into()),
             };
-            ResourceRecord::new(Name::new_unchecked(owner), CLASS::IN, ttl, data)
+            ResourceRecord::new(simple_dns::Name::new_unchecked(owner), CLASS::IN, ttl, data)
         }));
         reply.build_bytes_vec_compressed().unwrap()
     }

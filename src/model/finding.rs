@@ -89,21 +89,22 @@ impl Finding {
             Severity::Note => "note: ",
         };
         let mut lines = vec![format!("{prefix}{}", plain(&self.message))];
+        let because_names = |file: &str| self.because.as_ref().is_some_and(|text| text.contains(file));
         if self.severity != Severity::Note
-            && let Some(file) = self
-                .file
-                .as_ref()
-                .filter(|file| !self.because.as_ref().is_some_and(|text| text.contains(*file)))
+            && let Some(file) = &self.file
+            && !because_names(file)
         {
             let line = self.line.map(|line| format!(":{line}")).unwrap_or_default();
             lines.push(format!("  where:   {}{line}", plain(file)));
         }
-        lines.extend(self.because.iter().map(|because| format!("  because: {}", plain(because))));
+        if let Some(because) = &self.because {
+            lines.push(format!("  because: {}", plain(because)));
+        }
         // Only a fix may have several lines. The indent keeps each from passing for anything else.
-        let fix = self.fix.iter().flat_map(|fix| fix.split('\n')).enumerate();
-        lines.extend(
-            fix.map(|(at, step)| format!("  {:9}{}", if at == 0 { "fix:" } else { "" }, plain(step))),
-        );
+        for (at, step) in self.fix.iter().flat_map(|fix| fix.split('\n')).enumerate() {
+            let label = if at == 0 { "fix:" } else { "" };
+            lines.push(format!("  {label:9}{}", plain(step)));
+        }
         lines
     }
 }

@@ -19,7 +19,8 @@ impl Name {
         };
         let labels = labels.into_iter().map(text).collect::<Option<Vec<_>>>()?;
         // Else it could pass for an address, or for an option of a command.
-        let (first, last) = (labels.first()?, labels.last()?);
+        let first = labels.first()?;
+        let last = labels.last()?;
         let name = labels.join(".");
         let is_name = !first.starts_with('-') && !last.bytes().all(|b| b.is_ascii_digit());
         (is_name && name.len() <= 253).then_some(Self(name))

@@ -33,7 +33,10 @@ pub type Port = NonZeroU16;
 
 pub fn parse_port(text: &str) -> Result<Port, String> {
     let digits = text.bytes().all(|b| b.is_ascii_digit());
-    text.parse().ok().filter(|_| digits).ok_or(format!("`{text}` is not a port from 1 to 65535"))
+    match text.parse() {
+        Ok(port) if digits => Ok(port),
+        _ => Err(format!("`{text}` is not a port from 1 to 65535")),
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -104,7 +107,8 @@ impl FromStr for Ports {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let (first, last) = text.split_once('-').unwrap_or((text, text));
-        let (first, last) = (parse_port(first)?, parse_port(last)?);
+        let first = parse_port(first)?;
+        let last = parse_port(last)?;
         if first > last {
             return Err(format!("the range `{text}` runs backwards; write {last}-{first}"));
         }
@@ -316,8 +320,13 @@ impl FromStr for AllowEntry {
 impl fmt::Display for AllowEntry {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         self.net.fmt(f)?;
-        self.ports.map_or(Ok(()), |ports| write!(f, ":{ports}"))?;
-        self.protocol.map_or(Ok(()), |protocol| write!(f, "/{protocol}"))
+        if let Some(ports) = self.ports {
+            write!(f, ":{ports}")?;
+        }
+        if let Some(protocol) = self.protocol {
+            write!(f, "/{protocol}")?;
+        }
+        Ok(())
     }
 }
 

@@ -7,7 +7,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use super::name::{Domain, Name};
-use super::net::{AllowEntry, Inbound, Net, Service};
+use super::net::{AllowEntry, Inbound, Net, Protocol, Service};
 use super::text::{count, join};
 use crate::pve::id::{Mac, Vmid};
 
@@ -210,19 +210,15 @@ impl NetworkPlan {
 
     /// What the kernel rules do with a new connection, given the DHCP servers that they have seen.
     pub fn decide(&self, address: Ipv4Addr, service: Service, dhcp_servers: &[Ipv4Addr]) -> Decision {
-        let asks_dhcp_server = dhcp_servers.contains(&address)
-            && self
-                .nics
-                .iter()
-                .filter_map(|nic| self.dhcp_resolver_net(nic))
-                .any(|net| net.contains(address));
+        let mut dhcp_nets = self.nics.iter().filter_map(|nic| self.dhcp_resolver_net(nic));
+        let asks_dhcp_server = dhcp_servers.contains(&address) && dhcp_nets.any(|net| net.contains(address));
         let subnets = self.nics.iter().filter_map(|nic| nic.subnet).filter(|subnet| subnet.prefix() < 31);
         let is_for_many = address.is_multicast()
             || address.is_broadcast()
             || subnets.map(Net::last).any(|last| last == address);
         if self.nics.is_empty() {
             Decision::NoNic
-        } else if matches!(service, Service::Port(super::net::Protocol::Udp, 67 | 68)) {
+        } else if matches!(service, Service::Port(Protocol::Udp, 67 | 68)) {
             Decision::DhcpPort
         } else if is_for_many {
             Decision::NotUnicast
@@ -273,8 +269,12 @@ impl NetworkPlan {
         if self.nics.iter().any(|nic| self.dhcp_resolver_net(nic).is_some()) {
             dns.push("its DHCP server".into());
         }
-        parts.extend((!dns.is_empty()).then(|| format!("DNS to {}", join(&dns))));
-        parts.extend((!self.allow.is_empty()).then(|| format!("doors to {}", join(&self.allow))));
+        if !dns.is_empty() {
+            parts.push(format!("DNS to {}", join(&dns)));
+        }
+        if !self.allow.is_empty() {
+            parts.push(format!("doors to {}", join(&self.allow)));
+        }
         parts.push(if self.inbound.is_empty() {
             "nothing inbound".into()
         } else {

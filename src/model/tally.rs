@@ -66,7 +66,8 @@ pub struct Tally {
 
 /// A total that has fallen was started anew.
 fn growth(before: &mut u64, now: u64) -> u64 {
-    now.checked_sub(std::mem::replace(before, now)).unwrap_or(now)
+    let previous = std::mem::replace(before, now);
+    now.checked_sub(previous).unwrap_or(now)
 }
 
 impl Tally {
@@ -74,20 +75,23 @@ impl Tally {
     pub fn update(&mut self, reading: Reading, now: u64, all: bool) -> (Vec<(Subject, u64)>, Option<Flood>) {
         let Reading { mut packets, denied, overflowed, heard } = reading;
         let is_recent = |logged: Option<u64>| logged.is_some_and(|then| now < then + REPEAT_AFTER);
-        let mut counts = BTreeMap::from_iter(self.counts.drain(..));
+        let mut counts: BTreeMap<_, _> = self.counts.drain(..).collect();
         for subject in packets.keys() {
             counts.entry(subject.clone()).or_default();
         }
         for (name, lookups) in heard.lookups {
             counts.entry(Subject::Lookup(name)).or_default().waiting += lookups;
         }
-        let (mut lines, mut unremembered) = (Vec::new(), growth(&mut self.denied, denied));
+        let mut lines = Vec::new();
+        let mut unremembered = growth(&mut self.denied, denied);
         for (subject, mut count) in counts {
             let more = growth(&mut count.read, packets.remove(&subject).unwrap_or(0));
             count.waiting += more;
             if matches!(subject, Subject::To(_)) {
                 unremembered = unremembered.saturating_sub(more);
-                count.read = if overflowed { 0 } else { count.read };
+                if overflowed {
+                    count.read = 0;
+                }
             }
             if count.waiting > 0 && (all || !is_recent(count.logged)) {
                 let waiting = std::mem::take(&mut count.waiting);
@@ -102,7 +106,9 @@ impl Tally {
                 self.counts.push((subject, count));
             }
         }
-        self.flood.unlisted += if overflowed { unremembered } else { 0 };
+        if overflowed {
+            self.flood.unlisted += unremembered;
+        }
         self.flood.throttled |= heard.throttled;
         if self.flood == Flood::default() || (is_recent(self.flood_logged) && !all) {
             return (lines, None);
@@ -119,8 +125,7 @@ impl Tally {
 
 #[cfg(test)]
 mod tests {
-    use crate::model::net::Destination;
-    use crate::model::tally::{LINES, REPEAT_AFTER, Reading, Subject, Tally};
+    use super::*;
     use crate::tests::samples::seeded;
     use proptest::prelude::*;
 
@@ -129,8 +134,7 @@ mod tests {
     }
 
     fn reading(counts: impl IntoIterator<Item = (u16, u64)>) -> Reading {
-        let packets =
-            std::collections::BTreeMap::from_iter(counts.into_iter().map(|(port, count)| (to(port), count)));
+        let packets: BTreeMap<_, _> = counts.into_iter().map(|(port, count)| (to(port), count)).collect();
         Reading { denied: packets.values().sum(), packets, ..Reading::default() }
     }
 
@@ -161,8 +165,10 @@ mod tests {
 
         #[test]
         fn every_packet_is_in_a_line_or_a_flood_and_lines_are_bounded(rounds in prop::collection::vec(prop::collection::vec(1..2000u16, 0..300), 1..20)) {
-            let (mut tally, mut kernel) = (Tally::default(), std::collections::BTreeMap::new());
-            let (mut told, mut written) = (0, 0);
+            let mut tally = Tally::default();
+            let mut kernel = BTreeMap::new();
+            let mut told = 0;
+            let mut written = 0;
             for (second, ports) in (0..).zip(&rounds) {
                 ports.iter().for_each(|&port| *kernel.entry(port).or_insert(0) += 1);
                 let (lines, flood) = tally.update(reading(kernel.clone()), second * 1000, second + 1 == rounds.len() as u64);

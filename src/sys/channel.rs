@@ -36,7 +36,8 @@ impl Channel {
     }
 
     pub fn send(&self, message: &impl Serialize, descriptors: &[BorrowedFd]) -> Result<()> {
-        let (bytes, mut space) = (serde_json::to_vec(message)?, [MaybeUninit::uninit(); SPACE]);
+        let bytes = serde_json::to_vec(message)?;
+        let mut space = [MaybeUninit::uninit(); SPACE];
         ensure!(bytes.len() <= MAX_MESSAGE, "a message is too long");
         let mut beside = SendAncillaryBuffer::new(&mut space);
         ensure!(

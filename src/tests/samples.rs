@@ -43,10 +43,12 @@ pub fn home() -> Surroundings {
 
 /// `ovs0` is an Open vSwitch bridge.
 pub fn plan_in(around: &Surroundings, config: &str, policy: &str) -> (NetworkPlan, Vec<Finding>) {
-    let (config, policy) = (Config::parse(config.as_bytes()), Policy::parse(policy.as_bytes()));
+    let config = Config::parse(config.as_bytes());
+    let policy = Policy::parse(policy.as_bytes());
     assert_eq!(policy.errors(vmid()), []);
-    let (section, policy, ovs_bridges) =
-        (&config.next_start(), &policy.effective(vmid()), &BTreeSet::from(["ovs0".into()]));
+    let section = &config.next_start();
+    let policy = &policy.effective(vmid());
+    let ovs_bridges = &BTreeSet::from(["ovs0".into()]);
     network::plan(&network::Input { vmid: vmid(), section, policy, around, ovs_bridges })
 }
 

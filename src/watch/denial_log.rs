@@ -31,12 +31,18 @@ pub enum News {
 }
 
 pub fn run(news: &Receiver<(Vmid, News)>) -> Result<Infallible> {
-    let (mut nftables, mut complaints) = (Nftables::open()?, Complaints::default());
-    let (mut seen, mut waiting) = (BTreeMap::new(), BTreeMap::<Vmid, Instant>::new());
+    let mut nftables = Nftables::open()?;
+    let mut complaints = Complaints::default();
+    let mut seen = BTreeMap::new();
+    let mut waiting: BTreeMap<Vmid, Instant> = BTreeMap::new();
     loop {
         let first = match news.recv_timeout(ROUND) {
             Err(RecvTimeoutError::Disconnected) => bail!("the lookups have stopped"),
-            first => first.ok().inspect(|_| std::thread::sleep(GATHER)),
+            Err(RecvTimeoutError::Timeout) => None,
+            Ok(first) => {
+                std::thread::sleep(GATHER);
+                Some(first)
+            }
         };
         let mut round: BTreeMap<Vmid, Heard> = BTreeMap::new();
         for (vmid, item) in first.into_iter().chain(news.try_iter().take(BACKLOG)) {
@@ -50,9 +56,9 @@ pub fn run(news: &Receiver<(Vmid, News)>) -> Result<Infallible> {
         }
         let mut drops =
             complaints.about("read the counters", counters::drops(&mut nftables)).unwrap_or_default();
-        drops
-            .values_mut()
-            .for_each(|drops| drops.retain(|why, _| [Dropped::Denied, Dropped::Forged].contains(why)));
+        for counts in drops.values_mut() {
+            counts.retain(|why, _| [Dropped::Denied, Dropped::Forged].contains(why));
+        }
         let counted =
             drops.iter().filter(|(vmid, drops)| seen.get(*vmid) != Some(*drops)).map(|(vmid, _)| vmid);
         let due = waiting.iter().filter(|(_, since)| since.elapsed() >= REVISIT).map(|(vmid, _)| vmid);

@@ -35,12 +35,10 @@ impl Wire {
             )?;
             let mut addresses =
                 getifaddrs()?.filter_map(|interface| interface.address?.as_link_addr().copied());
-            let address = addresses.find(|address| u32::try_from(address.ifindex()).ok() == veth.peer);
-            Ok(Self {
-                socket,
-                address: address
-                    .with_context(|| format!("the other end of {} is not in the container", veth.name))?,
-            })
+            let address = addresses
+                .find(|address| u32::try_from(address.ifindex()).ok() == veth.peer)
+                .with_context(|| format!("the other end of {} is not in the container", veth.name))?;
+            Ok(Self { socket, address })
         })
     }
 
@@ -55,15 +53,17 @@ impl Wire {
 ///
 /// It is addressed to its sender, so a bridge without the rule would not pass it on either.
 pub fn prove(init: Init, veth: &Link, mac: Mac) -> Result<()> {
-    let (wire, mut links, mut nftables) =
-        (Wire::behind(init, veth)?, init.inside(Rtnetlink::open)?, Nftables::open()?);
+    let wire = Wire::behind(init, veth)?;
+    let mut links = init.inside(Rtnetlink::open)?;
+    let mut nftables = Nftables::open()?;
     let inside =
         links.link_at(veth.peer.unwrap_or_default())?.context("the container's interface is gone")?;
     let mut dropped = || {
         let element = nftables.element(Family::Bridge, Dropped::Proof.set(), &interface_key(&veth.name))?;
         anyhow::Ok(element.map_or(0, |element| element.packets))
     };
-    let (before, started) = (dropped()?, Instant::now());
+    let before = dropped()?;
+    let started = Instant::now();
     links.set_up(&inside, true)?;
     loop {
         // Until the carrier is up, the frame is refused or lost.

@@ -22,7 +22,8 @@ pub fn checksum(bytes: &[u8]) -> [u8; 2] {
 
 /// The first datagram before the deadline that `accept` makes something of.
 fn first_reply<T>(socket: &UdpSocket, accept: impl Fn(&[u8], SocketAddr) -> Option<T>) -> Result<Option<T>> {
-    let (deadline, mut buffer) = (Instant::now() + PATIENCE, [0; 4096]);
+    let deadline = Instant::now() + PATIENCE;
+    let mut buffer = [0; 4096];
     while let Some(left) = deadline.checked_duration_since(Instant::now()).filter(|left| !left.is_zero()) {
         socket.set_read_timeout(Some(left))?;
         let Ok((length, from)) = socket.recv_from(&mut buffer) else { break };
@@ -35,7 +36,8 @@ fn first_reply<T>(socket: &UdpSocket, accept: impl Fn(&[u8], SocketAddr) -> Opti
 
 pub fn ping(target: Ipv4Addr) -> Result<bool> {
     let raw = socket(AddressFamily::Inet, SockType::Raw, SockFlag::SOCK_CLOEXEC, SockProtocol::Icmp)?;
-    let (socket, [.., high, low]) = (UdpSocket::from(raw), std::process::id().to_be_bytes());
+    let socket = UdpSocket::from(raw);
+    let [.., high, low] = std::process::id().to_be_bytes();
     let mut request = [8, 0, 0, 0, high, low, 0, 1];
     let sum = checksum(&request);
     request[2..4].copy_from_slice(&sum);

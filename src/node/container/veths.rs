@@ -16,16 +16,21 @@ pub type Veths = Vec<(u8, Link)>;
 
 pub fn of(vmid: Vmid) -> Result<Veths> {
     let mut links = Rtnetlink::open()?;
-    let found = (0..).zip(vmid.veths()).map(|(nic, name)| Ok(links.link(&name)?.map(|link| (nic, link))));
-    found.filter_map(Result::transpose).collect()
+    let mut veths = Vec::new();
+    for (nic, name) in (0..).zip(vmid.veths()) {
+        if let Some(link) = links.link(&name)? {
+            veths.push((nic, link));
+        }
+    }
+    Ok(veths)
 }
 
 pub fn of_all(vmids: &[Vmid]) -> Result<BTreeMap<Vmid, Veths>> {
     if vmids.len() <= FEW {
         return vmids.iter().map(|&vmid| Ok((vmid, of(vmid)?))).collect();
     }
-    let mut links =
-        BTreeMap::from_iter(Rtnetlink::open()?.links()?.into_iter().map(|link| (link.name.clone(), link)));
+    let mut links: BTreeMap<_, _> =
+        Rtnetlink::open()?.links()?.into_iter().map(|link| (link.name.clone(), link)).collect();
     let mut own = |vmid: Vmid| {
         (0..).zip(vmid.veths()).filter_map(|(nic, name)| Some((nic, links.remove(&name)?))).collect()
     };

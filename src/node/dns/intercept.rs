@@ -24,7 +24,8 @@ impl Intercept {
     pub fn open(init: Init) -> Result<Self> {
         init.inside(|| {
             let anywhere = (Ipv4Addr::UNSPECIFIED, 0);
-            let (udp, tcp) = (UdpSocket::bind(anywhere)?, TcpListener::bind(anywhere)?);
+            let udp = UdpSocket::bind(anywhere)?;
+            let tcp = TcpListener::bind(anywhere)?;
             udp.set_nonblocking(true)?;
             tcp.set_nonblocking(true)?;
             // A reply has to come from the address that the query was turned to.

@@ -23,7 +23,8 @@ fn left(deadline: Instant) -> Option<Duration> {
 fn over_udp(server: SocketAddr, lookup: &Lookup, deadline: Instant) -> Option<UpstreamReply> {
     let any =
         if server.is_ipv4() { IpAddr::from(Ipv4Addr::UNSPECIFIED) } else { Ipv6Addr::UNSPECIFIED.into() };
-    let (socket, mut buffer) = (UdpSocket::bind((any, 0)).ok()?, [0; 4096]);
+    let socket = UdpSocket::bind((any, 0)).ok()?;
+    let mut buffer = [0; 4096];
     socket.connect(server).ok()?;
     socket.send(&lookup.to_bytes()?).ok()?;
     loop {
@@ -36,10 +37,11 @@ fn over_udp(server: SocketAddr, lookup: &Lookup, deadline: Instant) -> Option<Up
 }
 
 fn over_tcp(server: SocketAddr, lookup: &Lookup, deadline: Instant) -> Option<UpstreamReply> {
-    let (mut stream, query) =
-        (TcpStream::connect_timeout(&server, left(deadline)?).ok()?, lookup.to_bytes()?);
+    let mut stream = TcpStream::connect_timeout(&server, left(deadline)?).ok()?;
+    let query = lookup.to_bytes()?;
     stream.write_all(&frame(&query)).ok()?;
-    let (mut reply, mut buffer) = (Vec::new(), [0; 4096]);
+    let mut reply = Vec::new();
+    let mut buffer = [0; 4096];
     loop {
         if let Some(message) = framed(&reply) {
             return lookup.read(message);
@@ -52,7 +54,9 @@ fn over_tcp(server: SocketAddr, lookup: &Lookup, deadline: Instant) -> Option<Up
 
 /// One resolver's turn. None if it said nothing.
 pub fn ask(server: IpAddr, name: &Name, kind: u16, limit: Duration) -> Option<UpstreamReply> {
-    let (mut id, server, deadline) = ([0; 2], (server, 53).into(), Instant::now() + limit);
+    let server = SocketAddr::new(server, 53);
+    let deadline = Instant::now() + limit;
+    let mut id = [0; 2];
     getrandom(&mut id, GetRandomFlags::empty()).ok()?;
     let lookup = Lookup { id: u16::from_ne_bytes(id), name: name.clone(), kind };
     match over_udp(server, &lookup, deadline)? {
@@ -63,7 +67,8 @@ pub fn ask(server: IpAddr, name: &Name, kind: u16, limit: Duration) -> Option<Up
 
 /// Asks the resolvers in turn, and follows an alias that one leaves open.
 pub fn resolve(resolvers: &[IpAddr], name: &Name, kind: u16) -> UpstreamReply {
-    let (deadline, mut name) = (Instant::now() + PATIENCE, name.clone());
+    let deadline = Instant::now() + PATIENCE;
+    let mut name = name.clone();
     for _ in 0..MAX_ALIASES {
         // Twice, since a datagram may be lost.
         let said = resolvers.iter().chain(resolvers).find_map(|&resolver| {

@@ -45,7 +45,8 @@ pub fn tried(nftables: &mut Nftables, vmid: Vmid) -> Result<BTreeMap<Destination
 pub fn addresses(nftables: &mut Nftables, vmid: Vmid, memory: GuestSet) -> Result<Vec<Ipv4Addr>> {
     let keys =
         nftables.elements(&memory.set(vmid))?.into_iter().filter_map(|e| <[u8; 4]>::try_from(e.key).ok());
-    Ok(Vec::from_iter(BTreeSet::from_iter(keys.map(Ipv4Addr::from))))
+    let sorted: BTreeSet<_> = keys.map(Ipv4Addr::from).collect();
+    Ok(sorted.into_iter().collect())
 }
 
 /// The addresses in a set of leases or DHCP servers, over all NICs.

@@ -86,15 +86,16 @@ fn configured_ssh_ports() -> BTreeSet<u16> {
         .filter(|path| path.extension().is_some_and(|ext| ext == "conf"))
         .chain(["/etc/ssh/sshd_config".into()]);
     let text: String = files.map(|path| files::read_text(path).unwrap_or_default() + "\n").collect();
-    let port = |line: &str| match line
-        .to_ascii_lowercase()
-        .split([' ', '\t', '='])
-        .filter(|w| !w.is_empty())
-        .collect::<Vec<_>>()[..]
-    {
-        ["port", port, ..] => port.parse().ok(),
-        ["listenaddress", address, ..] => address.parse::<SocketAddr>().ok().map(|address| address.port()),
-        _ => None,
+    let port = |line: &str| {
+        let line = line.to_ascii_lowercase();
+        let words: Vec<_> = line.split([' ', '\t', '=']).filter(|word| !word.is_empty()).collect();
+        match words[..] {
+            ["port", port, ..] => port.parse().ok(),
+            ["listenaddress", address, ..] => {
+                address.parse::<SocketAddr>().ok().map(|address| address.port())
+            }
+            _ => None,
+        }
     };
     text.lines().filter_map(port).collect()
 }
@@ -135,20 +136,22 @@ impl Sockets {
     /// `SSH_CONNECTION` would not do, since sudo drops it and tmux keeps an old one.
     pub fn caller(&self) -> Option<Caller> {
         let parent = |pid: &i32| stat_field(*pid, 4).filter(|parent| *parent > 1);
-        std::iter::successors(Some(nix::unistd::getppid().as_raw()).filter(|pid| *pid > 1), parent).find_map(
-            |pid| {
-                let process = PathBuf::from(format!("/proc/{pid}"));
-                let held: BTreeSet<_> = socket_inodes(&process).collect();
-                // One that came in, not one that a program on the way made.
-                let came_in = |socket: &&TcpSocket| self.listens_on(socket.local.port());
-                let name = fs::read(process.join("comm")).unwrap_or_default();
-                let mut own = self.established().filter(|socket| held.contains(&socket.inode));
-                match name.ends_with(b"termproxy\n") || name.starts_with(b"proxmox-termpro") {
-                    true => own.next().map(|socket| Caller::WebShell(socket.remote)),
-                    false => own.find(came_in).map(|socket| Caller::Direct(socket.remote)),
-                }
-            },
-        )
+        let first = Some(nix::unistd::getppid().as_raw()).filter(|pid| *pid > 1);
+        std::iter::successors(first, parent).find_map(|pid| self.caller_of(pid))
+    }
+
+    fn caller_of(&self, pid: i32) -> Option<Caller> {
+        let process = PathBuf::from(format!("/proc/{pid}"));
+        let held: BTreeSet<_> = socket_inodes(&process).collect();
+        let name = fs::read(process.join("comm")).unwrap_or_default();
+        let mut own = self.established().filter(|socket| held.contains(&socket.inode));
+        if name.ends_with(b"termproxy\n") || name.starts_with(b"proxmox-termpro") {
+            own.next().map(|socket| Caller::WebShell(socket.remote))
+        } else {
+            // An incoming connection, not one that this process opened.
+            own.find(|socket| self.listens_on(socket.local.port()))
+                .map(|socket| Caller::Direct(socket.remote))
+        }
     }
 
     pub fn ssh_ports(&self) -> Vec<u16> {

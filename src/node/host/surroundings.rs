@@ -17,7 +17,8 @@ const DNS_PATIENCE: Duration = Duration::from_secs(2);
 
 /// The addresses of all the hosts, looked up side by side, and the names that gave none in time.
 pub fn resolve<'a>(hosts: impl IntoIterator<Item = &'a str>) -> Result<(Vec<IpAddr>, Vec<String>)> {
-    let (mut addresses, mut lookups) = (Vec::new(), Vec::new());
+    let mut addresses = Vec::new();
+    let mut lookups = Vec::new();
     for host in hosts {
         let name = host.to_owned();
         match host.trim_start_matches('[').split(']').next().unwrap_or(host).parse::<IpAddr>() {
@@ -25,7 +26,8 @@ pub fn resolve<'a>(hosts: impl IntoIterator<Item = &'a str>) -> Result<(Vec<IpAd
             Err(_) => lookups.push((host, run::background(move || (name, 0).to_socket_addrs())?)),
         }
     }
-    let (deadline, mut unresolved) = (Instant::now() + DNS_PATIENCE, Vec::new());
+    let deadline = Instant::now() + DNS_PATIENCE;
+    let mut unresolved = Vec::new();
     for (host, lookup) in lookups {
         match lookup.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
             Ok(Ok(found)) => addresses.extend(found.map(|socket| socket.ip())),

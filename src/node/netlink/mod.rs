@@ -131,14 +131,12 @@ impl Socket {
         let mut rest = self.buffer.get(..length).unwrap_or_default();
         let next = || {
             let length = u32::from_ne_bytes(bytes_at(rest, 0)?) as usize;
-            let (kind, flags) =
-                (u16::from_ne_bytes(bytes_at(rest, 4)?), u16::from_ne_bytes(bytes_at(rest, 6)?));
-            let found = (
-                u32::from_ne_bytes(bytes_at(rest, 8)?),
-                Message { kind, flags, body: rest.get(HEADER..length)?.into() },
-            );
+            let kind = u16::from_ne_bytes(bytes_at(rest, 4)?);
+            let flags = u16::from_ne_bytes(bytes_at(rest, 6)?);
+            let sequence = u32::from_ne_bytes(bytes_at(rest, 8)?);
+            let body = rest.get(HEADER..length)?.into();
             rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
-            Some(found)
+            Some((sequence, Message { kind, flags, body }))
         };
         Ok(std::iter::from_fn(next).collect())
     }
@@ -154,7 +152,8 @@ impl Socket {
             request.extend(body);
         }
         socket::send(self.fd.as_raw_fd(), &request, MsgFlags::empty())?;
-        let (mut bodies, mut torn) = (Vec::new(), false);
+        let mut bodies = Vec::new();
+        let mut torn = false;
         loop {
             for (sequence, message) in self.receive(MsgFlags::empty())? {
                 if sequence != self.sequence {

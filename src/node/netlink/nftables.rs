@@ -99,19 +99,20 @@ pub enum Touched {
 
 /// None for a change that cannot open anything: to another table, a counter, or an admitted address.
 pub fn touched(event: &Message) -> Option<Touched> {
-    let about =
-        Some(attributes(&event.body)).filter(|about| about.text(TABLE_NAME).as_deref() == Some(TABLE))?;
+    let about = attributes(&event.body);
+    if about.text(TABLE_NAME).as_deref() != Some(TABLE) {
+        return None;
+    }
     let name = match i32::from(event.kind & 0xff) {
         libc::NFT_MSG_NEWCHAIN | libc::NFT_MSG_DELCHAIN => about.text(CHAIN_NAME),
         libc::NFT_MSG_NEWRULE | libc::NFT_MSG_DELRULE => about.text(RULE_CHAIN),
         libc::NFT_MSG_NEWSETELEM | libc::NFT_MSG_DELSETELEM => {
             let set = about.text(SET_NAME)?;
-            if set != PRIVATE_SET {
-                let veth =
-                    elements_in(&event.body).next().filter(|_| MAPS.contains(&&*set) || set == VETHS)?;
+            if MAPS.contains(&set.as_str()) || set == VETHS {
+                let veth = elements_in(&event.body).next()?;
                 return Vmid::of_veth(&text(&veth.key)).map(Touched::Container);
             }
-            None
+            return if set == PRIVATE_SET { Some(Touched::Shared) } else { None };
         }
         _ => None,
     };
@@ -215,19 +216,16 @@ impl Nftables {
         }
         let about =
             [text_attribute(SET_NAME, set), nest(SET_ELEMENTS, &[nest(LIST_ITEM, &[key_attribute(key)])])];
-        Ok(self
-            .ask(libc::NFT_MSG_GETSETELEM, GET, family, &about)?
-            .iter()
-            .flat_map(|body| elements_in(body))
-            .next())
+        let bodies = self.ask(libc::NFT_MSG_GETSETELEM, GET, family, &about)?;
+        Ok(bodies.iter().flat_map(|body| elements_in(body)).next())
     }
 
     /// Gives each key this long from now. Before Linux 6.12 only deleting an element renews it, and only one
     /// that exists can be deleted: so each is added, deleted and added.
     pub fn renew(&mut self, set: &str, keys: &[[u8; 4]], timeout: Duration) -> Result<()> {
         let timeout = attribute(ELEMENT_TIMEOUT, &(timeout.as_millis() as u64).to_be_bytes());
-        let items =
-            Vec::from_iter(keys.iter().map(|key| nest(LIST_ITEM, &[key_attribute(key), timeout.clone()])));
+        let items: Vec<_> =
+            keys.iter().map(|key| nest(LIST_ITEM, &[key_attribute(key), timeout.clone()])).collect();
         let about = [text_attribute(SET_NAME, set), nest(SET_ELEMENTS, &items)];
         let steps = [libc::NFT_MSG_NEWSETELEM, libc::NFT_MSG_DELSETELEM, libc::NFT_MSG_NEWSETELEM];
         transact(&mut self.socket, steps.map(|step| change(step, Family::Bridge, &about)).into())

@@ -29,8 +29,8 @@ fn expression(name: &str, attributes: &[Vec<u8>]) -> Vec<u8> {
 
 /// `PROTOCOL dport 53 redirect to :PORT`
 fn rule(protocol: Protocol, port: u16) -> Vec<u8> {
-    let (register, value) =
-        (number_attribute(1, REGISTER), |kind, bytes: &[u8]| nest(kind, &[attribute(DATA_VALUE, bytes)]));
+    let register = number_attribute(1, REGISTER);
+    let value = |kind, bytes: &[u8]| nest(kind, &[attribute(DATA_VALUE, bytes)]);
     let equals = |bytes| {
         expression("cmp", &[register.clone(), number_attribute(2, libc::NFT_CMP_EQ as u32), value(3, bytes)])
     };
@@ -56,13 +56,10 @@ pub fn redirect_dns(udp_port: u16, tcp_port: u16) -> Result<OwnedFd> {
             nest(CHAIN_HOOK, &[number_attribute(1, hook as u32), number_attribute(2, PRIORITY as u32)]);
         let about = [text_attribute(CHAIN_NAME, chain), hook, text_attribute(CHAIN_TYPE, "nat")];
         changes.push(change(libc::NFT_MSG_NEWCHAIN, Family::Ip, &about));
-        changes.extend([(Protocol::Udp, udp_port), (Protocol::Tcp, tcp_port)].map(|(protocol, port)| {
-            change(
-                libc::NFT_MSG_NEWRULE,
-                Family::Ip,
-                &[text_attribute(RULE_CHAIN, chain), rule(protocol, port)],
-            )
-        }));
+        for (protocol, port) in [(Protocol::Udp, udp_port), (Protocol::Tcp, tcp_port)] {
+            let about = [text_attribute(RULE_CHAIN, chain), rule(protocol, port)];
+            changes.push(change(libc::NFT_MSG_NEWRULE, Family::Ip, &about));
+        }
     }
     let mut socket = Socket::open(SockProtocol::NetlinkNetFilter, 0)?;
     transact(&mut socket, changes).context("cannot redirect port 53 inside it")?;

@@ -83,10 +83,10 @@ impl Rtnetlink {
         match self.socket.ask(libc::RTM_GETLINK, GET, request) {
             // A name that is too long cannot exist either.
             Err(Errno::ENODEV | Errno::ERANGE | Errno::EINVAL) => Ok(None),
-            answer => Ok(answer
-                .context("cannot read a network interface")?
-                .first()
-                .and_then(|body| parse_link(body))),
+            answer => {
+                let bodies = answer.context("cannot read a network interface")?;
+                Ok(bodies.first().and_then(|body| parse_link(body)))
+            }
         }
     }
 
@@ -132,7 +132,10 @@ impl Rtnetlink {
         let address = |body: &Vec<u8>| {
             let attributes = Attributes::after(ADDRESS_HEADER, body);
             let own = attributes.get(libc::IFA_LOCAL).or(attributes.get(libc::IFA_ADDRESS)).and_then(ip)?;
-            let network = IpNetwork::new(own, *body.get(1)?).ok().filter(|_| !is_link_local(own))?;
+            if is_link_local(own) {
+                return None;
+            }
+            let network = IpNetwork::new(own, *body.get(1)?).ok()?;
             Some(Address { interface: self.name(index_in(body)?), network })
         };
         Ok(bodies.iter().filter_map(address).collect())
@@ -150,9 +153,10 @@ impl Rtnetlink {
                 _ => return None,
             };
             let to = attributes.get(libc::RTA_DST).and_then(ip).unwrap_or(default);
-            let to = IpNetwork::new(to, prefix)
-                .ok()
-                .filter(|_| kind == libc::RTN_UNICAST && !is_link_local(to))?;
+            if kind != libc::RTN_UNICAST || is_link_local(to) {
+                return None;
+            }
+            let to = IpNetwork::new(to, prefix).ok()?;
             let interface = self.name(number(attributes, libc::RTA_OIF)?);
             Some(Route {
                 interface,
@@ -181,16 +185,13 @@ impl Rtnetlink {
     pub fn neighbours(&mut self) -> Result<Vec<Neighbour>> {
         let neighbour = |body: &Vec<u8>| {
             let attributes = Attributes::after(NEIGHBOUR_HEADER, body);
-            let (address, mac) =
-                (ip(attributes.get(libc::NDA_DST)?)?, Mac::from_bytes(attributes.get(libc::NDA_LLADDR)?)?);
+            let address = ip(attributes.get(libc::NDA_DST)?)?;
+            let mac = Mac::from_bytes(attributes.get(libc::NDA_LLADDR)?)?;
             let reachable = u16::from_ne_bytes(bytes_at(body, 8)?) & libc::NUD_REACHABLE != 0;
             Some(Neighbour { address, mac, reachable })
         };
-        Ok(self
-            .dump(libc::RTM_GETNEIGH, NEIGHBOUR_HEADER, "node's neighbours")?
-            .iter()
-            .filter_map(neighbour)
-            .collect())
+        let bodies = self.dump(libc::RTM_GETNEIGH, NEIGHBOUR_HEADER, "node's neighbours")?;
+        Ok(bodies.iter().filter_map(neighbour).collect())
     }
 
     /// The names of the bridge ports behind which each MAC address was seen.

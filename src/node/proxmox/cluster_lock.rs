@@ -38,7 +38,9 @@ fn claim(name: &str) -> PathBuf {
 /// Our turn among this node's agentguards. None if another kept it all that time.
 fn turn(name: &str, limit: Duration) -> Result<Option<Lock>> {
     let turn = Lock::take(&private_dir(RUN)?.join(format!("{name}.lock")), limit)?;
-    if let Some(age) = age(&claim(name)).filter(|_| turn.is_some()) {
+    if turn.is_some()
+        && let Some(age) = age(&claim(name))
+    {
         fs::remove_file(claim(name))?;
         let is_still_ours = age < LIFETIME - PATIENCE;
         let _ = bounded(&Path::new(LOCKS).join(name), move |lock| {
@@ -70,9 +72,13 @@ impl ClusterLock {
             let claim = claim(name);
             let made = bounded(&path, move |path| {
                 let _ = fs::create_dir(LOCKS);
-                fs::create_dir(path)
-                    .inspect_err(|_| ask_for_expiry(path))
-                    .inspect(|()| drop(fs::write(claim, "")))
+                let made = fs::create_dir(path);
+                if made.is_ok() {
+                    let _ = fs::write(claim, "");
+                } else {
+                    ask_for_expiry(path);
+                }
+                made
             });
             match made {
                 Ok(()) => Ok(Some(())),

@@ -29,8 +29,11 @@ pub fn set(vmid: Vmid, changes: &[(String, Option<String>)]) -> Result<()> {
         changes.iter().filter(|(_, value)| value.is_none()).map(|(key, _)| key.as_str()).collect();
     let mut options: Vec<_> =
         changes.iter().filter_map(|(key, value)| Some(option(key, value.as_ref()?))).collect();
-    options.extend((!deleted.is_empty()).then(|| option("delete", deleted.join(","))));
-    pct("set", vmid, &Vec::from_iter(options.iter().map(String::as_str))).map(drop)
+    if !deleted.is_empty() {
+        options.push(option("delete", deleted.join(",")));
+    }
+    let arguments: Vec<_> = options.iter().map(String::as_str).collect();
+    pct("set", vmid, &arguments).map(drop)
 }
 
 fn get<T: serde::de::DeserializeOwned>(path: &str) -> Result<T> {

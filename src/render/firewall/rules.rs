@@ -17,10 +17,12 @@ fn rule(head: &str, matches: &str, comment: &str) -> String {
 /// `-source` or `-dest` for the addresses from `first` to `last`. Nothing for all of them.
 fn addresses(option: &str, first: Ipv4Addr, last: Ipv4Addr) -> String {
     let net = Net::new(first, (first.to_bits() ^ last.to_bits()).leading_zeros() as u8);
-    match (net.first(), net.last()) == (first, last) {
-        true if net == Net::ALL => String::new(),
-        true => format!(" {option} {net}"),
-        false => format!(" {option} {first}-{last}"),
+    if net.first() != first || net.last() != last {
+        format!(" {option} {first}-{last}")
+    } else if net == Net::ALL {
+        String::new()
+    } else {
+        format!(" {option} {net}")
     }
 }
 
@@ -48,12 +50,19 @@ fn closed_ports(doors: &[AllowEntry], protocol: Protocol) -> Vec<(u16, u16)> {
     let of_protocol = doors.iter().filter(|door| door.protocols().any(|own| own == protocol));
     let open: BTreeSet<_> =
         of_protocol.map(|door| door.ports.map_or((1, u16::MAX), |p| (p.first(), p.last()))).collect();
-    let (mut closed, mut next) = (Vec::new(), Some(1));
+    let mut closed = Vec::new();
+    // The lowest port above every range so far.
+    let mut next = 1;
     for (first, last) in open {
-        closed.extend(next.filter(|next| *next < first).map(|next| (next, first - 1)));
-        next = next.zip(last.checked_add(1)).map(|(next, after)| next.max(after));
+        if next < first {
+            closed.push((next, first - 1));
+        }
+        if last == u16::MAX {
+            return closed;
+        }
+        next = next.max(last + 1);
     }
-    closed.extend(next.map(|next| (next, u16::MAX)));
+    closed.push((next, u16::MAX));
     closed
 }
 
@@ -67,23 +76,20 @@ struct Region {
 /// Cuts `closed` into regions, leaving out what a door opens wholly.
 fn regions(closed: &[Net], doors: &[AllowEntry]) -> Vec<Region> {
     let nets = closed.iter().copied().chain(doors.iter().map(|door| door.net));
-    let edges = BTreeSet::from_iter(
-        nets.flat_map(|net| [u64::from(net.first().to_bits()), u64::from(net.last().to_bits()) + 1]),
-    );
+    let edges: BTreeSet<_> = nets
+        .flat_map(|net| [u64::from(net.first().to_bits()), u64::from(net.last().to_bits()) + 1])
+        .collect();
     let address = |bits: u64| Ipv4Addr::from_bits(bits as u32);
-    let pieces = edges.iter().zip(edges.iter().skip(1)).map(|(&start, &end)| {
+    let mut regions = Vec::new();
+    for (&start, &end) in edges.iter().zip(edges.iter().skip(1)) {
         let first = address(start);
-        Region {
-            first,
-            last: address(end - 1),
-            doors: doors.iter().copied().filter(|door| door.net.contains(first)).collect(),
+        let doors: Vec<_> = doors.iter().copied().filter(|door| door.net.contains(first)).collect();
+        let is_closed = closed.iter().any(|net| net.contains(first));
+        if is_closed && !doors.iter().any(|door| door.is_whole()) {
+            regions.push(Region { first, last: address(end - 1), doors });
         }
-    });
-    pieces
-        .filter(|r| {
-            closed.iter().any(|net| net.contains(r.first)) && !r.doors.iter().any(|door| door.is_whole())
-        })
-        .collect()
+    }
+    regions
 }
 
 /// Rules that drop whatever the region's doors do not open. A rule cannot say "every other protocol".
@@ -142,11 +148,9 @@ pub fn of(plan: &NetworkPlan, mark: &Mark) -> (Vec<String>, Vec<String>) {
     }
 
     let inbound: Vec<_> = plan.inbound.iter().map(|entry| entry.as_allow_entry()).collect();
-    before.extend(
-        regions(&[Net::ALL], &inbound)
-            .iter()
-            .flat_map(|region| drops("IN DROP", "-source", region, "not an inbound port")),
-    );
+    for region in regions(&[Net::ALL], &inbound) {
+        before.extend(drops("IN DROP", "-source", &region, "not an inbound port"));
+    }
     after.extend(inbound.iter().flat_map(|&door| accept("IN ACCEPT", "-source", door, "inbound port")));
     after.push(rule("IN DROP", "", "nothing else comes in"));
     (before, after)

@@ -193,13 +193,14 @@ impl Builder<'_> {
     }
 
     fn nic(&mut self, nic: &NicPlan, common: &Common) {
-        let (index, mac) = (nic.index, nic.mac);
+        let index = nic.index;
+        let mac = nic.mac;
         let gateway = nic.gateway.map(|address| (address, self.set(GuestSet::GatewayMac(index))));
         let lease = nic.address.is_none().then(|| self.lease(nic, common));
         // `@ll` offsets, because nft lists `@nh` ones as text that it cannot load.
-        let (own_ip, own_arp) = match (nic.address, &lease) {
-            (Some(address), _) => (format!("ip saddr {address}"), format!("arp saddr ip {address}")),
-            (None, _) => {
+        let (own_ip, own_arp) = match nic.address {
+            Some(address) => (format!("ip saddr {address}"), format!("arp saddr ip {address}")),
+            None => {
                 let set = GuestSet::Lease(index).set(self.plan.vmid);
                 (format!("@ll,208,32 @{set}"), format!("@ll,224,32 @{set}"))
             }
@@ -222,15 +223,14 @@ impl Builder<'_> {
 
         let received = self.received(nic, common, lease.as_ref());
         let mut to = vec![format!("ether daddr {mac} ether type ip goto {received}")];
-        to.extend(gateway.map(|(address, set)| {
-            format!("ether type arp arp saddr ip {address} add @{set} {{ arp saddr ether }}")
-        }));
-        to.extend(
-            [&mac.to_string(), BROADCAST].map(|daddr| format!("ether daddr {daddr} ether type arp accept")),
-        );
-        to.extend(lease.map(|lease| {
-            format!("ether daddr {BROADCAST} ether type ip udp sport 67 udp dport 68 jump {}", lease.answer)
-        }));
+        if let Some((address, set)) = gateway {
+            to.push(format!("ether type arp arp saddr ip {address} add @{set} {{ arp saddr ether }}"));
+        }
+        to.push(format!("ether daddr {mac} ether type arp accept"));
+        to.push(format!("ether daddr {BROADCAST} ether type arp accept"));
+        if let Some(Lease { answer, .. }) = lease {
+            to.push(format!("ether daddr {BROADCAST} ether type ip udp sport 67 udp dport 68 jump {answer}"));
+        }
         to.push("drop".into());
 
         let chains = [self.chain(&format!("{index}_from"), from), self.chain(&format!("{index}_to"), to)];
@@ -239,8 +239,8 @@ impl Builder<'_> {
 
     /// The rules learn the container's address from the server's reply, and never from the container.
     fn lease(&mut self, nic: &NicPlan, common: &Common) -> Lease {
-        let (lease, servers) =
-            (self.set(GuestSet::Lease(nic.index)), self.set(GuestSet::DhcpServer(nic.index)));
+        let lease = self.set(GuestSet::Lease(nic.index));
+        let servers = self.set(GuestSet::DhcpServer(nic.index));
         let chaddr = format!("@th,288,48 0x{}", nic.mac.to_string().replace(':', ""));
         // A whole BOOTREQUEST for Ethernet, through no relay, for its own MAC address.
         let request = format!(
@@ -294,9 +294,11 @@ impl Builder<'_> {
         let Common { denied, pass, flows, .. } = common;
         let internet = format!("{}{next_hop}", TO.on_internet(self.plan));
         let Some([admitted, busy]) = &common.by_name else {
-            return Vec::from_iter(
-                (self.plan.egress == Egress::Internet).then(|| format!("{internet} goto {pass}")),
-            );
+            return if self.plan.egress == Egress::Internet {
+                vec![format!("{internet} goto {pass}")]
+            } else {
+                Vec::new()
+            };
         };
         let resolvers = Protocol::BOTH
             .into_iter()
@@ -328,29 +330,29 @@ impl Builder<'_> {
         rules.push(format!("@ll,0,8 & 0x1 == 0x1 goto {denied}"));
         rules.push(format!("ip frag-off & 0x1fff == 1 goto {forged}"));
         for &entry in &plan.inbound {
-            let (visiting, session) = (TO.visiting(entry), TO.session(entry.protocol));
+            let visiting = TO.visiting(entry);
+            let session = TO.session(entry.protocol);
             let not_syn = if entry.protocol == Protocol::Tcp { NOT_SYN } else { "" };
             rules.push(format!(
                 "{visiting}{not_syn} {session} @{peers} update @{peers} {{ {session} }} accept"
             ));
         }
         // A call made from an inbound port would later pass for a visit, and outlive its door.
-        let servers = plan
-            .inbound
-            .iter()
-            .filter(|entry| entry.protocol == Protocol::Tcp && entry.ports.last() < FIRST_EPHEMERAL_PORT);
-        rules.extend(
-            servers.map(|entry| {
-                format!("tcp sport {} tcp flags & (syn | ack) == syn goto {denied}", entry.ports)
-            }),
-        );
-        rules
-            .extend(self.openings(nic, lease, TO).into_iter().map(|opening| format!("{opening}goto {pass}")));
+        for entry in &plan.inbound {
+            if entry.protocol == Protocol::Tcp && entry.ports.last() < FIRST_EPHEMERAL_PORT {
+                rules.push(format!("tcp sport {} tcp flags & (syn | ack) == syn goto {denied}", entry.ports));
+            }
+        }
+        for opening in self.openings(nic, lease, TO) {
+            rules.push(format!("{opening}goto {pass}"));
+        }
         rules.extend(self.fragments(plan.allow.iter().copied(), TO));
         // What is left of the internet went to the wrong MAC address.
-        let open = common.by_name.as_ref().map(|[admitted, _]| format!("ip daddr @{admitted} "));
-        let open = open.or((plan.egress == Egress::Internet).then(String::new));
-        rules.extend(open.map(|open| format!("{}{open}goto {forged}", TO.on_internet(plan))));
+        if let Some([admitted, _]) = &common.by_name {
+            rules.push(format!("{}ip daddr @{admitted} goto {forged}", TO.on_internet(plan)));
+        } else if plan.egress == Egress::Internet {
+            rules.push(format!("{}goto {forged}", TO.on_internet(plan)));
+        }
         rules.push(format!("goto {denied}"));
         self.chain(&format!("{}_sent", nic.index), rules)
     }
@@ -358,14 +360,18 @@ impl Builder<'_> {
     fn received(&mut self, nic: &NicPlan, common: &Common, lease: Option<&Lease>) -> String {
         let Common { reply, peers, .. } = common;
         let plan = self.plan;
-        let called = common.by_name.as_ref().map(|[_, busy]| format!("ip saddr @{busy} "));
-        let called = called.or((plan.egress == Egress::Internet).then(String::new));
-        let mut rules =
-            Vec::from_iter(called.map(|called| format!("{}{called}jump {reply}", FROM.on_internet(plan))));
-        rules.extend(lease.map(|lease| format!("udp sport 67 udp dport 68 jump {}", lease.answer)));
-        rules.extend(
-            self.openings(nic, lease, FROM).into_iter().map(|opening| format!("{opening}jump {reply}")),
-        );
+        let mut rules = Vec::new();
+        if let Some([_, busy]) = &common.by_name {
+            rules.push(format!("{}ip saddr @{busy} jump {reply}", FROM.on_internet(plan)));
+        } else if plan.egress == Egress::Internet {
+            rules.push(format!("{}jump {reply}", FROM.on_internet(plan)));
+        }
+        if let Some(lease) = lease {
+            rules.push(format!("udp sport 67 udp dport 68 jump {}", lease.answer));
+        }
+        for opening in self.openings(nic, lease, FROM) {
+            rules.push(format!("{opening}jump {reply}"));
+        }
         for &entry in &plan.inbound {
             rules.push(format!(
                 "{}update @{peers} {{ {} }} accept",
@@ -373,16 +379,11 @@ impl Builder<'_> {
                 FROM.session(entry.protocol)
             ));
         }
-        rules.extend(
-            self.fragments(
-                plan.openings().chain(plan.inbound.iter().map(|entry| entry.as_allow_entry())),
-                FROM,
-            ),
-        );
-        rules.extend(
-            ["destination-unreachable", "time-exceeded", "parameter-problem"]
-                .map(|kind| format!("icmp type {kind} accept")),
-        );
+        let inbound = plan.inbound.iter().map(|entry| entry.as_allow_entry());
+        rules.extend(self.fragments(plan.openings().chain(inbound), FROM));
+        for kind in ["destination-unreachable", "time-exceeded", "parameter-problem"] {
+            rules.push(format!("icmp type {kind} accept"));
+        }
         rules.extend(count_and_drop(Dropped::Unsolicited, "oifname"));
         self.chain(&format!("{}_received", nic.index), rules)
     }

@@ -75,12 +75,12 @@ impl Load<'_> {
             else {
                 continue;
             };
-            stale.extend(
-                [GuestSet::Lease(index), GuestSet::DhcpServer(index)]
-                    .iter()
-                    .filter(|_| !new.keeps_lease_of(old)),
-            );
-            stale.extend((!new.keeps_gateway_of(old)).then_some(GuestSet::GatewayMac(index)));
+            if !new.keeps_lease_of(old) {
+                stale.extend([GuestSet::Lease(index), GuestSet::DhcpServer(index)]);
+            }
+            if !new.keeps_gateway_of(old) {
+                stale.push(GuestSet::GatewayMac(index));
+            }
         }
         self.earlier.is_some()
             && self.present.sets.contains(set)
@@ -89,28 +89,30 @@ impl Load<'_> {
 
     /// The elements that each set of the plan has to be told again.
     fn restored(&self) -> Vec<(GuestSet, String)> {
-        let (plan, Remembered { lessons, admissions, now }) = (self.plan, &self.remembered);
+        let plan = self.plan;
         let mut sets = Vec::new();
-        for (nic, taught) in plan.nics.iter().flat_map(|nic| lessons.iter().map(move |taught| (nic, taught)))
-        {
-            if nic.address.is_none() && nic.keeps_lease_of(&taught.nic) {
-                let leases = taught.leases.iter().filter(|lease| !plan.never_leased.contains(lease));
-                sets.push((
-                    GuestSet::Lease(nic.index),
-                    join(leases.map(|lease| format!("{:#x}", lease.to_bits()))),
-                ));
-                sets.push((GuestSet::DhcpServer(nic.index), join(&taught.dhcp_servers)));
-            }
-            if nic.gateway.is_some() && nic.keeps_gateway_of(&taught.nic) {
-                sets.push((GuestSet::GatewayMac(nic.index), join(&taught.gateway_macs)));
+        for nic in &plan.nics {
+            for learned in &self.remembered.lessons {
+                if nic.address.is_none() && nic.keeps_lease_of(&learned.nic) {
+                    let leases = learned.leases.iter().filter(|lease| !plan.never_leased.contains(lease));
+                    sets.push((
+                        GuestSet::Lease(nic.index),
+                        join(leases.map(|lease| format!("{:#x}", lease.to_bits()))),
+                    ));
+                    sets.push((GuestSet::DhcpServer(nic.index), join(&learned.dhcp_servers)));
+                }
+                if nic.gateway.is_some() && nic.keeps_gateway_of(&learned.nic) {
+                    sets.push((GuestSet::GatewayMac(nic.index), join(&learned.gateway_macs)));
+                }
             }
         }
         let mut left = BTreeMap::new();
-        for entry in
-            admissions.iter().filter(|a| plan.allows_name(&a.name) && plan.local_net_of(a.address).is_none())
-        {
+        for entry in &self.remembered.admissions {
+            if !plan.allows_name(&entry.name) || plan.local_net_of(entry.address).is_some() {
+                continue;
+            }
             let longest: &mut u64 = left.entry(entry.address).or_default();
-            *longest = entry.until.saturating_sub(*now).max(*longest);
+            *longest = entry.until.saturating_sub(self.remembered.now).max(*longest);
         }
         let admitted = left.iter().filter(|(_, left)| **left > 0);
         sets.push((
@@ -124,28 +126,29 @@ impl Load<'_> {
 
     /// It needs [`shared`] before it, or in the kernel.
     pub fn script(&self) -> String {
-        let (present, vmid) = (&self.present, self.plan.vmid);
+        let present = &self.present;
+        let vmid = self.plan.vmid;
         let Objects { sets, chains, entries } = Objects::of(self.plan);
         let mut script = detach(present);
         let unwanted = present.chains.iter().filter(|old| !chains.iter().any(|(name, _)| name == *old));
         script.extend(unwanted.map(|chain| format!("delete chain bridge {TABLE} {chain}")));
         let forgotten = present.sets.iter().filter(|set| !self.keeps(set));
         script.extend(forgotten.map(|set| format!("delete set bridge {TABLE} {set}")));
-        script.extend(reset_counts(present).filter(|_| self.earlier.is_none()));
+        if self.earlier.is_none() {
+            script.extend(reset_counts(present));
+        }
 
         script.push(format!("table bridge {TABLE} {{"));
-        let restored =
-            BTreeMap::from_iter(self.restored().into_iter().map(|(memory, all)| (memory.set(vmid), all)));
-        script.extend(sets.iter().map(|(name, definition)| {
+        let restored: BTreeMap<_, _> =
+            self.restored().into_iter().map(|(memory, all)| (memory.set(vmid), all)).collect();
+        for (name, definition) in &sets {
             let elements =
                 restored.get(name).map(|all| format!(" elements = {{ {all} }};")).unwrap_or_default();
-            format!("\tset {name} {{ {definition};{elements} }}")
-        }));
-        script.extend(
-            chains
-                .iter()
-                .map(|(name, rules)| format!("\tchain {name} {{\n\t\t{}\n\t}}", rules.join("\n\t\t"))),
-        );
+            script.push(format!("\tset {name} {{ {definition};{elements} }}"));
+        }
+        for (name, rules) in &chains {
+            script.push(format!("\tchain {name} {{\n\t\t{}\n\t}}", rules.join("\n\t\t")));
+        }
         script.push("}".into());
 
         let veths: Vec<_> = vmid.veths().collect();
@@ -160,7 +163,8 @@ impl Load<'_> {
         }
         script.push(format!("add element inet {TABLE} {VETHS} {{ {} }}", quoted(&veths)));
         for &nic in &self.plugged {
-            let (chain, veth) = (ingress_chain(vmid, nic), vmid.veth(nic));
+            let chain = ingress_chain(vmid, nic);
+            let veth = vmid.veth(nic);
             // Frames to 01:80:c2:00:00:0e skip every bridge hook, yet teach the bridge their source address.
             // A NIC that is not planned may be on Open vSwitch, where this is the only hook.
             let is_planned = self.plan.nics.iter().any(|planned| planned.index == nic);

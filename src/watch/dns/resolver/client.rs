@@ -79,9 +79,17 @@ pub struct Client {
 
 impl Client {
     pub fn new(vmid: Vmid, udp: UdpSocket, listener: TcpListener, now: u64) -> Self {
-        let (connections, unanswered, budget) = Default::default();
-        // So that an answer for the container's last life matches no ticket of this one.
-        Self { vmid, udp, listener, connections, unanswered, budget, paused_until: 0, serial: now << 16 }
+        Self {
+            vmid,
+            udp,
+            listener,
+            connections: BTreeMap::new(),
+            unanswered: BTreeMap::new(),
+            budget: Budget::default(),
+            paused_until: 0,
+            // So that an answer from before the container restarted matches no new ticket.
+            serial: now << 16,
+        }
     }
 
     /// Drops what is overdue, and returns when to look again.
@@ -101,18 +109,22 @@ impl Client {
         now >= self.paused_until && self.unanswered.len() < MAX_UNANSWERED
     }
 
-    pub fn sockets(&self, now: u64) -> impl Iterator<Item = (Source, BorrowedFd<'_>)> {
-        let open = self.connections.iter().filter(|(_, connection)| !connection.is_done);
-        let open = open.map(|(&id, connection)| (Source::Connection(id), connection.stream.as_fd()));
-        let is_heard = self.is_heard(now);
-        [(Source::Udp, self.udp.as_fd()), (Source::Listener, self.listener.as_fd())]
-            .into_iter()
-            .chain(open)
-            .filter(move |_| is_heard)
+    pub fn sockets(&self, now: u64) -> Vec<(Source, BorrowedFd<'_>)> {
+        if !self.is_heard(now) {
+            return Vec::new();
+        }
+        let mut sockets = vec![(Source::Udp, self.udp.as_fd()), (Source::Listener, self.listener.as_fd())];
+        for (&id, connection) in &self.connections {
+            if !connection.is_done {
+                sockets.push((Source::Connection(id), connection.stream.as_fd()));
+            }
+        }
+        sockets
     }
 
     fn datagram(&self) -> Option<(Vec<u8>, Route)> {
-        let (mut buffer, mut space) = ([0; MAX_DATAGRAM], nix::cmsg_space!(in_pktinfo));
+        let mut buffer = [0; MAX_DATAGRAM];
+        let mut space = nix::cmsg_space!(in_pktinfo);
         let mut parts = [IoSliceMut::new(&mut buffer)];
         let message =
             recvmsg::<SockaddrIn>(self.udp.as_raw_fd(), &mut parts, Some(&mut space), MsgFlags::empty())
@@ -121,7 +133,8 @@ impl Client {
             ControlMessageOwned::Ipv4PacketInfo(arrival) => Some(in_pktinfo { ipi_ifindex: 0, ..arrival }),
             _ => None,
         })?;
-        let (length, route) = (message.bytes, Route::Udp(message.address?, arrival));
+        let length = message.bytes;
+        let route = Route::Udp(message.address?, arrival);
         Some((buffer.get(..length)?.into(), route))
     }
 
@@ -150,7 +163,10 @@ impl Client {
         self.serial += 1;
         let (bytes, route) = match source {
             Source::Udp => self.datagram()?,
-            Source::Listener => return self.accept(now).and(None),
+            Source::Listener => {
+                self.accept(now);
+                return None;
+            }
             Source::Connection(id) => {
                 let connection = self.connections.get_mut(&id)?;
                 let query = connection.read()?;

@@ -23,18 +23,22 @@ pub use messages::{Order, Request};
 pub fn run() -> Result<Infallible> {
     let channel = Channel(std::io::stdin().as_fd().try_clone_to_owned()?);
     sandbox::enter()?;
-    let (mut guests, mut buffer) = (BTreeMap::<Vmid, Client>::new(), vec![0; MAX_MESSAGE]);
+    let mut guests: BTreeMap<Vmid, Client> = BTreeMap::new();
+    let mut buffer = vec![0; MAX_MESSAGE];
     loop {
         let now = clock::uptime_ms();
         let wake = guests.values_mut().filter_map(|guest| guest.tidy(now)).min();
-        let sockets = guests
-            .iter()
-            .flat_map(|(&vmid, guest)| guest.sockets(now).map(move |(source, fd)| ((vmid, source), fd)));
-        let (sources, mut all): (Vec<_>, Vec<_>) =
-            sockets.map(|(source, fd)| (source, (fd, PollFlags::POLLIN))).unzip();
+        let mut sources = Vec::new();
+        let mut all = Vec::new();
+        for (&vmid, guest) in &guests {
+            for (source, fd) in guest.sockets(now) {
+                sources.push((vmid, source));
+                all.push((fd, PollFlags::POLLIN));
+            }
+        }
         all.push((channel.as_fd(), PollFlags::POLLIN));
-        let ready =
-            ready(&all, wake.map_or(Duration::MAX, |wake| Duration::from_millis(wake.saturating_sub(now))))?;
+        let timeout = wake.map_or(Duration::MAX, |wake| Duration::from_millis(wake.saturating_sub(now)));
+        let ready = ready(&all, timeout)?;
 
         let now = clock::uptime_ms();
         for ((vmid, source), _) in sources.into_iter().zip(&ready).filter(|(_, ready)| **ready) {
