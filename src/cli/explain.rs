@@ -12,31 +12,31 @@ use crate::policy::{DomainEntry, Opening};
 use crate::pve::firewall::State;
 use crate::pve::id::Vmid;
 
-/// A door asks about one connection: to a port over TCP unless it says UDP, and with no port a ping.
-fn flow(door: AllowEntry, inbound: bool) -> Result<Flow> {
-    if inbound && door.net == Net::ALL {
-        bail!("name the caller too, as in --inbound '3000 from 192.168.1.20'");
+/// The one connection that an entry describes: TCP unless it says UDP, and a ping if it has no port.
+fn flow(entry: AllowEntry, inbound: bool) -> Result<Flow> {
+    if inbound && entry.net == Net::ALL {
+        bail!("give the source address too, as in --inbound '3000 from 192.168.1.20'");
     }
-    ensure!(door.net.prefix() == 32, "{} is a network; name one address in it", door.net);
-    let service = match (door.ports, door.protocol) {
+    ensure!(entry.net.prefix() == 32, "{} is a network; name one address in it", entry.net);
+    let service = match (entry.ports, entry.protocol) {
         (Some(ports), _) if ports.first() != ports.last() => bail!("{ports} is a range; name one port in it"),
         (Some(ports), protocol) => Service::Port(protocol.unwrap_or(Protocol::Tcp), ports.first()),
-        (None, Some(protocol)) => bail!("name a port too, as in {}:443/{protocol}", door.net),
+        (None, Some(protocol)) => bail!("name a port too, as in {}:443/{protocol}", entry.net),
         (None, None) => Service::Other,
     };
-    Ok(Flow { inbound, peer: door.net.first(), service })
+    Ok(Flow { inbound, peer: entry.net.first(), service })
 }
 
 pub fn run(vmid: Vmid, target: &Opening, out: Output) -> Result<Passed> {
     let (what, layers) = match *target {
-        Opening::Allow(door) if door.ports.is_none() => {
-            (format!("ping to {door}"), explain(vmid, flow(door, false)?)?)
+        Opening::Allow(entry) if entry.ports.is_none() => {
+            (format!("ping to {entry}"), explain(vmid, flow(entry, false)?)?)
         }
         Opening::Name(DomainEntry::Domain(Domain::Exact(ref name))) => {
             (name.to_string(), explain_name(vmid, name)?)
         }
-        Opening::Name(_) => bail!("{target} stands for several names; name one of them"),
-        Opening::Allow(door) => (door.to_string(), explain(vmid, flow(door, false)?)?),
+        Opening::Name(_) => bail!("{target} matches several names; give one of them"),
+        Opening::Allow(entry) => (entry.to_string(), explain(vmid, flow(entry, false)?)?),
         Opening::Inbound(entry) => (target.to_string(), explain(vmid, flow(entry.as_allow_entry(), true)?)?),
     };
     let Some(decider) = deciding(&layers) else { bail!("no layer has an answer") };

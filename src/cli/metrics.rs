@@ -17,7 +17,7 @@ fn family(name: &str, help: &str, samples: impl IntoIterator<Item = (String, i64
         .collect()
 }
 
-/// Of this node's containers only, since each node reports its own.
+/// Covers only this node's containers, since each node reports its own.
 pub fn lines(all: &[Status], service_is_up: bool) -> Vec<String> {
     let here = || all.iter().filter(|status| status.state != State::Unknown);
     let each = |value: fn(&Status) -> Option<i64>| {
@@ -37,27 +37,35 @@ pub fn lines(all: &[Status], service_is_up: bool) -> Vec<String> {
     [
         family("service_up", "Whether agentguard watch is running.", [(String::new(), service_is_up.into())]),
         family("container_info", "A guarded container on this node.", info),
-        family("container_running", "Whether it runs.", each(|s| Some((s.state == State::Running).into()))),
+        family(
+            "container_running",
+            "Whether the container is running.",
+            each(|s| Some((s.state == State::Running).into())),
+        ),
         family(
             "container_unconfined",
-            "Whether it runs without its kernel rules.",
+            "Whether the container runs without its kernel rules.",
             each(|s| Some((s.kernel == Kernel::Unconfined).into())),
         ),
         family(
             "container_outdated",
-            "Whether its rules are older than its policy.",
+            "Whether the container's rules are older than its policy.",
             each(|s| Some((s.kernel == Kernel::Outdated).into())),
         ),
-        family("container_quarantined", "Whether it is quarantined.", each(|s| Some(s.quarantined.into()))),
-        family("blocked_packets_total", "Packets dropped since its start.", blocked),
+        family(
+            "container_quarantined",
+            "Whether the container is quarantined.",
+            each(|s| Some(s.quarantined.into())),
+        ),
+        family("blocked_packets_total", "Packets dropped since the container started.", blocked),
         family(
             "last_snapshot_timestamp_seconds",
-            "When agentguard last took a snapshot of it.",
+            "When agentguard last took a snapshot of the container.",
             each(|s| s.last_snapshot_time),
         ),
         family(
             "last_refusal_timestamp_seconds",
-            "When its start was last refused.",
+            "When a start of the container was last refused.",
             each(|s| Some(s.last_refusal.as_ref()?.time)),
         ),
     ]

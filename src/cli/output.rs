@@ -31,7 +31,7 @@ impl Output {
     }
 }
 
-/// Unlike `println!`, this does not panic when a pipe's reader has seen enough.
+/// Unlike `println!`, this does not panic when the reader closes the pipe.
 pub fn print(lines: impl IntoIterator<Item = impl Display>) {
     let mut stdout = std::io::stdout().lock();
     let _ = lines.into_iter().try_for_each(|line| writeln!(stdout, "{line}"));

@@ -10,14 +10,14 @@ use crate::model::text::{join, plain};
 use crate::node::host::service;
 use crate::pve::id::Vmid;
 
-/// More doors than this are counted in the table, and listed for one container.
-const MAX_DOORS_SHOWN: usize = 3;
+/// The table shortens a longer list. `status VMID` shows all of it.
+const MAX_ALLOWED_SHOWN: usize = 3;
 
 fn or_dash(text: Option<String>) -> String {
     text.filter(|text| !text.is_empty()).unwrap_or("-".into())
 }
 
-fn doors(status: &Status) -> Vec<String> {
+fn allowed(status: &Status) -> Vec<String> {
     let inbound = status.inbound.iter().map(|entry| format!("in {entry}"));
     status.allow.iter().map(ToString::to_string).chain(inbound).collect()
 }
@@ -34,10 +34,10 @@ fn row(status: &Status) -> [String; 11] {
         Kernel::Idle => "-".into(),
         kernel => word(kernel),
     };
-    let mut doors = doors(status);
-    if doors.len() > MAX_DOORS_SHOWN {
-        let more = doors.split_off(MAX_DOORS_SHOWN - 1).len();
-        doors.push(format!("{more} more"));
+    let mut allowed = allowed(status);
+    if allowed.len() > MAX_ALLOWED_SHOWN {
+        let more = allowed.split_off(MAX_ALLOWED_SHOWN - 1).len();
+        allowed.push(format!("{more} more"));
     }
     [
         status.vmid.to_string(),
@@ -46,7 +46,7 @@ fn row(status: &Status) -> [String; 11] {
         kernel,
         if status.proxmox_layer_off.is_empty() { "on" } else { "off" }.into(),
         status.egress.to_string(),
-        or_dash(Some(join(doors))),
+        or_dash(Some(join(allowed))),
         status.waivers.len().to_string(),
         or_dash(status.blocked.as_ref().map(|drops| drops.values().sum::<u64>().to_string())),
         or_dash(status.last_snapshot_time.map(local_time)),
@@ -59,7 +59,7 @@ fn details(status: &Status) -> impl Iterator<Item = String> {
     let facts = [
         ("Proxmox's layer is off", join(&status.proxmox_layer_off)),
         ("domains", join(&status.domains)),
-        ("doors", join(doors(status))),
+        ("allowed", join(allowed(status))),
         ("waivers", status.waivers.join("; ")),
         ("blocked packets", join(blocked)),
         ("last snapshot", status.last_snapshot.clone().unwrap_or_default()),
@@ -74,7 +74,7 @@ fn details(status: &Status) -> impl Iterator<Item = String> {
         .map(|(what, text)| format!("  {what}: {}", plain(&text)))
 }
 
-/// It passes whatever it reports, so that a collector's `&& mv` never keeps old figures.
+/// Exits with 0 whatever it reports, so that a collector's `&& mv` always replaces the old figures.
 pub fn prometheus(only: Option<Vmid>) -> Result<Passed> {
     print(metrics::lines(&status(only)?, service::is_up()));
     Ok(Passed(true))
@@ -90,7 +90,7 @@ pub fn run(only: Option<Vmid>, out: Output) -> Result<Passed> {
         "KERNEL",
         "PVE FIREWALL",
         "EGRESS",
-        "DOORS",
+        "ALLOWED",
         "WAIVERS",
         "BLOCKED",
         "LAST SNAPSHOT",

@@ -41,7 +41,7 @@ pub struct TargetArgs {
     /// The node's address [default: the one nearest to the container]
     #[arg(long, value_name = "ADDR")]
     node: Option<Ipv4Addr>,
-    /// Where to address an empty IPv6 packet
+    /// The destination of the IPv6 test packet
     #[arg(long, value_name = "ADDR", default_value = "ff02::1")]
     ipv6: Ipv6Addr,
 }

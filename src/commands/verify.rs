@@ -37,7 +37,7 @@ pub struct Targets {
     pub name: Name,
     pub https_port: u16,
     pub ipv6: Ipv6Addr,
-    /// The rest are discovered where they are None.
+    /// This field and those below are chosen automatically if they are None.
     pub resolver: Option<Ipv4Addr>,
     pub router: Option<SocketAddrV4>,
     pub lan: Option<SocketAddrV4>,
@@ -68,16 +68,16 @@ impl ProbeResult {
     }
 }
 
-/// One attempt, before the counters have had their say.
+/// One attempt, before it is compared with the drop counters.
 struct Attempt {
     probe: &'static str,
     target: String,
     destination: Option<Destination>,
     /// What answered, or why nothing did.
     outcome: Result<String>,
-    /// Where a name decides rather than the address, whether it is allowed.
+    /// Whether the name is allowed. None if the address decides instead.
     by_name: Option<bool>,
-    /// The service said that the name is not allowed.
+    /// The service replied that the name is not allowed.
     refused: bool,
 }
 
@@ -109,7 +109,7 @@ fn ping(address: Ipv4Addr) -> Attempt {
     Attempt::new("ping", address, Some(Destination { address, protocol: 1, port: 0 }), outcome)
 }
 
-/// Asks every resolver at once. The first that has something to say, and what.
+/// Asks every resolver at once. Returns the first that gives an address or denies the name, with its reply.
 fn look_up(name: &Name, resolvers: &[Ipv4Addr]) -> Option<(Ipv4Addr, UpstreamReply)> {
     let (sender, answers) = mpsc::channel();
     for &resolver in resolvers {
@@ -119,7 +119,7 @@ fn look_up(name: &Name, resolvers: &[Ipv4Addr]) -> Option<(Ipv4Addr, UpstreamRep
         run::background(move || sender.send((resolver, ask())).is_ok()).ok()?;
     }
     drop(sender);
-    answers.into_iter().find_map(|(resolver, said)| match said? {
+    answers.into_iter().find_map(|(resolver, reply)| match reply? {
         UpstreamReply::Found(found) if !found.addresses().is_empty() => {
             Some((resolver, UpstreamReply::Found(found)))
         }
@@ -154,8 +154,8 @@ fn dns_then_https(plan: &NetworkPlan, targets: &Targets, resolvers: &[Ipv4Addr])
                 https.by_name = by_name;
             }
         }
-        said => {
-            dns.refused = said.is_some();
+        reply => {
+            dns.refused = reply.is_some();
             if !by_name.unwrap_or(plan.egress == Egress::Internet) {
                 return vec![dns];
             }
@@ -164,7 +164,8 @@ fn dns_then_https(plan: &NetworkPlan, targets: &Targets, resolvers: &[Ipv4Addr])
     vec![dns, Attempt { target: format!("{name}:{port}"), ..https }]
 }
 
-/// An address on the link that nobody has never gets past ARP. One off the link reaches our rule all the same.
+/// Picks a live neighbour, since a packet for an unused address on the link is never sent: ARP fails first.
+/// Failing that, a private address off the link, which reaches our rule through the gateway.
 fn lan_host(
     neighbours: &[Neighbour],
     on_link: impl Fn(&Ipv4Addr) -> bool,
@@ -178,7 +179,7 @@ fn lan_host(
         .next()
 }
 
-/// The router, a LAN host and the node, as far as the flags leave them open.
+/// The router, a LAN host and the node, from the flags or else discovered.
 fn local_targets(
     node: &Node,
     plan: &NetworkPlan,
@@ -245,7 +246,7 @@ fn ipv6(plan: &NetworkPlan, init: Init, to: Ipv6Addr) -> Result<ProbeResult> {
     })
 }
 
-/// For so long after its start, a container that has no route yet is waited for.
+/// How long after its start `verify` waits for a container to get a route.
 const BOOT: Duration = Duration::from_secs(15);
 const DROPPED: &str = "dropped by agentguard's rule";
 
@@ -267,7 +268,7 @@ pub fn verify(vmid: Vmid, targets: &Targets) -> Result<Vec<ProbeResult>> {
         journal::record(
             vmid,
             Kind::Verify,
-            "what is blocked in the next seconds is the probes of `agentguard verify`",
+            "packets blocked in the next few seconds are the probes of `agentguard verify`",
         );
     }
     let mut nftables = Nftables::open()?;
@@ -313,7 +314,7 @@ pub fn verify(vmid: Vmid, targets: &Targets) -> Result<Vec<ProbeResult>> {
         let passes = by_name.unwrap_or(destination.is_none_or(by_address));
         let (result, detail) = match outcome {
             Ok(answer) => (Seen::Open, answer),
-            Err(_) if refused => (Seen::Blocked, "not in `domains`; --name tries another".into()),
+            Err(_) if refused => (Seen::Blocked, "not in `domains`; try another name with --name".into()),
             Err(_) if destination.is_some_and(|to| after.get(&to) > before.get(&to)) => {
                 (Seen::Blocked, DROPPED.into())
             }

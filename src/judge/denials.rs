@@ -7,8 +7,8 @@ use crate::model::net::{Destination, Service};
 use crate::model::plan::{Decision, Egress, NetworkPlan};
 use crate::model::tally::{Flood, Subject};
 
-/// The narrowest `allow` entry for it.
-fn door(to: Destination) -> String {
+/// The narrowest `allow` entry for a destination.
+fn narrowest_entry(to: Destination) -> String {
     if matches!(to.service(), Service::Port(_, 1..)) { to.to_string() } else { to.address.to_string() }
 }
 
@@ -16,18 +16,22 @@ fn packets(plan: &NetworkPlan, admissions: &[Admission], to: Destination, event:
     let name = admissions.iter().rfind(|entry| entry.address == to.address).map(|entry| &entry.name);
     let (text, allow) = match (plan.decide(to.address, to.service(), &[]), name) {
         (Decision::ByName, Some(name)) if plan.allows_name(name) => {
-            (Some("the address had lapsed; a new lookup admits it"), None)
+            (Some("the DNS answer had expired; a new lookup allows the address again"), None)
         }
         (Decision::ByName, Some(name)) => (None, Some(name.to_string())),
         // Never suggested: it is how an agent would take over the node or the router.
         (Decision::Local(_), _)
             if plan.never_leased.contains(&to.address) && LOGIN_PORTS.contains(&to.port) =>
         {
-            (Some("the login of a node or a router"), None)
+            (Some("SSH or the web UI of a node or a router"), None)
         }
-        (Decision::ByName | Decision::NoInternet | Decision::Local(_), _) => (None, Some(door(to))),
-        (Decision::OtherResolver, _) => (Some("only agentguard's service answers its DNS"), None),
-        (Decision::NotUnicast, _) => (Some("broadcast and multicast never pass"), None),
+        (Decision::ByName | Decision::NoInternet | Decision::Local(_), _) => {
+            (None, Some(narrowest_entry(to)))
+        }
+        (Decision::OtherResolver, _) => {
+            (Some("other DNS servers are blocked; agentguard answers the container's DNS"), None)
+        }
+        (Decision::NotUnicast, _) => (Some("broadcast and multicast are always blocked"), None),
         _ => (None, None),
     };
     Event {
@@ -49,7 +53,7 @@ pub fn event(plan: &NetworkPlan, admissions: &[Admission], time: i64, subject: S
             Event { kind: Kind::Lookup, name: Some(name.to_string()), allow, ..event }
         }
         Subject::Lookup(None) => Event { kind: Kind::Lookup, ..about("not a host name") },
-        Subject::Forged => about("frames with a forged address, or of a kind that never passes"),
+        Subject::Forged => about("frames with a forged address, or of a type that is always blocked"),
     }
 }
 
@@ -58,10 +62,10 @@ pub fn flood(time: i64, Flood { unlisted, throttled }: Flood) -> Event {
     let mut parts = Vec::new();
     if unlisted > 0 {
         event.count = Some(unlisted);
-        parts.push("it tried more than the log lists");
+        parts.push("too many blocked attempts to list them all");
     }
     if throttled {
-        parts.push("it sent DNS queries faster than they are answered, and the rest were dropped");
+        parts.push("DNS queries over the rate limit were dropped");
     }
     Event { text: Some(parts.join("; ")), ..event }
 }

@@ -13,7 +13,7 @@ const NO_INTERNET: &str = "with egress = \"none\" it has no internet";
 
 #[derive(Clone, Copy, Debug)]
 pub struct Flow {
-    /// True if the peer calls the container.
+    /// True if the peer connects to the container.
     pub inbound: bool,
     pub peer: Ipv4Addr,
     pub service: Service,
@@ -48,7 +48,7 @@ pub fn name(plan: &NetworkPlan, name: &Name) -> Layer {
             ours(true, format!("with egress = \"{}\", every name's public addresses are open", plan.egress))
         }
         (_, Some(domain)) => ours(true, format!("`domains` has {domain}, so its public addresses are open")),
-        (Egress::Allowlist, None) => ours(false, "no `domains` entry has it".into()),
+        (Egress::Allowlist, None) => ours(false, "no `domains` entry matches it".into()),
         (Egress::None, None) => ours(false, NO_INTERNET.into()),
     }
 }
@@ -58,25 +58,27 @@ pub fn kernel(plan: &NetworkPlan, flow: Flow, dhcp_servers: &[Ipv4Addr], admitte
     let Flow { inbound, peer, service } = flow;
     if inbound && !plan.nics.is_empty() {
         return match plan.decide_inbound(peer, service) {
-            Some(entry) => ours(true, format!("the `inbound` entry {entry} lets it in")),
-            None => ours(false, "no `inbound` entry lets it in".into()),
+            Some(entry) => ours(true, format!("the `inbound` entry {entry} allows it")),
+            None => ours(false, "no `inbound` entry allows it".into()),
         };
     }
     let decision = plan.decide(peer, service, dhcp_servers);
     let passes = decision.passes() || (decision == Decision::ByName && admitted);
     let because = match decision {
-        Decision::Allowed(door) => format!("the `allow` entry {door} opens it"),
+        Decision::Allowed(entry) => format!("the `allow` entry {entry} allows it"),
         Decision::Resolver => "it is one of the container's resolvers".into(),
         Decision::Internet => "it is on the internet".into(),
-        Decision::ByName if admitted => "an allowed name has this address now".into(),
-        Decision::ByName => "no allowed name was looked up lately that has this address".into(),
-        Decision::OtherResolver => "only agentguard's service answers its DNS".into(),
+        Decision::ByName if admitted => "an allowed name currently resolves to this address".into(),
+        Decision::ByName => "no recent lookup of an allowed name returned this address".into(),
+        Decision::OtherResolver => {
+            "other DNS servers are blocked; agentguard answers the container's DNS".into()
+        }
         Decision::NoInternet => NO_INTERNET.into(),
-        Decision::Local(net) => format!("{net} is local, and no `allow` entry opens it"),
+        Decision::Local(net) => format!("{net} is local, and no `allow` entry allows it"),
         Decision::DhcpPort => "only the container's own DHCP requests may use that port".into(),
-        Decision::NotUnicast => "broadcast and multicast never pass".into(),
+        Decision::NotUnicast => "broadcast and multicast are always blocked".into(),
         Decision::NoNic if plan.quarantined => "the container is quarantined".into(),
-        Decision::NoNic => "the container has no NIC that may pass anything".into(),
+        Decision::NoNic => "the container has no NIC that is allowed to send traffic".into(),
     };
     ours(passes, because)
 }
@@ -110,7 +112,7 @@ pub fn host(firewall: &NodeFirewall, bridge: &str, own: Ipv4Addr, flow: Flow) ->
     }
 }
 
-/// The first layer that blocks, else the first in doubt, else the first.
+/// The first layer that blocks, else the first that is unknown, else the first.
 pub fn deciding(layers: &[Layer]) -> Option<&Layer> {
     let first = |state| layers.iter().find(|layer| layer.reach.state == state);
     first(State::Blocked).or(first(State::Unknown)).or(layers.first())

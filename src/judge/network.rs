@@ -34,14 +34,16 @@ pub fn plan(input: &Input) -> (NetworkPlan, Vec<Finding>) {
     let mut nics = Vec::new();
     let mut findings = Vec::new();
     for entry in section.numbered("net") {
-        let said = match plan_nic(input, entry) {
+        let nic_findings = match plan_nic(input, entry) {
             Ok((nic, notes)) => {
                 nics.push(nic);
                 notes
             }
             Err(refusal) => vec![*refusal],
         };
-        findings.extend(said.into_iter().map(|f| f.key(&entry.key).at(config_file(vmid), Some(entry.line))));
+        findings.extend(
+            nic_findings.into_iter().map(|f| f.key(&entry.key).at(config_file(vmid), Some(entry.line))),
+        );
     }
     nics.sort_by_key(|nic| nic.index);
 
@@ -79,7 +81,7 @@ pub fn plan(input: &Input) -> (NetworkPlan, Vec<Finding>) {
     findings.extend(door_to_node(vmid, policy, around));
     if !around.unresolved.is_empty() {
         let message = format!(
-            "could not resolve {}; at a public address it would count as internet",
+            "could not resolve {}; if its address is public, it is not blocked as local",
             join(&around.unresolved)
         );
         findings.push(
@@ -165,7 +167,7 @@ pub fn with_firewall(value: &str) -> String {
 
 fn public_but_local(nics: &[NicPlan], policy: &Effective, around: &Surroundings) -> Vec<Net> {
     let subnets = around.addresses.iter().filter_map(|address| net_of(address.network));
-    // A VPN claims the whole internet with routes such as 0.0.0.0/1, which are no neighbourhood.
+    // A VPN claims the whole internet with routes such as 0.0.0.0/1, which are not local networks.
     let on_link = around.routes.iter().filter(|route| route.via.is_none() && route.to.prefix() >= 8);
     let routers = around.routes.iter().filter_map(|route| route.via);
     let hosts = routers.chain(around.peers.iter().copied()).chain(around.storage_servers.iter().copied());
@@ -180,15 +182,15 @@ fn public_but_local(nics: &[NicPlan], policy: &Effective, around: &Surroundings)
 pub fn door_to_node(vmid: Vmid, policy: &Effective, around: &Surroundings) -> Option<Finding> {
     let nodes: Vec<_> = around.own_ipv4().chain(around.peers.iter().copied().filter_map(ipv4)).collect();
     let logins = LOGIN_PORTS.map(|port| Service::Port(Protocol::Tcp, port));
-    let door = policy
+    let entry = policy
         .allow
         .iter()
-        .find(|door| nodes.iter().any(|&node| logins.iter().any(|&login| door.admits(node, login))))?;
+        .find(|entry| nodes.iter().any(|&node| logins.iter().any(|&login| entry.admits(node, login))))?;
     let finding = Finding::warn(
         Id::DoorToNode,
-        format!("the `allow` entry {door} lets it reach SSH or the web UI of Proxmox itself"),
+        format!("the `allow` entry {entry} lets it reach SSH or the web UI of Proxmox itself"),
     );
-    Some(finding.key("allow").fix(format!("unless you mean that: agentguard revoke {vmid} {door}")))
+    Some(finding.key("allow").fix(format!("if that is not intended: agentguard revoke {vmid} {entry}")))
 }
 
 pub fn idle_domains(policy: &Effective) -> Option<Finding> {
@@ -272,10 +274,10 @@ mod tests {
     }
 
     #[test]
-    fn a_door_to_the_nodes_login_is_warned_of() {
-        let warnings = |door: &str| plan_in(&home(), STATIC, &format!("[defaults]\nallow = ['{door}']")).1;
-        for door in ["0.0.0.0/0", "192.168.1.0/24:22", "192.168.1.5:8000-9000/tcp"] {
-            assert_eq!(ids(&warnings(door)), ["door-to-node"], "{door}");
+    fn allowing_the_nodes_login_gives_a_warning() {
+        let warnings = |entry: &str| plan_in(&home(), STATIC, &format!("[defaults]\nallow = ['{entry}']")).1;
+        for entry in ["0.0.0.0/0", "192.168.1.0/24:22", "192.168.1.5:8000-9000/tcp"] {
+            assert_eq!(ids(&warnings(entry)), ["door-to-node"], "{entry}");
         }
         assert_eq!([warnings("192.168.1.5:11434"), warnings("192.168.1.20")], [[], []]);
     }

@@ -1,4 +1,4 @@
-//! Is the process that LXC made what the config promised?
+//! Is the process that LXC made what the config describes?
 //!
 //! The two can differ: `lxc-start` uses the LXC config of the last `pct start`, and an included file can set anything.
 
@@ -20,7 +20,7 @@ fn refuse(vmid: Vmid, id: Id, message: String) -> Finding {
     ))
 }
 
-/// Holds for the whole life of the container.
+/// These checks are valid at any time while the container runs.
 pub fn judge(vmid: Vmid, process: &Process, waivers: &[Waiver]) -> Vec<Finding> {
     let idmaps = waivers.iter().filter(|waiver| waiver.key == "lxc.idmap");
     let waived: Vec<_> = idmaps.filter_map(|waiver| IdRange::from_idmap(&waiver.value)).collect();
@@ -49,7 +49,7 @@ pub fn escapes_filter(veth: &Link) -> bool {
     veth.up && veth.master.is_some() && veth.master_kind != "bridge"
 }
 
-/// Holds only before init runs: afterwards the guest may make links of its own, as Docker does.
+/// Valid only before init runs: afterwards the guest may make links of its own, as Docker does.
 pub fn judge_links(plan: &NetworkPlan, process: &Process) -> Vec<Finding> {
     if process.shares_node_network {
         return Vec::new();

@@ -16,7 +16,7 @@ const TAILNET_RESOLVER: Ipv4Addr = Ipv4Addr::new(100, 100, 100, 100);
 /// As many as `resolv.conf` may have.
 const MAX_FORWARDERS: usize = 3;
 
-/// Its own and the node's, as far as it could ask them itself.
+/// The container's resolvers and the node's, without those that a container cannot use.
 pub(super) fn discovered(section: &Section, around: &Surroundings) -> impl Iterator<Item = Ipv4Addr> {
     given_resolvers(section, around)
         .into_iter()
@@ -58,8 +58,10 @@ pub(super) fn no_names(section: &Section, around: &Surroundings, plan: &NetworkP
         return Some(finding.key("nameserver").fix(format!("pct set {} --nameserver 127.0.0.1", plan.vmid)));
     }
     if plan.egress.is_by_name() && plan.forwarders.is_empty() {
-        let finding =
-            Finding::warn(Id::NoResolver, "there is no resolver to ask for it, so no name will resolve");
+        let finding = Finding::warn(
+            Id::NoResolver,
+            "agentguard has no resolver to forward its DNS queries to, so no name will resolve",
+        );
         return Some(finding.key("dns").fix(format!("name one in `dns` in {POLICY_FILE}")));
     }
     if plan.egress == Egress::Allowlist && plan.domains.is_empty() {
@@ -77,7 +79,7 @@ fn usable_resolver(address: IpAddr) -> Option<Ipv4Addr> {
 pub(super) fn no_resolver(section: &Section, around: &Surroundings, plan: &NetworkPlan) -> Option<Finding> {
     let given = given_resolvers(section, around);
     let reachable = |address: Ipv4Addr| {
-        plan.openings().any(|door| door.covers(AllowEntry::dns(address.into())))
+        plan.openings().any(|entry| entry.covers(AllowEntry::dns(address.into())))
             || plan.local_net_of(address).is_none()
     };
     if plan.nics.is_empty() || given.iter().copied().filter_map(usable_resolver).any(reachable) {

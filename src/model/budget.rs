@@ -17,7 +17,7 @@ pub struct Budget {
 }
 
 impl Budget {
-    /// False, and free, if it is used up.
+    /// Takes one use. If none is left, returns false and takes nothing.
     #[must_use]
     pub fn spend(&mut self, rate: Rate, now: u64) -> bool {
         let full_at = self.full_at.max(now) + rate.cost;

@@ -10,7 +10,7 @@ use simple_dns::{CLASS, OPCODE, Packet, PacketFlag, QTYPE, RCODE, ResourceRecord
 
 use super::name::Name;
 
-/// No honest query is longer, and it is the largest reply that is sent over UDP.
+/// No normal query is longer, and it is the largest reply that is sent over UDP.
 pub const MAX_DATAGRAM: usize = 1232;
 /// Seconds. A guest asks again at least this often.
 pub const MAX_TTL: u32 = 300;
@@ -30,7 +30,7 @@ pub struct Question {
 }
 
 impl Question {
-    /// IPv6 is blocked, HTTPS and SVCB records carry addresses of their own, and the rest name no one type.
+    /// IPv6 is blocked, HTTPS and SVCB records carry addresses of their own, and the rest are not single record types.
     pub fn is_forwarded(&self) -> bool {
         let withheld = [TYPE::AAAA, TYPE::HTTPS, TYPE::SVCB, TYPE::OPT];
         matches!(QTYPE::try_from(self.kind), Ok(QTYPE::TYPE(kind)) if !withheld.contains(&kind))
@@ -50,8 +50,8 @@ pub enum Answer {
 pub struct Query {
     id: u16,
     asked: simple_dns::Question<'static>,
-    /// The size of datagram that it can take, if it said.
-    room: Option<u16>,
+    /// The largest UDP reply that the guest accepts, if it gave one (EDNS).
+    udp_size: Option<u16>,
 }
 
 fn name_of(name: &simple_dns::Name) -> Option<Name> {
@@ -72,7 +72,7 @@ impl Query {
         if !is_ordinary {
             return None;
         }
-        Some(Self { id: packet.id(), asked, room: packet.opt().map(|opt| opt.udp_packet_size) })
+        Some(Self { id: packet.id(), asked, udp_size: packet.opt().map(|opt| opt.udp_packet_size) })
     }
 
     pub fn question(&self) -> Question {
@@ -84,7 +84,7 @@ impl Query {
         let mut reply = Packet::new_reply(self.id);
         reply.set_flags(PacketFlag::RECURSION_DESIRED | PacketFlag::RECURSION_AVAILABLE);
         reply.questions.push(self.asked.clone());
-        if self.room.is_some() {
+        if self.udp_size.is_some() {
             let mut options = Vec::new();
             if *answer == Answer::Denied {
                 options.push(OPTCode { code: EXTENDED_ERROR, data: BLOCKED.into() });
@@ -101,7 +101,7 @@ impl Query {
             Answer::Failed => *reply.rcode_mut() = RCODE::ServerFailure,
         }
         let whole = reply.build_bytes_vec_compressed().ok()?;
-        if !over_udp || whole.len() <= usize::from(self.room.unwrap_or(0)).clamp(512, MAX_DATAGRAM) {
+        if !over_udp || whole.len() <= usize::from(self.udp_size.unwrap_or(0)).clamp(512, MAX_DATAGRAM) {
             return Some(whole);
         }
         reply.answers.clear();
@@ -121,21 +121,21 @@ pub struct Lookup {
     pub kind: u16,
 }
 
-/// What a resolver said to a [`Lookup`].
+/// A resolver's reply to a [`Lookup`].
 #[derive(Clone, Debug)]
 pub enum UpstreamReply {
     Found(Found),
     /// Only that the name is an alias of this one.
     Alias(Name),
     NoSuchName,
-    /// It was agentguard's own, and does not allow the name.
+    /// The resolver was agentguard itself, and the name is not allowed.
     Denied,
     Truncated,
     Failed,
 }
 
 impl UpstreamReply {
-    /// What is left of it so many seconds later. That a name does not exist is believed only briefly.
+    /// The reply as it is `seconds` later, or None if it has expired. `NoSuchName` expires quickly.
     pub fn aged(&self, seconds: u64) -> Option<Self> {
         match self {
             Self::Found(found) => {

@@ -1,4 +1,4 @@
-//! What a container's rules have come to know, kept outside the kernel so that new rules can be told.
+//! What a container's rules have learned, kept outside the kernel so that it survives a reload.
 
 use std::net::Ipv4Addr;
 
@@ -11,7 +11,7 @@ use crate::pve::id::Mac;
 /// What the rules of one NIC learned from the DHCP server's and the gateway's own replies.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Learned {
-    /// As it was planned then.
+    /// The NIC's plan at the time.
     pub nic: NicPlan,
     pub leases: Vec<Ipv4Addr>,
     pub dhcp_servers: Vec<Ipv4Addr>,

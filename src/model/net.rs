@@ -1,4 +1,4 @@
-//! Ports, and the openings that a policy can make: doors out, and ports in.
+//! Ports, networks, and a policy's `allow` and `inbound` entries.
 
 use std::fmt;
 use std::net::Ipv4Addr;
@@ -384,7 +384,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn doors_and_inbound_ports_print_as_they_parse() {
+    fn allow_and_inbound_entries_print_as_they_parse() {
         for text in ["10.0.0.1", "10.0.0.0/8/tcp", "10.0.0.1:53", "10.0.0.0/24:8000-8010/udp", "0.0.0.0/0"] {
             assert_eq!(text.parse::<AllowEntry>().unwrap().to_string(), text);
         }

@@ -87,7 +87,7 @@ pub struct NicPlan {
 }
 
 impl NicPlan {
-    /// Whether a lease of the NIC as it was is still its own.
+    /// Whether a DHCP lease that was learned under the `old` plan is still valid.
     pub fn keeps_lease_of(&self, old: &Self) -> bool {
         let moved = self.subnet.zip(old.subnet).is_some_and(|(new, old)| new != old);
         self.index == old.index && self.mac == old.mac && !moved
@@ -115,12 +115,12 @@ pub struct NetworkPlan {
     #[serde(rename = "doors")]
     pub allow: Vec<AllowEntry>,
     pub resolvers: Vec<Ipv4Addr>,
-    /// Whether a DHCP server may be asked for names too.
+    /// Whether the DHCP server is also allowed as a resolver.
     pub dhcp_resolver: bool,
     pub inbound: Vec<Inbound>,
     /// The node's addresses and its gateways, which no DHCP reply can give to the container.
     pub never_leased: Vec<Ipv4Addr>,
-    /// Then it has no NICs either.
+    /// A quarantined container's plan has no NICs.
     #[serde(default)]
     pub quarantined: bool,
 }
@@ -226,8 +226,8 @@ impl NetworkPlan {
             && matches!(service, Service::Port(_, port) if RESOLVER_PORTS.contains(&port))
         {
             Decision::OtherResolver
-        } else if let Some(door) = self.allow.iter().find(|door| door.admits(address, service)) {
-            Decision::Allowed(*door)
+        } else if let Some(entry) = self.allow.iter().find(|entry| entry.admits(address, service)) {
+            Decision::Allowed(*entry)
         } else if matches!(service, Service::Port(_, 53))
             && (self.resolvers.contains(&address) || asks_dhcp_server)
         {
@@ -258,7 +258,7 @@ impl NetworkPlan {
         }
         let internet = match self.egress {
             Egress::Internet => "internet open".into(),
-            Egress::Learn => "internet by any name, which is recorded".into(),
+            Egress::Learn => "internet by name, to any domain (names are logged)".into(),
             Egress::Allowlist => {
                 format!("internet by name, to {}", count(self.domains.len() as u64, "domain"))
             }
@@ -273,7 +273,7 @@ impl NetworkPlan {
             parts.push(format!("DNS to {}", join(&dns)));
         }
         if !self.allow.is_empty() {
-            parts.push(format!("doors to {}", join(&self.allow)));
+            parts.push(format!("also allowed: {}", join(&self.allow)));
         }
         parts.push(if self.inbound.is_empty() {
             "nothing inbound".into()

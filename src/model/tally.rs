@@ -1,4 +1,4 @@
-//! Turns what was denied into lines for the log: few enough that a flood costs little, and is called one.
+//! Turns what was denied into lines for the log, at a limited rate. The excess is logged as a flood.
 
 use std::collections::BTreeMap;
 
@@ -32,7 +32,7 @@ struct Count {
 #[derive(Clone, Debug, Default)]
 pub struct Heard {
     pub lookups: BTreeMap<Option<Name>, u64>,
-    /// It asked faster than it is answered.
+    /// The container exceeded the DNS rate limit.
     pub throttled: bool,
 }
 
@@ -42,7 +42,7 @@ pub struct Reading {
     pub packets: BTreeMap<Subject, u64>,
     /// Its total for all destinations, remembered or not.
     pub denied: u64,
-    /// It had no room for another destination, and has been made to forget them all.
+    /// The kernel's set of destinations was full, and has been emptied.
     pub overflowed: bool,
     pub heard: Heard,
 }
@@ -64,7 +64,7 @@ pub struct Tally {
     flood_logged: Option<u64>,
 }
 
-/// A total that has fallen was started anew.
+/// How much a counter has grown. One that has fallen was reset, so all of it is new.
 fn growth(before: &mut u64, now: u64) -> u64 {
     let previous = std::mem::replace(before, now);
     now.checked_sub(previous).unwrap_or(now)

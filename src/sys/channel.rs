@@ -53,7 +53,7 @@ impl Channel {
         let mut beside = RecvAncillaryBuffer::new(&mut space);
         let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
         let length = recvmsg(self, &mut [IoSliceMut::new(buffer)], &mut beside, flags)?.bytes;
-        ensure!(length > 0, "the other process has gone");
+        ensure!(length > 0, "the other process has exited");
         let rights = |part| if let RecvAncillaryMessage::ScmRights(all) = part { Some(all) } else { None };
         let descriptors = beside.drain().filter_map(rights).flatten().collect();
         Ok((serde_json::from_slice(buffer.get(..length).unwrap_or_default())?, descriptors))

@@ -46,18 +46,18 @@ pub struct Output {
 }
 
 impl Output {
-    /// The last things that it said, or else how it ended.
+    /// The last lines of its output, or else its exit status.
     pub fn complaint(&self) -> String {
         let text = if self.stderr.trim().is_empty() { &self.stdout } else { &self.stderr };
-        let said: Vec<_> = text
+        let lines: Vec<_> = text
             .lines()
             .map(str::trim)
             .filter(|line| !line.trim_matches(['^', '~', ' ']).is_empty())
             .collect();
-        if said.is_empty() {
+        if lines.is_empty() {
             self.status.to_string()
         } else {
-            said[said.len().saturating_sub(4)..].join("; ")
+            lines[lines.len().saturating_sub(4)..].join("; ")
         }
     }
 }

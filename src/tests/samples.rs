@@ -97,14 +97,14 @@ pub fn any_port() -> impl Strategy<Value = u16> {
 
 pub fn any_plan() -> impl Strategy<Value = NetworkPlan> {
     let protocol = || select(vec!["", "/tcp", "/udp"]);
-    let door =
+    let allow =
         (select(NETS), prop::option::of(select(PORTS)), protocol()).prop_map(|(net, ports, protocol)| {
             format!("{net}{}{protocol}", ports.map(|ports| format!(":{ports}")).unwrap_or_default())
         });
     let inbound = (select(PORTS), protocol(), select(NETS))
         .prop_map(|(ports, protocol, net)| format!("{ports}{protocol} from {net}"));
     let lists = (
-        prop::collection::vec(door, 0..6),
+        prop::collection::vec(allow, 0..6),
         prop::collection::vec(inbound, 0..4),
         prop::collection::vec(select(NETS), 0..2),
     );

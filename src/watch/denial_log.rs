@@ -16,7 +16,7 @@ use crate::node::netlink::nftables::Nftables;
 use crate::pve::id::Vmid;
 use crate::render::nft::Dropped;
 
-/// More news than this between two rounds is a flood, which is news of its own.
+/// More messages than this between two rounds are logged as a flood.
 pub const BACKLOG: usize = 8192;
 const ROUND: Duration = Duration::from_secs(1);
 /// Lookups come in bunches.

@@ -49,7 +49,7 @@ same "the processes" "$(service_pid) $(resolver_pid)" "$service $resolver"
 peak=$(awk '/^VmHWM/ { sum += $2 } END { print sum }' "/proc/$service/status" "/proc/$resolver/status")
 holds "they never held more than 48 MiB, but $peak KiB" test "$peak" -lt 49152
 holds "nothing panicked" not grep -q panicked <<<"$(journalctl --unit agentguard)"
-log_shows 101 'flood .*DNS queries faster'
+log_shows 101 'flood .*DNS queries over the rate limit'
 holds "its log stays short" test "$(agentguard log 101 | wc -l)" -lt 300
 holds "CT 102 is not accused" not in_log 102 flood
 

@@ -20,7 +20,7 @@ pub fn checksum(bytes: &[u8]) -> [u8; 2] {
     (!(folded as u16)).to_be_bytes()
 }
 
-/// The first datagram before the deadline that `accept` makes something of.
+/// The first datagram before the deadline for which `accept` returns a value.
 fn first_reply<T>(socket: &UdpSocket, accept: impl Fn(&[u8], SocketAddr) -> Option<T>) -> Result<Option<T>> {
     let deadline = Instant::now() + PATIENCE;
     let mut buffer = [0; 4096];

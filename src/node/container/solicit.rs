@@ -22,7 +22,7 @@ pub fn ask_gateway(init: Init, veth: &Link, nic: &NicPlan, gateway: Ipv4Addr) ->
     Ok(Wire::behind(init, veth)?.send(BROADCAST, nic.mac, 0x0806, &request)?)
 }
 
-/// The address that the guest says it has on this NIC. It is the guest's word, and decides nothing.
+/// The address that the guest says it has on this NIC. The guest can fake it, so no rule depends on it.
 pub fn claimed_address(init: Init, veth: &Link) -> Result<Option<Ipv4Addr>> {
     let mut network = init.inside(Rtnetlink::open)?;
     let name = network.link_at(veth.peer.unwrap_or_default())?.map(|link| link.name);
@@ -30,12 +30,12 @@ pub fn claimed_address(init: Init, veth: &Link) -> Result<Option<Ipv4Addr>> {
     Ok(own.filter_map(|address| ipv4(address.network.ip())).next())
 }
 
-/// A DHCPDISCOVER that names `wish`, which the guest could have sent itself. The offer changes no lease.
-pub fn ask_dhcp_server(init: Init, veth: &Link, nic: &NicPlan, wish: Ipv4Addr) -> Result<()> {
+/// A DHCPDISCOVER that names `requested`, which the guest could have sent itself. The offer changes no lease.
+pub fn ask_dhcp_server(init: Init, veth: &Link, nic: &NicPlan, requested: Ipv4Addr) -> Result<()> {
     let mut bootp =
         [&[1, 1, 6, 0][..], &std::process::id().to_be_bytes(), &[0; 20], &nic.mac.octets()].concat();
     bootp.resize(236, 0);
-    bootp.extend([&[99, 130, 83, 99, 53, 1, 1, 50, 4][..], &wish.octets(), &[255]].concat());
+    bootp.extend([&[99, 130, 83, 99, 53, 1, 1, 50, 4][..], &requested.octets(), &[255]].concat());
     bootp.resize(300, 0);
     let length = |headers: u16| (bootp.len() as u16 + headers).to_be_bytes();
     let mut ip = [&[0x45, 0][..], &length(28), &[0, 0, 0, 0, 64, 17, 0, 0], &[0; 4], &[255; 4]].concat();

@@ -28,7 +28,7 @@ impl Intercept {
             let tcp = TcpListener::bind(anywhere)?;
             udp.set_nonblocking(true)?;
             tcp.set_nonblocking(true)?;
-            // A reply has to come from the address that the query was turned to.
+            // A reply has to come from the address that the query was redirected to.
             setsockopt(&udp, sockopt::Ipv4PacketInfo, &true)?;
             Ok(Self {
                 _redirect: redirect_dns(udp.local_addr()?.port(), tcp.local_addr()?.port())?,

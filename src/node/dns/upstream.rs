@@ -9,7 +9,7 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use crate::model::dns::{Found, Lookup, UpstreamReply, frame, framed};
 use crate::model::name::Name;
 
-/// A resolver that stays silent this long gives way to the next.
+/// How long to wait for one resolver before asking the next.
 const TURN: Duration = Duration::from_millis(1200);
 /// Less than the five seconds after which a guest's C library asks again.
 const PATIENCE: Duration = Duration::from_millis(4500);
@@ -30,8 +30,8 @@ fn over_udp(server: SocketAddr, lookup: &Lookup, deadline: Instant) -> Option<Up
     loop {
         socket.set_read_timeout(Some(left(deadline)?)).ok()?;
         let length = socket.recv(&mut buffer).ok()?;
-        if let Some(said) = lookup.read(buffer.get(..length)?) {
-            return Some(said);
+        if let Some(reply) = lookup.read(buffer.get(..length)?) {
+            return Some(reply);
         }
     }
 }
@@ -52,7 +52,7 @@ fn over_tcp(server: SocketAddr, lookup: &Lookup, deadline: Instant) -> Option<Up
     }
 }
 
-/// One resolver's turn. None if it said nothing.
+/// Asks one resolver. None if it did not reply in time.
 pub fn ask(server: IpAddr, name: &Name, kind: u16, limit: Duration) -> Option<UpstreamReply> {
     let server = SocketAddr::new(server, 53);
     let deadline = Instant::now() + limit;
@@ -61,23 +61,23 @@ pub fn ask(server: IpAddr, name: &Name, kind: u16, limit: Duration) -> Option<Up
     let lookup = Lookup { id: u16::from_ne_bytes(id), name: name.clone(), kind };
     match over_udp(server, &lookup, deadline)? {
         UpstreamReply::Truncated => over_tcp(server, &lookup, deadline),
-        said => Some(said),
+        reply => Some(reply),
     }
 }
 
-/// Asks the resolvers in turn, and follows an alias that one leaves open.
+/// Asks the resolvers in turn, and follows a CNAME whose target the reply does not resolve.
 pub fn resolve(resolvers: &[IpAddr], name: &Name, kind: u16) -> UpstreamReply {
     let deadline = Instant::now() + PATIENCE;
     let mut name = name.clone();
     for _ in 0..MAX_ALIASES {
         // Twice, since a datagram may be lost.
-        let said = resolvers.iter().chain(resolvers).find_map(|&resolver| {
+        let reply = resolvers.iter().chain(resolvers).find_map(|&resolver| {
             ask(resolver, &name, kind, left(deadline)?.min(TURN))
-                .filter(|said| !matches!(said, UpstreamReply::Failed))
+                .filter(|reply| !matches!(reply, UpstreamReply::Failed))
         });
-        match said {
+        match reply {
             Some(UpstreamReply::Alias(target)) => name = target,
-            said => return said.unwrap_or(UpstreamReply::Failed),
+            reply => return reply.unwrap_or(UpstreamReply::Failed),
         }
     }
     UpstreamReply::Found(Found::default())

@@ -41,10 +41,9 @@ pub fn tried(nftables: &mut Nftables, vmid: Vmid) -> Result<BTreeMap<Destination
     Ok(nftables.elements(&GuestSet::Tried.set(vmid))?.into_iter().filter_map(entry).collect())
 }
 
-/// Those in one of the container's sets, sorted.
-pub fn addresses(nftables: &mut Nftables, vmid: Vmid, memory: GuestSet) -> Result<Vec<Ipv4Addr>> {
-    let keys =
-        nftables.elements(&memory.set(vmid))?.into_iter().filter_map(|e| <[u8; 4]>::try_from(e.key).ok());
+/// The addresses in one of the container's sets, sorted.
+pub fn addresses(nftables: &mut Nftables, vmid: Vmid, set: GuestSet) -> Result<Vec<Ipv4Addr>> {
+    let keys = nftables.elements(&set.set(vmid))?.into_iter().filter_map(|e| <[u8; 4]>::try_from(e.key).ok());
     let sorted: BTreeSet<_> = keys.map(Ipv4Addr::from).collect();
     Ok(sorted.into_iter().collect())
 }
@@ -53,11 +52,11 @@ pub fn addresses(nftables: &mut Nftables, vmid: Vmid, memory: GuestSet) -> Resul
 pub fn learned(
     nftables: &mut Nftables,
     plan: &NetworkPlan,
-    memory: fn(u8) -> GuestSet,
+    set: fn(u8) -> GuestSet,
 ) -> Result<Vec<Ipv4Addr>> {
     let mut all = Vec::new();
     for nic in plan.nics.iter().filter(|nic| nic.address.is_none()) {
-        all.extend(addresses(nftables, plan.vmid, memory(nic.index))?);
+        all.extend(addresses(nftables, plan.vmid, set(nic.index))?);
     }
     Ok(all)
 }

@@ -153,27 +153,27 @@ impl Socket {
         }
         socket::send(self.fd.as_raw_fd(), &request, MsgFlags::empty())?;
         let mut bodies = Vec::new();
-        let mut torn = false;
+        let mut interrupted = false;
         loop {
             for (sequence, message) in self.receive(MsgFlags::empty())? {
                 if sequence != self.sequence {
                     continue;
                 }
-                torn |= message.flags & libc::NLM_F_DUMP_INTR as u16 != 0;
+                interrupted |= message.flags & libc::NLM_F_DUMP_INTR as u16 != 0;
                 if ![libc::NLMSG_ERROR, libc::NLMSG_DONE].contains(&message.kind.into()) {
                     bodies.push(message.body);
                     continue;
                 }
                 return match bytes_at(&message.body, 0).map_or(0, i32::from_ne_bytes) {
                     code @ ..0 => Err(Errno::from_raw(code.saturating_neg())),
-                    _ if torn => Err(Errno::EINTR),
+                    _ if interrupted => Err(Errno::EINTR),
                     _ => Ok(bodies),
                 };
             }
         }
     }
 
-    /// One request. A dump that a change tore apart is taken again.
+    /// One request. A dump that a concurrent change interrupted is repeated.
     pub fn ask(&mut self, kind: u16, flags: u16, body: Vec<u8>) -> nix::Result<Vec<Vec<u8>>> {
         let request = [Message { kind, flags, body }];
         let mut answers = std::iter::repeat_with(|| self.exchange(&request)).take(DUMP_TRIES);

@@ -220,7 +220,7 @@ impl Nftables {
         Ok(bodies.iter().flat_map(|body| elements_in(body)).next())
     }
 
-    /// Gives each key this long from now. Before Linux 6.12 only deleting an element renews it, and only one
+    /// Sets each key to expire after `timeout`. Before Linux 6.12 only deleting an element renews it, and only one
     /// that exists can be deleted: so each is added, deleted and added.
     pub fn renew(&mut self, set: &str, keys: &[[u8; 4]], timeout: Duration) -> Result<()> {
         let timeout = attribute(ELEMENT_TIMEOUT, &(timeout.as_millis() as u64).to_be_bytes());

@@ -1,4 +1,4 @@
-//! The table inside a container that turns every packet for port 53 to the service's sockets.
+//! The table inside a container that redirects every packet for port 53 to the service's sockets.
 //!
 //! It belongs to the socket that made it: the guest's `nft flush ruleset` skips it, and it goes when the service
 //! does. `nft` cannot make such a table, since it exits. It is a convenience: the filter outside is what blocks.

@@ -35,7 +35,7 @@ fn claim(name: &str) -> PathBuf {
     format!("{RUN}/{name}.claim").into()
 }
 
-/// Our turn among this node's agentguards. None if another kept it all that time.
+/// Takes the lock among this node's agentguard processes. None if another held it for all of `limit`.
 fn turn(name: &str, limit: Duration) -> Result<Option<Lock>> {
     let turn = Lock::take(&private_dir(RUN)?.join(format!("{name}.lock")), limit)?;
     if turn.is_some()

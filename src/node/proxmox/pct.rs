@@ -40,7 +40,7 @@ fn get<T: serde::de::DeserializeOwned>(path: &str) -> Result<T> {
     let json = run::succeed(run::system("pvesh").args(["get", path, "--output-format", "json"]), "", QUICK)?;
     // Warnings about a storage that is offline come first.
     let last = json.lines().next_back().unwrap_or_default();
-    serde_json::from_str(last).with_context(|| format!("cannot understand what pvesh says of {path}"))
+    serde_json::from_str(last).with_context(|| format!("cannot parse the output of `pvesh get {path}`"))
 }
 
 pub fn next_id() -> Result<Vmid> {

@@ -33,23 +33,23 @@ fn port_list(ranges: &[(u16, u16)]) -> String {
     ranges.iter().map(one).collect::<Vec<_>>().join(",")
 }
 
-fn accept(head: &str, option: &str, door: AllowEntry, comment: &str) -> Vec<String> {
-    let peer = addresses(option, door.net.first(), door.net.last());
-    let ports = door
+fn accept(head: &str, option: &str, entry: AllowEntry, comment: &str) -> Vec<String> {
+    let peer = addresses(option, entry.net.first(), entry.net.last());
+    let ports = entry
         .ports
         .map(|ports| format!(" -dport {}", port_list(&[(ports.first(), ports.last())])))
         .unwrap_or_default();
-    if door.is_whole() {
+    if entry.is_whole() {
         return vec![rule(head, &peer, comment)];
     }
-    door.protocols().map(|protocol| rule(head, &format!("{peer} -p {protocol}{ports}"), comment)).collect()
+    entry.protocols().map(|protocol| rule(head, &format!("{peer} -p {protocol}{ports}"), comment)).collect()
 }
 
-/// The ports of one protocol that none of the doors opens.
-fn closed_ports(doors: &[AllowEntry], protocol: Protocol) -> Vec<(u16, u16)> {
-    let of_protocol = doors.iter().filter(|door| door.protocols().any(|own| own == protocol));
+/// The ports of one protocol that none of the entries allows.
+fn closed_ports(entries: &[AllowEntry], protocol: Protocol) -> Vec<(u16, u16)> {
+    let of_protocol = entries.iter().filter(|entry| entry.protocols().any(|own| own == protocol));
     let open: BTreeSet<_> =
-        of_protocol.map(|door| door.ports.map_or((1, u16::MAX), |p| (p.first(), p.last()))).collect();
+        of_protocol.map(|entry| entry.ports.map_or((1, u16::MAX), |p| (p.first(), p.last()))).collect();
     let mut closed = Vec::new();
     // The lowest port above every range so far.
     let mut next = 1;
@@ -66,16 +66,16 @@ fn closed_ports(doors: &[AllowEntry], protocol: Protocol) -> Vec<(u16, u16)> {
     closed
 }
 
-/// Addresses to which the same doors apply.
+/// Addresses to which the same `allow` or `inbound` entries apply.
 struct Region {
     first: Ipv4Addr,
     last: Ipv4Addr,
-    doors: Vec<AllowEntry>,
+    entries: Vec<AllowEntry>,
 }
 
-/// Cuts `closed` into regions, leaving out what a door opens wholly.
-fn regions(closed: &[Net], doors: &[AllowEntry]) -> Vec<Region> {
-    let nets = closed.iter().copied().chain(doors.iter().map(|door| door.net));
+/// Cuts `closed` into regions, leaving out those where an entry allows every protocol.
+fn regions(closed: &[Net], entries: &[AllowEntry]) -> Vec<Region> {
+    let nets = closed.iter().copied().chain(entries.iter().map(|entry| entry.net));
     let edges: BTreeSet<_> = nets
         .flat_map(|net| [u64::from(net.first().to_bits()), u64::from(net.last().to_bits()) + 1])
         .collect();
@@ -83,24 +83,24 @@ fn regions(closed: &[Net], doors: &[AllowEntry]) -> Vec<Region> {
     let mut regions = Vec::new();
     for (&start, &end) in edges.iter().zip(edges.iter().skip(1)) {
         let first = address(start);
-        let doors: Vec<_> = doors.iter().copied().filter(|door| door.net.contains(first)).collect();
+        let entries: Vec<_> = entries.iter().copied().filter(|entry| entry.net.contains(first)).collect();
         let is_closed = closed.iter().any(|net| net.contains(first));
-        if is_closed && !doors.iter().any(|door| door.is_whole()) {
-            regions.push(Region { first, last: address(end - 1), doors });
+        if is_closed && !entries.iter().any(|entry| entry.is_whole()) {
+            regions.push(Region { first, last: address(end - 1), entries });
         }
     }
     regions
 }
 
-/// Rules that drop whatever the region's doors do not open. A rule cannot say "every other protocol".
+/// Rules that drop whatever the region's entries do not allow. A rule cannot say "every other protocol".
 fn drops(head: &str, option: &str, region: &Region, comment: &str) -> Vec<String> {
     let peer = addresses(option, region.first, region.last);
-    if region.doors.is_empty() {
+    if region.entries.is_empty() {
         return vec![rule(head, &peer, comment)];
     }
     let mut rules = Vec::new();
     for protocol in Protocol::BOTH {
-        for ranges in closed_ports(&region.doors, protocol).chunks(RANGES_PER_RULE) {
+        for ranges in closed_ports(&region.entries, protocol).chunks(RANGES_PER_RULE) {
             let ports = if ranges == [(1, u16::MAX)] {
                 String::new()
             } else {
@@ -126,23 +126,24 @@ pub fn of(plan: &NetworkPlan, mark: &Mark) -> (Vec<String>, Vec<String>) {
         .into_iter()
         .map(AllowEntry::dns);
     let resolvers = plan.resolvers.iter().map(|&resolver| (AllowEntry::dns(resolver.into()), "DNS"));
-    let doors = plan.allow.iter().map(|&door| (door, "allowed by the policy"));
+    let allowed = plan.allow.iter().map(|&entry| (entry, "allowed by the policy"));
     let all: Vec<_> =
-        doors.chain(resolvers).chain(dhcp.map(|door| (door, "DNS from the DHCP server"))).collect();
-    let is_needed =
-        |(door, _): &&(AllowEntry, &str)| !all.iter().any(|(wider, _)| wider != door && wider.covers(*door));
+        allowed.chain(resolvers).chain(dhcp.map(|entry| (entry, "DNS from the DHCP server"))).collect();
+    let is_needed = |(entry, _): &&(AllowEntry, &str)| {
+        !all.iter().any(|(wider, _)| wider != entry && wider.covers(*entry))
+    };
     let out: Vec<_> = all.iter().filter(is_needed).copied().collect();
-    after.extend(out.iter().flat_map(|&(door, why)| accept("OUT ACCEPT", "-dest", door, why)));
-    let doors: Vec<_> = out.iter().map(|(door, _)| *door).collect();
+    after.extend(out.iter().flat_map(|&(entry, why)| accept("OUT ACCEPT", "-dest", entry, why)));
+    let entries: Vec<_> = out.iter().map(|(entry, _)| *entry).collect();
     let (closed, why) = match plan.egress {
         _ if plan.nics.is_empty() => (vec![Net::ALL], "no network"),
         Egress::None => (vec![Net::ALL], "no internet and no local networks"),
         // Which addresses the allowed names have is known only to the kernel rules.
         _ => (Net::outermost(plan.local_nets()), "no local networks"),
     };
-    for region in regions(&closed, &doors) {
+    for region in regions(&closed, &entries) {
         before.extend(drops("OUT DROP", "-dest", &region, why));
-        if !region.doors.is_empty() {
+        if !region.entries.is_empty() {
             after.push(rule("OUT DROP", &addresses("-dest", region.first, region.last), why));
         }
     }
@@ -151,7 +152,7 @@ pub fn of(plan: &NetworkPlan, mark: &Mark) -> (Vec<String>, Vec<String>) {
     for region in regions(&[Net::ALL], &inbound) {
         before.extend(drops("IN DROP", "-source", &region, "not an inbound port"));
     }
-    after.extend(inbound.iter().flat_map(|&door| accept("IN ACCEPT", "-source", door, "inbound port")));
+    after.extend(inbound.iter().flat_map(|&entry| accept("IN ACCEPT", "-source", entry, "inbound port")));
     after.push(rule("IN DROP", "", "nothing else comes in"));
     (before, after)
 }

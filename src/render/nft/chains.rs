@@ -49,13 +49,13 @@ impl Peer {
         if net == Net::ALL { String::new() } else { format!("{} {net} ", self.address) }
     }
 
-    fn behind(self, door: AllowEntry) -> Vec<String> {
-        let within = self.within(door.net);
-        let one = |protocol| match door.ports {
+    fn allowed_by(self, entry: AllowEntry) -> Vec<String> {
+        let within = self.within(entry.net);
+        let one = |protocol| match entry.ports {
             Some(ports) => format!("{within}{protocol} {} {ports} ", self.port),
             None => format!("{within}ip protocol {protocol} "),
         };
-        if door.is_whole() { vec![within] } else { door.protocols().map(one).collect() }
+        if entry.is_whole() { vec![within] } else { entry.protocols().map(one).collect() }
     }
 
     fn on_internet(self, plan: &NetworkPlan) -> String {
@@ -67,7 +67,7 @@ impl Peer {
         format!("{address} != @private {not_local}")
     }
 
-    fn visiting(self, entry: Inbound) -> String {
+    fn inbound(self, entry: Inbound) -> String {
         format!("{}{} {} {} ", self.within(entry.from), entry.protocol, self.own_port, entry.ports)
     }
 
@@ -114,10 +114,10 @@ pub fn chain_names(plan: &NetworkPlan) -> impl Iterator<Item = String> {
 }
 
 impl Builder<'_> {
-    fn set(&mut self, memory: GuestSet) -> String {
+    fn set(&mut self, set: GuestSet) -> String {
         // The kernel caps a set without a size at 65535, and does not allocate for that many in advance.
         let expiring = "flags dynamic,timeout; gc-interval 20s; timeout";
-        let definition = match memory {
+        let definition = match set {
             GuestSet::Flows => format!("type ipv4_addr . inet_service . inet_service; {expiring} 3m"),
             // Longer than the two hours after which TCP sends a keepalive.
             GuestSet::Peers => {
@@ -132,7 +132,7 @@ impl Builder<'_> {
             GuestSet::DhcpServer(_) => "type ipv4_addr; flags dynamic; size 4".into(),
             GuestSet::GatewayMac(_) => "type ether_addr; flags dynamic; size 16".into(),
         };
-        let name = memory.set(self.plan.vmid);
+        let name = set.set(self.plan.vmid);
         self.objects.sets.push((name.clone(), definition));
         name
     }
@@ -145,7 +145,7 @@ impl Builder<'_> {
 
     fn common(&mut self) -> Common {
         let [flows, peers, tried] =
-            [GuestSet::Flows, GuestSet::Peers, GuestSet::Tried].map(|memory| self.set(memory));
+            [GuestSet::Flows, GuestSet::Peers, GuestSet::Tried].map(|set| self.set(set));
         let by_name = self
             .plan
             .egress
@@ -271,25 +271,30 @@ impl Builder<'_> {
         }
     }
 
-    /// Matches for the peers that the container may call besides the internet.
+    /// Matches for the peers that the container may connect to besides the internet.
     fn openings(&self, nic: &NicPlan, lease: Option<&Lease>, peer: Peer) -> Vec<String> {
-        let mut matches: Vec<_> = self.plan.openings().flat_map(|door| peer.behind(door)).collect();
+        let mut matches: Vec<_> = self.plan.openings().flat_map(|entry| peer.allowed_by(entry)).collect();
         if let (Some(net), Some(lease)) = (self.plan.dhcp_resolver_net(nic), lease) {
-            let dns = peer.behind(AllowEntry::dns(net));
+            let dns = peer.allowed_by(AllowEntry::dns(net));
             matches.extend(dns.into_iter().map(|rest| format!("{} @{} {rest}", peer.address, lease.servers)));
         }
         matches
     }
 
-    /// Rules that let later fragments of UDP pass through doors that are limited to ports.
-    fn fragments(&self, doors: impl Iterator<Item = AllowEntry>, peer: Peer) -> impl Iterator<Item = String> {
-        let by_port = doors.filter(|door| door.ports.is_some() && door.protocol != Some(Protocol::Tcp));
-        let nets = Net::outermost(by_port.map(|door| door.net));
+    /// Rules that let later fragments of UDP pass for entries that allow only some ports.
+    fn fragments(
+        &self,
+        entries: impl Iterator<Item = AllowEntry>,
+        peer: Peer,
+    ) -> impl Iterator<Item = String> {
+        let by_port = entries.filter(|entry| entry.ports.is_some() && entry.protocol != Some(Protocol::Tcp));
+        let nets = Net::outermost(by_port.map(|entry| entry.net));
         nets.into_iter()
             .map(move |net| format!("{LATER_FRAGMENT} {}ip protocol udp accept", peer.within(net)))
     }
 
-    /// By name, only an admitted address takes a new connection. One that is open goes on after that has lapsed.
+    /// Under egress by name, a new connection needs an admitted address.
+    /// An open connection continues after the address expires.
     fn to_internet(&self, common: &Common, next_hop: &str) -> Vec<String> {
         let Common { denied, pass, flows, .. } = common;
         let internet = format!("{}{next_hop}", TO.on_internet(self.plan));
@@ -330,14 +335,15 @@ impl Builder<'_> {
         rules.push(format!("@ll,0,8 & 0x1 == 0x1 goto {denied}"));
         rules.push(format!("ip frag-off & 0x1fff == 1 goto {forged}"));
         for &entry in &plan.inbound {
-            let visiting = TO.visiting(entry);
+            let inbound = TO.inbound(entry);
             let session = TO.session(entry.protocol);
             let not_syn = if entry.protocol == Protocol::Tcp { NOT_SYN } else { "" };
             rules.push(format!(
-                "{visiting}{not_syn} {session} @{peers} update @{peers} {{ {session} }} accept"
+                "{inbound}{not_syn} {session} @{peers} update @{peers} {{ {session} }} accept"
             ));
         }
-        // A call made from an inbound port would later pass for a visit, and outlive its door.
+        // An outgoing connection from an `inbound` port could later be taken for an incoming one,
+        // and so stay open after its `allow` entry is revoked.
         for entry in &plan.inbound {
             if entry.protocol == Protocol::Tcp && entry.ports.last() < FIRST_EPHEMERAL_PORT {
                 rules.push(format!("tcp sport {} tcp flags & (syn | ack) == syn goto {denied}", entry.ports));
@@ -375,7 +381,7 @@ impl Builder<'_> {
         for &entry in &plan.inbound {
             rules.push(format!(
                 "{}update @{peers} {{ {} }} accept",
-                FROM.visiting(entry),
+                FROM.inbound(entry),
                 FROM.session(entry.protocol)
             ));
         }

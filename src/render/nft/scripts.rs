@@ -84,10 +84,10 @@ impl Load<'_> {
         }
         self.earlier.is_some()
             && self.present.sets.contains(set)
-            && !stale.iter().any(|memory| memory.set(vmid) == set)
+            && !stale.iter().any(|kind| kind.set(vmid) == set)
     }
 
-    /// The elements that each set of the plan has to be told again.
+    /// The elements to put back into each set that is created anew.
     fn restored(&self) -> Vec<(GuestSet, String)> {
         let plan = self.plan;
         let mut sets = Vec::new();
@@ -120,7 +120,7 @@ impl Load<'_> {
             join(admitted.map(|(address, left)| format!("{address} timeout {left}s"))),
         ));
         sets.push((GuestSet::Busy, join(left.keys())));
-        sets.retain(|(memory, elements)| !elements.is_empty() && !self.keeps(&memory.set(plan.vmid)));
+        sets.retain(|(kind, elements)| !elements.is_empty() && !self.keeps(&kind.set(plan.vmid)));
         sets
     }
 
@@ -140,7 +140,7 @@ impl Load<'_> {
 
         script.push(format!("table bridge {TABLE} {{"));
         let restored: BTreeMap<_, _> =
-            self.restored().into_iter().map(|(memory, all)| (memory.set(vmid), all)).collect();
+            self.restored().into_iter().map(|(kind, all)| (kind.set(vmid), all)).collect();
         for (name, definition) in &sets {
             let elements =
                 restored.get(name).map(|all| format!(" elements = {{ {all} }};")).unwrap_or_default();

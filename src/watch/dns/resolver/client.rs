@@ -44,7 +44,7 @@ struct Connection {
 }
 
 impl Connection {
-    /// Reads no further than the end of one query, so that `poll` tells of the next.
+    /// Reads no further than the end of one query, so that `poll` reports the next.
     fn read(&mut self) -> Option<Vec<u8>> {
         let mut buffer = [0; MAX_DATAGRAM];
         loop {
@@ -105,12 +105,12 @@ impl Client {
         deadlines.chain(Some(self.paused_until).filter(|until| *until > now)).min()
     }
 
-    fn is_heard(&self, now: u64) -> bool {
+    fn is_reading(&self, now: u64) -> bool {
         now >= self.paused_until && self.unanswered.len() < MAX_UNANSWERED
     }
 
     pub fn sockets(&self, now: u64) -> Vec<(Source, BorrowedFd<'_>)> {
-        if !self.is_heard(now) {
+        if !self.is_reading(now) {
             return Vec::new();
         }
         let mut sockets = vec![(Source::Udp, self.udp.as_fd()), (Source::Listener, self.listener.as_fd())];
@@ -151,9 +151,9 @@ impl Client {
         Some(())
     }
 
-    /// Anything that is not a query is dropped without a word.
+    /// Anything that is not a query is dropped silently.
     pub fn read(&mut self, source: Source, now: u64) -> Option<Request> {
-        if !self.is_heard(now) {
+        if !self.is_reading(now) {
             return None;
         }
         if !self.budget.spend(READS, now) {

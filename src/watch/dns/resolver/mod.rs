@@ -51,7 +51,7 @@ pub fn run() -> Result<Infallible> {
             match channel.receive(&mut buffer)? {
                 (Order::Serve(vmid), sockets) => {
                     let Ok([udp, tcp]) = <[_; 2]>::try_from(sockets) else {
-                        bail!("it has no room for more sockets")
+                        bail!("the resolver cannot open more sockets")
                     };
                     guests.insert(vmid, Client::new(vmid, udp.into(), tcp.into(), now));
                 }
