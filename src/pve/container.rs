@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::property::{boolean, is_space};
+use super::value::{boolean, is_space};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Entry {

@@ -8,3 +8,4 @@ pub mod logs;
 pub mod property;
 pub mod storage;
 pub mod template;
+mod value;

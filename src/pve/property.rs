@@ -7,24 +7,8 @@ use ipnetwork::Ipv4Network;
 
 use super::container::Entry;
 use super::id::{MAX_NICS, Mac};
-
-/// Perl's `\s` on bytes.
-pub fn is_space(c: char) -> bool {
-    c.is_ascii_whitespace() || c == '\x0b'
-}
-
-pub fn boolean(text: &str) -> Option<bool> {
-    match text.to_ascii_lowercase().as_str() {
-        "1" | "on" | "yes" | "true" => Some(true),
-        "0" | "off" | "no" | "false" => Some(false),
-        _ => None,
-    }
-}
-
-/// The items of a list that Proxmox separates by blanks, commas or semicolons.
-pub fn list(text: &str) -> impl Iterator<Item = &str> {
-    text.split(|c| c == ',' || c == ';' || is_space(c)).filter(|item| !item.is_empty())
-}
+use super::value::is_space;
+pub use super::value::{boolean, list};
 
 /// A part without `=` is the value of `default_key`.
 pub fn properties<'a>(

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use super::property::list;
+use super::value::list;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Storage {

@@ -134,10 +134,6 @@ impl AddressSet {
         self.first_reaching(network.into()).is_some_and(|span| span.overlaps(network.into()))
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
     /// The first and last address of each range, ascending.
     pub fn ranges(&self) -> impl Iterator<Item = (IpAddr, IpAddr)> {
         self.0.iter().map(|span| (span.family.address(span.first), span.family.address(span.last)))

@@ -3,12 +3,13 @@
 use anyhow::{Result, bail, ensure};
 use ipnetwork::IpNetwork;
 
-use super::CLUSTER_FW;
 use super::addresses::{AddressSet, Span, canonical, spell};
-use super::file::{Backend, Context, File, Kind, Skipped, Target};
-use super::iptables::{self, Section};
+use super::context::Context;
+use super::file::{Backend, CLUSTER_FW, File, Kind, Section, Skipped, Target};
+use super::iptables;
 use super::names::Services;
-use super::nftables::Release;
+use super::parse::parse_file;
+use super::release::Release;
 use super::sets::{Entry, Names};
 
 /// pmxcfs truncates a larger file.
@@ -32,7 +33,7 @@ impl Reading {
             services: &services,
             release: Release(None),
         };
-        let file = File::parse(backend, bytes, context);
+        let file = parse_file(backend, bytes, context);
         let mut faults = Vec::new();
         let local = Entry::local_network(&file, local_network);
         let names = Names::resolve(backend, &file, None, &local, &mut faults);
@@ -113,7 +114,7 @@ fn append_section(bytes: &[u8], header: &str, body: &str) -> Vec<u8> {
 
 /// Adds `address` to the `management` set. `None` if there is nothing to change.
 ///
-/// `local_network`, from [`super::NodeFirewall::local_network`], goes in with it: to proxmox-firewall
+/// `local_network`, from `NodeFirewall::local_network`, goes in with it: to proxmox-firewall
 /// before 1.2.0, the set replaces the local network.
 pub fn add_management(
     cluster_fw: &[u8],

@@ -8,9 +8,9 @@ use ipnetwork::IpNetwork;
 use serde::Serialize;
 
 use super::addresses::{AddressSet, Family};
-use super::names::Services;
 use super::rule::{Action, Direction, Service};
-use super::{iptables, nftables};
+
+pub const CLUSTER_FW: &str = "/etc/pve/firewall/cluster.fw";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -24,6 +24,16 @@ pub(super) enum Kind {
     Cluster,
     Host,
     Guest,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Section {
+    None,
+    Options,
+    Aliases,
+    Rules,
+    Set(String),
+    Group(String),
 }
 
 /// A line that does not do what it says.
@@ -204,24 +214,7 @@ pub(super) struct File {
     pub skipped: Vec<Skipped>,
 }
 
-/// Which file is being read, and what it may refer to.
-#[derive(Clone, Copy)]
-pub(super) struct Context<'a> {
-    pub kind: Kind,
-    pub path: &'a str,
-    pub cluster: Option<&'a File>,
-    pub services: &'a Services,
-    pub release: nftables::Release,
-}
-
 impl File {
-    pub fn parse(backend: Backend, bytes: &[u8], context: Context<'_>) -> Self {
-        match backend {
-            Backend::Iptables => iptables::parse(bytes, context),
-            Backend::Nftables => nftables::parse(bytes, context),
-        }
-    }
-
     pub fn option(&self, key: &str) -> Option<&str> {
         self.options.get(key).map(|(_, value)| value.as_str())
     }

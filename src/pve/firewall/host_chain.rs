@@ -5,9 +5,8 @@ use std::sync::Arc;
 
 use ipnetwork::IpNetwork;
 
-use super::CLUSTER_FW;
 use super::addresses::{AddressSet, spell};
-use super::file::{Backend, File};
+use super::file::{Backend, CLUSTER_FW, File};
 use super::rule::{Action, Addresses, Case, Cause, Direction, Rule, Service, Step, TCP, UDP};
 use super::sets::Names;
 

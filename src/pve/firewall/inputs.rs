@@ -7,7 +7,7 @@ use ipnetwork::IpNetwork;
 
 use super::addresses::{AddressSet, Family, Span, canonical};
 use super::file::Backend;
-use super::nftables::Release;
+use super::release::Release;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct InterfaceAddress {

@@ -1,12 +1,15 @@
 //! The Proxmox firewall: what its files mean to each back end, and what they let through.
 //!
 //! `iptables` and `nftables` each parse a file into the same `file::File`. `resolve` turns its names
-//! into addresses, `node` and `guest` line the rules up with the built-in ones, and `walk` tries them.
+//! into addresses, `host_chain` and `guest_chain` add Proxmox's built-in rules, and `walk` tests a packet
+//! against the result. `node` and `guest` are what the rest of agentguard calls.
 
 mod addresses;
+mod context;
 pub mod edit;
 mod file;
 mod guest;
+mod guest_chain;
 mod host_chain;
 mod inputs;
 mod iptables;
@@ -14,21 +17,21 @@ mod macros;
 mod names;
 mod nftables;
 mod node;
+mod parse;
+mod release;
 mod resolve;
 mod rule;
 mod sets;
 mod switches;
 mod walk;
 
-pub use addresses::{AddressSet, canonical, spell};
-pub use file::{Backend, Skipped};
-pub use guest::{GuestFirewall, GuestOptions};
+pub use addresses::spell;
+pub use file::{Backend, CLUSTER_FW, Skipped};
+pub use guest::GuestFirewall;
 pub use inputs::{Inputs, InterfaceAddress, Route};
 pub use node::{Entry, NodeFirewall, Probe};
-pub use rule::{Action, Addresses, Cause, Direction, Ports, Protocol, Rule, Service};
+pub use rule::{Action, Addresses, Cause, Direction, Protocol, Rule, Service};
 pub use walk::{Reach, State};
-
-pub const CLUSTER_FW: &str = "/etc/pve/firewall/cluster.fw";
 
 #[cfg(test)]
 pub mod tests;

@@ -6,7 +6,9 @@ use ipnetwork::IpNetwork;
 use serde::Serialize;
 
 use super::addresses::{AddressSet, Family, canonical};
+use super::edit;
 use super::file::{Backend, File, Skipped};
+use super::guest_chain::{Datacenter, GuestChain};
 use super::host_chain::HostChain;
 use super::inputs::{Inputs, is_tailscale};
 use super::names::Services;
@@ -15,7 +17,6 @@ use super::rule::{Direction, Protocol, Step};
 use super::sets::{self, Names, Scopes};
 use super::switches::NodeFiles;
 use super::walk::{Outcome, Packet, Reach, State};
-use super::{GuestFirewall, edit};
 
 /// With more pairs of interface and address than this, they stay unknown instead of being tried in turn.
 const MAX_APPROACHES: usize = 256;
@@ -42,11 +43,11 @@ pub enum Entry {
 
 #[derive(Clone, Debug)]
 pub struct NodeFirewall {
-    pub(super) inputs: Inputs,
-    pub(super) services: Services,
-    pub(super) cluster: File,
-    pub(super) names: Names,
-    pub(super) groups: Groups,
+    inputs: Inputs,
+    services: Services,
+    cluster: File,
+    names: Names,
+    groups: Groups,
     backend: Backend,
     enabled: bool,
     local_network: Vec<IpNetwork>,
@@ -131,10 +132,26 @@ impl NodeFirewall {
 
     /// proxmox-firewall loads the node and all of its guests together, or nothing.
     fn stoppers_among_guests(&self) -> Vec<Skipped> {
-        let files = self.inputs.guest_fws.iter().filter(|_| self.backend == Backend::Nftables);
-        files
-            .filter_map(|(path, bytes)| GuestFirewall::read_at(path, bytes, self).stopper().cloned())
-            .collect()
+        if self.backend != Backend::Nftables {
+            return Vec::new();
+        }
+        let mut stoppers = Vec::new();
+        for (path, bytes) in &self.inputs.guest_fws {
+            let guest = GuestChain::build(path, bytes, self.datacenter());
+            stoppers.extend(guest.stopper().cloned());
+        }
+        stoppers
+    }
+
+    pub(super) fn datacenter(&self) -> Datacenter<'_> {
+        Datacenter {
+            backend: self.backend,
+            release: self.inputs.release(self.backend),
+            services: &self.services,
+            file: &self.cluster,
+            names: &self.names,
+            groups: &self.groups,
+        }
     }
 
     /// Whether the datacenter firewall is on now.

@@ -1,9 +1,10 @@
 //! Which back end runs on this node, whether it is on, and its reading of the node's two files.
 
-use super::CLUSTER_FW;
-use super::file::{Backend, Context, File, Kind, Skipped};
+use super::context::Context;
+use super::file::{Backend, CLUSTER_FW, File, Kind, Skipped};
 use super::inputs::Inputs;
 use super::names::Services;
+use super::parse::parse_file;
 
 /// How long pve-firewall takes `enable: UNIXTIME` for on.
 const TRIAL_SECONDS: u64 = 60;
@@ -44,10 +45,10 @@ impl NodeFiles {
 fn parse(backend: Backend, inputs: &Inputs, services: &Services) -> (File, File) {
     let release = inputs.release(backend);
     let context = Context { kind: Kind::Cluster, path: CLUSTER_FW, cluster: None, services, release };
-    let cluster = File::parse(backend, inputs.cluster_fw.as_deref().unwrap_or_default(), context);
+    let cluster = parse_file(backend, inputs.cluster_fw.as_deref().unwrap_or_default(), context);
     let context =
         Context { kind: Kind::Host, path: &inputs.host_fw_path, cluster: Some(&cluster), ..context };
-    let host = File::parse(backend, inputs.host_fw.as_deref().unwrap_or_default(), context);
+    let host = parse_file(backend, inputs.host_fw.as_deref().unwrap_or_default(), context);
     (cluster, host)
 }
 

@@ -4,100 +4,35 @@ mod address;
 mod option;
 mod rule;
 mod service;
+mod state;
+mod syntax;
 
 use std::collections::HashSet;
 
-use super::file::{Cidr, Context, File, Kind, Line, Member, Name, Problem, Scope, Set, Target};
-use super::names::is_name_char;
+use super::context::Context;
+use super::file::{File, Kind, Line, Member, Problem, Section, Set, Target};
+use crate::pve::value::is_space;
+use state::{ParseState, undefined};
+use syntax::{alias_name, is_name};
 
-/// Perl's `\s`, which unlike Rust's ASCII whitespace includes the vertical tab.
-fn is_space(c: char) -> bool {
-    c.is_ascii_whitespace() || c == '\x0b'
-}
-
-fn is_name(text: &str) -> bool {
-    text.len() >= 2 && text.starts_with(|c: char| c.is_ascii_alphabetic()) && text.chars().all(is_name_char)
-}
-
-/// The next word, and what follows it directly.
-fn word(text: &str) -> Option<(&str, &str)> {
-    let end = text.find(is_space).unwrap_or(text.len());
-    (end > 0).then(|| text.split_at(end))
-}
-
-fn alias_name(text: &str) -> Option<Name> {
-    let Name { scope, name } = Name::split(text);
-    (scope != Scope::Sdn && is_name(&name)).then(|| Name { scope, name: name.to_ascii_lowercase() })
-}
-
-/// The lines that count. Blanks around them go, Latin-1's no-break space included; a carriage return stays.
-pub(super) fn lines(bytes: &[u8]) -> impl Iterator<Item = Line> {
-    bytes.split(|&byte| byte == b'\n').zip(1..).filter_map(|(line, number)| {
-        let is_text = |byte: &u8| !matches!(byte, b' ' | b'\t' | 0xa0);
-        let trimmed = &line[line.iter().position(is_text)?..=line.iter().rposition(is_text)?];
-        let text = String::from_utf8_lossy(trimmed).into_owned();
-        (!text.starts_with('#') && !text.chars().all(is_space)).then_some(Line { number, text })
-    })
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Section {
-    None,
-    Options,
-    Aliases,
-    Rules,
-    Set(String),
-    Group(String),
-}
-
-/// The section that this line opens in `cluster.fw`. Its name is not yet checked.
-pub(super) fn header(text: &str) -> Option<Section> {
-    if !text.starts_with('[') {
-        return None;
-    }
-    let text = text.to_ascii_lowercase();
-    let named = |keyword: &str| {
-        let rest = text.strip_prefix(keyword)?.strip_prefix(is_space)?.trim_start_matches(is_space);
-        word(rest)?.0.rmatch_indices(']').find_map(|(end, _)| {
-            let tail = rest[end + 1..].trim_start_matches(is_space);
-            (end > 0 && (tail.is_empty() || tail.starts_with('#'))).then(|| rest[..end].to_owned())
-        })
-    };
-    match text.as_str() {
-        "[options]" => Some(Section::Options),
-        "[aliases]" => Some(Section::Aliases),
-        "[rules]" => Some(Section::Rules),
-        _ => named("[ipset").map(Section::Set).or_else(|| named("[group").map(Section::Group)),
-    }
-}
+pub(super) use syntax::{header, lines};
 
 struct Parser<'a> {
-    context: Context<'a>,
-    file: File,
+    state: ParseState<'a>,
     section: Section,
     /// The entries of the current set, as written.
     seen: HashSet<String>,
-    /// `host.fw` has neither section, until looking up a name there creates its table as a side effect.
-    takes_aliases: bool,
-    takes_sets: bool,
 }
 
 pub(super) fn parse(bytes: &[u8], context: Context<'_>) -> File {
-    let mut parser = Parser {
-        context,
-        file: File { path: context.path.into(), ..File::default() },
-        section: Section::None,
-        seen: HashSet::new(),
-        takes_aliases: context.kind != Kind::Host,
-        takes_sets: context.kind != Kind::Host,
-    };
+    let mut parser = Parser { state: ParseState::new(context), section: Section::None, seen: HashSet::new() };
     for line in lines(bytes) {
         if let Err(problem) = parser.line(&line) {
             let problem = invisible_cause(&line.text).unwrap_or(problem);
-            parser.file.skipped.push(problem.at(context.path, &line));
+            parser.state.file.skipped.push(problem.at(context.path, &line));
         }
     }
-    parser.file
+    parser.state.file
 }
 
 /// What an editor does not show is a better explanation than whatever went wrong because of it.
@@ -121,15 +56,16 @@ impl Parser<'_> {
                 "it is in no section",
                 "put it under a header such as [OPTIONS] or [RULES]",
             )),
-            Section::Options => option::parse(&line.text, self.context.kind).map(|(key, value)| {
-                self.file.options.insert(key, (line.number, value));
+            Section::Options => option::parse(&line.text, self.state.context.kind).map(|(key, value)| {
+                self.state.file.options.insert(key, (line.number, value));
             }),
             Section::Aliases => self.alias(line),
             Section::Set(name) => self.member(&name, line),
-            Section::Rules => self.rule(line, false).map(|rule| self.file.rules.extend(rule)),
-            Section::Group(name) => {
-                self.rule(line, true).map(|rule| self.file.groups.entry(name).or_default().extend(rule))
+            Section::Rules => {
+                rule::parse(&mut self.state, line, false).map(|rule| self.state.file.rules.extend(rule))
             }
+            Section::Group(name) => rule::parse(&mut self.state, line, true)
+                .map(|rule| self.state.file.groups.entry(name).or_default().extend(rule)),
         };
         result.map_err(|problem| match line.text.starts_with('[') {
             true => Problem::skips(
@@ -143,9 +79,9 @@ impl Parser<'_> {
 
     fn takes(&self, section: &Section) -> bool {
         match section {
-            Section::Aliases => self.takes_aliases,
-            Section::Set(_) => self.takes_sets,
-            Section::Group(_) => self.context.kind == Kind::Cluster,
+            Section::Aliases => self.state.takes_aliases,
+            Section::Set(_) => self.state.takes_sets,
+            Section::Group(_) => self.state.context.kind == Kind::Cluster,
             _ => true,
         }
     }
@@ -163,14 +99,15 @@ impl Parser<'_> {
             Section::Set(name) => {
                 check(name, 64)?;
                 self.seen = HashSet::new();
-                self.file
+                self.state
+                    .file
                     .sets
                     .insert(name.clone(), Set { header: line.number, members: Vec::new() })
                     .is_some()
             }
             Section::Group(name) => {
                 check(name, 18)?;
-                self.file.groups.insert(name.clone(), Vec::new()).is_some()
+                self.state.file.groups.insert(name.clone(), Vec::new()).is_some()
             }
             _ => false,
         };
@@ -192,7 +129,7 @@ impl Parser<'_> {
                     "write it like 'office 192.0.2.0/24'",
                 )
             })?;
-        self.file.aliases.insert(name.to_ascii_lowercase(), (line.clone(), address::cidr(value)?));
+        self.state.file.aliases.insert(name.to_ascii_lowercase(), (line.clone(), address::cidr(value)?));
         Ok(())
     }
 
@@ -209,7 +146,7 @@ impl Parser<'_> {
             }
         };
         let repeated = !self.seen.insert(key.into());
-        if matches!(&target, Target::Alias(name) if self.find_alias(name).is_none()) {
+        if matches!(&target, Target::Alias(name) if self.state.find_alias(name).is_none()) {
             return Err(undefined("alias", text));
         }
         if repeated {
@@ -219,26 +156,7 @@ impl Parser<'_> {
             return Err(Problem::skips("a set cannot hold a /0", "write its two /1 halves"));
         }
         let member = Member { line: line.clone(), nomatch, target };
-        self.file.sets.entry(set.into()).or_default().members.push(member);
+        self.state.file.sets.entry(set.into()).or_default().members.push(member);
         Ok(())
     }
-
-    /// While `cluster.fw` is being read, that is the part of it above the current line.
-    fn cluster(&self) -> &File {
-        self.context.cluster.unwrap_or(&self.file)
-    }
-
-    fn find_alias(&self, alias: &Name) -> Option<Cidr> {
-        let own = self.file.aliases.get(&alias.name).filter(|_| alias.scope != Scope::Datacenter);
-        let shared = self.cluster().aliases.get(&alias.name).filter(|_| alias.scope != Scope::Guest);
-        own.or(shared).map(|&(_, cidr)| cidr)
-    }
-}
-
-fn undefined(what: &str, name: &str) -> Problem {
-    let fix = match name.bytes().any(|byte| byte.is_ascii_uppercase()) && what == "set" {
-        true => "write its name in lower case, and define it above the line that uses it",
-        false => "define it above the line that uses it",
-    };
-    Problem::skips(format!("no {what} '{name}' is known at this point"), fix)
 }

@@ -1,9 +1,9 @@
 //! The `[OPTIONS]` that pve-firewall takes in each kind of file.
 
-use super::is_space;
 use crate::pve::firewall::file::{Kind, Problem};
 use crate::pve::firewall::names::{LOG_LEVELS, is_conntrack_helper, is_digits};
 use crate::pve::firewall::rule::Action;
+use crate::pve::value::is_space;
 
 #[derive(Clone, Copy)]
 enum Value {

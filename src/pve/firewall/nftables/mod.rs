@@ -1,75 +1,14 @@
 //! Files as proxmox-firewall reads them: one line that it cannot take stops all of its updates.
 
 mod option;
-mod release;
 mod rule;
+mod syntax;
 
 use std::collections::HashSet;
-use std::net::IpAddr;
 
-use ipnetwork::IpNetwork;
-
-use super::file::{Context, File, Kind, Line, Member, Name, Problem, Scope, Set, Target};
-use super::iptables::Section;
-use super::names::is_name_char;
-
-pub(super) use release::Release;
-
-/// A leading name, and what follows it directly.
-fn name(text: &str) -> Option<(&str, &str)> {
-    let end = text.find(|c| !is_name_char(c)).unwrap_or(text.len());
-    text.starts_with(|c: char| c.is_ascii_alphabetic()).then(|| text.split_at(end))
-}
-
-/// A leading word, and what follows the blanks after it.
-fn word(text: &str) -> Option<(&str, &str)> {
-    let (word, rest) = text.split_once(|c: char| c.is_ascii_whitespace()).unwrap_or((text, ""));
-    (!word.is_empty()).then(|| (word, rest.trim_start()))
-}
-
-fn is_comment_or_empty(text: &str) -> bool {
-    text.is_empty() || text.starts_with('#')
-}
-
-fn network(text: &str) -> Option<IpNetwork> {
-    match text.split_once('/') {
-        Some((address, prefix)) => IpNetwork::new(address.parse().ok()?, prefix.parse().ok()?).ok(),
-        None => text.parse::<IpAddr>().ok().map(Into::into),
-    }
-}
-
-/// After a scope, anything passes for a name.
-fn reference(text: &str) -> Option<Name> {
-    let reference = Name::split(text);
-    let valid = match reference.scope {
-        Scope::Unscoped => matches!(name(text), Some((_, ""))),
-        _ => !reference.name.is_empty(),
-    };
-    valid.then_some(reference)
-}
-
-fn alias_name(text: &str) -> Option<Name> {
-    let Name { scope, name } = reference(text)?;
-    (scope != Scope::Sdn).then(|| Name { scope, name: name.to_ascii_lowercase() })
-}
-
-fn header(text: &str) -> Option<Section> {
-    let named = |keyword: &str| {
-        let rest = text.strip_prefix(keyword)?.strip_prefix(|c: char| c.is_ascii_whitespace())?;
-        let (name, rest) = name(rest.trim_start())?;
-        is_comment_or_empty(rest.strip_prefix(']')?.trim_start()).then(|| name.to_owned())
-    };
-    match text.to_ascii_lowercase().as_str() {
-        "[options]" => Some(Section::Options),
-        "[aliases]" => Some(Section::Aliases),
-        "[rules]" => Some(Section::Rules),
-        _ => named("[IPSET").map(Section::Set).or_else(|| named("[group").map(Section::Group)),
-    }
-}
-
-fn repeated(name: &str) -> Problem {
-    Problem::stops(format!("'{name}' is defined twice"), "keep one of the two")
-}
+use super::context::Context;
+use super::file::{File, Kind, Line, Member, Problem, Section, Set, Target};
+use syntax::{alias_name, header, is_comment_or_empty, name, network, repeated, word};
 
 fn misplaced(what: &str) -> Problem {
     Problem::stops(format!("this file cannot define {what}"), "move it to cluster.fw")

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use super::syntax::repeated;
 use crate::pve::firewall::file::{File, Kind, Line, Problem};
 use crate::pve::firewall::names::LOG_LEVELS;
 use crate::pve::firewall::rule::Action;
@@ -40,7 +41,7 @@ pub(super) fn parse(
         return Err(Problem::stops("it is not an option", "write 'name: value', or move it to its section"));
     };
     if !keys.insert(key.into()) {
-        return Err(super::repeated(key));
+        return Err(repeated(key));
     }
     let upper = value.to_ascii_uppercase();
     let (checked, form) = match (kind, key) {

@@ -4,13 +4,13 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::option::is_log_level;
-use super::{Release, alias_name, name, network, reference, word};
+use super::syntax::{alias_name, name, network, reference, word};
 use crate::pve::firewall::addresses::{AddressSet, Family, Span};
-use crate::pve::firewall::file::{
-    Backend, Body, Context, Draft, Filter, Kind, Line, Operand, Problem, Skipped,
-};
+use crate::pve::firewall::context::Context;
+use crate::pve::firewall::file::{Backend, Body, Draft, Filter, Kind, Line, Operand, Problem, Skipped};
 use crate::pve::firewall::macros;
 use crate::pve::firewall::names::{self, Services};
+use crate::pve::firewall::release::Release;
 use crate::pve::firewall::rule::{Action, Direction, ICMP, ICMPV6, Ports, Service};
 
 type Options<'a> = HashMap<&'a str, &'a str>;

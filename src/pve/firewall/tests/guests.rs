@@ -1,7 +1,7 @@
 //! A guest's own file.
 
 use crate::pve::firewall::State::{self, Blocked, Open, Unknown};
-use crate::pve::firewall::{Action, Addresses, Direction, GuestFirewall, Protocol};
+use crate::pve::firewall::{Addresses, Direction, GuestFirewall, Protocol};
 
 use super::node::{BOTH, firewall, net};
 
@@ -27,7 +27,14 @@ fn rules_groups_and_the_policy_decide_in_order() {
         assert_eq!(out(&guest, "net0", Protocol::Icmp, "198.51.100.1", 0), Open);
         assert_eq!(out(&guest, "net0", Protocol::Tcp, "198.51.100.1", 443), Blocked);
         assert_eq!(out(&guest, "net0", Protocol::Udp, "192.168.10.1", 67), Unknown);
-        assert_eq!((guest.options().policy_in, guest.options().dhcp), (Action::Drop, true));
+
+        // The defaults: the dhcp option is on, and policy_in is DROP.
+        let own = net("192.168.10.101").ip();
+        let router = net("192.168.10.1").ip();
+        let dhcp = guest.decide(Direction::Out, "net0", Protocol::Udp, own, router, 67);
+        assert!(dhcp.because.starts_with("the dhcp option lets DHCP through"), "{dhcp:?}");
+        let inbound = guest.decide(Direction::In, "net0", Protocol::Tcp, router, own, 22);
+        assert_eq!(inbound.because, "no rule matches, and policy_in is DROP");
 
         let rules: Vec<_> = guest.rules().collect();
         let places = Vec::from_iter(rules.iter().map(|rule| (rule.line, rule.called_at, rule.enabled)));

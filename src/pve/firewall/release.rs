@@ -1,12 +1,12 @@
 //! Where older releases of proxmox-firewall differ from 1.2.3, which the parser follows.
 
-use crate::pve::firewall::addresses::Span;
-use crate::pve::firewall::file::{Body, Draft, File, Member, Operand, Problem, Scope, Skipped, Target};
-use crate::pve::firewall::names;
+use super::addresses::Span;
+use super::file::{Body, Draft, File, Member, Operand, Problem, Scope, Skipped, Target};
+use super::names;
 
 /// The package's version. `None` counts as current.
 #[derive(Clone, Copy)]
-pub(in crate::pve::firewall) struct Release(pub Option<[u32; 3]>);
+pub(super) struct Release(pub Option<[u32; 3]>);
 
 impl Release {
     fn is_before(self, version: [u32; 3]) -> bool {

@@ -1,0 +1,171 @@
+//! A guest's chain: the rules of its `VMID.fw` among Proxmox's built-in ones.
+
+use std::sync::Arc;
+
+use super::addresses::{AddressSet, Family};
+use super::context::Context;
+use super::file::{Backend, File, Kind, Skipped};
+use super::host_chain::blacklist;
+use super::names::Services;
+use super::parse::parse_file;
+use super::release::Release;
+use super::resolve::{Groups, Resolved, Resolver};
+use super::rule::{Action, Addresses, Case, Cause, Direction, Rule, Service, Step, UDP};
+use super::sets::{Names, Scopes};
+
+/// What a guest's file depends on: the back end, and what `cluster.fw` defines.
+#[derive(Clone, Copy)]
+pub(super) struct Datacenter<'a> {
+    pub backend: Backend,
+    pub release: Release,
+    pub services: &'a Services,
+    pub file: &'a File,
+    pub names: &'a Names,
+    pub groups: &'a Groups,
+}
+
+/// With Proxmox's defaults filled in.
+#[derive(Clone, Copy, Debug)]
+struct GuestOptions {
+    enable: bool,
+    dhcp: bool,
+    ipfilter: bool,
+    policy_in: Action,
+    policy_out: Action,
+}
+
+impl GuestOptions {
+    fn of(file: &File) -> Self {
+        Self {
+            enable: file.switch("enable", false),
+            // The API's schema says off, but both back ends let DHCP through unless told not to.
+            dhcp: file.switch("dhcp", true),
+            ipfilter: file.switch("ipfilter", false),
+            policy_in: file.policy("policy_in", Action::Drop),
+            policy_out: file.policy("policy_out", Action::Accept),
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct GuestChain {
+    /// The file's own `enable` option.
+    pub enabled: bool,
+    pub steps: Vec<Step>,
+    pub skipped: Vec<Skipped>,
+    /// The bad rule of a group that this guest calls, if pve-firewall stops compiling the group there.
+    pub abandoned: Option<Skipped>,
+}
+
+impl GuestChain {
+    pub fn build(path: &str, bytes: &[u8], datacenter: Datacenter<'_>) -> Self {
+        let Datacenter { backend, release, services, .. } = datacenter;
+        let context = Context { kind: Kind::Guest, path, cluster: Some(datacenter.file), services, release };
+        let mut file = parse_file(backend, bytes, context);
+        let options = GuestOptions::of(&file);
+
+        let mut resolved = Resolved::default();
+        let names = Names::resolve(backend, &file, Some(datacenter.names), &[], &mut resolved.skipped);
+        let scopes = Scopes { own: Some(&names), cluster: datacenter.names };
+        Resolver { backend, scopes, altnames: &[] }.rules(&file, datacenter.groups, &mut resolved);
+        if backend == Backend::Nftables {
+            resolved.skipped.extend(release.uses_of_uncreated_set(&file));
+        }
+        release.aggravate(&mut resolved.skipped);
+        if !options.enable {
+            // A file that is switched off is parsed, but not compiled.
+            for line in &mut resolved.skipped {
+                line.stops_updates = false;
+            }
+            resolved.abandoned = None;
+        }
+        let mut skipped = std::mem::take(&mut file.skipped);
+        skipped.extend(release.objections(&file));
+        skipped.append(&mut resolved.skipped);
+        skipped.sort_by(|a, b| (&a.file, a.line, &a.reason).cmp(&(&b.file, b.line, &b.reason)));
+
+        let mut steps: Vec<Step> =
+            rules_before(datacenter, &file, options, &names).into_iter().map(Step::Rule).collect();
+        steps.append(&mut resolved.steps);
+        steps.push(policy(&file, Direction::In, "policy_in", options.policy_in));
+        steps.push(policy(&file, Direction::Out, "policy_out", options.policy_out));
+        Self { enabled: options.enable, steps, skipped, abandoned: resolved.abandoned }
+    }
+
+    /// The first line that keeps Proxmox from loading any rules.
+    pub fn stopper(&self) -> Option<&Skipped> {
+        self.skipped.iter().find(|line| line.stops_updates)
+    }
+}
+
+/// The built-in rules that come before the admin's.
+fn rules_before(datacenter: Datacenter<'_>, file: &File, options: GuestOptions, names: &Names) -> Vec<Rule> {
+    let backend = datacenter.backend;
+    let mut rules = Vec::new();
+    if backend == Backend::Iptables {
+        rules.extend(blacklist(datacenter.file, datacenter.names));
+    }
+    if !options.enable {
+        for direction in [Direction::In, Direction::Out] {
+            let text = "the guest's firewall is switched off";
+            let rule = Rule::built_in(direction, Action::Accept, text, Case::default());
+            rules.push(rule.set_at(&file.path, file.line_of("enable")));
+        }
+    }
+    let dhcp = dhcp(backend, options);
+    let ipfilter = ipfilter(backend, options, names);
+    rules.extend(match backend {
+        Backend::Iptables => [dhcp, ipfilter].concat(),
+        Backend::Nftables => [ipfilter, dhcp].concat(),
+    });
+    rules
+}
+
+fn policy(file: &File, direction: Direction, key: &str, action: Action) -> Step {
+    let text = format!("no rule matches, and {key} is {}", action.name());
+    let rule = Rule::built_in(direction, action, text, Case::default());
+    Step::Rule(Rule { cause: Cause::Policy, ..rule }.set_at(&file.path, file.line_of(key)))
+}
+
+/// With `dhcp: 0`, iptables leaves DHCP to the rules, and nftables drops it.
+fn dhcp(backend: Backend, options: GuestOptions) -> Vec<Rule> {
+    let (action, text) = match (options.dhcp, backend) {
+        (true, _) => (Action::Accept, "the dhcp option lets DHCP through"),
+        (false, Backend::Nftables) => (Action::Drop, "the dhcp option blocks DHCP"),
+        (false, Backend::Iptables) => return Vec::new(),
+    };
+    let mut rules = Vec::new();
+    for (family, client, server) in [(Family::V4, 68, 67), (Family::V6, 546, 547)] {
+        for (direction, from, to) in [(Direction::Out, client, server), (Direction::In, server, client)] {
+            let family = (backend == Backend::Iptables).then_some(family);
+            let case =
+                Case { family, service: Service::new(UDP, &[to..=to]).sent_from(from), ..Case::default() };
+            rules.push(Rule::built_in(direction, action, text, case));
+        }
+    }
+    rules
+}
+
+/// Proxmox adds the addresses from the guest's config to these sets, so an unlisted source is only in doubt.
+fn ipfilter(backend: Backend, options: GuestOptions, names: &Names) -> Vec<Rule> {
+    let rule = |action, source, interface: Option<&str>| Rule {
+        interface: interface.map(Into::into),
+        doubt: Some("it depends on the addresses in the guest's config"),
+        ..Rule::built_in(
+            Direction::Out,
+            action,
+            "the IP filter may drop this source",
+            Case { source, ..Case::default() },
+        )
+    };
+    if options.ipfilter {
+        return vec![rule(Action::Drop, Addresses::Any, None)];
+    }
+    // Under iptables the set alone switches the filter on.
+    let sets = names.sets.iter().filter(|_| backend == Backend::Iptables);
+    sets.filter_map(|(name, set)| {
+        let unlisted = Addresses::Only(Arc::new(AddressSet::everything().without(set)));
+        Some(rule(Action::Drop, unlisted, Some(name.strip_prefix("ipfilter-")?)))
+    })
+    .collect()
+}

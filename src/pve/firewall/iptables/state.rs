@@ -1,0 +1,42 @@
+//! What pve-firewall has read so far. A line can only use names that are defined above it.
+
+use crate::pve::firewall::context::Context;
+use crate::pve::firewall::file::{Cidr, File, Kind, Name, Problem, Scope};
+
+pub(super) struct ParseState<'a> {
+    pub context: Context<'a>,
+    pub file: File,
+    /// `host.fw` has neither section, until looking up a name there creates its table as a side effect.
+    pub takes_aliases: bool,
+    pub takes_sets: bool,
+}
+
+impl<'a> ParseState<'a> {
+    pub fn new(context: Context<'a>) -> Self {
+        Self {
+            context,
+            file: File { path: context.path.into(), ..File::default() },
+            takes_aliases: context.kind != Kind::Host,
+            takes_sets: context.kind != Kind::Host,
+        }
+    }
+
+    /// While `cluster.fw` is being read, that is the part of it above the current line.
+    pub fn cluster(&self) -> &File {
+        self.context.cluster.unwrap_or(&self.file)
+    }
+
+    pub fn find_alias(&self, alias: &Name) -> Option<Cidr> {
+        let own = self.file.aliases.get(&alias.name).filter(|_| alias.scope != Scope::Datacenter);
+        let shared = self.cluster().aliases.get(&alias.name).filter(|_| alias.scope != Scope::Guest);
+        own.or(shared).map(|&(_, cidr)| cidr)
+    }
+}
+
+pub(super) fn undefined(what: &str, name: &str) -> Problem {
+    let fix = match name.bytes().any(|byte| byte.is_ascii_uppercase()) && what == "set" {
+        true => "write its name in lower case, and define it above the line that uses it",
+        false => "define it above the line that uses it",
+    };
+    Problem::skips(format!("no {what} '{name}' is known at this point"), fix)
+}
