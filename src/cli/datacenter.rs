@@ -31,10 +31,13 @@ fn judge(firewall: &NodeFirewall, admins: &AdminAccess) -> (Vec<AdminReport>, Ve
 }
 
 fn check(node: &Node, from: &[IpNetwork], out: Output) -> Result<Passed> {
-    let (firewall, admins) = (node.firewall()?, AdminAccess::discover(node, from)?);
+    let firewall = node.firewall()?;
+    let admins = AdminAccess::discover(node, from)?;
     let (reports, mut findings) = judge(&firewall, &admins);
     // A broken policy may have lost its `admins`.
-    findings.extend(node.policy.global_errors().iter().filter(|_| from.is_empty()).cloned());
+    if from.is_empty() {
+        findings.extend_from_slice(node.policy.global_errors());
+    }
     let headline = format!(
         "The datacenter firewall is {} ({} back end); its local network is {}",
         if firewall.enabled() { "on" } else { "off, and is judged as if it were on" },
@@ -68,14 +71,11 @@ fn check(node: &Node, from: &[IpNetwork], out: Output) -> Result<Passed> {
 
 fn allow(node: &Node, address: IpNetwork, dry_run: bool, out: Output) -> Result<Passed> {
     let firewall = node.firewall()?;
-    let changed = match dry_run {
-        true => edit::add_management(
-            &files::read(CLUSTER_FW)?.unwrap_or_default(),
-            address,
-            firewall.local_network(),
-        )?
-        .is_some(),
-        false => admins::allow(&firewall, address)?,
+    let changed = if dry_run {
+        let cluster_fw = files::read(CLUSTER_FW)?.unwrap_or_default();
+        edit::add_management(&cluster_fw, address, firewall.local_network())?.is_some()
+    } else {
+        admins::allow(&firewall, address)?
     };
     let after = firewall.with_management(address).unwrap_or(firewall);
     let (reports, findings) = judge(&after, &AdminAccess::discover(node, &[address])?);

@@ -25,9 +25,16 @@ pub fn is_ours(rule: &Rule) -> bool {
 
 /// Which of Proxmox's switches keep it from applying `VMID.fw`. The guest's own is agentguard's to set.
 pub fn switches_off(section: &Section, node: &NodeFirewall) -> Vec<String> {
-    let nics = section.numbered("net").filter(|entry| Nic::parse(entry).is_ok_and(|nic| !nic.firewall));
-    let datacenter = (!node.enabled()).then(|| "the datacenter firewall is off".into());
-    datacenter.into_iter().chain(nics.map(|entry| format!("{} lacks firewall=1", entry.key))).collect()
+    let mut off = Vec::new();
+    if !node.enabled() {
+        off.push("the datacenter firewall is off".into());
+    }
+    for entry in section.numbered("net") {
+        if Nic::parse(entry).is_ok_and(|nic| !nic.firewall) {
+            off.push(format!("{} lacks firewall=1", entry.key));
+        }
+    }
+    off
 }
 
 pub fn judge(
@@ -40,14 +47,20 @@ pub fn judge(
     let mut findings = skipped_lines(guest.skipped());
     let accepts =
         guest.rules().filter(|rule| rule.enabled && rule.action == Action::Accept && !is_ours(rule));
-    findings.extend(accepts.filter(|rule| !can_take_effect(rule, plan)).take(MAX_SHOWN).map(|rule| {
+    for rule in accepts.filter(|rule| !can_take_effect(rule, plan)).take(MAX_SHOWN) {
         let key = if rule.direction == Direction::In { "inbound" } else { "allow" };
-        Finding::warn(Id::RuleWithoutEffect, format!("the rule `{}` cannot take effect", rule.text))
-            .at(&*rule.file, Some(rule.line))
-            .because("rules in the Proxmox firewall can narrow what agentguard allows, but never widen it")
-            .fix(format!("remove it, or add it to `{key}` under [container.{vmid}] in the policy"))
-    }));
-    findings.extend(stops_nftables(vmid, section).filter(|_| node.backend() == Backend::Nftables));
+        let finding =
+            Finding::warn(Id::RuleWithoutEffect, format!("the rule `{}` cannot take effect", rule.text))
+                .at(&*rule.file, Some(rule.line))
+                .because(
+                    "rules in the Proxmox firewall can narrow what agentguard allows, but never widen it",
+                )
+                .fix(format!("remove it, or add it to `{key}` under [container.{vmid}] in the policy"));
+        findings.push(finding);
+    }
+    if node.backend() == Backend::Nftables {
+        findings.extend(stops_nftables(vmid, section));
+    }
     let off = switches_off(section, node);
     if !off.is_empty() && !plan.nics.is_empty() {
         let message = format!("the kernel rules confine it alone, without Proxmox's layer: {}", join(off));
@@ -60,10 +73,12 @@ pub fn judge(
 fn stops_nftables(vmid: Vmid, section: &Section) -> impl Iterator<Item = Finding> {
     section.numbered("net").filter_map(move |entry| {
         let key = &entry.key;
-        let fix = match entry.value.split(',').any(|part| part == "type=veth") {
-            _ if key == "net31" => "give the NIC a number from 0 to 30".into(),
-            false => format!("pct set {vmid} --{key} {}", shell_word(&format!("{},type=veth", entry.value))),
-            true => return None,
+        let fix = if key == "net31" {
+            "give the NIC a number from 0 to 30".into()
+        } else if entry.value.split(',').any(|part| part == "type=veth") {
+            return None;
+        } else {
+            format!("pct set {vmid} --{key} {}", shell_word(&format!("{},type=veth", entry.value)))
         };
         let message =
             format!("proxmox-firewall cannot read {key}, and would stop updating this node's firewall");
@@ -85,9 +100,9 @@ fn can_take_effect(rule: &Rule, plan: &NetworkPlan) -> bool {
         }
         Addresses::Any | Addresses::Unknown => vec![(Net::ALL.first(), Net::ALL.last())],
     };
-    let opens = |door: AllowEntry| {
-        ranges.iter().any(|&(first, last)| first <= door.net.last() && door.net.first() <= last)
-            && rule.services().any(|service| shares_service(door, service))
+    let opens = |allowed: AllowEntry| {
+        ranges.iter().any(|&(first, last)| first <= allowed.net.last() && allowed.net.first() <= last)
+            && rule.services().any(|service| shares_service(allowed, service))
     };
     if rule.direction == Direction::In {
         return plan.inbound.iter().any(|entry| opens(entry.as_allow_entry()));
@@ -100,13 +115,13 @@ fn can_take_effect(rule: &Rule, plan: &NetworkPlan) -> bool {
         || plan.openings().chain(dhcp_dns).any(opens)
 }
 
-fn shares_service(door: AllowEntry, service: &Service) -> bool {
+fn shares_service(allowed: AllowEntry, service: &Service) -> bool {
     let protocol = |own: Protocol| service.protocol.is_none_or(|number| number == own.number());
-    let ports = match (door.ports, &service.ports) {
+    let ports = match (allowed.ports, &service.ports) {
         (Some(own), Some(ranges)) => {
             ranges.iter().any(|range| *range.start() <= own.last() && own.first() <= *range.end())
         }
         _ => true,
     };
-    door.is_whole() || (door.protocols().any(protocol) && ports)
+    allowed.is_whole() || (allowed.protocols().any(protocol) && ports)
 }

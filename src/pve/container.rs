@@ -85,7 +85,8 @@ impl Config {
             }
             // A repeated header starts its section afresh.
             if trimmed.eq_ignore_ascii_case("[pve:pending]") {
-                (place, config.pending) = (Place::Pending, Section::default());
+                place = Place::Pending;
+                config.pending = Section::default();
                 continue;
             }
             if let Some(name) = snapshot_header(trimmed) {
@@ -107,8 +108,12 @@ impl Config {
             }
             let understood = read_line(section, &line, number, may_delete);
             if !matches!(place, Place::Snapshot(_)) {
-                config.dropped.extend((!understood).then_some(number));
-                config.undecodable.extend(str::from_utf8(raw).is_err().then_some(number));
+                if !understood {
+                    config.dropped.push(number);
+                }
+                if str::from_utf8(raw).is_err() {
+                    config.undecodable.push(number);
+                }
             }
         }
         config.current.keys.remove("snapstate");
@@ -144,7 +149,9 @@ fn snapshot_header(line: &str) -> Option<&str> {
 pub fn raw_line(line: &str) -> Option<(&str, &str)> {
     let in_key = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || "_-.".contains(c);
     let (key, rest) = line.split_at(line.find(|c| !in_key(c))?);
-    key.strip_prefix("lxc.").filter(|name| !name.is_empty())?;
+    if key.strip_prefix("lxc.")?.is_empty() {
+        return None;
+    }
     let value = rest.strip_prefix(':').or_else(|| rest.trim_start_matches(is_space).strip_prefix('='))?;
     Some((key, value.trim_matches(is_space)))
 }
@@ -246,7 +253,7 @@ mod tests {
         let config = Config::parse(
             b"hostname: a\rlxc.cap.drop =\r\nlxc.environment: A=b\r lxc.include = /x\rB=c\n#\rlxc.no = 1\n",
         );
-        let raw = Vec::from_iter(config.current.raw.iter().map(|entry| (entry.line, entry.key.as_str())));
+        let raw: Vec<_> = config.current.raw.iter().map(|entry| (entry.line, entry.key.as_str())).collect();
         assert_eq!(raw, [(1, "lxc.cap.drop"), (2, "lxc.environment"), (2, "lxc.include")]);
     }
 

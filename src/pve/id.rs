@@ -77,7 +77,7 @@ impl Mac {
     pub fn parse(text: &str) -> Option<Self> {
         let octet = |part: &str| {
             let two_digits = part.len() == 2 && part.bytes().all(|b| b.is_ascii_hexdigit());
-            u8::from_str_radix(part, 16).ok().filter(|_| two_digits)
+            if two_digits { u8::from_str_radix(part, 16).ok() } else { None }
         };
         Self::from_bytes(&text.split(':').map(octet).collect::<Option<Vec<u8>>>()?)
     }

@@ -19,7 +19,10 @@ pub fn web_users(log: &str, since: i64) -> Vec<IpAddr> {
             return None;
         }
         let time = OffsetDateTime::parse(rest.split_once(']')?.0, format).ok()?;
-        address.parse::<IpAddr>().ok().filter(|_| time.unix_timestamp() >= since)
+        if time.unix_timestamp() < since {
+            return None;
+        }
+        address.parse::<IpAddr>().ok()
     };
     let mut users: Vec<_> = log.lines().filter_map(user).map(|address| address.to_canonical()).collect();
     users.sort();
@@ -45,9 +48,11 @@ pub fn last_was_rollback(tasks: &str, vmid: Vmid) -> Option<String> {
             return None;
         }
         let order = (u64::from_str_radix(time, 16).ok()?, u64::from_str_radix(ticks, 16).ok()?);
-        Some((order, (kind == "vzrollback" && (running || rest.ends_with(" OK"))).then(|| upid.to_owned())))
+        let is_rollback = kind == "vzrollback" && (running || rest.ends_with(" OK"));
+        Some((order, is_rollback.then(|| upid.to_owned())))
     };
-    tasks.lines().filter_map(task).max()?.1
+    let (_, rollback) = tasks.lines().filter_map(task).max()?;
+    rollback
 }
 
 /// Whether a task of that list may be at work on the container. A backup of several guests names none.

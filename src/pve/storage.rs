@@ -37,12 +37,12 @@ impl Storage {
 
     /// Where `ID:snippets/NAME` resolves.
     pub fn snippets(&self) -> Option<PathBuf> {
-        let mounted = || {
-            ["nfs", "cifs", "cephfs", "glusterfs"]
-                .contains(&&*self.kind)
-                .then(|| format!("/mnt/pve/{}", self.id))
+        let is_mounted = matches!(self.kind.as_str(), "nfs" | "cifs" | "cephfs" | "glusterfs");
+        let path = match self.get("path") {
+            Some(path) => path.to_owned(),
+            None if is_mounted => format!("/mnt/pve/{}", self.id),
+            None => return None,
         };
-        let path = self.get("path").map(String::from).or_else(mounted)?;
         let moved = list(self.get("content-dirs").unwrap_or_default())
             .find_map(|item| item.strip_prefix("snippets="));
         Some(PathBuf::from(path).join(moved.unwrap_or("snippets").trim_start_matches('/')))
@@ -57,12 +57,9 @@ impl Storages {
         let mut all: Vec<Storage> = Vec::new();
         for line in text.lines().filter(|line| !line.trim_start().starts_with('#')) {
             if !line.starts_with([' ', '\t']) {
-                let header = line.split_once(':');
-                all.extend(header.map(|(kind, id)| Storage {
-                    id: id.trim().into(),
-                    kind: kind.into(),
-                    options: BTreeMap::new(),
-                }));
+                if let Some((kind, id)) = line.split_once(':') {
+                    all.push(Storage { id: id.trim().into(), kind: kind.into(), options: BTreeMap::new() });
+                }
             } else if let Some(storage) = all.last_mut() {
                 let (key, value) = line.trim().split_once([' ', '\t']).unwrap_or((line.trim(), "1"));
                 storage.options.insert(key.into(), value.trim().into());

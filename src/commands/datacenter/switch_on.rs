@@ -22,8 +22,8 @@ fn of_peer(own: &Inputs, name: &str, address: IpAddr) -> Result<Option<Inputs>> 
     let Some(shared) = own.interfaces.iter().find(|own| own.address.contains(address)) else {
         return Ok(None);
     };
-    let (host_fw_path, network) =
-        (format!("/etc/pve/nodes/{name}/host.fw"), IpNetwork::new(address, shared.address.prefix())?);
+    let host_fw_path = format!("/etc/pve/nodes/{name}/host.fw");
+    let network = IpNetwork::new(address, shared.address.prefix())?;
     Ok(Some(Inputs {
         host_fw: files::read(&host_fw_path)?,
         host_fw_path,
@@ -38,7 +38,8 @@ pub fn assess(node: &Node) -> Result<Vec<Finding>> {
     let mut inputs = node.firewall_inputs()?;
     let old = inputs.cluster_fw.clone().unwrap_or_default();
     inputs.cluster_fw = Some(edit::set_enable(&old, Some(1))?.unwrap_or(old));
-    let (firewall, admins) = (node.complete(inputs.clone())?, AdminAccess::discover(node, &[])?);
+    let firewall = node.complete(inputs.clone())?;
+    let admins = AdminAccess::discover(node, &[])?;
     let mut findings = node.policy.global_errors().to_vec();
     findings.extend(lockout::judge(&firewall, &admins.who, &admins.ssh_ports, true));
     // `admins` may be out of date, and leave out whoever is typing.
@@ -47,16 +48,20 @@ pub fn assess(node: &Node) -> Result<Vec<Finding>> {
         && !admins.list().iter().any(|admin| admin.address.contains(from.ip()))
     {
         let caller = AdminAccess::discover(node, &[from.ip().into()])?;
-        let theirs = lockout::judge(&firewall, &caller.who, &caller.ssh_ports, false);
-        findings.extend(Vec::from_iter(theirs.into_iter().filter(|finding| !findings.contains(finding))));
+        let mut theirs = lockout::judge(&firewall, &caller.who, &caller.ssh_ports, false);
+        theirs.retain(|finding| !findings.contains(finding));
+        findings.extend(theirs);
     }
 
     let mut addresses = Vec::new();
     for (name, member) in peers::members()?.into_iter().filter(|(name, _)| *name != node.name) {
         let address = member.ip.and_then(|ip| ip.parse().ok());
         addresses.extend(address);
-        let Some(inputs) = address.map(|address| of_peer(&inputs, &name, address)).transpose()?.flatten()
-        else {
+        let peer = match address {
+            Some(address) => of_peer(&inputs, &name, address)?,
+            None => None,
+        };
+        let Some(peer) = peer else {
             let finding = Finding::warn(
                 Id::LockoutUnknown,
                 format!("cannot tell from here who could reach node {name}"),
@@ -64,12 +69,12 @@ pub fn assess(node: &Node) -> Result<Vec<Finding>> {
             findings.push(finding.fix("run there: agentguard datacenter check"));
             continue;
         };
-        let theirs =
-            lockout::judge(&NodeFirewall::read(&inputs), &admins.elsewhere(), &admins.ssh_ports, true);
-        let new: Vec<_> = theirs.into_iter().filter(|finding| !findings.contains(finding)).collect();
-        findings.extend(
-            new.into_iter().map(|f| Finding { message: format!("on node {name}, {}", f.message), ..f }),
-        );
+        let mut theirs =
+            lockout::judge(&NodeFirewall::read(&peer), &admins.elsewhere(), &admins.ssh_ports, true);
+        theirs.retain(|finding| !findings.contains(finding));
+        for finding in theirs {
+            findings.push(Finding { message: format!("on node {name}, {}", finding.message), ..finding });
+        }
     }
 
     let is_waiting = |vmid: &_| {
@@ -85,7 +90,7 @@ pub fn assess(node: &Node) -> Result<Vec<Finding>> {
                 .lines()
                 .any(|line| line.trim_start().starts_with(['/', '"'])),
         mounts_nfs: node.storages.0.iter().any(|storage| storage.kind == "nfs"),
-        waiting_guests: &Vec::from_iter(pmxcfs::guests()?.into_keys().filter(is_waiting)),
+        waiting_guests: &pmxcfs::guests()?.into_keys().filter(is_waiting).collect::<Vec<_>>(),
     }));
     if nat::is_fragile() {
         let finding = Finding::warn(

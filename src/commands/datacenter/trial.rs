@@ -89,7 +89,8 @@ fn await_rules() -> Result<()> {
 }
 
 pub fn confirm(steps: &mut Steps) -> Result<String> {
-    let (node, _lock) = (Node::gather()?, trial::lock()?);
+    let node = Node::gather()?;
+    let _lock = trial::lock()?;
     let Some(trial) = trial::trial()? else {
         if node.firewall()?.enabled() {
             return Ok("the datacenter firewall is on, and not on trial".into());

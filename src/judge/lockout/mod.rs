@@ -96,7 +96,7 @@ pub fn judge(firewall: &NodeFirewall, admins: &Admins, ssh_ports: &[u16], refuse
             let judged = list.iter().zip(&reports);
             judged.filter_map(|(admin, report)| check.admin(admin, report, severity(refuses))).collect()
         }
-        _ => Vec::from_iter(check.anyone(severity(true))),
+        _ => check.anyone(severity(true)).into_iter().collect(),
     };
     // One admin often has several sessions.
     let mut seen = std::collections::HashSet::new();
@@ -125,7 +125,9 @@ impl Check<'_> {
         let worst = ways.iter().map(|(_, reach)| rank(reach)).max()?;
         let (names, reaches): (Vec<String>, Vec<&Reach>) =
             ways.into_iter().filter(|(_, r)| rank(r) == worst).unzip();
-        let (first, last, what) = (*reaches.first()?, *reaches.last()?, names.join(" or "));
+        let first = *reaches.first()?;
+        let last = *reaches.last()?;
+        let what = names.join(" or ");
         let finding = match first.state {
             State::Open => return None,
             State::Blocked if report.locked_out => {
@@ -144,9 +146,10 @@ impl Check<'_> {
                 format!("cannot tell whether {who} could reach {what} with the datacenter firewall on"),
             ),
         };
-        let because = match first.because == last.because {
-            true => first.because.clone(),
-            false => format!("for ssh, {}; for the web UI, {}", first.because, last.because),
+        let because = if first.because == last.because {
+            first.because.clone()
+        } else {
+            format!("for ssh, {}; for the web UI, {}", first.because, last.because)
         };
         let finding = Finding { file: first.file.clone(), line: first.line, ..finding };
         Some(Finding { fix: self.fix(admin, report), ..finding.because(because) })
@@ -176,7 +179,8 @@ impl Check<'_> {
 
     /// Nothing that an admin writes comes before the first rule of `host.fw`.
     fn first_rule(&self, source: &str) -> String {
-        let (ports, path) = (list(self.ssh_ports, ","), self.firewall.host_fw_path());
+        let ports = list(self.ssh_ports, ",");
+        let path = self.firewall.host_fw_path();
         format!(
             "make 'IN ACCEPT -source {source} -p tcp -dport {ports},{WEB_PORT}' the first line under [RULES] in {path}"
         )
@@ -226,15 +230,16 @@ pub fn skipped_lines(skipped: &[Skipped]) -> Vec<Finding> {
     shown.truncate(MAX_SKIPPED_SHOWN);
     let hidden = skipped.len() - shown.len();
     let warn = |Skipped { file, line, text, reason, fix, stops_updates }: &Skipped| {
-        let finding = match stops_updates {
-            true => Finding::warn(
+        let finding = if *stops_updates {
+            Finding::warn(
                 Id::FirewallNotLoaded,
                 format!("line {line} of {file} can keep Proxmox from loading any firewall rules: {text}"),
-            ),
-            false => Finding::warn(
+            )
+        } else {
+            Finding::warn(
                 Id::FirewallLineSkipped,
                 format!("line {line} of {file} does not work as written: {text}"),
-            ),
+            )
         };
         finding.at(file, Some(*line)).because(reason).fix(fix)
     };

@@ -47,7 +47,8 @@ impl Span {
 
     /// `None` if the ends are reversed or of different families.
     pub fn between(first: IpAddr, last: IpAddr) -> Option<Self> {
-        let (first, last) = (Self::from(first), Self::from(last));
+        let first = Self::from(first);
+        let last = Self::from(last);
         (first.family == last.family && first <= last).then_some(Self { last: last.last, ..first })
     }
 
@@ -94,7 +95,8 @@ impl From<IpNetwork> for Span {
 
 impl fmt::Display for Span {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (first, host) = (self.family.address(self.first), self.last - self.first);
+        let first = self.family.address(self.first);
+        let host = self.last - self.first;
         if host == 0 {
             write!(f, "{first}")
         } else if host & host.wrapping_add(1) == 0 && self.first & host == 0 {

@@ -61,15 +61,17 @@ impl Reading {
     fn lines_for(&self, mut wanted: Vec<IpNetwork>) -> String {
         let alias = self.names.aliases.get("local_network").and_then(|alias| alias.network());
         let with_host_bits = alias.filter(|alias| alias.ip() != alias.network());
-        let (mut listed, mut lines) = (self.listed(), String::new());
+        let mut listed = self.listed();
+        let mut lines = String::new();
         wanted.sort_by_key(IpNetwork::prefix);
         for network in wanted {
-            for part in
-                AddressSet::of([network]).without(&listed).spans().iter().flat_map(|span| span.networks())
-            {
+            let missing = AddressSet::of([network]).without(&listed);
+            for part in missing.spans().iter().flat_map(|span| span.networks()) {
                 // pve-firewall adds the alias as written, and ipset refuses one network in two spellings.
-                let same = with_host_bits.filter(|&alias| Span::from(alias) == part);
-                lines += &(same.map_or_else(|| part.to_string(), |alias| alias.to_string()) + "\n");
+                lines += &match with_host_bits {
+                    Some(alias) if Span::from(alias) == part => format!("{alias}\n"),
+                    _ => format!("{part}\n"),
+                };
             }
             listed = AddressSet::of(listed.spans().iter().copied().chain([network.into()]));
         }
@@ -140,7 +142,9 @@ pub fn add_management(
     let set = before.file.sets.get("management");
     let header = set.map(|set| set.header);
     let nft_header = read(Backend::Nftables, cluster_fw).file.sets.get("management").map(|set| set.header);
-    if let Some(line) = header.or(nft_header).filter(|_| header != nft_header) {
+    if header != nft_header
+        && let Some(line) = header.or(nft_header)
+    {
         bail!(
             "the two firewall back ends disagree on line {line} of {CLUSTER_FW}; have one section headed \
              exactly [IPSET management]"
@@ -180,12 +184,16 @@ pub fn enable_value(cluster_fw: &[u8]) -> Option<u64> {
 /// A Unix time makes pve-firewall run for 60 seconds from then. proxmox-firewall refuses such a file.
 pub fn set_enable(cluster_fw: &[u8], value: Option<u64>) -> Result<Option<Vec<u8>>> {
     check_form(cluster_fw)?;
-    let (mut in_options, mut header, mut existing) = (false, None, Vec::new());
+    let mut in_options = false;
+    let mut header = None;
+    let mut existing = Vec::new();
     for line in iptables::lines(cluster_fw) {
         let is_enable = |(key, _): (&str, &str)| key.trim().eq_ignore_ascii_case("enable");
         if let Some(section) = iptables::header(&line.text) {
             in_options = section == Section::Options;
-            header = header.or(in_options.then_some(line.number));
+            if in_options && header.is_none() {
+                header = Some(line.number);
+            }
         } else if in_options && line.text.split_once(':').is_some_and(is_enable) {
             // Malformed ones too: proxmox-firewall refuses a key that comes twice.
             existing.push(line.number);

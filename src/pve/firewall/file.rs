@@ -67,8 +67,14 @@ impl Problem {
 
     pub fn at(self, file: &str, line: &Line) -> Skipped {
         let Self { reason, fix, stops_updates } = self;
-        let (text, reason, fix) = (excerpt(&line.text), excerpt(&reason), excerpt(&fix));
-        Skipped { file: file.into(), line: line.number, text, reason, fix, stops_updates }
+        Skipped {
+            file: file.into(),
+            line: line.number,
+            text: excerpt(&line.text),
+            reason: excerpt(&reason),
+            fix: excerpt(&fix),
+            stops_updates,
+        }
     }
 }
 

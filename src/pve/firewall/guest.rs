@@ -76,8 +76,15 @@ impl GuestFirewall {
         if let Some(reach) = &self.not_loaded {
             return reach.clone();
         }
-        let (family, destination, interface) = (Family::of(source), Some(destination), Some(nic));
-        let packet = Packet { direction, family, protocol, port, destination, interface, on_nic: true };
+        let packet = Packet {
+            direction,
+            family: Family::of(source),
+            protocol,
+            port,
+            destination: Some(destination),
+            interface: Some(nic),
+            on_nic: true,
+        };
         Outcome::of(&self.chain.steps, packet, &AddressSet::of([source])).reach()
     }
 }

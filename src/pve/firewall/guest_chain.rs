@@ -71,7 +71,7 @@ impl GuestChain {
         if backend == Backend::Nftables {
             resolved.skipped.extend(release.uses_of_uncreated_set(&file));
         }
-        release.aggravate(&mut resolved.skipped);
+        release.mark_fatal(&mut resolved.skipped);
         if !options.enable {
             // A file that is switched off is parsed, but not compiled.
             for line in &mut resolved.skipped {
@@ -80,7 +80,7 @@ impl GuestChain {
             resolved.abandoned = None;
         }
         let mut skipped = std::mem::take(&mut file.skipped);
-        skipped.extend(release.objections(&file));
+        skipped.extend(release.refused_lines(&file));
         skipped.append(&mut resolved.skipped);
         skipped.sort_by(|a, b| (&a.file, a.line, &a.reason).cmp(&(&b.file, b.line, &b.reason)));
 
@@ -162,10 +162,15 @@ fn ipfilter(backend: Backend, options: GuestOptions, names: &Names) -> Vec<Rule>
         return vec![rule(Action::Drop, Addresses::Any, None)];
     }
     // Under iptables the set alone switches the filter on.
-    let sets = names.sets.iter().filter(|_| backend == Backend::Iptables);
-    sets.filter_map(|(name, set)| {
-        let unlisted = Addresses::Only(Arc::new(AddressSet::everything().without(set)));
-        Some(rule(Action::Drop, unlisted, Some(name.strip_prefix("ipfilter-")?)))
-    })
-    .collect()
+    if backend != Backend::Iptables {
+        return Vec::new();
+    }
+    let mut rules = Vec::new();
+    for (name, set) in &names.sets {
+        if let Some(nic) = name.strip_prefix("ipfilter-") {
+            let unlisted = Addresses::Only(Arc::new(AddressSet::everything().without(set)));
+            rules.push(rule(Action::Drop, unlisted, Some(nic)));
+        }
+    }
+    rules
 }

@@ -41,12 +41,20 @@ pub(super) struct HostChain<'a> {
 impl HostChain<'_> {
     /// `rules` are those of `host.fw`, then those of `cluster.fw`.
     pub fn build(&self, backend: Backend, rules: Vec<Step>) -> Vec<Step> {
-        let (before, after) = match backend {
-            Backend::Iptables => (Vec::from_iter(blacklist(self.cluster, self.names)), self.iptables_after()),
-            Backend::Nftables => (self.nftables_before(), Vec::new()),
-        };
-        let after = after.into_iter().chain(self.policy());
-        before.into_iter().map(Step::Rule).chain(rules).chain(after.map(Step::Rule)).collect()
+        let mut chain = Vec::new();
+        match backend {
+            Backend::Iptables => {
+                chain.extend(blacklist(self.cluster, self.names).map(Step::Rule));
+                chain.extend(rules);
+                chain.extend(self.iptables_after().into_iter().map(Step::Rule));
+            }
+            Backend::Nftables => {
+                chain.extend(self.nftables_before().into_iter().map(Step::Rule));
+                chain.extend(rules);
+            }
+        }
+        chain.extend(self.policy().into_iter().map(Step::Rule));
+        chain
     }
 
     fn iptables_after(&self) -> Vec<Rule> {

@@ -64,7 +64,10 @@ fn is_link_local(address: IpAddr) -> bool {
 
 impl Inputs {
     pub(super) fn release(&self, backend: Backend) -> Release {
-        Release(self.nftables_version.filter(|_| backend == Backend::Nftables))
+        match backend {
+            Backend::Iptables => Release(None),
+            Backend::Nftables => Release(self.nftables_version),
+        }
     }
 
     /// The local network when no alias sets it.

@@ -117,11 +117,11 @@ impl Services {
         let mut services = HashMap::<String, Vec<Listing>>::new();
         for line in text.lines() {
             let mut words = line.split_ascii_whitespace().take_while(|word| !word.starts_with('#'));
-            let (Some(name), Some(place)) = (words.next(), words.next()) else { continue };
-            let Some((Ok(port), transport)) = place.split_once('/').map(|(port, rest)| (port.parse(), rest))
-            else {
+            let Some(name) = words.next() else { continue };
+            let Some((port, transport)) = words.next().and_then(|word| word.split_once('/')) else {
                 continue;
             };
+            let Ok(port) = port.parse() else { continue };
             for (index, name) in std::iter::once(name).chain(words).enumerate() {
                 let listing = Listing { port, transport: transport.into(), is_alias: index > 0 };
                 services.entry(name.into()).or_default().push(listing);

@@ -76,12 +76,13 @@ impl NodeFirewall {
         let services = Services::parse(&inputs.services);
         let NodeFiles { backend, enabled, cluster, host, mut skipped } = NodeFiles::read(inputs, &services);
         let release = inputs.release(backend);
-        skipped.extend([&cluster, &host].into_iter().flat_map(|file| release.objections(file)));
+        skipped.extend([&cluster, &host].into_iter().flat_map(|file| release.refused_lines(file)));
 
         let detected = inputs.detect_local_network(backend);
-        let mut local = match release.merges_local_network() {
-            true => sets::Entry::local_network(&cluster, &detected),
-            false => sets::Entry::detected(&detected),
+        let mut local = if release.merges_local_network() {
+            sets::Entry::local_network(&cluster, &detected)
+        } else {
+            sets::Entry::detected(&detected)
         };
         let local_network: Vec<IpNetwork> = local.iter().filter_map(sets::Entry::network).collect();
         if !release.merges_local_network() && cluster.sets.contains_key("management") {
@@ -104,7 +105,7 @@ impl NodeFirewall {
             resolver.rules(&cluster, &groups, &mut resolved);
             skipped.extend(host.sets.iter().map(|(name, set)| set.never_created(name, &host.path)));
         }
-        release.aggravate(&mut resolved.skipped);
+        release.mark_fatal(&mut resolved.skipped);
         skipped.append(&mut resolved.skipped);
         let let_in = if local.is_empty() { &[][..] } else { &local_network };
         let chain = HostChain { cluster: &cluster, host: &host, names: &names, local_network: let_in }
@@ -200,8 +201,11 @@ impl NodeFirewall {
         if interface.map_or_else(|| self.inputs.is_own(source), |name| name == "lo") {
             return Reach::new(State::Open, "the node's connections to itself are never filtered");
         }
-        if let Some(reach) = self.stopper().map(Reach::not_loaded).or_else(|| self.unfiltered.clone()) {
-            return reach;
+        if let Some(line) = self.stopper() {
+            return Reach::not_loaded(line);
+        }
+        if let Some(reach) = &self.unfiltered {
+            return reach.clone();
         }
         let family = Family::of(source.ip());
         let destination =
@@ -259,8 +263,8 @@ impl NodeFirewall {
         }
         let mut possible = self.inputs.has_tailscale();
         for family in [Family::V4, Family::V6] {
-            let (sources, destinations) =
-                (self.inputs.outsiders(family), self.inputs.destinations(family, true));
+            let sources = self.inputs.outsiders(family);
+            let destinations = self.inputs.destinations(family, true);
             for packet in ports.iter().flat_map(|&port| self.approaches(tcp(family, port), &destinations)) {
                 let outcome = Outcome::of(&self.chain, packet, &sources);
                 if outcome.some_surely_open() {
@@ -274,6 +278,13 @@ impl NodeFirewall {
 }
 
 fn tcp<'a>(family: Family, port: u16) -> Packet<'a> {
-    let (direction, protocol) = (Direction::In, Protocol::Tcp);
-    Packet { direction, family, protocol, port, destination: None, interface: None, on_nic: false }
+    Packet {
+        direction: Direction::In,
+        family,
+        protocol: Protocol::Tcp,
+        port,
+        destination: None,
+        interface: None,
+        on_nic: false,
+    }
 }

@@ -20,8 +20,12 @@ impl Release {
     }
 
     /// Before 1.2.3, a rule that names something missing is not skipped: nothing is loaded.
-    pub fn aggravate(self, skipped: &mut [Skipped]) {
-        skipped.iter_mut().for_each(|line| line.stops_updates |= self.is_before([1, 2, 3]));
+    pub fn mark_fatal(self, skipped: &mut [Skipped]) {
+        if self.is_before([1, 2, 3]) {
+            for line in skipped {
+                line.stops_updates = true;
+            }
+        }
     }
 
     /// Whether this `-icmp-type` takes in a ping. `None` if the release refuses it.
@@ -60,32 +64,43 @@ impl Release {
     }
 
     /// The lines that this release refuses and the current one takes.
-    pub fn objections(self, file: &File) -> Vec<Skipped> {
+    pub fn refused_lines(self, file: &File) -> Vec<Skipped> {
         let drafts = file.rules.iter().chain(file.groups.values().flatten());
-        let mut found: Vec<Skipped> =
-            drafts.filter_map(|draft| Some(self.to_rule(draft)?.at(&file.path, &draft.line))).collect();
-        for set in file.sets.values().filter(|_| self.is_before([1, 2, 0])) {
-            let is_unscoped = |member: &&Member| matches!(&member.target, Target::Alias(name) if name.scope == Scope::Unscoped);
-            found.extend(
-                set.members.iter().filter(is_unscoped).map(|member| unscoped().at(&file.path, &member.line)),
-            );
-            found.extend(overlapping(&set.members, file).map(|member| {
+        let mut found = Vec::new();
+        for draft in drafts {
+            if let Some(problem) = self.refuses_rule(draft) {
+                found.push(problem.at(&file.path, &draft.line));
+            }
+        }
+        if !self.is_before([1, 2, 0]) {
+            return found;
+        }
+        for set in file.sets.values() {
+            for member in &set.members {
+                if matches!(&member.target, Target::Alias(name) if name.scope == Scope::Unscoped) {
+                    found.push(unscoped().at(&file.path, &member.line));
+                }
+            }
+            if let Some(member) = overlapping(&set.members, file) {
                 let reason = "it overlaps another entry, which proxmox-firewall before 1.2.0 cannot load";
-                Problem::stops(reason, "remove the narrower one").at(&file.path, &member.line)
-            }));
+                found.push(Problem::stops(reason, "remove the narrower one").at(&file.path, &member.line));
+            }
         }
         found
     }
 
-    fn to_rule(self, draft: &Draft) -> Option<Problem> {
+    fn refuses_rule(self, draft: &Draft) -> Option<Problem> {
         if self.is_before([1, 2, 3]) && draft.comment.as_ref().is_some_and(|comment| comment.contains('#')) {
             let reason = "proxmox-firewall before 1.2.3 refuses a # inside a comment";
             return Some(Problem::stops(reason, "reword the comment"));
         }
         let Body::Filter(filter) = &draft.body else { return None };
-        let is_unscoped = |operand: &Operand| matches!(operand, Operand::Alias(name) | Operand::Set(name) if name.scope == Scope::Unscoped);
-        (self.is_before([1, 2, 0]) && filter.source.iter().chain(&filter.destination).any(is_unscoped))
-            .then(unscoped)
+        let is_unscoped = |operand: &Operand| match operand {
+            Operand::Alias(name) | Operand::Set(name) => name.scope == Scope::Unscoped,
+            Operand::Literal(..) => false,
+        };
+        let has_unscoped = filter.source.iter().chain(&filter.destination).any(is_unscoped);
+        if has_unscoped && self.is_before([1, 2, 0]) { Some(unscoped()) } else { None }
     }
 }
 

@@ -62,7 +62,8 @@ impl Resolver<'_> {
     }
 
     fn group(&self, file: &File, drafts: &[Draft]) -> Group {
-        let (mut rules, mut skipped) = (Vec::new(), Vec::new());
+        let mut rules = Vec::new();
+        let mut skipped = Vec::new();
         for draft in drafts {
             let rule = match &draft.body {
                 Body::Filter(filter) => self.rule(file, draft, filter),
@@ -77,8 +78,10 @@ impl Resolver<'_> {
             }
         }
         let abandoned = self.backend == Backend::Iptables && !skipped.is_empty();
-        for rule in rules.iter_mut().filter(|_| abandoned) {
-            rule.doubt = Some("Proxmox fails on another rule of this group, and may leave the group out");
+        if abandoned {
+            for rule in &mut rules {
+                rule.doubt = Some("Proxmox fails on another rule of this group, and may leave the group out");
+            }
         }
         Group { rules: rules.into(), skipped, abandoned }
     }
@@ -136,7 +139,9 @@ impl Resolver<'_> {
     fn rule(&self, file: &File, draft: &Draft, filter: &Filter) -> Result<Rule, Problem> {
         let (source_family, source) = self.operand(filter.source.as_ref())?;
         let (destination_family, destination) = self.operand(filter.destination.as_ref())?;
-        draft.latent.clone().map_or(Ok(()), Err)?;
+        if let Some(problem) = &draft.latent {
+            return Err(problem.clone());
+        }
         let mut cases = Vec::new();
         for (family, service) in &filter.services {
             let case = Case {
@@ -208,9 +213,8 @@ fn split_by_family(case: Case, source: Option<Family>, destination: Option<Famil
         None if source_is_set && destination.is_some() => vec![Some(Family::V4), Some(Family::V6)],
         fixed => vec![fixed.or(destination)],
     };
-    let keep = |addresses: &Addresses, own: Option<Family>, family| match own.is_none() || own == family {
-        true => addresses.clone(),
-        false => Addresses::Any,
+    let keep = |addresses: &Addresses, own: Option<Family>, family| {
+        if own.is_none() || own == family { addresses.clone() } else { Addresses::Any }
     };
     let narrowed = |family| Case {
         family,

@@ -26,8 +26,13 @@ pub(super) struct Scopes<'a> {
 
 impl<'a> Scopes<'a> {
     fn within(self, scope: Scope) -> impl Iterator<Item = &'a Names> {
-        let own = self.own.filter(|_| matches!(scope, Scope::Unscoped | Scope::Guest));
-        own.into_iter().chain(matches!(scope, Scope::Unscoped | Scope::Datacenter).then_some(self.cluster))
+        let visible = match scope {
+            Scope::Unscoped => [self.own, Some(self.cluster)],
+            Scope::Guest => [self.own, None],
+            Scope::Datacenter => [None, Some(self.cluster)],
+            Scope::Sdn => [None, None],
+        };
+        visible.into_iter().flatten()
     }
 
     pub fn alias(self, alias: &Name) -> Result<Cidr, Problem> {
@@ -91,7 +96,10 @@ impl Names {
         let aliases = file.aliases.iter().map(|(name, &(_, cidr))| (name.clone(), cidr)).collect();
         let mut names = Self { aliases, ..Self::default() };
         let mut report = |problem: Problem, line: &Line| skipped.push(problem.at(&file.path, line));
-        let scopes = Scopes { own: cluster.map(|_| &names), cluster: cluster.unwrap_or(&names) };
+        let scopes = match cluster {
+            Some(cluster) => Scopes { own: Some(&names), cluster },
+            None => Scopes { own: None, cluster: &names },
+        };
 
         let mut entries: HashMap<&str, Vec<Entry<'_>>> = HashMap::new();
         for (name, set) in &file.sets {
@@ -155,12 +163,15 @@ fn most_specific_wins(entries: &[Entry<'_>], report: &mut impl FnMut(Problem, &L
             Some(network) => {
                 let span = Span::from(network);
                 let earlier = networks.insert(span, (network.prefix(), entry));
-                earlier.filter(|(_, earlier)| earlier.cidr != entry.cidr).map(|(_, earlier)| {
-                    line = line.or(earlier.line);
-                    let reason =
-                        format!("it puts {span} into a set under a second spelling, which ipset refuses");
-                    Problem::stops(reason, format!("write it as {span} everywhere"))
-                })
+                match earlier {
+                    Some((_, earlier)) if earlier.cidr != entry.cidr => {
+                        line = line.or(earlier.line);
+                        let reason =
+                            format!("the set has {span} twice, written in two ways, and ipset refuses that");
+                        Some(Problem::stops(reason, format!("write it as {span} everywhere")))
+                    }
+                    _ => None,
+                }
             }
         };
         if let (Some(problem), Some(line)) = (problem, line) {
@@ -170,8 +181,12 @@ fn most_specific_wins(entries: &[Entry<'_>], report: &mut impl FnMut(Problem, &L
     let mut networks: Vec<_> = networks.into_iter().collect();
     networks.sort_unstable_by_key(|&(_, (prefix, _))| Reverse(prefix));
     let mut unclaimed = Pool::new(&AddressSet::everything());
-    AddressSet::of(networks.into_iter().flat_map(|(span, (_, entry))| {
+    let mut members = Vec::new();
+    for (span, (_, entry)) in networks {
         let claimed = unclaimed.take(span);
-        if entry.nomatch { Vec::new() } else { claimed }
-    }))
+        if !entry.nomatch {
+            members.extend(claimed);
+        }
+    }
+    AddressSet::of(members)
 }

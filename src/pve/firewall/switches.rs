@@ -22,15 +22,16 @@ impl NodeFiles {
         // pve-firewall always reads the files, and decides whether proxmox-firewall may run.
         let (mut cluster, mut host) = parse(Backend::Iptables, inputs, services);
         let mut enabled = is_switched_on(&cluster, inputs.now);
-        let (mut backend, mut skipped) = (Backend::Iptables, Vec::new());
+        let mut backend = Backend::Iptables;
+        let mut skipped = Vec::new();
         if inputs.nftables_installed && host.switch("nftables", false) {
             backend = Backend::Nftables;
-            let vetoes = std::mem::take(&mut cluster.skipped);
+            let skipped_by_perl = std::mem::take(&mut cluster.skipped);
             (cluster, host) = parse(backend, inputs, services);
             let agrees = cluster.switch("enable", false) && host.switch("nftables", false);
             // Then it is a line that pve-firewall skips that keeps the firewall off.
             if agrees && !enabled {
-                skipped = vetoes;
+                skipped = skipped_by_perl;
             }
             // If it cannot read the files, it keeps whatever it has loaded.
             enabled &= agrees || cluster.skipped.iter().chain(&host.skipped).any(|line| line.stops_updates);

@@ -157,23 +157,23 @@ impl Share<'_> {
 
 struct Walk<'a> {
     packet: Packet<'a>,
-    hopeful: bool,
+    best_case: bool,
     undecided: Pool,
     shares: Vec<Share<'a>>,
     /// A second visit to a set or a group decides nothing new, and would make the walk quadratic.
-    spent_sets: HashSet<*const AddressSet>,
+    visited_sets: HashSet<*const AddressSet>,
 }
 
 impl<'a> Walk<'a> {
-    fn run(chain: &'a [Step], packet: Packet<'a>, sources: &AddressSet, hopeful: bool) -> Vec<Share<'a>> {
+    fn run(chain: &'a [Step], packet: Packet<'a>, sources: &AddressSet, best_case: bool) -> Vec<Share<'a>> {
         let mut walk = Self {
             packet,
-            hopeful,
+            best_case,
             undecided: Pool::new(sources),
             shares: Vec::new(),
-            spent_sets: HashSet::new(),
+            visited_sets: HashSet::new(),
         };
-        let mut spent_groups = HashSet::new();
+        let mut visited_groups = HashSet::new();
         for step in chain {
             match step {
                 _ if walk.undecided.is_empty() => break,
@@ -183,8 +183,8 @@ impl<'a> Walk<'a> {
                 Step::Call(call) => {
                     let fit = Fit::when(call.enabled)
                         .and(fit_interface(call.interface.as_deref(), packet.interface));
-                    if fit != Fit::No && spent_groups.insert((call.rules.as_ptr(), fit == Fit::Yes)) {
-                        let interface = packet.interface.filter(|_| !packet.on_nic);
+                    if fit != Fit::No && visited_groups.insert((call.rules.as_ptr(), fit == Fit::Yes)) {
+                        let interface = if packet.on_nic { None } else { packet.interface };
                         for rule in call.rules.iter() {
                             walk.apply(rule, fit.and(fit_interface(rule.interface.as_deref(), interface)));
                         }
@@ -202,21 +202,19 @@ impl<'a> Walk<'a> {
         let everyone = [Span::all(self.packet.family)];
         for case in &rule.cases {
             let fit = fit.and(rule.doubt.map_or(Fit::Yes, Fit::Maybe)).and(self.packet.fit(case));
-            let suits_mood = (rule.action == Action::Accept) == self.hopeful;
-            if fit == Fit::No || (fit != Fit::Yes && !suits_mood) {
+            let assumed_to_match = (rule.action == Action::Accept) == self.best_case;
+            if fit == Fit::No || (fit != Fit::Yes && !assumed_to_match) {
                 continue;
             }
             let spans = match &case.source {
-                Addresses::Only(set) if !self.spent_sets.insert(Arc::as_ptr(set)) => continue,
+                Addresses::Only(set) if !self.visited_sets.insert(Arc::as_ptr(set)) => continue,
                 Addresses::Only(set) => set.spans(),
                 Addresses::Any | Addresses::Unknown => &everyone,
             };
             for &span in spans {
-                self.shares.extend(self.undecided.take(span).into_iter().map(|span| Share {
-                    span,
-                    rule,
-                    fit,
-                }));
+                for span in self.undecided.take(span) {
+                    self.shares.push(Share { span, rule, fit });
+                }
             }
         }
     }

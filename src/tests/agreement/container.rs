@@ -20,7 +20,7 @@ struct Text(String);
 
 impl From<String> for Text {
     fn from(bytes: String) -> Self {
-        Self(String::from_utf8_lossy(&Vec::from_iter(bytes.chars().map(|byte| byte as u8))).into())
+        Self(String::from_utf8_lossy(&bytes.chars().map(|byte| byte as u8).collect::<Vec<_>>()).into())
     }
 }
 
@@ -88,7 +88,7 @@ fn same_values<'a>(ours: impl Iterator<Item = (&'a str, &'a str)>, theirs: &Prop
         _ => (key, value),
     };
     let theirs = theirs.iter().map(|(key, value)| (key.as_str(), value.0.as_str()));
-    differ("values", BTreeMap::from_iter(ours.map(respell)), theirs.collect())
+    differ("values", ours.map(respell).collect::<BTreeMap<_, _>>(), theirs.collect())
 }
 
 fn true_nic(index: u8, nic: &Properties) -> Option<Nic> {
@@ -143,11 +143,11 @@ impl Score {
 
 impl Tally {
     fn file(&mut self, bytes: &[u8], config: &Config, truth: &Truth) {
-        let lines = &Vec::from_iter(bytes.split(|&byte| byte == b'\n').map(String::from_utf8_lossy));
+        let lines = &bytes.split(|&byte| byte == b'\n').map(String::from_utf8_lossy).collect::<Vec<_>>();
         self.section(lines, &config.current, &truth.current, truth);
         self.section(lines, &config.pending, &truth.pending, truth);
-        let names = (Vec::from_iter(config.snapshots.keys()), Vec::from_iter(truth.snapshots.keys()));
-        self.faults.extend(differ("snapshots", names.0, names.1));
+        let names: Vec<_> = config.snapshots.keys().collect();
+        self.faults.extend(differ("snapshots", names, truth.snapshots.keys().collect()));
         for (ours, theirs) in config.snapshots.values().zip(truth.snapshots.values()) {
             self.section(lines, ours, theirs, truth);
         }
@@ -156,7 +156,8 @@ impl Tally {
     }
 
     fn section(&mut self, lines: &[Cow<str>], ours: &Section, theirs: &TrueSection, truth: &Truth) {
-        (self.sections, self.keys) = (self.sections + 1, self.keys + theirs.keys.len());
+        self.sections += 1;
+        self.keys += theirs.keys.len();
         // A blank `description:` is a key to us, and Notes to the oracle.
         let keys = ours.keys.values().filter(|entry| entry.key != "description");
         self.faults.extend(same_values(keys.map(|entry| (&*entry.key, &*entry.value)), &theirs.keys));
@@ -170,9 +171,10 @@ impl Tally {
         self.raw_lines += theirs.raw.len();
         let kept = ours.raw.iter().filter(|entry| truth.kept_raw_keys.contains(&entry.key));
         let kept = kept.filter(|entry| raw_line(&lines[entry.line - 1]) == Some((&entry.key, &entry.value)));
-        let mut raw = Vec::from_iter(kept.map(|entry| (&entry.key, &entry.value)));
-        let mut true_raw = Vec::from_iter(theirs.raw.iter().map(|(key, value)| (key, &value.0)));
-        [&mut raw, &mut true_raw].into_iter().for_each(|lines| lines.sort_by_key(|&(key, _)| key));
+        let mut raw: Vec<_> = kept.map(|entry| (&entry.key, &entry.value)).collect();
+        let mut true_raw: Vec<_> = theirs.raw.iter().map(|(key, value)| (key, &value.0)).collect();
+        raw.sort_by_key(|&(key, _)| key);
+        true_raw.sort_by_key(|&(key, _)| key);
         self.faults.extend(differ("raw lines", raw, true_raw));
 
         for entry in ours.keys.values() {
@@ -211,7 +213,7 @@ impl Tally {
     /// Proxmox also warns of lines in snapshots, and of raw keys that it does not know.
     fn dropped(&mut self, lines: &[Cow<str>], config: &Config, truth: &Truth) {
         let warned = truth.dropped.iter().map(|line| &*line.0).filter(|line| raw_line(line).is_none());
-        let mut warned = Vec::from_iter(warned);
+        let mut warned: Vec<_> = warned.collect();
         for line in config.dropped.iter().map(|number| &lines[number - 1]) {
             self.dropped_lines += 1;
             match warned
@@ -235,8 +237,9 @@ impl Tally {
         self.pending_applied += usize::from(config.pending != Section::default());
         let next = config.next_start();
         let counts = |key: &&String| !key.starts_with("unused") && *key != "description";
-        let keys = (next.keys.keys().filter(counts), truth.next.keys.keys().filter(counts));
-        self.faults.extend(differ("keys at the next start", Vec::from_iter(keys.0), Vec::from_iter(keys.1)));
+        let keys: Vec<_> = next.keys.keys().filter(counts).collect();
+        let true_keys: Vec<_> = truth.next.keys.keys().filter(counts).collect();
+        self.faults.extend(differ("keys at the next start", keys, true_keys));
         for (key, entry) in next.keys.iter().filter(|(key, _)| counts(key)) {
             let fault = match truth.next.parsed.get(key) {
                 Some(parsed) => Self::default().value(entry, Some(parsed)),
@@ -259,16 +262,18 @@ impl Tally {
 #[test]
 #[ignore = "needs Proxmox's Perl modules"]
 fn container_configs_mean_what_they_mean_to_proxmox() {
-    let files = Vec::from_iter((0..perl::case_count(20_000)).map(container_files::config));
-    let configs = Vec::from_iter(files.iter().map(|bytes| Config::parse(bytes)));
+    let files: Vec<_> = (0..perl::case_count(20_000)).map(container_files::config).collect();
+    let configs: Vec<_> = files.iter().map(|bytes| Config::parse(bytes)).collect();
     let questions = files.iter().zip(&configs).map(|(bytes, config)| {
         let sections = [&config.current, &config.pending].into_iter().chain(config.snapshots.values());
-        let raw_keys = BTreeSet::from_iter(sections.flat_map(|section| &section.raw).map(|entry| &entry.key));
-        json!({"text": String::from_iter(bytes.iter().copied().map(char::from)), "raw_keys": raw_keys})
+        let raw_keys: BTreeSet<_> =
+            sections.flat_map(|section| &section.raw).map(|entry| &entry.key).collect();
+        json!({"text": bytes.iter().copied().map(char::from).collect::<String>(), "raw_keys": raw_keys})
     });
-    let answers = perl::ask(include_str!("container.pl"), &Vec::from_iter(questions));
+    let answers = perl::ask(include_str!("container.pl"), &questions.collect::<Vec<_>>());
 
-    let (mut tally, mut disagreements) = (Tally::default(), 0);
+    let mut tally = Tally::default();
+    let mut disagreements = 0;
     for (seed, answer) in answers.into_iter().enumerate() {
         tally.file(&files[seed], &configs[seed], &serde_json::from_value(answer).unwrap());
         if let Some(fault) = std::mem::take(&mut tally.faults).first() {

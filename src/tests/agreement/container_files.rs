@@ -116,7 +116,8 @@ impl Author {
         }
         for _ in 0..8 {
             if self.slips() && !bytes.is_empty() {
-                let (at, noise) = (self.dice.below(bytes.len()), b"\0\t\r\n ,:=#[]%0A\x85\xa0\xff");
+                let at = self.dice.below(bytes.len());
+                let noise = b"\0\t\r\n ,:=#[]%0A\x85\xa0\xff";
                 bytes[at] = noise[self.dice.below(noise.len())];
             }
         }
@@ -132,8 +133,8 @@ impl Author {
             0 => return self.dice.pick(NOTES).into(),
             1 | 2 => return self.either(PLAIN, ODD_PLAIN).into(),
             3 => {
-                let (key, between) =
-                    (self.either(RAW_KEYS, ODD_RAW_KEYS), self.either(": | = ", ":|=| : |\t=\t| "));
+                let key = self.either(RAW_KEYS, ODD_RAW_KEYS);
+                let between = self.either(": | = ", ":|=| : |\t=\t| ");
                 return format!("{key}{between}{}", self.dice.pick(RAW_VALUES));
             }
             4 | 5 => ("unprivileged", self.either(SWITCHES, ODD_SWITCHES).into()),
@@ -153,7 +154,8 @@ impl Author {
 
     fn mount(&mut self, properties: &[Property]) -> String {
         let mut volume = || format!("{}{}", self.dice.pick("||volume="), self.either(VOLUMES, ODD_VOLUMES));
-        let (first, second) = (volume(), volume());
+        let first = volume();
+        let second = volume();
         let parts = if self.slips() { vec![first, second] } else { vec![first] };
         self.list(parts, properties)
     }

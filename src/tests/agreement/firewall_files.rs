@@ -110,7 +110,8 @@ impl<'a> Author<'a> {
     }
 
     fn option(&mut self, line: &mut String, names: (&'static str, &'static str), value: &str) {
-        let (before, name) = (self.spell(" ", " | |  |\t"), self.spell(names.0, names.1));
+        let before = self.spell(" ", " | |  |\t");
+        let name = self.spell(names.0, names.1);
         let between = self.spell(" ", " | | | | |  |\t|=");
         line.extend([before, name, between, value]);
     }
@@ -159,7 +160,8 @@ impl<'a> Author<'a> {
             let action = self.spell("ACCEPT|ACCEPT|ACCEPT|DROP|DROP|REJECT", "accept|Drop|DENY|ACCEPT|DROP");
             let has_macro = self.dice.one_in(4);
             line += &if has_macro { format!("{}({action})", self.dice.pick(MACROS)) } else { action.into() };
-            if if has_macro { self.dice.one_in(self.care) } else { !self.dice.one_in(4) } {
+            let has_service = if has_macro { self.dice.one_in(self.care) } else { !self.dice.one_in(4) };
+            if has_service {
                 self.service(&mut line);
             }
             for (names, odds) in [
@@ -197,8 +199,8 @@ impl<'a> Author<'a> {
 
     fn set(&mut self, name: &str) -> Vec<String> {
         let name = if self.dice.one_in(self.care) { name.to_uppercase() } else { name.into() };
-        let (start, end) =
-            (self.spell("[IPSET ", "[ipset |[IPSET\t |[IPSET"), self.spell("]|] # who", "]#]| ]|] x"));
+        let start = self.spell("[IPSET ", "[ipset |[IPSET\t |[IPSET");
+        let end = self.spell("]|] # who", "]#]| ]|] x");
         let mut lines = vec![format!("{start}{name}{end}")];
         for _ in 0..self.dice.below(5) {
             let nomatch = if self.dice.one_in(5) { self.spell("!", "! |!!") } else { "" };
@@ -215,7 +217,8 @@ impl<'a> Author<'a> {
     fn aliases(&mut self, names: &[&str]) -> Vec<String> {
         let mut lines = vec![self.spell("[ALIASES]", "[aliases]|[aliases]|[ALIASES] # x").to_owned()];
         for name in names.iter().copied().chain(self.risk("office|Vpn")) {
-            let (gap, value) = (self.spell(" ", "\t|  "), self.member());
+            let gap = self.spell(" ", "\t|  ");
+            let value = self.member();
             lines.push(format!("{name}{gap}{value}{}", self.spell("| # note", "#note|\r")));
         }
         lines
@@ -234,7 +237,8 @@ impl<'a> Author<'a> {
 
     fn assemble(&mut self, mut sections: Vec<Vec<String>>) -> String {
         if self.dice.one_in(self.care) {
-            let (one, other) = (self.dice.below(sections.len()), self.dice.below(sections.len()));
+            let one = self.dice.below(sections.len());
+            let other = self.dice.below(sections.len());
             sections.swap(one, other);
         }
         let newline = if self.dice.one_in(self.care * 8) { "\r\n" } else { "\n" };

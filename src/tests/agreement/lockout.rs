@@ -45,8 +45,8 @@ fn packet(dice: &mut Dice, source: IpAddr, destination: IpAddr, (protocol, port)
 fn node_claim(dice: &mut Dice, firewall: &NodeFirewall) -> Claim {
     let source = dice.address(PEERS);
     let destination = dice.address(if source.is_ipv4() { "192.168.10.5|10.0.0.5" } else { "2001:db8:10::5" });
-    let (interface, (protocol, port)) =
-        (dice.pick("vmbr0|vmbr1"), service(dice, "22|22|22|8006|8006|8006|2222|443|53"));
+    let interface = dice.pick("vmbr0|vmbr1");
+    let (protocol, port) = service(dice, "22|22|22|8006|8006|8006|2222|443|53");
     let prefix = IpNetwork::from(source).prefix() - if dice.one_in(10) { 8 } else { 0 };
     let reach = firewall.reach(&Probe {
         source: IpNetwork::new(source, prefix).unwrap(),
@@ -56,23 +56,28 @@ fn node_claim(dice: &mut Dice, firewall: &NodeFirewall) -> Claim {
         port,
     });
     let mut packet = packet(dice, source, destination, (protocol, port));
-    (packet["chain"], packet["interface"]) = (json!("PVEFW-INPUT"), json!(interface));
+    packet["chain"] = json!("PVEFW-INPUT");
+    packet["interface"] = json!(interface);
     Claim { packet, reach }
 }
 
 fn guest_claim(dice: &mut Dice, firewall: &GuestFirewall) -> Claim {
     let peer = dice.address(PEERS);
     let own = dice.address(if peer.is_ipv4() { "192.168.10.101" } else { "2001:db8:10::101" });
-    let (nic, (protocol, port)) = (dice.below(2), service(dice, "22|22|8006|80|443|443|53|53|2222|67"));
-    let (guest_side, far_side) = (format!("veth101i{nic}"), format!("fwln101i{nic}"));
-    let (direction, source, destination, port_in, port_out) = match dice.one_in(2) {
-        true => (Direction::In, peer, own, far_side, guest_side),
-        false => (Direction::Out, own, peer, guest_side, far_side),
+    let nic = dice.below(2);
+    let (protocol, port) = service(dice, "22|22|8006|80|443|443|53|53|2222|67");
+    let guest_side = format!("veth101i{nic}");
+    let far_side = format!("fwln101i{nic}");
+    let (direction, source, destination, port_in, port_out) = if dice.one_in(2) {
+        (Direction::In, peer, own, far_side, guest_side)
+    } else {
+        (Direction::Out, own, peer, guest_side, far_side)
     };
     let reach = firewall.decide(direction, &format!("net{nic}"), protocol, source, destination, port);
     let mut packet = packet(dice, source, destination, (protocol, port));
-    (packet["chain"], packet["port_in"], packet["port_out"]) =
-        (json!("PVEFW-FORWARD"), json!(port_in), json!(port_out));
+    packet["chain"] = json!("PVEFW-FORWARD");
+    packet["port_in"] = json!(port_in);
+    packet["port_out"] = json!(port_out);
     Claim { packet, reach }
 }
 
@@ -80,7 +85,8 @@ impl Case {
     fn new(seed: u64, reckless: bool) -> Self {
         let dice = &mut Dice::new(seed);
         let mut author = Author::new(dice, reckless);
-        let (mut inputs, guest_fw) = (author.node(), author.guest_fw());
+        let mut inputs = author.node();
+        let guest_fw = author.guest_fw();
         // What our own edits write has to hold up as well.
         if dice.one_in(5) {
             let before = inputs.cluster_fw.clone().unwrap_or_default();
@@ -117,12 +123,12 @@ impl Case {
                 .collect()
         };
         json!({
-            "files": Value::from_iter(self.files()),
+            "files": self.files().into_iter().collect::<Value>(),
             "now": self.inputs.now,
             "node_address": self.inputs.hostname_addresses[0],
             "routes4": routes(true),
             "routes6": routes(false),
-            "packets": Vec::from_iter(self.node.iter().chain(&self.guest).map(|claim| &claim.packet)),
+            "packets": self.node.iter().chain(&self.guest).map(|claim| &claim.packet).collect::<Vec<_>>(),
         })
     }
 }
@@ -158,7 +164,11 @@ impl Tally {
         let refusal = truth["refusal"].as_str();
         self.refused += usize::from(refusal.is_some());
         self.warned_but_loaded += usize::from(refusal.is_none() && case.warned);
-        faults.extend(refusal.filter(|_| !case.warned).map(|refusal| format!("no warning of: {refusal}")));
+        if let Some(refusal) = refusal
+            && !case.warned
+        {
+            faults.push(format!("no warning of: {refusal}"));
+        }
 
         for (index, claim) in case.node.iter().chain(&case.guest).enumerate() {
             let score = if index < PACKETS { &mut self.node } else { &mut self.guest };
@@ -178,9 +188,9 @@ impl Tally {
         self.disagreements += faults.len();
         if !faults.is_empty() && self.disagreements - faults.len() < 20 {
             println!("seed {}: {}", case.seed, faults[0]);
-            case.files()
-                .iter()
-                .for_each(|(name, text)| println!("--- {name}\n{}", text.replace('\r', "<CR>")));
+            for (name, text) in case.files() {
+                println!("--- {name}\n{}", text.replace('\r', "<CR>"));
+            }
         }
     }
 }
@@ -188,10 +198,14 @@ impl Tally {
 fn compare(first_seed: u64, count: u64, reckless: bool) -> Tally {
     let count = perl::case_count(count);
     let cases: Vec<Case> = (first_seed..first_seed + count).map(|seed| Case::new(seed, reckless)).collect();
-    let answers = perl::ask(include_str!("firewall.pl"), &Vec::from_iter(cases.iter().map(Case::question)));
+    let answers =
+        perl::ask(include_str!("firewall.pl"), &cases.iter().map(Case::question).collect::<Vec<_>>());
     let mut tally = Tally::default();
-    cases.iter().zip(&answers).for_each(|(case, truth)| tally.add(case, truth));
-    let (node, guest) = (tally.node.unknown_percent(), tally.guest.unknown_percent());
+    for (case, truth) in cases.iter().zip(&answers) {
+        tally.add(case, truth);
+    }
+    let node = tally.node.unknown_percent();
+    let guest = tally.guest.unknown_percent();
     println!("{count} cases: {tally:?}; unknown: node {node:.2}%, guest {guest:.2}%");
     assert_eq!(tally.disagreements, 0);
     tally

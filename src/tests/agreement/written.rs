@@ -64,9 +64,9 @@ struct GuestFile {
 
 /// Every egress mode, a quarantine, and more ports than one iptables rule takes.
 fn any_written_plan() -> impl Strategy<Value = NetworkPlan> {
-    let ports = Vec::from_iter((1..40).map(|port| port * 2));
-    let doors = Vec::from_iter(ports.iter().map(|port| format!("10.1.2.3:{port}")));
-    let crowded = plan(STATIC, &format!("[defaults]\nallow = {doors:?}\ninbound = {ports:?}"));
+    let ports: Vec<_> = (1..40).map(|port| port * 2).collect();
+    let allowed: Vec<_> = ports.iter().map(|port| format!("10.1.2.3:{port}")).collect();
+    let crowded = plan(STATIC, &format!("[defaults]\nallow = {allowed:?}\ninbound = {ports:?}"));
     let modes = select(vec![Egress::Allowlist, Egress::Learn, Egress::None]);
     prop_oneof![
         15 => any_plan(),
@@ -89,7 +89,8 @@ impl Packet {
             Service::Port(protocol, port) => (protocol.to_string(), port),
             Service::Other => ("icmp".into(), 0),
         };
-        let (inside, outside) = ((OWN_ADDRESS, "veth101i0"), (self.peer, "fwln101i0"));
+        let inside = (OWN_ADDRESS, "veth101i0");
+        let outside = (self.peer, "fwln101i0");
         let (from, to) = if self.outgoing { (inside, outside) } else { (outside, inside) };
         json!({
             "chain": "PVEFW-FORWARD", "protocol": protocol, "port": port, "source_port": 40000,
@@ -102,9 +103,10 @@ impl Packet {
     fn passes(&self, plan: &NetworkPlan) -> bool {
         let egress = if plan.egress.is_by_name() { Egress::Internet } else { plan.egress };
         let plan = NetworkPlan { egress, ..plan.clone() };
-        match self.outgoing {
-            true => plan.decide(self.peer, self.service, &[self.peer]).passes(),
-            false => plan.decide_inbound(self.peer, self.service).is_some(),
+        if self.outgoing {
+            plan.decide(self.peer, self.service, &[self.peer]).passes()
+        } else {
+            plan.decide_inbound(self.peer, self.service).is_some()
         }
     }
 }
@@ -125,7 +127,7 @@ impl Case {
         json!({
             "files": {"cluster.fw": "[OPTIONS]\nenable: 1\n", "101.fw": self.file},
             "now": NOW, "node_address": "192.168.1.5", "routes4": [], "routes6": [], "describe_guest": true,
-            "packets": Vec::from_iter(self.packets.iter().map(Packet::question)),
+            "packets": self.packets.iter().map(Packet::question).collect::<Vec<_>>(),
         })
     }
 
@@ -135,13 +137,13 @@ impl Case {
     }
 
     fn check(&self, truth: &Truth) -> Result<(), String> {
-        let require = |holds: bool, fault: &str| holds.then_some(()).ok_or(fault.to_owned());
-        let ours = Vec::from_iter(
-            self.file
-                .lines()
-                .zip(1..)
-                .filter_map(|(line, number)| Some((number, own_comment(line.as_bytes())?))),
-        );
+        let require = |holds: bool, fault: &str| if holds { Ok(()) } else { Err(fault.to_owned()) };
+        let ours: Vec<_> = self
+            .file
+            .lines()
+            .zip(1..)
+            .filter_map(|(line, number)| Some((number, own_comment(line.as_bytes())?)))
+            .collect();
         let concerns_us = |warning: &&String| {
             self.before != Before::Odd
                 || ours.iter().any(|(number, _)| warning.contains(&format!("(line {number})")))
@@ -164,7 +166,8 @@ impl Case {
         }
         require(truth.verdicts.len() == PACKETS, "packets went unanswered")?;
         for (packet, verdict) in self.packets.iter().zip(&truth.verdicts) {
-            let (proxmox, kernel) = (verdict == "open", packet.passes(&self.plan));
+            let proxmox = verdict == "open";
+            let kernel = packet.passes(&self.plan);
             require(
                 proxmox == kernel || !self.must_match_the_plan(),
                 &format!("{packet:?} is {verdict}, against the plan"),
@@ -179,11 +182,14 @@ impl Case {
 fn what_we_write_loads_without_a_warning() {
     let mut runner = TestRunner::new(seeded(1));
     let strategy = (any_written_plan(), prop::collection::vec(any_packet(), PACKETS));
-    let cases = Vec::from_iter((0..perl::case_count(1000)).map(|seed| {
-        let (plan, packets) = strategy.new_tree(&mut runner).unwrap().current();
-        Case::new(seed, plan, packets)
-    }));
-    let answers = perl::ask(include_str!("firewall.pl"), &Vec::from_iter(cases.iter().map(Case::question)));
+    let cases: Vec<_> = (0..perl::case_count(1000))
+        .map(|seed| {
+            let (plan, packets) = strategy.new_tree(&mut runner).unwrap().current();
+            Case::new(seed, plan, packets)
+        })
+        .collect();
+    let answers =
+        perl::ask(include_str!("firewall.pl"), &cases.iter().map(Case::question).collect::<Vec<_>>());
 
     let mut failures = 0;
     for (seed, (case, answer)) in cases.iter().zip(answers).enumerate() {
@@ -197,7 +203,8 @@ fn what_we_write_loads_without_a_warning() {
     let rules =
         cases.iter().flat_map(|case| case.file.lines()).filter_map(|line| own_comment(line.as_bytes()));
     let packets = PACKETS * cases.iter().filter(|case| case.must_match_the_plan()).count();
-    let (files, rules) = (cases.len(), rules.count());
+    let files = cases.len();
+    let rules = rules.count();
     println!(
         "{files} written files, {rules} rules of ours, {packets} packets held to the plan: {failures} failed"
     );

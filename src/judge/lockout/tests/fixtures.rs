@@ -34,7 +34,8 @@ fn every_case_is_judged_as_labelled() {
         let facts: HashMap<&str, &str> = text.lines().filter_map(|line| line.split_once(": ")).collect();
 
         let mut node = inputs(backend, &read("cluster.fw"), &read("host.fw"));
-        (node.interfaces, node.routes) = Default::default();
+        node.interfaces.clear();
+        node.routes.clear();
         for address in [facts["node_address"], facts["node_address6"]].into_iter().filter(|&a| a != "-") {
             attach(&mut node, facts["bridge"], address);
         }

@@ -38,7 +38,10 @@ fn lenient(text: &str) -> Option<(IpAddr, bool)> {
     }
     let mut octets = [0; 4];
     for (index, part) in text.split('.').enumerate() {
-        *octets.get_mut(index)? = part.parse().ok().filter(|_| is_digits(part) && part.len() <= 3)?;
+        if !is_digits(part) || part.len() > 3 {
+            return None;
+        }
+        *octets.get_mut(index)? = part.parse().ok()?;
     }
     Some((Ipv4Addr::from(octets).into(), !text.split('.').any(has_leading_zero)))
 }

@@ -67,14 +67,14 @@ impl Parser<'_> {
             Section::Group(name) => rule::parse(&mut self.state, line, true)
                 .map(|rule| self.state.file.groups.entry(name).or_default().extend(rule)),
         };
-        result.map_err(|problem| match line.text.starts_with('[') {
-            true => Problem::skips(
-                "it is no section header that this file can have, so the section before it goes on",
+        if result.is_err() && line.text.starts_with('[') {
+            return Err(Problem::skips(
+                "this file cannot have this section header, so the previous section continues",
                 "write [OPTIONS] or [RULES] alone on its line; groups belong in cluster.fw, and host.fw \
                  has no aliases or sets",
-            ),
-            false => problem,
-        })
+            ));
+        }
+        result
     }
 
     fn takes(&self, section: &Section) -> bool {
@@ -88,12 +88,14 @@ impl Parser<'_> {
 
     fn open(&mut self, section: Section, line: &Line) -> Result<(), Problem> {
         self.section = Section::None;
-        let check = |name: &str, limit: usize| match is_name(name) && name.len() <= limit {
-            true => Ok(()),
-            false => Err(Problem::skips(
+        let check = |name: &str, limit: usize| {
+            if is_name(name) && name.len() <= limit {
+                return Ok(());
+            }
+            Err(Problem::skips(
                 format!("'{name}' is not a valid name"),
                 format!("use 2 to {limit} letters, digits, - and _, starting with a letter"),
-            )),
+            ))
         };
         let replaced = match &section {
             Section::Set(name) => {
@@ -112,10 +114,10 @@ impl Parser<'_> {
             _ => false,
         };
         self.section = section;
-        match replaced {
-            true => Err(Problem::skips("it discards the earlier section of that name", "merge the two")),
-            false => Ok(()),
+        if replaced {
+            return Err(Problem::skips("it discards the earlier section of that name", "merge the two"));
         }
+        Ok(())
     }
 
     fn alias(&mut self, line: &Line) -> Result<(), Problem> {

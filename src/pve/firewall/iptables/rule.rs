@@ -24,12 +24,11 @@ impl<'a> Options<'a> {
         let mut options = Self::default();
         while !text.is_empty() {
             let rest = options.take(text, is_call).ok_or_else(|| {
-                let fix = match is_call {
-                    true => "a GROUP line takes only -i",
-                    false => {
-                        "use -i, -p, -source, -dest, -sport, -dport, -icmp-type and -log, each followed \
-                              by exactly one space and its value"
-                    }
+                let fix = if is_call {
+                    "a GROUP line takes only -i"
+                } else {
+                    "use -i, -p, -source, -dest, -sport, -dport, -icmp-type and -log, each followed by \
+                     exactly one space and its value"
                 };
                 Problem::skips(format!("'{text}' is not understood"), fix)
             })?;
@@ -68,8 +67,10 @@ fn is_interface(name: &str) -> bool {
 
 fn action(text: &str) -> Result<(Option<&str>, Action), Problem> {
     let call = text.strip_suffix(')').and_then(|text| text.rsplit_once('('));
-    let (name, action) =
-        call.filter(|(name, _)| !name.is_empty()).map_or((None, text), |(n, a)| (Some(n), a));
+    let (name, action) = match call {
+        Some((name, action)) if !name.is_empty() => (Some(name), action),
+        _ => (None, text),
+    };
     let action = Action::parse(action).ok_or_else(|| {
         Problem::skips(format!("'{action}' is not an action"), "write ACCEPT, DROP or REJECT, in upper case")
     })?;
@@ -89,7 +90,10 @@ pub(super) fn parse(
 }
 
 fn draft(state: &mut ParseState<'_>, line: &Line, in_group: bool) -> Result<Draft, Problem> {
-    let (text, comment) = line.text.split_once('#').map_or((&*line.text, None), |(t, c)| (t, Some(c)));
+    let (text, comment) = match line.text.split_once('#') {
+        Some((text, comment)) => (text, Some(comment)),
+        None => (line.text.as_str(), None),
+    };
     let not_a_rule = || Problem::skips("it is not a rule", "start it like 'IN ACCEPT' or 'GROUP name'");
     let (first, rest) = word(text.strip_prefix('|').unwrap_or(text)).ok_or_else(not_a_rule)?;
     let (second, rest) = word(rest.trim_start_matches(is_space)).ok_or_else(not_a_rule)?;
@@ -109,7 +113,9 @@ fn draft(state: &mut ParseState<'_>, line: &Line, in_group: bool) -> Result<Draf
         return Err(undefined("group", second));
     };
     let interface = given(options.interface);
-    interface.map(|name| check_interface(state, name, in_group)).transpose()?;
+    if let Some(name) = interface {
+        check_interface(state, name, in_group)?;
+    }
     Ok(Draft {
         line: Line { number: line.number, text: text.trim_end_matches(is_space).into() },
         comment: comment.map(|comment| comment.trim_matches(is_space).into()),

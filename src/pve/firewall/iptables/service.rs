@@ -34,7 +34,8 @@ impl Written<'_> {
     }
 
     pub fn read(&self, services: &Services, latent: &mut Option<Problem>) -> Result<Service, Problem> {
-        let (ports, source_ports) = (given(self.ports), given(self.source_ports));
+        let ports = given(self.ports);
+        let source_ports = given(self.source_ports);
         let Some(name) = given(self.protocol) else {
             return match ports.or(source_ports).or(given(self.icmp_type)) {
                 Some(_) => Err(Problem::skips("it names no protocol", "add one, such as '-p tcp'")),
@@ -146,7 +147,9 @@ fn port_list(
 ) -> Result<Ports, Problem> {
     let too_many = format!("iptables takes {MAX_PORTS} ports in a list, and a range counts as two");
     let several = list.contains(',');
-    let (mut ports, mut numbers, mut named) = (Ports::new(), 0, 0);
+    let mut ports = Ports::new();
+    let mut numbers = 0;
+    let mut named = 0;
     let mut stop = |reason: &dyn Fn() -> String, fix: &str| {
         latent.get_or_insert_with(|| Problem::stops(reason(), fix));
     };

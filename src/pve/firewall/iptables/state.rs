@@ -27,16 +27,17 @@ impl<'a> ParseState<'a> {
     }
 
     pub fn find_alias(&self, alias: &Name) -> Option<Cidr> {
-        let own = self.file.aliases.get(&alias.name).filter(|_| alias.scope != Scope::Datacenter);
-        let shared = self.cluster().aliases.get(&alias.name).filter(|_| alias.scope != Scope::Guest);
+        let own = if alias.scope == Scope::Datacenter { None } else { self.file.aliases.get(&alias.name) };
+        let shared = if alias.scope == Scope::Guest { None } else { self.cluster().aliases.get(&alias.name) };
         own.or(shared).map(|&(_, cidr)| cidr)
     }
 }
 
 pub(super) fn undefined(what: &str, name: &str) -> Problem {
-    let fix = match name.bytes().any(|byte| byte.is_ascii_uppercase()) && what == "set" {
-        true => "write its name in lower case, and define it above the line that uses it",
-        false => "define it above the line that uses it",
+    let fix = if name.bytes().any(|byte| byte.is_ascii_uppercase()) && what == "set" {
+        "write its name in lower case, and define it above the line that uses it"
+    } else {
+        "define it above the line that uses it"
     };
     Problem::skips(format!("no {what} '{name}' is known at this point"), fix)
 }

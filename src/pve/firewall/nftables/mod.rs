@@ -34,13 +34,19 @@ pub(super) fn parse(bytes: &[u8], context: Context<'_>) -> File {
                 )),
                 Section::Options => option::parse(&mut file, &mut keys, &line, context.kind),
                 Section::Aliases => alias(&mut file, &line, context.kind),
-                Section::Set(name) => member(&line)
-                    .map(|member| file.sets.get_mut(name).map_or((), |set| set.members.push(member))),
+                Section::Set(name) => member(&line).map(|member| {
+                    if let Some(set) = file.sets.get_mut(name) {
+                        set.members.push(member);
+                    }
+                }),
                 Section::Rules => {
                     rule::parse(&line, context, &mut file.skipped).map(|rule| file.rules.push(rule))
                 }
-                Section::Group(name) => rule::parse(&line, context, &mut file.skipped)
-                    .map(|rule| file.groups.get_mut(name).map_or((), |group| group.push(rule))),
+                Section::Group(name) => rule::parse(&line, context, &mut file.skipped).map(|rule| {
+                    if let Some(group) = file.groups.get_mut(name) {
+                        group.push(rule);
+                    }
+                }),
             }
         };
         if let Err(problem) = result {
@@ -80,7 +86,10 @@ fn alias(file: &mut File, line: &Line, kind: Kind) -> Result<(), Problem> {
     }
     let parsed = name(&line.text).and_then(|(name, rest)| {
         let (value, rest) = word(rest.trim_start())?;
-        Some((name, network(value).filter(|_| is_comment_or_empty(rest))?))
+        if !is_comment_or_empty(rest) {
+            return None;
+        }
+        Some((name, network(value)?))
     });
     let (name, value) =
         parsed.ok_or_else(|| Problem::stops("it is not an alias", "write it like 'office 192.0.2.0/24'"))?;

@@ -25,8 +25,10 @@ pub(super) fn parse(line: &Line, context: Context<'_>, skipped: &mut Vec<Skipped
     let split = line.text.split_once('#').filter(|(_, comment)| !comment.is_empty());
     let (text, comment) = split.map_or((&*line.text, None), |(text, comment)| (text.trim(), Some(comment)));
     let (first, rest) = name(text.strip_prefix('|').unwrap_or(text).trim_start()).ok_or_else(not_a_rule)?;
-    let (second, rest) =
-        name(rest.trim_start()).filter(|_| !line.text.contains('\r')).ok_or_else(not_a_rule)?;
+    let (second, rest) = name(rest.trim_start()).ok_or_else(not_a_rule)?;
+    if line.text.contains('\r') {
+        return Err(not_a_rule());
+    }
 
     let mut latent = None;
     let (body, options) = if first == "GROUP" {
@@ -41,23 +43,24 @@ pub(super) fn parse(line: &Line, context: Context<'_>, skipped: &mut Vec<Skipped
             None => Some((None, second, rest)),
         }
         .ok_or_else(not_a_rule)?;
-        let direction = Direction::parse(first)
-            .filter(|&direction| direction != Direction::Forward || context.kind != Kind::Guest)
-            .ok_or_else(not_a_rule)?;
+        let direction = Direction::parse(first).ok_or_else(not_a_rule)?;
+        if direction == Direction::Forward && context.kind == Kind::Guest {
+            return Err(not_a_rule());
+        }
         let action = Action::parse(&verb.to_ascii_uppercase()).ok_or_else(not_a_rule)?;
         let options = options(rest)?;
         let (source, destination) = operands(&options)?;
-        let own = service(&options, context.services, context.release, &mut latent)?;
+        let (family, own) = service(&options, context.services, context.release, &mut latent)?;
         let has_ports = options.contains_key("dport") || options.contains_key("sport");
-        if has_ports && own.1.ports.is_none() && own.1.source_ports.is_none() && !text.starts_with('|') {
+        if has_ports && own.ports.is_none() && own.source_ports.is_none() && !text.starts_with('|') {
             let reason = "proxmox-firewall applies the rule without its ports";
             skipped.push(
                 Problem::skips(reason, "name the protocol as '-p tcp' or '-p udp'").at(context.path, line),
             );
         }
         let services = match macro_name {
-            Some(name) => with_macro(name, &own.1, context.services, &mut latent),
-            None => vec![own],
+            Some(name) => with_macro(name, &own, context.services, &mut latent),
+            None => vec![(family, own)],
         };
         if direction == Direction::Forward && options.contains_key("iface") {
             latent = Some(Problem::skips("a FORWARD rule cannot name an interface", "remove -i"));
@@ -171,7 +174,8 @@ fn service(
         service.excludes_ping = !pings;
     } else if names::transport(name).is_some() {
         let read = |key| options.get(key).map(|list| port_list(list, services)).transpose();
-        (service.ports, service.source_ports) = (read("dport")?, read("sport")?);
+        service.ports = read("dport")?;
+        service.source_ports = read("sport")?;
     }
     Ok((family, service))
 }

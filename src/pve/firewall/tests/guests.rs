@@ -37,7 +37,7 @@ fn rules_groups_and_the_policy_decide_in_order() {
         assert_eq!(inbound.because, "no rule matches, and policy_in is DROP");
 
         let rules: Vec<_> = guest.rules().collect();
-        let places = Vec::from_iter(rules.iter().map(|rule| (rule.line, rule.called_at, rule.enabled)));
+        let places: Vec<_> = rules.iter().map(|rule| (rule.line, rule.called_at, rule.enabled)).collect();
         assert_eq!(places, [(6, Some(5), true), (6, None, true), (7, None, true), (8, None, false)]);
         assert_eq!(
             (rules[0].comment.as_deref(), rules[0].interface.as_deref()),

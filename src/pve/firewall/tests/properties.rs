@@ -70,8 +70,10 @@ proptest! {
     #[test]
     fn allowing_only_adds_and_is_idempotent(seed: u64) {
         let dice = &mut Dice::new(seed);
-        let (node, address) = (any_node(dice, true), any_network(dice));
-        let (before, text) = (NodeFirewall::read(&node), node.cluster_fw.clone().unwrap_or_default());
+        let node = any_node(dice, true);
+        let address = any_network(dice);
+        let before = NodeFirewall::read(&node);
+        let text = node.cluster_fw.clone().unwrap_or_default();
         if let Ok(Some(edited)) = add_management(&text, address, before.local_network()) {
             prop_assert!(is_subsequence(&text, &edited));
             prop_assert!(add_management(&edited, address, before.local_network()).unwrap().is_none());
@@ -110,11 +112,14 @@ proptest! {
     #[test]
     fn the_fix_ends_the_lockout(seed: u64) {
         let dice = &mut Dice::new(seed);
-        let (mut node, admin) = (any_node(dice, false), Admin::from(any_network(dice)));
+        let mut node = any_node(dice, false);
+        let admin = Admin::from(any_network(dice));
         let ports = [dice.pick("22|22|2222").parse().unwrap()];
         let firewall = NodeFirewall::read(&node);
         let findings = judge(&firewall, &Admins::Configured(vec![admin.clone()]), &ports, true);
-        let fix = findings.iter().find(|finding| matches!(finding.id, Id::Lockout | Id::LockoutPartial | Id::LockoutUnknown | Id::LockoutEveryone)).and_then(|f| f.fix.as_deref());
+        let lockouts = [Id::Lockout, Id::LockoutPartial, Id::LockoutUnknown, Id::LockoutEveryone];
+        let lockout = findings.iter().find(|finding| lockouts.contains(&finding.id));
+        let fix = lockout.and_then(|finding| finding.fix.as_deref());
         if let Some(address) = fix.and_then(|fix| fix.strip_prefix("agentguard datacenter allow ")) {
             let text = node.cluster_fw.unwrap_or_default();
             node.cluster_fw = add_management(&text, net(address), firewall.local_network()).unwrap();

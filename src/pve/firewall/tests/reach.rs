@@ -99,8 +99,9 @@ fn the_local_network_is_found_as_each_back_end_finds_it() {
         BOTH.map(|backend| {
             let mut node = inputs(backend, cluster_fw, "");
             change(&mut node);
-            Vec::from_iter(NodeFirewall::read(&node).local_network().iter().map(ToString::to_string))
-                .join(" ")
+            let firewall = NodeFirewall::read(&node);
+            let networks: Vec<_> = firewall.local_network().iter().map(ToString::to_string).collect();
+            networks.join(" ")
         })
     };
     assert_eq!(found("", |_| ()), ["192.168.10.0/24"; 2]);
