@@ -40,7 +40,7 @@ fn check(node: &Node, from: &[IpNetwork], out: Output) -> Result<Passed> {
     }
     let headline = format!(
         "The datacenter firewall is {} ({} back end); its local network is {}",
-        if firewall.enabled() { "on" } else { "off, and is judged as if it were on" },
+        if firewall.enabled() { "on" } else { "off, and is checked as if it were on" },
         word(firewall.backend()),
         join(firewall.local_network()),
     );

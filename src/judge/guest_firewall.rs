@@ -16,14 +16,14 @@ use crate::pve::firewall::{
 use crate::pve::id::Vmid;
 use crate::pve::property::Nic;
 
-/// The task log is no place for a whole file.
+/// Limits the warnings, because they go to the task log.
 const MAX_SHOWN: usize = 10;
 
 pub fn is_ours(rule: &Rule) -> bool {
     rule.comment.as_ref().is_some_and(|comment| comment.starts_with(TAG))
 }
 
-/// Which of Proxmox's switches keep it from applying `VMID.fw`. The guest's own is agentguard's to set.
+/// Which of Proxmox's switches keep it from applying `VMID.fw`. agentguard sets the file's own `enable`.
 pub fn switches_off(section: &Section, node: &NodeFirewall) -> Vec<String> {
     let mut off = Vec::new();
     if !node.enabled() {
@@ -53,7 +53,7 @@ pub fn judge(
             Finding::warn(Id::RuleWithoutEffect, format!("the rule `{}` cannot take effect", rule.text))
                 .at(&*rule.file, Some(rule.line))
                 .because(
-                    "rules in the Proxmox firewall can narrow what agentguard allows, but never widen it",
+                    "rules in the Proxmox firewall can block more, but cannot allow what agentguard blocks",
                 )
                 .fix(format!("remove it, or add it to `{key}` under [container.{vmid}] in the policy"));
         findings.push(finding);

@@ -36,23 +36,25 @@ pub fn judge(input: &Input) -> Vec<Finding> {
     let ceph_passes = !input.peers.is_empty()
         && input.peers.iter().all(|peer| [3300, 6789, 6800].into_iter().all(|port| is_open(peer, port)));
     if input.runs_ceph && !ceph_passes {
-        let finding =
-            Finding::warn(Id::Ceph, "Ceph runs here, and Proxmox opens none of its ports by itself");
+        let finding = Finding::warn(Id::Ceph, "this node runs Ceph, and no default rule allows its ports");
         findings.push(finding.fix(rule("Ceph(ACCEPT)", "CEPH-NETWORK")));
     }
     if input.serves_nfs {
         let finding = Finding::warn(Id::Nfs, "this node serves NFS, and its clients need a rule");
         findings.push(finding.fix(rule("ACCEPT -p tcp -dport 111,2049", "CLIENTS")));
     } else if input.mounts_nfs {
-        let finding =
-            Finding::warn(Id::Nfs, "this node mounts NFS, whose server calls back for locks and delegations");
+        let finding = Finding::warn(
+            Id::Nfs,
+            "this node mounts NFS, and the server connects back for locks and delegations",
+        );
         findings.push(finding.fix(format!("use NFS 4.1 or later, or {}", rule("ACCEPT", "SERVER"))));
     }
     if !input.waiting_guests.is_empty() {
         let message =
             format!("the firewall rules of these guests begin to apply: {}", join(input.waiting_guests));
-        findings
-            .push(Finding::warn(Id::GuestRules, message).fix("look them over under Firewall in the web UI"));
+        findings.push(
+            Finding::warn(Id::GuestRules, message).fix("review the rules under Firewall in the web UI"),
+        );
     }
     findings
 }

@@ -29,8 +29,8 @@ impl Entry {
 pub struct Section {
     /// Ordinary keys. The last duplicate wins.
     pub keys: BTreeMap<String, Entry>,
-    /// `lxc.*` lines in order, those that this Proxmox would drop included: another version may not.
-    /// So are those that only LXC sees, after a carriage return inside a value.
+    /// `lxc.*` lines in order. Includes lines that this Proxmox version drops, since another may keep them,
+    /// and lines that only LXC sees, after a carriage return inside a value.
     pub raw: Vec<Entry>,
     /// The Notes, decoded, in whatever encoding they were written.
     pub notes: Vec<u8>,

@@ -55,7 +55,7 @@ pub fn last_was_rollback(tasks: &str, vmid: Vmid) -> Option<String> {
     rollback
 }
 
-/// Whether a task of that list may be at work on the container. A backup of several guests names none.
+/// Whether a task in `tasks` may be working on the container. A backup of several guests has no VMID.
 pub fn has_running_task(tasks: &str, vmid: Vmid) -> bool {
     tasks.lines().any(|line| {
         let (upid, rest) = line.split_once(' ').unwrap_or((line, ""));

@@ -7,13 +7,13 @@ fn debian_version(name: &str, architecture: &str) -> Option<Vec<u32>> {
     version.split(['.', '-']).map(|number| number.parse().ok()).collect()
 }
 
-/// Of two that are as new, the later.
+/// The newest Debian template. If two have the same version, the later one in `names` wins.
 pub fn newest_debian<'a>(
     names: impl IntoIterator<Item = &'a String>,
     architecture: &str,
     pve_container: Option<[u32; 3]>,
 ) -> Option<&'a String> {
-    // These are offered Debian 13, and reject it.
+    // These versions of pve-container list Debian 13 templates, but cannot use them.
     let is_old = matches!(pve_container, Some([5, ..=2, _] | [5, 3, 0] | [6, 0, ..=9]));
     let debians = names.into_iter().filter_map(|name| Some((debian_version(name, architecture)?, name)));
     let accepted = debians.filter(|(version, _)| !is_old || version.first() < Some(&13));

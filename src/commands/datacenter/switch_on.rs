@@ -42,7 +42,7 @@ pub fn assess(node: &Node) -> Result<Vec<Finding>> {
     let admins = AdminAccess::discover(node, &[])?;
     let mut findings = node.policy.global_errors().to_vec();
     findings.extend(lockout::judge(&firewall, &admins.who, &admins.ssh_ports, true));
-    // `admins` may be out of date, and leave out whoever is typing.
+    // `admins` may be out of date, and leave out the admin who runs this command.
     if let Some(Caller::Direct(from)) = Sockets::read().caller()
         && !node.around.is_in_cluster(from.ip())
         && !admins.list().iter().any(|admin| admin.address.contains(from.ip()))
@@ -66,7 +66,7 @@ pub fn assess(node: &Node) -> Result<Vec<Finding>> {
                 Id::LockoutUnknown,
                 format!("cannot tell from here who could reach node {name}"),
             );
-            findings.push(finding.fix("run there: agentguard datacenter check"));
+            findings.push(finding.fix("run on that node: agentguard datacenter check"));
             continue;
         };
         let mut theirs =

@@ -59,7 +59,7 @@ pub fn enable(steps: &mut Steps, seconds: u64) -> Result<String> {
     );
     ensure!(
         !trial::daemons().is_empty(),
-        "no firewall daemon runs here, so a trial would show nothing; first run: systemctl start pve-firewall"
+        "no firewall daemon runs here, so the rules cannot be tested; first run: systemctl start pve-firewall"
     );
 
     let deadline = clock::now().saturating_add_unsigned(seconds);
@@ -75,7 +75,7 @@ pub fn enable(steps: &mut Steps, seconds: u64) -> Result<String> {
         if node.firewall()?.enabled() {
             return Ok("the datacenter firewall is on, and confirmed".into());
         }
-        let finding = Finding::refuse(Id::NoTrial, "its time ran out before it could be confirmed");
+        let finding = Finding::refuse(Id::NoTrial, "the trial ended before it could be confirmed");
         steps.findings.push(finding.fix("see `pve-firewall status`, or give it a longer --timeout"));
         return Ok("the datacenter firewall is off again".into());
     }
@@ -85,7 +85,7 @@ pub fn enable(steps: &mut Steps, seconds: u64) -> Result<String> {
 /// Also ends when the trial does.
 fn await_rules() -> Result<()> {
     let is_settled = || Ok(trial::trial()?.is_none_or(|trial| trial.active.is_some()).then_some(()));
-    files::poll(APPLY_PATIENCE, is_settled)?.context("it has not, so the switch cannot be confirmed yet")
+    files::poll(APPLY_PATIENCE, is_settled)?.context("the rules are not loaded, so you cannot confirm yet")
 }
 
 pub fn confirm(steps: &mut Steps) -> Result<String> {
@@ -101,29 +101,29 @@ pub fn confirm(steps: &mut Steps) -> Result<String> {
     };
     let active = trial.active.as_ref().filter(|active| active.boot == trial::boot_id());
     let doubt = match (active, Sockets::read().caller()) {
-        _ if !trial.stopped.is_empty() => Some("its time has run out"),
+        _ if !trial.stopped.is_empty() => Some("the trial has ended"),
         (None, _) => Some("Proxmox has not loaded the rules yet"),
         (_, None) => Some("this shell came over no network connection, as on the console or in tmux"),
         (Some(active), Some(Caller::Direct(from) | Caller::WebShell(from)))
             if active.connections.contains(&from) =>
         {
-            Some("this connection is older than the rules, which let open connections be")
+            Some("this connection is older than the rules, and they do not block established connections")
         }
         (_, Some(Caller::Direct(from))) if node.around.is_in_cluster(from.ip()) => {
-            Some("this connection comes from the cluster itself, which the rules always let in")
+            Some("this connection comes from the cluster itself, which the rules always allow")
         }
         _ => None,
     };
     if let Some(doubt) = doubt {
-        let finding =
-            Finding::refuse(Id::Unproven, "this does not show that you can still get in").because(doubt);
+        let finding = Finding::refuse(Id::Unproven, "this session does not prove that you can still connect")
+            .because(doubt);
         steps.findings.push(
             finding
                 .fix(format!("from your own machine: ssh root@{} agentguard datacenter confirm", node.name)),
         );
         return Ok(format!("not confirmed; {}", how_to_confirm(&trial)));
     }
-    steps.run("call off the revert", trial::forget)?;
+    steps.run("cancel the automatic switch-off", trial::forget)?;
     Ok("the datacenter firewall stays on".into())
 }
 
@@ -149,7 +149,7 @@ pub fn oversee(at_once: bool) -> Result<()> {
     loop {
         let lock = trial::lock()?;
         let Some(trial) = trial::trial()? else { return Ok(()) };
-        // By either clock, since the time of day may be set back.
+        // Check the elapsed time too, because the system clock may be set back.
         if at_once || clock::now() >= trial.deadline || started.elapsed().as_secs() >= trial.seconds {
             return revert(trial);
         }

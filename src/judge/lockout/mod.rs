@@ -44,7 +44,7 @@ pub enum Admins {
 pub struct AdminReport {
     #[serde(serialize_with = "as_proxmox_spells_it")]
     pub address: IpNetwork,
-    /// Both ways in are blocked, for every address of a network.
+    /// Both SSH and the web UI are blocked, for every address of a network.
     pub locked_out: bool,
     pub ssh: Reach,
     pub web: Reach,
@@ -71,7 +71,7 @@ fn rank(reach: &Reach) -> u8 {
     }
 }
 
-/// SSH is as good as the best of sshd's ports. With none given, that is 22.
+/// The result for SSH is the best among sshd's ports. If none is given, port 22 is tested.
 pub fn admin_reach(firewall: &NodeFirewall, admin: &Admin, ssh_ports: &[u16]) -> AdminReport {
     let reach = |port| {
         let Admin { address: source, interface, destination } = admin.clone();
@@ -168,7 +168,7 @@ impl Check<'_> {
             None
         } else if causes.contains(&Cause::Blacklist) {
             Some(format!(
-                "take {who} out of [IPSET blacklist] in {CLUSTER_FW}, then run: agentguard datacenter check --from {who}"
+                "remove {who} from [IPSET blacklist] in {CLUSTER_FW}, then run: agentguard datacenter check --from {who}"
             ))
         } else if allowed().is_some_and(|after| is_open(admin_reach(&after, admin, self.ssh_ports))) {
             Some(format!("agentguard datacenter allow {who}"))
@@ -177,7 +177,7 @@ impl Check<'_> {
         }
     }
 
-    /// Nothing that an admin writes comes before the first rule of `host.fw`.
+    /// The first rule of `host.fw` is checked before every other rule that an admin can write.
     fn first_rule(&self, source: &str) -> String {
         let ports = list(self.ssh_ports, ",");
         let path = self.firewall.host_fw_path();
@@ -203,12 +203,12 @@ impl Check<'_> {
                 let message =
                     format!("the datacenter firewall locks everyone out: {} can be reached", self.neither());
                 let finding = Finding::new(severity, Id::LockoutEveryone, message);
-                // The local network stands in for the admin, since it is the last to be shut out.
+                // No admin address is known, so test the local network, which Proxmox allows by default.
                 let neighbour = self.firewall.neighbourhood().map(Admin::from);
                 Some(match neighbour.map(|admin| admin_reach(self.firewall, &admin, self.ssh_ports).web) {
                     Some(Reach { cause: Cause::Blacklist, because, file, line, .. }) => {
                         Finding { file, line, ..finding.because(because) }
-                            .fix(format!("take your address out of [IPSET blacklist] in {CLUSTER_FW}"))
+                            .fix(format!("remove your address from [IPSET blacklist] in {CLUSTER_FW}"))
                     }
                     Some(Reach { state: State::Blocked, because, file, line, .. }) => {
                         Finding { file, line, ..finding.because(because) }

@@ -56,7 +56,7 @@ impl Reading {
         AddressSet::of(self.entries().map(|(_, network, _)| network))
     }
 
-    /// The lines that complete the set to hold `wanted`. They leave out what it has, since
+    /// The lines to add so that the set holds `wanted`. Addresses already in the set are left out, because
     /// proxmox-firewall before 1.2.0 cannot load entries that overlap.
     fn lines_for(&self, mut wanted: Vec<IpNetwork>) -> String {
         let alias = self.names.aliases.get("local_network").and_then(|alias| alias.network());
@@ -108,7 +108,7 @@ fn insert_after(bytes: &[u8], line: usize, text: &str) -> Vec<u8> {
     [head, if unfinished { b"\n" } else { b"" }, text.as_bytes(), tail].concat()
 }
 
-/// At the end, where the header cannot capture lines that were in another section, or in none.
+/// Adds a section at the end of the file, so that no existing line ends up under the new header.
 fn append_section(bytes: &[u8], header: &str, body: &str) -> Vec<u8> {
     let gap = if bytes.is_empty() || bytes.ends_with(b"\n\n") { "" } else { "\n" };
     insert_after(bytes, usize::MAX, &format!("{gap}{header}\n\n{body}"))
@@ -125,7 +125,7 @@ pub fn add_management(
 ) -> Result<Option<Vec<u8>>> {
     let address = canonical(address);
     let spelled = spell(address);
-    ensure!(address.prefix() > 0, "a set cannot hold {spelled}; to let everyone in, write a rule");
+    ensure!(address.prefix() > 0, "a set cannot hold {spelled}; to allow every address, write a rule");
     check_form(cluster_fw)?;
     let local_network: Vec<IpNetwork> = local_network.iter().copied().map(canonical).collect();
     let read = |backend, bytes: &[u8]| Reading::of(backend, bytes, &local_network);
@@ -168,7 +168,7 @@ pub fn add_management(
     let after = read(Backend::Iptables, &edited);
     ensure!(
         after.names.management.covers(address) && after.faults.len() == before.faults.len(),
-        "Proxmox would not take {spelled} into the management set of {CLUSTER_FW} as it stands; correct the \
+        "Proxmox would not load the management set of {CLUSTER_FW} with {spelled} added; first correct the \
          lines that 'agentguard datacenter check' lists"
     );
     Ok(Some(edited))

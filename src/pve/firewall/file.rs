@@ -45,7 +45,7 @@ pub struct Skipped {
     pub reason: String,
     /// How to write it.
     pub fix: String,
-    /// Proxmox cannot be expected to load any rules at all while this line stands.
+    /// Proxmox cannot be expected to load any rules at all until this line is corrected.
     pub stops_updates: bool,
 }
 
@@ -124,7 +124,7 @@ impl Name {
     }
 }
 
-/// An alias's or a set's network as written: host bits stay, since ipset trips over them.
+/// An alias's or a set's network as written: host bits are kept, because they can make ipset fail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Cidr {
     pub address: IpAddr,
@@ -183,7 +183,7 @@ pub(super) enum Operand {
 pub(super) struct Filter {
     pub direction: Direction,
     pub action: Action,
-    /// Each with the only family that it is compiled for, if there is one.
+    /// Each service, with its address family if it is compiled for only one.
     pub services: Vec<(Option<Family>, Service)>,
     pub source: Option<Operand>,
     pub destination: Option<Operand>,
@@ -195,7 +195,7 @@ pub(super) enum Body {
     Group(String),
 }
 
-/// A rule that the parser took.
+/// A rule that the parser accepted. Its names are not resolved yet.
 #[derive(Clone, Debug)]
 pub(super) struct Draft {
     /// Without the comment.

@@ -146,7 +146,7 @@ fn dhcp(backend: Backend, options: GuestOptions) -> Vec<Rule> {
     rules
 }
 
-/// Proxmox adds the addresses from the guest's config to these sets, so an unlisted source is only in doubt.
+/// Proxmox adds the addresses from the guest's config to these sets, so an unlisted source may still pass.
 fn ipfilter(backend: Backend, options: GuestOptions, names: &Names) -> Vec<Rule> {
     let rule = |action, source, interface: Option<&str>| Rule {
         interface: interface.map(Into::into),

@@ -58,7 +58,7 @@ impl HostChain<'_> {
     }
 
     fn iptables_after(&self) -> Vec<Rule> {
-        let corosync = inbound(Action::Accept, "corosync is let in", Service::new(UDP, &[5404..=5405]));
+        let corosync = inbound(Action::Accept, "corosync is allowed", Service::new(UDP, &[5404..=5405]));
         let mut rules = self.management(&[&MANAGEMENT_PORTS[..], &[MIGRATION_PORTS]].concat());
         rules.push(Rule { doubt: Some("only from cluster peers"), ..corosync });
         rules
@@ -69,7 +69,7 @@ impl HostChain<'_> {
             |service| inbound(Action::Drop, "Proxmox blocks SMB, UPnP and stray DNS replies", service);
         let mut rules = self.management(&MANAGEMENT_PORTS);
         rules.extend([
-            inbound(Action::Accept, "corosync is let in", Service::new(UDP, &[5405..=5412])),
+            inbound(Action::Accept, "corosync is allowed", Service::new(UDP, &[5405..=5412])),
             noise(Service::new(TCP, &[135..=135, 139..=139, 445..=445])),
             noise(Service::new(UDP, &[135..=135, 137..=139, 445..=445, 1900..=1900])),
             noise(Service::new(UDP, &[1024..=u16::MAX]).sent_from(137)),
@@ -80,7 +80,7 @@ impl HostChain<'_> {
             let udp = Service::new(UDP, &[69, 137, 161, 5060, 10080].map(|port| port..=port));
             rules.extend([tcp, udp].map(|service| {
                 let rule = inbound(Action::Accept, "a conntrack helper opens its port", service);
-                Rule { doubt: Some("if it is one of those listed"), ..rule }
+                Rule { doubt: Some("only if nf_conntrack_helpers lists the helper for this port"), ..rule }
                     .set_at(&self.host.path, Some(line))
             }));
         }
@@ -93,14 +93,14 @@ impl HostChain<'_> {
         rules
     }
 
-    /// One rule to the kernel. Two here, to say which half let the address in.
+    /// The kernel has one rule. We use two, to report whether the set or the local network allowed it.
     fn management(&self, ports: &[RangeInclusive<u16>]) -> Vec<Rule> {
         let service = Service::new(TCP, ports);
         let everyone = &self.names.management;
         let listed = Arc::new(everyone.without(&AddressSet::of(self.local_network.iter().copied())));
         let header = self.cluster.sets.get("management").map(|set| set.header);
         let in_set = format!("the address is in [IPSET management] of {CLUSTER_FW}");
-        let local = format!("the local network, {}, is let in by default", self.spell_local_network());
+        let local = format!("the local network, {}, is allowed by default", self.spell_local_network());
         vec![
             inbound_from(&listed, Action::Accept, &in_set, service.clone())
                 .set_at(&self.cluster.path, header),
@@ -112,13 +112,14 @@ impl HostChain<'_> {
         self.local_network.iter().map(|&network| spell(network)).collect::<Vec<_>>().join(" and ")
     }
 
-    /// Also in two, because the reason differs for the ports that the management set opens.
+    /// The input policy. The management ports get a rule of their own, with a more helpful reason.
     fn policy(&self) -> Vec<Rule> {
         let action = self.cluster.policy("policy_in", Action::Drop);
         let general = format!("no rule matches this port, and the input policy is {}", action.name());
         let mut rules = vec![inbound(action, &general, Service::default())];
         if action != Action::Accept {
-            let text = format!("{}, and no rule in {CLUSTER_FW} accepts you", self.let_in_by_default());
+            let text =
+                format!("{}, and no rule in {CLUSTER_FW} allows your address", self.allowed_by_default());
             rules.insert(0, inbound(action, &text, Service::new(TCP, &MANAGEMENT_PORTS)));
         }
         let line = self.cluster.line_of("policy_in");
@@ -128,19 +129,19 @@ impl HostChain<'_> {
             .collect()
     }
 
-    fn let_in_by_default(&self) -> String {
+    fn allowed_by_default(&self) -> String {
         let has_set = self.cluster.sets.contains_key("management");
         let nowhere = self.local_network.iter().all(|network| network.ip().is_loopback());
         let local = self.spell_local_network();
         if has_set && self.local_network.is_empty() {
-            "only the management set is let in by default".into()
+            "only the management set is allowed by default".into()
         } else if nowhere && !self.cluster.aliases.contains_key("local_network") {
-            "the hostname resolves to none of this node's networks (see /etc/hosts), so no local network is let in"
+            "the hostname resolves to none of this node's networks (see /etc/hosts), so no local network is allowed"
                 .into()
         } else if has_set {
-            format!("only {local} and the management set are let in by default")
+            format!("only {local} and the management set are allowed by default")
         } else {
-            format!("only {local} is let in by default")
+            format!("only {local} is allowed by default")
         }
     }
 }

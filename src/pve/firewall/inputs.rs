@@ -84,8 +84,8 @@ impl Inputs {
         networks
     }
 
-    /// The first that `/proc/net` lists. For IPv4 that is the one that starts lowest, which can be a wide
-    /// route through a gateway; for IPv6, the most specific.
+    /// The first route to the hostname's address that `/proc/net` lists. For IPv4 that is the route with
+    /// the lowest start, which can be a wide one through a gateway. For IPv6 it is the most specific.
     fn route_to_hostname(&self) -> Option<IpNetwork> {
         let address = *self.hostname_addresses.iter().find(|address| !address.is_loopback())?;
         let covering =

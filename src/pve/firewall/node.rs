@@ -18,10 +18,10 @@ use super::sets::{self, Names, Scopes};
 use super::switches::NodeFiles;
 use super::walk::{Outcome, Packet, Reach, State};
 
-/// With more pairs of interface and address than this, they stay unknown instead of being tried in turn.
+/// The most pairs of interface and destination address to try. With more, both are treated as unknown.
 const MAX_APPROACHES: usize = 256;
 
-/// A new connection to the node. What is `None` is not known.
+/// A new connection to the node. A field left as `None` is unknown.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Probe {
     /// An address or a network, which is open or blocked only if all of it is.
@@ -234,7 +234,7 @@ impl NodeFirewall {
         }
     }
 
-    /// The packet with what it leaves open filled in, in each way that this node allows.
+    /// One copy of the packet for each interface and destination address that it could have on this node.
     fn approaches<'a>(&'a self, packet: Packet<'a>, destinations: &[IpAddr]) -> Vec<Packet<'a>> {
         fn choices<T: Copy>(given: Option<T>, possible: &[T]) -> Vec<Option<T>> {
             if given.is_some() || possible.is_empty() {

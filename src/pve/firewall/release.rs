@@ -28,7 +28,7 @@ impl Release {
         }
     }
 
-    /// Whether this `-icmp-type` takes in a ping. `None` if the release refuses it.
+    /// Whether this `-icmp-type` matches a ping. `None` if the release refuses it.
     pub fn icmp_type_pings(self, text: &str, v6: bool) -> Option<bool> {
         let pings = text != "255" && names::includes_ping(text, v6);
         if pings || names::is_nft_icmp_type(text, v6) || text.parse::<u8>().is_ok() {
@@ -63,7 +63,7 @@ impl Release {
         guest.rules.iter().filter(uses_it).map(|draft| problem.clone().at(&guest.path, &draft.line)).collect()
     }
 
-    /// The lines that this release refuses and the current one takes.
+    /// The lines that this release refuses and the current one accepts.
     pub fn refused_lines(self, file: &File) -> Vec<Skipped> {
         let drafts = file.rules.iter().chain(file.groups.values().flatten());
         let mut found = Vec::new();

@@ -50,7 +50,7 @@ impl Action {
     }
 }
 
-/// What a probe speaks.
+/// The protocol of a probe.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Protocol {
@@ -92,7 +92,7 @@ impl Service {
     }
 }
 
-/// The kind of thing that decided.
+/// What allowed or blocked a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cause {
     /// A rule that the admin wrote.
@@ -132,7 +132,7 @@ pub struct Rule {
     pub called_at: Option<usize>,
     pub(super) cases: Vec<Case>,
     pub(super) cause: Cause,
-    /// Why even a packet that matches may not meet this rule.
+    /// Why this rule may not apply, even to a packet that matches it.
     pub(super) doubt: Option<&'static str>,
 }
 

@@ -62,7 +62,7 @@ pub(super) fn bad_prefix(cidr: Cidr) -> Problem {
 pub(super) struct Entry<'a> {
     cidr: Cidr,
     nomatch: bool,
-    /// The detected local network has none.
+    /// `None` for the detected local network, which is in no file.
     line: Option<&'a Line>,
 }
 
@@ -150,7 +150,8 @@ fn exceptions_win(entries: &[Entry<'_>]) -> AddressSet {
     side(false).without(&side(true))
 }
 
-/// An ipset. Of entries written alike the last counts; ipset refuses a network that comes in two spellings.
+/// Builds the set as ipset does. If an entry is repeated exactly, the last one counts.
+/// If one network is written in two ways, ipset refuses it.
 fn most_specific_wins(entries: &[Entry<'_>], report: &mut impl FnMut(Problem, &Line)) -> AddressSet {
     let mut networks: HashMap<Span, (u8, &Entry<'_>)> = HashMap::new();
     for entry in entries {

@@ -6,7 +6,7 @@ use super::inputs::Inputs;
 use super::names::Services;
 use super::parse::parse_file;
 
-/// How long pve-firewall takes `enable: UNIXTIME` for on.
+/// How long `enable: UNIXTIME` keeps pve-firewall on.
 const TRIAL_SECONDS: u64 = 60;
 
 pub(super) struct NodeFiles {
@@ -29,11 +29,11 @@ impl NodeFiles {
             let skipped_by_perl = std::mem::take(&mut cluster.skipped);
             (cluster, host) = parse(backend, inputs, services);
             let agrees = cluster.switch("enable", false) && host.switch("nftables", false);
-            // Then it is a line that pve-firewall skips that keeps the firewall off.
+            // The firewall is off only because pve-firewall skips a line, so report the lines it skips.
             if agrees && !enabled {
                 skipped = skipped_by_perl;
             }
-            // If it cannot read the files, it keeps whatever it has loaded.
+            // If proxmox-firewall cannot read the files, it keeps whatever it has loaded.
             enabled &= agrees || cluster.skipped.iter().chain(&host.skipped).any(|line| line.stops_updates);
         }
         skipped.append(&mut cluster.skipped);

@@ -1,7 +1,8 @@
 //! Tries the first packet of a connection against a chain, from many source addresses at once.
 //!
-//! Some rules may or may not match. So a chain is walked twice, once with every doubt going against the
-//! packet and once with every doubt in its favour. Only what both walks agree on is open or blocked.
+//! Some rules may or may not match. So a chain is walked twice: in the worst case only the uncertain
+//! DROP and REJECT rules match, and in the best case only the uncertain ACCEPT rules. A connection is
+//! open or blocked only if both walks agree.
 
 use std::collections::HashSet;
 use std::net::IpAddr;
@@ -44,7 +45,7 @@ impl Reach {
     pub(super) fn not_loaded(culprit: &Skipped) -> Self {
         let Skipped { file, line, reason, .. } = culprit;
         let because =
-            format!("Proxmox may be unable to load its rules, over line {line} of {file}: {reason}");
+            format!("Proxmox may be unable to load its rules because of line {line} of {file}: {reason}");
         Self { cause: Cause::NotLoaded, ..Self::new(State::Unknown, because).at(file, Some(*line)) }
     }
 }

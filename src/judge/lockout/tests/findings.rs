@@ -25,7 +25,7 @@ fn an_admin_on_another_subnet_is_told_what_to_run() {
         "the datacenter firewall would lock you out: 192.168.20.30 could reach neither ssh (22) nor the web UI (8006)",
     )
     .at("/etc/pve/firewall/cluster.fw", None)
-    .because("only 192.168.10.0/24 is let in by default, and no rule in /etc/pve/firewall/cluster.fw accepts you")
+    .because("only 192.168.10.0/24 is allowed by default, and no rule in /etc/pve/firewall/cluster.fw allows your address")
     .fix("agentguard datacenter allow 192.168.20.30");
     assert_eq!(findings("", &Admins::LoggedIn(admins(&[REMOTE, REMOTE]))), [expected]);
 }

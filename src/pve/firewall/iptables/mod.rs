@@ -35,7 +35,7 @@ pub(super) fn parse(bytes: &[u8], context: Context<'_>) -> File {
     parser.state.file
 }
 
-/// What an editor does not show is a better explanation than whatever went wrong because of it.
+/// A byte order mark or a carriage return is invisible in an editor, so report it instead of its effect.
 fn invisible_cause(text: &str) -> Option<Problem> {
     if text.starts_with('\u{feff}') {
         Some(Problem::skips("the file starts with a byte order mark", "save it as UTF-8 without one"))
@@ -127,7 +127,7 @@ impl Parser<'_> {
             .filter(|(name, value)| !name.is_empty() && !value.contains(is_space))
             .ok_or_else(|| {
                 Problem::skips(
-                    "it is not a name, one blank and an address",
+                    "an alias must be a name, one space and an address",
                     "write it like 'office 192.0.2.0/24'",
                 )
             })?;

@@ -56,7 +56,7 @@ pub(super) fn parse(text: &str, kind: Kind) -> Result<(String, String), Problem>
         Value::Policy => (Action::parse(&value.to_ascii_uppercase()).is_some(), "ACCEPT, DROP or REJECT"),
         Value::LogLevel => (value.is_empty() || LOG_LEVELS.contains(&value), "a log level such as info"),
         Value::Helpers => (value.split(',').all(is_conntrack_helper), "helpers such as ftp,tftp"),
-        Value::Word => (!value.is_empty() && !value.contains(is_space), "a value without blanks"),
+        Value::Word => (!value.is_empty() && !value.contains(is_space), "a value without spaces"),
     };
     if !valid {
         let fix = format!("write '{key}:' and {form}, with no comment after it");

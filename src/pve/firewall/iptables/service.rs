@@ -10,7 +10,7 @@ use crate::pve::firewall::rule::{Ports, Service};
 /// iptables' limit for one list. A range counts as two.
 const MAX_PORTS: usize = 15;
 
-/// To Perl, an option whose value is `0` is not there.
+/// pve-firewall treats an option whose value is `0` as absent.
 pub(super) fn given(value: Option<&str>) -> Option<&str> {
     value.filter(|&value| value != "0")
 }
@@ -163,7 +163,7 @@ fn port_list(
             let range = first.parse::<u16>().map_err(|_| bad())?..=last.parse().map_err(|_| bad())?;
             if range.is_empty() {
                 return Err(Problem::skips(
-                    format!("{item} runs backwards"),
+                    format!("the port range {item} starts above its end"),
                     format!("write {last}:{first}"),
                 ));
             }

@@ -39,5 +39,5 @@ pub(super) fn undefined(what: &str, name: &str) -> Problem {
     } else {
         "define it above the line that uses it"
     };
-    Problem::skips(format!("no {what} '{name}' is known at this point"), fix)
+    Problem::skips(format!("no {what} '{name}' is defined before this line"), fix)
 }

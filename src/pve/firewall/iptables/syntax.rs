@@ -19,7 +19,8 @@ pub(super) fn alias_name(text: &str) -> Option<Name> {
     (scope != Scope::Sdn && is_name(&name)).then(|| Name { scope, name: name.to_ascii_lowercase() })
 }
 
-/// The lines that count. Blanks around them go, Latin-1's no-break space included; a carriage return stays.
+/// The lines that are neither empty nor comments. Spaces, tabs and Latin-1 no-break spaces around them
+/// are removed, but a carriage return is kept.
 pub fn lines(bytes: &[u8]) -> impl Iterator<Item = Line> {
     bytes.split(|&byte| byte == b'\n').zip(1..).filter_map(|(line, number)| {
         let is_text = |byte: &u8| !matches!(byte, b' ' | b'\t' | 0xa0);

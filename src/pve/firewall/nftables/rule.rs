@@ -19,9 +19,9 @@ fn not_a_rule() -> Problem {
     Problem::stops("it is not a rule", "start it like 'IN ACCEPT', 'IN SSH(ACCEPT)' or 'GROUP name'")
 }
 
-/// `skipped` hears of a rule that is taken, but does more than it says.
+/// A rule that is loaded without its ports is returned, and also reported in `skipped`.
 pub(super) fn parse(line: &Line, context: Context<'_>, skipped: &mut Vec<Skipped>) -> Result<Draft, Problem> {
-    // An empty comment is not taken for one.
+    // A `#` with nothing after it does not start a comment.
     let split = line.text.split_once('#').filter(|(_, comment)| !comment.is_empty());
     let (text, comment) = split.map_or((&*line.text, None), |(text, comment)| (text.trim(), Some(comment)));
     let (first, rest) = name(text.strip_prefix('|').unwrap_or(text).trim_start()).ok_or_else(not_a_rule)?;

@@ -30,7 +30,7 @@ pub(super) fn network(text: &str) -> Option<IpNetwork> {
     }
 }
 
-/// After a scope, anything passes for a name.
+/// After a scope such as `dc/`, any text is accepted as a name.
 pub(super) fn reference(text: &str) -> Option<Name> {
     let reference = Name::split(text);
     let valid = match reference.scope {
