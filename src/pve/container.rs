@@ -213,8 +213,10 @@ fn percent_decode(mut text: &[u8]) -> Vec<u8> {
     let mut decoded = Vec::with_capacity(text.len());
     while let [first, rest @ ..] = text {
         text = rest;
-        if let (b'%', [high, low, after @ ..]) = (first, rest)
-            && let (Some(high), Some(low)) = (digit(*high), digit(*low))
+        if *first == b'%'
+            && let [high, low, after @ ..] = rest
+            && let Some(high) = digit(*high)
+            && let Some(low) = digit(*low)
         {
             decoded.push((high * 16 + low) as u8);
             text = after;

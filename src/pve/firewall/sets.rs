@@ -175,7 +175,9 @@ fn most_specific_wins(entries: &[Entry<'_>], report: &mut impl FnMut(Problem, &L
                 }
             }
         };
-        if let (Some(problem), Some(line)) = (problem, line) {
+        if let Some(problem) = problem
+            && let Some(line) = line
+        {
             report(problem, line);
         }
     }

@@ -166,7 +166,9 @@ fn service(
         "icmpv6" | "ipv6-icmp" | "58" => Some(Family::V6),
         _ => None,
     };
-    if let (Some(family), Some(&text)) = (family, options.get("icmp-type")) {
+    if let Some(family) = family
+        && let Some(&text) = options.get("icmp-type")
+    {
         let pings = release.icmp_type_pings(text, family == Family::V6).ok_or_else(|| {
             let reason = format!("'{text}' is not an ICMP type that this proxmox-firewall knows");
             Problem::stops(reason, "write its number, or nft's name for it such as echo-request")
@@ -233,7 +235,8 @@ fn with_macro(
 }
 
 fn common(one: &Option<Ports>, other: &Option<Ports>) -> Option<Ports> {
-    let (Some(one), Some(other)) = (one, other) else { return one.clone().or_else(|| other.clone()) };
+    let Some(one) = one else { return other.clone() };
+    let Some(other) = other else { return Some(one.clone()) };
     let pairs =
         one.iter().flat_map(|a| other.iter().map(move |b| *a.start().max(b.start())..=*a.end().min(b.end())));
     Some(pairs.filter(|range| !range.is_empty()).collect())
