@@ -3,9 +3,11 @@
 use clap::{Args, Parser, Subcommand};
 use ipnetwork::IpNetwork;
 
+use super::change::Mode;
 use super::create::Create;
-use super::log::parse_since;
+use super::log::History;
 use super::verify::TargetArgs;
+use crate::commands::set::SectionChange;
 use crate::judge::snapshots::BASE;
 use crate::model::net::Inbound;
 use crate::policy::{Opening, parse_admin};
@@ -34,7 +36,7 @@ pub struct Cli {
 pub enum Command {
     /// Make a guarded container, start it, and verify it
     Create(Box<Create>),
-    /// Attach the guard; a running container is confined at once
+    /// Guard a container or a template; a running container is confined at once
     ///
     /// Keeps an existing hookscript as `chain`, sets firewall=1 unless that would break hand-made NAT, and
     /// takes the base snapshot. It can be repeated.
@@ -53,7 +55,7 @@ pub enum Command {
         #[arg(long, conflicts_with = "json")]
         prometheus: bool,
     },
-    /// Show what a container tried and was denied, and what happened to it
+    /// Show what was blocked for a container, and its starts, snapshots and policy changes
     Log {
         #[command(flatten)]
         history: History,
@@ -65,16 +67,18 @@ pub enum Command {
     Domains(History),
     /// Tell whether a container would start, and why not; changes nothing
     Check { vmid: Vmid },
-    /// Try the policy from inside a running container
+    /// Test the firewall rules from inside a running container
     Verify {
         vmid: Vmid,
         #[command(flatten)]
         targets: TargetArgs,
     },
-    /// Open a door, in the policy and in the running container
+    /// Allow an address, a port or a name, in the policy and in the running container
     Allow(OpeningArgs),
-    /// Close a door, and cut its connections
+    /// Block again what `allow` opened, and cut its connections
     Revoke(OpeningArgs),
+    /// Change a container's section of the policy
+    Set(SetArgs),
     /// Tell whether a target would be reachable, and which rule decides; sends nothing
     ///
     /// The exit status is 0 if it is open, and else 1.
@@ -94,7 +98,7 @@ pub enum Command {
         /// Make the present state the base that `rollback` returns to
         #[arg(long)]
         base: bool,
-        /// What to say of it in the web UI
+        /// The snapshot's description in the web UI
         #[arg(long, value_name = "TEXT", conflicts_with = "base")]
         description: Option<String>,
     },
@@ -123,9 +127,9 @@ pub enum Command {
     /// Switch on the datacenter firewall without locking yourself out
     #[command(subcommand)]
     Datacenter(Datacenter),
-    /// Find what would bite later, each with its fix
+    /// Look for problems with the node and its guarded containers, and print a fix for each
     Doctor,
-    /// The service: keeps the rules up, follows the policy, logs, mails, and answers DNS for egress by name
+    /// The service: repairs the rules, applies policy edits, logs, mails, and answers DNS for allowlists
     ///
     /// systemd runs it as agentguard.service. Stopping it opens nothing.
     Watch,
@@ -134,29 +138,11 @@ pub enum Command {
     Internal(Internal),
 }
 
-#[derive(Args, Clone, Copy)]
-pub struct Mode {
-    /// Say what would be done, and change nothing
-    #[arg(long)]
-    pub dry_run: bool,
-    /// Do not ask before destroying anything
-    #[arg(long, short)]
-    pub yes: bool,
-}
-
 #[derive(Args)]
 pub struct Change {
     pub vmid: Vmid,
     #[command(flatten)]
     pub mode: Mode,
-}
-
-#[derive(Args)]
-pub struct History {
-    pub vmid: Vmid,
-    /// An age such as 10m, 2h or 7d, or a time such as '2026-03-01 14:30'
-    #[arg(long, value_name = "TIME", value_parser = parse_since)]
-    pub since: Option<i64>,
 }
 
 #[derive(Args)]
@@ -177,6 +163,32 @@ impl OpeningArgs {
     }
 }
 
+#[derive(Args)]
+#[command(group = clap::ArgGroup::new("what").required(true))]
+pub struct SetArgs {
+    #[command(flatten)]
+    pub change: Change,
+    /// Say that the section is this container's, whatever id or hostname it has
+    #[arg(long, group = "what")]
+    adopt: bool,
+    /// Remove the section, even if the container no longer exists
+    #[arg(long, group = "what")]
+    reset: bool,
+    /// Replace the section with a copy of another container's
+    #[arg(long, group = "what", value_name = "VMID")]
+    copy_from: Option<Vmid>,
+}
+
+impl SetArgs {
+    pub fn section_change(&self) -> SectionChange {
+        match self.copy_from {
+            Some(source) => SectionChange::CopyFrom(source),
+            None if self.adopt => SectionChange::Adopt,
+            None => SectionChange::Reset,
+        }
+    }
+}
+
 #[derive(Subcommand)]
 pub enum Datacenter {
     /// Tell who could still reach this node with the datacenter firewall on
@@ -192,7 +204,7 @@ pub enum Datacenter {
         #[command(flatten)]
         mode: Mode,
     },
-    /// Switch it on for a trial, unless that would lock the admin out of any node
+    /// Switch the datacenter firewall on for a trial, unless that would lock the admin out of any node
     ///
     /// It goes off again by itself, even after a reboot, unless `confirm` arrives over a new connection.
     Enable {
@@ -202,7 +214,7 @@ pub enum Datacenter {
         #[command(flatten)]
         mode: Mode,
     },
-    /// Keep it on; run this over a connection that you opened after `enable`
+    /// Keep the datacenter firewall on; run this over a connection that you opened after `enable`
     Confirm(Mode),
 }
 
@@ -211,8 +223,12 @@ pub enum Internal {
     /// Print the path at which local:snippets/agentguard resolves
     Snippet,
     /// Print the VMIDs of this node's guarded containers
-    Guarded,
-    /// Oversee a trial of the datacenter firewall
+    Guarded {
+        /// Only those that nothing would stop from starting without the package
+        #[arg(long)]
+        without_hookscript: bool,
+    },
+    /// Switch the datacenter firewall off again unless its trial is confirmed
     Revert {
         /// Without waiting for its time to run out
         #[arg(long)]

@@ -4,10 +4,10 @@ use std::io::{BufRead, IsTerminal, Read, Write};
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
+use clap::Args;
 use indicatif::ProgressBar;
 use serde_json::{Value, json};
 
-use super::args::Mode;
 use super::output::{Output, Passed, coloured, complain, print};
 use crate::commands::steps::{Operator, Steps};
 use crate::model::finding::{Finding, Verdict, report};
@@ -16,6 +16,16 @@ use crate::pve::id::Vmid;
 use crate::sys::run;
 
 const ANSWER_PATIENCE: Duration = Duration::from_secs(300);
+
+#[derive(Args, Clone, Copy)]
+pub struct Mode {
+    /// Say what would be done, and change nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Do not ask before destroying anything
+    #[arg(long, short)]
+    pub yes: bool,
+}
 
 struct Terminal {
     /// Draws nothing unless standard error is a terminal.
@@ -84,7 +94,7 @@ impl<T> Outcome<T> {
 
     pub fn lines(&self, message: &str) -> Vec<String> {
         let label = if self.dry_run { "would" } else { "done:" };
-        let mut lines = Vec::from_iter(self.steps.iter().map(|step| format!("{label} {}", plain(step))));
+        let mut lines: Vec<_> = self.steps.iter().map(|step| format!("{label} {}", plain(step))).collect();
         let foreseen = self.dry_run && !self.steps.is_empty() && self.passed();
         let mut rest =
             report(if foreseen { "a dry run; nothing was changed" } else { message }, &self.findings);
@@ -108,7 +118,9 @@ pub fn run_each(
     out: Output,
     work: fn(&mut Steps, Vmid) -> Result<String>,
 ) -> Result<Passed> {
-    let (mut reports, mut passed, mut errors) = (Vec::new(), true, Vec::new());
+    let mut reports = Vec::new();
+    let mut errors = Vec::new();
+    let mut passed = true;
     for &vmid in vmids {
         match make(mode, |steps| work(steps, vmid)) {
             Ok(outcome) => {

@@ -4,16 +4,19 @@ use anyhow::Result;
 use serde_json::json;
 
 use super::output::{Output, Passed, coloured};
-use crate::guard::assess::Assessment;
-use crate::guard::gather::{Container, Node};
+use crate::guard::gather;
+use crate::judge::assess::Assessment;
 use crate::model::finding::{Verdict, report};
 use crate::model::text::join;
 use crate::pve::id::Vmid;
 
 pub fn run(vmid: Vmid, out: Output) -> Result<Passed> {
-    let (node, container) = (Node::gather()?, Container::gather(vmid)?);
-    let assessment = Assessment::of_start(&node, &container, &container.config.next_start())?;
-    let (verdict, Assessment { findings, network, snapshots, .. }) = (assessment.verdict(), assessment);
+    let container = gather::container(vmid)?;
+    let node = gather::node()?;
+    let start = gather::start_facts(&node, &container);
+    let Assessment { findings, network, snapshots, .. } =
+        Assessment::of_start(&node, &container, &container.config.next_start(), &start);
+    let verdict = Verdict::of(&findings);
     let starts = verdict == Verdict::Start;
     let mut lines =
         report(&format!("CT {vmid} would {}", if starts { "start" } else { "be refused" }), &findings);
@@ -21,7 +24,9 @@ pub fn run(vmid: Vmid, out: Output) -> Result<Passed> {
     if starts {
         lines.push(format!("network:  {}", network.summary()));
         lines.push(format!("snapshot: {}", snapshots.take.as_deref().unwrap_or("none")));
-        lines.extend((!snapshots.prune.is_empty()).then(|| format!("delete:   {}", join(&snapshots.prune))));
+        if !snapshots.prune.is_empty() {
+            lines.push(format!("delete:   {}", join(&snapshots.prune)));
+        }
     }
     let plan = starts.then(|| json!({ "network": network, "snapshots": snapshots }));
     out.show(json!({ "vmid": vmid, "verdict": verdict, "findings": findings, "plan": plan }), lines)?;

@@ -9,9 +9,9 @@ use clap::builder::BoolishValueParser;
 use ipnetwork::Ipv4Network;
 use serde_json::json;
 
-use super::args::Mode;
+use super::change::{self, Mode};
 use super::output::{Output, Passed};
-use super::{change, verify};
+use super::verify;
 use crate::commands::create::{CreateOptions, Created, create};
 use crate::commands::verify::ProbeResult;
 use crate::pve::id::Vmid;
@@ -23,10 +23,11 @@ enum Addressing {
 }
 
 fn addressing(text: &str) -> Result<Addressing, String> {
-    let fixed = text.parse().ok().filter(|_| text.contains('/')).map(Addressing::Static);
-    fixed
-        .or((text == "dhcp").then_some(Addressing::Dhcp))
-        .ok_or("write dhcp, or an address such as 192.168.1.50/24".into())
+    match text.parse() {
+        Ok(address) if text.contains('/') => Ok(Addressing::Static(address)),
+        _ if text == "dhcp" => Ok(Addressing::Dhcp),
+        _ => Err("write dhcp, or an address such as 192.168.1.50/24".into()),
+    }
 }
 
 fn template(text: &str) -> Result<String, String> {
@@ -79,7 +80,7 @@ pub struct Create {
     /// A file of public keys for its root [default: the node's /root/.ssh/authorized_keys]
     #[arg(long, value_name = "FILE", alias = "ssh-public-keys")]
     ssh_key: Option<PathBuf>,
-    /// Do not try the fence from inside
+    /// Do not test the firewall rules from inside
     #[arg(long)]
     no_verify: bool,
     #[command(flatten)]

@@ -7,9 +7,10 @@ use serde_json::json;
 use super::args::Datacenter;
 use super::change;
 use super::output::{Output, Passed, table, word};
-use crate::commands::datacenter::trial;
-use crate::guard::admins::{self, AdminAccess};
-use crate::guard::gather::Node;
+use crate::commands::datacenter::{allow, trial};
+use crate::guard::admins::AdminAccess;
+use crate::guard::gather;
+use crate::judge::facts::Node;
 use crate::judge::lockout::{self, AdminReport, admin_reach};
 use crate::model::finding::{Finding, Verdict, report};
 use crate::model::text::join;
@@ -18,8 +19,8 @@ use crate::sys::files;
 
 pub fn run(command: Datacenter, out: Output) -> Result<Passed> {
     match command {
-        Datacenter::Check { from } => check(&Node::gather()?, &from, out),
-        Datacenter::Allow { address, mode } => allow(&Node::gather()?, address, mode.dry_run, out),
+        Datacenter::Check { from } => check(&gather::node()?, &from, out),
+        Datacenter::Allow { address, mode } => allow(&gather::node()?, address, mode.dry_run, out),
         Datacenter::Enable { timeout, mode } => change::run(mode, out, |steps| trial::enable(steps, timeout)),
         Datacenter::Confirm(mode) => change::run(mode, out, trial::confirm),
     }
@@ -31,7 +32,7 @@ fn judge(firewall: &NodeFirewall, admins: &AdminAccess) -> (Vec<AdminReport>, Ve
 }
 
 fn check(node: &Node, from: &[IpNetwork], out: Output) -> Result<Passed> {
-    let firewall = node.firewall()?;
+    let firewall = gather::firewall(node)?;
     let admins = AdminAccess::discover(node, from)?;
     let (reports, mut findings) = judge(&firewall, &admins);
     // A broken policy may have lost its `admins`.
@@ -70,12 +71,12 @@ fn check(node: &Node, from: &[IpNetwork], out: Output) -> Result<Passed> {
 }
 
 fn allow(node: &Node, address: IpNetwork, dry_run: bool, out: Output) -> Result<Passed> {
-    let firewall = node.firewall()?;
+    let firewall = gather::firewall(node)?;
     let changed = if dry_run {
         let cluster_fw = files::read(CLUSTER_FW)?.unwrap_or_default();
         edit::add_management(&cluster_fw, address, firewall.local_network())?.is_some()
     } else {
-        admins::allow(&firewall, address)?
+        allow::allow(&firewall, address)?
     };
     let after = firewall.with_management(address).unwrap_or(firewall);
     let (reports, findings) = judge(&after, &AdminAccess::discover(node, &[address])?);

@@ -4,24 +4,38 @@ use std::io::Write;
 use std::time::Duration;
 
 use anyhow::Result;
+use clap::Args;
 use serde_json::json;
 use time::macros::format_description;
 use time::{PrimitiveDateTime, UtcOffset};
 
 use super::output::{Output, Passed, local_time, word};
-use crate::guard::gather::Container;
+use crate::guard::gather;
+use crate::judge::identity::Identity;
 use crate::model::event::Event;
 use crate::model::tally::Heard;
 use crate::model::text::{plain, shell_word};
 use crate::node::filter::denial_log::{catch_up, settle};
 use crate::node::host::service;
-use crate::node::log::journal::{Reader, Stream};
+use crate::node::log::journal::{self, Reader, Stream};
 use crate::node::netlink::nftables::Nftables;
+use crate::node::proxmox::pmxcfs;
 use crate::pve::id::Vmid;
 use crate::sys::clock;
 
+#[derive(Args)]
+pub struct History {
+    pub vmid: Vmid,
+    /// An age such as 10m, 2h or 7d, or a time such as '2026-03-01 14:30'
+    #[arg(long, value_name = "TIME", value_parser = parse_since)]
+    since: Option<i64>,
+    /// Show the lines of earlier containers with this VMID instead
+    #[arg(long)]
+    earlier: bool,
+}
+
 /// Seconds since the epoch, from an age such as `10m`, or from a date with or without a time of day.
-pub fn parse_since(text: &str) -> Result<i64, String> {
+fn parse_since(text: &str) -> Result<i64, String> {
     let units = [("s", 1), ("m", 60), ("min", 60), ("h", 3600), ("d", 86400), ("w", 604_800)];
     let age = units.into_iter().find_map(|(unit, seconds)| {
         Some(
@@ -50,25 +64,41 @@ fn line(vmid: Vmid, event: &Event) -> String {
         event.text.clone(),
         event.allow.as_ref().map(|entry| format!("to permit: agentguard allow {vmid} {}", shell_word(entry))),
     ];
-    let what = Vec::from_iter(parts.into_iter().flatten()).join("  ");
+    let what = parts.into_iter().flatten().collect::<Vec<_>>().join("  ");
     format!("{}  {:10}  {}", local_time(event.time), word(event.kind), plain(&what))
 }
 
-/// A log outlives its container, so only one that is empty needs the VMID to be a guarded container here.
-pub(super) fn history(vmid: Vmid, reader: &mut Reader, since: Option<i64>) -> Result<Vec<Event>> {
-    let mut events = reader.read();
-    if events.is_empty() {
-        Container::guarded(vmid)?;
+impl History {
+    /// A log outlives its container. Then it is that of the last container with this VMID.
+    fn select(&self, mut events: Vec<Event>) -> Vec<Event> {
+        if events.is_empty() {
+            return events;
+        }
+        let owner = match gather::container(self.vmid) {
+            Ok(container) => Some(journal::owner(&Identity::of(&container, &pmxcfs::policy()))),
+            Err(_) => journal::last_owner(self.vmid),
+        };
+        events.retain(|event| owner.is_none_or(|owner| owner.owns(event)) != self.earlier);
+        events.retain(|event| self.since.is_none_or(|since| event.time >= since));
+        events
     }
-    events.retain(|event| since.is_none_or(|since| event.time >= since));
-    Ok(events)
+
+    /// Only an empty log needs the VMID to be a guarded container here.
+    pub fn read(&self, reader: &mut Reader) -> Result<Vec<Event>> {
+        let events = reader.read();
+        if events.is_empty() {
+            gather::guarded_container(self.vmid)?;
+        }
+        Ok(self.select(events))
+    }
 }
 
-pub fn run(vmid: Vmid, since: Option<i64>, follow: bool, out: Output) -> Result<Passed> {
+pub fn run(history: &History, follow: bool, out: Output) -> Result<Passed> {
+    let vmid = history.vmid;
     // What is on disk can be shown even if the rest cannot be written.
     let _ = settle(vmid);
     let mut reader = Reader::new(vmid, &Stream::ALL);
-    let mut events = history(vmid, &mut reader, since)?;
+    let mut events = history.read(&mut reader)?;
     if !follow {
         out.show(json!({ "vmid": vmid, "events": events }), events.iter().map(|event| line(vmid, event)))?;
         return Ok(Passed(true));
@@ -85,6 +115,6 @@ pub fn run(vmid: Vmid, since: Option<i64>, follow: bool, out: Output) -> Result<
         if !service::is_up() {
             let _ = catch_up(&mut nftables, vmid, Heard::default(), false);
         }
-        events = reader.read();
+        events = history.select(reader.read());
     }
 }

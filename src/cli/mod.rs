@@ -22,13 +22,15 @@ use clap::Parser;
 use clap::error::ErrorKind;
 
 use crate::commands::datacenter::trial;
-use crate::commands::{self, allow, attach, labels, quarantine, rollback};
+use crate::commands::steps::Steps;
+use crate::commands::{self, allow, disable, enable, labels, quarantine, rollback, set};
 use crate::guard::gather;
+use crate::judge::facts::has_hookscript;
 use crate::model::facts::HOOKSCRIPT;
 use crate::node::proxmox::pmxcfs;
 use crate::policy::Opening;
 use crate::watch;
-use args::{Change, Cli, Command, History, Internal};
+use args::{Change, Cli, Command, Internal};
 use output::{Output, Passed};
 
 pub fn run() -> ExitCode {
@@ -58,17 +60,17 @@ fn parse() -> Result<Cli> {
 
 fn dispatch(command: Command, out: Output) -> Result<Passed> {
     ensure!(nix::unistd::geteuid().is_root(), "this needs root, like pct; try again with sudo");
-    let simple = |Change { vmid, mode }, work: fn(&mut commands::Steps, _) -> _| {
+    let simple = |Change { vmid, mode }, work: fn(&mut Steps, _) -> _| {
         change::run(mode, out, |steps| work(steps, vmid))
     };
     match command {
         Command::Create(args) => create::run(*args, out),
-        Command::Enable { vmids, mode } => change::run_each(&vmids, mode, out, attach::enable),
-        Command::Disable(args) => simple(args, attach::disable),
+        Command::Enable { vmids, mode } => change::run_each(&vmids, mode, out, enable::enable),
+        Command::Disable(args) => simple(args, disable::disable),
         Command::Status { vmid, prometheus: true } => status::prometheus(vmid),
         Command::Status { vmid, prometheus: false } => status::run(vmid, out),
-        Command::Log { history: History { vmid, since }, follow } => log::run(vmid, since, follow, out),
-        Command::Domains(History { vmid, since }) => domains::run(vmid, since, out),
+        Command::Log { history, follow } => log::run(&history, follow, out),
+        Command::Domains(history) => domains::run(&history, out),
         Command::Watch => match watch::run()? {},
         Command::Check { vmid } => check::run(vmid, out),
         Command::Verify { vmid, targets } => verify::run(vmid, targets, out),
@@ -77,6 +79,9 @@ fn dispatch(command: Command, out: Output) -> Result<Passed> {
         }),
         Command::Revoke(args) => change::run(args.change.mode, out, |steps| {
             allow::revoke(steps, args.change.vmid, &args.openings())
+        }),
+        Command::Set(args) => change::run(args.change.mode, out, |steps| {
+            set::set(steps, args.change.vmid, args.section_change())
         }),
         Command::Explain { vmid, target, inbound } => {
             explain::run(vmid, &target.or(inbound.map(Opening::Inbound)).context("name a target")?, out)
@@ -105,8 +110,12 @@ fn internal(command: Internal) -> Result<Passed> {
             let path = pmxcfs::storages()?.snippet(HOOKSCRIPT).context("the storage `local` has no path")?;
             output::print([path.display()]);
         }
-        Internal::Guarded => {
-            output::print(gather::guarded(&pmxcfs::node_name()?)?.iter().map(|container| container.vmid))
+        Internal::Guarded { without_hookscript } => {
+            let mut containers = gather::guarded_on(&pmxcfs::node_name()?)?;
+            if without_hookscript {
+                containers.retain(|container| !has_hookscript(&container.config.next_start()));
+            }
+            output::print(containers.iter().map(|container| container.vmid));
         }
         Internal::Revert { now } => trial::oversee(now)?,
         Internal::Notes { vmid } => labels::refresh_notes(vmid)?,

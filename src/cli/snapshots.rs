@@ -5,7 +5,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::output::{Output, Passed, local_time, table, word};
-use crate::guard::gather::Container;
+use crate::guard::gather;
 use crate::judge::snapshots::{Role, is_complete, taken_at};
 use crate::pve::id::Vmid;
 
@@ -19,7 +19,7 @@ struct Listed<'a> {
 }
 
 pub fn list(vmid: Vmid, out: Output) -> Result<Passed> {
-    let config = Container::gather(vmid)?.config;
+    let config = gather::container(vmid)?.config;
     let mut all: Vec<_> = config
         .snapshots
         .iter()

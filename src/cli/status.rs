@@ -6,6 +6,7 @@ use serde_json::json;
 use super::metrics;
 use super::output::{Output, Passed, coloured, local_time, print, table, word};
 use crate::commands::status::{Kernel, State, Status, status};
+use crate::model::facts::SERVICE;
 use crate::model::text::{join, plain};
 use crate::node::host::service;
 use crate::pve::id::Vmid;
@@ -117,7 +118,7 @@ pub fn run(only: Option<Vmid>, out: Output) -> Result<Passed> {
         }
     }
     if !service_is_up && !all.is_empty() {
-        lines.push(format!("The service is not running; run: systemctl start {}", service::UNIT));
+        lines.push(format!("The service is not running; run: systemctl start {}", SERVICE));
     }
     out.show(json!({ "containers": all, "service": service_is_up }), lines)?;
     Ok(Passed(all.iter().all(|status| status.kernel != Kernel::Unconfined)))

@@ -1,4 +1,4 @@
-//! Everything that would bite later. Changes nothing.
+//! `doctor`: problems that would show up later. Changes nothing.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -7,15 +7,17 @@ use anyhow::Result;
 
 use super::status::{Kernel, Status, status};
 use crate::guard::admins::AdminAccess;
-use crate::guard::assess::{Assessment, missing_lxc_hook};
-use crate::guard::gather::{self, Container, Node};
+use crate::guard::gather;
+use crate::judge::assess::Assessment;
+use crate::judge::facts::{Container, Node};
 use crate::judge::snapshots::ADD_STORAGE;
 use crate::judge::{health, lockout};
-use crate::model::facts::{BINARY, HOOKSCRIPT};
+use crate::model::facts::{BINARY, HOOKSCRIPT, SERVICE};
 use crate::model::finding::{Finding, Id, Severity};
 use crate::model::text::shell_word;
+use crate::node::container::lxc;
+use crate::node::host::trial::REVERT_UNIT;
 use crate::node::host::{service, surroundings, systemd};
-use crate::node::proxmox::trial::REVERT_UNIT;
 use crate::node::proxmox::{cluster_lock, pct, peers, pmxcfs};
 use crate::pve::firewall::GuestFirewall;
 use crate::pve::logs;
@@ -23,18 +25,20 @@ use crate::pve::property::Nic;
 use crate::sys::files;
 
 fn installation(node: &Node) -> Vec<Finding> {
-    let mut findings = Vec::from_iter(missing_lxc_hook());
+    let mut findings = Vec::new();
+    findings.extend(lxc::missing_hook_file().map(health::missing_hook_file));
     let snippet = node.storages.snippet(HOOKSCRIPT).unwrap_or_default();
     if files::bounded(&snippet, |link| link.canonicalize()).ok() != Path::new(BINARY).canonicalize().ok() {
         let link = shell_word(&snippet.to_string_lossy());
         let finding = Finding::refuse(Id::Snippet, format!("{HOOKSCRIPT} does not lead to {BINARY}"));
         findings.push(finding.fix(format!("move away whatever is there, then: ln -s {BINARY} {link}")));
     }
-    if !service::is_up() || !systemd::is_enabled(service::UNIT) {
-        let message = format!("{} is not running, or not enabled", service::UNIT);
-        let finding = Finding::warn(Id::Service, message)
-            .because("without it nothing puts flushed rules back, or answers DNS for egress by name");
-        findings.push(finding.fix(format!("systemctl enable --now {}", service::UNIT)));
+    if !service::is_up() || !systemd::is_enabled(SERVICE) {
+        let message = format!("{} is not running, or not enabled", SERVICE);
+        let finding = Finding::warn(Id::Service, message).because(
+            "without it, flushed rules are not loaded again, and no name resolves under an allowlist",
+        );
+        findings.push(finding.fix(format!("systemctl enable --now {}", SERVICE)));
     }
     if !systemd::is_enabled(REVERT_UNIT) {
         let finding = Finding::warn(
@@ -47,7 +51,8 @@ fn installation(node: &Node) -> Vec<Finding> {
 }
 
 fn firewall(node: &Node) -> Result<Vec<Finding>> {
-    let (firewall, admins) = (node.firewall()?, AdminAccess::discover(node, &[])?);
+    let firewall = gather::firewall(node)?;
+    let admins = AdminAccess::discover(node, &[])?;
     let mut findings =
         lockout::judge(&firewall, &admins.who, &admins.ssh_ports, !node.policy.lockout_only_warns);
     findings.extend(health::hosts_file(&node.name, &surroundings::resolve([&*node.name])?.0, &node.around));
@@ -61,8 +66,8 @@ fn firewall(node: &Node) -> Result<Vec<Finding>> {
 
 fn storage(node: &Node, containers: &[Container]) -> Result<Vec<Finding>> {
     let storages = pct::storages(&node.name)?;
-    let used =
-        BTreeSet::from_iter(containers.iter().flat_map(|container| health::storages_of(&container.config)));
+    let used: BTreeSet<_> =
+        containers.iter().flat_map(|container| health::storages_of(&container.config)).collect();
     let in_use = storages.iter().filter(|status| used.contains(&*status.storage));
     let mut findings: Vec<_> =
         in_use.filter_map(|status| health::space(&status.storage, status.avail, status.total)).collect();
@@ -76,8 +81,10 @@ fn storage(node: &Node, containers: &[Container]) -> Result<Vec<Finding>> {
 }
 
 fn container(node: &Node, container: &Container, clustered: bool) -> Result<Vec<Finding>> {
-    let (vmid, config) = (container.vmid, &container.config);
-    let mut findings = Assessment::of_start(node, container, &config.next_start())?.findings;
+    let vmid = container.vmid;
+    let config = &container.config;
+    let start = gather::start_facts(node, container);
+    let mut findings = Assessment::of_start(node, container, &config.next_start(), &start).findings;
     // The datacenter's switch has a finding of its own.
     findings.retain(|finding| finding.severity != Severity::Note);
     let nics =
@@ -91,7 +98,7 @@ fn container(node: &Node, container: &Container, clustered: bool) -> Result<Vec<
     }));
     if matches!(container.mark, Ok(Some(_))) {
         let file = container.firewall.as_deref().unwrap_or_default();
-        if !GuestFirewall::read(file, &node.firewall()?).enabled() {
+        if !GuestFirewall::read(file, &gather::firewall(node)?).enabled() {
             let finding = Finding::warn(Id::GuestFirewallOff, "its firewall is switched off in its options");
             findings.push(finding.fix(format!("agentguard enable {vmid}")));
         }
@@ -102,7 +109,9 @@ fn container(node: &Node, container: &Container, clustered: bool) -> Result<Vec<
     let under_ha = managed.lines().any(|line| {
         line.split_once(':').is_some_and(|(kind, id)| kind == "ct" && id.trim() == vmid.to_string())
     });
-    findings.extend(health::migration(vmid, config, &node.storages, under_ha).filter(|_| clustered));
+    if clustered {
+        findings.extend(health::migration(vmid, config, &node.storages, under_ha));
+    }
     Ok(findings)
 }
 
@@ -112,7 +121,7 @@ fn or_failure(what: &str, findings: Result<Vec<Finding>>) -> Vec<Finding> {
         vec![
             Finding::warn(Id::Unchecked, format!("could not check {what}"))
                 .because(format!("{error:#}"))
-                .fix("put that right, and run this again"),
+                .fix("fix that, and run this again"),
         ]
     })
 }
@@ -127,7 +136,7 @@ fn kernel() -> Result<Vec<Finding>> {
             }
             Kernel::Outdated => {
                 Finding::warn(Id::Outdated, format!("CT {vmid} runs under rules older than its policy")).fix(
-                    format!("mend what `agentguard check {vmid}` refuses, then: agentguard enable {vmid}"),
+                    format!("fix what `agentguard check {vmid}` refuses, then: agentguard enable {vmid}"),
                 )
             }
             _ => return None,
@@ -137,11 +146,15 @@ fn kernel() -> Result<Vec<Finding>> {
 }
 
 pub fn doctor() -> Result<Vec<Finding>> {
-    let node = Node::gather()?;
-    let (containers, members, guests) = (gather::guarded(&node.name)?, peers::members()?, pmxcfs::guests()?);
+    let node = gather::node()?;
+    let containers = gather::guarded_on(&node.name)?;
+    let members = peers::members()?;
+    let guests = pmxcfs::guests()?;
     let mut findings = installation(&node);
     findings.extend(node.policy.global_errors().iter().cloned());
-    findings.extend(pmxcfs::no_quorum());
+    if !pmxcfs::has_quorum() {
+        findings.push(health::no_quorum());
+    }
     findings.extend(or_failure("the firewall", firewall(&node)));
     findings.extend(or_failure("the storage", storage(&node, &containers)));
     findings.extend(or_failure("the kernel rules", kernel()));
@@ -150,7 +163,9 @@ pub fn doctor() -> Result<Vec<Finding>> {
             .fix(format!("rmdir {}", shell_word(&path)))
     }));
     let is_gone = |vmid: &_| guests.get(vmid).is_none_or(|guest| guest.kind != "lxc");
-    findings.extend(node.policy.containers().filter(is_gone).map(health::orphaned_policy));
+    findings.extend(
+        node.policy.containers().filter(is_gone).map(|vmid| health::orphaned_policy(vmid, &node.policy)),
+    );
     for (name, member) in members.iter().filter(|(name, _)| **name != node.name) {
         let version = if member.online == 1 {
             peers::version(name, member).map_err(|e| format!("{e:#}"))

@@ -4,40 +4,36 @@ use std::net::Ipv4Addr;
 
 use anyhow::Result;
 
-use crate::guard::apply::is_in_force;
-use crate::guard::assess::{Assessment, service_down};
-use crate::guard::gather::{Container, Node};
-use crate::guard::reconcile::spoils_plan;
+use crate::guard::gather;
+use crate::judge::assess::{Assessment, service_down};
 use crate::judge::explain::{self, Flow, Layer};
+use crate::judge::facts::{Container, Node};
 use crate::model::event::reasons;
 use crate::model::facts::firewall_file;
 use crate::model::name::Name;
 use crate::model::plan::NetworkPlan;
 use crate::node::container::lxc;
-use crate::node::filter::counters;
-use crate::node::filter::records::running;
+use crate::node::filter::{counters, inspect, records};
 use crate::node::netlink::nftables::Nftables;
 use crate::pve::firewall::{GuestFirewall, Reach, State};
 use crate::pve::id::Vmid;
 use crate::pve::property::Nic;
-use crate::render::firewall::with_guard;
 use crate::render::nft::GuestSet;
 
 /// The plan in force, or that of the next start; and whether the container runs without it.
 pub fn plan_of(node: &Node, container: &Container) -> Result<(NetworkPlan, bool)> {
     let vmid = container.vmid;
-    if let Some(applied) = running(vmid) {
-        let in_force = is_in_force(&mut Nftables::open()?, &applied)?;
-        return Ok((applied.plan, !in_force));
+    if let Some(record) = records::running(vmid) {
+        let in_force = inspect::is_in_force(&mut Nftables::open()?, &record)?;
+        return Ok((record.plan, !in_force));
     }
-    let Assessment { findings, network, .. } =
-        Assessment::of_network(node, container, &container.config.next_start())?;
+    let assessment = Assessment::of_network(node, container, &container.config.next_start());
     anyhow::ensure!(
-        !findings.iter().any(spoils_plan),
+        !assessment.is_spoiled(),
         "{}; see `agentguard check {vmid}`",
-        reasons(&findings)
+        reasons(&assessment.findings)
     );
-    Ok((network, lxc::running().contains(&vmid)))
+    Ok((assessment.network, lxc::running().contains(&vmid)))
 }
 
 fn unless(unconfined: bool, vmid: Vmid, ours: Layer) -> Layer {
@@ -47,9 +43,10 @@ fn unless(unconfined: bool, vmid: Vmid, ours: Layer) -> Layer {
 
 /// Only our layer knows names. Nothing is looked up.
 pub fn explain_name(vmid: Vmid, name: &Name) -> Result<Vec<Layer>> {
-    let (plan, unconfined) = plan_of(&Node::gather()?, &Container::guarded(vmid)?)?;
+    let node = gather::node()?;
+    let (plan, unconfined) = plan_of(&node, &gather::guarded_container(vmid)?)?;
     let mut ours = explain::name(&plan, name);
-    if let Some(because) = service_down(&plan).and_then(|finding| finding.because) {
+    if let Some(because) = service_down(&node, &plan).and_then(|finding| finding.because) {
         ours.reach = Reach::new(State::Blocked, because);
     }
     Ok(vec![unless(unconfined, vmid, ours)])
@@ -57,14 +54,20 @@ pub fn explain_name(vmid: Vmid, name: &Name) -> Result<Vec<Layer>> {
 
 /// The layers that the connection meets, ours first.
 pub fn explain(vmid: Vmid, flow: Flow) -> Result<Vec<Layer>> {
-    let (node, container, mut nftables) = (Node::gather()?, Container::guarded(vmid)?, Nftables::open()?);
+    let node = gather::node()?;
+    let container = gather::guarded_container(vmid)?;
+    let mut nftables = Nftables::open()?;
     let (plan, unconfined) = plan_of(&node, &container)?;
     let dhcp_servers = counters::learned(&mut nftables, &plan, GuestSet::DhcpServer)?;
     let admitted = counters::addresses(&mut nftables, vmid, GuestSet::Admitted)?.contains(&flow.peer);
     let mut layers = vec![unless(unconfined, vmid, explain::kernel(&plan, flow, &dhcp_servers, admitted))];
-    let (firewall, runs) = (node.firewall()?, lxc::running().contains(&vmid));
+    let firewall = gather::firewall(&node)?;
+    if !firewall.enabled() {
+        return Ok(layers);
+    }
+    let runs = lxc::running().contains(&vmid);
     let section = if runs { container.config.current.clone() } else { container.config.next_start() };
-    let Some(nic) = explain::nic_for(&plan, flow.peer).filter(|_| firewall.enabled()) else {
+    let Some(nic) = explain::nic_for(&plan, flow.peer) else {
         return Ok(layers);
     };
     let Some(config) =
@@ -81,7 +84,7 @@ pub fn explain(vmid: Vmid, flow: Flow) -> Result<Vec<Layer>> {
         let file = if runs {
             container.firewall.unwrap_or_default()
         } else {
-            with_guard(container.firewall.as_deref(), &plan)
+            Assessment::of_network(&node, &container, &section).firewall_file(&container)
         };
         layers.push(explain::guest(
             &GuestFirewall::read_at(&firewall_file(vmid), &file, &firewall),

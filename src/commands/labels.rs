@@ -1,58 +1,90 @@
-//! Keeps the block in a container's Notes up to date.
+//! The block in a container's Notes. Only `enable` and `create` add it. Other commands keep it up where it is.
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
-use super::{Steps, require_changeable};
-use crate::guard::assess::Assessment;
-use crate::guard::gather::{Container, Node};
-use crate::guard::reconcile::spoils_plan;
-use crate::node::filter::records;
+use super::steps::Steps;
+use super::turn::require_changeable;
+use crate::guard::gather;
+use crate::judge::assess::Assessment;
+use crate::judge::facts::{Container, Node};
+use crate::node::paths::RUN;
 use crate::node::proxmox::pct;
 use crate::pve::id::Vmid;
 use crate::render::labels;
 use crate::sys::files::{Lock, private_dir};
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Missing {
+    Add,
+    Leave,
+}
+
+pub fn has_block(container: &Container) -> bool {
+    labels::has_block(&String::from_utf8_lossy(&container.config.current.notes))
+}
+
 /// The Notes as they should be, if they are not.
-fn wanted(node: &Node, container: &Container) -> Result<Option<String>> {
-    let assessment = Assessment::of_network(node, container, &container.config.current)?;
-    if container.is_guarded() && assessment.findings.iter().any(spoils_plan) {
+fn wanted(node: &Node, container: &Container, missing: Missing) -> Result<Option<String>> {
+    if missing == Missing::Leave && !has_block(container) {
         return Ok(None);
     }
+    let assessment = Assessment::of_network(node, container, &container.config.current);
+    let plan = if !container.is_guarded() {
+        None
+    } else if !assessment.is_spoiled() || container.is_quarantined {
+        Some(&assessment.network)
+    } else if let Some(rules) = &container.in_force {
+        Some(&rules.plan)
+    } else {
+        return Ok(None);
+    };
     let bytes = &container.config.current.notes;
-    let new =
-        labels::notes(&String::from_utf8_lossy(bytes), container.is_guarded().then_some(&assessment.network));
-    anyhow::ensure!(
-        new.is_none() || str::from_utf8(bytes).is_ok(),
-        "they are not UTF-8, so pct would garble them"
-    );
+    let new = labels::notes(&String::from_utf8_lossy(bytes), plan);
+    ensure!(new.is_none() || str::from_utf8(bytes).is_ok(), "they are not UTF-8, so pct would garble them");
     Ok(new)
 }
 
-/// Notes without our block are left alone until a command adds it.
 pub fn has_stale_block(node: &Node, container: &Container) -> bool {
-    labels::has_block(&String::from_utf8_lossy(&container.config.current.notes))
-        && require_changeable(container).is_ok()
-        && matches!(wanted(node, container), Ok(Some(_)))
+    matches!(wanted(node, container, Missing::Leave), Ok(Some(_))) && require_changeable(container).is_ok()
 }
 
-pub fn refresh_notes(vmid: Vmid) -> Result<()> {
+fn write(vmid: Vmid, missing: Missing) -> Result<()> {
     // Not the container's own lock: `pct` may wait for a start that waits for that one.
-    let lock = private_dir(records::RUN)?.join("notes.lock");
-    let _lock = Lock::take(&lock, Duration::from_secs(60))?.context("another agentguard is at it")?;
-    let container = Container::gather(vmid)?;
-    let Some(notes) = wanted(&Node::gather()?, &container)? else { return Ok(()) };
+    let lock = private_dir(RUN)?.join("notes.lock");
+    let _lock = Lock::take(&lock, Duration::from_secs(60))?.context("another agentguard is writing Notes")?;
+    let container = gather::container(vmid)?;
+    let Some(notes) = wanted(&gather::node()?, &container, missing)? else { return Ok(()) };
     require_changeable(&container)?;
     pct::set(vmid, &[("description".into(), Some(notes).filter(|notes| !notes.is_empty()))])
 }
 
-/// The last step of a change.
-pub fn update_notes(steps: &mut Steps, vmid: Vmid) -> Result<()> {
-    let is_stale = !matches!(wanted(&Node::gather()?, &Container::gather(vmid)?), Ok(None));
-    if is_stale || (steps.dry_run && !steps.done.is_empty()) {
+/// For the service.
+pub fn refresh_notes(vmid: Vmid) -> Result<()> {
+    write(vmid, Missing::Leave)
+}
+
+fn notes_step(steps: &mut Steps, vmid: Vmid, missing: Missing) {
+    let is_needed = || {
+        let container = gather::container(vmid)?;
+        if missing == Missing::Leave && !has_block(&container) {
+            return Ok(false);
+        }
+        let would_change = steps.dry_run && !steps.done.is_empty();
+        anyhow::Ok(would_change || wanted(&gather::node()?, &container, missing)?.is_some())
+    };
+    if is_needed().unwrap_or(true) {
         let fix = format!("they only inform; `agentguard enable {vmid}` tries again");
-        steps.try_run("update its Notes", &fix, || refresh_notes(vmid));
+        steps.try_run("update its Notes", &fix, || write(vmid, missing));
     }
-    Ok(())
+}
+
+/// The last step of a change. Never call it under the container's lock.
+pub fn update_notes(steps: &mut Steps, vmid: Vmid) {
+    notes_step(steps, vmid, Missing::Leave);
+}
+
+pub fn add_to_notes(steps: &mut Steps, vmid: Vmid) {
+    notes_step(steps, vmid, Missing::Add);
 }

@@ -3,10 +3,14 @@
 use anyhow::{Result, bail};
 use time::OffsetDateTime;
 
-use super::{Steps, require_changeable};
-use crate::guard::gather::Container;
+use super::freeze::freeze_if_quarantined;
+use super::steps::Steps;
+use super::turn::{require_changeable, take_turn};
+use crate::guard::gather;
+use crate::judge::facts::Container;
+use crate::judge::identity::Identity;
 use crate::judge::snapshots::{
-    BASE, BASE_DESCRIPTION, MANUAL, Role, fresh_name, is_complete, lasting_obstacle,
+    BASE, BASE_DESCRIPTION, MANUAL, Role, description, fresh_name, is_complete, lasting_obstacle,
 };
 use crate::model::event::Kind;
 use crate::model::finding::{Finding, Id};
@@ -16,10 +20,15 @@ use crate::node::proxmox::pct::{option, pct};
 use crate::node::proxmox::pmxcfs;
 use crate::pve::id::Vmid;
 
-pub(super) fn create(vmid: Vmid, name: &str, description: &str) -> Result<()> {
-    pct("snapshot", vmid, &[name, &option("description", description)])?;
+pub(super) fn create(vmid: Vmid, name: &str, text: &str) -> Result<()> {
+    let identity = Identity::of(&gather::container(vmid)?, &pmxcfs::policy());
+    let taken =
+        pct("snapshot", vmid, &[name, &option("description", description(text, identity.known_id()))]);
+    let frozen = freeze_if_quarantined(vmid);
+    taken?;
+    journal::claim(&identity);
     journal::record(vmid, Kind::Snapshot, &format!("took snapshot {name}"));
-    Ok(())
+    frozen
 }
 
 pub(super) fn delete(steps: &mut Steps, container: &Container, name: &str) -> Result<()> {
@@ -40,19 +49,22 @@ pub(super) fn take_base(steps: &mut Steps, container: &Container) -> Result<()> 
     steps.run(format!("take snapshot {BASE}"), || create(container.vmid, BASE, BASE_DESCRIPTION)).map(drop)
 }
 
-pub fn snapshot(steps: &mut Steps, vmid: Vmid, as_base: bool, description: Option<&str>) -> Result<String> {
-    let container = Container::guarded(vmid)?;
+pub fn snapshot(steps: &mut Steps, vmid: Vmid, as_base: bool, text: Option<&str>) -> Result<String> {
+    let _turn = take_turn(vmid)?;
+    let container = gather::guarded_container(vmid)?;
     require_changeable(&container)?;
-    if container.is_quarantined() {
+    if container.is_quarantined {
         bail!("CT {vmid} is quarantined, and a snapshot would thaw it; first run: agentguard release {vmid}");
+    }
+    if container.is_template() {
+        bail!("CT {vmid} is a template, which Proxmox cannot snapshot");
     }
     if let Some((_, why, fix)) = lasting_obstacle(vmid, &container.config.current, &pmxcfs::storages()?) {
         bail!("CT {vmid} cannot be snapshotted: {why}; {fix}");
     }
     let name = fresh_name(MANUAL, &container.config, OffsetDateTime::now_utc());
-    let description = format!("agentguard: {}", description.unwrap_or("taken by hand"));
-    let take =
-        |steps: &mut Steps| steps.run(format!("take snapshot {name}"), || create(vmid, &name, &description));
+    let text = text.unwrap_or("taken by hand");
+    let take = |steps: &mut Steps| steps.run(format!("take snapshot {name}"), || create(vmid, &name, text));
     if !as_base {
         take(steps)?;
         return Ok(format!("CT {vmid} has snapshot {name}, which is never pruned"));
@@ -72,7 +84,8 @@ pub fn snapshot(steps: &mut Steps, vmid: Vmid, as_base: bool, description: Optio
 }
 
 pub fn clear(steps: &mut Steps, vmid: Vmid) -> Result<String> {
-    let container = Container::gather(vmid)?;
+    let _turn = take_turn(vmid)?;
+    let container = gather::container(vmid)?;
     require_changeable(&container)?;
     let (ours, kept): (Vec<_>, Vec<_>) =
         container.config.snapshots.keys().partition(|name| Role::of(name).is_deletable());

@@ -5,13 +5,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Context, Result};
 use serde::Serialize;
 
-use crate::guard::apply;
-use crate::guard::assess::Assessment;
-use crate::guard::gather::{self, Container, Node};
-use crate::guard::reconcile::spoils_plan;
+use crate::guard::gather;
+use crate::judge::assess::Assessment;
+use crate::judge::facts::{Container, Node};
 use crate::judge::guest_firewall::switches_off;
+use crate::judge::identity::Identity;
 use crate::judge::process::escapes_filter;
 use crate::judge::snapshots::{Role, is_complete, taken_at};
+use crate::model::container_id::ContainerId;
 use crate::model::event::Event;
 use crate::model::name::Domain;
 use crate::model::net::{AllowEntry, Inbound};
@@ -19,7 +20,7 @@ use crate::model::plan::{Egress, NetworkPlan};
 use crate::node::container::lxc;
 use crate::node::filter::counters::{self, Drops};
 use crate::node::filter::inspect::{self, Condition};
-use crate::node::filter::records::{Record, running};
+use crate::node::filter::records::{self, Record};
 use crate::node::log::journal;
 use crate::node::netlink::nftables::Nftables;
 use crate::node::netlink::route::Rtnetlink;
@@ -54,6 +55,8 @@ pub enum Kernel {
 #[derive(Clone, Debug, Serialize)]
 pub struct Status {
     pub vmid: Vmid,
+    /// None until its first guarded start, or `enable`.
+    pub id: Option<ContainerId>,
     pub name: String,
     pub node: String,
     pub state: State,
@@ -87,32 +90,41 @@ struct Observer {
 }
 
 impl Observer {
-    fn is_in_force(&mut self, applied: &Record) -> Result<bool> {
+    fn is_in_force(&mut self, record: &Record) -> Result<bool> {
         // The survey is older than a container that has started since.
-        Ok((self.shared_is_intact && inspect::own(&mut self.nftables, applied)? == Condition::Intact)
-            || apply::is_in_force(&mut Nftables::open()?, applied)?)
+        Ok((self.shared_is_intact && inspect::own(&mut self.nftables, record)? == Condition::Intact)
+            || inspect::is_in_force(&mut Nftables::open()?, record)?)
     }
 
     fn kernel(&mut self, container: &Container) -> Result<(Kernel, Option<NetworkPlan>)> {
         let vmid = container.vmid;
-        let Some(applied) = running(vmid) else {
-            return Ok((if self.running.contains(&vmid) { Kernel::Unconfined } else { Kernel::Idle }, None));
+        let Some(record) = records::running(vmid) else {
+            let kernel = if !self.running.contains(&vmid) {
+                Kernel::Idle
+            } else if records::is_damaged(vmid) && inspect::is_mapped(&mut self.nftables, &vmid.veth(0))? {
+                Kernel::Outdated
+            } else {
+                Kernel::Unconfined
+            };
+            return Ok((kernel, None));
         };
-        let wanted = Assessment::of_network(&self.node, container, &container.config.current)?;
-        let kernel = if self.escaping.contains(&vmid) || !self.is_in_force(&applied)? {
+        let wanted = Assessment::of_network(&self.node, container, &container.config.current);
+        let kernel = if self.escaping.contains(&vmid) || !self.is_in_force(&record)? {
             Kernel::Unconfined
-        } else if applied.plan.nics.is_empty() {
+        } else if record.plan.nics.is_empty() {
             Kernel::CutOff
-        } else if wanted.network != applied.plan || wanted.findings.iter().any(spoils_plan) {
+        } else if wanted.network != record.plan || wanted.is_spoiled() {
             Kernel::Outdated
         } else {
             Kernel::Confined
         };
-        Ok((kernel, Some(applied.plan)))
+        Ok((kernel, Some(record.plan)))
     }
 
     fn status(&mut self, node: String, container: &Container) -> Result<Status> {
-        let (vmid, section, is_here) = (container.vmid, &container.config.current, node == self.node.name);
+        let vmid = container.vmid;
+        let section = &container.config.current;
+        let is_here = node == self.node.name;
         let (kernel, plan) = if is_here { self.kernel(container)? } else { (Kernel::Unknown, None) };
         let state = match kernel {
             Kernel::Unknown => State::Unknown,
@@ -126,7 +138,8 @@ impl Observer {
         {
             off.push(format!("{vmid}.fw is switched off"));
         }
-        let policy = self.node.policy.effective(vmid);
+        let identity = Identity::of(container, &self.node.policy);
+        let policy = identity.policy.clone();
         let (egress, domains, allow, inbound) = match plan {
             Some(plan) => (plan.egress, plan.domains, plan.allow, plan.inbound),
             None => (policy.egress, policy.all_domains(), policy.allow, policy.inbound),
@@ -140,10 +153,11 @@ impl Observer {
             ours.map(|(name, snapshot)| (taken_at(snapshot), Role::of(name) != Role::Base, name)).max();
         Ok(Status {
             vmid,
+            id: identity.known_id(),
             name: section.get("hostname").unwrap_or_default().into(),
             node,
             state,
-            quarantined: container.is_quarantined(),
+            quarantined: container.is_quarantined,
             kernel,
             proxmox_layer_off: off,
             egress,
@@ -154,29 +168,29 @@ impl Observer {
             blocked: (state == State::Running).then(|| self.drops.remove(&vmid).unwrap_or_default()),
             last_snapshot: last.map(|(.., name)| name.clone()),
             last_snapshot_time: last.and_then(|(time, ..)| time),
-            last_refusal: is_here.then(|| journal::last_refusal(vmid)).flatten(),
+            last_refusal: if is_here { journal::last_refusal(&identity) } else { None },
         })
     }
 }
 
 /// Of one container, or of every guarded one in the cluster.
 pub fn status(only: Option<Vmid>) -> Result<Vec<Status>> {
-    let node = Node::gather()?;
+    let node = gather::node()?;
     let is_elsewhere = |vmid| {
         anyhow::Ok(pmxcfs::guests()?.get(&vmid).is_some_and(|g| g.kind == "lxc" && g.node != node.name))
     };
     let mut containers = match only {
-        Some(vmid) if !is_elsewhere(vmid)? => vec![(node.name.clone(), Container::guarded(vmid)?)],
-        _ => gather::containers(|_| true)?,
+        Some(vmid) if !is_elsewhere(vmid)? => vec![(node.name.clone(), gather::guarded_container(vmid)?)],
+        _ => gather::guarded_in_cluster(|_| true)?,
     };
-    containers
-        .retain(|(_, container)| container.is_guarded() && only.is_none_or(|vmid| vmid == container.vmid));
+    containers.retain(|(_, container)| only.is_none_or(|vmid| vmid == container.vmid));
     if let Some(vmid) = only {
         containers.first().with_context(|| format!("CT {vmid} is on another node, and not guarded"))?;
     }
-    let (mut nftables, links) = (inspect::survey()?, Rtnetlink::open()?.links()?);
+    let mut nftables = inspect::survey()?;
+    let links = Rtnetlink::open()?.links()?;
     let mut observer = Observer {
-        firewall: node.firewall()?,
+        firewall: gather::firewall(&node)?,
         node,
         running: lxc::running(),
         escaping: links

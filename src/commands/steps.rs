@@ -51,11 +51,13 @@ impl<'a> Steps<'a> {
     pub fn try_run(&mut self, what: impl Into<String>, fix: &str, work: impl FnOnce() -> Result<()>) {
         let what = what.into();
         self.operator.show_progress(&what);
-        match (!self.dry_run).then(work).transpose() {
-            Ok(_) => self.done.push(what),
-            Err(error) => self.findings.push(
-                Finding::warn(Id::Step, format!("could not {what}")).because(format!("{error:#}")).fix(fix),
-            ),
+        let outcome = if self.dry_run { Ok(()) } else { work() };
+        match outcome {
+            Ok(()) => self.done.push(what),
+            Err(error) => {
+                let finding = Finding::warn(Id::Step, format!("could not {what}"));
+                self.findings.push(finding.because(format!("{error:#}")).fix(fix));
+            }
         }
     }
 

@@ -8,8 +8,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use serde::Serialize;
 
-use crate::guard::assess::Assessment;
-use crate::guard::gather::{Container, Node};
+use crate::guard::gather;
+use crate::judge::assess::Assessment;
+use crate::judge::facts::Node;
 use crate::judge::lockout::WEB_PORT;
 use crate::model::dns::{self, UpstreamReply};
 use crate::model::event::Kind;
@@ -251,12 +252,12 @@ const BOOT: Duration = Duration::from_secs(15);
 const DROPPED: &str = "dropped by agentguard's rule";
 
 pub fn verify(vmid: Vmid, targets: &Targets) -> Result<Vec<ProbeResult>> {
-    let node = Node::gather()?;
-    let container = Container::gather(vmid)?;
+    let node = gather::node()?;
+    let container = gather::container(vmid)?;
     let (plan, init) = match running(vmid) {
-        Some(applied) => (applied.plan, applied.init),
+        Some(record) => (record.plan, record.init),
         None => {
-            (Assessment::of_network(&node, &container, &container.config.current)?.network, Init::find(vmid)?)
+            (Assessment::of_network(&node, &container, &container.config.current).network, Init::find(vmid)?)
         }
     };
     let init = init.with_context(|| format!("CT {vmid} is not running; start it with `pct start {vmid}`"))?;

@@ -1,17 +1,12 @@
-//! Who the admin is, and letting one in through the datacenter firewall.
+//! Finds out who the admins are, and how they reach the node.
 
 use anyhow::Result;
 use ipnetwork::IpNetwork;
 
-use super::gather::Node;
+use crate::judge::facts::Node;
 use crate::judge::lockout::{self, Admin};
 use crate::node::host::sessions::{self, Sockets};
 use crate::node::netlink::route::Rtnetlink;
-use crate::node::proxmox::pmxcfs;
-use crate::pve::firewall::{CLUSTER_FW, NodeFirewall, edit};
-
-/// Proxmox's lock for `cluster.fw`.
-pub const CLUSTER_FW_LOCK: &str = "firewall-cluster";
 
 pub struct AdminAccess {
     pub who: lockout::Admins,
@@ -21,7 +16,8 @@ pub struct AdminAccess {
 impl AdminAccess {
     /// `named` if there are any, else the policy's, else those logged in.
     pub fn discover(node: &Node, named: &[IpNetwork]) -> Result<Self> {
-        let (sockets, mut network) = (Sockets::read(), Rtnetlink::open()?);
+        let sockets = Sockets::read();
+        let mut network = Rtnetlink::open()?;
         // Replies leave the way that requests come in, on all but the oddest networks.
         let mut locate = |address: IpNetwork, destination| Admin {
             address,
@@ -31,14 +27,9 @@ impl AdminAccess {
         let configured = if named.is_empty() { &node.policy.admins } else { named };
         let who = if configured.is_empty() {
             let sessions = sessions::logged_in(&sockets, &node.around)?;
-            match sessions
-                .into_iter()
-                .map(|session| locate(session.from.into(), session.to))
-                .collect::<Vec<_>>()
-            {
-                admins if admins.is_empty() => lockout::Admins::Nobody,
-                admins => lockout::Admins::LoggedIn(admins),
-            }
+            let admins: Vec<_> =
+                sessions.into_iter().map(|session| locate(session.from.into(), session.to)).collect();
+            if admins.is_empty() { lockout::Admins::Nobody } else { lockout::Admins::LoggedIn(admins) }
         } else {
             lockout::Admins::Configured(configured.iter().map(|&address| locate(address, None)).collect())
         };
@@ -60,12 +51,4 @@ impl AdminAccess {
             lockout::Admins::Nobody => &[],
         }
     }
-}
-
-/// Adds the address to the `management` set. Returns whether that changed the file.
-pub fn allow(firewall: &NodeFirewall, address: IpNetwork) -> Result<bool> {
-    pmxcfs::edit(CLUSTER_FW, CLUSTER_FW_LOCK, |old| {
-        let new = edit::add_management(old.unwrap_or_default(), address, firewall.local_network())?;
-        Ok(new.or(old.map(Vec::from)))
-    })
 }

@@ -1,37 +1,86 @@
-//! Carries a plan out.
+//! The one path to the kernel's rules and to `VMID.fw`. Whatever could open something takes a [`Permit`].
+
+use std::collections::BTreeSet;
 
 use anyhow::{Context, Result};
 
+use super::permit::{Locked, Permit};
+use super::warm_up::{await_dns, relearn};
+use crate::model::event::Kind;
 use crate::model::facts::firewall_file;
-use crate::model::plan::NetworkPlan;
-use crate::node::filter::inspect::{self, Condition};
-use crate::node::filter::load::{self, Job};
-use crate::node::filter::records::{ContainerLock, Record};
-use crate::node::netlink::nftables::Nftables;
+use crate::node::container::lxc::Init;
+use crate::node::filter::load::{self, Loaded};
+use crate::node::log::journal;
 use crate::node::proxmox::pmxcfs;
 use crate::pve::id::Vmid;
-use crate::render::firewall::with_guard;
+use crate::render::firewall::{with_guard, without_guard};
 
-/// Changes `VMID.fw` under Proxmox's lock for it. Returns whether it changed.
-pub fn edit_firewall(vmid: Vmid, change: impl Fn(Option<&[u8]>) -> Option<Vec<u8>>) -> Result<bool> {
-    pmxcfs::edit(&firewall_file(vmid), &format!("firewall-vm-{vmid}"), |old| Ok(change(old)))
+const CANNOT_LOAD: &str = "cannot load its kernel rules";
+
+/// Changes `VMID.fw` under Proxmox's lock for it.
+fn edit_firewall(locked: &Locked, change: impl Fn(Option<&[u8]>) -> Option<Vec<u8>>) -> Result<()> {
+    let vmid = locked.lock.vmid;
+    pmxcfs::edit(&firewall_file(vmid), &format!("firewall-vm-{vmid}"), |old| Ok(change(old))).map(drop)
 }
 
-pub fn write_firewall(plan: &NetworkPlan) -> Result<bool> {
-    edit_firewall(plan.vmid, |old| Some(with_guard(old, plan)))
+pub fn write_firewall(permit: &Permit) -> Result<()> {
+    let Some(mark) = permit.approved().mark() else { return Ok(()) };
+    edit_firewall(permit.locked(), |old| Some(with_guard(old, permit.approved().network(), mark)))?;
+    journal::claim(permit.identity());
+    Ok(())
 }
 
-/// Loads the kernel rules, and records what was loaded.
-pub fn load_rules(_: &ContainerLock, job: Job) -> Result<()> {
-    load::load(job).context("cannot load its kernel rules")
+/// Loads the rules of a container that is about to run.
+pub fn load_for_start(permit: &Permit) -> Result<()> {
+    journal::claim(permit.identity());
+    load::for_start(&permit.locked().lock, permit.approved()).context(CANNOT_LOAD)
 }
 
-/// Whether the kernel still holds exactly what was loaded.
-pub fn is_in_force(nftables: &mut Nftables, applied: &Record) -> Result<bool> {
-    Ok(inspect::shared(nftables)? != Condition::Damaged
-        && inspect::own(nftables, applied)? != Condition::Damaged)
+/// From here on the container counts as running under its rules.
+pub fn record_init(permit: &Permit, init: Init) -> Result<()> {
+    load::record_init(&permit.locked().lock, init)
 }
 
-pub fn remove_rules(lock: &ContainerLock) -> Result<()> {
-    load::remove(lock.vmid).context("cannot remove its kernel rules")
+/// Puts the plan in force, if the container runs.
+pub fn enforce(permit: &Permit) -> Result<()> {
+    let Locked { lock, init: Some(init) } = permit.locked() else { return Ok(()) };
+    let plan = permit.approved().network();
+    journal::claim(permit.identity());
+    let loaded = load::for_running(lock, permit.approved(), *init).context(CANNOT_LOAD)?;
+    if loaded == Loaded::NewPlan {
+        journal::record(plan.vmid, Kind::Policy, &format!("now in force: {}", plan.summary()));
+    }
+    if loaded != Loaded::Nothing {
+        // The guest can make this fail, by taking its link down. Its own traffic then teaches the rules.
+        let _ = relearn(plan, *init);
+        await_dns(plan, *init);
+    }
+    Ok(())
+}
+
+/// Drops all of the container's traffic, without waiting for its lock.
+pub fn cut_off(vmid: Vmid, quarantined: bool) -> Result<()> {
+    load::cut_off(vmid, quarantined).context(CANNOT_LOAD)
+}
+
+/// Puts back what was recorded, for those of the suspects that have lost it. Needs no pmxcfs.
+pub fn repair(suspects: &BTreeSet<Vmid>) -> Result<()> {
+    // A second flush can come between the load and its check.
+    for record in load::repair(suspects).or_else(|_| load::repair(suspects))? {
+        if let Some(init) = record.init {
+            let _ = relearn(&record.plan, init);
+        }
+    }
+    Ok(())
+}
+
+/// For a container that has stopped, or is not guarded.
+pub fn remove_rules(locked: &Locked) -> Result<()> {
+    load::remove(&locked.lock).context("cannot remove its kernel rules")
+}
+
+/// Takes agentguard's rules out of `VMID.fw` and out of the kernel.
+pub fn remove_guard(locked: &Locked) -> Result<()> {
+    edit_firewall(locked, |old| old.and_then(without_guard))?;
+    remove_rules(locked)
 }

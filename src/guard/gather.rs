@@ -6,158 +6,170 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use time::OffsetDateTime;
 
-use crate::judge::identity::has_hookscript;
-use crate::model::facts::{Surroundings, firewall_file};
+use super::admins::AdminAccess;
+use crate::judge::facts::{Container, InForce, LockoutFacts, Node, StartFacts};
+use crate::judge::identity::{Identity, known_ids};
+use crate::model::container_id::ContainerId;
+use crate::model::facts::firewall_file;
 use crate::model::mark::Mark;
+use crate::node::container::{lxc, quarantine_flag};
 use crate::node::filter::records;
-use crate::node::host::{packages, surroundings};
+use crate::node::host::{packages, service, surroundings};
 use crate::node::netlink::route::Rtnetlink;
-use crate::node::proxmox::pmxcfs;
+use crate::node::proxmox::{pmxcfs, snapshots};
 use crate::policy::Policy;
 use crate::pve::cluster::Guest;
-use crate::pve::container::{Config, Section};
+use crate::pve::container::Config;
 use crate::pve::firewall::{Backend, CLUSTER_FW, Inputs, InterfaceAddress, NodeFirewall, Route};
 use crate::pve::id::Vmid;
 use crate::pve::property::Nic;
-use crate::pve::storage::Storages;
-use crate::sys::files;
+use crate::sys::{clock, files, random};
 
-/// What is the same for every container on the node.
-pub struct Node {
-    pub name: String,
-    pub policy: Policy,
-    pub storages: Storages,
-    pub around: Surroundings,
+pub fn node() -> Result<Node> {
+    node_with(pmxcfs::policy())
 }
 
-impl Node {
-    pub fn gather() -> Result<Self> {
-        let (name, storages) = (pmxcfs::node_name()?, pmxcfs::storages()?);
-        Ok(Self { name, policy: pmxcfs::policy(), around: surroundings::gather(&storages)?, storages })
-    }
-
-    pub fn firewall_inputs(&self) -> Result<Inputs> {
-        let host_fw_path = format!("/etc/pve/nodes/{}/host.fw", self.name);
-        let addresses = self.around.addresses.iter();
-        let routes = self.around.routes.iter().filter(|route| route.main);
-        Ok(Inputs {
-            cluster_fw: files::read(CLUSTER_FW)?,
-            host_fw: files::read(&host_fw_path)?,
-            host_fw_path,
-            services: files::read_text("/etc/services")?,
-            hostname_addresses: surroundings::resolve([&*self.name])?.0,
-            interfaces: addresses
-                .map(|own| InterfaceAddress { name: own.interface.clone(), address: own.network })
-                .collect(),
-            routes: routes
-                .map(|route| Route { network: route.to, interface: route.interface.clone() })
-                .collect(),
-            altnames: self.altnames()?,
-            nftables_installed: Path::new("/usr/libexec/proxmox/proxmox-firewall").exists(),
-            nftables_version: None,
-            guest_fws: Vec::new(),
-            now: OffsetDateTime::now_utc().unix_timestamp().try_into().unwrap_or(0),
-        })
-    }
-
-    /// PVE 9, which runs on Debian 13, is the first to resolve them in rules.
-    fn altnames(&self) -> Result<Vec<(String, String)>> {
-        if files::read_text("/etc/debian_version")?.starts_with("12.") {
-            return Ok(Vec::new());
-        }
-        let (mut network, mut names) = (Rtnetlink::open()?, Vec::new());
-        for interface in BTreeSet::from_iter(self.around.addresses.iter().map(|own| &own.interface)) {
-            let link = network.link(interface)?.unwrap_or_default();
-            names.extend(link.altnames.into_iter().map(|altname| (altname, interface.clone())));
-        }
-        Ok(names)
-    }
-
-    pub fn firewall(&self) -> Result<NodeFirewall> {
-        self.complete(self.firewall_inputs()?)
-    }
-
-    /// Adds what only the nftables back end depends on, if that is the one in use.
-    pub fn complete(&self, mut inputs: Inputs) -> Result<NodeFirewall> {
-        let firewall = NodeFirewall::read(&inputs);
-        if firewall.backend() == Backend::Iptables {
-            return Ok(firewall);
-        }
-        inputs.nftables_version = packages::version("proxmox-firewall")?;
-        // One guest's bad file stops the nftables back end for the whole node.
-        for (vmid, _) in pmxcfs::guests()?.into_iter().filter(|(_, guest)| guest.node == self.name) {
-            let path = firewall_file(vmid);
-            inputs.guest_fws.extend(files::read(&path).ok().flatten().map(|bytes| (path, bytes)));
-        }
-        Ok(NodeFirewall::read(&inputs))
-    }
+pub fn node_with(policy: Policy) -> Result<Node> {
+    let name = pmxcfs::node_name()?;
+    let storages = pmxcfs::storages()?;
+    let around = surroundings::gather(&storages)?;
+    Ok(Node { name, policy, storages, around, service_is_up: service::is_up() })
 }
 
-pub struct Container {
-    pub vmid: Vmid,
-    pub config: Config,
-    /// Its `VMID.fw`.
-    pub firewall: Option<Vec<u8>>,
-    pub mark: Result<Option<Mark>, String>,
-    is_flagged: bool,
+pub fn container(vmid: Vmid) -> Result<Container> {
+    container_with(vmid, pmxcfs::container(vmid)?)
 }
 
-impl Container {
-    pub fn gather(vmid: Vmid) -> Result<Self> {
-        Self::with_config(vmid, pmxcfs::container(vmid)?)
-    }
-
-    /// For the commands that make sense only under the guard.
-    pub fn guarded(vmid: Vmid) -> Result<Self> {
-        let container = Self::gather(vmid)?;
-        ensure!(container.is_guarded(), "CT {vmid} is not guarded; first run: agentguard enable {vmid}");
-        Ok(container)
-    }
-
-    pub fn with_config(vmid: Vmid, config: Config) -> Result<Self> {
-        // Before the mark, which takes the flag's place: so one of them is always seen.
-        let is_flagged = records::is_flagged_for_quarantine(vmid);
-        let firewall = pmxcfs::read(&firewall_file(vmid))?;
-        Ok(Self {
-            vmid,
-            config,
-            mark: Mark::find(firewall.as_deref().unwrap_or_default()),
-            firewall,
-            is_flagged,
-        })
-    }
-
-    pub fn is_quarantined(&self) -> bool {
-        matches!(self.mark, Ok(Some(Mark { quarantined: true, .. })))
-            || (self.is_guarded() && self.is_flagged)
-    }
-
-    /// `hooks/start-host` must agree.
-    pub fn is_guarded(&self) -> bool {
-        self.mark != Ok(None) || has_hookscript(&self.config.current) || has_hookscript(&self.config.pending)
-    }
+/// For the commands that make sense only under the guard.
+pub fn guarded_container(vmid: Vmid) -> Result<Container> {
+    let container = container(vmid)?;
+    require_guarded(&container)?;
+    Ok(container)
 }
 
-pub fn ovs_bridges(section: &Section) -> Result<BTreeSet<String>> {
-    let (mut network, mut found) = (Rtnetlink::open()?, BTreeSet::new());
-    for nic in section.numbered("net").filter_map(|entry| Nic::parse(entry).ok()) {
+pub fn require_guarded(container: &Container) -> Result<()> {
+    let vmid = container.vmid;
+    ensure!(container.is_guarded(), "CT {vmid} is not guarded; first run: agentguard enable {vmid}");
+    Ok(())
+}
+
+fn container_with(vmid: Vmid, config: Config) -> Result<Container> {
+    let firewall = pmxcfs::read(&firewall_file(vmid))?;
+    let record = records::running(vmid);
+    let mut container = Container {
+        vmid,
+        mark: Mark::find(firewall.as_deref().unwrap_or_default()),
+        firewall,
+        is_quarantined: false,
+        in_force: record.map(|record| InForce { id: record.id, plan: record.plan, chain: record.chain }),
+        ovs_bridges: ovs_bridges(&config)?,
+        spare_id: ContainerId::new(vmid, random::number()?),
+        config,
+    };
+    container.is_quarantined = container.readable_mark().is_some_and(|mark| mark.quarantined)
+        || (container.is_guarded() && quarantine_flag::is_set(vmid, &known_ids(&container)));
+    Ok(container)
+}
+
+fn ovs_bridges(config: &Config) -> Result<BTreeSet<String>> {
+    let mut network = Rtnetlink::open()?;
+    let mut found = BTreeSet::new();
+    let entries = config.current.numbered("net").chain(config.pending.numbered("net"));
+    for nic in entries.filter_map(|entry| Nic::parse(entry).ok()) {
         let link = network.link(&nic.bridge).with_context(|| format!("cannot inspect {}", nic.bridge))?;
-        found.extend(link.filter(|link| link.kind == "openvswitch").map(|_| nic.bridge));
+        if link.is_some_and(|link| link.kind == "openvswitch") {
+            found.insert(nic.bridge);
+        }
     }
     Ok(found)
 }
 
-/// The cluster's containers, each with its node. One whose files cannot be read is left out.
-pub fn containers(wanted: impl Fn(&str) -> bool) -> Result<Vec<(String, Container)>> {
+/// The guarded containers on the `wanted` nodes, each with its node. One whose files cannot be read is left out.
+pub fn guarded_in_cluster(wanted: impl Fn(&str) -> bool) -> Result<Vec<(String, Container)>> {
     let all = pmxcfs::guests()?.into_iter().filter(|(_, guest)| guest.kind == "lxc" && wanted(&guest.node));
     let read = |(vmid, Guest { node, .. })| {
         let config = files::read(format!("/etc/pve/nodes/{node}/lxc/{vmid}.conf")).ok()??;
-        Some((node, Container::with_config(vmid, Config::parse(&config)).ok()?))
+        Some((node, container_with(vmid, Config::parse(&config)).ok()?))
     };
-    Ok(all.filter_map(read).collect())
+    Ok(all.filter_map(read).filter(|(_, container)| container.is_guarded()).collect())
 }
 
-pub fn guarded(node: &str) -> Result<Vec<Container>> {
-    let own = containers(|name| name == node)?.into_iter().map(|(_, container)| container);
-    Ok(own.filter(Container::is_guarded).collect())
+pub fn guarded_on(node: &str) -> Result<Vec<Container>> {
+    Ok(guarded_in_cluster(|name| name == node)?.into_iter().map(|(_, container)| container).collect())
+}
+
+pub fn start_facts(node: &Node, container: &Container) -> StartFacts {
+    let exists = |chain: &str| {
+        node.storages.snippet(chain).is_some_and(|path| files::bounded(&path, |path| path.metadata()).is_ok())
+    };
+    StartFacts {
+        missing_hook_file: lxc::missing_hook_file(),
+        has_quorum: pmxcfs::has_quorum(),
+        chain_exists: Identity::of(container, &node.policy).policy.chain.as_deref().is_none_or(exists),
+        lockout: lockout_facts(node).map_err(|error| format!("{error:#}")),
+        just_rolled_back: snapshots::fresh_rollback(container.vmid).is_some(),
+        now: OffsetDateTime::now_utc(),
+    }
+}
+
+fn lockout_facts(node: &Node) -> Result<LockoutFacts> {
+    let firewall = firewall(node)?;
+    let AdminAccess { who, ssh_ports } = AdminAccess::discover(node, &[])?;
+    Ok(LockoutFacts { firewall, admins: who, ssh_ports })
+}
+
+pub fn firewall(node: &Node) -> Result<NodeFirewall> {
+    firewall_from(node, firewall_inputs(node)?)
+}
+
+pub fn firewall_inputs(node: &Node) -> Result<Inputs> {
+    let host_fw_path = format!("/etc/pve/nodes/{}/host.fw", node.name);
+    let addresses = node.around.addresses.iter();
+    let routes = node.around.routes.iter().filter(|route| route.main);
+    Ok(Inputs {
+        cluster_fw: files::read(CLUSTER_FW)?,
+        host_fw: files::read(&host_fw_path)?,
+        host_fw_path,
+        services: files::read_text("/etc/services")?,
+        hostname_addresses: surroundings::resolve([&*node.name])?.0,
+        interfaces: addresses
+            .map(|own| InterfaceAddress { name: own.interface.clone(), address: own.network })
+            .collect(),
+        routes: routes.map(|route| Route { network: route.to, interface: route.interface.clone() }).collect(),
+        altnames: altnames(node)?,
+        nftables_installed: Path::new("/usr/libexec/proxmox/proxmox-firewall").exists(),
+        nftables_version: None,
+        guest_fws: Vec::new(),
+        now: clock::now().try_into().unwrap_or(0),
+    })
+}
+
+/// PVE 9, which runs on Debian 13, is the first to resolve them in rules.
+fn altnames(node: &Node) -> Result<Vec<(String, String)>> {
+    if files::read_text("/etc/debian_version")?.starts_with("12.") {
+        return Ok(Vec::new());
+    }
+    let interfaces: BTreeSet<_> = node.around.addresses.iter().map(|own| &own.interface).collect();
+    let mut network = Rtnetlink::open()?;
+    let mut names = Vec::new();
+    for interface in interfaces {
+        let link = network.link(interface)?.unwrap_or_default();
+        names.extend(link.altnames.into_iter().map(|altname| (altname, interface.clone())));
+    }
+    Ok(names)
+}
+
+/// Adds what only the nftables back end depends on, if that is the one in use.
+pub fn firewall_from(node: &Node, mut inputs: Inputs) -> Result<NodeFirewall> {
+    let firewall = NodeFirewall::read(&inputs);
+    if firewall.backend() == Backend::Iptables {
+        return Ok(firewall);
+    }
+    inputs.nftables_version = packages::version("proxmox-firewall")?;
+    // One guest's bad file stops the nftables back end for the whole node.
+    for (vmid, _) in pmxcfs::guests()?.into_iter().filter(|(_, guest)| guest.node == node.name) {
+        let path = firewall_file(vmid);
+        inputs.guest_fws.extend(files::read(&path).ok().flatten().map(|bytes| (path, bytes)));
+    }
+    Ok(NodeFirewall::read(&inputs))
 }

@@ -2,8 +2,9 @@
 
 pub mod admins;
 pub mod apply;
-pub mod assess;
 pub mod chain;
 pub mod gather;
 pub mod lifecycle;
+pub mod permit;
 pub mod reconcile;
+pub mod warm_up;

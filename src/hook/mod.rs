@@ -10,13 +10,13 @@ use crate::model::event::{Kind, reasons};
 use crate::model::finding::{Finding, Id, Severity, Verdict, report};
 use crate::node::container::lxc::{self, Init};
 use crate::node::filter::records;
-use crate::node::log::{journal, mail};
+use crate::node::log::{journal, mail, syslog};
 use crate::pve::id::Vmid;
-use crate::sys::syslog;
 
 pub fn run(vmid: Vmid, phase: &str) -> ExitCode {
     let fine = match phase {
-        _ if chain::is_caller(vmid) && phase != "start-host" => true,
+        // The chained script has passed its own call on to us. The hook that runs it does the work.
+        _ if chain::waiting_phase(vmid).as_deref() == Some(phase) => true,
         "pre-start" => pre_start(vmid),
         "start-host" => start_host(vmid),
         "post-start" => post_start(vmid),
@@ -49,7 +49,7 @@ fn gravest(findings: &[Finding]) -> Severity {
 fn failure(vmid: Vmid, error: &anyhow::Error) -> Vec<Finding> {
     vec![
         Finding::refuse(Id::Error, format!("{error:#}"))
-            .fix(format!("put that right, then see `agentguard check {vmid}`")),
+            .fix(format!("fix that, then see `agentguard check {vmid}`")),
     ]
 }
 

@@ -7,6 +7,7 @@ use super::snapshots::Role;
 use crate::model::facts::{POLICY_FILE, Surroundings, config_file};
 use crate::model::finding::{Finding, Id};
 use crate::model::text::join;
+use crate::policy::Policy;
 use crate::pve::container::Config;
 use crate::pve::id::Vmid;
 use crate::pve::property::Volume;
@@ -20,7 +21,8 @@ pub fn hosts_file(name: &str, resolved: &[IpAddr], around: &Surroundings) -> Opt
     if resolved.iter().find(|address| !address.is_loopback()).is_some_and(|address| around.is_own(*address)) {
         return None;
     }
-    let found = if resolved.is_empty() { "nothing".into() } else { join(BTreeSet::from_iter(resolved)) };
+    let found =
+        if resolved.is_empty() { "nothing".into() } else { join(resolved.iter().collect::<BTreeSet<_>>()) };
     let finding = Finding::warn(
         Id::Hosts,
         format!("the name {name} resolves to {found}, which is not this node's address"),
@@ -69,11 +71,27 @@ pub fn stale_lock(vmid: Vmid, config: &Config, has_task: bool) -> Option<Finding
     Some(finding.at(config_file(vmid), Some(lock.line)).fix(format!("pct unlock {vmid}")))
 }
 
-pub fn orphaned_policy(vmid: Vmid) -> Finding {
-    let message = format!(
-        "[container.{vmid}] is for a container that does not exist; the next with that VMID would get it"
-    );
-    Finding::warn(Id::OrphanedPolicy, message).at(POLICY_FILE, None).fix("remove that section")
+pub fn orphaned_policy(vmid: Vmid, policy: &Policy) -> Finding {
+    let message = format!("[container.{vmid}] is for a container that does not exist");
+    let finding = match policy.section_id(vmid) {
+        Some(_) => {
+            Finding::note(Id::OrphanedPolicy, message + "; only a restore of that container would get it")
+        }
+        None => Finding::warn(Id::OrphanedPolicy, message + "; the next with that VMID would get it"),
+    };
+    finding.at(POLICY_FILE, None).fix(format!("agentguard set {vmid} --reset"))
+}
+
+pub const NO_QUORUM: &str = "/etc/pve is read-only, as it is while the cluster has no quorum";
+pub const QUORUM_FIX: &str = "see `pvecm status`, and try again once the cluster is quorate";
+
+pub fn no_quorum() -> Finding {
+    Finding::refuse(Id::NoQuorum, NO_QUORUM).fix(QUORUM_FIX)
+}
+
+pub fn missing_hook_file(path: &str) -> Finding {
+    Finding::refuse(Id::LxcHook, format!("{path} is missing, so a reboot from inside would go unchecked"))
+        .fix("install the agentguard package again")
 }
 
 /// `version` is what the peer has installed, or why that is not known.
@@ -112,7 +130,7 @@ mod tests {
         let own = Address { interface: "vmbr0".into(), network: "192.168.1.5/24".parse().unwrap() };
         let around = Surroundings { addresses: vec![own], ..Surroundings::default() };
         let is_stale = |resolved: &[&str]| {
-            let resolved = Vec::from_iter(resolved.iter().map(|address| address.parse().unwrap()));
+            let resolved = resolved.iter().map(|address| address.parse().unwrap()).collect::<Vec<_>>();
             health::hosts_file("pve", &resolved, &around).is_some()
         };
         assert!(!is_stale(&["192.168.1.5"]) && !is_stale(&["127.0.1.1", "192.168.1.5"]));

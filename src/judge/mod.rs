@@ -1,7 +1,10 @@
 //! Facts and policy in, findings and a plan out. Pure.
 
+pub mod approve;
+pub mod assess;
 pub mod denials;
 pub mod explain;
+pub mod facts;
 pub mod guest_firewall;
 pub mod health;
 pub mod identity;

@@ -6,6 +6,7 @@ use serde::Serialize;
 use time::macros::format_description;
 use time::{Duration, OffsetDateTime, PrimitiveDateTime};
 
+use crate::model::container_id::ContainerId;
 use crate::model::facts::{POLICY_FILE, config_file};
 use crate::model::finding::{Finding, Id, Severity};
 use crate::model::plan::SnapshotPlan;
@@ -17,7 +18,7 @@ use crate::pve::storage::Storages;
 
 pub const PREFIX: &str = "agentguard-";
 pub const BASE: &str = "agentguard-base";
-pub const BASE_DESCRIPTION: &str = "agentguard: the state to return to";
+pub const BASE_DESCRIPTION: &str = "the state to return to";
 pub const MANUAL: &str = "agentguard-manual-";
 pub const QUARANTINE: &str = "agentguard-quarantine-";
 pub const ADD_STORAGE: &str =
@@ -76,6 +77,19 @@ pub fn in_the_way(name: &str, volumes: &[Vec<String>]) -> BTreeSet<String> {
     let newer = volumes.iter().flat_map(|names| names.iter().skip_while(|own| *own != name).skip(1));
     // Proxmox removes its replication's own.
     newer.filter(|own| !own.starts_with("__replicate_")).cloned().collect()
+}
+
+/// A snapshot's description: the text, and on a line of its own the container's id.
+pub fn description(text: &str, id: Option<ContainerId>) -> String {
+    match id {
+        Some(id) => format!("agentguard: {text}\nid {id}"),
+        None => format!("agentguard: {text}"),
+    }
+}
+
+pub fn id_in(snapshot: &Section) -> Option<ContainerId> {
+    let description = String::from_utf8_lossy(&snapshot.notes);
+    description.lines().rev().find_map(|line| line.strip_prefix("id ")?.trim().parse().ok())
 }
 
 /// When Proxmox took it, in seconds since the epoch.
@@ -139,7 +153,8 @@ pub fn lasting_obstacle(
 pub fn plan(input: &Input) -> (SnapshotPlan, Option<Finding>) {
     let &Input { vmid, config, section, policy, .. } = input;
     let nothing = |finding| (SnapshotPlan::default(), finding);
-    if policy.snapshots == Snapshots::Off {
+    // Proxmox cannot snapshot a template. Its clones take their own.
+    if policy.snapshots == Snapshots::Off || section.flag("template") {
         return nothing(None);
     }
     if let Some((line, why, fix)) = lasting_obstacle(vmid, section, input.storages) {
@@ -228,10 +243,10 @@ mod tests {
 
     #[test]
     fn a_newer_snapshot_of_any_volume_is_in_the_way_but_replications_is_not() {
-        let volume = |names: &str| Vec::from_iter(names.split(' ').map(String::from));
+        let volume = |names: &str| names.split(' ').map(String::from).collect::<Vec<_>>();
         let volumes =
             [volume("old base a __replicate_101-0_1__"), volume("base a daily"), volume("unrelated")];
-        assert_eq!(Vec::from_iter(in_the_way("base", &volumes)), ["a", "daily"]);
+        assert_eq!(in_the_way("base", &volumes), ["a".to_owned(), "daily".to_owned()].into());
         assert!(in_the_way("a", &volumes[..1]).is_empty());
     }
 

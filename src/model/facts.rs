@@ -9,6 +9,7 @@ use crate::pve::property::IdRange;
 use crate::pve::storage::split_snippet;
 
 pub const BINARY: &str = "/usr/sbin/agentguard";
+pub const SERVICE: &str = "agentguard.service";
 pub const HOOKSCRIPT: &str = "local:snippets/agentguard";
 pub const POLICY_FILE: &str = "/etc/pve/agentguard.toml";
 

@@ -36,7 +36,7 @@ pub struct Admission {
 
 #[derive(Clone, Debug, Default)]
 pub struct Remembered {
-    pub lessons: Vec<Learned>,
+    pub nics: Vec<Learned>,
     pub admissions: Vec<Admission>,
     /// Seconds since the node's boot.
     pub now: u64,

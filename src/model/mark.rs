@@ -1,13 +1,14 @@
 //! The mark: one rule comment in `VMID.fw` that says the container is guarded.
 //!
-//! `# [agentguard] v1 vmid=101 egress=internet added=file,options,enable,rules`
+//! `# [agentguard] v1 vmid=101 id=101-5f0c9a7e31b2 egress=internet added=file,options,enable,rules`
 //!
 //! It is a comment on a rule because the web UI keeps those, and drops comment lines.
 
 use std::collections::BTreeSet;
 use std::fmt;
 
-use super::plan::Egress;
+use super::container_id::ContainerId;
+use super::plan::{Egress, NetworkPlan};
 use crate::pve::id::Vmid;
 
 /// Starts the comment of every rule that agentguard owns.
@@ -38,8 +39,10 @@ const ADDED: [(Added, &str); 6] = [
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mark {
-    /// Another container's, in a clone or a restored backup that has not started yet.
+    /// The source's, in a clone or a restored backup that has not been accepted yet.
     pub vmid: Vmid,
+    /// None in a mark that 0.1.0 wrote.
+    pub id: Option<ContainerId>,
     pub egress: Egress,
     /// Written `quarantine=1`.
     pub quarantined: bool,
@@ -54,6 +57,11 @@ pub fn own_comment(line: &[u8]) -> Option<&[u8]> {
 }
 
 impl Mark {
+    pub fn new(id: ContainerId, plan: &NetworkPlan) -> Self {
+        let NetworkPlan { vmid, egress, quarantined, .. } = *plan;
+        Self { vmid, id: Some(id), egress, quarantined, added: BTreeSet::new() }
+    }
+
     /// An error means that the container is guarded, but how is unknown.
     pub fn find(file: &[u8]) -> Result<Option<Self>, String> {
         let is_mark = |comment: &&[u8]| matches!(comment, [b'v', digit, ..] if digit.is_ascii_digit());
@@ -70,8 +78,13 @@ impl Mark {
         let field = |name: &str| fields.iter().find(|(key, _)| *key == name).map_or("", |(_, value)| value);
         let damaged = |_| format!("the mark `{text}` is damaged");
         let is_added = |name: &str| field("added").split(',').any(|word| word == name);
+        let id = match field("id") {
+            "" => None,
+            id => Some(id.parse().map_err(damaged)?),
+        };
         Ok(Self {
             vmid: field("vmid").parse().map_err(damaged)?,
+            id,
             egress: field("egress").parse().map_err(damaged)?,
             quarantined: field("quarantine") == "1",
             added: ADDED.into_iter().filter(|(_, name)| is_added(name)).map(|(added, _)| added).collect(),
@@ -81,7 +94,11 @@ impl Mark {
 
 impl fmt::Display for Mark {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "v1 vmid={} egress={}", self.vmid, self.egress)?;
+        write!(f, "v1 vmid={}", self.vmid)?;
+        if let Some(id) = self.id {
+            write!(f, " id={id}")?;
+        }
+        write!(f, " egress={}", self.egress)?;
         if self.quarantined {
             f.write_str(" quarantine=1")?;
         }

@@ -6,4 +6,5 @@ pub mod filter;
 pub mod host;
 pub mod log;
 pub mod netlink;
+pub mod paths;
 pub mod proxmox;

@@ -2,18 +2,19 @@
 
 use std::fmt::Display;
 
-use toml_edit::{Array, DocumentMut, InlineTable, Item, RawString, Table, TableLike, Value};
+use toml_edit::{Array, DocumentMut, InlineTable, Item, Key, RawString, Table, TableLike, Value};
 
 use super::parse::decode;
+use crate::model::container_id::ContainerId;
 use crate::pve::id::Vmid;
 
 const BOM: &str = "\u{feff}";
 
 pub struct Editor {
     document: DocumentMut,
-    id: String,
-    /// Written into a section that lacks it, so that a later owner of the VMID does not inherit the section.
-    hostname: Option<String>,
+    vmid: String,
+    /// Written into the section, so that a later container with this VMID does not inherit it.
+    owner: Option<ContainerId>,
     bom: bool,
     crlf: bool,
 }
@@ -40,20 +41,21 @@ fn descend<'a>(parent: &'a mut Item, key: &str, new: Table) -> Result<&'a mut It
 }
 
 impl Editor {
-    pub fn open(bytes: &[u8], vmid: Vmid, hostname: Option<&str>) -> Result<Self, String> {
+    pub fn open(bytes: &[u8], vmid: Vmid, owner: Option<ContainerId>) -> Result<Self, String> {
         let text = decode(bytes).map_err(|finding| finding.message)?;
         let document = text.replace("\r\n", "\n").parse().map_err(|_| "it is not valid TOML")?;
-        let (bom, crlf) = (bytes.starts_with(BOM.as_bytes()), text.contains("\r\n"));
-        Ok(Self { document, id: vmid.to_string(), hostname: hostname.map(String::from), bom, crlf })
+        let bom = bytes.starts_with(BOM.as_bytes());
+        Ok(Self { document, vmid: vmid.to_string(), owner, bom, crlf: text.contains("\r\n") })
     }
 
     fn existing(&mut self) -> Option<&mut dyn TableLike> {
         let containers = self.document.as_table_mut().get_mut("container")?.as_table_like_mut()?;
-        containers.get_mut(&self.id)?.as_table_like_mut()
+        containers.get_mut(&self.vmid)?.as_table_like_mut()
     }
 
     fn section(&mut self) -> Result<&mut dyn TableLike, String> {
-        let (mut containers, mut own) = (Table::new(), Table::new());
+        let mut containers = Table::new();
+        let mut own = Table::new();
         containers.set_implicit(true);
         if self.existing().is_none() && !self.document.get("container").is_some_and(Item::is_value) {
             // At the end, and after the comments there, which belong to what is above them.
@@ -68,11 +70,56 @@ impl Editor {
             self.document.set_trailing("");
         }
         let containers = descend(self.document.as_item_mut(), "container", containers)?;
-        let section = descend(containers, &self.id, own)?.as_table_like_mut().ok_or("it is not a section")?;
-        if let Some(hostname) = &self.hostname {
-            section.entry("hostname").or_insert(toml_edit::value(hostname));
+        descend(containers, &self.vmid, own)?;
+        self.write_owner();
+        self.existing().ok_or("it is not a section".into())
+    }
+
+    /// Makes the section this container's, whoever it was written for.
+    pub fn adopt(&mut self, owner: ContainerId) {
+        self.owner = Some(owner);
+    }
+
+    /// `id` takes the place of `hostname`, and gets its comments.
+    fn write_owner(&mut self) {
+        let Some(owner) = self.owner.map(|owner| owner.to_string()) else { return };
+        let Some(section) = self.existing() else { return };
+        if section.get("id").and_then(Item::as_str) == Some(&owner) {
+            return;
         }
-        Ok(section)
+        let old = if section.contains_key("id") { "id" } else { "hostname" };
+        let above = section.key(old).map(|key| key.leaf_decor().clone()).unwrap_or_default();
+        let mut value = Value::from(owner);
+        if let Some(Item::Value(old)) = section.remove(old) {
+            value.decor_mut().clone_from(old.decor());
+        }
+        section.entry_format(&Key::new("id").with_leaf_decor(above)).or_insert(Item::Value(value));
+    }
+
+    /// Removes the container's whole section, with the comments in it. Those above its header stay.
+    pub fn remove_section(&mut self) {
+        let containers = self.document.get_mut("container").and_then(Item::as_table_like_mut);
+        let Some(Item::Table(section)) = containers.and_then(|containers| containers.remove(&self.vmid))
+        else {
+            return;
+        };
+        let above = raw(section.decor().prefix());
+        if above.contains('#') {
+            self.document.set_trailing(above + &raw(Some(self.document.trailing())));
+        }
+    }
+
+    /// Gives the container the keys of another's section.
+    pub fn copy_section(&mut self, source: Vmid) -> Result<(), String> {
+        let containers = self.document.get("container");
+        let theirs = containers.and_then(|containers| containers.get(source.to_string())?.as_table_like());
+        let theirs = theirs.ok_or(format!("there is no section [container.{source}]"))?;
+        let settings = theirs.iter().filter(|(key, _)| !["id", "hostname"].contains(key));
+        let settings: Vec<_> = settings.map(|(key, item)| (key.to_owned(), item.clone())).collect();
+        for (key, item) in settings {
+            self.section()?.insert(&key, item);
+        }
+        Ok(())
     }
 
     pub fn set(&mut self, key: &str, text: &str) -> Result<(), String> {
@@ -94,7 +141,7 @@ impl Editor {
     pub fn seed(&mut self, key: &str, entries: &[impl Display]) -> Result<(), String> {
         self.section()?
             .entry(key)
-            .or_insert(toml_edit::value(Array::from_iter(entries.iter().map(value_of))));
+            .or_insert(toml_edit::value(entries.iter().map(value_of).collect::<Array>()));
         Ok(())
     }
 
@@ -156,7 +203,8 @@ impl Editor {
         }
     }
 
-    pub fn finish(self) -> Vec<u8> {
+    pub fn finish(mut self) -> Vec<u8> {
+        self.write_owner();
         let text = self.document.to_string();
         let text = if self.crlf { text.replace('\n', "\r\n") } else { text };
         [if self.bom { BOM } else { "" }, &text].concat().into_bytes()
@@ -166,7 +214,7 @@ impl Editor {
 #[cfg(test)]
 mod tests {
     use crate::policy::{Editor, Effective, Opening, Policy};
-    use crate::tests::samples::vmid;
+    use crate::tests::samples::{id, vmid};
     use proptest::prelude::*;
     use proptest::sample::select;
     use proptest::test_runner::{Config as Runs, RngSeed};
@@ -185,7 +233,7 @@ mod tests {
     }
 
     fn edited(file: &str, edit: impl FnOnce(&mut Editor, &Effective) -> Result<(), String>) -> String {
-        let mut editor = Editor::open(file.as_bytes(), vmid(), Some("claude")).unwrap();
+        let mut editor = Editor::open(file.as_bytes(), vmid(), Some(id(1))).unwrap();
         edit(&mut editor, &effective(file)).unwrap();
         String::from_utf8(editor.finish()).unwrap()
     }
@@ -198,7 +246,7 @@ mod tests {
         edited(file, |editor, policy| opening(entry).remove(editor, policy))
     }
 
-    const OWN: &str = "[container.101]\nhostname = \"claude\"\n";
+    const OWN: &str = "[container.101]\nid = \"101-000000000001\"\n";
 
     #[test]
     fn a_new_section_goes_last_and_names_its_container() {
@@ -211,7 +259,8 @@ mod tests {
     #[test]
     fn a_comment_stays_beside_its_entry() {
         let file = |entries: &str| format!("{OWN}allow = [\n{entries}]\n");
-        let (nas, printer) = ("  \"10.0.0.1\", # nas\n", "  \"10.0.0.2\", # printer\n");
+        let nas = "  \"10.0.0.1\", # nas\n";
+        let printer = "  \"10.0.0.2\", # printer\n";
         let old = file(&format!("{nas}{printer}"));
         assert_eq!(allow(&old, "10.0.0.3"), file(&format!("{nas}{printer}  \"10.0.0.3\",\n")));
         assert_eq!(revoke(&old, "10.0.0.1"), file(&format!("  # nas\n{printer}")));
@@ -254,6 +303,25 @@ mod tests {
         assert_eq!(new, format!("{OWN}# backups\n# since May\n"));
     }
 
+    #[test]
+    fn the_id_takes_the_place_of_the_hostname() {
+        let old = "[container.101]\n# the agent\nhostname = 'claude' # since May\nallow = ['10.0.0.1']\n";
+        let new = "[container.101]\nallow = []\n# the agent\nid = \"101-000000000001\" # since May\n";
+        assert_eq!(revoke(old, "10.0.0.1"), new);
+    }
+
+    #[test]
+    fn a_section_is_copied_without_its_owner_and_removed_whole() {
+        let source = "[container.100]\nid = '100-000000000002'\nkeep = 2\n";
+        let copied = edited(source, |editor, _| editor.copy_section("100".parse().unwrap()));
+        assert_eq!(copied, format!("{source}\n{OWN}keep = 2\n"));
+        let removed = edited(&copied, |editor, _| {
+            editor.remove_section();
+            Ok(())
+        });
+        assert_eq!(removed, source);
+    }
+
     /// One policy in each of TOML's spellings.
     const FILES: &[&str] = &[
         "# top\n[container.101] # head\n# above\nallow = ['10.0.0.1', '10.0.0.2'] # beside\n# below\n[container.102]\nkeep = 2",
@@ -286,7 +354,7 @@ mod tests {
                 }
                 file = new;
             }
-            let comments = |file: &str| Vec::from_iter(file.lines().filter_map(|line| Some(line.split_once('#')?.1.to_owned())));
+            let comments = |file: &str| file.lines().filter_map(|line| Some(line.split_once('#')?.1.to_owned())).collect::<Vec<_>>();
             prop_assert_eq!(comments(&file), comments(old), "{}", file);
             prop_assert_eq!(Policy::parse(file.as_bytes()).effective("102".parse().unwrap()).keep, 2);
         }

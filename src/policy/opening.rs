@@ -3,9 +3,12 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::{DomainEntry, Editor, Effective};
+use super::domains::DomainEntry;
+use super::edit::Editor;
+use super::settings::Effective;
 use crate::model::name::Domain;
 use crate::model::net::{AllowEntry, Inbound, parse_port};
+use crate::model::plan::NetworkPlan;
 
 /// One entry of a list that opens something.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -29,9 +32,9 @@ impl Opening {
     }
 
     fn all_in(policy: &Effective) -> impl Iterator<Item = Self> {
-        let doors = policy.allow.iter().copied().map(Self::Allow);
+        let allowed = policy.allow.iter().copied().map(Self::Allow);
         let names = policy.domains.iter().map(|(entry, _)| Self::Name(entry.clone()));
-        doors.chain(policy.inbound.iter().copied().map(Self::Inbound)).chain(names)
+        allowed.chain(policy.inbound.iter().copied().map(Self::Inbound)).chain(names)
     }
 
     /// Another entry of the same list.
@@ -43,10 +46,10 @@ impl Opening {
         }
     }
 
-    fn relate(&self, other: &Self, doors: fn(AllowEntry, AllowEntry) -> bool) -> bool {
+    fn relate(&self, other: &Self, holds: fn(AllowEntry, AllowEntry) -> bool) -> bool {
         match (self, other) {
-            (Self::Allow(own), Self::Allow(other)) => doors(*own, *other),
-            (Self::Inbound(own), Self::Inbound(other)) => doors(own.as_allow_entry(), other.as_allow_entry()),
+            (Self::Allow(own), Self::Allow(other)) => holds(*own, *other),
+            (Self::Inbound(own), Self::Inbound(other)) => holds(own.as_allow_entry(), other.as_allow_entry()),
             _ => false,
         }
     }
@@ -72,7 +75,7 @@ impl Opening {
 
     fn entry(&self) -> String {
         match self {
-            Self::Allow(door) => door.to_string(),
+            Self::Allow(entry) => entry.to_string(),
             Self::Inbound(inbound) => inbound.to_string(),
             Self::Name(entry) => entry.to_string(),
         }
@@ -89,6 +92,13 @@ impl Opening {
         }
         self.prepare(editor, policy)?;
         editor.push(self.key(), self.entry())
+    }
+
+    /// Takes this entry and any narrower one out of a plan. `names` is what it stands for, if it is a name.
+    pub fn close_in(&self, plan: &mut NetworkPlan, names: &[Domain]) {
+        plan.allow.retain(|entry| !self.covers(&Self::Allow(*entry)));
+        plan.inbound.retain(|entry| !self.covers(&Self::Inbound(*entry)));
+        plan.domains.retain(|domain| !names.iter().any(|name| name.covers(domain)));
     }
 
     /// Removes this entry and any narrower one.

@@ -5,12 +5,14 @@ use std::ops::Range;
 use ipnetwork::IpNetwork;
 use toml_edit::{Document, Item, TableLike, Value};
 
-use super::domains::{Presets, SHIPPED, parse_preset_name};
-use super::{DomainEntry, MAX_DOMAINS, MAX_ENTRIES, Policy, Section, Snapshots, Waiver};
+use super::domains::{DomainEntry, Presets, SHIPPED, parse_preset_name};
+use super::settings::{MAX_DOMAINS, MAX_ENTRIES, Policy, Section, Snapshots, Waiver};
+use crate::model::container_id::ContainerId;
 use crate::model::facts::{POLICY_FILE, is_our_hookscript};
 use crate::model::finding::{Finding, Id};
 use crate::model::net::{AllowEntry, parse_address};
 use crate::model::text::join;
+use crate::pve::id::Vmid;
 use crate::pve::storage::split_snippet;
 
 const TOP_KEYS: &[&str] = &["admins", "lockout", "defaults", "container", "presets"];
@@ -87,13 +89,21 @@ fn parse_chain(text: &str) -> Result<String, String> {
     }
 }
 
-fn parse_door(text: &str) -> Result<AllowEntry, String> {
+fn parse_allow_entry(text: &str) -> Result<AllowEntry, String> {
     text.parse().map_err(|problem| match text.parse::<DomainEntry>() {
         Ok(_) => {
             format!("`{text}` is a name; it belongs in `domains`, and a host on the LAN needs its address")
         }
         Err(_) => problem,
     })
+}
+
+fn parse_id(text: &str, vmid: Option<Vmid>) -> Result<ContainerId, String> {
+    let id: ContainerId = text.parse()?;
+    if Some(id.vmid) != vmid {
+        return Err(format!("it is the id of CT {}; remove this line from the copied section", id.vmid));
+    }
+    Ok(id)
 }
 
 fn parse_keep(text: &str) -> Result<usize, String> {
@@ -122,7 +132,7 @@ impl Reader<'_> {
 
     fn unknown(&mut self, table: &dyn TableLike, key: &str, known: &[&str]) {
         let problem = match key {
-            "hostname" => "it belongs in [container.VMID]".into(),
+            "id" | "hostname" => "it belongs in [container.VMID]".into(),
             _ if SECTION_KEYS.contains(&key) => "it belongs in [defaults] or [container.VMID]".into(),
             "admins" | "lockout" => "it belongs at the top of the file, before any [section]".into(),
             _ => format!("unknown here; the keys are {}", join(known)),
@@ -183,15 +193,16 @@ impl Reader<'_> {
                         self.one(key, item, |text| one_of(text, &[("refuse", false), ("warn", true)]));
                     policy.lockout_only_warns = warns == Some(true);
                 }
-                "defaults" => policy.defaults = self.section(key, item, &policy.presets),
+                "defaults" => policy.defaults = self.section(key, None, item, &policy.presets),
                 "container" => {
                     let Some(containers) = self.table(key, item) else { continue };
                     for (id, item) in containers.iter() {
                         let name = format!("container.{id}");
                         match id.parse() {
-                            Ok(vmid) => drop(
-                                policy.containers.insert(vmid, self.section(&name, item, &policy.presets)),
-                            ),
+                            Ok(vmid) => {
+                                let section = self.section(&name, Some(vmid), item, &policy.presets);
+                                policy.containers.insert(vmid, section);
+                            }
                             Err(problem) => {
                                 self.fail(&name, containers.key(id).and_then(|key| key.span()), &problem)
                             }
@@ -208,9 +219,11 @@ impl Reader<'_> {
 
     fn presets(&mut self, item: &Item, presets: &mut Presets) {
         let Some(table) = self.table("presets", item) else { return };
-        let member = |text: &str| match text.trim().starts_with('@') {
-            true => Err(format!("`{text}`: a preset cannot name another; put both into `domains`")),
-            false => text.parse(),
+        let member = |text: &str| {
+            if text.trim().starts_with('@') {
+                return Err(format!("`{text}`: a preset cannot name another; put both into `domains`"));
+            }
+            text.parse()
         };
         for (name, item) in table.iter() {
             let key = format!("presets.{name}");
@@ -234,13 +247,15 @@ impl Reader<'_> {
         Vec::new()
     }
 
-    fn section(&self, name: &str, item: &Item, presets: &Presets) -> Section {
+    /// `vmid` is None for `[defaults]`.
+    fn section(&self, name: &str, vmid: Option<Vmid>, item: &Item, presets: &Presets) -> Section {
         let mut own = Reader { breaks: self.breaks, errors: Vec::new() };
-        let section = own.table(name, item).map(|table| own.settings(table, name != "defaults", presets));
+        let section = own.table(name, item).map(|table| own.settings(table, vmid, presets));
         Section { errors: own.errors, ..section.unwrap_or_default() }
     }
 
-    fn settings(&mut self, table: &dyn TableLike, of_container: bool, presets: &Presets) -> Section {
+    fn settings(&mut self, table: &dyn TableLike, vmid: Option<Vmid>, presets: &Presets) -> Section {
+        let of_container = vmid.is_some();
         let modes = [
             ("required", Snapshots::Required),
             ("best-effort", Snapshots::BestEffort),
@@ -249,10 +264,11 @@ impl Reader<'_> {
         let mut section = Section::default();
         for (key, item) in table.iter() {
             match key {
+                "id" if of_container => section.id = self.one(key, item, |text| parse_id(text, vmid)),
                 "hostname" if of_container => section.hostname = self.one(key, item, |text| Ok(text.into())),
                 "egress" => section.egress = self.one(key, item, str::parse),
                 "domains" => section.domains = self.domains(item, presets),
-                "allow" => section.allow = self.list(key, item, parse_door),
+                "allow" => section.allow = self.list(key, item, parse_allow_entry),
                 "deny" => section.deny = self.list(key, item, |text| text.trim().parse()),
                 "dns" => section.dns = Some(self.list(key, item, |text| parse_address(text.trim()))),
                 "inbound" => section.inbound = Some(self.list(key, item, str::parse)),
@@ -260,7 +276,7 @@ impl Reader<'_> {
                 "snapshots" => section.snapshots = self.one(key, item, |text| one_of(text, &modes)),
                 "keep" => section.keep = self.one(key, item, parse_keep),
                 "chain" => section.chain = self.one(key, item, parse_chain),
-                _ if of_container => self.unknown(table, key, &[&["hostname"], SECTION_KEYS].concat()),
+                _ if of_container => self.unknown(table, key, &[&["id", "hostname"], SECTION_KEYS].concat()),
                 _ => self.unknown(table, key, SECTION_KEYS),
             }
         }
@@ -280,7 +296,8 @@ mod tests {
     fn the_shipped_example_means_what_it_says() {
         let policy = Policy::parse(EXAMPLE.as_bytes());
         assert!(policy.containers().all(|vmid| policy.errors(vmid).is_empty()));
-        let (own, other) = (policy.effective(vmid()), policy.effective("999".parse().unwrap()));
+        let own = policy.effective(vmid());
+        let other = policy.defaults();
         assert_eq!(join(&policy.admins), "192.168.20.0/24");
         assert_eq!((own.egress.to_string(), own.all_domains().len()), ("allowlist".into(), 7));
         assert_eq!(join(&own.allow), "192.168.1.20:11434, 192.168.1.30:8000-8010/tcp");
@@ -326,6 +343,7 @@ mod tests {
             (b"[defaults]\nallow = ['example.org']", 2, "belongs in `domains`"),
             (b"allow = []", 1, "belongs in [defaults]"),
             (b"[defaults]\nadmins = []", 2, "belongs at the top"),
+            (b"[container.101]\nid = '100-000000000001'", 2, "id of CT 100"),
             (b"[default]\n", 1, "unknown here"),
             (b"[container.1O1]\n", 1, "a VMID is"),
             (b"[defaults]\nallow = '10.0.0.1'", 2, "expected a list"),

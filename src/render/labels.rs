@@ -12,9 +12,18 @@ const MAX_LISTED: usize = 12;
 
 /// The `tags` value with or without ours. None if it is so already.
 pub fn tags(tags: &str, guarded: bool) -> Option<String> {
-    let others = list(tags).filter(|tag| *tag != TAG);
-    (list(tags).any(|tag| tag == TAG) != guarded)
-        .then(|| others.chain(guarded.then_some(TAG)).collect::<Vec<_>>().join(";"))
+    if has_tag(tags) == guarded {
+        return None;
+    }
+    let mut new: Vec<_> = list(tags).filter(|tag| *tag != TAG).collect();
+    if guarded {
+        new.push(TAG);
+    }
+    Some(new.join(";"))
+}
+
+pub fn has_tag(tags: &str) -> bool {
+    list(tags).any(|tag| tag == TAG)
 }
 
 /// Only typed values get here, and none of them can hold a backtick.
@@ -29,21 +38,20 @@ fn listed(entries: &[impl ToString]) -> String {
 
 fn block(plan: &NetworkPlan) -> String {
     let vmid = plan.vmid;
-    let body = match plan.quarantined {
-        true => {
-            format!("**Quarantined by agentguard.** It has no network until `agentguard release {vmid}`.")
-        }
-        false => format!(
+    let internet = match plan.egress {
+        Egress::Internet => "all of it".into(),
+        Egress::Learn => "any name, and each is recorded".into(),
+        Egress::Allowlist | Egress::None => listed(&plan.domains),
+    };
+    let body = if plan.quarantined {
+        format!("**Quarantined by agentguard.** It has no network until `agentguard release {vmid}`.")
+    } else {
+        format!(
             "**Guarded by agentguard.** `agentguard status {vmid}` shows what is enforced.\n\n\
-             - Internet: {}\n- LAN: {}\n- Inbound: {}",
-            match plan.egress {
-                Egress::Internet => "all of it".into(),
-                Egress::Learn => "any name, and each is recorded".into(),
-                Egress::Allowlist | Egress::None => listed(&plan.domains),
-            },
+             - Internet: {internet}\n- LAN: {}\n- Inbound: {}",
             listed(&plan.allow),
             listed(&plan.inbound),
-        ),
+        )
     };
     format!("{BEGIN}\n\n{body}\n\n{END}")
 }
@@ -73,9 +81,9 @@ mod tests {
     use crate::render::labels::{notes, tags};
     use crate::tests::samples::vmid;
 
-    fn with_doors(count: u16) -> NetworkPlan {
-        let doors = (1..=count).map(|port| format!("10.0.0.1:{port}").parse().unwrap()).collect();
-        NetworkPlan { allow: doors, egress: Egress::Internet, ..NetworkPlan::cut_off(vmid()) }
+    fn with_entries(count: u16) -> NetworkPlan {
+        let entries = (1..=count).map(|port| format!("10.0.0.1:{port}").parse().unwrap()).collect();
+        NetworkPlan { allow: entries, egress: Egress::Internet, ..NetworkPlan::cut_off(vmid()) }
     }
 
     #[test]
@@ -89,9 +97,9 @@ mod tests {
 
     #[test]
     fn the_block_is_replaced_where_it_stands_and_leaves_no_trace() {
-        let guarded = notes("above\n", Some(&with_doors(1))).unwrap();
-        assert_eq!(notes(&format!("{guarded}\n"), Some(&with_doors(1))), None);
-        let changed = notes(&format!("{guarded}\n\nbelow\n"), Some(&with_doors(2))).unwrap();
+        let guarded = notes("above\n", Some(&with_entries(1))).unwrap();
+        assert_eq!(notes(&format!("{guarded}\n"), Some(&with_entries(1))), None);
+        let changed = notes(&format!("{guarded}\n\nbelow\n"), Some(&with_entries(2))).unwrap();
         assert!(changed.starts_with("above\n\n<!--") && changed.ends_with("-->\n\nbelow"), "{changed}");
         assert_eq!(changed.matches("10.0.0.1:").count(), 2);
         assert_eq!(notes(&changed, None).unwrap(), "above\n\nbelow");
@@ -101,18 +109,18 @@ mod tests {
     #[test]
     fn text_after_a_stray_marker_is_the_admins() {
         let own = "<!-- agentguard -->\nmine";
-        assert_eq!(notes(&notes(own, Some(&with_doors(1))).unwrap(), None).unwrap(), own);
+        assert_eq!(notes(&notes(own, Some(&with_entries(1))).unwrap(), None).unwrap(), own);
     }
 
     #[test]
-    fn many_doors_leave_room_for_the_admins_text() {
-        let block = notes("", Some(&with_doors(512))).unwrap();
+    fn many_entries_leave_room_for_the_admins_text() {
+        let block = notes("", Some(&with_entries(512))).unwrap();
         assert!(block.len() < 1024 && block.contains("and 500 more"), "{block}");
     }
 
     #[test]
-    fn a_quarantine_shows_the_way_out_and_no_doors() {
-        let block = notes("", Some(&NetworkPlan { quarantined: true, ..with_doors(1) })).unwrap();
+    fn a_quarantine_shows_the_way_out_and_no_entries() {
+        let block = notes("", Some(&NetworkPlan { quarantined: true, ..with_entries(1) })).unwrap();
         assert!(block.contains("agentguard release 101") && !block.contains("10.0.0.1"), "{block}");
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, BufReader, ErrorKind, Read, Seek, SeekFrom, Write};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
@@ -24,12 +24,16 @@ pub fn bounded<T: Send + 'static>(
 ) -> io::Result<T> {
     // Each call that hangs leaves a thread behind, and the service needs its threads for repairs.
     static ON_PMXCFS: LazyLock<Arc<()>> = LazyLock::new(Arc::default);
-    let (path, pending) = (path.to_owned(), path.starts_with("/etc/pve").then(|| ON_PMXCFS.clone()));
+    let pending = path.starts_with("/etc/pve").then(|| ON_PMXCFS.clone());
+    let path = path.to_owned();
     if pending.as_ref().is_some_and(|pending| Arc::strong_count(pending) > MAX_HANGING) {
         return Err(io::Error::new(ErrorKind::TimedOut, "pmxcfs has stopped answering"));
     }
-    within(PATIENCE, move || (work(&path), pending).0)
-        .map_err(|error| io::Error::new(ErrorKind::TimedOut, error))?
+    let counted_work = move || {
+        let _pending = pending;
+        work(&path)
+    };
+    within(PATIENCE, counted_work).map_err(|error| io::Error::new(ErrorKind::TimedOut, error))?
 }
 
 fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
@@ -63,7 +67,8 @@ pub fn read_text(path: impl AsRef<Path>) -> Result<String> {
 /// The last `length` bytes of a log, which may begin in the middle of a line. Empty if it cannot be read.
 pub fn tail(path: &str, length: u64) -> String {
     let read = || {
-        let (mut file, mut bytes) = (File::open(path)?, Vec::new());
+        let mut file = File::open(path)?;
+        let mut bytes = Vec::new();
         file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(length)))?;
         file.take(length).read_to_end(&mut bytes).map(|_| bytes)
     };
@@ -72,7 +77,8 @@ pub fn tail(path: &str, length: u64) -> String {
 
 /// Readers see the old content or the new, never a part.
 pub fn replace(path: impl AsRef<Path>, content: &[u8]) -> Result<()> {
-    let (path, content) = (path.as_ref(), content.to_owned());
+    let path = path.as_ref();
+    let content = content.to_owned();
     if content.len() > MAX_SIZE {
         bail!("cannot write {}: it would be larger than 1 MiB", path.display());
     }
@@ -111,7 +117,8 @@ pub fn private_dir(path: impl Into<PathBuf>) -> Result<PathBuf> {
 
 /// Calls `attempt` until it gives something or `limit` has passed.
 pub fn poll<T>(limit: Duration, mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<Option<T>> {
-    let (started, mut pause) = (Instant::now(), Duration::from_millis(1));
+    let started = Instant::now();
+    let mut pause = Duration::from_millis(1);
     loop {
         let found = attempt()?;
         if found.is_some() || started.elapsed() >= limit {
@@ -130,11 +137,19 @@ impl Lock {
     /// None if someone else held it all that time.
     pub fn take(path: &Path, limit: Duration) -> Result<Option<Self>> {
         let failed = || format!("cannot lock {}", path.display());
-        let file = File::options().append(true).create(true).open(path).with_context(failed)?;
-        let attempt = || match file.try_lock() {
-            Ok(()) => Ok(Some(())),
-            Err(TryLockError::WouldBlock) => Ok(None),
-            Err(TryLockError::Error(error)) => Err(error).with_context(failed),
+        let open = || File::options().append(true).create(true).open(path).with_context(failed);
+        let mut file = open()?;
+        let attempt = || {
+            // A lock on a file that was removed meanwhile would keep nobody out.
+            if file.metadata()?.nlink() == 0 {
+                path.parent().map(private_dir).transpose()?;
+                file = open()?;
+            }
+            match file.try_lock() {
+                Ok(()) => Ok(Some(())),
+                Err(TryLockError::WouldBlock) => Ok(None),
+                Err(TryLockError::Error(error)) => Err(error).with_context(failed),
+            }
         };
         Ok(poll(limit, attempt)?.map(|()| Self(file)))
     }

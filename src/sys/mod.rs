@@ -3,6 +3,9 @@
 pub mod channel;
 pub mod clock;
 pub mod files;
+pub mod poll;
+pub mod process;
+pub mod random;
 pub mod run;
 pub mod sandbox;
 pub mod syslog;

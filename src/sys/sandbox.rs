@@ -1,23 +1,23 @@
 //! Leaves the calling process with its open descriptors and nothing else.
 
+use std::path::Path;
+
 use anyhow::{Context, Result};
 use nix::sched::{CloneFlags, unshare};
 use nix::unistd::{Gid, Uid, chdir, chroot, setgroups, setresgid, setresuid};
 use rustix::process::{DumpableBehavior, Resource, Rlimit, set_dumpable_behavior, setrlimit};
 
-use super::files::private_dir;
-use crate::node::filter::records::RUN;
-
 const NOBODY: u32 = 65534;
 const MAX_MEMORY: u64 = 256 << 20;
 
 /// No network, no files, no user, no capability, and no new process. It must have one thread.
-pub fn enter() -> Result<()> {
-    let (empty, user, group) =
-        (private_dir(format!("{RUN}/empty"))?, Uid::from_raw(NOBODY), Gid::from_raw(NOBODY));
+/// The directory `empty` becomes its root.
+pub fn enter(empty: &Path) -> Result<()> {
+    let user = Uid::from_raw(NOBODY);
+    let group = Gid::from_raw(NOBODY);
     let steps = || {
         unshare(CloneFlags::CLONE_NEWNET)?;
-        chroot(&empty)?;
+        chroot(empty)?;
         chdir("/")?;
         setgroups(&[])?;
         setresgid(group, group, group)?;

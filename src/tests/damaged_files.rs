@@ -1,5 +1,6 @@
 //! No input makes a parser, or the judge behind it, panic.
 
+use super::samples::{home, plan_in, seeded, vmid};
 use crate::judge::isolation;
 use crate::model::finding::report;
 use crate::model::mark::Mark;
@@ -9,8 +10,6 @@ use crate::pve::storage::Storages;
 use crate::pve::{cluster, logs};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
-
-use crate::tests::samples::{home, plan_in, seeded, vmid};
 
 const SAMPLES: &[&str] = &[
     include_str!("../../tests/fixtures/containers/volume-mount-two-nics.conf"),

@@ -2,4 +2,7 @@
 
 pub mod agreement;
 mod damaged_files;
+pub mod facts;
+mod first_release;
+mod layout;
 pub mod samples;

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 
 use crate::judge::network;
+use crate::model::container_id::ContainerId;
 use crate::model::facts::{Address, Route, Surroundings};
 use crate::model::finding::Finding;
 use crate::model::plan::NetworkPlan;
@@ -24,6 +25,10 @@ pub fn seeded(cases: u32) -> Runs {
 
 pub fn vmid() -> Vmid {
     "101".parse().unwrap()
+}
+
+pub fn id(random: u64) -> ContainerId {
+    ContainerId::new(vmid(), random)
 }
 
 pub fn home() -> Surroundings {
@@ -119,4 +124,9 @@ pub fn any_plan() -> impl Strategy<Value = NetworkPlan> {
                 &format!("[defaults]\nallow = {allow:?}\ninbound = {inbound:?}\ndeny = {deny:?}\n{more}"),
             )
         })
+}
+
+/// `VMID.fw` under this plan.
+pub fn with_guard(file: Option<&[u8]>, plan: &NetworkPlan) -> Vec<u8> {
+    crate::render::firewall::with_guard(file, plan, &crate::model::mark::Mark::new(id(1), plan))
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 
-use super::Complaints;
+use super::complaints::Complaints;
 use crate::model::name::Name;
 use crate::model::tally::Heard;
 use crate::node::filter::counters;

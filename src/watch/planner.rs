@@ -1,4 +1,4 @@
-//! Decides when to plan for a container again. pmxcfs has no events, so it is asked once a second.
+//! Plans for running containers again when their config, the policy or the node's network changes.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
@@ -7,189 +7,201 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 
-use super::Complaints;
-use super::upkeep::{self, Visit};
-use crate::guard::gather::Node;
-use crate::guard::reconcile::spoils_plan;
+use super::complaints::Complaints;
+use super::schedule::{Cue, Due, POLL, SETTLE, STOP_PATIENCE, Schedule};
+use crate::commands::labels;
+use crate::guard::permit::{Facts, Locked};
+use crate::guard::reconcile::reconcile;
+use crate::guard::{apply, gather, lifecycle};
+use crate::judge::assess::spoils_plan;
+use crate::judge::facts::Node;
 use crate::model::event::{Kind, reasons};
-use crate::model::facts::Surroundings;
 use crate::model::finding::Finding;
 use crate::node::container::lxc;
-use crate::node::filter::inspect;
-use crate::node::filter::records::{self, is_starting, running};
+use crate::node::filter::{inspect, records};
+use crate::node::host::systemd;
 use crate::node::log::mail;
 use crate::node::netlink::nftables::Nftables;
 use crate::node::proxmox::pmxcfs::{self, PolicyFile};
 use crate::pve::id::Vmid;
 
-const TICK: Duration = Duration::from_secs(1);
-/// An editor empties a file before it fills it, and an empty policy is a looser one.
-const SETTLE: Duration = Duration::from_millis(500);
-/// Events come in bunches.
-const GATHER: Duration = Duration::from_millis(200);
 const RETRY: Duration = Duration::from_secs(5);
-/// For what nothing tells of, such as a new resolver or an edited `VMID.fw`.
-const SWEEP: Duration = Duration::from_secs(300);
-/// How long `post-stop` gets to remove the rules itself, and a start to follow its `pre-start`.
-const STOP_PATIENCE: Duration = Duration::from_secs(3);
-const START_PATIENCE: Duration = Duration::from_secs(60);
+const LOCK_PATIENCE: Duration = Duration::from_millis(200);
 
-pub enum Cue {
-    Container(Vmid),
-    Surroundings,
+enum Visit {
+    /// With the reasons for which its rules are not all that its config and the policy ask for.
+    Done(Vec<Finding>),
+    /// Something else is at work on it.
+    Later,
 }
 
-#[derive(Default)]
+/// Brings a running container in line. One that was given the hookscript while it ran is confined now.
+fn visit(vmid: Vmid, node: &Node, policy: &PolicyFile, has_chains: bool) -> Result<Visit> {
+    if records::readable(vmid).is_some_and(|record| !record.runs()) {
+        return Ok(Visit::Later);
+    }
+    if !records::exists(vmid) && !has_chains && !gather::container(vmid)?.is_guarded() {
+        return Ok(Visit::Done(Vec::new()));
+    }
+    let Some(locked) = Locked::within(vmid, LOCK_PATIENCE)? else { return Ok(Visit::Later) };
+    if locked.init.is_none() {
+        return Ok(Visit::Later);
+    }
+    let Some(facts) = Facts::gather_on(&locked, node, policy)? else { return Ok(Visit::Later) };
+    if !facts.container().is_guarded() {
+        // With a record it started guarded, and stays confined until `disable` or its stop.
+        if !records::exists(vmid) {
+            apply::remove_rules(&locked)?;
+        }
+        return Ok(Visit::Done(Vec::new()));
+    }
+    let mut findings = reconcile(&facts, &[])?.findings;
+    findings.retain(Finding::refuses);
+    if labels::has_stale_block(node, facts.container()) {
+        // Outside the service's sandbox, which `pct` would not fit in.
+        let _ = systemd::run_detached(&format!("notes-{vmid}"), &["internal", "notes", &vmid.to_string()]);
+    }
+    Ok(Visit::Done(findings))
+}
+
+/// Removes the rules of a container whose `post-stop` did not. False if it is busy or runs after all.
+fn retire(vmid: Vmid) -> Result<bool> {
+    match Locked::within(vmid, Duration::ZERO)? {
+        Some(locked) if locked.init.is_none() && !lxc::running().contains(&vmid) => {
+            lifecycle::tear_down(&locked).map(|_| true)
+        }
+        _ => Ok(false),
+    }
+}
+
+/// For the admin's mail. None if nothing is wrong.
+fn describe(findings: &[Finding]) -> Option<String> {
+    let first = findings.first()?;
+    let effect = if findings.iter().any(spoils_plan) {
+        "keeps its last good rules"
+    } else {
+        "has a NIC that passes nothing"
+    };
+    let place = match (&first.file, first.line) {
+        (Some(file), Some(line)) => format!(" ({file}:{line})"),
+        _ => String::new(),
+    };
+    Some(format!("it {effect}: {}{place}; see `agentguard check`", reasons(findings)))
+}
+
 struct Planner {
-    policy: Option<PolicyFile>,
-    versions: BTreeMap<Vmid, u64>,
-    /// As they were when they last moved.
-    around: Option<Surroundings>,
-    /// The node's addresses or routes may have changed.
-    moved: bool,
-    due: BTreeMap<Vmid, Instant>,
-    stopped_since: BTreeMap<Vmid, Instant>,
+    schedule: Schedule<PolicyFile>,
     /// What the admin was last told is wrong with each.
     told: BTreeMap<Vmid, String>,
     complaints: Complaints,
 }
 
 impl Planner {
-    fn schedule(&mut self, vmids: impl IntoIterator<Item = Vmid>, delay: Duration) {
-        let time = Instant::now() + delay;
-        for vmid in vmids {
-            self.due.entry(vmid).and_modify(|due| *due = time.min(*due)).or_insert(time);
-        }
-    }
-
-    fn schedule_all(&mut self) {
-        let loaded =
-            Nftables::open().and_then(|mut nftables| inspect::loaded(&mut nftables)).unwrap_or_default();
-        self.schedule(records::recorded().into_iter().chain(lxc::running()).chain(loaded), Duration::ZERO);
-    }
-
     fn poll(&mut self) -> Result<()> {
-        let versions =
-            BTreeMap::from_iter(pmxcfs::guests()?.into_iter().map(|(vmid, guest)| (vmid, guest.version)));
-        let old = std::mem::replace(&mut self.versions, versions);
-        let changed = self.versions.iter().filter(|(vmid, version)| old.get(vmid) != Some(version));
-        self.schedule(Vec::from_iter(changed.map(|(vmid, _)| *vmid)), Duration::ZERO);
-        let policy = Some(PolicyFile::read());
-        if policy != self.policy {
-            std::thread::sleep(SETTLE);
-            if policy == Some(PolicyFile::read()) && pmxcfs::node_name().is_ok() {
-                self.policy = policy;
-                self.schedule_all();
-            }
-        }
+        let policy = PolicyFile::read();
+        // After the policy: while pmxcfs is away this fails, and what was read does not count.
+        let versions = pmxcfs::guests()?.into_iter().map(|(vmid, guest)| (vmid, guest.version)).collect();
+        self.schedule.saw_pmxcfs(versions, policy, Instant::now());
         Ok(())
     }
 
-    fn retire(&mut self, vmid: Vmid) {
-        let since = *self.stopped_since.entry(vmid).or_insert_with(Instant::now);
-        let patience = if is_starting(vmid) { START_PATIENCE } else { STOP_PATIENCE };
-        let what = format!("remove the rules of CT {vmid}");
-        if since.elapsed() < patience || self.complaints.about(&what, upkeep::retire(vmid)) != Some(true) {
-            self.schedule([vmid], STOP_PATIENCE);
+    fn retire_in_time(&mut self, vmid: Vmid) {
+        let is_done = self.schedule.may_retire(vmid, records::is_starting(vmid), Instant::now())
+            && self.complaints.about(&format!("remove the rules of CT {vmid}"), retire(vmid)) == Some(true);
+        if !is_done {
+            self.schedule.visit_by(vmid, Instant::now() + STOP_PATIENCE);
         }
     }
 
-    /// The text of what is wrong, if the admin has not been told yet.
-    fn news_of(&mut self, vmid: Vmid, findings: &[Finding]) -> Option<String> {
-        let Some(first) = findings.first() else { return self.told.remove(&vmid).and(None) };
-        let effect = if findings.iter().any(spoils_plan) {
-            "keeps its last good rules"
-        } else {
-            "has a NIC that passes nothing"
-        };
-        let place = first.file.iter().zip(first.line).map(|(file, line)| format!(" ({file}:{line})"));
-        let text = format!(
-            "it {effect}: {}{}; see `agentguard check`",
-            reasons(findings),
-            place.collect::<String>()
-        );
-        (self.told.insert(vmid, text.clone()).as_ref() != Some(&text)).then_some(text)
-    }
-
-    fn visit(&mut self, vmids: &[Vmid], loaded: &BTreeSet<Vmid>) -> Result<()> {
-        let Some(policy) = self.policy.clone() else { bail!("the policy has not been read yet") };
-        let node = Node { policy: policy.parse(), ..Node::gather()? };
-        if std::mem::take(&mut self.moved)
-            && self.around.replace(node.around.clone()).as_ref() != Some(&node.around)
-        {
-            self.schedule_all();
-        }
+    fn visit_all(
+        &mut self,
+        vmids: &BTreeSet<Vmid>,
+        node: &Node,
+        policy: &PolicyFile,
+        loaded: &BTreeSet<Vmid>,
+    ) {
         let mut news: BTreeMap<String, Vec<Vmid>> = BTreeMap::new();
         for &vmid in vmids {
-            let outcome = upkeep::visit(vmid, &node, &policy, loaded.contains(&vmid));
+            let outcome = visit(vmid, node, policy, loaded.contains(&vmid));
             match self.complaints.about(&format!("bring CT {vmid} in line with the policy"), outcome) {
-                Some(Visit::Done(findings)) => {
-                    self.news_of(vmid, &findings)
-                        .into_iter()
-                        .for_each(|text| news.entry(text).or_default().push(vmid));
-                }
-                Some(Visit::Later) => self.schedule([vmid], SETTLE),
-                None => self.schedule([vmid], RETRY),
+                Some(Visit::Done(findings)) => match describe(&findings) {
+                    Some(text) if self.told.get(&vmid) == Some(&text) => {}
+                    Some(text) => {
+                        self.told.insert(vmid, text.clone());
+                        news.entry(text).or_default().push(vmid);
+                    }
+                    None => drop(self.told.remove(&vmid)),
+                },
+                Some(Visit::Later) => self.schedule.visit_by(vmid, Instant::now() + SETTLE),
+                None => self.schedule.visit_by(vmid, Instant::now() + RETRY),
             }
         }
-        news.iter().for_each(|(text, vmids)| mail::alert("policy", vmids, Kind::Policy, text));
+        for (text, vmids) in news {
+            mail::alert("policy", &vmids, Kind::Policy, &text);
+        }
+    }
+
+    fn work(&mut self, due: Due) -> Result<()> {
+        let loaded = inspect::loaded(&mut Nftables::open()?)?;
+        let recorded = records::recorded();
+        let mut running = lxc::running();
+        running.extend(recorded.iter().filter(|vmid| records::running(**vmid).is_some()));
+        let mut vmids = due.containers;
+        if due.everything {
+            vmids.extend(running.iter().chain(&recorded).chain(&loaded));
+        }
+        for &vmid in &vmids {
+            if running.contains(&vmid) {
+                self.schedule.keep(vmid);
+            } else if loaded.contains(&vmid) || recorded.contains(&vmid) {
+                self.retire_in_time(vmid);
+            } else {
+                self.schedule.keep(vmid);
+                self.told.remove(&vmid);
+            }
+        }
+        vmids.retain(|vmid| running.contains(vmid));
+        let must_look_around = due.surroundings && !recorded.is_empty();
+        if vmids.is_empty() && !must_look_around {
+            return Ok(());
+        }
+        // Everything is due again once the policy has been read.
+        let Some(policy) = self.schedule.policy().cloned() else { return Ok(()) };
+        let node = gather::node_with(policy.parse())?;
+        if self.schedule.saw_surroundings(&node.around) {
+            vmids = running;
+        }
+        self.visit_all(&vmids, &node, &policy, &loaded);
         Ok(())
     }
 
-    fn work(&mut self) -> Result<()> {
-        let now = Instant::now();
-        let due = Vec::from_iter(self.due.iter().filter(|(_, time)| **time <= now).map(|(vmid, _)| *vmid));
-        if due.is_empty() && !self.moved {
-            return Ok(());
+    fn round(&mut self) -> Result<()> {
+        let polled = if self.schedule.take_poll(Instant::now()) { self.poll() } else { Ok(()) };
+        let due = self.schedule.take_due(Instant::now());
+        if due != Due::default() {
+            self.work(due).inspect_err(|_| self.schedule.sweep_by(Instant::now() + POLL))?;
         }
-        self.due.retain(|_, time| *time > now);
-        let loaded = Nftables::open().and_then(|mut nftables| inspect::loaded(&mut nftables));
-        let loaded = loaded.inspect_err(|_| self.schedule(due.iter().copied(), RETRY))?;
-        let (monitored, mut up) = (lxc::running(), Vec::new());
-        for vmid in due {
-            if monitored.contains(&vmid) || running(vmid).is_some() {
-                up.push(vmid);
-            } else if loaded.contains(&vmid) || records::applied(vmid).is_some() {
-                self.retire(vmid);
-                continue;
-            } else {
-                self.told.remove(&vmid);
-            }
-            self.stopped_since.remove(&vmid);
-        }
-        if up.is_empty() && !self.moved {
-            return Ok(());
-        }
-        self.visit(&up, &loaded).inspect_err(|_| self.schedule(up, TICK))
+        polled
     }
 }
 
 pub fn run(cues: &Receiver<Cue>) -> Result<Infallible> {
-    let mut planner = Planner::default();
-    let mut swept = Instant::now();
-    planner.schedule_all();
+    let mut planner = Planner {
+        schedule: Schedule::new(Instant::now()),
+        told: BTreeMap::new(),
+        complaints: Complaints::default(),
+    };
     loop {
-        let outcome = planner.poll().and(planner.work());
+        let outcome = planner.round();
         planner.complaints.about("follow the policy for now, and the rules stay as they are", outcome);
-        if swept.elapsed() >= SWEEP {
-            planner.schedule_all();
-            swept = Instant::now();
-        }
-        let soonest = planner.due.values().min().map(|time| time.saturating_duration_since(Instant::now()));
-        let first = match cues.recv_timeout(soonest.map_or(TICK, |soonest| soonest.min(TICK))) {
-            Ok(cue) => cue,
-            Err(RecvTimeoutError::Timeout) => continue,
-            Err(RecvTimeoutError::Disconnected) => bail!("the repairer has stopped"),
-        };
-        std::thread::sleep(GATHER);
-        for cue in [first].into_iter().chain(cues.try_iter()) {
-            match cue {
-                Cue::Container(vmid) => {
-                    planner.stopped_since.remove(&vmid);
-                    planner.schedule([vmid], Duration::ZERO);
+        match cues.recv_timeout(planner.schedule.next_wake().saturating_duration_since(Instant::now())) {
+            Ok(first) => {
+                for cue in [first].into_iter().chain(cues.try_iter()) {
+                    planner.schedule.cue(cue, Instant::now());
                 }
-                Cue::Surroundings => planner.moved = !records::recorded().is_empty(),
             }
+            Err(RecvTimeoutError::Timeout) => {}
+            Err(RecvTimeoutError::Disconnected) => bail!("the repair thread has stopped"),
         }
     }
 }

@@ -7,10 +7,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::planner::Cue;
-use super::{Complaints, upkeep};
+use super::complaints::Complaints;
+use super::schedule::Cue;
+use super::unplug;
+use crate::guard::apply;
 use crate::node::filter::events::{Changes, Events};
-use crate::node::filter::records;
+use crate::node::filter::learned;
+use crate::node::filter::records::{self, RulesetLock};
 use crate::node::netlink::nftables::Nftables;
 use crate::pve::id::Vmid;
 
@@ -35,10 +38,9 @@ pub struct Repairer {
 
 impl Repairer {
     pub fn new(planner: Sender<Cue>) -> Result<Self> {
-        let (events, nftables) = (Events::subscribe()?, Nftables::open()?);
         Ok(Self {
-            events,
-            nftables,
+            events: Events::subscribe()?,
+            nftables: Nftables::open()?,
             planner,
             learning: BTreeMap::new(),
             failed: false,
@@ -47,9 +49,9 @@ impl Repairer {
     }
 
     fn mend(&mut self, suspects: &BTreeSet<Vmid>) {
-        let outcome = upkeep::mend(suspects);
+        let outcome = apply::repair(suspects);
         self.failed = outcome.is_err();
-        let switched = outcome.as_ref().map_or_else(upkeep::unplug_unconfined, |()| upkeep::plug_in_again());
+        let switched = outcome.as_ref().map_or_else(unplug::unplug_unconfined, |()| unplug::plug_in_again());
         self.complaints.about("switch the NICs of containers", switched);
         self.complaints.about("put the kernel rules back", outcome);
     }
@@ -61,7 +63,7 @@ impl Repairer {
         let moved = &changes.veths | &changes.records;
         for &vmid in &moved {
             self.complaints
-                .about(&format!("check the NICs of CT {vmid}"), upkeep::take_down_unfiltered(vmid));
+                .about(&format!("check the NICs of CT {vmid}"), unplug::take_down_unfiltered(vmid));
         }
         let suspects = if self.failed { records::recorded() } else { &moved | &changes.rules };
         if changes.shared_rules || self.failed || !suspects.is_empty() {
@@ -69,16 +71,25 @@ impl Repairer {
         }
         self.learning.extend(changes.records.iter().map(|&vmid| (vmid, Instant::now())));
         // Rules without a record, as from a saved ruleset, are the planner's to judge.
-        let strays = changes.rules.into_iter().filter(|&vmid| records::applied(vmid).is_none());
+        let strays = changes.rules.into_iter().filter(|&vmid| records::readable(vmid).is_none());
         let cues = moved.into_iter().chain(strays).map(Cue::Container);
         for cue in cues.chain(changes.surroundings.then_some(Cue::Surroundings)) {
             let _ = self.planner.send(cue);
         }
     }
 
+    /// True once its rules have learned all that they need, or it has stopped.
+    fn copy_learned(&mut self, vmid: Vmid) -> Result<bool> {
+        let ruleset = RulesetLock::take()?;
+        match records::running(vmid) {
+            Some(record) => learned::copy_from_kernel(&ruleset, &mut self.nftables, &record.plan),
+            None => Ok(true),
+        }
+    }
+
     fn remember(&mut self, vmids: Vec<Vmid>) {
         for vmid in vmids {
-            let outcome = upkeep::remember(&mut self.nftables, vmid);
+            let outcome = self.copy_learned(vmid);
             if self.complaints.about("copy the learned leases", outcome) != Some(false) {
                 self.learning.remove(&vmid);
             }
@@ -90,10 +101,12 @@ impl Repairer {
         self.handle(Changes { lost: true, ..Changes::default() });
         let [mut swept, mut recopied, mut looked] = [Instant::now(); 3];
         loop {
-            let limit = match self.failed {
-                _ if !self.learning.is_empty() => EAGER,
-                true => RETRY,
-                false => RECOPY,
+            let limit = if !self.learning.is_empty() {
+                EAGER
+            } else if self.failed {
+                RETRY
+            } else {
+                RECOPY
             };
             let changes = self.events.wait(limit)?;
             self.handle(changes);
@@ -102,7 +115,7 @@ impl Repairer {
                 swept = Instant::now();
             }
             if recopied.elapsed() >= RECOPY {
-                self.remember(Vec::from_iter(records::recorded()));
+                self.remember(records::recorded().into_iter().collect());
                 recopied = Instant::now();
             } else if looked.elapsed() >= EAGER {
                 self.remember(self.learning.keys().copied().collect());

@@ -1,4 +1,5 @@
 //! `agentguard datacenter`
 
+pub mod allow;
 pub mod switch_on;
 pub mod trial;

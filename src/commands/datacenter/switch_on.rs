@@ -6,7 +6,8 @@ use anyhow::Result;
 use ipnetwork::IpNetwork;
 
 use crate::guard::admins::AdminAccess;
-use crate::guard::gather::Node;
+use crate::guard::gather;
+use crate::judge::facts::Node;
 use crate::judge::{lockout, switch_on};
 use crate::model::facts::firewall_file;
 use crate::model::finding::{Finding, Id};
@@ -35,10 +36,10 @@ fn of_peer(own: &Inputs, name: &str, address: IpAddr) -> Result<Option<Inputs>> 
 }
 
 pub fn assess(node: &Node) -> Result<Vec<Finding>> {
-    let mut inputs = node.firewall_inputs()?;
+    let mut inputs = gather::firewall_inputs(node)?;
     let old = inputs.cluster_fw.clone().unwrap_or_default();
     inputs.cluster_fw = Some(edit::set_enable(&old, Some(1))?.unwrap_or(old));
-    let firewall = node.complete(inputs.clone())?;
+    let firewall = gather::firewall_from(node, inputs.clone())?;
     let admins = AdminAccess::discover(node, &[])?;
     let mut findings = node.policy.global_errors().to_vec();
     findings.extend(lockout::judge(&firewall, &admins.who, &admins.ssh_ports, true));

@@ -4,18 +4,18 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::allow::CLUSTER_FW_LOCK;
 use super::switch_on::assess;
-use crate::commands::{Steps, require_quorum};
-use crate::guard::admins::CLUSTER_FW_LOCK;
-use crate::guard::gather::Node;
+use crate::commands::steps::Steps;
+use crate::guard::gather;
 use crate::model::finding::{Finding, Id, Severity};
 use crate::node::host::sessions::{Caller, Sockets};
 use crate::node::host::systemd;
-use crate::node::log::mail;
-use crate::node::proxmox::pmxcfs;
-use crate::node::proxmox::trial::{self, Active, REVERT_UNIT, Trial};
+use crate::node::host::trial::{self, Active, REVERT_UNIT, Trial};
+use crate::node::log::{mail, syslog};
+use crate::node::proxmox::pmxcfs::{self, require_quorum};
 use crate::pve::firewall::{CLUSTER_FW, edit};
-use crate::sys::{clock, files, syslog};
+use crate::sys::{clock, files};
 
 /// Proxmox's daemons look at the switch every 10 s.
 const APPLY_PATIENCE: Duration = Duration::from_secs(50);
@@ -39,7 +39,7 @@ fn how_to_confirm(trial: &Trial) -> String {
 }
 
 pub fn enable(steps: &mut Steps, seconds: u64) -> Result<String> {
-    let node = Node::gather()?;
+    let node = gather::node()?;
     require_quorum()?;
     let lock = trial::lock()?;
     if let Some(trial) = trial::trial()? {
@@ -72,7 +72,7 @@ pub fn enable(steps: &mut Steps, seconds: u64) -> Result<String> {
     drop(lock);
     steps.try_run("wait for Proxmox to load the rules", "see `pve-firewall status`", await_rules);
     if !steps.dry_run && trial::trial()?.is_none() {
-        if node.firewall()?.enabled() {
+        if gather::firewall(&node)?.enabled() {
             return Ok("the datacenter firewall is on, and confirmed".into());
         }
         let finding = Finding::refuse(Id::NoTrial, "the trial ended before it could be confirmed");
@@ -89,10 +89,10 @@ fn await_rules() -> Result<()> {
 }
 
 pub fn confirm(steps: &mut Steps) -> Result<String> {
-    let node = Node::gather()?;
+    let node = gather::node()?;
     let _lock = trial::lock()?;
     let Some(trial) = trial::trial()? else {
-        if node.firewall()?.enabled() {
+        if gather::firewall(&node)?.enabled() {
             return Ok("the datacenter firewall is on, and not on trial".into());
         }
         let finding = Finding::refuse(Id::NoTrial, "it is off; if it was on trial, the time ran out");

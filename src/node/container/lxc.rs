@@ -5,10 +5,10 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use nix::sched::{CloneFlags, setns};
 use nix::time::{ClockId, clock_gettime};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
@@ -19,10 +19,12 @@ use crate::model::facts::Process;
 use crate::node::netlink::route::Rtnetlink;
 use crate::pve::id::Vmid;
 use crate::pve::property::IdRange;
+use crate::sys::process::{start_time, stat_field};
 use crate::sys::{files, run};
 
-pub const DROP_IN: &str = "/usr/share/lxc/config/common.conf.d/90-agentguard.conf";
-pub const SHIM: &str = "/usr/share/agentguard/start-host";
+const DROP_IN: &str = "/usr/share/lxc/config/common.conf.d/90-agentguard.conf";
+const SHIM: &str = "/usr/share/agentguard/start-host";
+const ENDED: &str = "the container is no longer running";
 const PATIENCE: Duration = Duration::from_secs(20);
 
 /// A container's first process. Its start time tells it from a later one with the same id.
@@ -32,15 +34,9 @@ pub struct Init {
     started: u64,
 }
 
-/// A field of `/proc/PID/stat`, counted as in proc(5). The name before them is the guest's text.
-pub fn stat_field<T: std::str::FromStr>(pid: i32, field: usize) -> Option<T> {
-    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-    String::from_utf8_lossy(&stat).rsplit_once(')')?.1.split_whitespace().nth(field - 3)?.parse().ok()
-}
-
 impl Init {
     pub fn of(pid: i32) -> Option<Self> {
-        Some(Self { pid, started: stat_field(pid, 22)? })
+        Some(Self { pid, started: start_time(pid)? })
     }
 
     /// Asks LXC's monitor, which deadlocks inside one of its own hooks.
@@ -68,12 +64,14 @@ impl Init {
     /// Becomes readable when the container has ended.
     pub fn watch(self) -> Result<OwnedFd> {
         let handle = Pid::from_raw(self.pid).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
-        handle.filter(|_| self.is_alive()).context("the container is no longer running")
+        ensure!(self.is_alive(), ENDED);
+        handle.context(ENDED)
     }
 
     fn namespace(self) -> Result<File> {
         let namespace = File::open(format!("/proc/{}/ns/net", self.pid));
-        namespace.ok().filter(|_| self.is_alive()).context("the container is no longer running")
+        ensure!(self.is_alive(), ENDED);
+        namespace.context(ENDED)
     }
 
     /// Runs `work` on a thread in the container's network namespace. Sockets that it opens stay there.
@@ -95,7 +93,7 @@ impl Init {
         for map in ["uid_map", "gid_map"] {
             let text = fs::read_to_string(format!("/proc/{}/{map}", self.pid))
                 .with_context(|| format!("cannot read the container's {map}"))?;
-            anyhow::ensure!(!text.is_empty(), "the container's {map} is empty");
+            ensure!(!text.is_empty(), "the container's {map} is empty");
             for line in text.lines() {
                 ids.push(
                     IdRange::parse(line)
@@ -121,6 +119,11 @@ impl Init {
         let text = text.to_owned();
         Ok(run::within(Duration::from_secs(2), move || File::from(stderr).write_all(text.as_bytes()))??)
     }
+}
+
+/// A file of our LXC hook that does not exist.
+pub fn missing_hook_file() -> Option<&'static str> {
+    [DROP_IN, SHIM].into_iter().find(|path| !Path::new(path).exists())
 }
 
 /// Lines that Proxmox shows as task warnings once the start has succeeded.

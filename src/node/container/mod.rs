@@ -1,7 +1,9 @@
 //! A running container: its first process, its veths, and what can be sent from inside it.
 
 pub mod frames;
+pub mod lock;
 pub mod lxc;
 pub mod probe;
+pub mod quarantine_flag;
 pub mod solicit;
 pub mod veths;

@@ -34,7 +34,8 @@ fn read_kernel(nftables: &mut Nftables, vmid: Vmid, heard: Heard) -> Result<Read
 /// With `all`, nothing is held back for a later line. Returns whether something was.
 pub fn catch_up(nftables: &mut Nftables, vmid: Vmid, heard: Heard, all: bool) -> Result<bool> {
     let ruleset = RulesetLock::within(Duration::from_secs(5))?;
-    let (plan, mut tally) = (records::applied(vmid).map(|applied| applied.plan), learned::tally(vmid));
+    let plan = records::readable(vmid).map(|record| record.plan);
+    let mut tally = learned::tally(vmid);
     let before = tally.clone();
     // The service may hear of a lookup just after the container has stopped.
     let reading = if plan.is_some() {
@@ -48,10 +49,14 @@ pub fn catch_up(nftables: &mut Nftables, vmid: Vmid, heard: Heard, all: bool) ->
     }
     let admissions = if lines.is_empty() { Vec::new() } else { learned::admissions(vmid) };
     drop(ruleset);
-    let (plan, time) = (plan.unwrap_or(NetworkPlan::cut_off(vmid)), clock::now());
-    let events =
-        lines.into_iter().map(|(subject, count)| denials::event(&plan, &admissions, time, subject, count));
-    journal::append(vmid, &Vec::from_iter(events.chain(flood.map(|flood| denials::flood(time, flood)))))?;
+    let plan = plan.unwrap_or(NetworkPlan::cut_off(vmid));
+    let time = clock::now();
+    let mut events = Vec::new();
+    for (subject, count) in lines {
+        events.push(denials::event(&plan, &admissions, time, subject, count));
+    }
+    events.extend(flood.map(|flood| denials::flood(time, flood)));
+    journal::append(vmid, &events)?;
     Ok(tally.is_waiting())
 }
 
@@ -64,7 +69,7 @@ pub fn settle(vmid: Vmid) -> Result<()> {
 pub fn sum_up(vmid: Vmid) -> Result<String> {
     let mut nftables = Nftables::open()?;
     let drops = counters::drops(&mut nftables)?.remove(&vmid).unwrap_or_default();
-    let mut tried = Vec::from_iter(counters::tried(&mut nftables, vmid)?);
+    let mut tried: Vec<_> = counters::tried(&mut nftables, vmid)?.into_iter().collect();
     // A full disk must not keep the rules from being removed.
     let _ = settle(vmid);
     tried.sort_by_key(|(_, packets)| std::cmp::Reverse(*packets));

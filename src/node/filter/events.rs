@@ -7,30 +7,23 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use nix::errno::Errno;
 use nix::libc;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::poll::PollFlags;
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 use nix::sys::socket::{MsgFlags, SockProtocol, setsockopt, sockopt};
 
-use super::records::{self, RUN};
+use super::records;
 use crate::node::netlink::nftables::{Touched, touched};
 use crate::node::netlink::route::parse_link;
 use crate::node::netlink::{Message, Socket};
+use crate::node::paths::{RUN, SERVICE_LOCK};
 use crate::pve::id::Vmid;
 use crate::sys::files::private_dir;
+use crate::sys::poll::ready;
 
 /// So that a node that never stops changing its rules cannot keep us reading.
 const MAX_READS: usize = 512;
 
-/// For each descriptor, whether it is ready. All false once the limit has passed.
-pub fn ready(wanted: &[(BorrowedFd, PollFlags)], limit: Duration) -> Result<Vec<bool>> {
-    let mut all = Vec::from_iter(wanted.iter().map(|&(fd, flags)| PollFd::new(fd, flags)));
-    match poll(&mut all, PollTimeout::try_from(limit).unwrap_or(PollTimeout::MAX)) {
-        Ok(_) | Err(Errno::EINTR) => Ok(all.iter().map(|fd| fd.any().unwrap_or(true)).collect()),
-        Err(error) => Err(error).context("cannot wait for events"),
-    }
-}
-
-/// Tells whose record was written or removed.
+/// Tells whose record was written, damaged or removed.
 pub struct Records(Inotify);
 
 impl AsFd for Records {
@@ -43,7 +36,12 @@ impl Records {
     pub fn watch() -> Result<Self> {
         let inotify =
             Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK).context("cannot use inotify")?;
-        inotify.add_watch(&private_dir(RUN)?, AddWatchFlags::IN_MOVED_TO | AddWatchFlags::IN_DELETE)?;
+        let changes = AddWatchFlags::IN_MOVED_TO
+            | AddWatchFlags::IN_MOVED_FROM
+            | AddWatchFlags::IN_MODIFY
+            | AddWatchFlags::IN_DELETE
+            | AddWatchFlags::IN_MOVE_SELF;
+        inotify.add_watch(&private_dir(RUN)?, changes)?;
         Ok(Self(inotify))
     }
 
@@ -51,7 +49,10 @@ impl Records {
     pub fn changed(&self) -> Result<BTreeSet<Vmid>> {
         let mut vmids = BTreeSet::new();
         for event in std::iter::from_fn(|| self.0.read_events().ok()).take(MAX_READS).flatten() {
-            anyhow::ensure!(!event.mask.contains(AddWatchFlags::IN_IGNORED), "{RUN} was removed");
+            // The service's open lock file keeps the kernel from telling that the directory has gone.
+            let is_gone = event.mask.intersects(AddWatchFlags::IN_IGNORED | AddWatchFlags::IN_MOVE_SELF)
+                || event.name.as_ref().is_some_and(|name| name == SERVICE_LOCK);
+            anyhow::ensure!(!is_gone, "{RUN} was removed or emptied");
             match event.name {
                 Some(name) => vmids.extend(records::record_of(&name)),
                 None => vmids.extend(records::recorded()),
@@ -113,25 +114,28 @@ impl Events {
         ready(&all.map(|fd| (fd, PollFlags::POLLIN)), limit)?;
         let mut changes = Changes { records: self.records.changed()?, ..Changes::default() };
         changes.lost |= !drain(&mut self.rules, |event| match touched(event) {
-            Some(Touched::Container(vmid)) => drop(changes.rules.insert(vmid)),
+            Some(Touched::Container(vmid)) => {
+                changes.rules.insert(vmid);
+            }
             Some(Touched::Shared) => changes.shared_rules = true,
             None => {}
         });
         changes.lost |= !drain(&mut self.network, |event| match event.kind {
             libc::RTM_NEWLINK | libc::RTM_DELLINK => {
                 // A bridge tells of its ports too, under its own family.
-                let link = parse_link(&event.body).filter(|_| event.body.first() == Some(&0));
-                let Some((vmid, link)) = link.and_then(|link| Some((Vmid::of_veth(&link.name)?, link)))
-                else {
+                if event.body.first() != Some(&0) {
                     return;
-                };
+                }
+                let Some(link) = parse_link(&event.body) else { return };
+                let Some(vmid) = Vmid::of_veth(&link.name) else { return };
                 // A guest can switch its carrier as often as it likes, and that changes none of these.
-                let state = Some((link.master, link.up)).filter(|_| event.kind == libc::RTM_NEWLINK);
-                let before = match state {
-                    Some(state) => self.veths.insert(link.index, state),
-                    None => self.veths.remove(&link.index),
-                };
-                changes.veths.extend((state.is_none() || state != before).then_some(vmid));
+                let state = (link.master, link.up);
+                if event.kind == libc::RTM_DELLINK {
+                    self.veths.remove(&link.index);
+                    changes.veths.insert(vmid);
+                } else if self.veths.insert(link.index, state) != Some(state) {
+                    changes.veths.insert(vmid);
+                }
             }
             _ => changes.surroundings = true,
         });

@@ -5,12 +5,12 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash, Hasher};
 
 use anyhow::Result;
 
-use super::records::{self, RUN, Record, RulesetLock};
+use super::records::{self, Record, RulesetLock};
 use crate::model::plan::NetworkPlan;
 use crate::node::netlink::nftables::{Family, Nftables, interface_key};
+use crate::node::paths::RUN;
 use crate::pve::id::Vmid;
 use crate::render::nft::{self, BASE_CHAINS, Dropped, Load, MAPS, PRIVATE_SET, Present, UNBRIDGED, VETHS};
-use crate::sys::files;
 
 /// The shared sets that have an element for each veth name.
 const PER_VETH: [(Family, &str); 3] =
@@ -36,7 +36,7 @@ pub fn is_mapped(nftables: &mut Nftables, veth: &str) -> Result<bool> {
 }
 
 pub fn present(nftables: &mut Nftables, vmids: &[Vmid]) -> Result<BTreeMap<Vmid, Present>> {
-    let mut all = BTreeMap::from_iter(vmids.iter().map(|&vmid| (vmid, Present::default())));
+    let mut all: BTreeMap<_, _> = vmids.iter().map(|&vmid| (vmid, Present::default())).collect();
     let mut sort = |names: Vec<String>, into: fn(&mut Present) -> &mut BTreeSet<String>| {
         // Names go back into a script, and someone else may have made one.
         for name in
@@ -113,11 +113,8 @@ fn shared_record() -> String {
     format!("{RUN}/shared")
 }
 
-pub fn record_shared(_: &RulesetLock, nftables: &mut Nftables) -> Result<()> {
-    files::replace(
-        shared_record(),
-        &serde_json::to_vec(&(digest_of(nft::shared()), shared_fingerprint(nftables)?))?,
-    )
+pub fn record_shared(ruleset: &RulesetLock, nftables: &mut Nftables) -> Result<()> {
+    ruleset.write(shared_record().as_ref(), &(digest_of(nft::shared()), shared_fingerprint(nftables)?))
 }
 
 /// Another release's fingerprint may be taken another way, so only that its rules exist can be told.
@@ -138,7 +135,8 @@ pub fn shared(nftables: &mut Nftables) -> Result<Condition> {
 
 /// A digest of the container's own part. None if it has none.
 pub fn fingerprint(nftables: &mut Nftables, plan: &NetworkPlan) -> Result<Option<u64>> {
-    let (vmid, mut digest) = (plan.vmid, DefaultHasher::new());
+    let vmid = plan.vmid;
+    let mut digest = DefaultHasher::new();
     if !is_mapped(nftables, &vmid.veth(0))? {
         return Ok(None);
     }
@@ -156,10 +154,15 @@ pub fn fingerprint(nftables: &mut Nftables, plan: &NetworkPlan) -> Result<Option
     Ok(Some(digest.finish()))
 }
 
-pub fn own(nftables: &mut Nftables, applied: &Record) -> Result<Condition> {
+pub fn own(nftables: &mut Nftables, record: &Record) -> Result<Condition> {
     Ok(condition(
-        applied.text == text_of(&applied.plan),
-        fingerprint(nftables, &applied.plan)?,
-        applied.fingerprint,
+        record.text == text_of(&record.plan),
+        fingerprint(nftables, &record.plan)?,
+        record.fingerprint,
     ))
+}
+
+/// Whether the kernel still holds exactly what was loaded.
+pub fn is_in_force(nftables: &mut Nftables, record: &Record) -> Result<bool> {
+    Ok(shared(nftables)? != Condition::Damaged && own(nftables, record)? != Condition::Damaged)
 }

@@ -8,57 +8,61 @@ use std::net::Ipv4Addr;
 use anyhow::{Context, Result};
 
 use super::counters;
-use super::records::{self, RulesetLock, path};
+use super::records::{self, RulesetLock};
 use crate::model::learned::{Admission, Learned, Remembered};
 use crate::model::plan::NetworkPlan;
 use crate::model::tally::Tally;
 use crate::node::netlink::nftables::Nftables;
+use crate::node::paths::run_file;
 use crate::pve::id::{Mac, Vmid};
 use crate::render::nft::GuestSet;
 use crate::sys::{clock, files};
 
-const LESSONS: &str = "lessons";
+const OF_NICS: &str = "lessons";
 const ADMISSIONS: &str = "admissions";
 const TALLY: &str = "tally";
 /// A longer file of admissions is cut down to the newest that fill half of this.
 const ADMISSIONS_SIZE: usize = 512 << 10;
 
-fn lessons(vmid: Vmid) -> Vec<Learned> {
-    records::read(path(vmid, LESSONS)).unwrap_or_default()
+fn of_nics(vmid: Vmid) -> Vec<Learned> {
+    records::read(run_file(vmid, OF_NICS)).unwrap_or_default()
 }
 
 /// Brings the copy up to date, and tells whether the rules know all that they need to.
 pub fn copy_from_kernel(_: &RulesetLock, nftables: &mut Nftables, plan: &NetworkPlan) -> Result<bool> {
-    let (old, mut new) = (lessons(plan.vmid), Vec::new());
+    let vmid = plan.vmid;
+    let old = of_nics(vmid);
+    let mut new = Vec::new();
     for nic in &plan.nics {
-        let macs = nftables.elements(&GuestSet::GatewayMac(nic.index).set(plan.vmid))?;
-        let mut gateway_macs =
-            Vec::from_iter(macs.iter().filter_map(|element| Mac::from_bytes(&element.key)));
-        gateway_macs.sort();
-        let mut addresses = |memory| counters::addresses(nftables, plan.vmid, memory);
-        let (leases, dhcp_servers) =
-            (addresses(GuestSet::Lease(nic.index))?, addresses(GuestSet::DhcpServer(nic.index))?);
-        let mut fresh = Learned { nic: nic.clone(), leases, dhcp_servers, gateway_macs };
+        let macs = nftables.elements(&GuestSet::GatewayMac(nic.index).set(vmid))?;
+        let mut fresh = Learned {
+            nic: nic.clone(),
+            leases: counters::addresses(nftables, vmid, GuestSet::Lease(nic.index))?,
+            dhcp_servers: counters::addresses(nftables, vmid, GuestSet::DhcpServer(nic.index))?,
+            gateway_macs: macs.iter().filter_map(|element| Mac::from_bytes(&element.key)).collect(),
+        };
+        fresh.gateway_macs.sort();
         // An empty set may have been flushed a moment ago.
-        if let Some(old) = old.iter().find(|old| fresh.leases.is_empty() && nic.keeps_lease_of(&old.nic)) {
-            (fresh.leases, fresh.dhcp_servers) = (old.leases.clone(), old.dhcp_servers.clone());
-        }
-        if let Some(old) =
-            old.iter().find(|old| fresh.gateway_macs.is_empty() && nic.keeps_gateway_of(&old.nic))
-        {
-            fresh.gateway_macs.clone_from(&old.gateway_macs);
+        for old in &old {
+            if fresh.leases.is_empty() && nic.keeps_lease_of(&old.nic) {
+                fresh.leases.clone_from(&old.leases);
+                fresh.dhcp_servers.clone_from(&old.dhcp_servers);
+            }
+            if fresh.gateway_macs.is_empty() && nic.keeps_gateway_of(&old.nic) {
+                fresh.gateway_macs.clone_from(&old.gateway_macs);
+            }
         }
         new.push(fresh);
     }
     if new != old && !new.is_empty() {
-        files::replace(path(plan.vmid, LESSONS), &serde_json::to_vec(&new)?)?;
+        files::replace(run_file(plan.vmid, OF_NICS), &serde_json::to_vec(&new)?)?;
     }
     Ok(new.iter().all(Learned::are_complete))
 }
 
 /// Oldest first.
 pub fn admissions(vmid: Vmid) -> Vec<Admission> {
-    let text = fs::read_to_string(path(vmid, ADMISSIONS)).unwrap_or_default();
+    let text = fs::read_to_string(run_file(vmid, ADMISSIONS)).unwrap_or_default();
     text.lines().filter_map(|line| serde_json::from_str(line).ok()).collect()
 }
 
@@ -67,7 +71,7 @@ fn lines<'a>(admissions: impl IntoIterator<Item = &'a Admission>) -> impl Iterat
 }
 
 pub fn note_admissions(_: &RulesetLock, vmid: Vmid, new: &[Admission]) -> Result<()> {
-    let path = path(vmid, ADMISSIONS);
+    let path = run_file(vmid, ADMISSIONS);
     let append = || {
         let mut file = File::options().append(true).create(true).open(&path)?;
         file.write_all(lines(new).collect::<String>().as_bytes())?;
@@ -78,30 +82,31 @@ pub fn note_admissions(_: &RulesetLock, vmid: Vmid, new: &[Admission]) -> Result
     }
     let latest: BTreeMap<(Ipv4Addr, _), _> =
         admissions(vmid).into_iter().map(|entry| ((entry.address, entry.name.clone()), entry)).collect();
-    let mut kept = Vec::from_iter(latest.values());
+    let mut kept: Vec<_> = latest.values().collect();
     kept.sort_by_key(|entry| std::cmp::Reverse(entry.until));
     let mut size = 0;
-    let newest = Vec::from_iter(lines(kept).take_while(|line| {
+    let fits = |line: &String| {
         size += line.len();
         size < ADMISSIONS_SIZE / 2
-    }));
+    };
+    let newest: Vec<_> = lines(kept).take_while(fits).collect();
     files::replace(&path, newest.into_iter().rev().collect::<String>().as_bytes())
 }
 
 pub fn recall(vmid: Vmid) -> Remembered {
-    Remembered { lessons: lessons(vmid), admissions: admissions(vmid), now: clock::uptime() }
+    Remembered { nics: of_nics(vmid), admissions: admissions(vmid), now: clock::uptime() }
 }
 
 pub fn tally(vmid: Vmid) -> Tally {
-    records::read(path(vmid, TALLY)).unwrap_or_default()
+    records::read(run_file(vmid, TALLY)).unwrap_or_default()
 }
 
 pub fn save_tally(_: &RulesetLock, vmid: Vmid, tally: &Tally) -> Result<()> {
-    files::replace(path(vmid, TALLY), &serde_json::to_vec(tally)?)
+    files::replace(run_file(vmid, TALLY), &serde_json::to_vec(tally)?)
 }
 
 pub fn forget(_: &RulesetLock, vmid: Vmid) {
-    for extension in [LESSONS, ADMISSIONS, TALLY] {
-        let _ = fs::remove_file(path(vmid, extension));
+    for extension in [OF_NICS, ADMISSIONS, TALLY] {
+        let _ = fs::remove_file(run_file(vmid, extension));
     }
 }

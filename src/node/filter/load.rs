@@ -1,15 +1,17 @@
-//! Loads and removes the kernel's rules, and keeps the record of them.
+//! Loads and removes the kernel's rules, and keeps the record of them. Only `guard::apply` calls it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 
 use super::inspect::{self, Condition, present};
 use super::learned;
 use super::records::{self, Record, RulesetLock};
+use crate::judge::approve::Approved;
 use crate::model::event::Kind;
 use crate::model::plan::NetworkPlan;
+use crate::node::container::lock::ContainerLock;
 use crate::node::container::lxc::Init;
 use crate::node::container::veths::{self, FEW};
 use crate::node::log::mail;
@@ -33,137 +35,198 @@ fn transact(mut render: impl FnMut() -> Result<String>) -> Result<()> {
             return Ok(());
         }
         let again = render()?;
-        anyhow::ensure!(again != script, "nft failed: {}", output.complaint());
+        ensure!(again != script, "nft failed: {}", output.complaint());
         script = again;
     }
     run::succeed(run::system("nft").args(["-f", "-"]), &script, NFT_PATIENCE).map(drop)
 }
 
 /// One container's part of a transaction.
-pub struct Job {
-    pub plan: NetworkPlan,
+struct Job {
+    /// What will be recorded. Its fingerprint, text and veths are filled in after the load.
+    record: Record,
     /// The plan that the running container has had so far. What its rules learned stays.
-    pub earlier: Option<NetworkPlan>,
-    /// For its record.
-    pub init: Option<Init>,
-    pub chain: Option<String>,
+    earlier: Option<NetworkPlan>,
+    /// False for a container that is only cut off because its record is lost. The service plans for it again.
+    is_recorded: bool,
 }
 
 impl Job {
-    /// For a container whose process has not been checked.
-    pub fn fresh(plan: NetworkPlan, chain: Option<String>) -> Self {
-        Self { plan, earlier: None, init: None, chain }
+    fn new(plan: NetworkPlan) -> Self {
+        let record =
+            Record { id: None, plan, fingerprint: None, text: 0, init: None, chain: None, veths: Vec::new() };
+        Self { record, earlier: None, is_recorded: true }
     }
 
-    fn again(applied: Record) -> Self {
-        Self {
-            earlier: Some(applied.plan.clone()),
-            plan: applied.plan,
-            init: applied.init,
-            chain: applied.chain,
-        }
+    fn again(record: Record) -> Self {
+        Self { earlier: Some(record.plan.clone()), record, is_recorded: true }
+    }
+
+    fn for_lost_record(vmid: Vmid) -> Self {
+        Self { is_recorded: false, ..Self::new(NetworkPlan::cut_off(vmid)) }
+    }
+
+    fn vmid(&self) -> Vmid {
+        self.record.plan.vmid
     }
 }
 
-/// Loads the jobs in one transaction, into new tables if `anew`, and records all but the `unrecorded`.
-fn install(ruleset: &RulesetLock, jobs: &[Job], anew: bool, unrecorded: &[Vmid]) -> Result<()> {
-    let vmids = Vec::from_iter(jobs.iter().map(|job| job.plan.vmid));
+/// Loads the jobs in one transaction, into new tables if `anew`, and records them.
+fn install(ruleset: &RulesetLock, jobs: &[Job], anew: bool) -> Result<()> {
+    let vmids: Vec<_> = jobs.iter().map(Job::vmid).collect();
     let mut plugged = BTreeMap::new();
     transact(|| {
         plugged = veths::of_all(&vmids)?;
         let mut present = if anew { BTreeMap::new() } else { present(&mut reader(vmids.len())?, &vmids)? };
-        let loads = jobs.iter().map(|Job { plan, earlier, .. }| Load {
-            plan,
-            present: present.remove(&plan.vmid).unwrap_or_default(),
-            earlier: earlier.as_ref(),
-            plugged: plugged.get(&plan.vmid).into_iter().flatten().map(|(nic, _)| *nic).collect(),
-            remembered: learned::recall(plan.vmid),
-        });
-        Ok(anew.then(nft::shared).into_iter().chain(loads.map(|load| load.script())).collect())
+        let mut script = if anew { nft::shared() } else { String::new() };
+        for job in jobs {
+            let load = Load {
+                plan: &job.record.plan,
+                present: present.remove(&job.vmid()).unwrap_or_default(),
+                earlier: job.earlier.as_ref(),
+                plugged: plugged.get(&job.vmid()).into_iter().flatten().map(|(nic, _)| *nic).collect(),
+                remembered: learned::recall(job.vmid()),
+            };
+            script += &load.script();
+        }
+        Ok(script)
     })?;
+
     let mut nftables = reader(vmids.len())?;
-    if anew {
-        inspect::record_shared(ruleset, &mut nftables)?;
-    }
-    for Job { plan, init, chain, .. } in jobs.iter().filter(|job| !unrecorded.contains(&job.plan.vmid)) {
-        let fingerprint = inspect::fingerprint(&mut nftables, plan)?;
-        anyhow::ensure!(
-            fingerprint.is_some(),
-            "nft reported no error, but the kernel does not have the rules"
-        );
-        let veths = plugged.get(&plan.vmid).map(veths::indexes).unwrap_or_default();
-        ruleset.save(&Record {
-            plan: plan.clone(),
+    // One record that cannot be written must not leave the others stale.
+    let mut saved = if anew { inspect::record_shared(ruleset, &mut nftables) } else { Ok(()) };
+    for Job { record, .. } in jobs.iter().filter(|job| job.is_recorded) {
+        let fingerprint = inspect::fingerprint(&mut nftables, &record.plan)?;
+        ensure!(fingerprint.is_some(), "nft reported no error, but the kernel does not have the rules");
+        saved = saved.and(ruleset.save(&Record {
             fingerprint,
-            text: inspect::text_of(plan),
-            init: *init,
-            chain: chain.clone(),
-            veths,
-        })?;
+            text: inspect::text_of(&record.plan),
+            veths: plugged.get(&record.plan.vmid).map(veths::indexes).unwrap_or_default(),
+            ..record.clone()
+        }));
     }
-    Ok(())
+    saved
 }
 
 /// Makes the tables anew, with `first` and every other container that needs them. Returns the others that run.
 fn rebuild(ruleset: &RulesetLock, first: Option<Job>) -> Result<Vec<Record>> {
-    let is_other = |vmid: &Vmid| first.as_ref().is_none_or(|job| job.plan.vmid != *vmid);
-    let mut records =
-        Vec::from_iter(records::recorded().into_iter().filter(is_other).filter_map(records::applied));
-    records.retain(|applied| applied.init.is_none() || applied.runs());
-    let (mut nftables, mut jobs) =
-        (Nftables::open()?, Vec::from_iter(records.iter().cloned().map(Job::again)));
-    // A container whose record is lost is cut off, until the service has planned for it anew.
-    let mut unrecorded = Vec::new();
-    for vmid in inspect::loaded(&mut nftables)?.into_iter().filter(is_other) {
-        match records.iter().find(|applied| applied.plan.vmid == vmid) {
-            Some(applied) => drop(learned::copy_from_kernel(ruleset, &mut nftables, &applied.plan)),
-            None if inspect::is_mapped(&mut nftables, &vmid.veth(0))? && !veths::of(vmid)?.is_empty() => {
-                unrecorded.push(vmid);
-                jobs.push(Job::fresh(NetworkPlan::cut_off(vmid), None));
+    let mut nftables = Nftables::open()?;
+    let loaded = inspect::loaded(&mut nftables)?;
+    let mut others = &records::recorded() | &loaded;
+    if let Some(job) = &first {
+        others.remove(&job.vmid());
+    }
+    let mut jobs = Vec::new();
+    let mut running = Vec::new();
+    for vmid in others {
+        if let Some(record) = records::readable(vmid).filter(|record| record.init.is_none() || record.runs())
+        {
+            if loaded.contains(&vmid) {
+                let _ = learned::copy_from_kernel(ruleset, &mut nftables, &record.plan);
             }
-            None => {}
+            if record.init.is_some() {
+                running.push(record.clone());
+            }
+            jobs.push(Job::again(record));
+        } else if (records::is_damaged(vmid) || inspect::is_mapped(&mut nftables, &vmid.veth(0))?)
+            && !veths::of(vmid)?.is_empty()
+        {
+            jobs.push(Job::for_lost_record(vmid));
         }
     }
     jobs.extend(first);
-    let vmids = Vec::from_iter(jobs.iter().map(|job| job.plan.vmid));
-    let names = Vec::from_iter(veths::of_all(&vmids)?.into_values().flatten().map(|(_, link)| link.name));
+    let vmids: Vec<_> = jobs.iter().map(Job::vmid).collect();
+    let names: Vec<_> = veths::of_all(&vmids)?.into_values().flatten().map(|(_, link)| link.name).collect();
     // The rules of many containers take a while to load, and until then nothing may pass.
     if names.len() > FEW {
         transact(|| Ok(nft::shared() + &nft::shut(&names)))?;
     }
-    install(ruleset, &jobs, true, &unrecorded)?;
-    records.retain(Record::runs);
-    Ok(records)
+    install(ruleset, &jobs, true)?;
+    Ok(running)
 }
 
 fn announce(repaired: &[Record]) {
-    let vmids = Vec::from_iter(repaired.iter().map(|applied| applied.plan.vmid));
+    let vmids: Vec<_> = repaired.iter().map(|record| record.plan.vmid).collect();
     let text = "its kernel rules were changed or removed, as by `nft flush ruleset`, and are back";
     mail::alert("repair", &vmids, Kind::Repair, text);
 }
 
 fn put_in_force(ruleset: &RulesetLock, job: Job) -> Result<()> {
     let mut nftables = Nftables::open()?;
-    match records::applied(job.plan.vmid).filter(|_| job.earlier.is_some()) {
-        Some(old) => drop(learned::copy_from_kernel(ruleset, &mut nftables, &old.plan)),
-        None => learned::forget(ruleset, job.plan.vmid),
+    match &job.earlier {
+        Some(earlier) => drop(learned::copy_from_kernel(ruleset, &mut nftables, earlier)),
+        None => learned::forget(ruleset, job.vmid()),
     }
     match inspect::shared(&mut nftables)? {
-        Condition::Intact => install(ruleset, &[job], false, &[]),
+        Condition::Intact => install(ruleset, &[job], false),
         Condition::Outdated => rebuild(ruleset, Some(job)).map(drop),
         Condition::Damaged => rebuild(ruleset, Some(job)).map(|others| announce(&others)),
     }
 }
 
-pub fn load(job: Job) -> Result<()> {
-    put_in_force(&RulesetLock::take()?, job)
+fn approved_job(lock: &ContainerLock, approved: &Approved) -> Result<Job> {
+    ensure!(lock.vmid == approved.network().vmid, "this plan is not for CT {}", lock.vmid);
+    let mut job = Job::new(approved.network().clone());
+    job.record.id = approved.id();
+    job.record.chain = approved.chain().map(String::from);
+    Ok(job)
 }
 
-/// Replaces a running container's plan, and keeps the rest of its record. It needs no lock on the container.
-pub fn swap(plan: &NetworkPlan) -> Result<()> {
+/// For a container that is about to run. Its rules start with nothing learned and nothing counted.
+pub fn for_start(lock: &ContainerLock, approved: &Approved) -> Result<()> {
+    put_in_force(&RulesetLock::take()?, approved_job(lock, approved)?)
+}
+
+/// Adds the first process to the record, once it has been checked.
+pub fn record_init(lock: &ContainerLock, init: Init) -> Result<()> {
     let ruleset = RulesetLock::take()?;
-    let old = records::applied(plan.vmid).map_or_else(|| Job::fresh(plan.clone(), None), Job::again);
-    put_in_force(&ruleset, Job { plan: plan.clone(), ..old })
+    let record = records::readable(lock.vmid).context("the record of its rules is gone")?;
+    ruleset.save(&Record { init: Some(init), ..record })
+}
+
+/// What [`for_running`] had to do.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Loaded {
+    Nothing,
+    SamePlan,
+    NewPlan,
+}
+
+/// Puts the plan in force on a running container, unless it is.
+pub fn for_running(lock: &ContainerLock, approved: &Approved, init: Init) -> Result<Loaded> {
+    let vmid = lock.vmid;
+    let ruleset = RulesetLock::take()?;
+    let mut job = approved_job(lock, approved)?;
+    job.record.init = Some(init);
+    let Some(old) = records::running(vmid) else {
+        if records::is_damaged(vmid) {
+            // The kernel's sets are still good, and the open connections depend on them.
+            job.earlier = Some(job.record.plan.clone());
+        }
+        return put_in_force(&ruleset, job).map(|()| Loaded::NewPlan);
+    };
+    let is_same = old.plan == job.record.plan;
+    if is_same
+        && inspect::is_in_force(&mut Nftables::open()?, &old)?
+        && old.veths == veths::indexes(&veths::of(vmid)?)
+    {
+        let new = Record { id: job.record.id, chain: job.record.chain, ..old.clone() };
+        if new != old {
+            ruleset.save(&new)?;
+        }
+        return Ok(Loaded::Nothing);
+    }
+    job.earlier = Some(old.plan);
+    put_in_force(&ruleset, job)?;
+    Ok(if is_same { Loaded::SamePlan } else { Loaded::NewPlan })
+}
+
+/// Drops all of a container's traffic. That opens nothing, so it needs no approval and no lock on the container.
+pub fn cut_off(vmid: Vmid, quarantined: bool) -> Result<()> {
+    let ruleset = RulesetLock::take()?;
+    let mut job = records::readable(vmid).map_or_else(|| Job::for_lost_record(vmid), Job::again);
+    job.record.plan = NetworkPlan { quarantined, ..job.record.plan.without_nics() };
+    put_in_force(&ruleset, job)
 }
 
 /// Loads again the rules of those running containers that lack them, or have a new veth, and returns those.
@@ -172,38 +235,56 @@ pub fn repair(suspects: &BTreeSet<Vmid>) -> Result<Vec<Record>> {
     let ruleset = RulesetLock::take()?;
     let shared = inspect::shared(&mut Nftables::open()?)?;
     if shared != Condition::Intact {
-        let any_runs = records::recorded().into_iter().any(|vmid| records::running(vmid).is_some());
-        let repaired = if any_runs { rebuild(&ruleset, None)? } else { Vec::new() };
-        announce(if shared == Condition::Damaged { &repaired } else { &[] });
+        let needs_rules = |vmid| records::running(vmid).is_some() || records::is_damaged(vmid);
+        if !records::recorded().into_iter().any(needs_rules) {
+            return Ok(Vec::new());
+        }
+        let repaired = rebuild(&ruleset, None)?;
+        if shared == Condition::Damaged {
+            announce(&repaired);
+        }
         return Ok(repaired);
     }
-    let records = Vec::from_iter(suspects.iter().copied().filter_map(records::running));
-    let (mut nftables, mut changed) = (reader(records.len())?, Vec::new());
-    for applied in records {
-        changed.push((inspect::own(&mut nftables, &applied)?, applied));
-    }
-    // After the rules: the kernel may take a chain away with its veth, and that is nobody's tampering.
-    let plugged = veths::of_all(&Vec::from_iter(changed.iter().map(|(_, applied)| applied.plan.vmid)))?;
-    let (mut damaged, mut outdated) = (Vec::new(), Vec::new());
-    for (condition, applied) in changed {
-        if condition == Condition::Outdated
-            || plugged.get(&applied.plan.vmid).map(veths::indexes).as_ref() != Some(&applied.veths)
+
+    let mut nftables = reader(suspects.len())?;
+    let mut jobs = Vec::new();
+    let mut inspected = Vec::new();
+    for &vmid in suspects {
+        if let Some(record) = records::running(vmid) {
+            inspected.push((inspect::own(&mut nftables, &record)?, record));
+        } else if records::is_damaged(vmid)
+            && !inspect::is_mapped(&mut nftables, &vmid.veth(0))?
+            && !veths::of(vmid)?.is_empty()
         {
-            outdated.push(applied);
-        } else if condition == Condition::Damaged {
-            damaged.push(applied);
+            jobs.push(Job::for_lost_record(vmid));
         }
     }
-    let all = [&damaged[..], &outdated].concat();
-    if !all.is_empty() {
-        install(&ruleset, &Vec::from_iter(all.iter().cloned().map(Job::again)), false, &[])?;
+    // After the rules: the kernel may take a chain away with its veth, and that is nobody's tampering.
+    let vmids: Vec<_> = inspected.iter().map(|(_, record)| record.plan.vmid).collect();
+    let plugged = veths::of_all(&vmids)?;
+    let mut damaged = Vec::new();
+    let mut repaired = Vec::new();
+    for (condition, record) in inspected {
+        let has_same_veths =
+            plugged.get(&record.plan.vmid).map(veths::indexes).as_ref() == Some(&record.veths);
+        if condition == Condition::Damaged && has_same_veths {
+            damaged.push(record.clone());
+        }
+        if condition != Condition::Intact || !has_same_veths {
+            repaired.push(record);
+        }
+    }
+    jobs.extend(repaired.iter().cloned().map(Job::again));
+    if !jobs.is_empty() {
+        install(&ruleset, &jobs, false)?;
     }
     announce(&damaged);
-    Ok(all)
+    Ok(repaired)
 }
 
 /// Removes the container's rules and its record. The last one takes the tables along.
-pub fn remove(vmid: Vmid) -> Result<()> {
+pub fn remove(lock: &ContainerLock) -> Result<()> {
+    let vmid = lock.vmid;
     let ruleset = RulesetLock::take()?;
     let own =
         |nftables: &mut Nftables| anyhow::Ok(present(nftables, &[vmid])?.remove(&vmid).unwrap_or_default());

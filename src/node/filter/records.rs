@@ -1,30 +1,33 @@
-//! What agentguard remembers about a container on this node.
+//! The record, under `/run`, of the rules that each container was given.
+//!
+//! A record's file exists for as long as its container must have rules. One that cannot be read still says that.
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::fmt;
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::model::container_id::ContainerId;
 use crate::model::plan::NetworkPlan;
 use crate::node::container::lxc::Init;
+use crate::node::paths::{RUN, run_file};
 use crate::pve::id::Vmid;
 use crate::sys::files::{self, Lock, private_dir};
 
-/// Gone after a reboot, like the rules that it describes.
-pub const RUN: &str = "/run/agentguard";
-pub const LIB: &str = "/var/lib/agentguard";
 const RECORD: &str = "json";
-/// Longer than a start can hold it, a slow snapshot aside.
-const LOCK_PATIENCE: Duration = Duration::from_secs(90);
 
 /// The rules that are in force for a container. A later version may add fields, and must read this one's.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Record {
+    /// None if 0.1.0 wrote it.
+    pub id: Option<ContainerId>,
     pub plan: NetworkPlan,
     /// Its own part of the kernel's rules just after the load.
     pub fingerprint: Option<u64>,
@@ -46,11 +49,17 @@ impl Record {
     }
 }
 
-pub fn path(vmid: Vmid, extension: &str) -> PathBuf {
-    PathBuf::from(format!("{RUN}/{vmid}.{extension}"))
+/// Marks an error after which the kernel has the rules all the same.
+#[derive(Debug)]
+pub struct NotRecorded;
+
+impl fmt::Display for NotRecorded {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("cannot record the rules")
+    }
 }
 
-/// Proof of holding the lock on the kernel's rules and on the records of them, so that the two agree.
+/// The lock on the kernel's rules and on the records of them, so that the two agree.
 ///
 /// It is taken after a container's own lock, and nothing that can hang is done under it but `nft`.
 pub struct RulesetLock(#[expect(dead_code, reason = "held for its lock")] Lock);
@@ -65,41 +74,25 @@ impl RulesetLock {
         Self::within(Duration::from_secs(60))
     }
 
-    /// If it cannot be written the old one goes, or a repair would bring back the old rules.
-    pub fn save(&self, applied: &Record) -> Result<()> {
-        let path = path(applied.plan.vmid, RECORD);
-        files::replace(&path, &serde_json::to_vec(applied)?).inspect_err(|_| drop(fs::remove_file(&path)))
+    /// With `/run` full there is no room for a new file, but the old file's room can be used again.
+    /// If even that fails the file is left empty, since its old content would bring back the old rules.
+    pub fn write(&self, path: &Path, value: &impl Serialize) -> Result<()> {
+        let mut content = serde_json::to_vec(value)?;
+        let Err(error) = files::replace(path, &content) else { return Ok(()) };
+        let mut overwrite = || {
+            let file = File::options().write(true).create(true).truncate(false).open(path)?;
+            content.resize(content.len().max(file.metadata()?.len() as usize), b' ');
+            file.write_all_at(&content, 0).inspect_err(|_| drop(file.set_len(0)))
+        };
+        overwrite().map_err(|_| error.context(NotRecorded))
+    }
+
+    pub fn save(&self, record: &Record) -> Result<()> {
+        self.write(&run_file(record.plan.vmid, RECORD), record)
     }
 
     pub fn forget(&self, vmid: Vmid) -> Result<()> {
-        files::remove(path(vmid, RECORD))
-    }
-}
-
-/// Proof of holding a container's lock.
-pub struct ContainerLock {
-    pub vmid: Vmid,
-    _lock: Lock,
-}
-
-impl ContainerLock {
-    pub fn within(vmid: Vmid, limit: Duration) -> Result<Option<Self>> {
-        private_dir(RUN)?;
-        Ok(Lock::take(&path(vmid, "lock"), limit)?.map(|lock| Self { vmid, _lock: lock }))
-    }
-
-    pub fn take(vmid: Vmid) -> Result<Self> {
-        Self::within(vmid, LOCK_PATIENCE)?.with_context(|| {
-            format!("another agentguard is still busy with CT {vmid}; try again when it has finished")
-        })
-    }
-
-    /// Adds to the record of the rules what they do not say themselves.
-    pub fn annotate(&self, init: Option<Init>, chain: Option<String>) -> Result<()> {
-        let ruleset = RulesetLock::take()?;
-        let old = applied(self.vmid).with_context(|| format!("its record in {RUN} is gone"))?;
-        let new = Record { init, chain, ..old.clone() };
-        if new == old { Ok(()) } else { ruleset.save(&new) }
+        files::remove(run_file(vmid, RECORD))
     }
 }
 
@@ -107,18 +100,27 @@ pub fn read<T: DeserializeOwned>(path: impl AsRef<Path>) -> Option<T> {
     serde_json::from_slice(&fs::read(path).ok()?).ok()
 }
 
-pub fn applied(vmid: Vmid) -> Option<Record> {
-    read(path(vmid, RECORD))
+/// Whether the container must have rules. Ask this, not [`readable`], before anything is opened.
+pub fn exists(vmid: Vmid) -> bool {
+    run_file(vmid, RECORD).exists()
+}
+
+pub fn readable(vmid: Vmid) -> Option<Record> {
+    read(run_file(vmid, RECORD))
+}
+
+pub fn is_damaged(vmid: Vmid) -> bool {
+    readable(vmid).is_none() && exists(vmid)
 }
 
 /// The record of a container that was checked at its start and still runs.
 pub fn running(vmid: Vmid) -> Option<Record> {
-    applied(vmid).filter(Record::runs)
+    readable(vmid).filter(Record::runs)
 }
 
 /// Whether `pre-start` has just run, so that a task log is listening.
 pub fn is_starting(vmid: Vmid) -> bool {
-    applied(vmid).is_some_and(|applied| applied.init.is_none())
+    readable(vmid).is_some_and(|record| record.init.is_none())
 }
 
 /// Whose record a file in [`RUN`] is.
@@ -126,39 +128,10 @@ pub fn record_of(file: &OsStr) -> Option<Vmid> {
     file.to_str()?.strip_suffix(RECORD)?.strip_suffix('.')?.parse().ok()
 }
 
-/// The containers that have a record.
+/// The containers that have a record, readable or not.
 pub fn recorded() -> BTreeSet<Vmid> {
-    fs::read_dir(RUN)
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter_map(|file| record_of(&file.file_name()))
-        .collect()
-}
-
-/// The task id of the last rollback after which the container has already run.
-pub fn spent_rollback(vmid: Vmid) -> Option<String> {
-    fs::read_to_string(format!("{LIB}/{vmid}.rollback")).ok()
-}
-
-pub fn spend_rollback(vmid: Vmid, task: &str) -> Result<()> {
-    files::replace(private_dir(LIB)?.join(format!("{vmid}.rollback")), task.as_bytes())
-}
-
-/// The first holds even with the disk full, and the second after a reboot.
-fn quarantine_flags(vmid: Vmid) -> [(&'static str, String); 2] {
-    [RUN, LIB].map(|directory| (directory, format!("{directory}/{vmid}.quarantine")))
-}
-
-pub fn is_flagged_for_quarantine(vmid: Vmid) -> bool {
-    quarantine_flags(vmid).iter().any(|(_, flag)| Path::new(flag).exists())
-}
-
-pub fn flag_quarantine(vmid: Vmid, on: bool) -> Result<()> {
-    let set = |(directory, flag)| {
-        if on { private_dir(directory).and_then(|_| files::replace(flag, b"")) } else { files::remove(flag) }
-    };
-    quarantine_flags(vmid).map(set).into_iter().collect()
+    let files = fs::read_dir(RUN).into_iter().flatten().flatten();
+    files.filter_map(|file| record_of(&file.file_name())).collect()
 }
 
 /// The interface indexes of veths that were taken down because their rules could not be put back.

@@ -6,3 +6,4 @@ pub mod service;
 pub mod sessions;
 pub mod surroundings;
 pub mod systemd;
+pub mod trial;

@@ -6,17 +6,15 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use crate::node::filter::records::RUN;
+use crate::model::facts::SERVICE;
+use crate::node::paths::{RUN, SERVICE_LOCK};
 use crate::sys::files::{Lock, private_dir};
 
-pub const UNIT: &str = "agentguard.service";
-const LOCK: &str = "watch.lock";
-
 pub fn claim() -> Result<Lock> {
-    Lock::take(&private_dir(RUN)?.join(LOCK), Duration::from_secs(2))?
-        .with_context(|| format!("it is already running; see `systemctl status {UNIT}`"))
+    Lock::take(&private_dir(RUN)?.join(SERVICE_LOCK), Duration::from_secs(2))?
+        .with_context(|| format!("it is already running; see `systemctl status {SERVICE}`"))
 }
 
 pub fn is_up() -> bool {
-    File::open(Path::new(RUN).join(LOCK)).is_ok_and(|file| file.try_lock_shared().is_err())
+    File::open(Path::new(RUN).join(SERVICE_LOCK)).is_ok_and(|file| file.try_lock_shared().is_err())
 }

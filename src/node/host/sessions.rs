@@ -12,9 +12,9 @@ use anyhow::Result;
 use time::OffsetDateTime;
 
 use crate::model::facts::Surroundings;
-use crate::node::container::lxc::stat_field;
 use crate::node::netlink::route::{Neighbour, Rtnetlink};
 use crate::pve::logs;
+use crate::sys::process::stat_field;
 use crate::sys::{files, run};
 
 /// How long after its last request a web UI user still counts. An open tab asks every few seconds.

@@ -8,9 +8,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use crate::model::event::{Event, Kind};
+use crate::judge::identity::Identity;
+use crate::model::event::{Event, Kind, LogOwner};
 use crate::model::text::plain;
-use crate::node::filter::records;
+use crate::node::paths::RUN;
 use crate::pve::id::Vmid;
 use crate::sys::clock;
 use crate::sys::files::{self, Lock, private_dir};
@@ -49,17 +50,47 @@ impl Stream {
     }
 }
 
+fn owner_file(vmid: Vmid) -> String {
+    format!("{DIRECTORY}/{vmid}.owner")
+}
+
+/// The container that last had this VMID on this node.
+pub fn last_owner(vmid: Vmid) -> Option<LogOwner> {
+    serde_json::from_slice(&fs::read(owner_file(vmid)).ok()?).ok()
+}
+
+/// The owner that this container is, or becomes once it has claimed the log.
+pub fn owner(identity: &Identity) -> LogOwner {
+    LogOwner::following(
+        last_owner(identity.id.vmid),
+        identity.known_id(),
+        identity.predates_ids,
+        clock::now(),
+    )
+}
+
+/// From now on, the lines that are written for its VMID are this container's. It never fails the work.
+pub fn claim(identity: &Identity) {
+    let vmid = identity.id.vmid;
+    let owner = owner(identity);
+    if last_owner(vmid) != Some(owner) {
+        let _ = private_dir(DIRECTORY)
+            .and_then(|_| files::replace(owner_file(vmid), &serde_json::to_vec(&owner)?));
+    }
+}
+
 pub fn append(vmid: Vmid, events: &[Event]) -> Result<()> {
+    let id = last_owner(vmid).and_then(|owner| owner.id);
     for stream in Stream::ALL {
         let mut text = String::new();
         for event in events.iter().filter(|event| Stream::of(event.kind) == stream) {
-            text += &(serde_json::to_string(event)? + "\n");
+            text += &(serde_json::to_string(&Event { id, ..event.clone() })? + "\n");
         }
         if text.is_empty() {
             continue;
         }
         private_dir(DIRECTORY)?;
-        let lock = private_dir(records::RUN)?.join("journal.lock");
+        let lock = private_dir(RUN)?.join("journal.lock");
         let _lock = Lock::take(&lock, Duration::from_secs(1))?;
         let [older, path] = stream.paths(vmid);
         let write = || {
@@ -98,10 +129,12 @@ impl Reader {
     /// Oldest first. A line that this version cannot read is skipped.
     pub fn read(&mut self) -> Vec<Event> {
         // The files stay open until the next call, so that no new one can take the inode of a deleted one.
-        let (before, mut events) = (std::mem::take(&mut self.offsets), Vec::<Event>::new());
+        let before = std::mem::take(&mut self.offsets);
+        let mut events: Vec<Event> = Vec::new();
         for path in self.streams.iter().flat_map(|stream| stream.paths(self.vmid)) {
             let mut read = || {
-                let (mut file, mut bytes) = (File::open(&path)?, Vec::new());
+                let mut file = File::open(&path)?;
+                let mut bytes = Vec::new();
                 let inode = file.metadata()?.ino();
                 let offset = self.offsets.get(&inode).or(before.get(&inode)).map_or(0, |(_, offset)| *offset);
                 file.seek(SeekFrom::Start(offset))?;
@@ -118,10 +151,11 @@ impl Reader {
     }
 }
 
-pub fn last_refusal(vmid: Vmid) -> Option<Event> {
-    Stream::Events.paths(vmid).iter().rev().find_map(|path| {
+pub fn last_refusal(identity: &Identity) -> Option<Event> {
+    let owner = owner(identity);
+    Stream::Events.paths(identity.id.vmid).iter().rev().find_map(|path| {
         let text = files::tail(path, 2 * ROTATE_AT);
         let likely = text.lines().rev().filter(|line| line.contains(r#""kind":"refusal""#));
-        likely.filter_map(|line| serde_json::from_str(line).ok()).next()
+        likely.filter_map(|line| serde_json::from_str(line).ok()).find(|event| owner.owns(event))
     })
 }

@@ -10,14 +10,14 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::journal;
+use super::{journal, syslog};
 use crate::model::event::Kind;
 use crate::model::finding::Severity;
 use crate::model::text::{join, plain};
-use crate::node::filter::records::LIB;
+use crate::node::paths::LIB;
 use crate::pve::id::Vmid;
 use crate::sys::files::{self, Lock, private_dir};
-use crate::sys::{run, syslog};
+use crate::sys::run;
 
 /// After a mail about a topic, more about it waits this long and then comes in one.
 const QUIET: Duration = Duration::from_secs(15 * 60);
@@ -83,7 +83,7 @@ pub fn deliver() -> Result<()> {
         return Ok(());
     }
     let node = plain(&nix::unistd::gethostname()?.to_string_lossy());
-    let topics = Vec::from_iter(due.iter().filter_map(|(_, path)| path.file_stem()?.to_str()).take(5));
+    let topics = due.iter().filter_map(|(_, path)| path.file_stem()?.to_str()).take(5);
     // Each line starts with its time, so none can pass for a header or for the end of the mail.
     let mail = format!(
         "To: root\nSubject: agentguard on {node}: {}\nAuto-Submitted: auto-generated\n\

@@ -1,4 +1,5 @@
-//! Each container's log, and mail to root.
+//! Each container's log, syslog, and mail to root.
 
 pub mod journal;
 pub mod mail;
+pub mod syslog;

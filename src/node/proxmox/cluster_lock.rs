@@ -13,7 +13,7 @@ use nix::fcntl::AT_FDCWD;
 use nix::sys::stat::{UtimensatFlags, utimensat};
 use nix::sys::time::TimeSpec;
 
-use crate::node::filter::records::RUN;
+use crate::node::paths::RUN;
 use crate::sys::files::{self, Lock, bounded, private_dir};
 
 const LOCKS: &str = "/etc/pve/priv/lock";

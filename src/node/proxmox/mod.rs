@@ -5,5 +5,4 @@ pub mod pct;
 pub mod peers;
 pub mod pmxcfs;
 pub mod snapshots;
-pub mod trial;
 pub mod zfs;

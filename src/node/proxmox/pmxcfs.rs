@@ -9,6 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::sys::statvfs::{FsFlags, statvfs};
 
 use super::cluster_lock::{self, ClusterLock};
+use crate::judge::health::{NO_QUORUM, QUORUM_FIX};
 use crate::model::facts::{POLICY_FILE, config_file};
 use crate::model::finding::{Finding, Id};
 use crate::policy::Policy;
@@ -20,9 +21,6 @@ use crate::sys::files::{self, bounded};
 
 /// A link to this node's directory, which exists exactly while pmxcfs is mounted.
 const LOCAL: &str = "/etc/pve/local";
-
-const NO_QUORUM: &str = "/etc/pve is read-only, as it is while the cluster has no quorum";
-const QUORUM_FIX: &str = "see `pvecm status`, and try again once the cluster is quorate";
 
 /// This node's name. Fails where Proxmox is missing or its cluster file system is down.
 pub fn node_name() -> Result<String> {
@@ -36,7 +34,7 @@ pub fn node_name() -> Result<String> {
 }
 
 /// Without quorum pmxcfs takes the write bit off everything, this link included.
-fn is_writable() -> bool {
+pub fn has_quorum() -> bool {
     let writable = |link: &Path| {
         let read_only = statvfs(link)?.flags().contains(FsFlags::ST_RDONLY);
         Ok(!read_only && fs::symlink_metadata(link)?.permissions().mode() & 0o200 != 0)
@@ -44,12 +42,8 @@ fn is_writable() -> bool {
     bounded(Path::new(LOCAL), writable).unwrap_or(false)
 }
 
-pub fn no_quorum() -> Option<Finding> {
-    (!is_writable()).then(|| Finding::refuse(Id::NoQuorum, NO_QUORUM).fix(QUORUM_FIX))
-}
-
 pub fn require_quorum() -> Result<()> {
-    ensure!(is_writable(), "{NO_QUORUM}; {QUORUM_FIX}");
+    ensure!(has_quorum(), "{NO_QUORUM}; {QUORUM_FIX}");
     Ok(())
 }
 

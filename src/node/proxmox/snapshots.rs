@@ -1,5 +1,6 @@
 //! Takes and deletes snapshots through the Perl helper, which is the only way past Proxmox's config lock.
 
+use std::fs;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -8,10 +9,11 @@ use super::pmxcfs;
 use crate::judge::snapshots::is_complete;
 use crate::model::plan::SnapshotPlan;
 use crate::model::text::join;
-use crate::node::filter::records;
+use crate::node::paths::LIB;
 use crate::pve::id::Vmid;
 use crate::pve::logs;
-use crate::sys::{files, run};
+use crate::sys::files::{self, private_dir};
+use crate::sys::run;
 
 const HELPER: &str = "/usr/share/agentguard/snapshot-helper";
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -48,8 +50,11 @@ pub fn take(vmid: Vmid, name: &str, description: &str, plan: &SnapshotPlan) -> O
     let missed = |why, passing| match pmxcfs::container(vmid) {
         Ok(config) if config.snapshots.get(name).is_some_and(is_complete) => {
             let left: Vec<_> = plan.prune.iter().filter(|old| config.snapshots.contains_key(*old)).collect();
-            let error = (!left.is_empty()).then(|| format!("{}: {why}", join(&left)));
-            Outcome { prune_errors: Vec::from_iter(error), ..Outcome::default() }
+            let mut outcome = Outcome::default();
+            if !left.is_empty() {
+                outcome.prune_errors.push(format!("{}: {why}", join(&left)));
+            }
+            outcome
         }
         _ => Outcome { missed: Some(Missed { why, passing }), ..Outcome::default() },
     };
@@ -73,5 +78,11 @@ pub fn fresh_rollback(vmid: Vmid) -> Option<String> {
     let tasks = ["active", "index"]
         .map(|list| files::tail(&format!("/var/log/pve/tasks/{list}"), 64 << 10))
         .join("\n");
-    logs::last_was_rollback(&tasks, vmid).filter(|task| records::spent_rollback(vmid).as_ref() != Some(task))
+    let spent = fs::read_to_string(format!("{LIB}/{vmid}.rollback")).ok();
+    logs::last_was_rollback(&tasks, vmid).filter(|task| spent.as_ref() != Some(task))
+}
+
+/// Notes that the container has now run after that rollback.
+pub fn spend_rollback(vmid: Vmid, task: &str) -> Result<()> {
+    files::replace(private_dir(LIB)?.join(format!("{vmid}.rollback")), task.as_bytes())
 }

@@ -96,9 +96,12 @@ pub fn without_guard(file: &[u8]) -> Option<Vec<u8>> {
 }
 
 /// The file with the firewall enabled, the mark, and the plan's rules in place of any earlier ones.
-pub fn with_guard(file: Option<&[u8]>, plan: &NetworkPlan) -> Vec<u8> {
+pub fn with_guard(file: Option<&[u8]>, plan: &NetworkPlan, mark: &Mark) -> Vec<u8> {
     let own = file.and_then(without_guard);
-    let mut added = BTreeSet::from_iter(own.is_none().then_some(Added::File));
+    let mut added = BTreeSet::new();
+    if own.is_none() {
+        added.insert(Added::File);
+    }
     let mut lines = split(&own.unwrap_or_default());
     if let Some(last) = lines.last_mut().filter(|last| !last.ends_with(b"\n")) {
         last.push(b'\n');
@@ -121,8 +124,7 @@ pub fn with_guard(file: Option<&[u8]>, plan: &NetworkPlan) -> Vec<u8> {
         }
         _ => {}
     }
-    let (drops, accepts) =
-        rules::of(plan, &Mark { vmid: plan.vmid, egress: plan.egress, quarantined: plan.quarantined, added });
+    let (drops, accepts) = rules::of(plan, &Mark { added, ..mark.clone() });
     let as_lines = |rules: Vec<String>| rules.into_iter().map(|rule| (rule + "\n").into_bytes());
     let all = sections(&lines, RULES);
     if let (Some(first), Some(last)) = (all.first(), all.last()) {

@@ -1,16 +1,15 @@
 use std::net::Ipv4Addr;
 
+use super::without_guard;
 use crate::judge::guest_firewall;
 use crate::model::mark::Mark;
 use crate::model::net::{Protocol, Service};
 use crate::model::plan::{Decision, NetworkPlan};
 use crate::pve::container::Config;
 use crate::pve::firewall::{self, Direction, GuestFirewall, Inputs, NodeFirewall, State};
-use crate::render::firewall::{with_guard, without_guard};
+use crate::tests::samples::{STATIC, any_address, any_plan, any_port, plan, seeded, vmid, with_guard};
 use proptest::prelude::*;
 use proptest::sample::select;
-
-use crate::tests::samples::{STATIC, any_address, any_plan, any_port, plan, seeded, vmid};
 
 const HANDWRITTEN: &[u8] = include_bytes!("../../../tests/fixtures/handwritten.fw");
 const OWN_ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 168, 1, 51);

@@ -92,7 +92,7 @@ impl Load<'_> {
         let plan = self.plan;
         let mut sets = Vec::new();
         for nic in &plan.nics {
-            for learned in &self.remembered.lessons {
+            for learned in &self.remembered.nics {
                 if nic.address.is_none() && nic.keeps_lease_of(&learned.nic) {
                     let leases = learned.leases.iter().filter(|lease| !plan.never_leased.contains(lease));
                     sets.push((

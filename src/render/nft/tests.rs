@@ -3,9 +3,8 @@
 use crate::model::learned::{Admission, Remembered};
 use crate::model::plan::NetworkPlan;
 use crate::render::nft::{self, Load, Present};
-use insta::assert_snapshot;
-
 use crate::tests::samples::{DHCP, STATIC, plan, vmid};
+use insta::assert_snapshot;
 
 /// The script of a first load. The lists of all 32 veth names are cut after the second name.
 fn script(plan: &NetworkPlan) -> String {

@@ -4,14 +4,13 @@ use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Debug;
 
+use super::{container_files, perl};
 use crate::pve::container::{Config, Entry, Section, raw_line};
 use crate::pve::id::Mac;
 use crate::pve::property::{Nic, Volume, boolean, properties};
 use ipnetwork::Ipv4Network;
 use serde::Deserialize;
 use serde_json::json;
-
-use super::{container_files, perl};
 
 /// Bytes from the oracle, decoded as the parser decodes them.
 #[derive(Deserialize)]

@@ -2,14 +2,13 @@
 
 use std::net::IpAddr;
 
+use super::firewall_files::{Author, Dice, PEERS};
+use super::perl;
 use crate::pve::firewall::{
     Direction, GuestFirewall, Inputs, NodeFirewall, Probe, Protocol, Reach, State, edit,
 };
 use ipnetwork::IpNetwork;
 use serde_json::{Value, json};
-
-use super::firewall_files::{Author, Dice, PEERS};
-use super::perl;
 
 const PACKETS: usize = 12;
 

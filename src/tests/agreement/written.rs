@@ -2,20 +2,18 @@
 
 use std::net::Ipv4Addr;
 
+use super::firewall_files::{Author, Dice, NOW};
+use super::perl;
 use crate::model::mark::{Mark, TAG, own_comment};
 use crate::model::net::{Protocol, Service};
 use crate::model::plan::{Egress, NetworkPlan};
-use crate::render::firewall::with_guard;
+use crate::tests::samples::{STATIC, any_address, any_plan, any_port, plan, seeded, with_guard};
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::strategy::ValueTree;
 use proptest::test_runner::TestRunner;
 use serde::Deserialize;
 use serde_json::{Value, json};
-
-use super::firewall_files::{Author, Dice, NOW};
-use super::perl;
-use crate::tests::samples::{STATIC, any_address, any_plan, any_port, plan, seeded};
 
 const OWN_ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 168, 1, 51);
 const PACKETS: usize = 24;

@@ -65,14 +65,15 @@ pub enum Unanswered {
 impl Shared {
     /// The public ones that the kernel would not admit for as long as the record lives.
     fn lapsing(&mut self, plan: &NetworkPlan, addresses: &[Ipv4Addr], ttl: u64) -> Result<Vec<[u8; 4]>> {
-        let (set, mut lapsing) = (GuestSet::Admitted.set(plan.vmid), BTreeSet::new());
-        for key in
-            addresses.iter().filter(|address| plan.local_net_of(**address).is_none()).map(Ipv4Addr::octets)
-        {
-            let element = self.nftables.element(Family::Bridge, &set, &key)?;
-            lapsing.extend(element.is_none_or(|e| e.left.as_secs() < ttl + GRACE / 2).then_some(key));
+        let set = GuestSet::Admitted.set(plan.vmid);
+        let mut lapsing = BTreeSet::new();
+        for address in addresses.iter().filter(|address| plan.local_net_of(**address).is_none()) {
+            let element = self.nftables.element(Family::Bridge, &set, &address.octets())?;
+            if element.is_none_or(|element| element.left.as_secs() < ttl + GRACE / 2) {
+                lapsing.insert(address.octets());
+            }
         }
-        Ok(Vec::from_iter(lapsing))
+        Ok(lapsing.into_iter().collect())
     }
 
     fn is_settled(
@@ -82,15 +83,16 @@ impl Shared {
         addresses: &[Ipv4Addr],
         ttl: u64,
     ) -> Result<bool> {
-        let (noted, needed) =
-            (&self.guests.entry(plan.vmid).or_default().noted, clock::uptime() + ttl + GRACE / 2);
+        let noted = &self.guests.entry(plan.vmid).or_default().noted;
+        let needed = clock::uptime() + ttl + GRACE / 2;
         let is_noted =
             |address: &Ipv4Addr| noted.get(&(*address, name.clone())).is_some_and(|until| *until >= needed);
         Ok(addresses.iter().all(is_noted) && self.lapsing(plan, addresses, ttl)?.is_empty())
     }
 
     fn has_room(&mut self, vmid: Vmid, more: usize) -> bool {
-        let (guest, now) = (self.guests.entry(vmid).or_default(), clock::uptime());
+        let guest = self.guests.entry(vmid).or_default();
+        let now = clock::uptime();
         guest.noted.retain(|_, until| *until > now);
         guest.noted.len() + more <= MAX_ADMITTED
     }
@@ -113,11 +115,11 @@ impl Lookups {
     fn admit(&self, vmid: Vmid, name: &Name, addresses: &[Ipv4Addr], ttl: u64) -> Result<()> {
         let ruleset = RulesetLock::within(Duration::from_secs(3))?;
         // Again, under the lock: the name may have been revoked while the resolver answered.
-        let plan = records::applied(vmid).context("it has stopped")?.plan;
+        let plan = records::readable(vmid).context("it has stopped")?.plan;
         ensure!(plan.allows_name(name), "{name} was revoked");
         let until = clock::uptime() + ttl + GRACE;
-        let entries =
-            Vec::from_iter(addresses.iter().map(|&address| Admission { address, name: name.clone(), until }));
+        let entries: Vec<_> =
+            addresses.iter().map(|&address| Admission { address, name: name.clone(), until }).collect();
         learned::note_admissions(&ruleset, vmid, &entries)?;
         let mut shared = self.shared();
         let lapsing = shared.lapsing(&plan, addresses, ttl)?;
@@ -134,25 +136,28 @@ impl Lookups {
     }
 
     fn look_up(&self, plan: &NetworkPlan, name: &Name, kind: u16) -> Result<UpstreamReply, Unanswered> {
-        let (key, now) = ((name.clone(), kind), clock::uptime_ms());
+        let key = (name.clone(), kind);
+        let now = clock::uptime_ms();
         {
             let mut shared = self.shared();
             let guest = shared.guests.entry(plan.vmid).or_default();
             let earlier =
-                guest.cache.get(&key).and_then(|(said, then)| said.aged(now.saturating_sub(*then) / 1000));
+                guest.cache.get(&key).and_then(|(reply, then)| reply.aged(now.saturating_sub(*then) / 1000));
             if !guest.budget.spend(if earlier.is_some() { REPEATS } else { FORWARDS }, now) {
                 return earlier.ok_or(Unanswered::Throttled);
             }
         }
-        let said = upstream::resolve(&plan.forwarders, name, kind);
+        let reply = upstream::resolve(&plan.forwarders, name, kind);
         let mut shared = self.shared();
         let cache = &mut shared.guests.entry(plan.vmid).or_default().cache;
         if cache.len() >= MAX_CACHED {
             cache.clear();
         }
         // Other types can be large.
-        cache.extend((kind == ADDRESS).then(|| (key, (said.clone(), now))));
-        Ok(said)
+        if kind == ADDRESS {
+            cache.insert(key, (reply.clone(), now));
+        }
+        Ok(reply)
     }
 
     /// A name without records is no candidate for `domains`, but it did leave the node.
@@ -180,16 +185,16 @@ impl Lookups {
 
     /// When this returns addresses, the kernel already admits them.
     pub fn answer(&self, vmid: Vmid, question: &Question) -> Result<Answer, Unanswered> {
-        let plan = records::applied(vmid).ok_or(Unanswered::Denied)?.plan;
+        let plan = records::readable(vmid).ok_or(Unanswered::Denied)?.plan;
         let name = question.name.as_ref().filter(|name| plan.allows_name(name)).ok_or(Unanswered::Denied)?;
         if !question.is_forwarded() {
             return Ok(Answer::Records(Vec::new()));
         }
-        let said = self.look_up(&plan, name, question.kind)?;
+        let reply = self.look_up(&plan, name, question.kind)?;
         if plan.egress == Egress::Learn {
-            self.learn(vmid, name, matches!(&said, UpstreamReply::Found(found) if !found.is_empty()));
+            self.learn(vmid, name, matches!(&reply, UpstreamReply::Found(found) if !found.is_empty()));
         }
-        let found = match said {
+        let found = match reply {
             UpstreamReply::Found(found) => found,
             UpstreamReply::NoSuchName | UpstreamReply::Denied => return Ok(Answer::NoSuchName),
             _ => {
@@ -199,7 +204,8 @@ impl Lookups {
                 )));
             }
         };
-        let (addresses, ttl) = (found.addresses(), found.ttl.into());
+        let addresses = found.addresses();
+        let ttl = found.ttl.into();
         if !self.shared().is_settled(&plan, name, &addresses, ttl).map_err(Unanswered::Failed)? {
             if !self.shared().has_room(vmid, addresses.len()) {
                 return Err(Unanswered::Throttled);

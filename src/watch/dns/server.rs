@@ -18,12 +18,13 @@ use super::resolver::{Order, Request};
 use crate::model::dns::{Answer, Question};
 use crate::node::container::lxc::Init;
 use crate::node::dns::intercept::Intercept;
-use crate::node::filter::events::{Records, ready};
+use crate::node::filter::events::Records;
 use crate::node::filter::records::{self, running};
 use crate::pve::id::Vmid;
 use crate::sys::channel::{Channel, MAX_MESSAGE};
+use crate::sys::poll::ready;
 use crate::sys::run;
-use crate::watch::Complaints;
+use crate::watch::complaints::Complaints;
 use crate::watch::denial_log::News;
 
 /// Each is a thread. The resolver keeps every container far below this.
@@ -65,8 +66,9 @@ impl Drop for Resolver {
 pub struct DnsServer {
     records: Records,
     served: BTreeMap<Vmid, Served>,
-    /// Those that could not be served, and when that was last tried.
-    unserved: (BTreeSet<Vmid>, Instant),
+    /// Those that could not be served.
+    unserved: BTreeSet<Vmid>,
+    last_retry: Instant,
     /// It runs only while there is someone to serve.
     resolver: Option<Resolver>,
     lookups: Arc<Lookups>,
@@ -76,17 +78,18 @@ pub struct DnsServer {
 
 impl DnsServer {
     pub fn new(log: SyncSender<(Vmid, News)>) -> Result<Self> {
-        let mut names = Self {
+        let mut server = Self {
             records: Records::watch()?,
             served: BTreeMap::new(),
-            unserved: (BTreeSet::new(), Instant::now()),
+            unserved: BTreeSet::new(),
+            last_retry: Instant::now(),
             resolver: None,
             lookups: Arc::new(Lookups::new()?),
             log,
             complaints: Complaints::default(),
         };
-        names.update(records::recorded());
-        Ok(names)
+        server.update(records::recorded());
+        Ok(server)
     }
 
     fn leave(&mut self, vmid: Vmid) {
@@ -117,12 +120,12 @@ impl DnsServer {
     fn update(&mut self, vmids: BTreeSet<Vmid>) {
         for vmid in vmids {
             let wanted =
-                running(vmid).filter(|applied| applied.plan.is_served()).and_then(|applied| applied.init);
+                running(vmid).filter(|record| record.plan.is_served()).and_then(|record| record.init);
             if wanted != self.served.get(&vmid).map(|served| served.init) {
                 self.leave(vmid);
                 let outcome = wanted.map_or(Ok(()), |init| self.serve(vmid, init));
                 if self.complaints.about(&format!("take over the DNS of CT {vmid}"), outcome).is_none() {
-                    self.unserved.0.insert(vmid);
+                    self.unserved.insert(vmid);
                 }
             }
         }
@@ -133,7 +136,9 @@ impl DnsServer {
     }
 
     fn answer(&self, channel: &Arc<Channel>, vmid: Vmid, ticket: u64, question: Question) -> Result<()> {
-        let (lookups, log, reply) = (self.lookups.clone(), self.log.clone(), channel.clone());
+        let lookups = self.lookups.clone();
+        let log = self.log.clone();
+        let reply = channel.clone();
         let work = move || {
             let answer = lookups.answer(vmid, &question).unwrap_or_else(|why| {
                 let (answer, news) = match why {
@@ -170,21 +175,19 @@ impl DnsServer {
     pub fn run(mut self) -> Result<Infallible> {
         let mut buffer = vec![0; MAX_MESSAGE];
         loop {
-            let ends = self.served.values().map(|served| served.ended.as_fd());
-            let channel = self.resolver.iter().map(|resolver| resolver.channel.as_fd());
-            let all = Vec::from_iter(
-                [self.records.as_fd()]
-                    .into_iter()
-                    .chain(ends)
-                    .chain(channel)
-                    .map(|fd| (fd, PollFlags::POLLIN)),
-            );
-            let is_behind =
-                !self.unserved.0.is_empty() || (self.resolver.is_none() && !self.served.is_empty());
+            let mut all = vec![(self.records.as_fd(), PollFlags::POLLIN)];
+            all.extend(self.served.values().map(|served| (served.ended.as_fd(), PollFlags::POLLIN)));
+            all.extend(self.resolver.iter().map(|resolver| (resolver.channel.as_fd(), PollFlags::POLLIN)));
+            let is_behind = !self.unserved.is_empty() || (self.resolver.is_none() && !self.served.is_empty());
             let mut ready = ready(&all, if is_behind { RETRY } else { IDLE })?.into_iter();
             let mut changed =
                 if ready.next() == Some(true) { self.records.changed()? } else { BTreeSet::new() };
-            let ended = Vec::from_iter(self.served.keys().copied().filter(|_| ready.next() == Some(true)));
+            let mut ended = Vec::new();
+            for &vmid in self.served.keys() {
+                if ready.next() == Some(true) {
+                    ended.push(vmid);
+                }
+            }
             if ready.next() == Some(true) {
                 let outcome = self.listen(&mut buffer);
                 if self.complaints.about("keep the resolver running, and starts it again", outcome).is_none()
@@ -194,8 +197,9 @@ impl DnsServer {
                 }
             }
             ended.into_iter().for_each(|vmid| self.leave(vmid));
-            if self.unserved.1.elapsed() >= RETRY {
-                changed.extend(std::mem::replace(&mut self.unserved, (BTreeSet::new(), Instant::now())).0);
+            if self.last_retry.elapsed() >= RETRY {
+                changed.append(&mut self.unserved);
+                self.last_retry = Instant::now();
             }
             self.update(changed);
         }

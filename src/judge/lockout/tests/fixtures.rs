@@ -5,9 +5,8 @@ use std::fs;
 use std::path::Path;
 
 use crate::judge::lockout::{Admin, admin_reach};
-use crate::pve::firewall::{Backend, NodeFirewall, State};
-
 use crate::pve::firewall::tests::node::{BOTH, attach, inputs, net};
+use crate::pve::firewall::{Backend, NodeFirewall, State};
 
 fn expected(facts: &HashMap<&str, &str>, backend: Backend) -> [State; 2] {
     let labelled =

@@ -12,9 +12,11 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use nix::poll::PollFlags;
 
-use crate::node::filter::events::ready;
+use crate::node::paths::RUN;
 use crate::pve::id::Vmid;
 use crate::sys::channel::{Channel, MAX_MESSAGE};
+use crate::sys::files::private_dir;
+use crate::sys::poll::ready;
 use crate::sys::{clock, sandbox};
 use client::Client;
 pub use messages::{Order, Request};
@@ -22,7 +24,7 @@ pub use messages::{Order, Request};
 /// Ends when the service does. Each round takes at most one packet from each socket, so no guest can crowd out another.
 pub fn run() -> Result<Infallible> {
     let channel = Channel(std::io::stdin().as_fd().try_clone_to_owned()?);
-    sandbox::enter()?;
+    sandbox::enter(&private_dir(format!("{RUN}/empty"))?)?;
     let mut guests: BTreeMap<Vmid, Client> = BTreeMap::new();
     let mut buffer = vec![0; MAX_MESSAGE];
     loop {

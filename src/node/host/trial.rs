@@ -7,8 +7,8 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::node::filter::records;
 use crate::node::host::systemd;
+use crate::node::paths::{LIB, RUN};
 use crate::sys::files::{self, Lock, private_dir};
 use crate::sys::run;
 
@@ -44,7 +44,7 @@ pub fn boot_id() -> String {
 
 /// Decides between a confirmation and the revert.
 pub fn lock() -> Result<Lock> {
-    let lock = Lock::take(&private_dir(records::RUN)?.join("trial.lock"), Duration::from_secs(90))?;
+    let lock = Lock::take(&private_dir(RUN)?.join("trial.lock"), Duration::from_secs(90))?;
     lock.context("another agentguard is still switching the datacenter firewall; try again")
 }
 
@@ -55,7 +55,7 @@ pub fn trial() -> Result<Option<Trial>> {
 }
 
 pub fn save(trial: &Trial) -> Result<()> {
-    let directory = private_dir(records::LIB)?;
+    let directory = private_dir(LIB)?;
     files::replace(RECORD, &serde_json::to_vec(trial)?)?;
     // It has to be there after a power cut, as the switch will be.
     Ok(fs::File::open(directory)?.sync_all()?)

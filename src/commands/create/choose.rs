@@ -1,0 +1,162 @@
+//! Chooses what the admin left open.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::options::CreateOptions;
+use crate::commands::settings::breaks_nat;
+use crate::commands::steps::Steps;
+use crate::judge::facts::Node;
+use crate::judge::snapshots::ADD_STORAGE;
+use crate::model::facts::ipv4;
+use crate::node::container::lock::CommandLock;
+use crate::node::host::packages;
+use crate::node::netlink::route::Rtnetlink;
+use crate::node::proxmox::pct::{self, StorageStatus};
+use crate::node::proxmox::pmxcfs;
+use crate::pve::id::Vmid;
+use crate::pve::template::newest_debian;
+use crate::sys::files;
+
+/// The keys that may log in to the node.
+const NODE_KEYS: &str = "/root/.ssh/authorized_keys";
+
+/// A free VMID, and the lock that keeps every other `create` on this node from taking it.
+pub fn reserve_vmid(node: &Node, asked: Option<Vmid>) -> Result<(Vmid, CommandLock)> {
+    // The list is read under the lock: its last holder may just have made the container.
+    let reserve = |vmid: Vmid| match CommandLock::if_free(vmid)? {
+        Some(lock) if !pmxcfs::guests()?.contains_key(&vmid) => anyhow::Ok(Some((vmid, lock))),
+        _ => Ok(None),
+    };
+    if let Some(vmid) = asked {
+        return reserve(vmid)?
+            .with_context(|| format!("the VMID {vmid} is in use; leave it out to get the next free one"));
+    }
+    let guests = pmxcfs::guests()?;
+    for vmid in (u32::from(pct::next_id()?)..).map_while(|number| Vmid::try_from(number).ok()) {
+        // A section without an id would apply to it, and one with an id may be waiting for a restore.
+        if !guests.contains_key(&vmid)
+            && !node.policy.has_section(vmid)
+            && let Some(reserved) = reserve(vmid)?
+        {
+            return Ok(reserved);
+        }
+    }
+    bail!("no VMID is free")
+}
+
+pub fn pick_storage(
+    node: &Node,
+    needs_snapshots: bool,
+    storages: &[StorageStatus],
+    asked: Option<&str>,
+) -> Result<String> {
+    let can_snapshot = |id: &str| node.storages.get(id).and_then(|storage| storage.can_snapshot());
+    let mut usable = storages.iter().filter(|status| status.takes("rootdir"));
+
+    if let Some(id) = asked {
+        ensure!(
+            usable.any(|status| status.storage == id),
+            "the storage `{id}` takes no containers here; see `pvesm status`"
+        );
+        ensure!(
+            !needs_snapshots || can_snapshot(id) != Some(false),
+            "the storage `{id}` cannot snapshot; {ADD_STORAGE}"
+        );
+        return Ok(id.into());
+    }
+    let rank = |status: &&StorageStatus| (can_snapshot(&status.storage) == Some(true), status.avail as u64);
+    let best = usable.max_by_key(rank).filter(|best| rank(best).0 || !needs_snapshots);
+    Ok(best
+        .with_context(|| format!("no storage here can snapshot containers; {ADD_STORAGE}"))?
+        .storage
+        .clone())
+}
+
+fn pick_bridge(node: &Node, asked: Option<&str>) -> Result<String> {
+    let mut network = Rtnetlink::open()?;
+    let defaults = node.around.routes.iter().filter(|route| route.main && route.to.prefix() == 0);
+    let likely = defaults.map(|route| route.interface.as_str()).chain(["vmbr0"]);
+    for name in asked.map_or_else(|| likely.collect(), |name| vec![name]) {
+        if network.link(name)?.is_some_and(|link| ["bridge", "openvswitch"].contains(&&*link.kind)) {
+            return Ok(name.into());
+        }
+    }
+    bail!(
+        "there is no bridge {}; name one with --bridge (`ip link show type bridge`)",
+        asked.unwrap_or("vmbr0")
+    )
+}
+
+pub fn pick_template(steps: &mut Steps, storages: &[StorageStatus]) -> Result<String> {
+    let architecture = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
+    let stores: Vec<_> =
+        storages.iter().filter(|status| status.takes("vztmpl")).map(|s| &*s.storage).collect();
+    let store = stores.iter().find(|id| **id == "local").or(stores.first());
+    let store = store.context("no storage here takes container templates; see `pvesm status`")?;
+    let mut here = Vec::new();
+    for store in &stores {
+        here.extend(pct::pveam(&["list", store])?);
+    }
+    let pve_container = packages::version("pve-container")?;
+    let at_hand = newest_debian(&here, architecture, pve_container);
+    if at_hand.is_none() {
+        steps.try_run("update the list of templates", "see `pveam update`", || {
+            pct::pveam(&["update"]).map(drop)
+        });
+    }
+    let offered = pct::pveam(&["available", "--section", "system"])?;
+    let newest = newest_debian(offered.iter().chain(at_hand), architecture, pve_container)
+        .context("Proxmox offers no Debian template; run `pveam update`, or name one with --template")?;
+    if Some(newest) == at_hand {
+        return Ok(newest.clone());
+    }
+    let what = format!("download {newest}");
+    let before = steps.done.len();
+    let download = || pct::pveam(&["download", store, newest]).map(drop);
+    match at_hand {
+        None => steps.run(what, download).map(drop)?,
+        Some(older) => steps.try_run(what, &format!("none needed: {older} is used instead"), download),
+    }
+    let is_downloaded = steps.done.len() > before;
+    Ok(match at_hand {
+        Some(older) if !is_downloaded => older.clone(),
+        _ => format!("{store}:vztmpl/{newest}"),
+    })
+}
+
+/// Without comments, which `pct` rejects, and without options, which were written for the node.
+pub fn public_keys(asked: Option<&Path>) -> Result<String> {
+    let path = asked.unwrap_or(Path::new(NODE_KEYS));
+    let text = files::read_text(path)?;
+    let keys = text
+        .lines()
+        .map(str::trim)
+        .filter(|line| ["ssh-", "ecdsa-", "sk-"].iter().any(|kind| line.starts_with(kind)));
+    let keys: String = keys.map(|key| format!("{key}\n")).collect();
+    ensure!(
+        !keys.is_empty(),
+        "{} is missing or holds no public SSH key; name a file such as id_ed25519.pub with --ssh-key",
+        path.display()
+    );
+    Ok(keys)
+}
+
+pub fn nic(steps: &mut Steps, node: &Node, options: &CreateOptions) -> Result<String> {
+    let bridge = pick_bridge(node, options.bridge.as_deref())?;
+    // The node's own gateway on that bridge, or else the node itself.
+    let own = node.around.addresses.iter().filter(|own| own.interface == bridge);
+    let mut near =
+        node.around.gateway_on(&bridge).into_iter().chain(own.filter_map(|own| ipv4(own.network.ip())));
+    let gateway =
+        options.gateway.or(options.address.and_then(|subnet| near.find(|host| subnet.contains(*host))));
+    ensure!(
+        gateway.is_some() || options.address.is_none(),
+        "the gateway for that address is not known; name it with --gw"
+    );
+    let firewall = options.firewall.unwrap_or_else(|| !breaks_nat(steps, node, &bridge, gateway));
+    let ip = options.address.map_or("dhcp".into(), |address| address.to_string());
+    let gw = gateway.map(|gateway| format!(",gw={gateway}")).unwrap_or_default();
+    Ok(format!("name=eth0,bridge={bridge},firewall={},ip={ip}{gw}", u8::from(firewall)))
+}

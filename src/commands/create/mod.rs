@@ -1,0 +1,195 @@
+//! `create`: from nothing to a running, verified sandbox.
+
+mod choose;
+mod options;
+
+use std::net::Ipv4Addr;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+
+use super::labels::add_to_notes;
+use super::steps::Steps;
+use super::verify::{ProbeResult, Targets, verify};
+use crate::guard::admins::AdminAccess;
+use crate::guard::gather;
+use crate::guard::warm_up::await_leases;
+use crate::judge::assess::Assessment;
+use crate::judge::facts::Node;
+use crate::judge::{identity, lockout};
+use crate::model::facts::{HOOKSCRIPT, POLICY_FILE};
+use crate::model::finding::{Finding, Id, Severity};
+use crate::node::container::{quarantine_flag, solicit, veths};
+use crate::node::filter::records;
+use crate::node::paths::run_file;
+use crate::node::proxmox::pct::{self, option};
+use crate::node::proxmox::pmxcfs::require_quorum;
+use crate::policy::{Effective, Snapshots};
+use crate::pve::id::Vmid;
+use crate::sys::files;
+pub use options::CreateOptions;
+
+const BOOT_PATIENCE: Duration = Duration::from_secs(60);
+/// How often another node, or the web UI, may take the chosen VMID first.
+const VMID_TRIES: usize = 5;
+
+pub struct Created {
+    pub vmid: Vmid,
+    /// False if it was refused.
+    pub started: bool,
+    pub address: Option<Ipv4Addr>,
+    pub probes: Vec<ProbeResult>,
+}
+
+/// All that was chosen for the container, but for its VMID.
+struct Recipe {
+    storage: String,
+    nic: String,
+    keys: String,
+    template: String,
+}
+
+fn hostname(options: &CreateOptions, vmid: Vmid) -> String {
+    options.hostname.clone().unwrap_or(format!("agent-{vmid}"))
+}
+
+/// The policy that the new container will get. None if its start would be refused.
+fn check_policy(steps: &mut Steps, node: &Node, vmid: Vmid, hostname: &str) -> Result<Option<Effective>> {
+    let policy = &node.policy;
+    let admins = AdminAccess::discover(node, &[])?;
+    let refuses = !policy.lockout_only_warns;
+    let mut findings = lockout::judge(&gather::firewall(node)?, &admins.who, &admins.ssh_ports, refuses);
+    if policy.section_id(vmid).is_some() {
+        findings.extend_from_slice(policy.global_errors());
+        return Ok((!steps.refused_by(findings)).then(|| policy.defaults()));
+    }
+    findings.extend(policy.errors(vmid));
+    findings.extend(identity::other_hostname(vmid, hostname, policy));
+    if steps.refused_by(findings) {
+        return Ok(None);
+    }
+    if policy.has_section(vmid) {
+        let message =
+            format!("the policy has a section [container.{vmid}] without an id, which will apply to it");
+        let fix = format!("unless you wrote it for this container: agentguard set {vmid} --reset");
+        steps.findings.push(Finding::warn(Id::InheritedPolicy, message).at(POLICY_FILE, None).fix(fix));
+    }
+    Ok(Some(policy.effective(vmid)))
+}
+
+fn make(steps: &mut Steps, vmid: Vmid, options: &CreateOptions, recipe: &Recipe) -> Result<()> {
+    let Recipe { storage, nic, keys, template } = recipe;
+    let hostname = hostname(options, vmid);
+    let key_file = run_file(vmid, "keys");
+    let mut arguments = vec![
+        template.clone(),
+        option("unprivileged", 1),
+        option("hostname", &hostname),
+        option("rootfs", format!("{storage}:{}", options.disk)),
+        option("cores", options.cores),
+        option("memory", options.memory),
+        option("net0", nic),
+        option("ssh-public-keys", key_file.display()),
+        option("hookscript", HOOKSCRIPT),
+        option("tags", "agentguard"),
+    ];
+    if !options.features.is_empty() {
+        arguments.push(option("features", &options.features));
+    }
+    arguments.extend(options.nameserver.map(|server| option("nameserver", server)));
+    let arguments: Vec<_> = arguments.iter().map(String::as_str).collect();
+    steps.run(format!("create CT {vmid} ({hostname}) on {storage} from {template}, with {nic}"), || {
+        files::replace(&key_file, keys.as_bytes())?;
+        let made = pct::pct("create", vmid, &arguments);
+        files::remove(&key_file).and(made)
+    })?;
+    Ok(())
+}
+
+pub fn create(steps: &mut Steps, options: &CreateOptions) -> Result<Created> {
+    let node = gather::node()?;
+    require_quorum()?;
+    let (mut vmid, mut _reservation) = choose::reserve_vmid(&node, options.vmid)?;
+    let unstarted = |vmid| Created { vmid, started: false, address: None, probes: Vec::new() };
+    let Some(policy) = check_policy(steps, &node, vmid, &hostname(options, vmid))? else {
+        return Ok(unstarted(vmid));
+    };
+
+    let storages = pct::storages(&node.name)?;
+    let needs_snapshots = policy.snapshots == Snapshots::Required;
+    let recipe = Recipe {
+        storage: choose::pick_storage(&node, needs_snapshots, &storages, options.storage.as_deref())?,
+        nic: choose::nic(steps, &node, options)?,
+        keys: choose::public_keys(options.ssh_keys.as_deref())?,
+        template: options.template.clone().map_or_else(|| choose::pick_template(steps, &storages), Ok)?,
+    };
+    let mut tries = 1;
+    while let Err(error) = make(steps, vmid, options, &recipe) {
+        let is_taken = options.vmid.is_none() && format!("{error:#}").contains("already exists");
+        if !is_taken || tries == VMID_TRIES {
+            return Err(error);
+        }
+        (vmid, _reservation) = choose::reserve_vmid(&node, None)?;
+        tries += 1;
+    }
+
+    let mut created = unstarted(vmid);
+    let destroy = || pct::pct("destroy", vmid, &[&option("force", 1)]);
+    match launch(steps, &node, vmid) {
+        Ok(true) => created.started = !steps.dry_run,
+        Ok(false) => return steps.run("destroy it again", destroy).map(|_| created),
+        Err(error) if destroy().is_ok() => bail!("{error:#}; CT {vmid} was destroyed again"),
+        Err(error) => bail!("{error:#}; CT {vmid} remains, until `pct destroy {vmid}`"),
+    }
+    created.address = steps.run("wait for its network", || await_network(vmid))?.flatten();
+    if !steps.dry_run && created.address.is_none() {
+        let fix = format!(
+            "check that a DHCP server answers on its bridge, or: pct set {vmid} --net0 ...,ip=ADDRESS/PREFIX,gw=GATEWAY"
+        );
+        steps
+            .findings
+            .push(Finding::refuse(Id::NoAddress, "it runs, but got no address within a minute").fix(fix));
+    } else if let Some(targets) = &options.verify {
+        created.probes =
+            steps.run("verify it from inside", || verify_after_boot(vmid, targets))?.unwrap_or_default();
+    }
+    Ok(created)
+}
+
+/// Starts the new container. False if it is refused.
+fn launch(steps: &mut Steps, node: &Node, vmid: Vmid) -> Result<bool> {
+    if !steps.dry_run {
+        // An earlier container with this VMID and no id may have left this.
+        quarantine_flag::clear(vmid, &[])?;
+        let container = gather::container(vmid)?;
+        let start = gather::start_facts(node, &container);
+        let findings = Assessment::of_start(node, &container, &container.config.current, &start).findings;
+        steps.findings.extend(findings.into_iter().filter(|finding| finding.severity != Severity::Note));
+        if steps.findings.iter().any(Finding::refuses) {
+            return Ok(false);
+        }
+        add_to_notes(steps, vmid);
+    }
+    steps.run_bare("start it", || pct::pct("start", vmid, &[])).map(|_| true)
+}
+
+/// The address of its NIC, once the guest uses it.
+fn await_network(vmid: Vmid) -> Result<Option<Ipv4Addr>> {
+    let stopped = || format!("it has stopped again; see `journalctl -u pve-container@{vmid}`");
+    let record = records::running(vmid).with_context(stopped)?;
+    let ((_, veth), init) = veths::of(vmid)?.pop().zip(record.init).with_context(stopped)?;
+    let claimed = files::poll(BOOT_PATIENCE, || solicit::claimed_address(init, &veth))?;
+    let configured = record.plan.nics.iter().find_map(|nic| nic.address);
+    let is_leased = claimed.is_some() && await_leases(&record.plan, init, Duration::from_secs(5))?;
+    Ok(if is_leased { configured.or(claimed) } else { None })
+}
+
+/// Its default route comes a moment after its address.
+fn verify_after_boot(vmid: Vmid, targets: &Targets) -> Result<Vec<ProbeResult>> {
+    let mut probes = Vec::new();
+    files::poll(Duration::from_secs(6), || {
+        probes = verify(vmid, targets)?;
+        Ok(probes.iter().all(ProbeResult::passed).then_some(()))
+    })?;
+    Ok(probes)
+}

@@ -1,0 +1,29 @@
+//! What the admin asks of `create`.
+
+use std::net::Ipv4Addr;
+use std::path::PathBuf;
+
+use ipnetwork::Ipv4Network;
+
+use crate::commands::verify::Targets;
+use crate::pve::id::Vmid;
+
+/// A field left as None is chosen automatically.
+pub struct CreateOptions {
+    pub vmid: Option<Vmid>,
+    pub hostname: Option<String>,
+    pub template: Option<String>,
+    pub storage: Option<String>,
+    pub disk: u32,
+    pub cores: u32,
+    pub memory: u32,
+    pub features: String,
+    pub bridge: Option<String>,
+    /// None for DHCP.
+    pub address: Option<Ipv4Network>,
+    pub gateway: Option<Ipv4Addr>,
+    pub nameserver: Option<Ipv4Addr>,
+    pub firewall: Option<bool>,
+    pub ssh_keys: Option<PathBuf>,
+    pub verify: Option<Targets>,
+}

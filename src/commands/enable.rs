@@ -1,0 +1,158 @@
+//! `enable`.
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::labels::add_to_notes;
+use super::settings::{self, Changes, breaks_nat, hookscript_to_keep, keep_hookscript};
+use super::snapshots;
+use super::steps::Steps;
+use super::turn::{require_changeable, take_turn};
+use crate::guard::permit::{Facts, Locked};
+use crate::guard::reconcile::reconcile;
+use crate::guard::warm_up::await_leases;
+use crate::guard::{apply, gather};
+use crate::judge::assess::Assessment;
+use crate::judge::facts::{Node, has_hookscript};
+use crate::judge::identity::Identity;
+use crate::judge::network::with_firewall;
+use crate::judge::snapshots::{BASE, is_complete, lasting_obstacle};
+use crate::model::facts::{HOOKSCRIPT, Process, firewall_file};
+use crate::model::finding::{Finding, Id, Severity};
+use crate::model::plan::NetworkPlan;
+use crate::node::filter::{inspect, records};
+use crate::node::netlink::nftables::Nftables;
+use crate::policy::Snapshots;
+use crate::pve::container::Section;
+use crate::pve::id::Vmid;
+use crate::pve::property::Nic;
+use crate::render::firewall::with_guard;
+use crate::render::labels;
+
+/// What `pct set` has to change.
+fn changes(steps: &mut Steps, node: &Node, section: &Section) -> Changes {
+    let mut changes = Changes::new();
+    if !has_hookscript(section) {
+        changes.push(("hookscript".into(), Some(HOOKSCRIPT.into())));
+    }
+    if let Some(tags) = labels::tags(section.get("tags").unwrap_or_default(), true) {
+        changes.push(("tags".into(), Some(tags)));
+    }
+    for entry in section.numbered("net") {
+        if Nic::parse(entry)
+            .is_ok_and(|nic| !nic.firewall && !breaks_nat(steps, node, &nic.bridge, nic.gateway))
+        {
+            changes.push((entry.key.clone(), Some(with_firewall(&entry.value))));
+        }
+    }
+    changes
+}
+
+fn is_in_force(plan: &NetworkPlan) -> Result<bool> {
+    match records::running(plan.vmid) {
+        Some(record) if record.plan == *plan => inspect::is_in_force(&mut Nftables::open()?, &record),
+        _ => Ok(false),
+    }
+}
+
+/// All that needs no `pct`. Returns what is left for `pct set` and the plan, or None if it is refused.
+fn confine(steps: &mut Steps, vmid: Vmid) -> Result<Option<(Changes, NetworkPlan)>> {
+    let locked = Locked::take(vmid)?;
+    let facts = Facts::gather(&locked)?;
+    let container = facts.container();
+    let changes = changes(steps, facts.node(), &container.config.current);
+    let mut attached = container.config.current.clone();
+    for (key, value) in &changes {
+        attached.keys.entry(key.clone()).and_modify(|entry| entry.value = value.clone().unwrap_or_default());
+    }
+    // Without its veths, which are about to be plugged again.
+    let process = locked.init.map(|init| init.inspect(vmid)).transpose()?;
+    let process = process.map(|process| Process { outside: Vec::new(), ..process });
+    let (findings, permit) = facts.judge_enable(attached, process.as_ref());
+    let Some(permit) = permit else {
+        steps.findings.extend(findings.into_iter().filter(Finding::refuses));
+        return Ok(None);
+    };
+    let script = hookscript_to_keep(&container.config.current, permit.identity())?;
+
+    let plan = permit.approved().network().clone();
+    if locked.init.is_some() && !is_in_force(&plan)? {
+        steps.run("confine it now", || apply::enforce(&permit))?;
+    }
+    let old = container.firewall.as_deref();
+    if permit.approved().mark().is_some_and(|mark| old != Some(&with_guard(old, &plan, mark))) {
+        steps.run(format!("write {}", firewall_file(vmid)), || apply::write_firewall(&permit))?;
+    }
+    if let Some(script) = script {
+        keep_hookscript(steps, Facts::gather(&locked)?, &script)?;
+    }
+    Ok(Some((changes, plan)))
+}
+
+fn take_first_snapshot(steps: &mut Steps, vmid: Vmid) -> Result<()> {
+    let node = gather::node()?;
+    let container = gather::container(vmid)?;
+    let identity = Identity::of(&container, &node.policy);
+    if container.is_template() {
+        let mut message = "it is a template: each clone is guarded, and takes its own snapshots".to_owned();
+        if node.policy.has_section(vmid) {
+            message += &format!("; a clone does not get [container.{vmid}]");
+        }
+        steps.findings.push(Finding::note(Id::Template, message));
+        return Ok(());
+    }
+    let has_base = container.config.snapshots.get(BASE).is_some_and(is_complete);
+    let can_snapshot = lasting_obstacle(vmid, &container.config.current, &node.storages).is_none();
+    // A quarantined container's state is none to return to.
+    if identity.policy.snapshots != Snapshots::Off && !has_base && can_snapshot && !container.is_quarantined {
+        snapshots::take_base(steps, &container)?;
+    }
+    Ok(())
+}
+
+pub fn enable(steps: &mut Steps, vmid: Vmid) -> Result<String> {
+    let _turn = take_turn(vmid)?;
+    require_changeable(&gather::container(vmid)?)?;
+    let Some((changes, mut plan)) = confine(steps, vmid)? else {
+        return Ok(format!("CT {vmid} cannot be guarded as it is, and was not changed"));
+    };
+    settings::set(steps, vmid, &changes)?;
+    add_to_notes(steps, vmid);
+    take_first_snapshot(steps, vmid)?;
+    if !steps.dry_run {
+        plan = check_result(steps, vmid)?;
+    }
+    Ok(format!("CT {vmid} is guarded: {}", plan.summary()))
+}
+
+/// Tells what would still keep the container offline, or from starting. Returns the plan in force.
+fn check_result(steps: &mut Steps, vmid: Vmid) -> Result<NetworkPlan> {
+    let locked = Locked::take(vmid)?;
+    let facts = Facts::gather(&locked)?;
+    // It may have started meanwhile, and `pct set` has plugged its NICs again.
+    let plan = reconcile(&facts, &[])?.plan;
+    let node = facts.node().clone();
+    let container = facts.container().clone();
+    let init = locked.init;
+    drop(locked);
+
+    if let Some(init) = init
+        && !await_leases(&plan, init, Duration::from_secs(5))?
+    {
+        let message = "no DHCP server confirmed its address, so it is offline until its next lease";
+        steps.findings.push(Finding::warn(Id::NoLease, message).fix(format!("pct reboot {vmid}")));
+    }
+    let start = gather::start_facts(&node, &container);
+    for finding in Assessment::of_start(&node, &container, &container.config.next_start(), &start).findings {
+        match finding.severity {
+            Severity::Refuse => {
+                let message = format!("its next start would be refused: {}", finding.message);
+                steps.findings.push(Finding { severity: Severity::Warn, message, ..finding });
+            }
+            Severity::Warn => steps.findings.push(finding),
+            Severity::Note => {}
+        }
+    }
+    Ok(plan)
+}

@@ -1,0 +1,124 @@
+//! Edits a container's section of the policy file.
+
+use anyhow::{Result, anyhow, ensure};
+
+use super::steps::Steps;
+use crate::guard::apply;
+use crate::guard::permit::Facts;
+use crate::judge::identity::Owner;
+use crate::model::container_id::ContainerId;
+use crate::model::event::reasons;
+use crate::model::facts::POLICY_FILE;
+use crate::node::proxmox::pmxcfs;
+use crate::policy::{Editor, Effective, Masked, Policy};
+use crate::pve::id::Vmid;
+use crate::sys::files;
+
+/// One change. It is given the container's policy as the changes before it left it.
+pub type Edit<'a> = Box<dyn Fn(&mut Editor, &Effective) -> Result<(), String> + 'a>;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    /// The section must be free of mistakes afterwards.
+    Open,
+    /// Mistakes elsewhere in the file are left as they are.
+    Close,
+}
+
+pub struct SectionEdit<'a> {
+    pub vmid: Vmid,
+    /// Written into the section. With None it stays anyone's, or whose it is.
+    pub owner: Option<ContainerId>,
+    /// The section in the file is an earlier container's, and goes if there is anything to write.
+    pub replaces: bool,
+    pub purpose: Purpose,
+    pub edits: Vec<Edit<'a>>,
+}
+
+fn cannot_edit(problem: String) -> anyhow::Error {
+    anyhow!("cannot edit {POLICY_FILE}: {problem}")
+}
+
+impl SectionEdit<'_> {
+    fn edit_once(&self, file: &[u8], owner: Option<ContainerId>, edit: &Edit) -> Result<Vec<u8>> {
+        let mut editor = Editor::open(file, self.vmid, owner).map_err(cannot_edit)?;
+        edit(&mut editor, &Policy::parse(file).effective(self.vmid)).map_err(cannot_edit)?;
+        Ok(editor.finish())
+    }
+
+    /// The file afterwards. An edit that changes nothing leaves it untouched, without a new `id`.
+    fn applied_to(&self, old: Option<&[u8]>) -> Result<Option<Vec<u8>>> {
+        let masked = Masked::of(old.unwrap_or_default());
+        ensure!(
+            !masked.hides(self.vmid),
+            cannot_edit(format!("[container.{}] is not valid TOML", self.vmid))
+        );
+        let mut file = masked.readable.clone();
+        if self.replaces {
+            let mut editor = Editor::open(&file, self.vmid, None).map_err(cannot_edit)?;
+            editor.remove_section();
+            file = editor.finish();
+        }
+        let mut is_changed = false;
+        for edit in &self.edits {
+            let untouched = Editor::open(&file, self.vmid, None).map_err(cannot_edit)?.finish();
+            if self.edit_once(&file, None, edit)? != untouched {
+                file = self.edit_once(&file, self.owner, edit)?;
+                is_changed = true;
+            }
+        }
+        if !is_changed {
+            return Ok(old.map(Vec::from));
+        }
+        let file = masked.restore(&file);
+        if self.purpose == Purpose::Open {
+            let errors = Policy::parse(&file).errors(self.vmid);
+            ensure!(errors.is_empty(), cannot_edit(reasons(&errors)));
+        }
+        Ok(Some(file))
+    }
+
+    /// The step that writes the file, if it changes. `prepare` runs first. Returns the file as it is then.
+    pub fn run(
+        &self,
+        steps: &mut Steps,
+        what: &str,
+        prepare: impl FnOnce() -> Result<()>,
+    ) -> Result<Vec<u8>> {
+        let old = files::read(POLICY_FILE)?;
+        let new = self.applied_to(old.as_deref())?;
+        if new != old {
+            let replacing = if self.replaces { ", in place of an earlier container's section" } else { "" };
+            steps.run(format!("{what} in {POLICY_FILE}{replacing}"), || {
+                prepare()?;
+                pmxcfs::edit(POLICY_FILE, "agentguard-policy", |old| self.applied_to(old))
+            })?;
+        }
+        Ok(new.unwrap_or_default())
+    }
+}
+
+/// Edits the section of a guarded container, and binds it to the container's id. Returns its policy afterwards.
+///
+/// It uses up the facts, since they hold the old policy.
+pub fn edit_section(
+    steps: &mut Steps,
+    facts: Facts,
+    what: &str,
+    purpose: Purpose,
+    edits: Vec<Edit>,
+) -> Result<Effective> {
+    let (_, permit) = facts.judge_change(&[]);
+    let identity = permit.identity();
+    let vmid = identity.id.vmid;
+    let replaces = identity.owner == Owner::Earlier;
+    let is_in_doubt = matches!(identity.owner, Owner::OtherHostname | Owner::Unknown);
+    let owner = if is_in_doubt { None } else { identity.known_id() };
+    // The mark first: a section must never name an id that the container does not have.
+    let store_id = || if facts.identity().is_known { Ok(()) } else { apply::write_firewall(&permit) };
+    let file = SectionEdit { vmid, owner, replaces, purpose, edits }.run(steps, what, store_id)?;
+
+    let policy = Policy::parse(&Masked::of(&file).readable);
+    let is_still_earlier = replaces && policy.section_id(vmid) == facts.node().policy.section_id(vmid);
+    Ok(if is_still_earlier { policy.defaults() } else { policy.effective(vmid) })
+}

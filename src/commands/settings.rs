@@ -1,0 +1,64 @@
+//! The settings of a container's config that attach the guard.
+
+use std::net::Ipv4Addr;
+
+use anyhow::{Result, bail};
+
+use super::section::{Edit, Purpose, edit_section};
+use super::steps::Steps;
+use crate::guard::permit::Facts;
+use crate::judge::facts::Node;
+use crate::judge::identity::Identity;
+use crate::judge::network::is_routed;
+use crate::model::facts::{POLICY_FILE, is_our_hookscript};
+use crate::model::finding::{Finding, Id};
+use crate::node::host::nat;
+use crate::node::proxmox::pct;
+use crate::pve::container::Section;
+use crate::pve::id::Vmid;
+
+/// Keys and their new values. None deletes the key.
+pub type Changes = Vec<(String, Option<String>)>;
+
+/// Whether `firewall=1` on a NIC with this bridge would cut the container off.
+pub fn breaks_nat(steps: &mut Steps, node: &Node, bridge: &str, gateway: Option<Ipv4Addr>) -> bool {
+    let breaks = is_routed(bridge, gateway, &node.around) && nat::is_fragile();
+    if breaks {
+        let message = format!("firewall=1 stays off on {bridge}, where it would break the node's NAT");
+        steps.findings.push(Finding::note(Id::Nat, message).fix(nat::ZONE_FIX));
+    }
+    breaks
+}
+
+pub fn set(steps: &mut Steps, vmid: Vmid, changes: &Changes) -> Result<()> {
+    let describe = |(key, value): &(String, Option<String>)| match value {
+        Some(_) if key.starts_with("net") => format!("firewall=1 on {key}"),
+        Some(value) => format!("{key} to {value}"),
+        None => format!("{key} to none"),
+    };
+    if !changes.is_empty() {
+        let what = changes.iter().map(describe).collect::<Vec<_>>().join(", ");
+        steps.run(format!("set {what}"), || pct::set(vmid, changes))?;
+    }
+    Ok(())
+}
+
+/// The admin's own hookscript in this section, which must become `chain` before ours takes its place.
+pub fn hookscript_to_keep(section: &Section, identity: &Identity) -> Result<Option<String>> {
+    let Some(script) = section.get("hookscript").filter(|script| !is_our_hookscript(script)) else {
+        return Ok(None);
+    };
+    match &identity.own_chain {
+        None => Ok(Some(script.into())),
+        Some(chain) if chain == script => Ok(None),
+        Some(chain) => bail!(
+            "CT {} has the hookscript {script}, and {POLICY_FILE} chains {chain} to it; remove one of them",
+            identity.id.vmid
+        ),
+    }
+}
+
+pub fn keep_hookscript(steps: &mut Steps, facts: Facts, script: &str) -> Result<()> {
+    let edit: Edit = Box::new(|editor, _| editor.set("chain", script));
+    edit_section(steps, facts, &format!("keep {script} as `chain`"), Purpose::Open, vec![edit]).map(drop)
+}

@@ -1,0 +1,58 @@
+//! Helps newly loaded rules to become useful: they need the gateway, the lease, and the service's DNS.
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+use crate::model::plan::NetworkPlan;
+use crate::node::container::lxc::Init;
+use crate::node::container::{solicit, veths};
+use crate::node::dns::intercept;
+use crate::node::filter::counters;
+use crate::node::host::service;
+use crate::node::netlink::nftables::Nftables;
+use crate::render::nft::GuestSet;
+use crate::sys::files;
+
+/// Gives the service a moment to take over the container's DNS. False if it needs that and does not get it.
+pub fn await_dns(plan: &NetworkPlan, init: Init) -> bool {
+    !plan.is_served()
+        || (service::is_up() && intercept::is_in_place(init, Duration::from_secs(2)).unwrap_or(false))
+}
+
+/// Asks for what the rules do not know yet: the gateway's MAC address, and the lease.
+pub fn relearn(plan: &NetworkPlan, init: Init) -> Result<()> {
+    let mut nftables = Nftables::open()?;
+    for (index, veth) in veths::of(plan.vmid)? {
+        let Some(nic) = plan.nics.iter().find(|nic| nic.index == index) else { continue };
+        if let Some(gateway) = nic.gateway
+            && nftables.elements(&GuestSet::GatewayMac(index).set(plan.vmid))?.is_empty()
+        {
+            solicit::ask_gateway(init, &veth, nic, gateway)?;
+        }
+        if nic.address.is_none()
+            && let Some(claimed) = solicit::claimed_address(init, &veth)?
+            && !counters::addresses(&mut nftables, plan.vmid, GuestSet::Lease(index))?.contains(&claimed)
+        {
+            solicit::ask_dhcp_server(init, &veth, nic, claimed)?;
+        }
+    }
+    Ok(())
+}
+
+/// Waits until the address that each DHCP NIC uses is one that its rules accept. False if that took too long.
+pub fn await_leases(plan: &NetworkPlan, init: Init, limit: Duration) -> Result<bool> {
+    let mut nftables = Nftables::open()?;
+    let mut dynamic = veths::of(plan.vmid)?;
+    dynamic.retain(|(index, _)| plan.nics.iter().any(|nic| nic.index == *index && nic.address.is_none()));
+    let all_leased = || {
+        let leases = counters::learned(&mut nftables, plan, GuestSet::Lease)?;
+        for (_, veth) in &dynamic {
+            if !solicit::claimed_address(init, veth)?.is_some_and(|address| leases.contains(&address)) {
+                return Ok(None);
+            }
+        }
+        Ok(Some(()))
+    };
+    Ok(files::poll(limit, all_leased)?.is_some())
+}
