@@ -4,6 +4,10 @@ DEB := target/deb/agentguard_$(VERSION)_$(shell dpkg --print-architecture).deb
 # A root with Proxmox's own code, as in `make test ROOT=DIR`. See docs/testing.md.
 NODE := $(if $(ROOT),--root $(ROOT)) --deb $(DEB)
 
+# The last release, which the upgrade scenario installs first.
+RELEASE := d15383f
+OLD_DEB := target/deb/release-$(RELEASE).deb
+
 .PHONY: deb build test demo bench lint
 
 deb:
@@ -19,10 +23,19 @@ build:
 	target/release/examples/generate target/generated
 	packaging/third-party-licenses >target/generated/third-party-licenses
 
-test: deb
+$(OLD_DEB):
+	rm -rf target/old
+	mkdir -p target/old target/deb
+	git archive --output target/old/source.tar $(RELEASE)
+	tar --extract --file target/old/source.tar --directory target/old
+	$(MAKE) -C target/old deb
+	cp target/old/target/deb/agentguard_*.deb $@
+	rm -rf target/old
+
+test: deb $(OLD_DEB)
 	tests/node/prerequisites --install
 	cargo test --locked
-	tests/scenarios/run $(NODE)
+	tests/scenarios/run $(NODE) --old-deb $(OLD_DEB)
 	tests/agreement/run
 
 bench: deb

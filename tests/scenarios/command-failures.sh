@@ -31,7 +31,7 @@ one_line 'CT 100 remains, until .pct destroy 100' "${create_sandbox[@]}"
 restore $pct
 ok pct destroy 100
 
-step "The doors of a VMID's earlier owner are not handed on"
+step "The ports of a VMID's earlier owner are not handed on"
 policy <<<$'[container.100]\nallow = ["10.0.0.20"]'
 ok "${create_sandbox[@]}" --dry-run --json
 json '.vmid == 101'

@@ -51,3 +51,10 @@ one_line() {
 
 # found ID [FILTER]: the last command's JSON has such a finding, with a fix.
 found() { json "any(.findings[]; .id == \"$1\" and .fix != null and (${2:-true}))"; }
+
+id_of() { grep -oP 'v1 vmid=\d+ id=\K\S+' "/etc/pve/firewall/$1.fw"; }
+
+destroy() {
+    stop "$1"
+    ok pct destroy "$1"
+}

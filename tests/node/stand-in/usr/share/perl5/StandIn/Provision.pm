@@ -59,7 +59,7 @@ sub clone($source, $vmid, %options) {
         $configs->check_lock($config);
         die "Full clone of a running container is only possible from a snapshot\n"
             if StandIn::Lifecycle::is_running($source);
-        delete $config->{parent};
+        delete $config->@{qw(parent template)};
         $config->{$_} = $options{$_} for grep { defined $options{$_} } qw(hostname description);
         $config->{$_} = StandIn::Nic::complete($config->{$_} =~ s/,hwaddr=[^,]*//r) for grep {/^net\d/} keys %$config;
         for my $key (StandIn::Storage::mount_keys($config)) {
@@ -71,6 +71,13 @@ sub clone($source, $vmid, %options) {
         spew firewall_file($vmid), $rules if defined $rules;
         return $config;
     };
+}
+
+sub make_template($vmid) {
+    $configs->edit($vmid, sub ($config) {
+        die "unable to create template, because CT contains snapshots\n" if keys $config->{snapshots}->%*;
+        $config->{template} = 1;
+    });
 }
 
 sub destroy($vmid, $force) {

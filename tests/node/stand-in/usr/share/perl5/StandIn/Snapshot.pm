@@ -25,6 +25,7 @@ sub take_lock($config, $lock) {
 sub create($vmid, $name, $description) {
     my @volumes;
     $configs->edit($vmid, sub ($config) {
+        die "you can't take a snapshot if it's a template\n" if $config->{template};
         take_lock($config, 'snapshot');
         die "snapshot name '$name' already used\n" if $config->{snapshots}{$name};
         @volumes = StandIn::Storage::volumes($config);
