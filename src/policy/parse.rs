@@ -16,8 +16,20 @@ use crate::pve::id::Vmid;
 use crate::pve::storage::split_snippet;
 
 const TOP_KEYS: &[&str] = &["admins", "lockout", "defaults", "container", "presets"];
-const SECTION_KEYS: &[&str] =
-    &["egress", "domains", "allow", "deny", "dns", "inbound", "waive", "snapshots", "keep", "chain"];
+const SECTION_KEYS: &[&str] = &[
+    "egress",
+    "domains",
+    "allow",
+    "deny",
+    "public",
+    "gateway",
+    "dns",
+    "inbound",
+    "waive",
+    "snapshots",
+    "keep",
+    "chain",
+];
 /// More would only bury the first.
 const MAX_ERRORS: usize = 20;
 
@@ -270,6 +282,8 @@ impl Reader<'_> {
                 "domains" => section.domains = self.domains(item, presets),
                 "allow" => section.allow = self.list(key, item, parse_allow_entry),
                 "deny" => section.deny = self.list(key, item, |text| text.trim().parse()),
+                "public" => section.public = self.list(key, item, |text| text.trim().parse()),
+                "gateway" => section.gateway = self.one(key, item, |text| parse_address(text.trim())),
                 "dns" => section.dns = Some(self.list(key, item, |text| parse_address(text.trim()))),
                 "inbound" => section.inbound = Some(self.list(key, item, str::parse)),
                 "waive" => section.waive = self.list(key, item, Waiver::parse),

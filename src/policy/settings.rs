@@ -56,6 +56,8 @@ pub(super) struct Section {
     pub domains: Vec<DomainEntry>,
     pub allow: Vec<AllowEntry>,
     pub deny: Vec<Net>,
+    pub public: Vec<Net>,
+    pub gateway: Option<Ipv4Addr>,
     pub waive: Vec<Waiver>,
     pub inbound: Option<Vec<Inbound>>,
     pub dns: Option<Vec<Ipv4Addr>>,
@@ -74,6 +76,10 @@ pub struct Effective {
     pub domains: Vec<(DomainEntry, Vec<Domain>)>,
     pub allow: Vec<AllowEntry>,
     pub deny: Vec<Net>,
+    /// Private or reserved space that counts as internet.
+    pub public: Vec<Net>,
+    /// For a NIC whose gateway neither its config nor its lease names.
+    pub gateway: Option<Ipv4Addr>,
     pub waive: Vec<Waiver>,
     pub inbound: Vec<Inbound>,
     /// None means discovered.
@@ -163,6 +169,8 @@ impl Policy {
             domains: union(base.domains, own.domains).into_iter().map(spelt_out).collect(),
             allow: union(base.allow, own.allow),
             deny: union(base.deny, own.deny),
+            public: union(base.public, own.public),
+            gateway: own.gateway.or(base.gateway),
             waive: union(base.waive, own.waive),
             inbound: union(own.inbound.or(base.inbound).unwrap_or(vec![Inbound::SSH]), Vec::new()),
             dns: own.dns.or(base.dns),
