@@ -30,7 +30,19 @@ pub fn drops(nftables: &mut Nftables) -> Result<BTreeMap<Vmid, Drops>> {
 
 /// The packets denied to each destination that the kernel still remembers.
 pub fn tried(nftables: &mut Nftables, vmid: Vmid) -> Result<BTreeMap<Destination, u64>> {
-    // Each part of a key is padded to four bytes.
+    by_destination(nftables, vmid, GuestSet::Tried)
+}
+
+/// Each part of a key is padded to four bytes.
+pub fn key_of(to: Destination) -> Vec<u8> {
+    [&to.address.octets()[..], &[to.protocol, 0, 0, 0], &to.port.to_be_bytes(), &[0, 0]].concat()
+}
+
+pub fn by_destination(
+    nftables: &mut Nftables,
+    vmid: Vmid,
+    set: GuestSet,
+) -> Result<BTreeMap<Destination, u64>> {
     let entry = |element: Element| match element.key[..] {
         [a, b, c, d, protocol, _, _, _, high, low, _, _] => Some((
             Destination { address: [a, b, c, d].into(), protocol, port: u16::from_be_bytes([high, low]) },
@@ -38,7 +50,7 @@ pub fn tried(nftables: &mut Nftables, vmid: Vmid) -> Result<BTreeMap<Destination
         )),
         _ => None,
     };
-    Ok(nftables.elements(&GuestSet::Tried.set(vmid))?.into_iter().filter_map(entry).collect())
+    Ok(nftables.elements(&set.set(vmid))?.into_iter().filter_map(entry).collect())
 }
 
 /// The addresses in one of the container's sets, sorted.

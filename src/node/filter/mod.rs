@@ -6,4 +6,5 @@ pub mod events;
 pub mod inspect;
 pub mod learned;
 pub mod load;
+pub mod probes;
 pub mod records;

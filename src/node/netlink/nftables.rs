@@ -222,10 +222,10 @@ impl Nftables {
 
     /// Sets each key to expire after `timeout`. Before Linux 6.12 only deleting an element renews it, and only one
     /// that exists can be deleted: so each is added, deleted and added.
-    pub fn renew(&mut self, set: &str, keys: &[[u8; 4]], timeout: Duration) -> Result<()> {
+    pub fn renew(&mut self, set: &str, keys: &[impl AsRef<[u8]>], timeout: Duration) -> Result<()> {
         let timeout = attribute(ELEMENT_TIMEOUT, &(timeout.as_millis() as u64).to_be_bytes());
         let items: Vec<_> =
-            keys.iter().map(|key| nest(LIST_ITEM, &[key_attribute(key), timeout.clone()])).collect();
+            keys.iter().map(|key| nest(LIST_ITEM, &[key_attribute(key.as_ref()), timeout.clone()])).collect();
         let about = [text_attribute(SET_NAME, set), nest(SET_ELEMENTS, &items)];
         let steps = [libc::NFT_MSG_NEWSETELEM, libc::NFT_MSG_DELSETELEM, libc::NFT_MSG_NEWSETELEM];
         transact(&mut self.socket, steps.map(|step| change(step, Family::Bridge, &about)).into())

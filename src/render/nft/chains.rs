@@ -126,6 +126,7 @@ impl Builder<'_> {
             GuestSet::Tried => format!(
                 "type ipv4_addr . inet_proto . inet_service; size {MAX_TRIED}; counter; {expiring} 1h"
             ),
+            GuestSet::Probes => "type ipv4_addr . inet_proto . inet_service; counter; flags timeout".into(),
             GuestSet::Admitted => "type ipv4_addr; flags timeout; gc-interval 20s".into(),
             GuestSet::Busy => format!("type ipv4_addr; {expiring} 3h"),
             GuestSet::Lease(_) => "typeof @th,192,32; flags dynamic; size 8".into(),
@@ -152,20 +153,28 @@ impl Builder<'_> {
             .is_by_name()
             .then(|| [GuestSet::Admitted, GuestSet::Busy].map(|set| self.set(set)));
         let first = "ip frag-off & 0x1fff == 0";
-        let note = Protocol::BOTH.map(|p| {
-            format!("{first} ip protocol {p} update @{tried} {{ ip daddr . ip protocol . {p} dport }}")
-        });
+        let mut keys = Protocol::BOTH
+            .map(|p| (format!("{first} ip protocol {p}"), format!("ip daddr . ip protocol . {p} dport")))
+            .to_vec();
         // A key cannot hold a constant, so the port of a protocol without ports is a field masked to nothing.
-        let portless = format!(
-            "ip protocol != tcp ip protocol != udp update @{tried} {{ ip daddr . ip protocol . th dport & 0 }}"
-        );
-        let denied = self.chain(
-            "denied",
-            note.into_iter().chain([portless]).chain(count_and_drop(Dropped::Denied, "iifname")),
-        );
+        keys.push((
+            "ip protocol != tcp ip protocol != udp".into(),
+            "ip daddr . ip protocol . th dport & 0".into(),
+        ));
+        let probes = self.set(GuestSet::Probes);
+        let probe =
+            self.chain("probe", keys.iter().map(|(when, key)| format!("{when} {key} @{probes} drop")));
+        let mut denied = vec![format!("jump {probe}")];
+        denied.extend(keys.iter().map(|(when, key)| format!("{when} update @{tried} {{ {key} }}")));
+        denied.extend(count_and_drop(Dropped::Denied, "iifname"));
+        let denied = self.chain("denied", denied);
+        let proof = format!("update @{} {{ iifname }} drop", Dropped::Proof.set());
         let other_types = [
-            format!("ether type {PROOF_ETHERTYPE:#x} update @{} {{ iifname }} drop", Dropped::Proof.set()),
+            format!("ether type {PROOF_ETHERTYPE:#x} {proof}"),
+            // The empty packet of `verify`.
+            format!("ip6 saddr :: ip6 nexthdr 59 {proof}"),
             format!("ether type ip6 update @{} {{ iifname }} drop", Dropped::Ipv6.set()),
+            format!("jump {probe}"),
         ];
         let forged =
             self.chain("forged", other_types.into_iter().chain(count_and_drop(Dropped::Forged, "iifname")));

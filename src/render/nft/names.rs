@@ -51,6 +51,8 @@ pub enum GuestSet {
     Peers,
     /// Destinations that were denied, with a count each.
     Tried,
+    /// Destinations that `verify` is trying. What is dropped on the way there is counted here, and nowhere else.
+    Probes,
     /// Addresses of allowed names, to which new connections may go. The service fills it.
     Admitted,
     /// Addresses that were admitted and then used, to which open connections may go on.
@@ -66,6 +68,7 @@ impl GuestSet {
             Self::Flows => "flows".into(),
             Self::Peers => "peers".into(),
             Self::Tried => "tried".into(),
+            Self::Probes => "probes".into(),
             Self::Admitted => "admitted".into(),
             Self::Busy => "busy".into(),
             Self::Lease(nic) => format!("{nic}_lease"),
