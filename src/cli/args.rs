@@ -228,6 +228,8 @@ pub enum Internal {
         #[arg(long)]
         without_hookscript: bool,
     },
+    /// Read one DHCP reply, for the service
+    Lease,
     /// Switch the datacenter firewall off again unless its trial is confirmed
     Revert {
         /// Without waiting for its time to run out

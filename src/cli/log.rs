@@ -10,7 +10,8 @@ use time::macros::format_description;
 use time::{PrimitiveDateTime, UtcOffset};
 
 use super::output::{Output, Passed, local_time, word};
-use crate::guard::gather;
+use crate::guard::{admins, gather};
+use crate::judge::denials;
 use crate::judge::identity::Identity;
 use crate::model::event::Event;
 use crate::model::tally::Heard;
@@ -59,10 +60,12 @@ fn parse_since(text: &str) -> Result<i64, String> {
 fn line(vmid: Vmid, event: &Event) -> String {
     let parts = [
         event.destination.map(|to| to.to_string()),
+        event.inbound.map(|entry| entry.to_string()),
         event.name.clone(),
         event.count.map(|count| format!("x{count}")),
         event.text.clone(),
         event.allow.as_ref().map(|entry| format!("to permit: agentguard allow {vmid} {}", shell_word(entry))),
+        event.fix.as_ref().map(|command| format!("to permit: {command}")),
     ];
     let what = parts.into_iter().flatten().collect::<Vec<_>>().join("  ");
     format!("{}  {:10}  {}", local_time(event.time), word(event.kind), plain(&what))
@@ -80,7 +83,17 @@ impl History {
         };
         events.retain(|event| owner.is_none_or(|owner| owner.owns(event)) != self.earlier);
         events.retain(|event| self.since.is_none_or(|since| event.time >= since));
-        events
+        let suggests_an_address = |event: &Event| event.destination.is_some() && event.allow.is_some();
+        if !events.iter().any(suggests_an_address) {
+            return events;
+        }
+        // If the admins cannot be found out, any address could be theirs.
+        let protected = gather::node().and_then(|node| admins::protected(&node));
+        let reconsider = |event: Event| match &protected {
+            Ok(protected) => denials::reconsider(event, protected),
+            Err(_) => Event { allow: None, ..event },
+        };
+        events.into_iter().map(reconsider).collect()
     }
 
     /// Only an empty log needs the VMID to be a guarded container here.

@@ -119,6 +119,7 @@ fn internal(command: Internal) -> Result<Passed> {
         }
         Internal::Revert { now } => trial::oversee(now)?,
         Internal::Notes { vmid } => labels::refresh_notes(vmid)?,
+        Internal::Lease => watch::notices::parse_in_sandbox()?,
         Internal::Resolver => match watch::dns::resolver::run()? {},
     }
     Ok(Passed(true))

@@ -75,7 +75,7 @@ pub fn allow(steps: &mut Steps, vmid: Vmid, openings: &[Opening]) -> Result<Stri
 
     steps.findings.extend(mistakes);
     if openings.iter().any(Opening::is_name) {
-        steps.findings.extend(idle_domains(&policy));
+        steps.findings.extend(idle_domains(vmid, &policy));
     }
     steps.findings.extend(door_to_node(vmid, &policy, &around));
     update_notes(steps, vmid);

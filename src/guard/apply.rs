@@ -10,7 +10,10 @@ use crate::model::event::Kind;
 use crate::model::facts::firewall_file;
 use crate::node::container::lxc::Init;
 use crate::node::filter::load::{self, Loaded};
+use crate::node::filter::{learned, leases};
+use crate::node::host::service;
 use crate::node::log::journal;
+use crate::node::netlink::nftables::Nftables;
 use crate::node::proxmox::pmxcfs;
 use crate::pve::id::Vmid;
 use crate::render::firewall::{with_guard, without_guard};
@@ -33,7 +36,15 @@ pub fn write_firewall(permit: &Permit) -> Result<()> {
 /// Loads the rules of a container that is about to run.
 pub fn load_for_start(permit: &Permit) -> Result<()> {
     journal::claim(permit.identity());
-    load::for_start(&permit.locked().lock, permit.approved()).context(CANNOT_LOAD)
+    let plan = permit.approved().network();
+    if !service::is_up() {
+        // Nothing would correct the lease of its last run.
+        leases::forget(plan.vmid)?;
+    }
+    load::for_start(&permit.locked().lock, permit.approved()).context(CANNOT_LOAD)?;
+    // On all but a few networks, the gateway's own answer does the same.
+    let _ = learned::seed_gateways(&mut Nftables::open()?, plan);
+    Ok(())
 }
 
 /// From here on the container counts as running under its rules.

@@ -13,7 +13,7 @@ use crate::model::container_id::ContainerId;
 use crate::model::facts::firewall_file;
 use crate::model::mark::Mark;
 use crate::node::container::{lxc, quarantine_flag};
-use crate::node::filter::records;
+use crate::node::filter::{leases, records};
 use crate::node::host::{packages, service, surroundings};
 use crate::node::netlink::route::Rtnetlink;
 use crate::node::proxmox::{pmxcfs, snapshots};
@@ -63,6 +63,7 @@ fn container_with(vmid: Vmid, config: Config) -> Result<Container> {
         is_quarantined: false,
         in_force: record.map(|record| InForce { id: record.id, plan: record.plan, chain: record.chain }),
         ovs_bridges: ovs_bridges(&config)?,
+        leases: leases::of(vmid),
         spare_id: ContainerId::new(vmid, random::number()?),
         config,
     };

@@ -8,7 +8,7 @@ use crate::model::plan::NetworkPlan;
 use crate::node::container::lxc::Init;
 use crate::node::container::{solicit, veths};
 use crate::node::dns::intercept;
-use crate::node::filter::counters;
+use crate::node::filter::{counters, learned, leases};
 use crate::node::host::service;
 use crate::node::netlink::nftables::Nftables;
 use crate::render::nft::GuestSet;
@@ -20,24 +20,26 @@ pub fn await_dns(plan: &NetworkPlan, init: Init) -> bool {
         || (service::is_up() && intercept::is_in_place(init, Duration::from_secs(2)).unwrap_or(false))
 }
 
-/// Asks for what the rules do not know yet: the gateway's MAC address, and the lease.
+/// Asks for what the rules may not know yet: the gateway's MAC address, and the lease.
 pub fn relearn(plan: &NetworkPlan, init: Init) -> Result<()> {
     let mut nftables = Nftables::open()?;
     for (index, veth) in veths::of(plan.vmid)? {
         let Some(nic) = plan.nics.iter().find(|nic| nic.index == index) else { continue };
-        if let Some(gateway) = nic.gateway
-            && nftables.elements(&GuestSet::GatewayMac(index).set(plan.vmid))?.is_empty()
-        {
+        if let Some(gateway) = nic.gateway {
             solicit::ask_gateway(init, &veth, nic, gateway)?;
         }
         if nic.address.is_none()
             && let Some(claimed) = solicit::claimed_address(init, &veth)?
-            && !counters::addresses(&mut nftables, plan.vmid, GuestSet::Lease(index))?.contains(&claimed)
         {
-            solicit::ask_dhcp_server(init, &veth, nic, claimed)?;
+            let is_accepted =
+                counters::addresses(&mut nftables, plan.vmid, GuestSet::Lease(index))?.contains(&claimed);
+            let lacks_options = service::is_up() && leases::of_nic(plan.vmid, nic).is_none();
+            if !is_accepted || lacks_options {
+                solicit::ask_dhcp_server(init, &veth, nic, claimed)?;
+            }
         }
     }
-    Ok(())
+    learned::seed_gateways(&mut nftables, plan)
 }
 
 /// Waits until the address that each DHCP NIC uses is one that its rules accept. False if that took too long.

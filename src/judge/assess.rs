@@ -50,6 +50,9 @@ impl Assessment {
             policy: &identity.policy,
             around: &node.around,
             ovs_bridges: &container.ovs_bridges,
+            // Without the service, nothing would correct the lease of an earlier run.
+            leases: if node.service_is_up || container.in_force.is_some() { &container.leases } else { &[] },
+            follows_leases: node.service_is_up,
         });
         if !identity.errors.is_empty() {
             // An entry that could not be read may be why the list is empty.

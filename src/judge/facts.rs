@@ -7,6 +7,7 @@ use time::OffsetDateTime;
 use super::lockout::Admins;
 use crate::model::container_id::ContainerId;
 use crate::model::facts::{Surroundings, is_our_hookscript};
+use crate::model::lease::Lease;
 use crate::model::mark::Mark;
 use crate::model::plan::NetworkPlan;
 use crate::policy::Policy;
@@ -46,6 +47,7 @@ pub struct Container {
     pub in_force: Option<InForce>,
     /// Those of its bridges that are Open vSwitch's.
     pub ovs_bridges: BTreeSet<String>,
+    pub leases: Vec<Lease>,
     /// A random id, which it gets if it has none yet.
     pub spare_id: ContainerId,
 }

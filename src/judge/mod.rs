@@ -9,6 +9,7 @@ pub mod guest_firewall;
 pub mod health;
 pub mod identity;
 pub mod isolation;
+mod local;
 pub mod lockout;
 pub mod network;
 pub mod process;

@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 
-use ipnetwork::IpNetwork;
-
+use super::local::{self, net_of};
 use super::resolvers::{discovered, forwarders, no_names, no_resolver};
-use crate::model::facts::{POLICY_FILE, Surroundings, config_file, ipv4};
+use crate::model::facts::{SERVICE, Surroundings, config_file, ipv4};
 use crate::model::finding::{Finding, Id};
+use crate::model::lease::{Lease, Reply};
 use crate::model::net::{Net, Protocol, Service};
-use crate::model::plan::{Egress, NetworkPlan, NicPlan, PRIVATE};
+use crate::model::plan::{Egress, NetworkPlan, NicPlan};
 use crate::model::text::{join, shell_word};
 use crate::policy::Effective;
 use crate::pve::container::{Entry, Section};
@@ -26,6 +26,9 @@ pub struct Input<'a> {
     pub around: &'a Surroundings,
     /// Those of the container's bridges that are Open vSwitch's.
     pub ovs_bridges: &'a BTreeSet<String>,
+    pub leases: &'a [Lease],
+    /// Whether the service runs, which reads the DHCP servers' replies.
+    pub follows_leases: bool,
 }
 
 /// A NIC that is refused is left out of the plan, so it passes nothing.
@@ -49,21 +52,26 @@ pub fn plan(input: &Input) -> (NetworkPlan, Vec<Finding>) {
 
     let gateways = || nics.iter().filter_map(|nic| nic.gateway);
     let routers = around.routes.iter().filter_map(|route| ipv4(route.via?));
+    let parsed = section.numbered("net").filter_map(|entry| Nic::parse(entry).ok());
+    let leases = parsed.filter_map(|nic| lease_of(&nic, input.leases));
+    let leased: Vec<_> = leases.flat_map(|lease| lease.resolvers.iter().copied()).collect();
+    let public = local::public(policy);
     // Any resolver would carry data out, so only a container that has the whole internet may ask one itself.
     let is_open = policy.egress == Egress::Internet;
     let by_name = policy.egress.is_by_name();
     let resolvers = match &policy.dns {
         _ if !is_open => Vec::new(),
         Some(named) => named.clone(),
-        None => discovered(section, around).chain(gateways()).collect(),
+        None => discovered(section, around).chain(gateways()).chain(leased.iter().copied()).collect(),
     };
     let peers = around.peers.iter().copied().filter_map(ipv4);
     let plan = NetworkPlan {
         vmid,
         egress: policy.egress,
         domains: if by_name { policy.all_domains() } else { Vec::new() },
-        forwarders: if by_name { forwarders(section, policy, around) } else { Vec::new() },
-        local: public_but_local(&nics, policy, around),
+        forwarders: if by_name { forwarders(section, policy, around, &leased) } else { Vec::new() },
+        local: local::local(&nics, policy, &public, around),
+        public,
         allow: policy.allow.clone(),
         resolvers: sorted(resolvers),
         dhcp_resolver: is_open && policy.dns.is_none(),
@@ -73,11 +81,11 @@ pub fn plan(input: &Input) -> (NetworkPlan, Vec<Finding>) {
         nics,
     };
     findings.extend(if is_open {
-        no_resolver(section, around, &plan)
+        no_resolver(section, around, &plan, &leased)
     } else {
         no_names(section, around, &plan)
     });
-    findings.extend(idle_domains(policy));
+    findings.extend(idle_domains(vmid, policy));
     findings.extend(door_to_node(vmid, policy, around));
     if !around.unresolved.is_empty() {
         let message = format!(
@@ -86,7 +94,7 @@ pub fn plan(input: &Input) -> (NetworkPlan, Vec<Finding>) {
         );
         findings.push(
             Finding::warn(Id::Unresolved, message)
-                .fix(format!("add it to /etc/hosts, or its address to `deny` in {POLICY_FILE}")),
+                .fix("make the name resolve on this node; or, with its address: agentguard set defaults --deny ADDRESS"),
         );
     }
     (plan, findings)
@@ -97,17 +105,13 @@ fn sorted(addresses: impl IntoIterator<Item = Ipv4Addr>) -> Vec<Ipv4Addr> {
     unique.into_iter().collect()
 }
 
-fn net_of(network: IpNetwork) -> Option<Net> {
-    ipv4(network.ip()).map(|address| Net::new(address, network.prefix()))
-}
-
 fn plan_nic(input: &Input, entry: &Entry) -> Result<(NicPlan, Vec<Finding>), Box<Finding>> {
     let vmid = input.vmid;
     let key = &entry.key;
     let around = input.around;
     let nic = Nic::parse(entry).map_err(|problem| {
         Finding::refuse(Id::Nic, format!("{key} cannot be filtered: {problem}"))
-            .fix(format!("remove it, or set it again: pct set {vmid} --net0 name=eth0,bridge=vmbr0,ip=dhcp"))
+            .fix(format!("pct set {vmid} --delete {key}\nthen add a NIC again, as net0 to net31"))
     })?;
     if input.ovs_bridges.contains(&nic.bridge) && !nic.firewall {
         let refusal = Finding::refuse(
@@ -117,36 +121,47 @@ fn plan_nic(input: &Input, entry: &Entry) -> Result<(NicPlan, Vec<Finding>), Box
         let fix = format!("pct set {vmid} --{key} {}", shell_word(&with_firewall(&entry.value)));
         return Err(refusal.because("only firewall=1 puts a Linux bridge in between").fix(fix).into());
     }
+    let segment = segment_of(&nic);
+    let lease = lease_of(&nic, input.leases);
     // On a VLAN the node's own address and gateway on that bridge say nothing about the container's.
-    let on_bridge = around.addresses.iter().filter(|address| address.interface == nic.bridge && !nic.tagged);
-    let node_subnets = Net::outermost(on_bridge.filter_map(|address| net_of(address.network)));
-    let (subnet, gateway) = match (nic.address, &node_subnets[..]) {
-        (Some(address), _) => (Some(address.into()), nic.gateway),
-        (None, [subnet]) => (Some(*subnet), nic.gateway.or(around.gateway_on(&nic.bridge))),
-        (None, _) => (None, nic.gateway),
+    let on_bridge = around.addresses.iter().filter(|address| address.interface == segment);
+    let node_subnet = match Net::outermost(on_bridge.filter_map(|address| net_of(address.network)))[..] {
+        [subnet] if nic.address.is_none() => Some(subnet),
+        _ => None,
     };
+    let subnet = nic.address.map(Net::from).or(lease.and_then(|lease| lease.subnet)).or(node_subnet);
+    let is_on_link = |gateway: &Ipv4Addr| subnet.is_none_or(|subnet| subnet.contains(*gateway));
+    let gateway = nic
+        .gateway
+        .or(lease.and_then(|lease| lease.router))
+        .or(input.policy.gateway.filter(is_on_link))
+        .or(node_subnet.filter(|own| subnet == Some(*own)).and(around.gateway_on(&segment)));
+
     let mut notes = Vec::new();
+    let set_nic = |value: String| format!("pct set {vmid} --{key} {}", shell_word(&value));
     if nic.address.is_none() && !nic.dhcp {
         let message =
             format!("{key} has no IPv4 address in its config, so it can only use one from a DHCP server");
-        notes.push(
-            Finding::warn(Id::NoAddress, message).fix(format!("set ip=dhcp or ip=ADDRESS/PREFIX in {key}")),
-        );
+        let fix = set_nic(without(&entry.value, &["ip"]) + ",ip=dhcp");
+        notes.push(Finding::warn(Id::NoAddress, message).fix(fix));
     }
-    if gateway.is_none() && nic.dhcp {
+    // With the service, the lease is about to tell.
+    if gateway.is_none() && nic.dhcp && (lease.is_some() || !input.follows_leases) {
         let message = format!(
             "the gateway of {key} is not known, so packets for the internet can be sent to a neighbour"
         );
-        notes.push(Finding::note(Id::GatewayUnknown, message).fix(format!("add gw=ADDRESS to {key}")));
+        let fix = match lease {
+            Some(_) => format!("if it has one: agentguard set {vmid} --gateway ADDRESS"),
+            None => format!("systemctl start {SERVICE}"),
+        };
+        notes.push(Finding::note(Id::GatewayUnknown, message).fix(fix));
     }
     if nic.ipv6 {
-        notes.push(
-            Finding::note(Id::Ipv6, format!("{key} is set up for IPv6, which is blocked"))
-                .fix(format!("remove ip6 from {key}")),
-        );
+        let fix = set_nic(without(&entry.value, &["ip6", "gw6"]));
+        notes.push(Finding::note(Id::Ipv6, format!("{key} is set up for IPv6, which is blocked")).fix(fix));
     }
     let address = nic.address.map(|cidr| cidr.ip());
-    Ok((NicPlan { index: nic.index, mac: nic.mac, address, subnet, gateway }, notes))
+    Ok((NicPlan { index: nic.index, mac: nic.mac, address, subnet, gateway, segment: Some(segment) }, notes))
 }
 
 /// Whether the node itself is the router of a NIC on this bridge.
@@ -159,24 +174,28 @@ pub fn is_routed(bridge: &str, gateway: Option<Ipv4Addr>, around: &Surroundings)
     }
 }
 
-/// A `netN` value with `firewall=1`.
-pub fn with_firewall(value: &str) -> String {
-    let others = value.split(',').filter(|part| !part.is_empty() && !part.starts_with("firewall="));
-    others.chain(["firewall=1"]).collect::<Vec<_>>().join(",")
+fn segment_of(nic: &Nic) -> String {
+    match &nic.tag {
+        Some(tag) => format!("{}.{tag}", nic.bridge),
+        None => nic.bridge.clone(),
+    }
 }
 
-fn public_but_local(nics: &[NicPlan], policy: &Effective, around: &Surroundings) -> Vec<Net> {
-    let subnets = around.addresses.iter().filter_map(|address| net_of(address.network));
-    // A VPN claims the whole internet with routes such as 0.0.0.0/1, which are not local networks.
-    let on_link = around.routes.iter().filter(|route| route.via.is_none() && route.to.prefix() >= 8);
-    let routers = around.routes.iter().filter_map(|route| route.via);
-    let hosts = routers.chain(around.peers.iter().copied()).chain(around.storage_servers.iter().copied());
-    let nets = subnets
-        .chain(on_link.filter_map(|route| net_of(route.to)))
-        .chain(hosts.filter_map(ipv4).map(Net::from))
-        .chain(nics.iter().flat_map(|nic| nic.subnet.into_iter().chain(nic.gateway.map(Net::from))))
-        .chain(policy.deny.iter().copied());
-    Net::outermost(nets.filter(|net| !PRIVATE.iter().any(|private| private.covers(*net))))
+fn lease_of<'a>(nic: &Nic, leases: &'a [Lease]) -> Option<&'a Reply> {
+    let lease =
+        leases.iter().find(|lease| nic.address.is_none() && lease.is_for(nic.mac, &segment_of(nic)))?;
+    Some(&lease.reply)
+}
+
+/// A `netN` value without these properties.
+fn without(value: &str, names: &[&str]) -> String {
+    let is_named = |part: &str| part.split_once('=').is_some_and(|(name, _)| names.contains(&name));
+    value.split(',').filter(|part| !part.is_empty() && !is_named(part)).collect::<Vec<_>>().join(",")
+}
+
+/// A `netN` value with `firewall=1`.
+pub fn with_firewall(value: &str) -> String {
+    without(value, &["firewall"]) + ",firewall=1"
 }
 
 pub fn door_to_node(vmid: Vmid, policy: &Effective, around: &Surroundings) -> Option<Finding> {
@@ -193,14 +212,13 @@ pub fn door_to_node(vmid: Vmid, policy: &Effective, around: &Surroundings) -> Op
     Some(finding.key("allow").fix(format!("if that is not intended: agentguard revoke {vmid} {entry}")))
 }
 
-pub fn idle_domains(policy: &Effective) -> Option<Finding> {
+pub fn idle_domains(vmid: Vmid, policy: &Effective) -> Option<Finding> {
     if policy.egress.is_by_name() || policy.domains.is_empty() {
         return None;
     }
     let message = format!("`domains` has no effect while its egress is \"{}\"", policy.egress);
     let fix = format!(
-        "set egress = \"allowlist\" in its section of {POLICY_FILE}\n\
-         for a host on the LAN, allow its ADDR:PORT instead"
+        "agentguard set {vmid} --egress allowlist\nfor a host on the LAN, allow its ADDR:PORT instead"
     );
     Some(Finding::note(Id::DomainsIdle, message).key("egress").fix(fix))
 }
@@ -209,7 +227,7 @@ pub fn idle_domains(policy: &Effective) -> Option<Finding> {
 mod tests {
     use super::*;
     use crate::model::facts::{Address, Route};
-    use crate::tests::samples::{DHCP, STATIC, home, ids, plan, plan_in};
+    use crate::tests::samples::{DHCP, STATIC, home, ids, plan, plan_in, plan_leased};
 
     fn reaches(plan: &NetworkPlan, address: &str, port: u16) -> bool {
         plan.decide(address.parse().unwrap(), Service::Port(Protocol::Tcp, port), &[]).passes()
@@ -223,7 +241,7 @@ mod tests {
             .push(Address { interface: "vmbr1".into(), network: "203.0.113.10/26".parse().unwrap() });
         let on_link =
             |to: &str| Route { interface: "wg0".into(), to: to.parse().unwrap(), via: None, main: false };
-        around.routes.extend([on_link("192.0.2.128/25"), on_link("128.0.0.0/1")]);
+        around.routes.push(on_link("192.0.2.128/25"));
         around.peers.push("198.51.100.1".parse().unwrap());
         around.storage_servers.push("198.51.100.2".parse().unwrap());
         let (plan, _) = plan_in(&around, STATIC, "[defaults]\ndeny = ['198.51.100.3']");
@@ -271,6 +289,39 @@ mod tests {
         assert_eq!(plan(DHCP, "").nics[0].gateway, Some("192.168.1.1".parse().unwrap()));
         let (tagged, findings) = plan_in(&home(), &DHCP.replace("ip=", "tag=30,ip="), "");
         assert_eq!((tagged.nics[0].gateway, ids(&findings)), (None, vec!["gateway-unknown".into()]));
+    }
+
+    fn leased(config: &str, policy: &str) -> NetworkPlan {
+        let reply = Reply {
+            is_acknowledgement: true,
+            sender: [10, 0, 30, 1].into(),
+            address: [10, 0, 30, 9].into(),
+            subnet: "10.0.30.0/24".parse().ok(),
+            router: Some([10, 0, 30, 254].into()),
+            resolvers: vec![[10, 0, 0, 53].into()],
+        };
+        let lease = Lease { mac: plan(DHCP, "").nics[0].mac, segment: "vmbr0".into(), reply };
+        plan_leased(&home(), config, policy, &[lease]).0
+    }
+
+    #[test]
+    fn the_gateway_is_the_nics_else_the_leases_else_the_policys() {
+        let gateway = |config: &str| {
+            leased(config, "[defaults]\ngateway = '10.0.30.2'").nics[0].gateway.unwrap().to_string()
+        };
+        assert_eq!(gateway(&DHCP.replace("ip=", "gw=10.0.30.3,ip=")), "10.0.30.3");
+        assert_eq!(gateway(DHCP), "10.0.30.254");
+        // The lease is of another VLAN.
+        assert_eq!(gateway(&DHCP.replace("ip=", "tag=30,ip=")), "10.0.30.2");
+    }
+
+    #[test]
+    fn the_resolvers_of_a_lease_count_unless_the_policy_names_others() {
+        assert!(reaches(&leased(DHCP, ""), "10.0.0.53", 53));
+        assert!(!reaches(&leased(DHCP, ""), "10.0.0.53", 80));
+        assert!(!reaches(&leased(DHCP, "[defaults]\ndns = ['10.0.0.1']"), "10.0.0.53", 53));
+        assert!(!reaches(&leased(STATIC, ""), "10.0.0.53", 53));
+        assert_eq!(join(leased(DHCP, "[defaults]\negress = 'learn'").forwarders), "10.0.0.53, 192.168.1.2");
     }
 
     #[test]

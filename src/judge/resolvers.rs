@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 
-use crate::model::facts::{POLICY_FILE, Surroundings, ipv4};
+use crate::model::facts::{Surroundings, ipv4};
 use crate::model::finding::{Finding, Id};
 use crate::model::net::AllowEntry;
 use crate::model::plan::{Egress, NetworkPlan};
@@ -33,7 +33,12 @@ fn given_resolvers(section: &Section, around: &Surroundings) -> Vec<IpAddr> {
 }
 
 /// The service asks from the node, so the node's own resolvers all work, a stub on loopback included.
-pub(super) fn forwarders(section: &Section, policy: &Effective, around: &Surroundings) -> Vec<IpAddr> {
+pub(super) fn forwarders(
+    section: &Section,
+    policy: &Effective,
+    around: &Surroundings,
+    leased: &[Ipv4Addr],
+) -> Vec<IpAddr> {
     let mut all = match &policy.dns {
         Some(named) => named.iter().copied().map(IpAddr::from).collect(),
         None if section.get("nameserver").is_some() => {
@@ -42,7 +47,10 @@ pub(super) fn forwarders(section: &Section, policy: &Effective, around: &Surroun
         None => Vec::new(),
     };
     if all.is_empty() && policy.dns.is_none() {
-        all.clone_from(&around.resolvers);
+        // The node may have no way to those of the lease, as on a VLAN, so one of its own always has a place.
+        all.extend(leased.iter().take(MAX_FORWARDERS - 1).copied().map(IpAddr::from));
+        let own: Vec<_> = around.resolvers.iter().filter(|own| !all.contains(own)).collect();
+        all.extend(own);
     }
     all.truncate(MAX_FORWARDERS);
     all
@@ -62,7 +70,11 @@ pub(super) fn no_names(section: &Section, around: &Surroundings, plan: &NetworkP
             Id::NoResolver,
             "agentguard has no resolver to forward its DNS queries to, so no name will resolve",
         );
-        return Some(finding.key("dns").fix(format!("name one in `dns` in {POLICY_FILE}")));
+        return Some(finding.key("dns").fix(format!(
+            "agentguard set {} --dns {}",
+            plan.vmid,
+            router_or("RESOLVER", plan)
+        )));
     }
     if plan.egress == Egress::Allowlist && plan.domains.is_empty() {
         let finding = Finding::warn(Id::NoDomains, "its `domains` list is empty, so it has no internet");
@@ -71,13 +83,23 @@ pub(super) fn no_names(section: &Section, around: &Surroundings, plan: &NetworkP
     None
 }
 
+fn router_or(placeholder: &str, plan: &NetworkPlan) -> String {
+    plan.nics.iter().find_map(|nic| nic.gateway).map_or(placeholder.into(), |gateway| gateway.to_string())
+}
+
 fn usable_resolver(address: IpAddr) -> Option<Ipv4Addr> {
     ipv4(address)
         .filter(|address| !address.is_loopback() && !address.is_unspecified() && *address != TAILNET_RESOLVER)
 }
 
-pub(super) fn no_resolver(section: &Section, around: &Surroundings, plan: &NetworkPlan) -> Option<Finding> {
-    let given = given_resolvers(section, around);
+pub(super) fn no_resolver(
+    section: &Section,
+    around: &Surroundings,
+    plan: &NetworkPlan,
+    leased: &[Ipv4Addr],
+) -> Option<Finding> {
+    let mut given = given_resolvers(section, around);
+    given.extend(leased.iter().copied().map(IpAddr::from));
     let reachable = |address: Ipv4Addr| {
         plan.openings().any(|entry| entry.covers(AllowEntry::dns(address.into())))
             || plan.local_net_of(address).is_none()
@@ -87,8 +109,11 @@ pub(super) fn no_resolver(section: &Section, around: &Surroundings, plan: &Netwo
     }
     let better = plan.resolvers.first().map_or("RESOLVER".into(), Ipv4Addr::to_string);
     let given = if given.is_empty() { "none".into() } else { join(given) };
-    let unless =
-        if plan.nics.iter().any(|nic| nic.address.is_none()) { ", unless DHCP gives it another" } else { "" };
+    let unless = if leased.is_empty() && plan.nics.iter().any(|nic| nic.address.is_none()) {
+        ", unless DHCP gives it another"
+    } else {
+        ""
+    };
     let finding =
         Finding::warn(Id::NoResolver, format!("it cannot reach the resolver it is given ({given}){unless}"));
     Some(finding.key("nameserver").fix(format!("pct set {} --nameserver {better}", plan.vmid)))

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::container_id::ContainerId;
 use super::finding::Finding;
-use super::net::Destination;
+use super::net::{Destination, Inbound};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -16,10 +16,14 @@ pub enum Kind {
     Policy,
     Quarantine,
     Repair,
-    /// `verify` sent its probes, which count as the container's.
+    /// `verify` sent its probes.
     Verify,
     /// Packets that were dropped.
     Blocked,
+    /// Packets from a caller that were dropped.
+    Inbound,
+    /// The rules had no room to remember a connection.
+    Full,
     /// Lookups of a name that is not allowed.
     Lookup,
     /// More was dropped than the log lists.
@@ -43,11 +47,26 @@ pub struct Event {
     pub count: Option<u64>,
     /// What `agentguard allow` would need in order to permit it.
     pub allow: Option<String>,
+    /// The port that a blocked caller asked for, and its address.
+    pub inbound: Option<Inbound>,
+    /// A command that would permit it, where an `allow` entry would not.
+    pub fix: Option<String>,
 }
 
 impl Event {
     pub fn new(time: i64, kind: Kind) -> Self {
-        Self { time, kind, id: None, text: None, destination: None, name: None, count: None, allow: None }
+        Self {
+            time,
+            kind,
+            id: None,
+            text: None,
+            destination: None,
+            name: None,
+            count: None,
+            allow: None,
+            inbound: None,
+            fix: None,
+        }
     }
 }
 

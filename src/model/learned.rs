@@ -5,6 +5,7 @@ use std::net::Ipv4Addr;
 use serde::{Deserialize, Serialize};
 
 use super::name::Name;
+use super::net::Session;
 use super::plan::NicPlan;
 use crate::pve::id::Mac;
 
@@ -38,6 +39,7 @@ pub struct Admission {
 pub struct Remembered {
     pub nics: Vec<Learned>,
     pub admissions: Vec<Admission>,
+    pub sessions: Vec<Session>,
     /// Seconds since the node's boot.
     pub now: u64,
 }

@@ -8,6 +8,7 @@ pub mod facts;
 pub mod finding;
 mod finding_id;
 pub mod learned;
+pub mod lease;
 pub mod mark;
 pub mod name;
 pub mod net;

@@ -1,7 +1,7 @@
 //! Ports, networks, and a policy's `allow` and `inbound` entries.
 
 use std::fmt;
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, SocketAddrV4};
 use std::num::NonZeroU16;
 use std::str::FromStr;
 
@@ -162,6 +162,26 @@ impl Net {
         self.prefix <= other.prefix && self.contains(other.first)
     }
 
+    pub fn overlaps(self, other: Self) -> bool {
+        self.covers(other) || other.covers(self)
+    }
+
+    pub fn size(self) -> u64 {
+        1 << (32 - self.prefix)
+    }
+
+    /// What is left of it, as few networks as can be.
+    pub fn without(self, holes: &[Self]) -> Vec<Self> {
+        if holes.iter().any(|hole| hole.covers(self)) {
+            return Vec::new();
+        }
+        if !holes.iter().any(|hole| self.covers(*hole)) {
+            return vec![self];
+        }
+        let halves = [self.first, self.last()].map(|end| Self::new(end, self.prefix + 1));
+        halves.into_iter().flat_map(|half| half.without(holes)).collect()
+    }
+
     /// Sorted, and without those that another covers. nft and Proxmox both reject overlaps.
     pub fn outermost(nets: impl IntoIterator<Item = Self>) -> Vec<Self> {
         let mut nets: Vec<_> = nets.into_iter().collect();
@@ -246,6 +266,13 @@ impl fmt::Display for Destination {
     }
 }
 
+/// A TCP connection that a peer has made to one of the container's ports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Session {
+    pub peer: SocketAddrV4,
+    pub own_port: u16,
+}
+
 /// An `allow` entry: `NET[:PORTS][/PROTOCOL]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct AllowEntry {
@@ -282,7 +309,7 @@ impl AllowEntry {
     pub fn overlaps(self, other: Self) -> bool {
         let ports = self.ports.zip(other.ports).is_none_or(|(a, b)| a.first <= b.last && b.first <= a.last);
         let protocols = self.protocol.zip(other.protocol).is_none_or(|(a, b)| a == b);
-        (self.net.covers(other.net) || other.net.covers(self.net)) && ports && protocols
+        self.net.overlaps(other.net) && ports && protocols
     }
 
     pub fn covers(self, other: Self) -> bool {
@@ -402,6 +429,15 @@ mod tests {
         assert!(error("10.0.0.1:90-80").contains("80-90"));
         assert!(error("http://10.0.0.1:80").contains("URL"));
         assert!(error("fd00::1").contains("IPv6"));
+    }
+
+    #[test]
+    fn a_hole_leaves_the_rest_of_a_network() {
+        let net = |text: &str| text.parse::<Net>().unwrap();
+        let left = net("10.0.0.0/8").without(&[net("10.64.0.0/10"), net("11.0.0.0/8")]);
+        assert_eq!(left, [net("10.0.0.0/10"), net("10.128.0.0/9")]);
+        assert_eq!(net("10.0.0.0/8").without(&[net("10.0.0.1")]).len(), 24);
+        assert_eq!(net("10.0.0.0/8").without(&[Net::ALL]), []);
     }
 
     #[test]

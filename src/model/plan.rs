@@ -7,7 +7,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use super::name::{Domain, Name};
-use super::net::{AllowEntry, Inbound, Net, Protocol, Service};
+use super::net::{AllowEntry, Inbound, Net, Protocol, Service, Session};
 use super::text::{count, join};
 use crate::pve::id::{Mac, Vmid};
 
@@ -28,6 +28,13 @@ pub const PRIVATE: [Net; 10] = [
     net(198, 18, 0, 15),
     net(224, 0, 0, 3),
 ];
+
+/// The part of [`PRIVATE`] that no policy can make `public`: it never leads through a router.
+pub const NEVER_PUBLIC: [Net; 4] =
+    [net(0, 0, 0, 8), net(127, 0, 0, 8), net(169, 254, 0, 16), net(224, 0, 0, 3)];
+
+/// Routers with a transparent proxy answer every name with an address from here.
+pub const PROXY_RANGE: Net = net(198, 18, 0, 15);
 
 /// DNS, and DNS over TLS or QUIC.
 pub const RESOLVER_PORTS: [u16; 2] = [53, 853];
@@ -84,17 +91,23 @@ pub struct NicPlan {
     pub subnet: Option<Net>,
     /// Where known, frames for the internet must go to this host's MAC address.
     pub gateway: Option<Ipv4Addr>,
+    /// Its bridge and VLAN, such as `vmbr0` or `vmbr0.30`. None in the records of 0.1.0.
+    pub segment: Option<String>,
 }
 
 impl NicPlan {
     /// Whether a DHCP lease that was learned under the `old` plan is still valid.
     pub fn keeps_lease_of(&self, old: &Self) -> bool {
-        let moved = self.subnet.zip(old.subnet).is_some_and(|(new, old)| new != old);
+        let moved = match (&self.segment, &old.segment) {
+            (Some(new), Some(old)) => new != old,
+            _ => self.subnet.zip(old.subnet).is_some_and(|(new, old)| new != old),
+        };
         self.index == old.index && self.mac == old.mac && !moved
     }
 
+    /// When a renewal names another router, dhclient keeps its route to the old one. So both stay.
     pub fn keeps_gateway_of(&self, old: &Self) -> bool {
-        self.keeps_lease_of(old) && self.gateway == old.gateway
+        self.keeps_lease_of(old) && (self.gateway == old.gateway || self.address.is_none())
     }
 }
 
@@ -110,8 +123,11 @@ pub struct NetworkPlan {
     pub forwarders: Vec<IpAddr>,
     /// Any other NIC passes nothing.
     pub nics: Vec<NicPlan>,
-    /// Public space that counts as local here.
+    /// What counts as local here, although it is public space or in `public`.
     pub local: Vec<Net>,
+    /// Private space that counts as internet here.
+    #[serde(default)]
+    pub public: Vec<Net>,
     #[serde(rename = "doors")]
     pub allow: Vec<AllowEntry>,
     pub resolvers: Vec<Ipv4Addr>,
@@ -159,6 +175,7 @@ impl NetworkPlan {
             forwarders: Vec::new(),
             nics: Vec::new(),
             local: Vec::new(),
+            public: Vec::new(),
             allow: Vec::new(),
             resolvers: Vec::new(),
             dhcp_resolver: false,
@@ -188,7 +205,7 @@ impl NetworkPlan {
     }
 
     pub fn local_nets(&self) -> impl Iterator<Item = Net> {
-        PRIVATE.into_iter().chain(self.local.iter().copied())
+        PRIVATE.into_iter().flat_map(|net| net.without(&self.public)).chain(self.local.iter().copied())
     }
 
     pub fn local_net_of(&self, address: Ipv4Addr) -> Option<Net> {
@@ -251,6 +268,10 @@ impl NetworkPlan {
             .find(|entry| !self.nics.is_empty() && entry.as_allow_entry().admits(peer, service))
     }
 
+    pub fn admits_session(&self, session: Session) -> bool {
+        self.decide_inbound(*session.peer.ip(), Service::Port(Protocol::Tcp, session.own_port)).is_some()
+    }
+
     /// What is enforced, in one line.
     pub fn summary(&self) -> String {
         if self.nics.is_empty() {
@@ -271,6 +292,9 @@ impl NetworkPlan {
         }
         if !dns.is_empty() {
             parts.push(format!("DNS to {}", join(&dns)));
+        }
+        if !self.public.is_empty() {
+            parts.push(format!("counted as internet: {}", join(&self.public)));
         }
         if !self.allow.is_empty() {
             parts.push(format!("also allowed: {}", join(&self.allow)));

@@ -1,14 +1,18 @@
 //! Turns what was denied into lines for the log, at a limited rate. The excess is logged as a flood.
 
 use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
 
 use serde::{Deserialize, Serialize};
 
 use super::budget::{Budget, Rate};
 use super::name::Name;
 use super::net::Destination;
+use crate::pve::id::Mac;
 
 pub const LINES: Rate = Rate { cost: 3000, burst: 200 };
+/// For blocked callers, apart, so that a port scan cannot hide what the container does.
+const INBOUND_LINES: Rate = Rate { cost: 30_000, burst: 30 };
 /// Milliseconds between two lines about the same thing.
 pub const REPEAT_AFTER: u64 = 60_000;
 
@@ -17,7 +21,21 @@ pub enum Subject {
     To(Destination),
     /// None if it was not a host name.
     Lookup(Option<Name>),
+    /// Forged frames whose addresses are not known.
     Forged,
+    Forgery(Forgery),
+    /// The caller's address, and the container's port that it asked for.
+    From(Destination),
+    /// There was no room to remember a connection of this IP protocol.
+    Full(u8),
+}
+
+/// The addresses in a frame that was dropped as forged.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Forgery {
+    pub from: Mac,
+    pub to: Mac,
+    pub source: Ipv4Addr,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -42,6 +60,8 @@ pub struct Reading {
     pub packets: BTreeMap<Subject, u64>,
     /// Its total for all destinations, remembered or not.
     pub denied: u64,
+    /// Its total of forged frames.
+    pub forged: u64,
     /// The kernel's set of destinations was full, and has been emptied.
     pub overflowed: bool,
     pub heard: Heard,
@@ -60,6 +80,10 @@ pub struct Tally {
     counts: Vec<(Subject, Count)>,
     denied: u64,
     budget: Budget,
+    #[serde(default)]
+    inbound_budget: Budget,
+    #[serde(default)]
+    forged: u64,
     flood: Flood,
     flood_logged: Option<u64>,
 }
@@ -73,7 +97,7 @@ fn growth(before: &mut u64, now: u64) -> u64 {
 impl Tally {
     /// What to log now, in milliseconds since the boot. With `all`, nothing is held back for a later line.
     pub fn update(&mut self, reading: Reading, now: u64, all: bool) -> (Vec<(Subject, u64)>, Option<Flood>) {
-        let Reading { mut packets, denied, overflowed, heard } = reading;
+        let Reading { mut packets, denied, forged, overflowed, heard } = reading;
         let is_recent = |logged: Option<u64>| logged.is_some_and(|then| now < then + REPEAT_AFTER);
         let mut counts: BTreeMap<_, _> = self.counts.drain(..).collect();
         for subject in packets.keys() {
@@ -82,6 +106,14 @@ impl Tally {
         for (name, lookups) in heard.lookups {
             counts.entry(Subject::Lookup(name)).or_default().waiting += lookups;
         }
+        let mut unexplained = growth(&mut self.forged, forged);
+        for (subject, count) in &counts {
+            if matches!(subject, Subject::Forgery(_)) {
+                let more = growth(&mut count.read.clone(), packets.get(subject).copied().unwrap_or(0));
+                unexplained = unexplained.saturating_sub(more);
+            }
+        }
+        counts.entry(Subject::Forged).or_default().waiting += unexplained;
         let mut lines = Vec::new();
         let mut unremembered = growth(&mut self.denied, denied);
         for (subject, mut count) in counts {
@@ -95,10 +127,16 @@ impl Tally {
             }
             if count.waiting > 0 && (all || !is_recent(count.logged)) {
                 let waiting = std::mem::take(&mut count.waiting);
-                if self.budget.spend(LINES, now) {
+                let is_inbound = matches!(subject, Subject::From(_));
+                let has_room = if is_inbound {
+                    self.inbound_budget.spend(INBOUND_LINES, now)
+                } else {
+                    self.budget.spend(LINES, now)
+                };
+                if has_room {
                     count.logged = Some(now);
                     lines.push((subject.clone(), waiting));
-                } else {
+                } else if !is_inbound {
                     self.flood.unlisted += waiting;
                 }
             }

@@ -65,6 +65,10 @@ impl fmt::Display for Vmid {
 pub struct Mac([u8; 6]);
 
 impl Mac {
+    pub fn is_unicast(self) -> bool {
+        self.0[0] & 1 == 0
+    }
+
     pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
         let octets: [u8; 6] = bytes.try_into().ok()?;
         (octets[0] & 1 == 0 && octets != [0; 6]).then_some(Self(octets))

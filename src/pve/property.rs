@@ -60,7 +60,8 @@ pub struct Nic {
     pub dhcp: bool,
     pub gateway: Option<Ipv4Addr>,
     pub ipv6: bool,
-    pub tagged: bool,
+    /// Its VLAN.
+    pub tag: Option<String>,
     pub firewall: bool,
     pub link_down: bool,
 }
@@ -93,7 +94,7 @@ impl Nic {
             dhcp: get("ip") == Some("dhcp"),
             gateway: get("gw").map(str::parse).transpose().map_err(|_| invalid("gw"))?,
             ipv6: get("ip6").is_some_and(|mode| mode != "manual"),
-            tagged: get("tag").is_some(),
+            tag: get("tag").map(String::from),
             firewall: flag("firewall")?,
             link_down: flag("link_down")?,
         })

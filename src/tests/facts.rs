@@ -36,6 +36,7 @@ pub fn container(config: &str, mark: &str) -> Container {
         is_quarantined: false,
         in_force: None,
         ovs_bridges: Default::default(),
+        leases: Vec::new(),
         spare_id: id(99),
     }
 }

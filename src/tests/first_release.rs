@@ -72,6 +72,7 @@ fn stored(vmid: &str) -> Container {
     Container {
         vmid: mark.vmid,
         is_quarantined: mark.quarantined,
+        leases: Vec::new(),
         spare_id: ContainerId::new(mark.vmid, 7),
         mark: Ok(Some(mark)),
         firewall: Some(firewall),

@@ -7,6 +7,7 @@ use crate::judge::network;
 use crate::model::container_id::ContainerId;
 use crate::model::facts::{Address, Route, Surroundings};
 use crate::model::finding::Finding;
+use crate::model::lease::Lease;
 use crate::model::plan::NetworkPlan;
 use crate::policy::Policy;
 use crate::pve::container::Config;
@@ -48,13 +49,30 @@ pub fn home() -> Surroundings {
 
 /// `ovs0` is an Open vSwitch bridge.
 pub fn plan_in(around: &Surroundings, config: &str, policy: &str) -> (NetworkPlan, Vec<Finding>) {
+    plan_leased(around, config, policy, &[])
+}
+
+pub fn plan_leased(
+    around: &Surroundings,
+    config: &str,
+    policy: &str,
+    leases: &[Lease],
+) -> (NetworkPlan, Vec<Finding>) {
     let config = Config::parse(config.as_bytes());
     let policy = Policy::parse(policy.as_bytes());
     assert_eq!(policy.errors(vmid()), []);
     let section = &config.next_start();
     let policy = &policy.effective(vmid());
     let ovs_bridges = &BTreeSet::from(["ovs0".into()]);
-    network::plan(&network::Input { vmid: vmid(), section, policy, around, ovs_bridges })
+    network::plan(&network::Input {
+        vmid: vmid(),
+        section,
+        policy,
+        around,
+        ovs_bridges,
+        leases,
+        follows_leases: false,
+    })
 }
 
 pub fn plan(config: &str, policy: &str) -> NetworkPlan {

@@ -57,7 +57,7 @@ pub fn run(news: &Receiver<(Vmid, News)>) -> Result<Infallible> {
         let mut drops =
             complaints.about("read the counters", counters::drops(&mut nftables)).unwrap_or_default();
         for counts in drops.values_mut() {
-            counts.retain(|why, _| [Dropped::Denied, Dropped::Forged].contains(why));
+            counts.retain(|why, _| *why != Dropped::Ipv6);
         }
         let counted =
             drops.iter().filter(|(vmid, drops)| seen.get(*vmid) != Some(*drops)).map(|(vmid, _)| vmid);

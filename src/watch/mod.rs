@@ -6,9 +6,11 @@
 mod complaints;
 mod denial_log;
 pub mod dns;
+pub mod notices;
 mod planner;
 mod repair;
 mod schedule;
+mod shutter;
 mod unplug;
 
 use std::convert::Infallible;
@@ -38,9 +40,11 @@ pub fn run() -> Result<Infallible> {
     let _claim = service::claim()?;
     let (cue, cues) = mpsc::channel();
     let (tell, news) = mpsc::sync_channel(denial_log::BACKLOG);
-    let repairer = repair::Repairer::new(cue)?;
+    let repairer = repair::Repairer::new(cue.clone())?;
     let dns = dns::server::DnsServer::new(tell)?;
-    let jobs: [Box<dyn FnOnce() -> Result<Infallible> + Send>; 5] = [
+    let jobs: [Box<dyn FnOnce() -> Result<Infallible> + Send>; 7] = [
+        Box::new(shutter::run),
+        Box::new(move || notices::run(&cue)),
         Box::new(move || repairer.run()),
         Box::new(move || dns.run()),
         Box::new(move || planner::run(&cues)),

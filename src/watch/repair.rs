@@ -81,10 +81,10 @@ impl Repairer {
     /// True once its rules have learned all that they need, or it has stopped.
     fn copy_learned(&mut self, vmid: Vmid) -> Result<bool> {
         let ruleset = RulesetLock::take()?;
-        match records::running(vmid) {
-            Some(record) => learned::copy_from_kernel(&ruleset, &mut self.nftables, &record.plan),
-            None => Ok(true),
-        }
+        let Some(record) = records::running(vmid) else { return Ok(true) };
+        // It fails while the rules are missing, which is the repair's to tell.
+        let _ = learned::seed_gateways(&mut self.nftables, &record.plan);
+        learned::copy_from_kernel(&ruleset, &mut self.nftables, &record.plan)
     }
 
     fn remember(&mut self, vmids: Vec<Vmid>) {

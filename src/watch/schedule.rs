@@ -20,6 +20,8 @@ const START_PATIENCE: Duration = Duration::from_secs(60);
 
 pub enum Cue {
     Container(Vmid),
+    /// Its guest is about to use another router or resolver.
+    Lease(Vmid),
     /// The node's addresses or routes may have changed.
     Surroundings,
 }
@@ -85,6 +87,7 @@ impl<Policy: PartialEq> Schedule<Policy> {
                 self.stopped_since.remove(&vmid);
                 self.visit_by(vmid, now + GATHER);
             }
+            Cue::Lease(vmid) => self.visit_by(vmid, now),
             Cue::Surroundings => {
                 self.next_surroundings.get_or_insert(now + GATHER);
             }

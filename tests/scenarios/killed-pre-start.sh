@@ -12,7 +12,9 @@ file=/etc/pve/firewall/101.fw own=$'[RULES]\nOUT DROP -p tcp -dport 25 # mine'
 mkdir -p ${file%/*}
 echo "$own" >$file
 ok agentguard 101 pre-start
-whole=$(cat $file)
+# A container without a mark gets a new id each time.
+content() { sed 's/ id=[0-9a-f-]* / /' $file; }
+whole=$(content)
 
 for ((n = 1; ; n++)); do
     step "At step $n"
@@ -21,9 +23,9 @@ for ((n = 1; ; n++)); do
     sh -c 'agentguard 101 pre-start; true' >/dev/null 2>&1
     restore /usr/sbin/agentguard
     was_killed || break
-    holds "the file is the old one or the new one" test "$(cat $file)" = "$own" -o "$(cat $file)" = "$whole"
+    holds "the file is the old one or the new one" test "$(content)" = "$own" -o "$(content)" = "$whole"
     ok agentguard 101 pre-start
-    same "the file after the next try" "$(cat $file)" "$whole"
+    same "the file after the next try" "$(content)" "$whole"
     nothing_locked 101
 done
 holds "it was killed at many steps, not $n" test $n -gt 20

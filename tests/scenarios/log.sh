@@ -30,13 +30,39 @@ eventually "--follow shows it" grep -q 'blocked .*:11434' /tmp/followed
 kill $follower
 same "lines that --follow printed twice" "$(uniq --repeated /tmp/followed)" ''
 ok agentguard log 101
-says '^20[0-9-]{8} [0-9:]{8}  snapshot .*agentguard-base' 'start +LAN blocked' '192.168.10.20 \(icmp\) +x1' 'forged address'
+says '^20[0-9-]{8} [0-9:]{8}  snapshot .*agentguard-base' 'start +LAN blocked' '192.168.10.20 \(icmp\) +x1' 'forged source [0-9.]+; the address in its config is 192.168.10.51'
 # shellcheck disable=SC2046 # the command's words
 ok $(grep -oP 'to permit: \K.*11434.*' <<<"$out" | sed -n 1p)
 gets_through 101 lan_ollama
 ok agentguard log 101 --json
 json 'any(.events[]; .kind == "blocked" and .destination == {address: "192.168.10.20", protocol: 6, port: 11434} and .count > 0)'
 json 'any(.events[]; .kind == "policy" and (.text | contains("11434")))'
+
+step "A blocked caller, with the line that would permit it"
+in-netns-of 101 /opt/tests/node/network/serve box 18789 >/dev/null
+exits 28 ip netns exec lanhost curl -sm1 http://192.168.10.51:18789/
+log_shows 101 'inbound +18789 from 192.168.10.20 +x'
+ok agentguard log 101
+ok bash -c "$(grep -m1 -oP '18789.*to permit: \K.*' <<<"$out")"
+ok ip netns exec lanhost curl -sm5 http://192.168.10.51:18789/
+
+step "No whole host, login or admin's machine is suggested"
+ip netns exec admin ssh -n root@192.168.10.5 'touch /tmp/logged-in; sleep 20' &
+eventually "the admin is logged in" test -e /tmp/logged-in
+for target in 192.168.10.1:443 192.168.10.5:8006 192.168.20.30:445; do
+    in-netns-of 101 socat -u /dev/null TCP:$target,connect-timeout=0.2 || true
+    log_shows 101 "$target/tcp +x[0-9]+  (a login|an admin)"
+done
+ok agentguard log 101
+omits 'allow 101 [0-9.]+(:(443|8006|445)/tcp)?$'
+kill $!
+
+step "What a guest announces by itself is not logged"
+in-netns-of 101 socat -u - UDP4-DATAGRAM:224.0.0.251:5353,ip-add-membership=224.0.0.251:eth0 <<<hello
+in-netns-of 101 socat -u - UDP:239.255.255.250:1900 <<<hello
+log_shows 101 '239.255.255.250:1900/udp'
+ok agentguard log 101
+omits '224\.0\.0|IP options'
 
 step "--since"
 ok agentguard log 101 --since 10m

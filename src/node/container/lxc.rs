@@ -30,7 +30,7 @@ const PATIENCE: Duration = Duration::from_secs(20);
 /// A container's first process. Its start time tells it from a later one with the same id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Init {
-    pid: i32,
+    pub pid: i32,
     started: u64,
 }
 

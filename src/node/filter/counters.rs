@@ -1,15 +1,17 @@
 //! What a container's rules have counted and learned.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, SocketAddrV4};
 
 use anyhow::Result;
 
-use crate::model::net::Destination;
+use crate::model::net::{Destination, Protocol, Session};
 use crate::model::plan::NetworkPlan;
+use crate::model::tally::Forgery;
 use crate::node::netlink::nftables::{Element, Nftables};
 use crate::node::netlink::text;
-use crate::pve::id::Vmid;
+use crate::pve::id::{Mac, Vmid};
 use crate::render::nft::{Dropped, GuestSet};
 
 /// Dropped packets by reason.
@@ -71,4 +73,44 @@ pub fn learned(
         all.extend(addresses(nftables, plan.vmid, set(nic.index))?);
     }
     Ok(all)
+}
+
+/// The addresses in forged frames. A MAC address is padded to eight bytes.
+pub fn forgeries(nftables: &mut Nftables, vmid: Vmid) -> Result<BTreeMap<Forgery, u64>> {
+    let entry = |element: Element| {
+        let from = Mac::from_bytes(element.key.get(0..6)?)?;
+        let to = Mac::from_bytes(element.key.get(8..14)?)?;
+        let source = <[u8; 4]>::try_from(element.key.get(16..)?).ok()?.into();
+        Some((Forgery { from, to, source }, element.packets))
+    };
+    Ok(nftables.elements(&GuestSet::Forgeries.set(vmid))?.into_iter().filter_map(entry).collect())
+}
+
+/// For each IP protocol, the packets for which a set had no room. It is forgotten ten minutes after the last.
+pub fn without_room(nftables: &mut Nftables, vmid: Vmid) -> Result<BTreeMap<u8, u64>> {
+    let entry = |element: Element| Some((*element.key.first()?, element.packets));
+    Ok(nftables.elements(&GuestSet::Full.set(vmid))?.into_iter().filter_map(entry).collect())
+}
+
+pub fn session_key(session: Session) -> Vec<u8> {
+    let peer = Destination {
+        address: *session.peer.ip(),
+        protocol: Protocol::Tcp.number(),
+        port: session.peer.port(),
+    };
+    [&key_of(peer)[..], &session.own_port.to_be_bytes(), &[0, 0]].concat()
+}
+
+/// The open inbound TCP connections, the one that was last used first.
+pub fn sessions(nftables: &mut Nftables, vmid: Vmid) -> Result<Vec<Session>> {
+    let mut elements = nftables.elements(&GuestSet::Peers.set(vmid))?;
+    elements.sort_by_key(|element| Reverse(element.left));
+    let session = |element: Element| match element.key[..] {
+        [a, b, c, d, 6, _, _, _, peer_high, peer_low, _, _, high, low, _, _] => Some(Session {
+            peer: SocketAddrV4::new([a, b, c, d].into(), u16::from_be_bytes([peer_high, peer_low])),
+            own_port: u16::from_be_bytes([high, low]),
+        }),
+        _ => None,
+    };
+    Ok(elements.into_iter().filter_map(session).collect())
 }

@@ -1,5 +1,6 @@
 //! Carries what the kernel has counted, and what the service has heard, into a container's log.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -8,27 +9,39 @@ use super::counters::{self, Drops};
 use super::learned;
 use super::records::{self, RulesetLock};
 use crate::judge::denials;
+use crate::model::learned::Remembered;
 use crate::model::plan::NetworkPlan;
 use crate::model::tally::{Heard, Reading, Subject};
 use crate::model::text::{count, join};
 use crate::node::log::journal;
 use crate::node::netlink::nftables::Nftables;
 use crate::pve::id::Vmid;
-use crate::render::nft::{Dropped, GuestSet, MAX_TRIED};
+use crate::render::nft::{Dropped, GuestSet, MAX_KNOCKS, MAX_TRIED};
 use crate::sys::clock;
 
 fn read_kernel(nftables: &mut Nftables, vmid: Vmid, heard: Heard) -> Result<Reading> {
     let tried = counters::tried(nftables, vmid)?;
     let drops: Drops = counters::drops(nftables)?.remove(&vmid).unwrap_or_default();
+    let forgeries = counters::forgeries(nftables, vmid)?;
     // A full set would hide every later attempt.
     let overflowed = tried.len() >= MAX_TRIED;
     if overflowed {
         nftables.flush(&GuestSet::Tried.set(vmid))?;
     }
+    let knocks = counters::by_destination(nftables, vmid, GuestSet::Knocks)?;
+    if knocks.len() >= MAX_KNOCKS {
+        nftables.flush(&GuestSet::Knocks.set(vmid))?;
+    }
     // Not IPv6: every guest's kernel sends some by itself. The line of its stop has the total.
-    let forged = drops.get(&Dropped::Forged).map(|&packets| (Subject::Forged, packets));
-    let packets = tried.into_iter().map(|(to, packets)| (Subject::To(to), packets)).chain(forged).collect();
-    Ok(Reading { packets, denied: drops.get(&Dropped::Denied).copied().unwrap_or(0), overflowed, heard })
+    let mut packets: BTreeMap<_, _> =
+        tried.into_iter().map(|(to, packets)| (Subject::To(to), packets)).collect();
+    packets.extend(knocks.into_iter().map(|(from, packets)| (Subject::From(from), packets)));
+    packets.extend(forgeries.into_iter().map(|(frame, packets)| (Subject::Forgery(frame), packets)));
+    for (protocol, count) in counters::without_room(nftables, vmid)? {
+        packets.insert(Subject::Full(protocol), count);
+    }
+    let total = |why| drops.get(&why).copied().unwrap_or(0);
+    Ok(Reading { packets, denied: total(Dropped::Denied), forged: total(Dropped::Forged), overflowed, heard })
 }
 
 /// With `all`, nothing is held back for a later line. Returns whether something was.
@@ -47,13 +60,20 @@ pub fn catch_up(nftables: &mut Nftables, vmid: Vmid, heard: Heard, all: bool) ->
     if plan.is_some() && tally != before {
         learned::save_tally(&ruleset, vmid, &tally)?;
     }
-    let admissions = if lines.is_empty() { Vec::new() } else { learned::admissions(vmid) };
+    let mut known = Remembered::default();
+    if let Some(plan) = &plan
+        && !lines.is_empty()
+    {
+        // With `/run` full, the older copy must do.
+        let _ = learned::copy_from_kernel(&ruleset, nftables, plan);
+        known = learned::recall(vmid);
+    }
     drop(ruleset);
     let plan = plan.unwrap_or(NetworkPlan::cut_off(vmid));
     let time = clock::now();
     let mut events = Vec::new();
     for (subject, count) in lines {
-        events.push(denials::event(&plan, &admissions, time, subject, count));
+        events.push(denials::event(&plan, &known, time, subject, count));
     }
     events.extend(flood.map(|flood| denials::flood(time, flood)));
     journal::append(vmid, &events)?;

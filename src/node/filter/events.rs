@@ -84,7 +84,7 @@ pub struct Events {
 }
 
 /// Passes on what is waiting. False if the kernel had to drop some.
-fn drain(socket: &mut Socket, mut note: impl FnMut(&Message)) -> bool {
+pub fn drain(socket: &mut Socket, mut note: impl FnMut(&Message)) -> bool {
     let mut is_whole = true;
     for _ in 0..MAX_READS {
         match socket.receive(MsgFlags::MSG_DONTWAIT) {
@@ -96,11 +96,16 @@ fn drain(socket: &mut Socket, mut note: impl FnMut(&Message)) -> bool {
     is_whole
 }
 
+/// Tells of every change to any table.
+pub fn rule_changes() -> Result<Socket> {
+    Socket::open(SockProtocol::NetlinkNetFilter, 1 << (libc::NFNLGRP_NFTABLES - 1))
+        .context("cannot listen to nftables")
+}
+
 impl Events {
     pub fn subscribe() -> Result<Self> {
         let groups = (libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV4_ROUTE) as u32;
-        let rules = Socket::open(SockProtocol::NetlinkNetFilter, 1 << (libc::NFNLGRP_NFTABLES - 1));
-        let rules = rules.context("cannot listen to nftables")?;
+        let rules = rule_changes()?;
         let network =
             Socket::open(SockProtocol::NetlinkRoute, groups).context("cannot listen to the network")?;
         for socket in [&rules, &network] {

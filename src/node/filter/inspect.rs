@@ -8,6 +8,7 @@ use anyhow::Result;
 use super::records::{self, Record, RulesetLock};
 use crate::model::plan::NetworkPlan;
 use crate::node::netlink::nftables::{Family, Nftables, interface_key};
+use crate::node::netlink::shutter::Shutter;
 use crate::node::paths::RUN;
 use crate::pve::id::Vmid;
 use crate::render::nft::{self, BASE_CHAINS, Dropped, Load, MAPS, PRIVATE_SET, Present, UNBRIDGED, VETHS};
@@ -28,6 +29,12 @@ pub fn survey() -> Result<Nftables> {
 /// The containers that have chains in the kernel.
 pub fn loaded(nftables: &mut Nftables) -> Result<BTreeSet<Vmid>> {
     Ok(nftables.chain_names(Family::Bridge)?.iter().filter_map(|chain| nft::owner(chain)).collect())
+}
+
+/// Whether any frame meets our rules. Quick, and blind to smaller damage.
+pub fn is_hooked(nftables: &mut Nftables) -> Result<bool> {
+    Ok(nftables.table_is_active(Family::Bridge)?
+        && !nftables.rules(Family::Bridge, BASE_CHAINS[0])?.is_empty())
 }
 
 /// Whether frames of this veth meet our rules.
@@ -130,6 +137,9 @@ pub fn shared(nftables: &mut Nftables) -> Result<Condition> {
     let Some((text, recorded)) = records::read::<(u64, _)>(shared_record()) else {
         return Ok(Condition::Damaged);
     };
+    if Shutter::open()?.is_closed()? {
+        return Ok(Condition::Damaged);
+    }
     Ok(condition(text == digest_of(nft::shared()), shared_fingerprint(nftables)?, recorded))
 }
 

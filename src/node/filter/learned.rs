@@ -10,9 +10,11 @@ use anyhow::{Context, Result};
 use super::counters;
 use super::records::{self, RulesetLock};
 use crate::model::learned::{Admission, Learned, Remembered};
+use crate::model::net::Session;
 use crate::model::plan::NetworkPlan;
 use crate::model::tally::Tally;
-use crate::node::netlink::nftables::Nftables;
+use crate::node::netlink::nftables::{Family, Nftables};
+use crate::node::netlink::route::Rtnetlink;
 use crate::node::paths::run_file;
 use crate::pve::id::{Mac, Vmid};
 use crate::render::nft::GuestSet;
@@ -20,6 +22,9 @@ use crate::sys::{clock, files};
 
 const OF_NICS: &str = "lessons";
 const ADMISSIONS: &str = "admissions";
+const SESSIONS: &str = "sessions";
+/// Only so many of the connections that were last used survive a repair without a packet from their peer.
+const MAX_SESSIONS: usize = 1024;
 const TALLY: &str = "tally";
 /// A longer file of admissions is cut down to the newest that fill half of this.
 const ADMISSIONS_SIZE: usize = 512 << 10;
@@ -28,9 +33,43 @@ fn of_nics(vmid: Vmid) -> Vec<Learned> {
     records::read(run_file(vmid, OF_NICS)).unwrap_or_default()
 }
 
+fn sessions(vmid: Vmid) -> Vec<Session> {
+    records::read(run_file(vmid, SESSIONS)).unwrap_or_default()
+}
+
+pub fn copy_sessions(_: &RulesetLock, nftables: &mut Nftables, vmid: Vmid) -> Result<()> {
+    let mut open = counters::sessions(nftables, vmid)?;
+    open.truncate(MAX_SESSIONS);
+    open.sort();
+    // An empty set may have been flushed a moment ago.
+    if open.is_empty() || open == sessions(vmid) {
+        return Ok(());
+    }
+    files::replace(run_file(vmid, SESSIONS), &serde_json::to_vec(&open)?)
+}
+
+/// With ARP suppression, as in EVPN, the bridge answers for the gateway from the node's own table of neighbours,
+/// and that answer passes no rule. So the rules are told what the table has.
+pub fn seed_gateways(nftables: &mut Nftables, plan: &NetworkPlan) -> Result<()> {
+    for nic in &plan.nics {
+        let (Some(gateway), Some(segment)) = (nic.gateway, &nic.segment) else { continue };
+        let mut network = Rtnetlink::open()?;
+        // The second name is that of the bridge which Proxmox makes for a VLAN.
+        let known =
+            network.mac_of(gateway, segment)?.or(network.mac_of(gateway, &segment.replace('.', "v"))?);
+        let Some(key) = known.map(|mac| mac.octets().to_vec()) else { continue };
+        let set = GuestSet::GatewayMac(nic.index).set(plan.vmid);
+        if nftables.element(Family::Bridge, &set, &key)?.is_none() {
+            nftables.exchange(&set, &[], &[key])?;
+        }
+    }
+    Ok(())
+}
+
 /// Brings the copy up to date, and tells whether the rules know all that they need to.
-pub fn copy_from_kernel(_: &RulesetLock, nftables: &mut Nftables, plan: &NetworkPlan) -> Result<bool> {
+pub fn copy_from_kernel(ruleset: &RulesetLock, nftables: &mut Nftables, plan: &NetworkPlan) -> Result<bool> {
     let vmid = plan.vmid;
+    copy_sessions(ruleset, nftables, vmid)?;
     let old = of_nics(vmid);
     let mut new = Vec::new();
     for nic in &plan.nics {
@@ -94,7 +133,12 @@ pub fn note_admissions(_: &RulesetLock, vmid: Vmid, new: &[Admission]) -> Result
 }
 
 pub fn recall(vmid: Vmid) -> Remembered {
-    Remembered { nics: of_nics(vmid), admissions: admissions(vmid), now: clock::uptime() }
+    Remembered {
+        nics: of_nics(vmid),
+        admissions: admissions(vmid),
+        sessions: sessions(vmid),
+        now: clock::uptime(),
+    }
 }
 
 pub fn tally(vmid: Vmid) -> Tally {
@@ -106,7 +150,7 @@ pub fn save_tally(_: &RulesetLock, vmid: Vmid, tally: &Tally) -> Result<()> {
 }
 
 pub fn forget(_: &RulesetLock, vmid: Vmid) {
-    for extension in [OF_NICS, ADMISSIONS, TALLY] {
+    for extension in [OF_NICS, ADMISSIONS, SESSIONS, TALLY] {
         let _ = fs::remove_file(run_file(vmid, extension));
     }
 }

@@ -1,25 +1,30 @@
 //! Loads and removes the kernel's rules, and keeps the record of them. Only `guard::apply` calls it.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
 use super::inspect::{self, Condition, present};
-use super::learned;
 use super::records::{self, Record, RulesetLock};
+use super::{counters, learned};
 use crate::judge::approve::Approved;
 use crate::model::event::Kind;
+use crate::model::net::Session;
 use crate::model::plan::NetworkPlan;
 use crate::node::container::lock::ContainerLock;
 use crate::node::container::lxc::Init;
 use crate::node::container::veths::{self, FEW};
+use crate::node::host::sessions::Sockets;
 use crate::node::log::mail;
 use crate::node::netlink::nftables::Nftables;
+use crate::node::netlink::shutter::Shutter;
 use crate::pve::id::Vmid;
-use crate::render::nft::{self, Load, Present};
+use crate::render::nft::{self, GuestSet, Load, Present};
 use crate::sys::run;
 
+const MAX_ADOPTED: usize = 64;
 const NFT_PATIENCE: Duration = Duration::from_secs(10);
 
 fn reader(containers: usize) -> Result<Nftables> {
@@ -135,12 +140,6 @@ fn rebuild(ruleset: &RulesetLock, first: Option<Job>) -> Result<Vec<Record>> {
         }
     }
     jobs.extend(first);
-    let vmids: Vec<_> = jobs.iter().map(Job::vmid).collect();
-    let names: Vec<_> = veths::of_all(&vmids)?.into_values().flatten().map(|(_, link)| link.name).collect();
-    // The rules of many containers take a while to load, and until then nothing may pass.
-    if names.len() > FEW {
-        transact(|| Ok(nft::shared() + &nft::shut(&names)))?;
-    }
     install(ruleset, &jobs, true)?;
     Ok(running)
 }
@@ -192,6 +191,22 @@ pub enum Loaded {
     NewPlan,
 }
 
+/// Keeps the connections open that were made to `inbound` ports before the container was confined.
+///
+/// Only the guest's own sockets tell of them. That is safe only here: a moment ago it could reach anything.
+fn adopt_sessions(plan: &NetworkPlan, init: Init) -> Result<()> {
+    let sockets = Sockets::of(init.pid);
+    let sessions = sockets.established().filter_map(|socket| match socket.remote {
+        SocketAddr::V4(peer) if !peer.ip().is_loopback() => {
+            Some(Session { peer, own_port: socket.local.port() })
+        }
+        _ => None,
+    });
+    let admitted = sessions.filter(|session| plan.admits_session(*session)).take(MAX_ADOPTED);
+    let keys: Vec<_> = admitted.map(counters::session_key).collect();
+    Nftables::open()?.exchange(&GuestSet::Peers.set(plan.vmid), &[], &keys)
+}
+
 /// Puts the plan in force on a running container, unless it is.
 pub fn for_running(lock: &ContainerLock, approved: &Approved, init: Init) -> Result<Loaded> {
     let vmid = lock.vmid;
@@ -203,7 +218,13 @@ pub fn for_running(lock: &ContainerLock, approved: &Approved, init: Init) -> Res
             // The kernel's sets are still good, and the open connections depend on them.
             job.earlier = Some(job.record.plan.clone());
         }
-        return put_in_force(&ruleset, job).map(|()| Loaded::NewPlan);
+        let was_unconfined = !inspect::is_mapped(&mut Nftables::open()?, &vmid.veth(0))?;
+        put_in_force(&ruleset, job)?;
+        if was_unconfined {
+            // At worst a session waits for its peer's next packet.
+            let _ = adopt_sessions(approved.network(), init);
+        }
+        return Ok(Loaded::NewPlan);
     };
     let is_same = old.plan == job.record.plan;
     if is_same
@@ -237,7 +258,7 @@ pub fn repair(suspects: &BTreeSet<Vmid>) -> Result<Vec<Record>> {
     if shared != Condition::Intact {
         let needs_rules = |vmid| records::running(vmid).is_some() || records::is_damaged(vmid);
         if !records::recorded().into_iter().any(needs_rules) {
-            return Ok(Vec::new());
+            return open_shutter(&ruleset).map(|()| Vec::new());
         }
         let repaired = rebuild(&ruleset, None)?;
         if shared == Condition::Damaged {
@@ -286,6 +307,9 @@ pub fn repair(suspects: &BTreeSet<Vmid>) -> Result<Vec<Record>> {
 pub fn remove(lock: &ContainerLock) -> Result<()> {
     let vmid = lock.vmid;
     let ruleset = RulesetLock::take()?;
+    // First, or the service would take the missing rules for a flush.
+    learned::forget(&ruleset, vmid);
+    ruleset.forget(vmid)?;
     let own =
         |nftables: &mut Nftables| anyhow::Ok(present(nftables, &[vmid])?.remove(&vmid).unwrap_or_default());
     if own(&mut Nftables::open()?)? != Present::default() {
@@ -295,6 +319,16 @@ pub fn remove(lock: &ContainerLock) -> Result<()> {
             Ok(if is_last { nft::remove_tables() } else { nft::remove(&own(&mut nftables)?) })
         })?;
     }
-    learned::forget(&ruleset, vmid);
-    ruleset.forget(vmid)
+    open_shutter(&ruleset)
+}
+
+/// The shutter may name containers that are not guarded any more.
+fn open_shutter(ruleset: &RulesetLock) -> Result<()> {
+    if !Shutter::open()?.is_closed()? {
+        Ok(())
+    } else if records::recorded().is_empty() {
+        transact(|| Ok(nft::remove_tables()))
+    } else {
+        rebuild(ruleset, None).map(|others| announce(&others))
+    }
 }

@@ -5,6 +5,7 @@ pub mod denial_log;
 pub mod events;
 pub mod inspect;
 pub mod learned;
+pub mod leases;
 pub mod load;
 pub mod probes;
 pub mod records;

@@ -3,6 +3,7 @@
 //! Debian 13 has no utmp, so sessions are found as sshd's processes and their sockets.
 
 use std::collections::BTreeSet;
+use std::fmt::Display;
 use std::fs;
 use std::io::Read;
 use std::net::{IpAddr, SocketAddr};
@@ -19,6 +20,7 @@ use crate::sys::{files, run};
 
 /// How long after its last request a web UI user still counts. An open tab asks every few seconds.
 const RECENT_SECONDS: i64 = 300;
+const MAX_TABLE: u64 = 64 << 20;
 const ESTABLISHED: &str = "01";
 const LISTENING: &str = "0A";
 
@@ -102,14 +104,21 @@ fn configured_ssh_ports() -> BTreeSet<u16> {
 
 impl Sockets {
     pub fn read() -> Self {
+        Self::of("self")
+    }
+
+    /// Those in the network namespace of this process.
+    pub fn of(pid: impl Display) -> Self {
         // Each read walks the kernel's whole hash table, so there should be few, side by side.
-        let table = |path| {
+        let table = |path: String| {
             let mut text = String::with_capacity(64 << 10);
-            let _ = fs::File::open(path).and_then(|mut file| file.read_to_string(&mut text));
+            let _ = fs::File::open(path).and_then(|file| file.take(MAX_TABLE).read_to_string(&mut text));
             text
         };
-        let six = run::background(move || table("/proc/net/tcp6"));
-        let tables = [table("/proc/net/tcp"), six.ok().and_then(|six| six.recv().ok()).unwrap_or_default()];
+        let path = format!("/proc/{pid}/net/tcp");
+        let path6 = format!("{path}6");
+        let six = run::background(move || table(path6));
+        let tables = [table(path), six.ok().and_then(|six| six.recv().ok()).unwrap_or_default()];
         let socket = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
             [_, local, remote, state @ (ESTABLISHED | LISTENING), _, _, _, _, _, inode, ..] => {
                 Some(TcpSocket {

@@ -33,7 +33,7 @@ impl Stream {
 
     fn of(kind: Kind) -> Self {
         match kind {
-            Kind::Blocked | Kind::Lookup => Self::Blocked,
+            Kind::Blocked | Kind::Inbound | Kind::Full | Kind::Lookup => Self::Blocked,
             Kind::Learned => Self::Learned,
             _ => Self::Events,
         }

@@ -12,7 +12,7 @@ use nix::sys::socket::SockProtocol;
 
 use super::{Attributes, DUMP, GET, Message, Socket, attribute, nest, text, text_attribute};
 use crate::pve::id::Vmid;
-use crate::render::nft::{MAPS, PRIVATE_SET, TABLE, VETHS, owner};
+use crate::render::nft::{MAPS, PRIVATE_SET, SHUTTER_TABLE, TABLE, VETHS, owner};
 
 /// The size of `nfgenmsg`.
 const HEADER: usize = 4;
@@ -62,7 +62,7 @@ pub fn interface_key(name: &str) -> Vec<u8> {
     key
 }
 
-fn kind(message: i32) -> u16 {
+pub(super) fn kind(message: i32) -> u16 {
     (libc::NFNL_SUBSYS_NFTABLES << 8 | message) as u16
 }
 
@@ -100,8 +100,10 @@ pub enum Touched {
 /// None for a change that cannot open anything: to another table, a counter, or an admitted address.
 pub fn touched(event: &Message) -> Option<Touched> {
     let about = attributes(&event.body);
-    if about.text(TABLE_NAME).as_deref() != Some(TABLE) {
-        return None;
+    match about.text(TABLE_NAME)?.as_str() {
+        TABLE => {}
+        SHUTTER_TABLE => return Some(Touched::Shared),
+        _ => return None,
     }
     let name = match i32::from(event.kind & 0xff) {
         libc::NFT_MSG_NEWCHAIN | libc::NFT_MSG_DELCHAIN => about.text(CHAIN_NAME),
@@ -119,6 +121,11 @@ pub fn touched(event: &Message) -> Option<Touched> {
     Some(name.and_then(|name| owner(&name)).map_or(Touched::Shared, Touched::Container))
 }
 
+/// Each kind of expression numbers its attributes from 1, in the order of `nf_tables.h`.
+pub(super) fn expression(name: &str, attributes: &[Vec<u8>]) -> Vec<u8> {
+    nest(LIST_ITEM, &[text_attribute(1, name), nest(EXPRESSION_DATA, attributes)])
+}
+
 /// One step of a [`transact`].
 pub(super) fn change(message: i32, family: Family, attributes: &[Vec<u8>]) -> Message {
     let flags = if message == libc::NFT_MSG_DELSETELEM { 0 } else { libc::NLM_F_CREATE as u16 };
@@ -126,16 +133,25 @@ pub(super) fn change(message: i32, family: Family, attributes: &[Vec<u8>]) -> Me
 }
 
 /// All of the changes, or none.
-pub(super) fn transact(socket: &mut Socket, mut changes: Vec<Message>) -> nix::Result<()> {
-    let edge = |kind: i32| {
+pub(super) fn transact(socket: &mut Socket, changes: Vec<Message>) -> nix::Result<()> {
+    transact_if(socket, &[], changes)
+}
+
+/// `condition` is an attribute of the whole batch.
+pub(super) fn transact_if(
+    socket: &mut Socket,
+    condition: &[u8],
+    mut changes: Vec<Message>,
+) -> nix::Result<()> {
+    let edge = |kind: i32, attributes: &[u8]| {
         let subsystem = (libc::NFNL_SUBSYS_NFTABLES as u16).to_be_bytes();
-        Message { kind: kind as u16, flags: 0, body: [[0, 0], subsystem].concat() }
+        Message { kind: kind as u16, flags: 0, body: [&[0, 0], &subsystem, attributes].concat() }
     };
     if let Some(last) = changes.last_mut() {
         last.flags |= GET;
     }
-    changes.insert(0, edge(libc::NFNL_MSG_BATCH_BEGIN));
-    changes.push(edge(libc::NFNL_MSG_BATCH_END));
+    changes.insert(0, edge(libc::NFNL_MSG_BATCH_BEGIN, condition));
+    changes.push(edge(libc::NFNL_MSG_BATCH_END, &[]));
     socket.exchange(&changes).map(drop)
 }
 
@@ -230,6 +246,25 @@ impl Nftables {
         let steps = [libc::NFT_MSG_NEWSETELEM, libc::NFT_MSG_DELSETELEM, libc::NFT_MSG_NEWSETELEM];
         transact(&mut self.socket, steps.map(|step| change(step, Family::Bridge, &about)).into())
             .with_context(|| format!("cannot add to the set {set}"))
+    }
+
+    /// Takes some keys out and puts others in, in one step.
+    pub fn exchange(&mut self, set: &str, old: &[Vec<u8>], new: &[Vec<u8>]) -> Result<()> {
+        let mut steps = Vec::new();
+        for (message, keys) in [(libc::NFT_MSG_DELSETELEM, old), (libc::NFT_MSG_NEWSETELEM, new)] {
+            let items: Vec<_> = keys.iter().map(|key| nest(LIST_ITEM, &[key_attribute(key)])).collect();
+            if !items.is_empty() {
+                steps.push(change(
+                    message,
+                    Family::Bridge,
+                    &[text_attribute(SET_NAME, set), nest(SET_ELEMENTS, &items)],
+                ));
+            }
+        }
+        if steps.is_empty() {
+            return Ok(());
+        }
+        transact(&mut self.socket, steps).with_context(|| format!("cannot change the set {set}"))
     }
 
     pub fn flush(&mut self, set: &str) -> Result<()> {

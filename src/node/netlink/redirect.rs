@@ -10,8 +10,8 @@ use nix::libc;
 use nix::sys::socket::SockProtocol;
 
 use super::nftables::{
-    CHAIN_HOOK, CHAIN_NAME, DATA_VALUE, EXPRESSION_DATA, Family, LIST_ITEM, RULE_CHAIN, RULE_EXPRESSIONS,
-    TABLE_FLAGS, change, transact,
+    CHAIN_HOOK, CHAIN_NAME, DATA_VALUE, Family, RULE_CHAIN, RULE_EXPRESSIONS, TABLE_FLAGS, change,
+    expression, transact,
 };
 use super::{Socket, attribute, nest, number_attribute, text_attribute};
 use crate::model::net::Protocol;
@@ -21,11 +21,6 @@ const CHAIN_TYPE: u16 = 7;
 const REGISTER: u32 = libc::NFT_REG_1 as u32;
 /// Ahead of the guest's own NAT, such as Docker's.
 const PRIORITY: i32 = -150;
-
-/// Each kind of expression numbers its attributes from 1, in the order of `nf_tables.h`.
-fn expression(name: &str, attributes: &[Vec<u8>]) -> Vec<u8> {
-    nest(LIST_ITEM, &[text_attribute(1, name), nest(EXPRESSION_DATA, attributes)])
-}
 
 /// `PROTOCOL dport 53 redirect to :PORT`
 fn rule(protocol: Protocol, port: u16) -> Vec<u8> {

@@ -194,6 +194,26 @@ impl Rtnetlink {
         Ok(bodies.iter().filter_map(neighbour).collect())
     }
 
+    /// The MAC address that the node has for a neighbour on this interface.
+    pub fn mac_of(&mut self, address: Ipv4Addr, interface: &str) -> Result<Option<Mac>> {
+        let Some(link) = self.link(interface)? else { return Ok(None) };
+        let header = [[libc::AF_INET as u8, 0, 0, 0], link.index.to_ne_bytes(), [0; 4]].concat();
+        match self.socket.ask(
+            libc::RTM_GETNEIGH,
+            GET,
+            [header, attribute(libc::NDA_DST, &address.octets())].concat(),
+        ) {
+            Err(Errno::ENOENT) => Ok(None),
+            answer => {
+                let bodies = answer.context("cannot read the node's neighbours")?;
+                let mac = bodies
+                    .first()
+                    .and_then(|body| Attributes::after(NEIGHBOUR_HEADER, body).get(libc::NDA_LLADDR));
+                Ok(mac.and_then(Mac::from_bytes))
+            }
+        }
+    }
+
     /// The names of the bridge ports behind which each MAC address was seen.
     pub fn ports_of(&mut self, mac: Mac) -> Result<Vec<String>> {
         let mut request = vec![0; NEIGHBOUR_HEADER];

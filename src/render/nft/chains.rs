@@ -1,84 +1,19 @@
-//! The chains and sets of one container.
+//! The chains that decide about the packets of one container.
 //!
 //! The bridge family has no conntrack on every kernel, so replies are told apart by TCP's flags and by sets.
 //! Rules avoid anonymous sets: nft reads each of those back before every later transaction.
 
-use super::names::{Dropped, GuestSet, MAX_TRIED, PROOF_ETHERTYPE, prefix};
-use crate::model::net::{AllowEntry, Inbound, Net, Protocol};
+use super::builder::{Builder, Objects};
+use super::dhcp::Lease;
+use super::drops::Drops;
+use super::matches::{
+    BROADCAST, FIRST_EPHEMERAL_PORT, FIRST_FRAGMENT, FROM, LATER_FRAGMENT, NOT_SYN, PLAIN_IPV4, Peer, SYN,
+    TO, UNICAST,
+};
+use super::names::GuestSet;
+use super::sessions::Sessions;
+use crate::model::net::{AllowEntry, Net, Protocol};
 use crate::model::plan::{Egress, NetworkPlan, NicPlan, RESOLVER_PORTS};
-use crate::model::text::join;
-
-const BROADCAST: &str = "ff:ff:ff:ff:ff:ff";
-/// Version 4 with no options, so no source routing, and every raw offset below holds.
-const PLAIN_IPV4: &str = "ether type ip @ll,112,8 0x45";
-const UNICAST: &str = "@ll,0,8 & 0x1 == 0x0";
-const NOT_SYN: &str = "tcp flags & (syn | ack) != syn";
-/// A later fragment has no ports. At offset 1 it could overwrite TCP's flags.
-const LATER_FRAGMENT: &str = "ip frag-off & 0x1fff > 1";
-/// Linux picks source ports from here up.
-const FIRST_EPHEMERAL_PORT: u16 = 32768;
-
-#[derive(Default)]
-pub struct Objects {
-    /// Names and definitions.
-    pub sets: Vec<(String, String)>,
-    /// Names and rules, each chain after those that it refers to.
-    pub chains: Vec<(String, Vec<String>)>,
-    /// For each planned veth, the chains for what it sends and receives.
-    pub entries: Vec<(String, [String; 2])>,
-}
-
-/// Counting is a rule of its own, because a full set ends the rule that updates it.
-fn count_and_drop(why: Dropped, interface: &str) -> [String; 2] {
-    [format!("update @{} {{ {interface} }}", why.set()), "drop".into()]
-}
-
-/// Which end of a packet the container's peer is.
-#[derive(Clone, Copy)]
-struct Peer {
-    address: &'static str,
-    port: &'static str,
-    own_port: &'static str,
-}
-
-const TO: Peer = Peer { address: "ip daddr", port: "dport", own_port: "sport" };
-const FROM: Peer = Peer { address: "ip saddr", port: "sport", own_port: "dport" };
-
-impl Peer {
-    fn within(self, net: Net) -> String {
-        if net == Net::ALL { String::new() } else { format!("{} {net} ", self.address) }
-    }
-
-    fn allowed_by(self, entry: AllowEntry) -> Vec<String> {
-        let within = self.within(entry.net);
-        let one = |protocol| match entry.ports {
-            Some(ports) => format!("{within}{protocol} {} {ports} ", self.port),
-            None => format!("{within}ip protocol {protocol} "),
-        };
-        if entry.is_whole() { vec![within] } else { entry.protocols().map(one).collect() }
-    }
-
-    fn on_internet(self, plan: &NetworkPlan) -> String {
-        let address = self.address;
-        let not_local = match plan.local.len() {
-            0..=4 => plan.local.iter().map(|net| format!("{address} != {net} ")).collect(),
-            _ => format!("{address} != {{ {} }} ", join(&plan.local)),
-        };
-        format!("{address} != @private {not_local}")
-    }
-
-    fn inbound(self, entry: Inbound) -> String {
-        format!("{}{} {} {} ", self.within(entry.from), entry.protocol, self.own_port, entry.ports)
-    }
-
-    fn flow(self) -> String {
-        format!("{} . udp {} . udp {}", self.address, self.port, self.own_port)
-    }
-
-    fn session(self, protocol: Protocol) -> String {
-        format!("{} . ip protocol . {protocol} {} . {protocol} {}", self.address, self.port, self.own_port)
-    }
-}
 
 /// The chains that all NICs of a container share.
 struct Common {
@@ -86,15 +21,11 @@ struct Common {
     forged: String,
     pass: String,
     reply: String,
-    peers: String,
+    unsolicited: String,
+    sessions: Sessions,
     flows: String,
     /// The sets of admitted and of busy addresses.
     by_name: Option<[String; 2]>,
-}
-
-struct Builder<'a> {
-    plan: &'a NetworkPlan,
-    objects: Objects,
 }
 
 impl Objects {
@@ -114,74 +45,20 @@ pub fn chain_names(plan: &NetworkPlan) -> impl Iterator<Item = String> {
 }
 
 impl Builder<'_> {
-    fn set(&mut self, set: GuestSet) -> String {
-        // The kernel caps a set without a size at 65535, and does not allocate for that many in advance.
-        let expiring = "flags dynamic,timeout; gc-interval 20s; timeout";
-        let definition = match set {
-            GuestSet::Flows => format!("type ipv4_addr . inet_service . inet_service; {expiring} 3m"),
-            // Longer than the two hours after which TCP sends a keepalive.
-            GuestSet::Peers => {
-                format!("type ipv4_addr . inet_proto . inet_service . inet_service; {expiring} 3h")
-            }
-            GuestSet::Tried => format!(
-                "type ipv4_addr . inet_proto . inet_service; size {MAX_TRIED}; counter; {expiring} 1h"
-            ),
-            GuestSet::Probes => "type ipv4_addr . inet_proto . inet_service; counter; flags timeout".into(),
-            GuestSet::Admitted => "type ipv4_addr; flags timeout; gc-interval 20s".into(),
-            GuestSet::Busy => format!("type ipv4_addr; {expiring} 3h"),
-            GuestSet::Lease(_) => "typeof @th,192,32; flags dynamic; size 8".into(),
-            GuestSet::DhcpServer(_) => "type ipv4_addr; flags dynamic; size 4".into(),
-            GuestSet::GatewayMac(_) => "type ether_addr; flags dynamic; size 16".into(),
-        };
-        let name = set.set(self.plan.vmid);
-        self.objects.sets.push((name.clone(), definition));
-        name
-    }
-
-    fn chain(&mut self, suffix: &str, rules: impl IntoIterator<Item = String>) -> String {
-        let name = prefix(self.plan.vmid) + suffix;
-        self.objects.chains.push((name.clone(), rules.into_iter().collect()));
-        name
-    }
-
     fn common(&mut self) -> Common {
-        let [flows, peers, tried] =
-            [GuestSet::Flows, GuestSet::Peers, GuestSet::Tried].map(|set| self.set(set));
-        let by_name = self
-            .plan
-            .egress
-            .is_by_name()
-            .then(|| [GuestSet::Admitted, GuestSet::Busy].map(|set| self.set(set)));
-        let first = "ip frag-off & 0x1fff == 0";
-        let mut keys = Protocol::BOTH
-            .map(|p| (format!("{first} ip protocol {p}"), format!("ip daddr . ip protocol . {p} dport")))
-            .to_vec();
-        // A key cannot hold a constant, so the port of a protocol without ports is a field masked to nothing.
-        keys.push((
-            "ip protocol != tcp ip protocol != udp".into(),
-            "ip daddr . ip protocol . th dport & 0".into(),
-        ));
-        let probes = self.set(GuestSet::Probes);
-        let probe =
-            self.chain("probe", keys.iter().map(|(when, key)| format!("{when} {key} @{probes} drop")));
-        let mut denied = vec![format!("jump {probe}")];
-        denied.extend(keys.iter().map(|(when, key)| format!("{when} update @{tried} {{ {key} }}")));
-        denied.extend(count_and_drop(Dropped::Denied, "iifname"));
-        let denied = self.chain("denied", denied);
-        let proof = format!("update @{} {{ iifname }} drop", Dropped::Proof.set());
-        let other_types = [
-            format!("ether type {PROOF_ETHERTYPE:#x} {proof}"),
-            // The empty packet of `verify`.
-            format!("ip6 saddr :: ip6 nexthdr 59 {proof}"),
-            format!("ether type ip6 update @{} {{ iifname }} drop", Dropped::Ipv6.set()),
-            format!("jump {probe}"),
-        ];
-        let forged =
-            self.chain("forged", other_types.into_iter().chain(count_and_drop(Dropped::Forged, "iifname")));
+        let flows = self.set(GuestSet::Flows);
+        let full = self.set(GuestSet::Full);
+        let mut by_name = None;
+        if self.plan.egress.is_by_name() {
+            by_name = Some([self.set(GuestSet::Admitted), self.set(GuestSet::Busy)]);
+        }
+        let Drops { denied, forged, unsolicited } = self.drops();
         // Each expression costs every packet, so the usual ones end at the first rule or match none.
         let pass = [
             format!("udp dport != 67-68 update @{flows} {{ {} }} accept", TO.flow()),
-            format!("udp dport 67-68 {first} goto {denied}"),
+            "meta l4proto != udp accept".into(),
+            format!("udp dport 67-68 {FIRST_FRAGMENT} goto {denied}"),
+            format!("{FIRST_FRAGMENT} update @{full} {{ ip protocol }}"),
             "accept".into(),
         ];
         let reply = [
@@ -193,9 +70,10 @@ impl Builder<'_> {
         Common {
             pass: self.chain("pass", pass),
             reply: self.chain("reply", reply),
+            sessions: self.sessions(&full),
             denied,
             forged,
-            peers,
+            unsolicited,
             flows,
             by_name,
         }
@@ -205,7 +83,7 @@ impl Builder<'_> {
         let index = nic.index;
         let mac = nic.mac;
         let gateway = nic.gateway.map(|address| (address, self.set(GuestSet::GatewayMac(index))));
-        let lease = nic.address.is_none().then(|| self.lease(nic, common));
+        let lease = nic.address.is_none().then(|| self.lease(nic, &common.forged));
         // `@ll` offsets, because nft lists `@nh` ones as text that it cannot load.
         let (own_ip, own_arp) = match nic.address {
             Some(address) => (format!("ip saddr {address}"), format!("arp saddr ip {address}")),
@@ -223,11 +101,11 @@ impl Builder<'_> {
             format!("{arp} {own_arp} ether daddr {BROADCAST} accept"),
             format!("{arp} arp operation request arp saddr ip 0.0.0.0 ether daddr {BROADCAST} accept"),
         ];
-        if let Some(Lease { ask, .. }) = &lease {
-            from.push(format!(
-                "ether saddr {mac} {PLAIN_IPV4} ip saddr 0.0.0.0 ip daddr 255.255.255.255 goto {ask}"
-            ));
-        }
+        let broadcast = format!("ether saddr {mac} {PLAIN_IPV4} ip saddr 0.0.0.0 ip daddr 255.255.255.255");
+        from.push(match &lease {
+            Some(lease) => format!("{broadcast} goto {}", lease.ask),
+            None => format!("{broadcast} udp dport 67 goto {}", common.denied),
+        });
         from.push(format!("goto {}", common.forged));
 
         let received = self.received(nic, common, lease.as_ref());
@@ -244,40 +122,6 @@ impl Builder<'_> {
 
         let chains = [self.chain(&format!("{index}_from"), from), self.chain(&format!("{index}_to"), to)];
         self.objects.entries.push((self.plan.vmid.veth(index), chains));
-    }
-
-    /// The rules learn the container's address from the server's reply, and never from the container.
-    fn lease(&mut self, nic: &NicPlan, common: &Common) -> Lease {
-        let lease = self.set(GuestSet::Lease(nic.index));
-        let servers = self.set(GuestSet::DhcpServer(nic.index));
-        let chaddr = format!("@th,288,48 0x{}", nic.mac.to_string().replace(':', ""));
-        // A whole BOOTREQUEST for Ethernet, through no relay, for its own MAC address.
-        let request = format!(
-            "ip frag-off & 0x3fff == 0 udp sport 68 udp dport 67 @th,64,24 0x10106 @th,256,32 0 {chaddr}"
-        );
-        // ciaddr is empty or its own. The limit keeps it from draining the server's pool quickly.
-        let ask = [
-            format!("@th,160,32 != 0 @th,160,32 != @{lease} goto {}", common.forged),
-            format!("{request} limit rate 12/minute burst 30 packets accept"),
-            format!("goto {}", common.forged),
-        ];
-        let mut answer = vec![
-            format!("{}return", FROM.on_internet(self.plan)),
-            format!("{} return", chaddr.replacen(' ', " != ", 1)),
-        ];
-        let never = [0].into_iter().chain(self.plan.never_leased.iter().map(|address| address.to_bits()));
-        answer.extend(never.map(|address| format!("@th,192,32 {address:#x} accept")));
-        answer.extend([
-            format!("@th,64,8 2 add @{lease} {{ @th,192,32 }}"),
-            format!("@th,64,8 2 add @{servers} {{ ip saddr }}"),
-            "accept".into(),
-        ]);
-        let index = nic.index;
-        Lease {
-            ask: self.chain(&format!("{index}_ask"), ask),
-            answer: self.chain(&format!("{index}_answer"), answer),
-            servers,
-        }
     }
 
     /// Matches for the peers that the container may connect to besides the internet.
@@ -332,7 +176,7 @@ impl Builder<'_> {
         lease: Option<&Lease>,
         gateway: Option<&String>,
     ) -> String {
-        let Common { denied, forged, pass, peers, .. } = common;
+        let Common { denied, forged, pass, sessions, .. } = common;
         let plan = self.plan;
         // A public address in a frame for a neighbour's MAC address would arrive at that neighbour.
         let next_hop = gateway.map_or(UNICAST.into(), |set| format!("ether daddr @{set}"));
@@ -343,19 +187,12 @@ impl Builder<'_> {
         }
         rules.push(format!("@ll,0,8 & 0x1 == 0x1 goto {denied}"));
         rules.push(format!("ip frag-off & 0x1fff == 1 goto {forged}"));
-        for &entry in &plan.inbound {
-            let inbound = TO.inbound(entry);
-            let session = TO.session(entry.protocol);
-            let not_syn = if entry.protocol == Protocol::Tcp { NOT_SYN } else { "" };
-            rules.push(format!(
-                "{inbound}{not_syn} {session} @{peers} update @{peers} {{ {session} }} accept"
-            ));
-        }
+        rules.extend(sessions.sent.iter().cloned());
         // An outgoing connection from an `inbound` port could later be taken for an incoming one,
         // and so stay open after its `allow` entry is revoked.
         for entry in &plan.inbound {
             if entry.protocol == Protocol::Tcp && entry.ports.last() < FIRST_EPHEMERAL_PORT {
-                rules.push(format!("tcp sport {} tcp flags & (syn | ack) == syn goto {denied}", entry.ports));
+                rules.push(format!("tcp sport {} {SYN} goto {denied}", entry.ports));
             }
         }
         for opening in self.openings(nic, lease, TO) {
@@ -373,7 +210,7 @@ impl Builder<'_> {
     }
 
     fn received(&mut self, nic: &NicPlan, common: &Common, lease: Option<&Lease>) -> String {
-        let Common { reply, peers, .. } = common;
+        let Common { reply, unsolicited, sessions, .. } = common;
         let plan = self.plan;
         let mut rules = Vec::new();
         if let Some([_, busy]) = &common.by_name {
@@ -384,29 +221,17 @@ impl Builder<'_> {
         if let Some(lease) = lease {
             rules.push(format!("udp sport 67 udp dport 68 jump {}", lease.answer));
         }
+        rules.extend(sessions.resets.iter().cloned());
         for opening in self.openings(nic, lease, FROM) {
             rules.push(format!("{opening}jump {reply}"));
         }
-        for &entry in &plan.inbound {
-            rules.push(format!(
-                "{}update @{peers} {{ {} }} accept",
-                FROM.inbound(entry),
-                FROM.session(entry.protocol)
-            ));
-        }
+        rules.extend(sessions.received.iter().cloned());
         let inbound = plan.inbound.iter().map(|entry| entry.as_allow_entry());
         rules.extend(self.fragments(plan.openings().chain(inbound), FROM));
         for kind in ["destination-unreachable", "time-exceeded", "parameter-problem"] {
             rules.push(format!("icmp type {kind} accept"));
         }
-        rules.extend(count_and_drop(Dropped::Unsolicited, "oifname"));
+        rules.push(format!("goto {unsolicited}"));
         self.chain(&format!("{}_received", nic.index), rules)
     }
-}
-
-/// The DHCP chains of one NIC, and its set of servers.
-struct Lease {
-    ask: String,
-    answer: String,
-    servers: String,
 }

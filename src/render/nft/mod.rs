@@ -2,16 +2,21 @@
 //!
 //! The syntax is what nft 1.0.6 accepts, and lists as text that it loads again.
 
+mod builder;
 mod chains;
+mod dhcp;
+mod drops;
+mod matches;
 mod names;
 mod scripts;
+mod sessions;
 
 pub use chains::chain_names;
 pub use names::{
-    BASE_CHAINS, Dropped, GuestSet, MAPS, MAX_TRIED, PRIVATE_SET, PROOF_ETHERTYPE, TABLE, UNBRIDGED, VETHS,
-    ingress_chain, owner,
+    BASE_CHAINS, Dropped, GuestSet, MAPS, MAX_KNOCKS, MAX_LEASES, MAX_SERVERS, MAX_TRIED, NOTICE_GROUP,
+    Notice, PRIVATE_SET, PROOF_ETHERTYPE, SHUTTER_TABLE, TABLE, UNBRIDGED, VETHS, ingress_chain, owner,
 };
-pub use scripts::{Load, Present, remove, remove_tables, shared, shut};
+pub use scripts::{Load, Present, remove, remove_tables, shared};
 
 #[cfg(test)]
 mod tests;

@@ -5,6 +5,8 @@ use serde::{Deserialize, Serialize};
 use crate::pve::id::Vmid;
 
 pub const TABLE: &str = "agentguard";
+/// Holds the rules that stop all guarded traffic from the moment [`TABLE`] is lost until it is back.
+pub const SHUTTER_TABLE: &str = "agentguard_shutter";
 pub const FAMILIES: [&str; 3] = ["bridge", "inet", "netdev"];
 pub const MAPS: [&str; 2] = ["from_ct", "to_ct"];
 pub const BASE_CHAINS: [&str; 3] = ["from_guest", "to_guest", "link_local"];
@@ -16,6 +18,40 @@ pub const UNBRIDGED: &str = "unbridged";
 pub const PROOF_ETHERTYPE: u16 = 0x88b5;
 /// How many distinct blocked destinations the kernel remembers per container.
 pub const MAX_TRIED: usize = 1024;
+pub const MAX_KNOCKS: usize = 256;
+pub const MAX_FORGERIES: usize = 16;
+/// How many leased addresses and DHCP servers the rules of one NIC know at a time.
+pub const MAX_LEASES: usize = 8;
+pub const MAX_SERVERS: usize = 4;
+/// The nflog group of the notices. Proxmox's firewall logs to group 0.
+pub const NOTICE_GROUP: u16 = 0x6167;
+
+/// What the rules tell the service, each with the packet that caused it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Notice {
+    /// A DHCP server has replied to this NIC.
+    Lease(Vmid, u8),
+    /// Someone is connecting to an `inbound` port.
+    Session(Vmid),
+}
+
+impl Notice {
+    pub fn statement(self) -> String {
+        let prefix = match self {
+            Self::Lease(vmid, nic) => format!("lease {vmid} {nic}"),
+            Self::Session(vmid) => format!("session {vmid}"),
+        };
+        format!("log prefix \"{prefix}\" group {NOTICE_GROUP} queue-threshold 1")
+    }
+
+    pub fn from_prefix(prefix: &str) -> Option<Self> {
+        match prefix.split(' ').collect::<Vec<_>>()[..] {
+            ["lease", vmid, nic] => Some(Self::Lease(vmid.parse().ok()?, nic.parse().ok()?)),
+            ["session", vmid] => Some(Self::Session(vmid.parse().ok()?)),
+            _ => None,
+        }
+    }
+}
 
 /// Why a packet was dropped. Each is a shared set that counts per veth.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -49,6 +85,16 @@ pub enum GuestSet {
     Flows,
     /// Peers that connected to an `inbound` port, and may be answered.
     Peers,
+    /// Inbound connections that are closing, or whose start was not seen.
+    Recent,
+    /// Peers to which a reply in fragments is under way.
+    Fragments,
+    /// The protocols for which `Flows` or `Peers` lately had no room.
+    Full,
+    /// Callers that were turned away, with the port that they asked for.
+    Knocks,
+    /// The addresses in forged frames.
+    Forgeries,
     /// Destinations that were denied, with a count each.
     Tried,
     /// Destinations that `verify` is trying. What is dropped on the way there is counted here, and nowhere else.
@@ -67,6 +113,11 @@ impl GuestSet {
         let suffix = match self {
             Self::Flows => "flows".into(),
             Self::Peers => "peers".into(),
+            Self::Recent => "recent".into(),
+            Self::Fragments => "fragments".into(),
+            Self::Full => "full".into(),
+            Self::Knocks => "knocks".into(),
+            Self::Forgeries => "forgeries".into(),
             Self::Tried => "tried".into(),
             Self::Probes => "probes".into(),
             Self::Admitted => "admitted".into(),

@@ -2,8 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::chains::Objects;
-use super::names::{Dropped, FAMILIES, GuestSet, MAPS, PRIVATE_SET, TABLE, VETHS, ingress_chain};
+use super::builder::Objects;
+use super::names::{
+    Dropped, FAMILIES, GuestSet, MAPS, PRIVATE_SET, SHUTTER_TABLE, TABLE, VETHS, ingress_chain,
+};
 use crate::model::learned::Remembered;
 use crate::model::plan::{NetworkPlan, PRIVATE};
 use crate::model::text::join;
@@ -45,12 +47,6 @@ fn reset_counts(present: &Present) -> impl Iterator<Item = String> {
 pub fn shared() -> String {
     let private = format!("add element bridge {TABLE} {PRIVATE_SET} {{ {} }}\n", join(PRIVATE));
     [&remove_tables(), include_str!("shared.nft"), &private].concat()
-}
-
-/// Drops everything on these veths, which no map may hold yet. It loads faster than their rules.
-pub fn shut(veths: &[String]) -> String {
-    let drops = join(veths.iter().map(|veth| format!("\"{veth}\" : drop")));
-    MAPS.map(|map| format!("add element bridge {TABLE} {map} {{ {drops} }}\n")).concat()
 }
 
 /// Replaces whatever is `present` with the plan.
@@ -106,6 +102,11 @@ impl Load<'_> {
                 }
             }
         }
+        let sessions = self.remembered.sessions.iter().filter(|session| plan.admits_session(**session));
+        sets.push((
+            GuestSet::Peers,
+            join(sessions.map(|it| format!("{} . tcp . {} . {}", it.peer.ip(), it.peer.port(), it.own_port))),
+        ));
         let mut left = BTreeMap::new();
         for entry in &self.remembered.admissions {
             if !plan.allows_name(&entry.name) || plan.local_net_of(entry.address).is_some() {
@@ -132,7 +133,8 @@ impl Load<'_> {
         let mut script = detach(present);
         let unwanted = present.chains.iter().filter(|old| !chains.iter().any(|(name, _)| name == *old));
         script.extend(unwanted.map(|chain| format!("delete chain bridge {TABLE} {chain}")));
-        let forgotten = present.sets.iter().filter(|set| !self.keeps(set));
+        let is_wanted = |set: &String| sets.iter().any(|(name, _)| name == set);
+        let forgotten = present.sets.iter().filter(|set| !self.keeps(set) || !is_wanted(set));
         script.extend(forgotten.map(|set| format!("delete set bridge {TABLE} {set}")));
         if self.earlier.is_none() {
             script.extend(reset_counts(present));
@@ -192,5 +194,8 @@ pub fn remove(present: &Present) -> String {
 
 /// Removes the tables, whether they exist or not.
 pub fn remove_tables() -> String {
-    FAMILIES.map(|family| format!("add table {family} {TABLE}\ndelete table {family} {TABLE}\n")).concat()
+    let tables = FAMILIES.map(|family| (family, TABLE)).into_iter().chain([("bridge", SHUTTER_TABLE)]);
+    tables
+        .map(|(family, name)| format!("add table {family} {name}\ndelete table {family} {name}\n"))
+        .collect()
 }

@@ -103,7 +103,7 @@ fn true_nic(index: u8, nic: &Properties) -> Option<Nic> {
         dhcp: get("ip") == Some("dhcp"),
         gateway: get("gw").map(|gateway| gateway.parse().unwrap()),
         ipv6: get("ip6").is_some_and(|mode| mode != "manual"),
-        tagged: get("tag").is_some(),
+        tag: get("tag").map(String::from),
         firewall: get("firewall") == Some("1"),
         link_down: get("link_down") == Some("1"),
     })

@@ -1,0 +1,94 @@
+//! Which addresses count as local for a container, and which as the internet.
+
+use std::collections::BTreeMap;
+
+use ipnetwork::IpNetwork;
+
+use crate::model::facts::{Surroundings, ipv4};
+use crate::model::net::Net;
+use crate::model::plan::{NEVER_PUBLIC, NicPlan, PRIVATE, PROXY_RANGE};
+use crate::policy::Effective;
+
+/// An interface whose routes cover more public addresses than this is a tunnel to the internet.
+const LARGEST_LOCAL: u64 = 1 << 24;
+
+pub fn net_of(network: IpNetwork) -> Option<Net> {
+    ipv4(network.ip()).map(|address| Net::new(address, network.prefix()))
+}
+
+/// The policy's `public`, as far as it can be.
+pub fn public(policy: &Effective) -> Vec<Net> {
+    Net::outermost(policy.public.iter().flat_map(|net| net.without(&NEVER_PUBLIC)))
+}
+
+/// The networks that the node reaches without a router.
+fn on_link(nics: &[NicPlan], around: &Surroundings) -> Vec<Net> {
+    let mut by_interface: BTreeMap<&str, Vec<Net>> = BTreeMap::new();
+    for route in around.routes.iter().filter(|route| route.via.is_none()) {
+        by_interface.entry(&route.interface).or_default().extend(net_of(route.to));
+    }
+    let mut nets = Vec::new();
+    for (interface, routes) in by_interface {
+        let is_bridge =
+            interface.starts_with("vmbr") || nics.iter().any(|nic| nic.segment.as_deref() == Some(interface));
+        let public_parts =
+            Net::outermost(routes.iter().copied()).into_iter().flat_map(|net| net.without(&PRIVATE));
+        if is_bridge || public_parts.map(Net::size).sum::<u64>() <= LARGEST_LOCAL {
+            nets.extend(routes.into_iter().filter(|net| net.size() <= LARGEST_LOCAL));
+        }
+    }
+    nets
+}
+
+/// What is local besides the private ranges. Neither the node's own networks nor `deny` give way to `public`.
+pub fn local(nics: &[NicPlan], policy: &Effective, public: &[Net], around: &Surroundings) -> Vec<Net> {
+    let subnets = around.addresses.iter().filter_map(|address| net_of(address.network));
+    // A proxy that runs on the node has its range on a device there.
+    let networks = subnets.chain(on_link(nics, around)).filter(|net| !PROXY_RANGE.covers(*net));
+    let routers = around.routes.iter().filter_map(|route| route.via);
+    let servers = routers.chain(around.peers.iter().copied()).chain(around.storage_servers.iter().copied());
+    let hosts =
+        servers.filter_map(ipv4).chain(around.own_ipv4()).chain(nics.iter().filter_map(|nic| nic.gateway));
+    let all = networks
+        .chain(hosts.map(Net::from))
+        .chain(nics.iter().filter_map(|nic| nic.subnet))
+        .chain(policy.deny.iter().copied());
+    let is_private = |net: Net| {
+        PRIVATE.iter().any(|private| private.covers(net)) && !public.iter().any(|open| open.overlaps(net))
+    };
+    Net::outermost(all.filter(|net| !is_private(*net)))
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::model::facts::{Route, Surroundings};
+    use crate::tests::samples::{STATIC, home, plan_in};
+
+    fn is_local(around: &Surroundings, policy: &str, address: &str) -> bool {
+        plan_in(around, STATIC, policy).0.local_net_of(address.parse().unwrap()).is_some()
+    }
+
+    fn with_routes(interface: &str, nets: &[&str]) -> Surroundings {
+        let route =
+            |to: &&str| Route { interface: interface.into(), to: to.parse().unwrap(), via: None, main: true };
+        let mut around = home();
+        around.routes.extend(nets.iter().map(route));
+        around
+    }
+
+    #[test]
+    fn a_tunnel_to_more_than_a_slash_8_of_public_space_is_not_local() {
+        assert!(is_local(&with_routes("wg0", &["192.0.0.0/9", "10.0.0.0/8"]), "", "192.0.2.1"));
+        assert!(!is_local(&with_routes("wg0", &["192.0.0.0/9", "193.0.0.0/8"]), "", "192.0.2.1"));
+        let bridge = with_routes("vmbr1", &["192.0.2.0/29", "0.0.0.0/0"]);
+        assert!(is_local(&bridge, "", "192.0.2.1") && !is_local(&bridge, "", "192.0.2.9"));
+    }
+
+    #[test]
+    fn public_opens_neither_the_lan_nor_what_is_denied() {
+        let policy = "[defaults]\npublic = ['198.18.0.0/15', '192.168.0.0/16']\ndeny = ['198.18.0.9']";
+        let local = |address| is_local(&with_routes("tun0", &["198.18.0.0/16"]), policy, address);
+        assert!(!local("198.18.0.7") && !local("192.168.2.1"));
+        assert!(local("198.18.0.9") && local("192.168.1.20") && local("10.0.0.1") && local("169.254.1.1"));
+    }
+}

@@ -1,0 +1,62 @@
+//! Collects the sets and chains of one container.
+
+use super::names::{GuestSet, MAX_FORGERIES, MAX_KNOCKS, MAX_LEASES, MAX_SERVERS, MAX_TRIED, prefix};
+use crate::model::plan::NetworkPlan;
+
+#[derive(Default)]
+pub struct Objects {
+    /// Names and definitions.
+    pub sets: Vec<(String, String)>,
+    /// Names and rules, each chain after those that it refers to.
+    pub chains: Vec<(String, Vec<String>)>,
+    /// For each planned veth, the chains for what it sends and receives.
+    pub entries: Vec<(String, [String; 2])>,
+}
+
+pub struct Builder<'a> {
+    pub plan: &'a NetworkPlan,
+    pub objects: Objects,
+}
+
+/// The kernel caps a set without a size at 65535, and does not allocate for that many in advance.
+fn definition(set: GuestSet) -> String {
+    let expiring = "flags dynamic,timeout; gc-interval 20s; timeout";
+    // An element that was deleted or has expired keeps its room until it is collected.
+    let collected_soon = "flags dynamic,timeout; gc-interval 2s; timeout";
+    let destination = "type ipv4_addr . inet_proto . inet_service";
+    match set {
+        GuestSet::Flows => format!("type ipv4_addr . inet_service . inet_service; {expiring} 3m"),
+        // Longer than the two hours after which TCP sends a keepalive.
+        GuestSet::Peers => format!("{destination} . inet_service; {collected_soon} 3h"),
+        GuestSet::Recent => format!("{destination} . inet_service; {expiring} 30s"),
+        GuestSet::Fragments => format!("type ipv4_addr; {expiring} 2s"),
+        GuestSet::Full => format!("type inet_proto; size 8; counter; {expiring} 10m"),
+        GuestSet::Tried => format!("{destination}; size {MAX_TRIED}; counter; {expiring} 1h"),
+        GuestSet::Knocks => format!("{destination}; size {MAX_KNOCKS}; counter; {expiring} 1h"),
+        GuestSet::Forgeries => {
+            format!("type ether_addr . ether_addr . ipv4_addr; size {MAX_FORGERIES}; counter; {expiring} 10m")
+        }
+        GuestSet::Probes => format!("{destination}; counter; flags timeout"),
+        GuestSet::Admitted => "type ipv4_addr; flags timeout; gc-interval 20s".into(),
+        GuestSet::Busy => format!("type ipv4_addr; {expiring} 3h"),
+        GuestSet::Lease(_) => format!("typeof @th,192,32; flags dynamic; size {MAX_LEASES}"),
+        GuestSet::DhcpServer(_) => format!("type ipv4_addr; flags dynamic; size {MAX_SERVERS}"),
+        GuestSet::GatewayMac(_) => "type ether_addr; flags dynamic; size 16".into(),
+    }
+}
+
+impl Builder<'_> {
+    /// Returns its name.
+    pub fn set(&mut self, set: GuestSet) -> String {
+        let name = set.set(self.plan.vmid);
+        self.objects.sets.push((name.clone(), definition(set)));
+        name
+    }
+
+    /// Returns its name.
+    pub fn chain(&mut self, suffix: &str, rules: impl IntoIterator<Item = String>) -> String {
+        let name = prefix(self.plan.vmid) + suffix;
+        self.objects.chains.push((name.clone(), rules.into_iter().collect()));
+        name
+    }
+}

@@ -1,0 +1,111 @@
+//! The rules that let a container answer those who connect to its `inbound` ports.
+//!
+//! An open connection is in `peers`, where it may idle for hours. When it closes it moves to `recent`, which lets
+//! its last packets pass. Nothing depends on room in `recent`, so closed connections cannot crowd out a new one.
+
+use super::builder::Builder;
+use super::matches::{FROM, LATER_FRAGMENT, NOT_SYN, SYN, TO};
+use super::names::{GuestSet, Notice};
+use crate::model::net::{Inbound, Protocol};
+
+const RESET: &str = "tcp flags & rst == rst";
+
+/// Rules for the chains of each NIC.
+#[derive(Default)]
+pub struct Sessions {
+    pub sent: Vec<String>,
+    /// These go before the `allow` entries, which would accept a reset as a reply.
+    pub resets: Vec<String>,
+    pub received: Vec<String>,
+}
+
+struct Sets<'a> {
+    peers: String,
+    recent: String,
+    full: &'a str,
+}
+
+impl Builder<'_> {
+    pub fn sessions(&mut self, full: &str) -> Sessions {
+        let mut sessions = Sessions::default();
+        if self.plan.inbound.is_empty() {
+            return sessions;
+        }
+        let sets = Sets { peers: self.set(GuestSet::Peers), recent: self.set(GuestSet::Recent), full };
+        let (tcp, udp): (Vec<Inbound>, _) =
+            self.plan.inbound.iter().partition(|entry| entry.protocol == Protocol::Tcp);
+        if !tcp.is_empty() {
+            let called = self.tcp_called(&sets);
+            let answered = self.tcp_answered(&sets);
+            for entry in tcp {
+                sessions.sent.push(format!("{}{NOT_SYN} jump {answered}", TO.inbound(entry)));
+                sessions.resets.push(format!("{}{RESET} goto {called}", FROM.inbound(entry)));
+                sessions.received.push(format!("{}goto {called}", FROM.inbound(entry)));
+            }
+        }
+        if !udp.is_empty() {
+            let fragments = self.set(GuestSet::Fragments);
+            let called = self.udp_called(&sets);
+            let answered = self.udp_answered(&sets, &fragments);
+            sessions.sent.push(format!("{LATER_FRAGMENT} ip protocol udp ip daddr @{fragments} accept"));
+            for entry in udp {
+                sessions.sent.push(format!("{}jump {answered}", TO.inbound(entry)));
+                sessions.received.push(format!("{}goto {called}", FROM.inbound(entry)));
+            }
+        }
+        sessions
+    }
+
+    fn tcp_called(&mut self, Sets { peers, recent, full }: &Sets) -> String {
+        let key = FROM.session(Protocol::Tcp);
+        let notice = Notice::Session(self.plan.vmid).statement();
+        let rules = [
+            format!("{RESET} delete @{peers} {{ {key} }}"),
+            format!("{RESET} accept"),
+            format!("{NOT_SYN} {key} @{peers} update @{peers} {{ {key} }} accept"),
+            format!("{SYN} limit rate 2/second burst 5 packets {notice}"),
+            format!("{SYN} update @{peers} {{ {key} timeout 1m }} accept"),
+            format!("{SYN} update @{full} {{ ip protocol }}"),
+            // It is closing, or was opened before these rules were loaded.
+            format!("update @{recent} {{ {key} }}"),
+            "accept".into(),
+        ];
+        self.chain("tcp_called", rules)
+    }
+
+    fn tcp_answered(&mut self, Sets { peers, recent, .. }: &Sets) -> String {
+        let key = TO.session(Protocol::Tcp);
+        let closing = "tcp flags & (fin | rst) != 0";
+        let rules = [
+            format!("tcp flags & (syn | fin | rst) == 0 {key} @{peers} update @{peers} {{ {key} }} accept"),
+            format!("{closing} {key} @{peers} update @{recent} {{ {key} }}"),
+            format!("{closing} {key} @{peers} delete @{peers} {{ {key} }} accept"),
+            // The second packet of a handshake, which may never be finished.
+            format!("{key} @{peers} accept"),
+            // It sends data, so it is open after all.
+            format!("tcp flags & (psh | fin | rst) == psh {key} @{recent} update @{peers} {{ {key} }}"),
+            format!("{key} @{recent} accept"),
+        ];
+        self.chain("tcp_answered", rules)
+    }
+
+    fn udp_called(&mut self, Sets { peers, full, .. }: &Sets) -> String {
+        let key = FROM.session(Protocol::Udp);
+        let rules = [
+            format!("update @{peers} {{ {key} timeout 3m }} accept"),
+            format!("update @{full} {{ ip protocol }}"),
+            "accept".into(),
+        ];
+        self.chain("udp_called", rules)
+    }
+
+    /// Later fragments have no ports, so the first one announces them.
+    fn udp_answered(&mut self, Sets { peers, .. }: &Sets, fragments: &str) -> String {
+        let key = TO.session(Protocol::Udp);
+        let rules = [
+            format!("ip frag-off & 0x3fff == 0x2000 {key} @{peers} update @{fragments} {{ ip daddr }}"),
+            format!("{key} @{peers} update @{peers} {{ {key} timeout 3m }} accept"),
+        ];
+        self.chain("udp_answered", rules)
+    }
+}

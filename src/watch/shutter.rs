@@ -1,0 +1,40 @@
+//! Stops all guarded traffic the moment the rules are gone, until the repair has put them back.
+//!
+//! It takes no lock, runs no program and reads no plan, so that nothing can make it slow.
+
+use std::convert::Infallible;
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use anyhow::Result;
+use nix::poll::PollFlags;
+
+use super::complaints::Complaints;
+use crate::node::filter::{events, inspect, records};
+use crate::node::netlink::nftables::Nftables;
+use crate::node::netlink::shutter::Shutter;
+use crate::sys::poll::ready;
+
+fn close_if_unhooked(shutter: &mut Shutter, nftables: &mut Nftables) -> Result<()> {
+    let seen = shutter.generation()?;
+    if inspect::is_hooked(nftables)? || shutter.is_closed()? {
+        return Ok(());
+    }
+    let guarded: Vec<_> = records::recorded().into_iter().collect();
+    if guarded.is_empty() { Ok(()) } else { shutter.close(seen, &guarded) }
+}
+
+pub fn run() -> Result<Infallible> {
+    let mut changes = events::rule_changes()?;
+    let mut shutter = Shutter::open()?;
+    let mut nftables = Nftables::open()?;
+    let mut complaints = Complaints::default();
+    loop {
+        ready(&[(changes.as_fd(), PollFlags::POLLIN)], Duration::MAX)?;
+        // Before the events are read, as a flush makes thousands, and after, for what came meanwhile.
+        let first = close_if_unhooked(&mut shutter, &mut nftables);
+        events::drain(&mut changes, |_| ());
+        let second = close_if_unhooked(&mut shutter, &mut nftables);
+        complaints.about("stop guarded traffic until the rules are back", first.and(second));
+    }
+}

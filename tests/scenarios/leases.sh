@@ -1,0 +1,68 @@
+#!/bin/bash
+# The rules follow the router and the resolvers that DHCP names.
+# shellcheck source=lib/all.sh
+. "$(dirname "$0")/lib/all.sh"
+# shellcheck source=lib/service.sh
+. "$(dirname "$0")/lib/service.sh"
+# shellcheck source=lib/dhcp.sh
+. "$(dirname "$0")/lib/dhcp.sh"
+
+is_online() { pct exec 101 -- curl -sS --max-time 2 http://www.example.org/ 2>&1 | grep -q '^hello'; }
+plan_has() { quietly jq --exit-status ".plan | $1" /run/agentguard/101.json; }
+has_address() { [ "$(address_of 101)" = "$1" ]; }
+
+policy <<<$'[defaults]\nsnapshots = "off"'
+lanhost_routes
+dhcp_server --dhcp-option=3,192.168.10.20 --dhcp-option=6,192.168.10.20
+create 101 --net0 name=eth0,bridge=vmbr0,ip=dhcp
+start 101
+online 101
+unconfined 101
+reaches 101 lanhost 192.168.10.20:53
+
+step "enable asks for the lease that it missed"
+ok agentguard enable 101 --yes
+eventually "the lease's router is the gateway" plan_has '.nics[0].gateway == "192.168.10.20"'
+eventually "it is online" is_online
+confined 101
+
+step "The next start has them at once"
+restart 101
+says 'DNS to .*192\.168\.10\.20'
+confined 101
+
+step "A renewal that names others closes the old resolver, and the guest may keep its old route"
+dhcp_server
+eventually "the router is the gateway again" plan_has '.nics[0].gateway == "192.168.10.1"'
+eventually "it is online" is_online
+cannot_reach 101 lanhost 192.168.10.20:53
+
+step "What the guest says about its resolver opens nothing"
+inside 101 'echo nameserver 192.168.10.20 >/etc/resolv.conf'
+ok systemctl restart agentguard
+cannot_reach 101 lanhost 192.168.10.20:53
+
+step "\`dns\` overrides the lease"
+policy <<<$'[defaults]\nsnapshots = "off"\ndns = ["192.168.10.1"]'
+dhcp_server --dhcp-option=3,192.168.10.20 --dhcp-option=6,192.168.10.20
+eventually "the new lease counts" plan_has '.nics[0].gateway == "192.168.10.20" and .resolvers == ["192.168.10.1"]'
+cannot_reach 101 lanhost 192.168.10.20:53
+
+step "More leases than the rules have room for"
+for last in {201..208}; do
+    dhcp_server --dhcp-range="192.168.10.$last,192.168.10.$last,2m" --dhcp-leasefile="/tmp/leases$last"
+    eventually "it has its next address" has_address "192.168.10.$last"
+done
+eventually "it is online" is_online
+
+step "Without the service, the policy names the gateway"
+stop 101
+ok systemctl stop agentguard
+dhcp_server --dhcp-option=3,192.168.10.20
+start 101
+holds "the node's own gateway is assumed" not is_online
+ok agentguard log 101
+says 'went to [0-9a-f:]{17}, which is not its gateway 192.168.10.1'
+policy <<<$'[defaults]\nsnapshots = "off"\ngateway = "192.168.10.20"'
+restart 101
+confined 101

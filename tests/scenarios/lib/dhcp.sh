@@ -1,0 +1,23 @@
+# shellcheck shell=bash
+# Another DHCP server for the LAN. Source it after all.sh.
+
+has_ended_process() { [ ! -d "/proc/$1" ]; }
+
+# dhcp_server OPTION...: starts the router's dnsmasq again. Without a --dhcp-range it keeps its pool.
+dhcp_server() {
+    local old pool=('--dhcp-range=192.168.10.100,192.168.10.199,2m')
+    [[ $* != *--dhcp-range* ]] || pool=()
+    old=$(cat /run/node/dnsmasq-router.pid)
+    kill "$old"
+    eventually "the old DHCP server has ended" has_ended_process "$old"
+    ok ip netns exec router dnsmasq --conf-file=/dev/null --user=root --no-resolv --no-hosts \
+        --addn-hosts=/etc/node/records --local=/#/ --local-ttl=5 --pid-file=/run/node/dnsmasq-router.pid \
+        --log-queries --log-facility=/var/log/node/dnsmasq-router.log --dhcp-option=option:T1,4 \
+        --dhcp-authoritative --no-ping --dhcp-leasefile=/var/lib/node/leases "${pool[@]}" "$@"
+}
+
+# The LAN host becomes a second router, as a VPN or filter box would be.
+lanhost_routes() {
+    ok ip netns exec lanhost sysctl -qw net.ipv4.ip_forward=1 \
+        net.ipv4.conf.all.send_redirects=0 net.ipv4.conf.eth0.send_redirects=0
+}

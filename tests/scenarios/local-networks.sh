@@ -1,0 +1,46 @@
+#!/bin/bash
+# What counts as local on networks with tunnels, proxies and ARP suppression.
+# shellcheck source=lib/all.sh
+. "$(dirname "$0")/lib/all.sh"
+# shellcheck source=lib/service.sh
+. "$(dirname "$0")/lib/service.sh"
+
+policy <<<$'[defaults]\nsnapshots = "off"'
+create 101
+start 101
+unconfined 101
+ip -n internet address add 198.18.0.7/32 dev eth0
+reaches 101 internet 198.18.0.7:80
+reaches 101 internet 192.0.2.1:80
+stop 101
+guard 101
+
+step "A tunnel to a few public networks is local, and one to much of the internet is not"
+ip link add wg0 up type veth peer name wg0p
+ip link set wg0p up
+ip route add 192.0.0.0/9 dev wg0
+start 101
+cannot_reach 101 internet 192.0.2.1:80
+ip route add 176.0.0.0/4 dev wg0
+eventually "the rules follow" quietly agentguard explain 101 192.0.2.1:80
+reaches 101 internet 192.0.2.1:80
+ip link delete wg0
+
+step "A router that answers names from 198.18.0.0/15"
+cannot_reach 101 internet 198.18.0.7:80
+log_shows 101 '198.18.0.7:80/tcp .*transparent proxy'
+ok agentguard log 101
+ok bash -c "$(grep -m1 -oP '198.18.0.7:80.*to permit: \K.*' <<<"$out")"
+reaches 101 internet 198.18.0.7:80
+confined 101
+stop 101
+
+step "The bridge answers ARP for the gateway, as in EVPN"
+uplink=$(bridge -json link | jq --raw-output '.[] | select(.master == "vmbr0") | .ifname' | sed -n 1p)
+ok bridge link set dev "$uplink" neigh_suppress on
+ok ip neighbour replace 192.168.10.1 lladdr "$router_mac" dev vmbr0 nud permanent
+ok ping -c1 192.168.10.1
+arrivals watch router asked 'arp saddr ip 192.168.10.51'
+start 101
+confined 101
+same "ARP requests that reached the gateway" "$(arrivals count router asked)" 0
