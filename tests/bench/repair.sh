@@ -5,7 +5,9 @@
 # shellcheck source=worlds.sh
 . "$(dirname "$0")/worlds.sh"
 
-policy <<<$'[defaults]\nsnapshots = "off"'
+# The last guest of the largest world has as many entries as a policy can have.
+entries=$(for n in {0..511}; do printf '"10.9.%d.%d:80", ' $((n / 256)) $((n % 256)); done)
+printf '[defaults]\nsnapshots = "off"\n[container.1099]\nallow = [%s]\n' "$entries" >$policy_file
 for count in 1 10 100; do
     crowd w$count $count
     watch_in w$count
@@ -36,6 +38,6 @@ RULES
 }
 interleave 9 once w1 w10 w100
 for count in 1 10 100; do
-    result "$count running: the LAN is open for, ms" "$(median open-w$count)" '<= 100'
+    result "$count running: the LAN is open for, ms" "$(median open-w$count)" '<= 10'
     result "$count running: all rules are back after, ms" "$(median back-w$count)" '<= 100'
 done

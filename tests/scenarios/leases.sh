@@ -50,7 +50,7 @@ cannot_reach 101 lanhost 192.168.10.20:53
 
 step "More leases than the rules have room for"
 for last in {201..208}; do
-    dhcp_server --dhcp-range="192.168.10.$last,192.168.10.$last,2m" --dhcp-leasefile="/tmp/leases$last"
+    dhcp_server --dhcp-range="192.168.10.$last,192.168.10.$last,2m"
     eventually "it has its next address" has_address "192.168.10.$last"
 done
 eventually "it is online" is_online

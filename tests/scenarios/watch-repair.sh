@@ -62,6 +62,23 @@ ok nft "flush ruleset; include \"/tmp/saved.nft\""
 await_confined 101
 confined 102
 
+step "The LAN is closed before nft has run, and only for guarded containers"
+create 103
+start 103
+# shellcheck disable=SC2016 # the script expands it
+replace /usr/sbin/nft 'case $* in "-f -") [ "$(cat /proc/$PPID/comm)" != agentguard ] || until [ -e /run/go ]; do sleep 0.1; done ;; esac
+exec /usr/sbin/nft.real "$@"'
+ok nft flush ruleset
+eventually "the shutter is down" quietly nft list table bridge agentguard_shutter
+blocked 101 lan_ping
+holds "the rules are not back yet" not has_rules 101
+gets_through 103 lan_ping
+touch /run/go
+await_confined 101
+restore /usr/sbin/nft
+holds "the shutter is gone" not grep -q shutter <<<"$(nft list tables)"
+confined 101
+
 step "If nft is broken too, the NICs go down until it works"
 replace /usr/sbin/nft 'echo "Error: out of cheese" >&2; exit 1'
 ok /usr/sbin/nft.real flush ruleset

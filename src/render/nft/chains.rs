@@ -163,10 +163,13 @@ impl Builder<'_> {
             .flat_map(|protocol| RESOLVER_PORTS.map(|port| format!("{protocol} dport {port} goto {denied}")));
         let go_on = format!("update @{busy} {{ ip daddr }} goto {pass}");
         let open = [NOT_SYN.into(), format!("{} @{flows}", TO.flow()), LATER_FRAGMENT.into()];
-        resolvers
-            .chain([format!("ip daddr @{admitted} {internet} {go_on}")])
-            .chain(open.map(|open| format!("ip daddr @{busy} {open} {internet} {go_on}")))
-            .collect()
+        // The usual packet needs only this rule. It lets nothing pass that the later ones would not.
+        let other_ports: String = RESOLVER_PORTS.map(|port| format!("th dport != {port} ")).concat();
+        let mut rules = vec![format!("{other_ports}ip daddr @{admitted} {internet} {go_on}")];
+        rules.extend(resolvers);
+        rules.push(format!("ip daddr @{admitted} {internet} {go_on}"));
+        rules.extend(open.map(|open| format!("ip daddr @{busy} {open} {internet} {go_on}")));
+        rules
     }
 
     fn sent(

@@ -44,6 +44,8 @@ impl Builder<'_> {
             "ip daddr 224.0.0.0/4 ip protocol igmp drop".into(),
             "ip daddr 224.0.0.251 udp dport 5353 drop".into(),
             "ip daddr 224.0.0.252 udp dport 5355 drop".into(),
+            // LLMNR asks a host itself for its name.
+            "tcp dport 5355 drop".into(),
         ]);
         self.chain("probe", rules)
     }

@@ -112,3 +112,5 @@ conclude() {
     exit 1
 }
 trap conclude EXIT
+# Or `conclude` would see the status of the last command that finished.
+trap 'exit 143' HUP INT TERM
