@@ -6,8 +6,8 @@ use ipnetwork::IpNetwork;
 use super::change::Mode;
 use super::create::Create;
 use super::log::History;
+use super::set::SetArgs;
 use super::verify::TargetArgs;
-use crate::commands::set::SectionChange;
 use crate::judge::snapshots::BASE;
 use crate::model::net::Inbound;
 use crate::policy::{Opening, parse_admin};
@@ -77,8 +77,11 @@ pub enum Command {
     Allow(OpeningArgs),
     /// Block again what `allow` opened, and cut its connections
     Revoke(OpeningArgs),
-    /// Change a container's section of the policy
-    Set(SetArgs),
+    /// Change the policy of a container, or the defaults, and apply it
+    ///
+    /// A list is written with commas, and replaces the section's own list; '' is the empty list. The container
+    /// need not be guarded yet. Comments in the policy file stay.
+    Set(Box<SetArgs>),
     /// Tell whether a target would be reachable, and which rule decides; sends nothing
     ///
     /// The exit status is 0 if it is open, and else 1.
@@ -160,32 +163,6 @@ pub struct OpeningArgs {
 impl OpeningArgs {
     pub fn openings(&self) -> Vec<Opening> {
         self.targets.iter().cloned().chain(self.inbound.iter().copied().map(Opening::Inbound)).collect()
-    }
-}
-
-#[derive(Args)]
-#[command(group = clap::ArgGroup::new("what").required(true))]
-pub struct SetArgs {
-    #[command(flatten)]
-    pub change: Change,
-    /// Say that the section is this container's, whatever id or hostname it has
-    #[arg(long, group = "what")]
-    adopt: bool,
-    /// Remove the section, even if the container no longer exists
-    #[arg(long, group = "what")]
-    reset: bool,
-    /// Replace the section with a copy of another container's
-    #[arg(long, group = "what", value_name = "VMID")]
-    copy_from: Option<Vmid>,
-}
-
-impl SetArgs {
-    pub fn section_change(&self) -> SectionChange {
-        match self.copy_from {
-            Some(source) => SectionChange::CopyFrom(source),
-            None if self.adopt => SectionChange::Adopt,
-            None => SectionChange::Reset,
-        }
     }
 }
 

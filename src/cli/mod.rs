@@ -11,6 +11,7 @@ mod explain;
 mod log;
 mod metrics;
 mod output;
+mod set;
 mod snapshots;
 mod status;
 mod verify;
@@ -23,7 +24,7 @@ use clap::error::ErrorKind;
 
 use crate::commands::datacenter::trial;
 use crate::commands::steps::Steps;
-use crate::commands::{self, allow, disable, enable, labels, quarantine, rollback, set};
+use crate::commands::{self, allow, disable, enable, labels, quarantine, rollback};
 use crate::guard::gather;
 use crate::judge::facts::has_hookscript;
 use crate::model::facts::HOOKSCRIPT;
@@ -80,9 +81,7 @@ fn dispatch(command: Command, out: Output) -> Result<Passed> {
         Command::Revoke(args) => change::run(args.change.mode, out, |steps| {
             allow::revoke(steps, args.change.vmid, &args.openings())
         }),
-        Command::Set(args) => change::run(args.change.mode, out, |steps| {
-            set::set(steps, args.change.vmid, args.section_change())
-        }),
+        Command::Set(args) => set::run(&args, out),
         Command::Explain { vmid, target, inbound } => {
             explain::run(vmid, &target.or(inbound.map(Opening::Inbound)).context("name a target")?, out)
         }

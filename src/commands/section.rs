@@ -35,7 +35,7 @@ pub struct SectionEdit<'a> {
     pub edits: Vec<Edit<'a>>,
 }
 
-fn cannot_edit(problem: String) -> anyhow::Error {
+pub fn cannot_edit(problem: String) -> anyhow::Error {
     anyhow!("cannot edit {POLICY_FILE}: {problem}")
 }
 
@@ -49,10 +49,10 @@ impl SectionEdit<'_> {
     /// The file afterwards. An edit that changes nothing leaves it untouched, without a new `id`.
     fn applied_to(&self, old: Option<&[u8]>) -> Result<Option<Vec<u8>>> {
         let masked = Masked::of(old.unwrap_or_default());
-        ensure!(
-            !masked.hides(self.vmid),
-            cannot_edit(format!("[container.{}] is not valid TOML", self.vmid))
-        );
+        if masked.hides(self.vmid) {
+            let cause = reasons(Policy::parse(old.unwrap_or_default()).global_errors());
+            return Err(cannot_edit(format!("[container.{}] is not valid TOML ({cause})", self.vmid)));
+        }
         let mut file = masked.readable.clone();
         if self.replaces {
             let mut editor = Editor::open(&file, self.vmid, None).map_err(cannot_edit)?;

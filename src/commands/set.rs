@@ -1,22 +1,31 @@
-//! `set`: says whose a section of the policy is, removes it, or copies another.
+//! `set`: changes keys of the policy, says whose a section is, removes it, or copies another.
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 
 use super::allow::apply_edit;
 use super::labels::update_notes;
-use super::section::{Edit, Purpose, SectionEdit};
+use super::section::{Edit, Purpose, SectionEdit, cannot_edit};
 use super::steps::Steps;
 use crate::guard::permit::{Facts, Locked};
+use crate::guard::reconcile::reconcile;
 use crate::guard::{apply, gather};
+use crate::judge::approve::unaccepted_mark;
+use crate::judge::assess::{Assessment, spoils_plan};
+use crate::judge::identity::Owner;
+use crate::model::event::reasons;
 use crate::model::facts::POLICY_FILE;
+use crate::model::finding::{Finding, Id, Severity};
+use crate::model::text::join;
 use crate::node::proxmox::pmxcfs::{self, require_quorum};
+use crate::policy::{Editor, KeyChange, Masked, Policy};
 use crate::pve::id::Vmid;
+use crate::sys::files;
 
-#[derive(Clone, Copy)]
 pub enum SectionChange {
     Adopt,
     Reset,
     CopyFrom(Vmid),
+    Keys(Vec<KeyChange>),
 }
 
 fn remove_section<'a>() -> Edit<'a> {
@@ -26,7 +35,7 @@ fn remove_section<'a>() -> Edit<'a> {
     })
 }
 
-fn reset(steps: &mut Steps, vmid: Vmid) -> Result<()> {
+fn reset(steps: &mut Steps, vmid: Vmid) -> Result<Policy> {
     let edit = SectionEdit {
         vmid,
         owner: None,
@@ -34,10 +43,103 @@ fn reset(steps: &mut Steps, vmid: Vmid) -> Result<()> {
         purpose: Purpose::Close,
         edits: vec![remove_section()],
     };
-    edit.run(steps, &format!("remove [container.{vmid}]"), || Ok(())).map(drop)
+    Ok(Policy::parse(&edit.run(steps, &format!("remove [container.{vmid}]"), || Ok(()))?))
 }
 
-pub fn set(steps: &mut Steps, vmid: Vmid, change: SectionChange) -> Result<String> {
+/// The reasons to doubt that the section is this container's. Only `--adopt` or `--reset` settles them.
+fn doubts_of_owner(facts: &Facts) -> Vec<Finding> {
+    let vmid = facts.container().vmid;
+    let (mut findings, _) = facts.judge_change(&[]);
+    let of_others = facts.node().policy.global_errors();
+    findings.retain(|finding| match finding.id {
+        Id::Hostname | Id::UnknownOwner => true,
+        Id::Policy => finding.key.as_deref() == Some("id") && !of_others.contains(finding),
+        _ => false,
+    });
+    // While the file is not TOML, nothing is known of its sections.
+    if !facts.node().policy.has_section(vmid) {
+        findings.extend(of_others.iter().filter(|error| error.key.is_none()).cloned());
+    }
+    findings
+}
+
+/// Edits the section, and binds it to the container. Returns the policy afterwards.
+fn write(steps: &mut Steps, facts: &Facts, change: &SectionChange) -> Result<Policy> {
+    let container = facts.container();
+    let vmid = container.vmid;
+    let permit = facts.judge_naming();
+    // A new id needs a mark, and a mark would guard the container. So an unguarded one goes by its hostname.
+    let owner = if container.is_guarded() { Some(permit.identity().id) } else { facts.identity().known_id() };
+    let hostname = container.config.current.get("hostname");
+    let bind = move |editor: &mut Editor| {
+        match (owner, hostname) {
+            (Some(id), _) => editor.adopt(id),
+            (None, Some(hostname)) => {
+                editor.unset("id");
+                editor.set("hostname", hostname)?;
+            }
+            (None, None) => ["id", "hostname"].into_iter().for_each(|key| editor.unset(key)),
+        }
+        Ok(())
+    };
+
+    let mut edit = SectionEdit { vmid, owner, replaces: false, purpose: Purpose::Close, edits: Vec::new() };
+    let what = match change {
+        SectionChange::Reset => return reset(steps, vmid),
+        SectionChange::Adopt => {
+            ensure!(facts.node().policy.has_section(vmid), "{POLICY_FILE} has no section [container.{vmid}]");
+            edit.edits.push(Box::new(move |editor, _| bind(editor)));
+            format!("bind [container.{vmid}] to it")
+        }
+        &SectionChange::CopyFrom(source) => {
+            ensure!(source != vmid, "name another container than CT {vmid} itself");
+            edit.purpose = Purpose::Open;
+            edit.edits.push(remove_section());
+            edit.edits.push(Box::new(move |editor, _| {
+                editor.copy_section(source)?;
+                bind(editor)
+            }));
+            format!("copy [container.{source}] to [container.{vmid}]")
+        }
+        SectionChange::Keys(changes) => {
+            edit.replaces = facts.identity().owner == Owner::Earlier;
+            for change in changes {
+                edit.edits.push(Box::new(move |editor, _| {
+                    let is_removal = matches!(change, KeyChange::Delete(_));
+                    if owner.is_none() && !is_removal {
+                        bind(editor)?;
+                    }
+                    change.apply(editor)
+                }));
+            }
+            join(changes)
+        }
+    };
+    let store_id = || if container.is_guarded() { apply::write_firewall(&permit) } else { Ok(()) };
+    Ok(Policy::parse(&edit.run(steps, &what, store_id)?))
+}
+
+fn require_container_keys(vmid: Vmid, changes: &[KeyChange]) -> Result<()> {
+    for change in changes {
+        let key = change.key();
+        ensure!(
+            !change.is_for_top(),
+            "`{key}` holds for every container; use: agentguard set defaults --{key}"
+        );
+        ensure!(
+            key != "id",
+            "`id` says whose the section is; use `agentguard set {vmid}` with --adopt or --reset"
+        );
+    }
+    Ok(())
+}
+
+/// What the admin should hear about the policy as it now stands.
+fn concerns_policy(finding: &Finding) -> bool {
+    spoils_plan(finding) || matches!(finding.id, Id::DomainsIdle | Id::NoDomains | Id::DoorToNode)
+}
+
+pub fn set(steps: &mut Steps, vmid: Vmid, change: &SectionChange) -> Result<String> {
     pmxcfs::node_name()?;
     require_quorum()?;
     let exists = pmxcfs::guests()?.get(&vmid).is_some_and(|guest| guest.kind == "lxc");
@@ -46,44 +148,108 @@ pub fn set(steps: &mut Steps, vmid: Vmid, change: SectionChange) -> Result<Strin
         return Ok(format!("the policy has no section for CT {vmid}"));
     }
 
-    gather::guarded_container(vmid)?;
+    gather::container(vmid)?;
     let locked = Locked::take(vmid)?;
     let facts = Facts::gather(&locked)?;
-    gather::require_guarded(facts.container())?;
-    let permit = facts.judge_naming();
-    let id = permit.identity().id;
-    let write = |steps: &mut Steps, what: &str, edits| {
-        let edit = SectionEdit { vmid, owner: Some(id), replaces: false, purpose: Purpose::Open, edits };
-        edit.run(steps, what, || apply::write_firewall(&permit))
-    };
-    let message = match change {
-        SectionChange::Reset => {
-            reset(steps, vmid)?;
-            format!("CT {vmid} has the default policy")
+    if let SectionChange::Keys(changes) = change {
+        require_container_keys(vmid, changes)?;
+        if steps.refused_by(doubts_of_owner(&facts)) {
+            return Ok(format!("CT {vmid} was not changed"));
         }
-        SectionChange::Adopt => {
-            ensure!(facts.node().policy.has_section(vmid), "{POLICY_FILE} has no section [container.{vmid}]");
-            let adopt: Edit = Box::new(|editor, _| {
-                editor.adopt(id);
+    }
+    let mut node = facts.node().clone();
+    node.policy = write(steps, &facts, change)?;
+    let is_changed = !steps.done.is_empty();
+    let is_guarded = facts.container().is_guarded();
+    if is_guarded {
+        apply_edit(steps, &locked, &[])?;
+    } else {
+        let note = Finding::note(Id::Unguarded, "it is not guarded yet, so its policy has no effect");
+        steps.findings.push(note.fix(format!("agentguard enable {vmid}")));
+    }
+    let mut container = gather::container(vmid)?;
+    drop(locked);
+    if is_guarded {
+        update_notes(steps, vmid);
+    }
+
+    // A dry run has not stored the id that the section names.
+    if steps.dry_run
+        && is_changed
+        && let Some(id) = node.policy.section_id(vmid)
+    {
+        container.mark = Ok(Some(unaccepted_mark(&container, Some(id))));
+    }
+    let findings = Assessment::of_network(&node, &container, &container.config.current).findings;
+    steps.findings.extend(findings.into_iter().filter(concerns_policy));
+    let result = match change {
+        SectionChange::Reset => format!("CT {vmid} has the default policy"),
+        SectionChange::Adopt => format!("[container.{vmid}] belongs to CT {vmid}"),
+        SectionChange::CopyFrom(source) => format!("CT {vmid} has the policy of CT {source}"),
+        SectionChange::Keys(_) if is_changed => format!("the policy of CT {vmid} is changed"),
+        SectionChange::Keys(_) => format!("the policy of CT {vmid} already says that"),
+    };
+    Ok(with_caveat(steps, result))
+}
+
+fn with_caveat(steps: &Steps, result: String) -> String {
+    match (steps.findings.iter().any(Finding::refuses), steps.dry_run) {
+        (false, _) => result,
+        (true, false) => format!("{result}, but it is not in force until this is fixed too:"),
+        (true, true) => "a dry run; nothing was changed, and this would remain to be fixed:".into(),
+    }
+}
+
+fn changed_defaults(old: Option<&[u8]>, changes: &[KeyChange]) -> Result<Option<Vec<u8>>> {
+    let original = old.unwrap_or_default();
+    if Masked::of(original).readable != original {
+        bail!(cannot_edit(reasons(Policy::parse(original).global_errors())));
+    }
+    let mut file = original.to_vec();
+    for change in changes {
+        file = change.apply_to_defaults(&file).map_err(cannot_edit)?;
+    }
+    Ok(if file == original { old.map(Vec::from) } else { Some(file) })
+}
+
+/// Returns the reasons why its last good rules stay.
+fn apply_defaults(vmid: Vmid) -> Result<Vec<Finding>> {
+    let locked = Locked::take(vmid)?;
+    let facts = Facts::gather(&locked)?;
+    if !facts.container().is_guarded() {
+        return Ok(Vec::new());
+    }
+    Ok(reconcile(&facts, &[])?.findings.into_iter().filter(spoils_plan).collect())
+}
+
+/// Changes `[defaults]` and the keys at the top. On the other nodes, the service applies that.
+pub fn set_defaults(steps: &mut Steps, changes: &[KeyChange]) -> Result<String> {
+    let node = pmxcfs::node_name()?;
+    require_quorum()?;
+    let old = files::read(POLICY_FILE)?;
+    let new = changed_defaults(old.as_deref(), changes)?;
+    let policy = Policy::parse(new.as_deref().unwrap_or_default());
+    steps.findings.extend_from_slice(policy.global_errors());
+    if new == old {
+        return Ok(with_caveat(steps, "the default policy already says that".into()));
+    }
+    steps.run(format!("{} in {POLICY_FILE}", join(changes)), || {
+        pmxcfs::edit(POLICY_FILE, "agentguard-policy", |old| changed_defaults(old, changes))
+    })?;
+
+    let concerns_rules = !changes.iter().all(KeyChange::is_for_top);
+    if concerns_rules && policy.global_errors().is_empty() {
+        for vmid in gather::guarded_on(&node)?.into_iter().map(|container| container.vmid) {
+            let mut mistakes = Vec::new();
+            steps.try_run(format!("apply it to CT {vmid}"), &format!("agentguard enable {vmid}"), || {
+                mistakes = apply_defaults(vmid)?;
                 Ok(())
             });
-            write(steps, &format!("write its id into [container.{vmid}]"), vec![adopt])?;
-            format!("[container.{vmid}] belongs to CT {vmid}")
+            for mistake in mistakes {
+                let message = format!("CT {vmid} keeps its old rules: {}", mistake.message);
+                steps.findings.push(Finding { severity: Severity::Warn, message, ..mistake });
+            }
         }
-        SectionChange::CopyFrom(source) => {
-            ensure!(source != vmid, "name another container than CT {vmid} itself");
-            let copy: Edit = Box::new(move |editor, _| editor.copy_section(source));
-            write(
-                steps,
-                &format!("copy [container.{source}] to [container.{vmid}]"),
-                vec![remove_section(), copy],
-            )?;
-            format!("CT {vmid} has the policy of CT {source}")
-        }
-    };
-    let mistakes = apply_edit(steps, &locked, &[])?;
-    steps.findings.extend(mistakes);
-    drop(locked);
-    update_notes(steps, vmid);
-    Ok(message)
+    }
+    Ok(with_caveat(steps, "the default policy is changed".into()))
 }

@@ -136,7 +136,7 @@ pub fn naming(node: &Node, container: &Container) -> Approved {
 }
 
 /// What the old mark says stays, so that a copy is still known for one.
-fn unaccepted_mark(container: &Container, id: Option<ContainerId>) -> Mark {
+pub fn unaccepted_mark(container: &Container, id: Option<ContainerId>) -> Mark {
     let old = container.readable_mark();
     Mark {
         vmid: old.map_or(container.vmid, |old| old.vmid),

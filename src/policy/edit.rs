@@ -1,18 +1,49 @@
-//! Changes one container's section of the policy file, and keeps every comment and all the rest.
+//! Changes one section of the policy file, and keeps every comment and all the rest.
 
 use std::fmt::Display;
 
 use toml_edit::{Array, DocumentMut, InlineTable, Item, Key, RawString, Table, TableLike, Value};
 
 use super::parse::decode;
+use super::settings::Policy;
 use crate::model::container_id::ContainerId;
+use crate::model::event::reasons;
 use crate::pve::id::Vmid;
 
 const BOM: &str = "\u{feff}";
 
+/// Where in the file a key stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Place {
+    Top,
+    Defaults,
+    Presets,
+    Container(Vmid),
+}
+
+impl Place {
+    /// The keys that lead to its table.
+    fn path(self) -> Vec<String> {
+        match self {
+            Self::Top => Vec::new(),
+            Self::Defaults => vec!["defaults".into()],
+            Self::Presets => vec!["presets".into()],
+            Self::Container(vmid) => vec!["container".into(), vmid.to_string()],
+        }
+    }
+
+    /// The start of the command that changes it.
+    pub fn set_command(self) -> String {
+        match self {
+            Self::Container(vmid) => format!("agentguard set {vmid}"),
+            _ => "agentguard set defaults".into(),
+        }
+    }
+}
+
 pub struct Editor {
     document: DocumentMut,
-    vmid: String,
+    place: Place,
     /// Written into the section, so that a later container with this VMID does not inherit it.
     owner: Option<ContainerId>,
     bom: bool,
@@ -40,24 +71,48 @@ fn descend<'a>(parent: &'a mut Item, key: &str, new: Table) -> Result<&'a mut It
     Ok(parent.entry(key).or_insert(new))
 }
 
+fn text_of(value: &Value) -> String {
+    match value.as_integer() {
+        Some(number) => number.to_string(),
+        None => value.as_str().unwrap_or_default().into(),
+    }
+}
+
+/// The table whose header is the first after `position`.
+fn next_header(table: &mut Table, position: Option<isize>) -> Option<&mut Table> {
+    if table.position() > position && !table.is_implicit() && !table.is_dotted() {
+        return Some(table);
+    }
+    let inner = table.iter_mut().filter_map(|(_, item)| next_header(item.as_table_mut()?, position));
+    inner.min_by_key(|table| table.position())
+}
+
 impl Editor {
     pub fn open(bytes: &[u8], vmid: Vmid, owner: Option<ContainerId>) -> Result<Self, String> {
+        Ok(Self { owner, ..Self::open_at(bytes, Place::Container(vmid))? })
+    }
+
+    pub fn open_at(bytes: &[u8], place: Place) -> Result<Self, String> {
         let text = decode(bytes).map_err(|finding| finding.message)?;
         let document = text.replace("\r\n", "\n").parse().map_err(|_| "it is not valid TOML")?;
         let bom = bytes.starts_with(BOM.as_bytes());
-        Ok(Self { document, vmid: vmid.to_string(), owner, bom, crlf: text.contains("\r\n") })
+        Ok(Self { document, place, owner: None, bom, crlf: text.contains("\r\n") })
+    }
+
+    fn item(&mut self) -> Option<&mut Item> {
+        let path = self.place.path();
+        path.iter().try_fold(self.document.as_item_mut(), |item, key| item.as_table_like_mut()?.get_mut(key))
     }
 
     fn existing(&mut self) -> Option<&mut dyn TableLike> {
-        let containers = self.document.as_table_mut().get_mut("container")?.as_table_like_mut()?;
-        containers.get_mut(&self.vmid)?.as_table_like_mut()
+        self.item()?.as_table_like_mut()
     }
 
     fn section(&mut self) -> Result<&mut dyn TableLike, String> {
-        let mut containers = Table::new();
+        let path = self.place.path();
         let mut own = Table::new();
-        containers.set_implicit(true);
-        if self.existing().is_none() && !self.document.get("container").is_some_and(Item::is_value) {
+        let is_inline = path.first().and_then(|key| self.document.get(key)).is_some_and(Item::is_value);
+        if self.existing().is_none() && !is_inline {
             // At the end, and after the comments there, which belong to what is above them.
             let comments = raw(Some(self.document.trailing())).trim_end().to_owned();
             let gap = match (comments.is_empty(), self.document.is_empty()) {
@@ -69,8 +124,15 @@ impl Editor {
             own.set_position(Some(isize::MAX));
             self.document.set_trailing("");
         }
-        let containers = descend(self.document.as_item_mut(), "container", containers)?;
-        descend(containers, &self.vmid, own)?;
+        if let Some((last, parents)) = path.split_last() {
+            let mut item = self.document.as_item_mut();
+            for key in parents {
+                let mut parent = Table::new();
+                parent.set_implicit(true);
+                item = descend(item, key, parent)?;
+            }
+            descend(item, last, own)?;
+        }
         self.write_owner();
         self.existing().ok_or("it is not a section".into())
     }
@@ -98,8 +160,10 @@ impl Editor {
 
     /// Removes the container's whole section, with the comments in it. Those above its header stay.
     pub fn remove_section(&mut self) {
+        let Place::Container(vmid) = self.place else { return };
         let containers = self.document.get_mut("container").and_then(Item::as_table_like_mut);
-        let Some(Item::Table(section)) = containers.and_then(|containers| containers.remove(&self.vmid))
+        let Some(Item::Table(section)) =
+            containers.and_then(|containers| containers.remove(&vmid.to_string()))
         else {
             return;
         };
@@ -122,19 +186,82 @@ impl Editor {
         Ok(())
     }
 
-    pub fn set(&mut self, key: &str, text: &str) -> Result<(), String> {
-        self.section()?.insert(key, toml_edit::value(text));
+    pub fn has(&mut self, key: &str) -> bool {
+        self.existing().is_some_and(|section| section.contains_key(key))
+    }
+
+    /// The comments above the key and beside its value stay.
+    fn put(&mut self, key: &str, mut value: Value) -> Result<(), String> {
+        let section = self.section()?;
+        match section.get_mut(key) {
+            Some(Item::Value(old)) => {
+                value.decor_mut().clone_from(old.decor());
+                *old = value;
+            }
+            _ => drop(section.insert(key, Item::Value(value))),
+        }
         Ok(())
     }
 
+    pub fn set(&mut self, key: &str, text: &str) -> Result<(), String> {
+        self.put(key, if key == "keep" { value_of(text) } else { text.into() })
+    }
+
+    /// The entries of the section's own list, as written. None if the key is missing, or no list.
+    pub fn entries(&mut self, key: &str) -> Option<Vec<String>> {
+        Some(self.existing()?.get(key)?.as_array()?.iter().map(text_of).collect())
+    }
+
+    /// Replaces a list. An entry that keeps its place in the order keeps its comment beside it.
+    pub fn set_list(&mut self, key: &str, entries: &[String]) -> Result<(), String> {
+        if self.entries(key).is_none() {
+            self.put(key, Array::new().into())?;
+        }
+        self.remove(key, |old| !entries.iter().any(|entry| entry == old));
+        let old = self.entries(key).unwrap_or_default();
+        let kept = entries.iter().zip(&old).take_while(|(new, old)| new == old).count();
+        self.remove(key, |old| !entries.iter().take(kept).any(|entry| entry == old));
+        entries.iter().skip(kept).try_for_each(|entry| self.push(key, entry))
+    }
+
+    /// Removes a key. Its comments stay where it was.
     pub fn unset(&mut self, key: &str) {
+        self.remove(key, |_| true);
         let Some(section) = self.existing() else { return };
+        let keys = section.iter().filter(|(_, item)| item.is_value()).map(|(name, _)| name.to_owned());
+        let next = keys.skip_while(|name| name != key).nth(1);
         let above = raw(section.key(key).and_then(|key| key.leaf_decor().prefix()));
-        let beside =
-            raw(section.remove(key).as_ref().and_then(Item::as_value).and_then(|v| v.decor().suffix()));
-        let comments = above.lines().chain([beside.trim()]).filter(|line| !line.trim().is_empty());
-        let comments: String = comments.map(|line| format!("{line}\n")).collect();
-        self.document.set_trailing(raw(Some(self.document.trailing())) + &comments);
+        let Some(Item::Value(gone)) = section.remove(key) else { return };
+        let inside = raw(gone.as_array().map(Array::trailing));
+        let beside = raw(gone.decor().suffix());
+        let lines = above.lines().chain(inside.lines()).chain([&*beside]).map(str::trim);
+        let comments: String =
+            lines.filter(|line| !line.is_empty()).map(|line| format!("{line}\n")).collect();
+        if !comments.is_empty() {
+            self.keep_comments(comments, next.as_deref());
+        }
+    }
+
+    /// Puts them above the key `next`, or else at the end of the section.
+    fn keep_comments(&mut self, comments: String, next: Option<&str>) {
+        let mut table = self.item().and_then(Item::as_table_mut);
+        let position = table.as_ref().and_then(|table| table.position());
+        if let Some(mut key) = next.and_then(|next| table.as_mut()?.key_mut(next)) {
+            let above = raw(key.leaf_decor().prefix());
+            key.leaf_decor_mut().set_prefix(comments + &above);
+        } else if let Some(header) = next_header(self.document.as_table_mut(), position.max(Some(0))) {
+            let above = raw(header.decor().prefix());
+            header.decor_mut().set_prefix(comments + &above);
+        } else {
+            self.document.set_trailing(comments + &raw(Some(self.document.trailing())));
+        }
+    }
+
+    /// Fails if the key is a mistake as it now stands. Mistakes in other keys do not matter.
+    pub fn check(&self, key: &str) -> Result<(), String> {
+        let mut errors = Policy::parse(self.document.to_string().as_bytes()).errors_at(self.place).to_vec();
+        errors.retain(|error| error.key.as_deref() == Some(key));
+        if errors.is_empty() { Ok(()) } else { Err(reasons(&errors)) }
     }
 
     /// Gives the container a list of its own with these entries, unless it has one.
@@ -170,11 +297,7 @@ impl Editor {
         let Some(array) = self.existing().and_then(|section| section.get_mut(key)?.as_array_mut()) else {
             return;
         };
-        let text = |value: &Value| match value.as_integer() {
-            Some(number) => number.to_string(),
-            None => value.as_str().unwrap_or_default().into(),
-        };
-        while let Some(at) = { array.iter().position(|value| unwanted(&text(value))) } {
+        while let Some(at) = { array.iter().position(|value| unwanted(&text_of(value))) } {
             let gone = array.remove(at);
             let before = raw(gone.decor().prefix()) + &raw(gone.decor().suffix());
             let merged = |after: String| match (before.contains('#'), after.contains('\n')) {
@@ -212,151 +335,4 @@ impl Editor {
 }
 
 #[cfg(test)]
-mod tests {
-    use crate::policy::{Editor, Effective, Opening, Policy};
-    use crate::tests::samples::{id, vmid};
-    use proptest::prelude::*;
-    use proptest::sample::select;
-    use proptest::test_runner::{Config as Runs, RngSeed};
-
-    fn opening(text: &str) -> Opening {
-        match text.strip_prefix("in ") {
-            Some(port) => Opening::Inbound(port.parse().unwrap()),
-            None => text.parse().unwrap(),
-        }
-    }
-
-    fn effective(file: &str) -> Effective {
-        let policy = Policy::parse(file.as_bytes());
-        assert_eq!(policy.errors(vmid()), [], "{file}");
-        policy.effective(vmid())
-    }
-
-    fn edited(file: &str, edit: impl FnOnce(&mut Editor, &Effective) -> Result<(), String>) -> String {
-        let mut editor = Editor::open(file.as_bytes(), vmid(), Some(id(1))).unwrap();
-        edit(&mut editor, &effective(file)).unwrap();
-        String::from_utf8(editor.finish()).unwrap()
-    }
-
-    fn allow(file: &str, entry: &str) -> String {
-        edited(file, |editor, policy| opening(entry).add(editor, policy))
-    }
-
-    fn revoke(file: &str, entry: &str) -> String {
-        edited(file, |editor, policy| opening(entry).remove(editor, policy))
-    }
-
-    const OWN: &str = "[container.101]\nid = \"101-000000000001\"\n";
-
-    #[test]
-    fn a_new_section_goes_last_and_names_its_container() {
-        let new = format!("{OWN}allow = [\"10.0.0.1\"]\n");
-        assert_eq!(allow("", "10.0.0.1"), new);
-        let old = "[container.102]\nkeep = 2\n\n[defaults]\nkeep = 3\n# inbound = []\n";
-        assert_eq!(allow(old, "10.0.0.1"), format!("{old}\n{new}"));
-    }
-
-    #[test]
-    fn a_comment_stays_beside_its_entry() {
-        let file = |entries: &str| format!("{OWN}allow = [\n{entries}]\n");
-        let nas = "  \"10.0.0.1\", # nas\n";
-        let printer = "  \"10.0.0.2\", # printer\n";
-        let old = file(&format!("{nas}{printer}"));
-        assert_eq!(allow(&old, "10.0.0.3"), file(&format!("{nas}{printer}  \"10.0.0.3\",\n")));
-        assert_eq!(revoke(&old, "10.0.0.1"), file(&format!("  # nas\n{printer}")));
-        assert_eq!(revoke(&old, "10.0.0.2"), file(&format!("{nas}  # printer\n")));
-        let bare = "  \"10.0.0.9\",\n";
-        assert_eq!(revoke(&file(&format!("{bare}{nas}")), "10.0.0.1"), file(&format!("{bare}  # nas\n")));
-    }
-
-    #[test]
-    fn a_byte_order_mark_and_dos_line_endings_stay() {
-        let dos = |text: &str| format!("\u{feff}{}", text.replace('\n', "\r\n"));
-        assert_eq!(allow(&dos(OWN), "10.0.0.1"), dos(&allow(OWN, "10.0.0.1")));
-    }
-
-    #[test]
-    fn an_inbound_list_starts_as_the_default_that_it_replaces() {
-        assert_eq!(allow(OWN, "in 3000"), format!("{OWN}inbound = [22, 3000]\n"));
-        assert_eq!(
-            effective(&revoke("[defaults]\ninbound = [22, 80]\n", "in 22")).inbound,
-            ["80".parse().unwrap()]
-        );
-    }
-
-    #[test]
-    fn a_wide_entry_stands_for_the_narrower_ones() {
-        let wide = allow("", "10.0.0.0/24");
-        assert_eq!(allow(&wide, "10.0.0.1:80"), wide);
-        let still = opening("10.0.0.1:80").left_open_by(&effective(&revoke(&wide, "10.0.0.1:80")));
-        assert_eq!(still, Some(opening("10.0.0.0/24")));
-        assert_eq!(effective(&revoke(&wide, "10.0.0.0/8")).allow, []);
-    }
-
-    #[test]
-    fn a_removed_key_leaves_its_comments() {
-        let old = format!("{OWN}# backups\nchain = \"local:snippets/mine.sh\" # since May\n");
-        let new = edited(&old, |editor, _| {
-            editor.unset("chain");
-            Ok(())
-        });
-        assert_eq!(new, format!("{OWN}# backups\n# since May\n"));
-    }
-
-    #[test]
-    fn the_id_takes_the_place_of_the_hostname() {
-        let old = "[container.101]\n# the agent\nhostname = 'claude' # since May\nallow = ['10.0.0.1']\n";
-        let new = "[container.101]\nallow = []\n# the agent\nid = \"101-000000000001\" # since May\n";
-        assert_eq!(revoke(old, "10.0.0.1"), new);
-    }
-
-    #[test]
-    fn a_section_is_copied_without_its_owner_and_removed_whole() {
-        let source = "[container.100]\nid = '100-000000000002'\nkeep = 2\n";
-        let copied = edited(source, |editor, _| editor.copy_section("100".parse().unwrap()));
-        assert_eq!(copied, format!("{source}\n{OWN}keep = 2\n"));
-        let removed = edited(&copied, |editor, _| {
-            editor.remove_section();
-            Ok(())
-        });
-        assert_eq!(removed, source);
-    }
-
-    /// One policy in each of TOML's spellings.
-    const FILES: &[&str] = &[
-        "# top\n[container.101] # head\n# above\nallow = ['10.0.0.1', '10.0.0.2'] # beside\n# below\n[container.102]\nkeep = 2",
-        "[container.101]\nallow = [ # open\n  # first\n  '10.0.0.1', # one\n  '10.0.0.2' # two\n  # last\n]\n[container.102]\nkeep = 2",
-        "[container.101]\nallow = [\n'10.0.0.1' # one\n, '10.0.0.2' # two\n,\n]\n[container.102]\nkeep = 2",
-        "[container] # all\n101 = { allow = ['10.0.0.1', '10.0.0.2'] } # inline\n102 = { keep = 2 }",
-        "container.101.allow = ['10.0.0.1', '10.0.0.2'] # dotted\ncontainer.102.keep = 2 # other",
-        "container = { 102 = { keep = 2 } } # inline",
-        "container.102.keep = 2 # dotted\n[defaults] # last\n# end",
-        "[container] # all\n102.keep = 2 # dotted",
-    ];
-    const ENTRIES: &[&str] =
-        &["10.0.0.1", "10.0.0.2", "10.0.0.3:80/tcp", "in 22", "in 3000", "in 53/udp from 10.0.0.0/8"];
-
-    proptest! {
-        #![proptest_config(Runs { rng_seed: RngSeed::Fixed(101), failure_persistence: None, ..Runs::with_cases(500) })]
-
-        #[test]
-        fn any_edits_take_effect_and_lose_nothing(
-            old in select(FILES),
-            edits in prop::collection::vec((any::<bool>(), select(ENTRIES)), 1..10),
-        ) {
-            let is_open = |file: &str, entry: &str| opening(entry).left_open_by(&effective(file)).is_some();
-            let mut file = old.to_owned();
-            for (opens, entry) in edits {
-                let new = if opens { allow(&file, entry) } else { revoke(&file, entry) };
-                for other in ENTRIES {
-                    let expected = if *other == entry { opens } else { is_open(&file, other) };
-                    prop_assert_eq!(is_open(&new, other), expected, "{} in {}", other, new);
-                }
-                file = new;
-            }
-            let comments = |file: &str| file.lines().filter_map(|line| Some(line.split_once('#')?.1.to_owned())).collect::<Vec<_>>();
-            prop_assert_eq!(comments(&file), comments(old), "{}", file);
-            prop_assert_eq!(Policy::parse(file.as_bytes()).effective("102".parse().unwrap()).keep, 2);
-        }
-    }
-}
+mod tests;

@@ -16,7 +16,7 @@ use crate::pve::id::Vmid;
 use crate::pve::storage::split_snippet;
 
 const TOP_KEYS: &[&str] = &["admins", "lockout", "defaults", "container", "presets"];
-const SECTION_KEYS: &[&str] = &[
+pub(super) const SECTION_KEYS: &[&str] = &[
     "egress",
     "domains",
     "allow",

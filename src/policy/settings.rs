@@ -6,6 +6,7 @@ use std::net::Ipv4Addr;
 use ipnetwork::IpNetwork;
 
 use super::domains::{DomainEntry, Presets};
+use super::edit::Place;
 use crate::model::container_id::ContainerId;
 use crate::model::finding::Finding;
 use crate::model::name::Domain;
@@ -122,6 +123,13 @@ impl Policy {
     pub fn errors(&self, vmid: Vmid) -> Vec<Finding> {
         let own = self.containers.get(&vmid).into_iter().flat_map(|section| &section.errors);
         self.defaults.errors.iter().chain(own).cloned().collect()
+    }
+
+    pub(super) fn errors_at(&self, place: Place) -> &[Finding] {
+        match place {
+            Place::Container(vmid) => self.containers.get(&vmid).map_or(&[], |section| &section.errors),
+            _ => self.global_errors(),
+        }
     }
 
     pub fn containers(&self) -> impl Iterator<Item = Vmid> {

@@ -1,0 +1,165 @@
+//! `agentguard set`
+
+use std::fmt::Display;
+
+use anyhow::{Result, anyhow, bail, ensure};
+use clap::{ArgGroup, Args};
+
+use super::change::{self, Mode};
+use super::output::{Output, Passed};
+use crate::commands::set::{SectionChange, set, set_defaults};
+use crate::model::net::{Net, parse_address};
+use crate::policy::{KeyChange, parse_admin, typed};
+use crate::pve::id::Vmid;
+
+#[derive(Clone, Copy)]
+enum Subject {
+    Container(Vmid),
+    Defaults,
+}
+
+fn subject(text: &str) -> Result<Subject, String> {
+    if text == "defaults" {
+        return Ok(Subject::Defaults);
+    }
+    text.parse().map(Subject::Container).map_err(|problem| format!("write `defaults` or a VMID; {problem}"))
+}
+
+#[derive(Args)]
+#[command(group = ArgGroup::new("section").conflicts_with("Keys"))]
+pub struct SetArgs {
+    /// A container, or `defaults` for all of them
+    #[arg(value_name = "VMID|defaults", value_parser = subject)]
+    subject: Subject,
+    #[command(flatten)]
+    keys: Keys,
+    /// Say that the section is this container's, whatever id or hostname it has
+    #[arg(long, group = "section")]
+    adopt: bool,
+    /// Remove the section, even if the container no longer exists
+    #[arg(long, group = "section")]
+    reset: bool,
+    /// Replace the section with a copy of another container's
+    #[arg(long, group = "section", value_name = "VMID")]
+    copy_from: Option<Vmid>,
+    #[command(flatten)]
+    mode: Mode,
+}
+
+#[derive(Args)]
+struct Keys {
+    /// What it may reach on the internet
+    #[arg(long, value_name = "MODE", value_parser = ["internet", "allowlist", "learn", "none"])]
+    egress: Option<String>,
+    /// The names, wildcards and presets that it may reach under an allowlist
+    #[arg(long, value_name = "NAME,...")]
+    domains: Vec<String>,
+    /// The local destinations that it may reach; `agentguard allow` adds one
+    #[arg(long, value_name = "TARGET,...")]
+    allow: Vec<String>,
+    /// More addresses and networks to block like the LAN
+    #[arg(long, value_name = "NET,...")]
+    deny: Vec<String>,
+    /// Private or reserved networks to treat as internet, such as 198.18.0.0/15
+    #[arg(long, value_name = "NET,...")]
+    public: Vec<String>,
+    /// The router, for a NIC whose config and DHCP lease name none
+    #[arg(long, value_name = "ADDR")]
+    gateway: Option<String>,
+    /// The local DNS resolvers that it may use
+    #[arg(long, value_name = "ADDR,...")]
+    dns: Vec<String>,
+    /// Its ports that other hosts may connect to
+    #[arg(long, value_name = "PORT,...")]
+    inbound: Vec<String>,
+    /// Accept the risk of one more line of its config; may be repeated
+    #[arg(long, value_name = "LINE")]
+    waive: Vec<String>,
+    /// Whether a start needs a snapshot
+    #[arg(long, value_name = "MODE", value_parser = ["required", "best-effort", "off"])]
+    snapshots: Option<String>,
+    /// How many of the newest snapshots to keep
+    #[arg(long, value_name = "N")]
+    keep: Option<String>,
+    /// Another hookscript to run too, such as local:snippets/mine.sh
+    #[arg(long, value_name = "SCRIPT")]
+    chain: Option<String>,
+    /// Only for `defaults`: who must stay able to reach the node
+    #[arg(long, value_name = "NET,...")]
+    admins: Vec<String>,
+    /// Only for `defaults`: what a start does if an admin would be locked out
+    #[arg(long, value_name = "MODE", value_parser = ["refuse", "warn"])]
+    lockout: Option<String>,
+    /// Remove keys, so that their defaults apply; a misspelt key can be removed too
+    #[arg(long, value_name = "KEY,...", value_delimiter = ',')]
+    delete: Vec<String>,
+}
+
+/// None if the option was not given.
+fn list<T: Display>(
+    key: &'static str,
+    words: &[String],
+    parse: impl Fn(&str) -> Result<T, String>,
+) -> Result<Option<KeyChange>> {
+    let mut entries = Vec::new();
+    let texts = words.iter().flat_map(|word| word.split([',', ';'])).map(str::trim);
+    for text in texts.filter(|text| !text.is_empty()) {
+        let entry = parse(text).map_err(|problem| anyhow!("--{key}: {problem}"))?.to_string();
+        if !entries.contains(&entry) {
+            entries.push(entry);
+        }
+    }
+    Ok((!words.is_empty()).then_some(KeyChange::List(key, entries)))
+}
+
+impl Keys {
+    fn changes(&self) -> Result<Vec<KeyChange>> {
+        let value =
+            |key, text: &Option<String>| text.as_ref().map(|text| KeyChange::Value(key, text.trim().into()));
+        let given = [
+            value("egress", &self.egress),
+            list("domains", &self.domains, typed::domain)?,
+            list("allow", &self.allow, typed::allow_entry)?,
+            list("deny", &self.deny, str::parse::<Net>)?,
+            list("public", &self.public, str::parse::<Net>)?,
+            value("gateway", &self.gateway),
+            list("dns", &self.dns, parse_address)?,
+            list("inbound", &self.inbound, typed::inbound)?,
+            value("snapshots", &self.snapshots),
+            value("keep", &self.keep),
+            value("chain", &self.chain),
+            list("admins", &self.admins, |text| parse_admin(text).map(|_| text.to_owned()))?,
+            value("lockout", &self.lockout),
+        ];
+        // First, so that `--delete waive --waive LINE` replaces that list.
+        let mut changes: Vec<_> =
+            self.delete.iter().map(|key| KeyChange::Delete(key.trim().into())).collect();
+        for change in given.into_iter().flatten() {
+            let key = change.key();
+            ensure!(changes.iter().all(|other| other.key() != key), "give either --{key} or --delete {key}");
+            changes.push(change);
+        }
+        changes.extend(self.waive.iter().cloned().map(KeyChange::Waive));
+        ensure!(
+            !changes.is_empty(),
+            "say what to change, as in --egress allowlist; `agentguard set --help` lists the keys"
+        );
+        Ok(changes)
+    }
+}
+
+pub fn run(args: &SetArgs, out: Output) -> Result<Passed> {
+    let change = match args.copy_from {
+        Some(source) => SectionChange::CopyFrom(source),
+        None if args.adopt => SectionChange::Adopt,
+        None if args.reset => SectionChange::Reset,
+        None => SectionChange::Keys(args.keys.changes()?),
+    };
+    change::run(args.mode, out, |steps| match (args.subject, &change) {
+        (Subject::Container(vmid), _) => set(steps, vmid, &change),
+        (Subject::Defaults, SectionChange::Keys(changes)) => set_defaults(steps, changes),
+        (Subject::Defaults, _) => {
+            bail!("--adopt, --reset and --copy-from need a VMID; for `defaults` use --delete KEY")
+        }
+    })
+}

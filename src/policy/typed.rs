@@ -1,0 +1,190 @@
+//! Entries as admins type them into a command. What has one meaning is accepted, and the rest is explained.
+
+use std::net::Ipv4Addr;
+
+use super::domains::DomainEntry;
+use super::opening::Opening;
+use crate::model::name::Domain;
+use crate::model::net::{AllowEntry, Inbound, Ports};
+
+const SCHEMES: [(&str, &str); 7] =
+    [("http", "80"), ("https", "443"), ("ws", "80"), ("wss", "443"), ("ssh", "22"), ("tcp", ""), ("udp", "")];
+
+fn is_protocol(word: &str) -> bool {
+    ["tcp", "udp"].contains(&&*word.to_lowercase())
+}
+
+/// `53 udp` as `53/udp`.
+fn with_protocol_joined(text: &str) -> String {
+    let mut joined = String::new();
+    for word in text.split_whitespace() {
+        if !joined.is_empty() {
+            joined.push(if is_protocol(word) { '/' } else { ' ' });
+        }
+        joined.push_str(word);
+    }
+    joined
+}
+
+/// The entry that a URL stands for.
+fn entry_of_url(url: &str, scheme: &str, rest: &str) -> Result<String, String> {
+    let scheme = scheme.to_lowercase();
+    let (authority, path) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
+    if authority.contains(['@', '[']) || authority.is_empty() {
+        return Err("write only the URL's host, as a NAME or an IPv4 ADDR:PORT".into());
+    }
+    let usual = SCHEMES.iter().find(|(name, _)| *name == scheme).map_or("", |(_, port)| port);
+    let (host, port) = authority.split_once(':').unwrap_or((authority, usual));
+    let entry = if !host.chars().all(|c| c.is_ascii_digit() || c == '.') {
+        if port != usual {
+            return Err(format!(
+                "`{url}` has a port, but a name stands for every port; write {host}, or for a host on the LAN its ADDR:{port}"
+            ));
+        }
+        host.into()
+    } else if port.is_empty() {
+        return Err(format!("`{url}` names no port; write {host}:PORT"));
+    } else if scheme == "udp" {
+        format!("{host}:{port}/udp")
+    } else {
+        format!("{host}:{port}/tcp")
+    };
+    if !["", "/"].contains(&path) {
+        return Err(format!(
+            "`{url}` has a path, which a firewall cannot see; for every path, write {entry}"
+        ));
+    }
+    Ok(entry)
+}
+
+/// Why text that starts like an address is none, if it is a range or has a wildcard.
+fn range_of_addresses(text: &str) -> Option<String> {
+    let host = text.split([':', '/']).next()?;
+    let is_range = host.split_once('-').is_some_and(|(first, _)| first.parse::<Ipv4Addr>().is_ok());
+    let is_numeric = host.chars().all(|c| c.is_ascii_digit() || ".-*xX".contains(c));
+    let has_wildcard =
+        host.starts_with(|c: char| c.is_ascii_digit()) && (host.ends_with(".*") || host.ends_with(".x"));
+    (is_numeric && (is_range || has_wildcard)).then(|| {
+        format!("`{text}` is a range of addresses; list each one, or write a network such as 192.168.1.32/28")
+    })
+}
+
+/// Why an entry of `domains` cannot be meant, although it has the form of a name.
+pub fn doubt_of_name(entry: &DomainEntry) -> Option<String> {
+    let DomainEntry::Domain(Domain::Exact(name)) = entry else { return None };
+    let name = name.as_str();
+    let starts_as_address = name.rsplit_once('.').is_some_and(|(start, _)| {
+        start.split('.').count() == 3 && start.chars().all(|c| c.is_ascii_digit() || c == '.')
+    });
+    if is_protocol(name) {
+        Some(format!(
+            "`{name}` is a protocol; join it to its entry, as in 192.168.1.20:53/{name} or --inbound 53/{name}"
+        ))
+    } else if name.parse::<Ports>().is_ok() {
+        Some(format!(
+            "`{name}` is a range of ports; write ADDR:{name} for a way out, or --inbound {name} for a way in"
+        ))
+    } else if let Some(problem) = range_of_addresses(name) {
+        Some(problem)
+    } else if starts_as_address {
+        Some(format!("`{name}` is not an IPv4 address such as 192.168.1.20"))
+    } else if !name.contains('.') {
+        Some(format!(
+            "`{name}` is not a full name such as api.example.org; a preset is written @{name}, and a host on the LAN needs its address"
+        ))
+    } else {
+        None
+    }
+}
+
+/// A target of `revoke`. It may be a name that cannot be meant, since a policy can hold one.
+pub fn stored_target(text: &str) -> Result<Opening, String> {
+    let text = with_protocol_joined(text);
+    match text.split_once("://") {
+        Some((scheme, rest)) => entry_of_url(&text, scheme, rest)?.parse(),
+        None => text.parse().map_err(|problem| range_of_addresses(&text).unwrap_or(problem)),
+    }
+}
+
+/// A target of `allow` or `explain`.
+pub fn target(text: &str) -> Result<Opening, String> {
+    let target = stored_target(text)?;
+    if let Opening::Name(entry) = &target
+        && let Some(problem) = doubt_of_name(entry)
+    {
+        return Err(problem);
+    }
+    Ok(target)
+}
+
+pub fn allow_entry(text: &str) -> Result<AllowEntry, String> {
+    match target(text)? {
+        Opening::Allow(entry) => Ok(entry),
+        _ => Err(format!(
+            "`{text}` is a name; it belongs in --domains, and a host on the LAN needs its address"
+        )),
+    }
+}
+
+pub fn domain(text: &str) -> Result<DomainEntry, String> {
+    match target(text)? {
+        Opening::Name(entry) => Ok(entry),
+        _ => Err(format!("`{text}` is an address; it belongs in --allow")),
+    }
+}
+
+pub fn inbound(text: &str) -> Result<Inbound, String> {
+    with_protocol_joined(text).parse().map_err(|problem| {
+        if text.contains(':') && !text.contains(' ') {
+            format!(
+                "`{text}`: write the container's own port, as in 3000, 3000-3010 or '3000 from 192.168.1.20'"
+            )
+        } else {
+            problem
+        }
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_has_one_meaning_is_accepted() {
+        for (text, entry) in [
+            ("http://192.168.1.20:11434", "192.168.1.20:11434/tcp"),
+            ("HTTPS://192.168.1.20/", "192.168.1.20:443/tcp"),
+            ("udp://192.168.1.20:514", "192.168.1.20:514/udp"),
+            ("https://API.example.org/", "api.example.org"),
+            (" 192.168.1.20:53 UDP", "192.168.1.20:53/udp"),
+            ("1password.com", "1password.com"),
+            ("10.0.0.1.nip.io", "10.0.0.1.nip.io"),
+            ("*.lan", "*.lan"),
+        ] {
+            assert_eq!(target(text).unwrap().to_string(), entry);
+        }
+        assert_eq!(inbound("53 udp from 10.0.0.0/8").unwrap().to_string(), "53/udp from 10.0.0.0/8");
+    }
+
+    #[test]
+    fn the_rest_is_explained() {
+        for (text, says) in [
+            ("udp", "is a protocol"),
+            ("8000-8010", "range of ports"),
+            ("192.168.1.30-40", "range of addresses"),
+            ("192.168.1.30-192.168.1.40:80", "range of addresses"),
+            ("192.168.1.*", "range of addresses"),
+            ("192.168.1.2o", "not an IPv4 address"),
+            ("claude", "@claude"),
+            ("https://github.com/me/repo", "for every path, write github.com"),
+            ("http://nas.lan:5000", "ADDR:5000"),
+            ("smb://192.168.1.20", "names no port"),
+            ("http://example.org@192.168.1.20", "only the URL's host"),
+        ] {
+            let problem = target(text).unwrap_err();
+            assert!(problem.contains(says), "{text}: {problem}");
+        }
+        assert!(inbound("8080:80").unwrap_err().contains("own port"));
+        assert!(stored_target("udp").unwrap().is_name());
+    }
+}
