@@ -33,8 +33,11 @@ use clap::CommandFactory;
 pub fn main() -> ExitCode {
     let mut words = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned());
     let vmid = words.next().and_then(|word| word.parse().ok());
-    match (vmid, words.next()) {
-        (Some(vmid), Some(phase)) => hook::run(vmid, &phase),
+    let phase = words.next().filter(|word| hook::is_phase(word));
+    // A hook takes no option, and must not do its work under `--dry-run` or `--help`.
+    let has_option = words.any(|word| word.starts_with('-'));
+    match (vmid, phase) {
+        (Some(vmid), Some(phase)) if !has_option => hook::run(vmid, &phase),
         _ => cli::run(),
     }
 }

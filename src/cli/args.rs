@@ -5,12 +5,13 @@ use ipnetwork::IpNetwork;
 
 use super::change::Mode;
 use super::create::Create;
+use super::domains::DomainsArgs;
 use super::log::History;
 use super::set::SetArgs;
 use super::verify::TargetArgs;
 use crate::judge::snapshots::BASE;
 use crate::model::net::Inbound;
-use crate::policy::{Opening, parse_admin};
+use crate::policy::{Opening, parse_admin, typed};
 use crate::pve::id::Vmid;
 
 const AFTER_HELP: &str = "\
@@ -47,7 +48,12 @@ pub enum Command {
         mode: Mode,
     },
     /// Remove the guard and its rules at once; snapshots stay
-    Disable(Change),
+    Disable {
+        #[arg(value_name = "VMID", required = true)]
+        vmids: Vec<Vmid>,
+        #[command(flatten)]
+        mode: Mode,
+    },
     /// Show what is enforced on each guarded container
     Status {
         vmid: Option<Vmid>,
@@ -63,8 +69,8 @@ pub enum Command {
         #[arg(long, short)]
         follow: bool,
     },
-    /// Print the names that a container used under egress = "learn", as a `domains` list to review
-    Domains(History),
+    /// Print the names that a container used under egress = "learn", or make them its allowlist
+    Domains(DomainsArgs),
     /// Tell whether a container would start, and why not; changes nothing
     Check { vmid: Vmid },
     /// Test the firewall rules from inside a running container
@@ -76,6 +82,7 @@ pub enum Command {
     /// Allow an address, a port or a name, in the policy and in the running container
     Allow(OpeningArgs),
     /// Block again what `allow` opened, and cut its connections
+    #[command(mut_arg("targets", |arg| arg.value_parser(typed::stored_target)))]
     Revoke(OpeningArgs),
     /// Change the policy of a container, or the defaults, and apply it
     ///
@@ -88,10 +95,10 @@ pub enum Command {
     Explain {
         vmid: Vmid,
         /// ADDR:PORT, optionally with /udp; ADDR alone asks about ping; or a NAME
-        #[arg(required_unless_present = "inbound", conflicts_with = "inbound")]
+        #[arg(required_unless_present = "inbound", conflicts_with = "inbound", value_parser = typed::target)]
         target: Option<Opening>,
         /// Ask about a connection to the container instead, such as '3000 from 192.168.1.20'
-        #[arg(long, value_name = "PORT from ADDR")]
+        #[arg(long, value_name = "PORT from ADDR", value_parser = typed::inbound)]
         inbound: Option<Inbound>,
     },
     /// Take a snapshot that is never pruned
@@ -152,11 +159,11 @@ pub struct Change {
 pub struct OpeningArgs {
     #[command(flatten)]
     pub change: Change,
-    /// ADDR or NET, then optionally :PORT or :FROM-TO, then /tcp or /udp; or a NAME, *.NAME or @PRESET
-    #[arg(value_name = "TARGET", required_unless_present = "inbound")]
+    /// ADDR or NET, then optionally :PORT or :FROM-TO, then /tcp or /udp; or a NAME, *.NAME or @PRESET; or a URL
+    #[arg(value_name = "TARGET", required_unless_present = "inbound", value_delimiter = ',', value_parser = typed::target)]
     targets: Vec<Opening>,
     /// A port of the container, such as 3000, 60000-60010/udp or '3000 from 192.168.1.0/24'
-    #[arg(long, value_name = "PORT")]
+    #[arg(long, value_name = "PORT", value_delimiter = ',', value_parser = typed::inbound)]
     inbound: Vec<Inbound>,
 }
 

@@ -6,9 +6,9 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use clap::Args;
 use indicatif::ProgressBar;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
-use super::output::{Output, Passed, coloured, complain, print};
+use super::output::{AlreadyShown, Output, Passed, coloured, complain, error_json, print};
 use crate::commands::steps::{Operator, Steps};
 use crate::model::finding::{Finding, Verdict, report};
 use crate::model::text::plain;
@@ -30,7 +30,8 @@ pub struct Mode {
 struct Terminal {
     /// Draws nothing unless standard error is a terminal.
     spinner: ProgressBar,
-    yes: bool,
+    mode: Mode,
+    out: Output,
 }
 
 impl Operator for Terminal {
@@ -41,8 +42,15 @@ impl Operator for Terminal {
         }
     }
 
+    fn show_done(&self, what: &str) {
+        if !self.out.json {
+            let label = if self.mode.dry_run { "would" } else { "done:" };
+            self.spinner.suspend(|| print([format!("{label} {}", plain(what))]));
+        }
+    }
+
     fn confirm(&self, question: &str) -> Result<()> {
-        if self.yes {
+        if self.mode.yes {
             return Ok(());
         }
         ensure!(std::io::stdin().is_terminal(), "{question} Nothing was changed; add --yes to agree");
@@ -66,14 +74,21 @@ pub struct Outcome<T> {
     dry_run: bool,
     steps: Vec<String>,
     findings: Vec<Finding>,
+    fields: Map<String, Value>,
 }
 
-pub fn make<T>(mode: Mode, work: impl FnOnce(&mut Steps) -> Result<T>) -> Result<Outcome<T>> {
-    let terminal = Terminal { spinner: ProgressBar::new_spinner(), yes: mode.yes };
+pub fn make<T>(mode: Mode, out: Output, work: impl FnOnce(&mut Steps) -> Result<T>) -> Result<Outcome<T>> {
+    let terminal = Terminal { spinner: ProgressBar::new_spinner(), mode, out };
     let mut steps = Steps::new(mode.dry_run, &terminal);
     let result = work(&mut steps);
     terminal.spinner.finish_and_clear();
-    Ok(Outcome { result: result?, dry_run: mode.dry_run, steps: steps.done, findings: steps.findings })
+    Ok(Outcome {
+        result: result?,
+        dry_run: mode.dry_run,
+        steps: steps.done,
+        findings: steps.findings,
+        fields: steps.fields,
+    })
 }
 
 impl<T> Outcome<T> {
@@ -82,31 +97,33 @@ impl<T> Outcome<T> {
     }
 
     pub fn json(&self, message: &str) -> Value {
-        json!({
+        let mut report = json!({
             "ok": self.passed(),
             "dry_run": self.dry_run,
             "changed": !self.steps.is_empty(),
             "message": message,
             "steps": self.steps,
             "findings": self.findings,
-        })
+        });
+        for (key, value) in &self.fields {
+            report[key] = value.clone();
+        }
+        report
     }
 
+    /// What follows the steps, which were printed as they happened.
     pub fn lines(&self, message: &str) -> Vec<String> {
-        let label = if self.dry_run { "would" } else { "done:" };
-        let mut lines: Vec<_> = self.steps.iter().map(|step| format!("{label} {}", plain(step))).collect();
         let foreseen = self.dry_run && !self.steps.is_empty() && self.passed();
-        let mut rest =
+        let mut lines =
             report(if foreseen { "a dry run; nothing was changed" } else { message }, &self.findings);
-        rest[0] = coloured(std::mem::take(&mut rest[0]), self.passed());
-        lines.extend(rest);
+        lines[0] = coloured(std::mem::take(&mut lines[0]), self.passed());
         lines
     }
 }
 
 /// For a change whose result is its message.
 pub fn run(mode: Mode, out: Output, work: impl FnOnce(&mut Steps) -> Result<String>) -> Result<Passed> {
-    let outcome = make(mode, work)?;
+    let outcome = make(mode, out, work)?;
     out.show(outcome.json(&outcome.result), outcome.lines(&outcome.result))?;
     Ok(Passed(outcome.passed()))
 }
@@ -122,24 +139,38 @@ pub fn run_each(
     let mut errors = Vec::new();
     let mut passed = true;
     for &vmid in vmids {
-        match make(mode, |steps| work(steps, vmid)) {
+        if !out.json && vmids.len() > 1 {
+            print([format!("CT {vmid}:")]);
+        }
+        let mut report = match make(mode, out, |steps| work(steps, vmid)) {
             Ok(outcome) => {
                 passed &= outcome.passed();
                 if !out.json {
-                    print((vmids.len() > 1).then(|| format!("CT {vmid}:")));
                     print(outcome.lines(&outcome.result));
                 }
-                let mut report = outcome.json(&outcome.result);
-                report["vmid"] = json!(vmid);
-                reports.push(report);
+                outcome.json(&outcome.result)
             }
-            Err(error) => errors.push(error),
-        }
+            Err(error) => {
+                let report = error_json(&format!("{error:#}"));
+                if !out.json {
+                    complain(&error);
+                }
+                errors.push(error);
+                report
+            }
+        };
+        report["vmid"] = json!(vmid);
+        reports.push(report);
     }
-    if !reports.is_empty() {
-        out.show(json!({ "containers": reports }), [])?;
+    let mut summary = json!({ "ok": passed });
+    if !errors.is_empty() {
+        let causes: Vec<_> = errors.iter().map(|error| format!("{error:#}")).collect();
+        summary = error_json(&causes.join("; "));
     }
-    let last = errors.pop();
-    errors.iter().for_each(complain);
-    last.map_or(Ok(Passed(passed)), Err)
+    summary["containers"] = json!(reports);
+    out.show(summary, [])?;
+    if out.json {
+        errors.iter().for_each(complain);
+    }
+    if errors.is_empty() { Ok(Passed(passed)) } else { Err(AlreadyShown.into()) }
 }

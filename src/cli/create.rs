@@ -107,7 +107,7 @@ pub fn run(args: Create, out: Output) -> Result<Passed> {
         ssh_keys: args.ssh_key,
         verify: (!args.no_verify).then(|| args.targets.into()),
     };
-    let outcome = change::make(args.mode, |steps| create(steps, &options))?;
+    let outcome = change::make(args.mode, out, |steps| create(steps, &options))?;
     let Created { vmid, started, address, probes } = &outcome.result;
     let passed = outcome.passed() && probes.iter().all(ProbeResult::passed);
     let message = match (outcome.passed(), started) {

@@ -1,49 +1,169 @@
 //! `agentguard domains`
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use clap::Args;
 use serde_json::json;
 
+use super::change::{self, Mode};
 use super::log::History;
-use super::output::{Output, Passed};
+use super::output::{Output, Passed, print};
+use crate::commands::set::{SectionChange, set};
 use crate::guard::gather;
 use crate::judge::identity::Identity;
-use crate::model::facts::POLICY_FILE;
-use crate::model::name::Name;
+use crate::model::finding::{Finding, Id};
+use crate::model::name::{Domain, Name};
+use crate::model::text::count;
 use crate::node::log::journal::{Reader, Stream};
 use crate::node::proxmox::pmxcfs;
+use crate::policy::{DomainEntry, KeyChange, MAX_DOMAINS, MAX_ENTRIES};
+use crate::pve::id::Vmid;
 
-pub fn run(history: &History, out: Output) -> Result<Passed> {
-    let vmid = history.vmid;
-    let events = history.read(&mut Reader::new(vmid, &[Stream::Learned]))?;
-    let policy = match gather::container(vmid) {
-        Ok(container) => Identity::of(&container, &pmxcfs::policy()).policy,
-        Err(_) => pmxcfs::policy().effective(vmid),
-    };
-    let listed = policy.all_domains();
-    let with_records = events.iter().filter(|event| event.text.is_none());
-    let used: BTreeSet<Name> = with_records.filter_map(|event| event.name.as_ref()?.parse().ok()).collect();
-    let mut new: Vec<_> =
-        used.into_iter().filter(|name| !listed.iter().any(|domain| domain.matches(name))).collect();
-    // Names of one site stand together.
-    new.sort_by_cached_key(|name| name.as_str().rsplit('.').map(String::from).collect::<Vec<_>>());
-    let entries: Vec<_> = policy.domains.iter().map(|(entry, _)| entry.to_string()).collect();
-    let advice = if events.is_empty() {
-        format!(
-            "# No name is recorded for CT {vmid}. To record them, set egress = \"learn\" in {POLICY_FILE}."
-        )
-    } else {
-        format!(
-            "# The container chose these names, and can send data to each. Review them, then put both keys into\n\
-             # its section of {POLICY_FILE}, beside the others that it has."
-        )
-    };
-    let mut lines =
-        vec![advice, format!("[container.{vmid}]"), "egress = \"allowlist\"".into(), "domains = [".into()];
-    lines.extend(entries.iter().map(|entry| format!("    \"{entry}\",")));
-    lines.extend(new.iter().map(|name| format!("    \"{name}\", # learned")));
-    lines.push("]".into());
-    out.show(json!({ "vmid": vmid, "domains": entries, "learned": new }), lines)?;
+#[derive(Args)]
+pub struct DomainsArgs {
+    #[command(flatten)]
+    history: History,
+    /// Add the names to its `domains`, and set its egress to "allowlist"
+    #[arg(long, conflicts_with = "earlier")]
+    apply: bool,
+    /// With --apply: say what would be done, and change nothing
+    #[arg(long, requires = "apply")]
+    dry_run: bool,
+    /// With --apply: do not ask
+    #[arg(long, short, requires = "apply")]
+    yes: bool,
+}
+
+struct Review {
+    vmid: Vmid,
+    has_records: bool,
+    /// The entries of `domains` that apply to it, those of `[defaults]` included.
+    entries: Vec<String>,
+    /// Those in its own section.
+    own_entries: Vec<String>,
+    /// The names that it used, and that no entry allows.
+    learned: Vec<Name>,
+    /// How many more names its own list can hold.
+    room: usize,
+}
+
+fn stored(name: &Name) -> String {
+    DomainEntry::Domain(Domain::Exact(name.clone())).as_stored()
+}
+
+impl Review {
+    fn of(history: &History) -> Result<Self> {
+        let vmid = history.vmid;
+        let events = history.read(&mut Reader::new(vmid, &[Stream::Learned]))?;
+        let file = pmxcfs::policy();
+        let policy = match gather::container(vmid) {
+            Ok(container) => Identity::of(&container, &file).policy,
+            Err(_) => file.effective(vmid),
+        };
+        let listed = policy.all_domains();
+        let with_records = events.iter().filter(|event| event.text.is_none());
+        let used: BTreeSet<Name> =
+            with_records.filter_map(|event| event.name.as_ref()?.parse().ok()).collect();
+        let mut learned: Vec<_> =
+            used.into_iter().filter(|name| !listed.iter().any(|domain| domain.matches(name))).collect();
+        // Names of one site stand together.
+        learned.sort_by_cached_key(|name| name.as_str().rsplit('.').map(String::from).collect::<Vec<_>>());
+        let shared = file.defaults().domains;
+        let own: Vec<_> = policy.domains.iter().filter(|entry| !shared.contains(entry)).collect();
+        let own_names: usize = own.iter().map(|(_, names)| names.len()).sum();
+        Ok(Self {
+            vmid,
+            has_records: !events.is_empty(),
+            entries: policy.domains.iter().map(|(entry, _)| entry.to_string()).collect(),
+            own_entries: own.iter().map(|(entry, _)| entry.to_string()).collect(),
+            learned,
+            room: MAX_ENTRIES.saturating_sub(own.len()).min(MAX_DOMAINS.saturating_sub(own_names)),
+        })
+    }
+
+    fn nothing_recorded(&self) -> String {
+        let vmid = self.vmid;
+        format!("No name is recorded for CT {vmid}. To record them: agentguard set {vmid} --egress learn")
+    }
+
+    /// A wildcard allows more than was used, so it is only ever suggested.
+    fn too_many(&self) -> Option<Finding> {
+        if self.learned.len() <= self.room {
+            return None;
+        }
+        let mut sites = BTreeMap::<&str, usize>::new();
+        for (_, parent) in self.learned.iter().filter_map(|name| name.as_str().split_once('.')) {
+            *sites.entry(parent).or_default() += 1;
+        }
+        sites.retain(|parent, names| parent.contains('.') && *names > 1);
+        let vmid = self.vmid;
+        let mut fix = format!("to take only recent names: agentguard domains {vmid} --since 1h --apply");
+        if let Some((parent, names)) = sites.into_iter().max_by_key(|(_, names)| *names) {
+            fix = format!(
+                "if you trust every name below {parent} ({names} of them): agentguard allow {vmid} '*.{parent}'\n{fix}"
+            );
+        }
+        let message = format!(
+            "it used {} new names, but `domains` has room for {}: a list holds {MAX_ENTRIES} entries, or {MAX_DOMAINS} names with its presets",
+            self.learned.len(),
+            self.room
+        );
+        Some(Finding::refuse(Id::TooManyNames, message).key("domains").fix(fix))
+    }
+
+    /// Valid TOML, whatever was learned.
+    fn lines(&self) -> Vec<String> {
+        let vmid = self.vmid;
+        let advice = match self.too_many() {
+            Some(finding) => finding.lines(),
+            None if !self.has_records => vec![self.nothing_recorded()],
+            None => vec![
+                "The container chose these names, and can send data to each. Review them.".into(),
+                format!("To allow these names and no others: agentguard domains {vmid} --apply"),
+            ],
+        };
+        let mut lines: Vec<_> = advice.iter().map(|line| format!("# {line}")).collect();
+        lines.extend([format!("[container.{vmid}]"), "egress = \"allowlist\"".into(), "domains = [".into()]);
+        lines.extend(self.own_entries.iter().map(|entry| format!("    \"{entry}\",")));
+        let names = self.learned.iter().map(stored);
+        lines.extend(names.clone().take(self.room).map(|name| format!("    \"{name}\", # learned")));
+        lines.extend(names.skip(self.room).map(|name| format!("    # \"{name}\" does not fit")));
+        lines.push("]".into());
+        lines
+    }
+
+    fn apply(&self, mode: Mode, out: Output) -> Result<Passed> {
+        let vmid = self.vmid;
+        ensure!(self.has_records, self.nothing_recorded());
+        change::run(mode, out, |steps| {
+            steps.set_field("learned", json!(self.learned));
+            if steps.refused_by(self.too_many()) {
+                return Ok(format!("CT {vmid} was not changed"));
+            }
+            if !out.json {
+                print(self.learned.iter().map(|name| format!("learned: {name}")));
+            }
+            let names = count(self.learned.len() as u64, "new name");
+            steps.confirm(&format!(
+                "CT {vmid} chose {names}, and can send data to each. Add them to its `domains`, and block all other names?"
+            ))?;
+            let changes = vec![
+                KeyChange::AddDomains(self.learned.iter().map(stored).collect()),
+                KeyChange::Value("egress", "allowlist".into()),
+            ];
+            set(steps, vmid, &SectionChange::Keys(changes))
+        })
+    }
+}
+
+pub fn run(args: &DomainsArgs, out: Output) -> Result<Passed> {
+    let review = Review::of(&args.history)?;
+    if args.apply {
+        return review.apply(Mode { dry_run: args.dry_run, yes: args.yes }, out);
+    }
+    let findings: Vec<_> = review.too_many().into_iter().collect();
+    let json = json!({ "vmid": review.vmid, "domains": review.entries, "learned": review.learned, "findings": findings });
+    out.show(json, review.lines())?;
     Ok(Passed(true))
 }

@@ -18,45 +18,91 @@ mod verify;
 
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use clap::Parser;
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::error::ErrorKind;
+use clap::{Parser, Subcommand};
 
 use crate::commands::datacenter::trial;
 use crate::commands::steps::Steps;
 use crate::commands::{self, allow, disable, enable, labels, quarantine, rollback};
 use crate::guard::gather;
 use crate::judge::facts::has_hookscript;
-use crate::model::facts::HOOKSCRIPT;
+use crate::model::facts::{HOOKSCRIPT, POLICY_FILE};
+use crate::model::text::shell_word;
 use crate::node::proxmox::pmxcfs;
-use crate::policy::Opening;
+use crate::policy::{Masked, Opening, Policy, typed};
+use crate::pve::id::Vmid;
+use crate::sys::files;
 use crate::watch;
 use args::{Change, Cli, Command, Internal};
-use output::{Output, Passed};
+use output::{AlreadyShown, Output, Passed};
 
 pub fn run() -> ExitCode {
-    match parse().and_then(|Cli { command, json }| dispatch(command, Output { json })) {
+    // Looked for here, since a command line that cannot be parsed must get its error as JSON too.
+    let json = std::env::args_os().take_while(|word| word != "--").any(|word| word == "--json");
+    let out = Output { json };
+    match parse(out).and_then(|cli| dispatch(cli.command, out)) {
         Ok(Passed(true)) => ExitCode::SUCCESS,
         Ok(Passed(false)) => ExitCode::FAILURE,
         Err(error) => {
-            output::complain(&error);
+            if !error.is::<AlreadyShown>() {
+                out.show_error(&format!("{error:#}"));
+                output::complain(&error);
+            }
             ExitCode::from(2)
         }
     }
 }
 
-/// A bad value gets one line like any other error. Usage and help are clap's to print.
-fn parse() -> Result<Cli> {
-    Cli::try_parse().map_err(|error| {
-        if error.kind() != ErrorKind::ValueValidation {
-            error.exit();
+/// For `agentguard 101 quarantine`, and whatever else starts with a VMID and is no call of the hook.
+fn misplaced_vmid() -> Option<String> {
+    let words: Vec<_> = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
+    let (first, rest) = words.split_first()?;
+    let vmid: Vmid = first.parse().ok()?;
+    Some(match rest.split_first() {
+        Some((command, rest)) if Command::has_subcommand(command) => {
+            let rest: String = rest.iter().map(|word| format!(" {}", shell_word(word))).collect();
+            format!(
+                "nothing was done: the command comes before the VMID, as in: agentguard {command} {vmid}{rest}"
+            )
         }
-        let text = error.to_string();
-        anyhow!(
-            "{}",
-            text.trim_start_matches("error: ").rsplit_once("\n\nFor more").map_or(&*text, |(line, _)| line)
-        )
+        _ => format!(
+            "nothing was done: a command comes before the VMID, as in `agentguard status {vmid}`; `agentguard --help` lists them"
+        ),
     })
+}
+
+/// A bad value gets one line like any other error. Usage and help are clap's to print.
+fn parse(out: Output) -> Result<Cli> {
+    if let Some(problem) = misplaced_vmid() {
+        bail!(problem);
+    }
+    Cli::try_parse().map_err(|error| {
+        let text = error.to_string();
+        let text = text.trim_start_matches("error: ");
+        let cause = text.rsplit_once("\n\nFor more").map_or(text, |(cause, _)| cause);
+        if error.kind() == ErrorKind::ValueValidation {
+            return anyhow!("{cause}");
+        }
+        if error.use_stderr() {
+            out.show_error(&cause.split_whitespace().collect::<Vec<_>>().join(" "));
+        }
+        error.exit()
+    })
+}
+
+/// A stray word would widen what is revoked, as `udp` does in `ADDR udp`. So it passes only if the policy has it.
+fn refuse_stray_words(vmid: Vmid, openings: &[Opening]) -> Result<()> {
+    for opening in openings {
+        if let Opening::Name(entry) = opening
+            && let Err(problem) = typed::target(&entry.to_string())
+        {
+            let file = files::read(POLICY_FILE)?.unwrap_or_default();
+            let stored = Policy::parse(&Masked::of(&file).readable).effective(vmid).domains;
+            ensure!(stored.iter().any(|(other, _)| other == entry), problem);
+        }
+    }
+    Ok(())
 }
 
 fn dispatch(command: Command, out: Output) -> Result<Passed> {
@@ -67,11 +113,14 @@ fn dispatch(command: Command, out: Output) -> Result<Passed> {
     match command {
         Command::Create(args) => create::run(*args, out),
         Command::Enable { vmids, mode } => change::run_each(&vmids, mode, out, enable::enable),
-        Command::Disable(args) => simple(args, disable::disable),
+        Command::Disable { vmids, mode } => match vmids[..] {
+            [vmid] => simple(Change { vmid, mode }, disable::disable),
+            _ => change::run_each(&vmids, mode, out, disable::disable),
+        },
         Command::Status { vmid, prometheus: true } => status::prometheus(vmid),
         Command::Status { vmid, prometheus: false } => status::run(vmid, out),
         Command::Log { history, follow } => log::run(&history, follow, out),
-        Command::Domains(history) => domains::run(&history, out),
+        Command::Domains(args) => domains::run(&args, out),
         Command::Watch => match watch::run()? {},
         Command::Check { vmid } => check::run(vmid, out),
         Command::Verify { vmid, targets } => verify::run(vmid, targets, out),
@@ -79,6 +128,7 @@ fn dispatch(command: Command, out: Output) -> Result<Passed> {
             allow::allow(steps, args.change.vmid, &args.openings())
         }),
         Command::Revoke(args) => change::run(args.change.mode, out, |steps| {
+            refuse_stray_words(args.change.vmid, &args.openings())?;
             allow::revoke(steps, args.change.vmid, &args.openings())
         }),
         Command::Set(args) => set::run(&args, out),
@@ -92,9 +142,10 @@ fn dispatch(command: Command, out: Output) -> Result<Passed> {
         }
         Command::Snapshots { change, clear: true } => simple(change, commands::snapshots::clear),
         Command::Snapshots { change, clear: false } => snapshots::list(change.vmid, out),
-        Command::Rollback { change: Change { vmid, mode }, name } => {
-            change::run(mode, out, |steps| rollback::rollback(steps, vmid, &name))
-        }
+        Command::Rollback { change: Change { vmid, mode }, name } => change::run(mode, out, |steps| {
+            steps.set_field("snapshot", &*name);
+            rollback::rollback(steps, vmid, &name)
+        }),
         Command::Quarantine(args) => simple(args, quarantine::quarantine),
         Command::Release(args) => simple(args, quarantine::release),
         Command::Datacenter(command) => datacenter::run(command, out),

@@ -19,7 +19,30 @@ pub struct Output {
     pub json: bool,
 }
 
+/// An error that the command has reported in its own output. Only the exit status is left to do.
+#[derive(Debug)]
+pub struct AlreadyShown;
+
+impl Display for AlreadyShown {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str("the command failed")
+    }
+}
+
+impl std::error::Error for AlreadyShown {}
+
+pub fn error_json(message: &str) -> serde_json::Value {
+    serde_json::json!({ "ok": false, "error": message })
+}
+
 impl Output {
+    /// On one line, so that it fits into the stream of `log --follow` too.
+    pub fn show_error(self, message: &str) {
+        if self.json {
+            print([error_json(message)]);
+        }
+    }
+
     /// The lines must be safe to show already.
     pub fn show(self, json: serde_json::Value, lines: impl IntoIterator<Item = String>) -> Result<()> {
         if self.json {

@@ -152,6 +152,7 @@ pub fn doctor() -> Result<Vec<Finding>> {
     let guests = pmxcfs::guests()?;
     let mut findings = installation(&node);
     findings.extend(node.policy.global_errors().iter().cloned());
+    findings.extend_from_slice(node.policy.global_warnings());
     if !pmxcfs::has_quorum() {
         findings.push(health::no_quorum());
     }

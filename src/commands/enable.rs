@@ -113,6 +113,7 @@ fn take_first_snapshot(steps: &mut Steps, vmid: Vmid) -> Result<()> {
 
 pub fn enable(steps: &mut Steps, vmid: Vmid) -> Result<String> {
     let _turn = take_turn(vmid)?;
+    steps.set_field("snapshot", None::<String>);
     require_changeable(&gather::container(vmid)?)?;
     let Some((changes, mut plan)) = confine(steps, vmid)? else {
         return Ok(format!("CT {vmid} cannot be guarded as it is, and was not changed"));

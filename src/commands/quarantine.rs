@@ -66,10 +66,15 @@ pub fn quarantine(steps: &mut Steps, vmid: Vmid) -> Result<String> {
         steps.try_run("freeze it", &again, || freeze_if_quarantined(vmid));
     }
     steps.try_run("record the quarantine for the whole cluster", &again, || marked.unwrap_or(Ok(())));
+    steps.set_field("snapshot", None::<String>);
     if !container.is_template() {
         let name = fresh_name(QUARANTINE, &container.config, OffsetDateTime::now_utc());
         let take = || snapshots::create(vmid, &name, "quarantined for later study");
+        let before = steps.done.len();
         steps.try_run(format!("take snapshot {name}"), &again, take);
+        if steps.done.len() > before {
+            steps.set_field("snapshot", name);
+        }
     }
     update_notes(steps, vmid);
     Ok(format!("CT {vmid} is quarantined until `agentguard release {vmid}`"))

@@ -136,7 +136,8 @@ fn require_container_keys(vmid: Vmid, changes: &[KeyChange]) -> Result<()> {
 
 /// What the admin should hear about the policy as it now stands.
 fn concerns_policy(finding: &Finding) -> bool {
-    spoils_plan(finding) || matches!(finding.id, Id::DomainsIdle | Id::NoDomains | Id::DoorToNode)
+    spoils_plan(finding)
+        || matches!(finding.id, Id::DoubtfulEntry | Id::DomainsIdle | Id::NoDomains | Id::DoorToNode)
 }
 
 pub fn set(steps: &mut Steps, vmid: Vmid, change: &SectionChange) -> Result<String> {
@@ -230,6 +231,7 @@ pub fn set_defaults(steps: &mut Steps, changes: &[KeyChange]) -> Result<String> 
     let new = changed_defaults(old.as_deref(), changes)?;
     let policy = Policy::parse(new.as_deref().unwrap_or_default());
     steps.findings.extend_from_slice(policy.global_errors());
+    steps.findings.extend_from_slice(policy.global_warnings());
     if new == old {
         return Ok(with_caveat(steps, "the default policy already says that".into()));
     }

@@ -46,6 +46,7 @@ pub(super) fn take_base(steps: &mut Steps, container: &Container) -> Result<()> 
     if container.config.snapshots.contains_key(BASE) {
         delete(steps, container, BASE)?;
     }
+    steps.set_field("snapshot", BASE);
     steps.run(format!("take snapshot {BASE}"), || create(container.vmid, BASE, BASE_DESCRIPTION)).map(drop)
 }
 
@@ -67,6 +68,7 @@ pub fn snapshot(steps: &mut Steps, vmid: Vmid, as_base: bool, text: Option<&str>
     let take = |steps: &mut Steps| steps.run(format!("take snapshot {name}"), || create(vmid, &name, text));
     if !as_base {
         take(steps)?;
+        steps.set_field("snapshot", &*name);
         return Ok(format!("CT {vmid} has snapshot {name}, which is never pruned"));
     }
     // A snapshot cannot be renamed. The spare one shows that the storage works before the old base goes.
@@ -96,6 +98,7 @@ pub fn clear(steps: &mut Steps, vmid: Vmid) -> Result<String> {
             join(&ours)
         ))?;
     }
+    steps.set_field("deleted", ours.iter().map(|name| name.as_str()).collect::<Vec<_>>());
     for name in ours {
         delete(steps, &container, name)?;
     }

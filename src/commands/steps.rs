@@ -1,12 +1,14 @@
 //! The steps of one change, so that a dry run can name them and a failure can say how far it got.
 
 use anyhow::{Result, anyhow};
+use serde_json::{Map, Value};
 
 use crate::model::finding::{Finding, Id};
 
 /// The person at the terminal, or the flags that stand in for them.
 pub trait Operator {
     fn show_progress(&self, what: &str);
+    fn show_done(&self, what: &str);
     /// Fails unless they agree.
     fn confirm(&self, question: &str) -> Result<()>;
 }
@@ -18,11 +20,22 @@ pub struct Steps<'a> {
     pub done: Vec<String>,
     /// One that refuses makes the exit status 1.
     pub findings: Vec<Finding>,
+    /// More fields of the JSON report, such as the name of a new snapshot.
+    pub fields: Map<String, Value>,
 }
 
 impl<'a> Steps<'a> {
     pub fn new(dry_run: bool, operator: &'a dyn Operator) -> Self {
-        Self { dry_run, operator, done: Vec::new(), findings: Vec::new() }
+        Self { dry_run, operator, done: Vec::new(), findings: Vec::new(), fields: Map::new() }
+    }
+
+    pub fn set_field(&mut self, key: &str, value: impl Into<Value>) {
+        self.fields.insert(key.into(), value.into());
+    }
+
+    fn finish(&mut self, what: String) {
+        self.operator.show_done(&what);
+        self.done.push(what);
     }
 
     /// None in a dry run.
@@ -43,7 +56,7 @@ impl<'a> Steps<'a> {
         self.operator.show_progress(&what);
         let outcome =
             (!self.dry_run).then(work).transpose().map_err(|error| anyhow!("cannot {what}: {error:#}"))?;
-        self.done.push(what);
+        self.finish(what);
         Ok(outcome)
     }
 
@@ -53,7 +66,7 @@ impl<'a> Steps<'a> {
         self.operator.show_progress(&what);
         let outcome = if self.dry_run { Ok(()) } else { work() };
         match outcome {
-            Ok(()) => self.done.push(what),
+            Ok(()) => self.finish(what),
             Err(error) => {
                 let finding = Finding::warn(Id::Step, format!("could not {what}"));
                 self.findings.push(finding.because(format!("{error:#}")).fix(fix));

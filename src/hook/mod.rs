@@ -13,6 +13,12 @@ use crate::node::filter::records;
 use crate::node::log::{journal, mail, syslog};
 use crate::pve::id::Vmid;
 
+/// Whether the word has the form of a phase, be it one that a later Proxmox adds.
+pub fn is_phase(word: &str) -> bool {
+    let event = word.strip_prefix("pre-").or(word.strip_prefix("post-")).unwrap_or_default();
+    word == "start-host" || (!event.is_empty() && event.bytes().all(|b| b.is_ascii_lowercase() || b == b'-'))
+}
+
 pub fn run(vmid: Vmid, phase: &str) -> ExitCode {
     let fine = match phase {
         // The chained script has passed its own call on to us. The hook that runs it does the work.
@@ -23,7 +29,7 @@ pub fn run(vmid: Vmid, phase: &str) -> ExitCode {
         "pre-stop" => chain(vmid, phase),
         "post-stop" => post_stop(vmid),
         // A later Proxmox may add phases.
-        _ => true,
+        _ => tell(vmid, Ok(format!("needs nothing in the phase {phase}, which this version does not know"))),
     };
     if fine { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

@@ -2,7 +2,7 @@
 
 use super::facts::{Container, LockoutFacts, Node, StartFacts};
 use super::identity::{self, Identity};
-use super::{guest_firewall, health, isolation, lockout, network, snapshots};
+use super::{doubts, guest_firewall, health, isolation, lockout, network, snapshots};
 use crate::model::facts::{SERVICE, firewall_file};
 use crate::model::finding::{Finding, Id};
 use crate::model::mark::Mark;
@@ -59,6 +59,7 @@ impl Assessment {
             about_network.retain(|finding| finding.id != Id::NoDomains);
         }
         findings.extend(about_network);
+        findings.extend(doubts::judge(node, &identity, section));
 
         // A name that fails to resolve for a moment must not open its server to a running container.
         if let Some(rules) = &container.in_force

@@ -3,6 +3,7 @@
 pub mod approve;
 pub mod assess;
 pub mod denials;
+mod doubts;
 pub mod explain;
 pub mod facts;
 pub mod guest_firewall;

@@ -14,6 +14,8 @@ const TOP_VALUES: [&str; 2] = ["admins", "lockout"];
 pub enum KeyChange {
     Value(&'static str, String),
     List(&'static str, Vec<String>),
+    /// Adds entries to `domains`.
+    AddDomains(Vec<String>),
     /// Adds one line to `waive`.
     Waive(String),
     /// Any key, since a misspelt one must be removable too.
@@ -24,6 +26,7 @@ impl KeyChange {
     pub fn key(&self) -> &str {
         match self {
             Self::Value(key, _) | Self::List(key, _) => key,
+            Self::AddDomains(_) => "domains",
             Self::Waive(_) => "waive",
             Self::Delete(key) => key,
         }
@@ -38,6 +41,12 @@ impl KeyChange {
         match self {
             Self::Value(key, text) => editor.set(key, text)?,
             Self::List(key, entries) => editor.set_list(key, entries)?,
+            Self::AddDomains(names) => {
+                let listed = editor.entries("domains").unwrap_or_default();
+                for name in names.iter().filter(|name| !listed.contains(name)) {
+                    editor.push("domains", name)?;
+                }
+            }
             Self::Waive(line) => {
                 let waiver = Waiver::parse(line)?;
                 let listed = editor.entries("waive").unwrap_or_default();
@@ -95,6 +104,7 @@ impl fmt::Display for KeyChange {
                 write!(f, "set {key} to a list of {}", count(entries.len() as u64, "item"))
             }
             Self::List(key, entries) => write!(f, "set {key} = [{}]", join(entries)),
+            Self::AddDomains(names) => write!(f, "add {} to `domains`", count(names.len() as u64, "name")),
             Self::Waive(line) => write!(f, "waive `{line}`"),
             Self::Delete(key) => write!(f, "delete `{key}`"),
         }

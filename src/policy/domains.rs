@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
+use super::doubts;
 use crate::model::name::Domain;
 use crate::model::text::join;
 
@@ -22,6 +23,14 @@ pub(super) fn parse_preset_name(text: &str) -> Result<String, String> {
         return Err(format!("`{text}` is no name for a preset; use up to 40 letters, digits, - and _"));
     }
     Ok(text.into())
+}
+
+impl DomainEntry {
+    /// A name that would look like a mistake gets a final dot, which says that it is meant.
+    pub fn as_stored(&self) -> String {
+        let text = self.to_string();
+        if doubts::of_name(&text).is_some() { text + "." } else { text }
+    }
 }
 
 impl FromStr for DomainEntry {

@@ -2,17 +2,20 @@
 
 mod change;
 mod domains;
+mod doubts;
 mod edit;
 mod masked;
 mod opening;
 mod parse;
 mod settings;
+mod syntax;
 pub mod typed;
 
 pub use change::KeyChange;
 pub use domains::DomainEntry;
+pub use doubts::without_entry;
 pub use edit::{Editor, Place};
 pub use masked::Masked;
 pub use opening::Opening;
 pub use parse::parse_admin;
-pub use settings::{Effective, Policy, Snapshots, Waiver};
+pub use settings::{Effective, MAX_DOMAINS, MAX_ENTRIES, Policy, Snapshots, Waiver};

@@ -91,7 +91,10 @@ impl Opening {
             return Ok(());
         }
         self.prepare(editor, policy)?;
-        editor.push(self.key(), self.entry())
+        match self {
+            Self::Name(entry) => editor.push(self.key(), entry.as_stored()),
+            _ => editor.push(self.key(), self.entry()),
+        }
     }
 
     /// Takes this entry and any narrower one out of a plan. `names` is what it stands for, if it is a name.

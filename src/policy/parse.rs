@@ -6,12 +6,14 @@ use ipnetwork::IpNetwork;
 use toml_edit::{Document, Item, TableLike, Value};
 
 use super::domains::{DomainEntry, Presets, SHIPPED, parse_preset_name};
+use super::edit::Place;
 use super::settings::{MAX_DOMAINS, MAX_ENTRIES, Policy, Section, Snapshots, Waiver};
+use super::{doubts, syntax};
 use crate::model::container_id::ContainerId;
 use crate::model::facts::{POLICY_FILE, is_our_hookscript};
 use crate::model::finding::{Finding, Id};
 use crate::model::net::{AllowEntry, parse_address};
-use crate::model::text::join;
+use crate::model::text::{join, shell_word};
 use crate::pve::id::Vmid;
 use crate::pve::storage::split_snippet;
 
@@ -55,21 +57,10 @@ impl Policy {
             Err(error) => return Self::broken(*error),
         };
         let breaks: Vec<usize> = text.match_indices('\n').map(|(at, _)| at).collect();
-        let mut reader = Reader { breaks: &breaks, errors: Vec::new() };
+        let mut reader = Reader::new(&breaks, Place::Top);
         match Document::parse(text) {
             Ok(document) => reader.policy(document.as_table()),
-            Err(error) => {
-                let culprit = error
-                    .span()
-                    .and_then(|span| text.get(span))
-                    .filter(|part| (1..=60).contains(&part.len()));
-                let culprit = culprit.map(|part| format!(" at `{part}`")).unwrap_or_default();
-                let message = format!(
-                    "the policy file is not valid TOML{culprit}: {}",
-                    error.message().trim().replace('\n', "; ")
-                );
-                Self::broken(mistake(message, reader.line(error.span())))
-            }
+            Err(error) => Self::broken(mistake(syntax::explain(text, &error), reader.line(error.span()))),
         }
     }
 }
@@ -113,7 +104,7 @@ fn parse_allow_entry(text: &str) -> Result<AllowEntry, String> {
 fn parse_id(text: &str, vmid: Option<Vmid>) -> Result<ContainerId, String> {
     let id: ContainerId = text.parse()?;
     if Some(id.vmid) != vmid {
-        return Err(format!("it is the id of CT {}; remove this line from the copied section", id.vmid));
+        return Err(format!("it is the id of CT {}, so the section was copied", id.vmid));
     }
     Ok(id)
 }
@@ -125,20 +116,73 @@ fn parse_keep(text: &str) -> Result<usize, String> {
         .ok_or(format!("`{text}` is not a number from 1 to 1000"))
 }
 
+/// The commands that get rid of a mistake in this key. None for a mistake in a whole section.
+fn repair(place: Place, key: &str) -> Option<String> {
+    let set = place.set_command();
+    let delete = format!("{set} --delete {}", shell_word(key));
+    let is_settable = match place {
+        Place::Top => ["admins", "lockout"].contains(&key),
+        _ => SECTION_KEYS.contains(&key) && key != "waive",
+    };
+    match (place, key) {
+        (Place::Container(_), "id") => Some(format!("if the section is this container's: {set} --adopt")),
+        (_, "container" | "defaults" | "presets") => None,
+        _ if key.starts_with("container.") => None,
+        _ if is_settable => Some(format!("to correct it: {set} --{key} VALUE\nto remove it: {delete}")),
+        _ => Some(format!("to remove it: {delete}")),
+    }
+}
+
 struct Reader<'a> {
     /// Where the line breaks are.
     breaks: &'a [usize],
+    place: Place,
     errors: Vec<Finding>,
+    warnings: Vec<Finding>,
 }
 
-impl Reader<'_> {
+impl<'a> Reader<'a> {
+    fn new(breaks: &'a [usize], place: Place) -> Self {
+        Self { breaks, place, errors: Vec::new(), warnings: Vec::new() }
+    }
+
     fn line(&self, span: Option<Range<usize>>) -> Option<usize> {
         span.map(|span| self.breaks.partition_point(|&at| at < span.start) + 1)
     }
 
     fn fail(&mut self, key: &str, span: Option<Range<usize>>, problem: &str) {
         if self.errors.len() < MAX_ERRORS {
-            self.errors.push(mistake(format!("policy key `{key}`: {problem}"), self.line(span)).key(key));
+            let mut error = mistake(format!("policy key `{key}`: {problem}"), self.line(span)).key(key);
+            error.fix = repair(self.place, key).or(error.fix);
+            self.errors.push(error);
+        }
+    }
+
+    fn warn(&mut self, key: &str, span: Option<Range<usize>>, problem: &str, fix: String) {
+        if self.warnings.len() < MAX_ERRORS {
+            let warning = Finding::warn(Id::DoubtfulEntry, format!("policy key `{key}`: {problem}"));
+            self.warnings.push(warning.key(key).at(POLICY_FILE, self.line(span)).fix(fix));
+        }
+    }
+
+    fn doubt(&mut self, key: &str, item: &Item) {
+        let values: Vec<&Value> = match item.as_array() {
+            Some(array) => array.iter().take(MAX_ENTRIES).collect(),
+            None => item.as_value().into_iter().collect(),
+        };
+        let texts = values.iter().filter_map(|value| value.as_str());
+        let rest: Vec<_> =
+            texts.filter(|text| doubts::of_entry(key, text).is_none()).map(String::from).collect();
+        for value in values {
+            let text = value.as_str().unwrap_or_default();
+            let Some(problem) = doubts::of_entry(key, text) else { continue };
+            let fix = match (self.place, key) {
+                (Place::Container(vmid), "allow" | "domains") => {
+                    format!("agentguard revoke {vmid} {}", shell_word(text.trim()))
+                }
+                _ => doubts::without_entry(self.place, key, &rest),
+            };
+            self.warn(key, value.span(), &problem, fix);
         }
     }
 
@@ -225,6 +269,7 @@ impl Reader<'_> {
             }
         }
         policy.defaults.errors.append(&mut self.errors);
+        policy.defaults.warnings.append(&mut self.warnings);
         policy.defaults.errors.sort_by_key(|error| error.line);
         policy
     }
@@ -239,6 +284,12 @@ impl Reader<'_> {
         };
         for (name, item) in table.iter() {
             let key = format!("presets.{name}");
+            if SECTION_KEYS.contains(&name) || TOP_KEYS.contains(&name) {
+                let problem =
+                    format!("below [presets], this line defines a preset @{name}, and sets no policy key");
+                let fix = format!("agentguard set defaults --delete {key}");
+                self.warn(&key, table.key(name).and_then(|key| key.span()), &problem, fix);
+            }
             match parse_preset_name(name) {
                 Ok(name) => drop(presets.0.insert(name, self.list(&key, item, member))),
                 Err(problem) => self.fail(&key, table.key(name).and_then(|key| key.span()), &problem),
@@ -261,9 +312,9 @@ impl Reader<'_> {
 
     /// `vmid` is None for `[defaults]`.
     fn section(&self, name: &str, vmid: Option<Vmid>, item: &Item, presets: &Presets) -> Section {
-        let mut own = Reader { breaks: self.breaks, errors: Vec::new() };
+        let mut own = Reader::new(self.breaks, vmid.map_or(Place::Defaults, Place::Container));
         let section = own.table(name, item).map(|table| own.settings(table, vmid, presets));
-        Section { errors: own.errors, ..section.unwrap_or_default() }
+        Section { errors: own.errors, warnings: own.warnings, ..section.unwrap_or_default() }
     }
 
     fn settings(&mut self, table: &dyn TableLike, vmid: Option<Vmid>, presets: &Presets) -> Section {
@@ -275,6 +326,7 @@ impl Reader<'_> {
         ];
         let mut section = Section::default();
         for (key, item) in table.iter() {
+            self.doubt(key, item);
             match key {
                 "id" if of_container => section.id = self.one(key, item, |text| parse_id(text, vmid)),
                 "hostname" if of_container => section.hostname = self.one(key, item, |text| Ok(text.into())),
@@ -299,82 +351,4 @@ impl Reader<'_> {
 }
 
 #[cfg(test)]
-mod tests {
-    use crate::model::text::join;
-    use crate::policy::{Policy, Snapshots};
-    use crate::tests::samples::vmid;
-
-    const EXAMPLE: &str = include_str!("../../packaging/agentguard.toml");
-
-    #[test]
-    fn the_shipped_example_means_what_it_says() {
-        let policy = Policy::parse(EXAMPLE.as_bytes());
-        assert!(policy.containers().all(|vmid| policy.errors(vmid).is_empty()));
-        let own = policy.effective(vmid());
-        let other = policy.defaults();
-        assert_eq!(join(&policy.admins), "192.168.20.0/24");
-        assert_eq!((own.egress.to_string(), own.all_domains().len()), ("allowlist".into(), 7));
-        assert_eq!(join(&own.allow), "192.168.1.20:11434, 192.168.1.30:8000-8010/tcp");
-        assert_eq!(join(&own.inbound), "22, 3000 from 192.168.1.0/24, 60000-60010/udp");
-        assert_eq!(
-            (join(&other.inbound), join(&other.allow), join(&own.deny)),
-            ("22".into(), "".into(), "203.0.113.7".into())
-        );
-        assert_eq!(
-            (own.snapshots, own.keep, own.chain.as_deref()),
-            (Snapshots::Required, 5, Some("local:snippets/mine.sh"))
-        );
-    }
-
-    #[test]
-    fn a_bom_and_crlf_change_nothing() {
-        let windows = format!("\u{feff}{}", EXAMPLE.replace('\n', "\r\n"));
-        assert_eq!(Policy::parse(windows.as_bytes()), Policy::parse(EXAMPLE.as_bytes()));
-    }
-
-    #[test]
-    fn lists_add_and_other_keys_replace() {
-        let text = "[defaults]\nallow = ['10.0.0.1']\ninbound = [80]\nkeep = 2\n[container.101]\nallow = ['10.0.0.2']\ninbound = []\nkeep = 9";
-        let own = Policy::parse(text.as_bytes()).effective(vmid());
-        assert_eq!((join(&own.allow), own.inbound.len(), own.keep), ("10.0.0.1, 10.0.0.2".into(), 0, 9));
-    }
-
-    #[test]
-    fn a_mistake_in_one_section_refuses_only_that_container() {
-        let policy = Policy::parse(b"[container.101]\n\nalow = []\n[container.102]\nkeep = 3\n");
-        let errors = policy.errors(vmid());
-        assert_eq!((errors.len(), errors[0].line, errors[0].key.as_deref()), (1, Some(3), Some("alow")));
-        assert_eq!(policy.errors("102".parse().unwrap()), []);
-    }
-
-    #[test]
-    fn every_mistake_is_named_with_its_line() {
-        let too_many = format!("[defaults]\nallow = {:?}", vec!["10.0.0.1"; 513]);
-        for (text, line, says) in [
-            (&b"\nadmins = ['10.0.0.1/8']"[..], 2, "host bits"),
-            (b"lockout = true", 1, "not one of refuse, warn"),
-            (b"lockout = 1.5", 1, "found float"),
-            (b"[defaults]\nallow = ['example.org']", 2, "belongs in `domains`"),
-            (b"allow = []", 1, "belongs in [defaults]"),
-            (b"[defaults]\nadmins = []", 2, "belongs at the top"),
-            (b"[container.101]\nid = '100-000000000001'", 2, "id of CT 100"),
-            (b"[default]\n", 1, "unknown here"),
-            (b"[container.1O1]\n", 1, "a VMID is"),
-            (b"[defaults]\nallow = '10.0.0.1'", 2, "expected a list"),
-            (b"[defaults]\ninbound = [\n22,\n70000]", 4, "not a port"),
-            (b"[defaults]\nkeep = 0", 2, "1 to 1000"),
-            (b"[defaults]\nwaive = ['dev0']", 2, "whole config line"),
-            (b"[defaults]\nchain = 'local:snippets/agentguard'", 2, "itself"),
-            (b"[defaults]\nchain = 'local:snippets/../x'", 2, "not a hookscript"),
-            (b"[defaults]\nallow = [\"10.0.0.1\n", 2, "not valid TOML"),
-            (b"\n\n# caf\xe9", 3, "not UTF-8"),
-            (too_many.as_bytes(), 2, "512 entries"),
-        ] {
-            let errors = Policy::parse(text).errors(vmid());
-            assert!(
-                matches!(&errors[..], [one] if one.line == Some(line) && one.message.contains(says)),
-                "{says}: {errors:?}"
-            );
-        }
-    }
-}
+mod tests;

@@ -67,6 +67,8 @@ pub(super) struct Section {
     pub chain: Option<String>,
     /// Mistakes in it, which refuse the containers that it applies to.
     pub errors: Vec<Finding>,
+    /// Entries in it that cannot be meant.
+    pub warnings: Vec<Finding>,
 }
 
 /// What applies to one container.
@@ -123,6 +125,16 @@ impl Policy {
     pub fn errors(&self, vmid: Vmid) -> Vec<Finding> {
         let own = self.containers.get(&vmid).into_iter().flat_map(|section| &section.errors);
         self.defaults.errors.iter().chain(own).cloned().collect()
+    }
+
+    /// Entries outside any `[container.N]` that cannot be meant.
+    pub fn global_warnings(&self) -> &[Finding] {
+        &self.defaults.warnings
+    }
+
+    pub fn warnings(&self, vmid: Vmid) -> Vec<Finding> {
+        let own = self.containers.get(&vmid).into_iter().flat_map(|section| &section.warnings);
+        self.defaults.warnings.iter().chain(own).cloned().collect()
     }
 
     pub(super) fn errors_at(&self, place: Place) -> &[Finding] {

@@ -1,18 +1,11 @@
 //! Entries as admins type them into a command. What has one meaning is accepted, and the rest is explained.
 
-use std::net::Ipv4Addr;
-
-use super::domains::DomainEntry;
+use super::doubts::{self, is_protocol, range_of_addresses};
 use super::opening::Opening;
-use crate::model::name::Domain;
-use crate::model::net::{AllowEntry, Inbound, Ports};
+use crate::model::net::{AllowEntry, Inbound};
 
 const SCHEMES: [(&str, &str); 7] =
     [("http", "80"), ("https", "443"), ("ws", "80"), ("wss", "443"), ("ssh", "22"), ("tcp", ""), ("udp", "")];
-
-fn is_protocol(word: &str) -> bool {
-    ["tcp", "udp"].contains(&&*word.to_lowercase())
-}
 
 /// `53 udp` as `53/udp`.
 fn with_protocol_joined(text: &str) -> String {
@@ -57,46 +50,6 @@ fn entry_of_url(url: &str, scheme: &str, rest: &str) -> Result<String, String> {
     Ok(entry)
 }
 
-/// Why text that starts like an address is none, if it is a range or has a wildcard.
-fn range_of_addresses(text: &str) -> Option<String> {
-    let host = text.split([':', '/']).next()?;
-    let is_range = host.split_once('-').is_some_and(|(first, _)| first.parse::<Ipv4Addr>().is_ok());
-    let is_numeric = host.chars().all(|c| c.is_ascii_digit() || ".-*xX".contains(c));
-    let has_wildcard =
-        host.starts_with(|c: char| c.is_ascii_digit()) && (host.ends_with(".*") || host.ends_with(".x"));
-    (is_numeric && (is_range || has_wildcard)).then(|| {
-        format!("`{text}` is a range of addresses; list each one, or write a network such as 192.168.1.32/28")
-    })
-}
-
-/// Why an entry of `domains` cannot be meant, although it has the form of a name.
-pub fn doubt_of_name(entry: &DomainEntry) -> Option<String> {
-    let DomainEntry::Domain(Domain::Exact(name)) = entry else { return None };
-    let name = name.as_str();
-    let starts_as_address = name.rsplit_once('.').is_some_and(|(start, _)| {
-        start.split('.').count() == 3 && start.chars().all(|c| c.is_ascii_digit() || c == '.')
-    });
-    if is_protocol(name) {
-        Some(format!(
-            "`{name}` is a protocol; join it to its entry, as in 192.168.1.20:53/{name} or --inbound 53/{name}"
-        ))
-    } else if name.parse::<Ports>().is_ok() {
-        Some(format!(
-            "`{name}` is a range of ports; write ADDR:{name} for a way out, or --inbound {name} for a way in"
-        ))
-    } else if let Some(problem) = range_of_addresses(name) {
-        Some(problem)
-    } else if starts_as_address {
-        Some(format!("`{name}` is not an IPv4 address such as 192.168.1.20"))
-    } else if !name.contains('.') {
-        Some(format!(
-            "`{name}` is not a full name such as api.example.org; a preset is written @{name}, and a host on the LAN needs its address"
-        ))
-    } else {
-        None
-    }
-}
-
 /// A target of `revoke`. It may be a name that cannot be meant, since a policy can hold one.
 pub fn stored_target(text: &str) -> Result<Opening, String> {
     let text = with_protocol_joined(text);
@@ -109,12 +62,12 @@ pub fn stored_target(text: &str) -> Result<Opening, String> {
 /// A target of `allow` or `explain`.
 pub fn target(text: &str) -> Result<Opening, String> {
     let target = stored_target(text)?;
-    if let Opening::Name(entry) = &target
-        && let Some(problem) = doubt_of_name(entry)
-    {
-        return Err(problem);
+    match &target {
+        Opening::Name(_) if text.contains("://") => doubts::of_name(&target.to_string()),
+        Opening::Name(_) => doubts::of_name(text),
+        _ => None,
     }
-    Ok(target)
+    .map_or(Ok(target), Err)
 }
 
 pub fn allow_entry(text: &str) -> Result<AllowEntry, String> {
@@ -126,9 +79,10 @@ pub fn allow_entry(text: &str) -> Result<AllowEntry, String> {
     }
 }
 
-pub fn domain(text: &str) -> Result<DomainEntry, String> {
+/// An entry of `domains`, as it is stored.
+pub fn domain(text: &str) -> Result<String, String> {
     match target(text)? {
-        Opening::Name(entry) => Ok(entry),
+        Opening::Name(entry) => Ok(entry.as_stored()),
         _ => Err(format!("`{text}` is an address; it belongs in --allow")),
     }
 }
@@ -160,6 +114,7 @@ mod tests {
             ("1password.com", "1password.com"),
             ("10.0.0.1.nip.io", "10.0.0.1.nip.io"),
             ("*.lan", "*.lan"),
+            ("nas.", "nas"),
         ] {
             assert_eq!(target(text).unwrap().to_string(), entry);
         }

@@ -82,6 +82,32 @@ for command in status doctor 'enable 101' 'create --no-verify' 'datacenter enabl
         "cp /usr/sbin/agentguard /tmp; mount -t tmpfs none /etc/pve; mount -t tmpfs none /usr/sbin; /tmp/agentguard $command"
 done
 
+step "A stray word is neither stored nor skipped"
+each_says 'is a protocol' 101 'allow 192.168.10.20 udp' 'revoke 192.168.10.20 udp' 'allow --inbound 53 udp'
+each_says 'range of addresses' 101 'allow 192.168.10.30-40' 'set --allow 192.168.10.30-40'
+each_says '@claude' 101 'allow claude' 'explain claude' 'set --domains claude'
+ok agentguard allow 101 http://192.168.10.20:11434/
+ok agentguard explain 101 192.168.10.20:11434
+ok agentguard revoke 101 http://192.168.10.20:11434
+
+step "With --json, an error is JSON on standard output"
+for command in 'status 999' 'status claude' 'status --nonesuch' allow '101 status' 'enable 999'; do
+    exits 2 sh -c "agentguard $command --json 2>/dev/null"
+    json '.ok == false and (.error | length > 0)'
+done
+exits 2 agentguard disable 999 101 --dry-run --json
+json '.containers | map([.vmid, .ok, has("error")]) == [[999, false, true], [101, true, false]]'
+ok agentguard snapshot 101 --json
+ok pct delsnapshot 101 "$(jq -r .snapshot <<<"$out")"
+
+step "A step is printed before the next one ends, and only once"
+# shellcheck disable=SC2016 # for the replacement's shell
+replace /usr/sbin/pct '[ "$1" != snapshot ] || cp /tmp/piped /tmp/so-far; exec /usr/sbin/pct.real "$@"'
+ok sh -c 'agentguard snapshot 101 --base --yes | cat >/tmp/piped'
+restore /usr/sbin/pct
+holds "the first step came through the pipe early" grep -q '^done: take snapshot' /tmp/so-far
+same "repeated lines" "$(sort /tmp/piped | uniq -d)" ''
+
 step "Nothing is destroyed without a yes"
 each_says 'add --yes' 101 rollback 'snapshot --base' 'snapshots --clear'
 

@@ -70,6 +70,10 @@ step "A phase that Proxmox may add one day does nothing"
 policy <<<$'[defaults]\nsnapshots = "off"'
 before=$(node_state)
 ok agentguard 101 pre-migrate
+exits 2 agentguard 101 quarantine
+says 'agentguard quarantine 101'
+exits 2 agentguard 101 quarantin
+exits 2 agentguard 101 pre-start --dry-run
 same "the node" "$(node_state)" "$before"
 
 step "Without a snapshot the hook starts no Perl, and stays small"

@@ -31,10 +31,26 @@ verify 0 101
 step "One command makes a list of them, which works as it is"
 ok agentguard domains 101 --json
 json '.learned == ["api.example.org", "www.example.org"] and .domains == ["*.example.net"]'
-{ agentguard domains 101 && echo 'snapshots = "off"'; } | policy
-eventually "it is in force" status_says 101 '.egress == "allowlist"'
+exits 2 agentguard domains 101 --apply
+says 'learned: api.example.org' 'add --yes'
+ok agentguard domains 101 --apply --dry-run
+holds "it still learns" status_says 101 '.egress == "learn"'
+learning=$(cat $policy_file)
+ok agentguard domains 101 --apply --yes
+holds "it is in force at once" status_says 101 '.egress == "allowlist"'
 fetches 101 http://api.example.org/
 is_denied 101 www.example.com
+
+step "More names than a list holds never make a policy that is refused"
+applied=$(cat $policy_file)
+echo "${learning/'"*.example.net"'/$(seq -f '"n%g.example.com",' 510)}" >$policy_file
+exits 1 agentguard domains 101 --apply --yes
+says 'room for 2' "allow 101 '\*.example.org'"
+printed=$(agentguard domains 101)
+printf '%s\nsnapshots = "off"\n' "$printed" >$policy_file
+ok agentguard check 101
+same "the names that were left out" "$(grep -c 'does not fit' $policy_file)" 1
+echo "$applied" >$policy_file
 
 step "A clone does not get the whole internet"
 stop 101

@@ -141,6 +141,11 @@ pub fn create(steps: &mut Steps, options: &CreateOptions) -> Result<Created> {
         Err(error) if destroy().is_ok() => bail!("{error:#}; CT {vmid} was destroyed again"),
         Err(error) => bail!("{error:#}; CT {vmid} remains, until `pct destroy {vmid}`"),
     }
+    steps.set_field("hostname", hostname(options, vmid));
+    steps.set_field("storage", &*recipe.storage);
+    steps.set_field("template", &*recipe.template);
+    let snapshots = gather::container(vmid).map(|container| container.config.snapshots).unwrap_or_default();
+    steps.set_field("snapshot", snapshots.into_keys().next());
     created.address = steps.run("wait for its network", || await_network(vmid))?.flatten();
     if !steps.dry_run && created.address.is_none() {
         let fix = format!(
