@@ -2,8 +2,9 @@
 
 use std::fmt;
 
-use super::edit::{Editor, Place};
+use super::edit::Editor;
 use super::parse::SECTION_KEYS;
+use super::place::Place;
 use super::settings::Waiver;
 use crate::model::text::{count, join};
 

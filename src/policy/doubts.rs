@@ -2,8 +2,7 @@
 
 use std::net::Ipv4Addr;
 
-use super::domains::DomainEntry;
-use super::edit::Place;
+use super::place::Place;
 use crate::model::name::Domain;
 use crate::model::net::{AllowEntry, Net, Ports};
 use crate::model::plan::PRIVATE;
@@ -32,7 +31,7 @@ pub(super) fn range_of_addresses(text: &str) -> Option<String> {
 /// A final dot says that a name is meant as it stands.
 pub(super) fn of_name(text: &str) -> Option<String> {
     let name = text.trim();
-    if name.ends_with('.') || !matches!(name.parse(), Ok(DomainEntry::Domain(Domain::Exact(_)))) {
+    if name.ends_with('.') || !matches!(name.parse(), Ok(Domain::Exact(_))) {
         return None;
     }
     let starts_as_address = name.rsplit_once('.').is_some_and(|(start, _)| {
@@ -113,8 +112,12 @@ mod tests {
     #[test]
     fn what_cannot_be_meant_gets_a_warning_and_a_command() {
         for (text, says, fix) in [
-            ("[container.101]\ndomains = ['claude', 'nas.']", "@claude", "revoke 101 claude"),
-            ("[container.101]\nallow = ['127.0.0.1:80', '0.0.0.0/0']", "loopback", "revoke 101 127.0.0.1:80"),
+            ("[container.101]\ndomains = ['claude', 'nas.']", "@claude", "set 101 --domains nas."),
+            (
+                "[container.101]\nallow = ['127.0.0.1:80', '0.0.0.0/0']",
+                "loopback",
+                "set 101 --allow 0.0.0.0/0",
+            ),
             ("[defaults]\nallow = ['224.0.0.251', '10.0.0.1']", "multicast", "set defaults --allow 10.0.0.1"),
             ("[container.101]\ndns = ['127.0.0.53']", "loopback", "set 101 --delete dns"),
             ("[container.101]\ngateway = '0.0.0.0'", "no host", "set 101 --delete gateway"),

@@ -5,41 +5,13 @@ use std::fmt::Display;
 use toml_edit::{Array, DocumentMut, InlineTable, Item, Key, RawString, Table, TableLike, Value};
 
 use super::parse::decode;
+use super::place::Place;
 use super::settings::Policy;
 use crate::model::container_id::ContainerId;
 use crate::model::event::reasons;
 use crate::pve::id::Vmid;
 
 const BOM: &str = "\u{feff}";
-
-/// Where in the file a key stands.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Place {
-    Top,
-    Defaults,
-    Presets,
-    Container(Vmid),
-}
-
-impl Place {
-    /// The keys that lead to its table.
-    fn path(self) -> Vec<String> {
-        match self {
-            Self::Top => Vec::new(),
-            Self::Defaults => vec!["defaults".into()],
-            Self::Presets => vec!["presets".into()],
-            Self::Container(vmid) => vec!["container".into(), vmid.to_string()],
-        }
-    }
-
-    /// The start of the command that changes it.
-    pub fn set_command(self) -> String {
-        match self {
-            Self::Container(vmid) => format!("agentguard set {vmid}"),
-            _ => "agentguard set defaults".into(),
-        }
-    }
-}
 
 pub struct Editor {
     document: DocumentMut,

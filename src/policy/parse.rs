@@ -6,7 +6,7 @@ use ipnetwork::IpNetwork;
 use toml_edit::{Document, Item, TableLike, Value};
 
 use super::domains::{DomainEntry, Presets, SHIPPED, parse_preset_name};
-use super::edit::Place;
+use super::place::Place;
 use super::settings::{MAX_DOMAINS, MAX_ENTRIES, Policy, Section, Snapshots, Waiver};
 use super::{doubts, syntax};
 use crate::model::container_id::ContainerId;
@@ -177,7 +177,8 @@ impl<'a> Reader<'a> {
             let text = value.as_str().unwrap_or_default();
             let Some(problem) = doubts::of_entry(key, text) else { continue };
             let fix = match (self.place, key) {
-                (Place::Container(vmid), "allow" | "domains") => {
+                // The other command would be too long to show.
+                (Place::Container(vmid), "allow" | "domains") if rest.len() > 20 => {
                     format!("agentguard revoke {vmid} {}", shell_word(text.trim()))
                 }
                 _ => doubts::without_entry(self.place, key, &rest),

@@ -6,7 +6,7 @@ use std::net::Ipv4Addr;
 use ipnetwork::IpNetwork;
 
 use super::domains::{DomainEntry, Presets};
-use super::edit::Place;
+use super::place::Place;
 use crate::model::container_id::ContainerId;
 use crate::model::finding::Finding;
 use crate::model::name::Domain;
