@@ -5,12 +5,13 @@ use ipnetwork::IpNetwork;
 
 use super::change::Mode;
 use super::create::Create;
+use super::domains::DomainsArgs;
 use super::log::History;
+use super::set::SetArgs;
 use super::verify::TargetArgs;
-use crate::commands::set::SectionChange;
 use crate::judge::snapshots::BASE;
 use crate::model::net::Inbound;
-use crate::policy::{Opening, parse_admin};
+use crate::policy::{Opening, parse_admin, typed};
 use crate::pve::id::Vmid;
 
 const AFTER_HELP: &str = "\
@@ -47,7 +48,12 @@ pub enum Command {
         mode: Mode,
     },
     /// Remove the guard and its rules at once; snapshots stay
-    Disable(Change),
+    Disable {
+        #[arg(value_name = "VMID", required = true)]
+        vmids: Vec<Vmid>,
+        #[command(flatten)]
+        mode: Mode,
+    },
     /// Show what is enforced on each guarded container
     Status {
         vmid: Option<Vmid>,
@@ -63,8 +69,8 @@ pub enum Command {
         #[arg(long, short)]
         follow: bool,
     },
-    /// Print the names that a container used under egress = "learn", as a `domains` list to review
-    Domains(History),
+    /// Print the names that a container used under egress = "learn", or make them its allowlist
+    Domains(DomainsArgs),
     /// Tell whether a container would start, and why not; changes nothing
     Check { vmid: Vmid },
     /// Test the firewall rules from inside a running container
@@ -76,19 +82,23 @@ pub enum Command {
     /// Allow an address, a port or a name, in the policy and in the running container
     Allow(OpeningArgs),
     /// Block again what `allow` opened, and cut its connections
+    #[command(mut_arg("targets", |arg| arg.value_parser(typed::stored_target)))]
     Revoke(OpeningArgs),
-    /// Change a container's section of the policy
-    Set(SetArgs),
+    /// Change the policy of a container, or the defaults, and apply it
+    ///
+    /// A list is written with commas, and replaces the section's own list; '' is the empty list. The container
+    /// need not be guarded yet. Comments in the policy file stay.
+    Set(Box<SetArgs>),
     /// Tell whether a target would be reachable, and which rule decides; sends nothing
     ///
     /// The exit status is 0 if it is open, and else 1.
     Explain {
         vmid: Vmid,
         /// ADDR:PORT, optionally with /udp; ADDR alone asks about ping; or a NAME
-        #[arg(required_unless_present = "inbound", conflicts_with = "inbound")]
+        #[arg(required_unless_present = "inbound", conflicts_with = "inbound", value_parser = typed::target)]
         target: Option<Opening>,
         /// Ask about a connection to the container instead, such as '3000 from 192.168.1.20'
-        #[arg(long, value_name = "PORT from ADDR")]
+        #[arg(long, value_name = "PORT from ADDR", value_parser = typed::inbound)]
         inbound: Option<Inbound>,
     },
     /// Take a snapshot that is never pruned
@@ -149,43 +159,17 @@ pub struct Change {
 pub struct OpeningArgs {
     #[command(flatten)]
     pub change: Change,
-    /// ADDR or NET, then optionally :PORT or :FROM-TO, then /tcp or /udp; or a NAME, *.NAME or @PRESET
-    #[arg(value_name = "TARGET", required_unless_present = "inbound")]
+    /// ADDR or NET, then optionally :PORT or :FROM-TO, then /tcp or /udp; or a NAME, *.NAME or @PRESET; or a URL
+    #[arg(value_name = "TARGET", required_unless_present = "inbound", value_delimiter = ',', value_parser = typed::target)]
     targets: Vec<Opening>,
     /// A port of the container, such as 3000, 60000-60010/udp or '3000 from 192.168.1.0/24'
-    #[arg(long, value_name = "PORT")]
+    #[arg(long, value_name = "PORT", value_delimiter = ',', value_parser = typed::inbound)]
     inbound: Vec<Inbound>,
 }
 
 impl OpeningArgs {
     pub fn openings(&self) -> Vec<Opening> {
         self.targets.iter().cloned().chain(self.inbound.iter().copied().map(Opening::Inbound)).collect()
-    }
-}
-
-#[derive(Args)]
-#[command(group = clap::ArgGroup::new("what").required(true))]
-pub struct SetArgs {
-    #[command(flatten)]
-    pub change: Change,
-    /// Say that the section is this container's, whatever id or hostname it has
-    #[arg(long, group = "what")]
-    adopt: bool,
-    /// Remove the section, even if the container no longer exists
-    #[arg(long, group = "what")]
-    reset: bool,
-    /// Replace the section with a copy of another container's
-    #[arg(long, group = "what", value_name = "VMID")]
-    copy_from: Option<Vmid>,
-}
-
-impl SetArgs {
-    pub fn section_change(&self) -> SectionChange {
-        match self.copy_from {
-            Some(source) => SectionChange::CopyFrom(source),
-            None if self.adopt => SectionChange::Adopt,
-            None => SectionChange::Reset,
-        }
     }
 }
 

@@ -1,15 +1,23 @@
 //! `agentguard.toml`, and the policy that it gives one container. Pure.
 
+mod change;
 mod domains;
+mod doubts;
 mod edit;
 mod masked;
 mod opening;
 mod parse;
+mod place;
 mod settings;
+mod syntax;
+pub mod typed;
 
+pub use change::KeyChange;
 pub use domains::DomainEntry;
+pub use doubts::without_entry;
 pub use edit::Editor;
 pub use masked::Masked;
 pub use opening::Opening;
 pub use parse::parse_admin;
-pub use settings::{Effective, Policy, Snapshots, Waiver};
+pub use place::Place;
+pub use settings::{Effective, MAX_DOMAINS, MAX_ENTRIES, Policy, Snapshots, Waiver};

@@ -6,6 +6,7 @@ use std::net::Ipv4Addr;
 use ipnetwork::IpNetwork;
 
 use super::domains::{DomainEntry, Presets};
+use super::place::Place;
 use crate::model::container_id::ContainerId;
 use crate::model::finding::Finding;
 use crate::model::name::Domain;
@@ -66,6 +67,8 @@ pub(super) struct Section {
     pub chain: Option<String>,
     /// Mistakes in it, which refuse the containers that it applies to.
     pub errors: Vec<Finding>,
+    /// Entries in it that cannot be meant.
+    pub warnings: Vec<Finding>,
 }
 
 /// What applies to one container.
@@ -122,6 +125,23 @@ impl Policy {
     pub fn errors(&self, vmid: Vmid) -> Vec<Finding> {
         let own = self.containers.get(&vmid).into_iter().flat_map(|section| &section.errors);
         self.defaults.errors.iter().chain(own).cloned().collect()
+    }
+
+    /// Entries outside any `[container.N]` that cannot be meant.
+    pub fn global_warnings(&self) -> &[Finding] {
+        &self.defaults.warnings
+    }
+
+    pub fn warnings(&self, vmid: Vmid) -> Vec<Finding> {
+        let own = self.containers.get(&vmid).into_iter().flat_map(|section| &section.warnings);
+        self.defaults.warnings.iter().chain(own).cloned().collect()
+    }
+
+    pub(super) fn errors_at(&self, place: Place) -> &[Finding] {
+        match place {
+            Place::Container(vmid) => self.containers.get(&vmid).map_or(&[], |section| &section.errors),
+            _ => self.global_errors(),
+        }
     }
 
     pub fn containers(&self) -> impl Iterator<Item = Vmid> {
