@@ -7,7 +7,7 @@ policy_file=/etc/pve/agentguard.toml
 on_lan() { echo "name=eth0,bridge=vmbr0,ip=192.168.10.$(($1 - 50))/24,gw=192.168.10.1"; }
 
 # create VMID [OPTION VALUE]...: unprivileged, on btrfs and on the LAN, unless
-# the options say otherwise.
+# the options say otherwise. With flavour=systemd, it is a Debian with systemd.
 create() {
     local vmid=$1 key arguments=()
     local -A options=([--unprivileged]=1 [--rootfs]=pool:0 [--hostname]=ct$1 [--net0]=$(on_lan "$1"))
@@ -17,7 +17,7 @@ create() {
         shift 2
     done
     for key in "${!options[@]}"; do arguments+=("$key" "${options[$key]}"); done
-    ok pct create "$vmid" local:vztmpl/debian-12-standard_12.0-1_amd64.tar.zst "${arguments[@]}"
+    ok pct create "$vmid" "local:vztmpl/debian-12-${flavour:-standard}_12.0-1_amd64.tar.zst" "${arguments[@]}"
 }
 
 guard() { ok pct set "$1" --hookscript local:snippets/agentguard; }

@@ -33,7 +33,7 @@ sub put($root, $path, $text) {
 sub write_all($root, $config) {
     put $root, '/etc/hostname', ($config->{hostname} // 'localhost') . "\n";
     put $root, '/etc/network/interfaces', interfaces($config);
-    put $root, '/etc/resolv.conf', resolv_conf($config);
+    put $root, '/etc/resolv.conf', resolv_conf($config) if !-e "$root/etc/.pve-ignore.resolv.conf";
 }
 
 1;
