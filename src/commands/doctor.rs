@@ -16,6 +16,8 @@ use crate::model::facts::{BINARY, HOOKSCRIPT, SERVICE};
 use crate::model::finding::{Finding, Id, Severity};
 use crate::model::text::shell_word;
 use crate::node::container::lxc;
+use crate::node::dns::reach;
+use crate::node::filter::records;
 use crate::node::host::trial::REVERT_UNIT;
 use crate::node::host::{service, surroundings, systemd};
 use crate::node::proxmox::{cluster_lock, pct, peers, pmxcfs};
@@ -158,6 +160,8 @@ pub fn doctor() -> Result<Vec<Finding>> {
     findings.extend(or_failure("the firewall", firewall(&node)));
     findings.extend(or_failure("the storage", storage(&node, &containers)));
     findings.extend(or_failure("the kernel rules", kernel()));
+    let running = containers.iter().filter_map(|container| records::running(container.vmid));
+    findings.extend(reach::unreachable(&running.map(|record| record.plan).collect::<Vec<_>>()));
     findings.extend(cluster_lock::stale().into_iter().map(|path| {
         Finding::warn(Id::StaleLock, format!("the lock {path} has been held for over two minutes"))
             .fix(format!("rmdir {}", shell_word(&path)))

@@ -5,6 +5,7 @@ pub mod assess;
 pub mod denials;
 pub mod explain;
 pub mod facts;
+pub mod forwarders;
 pub mod guest_firewall;
 pub mod health;
 pub mod identity;

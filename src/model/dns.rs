@@ -4,9 +4,13 @@
 
 use std::net::Ipv4Addr;
 
+use domain::base::iana::{Class, ExtendedErrorCode, Opcode, OptRcode, Rcode, Rtype};
+use domain::base::name::ToLabelIter;
+use domain::base::opt::ExtendedError;
+use domain::base::rdata::{ComposeRecordData, UnknownRecordData};
+use domain::base::{Message, MessageBuilder, ParsedName, ParsedRecord, StaticCompressor};
+use domain::rdata::{AllRecordData, Cname};
 use serde::{Deserialize, Serialize};
-use simple_dns::rdata::{OPT, OPTCode, RData};
-use simple_dns::{CLASS, OPCODE, Packet, PacketFlag, QTYPE, RCODE, ResourceRecord, TYPE};
 
 use super::name::Name;
 
@@ -18,9 +22,10 @@ pub const MAX_TTL: u32 = 300;
 pub const ADDRESS: u16 = 1;
 const MAX_RECORDS: usize = 64;
 const MAX_CHAIN: usize = 16;
-/// RFC 8914's option, with its code for "blocked" and a text that `dig` shows.
-const EXTENDED_ERROR: u16 = 15;
-const BLOCKED: &[u8] = b"\x00\x0fagentguard: this name is not in `domains`";
+/// The text of the extended error (RFC 8914), which `dig` shows.
+const BLOCKED: &str = "agentguard: this name is not in `domains`";
+/// These ask for a transfer or for several types at once (RFC 6895).
+const META_TYPES: std::ops::RangeInclusive<u16> = 128..=255;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Question {
@@ -32,86 +37,114 @@ pub struct Question {
 impl Question {
     /// IPv6 is blocked, HTTPS and SVCB records carry addresses of their own, and the rest are not single record types.
     pub fn is_forwarded(&self) -> bool {
-        let withheld = [TYPE::AAAA, TYPE::HTTPS, TYPE::SVCB, TYPE::OPT];
-        matches!(QTYPE::try_from(self.kind), Ok(QTYPE::TYPE(kind)) if !withheld.contains(&kind))
+        let withheld = [Rtype::AAAA, Rtype::HTTPS, Rtype::SVCB, Rtype::OPT, Rtype::from_int(0)];
+        !withheld.contains(&Rtype::from_int(self.kind)) && !META_TYPES.contains(&self.kind)
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Answer {
-    /// A message whose answer section holds the records. Empty if the name has none of that type.
-    Records(Vec<u8>),
+    /// The data of each record. Empty if the name has none of that type.
+    Records {
+        data: Vec<Vec<u8>>,
+        ttl: u32,
+    },
     NoSuchName,
     Denied,
     Failed,
 }
 
-/// A guest's query.
-pub struct Query {
-    id: u16,
-    asked: simple_dns::Question<'static>,
-    /// The largest UDP reply that the guest accepts, if it gave one (EDNS).
-    udp_size: Option<u16>,
+impl Answer {
+    pub const EMPTY: Self = Self::Records { data: Vec::new(), ttl: 0 };
 }
 
-fn name_of(name: &simple_dns::Name) -> Option<Name> {
-    Name::from_labels(name.as_bytes())
+/// A guest's query.
+pub struct Query(Message<Vec<u8>>);
+
+fn name_of(name: &impl ToLabelIter) -> Option<Name> {
+    Name::from_labels(name.iter_labels().filter(|label| !label.is_root()).map(|label| label.as_slice()))
 }
 
 impl Query {
-    /// None for anything but one ordinary question.
+    /// None if it is too short for a query, or is a reply.
     pub fn parse(bytes: &[u8]) -> Option<Self> {
-        let mut packet = Packet::parse(bytes.get(..MAX_DATAGRAM).unwrap_or(bytes)).ok()?;
-        if packet.questions.len() != 1 {
-            return None;
-        }
-        let asked = packet.questions.pop()?.into_owned();
-        let is_ordinary = !packet.has_flags(PacketFlag::RESPONSE)
-            && packet.opcode() == OPCODE::StandardQuery
-            && asked.qclass == CLASS::IN.into();
-        if !is_ordinary {
-            return None;
-        }
-        Some(Self { id: packet.id(), asked, udp_size: packet.opt().map(|opt| opt.udp_packet_size) })
+        let message = Message::from_octets(bytes.get(..MAX_DATAGRAM).unwrap_or(bytes).to_vec()).ok()?;
+        if message.header().qr() { None } else { Some(Self(message)) }
     }
 
-    pub fn question(&self) -> Question {
-        Question { name: name_of(&self.asked.qname), kind: self.asked.qtype.into() }
+    /// The error for anything but one ordinary question.
+    fn error(&self) -> Option<OptRcode> {
+        if self.0.header().opcode() != Opcode::QUERY {
+            return Some(OptRcode::NOTIMP);
+        }
+        if self.0.opt().is_some_and(|opt| opt.version() != 0) {
+            return Some(OptRcode::BADVERS);
+        }
+        match self.0.sole_question() {
+            Ok(asked) if [Class::IN, Class::ANY].contains(&asked.qclass()) => None,
+            Ok(_) => Some(OptRcode::REFUSED),
+            Err(_) => Some(OptRcode::FORMERR),
+        }
+    }
+
+    /// None if there is nothing to judge, and [`Answer::EMPTY`] makes the reply: for an error, or for the root
+    /// zone, which resolvers ask about by themselves.
+    pub fn question(&self) -> Option<Question> {
+        let asked = self.0.sole_question().ok()?;
+        if self.error().is_some() || asked.qname().is_root() {
+            return None;
+        }
+        Some(Question { name: name_of(asked.qname()), kind: asked.qtype().to_int() })
     }
 
     /// The records take the name that was asked for, so the guest never needs to look up a CNAME's target.
+    fn build(&self, answer: &Answer, is_truncated: bool) -> Option<Vec<u8>> {
+        let code = self.error().unwrap_or(match answer {
+            Answer::Records { .. } => OptRcode::NOERROR,
+            Answer::NoSuchName | Answer::Denied => OptRcode::NXDOMAIN,
+            Answer::Failed => OptRcode::SERVFAIL,
+        });
+        let mut reply = MessageBuilder::from_target(StaticCompressor::new(Vec::new())).ok()?.question();
+        let header = reply.header_mut();
+        header.set_id(self.0.header().id());
+        header.set_opcode(self.0.header().opcode());
+        header.set_rd(self.0.header().rd());
+        header.set_qr(true);
+        header.set_ra(true);
+        header.set_tc(is_truncated);
+        header.set_rcode(code.rcode());
+        let asked = self.0.sole_question().ok();
+        if let Some(asked) = &asked {
+            reply.push(asked).ok()?;
+        }
+        let mut reply = reply.answer();
+        if let (Some(asked), Answer::Records { data, ttl }) = (&asked, answer) {
+            for bytes in data {
+                let record = UnknownRecordData::from_octets(asked.qtype(), bytes).ok()?;
+                reply.push((asked.qname(), *ttl, record)).ok()?;
+            }
+        }
+        let mut reply = reply.additional();
+        if self.0.opt().is_some() {
+            let reason = ExtendedError::<Vec<u8>>::new_with_str(ExtendedErrorCode::BLOCKED, BLOCKED).ok()?;
+            let added = reply.opt(|opt| {
+                opt.set_udp_payload_size(MAX_DATAGRAM as u16);
+                opt.set_rcode(code);
+                if *answer == Answer::Denied { opt.push(&reason) } else { Ok(()) }
+            });
+            added.ok()?;
+        }
+        Some(reply.finish().into_target())
+    }
+
     pub fn reply(&self, answer: &Answer, over_udp: bool) -> Option<Vec<u8>> {
-        let mut reply = Packet::new_reply(self.id);
-        reply.set_flags(PacketFlag::RECURSION_DESIRED | PacketFlag::RECURSION_AVAILABLE);
-        reply.questions.push(self.asked.clone());
-        if self.udp_size.is_some() {
-            let mut options = Vec::new();
-            if *answer == Answer::Denied {
-                options.push(OPTCode { code: EXTENDED_ERROR, data: BLOCKED.into() });
-            }
-            *reply.opt_mut() = Some(edns(options));
-        }
-        match answer {
-            Answer::Records(message) if message.is_empty() => {}
-            Answer::Records(message) => {
-                let renamed = |record| ResourceRecord { name: self.asked.qname.clone(), ..record };
-                reply.answers.extend(Packet::parse(message).ok()?.answers.into_iter().map(renamed));
-            }
-            Answer::NoSuchName | Answer::Denied => *reply.rcode_mut() = RCODE::NameError,
-            Answer::Failed => *reply.rcode_mut() = RCODE::ServerFailure,
-        }
-        let whole = reply.build_bytes_vec_compressed().ok()?;
-        if !over_udp || whole.len() <= usize::from(self.udp_size.unwrap_or(0)).clamp(512, MAX_DATAGRAM) {
+        let whole = self.build(answer, false)?;
+        let udp_size = self.0.opt().map_or(0, |opt| opt.udp_payload_size());
+        if !over_udp || whole.len() <= usize::from(udp_size).clamp(512, MAX_DATAGRAM) {
             return Some(whole);
         }
-        reply.answers.clear();
-        reply.set_flags(PacketFlag::TRUNCATION);
-        reply.build_bytes_vec_compressed().ok()
+        self.build(&Answer::EMPTY, true)
     }
-}
-
-fn edns(opt_codes: Vec<OPTCode>) -> OPT {
-    OPT { opt_codes, udp_packet_size: MAX_DATAGRAM as u16, version: 0 }
 }
 
 /// A query of our own.
@@ -131,6 +164,8 @@ pub enum UpstreamReply {
     /// The resolver was agentguard itself, and the name is not allowed.
     Denied,
     Truncated,
+    /// The resolver does not serve the one who asked.
+    Refused,
     Failed,
 }
 
@@ -151,7 +186,9 @@ impl UpstreamReply {
 /// The records at the end of a name's chain of aliases.
 #[derive(Clone, Debug, Default)]
 pub struct Found {
-    records: Vec<RData<'static>>,
+    kind: u16,
+    /// The data of each, with no name in it compressed.
+    records: Vec<Vec<u8>>,
     /// The shortest along the chain.
     pub ttl: u32,
 }
@@ -162,72 +199,91 @@ impl Found {
     }
 
     pub fn addresses(&self) -> Vec<Ipv4Addr> {
-        let address = |data: &RData| if let RData::A(a) = data { Some(a.address.into()) } else { None };
-        self.records.iter().filter_map(address).collect()
+        if self.kind != ADDRESS {
+            return Vec::new();
+        }
+        self.records
+            .iter()
+            .filter_map(|data| <[u8; 4]>::try_from(&data[..]).ok())
+            .map(Ipv4Addr::from)
+            .collect()
     }
 
     pub fn into_answer(self) -> Answer {
-        let mut message = Packet::new_reply(0);
-        let record =
-            |data| ResourceRecord::new(simple_dns::Name::new_unchecked(""), CLASS::IN, self.ttl, data);
-        message.answers.extend(self.records.into_iter().map(record));
-        message.build_bytes_vec().map_or(Answer::Failed, Answer::Records)
+        Answer::Records { data: self.records, ttl: self.ttl }
     }
+}
+
+fn data_of(record: &ParsedRecord<[u8]>) -> Option<Vec<u8>> {
+    let mut data = Vec::new();
+    record.to_any_record::<AllRecordData<_, ParsedName<_>>>().ok()?.data().compose_rdata(&mut data).ok()?;
+    Some(data)
+}
+
+fn alias_of(record: &ParsedRecord<[u8]>) -> Option<(Name, u32)> {
+    let alias = record.to_record::<Cname<ParsedName<_>>>().ok()??;
+    Some((name_of(alias.data().cname())?, alias.ttl().as_secs()))
 }
 
 impl Lookup {
     pub fn to_bytes(&self) -> Option<Vec<u8>> {
-        let name = simple_dns::Name::new_unchecked(self.name.as_str());
-        let kind = self.kind.try_into().ok()?;
-        let mut query = Packet::new_query(self.id);
-        query.set_flags(PacketFlag::RECURSION_DESIRED);
-        query.questions.push(simple_dns::Question::new(name, kind, CLASS::IN.into(), false));
-        *query.opt_mut() = Some(edns(Vec::new()));
-        query.build_bytes_vec().ok()
+        let name = domain::base::Name::vec_from_str(self.name.as_str()).ok()?;
+        let mut query = MessageBuilder::new_vec().question();
+        query.header_mut().set_id(self.id);
+        query.header_mut().set_rd(true);
+        query.push((name, Rtype::from_int(self.kind))).ok()?;
+        let mut query = query.additional();
+        let added = query.opt(|opt| {
+            opt.set_udp_payload_size(MAX_DATAGRAM as u16);
+            Ok(())
+        });
+        added.ok()?;
+        Some(query.finish())
     }
 
     /// None if this is no reply to it. Records about any other name are ignored.
     pub fn read(&self, bytes: &[u8]) -> Option<UpstreamReply> {
-        let reply = Packet::parse(bytes).ok()?;
-        if !reply.has_flags(PacketFlag::RESPONSE) || reply.id() != self.id {
+        let reply = Message::from_slice(bytes).ok()?;
+        let header = reply.header();
+        if !header.qr() || header.id() != self.id {
             return None;
         }
-        let asked = reply.questions.first()?;
-        if name_of(&asked.qname)? != self.name || u16::from(asked.qtype) != self.kind {
+        // A refusal need not repeat the question.
+        if header.rcode() == Rcode::REFUSED {
+            return Some(UpstreamReply::Refused);
+        }
+        let asked = reply.sole_question().ok()?;
+        if name_of(asked.qname())? != self.name || asked.qtype().to_int() != self.kind {
             return None;
         }
-        let mut options = reply.opt().into_iter().flat_map(|opt| &opt.opt_codes);
-        Some(match reply.rcode() {
-            _ if reply.has_flags(PacketFlag::TRUNCATION) => UpstreamReply::Truncated,
-            RCODE::NameError if options.any(|option| *option.data == *BLOCKED) => UpstreamReply::Denied,
-            RCODE::NameError => UpstreamReply::NoSuchName,
-            RCODE::NoError => self.follow(&reply.answers),
+        let reason = reply.opt().and_then(|opt| Some(opt.opt().extended_error()?.text_slice()?.to_vec()));
+        Some(match header.rcode() {
+            _ if header.tc() => UpstreamReply::Truncated,
+            Rcode::NXDOMAIN if reason.as_deref() == Some(BLOCKED.as_bytes()) => UpstreamReply::Denied,
+            Rcode::NXDOMAIN => UpstreamReply::NoSuchName,
+            Rcode::NOERROR => self.follow(&reply.answer().ok()?.collect::<Result<Vec<_>, _>>().ok()?),
             _ => UpstreamReply::Failed,
         })
     }
 
-    fn follow(&self, answers: &[ResourceRecord]) -> UpstreamReply {
+    fn follow(&self, answers: &[ParsedRecord<[u8]>]) -> UpstreamReply {
         let mut name = self.name.clone();
         let mut ttl = MAX_TTL;
         for _ in 0..MAX_CHAIN {
-            let own =
-                answers.iter().filter(|r| r.class == CLASS::IN && name_of(&r.name).as_ref() == Some(&name));
-            let (wanted, others): (Vec<_>, Vec<_>) =
-                own.partition(|r| u16::from(r.rdata.type_code()) == self.kind);
-            let alias = others.iter().find_map(|record| match &record.rdata {
-                RData::CNAME(target) => Some((name_of(&target.0)?, record.ttl)),
-                _ => None,
-            });
-            match alias {
+            let own = answers
+                .iter()
+                .filter(|r| r.class() == Class::IN && name_of(&r.owner()).as_ref() == Some(&name));
+            let (wanted, others): (Vec<_>, Vec<_>) = own.partition(|r| r.rtype().to_int() == self.kind);
+            match others.into_iter().find_map(alias_of) {
                 Some((target, own)) if wanted.is_empty() => {
                     name = target;
                     ttl = ttl.min(own);
                 }
                 None if wanted.is_empty() && name != self.name => return UpstreamReply::Alias(name),
                 _ => {
-                    let records = wanted.iter().take(MAX_RECORDS).map(|r| r.rdata.clone().into_owned());
-                    let ttl = wanted.iter().map(|record| record.ttl).fold(ttl, u32::min);
-                    return UpstreamReply::Found(Found { records: records.collect(), ttl });
+                    let ttl = wanted.iter().map(|record| record.ttl().as_secs()).fold(ttl, u32::min);
+                    let records = wanted.into_iter().take(MAX_RECORDS).filter_map(data_of).collect();
+                    return UpstreamReply::Found(Found { kind: self.kind, records, ttl });
                 }
             }
         }
@@ -258,16 +314,41 @@ mod tests {
 
     /// Each record is an owner, a TTL, and an address or else an alias's target.
     fn reply(records: &[(&str, u32, &str)]) -> Vec<u8> {
-        let query = lookup().to_bytes().unwrap();
-        let mut reply = Packet::parse(&query).unwrap().into_reply();
-        reply.answers.extend(records.iter().map(|&(owner, ttl, value)| {
-            let data = match value.parse::<Ipv4Addr>() {
-                Ok(address) => RData::A(address.into()),
-                Err(_) => RData::CNAME(simple_dns::Name::new_unchecked(value).into()),
-            };
-            ResourceRecord::new(simple_dns::Name::new_unchecked(owner), CLASS::IN, ttl, data)
-        }));
-        reply.build_bytes_vec_compressed().unwrap()
+        let name = |text| domain::base::Name::vec_from_str(text).unwrap();
+        let query = Message::from_octets(lookup().to_bytes().unwrap()).unwrap();
+        let reply = MessageBuilder::from_target(StaticCompressor::new(Vec::new())).unwrap();
+        let mut reply = reply.start_answer(&query, Rcode::NOERROR).unwrap();
+        for &(owner, ttl, value) in records {
+            match value.parse() {
+                Ok(address) => reply.push((name(owner), ttl, domain::rdata::A::new(address))).unwrap(),
+                Err(_) => reply.push((name(owner), ttl, Cname::new(name(value)))).unwrap(),
+            }
+        }
+        reply.finish().into_target()
+    }
+
+    #[test]
+    fn every_type_gets_a_reply() {
+        for kind in 0..=u16::MAX {
+            let lookup = Lookup { kind, ..lookup() };
+            let query = Query::parse(&lookup.to_bytes().unwrap()).unwrap();
+            assert_eq!(query.question().unwrap().kind, kind);
+            let reply = query.reply(&Answer::Denied, true).unwrap();
+            assert!(matches!(lookup.read(&reply), Some(UpstreamReply::Denied)));
+        }
+    }
+
+    #[test]
+    fn records_of_other_types_pass_unchanged_and_are_no_addresses() {
+        // SSHFP, TLSA, and one for private use.
+        for kind in [44, 52, 65280] {
+            let lookup = Lookup { kind, ..lookup() };
+            let answer = Answer::Records { data: vec![vec![3, 1, 1, 9]], ttl: 5 };
+            let reply = Query::parse(&lookup.to_bytes().unwrap()).unwrap().reply(&answer, true).unwrap();
+            let Some(UpstreamReply::Found(found)) = lookup.read(&reply) else { panic!() };
+            assert!(found.addresses().is_empty());
+            assert_eq!(found.into_answer(), answer);
+        }
     }
 
     const CHAIN: &[(&str, u32, &str)] = &[

@@ -30,6 +30,8 @@ pub enum Kind {
     Flood,
     /// A name that resolved under `egress = "learn"`.
     Learned,
+    /// A resolver does not answer the node.
+    Resolver,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

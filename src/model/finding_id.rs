@@ -77,6 +77,7 @@ pub enum Id {
     Quarantined,
     RawKey,
     RawNetwork,
+    ResolverUnreachable,
     RolledBack,
     RuleWithoutEffect,
     Seccomp,

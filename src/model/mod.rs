@@ -13,5 +13,6 @@ pub mod mark;
 pub mod name;
 pub mod net;
 pub mod plan;
+pub mod search;
 pub mod tally;
 pub mod text;

@@ -2,13 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 
 use super::complaints::Complaints;
+use super::dns::denied::DeniedLookups;
 use crate::model::name::Name;
+use crate::model::search::Naming;
 use crate::model::tally::Heard;
 use crate::node::filter::counters;
 use crate::node::filter::denial_log::catch_up;
@@ -25,7 +28,8 @@ const GATHER: Duration = Duration::from_millis(200);
 const REVISIT: Duration = Duration::from_secs(10);
 
 pub enum News {
-    Denied(Option<Name>),
+    Denied(Name, Arc<Naming>),
+    NoHostName,
     Throttled,
     Failed(anyhow::Error),
 }
@@ -33,6 +37,7 @@ pub enum News {
 pub fn run(news: &Receiver<(Vmid, News)>) -> Result<Infallible> {
     let mut nftables = Nftables::open()?;
     let mut complaints = Complaints::default();
+    let mut denied = DeniedLookups::default();
     let mut seen = BTreeMap::new();
     let mut waiting: BTreeMap<Vmid, Instant> = BTreeMap::new();
     loop {
@@ -47,12 +52,16 @@ pub fn run(news: &Receiver<(Vmid, News)>) -> Result<Infallible> {
         let mut round: BTreeMap<Vmid, Heard> = BTreeMap::new();
         for (vmid, item) in first.into_iter().chain(news.try_iter().take(BACKLOG)) {
             match item {
-                News::Denied(name) => *round.entry(vmid).or_default().lookups.entry(name).or_default() += 1,
+                News::Denied(name, naming) => denied.add(vmid, name, naming),
+                News::NoHostName => *round.entry(vmid).or_default().lookups.entry(None).or_default() += 1,
                 News::Throttled => round.entry(vmid).or_default().throttled = true,
                 News::Failed(error) => {
                     complaints.about::<()>(&format!("answer the DNS of CT {vmid}"), Err(error));
                 }
             }
+        }
+        for (vmid, name, count) in denied.take() {
+            round.entry(vmid).or_default().lookups.insert(Some(name), count);
         }
         let mut drops =
             complaints.about("read the counters", counters::drops(&mut nftables)).unwrap_or_default();

@@ -70,6 +70,14 @@ for server in 192.168.10.1 198.51.100.53 198.51.100.10; do log_shows 101 "blocke
 blocked 101 router_dns lan_dns lan_dns_tcp
 cannot_reach 101 internet 198.51.100.10:853
 
+step "A name has one line with its search-domain variants, and routine lookups have none"
+inside 101 'curl -sS http://pkg.example.net/; dig -x 192.168.10.20; dig ct101; dig pkg.example.net.lan; dig own.example.net.example.org'
+log_shows 101 'allow 101 own.example.net.example.org$'
+ok agentguard log 101
+says 'allow 101 pkg.example.net$' 'pkg.example.net.lan +lan is taken for a search domain'
+omits 'allow 101 pkg.example.net\.|pkg.example.net.example.org|arpa|lookup +ct101'
+ok agentguard explain 101 mcp-proxy.anthropic.com
+
 step "An allowed name with a local address opens nothing"
 resolves 101 lanhost.example.org 192.168.10.20
 cannot_reach 101 lanhost 192.168.10.20:80

@@ -56,3 +56,16 @@ holds "CT 102 is not accused" not in_log 102 flood
 step "CT 101 is answered again once it has saved up a lookup"
 eventually "its lookups go upstream again" quietly in-netns-of 101 dns-load time www.example.org
 fetches 101 http://www.example.org/
+
+step "The limit counts addresses, however many names have them"
+for name in {1..65}; do
+    seq -f "203.0.113.%g same$name.example.org" 101 164
+    seq -f "198.20.$name.%g own$name.example.org" 1 64
+done >>/etc/node/records
+dns-record reload.example.org 198.51.100.12
+ok in-netns-of 102 dns-load time same{1..65}.example.org www.example.org
+holds "CT 102 has not reached it" not in_log 102 flood
+fails in-netns-of 102 dns-load time own{1..65}.example.org
+log_shows 102 'flood .*own6[34].example.org failed: at most 4096 addresses'
+holds "the rate limit is not blamed" not in_log 102 'rate limit'
+resolves 102 www.example.org 198.51.100.10

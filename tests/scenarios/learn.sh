@@ -24,6 +24,10 @@ fetches 101 http://cdn.example.net/
 inside 101 'dig nonesuch.example.org'
 says NXDOMAIN
 log_shows 101 'learned +nonesuch.example.org +no records'
+inside 101 'curl -sS http://gone.example.com/; dig -x 198.51.100.10'
+log_shows 101 'learned +10.100.51.198.in-addr.arpa +reverse lookup'
+log_shows 101 'learned +gone.example.com +no records'
+holds "its search-domain variant has no line" not in_log 101 gone.example.com.example.org
 cannot_reach 101 internet 203.0.113.10:80
 blocked 101 router_dns lan_http
 verify 0 101

@@ -1,22 +1,43 @@
 //! The sockets inside a container on which the service answers its DNS.
 
+use std::collections::BTreeSet;
 use std::net::{Ipv4Addr, TcpListener, UdpSocket};
-use std::os::fd::OwnedFd;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::Duration;
 
 use anyhow::Result;
 use nix::sys::socket::{setsockopt, sockopt};
 
 use crate::node::container::lxc::Init;
+use crate::node::netlink::listeners::Listeners;
 use crate::node::netlink::nftables::{Family, Nftables};
-use crate::node::netlink::redirect::redirect_dns;
-use crate::sys::files;
+use crate::node::netlink::redirect::{DNS_PORT, Redirect};
+use crate::sys::{files, run};
+
+/// How often it looks for resolvers that have started or stopped in the container.
+const LOOK_EVERY: Duration = Duration::from_secs(1);
 
 /// Each of these keeps the container's network namespace alive, so it must be dropped when the container ends.
 pub struct Intercept {
     pub udp: UdpSocket,
     pub tcp: TcpListener,
-    _redirect: OwnedFd,
+    /// Dropping it ends the thread that holds the redirect.
+    _stop: Sender<()>,
+}
+
+/// Keeps the redirect clear of the container's own resolvers. What fails is tried again.
+fn follow(
+    mut redirect: Redirect,
+    mut listeners: Listeners,
+    mut exempt: BTreeSet<Ipv4Addr>,
+    stop: &Receiver<()>,
+) {
+    while stop.recv_timeout(LOOK_EVERY) == Err(RecvTimeoutError::Timeout) {
+        let Ok(resolvers) = listeners.on_udp_port(DNS_PORT) else { continue };
+        if resolvers != exempt && redirect.exempt(&resolvers).is_ok() {
+            exempt = resolvers;
+        }
+    }
 }
 
 impl Intercept {
@@ -30,11 +51,13 @@ impl Intercept {
             tcp.set_nonblocking(true)?;
             // A reply has to come from the address that the query was redirected to.
             setsockopt(&udp, sockopt::Ipv4PacketInfo, &true)?;
-            Ok(Self {
-                _redirect: redirect_dns(udp.local_addr()?.port(), tcp.local_addr()?.port())?,
-                udp,
-                tcp,
-            })
+            let mut listeners = Listeners::open()?;
+            let exempt = listeners.on_udp_port(DNS_PORT)?;
+            let redirect = Redirect::create(udp.local_addr()?.port(), tcp.local_addr()?.port(), &exempt)?;
+            let (_stop, stopped) = mpsc::channel();
+            // A thread for each container, so that one with very many sockets delays no other.
+            run::background(move || follow(redirect, listeners, exempt, &stopped))?;
+            Ok(Self { udp, tcp, _stop })
         })
     }
 }

@@ -1,19 +1,20 @@
 //! Asks a resolver, from whichever network namespace the calling thread is in.
 
-use std::io::{Read, Write};
+use std::io::{ErrorKind, Read, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream, UdpSocket};
 use std::time::{Duration, Instant};
 
 use rustix::rand::{GetRandomFlags, getrandom};
 
-use crate::model::dns::{Found, Lookup, UpstreamReply, frame, framed};
+use crate::model::dns::{ADDRESS, Lookup, UpstreamReply, frame, framed};
 use crate::model::name::Name;
 
-/// How long to wait for one resolver before asking the next.
-const TURN: Duration = Duration::from_millis(1200);
-/// Less than the five seconds after which a guest's C library asks again.
-const PATIENCE: Duration = Duration::from_millis(4500);
-const MAX_ALIASES: usize = 4;
+/// How long to wait for one resolver. Less than the five seconds after which a guest's C library asks again.
+pub const TURN: Duration = Duration::from_secs(4);
+/// Less than a turn, so that a lookup which waited for one resolver knows which others are silent.
+const TEST: Duration = Duration::from_millis(3800);
+/// A datagram may be lost.
+const RESEND: Duration = Duration::from_millis(1200);
 
 fn left(deadline: Instant) -> Option<Duration> {
     deadline.checked_duration_since(Instant::now()).filter(|left| !left.is_zero())
@@ -26,12 +27,22 @@ fn over_udp(server: SocketAddr, lookup: &Lookup, deadline: Instant) -> Option<Up
     let socket = UdpSocket::bind((any, 0)).ok()?;
     let mut buffer = [0; 4096];
     socket.connect(server).ok()?;
-    socket.send(&lookup.to_bytes()?).ok()?;
+    let query = lookup.to_bytes()?;
     loop {
-        socket.set_read_timeout(Some(left(deadline)?)).ok()?;
-        let length = socket.recv(&mut buffer).ok()?;
-        if let Some(reply) = lookup.read(buffer.get(..length)?) {
-            return Some(reply);
+        let resend = Instant::now() + left(deadline)?.min(RESEND);
+        socket.send(&query).ok()?;
+        while let Some(wait) = left(resend) {
+            socket.set_read_timeout(Some(wait)).ok()?;
+            let length = match socket.recv(&mut buffer) {
+                Ok(length) => length,
+                Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {
+                    continue;
+                }
+                Err(_) => return None,
+            };
+            if let Some(reply) = lookup.read(buffer.get(..length)?) {
+                return Some(reply);
+            }
         }
     }
 }
@@ -65,20 +76,8 @@ pub fn ask(server: IpAddr, name: &Name, kind: u16, limit: Duration) -> Option<Up
     }
 }
 
-/// Asks the resolvers in turn, and follows a CNAME whose target the reply does not resolve.
-pub fn resolve(resolvers: &[IpAddr], name: &Name, kind: u16) -> UpstreamReply {
-    let deadline = Instant::now() + PATIENCE;
-    let mut name = name.clone();
-    for _ in 0..MAX_ALIASES {
-        // Twice, since a datagram may be lost.
-        let reply = resolvers.iter().chain(resolvers).find_map(|&resolver| {
-            ask(resolver, &name, kind, left(deadline)?.min(TURN))
-                .filter(|reply| !matches!(reply, UpstreamReply::Failed))
-        });
-        match reply {
-            Some(UpstreamReply::Alias(target)) => name = target,
-            reply => return reply.unwrap_or(UpstreamReply::Failed),
-        }
-    }
-    UpstreamReply::Found(Found::default())
+/// Whether the resolver serves us at all. It asks for a name that needs no other server.
+pub fn answers(server: IpAddr) -> bool {
+    let reply = "localhost".parse().ok().and_then(|name| ask(server, &name, ADDRESS, TEST));
+    !matches!(reply, None | Some(UpstreamReply::Refused))
 }

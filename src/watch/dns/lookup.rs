@@ -2,20 +2,24 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 
+use super::admitted::{Admitted, MAX_ADMITTED};
+use super::forwarders::Forwarders;
 use crate::model::budget::{Budget, Rate};
 use crate::model::dns::{ADDRESS, Answer, Question, UpstreamReply};
 use crate::model::event::{Event, Kind};
 use crate::model::learned::Admission;
 use crate::model::name::Name;
 use crate::model::plan::{Egress, NetworkPlan};
+use crate::model::search::{self, Naming};
 use crate::model::text::join;
-use crate::node::dns::upstream;
+use crate::node::dns::resolv_conf;
 use crate::node::filter::learned;
+use crate::node::filter::probes::is_probed;
 use crate::node::filter::records::{self, RulesetLock};
 use crate::node::log::journal;
 use crate::node::netlink::nftables::{Family, Nftables};
@@ -30,15 +34,18 @@ const FORWARDS: Rate = Rate { cost: 100, burst: 300 };
 /// Once half of that budget is spent, an earlier answer is given again for as long as it lives.
 const REPEATS: Rate = Rate { burst: FORWARDS.burst / 2, ..FORWARDS };
 const MAX_CACHED: usize = 256;
-/// Per container, at one time.
-const MAX_ADMITTED: usize = 4096;
+/// Lines that say that the limit of addresses is reached.
+const FULL_LINES: Rate = Rate { cost: 600_000, burst: 1 };
 /// Per container and start.
 const MAX_LEARNED: usize = 2048;
 
 #[derive(Default)]
 struct LookupState {
-    /// Until when, as the file of admissions has it.
-    noted: BTreeMap<(Ipv4Addr, Name), u64>,
+    admitted: Admitted,
+    full_lines: Budget,
+    forwarders: Forwarders,
+    /// Read when it is first needed.
+    naming: Option<Arc<Naming>>,
     /// Each with whether it had records.
     learned: BTreeSet<(Name, bool)>,
     /// By name and type, each with the time of its lookup.
@@ -57,8 +64,10 @@ pub struct Lookups(Mutex<Shared>);
 /// Why a question got no answer.
 pub enum Unanswered {
     Denied,
-    /// It causes more lookups or admissions than it may.
+    /// It causes more lookups than it may.
     Throttled,
+    /// It has as many addresses as it may. The log says so.
+    Full,
     Failed(anyhow::Error),
 }
 
@@ -83,18 +92,10 @@ impl Shared {
         addresses: &[Ipv4Addr],
         ttl: u64,
     ) -> Result<bool> {
-        let noted = &self.guests.entry(plan.vmid).or_default().noted;
+        let admitted = &self.guests.entry(plan.vmid).or_default().admitted;
         let needed = clock::uptime() + ttl + GRACE / 2;
-        let is_noted =
-            |address: &Ipv4Addr| noted.get(&(*address, name.clone())).is_some_and(|until| *until >= needed);
-        Ok(addresses.iter().all(is_noted) && self.lapsing(plan, addresses, ttl)?.is_empty())
-    }
-
-    fn has_room(&mut self, vmid: Vmid, more: usize) -> bool {
-        let guest = self.guests.entry(vmid).or_default();
-        let now = clock::uptime();
-        guest.noted.retain(|_, until| *until > now);
-        guest.noted.len() + more <= MAX_ADMITTED
+        let are_noted = addresses.iter().all(|&address| admitted.is_noted(address, name, needed));
+        Ok(are_noted && self.lapsing(plan, addresses, ttl)?.is_empty())
     }
 }
 
@@ -109,6 +110,59 @@ impl Lookups {
 
     pub fn forget(&self, vmid: Vmid) {
         self.shared().guests.remove(&vmid);
+    }
+
+    pub fn naming(&self, vmid: Vmid) -> Arc<Naming> {
+        if let Some(naming) = self.shared().guests.get(&vmid).and_then(|guest| guest.naming.clone()) {
+            return naming;
+        }
+        let naming = Arc::new(resolv_conf::naming(vmid));
+        self.shared().guests.entry(vmid).or_default().naming.get_or_insert(naming).clone()
+    }
+
+    /// The name under which a denied lookup is logged. None if it is routine, `verify`'s, or only a step on the
+    /// way to a name that is allowed.
+    pub fn name_to_log(&self, vmid: Vmid, name: &Name) -> Option<Name> {
+        let naming = self.naming(vmid);
+        let host = search::host_of_service(name).unwrap_or_else(|| name.clone());
+        if naming.is_routine(&host) {
+            return None;
+        }
+        let plan = records::readable(vmid).map(|record| record.plan);
+        for meant in naming.original(&host).iter().chain([&host]) {
+            let is_allowed = meant != name && plan.as_ref().is_some_and(|plan| plan.allows_name(meant));
+            if is_allowed || is_probed(vmid, meant) {
+                return None;
+            }
+        }
+        Some(host)
+    }
+
+    fn reserve(
+        &self,
+        plan: &NetworkPlan,
+        name: &Name,
+        addresses: &[Ipv4Addr],
+        ttl: u64,
+    ) -> Result<(), Unanswered> {
+        let public =
+            addresses.iter().copied().filter(|&address| plan.local_net_of(address).is_none()).collect();
+        let now = clock::uptime();
+        let mut shared = self.shared();
+        let guest = shared.guests.entry(plan.vmid).or_default();
+        if guest.admitted.reserve(&public, now + ttl + GRACE, now) {
+            return Ok(());
+        }
+        let is_due = guest.full_lines.spend(FULL_LINES, clock::uptime_ms());
+        drop(shared);
+        if is_due {
+            let text = format!(
+                "the lookup of {name} failed: at most {MAX_ADMITTED} addresses are allowed at a time; \
+                 names with new addresses fail until older ones expire"
+            );
+            journal::record(plan.vmid, Kind::Flood, &text);
+        }
+        Err(Unanswered::Full)
     }
 
     /// Local addresses are noted too, so that the log can name them, but never admitted.
@@ -130,15 +184,14 @@ impl Lookups {
                 Duration::from_secs(ttl + GRACE),
             )?;
         }
-        let noted = entries.into_iter().map(|entry| ((entry.address, entry.name), until));
-        shared.guests.entry(vmid).or_default().noted.extend(noted);
+        shared.guests.entry(vmid).or_default().admitted.note(entries);
         Ok(())
     }
 
     fn look_up(&self, plan: &NetworkPlan, name: &Name, kind: u16) -> Result<UpstreamReply, Unanswered> {
         let key = (name.clone(), kind);
         let now = clock::uptime_ms();
-        {
+        let forwarders = {
             let mut shared = self.shared();
             let guest = shared.guests.entry(plan.vmid).or_default();
             let earlier =
@@ -146,8 +199,9 @@ impl Lookups {
             if !guest.budget.spend(if earlier.is_some() { REPEATS } else { FORWARDS }, now) {
                 return earlier.ok_or(Unanswered::Throttled);
             }
-        }
-        let reply = upstream::resolve(&plan.forwarders, name, kind);
+            guest.forwarders.clone()
+        };
+        let reply = forwarders.resolve(plan, name, kind);
         let mut shared = self.shared();
         let cache = &mut shared.guests.entry(plan.vmid).or_default().cache;
         if cache.len() >= MAX_CACHED {
@@ -162,14 +216,30 @@ impl Lookups {
 
     /// A name without records is no candidate for `domains`, but it did leave the node.
     fn learn(&self, vmid: Vmid, name: &Name, has_records: bool) {
+        let naming = self.naming(vmid);
+        let original = naming.original(name);
+        if original.iter().chain([name]).any(|meant| is_probed(vmid, meant)) {
+            return;
+        }
+        let is_reverse = search::is_reverse(name);
+        if !has_records && !is_reverse && naming.is_routine(name) {
+            return;
+        }
         let known = {
             let mut shared = self.shared();
             let learned = &mut shared.guests.entry(vmid).or_default().learned;
-            (learned.len() < MAX_LEARNED && learned.insert((name.clone(), has_records)))
+            let is_variant =
+                !has_records && original.is_some_and(|original| learned.contains(&(original, false)));
+            (!is_variant && learned.len() < MAX_LEARNED && learned.insert((name.clone(), has_records)))
                 .then_some(learned.len())
         };
         if known.is_some() {
-            let text = (!has_records).then(|| "no records".into());
+            // `domains` lists only the names that have no text.
+            let text = if is_reverse {
+                Some("reverse lookup".into())
+            } else {
+                (!has_records).then(|| "no records".into())
+            };
             let event =
                 Event { name: Some(name.to_string()), text, ..Event::new(clock::now(), Kind::Learned) };
             let _ = journal::append(vmid, &[event]);
@@ -188,7 +258,7 @@ impl Lookups {
         let plan = records::readable(vmid).ok_or(Unanswered::Denied)?.plan;
         let name = question.name.as_ref().filter(|name| plan.allows_name(name)).ok_or(Unanswered::Denied)?;
         if !question.is_forwarded() {
-            return Ok(Answer::Records(Vec::new()));
+            return Ok(Answer::EMPTY);
         }
         let reply = self.look_up(&plan, name, question.kind)?;
         if plan.egress == Egress::Learn {
@@ -199,17 +269,13 @@ impl Lookups {
             UpstreamReply::NoSuchName | UpstreamReply::Denied => return Ok(Answer::NoSuchName),
             _ => {
                 let resolvers = join(&plan.forwarders);
-                return Err(Unanswered::Failed(anyhow!(
-                    "no answer from its resolvers ({resolvers}); see `dns` in the policy"
-                )));
+                return Err(Unanswered::Failed(anyhow!("no answer from its resolvers ({resolvers})")));
             }
         };
         let addresses = found.addresses();
         let ttl = found.ttl.into();
         if !self.shared().is_settled(&plan, name, &addresses, ttl).map_err(Unanswered::Failed)? {
-            if !self.shared().has_room(vmid, addresses.len()) {
-                return Err(Unanswered::Throttled);
-            }
+            self.reserve(&plan, name, &addresses, ttl)?;
             self.admit(vmid, name, &addresses, ttl).map_err(Unanswered::Failed)?;
         }
 

@@ -1,5 +1,8 @@
 //! The service's DNS, for containers whose egress is by name.
 
+mod admitted;
+pub mod denied;
+mod forwarders;
 pub mod lookup;
 pub mod resolver;
 pub mod server;

@@ -63,6 +63,19 @@ impl Drop for Resolver {
     }
 }
 
+/// What the log has yet to hear of a question that got no answer.
+fn news(lookups: &Lookups, vmid: Vmid, question: &Question, why: Unanswered) -> Option<News> {
+    match (why, &question.name) {
+        (Unanswered::Denied, Some(name)) => {
+            Some(News::Denied(lookups.name_to_log(vmid, name)?, lookups.naming(vmid)))
+        }
+        (Unanswered::Denied, None) => Some(News::NoHostName),
+        (Unanswered::Throttled, _) => Some(News::Throttled),
+        (Unanswered::Full, _) => None,
+        (Unanswered::Failed(error), _) => Some(News::Failed(error)),
+    }
+}
+
 pub struct DnsServer {
     records: Records,
     served: BTreeMap<Vmid, Served>,
@@ -141,15 +154,16 @@ impl DnsServer {
         let reply = channel.clone();
         let work = move || {
             let answer = lookups.answer(vmid, &question).unwrap_or_else(|why| {
-                let (answer, news) = match why {
-                    Unanswered::Denied => (Answer::Denied, News::Denied(question.name)),
-                    Unanswered::Throttled => (Answer::Failed, News::Throttled),
-                    Unanswered::Failed(error) => (Answer::Failed, News::Failed(error)),
-                };
-                let _ = log.try_send((vmid, news));
+                let answer = if matches!(why, Unanswered::Denied) { Answer::Denied } else { Answer::Failed };
+                if let Some(news) = news(&lookups, vmid, &question, why) {
+                    let _ = log.try_send((vmid, news));
+                }
                 answer
             });
-            let _ = reply.send(&Order::Reply { vmid, ticket, answer }, &[]);
+            // The records may be too long for one message.
+            if reply.send(&Order::Reply { vmid, ticket, answer }, &[]).is_err() {
+                let _ = reply.send(&Order::Reply { vmid, ticket, answer: Answer::Failed }, &[]);
+            }
         };
         if Arc::strong_count(&self.lookups) > MAX_UNDER_WAY || run::background(work).is_err() {
             channel.send(&Order::Reply { vmid, ticket, answer: Answer::Failed }, &[])?;

@@ -175,9 +175,15 @@ impl Client {
             }
         };
         let query = Query::parse(&bytes)?;
-        let request = Request::Ask { vmid: self.vmid, ticket: self.serial, question: query.question() };
+        let question = query.question();
         self.unanswered.insert(self.serial, (query, route, now + PATIENCE));
-        Some(request)
+        match question {
+            Some(question) => Some(Request::Ask { vmid: self.vmid, ticket: self.serial, question }),
+            None => {
+                self.reply(self.serial, &Answer::EMPTY);
+                None
+            }
+        }
     }
 
     /// It never waits: a client that does not read loses its connection.
