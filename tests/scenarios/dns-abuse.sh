@@ -63,9 +63,12 @@ for name in {1..65}; do
     seq -f "198.20.$name.%g own$name.example.org" 1 64
 done >>/etc/node/records
 dns-record reload.example.org 198.51.100.12
-ok in-netns-of 102 dns-load time same{1..65}.example.org www.example.org
+ok in-netns-of 102 dig +noall +comments @127.0.0.1 same{1..65}.example.org
+says NOERROR
+omits SERVFAIL
 holds "CT 102 has not reached it" not in_log 102 flood
-fails in-netns-of 102 dns-load time own{1..65}.example.org
+ok in-netns-of 102 dig +noall +comments @127.0.0.1 own{1..65}.example.org
+says SERVFAIL
 log_shows 102 'flood .*own6[34].example.org failed: at most 4096 addresses'
 holds "the rate limit is not blamed" not in_log 102 'rate limit'
 resolves 102 www.example.org 198.51.100.10
