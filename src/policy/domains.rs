@@ -123,11 +123,11 @@ mod tests {
         let domains = |presets: &str| {
             join(plan(STATIC, &format!("{ALLOWLIST}domains = ['@codex']\n{presets}")).domains)
         };
-        assert_eq!(domains(""), "api.openai.com, auth.openai.com, chatgpt.com");
+        assert_eq!(domains(""), "ab.chatgpt.com, api.openai.com, auth.openai.com, chatgpt.com");
         assert_eq!(domains("[presets]\ncodex = ['*.example.org']"), "*.example.org");
         let all =
             plan(STATIC, &format!("{ALLOWLIST}domains = ['@claude', '@gemini', '@copilot', '@github']"));
-        assert_eq!(all.domains.len(), 18);
+        assert_eq!(all.domains.len(), 20);
         let error = |text: &str| Policy::parse(text.as_bytes()).errors(vmid()).remove(0).message;
         assert!(error("[container.101]\ndomains = ['@cluade']").contains("@claude, @codex"));
         assert!(error("[presets]\nall = ['@claude']").contains("cannot name another"));

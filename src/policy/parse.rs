@@ -313,7 +313,7 @@ mod tests {
         let own = policy.effective(vmid());
         let other = policy.defaults();
         assert_eq!(join(&policy.admins), "192.168.20.0/24");
-        assert_eq!((own.egress.to_string(), own.all_domains().len()), ("allowlist".into(), 7));
+        assert_eq!((own.egress.to_string(), own.all_domains().len()), ("allowlist".into(), 9));
         assert_eq!(join(&own.allow), "192.168.1.20:11434, 192.168.1.30:8000-8010/tcp");
         assert_eq!(join(&own.inbound), "22, 3000 from 192.168.1.0/24, 60000-60010/udp");
         assert_eq!(

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 
 use super::complaints::Complaints;
-use super::dns::denied::DeniedLookups;
+use super::denied_lookups::DeniedLookups;
 use crate::model::name::Name;
 use crate::model::search::Naming;
 use crate::model::tally::Heard;

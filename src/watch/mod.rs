@@ -5,6 +5,7 @@
 
 mod complaints;
 mod denial_log;
+mod denied_lookups;
 pub mod dns;
 pub mod notices;
 mod planner;

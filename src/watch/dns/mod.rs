@@ -1,7 +1,6 @@
 //! The service's DNS, for containers whose egress is by name.
 
 mod admitted;
-pub mod denied;
 mod forwarders;
 pub mod lookup;
 pub mod resolver;
