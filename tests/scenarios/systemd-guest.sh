@@ -27,6 +27,8 @@ log_is_quiet() {
 
 policy <<<$'[container.101]\nsnapshots = "off"'
 flavour=systemd create 101 --net0 name=eth0,bridge=vmbr0,ip=dhcp --features nesting=1
+# On Proxmox's own code, the services that do not run as root could not enter /.
+ok chmod 755 /srv/pool/images/101/*
 guard 101
 
 step "It is online, and its log is quiet"
