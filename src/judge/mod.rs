@@ -6,6 +6,7 @@ pub mod denials;
 mod doubts;
 pub mod explain;
 pub mod facts;
+pub mod forwarders;
 pub mod guest_firewall;
 pub mod health;
 pub mod identity;

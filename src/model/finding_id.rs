@@ -78,6 +78,7 @@ pub enum Id {
     Quarantined,
     RawKey,
     RawNetwork,
+    ResolverUnreachable,
     RolledBack,
     RuleWithoutEffect,
     Seccomp,
