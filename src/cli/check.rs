@@ -4,18 +4,22 @@ use anyhow::Result;
 use serde_json::json;
 
 use super::output::{Output, Passed, coloured};
+use crate::commands::settings::broken_nat;
 use crate::guard::gather;
 use crate::judge::assess::Assessment;
 use crate::model::finding::{Verdict, report};
 use crate::model::text::join;
+use crate::node::host::nat;
 use crate::pve::id::Vmid;
 
 pub fn run(vmid: Vmid, out: Output) -> Result<Passed> {
     let container = gather::container(vmid)?;
     let node = gather::node()?;
     let start = gather::start_facts(&node, &container);
-    let Assessment { findings, network, snapshots, .. } =
-        Assessment::of_start(&node, &container, &container.config.next_start(), &start);
+    let section = container.config.next_start();
+    let Assessment { mut findings, network, snapshots, .. } =
+        Assessment::of_start(&node, &container, &section, &start);
+    findings.extend(broken_nat(&node, vmid, &section, nat::is_fragile));
     let verdict = Verdict::of(&findings);
     let starts = verdict == Verdict::Start;
     let mut lines =

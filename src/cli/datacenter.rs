@@ -47,7 +47,7 @@ fn check(node: &Node, from: &[IpNetwork], out: Output) -> Result<Passed> {
     );
     let mut lines = report(&headline, &findings);
     if reports.is_empty() {
-        lines.push("Nobody is logged in over the network; name an address with --from, or set `admins` in the policy".into());
+        lines.push("Nobody is logged in over the network; name an address with --from, or for good: agentguard set defaults --admins ADDRESS".into());
     } else {
         let rows = reports.iter().flat_map(|admin| {
             let ways = [

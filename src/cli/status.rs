@@ -23,7 +23,7 @@ fn allowed(status: &Status) -> Vec<String> {
     status.allow.iter().map(ToString::to_string).chain(inbound).collect()
 }
 
-fn row(status: &Status) -> [String; 11] {
+fn row(status: &Status) -> [String; 12] {
     let state = match status.state {
         State::Unknown if status.quarantined => format!("quarantined on {}", status.node),
         State::Unknown => format!("on {}", status.node),
@@ -52,6 +52,7 @@ fn row(status: &Status) -> [String; 11] {
         or_dash(status.blocked.as_ref().map(|drops| drops.values().sum::<u64>().to_string())),
         or_dash(status.last_snapshot_time.map(local_time)),
         or_dash(status.last_refusal.as_ref().map(|refusal| local_time(refusal.time))),
+        or_dash(Some(join(&status.addresses))),
     ]
 }
 
@@ -96,6 +97,7 @@ pub fn run(only: Option<Vmid>, out: Output) -> Result<Passed> {
         "BLOCKED",
         "LAST SNAPSHOT",
         "LAST REFUSAL",
+        "ADDRESS",
     ];
     let mut lines = if all.is_empty() {
         vec!["No container is guarded; see `agentguard create` and `agentguard enable VMID`".into()]

@@ -1,26 +1,29 @@
 //! `doctor`: problems that would show up later. Changes nothing.
 
+use std::cell::LazyCell;
 use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::Result;
 
+use super::settings::broken_nat;
 use super::status::{Kernel, Status, status};
 use crate::guard::admins::AdminAccess;
 use crate::guard::gather;
 use crate::judge::assess::Assessment;
-use crate::judge::facts::{Container, Node};
+use crate::judge::facts::{Container, Node, StartFacts};
 use crate::judge::snapshots::ADD_STORAGE;
-use crate::judge::{health, lockout};
-use crate::model::facts::{BINARY, HOOKSCRIPT, SERVICE};
+use crate::judge::{guest_firewall, health, lockout};
+use crate::model::facts::{BINARY, HOOKSCRIPT, ProxmoxRules, SERVICE};
 use crate::model::finding::{Finding, Id, Severity};
-use crate::model::text::shell_word;
+use crate::model::text::{join, shell_word};
 use crate::node::container::lxc;
 use crate::node::dns::reach;
 use crate::node::filter::records;
 use crate::node::host::trial::REVERT_UNIT;
-use crate::node::host::{service, surroundings, systemd};
-use crate::node::proxmox::{cluster_lock, pct, peers, pmxcfs};
+use crate::node::host::{nat, service, surroundings, systemd};
+use crate::node::proxmox::{cluster_lock, layer, pct, peers, pmxcfs};
+use crate::policy::Snapshots;
 use crate::pve::firewall::GuestFirewall;
 use crate::pve::logs;
 use crate::pve::property::Nic;
@@ -33,7 +36,9 @@ fn installation(node: &Node) -> Vec<Finding> {
     if files::bounded(&snippet, |link| link.canonicalize()).ok() != Path::new(BINARY).canonicalize().ok() {
         let link = shell_word(&snippet.to_string_lossy());
         let finding = Finding::refuse(Id::Snippet, format!("{HOOKSCRIPT} does not lead to {BINARY}"));
-        findings.push(finding.fix(format!("move away whatever is there, then: ln -s {BINARY} {link}")));
+        let directory = shell_word(&snippet.parent().unwrap_or(&snippet).to_string_lossy());
+        findings
+            .push(finding.fix(format!("mkdir -p {directory} && ln -sT --backup=numbered {BINARY} {link}")));
     }
     if !service::is_up() || !systemd::is_enabled(SERVICE) {
         let message = format!("{} is not running, or not enabled", SERVICE);
@@ -62,6 +67,8 @@ fn firewall(node: &Node) -> Result<Vec<Finding>> {
         let finding =
             Finding::note(Id::DatacenterOff, "the datacenter firewall is off, so there is no second layer");
         findings.push(finding.fix("agentguard datacenter enable"));
+    } else if !layer::is_loaded(&firewall) {
+        findings.push(health::layer_not_loaded(firewall.backend()));
     }
     Ok(findings)
 }
@@ -75,43 +82,70 @@ fn storage(node: &Node, containers: &[Container]) -> Result<Vec<Finding>> {
         in_use.filter_map(|status| health::space(&status.storage, status.avail, status.total)).collect();
     let can_snapshot =
         |id: &str| node.storages.get(id).is_some_and(|storage| storage.can_snapshot() != Some(false));
-    if !storages.iter().any(|status| status.takes("rootdir") && can_snapshot(&status.storage)) {
+    let has_one = storages.iter().any(|status| status.takes("rootdir") && can_snapshot(&status.storage));
+    if !has_one && node.policy.defaults().snapshots == Snapshots::Required {
         let finding = Finding::warn(Id::NoSnapshotStorage, "no storage on this node can snapshot containers");
         findings.push(finding.fix(ADD_STORAGE));
     }
     Ok(findings)
 }
 
-fn container(node: &Node, container: &Container, clustered: bool) -> Result<Vec<Finding>> {
+/// What is read once for all containers.
+struct Shared {
+    start: StartFacts,
+    proxmox_rules: ProxmoxRules,
+    nat_is_fragile: LazyCell<bool>,
+    clustered: bool,
+}
+
+/// What keeps Proxmox from applying the container's rules. The datacenter's switch has a finding of its own.
+fn second_layer(node: &Node, container: &Container, shared: &Shared) -> Vec<Finding> {
     let vmid = container.vmid;
-    let config = &container.config;
-    let start = gather::start_facts(node, container);
-    let mut findings = Assessment::of_start(node, container, &config.next_start(), &start).findings;
-    // The datacenter's switch has a finding of its own.
-    findings.retain(|finding| finding.severity != Severity::Note);
-    let nics =
-        config.current.numbered("net").filter(|entry| Nic::parse(entry).is_ok_and(|nic| !nic.firewall));
-    findings.extend(nics.map(|entry| {
-        let finding = Finding::note(
-            Id::NicFirewallOff,
-            format!("{} lacks firewall=1, so it has no second layer", entry.key),
-        );
-        finding.fix(format!("agentguard enable {vmid}"))
-    }));
-    if matches!(container.mark, Ok(Some(_))) {
-        let file = container.firewall.as_deref().unwrap_or_default();
-        if !GuestFirewall::read(file, &gather::firewall(node)?).enabled() {
-            let finding = Finding::warn(Id::GuestFirewallOff, "its firewall is switched off in its options");
-            findings.push(finding.fix(format!("agentguard enable {vmid}")));
+    let section = &container.config.current;
+    let enable = format!("agentguard enable {vmid}");
+    let mut findings = broken_nat(node, vmid, section, || *shared.nat_is_fragile);
+    let routed = health::routed_nics(section, &node.around);
+    for entry in section.numbered("net").filter(|entry| Nic::parse(entry).is_ok_and(|nic| !nic.firewall)) {
+        let message = format!("{} lacks firewall=1, so it has no second layer", entry.key);
+        let finding = Finding::note(Id::NicFirewallOff, message);
+        findings.push(if routed.contains(&(entry, false)) && *shared.nat_is_fragile {
+            finding
+                .because("without a conntrack zone, firewall=1 would break the node's NAT")
+                .fix(nat::ZONE_FIX.replacen('\n', &format!(" && {enable}\n"), 1))
+        } else {
+            finding.fix(&enable)
+        });
+    }
+    let Ok(facts) = &shared.start.lockout else { return findings };
+    let file = container.firewall.as_deref().unwrap_or_default();
+    if matches!(container.mark, Ok(Some(_))) && !GuestFirewall::read(file, &facts.firewall).enabled() {
+        let finding = Finding::warn(Id::GuestFirewallOff, "its firewall is switched off in its options");
+        findings.push(finding.fix(enable));
+    }
+    if findings.is_empty() && container.in_force.is_some() && shared.proxmox_rules != ProxmoxRules::Absent {
+        let off = guest_firewall::why_off(vmid, section, &facts.firewall, &shared.proxmox_rules);
+        if !off.is_empty() {
+            let finding =
+                Finding::note(Id::ProxmoxLayerOff, format!("it has no second layer: {}", join(off)));
+            findings.push(finding.fix("that takes up to 10 s; after that, see `pve-firewall status`"));
         }
     }
+    findings
+}
+
+fn container(node: &Node, container: &Container, shared: &Shared) -> Result<Vec<Finding>> {
+    let vmid = container.vmid;
+    let config = &container.config;
+    let mut findings = Assessment::of_start(node, container, &config.next_start(), &shared.start).findings;
+    findings.retain(|finding| finding.severity != Severity::Note || finding.id == Id::SnapshotLine);
+    findings.extend(second_layer(node, container, shared));
     let has_task = logs::has_running_task(&files::tail("/var/log/pve/tasks/active", 256 << 10), vmid);
     findings.extend(health::stale_lock(vmid, config, has_task));
     let managed = files::read_text("/etc/pve/ha/resources.cfg")?;
     let under_ha = managed.lines().any(|line| {
         line.split_once(':').is_some_and(|(kind, id)| kind == "ct" && id.trim() == vmid.to_string())
     });
-    if clustered {
+    if shared.clustered {
         findings.extend(health::migration(vmid, config, &node.storages, under_ha));
     }
     Ok(findings)
@@ -180,8 +214,19 @@ pub fn doctor() -> Result<Vec<Finding>> {
         findings.extend(health::peer(name, version));
     }
     let general = findings.clone();
+    let start = gather::node_start_facts(&node);
+    let mut shared = Shared {
+        proxmox_rules: start
+            .lockout
+            .as_ref()
+            .map_or(ProxmoxRules::Absent, |facts| layer::loaded(&facts.firewall)),
+        start,
+        nat_is_fragile: LazyCell::new(nat::is_fragile),
+        clustered: members.len() > 1,
+    };
     for own in &containers {
-        let found = or_failure("it", container(&node, own, members.len() > 1));
+        gather::add_start_facts(&mut shared.start, &node, own);
+        let found = or_failure("it", container(&node, own, &shared));
         let new = found.into_iter().filter(|finding| !general.contains(finding));
         findings.extend(
             new.map(|finding| Finding {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::labels::add_to_notes;
-use super::settings::{self, Changes, breaks_nat, hookscript_to_keep, keep_hookscript};
+use super::settings::{self, Changes, breaks_nat, broken_nat, hookscript_to_keep, keep_hookscript};
 use super::snapshots;
 use super::steps::Steps;
 use super::turn::{require_changeable, take_turn};
@@ -22,6 +22,7 @@ use crate::model::facts::{HOOKSCRIPT, Process, firewall_file};
 use crate::model::finding::{Finding, Id, Severity};
 use crate::model::plan::NetworkPlan;
 use crate::node::filter::{inspect, records};
+use crate::node::host::nat;
 use crate::node::netlink::nftables::Nftables;
 use crate::policy::Snapshots;
 use crate::pve::container::Section;
@@ -103,7 +104,8 @@ fn take_first_snapshot(steps: &mut Steps, vmid: Vmid) -> Result<()> {
         return Ok(());
     }
     let has_base = container.config.snapshots.get(BASE).is_some_and(is_complete);
-    let can_snapshot = lasting_obstacle(vmid, &container.config.current, &node.storages).is_none();
+    let can_snapshot =
+        lasting_obstacle(vmid, &container.config.current, &node.name, &node.storages).is_none();
     // A quarantined container's state is none to return to.
     if identity.policy.snapshots != Snapshots::Off && !has_base && can_snapshot && !container.is_quarantined {
         snapshots::take_base(steps, &container)?;
@@ -121,6 +123,8 @@ pub fn enable(steps: &mut Steps, vmid: Vmid) -> Result<String> {
     settings::set(steps, vmid, &changes)?;
     add_to_notes(steps, vmid);
     take_first_snapshot(steps, vmid)?;
+    let section = gather::container(vmid)?.config.next_start();
+    steps.findings.extend(broken_nat(&gather::node()?, vmid, &section, nat::is_fragile));
     if !steps.dry_run {
         plan = check_result(steps, vmid)?;
     }

@@ -13,7 +13,7 @@ pub mod quarantine;
 pub mod rollback;
 mod section;
 pub mod set;
-mod settings;
+pub mod settings;
 pub mod snapshots;
 pub mod status;
 pub mod steps;

@@ -14,6 +14,7 @@ use crate::guard::reconcile::reconcile;
 use crate::judge::facts::{Container, Node, has_hookscript};
 use crate::judge::identity::{Identity, Owner};
 use crate::judge::network::with_firewall;
+use crate::judge::rollback::{self, Rollback};
 use crate::judge::snapshots::{Role, in_the_way, is_complete};
 use crate::model::event::Kind;
 use crate::model::facts::HOOKSCRIPT;
@@ -69,13 +70,27 @@ fn snapshots_to_delete(
     }
     let message =
         format!("ZFS rolls back only to its newest snapshot, and these are newer: {}", join(&others));
-    let fix = format!(
-        "agentguard does not delete those; if you can spare them: pct delsnapshot {vmid} NAME\n\
-         (for one that `pct listsnapshot {vmid}` lacks: zfs destroy DATASET@NAME)\n\
-         or copy the old state instead: pct clone {vmid} NEWID --snapname {name}"
-    );
-    steps.findings.push(Finding::refuse(Id::NewerSnapshots, message).fix(fix));
+    let (known, foreign): (Vec<_>, Vec<_>) =
+        others.iter().partition(|name| container.config.snapshots.contains_key(*name));
+    let mut ways = Vec::new();
+    if !known.is_empty() {
+        let commands: Vec<_> = known.iter().map(|name| format!("pct delsnapshot {vmid} {name}")).collect();
+        ways.push(format!("if you can spare them: {}", commands.join(" && ")));
+    }
+    if !foreign.is_empty() {
+        ways.push(format!("Proxmox does not know {}, which only `zfs destroy` can delete", join(foreign)));
+    }
+    let copy = format!("pct clone {vmid} $(pvesh get /cluster/nextid) --snapname {name}");
+    ways.push(format!("or copy the old state instead: {copy}"));
+    steps.findings.push(Finding::refuse(Id::NewerSnapshots, message).fix(ways.join("\n")));
     Ok(None)
+}
+
+/// The snapshot's own hookscript becomes `chain`, without which no start succeeds.
+fn missing_script(node: &Node, name: &str, script: Option<&str>) -> Option<Finding> {
+    let script = script.filter(|script| !gather::script_exists(node, script))?;
+    let message = format!("the snapshot {name} has the hookscript {script}, which does not exist");
+    Some(Finding::refuse(Id::Chain, message).key("hookscript").fix("put it back"))
 }
 
 /// The snapshot's config comes back too. It may have another hookscript or hostname, or none of the guard.
@@ -112,6 +127,20 @@ pub fn rollback(steps: &mut Steps, vmid: Vmid, name: &str) -> Result<String> {
         format!("CT {vmid} has no complete snapshot `{name}`; `agentguard snapshots {vmid}` lists them")
     })?;
     let script = hookscript_to_keep(target, &Identity::of(&container, &node.policy))?;
+    let changes = settings_to_keep(&container, target);
+    let restarts = lxc::running().contains(&vmid);
+    let mut findings = rollback::judge(
+        &node,
+        &container,
+        &gather::start_facts(&node, &container),
+        &Rollback { name, changes: &changes, restarts },
+    );
+    findings.extend(missing_script(&node, name, script.as_deref()));
+    let is_refused = findings.iter().any(Finding::refuses);
+    steps.findings.extend(findings);
+    if is_refused {
+        return Ok(format!("CT {vmid} was not rolled back"));
+    }
     let Some(to_delete) = snapshots_to_delete(steps, &node, &container, name, target)? else {
         return Ok(format!("CT {vmid} was not rolled back"));
     };
@@ -131,7 +160,7 @@ pub fn rollback(steps: &mut Steps, vmid: Vmid, name: &str) -> Result<String> {
         journal::record(vmid, Kind::Snapshot, &format!("rolled back to {name}"));
         Ok(())
     })?;
-    settings::set(steps, vmid, &settings_to_keep(&container, target))?;
+    settings::set(steps, vmid, &changes)?;
     update_notes(steps, vmid);
     if was_running {
         steps.run("start it again", || pct("start", vmid, &[]))?;

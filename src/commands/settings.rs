@@ -6,8 +6,10 @@ use anyhow::{Result, bail};
 
 use super::section::{Edit, Purpose, edit_section};
 use super::steps::Steps;
+use crate::guard::gather;
 use crate::guard::permit::Facts;
 use crate::judge::facts::Node;
+use crate::judge::health;
 use crate::judge::identity::Identity;
 use crate::judge::network::is_routed;
 use crate::model::facts::{POLICY_FILE, is_our_hookscript};
@@ -15,6 +17,7 @@ use crate::model::finding::{Finding, Id};
 use crate::node::host::nat;
 use crate::node::proxmox::pct;
 use crate::pve::container::Section;
+use crate::pve::firewall::Backend;
 use crate::pve::id::Vmid;
 
 /// Keys and their new values. None deletes the key.
@@ -28,6 +31,26 @@ pub fn breaks_nat(steps: &mut Steps, node: &Node, bridge: &str, gateway: Option<
         steps.findings.push(Finding::note(Id::Nat, message).fix(nat::ZONE_FIX));
     }
     breaks
+}
+
+/// Names each NIC whose `firewall=1` breaks the node's NAT. `is_fragile` is slow, so it is asked only if one may.
+pub fn broken_nat(
+    node: &Node,
+    vmid: Vmid,
+    section: &Section,
+    is_fragile: impl FnOnce() -> bool,
+) -> Vec<Finding> {
+    let mut nics = health::routed_nics(section, &node.around);
+    nics.retain(|(_, has_firewall)| *has_firewall);
+    if nics.is_empty() || !is_fragile() {
+        return Vec::new();
+    }
+    // The nftables back end puts no firewall bridge in between.
+    if gather::firewall(node).is_ok_and(|own| own.enabled() && own.backend() == Backend::Nftables) {
+        return Vec::new();
+    }
+    let finding = |(nic, _)| health::broken_nat(vmid, nic, nat::tracks_bridges()).fix(nat::ZONE_FIX);
+    nics.into_iter().map(finding).collect()
 }
 
 pub fn set(steps: &mut Steps, vmid: Vmid, changes: &Changes) -> Result<()> {
@@ -52,8 +75,9 @@ pub fn hookscript_to_keep(section: &Section, identity: &Identity) -> Result<Opti
         None => Ok(Some(script.into())),
         Some(chain) if chain == script => Ok(None),
         Some(chain) => bail!(
-            "CT {} has the hookscript {script}, and {POLICY_FILE} chains {chain} to it; remove one of them",
-            identity.id.vmid
+            "CT {vmid} has the hookscript {script}, and {POLICY_FILE} chains {chain} to it; \
+             to keep only {script}, first run: agentguard set {vmid} --delete chain",
+            vmid = identity.id.vmid
         ),
     }
 }

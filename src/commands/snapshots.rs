@@ -60,7 +60,9 @@ pub fn snapshot(steps: &mut Steps, vmid: Vmid, as_base: bool, text: Option<&str>
     if container.is_template() {
         bail!("CT {vmid} is a template, which Proxmox cannot snapshot");
     }
-    if let Some((_, why, fix)) = lasting_obstacle(vmid, &container.config.current, &pmxcfs::storages()?) {
+    let section = &container.config.current;
+    if let Some((_, why, fix)) = lasting_obstacle(vmid, section, &pmxcfs::node_name()?, &pmxcfs::storages()?)
+    {
         bail!("CT {vmid} cannot be snapshotted: {why}; {fix}");
     }
     let name = fresh_name(MANUAL, &container.config, OffsetDateTime::now_utc());
@@ -105,9 +107,9 @@ pub fn clear(steps: &mut Steps, vmid: Vmid) -> Result<String> {
     if !kept.is_empty() {
         let message =
             format!("these stay, and block a migration or a template just the same: {}", join(&kept));
-        steps
-            .findings
-            .push(Finding::warn(Id::OtherSnapshots, message).fix(format!("pct delsnapshot {vmid} NAME")));
+        let commands: Vec<_> = kept.iter().map(|name| format!("pct delsnapshot {vmid} {name}")).collect();
+        let fix = format!("if you can spare them: {}", commands.join(" && "));
+        steps.findings.push(Finding::warn(Id::OtherSnapshots, message).fix(fix));
     }
     Ok(format!("CT {vmid} is cleared of agentguard's snapshots; a guarded start takes a new base"))
 }

@@ -1,6 +1,7 @@
 //! What is true of each guarded container now. Changes nothing.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::Ipv4Addr;
 
 use anyhow::{Context, Result};
 use serde::Serialize;
@@ -8,12 +9,13 @@ use serde::Serialize;
 use crate::guard::gather;
 use crate::judge::assess::Assessment;
 use crate::judge::facts::{Container, Node};
-use crate::judge::guest_firewall::switches_off;
+use crate::judge::guest_firewall::why_off;
 use crate::judge::identity::Identity;
 use crate::judge::process::escapes_filter;
 use crate::judge::snapshots::{Role, is_complete, taken_at};
 use crate::model::container_id::ContainerId;
 use crate::model::event::Event;
+use crate::model::facts::ProxmoxRules;
 use crate::model::name::Domain;
 use crate::model::net::{AllowEntry, Inbound};
 use crate::model::plan::{Egress, NetworkPlan};
@@ -24,9 +26,11 @@ use crate::node::filter::records::{self, Record};
 use crate::node::log::journal;
 use crate::node::netlink::nftables::Nftables;
 use crate::node::netlink::route::Rtnetlink;
-use crate::node::proxmox::pmxcfs;
+use crate::node::proxmox::{layer, pmxcfs};
 use crate::pve::firewall::{GuestFirewall, NodeFirewall};
 use crate::pve::id::Vmid;
+use crate::pve::property::Nic;
+use crate::render::nft::GuestSet;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -60,6 +64,8 @@ pub struct Status {
     pub name: String,
     pub node: String,
     pub state: State,
+    /// Its static addresses, and while it runs here those that a DHCP server gave it.
+    pub addresses: Vec<Ipv4Addr>,
     pub quarantined: bool,
     pub kernel: Kernel,
     /// Why Proxmox does not apply `VMID.fw`. Empty if it does.
@@ -81,6 +87,7 @@ pub struct Status {
 struct Observer {
     node: Node,
     firewall: NodeFirewall,
+    proxmox_rules: ProxmoxRules,
     nftables: Nftables,
     shared_is_intact: bool,
     running: BTreeSet<Vmid>,
@@ -121,6 +128,15 @@ impl Observer {
         Ok((kernel, Some(record.plan)))
     }
 
+    fn addresses(&mut self, container: &Container, plan: Option<&NetworkPlan>) -> Result<Vec<Ipv4Addr>> {
+        let nics = container.config.current.numbered("net").filter_map(|entry| Nic::parse(entry).ok());
+        let mut addresses: Vec<_> = nics.filter_map(|nic| nic.address).map(|cidr| cidr.ip()).collect();
+        if let Some(plan) = plan {
+            addresses.extend(counters::learned(&mut self.nftables, plan, GuestSet::Lease)?);
+        }
+        Ok(addresses)
+    }
+
     fn status(&mut self, node: String, container: &Container) -> Result<Status> {
         let vmid = container.vmid;
         let section = &container.config.current;
@@ -131,12 +147,15 @@ impl Observer {
             Kernel::Idle => State::Stopped,
             _ => State::Running,
         };
-        let mut off = switches_off(section, &self.firewall);
-        if off.is_empty()
+        let addresses = self.addresses(container, plan.as_ref())?;
+        let is_checked = state == State::Running || (is_here && self.proxmox_rules == ProxmoxRules::Absent);
+        let rules = if is_checked { &self.proxmox_rules } else { &ProxmoxRules::Unchecked };
+        let mut off = why_off(vmid, section, &self.firewall, rules);
+        if why_off(vmid, section, &self.firewall, &ProxmoxRules::Unchecked).is_empty()
             && !GuestFirewall::read(container.firewall.as_deref().unwrap_or_default(), &self.firewall)
                 .enabled()
         {
-            off.push(format!("{vmid}.fw is switched off"));
+            off = vec![format!("{vmid}.fw is switched off")];
         }
         let identity = Identity::of(container, &self.node.policy);
         let policy = identity.policy.clone();
@@ -157,6 +176,7 @@ impl Observer {
             name: section.get("hostname").unwrap_or_default().into(),
             node,
             state,
+            addresses,
             quarantined: container.is_quarantined,
             kernel,
             proxmox_layer_off: off,
@@ -189,8 +209,10 @@ pub fn status(only: Option<Vmid>) -> Result<Vec<Status>> {
     }
     let mut nftables = inspect::survey()?;
     let links = Rtnetlink::open()?.links()?;
+    let firewall = gather::firewall(&node)?;
     let mut observer = Observer {
-        firewall: gather::firewall(&node)?,
+        proxmox_rules: layer::loaded(&firewall),
+        firewall,
         node,
         running: lxc::running(),
         escaping: links

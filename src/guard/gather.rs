@@ -10,13 +10,13 @@ use super::admins::AdminAccess;
 use crate::judge::facts::{Container, InForce, LockoutFacts, Node, StartFacts};
 use crate::judge::identity::{Identity, known_ids};
 use crate::model::container_id::ContainerId;
-use crate::model::facts::firewall_file;
+use crate::model::facts::{ProxmoxRules, firewall_file};
 use crate::model::mark::Mark;
 use crate::node::container::{lxc, quarantine_flag};
 use crate::node::filter::{leases, records};
 use crate::node::host::{packages, service, surroundings};
 use crate::node::netlink::route::Rtnetlink;
-use crate::node::proxmox::{pmxcfs, snapshots};
+use crate::node::proxmox::{layer, pmxcfs, snapshots};
 use crate::policy::Policy;
 use crate::pve::cluster::Guest;
 use crate::pve::container::Config;
@@ -100,23 +100,39 @@ pub fn guarded_on(node: &str) -> Result<Vec<Container>> {
 }
 
 pub fn start_facts(node: &Node, container: &Container) -> StartFacts {
-    let exists = |chain: &str| {
-        node.storages.snippet(chain).is_some_and(|path| files::bounded(&path, |path| path.metadata()).is_ok())
-    };
+    let mut facts = node_start_facts(node);
+    add_start_facts(&mut facts, node, container);
+    facts
+}
+
+/// Only those that are the same for every container.
+pub fn node_start_facts(node: &Node) -> StartFacts {
     StartFacts {
         missing_hook_file: lxc::missing_hook_file(),
         has_quorum: pmxcfs::has_quorum(),
-        chain_exists: Identity::of(container, &node.policy).policy.chain.as_deref().is_none_or(exists),
+        chain_exists: true,
         lockout: lockout_facts(node).map_err(|error| format!("{error:#}")),
-        just_rolled_back: snapshots::fresh_rollback(container.vmid).is_some(),
+        just_rolled_back: false,
         now: OffsetDateTime::now_utc(),
     }
+}
+
+/// Replaces those that depend on the container.
+pub fn add_start_facts(facts: &mut StartFacts, node: &Node, container: &Container) {
+    let chain = Identity::of(container, &node.policy).policy.chain;
+    facts.chain_exists = chain.is_none_or(|chain| script_exists(node, &chain));
+    facts.just_rolled_back = snapshots::fresh_rollback(container.vmid).is_some();
+}
+
+pub fn script_exists(node: &Node, volume: &str) -> bool {
+    node.storages.snippet(volume).is_some_and(|path| files::bounded(&path, |path| path.metadata()).is_ok())
 }
 
 fn lockout_facts(node: &Node) -> Result<LockoutFacts> {
     let firewall = firewall(node)?;
     let AdminAccess { who, ssh_ports } = AdminAccess::discover(node, &[])?;
-    Ok(LockoutFacts { firewall, admins: who, ssh_ports })
+    let rules = if layer::is_loaded(&firewall) { ProxmoxRules::Unchecked } else { ProxmoxRules::Absent };
+    Ok(LockoutFacts { firewall, admins: who, ssh_ports, rules })
 }
 
 pub fn firewall(node: &Node) -> Result<NodeFirewall> {

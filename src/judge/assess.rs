@@ -2,7 +2,7 @@
 
 use super::facts::{Container, LockoutFacts, Node, StartFacts};
 use super::identity::{self, Identity};
-use super::{doubts, guest_firewall, health, isolation, lockout, network, snapshots};
+use super::{doubts, guest_firewall, health, isolation, lockout, network, remedies, snapshots, stray_lines};
 use crate::model::facts::{SERVICE, firewall_file};
 use crate::model::finding::{Finding, Id};
 use crate::model::mark::Mark;
@@ -80,10 +80,10 @@ impl Assessment {
         let vmid = container.vmid;
         let mut assessment = Self::of_network(node, container, section);
         let waivers = &assessment.identity.policy.waive;
-        let mut more = isolation::judge(vmid, section, waivers);
+        let mut more = isolation::judge(node, vmid, section, waivers);
         let next = container.config.next_start();
         if next != *section {
-            more.extend(isolation::judge(vmid, &next, waivers));
+            more.extend(isolation::judge(node, vmid, &next, waivers));
             more.extend(
                 Self::of_network(node, container, &next).findings.into_iter().filter(Finding::refuses),
             );
@@ -105,15 +105,17 @@ impl Assessment {
         let file = assessment.firewall_file(container);
         let Self { findings, identity, network, .. } = &mut assessment;
         findings.extend(obstacles(start, identity));
+        findings.extend(stray_lines::judge(vmid, &container.config, &identity.policy.waive));
         if file.len() > MAX_SIZE {
             let message = "with agentguard's rules its firewall file would be larger than 1 MiB";
             let finding = Finding::refuse(Id::FirewallSize, message).at(firewall_file(vmid), None);
             findings.push(finding.fix("remove rules from it, or entries from `allow` and `inbound`"));
         }
         findings.extend(judge_lockout(&start.lockout, node.policy.lockout_only_warns));
-        if let Ok(LockoutFacts { firewall, .. }) = &start.lockout {
+        if let Ok(LockoutFacts { firewall, rules, .. }) = &start.lockout {
             let guest = GuestFirewall::read_at(&firewall_file(vmid), &file, firewall);
             findings.extend(guest_firewall::judge(network, section, &guest, firewall));
+            findings.extend(guest_firewall::layer_off(network, section, firewall, rules));
         }
 
         let (plan, finding) = snapshots::plan(&snapshots::Input {
@@ -121,6 +123,7 @@ impl Assessment {
             config: &container.config,
             section,
             policy: &identity.policy,
+            node: &node.name,
             storages: &node.storages,
             just_rolled_back: start.just_rolled_back,
             now: start.now,
@@ -142,13 +145,17 @@ fn obstacles(start: &StartFacts, identity: &Identity) -> Vec<Finding> {
         && !start.chain_exists
     {
         let finding = Finding::refuse(Id::Chain, format!("the chained hookscript {chain} does not exist"));
-        findings.push(finding.key("chain").fix("put it back, or remove `chain` from the policy"));
+        let command = match identity.own_chain {
+            Some(_) => remedies::set(identity.id.vmid, "--delete chain"),
+            None => "agentguard set defaults --delete chain".into(),
+        };
+        findings.push(finding.key("chain").fix(format!("put it back, or do without it: {command}")));
     }
     findings
 }
 
 fn judge_lockout(facts: &Result<LockoutFacts, String>, only_warns: bool) -> Vec<Finding> {
-    let LockoutFacts { firewall, admins, ssh_ports } = match facts {
+    let LockoutFacts { firewall, admins, ssh_ports, .. } = match facts {
         Ok(facts) => facts,
         Err(why) => {
             let new = if only_warns { Finding::warn } else { Finding::refuse };

@@ -6,8 +6,8 @@ use time::OffsetDateTime;
 
 use super::lockout::Admins;
 use crate::model::container_id::ContainerId;
-use crate::model::facts::{Surroundings, is_our_hookscript};
 use crate::model::lease::Lease;
+use crate::model::facts::{ProxmoxRules, Surroundings, is_our_hookscript};
 use crate::model::mark::Mark;
 use crate::model::plan::NetworkPlan;
 use crate::policy::Policy;
@@ -75,6 +75,7 @@ pub struct LockoutFacts {
     pub firewall: NodeFirewall,
     pub admins: Admins,
     pub ssh_ports: Vec<u16>,
+    pub rules: ProxmoxRules,
 }
 
 /// What only the checks of `pre-start` need.

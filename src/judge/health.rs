@@ -3,14 +3,16 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
+use super::network::is_routed;
 use super::snapshots::Role;
 use crate::model::facts::{POLICY_FILE, Surroundings, config_file};
 use crate::model::finding::{Finding, Id};
 use crate::model::text::join;
 use crate::policy::Policy;
-use crate::pve::container::Config;
+use crate::pve::container::{Config, Entry, Section};
+use crate::pve::firewall::Backend;
 use crate::pve::id::Vmid;
-use crate::pve::property::Volume;
+use crate::pve::property::{Nic, Volume};
 use crate::pve::storage::Storages;
 
 /// Snapshots stop at 5%.
@@ -45,7 +47,8 @@ pub fn space(storage: &str, free: f64, total: f64) -> Option<Finding> {
             "the storage `{storage}` has {:.0}% free; below 5% no snapshot is taken",
             100.0 * free / total
         );
-        Finding::warn(Id::StorageFull, message).fix("make room, or lower `keep` in the policy")
+        Finding::warn(Id::StorageFull, message)
+            .fix("make room; starts keep fewer snapshots after: agentguard set defaults --keep 2")
     })
 }
 
@@ -57,7 +60,8 @@ pub fn migration(vmid: Vmid, config: &Config, storages: &Storages, under_ha: boo
         let what = if under_ha { "HA from moving it" } else { "it from migrating" };
         let fix = format!(
             "before a migration: agentguard snapshots {vmid} --clear\n\
-             for good: move it to ZFS or Ceph RBD, or set snapshots = \"off\" under [container.{vmid}]"
+             for good, move it to ZFS or Ceph RBD, or: \
+             agentguard set {vmid} --snapshots off && agentguard snapshots {vmid} --clear"
         );
         Finding::warn(Id::Migration, format!("its snapshots on the LVM-thin storage `{storage}` keep {what}"))
             .fix(fix)
@@ -69,6 +73,44 @@ pub fn stale_lock(vmid: Vmid, config: &Config, has_task: bool) -> Option<Finding
     let finding =
         Finding::warn(Id::StaleLock, format!("it is locked ({}), and no task is at work on it", lock.value));
     Some(finding.at(config_file(vmid), Some(lock.line)).fix(format!("pct unlock {vmid}")))
+}
+
+pub fn layer_not_loaded(backend: Backend) -> Finding {
+    let daemons = match backend {
+        Backend::Iptables => "pve-firewall",
+        Backend::Nftables => "pve-firewall proxmox-firewall",
+    };
+    Finding::warn(
+        Id::LayerNotLoaded,
+        "the datacenter firewall is on, but its rules are not loaded, so there is no second layer",
+    )
+    .because("its daemon is stopped, cannot load them, or has not had its 10 s yet")
+    .fix(format!("systemctl restart {daemons}"))
+}
+
+/// The NICs whose router is this node, each with whether it has `firewall=1`.
+pub fn routed_nics<'a>(section: &'a Section, around: &Surroundings) -> Vec<(&'a Entry, bool)> {
+    let nics = section.numbered("net").filter_map(|entry| Some((entry, Nic::parse(entry).ok()?)));
+    let routed = nics.filter(|(_, nic)| is_routed(&nic.bridge, nic.gateway, around));
+    routed.map(|(entry, nic)| (entry, nic.firewall)).collect()
+}
+
+/// For a NIC with `firewall=1` behind NAT that has no conntrack zone. It works until bridges are tracked.
+pub fn broken_nat(vmid: Vmid, nic: &Entry, tracks_bridges: bool) -> Finding {
+    let key = &nic.key;
+    let finding = if tracks_bridges {
+        Finding::warn(
+            Id::Nat,
+            format!("{key} has firewall=1 behind the node's NAT, so it cannot reach the internet"),
+        )
+    } else {
+        let message =
+            format!("{key} has firewall=1 behind the node's NAT, which the datacenter firewall would break");
+        Finding::note(Id::Nat, message)
+    };
+    let because =
+        "NAT skips a packet that has crossed a firewall bridge, unless that has its own conntrack zone";
+    finding.key(key).at(config_file(vmid), Some(nic.line)).because(because)
 }
 
 pub fn orphaned_policy(vmid: Vmid, policy: &Policy) -> Finding {

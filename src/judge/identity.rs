@@ -176,8 +176,12 @@ fn judge_hookscript(vmid: Vmid, section: &Section, is_marked: bool) -> Option<Fi
             .because(format!("a rollback to an older snapshot removes the hookscript, but not {vmid}.fw"))
             .fix(format!("agentguard enable {vmid}\nor remove the guard: agentguard disable {vmid}"))
     } else {
-        Finding::note(Id::Unguarded, "it is not guarded yet; this is what the guard would do")
-            .fix(format!("pct set {vmid} --hookscript {HOOKSCRIPT}"))
+        // `enable` keeps a hookscript that it has.
+        let fix = match section.get("hookscript") {
+            Some(_) => format!("agentguard enable {vmid}"),
+            None => format!("pct set {vmid} --hookscript {HOOKSCRIPT}"),
+        };
+        Finding::note(Id::Unguarded, "it is not guarded yet; this is what the guard would do").fix(fix)
     };
     Some(finding.key("hookscript").at(config_file(vmid), None))
 }

@@ -1,6 +1,10 @@
 //! Does the container's config keep it apart from the node?
 
-use crate::model::facts::{POLICY_FILE, config_file};
+use std::collections::BTreeMap;
+
+use super::facts::Node;
+use super::remedies::{self, without_properties};
+use crate::model::facts::config_file;
 use crate::model::finding::{Finding, Id};
 use crate::model::text::{join, shell_word};
 use crate::policy::Waiver;
@@ -39,12 +43,32 @@ const HARMLESS: &[&str] = &[
     "lxc.sysctl.kernel.shmall",
     "lxc.sysctl.kernel.shmmax",
     "lxc.sysctl.kernel.shmmni",
+    // These belong to its own network namespace, and root inside can set them too.
+    "lxc.sysctl.net.",
     "lxc.tty.max",
     "lxc.uts.name",
 ];
 
 /// cgroup controllers that only limit resources.
 const LIMITS: &[&str] = &["blkio", "cpu", "cpuset", "hugetlb", "io", "memory", "pids"];
+
+/// Options of a tmpfs that neither bring in something of the node nor pass mounts on to it.
+const TMPFS_FLAGS: &[&str] = &[
+    "create=dir",
+    "defaults",
+    "exec",
+    "noatime",
+    "nodev",
+    "nodiratime",
+    "noexec",
+    "nosuid",
+    "optional",
+    "relatime",
+    "ro",
+    "rw",
+    "strictatime",
+];
+const TMPFS_SETTINGS: &[&str] = &["gid", "mode", "nr_blocks", "nr_inodes", "size", "uid"];
 
 /// What is wrong with one line.
 struct Risk {
@@ -61,17 +85,41 @@ fn unless_waived(id: Id, what: impl Into<String>) -> Option<Risk> {
     Some(Risk { id, what: what.into(), waivable: true })
 }
 
-pub fn judge(vmid: Vmid, section: &Section, waivers: &[Waiver]) -> Vec<Finding> {
+fn risk_of(entry: &Entry) -> Option<Risk> {
+    if entry.key.starts_with("lxc.") { raw_risk(entry) } else { ordinary_risk(entry) }
+}
+
+/// A NIC's properties, without those that `enable` and `pct set` add by themselves.
+fn nic_properties(value: &str) -> Option<BTreeMap<&str, &str>> {
+    let mut all = properties(value, None).ok()?;
+    all.remove("firewall");
+    all.remove("type");
+    Some(all)
+}
+
+fn is_waived(entry: &Entry, risk: &Risk, waivers: &[Waiver]) -> bool {
+    let is_same_nic = |waiver: &Waiver| {
+        risk.id == Id::HostManaged
+            && waiver.key == entry.key
+            && nic_properties(&waiver.value) == nic_properties(&entry.value)
+    };
+    risk.waivable && waivers.iter().any(|waiver| waiver.matches(entry) || is_same_nic(waiver))
+}
+
+pub fn is_refused(entry: &Entry, waivers: &[Waiver]) -> bool {
+    risk_of(entry).is_some_and(|risk| !is_waived(entry, &risk, waivers))
+}
+
+pub fn judge(node: &Node, vmid: Vmid, section: &Section, waivers: &[Waiver]) -> Vec<Finding> {
     let mut findings = Vec::new();
-    findings.extend(privileged(vmid, section));
-    let ordinary = section.keys.values().map(|entry| (entry, ordinary_risk(entry)));
-    for (entry, risk) in ordinary.chain(section.raw.iter().map(|entry| (entry, raw_risk(entry)))) {
-        let Some(risk) = risk else { continue };
+    findings.extend(privileged(node, vmid, section));
+    for entry in section.entries() {
+        let Some(risk) = risk_of(entry) else { continue };
         let message = format!("`{}` {}", entry.text(), risk.what);
-        let finding = if risk.waivable && waivers.iter().any(|waiver| waiver.matches(entry)) {
+        let finding = if is_waived(entry, &risk, waivers) {
             Finding::note(Id::Waived, format!("waived: {message}"))
         } else {
-            Finding::refuse(risk.id, message).fix(fix(vmid, entry, &risk))
+            Finding::refuse(risk.id, message).fix(fix(vmid, section, entry, &risk))
         };
         findings.push(finding.key(&entry.key).at(config_file(vmid), Some(entry.line)));
     }
@@ -90,19 +138,10 @@ pub fn unreadable_lines(vmid: Vmid, config: &Config) -> Vec<Finding> {
     dropped.into_iter().chain(undecodable).collect()
 }
 
-fn privileged(vmid: Vmid, section: &Section) -> Option<Finding> {
+fn privileged(node: &Node, vmid: Vmid, section: &Section) -> Option<Finding> {
     if section.flag("unprivileged") {
         return None;
     }
-    let storage = match section.get("rootfs").map(Volume::parse) {
-        Some(Ok(Volume::Managed { storage })) => shell_word(storage),
-        _ => "STORAGE".into(),
-    };
-    let recipe = format!(
-        "back it up and restore it unprivileged (the flag cannot be changed in place):\n\
-         vzdump {vmid} --mode stop --storage local\n\
-         pct restore {vmid} /var/lib/vz/dump/vzdump-lxc-{vmid}-DATE.tar --unprivileged 1 --storage {storage} --force 1"
-    );
     let line = section.keys.get("unprivileged").map(|entry| entry.line);
     let finding = Finding::refuse(Id::Privileged, "it is privileged: root inside would be root on this node");
     Some(
@@ -110,31 +149,42 @@ fn privileged(vmid: Vmid, section: &Section) -> Option<Finding> {
             .key("unprivileged")
             .at(config_file(vmid), line)
             .because("it lacks `unprivileged: 1`")
-            .fix(recipe),
+            .fix(remedies::make_unprivileged(vmid, section, node)),
     )
 }
 
-fn fix(vmid: Vmid, entry: &Entry, risk: &Risk) -> String {
-    let remove = match entry.key.as_str() {
-        "features" => format!("pct set {vmid} --features nesting=1,keyctl=1"),
-        "rootfs" => format!("back it up and restore it onto a storage: vzdump {vmid}, then pct restore"),
-        key if key.starts_with("lxc.") => format!("remove the line from {}", config_file(vmid)),
-        key => format!("pct set {vmid} --delete {key}"),
-    };
-    if !risk.waivable {
-        return remove;
+/// How to take the risk out of the line, and leave the rest of it.
+fn removal(vmid: Vmid, section: &Section, entry: &Entry, risk: &Risk) -> String {
+    let key = &entry.key;
+    let shares_line = section.entries().filter(|other| other.line == entry.line).count() > 1;
+    match risk.id {
+        Id::Feature => without_properties(vmid, entry, &risky_features(&entry.value).unwrap_or_default()),
+        Id::IdmapVolume => without_properties(vmid, entry, &["idmap"]),
+        Id::HostManaged if entry.value.split(',').any(|part| part == "ip=dhcp") => format!(
+            "give {key} a static address, or if the guest has a DHCP client of its own: {}",
+            without_properties(vmid, entry, &["host-managed"])
+        ),
+        Id::HostManaged => without_properties(vmid, entry, &["ip6"]),
+        _ if key == "rootfs" => "copy its files into a container whose rootfs is on a storage".into(),
+        _ if !key.starts_with("lxc.") => format!("pct set {vmid} --delete {key}"),
+        _ if shares_line => "retype that line without the carriage return in it".into(),
+        _ => remedies::delete_line(vmid, entry, None),
     }
-    let line = toml_edit::Value::from(entry.text());
-    let snapshots = match (risk.id, entry.key.starts_with("lxc.")) {
-        (Id::BindMount, false) => {
-            "\nsnapshots = \"off\"  # Proxmox cannot snapshot a container with such a mount"
-        }
-        (Id::BindMount, true) => "  # snapshots will not cover what it holds",
-        _ => "",
-    };
-    format!(
-        "{remove}\nor accept the risk under [container.{vmid}] in {POLICY_FILE}:\nwaive = [{line}]{snapshots}"
-    )
+}
+
+fn fix(vmid: Vmid, section: &Section, entry: &Entry, risk: &Risk) -> String {
+    let removal = removal(vmid, section, entry, risk);
+    if !risk.waivable {
+        return removal;
+    }
+    let waive = remedies::set(vmid, &format!("--waive {}", shell_word(&entry.text())));
+    if risk.id != Id::BindMount {
+        format!("{removal}\nor accept the risk: {waive}")
+    } else if entry.key.starts_with("lxc.") {
+        format!("{removal}\nor accept the risk, and that no snapshot covers it: {waive}")
+    } else {
+        format!("{removal}\nor accept the risk, and that Proxmox cannot snapshot it: {waive} --snapshots off")
+    }
 }
 
 fn ordinary_risk(entry: &Entry) -> Option<Risk> {
@@ -153,26 +203,51 @@ fn ordinary_risk(entry: &Entry) -> Option<Risk> {
         unless_waived(Id::Device, "passes a device of the node through")
     } else if entry.key == "features" {
         features_risk(&entry.value)
+    } else if entry.index("net").is_some() && has_host_dhcp(&entry.value) {
+        unless_waived(
+            Id::HostManaged,
+            "makes the node run a DHCP client as its own root in the container's network",
+        )
     } else {
         None
     }
 }
 
-fn features_risk(value: &str) -> Option<Risk> {
-    let features = match properties(value, None) {
-        Ok(features) => features,
-        Err(problem) => return never(Id::Malformed, format!("cannot be read: {problem}")),
-    };
+/// A NIC that cannot be read has a finding of its own.
+fn has_host_dhcp(nic: &str) -> bool {
+    let all = properties(nic, None).unwrap_or_default();
+    let is_host_managed = all.get("host-managed").is_some_and(|flag| boolean(flag) != Some(false));
+    is_host_managed && ["ip", "ip6"].iter().any(|key| all.get(key) == Some(&"dhcp"))
+}
+
+fn risky_features(value: &str) -> Result<Vec<&str>, String> {
     let is_off = |name: &str, value: &str| name != "mount" && boolean(value) == Some(false);
-    let risky = features
-        .into_iter()
-        .filter(|(name, value)| !["nesting", "keyctl", "fuse"].contains(name) && !is_off(name, value));
-    let names = join(risky.map(|(name, _)| name));
-    if names.is_empty() {
-        None
-    } else {
-        unless_waived(Id::Feature, format!("opens more of the node's kernel ({names})"))
+    let mut features = properties(value, None)?;
+    features.retain(|name, value| !["nesting", "keyctl", "fuse"].contains(name) && !is_off(name, value));
+    Ok(features.into_keys().collect())
+}
+
+fn features_risk(value: &str) -> Option<Risk> {
+    match risky_features(value) {
+        Err(problem) => never(Id::Malformed, format!("cannot be read: {problem}")),
+        Ok(names) if names.is_empty() => None,
+        Ok(names) => unless_waived(Id::Feature, format!("opens more of the node's kernel ({})", join(names))),
     }
+}
+
+/// Whether an `lxc.mount.entry` only mounts a new tmpfs inside the container.
+fn is_plain_tmpfs(mount: &str) -> bool {
+    let fields: Vec<_> = mount.split([' ', '\t']).filter(|field| !field.is_empty()).collect();
+    let [_, target, "tmpfs", options, ..] = fields[..] else { return false };
+    // LXC reads an absolute target as a path on the node, and a backslash as an escape.
+    let is_inside = target.trim_end_matches('/').split('/').all(|name| !["", ".", ".."].contains(&name))
+        && !matches!(target.split('/').next(), Some("proc" | "sys"))
+        && !mount.contains(['\\', '\r']);
+    let is_harmless = |option: &str| {
+        TMPFS_FLAGS.contains(&option)
+            || option.split_once('=').is_some_and(|(name, _)| TMPFS_SETTINGS.contains(&name))
+    };
+    is_inside && options.split(',').all(is_harmless)
 }
 
 fn raw_risk(entry: &Entry) -> Option<Risk> {
@@ -189,6 +264,7 @@ fn raw_risk(entry: &Entry) -> Option<Risk> {
         ["cgroup" | "cgroup2", controller, _, ..] if LIMITS.contains(&controller) => None,
         ["cgroup" | "cgroup2", "devices", "deny"] | ["cap", "drop"] if !value.is_empty() => None,
         ["apparmor", "profile"] if value == "generated" => None,
+        ["mount", "entry"] if is_plain_tmpfs(value) => None,
         ["no_new_privs"] if value == "1" => None,
         ["cgroup" | "cgroup2", "devices", ..] => {
             unless_waived(Id::Device, "gives access to devices of the node")
@@ -220,11 +296,12 @@ fn idmap_risk(value: &str) -> Option<Risk> {
 mod tests {
     use super::*;
     use crate::model::finding::report;
+    use crate::tests::facts::node;
     use crate::tests::samples::{home, ids, plan_in, vmid};
 
     fn refusals(config: &[u8], waive: &[&str]) -> Vec<Finding> {
         let waivers: Vec<_> = waive.iter().map(|line| Waiver::parse(line).unwrap()).collect();
-        let mut findings = judge(vmid(), &Config::parse(config).next_start(), &waivers);
+        let mut findings = judge(&node(""), vmid(), &Config::parse(config).next_start(), &waivers);
         findings.extend(plan_in(&home(), &String::from_utf8_lossy(config), "").1);
         findings.retain(Finding::refuses);
         findings
@@ -238,7 +315,7 @@ mod tests {
     fn every_sample_config_is_judged_as_labelled() {
         let directory = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/containers");
         let index = std::fs::read_to_string(format!("{directory}/index.tsv")).unwrap();
-        assert_eq!(index.lines().count(), 18);
+        assert_eq!(index.lines().count(), 19);
         for row in index.lines().skip(1) {
             let [name, verdict, key, _] = row.split('\t').collect::<Vec<_>>()[..] else { panic!("{row}") };
             let found = refusals(&std::fs::read(format!("{directory}/{name}.conf")).unwrap(), &[]);
@@ -255,6 +332,13 @@ mod tests {
             ("rootfs: /srv/tree", "bind-mount"),
             ("mp0: pool:101/vm-101-disk-1.raw,mp=/data,idmap=passthrough", "idmap-volume"),
             ("lxc.mount.entry: /srv srv none bind 0 0", "bind-mount"),
+            ("lxc.mount.entry: /srv srv tmpfs bind 0 0", "bind-mount"),
+            ("lxc.mount.entry: tmpfs srv tmpfs size=1G,rshared 0 0", "bind-mount"),
+            ("lxc.mount.entry: tmpfs srv tmpfs remount 0 0", "bind-mount"),
+            ("lxc.mount.entry: tmpfs /srv tmpfs defaults 0 0", "bind-mount"),
+            ("lxc.mount.entry: tmpfs a/../../srv tmpfs defaults 0 0", "bind-mount"),
+            ("lxc.mount.entry: tmpfs proc tmpfs defaults 0 0", "bind-mount"),
+            ("lxc.sysctl.kernel.core_pattern: x", "raw-key"),
             ("dev3: /dev/dri/renderD128", "device"),
             ("lxc.cgroup2.devices.allow: c 226:* rwm", "device"),
             ("lxc.cgroup2.devices.deny:", "device"),
@@ -304,6 +388,9 @@ mod tests {
             "lxc.cgroup2.devices.deny: c 10:200 rwm",
             "lxc.cgroup2.pids.max: 500",
             "lxc.idmap: u 0 200000 65536",
+            "lxc.mount.entry: tmpfs dev/shm tmpfs size=2G,nosuid,mode=1777,create=dir 0 0",
+            "lxc.mount.entry: none tmp tmpfs defaults",
+            "lxc.sysctl.net.ipv6.conf.all.disable_ipv6: 1",
             "newsetting: 1",
             "unused0: /srv/old",
             "net0: name=eth0,bridge=ovs0,firewall=1,hwaddr=BC:24:11:00:01:01,newproperty=1",
@@ -311,6 +398,28 @@ mod tests {
             "#lxc.apparmor.profile: unconfined",
         ] {
             assert_eq!(with(line, &[]), [], "{line}");
+        }
+    }
+
+    #[test]
+    fn dhcp_by_the_node_needs_a_waiver_which_outlasts_enable() {
+        let nic = |rest: &str| format!("net0: name=eth0,bridge=vmbr0,hwaddr=BC:24:11:00:01:01,{rest}");
+        for rest in ["host-managed=1,ip=dhcp", "host-managed=yes,ip=192.168.1.51/24,ip6=dhcp"] {
+            assert_eq!(ids(&with(&nic(rest), &[])), ["host-managed"]);
+            assert_eq!(with(&nic(&format!("firewall=1,{rest},type=veth")), &[&nic(rest)]), []);
+            assert_eq!(ids(&with(&nic(&format!("{rest},tag=5")), &[&nic(rest)])), ["host-managed"]);
+        }
+        assert_eq!(with(&nic("host-managed=0,ip=dhcp"), &[]), []);
+    }
+
+    #[test]
+    fn a_fix_takes_out_only_the_risk() {
+        for (line, command) in [
+            ("features: fuse=1,mknod=1,nesting=1", "pct set 101 --features fuse=1,nesting=1"),
+            ("features: mount=nfs", "pct set 101 --delete features"),
+            ("mp0: pool:a,idmap=passthrough,mp=/a", "pct set 101 --mp0 pool:a,mp=/a"),
+        ] {
+            assert_eq!(with(line, &[])[0].fix.as_ref().unwrap().lines().next(), Some(command));
         }
     }
 

@@ -6,15 +6,17 @@ use serde::Serialize;
 use time::macros::format_description;
 use time::{Duration, OffsetDateTime, PrimitiveDateTime};
 
+use super::remedies;
 use crate::model::container_id::ContainerId;
-use crate::model::facts::{POLICY_FILE, config_file};
+use crate::model::facts::config_file;
 use crate::model::finding::{Finding, Id, Severity};
 use crate::model::plan::SnapshotPlan;
+use crate::model::text::shell_word;
 use crate::policy::{Effective, Snapshots};
 use crate::pve::container::{Config, Section};
 use crate::pve::id::Vmid;
 use crate::pve::property::Volume;
-use crate::pve::storage::Storages;
+use crate::pve::storage::{Storage, Storages};
 
 pub const PREFIX: &str = "agentguard-";
 pub const BASE: &str = "agentguard-base";
@@ -22,7 +24,7 @@ pub const BASE_DESCRIPTION: &str = "the state to return to";
 pub const MANUAL: &str = "agentguard-manual-";
 pub const QUARANTINE: &str = "agentguard-quarantine-";
 pub const ADD_STORAGE: &str =
-    "add LVM-thin, ZFS, btrfs or Ceph RBD, or set snapshots = \"best-effort\" in the policy";
+    "add LVM-thin, ZFS, btrfs or Ceph RBD, or do without: agentguard set defaults --snapshots best-effort";
 const STAMP: &[time::format_description::BorrowedFormatItem] =
     format_description!("[year][month][day]-[hour][minute][second]");
 
@@ -32,6 +34,8 @@ pub struct Input<'a> {
     /// The config that the container will start with.
     pub section: &'a Section,
     pub policy: &'a Effective,
+    /// This node's name.
+    pub node: &'a str,
     pub storages: &'a Storages,
     pub just_rolled_back: bool,
     pub now: OffsetDateTime,
@@ -121,30 +125,44 @@ fn has_earlier(config: &Config) -> bool {
 pub fn missed(vmid: Vmid, config: &Config, mode: Snapshots, why: &str, fix: &str, passing: bool) -> Finding {
     let refuses = mode == Snapshots::Required && !(passing && has_earlier(config));
     let severity = if refuses { Severity::Refuse } else { Severity::Warn };
-    let otherwise = format!(
-        "\nor start without: set snapshots = \"best-effort\" under [container.{vmid}] in {POLICY_FILE}"
-    );
+    let mut fix = fix.to_owned();
+    if refuses {
+        fix += &format!("\nor start with a warning: {}", remedies::set(vmid, "--snapshots best-effort"));
+    }
+    if !passing {
+        fix += &format!("\nor take no snapshots: {}", remedies::set(vmid, "--snapshots off"));
+    }
     Finding::new(severity, Id::Snapshot, "no snapshot can be taken before this start")
         .key("snapshots")
         .because(why)
-        .fix(format!("{fix}{}", if refuses { &otherwise } else { "" }))
+        .fix(fix)
 }
 
 /// A mount that Proxmox cannot snapshot: its line, why, and the fix.
 pub fn lasting_obstacle(
     vmid: Vmid,
     section: &Section,
+    node: &str,
     storages: &Storages,
 ) -> Option<(usize, String, String)> {
     section.mounts().find_map(|entry| {
         let key = &entry.key;
-        let (why, fix) = match Volume::parse(&entry.value).ok()? {
-            Volume::HostPath(_) => (format!("{key} is a path on the node"), format!("pct set {vmid} --delete {key}")),
-            Volume::Managed { storage } => {
-                let storage = storages.get(storage).filter(|storage| storage.can_snapshot() == Some(false))?;
-                let why = format!("{key} is on `{}`, and {} storage cannot snapshot containers", storage.id, storage.kind);
-                (why, format!("move it to LVM-thin, ZFS, btrfs or Ceph RBD: pct move-volume {vmid} {key} STORAGE --delete 1"))
+        let Volume::Managed { storage } = Volume::parse(&entry.value).ok()? else {
+            let fix = match key.as_str() {
+                "rootfs" => "copy its files into a container whose rootfs is on a storage".into(),
+                _ => format!("pct set {vmid} --delete {key}"),
+            };
+            return Some((entry.line, format!("{key} is a path on the node"), fix));
+        };
+        let Storage { id, kind, .. } =
+            storages.get(storage).filter(|own| own.can_snapshot() == Some(false))?;
+        let why = format!("{key} is on `{id}`, and {kind} storage cannot snapshot containers");
+        let fix = match storages.usable(node, "rootdir").find(|other| other.can_snapshot() == Some(true)) {
+            Some(other) => {
+                let command = format!("pct move-volume {vmid} {key} {} --delete 1", shell_word(&other.id));
+                format!("with the container stopped: {command}")
             }
+            None => "add LVM-thin, ZFS, btrfs or Ceph RBD storage, and move the volume there".into(),
         };
         Some((entry.line, why, fix))
     })
@@ -157,7 +175,7 @@ pub fn plan(input: &Input) -> (SnapshotPlan, Option<Finding>) {
     if policy.snapshots == Snapshots::Off || section.flag("template") {
         return nothing(None);
     }
-    if let Some((line, why, fix)) = lasting_obstacle(vmid, section, input.storages) {
+    if let Some((line, why, fix)) = lasting_obstacle(vmid, section, input.node, input.storages) {
         return nothing(Some(
             missed(vmid, config, policy.snapshots, &why, &fix, false).at(config_file(vmid), Some(line)),
         ));
@@ -165,7 +183,7 @@ pub fn plan(input: &Input) -> (SnapshotPlan, Option<Finding>) {
     if let Some(lock) = section.keys.get("lock") {
         let fix = match lock.value.as_str() {
             "mounted" => format!("pct unmount {vmid}"),
-            _ => format!("wait for that task; if none is running, pct unlock {vmid}"),
+            _ => format!("wait for that task; if none is running: pct unlock {vmid}"),
         };
         let finding =
             missed(vmid, config, policy.snapshots, &format!("it is locked ({})", lock.value), &fix, true);
@@ -259,6 +277,7 @@ mod tests {
             config: &config,
             section: &config.current,
             policy: &Policy::parse(format!("[defaults]\n{policy}").as_bytes()).effective(vmid()),
+            node: "pve1",
             storages: &Storages::parse("zfspool: tank\n\tpool tank\n"),
             just_rolled_back,
             now: datetime!(2026-03-10 12:00:00 UTC),

@@ -1,5 +1,6 @@
 //! What is known about the node and a container when they are judged.
 
+use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr};
 
 use ipnetwork::IpNetwork;
@@ -77,6 +78,16 @@ impl Surroundings {
             .filter(|route| route.main && route.to.prefix() == 0 && route.interface == bridge);
         defaults.filter_map(|route| route.via).find_map(ipv4)
     }
+}
+
+/// The rules that Proxmox's firewall has in the kernel.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ProxmoxRules {
+    Absent,
+    /// It has rules for these veths.
+    For(BTreeSet<String>),
+    /// Nobody looked for the container's own: it is not running, or on another node.
+    Unchecked,
 }
 
 pub fn ipv4(address: IpAddr) -> Option<Ipv4Addr> {

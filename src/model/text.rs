@@ -26,7 +26,14 @@ pub fn plain(text: &str) -> String {
 pub fn shell_word(text: &str) -> String {
     let safe =
         !text.is_empty() && text.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.,:/=@+".contains(&b));
-    if safe { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
+    if safe {
+        return text.into();
+    }
+    if text.chars().all(|c| plain(&c.to_string()) == c.to_string()) {
+        return format!("'{}'", text.replace('\'', r"'\''"));
+    }
+    // It must still be the same word after `plain`.
+    format!("$'{}'", text.as_bytes().escape_ascii())
 }
 
 pub fn join<T: Display>(items: impl IntoIterator<Item = T>) -> String {

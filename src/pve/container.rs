@@ -50,6 +50,19 @@ impl Section {
         self.keys.values().filter(move |entry| entry.index(prefix).is_some())
     }
 
+    /// The ordinary keys, then the raw lines.
+    pub fn entries(&self) -> impl Iterator<Item = &Entry> {
+        self.keys.values().chain(&self.raw)
+    }
+
+    /// What `pct set` does to an ordinary key. None deletes it.
+    pub fn set(&mut self, key: &str, value: Option<&str>) {
+        let line = self.keys.remove(key).map_or(0, |old| old.line);
+        if let Some(value) = value {
+            self.keys.insert(key.into(), Entry { key: key.into(), value: value.into(), line });
+        }
+    }
+
     /// `rootfs` and every `mpN`.
     pub fn mounts(&self) -> impl Iterator<Item = &Entry> {
         self.keys.get("rootfs").into_iter().chain(self.numbered("mp"))

@@ -17,6 +17,10 @@ impl Storage {
         self.options.get(key).map(String::as_str)
     }
 
+    pub fn is_enabled(&self) -> bool {
+        self.get("disable").is_none_or(|flag| flag == "0")
+    }
+
     /// Whether it can snapshot a container's volume. None for a third party's plugin.
     pub fn can_snapshot(&self) -> Option<bool> {
         match self.kind.as_str() {
@@ -82,6 +86,15 @@ impl Storages {
 
     pub fn get(&self, id: &str) -> Option<&Storage> {
         self.0.iter().find(|storage| storage.id == id)
+    }
+
+    /// Those that `node` may use for this kind of content.
+    pub fn usable(&self, node: &str, content: &str) -> impl Iterator<Item = &Storage> {
+        self.0.iter().filter(move |storage| {
+            let is_here = storage.get("nodes").is_none_or(|nodes| list(nodes).any(|name| name == node));
+            let takes = list(storage.get("content").unwrap_or_default()).any(|kind| kind == content);
+            storage.is_enabled() && is_here && takes
+        })
     }
 
     /// The file behind a volume id such as `local:snippets/mine.sh`.

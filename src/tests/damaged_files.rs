@@ -1,5 +1,6 @@
 //! No input makes a parser, or the judge behind it, panic.
 
+use super::facts::node;
 use super::samples::{home, plan_in, seeded, vmid};
 use crate::judge::isolation;
 use crate::model::finding::report;
@@ -41,7 +42,7 @@ proptest! {
         prop_assert!(Storages::parse(&text).snippet("local:snippets/agentguard").is_some());
 
         let mut findings = Policy::parse(&bytes).errors(vmid());
-        findings.extend(isolation::judge(vmid(), &Config::parse(&bytes).next_start(), &[]));
+        findings.extend(isolation::judge(&node(""), vmid(), &Config::parse(&bytes).next_start(), &[]));
         findings.extend(plan_in(&home(), &text, "").1);
         prop_assert!(!report("", &findings).concat().contains(char::is_control));
     }

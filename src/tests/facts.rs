@@ -5,6 +5,7 @@ use time::macros::datetime;
 use super::samples::{STATIC, home, id, plan, vmid};
 use crate::judge::facts::{Container, InForce, LockoutFacts, Node, StartFacts};
 use crate::judge::lockout::Admins;
+use crate::model::facts::ProxmoxRules;
 use crate::model::mark::Mark;
 use crate::policy::Policy;
 use crate::pve::container::Config;
@@ -54,7 +55,12 @@ pub fn start_facts() -> StartFacts {
         missing_hook_file: None,
         has_quorum: true,
         chain_exists: true,
-        lockout: Ok(LockoutFacts { firewall, admins: Admins::Nobody, ssh_ports: vec![22] }),
+        lockout: Ok(LockoutFacts {
+            firewall,
+            admins: Admins::Nobody,
+            ssh_ports: vec![22],
+            rules: ProxmoxRules::Absent,
+        }),
         just_rolled_back: false,
         now: datetime!(2026-03-10 12:00:00 UTC),
     }

@@ -53,3 +53,31 @@ policy <<'TOML'
 waive = ["lxc.idmap: u 0 0 65536", "lxc.idmap: g 0 0 65536"]
 TOML
 refused 103 lxc.idmap
+
+step "A tmpfs and a sysctl of its own network need no waiver"
+create 104
+guard 104
+cat >>/etc/pve/lxc/104.conf <<'CONFIG'
+lxc.mount.entry: tmpfs scratch tmpfs size=8M,create=dir 0 0
+lxc.sysctl.net.ipv4.ip_default_ttl: 33
+CONFIG
+start 104
+ok pct exec 104 -- cat /proc/mounts /proc/sys/net/ipv4/ip_default_ttl
+says '/scratch tmpfs' '^33$'
+same "the node's own TTL" "$(sysctl --values net.ipv4.ip_default_ttl)" 64
+
+step "A line appended into the base is reported, and a rollback refuses before it destroys anything"
+ok pct exec 104 -- touch /root/work
+echo 'lxc.cap.drop:' >>/etc/pve/lxc/104.conf
+ok agentguard check 104
+says 'lxc.cap.drop.* is in the snapshot agentguard-base'
+exits 1 agentguard rollback 104 --yes
+says 'was not rolled back' 'lxc.cap.drop'
+ok pct exec 104 -- test -e /root/work
+
+step "If its start is refused all the same, the rollback gives the reason"
+ok agentguard set 104 --waive lxc.cap.drop:
+printf '#!/bin/sh\nexit 1\n' | install /dev/stdin /var/lib/vz/snippets/fails
+ok agentguard set 104 --chain local:snippets/fails
+exits 2 agentguard rollback 104 --yes
+says 'refused the start: the chained hookscript local:snippets/fails failed'

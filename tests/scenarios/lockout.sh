@@ -54,3 +54,11 @@ stop 101
 step "Every admin named in the policy must be able to get in"
 policy <<<'admins = ["192.168.20.30", "10.0.0.20"]'
 refused 101 10.0.0.20
+
+step "Of two addresses in /etc/hosts, the first decides the local network, not the lowest"
+rm $policy_file
+echo 'multi on' >/etc/host.conf
+echo "10.77.0.1 $(hostname)" >>/etc/hosts
+same "the node's addresses" "$(getent ahostsv4 "$(hostname)" | awk '/STREAM/ { print $1 }' | paste -sd' ')" '192.168.10.5 10.77.0.1'
+ok agentguard datacenter check --from 192.168.10.30
+exits 1 agentguard datacenter check --from 10.77.0.30

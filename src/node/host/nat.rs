@@ -19,5 +19,11 @@ pub fn is_fragile() -> bool {
     translates && !rules.lines().any(|rule| rule.contains("fwbr") && rule.contains("zone"))
 }
 
-pub const ZONE_FIX: &str = "beside the MASQUERADE rule in /etc/network/interfaces, add and run:\n\
-                            post-up iptables -t raw -I PREROUTING -i fwbr+ -j CT --zone 1";
+/// Whether bridged packets meet conntrack. Proxmox's iptables firewall switches that on.
+pub fn tracks_bridges() -> bool {
+    std::fs::read("/proc/sys/net/bridge/bridge-nf-call-iptables").is_ok_and(|flag| flag.starts_with(b"1"))
+}
+
+pub const ZONE_FIX: &str = "iptables -t raw -I PREROUTING -i fwbr+ -j CT --zone 1\n\
+    to keep that after a reboot, put this line beside the MASQUERADE rule in /etc/network/interfaces:\n\
+    post-up iptables -t raw -I PREROUTING -i fwbr+ -j CT --zone 1";

@@ -16,6 +16,8 @@ use crate::sys::{files, run};
 const DNS_PATIENCE: Duration = Duration::from_secs(2);
 
 /// The addresses of all the hosts, looked up side by side, and the names that gave none in time.
+///
+/// A name's addresses stay in getaddrinfo's order, because Proxmox takes the first as the node's own.
 pub fn resolve<'a>(hosts: impl IntoIterator<Item = &'a str>) -> Result<(Vec<IpAddr>, Vec<String>)> {
     let mut addresses = Vec::new();
     let mut lookups = Vec::new();
@@ -34,8 +36,6 @@ pub fn resolve<'a>(hosts: impl IntoIterator<Item = &'a str>) -> Result<(Vec<IpAd
             _ => unresolved.push(host.to_owned()),
         }
     }
-    // A resolver may rotate its answer.
-    addresses.sort();
     Ok((addresses, unresolved))
 }
 
@@ -54,13 +54,16 @@ pub fn gather(storages: &Storages) -> Result<Surroundings> {
 
     let corosync = files::read_text("/etc/pve/corosync.conf")?;
     let members = peers::members()?;
-    let (peers, mut unresolved) =
+    let (mut peers, mut unresolved) =
         resolve(cluster::corosync_links(&corosync).chain(members.values().filter_map(|m| m.ip.as_deref())))?;
 
-    let enabled = storages.0.iter().filter(|storage| storage.get("disable").is_none_or(|flag| flag == "0"));
+    let enabled = storages.0.iter().filter(|storage| storage.is_enabled());
     let (mut storage_servers, more) = resolve(enabled.flat_map(|storage| storage.servers()))?;
     storage_servers.extend(ceph_monitors(&files::read_text("/etc/pve/ceph.conf")?));
     unresolved.extend(more);
+    // A resolver may rotate its answer.
+    peers.sort();
+    storage_servers.sort();
     Ok(Surroundings {
         addresses: network.addresses()?,
         routes: network.routes()?,

@@ -66,8 +66,8 @@ pub(super) fn kind(message: i32) -> u16 {
     (libc::NFNL_SUBSYS_NFTABLES << 8 | message) as u16
 }
 
-fn body(family: Family, attributes: &[Vec<u8>]) -> Vec<u8> {
-    [vec![family as u8, 0, 0, 0], text_attribute(TABLE_NAME, TABLE), attributes.concat()].concat()
+fn body(family: Family, table: &str, attributes: &[Vec<u8>]) -> Vec<u8> {
+    [vec![family as u8, 0, 0, 0], text_attribute(TABLE_NAME, table), attributes.concat()].concat()
 }
 
 fn attributes(body: &[u8]) -> Attributes<'_> {
@@ -129,7 +129,7 @@ pub(super) fn expression(name: &str, attributes: &[Vec<u8>]) -> Vec<u8> {
 /// One step of a [`transact`].
 pub(super) fn change(message: i32, family: Family, attributes: &[Vec<u8>]) -> Message {
     let flags = if message == libc::NFT_MSG_DELSETELEM { 0 } else { libc::NLM_F_CREATE as u16 };
-    Message { kind: kind(message), flags, body: body(family, attributes) }
+    Message { kind: kind(message), flags, body: body(family, TABLE, attributes) }
 }
 
 /// All of the changes, or none.
@@ -157,24 +157,30 @@ pub(super) fn transact_if(
 
 pub struct Nftables {
     socket: Socket,
+    table: &'static str,
     read_ahead: HashMap<(Family, &'static str), HashMap<Vec<u8>, Element>>,
 }
 
 impl Nftables {
     pub fn open() -> Result<Self> {
+        Self::open_table(TABLE)
+    }
+
+    /// For reading someone else's table.
+    pub fn open_table(table: &'static str) -> Result<Self> {
         let socket = Socket::open(SockProtocol::NetlinkNetFilter, 0)
             .context("cannot talk to nftables in the kernel")?;
-        Ok(Self { socket, read_ahead: HashMap::new() })
+        Ok(Self { socket, table, read_ahead: HashMap::new() })
     }
 
     /// What does not exist gives an empty answer.
     fn ask(&mut self, message: i32, flags: u16, family: Family, about: &[Vec<u8>]) -> Result<Vec<Vec<u8>>> {
-        let mut bodies = match self.socket.ask(kind(message), flags, body(family, about)) {
+        let mut bodies = match self.socket.ask(kind(message), flags, body(family, self.table, about)) {
             Err(Errno::ENOENT) => Vec::new(),
             answer => answer.context("cannot read the kernel's rules")?,
         };
         // Some dumps ignore the table that was asked for.
-        bodies.retain(|body| attributes(body).text(TABLE_NAME).as_deref() == Some(TABLE));
+        bodies.retain(|body| attributes(body).text(TABLE_NAME).as_deref() == Some(self.table));
         Ok(bodies)
     }
 

@@ -1,6 +1,7 @@
 //! Proxmox's files and tools.
 
 pub mod cluster_lock;
+pub mod layer;
 pub mod pct;
 pub mod peers;
 pub mod pmxcfs;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use serde::Deserialize;
 
 use crate::pve::id::Vmid;
@@ -15,7 +15,30 @@ const SLOW: Duration = Duration::from_secs(1800);
 /// `pct COMMAND VMID ARGUMENT...`. Returns what it printed.
 pub fn pct(command: &str, vmid: Vmid, arguments: &[&str]) -> Result<String> {
     let patience = if command == "set" { QUICK } else { SLOW };
-    run::succeed(run::system("pct").args([command, &vmid.to_string()]).args(arguments), "", patience)
+    let output =
+        run::capture(run::system("pct").args([command, &vmid.to_string()]).args(arguments), "", patience)?;
+    if output.status.success() {
+        return Ok(output.stdout);
+    }
+    match refusal_in(&output.stdout).or_else(|| refusal_in(&output.stderr)) {
+        Some(reasons) => bail!("agentguard refused the start: {reasons}"),
+        None => bail!("pct failed: {}", output.complaint()),
+    }
+}
+
+/// Our hook's reasons and their fixes, in one line. `pct` itself ends with no more than the hook's exit code.
+fn refusal_in(output: &str) -> Option<String> {
+    let report = output.lines().skip_while(|line| !line.contains("agentguard: refusing to start")).skip(1);
+    // The warnings come last.
+    let refusals = report.take_while(|line| line.starts_with(' ') && !line.starts_with("  warning: "));
+    let mut parts = Vec::new();
+    for line in refusals.map(str::trim).filter(|line| !line.starts_with("where: ")) {
+        match line.strip_prefix("fix: ") {
+            Some(fix) => parts.push(format!("fix: {}", fix.trim_start())),
+            None => parts.push(line.into()),
+        }
+    }
+    (!parts.is_empty()).then(|| parts.join("; "))
 }
 
 /// In one word, so that no value can pass for an option.

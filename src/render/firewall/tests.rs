@@ -145,6 +145,23 @@ fn an_accept_that_cannot_take_effect_is_reported() {
 }
 
 #[test]
+fn such_an_accept_is_offered_as_an_allow_only_if_that_opens_no_more() {
+    let plan = plan(STATIC, "");
+    for (rule, arguments) in [
+        ("OUT ACCEPT -dest 10.0.0.0/24 -p udp -dport 5,7:9", Some("10.0.0.0/24:5/udp 10.0.0.0/24:7-9/udp")),
+        ("IN HTTP(ACCEPT) -source 10.0.0.9", Some("--inbound '80 from 10.0.0.9'")),
+        ("OUT ACCEPT -dest 10.0.0.9 -p icmp", None),
+        ("OUT ACCEPT -dest 10.0.0.9 -p tcp -sport 80", None),
+        ("OUT ACCEPT -dest 10.0.0.1-10.0.0.9", None),
+    ] {
+        let guest = GuestFirewall::read(format!("[RULES]\n{rule}\n").as_bytes(), &node(false));
+        let findings = guest_firewall::judge(&plan, &Config::default().current, &guest, &node(false));
+        let offered = findings[0].fix.as_ref().unwrap().split_once("agentguard allow 101 ");
+        assert_eq!(offered.map(|(_, arguments)| arguments), arguments, "{rule}");
+    }
+}
+
+#[test]
 fn rules_added_in_the_web_ui_survive_removal() {
     let guarded = String::from_utf8(with_guard(None, &plan(STATIC, ""))).unwrap();
     let rewritten = guarded

@@ -1,0 +1,84 @@
+//! Every kind of finding is a row of the `advice` scenarios, or is listed here with the reason why not.
+
+use std::fs;
+
+use crate::model::finding::Id;
+
+const SCENARIOS: [&str; 3] = ["advice-container", "advice-node", "proxmox/advice"];
+
+const WITHOUT_COMMAND: &[(&str, &[Id])] = &[
+    (
+        "it only informs",
+        &[Id::Blocked, Id::ProxmoxLayerOff, Id::RolledBack, Id::SnapshotTaken, Id::Template, Id::Waived],
+    ),
+    (
+        "a program or a file failed, and the message says how",
+        &[Id::Dns, Id::Error, Id::FirewallFile, Id::LockoutUnchecked, Id::Prune, Id::Step, Id::Unchecked],
+    ),
+    (
+        "only the admin knows what the line was meant to say",
+        &[
+            Id::FirewallLineSkipped,
+            Id::FirewallNotLoaded,
+            Id::LineIgnored,
+            Id::NotSaved,
+            Id::NotUtf8,
+            Id::Policy,
+        ],
+    ),
+    (
+        "it takes an address or a name that only the admin knows",
+        &[Id::Ceph, Id::Hosts, Id::LockoutEveryone, Id::LockoutUnknown, Id::Nfs, Id::NoDomains],
+    ),
+    ("the admin must choose what to give up", &[Id::FirewallSize, Id::GuestRules, Id::StorageFull]),
+    ("the work is on other nodes", &[Id::NoQuorum, Id::PeerMissing, Id::PeerUnknown, Id::PeerVersion]),
+    ("only the admin knows where the package is", &[Id::LxcHook]),
+    (
+        "its fix describes an edit",
+        &[
+            Id::DomainsIdle,
+            Id::GatewayUnknown,
+            Id::Ipv6,
+            Id::Nic,
+            Id::NoAddress,
+            Id::StillOpen,
+            Id::Unresolved,
+        ],
+    ),
+];
+
+const COMMAND_NOT_IN_TABLE: &[(&str, &[Id])] = &[
+    ("the test node has no Open vSwitch", &[Id::UnfilteredNic]),
+    ("the command helps only once the DHCP server answers again", &[Id::NoLease]),
+    ("it takes a login and a trial, as in the datacenter scenarios", &[Id::NoTrial, Id::Unproven]),
+];
+
+fn read(path: &str) -> String {
+    fs::read_to_string(format!("{}/{path}", env!("CARGO_MANIFEST_DIR"))).unwrap()
+}
+
+fn rows() -> Vec<Id> {
+    let mut ids = Vec::new();
+    for scenario in SCENARIOS {
+        for line in read(&format!("tests/scenarios/{scenario}.sh")).lines() {
+            let mut words = line.split(' ').skip_while(|word| word.starts_with("only="));
+            if words.next() == Some("advice") {
+                ids.push(serde_json::from_value(words.next().into()).unwrap());
+            }
+        }
+    }
+    ids
+}
+
+#[test]
+fn every_finding_is_in_the_table_or_has_a_reason() {
+    let excused = WITHOUT_COMMAND.iter().chain(COMMAND_NOT_IN_TABLE).flat_map(|(_, ids)| *ids);
+    let excused: Vec<_> = excused.map(|id| format!("{id:?}")).collect();
+    let rows: Vec<_> = rows().iter().map(|id| format!("{id:?}")).collect();
+    let source = read("src/model/finding_id.rs");
+    let variants = source.lines().filter_map(|line| line.strip_prefix("    ")?.strip_suffix(','));
+    let variants: Vec<_> = variants.filter(|line| !line.starts_with("//")).map(String::from).collect();
+    assert!(variants.len() > 80);
+    let wrong: Vec<_> = variants.iter().filter(|id| rows.contains(id) == excused.contains(id)).collect();
+    assert!(wrong.is_empty(), "each must be either a row of a scenario or listed in this file: {wrong:?}");
+}

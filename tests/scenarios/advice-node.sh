@@ -1,0 +1,56 @@
+#!/bin/bash
+# Every command that a finding about the node offers removes that finding.
+# shellcheck disable=SC2016 # `advice` expands its setup
+# shellcheck source=lib/all.sh
+. "$(dirname "$0")/lib/all.sh"
+# shellcheck source=lib/admin.sh
+. "$(dirname "$0")/lib/admin.sh"
+# shellcheck source=lib/advice.sh
+. "$(dirname "$0")/lib/advice.sh"
+# shellcheck source=lib/cluster.sh
+. "$(dirname "$0")/lib/cluster.sh"
+
+create 101
+ok agentguard enable 101
+save_files
+snippet=/var/lib/vz/snippets/agentguard
+
+# Only the config of such a container, with a snapshot that has no volume.
+on_lvm_thin() {
+    printf '\nlvmthin: thin\n\tvgname pve\n\tthinpool data\n\tdisable\n' >>/etc/pve/storage.cfg
+    printf '%s\n' 'hookscript: local:snippets/agentguard' 'rootfs: thin:vm-102-disk-0' 'unprivileged: 1' \
+        '[agentguard-base]' 'unprivileged: 1' | plant_guest pve1/lxc/102.conf
+}
+
+# A mock: the base gains a volume on ZFS, which has the snapshots of the config.
+on_zfs() {
+    printf '\nzfspool: tank\n\tpool tank\n' >>/etc/pve/storage.cfg
+    edit $config '/^\[agentguard-base\]/a mp0: tank:subvol-101-disk-1,mp=/data'
+    printf '#!/bin/sh\nsed -n "s/^\\[\\(.*\\)]/tank@\\1/p" %s\n' $config | install /dev/stdin /usr/sbin/zfs
+}
+
+advice snippet 'rm $snippet' doctor
+advice snippet 'rm $snippet; echo mine >$snippet' doctor
+advice service 'ok systemctl disable agentguard-revert' doctor
+advice stale-lock 'has "lock: snapshot-delete"' doctor
+advice stale-lock 'mkdir -p /etc/pve/priv/lock/firewall-vm-555; touch -d -5min /etc/pve/priv/lock/firewall-vm-555' doctor
+advice orphaned-policy 'policy <<<"[container.555]"' doctor
+advice inherited-policy 'policy <<<"[container.555]"' \
+    "${create_sandbox[@]:1}" 555 --ip 192.168.10.99/24 --ssh-key /etc/node/keys/admin.pub --dry-run
+advice no-snapshot-storage 'edit /etc/pve/storage.cfg s/^btrfs:/dir:/' doctor
+advice other-snapshots 'ok pct snapshot 101 one; ok pct snapshot 101 two' snapshots 101 --clear --dry-run
+only=delsnapshot advice newer-snapshots 'ok pct snapshot 101 mine; on_zfs' rollback 101 --dry-run
+advice layer-not-loaded 'printf "[OPTIONS]\nenable: 1\n" >$cluster_fw; ok systemctl stop pve-firewall' doctor
+
+cluster_with down
+advice migration on_lvm_thin doctor
+leave_cluster
+rm /etc/pve/lxc/102.conf
+
+start 101
+save_files
+advice service-down 'ok systemctl stop agentguard; section "egress = \"learn\""'
+advice unconfined 'ok systemctl stop agentguard; delete_rules' doctor
+advice outdated 'section "egress = \"none\""' doctor
+advice service : doctor
+advice datacenter-off : doctor
