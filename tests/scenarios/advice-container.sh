@@ -82,8 +82,8 @@ advice rule-without-effect 'rule "OUT ACCEPT -dest 10.0.0.0/24 -p tcp -dport 80,
 advice rule-without-effect 'rule "IN HTTP(ACCEPT) -source 192.168.10.20"'
 advice quarantined 'ok agentguard quarantine 101'
 
-step "Two waivers, pasted one after the other, let it start"
+step "Two waivers, pasted one after the other, both count"
 has 'lxc.cgroup2.devices.allow: c 10:200 rwm' 'lxc.mount.entry: /dev/net/tun dev/net/tun none bind,create=file,optional'
 exits 1 agentguard check 101
 ok bash -ec "$(grep -o 'agentguard set .*' <<<"$out")"
-start 101
+ok agentguard check 101

@@ -15,11 +15,11 @@ ok agentguard enable 101
 save_files
 snippet=/var/lib/vz/snippets/agentguard
 
-# Only the config of such a container, with a snapshot that has no volume.
+# A mock: after its snapshot, it gains a volume on LVM-thin that does not exist.
 on_lvm_thin() {
+    ok agentguard snapshot 101 --base --yes
     printf '\nlvmthin: thin\n\tvgname pve\n\tthinpool data\n\tdisable\n' >>/etc/pve/storage.cfg
-    printf '%s\n' 'hookscript: local:snippets/agentguard' 'rootfs: thin:vm-102-disk-0' 'unprivileged: 1' \
-        '[agentguard-base]' 'unprivileged: 1' | plant_guest pve1/lxc/102.conf
+    has 'mp0: thin:vm-101-disk-1,mp=/data'
 }
 
 # A mock: the base gains a volume on ZFS, which has the snapshots of the config.
@@ -42,10 +42,12 @@ advice other-snapshots 'ok pct snapshot 101 one; ok pct snapshot 101 two' snapsh
 only=delsnapshot advice newer-snapshots 'ok pct snapshot 101 mine; on_zfs' rollback 101 --dry-run
 advice layer-not-loaded 'printf "[OPTIONS]\nenable: 1\n" >$cluster_fw; ok systemctl stop pve-firewall' doctor
 
+# These commands delete its snapshots, which the config must not get back.
+ok agentguard snapshots 101 --clear --yes
+save_files
 cluster_with down
 advice migration on_lvm_thin doctor
 leave_cluster
-rm /etc/pve/lxc/102.conf
 
 start 101
 save_files

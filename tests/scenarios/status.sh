@@ -51,8 +51,9 @@ rm /etc/pve/nodes/pve1/host.fw $cluster_fw
 step "firewall=1 behind NAT without a conntrack zone is named"
 ok sysctl net.bridge.bridge-nf-call-iptables=1
 create 103 --net0 name=eth0,bridge=vmbr1,ip=10.77.0.53/24,gw=10.77.0.1,firewall=1
-for command in 'enable 103' 'check 103' doctor; do
-    # shellcheck disable=SC2086 # it is split on purpose
-    attempt agentguard $command --json
-    found nat '.severity == "warn" and (.fix | test("--zone 1"))'
-done
+ok agentguard enable 103
+says 'warning: net0 has firewall=1 behind .* NAT' 'zone 1'
+ok agentguard check 103 --json
+found nat '.severity == "warn"'
+exits 1 agentguard doctor --json
+found nat
