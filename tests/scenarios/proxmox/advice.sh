@@ -11,7 +11,7 @@
 . "$(dirname "$0")/../lib/service.sh"
 same "the node's kind" "$NODE_KIND" proxmox
 
-create 101 --unprivileged 0 --rootfs pool:1 --mp0 pool:1,mp=/data
+create 101 --unprivileged 0 --mp0 pool:0,mp=/data
 start 101
 ok pct exec 101 -- sh -c 'echo kept >/data/file'
 ok pct shutdown 101
@@ -27,7 +27,7 @@ stop 101
 
 advice raw-key 'has "lxc.mount.auto: proc:rw sys:rw"; ok pct set 101 --cores 1'
 ok pct destroy 101
-create 101 --rootfs local:1 --net0 name=eth0,bridge=vmbr1,ip=10.77.0.51/24,gw=10.77.0.1,firewall=1
+create 101 --rootfs local:0 --net0 name=eth0,bridge=vmbr1,ip=10.77.0.51/24,gw=10.77.0.1,firewall=1
 guard 101
 only=move-volume advice snapshot :
 
