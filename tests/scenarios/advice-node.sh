@@ -1,6 +1,6 @@
 #!/bin/bash
 # Every command that a finding about the node offers removes that finding.
-# shellcheck disable=SC2016 # `advice` expands its setup
+# shellcheck disable=SC2016,SC2034 # `advice` expands its setup
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/admin.sh

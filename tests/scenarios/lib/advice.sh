@@ -58,6 +58,7 @@ commands_in() {
 }
 
 # is_gone SEVERITY ID REPORT...
+# shellcheck disable=SC2016 # jq expands it
 is_gone() { findings_of "${@:2}" | quietly jq --exit-status --null-input --arg was "$1" 'input | all(.severity != $was)'; }
 
 # advice ID SETUP [REPORT...]: a row of the table. The shell code SETUP causes the finding ID in the output of
