@@ -6,8 +6,8 @@ use time::OffsetDateTime;
 
 use super::lockout::Admins;
 use crate::model::container_id::ContainerId;
-use crate::model::lease::Lease;
 use crate::model::facts::{ProxmoxRules, Surroundings, is_our_hookscript};
+use crate::model::lease::Lease;
 use crate::model::mark::Mark;
 use crate::model::plan::NetworkPlan;
 use crate::policy::Policy;

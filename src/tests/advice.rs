@@ -28,9 +28,20 @@ const WITHOUT_COMMAND: &[(&str, &[Id])] = &[
     ),
     (
         "it takes an address or a name that only the admin knows",
-        &[Id::Ceph, Id::Hosts, Id::LockoutEveryone, Id::LockoutUnknown, Id::Nfs, Id::NoDomains],
+        &[
+            Id::Ceph,
+            Id::Hosts,
+            Id::LockoutEveryone,
+            Id::LockoutUnknown,
+            Id::Nfs,
+            Id::NoDomains,
+            Id::ResolverUnreachable,
+        ],
     ),
-    ("the admin must choose what to give up", &[Id::FirewallSize, Id::GuestRules, Id::StorageFull]),
+    (
+        "the admin must choose what to give up",
+        &[Id::FirewallSize, Id::GuestRules, Id::StorageFull, Id::TooManyNames],
+    ),
     ("the work is on other nodes", &[Id::NoQuorum, Id::PeerMissing, Id::PeerUnknown, Id::PeerVersion]),
     ("only the admin knows where the package is", &[Id::LxcHook]),
     (

@@ -62,6 +62,7 @@ only='^(sed|agentguard)' advice device 'appended "dev0: /dev/null"' rollback 101
 advice chain 'section "chain = \"local:snippets/gone\""'
 advice chain 'printf "[defaults]\nchain = \"local:snippets/gone\"\n" | policy'
 advice clone a_copy
+advice doubtful-entry 'section "public = [\"192.168.10.0/25\"]"'
 advice earlier-section 'section "$stranger"'
 advice hostname 'section "hostname = \"other\""'
 advice mark 'edit $guest_fw "s/ v1 / v9 /"'
