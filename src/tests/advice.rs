@@ -28,20 +28,9 @@ const WITHOUT_COMMAND: &[(&str, &[Id])] = &[
     ),
     (
         "it takes an address or a name that only the admin knows",
-        &[
-            Id::Ceph,
-            Id::Hosts,
-            Id::LockoutEveryone,
-            Id::LockoutUnknown,
-            Id::Nfs,
-            Id::NoDomains,
-            Id::ResolverUnreachable,
-        ],
+        &[Id::Ceph, Id::Hosts, Id::LockoutEveryone, Id::LockoutUnknown, Id::Nfs, Id::NoDomains],
     ),
-    (
-        "the admin must choose what to give up",
-        &[Id::FirewallSize, Id::GuestRules, Id::StorageFull, Id::TooManyNames],
-    ),
+    ("the admin must choose what to give up", &[Id::FirewallSize, Id::GuestRules, Id::StorageFull]),
     ("the work is on other nodes", &[Id::NoQuorum, Id::PeerMissing, Id::PeerUnknown, Id::PeerVersion]),
     ("only the admin knows where the package is", &[Id::LxcHook]),
     (
@@ -59,6 +48,7 @@ const WITHOUT_COMMAND: &[(&str, &[Id])] = &[
 ];
 
 const COMMAND_NOT_IN_TABLE: &[(&str, &[Id])] = &[
+    ("it depends on what the DNS service has seen", &[Id::ResolverUnreachable, Id::TooManyNames]),
     ("the test node has no Open vSwitch", &[Id::UnfilteredNic]),
     ("the command helps only once the DHCP server answers again", &[Id::NoLease]),
     ("it takes a login and a trial, as in the datacenter scenarios", &[Id::NoTrial, Id::Unproven]),
