@@ -13,7 +13,6 @@ use super::change::{self, Mode};
 use super::output::{Output, Passed};
 use super::verify;
 use crate::commands::create::{CreateOptions, Created, create};
-use crate::commands::verify::ProbeResult;
 use crate::pve::id::Vmid;
 
 #[derive(Clone)]
@@ -108,8 +107,9 @@ pub fn run(args: Create, out: Output) -> Result<Passed> {
         verify: (!args.no_verify).then(|| args.targets.into()),
     };
     let outcome = change::make(args.mode, out, |steps| create(steps, &options))?;
-    let Created { vmid, started, address, probes } = &outcome.result;
-    let passed = outcome.passed() && probes.iter().all(ProbeResult::passed);
+    let Created { vmid, started, address, verification } = &outcome.result;
+    let probes = &verification.probes;
+    let passed = outcome.passed() && verification.passed();
     let message = match (outcome.passed(), started) {
         (true, true) => format!("CT {vmid} is running, and guarded"),
         (true, false) => format!("CT {vmid} can be created"),
@@ -120,7 +120,7 @@ pub fn run(args: Create, out: Output) -> Result<Passed> {
 
     let mut lines = outcome.lines(&message);
     if !probes.is_empty() {
-        lines.extend(verify::lines(*vmid, probes));
+        lines.extend(verify::lines(*vmid, verification));
     }
     lines.extend(ssh.clone());
     let mut report = outcome.json(&message);
@@ -132,6 +132,9 @@ pub fn run(args: Create, out: Output) -> Result<Passed> {
         ("probes", json!(probes)),
     ];
     more.into_iter().for_each(|(key, value)| report[key] = value);
+    if let Some(findings) = report["findings"].as_array_mut() {
+        findings.extend(verification.findings.iter().map(|finding| json!(finding)));
+    }
     out.show(report, lines)?;
     Ok(Passed(passed))
 }

@@ -1,58 +1,100 @@
 //! `agentguard explain`
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use serde_json::json;
 
 use super::output::{Output, Passed, coloured, table, word};
-use crate::commands::explain::{explain, explain_name};
-use crate::judge::explain::{Flow, Layer, deciding};
+use crate::commands::explain::situation_of;
+use crate::judge::explain::{Layer, deciding};
+use crate::judge::situation::Part;
 use crate::model::name::Domain;
-use crate::model::net::{AllowEntry, Net, Protocol, Service};
+use crate::model::net::{AllowEntry, Protocol};
 use crate::policy::{DomainEntry, Opening};
 use crate::pve::firewall::State;
 use crate::pve::id::Vmid;
 
-/// The one connection that an entry describes: TCP unless it says UDP, and a ping if it has no port.
-fn flow(entry: AllowEntry, inbound: bool) -> Result<Flow> {
-    if inbound && entry.net == Net::ALL {
-        bail!("give the source address too, as in --inbound '3000 from 192.168.1.20'");
+fn layer_name(vmid: Vmid, layer: &Layer) -> String {
+    match layer.layer {
+        "guest" => format!("{vmid}.fw"),
+        "host" => "host.fw".into(),
+        ours => ours.into(),
     }
-    ensure!(entry.net.prefix() == 32, "{} is a network; name one address in it", entry.net);
-    let service = match (entry.ports, entry.protocol) {
-        (Some(ports), _) if ports.first() != ports.last() => bail!("{ports} is a range; name one port in it"),
-        (Some(ports), protocol) => Service::Port(protocol.unwrap_or(Protocol::Tcp), ports.first()),
-        (None, Some(protocol)) => bail!("name a port too, as in {}:443/{protocol}", entry.net),
-        (None, None) => Service::Other,
-    };
-    Ok(Flow { inbound, peer: entry.net.first(), service })
 }
 
-pub fn run(vmid: Vmid, target: &Opening, out: Output) -> Result<Passed> {
-    let (what, layers) = match *target {
-        Opening::Allow(entry) if entry.ports.is_none() => {
-            (format!("ping to {entry}"), explain(vmid, flow(entry, false)?)?)
-        }
-        Opening::Name(DomainEntry::Domain(Domain::Exact(ref name))) => {
-            (name.to_string(), explain_name(vmid, name)?)
-        }
-        Opening::Name(_) => bail!("{target} matches several names; give one of them"),
-        Opening::Allow(entry) => (entry.to_string(), explain(vmid, flow(entry, false)?)?),
-        Opening::Inbound(entry) => (target.to_string(), explain(vmid, flow(entry.as_allow_entry(), true)?)?),
-    };
-    let Some(decider) = deciding(&layers) else { bail!("no layer has an answer") };
+/// One answer for all of the target.
+fn show_layers(vmid: Vmid, target: &Opening, what: &str, layers: &[Layer], out: Output) -> Result<Passed> {
+    let decider = deciding(layers).context("no layer has an answer")?;
     let state = decider.reach.state;
     let is_open = state == State::Open;
-    let row = |Layer { layer, reach }: &Layer| {
-        let name = match *layer {
-            "guest" => format!("{vmid}.fw"),
-            "host" => "host.fw".into(),
-            ours => ours.into(),
-        };
-        [name, word(reach.state), reach.because.clone()]
-    };
+    let row = |layer: &Layer| [layer_name(vmid, layer), word(layer.reach.state), layer.reach.because.clone()];
     let mut lines = vec![coloured(format!("CT {vmid}: {what} is {}", word(state)), is_open)];
     lines.extend(table(["LAYER", "STATE", "BECAUSE"], layers.iter().map(row)));
     let json = json!({ "vmid": vmid, "target": target.to_string(), "state": state, "decided_by": decider.layer, "layers": layers });
     out.show(json, lines)?;
     Ok(Passed(is_open))
+}
+
+/// An example for each rule that decides some of the target.
+fn show_parts(vmid: Vmid, target: &Opening, what: &str, parts: &[Part], out: Output) -> Result<Passed> {
+    let mut examples: Vec<(&Part, &Layer)> = Vec::new();
+    for part in parts {
+        if let Some(decider) = deciding(&part.layers)
+            && !examples.iter().any(|(_, known)| known.reach == decider.reach)
+        {
+            examples.push((part, decider));
+        }
+    }
+    let (first, decider) = *examples
+        .iter()
+        .min_by_key(|(part, _)| part.state() == State::Open)
+        .context("no layer has an answer")?;
+    if examples.len() == 1 {
+        return show_layers(vmid, target, what, &first.layers, out);
+    }
+    let is_uniform = examples.iter().all(|(part, _)| part.state() == first.state());
+    let is_open = first.state() == State::Open;
+    let (state, verdict) = if is_uniform {
+        (word(first.state()), word(first.state()))
+    } else if examples.iter().any(|(part, _)| part.state() == State::Open) {
+        ("partial".into(), "partly open".into())
+    } else {
+        (word(State::Unknown), word(State::Unknown))
+    };
+    let row = |(part, layer): &(&Part, &Layer)| {
+        [part.flow.to_string(), word(part.state()), layer_name(vmid, layer), layer.reach.because.clone()]
+    };
+    let mut lines = vec![coloured(format!("CT {vmid}: {what} is {verdict}"), is_open)];
+    lines.extend(table(["EXAMPLE", "STATE", "LAYER", "BECAUSE"], examples.iter().map(row)));
+    let part = |(part, _): &(&Part, &Layer)| json!({ "example": part.flow.to_string(), "state": part.state(), "layers": part.layers });
+    let json = json!({
+        "vmid": vmid,
+        "target": target.to_string(),
+        "state": state,
+        "decided_by": decider.layer,
+        "layers": first.layers,
+        "parts": examples.iter().map(part).collect::<Vec<_>>(),
+    });
+    out.show(json, lines)?;
+    Ok(Passed(is_open))
+}
+
+/// An entry means TCP unless it says UDP, and a ping if it has neither a port nor a protocol.
+pub fn run(vmid: Vmid, target: &Opening, out: Output) -> Result<Passed> {
+    let situation = situation_of(vmid, None)?;
+    let mut what = target.to_string();
+    let parts = match *target {
+        Opening::Name(DomainEntry::Domain(Domain::Exact(ref name))) => {
+            return show_layers(vmid, target, &what, &[situation.name(name)], out);
+        }
+        Opening::Name(_) => bail!("{target} matches several names; give one of them"),
+        Opening::Allow(entry) if entry.is_whole() => {
+            what = format!("ping to {entry}");
+            situation.pings(entry.net)
+        }
+        Opening::Allow(entry) => {
+            situation.parts(AllowEntry { protocol: entry.protocol.or(Some(Protocol::Tcp)), ..entry }, false)
+        }
+        Opening::Inbound(entry) => situation.parts(entry.as_allow_entry(), true),
+    };
+    show_parts(vmid, target, &what, &parts, out)
 }

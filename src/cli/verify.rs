@@ -7,7 +7,8 @@ use clap::Args;
 use serde_json::json;
 
 use super::output::{Output, Passed, coloured, table, word};
-use crate::commands::verify::{ProbeResult, Targets, verify};
+use crate::commands::verify::{ProbeResult, Targets, Verification, verify};
+use crate::model::finding::report;
 use crate::model::name::Name;
 use crate::model::net::{Port, parse_address, parse_port};
 use crate::pve::id::Vmid;
@@ -29,7 +30,7 @@ pub struct TargetArgs {
     /// The TCP port to connect to at that name
     #[arg(long, value_name = "PORT", default_value = "443", value_parser = parse_port)]
     https_port: Port,
-    /// The resolver to ask [default: those that the container may use]
+    /// A resolver to ask as well as the container's own
     #[arg(long, value_name = "ADDR")]
     resolver: Option<Ipv4Addr>,
     /// The router [default: the container's gateway, port 80]
@@ -52,7 +53,8 @@ impl From<TargetArgs> for Targets {
     }
 }
 
-pub fn lines(vmid: Vmid, probes: &[ProbeResult]) -> Vec<String> {
+pub fn lines(vmid: Vmid, verification: &Verification) -> Vec<String> {
+    let Verification { probes, findings } = verification;
     let row = |probe: &ProbeResult| {
         [
             probe.probe.into(),
@@ -66,18 +68,20 @@ pub fn lines(vmid: Vmid, probes: &[ProbeResult]) -> Vec<String> {
     for (line, probe) in lines.iter_mut().skip(1).zip(probes) {
         *line = coloured(std::mem::take(line), probe.passed());
     }
-    lines.push(match probes.iter().filter(|probe| !probe.passed()).count() {
-        0 => format!("CT {vmid} passed all {} probes", probes.len()),
-        failed => {
-            format!("CT {vmid} failed {failed} of {} probes; see `agentguard check {vmid}`", probes.len())
-        }
-    });
+    let headline = match probes.iter().filter(|probe| !probe.passed()).count() {
+        0 if verification.passed() => format!("CT {vmid} passed all {} probes", probes.len()),
+        0 => format!("CT {vmid} failed: its network does not work"),
+        failed => format!("CT {vmid} failed {failed} of {} probes", probes.len()),
+    };
+    lines.extend(report(&headline, findings));
     lines
 }
 
 pub fn run(vmid: Vmid, targets: TargetArgs, out: Output) -> Result<Passed> {
-    let probes = verify(vmid, &targets.into())?;
-    let passed = probes.iter().all(ProbeResult::passed);
-    out.show(json!({ "vmid": vmid, "passed": passed, "probes": probes }), lines(vmid, &probes))?;
+    let verification = verify(vmid, &targets.into())?;
+    let passed = verification.passed();
+    let Verification { probes, findings } = &verification;
+    let json = json!({ "vmid": vmid, "passed": passed, "probes": probes, "findings": findings });
+    out.show(json, lines(vmid, &verification))?;
     Ok(Passed(passed))
 }

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use super::explain::situation_of;
 use super::labels::update_notes;
 use super::section::{Edit, Purpose, edit_section};
 use super::steps::Steps;
@@ -10,7 +11,8 @@ use crate::guard::permit::{Facts, Locked};
 use crate::guard::reconcile::reconcile;
 use crate::judge::assess::spoils_plan;
 use crate::judge::network::{door_to_node, idle_domains};
-use crate::model::facts::POLICY_FILE;
+use crate::judge::openings::{Revocation, after_allow};
+use crate::judge::situation::Situation;
 use crate::model::finding::{Finding, Id, Severity};
 use crate::model::plan::Egress;
 use crate::model::text::join;
@@ -59,6 +61,21 @@ pub fn apply_edit(steps: &mut Steps, locked: &Locked, revoked: &[Opening]) -> Re
     Ok(reconciled.into_iter().flat_map(|done| done.findings).filter(spoils_plan).collect())
 }
 
+/// Asks the plan in force, the kernel and Proxmox's rules. The change stands even if that fails.
+fn check_result(
+    steps: &Steps,
+    locked: &Locked,
+    policy: &Effective,
+    judge: impl FnOnce(&Situation) -> Vec<Finding>,
+) -> Vec<Finding> {
+    match situation_of(locked.lock.vmid, steps.dry_run.then_some(policy)) {
+        Ok(situation) => judge(&situation),
+        Err(error) => {
+            vec![Finding::warn(Id::Unchecked, "could not check the result").because(format!("{error:#}"))]
+        }
+    }
+}
+
 pub fn allow(steps: &mut Steps, vmid: Vmid, openings: &[Opening]) -> Result<String> {
     let what = join(openings);
     let locked = lock(vmid)?;
@@ -67,25 +84,46 @@ pub fn allow(steps: &mut Steps, vmid: Vmid, openings: &[Opening]) -> Result<Stri
     if steps.refused_by(findings.into_iter().filter(spoils_plan)) {
         return Ok(format!("CT {vmid} was not changed"));
     }
+    let is_quarantined = facts.container().is_quarantined;
     let around = facts.node().around.clone();
     let policy =
         edit_section(steps, facts, &format!("allow {what}"), Purpose::Open, edits(openings, Opening::add))?;
     let mistakes = apply_edit(steps, &locked, &[])?;
+    let obstacles = if is_quarantined {
+        Vec::new()
+    } else {
+        check_result(steps, &locked, &policy, |situation| after_allow(situation, openings))
+    };
     drop(locked);
 
     steps.findings.extend(mistakes);
-    if openings.iter().any(Opening::is_name) {
+    if policy.egress == Egress::Internet && openings.iter().any(Opening::is_name) {
         steps.findings.extend(idle_domains(vmid, &policy));
     }
     steps.findings.extend(door_to_node(vmid, &policy, &around));
     update_notes(steps, vmid);
-    Ok(format!("CT {vmid}: {what} is allowed"))
+
+    let is_blocked = obstacles.iter().any(|finding| finding.refuses() && finding.id != Id::StillOpen);
+    let verdict = if is_quarantined {
+        "is allowed once it is released"
+    } else if is_blocked {
+        "is in its policy, but not open"
+    } else if obstacles.iter().any(|finding| finding.id == Id::StillOpen) {
+        "is allowed, and so are other sources"
+    } else if obstacles.is_empty() {
+        "is allowed"
+    } else {
+        "is allowed, but not all of it may be open"
+    };
+    steps.findings.extend(obstacles);
+    Ok(format!("CT {vmid}: {what} {verdict}"))
 }
 
 pub fn revoke(steps: &mut Steps, vmid: Vmid, openings: &[Opening]) -> Result<String> {
     let what = join(openings);
     let locked = lock(vmid)?;
     let facts = guarded_facts(&locked)?;
+    let file = facts.node().policy.clone();
     let edited = edit_section(
         steps,
         facts,
@@ -94,14 +132,22 @@ pub fn revoke(steps: &mut Steps, vmid: Vmid, openings: &[Opening]) -> Result<Str
         edits(openings, Opening::remove),
     );
     let mistakes = apply_edit(steps, &locked, openings)?;
+    let has_changed = !steps.done.is_empty();
+    let still_open = match &edited {
+        Ok(policy) => check_result(steps, &locked, policy, |situation| {
+            let revocation = Revocation { situation, file: &file, policy, has_changed };
+            openings.iter().flat_map(|opening| revocation.still_open(opening)).collect()
+        }),
+        Err(_) => Vec::new(),
+    };
     drop(locked);
 
     let is_spoiled = !mistakes.is_empty();
     steps
         .findings
         .extend(mistakes.into_iter().map(|finding| Finding { severity: Severity::Warn, ..finding }));
-    let policy = match edited {
-        Ok(policy) => policy,
+    match edited {
+        Ok(_) => {}
         // Then the rules were narrowed all the same.
         Err(error) if is_spoiled => {
             let finding = Finding::refuse(Id::NotSaved, "it opens again when the policy file is repaired");
@@ -110,33 +156,22 @@ pub fn revoke(steps: &mut Steps, vmid: Vmid, openings: &[Opening]) -> Result<Str
             return Ok(format!("CT {vmid}: {what} is closed only for now"));
         }
         Err(error) => return Err(error),
-    };
+    }
     update_notes(steps, vmid);
 
-    Ok(if steps.refused_by(still_open(&policy, openings)) {
+    let message = if still_open.iter().any(Finding::refuses) {
         format!("CT {vmid}: not all of {what} is closed")
-    } else if steps.done.is_empty() {
+    } else if !has_changed {
         format!("CT {vmid}: no entry matched {what}; `agentguard status {vmid}` lists what is open")
+    } else if still_open.iter().any(|finding| finding.id == Id::StillOpen) {
+        format!("CT {vmid}: {what} is closed, except for DNS")
     } else {
         format!("CT {vmid}: {what} is closed")
-    })
-}
-
-fn still_open(policy: &Effective, openings: &[Opening]) -> Vec<Finding> {
-    if policy.egress >= Egress::Learn && openings.iter().any(Opening::is_name) {
-        let finding =
-            Finding::refuse(Id::StillOpen, format!("with egress = \"{}\" every name is open", policy.egress));
-        return vec![
-            finding.key("egress").fix(format!("set egress = \"allowlist\" in its section of {POLICY_FILE}")),
-        ];
-    }
-    let remains = |opening: &Opening| {
-        let entry = opening.left_open_by(policy)?;
-        let finding =
-            Finding::refuse(Id::StillOpen, format!("{opening} is still opened by the entry `{entry}`"));
-        let fix =
-            "revoke that entry, and allow the parts that you need; if it is in [defaults], edit it there";
-        Some(finding.key(opening.key()).at(POLICY_FILE, None).fix(fix))
     };
-    openings.iter().filter_map(remains).collect()
+    for finding in still_open {
+        if !steps.findings.contains(&finding) {
+            steps.findings.push(finding);
+        }
+    }
+    Ok(message)
 }

@@ -1,5 +1,6 @@
 //! `doctor`: problems that would show up later. Changes nothing.
 
+use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::path::Path;
 
@@ -10,6 +11,7 @@ use crate::guard::admins::AdminAccess;
 use crate::guard::gather;
 use crate::judge::assess::Assessment;
 use crate::judge::facts::{Container, Node};
+use crate::judge::forwarding::foreign_drops;
 use crate::judge::snapshots::ADD_STORAGE;
 use crate::judge::{health, lockout};
 use crate::model::facts::{BINARY, HOOKSCRIPT, SERVICE};
@@ -18,6 +20,7 @@ use crate::model::text::shell_word;
 use crate::node::container::lxc;
 use crate::node::dns::reach;
 use crate::node::filter::records;
+use crate::node::host::forwarding;
 use crate::node::host::trial::REVERT_UNIT;
 use crate::node::host::{service, surroundings, systemd};
 use crate::node::proxmox::{cluster_lock, pct, peers, pmxcfs};
@@ -147,6 +150,18 @@ fn kernel() -> Result<Vec<Finding>> {
     Ok(status(None)?.into_iter().filter_map(finding).collect())
 }
 
+/// Once for each bridge.
+fn forward_drops(node: &Node, containers: &[Container]) -> Vec<Finding> {
+    let forwarding = forwarding::gather();
+    let entries = containers.iter().flat_map(|container| container.config.current.numbered("net"));
+    let nics = entries.filter_map(|entry| Nic::parse(entry).ok());
+    let mut findings: Vec<_> = nics.flat_map(|nic| foreign_drops(&forwarding, &nic, &node.around)).collect();
+    // The fix for a NIC with firewall=1 is the longer one, and serves the others too.
+    findings.sort_by_key(|finding| (finding.message.clone(), Reverse(finding.fix.as_ref().map(String::len))));
+    findings.dedup_by_key(|finding| finding.message.clone());
+    findings
+}
+
 pub fn doctor() -> Result<Vec<Finding>> {
     let node = gather::node()?;
     let containers = gather::guarded_on(&node.name)?;
@@ -163,6 +178,7 @@ pub fn doctor() -> Result<Vec<Finding>> {
     findings.extend(or_failure("the kernel rules", kernel()));
     let running = containers.iter().filter_map(|container| records::running(container.vmid));
     findings.extend(reach::unreachable(&running.map(|record| record.plan).collect::<Vec<_>>()));
+    findings.extend(forward_drops(&node, &containers));
     findings.extend(cluster_lock::stale().into_iter().map(|path| {
         Finding::warn(Id::StaleLock, format!("the lock {path} has been held for over two minutes"))
             .fix(format!("rmdir {}", shell_word(&path)))

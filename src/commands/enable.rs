@@ -17,10 +17,12 @@ use crate::judge::assess::Assessment;
 use crate::judge::facts::{Node, has_hookscript};
 use crate::judge::identity::Identity;
 use crate::judge::network::with_firewall;
+use crate::judge::openings::closed_ports;
 use crate::judge::snapshots::{BASE, is_complete, lasting_obstacle};
 use crate::model::facts::{HOOKSCRIPT, Process, firewall_file};
 use crate::model::finding::{Finding, Id, Severity};
 use crate::model::plan::NetworkPlan;
+use crate::node::container::guest;
 use crate::node::filter::{inspect, records};
 use crate::node::netlink::nftables::Nftables;
 use crate::policy::Snapshots;
@@ -78,6 +80,11 @@ fn confine(steps: &mut Steps, vmid: Vmid) -> Result<Option<(Changes, NetworkPlan
 
     let plan = permit.approved().network().clone();
     if locked.init.is_some() && !is_in_force(&plan)? {
+        if let Some(init) = locked.init
+            && container.in_force.is_none()
+        {
+            steps.findings.extend(closed_ports(&plan, &guest::listening(init)));
+        }
         steps.run("confine it now", || apply::enforce(&permit))?;
     }
     let old = container.firewall.as_deref();

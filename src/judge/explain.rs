@@ -1,5 +1,6 @@
 //! Would one connection get through, and which rule in which layer decides?
 
+use std::fmt;
 use std::net::Ipv4Addr;
 
 use serde::Serialize;
@@ -19,12 +20,31 @@ pub struct Flow {
     pub service: Service,
 }
 
+impl fmt::Display for Flow {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let peer = self.peer;
+        match self.service {
+            Service::Port(protocol, port) if self.inbound => {
+                write!(f, "inbound {port}/{protocol} from {peer}")
+            }
+            Service::Port(protocol, port) => write!(f, "{peer}:{port}/{protocol}"),
+            Service::Other => write!(f, "ping to {peer}"),
+        }
+    }
+}
+
 #[derive(Clone, Debug, Serialize)]
 pub struct Layer {
     /// `agentguard`, `guest` or `host`.
     pub layer: &'static str,
     #[serde(flatten)]
     pub reach: Reach,
+}
+
+impl Layer {
+    pub fn is_ours(&self) -> bool {
+        self.layer == "agentguard"
+    }
 }
 
 /// The NIC that the container would use.

@@ -7,6 +7,7 @@ pub mod event;
 pub mod facts;
 pub mod finding;
 mod finding_id;
+pub mod guest;
 pub mod learned;
 pub mod lease;
 pub mod mark;

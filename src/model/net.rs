@@ -100,6 +100,13 @@ impl Ports {
     pub fn contains(self, port: u16) -> bool {
         (self.first()..=self.last()).contains(&port)
     }
+
+    /// What is left below and above a range that overlaps it.
+    pub fn without(self, other: Self) -> impl Iterator<Item = Self> {
+        let below = Port::new(other.first() - 1).map(|last| Self { last, ..self });
+        let above = other.last.checked_add(1).map(|first| Self { first, ..self });
+        below.into_iter().chain(above).filter(|ports| ports.first <= ports.last)
+    }
 }
 
 impl FromStr for Ports {

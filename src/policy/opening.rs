@@ -9,6 +9,7 @@ use super::settings::Effective;
 use crate::model::name::Domain;
 use crate::model::net::{AllowEntry, Inbound, parse_port};
 use crate::model::plan::NetworkPlan;
+use crate::model::text::shell_word;
 
 /// One entry of a list that opens something.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -79,6 +80,12 @@ impl Opening {
             Self::Inbound(inbound) => inbound.to_string(),
             Self::Name(entry) => entry.to_string(),
         }
+    }
+
+    /// As `allow` and `revoke` take it in a shell.
+    pub fn arguments(&self) -> String {
+        let flag = if matches!(self, Self::Inbound(_)) { "--inbound " } else { "" };
+        format!("{flag}{}", shell_word(&self.entry()))
     }
 
     /// A container's `inbound` replaces the default, so it starts as a copy of that.

@@ -8,4 +8,5 @@ pub mod process;
 pub mod random;
 pub mod run;
 pub mod sandbox;
+pub mod sockets;
 pub mod syslog;

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail};
 
 use super::labels::add_to_notes;
 use super::steps::Steps;
-use super::verify::{ProbeResult, Targets, verify};
+use super::verify::{Targets, Verification, verify};
 use crate::guard::admins::AdminAccess;
 use crate::guard::gather;
 use crate::guard::warm_up::await_leases;
@@ -38,7 +38,7 @@ pub struct Created {
     /// False if it was refused.
     pub started: bool,
     pub address: Option<Ipv4Addr>,
-    pub probes: Vec<ProbeResult>,
+    pub verification: Verification,
 }
 
 /// All that was chosen for the container, but for its VMID.
@@ -110,7 +110,8 @@ pub fn create(steps: &mut Steps, options: &CreateOptions) -> Result<Created> {
     let node = gather::node()?;
     require_quorum()?;
     let (mut vmid, mut _reservation) = choose::reserve_vmid(&node, options.vmid)?;
-    let unstarted = |vmid| Created { vmid, started: false, address: None, probes: Vec::new() };
+    let unstarted =
+        |vmid| Created { vmid, started: false, address: None, verification: Verification::default() };
     let Some(policy) = check_policy(steps, &node, vmid, &hostname(options, vmid))? else {
         return Ok(unstarted(vmid));
     };
@@ -155,7 +156,7 @@ pub fn create(steps: &mut Steps, options: &CreateOptions) -> Result<Created> {
             .findings
             .push(Finding::refuse(Id::NoAddress, "it runs, but got no address within a minute").fix(fix));
     } else if let Some(targets) = &options.verify {
-        created.probes =
+        created.verification =
             steps.run("verify it from inside", || verify_after_boot(vmid, targets))?.unwrap_or_default();
     }
     Ok(created)
@@ -190,11 +191,11 @@ fn await_network(vmid: Vmid) -> Result<Option<Ipv4Addr>> {
 }
 
 /// Its default route comes a moment after its address.
-fn verify_after_boot(vmid: Vmid, targets: &Targets) -> Result<Vec<ProbeResult>> {
-    let mut probes = Vec::new();
+fn verify_after_boot(vmid: Vmid, targets: &Targets) -> Result<Verification> {
+    let mut last = Verification::default();
     files::poll(Duration::from_secs(6), || {
-        probes = verify(vmid, targets)?;
-        Ok(probes.iter().all(ProbeResult::passed).then_some(()))
+        last = verify(vmid, targets)?;
+        Ok(last.passed().then_some(()))
     })?;
-    Ok(probes)
+    Ok(last)
 }

@@ -68,6 +68,11 @@ impl Init {
         handle.context(ENDED)
     }
 
+    /// A file in its folder under `/proc`.
+    pub fn proc_file(self, name: &str) -> PathBuf {
+        format!("/proc/{}/{name}", self.pid).into()
+    }
+
     fn namespace(self) -> Result<File> {
         let namespace = File::open(format!("/proc/{}/ns/net", self.pid));
         ensure!(self.is_alive(), ENDED);

@@ -1,39 +1,45 @@
 //! Tells the rules and the service what `verify` is about to try, so that it is not taken for the guest's doing.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::{counters, records};
 use crate::model::name::Name;
 use crate::model::net::Destination;
 use crate::node::netlink::nftables::Nftables;
-use crate::node::paths::run_file;
+use crate::node::paths::{RUN, run_file};
 use crate::pve::id::Vmid;
 use crate::render::nft::GuestSet;
+use crate::sys::files::Lock;
 use crate::sys::{clock, files};
 
 /// An announcement ends by itself, in case `verify` is killed.
-const LIFETIME: Duration = Duration::from_secs(15);
+const LIFETIME: Duration = Duration::from_secs(30);
 const NAME: &str = "verifying";
 
 /// Announced probes. Dropping it ends the announcement.
 pub struct Probes {
     vmid: Vmid,
+    _lock: Lock,
 }
 
 impl Probes {
-    /// `name` is the one that will be looked up.
-    pub fn begin(vmid: Vmid, name: &Name) -> Result<Self> {
+    /// `names` are those that will be looked up. Waits for another `verify` of the container, whose counts it would mix up.
+    pub fn begin(vmid: Vmid, names: &[Name]) -> Result<Self> {
+        let lock = Lock::take(&files::private_dir(RUN)?.join(format!("{vmid}.verify.lock")), LIFETIME)?;
+        let lock = lock.with_context(|| format!("another `agentguard verify {vmid}` is still running"))?;
         let until = clock::uptime() + LIFETIME.as_secs();
-        files::replace(run_file(vmid, NAME), &serde_json::to_vec(&(name, until))?)?;
-        Ok(Self { vmid })
+        files::replace(run_file(vmid, NAME), &serde_json::to_vec(&(names, until))?)?;
+        Ok(Self { vmid, _lock: lock })
     }
 
     /// Call it before sending there, and outside the container's network namespace.
     pub fn announce(&self, nftables: &mut Nftables, destinations: &[Destination]) -> Result<()> {
-        let keys: Vec<_> = destinations.iter().map(|&to| counters::key_of(to)).collect();
+        // A transaction cannot delete a key twice.
+        let keys: BTreeSet<_> = destinations.iter().map(|&to| counters::key_of(to)).collect();
+        let keys: Vec<_> = keys.into_iter().collect();
         nftables.renew(&GuestSet::Probes.set(self.vmid), &keys, LIFETIME)
     }
 
@@ -52,6 +58,6 @@ impl Drop for Probes {
 
 /// Whether a lookup of this name is `verify`'s.
 pub fn is_probed(vmid: Vmid, name: &Name) -> bool {
-    records::read::<(Name, u64)>(run_file(vmid, NAME))
-        .is_some_and(|(own, until)| own == *name && clock::uptime() < until)
+    records::read::<(Vec<Name>, u64)>(run_file(vmid, NAME))
+        .is_some_and(|(own, until)| own.contains(name) && clock::uptime() < until)
 }

@@ -1,5 +1,6 @@
 //! The node as a Linux machine.
 
+pub mod forwarding;
 pub mod nat;
 pub mod packages;
 pub mod service;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::sys::run;
 
-fn listing(program: &str, arguments: &[&str]) -> String {
+pub(super) fn listing(program: &str, arguments: &[&str]) -> String {
     let output = run::capture(run::system(program).args(arguments), "", Duration::from_secs(10));
     output.map(|output| output.stdout).unwrap_or_default()
 }

@@ -16,6 +16,7 @@ use crate::model::facts::Surroundings;
 use crate::node::netlink::route::{Neighbour, Rtnetlink};
 use crate::pve::logs;
 use crate::sys::process::stat_field;
+use crate::sys::sockets::endpoint;
 use crate::sys::{files, run};
 
 /// How long after its last request a web UI user still counts. An open tab asks every few seconds.
@@ -44,18 +45,6 @@ pub struct TcpSocket {
     pub remote: SocketAddr,
     listening: bool,
     pub inode: u64,
-}
-
-/// `/proc/net/tcp` prints each 32 bits of an address in the machine's byte order.
-fn endpoint(text: &str) -> Option<SocketAddr> {
-    let (address, port) = text.split_once(':')?;
-    let word = |at: usize| u32::from_str_radix(address.get(at..at + 8)?, 16).ok().map(u32::to_ne_bytes);
-    let octets = (0..address.len()).step_by(8).map(word).collect::<Option<Vec<_>>>()?.concat();
-    let address = <[u8; 4]>::try_from(&octets[..])
-        .map(IpAddr::from)
-        .or(<[u8; 16]>::try_from(&octets[..]).map(IpAddr::from))
-        .ok()?;
-    Some(SocketAddr::new(address.to_canonical(), u16::from_str_radix(port, 16).ok()?))
 }
 
 /// The node's listening and established TCP sockets.

@@ -66,6 +66,8 @@ pub struct Neighbour {
 /// How the node would reach an address.
 pub struct Path {
     pub interface: String,
+    pub via: Option<IpAddr>,
+    pub source: Option<IpAddr>,
 }
 
 pub struct Rtnetlink {
@@ -179,7 +181,11 @@ impl Rtnetlink {
         request.extend(attribute(libc::RTA_DST, &octets));
         let answer = self.socket.ask(libc::RTM_GETROUTE, GET, request).ok()?;
         let attributes = Attributes::after(ROUTE_HEADER, answer.first()?);
-        Some(Path { interface: self.name(number(attributes, libc::RTA_OIF)?) })
+        Some(Path {
+            interface: self.name(number(attributes, libc::RTA_OIF)?),
+            via: attributes.get(libc::RTA_GATEWAY).and_then(ip),
+            source: attributes.get(libc::RTA_PREFSRC).and_then(ip),
+        })
     }
 
     pub fn neighbours(&mut self) -> Result<Vec<Neighbour>> {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::ops::RangeInclusive;
 
 use ipnetwork::IpNetwork;
 
@@ -50,6 +51,11 @@ impl Span {
         let first = Self::from(first);
         let last = Self::from(last);
         (first.family == last.family && first <= last).then_some(Self { last: last.last, ..first })
+    }
+
+    pub fn ipv4(self) -> Option<RangeInclusive<Ipv4Addr>> {
+        let range = Ipv4Addr::from_bits(self.first as u32)..=Ipv4Addr::from_bits(self.last as u32);
+        (self.family == Family::V4).then_some(range)
     }
 
     pub fn overlaps(self, other: Self) -> bool {

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::net::IpAddr;
 
 use super::addresses::{AddressSet, Family};
+use super::edges::Edges;
 use super::file::Skipped;
 use super::guest_chain::GuestChain;
 use super::node::NodeFirewall;
@@ -33,6 +34,10 @@ impl GuestFirewall {
     /// The file's own switch. The datacenter's and the NIC's have to be on as well.
     pub fn enabled(&self) -> bool {
         self.chain.enabled
+    }
+
+    pub fn add_edges(&self, edges: &mut Edges) {
+        edges.add_chain(&self.chain.steps);
     }
 
     pub fn skipped(&self) -> &[Skipped] {

@@ -6,6 +6,7 @@
 
 mod addresses;
 mod context;
+mod edges;
 pub mod edit;
 mod file;
 mod guest;
@@ -26,6 +27,7 @@ mod switches;
 mod walk;
 
 pub use addresses::spell;
+pub use edges::Edges;
 pub use file::{Backend, CLUSTER_FW, Skipped};
 pub use guest::GuestFirewall;
 pub use inputs::{Inputs, InterfaceAddress, Route};

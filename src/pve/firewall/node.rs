@@ -6,6 +6,7 @@ use ipnetwork::IpNetwork;
 use serde::Serialize;
 
 use super::addresses::{AddressSet, Family, canonical};
+use super::edges::Edges;
 use super::edit;
 use super::file::{Backend, File, Skipped};
 use super::guest_chain::{Datacenter, GuestChain};
@@ -158,6 +159,10 @@ impl NodeFirewall {
     /// Whether the datacenter firewall is on now.
     pub fn enabled(&self) -> bool {
         self.enabled
+    }
+
+    pub fn add_edges(&self, edges: &mut Edges) {
+        edges.add_chain(&self.chain);
     }
 
     pub fn backend(&self) -> Backend {

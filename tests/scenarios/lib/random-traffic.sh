@@ -101,7 +101,8 @@ apply_random_policy() {
         "egress = '$egress'" "$picked")
     echo "$policy_now" >"$policy_file"
     # Any change applies the whole policy. No packet goes to this door.
-    agentguard allow 101 10.9.9.9:9 >/tmp/applied 2>&1 || abort "cannot apply $policy_now: $(cat /tmp/applied)"
+    agentguard allow 101 10.9.9.9:9 >/tmp/applied 2>&1 || grep -q "in its policy, but not open" /tmp/applied ||
+        abort "cannot apply $policy_now: $(cat /tmp/applied)"
 }
 
 # The admin's part of a 101.fw.

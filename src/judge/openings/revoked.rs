@@ -1,0 +1,115 @@
+//! What is still open after `revoke`.
+
+use crate::judge::situation::Situation;
+use crate::model::facts::POLICY_FILE;
+use crate::model::finding::{Finding, Id, Severity};
+use crate::model::name::Domain;
+use crate::model::net::{AllowEntry, Net, Ports};
+use crate::model::plan::{Decision, Egress};
+use crate::model::text::{commas, shell_word};
+use crate::policy::{DomainEntry, Effective, Opening, Policy};
+use crate::pve::firewall::State;
+
+pub struct Revocation<'a> {
+    pub situation: &'a Situation,
+    /// For its defaults and presets.
+    pub file: &'a Policy,
+    /// The container's policy afterwards.
+    pub policy: &'a Effective,
+    /// Whether any entry was removed.
+    pub has_changed: bool,
+}
+
+/// The option of `set` that replaces a list.
+fn replace_list<T: std::fmt::Display>(key: &str, entries: impl IntoIterator<Item = T>) -> String {
+    format!("--{key} {}", shell_word(&commas(entries)))
+}
+
+impl Revocation<'_> {
+    /// A container cannot take away what it has from `[defaults]`, but for `inbound`.
+    fn removal(&self, entry: &Opening) -> String {
+        let defaults = self.file.defaults();
+        let domains = || defaults.domains.iter().map(|(entry, _)| entry);
+        let option = match entry {
+            Opening::Allow(own) if defaults.allow.contains(own) => {
+                replace_list("allow", defaults.allow.iter().filter(|other| *other != own))
+            }
+            Opening::Name(own) if domains().any(|other| other == own) => {
+                replace_list("domains", domains().filter(|other| *other != own))
+            }
+            _ => return format!("agentguard revoke {} {}", self.situation.plan.vmid, entry.arguments()),
+        };
+        format!("agentguard set defaults {option}\nthat closes it for every container")
+    }
+
+    fn by_entry(&self, opening: &Opening, entry: &Opening) -> Finding {
+        let finding =
+            Finding::refuse(Id::StillOpen, format!("{opening} is still opened by the entry `{entry}`"));
+        finding.key(opening.key()).at(POLICY_FILE, None).fix(self.removal(entry))
+    }
+
+    fn name(&self, opening: &Opening, entry: &DomainEntry) -> Option<Finding> {
+        let egress = self.policy.egress;
+        if egress >= Egress::Learn {
+            let finding =
+                Finding::refuse(Id::StillOpen, format!("with egress = \"{egress}\" every name is open"));
+            let fix = format!("agentguard set {} --egress allowlist", self.situation.plan.vmid);
+            return Some(finding.key("egress").fix(fix));
+        }
+        let revoked = self.file.expand(entry);
+        let overlaps = |other: &Domain| revoked.iter().any(|own| own.covers(other) || other.covers(own));
+        let (other, _) = self.policy.domains.iter().find(|(_, domains)| domains.iter().any(overlaps))?;
+        (egress == Egress::Allowlist).then(|| self.by_entry(opening, &Opening::Name(other.clone())))
+    }
+
+    /// What is open without any entry.
+    fn by_plan(&self, entry: AllowEntry) -> Vec<Finding> {
+        let situation = self.situation;
+        let plan = &situation.plan;
+        let vmid = plan.vmid;
+        let parts = situation.parts(entry, false);
+        let open = |wanted: &[Decision]| {
+            let mut flows = parts.iter().filter(|part| part.state() != State::Blocked).map(|part| part.flow);
+            flows.find(|flow| wanted.contains(&plan.decide(flow.peer, flow.service, &situation.dhcp_servers)))
+        };
+        let mut findings = Vec::new();
+        if let Some(flow) = open(&[Decision::Internet, Decision::ByName]) {
+            let because = if plan.egress == Egress::Internet {
+                "it is on the internet, which is open; `deny` blocks all ports of an address"
+            } else {
+                "an allowed name resolves to it; `deny` blocks all ports of an address"
+            };
+            let option = if entry.net == Net::ALL {
+                "--egress none".into()
+            } else {
+                replace_list("deny", self.policy.deny.iter().chain([&entry.net]))
+            };
+            let finding = Finding::refuse(Id::StillOpen, format!("{flow} is still open")).key("deny");
+            findings.push(finding.because(because).fix(format!("agentguard set {vmid} {option}")));
+        }
+        if let Some(flow) = open(&[Decision::Resolver]) {
+            // Whoever takes back a whole host or network hardly wants to end the container's DNS.
+            let is_meant = entry.ports == Some(Ports::DNS) || !self.has_changed;
+            let severity = if is_meant { Severity::Refuse } else { Severity::Warn };
+            let others = plan.resolvers.iter().filter(|resolver| !entry.net.contains(**resolver));
+            let finding =
+                Finding::new(severity, Id::StillOpen, format!("port 53 of {} is still open", flow.peer))
+                    .because("it is one of the container's resolvers; names resolve only while it has one");
+            findings.push(
+                finding.key("dns").fix(format!("agentguard set {vmid} {}", replace_list("dns", others))),
+            );
+        }
+        findings
+    }
+
+    pub fn still_open(&self, opening: &Opening) -> Vec<Finding> {
+        if let Opening::Name(entry) = opening {
+            return self.name(opening, entry).into_iter().collect();
+        }
+        match (opening.left_open_by(self.policy), opening) {
+            (Some(entry), _) => vec![self.by_entry(opening, &entry)],
+            (None, Opening::Allow(entry)) => self.by_plan(*entry),
+            (None, _) => Vec::new(),
+        }
+    }
+}
