@@ -19,7 +19,17 @@ omits inconclusive
 same "its packets at the LAN host" "$(arrivals count lanhost verify)" 0
 holds "its HTTPS probe arrived" test "$(arrivals count internet verify)" -gt 0
 verify 0 101 --json
-json 'type == "object"'
+json '.passed and .findings == []'
+
+step "Its probes are not logged or counted as the guest's"
+ok agentguard log 101
+omits '192.168.10.20|8006'
+counted() { for set in denied forged; do nft list set bridge agentguard $set; done | grep -c veth101i0; }
+same "counters of CT 101" "$(counted)" 0
+blocked 101 lan_http
+ok agentguard log 101
+says '192.168.10.20:80'
+same "counters of CT 101 after a packet of its own" "$(counted)" 1
 
 step "It fails when the internet is out of reach"
 ip -n internet link set eth0 down

@@ -1,0 +1,131 @@
+#!/bin/bash
+# Seeded random ordinary networks, some of them broken. What reached the internet without the guard still does
+# where the policy allows it, nothing else reaches the LAN, and verify agrees with the guest's own curl.
+# Nothing here draws a number in a subshell, where bash would seed anew.
+# shellcheck source=lib/all.sh
+. "$(dirname "$0")/lib/all.sh"
+# shellcheck source=lib/admin.sh
+. "$(dirname "$0")/lib/admin.sh"
+# shellcheck source=lib/dhcp.sh
+. "$(dirname "$0")/lib/dhcp.sh"
+# shellcheck source=lib/networks.sh
+. "$(dirname "$0")/lib/networks.sh"
+
+seed=${NETWORKS_SEED:-101}
+rounds=${NETWORKS_ROUNDS:-8}
+echo "NETWORKS_SEED=$seed NETWORKS_ROUNDS=$rounds"
+RANDOM=$seed
+
+declare -A deck=() drawn=()
+# draw TRAIT VALUE...: as from a deck of cards, so that a few rounds see every value.
+draw() {
+    local cards at
+    read -ra cards <<<"${deck[$1]:-${*:2}}"
+    at=$((RANDOM % ${#cards[@]}))
+    drawn[$1]=${cards[at]}
+    unset "cards[at]"
+    deck[$1]=${cards[*]}
+}
+
+# The node as the DHCP server of its NAT bridge.
+nat_dhcp_server() {
+    if [ -e /run/nat-dhcp.pid ]; then
+        local pid
+        pid=$(cat /run/nat-dhcp.pid)
+        kill "$pid"
+        eventually "the old DHCP server has ended" test ! -e "/proc/$pid/fd/0"
+    fi
+    ok dnsmasq --conf-file=/dev/null --user=root --port=0 --interface=vmbr1 --bind-interfaces --no-ping \
+        --dhcp-range=10.77.0.100,10.77.0.199,10m --dhcp-authoritative --dhcp-leasefile=/run/nat-leases \
+        --pid-file=/run/nat-dhcp.pid "$@"
+}
+
+build_network() {
+    local resolver=${drawn[resolver]} gateway=${drawn[gateway]} nic=name=eth0,hwaddr=02:00:00:00:01:01
+    local bridge=vmbr0 address=192.168.10.51/24
+    [ "${drawn[fault]}" != dead-resolver ] || resolver=10.0.0.99
+    [ "${drawn[wiring]}" = bridged ] || bridge=vmbr1 address=10.77.0.51/24 gateway=10.77.0.1
+    if [ "${drawn[addressing]}" = static ]; then
+        ok pct set 101 --net0 "$nic,bridge=$bridge,ip=$address,gw=$gateway" --nameserver "$resolver"
+    else
+        ok pct set 101 --net0 "$nic,bridge=$bridge,ip=dhcp" --delete nameserver
+        local options=("--dhcp-option=option:router,$gateway" "--dhcp-option=option:dns-server,$resolver")
+        if [ $bridge = vmbr0 ]; then dhcp_server "${options[@]}"; else nat_dhcp_server "${options[@]}"; fi
+    fi
+}
+
+# After the boot, so that it has its lease.
+break_network() {
+    case ${drawn[fault]} in
+    forward-drop) drop_forwarded ;;
+    no-uplink) ip netns exec router nft add rule ip uplink out oifname wan drop ;;
+    esac
+}
+
+mend_network() {
+    pass_forwarded
+    ip netns exec router nft flush chain ip uplink out
+}
+
+# `unlisted` is an allowlist without the name that verify tries.
+write_policy() {
+    local egress=${drawn[egress]/unlisted/allowlist}
+    printf '[defaults]\nsnapshots = "off"\negress = "%s"\n' "$egress"
+    [ "$egress" != allowlist ] || echo "domains = [\"$name\"]"
+}
+
+try_network() {
+    local name=www.example.org before=offline after=offline probes=("${everyday_probes[@]}" ten_net)
+    [ "${drawn[egress]}" != unlisted ] || name=api.example.org
+    [[ ${drawn[resolver]} == *.20 && ${drawn[egress]} == internet ]] || probes+=(lan_dns)
+    build_network
+    start 101
+    gets_through 101 "${probes[@]}"
+    break_network
+    if can_fetch 101 $name; then before=online; fi
+    same "without the guard" $before "$([ "${drawn[fault]}" = none ] && echo online || echo offline)"
+    mend_network
+    stop 101
+
+    write_policy | policy
+    guard 101
+    start 101
+    blocked 101 "${probes[@]}"
+    break_network
+    if can_fetch 101 $name; then after=online; fi
+    if [ "${drawn[egress]}" = none ]; then
+        same "with no internet" $after offline
+        verify 0 101 --json
+        json 'all(.probes[]; .result == "blocked")'
+    elif [ $after = online ]; then
+        verify 0 101
+    else
+        same "offline with the guard, and so without it" $before offline
+        verify 1 101 --json
+        json 'any(.findings[]; .severity == "refuse")'
+    fi
+    if [[ ${drawn[egress]} =~ allowlist|unlisted ]]; then
+        holds "a name that is not listed stays closed" not can_fetch 101 www.example.com
+    fi
+    mend_network
+    stop 101
+    ok agentguard disable 101 --yes
+}
+
+ip netns exec lanhost sysctl --quiet --write net.ipv4.ip_forward=1 net.ipv4.conf.{all,eth0}.send_redirects=0
+ip netns exec router nft 'add table ip uplink; add chain ip uplink out { type filter hook forward priority 0; }'
+# A veth leaves checksums to hardware that is not there, and dhclient drops such replies.
+nft 'add table ip toy_dhcp; add chain ip toy_dhcp out { type filter hook output priority 0; };
+    add rule ip toy_dhcp out udp sport 67 udp checksum set 0'
+create 101
+
+for ((round = 1; round <= rounds; round++)); do
+    draw addressing static dhcp
+    draw wiring bridged bridged nat
+    draw resolver 192.168.10.1 192.168.10.20
+    draw gateway 192.168.10.1 192.168.10.20
+    draw egress internet internet allowlist unlisted learn none
+    draw fault none none none none none dead-resolver forward-drop no-uplink
+    step "Network $round: ${drawn[*]@K}"
+    try_network
+done
