@@ -33,7 +33,7 @@ pub struct Situation {
     pub admitted: Vec<Ipv4Addr>,
     /// What its names have lately resolved to.
     pub admissions: Vec<Admission>,
-    /// None unless Proxmox's rules are loaded.
+    /// None while Proxmox's firewall is off.
     pub proxmox: Option<(NodeFirewall, GuestFirewall)>,
 }
 

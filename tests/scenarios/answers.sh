@@ -14,8 +14,8 @@ in-netns-of 101 /opt/tests/node/network/serve box 3000 >/dev/null 2>&1
 gets_through 101 in_3000_from_lan in_3000_from_admin public_host router_dns lan_ollama
 
 step "enable names the ports that it closes"
-ok agentguard enable 101 --json
-found ports-closed '.message | test("3000") and (test("\\b22\\b") | not)'
+ok agentguard enable 101
+says 'closed now: 7, 3000, 7/udp$' 'agentguard allow 101 --inbound'
 blocked 101 in_3000_from_lan
 
 step "A narrower inbound entry beside a wider one"
