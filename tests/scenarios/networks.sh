@@ -49,8 +49,8 @@ build_network() {
         ok pct set 101 --net0 "$nic,bridge=$bridge,ip=$address,gw=$gateway" --nameserver "$resolver"
     else
         ok pct set 101 --net0 "$nic,bridge=$bridge,ip=dhcp" --delete nameserver
-        local options=("--dhcp-option=option:router,$gateway" "--dhcp-option=option:dns-server,$resolver")
-        if [ $bridge = vmbr0 ]; then dhcp_server "${options[@]}"; else nat_dhcp_server "${options[@]}"; fi
+        local offers=("--dhcp-option=option:router,$gateway" "--dhcp-option=option:dns-server,$resolver")
+        if [ $bridge = vmbr0 ]; then dhcp_server "${offers[@]}"; else nat_dhcp_server "${offers[@]}"; fi
     fi
 }
 

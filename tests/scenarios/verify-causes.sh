@@ -55,6 +55,7 @@ for make in 'ln -s ../../../../run/only-on-the-node' mkfifo; do
 done
 
 step "A stub on loopback"
+ok agentguard set 101 --dns 192.168.10.20
 in_guest 'rm /etc/resolv.conf; echo nameserver 127.0.0.53 >/etc/resolv.conf'
 ok in-netns-of 101 dnsmasq --conf-file=/dev/null --user=root --no-resolv --no-hosts --cache-size=0 \
     --listen-address=127.0.0.53 --bind-interfaces --server=192.168.10.1 --pid-file=/run/stub.pid
