@@ -112,7 +112,7 @@ try_network() {
     ok agentguard disable 101 --yes
 }
 
-ip netns exec lanhost sysctl --quiet --write net.ipv4.ip_forward=1 net.ipv4.conf.{all,eth0}.send_redirects=0
+lanhost_routes
 ip netns exec router nft 'add table ip uplink; add chain ip uplink out { type filter hook forward priority 0; }'
 # A veth leaves checksums to hardware that is not there, and dhclient drops such replies.
 nft 'add table ip toy_dhcp; add chain ip toy_dhcp out { type filter hook output priority 0; };

@@ -7,11 +7,8 @@ use crate::model::finding::{Finding, Id, Severity};
 use crate::model::guest::GuestNetwork;
 use crate::model::name::Name;
 use crate::model::net::Net;
-use crate::model::plan::{Egress, NetworkPlan};
+use crate::model::plan::{Egress, NetworkPlan, PROXY_RANGE};
 use crate::model::text::{commas, join};
-
-/// A router that proxies by name answers every name from here.
-const FAKE_ADDRESSES: Net = Net::new(Ipv4Addr::new(198, 18, 0, 0), 15);
 
 /// What came of a lookup.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,10 +44,10 @@ impl NameFacts<'_> {
             return None;
         }
         let message = format!("{name} resolves to {address}, which is blocked as local");
-        Some(if FAKE_ADDRESSES.contains(address) {
-            let public = commas(self.public.iter().chain([&FAKE_ADDRESSES]));
+        Some(if PROXY_RANGE.contains(address) {
+            let public = commas(self.public.iter().chain([&PROXY_RANGE]));
             Finding::refuse(Id::FakeAddresses, message)
-                .because(format!("a router that proxies by name answers every name from {FAKE_ADDRESSES}"))
+                .because(format!("a router that proxies by name answers every name from {PROXY_RANGE}"))
                 .key("public")
                 .fix(format!("agentguard set {vmid} --public {public}"))
         } else {
