@@ -106,7 +106,7 @@ fn obstacles(situation: &Situation, opening: &Opening, entry: AllowEntry) -> Vec
         if part.state() == State::Unknown && layer.is_ours() {
             findings.push(Finding::warn(Id::Unchecked, "not all of it was checked").because(reason.0));
         } else if layer.is_ours() && is_all_blocked {
-            findings.push(never_open(situation, opening, part, Severity::Refuse));
+            return vec![never_open(situation, opening, part, Severity::Refuse)];
         } else if layer.is_ours() {
             // Whoever allows a whole host does not mean its DHCP port.
             if entry.ports.is_some() {
