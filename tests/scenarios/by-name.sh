@@ -34,13 +34,13 @@ fetches 101 https://www.example.org/
 reaches 101 internet 198.51.100.10:80
 cannot_reach 101 internet 203.0.113.10:80
 verify 0 101
-ok agentguard verify 101 --name www.example.com --ping 203.0.113.10 --lan 192.168.10.20:80 --router 192.168.10.1
-says 'dns .*blocked +blocked' 'ping .*blocked +blocked'
 
 step "CNAME chains, wildcards, TCP, and answers too long for UDP"
 cannot_reach 101 internet 198.51.100.12:80
 fetches 101 http://alias.example.org/
 is_denied 101 cdn.example.net
+ok agentguard verify 101 --name www.example.com --ping 203.0.113.10 --lan 192.168.10.20:80 --router 192.168.10.1
+says 'dns .*blocked +blocked' 'ping .*blocked +blocked'
 resolves 101 A.b.WILD.example.org 198.51.100.11 +tcp
 is_denied 101 wild.example.org
 is_denied 101 evilwild.example.org +tcp

@@ -212,7 +212,7 @@ impl Run<'_> {
                 && probe.destination.is_some_and(|to| self.plan.local_net_of(to.address).is_none())
         };
         let reaches_internet = self.probes.iter().any(is_answered);
-        if !lost.is_empty() && !reaches_internet {
+        if !lost.is_empty() {
             findings = link.on_node(&forwarding::gather(), nat::is_fragile().then_some(nat::ZONE_FIX));
         }
         if !self.plan.is_served() && matches!(self.lookup, Some((_, Resolution::Failed))) {
