@@ -119,6 +119,9 @@ pub fn run(only: Option<Vmid>, out: Output) -> Result<Passed> {
             _ => {}
         }
     }
+    for Status { vmid, full, .. } in &all {
+        lines.extend(full.iter().map(|what| format!("CT {vmid}: in the last ten minutes, {what}")));
+    }
     if !service_is_up && !all.is_empty() {
         lines.push(format!("The service is not running; run: systemctl start {}", SERVICE));
     }

@@ -178,6 +178,13 @@ fn kernel() -> Result<Vec<Finding>> {
                     format!("fix what `agentguard check {vmid}` refuses, then: agentguard enable {vmid}"),
                 )
             }
+            _ if !status.full.is_empty() => {
+                let message = format!("CT {vmid}: in the last ten minutes, {}", status.full.join("; "));
+                let fix = format!(
+                    "find the program in it that makes so many, or empty the tables: pct reboot {vmid}"
+                );
+                Finding::warn(Id::TableFull, message).fix(fix)
+            }
             _ => return None,
         })
     };

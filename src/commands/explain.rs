@@ -11,6 +11,7 @@ use crate::model::facts::firewall_file;
 use crate::node::container::lxc;
 use crate::node::filter::{counters, inspect, learned, records};
 use crate::node::netlink::nftables::Nftables;
+use crate::node::proxmox::layer;
 use crate::policy::Effective;
 use crate::pve::firewall::GuestFirewall;
 use crate::pve::id::Vmid;
@@ -45,7 +46,7 @@ pub fn situation(node: &Node, container: &Container, foreseen: Option<&Effective
     }
 
     let firewall = gather::firewall(node)?;
-    let proxmox = firewall.enabled().then(|| {
+    let proxmox = layer::is_loaded(&firewall).then(|| {
         let file = if runs && foreseen.is_none() {
             container.firewall.clone().unwrap_or_default()
         } else {

@@ -8,6 +8,7 @@ use serde::Serialize;
 
 use crate::guard::gather;
 use crate::judge::assess::Assessment;
+use crate::judge::denials::no_room;
 use crate::judge::facts::{Container, Node};
 use crate::judge::guest_firewall::why_off;
 use crate::judge::identity::Identity;
@@ -22,6 +23,7 @@ use crate::model::plan::{Egress, NetworkPlan};
 use crate::node::container::lxc;
 use crate::node::filter::counters::{self, Drops};
 use crate::node::filter::inspect::{self, Condition};
+use crate::node::filter::leases;
 use crate::node::filter::records::{self, Record};
 use crate::node::log::journal;
 use crate::node::netlink::nftables::Nftables;
@@ -79,6 +81,8 @@ pub struct Status {
     pub waivers: Vec<String>,
     /// Packets since its start. None unless it runs here.
     pub blocked: Option<Drops>,
+    /// For each connection table that had no room in the last ten minutes, what that did.
+    pub full: Vec<&'static str>,
     pub last_snapshot: Option<String>,
     pub last_snapshot_time: Option<i64>,
     pub last_refusal: Option<Event>,
@@ -131,8 +135,15 @@ impl Observer {
     fn addresses(&mut self, container: &Container, plan: Option<&NetworkPlan>) -> Result<Vec<Ipv4Addr>> {
         let nics = container.config.current.numbered("net").filter_map(|entry| Nic::parse(entry).ok());
         let mut addresses: Vec<_> = nics.filter_map(|nic| nic.address).map(|cidr| cidr.ip()).collect();
-        if let Some(plan) = plan {
-            addresses.extend(counters::learned(&mut self.nftables, plan, GuestSet::Lease)?);
+        for nic in plan.iter().flat_map(|plan| &plan.nics).filter(|nic| nic.address.is_none()) {
+            let accepted =
+                counters::addresses(&mut self.nftables, container.vmid, GuestSet::Lease(nic.index))?;
+            // The rules also accept earlier leases, and offers that were not taken.
+            let last = leases::of_nic(container.vmid, nic).filter(|reply| reply.is_acknowledgement);
+            match last.filter(|reply| accepted.contains(&reply.address)) {
+                Some(reply) => addresses.push(reply.address),
+                None => addresses.extend(accepted),
+            }
         }
         Ok(addresses)
     }
@@ -148,6 +159,10 @@ impl Observer {
             _ => State::Running,
         };
         let addresses = self.addresses(container, plan.as_ref())?;
+        let mut full = Vec::new();
+        if plan.is_some() {
+            full.extend(counters::without_room(&mut self.nftables, vmid)?.into_keys().map(no_room));
+        }
         let is_checked = state == State::Running || (is_here && self.proxmox_rules == ProxmoxRules::Absent);
         let rules = if is_checked { &self.proxmox_rules } else { &ProxmoxRules::Unchecked };
         let mut off = why_off(vmid, section, &self.firewall, rules);
@@ -186,6 +201,7 @@ impl Observer {
             inbound,
             waivers: policy.waive.iter().map(|waiver| format!("{}: {}", waiver.key, waiver.value)).collect(),
             blocked: (state == State::Running).then(|| self.drops.remove(&vmid).unwrap_or_default()),
+            full,
             last_snapshot: last.map(|(.., name)| name.clone()),
             last_snapshot_time: last.and_then(|(time, ..)| time),
             last_refusal: if is_here { journal::last_refusal(&identity) } else { None },

@@ -107,6 +107,7 @@ pub enum Id {
     Step,
     StillOpen,
     StorageFull,
+    TableFull,
     Template,
     TooManyNames,
     Unchecked,

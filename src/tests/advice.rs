@@ -28,26 +28,39 @@ const WITHOUT_COMMAND: &[(&str, &[Id])] = &[
     ),
     (
         "it takes an address or a name that only the admin knows",
-        &[Id::Ceph, Id::Hosts, Id::LockoutEveryone, Id::LockoutUnknown, Id::Nfs, Id::NoDomains],
+        &[
+            Id::Ceph,
+            Id::Hosts,
+            Id::LockoutEveryone,
+            Id::LockoutUnknown,
+            Id::Nfs,
+            Id::NoDomains,
+            Id::NameUnusable,
+            Id::Offline,
+            Id::Unresolved,
+        ],
     ),
     ("the admin must choose what to give up", &[Id::FirewallSize, Id::GuestRules, Id::StorageFull]),
     ("the work is on other nodes", &[Id::NoQuorum, Id::PeerMissing, Id::PeerUnknown, Id::PeerVersion]),
     ("only the admin knows where the package is", &[Id::LxcHook]),
-    (
-        "its fix describes an edit",
-        &[
-            Id::DomainsIdle,
-            Id::GatewayUnknown,
-            Id::Ipv6,
-            Id::Nic,
-            Id::NoAddress,
-            Id::StillOpen,
-            Id::Unresolved,
-        ],
-    ),
 ];
 
 const COMMAND_NOT_IN_TABLE: &[(&str, &[Id])] = &[
+    (
+        "the scenario verify-causes runs it",
+        &[
+            Id::DhcpOnStatic,
+            Id::FakeAddresses,
+            Id::ForwardDrop,
+            Id::GuestAddress,
+            Id::NoRoute,
+            Id::OtherGateway,
+            Id::ResolverBlocked,
+            Id::ResolverSilent,
+        ],
+    ),
+    ("the scenario answers runs it", &[Id::NotOpen, Id::PortsClosed, Id::Shadowed, Id::StillOpen]),
+    ("the scenario sessions runs it", &[Id::TableFull]),
     ("it depends on what the DNS service has seen", &[Id::ResolverUnreachable, Id::TooManyNames]),
     ("the test node has no Open vSwitch", &[Id::UnfilteredNic]),
     ("the command helps only once the DHCP server answers again", &[Id::NoLease]),

@@ -72,6 +72,10 @@ advice unguarded 'rm $guest_fw; has_own_hookscript'
 advice unknown-owner 'section "$stranger"; edit $guest_fw "s/egress=internet/egress=none/"'
 
 # The network
+advice domains-idle 'section "domains = [\"www.example.org\"]"'
+advice ipv6 'has "net0: $nic,ip6=2001:db8:10::51/64,gw6=2001:db8:10::1"'
+advice nic 'has "net1: name=eth1,bridge=vmbr0"'
+advice no-address 'has "net0: ${dhcp/=dhcp/=manual}"'
 advice door-to-node 'ok agentguard allow 101 192.168.10.5:22'
 advice guest-firewall-off 'edit $guest_fw "s/^enable: 1/enable: 0/"' doctor
 advice lockout 'policy <<<"admins = [\"192.168.20.30\"]"'

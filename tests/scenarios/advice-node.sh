@@ -49,6 +49,8 @@ cluster_with down
 advice migration on_lvm_thin doctor
 leave_cluster
 
+advice gateway-unknown 'ok systemctl stop agentguard; has "net0: name=eth0,bridge=vmbr1,hwaddr=BC:24:11:00:01:01,ip=dhcp"'
+
 start 101
 save_files
 advice service-down 'ok systemctl stop agentguard; section "egress = \"learn\""'

@@ -63,3 +63,16 @@ ip -n lanhost address add 192.168.10.21/24 dev eth0
 fill 192.168.10.20 192.168.10.21
 ok ip netns exec admin ssh -n root@192.168.10.51 true
 log_shows 101 'full +x[0-9]+ .*inbound connections'
+ok agentguard status
+says 'inbound connections was full'
+
+step "So is a full table of UDP flows, which a restart empties"
+# shellcheck disable=SC2016
+ok in-netns-of 101 perl -MSocket -e 'for (1 .. 4) { socket my $s, PF_INET, SOCK_DGRAM, 0; push @open, $s;
+    send $s, "x", 0, pack_sockaddr_in($_, inet_aton "203.0.113.10") for 20000 .. 39999 }'
+log_shows 101 'full +x[0-9]+ .*UDP flows'
+attempt agentguard doctor
+says 'UDP flows was full' 'pct reboot 101'
+ok pct reboot 101
+attempt agentguard doctor
+omits 'was full'
