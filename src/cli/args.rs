@@ -10,7 +10,7 @@ use super::log::History;
 use super::set::SetArgs;
 use super::verify::TargetArgs;
 use crate::judge::snapshots::BASE;
-use crate::model::net::Inbound;
+use crate::model::entries::Inbound;
 use crate::policy::{Opening, parse_admin, typed};
 use crate::pve::id::Vmid;
 

@@ -2,9 +2,10 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 
+use crate::model::entries::{AllowEntry, Inbound};
 use crate::model::event::{Event, Kind};
 use crate::model::learned::Remembered;
-use crate::model::net::{AllowEntry, Destination, Inbound, Port, Ports, Protocol, Service};
+use crate::model::net::{Destination, Port, Ports, Protocol, Service};
 use crate::model::plan::{Decision, Egress, NetworkPlan, PROXY_RANGE};
 use crate::model::tally::{Flood, Forgery, Subject};
 use crate::model::text::{join, shell_word};

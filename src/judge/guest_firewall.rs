@@ -5,10 +5,11 @@ use std::net::Ipv4Addr;
 
 use super::lockout::skipped_lines;
 use super::remedies;
+use crate::model::entries::{AllowEntry, Inbound};
 use crate::model::facts::{ProxmoxRules, config_file, firewall_file, ipv4};
 use crate::model::finding::{Finding, Id};
 use crate::model::mark::TAG;
-use crate::model::net::{AllowEntry, Inbound, Net, Protocol};
+use crate::model::net::{Net, Protocol};
 use crate::model::plan::{Egress, NetworkPlan};
 use crate::model::text::{join, shell_word};
 use crate::pve::container::Section;

@@ -2,9 +2,9 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 
+use crate::model::entries::AllowEntry;
 use crate::model::facts::{Surroundings, ipv4};
 use crate::model::finding::{Finding, Id};
-use crate::model::net::AllowEntry;
 use crate::model::plan::{Egress, NetworkPlan};
 use crate::model::text::join;
 use crate::policy::Effective;

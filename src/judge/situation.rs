@@ -3,11 +3,12 @@
 use std::net::Ipv4Addr;
 
 use super::explain::{self, Flow, Layer, deciding};
+use crate::model::entries::AllowEntry;
 use crate::model::facts::Surroundings;
 use crate::model::finding::Finding;
 use crate::model::learned::Admission;
 use crate::model::name::Name;
-use crate::model::net::{AllowEntry, Net, Service};
+use crate::model::net::{Net, Service};
 use crate::model::plan::{NetworkPlan, NicPlan, RESOLVER_PORTS};
 use crate::model::text::join;
 use crate::pve::firewall::{Edges, GuestFirewall, NodeFirewall, Reach, State};

@@ -3,8 +3,9 @@
 use serde::{Deserialize, Serialize};
 
 use super::container_id::ContainerId;
+use super::entries::Inbound;
 use super::finding::Finding;
-use super::net::{Destination, Inbound};
+use super::net::Destination;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]

@@ -3,6 +3,7 @@
 pub mod budget;
 pub mod container_id;
 pub mod dns;
+pub mod entries;
 pub mod event;
 pub mod facts;
 pub mod finding;

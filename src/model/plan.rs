@@ -6,8 +6,9 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
+use super::entries::{AllowEntry, Inbound};
 use super::name::{Domain, Name};
-use super::net::{AllowEntry, Inbound, Net, Protocol, Service, Session};
+use super::net::{Net, Protocol, Service, Session};
 use super::text::{count, join};
 use crate::pve::id::{Mac, Vmid};
 

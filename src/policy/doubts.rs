@@ -3,8 +3,9 @@
 use std::net::Ipv4Addr;
 
 use super::place::Place;
+use crate::model::entries::AllowEntry;
 use crate::model::name::Domain;
-use crate::model::net::{AllowEntry, Net, Ports};
+use crate::model::net::{Net, Ports};
 use crate::model::plan::PRIVATE;
 use crate::model::text::shell_word;
 

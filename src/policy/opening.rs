@@ -6,8 +6,9 @@ use std::str::FromStr;
 use super::domains::DomainEntry;
 use super::edit::Editor;
 use super::settings::Effective;
+use crate::model::entries::{AllowEntry, Inbound};
 use crate::model::name::Domain;
-use crate::model::net::{AllowEntry, Inbound, parse_port};
+use crate::model::net::parse_port;
 use crate::model::plan::NetworkPlan;
 use crate::model::text::shell_word;
 

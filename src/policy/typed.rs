@@ -2,7 +2,7 @@
 
 use super::doubts::{self, is_protocol, range_of_addresses};
 use super::opening::Opening;
-use crate::model::net::{AllowEntry, Inbound};
+use crate::model::entries::{AllowEntry, Inbound};
 
 const SCHEMES: [(&str, &str); 7] =
     [("http", "80"), ("https", "443"), ("ws", "80"), ("wss", "443"), ("ssh", "22"), ("tcp", ""), ("udp", "")];

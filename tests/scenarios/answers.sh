@@ -17,6 +17,8 @@ step "enable names the ports that it closes"
 ok agentguard enable 101
 says 'closed now: 7, 3000, 7/udp$' 'agentguard allow 101 --inbound'
 blocked 101 in_3000_from_lan
+ok bash -c "$(grep -o 'agentguard allow 101 --inbound.*' <<<"$out")"
+says 'is allowed'
 
 step "A narrower inbound entry beside a wider one"
 ok agentguard allow 101 --inbound 3000

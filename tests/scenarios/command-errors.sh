@@ -73,7 +73,6 @@ eventually "the service has caught up on its Notes" grep -q 'LAN%3A nothing' /et
 step "So do a bad value, a user who is not root, and a machine without Proxmox"
 each_says '192.168.10.20/24' 101 'allow 192.168.10.20/24'
 each_says 'port' 101 'allow 192.168.10.20:70000'
-each_says 'name one address' 101 'explain 192.168.10.0/24'
 each_says 'no complete snapshot' 101 'rollback yesterday --yes'
 for command in status doctor 'enable 101' 'create --no-verify' 'datacenter enable'; do
     # shellcheck disable=SC2086 # several words

@@ -2,9 +2,10 @@
 
 use crate::judge::explain::{Flow, Layer, deciding, nic_for};
 use crate::judge::situation::{Part, Situation};
+use crate::model::entries::{AllowEntry, Inbound};
 use crate::model::finding::{Finding, Id, Severity};
 use crate::model::name::Domain;
-use crate::model::net::{AllowEntry, Destination, Inbound, Net, Protocol, Service};
+use crate::model::net::{Destination, Net, Protocol, Service};
 use crate::model::plan::{Decision, Egress};
 use crate::model::text::{commas, shell_word};
 use crate::policy::{DomainEntry, Opening};

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeSet;
 
+use crate::model::entries::Inbound;
 use crate::model::finding::{Finding, Id};
-use crate::model::net::{Inbound, Net, Port, Ports, Protocol};
+use crate::model::net::{Net, Port, Ports, Protocol};
 use crate::model::plan::NetworkPlan;
 use crate::model::text::{join, shell_word};
 

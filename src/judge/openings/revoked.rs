@@ -1,10 +1,11 @@
 //! What is still open after `revoke`.
 
 use crate::judge::situation::Situation;
+use crate::model::entries::AllowEntry;
 use crate::model::facts::POLICY_FILE;
 use crate::model::finding::{Finding, Id, Severity};
 use crate::model::name::Domain;
-use crate::model::net::{AllowEntry, Net, Ports};
+use crate::model::net::{Net, Ports};
 use crate::model::plan::{Decision, Egress};
 use crate::model::text::{commas, shell_word};
 use crate::policy::{DomainEntry, Effective, Opening, Policy};

@@ -12,8 +12,8 @@ use crate::node::netlink::nftables::Nftables;
 use crate::node::paths::{RUN, run_file};
 use crate::pve::id::Vmid;
 use crate::render::nft::GuestSet;
-use crate::sys::files::Lock;
-use crate::sys::{clock, files};
+use crate::sys::clock;
+use crate::sys::files::{self, Lock};
 
 /// An announcement ends by itself, in case `verify` is killed.
 const LIFETIME: Duration = Duration::from_secs(30);

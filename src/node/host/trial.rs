@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::node::host::systemd;
+use super::systemd;
 use crate::node::paths::{LIB, RUN};
 use crate::sys::files::{self, Lock, private_dir};
 use crate::sys::run;

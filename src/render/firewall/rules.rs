@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 
+use crate::model::entries::AllowEntry;
 use crate::model::mark::{Mark, TAG};
-use crate::model::net::{AllowEntry, Net, Protocol};
+use crate::model::net::{Net, Protocol};
 use crate::model::plan::{Egress, NetworkPlan};
 
 /// iptables takes 15 ports in one rule, and a range counts as two.

@@ -12,7 +12,8 @@ use super::matches::{
 };
 use super::names::GuestSet;
 use super::sessions::Sessions;
-use crate::model::net::{AllowEntry, Net, Protocol};
+use crate::model::entries::AllowEntry;
+use crate::model::net::{Net, Protocol};
 use crate::model::plan::{Egress, NetworkPlan, NicPlan, RESOLVER_PORTS};
 
 /// The chains that all NICs of a container share.

@@ -1,7 +1,8 @@
 //! The matches that rules are made of.
 
 use super::names::PRIVATE_SET;
-use crate::model::net::{AllowEntry, Inbound, Net, Protocol};
+use crate::model::entries::{AllowEntry, Inbound};
+use crate::model::net::{Net, Protocol};
 use crate::model::plan::NetworkPlan;
 use crate::model::text::join;
 

@@ -6,7 +6,8 @@
 use super::builder::Builder;
 use super::matches::{FROM, LATER_FRAGMENT, NOT_SYN, SYN, TO};
 use super::names::{GuestSet, Notice};
-use crate::model::net::{Inbound, Protocol};
+use crate::model::entries::Inbound;
+use crate::model::net::Protocol;
 
 const RESET: &str = "tcp flags & rst == rst";
 

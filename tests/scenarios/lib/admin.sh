@@ -42,11 +42,11 @@ changes_nothing() {
     holds "nothing was changed by: ${*:2}" diff <(echo "$before") <(admin_state)
 }
 
-# one_line REGEX COMMAND...: it cannot run, and says so in one line.
+# one_line REGEX COMMAND...: it cannot run, and says so in one line after the steps that it did.
 one_line() {
     exits 2 "${@:2}"
     says "^agentguard: .*$1"
-    same "lines of output" "$(wc -l <<<"$out")" 1
+    same "lines of output" "$(grep -cv '^done: ' <<<"$out")" 1
 }
 
 # found ID [FILTER]: the last command's JSON has such a finding, with a fix.

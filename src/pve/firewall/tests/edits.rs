@@ -1,9 +1,8 @@
 //! What the two edits of `cluster.fw` write, and what they refuse.
 
+use super::node::{NEIGHBOUR, REMOTE, firewall, net};
 use crate::pve::firewall::Backend::Iptables;
 use crate::pve::firewall::edit::{add_management, enable_value, set_enable};
-
-use super::node::{NEIGHBOUR, REMOTE, firewall, net};
 
 fn shown(result: anyhow::Result<Option<Vec<u8>>>) -> String {
     match result {

@@ -1,9 +1,8 @@
 //! A guest's own file.
 
+use super::node::{BOTH, firewall, net};
 use crate::pve::firewall::State::{self, Blocked, Open, Unknown};
 use crate::pve::firewall::{Addresses, Direction, GuestFirewall, Protocol};
-
-use super::node::{BOTH, firewall, net};
 
 const CLUSTER: &str = "[ALIASES]\nnas 192.168.10.20\n[IPSET blacklist]\n203.0.113.7\n\
                        [group web]\nOUT Web(ACCEPT) -dest dc/nas # backups\n";

@@ -1,10 +1,9 @@
 //! Who reaches the node, and where the back ends part ways.
 
+use super::node::{BOTH, NEIGHBOUR, REMOTE, attach, firewall, inputs, net, probe, ssh};
 use crate::pve::firewall::Backend::{Iptables, Nftables};
 use crate::pve::firewall::State::{Blocked, Open, Unknown};
 use crate::pve::firewall::{Entry, Inputs, NodeFirewall, Probe, Route};
-
-use super::node::{BOTH, NEIGHBOUR, REMOTE, attach, firewall, inputs, net, probe, ssh};
 
 #[test]
 fn ssh_from_another_subnet_under_iptables_and_nftables() {
