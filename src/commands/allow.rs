@@ -84,16 +84,16 @@ pub fn allow(steps: &mut Steps, vmid: Vmid, openings: &[Opening]) -> Result<Stri
     if steps.refused_by(findings.into_iter().filter(spoils_plan)) {
         return Ok(format!("CT {vmid} was not changed"));
     }
-    let is_quarantined = facts.container().is_quarantined;
+    let mut is_quarantined = facts.container().is_quarantined;
     let around = facts.node().around.clone();
     let policy =
         edit_section(steps, facts, &format!("allow {what}"), Purpose::Open, edits(openings, Opening::add))?;
     let mistakes = apply_edit(steps, &locked, &[])?;
-    let obstacles = if is_quarantined {
-        Vec::new()
-    } else {
-        check_result(steps, &locked, &policy, |situation| after_allow(situation, openings))
-    };
+    let obstacles = check_result(steps, &locked, &policy, |situation| {
+        // `quarantine` cuts the traffic without waiting for our lock.
+        is_quarantined |= situation.plan.quarantined;
+        if is_quarantined { Vec::new() } else { after_allow(situation, openings) }
+    });
     drop(locked);
 
     steps.findings.extend(mistakes);

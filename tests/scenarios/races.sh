@@ -53,7 +53,7 @@ expected() {
 # With a raw socket, so that it does not matter how far the guest has booted, or whether it is frozen.
 arriving() {
     [ -n "$(init_of 101)" ] || { echo stopped && return; }
-    local before now
+    local before later
     read -ra before <<<"$(counts)"
     # shellcheck disable=SC2016 # the inner shell expands them
     in-netns-of 101 sh -c 'ip link set eth0 up
@@ -62,8 +62,8 @@ arriving() {
         forge udp $as_itself dmac=$2 dst=192.168.10.20 dport=9100
         forge udp $as_itself dmac=$2 dst=192.168.10.20 dport=9101
         forge udp $as_itself dmac=$3 dst=198.51.100.10 dport=9102' - "$mac" $lanhost_mac $router_mac
-    read -ra now <<<"$(counts)"
-    echo $((now[0] > before[0])) $((now[1] > before[1])) $((now[2] > before[2]))
+    read -ra later <<<"$(counts)"
+    echo $((later[0] > before[0])) $((later[1] > before[1])) $((later[2] > before[2]))
 }
 
 counts() { echo "$(arrivals count lanhost closed) $(arrivals count lanhost allowed) $(arrivals count internet out)"; }
