@@ -56,4 +56,4 @@ compare 'no filter either way, which shows the noise' none-1000
 compare 'guarded, against no filter' one-1000 0.85 0.95
 compare 'with egress by name' one-1601 0.85 0.95
 compare 'one of 500 guarded' many-1000 0.85 0.95
-compare 'unguarded, beside 500' many-1600 0.95 0.95
+compare 'unguarded, beside 500' many-1600 0.97 0.95

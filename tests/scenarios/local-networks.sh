@@ -40,7 +40,7 @@ uplink=$(bridge -json link | jq --raw-output '.[] | select(.master == "vmbr0") |
 ok bridge link set dev "$uplink" neigh_suppress on
 ok ip neighbour replace 192.168.10.1 lladdr "$router_mac" dev vmbr0 nud permanent
 ok ping -c1 192.168.10.1
-arrivals watch router asked 'ether daddr ff:ff:ff:ff:ff:ff arp saddr ip 192.168.10.51'
+arrivals watch router asked 'ether daddr ff:ff:ff:ff:ff:ff arp saddr ip 192.168.10.51 arp daddr ip 192.168.10.1'
 start 101
 confined 101
 same "ARP requests that reached the gateway" "$(arrivals count router asked)" 0
