@@ -6,7 +6,7 @@ use crate::model::entries::{AllowEntry, Inbound};
 use crate::model::event::{Event, Kind};
 use crate::model::learned::Remembered;
 use crate::model::net::{Destination, Port, Ports, Protocol, Service};
-use crate::model::plan::{Decision, Egress, NetworkPlan, PROXY_RANGE};
+use crate::model::plan::{Decision, Egress, NetworkPlan, NicPlan, PROXY_RANGE};
 use crate::model::tally::{Flood, Forgery, Subject};
 use crate::model::text::{join, shell_word};
 
@@ -21,13 +21,13 @@ fn saying(text: impl Into<String>, event: Event) -> Event {
 
 /// Suggests an `allow` entry, but none that would hand an agent a whole host, the node, the router or the admin.
 fn suggest(plan: &NetworkPlan, known: &Remembered, to: Destination, event: Event) -> Event {
-    let has_logged_in = known.sessions.iter().any(|it| *it.peer.ip() == to.address && it.own_port == 22);
+    let has_used_ssh = known.sessions.iter().any(|it| *it.peer.ip() == to.address && it.own_port == 22);
     if !matches!(to.service(), Service::Port(_, 1..)) {
         event
     } else if plan.never_leased.contains(&to.address) && LOGIN_PORTS.contains(&to.port) {
         saying(A_LOGIN, event)
-    } else if has_logged_in && !plan.never_leased.contains(&to.address) {
-        saying(AN_ADMIN, event)
+    } else if has_used_ssh && !plan.never_leased.contains(&to.address) {
+        saying("this machine has used its SSH port, and may be an admin's", event)
     } else {
         Event { allow: Some(to.to_string()), ..event }
     }
@@ -109,9 +109,20 @@ fn forgery(plan: &NetworkPlan, known: &Remembered, Forgery { from, to, source }:
     let Some(nic) = plan.nics.iter().find(|nic| nic.mac == from) else {
         return format!("frames from the MAC address {from}, which is not in its config");
     };
-    let learned = known.nics.iter().find(|learned| learned.nic.index == nic.index);
-    let is_leased =
-        source.is_unspecified() || learned.is_some_and(|learned| learned.leases.contains(&source));
+    let learned_by = |nic: &NicPlan| known.nics.iter().find(|learned| learned.nic.index == nic.index);
+    let has_source = |nic: &NicPlan| {
+        nic.address == Some(source) || learned_by(nic).is_some_and(|learned| learned.leases.contains(&source))
+    };
+    if !has_source(nic)
+        && let Some(owner) = plan.nics.iter().find(|other| has_source(other))
+    {
+        return format!(
+            "packets from {source}, the address of net{}, that left by net{}",
+            owner.index, nic.index
+        );
+    }
+    let learned = learned_by(nic);
+    let is_leased = source.is_unspecified() || has_source(nic);
     let gateway_macs = learned.map_or(&[][..], |learned| &learned.gateway_macs);
     match (nic.address, nic.gateway) {
         (Some(own), _) if own != source => {

@@ -27,7 +27,10 @@ pub fn unreachable(plan: &NetworkPlan, tested: &Tested) -> Option<Finding> {
     // `dns` takes only IPv4 addresses.
     let better = working.into_iter().chain(&tested.answering).find(|resolver| resolver.is_ipv4());
     let fix = match better {
-        Some(resolver) => format!("agentguard set {vmid} --dns {resolver}"),
+        Some(resolver) => format!(
+            "agentguard set {vmid} --dns {resolver}\n\
+             names that only its own resolver knows are then lost, and `dns` also limits egress = \"internet\""
+        ),
         None => format!("find a resolver that answers the node, then: agentguard set {vmid} --dns ADDR"),
     };
     let message = format!("CT {vmid}'s resolver {} does not answer the node, so {outcome}", join(silent));
@@ -46,7 +49,7 @@ mod tests {
         let tested = Tested { answering: vec![node, own], silent: vec![silent] };
         let fix = |forwarders| {
             let plan = NetworkPlan { forwarders, ..NetworkPlan::cut_off("101".parse().unwrap()) };
-            unreachable(&plan, &tested).and_then(|finding| finding.fix)
+            unreachable(&plan, &tested).and_then(|finding| Some(finding.fix?.lines().next()?.to_owned()))
         };
         assert_eq!(fix(vec![own]), None);
         assert_eq!(fix(vec![silent]).unwrap(), "agentguard set 101 --dns 10.0.0.2");

@@ -218,7 +218,8 @@ pub fn idle_domains(vmid: Vmid, policy: &Effective) -> Option<Finding> {
     }
     let message = format!("`domains` has no effect while its egress is \"{}\"", policy.egress);
     let fix = format!(
-        "agentguard set {vmid} --egress allowlist\nfor a host on the LAN, allow its ADDR:PORT instead"
+        "for a host on the LAN, allow its ADDR:PORT instead\n\
+         to block all of the internet but these names: agentguard set {vmid} --egress allowlist"
     );
     Some(Finding::note(Id::DomainsIdle, message).key("egress").fix(fix))
 }

@@ -98,22 +98,28 @@ pub(super) fn no_resolver(
     plan: &NetworkPlan,
     leased: &[Ipv4Addr],
 ) -> Option<Finding> {
-    let mut given = given_resolvers(section, around);
-    given.extend(leased.iter().copied().map(IpAddr::from));
+    let given = given_resolvers(section, around);
     let reachable = |address: Ipv4Addr| {
         plan.openings().any(|entry| entry.covers(AllowEntry::dns(address.into())))
             || plan.local_net_of(address).is_none()
     };
+    // A DHCP client puts those of the lease in place of the others. Only `dns` can have left them out.
+    if let Some(first) = leased.first() {
+        if leased.iter().copied().any(reachable) {
+            return None;
+        }
+        let message = format!("`dns` leaves out the resolver of its DHCP lease ({})", join(leased));
+        let all = join(plan.resolvers.iter().chain([first])).replace(' ', "");
+        let fix = format!("agentguard set {} --dns {all}", plan.vmid);
+        return Some(Finding::warn(Id::NoResolver, message).key("dns").fix(fix));
+    }
     if plan.nics.is_empty() || given.iter().copied().filter_map(usable_resolver).any(reachable) {
         return None;
     }
     let better = plan.resolvers.first().map_or("RESOLVER".into(), Ipv4Addr::to_string);
     let given = if given.is_empty() { "none".into() } else { join(given) };
-    let unless = if leased.is_empty() && plan.nics.iter().any(|nic| nic.address.is_none()) {
-        ", unless DHCP gives it another"
-    } else {
-        ""
-    };
+    let unless =
+        if plan.nics.iter().any(|nic| nic.address.is_none()) { ", unless DHCP gives it another" } else { "" };
     let finding =
         Finding::warn(Id::NoResolver, format!("it cannot reach the resolver it is given ({given}){unless}"));
     Some(finding.key("nameserver").fix(format!("pct set {} --nameserver {better}", plan.vmid)))

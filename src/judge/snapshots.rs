@@ -215,8 +215,12 @@ fn prune(config: &Config, keep: usize, now: OffsetDateTime) -> Vec<String> {
         .iter()
         .filter_map(|(name, snapshot)| Some((name, routine_time(name)?, is_complete(snapshot))));
     let complete: Vec<_> = routine.clone().filter(|(.., complete)| *complete).collect();
-    let mut kept: BTreeSet<_> =
-        complete.iter().rev().take(keep.saturating_sub(1)).map(|(name, ..)| *name).collect();
+    // After the clock has gone back, the newest names are not the newest snapshots. Either may be the right
+    // clock's, so each side of the present keeps its own. A name that was taken moves on by a few seconds.
+    let (ahead, past): (Vec<_>, Vec<_>) =
+        complete.iter().copied().partition(|(_, time, _)| *time > now + Duration::MINUTE);
+    let newest = past.iter().rev().take(keep.saturating_sub(1)).chain(ahead.iter().rev().take(keep));
+    let mut kept: BTreeSet<_> = newest.map(|(name, ..)| *name).collect();
     let mut days = BTreeSet::new();
     let this_week = complete.iter().filter(|(_, time, _)| (now.date() - time.date()).whole_days() < 7);
     kept.extend(this_week.filter(|(_, time, _)| days.insert(time.date())).map(|(name, ..)| *name));
@@ -311,6 +315,20 @@ mod tests {
         let pruned =
             ["agentguard-20260303-080000", "agentguard-20260304-090000", "agentguard-20260310-115700"];
         assert_eq!(judged(&config, "keep = 2", false).0.prune, pruned);
+    }
+
+    #[test]
+    fn snapshots_from_a_later_clock_do_not_push_out_new_ones() {
+        let stamps = [
+            "base",
+            "20260310-100000",
+            "20260310-100001",
+            "20260310-100002",
+            "20270101-100000",
+            "20270101-100001",
+        ];
+        let (plan, _) = judged(&with_snapshots(ON_ZFS, &stamps), "keep = 2", false);
+        assert_eq!(plan.prune, ["agentguard-20260310-100001"]);
     }
 
     #[test]

@@ -106,6 +106,12 @@ impl NicPlan {
         self.index == old.index && self.mac == old.mac && !moved
     }
 
+    /// Whether it may send answers from the other NIC's address. Not if that could be a neighbour's address here.
+    pub fn may_answer_for(&self, other: &Self) -> bool {
+        let is_apart = self.subnet.zip(other.subnet).is_some_and(|(own, other)| !own.overlaps(other));
+        self.index != other.index && (is_apart || self.segment == other.segment)
+    }
+
     /// When a renewal names another router, dhclient keeps its route to the old one. So both stay.
     pub fn keeps_gateway_of(&self, old: &Self) -> bool {
         self.keeps_lease_of(old) && (self.gateway == old.gateway || self.address.is_none())

@@ -47,6 +47,10 @@ policy <<<$'[defaults]\nsnapshots = "off"\ndns = ["192.168.10.1"]'
 dhcp_server --dhcp-option=3,192.168.10.20 --dhcp-option=6,192.168.10.20
 eventually "the new lease counts" plan_has '.nics[0].gateway == "192.168.10.20" and .resolvers == ["192.168.10.1"]'
 cannot_reach 101 lanhost 192.168.10.20:53
+attempt agentguard doctor
+says 'leaves out the resolver of its DHCP lease'
+ok bash -c "$(grep -o 'agentguard set 101 --dns.*' <<<"$out")"
+reaches 101 lanhost 192.168.10.20:53
 
 step "More leases than the rules have room for"
 for last in {201..208}; do

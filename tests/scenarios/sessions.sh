@@ -76,3 +76,20 @@ says 'UDP flows was full' 'pct reboot 101'
 ok pct reboot 101
 attempt agentguard doctor
 omits 'was full'
+
+step "A caller is answered through another NIC than the one that it called"
+create 102 --net1 name=eth1,bridge=vmbr1,ip=10.77.0.52/24
+ip -n lanhost route add 10.77.0.0/24 via 192.168.10.5
+start 102
+greets() { [[ $(ip netns exec lanhost socat -T1 -u TCP:10.77.0.52:22,connect-timeout=3 -) == SSH* ]]; }
+borrows() { in-netns-of 102 socat -u - UDP:198.51.100.10:7,bind=10.77.0.52 <<<hello; }
+arrivals watch router borrowed 'ip saddr 10.77.0.52'
+eventually "it greets without the guard" greets
+borrows
+same "packets from the other NIC's address" "$(arrivals count router borrowed)" 1
+guard 102
+restart 102
+eventually "it greets" greets
+borrows
+same "such packets that are no answer" "$(arrivals count router borrowed)" 1
+log_shows 102 'the address of net1, that left by net0'

@@ -80,19 +80,42 @@ impl Builder<'_> {
         }
     }
 
+    /// Matches for an IP packet and for an ARP packet that come from this NIC's address.
+    fn own_address(&self, nic: &NicPlan) -> [String; 2] {
+        match nic.address {
+            Some(address) => [format!("ip saddr {address}"), format!("arp saddr ip {address}")],
+            // `@ll` offsets, because nft lists `@nh` ones as text that it cannot load.
+            None => {
+                let set = GuestSet::Lease(nic.index).set(self.plan.vmid);
+                [format!("@ll,208,32 @{set}"), format!("@ll,224,32 @{set}")]
+            }
+        }
+    }
+
+    /// Linux answers a caller by the shortest way, which may be another NIC than the one that was called.
+    /// It then asks for the caller's MAC address from the called address too.
+    fn answers_for_other_nics(&mut self, nic: &NicPlan, arp: &str, common: &Common) -> Vec<String> {
+        let plan = self.plan;
+        let others: Vec<_> = plan.nics.iter().filter(|other| nic.may_answer_for(other)).collect();
+        if others.is_empty() || common.sessions.sent.is_empty() {
+            return Vec::new();
+        }
+        let answers = self.chain(&format!("{}_answers", nic.index), common.sessions.sent.clone());
+        let mut rules = Vec::new();
+        for other in others {
+            let [other_ip, other_arp] = self.own_address(other);
+            rules.push(format!("ether saddr {} {PLAIN_IPV4} {UNICAST} {other_ip} jump {answers}", nic.mac));
+            rules.push(format!("{arp} arp operation request {other_arp} ether daddr {BROADCAST} accept"));
+        }
+        rules
+    }
+
     fn nic(&mut self, nic: &NicPlan, common: &Common) {
         let index = nic.index;
         let mac = nic.mac;
         let gateway = nic.gateway.map(|address| (address, self.set(GuestSet::GatewayMac(index))));
         let lease = nic.address.is_none().then(|| self.lease(nic, &common.forged));
-        // `@ll` offsets, because nft lists `@nh` ones as text that it cannot load.
-        let (own_ip, own_arp) = match nic.address {
-            Some(address) => (format!("ip saddr {address}"), format!("arp saddr ip {address}")),
-            None => {
-                let set = GuestSet::Lease(index).set(self.plan.vmid);
-                (format!("@ll,208,32 @{set}"), format!("@ll,224,32 @{set}"))
-            }
-        };
+        let [own_ip, own_arp] = self.own_address(nic);
 
         let sent = self.sent(nic, common, lease.as_ref(), gateway.as_ref().map(|(_, set)| set));
         let arp = format!("ether saddr {mac} ether type arp @nh,0,48 0x108000604 arp saddr ether {mac}");
@@ -107,6 +130,7 @@ impl Builder<'_> {
             Some(lease) => format!("{broadcast} goto {}", lease.ask),
             None => format!("{broadcast} udp dport 67 goto {}", common.denied),
         });
+        from.extend(self.answers_for_other_nics(nic, &arp, common));
         from.push(format!("goto {}", common.forged));
 
         let received = self.received(nic, common, lease.as_ref());

@@ -9,6 +9,7 @@ use crate::model::event::Kind;
 use crate::model::name::Name;
 use crate::model::plan::NetworkPlan;
 use crate::node::dns::{reach, upstream};
+use crate::node::filter::records;
 use crate::node::log::journal;
 use crate::sys::{clock, run};
 
@@ -59,7 +60,12 @@ impl Forwarders {
         health.next_line = clock::uptime() + LOG_AFTER;
         drop(all);
         if let Some(finding) = reach::unreachable_among(plan, &[resolver]) {
-            let text = format!("{}; to fix: {}", finding.message, finding.fix.unwrap_or_default());
+            // The test takes seconds, in which the policy may have changed.
+            if records::readable(plan.vmid).is_none_or(|record| record.plan.forwarders != plan.forwarders) {
+                return;
+            }
+            let fix = finding.fix.unwrap_or_default();
+            let text = format!("{}; to fix: {}", finding.message, fix.lines().next().unwrap_or_default());
             journal::record(plan.vmid, Kind::Resolver, &text);
         }
     }

@@ -215,7 +215,8 @@ impl Lookups {
     }
 
     /// A name without records is no candidate for `domains`, but it did leave the node.
-    fn learn(&self, vmid: Vmid, name: &Name, has_records: bool) {
+    fn learn(&self, vmid: Vmid, name: &Name, reply: &UpstreamReply) {
+        let has_records = matches!(reply, UpstreamReply::Found(found) if !found.is_empty());
         let naming = self.naming(vmid);
         let original = naming.original(name);
         if original.iter().chain([name]).any(|meant| is_probed(vmid, meant)) {
@@ -237,6 +238,8 @@ impl Lookups {
             // `domains` lists only the names that have no text.
             let text = if is_reverse {
                 Some("reverse lookup".into())
+            } else if matches!(reply, UpstreamReply::Failed) {
+                Some("the lookup failed".into())
             } else {
                 (!has_records).then(|| "no records".into())
             };
@@ -262,7 +265,7 @@ impl Lookups {
         }
         let reply = self.look_up(&plan, name, question.kind)?;
         if plan.egress == Egress::Learn {
-            self.learn(vmid, name, matches!(&reply, UpstreamReply::Found(found) if !found.is_empty()));
+            self.learn(vmid, name, &reply);
         }
         let found = match reply {
             UpstreamReply::Found(found) => found,
