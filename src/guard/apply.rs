@@ -37,8 +37,8 @@ pub fn write_firewall(permit: &Permit) -> Result<()> {
 pub fn load_for_start(permit: &Permit) -> Result<()> {
     journal::claim(permit.identity());
     let plan = permit.approved().network();
-    if !service::is_up() {
-        // Nothing would correct the lease of its last run.
+    // Without the service, nothing would correct the lease of its last run.
+    if !service::is_up() || leases::expire(plan.vmid).is_err() {
         leases::forget(plan.vmid)?;
     }
     load::for_start(&permit.locked().lock, permit.approved()).context(CANNOT_LOAD)?;
@@ -93,5 +93,6 @@ pub fn remove_rules(locked: &Locked) -> Result<()> {
 /// Takes agentguard's rules out of `VMID.fw` and out of the kernel.
 pub fn remove_guard(locked: &Locked) -> Result<()> {
     edit_firewall(locked, |old| old.and_then(without_guard))?;
+    leases::forget(locked.lock.vmid)?;
     remove_rules(locked)
 }

@@ -42,6 +42,18 @@ pub fn relearn(plan: &NetworkPlan, init: Init) -> Result<()> {
     learned::seed_gateways(&mut nftables, plan)
 }
 
+/// For when a renewal may have gone unheard.
+pub fn ask_for_leases(plan: &NetworkPlan, init: Init) -> Result<()> {
+    for (index, veth) in veths::of(plan.vmid)? {
+        if let Some(nic) = plan.nics.iter().find(|nic| nic.index == index && nic.address.is_none())
+            && let Some(claimed) = solicit::claimed_address(init, &veth)?
+        {
+            solicit::ask_dhcp_server(init, &veth, nic, claimed)?;
+        }
+    }
+    Ok(())
+}
+
 /// Waits until the address that each DHCP NIC uses is one that its rules accept. False if that took too long.
 pub fn await_leases(plan: &NetworkPlan, init: Init, limit: Duration) -> Result<bool> {
     let mut nftables = Nftables::open()?;

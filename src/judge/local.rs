@@ -21,35 +21,39 @@ pub fn public(policy: &Effective) -> Vec<Net> {
     Net::outermost(policy.public.iter().flat_map(|net| net.without(&NEVER_PUBLIC)))
 }
 
-/// The networks that the node reaches without a router.
+/// The node's subnets, and the other networks that it reaches without a router.
 fn on_link(nics: &[NicPlan], around: &Surroundings) -> Vec<Net> {
+    let is_bridge = |interface: &str| {
+        interface.starts_with("vmbr") || nics.iter().any(|nic| nic.segment.as_deref() == Some(interface))
+    };
     let mut by_interface: BTreeMap<&str, Vec<Net>> = BTreeMap::new();
     for route in around.routes.iter().filter(|route| route.via.is_none()) {
         by_interface.entry(&route.interface).or_default().extend(net_of(route.to));
     }
-    let mut nets = Vec::new();
+    let mut nets: Vec<_> =
+        around.addresses.iter().filter_map(|own| Some((&*own.interface, net_of(own.network)?))).collect();
     for (interface, routes) in by_interface {
-        let is_bridge =
-            interface.starts_with("vmbr") || nics.iter().any(|nic| nic.segment.as_deref() == Some(interface));
         let public_parts =
             Net::outermost(routes.iter().copied()).into_iter().flat_map(|net| net.without(&PRIVATE));
-        if is_bridge || public_parts.map(Net::size).sum::<u64>() <= LARGEST_LOCAL {
-            nets.extend(routes.into_iter().filter(|net| net.size() <= LARGEST_LOCAL));
+        if is_bridge(interface) || public_parts.map(Net::size).sum::<u64>() <= LARGEST_LOCAL {
+            nets.extend(
+                routes.into_iter().filter(|net| net.size() <= LARGEST_LOCAL).map(|net| (interface, net)),
+            );
         }
     }
-    nets
+    // A proxy that runs on the node has its range on a device there.
+    nets.retain(|(interface, net)| is_bridge(interface) || !PROXY_RANGE.covers(*net));
+    nets.into_iter().map(|(_, net)| net).collect()
 }
 
 /// What is local besides the private ranges. Neither the node's own networks nor `deny` give way to `public`.
 pub fn local(nics: &[NicPlan], policy: &Effective, public: &[Net], around: &Surroundings) -> Vec<Net> {
-    let subnets = around.addresses.iter().filter_map(|address| net_of(address.network));
-    // A proxy that runs on the node has its range on a device there.
-    let networks = subnets.chain(on_link(nics, around)).filter(|net| !PROXY_RANGE.covers(*net));
     let routers = around.routes.iter().filter_map(|route| route.via);
     let servers = routers.chain(around.peers.iter().copied()).chain(around.storage_servers.iter().copied());
     let hosts =
         servers.filter_map(ipv4).chain(around.own_ipv4()).chain(nics.iter().filter_map(|nic| nic.gateway));
-    let all = networks
+    let all = on_link(nics, around)
+        .into_iter()
         .chain(hosts.map(Net::from))
         .chain(nics.iter().filter_map(|nic| nic.subnet))
         .chain(policy.deny.iter().copied());
@@ -88,6 +92,7 @@ mod tests {
     fn public_opens_neither_the_lan_nor_what_is_denied() {
         let policy = "[defaults]\npublic = ['198.18.0.0/15', '192.168.0.0/16']\ndeny = ['198.18.0.9']";
         let local = |address| is_local(&with_routes("tun0", &["198.18.0.0/16"]), policy, address);
+        assert!(is_local(&with_routes("vmbr1", &["198.18.5.0/24"]), policy, "198.18.5.7"));
         assert!(!local("198.18.0.7") && !local("192.168.2.1"));
         assert!(local("198.18.0.9") && local("192.168.1.20") && local("10.0.0.1") && local("169.254.1.1"));
     }

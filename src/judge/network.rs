@@ -160,8 +160,20 @@ fn plan_nic(input: &Input, entry: &Entry) -> Result<(NicPlan, Vec<Finding>), Box
         let fix = set_nic(without(&entry.value, &["ip6", "gw6"]));
         notes.push(Finding::note(Id::Ipv6, format!("{key} is set up for IPv6, which is blocked")).fix(fix));
     }
+    let gateway_is_leased = nic.gateway.is_none() && lease.is_some_and(|lease| lease.router.is_some());
     let address = nic.address.map(|cidr| cidr.ip());
-    Ok((NicPlan { index: nic.index, mac: nic.mac, address, subnet, gateway, segment: Some(segment) }, notes))
+    Ok((
+        NicPlan {
+            index: nic.index,
+            mac: nic.mac,
+            address,
+            subnet,
+            gateway,
+            gateway_is_leased,
+            segment: Some(segment),
+        },
+        notes,
+    ))
 }
 
 /// Whether the node itself is the router of a NIC on this bridge.

@@ -92,6 +92,9 @@ pub struct NicPlan {
     pub subnet: Option<Net>,
     /// Where known, frames for the internet must go to this host's MAC address.
     pub gateway: Option<Ipv4Addr>,
+    /// Whether the gateway is the router of its DHCP lease.
+    #[serde(default)]
+    pub gateway_is_leased: bool,
     /// Its bridge and VLAN, such as `vmbr0` or `vmbr0.30`. None in the records of 0.1.0.
     pub segment: Option<String>,
 }
@@ -114,7 +117,8 @@ impl NicPlan {
 
     /// When a renewal names another router, dhclient keeps its route to the old one. So both stay.
     pub fn keeps_gateway_of(&self, old: &Self) -> bool {
-        self.keeps_lease_of(old) && (self.gateway == old.gateway || self.address.is_none())
+        self.keeps_lease_of(old)
+            && (self.gateway == old.gateway || (self.gateway_is_leased && old.gateway_is_leased))
     }
 }
 

@@ -10,11 +10,11 @@ use anyhow::Result;
 
 use super::complaints::Complaints;
 use super::schedule::Cue;
-use crate::guard::warm_up::relearn;
+use crate::guard::warm_up::ask_for_leases;
 use crate::model::lease::Reply;
 use crate::node::container::dhcp;
 use crate::node::filter::records::{self, RulesetLock};
-use crate::node::filter::{learned, leases};
+use crate::node::filter::{counters, learned, leases};
 use crate::node::netlink::nflog::Notices;
 use crate::node::netlink::nftables::Nftables;
 use crate::node::paths::RUN;
@@ -54,13 +54,20 @@ fn take_reply(nftables: &mut Nftables, vmid: Vmid, index: u8, packet: &[u8]) -> 
     Ok(is_news)
 }
 
+fn copy_sessions(nftables: &mut Nftables, vmid: Vmid) -> Result<()> {
+    // Before the lock, for which a quarantine would wait: the set can be large.
+    let open = counters::sessions(nftables, vmid)?;
+    let ruleset = RulesetLock::take()?;
+    if records::exists(vmid) { learned::save_sessions(&ruleset, vmid, open) } else { Ok(()) }
+}
+
 /// For the leases that were given while nobody listened.
 fn ask_for_missed_leases() {
     for record in records::recorded().into_iter().filter_map(records::running) {
         if let Some(init) = record.init
             && record.plan.nics.iter().any(|nic| nic.address.is_none())
         {
-            let _ = relearn(&record.plan, init);
+            let _ = ask_for_leases(&record.plan, init);
         }
     }
 }
@@ -98,9 +105,7 @@ pub fn run(planner: &Sender<Cue>) -> Result<Infallible> {
         }
         for (&vmid, times) in &mut copies {
             if times.pop_if(|time| *time <= Instant::now()).is_some() {
-                let outcome = RulesetLock::take()
-                    .and_then(|ruleset| learned::copy_sessions(&ruleset, &mut nftables, vmid));
-                complaints.about("copy the inbound sessions", outcome);
+                complaints.about("copy the inbound sessions", copy_sessions(&mut nftables, vmid));
             }
         }
         copies.retain(|_, times| !times.is_empty());

@@ -37,6 +37,16 @@ eventually "the router is the gateway again" plan_has '.nics[0].gateway == "192.
 eventually "it is online" is_online
 cannot_reach 101 lanhost 192.168.10.20:53
 
+step "A renewal that the service has missed"
+ok systemctl stop agentguard
+dhcp_server --dhcp-option=6,192.168.10.20 --dhcp-option=option:T1,100
+eventually "the guest has the new resolver" pct exec 101 -- grep -q 192.168.10.20 /etc/resolv.conf
+ok systemctl start agentguard
+eventually "the service has asked for it" plan_has 'any(.resolvers[]; . == "192.168.10.20")'
+dhcp_server
+restart 101
+eventually "the lease of the new start counts" plan_has '.resolvers == ["192.168.10.1"]'
+
 step "What the guest says about its resolver opens nothing"
 inside 101 'echo nameserver 192.168.10.20 >/etc/resolv.conf'
 ok systemctl restart agentguard

@@ -36,6 +36,13 @@ await_confined 101
 keeps_ticking older
 keeps_ticking newer
 
+step "A ruleset that is saved during a session loads again"
+listen newest
+nft list ruleset >/tmp/saved.nft
+ok nft 'flush ruleset; include "/tmp/saved.nft"'
+await_confined 101
+keeps_ticking newest
+
 step "Closed connections are forgotten, whichever side closes them"
 # shellcheck disable=SC2016 # Perl's variables
 in-netns-of 101 perl -MIO::Socket::INET -e '$s = IO::Socket::INET->new(LocalPort => 3000, Listen => 128);

@@ -93,7 +93,7 @@ fn default_route(mut routes: &[u8]) -> Option<Ipv4Addr> {
 
 /// An offer or an acknowledgement of an address. Any host on the wire can send one, so only a sandbox calls this.
 pub fn reply(packet: &[u8]) -> Option<Reply> {
-    let ip = Ipv4Packet::new_checked(packet).ok()?;
+    let ip = Ipv4Packet::new_checked(packet).ok().filter(|ip| ip.frag_offset() == 0)?;
     let udp = UdpPacket::new_checked(ip.payload()).ok()?;
     let dhcp = DhcpPacket::new_checked(udp.payload()).ok()?;
     // A long option comes in several parts (RFC 3396).
@@ -141,6 +141,14 @@ mod tests {
         assert_eq!(reply.subnet, "10.0.0.0/24".parse().ok());
         assert_eq!(reply.router, Some([10, 0, 0, 2].into()));
         assert_eq!(reply.resolvers, [Ipv4Addr::new(10, 0, 0, 53)]);
+    }
+
+    #[test]
+    fn a_later_fragment_is_no_reply() {
+        let mut packet = Ipv4Packet::new_unchecked(offer(&[]));
+        assert!(reply(packet.as_ref()).is_some());
+        packet.set_frag_offset(16);
+        assert_eq!(reply(packet.as_ref()), None);
     }
 
     #[test]

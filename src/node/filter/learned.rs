@@ -37,8 +37,7 @@ fn sessions(vmid: Vmid) -> Vec<Session> {
     records::read(run_file(vmid, SESSIONS)).unwrap_or_default()
 }
 
-pub fn copy_sessions(_: &RulesetLock, nftables: &mut Nftables, vmid: Vmid) -> Result<()> {
-    let mut open = counters::sessions(nftables, vmid)?;
+pub fn save_sessions(_: &RulesetLock, vmid: Vmid, mut open: Vec<Session>) -> Result<()> {
     open.truncate(MAX_SESSIONS);
     open.sort();
     // An empty set may have been flushed a moment ago.
@@ -69,7 +68,7 @@ pub fn seed_gateways(nftables: &mut Nftables, plan: &NetworkPlan) -> Result<()> 
 /// Brings the copy up to date, and tells whether the rules know all that they need to.
 pub fn copy_from_kernel(ruleset: &RulesetLock, nftables: &mut Nftables, plan: &NetworkPlan) -> Result<bool> {
     let vmid = plan.vmid;
-    copy_sessions(ruleset, nftables, vmid)?;
+    save_sessions(ruleset, vmid, counters::sessions(nftables, vmid)?)?;
     let old = of_nics(vmid);
     let mut new = Vec::new();
     for nic in &plan.nics {

@@ -32,6 +32,18 @@ pub fn forget(vmid: Vmid) -> Result<()> {
     files::remove(run_file(vmid, LEASES))
 }
 
+/// For a new start: the router and the resolvers are still the best guess, but the address may be another host's.
+pub fn expire(vmid: Vmid) -> Result<()> {
+    let mut all = of(vmid);
+    if all.is_empty() {
+        return Ok(());
+    }
+    for lease in &mut all {
+        lease.reply.is_acknowledgement = false;
+    }
+    files::replace(run_file(vmid, LEASES), &serde_json::to_vec(&all)?)
+}
+
 /// Makes sure that the set has these addresses, and room for the next reply.
 fn keep_room(
     nftables: &mut Nftables,
@@ -61,21 +73,20 @@ pub fn note(
     let vmid = plan.vmid;
     let Some(segment) = nic.segment.clone() else { return Ok(false) };
     let old = of_nic(vmid, nic);
-    // An offer leaves the guest with the lease that it has.
-    let standing = old.as_ref().filter(|old| !reply.supersedes(old));
-    let replies = || standing.into_iter().chain([&reply]);
+    let current = old.as_ref().map_or_else(|| reply.clone(), |old| old.followed_by(&reply));
+    let replies = || [&current, &reply].into_iter();
     let addresses: Vec<_> =
         replies().map(|reply| reply.address).filter(|address| !plan.never_leased.contains(address)).collect();
     let senders: Vec<_> = replies().map(|reply| reply.sender).collect();
     keep_room(nftables, vmid, GuestSet::Lease(nic.index), MAX_LEASES, &addresses)?;
     keep_room(nftables, vmid, GuestSet::DhcpServer(nic.index), MAX_SERVERS, &senders)?;
-    if standing.is_some() || old.as_ref() == Some(&reply) {
+    if old.as_ref() == Some(&current) {
         return Ok(false);
     }
 
     let mut all = of(vmid);
     all.retain(|lease| !is_of(nic, lease) && plan.nics.iter().any(|other| is_of(other, lease)));
-    all.push(Lease { mac: nic.mac, segment, reply });
+    all.push(Lease { mac: nic.mac, segment, reply: current });
     files::replace(run_file(vmid, LEASES), &serde_json::to_vec(&all)?)?;
     Ok(true)
 }

@@ -315,7 +315,8 @@ pub fn remove(lock: &ContainerLock) -> Result<()> {
     if own(&mut Nftables::open()?)? != Present::default() {
         transact(|| {
             let mut nftables = Nftables::open()?;
-            let is_last = inspect::loaded(&mut nftables)?.iter().all(|other| *other == vmid);
+            let is_last = inspect::loaded(&mut nftables)?.iter().all(|other| *other == vmid)
+                && !Shutter::open()?.is_closed()?;
             Ok(if is_last { nft::remove_tables() } else { nft::remove(&own(&mut nftables)?) })
         })?;
     }

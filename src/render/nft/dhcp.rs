@@ -29,6 +29,8 @@ impl Builder<'_> {
             format!("goto {forged}"),
         ];
         let mut answer = vec![
+            // Some kernels read ports from the data of a later fragment, which a neighbouring guest may send.
+            "ip frag-off & 0x1fff != 0 return".into(),
             format!("{}return", FROM.on_internet(self.plan)),
             format!("{} return", chaddr.replacen(' ', " != ", 1)),
         ];

@@ -65,7 +65,8 @@ impl Builder<'_> {
             format!("{RESET} accept"),
             format!("{NOT_SYN} {key} @{peers} update @{peers} {{ {key} }} accept"),
             format!("{SYN} limit rate 2/second burst 5 packets {notice}"),
-            format!("{SYN} update @{peers} {{ {key} timeout 1m }} accept"),
+            // Made with the long timeout, then shortened: a saved ruleset does not load if an element outlasts its own.
+            format!("{SYN} update @{peers} {{ {key} }} update @{peers} {{ {key} timeout 1m }} accept"),
             format!("{SYN} update @{full} {{ ip protocol }}"),
             // It is closing, or was opened before these rules were loaded.
             format!("update @{recent} {{ {key} }}"),

@@ -3,17 +3,18 @@
 
 has_ended_process() { [ ! -d "/proc/$1" ]; }
 
-# dhcp_server OPTION...: starts the router's dnsmasq again. Without a --dhcp-range it keeps its pool.
+# dhcp_server OPTION...: starts the router's dnsmasq again. Its pool and renewal time stay, unless given.
 dhcp_server() {
-    local old pool=('--dhcp-range=192.168.10.100,192.168.10.199,2m')
-    [[ $* != *--dhcp-range* ]] || pool=()
+    local old usual=('--dhcp-range=192.168.10.100,192.168.10.199,2m')
+    [[ $* != *--dhcp-range* ]] || usual=()
+    [[ $* == *option:T1* ]] || usual+=('--dhcp-option=option:T1,4')
     old=$(cat /run/node/dnsmasq-router.pid)
     kill "$old"
     eventually "the old DHCP server has ended" has_ended_process "$old"
     ok ip netns exec router dnsmasq --conf-file=/dev/null --user=root --no-resolv --no-hosts \
         --addn-hosts=/etc/node/records --local=/#/ --local-ttl=5 --pid-file=/run/node/dnsmasq-router.pid \
-        --log-queries --log-facility=/var/log/node/dnsmasq-router.log --dhcp-option=option:T1,4 \
-        --dhcp-authoritative --no-ping --dhcp-leasefile=/var/lib/node/leases "${pool[@]}" "$@"
+        --log-queries --log-facility=/var/log/node/dnsmasq-router.log \
+        --dhcp-authoritative --no-ping --dhcp-leasefile=/var/lib/node/leases "${usual[@]}" "$@"
 }
 
 # The LAN host becomes a second router, as a VPN or filter box would be.
