@@ -212,6 +212,8 @@ pub enum Internal {
         #[arg(long)]
         without_hookscript: bool,
     },
+    /// Freeze a quarantined container that was thawed
+    Freeze { vmid: Vmid },
     /// Read one DHCP reply, for the service
     Lease,
     /// Switch the datacenter firewall off again unless its trial is confirmed

@@ -7,9 +7,10 @@ use super::output::{Output, Passed, coloured};
 use crate::commands::settings::broken_nat;
 use crate::guard::gather;
 use crate::judge::assess::Assessment;
-use crate::model::finding::{Verdict, report};
+use crate::model::finding::{Finding, Id, Verdict, report};
 use crate::model::text::join;
 use crate::node::host::nat;
+use crate::node::proxmox::pools;
 use crate::pve::id::Vmid;
 
 pub fn run(vmid: Vmid, out: Output) -> Result<Passed> {
@@ -17,8 +18,18 @@ pub fn run(vmid: Vmid, out: Output) -> Result<Passed> {
     let node = gather::node()?;
     let start = gather::start_facts(&node, &container);
     let section = container.config.next_start();
-    let Assessment { mut findings, network, snapshots, .. } =
-        Assessment::of_start(&node, &container, &section, &start);
+    let mut assessment = Assessment::of_start(&node, &container, &section, &start);
+    if assessment.snapshots.take.is_some() {
+        match pools::survey([&section], &node.storages) {
+            Ok(usages) => assessment.foresee_room(&container, &section, &usages, start.now),
+            Err(error) => {
+                let finding = Finding::warn(Id::Unchecked, "could not check the room for a snapshot");
+                let fix = "check the storage with `pvesm status`";
+                assessment.findings.push(finding.because(format!("{error:#}")).fix(fix));
+            }
+        }
+    }
+    let Assessment { mut findings, network, snapshots, .. } = assessment;
     findings.extend(broken_nat(&node, vmid, &section, nat::is_fragile));
     let verdict = Verdict::of(&findings);
     let starts = verdict == Verdict::Start;

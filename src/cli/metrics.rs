@@ -64,6 +64,11 @@ pub fn lines(all: &[Status], service_is_up: bool) -> Vec<String> {
             each(|s| s.last_snapshot_time),
         ),
         family(
+            "snapshot_bytes",
+            "The space that only the container's snapshots hold, where the storage can tell.",
+            each(|s| s.snapshot_bytes?.try_into().ok()),
+        ),
+        family(
             "last_refusal_timestamp_seconds",
             "When a start of the container was last refused.",
             each(|s| Some(s.last_refusal.as_ref()?.time)),

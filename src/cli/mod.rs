@@ -24,7 +24,7 @@ use clap::{Parser, Subcommand};
 
 use crate::commands::datacenter::trial;
 use crate::commands::steps::Steps;
-use crate::commands::{self, allow, disable, enable, labels, quarantine, rollback};
+use crate::commands::{self, allow, disable, enable, freeze, labels, quarantine, rollback};
 use crate::guard::gather;
 use crate::judge::facts::has_hookscript;
 use crate::model::facts::{HOOKSCRIPT, POLICY_FILE};
@@ -169,6 +169,7 @@ fn internal(command: Internal) -> Result<Passed> {
         }
         Internal::Revert { now } => trial::oversee(now)?,
         Internal::Notes { vmid } => labels::refresh_notes(vmid)?,
+        Internal::Freeze { vmid } => freeze::freeze_again(vmid)?,
         Internal::Lease => watch::notices::parse_in_sandbox()?,
         Internal::Resolver => match watch::dns::resolver::run()? {},
     }

@@ -1,6 +1,7 @@
 //! `agentguard status`
 
 use anyhow::Result;
+use indicatif::BinaryBytes;
 use serde_json::json;
 
 use super::metrics;
@@ -23,7 +24,7 @@ fn allowed(status: &Status) -> Vec<String> {
     status.allow.iter().map(ToString::to_string).chain(inbound).collect()
 }
 
-fn row(status: &Status) -> [String; 12] {
+fn row(status: &Status) -> [String; 13] {
     let state = match status.state {
         State::Unknown if status.quarantined => format!("quarantined on {}", status.node),
         State::Unknown => format!("on {}", status.node),
@@ -53,6 +54,7 @@ fn row(status: &Status) -> [String; 12] {
         or_dash(status.last_snapshot_time.map(local_time)),
         or_dash(status.last_refusal.as_ref().map(|refusal| local_time(refusal.time))),
         or_dash(Some(join(&status.addresses))),
+        or_dash(status.snapshot_bytes.map(|bytes| BinaryBytes(bytes).to_string())),
     ]
 }
 
@@ -98,6 +100,7 @@ pub fn run(only: Option<Vmid>, out: Output) -> Result<Passed> {
         "LAST SNAPSHOT",
         "LAST REFUSAL",
         "ADDRESS",
+        "IN SNAPSHOTS",
     ];
     let mut lines = if all.is_empty() {
         vec!["No container is guarded; see `agentguard create` and `agentguard enable VMID`".into()]

@@ -14,6 +14,7 @@ use crate::guard::gather;
 use crate::judge::assess::Assessment;
 use crate::judge::facts::{Container, Node, StartFacts};
 use crate::judge::forwarding::foreign_drops;
+use crate::judge::room::Usages;
 use crate::judge::snapshots::ADD_STORAGE;
 use crate::judge::{guest_firewall, health, lockout};
 use crate::model::facts::{BINARY, HOOKSCRIPT, ProxmoxRules, SERVICE};
@@ -24,8 +25,9 @@ use crate::node::dns::reach;
 use crate::node::filter::records;
 use crate::node::host::trial::REVERT_UNIT;
 use crate::node::host::{forwarding, nat, service, surroundings, systemd};
-use crate::node::proxmox::{cluster_lock, layer, pct, peers, pmxcfs};
+use crate::node::proxmox::{cluster_lock, layer, pct, peers, pmxcfs, pools};
 use crate::policy::Snapshots;
+use crate::pve::disk::disks;
 use crate::pve::firewall::GuestFirewall;
 use crate::pve::logs;
 use crate::pve::property::Nic;
@@ -77,8 +79,8 @@ fn firewall(node: &Node) -> Result<Vec<Finding>> {
 
 fn storage(node: &Node, containers: &[Container]) -> Result<Vec<Finding>> {
     let storages = pct::storages(&node.name)?;
-    let used: BTreeSet<_> =
-        containers.iter().flat_map(|container| health::storages_of(&container.config)).collect();
+    let volumes = containers.iter().flat_map(|container| disks(&container.config.current));
+    let used: BTreeSet<_> = volumes.map(|disk| disk.storage).collect();
     let in_use = storages.iter().filter(|status| used.contains(&*status.storage));
     let mut findings: Vec<_> =
         in_use.filter_map(|status| health::space(&status.storage, status.avail, status.total)).collect();
@@ -98,6 +100,7 @@ struct Shared {
     proxmox_rules: ProxmoxRules,
     nat_is_fragile: LazyCell<bool>,
     clustered: bool,
+    usages: Usages,
 }
 
 /// What keeps Proxmox from applying the container's rules. The datacenter's switch has a finding of its own.
@@ -138,8 +141,13 @@ fn second_layer(node: &Node, container: &Container, shared: &Shared) -> Vec<Find
 fn container(node: &Node, container: &Container, shared: &Shared) -> Result<Vec<Finding>> {
     let vmid = container.vmid;
     let config = &container.config;
-    let mut findings = Assessment::of_start(node, container, &config.next_start(), &shared.start).findings;
-    findings.retain(|finding| finding.severity != Severity::Note || finding.id == Id::SnapshotLine);
+    let section = config.next_start();
+    let mut assessment = Assessment::of_start(node, container, &section, &shared.start);
+    assessment
+        .findings
+        .retain(|finding| finding.severity != Severity::Note || finding.id == Id::SnapshotLine);
+    assessment.foresee_room(container, &section, &shared.usages, shared.start.now);
+    let mut findings = assessment.findings;
     findings.extend(second_layer(node, container, shared));
     let has_task = logs::has_running_task(&files::tail("/var/log/pve/tasks/active", 256 << 10), vmid);
     findings.extend(health::stale_lock(vmid, config, has_task));
@@ -148,7 +156,7 @@ fn container(node: &Node, container: &Container, shared: &Shared) -> Result<Vec<
         line.split_once(':').is_some_and(|(kind, id)| kind == "ct" && id.trim() == vmid.to_string())
     });
     if shared.clustered {
-        findings.extend(health::migration(vmid, config, &node.storages, under_ha));
+        findings.extend(health::migration(vmid, config, &node.name, &node.storages, under_ha));
     }
     Ok(findings)
 }
@@ -235,6 +243,11 @@ pub fn doctor() -> Result<Vec<Finding>> {
         };
         findings.extend(health::peer(name, version));
     }
+    let sections = containers.iter().map(|container| &container.config.current);
+    let usages = pools::survey(sections, &node.storages).unwrap_or_else(|error| {
+        findings.extend(or_failure("the room for snapshots", Err(error)));
+        Usages::new()
+    });
     let general = findings.clone();
     let start = gather::node_start_facts(&node);
     let mut shared = Shared {
@@ -245,6 +258,7 @@ pub fn doctor() -> Result<Vec<Finding>> {
         start,
         nat_is_fragile: LazyCell::new(nat::is_fragile),
         clustered: members.len() > 1,
+        usages,
     };
     for own in &containers {
         gather::add_start_facts(&mut shared.start, &node, own);

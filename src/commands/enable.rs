@@ -18,7 +18,7 @@ use crate::judge::facts::{Node, has_hookscript};
 use crate::judge::identity::Identity;
 use crate::judge::network::with_firewall;
 use crate::judge::openings::closed_ports;
-use crate::judge::snapshots::{BASE, is_complete, lasting_obstacle};
+use crate::judge::snapshots::{BASE, is_complete, lasting_obstacle, missed};
 use crate::model::facts::{HOOKSCRIPT, Process, firewall_file};
 use crate::model::finding::{Finding, Id, Severity};
 use crate::model::plan::NetworkPlan;
@@ -115,7 +115,17 @@ fn take_first_snapshot(steps: &mut Steps, vmid: Vmid) -> Result<()> {
         lasting_obstacle(vmid, &container.config.current, &node.name, &node.storages).is_none();
     // A quarantined container's state is none to return to.
     if identity.policy.snapshots != Snapshots::Off && !has_base && can_snapshot && !container.is_quarantined {
-        snapshots::take_base(steps, &container)?;
+        match snapshots::find_room(steps, &container)? {
+            None => snapshots::take_base(steps, &container)?,
+            Some(shortage) => {
+                let mode = identity.policy.snapshots;
+                let finding =
+                    missed(vmid, &container.config, mode, &shortage.why(), &shortage.fix(vmid), true);
+                let effect = if finding.refuses() { ", and its next start will be refused" } else { "" };
+                let message = format!("it has no base snapshot{effect}");
+                steps.findings.push(Finding { severity: Severity::Warn, message, ..finding });
+            }
+        }
     }
     Ok(())
 }

@@ -3,8 +3,11 @@
 use anyhow::Result;
 
 use crate::guard::gather;
+use crate::model::event::Kind;
+use crate::node::container::freezer;
 use crate::node::container::lock::ContainerLock;
 use crate::node::container::lxc::{self, Init};
+use crate::node::log::journal;
 use crate::pve::id::Vmid;
 
 /// Under the lock, so that it never undoes a `release`.
@@ -16,7 +19,22 @@ pub fn freeze_if_quarantined(vmid: Vmid) -> Result<()> {
     let Some(init) = Init::find(vmid)? else { return Ok(()) };
     let _lock = ContainerLock::take(vmid)?;
     if init.is_alive() && gather::container(vmid)?.is_quarantined {
-        lxc::freeze(vmid, true)?;
+        freezer::freeze(vmid, init)?;
+    }
+    Ok(())
+}
+
+/// `agentguard internal freeze`: the service has seen it thawed.
+pub fn freeze_again(vmid: Vmid) -> Result<()> {
+    let _lock = ContainerLock::take(vmid)?;
+    let mut kept = freezer::kept_frozen().into_iter();
+    let Some((_, init)) = kept.find(|(own, init)| *own == vmid && init.is_alive()) else { return Ok(()) };
+    if !gather::container(vmid)?.is_quarantined {
+        return freezer::forget(vmid, init);
+    }
+    if !freezer::is_frozen(vmid)? {
+        freezer::freeze(vmid, init)?;
+        journal::record(vmid, Kind::Quarantine, "frozen again, after something had thawed it");
     }
     Ok(())
 }

@@ -7,7 +7,7 @@ pub mod disable;
 pub mod doctor;
 pub mod enable;
 pub mod explain;
-mod freeze;
+pub mod freeze;
 pub mod labels;
 pub mod quarantine;
 pub mod rollback;

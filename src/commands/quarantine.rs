@@ -17,7 +17,7 @@ use crate::judge::facts::Container;
 use crate::judge::identity::known_ids;
 use crate::judge::snapshots::{QUARANTINE, fresh_name};
 use crate::model::event::Kind;
-use crate::node::container::{lxc, quarantine_flag};
+use crate::node::container::{freezer, lxc, quarantine_flag};
 use crate::node::filter::records::{self, NotRecorded};
 use crate::node::log::journal;
 use crate::node::proxmox::pmxcfs::require_quorum;
@@ -94,8 +94,8 @@ pub fn release(steps: &mut Steps, vmid: Vmid) -> Result<String> {
         return Ok(format!("CT {vmid} stays quarantined"));
     }
     // First, so that a failure leaves it quarantined and the command can be repeated.
-    if locked.init.is_some() {
-        steps.run("thaw it", || lxc::freeze(vmid, false))?;
+    if let Some(init) = locked.init {
+        steps.run("thaw it", || freezer::thaw(vmid, init))?;
     }
     steps.run("give it its network back", || {
         apply::write_firewall(&permit)?;

@@ -7,8 +7,10 @@ use super::freeze::freeze_if_quarantined;
 use super::steps::Steps;
 use super::turn::{require_changeable, take_turn};
 use crate::guard::gather;
+use crate::guard::room::make_room;
 use crate::judge::facts::Container;
 use crate::judge::identity::Identity;
+use crate::judge::room::Shortage;
 use crate::judge::snapshots::{
     BASE, BASE_DESCRIPTION, MANUAL, Role, description, fresh_name, is_complete, lasting_obstacle,
 };
@@ -42,6 +44,18 @@ pub(super) fn delete(steps: &mut Steps, container: &Container, name: &str) -> Re
     Ok(())
 }
 
+/// Deletes the oldest snapshots of starts, as a start would. Returns the shortage that is left.
+pub(super) fn find_room(steps: &mut Steps, container: &Container) -> Result<Option<Shortage>> {
+    let before = steps.done.len();
+    let shortage = make_room(&container.config, &pmxcfs::storages()?, &[], |name| {
+        delete(steps, container, name)?;
+        Ok(!steps.dry_run)
+    })?;
+    // A dry run cannot know what the deletions would free.
+    let is_unknown = steps.dry_run && steps.done.len() > before;
+    Ok(if is_unknown { None } else { shortage })
+}
+
 pub(super) fn take_base(steps: &mut Steps, container: &Container) -> Result<()> {
     if container.config.snapshots.contains_key(BASE) {
         delete(steps, container, BASE)?;
@@ -68,16 +82,21 @@ pub fn snapshot(steps: &mut Steps, vmid: Vmid, as_base: bool, text: Option<&str>
     let name = fresh_name(MANUAL, &container.config, OffsetDateTime::now_utc());
     let text = text.unwrap_or("taken by hand");
     let take = |steps: &mut Steps| steps.run(format!("take snapshot {name}"), || create(vmid, &name, text));
+    let replaces = as_base && container.config.snapshots.contains_key(BASE);
+    if replaces {
+        steps
+            .confirm(&format!("Delete the old {BASE} of CT {vmid}, and make the present state the base?"))?;
+    }
+    if let Some(shortage) = find_room(steps, &container)? {
+        bail!("there is no room for a snapshot of CT {vmid}: {}; make room on the storage", shortage.why());
+    }
     if !as_base {
         take(steps)?;
         steps.set_field("snapshot", &*name);
         return Ok(format!("CT {vmid} has snapshot {name}, which is never pruned"));
     }
     // A snapshot cannot be renamed. The spare one shows that the storage works before the old base goes.
-    let replaces = container.config.snapshots.contains_key(BASE);
     if replaces {
-        steps
-            .confirm(&format!("Delete the old {BASE} of CT {vmid}, and make the present state the base?"))?;
         take(steps)?;
     }
     take_base(steps, &container)?;

@@ -13,6 +13,7 @@ use crate::judge::facts::{Container, Node};
 use crate::judge::guest_firewall::why_off;
 use crate::judge::identity::Identity;
 use crate::judge::process::escapes_filter;
+use crate::judge::room::{Usages, held};
 use crate::judge::snapshots::{Role, is_complete, taken_at};
 use crate::model::container_id::ContainerId;
 use crate::model::entries::{AllowEntry, Inbound};
@@ -28,7 +29,7 @@ use crate::node::filter::records::{self, Record};
 use crate::node::log::journal;
 use crate::node::netlink::nftables::Nftables;
 use crate::node::netlink::route::Rtnetlink;
-use crate::node::proxmox::{layer, pmxcfs};
+use crate::node::proxmox::{layer, pmxcfs, pools};
 use crate::pve::firewall::{GuestFirewall, NodeFirewall};
 use crate::pve::id::Vmid;
 use crate::pve::property::Nic;
@@ -85,6 +86,8 @@ pub struct Status {
     pub full: Vec<&'static str>,
     pub last_snapshot: Option<String>,
     pub last_snapshot_time: Option<i64>,
+    /// What all its snapshots hold that it no longer uses itself. None where the storage cannot tell.
+    pub snapshot_bytes: Option<u64>,
     pub last_refusal: Option<Event>,
 }
 
@@ -98,6 +101,7 @@ struct Observer {
     /// Those with a veth that the filter cannot see.
     escaping: BTreeSet<Vmid>,
     drops: BTreeMap<Vmid, Drops>,
+    usages: Usages,
 }
 
 impl Observer {
@@ -204,6 +208,7 @@ impl Observer {
             full,
             last_snapshot: last.map(|(.., name)| name.clone()),
             last_snapshot_time: last.and_then(|(time, ..)| time),
+            snapshot_bytes: if is_here { held(section, &self.usages) } else { None },
             last_refusal: if is_here { journal::last_refusal(&identity) } else { None },
         })
     }
@@ -226,7 +231,9 @@ pub fn status(only: Option<Vmid>) -> Result<Vec<Status>> {
     let mut nftables = inspect::survey()?;
     let links = Rtnetlink::open()?.links()?;
     let firewall = gather::firewall(&node)?;
+    let here = containers.iter().filter(|(its_node, _)| *its_node == node.name);
     let mut observer = Observer {
+        usages: pools::survey_held(here.map(|(_, container)| &container.config.current), &node.storages),
         proxmox_rules: layer::loaded(&firewall),
         firewall,
         node,

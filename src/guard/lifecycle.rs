@@ -4,16 +4,13 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use super::permit::{Facts, Locked, Permit};
+use super::permit::{Facts, Locked};
 use super::warm_up::await_dns;
-use super::{apply, chain};
-use crate::judge::facts::Container;
-use crate::judge::snapshots::{BASE, BASE_DESCRIPTION, description, missed};
+use super::{apply, chain, snapshot};
 use crate::model::event::Kind;
 use crate::model::facts::SERVICE;
 use crate::model::finding::{Finding, Id};
 use crate::model::plan::NetworkPlan;
-use crate::model::text::join;
 use crate::node::container::lxc::{self, Init};
 use crate::node::container::{frames, veths};
 use crate::node::filter::records::{self, RulesetLock};
@@ -50,45 +47,12 @@ fn prepare_start(vmid: Vmid, chain_has_run: bool) -> Result<Option<Vec<Finding>>
     if permit.approved().chain().is_some() && !chain_has_run {
         return Ok(None);
     }
-    findings.extend(take_snapshot(&permit, facts.container()));
+    findings.extend(snapshot::take(&permit, &facts));
     if !findings.iter().any(Finding::refuses) {
         apply::write_firewall(&permit)?;
         apply::load_for_start(&permit)?;
     }
     Ok(Some(findings))
-}
-
-fn take_snapshot(permit: &Permit, container: &Container) -> Vec<Finding> {
-    let vmid = container.vmid;
-    let plan = permit.approved().snapshots();
-    let Some(name) = &plan.take else { return Vec::new() };
-    let text = if name == BASE { BASE_DESCRIPTION } else { "before a start" };
-    let outcome = snapshots::take(vmid, name, &description(text, permit.approved().id()), plan);
-    let mut findings = vec![match outcome.missed {
-        Some(snapshots::Missed { why, passing }) => {
-            let fix = if why.contains("already exists") {
-                format!(
-                    "the storage has a snapshot {name} that the config lacks; remove it there, as with `zfs destroy`"
-                )
-            } else {
-                format!("check the storage with `pvesm status` and `pct snapshot {vmid} test`")
-            };
-            missed(vmid, &container.config, permit.identity().policy.snapshots, &why, &fix, passing)
-        }
-        None if outcome.pruned.is_empty() => {
-            Finding::note(Id::SnapshotTaken, format!("took snapshot {name}"))
-        }
-        None => Finding::note(
-            Id::SnapshotTaken,
-            format!("took snapshot {name}, and deleted {}", join(&outcome.pruned)),
-        ),
-    }];
-    for error in &outcome.prune_errors {
-        findings.push(
-            Finding::warn(Id::Prune, format!("could not delete {error}")).fix("the next start tries again"),
-        );
-    }
-    findings
 }
 
 /// Runs on every kind of start, when the process and its NICs exist and init has not run.

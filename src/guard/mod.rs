@@ -7,4 +7,6 @@ pub mod gather;
 pub mod lifecycle;
 pub mod permit;
 pub mod reconcile;
+pub mod room;
+pub mod snapshot;
 pub mod warm_up;

@@ -1,7 +1,10 @@
 //! Every check of a container, and the plan that it would get.
 
+use time::OffsetDateTime;
+
 use super::facts::{Container, LockoutFacts, Node, StartFacts};
 use super::identity::{self, Identity};
+use super::room::{self, Usages};
 use super::{doubts, guest_firewall, health, isolation, lockout, network, remedies, snapshots, stray_lines};
 use crate::model::facts::{SERVICE, firewall_file};
 use crate::model::finding::{Finding, Id};
@@ -131,6 +134,26 @@ impl Assessment {
         findings.extend(finding);
         assessment.snapshots = plan;
         assessment
+    }
+
+    /// Adds what a start will find when it measures the storages, which it does only just before its snapshot.
+    pub fn foresee_room(
+        &mut self,
+        container: &Container,
+        section: &Section,
+        usages: &Usages,
+        now: OffsetDateTime,
+    ) {
+        if self.snapshots.take.is_none() {
+            return;
+        }
+        let Some(shortage) = room::shortage(section, usages) else { return };
+        let mode = self.identity.policy.snapshots;
+        let finding = health::room(container.vmid, &container.config, mode, &shortage, now);
+        if finding.id == Id::Snapshot {
+            self.snapshots = SnapshotPlan::default();
+        }
+        self.findings.push(finding);
     }
 }
 

@@ -3,19 +3,23 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
+use time::OffsetDateTime;
+
 use super::network::is_routed;
-use super::snapshots::Role;
+use super::remedies;
+use super::room::Shortage;
+use super::snapshots::{Role, missed, spare};
 use crate::model::facts::{POLICY_FILE, Surroundings, config_file};
 use crate::model::finding::{Finding, Id};
-use crate::model::text::join;
-use crate::policy::Policy;
+use crate::model::text::{join, shell_word};
+use crate::policy::{Policy, Snapshots};
 use crate::pve::container::{Config, Entry, Section};
+use crate::pve::disk::{Disk, disks};
 use crate::pve::firewall::Backend;
 use crate::pve::id::Vmid;
-use crate::pve::property::{Nic, Volume};
+use crate::pve::property::Nic;
 use crate::pve::storage::Storages;
 
-/// Snapshots stop at 5%.
 const NEARLY_FULL: f64 = 0.1;
 
 /// Proxmox finds the node's local network, which it lets in, through the address of its name.
@@ -35,37 +39,73 @@ pub fn hosts_file(name: &str, resolved: &[IpAddr], around: &Surroundings) -> Opt
     )
 }
 
-/// The storages that hold the container's volumes.
-pub fn storages_of(config: &Config) -> BTreeSet<&str> {
-    let storage = |volume| if let Ok(Volume::Managed { storage }) = volume { Some(storage) } else { None };
-    config.current.mounts().filter_map(|entry| storage(Volume::parse(&entry.value))).collect()
-}
-
 pub fn space(storage: &str, free: f64, total: f64) -> Option<Finding> {
     (total > 0.0 && free / total < NEARLY_FULL).then(|| {
         let message = format!(
-            "the storage `{storage}` has {:.0}% free; below 5% no snapshot is taken",
-            100.0 * free / total
+            "the storage `{storage}` has {:.0}% free; below 10% no snapshot is taken",
+            (100.0 * free / total).floor()
         );
         Finding::warn(Id::StorageFull, message)
             .fix("make room; starts keep fewer snapshots after: agentguard set defaults --keep 2")
     })
 }
 
+/// What the next start will make of this shortage. With spare snapshots, only deleting them shows if that is enough.
+pub fn room(
+    vmid: Vmid,
+    config: &Config,
+    mode: Snapshots,
+    shortage: &Shortage,
+    now: OffsetDateTime,
+) -> Finding {
+    if shortage.deleting_helps() && !spare(config, &[], now).is_empty() {
+        let message =
+            "its next start deletes its oldest snapshots to make room, and takes none if that is not enough";
+        return Finding::note(Id::StorageFull, message).because(shortage.why());
+    }
+    missed(vmid, config, mode, &shortage.why(), &shortage.fix(vmid), true)
+}
+
 /// `under_ha` is whether the cluster's HA manager may move it.
-pub fn migration(vmid: Vmid, config: &Config, storages: &Storages, under_ha: bool) -> Option<Finding> {
-    let is_thin = |id: &&str| storages.get(id).is_some_and(|storage| storage.kind == "lvmthin");
-    let storage = storages_of(config).into_iter().find(is_thin)?;
-    config.snapshots.keys().any(|name| Role::of(name) != Role::Other).then(|| {
-        let what = if under_ha { "HA from moving it" } else { "it from migrating" };
-        let fix = format!(
-            "before a migration: agentguard snapshots {vmid} --clear\n\
-             for good, move it to ZFS or Ceph RBD, or: \
-             agentguard set {vmid} --snapshots off && agentguard snapshots {vmid} --clear"
-        );
-        Finding::warn(Id::Migration, format!("its snapshots on the LVM-thin storage `{storage}` keep {what}"))
-            .fix(fix)
-    })
+pub fn migration(
+    vmid: Vmid,
+    config: &Config,
+    node: &str,
+    storages: &Storages,
+    under_ha: bool,
+) -> Option<Finding> {
+    let is_thin = |disk: &Disk| storages.get(disk.storage).is_some_and(|storage| storage.kind == "lvmthin");
+    let thin: Vec<_> = disks(&config.current).filter(is_thin).collect();
+    let storage = thin.first()?.storage;
+    if config.snapshots.keys().all(|name| Role::of(name) == Role::Other) {
+        return None;
+    }
+    // Proxmox neither migrates nor moves a volume while any snapshot has it.
+    let mut clear = format!("agentguard snapshots {vmid} --clear");
+    let mut fix = String::new();
+    let others: Vec<_> = config.snapshots.keys().filter(|name| !Role::of(name).is_deletable()).collect();
+    if !others.is_empty() {
+        fix +=
+            &format!("each of these commands also deletes {}, so first save what you need\n", join(&others));
+    }
+    for name in others {
+        clear += &format!(" && pct delsnapshot {vmid} {}", shell_word(name));
+    }
+    fix += &format!("before a migration: {clear}\n");
+    match storages.usable(node, "rootdir").find(|other| matches!(&*other.kind, "zfspool" | "rbd")) {
+        Some(target) => {
+            fix += &format!("for good, with the container stopped: {clear}");
+            for disk in &thin {
+                fix +=
+                    &format!(" && pct move-volume {vmid} {} {} --delete 1", disk.key, shell_word(&target.id));
+            }
+        }
+        None => fix += "for good, add ZFS or Ceph RBD storage, and run `agentguard doctor` again",
+    }
+    fix += &format!("\nor take no snapshots: {} && {clear}", remedies::set(vmid, "--snapshots off"));
+    let what = if under_ha { "HA from moving it" } else { "it from migrating" };
+    let message = format!("its snapshots on the LVM-thin storage `{storage}` keep {what}");
+    Some(Finding::warn(Id::Migration, message).fix(fix))
 }
 
 pub fn stale_lock(vmid: Vmid, config: &Config, has_task: bool) -> Option<Finding> {
@@ -191,13 +231,26 @@ mod tests {
         let storages = Storages::parse("lvmthin: thin\nzfspool: tank\n");
         let message = |rest: &str, under_ha| {
             let config = Config::parse(format!("rootfs: tank:subvol-101-disk-0\n{rest}").as_bytes());
-            health::migration(vmid(), &config, &storages, under_ha).map(|finding| finding.message)
+            health::migration(vmid(), &config, "pve1", &storages, under_ha).map(|finding| finding.message)
         };
         let thin = "mp0: thin:vm-101-disk-1,mp=/data\n";
         assert!(message(&format!("{thin}[agentguard-base]\n"), false).unwrap().contains("migrating"));
         assert!(message(&format!("{thin}[agentguard-base]\n"), true).unwrap().contains("HA"));
         assert_eq!(message(&format!("{thin}[mine]\n"), true), None);
         assert_eq!(message("[agentguard-base]\n", true), None);
+    }
+
+    #[test]
+    fn every_snapshot_goes_before_a_volume_is_moved_off_lvm_thin() {
+        let storages = Storages::parse("lvmthin: thin\nzfspool: tank\n\tcontent rootdir\n");
+        let config = Config::parse(b"rootfs: thin:vm-101-disk-0\n[agentguard-base]\n[mine]\n");
+        let fix = health::migration(vmid(), &config, "pve1", &storages, false).unwrap().fix.unwrap();
+        let command = "agentguard snapshots 101 --clear && pct delsnapshot 101 mine && \
+                       pct move-volume 101 rootfs tank --delete 1";
+        assert!(
+            fix.starts_with("each of these commands also deletes mine") && fix.contains(command),
+            "{fix}"
+        );
     }
 
     #[test]

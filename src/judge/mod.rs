@@ -21,6 +21,7 @@ pub mod process;
 pub mod remedies;
 mod resolvers;
 pub mod rollback;
+pub mod room;
 pub mod situation;
 pub mod snapshots;
 mod stray_lines;

@@ -206,25 +206,49 @@ pub fn plan(input: &Input) -> (SnapshotPlan, Option<Finding>) {
     (SnapshotPlan { prune: prune(config, policy.keep, input.now), take: Some(take) }, None)
 }
 
+/// The snapshots of a start, oldest first, each with its time.
+fn routine(config: &Config) -> impl Iterator<Item = (&String, OffsetDateTime)> {
+    // The names sort by time.
+    config.snapshots.keys().filter_map(|name| Some((name, routine_time(name)?)))
+}
+
+fn complete_routine(config: &Config) -> Vec<(&String, OffsetDateTime)> {
+    routine(config).filter(|(name, _)| config.snapshots.get(*name).is_some_and(is_complete)).collect()
+}
+
+/// The newest `in_past` snapshots up to now, and the newest `ahead` of those that are dated later.
+///
+/// After the clock has gone back, the newest names are not the newest snapshots. Either may be the right clock's,
+/// so each side of the present keeps its own.
+fn newest(config: &Config, now: OffsetDateTime, in_past: usize, ahead: usize) -> BTreeSet<&String> {
+    // A name that was taken moves on by a few seconds.
+    let (later, earlier): (Vec<_>, Vec<_>) =
+        complete_routine(config).into_iter().partition(|(_, time)| *time > now + Duration::MINUTE);
+    let both = earlier.into_iter().rev().take(in_past).chain(later.into_iter().rev().take(ahead));
+    both.map(|(name, _)| name).collect()
+}
+
 /// What may go once one more is taken now. Kept: the newest `keep`, that one included, and the first of each
 /// of the last seven days, so that a loop of starts cannot push out the good ones.
 fn prune(config: &Config, keep: usize, now: OffsetDateTime) -> Vec<String> {
-    // The names sort by time.
-    let routine = config
-        .snapshots
-        .iter()
-        .filter_map(|(name, snapshot)| Some((name, routine_time(name)?, is_complete(snapshot))));
-    let complete: Vec<_> = routine.clone().filter(|(.., complete)| *complete).collect();
-    // After the clock has gone back, the newest names are not the newest snapshots. Either may be the right
-    // clock's, so each side of the present keeps its own. A name that was taken moves on by a few seconds.
-    let (ahead, past): (Vec<_>, Vec<_>) =
-        complete.iter().copied().partition(|(_, time, _)| *time > now + Duration::MINUTE);
-    let newest = past.iter().rev().take(keep.saturating_sub(1)).chain(ahead.iter().rev().take(keep));
-    let mut kept: BTreeSet<_> = newest.map(|(name, ..)| *name).collect();
+    let mut kept = newest(config, now, keep.saturating_sub(1), keep);
     let mut days = BTreeSet::new();
-    let this_week = complete.iter().filter(|(_, time, _)| (now.date() - time.date()).whole_days() < 7);
-    kept.extend(this_week.filter(|(_, time, _)| days.insert(time.date())).map(|(name, ..)| *name));
-    routine.map(|(name, ..)| name).filter(|name| !kept.contains(name)).cloned().collect()
+    for (name, time) in complete_routine(config) {
+        if (now.date() - time.date()).whole_days() < 7 && days.insert(time.date()) {
+            kept.insert(name);
+        }
+    }
+    routine(config).map(|(name, _)| name).filter(|name| !kept.contains(name)).cloned().collect()
+}
+
+/// What may be deleted to make room, in that order: every snapshot of a start but the newest, oldest first.
+/// Those that are `expiring` anyway go before the rest.
+pub fn spare(config: &Config, expiring: &[String], now: OffsetDateTime) -> Vec<String> {
+    let kept = newest(config, now, 1, 1);
+    let mut names: Vec<_> =
+        routine(config).map(|(name, _)| name).filter(|name| !kept.contains(name)).cloned().collect();
+    names.sort_by_key(|name| !expiring.contains(name));
+    names
 }
 
 #[cfg(test)]
@@ -329,6 +353,17 @@ mod tests {
         ];
         let (plan, _) = judged(&with_snapshots(ON_ZFS, &stamps), "keep = 2", false);
         assert_eq!(plan.prune, ["agentguard-20260310-100001"]);
+    }
+
+    #[test]
+    fn room_is_made_with_the_oldest_of_a_start_and_never_with_the_newest() {
+        let of_starts = ["20260308-080000", "20260309-080000", "20260309-090000", "20260310-080000"];
+        let others = ["base", "manual-20260301-000000", "quarantine-20260301-000000", "20270101-000000"];
+        let config = Config::parse(with_snapshots(ON_ZFS, &[of_starts, others].concat()).as_bytes());
+        let [first, second, third, last] = of_starts.map(|stamp| format!("agentguard-{stamp}"));
+        let now = datetime!(2026-03-10 12:00:00 UTC);
+        assert_eq!(snapshots::spare(&config, &[], now), [&*first, &second, &third]);
+        assert_eq!(snapshots::spare(&config, &[third.clone(), last], now), [third, first, second]);
     }
 
     #[test]

@@ -94,6 +94,7 @@ pub enum Id {
     ResolverSilent,
     ResolverUnreachable,
     RolledBack,
+    RoomMade,
     RuleWithoutEffect,
     Seccomp,
     Service,

@@ -2,6 +2,7 @@
 
 pub mod cluster;
 pub mod container;
+pub mod disk;
 pub mod firewall;
 pub mod id;
 pub mod logs;

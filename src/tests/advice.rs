@@ -9,7 +9,15 @@ const SCENARIOS: [&str; 3] = ["advice-container", "advice-node", "proxmox/advice
 const WITHOUT_COMMAND: &[(&str, &[Id])] = &[
     (
         "it only informs",
-        &[Id::Blocked, Id::ProxmoxLayerOff, Id::RolledBack, Id::SnapshotTaken, Id::Template, Id::Waived],
+        &[
+            Id::Blocked,
+            Id::ProxmoxLayerOff,
+            Id::RolledBack,
+            Id::RoomMade,
+            Id::SnapshotTaken,
+            Id::Template,
+            Id::Waived,
+        ],
     ),
     (
         "a program or a file failed, and the message says how",

@@ -12,6 +12,7 @@ mod planner;
 mod repair;
 mod schedule;
 mod shutter;
+mod thaws;
 mod unplug;
 
 use std::convert::Infallible;
@@ -43,13 +44,14 @@ pub fn run() -> Result<Infallible> {
     let (tell, news) = mpsc::sync_channel(denial_log::BACKLOG);
     let repairer = repair::Repairer::new(cue.clone())?;
     let dns = dns::server::DnsServer::new(tell)?;
-    let jobs: [Box<dyn FnOnce() -> Result<Infallible> + Send>; 7] = [
+    let jobs: [Box<dyn FnOnce() -> Result<Infallible> + Send>; 8] = [
         Box::new(shutter::run),
         Box::new(move || notices::run(&cue)),
         Box::new(move || repairer.run()),
         Box::new(move || dns.run()),
         Box::new(move || planner::run(&cues)),
         Box::new(move || denial_log::run(&news)),
+        Box::new(thaws::run),
         Box::new(carry_mail),
     ];
     let (end, ended) = mpsc::channel();

@@ -45,6 +45,15 @@ if [ "$NODE_KIND" = stand-in ]; then
     ok "${create_sandbox[@]}" --no-verify
     says 'done: download debian-12-standard' '^ssh root@'
     omits probes
+
+    step "A failed update of the template list is no success, though pveam exits with 0"
+    rm /var/lib/vz/template/cache/*
+    # shellcheck disable=SC2016 # the mock expands it
+    replace /usr/bin/pveam '[ "$1" = update ] || exec "$0.real" "$@"; echo "update failed - see its log" >&2'
+    ok "${create_sandbox[@]}" --no-verify --hostname second 200
+    says 'could not update the list of templates' 'update failed' 'done: download debian-12-standard'
+    omits 'done: update'
+    restore /usr/bin/pveam
 fi
 
 step "An enable that fails halfway leaves it confined, says how far it got, and can be repeated"
@@ -68,7 +77,15 @@ ok agentguard enable 101
 one_line 'agentguard release 101' agentguard snapshot 101 --base
 same "its snapshots" "$(snapshots_of 101)" ''
 holds "it is frozen" is_frozen 101
+
+step "It is frozen again after a thaw, even one while the service was down"
+ok systemctl stop agentguard
+echo 0 >/sys/fs/cgroup/lxc/101/ns/cgroup.freeze
+holds "it is thawed" not is_frozen 101
+ok systemctl start agentguard
+eventually "it is frozen again" is_frozen 101
 ok agentguard release 101
+sleep 2
 holds "it is thawed" not is_frozen 101
 ok agentguard enable 101
 same "its snapshots" "$(snapshots_of 101)" agentguard-base

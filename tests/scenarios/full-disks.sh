@@ -58,7 +58,7 @@ step "The container's storage: with an earlier snapshot it starts, and says so"
 fallocate --length $(($(df --output=avail --block-size=1 /srv/pool | tail -n1) - (100 << 20))) /srv/pool/ballast
 sync --file-system /srv/pool
 start 101
-says 'less than 5% free'
+says 'less than 10% free'
 flooding
 stop 101
 rm /srv/pool/ballast

@@ -53,17 +53,6 @@ kept=$({
 same snapshots "$(snapshots_of 101)" "$kept"
 nothing_locked 101
 
-step "Storage that is nearly full only warns where a snapshot exists"
-create 103
-guard 103
-ok fallocate --length "$(($(df --output=avail /srv/pool | tail -n 1) - 100000))KiB" /srv/pool/ballast
-ok btrfs filesystem sync /srv/pool
-refused 103 '5%'
-restart 101
-says '5%'
-same snapshots "$(snapshots_of 101)" "$kept"
-rm /srv/pool/ballast
-
 step "A lock that someone else set stays, and only warns where a snapshot exists"
 stop 101
 ok pct set 101 --lock mounted

@@ -1,5 +1,6 @@
 //! Chooses what the admin left open.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -8,13 +9,14 @@ use super::options::CreateOptions;
 use crate::commands::settings::breaks_nat;
 use crate::commands::steps::Steps;
 use crate::judge::facts::Node;
+use crate::judge::room::shortage_for_new;
 use crate::judge::snapshots::ADD_STORAGE;
 use crate::model::facts::ipv4;
 use crate::node::container::lock::CommandLock;
 use crate::node::host::packages;
 use crate::node::netlink::route::Rtnetlink;
 use crate::node::proxmox::pct::{self, StorageStatus};
-use crate::node::proxmox::pmxcfs;
+use crate::node::proxmox::{pmxcfs, pools};
 use crate::pve::id::Vmid;
 use crate::pve::template::newest_debian;
 use crate::sys::files;
@@ -74,6 +76,19 @@ pub fn pick_storage(
         .clone())
 }
 
+/// Fails now if the first start would find no room for its snapshot.
+pub fn require_room(node: &Node, id: &str, gibibytes: u32) -> Result<()> {
+    let storage = node.storages.get(id).with_context(|| format!("the storage `{id}` does not exist"))?;
+    let usage = pools::usage(storage, &BTreeSet::new())?;
+    if let Some(shortage) = shortage_for_new(&usage, u64::from(gibibytes) << 30) {
+        bail!(
+            "there is no room for its snapshots: {}; choose a smaller --disk, or another --storage",
+            shortage.why()
+        );
+    }
+    Ok(())
+}
+
 fn pick_bridge(node: &Node, asked: Option<&str>) -> Result<String> {
     let mut network = Rtnetlink::open()?;
     let defaults = node.around.routes.iter().filter(|route| route.main && route.to.prefix() == 0);
@@ -102,9 +117,8 @@ pub fn pick_template(steps: &mut Steps, storages: &[StorageStatus]) -> Result<St
     let pve_container = packages::version("pve-container")?;
     let at_hand = newest_debian(&here, architecture, pve_container);
     if at_hand.is_none() {
-        steps.try_run("update the list of templates", "see `pveam update`", || {
-            pct::pveam(&["update"]).map(drop)
-        });
+        // The list that came with Proxmox may still do.
+        steps.try_run("update the list of templates", "see /var/log/pveam.log", pct::update_templates);
     }
     let offered = pct::pveam(&["available", "--section", "system"])?;
     let newest = newest_debian(offered.iter().chain(at_hand), architecture, pve_container)

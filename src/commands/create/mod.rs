@@ -118,8 +118,12 @@ pub fn create(steps: &mut Steps, options: &CreateOptions) -> Result<Created> {
 
     let storages = pct::storages(&node.name)?;
     let needs_snapshots = policy.snapshots == Snapshots::Required;
+    let storage = choose::pick_storage(&node, needs_snapshots, &storages, options.storage.as_deref())?;
+    if needs_snapshots {
+        choose::require_room(&node, &storage, options.disk)?;
+    }
     let recipe = Recipe {
-        storage: choose::pick_storage(&node, needs_snapshots, &storages, options.storage.as_deref())?,
+        storage,
         nic: choose::nic(steps, &node, options)?,
         keys: choose::public_keys(options.ssh_keys.as_deref())?,
         template: options.template.clone().map_or_else(|| choose::pick_template(steps, &storages), Ok)?,

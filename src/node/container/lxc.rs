@@ -20,7 +20,7 @@ use crate::node::netlink::route::Rtnetlink;
 use crate::pve::id::Vmid;
 use crate::pve::property::IdRange;
 use crate::sys::process::{start_time, stat_field};
-use crate::sys::{files, run};
+use crate::sys::run;
 
 const DROP_IN: &str = "/usr/share/lxc/config/common.conf.d/90-agentguard.conf";
 const SHIM: &str = "/usr/share/agentguard/start-host";
@@ -31,7 +31,7 @@ const PATIENCE: Duration = Duration::from_secs(20);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Init {
     pub pid: i32,
-    started: u64,
+    pub(super) started: u64,
 }
 
 impl Init {
@@ -144,20 +144,6 @@ pub fn add_task_warnings(vmid: Vmid, text: &str) -> Result<()> {
 /// Unlike `pct stop`, this needs no config lock, which Proxmox holds during the hooks.
 pub fn kill(vmid: Vmid) -> Result<()> {
     run::succeed(run::system("lxc-stop").args(["--kill", "-n", &vmid.to_string()]), "", PATIENCE).map(drop)
-}
-
-/// Through the cgroup that Proxmox freezes and thaws for a snapshot. `lxc-freeze` uses the one above it, and
-/// then any snapshot or backup waits for ever for that thaw.
-pub fn freeze(vmid: Vmid, frozen: bool) -> Result<()> {
-    let cgroups =
-        ["", "/unified"].map(|hybrid| PathBuf::from(format!("/sys/fs/cgroup{hybrid}/lxc/{vmid}/ns")));
-    let cgroup = cgroups.iter().find(|cgroup| cgroup.exists()).context("it has no cgroup of version 2")?;
-    fs::write(cgroup.join("cgroup.freeze"), if frozen { "1" } else { "0" })?;
-    let is_done = || Ok(fs::read_to_string(cgroup.join("cgroup.events"))?.contains("frozen 1").then_some(()));
-    if frozen {
-        files::poll(PATIENCE, is_done)?.context("some of its processes are stuck in the kernel")?;
-    }
-    Ok(())
 }
 
 /// The containers whose monitor listens, which is how Proxmox tells. It asks nobody, so it cannot hang.

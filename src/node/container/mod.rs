@@ -2,6 +2,7 @@
 
 pub mod dhcp;
 pub mod frames;
+pub mod freezer;
 pub mod guest;
 pub mod lock;
 pub mod lxc;

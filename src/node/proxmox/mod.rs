@@ -5,5 +5,6 @@ pub mod layer;
 pub mod pct;
 pub mod peers;
 pub mod pmxcfs;
+pub mod pools;
 pub mod snapshots;
 pub mod zfs;

@@ -100,3 +100,12 @@ pub fn pveam(arguments: &[&str]) -> Result<Vec<String>> {
     let text = run::succeed(run::system("pveam").args(arguments), "", SLOW)?;
     Ok(text.split_whitespace().map(String::from).collect())
 }
+
+/// `pveam update` exits with 0 when it fails, too.
+pub fn update_templates() -> Result<()> {
+    let output = run::capture(run::system("pveam").arg("update"), "", SLOW)?;
+    if !output.status.success() || !output.stdout.contains("update successful") {
+        bail!("pveam failed: {}", output.complaint());
+    }
+    Ok(())
+}

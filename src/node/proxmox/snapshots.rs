@@ -3,11 +3,10 @@
 use std::fs;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result, bail};
 
 use super::pmxcfs;
 use crate::judge::snapshots::is_complete;
-use crate::model::plan::SnapshotPlan;
 use crate::model::text::join;
 use crate::node::paths::LIB;
 use crate::pve::id::Vmid;
@@ -37,19 +36,42 @@ fn helper(arguments: &[&str]) -> Result<run::Output> {
     run::capture(run::system(HELPER).args(arguments), "", PATIENCE)
 }
 
-pub fn take(vmid: Vmid, name: &str, description: &str, plan: &SnapshotPlan) -> Outcome {
+/// For the actions that lock the container.
+fn change(action: &str, vmid: Vmid, words: &[&str]) -> Result<run::Output> {
     let id = vmid.to_string();
-    let mut arguments = vec!["take", &id, name, description];
-    arguments.extend(plan.prune.iter().map(String::as_str));
-    let output = helper(&arguments);
+    let output = helper(&[&[action, &id], words].concat());
     if !output.as_ref().is_ok_and(|output| output.status.code().is_some()) {
         // It was killed, so it could not remove the `lock:` that it may have set.
         let _ = helper(&["recover", &id]);
     }
+    output
+}
+
+/// The size of a storage and its free space, in bytes.
+pub fn space(storage: &str) -> Result<(u64, u64)> {
+    let said = run::succeed(run::system(HELPER).args(["space", storage]), "", PATIENCE)?;
+    let last = said.lines().next_back().unwrap_or_default();
+    let (total, free) = last.split_once(' ').context("the snapshot helper gave no figures")?;
+    Ok((total.parse()?, free.parse()?))
+}
+
+pub fn delete(vmid: Vmid, name: &str) -> Result<()> {
+    let output = change("delete", vmid, &[name])?;
+    if !output.status.success() {
+        bail!("{}", output.complaint());
+    }
+    Ok(())
+}
+
+/// Takes the snapshot, and then deletes the `expired` ones.
+pub fn take(vmid: Vmid, name: &str, description: &str, expired: &[String]) -> Outcome {
+    let mut words = vec![name, description];
+    words.extend(expired.iter().map(String::as_str));
+    let output = change("take", vmid, &words);
     // It prunes after it has taken the snapshot, and a failure by then costs no start.
     let missed = |why, passing| match pmxcfs::container(vmid) {
         Ok(config) if config.snapshots.get(name).is_some_and(is_complete) => {
-            let left: Vec<_> = plan.prune.iter().filter(|old| config.snapshots.contains_key(*old)).collect();
+            let left: Vec<_> = expired.iter().filter(|old| config.snapshots.contains_key(*old)).collect();
             let mut outcome = Outcome::default();
             if !left.is_empty() {
                 outcome.prune_errors.push(format!("{}: {why}", join(&left)));

@@ -5,22 +5,20 @@ use std::time::Duration;
 use anyhow::Result;
 
 use crate::pve::container::Section;
-use crate::pve::property::properties;
+use crate::pve::disk::{Disk, disks};
 use crate::pve::storage::Storages;
 use crate::sys::run;
 
 /// For each of the section's volumes on ZFS, the names of its snapshots, oldest first.
 pub fn snapshots(section: &Section, storages: &Storages) -> Result<Vec<Vec<String>>> {
-    let dataset = |value: &str| {
-        let (id, volume) = properties(value, Some("volume")).ok()?.get("volume")?.split_once(':')?;
-        let pool = storages.get(id).filter(|storage| storage.kind == "zfspool")?.get("pool")?;
-        // A linked clone is written BASE/VOLUME.
-        Some(format!("{pool}/{}", volume.rsplit('/').next()?))
+    let dataset = |disk: Disk| {
+        let pool = storages.get(disk.storage).filter(|storage| storage.kind == "zfspool")?.get("pool")?;
+        Some(format!("{pool}/{}", disk.name))
     };
     let list = |dataset: String| {
         let arguments = ["list", "-H", "-t", "snapshot", "-o", "name", "-s", "createtxg", "--", &dataset];
         let names = run::succeed(run::system("zfs").args(arguments), "", Duration::from_secs(60))?;
         Ok(names.lines().filter_map(|line| Some(line.split_once('@')?.1.to_owned())).collect())
     };
-    section.mounts().filter_map(|entry| dataset(&entry.value)).map(list).collect()
+    disks(section).filter_map(dataset).map(list).collect()
 }

@@ -1,0 +1,39 @@
+//! Makes room on the storage before a snapshot.
+
+use anyhow::Result;
+use time::OffsetDateTime;
+
+use crate::judge::room::{Shortage, shortage};
+use crate::judge::snapshots::spare;
+use crate::node::proxmox::pools;
+use crate::pve::container::Config;
+use crate::pve::storage::Storages;
+
+/// Hands spare snapshots to `delete` until there is room for one more. Returns the shortage that is left.
+///
+/// `delete` answers whether that snapshot is gone. Those that are `expiring` anyway go first.
+pub fn make_room(
+    config: &Config,
+    storages: &Storages,
+    expiring: &[String],
+    mut delete: impl FnMut(&str) -> Result<bool>,
+) -> Result<Option<Shortage>> {
+    let section = &config.current;
+    let measure = || anyhow::Ok(shortage(section, &pools::survey([section], storages)?));
+    let mut found = measure()?;
+    for name in spare(config, expiring, OffsetDateTime::now_utc()) {
+        if !found.as_ref().is_some_and(Shortage::deleting_helps) {
+            break;
+        }
+        if !delete(&name)? {
+            continue;
+        }
+        let is_freed = pools::await_freed(section, storages);
+        found = measure()?;
+        // To go on would delete all of them, while the first may have been enough.
+        if !is_freed {
+            break;
+        }
+    }
+    Ok(found)
+}
