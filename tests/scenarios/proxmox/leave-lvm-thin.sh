@@ -14,7 +14,7 @@
 same "the node's kind" "$NODE_KIND" proxmox
 
 ok modprobe zfs
-ok vgcreate pve "$NODE_DISK"
+ok vgcreate pve /dev/vdb
 ok lvcreate --thin --size 1G --name data pve
 ok lvcreate --size 1G --name other pve
 ok zpool create tank /dev/pve/other

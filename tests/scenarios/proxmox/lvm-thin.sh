@@ -9,7 +9,7 @@
 . "$(dirname "$0")/../lib/pools.sh"
 same "the node's kind" "$NODE_KIND" proxmox
 
-ok vgcreate --physicalextentsize 1M pve "$NODE_DISK"
+ok vgcreate --physicalextentsize 1M pve /dev/vdb
 ok lvcreate --thin --size 800M --errorwhenfull y --name data pve
 add_storage 'lvmthin: thin' 'vgname pve' 'thinpool data'
 

@@ -8,7 +8,7 @@
 same "the node's kind" "$NODE_KIND" proxmox
 
 ok modprobe zfs
-ok vgcreate pve "$NODE_DISK"
+ok vgcreate pve /dev/vdb
 ok lvcreate --size 1G --name small pve
 # Without compression, the guest's zeros take their full room.
 ok zpool create -O compression=off tank /dev/pve/small
