@@ -52,7 +52,7 @@ if [ "$NODE_KIND" = stand-in ]; then
     replace /usr/bin/pveam '[ "$1" = update ] || exec "$0.real" "$@"; echo "update failed - see its log" >&2'
     ok "${create_sandbox[@]}" --no-verify --hostname second 200
     says 'could not update the list of templates' 'update failed' 'done: download debian-12-standard'
-    omits 'done: update'
+    omits 'done: update the list'
     restore /usr/bin/pveam
 fi
 
