@@ -70,7 +70,7 @@ const COMMAND_NOT_IN_TABLE: &[(&str, &[Id])] = &[
     ("the scenario answers runs it", &[Id::NotOpen, Id::PortsClosed, Id::Shadowed, Id::StillOpen]),
     ("the scenario sessions runs it", &[Id::TableFull]),
     ("it depends on what the DNS service has seen", &[Id::ResolverUnreachable, Id::TooManyNames]),
-    ("the test node has no Open vSwitch", &[Id::UnfilteredNic]),
+    ("the scenario proxmox/open-vswitch runs it", &[Id::UnfilteredNic]),
     ("the command helps only once the DHCP server answers again", &[Id::NoLease]),
     ("it takes a login and a trial, as in the datacenter scenarios", &[Id::NoTrial, Id::Unproven]),
 ];
