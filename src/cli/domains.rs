@@ -16,7 +16,7 @@ use crate::model::finding::{Finding, Id};
 use crate::model::name::{Domain, Name};
 use crate::model::text::count;
 use crate::node::log::journal::{Reader, Stream};
-use crate::node::proxmox::pmxcfs;
+use crate::node::proxmox::{peers, pmxcfs};
 use crate::policy::{DomainEntry, KeyChange, MAX_DOMAINS, MAX_ENTRIES};
 use crate::pve::id::Vmid;
 
@@ -46,6 +46,7 @@ struct Review {
     learned: Vec<Name>,
     /// How many more names its own list can hold.
     room: usize,
+    in_cluster: bool,
 }
 
 fn stored(name: &Name) -> String {
@@ -79,12 +80,19 @@ impl Review {
             own_entries: own.iter().map(|(entry, _)| entry.to_string()).collect(),
             learned,
             room: MAX_ENTRIES.saturating_sub(own.len()).min(MAX_DOMAINS.saturating_sub(own_names)),
+            in_cluster: peers::members().is_ok_and(|members| members.len() > 1),
         })
     }
 
     fn nothing_recorded(&self) -> String {
         let vmid = self.vmid;
         format!("No name is recorded for CT {vmid}. To record them: agentguard set {vmid} --egress learn")
+    }
+
+    /// The log does not move with a container.
+    fn other_nodes(&self) -> Option<String> {
+        let vmid = self.vmid;
+        self.in_cluster.then(|| format!("If it has run on other nodes, `agentguard domains {vmid}` there has the names that it used there."))
     }
 
     /// A wildcard allows more than was used, so it is only ever suggested.
@@ -115,7 +123,7 @@ impl Review {
     /// Valid TOML, whatever was learned.
     fn lines(&self) -> Vec<String> {
         let vmid = self.vmid;
-        let advice = match self.too_many() {
+        let mut advice = match self.too_many() {
             Some(finding) => finding.lines(),
             None if !self.has_records => vec![self.nothing_recorded()],
             None => vec![
@@ -123,6 +131,7 @@ impl Review {
                 format!("To allow these names and no others: agentguard domains {vmid} --apply"),
             ],
         };
+        advice.extend(self.other_nodes());
         let mut lines: Vec<_> = advice.iter().map(|line| format!("# {line}")).collect();
         lines.extend([format!("[container.{vmid}]"), "egress = \"allowlist\"".into(), "domains = [".into()]);
         lines.extend(self.own_entries.iter().map(|entry| format!("    \"{entry}\",")));
@@ -143,6 +152,7 @@ impl Review {
             }
             if !out.json {
                 print(self.learned.iter().map(|name| format!("learned: {name}")));
+                print(self.other_nodes());
             }
             let names = count(self.learned.len() as u64, "new name");
             steps.confirm(&format!(

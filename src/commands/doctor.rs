@@ -16,7 +16,7 @@ use crate::judge::facts::{Container, Node, StartFacts};
 use crate::judge::forwarding::foreign_drops;
 use crate::judge::room::Usages;
 use crate::judge::snapshots::ADD_STORAGE;
-use crate::judge::{guest_firewall, health, lockout};
+use crate::judge::{self, guest_firewall, health, lockout};
 use crate::model::facts::{BINARY, HOOKSCRIPT, ProxmoxRules, SERVICE};
 use crate::model::finding::{Finding, Id, Severity};
 use crate::model::text::{join, shell_word};
@@ -25,7 +25,7 @@ use crate::node::dns::reach;
 use crate::node::filter::records;
 use crate::node::host::trial::REVERT_UNIT;
 use crate::node::host::{forwarding, nat, service, surroundings, systemd};
-use crate::node::proxmox::{cluster_lock, layer, pct, peers, pmxcfs, pools};
+use crate::node::proxmox::{cluster_lock, ha, layer, pct, peers, pmxcfs, pools};
 use crate::policy::Snapshots;
 use crate::pve::disk::disks;
 use crate::pve::firewall::GuestFirewall;
@@ -151,10 +151,9 @@ fn container(node: &Node, container: &Container, shared: &Shared) -> Result<Vec<
     findings.extend(second_layer(node, container, shared));
     let has_task = logs::has_running_task(&files::tail("/var/log/pve/tasks/active", 256 << 10), vmid);
     findings.extend(health::stale_lock(vmid, config, has_task));
-    let managed = files::read_text("/etc/pve/ha/resources.cfg")?;
-    let under_ha = managed.lines().any(|line| {
-        line.split_once(':').is_some_and(|(kind, id)| kind == "ct" && id.trim() == vmid.to_string())
-    });
+    let resource = ha::resource(vmid)?;
+    findings.extend(resource.as_ref().and_then(|resource| judge::ha::failed(vmid, resource)));
+    let under_ha = resource.is_some();
     if shared.clustered {
         findings.extend(health::migration(vmid, config, &node.name, &node.storages, under_ha));
     }

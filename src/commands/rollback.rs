@@ -1,6 +1,8 @@
 //! `rollback`.
 
-use anyhow::{Context, Result};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
 
 use super::labels::{has_block, update_notes};
 use super::section::{Edit, Purpose, edit_section};
@@ -11,6 +13,7 @@ use super::turn::{require_changeable, take_turn};
 use crate::guard::gather;
 use crate::guard::permit::{Facts, Locked};
 use crate::guard::reconcile::reconcile;
+use crate::judge;
 use crate::judge::facts::{Container, Node, has_hookscript};
 use crate::judge::identity::{Identity, Owner};
 use crate::judge::network::with_firewall;
@@ -23,11 +26,59 @@ use crate::model::text::join;
 use crate::node::container::lxc;
 use crate::node::log::journal;
 use crate::node::proxmox::pct::pct;
-use crate::node::proxmox::zfs;
+use crate::node::proxmox::{ha, replication, zfs};
 use crate::pve::container::{Entry, Section};
 use crate::pve::id::Vmid;
 use crate::pve::property::Nic;
+use crate::pve::replication::replicated;
 use crate::render::labels;
+use crate::sys::clock;
+
+/// How long a replication that is under way gets before the rollback is refused.
+const REPLICATION_BEFORE: Duration = Duration::from_secs(10);
+/// And one that begins after that, when it is too late to refuse.
+const REPLICATION_MEANWHILE: Duration = Duration::from_secs(600);
+
+/// How the container runs again afterwards.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Restart {
+    No,
+    Directly,
+    ThroughHa,
+}
+
+/// With what HA has against a rollback now.
+fn restart_of(vmid: Vmid, node: &Node) -> Result<(Restart, Option<Finding>)> {
+    let runs = lxc::running().contains(&vmid);
+    let Some(resource) = ha::resource(vmid)? else {
+        return Ok((if runs { Restart::Directly } else { Restart::No }, None));
+    };
+    let restart = if judge::ha::keeps_running(&resource) { Restart::ThroughHa } else { Restart::No };
+    let obstacle = judge::ha::obstacle(&resource, &node.name, runs, clock::now());
+    Ok((restart, obstacle.or(judge::ha::failed(vmid, &resource))))
+}
+
+/// Whether replication keeps Proxmox from deleting those snapshots, or from rolling back.
+fn replication_obstacle(node: &Node, container: &Container, to_delete: &[String]) -> Result<Option<Finding>> {
+    let vmid = container.vmid;
+    if !replication::await_idle(vmid, REPLICATION_BEFORE)? {
+        return Ok(Some(judge::replication::under_way(vmid)));
+    }
+    let jobs = replication::jobs(vmid)?;
+    if jobs.is_empty() {
+        return Ok(None);
+    }
+    let mut volumes = Vec::new();
+    for snapshot in to_delete.iter().filter_map(|name| container.config.snapshots.get(name)) {
+        volumes.extend(zfs::snapshots(&replicated(snapshot), &node.storages)?);
+    }
+    Ok(judge::replication::blocks_deleting(&jobs, &volumes))
+}
+
+fn replication_reminder(vmid: Vmid, node: &Node, target: &Section) -> Option<Finding> {
+    let jobs = replication::jobs(vmid).ok().filter(|jobs| !jobs.is_empty())?;
+    judge::replication::must_run(&jobs, &zfs::snapshots(&replicated(target), &node.storages).ok()?)
+}
 
 /// What the snapshot's config lacks of the guard. The tag and `firewall=1` come back only where `enable` or
 /// `create` put them, and the admin has left them.
@@ -117,6 +168,72 @@ fn prepare_policy(steps: &mut Steps, vmid: Vmid, target: &Section, script: Optio
     Ok(())
 }
 
+fn await_replication(steps: &mut Steps, vmid: Vmid) -> Result<()> {
+    if !replication::await_idle(vmid, Duration::ZERO)? {
+        steps.run("wait for its replication", || {
+            ensure!(
+                replication::await_idle(vmid, REPLICATION_MEANWHILE)?,
+                "see `pvesr status --guest {vmid}`"
+            );
+            Ok(())
+        })?;
+    }
+    Ok(())
+}
+
+fn go_back(
+    steps: &mut Steps,
+    container: &Container,
+    name: &str,
+    to_delete: &[String],
+    changes: &Changes,
+) -> Result<()> {
+    let vmid = container.vmid;
+    for name in to_delete {
+        await_replication(steps, vmid)?;
+        snapshots::delete(steps, container, name)?;
+    }
+    await_replication(steps, vmid)?;
+    steps.run(format!("roll back to {name}"), || {
+        pct("rollback", vmid, &[name])?;
+        journal::record(vmid, Kind::Snapshot, &format!("rolled back to {name}"));
+        Ok(())
+    })?;
+    settings::set(steps, vmid, changes)?;
+    update_notes(steps, vmid);
+    Ok(())
+}
+
+/// `pct rollback` would stop it behind HA's back. HA would start it, fail on the lock, and move it or give up.
+///
+/// Returns the node on which HA has started it again. None in a dry run.
+fn while_stopped_by_ha(
+    steps: &mut Steps,
+    vmid: Vmid,
+    work: impl FnOnce(&mut Steps) -> Result<()>,
+) -> Result<Option<String>> {
+    let stopped = steps.run("stop it through HA", || {
+        ensure!(!ha::stop(vmid)?.has_failed(), "HA has given up on it; see `ha-manager status`");
+        Ok(())
+    });
+    if let Err(error) = stopped.and_then(|_| work(steps)) {
+        if steps.dry_run {
+            return Err(error);
+        }
+        return Err(match ha::request_start(vmid) {
+            Ok(()) => anyhow!("{error:#}; HA's requested state is `started` again"),
+            Err(_) => anyhow!("{error:#}; to make HA start it again: {}", judge::ha::recovery(vmid)),
+        });
+    }
+    steps.run("start it again through HA", || {
+        let resource = ha::start(vmid)?;
+        let node = resource.runs_on().with_context(|| {
+            format!("HA has given up; see `agentguard check {vmid}`, then run: {}", judge::ha::recovery(vmid))
+        })?;
+        Ok(node.to_owned())
+    })
+}
+
 pub fn rollback(steps: &mut Steps, vmid: Vmid, name: &str) -> Result<String> {
     let _turn = take_turn(vmid)?;
     let container = gather::guarded_container(vmid)?;
@@ -128,13 +245,19 @@ pub fn rollback(steps: &mut Steps, vmid: Vmid, name: &str) -> Result<String> {
     })?;
     let script = hookscript_to_keep(target, &Identity::of(&container, &node.policy))?;
     let changes = settings_to_keep(&container, target);
-    let restarts = lxc::running().contains(&vmid);
+    let (restart, about_ha) = restart_of(vmid, &node)?;
     let mut findings = rollback::judge(
         &node,
         &container,
         &gather::start_facts(&node, &container),
-        &Rollback { name, changes: &changes, restarts },
+        &Rollback {
+            name,
+            changes: &changes,
+            restarts: restart != Restart::No,
+            under_ha: restart == Restart::ThroughHa,
+        },
     );
+    findings.extend(about_ha);
     findings.extend(missing_script(&node, name, script.as_deref()));
     let is_refused = findings.iter().any(Finding::refuses);
     steps.findings.extend(findings);
@@ -144,26 +267,38 @@ pub fn rollback(steps: &mut Steps, vmid: Vmid, name: &str) -> Result<String> {
     let Some(to_delete) = snapshots_to_delete(steps, &node, &container, name, target)? else {
         return Ok(format!("CT {vmid} was not rolled back"));
     };
+    if steps.refused_by(replication_obstacle(&node, &container, &to_delete)?) {
+        return Ok(format!("CT {vmid} was not rolled back"));
+    }
     let mut question = format!("Everything in CT {vmid} since {name} will be lost.");
     if !to_delete.is_empty() {
         question += &format!(" ZFS also needs these newer snapshots deleted: {}.", join(&to_delete));
     }
     steps.confirm(&format!("{question} Roll back?"))?;
 
-    prepare_policy(steps, vmid, target, script)?;
-    for name in &to_delete {
-        snapshots::delete(steps, &container, name)?;
+    // The answer may have been long in coming.
+    let (restart, about_ha) = restart_of(vmid, &node)?;
+    if steps.refused_by(about_ha) {
+        return Ok(format!("CT {vmid} was not rolled back"));
     }
-    let was_running = lxc::running().contains(&vmid);
-    steps.run(format!("roll back to {name}"), || {
-        pct("rollback", vmid, &[name])?;
-        journal::record(vmid, Kind::Snapshot, &format!("rolled back to {name}"));
-        Ok(())
-    })?;
-    settings::set(steps, vmid, &changes)?;
-    update_notes(steps, vmid);
-    if was_running {
+    prepare_policy(steps, vmid, target, script)?;
+    let work = |steps: &mut Steps| go_back(steps, &container, name, &to_delete, &changes);
+    let mut started_on = None;
+    if restart == Restart::ThroughHa {
+        started_on = while_stopped_by_ha(steps, vmid, work)?;
+    } else {
+        work(steps)?;
+    }
+    if restart == Restart::Directly {
         steps.run("start it again", || pct("start", vmid, &[]))?;
     }
-    Ok(format!("CT {vmid} is back at {name}, and guarded"))
+    if !steps.dry_run {
+        steps.findings.extend(replication_reminder(vmid, &node, target));
+    }
+    Ok(match started_on {
+        Some(other) if other != node.name => {
+            format!("CT {vmid} is back at {name}, and HA has started it on node {other}")
+        }
+        _ => format!("CT {vmid} is back at {name}, and guarded"),
+    })
 }

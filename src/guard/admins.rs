@@ -6,7 +6,6 @@ use ipnetwork::IpNetwork;
 use crate::judge::denials::Protected;
 use crate::judge::facts::Node;
 use crate::judge::lockout::{self, Admin};
-use crate::model::facts::ipv4;
 use crate::node::host::sessions::{self, Sockets};
 use crate::node::netlink::route::Rtnetlink;
 
@@ -61,10 +60,9 @@ pub fn protected(node: &Node) -> Result<Protected> {
     let logged_in = sessions::logged_in(&sockets, &node.around)?.into_iter().map(|session| session.from);
     // A whole network in `admins` says nothing about any one host in it.
     let named = node.policy.admins.iter().filter(|admin| admin.is_ipv4() && admin.prefix() == 32);
-    let peers = node.around.peers.iter().copied().filter_map(ipv4);
     Ok(Protected {
         admins: logged_in.chain(named.map(IpNetwork::ip)).collect(),
-        nodes: node.around.own_ipv4().chain(peers).collect(),
+        nodes: node.around.node_addresses().collect(),
         ssh_ports: sockets.ssh_ports(),
     })
 }

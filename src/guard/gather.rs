@@ -32,7 +32,7 @@ pub fn node() -> Result<Node> {
 pub fn node_with(policy: Policy) -> Result<Node> {
     let name = pmxcfs::node_name()?;
     let storages = pmxcfs::storages()?;
-    let around = surroundings::gather(&storages)?;
+    let around = surroundings::gather(&name, &storages)?;
     Ok(Node { name, policy, storages, around, service_is_up: service::is_up() })
 }
 

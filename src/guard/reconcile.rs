@@ -1,12 +1,17 @@
 //! Brings a container's rules in line with its config and the policy, between its starts.
 
+use std::time::Duration;
+
 use anyhow::Result;
 
-use super::apply;
-use super::permit::Facts;
+use super::permit::{Facts, Locked};
+use super::{apply, gather};
+use crate::judge::identity::known_ids;
 use crate::model::finding::Finding;
 use crate::model::plan::NetworkPlan;
+use crate::node::container::quarantine_flag;
 use crate::policy::Opening;
+use crate::pve::id::Vmid;
 
 pub struct Reconciled {
     /// The plan that is in force, or would be.
@@ -21,4 +26,21 @@ pub fn reconcile(facts: &Facts, revoked: &[Opening]) -> Result<Reconciled> {
     apply::enforce(&permit)?;
     apply::write_firewall(&permit)?;
     Ok(Reconciled { plan: permit.approved().network().clone(), findings })
+}
+
+/// Moves a quarantine from this node's flag into the mark. Does nothing while the container is busy.
+pub fn record_quarantine(vmid: Vmid) -> Result<()> {
+    if !quarantine_flag::is_set(vmid, &known_ids(&gather::container(vmid)?)) {
+        return Ok(());
+    }
+    let Some(locked) = Locked::within(vmid, Duration::ZERO)? else { return Ok(()) };
+    let facts = Facts::gather(&locked)?;
+    if !facts.container().is_quarantined {
+        return Ok(());
+    }
+    reconcile(&facts, &[])?;
+    if gather::container(vmid)?.readable_mark().is_some_and(|mark| mark.quarantined) {
+        quarantine_flag::clear(vmid, &known_ids(facts.container()))?;
+    }
+    Ok(())
 }

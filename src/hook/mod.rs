@@ -6,11 +6,13 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 
 use crate::guard::{chain, lifecycle};
+use crate::judge::ha::recovery;
 use crate::model::event::{Kind, reasons};
 use crate::model::finding::{Finding, Id, Severity, Verdict, report};
 use crate::node::container::lxc::{self, Init};
 use crate::node::filter::records;
 use crate::node::log::{journal, mail, syslog};
+use crate::node::proxmox::ha;
 use crate::pve::id::Vmid;
 
 /// Whether the word has the form of a phase, be it one that a later Proxmox adds.
@@ -63,6 +65,18 @@ fn refusal(vmid: Vmid) -> String {
     format!("refusing to start CT {vmid}")
 }
 
+/// Nobody reads the task log of a start by HA, which tries again, moves the container, and then gives up.
+fn mail_if_under_ha(vmid: Vmid, findings: &[Finding]) {
+    if matches!(ha::resource(vmid), Ok(Some(_))) {
+        let line = format!(
+            "CT {vmid}: refused to start under HA: {}; if HA gives up, correct that and run: {}",
+            reasons(findings),
+            recovery(vmid)
+        );
+        mail::post(&format!("ct{vmid}-refused"), &line);
+    }
+}
+
 fn pre_start(vmid: Vmid) -> bool {
     let findings = lifecycle::pre_start(vmid).unwrap_or_else(|error| failure(vmid, &error));
     let starts = Verdict::of(&findings) == Verdict::Start;
@@ -76,6 +90,7 @@ fn pre_start(vmid: Vmid) -> bool {
     }
     if !starts {
         journal::record(vmid, Kind::Refusal, &reasons(&findings));
+        mail_if_under_ha(vmid, &findings);
     }
     starts
 }
@@ -92,6 +107,8 @@ fn start_host(vmid: Vmid) -> bool {
         if !has_task_log {
             let line = format!("CT {vmid}: refused to start, and stays down: {}", reasons(&findings));
             mail::post(&format!("ct{vmid}-refused"), &line);
+        } else {
+            mail_if_under_ha(vmid, &findings);
         }
         let text = log(vmid, Severity::Refuse, &refusal(vmid), &findings);
         if init.is_none_or(|init| init.tell_monitor(&text).is_err()) {

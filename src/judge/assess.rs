@@ -64,9 +64,9 @@ impl Assessment {
         findings.extend(about_network);
         findings.extend(doubts::judge(node, &identity, section));
 
-        // A name that fails to resolve for a moment must not open its server to a running container.
+        // A name or a file that fails for a moment must not open its servers to a running container.
         if let Some(rules) = &container.in_force
-            && !node.around.unresolved.is_empty()
+            && node.around.is_incomplete()
         {
             network.local = Net::outermost(network.local.iter().chain(&rules.plan.local).copied());
         }

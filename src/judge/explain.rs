@@ -5,6 +5,8 @@ use std::net::Ipv4Addr;
 
 use serde::Serialize;
 
+use super::local;
+use crate::model::facts::Surroundings;
 use crate::model::name::Name;
 use crate::model::net::{Protocol, Service};
 use crate::model::plan::{Decision, Egress, NetworkPlan, NicPlan};
@@ -74,7 +76,13 @@ pub fn name(plan: &NetworkPlan, name: &Name) -> Layer {
 }
 
 /// agentguard's own rules. `admitted` says whether an allowed name has the peer's address now.
-pub fn kernel(plan: &NetworkPlan, flow: Flow, dhcp_servers: &[Ipv4Addr], admitted: bool) -> Layer {
+pub fn kernel(
+    plan: &NetworkPlan,
+    around: &Surroundings,
+    flow: Flow,
+    dhcp_servers: &[Ipv4Addr],
+    admitted: bool,
+) -> Layer {
     let Flow { inbound, peer, service } = flow;
     if inbound && !plan.nics.is_empty() {
         return match plan.decide_inbound(peer, service) {
@@ -94,7 +102,10 @@ pub fn kernel(plan: &NetworkPlan, flow: Flow, dhcp_servers: &[Ipv4Addr], admitte
             "other DNS servers are blocked; agentguard answers the container's DNS".into()
         }
         Decision::NoInternet => NO_INTERNET.into(),
-        Decision::Local(net) => format!("{net} is local, and no `allow` entry allows it"),
+        Decision::Local(net) => match local::origin(peer, around) {
+            Some(origin) => format!("{peer} is local, as it is {origin}, and no `allow` entry allows it"),
+            None => format!("{net} is local, and no `allow` entry allows it"),
+        },
         Decision::DhcpPort => "only the container's own DHCP requests may use that port".into(),
         Decision::NotUnicast => "broadcast and multicast are always blocked".into(),
         Decision::NoNic if plan.quarantined => "the container is quarantined".into(),

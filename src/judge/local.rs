@@ -1,12 +1,16 @@
 //! Which addresses count as local for a container, and which as the internet.
 
 use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
 
 use ipnetwork::IpNetwork;
 
+use crate::model::cluster::{DamagedFile, Origin};
 use crate::model::facts::{Surroundings, ipv4};
+use crate::model::finding::{Finding, Id};
 use crate::model::net::Net;
 use crate::model::plan::{NEVER_PUBLIC, NicPlan, PRIVATE, PROXY_RANGE};
+use crate::model::text::plain;
 use crate::policy::Effective;
 
 /// An interface whose routes cover more public addresses than this is a tunnel to the internet.
@@ -46,7 +50,38 @@ fn on_link(nics: &[NicPlan], around: &Surroundings) -> Vec<Net> {
     nets.into_iter().map(|(_, net)| net).collect()
 }
 
-/// What is local besides the private ranges. Neither the node's own networks nor `deny` give way to `public`.
+/// Those of the other nodes and of SDN. A subnet such as 0.0.0.0/0 would leave no internet.
+fn of_cluster(around: &Surroundings) -> impl Iterator<Item = &(Net, Origin)> {
+    around.cluster.nets.iter().filter(|(net, _)| net.size() <= LARGEST_LOCAL)
+}
+
+/// What makes the address local, where neither its range nor this node's own network shows it.
+pub fn origin(address: Ipv4Addr, around: &Surroundings) -> Option<String> {
+    if PRIVATE.iter().any(|private| private.contains(address)) || around.is_own(address.into()) {
+        return None;
+    }
+    let known = of_cluster(around).filter(|(net, _)| net.contains(address));
+    let narrowest = known.min_by_key(|(net, _)| net.size());
+    match narrowest {
+        Some((_, origin @ Origin::NodeAddress(_))) => Some(origin.to_string()),
+        _ if around.peers.contains(&address.into()) => Some("an address of another node".into()),
+        _ if around.storage_servers.contains(&address.into()) => Some("a storage server".into()),
+        _ => narrowest.map(|(_, origin)| origin.to_string()),
+    }
+}
+
+pub fn damaged(file: &DamagedFile) -> Finding {
+    let path = &file.path;
+    let fix = if path.starts_with("/etc/pve/sdn/") {
+        "apply the SDN config again: pvesh set /cluster/sdn".into()
+    } else {
+        format!("delete it, and agentguard on that node writes it again: rm {path}")
+    };
+    let message = format!("{path} cannot be used, so public addresses in it are not blocked as local");
+    Finding::warn(Id::ClusterFile, message).because(plain(&file.why)).fix(fix)
+}
+
+/// What is local besides the private ranges. Neither the cluster's networks nor `deny` give way to `public`.
 pub fn local(nics: &[NicPlan], policy: &Effective, public: &[Net], around: &Surroundings) -> Vec<Net> {
     let routers = around.routes.iter().filter_map(|route| route.via);
     let servers = routers.chain(around.peers.iter().copied()).chain(around.storage_servers.iter().copied());
@@ -55,6 +90,7 @@ pub fn local(nics: &[NicPlan], policy: &Effective, public: &[Net], around: &Surr
     let all = on_link(nics, around)
         .into_iter()
         .chain(hosts.map(Net::from))
+        .chain(of_cluster(around).map(|(net, _)| *net))
         .chain(nics.iter().filter_map(|nic| nic.subnet))
         .chain(policy.deny.iter().copied());
     let is_private = |net: Net| {
@@ -65,7 +101,9 @@ pub fn local(nics: &[NicPlan], policy: &Effective, public: &[Net], around: &Surr
 
 #[cfg(test)]
 mod tests {
+    use crate::model::cluster::Origin;
     use crate::model::facts::{Route, Surroundings};
+    use crate::pve::sdn::Role;
     use crate::tests::samples::{STATIC, home, plan_in};
 
     fn is_local(around: &Surroundings, policy: &str, address: &str) -> bool {
@@ -86,6 +124,24 @@ mod tests {
         assert!(!is_local(&with_routes("wg0", &["192.0.0.0/9", "193.0.0.0/8"]), "", "192.0.2.1"));
         let bridge = with_routes("vmbr1", &["192.0.2.0/29", "0.0.0.0/0"]);
         assert!(is_local(&bridge, "", "192.0.2.1") && !is_local(&bridge, "", "192.0.2.9"));
+    }
+
+    #[test]
+    fn the_clusters_networks_are_local_whatever_public_says() {
+        let mut around = home();
+        around.cluster.nets = vec![
+            ("0.0.0.0/0".parse().unwrap(), Origin::Sdn(Role::Subnet("all".into()))),
+            ("100.64.0.6".parse().unwrap(), Origin::NodeAddress("pve2".into())),
+            ("203.0.113.0/28".parse().unwrap(), Origin::NodeNetwork("pve2".into())),
+            ("203.0.113.6".parse().unwrap(), Origin::NodeAddress("pve2".into())),
+        ];
+        let local = |address| is_local(&around, "[defaults]\npublic = ['100.64.0.0/10']", address);
+        assert!(local("100.64.0.6") && local("203.0.113.15"));
+        assert!(!local("100.64.0.7") && !local("203.0.113.16"));
+        let origin = |address: &str| super::origin(address.parse().unwrap(), &around);
+        assert_eq!(origin("203.0.113.6").unwrap(), "an address of node pve2");
+        assert_eq!(origin("203.0.113.7").unwrap(), "on a network of node pve2");
+        assert_eq!(origin("203.0.113.16"), None);
     }
 
     #[test]

@@ -97,6 +97,7 @@ pub fn plan(input: &Input) -> (NetworkPlan, Vec<Finding>) {
                 .fix("make the name resolve on this node; or, with its address: agentguard set defaults --deny ADDRESS"),
         );
     }
+    findings.extend(around.cluster.damaged.iter().map(local::damaged));
     (plan, findings)
 }
 
@@ -211,7 +212,7 @@ pub fn with_firewall(value: &str) -> String {
 }
 
 pub fn door_to_node(vmid: Vmid, policy: &Effective, around: &Surroundings) -> Option<Finding> {
-    let nodes: Vec<_> = around.own_ipv4().chain(around.peers.iter().copied().filter_map(ipv4)).collect();
+    let nodes: Vec<_> = around.node_addresses().collect();
     let logins = LOGIN_PORTS.map(|port| Service::Port(Protocol::Tcp, port));
     let entry = policy
         .allow

@@ -15,6 +15,8 @@ pub struct Rollback<'a> {
     pub changes: &'a [(String, Option<String>)],
     /// Whether `rollback` starts the container afterwards.
     pub restarts: bool,
+    /// Whether HA would start it again in the middle of a bare `pct rollback`.
+    pub under_ha: bool,
 }
 
 fn after(container: &Container, rollback: &Rollback) -> Container {
@@ -30,7 +32,8 @@ fn after(container: &Container, rollback: &Rollback) -> Container {
 }
 
 /// `pct set` changes the present config, which the rollback discards. So only the policy's part of a fix stays.
-fn fix_in_snapshot(vmid: Vmid, name: &str, snapshot: &Section, finding: &Finding) -> String {
+fn fix_in_snapshot(vmid: Vmid, rollback: &Rollback, snapshot: &Section, finding: &Finding) -> String {
+    let name = rollback.name;
     let entry = snapshot.entries().find(|entry| Some(entry.line) == finding.line);
     let mut ways = Vec::new();
     if let Some(entry) = entry
@@ -41,7 +44,11 @@ fn fix_in_snapshot(vmid: Vmid, name: &str, snapshot: &Section, finding: &Finding
     let in_policy =
         finding.fix.iter().flat_map(|fix| fix.lines()).filter(|way| way.contains("agentguard set"));
     ways.extend(in_policy.map(|way| way.trim_start_matches("or ").to_owned()));
-    ways.push(format!("roll back all the same, and correct it before a start: pct rollback {vmid} {name}"));
+    let mut command = format!("pct rollback {vmid} {name}");
+    if rollback.under_ha {
+        command = format!("pct stop {vmid} && lxc-wait -n {vmid} -s STOPPED -t 180 && {command}");
+    }
+    ways.push(format!("roll back all the same, and correct it before a start: {command}"));
     ways.join("\nor ")
 }
 
@@ -65,7 +72,7 @@ pub fn judge(node: &Node, container: &Container, start: &StartFacts, rollback: &
             finding.severity = Severity::Warn;
         }
         if finding.file == Some(config_file(vmid)) {
-            finding.fix = Some(fix_in_snapshot(vmid, name, section, finding));
+            finding.fix = Some(fix_in_snapshot(vmid, rollback, section, finding));
         }
         finding.message = format!("after a rollback to {name} it could not start: {}", finding.message);
     }
@@ -79,7 +86,7 @@ mod tests {
 
     fn judged(now: &str, then: &str, policy: &str, restarts: bool) -> Vec<(Id, Severity)> {
         let container = container(&format!("{GUARDED}{now}[old]\n{GUARDED}{then}"), OWN_MARK);
-        let rollback = Rollback { name: "old", changes: &[], restarts };
+        let rollback = Rollback { name: "old", changes: &[], restarts, under_ha: false };
         let findings = judge(&node(policy), &container, &start_facts(), &rollback);
         findings.into_iter().map(|finding| (finding.id, finding.severity)).collect()
     }

@@ -106,8 +106,13 @@ impl Situation {
 
     /// The layers that the connection meets, ours first.
     pub fn layers(&self, flow: Flow) -> Vec<Layer> {
-        let mut ours =
-            explain::kernel(&self.plan, flow, &self.dhcp_servers, self.admitted.contains(&flow.peer));
+        let mut ours = explain::kernel(
+            &self.plan,
+            &self.around,
+            flow,
+            &self.dhcp_servers,
+            self.admitted.contains(&flow.peer),
+        );
         if self.is_itself(flow.peer) {
             let because = "that address is the container itself, so it leads to no other host";
             ours.reach = Reach::new(State::Blocked, because);

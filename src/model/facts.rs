@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv4Addr};
 
 use ipnetwork::IpNetwork;
 
+use super::cluster::ClusterNetworks;
 use crate::pve::id::{Mac, Vmid};
 use crate::pve::property::IdRange;
 use crate::pve::storage::split_snippet;
@@ -48,8 +49,9 @@ pub struct Surroundings {
     pub addresses: Vec<Address>,
     pub routes: Vec<Route>,
     pub resolvers: Vec<IpAddr>,
-    /// Every address of the cluster's nodes.
+    /// The addresses at which the cluster's nodes reach each other.
     pub peers: Vec<IpAddr>,
+    pub cluster: ClusterNetworks,
     pub storage_servers: Vec<IpAddr>,
     /// Peers and storage servers whose names did not resolve.
     pub unresolved: Vec<String>,
@@ -68,6 +70,17 @@ impl Surroundings {
     /// The node's IPv4 addresses, without loopback.
     pub fn own_ipv4(&self) -> impl Iterator<Item = Ipv4Addr> {
         self.addresses.iter().filter_map(|own| ipv4(own.network.ip())).filter(|own| !own.is_loopback())
+    }
+
+    /// Every IPv4 address at which Proxmox may answer, on this node or another.
+    pub fn node_addresses(&self) -> impl Iterator<Item = Ipv4Addr> {
+        let peers = self.peers.iter().copied().filter_map(ipv4);
+        self.own_ipv4().chain(peers).chain(self.cluster.node_addresses())
+    }
+
+    /// Whether a name that did not resolve, or a damaged file, may hide something local.
+    pub fn is_incomplete(&self) -> bool {
+        !self.unresolved.is_empty() || !self.cluster.damaged.is_empty()
     }
 
     /// The node's default gateway, if it is reached through this bridge.

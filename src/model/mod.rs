@@ -1,6 +1,7 @@
 //! Facts, findings and plans. Pure.
 
 pub mod budget;
+pub mod cluster;
 pub mod container_id;
 pub mod dns;
 pub mod entries;

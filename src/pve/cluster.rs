@@ -45,6 +45,16 @@ pub fn members(members: &[u8]) -> serde_json::Result<BTreeMap<String, Member>> {
     Ok(serde_json::from_slice::<List>(members)?.nodelist)
 }
 
+/// The name of every node in `corosync.conf`.
+pub fn corosync_nodes(conf: &str) -> impl Iterator<Item = &str> {
+    conf.lines().filter_map(|line| line.trim().strip_prefix("name:")).map(str::trim)
+}
+
+/// Whether Proxmox would accept it, so that it is safe in a path.
+pub fn is_node_name(name: &str) -> bool {
+    !name.is_empty() && name.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-')
+}
+
 /// The name or address of every link of every node in `corosync.conf`.
 pub fn corosync_links(conf: &str) -> impl Iterator<Item = &str> {
     let settings = conf.lines().filter_map(|line| line.trim().split_once(':'));

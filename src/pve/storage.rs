@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use super::sections::{self, Section};
 use super::value::list;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -58,17 +59,8 @@ pub struct Storages(pub Vec<Storage>);
 
 impl Storages {
     pub fn parse(text: &str) -> Self {
-        let mut all: Vec<Storage> = Vec::new();
-        for line in text.lines().filter(|line| !line.trim_start().starts_with('#')) {
-            if !line.starts_with([' ', '\t']) {
-                if let Some((kind, id)) = line.split_once(':') {
-                    all.push(Storage { id: id.trim().into(), kind: kind.into(), options: BTreeMap::new() });
-                }
-            } else if let Some(storage) = all.last_mut() {
-                let (key, value) = line.trim().split_once([' ', '\t']).unwrap_or((line.trim(), "1"));
-                storage.options.insert(key.into(), value.trim().into());
-            }
-        }
+        let storage = |Section { kind, id, options }| Storage { id, kind, options };
+        let mut all: Vec<_> = sections::parse(text).into_iter().map(storage).collect();
         // Proxmox always has `local`, and replaces one that is not this directory.
         let is_stock =
             |s: &Storage| s.kind == "dir" && s.get("path").is_none_or(|path| path == "/var/lib/vz");

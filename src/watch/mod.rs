@@ -3,6 +3,7 @@
 //! Each job has a thread, so that a hanging pmxcfs or a flooding guest cannot delay a repair. It keeps nothing
 //! that matters in memory, so it can be killed at any moment.
 
+mod cluster;
 mod complaints;
 mod denial_log;
 mod denied_lookups;

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 
+use super::cluster::ClusterWatch;
 use super::complaints::Complaints;
 use super::schedule::{Cue, Due, POLL, SETTLE, STOP_PATIENCE, Schedule};
 use crate::commands::labels;
@@ -93,6 +94,7 @@ struct Planner {
     schedule: Schedule<PolicyFile>,
     /// What the admin was last told is wrong with each.
     told: BTreeMap<Vmid, String>,
+    cluster: ClusterWatch,
     complaints: Complaints,
 }
 
@@ -102,6 +104,9 @@ impl Planner {
         // After the policy: while pmxcfs is away this fails, and what was read does not count.
         let versions = pmxcfs::guests()?.into_iter().map(|(vmid, guest)| (vmid, guest.version)).collect();
         self.schedule.saw_pmxcfs(versions, policy, Instant::now());
+        if self.schedule.take_cluster_poll(Instant::now()) && self.cluster.exchange()? {
+            self.schedule.cue(Cue::Surroundings, Instant::now());
+        }
         Ok(())
     }
 
@@ -178,6 +183,9 @@ impl Planner {
     fn round(&mut self) -> Result<()> {
         let polled = if self.schedule.take_poll(Instant::now()) { self.poll() } else { Ok(()) };
         let due = self.schedule.take_due(Instant::now());
+        if due.surroundings || due.everything {
+            self.cluster.forget_own_networks();
+        }
         if due != Due::default() {
             self.work(due).inspect_err(|_| self.schedule.sweep_by(Instant::now() + POLL))?;
         }
@@ -189,6 +197,7 @@ pub fn run(cues: &Receiver<Cue>) -> Result<Infallible> {
     let mut planner = Planner {
         schedule: Schedule::new(Instant::now()),
         told: BTreeMap::new(),
+        cluster: ClusterWatch::default(),
         complaints: Complaints::default(),
     };
     loop {

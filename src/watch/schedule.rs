@@ -8,6 +8,8 @@ use crate::pve::id::Vmid;
 
 /// pmxcfs has no events, so it is asked this often.
 pub const POLL: Duration = Duration::from_secs(1);
+/// The other nodes' files and SDN's are many, and seldom change.
+const CLUSTER_POLL: Duration = Duration::from_secs(3);
 /// An editor empties a file before it fills it, and an empty policy is a looser one.
 pub const SETTLE: Duration = Duration::from_millis(500);
 /// Events come in bunches.
@@ -46,6 +48,7 @@ pub struct Schedule<Policy> {
     /// What the last round planned with.
     surroundings: Option<Surroundings>,
     next_poll: Instant,
+    next_cluster_poll: Instant,
     next_sweep: Instant,
     next_surroundings: Option<Instant>,
     due: BTreeMap<Vmid, Instant>,
@@ -60,6 +63,7 @@ impl<Policy: PartialEq> Schedule<Policy> {
             versions: BTreeMap::new(),
             surroundings: None,
             next_poll: now,
+            next_cluster_poll: now,
             next_sweep: now,
             next_surroundings: None,
             due: BTreeMap::new(),
@@ -99,6 +103,15 @@ impl<Policy: PartialEq> Schedule<Policy> {
         let is_due = now >= self.next_poll;
         if is_due {
             self.next_poll = now + POLL;
+        }
+        is_due
+    }
+
+    /// Whether this poll includes the cluster's files.
+    pub fn take_cluster_poll(&mut self, now: Instant) -> bool {
+        let is_due = now >= self.next_cluster_poll;
+        if is_due {
+            self.next_cluster_poll = now + CLUSTER_POLL;
         }
         is_due
     }

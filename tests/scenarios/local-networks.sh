@@ -4,6 +4,8 @@
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/service.sh
 . "$(dirname "$0")/lib/service.sh"
+# shellcheck source=lib/cluster.sh
+. "$(dirname "$0")/lib/cluster.sh"
 
 policy <<<$'[defaults]\nsnapshots = "off"'
 create 101
@@ -44,3 +46,45 @@ arrivals watch router asked 'ether daddr ff:ff:ff:ff:ff:ff arp saddr ip 192.168.
 start 101
 confined 101
 same "ARP requests that reached the gateway" "$(arrivals count router asked)" 0
+
+step "What another node publishes is local, and this node publishes its own"
+published=/etc/pve/nodes/pve2/agentguard-networks.json
+is_open() { quietly agentguard explain 101 "$1"; }
+for address in 203.0.113.10 198.51.100.11 198.51.100.12; do reaches 101 internet $address:80; done
+holds "a node outside a cluster publishes nothing" test ! -e "${published/pve2/pve1}"
+cluster_with pve2
+echo '{"version": 1, "addresses": ["203.0.113.10"], "networks": []}' >$published
+eventually "the rules follow" not is_open 203.0.113.10:80
+cannot_reach 101 internet 203.0.113.10:80
+exits 1 agentguard explain 101 203.0.113.10:80
+says 'an address of node pve2'
+ip address add 192.0.2.129/28 dev vmbr1
+eventually "its new subnet is published" grep -qs 192.0.2.128/28 "${published/pve2/pve1}"
+
+step "So are SDN's subnets and peers"
+mkdir -p /etc/pve/sdn
+echo '{"subnets": {"ids": {"dmz-198.51.100.12-30": {"type": "subnet"}}}}' >/etc/pve/sdn/.running-config
+printf 'vxlan: far\n\tpeers 192.168.10.5,198.51.100.11\n' >/etc/pve/sdn/zones.cfg
+eventually "the rules follow" not is_open 198.51.100.11:80
+cannot_reach 101 internet 198.51.100.11:80
+cannot_reach 101 internet 198.51.100.12:80
+
+step "A damaged file is named, opens nothing to a running container, and stops no start"
+cp $published /tmp/published
+echo '{"version": 1, "addresses": [], "networks": ["0.0.0.0/0"]}' >$published
+ok agentguard allow 101 192.168.10.20:11434
+cannot_reach 101 internet 203.0.113.10:80
+restart 101
+says "$published cannot be used"
+confined 101
+cannot_reach 101 internet 198.51.100.12:80
+ok bash -c "$(agentguard check 101 | grep -o "rm $published")"
+ok agentguard check 101
+omits 'cannot be used'
+
+step "The file of a node that has left the cluster does not count"
+cp /tmp/published $published
+eventually "the rules follow" not is_open 203.0.113.10:80
+leave_cluster
+eventually "the rules follow" is_open 203.0.113.10:80
+reaches 101 internet 203.0.113.10:80

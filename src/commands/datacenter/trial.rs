@@ -13,6 +13,7 @@ use crate::node::host::sessions::{Caller, Sockets};
 use crate::node::host::systemd;
 use crate::node::host::trial::{self, Active, REVERT_UNIT, Trial};
 use crate::node::log::{mail, syslog};
+use crate::node::proxmox::peers;
 use crate::node::proxmox::pmxcfs::{self, require_quorum};
 use crate::pve::firewall::{CLUSTER_FW, edit};
 use crate::sys::{clock, files};
@@ -93,7 +94,13 @@ pub fn confirm(steps: &mut Steps) -> Result<String> {
     let _lock = trial::lock()?;
     let Some(trial) = trial::trial()? else {
         if gather::firewall(&node)?.enabled() {
-            return Ok("the datacenter firewall is on, and not on trial".into());
+            return Ok(if peers::members()?.len() > 1 {
+                "the datacenter firewall is on, and not on trial on this node; \
+                 if you began a trial on another node, confirm it there"
+                    .into()
+            } else {
+                "the datacenter firewall is on, and not on trial".into()
+            });
         }
         let finding = Finding::refuse(Id::NoTrial, "it is off; if it was on trial, the time ran out");
         steps.findings.push(finding.fix("agentguard datacenter enable"));

@@ -2,6 +2,8 @@
 //!
 //! They need neither quorum nor a free block. The one under `/var/lib` outlives a reboot.
 
+use std::collections::BTreeSet;
+use std::fs;
 use std::path::Path;
 
 use anyhow::Result;
@@ -25,6 +27,16 @@ fn paths(vmid: Vmid, ids: &[ContainerId]) -> impl Iterator<Item = String> {
 
 pub fn is_set(vmid: Vmid, ids: &[ContainerId]) -> bool {
     paths(vmid, ids).any(|path| Path::new(&path).exists())
+}
+
+/// The VMIDs that have a flag, which may be that of an earlier container.
+pub fn flagged() -> BTreeSet<Vmid> {
+    let vmid_of = |file: fs::DirEntry| {
+        let name = file.file_name();
+        let name = name.to_str()?.strip_suffix(".quarantine")?;
+        name.parse().ok().or_else(|| name.parse::<ContainerId>().ok().map(|id| id.vmid))
+    };
+    [RUN, LIB].into_iter().flat_map(fs::read_dir).flatten().flatten().filter_map(vmid_of).collect()
 }
 
 pub fn clear(vmid: Vmid, ids: &[ContainerId]) -> Result<()> {

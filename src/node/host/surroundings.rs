@@ -7,8 +7,7 @@ use anyhow::Result;
 
 use crate::model::facts::Surroundings;
 use crate::node::netlink::route::Rtnetlink;
-use crate::node::proxmox::peers;
-use crate::pve::cluster;
+use crate::node::proxmox::{networks, peers};
 use crate::pve::property::list;
 use crate::pve::storage::Storages;
 use crate::sys::{files, run};
@@ -46,16 +45,14 @@ fn ceph_monitors(conf: &str) -> impl Iterator<Item = IpAddr> {
     hosts.flat_map(|(_, hosts)| list(hosts)).filter_map(|host| host.parse().ok())
 }
 
-pub fn gather(storages: &Storages) -> Result<Surroundings> {
+pub fn gather(node: &str, storages: &Storages) -> Result<Surroundings> {
     let mut network = Rtnetlink::open()?;
     let resolv_conf = files::read_text("/etc/resolv.conf")?;
     let nameservers =
         resolv_conf.lines().filter_map(|line| line.strip_prefix("nameserver")?.split_whitespace().next());
 
-    let corosync = files::read_text("/etc/pve/corosync.conf")?;
-    let members = peers::members()?;
-    let (mut peers, mut unresolved) =
-        resolve(cluster::corosync_links(&corosync).chain(members.values().filter_map(|m| m.ip.as_deref())))?;
+    let cluster = peers::cluster(node)?;
+    let (mut peers, mut unresolved) = resolve(cluster.hosts.iter().map(String::as_str))?;
 
     let enabled = storages.0.iter().filter(|storage| storage.is_enabled());
     let (mut storage_servers, more) = resolve(enabled.flat_map(|storage| storage.servers()))?;
@@ -69,6 +66,7 @@ pub fn gather(storages: &Storages) -> Result<Surroundings> {
         routes: network.routes()?,
         resolvers: nameservers.filter_map(|server| server.parse().ok()).collect(),
         peers,
+        cluster: networks::read(&cluster)?,
         storage_servers,
         unresolved,
     })

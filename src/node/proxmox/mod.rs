@@ -1,10 +1,13 @@
 //! Proxmox's files and tools.
 
 pub mod cluster_lock;
+pub mod ha;
 pub mod layer;
+pub mod networks;
 pub mod pct;
 pub mod peers;
 pub mod pmxcfs;
 pub mod pools;
+pub mod replication;
 pub mod snapshots;
 pub mod zfs;

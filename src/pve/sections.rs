@@ -1,0 +1,26 @@
+//! Proxmox's section files: a line `TYPE: ID`, then indented lines `KEY VALUE`.
+
+use std::collections::BTreeMap;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Section {
+    pub kind: String,
+    pub id: String,
+    /// A key without a value is a flag, and has the value `1`.
+    pub options: BTreeMap<String, String>,
+}
+
+pub fn parse(text: &str) -> Vec<Section> {
+    let mut all: Vec<Section> = Vec::new();
+    for line in text.lines().filter(|line| !line.trim_start().starts_with('#')) {
+        if !line.starts_with([' ', '\t']) {
+            if let Some((kind, id)) = line.split_once(':') {
+                all.push(Section { kind: kind.into(), id: id.trim().into(), options: BTreeMap::new() });
+            }
+        } else if let Some(section) = all.last_mut() {
+            let (key, value) = line.trim().split_once([' ', '\t']).unwrap_or((line.trim(), "1"));
+            section.options.insert(key.into(), value.trim().into());
+        }
+    }
+    all
+}
