@@ -8,6 +8,9 @@ NODE := $(if $(ROOT),--root $(ROOT)) --deb $(DEB)
 RELEASE := d15383f
 OLD_DEB := target/deb/release-$(RELEASE).deb
 
+# These run again in a VM, on a distribution's kernel. See docs/lab.md.
+VM_SCENARIOS := hook leaks-static by-name vlan bond
+
 .PHONY: deb build test demo bench lint
 
 deb:
@@ -36,6 +39,7 @@ test: deb $(OLD_DEB)
 	tests/node/prerequisites --install
 	cargo test --locked
 	tests/scenarios/run $(NODE) --old-deb $(OLD_DEB)
+	tests/scenarios/run --vm $(NODE) $(VM_SCENARIOS)
 	tests/agreement/run
 
 bench: deb

@@ -70,7 +70,7 @@ const COMMAND_NOT_IN_TABLE: &[(&str, &[Id])] = &[
     ("the scenario answers runs it", &[Id::NotOpen, Id::PortsClosed, Id::Shadowed, Id::StillOpen]),
     ("the scenario local-networks runs it", &[Id::ClusterFile]),
     ("the scenario proxmox/cluster-ha runs it", &[Id::HaBusy, Id::HaError]),
-    ("the scenario proxmox/cluster-replication runs it", &[Id::Replication]),
+    ("it needs ZFS on two nodes; the scenario proxmox/replication checks its text", &[Id::Replication]),
     ("the scenario sessions runs it", &[Id::TableFull]),
     ("it depends on what the DNS service has seen", &[Id::ResolverUnreachable, Id::TooManyNames]),
     ("the scenario proxmox/open-vswitch runs it", &[Id::UnfilteredNic]),
