@@ -35,7 +35,8 @@ inside 101 "$mount_devpts"
 says 'permission denied|read-only'
 
 step "The filter, the service's resolver and verify work"
-confined 101
+fetches 101 https://www.example.org/
+blocked 101 "${everyday_probes[@]}"
 is_denied 101 www.example.com
 cannot_reach 101 internet 203.0.113.10:80
 verify 0 101
@@ -49,6 +50,6 @@ runs_under_its_profile
 confined 101
 
 step "AppArmor has denied agentguard nothing"
-ok journalctl --no-pager --output cat --dmesg --grep 'apparmor='
-says 'apparmor="STATUS"'
+ok sh -c 'dmesg | grep apparmor='
+says 'apparmor="DENIED".*devpts'
 holds "no denial is of agentguard or nft" not grep -E 'apparmor="DENIED".*(agentguard|comm="nft")' <<<"$out"

@@ -6,7 +6,7 @@
 # shellcheck source=../lib/two-nodes.sh
 . "$(dirname "$0")/../lib/two-nodes.sh"
 
-is_marked_quarantined() { grep -q 'v1 vmid=.*quarantined' "/etc/pve/firewall/$1.fw"; }
+is_marked_quarantined() { grep -q 'v1 vmid=.*quarantine=1' "/etc/pve/firewall/$1.fw"; }
 
 policy <<<$'[defaults]\nsnapshots = "off"'
 ok on pve2 ip address add 198.51.100.12/32 dev vmbr1

@@ -43,7 +43,7 @@ await_revert
 eventually "pve2 lets the stranger in" gets_into_pve2 far
 
 step "The rules cost the quorum, and the trial still ends"
-echo 'IN DROP -p udp -dport 5405' >>$cluster_fw
+printf '[RULES]\nIN DROP -p udp -dport 5405\n' >>$cluster_fw
 cp $cluster_fw /root/original.fw
 ok "${as_admin[@]}" root@192.168.10.5 agentguard datacenter enable --timeout 75
 eventually "pve2 shuts the stranger out" not gets_into_pve2 far
