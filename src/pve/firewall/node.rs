@@ -75,7 +75,8 @@ fn unfiltered(backend: Backend, host: &File) -> Option<Reach> {
 impl NodeFirewall {
     pub fn read(inputs: &Inputs) -> Self {
         let services = Services::parse(&inputs.services);
-        let NodeFiles { backend, enabled, cluster, host, mut skipped } = NodeFiles::read(inputs, &services);
+        let NodeFiles { backend, enabled, is_handed_over, cluster, host, mut skipped } =
+            NodeFiles::read(inputs, &services);
         let release = inputs.release(backend);
         skipped.extend([&cluster, &host].into_iter().flat_map(|file| release.refused_lines(file)));
 
@@ -127,6 +128,8 @@ impl NodeFirewall {
             skipped,
         };
         let mut from_guests = node.stoppers_among_guests();
+        // proxmox-firewall reads the guests' files before the switch, and keeps what it has loaded if it cannot.
+        node.enabled |= is_handed_over && !from_guests.is_empty();
         node.skipped.append(&mut from_guests);
         node.skipped.sort_by(|a, b| (&a.file, a.line, &a.reason).cmp(&(&b.file, b.line, &b.reason)));
         node

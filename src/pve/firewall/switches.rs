@@ -12,6 +12,8 @@ const TRIAL_SECONDS: u64 = 60;
 pub(super) struct NodeFiles {
     pub backend: Backend,
     pub enabled: bool,
+    /// pve-firewall reads the switch as on, so proxmox-firewall runs if it is the back end.
+    pub is_handed_over: bool,
     pub cluster: File,
     pub host: File,
     pub skipped: Vec<Skipped>,
@@ -21,7 +23,8 @@ impl NodeFiles {
     pub fn read(inputs: &Inputs, services: &Services) -> Self {
         // pve-firewall always reads the files, and decides whether proxmox-firewall may run.
         let (mut cluster, mut host) = parse(Backend::Iptables, inputs, services);
-        let mut enabled = is_switched_on(&cluster, inputs.now);
+        let is_handed_over = is_switched_on(&cluster, inputs.now);
+        let mut enabled = is_handed_over;
         let mut backend = Backend::Iptables;
         let mut skipped = Vec::new();
         if inputs.nftables_installed && host.switch("nftables", false) {
@@ -38,7 +41,7 @@ impl NodeFiles {
         }
         skipped.append(&mut cluster.skipped);
         skipped.append(&mut host.skipped);
-        Self { backend, enabled, cluster, host, skipped }
+        Self { backend, enabled, is_handed_over, cluster, host, skipped }
     }
 }
 

@@ -1,15 +1,18 @@
-//! The iptables back end: what agentguard says of random firewall files, against what Proxmox loads.
+//! What agentguard says of random firewall files, against what Proxmox loads.
+//!
+//! The tests here are of the iptables back end. `nftables` uses the same cases and tally.
 
 use std::net::IpAddr;
 
 use super::firewall_files::{Author, Dice, PEERS};
 use super::perl;
 use crate::pve::firewall::{
-    Direction, GuestFirewall, Inputs, NodeFirewall, Probe, Protocol, Reach, State, edit,
+    Direction, GuestFirewall, Inputs, NodeFirewall, Probe, Protocol, Reach, Skipped, State, edit,
 };
 use ipnetwork::IpNetwork;
 use serde_json::{Value, json};
 
+const ORACLE: &str = include_str!("firewall.pl");
 const PACKETS: usize = 12;
 
 /// A packet for the oracle, and our answer to a question that this packet is one instance of.
@@ -18,13 +21,13 @@ struct Claim {
     reach: Reach,
 }
 
-struct Case {
+pub struct Case {
     seed: u64,
     inputs: Inputs,
     guest_fw: String,
     enabled: bool,
-    /// Whether we warn that the ruleset may not load.
-    warned: bool,
+    /// Our first warning that the ruleset may not load.
+    warning: Option<Skipped>,
     node: Vec<Claim>,
     guest: Vec<Claim>,
 }
@@ -81,11 +84,12 @@ fn guest_claim(dice: &mut Dice, firewall: &GuestFirewall) -> Claim {
 }
 
 impl Case {
-    fn new(seed: u64, reckless: bool) -> Self {
+    /// `adapt` may change the node and the guest's file before they are read.
+    pub fn new(seed: u64, reckless: bool, adapt: impl Fn(&mut Dice, &mut Inputs, &mut String)) -> Self {
         let dice = &mut Dice::new(seed);
         let mut author = Author::new(dice, reckless);
         let mut inputs = author.node();
-        let guest_fw = author.guest_fw();
+        let mut guest_fw = author.guest_fw();
         // What our own edits write has to hold up as well.
         if dice.one_in(5) {
             let before = inputs.cluster_fw.clone().unwrap_or_default();
@@ -94,12 +98,18 @@ impl Case {
             let edited = edit::add_management(&before, address, NodeFirewall::read(&inputs).local_network());
             inputs.cluster_fw = Some(edited.ok().flatten().unwrap_or(before));
         }
+        adapt(dice, &mut inputs, &mut guest_fw);
         let firewall = NodeFirewall::read(&inputs);
         let guest = GuestFirewall::read(guest_fw.as_bytes(), &firewall);
         Self {
             seed,
             enabled: firewall.enabled(),
-            warned: firewall.skipped().iter().chain(guest.skipped()).any(|line| line.stops_updates),
+            warning: firewall
+                .skipped()
+                .iter()
+                .chain(guest.skipped())
+                .find(|line| line.stops_updates)
+                .cloned(),
             node: (0..PACKETS).map(|_| node_claim(dice, &firewall)).collect(),
             guest: (0..PACKETS).map(|_| guest_claim(dice, &guest)).collect(),
             inputs,
@@ -133,24 +143,26 @@ impl Case {
 }
 
 #[derive(Debug, Default)]
-struct Score {
+pub struct Score {
     open: usize,
     blocked: usize,
     unknown: usize,
 }
 
 impl Score {
-    fn unknown_percent(&self) -> f64 {
+    pub fn unknown_percent(&self) -> f64 {
         100.0 * self.unknown as f64 / (self.open + self.blocked + self.unknown) as f64
     }
 }
 
 #[derive(Debug, Default)]
-struct Tally {
-    node: Score,
-    guest: Score,
-    refused: usize,
-    warned_but_loaded: usize,
+pub struct Tally {
+    pub node: Score,
+    pub guest: Score,
+    /// Cases in which proxmox-firewall has nothing to load. The iptables oracle compiles them regardless.
+    switched_off: usize,
+    pub refused: usize,
+    pub warned_but_loaded: usize,
     disagreements: usize,
 }
 
@@ -161,15 +173,25 @@ impl Tally {
             faults.push(format!("enabled is {} to Proxmox", truth["enabled"]));
         }
         let refusal = truth["refusal"].as_str();
+        let idle = truth["idle"] == true;
+        self.switched_off += usize::from(idle);
         self.refused += usize::from(refusal.is_some());
-        self.warned_but_loaded += usize::from(refusal.is_none() && case.warned);
+        if let Some(warning) = &case.warning
+            && refusal.is_none()
+            && !idle
+        {
+            self.warned_but_loaded += 1;
+            if self.warned_but_loaded <= 40 {
+                println!("seed {} loads, in spite of '{}': {}", case.seed, warning.text, warning.reason);
+            }
+        }
         if let Some(refusal) = refusal
-            && !case.warned
+            && case.warning.is_none()
         {
             faults.push(format!("no warning of: {refusal}"));
         }
 
-        for (index, claim) in case.node.iter().chain(&case.guest).enumerate() {
+        for (index, claim) in case.node.iter().chain(&case.guest).enumerate().filter(|_| !idle) {
             let score = if index < PACKETS { &mut self.node } else { &mut self.guest };
             match claim.reach.state {
                 State::Open => score.open += 1,
@@ -194,11 +216,10 @@ impl Tally {
     }
 }
 
-fn compare(first_seed: u64, count: u64, reckless: bool) -> Tally {
+pub fn compare(oracle: &str, first_seed: u64, count: u64, case: impl Fn(u64) -> Case) -> Tally {
     let count = perl::case_count(count);
-    let cases: Vec<Case> = (first_seed..first_seed + count).map(|seed| Case::new(seed, reckless)).collect();
-    let answers =
-        perl::ask(include_str!("firewall.pl"), &cases.iter().map(Case::question).collect::<Vec<_>>());
+    let cases: Vec<Case> = (first_seed..first_seed + count).map(case).collect();
+    let answers = perl::ask(oracle, &cases.iter().map(Case::question).collect::<Vec<_>>());
     let mut tally = Tally::default();
     for (case, truth) in cases.iter().zip(&answers) {
         tally.add(case, truth);
@@ -213,13 +234,13 @@ fn compare(first_seed: u64, count: u64, reckless: bool) -> Tally {
 #[test]
 #[ignore = "needs Proxmox's Perl modules"]
 fn open_and_blocked_are_what_proxmox_loads() {
-    let tally = compare(0, 5000, false);
+    let tally = compare(ORACLE, 0, 5000, |seed| Case::new(seed, false, |_, _, _| {}));
     assert!(tally.node.unknown_percent() < 2.0 && tally.guest.unknown_percent() < 2.0);
 }
 
 #[test]
 #[ignore = "needs Proxmox's Perl modules"]
 fn every_ruleset_that_fails_to_load_is_warned_of() {
-    let tally = compare(1_000_000, 1000, true);
+    let tally = compare(ORACLE, 1_000_000, 1000, |seed| Case::new(seed, true, |_, _, _| {}));
     assert!(tally.refused > 0, "no case failed to load, so this test shows nothing");
 }

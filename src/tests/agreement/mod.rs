@@ -6,5 +6,6 @@ mod container;
 mod container_files;
 pub mod firewall_files;
 mod lockout;
+mod nftables;
 mod perl;
 mod written;

@@ -36,10 +36,10 @@ struct Packet {
     service: Service,
 }
 
-struct Case {
+pub struct Case {
     before: Before,
     plan: NetworkPlan,
-    file: String,
+    pub file: String,
     packets: Vec<Packet>,
 }
 
@@ -109,6 +109,10 @@ impl Packet {
     }
 }
 
+fn require(holds: bool, fault: &str) -> Result<(), String> {
+    if holds { Ok(()) } else { Err(fault.to_owned()) }
+}
+
 impl Case {
     fn new(seed: u64, plan: NetworkPlan, packets: Vec<Packet>) -> Self {
         let (before, own) = match seed % 4 {
@@ -121,12 +125,16 @@ impl Case {
         Self { before, plan, file, packets }
     }
 
-    fn question(&self) -> Value {
+    pub fn question(&self) -> Value {
         json!({
             "files": {"cluster.fw": "[OPTIONS]\nenable: 1\n", "101.fw": self.file},
             "now": NOW, "node_address": "192.168.1.5", "routes4": [], "routes6": [], "describe_guest": true,
             "packets": self.packets.iter().map(Packet::question).collect::<Vec<_>>(),
         })
+    }
+
+    pub fn has_random_lines(&self) -> bool {
+        self.before == Before::Odd
     }
 
     /// Other rules of the admin may narrow.
@@ -135,7 +143,6 @@ impl Case {
     }
 
     fn check(&self, truth: &Truth) -> Result<(), String> {
-        let require = |holds: bool, fault: &str| if holds { Ok(()) } else { Err(fault.to_owned()) };
         let ours: Vec<_> = self
             .file
             .lines()
@@ -162,8 +169,12 @@ impl Case {
             }
             None => require(self.before == Before::Odd, "the web UI cannot save the file")?,
         }
-        require(truth.verdicts.len() == PACKETS, "packets went unanswered")?;
-        for (packet, verdict) in self.packets.iter().zip(&truth.verdicts) {
+        self.check_verdicts(&truth.verdicts)
+    }
+
+    pub fn check_verdicts(&self, verdicts: &[String]) -> Result<(), String> {
+        require(verdicts.len() == PACKETS, "packets went unanswered")?;
+        for (packet, verdict) in self.packets.iter().zip(verdicts) {
             let proxmox = verdict == "open";
             let kernel = packet.passes(&self.plan);
             require(
@@ -175,23 +186,21 @@ impl Case {
     }
 }
 
-#[test]
-#[ignore = "needs Proxmox's Perl modules"]
-fn what_we_write_loads_without_a_warning() {
+pub fn cases(count: u64) -> Vec<Case> {
     let mut runner = TestRunner::new(seeded(1));
     let strategy = (any_written_plan(), prop::collection::vec(any_packet(), PACKETS));
-    let cases: Vec<_> = (0..perl::case_count(1000))
+    (0..perl::case_count(count))
         .map(|seed| {
             let (plan, packets) = strategy.new_tree(&mut runner).unwrap().current();
             Case::new(seed, plan, packets)
         })
-        .collect();
-    let answers =
-        perl::ask(include_str!("firewall.pl"), &cases.iter().map(Case::question).collect::<Vec<_>>());
+        .collect()
+}
 
+pub fn judge(cases: &[Case], answers: Vec<Value>, check: impl Fn(&Case, Value) -> Result<(), String>) {
     let mut failures = 0;
     for (seed, (case, answer)) in cases.iter().zip(answers).enumerate() {
-        if let Err(fault) = case.check(&serde_json::from_value(answer).unwrap()) {
+        if let Err(fault) = check(case, answer) {
             failures += 1;
             if failures <= 5 {
                 println!("seed {seed}: {fault}\n{}", case.file.replace('\r', "<CR>"));
@@ -207,4 +216,13 @@ fn what_we_write_loads_without_a_warning() {
         "{files} written files, {rules} rules of ours, {packets} packets held to the plan: {failures} failed"
     );
     assert_eq!(failures, 0);
+}
+
+#[test]
+#[ignore = "needs Proxmox's Perl modules"]
+fn what_we_write_loads_without_a_warning() {
+    let cases = cases(1000);
+    let answers =
+        perl::ask(include_str!("firewall.pl"), &cases.iter().map(Case::question).collect::<Vec<_>>());
+    judge(&cases, answers, |case, answer| case.check(&serde_json::from_value(answer).unwrap()));
 }

@@ -24,6 +24,9 @@ blocked 101 "${sample_probes[@]}"
 
 step "DHCP, behind a firewall bridge: only the lease can tell the gateway"
 stop 101
+# Proxmox makes firewall bridges only once this daemon has chosen iptables.
+ok systemctl start pve-firewall
+eventually "it has chosen" test -e /run/proxmox-nftables-firewall-force-disable
 ok pct set 101 --net0 name=eth0,bridge=vmbr2,tag=30,ip=dhcp,firewall=1
 start 101
 same "the bridge of its firewall bridge" "$(master_of fwpr101p0)" vmbr2v30

@@ -147,6 +147,18 @@ fn a_broken_guest_file_stops_nftables() {
 }
 
 #[test]
+fn a_broken_guest_file_keeps_proxmox_firewall_from_seeing_that_it_is_off() {
+    // Only pve-firewall reads this as the switch.
+    let cluster_fw = Some(b"[OPTIONS]\nENABLE: 1\n".into());
+    let enabled = ["[RULES]\n", "[RULES]\nnonsense\n"].map(|text| {
+        let guest_fws = vec![("/etc/pve/firewall/200.fw".into(), text.into())];
+        let cluster_fw = cluster_fw.clone();
+        NodeFirewall::read(&Inputs { cluster_fw, guest_fws, ..inputs(Backend::Nftables, "", "") }).enabled()
+    });
+    assert_eq!(enabled, [false, true]);
+}
+
+#[test]
 fn older_releases_of_proxmox_firewall() {
     let table = [
         ("", Open),
