@@ -1,4 +1,5 @@
 #!/bin/bash
+# shellcheck disable=SC2154 # lib/ sets them
 # With AppArmor, the container runs under Proxmox's profile, and LXC's hooks under that of lxc-start.
 # needs: vm
 # shellcheck source=../lib/all.sh

@@ -1,4 +1,5 @@
 #!/bin/bash
+# shellcheck disable=SC2154 # lib/ sets them
 # A running container follows what is changed on another node: the policy, its addresses, and SDN.
 # needs: cluster
 # shellcheck source=../lib/all.sh
@@ -18,10 +19,10 @@ restart 101
 confined 101
 
 step "The policy is edited on pve2"
-printf '[container.101]\nallow = ["192.168.10.20:11434"]\n' | on pve2 tee --append $policy_file
+printf '[container.101]\nallow = ["192.168.10.20:11434"]\n' | on pve2 tee --append "$policy_file"
 eventually "the rules follow" is_open 101 192.168.10.20:11434
 gets_through 101 lan_ollama
-ok on pve2 sed -i /^allow/d $policy_file
+ok on pve2 sed -i /^allow/d "$policy_file"
 eventually "the rules follow" not is_open 101 192.168.10.20:11434
 blocked 101 lan_ollama
 

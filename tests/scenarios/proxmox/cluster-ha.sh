@@ -1,4 +1,5 @@
 #!/bin/bash
+# shellcheck disable=SC2154 # lib/ sets them
 # A guarded container under Proxmox's HA manager.
 # needs: cluster
 # shellcheck source=../lib/all.sh
@@ -43,7 +44,7 @@ says 'is back at agentguard-base, and guarded'
 same "the requested state" "$(requested)" started
 patiently 60 "it runs" runs_under_ha
 inside 101 'test -e /root/later'
-same "the status of a test for the later file" $status 1
+same "the status of a test for the later file" "$status" 1
 confined 101
 holds "HA has seen no failure" not grep -E 'unable to|failed|relocat' <<<"$(ha_log)"
 

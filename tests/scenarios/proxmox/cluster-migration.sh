@@ -1,4 +1,5 @@
 #!/bin/bash
+# shellcheck disable=SC2154 # lib/ sets them
 # A container stays confined, stays itself and stays quarantined when it moves to another node.
 # needs: cluster
 # shellcheck source=../lib/all.sh

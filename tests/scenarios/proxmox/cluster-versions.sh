@@ -36,7 +36,7 @@ ok agentguard allow 101 192.168.10.20:11434
 stop 101
 ok pct migrate 101 pve2
 fails on pve2 pct start 101
-says 'refusing to start' '`id`'
+says 'refusing to start' '[`]id'
 holds "CT 101 is down" is_stopped 101
 
 step "Without the package it does not start"

@@ -1,4 +1,5 @@
 #!/bin/bash
+# shellcheck disable=SC2154 # lib/ sets them
 # Open vSwitch passes no bridge hook: only firewall=1 puts a Linux bridge in between.
 # needs: vm
 # shellcheck source=../lib/all.sh

@@ -1,4 +1,5 @@
 #!/bin/bash
+# shellcheck disable=SC2154 # lib/ sets them
 # tag= and trunks= on a VLAN-aware bridge.
 # needs: vm
 # shellcheck source=../lib/all.sh

@@ -153,7 +153,7 @@ fn a_broken_guest_file_keeps_proxmox_firewall_from_seeing_that_it_is_off() {
     let enabled = ["[RULES]\n", "[RULES]\nnonsense\n"].map(|text| {
         let guest_fws = vec![("/etc/pve/firewall/200.fw".into(), text.into())];
         let cluster_fw = cluster_fw.clone();
-        NodeFirewall::read(&Inputs { cluster_fw, guest_fws, ..inputs(Backend::Nftables, "", "") }).enabled()
+        NodeFirewall::read(&Inputs { cluster_fw, guest_fws, ..inputs(Nftables, "", "") }).enabled()
     });
     assert_eq!(enabled, [false, true]);
 }
