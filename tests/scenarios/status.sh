@@ -16,7 +16,7 @@ lease=$(address_of 102)
 ok agentguard status --json
 json ".containers | map(.addresses) == [[\"192.168.10.51\"], [\"$lease\"]]"
 ok agentguard status
-says '^101 .* 192.168.10.51$' "^102 .* $lease\$"
+says '^101 .* 192.168.10.51 +-$' "^102 .* $lease +-\$"
 
 step "With the switch on and the daemon stopped, there is no second layer"
 ok systemctl stop pve-firewall
