@@ -50,7 +50,7 @@ demo: deb
 	tests/demo $(DEB)
 
 # Scripts are found by their first line, since most have no extension.
-scripts = $(shell git grep -I -l -E '^\#!.*$(1)' -- ':!*.md' ':!*.rs')
+scripts = $(shell git grep -I -n -E '^\#!.*$(1)' | sed -n 's/:1:\#!.*//p')
 
 lint: deb
 	packaging/install-tools shellcheck lintian
