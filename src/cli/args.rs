@@ -16,6 +16,7 @@ use crate::pve::id::Vmid;
 
 const AFTER_HELP: &str = "\
 To guard a container:  pct set VMID --hookscript local:snippets/agentguard
+Wherever a command takes the VMID of a container, it takes its hostname too.
 The policy file, /etc/pve/agentguard.toml, is optional: see agentguard.toml(5).
 Exit status: 0 fine, 1 refused or failed a check, 2 could not run.";
 
@@ -44,6 +45,9 @@ pub enum Command {
     Enable {
         #[arg(value_name = "VMID", required = true)]
         vmids: Vec<Vmid>,
+        /// The profile whose keys it gets, such as claude or codex
+        #[arg(long, value_name = "NAME")]
+        profile: Option<String>,
         #[command(flatten)]
         mode: Mode,
     },

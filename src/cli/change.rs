@@ -133,7 +133,7 @@ pub fn run_each(
     vmids: &[Vmid],
     mode: Mode,
     out: Output,
-    work: fn(&mut Steps, Vmid) -> Result<String>,
+    work: impl Fn(&mut Steps, Vmid) -> Result<String>,
 ) -> Result<Passed> {
     let mut reports = Vec::new();
     let mut errors = Vec::new();

@@ -39,6 +39,7 @@ fn template(text: &str) -> Result<String, String> {
 #[derive(Args)]
 pub struct Create {
     /// [default: the next free one]
+    #[arg(value_parser = str::parse::<Vmid>)]
     vmid: Option<Vmid>,
     /// [default: agent-VMID]
     #[arg(long)]

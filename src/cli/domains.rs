@@ -38,7 +38,7 @@ pub struct DomainsArgs {
 struct Review {
     vmid: Vmid,
     has_records: bool,
-    /// The entries of `domains` that apply to it, those of `[defaults]` included.
+    /// The entries of `domains` that apply to it, those of `[defaults]` and its profile included.
     entries: Vec<String>,
     /// Those in its own section.
     own_entries: Vec<String>,
@@ -70,7 +70,7 @@ impl Review {
             used.into_iter().filter(|name| !listed.iter().any(|domain| domain.matches(name))).collect();
         // Names of one site stand together.
         learned.sort_by_cached_key(|name| name.as_str().rsplit('.').map(String::from).collect::<Vec<_>>());
-        let shared = file.defaults().domains;
+        let shared = file.resolve(None, policy.profile.as_ref()).domains;
         let own: Vec<_> = policy.domains.iter().filter(|entry| !shared.contains(entry)).collect();
         let own_names: usize = own.iter().map(|(_, names)| names.len()).sum();
         Ok(Self {

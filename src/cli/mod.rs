@@ -3,6 +3,7 @@
 pub mod args;
 mod change;
 mod check;
+mod container;
 mod create;
 mod datacenter;
 mod doctor;
@@ -106,13 +107,15 @@ fn refuse_stray_words(vmid: Vmid, openings: &[Opening]) -> Result<()> {
 }
 
 fn dispatch(command: Command, out: Output) -> Result<Passed> {
-    ensure!(nix::unistd::geteuid().is_root(), "this needs root, like pct; try again with sudo");
+    ensure!(nix::unistd::geteuid().is_root(), container::NEEDS_ROOT);
     let simple = |Change { vmid, mode }, work: fn(&mut Steps, _) -> _| {
         change::run(mode, out, |steps| work(steps, vmid))
     };
     match command {
         Command::Create(args) => create::run(*args, out),
-        Command::Enable { vmids, mode } => change::run_each(&vmids, mode, out, enable::enable),
+        Command::Enable { vmids, profile, mode } => {
+            change::run_each(&vmids, mode, out, |steps, vmid| enable::enable(steps, vmid, profile.as_deref()))
+        }
         Command::Disable { vmids, mode } => match vmids[..] {
             [vmid] => simple(Change { vmid, mode }, disable::disable),
             _ => change::run_each(&vmids, mode, out, disable::disable),

@@ -6,30 +6,38 @@ use anyhow::{Result, anyhow, bail, ensure};
 use clap::{ArgGroup, Args};
 
 use super::change::{self, Mode};
+use super::container;
 use super::output::{Output, Passed};
-use crate::commands::set::{SectionChange, set, set_defaults};
+use crate::commands::set::{SectionChange, set};
+use crate::commands::set_shared::set_shared;
 use crate::model::net::{Net, parse_address};
+use crate::model::profile::ProfileName;
 use crate::policy::{KeyChange, parse_admin, typed};
 use crate::pve::id::Vmid;
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 enum Subject {
     Container(Vmid),
-    Defaults,
+    /// A profile, or else the defaults.
+    Shared(Option<ProfileName>),
 }
 
 fn subject(text: &str) -> Result<Subject, String> {
     if text == "defaults" {
-        return Ok(Subject::Defaults);
+        return Ok(Subject::Shared(None));
     }
-    text.parse().map(Subject::Container).map_err(|problem| format!("write `defaults` or a VMID; {problem}"))
+    if let Some(name) = text.strip_prefix("profile.") {
+        return Ok(Subject::Shared(Some(name.parse()?)));
+    }
+    let vmid = container::parse(text);
+    vmid.map(Subject::Container).map_err(|problem| format!("write `defaults` or a VMID; {problem}"))
 }
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("section").conflicts_with("Keys"))]
 pub struct SetArgs {
-    /// A container, or `defaults` for all of them
-    #[arg(value_name = "VMID|defaults", value_parser = subject)]
+    /// A container; or `defaults` for all of them; or a profile, which is made if it is new
+    #[arg(value_name = "VMID|defaults|profile.NAME", value_parser = subject)]
     subject: Subject,
     #[command(flatten)]
     keys: Keys,
@@ -48,9 +56,15 @@ pub struct SetArgs {
 
 #[derive(Args)]
 struct Keys {
+    /// The profile whose keys it gets, such as claude or codex
+    #[arg(long, value_name = "NAME")]
+    profile: Option<String>,
     /// What it may reach on the internet
     #[arg(long, value_name = "MODE", value_parser = ["internet", "allowlist", "learn", "none"])]
     egress: Option<String>,
+    /// Whether a denied connection times out, or fails at once
+    #[arg(long, value_name = "MODE", value_parser = ["drop", "reject"])]
+    blocked: Option<String>,
     /// The names, wildcards and presets that it may reach under an allowlist
     #[arg(long, value_name = "NAME,...")]
     domains: Vec<String>,
@@ -117,7 +131,9 @@ impl Keys {
         let value =
             |key, text: &Option<String>| text.as_ref().map(|text| KeyChange::Value(key, text.trim().into()));
         let given = [
+            value("profile", &self.profile),
             value("egress", &self.egress),
+            value("blocked", &self.blocked),
             list("domains", &self.domains, typed::domain)?,
             list("allow", &self.allow, typed::allow_entry)?,
             list("deny", &self.deny, str::parse::<Net>)?,
@@ -155,11 +171,15 @@ pub fn run(args: &SetArgs, out: Output) -> Result<Passed> {
         None if args.reset => SectionChange::Reset,
         None => SectionChange::Keys(args.keys.changes()?),
     };
-    change::run(args.mode, out, |steps| match (args.subject, &change) {
-        (Subject::Container(vmid), _) => set(steps, vmid, &change),
-        (Subject::Defaults, SectionChange::Keys(changes)) => set_defaults(steps, changes),
-        (Subject::Defaults, _) => {
-            bail!("--adopt, --reset and --copy-from need a VMID; for `defaults` use --delete KEY")
+    change::run(args.mode, out, |steps| match (&args.subject, &change) {
+        (Subject::Container(vmid), _) => set(steps, *vmid, &change),
+        (Subject::Shared(profile), SectionChange::Keys(changes)) => {
+            set_shared(steps, profile.as_ref(), changes)
+        }
+        (Subject::Shared(_), _) => {
+            bail!(
+                "--adopt, --reset and --copy-from need a VMID; for `defaults` or a profile use --delete KEY"
+            )
         }
     })
 }

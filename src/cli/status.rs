@@ -47,7 +47,10 @@ fn row(status: &Status) -> [String; 13] {
         state,
         kernel,
         if status.proxmox_layer_off.is_empty() { "on" } else { "off" }.into(),
-        status.egress.to_string(),
+        match &status.profile {
+            Some(name) => format!("{} ({name})", status.egress),
+            None => status.egress.to_string(),
+        },
         or_dash(Some(join(allowed))),
         status.waivers.len().to_string(),
         or_dash(status.blocked.as_ref().map(|drops| drops.values().sum::<u64>().to_string())),

@@ -3,7 +3,7 @@
 use anyhow::{Result, bail};
 
 use super::labels::update_notes;
-use super::section::{Edit, Purpose, SectionEdit};
+use super::section::{Edit, SectionEdit};
 use super::settings::{self, Changes};
 use super::steps::Steps;
 use super::turn::{require_changeable, take_turn};
@@ -56,8 +56,7 @@ fn remove_rules(steps: &mut Steps, vmid: Vmid, forget_chain: bool, was_guarded: 
             editor.unset("chain");
             Ok(())
         });
-        let edit =
-            SectionEdit { vmid, owner: None, replaces: false, purpose: Purpose::Close, edits: vec![unset] };
+        let edit = SectionEdit::unbound(vmid, unset);
         edit.run(steps, "remove `chain`", || Ok(()))?;
     }
     if was_guarded || container.is_guarded() || records::exists(vmid) {

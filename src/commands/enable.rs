@@ -5,6 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::labels::add_to_notes;
+use super::set::{self, SectionChange};
 use super::settings::{self, Changes, breaks_nat, broken_nat, hookscript_to_keep, keep_hookscript};
 use super::snapshots;
 use super::steps::Steps;
@@ -26,7 +27,8 @@ use crate::node::container::guest;
 use crate::node::filter::{inspect, records};
 use crate::node::host::nat;
 use crate::node::netlink::nftables::Nftables;
-use crate::policy::Snapshots;
+use crate::node::proxmox::pmxcfs;
+use crate::policy::{KeyChange, Snapshots};
 use crate::pve::container::Section;
 use crate::pve::id::Vmid;
 use crate::pve::property::Nic;
@@ -105,7 +107,12 @@ fn take_first_snapshot(steps: &mut Steps, vmid: Vmid) -> Result<()> {
     if container.is_template() {
         let mut message = "it is a template: each clone is guarded, and takes its own snapshots".to_owned();
         if node.policy.has_section(vmid) {
-            message += &format!("; a clone does not get [container.{vmid}]");
+            message += &match identity.policy.profile {
+                Some(name) => {
+                    format!("; a clone gets the profile {name}, and no other key of [container.{vmid}]")
+                }
+                None => format!("; a clone does not get [container.{vmid}]"),
+            };
         }
         steps.findings.push(Finding::note(Id::Template, message));
         return Ok(());
@@ -130,13 +137,32 @@ fn take_first_snapshot(steps: &mut Steps, vmid: Vmid) -> Result<()> {
     Ok(())
 }
 
-pub fn enable(steps: &mut Steps, vmid: Vmid) -> Result<String> {
+/// Before the guard, so that the container never runs under looser rules. False if it is refused.
+fn give_profile(steps: &mut Steps, vmid: Vmid, name: &str) -> Result<bool> {
+    set::set(steps, vmid, &SectionChange::Keys(vec![KeyChange::Value("profile", name.trim().into())]))?;
+    // What is only a warning is told again at the end.
+    steps.findings.retain(Finding::refuses);
+    Ok(steps.findings.is_empty())
+}
+
+pub fn enable(steps: &mut Steps, vmid: Vmid, profile: Option<&str>) -> Result<String> {
     let _turn = take_turn(vmid)?;
     steps.set_field("snapshot", None::<String>);
     require_changeable(&gather::container(vmid)?)?;
-    let Some((changes, mut plan)) = confine(steps, vmid)? else {
-        return Ok(format!("CT {vmid} cannot be guarded as it is, and was not changed"));
+    let refusal = |steps: &Steps| {
+        let rest = if steps.done.is_empty() { ", and was not changed" } else { "" };
+        Ok(format!("CT {vmid} cannot be guarded as it is{rest}"))
     };
+    if let Some(name) = profile
+        && !give_profile(steps, vmid, name)?
+    {
+        return refusal(steps);
+    }
+    let Some((changes, mut plan)) = confine(steps, vmid)? else { return refusal(steps) };
+    if profile.is_some() && !steps.dry_run && pmxcfs::policy().section_id(vmid).is_none() {
+        // It has an id only now.
+        set::write(steps, &Facts::gather(&Locked::take(vmid)?)?, &SectionChange::Adopt)?;
+    }
     settings::set(steps, vmid, &changes)?;
     add_to_notes(steps, vmid);
     take_first_snapshot(steps, vmid)?;

@@ -13,6 +13,7 @@ pub mod quarantine;
 pub mod rollback;
 mod section;
 pub mod set;
+pub mod set_shared;
 pub mod settings;
 pub mod snapshots;
 pub mod status;

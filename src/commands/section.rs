@@ -9,6 +9,7 @@ use crate::judge::identity::Owner;
 use crate::model::container_id::ContainerId;
 use crate::model::event::reasons;
 use crate::model::facts::POLICY_FILE;
+use crate::model::profile::ProfileName;
 use crate::node::proxmox::pmxcfs;
 use crate::policy::{Editor, Effective, Masked, Policy};
 use crate::pve::id::Vmid;
@@ -31,6 +32,8 @@ pub struct SectionEdit<'a> {
     pub owner: Option<ContainerId>,
     /// The section in the file is an earlier container's, and goes if there is anything to write.
     pub replaces: bool,
+    /// Written into the section with any change, since a section with an id inherits nothing.
+    pub inherited: Option<ProfileName>,
     pub purpose: Purpose,
     pub edits: Vec<Edit<'a>>,
 }
@@ -39,7 +42,19 @@ pub fn cannot_edit(problem: String) -> anyhow::Error {
     anyhow!("cannot edit {POLICY_FILE}: {problem}")
 }
 
-impl SectionEdit<'_> {
+impl<'a> SectionEdit<'a> {
+    /// For an edit that leaves it open whose the section is.
+    pub fn unbound(vmid: Vmid, edit: Edit<'a>) -> Self {
+        Self {
+            vmid,
+            owner: None,
+            replaces: false,
+            inherited: None,
+            purpose: Purpose::Close,
+            edits: vec![edit],
+        }
+    }
+
     fn edit_once(&self, file: &[u8], owner: Option<ContainerId>, edit: &Edit) -> Result<Vec<u8>> {
         let mut editor = Editor::open(file, self.vmid, owner).map_err(cannot_edit)?;
         edit(&mut editor, &Policy::parse(file).effective(self.vmid)).map_err(cannot_edit)?;
@@ -57,6 +72,13 @@ impl SectionEdit<'_> {
         if self.replaces {
             let mut editor = Editor::open(&file, self.vmid, None).map_err(cannot_edit)?;
             editor.remove_section();
+            file = editor.finish();
+        }
+        if let Some(name) = &self.inherited {
+            let mut editor = Editor::open(&file, self.vmid, self.owner).map_err(cannot_edit)?;
+            if !editor.has("profile") {
+                editor.set("profile", &name.to_string()).map_err(cannot_edit)?;
+            }
             file = editor.finish();
         }
         let mut is_changed = false;
@@ -116,9 +138,23 @@ pub fn edit_section(
     let owner = if is_in_doubt { None } else { identity.known_id() };
     // The mark first: a section must never name an id that the container does not have.
     let store_id = || if facts.identity().is_known { Ok(()) } else { apply::write_firewall(&permit) };
-    let file = SectionEdit { vmid, owner, replaces, purpose, edits }.run(steps, what, store_id)?;
+    let inherited = identity.inherited.clone();
+    let file = SectionEdit { vmid, owner, replaces, inherited, purpose, edits }.run(steps, what, store_id)?;
 
     let policy = Policy::parse(&Masked::of(&file).readable);
     let is_still_earlier = replaces && policy.section_id(vmid) == facts.node().policy.section_id(vmid);
-    Ok(if is_still_earlier { policy.defaults() } else { policy.effective(vmid) })
+    Ok(policy.resolve((!is_still_earlier).then_some(vmid), identity.inherited.as_ref()))
+}
+
+pub fn remove_section<'a>() -> Edit<'a> {
+    Box::new(|editor, _| {
+        editor.remove_section();
+        Ok(())
+    })
+}
+
+/// Returns the policy afterwards.
+pub fn drop_section(steps: &mut Steps, vmid: Vmid) -> Result<Policy> {
+    let edit = SectionEdit::unbound(vmid, remove_section());
+    Ok(Policy::parse(&edit.run(steps, &format!("remove [container.{vmid}]"), || Ok(()))?))
 }

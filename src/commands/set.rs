@@ -1,49 +1,28 @@
 //! `set`: changes keys of the policy, says whose a section is, removes it, or copies another.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 
 use super::allow::apply_edit;
 use super::labels::update_notes;
-use super::section::{Edit, Purpose, SectionEdit, cannot_edit};
+use super::section::{Purpose, SectionEdit, drop_section, remove_section};
 use super::steps::Steps;
 use crate::guard::permit::{Facts, Locked};
-use crate::guard::reconcile::reconcile;
 use crate::guard::{apply, gather};
 use crate::judge::approve::unaccepted_mark;
 use crate::judge::assess::{Assessment, spoils_plan};
-use crate::judge::identity::Owner;
-use crate::model::event::reasons;
+use crate::judge::identity::{Identity, Owner};
 use crate::model::facts::POLICY_FILE;
-use crate::model::finding::{Finding, Id, Severity};
+use crate::model::finding::{Finding, Id};
 use crate::model::text::join;
 use crate::node::proxmox::pmxcfs::{self, require_quorum};
-use crate::policy::{Editor, KeyChange, Masked, Policy};
+use crate::policy::{Editor, KeyChange, Policy};
 use crate::pve::id::Vmid;
-use crate::sys::files;
 
 pub enum SectionChange {
     Adopt,
     Reset,
     CopyFrom(Vmid),
     Keys(Vec<KeyChange>),
-}
-
-fn remove_section<'a>() -> Edit<'a> {
-    Box::new(|editor, _| {
-        editor.remove_section();
-        Ok(())
-    })
-}
-
-fn reset(steps: &mut Steps, vmid: Vmid) -> Result<Policy> {
-    let edit = SectionEdit {
-        vmid,
-        owner: None,
-        replaces: false,
-        purpose: Purpose::Close,
-        edits: vec![remove_section()],
-    };
-    Ok(Policy::parse(&edit.run(steps, &format!("remove [container.{vmid}]"), || Ok(()))?))
 }
 
 /// The reasons to doubt that the section is this container's. Only `--adopt` or `--reset` settles them.
@@ -64,7 +43,7 @@ fn doubts_of_owner(facts: &Facts) -> Vec<Finding> {
 }
 
 /// Edits the section, and binds it to the container. Returns the policy afterwards.
-fn write(steps: &mut Steps, facts: &Facts, change: &SectionChange) -> Result<Policy> {
+pub(super) fn write(steps: &mut Steps, facts: &Facts, change: &SectionChange) -> Result<Policy> {
     let container = facts.container();
     let vmid = container.vmid;
     let permit = facts.judge_naming();
@@ -83,9 +62,11 @@ fn write(steps: &mut Steps, facts: &Facts, change: &SectionChange) -> Result<Pol
         Ok(())
     };
 
-    let mut edit = SectionEdit { vmid, owner, replaces: false, purpose: Purpose::Close, edits: Vec::new() };
+    let inherited = facts.identity().inherited;
+    let mut edit =
+        SectionEdit { vmid, owner, replaces: false, inherited, purpose: Purpose::Close, edits: Vec::new() };
     let what = match change {
-        SectionChange::Reset => return reset(steps, vmid),
+        SectionChange::Reset => return drop_section(steps, vmid),
         SectionChange::Adopt => {
             ensure!(facts.node().policy.has_section(vmid), "{POLICY_FILE} has no section [container.{vmid}]");
             edit.edits.push(Box::new(move |editor, _| bind(editor)));
@@ -94,9 +75,17 @@ fn write(steps: &mut Steps, facts: &Facts, change: &SectionChange) -> Result<Pol
         &SectionChange::CopyFrom(source) => {
             ensure!(source != vmid, "name another container than CT {vmid} itself");
             edit.purpose = Purpose::Open;
+            let policy = &facts.node().policy;
+            let inherited = gather::container(source).ok().and_then(|it| Identity::of(&it, policy).inherited);
+            let has_section = policy.has_section(source);
             edit.edits.push(remove_section());
             edit.edits.push(Box::new(move |editor, _| {
-                editor.copy_section(source)?;
+                if has_section || inherited.is_none() {
+                    editor.copy_section(source)?;
+                }
+                if let Some(name) = &inherited {
+                    editor.set("profile", &name.to_string())?;
+                }
                 bind(editor)
             }));
             format!("copy [container.{source}] to [container.{vmid}]")
@@ -140,12 +129,22 @@ fn concerns_policy(finding: &Finding) -> bool {
         || matches!(finding.id, Id::DoubtfulEntry | Id::DomainsIdle | Id::NoDomains | Id::DoorToNode)
 }
 
+/// Without a section, it would inherit the profile in its mark.
+fn drop_profile(steps: &mut Steps, locked: &Locked) -> Result<()> {
+    let facts = Facts::gather(locked)?;
+    if let Some(name) = facts.container().readable_mark().and_then(|mark| mark.profile.clone()) {
+        let permit = facts.without_profile().judge_change(&[]).1;
+        steps.run(format!("remove the profile {name} from its mark"), || apply::write_firewall(&permit))?;
+    }
+    Ok(())
+}
+
 pub fn set(steps: &mut Steps, vmid: Vmid, change: &SectionChange) -> Result<String> {
     pmxcfs::node_name()?;
     require_quorum()?;
     let exists = pmxcfs::guests()?.get(&vmid).is_some_and(|guest| guest.kind == "lxc");
     if matches!(change, SectionChange::Reset) && !(exists && gather::container(vmid)?.is_guarded()) {
-        reset(steps, vmid)?;
+        drop_section(steps, vmid)?;
         return Ok(format!("the policy has no section for CT {vmid}"));
     }
 
@@ -163,6 +162,9 @@ pub fn set(steps: &mut Steps, vmid: Vmid, change: &SectionChange) -> Result<Stri
     let is_changed = !steps.done.is_empty();
     let is_guarded = facts.container().is_guarded();
     if is_guarded {
+        if matches!(change, SectionChange::Reset) {
+            drop_profile(steps, &locked)?;
+        }
         apply_edit(steps, &locked, &[])?;
     } else {
         let note = Finding::note(Id::Unguarded, "it is not guarded yet, so its policy has no effect");
@@ -193,65 +195,10 @@ pub fn set(steps: &mut Steps, vmid: Vmid, change: &SectionChange) -> Result<Stri
     Ok(with_caveat(steps, result))
 }
 
-fn with_caveat(steps: &Steps, result: String) -> String {
+pub(super) fn with_caveat(steps: &Steps, result: String) -> String {
     match (steps.findings.iter().any(Finding::refuses), steps.dry_run) {
         (false, _) => result,
         (true, false) => format!("{result}, but it is not in force until this is fixed too:"),
         (true, true) => "a dry run; nothing was changed, and this would remain to be fixed:".into(),
     }
-}
-
-fn changed_defaults(old: Option<&[u8]>, changes: &[KeyChange]) -> Result<Option<Vec<u8>>> {
-    let original = old.unwrap_or_default();
-    if Masked::of(original).readable != original {
-        bail!(cannot_edit(reasons(Policy::parse(original).global_errors())));
-    }
-    let mut file = original.to_vec();
-    for change in changes {
-        file = change.apply_to_defaults(&file).map_err(cannot_edit)?;
-    }
-    Ok(if file == original { old.map(Vec::from) } else { Some(file) })
-}
-
-/// Returns the reasons why its last good rules stay.
-fn apply_defaults(vmid: Vmid) -> Result<Vec<Finding>> {
-    let locked = Locked::take(vmid)?;
-    let facts = Facts::gather(&locked)?;
-    if !facts.container().is_guarded() {
-        return Ok(Vec::new());
-    }
-    Ok(reconcile(&facts, &[])?.findings.into_iter().filter(spoils_plan).collect())
-}
-
-/// Changes `[defaults]` and the keys at the top. On the other nodes, the service applies that.
-pub fn set_defaults(steps: &mut Steps, changes: &[KeyChange]) -> Result<String> {
-    let node = pmxcfs::node_name()?;
-    require_quorum()?;
-    let old = files::read(POLICY_FILE)?;
-    let new = changed_defaults(old.as_deref(), changes)?;
-    let policy = Policy::parse(new.as_deref().unwrap_or_default());
-    steps.findings.extend_from_slice(policy.global_errors());
-    steps.findings.extend_from_slice(policy.global_warnings());
-    if new == old {
-        return Ok(with_caveat(steps, "the default policy already says that".into()));
-    }
-    steps.run(format!("{} in {POLICY_FILE}", join(changes)), || {
-        pmxcfs::edit(POLICY_FILE, "agentguard-policy", |old| changed_defaults(old, changes))
-    })?;
-
-    let concerns_rules = !changes.iter().all(KeyChange::is_for_top);
-    if concerns_rules && policy.global_errors().is_empty() {
-        for vmid in gather::guarded_on(&node)?.into_iter().map(|container| container.vmid) {
-            let mut mistakes = Vec::new();
-            steps.try_run(format!("apply it to CT {vmid}"), &format!("agentguard enable {vmid}"), || {
-                mistakes = apply_defaults(vmid)?;
-                Ok(())
-            });
-            for mistake in mistakes {
-                let message = format!("CT {vmid} keeps its old rules: {}", mistake.message);
-                steps.findings.push(Finding { severity: Severity::Warn, message, ..mistake });
-            }
-        }
-    }
-    Ok(with_caveat(steps, "the default policy is changed".into()))
 }

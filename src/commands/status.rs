@@ -21,6 +21,7 @@ use crate::model::event::Event;
 use crate::model::facts::ProxmoxRules;
 use crate::model::name::Domain;
 use crate::model::plan::{Egress, NetworkPlan};
+use crate::model::profile::ProfileName;
 use crate::node::container::lxc;
 use crate::node::filter::counters::{self, Drops};
 use crate::node::filter::inspect::{self, Condition};
@@ -73,6 +74,7 @@ pub struct Status {
     pub kernel: Kernel,
     /// Why Proxmox does not apply `VMID.fw`. Empty if it does.
     pub proxmox_layer_off: Vec<String>,
+    pub profile: Option<ProfileName>,
     /// These are of the rules in force while it runs here, and else of the policy.
     pub egress: Egress,
     pub domains: Vec<Domain>,
@@ -199,6 +201,7 @@ impl Observer {
             quarantined: container.is_quarantined,
             kernel,
             proxmox_layer_off: off,
+            profile: policy.profile,
             egress,
             domains,
             allow,

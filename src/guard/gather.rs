@@ -85,14 +85,34 @@ fn ovs_bridges(config: &Config) -> Result<BTreeSet<String>> {
     Ok(found)
 }
 
+/// The containers on the `wanted` nodes, each with its node. One whose config cannot be read is left out.
+fn configs(wanted: impl Fn(&str) -> bool) -> Result<impl Iterator<Item = (String, Vmid, Config)>> {
+    let read = move |(vmid, Guest { node, kind, .. })| {
+        if kind != "lxc" || !wanted(&node) {
+            return None;
+        }
+        let config = files::read(format!("/etc/pve/nodes/{node}/lxc/{vmid}.conf")).ok()??;
+        Some((node, vmid, Config::parse(&config)))
+    };
+    Ok(pmxcfs::guests()?.into_iter().filter_map(read))
+}
+
 /// The guarded containers on the `wanted` nodes, each with its node. One whose files cannot be read is left out.
 pub fn guarded_in_cluster(wanted: impl Fn(&str) -> bool) -> Result<Vec<(String, Container)>> {
-    let all = pmxcfs::guests()?.into_iter().filter(|(_, guest)| guest.kind == "lxc" && wanted(&guest.node));
-    let read = |(vmid, Guest { node, .. })| {
-        let config = files::read(format!("/etc/pve/nodes/{node}/lxc/{vmid}.conf")).ok()??;
-        Some((node, container_with(vmid, Config::parse(&config)).ok()?))
-    };
-    Ok(all.filter_map(read).filter(|(_, container)| container.is_guarded()).collect())
+    let read = |(node, vmid, config)| Some((node, container_with(vmid, config).ok()?));
+    Ok(configs(wanted)?.filter_map(read).filter(|(_, container)| container.is_guarded()).collect())
+}
+
+/// The cluster's containers that have this hostname.
+pub fn named(hostname: &str) -> Result<Vec<Container>> {
+    pmxcfs::node_name()?;
+    let mut found = Vec::new();
+    for (_, vmid, config) in configs(|_| true)? {
+        if config.current.get("hostname").is_some_and(|own| own.eq_ignore_ascii_case(hostname)) {
+            found.push(container_with(vmid, config)?);
+        }
+    }
+    Ok(found)
 }
 
 pub fn guarded_on(node: &str) -> Result<Vec<Container>> {

@@ -105,6 +105,15 @@ impl<'lock> Facts<'lock> {
         self
     }
 
+    /// As they will be once `set --reset` has done its work.
+    pub fn without_profile(mut self) -> Self {
+        if let Ok(Some(mark)) = &mut self.container.mark {
+            mark.profile = None;
+            mark.is_inherited = false;
+        }
+        self
+    }
+
     fn permit(&self, approved: Approved) -> Permit<'lock> {
         let mut identity = self.identity();
         identity.is_known = approved.id().is_some();

@@ -28,7 +28,7 @@ impl Approved {
             network: network.clone(),
             snapshots: snapshots.clone(),
             chain: identity.policy.chain.clone(),
-            mark: Some(Mark::new(identity.id, network)),
+            mark: Some(identity.mark(network)),
         }
     }
 
@@ -142,6 +142,8 @@ pub fn unaccepted_mark(container: &Container, id: Option<ContainerId>) -> Mark {
         vmid: old.map_or(container.vmid, |old| old.vmid),
         id,
         egress: old.map_or(Egress::None, |old| old.egress),
+        profile: old.and_then(|old| old.profile.clone()),
+        is_inherited: old.is_some_and(|old| old.is_inherited),
         quarantined: container.is_quarantined,
         added: Default::default(),
     }

@@ -8,7 +8,6 @@ use super::room::{self, Usages};
 use super::{doubts, guest_firewall, health, isolation, lockout, network, remedies, snapshots, stray_lines};
 use crate::model::facts::{SERVICE, firewall_file};
 use crate::model::finding::{Finding, Id};
-use crate::model::mark::Mark;
 use crate::model::net::Net;
 use crate::model::plan::{NetworkPlan, SnapshotPlan};
 use crate::pve::container::Section;
@@ -37,7 +36,7 @@ impl Assessment {
 
     /// `VMID.fw` as it would be written.
     pub fn firewall_file(&self, container: &Container) -> Vec<u8> {
-        with_guard(container.firewall.as_deref(), &self.network, &Mark::new(self.identity.id, &self.network))
+        with_guard(container.firewall.as_deref(), &self.network, &self.identity.mark(&self.network))
     }
 
     /// Only what decides the rules: the policy, whose container this is, and its NICs.

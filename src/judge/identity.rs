@@ -10,6 +10,8 @@ use crate::model::container_id::ContainerId;
 use crate::model::facts::{HOOKSCRIPT, POLICY_FILE, config_file, firewall_file};
 use crate::model::finding::{Finding, Id};
 use crate::model::mark::Mark;
+use crate::model::plan::NetworkPlan;
+use crate::model::profile::ProfileName;
 use crate::policy::{Effective, Policy};
 use crate::pve::container::Section;
 use crate::pve::id::Vmid;
@@ -35,6 +37,8 @@ pub struct Identity {
     /// 0.1.0 guarded it, and it has had no id since.
     pub predates_ids: bool,
     pub owner: Owner,
+    /// The profile that only its mark names.
+    pub inherited: Option<ProfileName>,
     /// What applies to it.
     pub policy: Effective,
     /// The mistakes in the policy file that concern it.
@@ -50,6 +54,20 @@ pub fn known_ids(container: &Container) -> Vec<ContainerId> {
     let in_snapshots = container.config.snapshots.values().rev().filter_map(id_in);
     let all = in_record.into_iter().chain(in_mark).chain(in_snapshots);
     all.filter(|id| id.vmid == container.vmid).collect()
+}
+
+/// A copy has its source's profile, until a section of its own says otherwise.
+///
+/// Whoever may edit the container's firewall can edit its mark. So a section with its id has the last word.
+fn inherited_profile(container: &Container, section: Option<Vmid>, policy: &Policy) -> Option<ProfileName> {
+    let mark = container.readable_mark()?;
+    if let Some(vmid) = section {
+        let was_in_section = mark.vmid == vmid && !mark.is_inherited;
+        if was_in_section || policy.section_id(vmid).is_some() || policy.section_profile(vmid).is_some() {
+            return None;
+        }
+    }
+    mark.profile.clone()
 }
 
 impl Identity {
@@ -76,21 +94,30 @@ impl Identity {
             Some(id) if owner == Owner::This => Some(id),
             _ => known.first().copied(),
         };
-        let mut identity = Self {
+        let section = (owner != Owner::Earlier && policy.has_section(vmid)).then_some(vmid);
+        let inherited = inherited_profile(container, section, policy);
+        let mut errors = section.map_or(policy.global_errors().to_vec(), |vmid| policy.errors(vmid));
+        errors.extend(inherited.iter().flat_map(|name| policy.inherited_errors(vmid, name)));
+        Self {
             id: id.unwrap_or(container.spare_id),
             is_known: id.is_some(),
             predates_ids,
             owner,
-            policy: policy.effective(vmid),
-            errors: policy.errors(vmid),
-            own_chain: policy.own_chain(vmid).map(String::from),
-        };
-        if owner == Owner::Earlier {
-            identity.policy = policy.defaults();
-            identity.errors = policy.global_errors().to_vec();
-            identity.own_chain = None;
+            policy: policy.resolve(section, inherited.as_ref()),
+            inherited,
+            errors,
+            own_chain: section.and_then(|vmid| policy.own_chain(vmid)).map(String::from),
         }
-        identity
+    }
+
+    /// The VMID of the section that applies to it, if the policy has one.
+    pub fn section(&self) -> Option<Vmid> {
+        (self.owner != Owner::Earlier).then_some(self.id.vmid)
+    }
+
+    pub fn mark(&self, plan: &NetworkPlan) -> Mark {
+        let profile = self.policy.profile.clone();
+        Mark { profile, is_inherited: self.inherited.is_some(), ..Mark::new(self.id, plan) }
     }
 
     pub fn known_id(&self) -> Option<ContainerId> {
@@ -155,7 +182,7 @@ fn judge_copy(vmid: Vmid, mark: &Mark, own: &Effective, policy: &Policy) -> Opti
     if source == vmid {
         return None;
     }
-    let key = looser(own, mark, &policy.effective(source))?;
+    let key = looser(own, mark, &policy.resolve(Some(source), mark.profile.as_ref()))?;
     let message =
         format!("it is a copy of CT {source}, and its `{key}` would be looser than that container's");
     let mut fix = format!("to accept that: agentguard enable {vmid}");
@@ -299,6 +326,31 @@ mod tests {
         assert_eq!(key("internet", "[container.100]\ndeny = ['203.0.113.7']").unwrap(), "deny");
         assert_eq!(key("internet", "[container.100]\ninbound = []").unwrap(), "inbound");
         assert_eq!(key("internet", "[container.100]\ndns = ['10.0.0.1']").unwrap(), "dns");
+    }
+
+    #[test]
+    fn a_copy_carries_its_sources_profile_until_its_own_section_speaks() {
+        let profile = |mark: &str, policy: &str| {
+            let (identity, findings) = judged("", &format!("{mark} egress=allowlist profile=claude"), policy);
+            assert_eq!(findings, [], "{mark}");
+            identity.policy.profile.map(|name| name.to_string())
+        };
+        let own = "vmid=101 id=101-000000000001";
+        assert_eq!(profile("v1 vmid=100", "[container.100]\nprofile = 'claude'").unwrap(), "claude");
+        assert_eq!(profile(&format!("v2 {own}"), "[container.101]\nkeep = 2").unwrap(), "claude");
+        assert_eq!(profile(&format!("v2 {own}"), "[container.101]\nprofile = 'codex'").unwrap(), "codex");
+        // A backup that is restored after `destroy` has removed the section.
+        assert_eq!(profile(&format!("v1 {own}"), "").unwrap(), "claude");
+        assert_eq!(profile(&format!("v1 {own}"), "[container.101]\nkeep = 2"), None);
+        assert_eq!(profile(&format!("v2 {own}"), SECTION), None);
+    }
+
+    #[test]
+    fn a_missing_or_broken_profile_refuses_only_its_own_containers() {
+        let mark = "v1 vmid=100 egress=internet profile=mine";
+        assert_eq!(ids(&judged("", mark, "").0.errors), ["policy"]);
+        assert_eq!(ids(&judged("", mark, "[profile.mine]\nalow = []").0.errors), ["policy"]);
+        assert_eq!(judged("", OWN_MARK, "[profile.mine]\nalow = []").0.errors, []);
     }
 
     #[test]

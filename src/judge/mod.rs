@@ -12,6 +12,7 @@ pub mod forwarding;
 pub mod guest_firewall;
 pub mod ha;
 pub mod health;
+pub mod hostname;
 pub mod identity;
 pub mod isolation;
 mod local;

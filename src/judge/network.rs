@@ -68,6 +68,7 @@ pub fn plan(input: &Input) -> (NetworkPlan, Vec<Finding>) {
     let plan = NetworkPlan {
         vmid,
         egress: policy.egress,
+        rejects: policy.rejects,
         domains: if by_name { policy.all_domains() } else { Vec::new() },
         forwarders: if by_name { forwarders(section, policy, around, &leased) } else { Vec::new() },
         local: local::local(&nics, policy, &public, around),

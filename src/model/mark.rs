@@ -3,12 +3,16 @@
 //! `# [agentguard] v1 vmid=101 id=101-5f0c9a7e31b2 egress=internet added=file,options,enable,rules`
 //!
 //! It is a comment on a rule because the web UI keeps those, and drops comment lines.
+//!
+//! It starts with `v2` if it alone names the container's profile. Release 0.1.0 would ignore that profile and
+//! start the container under the defaults, but it refuses a `v2`.
 
 use std::collections::BTreeSet;
 use std::fmt;
 
 use super::container_id::ContainerId;
 use super::plan::{Egress, NetworkPlan};
+use super::profile::ProfileName;
 use crate::pve::id::Vmid;
 
 /// Starts the comment of every rule that agentguard owns.
@@ -44,6 +48,10 @@ pub struct Mark {
     /// None in a mark that 0.1.0 wrote.
     pub id: Option<ContainerId>,
     pub egress: Egress,
+    /// What a copy of the container inherits.
+    pub profile: Option<ProfileName>,
+    /// Whether no section of the policy names that profile.
+    pub is_inherited: bool,
     /// Written `quarantine=1`.
     pub quarantined: bool,
     pub added: BTreeSet<Added>,
@@ -59,7 +67,15 @@ pub fn own_comment(line: &[u8]) -> Option<&[u8]> {
 impl Mark {
     pub fn new(id: ContainerId, plan: &NetworkPlan) -> Self {
         let NetworkPlan { vmid, egress, quarantined, .. } = *plan;
-        Self { vmid, id: Some(id), egress, quarantined, added: BTreeSet::new() }
+        Self {
+            vmid,
+            id: Some(id),
+            egress,
+            profile: None,
+            is_inherited: false,
+            quarantined,
+            added: BTreeSet::new(),
+        }
     }
 
     /// An error means that the container is guarded, but how is unknown.
@@ -71,9 +87,11 @@ impl Mark {
 
     fn parse(text: &str) -> Result<Self, String> {
         let mut words = text.split_ascii_whitespace();
-        if words.next() != Some("v1") {
-            return Err(format!("the mark `{text}` was written by a newer agentguard"));
-        }
+        let is_inherited = match words.next() {
+            Some("v1") => false,
+            Some("v2") => true,
+            _ => return Err(format!("the mark `{text}` was written by a newer agentguard")),
+        };
         let fields: Vec<_> = words.filter_map(|word| word.split_once('=')).collect();
         let field = |name: &str| fields.iter().find(|(key, _)| *key == name).map_or("", |(_, value)| value);
         let damaged = |_| format!("the mark `{text}` is damaged");
@@ -82,7 +100,13 @@ impl Mark {
             "" => None,
             id => Some(id.parse().map_err(damaged)?),
         };
+        let profile = match field("profile") {
+            "" if !is_inherited => None,
+            name => Some(name.parse().map_err(damaged)?),
+        };
         Ok(Self {
+            profile,
+            is_inherited,
             vmid: field("vmid").parse().map_err(damaged)?,
             id,
             egress: field("egress").parse().map_err(damaged)?,
@@ -94,11 +118,14 @@ impl Mark {
 
 impl fmt::Display for Mark {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "v1 vmid={}", self.vmid)?;
+        write!(f, "v{} vmid={}", if self.is_inherited { 2 } else { 1 }, self.vmid)?;
         if let Some(id) = self.id {
             write!(f, " id={id}")?;
         }
         write!(f, " egress={}", self.egress)?;
+        if let Some(profile) = &self.profile {
+            write!(f, " profile={profile}")?;
+        }
         if self.quarantined {
             f.write_str(" quarantine=1")?;
         }

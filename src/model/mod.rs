@@ -16,6 +16,7 @@ pub mod mark;
 pub mod name;
 pub mod net;
 pub mod plan;
+pub mod profile;
 pub mod search;
 pub mod tally;
 pub mod text;

@@ -126,6 +126,9 @@ impl NicPlan {
 pub struct NetworkPlan {
     pub vmid: Vmid,
     pub egress: Egress,
+    /// Whether the service tells it at once of each connection that is denied.
+    #[serde(default)]
+    pub rejects: bool,
     /// With presets spelt out. Empty unless egress is by name.
     #[serde(default)]
     pub domains: Vec<Domain>,
@@ -182,6 +185,7 @@ impl NetworkPlan {
         Self {
             vmid,
             egress: Egress::None,
+            rejects: false,
             domains: Vec::new(),
             forwarders: Vec::new(),
             nics: Vec::new(),

@@ -6,6 +6,7 @@ use super::edit::Editor;
 use super::parse::SECTION_KEYS;
 use super::place::Place;
 use super::settings::Waiver;
+use crate::model::profile::ProfileName;
 use crate::model::text::{count, join};
 
 /// The keys that stand before any section, and have a value.
@@ -60,6 +61,13 @@ impl KeyChange {
         editor.check(self.key())
     }
 
+    /// For `set profile.NAME`. Returns the file afterwards.
+    pub fn apply_to_profile(&self, file: &[u8], name: &ProfileName) -> Result<Vec<u8>, String> {
+        let mut editor = Editor::open_at(file, Place::Profile(name.clone()))?;
+        self.apply(&mut editor)?;
+        Ok(editor.finish())
+    }
+
     /// For `set defaults`. Returns the file afterwards.
     pub fn apply_to_defaults(&self, file: &[u8]) -> Result<Vec<u8>, String> {
         let is_top = TOP_VALUES.contains(&self.key());
@@ -78,7 +86,7 @@ impl KeyChange {
             }
             // A key that stands in the wrong place is the one to go.
             let wrong = if is_top { Place::Defaults } else { Place::Top };
-            if Editor::open_at(file, wrong)?.has(key) {
+            if key != "profile" && Editor::open_at(file, wrong.clone())?.has(key) {
                 place = wrong;
             }
         }
@@ -89,7 +97,8 @@ impl KeyChange {
 }
 
 fn delete(editor: &mut Editor, key: &str) -> Result<(), String> {
-    if !editor.has(key) && !SECTION_KEYS.contains(&key) && !TOP_VALUES.contains(&key) {
+    let is_known = key == "profile" || SECTION_KEYS.contains(&key) || TOP_VALUES.contains(&key);
+    if !is_known && !editor.has(key) {
         return Err(format!("there is no key `{key}` to delete; the keys are {}", join(SECTION_KEYS)));
     }
     editor.unset(key);

@@ -98,7 +98,7 @@ pub(super) fn of_entry(key: &str, text: &str) -> Option<String> {
 }
 
 /// The command that leaves only the `rest` in a list.
-pub fn without_entry(place: Place, key: &str, rest: &[String]) -> String {
+pub fn without_entry(place: &Place, key: &str, rest: &[String]) -> String {
     if rest.is_empty() {
         return format!("{} --delete {key}", place.set_command());
     }
@@ -132,7 +132,7 @@ mod tests {
         ] {
             let policy = Policy::parse(text.as_bytes());
             assert_eq!(policy.errors(vmid()), []);
-            let warnings = policy.warnings(vmid());
+            let warnings = policy.warnings(Some(vmid()), None);
             let [warning] = &warnings[..] else { panic!("{text}: {warnings:?}") };
             assert!(warning.message.contains(says) && warning.line == Some(2), "{warning:?}");
             assert!(warning.fix.as_ref().unwrap().ends_with(fix), "{warning:?}");

@@ -132,7 +132,7 @@ impl Editor {
 
     /// Removes the container's whole section, with the comments in it. Those above its header stay.
     pub fn remove_section(&mut self) {
-        let Place::Container(vmid) = self.place else { return };
+        let &Place::Container(vmid) = &self.place else { return };
         let containers = self.document.get_mut("container").and_then(Item::as_table_like_mut);
         let Some(Item::Table(section)) =
             containers.and_then(|containers| containers.remove(&vmid.to_string()))
@@ -231,7 +231,7 @@ impl Editor {
 
     /// Fails if the key is a mistake as it now stands. Mistakes in other keys do not matter.
     pub fn check(&self, key: &str) -> Result<(), String> {
-        let mut errors = Policy::parse(self.document.to_string().as_bytes()).errors_at(self.place).to_vec();
+        let mut errors = Policy::parse(self.document.to_string().as_bytes()).errors_at(&self.place).to_vec();
         errors.retain(|error| error.key.as_deref() == Some(key));
         if errors.is_empty() { Ok(()) } else { Err(reasons(&errors)) }
     }

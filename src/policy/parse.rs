@@ -14,13 +14,15 @@ use crate::model::entries::AllowEntry;
 use crate::model::facts::{POLICY_FILE, is_our_hookscript};
 use crate::model::finding::{Finding, Id};
 use crate::model::net::parse_address;
+use crate::model::profile::ProfileName;
 use crate::model::text::{join, shell_word};
 use crate::pve::id::Vmid;
 use crate::pve::storage::split_snippet;
 
-const TOP_KEYS: &[&str] = &["admins", "lockout", "defaults", "container", "presets"];
+const TOP_KEYS: &[&str] = &["admins", "lockout", "defaults", "profile", "container", "presets"];
 pub(super) const SECTION_KEYS: &[&str] = &[
     "egress",
+    "blocked",
     "domains",
     "allow",
     "deny",
@@ -110,6 +112,15 @@ fn parse_id(text: &str, vmid: Option<Vmid>) -> Result<ContainerId, String> {
     Ok(id)
 }
 
+pub fn parse_profile(text: &str, policy: &Policy) -> Result<ProfileName, String> {
+    let name = text.trim().parse()?;
+    if !policy.profiles.contains_key(&name) {
+        let known = join(policy.profile_names());
+        return Err(format!("there is no profile `{name}`; define [profile.{name}], or use one of {known}"));
+    }
+    Ok(name)
+}
+
 fn parse_keep(text: &str) -> Result<usize, String> {
     text.parse()
         .ok()
@@ -118,17 +129,19 @@ fn parse_keep(text: &str) -> Result<usize, String> {
 }
 
 /// The commands that get rid of a mistake in this key. None for a mistake in a whole section.
-fn repair(place: Place, key: &str) -> Option<String> {
+fn repair(place: &Place, key: &str) -> Option<String> {
     let set = place.set_command();
     let delete = format!("{set} --delete {}", shell_word(key));
     let is_settable = match place {
         Place::Top => ["admins", "lockout"].contains(&key),
+        Place::Container(_) if key == "profile" => true,
         _ => SECTION_KEYS.contains(&key) && key != "waive",
     };
     match (place, key) {
         (Place::Container(_), "id") => Some(format!("if the section is this container's: {set} --adopt")),
         (_, "container" | "defaults" | "presets") => None,
-        _ if key.starts_with("container.") => None,
+        (Place::Top, "profile") => None,
+        _ if key.starts_with("container.") || key.starts_with("profile.") => None,
         _ if is_settable => Some(format!("to correct it: {set} --{key} VALUE\nto remove it: {delete}")),
         _ => Some(format!("to remove it: {delete}")),
     }
@@ -154,7 +167,7 @@ impl<'a> Reader<'a> {
     fn fail(&mut self, key: &str, span: Option<Range<usize>>, problem: &str) {
         if self.errors.len() < MAX_ERRORS {
             let mut error = mistake(format!("policy key `{key}`: {problem}"), self.line(span)).key(key);
-            error.fix = repair(self.place, key).or(error.fix);
+            error.fix = repair(&self.place, key).or(error.fix);
             self.errors.push(error);
         }
     }
@@ -177,12 +190,12 @@ impl<'a> Reader<'a> {
         for value in values {
             let text = value.as_str().unwrap_or_default();
             let Some(problem) = doubts::of_entry(key, text) else { continue };
-            let fix = match (self.place, key) {
+            let fix = match (&self.place, key) {
                 // The other command would be too long to show.
                 (Place::Container(vmid), "allow" | "domains") if rest.len() > 20 => {
                     format!("agentguard revoke {vmid} {}", shell_word(text.trim()))
                 }
-                _ => doubts::without_entry(self.place, key, &rest),
+                _ => doubts::without_entry(&self.place, key, &rest),
             };
             self.warn(key, value.span(), &problem, fix);
         }
@@ -190,7 +203,7 @@ impl<'a> Reader<'a> {
 
     fn unknown(&mut self, table: &dyn TableLike, key: &str, known: &[&str]) {
         let problem = match key {
-            "id" | "hostname" => "it belongs in [container.VMID]".into(),
+            "id" | "hostname" | "profile" => "it belongs in [container.VMID]".into(),
             _ if SECTION_KEYS.contains(&key) => "it belongs in [defaults] or [container.VMID]".into(),
             "admins" | "lockout" => "it belongs at the top of the file, before any [section]".into(),
             _ => format!("unknown here; the keys are {}", join(known)),
@@ -242,23 +255,26 @@ impl<'a> Reader<'a> {
         for item in shipped.iter().map(|file| file.get("presets")).chain([top.get("presets")]).flatten() {
             self.presets(item, &mut policy.presets);
         }
+        for item in shipped.iter().map(|file| file.get("profile")).chain([top.get("profile")]).flatten() {
+            self.profiles(item, &mut policy);
+        }
         for (key, item) in top.iter() {
             match key {
-                "presets" => {}
+                "presets" | "profile" => {}
                 "admins" => policy.admins = self.list(key, item, parse_admin),
                 "lockout" => {
                     let warns =
                         self.one(key, item, |text| one_of(text, &[("refuse", false), ("warn", true)]));
                     policy.lockout_only_warns = warns == Some(true);
                 }
-                "defaults" => policy.defaults = self.section(key, None, item, &policy.presets),
+                "defaults" => policy.defaults = self.section(Place::Defaults, item, &policy),
                 "container" => {
                     let Some(containers) = self.table(key, item) else { continue };
                     for (id, item) in containers.iter() {
                         let name = format!("container.{id}");
                         match id.parse() {
                             Ok(vmid) => {
-                                let section = self.section(&name, Some(vmid), item, &policy.presets);
+                                let section = self.section(Place::Container(vmid), item, &policy);
                                 policy.containers.insert(vmid, section);
                             }
                             Err(problem) => {
@@ -274,6 +290,33 @@ impl<'a> Reader<'a> {
         policy.defaults.warnings.append(&mut self.warnings);
         policy.defaults.errors.sort_by_key(|error| error.line);
         policy
+    }
+
+    /// One with the name of a shipped profile adds to that, so that setting one key cannot undo its allowlist.
+    fn profiles(&mut self, item: &Item, policy: &mut Policy) {
+        let Some(table) = item.as_table_like() else {
+            let problem =
+                "write [profile.NAME] to define one; profile = \"NAME\" belongs in [container.VMID]";
+            return self.fail("profile", item.span(), problem);
+        };
+        for (name, item) in table.iter() {
+            let span = table.key(name).and_then(|key| key.span());
+            match name.parse::<ProfileName>() {
+                Ok(_) if !item.is_table_like() => {
+                    self.fail(
+                        &format!("profile.{name}"),
+                        span,
+                        "a profile needs a name, as in [profile.NAME]",
+                    );
+                }
+                Ok(name) => {
+                    let own = self.section(Place::Profile(name.clone()), item, policy);
+                    let shipped = policy.profiles.remove(&name).unwrap_or_default();
+                    policy.profiles.insert(name, own.over(shipped));
+                }
+                Err(problem) => self.fail(&format!("profile.{name}"), span, &problem),
+            }
+        }
     }
 
     fn presets(&mut self, item: &Item, presets: &mut Presets) {
@@ -312,15 +355,17 @@ impl<'a> Reader<'a> {
         Vec::new()
     }
 
-    /// `vmid` is None for `[defaults]`.
-    fn section(&self, name: &str, vmid: Option<Vmid>, item: &Item, presets: &Presets) -> Section {
-        let mut own = Reader::new(self.breaks, vmid.map_or(Place::Defaults, Place::Container));
-        let section = own.table(name, item).map(|table| own.settings(table, vmid, presets));
+    fn section(&self, place: Place, item: &Item, policy: &Policy) -> Section {
+        let name = place.path().join(".");
+        let mut own = Reader::new(self.breaks, place);
+        let section = own.table(&name, item).map(|table| own.settings(table, policy));
         Section { errors: own.errors, warnings: own.warnings, ..section.unwrap_or_default() }
     }
 
-    fn settings(&mut self, table: &dyn TableLike, vmid: Option<Vmid>, presets: &Presets) -> Section {
+    fn settings(&mut self, table: &dyn TableLike, policy: &Policy) -> Section {
+        let vmid = if let Place::Container(vmid) = self.place { Some(vmid) } else { None };
         let of_container = vmid.is_some();
+        let answers = [("drop", false), ("reject", true)];
         let modes = [
             ("required", Snapshots::Required),
             ("best-effort", Snapshots::BestEffort),
@@ -332,8 +377,12 @@ impl<'a> Reader<'a> {
             match key {
                 "id" if of_container => section.id = self.one(key, item, |text| parse_id(text, vmid)),
                 "hostname" if of_container => section.hostname = self.one(key, item, |text| Ok(text.into())),
+                "profile" if of_container => {
+                    section.profile = self.one(key, item, |text| parse_profile(text, policy));
+                }
                 "egress" => section.egress = self.one(key, item, str::parse),
-                "domains" => section.domains = self.domains(item, presets),
+                "blocked" => section.rejects = self.one(key, item, |text| one_of(text, &answers)),
+                "domains" => section.domains = self.domains(item, &policy.presets),
                 "allow" => section.allow = self.list(key, item, parse_allow_entry),
                 "deny" => section.deny = self.list(key, item, |text| text.trim().parse()),
                 "public" => section.public = self.list(key, item, |text| text.trim().parse()),
@@ -344,7 +393,9 @@ impl<'a> Reader<'a> {
                 "snapshots" => section.snapshots = self.one(key, item, |text| one_of(text, &modes)),
                 "keep" => section.keep = self.one(key, item, parse_keep),
                 "chain" => section.chain = self.one(key, item, parse_chain),
-                _ if of_container => self.unknown(table, key, &[&["id", "hostname"], SECTION_KEYS].concat()),
+                _ if of_container => {
+                    self.unknown(table, key, &[&["id", "hostname", "profile"], SECTION_KEYS].concat())
+                }
                 _ => self.unknown(table, key, SECTION_KEYS),
             }
         }

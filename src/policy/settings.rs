@@ -9,10 +9,12 @@ use super::domains::{DomainEntry, Presets};
 use super::place::Place;
 use crate::model::container_id::ContainerId;
 use crate::model::entries::{AllowEntry, Inbound};
-use crate::model::finding::Finding;
+use crate::model::facts::firewall_file;
+use crate::model::finding::{Finding, Id};
 use crate::model::name::Domain;
 use crate::model::net::Net;
 use crate::model::plan::Egress;
+use crate::model::profile::ProfileName;
 use crate::pve::container::{Entry, ordinary_line, raw_line};
 use crate::pve::id::Vmid;
 
@@ -49,12 +51,15 @@ impl Waiver {
     }
 }
 
-/// `[defaults]` or one `[container.N]`, as written.
+/// `[defaults]`, one `[profile.NAME]` or one `[container.N]`, as written.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(super) struct Section {
     pub id: Option<ContainerId>,
     pub hostname: Option<String>,
+    pub profile: Option<ProfileName>,
     pub egress: Option<Egress>,
+    /// `blocked = "reject"`.
+    pub rejects: Option<bool>,
     pub domains: Vec<DomainEntry>,
     pub allow: Vec<AllowEntry>,
     pub deny: Vec<Net>,
@@ -72,10 +77,39 @@ pub(super) struct Section {
     pub warnings: Vec<Finding>,
 }
 
+impl Section {
+    /// Its own values replace those of `base`, and its lists add to them, but for `inbound` and `dns`.
+    pub fn over(self, base: Self) -> Self {
+        Self {
+            id: self.id,
+            hostname: self.hostname,
+            profile: self.profile,
+            egress: self.egress.or(base.egress),
+            rejects: self.rejects.or(base.rejects),
+            domains: union(base.domains, self.domains),
+            allow: union(base.allow, self.allow),
+            deny: union(base.deny, self.deny),
+            public: union(base.public, self.public),
+            gateway: self.gateway.or(base.gateway),
+            waive: union(base.waive, self.waive),
+            inbound: self.inbound.or(base.inbound),
+            dns: self.dns.or(base.dns),
+            snapshots: self.snapshots.or(base.snapshots),
+            keep: self.keep.or(base.keep),
+            chain: self.chain.or(base.chain),
+            errors: [base.errors, self.errors].concat(),
+            warnings: [base.warnings, self.warnings].concat(),
+        }
+    }
+}
+
 /// What applies to one container.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Effective {
+    pub profile: Option<ProfileName>,
     pub egress: Egress,
+    /// Whether a denied connection is refused at once.
+    pub rejects: bool,
     /// Each entry as written, and what it stands for.
     pub domains: Vec<(DomainEntry, Vec<Domain>)>,
     pub allow: Vec<AllowEntry>,
@@ -108,6 +142,7 @@ pub struct Policy {
     pub lockout_only_warns: bool,
     pub(super) presets: Presets,
     pub(super) defaults: Section,
+    pub(super) profiles: BTreeMap<ProfileName, Section>,
     pub(super) containers: BTreeMap<Vmid, Section>,
 }
 
@@ -117,15 +152,58 @@ impl Policy {
         Self { defaults: Section { errors: vec![error], ..Section::default() }, ..Self::default() }
     }
 
-    /// Mistakes outside any `[container.N]`.
+    /// Mistakes outside any profile and any `[container.N]`.
     pub fn global_errors(&self) -> &[Finding] {
         &self.defaults.errors
     }
 
-    /// The mistakes that refuse this container.
+    /// The sections that apply, the weakest first. `section` is the VMID of the container's own, and
+    /// `inherited` is the profile to use if that names none.
+    fn layers(
+        &self,
+        section: Option<Vmid>,
+        inherited: Option<&ProfileName>,
+    ) -> impl Iterator<Item = &Section> {
+        let own = section.and_then(|vmid| self.containers.get(&vmid));
+        let name = own.and_then(|own| own.profile.as_ref()).or(inherited);
+        [Some(&self.defaults), name.and_then(|name| self.profiles.get(name)), own].into_iter().flatten()
+    }
+
+    /// The mistakes that refuse a container that inherits no profile.
     pub fn errors(&self, vmid: Vmid) -> Vec<Finding> {
-        let own = self.containers.get(&vmid).into_iter().flat_map(|section| &section.errors);
-        self.defaults.errors.iter().chain(own).cloned().collect()
+        self.layers(Some(vmid), None).flat_map(|layer| layer.errors.clone()).collect()
+    }
+
+    pub fn profile_names(&self) -> impl Iterator<Item = &ProfileName> {
+        self.profiles.keys()
+    }
+
+    /// None if there is no such profile.
+    pub fn profile_errors(&self, name: &ProfileName) -> Option<&[Finding]> {
+        Some(&self.profiles.get(name)?.errors)
+    }
+
+    /// The mistakes that refuse a container because it inherits this profile.
+    pub fn inherited_errors(&self, vmid: Vmid, name: &ProfileName) -> Vec<Finding> {
+        match self.profile_errors(name) {
+            Some(errors) => errors.to_vec(),
+            // While the file is not TOML, nothing is known of its profiles.
+            None if self.profiles.is_empty() => Vec::new(),
+            None => {
+                let message =
+                    format!("it has inherited the profile `{name}`, which the policy does not have");
+                let fix = format!(
+                    "to give it another: agentguard set {vmid} --profile NAME\n\
+                     to give it the defaults: agentguard set {vmid} --delete profile"
+                );
+                vec![
+                    Finding::refuse(Id::Policy, message)
+                        .key("profile")
+                        .at(firewall_file(vmid), None)
+                        .fix(fix),
+                ]
+            }
+        }
     }
 
     /// Entries outside any `[container.N]` that cannot be meant.
@@ -133,14 +211,14 @@ impl Policy {
         &self.defaults.warnings
     }
 
-    pub fn warnings(&self, vmid: Vmid) -> Vec<Finding> {
-        let own = self.containers.get(&vmid).into_iter().flat_map(|section| &section.warnings);
-        self.defaults.warnings.iter().chain(own).cloned().collect()
+    pub fn warnings(&self, section: Option<Vmid>, inherited: Option<&ProfileName>) -> Vec<Finding> {
+        self.layers(section, inherited).flat_map(|layer| layer.warnings.clone()).collect()
     }
 
-    pub(super) fn errors_at(&self, place: Place) -> &[Finding] {
+    pub(super) fn errors_at(&self, place: &Place) -> &[Finding] {
         match place {
-            Place::Container(vmid) => self.containers.get(&vmid).map_or(&[], |section| &section.errors),
+            Place::Container(vmid) => self.containers.get(vmid).map_or(&[], |section| &section.errors),
+            Place::Profile(name) => self.profile_errors(name).unwrap_or_default(),
             _ => self.global_errors(),
         }
     }
@@ -158,6 +236,10 @@ impl Policy {
         self.containers.get(&vmid)?.hostname.as_deref()
     }
 
+    pub fn section_profile(&self, vmid: Vmid) -> Option<&ProfileName> {
+        self.containers.get(&vmid)?.profile.as_ref()
+    }
+
     pub fn has_section(&self, vmid: Vmid) -> bool {
         self.containers.contains_key(&vmid)
     }
@@ -169,7 +251,7 @@ impl Policy {
 
     /// Built from the entries that could be read, so check [`Self::errors`] before enforcing it.
     pub fn effective(&self, vmid: Vmid) -> Effective {
-        self.with_defaults(self.containers.get(&vmid).cloned().unwrap_or_default())
+        self.resolve(Some(vmid), None)
     }
 
     /// The names that an entry of `domains` stands for.
@@ -179,25 +261,29 @@ impl Policy {
 
     /// What applies to a container without a section.
     pub fn defaults(&self) -> Effective {
-        self.with_defaults(Section::default())
+        self.resolve(None, None)
     }
 
-    fn with_defaults(&self, own: Section) -> Effective {
-        let base = self.defaults.clone();
+    /// `section` is the VMID of the container's own, and `inherited` is the profile to use if that names none.
+    pub fn resolve(&self, section: Option<Vmid>, inherited: Option<&ProfileName>) -> Effective {
+        let layers = self.layers(section, inherited).cloned();
+        let all = layers.fold(Section::default(), |base, layer| layer.over(base));
         let spelt_out = |entry: DomainEntry| (entry.clone(), self.presets.expand(&entry));
         Effective {
-            egress: own.egress.or(base.egress).unwrap_or_default(),
-            domains: union(base.domains, own.domains).into_iter().map(spelt_out).collect(),
-            allow: union(base.allow, own.allow),
-            deny: union(base.deny, own.deny),
-            public: union(base.public, own.public),
-            gateway: own.gateway.or(base.gateway),
-            waive: union(base.waive, own.waive),
-            inbound: union(own.inbound.or(base.inbound).unwrap_or(vec![Inbound::SSH]), Vec::new()),
-            dns: own.dns.or(base.dns),
-            snapshots: own.snapshots.or(base.snapshots).unwrap_or_default(),
-            keep: own.keep.or(base.keep).unwrap_or(5),
-            chain: own.chain.or(base.chain),
+            profile: all.profile.or(inherited.cloned()),
+            egress: all.egress.unwrap_or_default(),
+            rejects: all.rejects.unwrap_or_default(),
+            domains: all.domains.into_iter().map(spelt_out).collect(),
+            allow: all.allow,
+            deny: all.deny,
+            public: all.public,
+            gateway: all.gateway,
+            waive: all.waive,
+            inbound: union(all.inbound.unwrap_or(vec![Inbound::SSH]), Vec::new()),
+            dns: all.dns,
+            snapshots: all.snapshots.unwrap_or_default(),
+            keep: all.keep.unwrap_or(5),
+            chain: all.chain,
         }
     }
 }

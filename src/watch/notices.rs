@@ -1,4 +1,4 @@
-//! Acts on what the rules report: a DHCP server's reply, or a new inbound connection.
+//! Acts on what the rules report: a DHCP server's reply, a new inbound connection, or a denied one.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -12,7 +12,7 @@ use super::complaints::Complaints;
 use super::schedule::Cue;
 use crate::guard::warm_up::ask_for_leases;
 use crate::model::lease::Reply;
-use crate::node::container::dhcp;
+use crate::node::container::{dhcp, reject};
 use crate::node::filter::records::{self, RulesetLock};
 use crate::node::filter::{counters, learned, leases};
 use crate::node::netlink::nflog::Notices;
@@ -87,8 +87,15 @@ pub fn run(planner: &Sender<Cue>) -> Result<Infallible> {
     loop {
         let next = copies.values().filter_map(|times| times.last()).min();
         let limit = next.map_or(IDLE, |time| time.saturating_duration_since(Instant::now()));
+        let mut inits = BTreeMap::new();
         for (notice, packet) in notices.wait(limit)? {
             match notice {
+                Notice::Denial(vmid) => {
+                    if let Some(init) = *inits.entry(vmid).or_insert_with(|| records::running(vmid)?.init) {
+                        // The guest can make this fail, and then only waits longer itself.
+                        let _ = reject::send(init, &packet);
+                    }
+                }
                 Notice::Lease(vmid, nic) => {
                     let outcome = take_reply(&mut nftables, vmid, nic, &packet);
                     if complaints.about(&format!("read the lease of CT {vmid}"), outcome) == Some(true) {

@@ -8,5 +8,6 @@ pub mod lock;
 pub mod lxc;
 pub mod probe;
 pub mod quarantine_flag;
+pub mod reject;
 pub mod solicit;
 pub mod veths;

@@ -173,7 +173,7 @@ fn rules_added_in_the_web_ui_survive_removal() {
 
 #[test]
 fn a_mark_from_a_newer_version_still_guards() {
-    assert!(Mark::find(b"OUT DROP # [agentguard] v2 vmid=101").unwrap_err().contains("newer"));
+    assert!(Mark::find(b"OUT DROP # [agentguard] v3 vmid=101").unwrap_err().contains("newer"));
 }
 
 #[test]

@@ -1,8 +1,11 @@
 //! The chains that count a packet and drop it.
 
 use super::builder::Builder;
-use super::matches::{FIRST_FRAGMENT, SYN};
-use super::names::{Dropped, GuestSet, PROOF_ETHERTYPE};
+use super::matches::{FIRST_FRAGMENT, SYN, UNICAST};
+use super::names::{Dropped, GuestSet, Notice, PROOF_ETHERTYPE};
+
+/// What an ICMP error quotes of a packet: its IP header, and 8 bytes more.
+const QUOTED: usize = 28;
 
 pub struct Drops {
     pub denied: String,
@@ -54,6 +57,15 @@ impl Builder<'_> {
         let tried = self.set(GuestSet::Tried);
         let mut rules = vec![format!("jump {uncounted}")];
         rules.extend(destinations().map(|(when, key)| format!("{when} update @{tried} {{ {key} }}")));
+        if self.plan.rejects {
+            let notice = Notice::Denial(self.plan.vmid).statement();
+            // Each has a limit of its own, so a program that floods UDP does not slow down the answers for TCP.
+            for first in [SYN, "ip protocol udp", "icmp type echo-request"] {
+                rules.push(format!(
+                    "{UNICAST} {FIRST_FRAGMENT} {first} limit rate 50/second burst 100 packets {notice} snaplen {QUOTED}"
+                ));
+            }
+        }
         rules.extend(count_and_drop(Dropped::Denied, "iifname"));
         self.chain("denied", rules)
     }

@@ -33,6 +33,8 @@ pub enum Notice {
     Lease(Vmid, u8),
     /// Someone is connecting to an `inbound` port.
     Session(Vmid),
+    /// The first packet of a connection was denied, under `blocked = "reject"`.
+    Denial(Vmid),
 }
 
 impl Notice {
@@ -40,6 +42,7 @@ impl Notice {
         let prefix = match self {
             Self::Lease(vmid, nic) => format!("lease {vmid} {nic}"),
             Self::Session(vmid) => format!("session {vmid}"),
+            Self::Denial(vmid) => format!("denial {vmid}"),
         };
         format!("log prefix \"{prefix}\" group {NOTICE_GROUP} queue-threshold 1")
     }
@@ -48,6 +51,7 @@ impl Notice {
         match prefix.split(' ').collect::<Vec<_>>()[..] {
             ["lease", vmid, nic] => Some(Self::Lease(vmid.parse().ok()?, nic.parse().ok()?)),
             ["session", vmid] => Some(Self::Session(vmid.parse().ok()?)),
+            ["denial", vmid] => Some(Self::Denial(vmid.parse().ok()?)),
             _ => None,
         }
     }

@@ -1,0 +1,95 @@
+//! `set defaults` and `set profile.NAME`: what many containers share.
+
+use anyhow::{Result, bail, ensure};
+
+use super::section::cannot_edit;
+use super::set::with_caveat;
+use super::steps::Steps;
+use crate::guard::gather;
+use crate::guard::permit::{Facts, Locked};
+use crate::guard::reconcile::reconcile;
+use crate::judge::assess::spoils_plan;
+use crate::judge::identity::Identity;
+use crate::model::event::reasons;
+use crate::model::facts::POLICY_FILE;
+use crate::model::finding::{Finding, Severity};
+use crate::model::profile::ProfileName;
+use crate::model::text::join;
+use crate::node::proxmox::pmxcfs::{self, require_quorum};
+use crate::policy::{KeyChange, Masked, Policy};
+use crate::pve::id::Vmid;
+use crate::sys::files;
+
+fn changed(
+    old: Option<&[u8]>,
+    profile: Option<&ProfileName>,
+    changes: &[KeyChange],
+) -> Result<Option<Vec<u8>>> {
+    let original = old.unwrap_or_default();
+    if Masked::of(original).readable != original {
+        bail!(cannot_edit(reasons(Policy::parse(original).global_errors())));
+    }
+    let mut file = original.to_vec();
+    for change in changes {
+        let edited = match profile {
+            Some(name) => change.apply_to_profile(&file, name),
+            None => change.apply_to_defaults(&file),
+        };
+        file = edited.map_err(cannot_edit)?;
+    }
+    Ok(if file == original { old.map(Vec::from) } else { Some(file) })
+}
+
+/// Returns the reasons why its last good rules stay.
+fn apply(vmid: Vmid) -> Result<Vec<Finding>> {
+    let locked = Locked::take(vmid)?;
+    let facts = Facts::gather(&locked)?;
+    if !facts.container().is_guarded() {
+        return Ok(Vec::new());
+    }
+    Ok(reconcile(&facts, &[])?.findings.into_iter().filter(spoils_plan).collect())
+}
+
+/// Changes the profile, or else `[defaults]` and the keys at the top. On the other nodes, the service applies that.
+pub fn set_shared(steps: &mut Steps, profile: Option<&ProfileName>, changes: &[KeyChange]) -> Result<String> {
+    let node = pmxcfs::node_name()?;
+    require_quorum()?;
+    let sets_profile = |change: &KeyChange| matches!(change, KeyChange::Value("profile", _));
+    ensure!(!changes.iter().any(sets_profile), "--profile is for one container; name its VMID");
+    let subject = profile.map_or("the default policy".into(), |name| format!("the profile {name}"));
+    let old = files::read(POLICY_FILE)?;
+    let new = changed(old.as_deref(), profile, changes)?;
+    let policy = Policy::parse(new.as_deref().unwrap_or_default());
+    steps.findings.extend_from_slice(policy.global_errors());
+    steps
+        .findings
+        .extend_from_slice(profile.and_then(|name| policy.profile_errors(name)).unwrap_or_default());
+    let is_sound = steps.findings.is_empty();
+    steps.findings.extend(policy.warnings(None, profile));
+    if new == old {
+        return Ok(with_caveat(steps, format!("{subject} already says that")));
+    }
+    steps.run(format!("{} in {POLICY_FILE}", join(changes)), || {
+        pmxcfs::edit(POLICY_FILE, "agentguard-policy", |old| changed(old, profile, changes))
+    })?;
+
+    let concerns_rules = !changes.iter().all(KeyChange::is_for_top);
+    if concerns_rules && is_sound {
+        for container in gather::guarded_on(&node)? {
+            let vmid = container.vmid;
+            if profile.is_some() && Identity::of(&container, &policy).policy.profile.as_ref() != profile {
+                continue;
+            }
+            let mut mistakes = Vec::new();
+            steps.try_run(format!("apply it to CT {vmid}"), &format!("agentguard enable {vmid}"), || {
+                mistakes = apply(vmid)?;
+                Ok(())
+            });
+            for mistake in mistakes {
+                let message = format!("CT {vmid} keeps its old rules: {}", mistake.message);
+                steps.findings.push(Finding { severity: Severity::Warn, message, ..mistake });
+            }
+        }
+    }
+    Ok(with_caveat(steps, format!("{subject} is changed")))
+}
