@@ -4,9 +4,14 @@ use clap::{Args, Parser, Subcommand};
 use ipnetwork::IpNetwork;
 
 use super::change::Mode;
+use super::clone::CloneArgs;
+use super::cp::CpArgs;
 use super::create::Create;
+use super::diff::DiffArgs;
 use super::domains::DomainsArgs;
+use super::exec::ExecArgs;
 use super::log::History;
+use super::run::RunArgs;
 use super::set::SetArgs;
 use super::verify::TargetArgs;
 use crate::judge::snapshots::BASE;
@@ -18,7 +23,8 @@ const AFTER_HELP: &str = "\
 To guard a container:  pct set VMID --hookscript local:snippets/agentguard
 Wherever a command takes the VMID of a container, it takes its hostname too.
 The policy file, /etc/pve/agentguard.toml, is optional: see agentguard.toml(5).
-Exit status: 0 fine, 1 refused or failed a check, 2 could not run.";
+Exit status: 0 fine, 1 refused or failed a check, 2 could not run.
+`exec` and `run` exit with their command's status, or with 125 for a failure of their own.";
 
 /// Confine AI coding agents in Proxmox VE containers
 ///
@@ -38,6 +44,23 @@ pub struct Cli {
 pub enum Command {
     /// Make a guarded container, start it, and verify it
     Create(Box<Create>),
+    /// Run a command in a throwaway copy of a container's base, and report what it did
+    ///
+    /// It clones, starts, copies in, runs the command, copies out, reports, and destroys the copy. The copy is kept if
+    /// copying out fails, or if it was quarantined.
+    Run(Box<RunArgs>),
+    /// Run a command or a shell in a running container, with a login's environment
+    Exec(ExecArgs),
+    /// Copy a file or a tree into a container, out of it, or out of a snapshot
+    ///
+    /// To restore one file: agentguard cp 101@base:/etc/hosts 101:/etc/hosts
+    Cp(CpArgs),
+    /// Show what has changed in a container's files since its base, or between two snapshots
+    Diff(DiffArgs),
+    /// Make a guarded copy of a container's base, with its policy
+    Clone(CloneArgs),
+    /// Destroy a guarded container, and remove its section from the policy
+    Destroy(Change),
     /// Guard a container or a template; a running container is confined at once
     ///
     /// Keeps an existing hookscript as `chain`, sets firewall=1 unless that would break hand-made NAT, and
@@ -218,6 +241,10 @@ pub enum Internal {
     },
     /// Freeze a quarantined container that was thawed
     Freeze { vmid: Vmid },
+    /// Work on a guest's files, as its root
+    Files { order: String },
+    /// Remove the copies whose makers have ended
+    Reap,
     /// Read one DHCP reply, for the service
     Lease,
     /// Switch the datacenter firewall off again unless its trial is confirmed

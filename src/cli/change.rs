@@ -73,7 +73,7 @@ pub struct Outcome<T> {
     pub result: T,
     dry_run: bool,
     steps: Vec<String>,
-    findings: Vec<Finding>,
+    pub findings: Vec<Finding>,
     fields: Map<String, Value>,
 }
 

@@ -12,7 +12,8 @@ use serde_json::json;
 use super::change::{self, Mode};
 use super::output::{Output, Passed};
 use super::verify;
-use crate::commands::create::{CreateOptions, Created, create};
+use crate::commands::create::{CreateOptions, Created, create, read_script};
+use crate::model::agent::Agent;
 use crate::pve::id::Vmid;
 
 #[derive(Clone)]
@@ -44,6 +45,15 @@ pub struct Create {
     /// [default: agent-VMID]
     #[arg(long)]
     hostname: Option<String>,
+    /// Install git and this agent, for a user `agent` who may use sudo
+    #[arg(long, ignore_case = true)]
+    agent: Option<Agent>,
+    /// A script to run in it as root, before its base snapshot; the names that it uses join the allowlist
+    #[arg(long, value_name = "FILE")]
+    setup: Option<PathBuf>,
+    /// The profile whose keys it gets [default: the agent's]
+    #[arg(long, value_name = "NAME")]
+    profile: Option<String>,
     /// A template as STORAGE:vztmpl/NAME [default: the newest Debian, downloaded if missing]
     #[arg(long, value_name = "VOLUME", value_parser = template)]
     template: Option<String>,
@@ -105,6 +115,9 @@ pub fn run(args: Create, out: Output) -> Result<Passed> {
         nameserver: args.nameserver,
         firewall: args.firewall,
         ssh_keys: args.ssh_key,
+        profile: args.profile,
+        agent: args.agent,
+        setup: args.setup.as_deref().map(read_script).transpose()?,
         verify: (!args.no_verify).then(|| args.targets.into()),
     };
     let outcome = change::make(args.mode, out, |steps| create(steps, &options))?;
@@ -117,7 +130,8 @@ pub fn run(args: Create, out: Output) -> Result<Passed> {
         (false, true) => format!("CT {vmid} is guarded, but not ready"),
         (false, false) => format!("CT {vmid} was refused, and does not exist"),
     };
-    let ssh = address.map(|address| format!("ssh root@{address}"));
+    let user = if options.agent.is_some() { "agent" } else { "root" };
+    let ssh = address.map(|address| format!("ssh {user}@{address}"));
 
     let mut lines = outcome.lines(&message);
     if !probes.is_empty() {

@@ -10,6 +10,7 @@ use time::macros::format_description;
 use time::{PrimitiveDateTime, UtcOffset};
 
 use super::output::{Output, Passed, local_time, word};
+use super::values;
 use crate::guard::{admins, gather};
 use crate::judge::denials;
 use crate::judge::identity::Identity;
@@ -37,13 +38,7 @@ pub struct History {
 
 /// Seconds since the epoch, from an age such as `10m`, or from a date with or without a time of day.
 fn parse_since(text: &str) -> Result<i64, String> {
-    let units = [("s", 1), ("m", 60), ("min", 60), ("h", 3600), ("d", 86400), ("w", 604_800)];
-    let age = units.into_iter().find_map(|(unit, seconds)| {
-        Some(
-            i64::from(text.trim_end_matches(" ago").strip_suffix(unit)?.trim().parse::<u32>().ok()?)
-                * seconds,
-        )
-    });
+    let age = values::seconds(text.trim_end_matches(" ago")).map(i64::from);
     let format = format_description!("[year]-[month]-[day] [hour]:[minute]:[second]");
     let stamp = ["", ":00", " 00:00:00"]
         .into_iter()

@@ -3,18 +3,24 @@
 pub mod args;
 mod change;
 mod check;
+mod clone;
 mod container;
+mod cp;
 mod create;
 mod datacenter;
+mod diff;
 mod doctor;
 mod domains;
+mod exec;
 mod explain;
 mod log;
 mod metrics;
 mod output;
+mod run;
 mod set;
 mod snapshots;
 mod status;
+mod values;
 mod verify;
 
 use std::process::ExitCode;
@@ -23,6 +29,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::error::ErrorKind;
 use clap::{Parser, Subcommand};
 
+use crate::commands::copies::{destroy, remove};
 use crate::commands::datacenter::trial;
 use crate::commands::steps::Steps;
 use crate::commands::{self, allow, disable, enable, freeze, labels, quarantine, rollback};
@@ -30,6 +37,7 @@ use crate::guard::gather;
 use crate::judge::facts::has_hookscript;
 use crate::model::facts::{HOOKSCRIPT, POLICY_FILE};
 use crate::model::text::shell_word;
+use crate::node::guest_files;
 use crate::node::proxmox::pmxcfs;
 use crate::policy::{Masked, Opening, Policy, typed};
 use crate::pve::id::Vmid;
@@ -43,16 +51,21 @@ pub fn run() -> ExitCode {
     let json = std::env::args_os().take_while(|word| word != "--").any(|word| word == "--json");
     let out = Output { json };
     match parse(out).and_then(|cli| dispatch(cli.command, out)) {
-        Ok(Passed(true)) => ExitCode::SUCCESS,
-        Ok(Passed(false)) => ExitCode::FAILURE,
+        Ok(status) => ExitCode::from(status),
         Err(error) => {
             if !error.is::<AlreadyShown>() {
                 out.show_error(&format!("{error:#}"));
                 output::complain(&error);
             }
-            ExitCode::from(2)
+            ExitCode::from(failure_status())
         }
     }
+}
+
+/// `exec` and `run` leave the lower statuses to their command.
+fn failure_status() -> u8 {
+    let command = std::env::args_os().skip(1).find(|word| word != "--json");
+    if command.is_some_and(|word| word == "exec" || word == "run") { run::OWN_FAILURE } else { 2 }
 }
 
 /// For `agentguard 101 quarantine`, and whatever else starts with a VMID and is no call of the hook.
@@ -85,10 +98,12 @@ fn parse(out: Output) -> Result<Cli> {
         if error.kind() == ErrorKind::ValueValidation {
             return anyhow!("{cause}");
         }
-        if error.use_stderr() {
-            out.show_error(&cause.split_whitespace().collect::<Vec<_>>().join(" "));
+        if !error.use_stderr() {
+            error.exit();
         }
-        error.exit()
+        out.show_error(&cause.split_whitespace().collect::<Vec<_>>().join(" "));
+        let _ = error.print();
+        AlreadyShown.into()
     })
 }
 
@@ -106,12 +121,19 @@ fn refuse_stray_words(vmid: Vmid, openings: &[Opening]) -> Result<()> {
     Ok(())
 }
 
-fn dispatch(command: Command, out: Output) -> Result<Passed> {
+/// Returns the exit status.
+fn dispatch(command: Command, out: Output) -> Result<u8> {
     ensure!(nix::unistd::geteuid().is_root(), container::NEEDS_ROOT);
     let simple = |Change { vmid, mode }, work: fn(&mut Steps, _) -> _| {
         change::run(mode, out, |steps| work(steps, vmid))
     };
-    match command {
+    let Passed(passed) = match command {
+        Command::Run(args) => return run::run(&args, out),
+        Command::Exec(args) => return exec::run(&args),
+        Command::Cp(args) => cp::run(&args, out),
+        Command::Diff(args) => diff::run(&args, out),
+        Command::Clone(args) => clone::run(args, out),
+        Command::Destroy(args) => simple(args, destroy::destroy),
         Command::Create(args) => create::run(*args, out),
         Command::Enable { vmids, profile, mode } => {
             change::run_each(&vmids, mode, out, |steps, vmid| enable::enable(steps, vmid, profile.as_deref()))
@@ -153,11 +175,12 @@ fn dispatch(command: Command, out: Output) -> Result<Passed> {
         Command::Release(args) => simple(args, quarantine::release),
         Command::Datacenter(command) => datacenter::run(command, out),
         Command::Doctor => doctor::run(out),
-        Command::Internal(command) => internal(command),
-    }
+        Command::Internal(command) => internal(command, out),
+    }?;
+    Ok(u8::from(!passed))
 }
 
-fn internal(command: Internal) -> Result<Passed> {
+fn internal(command: Internal, out: Output) -> Result<Passed> {
     match command {
         Internal::Snippet => {
             let path = pmxcfs::storages()?.snippet(HOOKSCRIPT).context("the storage `local` has no path")?;
@@ -173,6 +196,8 @@ fn internal(command: Internal) -> Result<Passed> {
         Internal::Revert { now } => trial::oversee(now)?,
         Internal::Notes { vmid } => labels::refresh_notes(vmid)?,
         Internal::Freeze { vmid } => freeze::freeze_again(vmid)?,
+        Internal::Files { order } => guest_files::work::run(&order)?,
+        Internal::Reap => return change::run(change::Mode { dry_run: false, yes: true }, out, remove::reap),
         Internal::Lease => watch::notices::parse_in_sandbox()?,
         Internal::Resolver => match watch::dns::resolver::run()? {},
     }

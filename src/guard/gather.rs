@@ -97,6 +97,11 @@ fn configs(wanted: impl Fn(&str) -> bool) -> Result<impl Iterator<Item = (String
     Ok(pmxcfs::guests()?.into_iter().filter_map(read))
 }
 
+/// The configs of all containers in the cluster.
+pub fn all_configs() -> Result<Vec<(Vmid, Config)>> {
+    Ok(configs(|_| true)?.map(|(_, vmid, config)| (vmid, config)).collect())
+}
+
 /// The guarded containers on the `wanted` nodes, each with its node. One whose files cannot be read is left out.
 pub fn guarded_in_cluster(wanted: impl Fn(&str) -> bool) -> Result<Vec<(String, Container)>> {
     let read = |(node, vmid, config)| Some((node, container_with(vmid, config).ok()?));

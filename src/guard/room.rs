@@ -1,9 +1,11 @@
 //! Makes room on the storage before a snapshot.
 
-use anyhow::Result;
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result, bail};
 use time::OffsetDateTime;
 
-use crate::judge::room::{Shortage, shortage};
+use crate::judge::room::{Shortage, shortage, shortage_for_new};
 use crate::judge::snapshots::spare;
 use crate::node::proxmox::pools;
 use crate::pve::container::Config;
@@ -36,4 +38,13 @@ pub fn make_room(
         }
     }
     Ok(found)
+}
+
+/// Fails if a new disk of this size, rewritten once, would not fit. `purpose` and `fix` are for the message.
+pub fn require_room(storages: &Storages, id: &str, bytes: u64, purpose: &str, fix: &str) -> Result<()> {
+    let storage = storages.get(id).with_context(|| format!("the storage `{id}` does not exist"))?;
+    match shortage_for_new(&pools::usage(storage, &BTreeSet::new())?, bytes) {
+        Some(shortage) => bail!("there is no room for {purpose}: {}; {fix}", shortage.why()),
+        None => Ok(()),
+    }
 }

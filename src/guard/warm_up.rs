@@ -2,15 +2,18 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 
+use crate::judge::facts::Container;
 use crate::model::plan::NetworkPlan;
 use crate::node::container::lxc::Init;
 use crate::node::container::{solicit, veths};
 use crate::node::dns::intercept;
-use crate::node::filter::{counters, learned, leases};
+use crate::node::filter::{counters, learned, leases, records};
 use crate::node::host::service;
 use crate::node::netlink::nftables::Nftables;
+use crate::node::netlink::route::Rtnetlink;
+use crate::pve::property::Nic;
 use crate::render::nft::GuestSet;
 use crate::sys::files;
 
@@ -69,4 +72,26 @@ pub fn await_leases(plan: &NetworkPlan, init: Init, limit: Duration) -> Result<b
         Ok(Some(()))
     };
     Ok(files::poll(limit, all_leased)?.is_some())
+}
+
+/// Waits until a container that has just started can use its network. False if that took too long.
+pub fn await_network(container: &Container, limit: Duration) -> Result<bool> {
+    let vmid = container.vmid;
+    let stopped = || format!("it has stopped again; see `journalctl -u pve-container@{vmid}`");
+    let record = records::running(vmid).with_context(stopped)?;
+    let init = record.init.with_context(stopped)?;
+    let nics = container.config.current.numbered("net").filter_map(|entry| Nic::parse(entry).ok());
+    let nics: Vec<_> = nics.filter(|nic| !nic.link_down && (nic.dhcp || nic.gateway.is_some())).collect();
+    if nics.is_empty() {
+        return Ok(true);
+    }
+    let mut plan = record.plan;
+    plan.nics.retain(|planned| nics.iter().any(|nic| nic.index == planned.index));
+    let mut network = init.inside(Rtnetlink::open)?;
+    let is_ready = || {
+        ensure!(init.is_alive(), stopped());
+        let has_route = network.routes()?.iter().any(|route| route.to.is_ipv4() && route.to.prefix() == 0);
+        Ok((has_route && await_leases(&plan, init, Duration::ZERO)?).then_some(()))
+    };
+    Ok(files::poll(limit, is_ready)?.is_some())
 }

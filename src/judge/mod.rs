@@ -2,6 +2,8 @@
 
 pub mod approve;
 pub mod assess;
+pub mod changes;
+pub mod copies;
 pub mod denials;
 pub mod diagnose;
 mod doubts;

@@ -202,7 +202,7 @@ fn lease_of<'a>(nic: &Nic, leases: &'a [Lease]) -> Option<&'a Reply> {
 }
 
 /// A `netN` value without these properties.
-fn without(value: &str, names: &[&str]) -> String {
+pub fn without(value: &str, names: &[&str]) -> String {
     let is_named = |part: &str| part.split_once('=').is_some_and(|(name, _)| names.contains(&name));
     value.split(',').filter(|part| !part.is_empty() && !is_named(part)).collect::<Vec<_>>().join(",")
 }

@@ -1,8 +1,12 @@
 //! Facts, findings and plans. Pure.
 
+pub mod address_range;
+pub mod agent;
 pub mod budget;
+pub mod changes;
 pub mod cluster;
 pub mod container_id;
+pub mod copy;
 pub mod dns;
 pub mod entries;
 pub mod event;

@@ -7,17 +7,43 @@ const LONGEST: usize = 2000;
 
 /// One line that cannot move a cursor, start another log line or reorder itself.
 pub fn plain(text: &str) -> String {
-    let invisible = |c: char| matches!(c, '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{feff}');
     let mut shown = String::new();
     for c in text.chars() {
         if shown.len() >= LONGEST {
             shown.push_str("...");
             break;
-        } else if c.is_control() || invisible(c) {
-            shown.extend(c.escape_default());
-        } else {
-            shown.push(c);
         }
+        push_visible(&mut shown, c);
+    }
+    shown
+}
+
+fn push_visible(shown: &mut String, c: char) {
+    let is_invisible = matches!(c, '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{feff}');
+    if c.is_control() || is_invisible {
+        shown.extend(c.escape_default());
+    } else {
+        shown.push(c);
+    }
+}
+
+/// A line of a file. It is never shortened, since the end may be what matters, and it keeps its tabs.
+pub fn plain_line(line: &str) -> String {
+    let mut shown = String::new();
+    for c in line.chars() {
+        if c == '\t' { shown.push(c) } else { push_visible(&mut shown, c) }
+    }
+    shown
+}
+
+/// A file's name or path. No two look the same, whatever their bytes.
+pub fn plain_path(path: &[u8]) -> String {
+    let mut shown = String::new();
+    for chunk in path.utf8_chunks() {
+        for c in chunk.valid().chars() {
+            if c == '\\' { shown.push_str(r"\\") } else { push_visible(&mut shown, c) }
+        }
+        shown.extend(chunk.invalid().escape_ascii().map(char::from));
     }
     shown
 }
@@ -58,6 +84,12 @@ mod tests {
     fn control_characters_become_visible() {
         assert_eq!(plain("a\x1b[2J\nTASK OK\u{202e}é"), r"a\u{1b}[2J\nTASK OK\u{202e}é");
         assert!(plain(&"x".repeat(100_000)).len() < 2100);
+    }
+
+    #[test]
+    fn different_paths_look_different() {
+        assert_eq!(plain_path(b"a\nb\xff\x1b"), r"a\nb\xff\u{1b}");
+        assert_eq!(plain_path(br"a\nb"), r"a\\nb");
     }
 
     #[test]

@@ -1,8 +1,10 @@
 //! Every effect on the node, and every question to it. Every wait is bounded.
 
 pub mod container;
+pub mod copies;
 pub mod dns;
 pub mod filter;
+pub mod guest_files;
 pub mod host;
 pub mod log;
 pub mod netlink;

@@ -18,6 +18,6 @@ pub use doubts::without_entry;
 pub use edit::Editor;
 pub use masked::Masked;
 pub use opening::Opening;
-pub use parse::{parse_admin, parse_profile};
+pub use parse::parse_admin;
 pub use place::Place;
 pub use settings::{Effective, MAX_DOMAINS, MAX_ENTRIES, Policy, Snapshots, Waiver};

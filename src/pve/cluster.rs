@@ -1,10 +1,12 @@
 //! The cluster as pmxcfs and corosync describe it.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use serde::Deserialize;
 
 use super::id::Vmid;
+use super::property::properties;
 
 #[derive(Clone, Debug, Deserialize)]
 pub struct Guest {
@@ -26,6 +28,14 @@ pub fn guests(vmlist: &[u8]) -> serde_json::Result<BTreeMap<Vmid, Guest>> {
     }
     let list: List = serde_json::from_slice(vmlist)?;
     Ok(list.ids.into_iter().filter_map(|(id, guest)| Some((id.parse().ok()?, guest))).collect())
+}
+
+/// The VMIDs from which Proxmox picks the next free one, by `next-id` in `datacenter.cfg`.
+pub fn automatic_vmids(datacenter_cfg: &str) -> Range<u32> {
+    let value = datacenter_cfg.lines().rev().find_map(|line| line.strip_prefix("next-id:"));
+    let bounds = properties(value.unwrap_or_default().trim(), None).unwrap_or_default();
+    let bound = |key, default| bounds.get(key).and_then(|number| number.parse().ok()).unwrap_or(default);
+    bound("lower", 100).max(100)..bound("upper", 1_000_000)
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -59,4 +69,16 @@ pub fn is_node_name(name: &str) -> bool {
 pub fn corosync_links(conf: &str) -> impl Iterator<Item = &str> {
     let settings = conf.lines().filter_map(|line| line.trim().split_once(':'));
     settings.filter(|(key, _)| key.starts_with("ring") && key.ends_with("_addr")).map(|(_, host)| host.trim())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_datacenter_may_limit_the_automatic_vmids() {
+        assert_eq!(automatic_vmids("keyboard: de\n"), 100..1_000_000);
+        assert_eq!(automatic_vmids("keyboard: de\nnext-id: lower=2000,upper=3000\n"), 2000..3000);
+        assert_eq!(automatic_vmids("next-id: upper=500\r\n"), 100..500);
+    }
 }

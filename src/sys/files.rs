@@ -131,13 +131,13 @@ pub fn poll<T>(limit: Duration, mut attempt: impl FnMut() -> Result<Option<T>>) 
 
 /// An `flock`, which the kernel releases however its holder ends.
 #[must_use]
-pub struct Lock(#[expect(dead_code, reason = "held for its lock")] File);
+pub struct Lock(pub File);
 
 impl Lock {
     /// None if someone else held it all that time.
     pub fn take(path: &Path, limit: Duration) -> Result<Option<Self>> {
         let failed = || format!("cannot lock {}", path.display());
-        let open = || File::options().append(true).create(true).open(path).with_context(failed);
+        let open = || File::options().read(true).append(true).create(true).open(path).with_context(failed);
         let mut file = open()?;
         let attempt = || {
             // A lock on a file that was removed meanwhile would keep nobody out.

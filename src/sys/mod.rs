@@ -2,11 +2,14 @@
 
 pub mod channel;
 pub mod clock;
+pub mod dir;
 pub mod files;
 pub mod poll;
 pub mod process;
 pub mod random;
 pub mod run;
 pub mod sandbox;
+pub mod signals;
 pub mod sockets;
 pub mod syslog;
+pub mod transcript;

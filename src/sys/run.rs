@@ -67,11 +67,12 @@ fn name(command: &Command) -> String {
 }
 
 /// In a process group of its own, so that a timeout ends its children too.
-fn spawn(command: &mut Command) -> Result<Child> {
+pub fn spawn(command: &mut Command) -> Result<Child> {
     command.process_group(0).spawn().with_context(|| format!("cannot run {}", name(command)))
 }
 
-fn wait(command: &Command, mut child: Child, limit: Duration) -> Result<ExitStatus> {
+/// For a child that [`spawn`] started.
+pub fn wait(name: &str, mut child: Child, limit: Duration) -> Result<ExitStatus> {
     let group = Pid::from_raw(child.id().try_into()?);
     let ended = background(move || child.wait())?;
     if let Ok(status) = ended.recv_timeout(limit) {
@@ -81,10 +82,11 @@ fn wait(command: &Command, mut child: Child, limit: Duration) -> Result<ExitStat
         let _ = killpg(group, signal);
         let _ = ended.recv_timeout(GRACE);
     }
-    bail!("{} did not finish within {} s, and was ended", name(command), limit.as_secs())
+    bail!("{name} did not finish within {} s, and was ended", limit.as_secs())
 }
 
-fn collect(pipe: Option<impl Read + Send + 'static>) -> Result<Receiver<String>> {
+/// All that comes through the pipe, once it has been closed.
+pub fn collect(pipe: Option<impl Read + Send + 'static>) -> Result<Receiver<String>> {
     background(move || {
         let mut bytes = Vec::new();
         let _ = pipe.map(|pipe| pipe.take(MAX_OUTPUT).read_to_end(&mut bytes));
@@ -99,7 +101,7 @@ pub fn capture(command: &mut Command, input: &str, limit: Duration) -> Result<Ou
     stdin.write_all_at(input.as_bytes(), 0)?;
     let mut child = spawn(command.stdin(stdin).stdout(Stdio::piped()).stderr(Stdio::piped()))?;
     let pipes = [collect(child.stdout.take())?, collect(child.stderr.take())?];
-    let status = wait(command, child, limit)?;
+    let status = wait(&name(command), child, limit)?;
     // A daemon that it left behind may hold the pipes open.
     let [stdout, stderr] = pipes.map(|pipe| pipe.recv_timeout(Duration::from_secs(1)).unwrap_or_default());
     Ok(Output { status, stdout, stderr })
@@ -117,5 +119,5 @@ pub fn succeed(command: &mut Command, input: &str, limit: Duration) -> Result<St
 /// Runs it with our own output.
 pub fn pass_through(command: &mut Command, limit: Duration) -> Result<ExitStatus> {
     let child = spawn(command.stdin(Stdio::null()))?;
-    wait(command, child, limit)
+    wait(&name(command), child, limit)
 }

@@ -11,6 +11,9 @@ const WITHOUT_COMMAND: &[(&str, &[Id])] = &[
         "it only informs",
         &[
             Id::Blocked,
+            Id::CopyAddress,
+            Id::FullCopy,
+            Id::SetupNames,
             Id::ProxmoxLayerOff,
             Id::RolledBack,
             Id::RoomMade,

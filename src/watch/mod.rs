@@ -5,6 +5,7 @@
 
 mod cluster;
 mod complaints;
+mod copies;
 mod denial_log;
 mod denied_lookups;
 pub mod dns;
@@ -45,7 +46,7 @@ pub fn run() -> Result<Infallible> {
     let (tell, news) = mpsc::sync_channel(denial_log::BACKLOG);
     let repairer = repair::Repairer::new(cue.clone())?;
     let dns = dns::server::DnsServer::new(tell)?;
-    let jobs: [Box<dyn FnOnce() -> Result<Infallible> + Send>; 8] = [
+    let jobs: [Box<dyn FnOnce() -> Result<Infallible> + Send>; 9] = [
         Box::new(shutter::run),
         Box::new(move || notices::run(&cue)),
         Box::new(move || repairer.run()),
@@ -53,6 +54,7 @@ pub fn run() -> Result<Infallible> {
         Box::new(move || planner::run(&cues)),
         Box::new(move || denial_log::run(&news)),
         Box::new(thaws::run),
+        Box::new(copies::run),
         Box::new(carry_mail),
     ];
     let (end, ended) = mpsc::channel();

@@ -27,7 +27,7 @@ changes_nothing one_line 'no profile .codign.*claude, codex, coding' agentguard 
 ok agentguard enable SOURCE --profile coding
 same "its profile" "$(profile_of source)" coding
 holds "its section has its id" grep -q "$(id_of 101)" $policy_file
-confined 101
+blocked 101 lan_http node_ssh
 gets_through 101 lan_ollama
 blocked 101 public_host
 ok agentguard status
@@ -43,7 +43,7 @@ inside 101 'ping -c1 -W5 192.168.10.20'
 says filtered
 inside 101 'echo x | socat -t5 - UDP:192.168.10.20:7'
 says 'no route to host'
-confined 101
+blocked 101 lan_http node_ssh
 blocked 101 public_host
 verify 0 source
 ok agentguard log source

@@ -1,6 +1,5 @@
 //! Chooses what the admin left open.
 
-use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -9,44 +8,16 @@ use super::options::CreateOptions;
 use crate::commands::settings::breaks_nat;
 use crate::commands::steps::Steps;
 use crate::judge::facts::Node;
-use crate::judge::room::shortage_for_new;
 use crate::judge::snapshots::ADD_STORAGE;
 use crate::model::facts::ipv4;
-use crate::node::container::lock::CommandLock;
 use crate::node::host::packages;
 use crate::node::netlink::route::Rtnetlink;
 use crate::node::proxmox::pct::{self, StorageStatus};
-use crate::node::proxmox::{pmxcfs, pools};
-use crate::pve::id::Vmid;
 use crate::pve::template::newest_debian;
 use crate::sys::files;
 
 /// The keys that may log in to the node.
 const NODE_KEYS: &str = "/root/.ssh/authorized_keys";
-
-/// A free VMID, and the lock that keeps every other `create` on this node from taking it.
-pub fn reserve_vmid(node: &Node, asked: Option<Vmid>) -> Result<(Vmid, CommandLock)> {
-    // The list is read under the lock: its last holder may just have made the container.
-    let reserve = |vmid: Vmid| match CommandLock::if_free(vmid)? {
-        Some(lock) if !pmxcfs::guests()?.contains_key(&vmid) => anyhow::Ok(Some((vmid, lock))),
-        _ => Ok(None),
-    };
-    if let Some(vmid) = asked {
-        return reserve(vmid)?
-            .with_context(|| format!("the VMID {vmid} is in use; leave it out to get the next free one"));
-    }
-    let guests = pmxcfs::guests()?;
-    for vmid in (u32::from(pct::next_id()?)..).map_while(|number| Vmid::try_from(number).ok()) {
-        // A section without an id would apply to it, and one with an id may be waiting for a restore.
-        if !guests.contains_key(&vmid)
-            && !node.policy.has_section(vmid)
-            && let Some(reserved) = reserve(vmid)?
-        {
-            return Ok(reserved);
-        }
-    }
-    bail!("no VMID is free")
-}
 
 pub fn pick_storage(
     node: &Node,
@@ -74,19 +45,6 @@ pub fn pick_storage(
         .with_context(|| format!("no storage here can snapshot containers; {ADD_STORAGE}"))?
         .storage
         .clone())
-}
-
-/// Fails now if the first start would find no room for its snapshot.
-pub fn require_room(node: &Node, id: &str, gibibytes: u32) -> Result<()> {
-    let storage = node.storages.get(id).with_context(|| format!("the storage `{id}` does not exist"))?;
-    let usage = pools::usage(storage, &BTreeSet::new())?;
-    if let Some(shortage) = shortage_for_new(&usage, u64::from(gibibytes) << 30) {
-        bail!(
-            "there is no room for its snapshots: {}; choose a smaller --disk, or another --storage",
-            shortage.why()
-        );
-    }
-    Ok(())
 }
 
 fn pick_bridge(node: &Node, asked: Option<&str>) -> Result<String> {

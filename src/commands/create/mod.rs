@@ -1,37 +1,43 @@
 //! `create`: from nothing to a running, verified sandbox.
 
 mod choose;
+mod furnish;
 mod options;
 
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 
+use super::copies::remove::remove_rules;
+use super::exec::BOOT_PATIENCE;
 use super::labels::add_to_notes;
+use super::new_vmid::{VMID_TRIES, reserve_vmid, was_taken};
+use super::section::drop_section;
 use super::steps::Steps;
 use super::verify::{Targets, Verification, verify};
 use crate::guard::admins::AdminAccess;
 use crate::guard::gather;
-use crate::guard::warm_up::await_leases;
+use crate::guard::room::require_room;
+use crate::guard::warm_up::{self, await_leases};
 use crate::judge::assess::Assessment;
 use crate::judge::facts::Node;
 use crate::judge::{identity, lockout};
 use crate::model::facts::{HOOKSCRIPT, POLICY_FILE};
 use crate::model::finding::{Finding, Id, Severity};
+use crate::model::profile::ProfileName;
+use crate::model::text::join;
 use crate::node::container::{quarantine_flag, solicit, veths};
 use crate::node::filter::records;
+use crate::node::host::service;
 use crate::node::paths::run_file;
 use crate::node::proxmox::pct::{self, option};
-use crate::node::proxmox::pmxcfs::require_quorum;
-use crate::policy::{Effective, Snapshots};
+use crate::node::proxmox::pmxcfs::{self, require_quorum};
+use crate::policy::{Effective, Policy, Snapshots};
 use crate::pve::id::Vmid;
 use crate::sys::files;
+pub use furnish::read_script;
 pub use options::CreateOptions;
-
-const BOOT_PATIENCE: Duration = Duration::from_secs(60);
-/// How often another node, or the web UI, may take the chosen VMID first.
-const VMID_TRIES: usize = 5;
 
 pub struct Created {
     pub vmid: Vmid,
@@ -53,15 +59,31 @@ fn hostname(options: &CreateOptions, vmid: Vmid) -> String {
     options.hostname.clone().unwrap_or(format!("agent-{vmid}"))
 }
 
+fn chosen_profile(policy: &Policy, options: &CreateOptions) -> Result<Option<ProfileName>> {
+    let Some(name) = options.profile() else { return Ok(None) };
+    let name = name.parse().map_err(|problem: String| anyhow!(problem))?;
+    let is_known = policy.profile_errors(&name).is_some() || !policy.global_errors().is_empty();
+    ensure!(is_known, "there is no profile `{name}`; there are {}", join(policy.profile_names()));
+    Ok(Some(name))
+}
+
 /// The policy that the new container will get. None if its start would be refused.
-fn check_policy(steps: &mut Steps, node: &Node, vmid: Vmid, hostname: &str) -> Result<Option<Effective>> {
+fn check_policy(
+    steps: &mut Steps,
+    node: &Node,
+    vmid: Vmid,
+    options: &CreateOptions,
+) -> Result<Option<Effective>> {
     let policy = &node.policy;
+    let hostname = &hostname(options, vmid);
+    let profile = chosen_profile(policy, options)?;
     let admins = AdminAccess::discover(node, &[])?;
     let refuses = !policy.lockout_only_warns;
     let mut findings = lockout::judge(&gather::firewall(node)?, &admins.who, &admins.ssh_ports, refuses);
+    findings.extend(profile.iter().flat_map(|name| policy.inherited_errors(vmid, name)));
     if policy.section_id(vmid).is_some() {
         findings.extend_from_slice(policy.global_errors());
-        return Ok((!steps.refused_by(findings)).then(|| policy.defaults()));
+        return Ok((!steps.refused_by(findings)).then(|| policy.resolve(None, profile.as_ref())));
     }
     findings.extend(policy.errors(vmid));
     findings.extend(identity::other_hostname(vmid, hostname, policy));
@@ -69,12 +91,16 @@ fn check_policy(steps: &mut Steps, node: &Node, vmid: Vmid, hostname: &str) -> R
         return Ok(None);
     }
     if policy.has_section(vmid) {
+        ensure!(
+            profile.is_none() && !options.installs(),
+            "the policy has a section [container.{vmid}] already; choose another VMID, or: agentguard set {vmid} --reset"
+        );
         let message =
             format!("the policy has a section [container.{vmid}] without an id, which will apply to it");
         let fix = format!("unless you wrote it for this container: agentguard set {vmid} --reset");
         steps.findings.push(Finding::warn(Id::InheritedPolicy, message).at(POLICY_FILE, None).fix(fix));
     }
-    Ok(Some(policy.effective(vmid)))
+    Ok(Some(policy.resolve(Some(vmid), profile.as_ref())))
 }
 
 fn make(steps: &mut Steps, vmid: Vmid, options: &CreateOptions, recipe: &Recipe) -> Result<()> {
@@ -109,10 +135,14 @@ fn make(steps: &mut Steps, vmid: Vmid, options: &CreateOptions, recipe: &Recipe)
 pub fn create(steps: &mut Steps, options: &CreateOptions) -> Result<Created> {
     let node = gather::node()?;
     require_quorum()?;
-    let (mut vmid, mut _reservation) = choose::reserve_vmid(&node, options.vmid)?;
+    ensure!(
+        !options.installs() || service::is_up(),
+        "--agent and --setup need the service, which records the names that they use: systemctl start agentguard"
+    );
+    let (mut vmid, mut _reservation) = reserve_vmid(&node, options.vmid)?;
     let unstarted =
         |vmid| Created { vmid, started: false, address: None, verification: Verification::default() };
-    let Some(policy) = check_policy(steps, &node, vmid, &hostname(options, vmid))? else {
+    let Some(policy) = check_policy(steps, &node, vmid, options)? else {
         return Ok(unstarted(vmid));
     };
 
@@ -120,7 +150,8 @@ pub fn create(steps: &mut Steps, options: &CreateOptions) -> Result<Created> {
     let needs_snapshots = policy.snapshots == Snapshots::Required;
     let storage = choose::pick_storage(&node, needs_snapshots, &storages, options.storage.as_deref())?;
     if needs_snapshots {
-        choose::require_room(&node, &storage, options.disk)?;
+        let fix = "choose a smaller --disk, or another --storage";
+        require_room(&node.storages, &storage, u64::from(options.disk) << 30, "its snapshots", fix)?;
     }
     let recipe = Recipe {
         storage,
@@ -130,28 +161,27 @@ pub fn create(steps: &mut Steps, options: &CreateOptions) -> Result<Created> {
     };
     let mut tries = 1;
     while let Err(error) = make(steps, vmid, options, &recipe) {
-        let is_taken = options.vmid.is_none() && format!("{error:#}").contains("already exists");
+        let is_taken = options.vmid.is_none() && was_taken(&error);
         if !is_taken || tries == VMID_TRIES {
             return Err(error);
         }
-        (vmid, _reservation) = choose::reserve_vmid(&node, None)?;
+        (vmid, _reservation) = reserve_vmid(&node, None)?;
         tries += 1;
     }
 
     let mut created = unstarted(vmid);
-    let destroy = || pct::pct("destroy", vmid, &[&option("force", 1)]);
-    match launch(steps, &node, vmid) {
+    match launch(steps, vmid, options, &policy) {
         Ok(true) => created.started = !steps.dry_run,
-        Ok(false) => return steps.run("destroy it again", destroy).map(|_| created),
-        Err(error) if destroy().is_ok() => bail!("{error:#}; CT {vmid} was destroyed again"),
-        Err(error) => bail!("{error:#}; CT {vmid} remains, until `pct destroy {vmid}`"),
+        Ok(false) => return undo(steps, &node, vmid).map(|()| created),
+        Err(error) if undo(steps, &node, vmid).is_ok() => bail!("{error:#}; CT {vmid} was destroyed again"),
+        Err(error) => bail!("{error:#}; CT {vmid} remains, until `agentguard destroy {vmid}`"),
     }
     steps.set_field("hostname", hostname(options, vmid));
     steps.set_field("storage", &*recipe.storage);
     steps.set_field("template", &*recipe.template);
     let snapshots = gather::container(vmid).map(|container| container.config.snapshots).unwrap_or_default();
     steps.set_field("snapshot", snapshots.into_keys().next());
-    created.address = steps.run("wait for its network", || await_network(vmid))?.flatten();
+    created.address = steps.run("wait for its network", || await_address(vmid))?.flatten();
     if !steps.dry_run && created.address.is_none() {
         let fix = format!(
             "check that a DHCP server answers on its bridge, or: pct set {vmid} --net0 ...,ip=ADDRESS/PREFIX,gw=GATEWAY"
@@ -166,25 +196,53 @@ pub fn create(steps: &mut Steps, options: &CreateOptions) -> Result<Created> {
     Ok(created)
 }
 
-/// Starts the new container. False if it is refused.
-fn launch(steps: &mut Steps, node: &Node, vmid: Vmid) -> Result<bool> {
+/// `before` is the node as it was without the container.
+fn undo(steps: &mut Steps, before: &Node, vmid: Vmid) -> Result<()> {
+    steps.run_bare("destroy it again", || {
+        ensure!(!gather::container(vmid)?.is_quarantined, "it is quarantined");
+        pct::pct("destroy", vmid, &[&option("force", 1)])?;
+        remove_rules(vmid)
+    })?;
+    if pmxcfs::policy().section_id(vmid) != before.policy.section_id(vmid) {
+        drop_section(steps, vmid)?;
+    }
+    Ok(())
+}
+
+/// Starts the new container, and installs what was asked for. False if it is refused.
+fn launch(steps: &mut Steps, vmid: Vmid, options: &CreateOptions, policy: &Effective) -> Result<bool> {
     if !steps.dry_run {
         // An earlier container with this VMID and no id may have left this.
         quarantine_flag::clear(vmid, &[])?;
+        furnish::prepare(steps, vmid, options)?;
+        let node = &gather::node()?;
         let container = gather::container(vmid)?;
         let start = gather::start_facts(node, &container);
         let findings = Assessment::of_start(node, &container, &container.config.current, &start).findings;
-        steps.findings.extend(findings.into_iter().filter(|finding| finding.severity != Severity::Note));
+        let matters = |finding: &Finding| finding.severity != Severity::Note;
+        steps.findings.extend(findings.into_iter().filter(matters));
         if steps.findings.iter().any(Finding::refuses) {
             return Ok(false);
         }
         add_to_notes(steps, vmid);
     }
-    steps.run_bare("start it", || pct::pct("start", vmid, &[])).map(|_| true)
+    steps.run_bare("start it", || pct::pct("start", vmid, &[]))?;
+    if options.installs() {
+        steps.run_bare("wait until it is online", || {
+            let is_online = warm_up::await_network(&gather::container(vmid)?, BOOT_PATIENCE)?;
+            ensure!(
+                is_online,
+                "it got no address within a minute; if its bridge has no DHCP server, use --ip"
+            );
+            Ok(())
+        })?;
+        furnish::furnish(steps, vmid, options, policy)?;
+    }
+    Ok(true)
 }
 
 /// The address of its NIC, once the guest uses it.
-fn await_network(vmid: Vmid) -> Result<Option<Ipv4Addr>> {
+fn await_address(vmid: Vmid) -> Result<Option<Ipv4Addr>> {
     let stopped = || format!("it has stopped again; see `journalctl -u pve-container@{vmid}`");
     let record = records::running(vmid).with_context(stopped)?;
     let ((_, veth), init) = veths::of(vmid)?.pop().zip(record.init).with_context(stopped)?;

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use ipnetwork::Ipv4Network;
 
 use crate::commands::verify::Targets;
+use crate::model::agent::Agent;
 use crate::pve::id::Vmid;
 
 /// A field left as None is chosen automatically.
@@ -26,4 +27,18 @@ pub struct CreateOptions {
     pub firewall: Option<bool>,
     pub ssh_keys: Option<PathBuf>,
     pub verify: Option<Targets>,
+    pub profile: Option<String>,
+    pub agent: Option<Agent>,
+    /// The text of the admin's script.
+    pub setup: Option<String>,
+}
+
+impl CreateOptions {
+    pub fn profile(&self) -> Option<&str> {
+        self.profile.as_deref().map(str::trim).or(self.agent.map(Agent::name))
+    }
+
+    pub fn installs(&self) -> bool {
+        self.agent.is_some() || self.setup.is_some()
+    }
 }

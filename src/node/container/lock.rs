@@ -54,6 +54,10 @@ impl CommandLock {
     }
 
     pub fn take(vmid: Vmid) -> Result<Self> {
-        lock(vmid, "command", PATIENCE)?.map(|lock| Self { _lock: lock }).with_context(|| busy(vmid))
+        Self::within(vmid, PATIENCE)
+    }
+
+    pub fn within(vmid: Vmid, limit: Duration) -> Result<Self> {
+        lock(vmid, "command", limit)?.map(|lock| Self { _lock: lock }).with_context(|| busy(vmid))
     }
 }

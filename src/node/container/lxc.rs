@@ -68,6 +68,21 @@ impl Init {
         handle.context(ENDED)
     }
 
+    /// The process id of LXC's monitor, which is its parent.
+    pub fn monitor(self) -> Result<i32> {
+        stat_field(self.pid, 4).filter(|_| self.is_alive()).context(ENDED)
+    }
+
+    /// The user and the group that are its root, as the node knows them.
+    pub fn mapped_root(self) -> Result<(u32, u32)> {
+        let root_in = |map| {
+            let text = fs::read_to_string(self.proc_file(map)).context(ENDED)?;
+            let root = text.lines().filter_map(IdRange::parse).find(|range| range.inside == 0);
+            anyhow::Ok(root.context("the container has no root")?.host)
+        };
+        Ok((root_in("uid_map")?, root_in("gid_map")?))
+    }
+
     /// A file in its folder under `/proc`.
     pub fn proc_file(self, name: &str) -> PathBuf {
         format!("/proc/{}/{name}", self.pid).into()
@@ -119,7 +134,7 @@ impl Init {
     /// Writes to the standard error of `lxc-start`, which Proxmox copies into the task log when a start fails.
     /// LXC shows a hook's own output to nobody, and overwrites that file if anyone else appends to it.
     pub fn tell_monitor(self, text: &str) -> Result<()> {
-        let monitor = stat_field(self.pid, 4).and_then(Pid::from_raw).context("LXC's monitor is gone")?;
+        let monitor = Pid::from_raw(self.monitor()?).context("LXC's monitor is gone")?;
         let stderr = pidfd_getfd(pidfd_open(monitor, PidfdFlags::empty())?, 2, PidfdGetfdFlags::empty())?;
         let text = text.to_owned();
         Ok(run::within(Duration::from_secs(2), move || File::from(stderr).write_all(text.as_bytes()))??)

@@ -1,5 +1,6 @@
 //! A running container: its first process, its veths, and what can be sent from inside it.
 
+pub mod attach;
 pub mod dhcp;
 pub mod frames;
 pub mod freezer;

@@ -40,3 +40,19 @@ pub fn of_all(vmids: &[Vmid]) -> Result<BTreeMap<Vmid, Veths>> {
 pub fn indexes(veths: &Veths) -> Vec<u32> {
     veths.iter().map(|(_, link)| link.index).collect()
 }
+
+/// The bytes that a running container has sent and received since its start, with those that were dropped.
+pub fn traffic(vmid: Vmid) -> Result<(u64, u64)> {
+    let mut sent = 0;
+    let mut received = 0;
+    for (_, veth) in of(vmid)? {
+        let counter = |name| {
+            let text = std::fs::read_to_string(format!("/sys/class/net/{}/statistics/{name}", veth.name))?;
+            anyhow::Ok(text.trim().parse::<u64>()?)
+        };
+        // What the container sends, the node's end receives.
+        sent += counter("rx_bytes")?;
+        received += counter("tx_bytes")?;
+    }
+    Ok((sent, received))
+}

@@ -1,5 +1,6 @@
 //! Proxmox's own tools, through which every change to a container goes.
 
+use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -7,16 +8,30 @@ use serde::Deserialize;
 
 use crate::pve::id::Vmid;
 use crate::sys::run;
+use crate::sys::transcript::Transcript;
 
 const QUICK: Duration = Duration::from_secs(60);
 /// For what moves data or runs hookscripts.
-const SLOW: Duration = Duration::from_secs(1800);
+pub const SLOW: Duration = Duration::from_secs(1800);
 
 /// `pct COMMAND VMID ARGUMENT...`. Returns what it printed.
 pub fn pct(command: &str, vmid: Vmid, arguments: &[&str]) -> Result<String> {
     let patience = if command == "set" { QUICK } else { SLOW };
-    let output =
-        run::capture(run::system("pct").args([command, &vmid.to_string()]).args(arguments), "", patience)?;
+    outcome(run::capture(
+        run::system("pct").args([command, &vmid.to_string()]).args(arguments),
+        "",
+        patience,
+    )?)
+}
+
+/// Like [`pct`], but it runs to its end even if agentguard is killed.
+pub fn pct_into(transcript: &Transcript, command: &str, vmid: Vmid, arguments: &[&str]) -> Result<String> {
+    let mut pct = run::system("pct");
+    pct.args([command, &vmid.to_string()]).args(arguments).stdin(Stdio::null());
+    outcome(transcript.wait("pct", transcript.spawn(&mut pct)?, SLOW)?)
+}
+
+fn outcome(output: run::Output) -> Result<String> {
     if output.status.success() {
         return Ok(output.stdout);
     }
@@ -46,8 +61,8 @@ pub fn option(key: &str, value: impl std::fmt::Display) -> String {
     format!("--{key}={value}")
 }
 
-/// Sets each key, or deletes it for `None`.
-pub fn set(vmid: Vmid, changes: &[(String, Option<String>)]) -> Result<()> {
+/// The options of `pct set` that set each key, or delete it for `None`.
+pub fn set_options(changes: &[(String, Option<String>)]) -> Vec<String> {
     let deleted: Vec<_> =
         changes.iter().filter(|(_, value)| value.is_none()).map(|(key, _)| key.as_str()).collect();
     let mut options: Vec<_> =
@@ -55,8 +70,12 @@ pub fn set(vmid: Vmid, changes: &[(String, Option<String>)]) -> Result<()> {
     if !deleted.is_empty() {
         options.push(option("delete", deleted.join(",")));
     }
-    let arguments: Vec<_> = options.iter().map(String::as_str).collect();
-    pct("set", vmid, &arguments).map(drop)
+    options
+}
+
+pub fn set(vmid: Vmid, changes: &[(String, Option<String>)]) -> Result<()> {
+    let options = set_options(changes);
+    pct("set", vmid, &options.iter().map(String::as_str).collect::<Vec<_>>()).map(drop)
 }
 
 fn get<T: serde::de::DeserializeOwned>(path: &str) -> Result<T> {
@@ -64,11 +83,6 @@ fn get<T: serde::de::DeserializeOwned>(path: &str) -> Result<T> {
     // Warnings about a storage that is offline come first.
     let last = json.lines().next_back().unwrap_or_default();
     serde_json::from_str(last).with_context(|| format!("cannot parse the output of `pvesh get {path}`"))
-}
-
-pub fn next_id() -> Result<Vmid> {
-    let id: serde_json::Value = get("/cluster/nextid")?;
-    id.to_string().trim_matches('"').parse().map_err(anyhow::Error::msg)
 }
 
 /// A storage as this node finds it now.

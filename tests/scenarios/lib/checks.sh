@@ -32,12 +32,12 @@ attempt() {
     rm "$file"
     [ -z "$out" ] || cut -c1-400 <<<"$out" | sed -n '1,60s/^/  /p'
     # 101 is Rust's panic; the others are a timeout or a program that never ran.
-    case $status in 101 | 124 | 125 | 126 | 127 | 137) abort "status $status from: $*" ;; esac
+    case $status in "${expected:-}") ;; 101 | 124 | 125 | 126 | 127 | 137) abort "status $status from: $*" ;; esac
 }
 
 # exits STATUS COMMAND...
 exits() {
-    attempt "${@:2}"
+    expected=$1 attempt "${@:2}"
     [ $status = "$1" ] || abort "status $status, not $1, from: ${*:2}"
     pass
 }

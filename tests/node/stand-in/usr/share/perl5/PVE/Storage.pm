@@ -1,11 +1,17 @@
 package PVE::Storage;
 
-# A stand-in, not Proxmox's code: the storages, and how full they are.
+# A stand-in, not Proxmox's code: the storages, their volumes, and how full they are.
 use v5.36;
 use StandIn::Storage;
 use StandIn::System 'output';
 
 sub config() { return { ids => StandIn::Storage::all() } }
+
+sub path($config, $volume, $snapshot) {
+    return $snapshot ? StandIn::Storage::snapshot_path($volume, $snapshot) : StandIn::Storage::path($volume);
+}
+
+sub deactivate_volumes(@) { }
 
 sub space($path) {
     my ($total, $free) = output('df', '--block-size=1', '--output=size,avail', $path) =~ /(\d+)\s+(\d+)\z/;

@@ -9,6 +9,7 @@ use StandIn::ConfigText qw(is_on properties property_text);
 use StandIn::GuestFiles;
 use StandIn::Lifecycle;
 use StandIn::Settings;
+use StandIn::Snapshot;
 use StandIn::Storage;
 use StandIn::System qw(run slurp spew);
 
@@ -58,14 +59,15 @@ sub clone($source, $vmid, %options) {
         my $config = $configs->load_config($source);
         $configs->check_lock($config);
         die "Full clone of a running container is only possible from a snapshot\n"
-            if StandIn::Lifecycle::is_running($source);
-        delete $config->@{qw(parent template)};
+            if StandIn::Lifecycle::is_running($source) && !$options{snapname};
+        $config = StandIn::Snapshot::find($config, $options{snapname}) if $options{snapname};
+        delete $config->@{qw(parent snaptime template)};
         $config->{$_} = $options{$_} for grep { defined $options{$_} } qw(hostname description);
         $config->{$_} = StandIn::Nic::complete($config->{$_} =~ s/,hwaddr=[^,]*//r) for grep {/^net\d/} keys %$config;
         for my $key (StandIn::Storage::mount_keys($config)) {
             my $mount = properties($config->{$key});
             die "unable to clone mountpoint '$key' (type bind)\n" if $mount->{volume} =~ m{^/};
-            $config->{$key} = property_text({ %$mount, volume => StandIn::Storage::copy($mount->{volume}, $vmid) });
+            $config->{$key} = property_text({ %$mount, volume => StandIn::Storage::copy($mount->{volume}, $vmid, $options{snapname}) });
         }
         my $rules = slurp(firewall_file($source));
         spew firewall_file($vmid), $rules if defined $rules;

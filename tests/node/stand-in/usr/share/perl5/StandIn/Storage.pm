@@ -54,9 +54,10 @@ sub allocate($vmid, $text, $owner) {
     return property_text({ %$mount, volume => $volume, size => $size ? "${size}G" : '0T' });
 }
 
-sub copy($volume, $vmid) {
+sub copy($volume, $vmid, $snapshot) {
+    my $source = $snapshot ? snapshot_path($volume, $snapshot) : path($volume);
     my $copy = unused_name($volume =~ s/:.*//r, $vmid);
-    is_btrfs($volume) ? btrfs('snapshot', path($volume), path($copy)) : run('cp', '-a', path($volume), path($copy));
+    is_btrfs($volume) ? btrfs('snapshot', $source, path($copy)) : run('cp', '-a', $source, path($copy));
     return $copy;
 }
 

@@ -4,6 +4,7 @@ package PVE::LXC::Config;
 use v5.36;
 use PVE::Cluster;
 use StandIn::ConfigText;
+use StandIn::Storage;
 use StandIn::System qw(slurp spew with_lock);
 
 sub config_file($class, $vmid) { return "/etc/pve/nodes/pve1/lxc/$vmid.conf" }
@@ -24,6 +25,13 @@ sub write_config($class, $vmid, $config) {
 }
 
 sub check_lock($class, $config) { die "CT is locked ($config->{lock})\n" if $config->{lock} }
+
+sub foreach_volume($class, $config, $code) {
+    for my $key (StandIn::Storage::mount_keys($config)) {
+        my $mount = StandIn::ConfigText::properties($config->{$key});
+        $code->($key, { %$mount, type => $mount->{volume} =~ m{^/} ? 'bind' : 'volume' });
+    }
+}
 
 # Loads, changes and writes the config under its lock. Not in Proxmox.
 sub edit($class, $vmid, $change) {

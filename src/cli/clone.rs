@@ -1,0 +1,44 @@
+//! `agentguard clone`
+
+use anyhow::Result;
+use clap::Args;
+
+use super::change::{self, Mode};
+use super::output::{Output, Passed};
+use crate::commands::copies::clone::clone;
+use crate::commands::copies::make::{CopyOptions, Purpose};
+use crate::model::address_range::AddressRange;
+use crate::pve::id::Vmid;
+
+#[derive(Args)]
+pub struct CopyAddress {
+    /// A static address for the copy, or a range of which it gets the first that no container has [default: DHCP]
+    #[arg(long, value_name = "ADDR[-ADDR]/PREFIX")]
+    pub ip: Option<AddressRange>,
+}
+
+#[derive(Args)]
+pub struct CloneArgs {
+    /// The container to copy
+    vmid: Vmid,
+    /// The copy's VMID [default: the next free one]
+    #[arg(value_parser = str::parse::<Vmid>)]
+    new_vmid: Option<Vmid>,
+    /// [default: the source's, and the copy's VMID]
+    #[arg(long)]
+    hostname: Option<String>,
+    #[command(flatten)]
+    address: CopyAddress,
+    #[command(flatten)]
+    mode: Mode,
+}
+
+pub fn run(args: CloneArgs, out: Output) -> Result<Passed> {
+    let options = CopyOptions {
+        purpose: Purpose::Sandbox,
+        vmid: args.new_vmid,
+        hostname: args.hostname,
+        addresses: args.address.ip,
+    };
+    change::run(args.mode, out, |steps| clone(steps, args.vmid, &options))
+}

@@ -1,0 +1,63 @@
+//! `agentguard exec`
+
+use std::ffi::OsString;
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+
+use super::cp::guest_path;
+use crate::commands::exec::exec;
+use crate::node::container::attach::GuestCommand;
+use crate::pve::id::Vmid;
+
+#[derive(Args)]
+pub struct Login {
+    /// Who runs it [default: agent if it exists, else root]
+    #[arg(long, short)]
+    user: Option<String>,
+    /// The directory in which it starts
+    #[arg(long, short, value_name = "PATH")]
+    workdir: Option<OsString>,
+    /// Give it a variable; NAME alone passes on its value here, which keeps a key out of `ps`
+    #[arg(long, short, value_name = "NAME[=VALUE]")]
+    env: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct ExecArgs {
+    vmid: Vmid,
+    #[command(flatten)]
+    login: Login,
+    /// [default: the user's shell]
+    #[arg(trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+fn variable(text: &str) -> Result<(String, OsString)> {
+    let (name, value) = match text.split_once('=') {
+        Some((name, value)) => (name, Some(value.into())),
+        None => (text, std::env::var_os(text)),
+    };
+    let is_name = name.starts_with(|c: char| !c.is_ascii_digit())
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+    // Not quoted in the message, since it may be a key that lacks its name.
+    ensure!(is_name, "--env takes NAME or NAME=VALUE, and a name has only letters, digits and _");
+    let unset =
+        || format!("--env {name}: that variable is not set here; export it, and under sudo use `sudo -E`");
+    Ok((name.into(), value.with_context(unset)?))
+}
+
+impl Login {
+    pub fn command(&self, words: &[OsString]) -> Result<GuestCommand> {
+        Ok(GuestCommand {
+            user: self.user.clone(),
+            directory: self.workdir.as_deref().map(guest_path).transpose()?.map(Into::into),
+            environment: self.env.iter().map(|text| variable(text)).collect::<Result<_>>()?,
+            words: words.into(),
+        })
+    }
+}
+
+pub fn run(args: &ExecArgs) -> Result<u8> {
+    exec(args.vmid, &args.login.command(&args.command)?)
+}

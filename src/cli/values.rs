@@ -1,0 +1,46 @@
+//! Sizes and times, as an admin types them.
+
+use std::time::Duration;
+
+/// A whole number and its unit, which `units` gives in lower case.
+fn with_unit(text: &str, units: &[(&str, u64)]) -> Option<u64> {
+    let text = text.trim().to_lowercase();
+    let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
+    let (_, factor) = units.iter().find(|(name, _)| *name == unit.trim())?;
+    number.parse::<u64>().ok()?.checked_mul(*factor)
+}
+
+pub fn seconds(text: &str) -> Option<u32> {
+    let units = [("s", 1), ("m", 60), ("min", 60), ("h", 3600), ("d", 86400), ("w", 604_800)];
+    with_unit(text, &units)?.try_into().ok()
+}
+
+pub fn duration(text: &str) -> Result<Duration, String> {
+    let seconds = seconds(text).filter(|seconds| *seconds > 0);
+    seconds
+        .map(|it| Duration::from_secs(it.into()))
+        .ok_or("write a whole number and a unit, as in 90s, 30m or 2h".into())
+}
+
+pub fn size(text: &str) -> Result<u64, String> {
+    let text = text.trim().to_lowercase();
+    let text = text.strip_suffix("ib").or(text.strip_suffix('b')).unwrap_or(&text);
+    with_unit(text, &[("k", 1 << 10), ("m", 1 << 20), ("g", 1 << 30), ("t", 1 << 40)])
+        .ok_or("write a whole number and a unit, as in 500M or 20G".into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_number_needs_its_unit() {
+        assert_eq!(duration("30 min"), Ok(Duration::from_secs(1800)));
+        assert_eq!(size("20GiB"), Ok(20 << 30));
+        assert_eq!(size("5m"), Ok(5 << 20));
+        for text in ["30", "", "1.5h", "-1h", "0s", "99999999999999999999s"] {
+            assert!(duration(text).is_err(), "{text}");
+        }
+        assert!(size("100").is_err() && size("99999999999T").is_err());
+    }
+}

@@ -1,0 +1,128 @@
+//! `clone`: chooses what to copy from, and how.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+
+use super::make::{Copy, CopyOptions, Origin, Purpose, make};
+use super::remove::{base_of, remove_old_templates};
+use crate::commands::steps::Steps;
+use crate::commands::turn::require_changeable;
+use crate::guard::gather;
+use crate::guard::room::require_room;
+use crate::judge::assess::{Assessment, spoils_plan};
+use crate::judge::copies::{Method, method, settings, static_addresses};
+use crate::judge::facts::{Container, Node};
+use crate::judge::snapshots::{BASE, is_complete};
+use crate::model::event::reasons;
+use crate::model::finding::{Finding, Id};
+use crate::node::container::lock::CommandLock;
+use crate::node::copies;
+use crate::node::proxmox::{pct, pmxcfs};
+use crate::pve::disk::disks;
+use crate::pve::id::Vmid;
+
+fn origin_of(source: &Container) -> Result<Origin> {
+    let vmid = source.vmid;
+    if source.is_template() {
+        return Ok(Origin { vmid, snapshot: None, state: source.config.current.clone() });
+    }
+    let Some(base) = source.config.snapshots.get(BASE).filter(|base| is_complete(base)) else {
+        bail!("CT {vmid} has no base snapshot to copy; to take one: agentguard snapshot {vmid} --base");
+    };
+    Ok(Origin { vmid, snapshot: Some(BASE.into()), state: base.clone() })
+}
+
+/// Fails now if the copy could not be made, or not start.
+fn require_copyable(node: &Node, source: &Container, origin: &Origin, options: &CopyOptions) -> Result<()> {
+    let vmid = source.vmid;
+    require_changeable(source)?;
+    ensure!(!source.is_quarantined, "CT {vmid} is quarantined; first run: agentguard release {vmid}");
+    let mut findings = Assessment::of_network(node, source, &origin.state).findings;
+    findings.retain(spoils_plan);
+    ensure!(
+        findings.is_empty(),
+        "a copy would not start: {}; see `agentguard check {vmid}`",
+        reasons(&findings)
+    );
+    settings(&origin.state, options.addresses, &BTreeSet::new()).map(drop).map_err(|problem| anyhow!(problem))
+}
+
+fn require_room_for(node: &Node, origin: &Origin) -> Result<()> {
+    for disk in disks(&origin.state) {
+        require_room(&node.storages, disk.storage, disk.size, "a full copy", "make room on the storage")?;
+    }
+    Ok(())
+}
+
+/// The template that holds the source's present base. None in a dry run, if there is none yet.
+fn template_for(steps: &mut Steps, node: &Node, source: &Container, base: &Origin) -> Result<Option<Origin>> {
+    let wanted = base_of(source);
+    let as_origin =
+        |vmid| anyhow::Ok(Origin { vmid, snapshot: None, state: pmxcfs::container(vmid)?.current });
+    for record in copies::all().iter().filter(|it| it.source == source.vmid && it.template_of == Some(wanted))
+    {
+        if let Ok(template) = as_origin(record.vmid)
+            && record.is_about(&template.state)
+        {
+            return Ok(Some(template));
+        }
+    }
+    remove_old_templates(steps)?;
+    require_room_for(node, base)?;
+    let options = CopyOptions { purpose: Purpose::Template, ..CopyOptions::default() };
+    let Some(mut copy) = make(steps, source, base, true, &options)? else { return Ok(None) };
+    let vmid = copy.claim.vmid;
+    let convert = || {
+        copy.claim.pct("template", &[])?;
+        copy.record.template_of = Some(wanted);
+        copy.claim.save(&copy.record)
+    };
+    match steps.run_bare(format!("make CT {vmid} the template for linked copies"), convert) {
+        Ok(_) => as_origin(vmid).map(Some),
+        Err(error) => Err(copy.give_up(steps, &error)),
+    }
+}
+
+/// A stopped copy of the container's base. None in a dry run.
+pub fn copy_of(steps: &mut Steps, vmid: Vmid, options: &CopyOptions) -> Result<Option<Copy>> {
+    gather::guarded_container(vmid)?;
+    // `pct clone` locks its source, and fails on one that is locked.
+    let _turn = CommandLock::within(vmid, pct::SLOW)?;
+    let node = gather::node()?;
+    let source = gather::guarded_container(vmid)?;
+    let base = origin_of(&source)?;
+    require_copyable(&node, &source, &base, options)?;
+    if options.addresses.is_none() && static_addresses(&base.state).next().is_some() {
+        let message =
+            format!("CT {vmid} has a static address, so the copy uses DHCP; --ip gives it one of its own");
+        steps.findings.push(Finding::note(Id::CopyAddress, message));
+    }
+    match method(&base.state, &node.storages) {
+        Method::Linked => make(steps, &source, &base, false, options),
+        Method::ThroughTemplate => {
+            let template = template_for(steps, &node, &source, &base)?;
+            make(steps, &source, &template.unwrap_or(base), false, options)
+        }
+        Method::Full => {
+            require_room_for(&node, &base)?;
+            let message = "its storage cannot link a copy to a snapshot, so all of its data is copied";
+            steps.findings.push(Finding::note(Id::FullCopy, message));
+            make(steps, &source, &base, true, options)
+        }
+    }
+}
+
+pub fn clone(steps: &mut Steps, source: Vmid, options: &CopyOptions) -> Result<String> {
+    let Some(copy) = copy_of(steps, source, options)? else {
+        return Ok(format!("CT {source} can be copied"));
+    };
+    let vmid = copy.claim.vmid;
+    copy.claim.forget()?;
+    let config = pmxcfs::container(vmid)?;
+    let hostname = config.current.get("hostname").context("the copy has no hostname")?;
+    steps.set_field("hostname", hostname);
+    Ok(format!(
+        "CT {vmid} ({hostname}) is a guarded copy of the base of CT {source}; to start it: pct start {vmid}"
+    ))
+}

@@ -1,0 +1,24 @@
+# shellcheck shell=sh
+# Runs in a new Debian or Ubuntu guest as its root. The argument is the agent's npm package.
+set -e
+if ! command -v apt-get >/dev/null; then
+    echo "--agent needs a Debian or Ubuntu template; for another, install the agent with --setup" >&2
+    exit 1
+fi
+# On a btrfs subvolume, Proxmox leaves it closed to all but root.
+chmod a+rx /
+export DEBIAN_FRONTEND=noninteractive
+apt-get update --quiet --error-on=any
+apt-get install --yes --quiet --no-install-recommends ca-certificates curl git npm sudo
+apt-get clean
+npm install --global "$1"
+
+id agent >/dev/null 2>&1 || useradd --create-home --shell /bin/bash agent
+mkdir -p /etc/sudoers.d /home/agent/.ssh /home/agent/.claude /home/agent/.codex
+echo 'agent ALL=(ALL) NOPASSWD: ALL' >/etc/sudoers.d/agent
+chmod 440 /etc/sudoers.d/agent
+cp /root/.ssh/authorized_keys /home/agent/.ssh/
+# Where each agent looks for standing instructions.
+ln -sf /etc/agentguard.md /home/agent/.claude/CLAUDE.md
+ln -sf /etc/agentguard.md /home/agent/.codex/AGENTS.md
+chown -hR agent:agent /home/agent

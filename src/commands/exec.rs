@@ -1,0 +1,104 @@
+//! `exec`, and the same work for `run` and `create`.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::signal::Signal;
+
+use super::states::init_of;
+use crate::guard::gather;
+use crate::guard::warm_up::await_network;
+use crate::node::container::attach::{Attached, GuestCommand, Streams};
+use crate::node::container::lxc::{self, Init};
+use crate::pve::id::Vmid;
+use crate::sys::signals::{Signals, asks_to_end};
+
+/// How long after its start a container may still be bringing its network up.
+pub const BOOT_PATIENCE: Duration = Duration::from_secs(60);
+const TICK: Duration = Duration::from_millis(100);
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+/// How long a command gets to end once it has been asked to.
+const GRACE: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    Exited(u8),
+    TimedOut(u8),
+    Quarantined,
+}
+
+#[derive(Default)]
+pub struct Supervision<'a> {
+    pub limit: Option<Duration>,
+    /// Kill the container if the command outlasts the grace after a signal or the limit.
+    pub insists: bool,
+    /// Called once a second.
+    pub look: Option<&'a mut dyn FnMut()>,
+}
+
+pub fn running_init(vmid: Vmid) -> Result<Init> {
+    init_of(vmid)?.with_context(|| format!("CT {vmid} is not running; first run: pct start {vmid}"))
+}
+
+/// Runs the command, and passes our signals on to it.
+pub fn supervise(
+    vmid: Vmid,
+    job: &GuestCommand,
+    streams: Streams,
+    signals: &mut Signals,
+    mut how: Supervision,
+) -> Result<Ending> {
+    let mut attached = Attached::start(vmid, running_init(vmid)?, job, streams)?;
+    let started = Instant::now();
+    let mut last_look = started;
+    let mut undelivered = Vec::new();
+    let mut asked_to_end = None;
+    let mut has_timed_out = false;
+    loop {
+        if let Some(status) = attached.status_within(TICK)? {
+            return Ok(if has_timed_out { Ending::TimedOut(status) } else { Ending::Exited(status) });
+        }
+        undelivered.extend(signals.arrived());
+        if !has_timed_out && how.limit.is_some_and(|limit| started.elapsed() >= limit) {
+            has_timed_out = true;
+            undelivered.push(Signal::SIGTERM);
+        }
+        if undelivered.iter().copied().any(asks_to_end) {
+            asked_to_end.get_or_insert_with(Instant::now);
+        }
+        undelivered.retain(|signal| !attached.signal(*signal));
+        if last_look.elapsed() < LOOK_EVERY {
+            continue;
+        }
+        last_look = Instant::now();
+        if let Some(look) = &mut how.look {
+            look();
+        }
+        if gather::container(vmid).is_ok_and(|container| container.is_quarantined) {
+            attached.detach();
+            return Ok(Ending::Quarantined);
+        }
+        match asked_to_end.filter(|_| how.insists).map(|since| since.elapsed()) {
+            Some(waited) if waited >= 2 * GRACE => lxc::kill(vmid)?,
+            Some(waited) if waited >= GRACE => undelivered.push(Signal::SIGKILL),
+            _ => {}
+        }
+    }
+}
+
+/// The command's status.
+pub fn exec(vmid: Vmid, job: &GuestCommand) -> Result<u8> {
+    let container = gather::guarded_container(vmid)?;
+    let quarantined =
+        format!("CT {vmid} is quarantined; `agentguard diff` and `agentguard cp` can read its files");
+    ensure!(!container.is_quarantined, quarantined);
+    let patience = BOOT_PATIENCE.saturating_sub(running_init(vmid)?.age());
+    if !patience.is_zero() {
+        // A container without a network is still worth a shell.
+        await_network(&container, patience)?;
+    }
+    match supervise(vmid, job, Streams::Passed, &mut Signals::catch()?, Supervision::default())? {
+        Ending::Exited(status) | Ending::TimedOut(status) => Ok(status),
+        Ending::Quarantined => Err(anyhow::Error::msg(quarantined)),
+    }
+}

@@ -1,0 +1,46 @@
+//! The VMID for a new container.
+
+use anyhow::{Context, Result, bail};
+
+use crate::judge::facts::Node;
+use crate::node::container::lock::CommandLock;
+use crate::node::copies;
+use crate::node::proxmox::pmxcfs;
+use crate::pve::cluster::automatic_vmids;
+use crate::pve::id::Vmid;
+use crate::sys::files;
+
+/// How often another node, or the web UI, may take the chosen VMID first.
+pub const VMID_TRIES: usize = 5;
+
+/// A free VMID, and the lock that keeps every other command on this node from taking it.
+pub fn reserve_vmid(node: &Node, asked: Option<Vmid>) -> Result<(Vmid, CommandLock)> {
+    // The list is read under the lock: its last holder may just have made the container.
+    let reserve = |vmid: Vmid| match CommandLock::if_free(vmid)? {
+        Some(lock) if !pmxcfs::guests()?.contains_key(&vmid) && !copies::exists(vmid) => {
+            anyhow::Ok(Some((vmid, lock)))
+        }
+        _ => Ok(None),
+    };
+    if let Some(vmid) = asked {
+        return reserve(vmid)?
+            .with_context(|| format!("the VMID {vmid} is in use; leave it out to get the next free one"));
+    }
+    let guests = pmxcfs::guests()?;
+    let numbers = automatic_vmids(&files::read_text("/etc/pve/datacenter.cfg")?);
+    for vmid in numbers.map_while(|number| Vmid::try_from(number).ok()) {
+        // A section without an id would apply to it, and one with an id may be waiting for a restore.
+        if !guests.contains_key(&vmid)
+            && !node.policy.has_section(vmid)
+            && let Some(reserved) = reserve(vmid)?
+        {
+            return Ok(reserved);
+        }
+    }
+    bail!("no VMID is free; see `next-id` in /etc/pve/datacenter.cfg")
+}
+
+/// Whether `pct` failed because someone else took the VMID first.
+pub fn was_taken(error: &anyhow::Error) -> bool {
+    format!("{error:#}").contains("already exists")
+}

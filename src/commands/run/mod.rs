@@ -1,0 +1,275 @@
+//! `run`: one command in a throwaway copy.
+
+pub mod report;
+
+use std::collections::BTreeSet;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+
+use super::copies::clone::copy_of;
+use super::copies::make::{Copy, CopyOptions, Purpose};
+use super::copies::remove::{remove, remove_old_templates};
+use super::cp::{CpOptions, Location, cp};
+use super::exec::{BOOT_PATIENCE, Ending, Supervision, supervise};
+use super::states::{self, State};
+use super::steps::Steps;
+use crate::guard::gather;
+use crate::guard::warm_up::await_network;
+use crate::judge::identity::Identity;
+use crate::judge::snapshots::{BASE, BASE_DESCRIPTION, description, taken_at};
+use crate::model::address_range::AddressRange;
+use crate::model::changes::Changes;
+use crate::model::event::{Kind, LogOwner};
+use crate::model::text::plain_path;
+use crate::node::container::attach::{GuestCommand, Streams};
+use crate::node::container::veths;
+use crate::node::copies;
+use crate::node::filter::{denial_log, learned, records};
+use crate::node::guest_files::ask;
+use crate::node::guest_files::compare::Compare;
+use crate::node::guest_files::pack::{Pack, measure};
+use crate::node::host::{service, systemd};
+use crate::node::log::journal::{self, Reader, Stream};
+use crate::node::proxmox::pct::option;
+use crate::node::proxmox::pmxcfs;
+use crate::pve::id::Vmid;
+use crate::sys::clock;
+use crate::sys::signals::{Signals, asks_to_end};
+use report::{Bytes, Copied, Report};
+
+/// A path on the node, and one in the copy.
+#[derive(Clone, Debug)]
+pub struct Mapping {
+    pub node: PathBuf,
+    pub guest: PathBuf,
+}
+
+pub struct RunOptions {
+    pub source: Vmid,
+    pub command: GuestCommand,
+    pub inputs: Vec<Mapping>,
+    pub outputs: Vec<Mapping>,
+    pub limit: Option<Duration>,
+    pub keep: bool,
+    pub addresses: Option<AddressRange>,
+    pub max_bytes: u64,
+}
+
+/// A copy that is ready for its command.
+pub struct Run<'a> {
+    options: &'a RunOptions,
+    copy: Copy,
+    signals: Signals,
+    report: Report,
+    log_owner: Option<LogOwner>,
+    /// When the command started, on the clock that stamps files.
+    since: (i64, i64),
+}
+
+fn shown(path: &Path) -> String {
+    plain_path(path.as_os_str().as_bytes())
+}
+
+/// Fails now if the files could not go in, or the results not come out.
+fn check_paths(options: &RunOptions) -> Result<()> {
+    for input in &options.inputs {
+        let job = Pack { path: input.node.clone().into(), max_bytes: options.max_bytes, disarms_git: false };
+        measure(&job).with_context(|| format!("cannot copy {} in", shown(&input.node)))?;
+    }
+    for (index, output) in options.outputs.iter().enumerate() {
+        let is_empty_directory = output.node.read_dir().is_ok_and(|mut entries| entries.next().is_none());
+        ensure!(
+            is_empty_directory || output.node.symlink_metadata().is_err(),
+            "{} exists, and --out replaces nothing; remove it, or name another place",
+            shown(&output.node)
+        );
+        let is_repeated = options.outputs.iter().take(index).any(|other| other.node == output.node);
+        ensure!(!is_repeated, "--out names {} twice", shown(&output.node));
+    }
+    Ok(())
+}
+
+impl<'a> Run<'a> {
+    /// If it fails, nothing is left.
+    pub fn prepare(steps: &mut Steps, options: &'a RunOptions) -> Result<Self> {
+        check_paths(options)?;
+        if !service::is_up() && copies::any_is_abandoned() {
+            let _ = systemd::run_detached("reap", &["internal", "reap"]);
+        }
+        let copying =
+            CopyOptions { purpose: Purpose::Run, addresses: options.addresses, ..CopyOptions::default() };
+        let copy = copy_of(steps, options.source, &copying)?.context("no copy was made")?;
+        let report = Report::new(options.source, copy.claim.vmid);
+        let mut run =
+            Self { options, copy, signals: Signals::catch()?, report, log_owner: None, since: (0, 0) };
+        match run.boot(steps) {
+            Ok(()) => Ok(run),
+            Err(error) => Err(run.copy.give_up(steps, &error)),
+        }
+    }
+
+    fn vmid(&self) -> Vmid {
+        self.copy.claim.vmid
+    }
+
+    fn require_wanted(&mut self) -> Result<()> {
+        ensure!(
+            !self.signals.arrived().into_iter().any(asks_to_end),
+            "it was interrupted before its command began"
+        );
+        Ok(())
+    }
+
+    fn copy_files(&self, from: Location, to: Location) -> Result<Copied> {
+        let user = self.options.command.user.as_deref();
+        let mut tally =
+            cp(&from, &to, &CpOptions { user, max_bytes: self.options.max_bytes, is_exact: true })?;
+        if tally.more_notes > 0 {
+            tally.notes.push(format!("{} more were left out or renamed", tally.more_notes));
+        }
+        Ok(Copied {
+            from: shown(&from.path),
+            to: shown(&to.path),
+            entries: tally.entries,
+            bytes: tally.bytes,
+            notes: tally.notes,
+        })
+    }
+
+    fn await_network(&mut self) -> Result<()> {
+        let container = gather::container(self.vmid())?;
+        let started = Instant::now();
+        while !await_network(&container, Duration::from_millis(500))? {
+            self.require_wanted()?;
+            ensure!(
+                started.elapsed() < BOOT_PATIENCE,
+                "it got no address and default route within a minute; if its bridge has no DHCP server, use --ip"
+            );
+        }
+        Ok(())
+    }
+
+    fn boot(&mut self, steps: &mut Steps) -> Result<()> {
+        let vmid = self.vmid();
+        steps.run_bare("start the copy", || self.copy.claim.pct("start", &[]))?;
+        let identity = Identity::of(&gather::container(vmid)?, &pmxcfs::policy());
+        self.log_owner = Some(journal::owner(&identity));
+        self.require_wanted()?;
+        steps.run_bare("wait for its network", || self.await_network())?;
+        for Mapping { node, guest } in &self.options.inputs {
+            let work = || self.copy_files(Location::on_node(node), Location::in_guest(vmid, guest));
+            let copied = steps.run_bare(format!("copy {} in", shown(node)), work)?;
+            self.report.copied_in.extend(copied);
+            self.require_wanted()?;
+        }
+        // Without inputs, what it was copied from serves as the state before, and saves the time.
+        if !self.options.inputs.is_empty() || self.options.keep {
+            let text = option("description", description(BASE_DESCRIPTION, identity.known_id()));
+            steps
+                .run_bare("snapshot the state before", || self.copy.claim.pct("snapshot", &[BASE, &text]))?;
+        }
+        self.require_wanted()
+    }
+
+    pub fn execute(&mut self) {
+        let vmid = self.vmid();
+        let is_by_name = records::running(vmid).is_some_and(|record| record.plan.egress.is_by_name());
+        let mut names = BTreeSet::new();
+        // Both are gone once the copy has stopped.
+        let mut look = || {
+            names.extend(learned::admissions(vmid).into_iter().map(|admission| admission.name.to_string()));
+            if let Ok((sent @ 1.., received)) = veths::traffic(vmid) {
+                self.report.bytes = Some(Bytes { sent, received });
+            }
+        };
+        self.since = clock::file_time();
+        let started = Instant::now();
+        let how = Supervision { limit: self.options.limit, insists: true, look: Some(&mut look) };
+        let ending = supervise(vmid, &self.options.command, Streams::Passed, &mut self.signals, how);
+        look();
+        self.report.seconds = started.elapsed().as_millis() as f64 / 1000.0;
+        self.report.names = is_by_name.then_some(names);
+        self.report.timed_out = matches!(ending, Ok(Ending::TimedOut(_)));
+        match ending {
+            Ok(Ending::Exited(status) | Ending::TimedOut(status)) => self.report.status = Some(status),
+            Ok(Ending::Quarantined) => self.report.add_error(&anyhow!("the copy was quarantined")),
+            Err(error) => self.report.add_error(&error),
+        }
+    }
+
+    fn changes(&self) -> Result<Changes> {
+        let copy = gather::container(self.vmid())?;
+        let origin = &self.copy.origin;
+        let old = if copy.config.snapshots.contains_key(BASE) {
+            states::volumes(&copy, &State::Snapshot(BASE.into()))?
+        } else {
+            let source = gather::container(origin.vmid)?;
+            if origin.snapshot.is_some()
+                && source.config.snapshots.get(BASE).and_then(taken_at) != taken_at(&origin.state)
+            {
+                bail!("the base of CT {} was renewed meanwhile", origin.vmid);
+            }
+            states::volumes(&source, &origin.snapshot.clone().map_or(State::Now, State::Snapshot))?
+        };
+        let new = states::volumes(&copy, &State::Now)?;
+        ask::changes(&old.tree, &new.tree, Compare { path: "/".into(), all: false, since: Some(self.since) })
+    }
+
+    /// Returns why the copy must be kept.
+    fn collect(&mut self, steps: &mut Steps) -> Option<String> {
+        let vmid = self.vmid();
+        let _ = denial_log::settle(vmid);
+        // Nothing leaves a copy that the admin has cut off.
+        if gather::container(vmid).is_ok_and(|copy| copy.is_quarantined) {
+            return Some("it is quarantined".into());
+        }
+        let mut kept = self.options.keep.then(|| "--keep asked for that".to_owned());
+        for Mapping { node, guest } in &self.options.outputs {
+            let work = || self.copy_files(Location::in_guest(vmid, guest), Location::on_node(node));
+            match steps.run_bare(format!("copy {} out", shown(guest)), work) {
+                Ok(copied) => self.report.copied_out.extend(copied),
+                Err(error) => {
+                    self.report.add_error(&error);
+                    kept = Some("its files could not be copied out".into());
+                }
+            }
+        }
+        match steps.run_bare("find what it changed", || self.changes()) {
+            Ok(changes) => self.report.changes = changes,
+            Err(error) => self.report.add_error(&error),
+        }
+        kept
+    }
+
+    pub fn finish(mut self, steps: &mut Steps) -> Report {
+        let vmid = self.vmid();
+        let reason = self.collect(steps);
+        let Self { options, mut copy, mut report, log_owner, .. } = self;
+        let outcome = match reason {
+            Some(why) => {
+                let given = copy.give_policy(steps, options.source, Purpose::Sandbox);
+                report.kept = Some(why);
+                copy.claim.forget().and(given)
+            }
+            None => remove(steps, copy.claim).and_then(|kept| {
+                report.kept = kept;
+                remove_old_templates(steps)
+            }),
+        };
+        if let Err(error) = outcome {
+            report.add_error(&error);
+        }
+        let mut events = Reader::new(vmid, &[Stream::Blocked, Stream::Learned]).read();
+        events.retain(|event| log_owner.is_some_and(|owner| owner.owns(event)));
+        report.denied = report::denied(&events);
+        if let Some(names) = &mut report.names {
+            let learned =
+                events.into_iter().filter(|event| event.kind == Kind::Learned && event.text.is_none());
+            names.extend(learned.filter_map(|event| event.name));
+        }
+        report
+    }
+}

@@ -1,0 +1,93 @@
+//! What a run did.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Serialize;
+
+use crate::model::changes::Changes;
+use crate::model::event::{Event, Kind};
+use crate::model::text::plain;
+use crate::pve::id::Vmid;
+
+#[derive(Serialize)]
+pub struct Bytes {
+    pub sent: u64,
+    pub received: u64,
+}
+
+#[derive(Serialize)]
+pub struct Denied {
+    /// A name, or an address and port.
+    pub target: String,
+    /// Lookups or packets.
+    pub count: u64,
+}
+
+#[derive(Serialize)]
+pub struct Copied {
+    pub from: String,
+    pub to: String,
+    pub entries: u64,
+    pub bytes: u64,
+    pub notes: Vec<String>,
+}
+
+/// A field is None where it could not be found out. Every text in it is safe to show.
+#[derive(Serialize)]
+pub struct Report {
+    pub source: Vmid,
+    pub vmid: Vmid,
+    /// The command's.
+    pub status: Option<u8>,
+    pub timed_out: bool,
+    pub seconds: f64,
+    pub changes: Option<Changes>,
+    /// Known only where egress is by name.
+    pub names: Option<BTreeSet<String>>,
+    pub bytes: Option<Bytes>,
+    pub denied: Vec<Denied>,
+    pub copied_in: Vec<Copied>,
+    pub copied_out: Vec<Copied>,
+    /// Why the copy still exists.
+    pub kept: Option<String>,
+    /// The failures of `run` itself.
+    pub errors: Vec<String>,
+}
+
+impl Report {
+    pub fn new(source: Vmid, vmid: Vmid) -> Self {
+        Self {
+            source,
+            vmid,
+            status: None,
+            timed_out: false,
+            seconds: 0.0,
+            changes: None,
+            names: None,
+            bytes: None,
+            denied: Vec::new(),
+            copied_in: Vec::new(),
+            copied_out: Vec::new(),
+            kept: None,
+            errors: Vec::new(),
+        }
+    }
+
+    pub fn add_error(&mut self, error: &anyhow::Error) {
+        self.errors.push(plain(&format!("{error:#}")));
+    }
+}
+
+/// One entry for each target, the most often tried first.
+pub fn denied(events: &[Event]) -> Vec<Denied> {
+    let mut counts = BTreeMap::<String, u64>::new();
+    for event in
+        events.iter().filter(|event| matches!(event.kind, Kind::Blocked | Kind::Lookup | Kind::Flood))
+    {
+        let target = event.destination.map(|to| to.to_string()).or(event.name.clone()).or(event.text.clone());
+        *counts.entry(plain(&target.unwrap_or_default())).or_default() += event.count.unwrap_or(1);
+    }
+    let mut denied: Vec<_> = counts.into_iter().map(|(target, count)| Denied { target, count }).collect();
+    denied.sort_by_key(|entry| std::cmp::Reverse(entry.count));
+    denied
+}

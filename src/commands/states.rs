@@ -1,0 +1,78 @@
+//! The states of a container's files that `diff` and `cp` can read: the present, and each snapshot.
+
+use std::fmt;
+
+use anyhow::{Result, bail};
+
+use crate::judge::facts::Container;
+use crate::judge::snapshots::{BASE, PREFIX, is_complete};
+use crate::model::text::join;
+use crate::node::container::lxc::{self, Init};
+use crate::node::filter::records;
+use crate::node::guest_files::view::View;
+use crate::pve::id::Vmid;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum State {
+    Now,
+    Snapshot(String),
+}
+
+impl fmt::Display for State {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Now => f.write_str("now"),
+            Self::Snapshot(name) => f.write_str(name),
+        }
+    }
+}
+
+impl State {
+    /// The `agentguard-` of a snapshot's name may be left out.
+    pub fn named(container: &Container, name: &str) -> Result<Self> {
+        let vmid = container.vmid;
+        let snapshots = &container.config.snapshots;
+        let mut names = [name.to_owned(), format!("{PREFIX}{name}")].into_iter();
+        match names.find(|name| snapshots.get(name).is_some_and(is_complete)) {
+            Some(name) => Ok(Self::Snapshot(name)),
+            None if ["now", "current"].contains(&name) => Ok(Self::Now),
+            None if [BASE, "base"].contains(&name) => {
+                bail!("CT {vmid} has no base snapshot; to take one: agentguard snapshot {vmid} --base")
+            }
+            None if snapshots.is_empty() => bail!("CT {vmid} has no snapshots"),
+            None => bail!("CT {vmid} has no snapshot `{name}`; it has {}", join(snapshots.keys())),
+        }
+    }
+}
+
+/// Its first process, if it runs.
+pub fn init_of(vmid: Vmid) -> Result<Option<Init>> {
+    match records::running(vmid).and_then(|record| record.init) {
+        Some(init) => Ok(Some(init)),
+        None if lxc::running().contains(&vmid) => Init::find(vmid),
+        None => Ok(None),
+    }
+}
+
+/// What is on its volumes.
+pub fn volumes(container: &Container, state: &State) -> Result<View> {
+    let Container { vmid, config, .. } = container;
+    match (state, init_of(*vmid)?) {
+        (State::Snapshot(name), _) => {
+            View::mount(*vmid, Some(name), config.snapshots.get(name).unwrap_or(&config.current))
+        }
+        (State::Now, Some(init)) => View::volumes_in_use(*vmid, init, &config.current),
+        (State::Now, None) => View::mount(*vmid, None, &config.current),
+    }
+}
+
+/// Like [`volumes`], but a running container's files are as it sees them, with what is in its memory.
+pub fn files(container: &Container, state: &State) -> Result<View> {
+    match init_of(container.vmid)? {
+        // A frozen guest's FUSE server would never answer.
+        Some(init) if *state == State::Now && !container.is_quarantined => {
+            View::inside(init, &container.config.current)
+        }
+        _ => volumes(container, state),
+    }
+}

@@ -1,0 +1,53 @@
+# shellcheck shell=sh
+# Runs in the guest as its root, with the arguments USER DIRECTORY KEPT-VARIABLES [COMMAND...].
+# It becomes the command, with what a login of that user would have. An empty user is `agent` if there is one.
+user=$1 directory=$2 kept=$3
+shift 3
+
+fail() {
+    echo "agentguard: $1" >&2
+    exit 125
+}
+
+find_user() {
+    while IFS=: read -r USER _ uid gid _ HOME SHELL; do
+        if [ "$USER" = "$1" ] || [ "$uid" = "$1" ]; then return 0; fi
+    done </etc/passwd
+    return 1
+}
+
+find_user "${user:-agent}" || { [ -z "$user" ] && find_user 0; } || fail "the container has no user $user"
+export USER HOME SHELL="${SHELL:-/bin/sh}" LOGNAME="$USER"
+export PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
+
+for file in /etc/default/locale /etc/environment; do
+    [ -r $file ] || continue
+    while IFS='=' read -r name value || [ -n "$name" ]; do
+        name=${name#export }
+        case $name in '' | [0-9]* | *[!A-Za-z0-9_]* | user | uid | gid | directory | kept) continue ;; esac
+        case " $kept " in *" $name "*) continue ;; esac
+        value=${value#[\"\']}
+        export "$name=${value%[\"\']}"
+    done <$file
+done
+
+if [ -n "$directory" ]; then
+    cd "$directory" 2>/dev/null || fail "the container has no directory $directory"
+else
+    cd "$HOME" 2>/dev/null || cd / || exit 125
+fi
+
+# Other shells have another syntax.
+case $SHELL in */bash | */zsh) reads_profile=$SHELL ;; *) reads_profile=/bin/sh ;; esac
+if [ $# = 0 ]; then
+    set -- "$SHELL" -l
+else
+    # shellcheck disable=SC2016 # the login shell expands it
+    set -- "$reads_profile" -l -c 'exec "$@"' agentguard "$@"
+fi
+
+if [ "$uid" = 0 ]; then exec "$@"; fi
+setpriv --version >/dev/null 2>&1 || fail "the container lacks setpriv from util-linux; install it, or use --user root"
+# So that the user can open /dev/stdout and its own terminal.
+chown -f "$uid" /proc/self/fd/0 /proc/self/fd/1 /proc/self/fd/2
+exec setpriv --reuid "$uid" --regid "$gid" --init-groups "$@"

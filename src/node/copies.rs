@@ -1,0 +1,77 @@
+//! The records of the copies that agentguard has made and may destroy. They outlive a reboot.
+
+use std::fs;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::paths::{LIB, RUN, run_file};
+use super::proxmox::pct::pct_into;
+use crate::model::copy::{CopyRecord, VERSION};
+use crate::pve::id::Vmid;
+use crate::sys::files::{self, Lock, private_dir};
+use crate::sys::transcript::Transcript;
+
+fn directory() -> PathBuf {
+    format!("{LIB}/copies").into()
+}
+
+fn path(vmid: Vmid) -> PathBuf {
+    directory().join(format!("{vmid}.json"))
+}
+
+pub fn exists(vmid: Vmid) -> bool {
+    path(vmid).exists()
+}
+
+/// A record that cannot be read proves nothing.
+pub fn read(vmid: Vmid) -> Option<CopyRecord> {
+    let record: CopyRecord = serde_json::from_slice(&fs::read(path(vmid)).ok()?).ok()?;
+    (record.version == VERSION && record.vmid == vmid).then_some(record)
+}
+
+pub fn all() -> Vec<CopyRecord> {
+    let vmid_of = |file: fs::DirEntry| file.file_name().to_str()?.strip_suffix(".json")?.parse().ok();
+    fs::read_dir(directory()).into_iter().flatten().flatten().filter_map(vmid_of).filter_map(read).collect()
+}
+
+/// The right to work on a copy. Each program that is started for the copy shares it, so it is free only when the
+/// last of them has ended.
+pub struct Claim {
+    pub vmid: Vmid,
+    lock: Lock,
+}
+
+impl Claim {
+    /// None if someone held it all that time.
+    pub fn within(vmid: Vmid, limit: Duration) -> Result<Option<Self>> {
+        private_dir(RUN)?;
+        Ok(Lock::take(&run_file(vmid, "copy"), limit)?.map(|lock| Self { vmid, lock }))
+    }
+
+    pub fn save(&self, record: &CopyRecord) -> Result<()> {
+        private_dir(directory())?;
+        files::replace(path(self.vmid), &serde_json::to_vec(record)?)
+    }
+
+    /// From now on the container, if there is one, is the admin's.
+    pub fn forget(self) -> Result<()> {
+        files::remove(path(self.vmid))?;
+        files::remove(run_file(self.vmid, "copy"))
+    }
+
+    pub fn transcript(&self) -> Result<Transcript> {
+        Transcript::at_end_of(&self.lock.0)
+    }
+
+    pub fn pct(&self, command: &str, arguments: &[&str]) -> Result<()> {
+        pct_into(&self.transcript()?, command, self.vmid, arguments).map(drop)
+    }
+}
+
+/// Whether the maker of a copy has ended without removing it.
+pub fn any_is_abandoned() -> bool {
+    let is_free = |record: &CopyRecord| matches!(Claim::within(record.vmid, Duration::ZERO), Ok(Some(_)));
+    all().iter().any(|record| record.template_of.is_none() && is_free(record))
+}

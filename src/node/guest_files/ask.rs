@@ -1,0 +1,65 @@
+//! The jobs of a worker, other than copying, as its caller sees them.
+
+use std::fs;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::compare::Compare;
+use super::job::{HostKeys, Job};
+use super::worker::{Tree, Worker};
+use crate::model::changes::Changes;
+use crate::node::paths::RUN;
+use crate::sys::files::private_dir;
+use crate::sys::{random, run};
+
+/// More than the longest list that a worker sends.
+const MAX_LIST: u64 = 256 << 20;
+
+pub fn changes(old: &Tree, new: &Tree, job: Compare) -> Result<Changes> {
+    let worker = Worker::start(new, Job::Compare(old.root.clone(), job))?;
+    let lines = BufReader::new((&worker.socket).take(MAX_LIST)).lines();
+    let files: Result<Vec<_>> = lines.map(|line| Ok(serde_json::from_str(&line?)?)).collect();
+    let rest: Changes = worker.finish()?;
+    Ok(Changes { files: files?, ..rest })
+}
+
+/// The text is safe to show.
+pub fn patch(old: &Tree, new: &Tree, path: &Path, output: &mut impl Write) -> Result<()> {
+    let worker = Worker::start(new, Job::Patch(old.root.clone(), path.into()))?;
+    match std::io::copy(&mut &worker.socket, output) {
+        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
+        copied => worker.finish::<()>().and(Ok(copied.map(drop)?)),
+    }
+}
+
+/// New SSH host keys. There is none for RSA, which would take longer than all the rest of a clone.
+pub fn new_host_keys() -> Result<HostKeys> {
+    let directory = private_dir(format!("{RUN}/keys-{:x}", random::number()?))?;
+    let generate = || {
+        let mut keys = HostKeys::new();
+        for kind in ["ed25519", "ecdsa"] {
+            let name = format!("ssh_host_{kind}_key");
+            let mut command = run::system("ssh-keygen");
+            command.args(["-q", "-t", kind, "-N", "", "-C", "", "-f"]).arg(directory.join(&name));
+            run::succeed(&mut command, "", Duration::from_secs(30))?;
+            for file in [format!("{name}.pub"), name] {
+                keys.insert(file.clone(), fs::read_to_string(directory.join(file))?);
+            }
+        }
+        anyhow::Ok(keys)
+    };
+    let keys = generate();
+    fs::remove_dir_all(&directory)?;
+    keys
+}
+
+/// Gives a new copy its own machine id and SSH host keys, and removes its source's leases.
+pub fn freshen(tree: &Tree, keys: &HostKeys) -> Result<()> {
+    let mut worker = Worker::start(tree, Job::Freshen)?;
+    let sent = worker.socket.write_all(&serde_json::to_vec(keys)?);
+    worker.finish::<()>()?;
+    Ok(sent?)
+}

@@ -1,0 +1,75 @@
+//! Compares two trees, and sorts the differences by how much they matter.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::packages;
+use super::walk::{Difference, Moment, walk};
+use crate::judge::changes::{Subject, area};
+use crate::model::changes::{Area, Change, Changes, FileKind, Verb};
+use crate::model::text::plain_path;
+use crate::sys::dir::Dir;
+
+/// The most text that the list of changes may have. That is about a million of them.
+const MAX_LISTED: usize = 64 << 20;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Compare {
+    pub path: OsString,
+    /// List the logs, the caches and the packages' files too.
+    pub all: bool,
+    /// Only what has changed since then counts.
+    pub since: Option<Moment>,
+}
+
+fn shown(path: &Path) -> String {
+    plain_path(path.as_os_str().as_bytes())
+}
+
+/// Each change that is to be listed goes to `list`. The rest of the result is returned.
+pub fn compare(
+    job: &Compare,
+    roots: [&Dir; 2],
+    mut list: impl FnMut(Change) -> Result<()>,
+) -> Result<Changes> {
+    let packages = packages::changed(roots);
+    let packaged = packages::files(roots, &packages);
+    let mut changes =
+        Changes { packages: if job.path == "/" { packages } else { Vec::new() }, ..Changes::default() };
+    let mut listed = 0;
+    walk(roots, job.path.as_ref(), job.since, &mut |difference: Difference| {
+        let path = shown(difference.path);
+        let kind = difference.new.or(difference.old).map_or(FileKind::File, |side| side.kind());
+        // dpkg says /bin and /lib for what is in /usr.
+        let is_packaged =
+            packaged.contains(&path) || path.strip_prefix("/usr").is_some_and(|it| packaged.contains(it));
+        let mut area = area(&Subject {
+            path: &path,
+            kind,
+            is_privileged: difference.is_privileged,
+            is_packaged,
+            is_in_repository: difference.repository.is_some(),
+        });
+        // What could not be read may be anything. And the books of a package manager change only with a package.
+        if difference.verb == Verb::Unread || (area == Area::Package && changes.packages.is_empty()) {
+            area = area.min(Area::Other);
+        }
+        changes.files_of_packages += u64::from(area == Area::Package);
+        changes.logs_and_caches += u64::from(area == Area::Noise);
+        if !job.all && !area.is_listed() {
+            return Ok(());
+        }
+        let repository = difference.repository.map(shown);
+        listed += path.len() + difference.details.iter().chain(&repository).map(String::len).sum::<usize>();
+        ensure!(
+            listed <= MAX_LISTED,
+            "the list of changes is longer than 64 MiB; compare a part with --path"
+        );
+        list(Change { path, change: difference.verb, kind, area, repository, details: difference.details })
+    })?;
+    Ok(changes)
+}

@@ -1,0 +1,61 @@
+//! Takes from a new copy what would make it pass for its source. It runs inside the copy's tree.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use super::job::HostKeys;
+use crate::sys::dir::Dir;
+use crate::sys::random;
+
+const MACHINE_IDS: [&str; 2] = ["/etc/machine-id", "/var/lib/dbus/machine-id"];
+/// A DHCP client would ask for its source's address with these. The seed would repeat its random numbers.
+const STALE: [(&str, &[&str]); 6] = [
+    ("/var/lib/dhcp", &[".leases"]),
+    ("/var/lib/dhclient", &[".leases", ".lease"]),
+    ("/var/lib/dhcpcd", &[".lease", "duid", "secret"]),
+    ("/var/lib/NetworkManager", &[".lease", "secret_key"]),
+    ("/var/lib/systemd", &["random-seed"]),
+    ("/etc/dropbear", &["_host_key"]),
+];
+
+fn files_in(directory: &str) -> impl Iterator<Item = (String, PathBuf)> {
+    let names = Dir::open(directory).and_then(|dir| dir.names(10_000)).unwrap_or_default();
+    names.into_iter().map(move |name| (name.to_string_lossy().into_owned(), Path::new(directory).join(name)))
+}
+
+fn create(path: &Path, content: &str, mode: u32) -> io::Result<()> {
+    File::options().write(true).create_new(true).mode(mode).open(path)?.write_all(content.as_bytes())
+}
+
+pub fn freshen(keys: &HostKeys) -> Result<()> {
+    let failed = |path: &Path| format!("cannot renew {}", path.display());
+    let id = format!("{:016x}{:016x}\n", random::number()?, random::number()?);
+    for path in MACHINE_IDS.map(Path::new) {
+        // Any other text tells systemd that this is the first boot.
+        if path.symlink_metadata().is_ok_and(|file| file.is_file() && [1, 33].contains(&file.len())) {
+            fs::remove_file(path).and_then(|()| create(path, &id, 0o444)).with_context(|| failed(path))?;
+        }
+    }
+    for (directory, endings) in STALE {
+        for (_, path) in files_in(directory).filter(|(name, _)| endings.iter().any(|end| name.ends_with(end)))
+        {
+            fs::remove_file(&path).with_context(|| failed(&path))?;
+        }
+    }
+    let old_keys: Vec<_> = files_in("/etc/ssh").filter(|(name, _)| name.starts_with("ssh_host_")).collect();
+    for (_, path) in &old_keys {
+        fs::remove_file(path).with_context(|| failed(path))?;
+    }
+    if !old_keys.is_empty() {
+        for (name, key) in keys {
+            let path = Path::new("/etc/ssh").join(name);
+            create(&path, key, if name.ends_with(".pub") { 0o644 } else { 0o600 })
+                .with_context(|| failed(&path))?;
+        }
+    }
+    Ok(())
+}

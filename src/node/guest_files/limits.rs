@@ -1,0 +1,54 @@
+//! How much a copy may move, and what it has moved.
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::model::text::plain_path;
+
+pub const MAX_ENTRIES: u64 = 500_000;
+/// Each level holds a descriptor, and a comparison holds two.
+pub const MAX_DEPTH: usize = 200;
+pub const MAX_PATH: usize = 4096;
+/// More would only bury the first.
+const MAX_NOTES: usize = 20;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tally {
+    pub entries: u64,
+    /// With the holes of sparse files, and a file once for each of its names.
+    pub bytes: u64,
+    /// What was left out or renamed, and why. Safe to show.
+    pub notes: Vec<String>,
+    /// How many notes did not fit.
+    pub more_notes: u64,
+}
+
+impl Tally {
+    pub fn add(&mut self, bytes: u64, max_bytes: u64) -> Result<()> {
+        self.entries += 1;
+        self.bytes = self.bytes.saturating_add(bytes);
+        self.require_room(0)?;
+        ensure!(
+            self.bytes <= max_bytes,
+            "it is larger than {} MiB, the least of --max-size and the room that is free; copy a part of it, or raise that",
+            max_bytes >> 20
+        );
+        Ok(())
+    }
+
+    pub fn require_room(&self, more: usize) -> Result<()> {
+        ensure!(
+            self.entries + more as u64 <= MAX_ENTRIES,
+            "it has more than {MAX_ENTRIES} files; copy a part of it, or pack it into one archive first"
+        );
+        Ok(())
+    }
+
+    pub fn note(&mut self, path: &[u8], what: &str) {
+        if self.notes.len() < MAX_NOTES {
+            self.notes.push(format!("{} {what}", plain_path(path)));
+        } else {
+            self.more_notes += 1;
+        }
+    }
+}

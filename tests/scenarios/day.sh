@@ -1,0 +1,90 @@
+#!/bin/bash
+# A day's work with a scripted agent: `create --agent`, `run` and `diff`.
+# shellcheck disable=SC2016 # the guest expands it
+# shellcheck source=lib/all.sh
+. "$(dirname "$0")/lib/all.sh"
+# shellcheck source=lib/admin.sh
+. "$(dirname "$0")/lib/admin.sh"
+# shellcheck source=lib/service.sh
+. "$(dirname "$0")/lib/service.sh"
+# shellcheck source=lib/copies.sh
+. "$(dirname "$0")/lib/copies.sh"
+
+authorize_admin
+dns-record api.anthropic.com 203.0.113.11
+cd /root
+mkdir tree app
+echo failing >app/tests
+tar --extract --file /var/lib/vz/template/cache/debian-12-standard_12.0-1_amd64.tar.zst --directory tree
+cp -r /opt/tests/scenarios/lib/scripted-agent/. tree
+tar --create --zstd --file /var/lib/vz/template/cache/scripted.tar.zst --directory tree .
+new=(agentguard create --disk 0 "${verify_targets[@]}" --template local:vztmpl/scripted.tar.zst --hostname claude)
+
+step "A setup that fails leaves nothing"
+mkdir -p /etc/pve/firewall
+take_stock
+echo 'echo oh no; exit 9' >setup
+one_line 'status 9: oh no.*destroyed again' "${new[@]}" --agent claude --setup setup
+changes_nothing one_line 'no profile .nonesuch' "${new[@]}" --profile nonesuch
+changes_nothing one_line 'cannot read nonesuch' "${new[@]}" --setup nonesuch
+changes_nothing ok "${new[@]}" --agent claude --setup setup --dry-run
+nothing_is_left
+
+step "create installs the agent, and allows the names that this took"
+printf '\xef\xbb\xbf#!/bin/bash\r\ncurl -sS http://www.example.com/ >/root/from-setup\r\n' >setup
+ok "${new[@]}" --agent claude --setup setup
+says 'used these names: api.example.org, cdn.example.net, www.example.com' 'ssh agent@' 'passed'
+same "its snapshots" "$(snapshots_of 100)" agentguard-base
+ok agentguard status claude --json
+json '.containers[0] | .profile == "claude" and .egress == "allowlist"'
+ok agentguard exec claude -- sh -c 'apt-get update; cat ~/.claude/CLAUDE.md'
+says 'hello from internet' '^- api.anthropic.com' '^- cdn.example.net' 'agentguard allow'
+ok agentguard diff claude --json
+json 'all(.files[]; .path | test("claude|setup|agentguard") | not)'
+take_stock
+
+step "run"
+export ANTHROPIC_API_KEY=made-up
+exits 3 agentguard run claude --copy ./app:/srv/app --out /srv/app:./result --env ANTHROPIC_API_KEY --report report.json \
+    -- claude -p 'fix the tests'
+says 'hello from internet' 'name: 6' 'LAN: 7' 'status 3' 'added +/home/agent/.bashrc' 'changed +/srv/app/tests' 'Names: api.anthropic.com'
+same "the result" "$(cat result/tests)" $'failing\nfixed by agent: fix the tests'
+ok cat report.json
+json '.status == 3 and .kept == null and .errors == [] and .names == ["api.anthropic.com"] and .bytes.sent > 0 and .bytes.received > 0'
+json '[.changes.files[].path] == ["/home/agent/.bashrc", "/srv/app/tests"]'
+json '[.denied[].target] | index("www.example.org") and any(startswith("192.168.10.20:80"))'
+ok sh -c 'echo piped | agentguard run claude -- cat 2>/dev/null'
+same "standard output" "$out" piped
+nothing_is_left
+
+step "It refuses first"
+changes_nothing exits 125 agentguard run claude --out /srv/app:./result -- true
+says 'result exists'
+changes_nothing exits 125 agentguard run claude --copy ./nonesuch:/srv/app -- true
+changes_nothing exits 125 agentguard run claude --copy ./app -- true
+changes_nothing exits 125 agentguard run claude --report /nonesuch/report -- true
+changes_nothing exits 125 agentguard run claude --for 5 -- true
+
+step "--for ends it, and its work still comes out"
+exits 143 agentguard run claude --for 1s --out /tmp/work:partial -- sh -c 'echo half >/tmp/work; exec sleep 1000'
+says 'ran out of time'
+same "the work" "$(cat partial)" half
+
+step "So it does from a copy that has powered off"
+exits 137 agentguard run claude --user root --out /root/work:last -- sh -c 'echo all >/root/work; poweroff; sleep 100'
+same "the work" "$(cat last)" all
+nothing_is_left
+
+step "The copy is kept if copying out fails, or with --keep"
+exits 125 agentguard run claude --out /nonesuch:lost -- sh -c 'echo work >~/work'
+says 'CT 101 is kept.*agentguard destroy 101'
+ok agentguard cp 101:/home/agent/work saved
+ok agentguard run claude --keep -- touch /home/agent/kept
+ok agentguard diff 102
+says 'added +/home/agent/kept'
+ok agentguard internal reap
+restart 102
+says 'took snapshot'
+ok agentguard destroy 101 --yes
+ok agentguard destroy 102 --yes
+nothing_is_left

@@ -1,0 +1,10 @@
+#!/bin/bash
+# `diff`, `cp`, `clone` and `run` on a raw image on btrfs, which takes loop devices.
+# needs: vm
+# shellcheck source=../lib/all.sh
+. "$(dirname "$0")/../lib/all.sh"
+# shellcheck source=../lib/copies.sh
+. "$(dirname "$0")/../lib/copies.sh"
+same "the node's kind" "$NODE_KIND" proxmox
+
+works_on pool:0.125 true
