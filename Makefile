@@ -21,7 +21,7 @@ deb:
 # Paths of the build machine stay out of the binary.
 build: export RUSTFLAGS += --remap-path-prefix=$(or $(CARGO_HOME),$(HOME)/.cargo)=/cargo
 build:
-	cargo build --locked --release --bin agentguard --example generate
+	cargo build --locked --release --bins --example generate
 	rm -rf target/generated
 	target/release/examples/generate target/generated
 	packaging/third-party-licenses >target/generated/third-party-licenses
@@ -31,7 +31,7 @@ $(OLD_DEB):
 	mkdir -p target/old target/deb
 	git archive --output target/old/source.tar $(RELEASE)
 	tar --extract --file target/old/source.tar --directory target/old
-	$(MAKE) -C target/old deb
+	CARGO_PROFILE_RELEASE_OPT_LEVEL=0 $(MAKE) -C target/old deb
 	cp target/old/target/deb/agentguard_*.deb $@
 	rm -rf target/old
 

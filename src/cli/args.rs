@@ -12,6 +12,7 @@ use super::domains::DomainsArgs;
 use super::exec::ExecArgs;
 use super::log::History;
 use super::run::RunArgs;
+use super::secret::SecretCommand;
 use super::set::SetArgs;
 use super::verify::TargetArgs;
 use crate::judge::snapshots::BASE;
@@ -116,12 +117,15 @@ pub enum Command {
     /// A list is written with commas, and replaces the section's own list; '' is the empty list. The container
     /// need not be guarded yet. Comments in the policy file stay.
     Set(Box<SetArgs>),
+    /// Keep API keys on the node, where a container can use them and cannot read them
+    #[command(subcommand)]
+    Secret(SecretCommand),
     /// Tell whether a target would be reachable, and which rule decides; sends nothing
     ///
     /// The exit status is 0 if it is open, and else 1.
     Explain {
         vmid: Vmid,
-        /// ADDR:PORT, optionally with /udp; ADDR alone asks about ping; or a NAME
+        /// ADDR:PORT, optionally with /udp; ADDR alone asks about ping; or a NAME or NAME:PORT
         #[arg(required_unless_present = "inbound", conflicts_with = "inbound", value_parser = typed::target)]
         target: Option<Opening>,
         /// Ask about a connection to the container instead, such as '3000 from 192.168.1.20'
@@ -186,7 +190,7 @@ pub struct Change {
 pub struct OpeningArgs {
     #[command(flatten)]
     pub change: Change,
-    /// ADDR or NET, then optionally :PORT or :FROM-TO, then /tcp or /udp; or a NAME, *.NAME or @PRESET; or a URL
+    /// ADDR or NET, then optionally :PORT or :FROM-TO, then /tcp or /udp; or a NAME, NAME:PORT, *.NAME or @PRESET; or a URL
     #[arg(value_name = "TARGET", required_unless_present = "inbound", value_delimiter = ',', value_parser = typed::target)]
     targets: Vec<Opening>,
     /// A port of the container, such as 3000, 60000-60010/udp or '3000 from 192.168.1.0/24'
@@ -243,6 +247,8 @@ pub enum Internal {
     Freeze { vmid: Vmid },
     /// Work on a guest's files, as its root
     Files { order: String },
+    /// Run a container's proxy
+    Proxy { vmid: Vmid },
     /// Remove the copies whose makers have ended
     Reap,
     /// Read one DHCP reply, for the service

@@ -30,6 +30,9 @@ pub struct CpArgs {
     /// Who owns the files that come from the node [default: agent if it exists, else root]
     #[arg(long, short)]
     user: Option<String>,
+    /// It always is, but fingers type it.
+    #[arg(short = 'r', short_alias = 'R', long, hide = true)]
+    recursive: bool,
     #[command(flatten)]
     limit: MaxSize,
 }

@@ -26,7 +26,7 @@ fn addressing(text: &str) -> Result<Addressing, String> {
     match text.parse() {
         Ok(address) if text.contains('/') => Ok(Addressing::Static(address)),
         _ if text == "dhcp" => Ok(Addressing::Dhcp),
-        _ => Err("write dhcp, or an address such as 192.168.1.50/24".into()),
+        _ => Err("write dhcp, or an address with its prefix length, such as 192.168.1.50/24".into()),
     }
 }
 

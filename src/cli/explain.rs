@@ -84,8 +84,11 @@ pub fn run(vmid: Vmid, target: &Opening, out: Output) -> Result<Passed> {
     let situation = situation_of(vmid, None)?;
     let mut what = target.to_string();
     let parts = match *target {
-        Opening::Name(DomainEntry::Domain(Domain::Exact(ref name))) => {
-            return show_layers(vmid, target, &what, &[situation.name(name)], out);
+        Opening::Name(DomainEntry::Domain(ref domain)) => {
+            let Domain::Exact(name) = domain.without_port() else {
+                bail!("{target} matches several names; give one of them")
+            };
+            return show_layers(vmid, target, &what, &[situation.name(name, domain.port())], out);
         }
         Opening::Name(_) => bail!("{target} matches several names; give one of them"),
         Opening::Allow(entry) if entry.is_whole() => {

@@ -15,6 +15,7 @@ use crate::guard::{admins, gather};
 use crate::judge::denials;
 use crate::judge::identity::Identity;
 use crate::model::event::Event;
+use crate::model::proxy::Request;
 use crate::model::tally::Heard;
 use crate::model::text::{plain, shell_word};
 use crate::node::filter::denial_log::{catch_up, settle};
@@ -52,10 +53,19 @@ fn parse_since(text: &str) -> Result<i64, String> {
     age.map(|age| clock::now() - age).or(stamp.map(local)).ok_or(forms.into())
 }
 
+fn request(request: &Request) -> String {
+    let Request { method, host, path, status, sent, received, refused } = request;
+    let outcome = refused.as_ref().map_or(format!("sent {sent} B, received {received} B"), |why| {
+        format!("{}: {why}", if request.is_denied() { "refused" } else { "failed" })
+    });
+    format!("{method} {host}{path}  {status}  {outcome}")
+}
+
 fn line(vmid: Vmid, event: &Event) -> String {
     let parts = [
         event.destination.map(|to| to.to_string()),
         event.inbound.map(|entry| entry.to_string()),
+        event.request.as_ref().map(request),
         event.name.clone(),
         event.count.map(|count| format!("x{count}")),
         event.text.clone(),

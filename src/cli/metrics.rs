@@ -59,6 +59,31 @@ pub fn lines(all: &[Status], service_is_up: bool) -> Vec<String> {
         ),
         family("blocked_packets_total", "Packets dropped since the container started.", blocked),
         family(
+            "proxy_up",
+            "Whether the container's proxy is running, if it needs one.",
+            each(|s| (s.proxy.is_some() || s.proxy_down.is_some()).then(|| s.proxy_down.is_none().into())),
+        ),
+        family(
+            "proxy_requests_total",
+            "Requests to hosts that have a secret.",
+            each(|s| s.proxy?.requests.try_into().ok()),
+        ),
+        family(
+            "proxy_refused_total",
+            "Connections and requests that the proxy did not pass on.",
+            each(|s| s.proxy?.refused.try_into().ok()),
+        ),
+        family(
+            "proxy_sent_bytes_total",
+            "Bytes sent over the proxy's closed connections.",
+            each(|s| s.proxy?.sent.try_into().ok()),
+        ),
+        family(
+            "proxy_received_bytes_total",
+            "Bytes received over them.",
+            each(|s| s.proxy?.received.try_into().ok()),
+        ),
+        family(
             "last_snapshot_timestamp_seconds",
             "When agentguard last took a snapshot of the container.",
             each(|s| s.last_snapshot_time),

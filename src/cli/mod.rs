@@ -17,6 +17,7 @@ mod log;
 mod metrics;
 mod output;
 mod run;
+mod secret;
 mod set;
 mod snapshots;
 mod status;
@@ -156,6 +157,7 @@ fn dispatch(command: Command, out: Output) -> Result<u8> {
             refuse_stray_words(args.change.vmid, &args.openings())?;
             allow::revoke(steps, args.change.vmid, &args.openings())
         }),
+        Command::Secret(command) => secret::run(command, out),
         Command::Set(args) => set::run(&args, out),
         Command::Explain { vmid, target, inbound } => {
             explain::run(vmid, &target.or(inbound.map(Opening::Inbound)).context("name a target")?, out)
@@ -198,6 +200,7 @@ fn internal(command: Internal, out: Output) -> Result<Passed> {
         Internal::Freeze { vmid } => freeze::freeze_again(vmid)?,
         Internal::Files { order } => guest_files::work::run(&order)?,
         Internal::Reap => return change::run(change::Mode { dry_run: false, yes: true }, out, remove::reap),
+        Internal::Proxy { vmid } => watch::keeper::run(vmid)?,
         Internal::Lease => watch::notices::parse_in_sandbox()?,
         Internal::Resolver => match watch::dns::resolver::run()? {},
     }

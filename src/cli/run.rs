@@ -135,6 +135,13 @@ fn brief(report: &Report) -> Vec<String> {
     if let Some(names) = report.names.as_ref().filter(|names| !names.is_empty()) {
         lines.push(format!("  Names: {}", join(first_few(names.iter().cloned(), ""))));
     }
+    for (host, requests) in &report.requests {
+        lines.push(format!(
+            "  With a secret: {} to {host}, {} refused",
+            count(requests.count, "request"),
+            requests.refused
+        ));
+    }
     if !report.denied.is_empty() {
         let denied = report.denied.iter().map(|entry| format!("{} (x{})", entry.target, entry.count));
         lines.push(format!("  Denied: {}", join(first_few(denied, ""))));

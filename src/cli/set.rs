@@ -12,6 +12,7 @@ use crate::commands::set::{SectionChange, set};
 use crate::commands::set_shared::set_shared;
 use crate::model::net::{Net, parse_address};
 use crate::model::profile::ProfileName;
+use crate::model::secret::SecretName;
 use crate::policy::{KeyChange, parse_admin, typed};
 use crate::pve::id::Vmid;
 
@@ -60,7 +61,7 @@ struct Keys {
     #[arg(long, value_name = "NAME")]
     profile: Option<String>,
     /// What it may reach on the internet
-    #[arg(long, value_name = "MODE", value_parser = ["internet", "allowlist", "learn", "none"])]
+    #[arg(long, value_name = "MODE", value_parser = ["internet", "strict", "allowlist", "learn", "none"])]
     egress: Option<String>,
     /// Whether a denied connection times out, or fails at once
     #[arg(long, value_name = "MODE", value_parser = ["drop", "reject"])]
@@ -68,6 +69,9 @@ struct Keys {
     /// The names, wildcards and presets that it may reach under an allowlist
     #[arg(long, value_name = "NAME,...")]
     domains: Vec<String>,
+    /// The secrets that its proxy may use for it; see `agentguard secret`
+    #[arg(long, value_name = "NAME,...")]
+    secrets: Vec<String>,
     /// The local destinations that it may reach; `agentguard allow` adds one
     #[arg(long, value_name = "TARGET,...")]
     allow: Vec<String>,
@@ -135,6 +139,7 @@ impl Keys {
             value("egress", &self.egress),
             value("blocked", &self.blocked),
             list("domains", &self.domains, typed::domain)?,
+            list("secrets", &self.secrets, str::parse::<SecretName>)?,
             list("allow", &self.allow, typed::allow_entry)?,
             list("deny", &self.deny, str::parse::<Net>)?,
             list("public", &self.public, str::parse::<Net>)?,

@@ -8,6 +8,7 @@ use super::metrics;
 use super::output::{Output, Passed, coloured, local_time, print, table, word};
 use crate::commands::status::{Kernel, State, Status, status};
 use crate::model::facts::SERVICE;
+use crate::model::finding::report;
 use crate::model::text::{join, plain};
 use crate::node::host::service;
 use crate::pve::id::Vmid;
@@ -66,6 +67,7 @@ fn details(status: &Status) -> impl Iterator<Item = String> {
     let facts = [
         ("Proxmox's layer is off", join(&status.proxmox_layer_off)),
         ("domains", join(&status.domains)),
+        ("secrets", join(&status.secrets)),
         ("allowed", join(allowed(status))),
         ("waivers", status.waivers.join("; ")),
         ("blocked packets", join(blocked)),
@@ -124,6 +126,13 @@ pub fn run(only: Option<Vmid>, out: Output) -> Result<Passed> {
             }
             _ => {}
         }
+    }
+    for Status { vmid, proxy_down, .. } in &all {
+        lines.extend(
+            proxy_down
+                .iter()
+                .flat_map(|finding| report(&format!("CT {vmid}:"), std::slice::from_ref(finding))),
+        );
     }
     for Status { vmid, full, .. } in &all {
         lines.extend(full.iter().map(|what| format!("CT {vmid}: in the last ten minutes, {what}")));

@@ -12,6 +12,7 @@ use crate::node::container::lxc;
 use crate::node::filter::{counters, inspect, learned, records};
 use crate::node::netlink::nftables::Nftables;
 use crate::node::proxmox::layer;
+use crate::node::proxy;
 use crate::policy::Effective;
 use crate::pve::firewall::GuestFirewall;
 use crate::pve::id::Vmid;
@@ -62,6 +63,8 @@ pub fn situation(node: &Node, container: &Container, foreseen: Option<&Effective
         nics: section.numbered("net").filter_map(|entry| Nic::parse(entry).ok()).collect(),
         is_unconfined: is_unconfined && foreseen.is_none(),
         service_down: service_down(node, &plan),
+        proxy_down: proxy::fault(vmid),
+        admitted_ports: counters::admitted_ports(&mut nftables, vmid)?,
         dhcp_servers: counters::learned(&mut nftables, &plan, GuestSet::DhcpServer)?,
         leases: counters::learned(&mut nftables, &plan, GuestSet::Lease)?,
         admitted: counters::addresses(&mut nftables, vmid, GuestSet::Admitted)?,

@@ -17,6 +17,7 @@ mod new_vmid;
 pub mod quarantine;
 pub mod rollback;
 pub mod run;
+pub mod secret;
 mod section;
 pub mod set;
 pub mod set_shared;

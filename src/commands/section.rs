@@ -42,6 +42,14 @@ pub fn cannot_edit(problem: String) -> anyhow::Error {
     anyhow!("cannot edit {POLICY_FILE}: {problem}")
 }
 
+/// Writes a profile that only a mark has named so far. A mark grants no secret, so neither may this.
+pub fn name_inherited(editor: &mut Editor, name: &ProfileName, policy: &Policy) -> Result<(), String> {
+    if policy.profile_has_secrets(name) && !editor.has("secrets") {
+        editor.set_list("secrets", &[])?;
+    }
+    editor.set("profile", &name.to_string())
+}
+
 impl<'a> SectionEdit<'a> {
     /// For an edit that leaves it open whose the section is.
     pub fn unbound(vmid: Vmid, edit: Edit<'a>) -> Self {
@@ -77,7 +85,7 @@ impl<'a> SectionEdit<'a> {
         if let Some(name) = &self.inherited {
             let mut editor = Editor::open(&file, self.vmid, self.owner).map_err(cannot_edit)?;
             if !editor.has("profile") {
-                editor.set("profile", &name.to_string()).map_err(cannot_edit)?;
+                name_inherited(&mut editor, name, &Policy::parse(&file)).map_err(cannot_edit)?;
             }
             file = editor.finish();
         }

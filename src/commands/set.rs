@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 
 use super::allow::apply_edit;
 use super::labels::update_notes;
-use super::section::{Purpose, SectionEdit, drop_section, remove_section};
+use super::section::{Purpose, SectionEdit, drop_section, name_inherited, remove_section};
 use super::steps::Steps;
 use crate::guard::permit::{Facts, Locked};
 use crate::guard::{apply, gather};
@@ -84,7 +84,7 @@ pub(super) fn write(steps: &mut Steps, facts: &Facts, change: &SectionChange) ->
                     editor.copy_section(source)?;
                 }
                 if let Some(name) = &inherited {
-                    editor.set("profile", &name.to_string())?;
+                    name_inherited(editor, name, policy)?;
                 }
                 bind(editor)
             }));
@@ -126,7 +126,15 @@ fn require_container_keys(vmid: Vmid, changes: &[KeyChange]) -> Result<()> {
 /// What the admin should hear about the policy as it now stands.
 fn concerns_policy(finding: &Finding) -> bool {
     spoils_plan(finding)
-        || matches!(finding.id, Id::DoubtfulEntry | Id::DomainsIdle | Id::NoDomains | Id::DoorToNode)
+        || matches!(
+            finding.id,
+            Id::DoubtfulEntry
+                | Id::DomainsIdle
+                | Id::NoDomains
+                | Id::DoorToNode
+                | Id::NoSecret
+                | Id::SecretsIdle
+        )
 }
 
 /// Without a section, it would inherit the profile in its mark.
@@ -159,6 +167,7 @@ pub fn set(steps: &mut Steps, vmid: Vmid, change: &SectionChange) -> Result<Stri
     }
     let mut node = facts.node().clone();
     node.policy = write(steps, &facts, change)?;
+    node.policy.secrets = pmxcfs::secrets().map(|store| store.without_values()).unwrap_or_default();
     let is_changed = !steps.done.is_empty();
     let is_guarded = facts.container().is_guarded();
     if is_guarded {

@@ -41,7 +41,7 @@ fn changed(
 }
 
 /// Returns the reasons why its last good rules stay.
-fn apply(vmid: Vmid) -> Result<Vec<Finding>> {
+pub(super) fn apply(vmid: Vmid) -> Result<Vec<Finding>> {
     let locked = Locked::take(vmid)?;
     let facts = Facts::gather(&locked)?;
     if !facts.container().is_guarded() {

@@ -39,6 +39,9 @@ impl State {
             None if [BASE, "base"].contains(&name) => {
                 bail!("CT {vmid} has no base snapshot; to take one: agentguard snapshot {vmid} --base")
             }
+            None if name.starts_with('/') => {
+                bail!("`{name}` stands where a snapshot belongs; for a path, use --path or --patch")
+            }
             None if snapshots.is_empty() => bail!("CT {vmid} has no snapshots"),
             None => bail!("CT {vmid} has no snapshot `{name}`; it has {}", join(snapshots.keys())),
         }

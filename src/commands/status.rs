@@ -19,9 +19,11 @@ use crate::model::container_id::ContainerId;
 use crate::model::entries::{AllowEntry, Inbound};
 use crate::model::event::Event;
 use crate::model::facts::ProxmoxRules;
+use crate::model::finding::Finding;
 use crate::model::name::Domain;
 use crate::model::plan::{Egress, NetworkPlan};
 use crate::model::profile::ProfileName;
+use crate::model::secret::SecretName;
 use crate::node::container::lxc;
 use crate::node::filter::counters::{self, Drops};
 use crate::node::filter::inspect::{self, Condition};
@@ -31,6 +33,7 @@ use crate::node::log::journal;
 use crate::node::netlink::nftables::Nftables;
 use crate::node::netlink::route::Rtnetlink;
 use crate::node::proxmox::{layer, pmxcfs, pools};
+use crate::node::proxy::{self, Totals};
 use crate::pve::firewall::{GuestFirewall, NodeFirewall};
 use crate::pve::id::Vmid;
 use crate::pve::property::Nic;
@@ -81,6 +84,11 @@ pub struct Status {
     #[serde(rename = "doors")]
     pub allow: Vec<AllowEntry>,
     pub inbound: Vec<Inbound>,
+    pub secrets: Vec<SecretName>,
+    /// None unless it has a proxy here.
+    pub proxy: Option<Totals>,
+    /// Why the proxy that it needs does not run.
+    pub proxy_down: Option<Finding>,
     pub waivers: Vec<String>,
     /// Packets since its start. None unless it runs here.
     pub blocked: Option<Drops>,
@@ -201,6 +209,9 @@ impl Observer {
             quarantined: container.is_quarantined,
             kernel,
             proxmox_layer_off: off,
+            secrets: policy.secrets.iter().map(|secret| secret.name.clone()).collect(),
+            proxy: proxy::totals(vmid),
+            proxy_down: proxy::fault(vmid),
             profile: policy.profile,
             egress,
             domains,

@@ -15,15 +15,23 @@ use crate::node::host::service;
 use crate::node::log::journal;
 use crate::node::netlink::nftables::Nftables;
 use crate::node::proxmox::pmxcfs;
+use crate::node::proxy;
 use crate::pve::id::Vmid;
 use crate::render::firewall::{with_guard, without_guard};
+use crate::sys::files;
 
 const CANNOT_LOAD: &str = "cannot load its kernel rules";
 
 /// Changes `VMID.fw` under Proxmox's lock for it.
 fn edit_firewall(locked: &Locked, change: impl Fn(Option<&[u8]>) -> Option<Vec<u8>>) -> Result<()> {
     let vmid = locked.lock.vmid;
-    pmxcfs::edit(&firewall_file(vmid), &format!("firewall-vm-{vmid}"), |old| Ok(change(old))).map(drop)
+    let is_changed =
+        pmxcfs::edit(&firewall_file(vmid), &format!("firewall-vm-{vmid}"), |old| Ok(change(old)))?;
+    // `pct destroy` takes no lock on the file. If it has just removed it, our mark would guard the next container.
+    if is_changed && pmxcfs::is_destroyed(vmid)? {
+        files::remove(firewall_file(vmid))?;
+    }
+    Ok(())
 }
 
 pub fn write_firewall(permit: &Permit) -> Result<()> {
@@ -49,7 +57,10 @@ pub fn load_for_start(permit: &Permit) -> Result<()> {
 
 /// From here on the container counts as running under its rules.
 pub fn record_init(permit: &Permit, init: Init) -> Result<()> {
-    load::record_init(&permit.locked().lock, init)
+    load::record_init(&permit.locked().lock, init)?;
+    // Without its proxy it is only offline, and the start warns of that.
+    let _ = proxy::follow(permit.approved().network(), init);
+    Ok(())
 }
 
 /// Puts the plan in force, if the container runs.
@@ -57,7 +68,11 @@ pub fn enforce(permit: &Permit) -> Result<()> {
     let Locked { lock, init: Some(init) } = permit.locked() else { return Ok(()) };
     let plan = permit.approved().network();
     journal::claim(permit.identity());
-    let loaded = load::for_running(lock, permit.approved(), *init).context(CANNOT_LOAD)?;
+    let loaded = load::for_running(lock, permit.approved(), *init).context(CANNOT_LOAD);
+    // The proxy follows the record. If that could not be written, it must not go on under the old one.
+    let followed = if loaded.is_ok() { proxy::follow(plan, *init) } else { proxy::stop(plan.vmid) };
+    let loaded = loaded?;
+    followed.context("cannot bring its proxy up to date")?;
     if loaded == Loaded::NewPlan {
         journal::record(plan.vmid, Kind::Policy, &format!("now in force: {}", plan.summary()));
     }
@@ -71,7 +86,7 @@ pub fn enforce(permit: &Permit) -> Result<()> {
 
 /// Drops all of the container's traffic, without waiting for its lock.
 pub fn cut_off(vmid: Vmid, quarantined: bool) -> Result<()> {
-    load::cut_off(vmid, quarantined).context(CANNOT_LOAD)
+    load::cut_off(vmid, quarantined).context(CANNOT_LOAD).and(proxy::stop(vmid))
 }
 
 /// Puts back what was recorded, for those of the suspects that have lost it. Needs no pmxcfs.
@@ -87,12 +102,13 @@ pub fn repair(suspects: &BTreeSet<Vmid>) -> Result<()> {
 
 /// For a container that has stopped, or is not guarded.
 pub fn remove_rules(locked: &Locked) -> Result<()> {
-    load::remove(&locked.lock).context("cannot remove its kernel rules")
+    load::remove(&locked.lock).context("cannot remove its kernel rules").and(proxy::remove(locked.lock.vmid))
 }
 
 /// Takes agentguard's rules out of `VMID.fw` and out of the kernel.
 pub fn remove_guard(locked: &Locked) -> Result<()> {
     edit_firewall(locked, |old| old.and_then(without_guard))?;
     leases::forget(locked.lock.vmid)?;
-    remove_rules(locked)
+    load::remove(&locked.lock).context("cannot remove its kernel rules")?;
+    proxy::await_end(locked.lock.vmid)
 }

@@ -20,6 +20,7 @@ use crate::node::log::journal;
 use crate::node::netlink::nftables::Nftables;
 use crate::node::netlink::route::Rtnetlink;
 use crate::node::proxmox::snapshots;
+use crate::node::proxy;
 use crate::pve::id::Vmid;
 use crate::sys::files;
 
@@ -97,6 +98,7 @@ pub fn start_host(vmid: Vmid, init: Init) -> Result<Option<Vec<Finding>>> {
         );
         findings.push(finding.fix(format!("see `journalctl -u {SERVICE}`")));
     }
+    findings.extend(proxy::fault(vmid));
     journal::record(vmid, Kind::Start, &plan.summary());
     Ok(Some(findings))
 }

@@ -30,7 +30,7 @@ const STARTUP: &[&str] = &[
 #[rustfmt::skip]
 const NOISY_PLACES: &[&str] = &[
     "/var/log", "/var/cache", "/var/backups", "/tmp", "/var/tmp", "/run", "/dev", "/lost+found", "/var/lib/apt",
-    "/var/lib/dhcp*", "/var/lib/systemd", "/var/lib/logrotate", "/var/lib/private", "/var/lib/sudo", "/var/spool/postfix",
+    "/var/lib/dhcp*", "/var/lib/systemd", "/var/lib/logrotate", "/var/lib/private", "/var/lib/sudo", "/var/spool/postfix", "/var/lib/postfix",
     "/etc/ld.so.cache", "/etc/resolv.conf", "/etc/.pwd.lock", "/etc/.updated", "/var/.updated",
 ];
 
@@ -40,17 +40,11 @@ const NOISY_NAMES: &[&str] = &[
     ".mypy_cache", ".ruff_cache", ".cargo/registry", ".*_history", ".lesshst", ".viminfo", ".claude.json*",
     ".claude/backups", ".claude/debug", ".claude/projects", ".claude/session*", ".claude/shell-snapshots",
     ".claude/statsig", ".claude/todos", ".codex/log", ".codex/sessions", ".codex/tmp",
+    ".codex/.tmp", ".codex/*.sqlite*", ".codex/shell_snapshots",
 ];
 
-/// Where package managers keep their books, and where npm installs for all users.
-const OF_PACKAGES: &[&str] = &[
-    "/var/lib/dpkg",
-    "/var/lib/ucf",
-    "/lib/apk/db",
-    "/etc/alternatives",
-    "/usr/lib/node_modules",
-    "/usr/local/lib/node_modules",
-];
+/// Where package managers keep their books.
+const OF_PACKAGES: &[&str] = &["/var/lib/dpkg", "/var/lib/ucf", "/lib/apk/db"];
 
 fn name_matches(pattern: &str, name: &str) -> bool {
     let Some((head, tail)) = pattern.split_once('*') else { return pattern == name };
@@ -78,6 +72,8 @@ pub struct Subject<'a> {
     pub kind: FileKind,
     /// It is setuid or setgid, or has capabilities.
     pub is_privileged: bool,
+    /// Its content names other programs that an agent starts.
+    pub starts_other_tools: bool,
     /// A package that has changed lists it.
     pub is_packaged: bool,
     pub is_in_repository: bool,
@@ -93,7 +89,7 @@ pub fn area(subject: &Subject) -> Area {
     let starts_up = subject.kind != FileKind::Directory
         && !is_sample
         && (is_of_submodule || matches_any(&names, STARTUP));
-    if subject.is_privileged || starts_up {
+    if subject.is_privileged || subject.starts_other_tools || starts_up {
         return Area::Startup;
     }
     if let Some(rest) = in_git {
@@ -120,7 +116,14 @@ mod tests {
 
     fn subject(path: &str) -> Subject<'_> {
         let is_in_repository = path.contains("/app/");
-        Subject { path, kind: FileKind::File, is_privileged: false, is_packaged: false, is_in_repository }
+        Subject {
+            path,
+            kind: FileKind::File,
+            is_privileged: false,
+            starts_other_tools: false,
+            is_packaged: false,
+            is_in_repository,
+        }
     }
 
     #[test]

@@ -43,6 +43,12 @@ pub fn hostname(source: &Section, suffix: &str) -> String {
     format!("{}-{suffix}", label.chars().take(50).collect::<String>())
 }
 
+/// A setting that limits the container, and that is not as in its base.
+pub fn changed_since(base: &Section, current: &Section) -> Option<String> {
+    let nics = base.numbered("net").chain(current.numbered("net")).map(|entry| entry.key.as_str());
+    nics.chain(["features"]).find(|key| base.get(key) != current.get(key)).map(String::from)
+}
+
 fn nics(section: &Section) -> impl Iterator<Item = Nic> {
     section.numbered("net").filter_map(|entry| Nic::parse(entry).ok())
 }

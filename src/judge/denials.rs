@@ -70,8 +70,20 @@ fn outgoing(plan: &NetworkPlan, known: &Remembered, to: Destination, event: Even
     let event = Event { destination: Some(to), name: name.map(ToString::to_string), ..event };
     let has_fixed_address = plan.nics.iter().any(|nic| nic.address.is_some());
     match (plan.decide(to.address, to.service(), &[]), name) {
-        (Decision::ByName, Some(name)) if plan.allows_name(name) => {
+        (Decision::OnlyProxied, _) if to.protocol == Protocol::Udp.number() => {
+            saying("QUIC is blocked, since the proxy cannot check its name", event)
+        }
+        (Decision::OnlyProxied, _) => {
+            saying("it did not go through the proxy; see `agentguard status`", event)
+        }
+        (Decision::ByName, Some(name))
+            if plan.opens_whole(name) || plan.opens_ports(name).contains(&to.port) =>
+        {
             saying("the DNS answer had expired; a new lookup allows the address again", event)
+        }
+        (Decision::ByName, Some(name)) if plan.allows_name(name) || plan.egress == Egress::Strict => {
+            let is_tcp = to.protocol == Protocol::Tcp.number();
+            Event { allow: is_tcp.then(|| format!("{name}:{}", to.port)), ..event }
         }
         (Decision::ByName, Some(name)) => Event { allow: Some(name.to_string()), ..event },
         (Decision::Local(PROXY_RANGE), _) => proxied(plan, event),

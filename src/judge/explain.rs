@@ -7,9 +7,9 @@ use serde::Serialize;
 
 use super::local;
 use crate::model::facts::Surroundings;
-use crate::model::name::Name;
+use crate::model::name::{Domain, Name};
 use crate::model::net::{Protocol, Service};
-use crate::model::plan::{Decision, Egress, NetworkPlan, NicPlan};
+use crate::model::plan::{Decision, Egress, NetworkPlan, NicPlan, RESOLVER_PORTS};
 use crate::pve::firewall::{self, Direction, GuestFirewall, NodeFirewall, Probe, Reach, State};
 
 const NO_INTERNET: &str = "with egress = \"none\" it has no internet";
@@ -62,16 +62,47 @@ fn ours(passes: bool, because: String) -> Layer {
     }
 }
 
-/// Whether a name may be looked up, and its public addresses reached.
-pub fn name(plan: &NetworkPlan, name: &Name) -> Layer {
-    match (plan.egress, plan.domain_of(name)) {
-        _ if plan.nics.is_empty() => ours(false, format!("the container has {}", plan.summary())),
-        (Egress::Internet | Egress::Learn, _) => {
+/// Whether a name may be looked up, and its public addresses reached. With a port, on that one.
+pub fn name(plan: &NetworkPlan, name: &Name, port: Option<u16>) -> Layer {
+    let secret_host =
+        plan.secret_hosts().find(|host| host.name == *name && port.is_none_or(|port| port == host.port));
+    let is_open_on = |port| match port {
+        _ if plan.checked_ports().contains(&port) => plan.passes_on(name, port),
+        _ => {
+            !RESOLVER_PORTS.contains(&port)
+                && (plan.opens_whole(name) || plan.opens_ports(name).contains(&port))
+        }
+    };
+    if plan.nics.is_empty() {
+        return ours(false, format!("the container has {}", plan.summary()));
+    }
+    if let Some(host) = secret_host {
+        return ours(
+            true,
+            format!("{host} has a secret, so the proxy passes on the requests that the secret serves"),
+        );
+    }
+    match (plan.egress, plan.domain_of(name), port) {
+        (Egress::None, ..) => ours(false, NO_INTERNET.into()),
+        (Egress::Internet, ..) | (Egress::Learn, _, None) => {
             ours(true, format!("with egress = \"{}\", every name's public addresses are open", plan.egress))
         }
-        (_, Some(domain)) => ours(true, format!("`domains` has {domain}, so its public addresses are open")),
-        (Egress::Allowlist, None) => ours(false, "no `domains` entry matches it".into()),
-        (Egress::None, None) => ours(false, NO_INTERNET.into()),
+        (_, _, Some(port)) if is_open_on(port) => {
+            ours(true, format!("the policy allows {name} on port {port}"))
+        }
+        (_, _, Some(port)) if plan.allows_name(name) => {
+            ours(false, format!("no `domains` entry allows port {port} of it"))
+        }
+        (_, None, _) => ours(false, "no `domains` entry matches it".into()),
+        (_, Some(domain @ Domain::OnPort(..)), _) => {
+            ours(true, format!("`domains` has {domain}, so that port is open"))
+        }
+        (Egress::Strict, Some(domain), _) => {
+            ours(true, format!("`domains` has {domain}, so the proxy connects to its ports 80 and 443"))
+        }
+        (_, Some(domain), _) => {
+            ours(true, format!("`domains` has {domain}, so its public addresses are open"))
+        }
     }
 }
 
@@ -98,6 +129,9 @@ pub fn kernel(
         Decision::Internet => "it is on the internet".into(),
         Decision::ByName if admitted => "an allowed name currently resolves to this address".into(),
         Decision::ByName => "no recent lookup of an allowed name returned this address".into(),
+        Decision::OnlyProxied => {
+            "that port is open only through the proxy, to an allowed name; ask about NAME:PORT".into()
+        }
         Decision::OtherResolver => {
             "other DNS servers are blocked; agentguard answers the container's DNS".into()
         }

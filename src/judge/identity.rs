@@ -98,12 +98,20 @@ impl Identity {
         let inherited = inherited_profile(container, section, policy);
         let mut errors = section.map_or(policy.global_errors().to_vec(), |vmid| policy.errors(vmid));
         errors.extend(inherited.iter().flat_map(|name| policy.inherited_errors(vmid, name)));
+        let effective = policy.resolve(section, inherited.as_ref());
+        if let Some(error) = policy.secrets_error.as_ref().filter(|_| !effective.missing_secrets.is_empty()) {
+            errors.push(
+                Finding::refuse(Id::Policy, error)
+                    .key("secrets")
+                    .fix(format!("or do without: agentguard set {vmid} --secrets ''")),
+            );
+        }
         Self {
             id: id.unwrap_or(container.spare_id),
             is_known: id.is_some(),
             predates_ids,
             owner,
-            policy: policy.resolve(section, inherited.as_ref()),
+            policy: effective,
             inherited,
             errors,
             own_chain: section.and_then(|vmid| policy.own_chain(vmid)).map(String::from),

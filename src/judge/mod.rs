@@ -22,6 +22,7 @@ pub mod lockout;
 pub mod network;
 pub mod openings;
 pub mod process;
+pub mod proxy;
 pub mod publish;
 pub mod remedies;
 pub mod replication;

@@ -10,7 +10,7 @@ use crate::model::finding::{Finding, Id};
 use crate::model::lease::{Lease, Reply};
 use crate::model::net::{Net, Protocol, Service};
 use crate::model::plan::{Egress, NetworkPlan, NicPlan};
-use crate::model::text::{join, shell_word};
+use crate::model::text::{commas, join, shell_word};
 use crate::policy::Effective;
 use crate::pve::container::{Entry, Section};
 use crate::pve::id::Vmid;
@@ -70,7 +70,12 @@ pub fn plan(input: &Input) -> (NetworkPlan, Vec<Finding>) {
         egress: policy.egress,
         rejects: policy.rejects,
         domains: if by_name { policy.all_domains() } else { Vec::new() },
-        forwarders: if by_name { forwarders(section, policy, around, &leased) } else { Vec::new() },
+        secrets: if policy.egress == Egress::None { Vec::new() } else { policy.secrets.clone() },
+        forwarders: if by_name || (is_open && !policy.secrets.is_empty()) {
+            forwarders(section, policy, around, &leased)
+        } else {
+            Vec::new()
+        },
         local: local::local(&nics, policy, &public, around),
         public,
         allow: policy.allow.clone(),
@@ -88,6 +93,7 @@ pub fn plan(input: &Input) -> (NetworkPlan, Vec<Finding>) {
     });
     findings.extend(idle_domains(vmid, policy));
     findings.extend(door_to_node(vmid, policy, around));
+    findings.extend(idle_secrets(vmid, policy));
     if !around.unresolved.is_empty() {
         let message = format!(
             "could not resolve {}; if its address is public, it is not blocked as local",
@@ -210,6 +216,21 @@ pub fn without(value: &str, names: &[&str]) -> String {
 /// A `netN` value with `firewall=1`.
 pub fn with_firewall(value: &str) -> String {
     without(value, &["firewall"]) + ",firewall=1"
+}
+
+fn idle_secrets(vmid: Vmid, policy: &Effective) -> Vec<Finding> {
+    let others = shell_word(&commas(policy.secrets.iter().map(|secret| &secret.name)));
+    let missing = |name| {
+        Finding::warn(Id::NoSecret, format!("it lists the secret `{name}`, which is not set")).fix(format!(
+            "agentguard secret set {name}\nor do without it: agentguard set {vmid} --secrets {others}"
+        ))
+    };
+    let mut findings: Vec<_> = policy.missing_secrets.iter().map(missing).collect();
+    if policy.egress == Egress::None && !policy.secrets.is_empty() {
+        let finding = Finding::warn(Id::SecretsIdle, "with egress = \"none\", it cannot use its secrets");
+        findings.push(finding.fix(format!("agentguard set {vmid} --egress strict")));
+    }
+    findings.into_iter().map(|finding| finding.key("secrets")).collect()
 }
 
 pub fn door_to_node(vmid: Vmid, policy: &Effective, around: &Surroundings) -> Option<Finding> {

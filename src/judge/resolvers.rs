@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use crate::model::entries::AllowEntry;
 use crate::model::facts::{Surroundings, ipv4};
 use crate::model::finding::{Finding, Id};
-use crate::model::plan::{Egress, NetworkPlan};
+use crate::model::plan::NetworkPlan;
 use crate::model::text::join;
 use crate::policy::Effective;
 use crate::pve::container::Section;
@@ -76,7 +76,7 @@ pub(super) fn no_names(section: &Section, around: &Surroundings, plan: &NetworkP
             router_or("RESOLVER", plan)
         )));
     }
-    if plan.egress == Egress::Allowlist && plan.domains.is_empty() {
+    if plan.egress.is_allowlist() && plan.domains.is_empty() && plan.secrets.is_empty() {
         let finding = Finding::warn(Id::NoDomains, "its `domains` list is empty, so it has no internet");
         return Some(finding.key("domains").fix(format!("agentguard allow {} NAME", plan.vmid)));
     }

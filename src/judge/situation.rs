@@ -8,6 +8,7 @@ use crate::model::facts::Surroundings;
 use crate::model::finding::Finding;
 use crate::model::learned::Admission;
 use crate::model::name::Name;
+use crate::model::net::Protocol;
 use crate::model::net::{Net, Service};
 use crate::model::plan::{NetworkPlan, NicPlan, RESOLVER_PORTS};
 use crate::model::text::join;
@@ -28,6 +29,8 @@ pub struct Situation {
     /// It runs without the plan's rules.
     pub is_unconfined: bool,
     pub service_down: Option<Finding>,
+    pub proxy_down: Option<Finding>,
+    pub admitted_ports: Vec<(Ipv4Addr, u16)>,
     pub dhcp_servers: Vec<Ipv4Addr>,
     pub leases: Vec<Ipv4Addr>,
     /// What the kernel admits now.
@@ -90,12 +93,27 @@ impl Situation {
         addresses.iter().all(is_closed).then_some(addresses)
     }
 
+    fn needs_proxy(&self, name: &Name, port: Option<u16>) -> bool {
+        self.plan.has_secret_for(name) || self.plan.checked_ports().contains(&port.unwrap_or(443))
+    }
+
+    /// Whether a lookup has opened this very port.
+    fn is_admitted(&self, flow: Flow) -> bool {
+        let Service::Port(Protocol::Tcp, port) = flow.service else {
+            return self.admitted.contains(&flow.peer);
+        };
+        self.admitted.contains(&flow.peer) || self.admitted_ports.contains(&(flow.peer, port))
+    }
+
     /// Only our layer knows names. Nothing is looked up.
-    pub fn name(&self, name: &Name) -> Layer {
-        let mut ours = explain::name(&self.plan, name);
+    pub fn name(&self, name: &Name, port: Option<u16>) -> Layer {
+        let mut ours = explain::name(&self.plan, name, port);
         if let Some(because) = self.service_down.as_ref().and_then(|finding| finding.because.clone()) {
             ours.reach = Reach::new(State::Blocked, because);
+        } else if let Some(down) = self.proxy_down.as_ref().filter(|_| self.needs_proxy(name, port)) {
+            ours.reach = Reach::new(State::Blocked, down.message.clone());
         } else if self.plan.allows_name(name)
+            && !self.plan.has_secret_for(name)
             && let Some(addresses) = self.local_addresses_of(name)
         {
             let because = format!("it last resolved to {}, which is blocked as local", join(addresses));
@@ -106,13 +124,8 @@ impl Situation {
 
     /// The layers that the connection meets, ours first.
     pub fn layers(&self, flow: Flow) -> Vec<Layer> {
-        let mut ours = explain::kernel(
-            &self.plan,
-            &self.around,
-            flow,
-            &self.dhcp_servers,
-            self.admitted.contains(&flow.peer),
-        );
+        let mut ours =
+            explain::kernel(&self.plan, &self.around, flow, &self.dhcp_servers, self.is_admitted(flow));
         if self.is_itself(flow.peer) {
             let because = "that address is the container itself, so it leads to no other host";
             ours.reach = Reach::new(State::Blocked, because);

@@ -194,6 +194,10 @@ pub struct Found {
 }
 
 impl Found {
+    pub fn address(address: Ipv4Addr, ttl: u32) -> Self {
+        Self { kind: ADDRESS, records: vec![address.octets().into()], ttl }
+    }
+
     pub fn is_empty(&self) -> bool {
         self.records.is_empty()
     }

@@ -6,6 +6,7 @@ use super::container_id::ContainerId;
 use super::entries::Inbound;
 use super::finding::Finding;
 use super::net::Destination;
+use super::proxy::Request;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -33,6 +34,8 @@ pub enum Kind {
     Learned,
     /// A resolver does not answer the node.
     Resolver,
+    /// A request to a host that has a secret.
+    Request,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,6 +57,8 @@ pub struct Event {
     pub inbound: Option<Inbound>,
     /// A command that would permit it, where an `allow` entry would not.
     pub fix: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub request: Option<Request>,
 }
 
 impl Event {
@@ -69,6 +74,7 @@ impl Event {
             allow: None,
             inbound: None,
             fix: None,
+            request: None,
         }
     }
 }

@@ -21,6 +21,8 @@ pub mod name;
 pub mod net;
 pub mod plan;
 pub mod profile;
+pub mod proxy;
 pub mod search;
+pub mod secret;
 pub mod tally;
 pub mod text;

@@ -46,7 +46,7 @@ impl FromStr for Name {
                 format!("`{text}` is an address; it belongs in `allow`")
             }
             _ if text.contains([':', '/']) => {
-                format!("`{text}` has a port or a path; write only the name, or for a host on the LAN its ADDR:PORT")
+                format!("`{text}` has a path or a bad port; write NAME or NAME:PORT, or for a host on the LAN its ADDR:PORT")
             }
             _ if text.contains('*') => format!("`{text}`: a wildcard stands first, as in *.example.org"),
             _ if !text.is_ascii() => format!("`{text}` is not ASCII; write its xn-- form"),
@@ -68,21 +68,42 @@ pub enum Domain {
     Exact(Name),
     /// `*.NAME`: every name below it at any depth, but not itself.
     Below(Name),
+    /// `NAME:PORT` or `*.NAME:PORT`: only that TCP port.
+    OnPort(Box<Domain>, u16),
 }
 
 impl Domain {
+    pub fn without_port(&self) -> &Self {
+        if let Self::OnPort(names, _) = self { names } else { self }
+    }
+
+    pub fn port(&self) -> Option<u16> {
+        if let Self::OnPort(_, port) = self { Some(*port) } else { None }
+    }
+
     pub fn matches(&self, name: &Name) -> bool {
         match self {
             Self::Exact(own) => own == name,
             Self::Below(parent) => name.is_below(parent),
+            Self::OnPort(names, _) => names.matches(name),
         }
     }
 
+    /// An entry without a port does not cover one with a port, since under `strict` it stands for only two.
     pub fn covers(&self, other: &Self) -> bool {
-        match other {
-            Self::Exact(name) => self.matches(name),
-            Self::Below(parent) => self == other || matches!(self, Self::Below(own) if parent.is_below(own)),
+        match (self, other) {
+            (Self::OnPort(own, port), Self::OnPort(names, theirs)) => port == theirs && own.covers(names),
+            (Self::OnPort(..), _) | (_, Self::OnPort(..)) => false,
+            (_, Self::Exact(name)) => self.matches(name),
+            (_, Self::Below(parent)) => {
+                self == other || matches!(self, Self::Below(own) if parent.is_below(own))
+            }
         }
+    }
+
+    pub fn shares_a_name_with(&self, other: &Self) -> bool {
+        let [own, other] = [self, other].map(Self::without_port);
+        own.covers(other) || other.covers(own)
     }
 }
 
@@ -90,7 +111,13 @@ impl FromStr for Domain {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        match (text.trim(), text.trim().strip_prefix("*.")) {
+        let text = text.trim();
+        if let Some((names, port)) = text.split_once(':')
+            && let Ok(port @ 1..) = port.strip_suffix("/tcp").unwrap_or(port).parse()
+        {
+            return Ok(Self::OnPort(Box::new(names.parse()?), port));
+        }
+        match (text, text.strip_prefix("*.")) {
             ("*", _) => Err("`*` would allow every name; for that, set egress = \"learn\"".into()),
             (_, Some(parent)) => parent.parse().map(Self::Below),
             (name, None) => name.parse().map(Self::Exact),
@@ -103,6 +130,7 @@ impl fmt::Display for Domain {
         match self {
             Self::Exact(name) => name.fmt(f),
             Self::Below(parent) => write!(f, "*.{parent}"),
+            Self::OnPort(names, port) => write!(f, "{names}:{port}"),
         }
     }
 }

@@ -1,5 +1,6 @@
 //! The plan for one container: what its network may do, and which snapshots to take and delete.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr};
 use std::str::FromStr;
@@ -9,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::entries::{AllowEntry, Inbound};
 use super::name::{Domain, Name};
 use super::net::{Net, Protocol, Service, Session};
+use super::secret::{Host, PlannedSecret};
 use super::text::{count, join};
 use crate::pve::id::{Mac, Vmid};
 
@@ -40,11 +42,15 @@ pub const PROXY_RANGE: Net = net(198, 18, 0, 15);
 /// DNS, and DNS over TLS or QUIC.
 pub const RESOLVER_PORTS: [u16; 2] = [53, 853];
 
+/// The ports on which the proxy checks the name of each connection.
+pub const WEB_PORTS: [u16; 2] = [80, 443];
+
 /// How much of the internet a container gets, from least to most.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Egress {
     None,
+    Strict,
     Allowlist,
     Learn,
     #[default]
@@ -52,16 +58,21 @@ pub enum Egress {
 }
 
 impl Egress {
-    const NAMES: [(Self, &str); 4] = [
+    const NAMES: [(Self, &str); 5] = [
         (Self::Internet, "internet"),
         (Self::Allowlist, "allowlist"),
+        (Self::Strict, "strict"),
         (Self::Learn, "learn"),
         (Self::None, "none"),
     ];
 
     /// Whether the service answers its DNS, and admits the addresses.
     pub fn is_by_name(self) -> bool {
-        matches!(self, Self::Allowlist | Self::Learn)
+        matches!(self, Self::Strict | Self::Allowlist | Self::Learn)
+    }
+
+    pub fn is_allowlist(self) -> bool {
+        matches!(self, Self::Strict | Self::Allowlist)
     }
 }
 
@@ -132,6 +143,8 @@ pub struct NetworkPlan {
     /// With presets spelt out. Empty unless egress is by name.
     #[serde(default)]
     pub domains: Vec<Domain>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub secrets: Vec<PlannedSecret>,
     /// The resolvers that the service asks for it, from the node.
     #[serde(default)]
     pub forwarders: Vec<IpAddr>,
@@ -163,6 +176,8 @@ pub enum Decision {
     Internet,
     /// A public address, which passes only while an allowed name has it.
     ByName,
+    /// Only the proxy connects to that port, and only to an allowed name.
+    OnlyProxied,
     /// Under egress by name, the service is the only resolver.
     OtherResolver,
     NoInternet,
@@ -187,6 +202,7 @@ impl NetworkPlan {
             egress: Egress::None,
             rejects: false,
             domains: Vec::new(),
+            secrets: Vec::new(),
             forwarders: Vec::new(),
             nics: Vec::new(),
             local: Vec::new(),
@@ -212,7 +228,55 @@ impl NetworkPlan {
 
     /// Whether the service may look this name up for it.
     pub fn allows_name(&self, name: &Name) -> bool {
-        self.is_served() && (self.egress == Egress::Learn || self.domain_of(name).is_some())
+        self.is_served()
+            && (self.egress == Egress::Learn || self.domain_of(name).is_some() || self.has_secret_for(name))
+    }
+
+    pub fn secret_hosts(&self) -> impl Iterator<Item = &Host> {
+        self.secrets.iter().flat_map(|secret| &secret.hosts)
+    }
+
+    pub fn has_secret_for(&self, name: &Name) -> bool {
+        self.secret_hosts().any(|host| host.name == *name)
+    }
+
+    /// Whether it needs a proxy.
+    pub fn is_proxied(&self) -> bool {
+        !self.nics.is_empty() && (self.egress == Egress::Strict || !self.secrets.is_empty())
+    }
+
+    /// The ports of the internet that it reaches only through the proxy, by naming an allowed host.
+    ///
+    /// Without that check, another allowed name at the same address would lead past the proxy to a secret's host.
+    pub fn checked_ports(&self) -> BTreeSet<u16> {
+        if !self.is_proxied() || !self.egress.is_by_name() {
+            return BTreeSet::new();
+        }
+        let public = self
+            .secret_hosts()
+            .filter(|host| host.address.is_none_or(|own| self.local_net_of(own).is_none()));
+        WEB_PORTS.into_iter().chain(public.map(|host| host.port)).collect()
+    }
+
+    /// Whether a lookup of this name opens its addresses on every port that is not checked.
+    pub fn opens_whole(&self, name: &Name) -> bool {
+        let is_listed = self.domains.iter().any(|domain| domain.port().is_none() && domain.matches(name));
+        let is_allowed = self.egress == Egress::Learn || (self.egress == Egress::Allowlist && is_listed);
+        self.is_served() && is_allowed && !self.has_secret_for(name)
+    }
+
+    /// The ports that a lookup of this name opens through entries such as `NAME:22`.
+    pub fn opens_ports(&self, name: &Name) -> BTreeSet<u16> {
+        let named = self.domains.iter().filter(|domain| domain.matches(name)).filter_map(Domain::port);
+        &named.collect() - &self.checked_ports()
+    }
+
+    /// Whether the proxy may pass a connection on to this name, with its TLS untouched.
+    pub fn passes_on(&self, name: &Name, port: u16) -> bool {
+        let is_usual = self.egress != Egress::Strict || WEB_PORTS.contains(&port);
+        let allows =
+            |domain: &Domain| domain.matches(name) && domain.port().map_or(is_usual, |own| own == port);
+        !self.has_secret_for(name) && (self.egress == Egress::Learn || self.domains.iter().any(allows))
     }
 
     pub fn domain_of(&self, name: &Name) -> Option<&Domain> {
@@ -269,8 +333,11 @@ impl NetworkPlan {
         } else {
             match self.egress {
                 Egress::Internet => Decision::Internet,
-                Egress::Allowlist | Egress::Learn => Decision::ByName,
                 Egress::None => Decision::NoInternet,
+                _ if matches!(service, Service::Port(_, port) if self.checked_ports().contains(&port)) => {
+                    Decision::OnlyProxied
+                }
+                _ => Decision::ByName,
             }
         }
     }
@@ -298,9 +365,18 @@ impl NetworkPlan {
             Egress::Allowlist => {
                 format!("internet by name, to {}", count(self.domains.len() as u64, "domain"))
             }
+            Egress::Strict => {
+                format!(
+                    "internet by name, checked on each connection, to {}",
+                    count(self.domains.len() as u64, "domain")
+                )
+            }
             Egress::None => "no internet".into(),
         };
         let mut parts = vec!["LAN blocked".to_owned(), internet];
+        if !self.secrets.is_empty() {
+            parts.push(format!("secrets: {}", join(self.secrets.iter().map(|secret| &secret.name))));
+        }
         let mut dns: Vec<_> = self.resolvers.iter().map(Ipv4Addr::to_string).collect();
         if self.nics.iter().any(|nic| self.dhcp_resolver_net(nic).is_some()) {
             dns.push("its DHCP server".into());

@@ -56,7 +56,7 @@ impl Claim {
     }
 
     /// From now on the container, if there is one, is the admin's.
-    pub fn forget(self) -> Result<()> {
+    pub fn forget(&self) -> Result<()> {
         files::remove(path(self.vmid))?;
         files::remove(run_file(self.vmid, "copy"))
     }

@@ -10,3 +10,4 @@ pub mod log;
 pub mod netlink;
 pub mod paths;
 pub mod proxmox;
+pub mod proxy;

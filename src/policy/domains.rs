@@ -112,7 +112,7 @@ mod tests {
     fn mistakes_in_a_domain_are_named() {
         for (text, says) in [
             ("https://example.org/x", "URL"),
-            ("example.org:443", "port"),
+            ("example.org:0", "port"),
             ("198.51.100.7", "belongs in `allow`"),
             ("*", "learn"),
             ("a.*.org", "stands first"),

@@ -8,6 +8,7 @@ mod masked;
 mod opening;
 mod parse;
 mod place;
+pub mod secrets;
 mod settings;
 mod syntax;
 pub mod typed;

@@ -68,7 +68,7 @@ impl Opening {
     /// An entry that still opens some of this.
     pub fn left_open_by(&self, policy: &Effective) -> Option<Self> {
         if let Self::Name(DomainEntry::Domain(own)) = self {
-            let overlaps = |other: &Domain| own.covers(other) || other.covers(own);
+            let overlaps = |other: &Domain| own.shares_a_name_with(other);
             let found = policy.domains.iter().find(|(_, domains)| domains.iter().any(overlaps));
             return found.map(|(entry, _)| Self::Name(entry.clone()));
         }

@@ -31,6 +31,7 @@ pub(super) const SECTION_KEYS: &[&str] = &[
     "dns",
     "inbound",
     "waive",
+    "secrets",
     "snapshots",
     "keep",
     "chain",
@@ -390,6 +391,14 @@ impl<'a> Reader<'a> {
                 "dns" => section.dns = Some(self.list(key, item, |text| parse_address(text.trim()))),
                 "inbound" => section.inbound = Some(self.list(key, item, str::parse)),
                 "waive" => section.waive = self.list(key, item, Waiver::parse),
+                "secrets" if self.place == Place::Defaults => {
+                    self.fail(
+                        key,
+                        item.span(),
+                        "it belongs in a profile or a container's section, since every copy has the defaults",
+                    );
+                }
+                "secrets" => section.secrets = Some(self.list(key, item, str::parse)),
                 "snapshots" => section.snapshots = self.one(key, item, |text| one_of(text, &modes)),
                 "keep" => section.keep = self.one(key, item, parse_keep),
                 "chain" => section.chain = self.one(key, item, parse_chain),

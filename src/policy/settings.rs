@@ -15,6 +15,7 @@ use crate::model::name::Domain;
 use crate::model::net::Net;
 use crate::model::plan::Egress;
 use crate::model::profile::ProfileName;
+use crate::model::secret::{PlannedSecret, SecretName, Secrets};
 use crate::pve::container::{Entry, ordinary_line, raw_line};
 use crate::pve::id::Vmid;
 
@@ -66,6 +67,7 @@ pub(super) struct Section {
     pub public: Vec<Net>,
     pub gateway: Option<Ipv4Addr>,
     pub waive: Vec<Waiver>,
+    pub secrets: Option<Vec<SecretName>>,
     pub inbound: Option<Vec<Inbound>>,
     pub dns: Option<Vec<Ipv4Addr>>,
     pub snapshots: Option<Snapshots>,
@@ -78,7 +80,7 @@ pub(super) struct Section {
 }
 
 impl Section {
-    /// Its own values replace those of `base`, and its lists add to them, but for `inbound` and `dns`.
+    /// Its own values replace those of `base`, and its lists add to them, but for `inbound`, `dns` and `secrets`.
     pub fn over(self, base: Self) -> Self {
         Self {
             id: self.id,
@@ -92,6 +94,7 @@ impl Section {
             public: union(base.public, self.public),
             gateway: self.gateway.or(base.gateway),
             waive: union(base.waive, self.waive),
+            secrets: self.secrets.or(base.secrets),
             inbound: self.inbound.or(base.inbound),
             dns: self.dns.or(base.dns),
             snapshots: self.snapshots.or(base.snapshots),
@@ -119,6 +122,9 @@ pub struct Effective {
     /// For a NIC whose gateway neither its config nor its lease names.
     pub gateway: Option<Ipv4Addr>,
     pub waive: Vec<Waiver>,
+    pub secrets: Vec<PlannedSecret>,
+    /// Those that it lists, and that nobody has set.
+    pub missing_secrets: Vec<SecretName>,
     pub inbound: Vec<Inbound>,
     /// None means discovered.
     pub dns: Option<Vec<Ipv4Addr>>,
@@ -140,6 +146,10 @@ pub struct Policy {
     pub admins: Vec<IpNetwork>,
     /// `lockout = "warn"`.
     pub lockout_only_warns: bool,
+    /// From a file of their own.
+    pub secrets: Secrets,
+    /// Why that file cannot be read. It refuses only the containers that list a secret.
+    pub secrets_error: Option<String>,
     pub(super) presets: Presets,
     pub(super) defaults: Section,
     pub(super) profiles: BTreeMap<ProfileName, Section>,
@@ -176,6 +186,10 @@ impl Policy {
 
     pub fn profile_names(&self) -> impl Iterator<Item = &ProfileName> {
         self.profiles.keys()
+    }
+
+    pub fn profile_has_secrets(&self, name: &ProfileName) -> bool {
+        self.profiles.get(name).is_some_and(|profile| profile.secrets.is_some())
     }
 
     /// None if there is no such profile.
@@ -269,7 +283,16 @@ impl Policy {
         let layers = self.layers(section, inherited).cloned();
         let all = layers.fold(Section::default(), |base, layer| layer.over(base));
         let spelt_out = |entry: DomainEntry| (entry.clone(), self.presets.expand(&entry));
+        // Only its own section grants a secret, never a mark.
+        let granted = self.layers(section, None).filter_map(|layer| layer.secrets.clone()).last();
+        let granted = union(granted.unwrap_or_default(), Vec::new());
         Effective {
+            secrets: granted.iter().filter_map(|name| Some(self.secrets.get(name)?.planned(name))).collect(),
+            missing_secrets: granted
+                .iter()
+                .filter(|name| !self.secrets.contains_key(name))
+                .cloned()
+                .collect(),
             profile: all.profile.or(inherited.cloned()),
             egress: all.egress.unwrap_or_default(),
             rejects: all.rejects.unwrap_or_default(),

@@ -29,12 +29,8 @@ fn entry_of_url(url: &str, scheme: &str, rest: &str) -> Result<String, String> {
     let usual = SCHEMES.iter().find(|(name, _)| *name == scheme).map_or("", |(_, port)| port);
     let (host, port) = authority.split_once(':').unwrap_or((authority, usual));
     let entry = if !host.chars().all(|c| c.is_ascii_digit() || c == '.') {
-        if port != usual {
-            return Err(format!(
-                "`{url}` has a port, but a name stands for every port; write {host}, or for a host on the LAN its ADDR:{port}"
-            ));
-        }
-        host.into()
+        // Under `strict`, a name alone stands only for the web's ports.
+        if port == usual && scheme != "ssh" { host.into() } else { format!("{host}:{port}") }
     } else if port.is_empty() {
         return Err(format!("`{url}` names no port; write {host}:PORT"));
     } else if scheme == "udp" {
@@ -113,6 +109,8 @@ mod tests {
             (" 192.168.1.20:53 UDP", "192.168.1.20:53/udp"),
             ("1password.com", "1password.com"),
             ("10.0.0.1.nip.io", "10.0.0.1.nip.io"),
+            ("https://git.example.org:3000", "git.example.org:3000"),
+            ("ssh://git.example.org", "git.example.org:22"),
             ("*.lan", "*.lan"),
             ("nas.", "nas"),
         ] {
@@ -132,7 +130,6 @@ mod tests {
             ("192.168.1.2o", "not an IPv4 address"),
             ("claude", "@claude"),
             ("https://github.com/me/repo", "for every path, write github.com"),
-            ("http://nas.lan:5000", "ADDR:5000"),
             ("smb://192.168.1.20", "names no port"),
             ("http://example.org@192.168.1.20", "only the URL's host"),
         ] {

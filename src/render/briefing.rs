@@ -9,6 +9,10 @@ pub fn text(plan: &NetworkPlan) -> String {
         Egress::Internet | Egress::Learn => vec!["the public internet, over IPv4".into()],
         _ => plan.domains.iter().map(ToString::to_string).collect(),
     };
+    reachable.extend(
+        plan.secret_hosts()
+            .map(|host| format!("{}, with a key that is added outside the container", host.name)),
+    );
     reachable.extend(plan.allow.iter().map(ToString::to_string));
     let list: String = reachable.iter().map(|entry| format!("- {entry}\n")).collect();
     format!(

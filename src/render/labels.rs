@@ -41,7 +41,7 @@ fn block(plan: &NetworkPlan) -> String {
     let internet = match plan.egress {
         Egress::Internet => "all of it".into(),
         Egress::Learn => "any name, and each is recorded".into(),
-        Egress::Allowlist | Egress::None => listed(&plan.domains),
+        Egress::Strict | Egress::Allowlist | Egress::None => listed(&plan.domains),
     };
     let body = if plan.quarantined {
         format!("**Quarantined by agentguard.** It has no network until `agentguard release {vmid}`.")

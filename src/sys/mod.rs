@@ -9,6 +9,7 @@ pub mod process;
 pub mod random;
 pub mod run;
 pub mod sandbox;
+mod seccomp;
 pub mod signals;
 pub mod sockets;
 pub mod syslog;

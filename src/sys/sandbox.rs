@@ -12,7 +12,7 @@ use rustix::process::{set_dumpable_behavior, set_parent_process_death_signal, se
 const NOBODY: u32 = 65534;
 const MAX_MEMORY: u64 = 256 << 20;
 
-/// No network, no files, no user, no capability, and no new process. It must have one thread.
+/// No network, no files, no user, no capability, no new process, and few system calls. It must have one thread.
 /// The directory `empty` becomes its root.
 pub fn enter(empty: &Path) -> Result<()> {
     let user = Uid::from_raw(NOBODY);
@@ -30,7 +30,8 @@ pub fn enter(empty: &Path) -> Result<()> {
         set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
         anyhow::Ok(rustix::thread::set_no_new_privs(true)?)
     };
-    steps().context("cannot give up its privileges")
+    steps().context("cannot give up its privileges")?;
+    super::seccomp::confine()
 }
 
 /// Makes it root of a user namespace of its own, inside `root`, with no network. It must have one thread.

@@ -23,3 +23,8 @@ pub fn unconnected(table: &str) -> impl Iterator<Item = SocketAddr> {
         (remote.port() == 0).then_some(local)
     })
 }
+
+/// The other ends of the connections in such a table, those that have just closed included.
+pub fn peers(table: &str) -> impl Iterator<Item = SocketAddr> {
+    table.lines().filter_map(|line| endpoint(line.split_whitespace().nth(2)?)).filter(|peer| peer.port() != 0)
+}

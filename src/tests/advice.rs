@@ -41,6 +41,7 @@ const WITHOUT_COMMAND: &[(&str, &[Id])] = &[
         "it takes an address or a name that only the admin knows",
         &[
             Id::Ceph,
+            Id::DoubtfulAddress,
             Id::Hosts,
             Id::LockoutEveryone,
             Id::LockoutUnknown,
@@ -74,6 +75,9 @@ const COMMAND_NOT_IN_TABLE: &[(&str, &[Id])] = &[
     ("the scenario local-networks runs it", &[Id::ClusterFile]),
     ("the scenario proxmox/cluster-ha runs it", &[Id::HaBusy, Id::HaError]),
     ("it needs ZFS on two nodes; the scenario proxmox/replication checks its text", &[Id::Replication]),
+    ("the scenario secrets runs it", &[Id::NoSecret, Id::SecretsIdle]),
+    ("the scenario clone runs it", &[Id::OldBase]),
+    ("the scenario strict runs it", &[Id::ProxyDown]),
     ("the scenario sessions runs it", &[Id::TableFull]),
     ("it depends on what the DNS service has seen", &[Id::ResolverUnreachable, Id::TooManyNames]),
     ("the scenario proxmox/open-vswitch runs it", &[Id::UnfilteredNic]),

@@ -9,6 +9,7 @@ mod copies;
 mod denial_log;
 mod denied_lookups;
 pub mod dns;
+pub mod keeper;
 pub mod notices;
 mod planner;
 mod repair;

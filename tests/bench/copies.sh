@@ -55,7 +55,7 @@ once() {
         return
     fi
     began=$(agentguard run "$1" -- bash -c 'echo $EPOCHREALTIME' 2>/tmp/report </dev/null) || abort "$(cat /tmp/report)"
-    calculate "($began - $start) * 1000" | sed '$a\' | sample "run-$1"
+    sample "run-$1" <<<"$(calculate "($began - $start) * 1000")"
 }
 interleave 9 once by-hand 101 102
 ratio 'run until its command, against pct clone, pct start and the network, ms' run-101 by-hand '<= 1.1'

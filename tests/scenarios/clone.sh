@@ -46,6 +46,20 @@ changes_nothing one_line 'every address of --ip is in use' agentguard clone sour
 changes_nothing one_line 'gateway in that subnet' agentguard clone source --ip 10.1.1.5/24
 changes_nothing one_line 'VMID 110 is in use' agentguard clone source 110
 
+step "create looks at the address too"
+authorize_admin
+changes_nothing one_line 'address of this node' "${create_sandbox[@]}" --ip 192.168.10.5/24
+changes_nothing ok "${create_sandbox[@]}" --ip 192.168.10.52/24 --gw 192.168.1.1 --dry-run
+says 'CT 110 has the address' 'outside the subnet'
+
+step "A NIC that has changed since the base is told of"
+ok pct set 101 --net0 "$(setting 101 net0),rate=1"
+ok agentguard clone source --dry-run
+says 'another .net0. than its base' 'agentguard snapshot 101 --base'
+new_base 101
+ok agentguard clone source --dry-run
+omits 'than its base'
+
 step "destroy refuses first"
 create 120
 changes_nothing one_line 'not guarded' agentguard destroy 120 --yes

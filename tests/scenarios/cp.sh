@@ -66,6 +66,17 @@ omits $'\033'
 same "the program" "$(stat -c '%u %a %h' evil/suid)" '0 755 1'
 same "links, pipes and git's orders" "$(find evil -type l -o -type p -o -name config -o -name hooks)" ''
 
+step "Nor can a repository come in two halves"
+in_guest 101 'mkdir -p /half/x; echo ref >/half/x/HEAD'
+ok agentguard cp 101:/half/. halves
+in_guest 101 'mv /half/x/HEAD /half/x/config'
+one_line 'git would obey' agentguard cp 101:/half/. halves
+
+step "A device on the node stays one"
+mknod sink c 1 3
+one_line 'a device or a pipe' agentguard cp 101:/etc/passwd sink
+holds "it is still there" test -c sink
+
 step "A link that is already at the destination is not followed"
 mkdir trap
 ln -s /etc/only-on-node trap/suid

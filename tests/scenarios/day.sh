@@ -31,12 +31,12 @@ changes_nothing ok "${new[@]}" --agent claude --setup setup --dry-run
 nothing_is_left
 
 step "create installs the agent, and allows the names that this took"
-printf '\xef\xbb\xbf#!/bin/bash\r\ncurl -sS http://www.example.com/ >/root/from-setup\r\n' >setup
+printf '\xef\xbb\xbf#!/bin/bash\r\ncurl -sS http://www.example.com/ >/root/from-setup\r\nsleep 2 | socat - TCP:www.example.com:7\r\n' >setup
 ok "${new[@]}" --agent claude --setup setup
-says 'used these names: api.example.org, cdn.example.net, www.example.com' 'ssh agent@' 'passed'
+says 'used these names: api.example.org, cdn.example.net, www.example.com, www.example.com:7;' 'ssh agent@' 'passed'
 same "its snapshots" "$(snapshots_of 100)" agentguard-base
 ok agentguard status claude --json
-json '.containers[0] | .profile == "claude" and .egress == "allowlist"'
+json '.containers[0] | .profile == "claude" and .egress == "strict"'
 ok agentguard exec claude -- sh -c 'apt-get update; cat ~/.claude/CLAUDE.md'
 says 'hello from internet' '^- api.anthropic.com' '^- cdn.example.net' 'agentguard allow'
 ok agentguard diff claude --json
@@ -78,6 +78,7 @@ nothing_is_left
 step "The copy is kept if copying out fails, or with --keep"
 exits 125 agentguard run claude --out /nonesuch:lost -- sh -c 'echo work >~/work'
 says 'CT 101 is kept.*agentguard destroy 101'
+holds "it is stopped" is_down 101
 ok agentguard cp 101:/home/agent/work saved
 ok agentguard run claude --keep -- touch /home/agent/kept
 ok agentguard diff 102

@@ -32,6 +32,14 @@ json '[.files[] | select(.area == "startup") | .path] == ["/etc/cron.d/job", "/r
 ok agentguard diff 101 --all
 says /var/log/noise /usr/bin/tool /opt/new/lib/a
 
+in_guest 101 'mkdir -p /usr/lib/node_modules/agent; touch /usr/lib/node_modules/agent/edited; echo "{\"numStartups\": 1}" >/root/.claude.json'
+ok agentguard diff 101
+says /usr/lib/node_modules
+omits claude.json
+in_guest 101 'echo "{\"mcpServers\": {\"a\": {}}}" >/root/.claude.json'
+ok agentguard diff 101 --json
+json 'any(.files[]; .path == "/root/.claude.json" and .area == "startup")'
+
 step "--patch shows the text, and nothing that a terminal would obey"
 ok agentguard diff 101 --patch /srv/app/main
 says '^--- a/srv/app/main' '^-one' '^\+two'

@@ -21,7 +21,7 @@ ok agentguard exec ct101 -- curl -sS http://198.51.100.10/
 says 'hello from internet'
 
 step "The environment of a login, and nothing of the node's"
-in_guest 101 'echo agent:x:1000:1000::/home/agent:/bin/bash >>/etc/passwd; echo extra:x:77:agent >>/etc/group
+in_guest 101 'chmod a+rx /; echo agent:x:1000:1000::/home/agent:/bin/bash >>/etc/passwd; echo extra:x:77:agent >>/etc/group
     mkdir -p /home/agent; echo "export FROM_PROFILE=1" >/home/agent/.profile; chown -R 1000 /home/agent
     printf "# a comment\nFROM_FILE=\"two words\"\nKEY=file" >/etc/environment'
 ok env NODES=1 KEY="it's \$secret" agentguard exec 101 --env KEY --env LD_PRELOAD=/nonesuch -- sh -c 'id; pwd; env'

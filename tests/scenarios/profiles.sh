@@ -98,5 +98,5 @@ step "A shipped profile keeps its allowlist when a key is added to it"
 ok agentguard set profile.claude --domains www.example.org
 ok agentguard set copy --profile claude
 ok agentguard status copy --json
-json '.containers[0] | .egress == "allowlist" and (.domains | index("api.anthropic.com") and index("www.example.org"))'
-curl_status 102 203.0.113.10 7
+json '.containers[0] | .egress == "strict" and (.domains | index("api.anthropic.com") and index("www.example.org"))'
+curl_status 102 203.0.113.10:11434 7

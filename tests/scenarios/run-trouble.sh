@@ -51,6 +51,14 @@ cat /root/report.*
 same "answers from the allowed host" "$(cat /root/said.* | grep -c 'hello from lanhost')" 10
 nothing_is_left
 
+step "A place for the output that was taken meanwhile"
+begin --out /etc:/root/taken
+echo mine >/root/taken
+kill -INT $runner
+ended 125
+same "the admin's file" "$(cat /root/taken)" mine
+ok agentguard destroy 100 --yes
+
 step "Ctrl-C"
 begin
 kill -INT $runner
@@ -72,10 +80,12 @@ holds "it was killed often, $kills times" test $kills -ge 8
 
 step "A quarantined copy stays"
 begin --out /etc:/root/evidence
+ok agentguard set 100 --egress none
 ok agentguard quarantine 100
 ended 125
 says 'kept, because it is quarantined'
 holds "nothing came out" test ! -e /root/evidence
+holds "it stays as tight as the admin made it" grep -q 'egress = "none"' $policy_file
 ok agentguard release 100
 ok agentguard destroy 100 --yes
 

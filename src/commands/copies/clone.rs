@@ -11,7 +11,7 @@ use crate::commands::turn::require_changeable;
 use crate::guard::gather;
 use crate::guard::room::require_room;
 use crate::judge::assess::{Assessment, spoils_plan};
-use crate::judge::copies::{Method, method, settings, static_addresses};
+use crate::judge::copies::{Method, changed_since, method, settings, static_addresses};
 use crate::judge::facts::{Container, Node};
 use crate::judge::snapshots::{BASE, is_complete};
 use crate::model::event::reasons;
@@ -97,6 +97,12 @@ pub fn copy_of(steps: &mut Steps, vmid: Vmid, options: &CopyOptions) -> Result<O
         let message =
             format!("CT {vmid} has a static address, so the copy uses DHCP; --ip gives it one of its own");
         steps.findings.push(Finding::note(Id::CopyAddress, message));
+    }
+    if let Some(key) = changed_since(&base.state, &source.config.current) {
+        let message =
+            format!("CT {vmid} has another `{key}` than its base, and the copy gets that of the base");
+        let fix = format!("agentguard snapshot {vmid} --base");
+        steps.findings.push(Finding::warn(Id::OldBase, message).key(key).fix(fix));
     }
     match method(&base.state, &node.storages) {
         Method::Linked => make(steps, &source, &base, false, options),

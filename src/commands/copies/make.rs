@@ -67,13 +67,11 @@ pub struct Copy {
 
 impl Copy {
     /// Writes its section, if it needs one.
-    pub fn give_policy(&mut self, steps: &mut Steps, source: Vmid, purpose: Purpose) -> Result<()> {
+    fn give_policy(&mut self, steps: &mut Steps, source: Vmid, purpose: Purpose) -> Result<()> {
         let policy = pmxcfs::policy();
         let own = Identity::of(&gather::container(source)?, &policy).section();
-        let mut changes = vec![match own.filter(|vmid| policy.has_section(*vmid)) {
-            Some(source) => SectionChange::CopyFrom(source),
-            None => SectionChange::Keys(vec![KeyChange::Delete("snapshots".into())]),
-        }];
+        let mut changes: Vec<_> =
+            own.filter(|vmid| policy.has_section(*vmid)).map(SectionChange::CopyFrom).into_iter().collect();
         if purpose == Purpose::Run {
             changes.push(SectionChange::Keys(vec![KeyChange::Value("snapshots", "off".into())]));
         }
@@ -94,9 +92,7 @@ impl Copy {
         let vmid = self.claim.vmid;
         let (suffix, text) = match options.purpose {
             Purpose::Sandbox => (vmid.to_string(), "A copy of"),
-            Purpose::Run => {
-                (format!("run-{vmid}"), "`agentguard run` destroys this when it ends. It is a copy of")
-            }
+            Purpose::Run => (format!("run-{vmid}"), "Made by `agentguard run`, as a copy of"),
             Purpose::Template => {
                 ("base".into(), "agentguard links copies to this template. It holds the base of")
             }

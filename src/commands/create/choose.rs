@@ -1,18 +1,24 @@
 //! Chooses what the admin left open.
 
+use std::net::Ipv4Addr;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use ipnetwork::Ipv4Network;
 
 use super::options::CreateOptions;
 use crate::commands::settings::breaks_nat;
 use crate::commands::steps::Steps;
+use crate::guard::gather;
 use crate::judge::facts::Node;
 use crate::judge::snapshots::ADD_STORAGE;
 use crate::model::facts::ipv4;
+use crate::model::finding::{Finding, Id};
 use crate::node::host::packages;
 use crate::node::netlink::route::Rtnetlink;
 use crate::node::proxmox::pct::{self, StorageStatus};
+use crate::pve::container::Config;
+use crate::pve::property::Nic;
 use crate::pve::template::newest_debian;
 use crate::sys::files;
 
@@ -115,6 +121,32 @@ pub fn public_keys(asked: Option<&Path>) -> Result<String> {
     Ok(keys)
 }
 
+fn doubts_of_address(node: &Node, address: Ipv4Network, gateway: Option<Ipv4Addr>) -> Result<Vec<Finding>> {
+    let own = address.ip();
+    ensure!(
+        Some(own) != gateway && node.around.own_ipv4().all(|other| other != own),
+        "{own} is the address of this node or of the gateway; give --ip a free one"
+    );
+    let mut doubts = Vec::new();
+    let has_it = |config: &Config| {
+        config
+            .current
+            .numbered("net")
+            .filter_map(|entry| Nic::parse(entry).ok())
+            .any(|nic| nic.address.is_some_and(|other| other.ip() == own))
+    };
+    if let Some((vmid, _)) = gather::all_configs()?.iter().find(|(_, config)| has_it(config)) {
+        doubts.push(format!("CT {vmid} has the address {own} too"));
+    }
+    if let Some(gateway) = gateway.filter(|gateway| address.prefix() < 32 && !address.contains(*gateway)) {
+        doubts.push(format!("the gateway {gateway} is outside the subnet of {address}"));
+    }
+    Ok(doubts
+        .into_iter()
+        .map(|doubt| Finding::warn(Id::DoubtfulAddress, doubt).fix("check --ip and --gw"))
+        .collect())
+}
+
 pub fn nic(steps: &mut Steps, node: &Node, options: &CreateOptions) -> Result<String> {
     let bridge = pick_bridge(node, options.bridge.as_deref())?;
     // The node's own gateway on that bridge, or else the node itself.
@@ -127,6 +159,9 @@ pub fn nic(steps: &mut Steps, node: &Node, options: &CreateOptions) -> Result<St
         gateway.is_some() || options.address.is_none(),
         "the gateway for that address is not known; name it with --gw"
     );
+    if let Some(address) = options.address {
+        steps.findings.extend(doubts_of_address(node, address, gateway)?);
+    }
     let firewall = options.firewall.unwrap_or_else(|| !breaks_nat(steps, node, &bridge, gateway));
     let ip = options.address.map_or("dhcp".into(), |address| address.to_string());
     let gw = gateway.map(|gateway| format!(",gw={gateway}")).unwrap_or_default();

@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::options::CreateOptions;
-use crate::commands::exec::{Ending, Supervision, supervise};
+use crate::commands::exec::{Ending, Supervision, running_init, supervise};
 use crate::commands::set::{SectionChange, set};
 use crate::commands::snapshots::take_base;
 use crate::commands::steps::Steps;
@@ -19,7 +19,7 @@ use crate::guard::gather;
 use crate::model::event::Kind;
 use crate::model::finding::{Finding, Id};
 use crate::model::name::{Domain, Name};
-use crate::model::plan::Egress;
+use crate::model::plan::{Egress, WEB_PORTS};
 use crate::model::text::{join, plain};
 use crate::node::container::attach::{GuestCommand, Streams};
 use crate::node::filter::{learned, records};
@@ -28,6 +28,7 @@ use crate::policy::{DomainEntry, Effective, KeyChange, Snapshots};
 use crate::pve::id::Vmid;
 use crate::render::briefing;
 use crate::sys::signals::Signals;
+use crate::sys::{files, sockets};
 
 const INSTALL_AGENT: &str = include_str!("install-agent.sh");
 /// Saves its input as a program and runs that, so that its first line chooses the interpreter.
@@ -80,6 +81,8 @@ struct Guest {
     vmid: Vmid,
     signals: Signals,
     names: BTreeSet<Name>,
+    /// The ports other than the web's that it was seen to connect to.
+    ports: BTreeSet<(Name, u16)>,
 }
 
 impl Guest {
@@ -89,7 +92,16 @@ impl Guest {
         let job = GuestCommand { user: Some(user.into()), words, ..GuestCommand::default() };
         let tail = Tail::default();
         let streams = Streams::Scripted(input.into(), Box::new(tail.clone()));
-        let mut look = || self.names.extend(learned::admissions(vmid).into_iter().map(|it| it.name));
+        let init = running_init(vmid)?;
+        let mut look = || {
+            let admissions = learned::admissions(vmid);
+            self.names.extend(admissions.iter().map(|admission| admission.name.clone()));
+            let table = files::read_text(init.proc_file("net/tcp")).unwrap_or_default();
+            for peer in sockets::peers(&table).filter(|peer| !WEB_PORTS.contains(&peer.port())) {
+                let named = admissions.iter().filter(|admission| admission.address == peer.ip());
+                self.ports.extend(named.map(|admission| (admission.name.clone(), peer.port())));
+            }
+        };
         let how = Supervision { limit: Some(PATIENCE), insists: true, look: Some(&mut look) };
         let ending = supervise(vmid, &job, streams, &mut self.signals, how)?;
         look();
@@ -101,16 +113,23 @@ impl Guest {
         }
     }
 
-    /// Those that resolved, and that the policy does not allow already.
-    fn new_names(&mut self, policy: &Effective) -> Vec<Name> {
+    /// The entries that the policy needs for what it has used.
+    fn new_entries(&mut self, policy: &Effective) -> Vec<Domain> {
         let owner = journal::last_owner(self.vmid);
         let mut events = Reader::new(self.vmid, &[Stream::Learned]).read();
         events.retain(|it| {
             it.kind == Kind::Learned && it.text.is_none() && owner.is_some_and(|owner| owner.owns(it))
         });
         self.names.extend(events.iter().filter_map(|event| event.name.as_ref()?.parse().ok()));
+        let mut entries: Vec<_> = self.names.iter().cloned().map(Domain::Exact).collect();
+        if policy.egress == Egress::Strict {
+            let on_port =
+                |(name, port): &(Name, u16)| Domain::OnPort(Box::new(Domain::Exact(name.clone())), *port);
+            entries.extend(self.ports.iter().map(on_port));
+        }
         let listed = policy.all_domains();
-        self.names.iter().filter(|name| !listed.iter().any(|domain| domain.matches(name))).cloned().collect()
+        entries.retain(|entry| !listed.iter().any(|domain| domain.covers(entry)));
+        entries
     }
 }
 
@@ -141,7 +160,8 @@ pub fn prepare(steps: &mut Steps, vmid: Vmid, options: &CreateOptions) -> Result
 
 /// `policy` is what the container is to have in the end.
 pub fn furnish(steps: &mut Steps, vmid: Vmid, options: &CreateOptions, policy: &Effective) -> Result<()> {
-    let mut guest = Guest { vmid, signals: Signals::catch()?, names: BTreeSet::new() };
+    let mut guest =
+        Guest { vmid, signals: Signals::catch()?, names: BTreeSet::new(), ports: BTreeSet::new() };
     if let Some(agent) = options.agent {
         steps.run_bare(format!("install git and {}, for the user agent", agent.package()), || {
             guest.run_as("root", &["sh", "-c", INSTALL_AGENT, "install", agent.package()], "")?;
@@ -160,12 +180,12 @@ pub fn furnish(steps: &mut Steps, vmid: Vmid, options: &CreateOptions, policy: &
         return Ok(());
     }
 
-    let names = guest.new_names(policy);
-    steps.set_field("learned", names.iter().map(Name::as_str).collect::<Vec<_>>());
+    let names = guest.new_entries(policy);
+    steps.set_field("learned", names.iter().map(Domain::to_string).collect::<Vec<_>>());
     let mut changes = vec![KeyChange::Delete("egress".into()), KeyChange::Delete("snapshots".into())];
     let mut message = format!("the setup used these names: {}", join(&names));
-    if policy.egress == Egress::Allowlist {
-        let stored = |name: &Name| DomainEntry::Domain(Domain::Exact(name.clone())).as_stored();
+    if policy.egress.is_allowlist() {
+        let stored = |entry: &Domain| DomainEntry::Domain(entry.clone()).as_stored();
         changes.push(KeyChange::AddDomains(names.iter().map(stored).collect()));
         message += "; they are now in its allowlist, and an agent can send data to each";
     }

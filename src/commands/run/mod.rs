@@ -1,5 +1,6 @@
 //! `run`: one command in a throwaway copy.
 
+mod finish;
 pub mod report;
 
 use std::collections::BTreeSet;
@@ -7,32 +8,27 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 
 use super::copies::clone::copy_of;
 use super::copies::make::{Copy, CopyOptions, Purpose};
-use super::copies::remove::{remove, remove_old_templates};
 use super::cp::{CpOptions, Location, cp};
 use super::exec::{BOOT_PATIENCE, Ending, Supervision, supervise};
-use super::states::{self, State};
 use super::steps::Steps;
 use crate::guard::gather;
 use crate::guard::warm_up::await_network;
 use crate::judge::identity::Identity;
-use crate::judge::snapshots::{BASE, BASE_DESCRIPTION, description, taken_at};
+use crate::judge::snapshots::{BASE, BASE_DESCRIPTION, description, lasting_obstacle};
 use crate::model::address_range::AddressRange;
-use crate::model::changes::Changes;
-use crate::model::event::{Kind, LogOwner};
+use crate::model::event::LogOwner;
 use crate::model::text::plain_path;
 use crate::node::container::attach::{GuestCommand, Streams};
 use crate::node::container::veths;
 use crate::node::copies;
-use crate::node::filter::{denial_log, learned, records};
-use crate::node::guest_files::ask;
-use crate::node::guest_files::compare::Compare;
+use crate::node::filter::{learned, records};
 use crate::node::guest_files::pack::{Pack, measure};
 use crate::node::host::{service, systemd};
-use crate::node::log::journal::{self, Reader, Stream};
+use crate::node::log::journal::{self};
 use crate::node::proxmox::pct::option;
 use crate::node::proxmox::pmxcfs;
 use crate::pve::id::Vmid;
@@ -73,6 +69,16 @@ fn shown(path: &Path) -> String {
     plain_path(path.as_os_str().as_bytes())
 }
 
+fn require_unused(path: &Path) -> Result<()> {
+    let is_empty_directory = path.read_dir().is_ok_and(|mut entries| entries.next().is_none());
+    ensure!(
+        is_empty_directory || path.symlink_metadata().is_err(),
+        "{} exists, and --out replaces nothing; remove it, or name another place",
+        shown(path)
+    );
+    Ok(())
+}
+
 /// Fails now if the files could not go in, or the results not come out.
 fn check_paths(options: &RunOptions) -> Result<()> {
     for input in &options.inputs {
@@ -80,12 +86,7 @@ fn check_paths(options: &RunOptions) -> Result<()> {
         measure(&job).with_context(|| format!("cannot copy {} in", shown(&input.node)))?;
     }
     for (index, output) in options.outputs.iter().enumerate() {
-        let is_empty_directory = output.node.read_dir().is_ok_and(|mut entries| entries.next().is_none());
-        ensure!(
-            is_empty_directory || output.node.symlink_metadata().is_err(),
-            "{} exists, and --out replaces nothing; remove it, or name another place",
-            shown(&output.node)
-        );
+        require_unused(&output.node)?;
         let is_repeated = options.outputs.iter().take(index).any(|other| other.node == output.node);
         ensure!(!is_repeated, "--out names {} twice", shown(&output.node));
     }
@@ -166,7 +167,10 @@ impl<'a> Run<'a> {
             self.require_wanted()?;
         }
         // Without inputs, what it was copied from serves as the state before, and saves the time.
-        if !self.options.inputs.is_empty() || self.options.keep {
+        let config = pmxcfs::container(vmid)?.current;
+        let can_snapshot =
+            lasting_obstacle(vmid, &config, &pmxcfs::node_name()?, &pmxcfs::storages()?).is_none();
+        if can_snapshot && (!self.options.inputs.is_empty() || self.options.keep) {
             let text = option("description", description(BASE_DESCRIPTION, identity.known_id()));
             steps
                 .run_bare("snapshot the state before", || self.copy.claim.pct("snapshot", &[BASE, &text]))?;
@@ -198,78 +202,5 @@ impl<'a> Run<'a> {
             Ok(Ending::Quarantined) => self.report.add_error(&anyhow!("the copy was quarantined")),
             Err(error) => self.report.add_error(&error),
         }
-    }
-
-    fn changes(&self) -> Result<Changes> {
-        let copy = gather::container(self.vmid())?;
-        let origin = &self.copy.origin;
-        let old = if copy.config.snapshots.contains_key(BASE) {
-            states::volumes(&copy, &State::Snapshot(BASE.into()))?
-        } else {
-            let source = gather::container(origin.vmid)?;
-            if origin.snapshot.is_some()
-                && source.config.snapshots.get(BASE).and_then(taken_at) != taken_at(&origin.state)
-            {
-                bail!("the base of CT {} was renewed meanwhile", origin.vmid);
-            }
-            states::volumes(&source, &origin.snapshot.clone().map_or(State::Now, State::Snapshot))?
-        };
-        let new = states::volumes(&copy, &State::Now)?;
-        ask::changes(&old.tree, &new.tree, Compare { path: "/".into(), all: false, since: Some(self.since) })
-    }
-
-    /// Returns why the copy must be kept.
-    fn collect(&mut self, steps: &mut Steps) -> Option<String> {
-        let vmid = self.vmid();
-        let _ = denial_log::settle(vmid);
-        // Nothing leaves a copy that the admin has cut off.
-        if gather::container(vmid).is_ok_and(|copy| copy.is_quarantined) {
-            return Some("it is quarantined".into());
-        }
-        let mut kept = self.options.keep.then(|| "--keep asked for that".to_owned());
-        for Mapping { node, guest } in &self.options.outputs {
-            let work = || self.copy_files(Location::in_guest(vmid, guest), Location::on_node(node));
-            match steps.run_bare(format!("copy {} out", shown(guest)), work) {
-                Ok(copied) => self.report.copied_out.extend(copied),
-                Err(error) => {
-                    self.report.add_error(&error);
-                    kept = Some("its files could not be copied out".into());
-                }
-            }
-        }
-        match steps.run_bare("find what it changed", || self.changes()) {
-            Ok(changes) => self.report.changes = changes,
-            Err(error) => self.report.add_error(&error),
-        }
-        kept
-    }
-
-    pub fn finish(mut self, steps: &mut Steps) -> Report {
-        let vmid = self.vmid();
-        let reason = self.collect(steps);
-        let Self { options, mut copy, mut report, log_owner, .. } = self;
-        let outcome = match reason {
-            Some(why) => {
-                let given = copy.give_policy(steps, options.source, Purpose::Sandbox);
-                report.kept = Some(why);
-                copy.claim.forget().and(given)
-            }
-            None => remove(steps, copy.claim).and_then(|kept| {
-                report.kept = kept;
-                remove_old_templates(steps)
-            }),
-        };
-        if let Err(error) = outcome {
-            report.add_error(&error);
-        }
-        let mut events = Reader::new(vmid, &[Stream::Blocked, Stream::Learned]).read();
-        events.retain(|event| log_owner.is_some_and(|owner| owner.owns(event)));
-        report.denied = report::denied(&events);
-        if let Some(names) = &mut report.names {
-            let learned =
-                events.into_iter().filter(|event| event.kind == Kind::Learned && event.text.is_none());
-            names.extend(learned.filter_map(|event| event.name));
-        }
-        report
     }
 }

@@ -23,6 +23,16 @@ pub struct Denied {
     pub count: u64,
 }
 
+/// To one host that has a secret.
+#[derive(Default, Serialize)]
+pub struct Requests {
+    pub count: u64,
+    pub refused: u64,
+    /// The bytes of their bodies.
+    pub sent: u64,
+    pub received: u64,
+}
+
 #[derive(Serialize)]
 pub struct Copied {
     pub from: String,
@@ -46,6 +56,8 @@ pub struct Report {
     pub names: Option<BTreeSet<String>>,
     pub bytes: Option<Bytes>,
     pub denied: Vec<Denied>,
+    /// By host.
+    pub requests: BTreeMap<String, Requests>,
     pub copied_in: Vec<Copied>,
     pub copied_out: Vec<Copied>,
     /// Why the copy still exists.
@@ -66,6 +78,7 @@ impl Report {
             names: None,
             bytes: None,
             denied: Vec::new(),
+            requests: BTreeMap::new(),
             copied_in: Vec::new(),
             copied_out: Vec::new(),
             kept: None,
@@ -84,10 +97,26 @@ pub fn denied(events: &[Event]) -> Vec<Denied> {
     for event in
         events.iter().filter(|event| matches!(event.kind, Kind::Blocked | Kind::Lookup | Kind::Flood))
     {
-        let target = event.destination.map(|to| to.to_string()).or(event.name.clone()).or(event.text.clone());
+        let target = match (event.destination, &event.name) {
+            (Some(to), Some(name)) => Some(format!("{name}:{}", to.port)),
+            (Some(to), None) => Some(to.to_string()),
+            (None, name) => name.clone().or(event.text.clone()),
+        };
         *counts.entry(plain(&target.unwrap_or_default())).or_default() += event.count.unwrap_or(1);
     }
     let mut denied: Vec<_> = counts.into_iter().map(|(target, count)| Denied { target, count }).collect();
     denied.sort_by_key(|entry| std::cmp::Reverse(entry.count));
     denied
+}
+
+pub fn requests(events: &[Event]) -> BTreeMap<String, Requests> {
+    let mut by_host = BTreeMap::<_, Requests>::new();
+    for request in events.iter().filter_map(|event| event.request.as_ref()) {
+        let sum = by_host.entry(plain(&request.host)).or_default();
+        sum.count += 1;
+        sum.refused += u64::from(request.is_denied());
+        sum.sent = sum.sent.saturating_add(request.sent);
+        sum.received = sum.received.saturating_add(request.received);
+    }
+    by_host
 }

@@ -1,7 +1,8 @@
 //! Sends the probes from the container's network namespace, each announced to the rules first.
 
 use std::collections::BTreeMap;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddrV4};
+use std::io::{Read, Write};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddrV4, TcpStream};
 use std::thread;
 use std::time::Duration;
 
@@ -21,11 +22,14 @@ use crate::node::container::veths;
 use crate::node::dns::upstream;
 use crate::node::filter::probes::Probes;
 use crate::node::netlink::nftables::{Family, Nftables, interface_key};
+use crate::node::proxy::PROGRAM;
 use crate::render::nft::Dropped;
 use crate::sys::{files, run};
 
 /// As long as the C library waits for a resolver.
 pub const DNS_PATIENCE: Duration = Duration::from_secs(5);
+
+const GREETING: Duration = Duration::from_secs(3);
 
 pub fn tcp_to(target: SocketAddrV4) -> Destination {
     Destination { address: *target.ip(), protocol: Protocol::Tcp.number(), port: target.port() }
@@ -116,6 +120,21 @@ impl Prober {
                     .collect()
             })
         })
+    }
+
+    /// The first bytes of the reply to a ClientHello for this name.
+    pub fn greet(&self, to: SocketAddrV4, name: &str) -> Result<Option<[u8; 7]>> {
+        // This program has no TLS of its own.
+        let hello = run::succeed(run::system(PROGRAM).args(["hello", name]), "", GREETING)?;
+        let hello: Vec<u8> = serde_json::from_str(&hello)?;
+        let exchange = || {
+            let mut socket = TcpStream::connect_timeout(&to.into(), probe::PATIENCE)?;
+            let mut reply = [0; 7];
+            socket.set_read_timeout(Some(GREETING))?;
+            socket.write_all(&hello)?;
+            socket.read_exact(&mut reply).map(|()| reply)
+        };
+        self.init.inside(|| Ok(exchange().ok()))
     }
 
     /// The reply that the guest's C library would take: that of the first resolver that gives one.

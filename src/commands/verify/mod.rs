@@ -19,11 +19,11 @@ use crate::judge::identity::Identity;
 use crate::judge::openings;
 use crate::model::event::Kind;
 use crate::model::facts::ipv4;
-use crate::model::finding::{Finding, Id};
+use crate::model::finding::{Finding, Id, Severity};
 use crate::model::guest::GuestNetwork;
 use crate::model::name::Name;
 use crate::model::net::{Destination, Protocol};
-use crate::model::plan::{Egress, NetworkPlan};
+use crate::model::plan::NetworkPlan;
 use crate::node::container::guest;
 use crate::node::container::lxc::Init;
 use crate::node::filter::probes::Probes;
@@ -32,6 +32,7 @@ use crate::node::host::{forwarding, nat};
 use crate::node::log::journal;
 use crate::node::netlink::nftables::Nftables;
 use crate::node::netlink::route::Rtnetlink;
+use crate::node::proxy;
 use crate::pve::id::Vmid;
 use crate::render::nft::GuestSet;
 use crate::sys::files;
@@ -78,7 +79,8 @@ fn probe<'a>(node: &'a Node, container: &'a Container, init: Init, targets: &Tar
         None => (Assessment::of_network(node, container, &container.config.current).network, false),
     };
     let listed = targets::listed_names(&plan, &targets.name);
-    let names = [&listed[..], std::slice::from_ref(&targets.name)].concat();
+    let mut names = [&listed[..], std::slice::from_ref(&targets.name)].concat();
+    names.extend(targets::FOREIGN_NAME.parse());
     let prober = Prober::new(init, Probes::begin(vmid, &names)?, has_rules);
     let guest = guest::network(vmid, init, targets.ping)?;
     let dhcp_servers = counters::learned(&mut nftables, &plan, GuestSet::DhcpServer)?;
@@ -147,7 +149,7 @@ impl Run<'_> {
             return Some(finding.fix(format!("agentguard release {vmid}")));
         }
         if self.has_rules {
-            return None;
+            return proxy::fault(vmid).map(|finding| Finding { severity: Severity::Refuse, ..finding });
         }
         let finding = Finding::refuse(Id::Unconfined, "it runs without agentguard's rules");
         Some(finding.fix(format!("agentguard enable {vmid}")))
@@ -230,7 +232,7 @@ impl Run<'_> {
             && !findings.iter().any(|finding| finding.refuses() || finding.id == Id::ServiceDown)
         {
             findings.push(self.unexplained(is_cut_off, reaches_internet));
-        } else if failed.is_empty() && self.plan.egress == Egress::Allowlist && !reaches_internet {
+        } else if failed.is_empty() && self.plan.egress.is_allowlist() && !reaches_internet {
             let message = "no allowed name that was tried has a public address, so no connection was tested";
             let fix = format!("agentguard verify {vmid} --name NAME");
             findings.push(Finding::warn(Id::NameUnusable, message).fix(fix));

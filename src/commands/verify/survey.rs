@@ -7,13 +7,15 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::attempts::{DNS_PATIENCE, Prober, dns_to, ping_to, tcp_to};
-use super::targets::Targets;
+use super::targets::{FOREIGN_NAME, Targets};
 use crate::judge::diagnose::Resolution;
 use crate::model::facts::ipv4;
 use crate::model::guest::GuestNetwork;
 use crate::model::name::Name;
 use crate::model::net::Destination;
+use crate::model::net::{Protocol, Service};
 use crate::model::plan::{Decision, Egress, NetworkPlan};
+use crate::model::proxy::REFUSAL_ALERT;
 use crate::model::text::join;
 use crate::node::container::probe::PATIENCE;
 
@@ -160,6 +162,34 @@ impl Survey<'_> {
         Ok((ProbeResult::new(probe, name, should_pass, seen), resolution))
     }
 
+    /// The proxy accepts every connection, so only a reply to a ClientHello shows where it leads.
+    fn through_proxy(&self, probe: &'static str, name: &Name, to: SocketAddrV4) -> Result<Vec<ProbeResult>> {
+        self.prober.announce(&[tcp_to(to)])?;
+        let seen = |name: &str| {
+            anyhow::Ok(match self.prober.greet(to, name)? {
+                Some(reply) if reply == REFUSAL_ALERT => {
+                    (Seen::Blocked, "refused by agentguard's proxy".into())
+                }
+                Some(_) => (Seen::Open, "the server answered, through the proxy".into()),
+                None => (
+                    Seen::Inconclusive,
+                    "the proxy did not reach the server, or does not trust its certificate".into(),
+                ),
+            })
+        };
+        let own = ProbeResult::new(probe, format!("{name}:{}", to.port()), true, seen(name.as_str())?);
+        let mut results = vec![ProbeResult { destination: Some(tcp_to(to)), ..own }];
+        if self.plan.egress.is_allowlist() {
+            results.push(ProbeResult::new(
+                "foreign name",
+                format!("{FOREIGN_NAME} at {to}"),
+                false,
+                seen(FOREIGN_NAME)?,
+            ));
+        }
+        Ok(results)
+    }
+
     fn connect(&self, probe: &'static str, name: &Name, resolution: Resolution) -> Result<Vec<ProbeResult>> {
         let port = self.targets.https_port;
         let target = format!("{name}:{port}");
@@ -167,6 +197,15 @@ impl Survey<'_> {
             let seen = (Seen::Inconclusive, "the name did not resolve".into());
             return Ok(vec![ProbeResult::new(probe, target, true, seen)]);
         };
+        let is_diverted = self.plan.checked_ports().contains(&port)
+            || self.plan.secret_hosts().any(|host| host.port == port);
+        let is_exempt = !matches!(
+            self.plan.decide(address, Service::Port(Protocol::Tcp, port), &[]),
+            Decision::OnlyProxied | Decision::Internet
+        );
+        if is_diverted && (!is_exempt || self.plan.has_secret_for(name)) {
+            return self.through_proxy(probe, name, SocketAddrV4::new(address, port));
+        }
         let mut results = self.reach(&[(probe, target, tcp_to(SocketAddrV4::new(address, port)))])?;
         // Whatever the address: a guest that cannot reach an allowed name is offline.
         if self.plan.egress != Egress::None {

@@ -8,11 +8,14 @@ use crate::judge::facts::Node;
 use crate::judge::lockout::WEB_PORT;
 use crate::model::facts::ipv4;
 use crate::model::name::{Domain, Name};
-use crate::model::plan::{Egress, NetworkPlan};
+use crate::model::plan::NetworkPlan;
 use crate::node::host::sessions::Sockets;
 use crate::node::netlink::route::{Neighbour, Rtnetlink};
 
 const MAX_LISTED_NAMES: usize = 4;
+
+/// No allowlist has it.
+pub const FOREIGN_NAME: &str = "foreign.invalid";
 
 pub struct Targets {
     pub ping: Ipv4Addr,
@@ -29,14 +32,16 @@ pub struct Targets {
 
 /// Names that can show an allowlist to work, if it lacks the one that is tried.
 pub fn listed_names(plan: &NetworkPlan, tried: &Name) -> Vec<Name> {
-    if plan.egress != Egress::Allowlist || plan.allows_name(tried) {
+    if !plan.egress.is_allowlist() || plan.allows_name(tried) {
         return Vec::new();
     }
     let name = |domain: &Domain| match domain {
         Domain::Exact(name) => Some(name.clone()),
         Domain::Below(parent) => format!("www.{parent}").parse().ok(),
+        Domain::OnPort(..) => None,
     };
-    plan.domains.iter().filter_map(name).take(MAX_LISTED_NAMES).collect()
+    let with_secrets = plan.secret_hosts().filter(|host| host.port == 443).map(|host| host.name.clone());
+    plan.domains.iter().filter_map(name).chain(with_secrets).take(MAX_LISTED_NAMES).collect()
 }
 
 /// Picks a live neighbour, since a packet for an unused address on the link is never sent: ARP fails first.

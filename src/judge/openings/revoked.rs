@@ -6,6 +6,7 @@ use crate::model::facts::POLICY_FILE;
 use crate::model::finding::{Finding, Id, Severity};
 use crate::model::name::Domain;
 use crate::model::net::{Net, Ports};
+use crate::model::plan::WEB_PORTS;
 use crate::model::plan::{Decision, Egress};
 use crate::model::text::{commas, shell_word};
 use crate::policy::{DomainEntry, Effective, Opening, Policy};
@@ -49,6 +50,15 @@ impl Revocation<'_> {
         finding.key(opening.key()).at(POLICY_FILE, None).fix(self.removal(entry))
     }
 
+    fn still_opens(&self, entry: &Domain, revoked: &Domain) -> bool {
+        let shares_a_port = match (entry.port(), revoked.port()) {
+            (Some(own), Some(port)) => own == port,
+            (None, Some(port)) => self.policy.egress != Egress::Strict || WEB_PORTS.contains(&port),
+            (_, None) => true,
+        };
+        shares_a_port && entry.shares_a_name_with(revoked)
+    }
+
     fn name(&self, opening: &Opening, entry: &DomainEntry) -> Option<Finding> {
         let egress = self.policy.egress;
         if egress >= Egress::Learn {
@@ -58,9 +68,9 @@ impl Revocation<'_> {
             return Some(finding.key("egress").fix(fix));
         }
         let revoked = self.file.expand(entry);
-        let overlaps = |other: &Domain| revoked.iter().any(|own| own.covers(other) || other.covers(own));
+        let overlaps = |other: &Domain| revoked.iter().any(|own| self.still_opens(other, own));
         let (other, _) = self.policy.domains.iter().find(|(_, domains)| domains.iter().any(overlaps))?;
-        (egress == Egress::Allowlist).then(|| self.by_entry(opening, &Opening::Name(other.clone())))
+        egress.is_allowlist().then(|| self.by_entry(opening, &Opening::Name(other.clone())))
     }
 
     /// What is open without any entry.

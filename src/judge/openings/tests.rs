@@ -31,6 +31,8 @@ fn situation(plan: NetworkPlan, rules: Option<&str>) -> Situation {
         nics: vec![Nic::parse(&config.current.keys["net0"]).unwrap()],
         is_unconfined: false,
         service_down: None,
+        proxy_down: None,
+        admitted_ports: Vec::new(),
         dhcp_servers: Vec::new(),
         leases: Vec::new(),
         admitted: Vec::new(),

@@ -120,18 +120,18 @@ impl Attached {
         command.args(["--name", &vmid.to_string(), "--clear-env", "--keep-var", "TERM"]);
         // Not as arguments, which every user of the node can read. And not under their own names, since one
         // such as LD_PRELOAD would take effect on the node.
-        let mut script = String::new();
+        let mut script = String::from("export_given() {\n:\n");
         for (number, (name, value)) in job.environment.iter().enumerate() {
             let carrier = format!("AGENTGUARD_{number}");
             command.env(&carrier, value).args(["--keep-var", &carrier]);
             script += &format!("export {name}=\"${carrier}\"; unset {carrier}\n");
         }
-        let names: Vec<_> = job.environment.iter().map(|(name, _)| name.as_str()).collect();
-        command.args(["--", "/bin/sh", "-c", &(script + LOGIN), "agentguard"]);
+
+        command.args(["--", "/bin/sh", "-c", &(script + "}\n" + LOGIN), "agentguard"]);
         command
             .arg(job.user.as_deref().unwrap_or_default())
             .arg(job.directory.as_deref().unwrap_or_default());
-        command.arg(names.join(" ")).args(&job.words);
+        command.args(&job.words);
 
         match streams {
             Streams::Scripted(input, sink) => {

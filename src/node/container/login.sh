@@ -1,8 +1,9 @@
 # shellcheck shell=sh
-# Runs in the guest as its root, with the arguments USER DIRECTORY KEPT-VARIABLES [COMMAND...].
+# Runs in the guest as its root, with the arguments USER DIRECTORY [COMMAND...].
+# Its caller defines `export_given`, which sets the admin's variables.
 # It becomes the command, with what a login of that user would have. An empty user is `agent` if there is one.
-user=$1 directory=$2 kept=$3
-shift 3
+user=$1 directory=$2
+shift 2
 
 fail() {
     echo "agentguard: $1" >&2
@@ -24,8 +25,7 @@ for file in /etc/default/locale /etc/environment; do
     [ -r $file ] || continue
     while IFS='=' read -r name value || [ -n "$name" ]; do
         name=${name#export }
-        case $name in '' | [0-9]* | *[!A-Za-z0-9_]* | user | uid | gid | directory | kept) continue ;; esac
-        case " $kept " in *" $name "*) continue ;; esac
+        case $name in '' | [0-9]* | *[!A-Za-z0-9_]* | user | uid | gid | directory) continue ;; esac
         value=${value#[\"\']}
         export "$name=${value%[\"\']}"
     done <$file
@@ -46,8 +46,11 @@ else
     set -- "$reads_profile" -l -c 'exec "$@"' agentguard "$@"
 fi
 
-if [ "$uid" = 0 ]; then exec "$@"; fi
-setpriv --version >/dev/null 2>&1 || fail "the container lacks setpriv from util-linux; install it, or use --user root"
-# So that the user can open /dev/stdout and its own terminal.
-chown -f "$uid" /proc/self/fd/0 /proc/self/fd/1 /proc/self/fd/2
-exec setpriv --reuid "$uid" --regid "$gid" --init-groups "$@"
+if [ "$uid" != 0 ]; then
+    setpriv --version >/dev/null 2>&1 || fail "the container lacks setpriv from util-linux; install it, or use --user root"
+    # So that the user can open /dev/stdout and its own terminal.
+    chown -f "$uid" /proc/self/fd/0 /proc/self/fd/1 /proc/self/fd/2
+    set -- "$(command -v setpriv)" --reuid "$uid" --regid "$gid" --init-groups "$@"
+fi
+export_given
+exec "$@"

@@ -114,3 +114,11 @@ pub fn sessions(nftables: &mut Nftables, vmid: Vmid) -> Result<Vec<Session>> {
     };
     Ok(elements.into_iter().filter_map(session).collect())
 }
+
+pub fn admitted_ports(nftables: &mut Nftables, vmid: Vmid) -> Result<Vec<(Ipv4Addr, u16)>> {
+    let entry = |element: Element| match element.key[..] {
+        [a, b, c, d, high, low, _, _] => Some(([a, b, c, d].into(), u16::from_be_bytes([high, low]))),
+        _ => None,
+    };
+    Ok(nftables.elements(&GuestSet::AdmittedPorts.set(vmid))?.into_iter().filter_map(entry).collect())
+}

@@ -9,6 +9,7 @@ use anyhow::Result;
 
 use super::compare::Compare;
 use super::job::{HostKeys, Job};
+use super::trust::Trust;
 use super::worker::{Tree, Worker};
 use crate::model::changes::Changes;
 use crate::node::paths::RUN;
@@ -62,4 +63,8 @@ pub fn freshen(tree: &Tree, keys: &HostKeys) -> Result<()> {
     let sent = worker.socket.write_all(&serde_json::to_vec(keys)?);
     worker.finish::<()>()?;
     Ok(sent?)
+}
+
+pub fn trust(tree: &Tree, job: Trust) -> Result<()> {
+    Worker::start(tree, Job::Trust(job))?.finish()
 }

@@ -8,11 +8,12 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::packages;
-use super::walk::{Difference, Moment, walk};
+use super::walk::{Difference, Moment, Side, walk};
 use crate::judge::changes::{Subject, area};
 use crate::model::changes::{Area, Change, Changes, FileKind, Verb};
 use crate::model::text::plain_path;
-use crate::sys::dir::Dir;
+use crate::sys::dir::{Dir, read_up_to};
+use serde_json::Value;
 
 /// The most text that the list of changes may have. That is about a million of them.
 const MAX_LISTED: usize = 64 << 20;
@@ -30,6 +31,16 @@ fn shown(path: &Path) -> String {
     plain_path(path.as_os_str().as_bytes())
 }
 
+/// The MCP servers in Claude Code's state, which it rewrites at each start.
+fn tools_in(side: Option<Side>) -> Result<Vec<Value>, ()> {
+    let Some(side) = side else { return Ok(Vec::new()) };
+    let bytes = side.parent.file(side.name).and_then(|file| read_up_to(file, 16 << 20)).map_err(drop)?;
+    let state: Value = serde_json::from_slice(&bytes).map_err(drop)?;
+    let projects = state["projects"].as_object().into_iter().flat_map(|projects| projects.values());
+    let servers = projects.chain([&state]).map(|scope| scope["mcpServers"].clone());
+    Ok(servers.filter(|all| all.as_object().is_some_and(|all| !all.is_empty())).collect())
+}
+
 /// Each change that is to be listed goes to `list`. The rest of the result is returned.
 pub fn compare(
     job: &Compare,
@@ -38,6 +49,7 @@ pub fn compare(
 ) -> Result<Changes> {
     let packages = packages::changed(roots);
     let packaged = packages::files(roots, &packages);
+    let below_npm = packages::npm_directories(&packages);
     let mut changes =
         Changes { packages: if job.path == "/" { packages } else { Vec::new() }, ..Changes::default() };
     let mut listed = 0;
@@ -47,9 +59,13 @@ pub fn compare(
         // dpkg says /bin and /lib for what is in /usr.
         let is_packaged =
             packaged.contains(&path) || path.strip_prefix("/usr").is_some_and(|it| packaged.contains(it));
+        let is_packaged =
+            is_packaged || below_npm.iter().any(|directory| difference.path.starts_with(directory));
         let mut area = area(&Subject {
             path: &path,
             kind,
+            starts_other_tools: path.ends_with("/.claude.json")
+                && tools_in(difference.old) != tools_in(difference.new),
             is_privileged: difference.is_privileged,
             is_packaged,
             is_in_repository: difference.repository.is_some(),

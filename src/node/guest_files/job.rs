@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::compare::Compare;
 use super::pack::Pack;
+use super::trust::Trust;
 use super::unpack::Unpack;
 
 /// The user that `create --agent` makes. Where it exists, it runs the commands and owns the files copied in.
@@ -31,6 +32,7 @@ pub enum Job {
     Patch(PathBuf, OsString),
     /// Gives a copy an identity of its own. It reads the new SSH host keys.
     Freshen,
+    Trust(Trust),
 }
 
 /// The worker's one argument.

@@ -9,6 +9,7 @@ pub mod pack;
 mod packages;
 mod patch;
 pub mod transfer;
+pub mod trust;
 mod unpack;
 pub mod view;
 mod walk;

@@ -19,7 +19,7 @@ use crate::sys::dir::{Dir, type_of};
 /// The name of the top entry in the stream. Whoever unpacks it chooses the real one.
 pub const TOP: &str = "top";
 /// What in a git directory makes git run a program, or look elsewhere for that.
-const RUN_BY_GIT: [&str; 5] = ["config", "config.worktree", "hooks", "commondir", "rebase-merge"];
+pub const RUN_BY_GIT: [&str; 5] = ["config", "config.worktree", "hooks", "commondir", "rebase-merge"];
 const DISARMED: &str = ".from-guest";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -102,9 +102,8 @@ impl<W: Write> Packer<'_, W> {
         for name in &names {
             let mut inner = Paths { packed: paths.packed.join(name), own: paths.own.join(name) };
             let is_armed = RUN_BY_GIT.iter().any(|armed| name.eq_ignore_ascii_case(armed));
-            // A remote's refs have a HEAD too, but no objects beside it.
-            let is_branch =
-                git == Git::Refs && !names.iter().any(|name| name == "objects" || name == "commondir");
+            // A branch may have such a name.
+            let is_branch = git == Git::Refs && !names.iter().any(|name| name == "HEAD");
             if self.job.disarms_git && is_repository && is_armed && !is_branch {
                 inner.packed.as_mut_os_string().push(DISARMED);
                 self.note(&inner, &format!("has {DISARMED} added to its name, since git would obey it"));

@@ -83,6 +83,13 @@ pub fn changed(roots: [&Dir; 2]) -> Vec<PackageChange> {
     keys.into_iter().map(change).collect()
 }
 
+pub fn npm_directories(packages: &[PackageChange]) -> Vec<PathBuf> {
+    let names = packages.iter().filter(|package| {
+        package.manager == "npm" && !package.name.is_empty() && !package.name.starts_with(['/', '.'])
+    });
+    names.flat_map(|package| NPM.map(|place| Path::new(place).join(&package.name))).collect()
+}
+
 /// The paths that dpkg lists for these packages.
 pub fn files(roots: [&Dir; 2], packages: &[PackageChange]) -> HashSet<String> {
     let names: HashSet<_> =

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use tar::{Archive, Entry, EntryType};
 
 use super::limits::{MAX_DEPTH, Tally};
-use super::pack::TOP;
+use super::pack::{RUN_BY_GIT, TOP};
 use crate::model::text::plain_path;
 use crate::sys::dir::{Dir, type_of};
 
@@ -66,6 +66,13 @@ fn destination(job: &Unpack, is_directory: bool) -> Result<PathBuf> {
         let real = given.canonicalize()?;
         return Ok(job.name.as_ref().map_or(real.clone(), |name| real.join(name)));
     }
+    if let Ok(existing) = given.metadata() {
+        ensure!(
+            existing.is_file(),
+            "it is a device or a pipe; to read a file, use `agentguard exec CT cat PATH`"
+        );
+        return Ok(given.canonicalize()?);
+    }
     let name = job.name.as_ref().filter(|_| !is_directory && job.path.as_bytes().ends_with(b"/"));
     let path = name.map_or(given.clone(), |name| given.join(name));
     make_parents(&path)?;
@@ -87,7 +94,8 @@ impl Unpacker<'_> {
         let mode = header.mode()?;
         Ok(match (self.owner, old) {
             (Owner::Same, _) => (header.uid()?.try_into()?, header.gid()?.try_into()?, mode & 0o7777),
-            (Owner::Node, Some(old)) => (old.st_uid, old.st_gid, mode & 0o755),
+            // A file that was private stays so.
+            (Owner::Node, Some(old)) => (old.st_uid, old.st_gid, mode & 0o755 & (old.st_mode | 0o711)),
             (Owner::Node, None) => {
                 (nix::unistd::geteuid().into(), nix::unistd::getegid().into(), mode & 0o755)
             }
@@ -147,6 +155,21 @@ impl Unpacker<'_> {
         Ok(renameat(parent, PARTIAL, parent, name)?)
     }
 
+    /// The sender has renamed what git would obey. But the halves of a repository could come in two copies.
+    fn require_harmless_to_git(&self, name: &OsStr, shown: &Path) -> Result<()> {
+        let (Owner::Node, Some(parent)) = (self.owner, self.open.last()) else { return Ok(()) };
+        let has = |name: &str| matches!(parent.stat(name.as_ref()), Ok(Some(_)));
+
+        let adds_orders = RUN_BY_GIT.iter().any(|armed| name.eq_ignore_ascii_case(armed)) && has("HEAD");
+        let adds_head = name == "HEAD" && !has("HEAD") && RUN_BY_GIT.into_iter().any(has);
+        ensure!(
+            !adds_orders && !adds_head,
+            "with {}, git would obey what is there already; copy into a new directory",
+            plain_path(shown.as_os_str().as_bytes())
+        );
+        Ok(())
+    }
+
     fn entry(&mut self, entry: &mut Entry<impl Read>) -> Result<()> {
         self.tally.add(entry.size(), self.job.max_bytes)?;
         let path = entry.path()?.into_owned();
@@ -165,6 +188,7 @@ impl Unpacker<'_> {
         ensure!(depth < self.open.len(), "the stream is out of order");
         self.open.truncate(depth + 1);
         let shown: PathBuf = self.top.iter().chain(inner).collect();
+        self.require_harmless_to_git(shown.file_name().unwrap_or_default(), &shown)?;
         let written = self.write(entry, shown.file_name().unwrap_or(".".as_ref()), &shown);
         if written.is_err()
             && let Some(parent) = self.open.last()

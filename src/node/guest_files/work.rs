@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::job::{AGENT, Job, NewOwner, Order};
 use super::unpack::Owner;
-use super::{compare, fresh, pack, patch, unpack};
+use super::{compare, fresh, pack, patch, trust, unpack};
 use crate::sys::dir::{Dir, read_up_to};
 use crate::sys::sandbox;
 
@@ -59,6 +59,7 @@ fn work(order: &str) -> Result<Value> {
             json!(rest)
         }
         Job::Patch(_, path) => json!(patch::write([&older, &root], path.as_ref(), BufWriter::new(socket))?),
+        Job::Trust(job) => json!(trust::install(&job)?),
         Job::Freshen => json!(fresh::freshen(&serde_json::from_reader(std::io::BufReader::new(socket))?)?),
     })
 }

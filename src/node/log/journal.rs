@@ -26,15 +26,17 @@ pub enum Stream {
     Events,
     Blocked,
     Learned,
+    Requests,
 }
 
 impl Stream {
-    pub const ALL: [Self; 3] = [Self::Events, Self::Blocked, Self::Learned];
+    pub const ALL: [Self; 4] = [Self::Events, Self::Blocked, Self::Learned, Self::Requests];
 
     fn of(kind: Kind) -> Self {
         match kind {
             Kind::Blocked | Kind::Inbound | Kind::Full | Kind::Lookup => Self::Blocked,
             Kind::Learned => Self::Learned,
+            Kind::Request => Self::Requests,
             _ => Self::Events,
         }
     }
@@ -45,6 +47,7 @@ impl Stream {
             Self::Events => "events",
             Self::Blocked => "blocked",
             Self::Learned => "learned",
+            Self::Requests => "requests",
         };
         [".1", ""].map(|suffix| format!("{DIRECTORY}/{vmid}.{name}{suffix}"))
     }

@@ -3,7 +3,9 @@
 //! `ip` and `nft` read everything before they answer, which takes longer than a whole start should on a node
 //! with hundreds of containers. Only attributes that are asked for get decoded, so a newer kernel cannot break this.
 
+pub mod diversion;
 pub mod listeners;
+mod nat;
 pub mod nflog;
 pub mod nftables;
 pub mod redirect;

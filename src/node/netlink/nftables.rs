@@ -128,8 +128,12 @@ pub(super) fn expression(name: &str, attributes: &[Vec<u8>]) -> Vec<u8> {
 
 /// One step of a [`transact`].
 pub(super) fn change(message: i32, family: Family, attributes: &[Vec<u8>]) -> Message {
+    change_in(TABLE, message, family, attributes)
+}
+
+pub(super) fn change_in(table: &str, message: i32, family: Family, attributes: &[Vec<u8>]) -> Message {
     let flags = if message == libc::NFT_MSG_DELSETELEM { 0 } else { libc::NLM_F_CREATE as u16 };
-    Message { kind: kind(message), flags, body: body(family, TABLE, attributes) }
+    Message { kind: kind(message), flags, body: body(family, table, attributes) }
 }
 
 /// All of the changes, or none.

@@ -9,5 +9,6 @@ pub mod peers;
 pub mod pmxcfs;
 pub mod pools;
 pub mod replication;
+pub mod secrets;
 pub mod snapshots;
 pub mod zfs;

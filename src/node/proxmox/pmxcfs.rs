@@ -9,9 +9,11 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::sys::statvfs::{FsFlags, statvfs};
 
 use super::cluster_lock::{self, ClusterLock};
+use super::secrets::{self, Store};
 use crate::judge::health::{NO_QUORUM, QUORUM_FIX};
 use crate::model::facts::{POLICY_FILE, config_file};
 use crate::model::finding::{Finding, Id};
+use crate::model::secret::Secrets;
 use crate::policy::Policy;
 use crate::pve::cluster::{self, Guest};
 use crate::pve::container::Config;
@@ -71,6 +73,14 @@ pub fn container(vmid: Vmid) -> Result<Config> {
     }
 }
 
+/// Whether `pct destroy` has got as far as the container's firewall file, or further.
+pub fn is_destroyed(vmid: Vmid) -> Result<bool> {
+    match files::read(config_file(vmid))? {
+        Some(bytes) => Ok(Config::parse(&bytes).current.get("lock") == Some("destroyed")),
+        None => Ok(!guests()?.contains_key(&vmid)),
+    }
+}
+
 /// None if there is no such file. While pmxcfs is away every file seems missing, which must loosen nothing.
 pub fn read(path: &str) -> Result<Option<Vec<u8>>> {
     match files::read(path)? {
@@ -79,19 +89,38 @@ pub fn read(path: &str) -> Result<Option<Vec<u8>>> {
     }
 }
 
-/// The policy file as it is now, or why it cannot be read.
+pub fn secrets() -> Result<Store> {
+    Store::parse(read(secrets::FILE)?.as_deref())
+}
+
+/// The policy file and the secrets that it may name as they are now, or why they cannot be read.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct PolicyFile(Result<Vec<u8>, String>);
+pub struct PolicyFile(Result<(Vec<u8>, Result<Secrets, String>), String>);
 
 impl PolicyFile {
     pub fn read() -> Self {
-        Self(read(POLICY_FILE).map(Option::unwrap_or_default).map_err(|error| format!("{error:#}")))
+        let both = || {
+            let policy = read(POLICY_FILE)?.unwrap_or_default();
+            let names_secrets = String::from_utf8_lossy(&policy).contains("secrets");
+            let secrets = if names_secrets {
+                secrets().map(|store| store.without_values())
+            } else {
+                Ok(Secrets::new())
+            };
+            anyhow::Ok((policy, secrets.map_err(|error| format!("{error:#}"))))
+        };
+        Self(both().map_err(|error| format!("{error:#}")))
     }
 
     /// A file that cannot be read is a broken policy, not an absent one.
     pub fn parse(&self) -> Policy {
         match &self.0 {
-            Ok(bytes) => Policy::parse(bytes),
+            Ok((bytes, secrets)) => {
+                let mut policy = Policy::parse(bytes);
+                policy.secrets = secrets.clone().unwrap_or_default();
+                policy.secrets_error = secrets.clone().err();
+                policy
+            }
             Err(error) => Policy::broken(
                 Finding::refuse(Id::Policy, error)
                     .at(POLICY_FILE, None)

@@ -38,6 +38,7 @@ fn definition(set: GuestSet) -> String {
         }
         GuestSet::Probes => format!("{destination}; counter; flags timeout"),
         GuestSet::Admitted => "type ipv4_addr; flags timeout; gc-interval 20s".into(),
+        GuestSet::AdmittedPorts => "type ipv4_addr . inet_service; flags timeout; gc-interval 20s".into(),
         GuestSet::Busy => format!("type ipv4_addr; {expiring} 3h"),
         GuestSet::Lease(_) => format!("typeof @th,192,32; flags dynamic; size {MAX_LEASES}"),
         GuestSet::DhcpServer(_) => format!("type ipv4_addr; flags dynamic; size {MAX_SERVERS}"),

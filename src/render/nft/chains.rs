@@ -27,6 +27,8 @@ struct Common {
     flows: String,
     /// The sets of admitted and of busy addresses.
     by_name: Option<[String; 2]>,
+    /// Only if an entry of `domains` names a port.
+    admitted_ports: Option<String>,
 }
 
 impl Objects {
@@ -53,6 +55,8 @@ impl Builder<'_> {
         if self.plan.egress.is_by_name() {
             by_name = Some([self.set(GuestSet::Admitted), self.set(GuestSet::Busy)]);
         }
+        let names_ports = self.plan.domains.iter().any(|domain| domain.port().is_some());
+        let admitted_ports = names_ports.then(|| self.set(GuestSet::AdmittedPorts));
         let Drops { denied, forged, unsolicited } = self.drops();
         // Each expression costs every packet, so the usual ones end at the first rule or match none.
         let pass = [
@@ -77,6 +81,7 @@ impl Builder<'_> {
             unsolicited,
             flows,
             by_name,
+            admitted_ports,
         }
     }
 
@@ -171,6 +176,11 @@ impl Builder<'_> {
             .map(move |net| format!("{LATER_FRAGMENT} {}ip protocol udp accept", peer.within(net)))
     }
 
+    /// Matches what need not go through the proxy.
+    fn unchecked_ports(&self) -> String {
+        self.plan.checked_ports().iter().map(|port| format!("th dport != {port} ")).collect()
+    }
+
     /// Under egress by name, a new connection needs an admitted address.
     /// An open connection continues after the address expires.
     fn to_internet(&self, common: &Common, next_hop: &str) -> Vec<String> {
@@ -187,12 +197,20 @@ impl Builder<'_> {
             .into_iter()
             .flat_map(|protocol| RESOLVER_PORTS.map(|port| format!("{protocol} dport {port} goto {denied}")));
         let go_on = format!("update @{busy} {{ ip daddr }} goto {pass}");
-        let open = [NOT_SYN.into(), format!("{} @{flows}", TO.flow()), LATER_FRAGMENT.into()];
+        let unchecked = self.unchecked_ports();
+        let open = [
+            format!("{unchecked}{NOT_SYN}"),
+            format!("{unchecked}{} @{flows}", TO.flow()),
+            LATER_FRAGMENT.into(),
+        ];
         // The usual packet needs only this rule. It lets nothing pass that the later ones would not.
         let other_ports: String = RESOLVER_PORTS.map(|port| format!("th dport != {port} ")).concat();
-        let mut rules = vec![format!("{other_ports}ip daddr @{admitted} {internet} {go_on}")];
+        let mut rules = vec![format!("{other_ports}{unchecked}ip daddr @{admitted} {internet} {go_on}")];
         rules.extend(resolvers);
-        rules.push(format!("ip daddr @{admitted} {internet} {go_on}"));
+        rules.push(format!("{unchecked}ip daddr @{admitted} {internet} {go_on}"));
+        rules.extend(
+            common.admitted_ports.iter().map(|set| format!("ip daddr . tcp dport @{set} {internet} {go_on}")),
+        );
         rules.extend(open.map(|open| format!("ip daddr @{busy} {open} {internet} {go_on}")));
         rules
     }
@@ -229,7 +247,11 @@ impl Builder<'_> {
         rules.extend(self.fragments(plan.allow.iter().copied(), TO));
         // What is left of the internet went to the wrong MAC address.
         if let Some([admitted, _]) = &common.by_name {
-            rules.push(format!("{}ip daddr @{admitted} goto {forged}", TO.on_internet(plan)));
+            rules.push(format!(
+                "{}{}ip daddr @{admitted} goto {forged}",
+                self.unchecked_ports(),
+                TO.on_internet(plan)
+            ));
         } else if plan.egress == Egress::Internet {
             rules.push(format!("{}goto {forged}", TO.on_internet(plan)));
         }

@@ -105,6 +105,8 @@ pub enum GuestSet {
     Probes,
     /// Addresses of allowed names, to which new connections may go. The service fills it.
     Admitted,
+    /// The same, each with the one TCP port that its entry names.
+    AdmittedPorts,
     /// Addresses that were admitted and then used, to which open connections may go on.
     Busy,
     Lease(u8),
@@ -125,6 +127,7 @@ impl GuestSet {
             Self::Tried => "tried".into(),
             Self::Probes => "probes".into(),
             Self::Admitted => "admitted".into(),
+            Self::AdmittedPorts => "admitted_ports".into(),
             Self::Busy => "busy".into(),
             Self::Lease(nic) => format!("{nic}_lease"),
             Self::DhcpServer(nic) => format!("{nic}_dhcpd"),

@@ -64,7 +64,7 @@ impl Load<'_> {
     /// Whether the kernel has this set, and what is in it still holds.
     fn keeps(&self, set: &str) -> bool {
         let vmid = self.plan.vmid;
-        let mut stale = vec![GuestSet::Admitted, GuestSet::Busy];
+        let mut stale = vec![GuestSet::Admitted, GuestSet::AdmittedPorts, GuestSet::Busy];
         for new in &self.plan.nics {
             let index = new.index;
             let Some(old) = self.earlier.and_then(|plan| plan.nics.iter().find(|old| old.index == index))
@@ -81,6 +81,35 @@ impl Load<'_> {
         self.earlier.is_some()
             && self.present.sets.contains(set)
             && !stale.iter().any(|kind| kind.set(vmid) == set)
+    }
+
+    /// What the lookups so far open under this plan.
+    fn admitted(&self) -> [(GuestSet, String); 3] {
+        let plan = self.plan;
+        let mut left = BTreeMap::new();
+        for entry in
+            self.remembered.admissions.iter().filter(|entry| plan.local_net_of(entry.address).is_none())
+        {
+            let whole = plan.opens_whole(&entry.name).then_some(None);
+            for port in whole.into_iter().chain(plan.opens_ports(&entry.name).into_iter().map(Some)) {
+                let longest: &mut u64 = left.entry((entry.address, port)).or_default();
+                *longest = entry.until.saturating_sub(self.remembered.now).max(*longest);
+            }
+        }
+        let mut whole = Vec::new();
+        let mut on_ports = Vec::new();
+        for ((address, port), left) in left.iter().filter(|(_, left)| **left > 0) {
+            match port {
+                None => whole.push(format!("{address} timeout {left}s")),
+                Some(port) => on_ports.push(format!("{address} . {port} timeout {left}s")),
+            }
+        }
+        let busy: BTreeSet<_> = left.keys().map(|(address, _)| address).collect();
+        [
+            (GuestSet::Admitted, join(whole)),
+            (GuestSet::AdmittedPorts, join(on_ports)),
+            (GuestSet::Busy, join(busy)),
+        ]
     }
 
     /// The elements to put back into each set that is created anew.
@@ -107,20 +136,7 @@ impl Load<'_> {
             GuestSet::Peers,
             join(sessions.map(|it| format!("{} . tcp . {} . {}", it.peer.ip(), it.peer.port(), it.own_port))),
         ));
-        let mut left = BTreeMap::new();
-        for entry in &self.remembered.admissions {
-            if !plan.allows_name(&entry.name) || plan.local_net_of(entry.address).is_some() {
-                continue;
-            }
-            let longest: &mut u64 = left.entry(entry.address).or_default();
-            *longest = entry.until.saturating_sub(self.remembered.now).max(*longest);
-        }
-        let admitted = left.iter().filter(|(_, left)| **left > 0);
-        sets.push((
-            GuestSet::Admitted,
-            join(admitted.map(|(address, left)| format!("{address} timeout {left}s"))),
-        ));
-        sets.push((GuestSet::Busy, join(left.keys())));
+        sets.extend(self.admitted());
         sets.retain(|(kind, elements)| !elements.is_empty() && !self.keeps(&kind.set(plan.vmid)));
         sets
     }

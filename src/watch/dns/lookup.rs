@@ -10,7 +10,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use super::admitted::{Admitted, MAX_ADMITTED};
 use super::forwarders::Forwarders;
 use crate::model::budget::{Budget, Rate};
-use crate::model::dns::{ADDRESS, Answer, Question, UpstreamReply};
+use crate::model::dns::{ADDRESS, Answer, Found, Question, UpstreamReply};
 use crate::model::event::{Event, Kind};
 use crate::model::learned::Admission;
 use crate::model::name::Name;
@@ -33,6 +33,8 @@ const GRACE: u64 = 60;
 const FORWARDS: Rate = Rate { cost: 100, burst: 300 };
 /// Once half of that budget is spent, an earlier answer is given again for as long as it lives.
 const REPEATS: Rate = Rate { burst: FORWARDS.burst / 2, ..FORWARDS };
+/// For the address that is stored with a secret.
+const STORED_TTL: u32 = 5;
 const MAX_CACHED: usize = 256;
 /// Lines that say that the limit of addresses is reached.
 const FULL_LINES: Rate = Rate { cost: 600_000, burst: 1 };
@@ -59,6 +61,8 @@ struct Shared {
     guests: BTreeMap<Vmid, LookupState>,
 }
 
+type Keys = BTreeMap<GuestSet, BTreeSet<Vec<u8>>>;
+
 pub struct Lookups(Mutex<Shared>);
 
 /// Why a question got no answer.
@@ -72,17 +76,25 @@ pub enum Unanswered {
 }
 
 impl Shared {
-    /// The public ones that the kernel would not admit for as long as the record lives.
-    fn lapsing(&mut self, plan: &NetworkPlan, addresses: &[Ipv4Addr], ttl: u64) -> Result<Vec<[u8; 4]>> {
-        let set = GuestSet::Admitted.set(plan.vmid);
-        let mut lapsing = BTreeSet::new();
+    /// For each set, the keys that the kernel would not admit for as long as the record lives.
+    fn lapsing(&mut self, plan: &NetworkPlan, name: &Name, addresses: &[Ipv4Addr], ttl: u64) -> Result<Keys> {
+        let opens_whole = plan.opens_whole(name);
+        let ports = plan.opens_ports(name);
+        let mut lapsing = Keys::new();
         for address in addresses.iter().filter(|address| plan.local_net_of(**address).is_none()) {
-            let element = self.nftables.element(Family::Bridge, &set, &address.octets())?;
-            if element.is_none_or(|element| element.left.as_secs() < ttl + GRACE / 2) {
-                lapsing.insert(address.octets());
+            let whole = opens_whole.then(|| (GuestSet::Admitted, address.octets().to_vec()));
+            // Each part of a key is padded to four bytes.
+            let on_port = |port: &u16| {
+                (GuestSet::AdmittedPorts, [&address.octets()[..], &port.to_be_bytes(), &[0, 0]].concat())
+            };
+            for (set, key) in whole.into_iter().chain(ports.iter().map(on_port)) {
+                let element = self.nftables.element(Family::Bridge, &set.set(plan.vmid), &key)?;
+                if element.is_none_or(|element| element.left.as_secs() < ttl + GRACE / 2) {
+                    lapsing.entry(set).or_default().insert(key);
+                }
             }
         }
-        Ok(lapsing.into_iter().collect())
+        Ok(lapsing)
     }
 
     fn is_settled(
@@ -95,7 +107,7 @@ impl Shared {
         let admitted = &self.guests.entry(plan.vmid).or_default().admitted;
         let needed = clock::uptime() + ttl + GRACE / 2;
         let are_noted = addresses.iter().all(|&address| admitted.is_noted(address, name, needed));
-        Ok(are_noted && self.lapsing(plan, addresses, ttl)?.is_empty())
+        Ok(are_noted && self.lapsing(plan, name, addresses, ttl)?.is_empty())
     }
 }
 
@@ -176,13 +188,9 @@ impl Lookups {
             addresses.iter().map(|&address| Admission { address, name: name.clone(), until }).collect();
         learned::note_admissions(&ruleset, vmid, &entries)?;
         let mut shared = self.shared();
-        let lapsing = shared.lapsing(&plan, addresses, ttl)?;
-        if !lapsing.is_empty() {
-            shared.nftables.renew(
-                &GuestSet::Admitted.set(vmid),
-                &lapsing,
-                Duration::from_secs(ttl + GRACE),
-            )?;
+        for (set, keys) in shared.lapsing(&plan, name, addresses, ttl)? {
+            let keys: Vec<_> = keys.into_iter().collect();
+            shared.nftables.renew(&set.set(vmid), &keys, Duration::from_secs(ttl + GRACE))?;
         }
         shared.guests.entry(vmid).or_default().admitted.note(entries);
         Ok(())
@@ -263,7 +271,11 @@ impl Lookups {
         if !question.is_forwarded() {
             return Ok(Answer::EMPTY);
         }
-        let reply = self.look_up(&plan, name, question.kind)?;
+        let stored = plan.secret_hosts().filter(|host| host.name == *name).find_map(|host| host.address);
+        let reply = match stored.filter(|_| question.kind == ADDRESS) {
+            Some(address) => UpstreamReply::Found(Found::address(address, STORED_TTL)),
+            None => self.look_up(&plan, name, question.kind)?,
+        };
         if plan.egress == Egress::Learn {
             self.learn(vmid, name, &reply);
         }

@@ -1,7 +1,7 @@
 //! The service's DNS, for containers whose egress is by name.
 
 mod admitted;
-mod forwarders;
+pub mod forwarders;
 pub mod lookup;
 pub mod resolver;
 pub mod server;

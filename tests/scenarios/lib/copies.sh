@@ -22,8 +22,8 @@ inventory() {
     kernel_rules --terse | grep -oP 'veth\d+i0' | sort -u
     findmnt --list --noheadings --output TARGET | grep -E 'agentguard|/lxc/' || true
     pgrep --list-full --full 'volume-helper|internal files' || true
+    find /srv/pool -name disk.raw -exec losetup --associated {} ';'
     if [ -e /dev/vdb ]; then
-        losetup --list --noheadings --output BACK-FILE
         lvs --noheadings --options lv_name,lv_active 2>/dev/null || true
         [ ! -e /dev/zfs ] || zfs list -H -t all -o name
     fi
@@ -33,7 +33,7 @@ take_stock() { stock=$(inventory); }
 
 is_as_before() { [ "$(inventory)" = "$stock" ]; }
 
-nothing_is_left() { holds "nothing is left behind" diff <(echo "$stock") <(inventory); }
+nothing_is_left() { holds "nothing is left behind" diff <(echo "$stock") - <<<"$(inventory)"; }
 
 # manifest VMID: one line for each entry below /srv/tree, by the guest's own tools. Times are left out.
 manifest() {

@@ -33,4 +33,4 @@ same "templates" "$(templates)" 1
 step "It goes with its source"
 ok agentguard destroy 101 --yes
 same "what the pool holds" "$(zfs list -H -t all -o name)" tank
-same "sections" "$(grep -s '^\[container' $policy_file)" ''
+same "sections" "$(grep -s '^\[container' "$policy_file")" ''

@@ -1,0 +1,133 @@
+//! The container's own certificate authority, and the node's trust in real servers.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use rcgen::{
+    BasicConstraints, CertificateParams, CidrSubnet, DistinguishedName, DnType, ExtendedKeyUsagePurpose,
+    GeneralSubtree, IsCa, Issuer, KeyPair, KeyUsagePurpose, NameConstraints,
+};
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::{ClientConfig, ClientConnection, RootCertStore, ServerConfig};
+use time::{Duration, OffsetDateTime};
+
+const ROOTS: &str = "/etc/ssl/certs/ca-certificates.crt";
+pub const HTTP_1: &[u8] = b"http/1.1";
+pub const HTTP_2: &[u8] = b"h2";
+/// `agentguard verify` offers it, and is told of a failure by silence.
+pub const PROBE: &[u8] = b"agentguard-probe";
+
+/// The two are for HTTP/1.1 alone, and for HTTP/2 first.
+type ByProtocol<T> = [Arc<T>; 2];
+
+#[allow(deprecated, reason = "ring lacks post-quantum key exchange, which the manual states")]
+fn provider() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
+}
+
+fn protocols(with_http_2: bool) -> Vec<Vec<u8>> {
+    if with_http_2 { vec![HTTP_2.into(), HTTP_1.into()] } else { vec![HTTP_1.into()] }
+}
+
+pub struct Clients(ByProtocol<ClientConfig>);
+
+impl Clients {
+    pub fn with_the_nodes_roots() -> Result<Self> {
+        let mut roots = RootCertStore::empty();
+        let all = CertificateDer::pem_file_iter(ROOTS).with_context(|| format!("cannot read {ROOTS}"))?;
+        roots.add_parsable_certificates(all.flatten());
+        let config = ClientConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()?
+            .with_root_certificates(roots)
+            .with_no_client_auth();
+        Ok(Self([false, true].map(|with_http_2| {
+            let mut config = config.clone();
+            config.alpn_protocols = protocols(with_http_2);
+            Arc::new(config)
+        })))
+    }
+
+    pub fn config(&self, with_http_2: bool) -> Arc<ClientConfig> {
+        self.0[usize::from(with_http_2)].clone()
+    }
+}
+
+/// The first bytes of a client that asks for this name.
+pub fn probe_hello(name: &str) -> Result<Vec<u8>> {
+    let mut config = ClientConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()?
+        .with_root_certificates(RootCertStore::empty())
+        .with_no_client_auth();
+    config.alpn_protocols = vec![HTTP_1.into(), PROBE.into()];
+    let mut bytes = Vec::new();
+    ClientConnection::new(Arc::new(config), name.to_owned().try_into()?)?.write_tls(&mut bytes)?;
+    Ok(bytes)
+}
+
+/// It can vouch only for the names that have a secret.
+pub struct Authority {
+    /// Both in PEM.
+    pub key: String,
+    pub certificate: Option<String>,
+    servers: BTreeMap<String, ByProtocol<ServerConfig>>,
+}
+
+fn parameters(common_name: &str, names: Vec<String>) -> Result<CertificateParams> {
+    let mut parameters = CertificateParams::new(names)?;
+    parameters.distinguished_name = DistinguishedName::new();
+    parameters.distinguished_name.push(DnType::CommonName, common_name);
+    // The key goes when the container stops.
+    parameters.not_before = OffsetDateTime::now_utc() - Duration::days(2);
+    parameters.not_after = OffsetDateTime::now_utc() + Duration::days(3650);
+    Ok(parameters)
+}
+
+fn server(name: &str, issuer: &Issuer<KeyPair>) -> Result<ByProtocol<ServerConfig>> {
+    let mut parameters = parameters(name, vec![name.into()])?;
+    parameters.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+    // Python 3.13 rejects a certificate without it.
+    parameters.use_authority_key_identifier_extension = true;
+    let key = KeyPair::generate()?;
+    let chain = vec![parameters.signed_by(&key, issuer)?.der().clone()];
+    let config = ServerConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()?
+        .with_no_client_auth()
+        .with_single_cert(chain, PrivateKeyDer::Pkcs8(key.serialize_der().into()))?;
+    Ok([false, true].map(|with_http_2| {
+        let mut config = config.clone();
+        config.alpn_protocols = protocols(with_http_2);
+        Arc::new(config)
+    }))
+}
+
+impl Authority {
+    pub fn new(key: Option<&str>, names: &[String]) -> Result<Self> {
+        let key_pair = key.map_or_else(KeyPair::generate, KeyPair::from_pem)?;
+        let key = key_pair.serialize_pem();
+        // A client finds the issuer by its name, and may still have the certificate of an earlier start.
+        let tag: String =
+            key_pair.public_key_raw().iter().skip(1).take(6).map(|byte| format!("{byte:02x}")).collect();
+        let mut parameters = parameters(&format!("agentguard proxy {tag}"), Vec::new())?;
+        parameters.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+        parameters.key_usages = vec![KeyUsagePurpose::KeyCertSign];
+        let every_address = [CidrSubnet::V4([0; 4], [0; 4]), CidrSubnet::V6([0; 16], [0; 16])];
+        parameters.name_constraints = Some(NameConstraints {
+            permitted_subtrees: names.iter().cloned().map(GeneralSubtree::DnsName).collect(),
+            excluded_subtrees: every_address.map(GeneralSubtree::IpAddress).into(),
+        });
+        // Without a name, the constraint would be none.
+        let certificate =
+            if names.is_empty() { None } else { Some(parameters.self_signed(&key_pair)?.pem()) };
+        let issuer = Issuer::new(parameters, key_pair);
+        let servers =
+            names.iter().map(|name| Ok((name.clone(), server(name, &issuer)?))).collect::<Result<_>>()?;
+        Ok(Self { key, certificate, servers })
+    }
+
+    pub fn config(&self, name: &str, with_http_2: bool) -> Option<Arc<ServerConfig>> {
+        Some(self.servers.get(name)?[usize::from(with_http_2)].clone())
+    }
+}

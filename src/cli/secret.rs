@@ -1,0 +1,146 @@
+//! `agentguard secret`
+
+use std::io::{IsTerminal, Read};
+use std::net::Ipv4Addr;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use clap::{Args, Subcommand};
+use serde_json::json;
+
+use super::change::{self, Mode};
+use super::output::{Output, Passed, table};
+use crate::commands::secret;
+use crate::model::secret::SecretName;
+use crate::model::text::join;
+use crate::node::proxmox::pmxcfs;
+use crate::policy::secrets::{self, Description};
+use crate::sys::run;
+
+const MAX_VALUE: u64 = 8192;
+const PATIENCE: Duration = Duration::from_secs(300);
+
+#[derive(Subcommand)]
+pub enum SecretCommand {
+    /// Store a key, which comes from a prompt or from standard input
+    ///
+    /// anthropic, openai, gemini and github know their hosts, paths, header and variables. Any other needs --host,
+    /// and --header or --basic. Without options, a secret that exists gets only its new value.
+    Set(Box<SetSecret>),
+    /// Show each secret's hosts and containers, and never its value
+    List,
+    /// Remove a secret; it is refused from the next request on
+    Remove {
+        name: String,
+        #[command(flatten)]
+        mode: Mode,
+    },
+}
+
+#[derive(Args)]
+pub struct SetSecret {
+    name: String,
+    /// Caught here, since the usual error would repeat it.
+    #[arg(hide = true)]
+    stray: Vec<String>,
+    /// A server that may get it, over HTTPS
+    #[arg(long, value_name = "NAME[:PORT]", value_delimiter = ',')]
+    host: Vec<String>,
+    /// The address of a host on the LAN [default: the one that its name has now]
+    #[arg(long, value_name = "ADDR")]
+    address: Option<Ipv4Addr>,
+    /// The header that carries it, such as 'Authorization: Bearer {}'
+    #[arg(long, value_name = "NAME: TEXT")]
+    header: Option<String>,
+    /// Send it as this user's password, with HTTP's Basic scheme
+    #[arg(long, value_name = "USER", conflicts_with = "header")]
+    basic: Option<String>,
+    /// A variable in which the container gets a placeholder
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    env: Vec<String>,
+    /// A path that it serves, such as '/api/v1/*' [default: the known ones, or with --host all]
+    #[arg(long, value_name = "PATH", value_delimiter = ',')]
+    path: Vec<String>,
+    /// A method that it serves on those paths [default: all]
+    #[arg(long, value_name = "METHOD", value_delimiter = ',')]
+    method: Vec<String>,
+    /// A git repository that it may clone and fetch
+    #[arg(long, value_name = "OWNER/NAME", value_delimiter = ',')]
+    repo: Vec<String>,
+    /// The branches that it may push to, such as 'agent/*' [default: with --repo, none]
+    #[arg(long, value_name = "PATTERN", value_delimiter = ',')]
+    branches: Vec<String>,
+    #[command(flatten)]
+    mode: Mode,
+}
+
+fn name(text: &str) -> Result<SecretName> {
+    text.parse().map_err(|problem: String| anyhow!(problem))
+}
+
+fn read_value(name: &SecretName) -> Result<String> {
+    let text = if std::io::stdin().is_terminal() {
+        rpassword::prompt_password(format!("Value of {name} (not shown): "))?
+    } else {
+        let read = || std::io::read_to_string(std::io::stdin().take(MAX_VALUE + 1));
+        run::within(PATIENCE, read)?.context("cannot read the value as UTF-8 from standard input")?
+    };
+    ensure!(text.len() as u64 <= MAX_VALUE, "the value is longer than {MAX_VALUE} bytes; give only the key");
+    Ok(secrets::value(&text).map_err(|problem| anyhow!("{problem}; nothing was stored"))?.into())
+}
+
+fn set(args: SetSecret, out: Output) -> Result<Passed> {
+    ensure!(
+        args.stray.is_empty(),
+        "it takes one name, and reads the value from a prompt or standard input; if you typed a key, it is now in your shell's history"
+    );
+    let name = name(&args.name)?;
+    let description = Description {
+        hosts: args.host,
+        address: args.address,
+        header: args.header,
+        basic_user: args.basic,
+        variables: args.env,
+        paths: args.path,
+        methods: args.method,
+        repositories: args.repo,
+        branches: args.branches,
+    };
+    let described = secret::describe(&name, &description)?;
+    let value = if args.mode.dry_run { String::new() } else { read_value(&name)? };
+    change::run(args.mode, out, |steps| secret::set(steps, &name, &described, &value))
+}
+
+fn list(out: Output) -> Result<Passed> {
+    let mut rows = Vec::new();
+    let mut entries = Vec::new();
+    for (name, secret) in pmxcfs::secrets()?.without_values() {
+        let users: Vec<_> = secret::users(&name)?.into_iter().map(|(_, vmid)| vmid).collect();
+        let hosts = join(secret.routes.iter().map(|route| &route.host));
+        rows.push([
+            name.to_string(),
+            hosts,
+            join(&secret.variables),
+            secret.git_limits().unwrap_or("-".into()),
+            join(&users),
+        ]);
+        entries.push(json!({ "name": name, "routes": secret.routes, "variables": secret.variables, "containers": users }));
+    }
+    let lines = if rows.is_empty() {
+        vec!["No secret is set; see `agentguard secret set --help`".into()]
+    } else {
+        table(["NAME", "HOSTS", "VARIABLES", "GIT", "CONTAINERS"], rows)
+    };
+    out.show(json!({ "secrets": entries }), lines)?;
+    Ok(Passed(true))
+}
+
+pub fn run(command: SecretCommand, out: Output) -> Result<Passed> {
+    match command {
+        SecretCommand::Set(args) => set(*args, out),
+        SecretCommand::List => list(out),
+        SecretCommand::Remove { name: text, mode } => {
+            change::run(mode, out, |steps| secret::remove(steps, &name(&text)?))
+        }
+    }
+}

@@ -1,0 +1,264 @@
+//! `agentguard-proxy@VMID.service`: the keeper of one container's proxy.
+//!
+//! It does for the proxy all that needs a privilege, and never reads a byte from the guest.
+
+mod answers;
+
+use std::collections::BTreeSet;
+use std::net::{Ipv4Addr, TcpListener};
+use std::os::fd::AsFd;
+use std::process::{Child, Stdio};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use nix::poll::PollFlags;
+
+use crate::model::budget::Budget;
+use crate::model::event::{Event, Kind};
+use crate::model::plan::NetworkPlan;
+use crate::model::proxy::{Answer, MAX_CONNECTIONS, Order, Question, Report, Request, Setup};
+use crate::node::container::lxc::Init;
+use crate::node::container::veths;
+use crate::node::filter::events::Records;
+use crate::node::filter::records;
+use crate::node::guest_files::ask;
+use crate::node::guest_files::trust::Trust;
+use crate::node::guest_files::view::View;
+use crate::node::log::journal;
+use crate::node::netlink::diversion::Diversion;
+use crate::node::paths::RUN;
+use crate::node::proxmox::pmxcfs;
+use crate::node::proxy::{self, PROGRAM, ProxyState, Totals};
+use crate::pve::id::Vmid;
+use crate::sys::channel::{Channel, MAX_MESSAGE};
+use crate::sys::files::{self, private_dir};
+use crate::sys::poll::ready;
+use crate::sys::{clock, run};
+use answers::{Answerer, REQUESTS};
+
+const SENDING: Duration = Duration::from_secs(5);
+/// A guest can make its file system hang, and must not hold up a change of its policy that way.
+const WRITING: Duration = Duration::from_secs(5);
+const SAVE_EVERY: Duration = Duration::from_millis(100);
+const IDLE: Duration = Duration::from_secs(60);
+
+struct Keeper {
+    vmid: Vmid,
+    init: Init,
+    plan: Arc<NetworkPlan>,
+    process: Child,
+    channel: Arc<Channel>,
+    /// Until the proxy has it.
+    listener: Option<TcpListener>,
+    diversion: Diversion,
+    answerer: Arc<Answerer>,
+    /// Setups that the proxy has not answered yet.
+    unanswered: usize,
+    lines: Budget,
+    /// Its table names the NICs, so it must follow one that is plugged again.
+    nics: Vec<u32>,
+}
+
+/// A guest with a full disk must still have its proxy, so a failure is only logged.
+fn tell_guest(vmid: Vmid, init: Init, trust: Trust) {
+    let write = move || ask::trust(&View::inside(init, &pmxcfs::container(vmid)?.current)?.tree, trust);
+    if let Err(error) = run::within(WRITING, write).flatten() {
+        journal::record(vmid, Kind::Policy, &format!("its placeholders are not up to date: {error:#}"));
+    }
+}
+
+fn nics_inside(vmid: Vmid) -> Result<Vec<u32>> {
+    Ok(veths::of(vmid)?.into_iter().filter_map(|(_, veth)| veth.peer).collect())
+}
+
+impl Keeper {
+    fn start(vmid: Vmid, init: Init, plan: NetworkPlan) -> Result<Self> {
+        let (listener, diversion) = init.inside(|| {
+            let listener = TcpListener::bind((Ipv4Addr::UNSPECIFIED, 0))?;
+            rustix::net::listen(&listener, 1024)?;
+            let diversion = Diversion::create(listener.local_addr()?.port())?;
+            Ok((listener, diversion))
+        })?;
+        let (ours, theirs) = Channel::pair(SENDING)?;
+        let mut command = run::system(PROGRAM);
+        command.arg("serve").arg(private_dir(format!("{RUN}/empty"))?).stdin(theirs.0).stdout(Stdio::null());
+        let process = command.spawn().with_context(|| format!("cannot run {PROGRAM}"))?;
+        let mut keeper = Self {
+            vmid,
+            init,
+            plan: Arc::new(plan),
+            process,
+            channel: Arc::new(ours),
+            listener: Some(listener),
+            diversion,
+            answerer: Arc::default(),
+            unanswered: 0,
+            lines: Budget::default(),
+            nics: Vec::new(),
+        };
+        keeper.set_up()?;
+        Ok(keeper)
+    }
+
+    fn set_up(&mut self) -> Result<()> {
+        self.nics = nics_inside(self.vmid)?;
+        self.diversion.follow(&self.plan, &self.nics)?;
+        let names: BTreeSet<_> = self.plan.secret_hosts().map(|host| host.name.to_string()).collect();
+        let setup = Setup {
+            authority_key: proxy::authority_key(self.vmid, self.init),
+            names: names.into_iter().collect(),
+            checks_names: self.plan.egress.is_by_name(),
+        };
+        let listener = self.listener.take();
+        self.unanswered += 1;
+        self.channel.send(&Order::Setup(setup), &listener.iter().map(AsFd::as_fd).collect::<Vec<_>>())
+    }
+
+    fn answer(&self, ticket: u64, question: Question) -> Result<()> {
+        let answerer = self.answerer.clone();
+        let plan = self.plan.clone();
+        let channel = self.channel.clone();
+        let busy = || {
+            Order::Answer(ticket, Answer::Failed { why: "the proxy is too busy".into(), has_secret: false })
+        };
+        let too_long =
+            Order::Answer(ticket, Answer::Refused("its secrets for that host have too many options".into()));
+        let is_quick = matches!(question, Question::Check(_));
+        let work = move || {
+            let (answer, socket) = answerer.answer(&plan, &question);
+            let sockets: Vec<_> = socket.iter().map(AsFd::as_fd).collect();
+            let _ = channel
+                .send(&Order::Answer(ticket, answer), &sockets)
+                .or_else(|_| channel.send(&too_long, &[]));
+        };
+        if is_quick {
+            work();
+        } else if Arc::strong_count(&self.answerer) > MAX_CONNECTIONS || run::background(work).is_err() {
+            self.channel.send(&busy(), &[])?;
+        }
+        Ok(())
+    }
+
+    fn log(&mut self, request: Request, totals: &mut Totals) {
+        totals.requests += 1;
+        totals.refused += u64::from(request.is_denied());
+        // Past this, the proxy refuses them anyway.
+        if !self.lines.spend(REQUESTS, clock::uptime_ms()) {
+            return;
+        }
+        let event = Event { request: Some(request), ..Event::new(clock::now(), Kind::Request) };
+        let _ = journal::append(self.vmid, &[event]);
+    }
+
+    fn listen(&mut self, buffer: &mut [u8], state: &mut ProxyState) -> Result<()> {
+        let Ok((report, _)) = self.channel.receive(buffer) else {
+            let ending = files::poll(Duration::from_secs(1), || Ok(self.process.try_wait()?))?;
+            bail!(
+                "the proxy has ended ({})",
+                ending.map_or("it sent nonsense".into(), |status| status.to_string())
+            );
+        };
+        match report {
+            Report::Question(ticket, question) => self.answer(ticket, question)?,
+            Report::Request(request) => self.log(request, &mut state.totals),
+            Report::Carried { sent, received } => {
+                state.totals.sent = state.totals.sent.saturating_add(sent);
+                state.totals.received = state.totals.received.saturating_add(received);
+            }
+            Report::Authority { .. } if self.unanswered == 0 => {
+                bail!("the proxy sent a certificate that nobody asked for")
+            }
+            Report::Authority { key, certificate } => {
+                self.unanswered -= 1;
+                if self.unanswered == 0 {
+                    proxy::save_authority_key(self.vmid, self.init, &key)?;
+                    let variables =
+                        self.plan.secrets.iter().flat_map(|secret| secret.variables.clone()).collect();
+                    tell_guest(self.vmid, self.init, Trust { certificate, variables });
+                    state.process = Init::of(self.process.id().try_into()?);
+                    state.plan = Some((*self.plan).clone());
+                    state.error = None;
+                    state.write(self.vmid)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns when the container has ended, or needs no proxy any more.
+    fn serve(&mut self, records: &Records, state: &mut ProxyState) -> Result<()> {
+        let ended = self.init.watch()?;
+        let mut buffer = vec![0; MAX_MESSAGE];
+        let mut saved = (state.totals, Instant::now());
+        loop {
+            let all =
+                [ended.as_fd(), records.as_fd(), self.channel.as_fd()].map(|fd| (fd, PollFlags::POLLIN));
+            let patience = if saved.0 == state.totals && Arc::strong_count(&self.answerer) == 1 {
+                IDLE
+            } else {
+                SAVE_EVERY
+            };
+            let [has_ended, has_news, has_report] = ready(&all, patience)?[..] else { continue };
+            if has_ended {
+                return Ok(());
+            }
+            // If the directory was removed, the record is missing until the service writes it again.
+            if has_news && records.changed()?.contains(&self.vmid) {
+                match wanted(self.vmid) {
+                    Some((init, plan))
+                        if init == self.init
+                            && plan == *self.plan
+                            && nics_inside(self.vmid)? == self.nics => {}
+                    Some((init, plan)) if init == self.init => {
+                        self.plan = Arc::new(plan);
+                        self.set_up()?;
+                    }
+                    _ => return Ok(()),
+                }
+            }
+            if has_report {
+                self.listen(&mut buffer, state)?;
+            }
+            state.totals.refused += self.answerer.take_refused();
+            if saved.0 != state.totals && saved.1.elapsed() >= SAVE_EVERY {
+                // With /run full, only the figures are old.
+                let _ = state.write(self.vmid);
+                saved = (state.totals, Instant::now());
+            }
+        }
+    }
+}
+
+impl Drop for Keeper {
+    fn drop(&mut self) {
+        let _ = self.process.kill().and_then(|()| self.process.wait());
+    }
+}
+
+fn wanted(vmid: Vmid) -> Option<(Init, NetworkPlan)> {
+    let record = records::running(vmid).filter(|record| record.plan.is_proxied())?;
+    Some((record.init?, record.plan))
+}
+
+/// After an error, systemd starts it again.
+pub fn run(vmid: Vmid) -> Result<()> {
+    let records = Records::watch()?;
+    let Some((init, plan)) = wanted(vmid) else { return proxy::forget(vmid) };
+    let fresh = ProxyState { init, process: None, plan: None, totals: Totals::default(), error: None };
+    let mut state = ProxyState::read(vmid).filter(|state| state.init == init).unwrap_or(fresh);
+    // First, since this file is how a quarantine knows of the proxy.
+    state.write(vmid)?;
+    if let Err(error) =
+        Keeper::start(vmid, init, plan).and_then(|mut keeper| keeper.serve(&records, &mut state))
+    {
+        state.error = Some(format!("{error:#}"));
+        let _ = state.write(vmid);
+        return Err(error);
+    }
+    let is_cut_off = records::readable(vmid).is_some_and(|record| record.plan.nics.is_empty());
+    if init.is_alive() && !is_cut_off {
+        tell_guest(vmid, init, Trust::default());
+    }
+    proxy::forget(vmid)
+}

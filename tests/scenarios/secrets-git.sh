@@ -1,0 +1,97 @@
+#!/bin/bash
+# A secret for git: only these repositories, and only these branches.
+# shellcheck source=lib/all.sh
+. "$(dirname "$0")/lib/all.sh"
+# shellcheck source=lib/admin.sh
+. "$(dirname "$0")/lib/admin.sh"
+# shellcheck source=lib/service.sh
+. "$(dirname "$0")/lib/service.sh"
+# shellcheck source=lib/copies.sh
+. "$(dirname "$0")/lib/copies.sh"
+# shellcheck source=lib/api.sh
+. "$(dirname "$0")/lib/api.sh"
+
+# The node's git, on the container's network and with its trust.
+git_in() { attempt in-netns-of 101 env GIT_SSL_CAINFO="/proc/$(init_of 101)/root/etc/ssl/certs/ca-certificates.crt" git "$@"; }
+
+branches_of() { git --git-dir "/srv/git/$1.git" for-each-ref --format '%(refname:short)' | paste -sd' '; }
+
+serve_apis
+cd /root
+git config --global user.name agent
+git config --global user.email agent@example.org
+git config --global init.defaultBranch main
+git init --quiet seed
+git -C seed commit --quiet --allow-empty --message first
+for repository in me/app me/other; do git clone --quiet --bare seed /srv/git/$repository.git; done
+sandbox 101
+set_secret github made-up-token --repo me/app --branches 'agent/*'
+ok agentguard set 101 --egress strict --secrets github
+
+step "It clones its repository, and no other"
+git_in clone https://github.com/me/app.git
+same "git's status" $status 0
+server_saw "authorization: Basic $(printf x-access-token:made-up-token | base64)"
+git_in clone https://github.com/me/other.git
+says 'remote: agentguard: the secret github serves only these repositories: me/app'
+
+step "It pushes to its branches, and to no other ref"
+head -c "${PUSH_SIZE:-5M}" /dev/urandom >app/large
+git -C app add large
+git -C app commit --quiet --message work
+git -C app tag agent/tag
+for refs in HEAD:main 'HEAD:agent/one HEAD:other' agent/tag :main; do
+    read -ra refs <<<"$refs"
+    git_in -C app push origin "${refs[@]}"
+    says 'remote rejected.*agentguard: it may push only to agent/\*'
+done
+same "its branches" "$(branches_of me/app)" main
+git_in -C app push origin HEAD:agent/work
+same "its branches" "$(branches_of me/app)" 'agent/work main'
+log_shows 101 'POST github.com/me/app.git/git-receive-pack  200  sent [0-9]{7,} B'
+
+step "A fetch that git compresses"
+for n in {1..60}; do git -C app commit --quiet --allow-empty --message "own $n"; done
+git -C seed commit --quiet --allow-empty --message second
+git -C seed push --quiet /srv/git/me/app.git main
+git_in -C app fetch
+same "git's status" $status 0
+server_saw 'content-encoding: gzip'
+
+step "GitHub's API reads and opens a pull request, and writes no branch"
+asks 101 --data '{}' https://api.github.com/repos/me/app/pulls
+server_saw 'authorization: Bearer made-up-token'
+for request in 'PUT me/app/contents/file' 'PATCH me/app/git/refs/heads/main' 'GET me/other'; do
+    asks 101 --request "${request% *}" "https://api.github.com/repos/${request#* }"
+    says 'status 403'
+done
+
+step "New options do not drop its limits unasked"
+exits 2 sh -c "echo made-up | agentguard secret set github --path '/repos/me/app/issues'"
+says 'add --yes'
+
+step "A git host on the LAN needs no allow, and keeps its address"
+dns-record git.example.org 192.168.10.20
+front lanhost 3000
+set_secret gitea made-up-gitea --host git.example.org:3000 --header 'Authorization: token {}' --repo me/other
+says 'git.example.org:3000 at 192.168.10.20'
+ok agentguard set 101 --secrets github,gitea
+git_in clone https://git.example.org:3000/me/other.git
+same "git's status" $status 0
+server_saw 'authorization: token made-up-gitea'
+git_in -C other push origin HEAD:agent/work
+says 'remote: agentguard: the secret gitea may not push'
+asks 101 https://git.example.org:3000/api/v1/users/me/tokens
+says 'status 403'
+asks 101 --insecure https://192.168.10.20:3000/
+server_missed .
+ok agentguard allow 101 192.168.10.20:3000
+asks 101 --insecure https://192.168.10.20:3000/
+says 'hello from'
+server_missed made-up
+
+step "With --address, its name needs no record"
+dns-record git.example.org
+set_secret gitea made-up-gitea --host git.example.org:3000 --address 192.168.10.20 --basic agent --yes
+asks 101 https://git.example.org:3000/
+server_saw 'authorization: Basic'
