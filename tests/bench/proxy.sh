@@ -10,7 +10,7 @@
 
 serve_apis
 mkdir /root/www
-truncate --size 1G /root/www/large
+truncate --size 400M /root/www/large
 (cd /root/www && exec ip netns exec internet openssl s_server -quiet -WWW -accept 8445 -cert /root/api.crt -key /root/api.key) >/dev/null 2>&1 &
 ip netns exec internet nft 'add rule ip api in ip daddr 203.0.113.10 tcp dport 443 redirect to :8445'
 dns-record git.example.org 203.0.113.10
