@@ -1,8 +1,9 @@
 //! The states of a container's files that `diff` and `cp` can read: the present, and each snapshot.
 
 use std::fmt;
+use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 
 use crate::judge::facts::Container;
 use crate::judge::snapshots::{BASE, PREFIX, is_complete};
@@ -11,6 +12,9 @@ use crate::node::container::lxc::{self, Init};
 use crate::node::filter::records;
 use crate::node::guest_files::view::View;
 use crate::pve::id::Vmid;
+use crate::sys::files::poll;
+
+const ENDING: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum State {
@@ -48,13 +52,18 @@ impl State {
     }
 }
 
-/// Its first process, if it runs.
+/// Its first process, if it runs. A container that is just ending is waited for.
 pub fn init_of(vmid: Vmid) -> Result<Option<Init>> {
-    match records::running(vmid).and_then(|record| record.init) {
-        Some(init) => Ok(Some(init)),
-        None if lxc::running().contains(&vmid) => Init::find(vmid),
-        None => Ok(None),
-    }
+    let settled = || {
+        let init = match records::running(vmid).and_then(|record| record.init) {
+            Some(init) => Some(init),
+            None if lxc::running().contains(&vmid) => Init::find(vmid)?,
+            None => return Ok(Some(None)),
+        };
+        // A process that is exiting has no root any more.
+        Ok(init.filter(|init| init.proc_file("root").exists()).map(Some))
+    };
+    poll(ENDING, settled)?.with_context(|| format!("CT {vmid} is still starting or stopping; try again"))
 }
 
 /// What is on its volumes.

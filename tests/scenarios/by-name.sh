@@ -122,8 +122,8 @@ exits 1 agentguard revoke 101 claude.ai
 says '@claude'
 exits 2 agentguard allow 101 @nonesuch
 says 'no preset @nonesuch'
-exits 2 agentguard allow 101 api.example.org:443
-says 'only the name'
+exits 2 agentguard allow 101 api.example.org:0
+says 'bad port'
 
 step "A flush of the node's rules loses no admitted address"
 delete_rules

@@ -174,7 +174,7 @@ pub fn create(steps: &mut Steps, options: &CreateOptions) -> Result<Created> {
         Ok(true) => created.started = !steps.dry_run,
         Ok(false) => return undo(steps, &node, vmid).map(|()| created),
         Err(error) if undo(steps, &node, vmid).is_ok() => bail!("{error:#}; CT {vmid} was destroyed again"),
-        Err(error) => bail!("{error:#}; CT {vmid} remains, until `agentguard destroy {vmid}`"),
+        Err(error) => bail!("{error:#}; CT {vmid} remains, until `pct destroy {vmid}`"),
     }
     steps.set_field("hostname", hostname(options, vmid));
     steps.set_field("storage", &*recipe.storage);
