@@ -2,9 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
-use super::states::{self, State, init_of};
+use super::exec::running_init;
+use super::states::{self, State};
 use crate::guard::gather;
 use crate::node::guest_files::limits::Tally;
 use crate::node::guest_files::transfer::{Place, Transfer, transfer};
@@ -44,9 +45,7 @@ fn to_write(vmid: Vmid, snapshot: Option<&str>) -> Result<View> {
     ensure!(snapshot.is_none(), "a snapshot cannot be written to; leave out the part after @");
     let container = gather::guarded_container(vmid)?;
     ensure!(!container.is_quarantined, "CT {vmid} is quarantined, so its files stay as they are");
-    let init =
-        init_of(vmid)?.with_context(|| format!("CT {vmid} is not running; first run: pct start {vmid}"))?;
-    View::inside(init, &container.config.current)
+    View::inside(running_init(vmid)?, &container.config.current)
 }
 
 pub fn cp(from: &Location, to: &Location, options: &CpOptions) -> Result<Tally> {

@@ -36,14 +36,23 @@ fn register() -> Vec<u8> {
     number_attribute(1, REGISTER)
 }
 
-fn equals(bytes: &[u8]) -> Vec<u8> {
-    expression("cmp", &[register(), number_attribute(2, libc::NFT_CMP_EQ as u32), value(3, bytes)])
+fn compare(how: i32, bytes: &[u8]) -> Vec<u8> {
+    expression("cmp", &[register(), number_attribute(2, how as u32), value(3, bytes)])
 }
 
-fn header_has(header: i32, offset: u32, bytes: &[u8]) -> Vec<u8> {
-    let place = [(2, header as u32), (3, offset), (4, bytes.len() as u32)];
+fn equals(bytes: &[u8]) -> Vec<u8> {
+    compare(libc::NFT_CMP_EQ, bytes)
+}
+
+/// Reads `length` bytes of a header into the register.
+fn load(header: i32, offset: u32, length: u32) -> Vec<u8> {
+    let place = [(2, header as u32), (3, offset), (4, length)];
     let place = place.map(|(kind, number)| number_attribute(kind, number)).concat();
-    [expression("payload", &[register(), place]), equals(bytes)].concat()
+    expression("payload", &[register(), place])
+}
+
+fn load_destination_port() -> Vec<u8> {
+    load(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 2, 2)
 }
 
 /// `PROTOCOL dport FROM redirect to :PORT`
@@ -51,7 +60,8 @@ pub fn redirect(protocol: Protocol, from: u16, port: u16) -> Vec<u8> {
     [
         expression("meta", &[register(), number_attribute(2, libc::NFT_META_L4PROTO as u32)]),
         equals(&[protocol.number()]),
-        header_has(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 2, &from.to_be_bytes()),
+        load_destination_port(),
+        equals(&from.to_be_bytes()),
         expression("immediate", &[register(), value(2, &port.to_be_bytes())]),
         expression("redir", &[register()]),
     ]
@@ -76,8 +86,6 @@ pub fn accept() -> Vec<u8> {
 
 /// `ip daddr NET`
 pub fn goes_to(net: Net) -> Vec<u8> {
-    let place = [(2, libc::NFT_PAYLOAD_NETWORK_HEADER as u32), (3, DESTINATION_AT), (4, 4)];
-    let place = place.map(|(kind, number)| number_attribute(kind, number)).concat();
     let mask = u32::MAX.checked_shl(32 - u32::from(net.prefix())).unwrap_or(0);
     let masking = [
         register(),
@@ -88,7 +96,7 @@ pub fn goes_to(net: Net) -> Vec<u8> {
     ];
     let first = net.last().to_bits() & mask;
     [
-        expression("payload", &[register(), place]),
+        load(libc::NFT_PAYLOAD_NETWORK_HEADER, DESTINATION_AT, 4),
         expression("bitwise", &masking),
         equals(&first.to_be_bytes()),
     ]
@@ -97,15 +105,10 @@ pub fn goes_to(net: Net) -> Vec<u8> {
 
 /// `tcp dport FIRST-LAST`
 pub fn to_ports(first: u16, last: u16) -> Vec<u8> {
-    let place = [(2, libc::NFT_PAYLOAD_TRANSPORT_HEADER as u32), (3, 2), (4, 2)];
-    let place = place.map(|(kind, number)| number_attribute(kind, number)).concat();
-    let compare = |how: i32, port: u16| {
-        expression("cmp", &[register(), number_attribute(2, how as u32), value(3, &port.to_be_bytes())])
-    };
     [
-        expression("payload", &[register(), place]),
-        compare(libc::NFT_CMP_GTE, first),
-        compare(libc::NFT_CMP_LTE, last),
+        load_destination_port(),
+        compare(libc::NFT_CMP_GTE, &first.to_be_bytes()),
+        compare(libc::NFT_CMP_LTE, &last.to_be_bytes()),
     ]
     .concat()
 }
