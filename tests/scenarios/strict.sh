@@ -121,12 +121,15 @@ for pid in "$(proxy_pid 101)" "$(resolver_pid)"; do
 done
 
 step "While it is down nothing opens, and status says why"
+# The service would start the proxy again.
+ok systemctl stop agentguard
 ok systemctl stop agentguard-proxy@101
 cannot_reach 101 internet 198.51.100.10:443
 ok agentguard status
 says 'its proxy is down' 'systemctl restart agentguard-proxy@101'
 verify 1 101
 ok systemctl restart agentguard-proxy@101
+ok systemctl start agentguard
 eventually "it is up" status_says 101 '.proxy_down == null'
 killed=$(proxy_pid 101)
 kill -KILL "$killed"
