@@ -186,6 +186,9 @@ pub struct Change {
     pub mode: Mode,
 }
 
+/// One value of an option. Under this name, clap does not take it for several.
+type InboundList = Vec<Inbound>;
+
 #[derive(Args)]
 pub struct OpeningArgs {
     #[command(flatten)]
@@ -194,13 +197,17 @@ pub struct OpeningArgs {
     #[arg(value_name = "TARGET", required_unless_present = "inbound", value_delimiter = ',', value_parser = typed::target)]
     targets: Vec<Opening>,
     /// A port of the container, such as 3000, 60000-60010/udp or '3000 from 192.168.1.0/24'
-    #[arg(long, value_name = "PORT", value_delimiter = ',', value_parser = typed::inbound)]
-    inbound: Vec<Inbound>,
+    #[arg(long, value_name = "PORT", value_parser = typed::inbound_list)]
+    inbound: Vec<InboundList>,
 }
 
 impl OpeningArgs {
     pub fn openings(&self) -> Vec<Opening> {
-        self.targets.iter().cloned().chain(self.inbound.iter().copied().map(Opening::Inbound)).collect()
+        self.targets
+            .iter()
+            .cloned()
+            .chain(self.inbound.iter().flatten().copied().map(Opening::Inbound))
+            .collect()
     }
 }
 

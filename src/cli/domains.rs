@@ -12,8 +12,10 @@ use super::output::{Output, Passed, print};
 use crate::commands::set::{SectionChange, set};
 use crate::guard::gather;
 use crate::judge::identity::Identity;
+use crate::model::event::Event;
 use crate::model::finding::{Finding, Id};
 use crate::model::name::{Domain, Name};
+use crate::model::plan::Egress;
 use crate::model::text::count;
 use crate::node::log::journal::{Reader, Stream};
 use crate::node::proxmox::{peers, pmxcfs};
@@ -24,7 +26,7 @@ use crate::pve::id::Vmid;
 pub struct DomainsArgs {
     #[command(flatten)]
     history: History,
-    /// Add the names to its `domains`, and set its egress to "allowlist"
+    /// Add the names to its `domains`, and set its egress to "allowlist" unless it or its profile is "strict"
     #[arg(long, conflicts_with = "earlier")]
     apply: bool,
     /// With --apply: say what would be done, and change nothing
@@ -46,6 +48,8 @@ struct Review {
     learned: Vec<Name>,
     /// How many more names its own list can hold.
     room: usize,
+    /// What `--apply` leaves it with.
+    egress: Egress,
     in_cluster: bool,
 }
 
@@ -63,15 +67,16 @@ impl Review {
             Err(_) => file.effective(vmid),
         };
         let listed = policy.all_domains();
-        let with_records = events.iter().filter(|event| event.text.is_none());
-        let used: BTreeSet<Name> =
-            with_records.filter_map(|event| event.name.as_ref()?.parse().ok()).collect();
+        let used: BTreeSet<Name> = events.iter().filter_map(Event::learned_name).collect();
         let mut learned: Vec<_> =
             used.into_iter().filter(|name| !listed.iter().any(|domain| domain.matches(name))).collect();
         // Names of one site stand together.
         learned.sort_by_cached_key(|name| name.as_str().rsplit('.').map(String::from).collect::<Vec<_>>());
-        let shared = file.resolve(None, policy.profile.as_ref()).domains;
-        let own: Vec<_> = policy.domains.iter().filter(|entry| !shared.contains(entry)).collect();
+        let shared = file.resolve(None, policy.profile.as_ref());
+        // Under a strict profile, `learn` is only a pause.
+        let is_meant_strict = policy.egress == Egress::Strict
+            || (policy.egress == Egress::Learn && shared.egress == Egress::Strict);
+        let own: Vec<_> = policy.domains.iter().filter(|entry| !shared.domains.contains(entry)).collect();
         let own_names: usize = own.iter().map(|(_, names)| names.len()).sum();
         Ok(Self {
             vmid,
@@ -80,6 +85,7 @@ impl Review {
             own_entries: own.iter().map(|(entry, _)| entry.to_string()).collect(),
             learned,
             room: MAX_ENTRIES.saturating_sub(own.len()).min(MAX_DOMAINS.saturating_sub(own_names)),
+            egress: if is_meant_strict { Egress::Strict } else { Egress::Allowlist },
             in_cluster: peers::members().is_ok_and(|members| members.len() > 1),
         })
     }
@@ -133,7 +139,11 @@ impl Review {
         };
         advice.extend(self.other_nodes());
         let mut lines: Vec<_> = advice.iter().map(|line| format!("# {line}")).collect();
-        lines.extend([format!("[container.{vmid}]"), "egress = \"allowlist\"".into(), "domains = [".into()]);
+        lines.extend([
+            format!("[container.{vmid}]"),
+            format!("egress = \"{}\"", self.egress),
+            "domains = [".into(),
+        ]);
         lines.extend(self.own_entries.iter().map(|entry| format!("    \"{entry}\",")));
         let names = self.learned.iter().map(stored);
         lines.extend(names.clone().take(self.room).map(|name| format!("    \"{name}\", # learned")));
@@ -160,7 +170,7 @@ impl Review {
             ))?;
             let changes = vec![
                 KeyChange::AddDomains(self.learned.iter().map(stored).collect()),
-                KeyChange::Value("egress", "allowlist".into()),
+                KeyChange::Value("egress", self.egress.to_string()),
             ];
             set(steps, vmid, &SectionChange::Keys(changes))
         })

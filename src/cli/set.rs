@@ -132,6 +132,9 @@ fn list<T: Display>(
 
 impl Keys {
     fn changes(&self) -> Result<Vec<KeyChange>> {
+        for word in &self.inbound {
+            typed::inbound_list(word).map_err(|problem| anyhow!("--inbound: {problem}"))?;
+        }
         let value =
             |key, text: &Option<String>| text.as_ref().map(|text| KeyChange::Value(key, text.trim().into()));
         let given = [

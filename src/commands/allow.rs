@@ -1,5 +1,7 @@
 //! `allow` and `revoke`. They need no `pct`, so they work on a locked container too.
 
+use std::time::Duration;
+
 use anyhow::Result;
 
 use super::explain::situation_of;
@@ -14,11 +16,19 @@ use crate::judge::network::{door_to_node, idle_domains};
 use crate::judge::openings::{Revocation, after_allow};
 use crate::judge::situation::Situation;
 use crate::model::finding::{Finding, Id, Severity};
+use crate::model::learned::Admission;
 use crate::model::plan::Egress;
 use crate::model::text::join;
+use crate::node::dns::upstream;
+use crate::node::filter::records;
 use crate::node::proxmox::pmxcfs::require_quorum;
 use crate::policy::{Editor, Effective, Opening};
 use crate::pve::id::Vmid;
+use crate::sys::run;
+
+const MAX_LOOKUPS: usize = 32;
+/// For each resolver. A slower one only costs the check.
+const LOOKUP_PATIENCE: Duration = Duration::from_secs(1);
 
 type Change = fn(&Opening, &mut Editor, &Effective) -> Result<(), String>;
 
@@ -66,18 +76,37 @@ fn check_result(
     steps: &Steps,
     locked: &Locked,
     policy: &Effective,
-    judge: impl FnOnce(&Situation) -> Vec<Finding>,
+    judge: impl FnOnce(&mut Situation) -> Vec<Finding>,
 ) -> Vec<Finding> {
     match situation_of(locked.lock.vmid, steps.dry_run.then_some(policy)) {
-        Ok(situation) => judge(&situation),
+        Ok(mut situation) => judge(&mut situation),
         Err(error) => {
             vec![Finding::warn(Id::Unchecked, "could not check the result").because(format!("{error:#}"))]
         }
     }
 }
 
+/// What the exact names resolve to, so that one which leads to the LAN is not called allowed.
+fn look_up(vmid: Vmid, openings: &[Opening]) -> Vec<Admission> {
+    let Some(record) = records::running(vmid).filter(|record| record.plan.is_served()) else {
+        return Vec::new();
+    };
+    let mut lookups = Vec::new();
+    for name in openings.iter().filter_map(Opening::exact_name).take(MAX_LOOKUPS) {
+        let name = name.clone();
+        let resolvers = record.plan.forwarders.clone();
+        lookups.extend(run::background(move || {
+            let addresses = upstream::addresses(&resolvers, &name, LOOKUP_PATIENCE);
+            let admission = |address| Admission { address, name: name.clone(), until: u64::MAX };
+            addresses.into_iter().map(admission).collect::<Vec<_>>()
+        }));
+    }
+    lookups.into_iter().filter_map(|lookup| lookup.recv().ok()).flatten().collect()
+}
+
 pub fn allow(steps: &mut Steps, vmid: Vmid, openings: &[Opening]) -> Result<String> {
     let what = join(openings);
+    let resolved = look_up(vmid, openings);
     let locked = lock(vmid)?;
     let facts = guarded_facts(&locked)?;
     let (findings, _) = facts.judge_change(&[]);
@@ -90,6 +119,7 @@ pub fn allow(steps: &mut Steps, vmid: Vmid, openings: &[Opening]) -> Result<Stri
         edit_section(steps, facts, &format!("allow {what}"), Purpose::Open, edits(openings, Opening::add))?;
     let mistakes = apply_edit(steps, &locked, &[])?;
     let obstacles = check_result(steps, &locked, &policy, |situation| {
+        situation.admissions.extend(resolved);
         // `quarantine` cuts the traffic without waiting for our lock.
         is_quarantined |= situation.plan.quarantined;
         if is_quarantined { Vec::new() } else { after_allow(situation, openings) }

@@ -3,7 +3,7 @@
 use anyhow::{Result, bail};
 
 use super::labels::update_notes;
-use super::section::{Edit, SectionEdit};
+use super::section::{Edit, SectionEdit, keep_section_without_id};
 use super::settings::{self, Changes};
 use super::steps::Steps;
 use super::turn::{require_changeable, take_turn};
@@ -11,6 +11,7 @@ use crate::guard::permit::Locked;
 use crate::guard::{apply, gather};
 use crate::judge::facts::{Container, has_hookscript};
 use crate::judge::identity::{Identity, Owner};
+use crate::judge::snapshots::id_in;
 use crate::model::event::Kind;
 use crate::model::facts::{POLICY_FILE, firewall_file};
 use crate::model::finding::{Finding, Id};
@@ -58,6 +59,9 @@ fn remove_rules(steps: &mut Steps, vmid: Vmid, forget_chain: bool, was_guarded: 
         });
         let edit = SectionEdit::unbound(vmid, unset);
         edit.run(steps, "remove `chain`", || Ok(()))?;
+    }
+    if container.config.snapshots.values().filter_map(id_in).all(|id| id.vmid != vmid) {
+        keep_section_without_id(steps, &container);
     }
     if was_guarded || container.is_guarded() || records::exists(vmid) {
         steps.run(format!("remove its rules from {} and from the kernel", firewall_file(vmid)), || {

@@ -200,8 +200,7 @@ fn kernel() -> Result<Vec<Finding>> {
 /// Once for each bridge.
 fn forward_drops(node: &Node, containers: &[Container]) -> Vec<Finding> {
     let forwarding = forwarding::gather();
-    let entries = containers.iter().flat_map(|container| container.config.current.numbered("net"));
-    let nics = entries.filter_map(|entry| Nic::parse(entry).ok());
+    let nics = containers.iter().flat_map(|container| Nic::all_in(&container.config.current));
     let mut findings: Vec<_> = nics.flat_map(|nic| foreign_drops(&forwarding, &nic, &node.around)).collect();
     // The fix for a NIC with firewall=1 is the longer one, and serves the others too.
     findings.sort_by_key(|finding| (finding.message.clone(), Reverse(finding.fix.as_ref().map(String::len))));

@@ -148,7 +148,8 @@ fn give_profile(steps: &mut Steps, vmid: Vmid, name: &str) -> Result<bool> {
 pub fn enable(steps: &mut Steps, vmid: Vmid, profile: Option<&str>) -> Result<String> {
     let _turn = take_turn(vmid)?;
     steps.set_field("snapshot", None::<String>);
-    require_changeable(&gather::container(vmid)?)?;
+    let before = gather::container(vmid)?;
+    require_changeable(&before)?;
     let refusal = |steps: &Steps| {
         let rest = if steps.done.is_empty() { ", and was not changed" } else { "" };
         Ok(format!("CT {vmid} cannot be guarded as it is{rest}"))
@@ -159,7 +160,9 @@ pub fn enable(steps: &mut Steps, vmid: Vmid, profile: Option<&str>) -> Result<St
         return refusal(steps);
     }
     let Some((changes, mut plan)) = confine(steps, vmid)? else { return refusal(steps) };
-    if profile.is_some() && !steps.dry_run && pmxcfs::policy().section_id(vmid).is_none() {
+    let policy = pmxcfs::policy();
+    let goes_by_hostname = policy.section_hostname(vmid).is_some() && !before.is_guarded();
+    if (profile.is_some() || goes_by_hostname) && !steps.dry_run && policy.section_id(vmid).is_none() {
         // It has an id only now.
         set::write(steps, &Facts::gather(&Locked::take(vmid)?)?, &SectionChange::Adopt)?;
     }

@@ -60,7 +60,7 @@ pub fn situation(node: &Node, container: &Container, foreseen: Option<&Effective
     Ok(Situation {
         node_name: node.name.clone(),
         around: node.around.clone(),
-        nics: section.numbered("net").filter_map(|entry| Nic::parse(entry).ok()).collect(),
+        nics: Nic::all_in(&section).collect(),
         is_unconfined: is_unconfined && foreseen.is_none(),
         service_down: service_down(node, &plan),
         proxy_down: proxy::fault(vmid),

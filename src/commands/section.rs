@@ -5,10 +5,12 @@ use anyhow::{Result, anyhow, ensure};
 use super::steps::Steps;
 use crate::guard::apply;
 use crate::guard::permit::Facts;
-use crate::judge::identity::Owner;
+use crate::judge::facts::Container;
+use crate::judge::identity::{Identity, Owner};
 use crate::model::container_id::ContainerId;
 use crate::model::event::reasons;
 use crate::model::facts::POLICY_FILE;
+use crate::model::finding::{Finding, Id};
 use crate::model::profile::ProfileName;
 use crate::node::proxmox::pmxcfs;
 use crate::policy::{Editor, Effective, Masked, Policy};
@@ -152,6 +154,33 @@ pub fn edit_section(
     let policy = Policy::parse(&Masked::of(&file).readable);
     let is_still_earlier = replaces && policy.section_id(vmid) == facts.node().policy.section_id(vmid);
     Ok(policy.resolve((!is_still_earlier).then_some(vmid), identity.inherited.as_ref()))
+}
+
+/// For a container without an id.
+pub fn bind_to_hostname(editor: &mut Editor, container: &Container) -> Result<(), String> {
+    editor.unset("id");
+    match container.config.current.get("hostname") {
+        Some(hostname) => editor.set("hostname", hostname)?,
+        None => editor.unset("hostname"),
+    }
+    Ok(())
+}
+
+/// Before a container loses the last place that has its id. Its own section would then pass for an earlier one's.
+pub fn keep_section_without_id(steps: &mut Steps, container: &Container) {
+    let vmid = container.vmid;
+    let file = files::read(POLICY_FILE).ok().flatten().unwrap_or_default();
+    let policy = Policy::parse(&Masked::of(&file).readable);
+    if policy.section_id(vmid).is_none() || Identity::of(container, &policy).owner != Owner::This {
+        return;
+    }
+    let edit = SectionEdit::unbound(vmid, Box::new(|editor, _| bind_to_hostname(editor, container)));
+    if let Err(error) = edit.run(steps, &format!("bind [container.{vmid}] to its hostname"), || Ok(())) {
+        let finding = Finding::warn(Id::Step, format!("[container.{vmid}] will not apply to it any more"));
+        steps
+            .findings
+            .push(finding.because(format!("{error:#}")).fix(format!("agentguard set {vmid} --adopt")));
+    }
 }
 
 pub fn remove_section<'a>() -> Edit<'a> {

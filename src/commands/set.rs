@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 
 use super::allow::apply_edit;
 use super::labels::update_notes;
-use super::section::{Purpose, SectionEdit, drop_section, name_inherited, remove_section};
+use super::section::{Purpose, SectionEdit, bind_to_hostname, drop_section, name_inherited, remove_section};
 use super::steps::Steps;
 use crate::guard::permit::{Facts, Locked};
 use crate::guard::{apply, gather};
@@ -49,16 +49,9 @@ pub(super) fn write(steps: &mut Steps, facts: &Facts, change: &SectionChange) ->
     let permit = facts.judge_naming();
     // A new id needs a mark, and a mark would guard the container. So an unguarded one goes by its hostname.
     let owner = if container.is_guarded() { Some(permit.identity().id) } else { facts.identity().known_id() };
-    let hostname = container.config.current.get("hostname");
     let bind = move |editor: &mut Editor| {
-        match (owner, hostname) {
-            (Some(id), _) => editor.adopt(id),
-            (None, Some(hostname)) => {
-                editor.unset("id");
-                editor.set("hostname", hostname)?;
-            }
-            (None, None) => ["id", "hostname"].into_iter().for_each(|key| editor.unset(key)),
-        }
+        let Some(id) = owner else { return bind_to_hostname(editor, container) };
+        editor.adopt(id);
         Ok(())
     };
 

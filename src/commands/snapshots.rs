@@ -4,6 +4,7 @@ use anyhow::{Result, bail};
 use time::OffsetDateTime;
 
 use super::freeze::freeze_if_quarantined;
+use super::section::keep_section_without_id;
 use super::steps::Steps;
 use super::turn::{require_changeable, take_turn};
 use crate::guard::gather;
@@ -118,6 +119,9 @@ pub fn clear(steps: &mut Steps, vmid: Vmid) -> Result<String> {
             count(ours.len() as u64, "snapshot"),
             join(&ours)
         ))?;
+    }
+    if !container.is_guarded() && !ours.is_empty() {
+        keep_section_without_id(steps, &container);
     }
     steps.set_field("deleted", ours.iter().map(|name| name.as_str()).collect::<Vec<_>>());
     for name in ours {

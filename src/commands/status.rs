@@ -147,7 +147,7 @@ impl Observer {
     }
 
     fn addresses(&mut self, container: &Container, plan: Option<&NetworkPlan>) -> Result<Vec<Ipv4Addr>> {
-        let nics = container.config.current.numbered("net").filter_map(|entry| Nic::parse(entry).ok());
+        let nics = Nic::all_in(&container.config.current);
         let mut addresses: Vec<_> = nics.filter_map(|nic| nic.address).map(|cidr| cidr.ip()).collect();
         for nic in plan.iter().flat_map(|plan| &plan.nics).filter(|nic| nic.address.is_none()) {
             let accepted =

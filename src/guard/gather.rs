@@ -75,8 +75,7 @@ fn container_with(vmid: Vmid, config: Config) -> Result<Container> {
 fn ovs_bridges(config: &Config) -> Result<BTreeSet<String>> {
     let mut network = Rtnetlink::open()?;
     let mut found = BTreeSet::new();
-    let entries = config.current.numbered("net").chain(config.pending.numbered("net"));
-    for nic in entries.filter_map(|entry| Nic::parse(entry).ok()) {
+    for nic in Nic::all_in(&config.current).chain(Nic::all_in(&config.pending)) {
         let link = network.link(&nic.bridge).with_context(|| format!("cannot inspect {}", nic.bridge))?;
         if link.is_some_and(|link| link.kind == "openvswitch") {
             found.insert(nic.bridge);

@@ -80,7 +80,7 @@ pub fn await_network(container: &Container, limit: Duration) -> Result<bool> {
     let stopped = || format!("it has stopped again; see `journalctl -u pve-container@{vmid}`");
     let record = records::running(vmid).with_context(stopped)?;
     let init = record.init.with_context(stopped)?;
-    let nics = container.config.current.numbered("net").filter_map(|entry| Nic::parse(entry).ok());
+    let nics = Nic::all_in(&container.config.current);
     let nics: Vec<_> = nics.filter(|nic| !nic.link_down && (nic.dhcp || nic.gateway.is_some())).collect();
     if nics.is_empty() {
         return Ok(true);

@@ -49,12 +49,8 @@ pub fn changed_since(base: &Section, current: &Section) -> Option<String> {
     nics.chain(["features"]).find(|key| base.get(key) != current.get(key)).map(String::from)
 }
 
-fn nics(section: &Section) -> impl Iterator<Item = Nic> {
-    section.numbered("net").filter_map(|entry| Nic::parse(entry).ok())
-}
-
 pub fn static_addresses(section: &Section) -> impl Iterator<Item = Ipv4Addr> {
-    nics(section).flat_map(|nic| [nic.address.map(|own| own.ip()), nic.gateway]).flatten()
+    Nic::all_in(section).flat_map(|nic| [nic.address.map(|own| own.ip()), nic.gateway]).flatten()
 }
 
 /// What `pct set` has to change in a new copy. Its first NIC gets a free address of the range, and any other

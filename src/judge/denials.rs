@@ -45,9 +45,10 @@ pub fn reconsider(event: Event, protected: &Protected) -> Event {
     let entry = event.allow.as_ref().and_then(|entry| entry.parse::<AllowEntry>().ok());
     let (Some(entry), Some(to)) = (entry, event.destination) else { return event };
     let withheld = Event { allow: None, ..event.clone() };
+    let is_login = LOGIN_PORTS.contains(&to.port) || protected.ssh_ports.contains(&to.port);
     if entry.ports.is_none() {
         withheld
-    } else if protected.nodes.contains(&to.address) && protected.ssh_ports.contains(&to.port) {
+    } else if protected.nodes.contains(&to.address) && is_login {
         saying(A_LOGIN, withheld)
     } else if protected.admins.contains(&to.address.into()) {
         saying(AN_ADMIN, withheld)

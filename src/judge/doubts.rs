@@ -15,7 +15,7 @@ type Layers = [(Place, Effective)];
 pub fn judge(node: &Node, identity: &Identity, section: &Section) -> Vec<Finding> {
     let vmid = identity.id.vmid;
     let mut findings = node.policy.warnings(identity.section(), identity.inherited.as_ref());
-    let nics: Vec<_> = section.numbered("net").filter_map(|entry| Nic::parse(entry).ok()).collect();
+    let nics: Vec<_> = Nic::all_in(section).collect();
     let mut layers = vec![(Place::Defaults, node.policy.defaults())];
     if let Some(name) = &identity.policy.profile {
         layers.push((Place::Profile(name.clone()), node.policy.resolve(None, Some(name))));

@@ -5,7 +5,7 @@
 //! was deleted or edited is still known, and keeps the limits of its section.
 
 use super::facts::{Container, has_hookscript};
-use super::snapshots::{Role, id_in};
+use super::snapshots::{self, id_in};
 use crate::model::container_id::ContainerId;
 use crate::model::facts::{HOOKSCRIPT, POLICY_FILE, config_file, firewall_file};
 use crate::model::finding::{Finding, Id};
@@ -74,9 +74,11 @@ impl Identity {
     pub fn of(container: &Container, policy: &Policy) -> Self {
         let vmid = container.vmid;
         let known = known_ids(container);
-        let has_old_snapshots = container.config.snapshots.keys().any(|name| Role::of(name) != Role::Other);
-        let has_own_mark = container.readable_mark().is_some_and(|mark| mark.vmid == vmid);
-        let predates_ids = known.is_empty() && (has_own_mark || has_old_snapshots);
+        let has_old_snapshots =
+            container.config.snapshots.iter().any(|(name, snapshot)| snapshots::predates_ids(name, snapshot));
+        let has_old_mark =
+            container.readable_mark().is_some_and(|mark| mark.vmid == vmid && mark.id.is_none());
+        let predates_ids = known.is_empty() && (has_old_mark || has_old_snapshots);
         let hostname = container.config.current.get("hostname").unwrap_or_default();
 
         let owner = match policy.section_id(vmid) {
@@ -277,13 +279,25 @@ mod tests {
 
     #[test]
     fn a_new_container_or_a_copy_inherits_nothing() {
-        for mark in ["", "v1 vmid=100 id=100-000000000001 egress=internet", "v1 vmid=100 egress=internet"] {
+        for mark in [
+            "",
+            "v1 vmid=100 id=100-000000000001 egress=internet",
+            "v1 vmid=100 egress=internet",
+            "v1 vmid=101 id=900-000000000002 egress=internet",
+        ] {
             let (identity, findings) =
                 judged("", mark, &format!("{SECTION}alow = 1\nchain = 'a:snippets/b'"));
             assert_eq!(ids(&findings), ["earlier-section"], "{mark}");
             assert!(!identity.is_known && identity.id != id(1));
             assert_eq!(identity.policy, Policy::default().defaults());
             assert_eq!((identity.errors, identity.own_chain), (vec![], None));
+        }
+    }
+
+    #[test]
+    fn a_snapshot_before_the_first_start_claims_no_section() {
+        for snapshot in ["[agentguard-base]\n", "[agentguard-base]\n#agentguard%3A base\n#id none\n"] {
+            assert_eq!(judged(snapshot, "", SECTION).0.owner, Owner::Earlier, "{snapshot}");
         }
     }
 
@@ -297,7 +311,8 @@ mod tests {
 
     #[test]
     fn deleting_or_editing_the_mark_does_not_shed_the_section() {
-        let snapshots = ["[agentguard-base]\n#base\n#id 101-000000000001\n", "[agentguard-base]\n"];
+        let snapshots =
+            ["[agentguard-base]\n#base\n#id 101-000000000001\n", "[agentguard-base]\n#agentguard%3A base\n"];
         let cases = [
             (snapshots[0], ""),
             (snapshots[0], "v1 vmid=101 id=101-000000000002 egress=internet"),

@@ -52,8 +52,7 @@ pub fn plan(input: &Input) -> (NetworkPlan, Vec<Finding>) {
 
     let gateways = || nics.iter().filter_map(|nic| nic.gateway);
     let routers = around.routes.iter().filter_map(|route| ipv4(route.via?));
-    let parsed = section.numbered("net").filter_map(|entry| Nic::parse(entry).ok());
-    let leases = parsed.filter_map(|nic| lease_of(&nic, input.leases));
+    let leases = Nic::all_in(section).filter_map(|nic| lease_of(&nic, input.leases));
     let leased: Vec<_> = leases.flat_map(|lease| lease.resolvers.iter().copied()).collect();
     let public = local::public(policy);
     // Any resolver would carry data out, so only a container that has the whole internet may ask one itself.

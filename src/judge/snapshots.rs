@@ -87,8 +87,16 @@ pub fn in_the_way(name: &str, volumes: &[Vec<String>]) -> BTreeSet<String> {
 pub fn description(text: &str, id: Option<ContainerId>) -> String {
     match id {
         Some(id) => format!("agentguard: {text}\nid {id}"),
-        None => format!("agentguard: {text}"),
+        None => format!("agentguard: {text}\nid none"),
     }
+}
+
+/// Whether 0.1.0 took it, which described each snapshot and wrote no line about an id.
+pub fn predates_ids(name: &str, snapshot: &Section) -> bool {
+    let description = String::from_utf8_lossy(&snapshot.notes);
+    Role::of(name) != Role::Other
+        && description.starts_with("agentguard: ")
+        && !description.lines().any(|line| line.starts_with("id "))
 }
 
 pub fn id_in(snapshot: &Section) -> Option<ContainerId> {

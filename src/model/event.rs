@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::container_id::ContainerId;
 use super::entries::Inbound;
 use super::finding::Finding;
+use super::name::Name;
 use super::net::Destination;
 use super::proxy::Request;
 
@@ -76,6 +77,14 @@ impl Event {
             fix: None,
             request: None,
         }
+    }
+
+    /// The name that `learn` recorded. A line with a text is about a lookup that no allowlist needs.
+    pub fn learned_name(&self) -> Option<Name> {
+        if self.kind != Kind::Learned || self.text.is_some() {
+            return None;
+        }
+        self.name.as_ref()?.parse().ok()
     }
 }
 

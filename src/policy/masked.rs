@@ -61,7 +61,9 @@ impl Masked {
         let vmid = vmid.to_string();
         let names_it = |line: &[u8]| {
             let key = line.split(|b| b"=#".contains(b)).next().unwrap_or_default();
-            key.split(|b| !b.is_ascii_digit()).any(|number| number == vmid.as_bytes())
+            // An entry of a list, such as "192.168.1.101:80", has other numbers too.
+            let numbers = key.split(|b| !b.is_ascii_digit()).filter(|number| !number.is_empty());
+            numbers.eq([vmid.as_bytes()])
         };
         self.hidden.iter().flat_map(|section| lines(section)).any(names_it)
     }
@@ -109,5 +111,6 @@ mod tests {
         for file in ["[container.101]\nallow = [", "container.101.allow = [", "[container]\n101 = {"] {
             assert!(Masked::of(file.as_bytes()).hides(vmid()), "{file}");
         }
+        assert!(!Masked::of(b"[container.102]\nallow = [\n  '192.168.1.101:80',\n").hides(vmid()));
     }
 }

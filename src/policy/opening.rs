@@ -7,7 +7,7 @@ use super::domains::DomainEntry;
 use super::edit::Editor;
 use super::settings::Effective;
 use crate::model::entries::{AllowEntry, Inbound};
-use crate::model::name::Domain;
+use crate::model::name::{Domain, Name};
 use crate::model::net::parse_port;
 use crate::model::plan::NetworkPlan;
 use crate::model::text::shell_word;
@@ -33,7 +33,13 @@ impl Opening {
         matches!(self, Self::Name(_))
     }
 
-    fn all_in(policy: &Effective) -> impl Iterator<Item = Self> {
+    /// None for a wildcard or a preset too.
+    pub fn exact_name(&self) -> Option<&Name> {
+        let Self::Name(DomainEntry::Domain(domain)) = self else { return None };
+        if let Domain::Exact(name) = domain.without_port() { Some(name) } else { None }
+    }
+
+    pub fn all_in(policy: &Effective) -> impl Iterator<Item = Self> {
         let allowed = policy.allow.iter().copied().map(Self::Allow);
         let names = policy.domains.iter().map(|(entry, _)| Self::Name(entry.clone()));
         allowed.chain(policy.inbound.iter().copied().map(Self::Inbound)).chain(names)

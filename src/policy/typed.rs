@@ -3,6 +3,7 @@
 use super::doubts::{self, is_protocol, range_of_addresses};
 use super::opening::Opening;
 use crate::model::entries::{AllowEntry, Inbound};
+use crate::model::net::Net;
 
 const SCHEMES: [(&str, &str); 7] =
     [("http", "80"), ("https", "443"), ("ws", "80"), ("wss", "443"), ("ssh", "22"), ("tcp", ""), ("udp", "")];
@@ -95,6 +96,23 @@ pub fn inbound(text: &str) -> Result<Inbound, String> {
     })
 }
 
+/// One argument, with commas between its entries.
+pub fn inbound_list(text: &str) -> Result<Vec<Inbound>, String> {
+    let texts = text.split([',', ';']).map(str::trim).filter(|text| !text.is_empty());
+    let entries = texts.map(inbound).collect::<Result<Vec<_>, _>>()?;
+    let mut from_first_open = entries.iter().skip_while(|entry| entry.from != Net::ALL);
+    if let Some(open) = from_first_open.next()
+        && let Some(limited) = from_first_open.find(|entry| entry.from != Net::ALL)
+    {
+        let from = limited.from;
+        return Err(format!(
+            "`from` holds for one port only, so {open} would be open to all; write '{open} from {from},{limited}', \
+             or if that is meant: --inbound {open} --inbound '{limited}'"
+        ));
+    }
+    Ok(entries)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -137,6 +155,8 @@ mod tests {
             assert!(problem.contains(says), "{text}: {problem}");
         }
         assert!(inbound("8080:80").unwrap_err().contains("own port"));
+        assert!(inbound_list("80,443 from 10.0.0.1").unwrap_err().contains("80 would be open to all"));
+        assert_eq!(inbound_list("443 from 10.0.0.1, 80").unwrap().len(), 2);
         assert!(stored_target("udp").unwrap().is_name());
     }
 }

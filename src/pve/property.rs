@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 
 use ipnetwork::Ipv4Network;
 
-use super::container::Entry;
+use super::container::{Entry, Section};
 use super::id::{MAX_NICS, Mac};
 use super::value::is_space;
 pub use super::value::{boolean, list};
@@ -67,6 +67,11 @@ pub struct Nic {
 }
 
 impl Nic {
+    /// Without those that cannot be read, which a start refuses.
+    pub fn all_in(section: &Section) -> impl Iterator<Item = Self> {
+        section.numbered("net").filter_map(|entry| Self::parse(entry).ok())
+    }
+
     pub fn parse(entry: &Entry) -> Result<Self, String> {
         // Proxmox warns about `net32` or `net01`, and then creates the interface all the same.
         let index = entry

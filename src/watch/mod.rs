@@ -3,6 +3,7 @@
 //! Each job has a thread, so that a hanging pmxcfs or a flooding guest cannot delay a repair. It keeps nothing
 //! that matters in memory, so it can be killed at any moment.
 
+mod clones;
 mod cluster;
 mod complaints;
 mod copies;
@@ -47,7 +48,7 @@ pub fn run() -> Result<Infallible> {
     let (tell, news) = mpsc::sync_channel(denial_log::BACKLOG);
     let repairer = repair::Repairer::new(cue.clone())?;
     let dns = dns::server::DnsServer::new(tell)?;
-    let jobs: [Box<dyn FnOnce() -> Result<Infallible> + Send>; 9] = [
+    let jobs: [Box<dyn FnOnce() -> Result<Infallible> + Send>; 10] = [
         Box::new(shutter::run),
         Box::new(move || notices::run(&cue)),
         Box::new(move || repairer.run()),
@@ -56,6 +57,7 @@ pub fn run() -> Result<Infallible> {
         Box::new(move || denial_log::run(&news)),
         Box::new(thaws::run),
         Box::new(copies::run),
+        Box::new(clones::run),
         Box::new(carry_mail),
     ];
     let (end, ended) = mpsc::channel();

@@ -109,6 +109,39 @@ destroy 101
 ok agentguard set 101 --reset
 holds "the section is gone" not grep container.101 $policy_file
 
+step "A section that was written before enable gets the id, and outlasts disable without a snapshot"
+create 101
+ok agentguard set 101 --egress none --snapshots off
+ok agentguard enable 101
+ok pct set 101 --hostname renamed
+ok agentguard disable 101
+ok agentguard enable 101
+ok pct set 101 --hostname again
+start 101
+blocked 101 public_host
+stop 101
+
+step "A copy of a copy does not get the id back with the VMID"
+ok agentguard set 101 --egress internet --allow 192.168.10.20:11434
+ok pct clone 101 900 --full 1
+has_own_id() { [[ $(id_of 900) == 900-* ]]; }
+eventually "the stopped copy has an id of its own" has_own_id
+ok pct destroy 101
+ok pct clone 900 101 --full 1
+ok pct destroy 900
+start 101
+blocked 101 lan_ollama
+destroy 101
+
+step "Nor does a snapshot before the first start make it the old container"
+create 101
+guard 101
+ok agentguard snapshot 101 --base
+start 101
+says 'is ignored.*earlier container'
+blocked 101 lan_ollama
+destroy 101
+
 step "A template is guarded, and so is each clone of it"
 create 110 --net0 "$(on_lan 101)"
 ok pct template 110

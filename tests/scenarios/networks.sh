@@ -71,7 +71,7 @@ mend_network() {
 write_policy() {
     local egress=${drawn[egress]/unlisted/allowlist}
     printf '[defaults]\nsnapshots = "off"\negress = "%s"\n' "$egress"
-    [ "$egress" != allowlist ] || echo "domains = [\"$name\"]"
+    [[ ! $egress =~ allowlist|strict ]] || echo "domains = [\"$name\"]"
 }
 
 try_network() {
@@ -104,7 +104,7 @@ try_network() {
         verify 1 101 --json
         json 'any(.findings[]; .severity == "refuse")'
     fi
-    if [[ ${drawn[egress]} =~ allowlist|unlisted ]]; then
+    if [[ ${drawn[egress]} =~ allowlist|unlisted|strict ]]; then
         holds "a name that is not listed stays closed" not can_fetch 101 www.example.com
     fi
     mend_network
@@ -124,7 +124,7 @@ for ((round = 1; round <= rounds; round++)); do
     draw wiring bridged bridged nat
     draw resolver 192.168.10.1 192.168.10.20
     draw gateway 192.168.10.1 192.168.10.20
-    draw egress internet internet allowlist unlisted learn none
+    draw egress internet internet allowlist unlisted strict learn none
     draw fault none none none none none dead-resolver forward-drop no-uplink
     step "Network $round: ${drawn[*]@K}"
     try_network

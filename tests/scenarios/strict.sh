@@ -75,6 +75,9 @@ at_address lanhost.example.org
 omits 'hello from'
 same "packets at the LAN host" "$(arrivals count lanhost web)" 0
 log_shows 101 'local address 192.168.10.20'
+dns-record nas.example.org 192.168.10.20
+exits 1 agentguard allow 101 nas.example.org:7
+says 'in its policy, but not open' 'agentguard allow 101 192.168.10.20:7/tcp'
 ok agentguard allow 101 192.168.10.20:443
 fetches 101 https://lanhost.example.org/
 

@@ -129,11 +129,7 @@ fn doubts_of_address(node: &Node, address: Ipv4Network, gateway: Option<Ipv4Addr
     );
     let mut doubts = Vec::new();
     let has_it = |config: &Config| {
-        config
-            .current
-            .numbered("net")
-            .filter_map(|entry| Nic::parse(entry).ok())
-            .any(|nic| nic.address.is_some_and(|other| other.ip() == own))
+        Nic::all_in(&config.current).any(|nic| nic.address.is_some_and(|other| other.ip() == own))
     };
     if let Some((vmid, _)) = gather::all_configs()?.iter().find(|(_, config)| has_it(config)) {
         doubts.push(format!("CT {vmid} has the address {own} too"));

@@ -154,6 +154,8 @@ fn wider_inbound(situation: &Situation, asked: Inbound, all_asked: &[Opening]) -
             narrowed.push(*entry);
         }
     }
+    // A port for all before a `from` would be refused as ambiguous.
+    narrowed.sort_by_key(|entry| entry.from == Net::ALL);
     let port = Inbound { from: Net::ALL, ..asked };
     let finding = if widest.from == Net::ALL {
         Finding::refuse(Id::StillOpen, format!("inbound {port} is still open to all"))
@@ -174,11 +176,16 @@ fn name_obstacle(situation: &Situation, entry: &DomainEntry) -> Option<Finding> 
     if let Some(finding) = &situation.service_down {
         return Some(Finding { severity: Severity::Refuse, ..finding.clone() });
     }
-    let DomainEntry::Domain(Domain::Exact(name)) = entry else { return None };
+    let DomainEntry::Domain(domain) = entry else { return None };
+    let Domain::Exact(name) = domain.without_port() else { return None };
+    if situation.plan.has_secret_for(name) {
+        return None;
+    }
+    let port = domain.port().unwrap_or(443);
     let address = *situation.local_addresses_of(name)?.first()?;
     let finding =
         Finding::refuse(Id::NotOpen, format!("{name} last resolved to {address}, which is blocked as local"));
-    Some(finding.fix(format!("agentguard allow {vmid} {address}:443/tcp")))
+    Some(finding.fix(format!("agentguard allow {vmid} {address}:{port}/tcp")))
 }
 
 pub fn after_allow(situation: &Situation, openings: &[Opening]) -> Vec<Finding> {

@@ -11,6 +11,7 @@ use crate::model::plan::{Decision, Egress};
 use crate::model::text::{commas, shell_word};
 use crate::policy::{DomainEntry, Effective, Opening, Policy};
 use crate::pve::firewall::State;
+use crate::pve::id::Vmid;
 
 pub struct Revocation<'a> {
     pub situation: &'a Situation,
@@ -27,21 +28,45 @@ fn replace_list<T: std::fmt::Display>(key: &str, entries: impl IntoIterator<Item
     format!("--{key} {}", shell_word(&commas(entries)))
 }
 
+/// The option that leaves what `layer` adds to `base`, without the entry. None if it does not add that entry.
+fn without(entry: &Opening, layer: &Effective, base: &Effective) -> Option<String> {
+    let inherited: Vec<_> = Opening::all_in(base).collect();
+    let added = || Opening::all_in(layer).filter(|own| !inherited.contains(own));
+    if matches!(entry, Opening::Inbound(_)) || added().all(|own| own != *entry) {
+        return None;
+    }
+    Some(replace_list(entry.key(), added().filter(|own| own.key() == entry.key() && own != entry)))
+}
+
+fn revoke(vmid: Vmid, entry: &Opening) -> String {
+    format!("agentguard revoke {vmid} {}", entry.arguments())
+}
+
 impl Revocation<'_> {
-    /// A container cannot take away what it has from `[defaults]`, but for `inbound`.
+    /// A container cannot take away what it has from `[defaults]` or its profile, but for `inbound`.
     fn removal(&self, entry: &Opening) -> String {
+        let vmid = self.situation.plan.vmid;
         let defaults = self.file.defaults();
-        let domains = || defaults.domains.iter().map(|(entry, _)| entry);
-        let option = match entry {
-            Opening::Allow(own) if defaults.allow.contains(own) => {
-                replace_list("allow", defaults.allow.iter().filter(|other| *other != own))
-            }
-            Opening::Name(own) if domains().any(|other| other == own) => {
-                replace_list("domains", domains().filter(|other| *other != own))
-            }
-            _ => return format!("agentguard revoke {} {}", self.situation.plan.vmid, entry.arguments()),
+        if let Some(option) = without(entry, &defaults, &Policy::default().defaults()) {
+            return format!("agentguard set defaults {option}\nthat closes it for every container");
+        }
+        let Some(name) = &self.policy.profile else { return revoke(vmid, entry) };
+        let Some(option) = without(entry, &self.file.resolve(None, Some(name)), &defaults) else {
+            return revoke(vmid, entry);
         };
-        format!("agentguard set defaults {option}\nthat closes it for every container")
+        // The admin's profile only adds to a shipped one. So it has to leave the profile.
+        let shipped = Policy::parse(b"").resolve(None, Some(name));
+        if without(entry, &shipped, &defaults).is_none() {
+            return format!(
+                "agentguard set profile.{name} {option}\nthat closes it for every container with that profile"
+            );
+        }
+        let own = without(entry, self.policy, &defaults).unwrap_or_default();
+        let Effective { egress, rejects, .. } = self.policy;
+        let blocked = if *rejects { " --blocked reject" } else { "" };
+        format!(
+            "agentguard set {vmid} --delete profile --egress {egress}{blocked} {own}\nthat takes its profile {name} away"
+        )
     }
 
     fn by_entry(&self, opening: &Opening, entry: &Opening) -> Finding {

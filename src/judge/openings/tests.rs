@@ -89,7 +89,7 @@ fn a_rule_of_the_admins_is_found_anywhere_in_a_range() {
 fn narrowing_an_inbound_port_keeps_the_rest_of_a_range() {
     let situation = situation(plan(STATIC, "[defaults]\ninbound = ['20-30', '80']"), None);
     let asked = [Opening::Inbound("22 from 192.168.1.20".parse().unwrap())];
-    let fix = "agentguard set 101 --inbound '20-21,23-30,80,22 from 192.168.1.20'";
+    let fix = "agentguard set 101 --inbound '22 from 192.168.1.20,20-21,23-30,80'";
     assert_eq!(refusals(after_allow(&situation, &asked)), [fix]);
 }
 
@@ -111,6 +111,15 @@ fn an_overlapping_preset_keeps_a_name_open() {
     assert!(
         revoke("@a", &policy("defaults"))[0].starts_with("agentguard set defaults --domains z.example\n")
     );
+}
+
+#[test]
+fn an_entry_of_a_profile_is_taken_out_where_it_stands() {
+    let policy = "[profile.ci]\nallow = ['10.0.0.1', '10.0.0.2']\n[container.101]\nprofile = 'ci'";
+    assert!(revoke("10.0.0.1", policy)[0].starts_with("agentguard set profile.ci --allow 10.0.0.2\n"));
+    let shipped = "[container.101]\nprofile = 'claude'\ndomains = ['a.example']";
+    let fix = "agentguard set 101 --delete profile --egress strict --blocked reject --domains a.example\n";
+    assert!(revoke("api.anthropic.com", shipped)[0].starts_with(fix));
 }
 
 #[test]

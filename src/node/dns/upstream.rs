@@ -76,6 +76,14 @@ pub fn ask(server: IpAddr, name: &Name, kind: u16, limit: Duration) -> Option<Up
     }
 }
 
+/// From the first of up to three resolvers that replies. `limit` is for each.
+pub fn addresses(servers: &[IpAddr], name: &Name, limit: Duration) -> Vec<Ipv4Addr> {
+    match servers.iter().take(3).find_map(|server| ask(*server, name, ADDRESS, limit)) {
+        Some(UpstreamReply::Found(found)) => found.addresses(),
+        _ => Vec::new(),
+    }
+}
+
 /// Whether the resolver serves us at all. It asks for a name that needs no other server.
 pub fn answers(server: IpAddr) -> bool {
     let reply = "localhost".parse().ok().and_then(|name| ask(server, &name, ADDRESS, TEST));

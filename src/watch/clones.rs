@@ -1,0 +1,60 @@
+//! Gives its own id to a copy that Proxmox made and nobody starts, such as a template.
+//!
+//! Else its mark would keep its source's id, and hand that on to a clone which gets the source's old VMID.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::complaints::Complaints;
+use crate::guard::permit::{Facts, Locked};
+use crate::guard::{apply, gather};
+use crate::judge::facts::Container;
+use crate::node::proxmox::pmxcfs;
+use crate::pve::id::Vmid;
+
+const POLL: Duration = Duration::from_secs(2);
+
+/// Not while Proxmox is still making it, or moving it.
+fn needs_id(container: &Container) -> bool {
+    let id = container.readable_mark().and_then(|mark| mark.id);
+    id.is_some_and(|id| id.vmid != container.vmid) && container.config.current.get("lock").is_none()
+}
+
+fn give_id(vmid: Vmid) -> Result<()> {
+    let locked = Locked::take(vmid)?;
+    let facts = Facts::gather(&locked)?;
+    if needs_id(facts.container()) {
+        apply::write_firewall(&facts.judge_naming())?;
+    }
+    Ok(())
+}
+
+/// Looks at each container whose config has been written since the last time. `seen` has those versions.
+fn look(seen: &mut BTreeMap<Vmid, u64>, complaints: &mut Complaints) -> Result<()> {
+    let node = pmxcfs::node_name()?;
+    let mut guests = pmxcfs::guests()?;
+    guests.retain(|_, guest| guest.kind == "lxc" && guest.node == node);
+    seen.retain(|vmid, _| guests.contains_key(vmid));
+    for (vmid, guest) in guests {
+        let is_new = seen.insert(vmid, guest.version) != Some(guest.version);
+        if is_new && gather::container(vmid).is_ok_and(|container| needs_id(&container)) {
+            complaints.about(&format!("give CT {vmid} an id of its own"), give_id(vmid));
+        }
+    }
+    Ok(())
+}
+
+pub fn run() -> Result<Infallible> {
+    let mut complaints = Complaints::default();
+    let mut seen = BTreeMap::new();
+    loop {
+        // The planner tells when pmxcfs is away.
+        if pmxcfs::has_quorum() {
+            let _ = look(&mut seen, &mut complaints);
+        }
+        std::thread::sleep(POLL);
+    }
+}
