@@ -64,7 +64,7 @@ fn location(text: &OsStr) -> Result<Location> {
 }
 
 pub fn run(args: &CpArgs, out: Output) -> Result<Passed> {
-    let options = CpOptions { user: args.user.as_deref(), max_bytes: args.limit.max_size, is_exact: false };
+    let options = CpOptions { user: args.user.as_deref(), max_bytes: args.limit.max_size, is_for_run: false };
     let tally = cp(&location(&args.source)?, &location(&args.destination)?, &options)?;
     let mut lines = vec![format!("copied {} ({})", count(tally.entries, "item"), HumanBytes(tally.bytes))];
     lines.extend(tally.notes.iter().map(|note| format!("  note: {note}")));

@@ -17,6 +17,9 @@ use crate::node::guest_files::compare::Compare;
 use crate::pve::id::Vmid;
 use crate::render::changes::{groups, unlisted};
 
+/// Only for JSON is a patch held in memory.
+const MAX_JSON_PATCH: u64 = 32 << 20;
+
 #[derive(Args)]
 pub struct DiffArgs {
     vmid: Vmid,
@@ -52,7 +55,7 @@ pub fn run(args: &DiffArgs, out: Output) -> Result<Passed> {
     let Pair { from, to, old, new } = open(vmid, &args.from, &args.to)?;
     if args.patch.is_some() && out.json {
         let mut text = Vec::new();
-        ask::patch(&old.tree, &new.tree, &path, &mut text)?;
+        ask::patch(&old.tree, &new.tree, &path, MAX_JSON_PATCH, &mut text)?;
         let patch = String::from_utf8_lossy(&text);
         out.show(
             json!({ "vmid": vmid, "from": from.to_string(), "to": to.to_string(), "patch": patch }),
@@ -61,7 +64,7 @@ pub fn run(args: &DiffArgs, out: Output) -> Result<Passed> {
         return Ok(Passed(true));
     }
     if args.patch.is_some() {
-        ask::patch(&old.tree, &new.tree, &path, &mut std::io::stdout().lock())?;
+        ask::patch(&old.tree, &new.tree, &path, u64::MAX, &mut std::io::stdout().lock())?;
         return Ok(Passed(true));
     }
 

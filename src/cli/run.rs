@@ -1,14 +1,17 @@
 //! `agentguard run`. Standard output is the command's, so all else goes to standard error.
 
 use std::ffi::{OsStr, OsString};
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{BufWriter, Write};
-use std::path::PathBuf;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use indicatif::HumanBytes;
+use serde::Serialize;
+use serde_json::json;
 
 use super::change::{self, Mode};
 use super::clone::CopyAddress;
@@ -18,7 +21,7 @@ use super::output::Output;
 use super::values;
 use crate::commands::run::report::Report;
 use crate::commands::run::{Mapping, Run, RunOptions};
-use crate::model::text::{count, join};
+use crate::model::text::{count, join, plain};
 use crate::pve::id::Vmid;
 use crate::render::changes::{groups, unlisted};
 
@@ -170,25 +173,42 @@ fn say(lines: impl IntoIterator<Item = String>) {
     let _ = lines.into_iter().try_for_each(|line| writeln!(stderr, "{line}"));
 }
 
-fn write_json(report: &Report, output: impl Write) -> Result<()> {
+fn write_json(report: &impl Serialize, output: impl Write) -> Result<()> {
     let mut output = BufWriter::new(output);
     serde_json::to_writer_pretty(&mut output, report)?;
     writeln!(output)?;
     Ok(output.flush()?)
 }
 
+/// Empty from now on, so that an earlier report never passes for this run's. But our own output stays whole.
+fn open_report(path: &Path) -> std::io::Result<File> {
+    let file = File::options().append(true).create(true).open(path)?;
+    let own = file.metadata()?;
+    let is_it = |stream| fs::metadata(stream).is_ok_and(|it| (it.dev(), it.ino()) == (own.dev(), own.ino()));
+    if own.is_file() && !["/proc/self/fd/1", "/proc/self/fd/2"].into_iter().any(is_it) {
+        file.set_len(0)?;
+    }
+    Ok(file)
+}
+
 pub fn run(args: &RunArgs, out: Output) -> Result<u8> {
     let options = options(args)?;
     let cannot_write = |path: &PathBuf| format!("cannot write the report to {}", path.display());
     // Now, so that a wrong path costs no work, and so that no file from the guest can take its place.
-    let open =
-        |path| File::options().append(true).create(true).open(path).with_context(|| cannot_write(path));
+    let open = |path: &PathBuf| open_report(path).with_context(|| cannot_write(path));
     let file = args.report.as_ref().map(open).transpose()?;
 
     let mode = Mode { dry_run: false, yes: true };
     // Under --json, no step is printed.
     let quiet = Output { json: true };
-    let prepared = change::make(mode, quiet, |steps| Run::prepare(steps, &options))?;
+    let prepared = change::make(mode, quiet, |steps| {
+        Run::prepare(steps, &options).inspect_err(|error| {
+            if let Some(file) = &file {
+                let errors = [plain(&format!("{error:#}"))];
+                let _ = write_json(&json!({ "source": args.vmid, "status": null, "errors": errors }), file);
+            }
+        })
+    })?;
     if !out.json {
         say(prepared.findings.iter().map(|finding| format!("agentguard: {}", finding.message)));
     }
@@ -202,8 +222,6 @@ pub fn run(args: &RunArgs, out: Output) -> Result<u8> {
         say(brief(&report));
     }
     if let Some((file, path)) = file.zip(args.report.as_ref()) {
-        // A pipe or a terminal has no length.
-        let _ = file.set_len(0);
         write_json(&report, file).with_context(|| cannot_write(path))?;
     }
     Ok(match report.status {

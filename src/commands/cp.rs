@@ -32,8 +32,8 @@ impl Location {
 pub struct CpOptions<'a> {
     pub user: Option<&'a str>,
     pub max_bytes: u64,
-    /// Whether the destination is the copy itself, even if it is a directory that exists.
-    pub is_exact: bool,
+    /// The destination is the copy itself, even if it is a directory that exists, and all of it is the user's.
+    pub is_for_run: bool,
 }
 
 fn to_read(vmid: Vmid, snapshot: Option<&str>) -> Result<View> {
@@ -57,12 +57,13 @@ pub fn cp(from: &Location, to: &Location, options: &CpOptions) -> Result<Tally> 
     // As with cp(1), `DIR/.` stands for what is in the directory.
     let is_content = from.path.as_os_str().as_encoded_bytes().ends_with(b"/.");
     let is_same_place = from.path == to.path && source.is_some() && target.is_some();
-    let is_exact = options.is_exact || is_content || is_same_place;
+    let is_exact = options.is_for_run || is_content || is_same_place;
     transfer(Transfer {
         from: Place { tree: source.as_ref().map(|view| &view.tree), path: &from.path },
         to: Place { tree: target.as_ref().map(|view| &view.tree), path: &to.path },
         name: from.path.file_name().filter(|_| !is_exact).map(Into::into),
         user: options.user,
+        takes_over: options.is_for_run,
         max_bytes: options.max_bytes,
     })
 }

@@ -30,7 +30,7 @@ pub enum Ending {
 #[derive(Default)]
 pub struct Supervision<'a> {
     pub limit: Option<Duration>,
-    /// Kill the container if the command outlasts the grace after a signal or the limit.
+    /// After a signal or the limit, end all that the command has started, and the container if that fails.
     pub insists: bool,
     /// Called once a second.
     pub look: Option<&'a mut dyn FnMut()>,
@@ -38,6 +38,23 @@ pub struct Supervision<'a> {
 
 pub fn running_init(vmid: Vmid) -> Result<Init> {
     init_of(vmid)?.with_context(|| format!("CT {vmid} is not running; first run: pct start {vmid}"))
+}
+
+/// For a container that has just started, and is of no use without a network.
+pub fn await_online(vmid: Vmid, signals: &mut Signals) -> Result<()> {
+    let container = gather::container(vmid)?;
+    let started = Instant::now();
+    loop {
+        let is_online = await_network(&container, Duration::from_millis(500))?;
+        ensure!(!signals.was_interrupted(), "it was interrupted");
+        if is_online {
+            return Ok(());
+        }
+        ensure!(
+            started.elapsed() < BOOT_PATIENCE,
+            "it got no address and default route within a minute; if its bridge has no DHCP server, use --ip"
+        );
+    }
 }
 
 /// Runs the command, and passes our signals on to it.
@@ -52,10 +69,14 @@ pub fn supervise(
     let started = Instant::now();
     let mut last_look = started;
     let mut undelivered = Vec::new();
-    let mut asked_to_end = None;
+    let mut asked_to_end: Option<Instant> = None;
     let mut has_timed_out = false;
     loop {
-        if let Some(status) = attached.status_within(TICK)? {
+        if attached.ends_within(TICK)? {
+            if let Some(since) = asked_to_end.filter(|_| how.insists) {
+                attached.end_leftovers(GRACE.saturating_sub(since.elapsed()))?;
+            }
+            let status = attached.status()?;
             return Ok(if has_timed_out { Ending::TimedOut(status) } else { Ending::Exited(status) });
         }
         undelivered.extend(signals.arrived());

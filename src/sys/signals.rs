@@ -6,15 +6,30 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 
 pub struct Signals(signal_hook::iterator::Signals);
 
+fn is_ignored(signal: i32) -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask =
+        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    mask.is_some_and(|mask| mask & (1 << (signal - 1)) != 0)
+}
+
 impl Signals {
-    /// From now on none of them ends the process.
+    /// From now on none of them ends the process. Under `nohup`, SIGHUP stays ignored.
     pub fn catch() -> Result<Self> {
-        Ok(Self(signal_hook::iterator::Signals::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2])?))
+        let mut signals = vec![SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2];
+        if !is_ignored(SIGHUP) {
+            signals.push(SIGHUP);
+        }
+        Ok(Self(signal_hook::iterator::Signals::new(signals)?))
     }
 
     /// Those that have arrived since the last call.
     pub fn arrived(&mut self) -> Vec<Signal> {
         self.0.pending().filter_map(|number| Signal::try_from(number).ok()).collect()
+    }
+
+    pub fn was_interrupted(&mut self) -> bool {
+        self.arrived().into_iter().any(asks_to_end)
     }
 }
 

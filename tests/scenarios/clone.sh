@@ -53,7 +53,7 @@ changes_nothing ok "${create_sandbox[@]}" --ip 192.168.10.52/24 --gw 192.168.1.1
 says 'CT 110 has the address' 'outside the subnet'
 
 step "A NIC that has changed since the base is told of"
-ok pct set 101 --net0 "$(setting 101 net0),rate=1"
+ok pct set 101 --net0 "$(setting 101 net0),mtu=1400"
 ok agentguard clone source --dry-run
 says 'another .net0. than its base' 'agentguard snapshot 101 --base'
 new_base 101
@@ -83,5 +83,7 @@ stop 101
 ok agentguard snapshots 101 --clear --yes
 one_line 'agentguard snapshot 101 --base' agentguard clone 101
 ok pct template 101
+ok agentguard clone source 110
+says 'copy of the template CT 101'
 ok agentguard run source -- sh -c 'cat /root/state; touch /opt'
 says '^later$' 'added +/opt'

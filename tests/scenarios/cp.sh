@@ -37,6 +37,19 @@ in_guest 101 'rm -r /srv/app/src; echo new >/srv/app/new'
 ok agentguard cp 101@base:/srv/app/src 101:/srv/app/src
 in_guest 101 'cat /srv/app/src/main /srv/app/new; stat -c "%u %a" /srv/app/src/main'
 says code new '^1000 4750$'
+in_guest 101 'ln -sf /srv/app/new /srv/app/src/main'
+ok agentguard cp 101@base:/srv/app/src/main 101:/srv/app/src/main
+in_guest 101 'test ! -L /srv/app/src/main; grep -x new /srv/app/new'
+
+step "Copies into one directory at once do not mix"
+in_guest 101 'for n in 1 2 3 4; do head -c 30000000 /dev/zero | tr "\0" $n >/srv/$n; done'
+copiers=()
+for n in 1 2 3 4; do
+    agentguard cp 101:/srv/$n $n &
+    copiers+=($!)
+done
+for copier in "${copiers[@]}"; do holds "a copy succeeds" wait "$copier"; done
+same "their contents" "$(head --quiet --bytes 1 1 2 3 4)" 1234
 
 step "Mistakes"
 one_line 'one side must be in a container' agentguard cp app other
@@ -59,12 +72,13 @@ one_line 'exists, and is not a directory' agentguard cp app 101:/srv/target
 
 step "What comes out gains no privilege, and git obeys none of it"
 in_guest 101 'cd /evil; cp /usr/bin/dash suid; chmod 6777 suid; ln suid hard; mkfifo pipe; touch "$(printf "\033[2Jname")"; ln -s / "$(printf "\033[2Jlink")"
-    mkdir -p .git/hooks; echo ref >.git/HEAD; echo evil >.git/config; echo evil >.git/hooks/pre-commit'
+    mkdir -p .git/hooks; echo ref >.git/HEAD; echo evil >.git/config; echo evil >.git/hooks/pre-commit
+    mkdir sub; echo gitdir: ../../app/.git >sub/.git'
 ok agentguard cp 101:/evil evil
 says 'absolute was left out' 'up was left out' 'pipe was left out' 'config has .from-guest' 'u\{1b\}\[2Jlink'
 omits $'\033'
 same "the program" "$(stat -c '%u %a %h' evil/suid)" '0 755 1'
-same "links, pipes and git's orders" "$(find evil -type l -o -type p -o -name config -o -name hooks)" ''
+same "links, pipes and git's orders" "$(find evil -type l -o -type p -o -name config -o -name hooks -o -name .git -type f)" ''
 
 step "Nor can a repository come in two halves"
 in_guest 101 'mkdir -p /half/x; echo ref >/half/x/HEAD'
@@ -91,8 +105,11 @@ one_line 'larger than 1 MiB' agentguard cp 101:/usr big --max-size 1M
 one_line 'more than 200 directories deep' agentguard cp 101:/deep big
 in_guest 101 'mount -t tmpfs -o nr_inodes=0 none /many; cd /many; mkdir a; cd a; seq 5100 | xargs touch; cd ..
     for n in $(seq 100); do mkdir $n; mount --bind a $n; done'
-one_line 'more than 500000 files' agentguard cp 101:/many big
+one_line 'more than 500000 files' agentguard cp 101:/many 101:/big
 holds "nothing was made" test ! -e big
+mkdir small
+mount -t tmpfs -o size=8M none small
+one_line 'less than 5%' agentguard cp 101:/many/a small
 
 step "A quarantined or stopped container can be read, and not written"
 ok agentguard quarantine 101

@@ -25,6 +25,12 @@ mkdir -p /etc/pve/firewall
 take_stock
 echo 'echo oh no; exit 9' >setup
 one_line 'status 9: oh no.*destroyed again' "${new[@]}" --agent claude --setup setup
+echo 'sleep 1000' >waits
+env --default-signal "${new[@]}" --setup waits >said 2>&1 &
+eventually "it has its open policy" grep -qs learn $policy_file
+kill -INT $!
+holds "Ctrl-C ends it" eval '! wait $!'
+holds "it is undone" grep -q 'destroyed again' said
 changes_nothing one_line 'no profile .nonesuch' "${new[@]}" --profile nonesuch
 changes_nothing one_line 'cannot read nonesuch' "${new[@]}" --setup nonesuch
 changes_nothing ok "${new[@]}" --agent claude --setup setup --dry-run
@@ -60,15 +66,18 @@ nothing_is_left
 step "It refuses first"
 changes_nothing exits 125 agentguard run claude --out /srv/app:./result -- true
 says 'result exists'
-changes_nothing exits 125 agentguard run claude --copy ./nonesuch:/srv/app -- true
+changes_nothing exits 125 agentguard run claude --copy ./nonesuch:/srv/app --report report.json -- true
+ok cat report.json
+json '.status == null and (.errors[0] | test("nonesuch"))'
 changes_nothing exits 125 agentguard run claude --copy ./app -- true
 changes_nothing exits 125 agentguard run claude --report /nonesuch/report -- true
 changes_nothing exits 125 agentguard run claude --for 5 -- true
 
 step "--for ends it, and its work still comes out"
-exits 143 agentguard run claude --for 1s --out /tmp/work:partial -- sh -c 'echo half >/tmp/work; exec sleep 1000'
+echo 'trap "sleep 1; echo half >/srv/work; exit" TERM; while :; do sleep 0.1; done' >app/child
+exits 143 agentguard run claude --for 2s --copy app:/srv --out /srv/work:partial -- sh -c 'sh child; true'
 says 'ran out of time'
-same "the work" "$(cat partial)" half
+same "the work of its child, in a directory that was root's" "$(cat partial)" half
 
 step "So it does from a copy that has powered off"
 exits 137 agentguard run claude --user root --out /root/work:last -- sh -c 'echo all >/root/work; poweroff; sleep 100'

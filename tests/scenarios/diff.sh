@@ -49,6 +49,12 @@ omits $'\033'
 ok agentguard diff 101 --patch /tmp/shell
 says binary
 one_line 'exists in neither' agentguard diff 101 --patch /nonesuch
+ok agentguard diff 101 --all --path /bin
+says /bin/tool
+in_guest 101 'mkdir /long; cd /long; seq 500000 >0; for n in $(seq 12); do ln 0 $n; done'
+exits 2 agentguard diff 101 --patch /long --json
+says 'longer than 32 MiB'
+in_guest 101 'rm -r /long'
 
 step "A mount in the guest hides nothing, and a deep tree is not passed over in silence"
 in_guest 101 'mount -t tmpfs none /etc/cron.d; cd /opt; for n in $(seq 300); do mkdir d; cd d; done'

@@ -59,6 +59,12 @@ for signal in TERM INT HUP; do
     rm /root/said
 done
 
+step "But not SIGHUP under nohup"
+nohup agentguard exec 101 -- sh -c 'trap "exit 7" HUP; echo ready; sleep 1' >/root/said &
+eventually "it is ready" grep -q ready /root/said
+kill -HUP $!
+holds "it runs to its end" wait $!
+
 step "It never gets the admin's terminal"
 on_terminal() { ok script --quiet --return --command "$1" /dev/null; }
 on_terminal 'stat -L -c "node %d:%i" /proc/self/fd/0; agentguard exec 101 -- sh -c "tty; stat -L -c \"guest %d:%i\" /proc/self/fd/0"'
@@ -68,6 +74,9 @@ on_terminal 'pct exec 101 -- sh -c "true </dev/tty && echo opened" </dev/null 2>
 on_terminal 'agentguard exec 101 -- sh -c "true </dev/tty && echo opened" </dev/null 2>&1 | cat'
 says '/dev/tty'
 omits opened
+on_terminal 'bash -mc "agentguard exec 101 -- sh -c \"cat; echo no input\" & wait %1"'
+says 'no input$|no input.$'
+omits stopped
 ok sh -c 'echo "echo \$0 of \$USER" | agentguard exec 101'
 says 'bash of agent'
 

@@ -128,7 +128,8 @@ pub fn clone(steps: &mut Steps, source: Vmid, options: &CopyOptions) -> Result<S
     let config = pmxcfs::container(vmid)?;
     let hostname = config.current.get("hostname").context("the copy has no hostname")?;
     steps.set_field("hostname", hostname);
+    let what = if gather::container(source)?.is_template() { "the template" } else { "the base of" };
     Ok(format!(
-        "CT {vmid} ({hostname}) is a guarded copy of the base of CT {source}; to start it: pct start {vmid}"
+        "CT {vmid} ({hostname}) is a guarded copy of {what} CT {source}; to start it: pct start {vmid}"
     ))
 }

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use super::remove::{remove_old_templates, remove_rules};
+use super::remove::{destroy_with_rules, remove_old_templates};
 use crate::commands::section::drop_section;
 use crate::commands::steps::Steps;
 use crate::commands::turn::{require_changeable, take_turn};
@@ -10,10 +10,7 @@ use crate::guard::gather;
 use crate::judge::copies::dependants;
 use crate::judge::facts::Container;
 use crate::judge::identity::{Identity, Owner};
-use crate::model::event::Kind;
 use crate::model::text::{count, join};
-use crate::node::log::journal;
-use crate::node::proxmox::pct::{option, pct};
 use crate::node::proxmox::{ha, pmxcfs};
 use crate::pve::id::Vmid;
 
@@ -48,11 +45,7 @@ pub fn destroy(steps: &mut Steps, vmid: Vmid) -> Result<String> {
     // The answer may have taken minutes.
     let container = destroyable(vmid)?;
     let owner = Identity::of(&container, &pmxcfs::policy()).owner;
-    steps.run(format!("destroy CT {vmid}"), || {
-        pct("destroy", vmid, &[&option("force", 1)])?;
-        journal::record(vmid, Kind::Policy, "the container was destroyed");
-        remove_rules(vmid)
-    })?;
+    steps.run(format!("destroy CT {vmid}"), || destroy_with_rules(vmid))?;
     if owner == Owner::This {
         drop_section(steps, vmid)?;
     }

@@ -16,7 +16,7 @@ use crate::judge::facts::{Container, Node};
 use crate::judge::identity::Identity;
 use crate::model::address_range::AddressRange;
 use crate::model::copy::CopyRecord;
-use crate::model::facts::{firewall_file, ipv4};
+use crate::model::facts::firewall_file;
 use crate::node::container::quarantine_flag;
 use crate::node::copies::Claim;
 use crate::node::guest_files::ask;
@@ -121,7 +121,7 @@ impl Copy {
         if addresses.is_some() {
             let lock = Lock::take(&private_dir(RUN)?.join("addresses.lock"), Duration::from_secs(300))?;
             _turn = Some(lock.context("another agentguard is still choosing an address")?);
-            taken.extend(node.around.addresses.iter().filter_map(|own| ipv4(own.network.ip())));
+            taken.extend(node.around.own_ipv4());
             taken.extend(
                 gather::all_configs()?.iter().flat_map(|(_, config)| static_addresses(&config.current)),
             );

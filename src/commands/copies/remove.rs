@@ -39,7 +39,7 @@ fn container_here(vmid: Vmid) -> Result<Option<Container>> {
 }
 
 /// `pct destroy` may take the config away before `post-stop` has been called.
-pub fn remove_rules(vmid: Vmid) -> Result<()> {
+fn remove_rules(vmid: Vmid) -> Result<()> {
     if records::exists(vmid) {
         let locked = Locked::in_hook(vmid)?;
         if locked.init.is_none() && !pmxcfs::guests()?.contains_key(&vmid) {
@@ -47,6 +47,13 @@ pub fn remove_rules(vmid: Vmid) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Destroys a container that no claim is held for, and removes its rules.
+pub fn destroy_with_rules(vmid: Vmid) -> Result<()> {
+    pct("destroy", vmid, &[&option("force", 1)])?;
+    journal::record(vmid, Kind::Policy, "the container was destroyed");
+    remove_rules(vmid)
 }
 
 fn remove_section(steps: &mut Steps, vmid: Vmid, id: Option<ContainerId>) -> Result<()> {
@@ -138,6 +145,7 @@ pub fn remove_old_templates(steps: &mut Steps) -> Result<()> {
 /// `agentguard internal reap`: removes each copy whose maker has ended.
 pub fn reap(steps: &mut Steps) -> Result<String> {
     let mut problems = Vec::new();
+    let mut kept = Vec::new();
     for vmid in copies::all().into_iter().map(|record| record.vmid) {
         // The service holds each claim for a moment when it looks.
         let Some(claim) = Claim::within(vmid, Duration::from_millis(50))? else { continue };
@@ -145,7 +153,8 @@ pub fn reap(steps: &mut Steps) -> Result<String> {
             match remove(steps, claim) {
                 Ok(None) => {}
                 Ok(Some(why)) => {
-                    journal::record(vmid, Kind::Policy, &format!("its run has ended, and it is kept: {why}"))
+                    journal::record(vmid, Kind::Policy, &format!("its run has ended, and it is kept: {why}"));
+                    kept.push(format!("CT {vmid} is kept: {why}"));
                 }
                 Err(error) => problems.push(format!("{error:#}")),
             }
@@ -153,5 +162,5 @@ pub fn reap(steps: &mut Steps) -> Result<String> {
     }
     ensure!(problems.is_empty(), problems.join("; "));
     remove_old_templates(steps)?;
-    Ok("no copy is left behind".into())
+    Ok(if kept.is_empty() { "no abandoned copy is left".into() } else { kept.join("; ") })
 }

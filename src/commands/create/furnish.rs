@@ -16,7 +16,7 @@ use crate::commands::set::{SectionChange, set};
 use crate::commands::snapshots::take_base;
 use crate::commands::steps::Steps;
 use crate::guard::gather;
-use crate::model::event::Kind;
+use crate::model::event::Event;
 use crate::model::finding::{Finding, Id};
 use crate::model::name::{Domain, Name};
 use crate::model::plan::{Egress, WEB_PORTS};
@@ -117,10 +117,8 @@ impl Guest {
     fn new_entries(&mut self, policy: &Effective) -> Vec<Domain> {
         let owner = journal::last_owner(self.vmid);
         let mut events = Reader::new(self.vmid, &[Stream::Learned]).read();
-        events.retain(|it| {
-            it.kind == Kind::Learned && it.text.is_none() && owner.is_some_and(|owner| owner.owns(it))
-        });
-        self.names.extend(events.iter().filter_map(|event| event.name.as_ref()?.parse().ok()));
+        events.retain(|event| owner.is_some_and(|owner| owner.owns(event)));
+        self.names.extend(events.iter().filter_map(Event::learned_name));
         let mut entries: Vec<_> = self.names.iter().cloned().map(Domain::Exact).collect();
         if policy.egress == Egress::Strict {
             let on_port =
@@ -159,9 +157,14 @@ pub fn prepare(steps: &mut Steps, vmid: Vmid, options: &CreateOptions) -> Result
 }
 
 /// `policy` is what the container is to have in the end.
-pub fn furnish(steps: &mut Steps, vmid: Vmid, options: &CreateOptions, policy: &Effective) -> Result<()> {
-    let mut guest =
-        Guest { vmid, signals: Signals::catch()?, names: BTreeSet::new(), ports: BTreeSet::new() };
+pub fn furnish(
+    steps: &mut Steps,
+    vmid: Vmid,
+    options: &CreateOptions,
+    policy: &Effective,
+    signals: Signals,
+) -> Result<()> {
+    let mut guest = Guest { vmid, signals, names: BTreeSet::new(), ports: BTreeSet::new() };
     if let Some(agent) = options.agent {
         steps.run_bare(format!("install git and {}, for the user agent", agent.package()), || {
             guest.run_as("root", &["sh", "-c", INSTALL_AGENT, "install", agent.package()], "")?;

@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
-use super::copies::remove::remove_rules;
-use super::exec::BOOT_PATIENCE;
+use super::copies::remove::destroy_with_rules;
+use super::exec::{BOOT_PATIENCE, await_online};
 use super::labels::add_to_notes;
 use super::new_vmid::{VMID_TRIES, reserve_vmid, was_taken};
 use super::section::drop_section;
@@ -19,7 +19,7 @@ use super::verify::{Targets, Verification, verify};
 use crate::guard::admins::AdminAccess;
 use crate::guard::gather;
 use crate::guard::room::require_room;
-use crate::guard::warm_up::{self, await_leases};
+use crate::guard::warm_up::await_leases;
 use crate::judge::assess::Assessment;
 use crate::judge::facts::Node;
 use crate::judge::{identity, lockout};
@@ -36,6 +36,7 @@ use crate::node::proxmox::pmxcfs::{self, require_quorum};
 use crate::policy::{Effective, Policy, Snapshots};
 use crate::pve::id::Vmid;
 use crate::sys::files;
+use crate::sys::signals::Signals;
 pub use furnish::read_script;
 pub use options::CreateOptions;
 
@@ -200,8 +201,7 @@ pub fn create(steps: &mut Steps, options: &CreateOptions) -> Result<Created> {
 fn undo(steps: &mut Steps, before: &Node, vmid: Vmid) -> Result<()> {
     steps.run_bare("destroy it again", || {
         ensure!(!gather::container(vmid)?.is_quarantined, "it is quarantined");
-        pct::pct("destroy", vmid, &[&option("force", 1)])?;
-        remove_rules(vmid)
+        destroy_with_rules(vmid)
     })?;
     if pmxcfs::policy().section_id(vmid) != before.policy.section_id(vmid) {
         drop_section(steps, vmid)?;
@@ -211,6 +211,8 @@ fn undo(steps: &mut Steps, before: &Node, vmid: Vmid) -> Result<()> {
 
 /// Starts the new container, and installs what was asked for. False if it is refused.
 fn launch(steps: &mut Steps, vmid: Vmid, options: &CreateOptions, policy: &Effective) -> Result<bool> {
+    // Ctrl-C must not leave it under the open policy of its installation.
+    let signals = options.installs().then(Signals::catch).transpose()?;
     if !steps.dry_run {
         // An earlier container with this VMID and no id may have left this.
         quarantine_flag::clear(vmid, &[])?;
@@ -227,16 +229,9 @@ fn launch(steps: &mut Steps, vmid: Vmid, options: &CreateOptions, policy: &Effec
         add_to_notes(steps, vmid);
     }
     steps.run_bare("start it", || pct::pct("start", vmid, &[]))?;
-    if options.installs() {
-        steps.run_bare("wait until it is online", || {
-            let is_online = warm_up::await_network(&gather::container(vmid)?, BOOT_PATIENCE)?;
-            ensure!(
-                is_online,
-                "it got no address within a minute; if its bridge has no DHCP server, use --ip"
-            );
-            Ok(())
-        })?;
-        furnish::furnish(steps, vmid, options, policy)?;
+    if let Some(mut signals) = signals {
+        steps.run_bare("wait until it is online", || await_online(vmid, &mut signals))?;
+        furnish::furnish(steps, vmid, options, policy, signals)?;
     }
     Ok(true)
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 
-use super::report::{self, Copied, Report};
+use super::report::{Copied, Report};
 use super::{Mapping, Run, require_unused, shown};
 use crate::commands::copies::remove::{remove, remove_old_templates};
 use crate::commands::cp::Location;
@@ -15,11 +15,9 @@ use crate::guard::gather;
 use crate::judge::identity::Identity;
 use crate::judge::snapshots::{BASE, taken_at};
 use crate::model::changes::Changes;
-use crate::model::event::Kind;
 use crate::node::filter::denial_log;
 use crate::node::guest_files::ask;
 use crate::node::guest_files::compare::Compare;
-use crate::node::log::journal::{Reader, Stream};
 use crate::node::paths::RUN;
 use crate::node::proxmox::pmxcfs;
 use crate::node::proxy;
@@ -110,11 +108,10 @@ impl Run<'_> {
     }
 
     pub fn finish(mut self, steps: &mut Steps) -> Report {
-        let vmid = self.vmid();
         if let Err(error) = self.collect(steps) {
             self.report.add_error(&error);
         }
-        let Self { copy, mut report, log_owner, .. } = self;
+        let Self { copy, mut report, mut log, .. } = self;
         if report.kept.is_none() {
             let removed = remove(steps, copy.claim).and_then(|kept| {
                 report.kept = kept;
@@ -124,14 +121,11 @@ impl Run<'_> {
                 report.add_error(&error);
             }
         }
-        let mut events = Reader::new(vmid, &[Stream::Blocked, Stream::Learned, Stream::Requests]).read();
-        events.retain(|event| log_owner.is_some_and(|owner| owner.owns(event)));
-        report.requests = report::requests(&events);
-        report.denied = report::denied(&events);
+        log.catch_up();
+        report.denied = log.usage.denied();
+        report.requests = log.usage.requests;
         if let Some(names) = &mut report.names {
-            let learned =
-                events.into_iter().filter(|event| event.kind == Kind::Learned && event.text.is_none());
-            names.extend(learned.filter_map(|event| event.name));
+            names.extend(log.usage.names);
         }
         report
     }

@@ -13,10 +13,9 @@ use anyhow::{Context, Result, anyhow, ensure};
 use super::copies::clone::copy_of;
 use super::copies::make::{Copy, CopyOptions, Purpose};
 use super::cp::{CpOptions, Location, cp};
-use super::exec::{BOOT_PATIENCE, Ending, Supervision, supervise};
+use super::exec::{Ending, Supervision, await_online, supervise};
 use super::steps::Steps;
 use crate::guard::gather;
-use crate::guard::warm_up::await_network;
 use crate::judge::identity::Identity;
 use crate::judge::snapshots::{BASE, BASE_DESCRIPTION, description, lasting_obstacle};
 use crate::model::address_range::AddressRange;
@@ -26,15 +25,16 @@ use crate::node::container::attach::{GuestCommand, Streams};
 use crate::node::container::veths;
 use crate::node::copies;
 use crate::node::filter::{learned, records};
+use crate::node::guest_files::limits::Limits;
 use crate::node::guest_files::pack::{Pack, measure};
 use crate::node::host::{service, systemd};
-use crate::node::log::journal::{self};
+use crate::node::log::journal::{self, Reader, Stream};
 use crate::node::proxmox::pct::option;
 use crate::node::proxmox::pmxcfs;
 use crate::pve::id::Vmid;
 use crate::sys::clock;
-use crate::sys::signals::{Signals, asks_to_end};
-use report::{Bytes, Copied, Report};
+use crate::sys::signals::Signals;
+use report::{Bytes, Copied, Report, Usage};
 
 /// A path on the node, and one in the copy.
 #[derive(Clone, Debug)]
@@ -54,13 +54,35 @@ pub struct RunOptions {
     pub max_bytes: u64,
 }
 
+/// The copy's own lines of its VMID's log.
+struct Log {
+    reader: Reader,
+    owner: Option<LogOwner>,
+    usage: Usage,
+}
+
+impl Log {
+    fn of(vmid: Vmid) -> Self {
+        let reader = Reader::new(vmid, &[Stream::Blocked, Stream::Learned, Stream::Requests]);
+        Self { reader, owner: None, usage: Usage::default() }
+    }
+
+    fn catch_up(&mut self) {
+        for event in self.reader.read() {
+            if self.owner.is_some_and(|owner| owner.owns(&event)) {
+                self.usage.add(&event);
+            }
+        }
+    }
+}
+
 /// A copy that is ready for its command.
 pub struct Run<'a> {
     options: &'a RunOptions,
     copy: Copy,
     signals: Signals,
     report: Report,
-    log_owner: Option<LogOwner>,
+    log: Log,
     /// When the command started, on the clock that stamps files.
     since: (i64, i64),
 }
@@ -82,7 +104,8 @@ fn require_unused(path: &Path) -> Result<()> {
 /// Fails now if the files could not go in, or the results not come out.
 fn check_paths(options: &RunOptions) -> Result<()> {
     for input in &options.inputs {
-        let job = Pack { path: input.node.clone().into(), max_bytes: options.max_bytes, disarms_git: false };
+        let limits = Limits { max_bytes: options.max_bytes, room: None };
+        let job = Pack { path: input.node.clone().into(), limits, disarms_git: false };
         measure(&job).with_context(|| format!("cannot copy {} in", shown(&input.node)))?;
     }
     for (index, output) in options.outputs.iter().enumerate() {
@@ -104,8 +127,8 @@ impl<'a> Run<'a> {
             CopyOptions { purpose: Purpose::Run, addresses: options.addresses, ..CopyOptions::default() };
         let copy = copy_of(steps, options.source, &copying)?.context("no copy was made")?;
         let report = Report::new(options.source, copy.claim.vmid);
-        let mut run =
-            Self { options, copy, signals: Signals::catch()?, report, log_owner: None, since: (0, 0) };
+        let log = Log::of(copy.claim.vmid);
+        let mut run = Self { options, copy, signals: Signals::catch()?, report, log, since: (0, 0) };
         match run.boot(steps) {
             Ok(()) => Ok(run),
             Err(error) => Err(run.copy.give_up(steps, &error)),
@@ -117,17 +140,14 @@ impl<'a> Run<'a> {
     }
 
     fn require_wanted(&mut self) -> Result<()> {
-        ensure!(
-            !self.signals.arrived().into_iter().any(asks_to_end),
-            "it was interrupted before its command began"
-        );
+        ensure!(!self.signals.was_interrupted(), "it was interrupted before its command began");
         Ok(())
     }
 
     fn copy_files(&self, from: Location, to: Location) -> Result<Copied> {
         let user = self.options.command.user.as_deref();
         let mut tally =
-            cp(&from, &to, &CpOptions { user, max_bytes: self.options.max_bytes, is_exact: true })?;
+            cp(&from, &to, &CpOptions { user, max_bytes: self.options.max_bytes, is_for_run: true })?;
         if tally.more_notes > 0 {
             tally.notes.push(format!("{} more were left out or renamed", tally.more_notes));
         }
@@ -140,26 +160,13 @@ impl<'a> Run<'a> {
         })
     }
 
-    fn await_network(&mut self) -> Result<()> {
-        let container = gather::container(self.vmid())?;
-        let started = Instant::now();
-        while !await_network(&container, Duration::from_millis(500))? {
-            self.require_wanted()?;
-            ensure!(
-                started.elapsed() < BOOT_PATIENCE,
-                "it got no address and default route within a minute; if its bridge has no DHCP server, use --ip"
-            );
-        }
-        Ok(())
-    }
-
     fn boot(&mut self, steps: &mut Steps) -> Result<()> {
         let vmid = self.vmid();
         steps.run_bare("start the copy", || self.copy.claim.pct("start", &[]))?;
         let identity = Identity::of(&gather::container(vmid)?, &pmxcfs::policy());
-        self.log_owner = Some(journal::owner(&identity));
+        self.log.owner = Some(journal::owner(&identity));
         self.require_wanted()?;
-        steps.run_bare("wait for its network", || self.await_network())?;
+        steps.run_bare("wait for its network", || await_online(vmid, &mut self.signals))?;
         for Mapping { node, guest } in &self.options.inputs {
             let work = || self.copy_files(Location::on_node(node), Location::in_guest(vmid, guest));
             let copied = steps.run_bare(format!("copy {} in", shown(node)), work)?;
@@ -182,8 +189,9 @@ impl<'a> Run<'a> {
         let vmid = self.vmid();
         let is_by_name = records::running(vmid).is_some_and(|record| record.plan.egress.is_by_name());
         let mut names = BTreeSet::new();
-        // Both are gone once the copy has stopped.
         let mut look = || {
+            self.log.catch_up();
+            // Both are gone once the copy has stopped.
             names.extend(learned::admissions(vmid).into_iter().map(|admission| admission.name.to_string()));
             if let Ok((sent @ 1.., received)) = veths::traffic(vmid) {
                 self.report.bytes = Some(Bytes { sent, received });

@@ -9,6 +9,8 @@ use crate::model::event::{Event, Kind};
 use crate::model::text::plain;
 use crate::pve::id::Vmid;
 
+const MAX_DENIED: usize = 10_000;
+
 #[derive(Serialize)]
 pub struct Bytes {
     pub sent: u64,
@@ -91,32 +93,43 @@ impl Report {
     }
 }
 
-/// One entry for each target, the most often tried first.
-pub fn denied(events: &[Event]) -> Vec<Denied> {
-    let mut counts = BTreeMap::<String, u64>::new();
-    for event in
-        events.iter().filter(|event| matches!(event.kind, Kind::Blocked | Kind::Lookup | Kind::Flood))
-    {
-        let target = match (event.destination, &event.name) {
-            (Some(to), Some(name)) => Some(format!("{name}:{}", to.port)),
-            (Some(to), None) => Some(to.to_string()),
-            (None, name) => name.clone().or(event.text.clone()),
-        };
-        *counts.entry(plain(&target.unwrap_or_default())).or_default() += event.count.unwrap_or(1);
-    }
-    let mut denied: Vec<_> = counts.into_iter().map(|(target, count)| Denied { target, count }).collect();
-    denied.sort_by_key(|entry| std::cmp::Reverse(entry.count));
-    denied
+/// The sums of a copy's log. They are kept up during the run, since a long log loses its oldest lines.
+#[derive(Default)]
+pub struct Usage {
+    pub names: BTreeSet<String>,
+    pub requests: BTreeMap<String, Requests>,
+    denied: BTreeMap<String, u64>,
 }
 
-pub fn requests(events: &[Event]) -> BTreeMap<String, Requests> {
-    let mut by_host = BTreeMap::<_, Requests>::new();
-    for request in events.iter().filter_map(|event| event.request.as_ref()) {
-        let sum = by_host.entry(plain(&request.host)).or_default();
-        sum.count += 1;
-        sum.refused += u64::from(request.is_denied());
-        sum.sent = sum.sent.saturating_add(request.sent);
-        sum.received = sum.received.saturating_add(request.received);
+impl Usage {
+    pub fn add(&mut self, event: &Event) {
+        self.names.extend(event.learned_name().map(|name| name.to_string()));
+        if let Some(request) = &event.request {
+            let sum = self.requests.entry(plain(&request.host)).or_default();
+            sum.count += 1;
+            sum.refused += u64::from(request.is_denied());
+            sum.sent = sum.sent.saturating_add(request.sent);
+            sum.received = sum.received.saturating_add(request.received);
+        }
+        if matches!(event.kind, Kind::Blocked | Kind::Lookup | Kind::Flood) {
+            let target = match (event.destination, &event.name) {
+                (Some(to), Some(name)) => Some(format!("{name}:{}", to.port)),
+                (Some(to), None) => Some(to.to_string()),
+                (None, name) => name.clone().or(event.text.clone()),
+            };
+            let mut target = plain(&target.unwrap_or_default());
+            if self.denied.len() >= MAX_DENIED && !self.denied.contains_key(&target) {
+                target = "other targets".into();
+            }
+            *self.denied.entry(target).or_default() += event.count.unwrap_or(1);
+        }
     }
-    by_host
+
+    /// One entry for each target, the most often tried first.
+    pub fn denied(&self) -> Vec<Denied> {
+        let entry = |(target, count): (&String, &u64)| Denied { target: target.clone(), count: *count };
+        let mut denied: Vec<_> = self.denied.iter().map(entry).collect();
+        denied.sort_by_key(|entry| std::cmp::Reverse(entry.count));
+        denied
+    }
 }

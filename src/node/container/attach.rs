@@ -9,7 +9,7 @@ use std::io::{self, IsTerminal, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::fchown;
 use std::os::unix::process::ExitStatusExt;
-use std::process::{Child, Stdio};
+use std::process::Child;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::Receiver;
@@ -18,11 +18,11 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use nix::poll::PollFlags;
 use nix::sys::signal::{Signal, kill, killpg};
-use nix::unistd::{Pid, getpgid};
+use nix::unistd::{Pid, getpgid, getpgrp, tcgetpgrp};
 
 use super::lxc::Init;
 use crate::pve::id::Vmid;
-use crate::sys::{poll, run};
+use crate::sys::{files, poll, run};
 
 const LOGIN: &str = include_str!("login.sh");
 /// The most that a pipe holds, and so the most output that can be left when the command has ended.
@@ -52,6 +52,8 @@ pub struct Attached {
     child: Child,
     has_ended: Arc<AtomicBool>,
     outputs: Vec<Receiver<()>>,
+    /// The command's process group, once it has been sent a signal.
+    group: Option<Pid>,
 }
 
 /// Ends when the command has, even if something that it started still holds the pipe.
@@ -87,6 +89,11 @@ fn carry_input(mut source: impl Read, mut pipe: io::PipeWriter) {
     }
 }
 
+/// Reading the terminal would then stop this process, and nobody would watch the command.
+fn is_background_job() -> bool {
+    tcgetpgrp(io::stdin()).is_ok_and(|foreground| foreground != getpgrp())
+}
+
 impl Attached {
     pub fn start(vmid: Vmid, init: Init, job: &GuestCommand, streams: Streams) -> Result<Self> {
         let guests_root = init.mapped_root()?;
@@ -107,8 +114,9 @@ impl Attached {
             anyhow::Ok(reader)
         };
 
-        let has_terminal =
-            matches!(streams, Streams::Passed) && io::stdin().is_terminal() && io::stdout().is_terminal();
+        let has_input = !is_background_job();
+        let is_interactive = has_input && io::stdin().is_terminal() && io::stdout().is_terminal();
+        let has_terminal = is_interactive && matches!(streams, Streams::Passed);
         // In a session of its own, /dev/tty does not lead to the admin's terminal.
         let mut command = run::system(if has_terminal { "lxc-attach" } else { "setsid" });
         if !has_terminal {
@@ -147,16 +155,20 @@ impl Attached {
                 }
             }
             Streams::Passed => {
-                command.stdin(Stdio::from(input_from(Box::new(io::stdin()))?));
+                command.stdin(input_from(if has_input {
+                    Box::new(io::stdin())
+                } else {
+                    Box::new(io::empty())
+                })?);
                 command.stdout(output_to(Box::new(io::stdout()))?).stderr(output_to(Box::new(io::stderr()))?);
             }
         }
         let child = command.spawn().context("cannot run lxc-attach")?;
-        Ok(Self { child, has_ended, outputs })
+        Ok(Self { child, has_ended, outputs, group: None })
     }
 
     /// False if the command has not started yet.
-    pub fn signal(&self, signal: Signal) -> bool {
+    pub fn signal(&mut self, signal: Signal) -> bool {
         let id = self.child.id();
         let children = fs::read_to_string(format!("/proc/{id}/task/{id}/children")).unwrap_or_default();
         let Some(pid) =
@@ -165,25 +177,41 @@ impl Attached {
             return false;
         };
         // As from a terminal, these two go to all that it has started. `lxc-attach` ignores them.
-        let group = getpgid(Some(pid)).ok().filter(|group| Ok(*group) != getpgid(None));
-        match (signal, group) {
+        self.group = getpgid(Some(pid)).ok().filter(|group| *group != getpgrp()).or(self.group);
+        match (signal, self.group) {
             (Signal::SIGINT | Signal::SIGQUIT, Some(group)) => killpg(group, signal).is_ok(),
             _ => kill(pid, signal).is_ok(),
         }
     }
 
-    /// Its exit status, as a shell would give it, once all of its output has been passed on.
-    pub fn status_within(&mut self, limit: Duration) -> Result<Option<u8>> {
+    pub fn ends_within(&self, limit: Duration) -> Result<bool> {
         let pid = rustix::process::Pid::from_child(&self.child);
         let end = rustix::process::pidfd_open(pid, rustix::process::PidfdFlags::empty())?;
-        poll::ready(&[(end.as_fd(), PollFlags::POLLIN)], limit)?;
-        let Some(status) = self.child.try_wait()? else { return Ok(None) };
+        Ok(poll::ready(&[(end.as_fd(), PollFlags::POLLIN)], limit)? == [true])
+    }
+
+    /// For a command that has ended. Gives its status as a shell would, once all of its output has been passed on.
+    pub fn status(&mut self) -> Result<u8> {
+        let status = self.child.wait()?;
         self.has_ended.store(true, Ordering::SeqCst);
         for output in &self.outputs {
             // A pager may hold it up, but not for ever.
             let _ = output.recv_timeout(Duration::from_secs(3600));
         }
-        Ok(Some(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8))
+        Ok(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8)
+    }
+
+    /// A signal that ends a script leaves the programs that it has started.
+    pub fn end_leftovers(&mut self, grace: Duration) -> Result<()> {
+        // Until then, `lxc-attach` itself counts as one of the group.
+        self.child.wait()?;
+        let Some(group) = self.group.filter(|group| killpg(*group, Signal::SIGTERM).is_ok()) else {
+            return Ok(());
+        };
+        if files::poll(grace, || Ok(killpg(group, None).err()))?.is_none() {
+            let _ = killpg(group, Signal::SIGKILL);
+        }
+        Ok(())
     }
 
     /// For a command that cannot end, such as a frozen one. This gives the terminal back.
@@ -191,7 +219,9 @@ impl Attached {
         if let Ok(pid) = self.child.id().try_into() {
             let _ = kill(Pid::from_raw(pid), Signal::SIGTERM);
         }
-        if !matches!(self.status_within(Duration::from_secs(2)), Ok(Some(_))) {
+        if self.ends_within(Duration::from_secs(2)).unwrap_or(false) {
+            let _ = self.status();
+        } else {
             let _ = self.child.kill();
         }
     }

@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
 use super::compare::Compare;
 use super::job::{HostKeys, Job};
@@ -27,10 +27,13 @@ pub fn changes(old: &Tree, new: &Tree, job: Compare) -> Result<Changes> {
     Ok(Changes { files: files?, ..rest })
 }
 
-/// The text is safe to show.
-pub fn patch(old: &Tree, new: &Tree, path: &Path, output: &mut impl Write) -> Result<()> {
+/// The text is safe to show. It fails when it reaches `limit` bytes.
+pub fn patch(old: &Tree, new: &Tree, path: &Path, limit: u64, output: &mut impl Write) -> Result<()> {
     let worker = Worker::start(new, Job::Patch(old.root.clone(), path.into()))?;
-    match std::io::copy(&mut &worker.socket, output) {
+    match std::io::copy(&mut (&worker.socket).take(limit), output) {
+        Ok(length) if length == limit => {
+            bail!("the patch is longer than {} MiB; name a smaller part, or leave out --json", limit >> 20)
+        }
         Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
         copied => worker.finish::<()>().and(Ok(copied.map(drop)?)),
     }

@@ -12,6 +12,16 @@ pub const MAX_PATH: usize = 4096;
 /// More would only bury the first.
 const MAX_NOTES: usize = 20;
 
+/// What an entry may take beside its content: a block, and its share of ext4's inodes.
+const ENTRY_SIZE: u64 = 16 << 10;
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Limits {
+    pub max_bytes: u64,
+    /// What it may take of the node's file system. None for a copy into a guest.
+    pub room: Option<u64>,
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Tally {
     pub entries: u64,
@@ -24,14 +34,18 @@ pub struct Tally {
 }
 
 impl Tally {
-    pub fn add(&mut self, bytes: u64, max_bytes: u64) -> Result<()> {
+    pub fn add(&mut self, bytes: u64, Limits { max_bytes, room }: Limits) -> Result<()> {
         self.entries += 1;
         self.bytes = self.bytes.saturating_add(bytes);
         self.require_room(0)?;
         ensure!(
             self.bytes <= max_bytes,
-            "it is larger than {} MiB, the least of --max-size and the room that is free; copy a part of it, or raise that",
+            "it is larger than {} MiB; copy a part of it, or raise --max-size",
             max_bytes >> 20
+        );
+        ensure!(
+            room.is_none_or(|room| self.bytes.saturating_add(self.entries * ENTRY_SIZE) <= room),
+            "it would leave less than 5% of the node's file system free; copy a part of it, or to another place"
         );
         Ok(())
     }

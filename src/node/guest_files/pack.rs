@@ -12,7 +12,7 @@ use rustix::fs::{FileType, Stat};
 use serde::{Deserialize, Serialize};
 use tar::{Builder, EntryType, Header};
 
-use super::limits::{MAX_DEPTH, MAX_ENTRIES, MAX_PATH, Tally};
+use super::limits::{Limits, MAX_DEPTH, MAX_ENTRIES, MAX_PATH, Tally};
 use crate::model::text::plain_path;
 use crate::sys::dir::{Dir, type_of};
 
@@ -25,7 +25,7 @@ const DISARMED: &str = ".from-guest";
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Pack {
     pub path: OsString,
-    pub max_bytes: u64,
+    pub limits: Limits,
     /// Rename what git would obey on the node.
     pub disarms_git: bool,
 }
@@ -71,7 +71,7 @@ impl<W: Write> Packer<'_, W> {
 
     fn file(&mut self, parent: &Dir, name: &OsStr, stat: &Stat, paths: &Paths) -> Result<()> {
         let size = stat.st_size.try_into()?;
-        self.tally.add(size, self.job.max_bytes)?;
+        self.tally.add(size, self.job.limits)?;
         let Some(archive) = &mut self.archive else { return Ok(()) };
         let file = parent.file(name)?;
         let mut header = header(stat, EntryType::Regular);
@@ -85,7 +85,7 @@ impl<W: Write> Packer<'_, W> {
     }
 
     fn directory(&mut self, dir: &Dir, stat: &Stat, paths: &Paths, git: Git) -> Result<()> {
-        self.tally.add(0, self.job.max_bytes)?;
+        self.tally.add(0, self.job.limits)?;
         if let Some(archive) = &mut self.archive {
             archive.append_data(&mut header(stat, EntryType::Directory), &paths.packed, io::empty())?;
         }
@@ -104,7 +104,9 @@ impl<W: Write> Packer<'_, W> {
             let is_armed = RUN_BY_GIT.iter().any(|armed| name.eq_ignore_ascii_case(armed));
             // A branch may have such a name.
             let is_branch = git == Git::Refs && !names.iter().any(|name| name == "HEAD");
-            if self.job.disarms_git && is_repository && is_armed && !is_branch {
+            // As a file, it names the repository, which may be one of the admin's.
+            let is_pointer = name.eq_ignore_ascii_case(".git") && dir.dir(name).is_err();
+            if self.job.disarms_git && (is_pointer || (is_repository && is_armed && !is_branch)) {
                 inner.packed.as_mut_os_string().push(DISARMED);
                 self.note(&inner, &format!("has {DISARMED} added to its name, since git would obey it"));
             }
@@ -133,14 +135,14 @@ impl<W: Write> Packer<'_, W> {
                 .file(parent, name, &stat, paths)
                 .map_err(|error| if error.is::<io::Error>() { error.context(failed()) } else { error }),
             FileType::Symlink => {
-                self.tally.add(0, self.job.max_bytes)?;
+                self.tally.add(0, self.job.limits)?;
                 let Some(archive) = &mut self.archive else { return Ok(()) };
                 let target = parent.link_target(name).with_context(failed)?;
                 Ok(archive.append_link(&mut header(&stat, EntryType::Symlink), &paths.packed, target)?)
             }
             _ => {
                 self.note(paths, "was left out: it is a pipe, a socket or a device");
-                self.tally.add(0, self.job.max_bytes)
+                self.tally.add(0, self.job.limits)
             }
         }
     }

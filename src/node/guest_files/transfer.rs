@@ -8,7 +8,7 @@ use anyhow::{Result, bail};
 use rustix::fs::statvfs;
 
 use super::job::{Job, NewOwner};
-use super::limits::Tally;
+use super::limits::{Limits, Tally};
 use super::pack::{Pack, pack};
 use super::unpack::{Owner, Unpack, unpack};
 use super::worker::{Tree, Worker};
@@ -26,6 +26,8 @@ pub struct Transfer<'a> {
     pub name: Option<OsString>,
     /// Who owns what comes from the node. None is the guest's usual user.
     pub user: Option<&'a str>,
+    /// That user also gets the files and directories that the guest has already.
+    pub takes_over: bool,
     pub max_bytes: u64,
 }
 
@@ -54,12 +56,11 @@ fn both(sent: Result<Tally>, received: Result<Tally>) -> Result<Tally> {
 }
 
 pub fn transfer(job: Transfer) -> Result<Tally> {
-    let Transfer { from, to, name, user, mut max_bytes } = job;
-    if to.tree.is_none() {
-        max_bytes = max_bytes.min(room_at(to.path)?);
-    }
-    let sending = Pack { path: from.path.into(), max_bytes, disarms_git: to.tree.is_none() };
-    let receiving = Unpack { path: to.path.into(), name, max_bytes };
+    let Transfer { from, to, name, user, takes_over, max_bytes } = job;
+    let limits = Limits { max_bytes, room: to.tree.is_none().then(|| room_at(to.path)).transpose()? };
+    let sending = Pack { path: from.path.into(), limits, disarms_git: to.tree.is_none() };
+    let receiving =
+        Unpack { path: to.path.into(), name, limits, takes_over: takes_over && to.tree.is_some() };
     match (from.tree, to.tree) {
         (None, Some(tree)) => {
             let receiver =

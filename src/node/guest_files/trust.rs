@@ -13,7 +13,7 @@ use crate::sys::dir::{Dir, read_up_to};
 const BEGIN: &str = "# BEGIN agentguard\n";
 const END: &str = "# END agentguard\n";
 /// `update-ca-certificates` puts what is here into the bundle again.
-const CERTIFICATE: &str = "/usr/local/share/ca-certificates/agentguard.crt";
+pub const CERTIFICATE: &str = "/usr/local/share/ca-certificates/agentguard.crt";
 const BUNDLES: [&str; 2] = ["/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt"];
 const FOR_SERVICES: &str = "/etc/systemd/system.conf.d/agentguard.conf";
 

@@ -14,20 +14,20 @@ use rustix::fs::{chownat, fchmod, mkdirat, openat, renameat, symlinkat, unlinkat
 use serde::{Deserialize, Serialize};
 use tar::{Archive, Entry, EntryType};
 
-use super::limits::{MAX_DEPTH, Tally};
+use super::limits::{Limits, MAX_DEPTH, Tally};
 use super::pack::{RUN_BY_GIT, TOP};
 use crate::model::text::plain_path;
 use crate::sys::dir::{Dir, type_of};
-
-/// A file is written under this name, and then takes the place of the old one.
-const PARTIAL: &str = ".agentguard-partial";
+use crate::sys::random;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Unpack {
     pub path: OsString,
     /// If `path` is a directory, the copy goes into it under this name. With None, `path` is the copy.
     pub name: Option<OsString>,
-    pub max_bytes: u64,
+    pub limits: Limits,
+    /// What exists already gets the new owner too.
+    pub takes_over: bool,
 }
 
 /// Whose the new files are, and how much of their modes they keep.
@@ -60,8 +60,12 @@ fn make_parents(path: &Path) -> io::Result<()> {
 }
 
 /// The path of the copy, with the admin's own links resolved.
-fn destination(job: &Unpack, is_directory: bool) -> Result<PathBuf> {
+fn destination(job: &Unpack, owner: Owner, is_directory: bool) -> Result<PathBuf> {
     let given = std::path::absolute(&job.path)?;
+    // A file that is restored takes the place of a link that the guest has put there.
+    if owner == Owner::Same && job.name.is_none() && !is_directory && given.is_symlink() {
+        return Ok(given);
+    }
     if given.is_dir() {
         let real = given.canonicalize()?;
         return Ok(job.name.as_ref().map_or(real.clone(), |name| real.join(name)));
@@ -85,6 +89,8 @@ struct Unpacker<'a> {
     /// The directory that holds the copy, and then each one down to the last entry.
     open: Vec<Dir>,
     top: PathBuf,
+    /// A file is written under this name, and then takes the place of the old one.
+    partial: String,
     tally: Tally,
 }
 
@@ -99,8 +105,8 @@ impl Unpacker<'_> {
             (Owner::Node, None) => {
                 (nix::unistd::geteuid().into(), nix::unistd::getegid().into(), mode & 0o755)
             }
-            (Owner::Guest(..), Some(old)) => (old.st_uid, old.st_gid, mode & 0o777),
-            (Owner::Guest(user, group), None) => (user, group, mode & 0o777),
+            (Owner::Guest(..), Some(old)) if !self.job.takes_over => (old.st_uid, old.st_gid, mode & 0o777),
+            (Owner::Guest(user, group), _) => (user, group, mode & 0o777),
         })
     }
 
@@ -116,19 +122,21 @@ impl Unpacker<'_> {
                 mkdirat(parent, name, Mode::RWXU)?;
             }
             let dir = parent.dir(name)?;
-            if !was_directory || self.owner == Owner::Same {
+            let is_ours = !was_directory || self.owner == Owner::Same;
+            if is_ours || self.job.takes_over {
                 fchown(&dir, Some(user), Some(group))?;
+            }
+            if is_ours {
                 fchmod(&dir, Mode::from_raw_mode(mode))?;
             }
             self.open.push(dir);
             return Ok(());
         }
         ensure!(!was_directory, "it exists, and is a directory");
-        let _ = unlinkat(parent, PARTIAL, AtFlags::empty());
         match header.entry_type() {
             EntryType::Regular => {
                 let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-                let mut file = File::from(openat(parent, PARTIAL, flags, Mode::RUSR)?);
+                let mut file = File::from(openat(parent, &self.partial, flags, Mode::RUSR)?);
                 ensure!(io::copy(entry, &mut file)? == entry.size(), "the copy was cut short");
                 fchown(&file, Some(user), Some(group))?;
                 file.set_permissions(Permissions::from_mode(mode))?;
@@ -146,13 +154,13 @@ impl Unpacker<'_> {
                     );
                     return Ok(());
                 }
-                symlinkat(&*target, parent, PARTIAL)?;
+                symlinkat(&*target, parent, &self.partial)?;
                 let (user, group) = (Uid::from_raw(user), Gid::from_raw(group));
-                chownat(parent, PARTIAL, Some(user), Some(group), AtFlags::SYMLINK_NOFOLLOW)?;
+                chownat(parent, &self.partial, Some(user), Some(group), AtFlags::SYMLINK_NOFOLLOW)?;
             }
             _ => bail!("it is neither a file, a directory nor a link"),
         }
-        Ok(renameat(parent, PARTIAL, parent, name)?)
+        Ok(renameat(parent, &self.partial, parent, name)?)
     }
 
     /// The sender has renamed what git would obey. But the halves of a repository could come in two copies.
@@ -171,7 +179,7 @@ impl Unpacker<'_> {
     }
 
     fn entry(&mut self, entry: &mut Entry<impl Read>) -> Result<()> {
-        self.tally.add(entry.size(), self.job.max_bytes)?;
+        self.tally.add(entry.size(), self.job.limits)?;
         let path = entry.path()?.into_owned();
         let inner = path.strip_prefix(TOP)?;
         let depth = inner.iter().count();
@@ -182,7 +190,8 @@ impl Unpacker<'_> {
         );
         if depth == 0 {
             let failed = || format!("cannot write {}", plain_path(self.job.path.as_bytes()));
-            self.top = destination(self.job, entry.header().entry_type().is_dir()).with_context(failed)?;
+            self.top = destination(self.job, self.owner, entry.header().entry_type().is_dir())
+                .with_context(failed)?;
             self.open.push(Dir::open(self.top.parent().unwrap_or(&self.top)).with_context(failed)?);
         }
         ensure!(depth < self.open.len(), "the stream is out of order");
@@ -193,7 +202,7 @@ impl Unpacker<'_> {
         if written.is_err()
             && let Some(parent) = self.open.last()
         {
-            let _ = unlinkat(parent, PARTIAL, AtFlags::empty());
+            let _ = unlinkat(parent, &self.partial, AtFlags::empty());
         }
         written.with_context(|| format!("cannot write {}", plain_path(shown.as_os_str().as_bytes())))
     }
@@ -201,8 +210,10 @@ impl Unpacker<'_> {
 
 /// It adds to a directory that exists, and replaces the files in it that the stream has too.
 pub fn unpack(job: &Unpack, owner: Owner, input: impl Read) -> Result<Tally> {
+    // Another copy may be writing into the same directory.
+    let partial = format!(".agentguard-partial-{:x}", random::number()?);
     let mut unpacker =
-        Unpacker { job, owner, open: Vec::new(), top: PathBuf::new(), tally: Tally::default() };
+        Unpacker { job, owner, open: Vec::new(), top: PathBuf::new(), partial, tally: Tally::default() };
     let mut archive = Archive::new(io::BufReader::with_capacity(256 << 10, input));
     for entry in archive.entries()? {
         unpacker.entry(&mut entry?)?;

@@ -307,7 +307,12 @@ pub fn walk(
     report: &mut dyn FnMut(Difference) -> Result<()>,
 ) -> Result<()> {
     let path: PathBuf = path.components().collect();
-    let (parent, name) = path.parent().zip(path.file_name()).unwrap_or((&path, ".".as_ref()));
+    let itself = (&*path, OsStr::new("."));
+    let (parent, name) = path.parent().zip(path.file_name()).unwrap_or(itself);
+    // Such as /bin. Whoever names it means the files in it.
+    let [old, new] = roots
+        .map(|root| root.dir_beneath(&path).and_then(|_| root.dir_beneath(parent)?.link_target(name)).ok());
+    let (parent, name) = if old.is_some() && old == new { itself } else { (parent, name) };
     let [old, new] = roots.map(|root| root.dir_beneath(parent).ok());
     if ![&old, &new].into_iter().flatten().any(|parent| matches!(parent.stat(name), Ok(Some(_)))) {
         bail!("{} exists in neither state", plain_path(path.as_os_str().as_bytes()));
