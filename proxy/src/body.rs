@@ -1,11 +1,13 @@
 //! Bodies that stream through untouched, and the line of the log that counts them.
 
+use std::io;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use crate::keeper::Keeper;
 use crate::messages::{Report, Request};
@@ -23,6 +25,13 @@ impl Line {
 
     pub fn edit(&self, change: impl FnOnce(&mut Request)) {
         change(&mut self.request.lock().unwrap_or_else(PoisonError::into_inner));
+    }
+
+    fn count(&self, direction: Direction, length: usize) {
+        self.edit(|request| match direction {
+            Direction::Sent => request.sent += length as u64,
+            Direction::Received => request.received += length as u64,
+        });
     }
 }
 
@@ -71,11 +80,7 @@ impl Body for Stream {
         if let Some((line, direction)) = &self.counted
             && let Some(Ok(frame)) = &frame
         {
-            let length = frame.data_ref().map_or(0, Bytes::len) as u64;
-            line.edit(|request| match direction {
-                Direction::Sent => request.sent += length,
-                Direction::Received => request.received += length,
-            });
+            line.count(*direction, frame.data_ref().map_or(0, Bytes::len));
         }
         Poll::Ready(frame)
     }
@@ -90,4 +95,33 @@ impl Body for Stream {
             SizeHint::with_exact(rest.saturating_add(self.first.len() as u64))
         })
     }
+}
+
+/// One direction of a WebSocket.
+struct Counted<R>(R, Option<Arc<Line>>, Direction);
+
+impl<R: AsyncRead + Unpin> AsyncRead for Counted<R> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        buffer: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
+        let Self(reader, line, direction) = &mut *self;
+        let before = buffer.filled().len();
+        ready!(Pin::new(reader).poll_read(context, buffer))?;
+        if let Some(line) = line {
+            line.count(*direction, buffer.filled().len() - before);
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+/// What is read from the socket counts at once, since a WebSocket seldom ends cleanly.
+pub fn counted(
+    socket: impl AsyncRead + AsyncWrite,
+    line: Option<Arc<Line>>,
+    direction: Direction,
+) -> impl AsyncRead + AsyncWrite + Unpin {
+    let (reader, writer) = tokio::io::split(socket);
+    tokio::io::join(Counted(reader, line, direction), writer)
 }

@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use bytes::Bytes;
 use hyper::body::Incoming;
 use hyper::server::conn::{http1, http2};
@@ -17,15 +17,15 @@ use tokio::sync::{OnceCell, SetOnce, mpsc, watch};
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
-use crate::body::Stream;
+use crate::body::{Direction, Stream, counted};
 use crate::exchange::{Refusal, Upgrade, forward, with_secret};
 use crate::hello::{self, Hello};
 use crate::keeper::Keeper;
-use crate::messages::{Answer, Question, REFUSAL_ALERT, Target};
+use crate::messages::{Answer, Question, REFUSAL_ALERT, Target, UNTRUSTED_ALERT};
 use crate::meter::{Metered, tune};
 use crate::rules;
-use crate::tls::{Authority, Clients, HTTP_2, PROBE};
-use crate::upstream::{BUFFER, CONNECTION_WINDOW, HANDSHAKE, STREAM_WINDOW, Upstream};
+use crate::tls::{Authority, Clients, HTTP_2, PROBE, read_ahead};
+use crate::upstream::{BUFFER, CONNECTION_WINDOW, HANDSHAKE, STREAM_WINDOW, Upstream, is_untrusted};
 
 /// Where names are not checked, the server may be the one to speak first.
 const UNCHECKED_PATIENCE: Duration = Duration::from_secs(1);
@@ -76,10 +76,11 @@ where
         .auto_date_header(false);
     builder.serve_connection(TokioIo::new(guest), service).with_upgrades().await?;
     if let Ok(Upgrade(guest, server, line)) = upgraded.try_recv() {
-        let mut guest = TokioIo::new(timeout(HANDSHAKE, guest).await??);
-        let mut server = TokioIo::new(timeout(HANDSHAKE, server).await??);
-        let (sent, received) = tokio::io::copy_bidirectional(&mut guest, &mut server).await?;
-        line.inspect(|line| line.edit(|entry| (entry.sent, entry.received) = (sent, received)));
+        let guest = TokioIo::new(timeout(HANDSHAKE, guest).await??);
+        let server = TokioIo::new(timeout(HANDSHAKE, server).await??);
+        let mut guest = counted(guest, line.clone(), Direction::Sent);
+        let mut server = counted(server, line, Direction::Received);
+        tokio::io::copy_bidirectional(&mut guest, &mut server).await?;
     }
     Ok(())
 }
@@ -133,7 +134,7 @@ async fn plain_http(guest: Metered, target: Target, shared: Arc<Shared>, allowed
 
 /// Without a socket, or with a server that the node does not trust, each request is told why.
 async fn end_tls(
-    guest: Metered,
+    mut guest: Metered,
     target: Target,
     hello: &Hello,
     socket: Option<TcpStream>,
@@ -144,12 +145,16 @@ async fn end_tls(
     let upstream =
         Arc::new(Upstream::new(shared.keeper.clone(), target, Some(shared.clients.config(offers(HTTP_2)))));
     let opened = match socket {
-        Some(socket) => upstream.adopt(socket).await.ok(),
-        None => None,
+        Some(socket) => upstream.adopt(socket).await,
+        None => Err(anyhow!("the server cannot be reached")),
     };
-    if opened.is_none() && offers(PROBE) {
-        return Ok(());
+    if offers(PROBE)
+        && let Err(error) = &opened
+    {
+        let reply = if is_untrusted(error) { &UNTRUSTED_ALERT[..] } else { &[] };
+        return Ok(timeout(HANDSHAKE, guest.write_all(reply)).await??);
     }
+    let opened = opened.ok();
     // The guest speaks whichever version the server does, so that nothing has to be translated.
     let is_http_2 = opened == Some(true);
     let upstream = match opened {
@@ -161,7 +166,7 @@ async fn end_tls(
         )),
     };
     let config = shared.authority.config(&name, is_http_2).context("it has no certificate for that name")?;
-    let guest = timeout(HANDSHAKE, TlsAcceptor::from(config).accept(guest)).await??;
+    let guest = timeout(HANDSHAKE, TlsAcceptor::from(config).accept(read_ahead(guest))).await??;
     let keeper = shared.keeper.clone();
     let held = upstream.clone();
     let respond = move |request, upgrades| {

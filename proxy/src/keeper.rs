@@ -75,8 +75,15 @@ impl Keeper {
 
     /// For a destructor, which cannot wait.
     pub fn tell_later(self: &Arc<Self>, report: Report) {
-        let keeper = self.clone();
-        tokio::spawn(async move { keeper.tell(&report).await });
+        if self.channel.send(&report, &[]).is_err() {
+            let keeper = self.clone();
+            tokio::spawn(async move { keeper.tell(&report).await });
+        }
+    }
+
+    /// For when the runtime ends. Its tasks are dropped then, and their last reports have to wait for room.
+    pub fn send_blocking(&self) -> Result<()> {
+        Ok(rustix::io::ioctl_fionbio(&self.channel, false)?)
     }
 
     /// The socket comes with the answer that allows a new connection.

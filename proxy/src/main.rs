@@ -80,7 +80,7 @@ async fn serve(channel: Channel, clients: Arc<Clients>) -> Result<()> {
     while let Some((setup, _)) = setups.recv().await {
         publish.send_replace(set_up(setup, &keeper, &clients).await?);
     }
-    Ok(())
+    keeper.send_blocking()
 }
 
 fn main() -> Result<()> {

@@ -13,11 +13,13 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{ClientConfig, ClientConnection, RootCertStore, ServerConfig};
 use time::{Duration, OffsetDateTime};
+use tokio::io::{AsyncRead, BufReader};
 
 const ROOTS: &str = "/etc/ssl/certs/ca-certificates.crt";
+const READ_AHEAD: usize = 64 << 10;
 pub const HTTP_1: &[u8] = b"http/1.1";
 pub const HTTP_2: &[u8] = b"h2";
-/// `agentguard verify` offers it, and is told of a failure by silence.
+/// `agentguard verify` offers it. It is told of a failure by an alert or by silence, since it makes no request.
 pub const PROBE: &[u8] = b"agentguard-probe";
 
 /// The two are for HTTP/1.1 alone, and for HTTP/2 first.
@@ -30,6 +32,11 @@ fn provider() -> Arc<CryptoProvider> {
 
 fn protocols(with_http_2: bool) -> Vec<Vec<u8>> {
     if with_http_2 { vec![HTTP_2.into(), HTTP_1.into()] } else { vec![HTTP_1.into()] }
+}
+
+/// By itself, rustls makes a system call for every 4 KiB that it reads.
+pub fn read_ahead<S: AsyncRead>(socket: S) -> BufReader<S> {
+    BufReader::with_capacity(READ_AHEAD, socket)
 }
 
 pub struct Clients(ByProtocol<ClientConfig>);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 use hyper::body::Incoming;
 use hyper::client::conn::{http1, http2};
 use hyper::{Request, Response};
@@ -20,7 +20,7 @@ use crate::body::Stream;
 use crate::keeper::Keeper;
 use crate::messages::{Answer, Question, Target};
 use crate::meter::tune;
-use crate::tls::HTTP_2;
+use crate::tls::{HTTP_2, read_ahead};
 
 pub const HANDSHAKE: Duration = Duration::from_secs(10);
 /// The most that a request's head may have, and what one direction of a stream holds at a time.
@@ -48,13 +48,24 @@ pub struct Upstream {
     state: Mutex<State>,
 }
 
-fn explain(name: &str, error: &std::io::Error) -> anyhow::Error {
-    match error.get_ref().and_then(|inner| inner.downcast_ref()) {
-        Some(rustls::Error::InvalidCertificate(_)) => anyhow!(
-            "the node does not trust the certificate of {name}; it must be for that name, and signed by a separate CA that the node has ({error})"
-        ),
-        _ => anyhow!("the TLS handshake with {name} failed: {error}"),
-    }
+fn rejects_certificate(error: &std::io::Error) -> bool {
+    let inner = error.get_ref().and_then(|inner| inner.downcast_ref());
+    matches!(inner, Some(rustls::Error::InvalidCertificate(_)))
+}
+
+pub fn is_untrusted(error: &anyhow::Error) -> bool {
+    error.downcast_ref().is_some_and(rejects_certificate)
+}
+
+fn explain(name: &str, error: std::io::Error) -> anyhow::Error {
+    let what = if rejects_certificate(&error) {
+        format!(
+            "the node does not trust the certificate of {name}; it must be for that name, and signed by a separate CA that the node has"
+        )
+    } else {
+        format!("the TLS handshake with {name} failed")
+    };
+    anyhow::Error::new(error).context(what)
 }
 
 impl State {
@@ -96,8 +107,9 @@ impl Upstream {
         tune(&socket)?;
         let Some(config) = &self.tls else { return state.speak(socket, false).await.map(|()| false) };
         let name = self.target.name.clone().context("it has no name")?;
-        let handshake = TlsConnector::from(config.clone()).connect(name.clone().try_into()?, socket);
-        let socket = timeout(HANDSHAKE, handshake).await?.map_err(|error| explain(&name, &error))?;
+        let handshake =
+            TlsConnector::from(config.clone()).connect(name.clone().try_into()?, read_ahead(socket));
+        let socket = timeout(HANDSHAKE, handshake).await?.map_err(|error| explain(&name, error))?;
         let is_http_2 = socket.get_ref().1.alpn_protocol() == Some(HTTP_2);
         state.speak(socket, is_http_2).await.map(|()| is_http_2)
     }

@@ -115,7 +115,7 @@ fn list(out: Output) -> Result<Passed> {
     let mut rows = Vec::new();
     let mut entries = Vec::new();
     for (name, secret) in pmxcfs::secrets()?.without_values() {
-        let users: Vec<_> = secret::users(&name)?.into_iter().map(|(_, vmid)| vmid).collect();
+        let users: Vec<_> = secret::users(&name)?.into_iter().map(|user| user.vmid).collect();
         let hosts = join(secret.routes.iter().map(|route| &route.host));
         rows.push([
             name.to_string(),

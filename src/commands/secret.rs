@@ -2,29 +2,38 @@
 
 use anyhow::{Result, anyhow, ensure};
 
-use super::set_shared::apply;
+use super::set_shared::apply_to;
 use super::steps::Steps;
 use crate::guard::gather;
 use crate::judge::identity::Identity;
-use crate::model::dns::{ADDRESS, UpstreamReply};
 use crate::model::finding::{Finding, Id};
 use crate::model::plan::PRIVATE;
 use crate::model::secret::{Secret, SecretName};
-use crate::model::text::join;
+use crate::model::text::{commas, join, shell_word};
 use crate::node::dns::upstream;
 use crate::node::proxmox::pmxcfs::{self, require_quorum};
 use crate::node::proxmox::secrets::{FILE, Store};
 use crate::policy::secrets::Description;
 use crate::pve::id::Vmid;
 
-/// The guarded containers that list it, each with its node.
-pub fn users(name: &SecretName) -> Result<Vec<(String, Vmid)>> {
+/// A guarded container that lists a secret.
+pub struct User {
+    pub vmid: Vmid,
+    node: String,
+    /// The other secrets that it lists.
+    others: Vec<SecretName>,
+}
+
+pub fn users(name: &SecretName) -> Result<Vec<User>> {
     let policy = pmxcfs::policy();
     let mut users = Vec::new();
     for (node, container) in gather::guarded_in_cluster(|_| true)? {
         let own = Identity::of(&container, &policy).policy;
-        if own.missing_secrets.contains(name) || own.secrets.iter().any(|secret| secret.name == *name) {
-            users.push((node, container.vmid));
+        let mut listed: Vec<_> = own.secrets.into_iter().map(|secret| secret.name).collect();
+        listed.extend(own.missing_secrets);
+        if listed.contains(name) {
+            listed.retain(|other| other != name);
+            users.push(User { vmid: container.vmid, node, others: listed });
         }
     }
     Ok(users)
@@ -38,14 +47,9 @@ fn pin_local_hosts(secret: &mut Secret) -> Result<()> {
         PRIVATE.iter().any(|net| net.contains(address)) && !public.iter().any(|net| net.contains(address))
     };
     for host in secret.routes.iter_mut().map(|route| &mut route.host).filter(|host| host.address.is_none()) {
-        let ask = |resolver: &_| upstream::ask(*resolver, &host.name, ADDRESS, upstream::TURN);
-        if let Some(UpstreamReply::Found(found)) = node.around.resolvers.iter().take(3).find_map(ask) {
-            host.address = found
-                .addresses()
-                .first()
-                .copied()
-                .filter(|own| is_local(*own) && !own.is_loopback() && !own.is_unspecified());
-        }
+        let address =
+            upstream::addresses(&node.around.resolvers, &host.name, upstream::TURN).first().copied();
+        host.address = address.filter(|own| is_local(*own) && !own.is_loopback() && !own.is_unspecified());
     }
     Ok(())
 }
@@ -71,7 +75,7 @@ fn change(
     name: &SecretName,
     what: String,
     edit: impl Fn(&mut Store),
-) -> Result<Vec<Vmid>> {
+) -> Result<Vec<User>> {
     steps.run(what, || {
         pmxcfs::edit(FILE, "agentguard-secrets", |old| {
             let mut store = Store::parse(old)?;
@@ -81,12 +85,10 @@ fn change(
     })?;
     let here = pmxcfs::node_name()?;
     let users = users(name)?;
-    for (_, vmid) in users.iter().filter(|(node, _)| *node == here) {
-        steps.try_run(format!("apply it to CT {vmid}"), &format!("agentguard enable {vmid}"), || {
-            apply(*vmid).map(drop)
-        });
+    for user in users.iter().filter(|user| user.node == here) {
+        apply_to(steps, user.vmid);
     }
-    Ok(users.into_iter().map(|(_, vmid)| vmid).collect())
+    Ok(users)
 }
 
 pub fn set(steps: &mut Steps, name: &SecretName, secret: &Secret, value: &str) -> Result<String> {
@@ -114,11 +116,13 @@ pub fn remove(steps: &mut Steps, name: &SecretName) -> Result<String> {
         "there is no such secret; see `agentguard secret list`"
     );
     steps.confirm(&format!("Remove the secret {name}? Its value cannot be brought back."))?;
-    for vmid in change(steps, name, format!("remove the secret {name}"), |store| store.remove(name))? {
-        let finding = Finding::warn(Id::NoSecret, format!("CT {vmid} still lists it"));
-        steps
-            .findings
-            .push(finding.fix(format!("`agentguard check {vmid}` gives the command that takes it off")));
+    for user in change(steps, name, format!("remove the secret {name}"), |store| store.remove(name))? {
+        let User { vmid, node, others } = user;
+        let mut fix = format!("agentguard set {vmid} --secrets {}", shell_word(&commas(others)));
+        if node != pmxcfs::node_name()? {
+            fix = format!("on node {node}: {fix}");
+        }
+        steps.findings.push(Finding::warn(Id::NoSecret, format!("CT {vmid} still lists it")).fix(fix));
     }
     Ok(format!("the secret {name} is removed"))
 }

@@ -41,13 +41,26 @@ fn changed(
 }
 
 /// Returns the reasons why its last good rules stay.
-pub(super) fn apply(vmid: Vmid) -> Result<Vec<Finding>> {
+fn apply(vmid: Vmid) -> Result<Vec<Finding>> {
     let locked = Locked::take(vmid)?;
     let facts = Facts::gather(&locked)?;
     if !facts.container().is_guarded() {
         return Ok(Vec::new());
     }
     Ok(reconcile(&facts, &[])?.findings.into_iter().filter(spoils_plan).collect())
+}
+
+/// The step that puts a shared change in force on one container.
+pub(super) fn apply_to(steps: &mut Steps, vmid: Vmid) {
+    let mut mistakes = Vec::new();
+    steps.try_run(format!("apply it to CT {vmid}"), &format!("agentguard enable {vmid}"), || {
+        mistakes = apply(vmid)?;
+        Ok(())
+    });
+    for mistake in mistakes {
+        let message = format!("CT {vmid} keeps its old rules: {}", mistake.message);
+        steps.findings.push(Finding { severity: Severity::Warn, message, ..mistake });
+    }
 }
 
 /// Changes the profile, or else `[defaults]` and the keys at the top. On the other nodes, the service applies that.
@@ -80,15 +93,7 @@ pub fn set_shared(steps: &mut Steps, profile: Option<&ProfileName>, changes: &[K
             if profile.is_some() && Identity::of(&container, &policy).policy.profile.as_ref() != profile {
                 continue;
             }
-            let mut mistakes = Vec::new();
-            steps.try_run(format!("apply it to CT {vmid}"), &format!("agentguard enable {vmid}"), || {
-                mistakes = apply(vmid)?;
-                Ok(())
-            });
-            for mistake in mistakes {
-                let message = format!("CT {vmid} keeps its old rules: {}", mistake.message);
-                steps.findings.push(Finding { severity: Severity::Warn, message, ..mistake });
-            }
+            apply_to(steps, vmid);
         }
     }
     Ok(with_caveat(steps, format!("{subject} is changed")))

@@ -15,7 +15,7 @@ use crate::node::host::service;
 use crate::node::log::journal;
 use crate::node::netlink::nftables::Nftables;
 use crate::node::proxmox::pmxcfs;
-use crate::node::proxy;
+use crate::node::{placeholders, proxy};
 use crate::pve::id::Vmid;
 use crate::render::firewall::{with_guard, without_guard};
 use crate::sys::files;
@@ -58,8 +58,12 @@ pub fn load_for_start(permit: &Permit) -> Result<()> {
 /// From here on the container counts as running under its rules.
 pub fn record_init(permit: &Permit, init: Init) -> Result<()> {
     load::record_init(&permit.locked().lock, init)?;
+    let plan = permit.approved().network();
     // Without its proxy it is only offline, and the start warns of that.
-    let _ = proxy::follow(permit.approved().network(), init);
+    let _ = proxy::follow(plan, init);
+    if !plan.is_proxied() && !plan.quarantined {
+        placeholders::remove_stale(plan.vmid, init);
+    }
     Ok(())
 }
 

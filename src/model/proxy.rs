@@ -10,6 +10,8 @@ use serde::{Deserialize, Serialize};
 pub const MAX_CONNECTIONS: usize = 512;
 /// A TLS alert, `access_denied`.
 pub const REFUSAL_ALERT: [u8; 7] = [21, 3, 3, 0, 2, 2, 49];
+/// `unknown_ca`. It tells `verify` that the node does not trust the server.
+pub const UNTRUSTED_ALERT: [u8; 7] = [21, 3, 3, 0, 2, 2, 48];
 
 /// One kind of request that a secret serves.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -9,5 +9,6 @@ pub mod host;
 pub mod log;
 pub mod netlink;
 pub mod paths;
+pub mod placeholders;
 pub mod proxmox;
 pub mod proxy;

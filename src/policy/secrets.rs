@@ -107,6 +107,10 @@ fn repository(text: &str) -> Result<String, String> {
         text.split_once("://").and_then(|(_, rest)| rest.split_once('/')).map_or(text, |(_, path)| path);
     let path = path.trim().trim_matches('/');
     let path = path.strip_suffix(".git").unwrap_or(path);
+    let path = match path.split_once('/') {
+        Some((host, rest)) if host.contains('.') && rest.contains('/') && !text.contains("://") => rest,
+        _ => path,
+    };
     if !path.contains('/') || !path.split('/').all(|part| is_word(part, b"-_.*") && part != "..") {
         return Err("write --repo as OWNER/NAME, or OWNER/* for all of that owner's".into());
     }
@@ -158,6 +162,9 @@ impl Description {
     /// Its API could write to any branch, so it serves only reading, and opening a pull request.
     fn github(&self) -> Result<Vec<Route>, String> {
         let git = self.git()?;
+        if let Some(long) = git.repositories.iter().find(|name| name.matches('/').count() > 1) {
+            return Err(format!("`{long}` is no repository on GitHub; write --repo as OWNER/NAME"));
+        }
         let rule = |method: &str, path: String| Rule { methods: vec![method.into()], path };
         let mut rules = self.rules(&[])?;
         rules.push(rule("GET", "/user".into()));
@@ -273,6 +280,18 @@ mod tests {
         {
             assert!(value(text).is_err(), "{text:?}");
         }
+    }
+
+    #[test]
+    fn a_repository_is_read_as_people_paste_it() {
+        for text in ["me/app", "github.com/me/app", "https://github.com/Me/app.git/"] {
+            assert_eq!(repository(text).unwrap(), "me/app");
+        }
+        let page = Description {
+            repositories: texts(&["https://github.com/me/app/tree/main"]),
+            ..Description::default()
+        };
+        assert!(page.github().unwrap_err().contains("OWNER/NAME"));
     }
 
     #[test]

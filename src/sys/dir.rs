@@ -64,6 +64,11 @@ impl Dir {
         regular(self.beneath(path.as_ref(), FILE)?)
     }
 
+    /// Like [`Self::dir_beneath`], but it opens nothing.
+    pub fn has_beneath(&self, path: impl AsRef<Path>) -> bool {
+        self.beneath(path.as_ref(), OFlags::PATH | OFlags::CLOEXEC).is_ok()
+    }
+
     pub fn dir(&self, name: &OsStr) -> io::Result<Self> {
         Ok(Self(openat(self, name, DIRECTORY | OFlags::NOFOLLOW, Mode::empty())?))
     }

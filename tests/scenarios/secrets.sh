@@ -93,6 +93,7 @@ says 'grpc-status: 0'
 in_guest 101 '{ printf "GET /v1/messages HTTP/1.1\r\nHost: api.anthropic.com\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n"; sleep 1; echo frame; sleep 1; } |
     socat - OPENSSL:api.anthropic.com:443,cafile=$SSL_CERT_FILE'
 says ' 101 ' 'echo frame'
+log_shows 101 '101  sent 6 B, received 11 B'
 
 step "A rotation and a removal hold from the next request, on an open connection too"
 mkfifo /root/requests
@@ -106,6 +107,7 @@ request
 eventually "the new value is sent" grep -q made-up-second "$api_log"
 exec 5>&-
 ok agentguard secret remove anthropic --yes
+says "agentguard set 101 --secrets ''"
 asks 101 $messages
 server_missed made-up
 in_guest 101 'cat /etc/environment'
@@ -118,6 +120,9 @@ set_secret openai made-up-openai
 ok agentguard set 101 --secrets anthropic,openai
 asks 101 https://api.openai.com/v1/models
 says 'does not trust' 'status 502'
+exits 1 agentguard verify 101 "${verify_targets[@]/www.example.org/api.openai.com}"
+says 'cannot use its secret for api.openai.com:443' 'update-ca-certificates'
+omits 'does not reach the internet'
 
 step "In each mode, after a rollback, and in a run"
 ok agentguard set 101 --egress none
@@ -140,7 +145,11 @@ says 'agentguard_proxy_requests_total\{vmid="101"\} 1$' 'agentguard_proxy_up\{vm
 step "A quarantine keeps the authority, and a damaged file refuses only those that need it"
 authority() { openssl x509 -noout -pubkey -in "/proc/$(init_of 101)/root/usr/local/share/ca-certificates/agentguard.crt"; }
 before=$(authority)
+rm /tmp/second-event
+agentguard exec 101 -- curl -sSN $messages/cut/events >/root/events 2>&1 &
+eventually "a request is under way" grep -q first /root/events
 ok agentguard quarantine 101
+log_shows 101 'messages/cut/events  200  sent 0 B, received 13 B'
 ok agentguard release 101
 same "its authority's key" "$(authority)" "$before"
 create 103
@@ -166,6 +175,8 @@ server_saw made-up-third
 asks 102 $messages
 server_saw '^GET'
 server_missed made-up
+in_guest 102 'cat /etc/environment'
+omits placeholder
 ok agentguard allow 102 192.168.10.20:80
 holds "a section of its own grants none either" status_says 102 '.profile == "keyed" and .secrets == []'
 
@@ -178,6 +189,21 @@ fails ip netns exec lanhost curl -sSk --max-time 2 --connect-to "::$address:$por
 omits 'timed out|refused'
 fails ip netns exec lanhost curl -sSk --max-time 2 $messages
 server_missed made-up
+
+step "Refusals do not crowd out the requests that were served"
+in_guest 101 'curl -sS "https://api.anthropic.com/v1/other/[1-400]" >/dev/null'
+asks 101 $messages/served
+log_shows 101 'messages/served  200'
+log_shows 101 'refused more requests than the log lists'
+
+step "A secret that is taken off while it is stopped leaves no placeholder"
+ok agentguard set 102 --egress internet --secrets anthropic
+in_guest 102 'grep placeholder /etc/environment'
+stop 102
+ok agentguard set 102 --secrets ''
+start 102
+in_guest 102 'cat /etc/environment'
+omits placeholder
 
 step "After all that, no key is anywhere but in its file"
 ok agentguard secret list

@@ -191,6 +191,15 @@ impl Run<'_> {
         }
         let vmid = self.plan.vmid;
         let failed: Vec<_> = self.probes.iter().filter(|probe| !probe.passed()).collect();
+        if let Some(probe) = failed.iter().find(|probe| probe.met_untrusted_server()) {
+            let finding =
+                Finding::refuse(Id::NameUnusable, format!("it cannot use its secret for {}", probe.target));
+            let fix = format!(
+                "put the server's CA into /usr/local/share/ca-certificates on the node, and run: \
+                 update-ca-certificates && systemctl restart agentguard-proxy@{vmid}"
+            );
+            return Ok(vec![finding.because(&probe.detail).fix(fix)]);
+        }
         let unanswered = || failed.iter().filter(|probe| probe.expected == Seen::Open);
         let is_cut_off = unanswered().next().is_some();
         let link = LinkFacts {

@@ -15,11 +15,12 @@ use crate::model::name::Name;
 use crate::model::net::Destination;
 use crate::model::net::{Protocol, Service};
 use crate::model::plan::{Decision, Egress, NetworkPlan};
-use crate::model::proxy::REFUSAL_ALERT;
+use crate::model::proxy::{REFUSAL_ALERT, UNTRUSTED_ALERT};
 use crate::model::text::join;
 use crate::node::container::probe::PATIENCE;
 
 const DROPPED: &str = "dropped by agentguard's rule";
+const UNTRUSTED: &str = "the node does not trust the server's certificate";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -51,6 +52,10 @@ impl ProbeResult {
 
     pub fn passed(&self) -> bool {
         self.result == self.expected
+    }
+
+    pub fn met_untrusted_server(&self) -> bool {
+        self.detail == UNTRUSTED
     }
 }
 
@@ -170,11 +175,9 @@ impl Survey<'_> {
                 Some(reply) if reply == REFUSAL_ALERT => {
                     (Seen::Blocked, "refused by agentguard's proxy".into())
                 }
+                Some(reply) if reply == UNTRUSTED_ALERT => (Seen::Inconclusive, UNTRUSTED.into()),
                 Some(_) => (Seen::Open, "the server answered, through the proxy".into()),
-                None => (
-                    Seen::Inconclusive,
-                    "the proxy did not reach the server, or does not trust its certificate".into(),
-                ),
+                None => (Seen::Inconclusive, "the proxy did not reach the server".into()),
             })
         };
         let own = ProbeResult::new(probe, format!("{name}:{}", to.port()), true, seen(name.as_str())?);

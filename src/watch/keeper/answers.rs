@@ -32,7 +32,7 @@ const LEAST_TTL: u64 = 5;
 /// Lookups and connections leave from the node's address, whose reputation and ports all guests share.
 const LOOKUPS: Rate = Rate { cost: 100, burst: 300 };
 const CONNECTIONS: Rate = Rate { cost: 10, burst: 2000 };
-pub const REQUESTS: Rate = Rate { cost: 10, burst: 2000 };
+const REQUESTS: Rate = Rate { cost: 10, burst: 2000 };
 
 #[derive(Default)]
 struct Memory {

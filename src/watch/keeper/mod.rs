@@ -3,45 +3,51 @@
 //! It does for the proxy all that needs a privilege, and never reads a byte from the guest.
 
 mod answers;
+mod requests;
 
 use std::collections::BTreeSet;
 use std::net::{Ipv4Addr, TcpListener};
 use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
 use std::process::{Child, Stdio};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use nix::poll::PollFlags;
+use rustix::net::Shutdown;
+use signal_hook::consts::SIGTERM;
 
-use crate::model::budget::Budget;
-use crate::model::event::{Event, Kind};
 use crate::model::plan::NetworkPlan;
-use crate::model::proxy::{Answer, MAX_CONNECTIONS, Order, Question, Report, Request, Setup};
+use crate::model::proxy::{Answer, MAX_CONNECTIONS, Order, Question, Report, Setup};
 use crate::node::container::lxc::Init;
 use crate::node::container::veths;
 use crate::node::filter::events::Records;
 use crate::node::filter::records;
-use crate::node::guest_files::ask;
 use crate::node::guest_files::trust::Trust;
-use crate::node::guest_files::view::View;
-use crate::node::log::journal;
 use crate::node::netlink::diversion::Diversion;
 use crate::node::paths::RUN;
-use crate::node::proxmox::pmxcfs;
+use crate::node::placeholders::tell_guest;
 use crate::node::proxy::{self, PROGRAM, ProxyState, Totals};
 use crate::pve::id::Vmid;
 use crate::sys::channel::{Channel, MAX_MESSAGE};
 use crate::sys::files::{self, private_dir};
 use crate::sys::poll::ready;
-use crate::sys::{clock, run};
-use answers::{Answerer, REQUESTS};
+use crate::sys::run;
+use answers::Answerer;
+use requests::RequestLog;
 
 const SENDING: Duration = Duration::from_secs(5);
-/// A guest can make its file system hang, and must not hold up a change of its policy that way.
-const WRITING: Duration = Duration::from_secs(5);
+const WINDING_UP: Duration = Duration::from_secs(1);
 const SAVE_EVERY: Duration = Duration::from_millis(100);
 const IDLE: Duration = Duration::from_secs(60);
+
+enum End {
+    /// The container has ended, or needs no proxy any more.
+    NotNeeded,
+    /// By systemd.
+    Stopped,
+}
 
 struct Keeper {
     vmid: Vmid,
@@ -55,17 +61,9 @@ struct Keeper {
     answerer: Arc<Answerer>,
     /// Setups that the proxy has not answered yet.
     unanswered: usize,
-    lines: Budget,
+    requests: RequestLog,
     /// Its table names the NICs, so it must follow one that is plugged again.
     nics: Vec<u32>,
-}
-
-/// A guest with a full disk must still have its proxy, so a failure is only logged.
-fn tell_guest(vmid: Vmid, init: Init, trust: Trust) {
-    let write = move || ask::trust(&View::inside(init, &pmxcfs::container(vmid)?.current)?.tree, trust);
-    if let Err(error) = run::within(WRITING, write).flatten() {
-        journal::record(vmid, Kind::Policy, &format!("its placeholders are not up to date: {error:#}"));
-    }
 }
 
 fn nics_inside(vmid: Vmid) -> Result<Vec<u32>> {
@@ -94,7 +92,7 @@ impl Keeper {
             diversion,
             answerer: Arc::default(),
             unanswered: 0,
-            lines: Budget::default(),
+            requests: RequestLog::default(),
             nics: Vec::new(),
         };
         keeper.set_up()?;
@@ -140,17 +138,6 @@ impl Keeper {
         Ok(())
     }
 
-    fn log(&mut self, request: Request, totals: &mut Totals) {
-        totals.requests += 1;
-        totals.refused += u64::from(request.is_denied());
-        // Past this, the proxy refuses them anyway.
-        if !self.lines.spend(REQUESTS, clock::uptime_ms()) {
-            return;
-        }
-        let event = Event { request: Some(request), ..Event::new(clock::now(), Kind::Request) };
-        let _ = journal::append(self.vmid, &[event]);
-    }
-
     fn listen(&mut self, buffer: &mut [u8], state: &mut ProxyState) -> Result<()> {
         let Ok((report, _)) = self.channel.receive(buffer) else {
             let ending = files::poll(Duration::from_secs(1), || Ok(self.process.try_wait()?))?;
@@ -159,9 +146,13 @@ impl Keeper {
                 ending.map_or("it sent nonsense".into(), |status| status.to_string())
             );
         };
+        self.take(report, state)
+    }
+
+    fn take(&mut self, report: Report, state: &mut ProxyState) -> Result<()> {
         match report {
             Report::Question(ticket, question) => self.answer(ticket, question)?,
-            Report::Request(request) => self.log(request, &mut state.totals),
+            Report::Request(request) => self.requests.add(self.vmid, request, &mut state.totals),
             Report::Carried { sent, received } => {
                 state.totals.sent = state.totals.sent.saturating_add(sent);
                 state.totals.received = state.totals.received.saturating_add(received);
@@ -186,22 +177,41 @@ impl Keeper {
         Ok(())
     }
 
-    /// Returns when the container has ended, or needs no proxy any more.
-    fn serve(&mut self, records: &Records, state: &mut ProxyState) -> Result<()> {
+    /// Has the proxy drop its connections, and logs the requests that this cuts short.
+    fn wind_up(&mut self, state: &mut ProxyState) {
+        let _ = rustix::net::shutdown(&self.channel, Shutdown::Write);
+        let mut buffer = vec![0; MAX_MESSAGE];
+        let started = Instant::now();
+        while let Some(left) = WINDING_UP.checked_sub(started.elapsed())
+            && ready(&[(self.channel.as_fd(), PollFlags::POLLIN)], left).is_ok()
+            && let Ok((report, _)) = self.channel.receive(&mut buffer)
+        {
+            if matches!(report, Report::Request(_) | Report::Carried { .. }) {
+                let _ = self.take(report, state);
+            }
+        }
+    }
+
+    fn serve(&mut self, records: &Records, state: &mut ProxyState) -> Result<End> {
         let ended = self.init.watch()?;
+        let (stopped, on_signal) = UnixStream::pair()?;
+        signal_hook::low_level::pipe::register(SIGTERM, on_signal)?;
         let mut buffer = vec![0; MAX_MESSAGE];
         let mut saved = (state.totals, Instant::now());
         loop {
-            let all =
-                [ended.as_fd(), records.as_fd(), self.channel.as_fd()].map(|fd| (fd, PollFlags::POLLIN));
+            let all = [stopped.as_fd(), ended.as_fd(), records.as_fd(), self.channel.as_fd()]
+                .map(|fd| (fd, PollFlags::POLLIN));
             let patience = if saved.0 == state.totals && Arc::strong_count(&self.answerer) == 1 {
                 IDLE
             } else {
                 SAVE_EVERY
             };
-            let [has_ended, has_news, has_report] = ready(&all, patience)?[..] else { continue };
+            let [is_stopped, has_ended, has_news, has_report] = ready(&all, patience)?[..] else { continue };
+            if is_stopped {
+                return Ok(End::Stopped);
+            }
             if has_ended {
-                return Ok(());
+                return Ok(End::NotNeeded);
             }
             // If the directory was removed, the record is missing until the service writes it again.
             if has_news && records.changed()?.contains(&self.vmid) {
@@ -214,7 +224,7 @@ impl Keeper {
                         self.plan = Arc::new(plan);
                         self.set_up()?;
                     }
-                    _ => return Ok(()),
+                    _ => return Ok(End::NotNeeded),
                 }
             }
             if has_report {
@@ -249,12 +259,15 @@ pub fn run(vmid: Vmid) -> Result<()> {
     let mut state = ProxyState::read(vmid).filter(|state| state.init == init).unwrap_or(fresh);
     // First, since this file is how a quarantine knows of the proxy.
     state.write(vmid)?;
-    if let Err(error) =
-        Keeper::start(vmid, init, plan).and_then(|mut keeper| keeper.serve(&records, &mut state))
-    {
-        state.error = Some(format!("{error:#}"));
+    let outcome = Keeper::start(vmid, init, plan).and_then(|mut keeper| {
+        let outcome = keeper.serve(&records, &mut state);
+        keeper.wind_up(&mut state);
+        outcome
+    });
+    if !matches!(outcome, Ok(End::NotNeeded)) {
+        state.error = outcome.as_ref().err().map(|error| format!("{error:#}"));
         let _ = state.write(vmid);
-        return Err(error);
+        return outcome.map(drop);
     }
     let is_cut_off = records::readable(vmid).is_some_and(|record| record.plan.nics.is_empty());
     if init.is_alive() && !is_cut_off {
