@@ -28,14 +28,7 @@ const WITHOUT_COMMAND: &[(&str, &[Id])] = &[
     ),
     (
         "only the admin knows what the line was meant to say",
-        &[
-            Id::FirewallLineSkipped,
-            Id::FirewallNotLoaded,
-            Id::LineIgnored,
-            Id::NotSaved,
-            Id::NotUtf8,
-            Id::Policy,
-        ],
+        &[Id::FirewallLineSkipped, Id::FirewallNotLoaded, Id::LineIgnored, Id::NotSaved, Id::NotUtf8],
     ),
     (
         "it takes an address or a name that only the admin knows",
@@ -79,9 +72,10 @@ const COMMAND_NOT_IN_TABLE: &[(&str, &[Id])] = &[
     ("the scenario clone runs it", &[Id::OldBase]),
     ("the scenario strict runs it", &[Id::ProxyDown]),
     ("the scenario sessions runs it", &[Id::TableFull]),
-    ("it depends on what the DNS service has seen", &[Id::ResolverUnreachable, Id::TooManyNames]),
+    ("the scenario resolvers runs it", &[Id::ResolverUnreachable]),
+    ("the scenario learn runs it", &[Id::TooManyNames]),
     ("the scenario proxmox/open-vswitch runs it", &[Id::UnfilteredNic]),
-    ("the command helps only once the DHCP server answers again", &[Id::NoLease]),
+    ("the scenario leases runs it", &[Id::NoLease]),
     ("it takes a login and a trial, as in the datacenter scenarios", &[Id::NoTrial, Id::Unproven]),
 ];
 

@@ -65,6 +65,7 @@ advice clone a_copy
 advice doubtful-entry 'section "public = [\"192.168.10.0/25\"]"'
 advice earlier-section 'section "$stranger"'
 advice hostname 'section "hostname = \"other\""'
+only='--delete' advice policy 'section "alow = []"'
 advice mark 'edit $guest_fw "s/ v1 / v9 /"'
 advice mark-only 'edit $config "0,/^hookscript:/ { /^hookscript:/d }"'
 advice unguarded 'rm $guest_fw; edit $config "0,/^hookscript:/ { /^hookscript:/d }"'

@@ -50,10 +50,15 @@ applied=$(cat $policy_file)
 echo "${learning/'"*.example.net"'/$(seq -f '"n%g.example.com",' 510)}" >$policy_file
 exits 1 agentguard domains 101 --apply --yes
 says 'room for 2' "allow 101 '\*.example.org'"
+wildcard=$(grep -o 'agentguard allow 101 .*' <<<"$out")
 printed=$(agentguard domains 101)
+too_long=$(cat $policy_file)
 printf '%s\nsnapshots = "off"\n' "$printed" >$policy_file
 ok agentguard check 101
 same "the names that were left out" "$(grep -c 'does not fit' $policy_file)" 1
+echo "$too_long" >$policy_file
+ok bash -c "$wildcard"
+ok agentguard domains 101 --apply --yes
 echo "$applied" >$policy_file
 
 step "A clone does not get the whole internet"

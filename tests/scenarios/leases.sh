@@ -80,3 +80,14 @@ says 'went to [0-9a-f:]{17}, which is not its gateway 192.168.10.1'
 policy <<<$'[defaults]\nsnapshots = "off"\ngateway = "192.168.10.20"'
 restart 101
 confined 101
+
+step "enable says so if no server confirms the lease, and its advice helps once one does"
+ok agentguard disable 101
+ok ip netns exec router nft 'table ip mute { chain in { type filter hook input priority 0; udp dport 67 drop; }; }'
+ok agentguard enable 101
+says 'no DHCP server confirmed' 'pct reboot 101'
+ok ip netns exec router nft delete table ip mute
+ok pct reboot 101
+eventually "it is online" is_online
+ok agentguard enable 101
+omits 'no DHCP server'

@@ -100,4 +100,9 @@ says SERVFAIL
 log_shows 101 '10.0.0.99 does not answer the node, so no name resolves.*agentguard set 101 --dns 192.168.10.1$'
 attempt agentguard doctor
 says '10.0.0.99 does not answer' 'agentguard set 101 --dns 192.168.10.1$'
+said=$out
 holds "the slow one is not accused" not in_log 101 10.0.0.21
+ok bash -c "$(grep -o 'agentguard set 101 --dns.*' <<<"$said")"
+resolves 101 www.example.org 198.51.100.10
+attempt agentguard doctor
+omits 'does not answer'
