@@ -29,6 +29,8 @@ pub(super) fn explain(text: &str, error: &TomlError) -> String {
         "it has typographic quotes; write straight ones, as in \"text\"".into()
     } else if line.contains('\u{a0}') {
         "it has a no-break space, as text copied from a web page may; type the line again".into()
+    } else if line.trim_start().starts_with("```") {
+        "it has a Markdown fence, as text copied from a chat may; delete each line with ```".into()
     } else if error.message().contains("duplicate key") {
         "duplicate key; each section and each key may stand only once, so join the two".into()
     } else if let Some(word) = at.and_then(|at| bare_word(text, at)) {
@@ -53,6 +55,7 @@ mod tests {
             ("egress = allowlist # May", "as in \"allowlist\""),
             ("egress = “none”", "typographic"),
             ("keep\u{a0}= 1", "no-break"),
+            ("```toml", "Markdown"),
             ("waive = []\nwaive = []", "only once"),
             ("keep: 5", "`=`"),
         ] {
