@@ -8,7 +8,8 @@ use rcgen::{
     BasicConstraints, CertificateParams, CidrSubnet, DistinguishedName, DnType, ExtendedKeyUsagePurpose,
     GeneralSubtree, IsCa, Issuer, KeyPair, KeyUsagePurpose, NameConstraints,
 };
-use rustls::crypto::CryptoProvider;
+use rustls::crypto::ring::kx_group::{SECP256R1, SECP384R1, X25519};
+use rustls::crypto::{CryptoProvider, SupportedKxGroup};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{ClientConfig, ClientConnection, RootCertStore, ServerConfig};
@@ -22,12 +23,16 @@ pub const HTTP_2: &[u8] = b"h2";
 /// `agentguard verify` offers it. It is told of a failure by an alert or by silence, since it makes no request.
 pub const PROBE: &[u8] = b"agentguard-probe";
 
+/// By default rustls asks for P-384, which is slow, and costs a round trip since hardly any peer starts with it.
+static TO_SERVERS: &[&dyn SupportedKxGroup] = &[X25519, SECP256R1, SECP384R1];
+static TO_THE_GUEST: &[&dyn SupportedKxGroup] = &[X25519, SECP256R1];
+
 /// The two are for HTTP/1.1 alone, and for HTTP/2 first.
 type ByProtocol<T> = [Arc<T>; 2];
 
 #[allow(deprecated, reason = "ring lacks post-quantum key exchange, which the manual states")]
-fn provider() -> Arc<CryptoProvider> {
-    Arc::new(rustls::crypto::ring::default_provider())
+fn provider(kx_groups: &[&'static dyn SupportedKxGroup]) -> Arc<CryptoProvider> {
+    Arc::new(CryptoProvider { kx_groups: kx_groups.into(), ..rustls::crypto::ring::default_provider() })
 }
 
 fn protocols(with_http_2: bool) -> Vec<Vec<u8>> {
@@ -46,7 +51,7 @@ impl Clients {
         let mut roots = RootCertStore::empty();
         let all = CertificateDer::pem_file_iter(ROOTS).with_context(|| format!("cannot read {ROOTS}"))?;
         roots.add_parsable_certificates(all.flatten());
-        let config = ClientConfig::builder_with_provider(provider())
+        let config = ClientConfig::builder_with_provider(provider(TO_SERVERS))
             .with_safe_default_protocol_versions()?
             .with_root_certificates(roots)
             .with_no_client_auth();
@@ -64,7 +69,7 @@ impl Clients {
 
 /// The first bytes of a client that asks for this name.
 pub fn probe_hello(name: &str) -> Result<Vec<u8>> {
-    let mut config = ClientConfig::builder_with_provider(provider())
+    let mut config = ClientConfig::builder_with_provider(provider(TO_SERVERS))
         .with_safe_default_protocol_versions()?
         .with_root_certificates(RootCertStore::empty())
         .with_no_client_auth();
@@ -99,7 +104,7 @@ fn server(name: &str, issuer: &Issuer<KeyPair>) -> Result<ByProtocol<ServerConfi
     parameters.use_authority_key_identifier_extension = true;
     let key = KeyPair::generate()?;
     let chain = vec![parameters.signed_by(&key, issuer)?.der().clone()];
-    let config = ServerConfig::builder_with_provider(provider())
+    let config = ServerConfig::builder_with_provider(provider(TO_THE_GUEST))
         .with_safe_default_protocol_versions()?
         .with_no_client_auth()
         .with_single_cert(chain, PrivateKeyDer::Pkcs8(key.serialize_der().into()))?;
