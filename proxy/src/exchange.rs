@@ -162,6 +162,7 @@ pub async fn with_secret(
     let line = Line::new(keeper.clone(), entry);
     let pass_on = async {
         let request = add_secret(request, keeper, upstream).await?;
+        line.edit(|entry| entry.used_secret = true);
         let request = request.map(|body| body.counted(Some(line.clone()), Direction::Sent));
         forward(request, upstream, upgrades, Some(line.clone())).await
     };

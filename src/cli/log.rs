@@ -54,7 +54,7 @@ fn parse_since(text: &str) -> Result<i64, String> {
 }
 
 fn request(request: &Request) -> String {
-    let Request { method, host, path, status, sent, received, refused } = request;
+    let Request { method, host, path, status, sent, received, refused, .. } = request;
     let outcome = refused.as_ref().map_or(format!("sent {sent} B, received {received} B"), |why| {
         format!("{}: {why}", if request.is_denied() { "refused" } else { "failed" })
     });

@@ -87,7 +87,7 @@ pub fn supervise(
         if undelivered.iter().copied().any(asks_to_end) {
             asked_to_end.get_or_insert_with(Instant::now);
         }
-        undelivered.retain(|signal| !attached.signal(*signal));
+        undelivered.retain(|signal| !attached.signal(*signal, how.insists));
         if last_look.elapsed() < LOOK_EVERY {
             continue;
         }

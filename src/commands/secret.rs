@@ -28,9 +28,7 @@ pub fn users(name: &SecretName) -> Result<Vec<User>> {
     let policy = pmxcfs::policy();
     let mut users = Vec::new();
     for (node, container) in gather::guarded_in_cluster(|_| true)? {
-        let own = Identity::of(&container, &policy).policy;
-        let mut listed: Vec<_> = own.secrets.into_iter().map(|secret| secret.name).collect();
-        listed.extend(own.missing_secrets);
+        let mut listed = Identity::of(&container, &policy).policy.listed_secrets();
         if listed.contains(name) {
             listed.retain(|other| other != name);
             users.push(User { vmid: container.vmid, node, others: listed });

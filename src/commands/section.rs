@@ -12,6 +12,7 @@ use crate::model::event::reasons;
 use crate::model::facts::POLICY_FILE;
 use crate::model::finding::{Finding, Id};
 use crate::model::profile::ProfileName;
+use crate::model::text::commas;
 use crate::node::proxmox::pmxcfs;
 use crate::policy::{Editor, Effective, Masked, Policy};
 use crate::pve::id::Vmid;
@@ -169,17 +170,37 @@ pub fn bind_to_hostname(editor: &mut Editor, container: &Container) -> Result<()
 /// Before a container loses the last place that has its id. Its own section would then pass for an earlier one's.
 pub fn keep_section_without_id(steps: &mut Steps, container: &Container) {
     let vmid = container.vmid;
-    let file = files::read(POLICY_FILE).ok().flatten().unwrap_or_default();
-    let policy = Policy::parse(&Masked::of(&file).readable);
-    if policy.section_id(vmid).is_none() || Identity::of(container, &policy).owner != Owner::This {
-        return;
-    }
-    let edit = SectionEdit::unbound(vmid, Box::new(|editor, _| bind_to_hostname(editor, container)));
-    if let Err(error) = edit.run(steps, &format!("bind [container.{vmid}] to its hostname"), || Ok(())) {
-        let finding = Finding::warn(Id::Step, format!("[container.{vmid}] will not apply to it any more"));
-        steps
-            .findings
-            .push(finding.because(format!("{error:#}")).fix(format!("agentguard set {vmid} --adopt")));
+    let mut rebind = || {
+        let masked = Masked::of(&files::read(POLICY_FILE)?.unwrap_or_default());
+        ensure!(!masked.hides(vmid), "it is not valid TOML");
+        let policy = Policy::parse(&masked.readable);
+        let identity = Identity::of(container, &policy);
+        if policy.section_id(vmid).is_none() || identity.owner != Owner::This {
+            return Ok(());
+        }
+        // Any later container could have this hostname, so it must not be enough for a secret.
+        let secrets = identity.policy.listed_secrets();
+        let edit = |editor: &mut Editor, _: &Effective| {
+            if !secrets.is_empty() {
+                editor.set_list("secrets", &[])?;
+            }
+            bind_to_hostname(editor, container)
+        };
+        let what = format!("bind [container.{vmid}] to its hostname");
+        SectionEdit::unbound(vmid, Box::new(edit)).run(steps, &what, || Ok(()))?;
+        if !secrets.is_empty() {
+            let fix =
+                format!("once it is guarded again: agentguard set {vmid} --secrets {}", commas(secrets));
+            steps
+                .findings
+                .push(Finding::note(Id::NoSecret, "it has lost its id, and with that its secrets").fix(fix));
+        }
+        Ok(())
+    };
+    if let Err(error) = rebind() {
+        let finding = Finding::warn(Id::Step, format!("[container.{vmid}] may not apply to it any more"));
+        let fix = format!("before you guard it again: agentguard set {vmid} --adopt");
+        steps.findings.push(finding.because(format!("{error:#}")).fix(fix));
     }
 }
 

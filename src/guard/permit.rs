@@ -148,6 +148,10 @@ impl<'lock> Facts<'lock> {
         self.permit(approve::naming(&self.node, &self.container))
     }
 
+    pub fn judge_only_naming(&self) -> Permit<'lock> {
+        self.permit(approve::only_naming(&self.node, &self.container))
+    }
+
     pub fn judge_change(&self, revoked: &[Opening]) -> (Vec<Finding>, Permit<'lock>) {
         let (findings, approved) = approve::change(&self.node, &self.container, revoked);
         (findings, self.permit(approved))

@@ -135,6 +135,12 @@ pub fn naming(node: &Node, container: &Container) -> Approved {
     approved
 }
 
+/// For a copy that has not started yet. It gets an id, and its first start still compares it with its source.
+pub fn only_naming(node: &Node, container: &Container) -> Approved {
+    let approved = naming(node, container);
+    Approved { mark: Some(unaccepted_mark(container, approved.id)), ..approved }
+}
+
 /// What the old mark says stays, so that a copy is still known for one.
 pub fn unaccepted_mark(container: &Container, id: Option<ContainerId>) -> Mark {
     let old = container.readable_mark();

@@ -189,7 +189,8 @@ fn judge_section(container: &Container, identity: &Identity, policy: &Policy) ->
 
 fn judge_copy(vmid: Vmid, mark: &Mark, own: &Effective, policy: &Policy) -> Option<Finding> {
     let source = mark.vmid;
-    if source == vmid {
+    // A copy of a copy may have the first one's VMID, but has the id of the one between.
+    if source == vmid && mark.id.is_none_or(|id| id.vmid == vmid) {
         return None;
     }
     let key = looser(own, mark, &policy.resolve(Some(source), mark.profile.as_ref()))?;
@@ -197,7 +198,8 @@ fn judge_copy(vmid: Vmid, mark: &Mark, own: &Effective, policy: &Policy) -> Opti
         format!("it is a copy of CT {source}, and its `{key}` would be looser than that container's");
     let mut fix = format!("to accept that: agentguard enable {vmid}");
     if policy.has_section(source) {
-        fix = format!("to give it the same policy: agentguard set {vmid} --copy-from {source}\n{fix}");
+        let option = if source == vmid { "--adopt".into() } else { format!("--copy-from {source}") };
+        fix = format!("to give it the same policy: agentguard set {vmid} {option}\n{fix}");
     }
     Some(Finding::refuse(Id::Clone, message).key(key).at(firewall_file(vmid), None).fix(fix))
 }
@@ -279,12 +281,7 @@ mod tests {
 
     #[test]
     fn a_new_container_or_a_copy_inherits_nothing() {
-        for mark in [
-            "",
-            "v1 vmid=100 id=100-000000000001 egress=internet",
-            "v1 vmid=100 egress=internet",
-            "v1 vmid=101 id=900-000000000002 egress=internet",
-        ] {
+        for mark in ["", "v1 vmid=100 id=100-000000000001 egress=internet", "v1 vmid=100 egress=internet"] {
             let (identity, findings) =
                 judged("", mark, &format!("{SECTION}alow = 1\nchain = 'a:snippets/b'"));
             assert_eq!(ids(&findings), ["earlier-section"], "{mark}");
@@ -292,6 +289,15 @@ mod tests {
             assert_eq!(identity.policy, Policy::default().defaults());
             assert_eq!((identity.errors, identity.own_chain), (vec![], None));
         }
+    }
+
+    #[test]
+    fn a_copy_of_a_copy_is_a_copy_under_its_first_vmid_too() {
+        let mark = "v1 vmid=101 id=900-000000000002 egress=internet";
+        let section = |key| format!("[container.101]\nid = '101-000000000001'\n{key}");
+        assert_eq!(ids(&judged("", mark, &section("allow = ['10.0.0.1']")).1), ["earlier-section"]);
+        assert_eq!(ids(&judged("", mark, &section("inbound = []")).1), ["earlier-section", "clone"]);
+        assert_eq!(ids(&judged("", &mark.replace("internet", "none"), "").1), ["clone"]);
     }
 
     #[test]

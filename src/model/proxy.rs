@@ -104,6 +104,9 @@ pub struct Request {
     pub received: u64,
     /// Why the proxy did not pass it on.
     pub refused: Option<String>,
+    /// Whether the proxy added the secret. The request may have failed after that.
+    #[serde(default)]
+    pub used_secret: bool,
 }
 
 impl Request {

@@ -32,6 +32,17 @@ pub enum Snapshots {
     Off,
 }
 
+impl Snapshots {
+    /// As in the policy file.
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Required => "required",
+            Self::BestEffort => "best-effort",
+            Self::Off => "off",
+        }
+    }
+}
+
 /// One line of a container's config that the admin accepts.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Waiver {
@@ -134,6 +145,11 @@ pub struct Effective {
 }
 
 impl Effective {
+    /// Whether they are set or not.
+    pub fn listed_secrets(&self) -> Vec<SecretName> {
+        self.secrets.iter().map(|secret| &secret.name).chain(&self.missing_secrets).cloned().collect()
+    }
+
     pub fn all_domains(&self) -> Vec<Domain> {
         let sorted: BTreeSet<_> = self.domains.iter().flat_map(|(_, domains)| domains).collect();
         sorted.into_iter().cloned().collect()

@@ -17,17 +17,22 @@ use crate::pve::id::Vmid;
 
 const POLL: Duration = Duration::from_secs(2);
 
-/// Not while Proxmox is still making it, or moving it.
+/// Not while Proxmox is still making or moving it. And not if its mark names this very VMID as the source,
+/// since only the foreign id then shows that it is a copy.
 fn needs_id(container: &Container) -> bool {
-    let id = container.readable_mark().and_then(|mark| mark.id);
+    let id = container.readable_mark().filter(|mark| mark.vmid != container.vmid).and_then(|mark| mark.id);
     id.is_some_and(|id| id.vmid != container.vmid) && container.config.current.get("lock").is_none()
 }
 
 fn give_id(vmid: Vmid) -> Result<()> {
+    // A config that cannot be read now is being made or destroyed.
+    if !gather::container(vmid).is_ok_and(|container| needs_id(&container)) {
+        return Ok(());
+    }
     let locked = Locked::take(vmid)?;
     let facts = Facts::gather(&locked)?;
     if needs_id(facts.container()) {
-        apply::write_firewall(&facts.judge_naming())?;
+        apply::write_firewall(&facts.judge_only_naming())?;
     }
     Ok(())
 }
@@ -39,9 +44,12 @@ fn look(seen: &mut BTreeMap<Vmid, u64>, complaints: &mut Complaints) -> Result<(
     guests.retain(|_, guest| guest.kind == "lxc" && guest.node == node);
     seen.retain(|vmid, _| guests.contains_key(vmid));
     for (vmid, guest) in guests {
-        let is_new = seen.insert(vmid, guest.version) != Some(guest.version);
-        if is_new && gather::container(vmid).is_ok_and(|container| needs_id(&container)) {
-            complaints.about(&format!("give CT {vmid} an id of its own"), give_id(vmid));
+        if seen.get(&vmid) != Some(&guest.version) {
+            let outcome = give_id(vmid);
+            if outcome.is_ok() {
+                seen.insert(vmid, guest.version);
+            }
+            complaints.about(&format!("give CT {vmid} an id of its own"), outcome);
         }
     }
     Ok(())

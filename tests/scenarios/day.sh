@@ -75,7 +75,7 @@ changes_nothing exits 125 agentguard run claude --for 5 -- true
 
 step "--for ends it, and its work still comes out"
 echo 'trap "sleep 1; echo half >/srv/work; exit" TERM; while :; do sleep 0.1; done' >app/child
-exits 143 agentguard run claude --for 2s --copy app:/srv --out /srv/work:partial -- sh -c 'sh child; true'
+exits 143 agentguard run claude --for 2s --copy app:/srv --out /srv/work:partial -- bash -c 'trap exit TERM; sh child; true'
 says 'ran out of time'
 same "the work of its child, in a directory that was root's" "$(cat partial)" half
 

@@ -114,7 +114,10 @@ create 101
 ok agentguard set 101 --egress none --snapshots off
 ok agentguard enable 101
 ok pct set 101 --hostname renamed
+ok agentguard set 101 --secrets anthropic
 ok agentguard disable 101
+says 'agentguard set 101 --secrets anthropic'
+holds "a hostname grants no secret" not grep anthropic $policy_file
 ok agentguard enable 101
 ok pct set 101 --hostname again
 start 101

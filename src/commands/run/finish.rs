@@ -21,7 +21,7 @@ use crate::node::guest_files::compare::Compare;
 use crate::node::paths::RUN;
 use crate::node::proxmox::pmxcfs;
 use crate::node::proxy;
-use crate::policy::{KeyChange, Snapshots};
+use crate::policy::KeyChange;
 use crate::sys::files::{Lock, private_dir};
 
 const COPYING_OUT: Duration = Duration::from_secs(1800);
@@ -62,13 +62,8 @@ impl Run<'_> {
         let change = |change| SectionChange::Keys(vec![change]);
         set(steps, self.vmid(), &change(KeyChange::Delete("snapshots".into())))?;
         let own = Identity::of(&gather::container(self.vmid())?, &pmxcfs::policy()).policy.snapshots;
-        let word = match mode.filter(|mode| *mode != own) {
-            None => return Ok(()),
-            Some(Snapshots::Required) => "required",
-            Some(Snapshots::BestEffort) => "best-effort",
-            Some(Snapshots::Off) => "off",
-        };
-        set(steps, self.vmid(), &change(KeyChange::Value("snapshots", word.into()))).map(drop)
+        let Some(mode) = mode.filter(|mode| *mode != own) else { return Ok(()) };
+        set(steps, self.vmid(), &change(KeyChange::Value("snapshots", mode.word().into()))).map(drop)
     }
 
     fn collect(&mut self, steps: &mut Steps) -> Result<()> {

@@ -38,6 +38,39 @@ fn without(entry: &Opening, layer: &Effective, base: &Effective) -> Option<Strin
     Some(replace_list(entry.key(), added().filter(|own| own.key() == entry.key() && own != entry)))
 }
 
+/// The options that keep what the profile gives the container, but for `domains`, and for waivers.
+fn kept_without_profile(own: &Effective, profile: &Effective, defaults: &Effective) -> Vec<String> {
+    let options = |policy: &Effective| {
+        let mut inbound = policy.inbound.clone();
+        inbound.sort_by_key(|entry| entry.from == Net::ALL);
+        [
+            replace_list("egress", [policy.egress]),
+            replace_list("blocked", [if policy.rejects { "reject" } else { "drop" }]),
+            replace_list("allow", &policy.allow),
+            replace_list("deny", &policy.deny),
+            replace_list("public", &policy.public),
+            replace_list("gateway", policy.gateway),
+            policy.dns.as_ref().map(|named| replace_list("dns", named)).unwrap_or_default(),
+            replace_list("inbound", inbound),
+            replace_list("snapshots", [policy.snapshots.word()]),
+            replace_list("keep", [policy.keep]),
+            replace_list("chain", &policy.chain),
+        ]
+    };
+    let is_from_profile =
+        options(profile).into_iter().zip(options(defaults)).map(|(it, default)| it != default);
+    let mut kept: Vec<_> = options(own)
+        .into_iter()
+        .zip(is_from_profile)
+        .filter(|(_, is_from)| *is_from)
+        .map(|(option, _)| option)
+        .collect();
+    if !own.listed_secrets().is_empty() {
+        kept.push(replace_list("secrets", own.listed_secrets()));
+    }
+    kept
+}
+
 fn revoke(vmid: Vmid, entry: &Opening) -> String {
     format!("agentguard revoke {vmid} {}", entry.arguments())
 }
@@ -51,7 +84,8 @@ impl Revocation<'_> {
             return format!("agentguard set defaults {option}\nthat closes it for every container");
         }
         let Some(name) = &self.policy.profile else { return revoke(vmid, entry) };
-        let Some(option) = without(entry, &self.file.resolve(None, Some(name)), &defaults) else {
+        let profile = self.file.resolve(None, Some(name));
+        let Some(option) = without(entry, &profile, &defaults) else {
             return revoke(vmid, entry);
         };
         // The admin's profile only adds to a shipped one. So it has to leave the profile.
@@ -61,11 +95,11 @@ impl Revocation<'_> {
                 "agentguard set profile.{name} {option}\nthat closes it for every container with that profile"
             );
         }
-        let own = without(entry, self.policy, &defaults).unwrap_or_default();
-        let Effective { egress, rejects, .. } = self.policy;
-        let blocked = if *rejects { " --blocked reject" } else { "" };
+        let mut options = kept_without_profile(self.policy, &profile, &defaults);
+        options.extend(without(entry, self.policy, &defaults));
         format!(
-            "agentguard set {vmid} --delete profile --egress {egress}{blocked} {own}\nthat takes its profile {name} away"
+            "agentguard set {vmid} --delete profile {}\nthat takes its profile {name} away",
+            options.join(" ")
         )
     }
 

@@ -120,6 +120,8 @@ fn an_entry_of_a_profile_is_taken_out_where_it_stands() {
     let shipped = "[container.101]\nprofile = 'claude'\ndomains = ['a.example']";
     let fix = "agentguard set 101 --delete profile --egress strict --blocked reject --domains a.example\n";
     assert!(revoke("api.anthropic.com", shipped)[0].starts_with(fix));
+    let tightened = format!("[profile.claude]\ninbound = []\ndeny = ['203.0.113.7']\n{shipped}");
+    assert!(revoke("api.anthropic.com", &tightened)[0].contains("--deny 203.0.113.7 --inbound '' --domains"));
 }
 
 #[test]

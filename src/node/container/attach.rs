@@ -54,6 +54,7 @@ pub struct Attached {
     outputs: Vec<Receiver<()>>,
     /// The command's process group, once it has been sent a signal.
     group: Option<Pid>,
+    has_signalled_group: bool,
 }
 
 /// Ends when the command has, even if something that it started still holds the pipe.
@@ -164,11 +165,22 @@ impl Attached {
             }
         }
         let child = command.spawn().context("cannot run lxc-attach")?;
-        Ok(Self { child, has_ended, outputs, group: None })
+        Ok(Self { child, has_ended, outputs, group: None, has_signalled_group: false })
     }
 
-    /// False if the command has not started yet.
-    pub fn signal(&mut self, signal: Signal) -> bool {
+    /// Not `lxc-attach`, which would end at once, and so hide the command's status.
+    fn signal_group(&mut self, group: Pid, signal: Signal) {
+        self.has_signalled_group = true;
+        let names = fs::read_dir("/proc").into_iter().flatten().flatten().map(|entry| entry.file_name());
+        for pid in names.filter_map(|name| name.to_str()?.parse().ok()).map(Pid::from_raw) {
+            if getpgid(Some(pid)) == Ok(group) && pid.as_raw().unsigned_abs() != self.child.id() {
+                let _ = kill(pid, signal);
+            }
+        }
+    }
+
+    /// With `to_all`, SIGTERM goes to what the command has started too. False if it has not started yet.
+    pub fn signal(&mut self, signal: Signal, to_all: bool) -> bool {
         let id = self.child.id();
         let children = fs::read_to_string(format!("/proc/{id}/task/{id}/children")).unwrap_or_default();
         let Some(pid) =
@@ -180,6 +192,10 @@ impl Attached {
         self.group = getpgid(Some(pid)).ok().filter(|group| *group != getpgrp()).or(self.group);
         match (signal, self.group) {
             (Signal::SIGINT | Signal::SIGQUIT, Some(group)) => killpg(group, signal).is_ok(),
+            (Signal::SIGTERM, Some(group)) if to_all => {
+                self.signal_group(group, signal);
+                true
+            }
             _ => kill(pid, signal).is_ok(),
         }
     }
@@ -205,9 +221,10 @@ impl Attached {
     pub fn end_leftovers(&mut self, grace: Duration) -> Result<()> {
         // Until then, `lxc-attach` itself counts as one of the group.
         self.child.wait()?;
-        let Some(group) = self.group.filter(|group| killpg(*group, Signal::SIGTERM).is_ok()) else {
-            return Ok(());
-        };
+        let Some(group) = self.group else { return Ok(()) };
+        if !self.has_signalled_group {
+            self.signal_group(group, Signal::SIGTERM);
+        }
         if files::poll(grace, || Ok(killpg(group, None).err()))?.is_none() {
             let _ = killpg(group, Signal::SIGKILL);
         }

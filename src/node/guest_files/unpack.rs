@@ -211,7 +211,7 @@ impl Unpacker<'_> {
 /// It adds to a directory that exists, and replaces the files in it that the stream has too.
 pub fn unpack(job: &Unpack, owner: Owner, input: impl Read) -> Result<Tally> {
     // Another copy may be writing into the same directory.
-    let partial = format!(".agentguard-partial-{:x}", random::number()?);
+    let partial = format!("agentguard-partial-{:x}", random::number()?);
     let mut unpacker =
         Unpacker { job, owner, open: Vec::new(), top: PathBuf::new(), partial, tally: Tally::default() };
     let mut archive = Archive::new(io::BufReader::with_capacity(256 << 10, input));

@@ -26,10 +26,10 @@ impl RequestLog {
         totals.requests += 1;
         totals.refused += u64::from(request.is_denied());
         let now = clock::uptime_ms();
-        let has_room = if request.refused.is_some() {
-            self.refused.spend(REFUSED, now)
-        } else {
+        let has_room = if request.used_secret {
             self.served.spend(SERVED, now)
+        } else {
+            self.refused.spend(REFUSED, now)
         };
         if has_room {
             let event = Event { request: Some(request), ..Event::new(clock::now(), Kind::Request) };
