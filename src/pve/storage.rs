@@ -89,6 +89,13 @@ impl Storages {
         })
     }
 
+    /// The directory of a volume such as `pool:101/subvol-101-disk-0.subvol`, if it is a btrfs subvolume.
+    pub fn btrfs_subvolume(&self, volume: &str) -> Option<PathBuf> {
+        let (id, name) = volume.split_once(':').filter(|(_, name)| name.ends_with(".subvol"))?;
+        let storage = self.get(id).filter(|storage| storage.kind == "btrfs")?;
+        Some(PathBuf::from(storage.get("path")?).join("images").join(name))
+    }
+
     /// The file behind a volume id such as `local:snippets/mine.sh`.
     pub fn snippet(&self, volume: &str) -> Option<PathBuf> {
         let (id, name) = split_snippet(volume)?;

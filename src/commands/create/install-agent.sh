@@ -5,8 +5,6 @@ if ! command -v apt-get >/dev/null; then
     echo "--agent needs a Debian or Ubuntu template; for another, install the agent with --setup" >&2
     exit 1
 fi
-# On a btrfs subvolume, Proxmox leaves it closed to all but root.
-chmod a+rx /
 export DEBIAN_FRONTEND=noninteractive
 apt-get update --quiet --error-on=any
 apt-get install --yes --quiet --no-install-recommends ca-certificates curl git npm sudo
@@ -21,4 +19,7 @@ cp /root/.ssh/authorized_keys /home/agent/.ssh/
 # Where each agent looks for standing instructions.
 ln -sf /etc/agentguard.md /home/agent/.claude/CLAUDE.md
 ln -sf /etc/agentguard.md /home/agent/.codex/AGENTS.md
+# The container is the sandbox, and in a `run` nobody is there to approve each step.
+echo '{"permissions": {"defaultMode": "bypassPermissions"}}' >/home/agent/.claude/settings.json
+printf '%s\n' 'sandbox_mode = "danger-full-access"' 'approval_policy = "never"' >/home/agent/.codex/config.toml
 chown -hR agent:agent /home/agent

@@ -4,7 +4,9 @@ mod choose;
 mod furnish;
 mod options;
 
+use std::fs::{self, Permissions};
 use std::net::Ipv4Addr;
+use std::os::unix::fs::PermissionsExt;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -209,6 +211,15 @@ fn undo(steps: &mut Steps, before: &Node, vmid: Vmid) -> Result<()> {
     Ok(())
 }
 
+/// Proxmox leaves a btrfs subvolume closed to all but root, so no service with a user of its own could run.
+fn open_root_directory(vmid: Vmid) -> Result<()> {
+    let config = pmxcfs::container(vmid)?.current;
+    let volume = config.get("rootfs").and_then(|value| value.split(',').next()).unwrap_or_default();
+    let Some(root) = pmxcfs::storages()?.btrfs_subvolume(volume) else { return Ok(()) };
+    fs::set_permissions(&root, Permissions::from_mode(0o755))
+        .with_context(|| format!("cannot change the mode of {}", root.display()))
+}
+
 /// Starts the new container, and installs what was asked for. False if it is refused.
 fn launch(steps: &mut Steps, vmid: Vmid, options: &CreateOptions, policy: &Effective) -> Result<bool> {
     // Ctrl-C must not leave it under the open policy of its installation.
@@ -216,6 +227,7 @@ fn launch(steps: &mut Steps, vmid: Vmid, options: &CreateOptions, policy: &Effec
     if !steps.dry_run {
         // An earlier container with this VMID and no id may have left this.
         quarantine_flag::clear(vmid, &[])?;
+        open_root_directory(vmid)?;
         furnish::prepare(steps, vmid, options)?;
         let node = &gather::node()?;
         let container = gather::container(vmid)?;
