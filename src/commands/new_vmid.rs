@@ -5,7 +5,7 @@ use anyhow::{Context, Result, bail};
 use crate::judge::facts::Node;
 use crate::node::container::lock::CommandLock;
 use crate::node::copies;
-use crate::node::proxmox::pmxcfs;
+use crate::node::proxmox::{cluster_lock, pmxcfs};
 use crate::pve::cluster::automatic_vmids;
 use crate::pve::id::Vmid;
 use crate::sys::files;
@@ -15,6 +15,7 @@ pub const VMID_TRIES: usize = 5;
 
 /// A free VMID, and the lock that keeps every other command on this node from taking it.
 pub fn reserve_vmid(node: &Node, asked: Option<Vmid>) -> Result<(Vmid, CommandLock)> {
+    cluster_lock::clear_all_abandoned();
     // The list is read under the lock: its last holder may just have made the container.
     let reserve = |vmid: Vmid| match CommandLock::if_free(vmid)? {
         Some(lock) if !pmxcfs::guests()?.contains_key(&vmid) && !copies::exists(vmid) => {

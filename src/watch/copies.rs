@@ -1,4 +1,4 @@
-//! Removes the copy of a `run` that was killed, or that a reboot of the node cut short.
+//! Removes what a killed command has left: its locks, and the copy of a `run`. A reboot can leave such a copy too.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -8,7 +8,7 @@ use anyhow::Result;
 use super::complaints::Complaints;
 use crate::node::copies;
 use crate::node::host::systemd;
-use crate::node::proxmox::pmxcfs;
+use crate::node::proxmox::{cluster_lock, pmxcfs};
 
 const POLL: Duration = Duration::from_secs(2);
 /// For a copy that cannot be removed yet, as during a backup.
@@ -18,7 +18,11 @@ pub fn run() -> Result<Infallible> {
     let mut complaints = Complaints::default();
     let mut pause = POLL;
     loop {
-        if !copies::any_is_abandoned() || !pmxcfs::has_quorum() {
+        let has_quorum = pmxcfs::has_quorum();
+        if has_quorum {
+            cluster_lock::clear_all_abandoned();
+        }
+        if !has_quorum || !copies::any_is_abandoned() {
             pause = POLL;
         } else if !systemd::is_active("agentguard-reap") {
             // Outside the service's sandbox, in which `pct` cannot work.

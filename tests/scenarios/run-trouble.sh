@@ -76,6 +76,8 @@ for ((nth = 5; ; nth += ${KILL_STRIDE:-13})); do
     kills=$((kills + 1))
     eventually "nothing is left after a kill at step $nth" is_as_before
 done
+ok cat /root/said
+says 'ended with status 0'
 holds "it was killed often, $kills times" test $kills -ge 8
 
 step "A quarantined copy stays"

@@ -57,6 +57,15 @@ pub fn clear_abandoned(name: &str) {
     }
 }
 
+/// Proxmox would wait two minutes for such a lock, and fail a clone or an edit meanwhile.
+pub fn clear_all_abandoned() {
+    for entry in fs::read_dir(RUN).into_iter().flatten().flatten() {
+        if let Some(name) = entry.file_name().to_string_lossy().strip_suffix(".claim") {
+            clear_abandoned(name);
+        }
+    }
+}
+
 pub struct ClusterLock {
     name: String,
     _turn: Lock,

@@ -17,6 +17,7 @@ inventory() {
     ls /etc/pve/lxc/ /etc/pve/firewall/
     grep --no-messages '^\[' "$policy_file" || true
     grep --no-messages '^lock:' /etc/pve/lxc/*.conf || true
+    find /etc/pve/priv/lock -name 'firewall-*' -o -name 'agentguard-*' 2>/dev/null || true
     find /srv/pool/images -mindepth 2 -maxdepth 2 2>/dev/null | sort
     find /var/lib/agentguard/copies /run/agentguard/keys-* -type f 2>/dev/null || true
     kernel_rules --terse | grep -oP 'veth\d+i0' | sort -u
