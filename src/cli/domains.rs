@@ -134,7 +134,9 @@ impl Review {
             None if !self.has_records => vec![self.nothing_recorded()],
             None => vec![
                 "The container chose these names, and can send data to each. Review them.".into(),
-                format!("To allow these names and no others: agentguard domains {vmid} --apply"),
+                format!(
+                    "To allow only these, and those of [defaults] and its profile: agentguard domains {vmid} --apply"
+                ),
             ],
         };
         advice.extend(self.other_nodes());
@@ -163,10 +165,15 @@ impl Review {
             if !out.json {
                 print(self.learned.iter().map(|name| format!("learned: {name}")));
                 print(self.other_nodes());
+                if self.egress == Egress::Strict {
+                    print([format!(
+                        "Under strict, a port other than 443 and 80 needs: agentguard allow {vmid} NAME:PORT"
+                    )]);
+                }
             }
             let names = count(self.learned.len() as u64, "new name");
             steps.confirm(&format!(
-                "CT {vmid} chose {names}, and can send data to each. Add them to its `domains`, and block all other names?"
+                "CT {vmid} chose {names}, and can send data to each. Add them to its `domains`, and block every name that its policy does not list?"
             ))?;
             let changes = vec![
                 KeyChange::AddDomains(self.learned.iter().map(stored).collect()),

@@ -164,6 +164,7 @@ fn brief(report: &Report) -> Vec<String> {
         lines.push(format!(
             "agentguard: CT {vmid} is kept, because {why}; to remove it: agentguard destroy {vmid}"
         ));
+        lines.push(format!("  to get its work: agentguard diff {vmid}, and agentguard cp {vmid}:PATH DIR"));
     }
     lines
 }
@@ -210,7 +211,10 @@ pub fn run(args: &RunArgs, out: Output) -> Result<u8> {
         })
     })?;
     if !out.json {
-        say(prepared.findings.iter().map(|finding| format!("agentguard: {}", finding.message)));
+        for finding in &prepared.findings {
+            let fix = finding.fix.iter().flat_map(|fix| fix.lines()).map(|line| format!("  fix: {line}"));
+            say([format!("agentguard: {}", finding.message)].into_iter().chain(fix));
+        }
     }
     let mut run = prepared.result;
     run.execute();

@@ -13,9 +13,9 @@ use crate::judge::assess::{Assessment, spoils_plan};
 use crate::judge::identity::{Identity, Owner};
 use crate::model::facts::POLICY_FILE;
 use crate::model::finding::{Finding, Id};
-use crate::model::text::join;
+use crate::model::text::{commas, join};
 use crate::node::proxmox::pmxcfs::{self, require_quorum};
-use crate::policy::{Editor, KeyChange, Policy};
+use crate::policy::{Editor, Effective, KeyChange, Policy};
 use crate::pve::id::Vmid;
 
 pub enum SectionChange {
@@ -130,6 +130,23 @@ fn concerns_policy(finding: &Finding) -> bool {
         )
 }
 
+/// Whoever adds a secret may not expect that this replaces the list.
+fn replaced_secrets(before: &Identity, after: &Effective) -> Option<Finding> {
+    let old = before.policy.listed_secrets();
+    let new = after.listed_secrets();
+    let lost: Vec<_> = old.iter().filter(|name| !new.contains(name)).collect();
+    if lost.is_empty() || new.iter().all(|name| old.contains(name)) {
+        return None;
+    }
+    let all = commas(lost.iter().copied().chain(&new));
+    let finding = Finding::warn(Id::NoSecret, format!("it no longer has these secrets: {}", join(lost)));
+    Some(
+        finding
+            .key("secrets")
+            .fix(format!("to keep them too: agentguard set {} --secrets {all}", before.id.vmid)),
+    )
+}
+
 /// Without a section, it would inherit the profile in its mark.
 fn drop_profile(steps: &mut Steps, locked: &Locked) -> Result<()> {
     let facts = Facts::gather(locked)?;
@@ -161,6 +178,7 @@ pub fn set(steps: &mut Steps, vmid: Vmid, change: &SectionChange) -> Result<Stri
     let mut node = facts.node().clone();
     node.policy = write(steps, &facts, change)?;
     node.policy.secrets = pmxcfs::secrets().map(|store| store.without_values()).unwrap_or_default();
+    steps.findings.extend(replaced_secrets(&facts.identity(), &node.policy.effective(vmid)));
     let is_changed = !steps.done.is_empty();
     let is_guarded = facts.container().is_guarded();
     if is_guarded {

@@ -54,6 +54,10 @@ in_guest 101 'env; cat /etc/systemd/system.conf.d/agentguard.conf'
 says '^ANTHROPIC_API_KEY=agentguard-placeholder' '^OWN=1' '^NODE_EXTRA_CA_CERTS=' '^DefaultEnvironment=ANTHROPIC_API_KEY'
 ok openssl x509 -noout -text -in "/proc/$(init_of 101)/root/usr/local/share/ca-certificates/agentguard.crt"
 says 'Name Constraints: critical' 'DNS:api.anthropic.com'
+certificate=$(cat "/proc/$(init_of 101)/root/usr/local/share/ca-certificates/agentguard.crt")
+ok agentguard allow 101 api.example.org
+in_guest 101 'cat /usr/local/share/ca-certificates/agentguard.crt'
+same "its certificate, after a change that concerns no secret" "$out" "$certificate"
 asks 101 --verbose https://shared.example.org/
 says 'issuer: CN=mock'
 server_missed made-up
@@ -117,7 +121,9 @@ set_secret anthropic made-up-third
 step "A server that the node does not trust gets nothing"
 dns-record api.openai.com 198.51.100.11
 set_secret openai made-up-openai
-ok agentguard set 101 --secrets anthropic,openai
+ok agentguard set 101 --secrets openai
+says 'no longer has these secrets: anthropic'
+ok bash -c "$(grep -o 'agentguard set 101 --secrets anthropic,openai' <<<"$out")"
 asks 101 https://api.openai.com/v1/models
 says 'does not trust' 'status 502'
 exits 1 agentguard verify 101 "${verify_targets[@]/www.example.org/api.openai.com}"

@@ -128,8 +128,20 @@ impl Revocation<'_> {
         }
         let revoked = self.file.expand(entry);
         let overlaps = |other: &Domain| revoked.iter().any(|own| self.still_opens(other, own));
-        let (other, _) = self.policy.domains.iter().find(|(_, domains)| domains.iter().any(overlaps))?;
-        egress.is_allowlist().then(|| self.by_entry(opening, &Opening::Name(other.clone())))
+        let (other, domains) =
+            self.policy.domains.iter().find(|(_, domains)| domains.iter().any(overlaps))?;
+        let mut finding = self.by_entry(opening, &Opening::Name(other.clone()));
+        // A preset can only go as a whole, so its other names come back one by one.
+        let rest: String = domains
+            .iter()
+            .filter(|own| !overlaps(own))
+            .map(|own| format!(" {}", shell_word(&own.to_string())))
+            .collect();
+        if let Some(fix) = finding.fix.as_mut().filter(|_| !rest.is_empty()) {
+            let end = fix.find('\n').unwrap_or(fix.len());
+            fix.insert_str(end, &format!(" && agentguard allow {}{rest}", self.situation.plan.vmid));
+        }
+        egress.is_allowlist().then_some(finding)
     }
 
     /// What is open without any entry.

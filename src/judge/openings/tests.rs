@@ -118,7 +118,8 @@ fn an_entry_of_a_profile_is_taken_out_where_it_stands() {
     let policy = "[profile.ci]\nallow = ['10.0.0.1', '10.0.0.2']\n[container.101]\nprofile = 'ci'";
     assert!(revoke("10.0.0.1", policy)[0].starts_with("agentguard set profile.ci --allow 10.0.0.2\n"));
     let shipped = "[container.101]\nprofile = 'claude'\ndomains = ['a.example']";
-    let fix = "agentguard set 101 --delete profile --egress strict --blocked reject --domains a.example\n";
+    let fix = "agentguard set 101 --delete profile --egress strict --blocked reject --domains a.example \
+               && agentguard allow 101 mcp-proxy.anthropic.com claude.ai ";
     assert!(revoke("api.anthropic.com", shipped)[0].starts_with(fix));
     let tightened = format!("[profile.claude]\ninbound = []\ndeny = ['203.0.113.7']\n{shipped}");
     assert!(revoke("api.anthropic.com", &tightened)[0].contains("--deny 203.0.113.7 --inbound '' --domains"));

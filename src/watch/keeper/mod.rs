@@ -61,6 +61,8 @@ struct Keeper {
     answerer: Arc<Answerer>,
     /// Setups that the proxy has not answered yet.
     unanswered: usize,
+    /// The authority's certificate, with the names that it is for.
+    certificate: Option<(Vec<String>, String)>,
     requests: RequestLog,
     /// Its table names the NICs, so it must follow one that is plugged again.
     nics: Vec<u32>,
@@ -92,6 +94,7 @@ impl Keeper {
             diversion,
             answerer: Arc::default(),
             unanswered: 0,
+            certificate: None,
             requests: RequestLog::default(),
             nics: Vec::new(),
         };
@@ -99,13 +102,27 @@ impl Keeper {
         Ok(keeper)
     }
 
+    /// Those that have a secret.
+    fn names(&self) -> Vec<String> {
+        let names: BTreeSet<_> = self.plan.secret_hosts().map(|host| host.name.to_string()).collect();
+        names.into_iter().collect()
+    }
+
+    /// The old certificate stays while its names do. A new one in the guest would look like the agent's work.
+    fn lasting(&mut self, new: Option<String>) -> Option<String> {
+        let names = self.names();
+        if self.certificate.as_ref().is_none_or(|(old, _)| *old != names) {
+            self.certificate = new.map(|new| (names, new));
+        }
+        self.certificate.as_ref().map(|(_, certificate)| certificate.clone())
+    }
+
     fn set_up(&mut self) -> Result<()> {
         self.nics = nics_inside(self.vmid)?;
         self.diversion.follow(&self.plan, &self.nics)?;
-        let names: BTreeSet<_> = self.plan.secret_hosts().map(|host| host.name.to_string()).collect();
         let setup = Setup {
             authority_key: proxy::authority_key(self.vmid, self.init),
-            names: names.into_iter().collect(),
+            names: self.names(),
             checks_names: self.plan.egress.is_by_name(),
         };
         let listener = self.listener.take();
@@ -166,6 +183,7 @@ impl Keeper {
                     proxy::save_authority_key(self.vmid, self.init, &key)?;
                     let variables =
                         self.plan.secrets.iter().flat_map(|secret| secret.variables.clone()).collect();
+                    let certificate = self.lasting(certificate);
                     tell_guest(self.vmid, self.init, Trust { certificate, variables });
                     state.process = Init::of(self.process.id().try_into()?);
                     state.plan = Some((*self.plan).clone());
