@@ -17,7 +17,7 @@ use time::{Duration, OffsetDateTime};
 use tokio::io::{AsyncRead, BufReader};
 
 const ROOTS: &str = "/etc/ssl/certs/ca-certificates.crt";
-const READ_AHEAD: usize = 64 << 10;
+const READ_AHEAD: usize = 32 << 10;
 pub const HTTP_1: &[u8] = b"http/1.1";
 pub const HTTP_2: &[u8] = b"h2";
 /// `agentguard verify` offers it. It is told of a failure by an alert or by silence, since it makes no request.
