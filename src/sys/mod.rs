@@ -7,6 +7,7 @@ pub mod files;
 pub mod poll;
 pub mod process;
 pub mod random;
+pub mod restart;
 pub mod run;
 pub mod sandbox;
 mod seccomp;

@@ -111,6 +111,17 @@ mkdir small
 mount -t tmpfs -o size=8M none small
 one_line 'less than 5%' agentguard cp 101:/many/a small
 
+step "Ctrl-Z and fg in the middle of a copy"
+agentguard cp 101:/many/a paused &
+copier=$!
+while kill -STOP $copier 2>/dev/null; do
+    sleep 0.002
+    kill -CONT $copier 2>/dev/null || true
+    sleep 0.002
+done
+holds "the copy succeeds" wait $copier
+same "its files" "$(find paused -type f | wc -l)" 5100
+
 step "A quarantined or stopped container can be read, and not written"
 ok agentguard quarantine 101
 ok agentguard cp 101:/srv/app/new frozen

@@ -8,6 +8,7 @@ use rustix::rand::{GetRandomFlags, getrandom};
 
 use crate::model::dns::{ADDRESS, Lookup, UpstreamReply, frame, framed};
 use crate::model::name::Name;
+use crate::sys::restart::restarting;
 
 /// How long to wait for one resolver. Less than the five seconds after which a guest's C library asks again.
 pub const TURN: Duration = Duration::from_secs(4);
@@ -58,7 +59,7 @@ fn over_tcp(server: SocketAddr, lookup: &Lookup, deadline: Instant) -> Option<Up
             return lookup.read(message);
         }
         stream.set_read_timeout(Some(left(deadline)?)).ok()?;
-        let length = stream.read(&mut buffer).ok().filter(|length| *length > 0)?;
+        let length = restarting(|| stream.read(&mut buffer)).ok().filter(|length| *length > 0)?;
         reply.extend(buffer.get(..length)?);
     }
 }

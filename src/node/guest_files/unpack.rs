@@ -19,6 +19,7 @@ use super::pack::{RUN_BY_GIT, TOP};
 use crate::model::text::plain_path;
 use crate::sys::dir::{Dir, type_of};
 use crate::sys::random;
+use crate::sys::restart::Restarting;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Unpack {
@@ -214,7 +215,7 @@ pub fn unpack(job: &Unpack, owner: Owner, input: impl Read) -> Result<Tally> {
     let partial = format!("agentguard-partial-{:x}", random::number()?);
     let mut unpacker =
         Unpacker { job, owner, open: Vec::new(), top: PathBuf::new(), partial, tally: Tally::default() };
-    let mut archive = Archive::new(io::BufReader::with_capacity(256 << 10, input));
+    let mut archive = Archive::new(io::BufReader::with_capacity(256 << 10, Restarting(input)));
     for entry in archive.entries()? {
         unpacker.entry(&mut entry?)?;
     }
