@@ -1,5 +1,6 @@
 //! The records of the copies that agentguard has made and may destroy. They outlive a reboot.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -70,8 +71,9 @@ impl Claim {
     }
 }
 
-/// Whether the maker of a copy has ended without removing it.
-pub fn any_is_abandoned() -> bool {
+/// The tokens of the copies whose makers have ended without removing them.
+pub fn abandoned() -> BTreeSet<String> {
     let is_free = |record: &CopyRecord| matches!(Claim::within(record.vmid, Duration::ZERO), Ok(Some(_)));
-    all().iter().any(|record| record.template_of.is_none() && is_free(record))
+    let left = all().into_iter().filter(|record| record.template_of.is_none() && is_free(record));
+    left.map(|record| record.token).collect()
 }

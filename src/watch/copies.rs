@@ -1,7 +1,8 @@
 //! Removes what a killed command has left: its locks, and the copy of a `run`. A reboot can leave such a copy too.
 
+use std::collections::BTreeSet;
 use std::convert::Infallible;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
@@ -16,19 +17,23 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
 pub fn run() -> Result<Infallible> {
     let mut complaints = Complaints::default();
+    let mut tried = BTreeSet::new();
+    let mut last_try = Instant::now();
     let mut pause = POLL;
     loop {
-        let has_quorum = pmxcfs::has_quorum();
-        if has_quorum {
-            cluster_lock::clear_all_abandoned();
+        std::thread::sleep(POLL);
+        if !pmxcfs::has_quorum() {
+            continue;
         }
-        if !has_quorum || !copies::any_is_abandoned() {
-            pause = POLL;
-        } else if !systemd::is_active("agentguard-reap") {
+        cluster_lock::clear_all_abandoned();
+        let abandoned = copies::abandoned();
+        let is_retry = abandoned.is_subset(&tried);
+        let is_due = !abandoned.is_empty() && (!is_retry || last_try.elapsed() >= pause);
+        if is_due && !systemd::is_active("agentguard-reap") {
             // Outside the service's sandbox, in which `pct` cannot work.
             complaints.about("remove abandoned copies", systemd::run_detached("reap", &["internal", "reap"]));
-            pause = (pause + POLL).min(LONGEST_PAUSE);
+            pause = if is_retry { (pause + POLL).min(LONGEST_PAUSE) } else { POLL };
+            (tried, last_try) = (abandoned, Instant::now());
         }
-        std::thread::sleep(pause);
     }
 }

@@ -120,7 +120,7 @@ impl<'a> Run<'a> {
     /// If it fails, nothing is left.
     pub fn prepare(steps: &mut Steps, options: &'a RunOptions) -> Result<Self> {
         check_paths(options)?;
-        if !service::is_up() && copies::any_is_abandoned() {
+        if !service::is_up() && !copies::abandoned().is_empty() {
             let _ = systemd::run_detached("reap", &["internal", "reap"]);
         }
         let copying =
