@@ -379,7 +379,7 @@ impl NetworkPlan {
         }
         let mut dns: Vec<_> = self.resolvers.iter().map(Ipv4Addr::to_string).collect();
         if self.nics.iter().any(|nic| self.dhcp_resolver_net(nic).is_some()) {
-            dns.push("its DHCP server".into());
+            dns.push("its DHCP server and its lease's router and resolvers".into());
         }
         if !dns.is_empty() {
             parts.push(format!("DNS to {}", join(&dns)));

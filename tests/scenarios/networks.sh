@@ -74,10 +74,16 @@ write_policy() {
     [[ ! $egress =~ allowlist|strict ]] || echo "domains = [\"$name\"]"
 }
 
+# With the whole internet, a container may ask its resolver and its gateway.
+may_ask_lanhost() {
+    [ "${drawn[egress]}" = internet ] || return 1
+    [[ ${drawn[resolver]} == *.20 || (${drawn[wiring]} == bridged && ${drawn[gateway]} == *.20) ]]
+}
+
 try_network() {
     local name=www.example.org before=offline after=offline probes=("${everyday_probes[@]}" ten_net)
     [ "${drawn[egress]}" != unlisted ] || name=api.example.org
-    [[ ${drawn[resolver]} == *.20 && ${drawn[egress]} == internet ]] || probes+=(lan_dns)
+    may_ask_lanhost || probes+=(lan_dns)
     build_network
     start 101
     gets_through 101 "${probes[@]}"
