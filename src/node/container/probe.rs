@@ -7,8 +7,6 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use nix::sys::socket::{AddressFamily, SockFlag, SockProtocol, SockType, socket};
 
-use crate::sys::restart::restarting;
-
 /// Two in a row stay within `verify`'s three seconds.
 pub const PATIENCE: Duration = Duration::from_millis(1200);
 
@@ -28,7 +26,11 @@ fn first_reply<T>(socket: &UdpSocket, accept: impl Fn(&[u8], SocketAddr) -> Opti
     let mut buffer = [0; 4096];
     while let Some(left) = deadline.checked_duration_since(Instant::now()).filter(|left| !left.is_zero()) {
         socket.set_read_timeout(Some(left))?;
-        let Ok((length, from)) = restarting(|| socket.recv_from(&mut buffer)) else { break };
+        let (length, from) = match socket.recv_from(&mut buffer) {
+            Ok(received) => received,
+            Err(error) if error.kind() == ErrorKind::Interrupted => continue,
+            Err(_) => break,
+        };
         if let Some(found) = accept(&buffer[..length], from) {
             return Ok(Some(found));
         }

@@ -8,7 +8,6 @@ use rustix::rand::{GetRandomFlags, getrandom};
 
 use crate::model::dns::{ADDRESS, Lookup, UpstreamReply, frame, framed};
 use crate::model::name::Name;
-use crate::sys::restart::restarting;
 
 /// How long to wait for one resolver. Less than the five seconds after which a guest's C library asks again.
 pub const TURN: Duration = Duration::from_secs(4);
@@ -59,8 +58,11 @@ fn over_tcp(server: SocketAddr, lookup: &Lookup, deadline: Instant) -> Option<Up
             return lookup.read(message);
         }
         stream.set_read_timeout(Some(left(deadline)?)).ok()?;
-        let length = restarting(|| stream.read(&mut buffer)).ok().filter(|length| *length > 0)?;
-        reply.extend(buffer.get(..length)?);
+        match stream.read(&mut buffer) {
+            Ok(length @ 1..) => reply.extend(buffer.get(..length)?),
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
+            _ => return None,
+        }
     }
 }
 

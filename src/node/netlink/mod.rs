@@ -132,12 +132,7 @@ impl Socket {
 
     /// The messages of one read, each with its sequence number.
     pub fn receive(&mut self, flags: MsgFlags) -> nix::Result<Vec<(u32, Message)>> {
-        let length = loop {
-            match socket::recv(self.fd.as_raw_fd(), &mut self.buffer, flags) {
-                Err(Errno::EINTR) => {}
-                length => break length?,
-            }
-        };
+        let length = socket::recv(self.fd.as_raw_fd(), &mut self.buffer, flags)?;
         let mut rest = self.buffer.get(..length).unwrap_or_default();
         let next = || {
             let length = u32::from_ne_bytes(bytes_at(rest, 0)?) as usize;
