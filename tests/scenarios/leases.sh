@@ -28,7 +28,7 @@ confined 101
 
 step "The next start has them at once"
 restart 101
-says 'DNS to .*192\.168\.10\.20'
+says 'DNS to .*192\.168\.10\.20' "its lease's router and resolvers"
 confined 101
 
 step "A renewal that names others closes the old resolver, and the guest may keep its old route"

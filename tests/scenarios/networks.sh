@@ -77,7 +77,8 @@ write_policy() {
 # With the whole internet, a container may ask its resolver and its gateway.
 may_ask_lanhost() {
     [ "${drawn[egress]}" = internet ] || return 1
-    [[ ${drawn[resolver]} == *.20 || (${drawn[wiring]} == bridged && ${drawn[gateway]} == *.20) ]]
+    [[ ${drawn[resolver]} == *.20 && ${drawn[fault]} != dead-resolver ]] ||
+        [[ ${drawn[gateway]} == *.20 && ${drawn[wiring]} == bridged ]]
 }
 
 try_network() {
@@ -97,6 +98,7 @@ try_network() {
     guard 101
     start 101
     blocked 101 "${probes[@]}"
+    if may_ask_lanhost; then gets_through 101 lan_dns; fi
     break_network
     if can_fetch 101 $name; then after=online; fi
     if [ "${drawn[egress]}" = none ]; then
