@@ -7,6 +7,16 @@
 # shellcheck source=lib/service.sh
 . "$(dirname "$0")/lib/service.sh"
 
+# The quarantine may have frozen it before it had an address to send probes from.
+boots_when_thawed() { echo 0 >/sys/fs/cgroup/lxc/101/ns/cgroup.freeze && has_booted 101; }
+
+cut_off_until_released() {
+    eventually "it has booted" boots_when_thawed
+    blocked 101 public_host lan_http
+    ok agentguard release 101
+    confined 101
+}
+
 create 101
 start 101
 gets_through 101 "${everyday_probes[@]}" public_host
@@ -22,10 +32,28 @@ eventually "pre-start is at its snapshot" test -e /tmp/snapshotting
 ok agentguard quarantine 101
 holds "the start succeeds" wait $starter
 restore $helper
-blocked 101 public_host lan_http
-ok agentguard release 101
-await_boot 101
-confined 101
+cut_off_until_released
+
+step "A quarantine that overtakes a pre-start which waits for the lock"
+stop 101
+lock=/run/agentguard/101.lock
+hook_waits() { hook=$(pgrep --full 'agentguard 101 pre-start$') && grep -qx $lock <<<"$(readlink "/proc/$hook"/fd/*)"; }
+exec 5>>$lock
+holds "the lock is ours" flock --wait 10 5
+pct start 101 >/tmp/start.log 2>&1 5>&- &
+starter=$!
+eventually "pre-start waits for the lock" hook_waits
+kill -STOP "$hook"
+exec 5>&-
+# Its snapshot has to wait for the start.
+agentguard quarantine 101 >/tmp/quarantine.log 2>&1 &
+quarantiner=$!
+eventually "the quarantine is recorded" grep -q quarantine=1 /etc/pve/firewall/101.fw
+kill -CONT "$hook"
+holds "the start succeeds" wait $starter
+holds "the quarantine succeeds" wait $quarantiner
+holds "its mark still says so" grep -q quarantine=1 /etc/pve/firewall/101.fw
+cut_off_until_released
 
 step "A quarantine while disable is at work"
 cp /usr/sbin/pct /tmp/pct
