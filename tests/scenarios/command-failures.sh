@@ -80,7 +80,7 @@ holds "it is frozen" is_frozen 101
 
 step "It is frozen again after a thaw, even one while the service was down"
 ok systemctl stop agentguard
-echo 0 >/sys/fs/cgroup/lxc/101/ns/cgroup.freeze
+thaw 101
 holds "it is thawed" not is_frozen 101
 ok systemctl start agentguard
 eventually "it is frozen again" is_frozen 101

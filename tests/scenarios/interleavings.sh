@@ -8,7 +8,7 @@
 . "$(dirname "$0")/lib/service.sh"
 
 # The quarantine may have frozen it before it had an address to send probes from.
-boots_when_thawed() { echo 0 >/sys/fs/cgroup/lxc/101/ns/cgroup.freeze && has_booted 101; }
+boots_when_thawed() { thaw 101 && has_booted 101; }
 
 cut_off_until_released() {
     eventually "it has booted" boots_when_thawed

@@ -41,7 +41,7 @@ fetches 102 http://www.example.org/
 blocked 102 public_host
 blocked 103 public_host
 holds "CT 103 is still frozen" is_frozen 103
-echo 0 >/sys/fs/cgroup/lxc/103/ns/cgroup.freeze
+thaw 103
 eventually "CT 103 is frozen again after a thaw" is_frozen 103
 holds "the policy is as it was" cmp /tmp/policy $policy_file
 holds "root got no mail" test ! -s /var/log/node/mail

@@ -26,6 +26,9 @@ notes_omit() { holds "the Notes of CT $1 do not say /$2/" not grep -qE -- "$2" <
 
 is_frozen() { grep -qx 'frozen 1' "/sys/fs/cgroup/lxc/$1/ns/cgroup.events"; }
 
+# thaw VMID: as Proxmox does at the end of a snapshot.
+thaw() { echo 0 >"/sys/fs/cgroup/lxc/$1/ns/cgroup.freeze"; }
+
 # Unlike node_state, it leaves out the kernel's sets, which a running container's traffic fills.
 admin_state() {
     echo "running: $(lxc-ls --running)"
