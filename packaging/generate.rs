@@ -9,19 +9,31 @@ use clap_complete::Shell;
 
 fn manual(command: &Command, directory: &Path) -> Result<()> {
     let source = concat!("agentguard ", env!("CARGO_PKG_VERSION"));
-    let page = clap_mangen::Man::new(command.clone()).section("8").source(source);
+    let page = clap_mangen::Man::new(command.clone())
+        .section("8")
+        .source(source);
     page.render(&mut File::create(directory.join(page.get_filename()))?)?;
-    command.get_subcommands().filter(|sub| !sub.is_hide_set()).try_for_each(|sub| manual(sub, directory))
+    command
+        .get_subcommands()
+        .filter(|sub| !sub.is_hide_set())
+        .try_for_each(|sub| manual(sub, directory))
 }
 
 fn main() -> Result<()> {
-    let directory = PathBuf::from(std::env::args_os().nth(1).context("usage: generate DIRECTORY")?);
+    let directory = PathBuf::from(
+        std::env::args_os()
+            .nth(1)
+            .context("usage: generate DIRECTORY")?,
+    );
     fs::create_dir_all(&directory)?;
     let mut command = agentguard::command_line();
     for shell in [Shell::Bash, Shell::Zsh, Shell::Fish] {
         clap_complete::generate_to(shell, &mut command, "agentguard", &directory)?;
     }
-    fs::rename(directory.join("agentguard.bash"), directory.join("agentguard"))?;
+    fs::rename(
+        directory.join("agentguard.bash"),
+        directory.join("agentguard"),
+    )?;
     command.build();
     manual(&command, &directory)
 }

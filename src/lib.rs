@@ -34,7 +34,9 @@ use clap::CommandFactory;
 
 /// The whole program. Proxmox and LXC call it as `agentguard VMID PHASE`, and admins with a command.
 pub fn main() -> ExitCode {
-    let mut words = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned());
+    let mut words = std::env::args_os()
+        .skip(1)
+        .map(|word| word.to_string_lossy().into_owned());
     let vmid = words.next().and_then(|word| word.parse().ok());
     let phase = words.next().filter(|word| hook::is_phase(word));
     // A hook takes no option, and must not do its work under `--dry-run` or `--help`.

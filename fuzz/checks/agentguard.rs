@@ -1,6 +1,9 @@
 //! The fuzz targets for agentguard's packet parsers. Each panics if an invariant is broken, and returns
 //! whether the input got past the parser.
-#![allow(clippy::unwrap_used, reason = "a panic is how a fuzz target reports a fault")]
+#![allow(
+    clippy::unwrap_used,
+    reason = "a panic is how a fuzz target reports a fault"
+)]
 
 use std::net::Ipv4Addr;
 
@@ -9,48 +12,97 @@ use crate::node::container::dhcp;
 
 /// Reads the input as a guest's query.
 pub fn dns_query(input: &[u8]) -> bool {
-    let Some(query) = Query::parse(input) else { return false };
-    let many = Answer::Records { data: vec![vec![203, 0, 113, 1]; 64], ttl: 5 };
+    let Some(query) = Query::parse(input) else {
+        return false;
+    };
+    let many = Answer::Records {
+        data: vec![vec![203, 0, 113, 1]; 64],
+        ttl: 5,
+    };
     for answer in [Answer::Denied, Answer::Failed, many] {
         let reply = query.reply(&answer, true).unwrap();
         assert!(reply.len() <= MAX_DATAGRAM && reply[..2] == input[..2]);
-        assert!(Query::parse(&reply).is_none(), "a reply must not be answered again");
+        assert!(
+            Query::parse(&reply).is_none(),
+            "a reply must not be answered again"
+        );
     }
-    let Some(question) = query.question() else { return false };
-    let Some(name) = question.name.clone() else { return false };
+    let Some(question) = query.question() else {
+        return false;
+    };
+    let Some(name) = question.name.clone() else {
+        return false;
+    };
     assert_eq!(name.as_str().parse(), Ok(name.clone()));
     // The query that goes upstream asks for exactly the name that was judged.
-    let forwarded = Lookup { id: 7, name, kind: question.kind }.to_bytes().unwrap();
+    let forwarded = Lookup {
+        id: 7,
+        name,
+        kind: question.kind,
+    }
+    .to_bytes()
+    .unwrap();
     assert_eq!(Query::parse(&forwarded).unwrap().question(), Some(question));
     true
 }
 
 /// Reads the input as a resolver's reply.
 pub fn dns_reply(input: &[u8]) -> bool {
-    let lookup = Lookup { id: 7, name: "www.example.org".parse().unwrap(), kind: ADDRESS };
-    let Some(reply) = lookup.read(input) else { return false };
+    let lookup = Lookup {
+        id: 7,
+        name: "www.example.org".parse().unwrap(),
+        kind: ADDRESS,
+    };
+    let Some(reply) = lookup.read(input) else {
+        return false;
+    };
     assert_eq!(input[..2], [0, 7]);
-    let UpstreamReply::Found(found) = reply else { return false };
+    let UpstreamReply::Found(found) = reply else {
+        return false;
+    };
     let addresses = found.addresses();
     assert!(found.ttl <= MAX_TTL);
-    assert!(addresses.iter().all(|address| input.windows(4).any(|bytes| bytes == address.octets())));
+    assert!(
+        addresses
+            .iter()
+            .all(|address| input.windows(4).any(|bytes| bytes == address.octets()))
+    );
     // The guest is told exactly the addresses that the filter admits.
     let query = Query::parse(&lookup.to_bytes().unwrap()).unwrap();
     let passed_on = lookup.read(&query.reply(&found.into_answer(), false).unwrap());
-    assert!(matches!(passed_on, Some(UpstreamReply::Found(found)) if found.addresses() == addresses));
+    assert!(
+        matches!(passed_on, Some(UpstreamReply::Found(found)) if found.addresses() == addresses)
+    );
     true
 }
 
 /// Reads the input as an IP packet from a DHCP server.
 pub fn dhcp(input: &[u8]) -> bool {
-    let Some(reply) = dhcp::reply(input) else { return false };
-    let is_host =
-        |it: &Ipv4Addr| it.octets()[0] != 127 && !it.is_multicast() && ![0, !0].contains(&it.to_bits());
-    assert!(reply.resolvers.iter().chain(&reply.router).chain([&reply.address]).all(is_host));
+    let Some(reply) = dhcp::reply(input) else {
+        return false;
+    };
+    let is_host = |it: &Ipv4Addr| {
+        it.octets()[0] != 127 && !it.is_multicast() && ![0, !0].contains(&it.to_bits())
+    };
+    assert!(
+        reply
+            .resolvers
+            .iter()
+            .chain(&reply.router)
+            .chain([&reply.address])
+            .all(is_host)
+    );
     assert!(reply.resolvers.len() <= 4 && reply.router != Some(reply.address));
-    assert!(reply.subnet.is_none_or(|subnet| subnet.contains(reply.address) && subnet.prefix() >= 8));
+    assert!(
+        reply
+            .subnet
+            .is_none_or(|subnet| subnet.contains(reply.address) && subnet.prefix() >= 8)
+    );
     // No option can change the address, which follows the IP header, the UDP header and 16 bytes of BOOTP.
-    assert_eq!(reply.address.octets(), input[usize::from(input[0] & 15) * 4 + 24..][..4]);
+    assert_eq!(
+        reply.address.octets(),
+        input[usize::from(input[0] & 15) * 4 + 24..][..4]
+    );
     true
 }
 

@@ -1,6 +1,9 @@
 //! The fuzz targets for the proxy. Each panics if an invariant is broken, and returns whether the input
 //! got past the parser.
-#![allow(clippy::unwrap_used, reason = "a panic is how a fuzz target reports a fault")]
+#![allow(
+    clippy::unwrap_used,
+    reason = "a panic is how a fuzz target reports a fault"
+)]
 
 use std::pin::pin;
 use std::task::{Context, Poll, Waker};
@@ -28,13 +31,23 @@ fn complete<T>(future: impl Future<Output = T>) -> T {
 
 /// Reads the input as `METHOD TARGET`. What gets a secret must be within its limits after decoding.
 pub fn request_path(input: &[u8]) -> bool {
-    let Some((method, uri)) = str::from_utf8(input).ok().and_then(|text| text.split_once(' ')) else {
+    let Some((method, uri)) = str::from_utf8(input)
+        .ok()
+        .and_then(|text| text.split_once(' '))
+    else {
         return false;
     };
-    let (Ok(method), Ok(uri)) = (method.parse::<Method>(), uri.parse::<Uri>()) else { return false };
-    let rules =
-        ["/v1/*/items", "/open/*"].map(|path| Rule { methods: vec!["GET".into()], path: path.into() });
-    let git = GitAccess { repositories: vec!["me/*".into()], branches: Some(vec!["agent/*".into()]) };
+    let (Ok(method), Ok(uri)) = (method.parse::<Method>(), uri.parse::<Uri>()) else {
+        return false;
+    };
+    let rules = ["/v1/*/items", "/open/*"].map(|path| Rule {
+        methods: vec!["GET".into()],
+        path: path.into(),
+    });
+    let git = GitAccess {
+        repositories: vec!["me/*".into()],
+        branches: Some(vec!["agent/*".into()]),
+    };
     let grants = [Grant {
         secret: "s".into(),
         header: "h".into(),
@@ -42,14 +55,17 @@ pub fn request_path(input: &[u8]) -> bool {
         rules: rules.into(),
         git: Some(git),
     }];
-    let Ok(permit) = rules::permit(&grants, "git.example.org", &method, &uri) else { return false };
+    let Ok(permit) = rules::permit(&grants, "git.example.org", &method, &uri) else {
+        return false;
+    };
     let path = percent_decode_str(uri.path()).decode_utf8_lossy();
     let segments: Vec<_> = path.split('/').collect();
     assert!(!segments.contains(&"..") && !path.contains(['\\', '%']));
     match (method.as_str(), &segments[..]) {
         ("POST", ["", "me", _, "git-receive-pack"]) => assert!(permit.branches.is_some()),
         ("POST", ["", "me", _, "git-upload-pack"])
-        | ("GET", ["", "me", _, "info", "refs"] | ["", "v1", _, "items"] | ["", "open", _, ..]) => {}
+        | ("GET", ["", "me", _, "info", "refs"] | ["", "v1", _, "items"] | ["", "open", _, ..]) => {
+        }
         other => unreachable!("{other:?} got the secret"),
     }
     true
@@ -59,7 +75,9 @@ pub fn request_path(input: &[u8]) -> bool {
 fn collect_urls<'a>(provider: Provider, field: &str, value: &'a Value, urls: &mut Vec<&'a str>) {
     match value {
         Value::String(url) if fields::is_url_field(field) => urls.push(url),
-        Value::Array(values) => values.iter().for_each(|value| collect_urls(provider, field, value, urls)),
+        Value::Array(values) => values
+            .iter()
+            .for_each(|value| collect_urls(provider, field, value, urls)),
         Value::Object(entries) => {
             for (key, value) in entries {
                 if field == "variables" {
@@ -78,14 +96,23 @@ fn collect_urls<'a>(provider: Provider, field: &str, value: &'a Value, urls: &mu
 pub fn relay_json(input: &[u8]) -> bool {
     let mut has_passed = false;
     for provider in [Provider::Anthropic, Provider::OpenAi, Provider::Gemini] {
-        let Ok(hosts) = fields::named_hosts(provider, input) else { continue };
+        let Ok(hosts) = fields::named_hosts(provider, input) else {
+            continue;
+        };
         let hosts = hosts.into_entries();
         // Unlike the scanner, serde_json rejects unpaired surrogates, huge numbers and deep nesting.
-        let Ok(document) = serde_json::from_slice(input) else { continue };
+        let Ok(document) = serde_json::from_slice(input) else {
+            continue;
+        };
         let mut urls = Vec::new();
         collect_urls(provider, "", &document, &mut urls);
         for text in urls.into_iter().filter(|text| !provider.is_own_file(text)) {
-            let Some(url) = url::Url::parse(text).ok().filter(|url| url.scheme() != "data") else { continue };
+            let Some(url) = url::Url::parse(text)
+                .ok()
+                .filter(|url| url.scheme() != "data")
+            else {
+                continue;
+            };
             let name = url.domain().unwrap().trim_end_matches('.');
             let entry = format!("{name}:{}", url.port_or_known_default().unwrap());
             assert!(hosts.contains(&entry), "{entry} is missing from {hosts:?}");
@@ -97,19 +124,29 @@ pub fn relay_json(input: &[u8]) -> bool {
 
 /// Reads the input as a line with a Content-Encoding, a line with a Content-Type, and a body.
 pub fn relay_body(input: &[u8]) -> bool {
-    let [encoding, content_type, body] = input.splitn(3, |byte| *byte == b'\n').collect::<Vec<_>>()[..]
+    let [encoding, content_type, body] =
+        input.splitn(3, |byte| *byte == b'\n').collect::<Vec<_>>()[..]
     else {
         return false;
     };
     let mut headers = HeaderMap::new();
     for (name, value) in [(CONTENT_ENCODING, encoding), (CONTENT_TYPE, content_type)] {
-        let Ok(value) = HeaderValue::from_bytes(value) else { return false };
+        let Ok(value) = HeaderValue::from_bytes(value) else {
+            return false;
+        };
         headers.insert(name, value);
     }
-    let Ok(hosts) = payload::named_hosts(Provider::OpenAi, &headers, body) else { return false };
+    let Ok(hosts) = payload::named_hosts(Provider::OpenAi, &headers, body) else {
+        return false;
+    };
     // No header may hide a body that a server could also read as plain JSON.
     if serde_json::from_slice::<Value>(body).is_ok() {
-        assert_eq!(hosts.into_entries(), fields::named_hosts(Provider::OpenAi, body).unwrap().into_entries());
+        assert_eq!(
+            hosts.into_entries(),
+            fields::named_hosts(Provider::OpenAi, body)
+                .unwrap()
+                .into_entries()
+        );
     }
     true
 }
@@ -120,10 +157,16 @@ fn decode_frames(mut bytes: &[u8]) -> (Vec<u8>, usize) {
     let mut data = Vec::new();
     let mut control_size = 0;
     while !bytes.is_empty() {
-        assert!(bytes[0] & 0x70 == 0 && bytes[1] >= 0x80, "a frame is compressed or not masked");
+        assert!(
+            bytes[0] & 0x70 == 0 && bytes[1] >= 0x80,
+            "a frame is compressed or not masked"
+        );
         let (length, start) = match bytes[1] - 0x80 {
             126 => (u16::from_be_bytes([bytes[2], bytes[3]]).into(), 8),
-            127 => (u64::from_be_bytes(bytes[2..10].try_into().unwrap()) as usize, 14),
+            127 => (
+                u64::from_be_bytes(bytes[2..10].try_into().unwrap()) as usize,
+                14,
+            ),
             length => (length.into(), 6),
         };
         if bytes[0] & 8 == 0 {
@@ -144,14 +187,22 @@ pub fn websocket_frames(input: &[u8]) -> bool {
     let mut has_message = false;
     loop {
         let mut unchecked = Vec::new();
-        let received =
-            complete(websocket::receive_message(&mut guest, &mut unchecked, &MemoryBudget::default()));
+        let received = complete(websocket::receive_message(
+            &mut guest,
+            &mut unchecked,
+            &MemoryBudget::default(),
+        ));
         assert_eq!(decode_frames(&unchecked), (Vec::new(), unchecked.len()));
-        let Ok(message) = received else { return has_message };
+        let Ok(message) = received else {
+            return has_message;
+        };
         has_message |= message.is_some();
         let message = message.unwrap_or_default();
         let original = &input[consumed..][..message.len() + unchecked.len()];
-        assert_eq!(decode_frames(original), (frames::unmask(&message).unwrap(), unchecked.len()));
+        assert_eq!(
+            decode_frames(original),
+            (frames::unmask(&message).unwrap(), unchecked.len())
+        );
         consumed += original.len();
     }
 }
@@ -162,10 +213,17 @@ pub fn git_commands(input: &[u8]) -> bool {
     let whole = reader.read(input);
     let mut piecewise = PushReader::default();
     let mut ends = (0..input.len()).step_by(7).chain([input.len()]);
-    assert_eq!(ends.find_map(|end| piecewise.read(&input[..end]).transpose()).transpose(), whole);
+    assert_eq!(
+        ends.find_map(|end| piecewise.read(&input[..end]).transpose())
+            .transpose(),
+        whole
+    );
     let Ok(Some(push)) = whole else { return false };
     assert!(push.rejection("why").ends_with(b"0000"));
-    if push.check(&["agent/*".into()], &input[reader.commands_length()..]).is_err() {
+    if push
+        .check(&["agent/*".into()], &input[reader.commands_length()..])
+        .is_err()
+    {
         return true;
     }
     let mut rest = input;
@@ -174,8 +232,14 @@ pub fn git_commands(input: &[u8]) -> bool {
         let line = str::from_utf8(&rest[4..length]).unwrap();
         let (command, capabilities) = line.split_once('\0').unwrap_or((line, ""));
         let name = command.splitn(3, ' ').nth(2);
-        assert!(name.map_or(command.starts_with("shallow "), |name| name.starts_with("refs/heads/agent/")));
-        assert!(!capabilities.split_whitespace().any(|word| word == "push-options"));
+        assert!(name.map_or(command.starts_with("shallow "), |name| {
+            name.starts_with("refs/heads/agent/")
+        }));
+        assert!(
+            !capabilities
+                .split_whitespace()
+                .any(|word| word == "push-options")
+        );
         rest = &rest[length..];
     }
     assert!(rest.len() == 4 || rest[4..].starts_with(b"PACK"));
@@ -194,9 +258,14 @@ pub fn client_hello(input: &[u8]) -> bool {
     let splits = [0, 1, 5, input.len() / 2];
     let names: Vec<_> = splits.into_iter().map(read).collect();
     // Garbage after the hello is an error only if it arrives with it, which leaves the connection unnamed.
-    let Some(name) = names.iter().flatten().next() else { return false };
+    let Some(name) = names.iter().flatten().next() else {
+        return false;
+    };
     assert!(names.iter().flatten().all(|other| other == name));
-    assert!(name.bytes().all(|b| b.is_ascii_lowercase() || b.is_ascii_digit() || b"-_.".contains(&b)));
+    assert!(
+        name.bytes()
+            .all(|b| b.is_ascii_lowercase() || b.is_ascii_digit() || b"-_.".contains(&b))
+    );
     true
 }
 

@@ -18,8 +18,12 @@ fn mutate(mut bytes: Vec<u8>, edits: Vec<(u8, Index, Index, u8)>) -> Vec<u8> {
             0 => bytes.insert(at, byte),
             1 if bytes.len() > 1 => _ = bytes.remove(at),
             2 => {
-                let run: Vec<_> =
-                    bytes.iter().skip(from.index(bytes.len())).take(byte.into()).copied().collect();
+                let run: Vec<_> = bytes
+                    .iter()
+                    .skip(from.index(bytes.len()))
+                    .take(byte.into())
+                    .copied()
+                    .collect();
                 bytes.splice(at..at, run);
             }
             _ => bytes[at] = byte,
@@ -30,16 +34,23 @@ fn mutate(mut bytes: Vec<u8>, edits: Vec<(u8, Index, Index, u8)>) -> Vec<u8> {
 
 /// `target` returns whether the input got past the parser. Every seed must, or it would test nothing.
 pub fn run(seeds: &str, target: fn(&[u8]) -> bool) {
-    let mut paths: Vec<_> =
-        fs::read_dir(Path::new(seeds)).unwrap().map(|file| file.unwrap().path()).collect();
+    let mut paths: Vec<_> = fs::read_dir(Path::new(seeds))
+        .unwrap()
+        .map(|file| file.unwrap().path())
+        .collect();
     paths.sort();
     let seeds: Vec<_> = paths.iter().map(|path| fs::read(path).unwrap()).collect();
     for (path, seed) in paths.iter().zip(&seeds) {
         assert!(target(seed), "the parser rejects {}", path.display());
     }
-    let edit = (0..5_u8, any::<Index>(), any::<Index>(), prop_oneof![any::<u8>(), select(SPECIAL)]);
-    let inputs =
-        (select(seeds), prop::collection::vec(edit, 1..4)).prop_map(|(seed, edits)| mutate(seed, edits));
+    let edit = (
+        0..5_u8,
+        any::<Index>(),
+        any::<Index>(),
+        prop_oneof![any::<u8>(), select(SPECIAL)],
+    );
+    let inputs = (select(seeds), prop::collection::vec(edit, 1..4))
+        .prop_map(|(seed, edits)| mutate(seed, edits));
     let config = ProptestConfig {
         cases: 3000,
         rng_seed: RngSeed::Fixed(1),

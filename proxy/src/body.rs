@@ -29,7 +29,11 @@ pub struct Line {
 
 impl Line {
     pub fn new(keeper: Arc<Keeper>, request: Request) -> Arc<Self> {
-        Arc::new(Self { keeper, request: Mutex::new(request), usage: Mutex::default() })
+        Arc::new(Self {
+            keeper,
+            request: Mutex::new(request),
+            usage: Mutex::default(),
+        })
     }
 
     /// Makes the line include the token counts in the response.
@@ -50,7 +54,12 @@ impl Line {
             Direction::Sent => request.sent += data.len() as u64,
             Direction::Received => {
                 request.received += data.len() as u64;
-                if let Some(scanner) = self.usage.lock().unwrap_or_else(PoisonError::into_inner).as_mut() {
+                if let Some(scanner) = self
+                    .usage
+                    .lock()
+                    .unwrap_or_else(PoisonError::into_inner)
+                    .as_mut()
+                {
                     scanner.feed(data);
                     request.tokens = scanner.total;
                 }
@@ -61,7 +70,10 @@ impl Line {
 
 impl Drop for Line {
     fn drop(&mut self) {
-        self.edit(|request| self.keeper.tell_later(Report::Request(std::mem::take(request))));
+        self.edit(|request| {
+            self.keeper
+                .tell_later(Report::Request(std::mem::take(request)))
+        });
     }
 }
 
@@ -80,11 +92,18 @@ pub struct Stream {
 
 impl Stream {
     pub fn new(first: impl Into<Bytes>, rest: Option<Incoming>) -> Self {
-        Self { first: first.into(), rest, counted: None }
+        Self {
+            first: first.into(),
+            rest,
+            counted: None,
+        }
     }
 
     pub fn counted(self, line: Option<Arc<Line>>, direction: Direction) -> Self {
-        Self { counted: line.map(|line| (line, direction)), ..self }
+        Self {
+            counted: line.map(|line| (line, direction)),
+            ..self
+        }
     }
 }
 
@@ -114,7 +133,10 @@ impl Body for Stream {
     }
 
     fn size_hint(&self) -> SizeHint {
-        let rest = self.rest.as_ref().map_or(Some(0), |rest| rest.size_hint().exact());
+        let rest = self
+            .rest
+            .as_ref()
+            .map_or(Some(0), |rest| rest.size_hint().exact());
         rest.map_or_else(SizeHint::new, |rest| {
             SizeHint::with_exact(rest.saturating_add(self.first.len() as u64))
         })

@@ -31,7 +31,9 @@ use crate::relay::{Inspector, websocket};
 use crate::rules;
 use crate::socket::{Socket, close_gracefully};
 use crate::tls::{Authority, Clients, HTTP_2, PROBE, read_ahead};
-use crate::upstream::{BUFFER, CONNECTION_WINDOW, HANDSHAKE, STREAM_WINDOW, Upstream, is_untrusted};
+use crate::upstream::{
+    BUFFER, CONNECTION_WINDOW, HANDSHAKE, STREAM_WINDOW, Upstream, is_untrusted,
+};
 
 /// How long a guest may be silent before the proxy also listens to the server, which may speak first.
 const SERVER_FIRST_DELAY: Duration = Duration::from_secs(1);
@@ -60,7 +62,11 @@ struct Terms {
 
 impl Terms {
     fn without_secret(target: Target) -> Self {
-        Self { target, has_secret: false, is_open_relay: false }
+        Self {
+            target,
+            has_secret: false,
+            is_open_relay: false,
+        }
     }
 }
 
@@ -82,13 +88,17 @@ where
     });
     if is_http_2 {
         let mut builder = http2::Builder::new(TokioExecutor::new());
-        builder.initial_stream_window_size(STREAM_WINDOW).initial_connection_window_size(CONNECTION_WINDOW);
+        builder
+            .initial_stream_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(CONNECTION_WINDOW);
         builder
             .max_concurrent_streams(MAX_STREAMS)
             .max_header_list_size(BUFFER as u32)
             .max_send_buf_size(BUFFER)
             .auto_date_header(false);
-        return Ok(builder.serve_connection(TokioIo::new(guest), service).await?);
+        return Ok(builder
+            .serve_connection(TokioIo::new(guest), service)
+            .await?);
     }
     let mut builder = http1::Builder::new();
     builder
@@ -97,8 +107,16 @@ where
         .max_buf_size(BUFFER)
         .preserve_header_case(true)
         .auto_date_header(false);
-    builder.serve_connection(TokioIo::new(guest), service).with_upgrades().await?;
-    if let Ok(Upgrade { guest, server, line }) = upgraded.try_recv() {
+    builder
+        .serve_connection(TokioIo::new(guest), service)
+        .with_upgrades()
+        .await?;
+    if let Ok(Upgrade {
+        guest,
+        server,
+        line,
+    }) = upgraded.try_recv()
+    {
         let guest = TokioIo::new(timeout(HANDSHAKE, guest).await??);
         let server = TokioIo::new(timeout(HANDSHAKE, server).await??);
         let mut guest = counted(guest, line.clone(), Direction::Sent);
@@ -112,7 +130,12 @@ where
 }
 
 /// The first request's `Host` chooses the server, and each later one must name it too.
-async fn plain_http(guest: Socket, target: Target, shared: Arc<Shared>, allowed: Allowed) -> Result<()> {
+async fn plain_http(
+    guest: Socket,
+    target: Target,
+    shared: Arc<Shared>,
+    allowed: Allowed,
+) -> Result<()> {
     let upstream = Arc::new(OnceCell::new());
     let held = upstream.clone();
     let respond = move |request: Request<Incoming>, upgrades| {
@@ -124,17 +147,24 @@ async fn plain_http(guest: Socket, target: Target, shared: Arc<Shared>, allowed:
         let upstream = held.clone();
         let allowed = allowed.clone();
         let connect = async move {
-            match keeper.ask(Question::Connect(target.clone())).await.map_err(Refusal::bad_gateway)? {
+            match keeper
+                .ask(Question::Connect(target.clone()))
+                .await
+                .map_err(Refusal::bad_gateway)?
+            {
                 (Answer::Allowed { has_secret: false }, Some(socket)) => {
-                    let target = Target { server: socket.peer(), ..target };
+                    let target = Target {
+                        server: socket.peer(),
+                        ..target
+                    };
                     let _ = allowed.set(Terms::without_secret(target.clone()));
                     let upstream = Upstream::new(keeper, target, None);
                     upstream.adopt(socket).await.map_err(Refusal::bad_gateway)?;
                     Ok(upstream)
                 }
-                (Answer::Refused(why), _) => {
-                    Err(Refusal::forbidden(format!("this connection is refused: {why}")))
-                }
+                (Answer::Refused(why), _) => Err(Refusal::forbidden(format!(
+                    "this connection is refused: {why}"
+                ))),
                 (Answer::Failed { why, .. }, _) => Err(Refusal::bad_gateway(why)),
                 _ => Err(Refusal::bad_gateway("the node gave no connection")),
             }
@@ -142,8 +172,13 @@ async fn plain_http(guest: Socket, target: Target, shared: Arc<Shared>, allowed:
         async move {
             let pass_on = async {
                 let upstream = upstream.get_or_try_init(|| connect).await?;
-                forward(request.map(|body| Stream::new(Bytes::new(), Some(body))), upstream, &upgrades, None)
-                    .await
+                forward(
+                    request.map(|body| Stream::new(Bytes::new(), Some(body))),
+                    upstream,
+                    &upgrades,
+                    None,
+                )
+                .await
             };
             pass_on.await.unwrap_or_else(Refusal::response)
         }
@@ -174,14 +209,23 @@ async fn end_tls(
     let name = target.name.clone().context("it has no name")?;
     let provider = Provider::of_host(&name);
     let is_open_relay = provider.is_some() && !shared.has_allowlist;
-    let _ = allowed.set(Terms { target: target.clone(), has_secret: true, is_open_relay });
-    let inspector = provider.filter(|_| shared.has_allowlist).map(|provider| Inspector {
-        provider,
-        keeper: shared.keeper.clone(),
-        memory: shared.memory.clone(),
+    let _ = allowed.set(Terms {
+        target: target.clone(),
+        has_secret: true,
+        is_open_relay,
     });
-    let upstream =
-        Arc::new(Upstream::new(shared.keeper.clone(), target, Some(shared.clients.config(offers(HTTP_2)))));
+    let inspector = provider
+        .filter(|_| shared.has_allowlist)
+        .map(|provider| Inspector {
+            provider,
+            keeper: shared.keeper.clone(),
+            memory: shared.memory.clone(),
+        });
+    let upstream = Arc::new(Upstream::new(
+        shared.keeper.clone(),
+        target,
+        Some(shared.clients.config(offers(HTTP_2))),
+    ));
     let opened = match socket {
         Some(socket) => upstream.adopt(socket).await,
         None => Err(anyhow!("the server cannot be reached")),
@@ -189,7 +233,11 @@ async fn end_tls(
     if offers(PROBE)
         && let Err(error) = &opened
     {
-        let reply = if is_untrusted(error) { &UNTRUSTED_ALERT[..] } else { &[] };
+        let reply = if is_untrusted(error) {
+            &UNTRUSTED_ALERT[..]
+        } else {
+            &[]
+        };
         return reply_and_close(guest, reply).await;
     }
     let opened = opened.ok();
@@ -203,8 +251,15 @@ async fn end_tls(
             Some(shared.clients.config(false)),
         )),
     };
-    let config = shared.authority.config(&name, is_http_2).context("it has no certificate for that name")?;
-    let guest = timeout(HANDSHAKE, TlsAcceptor::from(config).accept(read_ahead(guest))).await??;
+    let config = shared
+        .authority
+        .config(&name, is_http_2)
+        .context("it has no certificate for that name")?;
+    let guest = timeout(
+        HANDSHAKE,
+        TlsAcceptor::from(config).accept(read_ahead(guest)),
+    )
+    .await??;
     let keeper = shared.keeper.clone();
     let held = upstream.clone();
     let held_inspector = inspector.clone();
@@ -266,7 +321,11 @@ async fn tls(
 ) -> Result<()> {
     let latest = || shared.borrow().clone();
     let keeper = latest().keeper.clone();
-    let limit = if latest().checks_names { HANDSHAKE } else { IDLE };
+    let limit = if latest().checks_names {
+        HANDSHAKE
+    } else {
+        IDLE
+    };
     let Ok(opening) = timeout(limit, read_opening(&mut guest, &keeper, &target)).await else {
         // It is never forwarded, since a ClientHello for a secret's host could still follow.
         // Asking to connect makes the keeper log a refusal.
@@ -277,21 +336,33 @@ async fn tls(
     };
     let (hello, early) = opening?;
     target.name.clone_from(&hello.name);
-    let early_target = Target { server: early.as_ref().and_then(Socket::peer), ..target.clone() };
-    let (answer, socket) = if early.is_some() && is_allowed_without_secret(&keeper, &early_target).await? {
-        (Answer::Allowed { has_secret: false }, early)
-    } else {
-        drop(early);
-        keeper.ask(Question::Connect(target.clone())).await?
+    let early_target = Target {
+        server: early.as_ref().and_then(Socket::peer),
+        ..target.clone()
     };
+    let (answer, socket) =
+        if early.is_some() && is_allowed_without_secret(&keeper, &early_target).await? {
+            (Answer::Allowed { has_secret: false }, early)
+        } else {
+            drop(early);
+            keeper.ask(Question::Connect(target.clone())).await?
+        };
     target.server = socket.as_ref().and_then(Socket::peer);
     match (answer, socket) {
-        (Answer::Allowed { has_secret: true } | Answer::Failed { has_secret: true, .. }, socket) => {
-            end_tls(guest, target, &hello, socket, &latest(), allowed).await
-        }
+        (
+            Answer::Allowed { has_secret: true }
+            | Answer::Failed {
+                has_secret: true, ..
+            },
+            socket,
+        ) => end_tls(guest, target, &hello, socket, &latest(), allowed).await,
         (Answer::Allowed { .. }, Some(mut server)) => {
             let _ = allowed.set(Terms::without_secret(target));
-            Ok(copy_bidirectional_with_sizes(&mut guest, &mut server, BUFFER, BUFFER).await.map(drop)?)
+            Ok(
+                copy_bidirectional_with_sizes(&mut guest, &mut server, BUFFER, BUFFER)
+                    .await
+                    .map(drop)?,
+            )
         }
         (Answer::Refused(_), _) => reply_and_close(guest, &REFUSAL_ALERT).await,
         _ => bail!("the server cannot be reached"),
@@ -299,7 +370,10 @@ async fn tls(
 }
 
 /// Returns once a change of the policy no longer allows the connection as it is.
-async fn await_revocation(mut shared: watch::Receiver<Arc<Shared>>, allowed: &Allowed) -> Result<()> {
+async fn await_revocation(
+    mut shared: watch::Receiver<Arc<Shared>>,
+    allowed: &Allowed,
+) -> Result<()> {
     loop {
         shared.changed().await?;
         // A question that is under way may still be answered under the old policy.
@@ -320,7 +394,9 @@ async fn await_revocation(mut shared: watch::Receiver<Arc<Shared>>, allowed: &Al
 fn is_orderly(error: &anyhow::Error) -> bool {
     error.chain().any(|cause| {
         cause.downcast_ref().is_some_and(hyper::Error::is_timeout)
-            || cause.downcast_ref().is_some_and(|it: &io::Error| it.kind() == io::ErrorKind::UnexpectedEof)
+            || cause
+                .downcast_ref()
+                .is_some_and(|it: &io::Error| it.kind() == io::ErrorKind::UnexpectedEof)
     })
 }
 
@@ -335,11 +411,18 @@ pub async fn serve(
     let mut guest = Socket::new(guest)?;
     let (keep_open, mut kept) = oneshot::channel();
     guest.on_drop = Some(Box::new(move |guest| {
-        keeper.tell_later(Report::Carried { sent: guest.bytes_read, received: guest.bytes_written });
+        keeper.tell_later(Report::Carried {
+            sent: guest.bytes_read,
+            received: guest.bytes_written,
+        });
         // hyper drops the socket before it returns the error that decides how to close the connection.
         let _ = keep_open.send(guest.duplicate());
     }));
-    let target = Target { name: None, original, server: None };
+    let target = Target {
+        name: None,
+        original,
+        server: None,
+    };
     let allowed = Allowed::default();
     let carry = async {
         if original.port() == 80 {
@@ -359,7 +442,10 @@ pub async fn serve(
 }
 
 /// Serves a connection that the container's nftables table has redirected to the proxy.
-pub async fn serve_redirected(guest: TcpStream, shared: watch::Receiver<Arc<Shared>>) -> Result<()> {
+pub async fn serve_redirected(
+    guest: TcpStream,
+    shared: watch::Receiver<Arc<Shared>>,
+) -> Result<()> {
     let original = rustix::net::sockopt::ip_original_dst(&guest)?;
     // Whoever connects to the proxy's own port was not sent by the container's table.
     if guest.local_addr()? == original.into() {

@@ -72,15 +72,25 @@ pub async fn forward(
     if response.status() == StatusCode::SWITCHING_PROTOCOLS {
         let guest = guests_side
             .filter(|_| names_only_websocket(response.headers()))
-            .ok_or(Refusal::bad_gateway("the server switched protocols unasked"))?;
+            .ok_or(Refusal::bad_gateway(
+                "the server switched protocols unasked",
+            ))?;
         let server = hyper::upgrade::on(&mut response);
-        let _ = upgrades.try_send(Upgrade { guest, server, line: line.clone() });
+        let _ = upgrades.try_send(Upgrade {
+            guest,
+            server,
+            line: line.clone(),
+        });
     }
-    Ok(response.map(|body| Stream::new(Bytes::new(), Some(body)).counted(line, Direction::Received)))
+    Ok(response
+        .map(|body| Stream::new(Bytes::new(), Some(body)).counted(line, Direction::Received)))
 }
 
 /// Reads a push as far as its commands go. Returns those bytes.
-async fn check_push(request: &mut Request<Incoming>, branches: &[String]) -> Result<Vec<u8>, Refusal> {
+async fn check_push(
+    request: &mut Request<Incoming>,
+    branches: &[String],
+) -> Result<Vec<u8>, Refusal> {
     if request.headers().contains_key(CONTENT_ENCODING) {
         return Err(Refusal::forbidden("a push must not be compressed"));
     }
@@ -105,7 +115,9 @@ async fn check_push(request: &mut Request<Incoming>, branches: &[String]) -> Res
         let frame = frame.map_err(|_| Refusal::forbidden("the push was cut short"))?;
         seen.extend(frame.data_ref().into_iter().flatten());
     }
-    let Err(why) = push.check(branches, &seen[reader.commands_length()..]) else { return Ok(seen) };
+    let Err(why) = push.check(branches, &seen[reader.commands_length()..]) else {
+        return Ok(seen);
+    };
     // Git reads no reply until it has sent its pack.
     while let Some(Ok(_)) = request.body_mut().frame().await {}
     let refusal = Refusal::new(StatusCode::OK, why);
@@ -126,7 +138,8 @@ async fn add_secret(
         _ => return Err(Refusal::bad_gateway("the node does not answer")),
     };
     let host = upstream.target.name.as_deref().unwrap_or_default();
-    let permit = rules::permit(&grants, host, request.method(), request.uri()).map_err(Refusal::forbidden)?;
+    let permit = rules::permit(&grants, host, request.method(), request.uri())
+        .map_err(Refusal::forbidden)?;
     let mut request = match (permit.branches, inspector) {
         (Some(branches), _) => {
             let commands = check_push(&mut request, branches).await?;
@@ -135,9 +148,11 @@ async fn add_secret(
         (None, Some(inspector)) => inspector.check(request).await?,
         (None, None) => request.map(|body| Stream::new(Bytes::new(), Some(body))),
     };
-    let header =
-        HeaderName::try_from(&permit.grant.header).ok().zip(HeaderValue::try_from(&permit.grant.value).ok());
-    let (name, mut value) = header.ok_or(Refusal::forbidden("its secret does not fit into a header"))?;
+    let header = HeaderName::try_from(&permit.grant.header)
+        .ok()
+        .zip(HeaderValue::try_from(&permit.grant.value).ok());
+    let (name, mut value) =
+        header.ok_or(Refusal::forbidden("its secret does not fit into a header"))?;
     // Or HTTP/2's compression would let the guest test guesses by the size of its own requests.
     value.set_sensitive(true);
     let is_websocket = opens_websocket(&request);
@@ -170,7 +185,12 @@ pub async fn with_secret(
     let pass_on = async {
         let mut request = add_secret(request, keeper, upstream, inspector).await?;
         let is_websocket = opens_websocket(&request);
-        let is_model_api = upstream.target.name.as_deref().and_then(Provider::of_host).is_some();
+        let is_model_api = upstream
+            .target
+            .name
+            .as_deref()
+            .and_then(Provider::of_host)
+            .is_some();
         if is_model_api && (is_websocket || request.method() == Method::POST) {
             // Without these offers the server does not compress, which would hide the messages and the token counts.
             request.headers_mut().remove(SEC_WEBSOCKET_EXTENSIONS);

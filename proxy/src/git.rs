@@ -11,11 +11,16 @@ pub const MAX_COMMANDS: usize = 1 << 20;
 
 pub const PACK_SIGNATURE: &[u8] = b"PACK";
 /// The forges that are known to ignore the case of owner and repository names.
-const CASE_INSENSITIVE_HOSTS: [&str; 4] = ["github.com", "gitlab.com", "codeberg.org", "bitbucket.org"];
+const CASE_INSENSITIVE_HOSTS: [&str; 4] =
+    ["github.com", "gitlab.com", "codeberg.org", "bitbucket.org"];
 
 fn covers(pattern: &str, repository: &str) -> bool {
     // No wildcard stands for `api`, under which the forges serve their REST APIs.
-    let is_api = |path: &str| path.split('/').next().is_some_and(|first| first.eq_ignore_ascii_case("api"));
+    let is_api = |path: &str| {
+        path.split('/')
+            .next()
+            .is_some_and(|first| first.eq_ignore_ascii_case("api"))
+    };
     if is_api(repository) && !is_api(pattern) {
         return false;
     }
@@ -34,31 +39,47 @@ pub fn judge<'a>(
     let path = percent_decode_str(uri.path()).decode_utf8_lossy();
     let lower_case = path.to_ascii_lowercase();
     let endings = ["/info/refs", "/git-upload-pack", "/git-receive-pack"];
-    let (repository, rest) = path.split_at(endings.iter().find_map(|ending| lower_case.find(ending))?);
+    let (repository, rest) =
+        path.split_at(endings.iter().find_map(|ending| lower_case.find(ending))?);
     if uri.path().split('/').count() != path.split('/').count() {
         return Some(Err("serves no git path with an encoded slash".into()));
     }
     let ignores_case = CASE_INSENSITIVE_HOSTS.contains(&host);
-    let fold = |text: &str| if ignores_case { text.to_ascii_lowercase() } else { text.into() };
+    let fold = |text: &str| {
+        if ignores_case {
+            text.to_ascii_lowercase()
+        } else {
+            text.into()
+        }
+    };
     let repository = fold(repository.trim_start_matches('/'));
     let repository = repository.strip_suffix(".git").unwrap_or(&repository);
     let (is_push, has_commands) = match (method.as_str(), rest, uri.query()) {
-        ("GET", "/info/refs", Some("service=git-upload-pack")) | ("POST", "/git-upload-pack", None) => {
-            (false, false)
-        }
+        ("GET", "/info/refs", Some("service=git-upload-pack"))
+        | ("POST", "/git-upload-pack", None) => (false, false),
         ("GET", "/info/refs", Some("service=git-receive-pack")) => (true, false),
         ("POST", "/git-receive-pack", None) => (true, true),
         _ => return Some(Err("serves only git's smart protocol there".into())),
     };
-    if !access.repositories.iter().any(|pattern| covers(&fold(pattern), repository)) {
-        let spelling = if ignores_case { "" } else { ", in exactly this case" };
+    if !access
+        .repositories
+        .iter()
+        .any(|pattern| covers(&fold(pattern), repository))
+    {
+        let spelling = if ignores_case {
+            ""
+        } else {
+            ", in exactly this case"
+        };
         return Some(Err(format!(
             "serves only these repositories{spelling}: {}",
             access.repositories.join(", ")
         )));
     }
     if is_push && !access.may_push() {
-        return Some(Err("may not push; on the node, --branches allows that".into()));
+        return Some(Err(
+            "may not push; on the node, --branches allows that".into()
+        ));
     }
     Some(Ok(access.branches.as_deref().filter(|_| has_commands)))
 }
@@ -115,9 +136,12 @@ impl PushReader {
         const UNREADABLE: &str =
             "the commands of this push cannot be read; it must not be signed or compressed";
         while let Some(prefix) = body.get(self.at..self.at + 4) {
-            let digits =
-                str::from_utf8(prefix).ok().filter(|text| text.bytes().all(|byte| byte.is_ascii_hexdigit()));
-            let length = digits.and_then(|text| usize::from_str_radix(text, 16).ok()).ok_or(UNREADABLE)?;
+            let digits = str::from_utf8(prefix)
+                .ok()
+                .filter(|text| text.bytes().all(|byte| byte.is_ascii_hexdigit()));
+            let length = digits
+                .and_then(|text| usize::from_str_radix(text, 16).ok())
+                .ok_or(UNREADABLE)?;
             if length == 0 {
                 return Ok(Some(std::mem::take(&mut self.push)));
             }
@@ -127,7 +151,9 @@ impl PushReader {
             if self.at + length > MAX_COMMANDS {
                 return Err("this push names too many refs");
             }
-            let Some(line) = body.get(self.at + 4..self.at + length) else { break };
+            let Some(line) = body.get(self.at + 4..self.at + length) else {
+                break;
+            };
             self.take_line(line).ok_or(UNREADABLE)?;
             self.at += length;
         }
@@ -143,7 +169,9 @@ impl Push {
     /// Checks the push against a limit on branches. `following` is the start of what comes after the commands.
     pub fn check(&self, branches: &[String], following: &[u8]) -> Result<(), String> {
         let is_allowed = |name: &String| {
-            let branch = name.strip_prefix("refs/heads/").filter(|branch| !branch.contains(".."));
+            let branch = name
+                .strip_prefix("refs/heads/")
+                .filter(|branch| !branch.contains(".."));
             branch.is_some_and(|branch| branches.iter().any(|pattern| matches(pattern, branch)))
         };
         if !self.refs.iter().all(is_allowed) {
@@ -152,7 +180,8 @@ impl Push {
         // Push options can merge into another branch (GitLab) or make the repository public (Gitea).
         if self.has_options || !(following.is_empty() || following.starts_with(PACK_SIGNATURE)) {
             return Err(
-                "push options are not allowed with --branches; push without -o and push.pushOption".into()
+                "push options are not allowed with --branches; push without -o and push.pushOption"
+                    .into(),
             );
         }
         Ok(())
@@ -168,7 +197,11 @@ impl Push {
         if !self.has_side_band {
             return report;
         }
-        report.chunks(60_000).flat_map(|chunk| packet(&[&[1], chunk].concat())).chain(*b"0000").collect()
+        report
+            .chunks(60_000)
+            .flat_map(|chunk| packet(&[&[1], chunk].concat()))
+            .chain(*b"0000")
+            .collect()
     }
 }
 
@@ -180,22 +213,31 @@ mod tests {
 
     fn push_of(refs: &[&str]) -> Vec<u8> {
         let id = "a".repeat(40);
-        let lines =
-            refs.iter().flat_map(|name| packet(format!("{id} {id} {name}\0 report-status\n").as_bytes()));
-        packet(format!("shallow {id}").as_bytes()).into_iter().chain(lines).chain(*b"0000PACK").collect()
+        let lines = refs
+            .iter()
+            .flat_map(|name| packet(format!("{id} {id} {name}\0 report-status\n").as_bytes()));
+        packet(format!("shallow {id}").as_bytes())
+            .into_iter()
+            .chain(lines)
+            .chain(*b"0000PACK")
+            .collect()
     }
 
     fn passes(body: &[u8]) -> bool {
         let mut reader = PushReader::default();
-        let Ok(Some(push)) = reader.read(body) else { return false };
-        push.check(&["agent/*".into()], &body[reader.commands_length()..]).is_ok()
+        let Ok(Some(push)) = reader.read(body) else {
+            return false;
+        };
+        push.check(&["agent/*".into()], &body[reader.commands_length()..])
+            .is_ok()
     }
 
     #[test]
     fn push_options_are_refused_whether_announced_or_not() {
         let push = |capabilities: &str, following: &[u8]| {
             let id = "a".repeat(40);
-            let command = packet(format!("{id} {id} refs/heads/agent/a\0{capabilities}").as_bytes());
+            let command =
+                packet(format!("{id} {id} refs/heads/agent/a\0{capabilities}").as_bytes());
             passes(&[&command[..], b"0000", following].concat())
         };
         let options = [&packet(b"merge_request.create")[..], b"0000PACK"].concat();
@@ -206,7 +248,9 @@ mod tests {
 
     #[test]
     fn every_ref_of_a_push_counts() {
-        assert!(passes(&push_of(&["refs/heads/agent/a", "refs/heads/agent/b/c"])) && passes(b"0000"));
+        assert!(
+            passes(&push_of(&["refs/heads/agent/a", "refs/heads/agent/b/c"])) && passes(b"0000")
+        );
         for other in [
             "refs/heads/main",
             "refs/tags/agent/a",
@@ -217,7 +261,9 @@ mod tests {
             assert!(!passes(&push_of(&["refs/heads/agent/a", other])), "{other}");
         }
         assert!(
-            !passes(&[&packet(b"push-cert\0")[..], b"0000"].concat()) && !passes(b"+000") && !passes(b"0001")
+            !passes(&[&packet(b"push-cert\0")[..], b"0000"].concat())
+                && !passes(b"+000")
+                && !passes(b"0001")
         );
     }
 

@@ -22,7 +22,12 @@ pub struct Hello {
 pub async fn read(guest: &mut (impl AsyncRead + Unpin)) -> io::Result<(Hello, Vec<u8>)> {
     let mut acceptor = Acceptor::default();
     let mut seen = Vec::new();
-    while seen.len() < MAX_LENGTH && seen.iter().zip(HANDSHAKE_RECORD).all(|(byte, own)| *byte == own) {
+    while seen.len() < MAX_LENGTH
+        && seen
+            .iter()
+            .zip(HANDSHAKE_RECORD)
+            .all(|(byte, own)| *byte == own)
+    {
         let start = seen.len();
         seen.reserve(2048);
         if guest.read_buf(&mut seen).await? == 0 {
@@ -38,12 +43,19 @@ pub async fn read(guest: &mut (impl AsyncRead + Unpin)) -> io::Result<(Hello, Ve
 /// Returns None while more input is needed.
 fn feed(acceptor: &mut Acceptor, mut input: &[u8]) -> Option<Hello> {
     while !input.is_empty() {
-        let accepted = acceptor.read_tls(&mut input).ok().and_then(|_| acceptor.accept().ok());
-        let Some(accepted) = accepted else { return Some(Hello::default()) };
+        let accepted = acceptor
+            .read_tls(&mut input)
+            .ok()
+            .and_then(|_| acceptor.accept().ok());
+        let Some(accepted) = accepted else {
+            return Some(Hello::default());
+        };
         if let Some(accepted) = accepted {
             let hello = accepted.client_hello();
             let protocols = hello.alpn().into_iter().flatten().map(Vec::from).collect();
-            let name = hello.server_name().map(|name| name.trim_end_matches('.').to_lowercase());
+            let name = hello
+                .server_name()
+                .map(|name| name.trim_end_matches('.').to_lowercase());
             return Some(Hello { name, protocols });
         }
     }
@@ -61,10 +73,13 @@ mod tests {
     fn read_in_pieces(bytes: &[u8], size: usize) -> (Hello, Vec<u8>) {
         let (mut guest, mut ours) = tokio::io::duplex(size);
         let bytes = bytes.to_vec();
-        tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(async {
-            tokio::spawn(async move { guest.write_all(&bytes).await });
-            read(&mut ours).await.unwrap()
-        })
+        tokio::runtime::Builder::new_current_thread()
+            .build()
+            .unwrap()
+            .block_on(async {
+                tokio::spawn(async move { guest.write_all(&bytes).await });
+                read(&mut ours).await.unwrap()
+            })
     }
 
     proptest! {

@@ -34,7 +34,11 @@ pub struct Keeper {
 
 /// Keeps "would block" recognisable, which tokio waits on.
 pub fn as_io<T>(result: Result<T>) -> io::Result<T> {
-    result.map_err(|error| error.downcast::<Errno>().map_or_else(io::Error::other, io::Error::from))
+    result.map_err(|error| {
+        error
+            .downcast::<Errno>()
+            .map_or_else(io::Error::other, io::Error::from)
+    })
 }
 
 impl Keeper {
@@ -42,8 +46,12 @@ impl Keeper {
     pub fn start(channel: Channel) -> Result<(Arc<Self>, Setups)> {
         rustix::io::ioctl_fionbio(&channel, true)?;
         let readiness = UnixStream::from_std(channel.0.try_clone()?.into())?;
-        let keeper =
-            Arc::new(Self { readiness, channel, next_ticket: AtomicU64::new(0), waiting: Mutex::default() });
+        let keeper = Arc::new(Self {
+            readiness,
+            channel,
+            next_ticket: AtomicU64::new(0),
+            waiting: Mutex::default(),
+        });
         let (setups, received) = mpsc::unbounded_channel();
         let listener = keeper.clone();
         tokio::spawn(async move {
@@ -66,11 +74,15 @@ impl Keeper {
     }
 
     async fn receive(&self, buffer: &mut [u8]) -> io::Result<(Order, Vec<OwnedFd>)> {
-        self.readiness.async_io(Interest::READABLE, || as_io(self.channel.receive(buffer))).await
+        self.readiness
+            .async_io(Interest::READABLE, || as_io(self.channel.receive(buffer)))
+            .await
     }
 
     pub async fn tell(&self, report: &Report) -> Result<()> {
-        let sending = self.readiness.async_io(Interest::WRITABLE, || as_io(self.channel.send(report, &[])));
+        let sending = self
+            .readiness
+            .async_io(Interest::WRITABLE, || as_io(self.channel.send(report, &[])));
         Ok(timeout(PATIENCE, sending).await??)
     }
 
@@ -94,7 +106,9 @@ impl Keeper {
         self.waiting().insert(ticket, asker);
         self.tell(&Report::Question(ticket, question)).await?;
         let (answer, socket) = timeout(PATIENCE, reply).await??;
-        let Some(socket) = socket.map(std::net::TcpStream::from) else { return Ok((answer, None)) };
+        let Some(socket) = socket.map(std::net::TcpStream::from) else {
+            return Ok((answer, None));
+        };
         socket.set_nonblocking(true)?;
         Ok((answer, Some(Socket::new(TcpStream::from_std(socket)?)?)))
     }

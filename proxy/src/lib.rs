@@ -75,7 +75,10 @@ async fn set_up(
 ) -> Result<Arc<Shared>> {
     let authority = Authority::new(setup.authority_key.as_deref(), &setup.names)?;
     keeper
-        .tell(&Report::Authority { key: authority.key.clone(), certificate: authority.certificate.clone() })
+        .tell(&Report::Authority {
+            key: authority.key.clone(),
+            certificate: authority.certificate.clone(),
+        })
         .await?;
     Ok(Arc::new(Shared {
         keeper: keeper.clone(),
@@ -102,16 +105,21 @@ async fn serve(channel: Channel, clients: Arc<Clients>) -> Result<()> {
 }
 
 pub fn main() -> Result<()> {
-    let arguments: Vec<_> =
-        std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
+    let arguments: Vec<_> = std::env::args_os()
+        .skip(1)
+        .map(|word| word.to_string_lossy().into_owned())
+        .collect();
     match &arguments[..] {
-        [command, name] if command == "hello" => {
-            Ok(serde_json::to_writer(std::io::stdout(), &tls::probe_hello(name)?)?)
-        }
+        [command, name] if command == "hello" => Ok(serde_json::to_writer(
+            std::io::stdout(),
+            &tls::probe_hello(name)?,
+        )?),
         [command, empty_directory] if command == "serve" => {
             let channel = Channel(std::io::stdin().as_fd().try_clone_to_owned()?);
             let clients = Arc::new(Clients::with_the_nodes_roots()?);
-            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+            let runtime = tokio::runtime::Builder::new_current_thread()
+                .enable_all()
+                .build()?;
             sandbox::enter(Path::new(empty_directory))?;
             runtime.block_on(serve(channel, clients))
         }

@@ -3,10 +3,16 @@
 /// Matches one segment, in which `*` stands for any text.
 fn matches_segment(pattern: &str, text: &str) -> bool {
     let mut parts = pattern.split('*');
-    let Some(mut rest) = parts.next().and_then(|first| text.strip_prefix(first)) else { return false };
-    let Some(last) = parts.next_back() else { return rest.is_empty() };
+    let Some(mut rest) = parts.next().and_then(|first| text.strip_prefix(first)) else {
+        return false;
+    };
+    let Some(last) = parts.next_back() else {
+        return rest.is_empty();
+    };
     for part in parts {
-        let Some((_, after)) = rest.split_once(part) else { return false };
+        let Some((_, after)) = rest.split_once(part) else {
+            return false;
+        };
         rest = after;
     }
     rest.ends_with(last)
@@ -15,7 +21,11 @@ fn matches_segment(pattern: &str, text: &str) -> bool {
 /// Returns whether the text starts with segments that match all of the pattern's.
 fn matches_leading_segments(pattern: &str, text: &str) -> bool {
     let mut segments = text.split('/');
-    pattern.split('/').all(|own| segments.next().is_some_and(|segment| matches_segment(own, segment)))
+    pattern.split('/').all(|own| {
+        segments
+            .next()
+            .is_some_and(|segment| matches_segment(own, segment))
+    })
 }
 
 /// Matches segment by segment, so that `*` never stands for a `/`.
@@ -29,7 +39,10 @@ pub fn matches(pattern: &str, text: &str) -> bool {
     if pattern.ends_with('*') {
         matches_leading_segments(pattern, text)
     } else if pattern.ends_with("*/") {
-        matches_exactly(&pattern[..pattern.len() - 1], text.strip_suffix('/').unwrap_or(text))
+        matches_exactly(
+            &pattern[..pattern.len() - 1],
+            text.strip_suffix('/').unwrap_or(text),
+        )
     } else {
         matches_exactly(pattern, text)
     }

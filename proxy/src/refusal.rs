@@ -15,7 +15,11 @@ pub struct Refusal {
 
 impl Refusal {
     pub fn new(status: StatusCode, why: impl ToString) -> Self {
-        Self { status, why: why.to_string(), body: None }
+        Self {
+            status,
+            why: why.to_string(),
+            body: None,
+        }
     }
 
     pub fn forbidden(why: impl ToString) -> Self {
@@ -32,7 +36,10 @@ impl Refusal {
     }
 
     pub fn with_body(self, content_type: &'static str, body: Vec<u8>) -> Self {
-        Self { body: Some((content_type, body)), ..self }
+        Self {
+            body: Some((content_type, body)),
+            ..self
+        }
     }
 
     pub fn response(self) -> Response<Stream> {
@@ -40,7 +47,9 @@ impl Refusal {
         let (content_type, body) = self.body.unwrap_or(("text/plain", text.into()));
         let mut response = Response::new(Stream::new(body, None));
         *response.status_mut() = self.status;
-        response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+        response
+            .headers_mut()
+            .insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
         response
     }
 }

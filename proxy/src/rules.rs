@@ -23,29 +23,48 @@ const CREDENTIAL_HEADERS: [&str; 12] = [
     "x-method-override",
     "x-http-method",
 ];
-const CREDENTIAL_PARAMETERS: [&str; 8] =
-    ["key", "$key", "api_key", "token", "access_token", "oauth_token", "private_token", "job_token"];
+const CREDENTIAL_PARAMETERS: [&str; 8] = [
+    "key",
+    "$key",
+    "api_key",
+    "token",
+    "access_token",
+    "oauth_token",
+    "private_token",
+    "job_token",
+];
 
 /// With these, a server would use another method or other headers than the proxy has checked.
 const OVERRIDE_PARAMETERS: [&str; 3] = ["_method", "$httpmethod", "$httpheaders"];
 
 /// The one host that a request names, in lower case and without its port. None if it names none, or two.
 pub fn host(uri: &Uri, headers: &HeaderMap) -> Option<String> {
-    let in_headers = headers.get_all(HOST).iter().map(|value| value.to_str().ok());
-    let mut names =
-        uri.authority().map(|authority| Some(authority.as_str())).into_iter().chain(in_headers).map(|text| {
+    let in_headers = headers
+        .get_all(HOST)
+        .iter()
+        .map(|value| value.to_str().ok());
+    let mut names = uri
+        .authority()
+        .map(|authority| Some(authority.as_str()))
+        .into_iter()
+        .chain(in_headers)
+        .map(|text| {
             let (name, port) = text?.split_once(':').unwrap_or((text?, "0"));
             port.parse::<u16>().ok()?;
             Some(name.strip_suffix('.').unwrap_or(name).to_lowercase())
         });
     let first = names.next()??;
-    names.all(|name| name.as_ref() == Some(&first)).then_some(first)
+    names
+        .all(|name| name.as_ref() == Some(&first))
+        .then_some(first)
 }
 
 /// Whether every server would read the path as we do.
 fn is_plain(path: &str) -> bool {
     let decoded = percent_decode_str(path).decode_utf8_lossy();
-    let climbs = decoded.split(['/', ';']).any(|part| part == "." || part == "..");
+    let climbs = decoded
+        .split(['/', ';'])
+        .any(|part| part == "." || part == "..");
     let is_odd = decoded.contains(['\\', '%', '#', '?'])
         || decoded.contains("//")
         || decoded.contains(char::is_control);
@@ -56,7 +75,11 @@ fn is_plain(path: &str) -> bool {
 fn fold_case(host: &str, path: &str) -> String {
     let mut segments: Vec<_> = path.split('/').map(String::from).collect();
     if host == "api.github.com" && path.starts_with("/repos/") {
-        segments.iter_mut().skip(2).take(2).for_each(|segment| segment.make_ascii_lowercase());
+        segments
+            .iter_mut()
+            .skip(2)
+            .take(2)
+            .for_each(|segment| segment.make_ascii_lowercase());
     }
     segments.join("/")
 }
@@ -64,11 +87,15 @@ fn fold_case(host: &str, path: &str) -> String {
 /// Some servers decode `%2F` before they route a request and some do not, so both readings must match.
 fn path_matches(host: &str, pattern: &str, path: &str) -> bool {
     let decode = |text| fold_case(host, &percent_decode_str(text).decode_utf8_lossy());
-    matches(&fold_case(host, pattern), &fold_case(host, path)) && matches(&decode(pattern), &decode(path))
+    matches(&fold_case(host, pattern), &fold_case(host, path))
+        && matches(&decode(pattern), &decode(path))
 }
 
 pub fn remove_credentials(headers: &mut HeaderMap, grants: &[Grant]) {
-    for name in CREDENTIAL_HEADERS.into_iter().chain(grants.iter().map(|grant| grant.header.as_str())) {
+    for name in CREDENTIAL_HEADERS
+        .into_iter()
+        .chain(grants.iter().map(|grant| grant.header.as_str()))
+    {
         headers.remove(name);
     }
     // OpenAI's realtime API takes a key there.
@@ -88,41 +115,66 @@ pub struct Permit<'a> {
 }
 
 /// The first secret that serves the request, or why none does.
-pub fn permit<'a>(grants: &'a [Grant], host: &str, method: &Method, uri: &Uri) -> Result<Permit<'a>, String> {
+pub fn permit<'a>(
+    grants: &'a [Grant],
+    host: &str,
+    method: &Method,
+    uri: &Uri,
+) -> Result<Permit<'a>, String> {
     let path = uri.path();
     let has_parameter = |names: &[&str]| {
-        uri.query().unwrap_or_default().split(['&', ';']).any(|pair| {
-            let name = percent_decode_str(pair.split('=').next().unwrap_or(pair)).decode_utf8_lossy();
-            names.contains(&name.to_lowercase().as_str())
-        })
+        uri.query()
+            .unwrap_or_default()
+            .split(['&', ';'])
+            .any(|pair| {
+                let name =
+                    percent_decode_str(pair.split('=').next().unwrap_or(pair)).decode_utf8_lossy();
+                names.contains(&name.to_lowercase().as_str())
+            })
     };
     if has_parameter(&OVERRIDE_PARAMETERS) {
         return Err("its query overrides the method or the headers".into());
     }
     if has_parameter(&CREDENTIAL_PARAMETERS) {
-        return Err("its query carries a key or a token; send none, since the proxy adds the header".into());
+        return Err(
+            "its query carries a key or a token; send none, since the proxy adds the header".into(),
+        );
     }
     // TRACE would hand the header back.
-    if ["TRACE", "TRACK", "CONNECT"].iter().any(|name| method.as_str().eq_ignore_ascii_case(name))
+    if ["TRACE", "TRACK", "CONNECT"]
+        .iter()
+        .any(|name| method.as_str().eq_ignore_ascii_case(name))
         || !is_plain(path)
     {
         return Err("no secret serves that method, or a path with dots or odd escapes".into());
     }
     let mut refusal = match grants.first() {
-        Some(grant) => format!("the secret {} does not serve that method and path", grant.secret),
+        Some(grant) => format!(
+            "the secret {} does not serve that method and path",
+            grant.secret
+        ),
         None => "that host's secret has been removed or changed".into(),
     };
     for grant in grants {
         // A path that is git's is judged only as git's, so that no other rule opens a push.
-        let verdict = grant.git.as_ref().and_then(|access| git::judge(access, host, method, uri));
+        let verdict = grant
+            .git
+            .as_ref()
+            .and_then(|access| git::judge(access, host, method, uri));
         let serves = |rule: &Rule| {
-            let is_method = rule.methods.is_empty() || rule.methods.iter().any(|own| own == method.as_str());
+            let is_method =
+                rule.methods.is_empty() || rule.methods.iter().any(|own| own == method.as_str());
             is_method && path_matches(host, &rule.path, path)
         };
         match verdict {
             Some(Ok(branches)) => return Ok(Permit { grant, branches }),
             Some(Err(why)) => refusal = format!("the secret {} {why}", grant.secret),
-            None if grant.rules.iter().any(serves) => return Ok(Permit { grant, branches: None }),
+            None if grant.rules.iter().any(serves) => {
+                return Ok(Permit {
+                    grant,
+                    branches: None,
+                });
+            }
             None => {}
         }
     }
@@ -135,16 +187,42 @@ mod tests {
     use crate::messages::GitAccess;
 
     fn serves_at(host: &str, paths: &[&str], repository: &str, request: &str) -> bool {
-        let mut rules = vec![Rule { methods: vec!["GET".into()], path: "/user".into() }];
-        rules.extend(paths.iter().map(|path| Rule { methods: Vec::new(), path: (*path).into() }));
-        let git = Some(GitAccess { repositories: vec![repository.into()], branches: Some(Vec::new()) });
-        let grant = Grant { secret: "s".into(), header: "h".into(), value: "v".into(), rules, git };
+        let mut rules = vec![Rule {
+            methods: vec!["GET".into()],
+            path: "/user".into(),
+        }];
+        rules.extend(paths.iter().map(|path| Rule {
+            methods: Vec::new(),
+            path: (*path).into(),
+        }));
+        let git = Some(GitAccess {
+            repositories: vec![repository.into()],
+            branches: Some(Vec::new()),
+        });
+        let grant = Grant {
+            secret: "s".into(),
+            header: "h".into(),
+            value: "v".into(),
+            rules,
+            git,
+        };
         let (method, uri) = request.split_once(' ').unwrap();
-        permit(&[grant], host, &method.parse().unwrap(), &uri.parse().unwrap()).is_ok()
+        permit(
+            &[grant],
+            host,
+            &method.parse().unwrap(),
+            &uri.parse().unwrap(),
+        )
+        .is_ok()
     }
 
     fn serves(request: &str) -> bool {
-        serves_at("github.com", &["/v1/messages*", "/projects/*/issues"], "me/app", request)
+        serves_at(
+            "github.com",
+            &["/v1/messages*", "/projects/*/issues"],
+            "me/app",
+            request,
+        )
     }
 
     #[test]
@@ -163,16 +241,30 @@ mod tests {
             ("me/app", "Me/App.git", false),
         ] {
             let request = format!("POST /{repository}/git-upload-pack");
-            assert_eq!(serves_at("git.example.org", &[], pattern, &request), expected, "{pattern} {request}");
+            assert_eq!(
+                serves_at("git.example.org", &[], pattern, &request),
+                expected,
+                "{pattern} {request}"
+            );
         }
     }
 
     #[test]
     fn githubs_api_ignores_case_only_in_the_repository() {
-        let serves = |host, request| serves_at(host, &["/repos/me/App/contents/docs/*"], "me/app", request);
-        assert!(serves("api.github.com", "GET /repos/Me/app/contents/docs/a"));
-        assert!(!serves("api.github.com", "GET /repos/me/app/contents/DOCS/a"));
-        assert!(!serves("git.example.org", "GET /repos/Me/app/contents/docs/a"));
+        let serves =
+            |host, request| serves_at(host, &["/repos/me/App/contents/docs/*"], "me/app", request);
+        assert!(serves(
+            "api.github.com",
+            "GET /repos/Me/app/contents/docs/a"
+        ));
+        assert!(!serves(
+            "api.github.com",
+            "GET /repos/me/app/contents/DOCS/a"
+        ));
+        assert!(!serves(
+            "git.example.org",
+            "GET /repos/Me/app/contents/docs/a"
+        ));
     }
 
     #[test]
@@ -218,7 +310,10 @@ mod tests {
             }
             host(&uri.parse().unwrap(), &headers)
         };
-        assert_eq!(host_of("https://a.example/", &["A.Example.:443"]).unwrap(), "a.example");
+        assert_eq!(
+            host_of("https://a.example/", &["A.Example.:443"]).unwrap(),
+            "a.example"
+        );
         assert_eq!(host_of("https://b.example/", &["a.example"]), None);
         assert_eq!(host_of("/", &["a.example", "b.example"]), None);
         assert_eq!(host_of("/", &["a.example:1@b.example"]), None);

@@ -75,7 +75,11 @@ impl Socket {
     }
 
     fn check_not_failed(&self) -> io::Result<()> {
-        if self.has_failed { Err(io::ErrorKind::ConnectionReset.into()) } else { Ok(()) }
+        if self.has_failed {
+            Err(io::ErrorKind::ConnectionReset.into())
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -102,12 +106,20 @@ impl AsyncRead for Socket {
         ready!(self.poll_io(|stream| stream.poll_read(context, buffer)))?;
         let length = buffer.filled().len() - before;
         self.bytes_read += length as u64;
-        Poll::Ready(if length == 0 { self.check_not_failed() } else { Ok(()) })
+        Poll::Ready(if length == 0 {
+            self.check_not_failed()
+        } else {
+            Ok(())
+        })
     }
 }
 
 impl AsyncWrite for Socket {
-    fn poll_write(self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        context: &mut Context,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
         self.poll_write_vectored(context, &[io::IoSlice::new(bytes)])
     }
 

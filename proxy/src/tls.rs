@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use rcgen::{
-    BasicConstraints, CertificateParams, CidrSubnet, DistinguishedName, DnType, ExtendedKeyUsagePurpose,
-    GeneralSubtree, IsCa, Issuer, KeyPair, KeyUsagePurpose, NameConstraints,
+    BasicConstraints, CertificateParams, CidrSubnet, DistinguishedName, DnType,
+    ExtendedKeyUsagePurpose, GeneralSubtree, IsCa, Issuer, KeyPair, KeyUsagePurpose,
+    NameConstraints,
 };
 use rustls::crypto::ring::kx_group::{SECP256R1, SECP384R1, X25519};
 use rustls::crypto::{CryptoProvider, SupportedKxGroup};
@@ -30,13 +31,23 @@ static TO_THE_GUEST: &[&dyn SupportedKxGroup] = &[X25519, SECP256R1];
 /// The two are for HTTP/1.1 alone, and for HTTP/2 first.
 type ByProtocol<T> = [Arc<T>; 2];
 
-#[allow(deprecated, reason = "ring lacks post-quantum key exchange, which the manual states")]
+#[allow(
+    deprecated,
+    reason = "ring lacks post-quantum key exchange, which the manual states"
+)]
 fn provider(kx_groups: &[&'static dyn SupportedKxGroup]) -> Arc<CryptoProvider> {
-    Arc::new(CryptoProvider { kx_groups: kx_groups.into(), ..rustls::crypto::ring::default_provider() })
+    Arc::new(CryptoProvider {
+        kx_groups: kx_groups.into(),
+        ..rustls::crypto::ring::default_provider()
+    })
 }
 
 fn protocols(with_http_2: bool) -> Vec<Vec<u8>> {
-    if with_http_2 { vec![HTTP_2.into(), HTTP_1.into()] } else { vec![HTTP_1.into()] }
+    if with_http_2 {
+        vec![HTTP_2.into(), HTTP_1.into()]
+    } else {
+        vec![HTTP_1.into()]
+    }
 }
 
 /// By itself, rustls makes a system call for every 4 KiB that it reads.
@@ -48,11 +59,14 @@ pub struct Clients(ByProtocol<ClientConfig>);
 
 impl Clients {
     pub fn with_the_nodes_roots() -> Result<Self> {
-        let all = CertificateDer::pem_file_iter(ROOTS).with_context(|| format!("cannot read {ROOTS}"))?;
+        let all =
+            CertificateDer::pem_file_iter(ROOTS).with_context(|| format!("cannot read {ROOTS}"))?;
         Self::trusting(all.flatten())
     }
 
-    pub fn trusting<'a>(certificates: impl IntoIterator<Item = CertificateDer<'a>>) -> Result<Self> {
+    pub fn trusting<'a>(
+        certificates: impl IntoIterator<Item = CertificateDer<'a>>,
+    ) -> Result<Self> {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(certificates);
         let config = ClientConfig::builder_with_provider(provider(TO_SERVERS))
@@ -94,7 +108,9 @@ pub struct Authority {
 fn parameters(common_name: &str, names: Vec<String>) -> Result<CertificateParams> {
     let mut parameters = CertificateParams::new(names)?;
     parameters.distinguished_name = DistinguishedName::new();
-    parameters.distinguished_name.push(DnType::CommonName, common_name);
+    parameters
+        .distinguished_name
+        .push(DnType::CommonName, common_name);
     // The key goes when the container stops.
     parameters.not_before = OffsetDateTime::now_utc() - Duration::days(2);
     parameters.not_after = OffsetDateTime::now_utc() + Duration::days(3650);
@@ -124,23 +140,40 @@ impl Authority {
         let key_pair = key.map_or_else(KeyPair::generate, KeyPair::from_pem)?;
         let key = key_pair.serialize_pem();
         // A client finds the issuer by its name, and may still have the certificate of an earlier start.
-        let tag: String =
-            key_pair.public_key_raw().iter().skip(1).take(6).map(|byte| format!("{byte:02x}")).collect();
+        let tag: String = key_pair
+            .public_key_raw()
+            .iter()
+            .skip(1)
+            .take(6)
+            .map(|byte| format!("{byte:02x}"))
+            .collect();
         let mut parameters = parameters(&format!("agentguard proxy {tag}"), Vec::new())?;
         parameters.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         parameters.key_usages = vec![KeyUsagePurpose::KeyCertSign];
-        let every_address = [CidrSubnet::V4([0; 4], [0; 4]), CidrSubnet::V6([0; 16], [0; 16])];
+        let every_address = [
+            CidrSubnet::V4([0; 4], [0; 4]),
+            CidrSubnet::V6([0; 16], [0; 16]),
+        ];
         parameters.name_constraints = Some(NameConstraints {
             permitted_subtrees: names.iter().cloned().map(GeneralSubtree::DnsName).collect(),
             excluded_subtrees: every_address.map(GeneralSubtree::IpAddress).into(),
         });
         // Without a name, the constraint would be none.
-        let certificate =
-            if names.is_empty() { None } else { Some(parameters.self_signed(&key_pair)?.pem()) };
+        let certificate = if names.is_empty() {
+            None
+        } else {
+            Some(parameters.self_signed(&key_pair)?.pem())
+        };
         let issuer = Issuer::new(parameters, key_pair);
-        let servers =
-            names.iter().map(|name| Ok((name.clone(), server(name, &issuer)?))).collect::<Result<_>>()?;
-        Ok(Self { key, certificate, servers })
+        let servers = names
+            .iter()
+            .map(|name| Ok((name.clone(), server(name, &issuer)?)))
+            .collect::<Result<_>>()?;
+        Ok(Self {
+            key,
+            certificate,
+            servers,
+        })
     }
 
     pub fn config(&self, name: &str, with_http_2: bool) -> Option<Arc<ServerConfig>> {

@@ -98,16 +98,25 @@ impl State {
 
 impl Upstream {
     pub fn new(keeper: Arc<Keeper>, target: Target, tls: Option<Arc<ClientConfig>>) -> Self {
-        Self { keeper, target, tls, state: Mutex::default() }
+        Self {
+            keeper,
+            target,
+            tls,
+            state: Mutex::default(),
+        }
     }
 
     /// Returns whether it speaks HTTP/2.
     async fn open(&self, state: &mut State, socket: Socket) -> Result<bool> {
-        let Some(config) = &self.tls else { return state.speak(socket, false).await.map(|()| false) };
+        let Some(config) = &self.tls else {
+            return state.speak(socket, false).await.map(|()| false);
+        };
         let name = self.target.name.clone().context("it has no name")?;
-        let handshake =
-            TlsConnector::from(config.clone()).connect(name.clone().try_into()?, read_ahead(socket));
-        let socket = timeout(HANDSHAKE, handshake).await?.map_err(|error| explain(&name, error))?;
+        let handshake = TlsConnector::from(config.clone())
+            .connect(name.clone().try_into()?, read_ahead(socket));
+        let socket = timeout(HANDSHAKE, handshake)
+            .await?
+            .map_err(|error| explain(&name, error))?;
         let is_http_2 = socket.get_ref().1.alpn_protocol() == Some(HTTP_2);
         state.speak(socket, is_http_2).await.map(|()| is_http_2)
     }
@@ -119,7 +128,11 @@ impl Upstream {
 
     /// A server closes idle connections, and the guest need not notice.
     async fn reopen(&self, state: &mut State) -> Result<()> {
-        match self.keeper.ask(Question::Connect(self.target.clone())).await? {
+        match self
+            .keeper
+            .ask(Question::Connect(self.target.clone()))
+            .await?
+        {
             (Answer::Allowed { has_secret }, Some(socket)) if has_secret == self.tls.is_some() => {
                 self.open(state, socket).await.map(drop)
             }

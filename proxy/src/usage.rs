@@ -41,7 +41,9 @@ impl Counts {
         Self {
             input_tokens: new.input_tokens.or(self.input_tokens),
             output_tokens: new.output_tokens.or(self.output_tokens),
-            cache_creation_input_tokens: new.cache_creation_input_tokens.or(self.cache_creation_input_tokens),
+            cache_creation_input_tokens: new
+                .cache_creation_input_tokens
+                .or(self.cache_creation_input_tokens),
             cache_read_input_tokens: new.cache_read_input_tokens.or(self.cache_read_input_tokens),
             input_tokens_details: new.input_tokens_details.or(self.input_tokens_details),
             cached_content_tokens: new.cached_content_tokens.or(self.cached_content_tokens),
@@ -51,12 +53,25 @@ impl Counts {
 
     fn tokens(self) -> Tokens {
         let sum = |parts: &[Option<u64>]| {
-            parts.iter().flatten().fold(0, |sum: u64, part| sum.saturating_add(*part))
+            parts
+                .iter()
+                .flatten()
+                .fold(0, |sum: u64, part| sum.saturating_add(*part))
         };
-        let in_details = self.input_tokens_details.and_then(|details| details.cached_tokens);
+        let in_details = self
+            .input_tokens_details
+            .and_then(|details| details.cached_tokens);
         Tokens {
-            input: sum(&[self.input_tokens, self.cache_creation_input_tokens, self.cache_read_input_tokens]),
-            cached_input: sum(&[self.cache_read_input_tokens, in_details, self.cached_content_tokens]),
+            input: sum(&[
+                self.input_tokens,
+                self.cache_creation_input_tokens,
+                self.cache_read_input_tokens,
+            ]),
+            cached_input: sum(&[
+                self.cache_read_input_tokens,
+                in_details,
+                self.cached_content_tokens,
+            ]),
             output: sum(&[self.output_tokens, self.thoughts_tokens]),
         }
     }
@@ -73,10 +88,17 @@ fn parse(text: &[u8]) -> Parsed {
     let endings = [&b"\":"[..], b"Metadata\":"];
     let Some(value) = endings.iter().find_map(|ending| text.strip_prefix(*ending)) else {
         let may_continue = endings.iter().any(|ending| ending.starts_with(text));
-        return if may_continue { Parsed::Incomplete } else { Parsed::Other };
+        return if may_continue {
+            Parsed::Incomplete
+        } else {
+            Parsed::Other
+        };
     };
     let may_continue = value.len() < MAX_OBJECT;
-    match serde_json::Deserializer::from_slice(&value[..value.len().min(MAX_OBJECT)]).into_iter().next() {
+    match serde_json::Deserializer::from_slice(&value[..value.len().min(MAX_OBJECT)])
+        .into_iter()
+        .next()
+    {
         Some(Ok(counts)) => Parsed::Counts(counts),
         Some(Err(error)) if !error.is_eof() => Parsed::Other,
         _ if may_continue => Parsed::Incomplete,
@@ -95,7 +117,12 @@ pub struct UsageScanner {
 
 impl UsageScanner {
     pub fn new(is_websocket: bool) -> Self {
-        Self { is_websocket, pending: Vec::new(), counts: Counts::default(), total: None }
+        Self {
+            is_websocket,
+            pending: Vec::new(),
+            counts: Counts::default(),
+            total: None,
+        }
     }
 
     pub fn feed(&mut self, data: &[u8]) {
@@ -135,18 +162,32 @@ mod tests {
 
     fn scan(response: &str, chunk_size: usize, is_websocket: bool) -> Option<Tokens> {
         let mut scanner = UsageScanner::new(is_websocket);
-        response.as_bytes().chunks(chunk_size).for_each(|chunk| scanner.feed(chunk));
+        response
+            .as_bytes()
+            .chunks(chunk_size)
+            .for_each(|chunk| scanner.feed(chunk));
         scanner.total
     }
 
     #[test]
     fn each_providers_counts_are_found_however_the_response_is_split() {
-        let expected = Tokens { input: 15, cached_input: 5, output: 7 };
+        let expected = Tokens {
+            input: 15,
+            cached_input: 5,
+            output: 7,
+        };
         for chunk_size in 1..200 {
             for response in [ANTHROPIC, OPENAI, GEMINI] {
-                assert_eq!(scan(response, chunk_size, false), Some(expected), "{response} {chunk_size}");
+                assert_eq!(
+                    scan(response, chunk_size, false),
+                    Some(expected),
+                    "{response} {chunk_size}"
+                );
             }
-            assert_eq!(scan(&OPENAI.repeat(2), chunk_size, true), Some(expected.plus(expected)));
+            assert_eq!(
+                scan(&OPENAI.repeat(2), chunk_size, true),
+                Some(expected.plus(expected))
+            );
         }
         assert_eq!(scan(r#"{"usage":null,"usages":{}}"#, 3, false), None);
     }

@@ -45,7 +45,8 @@ impl Operator for Terminal {
     fn show_done(&self, what: &str) {
         if !self.out.json {
             let label = if self.mode.dry_run { "would" } else { "done:" };
-            self.spinner.suspend(|| print([format!("{label} {}", plain(what))]));
+            self.spinner
+                .suspend(|| print([format!("{label} {}", plain(what))]));
         }
     }
 
@@ -53,12 +54,19 @@ impl Operator for Terminal {
         if self.mode.yes {
             return Ok(());
         }
-        ensure!(std::io::stdin().is_terminal(), "{question} Nothing was changed; add --yes to agree");
+        ensure!(
+            std::io::stdin().is_terminal(),
+            "{question} Nothing was changed; add --yes to agree"
+        );
         let answer = self.spinner.suspend(|| {
             let _ = write!(std::io::stderr(), "{} [y/N] ", plain(question));
             run::within(ANSWER_PATIENCE, || {
                 let mut answer = String::new();
-                std::io::stdin().lock().take(100).read_line(&mut answer).map(|_| answer)
+                std::io::stdin()
+                    .lock()
+                    .take(100)
+                    .read_line(&mut answer)
+                    .map(|_| answer)
             })
         })??;
         if !["y", "yes"].contains(&&*answer.trim().to_lowercase()) {
@@ -77,8 +85,16 @@ pub struct Outcome<T> {
     fields: Map<String, Value>,
 }
 
-pub fn make<T>(mode: Mode, out: Output, work: impl FnOnce(&mut Steps) -> Result<T>) -> Result<Outcome<T>> {
-    let terminal = Terminal { spinner: ProgressBar::new_spinner(), mode, out };
+pub fn make<T>(
+    mode: Mode,
+    out: Output,
+    work: impl FnOnce(&mut Steps) -> Result<T>,
+) -> Result<Outcome<T>> {
+    let terminal = Terminal {
+        spinner: ProgressBar::new_spinner(),
+        mode,
+        out,
+    };
     let mut steps = Steps::new(mode.dry_run, &terminal);
     let result = work(&mut steps);
     terminal.spinner.finish_and_clear();
@@ -114,17 +130,30 @@ impl<T> Outcome<T> {
     /// What follows the steps, which were printed as they happened.
     pub fn lines(&self, message: &str) -> Vec<String> {
         let foreseen = self.dry_run && !self.steps.is_empty() && self.passed();
-        let mut lines =
-            report(if foreseen { "a dry run; nothing was changed" } else { message }, &self.findings);
+        let mut lines = report(
+            if foreseen {
+                "a dry run; nothing was changed"
+            } else {
+                message
+            },
+            &self.findings,
+        );
         lines[0] = coloured(std::mem::take(&mut lines[0]), self.passed());
         lines
     }
 }
 
 /// For a change whose result is its message.
-pub fn run(mode: Mode, out: Output, work: impl FnOnce(&mut Steps) -> Result<String>) -> Result<Passed> {
+pub fn run(
+    mode: Mode,
+    out: Output,
+    work: impl FnOnce(&mut Steps) -> Result<String>,
+) -> Result<Passed> {
     let outcome = make(mode, out, work)?;
-    out.show(outcome.json(&outcome.result), outcome.lines(&outcome.result))?;
+    out.show(
+        outcome.json(&outcome.result),
+        outcome.lines(&outcome.result),
+    )?;
     Ok(Passed(outcome.passed()))
 }
 
@@ -172,5 +201,9 @@ pub fn run_each(
     if out.json {
         errors.iter().for_each(complain);
     }
-    if errors.is_empty() { Ok(Passed(passed)) } else { Err(AlreadyShown.into()) }
+    if errors.is_empty() {
+        Ok(Passed(passed))
+    } else {
+        Err(AlreadyShown.into())
+    }
 }

@@ -23,27 +23,46 @@ pub fn run(vmid: Vmid, out: Output) -> Result<Passed> {
         match pools::survey([&section], &node.storages) {
             Ok(usages) => assessment.foresee_room(&container, &section, &usages, start.now),
             Err(error) => {
-                let finding = Finding::warn(Id::Unchecked, "could not check the room for a snapshot");
+                let finding =
+                    Finding::warn(Id::Unchecked, "could not check the room for a snapshot");
                 let fix = "check the storage with `pvesm status`";
-                assessment.findings.push(finding.because(format!("{error:#}")).fix(fix));
+                assessment
+                    .findings
+                    .push(finding.because(format!("{error:#}")).fix(fix));
             }
         }
     }
-    let Assessment { mut findings, network, snapshots, .. } = assessment;
+    let Assessment {
+        mut findings,
+        network,
+        snapshots,
+        ..
+    } = assessment;
     findings.extend(broken_nat(&node, vmid, &section, nat::is_fragile));
     let verdict = Verdict::of(&findings);
     let starts = verdict == Verdict::Start;
-    let mut lines =
-        report(&format!("CT {vmid} would {}", if starts { "start" } else { "be refused" }), &findings);
+    let mut lines = report(
+        &format!(
+            "CT {vmid} would {}",
+            if starts { "start" } else { "be refused" }
+        ),
+        &findings,
+    );
     lines[0] = coloured(std::mem::take(&mut lines[0]), starts);
     if starts {
         lines.push(format!("network:  {}", network.summary()));
-        lines.push(format!("snapshot: {}", snapshots.take.as_deref().unwrap_or("none")));
+        lines.push(format!(
+            "snapshot: {}",
+            snapshots.take.as_deref().unwrap_or("none")
+        ));
         if !snapshots.prune.is_empty() {
             lines.push(format!("delete:   {}", join(&snapshots.prune)));
         }
     }
     let plan = starts.then(|| json!({ "network": network, "snapshots": snapshots }));
-    out.show(json!({ "vmid": vmid, "verdict": verdict, "findings": findings, "plan": plan }), lines)?;
+    out.show(
+        json!({ "vmid": vmid, "verdict": verdict, "findings": findings, "plan": plan }),
+        lines,
+    )?;
     Ok(Passed(starts))
 }

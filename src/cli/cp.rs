@@ -43,12 +43,19 @@ pub struct CpArgs {
 pub fn split_at_colon(text: &OsStr) -> Option<(&OsStr, &OsStr)> {
     let bytes = text.as_bytes();
     let colon = bytes.iter().position(|byte| *byte == b':')?;
-    Some((OsStr::from_bytes(&bytes[..colon]), OsStr::from_bytes(&bytes[colon + 1..])))
+    Some((
+        OsStr::from_bytes(&bytes[..colon]),
+        OsStr::from_bytes(&bytes[colon + 1..]),
+    ))
 }
 
 pub fn guest_path(text: &OsStr) -> Result<PathBuf> {
     let path = PathBuf::from(text);
-    ensure!(path.is_absolute(), "`{}` is a path in the container, so it must start with /", path.display());
+    ensure!(
+        path.is_absolute(),
+        "`{}` is a path in the container, so it must start with /",
+        path.display()
+    );
     Ok(path)
 }
 
@@ -59,42 +66,77 @@ pub fn node_path(text: &OsStr) -> Result<PathBuf> {
         return Ok(path.into());
     }
     let rest = path.strip_prefix("~").ok().with_context(|| {
-        format!("`{0}` may name a user's home directory; write its full path, or ./{0}", path.display())
+        format!(
+            "`{0}` may name a user's home directory; write its full path, or ./{0}",
+            path.display()
+        )
     })?;
-    Ok(std::env::home_dir().context("`~` has no meaning, because HOME is not set")?.join(rest))
+    Ok(std::env::home_dir()
+        .context("`~` has no meaning, because HOME is not set")?
+        .join(rest))
 }
 
 /// As with scp, a slash before the colon makes it a path on the node.
 fn location(text: &OsStr) -> Result<Location> {
-    let Some((guest, path)) = split_at_colon(text).filter(|(guest, _)| !guest.as_bytes().contains(&b'/'))
+    let Some((guest, path)) =
+        split_at_colon(text).filter(|(guest, _)| !guest.as_bytes().contains(&b'/'))
     else {
         return Ok(Location::on_node(text.as_ref()));
     };
     let guest = guest.to_string_lossy();
-    let (name, snapshot) =
-        guest.split_once('@').map_or((&*guest, None), |(name, snapshot)| (name, Some(snapshot)));
+    let (name, snapshot) = guest
+        .split_once('@')
+        .map_or((&*guest, None), |(name, snapshot)| (name, Some(snapshot)));
     let vmid = container::parse(name).map_err(|problem| anyhow!(problem))?;
-    Ok(Location { guest: Some((vmid, snapshot.map(String::from))), path: guest_path(path)? })
+    Ok(Location {
+        guest: Some((vmid, snapshot.map(String::from))),
+        path: guest_path(path)?,
+    })
 }
 
 pub fn run(args: &CpArgs, out: Output) -> Result<Passed> {
-    let options = CpOptions { user: args.user.as_deref(), max_bytes: args.limit.max_size };
+    let options = CpOptions {
+        user: args.user.as_deref(),
+        max_bytes: args.limit.max_size,
+    };
     let writes_archive = args.destination == "-";
     let tally = if writes_archive {
-        ensure!(!io::stdout().is_terminal(), "`-` writes a tar archive; redirect it to a file or a pipe");
+        ensure!(
+            !io::stdout().is_terminal(),
+            "`-` writes a tar archive; redirect it to a file or a pipe"
+        );
         to_archive(&location(&args.source)?, options.max_bytes, &mut Stdout)?
     } else if args.source == "-" {
-        ensure!(!io::stdin().is_terminal(), "`-` reads a tar archive; redirect a file or a pipe to it");
-        from_archive(&location(&args.destination)?, &options, Blocking(io::stdin()))?
+        ensure!(
+            !io::stdin().is_terminal(),
+            "`-` reads a tar archive; redirect a file or a pipe to it"
+        );
+        from_archive(
+            &location(&args.destination)?,
+            &options,
+            Blocking(io::stdin()),
+        )?
     } else {
-        cp(&location(&args.source)?, &location(&args.destination)?, &options)?
+        cp(
+            &location(&args.source)?,
+            &location(&args.destination)?,
+            &options,
+        )?
     };
-    let mut lines = vec![format!("copied {} ({})", count(tally.entries, "item"), HumanBytes(tally.bytes))];
+    let mut lines = vec![format!(
+        "copied {} ({})",
+        count(tally.entries, "item"),
+        HumanBytes(tally.bytes)
+    )];
     lines.extend(tally.notes.iter().map(|note| format!("  note: {note}")));
     let mut report = json!(tally);
     report["ok"] = true.into();
     if writes_archive {
-        print_to_stderr(if out.json { vec![report.to_string()] } else { lines });
+        print_to_stderr(if out.json {
+            vec![report.to_string()]
+        } else {
+            lines
+        });
     } else {
         out.show(report, lines)?;
     }

@@ -26,7 +26,9 @@ fn addressing(text: &str) -> Result<Addressing, String> {
     match text.parse() {
         Ok(address) if text.contains('/') => Ok(Addressing::Static(address)),
         _ if text == "dhcp" => Ok(Addressing::Dhcp),
-        _ => Err("write dhcp, or an address with its prefix length, such as 192.168.1.50/24".into()),
+        _ => {
+            Err("write dhcp, or an address with its prefix length, such as 192.168.1.50/24".into())
+        }
     }
 }
 
@@ -110,7 +112,11 @@ pub fn run(args: Create, out: Output) -> Result<Passed> {
         memory: args.memory,
         features: args.features,
         bridge: args.bridge,
-        address: if let Addressing::Static(address) = args.ip { Some(address) } else { None },
+        address: if let Addressing::Static(address) = args.ip {
+            Some(address)
+        } else {
+            None
+        },
         gateway: args.gw,
         nameserver: args.nameserver,
         firewall: args.firewall,
@@ -121,7 +127,12 @@ pub fn run(args: Create, out: Output) -> Result<Passed> {
         verify: (!args.no_verify).then(|| args.targets.into()),
     };
     let outcome = change::make(args.mode, out, |steps| create(steps, &options))?;
-    let Created { vmid, started, address, verification } = &outcome.result;
+    let Created {
+        vmid,
+        started,
+        address,
+        verification,
+    } = &outcome.result;
     let probes = &verification.probes;
     let passed = outcome.passed() && verification.passed();
     let message = match (outcome.passed(), started) {
@@ -130,7 +141,11 @@ pub fn run(args: Create, out: Output) -> Result<Passed> {
         (false, true) => format!("CT {vmid} is guarded, but not ready"),
         (false, false) => format!("CT {vmid} was refused, and does not exist"),
     };
-    let user = if options.agent.is_some() { "agent" } else { "root" };
+    let user = if options.agent.is_some() {
+        "agent"
+    } else {
+        "root"
+    };
     let ssh = address.map(|address| format!("ssh {user}@{address}"));
 
     let mut lines = outcome.lines(&message);
@@ -146,7 +161,8 @@ pub fn run(args: Create, out: Output) -> Result<Passed> {
         ("ssh", json!(ssh)),
         ("probes", json!(probes)),
     ];
-    more.into_iter().for_each(|(key, value)| report[key] = value);
+    more.into_iter()
+        .for_each(|(key, value)| report[key] = value);
     if let Some(findings) = report["findings"].as_array_mut() {
         findings.extend(verification.findings.iter().map(|finding| json!(finding)));
     }

@@ -38,8 +38,11 @@ fn is_misplaced(id: &str, position: usize, value: &str) -> bool {
     match id {
         // The guest's shell would repeat a program name that it cannot find. Its arguments are its own business.
         "command" => {
-            let is_assignment = value.contains('=') && credentials::contains(value, Confidence::Certain);
-            position == 0 && !value.starts_with(['/', '.']) && (is_assignment || credentials::has_key(value))
+            let is_assignment =
+                value.contains('=') && credentials::contains(value, Confidence::Certain);
+            position == 0
+                && !value.starts_with(['/', '.'])
+                && (is_assignment || credentials::has_key(value))
         }
         "waive" if Waiver::may_hold_credential(value) => false,
         "path" if value.starts_with('/') => false,
@@ -52,18 +55,34 @@ fn is_misplaced(id: &str, position: usize, value: &str) -> bool {
 pub fn refuse_misplaced(command: &Command, matches: &ArgMatches) -> Result<()> {
     for argument in command.get_arguments() {
         let id = argument.get_id().as_str();
-        let mut values = matches.try_get_raw(id).ok().flatten().into_iter().flatten().enumerate();
+        let mut values = matches
+            .try_get_raw(id)
+            .ok()
+            .flatten()
+            .into_iter()
+            .flatten()
+            .enumerate();
         if values.any(|(position, value)| is_misplaced(id, position, &value.to_string_lossy())) {
-            return Err(refusal(&argument.get_long().map_or(id.to_uppercase(), |long| format!("--{long}"))));
+            return Err(refusal(
+                &argument
+                    .get_long()
+                    .map_or(id.to_uppercase(), |long| format!("--{long}")),
+            ));
         }
     }
-    let Some((name, matches)) = matches.subcommand() else { return Ok(()) };
-    command.find_subcommand(name).map_or(Ok(()), |command| refuse_misplaced(command, matches))
+    let Some((name, matches)) = matches.subcommand() else {
+        return Ok(());
+    };
+    command
+        .find_subcommand(name)
+        .map_or(Ok(()), |command| refuse_misplaced(command, matches))
 }
 
 /// Replaces clap's error about a value that holds a key, because the value's parser may quote any part of it.
 pub fn refuse_invalid_value(error: &clap::Error) -> Option<Error> {
-    let ContextValue::String(value) = error.get(ContextKind::InvalidValue)? else { return None };
+    let ContextValue::String(value) = error.get(ContextKind::InvalidValue)? else {
+        return None;
+    };
     let argument = error.get(ContextKind::InvalidArg)?;
     credentials::contains(value, Confidence::Possible).then(|| refusal(&argument.to_string()))
 }
@@ -112,7 +131,10 @@ mod tests {
             ("allow 101 @", "sk-admin-portal.example.com"),
         ] {
             assert!(!is_refused(&line.replace('@', name)), "{name}");
-            assert!(is_refused(&line.replace('@', &format!("sk-ant-{}", "madeup".repeat(4)))), "{line}");
+            assert!(
+                is_refused(&line.replace('@', &format!("sk-ant-{}", "madeup".repeat(4)))),
+                "{line}"
+            );
         }
     }
 }

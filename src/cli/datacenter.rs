@@ -21,14 +21,23 @@ pub fn run(command: Datacenter, out: Output) -> Result<Passed> {
     match command {
         Datacenter::Check { from } => check(&gather::node()?, &from, out),
         Datacenter::Allow { address, mode } => allow(&gather::node()?, address, mode.dry_run, out),
-        Datacenter::Enable { timeout, mode } => change::run(mode, out, |steps| trial::enable(steps, timeout)),
+        Datacenter::Enable { timeout, mode } => {
+            change::run(mode, out, |steps| trial::enable(steps, timeout))
+        }
         Datacenter::Confirm(mode) => change::run(mode, out, trial::confirm),
     }
 }
 
 fn judge(firewall: &NodeFirewall, admins: &AdminAccess) -> (Vec<AdminReport>, Vec<Finding>) {
-    let reports = admins.list().iter().map(|admin| admin_reach(firewall, admin, &admins.ssh_ports)).collect();
-    (reports, lockout::judge(firewall, &admins.who, &admins.ssh_ports, true))
+    let reports = admins
+        .list()
+        .iter()
+        .map(|admin| admin_reach(firewall, admin, &admins.ssh_ports))
+        .collect();
+    (
+        reports,
+        lockout::judge(firewall, &admins.who, &admins.ssh_ports, true),
+    )
 }
 
 fn check(node: &Node, from: &[IpNetwork], out: Output) -> Result<Passed> {
@@ -41,7 +50,11 @@ fn check(node: &Node, from: &[IpNetwork], out: Output) -> Result<Passed> {
     }
     let headline = format!(
         "The datacenter firewall is {} ({} back end); its local network is {}",
-        if firewall.enabled() { "on" } else { "off, and is checked as if it were on" },
+        if firewall.enabled() {
+            "on"
+        } else {
+            "off, and is checked as if it were on"
+        },
         word(firewall.backend()),
         join(firewall.local_network()),
     );
@@ -54,7 +67,14 @@ fn check(node: &Node, from: &[IpNetwork], out: Output) -> Result<Passed> {
                 (format!("ssh ({})", join(&admins.ssh_ports)), &admin.ssh),
                 ("web UI (8006)".into(), &admin.web),
             ];
-            ways.map(|(way, reach)| [spell(admin.address), way, word(reach.state), reach.because.clone()])
+            ways.map(|(way, reach)| {
+                [
+                    spell(admin.address),
+                    way,
+                    word(reach.state),
+                    reach.because.clone(),
+                ]
+            })
         });
         lines.extend(table(["ADMIN", "WAY IN", "STATE", "BECAUSE"], rows));
     }
@@ -81,9 +101,18 @@ fn allow(node: &Node, address: IpNetwork, dry_run: bool, out: Output) -> Result<
     let after = firewall.with_management(address).unwrap_or(firewall);
     let (reports, findings) = judge(&after, &AdminAccess::discover(node, &[address])?);
     let headline = match (changed, dry_run) {
-        (false, _) => format!("{} is already in the management set or the local network", spell(address)),
-        (true, true) => format!("would add {} to the management set in {CLUSTER_FW}", spell(address)),
-        (true, false) => format!("added {} to the management set in {CLUSTER_FW}", spell(address)),
+        (false, _) => format!(
+            "{} is already in the management set or the local network",
+            spell(address)
+        ),
+        (true, true) => format!(
+            "would add {} to the management set in {CLUSTER_FW}",
+            spell(address)
+        ),
+        (true, false) => format!(
+            "added {} to the management set in {CLUSTER_FW}",
+            spell(address)
+        ),
     };
     out.show(
         json!({ "changed": changed, "dry_run": dry_run, "admins": reports, "findings": findings }),

@@ -58,7 +58,13 @@ pub fn run(args: &DiffArgs, out: Output) -> Result<Passed> {
         let mut spool = Spool::new()?;
         let limit = if out.json { MAX_JSON_PATCH } else { spool.room };
         let is_for_reading = !out.json && std::io::stdout().is_terminal();
-        let missing = ask::patch([&old.tree, &new.tree], &path, !is_for_reading, limit, &mut spool.file)?;
+        let missing = ask::patch(
+            [&old.tree, &new.tree],
+            &path,
+            !is_for_reading,
+            limit,
+            &mut spool.file,
+        )?;
         drop((old, new));
         if !out.json {
             spool.replay(&mut Stdout)?;
@@ -79,20 +85,34 @@ pub fn run(args: &DiffArgs, out: Output) -> Result<Passed> {
         return Ok(Passed(true));
     }
 
-    let job = Compare { path: path.into(), all: args.all, since: None, inputs: Vec::new() };
+    let job = Compare {
+        path: path.into(),
+        all: args.all,
+        since: None,
+        inputs: Vec::new(),
+    };
     let changes = ask::changes(&old.tree, &new.tree, job)?;
     // A pager must not keep the volumes mounted.
     drop((old, new));
     if out.json {
         write_json(
-            &Document { vmid, from: from.to_string(), to: to.to_string(), changes: &changes },
+            &Document {
+                vmid,
+                from: from.to_string(),
+                to: to.to_string(),
+                changes: &changes,
+            },
             Stdout,
         )?;
         return Ok(Passed(true));
     }
     let groups = groups(&changes, args.all);
     let rest = unlisted(&changes).filter(|_| !args.all);
-    let verdict = if groups.is_empty() && rest.is_none() { ": nothing has changed" } else { "" };
+    let verdict = if groups.is_empty() && rest.is_none() {
+        ": nothing has changed"
+    } else {
+        ""
+    };
     print([format!("CT {vmid}, from {from} to {to}{verdict}")]);
     for (heading, lines) in groups {
         print([String::new(), heading].into_iter().chain(lines));

@@ -10,7 +10,10 @@ use crate::model::text::count;
 
 pub fn run(out: Output) -> Result<Passed> {
     let findings = doctor()?;
-    let problems = findings.iter().filter(|finding| finding.severity != Severity::Note).count() as u64;
+    let problems = findings
+        .iter()
+        .filter(|finding| finding.severity != Severity::Note)
+        .count() as u64;
     let headline = if problems == 0 {
         "Found no problem".into()
     } else {
@@ -18,6 +21,9 @@ pub fn run(out: Output) -> Result<Passed> {
     };
     let mut lines = report(&headline, &findings);
     lines[0] = coloured(headline, problems == 0);
-    out.show(json!({ "passed": problems == 0, "findings": findings }), lines)?;
+    out.show(
+        json!({ "passed": problems == 0, "findings": findings }),
+        lines,
+    )?;
     Ok(Passed(problems == 0))
 }

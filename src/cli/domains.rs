@@ -62,7 +62,9 @@ fn stored(name: &Name) -> String {
 /// Returns the learned names without those that the policy would refuse as pasted keys. The guest chooses the
 /// names, so one of them must not block the others.
 fn usable_names(names: impl Iterator<Item = Name>) -> BTreeSet<Name> {
-    names.filter(|name| !credentials::has_key(name.as_str())).collect()
+    names
+        .filter(|name| !credentials::has_key(name.as_str()))
+        .collect()
 }
 
 impl Review {
@@ -76,31 +78,54 @@ impl Review {
         };
         let listed = policy.all_domains();
         let used = usable_names(events.iter().filter_map(Event::learned_name));
-        let mut learned: Vec<_> =
-            used.into_iter().filter(|name| !listed.iter().any(|domain| domain.matches(name))).collect();
+        let mut learned: Vec<_> = used
+            .into_iter()
+            .filter(|name| !listed.iter().any(|domain| domain.matches(name)))
+            .collect();
         // Names of one site stand together.
-        learned.sort_by_cached_key(|name| name.as_str().rsplit('.').map(String::from).collect::<Vec<_>>());
+        learned.sort_by_cached_key(|name| {
+            name.as_str()
+                .rsplit('.')
+                .map(String::from)
+                .collect::<Vec<_>>()
+        });
         let shared = file.resolve(None, policy.profile.as_ref());
         // Under a strict profile, `learn` is only a pause.
         let is_meant_strict = policy.egress == Egress::Strict
             || (policy.egress == Egress::Learn && shared.egress == Egress::Strict);
-        let own: Vec<_> = policy.domains.iter().filter(|entry| !shared.domains.contains(entry)).collect();
+        let own: Vec<_> = policy
+            .domains
+            .iter()
+            .filter(|entry| !shared.domains.contains(entry))
+            .collect();
         let own_names: usize = own.iter().map(|(_, names)| names.len()).sum();
         Ok(Self {
             vmid,
             has_records: !events.is_empty(),
-            entries: policy.domains.iter().map(|(entry, _)| entry.to_string()).collect(),
+            entries: policy
+                .domains
+                .iter()
+                .map(|(entry, _)| entry.to_string())
+                .collect(),
             own_entries: own.iter().map(|(entry, _)| entry.to_string()).collect(),
             learned,
-            room: MAX_ENTRIES.saturating_sub(own.len()).min(MAX_DOMAINS.saturating_sub(own_names)),
-            egress: if is_meant_strict { Egress::Strict } else { Egress::Allowlist },
+            room: MAX_ENTRIES
+                .saturating_sub(own.len())
+                .min(MAX_DOMAINS.saturating_sub(own_names)),
+            egress: if is_meant_strict {
+                Egress::Strict
+            } else {
+                Egress::Allowlist
+            },
             in_cluster: peers::members().is_ok_and(|members| members.len() > 1),
         })
     }
 
     fn nothing_recorded(&self) -> String {
         let vmid = self.vmid;
-        format!("No name is recorded for CT {vmid}. To record them: agentguard set {vmid} --egress learn")
+        format!(
+            "No name is recorded for CT {vmid}. To record them: agentguard set {vmid} --egress learn"
+        )
     }
 
     /// The log does not move with a container.
@@ -115,12 +140,17 @@ impl Review {
             return None;
         }
         let mut sites = BTreeMap::<&str, usize>::new();
-        for (_, parent) in self.learned.iter().filter_map(|name| name.as_str().split_once('.')) {
+        for (_, parent) in self
+            .learned
+            .iter()
+            .filter_map(|name| name.as_str().split_once('.'))
+        {
             *sites.entry(parent).or_default() += 1;
         }
         sites.retain(|parent, names| parent.contains('.') && *names > 1);
         let vmid = self.vmid;
-        let mut fix = format!("to take only recent names: agentguard domains {vmid} --since 1h --apply");
+        let mut fix =
+            format!("to take only recent names: agentguard domains {vmid} --since 1h --apply");
         if let Some((parent, names)) = sites.into_iter().max_by_key(|(_, names)| *names) {
             fix = format!(
                 "if you trust every name below {parent} ({names} of them): agentguard allow {vmid} '*.{parent}'\n{fix}"
@@ -131,7 +161,11 @@ impl Review {
             self.learned.len(),
             self.room
         );
-        Some(Finding::refuse(Id::TooManyNames, message).key("domains").fix(fix))
+        Some(
+            Finding::refuse(Id::TooManyNames, message)
+                .key("domains")
+                .fix(fix),
+        )
     }
 
     /// Valid TOML, whatever was learned.
@@ -154,10 +188,23 @@ impl Review {
             format!("egress = \"{}\"", self.egress),
             "domains = [".into(),
         ]);
-        lines.extend(self.own_entries.iter().map(|entry| format!("    \"{entry}\",")));
+        lines.extend(
+            self.own_entries
+                .iter()
+                .map(|entry| format!("    \"{entry}\",")),
+        );
         let names = self.learned.iter().map(stored);
-        lines.extend(names.clone().take(self.room).map(|name| format!("    \"{name}\", # learned")));
-        lines.extend(names.skip(self.room).map(|name| format!("    # \"{name}\" does not fit")));
+        lines.extend(
+            names
+                .clone()
+                .take(self.room)
+                .map(|name| format!("    \"{name}\", # learned")),
+        );
+        lines.extend(
+            names
+                .skip(self.room)
+                .map(|name| format!("    # \"{name}\" does not fit")),
+        );
         lines.push("]".into());
         lines
     }
@@ -187,7 +234,9 @@ impl Review {
                 KeyChange::AddDomains(self.learned.iter().map(stored).collect()),
                 KeyChange::Value("egress", self.egress.to_string()),
             ];
-            followers::change(steps, vmid, |steps| set(steps, vmid, &SectionChange::Keys(changes)))
+            followers::change(steps, vmid, |steps| {
+                set(steps, vmid, &SectionChange::Keys(changes))
+            })
         })
     }
 }
@@ -195,7 +244,13 @@ impl Review {
 pub fn run(args: &DomainsArgs, out: Output) -> Result<Passed> {
     let review = Review::of(&args.history)?;
     if args.apply {
-        return review.apply(Mode { dry_run: args.dry_run, yes: args.yes }, out);
+        return review.apply(
+            Mode {
+                dry_run: args.dry_run,
+                yes: args.yes,
+            },
+            out,
+        );
     }
     let findings: Vec<_> = review.too_many().into_iter().collect();
     let json = json!({ "vmid": review.vmid, "domains": review.entries, "learned": review.learned, "findings": findings });
@@ -211,10 +266,20 @@ mod tests {
     #[test]
     fn a_learned_name_that_resembles_a_key_does_not_spoil_the_list() {
         let key = format!("sk-ant-{}", "a".repeat(40));
-        let hosts = ["a.example", "sk-ant-aaaaaaaaaaaa.example.com", &format!("{key}.example.com"), &key];
-        let names: Vec<_> =
-            usable_names(hosts.iter().map(|host| host.parse().unwrap())).iter().map(stored).collect();
+        let hosts = [
+            "a.example",
+            "sk-ant-aaaaaaaaaaaa.example.com",
+            &format!("{key}.example.com"),
+            &key,
+        ];
+        let names: Vec<_> = usable_names(hosts.iter().map(|host| host.parse().unwrap()))
+            .iter()
+            .map(stored)
+            .collect();
         let policy = Policy::parse(format!("[defaults]\ndomains = {names:?}").as_bytes());
-        assert_eq!((policy.global_errors(), policy.defaults().domains.len()), (&[][..], 3));
+        assert_eq!(
+            (policy.global_errors(), policy.defaults().domains.len()),
+            (&[][..], 3)
+        );
     }
 }

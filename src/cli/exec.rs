@@ -39,11 +39,19 @@ fn variable(text: &str) -> Result<(String, OsString)> {
         None => (text, std::env::var_os(text)),
     };
     let is_name = name.starts_with(|c: char| !c.is_ascii_digit())
-        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+        && name
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
     // Not quoted in the message, since it may be a key that lacks its name.
-    ensure!(is_name, "--env takes NAME or NAME=VALUE, and a name has only letters, digits and _");
-    let unset =
-        || format!("--env {name}: that variable is not set here; export it, and under sudo use `sudo -E`");
+    ensure!(
+        is_name,
+        "--env takes NAME or NAME=VALUE, and a name has only letters, digits and _"
+    );
+    let unset = || {
+        format!(
+            "--env {name}: that variable is not set here; export it, and under sudo use `sudo -E`"
+        )
+    };
     Ok((name.into(), value.with_context(unset)?))
 }
 
@@ -57,8 +65,17 @@ impl Login {
         );
         Ok(GuestCommand {
             user: self.user.clone(),
-            directory: self.workdir.as_deref().map(guest_path).transpose()?.map(Into::into),
-            environment: self.env.iter().map(|text| variable(text)).collect::<Result<_>>()?,
+            directory: self
+                .workdir
+                .as_deref()
+                .map(guest_path)
+                .transpose()?
+                .map(Into::into),
+            environment: self
+                .env
+                .iter()
+                .map(|text| variable(text))
+                .collect::<Result<_>>()?,
             words: words.into(),
         })
     }

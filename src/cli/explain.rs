@@ -23,12 +23,27 @@ fn layer_name(vmid: Vmid, layer: &Layer) -> String {
 }
 
 /// One answer for all of the target.
-fn show_layers(vmid: Vmid, target: &Opening, what: &str, layers: &[Layer], out: Output) -> Result<Passed> {
+fn show_layers(
+    vmid: Vmid,
+    target: &Opening,
+    what: &str,
+    layers: &[Layer],
+    out: Output,
+) -> Result<Passed> {
     let decider = deciding(layers).context("no layer has an answer")?;
     let state = decider.reach.state;
     let is_open = state == State::Open;
-    let row = |layer: &Layer| [layer_name(vmid, layer), word(layer.reach.state), layer.reach.because.clone()];
-    let mut lines = vec![coloured(format!("CT {vmid}: {what} is {}", word(state)), is_open)];
+    let row = |layer: &Layer| {
+        [
+            layer_name(vmid, layer),
+            word(layer.reach.state),
+            layer.reach.because.clone(),
+        ]
+    };
+    let mut lines = vec![coloured(
+        format!("CT {vmid}: {what} is {}", word(state)),
+        is_open,
+    )];
     lines.extend(table(["LAYER", "STATE", "BECAUSE"], layers.iter().map(row)));
     let json = json!({ "vmid": vmid, "target": target.to_string(), "state": state, "decided_by": decider.layer, "layers": layers });
     out.show(json, lines)?;
@@ -36,11 +51,19 @@ fn show_layers(vmid: Vmid, target: &Opening, what: &str, layers: &[Layer], out: 
 }
 
 /// An example for each rule that decides some of the target.
-fn show_parts(vmid: Vmid, target: &Opening, what: &str, parts: &[Part], out: Output) -> Result<Passed> {
+fn show_parts(
+    vmid: Vmid,
+    target: &Opening,
+    what: &str,
+    parts: &[Part],
+    out: Output,
+) -> Result<Passed> {
     let mut examples: Vec<(&Part, &Layer)> = Vec::new();
     for part in parts {
         if let Some(decider) = deciding(&part.layers)
-            && !examples.iter().any(|(_, known)| known.reach == decider.reach)
+            && !examples
+                .iter()
+                .any(|(_, known)| known.reach == decider.reach)
         {
             examples.push((part, decider));
         }
@@ -52,7 +75,9 @@ fn show_parts(vmid: Vmid, target: &Opening, what: &str, parts: &[Part], out: Out
     if examples.len() == 1 {
         return show_layers(vmid, target, what, &first.layers, out);
     }
-    let is_uniform = examples.iter().all(|(part, _)| part.state() == first.state());
+    let is_uniform = examples
+        .iter()
+        .all(|(part, _)| part.state() == first.state());
     let is_open = first.state() == State::Open;
     let (state, verdict) = if is_uniform {
         (word(first.state()), word(first.state()))
@@ -62,10 +87,18 @@ fn show_parts(vmid: Vmid, target: &Opening, what: &str, parts: &[Part], out: Out
         (word(State::Unknown), word(State::Unknown))
     };
     let row = |(part, layer): &(&Part, &Layer)| {
-        [part.flow.to_string(), word(part.state()), layer_name(vmid, layer), layer.reach.because.clone()]
+        [
+            part.flow.to_string(),
+            word(part.state()),
+            layer_name(vmid, layer),
+            layer.reach.because.clone(),
+        ]
     };
     let mut lines = vec![coloured(format!("CT {vmid}: {what} is {verdict}"), is_open)];
-    lines.extend(table(["EXAMPLE", "STATE", "LAYER", "BECAUSE"], examples.iter().map(row)));
+    lines.extend(table(
+        ["EXAMPLE", "STATE", "LAYER", "BECAUSE"],
+        examples.iter().map(row),
+    ));
     let part = |(part, _): &(&Part, &Layer)| json!({ "example": part.flow.to_string(), "state": part.state(), "layers": part.layers });
     let json = json!({
         "vmid": vmid,
@@ -88,7 +121,9 @@ pub fn run(vmid: Vmid, target: &Opening, out: Output) -> Result<Passed> {
             let Domain::Exact(name) = domain.without_port() else {
                 bail!("{target} matches several names; give one of them")
             };
-            let layer = situation.disconnection(None).unwrap_or_else(|| situation.name(name, domain.port()));
+            let layer = situation
+                .disconnection(None)
+                .unwrap_or_else(|| situation.name(name, domain.port()));
             return show_layers(vmid, target, &what, &[layer], out);
         }
         Opening::Name(_) => bail!("{target} matches several names; give one of them"),
@@ -96,9 +131,13 @@ pub fn run(vmid: Vmid, target: &Opening, out: Output) -> Result<Passed> {
             what = format!("ping to {entry}");
             situation.pings(entry.net)
         }
-        Opening::Allow(entry) => {
-            situation.parts(AllowEntry { protocol: entry.protocol.or(Some(Protocol::Tcp)), ..entry }, false)
-        }
+        Opening::Allow(entry) => situation.parts(
+            AllowEntry {
+                protocol: entry.protocol.or(Some(Protocol::Tcp)),
+                ..entry
+            },
+            false,
+        ),
         Opening::Inbound(entry) => situation.parts(entry.as_allow_entry(), true),
     };
     for part in &mut parts {

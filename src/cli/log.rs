@@ -50,14 +50,34 @@ fn parse_since(text: &str) -> Result<i64, String> {
             .unix_timestamp()
     };
     let forms = "write an age such as 30s, 10m, 2h or 7d, or a time such as '2026-03-01 14:30'";
-    age.map(|age| clock::now() - age).or(stamp.map(local)).ok_or(forms.into())
+    age.map(|age| clock::now() - age)
+        .or(stamp.map(local))
+        .ok_or(forms.into())
 }
 
 fn request(request: &Request) -> String {
-    let Request { method, host, path, status, sent, received, refused, .. } = request;
-    let outcome = refused.as_ref().map_or(format!("sent {sent} B, received {received} B"), |why| {
-        format!("{}: {why}", if request.is_denied() { "refused" } else { "failed" })
-    });
+    let Request {
+        method,
+        host,
+        path,
+        status,
+        sent,
+        received,
+        refused,
+        ..
+    } = request;
+    let outcome = refused
+        .as_ref()
+        .map_or(format!("sent {sent} B, received {received} B"), |why| {
+            format!(
+                "{}: {why}",
+                if request.is_denied() {
+                    "refused"
+                } else {
+                    "failed"
+                }
+            )
+        });
     format!("{method} {host}{path}  {status}  {outcome}")
 }
 
@@ -69,11 +89,22 @@ fn line(vmid: Vmid, event: &Event) -> String {
         event.name.clone(),
         event.count.map(|count| format!("x{count}")),
         event.text.clone(),
-        event.allow.as_ref().map(|entry| format!("to permit: agentguard allow {vmid} {}", shell_word(entry))),
-        event.fix.as_ref().map(|command| format!("to permit: {command}")),
+        event
+            .allow
+            .as_ref()
+            .map(|entry| format!("to permit: agentguard allow {vmid} {}", shell_word(entry))),
+        event
+            .fix
+            .as_ref()
+            .map(|command| format!("to permit: {command}")),
     ];
     let what = parts.into_iter().flatten().collect::<Vec<_>>().join("  ");
-    format!("{}  {:10}  {}", local_time(event.time), word(event.kind), plain(&what))
+    format!(
+        "{}  {:10}  {}",
+        local_time(event.time),
+        word(event.kind),
+        plain(&what)
+    )
 }
 
 impl History {
@@ -83,12 +114,16 @@ impl History {
             return events;
         }
         let owner = match gather::container(self.vmid) {
-            Ok(container) => Some(journal::owner(&Identity::of(&container, &policy_store::policy()))),
+            Ok(container) => Some(journal::owner(&Identity::of(
+                &container,
+                &policy_store::policy(),
+            ))),
             Err(_) => journal::last_owner(self.vmid),
         };
         events.retain(|event| owner.is_none_or(|owner| owner.owns(event)) != self.earlier);
         events.retain(|event| self.since.is_none_or(|since| event.time >= since));
-        let suggests_an_address = |event: &Event| event.destination.is_some() && event.allow.is_some();
+        let suggests_an_address =
+            |event: &Event| event.destination.is_some() && event.allow.is_some();
         if !events.iter().any(suggests_an_address) {
             return events;
         }
@@ -96,7 +131,10 @@ impl History {
         let protected = gather::node().and_then(|node| admins::protected(&node));
         let reconsider = |event: Event| match &protected {
             Ok(protected) => denials::reconsider(event, protected),
-            Err(_) => Event { allow: None, ..event },
+            Err(_) => Event {
+                allow: None,
+                ..event
+            },
         };
         events.into_iter().map(reconsider).collect()
     }
@@ -118,13 +156,20 @@ pub fn run(history: &History, follow: bool, out: Output) -> Result<Passed> {
     let mut reader = Reader::new(vmid, &Stream::ALL);
     let mut events = history.read(&mut reader)?;
     if !follow {
-        out.show(json!({ "vmid": vmid, "events": events }), events.iter().map(|event| line(vmid, event)))?;
+        out.show(
+            json!({ "vmid": vmid, "events": events }),
+            events.iter().map(|event| line(vmid, event)),
+        )?;
         return Ok(Passed(true));
     }
     let mut nftables = Nftables::open()?;
     loop {
         for event in &events {
-            let text = if out.json { serde_json::to_string(event)? } else { line(vmid, event) };
+            let text = if out.json {
+                serde_json::to_string(event)?
+            } else {
+                line(vmid, event)
+            };
             // Any failure but a closed pipe is reported when the command has returned.
             if Stdout.write_all((text + "\n").as_bytes()).is_err() {
                 return Ok(Passed(true));

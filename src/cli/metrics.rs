@@ -10,10 +10,21 @@ fn label(text: &str) -> String {
 }
 
 fn family(name: &str, help: &str, samples: impl IntoIterator<Item = (String, i64)>) -> Vec<String> {
-    let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-    let head = [format!("# HELP agentguard_{name} {help}"), format!("# TYPE agentguard_{name} {kind}")];
+    let kind = if name.ends_with("_total") {
+        "counter"
+    } else {
+        "gauge"
+    };
+    let head = [
+        format!("# HELP agentguard_{name} {help}"),
+        format!("# TYPE agentguard_{name} {kind}"),
+    ];
     head.into_iter()
-        .chain(samples.into_iter().map(|(labels, value)| format!("agentguard_{name}{labels} {value}")))
+        .chain(
+            samples
+                .into_iter()
+                .map(|(labels, value)| format!("agentguard_{name}{labels} {value}")),
+        )
         .collect()
 }
 
@@ -21,21 +32,41 @@ fn family(name: &str, help: &str, samples: impl IntoIterator<Item = (String, i64
 pub fn lines(all: &[Status], service_is_up: bool) -> Vec<String> {
     let here = || all.iter().filter(|status| status.state != State::Unknown);
     let each = |value: fn(&Status) -> Option<i64>| {
-        here().filter_map(move |status| Some((format!("{{vmid=\"{}\"}}", status.vmid), value(status)?)))
+        here().filter_map(move |status| {
+            Some((format!("{{vmid=\"{}\"}}", status.vmid), value(status)?))
+        })
     };
-    let info = here()
-        .map(|s| (format!("{{vmid=\"{}\",name=\"{}\",egress=\"{}\"}}", s.vmid, label(&s.name), s.egress), 1));
+    let info = here().map(|s| {
+        (
+            format!(
+                "{{vmid=\"{}\",name=\"{}\",egress=\"{}\"}}",
+                s.vmid,
+                label(&s.name),
+                s.egress
+            ),
+            1,
+        )
+    });
     let mut blocked = Vec::new();
     for status in here() {
-        let Some(drops) = &status.blocked else { continue };
-        for why in Dropped::ALL.into_iter().filter(|why| *why != Dropped::Proof) {
+        let Some(drops) = &status.blocked else {
+            continue;
+        };
+        for why in Dropped::ALL
+            .into_iter()
+            .filter(|why| *why != Dropped::Proof)
+        {
             let labels = format!("{{vmid=\"{}\",reason=\"{}\"}}", status.vmid, word(why));
             let packets = drops.get(&why).copied().unwrap_or(0);
             blocked.push((labels, i64::try_from(packets).unwrap_or(i64::MAX)));
         }
     }
     [
-        family("service_up", "Whether agentguard watch is running.", [(String::new(), service_is_up.into())]),
+        family(
+            "service_up",
+            "Whether agentguard watch is running.",
+            [(String::new(), service_is_up.into())],
+        ),
         family("container_info", "A guarded container on this node.", info),
         family(
             "container_running",
@@ -57,11 +88,17 @@ pub fn lines(all: &[Status], service_is_up: bool) -> Vec<String> {
             "Whether the container is quarantined.",
             each(|s| Some(s.quarantined.into())),
         ),
-        family("blocked_packets_total", "Packets dropped since the container started.", blocked),
+        family(
+            "blocked_packets_total",
+            "Packets dropped since the container started.",
+            blocked,
+        ),
         family(
             "proxy_up",
             "Whether the container's proxy is running, if it needs one.",
-            each(|s| (s.proxy.is_some() || s.proxy_down.is_some()).then(|| s.proxy_down.is_none().into())),
+            each(|s| {
+                (s.proxy.is_some() || s.proxy_down.is_some()).then(|| s.proxy_down.is_none().into())
+            }),
         ),
         family(
             "proxy_requests_total",

@@ -37,7 +37,9 @@ use clap::{CommandFactory, FromArgMatches, Subcommand};
 use crate::commands::datacenter::trial;
 use crate::commands::run::detach::command_line;
 use crate::commands::steps::Steps;
-use crate::commands::{self, allow, destroy, disable, enable, followers, freeze, labels, reap, rollback};
+use crate::commands::{
+    self, allow, destroy, disable, enable, followers, freeze, labels, reap, rollback,
+};
 use crate::guard::confinement::restore_rules;
 use crate::guard::gather;
 use crate::judge::facts::has_hookscript;
@@ -58,15 +60,22 @@ const BROKEN_PIPE: u8 = 141;
 
 pub fn run() -> ExitCode {
     // Looked for here, since a command line that cannot be parsed must get its error as JSON too.
-    let json = command_line().into_iter().take_while(|word| word != "--").any(|word| word == "--json");
+    let json = command_line()
+        .into_iter()
+        .take_while(|word| word != "--")
+        .any(|word| word == "--json");
     let out = Output { json };
     let outcome = parse(out).and_then(|cli| dispatch(cli.command, out));
     let outcome = match output::write_failure() {
         None => outcome,
         // The reader, such as `head`, has left. A command whose output is its whole work ends as SIGPIPE would end it.
-        Some(std::io::ErrorKind::BrokenPipe) => {
-            outcome.or_else(|error| if output::is_broken_pipe(&error) { Ok(BROKEN_PIPE) } else { Err(error) })
-        }
+        Some(std::io::ErrorKind::BrokenPipe) => outcome.or_else(|error| {
+            if output::is_broken_pipe(&error) {
+                Ok(BROKEN_PIPE)
+            } else {
+                Err(error)
+            }
+        }),
         Some(failure) => Err(anyhow!("cannot write to standard output: {failure}")),
     };
     match outcome {
@@ -83,19 +92,32 @@ pub fn run() -> ExitCode {
 
 /// `exec` and `run` leave the lower statuses to their command.
 fn failure_status() -> u8 {
-    let command = command_line().into_iter().skip(1).find(|word| word != "--json");
-    if command.is_some_and(|word| word == "exec" || word == "run") { run::OWN_FAILURE } else { 2 }
+    let command = command_line()
+        .into_iter()
+        .skip(1)
+        .find(|word| word != "--json");
+    if command.is_some_and(|word| word == "exec" || word == "run") {
+        run::OWN_FAILURE
+    } else {
+        2
+    }
 }
 
 /// For `agentguard 101 quarantine`, and whatever else starts with a VMID and is no call of the hook.
 fn misplaced_vmid() -> Option<String> {
-    let words: Vec<_> =
-        command_line().into_iter().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
+    let words: Vec<_> = command_line()
+        .into_iter()
+        .skip(1)
+        .map(|word| word.to_string_lossy().into_owned())
+        .collect();
     let (first, rest) = words.split_first()?;
     let vmid: Vmid = first.parse().ok()?;
     Some(match rest.split_first() {
         Some((command, rest)) if Command::has_subcommand(command) => {
-            let rest: String = rest.iter().map(|word| format!(" {}", shell_word(word))).collect();
+            let rest: String = rest
+                .iter()
+                .map(|word| format!(" {}", shell_word(word)))
+                .collect();
             format!(
                 "nothing was done: the command comes before the VMID, as in: agentguard {command} {vmid}{rest}"
             )
@@ -112,28 +134,32 @@ fn parse(out: Output) -> Result<Cli> {
         bail!(problem);
     }
     let mut command = Cli::command();
-    let matches = command.try_get_matches_from_mut(command_line()).map_err(|error| {
-        if let Some(refusal) = credentials::refuse_invalid_value(&error) {
-            return refusal;
-        }
-        let original = error.to_string();
-        let redacted = credentials::redact_arguments(&original);
-        let text = redacted.trim_start_matches("error: ");
-        let cause = text.rsplit_once("\n\nFor more").map_or(text, |(cause, _)| cause);
-        if error.kind() == ErrorKind::ValueValidation {
-            return anyhow!("{cause}");
-        }
-        if !error.use_stderr() {
-            error.exit();
-        }
-        out.show_error(&cause.split_whitespace().collect::<Vec<_>>().join(" "));
-        let _ = if redacted == original {
-            error.print()
-        } else {
-            std::io::stderr().write_all(redacted.as_bytes())
-        };
-        AlreadyShown.into()
-    })?;
+    let matches = command
+        .try_get_matches_from_mut(command_line())
+        .map_err(|error| {
+            if let Some(refusal) = credentials::refuse_invalid_value(&error) {
+                return refusal;
+            }
+            let original = error.to_string();
+            let redacted = credentials::redact_arguments(&original);
+            let text = redacted.trim_start_matches("error: ");
+            let cause = text
+                .rsplit_once("\n\nFor more")
+                .map_or(text, |(cause, _)| cause);
+            if error.kind() == ErrorKind::ValueValidation {
+                return anyhow!("{cause}");
+            }
+            if !error.use_stderr() {
+                error.exit();
+            }
+            out.show_error(&cause.split_whitespace().collect::<Vec<_>>().join(" "));
+            let _ = if redacted == original {
+                error.print()
+            } else {
+                std::io::stderr().write_all(redacted.as_bytes())
+            };
+            AlreadyShown.into()
+        })?;
     credentials::refuse_misplaced(&command, &matches)?;
     Ok(Cli::from_arg_matches(&matches)?)
 }
@@ -145,7 +171,9 @@ fn refuse_stray_words(vmid: Vmid, openings: &[Opening]) -> Result<()> {
             && let Err(problem) = typed::target(&entry.to_string())
         {
             let file = files::read(POLICY_FILE)?.unwrap_or_default();
-            let stored = Policy::parse(&Masked::of(&file).readable).effective(vmid).domains;
+            let stored = Policy::parse(&Masked::of(&file).readable)
+                .effective(vmid)
+                .domains;
             ensure!(stored.iter().any(|(other, _)| other == entry), problem);
         }
     }
@@ -167,15 +195,27 @@ fn dispatch(command: Command, out: Output) -> Result<u8> {
         Command::Clone(args) => clone::run(args, out),
         Command::Destroy(args) => simple(args, destroy::destroy),
         Command::Create(args) => create::run(*args, out),
-        Command::Enable { vmids, profile, mode } => change::run_each(&vmids, mode, out, |steps, vmid| {
-            followers::change(steps, vmid, |steps| enable::enable(steps, vmid, profile.as_deref()))
+        Command::Enable {
+            vmids,
+            profile,
+            mode,
+        } => change::run_each(&vmids, mode, out, |steps, vmid| {
+            followers::change(steps, vmid, |steps| {
+                enable::enable(steps, vmid, profile.as_deref())
+            })
         }),
         Command::Disable { vmids, mode } => match vmids[..] {
             [vmid] => simple(Change { vmid, mode }, disable::disable),
             _ => change::run_each(&vmids, mode, out, disable::disable),
         },
-        Command::Status { vmid, prometheus: true } => status::prometheus(vmid),
-        Command::Status { vmid, prometheus: false } => status::run(vmid, out),
+        Command::Status {
+            vmid,
+            prometheus: true,
+        } => status::prometheus(vmid),
+        Command::Status {
+            vmid,
+            prometheus: false,
+        } => status::run(vmid, out),
         Command::Log { history, follow } => log::run(&history, follow, out),
         Command::Domains(args) => domains::run(&args, out),
         Command::Watch => match watch::run()? {},
@@ -183,7 +223,9 @@ fn dispatch(command: Command, out: Output) -> Result<u8> {
         Command::Verify { vmid, targets } => verify::run(vmid, targets, out),
         Command::Allow(args) => change::run(args.change.mode, out, |steps| {
             let vmid = args.change.vmid;
-            followers::change(steps, vmid, |steps| allow::allow(steps, vmid, &args.openings()))
+            followers::change(steps, vmid, |steps| {
+                allow::allow(steps, vmid, &args.openings())
+            })
         }),
         Command::Revoke(args) => change::run(args.change.mode, out, |steps| {
             refuse_stray_words(args.change.vmid, &args.openings())?;
@@ -191,17 +233,36 @@ fn dispatch(command: Command, out: Output) -> Result<u8> {
         }),
         Command::Secret(command) => secret::run(command, out),
         Command::Set(args) => set::run(&args, out),
-        Command::Explain { vmid, target, inbound } => {
-            explain::run(vmid, &target.or(inbound.map(Opening::Inbound)).context("name a target")?, out)
-        }
-        Command::Snapshot { change: Change { vmid, mode }, base, description } => {
-            change::run(mode, out, |steps| {
-                commands::snapshots::snapshot(steps, vmid, base, description.as_deref())
-            })
-        }
-        Command::Snapshots { change, clear: true } => simple(change, commands::snapshots::clear),
-        Command::Snapshots { change, clear: false } => snapshots::list(change.vmid, out),
-        Command::Rollback { change: Change { vmid, mode }, name } => change::run(mode, out, |steps| {
+        Command::Explain {
+            vmid,
+            target,
+            inbound,
+        } => explain::run(
+            vmid,
+            &target
+                .or(inbound.map(Opening::Inbound))
+                .context("name a target")?,
+            out,
+        ),
+        Command::Snapshot {
+            change: Change { vmid, mode },
+            base,
+            description,
+        } => change::run(mode, out, |steps| {
+            commands::snapshots::snapshot(steps, vmid, base, description.as_deref())
+        }),
+        Command::Snapshots {
+            change,
+            clear: true,
+        } => simple(change, commands::snapshots::clear),
+        Command::Snapshots {
+            change,
+            clear: false,
+        } => snapshots::list(change.vmid, out),
+        Command::Rollback {
+            change: Change { vmid, mode },
+            name,
+        } => change::run(mode, out, |steps| {
             steps.set_field("snapshot", &*name);
             rollback::rollback(steps, vmid, &name)
         }),
@@ -217,7 +278,9 @@ fn dispatch(command: Command, out: Output) -> Result<u8> {
 fn internal(command: Internal, out: Output) -> Result<Passed> {
     match command {
         Internal::Snippet => {
-            let path = pmxcfs::storages()?.snippet(HOOKSCRIPT).context("the storage `local` has no path")?;
+            let path = pmxcfs::storages()?
+                .snippet(HOOKSCRIPT)
+                .context("the storage `local` has no path")?;
             output::print([path.display()]);
         }
         Internal::Guarded { without_hookscript } => {
@@ -234,7 +297,16 @@ fn internal(command: Internal, out: Output) -> Result<Passed> {
         Internal::Freeze { vmid } => freeze::freeze_again(vmid)?,
         Internal::Files { order } => guest_files::work::run(&order)?,
         Internal::Interlock { veth } => interlock::attach_to_hot_plugged(&veth)?,
-        Internal::Reap => return change::run(change::Mode { dry_run: false, yes: true }, out, reap::reap),
+        Internal::Reap => {
+            return change::run(
+                change::Mode {
+                    dry_run: false,
+                    yes: true,
+                },
+                out,
+                reap::reap,
+            );
+        }
         Internal::Proxy { vmid } => watch::keeper::run(vmid)?,
         Internal::Lease => watch::notices::parse_in_sandbox()?,
         Internal::Resolver => match watch::dns::resolver::run()? {},

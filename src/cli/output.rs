@@ -47,7 +47,11 @@ impl Output {
     }
 
     /// The lines must be safe to show already.
-    pub fn show(self, json: serde_json::Value, lines: impl IntoIterator<Item = String>) -> Result<()> {
+    pub fn show(
+        self,
+        json: serde_json::Value,
+        lines: impl IntoIterator<Item = String>,
+    ) -> Result<()> {
         if self.json {
             print([serde_json::to_string_pretty(&json)?])
         } else {
@@ -65,7 +69,9 @@ pub struct Stdout;
 
 impl Write for Stdout {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        Blocking(io::stdout()).write(bytes).inspect_err(|error| _ = FAILURE.set(error.kind()))
+        Blocking(io::stdout())
+            .write(bytes)
+            .inspect_err(|error| _ = FAILURE.set(error.kind()))
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -78,13 +84,20 @@ pub fn write_failure() -> Option<io::ErrorKind> {
 }
 
 pub fn is_broken_pipe(error: &anyhow::Error) -> bool {
-    let from_json = error.downcast_ref().and_then(serde_json::Error::io_error_kind);
+    let from_json = error
+        .downcast_ref()
+        .and_then(serde_json::Error::io_error_kind);
     error.downcast_ref().map(io::Error::kind).or(from_json) == Some(io::ErrorKind::BrokenPipe)
 }
 
-fn write_lines(output: impl Write, lines: impl IntoIterator<Item = impl Display>) -> io::Result<()> {
+fn write_lines(
+    output: impl Write,
+    lines: impl IntoIterator<Item = impl Display>,
+) -> io::Result<()> {
     let mut output = BufWriter::new(output);
-    lines.into_iter().try_for_each(|line| writeln!(output, "{line}"))?;
+    lines
+        .into_iter()
+        .try_for_each(|line| writeln!(output, "{line}"))?;
     output.flush()
 }
 
@@ -107,16 +120,23 @@ pub fn write_json(document: &impl serde::Serialize, output: impl Write) -> Resul
 
 /// One line on standard error.
 pub fn complain(error: &anyhow::Error) {
-    print_to_stderr([format!("agentguard: {}", plain(&redact_arguments(&format!("{error:#}"))))]);
+    print_to_stderr([format!(
+        "agentguard: {}",
+        plain(&redact_arguments(&format!("{error:#}")))
+    )]);
 }
 
 /// To the second, in the node's time zone.
 pub fn local_time(seconds: i64) -> String {
     let time = OffsetDateTime::from_unix_timestamp(seconds).unwrap_or(OffsetDateTime::UNIX_EPOCH);
-    let local = UtcOffset::local_offset_at(time).ok().and_then(|offset| time.checked_to_offset(offset));
+    let local = UtcOffset::local_offset_at(time)
+        .ok()
+        .and_then(|offset| time.checked_to_offset(offset));
     local
         .unwrap_or(time)
-        .format(format_description!("[year]-[month]-[day] [hour]:[minute]:[second]"))
+        .format(format_description!(
+            "[year]-[month]-[day] [hour]:[minute]:[second]"
+        ))
         .unwrap_or_default()
 }
 
@@ -129,7 +149,10 @@ pub fn coloured(line: String, good: bool) -> String {
 }
 
 /// Aligned columns, one line per row after the header's.
-pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Vec<String> {
+pub fn table<const N: usize>(
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> Vec<String> {
     let mut table = Table::new();
     table
         .load_style(presets::NOTHING)
@@ -138,9 +161,15 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [
     for column in table.column_iter_mut() {
         column.set_padding((0, 2));
     }
-    table.lines().map(|line| line.trim_end().to_owned()).collect()
+    table
+        .lines()
+        .map(|line| line.trim_end().to_owned())
+        .collect()
 }
 
 pub fn word(value: impl serde::Serialize) -> String {
-    serde_json::to_value(value).ok().and_then(|value| value.as_str().map(String::from)).unwrap_or_default()
+    serde_json::to_value(value)
+        .ok()
+        .and_then(|value| value.as_str().map(String::from))
+        .unwrap_or_default()
 }

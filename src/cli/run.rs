@@ -73,7 +73,8 @@ pub struct RunArgs {
 }
 
 fn two_paths<'a>(text: &'a OsStr, example: &str) -> Result<(&'a OsStr, &'a OsStr)> {
-    let parts = split_at_colon(text).filter(|(first, second)| !first.is_empty() && !second.is_empty());
+    let parts =
+        split_at_colon(text).filter(|(first, second)| !first.is_empty() && !second.is_empty());
     let (first, second) =
         parts.with_context(|| format!("`{}` needs two paths, as in {example}", text.display()))?;
     ensure!(
@@ -86,7 +87,10 @@ fn two_paths<'a>(text: &'a OsStr, example: &str) -> Result<(&'a OsStr, &'a OsStr
 
 fn mapping(node: &OsStr, guest: &OsStr) -> Result<Mapping> {
     // The guest's path is compared with others, so `/srv/app/` and `/srv/./app` become `/srv/app`.
-    Ok(Mapping { node: node_path(node)?, guest: guest_path(guest)?.components().collect() })
+    Ok(Mapping {
+        node: node_path(node)?,
+        guest: guest_path(guest)?.components().collect(),
+    })
 }
 
 fn options(args: &RunArgs, out: Output) -> Result<RunOptions> {
@@ -102,7 +106,9 @@ fn options(args: &RunArgs, out: Output) -> Result<RunOptions> {
     }
     let mut command = args.login.command(&args.command)?;
     let first_directory = inputs.iter().find(|input| input.node.is_dir());
-    command.directory = command.directory.or(first_directory.map(|input| input.guest.clone().into()));
+    command.directory = command
+        .directory
+        .or(first_directory.map(|input| input.guest.clone().into()));
     Ok(RunOptions {
         source: args.vmid,
         name: args.name.clone(),
@@ -123,8 +129,14 @@ fn options(args: &RunArgs, out: Output) -> Result<RunOptions> {
 fn open_report(path: &Path) -> std::io::Result<File> {
     let file = File::options().append(true).create(true).open(path)?;
     let own = file.metadata()?;
-    let is_it = |stream| fs::metadata(stream).is_ok_and(|it| (it.dev(), it.ino()) == (own.dev(), own.ino()));
-    if own.is_file() && !["/proc/self/fd/1", "/proc/self/fd/2"].into_iter().any(is_it) {
+    let is_it = |stream| {
+        fs::metadata(stream).is_ok_and(|it| (it.dev(), it.ino()) == (own.dev(), own.ino()))
+    };
+    if own.is_file()
+        && !["/proc/self/fd/1", "/proc/self/fd/2"]
+            .into_iter()
+            .any(is_it)
+    {
         file.set_len(0)?;
     }
     Ok(file)
@@ -135,7 +147,10 @@ fn announce(record: &RunRecord, is_detached: bool, out: Output) -> Result<()> {
     let vmid = record.vmid().context("the run has no copy")?;
     let line = format!("{record} has started in CT {vmid}");
     if is_detached {
-        let hint = format!("  to follow it: agentguard runs logs {} --follow", record.number);
+        let hint = format!(
+            "  to follow it: agentguard runs logs {} --follow",
+            record.number
+        );
         out.show(
             json!({ "ok": true, "run": record.number, "name": record.name, "vmid": vmid }),
             [line, hint],
@@ -155,28 +170,46 @@ pub fn run(args: &RunArgs, out: Output) -> Result<u8> {
         Stdout.write_all(text.as_bytes())?;
         return Ok(if has_started { 0 } else { OWN_FAILURE });
     }
-    let report_path = args.report.as_ref().map(|path| node_path(path.as_os_str())).transpose()?;
+    let report_path = args
+        .report
+        .as_ref()
+        .map(|path| node_path(path.as_os_str()))
+        .transpose()?;
     let cannot_write = |path: &PathBuf| format!("cannot write the report to {}", path.display());
     // Now, so that a wrong path costs no work, and so that no file from the guest can take its place.
     let open = |path: &PathBuf| open_report(path).with_context(|| cannot_write(path));
     let file = report_path.as_ref().map(open).transpose()?;
 
     reap::start_without_service();
-    let mode = Mode { dry_run: false, yes: true };
+    let mode = Mode {
+        dry_run: false,
+        yes: true,
+    };
     // Under --json, no step is printed.
     let quiet = Output { json: true };
     let prepared = change::make(mode, quiet, |steps| {
         Run::prepare(steps, &options).inspect_err(|error| {
             if let Some(file) = &file {
                 let errors = [plain(&redact_arguments(&format!("{error:#}")))];
-                let _ = write_json(&json!({ "source": args.vmid, "status": null, "errors": errors }), file);
+                let _ = write_json(
+                    &json!({ "source": args.vmid, "status": null, "errors": errors }),
+                    file,
+                );
             }
         })
     })?;
     if !out.json {
         for finding in &prepared.findings {
-            let fix = finding.fix.iter().flat_map(|fix| fix.lines()).map(|line| format!("  fix: {line}"));
-            print_to_stderr([format!("agentguard: {}", finding.message)].into_iter().chain(fix));
+            let fix = finding
+                .fix
+                .iter()
+                .flat_map(|fix| fix.lines())
+                .map(|line| format!("  fix: {line}"));
+            print_to_stderr(
+                [format!("agentguard: {}", finding.message)]
+                    .into_iter()
+                    .chain(fix),
+            );
         }
     }
     let run = prepared.result;
@@ -186,14 +219,26 @@ pub fn run(args: &RunArgs, out: Output) -> Result<u8> {
 
     let written = file
         .zip(report_path.as_ref())
-        .map_or(Ok(()), |(file, path)| write_json(&report, file).with_context(|| cannot_write(path)));
+        .map_or(Ok(()), |(file, path)| {
+            write_json(&report, file).with_context(|| cannot_write(path))
+        });
     if out.json {
         write_json(&report, Blocking(std::io::stderr())).context("cannot write the report")?;
     } else {
-        let place = record.vmid().map(|vmid| format!(", in CT {vmid}")).unwrap_or_default();
-        let headline =
-            format!("agentguard: the command {} after {:.1} s{place}", record.ending(), report.seconds);
-        print_to_stderr([headline].into_iter().chain(run_report::details(&record, &report)));
+        let place = record
+            .vmid()
+            .map(|vmid| format!(", in CT {vmid}"))
+            .unwrap_or_default();
+        let headline = format!(
+            "agentguard: the command {} after {:.1} s{place}",
+            record.ending(),
+            report.seconds
+        );
+        print_to_stderr(
+            [headline]
+                .into_iter()
+                .chain(run_report::details(&record, &report)),
+        );
     }
     written?;
     Ok(match report.status {

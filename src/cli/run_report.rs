@@ -24,27 +24,47 @@ fn first_few(items: impl IntoIterator<Item = String>, indent: &str) -> Vec<Strin
 
 /// Returns whether the change is in a dotfile of a home directory, where agents keep their state.
 fn is_dotfile(change: &Change) -> bool {
-    let in_home = change.path.strip_prefix("/home/").and_then(|rest| Some(rest.split_once('/')?.1));
+    let in_home = change
+        .path
+        .strip_prefix("/home/")
+        .and_then(|rest| Some(rest.split_once('/')?.1));
     change.area == Area::Other
-        && in_home.or(change.path.strip_prefix("/root/")).is_some_and(|it| it.starts_with('.'))
+        && in_home
+            .or(change.path.strip_prefix("/root/"))
+            .is_some_and(|it| it.starts_with('.'))
 }
 
 /// Returns whether the change is the work that the user asked for.
 fn is_users(record: &RunRecord, change: &Change) -> bool {
-    let paths = record.inputs.iter().chain(record.outputs.iter().map(|output| &output.guest));
+    let paths = record
+        .inputs
+        .iter()
+        .chain(record.outputs.iter().map(|output| &output.guest));
     change.area == Area::Repository || (change.area == Area::Other && is_below(change, paths))
 }
 
 fn change_lines(record: &RunRecord, report: &Report, changes: &Changes) -> Vec<String> {
-    let (users, others): (Vec<_>, Vec<_>) = changes.files.iter().partition(|change| is_users(record, change));
-    let (dotfiles, others): (Vec<_>, Vec<_>) = others.into_iter().partition(|change| is_dotfile(change));
+    let (users, others): (Vec<_>, Vec<_>) = changes
+        .files
+        .iter()
+        .partition(|change| is_users(record, change));
+    let (dotfiles, others): (Vec<_>, Vec<_>) =
+        others.into_iter().partition(|change| is_dotfile(change));
     let mut sections = Vec::new();
     if !users.is_empty() {
         sections.push(("Your files".into(), file_lines(&users, true)));
     }
-    for commits in report.commits.chunk_by(|first, second| first.repository == second.repository) {
-        let lines = commits.iter().map(|commit| format!("  {}  {}", commit.id, commit.subject));
-        sections.push((format!("Commits in {}", commits[0].repository), lines.collect()));
+    for commits in report
+        .commits
+        .chunk_by(|first, second| first.repository == second.repository)
+    {
+        let lines = commits
+            .iter()
+            .map(|commit| format!("  {}  {}", commit.id, commit.subject));
+        sections.push((
+            format!("Commits in {}", commits[0].repository),
+            lines.collect(),
+        ));
     }
     let others = Changes {
         packages: changes.packages.clone(),
@@ -58,10 +78,14 @@ fn change_lines(record: &RunRecord, report: &Report, changes: &Changes) -> Vec<S
     }
     for (heading, files) in sections {
         lines.push(format!("  {heading}"));
-        lines.extend(first_few(files, "  ").iter().map(|line| format!("  {line}")));
+        lines.extend(
+            first_few(files, "  ")
+                .iter()
+                .map(|line| format!("  {line}")),
+        );
     }
-    let dotfiles =
-        (!dotfiles.is_empty()).then(|| format!("{} in dotfiles", count(dotfiles.len() as u64, "change")));
+    let dotfiles = (!dotfiles.is_empty())
+        .then(|| format!("{} in dotfiles", count(dotfiles.len() as u64, "change")));
     let rest = join(dotfiles.into_iter().chain(unlisted(changes)));
     if !rest.is_empty() {
         lines.push(format!("  Not listed: {rest}"));
@@ -72,14 +96,31 @@ fn change_lines(record: &RunRecord, report: &Report, changes: &Changes) -> Vec<S
 /// Warns about lost changes that are the user's work. Without any `--out`, each listed change may be that.
 fn discard_warning(record: &RunRecord, report: &Report) -> Option<String> {
     let outputs = || record.outputs.iter().map(|output| &output.guest);
-    let matters =
-        |change: &&Change| is_users(record, change) || (record.outputs.is_empty() && !is_dotfile(change));
+    let matters = |change: &&Change| {
+        is_users(record, change) || (record.outputs.is_empty() && !is_dotfile(change))
+    };
     let files = &report.changes.as_ref().filter(|_| report.discarded)?.files;
-    let lost: Vec<_> = files.iter().filter(matters).filter(|change| !is_below(change, outputs())).collect();
-    let example = lost.iter().find(|change| is_users(record, change)).or(lost.first())?;
-    let input = record.inputs.iter().find(|input| is_below(example, [*input]));
-    let path = input.map(|input| display_path(Path::new(input))).or(example.repository.clone());
-    let which = if record.outputs.is_empty() { "The changes" } else { "Some of these changes" };
+    let lost: Vec<_> = files
+        .iter()
+        .filter(matters)
+        .filter(|change| !is_below(change, outputs()))
+        .collect();
+    let example = lost
+        .iter()
+        .find(|change| is_users(record, change))
+        .or(lost.first())?;
+    let input = record
+        .inputs
+        .iter()
+        .find(|input| is_below(example, [*input]));
+    let path = input
+        .map(|input| display_path(Path::new(input)))
+        .or(example.repository.clone());
+    let which = if record.outputs.is_empty() {
+        "The changes"
+    } else {
+        "Some of these changes"
+    };
     Some(format!(
         "  {which} were discarded with the copy, because no --out covers them; next time add --keep, or --out {}:DIR",
         shell_word(path.as_deref().unwrap_or("PATH"))
@@ -88,10 +129,17 @@ fn discard_warning(record: &RunRecord, report: &Report) -> Option<String> {
 
 fn request_line(host: &str, requests: &Requests) -> String {
     let tokens = requests.tokens.map(|tokens| {
-        format!("; tokens: {} in ({} cached), {} out", tokens.input, tokens.cached_input, tokens.output)
+        format!(
+            "; tokens: {} in ({} cached), {} out",
+            tokens.input, tokens.cached_input, tokens.output
+        )
     });
     let number = count(requests.count, "request");
-    format!("  With a secret: {number} to {host}, {} refused{}", requests.refused, tokens.unwrap_or_default())
+    format!(
+        "  With a secret: {number} to {host}, {} refused{}",
+        requests.refused,
+        tokens.unwrap_or_default()
+    )
 }
 
 fn network_lines(report: &Report) -> Vec<String> {
@@ -104,18 +152,31 @@ fn network_lines(report: &Report) -> Vec<String> {
         ));
     }
     if let Some(names) = report.names.as_ref().filter(|names| !names.is_empty()) {
-        lines.push(format!("  Names: {}", join(first_few(names.iter().cloned(), ""))));
+        lines.push(format!(
+            "  Names: {}",
+            join(first_few(names.iter().cloned(), ""))
+        ));
     }
-    lines.extend(report.requests.iter().map(|(host, requests)| request_line(host, requests)));
+    lines.extend(
+        report
+            .requests
+            .iter()
+            .map(|(host, requests)| request_line(host, requests)),
+    );
     if !report.denied.is_empty() {
-        let denied = report.denied.iter().map(|entry| format!("{} (x{})", entry.target, entry.count));
+        let denied = report
+            .denied
+            .iter()
+            .map(|entry| format!("{} (x{})", entry.target, entry.count));
         lines.push(format!("  Denied: {}", join(first_few(denied, ""))));
     }
     lines
 }
 
 fn kept_lines(record: &RunRecord, report: &Report) -> Vec<String> {
-    let Some((vmid, why)) = report.vmid.zip(report.kept.as_ref()) else { return Vec::new() };
+    let Some((vmid, why)) = report.vmid.zip(report.kept.as_ref()) else {
+        return Vec::new();
+    };
     let first = match record.kept {
         Some(KeepReason::Quarantined) => format!("agentguard release {vmid} && "),
         Some(KeepReason::Protected) => format!("pct set {vmid} --protection 0 && "),
@@ -125,30 +186,42 @@ fn kept_lines(record: &RunRecord, report: &Report) -> Vec<String> {
         "agentguard: CT {vmid} is kept, because {why}; to remove it: {first}agentguard destroy {vmid}"
     )];
     for (path, saved) in &report.salvaged {
-        lines.push(format!("  {path} does not survive a stop, so its files are now in {saved}"));
+        lines.push(format!(
+            "  {path} does not survive a stop, so its files are now in {saved}"
+        ));
     }
     for output in record.undelivered() {
         let mut path = display_path(Path::new(&output.guest));
-        if let Some((root, saved)) =
-            report.salvaged.iter().find(|(root, _)| Path::new(&path).starts_with(root))
+        if let Some((root, saved)) = report
+            .salvaged
+            .iter()
+            .find(|(root, _)| Path::new(&path).starts_with(root))
         {
             path = path.replacen(root, saved, 1);
         }
-        let (from, to) = (format!("{vmid}:{path}"), format!("{}.recovered", output.node.display()));
+        let (from, to) = (
+            format!("{vmid}:{path}"),
+            format!("{}.recovered", output.node.display()),
+        );
         lines.push(format!(
             "  to copy its work out: agentguard cp {} {}",
             shell_word(&from),
             shell_word(&to)
         ));
     }
-    lines.push(format!("  to copy any path out: agentguard cp {vmid}:PATH DIR"));
+    lines.push(format!(
+        "  to copy any path out: agentguard cp {vmid}:PATH DIR"
+    ));
     lines
 }
 
 /// Returns all that follows the report's first line.
 pub fn details(record: &RunRecord, report: &Report) -> Vec<String> {
-    let mut lines =
-        report.changes.as_ref().map(|changes| change_lines(record, report, changes)).unwrap_or_default();
+    let mut lines = report
+        .changes
+        .as_ref()
+        .map(|changes| change_lines(record, report, changes))
+        .unwrap_or_default();
     lines.extend(discard_warning(record, report));
     lines.extend(network_lines(report));
     for copied in &report.copied_out {
@@ -159,10 +232,28 @@ pub fn details(record: &RunRecord, report: &Report) -> Vec<String> {
             count(copied.entries, "item")
         ));
     }
-    lines.extend(report.transcript.iter().map(|path| format!("  Transcript: {path}")));
-    let notes = report.copied_in.iter().chain(&report.copied_out).flat_map(|copied| &copied.notes);
-    lines.extend(notes.chain(&report.notes).map(|note| format!("  note: {note}")));
-    lines.extend(report.errors.iter().map(|error| format!("agentguard: {error}")));
+    lines.extend(
+        report
+            .transcript
+            .iter()
+            .map(|path| format!("  Transcript: {path}")),
+    );
+    let notes = report
+        .copied_in
+        .iter()
+        .chain(&report.copied_out)
+        .flat_map(|copied| &copied.notes);
+    lines.extend(
+        notes
+            .chain(&report.notes)
+            .map(|note| format!("  note: {note}")),
+    );
+    lines.extend(
+        report
+            .errors
+            .iter()
+            .map(|error| format!("agentguard: {error}")),
+    );
     lines.extend(kept_lines(record, report));
     lines
 }

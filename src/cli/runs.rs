@@ -60,7 +60,10 @@ fn seconds(record: &RunRecord) -> Option<i64> {
 
 fn to_json(record: &RunRecord) -> Value {
     let outputs = record.outputs.iter().map(|output| {
-        let (from, to) = (display_path(Path::new(&output.guest)), display_path(Path::new(&output.node)));
+        let (from, to) = (
+            display_path(Path::new(&output.guest)),
+            display_path(Path::new(&output.node)),
+        );
         json!({ "from": from, "to": to, "delivery": output.delivery })
     });
     json!({
@@ -97,7 +100,9 @@ fn row(record: &RunRecord) -> [String; 9] {
         record.name.to_string(),
         record.source.vmid.to_string(),
         record.state().into(),
-        record.status.map_or("-".into(), |status| status.to_string()),
+        record
+            .status
+            .map_or("-".into(), |status| status.to_string()),
         local_time(record.started.unwrap_or(record.created)),
         seconds(record).map_or("-".into(), |seconds| format!("{seconds} s")),
         copy,
@@ -107,28 +112,59 @@ fn row(record: &RunRecord) -> [String; 9] {
 
 fn list(source: Option<Vmid>, out: Output) -> Result<()> {
     let records = history::list(source);
-    let header = ["RUN", "NAME", "SOURCE", "STATE", "STATUS", "STARTED", "TIME", "COPY", "COMMAND"];
+    let header = [
+        "RUN", "NAME", "SOURCE", "STATE", "STATUS", "STARTED", "TIME", "COPY", "COMMAND",
+    ];
     let lines = if records.is_empty() {
         vec!["no run is recorded".into()]
     } else {
         table(header, records.iter().map(row))
     };
-    print_to_stderr(runs::unreadable().iter().map(|error| plain(&format!("agentguard: {error:#}"))));
-    out.show(json!({ "runs": records.iter().map(to_json).collect::<Vec<_>>() }), lines)
+    print_to_stderr(
+        runs::unreadable()
+            .iter()
+            .map(|error| plain(&format!("agentguard: {error:#}"))),
+    );
+    out.show(
+        json!({ "runs": records.iter().map(to_json).collect::<Vec<_>>() }),
+        lines,
+    )
 }
 
 fn show(record: &RunRecord, out: Output) -> Result<()> {
     let report: Option<Report> = runs::read(record.number, REPORT)?;
-    let mut lines = vec![format!("{record} of CT {}: {}", record.source.vmid, record.state())];
+    let mut lines = vec![format!(
+        "{record} of CT {}: {}",
+        record.source.vmid,
+        record.state()
+    )];
     let mut field =
         |name: &str, value: Option<String>| lines.extend(value.map(|it| format!("  {name}: {it}")));
     field("Command", Some(plain_line(&record.command_line())));
     field("Copy", record.vmid().map(|vmid| format!("CT {vmid}")));
-    field("Also allowed", (!record.allow.is_empty()).then(|| plain(&join(&record.allow))));
-    field("Started", Some(local_time(record.started.unwrap_or(record.created))));
-    field("Deadline", record.deadline.map(|deadline| local_time(deadline.time)));
-    field("Ended", record.ended.map(|time| format!("{}; the command {}", local_time(time), record.ending())));
-    lines.extend(report.iter().flat_map(|report| run_report::details(record, report)));
+    field(
+        "Also allowed",
+        (!record.allow.is_empty()).then(|| plain(&join(&record.allow))),
+    );
+    field(
+        "Started",
+        Some(local_time(record.started.unwrap_or(record.created))),
+    );
+    field(
+        "Deadline",
+        record.deadline.map(|deadline| local_time(deadline.time)),
+    );
+    field(
+        "Ended",
+        record
+            .ended
+            .map(|time| format!("{}; the command {}", local_time(time), record.ending())),
+    );
+    lines.extend(
+        report
+            .iter()
+            .flat_map(|report| run_report::details(record, report)),
+    );
     let mut document = to_json(record);
     document["report"] = json!(report);
     out.show(document, lines)
@@ -145,7 +181,10 @@ impl Printer {
     fn decode(&mut self, stream: OutputStream, data: &[u8]) -> String {
         let incomplete = &mut self.incomplete[usize::from(stream == OutputStream::Stderr)];
         let mut bytes = [incomplete.as_slice(), data].concat();
-        let tail = bytes.utf8_chunks().last().map_or(0, |chunk| chunk.invalid().len());
+        let tail = bytes
+            .utf8_chunks()
+            .last()
+            .map_or(0, |chunk| chunk.invalid().len());
         *incomplete = bytes.split_off(bytes.len() - tail);
         String::from_utf8_lossy(&bytes).into_owned()
     }
@@ -153,17 +192,25 @@ impl Printer {
     fn print(&mut self, chunk: Chunk) -> io::Result<()> {
         let (stream, data) = match chunk {
             Chunk::Data(stream, data) => (stream, data),
-            Chunk::Gap => {
-                (OutputStream::Stderr, &b"\nagentguard: output was dropped here because of its size\n"[..])
-            }
+            Chunk::Gap => (
+                OutputStream::Stderr,
+                &b"\nagentguard: output was dropped here because of its size\n"[..],
+            ),
         };
         let is_stdout = stream == OutputStream::Stdout;
         if self.out.json {
             let name = if is_stdout { "stdout" } else { "stderr" };
             let line = json!({ "stream": name, "text": self.decode(stream, data) }).to_string();
             // JSON escapes only the first block of control characters.
-            let escape = |c: char| if c.is_control() { format!("\\u{:04x}", u32::from(c)) } else { c.into() };
-            return Stdout.write_all((line.chars().map(escape).collect::<String>() + "\n").as_bytes());
+            let escape = |c: char| {
+                if c.is_control() {
+                    format!("\\u{:04x}", u32::from(c))
+                } else {
+                    c.into()
+                }
+            };
+            return Stdout
+                .write_all((line.chars().map(escape).collect::<String>() + "\n").as_bytes());
         }
         let (output, is_terminal): (&mut dyn Write, _) = match is_stdout {
             true => (&mut Stdout, io::stdout().is_terminal()),
@@ -173,13 +220,22 @@ impl Printer {
             return output.write_all(data);
         }
         let text = self.decode(stream, data).replace("\r\n", "\n");
-        output.write_all(text.split('\n').map(plain_line).collect::<Vec<_>>().join("\n").as_bytes())
+        output.write_all(
+            text.split('\n')
+                .map(plain_line)
+                .collect::<Vec<_>>()
+                .join("\n")
+                .as_bytes(),
+        )
     }
 }
 
 fn logs(number: u64, follow: bool, out: Output) -> Result<()> {
     let mut replay = Replay::new(runs::path(number, "."));
-    let mut printer = Printer { out, incomplete: Default::default() };
+    let mut printer = Printer {
+        out,
+        incomplete: Default::default(),
+    };
     loop {
         let may_continue = follow && history::refresh(number)?.1;
         replay.read(|chunk| printer.print(chunk))?;
@@ -199,9 +255,10 @@ pub fn run(command: RunsCommand, out: Output) -> Result<Passed> {
             return change::run(mode, out, |steps| {
                 let record = history::stop(steps, &history::find(&run)?)?;
                 if record.failed {
-                    steps
-                        .findings
-                        .push(Finding::warn(Id::Step, "a step of the run has failed; its report says which"));
+                    steps.findings.push(Finding::warn(
+                        Id::Step,
+                        "a step of the run has failed; its report says which",
+                    ));
                 }
                 steps.set_field("run", record.number);
                 steps.set_field("status", record.status);

@@ -82,10 +82,16 @@ fn read_value(name: &SecretName) -> Result<String> {
         rpassword::prompt_password(format!("Value of {name} (not shown): "))?
     } else {
         let read = || std::io::read_to_string(std::io::stdin().take(MAX_VALUE + 1));
-        run::within(PATIENCE, read)?.context("cannot read the value as UTF-8 from standard input")?
+        run::within(PATIENCE, read)?
+            .context("cannot read the value as UTF-8 from standard input")?
     };
-    ensure!(text.len() as u64 <= MAX_VALUE, "the value is longer than {MAX_VALUE} bytes; give only the key");
-    Ok(secrets::value(&text).map_err(|problem| anyhow!("{problem}; nothing was stored"))?.into())
+    ensure!(
+        text.len() as u64 <= MAX_VALUE,
+        "the value is longer than {MAX_VALUE} bytes; give only the key"
+    );
+    Ok(secrets::value(&text)
+        .map_err(|problem| anyhow!("{problem}; nothing was stored"))?
+        .into())
 }
 
 fn set(args: SetSecret, out: Output) -> Result<Passed> {
@@ -96,7 +102,8 @@ fn set(args: SetSecret, out: Output) -> Result<Passed> {
     let name = name(&args.name)?;
     // It is parsed here because clap's error would quote the value, which may be a key.
     let address = args.address.map(|text| text.trim().parse()).transpose();
-    let address = address.map_err(|_| anyhow!("write --address as an IPv4 address, such as 192.168.1.20"))?;
+    let address =
+        address.map_err(|_| anyhow!("write --address as an IPv4 address, such as 192.168.1.20"))?;
     let description = Description {
         hosts: args.host,
         address,
@@ -109,15 +116,24 @@ fn set(args: SetSecret, out: Output) -> Result<Passed> {
         branches: args.branches,
     };
     let described = secret::describe(&name, &description)?;
-    let value = if args.mode.dry_run { String::new() } else { read_value(&name)? };
-    change::run(args.mode, out, |steps| secret::set(steps, &name, &described, &value))
+    let value = if args.mode.dry_run {
+        String::new()
+    } else {
+        read_value(&name)?
+    };
+    change::run(args.mode, out, |steps| {
+        secret::set(steps, &name, &described, &value)
+    })
 }
 
 fn list(out: Output) -> Result<Passed> {
     let mut rows = Vec::new();
     let mut entries = Vec::new();
     for (name, secret) in pmxcfs::secrets()?.without_values() {
-        let users: Vec<_> = secret::users(&name)?.into_iter().map(|user| user.vmid).collect();
+        let users: Vec<_> = secret::users(&name)?
+            .into_iter()
+            .map(|user| user.vmid)
+            .collect();
         let hosts = join(secret.routes.iter().map(|route| &route.host));
         rows.push([
             name.to_string(),

@@ -32,7 +32,8 @@ fn subject(text: &str) -> Result<Subject, String> {
         return Ok(Subject::Shared(Some(name.parse()?)));
     }
     let vmid = container::parse(text);
-    vmid.map(Subject::Container).map_err(|problem| format!("write `defaults` or a VMID; {problem}"))
+    vmid.map(Subject::Container)
+        .map_err(|problem| format!("write `defaults` or a VMID; {problem}"))
 }
 
 #[derive(Args)]
@@ -124,9 +125,14 @@ fn list<T: Display>(
     parse: impl Fn(&str) -> Result<T, String>,
 ) -> Result<Option<KeyChange>> {
     let mut entries = Vec::new();
-    let texts = words.iter().flat_map(|word| word.split([',', ';'])).map(str::trim);
+    let texts = words
+        .iter()
+        .flat_map(|word| word.split([',', ';']))
+        .map(str::trim);
     for text in texts.filter(|text| !text.is_empty()) {
-        let entry = parse(text).map_err(|problem| anyhow!("--{key}: {problem}"))?.to_string();
+        let entry = parse(text)
+            .map_err(|problem| anyhow!("--{key}: {problem}"))?
+            .to_string();
         if !entries.contains(&entry) {
             entries.push(entry);
         }
@@ -139,8 +145,10 @@ impl Keys {
         for word in &self.inbound {
             typed::inbound_list(word).map_err(|problem| anyhow!("--inbound: {problem}"))?;
         }
-        let value =
-            |key, text: &Option<String>| text.as_ref().map(|text| KeyChange::Value(key, text.trim().into()));
+        let value = |key, text: &Option<String>| {
+            text.as_ref()
+                .map(|text| KeyChange::Value(key, text.trim().into()))
+        };
         let given = [
             value("profile", &self.profile),
             value("egress", &self.egress),
@@ -156,15 +164,23 @@ impl Keys {
             value("snapshots", &self.snapshots),
             value("keep", &self.keep),
             value("chain", &self.chain),
-            list("admins", &self.admins, |text| parse_admin(text).map(|_| text.to_owned()))?,
+            list("admins", &self.admins, |text| {
+                parse_admin(text).map(|_| text.to_owned())
+            })?,
             value("lockout", &self.lockout),
         ];
         // First, so that `--delete waive --waive LINE` replaces that list.
-        let mut changes: Vec<_> =
-            self.delete.iter().map(|key| KeyChange::Delete(key.trim().into())).collect();
+        let mut changes: Vec<_> = self
+            .delete
+            .iter()
+            .map(|key| KeyChange::Delete(key.trim().into()))
+            .collect();
         for change in given.into_iter().flatten() {
             let key = change.key();
-            ensure!(changes.iter().all(|other| other.key() != key), "give either --{key} or --delete {key}");
+            ensure!(
+                changes.iter().all(|other| other.key() != key),
+                "give either --{key} or --delete {key}"
+            );
             changes.push(change);
         }
         changes.extend(self.waive.iter().cloned().map(KeyChange::Waive));
@@ -179,7 +195,10 @@ impl Keys {
 pub fn run(args: &SetArgs, out: Output) -> Result<Passed> {
     if args.restore {
         let is_for_all = matches!(args.subject, Subject::Shared(None));
-        ensure!(is_for_all, "--restore applies to the whole file; use: agentguard set defaults --restore");
+        ensure!(
+            is_for_all,
+            "--restore applies to the whole file; use: agentguard set defaults --restore"
+        );
         return change::run(args.mode, out, restore);
     }
     let change = match args.copy_from {
@@ -189,7 +208,9 @@ pub fn run(args: &SetArgs, out: Output) -> Result<Passed> {
         None => SectionChange::Keys(args.keys.changes()?),
     };
     change::run(args.mode, out, |steps| match (&args.subject, &change) {
-        (Subject::Container(vmid), _) => followers::change(steps, *vmid, |steps| set(steps, *vmid, &change)),
+        (Subject::Container(vmid), _) => {
+            followers::change(steps, *vmid, |steps| set(steps, *vmid, &change))
+        }
         (Subject::Shared(profile), SectionChange::Keys(changes)) => {
             set_shared(steps, profile.as_ref(), changes)
         }

@@ -28,12 +28,20 @@ pub fn list(vmid: Vmid, out: Output) -> Result<Passed> {
             time: taken_at(snapshot),
             role: Role::of(name),
             complete: is_complete(snapshot),
-            description: String::from_utf8_lossy(&snapshot.notes).lines().next().unwrap_or_default().into(),
+            description: String::from_utf8_lossy(&snapshot.notes)
+                .lines()
+                .next()
+                .unwrap_or_default()
+                .into(),
         })
         .collect();
     all.sort_by_key(|snapshot| (snapshot.time, snapshot.role != Role::Base));
     let row = |snapshot: &Listed| {
-        let role = if snapshot.complete { word(snapshot.role) } else { "incomplete".into() };
+        let role = if snapshot.complete {
+            word(snapshot.role)
+        } else {
+            "incomplete".into()
+        };
         [
             snapshot.name.into(),
             snapshot.time.map(local_time).unwrap_or_default(),
@@ -44,7 +52,10 @@ pub fn list(vmid: Vmid, out: Output) -> Result<Passed> {
     let lines = if all.is_empty() {
         vec![format!("CT {vmid} has no snapshots")]
     } else {
-        table(["NAME", "TAKEN", "ROLE", "DESCRIPTION"], all.iter().map(row))
+        table(
+            ["NAME", "TAKEN", "ROLE", "DESCRIPTION"],
+            all.iter().map(row),
+        )
     };
     out.show(json!({ "vmid": vmid, "snapshots": all }), lines)?;
     Ok(Passed(true))

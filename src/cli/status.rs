@@ -22,7 +22,12 @@ fn or_dash(text: Option<String>) -> String {
 
 fn allowed(status: &Status) -> Vec<String> {
     let inbound = status.inbound.iter().map(|entry| format!("in {entry}"));
-    status.allow.iter().map(ToString::to_string).chain(inbound).collect()
+    status
+        .allow
+        .iter()
+        .map(ToString::to_string)
+        .chain(inbound)
+        .collect()
 }
 
 fn row(status: &Status) -> [String; 13] {
@@ -47,23 +52,46 @@ fn row(status: &Status) -> [String; 13] {
         status.name.clone(),
         state,
         kernel,
-        if status.proxmox_layer_off.is_empty() { "on" } else { "off" }.into(),
+        if status.proxmox_layer_off.is_empty() {
+            "on"
+        } else {
+            "off"
+        }
+        .into(),
         match &status.profile {
             Some(name) => format!("{} ({name})", status.egress),
             None => status.egress.to_string(),
         },
         or_dash(Some(join(allowed))),
         status.waivers.len().to_string(),
-        or_dash(status.blocked.as_ref().map(|drops| drops.values().sum::<u64>().to_string())),
+        or_dash(
+            status
+                .blocked
+                .as_ref()
+                .map(|drops| drops.values().sum::<u64>().to_string()),
+        ),
         or_dash(status.last_snapshot_time.map(local_time)),
-        or_dash(status.last_refusal.as_ref().map(|refusal| local_time(refusal.time))),
+        or_dash(
+            status
+                .last_refusal
+                .as_ref()
+                .map(|refusal| local_time(refusal.time)),
+        ),
         or_dash(Some(join(&status.addresses))),
-        or_dash(status.snapshot_bytes.map(|bytes| BinaryBytes(bytes).to_string())),
+        or_dash(
+            status
+                .snapshot_bytes
+                .map(|bytes| BinaryBytes(bytes).to_string()),
+        ),
     ]
 }
 
 fn details(status: &Status) -> impl Iterator<Item = String> {
-    let blocked = status.blocked.iter().flatten().map(|(why, packets)| format!("{packets} {}", word(why)));
+    let blocked = status
+        .blocked
+        .iter()
+        .flatten()
+        .map(|(why, packets)| format!("{packets} {}", word(why)));
     let facts = [
         ("Proxmox's layer is off", join(&status.proxmox_layer_off)),
         ("domains", join(&status.domains)),
@@ -71,10 +99,17 @@ fn details(status: &Status) -> impl Iterator<Item = String> {
         ("allowed", join(allowed(status))),
         ("waivers", status.waivers.join("; ")),
         ("blocked packets", join(blocked)),
-        ("last snapshot", status.last_snapshot.clone().unwrap_or_default()),
+        (
+            "last snapshot",
+            status.last_snapshot.clone().unwrap_or_default(),
+        ),
         (
             "last refusal",
-            status.last_refusal.as_ref().and_then(|refusal| refusal.text.clone()).unwrap_or_default(),
+            status
+                .last_refusal
+                .as_ref()
+                .and_then(|refusal| refusal.text.clone())
+                .unwrap_or_default(),
         ),
     ];
     facts
@@ -121,13 +156,16 @@ pub fn run(only: Option<Vmid>, out: Output) -> Result<Passed> {
                 format!("CT {vmid} runs without its rules; run: agentguard enable {vmid}"),
                 false,
             )),
-            Kernel::Outdated => {
-                lines.push(format!("CT {vmid} runs under its last good rules; see: agentguard check {vmid}"))
-            }
+            Kernel::Outdated => lines.push(format!(
+                "CT {vmid} runs under its last good rules; see: agentguard check {vmid}"
+            )),
             _ => {}
         }
     }
-    for Status { vmid, proxy_down, .. } in &all {
+    for Status {
+        vmid, proxy_down, ..
+    } in &all
+    {
         lines.extend(
             proxy_down
                 .iter()
@@ -135,11 +173,22 @@ pub fn run(only: Option<Vmid>, out: Output) -> Result<Passed> {
         );
     }
     for Status { vmid, full, .. } in &all {
-        lines.extend(full.iter().map(|what| format!("CT {vmid}: in the last ten minutes, {what}")));
+        lines.extend(
+            full.iter()
+                .map(|what| format!("CT {vmid}: in the last ten minutes, {what}")),
+        );
     }
     if !service_is_up && !all.is_empty() {
-        lines.push(format!("The service is not running; run: systemctl start {}", SERVICE));
+        lines.push(format!(
+            "The service is not running; run: systemctl start {}",
+            SERVICE
+        ));
     }
-    out.show(json!({ "containers": all, "service": service_is_up }), lines)?;
-    Ok(Passed(all.iter().all(|status| status.kernel != Kernel::Unconfined)))
+    out.show(
+        json!({ "containers": all, "service": service_is_up }),
+        lines,
+    )?;
+    Ok(Passed(
+        all.iter().all(|status| status.kernel != Kernel::Unconfined),
+    ))
 }

@@ -5,13 +5,23 @@ use std::time::Duration;
 /// A whole number and its unit, which `units` gives in lower case.
 fn with_unit(text: &str, units: &[(&str, u64)]) -> Option<u64> {
     let text = text.trim().to_lowercase();
-    let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
+    let (number, unit) = text.split_at(
+        text.find(|c: char| !c.is_ascii_digit())
+            .unwrap_or(text.len()),
+    );
     let (_, factor) = units.iter().find(|(name, _)| *name == unit.trim())?;
     number.parse::<u64>().ok()?.checked_mul(*factor)
 }
 
 pub fn seconds(text: &str) -> Option<u32> {
-    let units = [("s", 1), ("m", 60), ("min", 60), ("h", 3600), ("d", 86400), ("w", 604_800)];
+    let units = [
+        ("s", 1),
+        ("m", 60),
+        ("min", 60),
+        ("h", 3600),
+        ("d", 86400),
+        ("w", 604_800),
+    ];
     with_unit(text, &units)?.try_into().ok()
 }
 
@@ -24,9 +34,20 @@ pub fn duration(text: &str) -> Result<Duration, String> {
 
 pub fn size(text: &str) -> Result<u64, String> {
     let text = text.trim().to_lowercase();
-    let text = text.strip_suffix("ib").or(text.strip_suffix('b')).unwrap_or(&text);
-    with_unit(text, &[("k", 1 << 10), ("m", 1 << 20), ("g", 1 << 30), ("t", 1 << 40)])
-        .ok_or("write a whole number and a unit, as in 500M or 20G".into())
+    let text = text
+        .strip_suffix("ib")
+        .or(text.strip_suffix('b'))
+        .unwrap_or(&text);
+    with_unit(
+        text,
+        &[
+            ("k", 1 << 10),
+            ("m", 1 << 20),
+            ("g", 1 << 30),
+            ("t", 1 << 40),
+        ],
+    )
+    .ok_or("write a whole number and a unit, as in 500M or 20G".into())
 }
 
 #[cfg(test)]

@@ -15,7 +15,10 @@ use crate::pve::id::Vmid;
 
 fn host_and_port(text: &str) -> Result<SocketAddrV4, String> {
     let (address, port) = text.split_once(':').unwrap_or((text, "80"));
-    Ok(SocketAddrV4::new(parse_address(address)?, parse_port(port)?.get()))
+    Ok(SocketAddrV4::new(
+        parse_address(address)?,
+        parse_port(port)?.get(),
+    ))
 }
 
 #[derive(Args)]
@@ -48,8 +51,28 @@ pub struct TargetArgs {
 }
 
 impl From<TargetArgs> for Targets {
-    fn from(TargetArgs { ping, name, https_port, resolver, router, lan, node, ipv6 }: TargetArgs) -> Self {
-        Self { ping, name, https_port: https_port.get(), resolver, router, lan, node, ipv6 }
+    fn from(
+        TargetArgs {
+            ping,
+            name,
+            https_port,
+            resolver,
+            router,
+            lan,
+            node,
+            ipv6,
+        }: TargetArgs,
+    ) -> Self {
+        Self {
+            ping,
+            name,
+            https_port: https_port.get(),
+            resolver,
+            router,
+            lan,
+            node,
+            ipv6,
+        }
     }
 }
 
@@ -64,7 +87,10 @@ pub fn lines(vmid: Vmid, verification: &Verification) -> Vec<String> {
             probe.detail.clone(),
         ]
     };
-    let mut lines = table(["PROBE", "TARGET", "EXPECTED", "RESULT", "DETAIL"], probes.iter().map(row));
+    let mut lines = table(
+        ["PROBE", "TARGET", "EXPECTED", "RESULT", "DETAIL"],
+        probes.iter().map(row),
+    );
     for (line, probe) in lines.iter_mut().skip(1).zip(probes) {
         *line = coloured(std::mem::take(line), probe.passed());
     }

@@ -34,7 +34,8 @@ type Change = fn(&Opening, &mut Editor, &Effective) -> Result<(), String>;
 
 fn edits(openings: &[Opening], change: Change) -> Vec<Edit<'_>> {
     let edit = |opening| {
-        Box::new(move |editor: &mut Editor, policy: &Effective| change(opening, editor, policy)) as Edit
+        Box::new(move |editor: &mut Editor, policy: &Effective| change(opening, editor, policy))
+            as Edit
     };
     openings.iter().map(edit).collect()
 }
@@ -57,7 +58,9 @@ pub fn apply_edit(steps: &mut Steps, locked: &Locked, revoked: &[Opening]) -> Re
     let facts = Facts::gather(locked)?;
     if facts.container().is_quarantined {
         let note = Finding::note(Id::Quarantined, "it is quarantined, so nothing passes yet");
-        steps.findings.push(note.fix(format!("agentguard release {vmid}")));
+        steps
+            .findings
+            .push(note.fix(format!("agentguard release {vmid}")));
     }
     let apply = || reconcile(&facts, revoked);
     let reconciled = if steps.done.is_empty() {
@@ -68,7 +71,11 @@ pub fn apply_edit(steps: &mut Steps, locked: &Locked, revoked: &[Opening]) -> Re
     } else {
         steps.run("update its firewall file", apply)?
     };
-    Ok(reconciled.into_iter().flat_map(|done| done.findings).filter(spoils_plan).collect())
+    Ok(reconciled
+        .into_iter()
+        .flat_map(|done| done.findings)
+        .filter(spoils_plan)
+        .collect())
 }
 
 /// Asks the plan in force, the kernel and Proxmox's rules. The change stands even if that fails.
@@ -81,7 +88,10 @@ fn check_result(
     match situation_of(locked.lock.vmid, steps.dry_run.then_some(policy)) {
         Ok(mut situation) => judge(&mut situation),
         Err(error) => {
-            vec![Finding::warn(Id::Unchecked, "could not check the result").because(format!("{error:#}"))]
+            vec![
+                Finding::warn(Id::Unchecked, "could not check the result")
+                    .because(format!("{error:#}")),
+            ]
         }
     }
 }
@@ -92,16 +102,28 @@ fn look_up(vmid: Vmid, openings: &[Opening]) -> Vec<Admission> {
         return Vec::new();
     };
     let mut lookups = Vec::new();
-    for name in openings.iter().filter_map(Opening::exact_name).take(MAX_LOOKUPS) {
+    for name in openings
+        .iter()
+        .filter_map(Opening::exact_name)
+        .take(MAX_LOOKUPS)
+    {
         let name = name.clone();
         let resolvers = record.plan.forwarders.clone();
         lookups.extend(run::background(move || {
             let addresses = upstream::addresses(&resolvers, &name, LOOKUP_PATIENCE);
-            let admission = |address| Admission { address, name: name.clone(), until: u64::MAX };
+            let admission = |address| Admission {
+                address,
+                name: name.clone(),
+                until: u64::MAX,
+            };
             addresses.into_iter().map(admission).collect::<Vec<_>>()
         }));
     }
-    lookups.into_iter().filter_map(|lookup| lookup.recv().ok()).flatten().collect()
+    lookups
+        .into_iter()
+        .filter_map(|lookup| lookup.recv().ok())
+        .flatten()
+        .collect()
 }
 
 pub fn allow(steps: &mut Steps, vmid: Vmid, openings: &[Opening]) -> Result<String> {
@@ -115,14 +137,23 @@ pub fn allow(steps: &mut Steps, vmid: Vmid, openings: &[Opening]) -> Result<Stri
     }
     let mut is_quarantined = facts.container().is_quarantined;
     let around = facts.node().around.clone();
-    let policy =
-        edit_section(steps, facts, &format!("allow {what}"), Purpose::Open, edits(openings, Opening::add))?;
+    let policy = edit_section(
+        steps,
+        facts,
+        &format!("allow {what}"),
+        Purpose::Open,
+        edits(openings, Opening::add),
+    )?;
     let mistakes = apply_edit(steps, &locked, &[])?;
     let obstacles = check_result(steps, &locked, &policy, |situation| {
         situation.admissions.extend(resolved);
         // `quarantine` cuts the traffic without waiting for our lock.
         is_quarantined |= situation.plan.quarantined;
-        if is_quarantined { Vec::new() } else { after_allow(situation, openings) }
+        if is_quarantined {
+            Vec::new()
+        } else {
+            after_allow(situation, openings)
+        }
     });
     drop(locked);
 
@@ -133,7 +164,9 @@ pub fn allow(steps: &mut Steps, vmid: Vmid, openings: &[Opening]) -> Result<Stri
     steps.findings.extend(door_to_node(vmid, &policy, &around));
     update_notes(steps, vmid);
 
-    let is_blocked = obstacles.iter().any(|finding| finding.refuses() && finding.id != Id::StillOpen);
+    let is_blocked = obstacles
+        .iter()
+        .any(|finding| finding.refuses() && finding.id != Id::StillOpen);
     let verdict = if is_quarantined {
         "is allowed once it is released"
     } else if is_blocked {
@@ -165,8 +198,16 @@ pub fn revoke(steps: &mut Steps, vmid: Vmid, openings: &[Opening]) -> Result<Str
     let has_changed = !steps.done.is_empty();
     let still_open = match &edited {
         Ok(policy) => check_result(steps, &locked, policy, |situation| {
-            let revocation = Revocation { situation, file: &file, policy, has_changed };
-            openings.iter().flat_map(|opening| revocation.still_open(opening)).collect()
+            let revocation = Revocation {
+                situation,
+                file: &file,
+                policy,
+                has_changed,
+            };
+            openings
+                .iter()
+                .flat_map(|opening| revocation.still_open(opening))
+                .collect()
         }),
         Err(_) => Vec::new(),
     };
@@ -175,14 +216,22 @@ pub fn revoke(steps: &mut Steps, vmid: Vmid, openings: &[Opening]) -> Result<Str
     let is_spoiled = !mistakes.is_empty();
     steps
         .findings
-        .extend(mistakes.into_iter().map(|finding| Finding { severity: Severity::Warn, ..finding }));
+        .extend(mistakes.into_iter().map(|finding| Finding {
+            severity: Severity::Warn,
+            ..finding
+        }));
     match edited {
         Ok(_) => {}
         // Then the rules were narrowed all the same.
         Err(error) if is_spoiled => {
-            let finding = Finding::refuse(Id::NotSaved, "it opens again when the policy file is repaired");
+            let finding = Finding::refuse(
+                Id::NotSaved,
+                "it opens again when the policy file is repaired",
+            );
             let fix = "remove the entry when you repair the file";
-            steps.findings.push(finding.because(format!("{error:#}")).fix(fix));
+            steps
+                .findings
+                .push(finding.because(format!("{error:#}")).fix(fix));
             return Ok(format!("CT {vmid}: {what} is closed only for now"));
         }
         Err(error) => return Err(error),

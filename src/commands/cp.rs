@@ -26,7 +26,10 @@ pub struct Location {
 
 impl Location {
     pub fn on_node(path: &Path) -> Self {
-        Self { guest: None, path: path.into() }
+        Self {
+            guest: None,
+            path: path.into(),
+        }
     }
 }
 
@@ -37,13 +40,23 @@ pub struct CpOptions<'a> {
 
 fn to_read(vmid: Vmid, snapshot: Option<&str>, path: &Path) -> Result<View> {
     let container = gather::guarded_container(vmid)?;
-    states::files(&container, &snapshot.map_or(Ok(State::Now), |name| State::named(&container, name))?, path)
+    states::files(
+        &container,
+        &snapshot.map_or(Ok(State::Now), |name| State::named(&container, name))?,
+        path,
+    )
 }
 
 fn to_write(vmid: Vmid, snapshot: Option<&str>) -> Result<View> {
-    ensure!(snapshot.is_none(), "a snapshot cannot be written to; leave out the part after @");
+    ensure!(
+        snapshot.is_none(),
+        "a snapshot cannot be written to; leave out the part after @"
+    );
     let container = gather::guarded_container(vmid)?;
-    ensure!(!container.is_quarantined, "CT {vmid} is quarantined, so its files stay as they are");
+    ensure!(
+        !container.is_quarantined,
+        "CT {vmid} is quarantined, so its files stay as they are"
+    );
     View::inside(running_init(vmid)?, &container.config.current)
 }
 
@@ -53,15 +66,27 @@ fn names_content(path: &Path) -> bool {
 }
 
 pub fn cp(from: &Location, to: &Location, options: &CpOptions) -> Result<Tally> {
-    let target =
-        to.guest.as_ref().map(|(vmid, snapshot)| to_write(*vmid, snapshot.as_deref())).transpose()?;
-    let source = from.guest.as_ref().map(|(vmid, snapshot)| to_read(*vmid, snapshot.as_deref(), &from.path));
+    let target = to
+        .guest
+        .as_ref()
+        .map(|(vmid, snapshot)| to_write(*vmid, snapshot.as_deref()))
+        .transpose()?;
+    let source = from
+        .guest
+        .as_ref()
+        .map(|(vmid, snapshot)| to_read(*vmid, snapshot.as_deref(), &from.path));
     let source = source.transpose()?;
     let is_same_place = from.path == to.path && source.is_some() && target.is_some();
     let is_exact = names_content(&from.path) || is_same_place;
     transfer(Transfer {
-        from: Place { tree: source.as_ref().map(|view| &view.tree), path: &from.path },
-        to: Place { tree: target.as_ref().map(|view| &view.tree), path: &to.path },
+        from: Place {
+            tree: source.as_ref().map(|view| &view.tree),
+            path: &from.path,
+        },
+        to: Place {
+            tree: target.as_ref().map(|view| &view.tree),
+            path: &to.path,
+        },
         name: from.path.file_name().filter(|_| !is_exact).map(Into::into),
         user: options.user,
         takes_over: false,
@@ -74,12 +99,28 @@ pub fn cp(from: &Location, to: &Location, options: &CpOptions) -> Result<Tally> 
 pub fn to_archive(from: &Location, max_bytes: u64, output: &mut dyn Write) -> Result<Tally> {
     let (vmid, snapshot) = from.guest.as_ref().context(NEEDS_GUEST)?;
     let view = to_read(*vmid, snapshot.as_deref(), &from.path)?;
-    let name = from.path.file_name().filter(|_| !names_content(&from.path)).unwrap_or(".".as_ref());
+    let name = from
+        .path
+        .file_name()
+        .filter(|_| !names_content(&from.path))
+        .unwrap_or(".".as_ref());
     if !view.holds_volumes() {
-        return export(&view.tree, &from.path, name.into(), Limits { max_bytes, room: None }, output);
+        return export(
+            &view.tree,
+            &from.path,
+            name.into(),
+            Limits {
+                max_bytes,
+                room: None,
+            },
+            output,
+        );
     }
     let mut spool = Spool::new()?;
-    let limits = Limits { max_bytes, room: Some(spool.room) };
+    let limits = Limits {
+        max_bytes,
+        room: Some(spool.room),
+    };
     let tally = export(&view.tree, &from.path, name.into(), limits, &mut spool.file)?;
     drop(view);
     spool.replay(output)?;
@@ -89,5 +130,11 @@ pub fn to_archive(from: &Location, max_bytes: u64, output: &mut dyn Write) -> Re
 /// Extracts a tar archive into a guest's directory.
 pub fn from_archive(to: &Location, options: &CpOptions, input: impl Read) -> Result<Tally> {
     let (vmid, snapshot) = to.guest.as_ref().context(NEEDS_GUEST)?;
-    import(&to_write(*vmid, snapshot.as_deref())?.tree, &to.path, options.user, options.max_bytes, input)
+    import(
+        &to_write(*vmid, snapshot.as_deref())?.tree,
+        &to.path,
+        options.user,
+        options.max_bytes,
+        input,
+    )
 }

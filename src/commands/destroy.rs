@@ -24,10 +24,19 @@ fn destroyable(vmid: Vmid) -> Result<Container> {
         "CT {vmid} is not guarded, so agentguard leaves it alone; use: pct destroy {vmid}"
     );
     require_changeable(&container)?;
-    ensure!(!container.is_quarantined, "CT {vmid} is quarantined; first run: agentguard release {vmid}");
+    ensure!(
+        !container.is_quarantined,
+        "CT {vmid} is quarantined; first run: agentguard release {vmid}"
+    );
     let config = &container.config.current;
-    ensure!(!config.flag("protection"), "CT {vmid} is protected; first run: pct set {vmid} --protection 0");
-    ensure!(ha::resource(vmid)?.is_none(), "HA manages CT {vmid}; first run: ha-manager remove ct:{vmid}");
+    ensure!(
+        !config.flag("protection"),
+        "CT {vmid} is protected; first run: pct set {vmid} --protection 0"
+    );
+    ensure!(
+        ha::resource(vmid)?.is_none(),
+        "HA manages CT {vmid}; first run: ha-manager remove ct:{vmid}"
+    );
     let linked = dependants(config, &gather::all_configs()?);
     ensure!(
         linked.is_empty(),
@@ -39,7 +48,10 @@ fn destroyable(vmid: Vmid) -> Result<Container> {
 
 /// Tells the administrator what a run would lose with its copy.
 fn describe_loss(run: &RunRecord) -> String {
-    let undelivered = join(run.undelivered().map(|output| display_path(output.guest.as_ref())));
+    let undelivered = join(
+        run.undelivered()
+            .map(|output| display_path(output.guest.as_ref())),
+    );
     let state = if run.is_active() { "active" } else { "ended" };
     let loss = if undelivered.is_empty() {
         String::new()
@@ -53,8 +65,9 @@ pub fn destroy(steps: &mut Steps, vmid: Vmid) -> Result<String> {
     let turn = take_turn(vmid)?;
     let container = destroyable(vmid)?;
     let ids = known_ids(&container);
-    let run =
-        runs::open().into_iter().find(|run| run.copy.as_ref().is_some_and(|copy| ids.contains(&copy.id)));
+    let run = runs::open()
+        .into_iter()
+        .find(|run| run.copy.as_ref().is_some_and(|copy| ids.contains(&copy.id)));
     let config = container.config;
     steps.confirm(&format!(
         "{}Destroy CT {vmid} ({}), with its disks and {}?",
@@ -78,5 +91,7 @@ pub fn destroy(steps: &mut Steps, vmid: Vmid) -> Result<String> {
         recover(steps, &run)?;
     }
     remove_old_templates(steps)?;
-    Ok(format!("CT {vmid} is destroyed; `agentguard log {vmid}` still shows its log"))
+    Ok(format!(
+        "CT {vmid} is destroyed; `agentguard log {vmid}` still shows its log"
+    ))
 }

@@ -20,7 +20,10 @@ pub fn open(vmid: Vmid, from: &str, to: &str) -> Result<Pair> {
     let container = gather::guarded_container(vmid)?;
     let from = State::named(&container, from)?;
     let to = State::named(&container, to)?;
-    ensure!(from != to, "both states are `{from}`; name two different ones");
+    ensure!(
+        from != to,
+        "both states are `{from}`; name two different ones"
+    );
     // Side by side, since each may have to load Proxmox's code.
     let older = run::background({
         let container = container.clone();
@@ -28,5 +31,10 @@ pub fn open(vmid: Vmid, from: &str, to: &str) -> Result<Pair> {
         move || states::volumes(&container, &from)
     })?;
     let new = states::volumes(&container, &to);
-    Ok(Pair { from, to, old: older.recv()??, new: new? })
+    Ok(Pair {
+        from,
+        to,
+        old: older.recv()??,
+        new: new?,
+    })
 }

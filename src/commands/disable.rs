@@ -26,19 +26,34 @@ use crate::sys::files;
 fn earlier_hookscript(steps: &mut Steps, container: &Container) -> Option<String> {
     let vmid = container.vmid;
     let file = files::read(POLICY_FILE);
-    let masked = Masked::of(file.as_ref().ok().and_then(Option::as_deref).unwrap_or_default());
+    let masked = Masked::of(
+        file.as_ref()
+            .ok()
+            .and_then(Option::as_deref)
+            .unwrap_or_default(),
+    );
     let identity = Identity::of(container, &Policy::parse(&masked.readable));
     let is_unreadable = file.is_err()
         || masked.hides(vmid)
-        || identity.errors.iter().any(|error| error.key.as_deref() == Some("chain"));
+        || identity
+            .errors
+            .iter()
+            .any(|error| error.key.as_deref() == Some("chain"));
     let is_in_doubt = identity.owner != Owner::This && identity.own_chain.is_some();
     if is_unreadable || is_in_doubt {
-        let last_good = container.in_force.as_ref().and_then(|rules| rules.chain.clone());
+        let last_good = container
+            .in_force
+            .as_ref()
+            .and_then(|rules| rules.chain.clone());
         let script = last_good.or(identity.own_chain).unwrap_or("SCRIPT".into());
-        let finding =
-            Finding::warn(Id::Chain, "cannot tell from the policy whether it had a hookscript before");
+        let finding = Finding::warn(
+            Id::Chain,
+            "cannot tell from the policy whether it had a hookscript before",
+        );
         steps.findings.push(
-            finding.at(POLICY_FILE, None).fix(format!("if it had: pct set {vmid} --hookscript {script}")),
+            finding
+                .at(POLICY_FILE, None)
+                .fix(format!("if it had: pct set {vmid} --hookscript {script}")),
         );
         return None;
     }
@@ -46,7 +61,12 @@ fn earlier_hookscript(steps: &mut Steps, container: &Container) -> Option<String
 }
 
 /// False if a quarantine has come in between.
-fn remove_rules(steps: &mut Steps, vmid: Vmid, forget_chain: bool, was_guarded: bool) -> Result<bool> {
+fn remove_rules(
+    steps: &mut Steps,
+    vmid: Vmid,
+    forget_chain: bool,
+    was_guarded: bool,
+) -> Result<bool> {
     let locked = Locked::take(vmid)?;
     let container = gather::container(vmid)?;
     if container.is_quarantined {
@@ -60,15 +80,27 @@ fn remove_rules(steps: &mut Steps, vmid: Vmid, forget_chain: bool, was_guarded: 
         let edit = SectionEdit::unbound(vmid, unset);
         edit.run(steps, "remove `chain`", || Ok(()))?;
     }
-    if container.config.snapshots.values().filter_map(id_in).all(|id| id.vmid != vmid) {
+    if container
+        .config
+        .snapshots
+        .values()
+        .filter_map(id_in)
+        .all(|id| id.vmid != vmid)
+    {
         keep_section_without_id(steps, &container);
     }
     if was_guarded || container.is_guarded() || records::exists(vmid) {
-        steps.run(format!("remove its rules from {} and from the kernel", firewall_file(vmid)), || {
-            apply::remove_guard(&locked)?;
-            journal::record(vmid, Kind::Policy, "the guard was removed");
-            Ok(())
-        })?;
+        steps.run(
+            format!(
+                "remove its rules from {} and from the kernel",
+                firewall_file(vmid)
+            ),
+            || {
+                apply::remove_guard(&locked)?;
+                journal::record(vmid, Kind::Policy, "the guard was removed");
+                Ok(())
+            },
+        )?;
     }
     Ok(true)
 }
@@ -82,7 +114,11 @@ pub fn disable(steps: &mut Steps, vmid: Vmid) -> Result<String> {
         bail!(quarantined());
     }
     let section = &container.config.current;
-    let chain = if container.is_guarded() { earlier_hookscript(steps, &container) } else { None };
+    let chain = if container.is_guarded() {
+        earlier_hookscript(steps, &container)
+    } else {
+        None
+    };
     let mut changes = Changes::new();
     if has_hookscript(section) {
         changes.push(("hookscript".into(), chain.clone()));
@@ -93,11 +129,12 @@ pub fn disable(steps: &mut Steps, vmid: Vmid) -> Result<String> {
     // The hookscript first, or a start or the service would bring the rules back.
     settings::set(steps, vmid, &changes)?;
 
-    let is_given_back =
-        chain.is_some() && (has_hookscript(section) || section.get("hookscript") == chain.as_deref());
+    let is_given_back = chain.is_some()
+        && (has_hookscript(section) || section.get("hookscript") == chain.as_deref());
     if !remove_rules(steps, vmid, is_given_back, container.is_guarded())? {
-        let as_before =
-            changes.into_iter().map(|(key, _)| (key.clone(), section.get(&key).map(String::from)));
+        let as_before = changes
+            .into_iter()
+            .map(|(key, _)| (key.clone(), section.get(&key).map(String::from)));
         settings::set(steps, vmid, &as_before.collect())?;
         bail!(quarantined());
     }

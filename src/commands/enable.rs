@@ -56,7 +56,9 @@ fn changes(steps: &mut Steps, node: &Node, section: &Section) -> Changes {
 
 fn is_in_force(plan: &NetworkPlan) -> Result<bool> {
     match records::running(plan.vmid) {
-        Some(record) if record.plan == *plan => inspect::is_in_force(&mut Nftables::open()?, &record),
+        Some(record) if record.plan == *plan => {
+            inspect::is_in_force(&mut Nftables::open()?, &record)
+        }
         _ => Ok(false),
     }
 }
@@ -69,14 +71,22 @@ fn confine(steps: &mut Steps, vmid: Vmid) -> Result<Option<(Changes, NetworkPlan
     let changes = changes(steps, facts.node(), &container.config.current);
     let mut attached = container.config.current.clone();
     for (key, value) in &changes {
-        attached.keys.entry(key.clone()).and_modify(|entry| entry.value = value.clone().unwrap_or_default());
+        attached
+            .keys
+            .entry(key.clone())
+            .and_modify(|entry| entry.value = value.clone().unwrap_or_default());
     }
     // Without its veths, which are about to be plugged again.
     let process = locked.init.map(|init| init.inspect(vmid)).transpose()?;
-    let process = process.map(|process| Process { outside: Vec::new(), ..process });
+    let process = process.map(|process| Process {
+        outside: Vec::new(),
+        ..process
+    });
     let (findings, permit) = facts.judge_enable(attached, process.as_ref());
     let Some(permit) = permit else {
-        steps.findings.extend(findings.into_iter().filter(Finding::refuses));
+        steps
+            .findings
+            .extend(findings.into_iter().filter(Finding::refuses));
         return Ok(None);
     };
     let script = hookscript_to_keep(&container.config.current, permit.identity())?;
@@ -86,13 +96,21 @@ fn confine(steps: &mut Steps, vmid: Vmid) -> Result<Option<(Changes, NetworkPlan
         if let Some(init) = locked.init
             && container.in_force.is_none()
         {
-            steps.findings.extend(closed_ports(&plan, &guest::listening(init)));
+            steps
+                .findings
+                .extend(closed_ports(&plan, &guest::listening(init)));
         }
         steps.run("confine it now", || apply::enforce(&permit))?;
     }
     let old = container.firewall.as_deref();
-    if permit.approved().mark().is_some_and(|mark| old != Some(&with_guard(old, &plan, mark))) {
-        steps.run(format!("write {}", firewall_file(vmid)), || apply::write_firewall(&permit))?;
+    if permit
+        .approved()
+        .mark()
+        .is_some_and(|mark| old != Some(&with_guard(old, &plan, mark)))
+    {
+        steps.run(format!("write {}", firewall_file(vmid)), || {
+            apply::write_firewall(&permit)
+        })?;
     }
     if let Some(script) = script {
         keep_hookscript(steps, Facts::gather(&locked)?, &script)?;
@@ -105,11 +123,14 @@ fn take_first_snapshot(steps: &mut Steps, vmid: Vmid) -> Result<()> {
     let container = gather::container(vmid)?;
     let identity = Identity::of(&container, &node.policy);
     if container.is_template() {
-        let mut message = "it is a template: each clone is guarded, and takes its own snapshots".to_owned();
+        let mut message =
+            "it is a template: each clone is guarded, and takes its own snapshots".to_owned();
         if node.policy.has_section(vmid) {
             message += &match identity.policy.profile {
                 Some(name) => {
-                    format!("; a clone gets the profile {name}, and no other key of [container.{vmid}]")
+                    format!(
+                        "; a clone gets the profile {name}, and no other key of [container.{vmid}]"
+                    )
                 }
                 None => format!("; a clone does not get [container.{vmid}]"),
             };
@@ -117,20 +138,42 @@ fn take_first_snapshot(steps: &mut Steps, vmid: Vmid) -> Result<()> {
         steps.findings.push(Finding::note(Id::Template, message));
         return Ok(());
     }
-    let has_base = container.config.snapshots.get(BASE).is_some_and(is_complete);
+    let has_base = container
+        .config
+        .snapshots
+        .get(BASE)
+        .is_some_and(is_complete);
     let can_snapshot =
         lasting_obstacle(vmid, &container.config.current, &node.name, &node.storages).is_none();
     // A quarantined container's state is none to return to.
-    if identity.policy.snapshots != Snapshots::Off && !has_base && can_snapshot && !container.is_quarantined {
+    if identity.policy.snapshots != Snapshots::Off
+        && !has_base
+        && can_snapshot
+        && !container.is_quarantined
+    {
         match snapshots::find_room(steps, &container)? {
             None => snapshots::take_base(steps, &container)?,
             Some(shortage) => {
                 let mode = identity.policy.snapshots;
-                let finding =
-                    missed(vmid, &container.config, mode, &shortage.why(), &shortage.fix(vmid), true);
-                let effect = if finding.refuses() { ", and its next start will be refused" } else { "" };
+                let finding = missed(
+                    vmid,
+                    &container.config,
+                    mode,
+                    &shortage.why(),
+                    &shortage.fix(vmid),
+                    true,
+                );
+                let effect = if finding.refuses() {
+                    ", and its next start will be refused"
+                } else {
+                    ""
+                };
                 let message = format!("it has no base snapshot{effect}");
-                steps.findings.push(Finding { severity: Severity::Warn, message, ..finding });
+                steps.findings.push(Finding {
+                    severity: Severity::Warn,
+                    message,
+                    ..finding
+                });
             }
         }
     }
@@ -139,7 +182,11 @@ fn take_first_snapshot(steps: &mut Steps, vmid: Vmid) -> Result<()> {
 
 /// Before the guard, so that the container never runs under looser rules. False if it is refused.
 fn give_profile(steps: &mut Steps, vmid: Vmid, name: &str) -> Result<bool> {
-    set::set(steps, vmid, &SectionChange::Keys(vec![KeyChange::Value("profile", name.trim().into())]))?;
+    set::set(
+        steps,
+        vmid,
+        &SectionChange::Keys(vec![KeyChange::Value("profile", name.trim().into())]),
+    )?;
     // What is only a warning is told again at the end.
     steps.findings.retain(Finding::refuses);
     Ok(steps.findings.is_empty())
@@ -151,7 +198,11 @@ pub fn enable(steps: &mut Steps, vmid: Vmid, profile: Option<&str>) -> Result<St
     let before = gather::container(vmid)?;
     require_changeable(&before)?;
     let refusal = |steps: &Steps| {
-        let rest = if steps.done.is_empty() { ", and was not changed" } else { "" };
+        let rest = if steps.done.is_empty() {
+            ", and was not changed"
+        } else {
+            ""
+        };
         Ok(format!("CT {vmid} cannot be guarded as it is{rest}"))
     };
     if let Some(name) = profile
@@ -159,18 +210,32 @@ pub fn enable(steps: &mut Steps, vmid: Vmid, profile: Option<&str>) -> Result<St
     {
         return refusal(steps);
     }
-    let Some((changes, mut plan)) = confine(steps, vmid)? else { return refusal(steps) };
+    let Some((changes, mut plan)) = confine(steps, vmid)? else {
+        return refusal(steps);
+    };
     let policy = policy_store::policy();
     let goes_by_hostname = policy.section_hostname(vmid).is_some() && !before.is_guarded();
-    if (profile.is_some() || goes_by_hostname) && !steps.dry_run && policy.section_id(vmid).is_none() {
+    if (profile.is_some() || goes_by_hostname)
+        && !steps.dry_run
+        && policy.section_id(vmid).is_none()
+    {
         // It has an id only now.
-        set::write(steps, &Facts::gather(&Locked::take(vmid)?)?, &SectionChange::Adopt)?;
+        set::write(
+            steps,
+            &Facts::gather(&Locked::take(vmid)?)?,
+            &SectionChange::Adopt,
+        )?;
     }
     settings::set(steps, vmid, &changes)?;
     add_to_notes(steps, vmid);
     take_first_snapshot(steps, vmid)?;
     let section = gather::container(vmid)?.config.next_start();
-    steps.findings.extend(broken_nat(&gather::node()?, vmid, &section, nat::is_fragile));
+    steps.findings.extend(broken_nat(
+        &gather::node()?,
+        vmid,
+        &section,
+        nat::is_fragile,
+    ));
     if !steps.dry_run {
         plan = check_result(steps, vmid)?;
     }
@@ -193,14 +258,22 @@ fn check_result(steps: &mut Steps, vmid: Vmid) -> Result<NetworkPlan> {
         && !await_leases(&plan, init, Duration::from_secs(5))?
     {
         let message = "no DHCP server confirmed its address, so it is offline until its next lease";
-        steps.findings.push(Finding::warn(Id::NoLease, message).fix(format!("pct reboot {vmid}")));
+        steps
+            .findings
+            .push(Finding::warn(Id::NoLease, message).fix(format!("pct reboot {vmid}")));
     }
     let start = gather::start_facts(&node, &container);
-    for finding in Assessment::of_start(&node, &container, &container.config.next_start(), &start).findings {
+    for finding in
+        Assessment::of_start(&node, &container, &container.config.next_start(), &start).findings
+    {
         match finding.severity {
             Severity::Refuse => {
                 let message = format!("its next start would be refused: {}", finding.message);
-                steps.findings.push(Finding { severity: Severity::Warn, message, ..finding });
+                steps.findings.push(Finding {
+                    severity: Severity::Warn,
+                    message,
+                    ..finding
+                });
             }
             Severity::Warn => steps.findings.push(finding),
             Severity::Note => {}

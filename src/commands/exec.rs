@@ -78,9 +78,15 @@ pub fn supervise(
     let mut attached = when_confined(vmid, |init| {
         // The wait for the container's lock may have been long.
         undelivered = signals.arrived();
-        ensure!(!undelivered.iter().copied().any(asks_to_end), "interrupted before the command was started");
+        ensure!(
+            !undelivered.iter().copied().any(asks_to_end),
+            "interrupted before the command was started"
+        );
         let is_expected = |id| records::running(vmid).is_some_and(|record| record.id == Some(id));
-        ensure!(how.id.is_none_or(is_expected), "CT {vmid} has been replaced by another container");
+        ensure!(
+            how.id.is_none_or(is_expected),
+            "CT {vmid} has been replaced by another container"
+        );
         Attached::start(vmid, init, job, streams)
     })?;
     let started = Instant::now();
@@ -94,7 +100,11 @@ pub fn supervise(
             }
             let (status, output) = attached.finish()?;
             return Ok((
-                if has_timed_out { Ending::TimedOut(status) } else { Ending::Exited(status) },
+                if has_timed_out {
+                    Ending::TimedOut(status)
+                } else {
+                    Ending::Exited(status)
+                },
                 output,
             ));
         }
@@ -118,7 +128,10 @@ pub fn supervise(
             attached.detach();
             return Ok((Ending::Quarantined, PendingOutput::default()));
         }
-        match asked_to_end.filter(|_| how.insists).map(|since| since.elapsed()) {
+        match asked_to_end
+            .filter(|_| how.insists)
+            .map(|since| since.elapsed())
+        {
             Some(waited) if waited >= 2 * GRACE => lxc::kill(vmid)?,
             Some(waited) if waited >= GRACE => undelivered.push(Signal::SIGKILL),
             _ => {}
@@ -129,8 +142,9 @@ pub fn supervise(
 /// The command's status.
 pub fn exec(vmid: Vmid, job: &GuestCommand) -> Result<u8> {
     let container = gather::guarded_container(vmid)?;
-    let quarantined =
-        format!("CT {vmid} is quarantined; `agentguard diff` and `agentguard cp` can read its files");
+    let quarantined = format!(
+        "CT {vmid} is quarantined; `agentguard diff` and `agentguard cp` can read its files"
+    );
     ensure!(!container.is_quarantined, quarantined);
     let patience = BOOT_PATIENCE.saturating_sub(running_init(vmid)?.age());
     if !patience.is_zero() {
@@ -138,8 +152,13 @@ pub fn exec(vmid: Vmid, job: &GuestCommand) -> Result<u8> {
         // A container without a network is still worth a shell.
         await_network(&container, patience)?;
     }
-    let (ending, mut output) =
-        supervise(vmid, job, Streams::Passed(None), &mut Signals::catch()?, Supervision::default())?;
+    let (ending, mut output) = supervise(
+        vmid,
+        job,
+        Streams::Passed(None),
+        &mut Signals::catch()?,
+        Supervision::default(),
+    )?;
     match ending {
         Ending::Exited(status) | Ending::TimedOut(status) => output.wait(status, OUTPUT_TIMEOUT),
         Ending::Quarantined => Err(anyhow::Error::msg(quarantined)),

@@ -20,11 +20,19 @@ use crate::pve::property::Nic;
 use crate::render::nft::GuestSet;
 
 /// Under the plan in force, or that of the next start. For a dry run, with the entries of `foreseen`.
-pub fn situation(node: &Node, container: &Container, foreseen: Option<&Effective>) -> Result<Situation> {
+pub fn situation(
+    node: &Node,
+    container: &Container,
+    foreseen: Option<&Effective>,
+) -> Result<Situation> {
     let vmid = container.vmid;
     let mut nftables = Nftables::open()?;
     let runs = lxc::running().contains(&vmid);
-    let section = if runs { container.config.current.clone() } else { container.config.next_start() };
+    let section = if runs {
+        container.config.current.clone()
+    } else {
+        container.config.next_start()
+    };
     let mut assessment = Assessment::of_network(node, container, &section);
     let is_unconfined = match records::running(vmid) {
         Some(record) => {
@@ -76,5 +84,9 @@ pub fn situation(node: &Node, container: &Container, foreseen: Option<&Effective
 
 /// That of a guarded container, as it is now.
 pub fn situation_of(vmid: Vmid, foreseen: Option<&Effective>) -> Result<Situation> {
-    situation(&gather::node()?, &gather::guarded_container(vmid)?, foreseen)
+    situation(
+        &gather::node()?,
+        &gather::guarded_container(vmid)?,
+        foreseen,
+    )
 }

@@ -52,7 +52,9 @@ pub fn own_settings(vmid: Vmid) -> Result<SectionSettings> {
 fn settings_to_follow(source: &Container) -> Result<Option<SectionSettings>> {
     let file = policy_store::read()?;
     let node = gather::node_with(file.parse())?;
-    if !source.is_guarded() || Assessment::of_network(&node, source, &source.config.current).is_spoiled() {
+    if !source.is_guarded()
+        || Assessment::of_network(&node, source, &source.config.current).is_spoiled()
+    {
         return Ok(None);
     }
     let identity = Identity::of(source, &node.policy);
@@ -68,24 +70,42 @@ fn settings_to_follow(source: &Container) -> Result<Option<SectionSettings>> {
 impl Follower {
     fn of_run(run: RunRecord) -> Option<Self> {
         let id = run.copy.as_ref()?.id;
-        Some(Self { id, source: run.source, run: Some(run) })
+        Some(Self {
+            id,
+            source: run.source,
+            run: Some(run),
+        })
     }
 
     fn all() -> Vec<Self> {
         let templates = copies::all().into_iter().filter_map(|record| {
             let source = record.template_of?.id?;
             let template = container_here(record.vmid).ok()??;
-            let id = *known_ids(&template).first().filter(|_| record.is_about(&template.config.current))?;
-            Some(Self { id, source, run: None })
+            let id = *known_ids(&template)
+                .first()
+                .filter(|_| record.is_about(&template.config.current))?;
+            Some(Self {
+                id,
+                source,
+                run: None,
+            })
         });
-        runs::open().into_iter().filter_map(Self::of_run).chain(templates).collect()
+        runs::open()
+            .into_iter()
+            .filter_map(Self::of_run)
+            .chain(templates)
+            .collect()
     }
 
     /// Returns the followers of a container that still exist.
     fn of_source(vmid: Vmid) -> Result<Vec<Self>> {
-        let ids = container_here(vmid)?.as_ref().map(known_ids).unwrap_or_default();
+        let ids = container_here(vmid)?
+            .as_ref()
+            .map(known_ids)
+            .unwrap_or_default();
         let mut followers = Self::all();
-        followers.retain(|it| ids.contains(&it.source) && !matches!(container_with_id(it.id), Ok(None)));
+        followers
+            .retain(|it| ids.contains(&it.source) && !matches!(container_with_id(it.id), Ok(None)));
         Ok(followers)
     }
 
@@ -97,9 +117,18 @@ impl Follower {
 
     /// Returns the settings that it last followed and the source's present ones, if they differ.
     fn pending_change(&self) -> Result<Option<(SectionSettings, SectionSettings)>> {
-        let Some(source) = self.find_source()? else { return Ok(None) };
-        let Some(new) = settings_to_follow(&source)? else { return Ok(None) };
-        let followed = self.run.as_ref().map(|run| runs::read(run.number, FOLLOWED)).transpose()?.flatten();
+        let Some(source) = self.find_source()? else {
+            return Ok(None);
+        };
+        let Some(new) = settings_to_follow(&source)? else {
+            return Ok(None);
+        };
+        let followed = self
+            .run
+            .as_ref()
+            .map(|run| runs::read(run.number, FOLLOWED))
+            .transpose()?
+            .flatten();
         let old = followed.map_or_else(|| own_settings(self.id.vmid), Ok)?;
         Ok((old != new).then_some((old, new)))
     }
@@ -109,10 +138,18 @@ impl Follower {
         if container_with_id(self.id)?.is_none_or(|container| !container.is_guarded()) {
             return Ok(());
         }
-        let Some((old, new)) = self.pending_change()? else { return Ok(()) };
+        let Some((old, new)) = self.pending_change()? else {
+            return Ok(());
+        };
         let steps = &mut Steps::silent();
         let edit: Edit = Box::new(|editor, _| old.apply_changes(&new, editor));
-        edit_section(steps, Facts::gather(&locked)?, "follow its source", Purpose::Close, vec![edit])?;
+        edit_section(
+            steps,
+            Facts::gather(&locked)?,
+            "follow its source",
+            Purpose::Close,
+            vec![edit],
+        )?;
         let mistakes = apply_edit(steps, &locked, &[])?;
         if let Some(run) = &self.run {
             runs::write(run.number, FOLLOWED, &new)?;
@@ -123,11 +160,15 @@ impl Follower {
 
     /// Runs a step for this follower. Its failure makes the command fail, and the other followers still get theirs.
     fn step(&self, steps: &mut Steps, verb: &str, work: impl FnOnce() -> Result<()>) {
-        let Err(error) = steps.run_bare(format!("{verb} {self}"), work) else { return };
+        let Err(error) = steps.run_bare(format!("{verb} {self}"), work) else {
+            return;
+        };
         // Its run may just have ended.
         if !matches!(container_with_id(self.id), Ok(None)) {
             let fix = format!("repeat the command, or: pct stop {}", self.id.vmid);
-            steps.findings.push(Finding::refuse(Id::Step, format!("{error:#}")).fix(fix));
+            steps
+                .findings
+                .push(Finding::refuse(Id::Step, format!("{error:#}")).fix(fix));
         }
     }
 }
@@ -157,7 +198,10 @@ pub fn revoke(steps: &mut Steps, vmid: Vmid, openings: &[Opening]) -> Result<Str
             follower.follow()?;
             let mut own = Steps::silent();
             allow::revoke(&mut own, follower.id.vmid, openings)?;
-            ensure!(!is_closed || !own.findings.iter().any(Finding::refuses), reasons(&own.findings));
+            ensure!(
+                !is_closed || !own.findings.iter().any(Finding::refuses),
+                reasons(&own.findings)
+            );
             Ok(())
         });
     }
@@ -173,15 +217,22 @@ pub fn quarantine(steps: &mut Steps, vmid: Vmid) -> Result<String> {
     }
     let followers = Follower::of_source(vmid);
     for follower in followers.iter().flatten().filter(|_| !steps.dry_run) {
-        container_with_id(follower.id).iter().flatten().for_each(quarantine::cut_at_once);
+        container_with_id(follower.id)
+            .iter()
+            .flatten()
+            .for_each(quarantine::cut_at_once);
     }
     let result = quarantine::quarantine(steps, vmid);
     let followers = followers?;
     for follower in &followers {
         let mut own = Steps::silent();
-        follower.step(steps, "quarantine", || quarantine::quarantine(&mut own, follower.id.vmid).map(drop));
-        let name =
-            |finding: Finding| Finding { message: format!("{follower}: {}", finding.message), ..finding };
+        follower.step(steps, "quarantine", || {
+            quarantine::quarantine(&mut own, follower.id.vmid).map(drop)
+        });
+        let name = |finding: Finding| Finding {
+            message: format!("{follower}: {}", finding.message),
+            ..finding
+        };
         steps.findings.extend(own.findings.into_iter().map(name));
     }
     result
@@ -198,10 +249,14 @@ pub fn release(steps: &mut Steps, vmid: Vmid) -> Result<String> {
         if !gather::container(own)?.is_quarantined {
             continue;
         } else if follower.run.is_none() {
-            follower.step(steps, "release", || quarantine::release(&mut Steps::silent(), own).map(drop));
+            follower.step(steps, "release", || {
+                quarantine::release(&mut Steps::silent(), own).map(drop)
+            });
         } else {
             let note = Finding::note(Id::Quarantined, format!("{follower}, stays quarantined"));
-            steps.findings.push(note.fix(format!("agentguard release {own}")));
+            steps
+                .findings
+                .push(note.fix(format!("agentguard release {own}")));
         }
     }
     Ok(result)
@@ -210,7 +265,11 @@ pub fn release(steps: &mut Steps, vmid: Vmid) -> Result<String> {
 /// Gives a new copy the changes that its source has had since the copy was made.
 pub fn catch_up(run: &RunRecord) -> Result<()> {
     let source = container_with_id(run.source)?;
-    ensure!(source.is_none_or(|source| !source.is_quarantined), "CT {} was quarantined", run.source.vmid);
+    ensure!(
+        source.is_none_or(|source| !source.is_quarantined),
+        "CT {} was quarantined",
+        run.source.vmid
+    );
     match Follower::of_run(run.clone()) {
         Some(follower) if follower.pending_change()?.is_some() => follower.follow(),
         _ => Ok(()),
@@ -219,12 +278,18 @@ pub fn catch_up(run: &RunRecord) -> Result<()> {
 
 /// Returns whether a source's section has changed in a way that no command has passed on, such as a hand edit.
 pub fn any_outdated() -> bool {
-    Follower::all().iter().any(|follower| matches!(follower.pending_change(), Ok(Some(_))))
+    Follower::all()
+        .iter()
+        .any(|follower| matches!(follower.pending_change(), Ok(Some(_))))
 }
 
 /// Brings every follower up to date, and returns the failures.
 pub fn follow_all() -> Vec<anyhow::Error> {
-    let follow =
-        |follower: Follower| follower.follow().with_context(|| format!("cannot update {follower}")).err();
+    let follow = |follower: Follower| {
+        follower
+            .follow()
+            .with_context(|| format!("cannot update {follower}"))
+            .err()
+    };
     Follower::all().into_iter().filter_map(follow).collect()
 }

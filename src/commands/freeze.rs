@@ -16,7 +16,9 @@ pub fn freeze_if_quarantined(vmid: Vmid) -> Result<()> {
         return Ok(());
     }
     // This waits for a start that is under way, which a freeze would hold up for good.
-    let Some(init) = Init::find(vmid)? else { return Ok(()) };
+    let Some(init) = Init::find(vmid)? else {
+        return Ok(());
+    };
     let _lock = ContainerLock::take(vmid)?;
     if init.is_alive() && gather::container(vmid)?.is_quarantined {
         freezer::freeze(vmid, init)?;
@@ -28,13 +30,19 @@ pub fn freeze_if_quarantined(vmid: Vmid) -> Result<()> {
 pub fn freeze_again(vmid: Vmid) -> Result<()> {
     let _lock = ContainerLock::take(vmid)?;
     let mut kept = freezer::kept_frozen().into_iter();
-    let Some((_, init)) = kept.find(|(own, init)| *own == vmid && init.is_alive()) else { return Ok(()) };
+    let Some((_, init)) = kept.find(|(own, init)| *own == vmid && init.is_alive()) else {
+        return Ok(());
+    };
     if !gather::container(vmid)?.is_quarantined {
         return freezer::forget(vmid, init);
     }
     if !freezer::is_frozen(vmid)? {
         freezer::freeze(vmid, init)?;
-        journal::record(vmid, Kind::Quarantine, "frozen again, after something had thawed it");
+        journal::record(
+            vmid,
+            Kind::Quarantine,
+            "frozen again, after something had thawed it",
+        );
     }
     Ok(())
 }

@@ -42,12 +42,16 @@ fn wanted(node: &Node, container: &Container, missing: Missing) -> Result<Option
     };
     let bytes = &container.config.current.notes;
     let new = labels::notes(&String::from_utf8_lossy(bytes), plan);
-    ensure!(new.is_none() || str::from_utf8(bytes).is_ok(), "they are not UTF-8, so pct would garble them");
+    ensure!(
+        new.is_none() || str::from_utf8(bytes).is_ok(),
+        "they are not UTF-8, so pct would garble them"
+    );
     Ok(new)
 }
 
 pub fn has_stale_block(node: &Node, container: &Container) -> bool {
-    matches!(wanted(node, container, Missing::Leave), Ok(Some(_))) && require_changeable(container).is_ok()
+    matches!(wanted(node, container, Missing::Leave), Ok(Some(_)))
+        && require_changeable(container).is_ok()
 }
 
 /// This is not the container's own lock, because `pct` may wait for a start that waits for that one.
@@ -59,17 +63,34 @@ fn lock_notes() -> Result<Lock> {
 pub fn remove_line_from_notes(vmid: Vmid, unwanted: &str) -> Result<()> {
     let _lock = lock_notes()?;
     let notes = String::from_utf8(gather::container(vmid)?.config.current.notes)?;
-    let rest: String = notes.split_inclusive('\n').filter(|line| line.trim() != unwanted).collect();
+    let rest: String = notes
+        .split_inclusive('\n')
+        .filter(|line| line.trim() != unwanted)
+        .collect();
     let rest = rest.trim_start_matches('\n');
-    pct::set(vmid, &[("description".into(), (!rest.is_empty()).then(|| rest.into()))])
+    pct::set(
+        vmid,
+        &[(
+            "description".into(),
+            (!rest.is_empty()).then(|| rest.into()),
+        )],
+    )
 }
 
 fn write(vmid: Vmid, missing: Missing) -> Result<()> {
     let _lock = lock_notes()?;
     let container = gather::container(vmid)?;
-    let Some(notes) = wanted(&gather::node()?, &container, missing)? else { return Ok(()) };
+    let Some(notes) = wanted(&gather::node()?, &container, missing)? else {
+        return Ok(());
+    };
     require_changeable(&container)?;
-    pct::set(vmid, &[("description".into(), Some(notes).filter(|notes| !notes.is_empty()))])
+    pct::set(
+        vmid,
+        &[(
+            "description".into(),
+            Some(notes).filter(|notes| !notes.is_empty()),
+        )],
+    )
 }
 
 /// For the service.

@@ -24,8 +24,9 @@ pub fn reserve_vmid(node: &Node, asked: Option<Vmid>) -> Result<(Vmid, CommandLo
         _ => Ok(None),
     };
     if let Some(vmid) = asked {
-        return reserve(vmid)?
-            .with_context(|| format!("the VMID {vmid} is in use; leave it out to get the next free one"));
+        return reserve(vmid)?.with_context(|| {
+            format!("the VMID {vmid} is in use; leave it out to get the next free one")
+        });
     }
     let guests = pmxcfs::guests()?;
     let numbers = automatic_vmids(&files::read_text("/etc/pve/datacenter.cfg")?);

@@ -29,7 +29,13 @@ fn set_flag(container: &Container) -> Result<()> {
 
 /// Rules that are loaded but could not be recorded cut the traffic all the same.
 fn even_unrecorded(outcome: Result<()>) -> Result<()> {
-    outcome.or_else(|error| if error.is::<NotRecorded>() { Ok(()) } else { Err(error) })
+    outcome.or_else(|error| {
+        if error.is::<NotRecorded>() {
+            Ok(())
+        } else {
+            Err(error)
+        }
+    })
 }
 
 /// Blocks the traffic without waiting for the container's lock. Whatever fails is tried again under the lock.
@@ -57,10 +63,15 @@ fn cut(container: &Container) -> Result<Result<()>> {
     let flagged = set_flag(facts.container());
     let (_, permit) = facts.judge_change(&[]);
     even_unrecorded(apply::enforce(&permit))?;
-    let marked = apply::write_firewall(&permit).and_then(|()| quarantine_flag::clear(vmid, &flagged_ids));
+    let marked =
+        apply::write_firewall(&permit).and_then(|()| quarantine_flag::clear(vmid, &flagged_ids));
     journal::record(vmid, Kind::Quarantine, "quarantined");
     // With neither the flag nor the mark, the next start would be online.
-    if flagged.is_err() { marked.map(Ok) } else { Ok(marked) }
+    if flagged.is_err() {
+        marked.map(Ok)
+    } else {
+        Ok(marked)
+    }
 }
 
 pub fn quarantine(steps: &mut Steps, vmid: Vmid) -> Result<String> {
@@ -70,7 +81,11 @@ pub fn quarantine(steps: &mut Steps, vmid: Vmid) -> Result<String> {
     if lxc::running().contains(&vmid) {
         steps.try_run("freeze it", &again, || freeze_if_quarantined(vmid));
     }
-    steps.try_run("record the quarantine for the whole cluster", &again, || marked.unwrap_or(Ok(())));
+    steps.try_run(
+        "record the quarantine for the whole cluster",
+        &again,
+        || marked.unwrap_or(Ok(())),
+    );
     steps.set_field("snapshot", None::<String>);
     if !container.is_template() {
         let name = fresh_name(QUARANTINE, &container.config, OffsetDateTime::now_utc());
@@ -82,7 +97,9 @@ pub fn quarantine(steps: &mut Steps, vmid: Vmid) -> Result<String> {
         }
     }
     update_notes(steps, vmid);
-    Ok(format!("CT {vmid} is quarantined until `agentguard release {vmid}`"))
+    Ok(format!(
+        "CT {vmid} is quarantined until `agentguard release {vmid}`"
+    ))
 }
 
 pub fn release(steps: &mut Steps, vmid: Vmid) -> Result<String> {
@@ -110,5 +127,7 @@ pub fn release(steps: &mut Steps, vmid: Vmid) -> Result<String> {
     })?;
     drop(locked);
     update_notes(steps, vmid);
-    Ok(format!("CT {vmid} is released; the snapshot of its quarantine stays"))
+    Ok(format!(
+        "CT {vmid} is released; the snapshot of its quarantine stays"
+    ))
 }

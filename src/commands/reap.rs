@@ -15,7 +15,9 @@ use crate::node::{copies, runs};
 pub fn unfinished() -> BTreeSet<String> {
     let mut open = runs::open();
     open.retain(|record| needs_recovery(record).unwrap_or(false));
-    let runs = open.iter().map(|record| format!("run {} {:?}", record.number, record.phase));
+    let runs = open
+        .iter()
+        .map(|record| format!("run {} {:?}", record.number, record.phase));
     copies::abandoned().into_iter().chain(runs).collect()
 }
 
@@ -32,13 +34,21 @@ pub fn start_without_service() {
 
 pub fn reap(steps: &mut Steps) -> Result<String> {
     let mut errors = followers::follow_all();
-    errors.extend(runs::open().iter().filter_map(|record| recover(steps, record).err()));
+    errors.extend(
+        runs::open()
+            .iter()
+            .filter_map(|record| recover(steps, record).err()),
+    );
     errors.extend(reap_copies(steps).err());
     errors.extend(remove_old_templates(steps).err());
     errors.extend(runs::prune().err());
     ensure!(
         errors.is_empty(),
-        errors.iter().map(|error| format!("{error:#}")).collect::<Vec<_>>().join("; ")
+        errors
+            .iter()
+            .map(|error| format!("{error:#}"))
+            .collect::<Vec<_>>()
+            .join("; ")
     );
     Ok("no unfinished work is left".into())
 }

@@ -53,13 +53,21 @@ fn restart_of(vmid: Vmid, node: &Node) -> Result<(Restart, Option<Finding>)> {
     let Some(resource) = ha::resource(vmid)? else {
         return Ok((if runs { Restart::Directly } else { Restart::No }, None));
     };
-    let restart = if judge::ha::keeps_running(&resource) { Restart::ThroughHa } else { Restart::No };
+    let restart = if judge::ha::keeps_running(&resource) {
+        Restart::ThroughHa
+    } else {
+        Restart::No
+    };
     let obstacle = judge::ha::obstacle(&resource, &node.name, runs, clock::now());
     Ok((restart, obstacle.or(judge::ha::failed(vmid, &resource))))
 }
 
 /// Whether replication keeps Proxmox from deleting those snapshots, or from rolling back.
-fn replication_obstacle(node: &Node, container: &Container, to_delete: &[String]) -> Result<Option<Finding>> {
+fn replication_obstacle(
+    node: &Node,
+    container: &Container,
+    to_delete: &[String],
+) -> Result<Option<Finding>> {
     let vmid = container.vmid;
     if !replication::await_idle(vmid, REPLICATION_BEFORE)? {
         return Ok(Some(judge::replication::under_way(vmid)));
@@ -69,15 +77,23 @@ fn replication_obstacle(node: &Node, container: &Container, to_delete: &[String]
         return Ok(None);
     }
     let mut volumes = Vec::new();
-    for snapshot in to_delete.iter().filter_map(|name| container.config.snapshots.get(name)) {
+    for snapshot in to_delete
+        .iter()
+        .filter_map(|name| container.config.snapshots.get(name))
+    {
         volumes.extend(zfs::snapshots(&replicated(snapshot), &node.storages)?);
     }
     Ok(judge::replication::blocks_deleting(&jobs, &volumes))
 }
 
 fn replication_reminder(vmid: Vmid, node: &Node, target: &Section) -> Option<Finding> {
-    let jobs = replication::jobs(vmid).ok().filter(|jobs| !jobs.is_empty())?;
-    judge::replication::must_run(&jobs, &zfs::snapshots(&replicated(target), &node.storages).ok()?)
+    let jobs = replication::jobs(vmid)
+        .ok()
+        .filter(|jobs| !jobs.is_empty())?;
+    judge::replication::must_run(
+        &jobs,
+        &zfs::snapshots(&replicated(target), &node.storages).ok()?,
+    )
 }
 
 /// What the snapshot's config lacks of the guard. The tag and `firewall=1` come back only where `enable` or
@@ -113,27 +129,39 @@ fn snapshots_to_delete(
 ) -> Result<Option<Vec<String>>> {
     let vmid = container.vmid;
     let newer = in_the_way(name, &zfs::snapshots(target, &node.storages)?);
-    let is_ours =
-        |name: &String| container.config.snapshots.contains_key(name) && Role::of(name).is_deletable();
+    let is_ours = |name: &String| {
+        container.config.snapshots.contains_key(name) && Role::of(name).is_deletable()
+    };
     let (ours, others): (Vec<_>, Vec<_>) = newer.into_iter().partition(is_ours);
     if others.is_empty() {
         return Ok(Some(ours));
     }
-    let message =
-        format!("ZFS rolls back only to its newest snapshot, and these are newer: {}", join(&others));
-    let (known, foreign): (Vec<_>, Vec<_>) =
-        others.iter().partition(|name| container.config.snapshots.contains_key(*name));
+    let message = format!(
+        "ZFS rolls back only to its newest snapshot, and these are newer: {}",
+        join(&others)
+    );
+    let (known, foreign): (Vec<_>, Vec<_>) = others
+        .iter()
+        .partition(|name| container.config.snapshots.contains_key(*name));
     let mut ways = Vec::new();
     if !known.is_empty() {
-        let commands: Vec<_> = known.iter().map(|name| format!("pct delsnapshot {vmid} {name}")).collect();
+        let commands: Vec<_> = known
+            .iter()
+            .map(|name| format!("pct delsnapshot {vmid} {name}"))
+            .collect();
         ways.push(format!("if you can spare them: {}", commands.join(" && ")));
     }
     if !foreign.is_empty() {
-        ways.push(format!("Proxmox does not know {}, which only `zfs destroy` can delete", join(foreign)));
+        ways.push(format!(
+            "Proxmox does not know {}, which only `zfs destroy` can delete",
+            join(foreign)
+        ));
     }
     let copy = format!("pct clone {vmid} $(pvesh get /cluster/nextid) --snapname {name}");
     ways.push(format!("or copy the old state instead: {copy}"));
-    steps.findings.push(Finding::refuse(Id::NewerSnapshots, message).fix(ways.join("\n")));
+    steps
+        .findings
+        .push(Finding::refuse(Id::NewerSnapshots, message).fix(ways.join("\n")));
     Ok(None)
 }
 
@@ -141,11 +169,20 @@ fn snapshots_to_delete(
 fn missing_script(node: &Node, name: &str, script: Option<&str>) -> Option<Finding> {
     let script = script.filter(|script| !gather::script_exists(node, script))?;
     let message = format!("the snapshot {name} has the hookscript {script}, which does not exist");
-    Some(Finding::refuse(Id::Chain, message).key("hookscript").fix("put it back"))
+    Some(
+        Finding::refuse(Id::Chain, message)
+            .key("hookscript")
+            .fix("put it back"),
+    )
 }
 
 /// The snapshot's config comes back too. It may have another hookscript or hostname, or none of the guard.
-fn prepare_policy(steps: &mut Steps, vmid: Vmid, target: &Section, script: Option<String>) -> Result<()> {
+fn prepare_policy(
+    steps: &mut Steps,
+    vmid: Vmid,
+    target: &Section,
+    script: Option<String>,
+) -> Result<()> {
     let locked = Locked::take(vmid)?;
     let facts = Facts::gather(&locked)?;
     if !steps.dry_run && facts.container().mark == Ok(None) {
@@ -157,13 +194,20 @@ fn prepare_policy(steps: &mut Steps, vmid: Vmid, target: &Section, script: Optio
     let named = facts.node().policy.section_hostname(vmid);
     if let Some(script) = script {
         keep_hookscript(steps, facts, &script)?;
-    } else if identity.owner == Owner::This && named.is_some_and(|name| Some(name) != target.get("hostname"))
+    } else if identity.owner == Owner::This
+        && named.is_some_and(|name| Some(name) != target.get("hostname"))
     {
         let adopt: Edit = Box::new(|editor, _| {
             editor.adopt(identity.id);
             Ok(())
         });
-        edit_section(steps, facts, "replace `hostname` with its id", Purpose::Close, vec![adopt])?;
+        edit_section(
+            steps,
+            facts,
+            "replace `hostname` with its id",
+            Purpose::Close,
+            vec![adopt],
+        )?;
     }
     Ok(())
 }
@@ -213,7 +257,10 @@ fn while_stopped_by_ha(
     work: impl FnOnce(&mut Steps) -> Result<()>,
 ) -> Result<Option<String>> {
     let stopped = steps.run("stop it through HA", || {
-        ensure!(!ha::stop(vmid)?.has_failed(), "HA has given up on it; see `ha-manager status`");
+        ensure!(
+            !ha::stop(vmid)?.has_failed(),
+            "HA has given up on it; see `ha-manager status`"
+        );
         Ok(())
     });
     if let Err(error) = stopped.and_then(|_| work(steps)) {
@@ -222,13 +269,19 @@ fn while_stopped_by_ha(
         }
         return Err(match ha::request_start(vmid) {
             Ok(()) => anyhow!("{error:#}; HA's requested state is `started` again"),
-            Err(_) => anyhow!("{error:#}; to make HA start it again: {}", judge::ha::recovery(vmid)),
+            Err(_) => anyhow!(
+                "{error:#}; to make HA start it again: {}",
+                judge::ha::recovery(vmid)
+            ),
         });
     }
     steps.run("start it again through HA", || {
         let resource = ha::start(vmid)?;
         let node = resource.runs_on().with_context(|| {
-            format!("HA has given up; see `agentguard check {vmid}`, then run: {}", judge::ha::recovery(vmid))
+            format!(
+                "HA has given up; see `agentguard check {vmid}`, then run: {}",
+                judge::ha::recovery(vmid)
+            )
         })?;
         Ok(node.to_owned())
     })
@@ -239,9 +292,15 @@ pub fn rollback(steps: &mut Steps, vmid: Vmid, name: &str) -> Result<String> {
     let container = gather::guarded_container(vmid)?;
     let node = gather::node()?;
     require_changeable(&container)?;
-    let target = container.config.snapshots.get(name).filter(|snapshot| is_complete(snapshot));
+    let target = container
+        .config
+        .snapshots
+        .get(name)
+        .filter(|snapshot| is_complete(snapshot));
     let target = target.with_context(|| {
-        format!("CT {vmid} has no complete snapshot `{name}`; `agentguard snapshots {vmid}` lists them")
+        format!(
+            "CT {vmid} has no complete snapshot `{name}`; `agentguard snapshots {vmid}` lists them"
+        )
     })?;
     let script = hookscript_to_keep(target, &Identity::of(&container, &node.policy))?;
     let changes = settings_to_keep(&container, target);
@@ -272,7 +331,10 @@ pub fn rollback(steps: &mut Steps, vmid: Vmid, name: &str) -> Result<String> {
     }
     let mut question = format!("Everything in CT {vmid} since {name} will be lost.");
     if !to_delete.is_empty() {
-        question += &format!(" ZFS also needs these newer snapshots deleted: {}.", join(&to_delete));
+        question += &format!(
+            " ZFS also needs these newer snapshots deleted: {}.",
+            join(&to_delete)
+        );
     }
     steps.confirm(&format!("{question} Roll back?"))?;
 
@@ -293,7 +355,9 @@ pub fn rollback(steps: &mut Steps, vmid: Vmid, name: &str) -> Result<String> {
         steps.run("start it again", || pct("start", vmid, &[]))?;
     }
     if !steps.dry_run {
-        steps.findings.extend(replication_reminder(vmid, &node, target));
+        steps
+            .findings
+            .extend(replication_reminder(vmid, &node, target));
     }
     Ok(match started_on {
         Some(other) if other != node.name => {

@@ -32,7 +32,11 @@ pub fn users(name: &SecretName) -> Result<Vec<User>> {
         let mut listed = Identity::of(&container, &policy).policy.listed_secrets();
         if listed.contains(name) {
             listed.retain(|other| other != name);
-            users.push(User { vmid: container.vmid, node, others: listed });
+            users.push(User {
+                vmid: container.vmid,
+                node,
+                others: listed,
+            });
         }
     }
     Ok(users)
@@ -43,12 +47,20 @@ fn pin_local_hosts(secret: &mut Secret) -> Result<()> {
     let node = gather::node()?;
     let public = node.policy.defaults().public;
     let is_local = |address| {
-        PRIVATE.iter().any(|net| net.contains(address)) && !public.iter().any(|net| net.contains(address))
+        PRIVATE.iter().any(|net| net.contains(address))
+            && !public.iter().any(|net| net.contains(address))
     };
-    for host in secret.routes.iter_mut().map(|route| &mut route.host).filter(|host| host.address.is_none()) {
-        let address =
-            upstream::addresses(&node.around.resolvers, &host.name, upstream::TURN).first().copied();
-        host.address = address.filter(|own| is_local(*own) && !own.is_loopback() && !own.is_unspecified());
+    for host in secret
+        .routes
+        .iter_mut()
+        .map(|route| &mut route.host)
+        .filter(|host| host.address.is_none())
+    {
+        let address = upstream::addresses(&node.around.resolvers, &host.name, upstream::TURN)
+            .first()
+            .copied();
+        host.address =
+            address.filter(|own| is_local(*own) && !own.is_loopback() && !own.is_unspecified());
     }
     Ok(())
 }
@@ -61,7 +73,9 @@ pub fn describe(name: &SecretName, description: &Description) -> Result<Secret> 
     {
         return Ok(secret);
     }
-    let mut secret = description.secret(name).map_err(|problem| anyhow!(problem))?;
+    let mut secret = description
+        .secret(name)
+        .map_err(|problem| anyhow!(problem))?;
     if !description.hosts.is_empty() {
         pin_local_hosts(&mut secret)?;
     }
@@ -91,20 +105,32 @@ fn change(
 }
 
 pub fn set(steps: &mut Steps, name: &SecretName, secret: &Secret, value: &str) -> Result<String> {
-    if pmxcfs::secrets()?.without_values().get(name).is_some_and(|earlier| earlier != secret) {
+    if pmxcfs::secrets()?
+        .without_values()
+        .get(name)
+        .is_some_and(|earlier| earlier != secret)
+    {
         steps.confirm(&format!(
             "These options replace all earlier ones of the secret {name}, its limits too. Go on?"
         ))?;
     }
     let store = |store: &mut Store| store.insert(name.clone(), secret.clone(), value);
-    let users = change(steps, name, format!("store the secret {name} in {FILE}"), store)?;
+    let users = change(
+        steps,
+        name,
+        format!("store the secret {name} in {FILE}"),
+        store,
+    )?;
     let hosts = join(secret.routes.iter().map(|route| &route.host));
     let hint = if users.is_empty() {
         format!("; to give it to a container: agentguard set CT --secrets {name}")
     } else {
         String::new()
     };
-    let git = secret.git_limits().map(|limits| format!(" (git: {limits})")).unwrap_or_default();
+    let git = secret
+        .git_limits()
+        .map(|limits| format!(" (git: {limits})"))
+        .unwrap_or_default();
     Ok(format!("the secret {name} is set, for {hosts}{git}{hint}"))
 }
 
@@ -114,14 +140,23 @@ pub fn remove(steps: &mut Steps, name: &SecretName) -> Result<String> {
         pmxcfs::secrets()?.without_values().contains_key(name),
         "there is no such secret; see `agentguard secret list`"
     );
-    steps.confirm(&format!("Remove the secret {name}? Its value cannot be brought back."))?;
-    for user in change(steps, name, format!("remove the secret {name}"), |store| store.remove(name))? {
+    steps.confirm(&format!(
+        "Remove the secret {name}? Its value cannot be brought back."
+    ))?;
+    for user in change(steps, name, format!("remove the secret {name}"), |store| {
+        store.remove(name)
+    })? {
         let User { vmid, node, others } = user;
-        let mut fix = format!("agentguard set {vmid} --secrets {}", shell_word(&commas(others)));
+        let mut fix = format!(
+            "agentguard set {vmid} --secrets {}",
+            shell_word(&commas(others))
+        );
         if node != pmxcfs::node_name()? {
             fix = format!("on node {node}: {fix}");
         }
-        steps.findings.push(Finding::warn(Id::NoSecret, format!("CT {vmid} still lists it")).fix(fix));
+        steps
+            .findings
+            .push(Finding::warn(Id::NoSecret, format!("CT {vmid} still lists it")).fix(fix));
     }
     Ok(format!("the secret {name} is removed"))
 }

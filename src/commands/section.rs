@@ -46,7 +46,11 @@ pub fn cannot_edit(problem: String) -> anyhow::Error {
 }
 
 /// Writes a profile that only a mark has named so far. A mark grants no secret, so neither may this.
-pub fn name_inherited(editor: &mut Editor, name: &ProfileName, policy: &Policy) -> Result<(), String> {
+pub fn name_inherited(
+    editor: &mut Editor,
+    name: &ProfileName,
+    policy: &Policy,
+) -> Result<(), String> {
     if policy.profile_has_secrets(name) && !editor.has("secrets") {
         editor.set_list("secrets", &[])?;
     }
@@ -77,7 +81,10 @@ impl<'a> SectionEdit<'a> {
         let masked = Masked::of(old.unwrap_or_default());
         if masked.hides(self.vmid) {
             let cause = reasons(Policy::parse(old.unwrap_or_default()).global_errors());
-            return Err(cannot_edit(format!("[container.{}] is not valid TOML ({cause})", self.vmid)));
+            return Err(cannot_edit(format!(
+                "[container.{}] is not valid TOML ({cause})",
+                self.vmid
+            )));
         }
         let mut file = masked.readable.clone();
         if self.replaces {
@@ -94,7 +101,9 @@ impl<'a> SectionEdit<'a> {
         }
         let mut is_changed = false;
         for edit in &self.edits {
-            let untouched = Editor::open(&file, self.vmid, None).map_err(cannot_edit)?.finish();
+            let untouched = Editor::open(&file, self.vmid, None)
+                .map_err(cannot_edit)?
+                .finish();
             if self.edit_once(&file, None, edit)? != untouched {
                 file = self.edit_once(&file, self.owner, edit)?;
                 is_changed = true;
@@ -122,7 +131,11 @@ impl<'a> SectionEdit<'a> {
         let old = policy_store::read()?;
         let new = change(&old)?;
         if new != old {
-            let replacing = if self.replaces { ", in place of an earlier container's section" } else { "" };
+            let replacing = if self.replaces {
+                ", in place of an earlier container's section"
+            } else {
+                ""
+            };
             steps.run(format!("{what} in {POLICY_FILE}{replacing}"), || {
                 prepare()?;
                 policy_store::update(change)
@@ -147,15 +160,37 @@ pub fn edit_section(
     let vmid = identity.id.vmid;
     let replaces = identity.owner == Owner::Earlier;
     let is_in_doubt = matches!(identity.owner, Owner::OtherHostname | Owner::Unknown);
-    let owner = if is_in_doubt { None } else { identity.known_id() };
+    let owner = if is_in_doubt {
+        None
+    } else {
+        identity.known_id()
+    };
     // The mark first: a section must never name an id that the container does not have.
-    let store_id = || if facts.identity().is_known { Ok(()) } else { apply::write_firewall(&permit) };
+    let store_id = || {
+        if facts.identity().is_known {
+            Ok(())
+        } else {
+            apply::write_firewall(&permit)
+        }
+    };
     let inherited = identity.inherited.clone();
-    let file = SectionEdit { vmid, owner, replaces, inherited, purpose, edits }.run(steps, what, store_id)?;
+    let file = SectionEdit {
+        vmid,
+        owner,
+        replaces,
+        inherited,
+        purpose,
+        edits,
+    }
+    .run(steps, what, store_id)?;
 
     let policy = Policy::parse(&Masked::of(file.bytes()).readable);
-    let is_still_earlier = replaces && policy.section_id(vmid) == facts.node().policy.section_id(vmid);
-    Ok(policy.resolve((!is_still_earlier).then_some(vmid), identity.inherited.as_ref()))
+    let is_still_earlier =
+        replaces && policy.section_id(vmid) == facts.node().policy.section_id(vmid);
+    Ok(policy.resolve(
+        (!is_still_earlier).then_some(vmid),
+        identity.inherited.as_ref(),
+    ))
 }
 
 /// For a container without an id.
@@ -190,18 +225,29 @@ pub fn keep_section_without_id(steps: &mut Steps, container: &Container) {
         let what = format!("bind [container.{vmid}] to its hostname");
         SectionEdit::unbound(vmid, Box::new(edit)).run(steps, &what, || Ok(()))?;
         if !secrets.is_empty() {
-            let fix =
-                format!("once it is guarded again: agentguard set {vmid} --secrets {}", commas(secrets));
-            steps
-                .findings
-                .push(Finding::note(Id::NoSecret, "it has lost its id, and with that its secrets").fix(fix));
+            let fix = format!(
+                "once it is guarded again: agentguard set {vmid} --secrets {}",
+                commas(secrets)
+            );
+            steps.findings.push(
+                Finding::note(
+                    Id::NoSecret,
+                    "it has lost its id, and with that its secrets",
+                )
+                .fix(fix),
+            );
         }
         Ok(())
     };
     if let Err(error) = rebind() {
-        let finding = Finding::warn(Id::Step, format!("[container.{vmid}] may not apply to it any more"));
+        let finding = Finding::warn(
+            Id::Step,
+            format!("[container.{vmid}] may not apply to it any more"),
+        );
         let fix = format!("before you guard it again: agentguard set {vmid} --adopt");
-        steps.findings.push(finding.because(format!("{error:#}")).fix(fix));
+        steps
+            .findings
+            .push(finding.because(format!("{error:#}")).fix(fix));
     }
 }
 
@@ -215,5 +261,7 @@ pub fn remove_section<'a>() -> Edit<'a> {
 /// Returns the policy afterwards.
 pub fn drop_section(steps: &mut Steps, vmid: Vmid) -> Result<Policy> {
     let edit = SectionEdit::unbound(vmid, remove_section());
-    Ok(edit.run(steps, &format!("remove [container.{vmid}]"), || Ok(()))?.parse())
+    Ok(edit
+        .run(steps, &format!("remove [container.{vmid}]"), || Ok(()))?
+        .parse())
 }

@@ -4,7 +4,9 @@ use anyhow::{Result, ensure};
 
 use super::allow::apply_edit;
 use super::labels::update_notes;
-use super::section::{Purpose, SectionEdit, bind_to_hostname, drop_section, name_inherited, remove_section};
+use super::section::{
+    Purpose, SectionEdit, bind_to_hostname, drop_section, name_inherited, remove_section,
+};
 use super::steps::Steps;
 use crate::guard::permit::{Facts, Locked};
 use crate::guard::{apply, gather};
@@ -37,7 +39,12 @@ fn doubts_of_owner(facts: &Facts) -> Vec<Finding> {
     });
     // While the file is not TOML, nothing is known of its sections.
     if !facts.node().policy.has_section(vmid) {
-        findings.extend(of_others.iter().filter(|error| error.key.is_none()).cloned());
+        findings.extend(
+            of_others
+                .iter()
+                .filter(|error| error.key.is_none())
+                .cloned(),
+        );
     }
     findings
 }
@@ -48,28 +55,48 @@ pub(super) fn write(steps: &mut Steps, facts: &Facts, change: &SectionChange) ->
     let vmid = container.vmid;
     let permit = facts.judge_naming();
     // A new id needs a mark, and a mark would guard the container. So an unguarded one goes by its hostname.
-    let owner = if container.is_guarded() { Some(permit.identity().id) } else { facts.identity().known_id() };
+    let owner = if container.is_guarded() {
+        Some(permit.identity().id)
+    } else {
+        facts.identity().known_id()
+    };
     let bind = move |editor: &mut Editor| {
-        let Some(id) = owner else { return bind_to_hostname(editor, container) };
+        let Some(id) = owner else {
+            return bind_to_hostname(editor, container);
+        };
         editor.adopt(id);
         Ok(())
     };
 
     let inherited = facts.identity().inherited;
-    let mut edit =
-        SectionEdit { vmid, owner, replaces: false, inherited, purpose: Purpose::Close, edits: Vec::new() };
+    let mut edit = SectionEdit {
+        vmid,
+        owner,
+        replaces: false,
+        inherited,
+        purpose: Purpose::Close,
+        edits: Vec::new(),
+    };
     let what = match change {
         SectionChange::Reset => return drop_section(steps, vmid),
         SectionChange::Adopt => {
-            ensure!(facts.node().policy.has_section(vmid), "{POLICY_FILE} has no section [container.{vmid}]");
+            ensure!(
+                facts.node().policy.has_section(vmid),
+                "{POLICY_FILE} has no section [container.{vmid}]"
+            );
             edit.edits.push(Box::new(move |editor, _| bind(editor)));
             format!("bind [container.{vmid}] to it")
         }
         &SectionChange::CopyFrom(source) => {
-            ensure!(source != vmid, "name another container than CT {vmid} itself");
+            ensure!(
+                source != vmid,
+                "name another container than CT {vmid} itself"
+            );
             edit.purpose = Purpose::Open;
             let policy = &facts.node().policy;
-            let inherited = gather::container(source).ok().and_then(|it| Identity::of(&it, policy).inherited);
+            let inherited = gather::container(source)
+                .ok()
+                .and_then(|it| Identity::of(&it, policy).inherited);
             let has_section = policy.has_section(source);
             edit.edits.push(remove_section());
             edit.edits.push(Box::new(move |editor, _| {
@@ -97,7 +124,13 @@ pub(super) fn write(steps: &mut Steps, facts: &Facts, change: &SectionChange) ->
             join(changes)
         }
     };
-    let store_id = || if container.is_guarded() { apply::write_firewall(&permit) } else { Ok(()) };
+    let store_id = || {
+        if container.is_guarded() {
+            apply::write_firewall(&permit)
+        } else {
+            Ok(())
+        }
+    };
     Ok(edit.run(steps, &what, store_id)?.parse())
 }
 
@@ -139,20 +172,28 @@ fn replaced_secrets(before: &Identity, after: &Effective) -> Option<Finding> {
         return None;
     }
     let all = commas(lost.iter().copied().chain(&new));
-    let finding = Finding::warn(Id::NoSecret, format!("it no longer has these secrets: {}", join(lost)));
-    Some(
-        finding
-            .key("secrets")
-            .fix(format!("to keep them too: agentguard set {} --secrets {all}", before.id.vmid)),
-    )
+    let finding = Finding::warn(
+        Id::NoSecret,
+        format!("it no longer has these secrets: {}", join(lost)),
+    );
+    Some(finding.key("secrets").fix(format!(
+        "to keep them too: agentguard set {} --secrets {all}",
+        before.id.vmid
+    )))
 }
 
 /// Without a section, it would inherit the profile in its mark.
 fn drop_profile(steps: &mut Steps, locked: &Locked) -> Result<()> {
     let facts = Facts::gather(locked)?;
-    if let Some(name) = facts.container().readable_mark().and_then(|mark| mark.profile.clone()) {
+    if let Some(name) = facts
+        .container()
+        .readable_mark()
+        .and_then(|mark| mark.profile.clone())
+    {
         let permit = facts.without_profile().judge_change(&[]).1;
-        steps.run(format!("remove the profile {name} from its mark"), || apply::write_firewall(&permit))?;
+        steps.run(format!("remove the profile {name} from its mark"), || {
+            apply::write_firewall(&permit)
+        })?;
     }
     Ok(())
 }
@@ -160,8 +201,11 @@ fn drop_profile(steps: &mut Steps, locked: &Locked) -> Result<()> {
 pub fn set(steps: &mut Steps, vmid: Vmid, change: &SectionChange) -> Result<String> {
     pmxcfs::node_name()?;
     require_quorum()?;
-    let exists = pmxcfs::guests()?.get(&vmid).is_some_and(|guest| guest.kind == "lxc");
-    if matches!(change, SectionChange::Reset) && !(exists && gather::container(vmid)?.is_guarded()) {
+    let exists = pmxcfs::guests()?
+        .get(&vmid)
+        .is_some_and(|guest| guest.kind == "lxc");
+    if matches!(change, SectionChange::Reset) && !(exists && gather::container(vmid)?.is_guarded())
+    {
         drop_section(steps, vmid)?;
         return Ok(format!("the policy has no section for CT {vmid}"));
     }
@@ -177,8 +221,13 @@ pub fn set(steps: &mut Steps, vmid: Vmid, change: &SectionChange) -> Result<Stri
     }
     let mut node = facts.node().clone();
     node.policy = write(steps, &facts, change)?;
-    node.policy.secrets = pmxcfs::secrets().map(|store| store.without_values()).unwrap_or_default();
-    steps.findings.extend(replaced_secrets(&facts.identity(), &node.policy.effective(vmid)));
+    node.policy.secrets = pmxcfs::secrets()
+        .map(|store| store.without_values())
+        .unwrap_or_default();
+    steps.findings.extend(replaced_secrets(
+        &facts.identity(),
+        &node.policy.effective(vmid),
+    ));
     let is_changed = !steps.done.is_empty();
     let is_guarded = facts.container().is_guarded();
     if is_guarded {
@@ -187,8 +236,13 @@ pub fn set(steps: &mut Steps, vmid: Vmid, change: &SectionChange) -> Result<Stri
         }
         apply_edit(steps, &locked, &[])?;
     } else {
-        let note = Finding::note(Id::Unguarded, "it is not guarded yet, so its policy has no effect");
-        steps.findings.push(note.fix(format!("agentguard enable {vmid}")));
+        let note = Finding::note(
+            Id::Unguarded,
+            "it is not guarded yet, so its policy has no effect",
+        );
+        steps
+            .findings
+            .push(note.fix(format!("agentguard enable {vmid}")));
     }
     let mut container = gather::container(vmid)?;
     drop(locked);
@@ -204,7 +258,9 @@ pub fn set(steps: &mut Steps, vmid: Vmid, change: &SectionChange) -> Result<Stri
         container.mark = Ok(Some(unaccepted_mark(&container, Some(id))));
     }
     let findings = Assessment::of_network(&node, &container, &container.config.current).findings;
-    steps.findings.extend(findings.into_iter().filter(concerns_policy));
+    steps
+        .findings
+        .extend(findings.into_iter().filter(concerns_policy));
     let result = match change {
         SectionChange::Reset => format!("CT {vmid} has the default policy"),
         SectionChange::Adopt => format!("[container.{vmid}] belongs to CT {vmid}"),

@@ -27,8 +27,11 @@ pub type Changes = Vec<(String, Option<String>)>;
 pub fn breaks_nat(steps: &mut Steps, node: &Node, bridge: &str, gateway: Option<Ipv4Addr>) -> bool {
     let breaks = is_routed(bridge, gateway, &node.around) && nat::is_fragile();
     if breaks {
-        let message = format!("firewall=1 stays off on {bridge}, where it would break the node's NAT");
-        steps.findings.push(Finding::note(Id::Nat, message).fix(nat::ZONE_FIX));
+        let message =
+            format!("firewall=1 stays off on {bridge}, where it would break the node's NAT");
+        steps
+            .findings
+            .push(Finding::note(Id::Nat, message).fix(nat::ZONE_FIX));
     }
     breaks
 }
@@ -49,7 +52,8 @@ pub fn broken_nat(
     if gather::firewall(node).is_ok_and(|own| own.enabled() && own.backend() == Backend::Nftables) {
         return Vec::new();
     }
-    let finding = |(nic, _)| health::broken_nat(vmid, nic, nat::tracks_bridges()).fix(nat::ZONE_FIX);
+    let finding =
+        |(nic, _)| health::broken_nat(vmid, nic, nat::tracks_bridges()).fix(nat::ZONE_FIX);
     nics.into_iter().map(finding).collect()
 }
 
@@ -68,7 +72,10 @@ pub fn set(steps: &mut Steps, vmid: Vmid, changes: &Changes) -> Result<()> {
 
 /// The admin's own hookscript in this section, which must become `chain` before ours takes its place.
 pub fn hookscript_to_keep(section: &Section, identity: &Identity) -> Result<Option<String>> {
-    let Some(script) = section.get("hookscript").filter(|script| !is_our_hookscript(script)) else {
+    let Some(script) = section
+        .get("hookscript")
+        .filter(|script| !is_our_hookscript(script))
+    else {
         return Ok(None);
     };
     match &identity.own_chain {
@@ -84,5 +91,12 @@ pub fn hookscript_to_keep(section: &Section, identity: &Identity) -> Result<Opti
 
 pub fn keep_hookscript(steps: &mut Steps, facts: Facts, script: &str) -> Result<()> {
     let edit: Edit = Box::new(|editor, _| editor.set("chain", script));
-    edit_section(steps, facts, &format!("keep {script} as `chain`"), Purpose::Open, vec![edit]).map(drop)
+    edit_section(
+        steps,
+        facts,
+        &format!("keep {script} as `chain`"),
+        Purpose::Open,
+        vec![edit],
+    )
+    .map(drop)
 }

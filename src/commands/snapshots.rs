@@ -25,8 +25,14 @@ use crate::pve::id::Vmid;
 
 pub(super) fn create(vmid: Vmid, name: &str, text: &str) -> Result<()> {
     let identity = Identity::of(&gather::container(vmid)?, &policy_store::policy());
-    let taken =
-        pct("snapshot", vmid, &[name, &option("description", description(text, identity.known_id()))]);
+    let taken = pct(
+        "snapshot",
+        vmid,
+        &[
+            name,
+            &option("description", description(text, identity.known_id())),
+        ],
+    );
     let frozen = freeze_if_quarantined(vmid);
     taken?;
     journal::claim(&identity);
@@ -36,10 +42,22 @@ pub(super) fn create(vmid: Vmid, name: &str, text: &str) -> Result<()> {
 
 pub(super) fn delete(steps: &mut Steps, container: &Container, name: &str) -> Result<()> {
     // A half-made one can only be deleted by force.
-    let force = container.config.snapshots.get(name).is_some_and(|snapshot| !is_complete(snapshot));
+    let force = container
+        .config
+        .snapshots
+        .get(name)
+        .is_some_and(|snapshot| !is_complete(snapshot));
     steps.run(format!("delete snapshot {name}"), || {
-        pct("delsnapshot", container.vmid, &[name, &option("force", u8::from(force))])?;
-        journal::record(container.vmid, Kind::Snapshot, &format!("deleted snapshot {name}"));
+        pct(
+            "delsnapshot",
+            container.vmid,
+            &[name, &option("force", u8::from(force))],
+        )?;
+        journal::record(
+            container.vmid,
+            Kind::Snapshot,
+            &format!("deleted snapshot {name}"),
+        );
         Ok(())
     })?;
     Ok(())
@@ -62,39 +80,61 @@ pub(super) fn take_base(steps: &mut Steps, container: &Container) -> Result<()> 
         delete(steps, container, BASE)?;
     }
     steps.set_field("snapshot", BASE);
-    steps.run(format!("take snapshot {BASE}"), || create(container.vmid, BASE, BASE_DESCRIPTION)).map(drop)
+    steps
+        .run(format!("take snapshot {BASE}"), || {
+            create(container.vmid, BASE, BASE_DESCRIPTION)
+        })
+        .map(drop)
 }
 
-pub fn snapshot(steps: &mut Steps, vmid: Vmid, as_base: bool, text: Option<&str>) -> Result<String> {
+pub fn snapshot(
+    steps: &mut Steps,
+    vmid: Vmid,
+    as_base: bool,
+    text: Option<&str>,
+) -> Result<String> {
     let _turn = take_turn(vmid)?;
     let container = gather::guarded_container(vmid)?;
     require_changeable(&container)?;
     if container.is_quarantined {
-        bail!("CT {vmid} is quarantined, and a snapshot would thaw it; first run: agentguard release {vmid}");
+        bail!(
+            "CT {vmid} is quarantined, and a snapshot would thaw it; first run: agentguard release {vmid}"
+        );
     }
     if container.is_template() {
         bail!("CT {vmid} is a template, which Proxmox cannot snapshot");
     }
     let section = &container.config.current;
-    if let Some((_, why, fix)) = lasting_obstacle(vmid, section, &pmxcfs::node_name()?, &pmxcfs::storages()?)
+    if let Some((_, why, fix)) =
+        lasting_obstacle(vmid, section, &pmxcfs::node_name()?, &pmxcfs::storages()?)
     {
         bail!("CT {vmid} cannot be snapshotted: {why}; {fix}");
     }
     let name = fresh_name(MANUAL, &container.config, OffsetDateTime::now_utc());
     let text = text.unwrap_or("taken by hand");
-    let take = |steps: &mut Steps| steps.run(format!("take snapshot {name}"), || create(vmid, &name, text));
+    let take = |steps: &mut Steps| {
+        steps.run(format!("take snapshot {name}"), || {
+            create(vmid, &name, text)
+        })
+    };
     let replaces = as_base && container.config.snapshots.contains_key(BASE);
     if replaces {
-        steps
-            .confirm(&format!("Delete the old {BASE} of CT {vmid}, and make the present state the base?"))?;
+        steps.confirm(&format!(
+            "Delete the old {BASE} of CT {vmid}, and make the present state the base?"
+        ))?;
     }
     if let Some(shortage) = find_room(steps, &container)? {
-        bail!("there is no room for a snapshot of CT {vmid}: {}; make room on the storage", shortage.why());
+        bail!(
+            "there is no room for a snapshot of CT {vmid}: {}; make room on the storage",
+            shortage.why()
+        );
     }
     if !as_base {
         take(steps)?;
         steps.set_field("snapshot", &*name);
-        return Ok(format!("CT {vmid} has snapshot {name}, which is never pruned"));
+        return Ok(format!(
+            "CT {vmid} has snapshot {name}, which is never pruned"
+        ));
     }
     // A snapshot cannot be renamed. The spare one shows that the storage works before the old base goes.
     if replaces {
@@ -111,8 +151,11 @@ pub fn clear(steps: &mut Steps, vmid: Vmid) -> Result<String> {
     let _turn = take_turn(vmid)?;
     let container = gather::container(vmid)?;
     require_changeable(&container)?;
-    let (ours, kept): (Vec<_>, Vec<_>) =
-        container.config.snapshots.keys().partition(|name| Role::of(name).is_deletable());
+    let (ours, kept): (Vec<_>, Vec<_>) = container
+        .config
+        .snapshots
+        .keys()
+        .partition(|name| Role::of(name).is_deletable());
     if !ours.is_empty() {
         steps.confirm(&format!(
             "Delete {} of CT {vmid} ({})?",
@@ -123,16 +166,28 @@ pub fn clear(steps: &mut Steps, vmid: Vmid) -> Result<String> {
     if !container.is_guarded() && !ours.is_empty() {
         keep_section_without_id(steps, &container);
     }
-    steps.set_field("deleted", ours.iter().map(|name| name.as_str()).collect::<Vec<_>>());
+    steps.set_field(
+        "deleted",
+        ours.iter().map(|name| name.as_str()).collect::<Vec<_>>(),
+    );
     for name in ours {
         delete(steps, &container, name)?;
     }
     if !kept.is_empty() {
-        let message =
-            format!("these stay, and block a migration or a template just the same: {}", join(&kept));
-        let commands: Vec<_> = kept.iter().map(|name| format!("pct delsnapshot {vmid} {name}")).collect();
+        let message = format!(
+            "these stay, and block a migration or a template just the same: {}",
+            join(&kept)
+        );
+        let commands: Vec<_> = kept
+            .iter()
+            .map(|name| format!("pct delsnapshot {vmid} {name}"))
+            .collect();
         let fix = format!("if you can spare them: {}", commands.join(" && "));
-        steps.findings.push(Finding::warn(Id::OtherSnapshots, message).fix(fix));
+        steps
+            .findings
+            .push(Finding::warn(Id::OtherSnapshots, message).fix(fix));
     }
-    Ok(format!("CT {vmid} is cleared of agentguard's snapshots; a guarded start takes a new base"))
+    Ok(format!(
+        "CT {vmid} is cleared of agentguard's snapshots; a guarded start takes a new base"
+    ))
 }

@@ -43,13 +43,18 @@ impl State {
             Some(name) => Ok(Self::Snapshot(name)),
             None if ["now", "current"].contains(&name) => Ok(Self::Now),
             None if [BASE, "base"].contains(&name) => {
-                bail!("CT {vmid} has no base snapshot; to take one: agentguard snapshot {vmid} --base")
+                bail!(
+                    "CT {vmid} has no base snapshot; to take one: agentguard snapshot {vmid} --base"
+                )
             }
             None if name.starts_with('/') => {
                 bail!("`{name}` stands where a snapshot belongs; for a path, use --path or --patch")
             }
             None if snapshots.is_empty() => bail!("CT {vmid} has no snapshots"),
-            None => bail!("CT {vmid} has no snapshot `{name}`; it has {}", join(snapshots.keys())),
+            None => bail!(
+                "CT {vmid} has no snapshot `{name}`; it has {}",
+                join(snapshots.keys())
+            ),
         }
     }
 }
@@ -63,18 +68,23 @@ pub fn init_of(vmid: Vmid) -> Result<Option<Init>> {
             None => return Ok(Some(None)),
         };
         // A process that is exiting has no root any more.
-        Ok(init.filter(|init| init.proc_file("root").exists()).map(Some))
+        Ok(init
+            .filter(|init| init.proc_file("root").exists())
+            .map(Some))
     };
-    poll(ENDING, settled)?.with_context(|| format!("CT {vmid} is still starting or stopping; try again"))
+    poll(ENDING, settled)?
+        .with_context(|| format!("CT {vmid} is still starting or stopping; try again"))
 }
 
 /// What is on its volumes.
 pub fn volumes(container: &Container, state: &State) -> Result<View> {
     let Container { vmid, config, .. } = container;
     match (state, init_of(*vmid)?) {
-        (State::Snapshot(name), _) => {
-            View::mount(*vmid, Some(name), config.snapshots.get(name).unwrap_or(&config.current))
-        }
+        (State::Snapshot(name), _) => View::mount(
+            *vmid,
+            Some(name),
+            config.snapshots.get(name).unwrap_or(&config.current),
+        ),
         (State::Now, Some(init)) => View::volumes_in_use(*vmid, init, &config.current),
         (State::Now, None) => View::mount(*vmid, None, &config.current),
     }
@@ -84,9 +94,12 @@ pub fn volumes(container: &Container, state: &State) -> Result<View> {
 pub fn fuse_mount_at(init: Init, tree: &Path) -> Result<Option<PathBuf>> {
     let mounts = read_text(init.proc_file("mounts"))?;
     Ok(mounts.lines().find_map(|line| {
-        let [_, path, kind, ..] = line.split(' ').collect::<Vec<_>>()[..] else { return None };
+        let [_, path, kind, ..] = line.split(' ').collect::<Vec<_>>()[..] else {
+            return None;
+        };
         let is_fuse = kind.split('.').next() == Some("fuse") && kind != "fuse.lxcfs";
-        (is_fuse && (Path::new(path).starts_with(tree) || tree.starts_with(path))).then(|| path.into())
+        (is_fuse && (Path::new(path).starts_with(tree) || tree.starts_with(path)))
+            .then(|| path.into())
     }))
 }
 
@@ -96,7 +109,8 @@ pub fn fuse_mount_at(init: Init, tree: &Path) -> Result<Option<PathBuf>> {
 pub fn files(container: &Container, state: &State, path: &Path) -> Result<View> {
     match init_of(container.vmid)?.filter(|_| *state == State::Now) {
         Some(init)
-            if !container.is_quarantined || (is_volatile(path) && fuse_mount_at(init, path)?.is_none()) =>
+            if !container.is_quarantined
+                || (is_volatile(path) && fuse_mount_at(init, path)?.is_none()) =>
         {
             View::inside(init, &container.config.current)
         }

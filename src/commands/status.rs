@@ -117,7 +117,8 @@ struct Observer {
 impl Observer {
     fn is_in_force(&mut self, record: &Record) -> Result<bool> {
         // The survey is older than a container that has started since.
-        Ok((self.shared_is_intact && inspect::own(&mut self.nftables, record)? == Condition::Intact)
+        Ok((self.shared_is_intact
+            && inspect::own(&mut self.nftables, record)? == Condition::Intact)
             || inspect::is_in_force(&mut Nftables::open()?, record)?)
     }
 
@@ -126,7 +127,9 @@ impl Observer {
         let Some(record) = records::running(vmid) else {
             let kernel = if !self.running.contains(&vmid) {
                 Kernel::Idle
-            } else if records::is_damaged(vmid) && inspect::is_mapped(&mut self.nftables, &vmid.veth(0))? {
+            } else if records::is_damaged(vmid)
+                && inspect::is_mapped(&mut self.nftables, &vmid.veth(0))?
+            {
                 Kernel::Outdated
             } else {
                 Kernel::Unconfined
@@ -146,12 +149,26 @@ impl Observer {
         Ok((kernel, Some(record.plan)))
     }
 
-    fn addresses(&mut self, container: &Container, plan: Option<&NetworkPlan>) -> Result<Vec<Ipv4Addr>> {
+    fn addresses(
+        &mut self,
+        container: &Container,
+        plan: Option<&NetworkPlan>,
+    ) -> Result<Vec<Ipv4Addr>> {
         let nics = Nic::all_in(&container.config.current);
-        let mut addresses: Vec<_> = nics.filter_map(|nic| nic.address).map(|cidr| cidr.ip()).collect();
-        for nic in plan.iter().flat_map(|plan| &plan.nics).filter(|nic| nic.address.is_none()) {
-            let accepted =
-                counters::addresses(&mut self.nftables, container.vmid, GuestSet::Lease(nic.index))?;
+        let mut addresses: Vec<_> = nics
+            .filter_map(|nic| nic.address)
+            .map(|cidr| cidr.ip())
+            .collect();
+        for nic in plan
+            .iter()
+            .flat_map(|plan| &plan.nics)
+            .filter(|nic| nic.address.is_none())
+        {
+            let accepted = counters::addresses(
+                &mut self.nftables,
+                container.vmid,
+                GuestSet::Lease(nic.index),
+            )?;
             // The rules also accept earlier leases, and offers that were not taken.
             let last = leases::of_nic(container.vmid, nic).filter(|reply| reply.is_acknowledgement);
             match last.filter(|reply| accepted.contains(&reply.address)) {
@@ -166,7 +183,11 @@ impl Observer {
         let vmid = container.vmid;
         let section = &container.config.current;
         let is_here = node == self.node.name;
-        let (kernel, plan) = if is_here { self.kernel(container)? } else { (Kernel::Unknown, None) };
+        let (kernel, plan) = if is_here {
+            self.kernel(container)?
+        } else {
+            (Kernel::Unknown, None)
+        };
         let state = match kernel {
             Kernel::Unknown => State::Unknown,
             Kernel::Idle => State::Stopped,
@@ -175,14 +196,26 @@ impl Observer {
         let addresses = self.addresses(container, plan.as_ref())?;
         let mut full = Vec::new();
         if plan.is_some() {
-            full.extend(counters::without_room(&mut self.nftables, vmid)?.into_keys().map(no_room));
+            full.extend(
+                counters::without_room(&mut self.nftables, vmid)?
+                    .into_keys()
+                    .map(no_room),
+            );
         }
-        let is_checked = state == State::Running || (is_here && self.proxmox_rules == ProxmoxRules::Absent);
-        let rules = if is_checked { &self.proxmox_rules } else { &ProxmoxRules::Unchecked };
+        let is_checked =
+            state == State::Running || (is_here && self.proxmox_rules == ProxmoxRules::Absent);
+        let rules = if is_checked {
+            &self.proxmox_rules
+        } else {
+            &ProxmoxRules::Unchecked
+        };
         let mut off = why_off(vmid, section, &self.firewall, rules);
         if why_off(vmid, section, &self.firewall, &ProxmoxRules::Unchecked).is_empty()
-            && !GuestFirewall::read(container.firewall.as_deref().unwrap_or_default(), &self.firewall)
-                .enabled()
+            && !GuestFirewall::read(
+                container.firewall.as_deref().unwrap_or_default(),
+                &self.firewall,
+            )
+            .enabled()
         {
             off = vec![format!("{vmid}.fw is switched off")];
         }
@@ -190,15 +223,21 @@ impl Observer {
         let policy = identity.policy.clone();
         let (egress, domains, allow, inbound) = match plan {
             Some(plan) => (plan.egress, plan.domains, plan.allow, plan.inbound),
-            None => (policy.egress, policy.all_domains(), policy.allow, policy.inbound),
+            None => (
+                policy.egress,
+                policy.all_domains(),
+                policy.allow,
+                policy.inbound,
+            ),
         };
         let ours = container
             .config
             .snapshots
             .iter()
             .filter(|(name, s)| Role::of(name) != Role::Other && is_complete(s));
-        let last =
-            ours.map(|(name, snapshot)| (taken_at(snapshot), Role::of(name) != Role::Base, name)).max();
+        let last = ours
+            .map(|(name, snapshot)| (taken_at(snapshot), Role::of(name) != Role::Base, name))
+            .max();
         Ok(Status {
             vmid,
             id: identity.known_id(),
@@ -209,7 +248,11 @@ impl Observer {
             quarantined: container.is_quarantined,
             kernel,
             proxmox_layer_off: off,
-            secrets: policy.secrets.iter().map(|secret| secret.name.clone()).collect(),
+            secrets: policy
+                .secrets
+                .iter()
+                .map(|secret| secret.name.clone())
+                .collect(),
             proxy: proxy::totals(vmid),
             proxy_down: proxy::fault(vmid),
             profile: policy.profile,
@@ -217,13 +260,26 @@ impl Observer {
             domains,
             allow,
             inbound,
-            waivers: policy.waive.iter().map(|waiver| format!("{}: {}", waiver.key, waiver.value)).collect(),
-            blocked: (state == State::Running).then(|| self.drops.remove(&vmid).unwrap_or_default()),
+            waivers: policy
+                .waive
+                .iter()
+                .map(|waiver| format!("{}: {}", waiver.key, waiver.value))
+                .collect(),
+            blocked: (state == State::Running)
+                .then(|| self.drops.remove(&vmid).unwrap_or_default()),
             full,
             last_snapshot: last.map(|(.., name)| name.clone()),
             last_snapshot_time: last.and_then(|(time, ..)| time),
-            snapshot_bytes: if is_here { held(section, &self.usages) } else { None },
-            last_refusal: if is_here { journal::last_refusal(&identity) } else { None },
+            snapshot_bytes: if is_here {
+                held(section, &self.usages)
+            } else {
+                None
+            },
+            last_refusal: if is_here {
+                journal::last_refusal(&identity)
+            } else {
+                None
+            },
         })
     }
 }
@@ -232,22 +288,35 @@ impl Observer {
 pub fn status(only: Option<Vmid>) -> Result<Vec<Status>> {
     let node = gather::node()?;
     let is_elsewhere = |vmid| {
-        anyhow::Ok(pmxcfs::guests()?.get(&vmid).is_some_and(|g| g.kind == "lxc" && g.node != node.name))
+        anyhow::Ok(
+            pmxcfs::guests()?
+                .get(&vmid)
+                .is_some_and(|g| g.kind == "lxc" && g.node != node.name),
+        )
     };
     let mut containers = match only {
-        Some(vmid) if !is_elsewhere(vmid)? => vec![(node.name.clone(), gather::guarded_container(vmid)?)],
+        Some(vmid) if !is_elsewhere(vmid)? => {
+            vec![(node.name.clone(), gather::guarded_container(vmid)?)]
+        }
         _ => gather::guarded_in_cluster(|_| true)?,
     };
     containers.retain(|(_, container)| only.is_none_or(|vmid| vmid == container.vmid));
     if let Some(vmid) = only {
-        containers.first().with_context(|| format!("CT {vmid} is on another node, and not guarded"))?;
+        containers
+            .first()
+            .with_context(|| format!("CT {vmid} is on another node, and not guarded"))?;
     }
     let mut nftables = inspect::survey()?;
     let links = Rtnetlink::open()?.links()?;
     let firewall = gather::firewall(&node)?;
-    let here = containers.iter().filter(|(its_node, _)| *its_node == node.name);
+    let here = containers
+        .iter()
+        .filter(|(its_node, _)| *its_node == node.name);
     let mut observer = Observer {
-        usages: pools::survey_held(here.map(|(_, container)| &container.config.current), &node.storages),
+        usages: pools::survey_held(
+            here.map(|(_, container)| &container.config.current),
+            &node.storages,
+        ),
         proxmox_rules: layer::loaded(&firewall),
         firewall,
         node,
@@ -261,5 +330,8 @@ pub fn status(only: Option<Vmid>) -> Result<Vec<Status>> {
         shared_is_intact: inspect::shared(&mut nftables)? == Condition::Intact,
         nftables,
     };
-    containers.into_iter().map(|(node, container)| observer.status(node, &container)).collect()
+    containers
+        .into_iter()
+        .map(|(node, container)| observer.status(node, &container))
+        .collect()
 }

@@ -38,7 +38,13 @@ pub struct Steps<'a> {
 
 impl<'a> Steps<'a> {
     pub fn new(dry_run: bool, operator: &'a dyn Operator) -> Self {
-        Self { dry_run, operator, done: Vec::new(), findings: Vec::new(), fields: Map::new() }
+        Self {
+            dry_run,
+            operator,
+            done: Vec::new(),
+            findings: Vec::new(),
+            fields: Map::new(),
+        }
     }
 
     /// Returns steps for work whose details are not shown.
@@ -56,11 +62,19 @@ impl<'a> Steps<'a> {
     }
 
     /// None in a dry run.
-    pub fn run<T>(&mut self, what: impl Into<String>, work: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
-        self.run_bare(what, work).map_err(|error| match &self.done[..] {
-            [] => error,
-            done => anyhow!("{error}; these steps were done and stay: {}", done.join("; ")),
-        })
+    pub fn run<T>(
+        &mut self,
+        what: impl Into<String>,
+        work: impl FnOnce() -> Result<T>,
+    ) -> Result<Option<T>> {
+        self.run_bare(what, work)
+            .map_err(|error| match &self.done[..] {
+                [] => error,
+                done => anyhow!(
+                    "{error}; these steps were done and stay: {}",
+                    done.join("; ")
+                ),
+            })
     }
 
     /// Its error does not name the earlier steps, for a caller that undoes them.
@@ -71,14 +85,21 @@ impl<'a> Steps<'a> {
     ) -> Result<Option<T>> {
         let what = what.into();
         self.operator.show_progress(&what);
-        let outcome =
-            (!self.dry_run).then(work).transpose().map_err(|error| anyhow!("cannot {what}: {error:#}"))?;
+        let outcome = (!self.dry_run)
+            .then(work)
+            .transpose()
+            .map_err(|error| anyhow!("cannot {what}: {error:#}"))?;
         self.finish(what);
         Ok(outcome)
     }
 
     /// For a step that the change can do without.
-    pub fn try_run(&mut self, what: impl Into<String>, fix: &str, work: impl FnOnce() -> Result<()>) {
+    pub fn try_run(
+        &mut self,
+        what: impl Into<String>,
+        fix: &str,
+        work: impl FnOnce() -> Result<()>,
+    ) {
         let what = what.into();
         self.operator.show_progress(&what);
         let outcome = if self.dry_run { Ok(()) } else { work() };
@@ -86,20 +107,26 @@ impl<'a> Steps<'a> {
             Ok(()) => self.finish(what),
             Err(error) => {
                 let finding = Finding::warn(Id::Step, format!("could not {what}"));
-                self.findings.push(finding.because(format!("{error:#}")).fix(fix));
+                self.findings
+                    .push(finding.because(format!("{error:#}")).fix(fix));
             }
         }
     }
 
     pub fn confirm(&self, question: &str) -> Result<()> {
-        if self.dry_run { Ok(()) } else { self.operator.confirm(question) }
+        if self.dry_run {
+            Ok(())
+        } else {
+            self.operator.confirm(question)
+        }
     }
 
     /// Keeps those of the findings that refuse. True if there were any.
     #[must_use]
     pub fn refused_by(&mut self, findings: impl IntoIterator<Item = Finding>) -> bool {
         let before = self.findings.len();
-        self.findings.extend(findings.into_iter().filter(Finding::refuses));
+        self.findings
+            .extend(findings.into_iter().filter(Finding::refuses));
         self.findings.len() > before
     }
 }

@@ -25,8 +25,11 @@ const CANNOT_LOAD: &str = "cannot load its kernel rules";
 /// Changes `VMID.fw` under Proxmox's lock for it.
 fn edit_firewall(locked: &Locked, change: impl Fn(Option<&[u8]>) -> Option<Vec<u8>>) -> Result<()> {
     let vmid = locked.lock.vmid;
-    let is_changed =
-        pmxcfs::edit(&firewall_file(vmid), &format!("firewall-vm-{vmid}"), |old| Ok(change(old)))?;
+    let is_changed = pmxcfs::edit(
+        &firewall_file(vmid),
+        &format!("firewall-vm-{vmid}"),
+        |old| Ok(change(old)),
+    )?;
     // `pct destroy` takes no lock on the file. If it has just removed it, our mark would guard the next container.
     if is_changed && pmxcfs::is_destroyed(vmid)? {
         files::remove(firewall_file(vmid))?;
@@ -35,8 +38,12 @@ fn edit_firewall(locked: &Locked, change: impl Fn(Option<&[u8]>) -> Option<Vec<u
 }
 
 pub fn write_firewall(permit: &Permit) -> Result<()> {
-    let Some(mark) = permit.approved().mark() else { return Ok(()) };
-    edit_firewall(permit.locked(), |old| Some(with_guard(old, permit.approved().network(), mark)))?;
+    let Some(mark) = permit.approved().mark() else {
+        return Ok(());
+    };
+    edit_firewall(permit.locked(), |old| {
+        Some(with_guard(old, permit.approved().network(), mark))
+    })?;
     journal::claim(permit.identity());
     Ok(())
 }
@@ -69,16 +76,30 @@ pub fn record_init(permit: &Permit, init: Init) -> Result<()> {
 
 /// Puts the plan in force, if the container runs.
 pub fn enforce(permit: &Permit) -> Result<()> {
-    let Locked { lock, init: Some(init) } = permit.locked() else { return Ok(()) };
+    let Locked {
+        lock,
+        init: Some(init),
+    } = permit.locked()
+    else {
+        return Ok(());
+    };
     let plan = permit.approved().network();
     journal::claim(permit.identity());
     let loaded = load::for_running(lock, permit.approved(), *init).context(CANNOT_LOAD);
     // The proxy follows the record. If that could not be written, it must not go on under the old one.
-    let followed = if loaded.is_ok() { proxy::follow(plan, *init) } else { proxy::stop(plan.vmid) };
+    let followed = if loaded.is_ok() {
+        proxy::follow(plan, *init)
+    } else {
+        proxy::stop(plan.vmid)
+    };
     let loaded = loaded?;
     followed.context("cannot bring its proxy up to date")?;
     if loaded == Loaded::NewPlan {
-        journal::record(plan.vmid, Kind::Policy, &format!("now in force: {}", plan.summary()));
+        journal::record(
+            plan.vmid,
+            Kind::Policy,
+            &format!("now in force: {}", plan.summary()),
+        );
     }
     if loaded != Loaded::Nothing {
         // The guest can make this fail, by taking its link down. Its own traffic then teaches the rules.
@@ -90,7 +111,9 @@ pub fn enforce(permit: &Permit) -> Result<()> {
 
 /// Drops all of the container's traffic, without waiting for its lock.
 pub fn cut_off(vmid: Vmid, quarantined: bool) -> Result<()> {
-    load::cut_off(vmid, quarantined).context(CANNOT_LOAD).and(proxy::stop(vmid))
+    load::cut_off(vmid, quarantined)
+        .context(CANNOT_LOAD)
+        .and(proxy::stop(vmid))
 }
 
 /// Puts back what was recorded, for those of the suspects that have lost it. Needs no pmxcfs.
@@ -106,7 +129,9 @@ pub fn repair(suspects: &BTreeSet<Vmid>) -> Result<()> {
 
 /// For a container that has stopped, or is not guarded.
 pub fn remove_rules(locked: &Locked) -> Result<()> {
-    load::remove(&locked.lock).context("cannot remove its kernel rules").and(proxy::remove(locked.lock.vmid))
+    load::remove(&locked.lock)
+        .context("cannot remove its kernel rules")
+        .and(proxy::remove(locked.lock.vmid))
 }
 
 /// Takes agentguard's rules out of `VMID.fw` and out of the kernel.

@@ -21,7 +21,9 @@ use crate::pve::id::Vmid;
 /// Whether the kernel holds the container's recorded rules, and they cover each of its NICs.
 fn has_rules(vmid: Vmid) -> Result<bool> {
     let _ruleset = RulesetLock::take()?;
-    let Some(record) = records::running(vmid) else { return Ok(false) };
+    let Some(record) = records::running(vmid) else {
+        return Ok(false);
+    };
     Ok(record.veths == veths::indexes(&veths::of(vmid)?)
         && inspect::is_in_force(&mut Nftables::open()?, &record)?)
 }
@@ -29,21 +31,40 @@ fn has_rules(vmid: Vmid) -> Result<bool> {
 /// Returns the waivers for a running container. A broken policy does not say what the administrator has accepted,
 /// so whatever can be waived counts as waived while the last good rules are in force.
 fn waivers(container: &Container, listed: Vec<Waiver>, policy_faults: &[Finding]) -> Vec<Waiver> {
-    let is_broken = policy_faults.iter().any(|fault| matches!(fault.id, Id::Policy | Id::PolicyTruncated));
+    let is_broken = policy_faults
+        .iter()
+        .any(|fault| matches!(fault.id, Id::Policy | Id::PolicyTruncated));
     if !is_broken || container.in_force.is_none() {
         return listed;
     }
     let entries = container.config.current.entries();
-    entries.map(|entry| Waiver { key: entry.key.clone(), value: entry.value.clone() }).collect()
+    entries
+        .map(|entry| Waiver {
+            key: entry.key.clone(),
+            value: entry.value.clone(),
+        })
+        .collect()
 }
 
 /// Returns the reasons why no rules can confine the container. One that was given the hookscript while it ran
 /// has not passed the checks of a start, and a device or a mount point can be added at any time.
 fn isolation_faults(facts: &Facts, init: Init, policy_faults: &[Finding]) -> Result<Vec<Finding>> {
     let container = facts.container();
-    let waivers = waivers(facts.container(), facts.identity().policy.waive, policy_faults);
-    let mut findings = isolation::judge(facts.node(), container.vmid, &container.config.current, &waivers);
-    let process = Process { outside: Vec::new(), ..init.inspect(container.vmid)? };
+    let waivers = waivers(
+        facts.container(),
+        facts.identity().policy.waive,
+        policy_faults,
+    );
+    let mut findings = isolation::judge(
+        facts.node(),
+        container.vmid,
+        &container.config.current,
+        &waivers,
+    );
+    let process = Process {
+        outside: Vec::new(),
+        ..init.inspect(container.vmid)?
+    };
     findings.extend(process::judge(container.vmid, &process, &waivers));
     findings.retain(Finding::refuses);
     Ok(findings)
@@ -58,15 +79,28 @@ fn confine(locked: &Locked, init: Init) -> Result<()> {
     findings.retain(spoils_plan);
     apply::enforce(&permit)?;
     if facts.container().in_force.is_none() {
-        ensure!(findings.is_empty(), "it has no last good rules, and {}", reasons(&findings));
+        ensure!(
+            findings.is_empty(),
+            "it has no last good rules, and {}",
+            reasons(&findings)
+        );
         apply::write_firewall(&permit)?;
     }
     let faults = isolation_faults(&facts, init, &findings)?;
     ensure!(faults.is_empty(), reasons(&[findings, faults].concat()));
-    if let Some((_, veth)) = veths::of(vmid)?.iter().find(|(_, veth)| process::escapes_filter(veth)) {
-        bail!("{} is not attached to a Linux bridge, so it cannot be filtered", veth.name);
+    if let Some((_, veth)) = veths::of(vmid)?
+        .iter()
+        .find(|(_, veth)| process::escapes_filter(veth))
+    {
+        bail!(
+            "{} is not attached to a Linux bridge, so it cannot be filtered",
+            veth.name
+        );
     }
-    ensure!(has_rules(vmid)?, "its kernel rules were changed or removed again right after they were loaded");
+    ensure!(
+        has_rules(vmid)?,
+        "its kernel rules were changed or removed again right after they were loaded"
+    );
     Ok(())
 }
 
@@ -76,8 +110,9 @@ fn confine(locked: &Locked, init: Init) -> Result<()> {
 /// then, and the lock does not stop a flush, `pct set` or a later `disable`.
 pub fn when_confined<T>(vmid: Vmid, start: impl FnOnce(Init) -> Result<T>) -> Result<T> {
     let locked = Locked::take(vmid)?;
-    let init =
-        locked.init.with_context(|| format!("CT {vmid} is not running; first run: pct start {vmid}"))?;
+    let init = locked
+        .init
+        .with_context(|| format!("CT {vmid} is not running; first run: pct start {vmid}"))?;
     confine(&locked, init).with_context(|| {
         format!(
             "the command was not started, because CT {vmid} is not confined (see `agentguard check {vmid}`)"
@@ -88,7 +123,11 @@ pub fn when_confined<T>(vmid: Vmid, start: impl FnOnce(Init) -> Result<T>) -> Re
 
 /// Loads the container's rules if they are missing. Without them, a wait for its network may never end.
 pub fn restore_rules(vmid: Vmid) -> Result<()> {
-    if has_rules(vmid)? { Ok(()) } else { when_confined(vmid, |_| Ok(())) }
+    if has_rules(vmid)? {
+        Ok(())
+    } else {
+        when_confined(vmid, |_| Ok(()))
+    }
 }
 
 #[cfg(test)]
@@ -103,7 +142,11 @@ mod tests {
             ..container(&format!("{GUARDED}{config}"), OWN_MARK)
         };
         let node = node(policy);
-        let waivers = waivers(&container, Vec::new(), &approve::change(&node, &container, &[]).0);
+        let waivers = waivers(
+            &container,
+            Vec::new(),
+            &approve::change(&node, &container, &[]).0,
+        );
         isolation::judge(&node, container.vmid, &container.config.current, &waivers)
             .iter()
             .any(Finding::refuses)
@@ -112,7 +155,10 @@ mod tests {
     #[test]
     fn a_broken_policy_skips_only_the_checks_that_can_be_waived() {
         for line in ["dev0: /dev/dri/renderD128\n", "mp0: /srv,mp=/srv\n"] {
-            assert!(is_refused(line, "") && !is_refused(line, "not TOML"), "{line}");
+            assert!(
+                is_refused(line, "") && !is_refused(line, "not TOML"),
+                "{line}"
+            );
         }
         assert!(is_refused("unprivileged: 0\n", "not TOML"));
     }

@@ -33,7 +33,13 @@ pub fn node_with(policy: Policy) -> Result<Node> {
     let name = pmxcfs::node_name()?;
     let storages = pmxcfs::storages()?;
     let around = surroundings::gather(&name, &storages)?;
-    Ok(Node { name, policy, storages, around, service_is_up: service::is_up() })
+    Ok(Node {
+        name,
+        policy,
+        storages,
+        around,
+        service_is_up: service::is_up(),
+    })
 }
 
 pub fn container(vmid: Vmid) -> Result<Container> {
@@ -42,11 +48,16 @@ pub fn container(vmid: Vmid) -> Result<Container> {
 
 /// Returns the container with this VMID, whichever node has it.
 pub fn container_in_cluster(vmid: Vmid) -> Result<Option<Container>> {
-    let Some(guest) = pmxcfs::guests()?.remove(&vmid).filter(|guest| guest.kind == "lxc") else {
+    let Some(guest) = pmxcfs::guests()?
+        .remove(&vmid)
+        .filter(|guest| guest.kind == "lxc")
+    else {
         return Ok(None);
     };
     let config = files::read(format!("/etc/pve/nodes/{}/lxc/{vmid}.conf", guest.node))?;
-    config.map(|config| container_with(vmid, Config::parse(&config))).transpose()
+    config
+        .map(|config| container_with(vmid, Config::parse(&config)))
+        .transpose()
 }
 
 /// For the commands that make sense only under the guard.
@@ -58,7 +69,10 @@ pub fn guarded_container(vmid: Vmid) -> Result<Container> {
 
 pub fn require_guarded(container: &Container) -> Result<()> {
     let vmid = container.vmid;
-    ensure!(container.is_guarded(), "CT {vmid} is not guarded; first run: agentguard enable {vmid}");
+    ensure!(
+        container.is_guarded(),
+        "CT {vmid} is not guarded; first run: agentguard enable {vmid}"
+    );
     Ok(())
 }
 
@@ -70,13 +84,19 @@ fn container_with(vmid: Vmid, config: Config) -> Result<Container> {
         mark: Mark::find(firewall.as_deref().unwrap_or_default()),
         firewall,
         is_quarantined: false,
-        in_force: record.map(|record| InForce { id: record.id, plan: record.plan, chain: record.chain }),
+        in_force: record.map(|record| InForce {
+            id: record.id,
+            plan: record.plan,
+            chain: record.chain,
+        }),
         ovs_bridges: ovs_bridges(&config)?,
         leases: leases::of(vmid),
         spare_id: ContainerId::new(vmid, random::number()?),
         config,
     };
-    container.is_quarantined = container.readable_mark().is_some_and(|mark| mark.quarantined)
+    container.is_quarantined = container
+        .readable_mark()
+        .is_some_and(|mark| mark.quarantined)
         || (container.is_guarded() && quarantine_flag::is_set(vmid, &known_ids(&container)));
     Ok(container)
 }
@@ -85,7 +105,9 @@ fn ovs_bridges(config: &Config) -> Result<BTreeSet<String>> {
     let mut network = Rtnetlink::open()?;
     let mut found = BTreeSet::new();
     for nic in Nic::all_in(&config.current).chain(Nic::all_in(&config.pending)) {
-        let link = network.link(&nic.bridge).with_context(|| format!("cannot inspect {}", nic.bridge))?;
+        let link = network
+            .link(&nic.bridge)
+            .with_context(|| format!("cannot inspect {}", nic.bridge))?;
         if link.is_some_and(|link| link.kind == "openvswitch") {
             found.insert(nic.bridge);
         }
@@ -107,13 +129,18 @@ fn configs(wanted: impl Fn(&str) -> bool) -> Result<impl Iterator<Item = (String
 
 /// The configs of all containers in the cluster.
 pub fn all_configs() -> Result<Vec<(Vmid, Config)>> {
-    Ok(configs(|_| true)?.map(|(_, vmid, config)| (vmid, config)).collect())
+    Ok(configs(|_| true)?
+        .map(|(_, vmid, config)| (vmid, config))
+        .collect())
 }
 
 /// The guarded containers on the `wanted` nodes, each with its node. One whose files cannot be read is left out.
 pub fn guarded_in_cluster(wanted: impl Fn(&str) -> bool) -> Result<Vec<(String, Container)>> {
     let read = |(node, vmid, config)| Some((node, container_with(vmid, config).ok()?));
-    Ok(configs(wanted)?.filter_map(read).filter(|(_, container)| container.is_guarded()).collect())
+    Ok(configs(wanted)?
+        .filter_map(read)
+        .filter(|(_, container)| container.is_guarded())
+        .collect())
 }
 
 /// The cluster's containers that have this hostname.
@@ -121,7 +148,11 @@ pub fn named(hostname: &str) -> Result<Vec<Container>> {
     pmxcfs::node_name()?;
     let mut found = Vec::new();
     for (_, vmid, config) in configs(|_| true)? {
-        if config.current.get("hostname").is_some_and(|own| own.eq_ignore_ascii_case(hostname)) {
+        if config
+            .current
+            .get("hostname")
+            .is_some_and(|own| own.eq_ignore_ascii_case(hostname))
+        {
             found.push(container_with(vmid, config)?);
         }
     }
@@ -129,7 +160,10 @@ pub fn named(hostname: &str) -> Result<Vec<Container>> {
 }
 
 pub fn guarded_on(node: &str) -> Result<Vec<Container>> {
-    Ok(guarded_in_cluster(|name| name == node)?.into_iter().map(|(_, container)| container).collect())
+    Ok(guarded_in_cluster(|name| name == node)?
+        .into_iter()
+        .map(|(_, container)| container)
+        .collect())
 }
 
 pub fn start_facts(node: &Node, container: &Container) -> StartFacts {
@@ -158,14 +192,25 @@ pub fn add_start_facts(facts: &mut StartFacts, node: &Node, container: &Containe
 }
 
 pub fn script_exists(node: &Node, volume: &str) -> bool {
-    node.storages.snippet(volume).is_some_and(|path| files::bounded(&path, |path| path.metadata()).is_ok())
+    node.storages
+        .snippet(volume)
+        .is_some_and(|path| files::bounded(&path, |path| path.metadata()).is_ok())
 }
 
 fn lockout_facts(node: &Node) -> Result<LockoutFacts> {
     let firewall = firewall(node)?;
     let AdminAccess { who, ssh_ports } = AdminAccess::discover(node, &[])?;
-    let rules = if layer::is_loaded(&firewall) { ProxmoxRules::Unchecked } else { ProxmoxRules::Absent };
-    Ok(LockoutFacts { firewall, admins: who, ssh_ports, rules })
+    let rules = if layer::is_loaded(&firewall) {
+        ProxmoxRules::Unchecked
+    } else {
+        ProxmoxRules::Absent
+    };
+    Ok(LockoutFacts {
+        firewall,
+        admins: who,
+        ssh_ports,
+        rules,
+    })
 }
 
 pub fn firewall(node: &Node) -> Result<NodeFirewall> {
@@ -183,9 +228,17 @@ pub fn firewall_inputs(node: &Node) -> Result<Inputs> {
         services: files::read_text("/etc/services")?,
         hostname_addresses: surroundings::resolve([&*node.name])?.0,
         interfaces: addresses
-            .map(|own| InterfaceAddress { name: own.interface.clone(), address: own.network })
+            .map(|own| InterfaceAddress {
+                name: own.interface.clone(),
+                address: own.network,
+            })
             .collect(),
-        routes: routes.map(|route| Route { network: route.to, interface: route.interface.clone() }).collect(),
+        routes: routes
+            .map(|route| Route {
+                network: route.to,
+                interface: route.interface.clone(),
+            })
+            .collect(),
         altnames: altnames(node)?,
         nftables_installed: Path::new("/usr/libexec/proxmox/proxmox-firewall").exists(),
         nftables_version: None,
@@ -199,12 +252,21 @@ fn altnames(node: &Node) -> Result<Vec<(String, String)>> {
     if files::read_text("/etc/debian_version")?.starts_with("12.") {
         return Ok(Vec::new());
     }
-    let interfaces: BTreeSet<_> = node.around.addresses.iter().map(|own| &own.interface).collect();
+    let interfaces: BTreeSet<_> = node
+        .around
+        .addresses
+        .iter()
+        .map(|own| &own.interface)
+        .collect();
     let mut network = Rtnetlink::open()?;
     let mut names = Vec::new();
     for interface in interfaces {
         let link = network.link(interface)?.unwrap_or_default();
-        names.extend(link.altnames.into_iter().map(|altname| (altname, interface.clone())));
+        names.extend(
+            link.altnames
+                .into_iter()
+                .map(|altname| (altname, interface.clone())),
+        );
     }
     Ok(names)
 }
@@ -217,9 +279,14 @@ pub fn firewall_from(node: &Node, mut inputs: Inputs) -> Result<NodeFirewall> {
     }
     inputs.nftables_version = packages::version("proxmox-firewall")?;
     // One guest's bad file stops the nftables back end for the whole node.
-    for (vmid, _) in pmxcfs::guests()?.into_iter().filter(|(_, guest)| guest.node == node.name) {
+    for (vmid, _) in pmxcfs::guests()?
+        .into_iter()
+        .filter(|(_, guest)| guest.node == node.name)
+    {
         let path = firewall_file(vmid);
-        inputs.guest_fws.extend(files::read(&path).ok().flatten().map(|bytes| (path, bytes)));
+        inputs
+            .guest_fws
+            .extend(files::read(&path).ok().flatten().map(|bytes| (path, bytes)));
     }
     Ok(NodeFirewall::read(&inputs))
 }

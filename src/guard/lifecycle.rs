@@ -43,8 +43,13 @@ fn prepare_start(vmid: Vmid, chain_has_run: bool) -> Result<Option<Vec<Finding>>
     let facts = Facts::gather(&locked)?;
     journal::claim(&facts.identity());
     let (mut findings, permit) = facts.judge_start();
-    let Some(permit) = permit else { return Ok(Some(findings)) };
-    ensure!(locked.init.is_none(), "it is already running; this phase is for Proxmox to call");
+    let Some(permit) = permit else {
+        return Ok(Some(findings));
+    };
+    ensure!(
+        locked.init.is_none(),
+        "it is already running; this phase is for Proxmox to call"
+    );
     if permit.approved().chain().is_some() && !chain_has_run {
         return Ok(None);
     }
@@ -68,7 +73,9 @@ pub fn start_host(vmid: Vmid, init: Init) -> Result<Option<Vec<Finding>>> {
     }
     journal::claim(&facts.identity());
     let (mut findings, permit) = facts.judge_boot(&init.inspect_with_links(vmid)?);
-    let Some(permit) = permit else { return Ok(Some(findings)) };
+    let Some(permit) = permit else {
+        return Ok(Some(findings));
+    };
     let plan = permit.approved().network();
 
     if records::is_starting(vmid) {
@@ -108,8 +115,14 @@ pub fn start_host(vmid: Vmid, init: Init) -> Result<Option<Vec<Finding>>> {
 fn prove(plan: &NetworkPlan, init: Init) -> Result<()> {
     let mut links = Rtnetlink::open()?;
     for (index, veth) in veths::of(plan.vmid)? {
-        let Some(nic) = plan.nics.iter().find(|nic| nic.index == index) else { continue };
-        let bridge = veth.master.map(|master| links.link_at(master)).transpose()?.flatten();
+        let Some(nic) = plan.nics.iter().find(|nic| nic.index == index) else {
+            continue;
+        };
+        let bridge = veth
+            .master
+            .map(|master| links.link_at(master))
+            .transpose()?
+            .flatten();
         // A disconnected NIC carries no frame, nor does a port while the spanning tree makes it wait.
         if veth.up && !bridge.is_some_and(|bridge| bridge.stp) {
             frames::prove(init, &veth, nic.mac)?;
@@ -138,8 +151,11 @@ fn confirm(vmid: Vmid, found: Result<Option<Init>>) -> Result<Option<NetworkPlan
 /// Proxmox ignores this phase's exit status, so a container that is not confined is stopped here.
 pub fn post_start(vmid: Vmid) -> Result<Option<NetworkPlan>> {
     // Proxmox does not wait for a start whose monitor it cannot hear, so `start-host` may yet need the lock.
-    let found =
-        if records::running(vmid).is_some() { Ok(None) } else { Init::find_within(vmid, SLOWEST_START) };
+    let found = if records::running(vmid).is_some() {
+        Ok(None)
+    } else {
+        Init::find_within(vmid, SLOWEST_START)
+    };
     // After a reboot from inside, `start-host` may be at work again: the lock waits for it.
     let locked = Locked::in_hook(vmid);
     let error = match confirm(vmid, found) {
@@ -148,7 +164,11 @@ pub fn post_start(vmid: Vmid) -> Result<Option<NetworkPlan>> {
     };
     let cut_off = apply::cut_off(vmid, false);
     drop(locked);
-    journal::record(vmid, Kind::Refusal, &format!("stopped after its start: {error:#}"));
+    journal::record(
+        vmid,
+        Kind::Refusal,
+        &format!("stopped after its start: {error:#}"),
+    );
     Err(error.context(match (lxc::kill(vmid), cut_off) {
         (Ok(()), _) => "it was not confined, so it was stopped".to_owned(),
         (Err(kill), Ok(())) => {
@@ -168,10 +188,15 @@ pub fn post_stop(vmid: Vmid) -> Result<String> {
 pub fn tear_down(locked: &Locked) -> Result<String> {
     let vmid = locked.lock.vmid;
     // The kernel takes a moment to tear a namespace down. A veth that stays can still carry frames.
-    let gone = files::poll(Duration::from_secs(2), || Ok(veths::of(vmid)?.is_empty().then_some(())))?;
-    ensure!(gone.is_some(), "its network interfaces still exist, so its rules stay");
-    let summary =
-        denial_log::sum_up(vmid).unwrap_or_else(|error| format!("cannot tell what was blocked: {error:#}"));
+    let gone = files::poll(Duration::from_secs(2), || {
+        Ok(veths::of(vmid)?.is_empty().then_some(()))
+    })?;
+    ensure!(
+        gone.is_some(),
+        "its network interfaces still exist, so its rules stay"
+    );
+    let summary = denial_log::sum_up(vmid)
+        .unwrap_or_else(|error| format!("cannot tell what was blocked: {error:#}"));
     if records::readable(vmid).is_some_and(|record| record.init.is_some()) {
         journal::record(vmid, Kind::Stop, &summary);
     }

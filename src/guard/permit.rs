@@ -46,7 +46,10 @@ impl Locked {
 
     fn new(lock: ContainerLock, found: Option<Init>) -> Self {
         let recorded = records::running(lock.vmid).and_then(|record| record.init);
-        Self { lock, init: recorded.or(found.filter(|init| init.is_alive())) }
+        Self {
+            lock,
+            init: recorded.or(found.filter(|init| init.is_alive())),
+        }
     }
 }
 
@@ -76,15 +79,27 @@ pub struct Permit<'lock> {
 impl<'lock> Facts<'lock> {
     pub fn gather(locked: &'lock Locked) -> Result<Self> {
         let container = gather::container(locked.lock.vmid)?;
-        Ok(Self { locked, node: gather::node()?, container })
+        Ok(Self {
+            locked,
+            node: gather::node()?,
+            container,
+        })
     }
 
     /// For the service, which reads the node once for many containers. None if the policy has changed since.
-    pub fn gather_on(locked: &'lock Locked, node: &Node, policy: &PolicyFile) -> Result<Option<Self>> {
+    pub fn gather_on(
+        locked: &'lock Locked,
+        node: &Node,
+        policy: &PolicyFile,
+    ) -> Result<Option<Self>> {
         if PolicyFile::read() != *policy {
             return Ok(None);
         }
-        Ok(Some(Self { locked, node: node.clone(), container: gather::container(locked.lock.vmid)? }))
+        Ok(Some(Self {
+            locked,
+            node: node.clone(),
+            container: gather::container(locked.lock.vmid)?,
+        }))
     }
 
     pub fn node(&self) -> &Node {
@@ -117,7 +132,11 @@ impl<'lock> Facts<'lock> {
     fn permit(&self, approved: Approved) -> Permit<'lock> {
         let mut identity = self.identity();
         identity.is_known = approved.id().is_some();
-        Permit { locked: self.locked, approved, identity }
+        Permit {
+            locked: self.locked,
+            approved,
+            identity,
+        }
     }
 
     pub fn judge_start(&self) -> (Vec<Finding>, Option<Permit<'lock>>) {

@@ -25,7 +25,10 @@ pub fn reconcile(facts: &Facts, revoked: &[Opening]) -> Result<Reconciled> {
     let (findings, permit) = facts.judge_change(revoked);
     apply::enforce(&permit)?;
     apply::write_firewall(&permit)?;
-    Ok(Reconciled { plan: permit.approved().network().clone(), findings })
+    Ok(Reconciled {
+        plan: permit.approved().network().clone(),
+        findings,
+    })
 }
 
 /// Moves a quarantine from this node's flag into the mark. Does nothing while the container is busy.
@@ -33,13 +36,18 @@ pub fn record_quarantine(vmid: Vmid) -> Result<()> {
     if !quarantine_flag::is_set(vmid, &known_ids(&gather::container(vmid)?)) {
         return Ok(());
     }
-    let Some(locked) = Locked::within(vmid, Duration::ZERO)? else { return Ok(()) };
+    let Some(locked) = Locked::within(vmid, Duration::ZERO)? else {
+        return Ok(());
+    };
     let facts = Facts::gather(&locked)?;
     if !facts.container().is_quarantined {
         return Ok(());
     }
     reconcile(&facts, &[])?;
-    if gather::container(vmid)?.readable_mark().is_some_and(|mark| mark.quarantined) {
+    if gather::container(vmid)?
+        .readable_mark()
+        .is_some_and(|mark| mark.quarantined)
+    {
         quarantine_flag::clear(vmid, &known_ids(facts.container()))?;
     }
     Ok(())

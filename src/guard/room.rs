@@ -41,8 +41,16 @@ pub fn make_room(
 }
 
 /// Fails if a new disk of this size, rewritten once, would not fit. `purpose` and `fix` are for the message.
-pub fn require_room(storages: &Storages, id: &str, bytes: u64, purpose: &str, fix: &str) -> Result<()> {
-    let storage = storages.get(id).with_context(|| format!("the storage `{id}` does not exist"))?;
+pub fn require_room(
+    storages: &Storages,
+    id: &str,
+    bytes: u64,
+    purpose: &str,
+    fix: &str,
+) -> Result<()> {
+    let storage = storages
+        .get(id)
+        .with_context(|| format!("the storage `{id}` does not exist"))?;
     match shortage_for_new(&pools::usage(storage, &BTreeSet::new())?, bytes) {
         Some(shortage) => bail!("there is no room for {purpose}: {}; {fix}", shortage.why()),
         None => Ok(()),

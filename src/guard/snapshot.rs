@@ -29,7 +29,9 @@ pub fn take(permit: &Permit, facts: &Facts) -> Vec<Finding> {
     let vmid = facts.container().vmid;
     let config = &facts.container().config;
     let plan = permit.approved().snapshots();
-    let Some(name) = &plan.take else { return Vec::new() };
+    let Some(name) = &plan.take else {
+        return Vec::new();
+    };
     let mode = permit.identity().policy.snapshots;
     let mut findings = Vec::new();
 
@@ -50,7 +52,10 @@ pub fn take(permit: &Permit, facts: &Facts) -> Vec<Finding> {
     let obstacle = match shortage {
         Ok(None) => None,
         Ok(Some(shortage)) => Some((shortage.why(), shortage.fix(vmid))),
-        Err(error) => Some((format!("{error:#}"), "check the storage with `pvesm status`".into())),
+        Err(error) => Some((
+            format!("{error:#}"),
+            "check the storage with `pvesm status`".into(),
+        )),
     };
     if let Some((why, fix)) = obstacle {
         // A start that only warns is easily overlooked, and nobody watches one at boot.
@@ -60,18 +65,40 @@ pub fn take(permit: &Permit, facts: &Facts) -> Vec<Finding> {
         return findings;
     }
 
-    let text = if name == BASE { BASE_DESCRIPTION } else { "before a start" };
-    let expired: Vec<_> = plan.prune.iter().filter(|old| !deleted.contains(old)).cloned().collect();
-    let outcome = snapshots::take(vmid, name, &description(text, permit.approved().id()), &expired);
+    let text = if name == BASE {
+        BASE_DESCRIPTION
+    } else {
+        "before a start"
+    };
+    let expired: Vec<_> = plan
+        .prune
+        .iter()
+        .filter(|old| !deleted.contains(old))
+        .cloned()
+        .collect();
+    let outcome = snapshots::take(
+        vmid,
+        name,
+        &description(text, permit.approved().id()),
+        &expired,
+    );
     findings.push(match outcome.missed {
-        Some(Missed { why, passing }) => {
-            missed(vmid, config, mode, &why, &storage_fix(vmid, name, &why), passing)
-        }
+        Some(Missed { why, passing }) => missed(
+            vmid,
+            config,
+            mode,
+            &why,
+            &storage_fix(vmid, name, &why),
+            passing,
+        ),
         None if outcome.pruned.is_empty() => {
             Finding::note(Id::SnapshotTaken, format!("took snapshot {name}"))
         }
         None => {
-            let message = format!("took snapshot {name}, and deleted {}", join(&outcome.pruned));
+            let message = format!(
+                "took snapshot {name}, and deleted {}",
+                join(&outcome.pruned)
+            );
             Finding::note(Id::SnapshotTaken, message)
         }
     });

@@ -18,8 +18,12 @@ use crate::pve::id::Vmid;
 
 /// Whether the word has the form of a phase, be it one that a later Proxmox adds.
 pub fn is_phase(word: &str) -> bool {
-    let event = word.strip_prefix("pre-").or(word.strip_prefix("post-")).unwrap_or_default();
-    word == "start-host" || (!event.is_empty() && event.bytes().all(|b| b.is_ascii_lowercase() || b == b'-'))
+    let event = word
+        .strip_prefix("pre-")
+        .or(word.strip_prefix("post-"))
+        .unwrap_or_default();
+    word == "start-host"
+        || (!event.is_empty() && event.bytes().all(|b| b.is_ascii_lowercase() || b == b'-'))
 }
 
 pub fn run(vmid: Vmid, phase: &str) -> ExitCode {
@@ -32,15 +36,30 @@ pub fn run(vmid: Vmid, phase: &str) -> ExitCode {
         "pre-stop" => chain(vmid, phase),
         "post-stop" => post_stop(vmid),
         // A later Proxmox may add phases.
-        _ => tell(vmid, Ok(format!("needs nothing in the phase {phase}, which this version does not know"))),
+        _ => tell(
+            vmid,
+            Ok(format!(
+                "needs nothing in the phase {phase}, which this version does not know"
+            )),
+        ),
     };
-    if fine { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    if fine {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    }
 }
 
 /// Writes to syslog, and returns the same for the task log.
 fn log(vmid: Vmid, severity: Severity, headline: &str, findings: &[Finding]) -> String {
-    let lines: Vec<_> = report(headline, findings).iter().map(|line| for_log(line)).collect();
-    let details = lines.iter().skip(1).map(|line| format!("CT {vmid}: {}", line.trim()));
+    let lines: Vec<_> = report(headline, findings)
+        .iter()
+        .map(|line| for_log(line))
+        .collect();
+    let details = lines
+        .iter()
+        .skip(1)
+        .map(|line| format!("CT {vmid}: {}", line.trim()));
     syslog::write(severity, lines.first().cloned().into_iter().chain(details));
     format!("agentguard: {}\n", lines.join("\n"))
 }
@@ -51,7 +70,11 @@ fn say(vmid: Vmid, severity: Severity, headline: &str, findings: &[Finding]) {
 }
 
 fn gravest(findings: &[Finding]) -> Severity {
-    findings.iter().map(|finding| finding.severity).min().unwrap_or(Severity::Note)
+    findings
+        .iter()
+        .map(|finding| finding.severity)
+        .min()
+        .unwrap_or(Severity::Note)
 }
 
 /// Whatever keeps agentguard from judging refuses the start.
@@ -81,12 +104,21 @@ fn mail_if_under_ha(vmid: Vmid, findings: &[Finding]) {
 fn pre_start(vmid: Vmid) -> bool {
     let findings = lifecycle::pre_start(vmid).unwrap_or_else(|error| failure(vmid, &error));
     let starts = Verdict::of(&findings) == Verdict::Start;
-    let headline = if starts { format!("CT {vmid} may start") } else { refusal(vmid) };
+    let headline = if starts {
+        format!("CT {vmid} may start")
+    } else {
+        refusal(vmid)
+    };
     // Notes would bury the reasons.
-    let findings: Vec<_> =
-        findings.into_iter().filter(|finding| starts || finding.severity != Severity::Note).collect();
+    let findings: Vec<_> = findings
+        .into_iter()
+        .filter(|finding| starts || finding.severity != Severity::Note)
+        .collect();
     say(vmid, gravest(&findings), &headline, &findings);
-    if let Some(taken) = findings.iter().find(|finding| finding.id == Id::SnapshotTaken) {
+    if let Some(taken) = findings
+        .iter()
+        .find(|finding| finding.id == Id::SnapshotTaken)
+    {
         journal::record(vmid, Kind::Snapshot, &taken.message);
     }
     if !starts {
@@ -97,16 +129,24 @@ fn pre_start(vmid: Vmid) -> bool {
 }
 
 fn start_host(vmid: Vmid) -> bool {
-    let init = std::env::var("LXC_PID").ok().and_then(|pid| Init::of(pid.parse().ok()?));
+    let init = std::env::var("LXC_PID")
+        .ok()
+        .and_then(|pid| Init::of(pid.parse().ok()?));
     let has_task_log = records::is_starting(vmid);
-    let outcome =
-        init.context("LXC did not name its first process").and_then(|init| lifecycle::start_host(vmid, init));
-    let Some(mut findings) = outcome.unwrap_or_else(|error| Some(failure(vmid, &error))) else { return true };
+    let outcome = init
+        .context("LXC did not name its first process")
+        .and_then(|init| lifecycle::start_host(vmid, init));
+    let Some(mut findings) = outcome.unwrap_or_else(|error| Some(failure(vmid, &error))) else {
+        return true;
+    };
     if Verdict::of(&findings) == Verdict::Refuse {
         findings.retain(Finding::refuses);
         journal::record(vmid, Kind::Refusal, &reasons(&findings));
         if !has_task_log {
-            let line = format!("CT {vmid}: refused to start, and stays down: {}", reasons(&findings));
+            let line = format!(
+                "CT {vmid}: refused to start, and stays down: {}",
+                reasons(&findings)
+            );
             mail::post(&format!("ct{vmid}-refused"), &line);
         } else {
             mail_if_under_ha(vmid, &findings);
@@ -123,10 +163,17 @@ fn start_host(vmid: Vmid) -> bool {
         &format!("CT {vmid} passed the checks of its process and its filter"),
         &findings,
     );
-    let warnings =
-        findings.iter().filter(|finding| finding.severity == Severity::Warn).flat_map(Finding::lines);
+    let warnings = findings
+        .iter()
+        .filter(|finding| finding.severity == Severity::Warn)
+        .flat_map(Finding::lines);
     let text: String = warnings
-        .map(|line| format!("agentguard: {}\n", for_log(line.trim_start_matches("warning: "))))
+        .map(|line| {
+            format!(
+                "agentguard: {}\n",
+                for_log(line.trim_start_matches("warning: "))
+            )
+        })
         .collect();
     if !text.is_empty() {
         let _ = lxc::add_task_warnings(vmid, &text);
@@ -137,7 +184,12 @@ fn start_host(vmid: Vmid) -> bool {
 fn tell(vmid: Vmid, outcome: Result<String>) -> bool {
     match &outcome {
         Ok(text) => say(vmid, Severity::Note, &format!("CT {vmid} {text}"), &[]),
-        Err(error) => say(vmid, Severity::Refuse, &format!("CT {vmid}: {error:#}"), &[]),
+        Err(error) => say(
+            vmid,
+            Severity::Refuse,
+            &format!("CT {vmid}: {error:#}"),
+            &[],
+        ),
     }
     outcome.is_ok()
 }
@@ -157,5 +209,8 @@ fn post_start(vmid: Vmid) -> bool {
 fn post_stop(vmid: Vmid) -> bool {
     // First, because a broken policy leaves only the saved state to name the script.
     let chained = chain(vmid, "post-stop");
-    tell(vmid, lifecycle::post_stop(vmid).map(|blocked| format!("stopped; {blocked}"))) && chained
+    tell(
+        vmid,
+        lifecycle::post_stop(vmid).map(|blocked| format!("stopped; {blocked}")),
+    ) && chained
 }

@@ -22,7 +22,12 @@ pub struct Approved {
 
 impl Approved {
     fn new(assessment: &Assessment) -> Self {
-        let Assessment { identity, network, snapshots, .. } = assessment;
+        let Assessment {
+            identity,
+            network,
+            snapshots,
+            ..
+        } = assessment;
         Self {
             id: Some(identity.id),
             network: network.clone(),
@@ -63,19 +68,38 @@ fn unless_refused(assessment: Assessment) -> (Vec<Finding>, Option<Approved>) {
 }
 
 /// For `pre-start`.
-pub fn start(node: &Node, container: &Container, start: &StartFacts) -> (Vec<Finding>, Option<Approved>) {
+pub fn start(
+    node: &Node,
+    container: &Container,
+    start: &StartFacts,
+) -> (Vec<Finding>, Option<Approved>) {
     let mut assessment = Assessment::of_start(node, container, &container.config.current, start);
     // It was called, so it is the hookscript, under whatever name the admin linked or wrapped it.
-    assessment.findings.retain(|finding| !matches!(finding.id, Id::Unguarded | Id::MarkOnly));
+    assessment
+        .findings
+        .retain(|finding| !matches!(finding.id, Id::Unguarded | Id::MarkOnly));
     unless_refused(assessment)
 }
 
 /// For `start-host`, when the process exists and init has not run.
-pub fn boot(node: &Node, container: &Container, process: &Process) -> (Vec<Finding>, Option<Approved>) {
+pub fn boot(
+    node: &Node,
+    container: &Container,
+    process: &Process,
+) -> (Vec<Finding>, Option<Approved>) {
     let mut assessment = Assessment::of_isolation(node, container, &container.config.current);
-    let Assessment { findings, identity, network, .. } = &mut assessment;
+    let Assessment {
+        findings,
+        identity,
+        network,
+        ..
+    } = &mut assessment;
     if !findings.iter().any(Finding::refuses) {
-        findings.extend(process::judge(container.vmid, process, &identity.policy.waive));
+        findings.extend(process::judge(
+            container.vmid,
+            process,
+            &identity.policy.waive,
+        ));
         findings.extend(process::judge_links(network, process));
     }
     unless_refused(assessment)
@@ -88,13 +112,19 @@ pub fn enable(
     process: Option<&Process>,
 ) -> (Vec<Finding>, Option<Approved>) {
     let mut assessment = Assessment::of_isolation(node, container, &container.config.current);
-    let Assessment { findings, identity, .. } = &mut assessment;
+    let Assessment {
+        findings, identity, ..
+    } = &mut assessment;
     // This command is how the admin accepts a copy, or replaces a damaged mark.
     findings.retain(|finding| !matches!(finding.id, Id::Clone | Id::Mark));
     if let Some(process) = process
         && !findings.iter().any(Finding::refuses)
     {
-        findings.extend(process::judge(container.vmid, process, &identity.policy.waive));
+        findings.extend(process::judge(
+            container.vmid,
+            process,
+            &identity.policy.waive,
+        ));
     }
     unless_refused(assessment)
 }
@@ -109,17 +139,27 @@ pub fn change(node: &Node, container: &Container, revoked: &[Opening]) -> (Vec<F
     }
 
     approved.id = assessment.identity.known_id();
-    approved.chain = container.in_force.as_ref().and_then(|rules| rules.chain.clone());
+    approved.chain = container
+        .in_force
+        .as_ref()
+        .and_then(|rules| rules.chain.clone());
     approved.network = match &container.in_force {
         Some(rules) if !container.is_quarantined => rules.plan.clone(),
         _ => assessment.network.without_nics(),
     };
     for opening in revoked {
-        let names = if let Opening::Name(entry) = opening { node.policy.expand(entry) } else { Vec::new() };
+        let names = if let Opening::Name(entry) = opening {
+            node.policy.expand(entry)
+        } else {
+            Vec::new()
+        };
         opening.close_in(&mut approved.network, &names);
     }
 
-    let is_narrowed = container.in_force.as_ref().is_some_and(|rules| rules.plan != approved.network);
+    let is_narrowed = container
+        .in_force
+        .as_ref()
+        .is_some_and(|rules| rules.plan != approved.network);
     let must_write = container.is_quarantined || (is_narrowed && container.mark.is_ok());
     approved.mark = must_write.then(|| unaccepted_mark(container, approved.id));
     (assessment.findings, approved)
@@ -138,7 +178,10 @@ pub fn naming(node: &Node, container: &Container) -> Approved {
 /// For a copy that has not started yet. It gets an id, and its first start still compares it with its source.
 pub fn only_naming(node: &Node, container: &Container) -> Approved {
     let approved = naming(node, container);
-    Approved { mark: Some(unaccepted_mark(container, approved.id)), ..approved }
+    Approved {
+        mark: Some(unaccepted_mark(container, approved.id)),
+        ..approved
+    }
 }
 
 /// What the old mark says stays, so that a copy is still known for one.
@@ -168,7 +211,13 @@ mod tests {
     #[test]
     fn a_refused_start_has_no_plan() {
         let approves = |config: &str, policy: &str| {
-            start(&node(policy), &container(&format!("{GUARDED}{config}"), ""), &start_facts()).1.is_some()
+            start(
+                &node(policy),
+                &container(&format!("{GUARDED}{config}"), ""),
+                &start_facts(),
+            )
+            .1
+            .is_some()
         };
         assert!(approves("", ""));
         assert!(!approves("unprivileged: 0\n", "") && !approves("", BROKEN));
@@ -176,7 +225,11 @@ mod tests {
 
     #[test]
     fn a_process_that_is_not_what_the_config_says_has_no_plan() {
-        let (findings, approved) = boot(&node(""), &container(GUARDED, OWN_MARK), &Process::default());
+        let (findings, approved) = boot(
+            &node(""),
+            &container(GUARDED, OWN_MARK),
+            &Process::default(),
+        );
         assert_eq!(ids(&findings), ["privileged"]);
         assert!(approved.is_none());
     }
@@ -194,13 +247,23 @@ mod tests {
         let policy = "[defaults]\negress = 'allowlist'\nallow = ['10.0.0.1', '10.0.0.2']\ndomains = ['@codex', 'a.example']";
         let container = running(policy);
         let (_, kept) = change(&node(BROKEN), &container, &[]);
-        assert_eq!((kept.network, kept.mark), (container.in_force.clone().unwrap().plan, None));
+        assert_eq!(
+            (kept.network, kept.mark),
+            (container.in_force.clone().unwrap().plan, None)
+        );
 
-        let revoked =
-            ["10.0.0.1".parse().unwrap(), "@codex".parse().unwrap(), Opening::Inbound("22".parse().unwrap())];
+        let revoked = [
+            "10.0.0.1".parse().unwrap(),
+            "@codex".parse().unwrap(),
+            Opening::Inbound("22".parse().unwrap()),
+        ];
         let (_, Approved { network, mark, .. }) = change(&node(BROKEN), &container, &revoked);
         assert_eq!(
-            [join(network.allow), join(network.domains), join(network.inbound)],
+            [
+                join(network.allow),
+                join(network.domains),
+                join(network.inbound)
+            ],
             ["10.0.0.2", "a.example", ""]
         );
         assert_eq!(mark.unwrap().id, Some(id(1)));
@@ -209,16 +272,31 @@ mod tests {
     #[test]
     fn a_quarantine_cuts_whatever_the_policy_says() {
         for policy in ["", BROKEN, "not TOML"] {
-            let (_, approved) =
-                change(&node(policy), &Container { is_quarantined: true, ..running("") }, &[]);
-            assert!(approved.network.nics.is_empty() && approved.mark.unwrap().quarantined, "{policy}");
+            let (_, approved) = change(
+                &node(policy),
+                &Container {
+                    is_quarantined: true,
+                    ..running("")
+                },
+                &[],
+            );
+            assert!(
+                approved.network.nics.is_empty() && approved.mark.unwrap().quarantined,
+                "{policy}"
+            );
         }
     }
 
     #[test]
     fn a_quarantine_does_not_accept_a_copy() {
-        let copy = Container { is_quarantined: true, ..container(GUARDED, COPY) };
+        let copy = Container {
+            is_quarantined: true,
+            ..container(GUARDED, COPY)
+        };
         let mark = change(&node(""), &copy, &[]).1.mark.unwrap();
-        assert_eq!((mark.vmid.to_string(), mark.egress), ("100".into(), Egress::None));
+        assert_eq!(
+            (mark.vmid.to_string(), mark.egress),
+            ("100".into(), Egress::None)
+        );
     }
 }

@@ -6,7 +6,8 @@ use super::facts::{Container, LockoutFacts, Node, StartFacts};
 use super::identity::{self, Identity};
 use super::room::{self, Usages};
 use super::{
-    doubts, guest_firewall, health, isolation, lockout, network, remedies, snapshots, stray_lines, truncation,
+    doubts, guest_firewall, health, isolation, lockout, network, remedies, snapshots, stray_lines,
+    truncation,
 };
 use crate::model::facts::{SERVICE, firewall_file};
 use crate::model::finding::{Finding, Id};
@@ -30,7 +31,12 @@ pub fn spoils_plan(finding: &Finding) -> bool {
     finding.refuses()
         && matches!(
             finding.id,
-            Id::Policy | Id::PolicyTruncated | Id::Hostname | Id::UnknownOwner | Id::Clone | Id::Mark
+            Id::Policy
+                | Id::PolicyTruncated
+                | Id::Hostname
+                | Id::UnknownOwner
+                | Id::Clone
+                | Id::Mark
         )
 }
 
@@ -41,7 +47,11 @@ impl Assessment {
 
     /// `VMID.fw` as it would be written.
     pub fn firewall_file(&self, container: &Container) -> Vec<u8> {
-        with_guard(container.firewall.as_deref(), &self.network, &self.identity.mark(&self.network))
+        with_guard(
+            container.firewall.as_deref(),
+            &self.network,
+            &self.identity.mark(&self.network),
+        )
     }
 
     /// Only what decides the rules: the policy, whose container this is, and its NICs.
@@ -59,7 +69,11 @@ impl Assessment {
             around: &node.around,
             ovs_bridges: &container.ovs_bridges,
             // Without the service, nothing would correct the lease of an earlier run.
-            leases: if node.service_is_up || container.in_force.is_some() { &container.leases } else { &[] },
+            leases: if node.service_is_up || container.in_force.is_some() {
+                &container.leases
+            } else {
+                &[]
+            },
             follows_leases: node.service_is_up,
         });
         if !identity.errors.is_empty() {
@@ -76,11 +90,19 @@ impl Assessment {
             network.local = Net::outermost(network.local.iter().chain(&rules.plan.local).copied());
         }
         if container.is_quarantined {
-            network = NetworkPlan { quarantined: true, ..network.without_nics() };
+            network = NetworkPlan {
+                quarantined: true,
+                ..network.without_nics()
+            };
             let finding = Finding::warn(Id::Quarantined, "it is quarantined, so it has no network");
             findings.push(finding.fix(format!("agentguard release {vmid}")));
         }
-        Self { findings, identity, network, snapshots: SnapshotPlan::default() }
+        Self {
+            findings,
+            identity,
+            network,
+            snapshots: SnapshotPlan::default(),
+        }
     }
 
     /// What must hold on every kind of start. A reboot from inside applies pending changes, so they count too.
@@ -93,7 +115,10 @@ impl Assessment {
         if next != *section {
             more.extend(isolation::judge(node, vmid, &next, waivers));
             more.extend(
-                Self::of_network(node, container, &next).findings.into_iter().filter(Finding::refuses),
+                Self::of_network(node, container, &next)
+                    .findings
+                    .into_iter()
+                    .filter(Finding::refuses),
             );
         }
         more.extend(isolation::unreadable_lines(vmid, &container.config));
@@ -107,20 +132,41 @@ impl Assessment {
     }
 
     /// Everything that `pre-start` checks and plans.
-    pub fn of_start(node: &Node, container: &Container, section: &Section, start: &StartFacts) -> Self {
+    pub fn of_start(
+        node: &Node,
+        container: &Container,
+        section: &Section,
+        start: &StartFacts,
+    ) -> Self {
         let vmid = container.vmid;
         let mut assessment = Self::of_isolation(node, container, section);
         let file = assessment.firewall_file(container);
-        let Self { findings, identity, network, .. } = &mut assessment;
+        let Self {
+            findings,
+            identity,
+            network,
+            ..
+        } = &mut assessment;
         findings.extend(obstacles(start, identity));
-        findings.extend(stray_lines::judge(vmid, &container.config, &identity.policy.waive));
+        findings.extend(stray_lines::judge(
+            vmid,
+            &container.config,
+            &identity.policy.waive,
+        ));
         if file.len() > MAX_SIZE {
             let message = "with agentguard's rules its firewall file would be larger than 1 MiB";
             let finding = Finding::refuse(Id::FirewallSize, message).at(firewall_file(vmid), None);
-            findings.push(finding.fix("remove rules from it, or entries from `allow` and `inbound`"));
+            findings
+                .push(finding.fix("remove rules from it, or entries from `allow` and `inbound`"));
         }
-        findings.extend(judge_lockout(&start.lockout, node.policy.lockout_only_warns));
-        if let Ok(LockoutFacts { firewall, rules, .. }) = &start.lockout {
+        findings.extend(judge_lockout(
+            &start.lockout,
+            node.policy.lockout_only_warns,
+        ));
+        if let Ok(LockoutFacts {
+            firewall, rules, ..
+        }) = &start.lockout
+        {
             let guest = GuestFirewall::read_at(&firewall_file(vmid), &file, firewall);
             findings.extend(guest_firewall::judge(network, section, &guest, firewall));
             findings.extend(guest_firewall::layer_off(network, section, firewall, rules));
@@ -152,7 +198,9 @@ impl Assessment {
         if self.snapshots.take.is_none() {
             return;
         }
-        let Some(shortage) = room::shortage(section, usages) else { return };
+        let Some(shortage) = room::shortage(section, usages) else {
+            return;
+        };
         let mode = self.identity.policy.snapshots;
         let finding = health::room(container.vmid, &container.config, mode, &shortage, now);
         if finding.id == Id::Snapshot {
@@ -172,23 +220,41 @@ fn obstacles(start: &StartFacts, identity: &Identity) -> Vec<Finding> {
     if let Some(chain) = &identity.policy.chain
         && !start.chain_exists
     {
-        let finding = Finding::refuse(Id::Chain, format!("the chained hookscript {chain} does not exist"));
+        let finding = Finding::refuse(
+            Id::Chain,
+            format!("the chained hookscript {chain} does not exist"),
+        );
         let command = match identity.own_chain {
             Some(_) => remedies::set(identity.id.vmid, "--delete chain"),
             None => "agentguard set defaults --delete chain".into(),
         };
-        findings.push(finding.key("chain").fix(format!("put it back, or do without it: {command}")));
+        findings.push(
+            finding
+                .key("chain")
+                .fix(format!("put it back, or do without it: {command}")),
+        );
     }
     findings
 }
 
 fn judge_lockout(facts: &Result<LockoutFacts, String>, only_warns: bool) -> Vec<Finding> {
-    let LockoutFacts { firewall, admins, ssh_ports, .. } = match facts {
+    let LockoutFacts {
+        firewall,
+        admins,
+        ssh_ports,
+        ..
+    } = match facts {
         Ok(facts) => facts,
         Err(why) => {
-            let new = if only_warns { Finding::warn } else { Finding::refuse };
-            let finding =
-                new(Id::LockoutUnchecked, "cannot tell whether the datacenter firewall would lock you out");
+            let new = if only_warns {
+                Finding::warn
+            } else {
+                Finding::refuse
+            };
+            let finding = new(
+                Id::LockoutUnchecked,
+                "cannot tell whether the datacenter firewall would lock you out",
+            );
             return vec![finding.because(why).fix("repair that file")];
         }
     };
@@ -208,9 +274,14 @@ pub fn service_down(node: &Node, plan: &NetworkPlan) -> Option<Finding> {
     if node.service_is_up || !plan.is_served() {
         return None;
     }
-    let finding =
-        Finding::warn(Id::ServiceDown, "no name will resolve, and it will reach nothing new on the internet")
-            .because(format!("egress = \"{}\" needs {SERVICE}, which is not running", plan.egress));
+    let finding = Finding::warn(
+        Id::ServiceDown,
+        "no name will resolve, and it will reach nothing new on the internet",
+    )
+    .because(format!(
+        "egress = \"{}\" needs {SERVICE}, which is not running",
+        plan.egress
+    ));
     Some(finding.fix(format!("systemctl start {SERVICE}")))
 }
 
@@ -231,12 +302,42 @@ mod tests {
     #[test]
     fn each_obstacle_on_the_node_refuses() {
         let chain = "[defaults]\nchain = 'local:snippets/mine.sh'";
-        let unreadable = || StartFacts { lockout: Err("no such file".into()), ..start_facts() };
+        let unreadable = || StartFacts {
+            lockout: Err("no such file".into()),
+            ..start_facts()
+        };
         assert!(refusals("", chain, &start_facts()).is_empty());
-        assert_eq!(refusals("", chain, &StartFacts { chain_exists: false, ..start_facts() }), ["chain"]);
-        assert_eq!(refusals("", "", &StartFacts { has_quorum: false, ..start_facts() }), ["no-quorum"]);
         assert_eq!(
-            refusals("", "", &StartFacts { missing_hook_file: Some("x"), ..start_facts() }),
+            refusals(
+                "",
+                chain,
+                &StartFacts {
+                    chain_exists: false,
+                    ..start_facts()
+                }
+            ),
+            ["chain"]
+        );
+        assert_eq!(
+            refusals(
+                "",
+                "",
+                &StartFacts {
+                    has_quorum: false,
+                    ..start_facts()
+                }
+            ),
+            ["no-quorum"]
+        );
+        assert_eq!(
+            refusals(
+                "",
+                "",
+                &StartFacts {
+                    missing_hook_file: Some("x"),
+                    ..start_facts()
+                }
+            ),
             ["lxc-hook"]
         );
         assert_eq!(refusals("", "", &unreadable()), ["lockout-unchecked"]);
@@ -246,13 +347,19 @@ mod tests {
     #[test]
     fn a_pending_change_refuses_once() {
         let config = "mp0: /srv,mp=/srv\n[pve:pending]\nnet1: name=eth1,bridge=vmbr0\n";
-        assert_eq!(refusals(config, "[defaults]\nsnapshots = 'off'", &start_facts()), ["bind-mount", "nic"]);
+        assert_eq!(
+            refusals(config, "[defaults]\nsnapshots = 'off'", &start_facts()),
+            ["bind-mount", "nic"]
+        );
     }
 
     #[test]
     fn egress_by_name_warns_while_the_service_is_down() {
         let container = container(GUARDED, OWN_MARK);
-        let node = Node { service_is_up: false, ..node("[defaults]\negress = 'learn'") };
+        let node = Node {
+            service_is_up: false,
+            ..node("[defaults]\negress = 'learn'")
+        };
         let assessment = Assessment::of_isolation(&node, &container, &container.config.current);
         assert_eq!(ids(&assessment.findings), ["service-down"]);
     }
@@ -261,8 +368,11 @@ mod tests {
     fn a_server_whose_name_stops_resolving_stays_local() {
         let container = running("[defaults]\ndeny = ['203.0.113.7']");
         let mut node = node("");
-        let local =
-            |node: &Node| Assessment::of_network(node, &container, &container.config.current).network.local;
+        let local = |node: &Node| {
+            Assessment::of_network(node, &container, &container.config.current)
+                .network
+                .local
+        };
         assert_eq!(local(&node), []);
         node.around.unresolved.push("nas".into());
         assert_eq!(local(&node), ["203.0.113.7".parse().unwrap()]);

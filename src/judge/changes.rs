@@ -47,8 +47,12 @@ const NOISY_NAMES: &[&str] = &[
 const OF_PACKAGES: &[&str] = &["/var/lib/dpkg", "/var/lib/ucf", "/lib/apk/db"];
 
 fn name_matches(pattern: &str, name: &str) -> bool {
-    let Some((head, tail)) = pattern.split_once('*') else { return pattern == name };
-    let Some(rest) = name.strip_prefix(head) else { return false };
+    let Some((head, tail)) = pattern.split_once('*') else {
+        return pattern == name;
+    };
+    let Some(rest) = name.strip_prefix(head) else {
+        return false;
+    };
     match tail.strip_suffix('*') {
         Some(middle) => rest.contains(middle),
         None => rest.ends_with(tail),
@@ -57,14 +61,18 @@ fn name_matches(pattern: &str, name: &str) -> bool {
 
 fn starts_with(names: &[&str], pattern: &str) -> bool {
     let mut names = names.iter();
-    pattern.split('/').all(|part| names.next().is_some_and(|name| name_matches(part, name)))
+    pattern
+        .split('/')
+        .all(|part| names.next().is_some_and(|name| name_matches(part, name)))
 }
 
 fn matches_any(names: &[&str], patterns: &[&str]) -> bool {
-    patterns.iter().any(|pattern| match pattern.strip_prefix('/') {
-        Some(rooted) => starts_with(names, rooted),
-        None => (0..names.len()).any(|at| starts_with(&names[at..], pattern)),
-    })
+    patterns
+        .iter()
+        .any(|pattern| match pattern.strip_prefix('/') {
+            Some(rooted) => starts_with(names, rooted),
+            None => (0..names.len()).any(|at| starts_with(&names[at..], pattern)),
+        })
 }
 
 pub struct Subject<'a> {
@@ -82,11 +90,19 @@ pub struct Subject<'a> {
 }
 
 pub fn area(subject: &Subject) -> Area {
-    let names: Vec<_> = subject.path.split('/').filter(|name| !name.is_empty()).collect();
-    let in_git = names.iter().position(|name| *name == ".git").map(|at| &names[at + 1..]);
+    let names: Vec<_> = subject
+        .path
+        .split('/')
+        .filter(|name| !name.is_empty())
+        .collect();
+    let in_git = names
+        .iter()
+        .position(|name| *name == ".git")
+        .map(|at| &names[at + 1..]);
     let is_sample = subject.path.ends_with(".sample") && names.contains(&"hooks");
     let is_of_submodule = in_git.is_some_and(|rest| {
-        rest.first() == Some(&"modules") && (rest.contains(&"hooks") || rest.last() == Some(&"config"))
+        rest.first() == Some(&"modules")
+            && (rest.contains(&"hooks") || rest.last() == Some(&"config"))
     });
     let starts_up = subject.kind != FileKind::Directory
         && !is_sample
@@ -95,9 +111,13 @@ pub fn area(subject: &Subject) -> Area {
         return Area::Startup;
     }
     if let Some(rest) = in_git {
-        let is_ref =
-            matches!(rest, ["HEAD" | "packed-refs"] | ["refs", ..]) && subject.kind != FileKind::Directory;
-        return if is_ref || rest.is_empty() { Area::Repository } else { Area::Noise };
+        let is_ref = matches!(rest, ["HEAD" | "packed-refs"] | ["refs", ..])
+            && subject.kind != FileKind::Directory;
+        return if is_ref || rest.is_empty() {
+            Area::Repository
+        } else {
+            Area::Noise
+        };
     }
     // A repository under /tmp is somebody's work.
     let is_in_noisy_place = !subject.is_in_repository && matches_any(&names, NOISY_PLACES);
@@ -137,8 +157,14 @@ mod tests {
                 "/etc/cron.d/x /home/a/.ssh/authorized_keys2 /srv/app/.git/hooks/pre-commit /srv/x.git/config \
                  /srv/app/.git/modules/a/b/config /usr/lib/systemd/system/x.service /tmp/.bashrc /etc/sudoers.d/a",
             ),
-            (Area::Repository, "/srv/app/main.rs /srv/app/.git/refs/heads/config /tmp/app/a"),
-            (Area::Other, "/etc/hosts /home/a/tmp/x /var/logs /usr/local/bin/ls /srv/etc/crontab"),
+            (
+                Area::Repository,
+                "/srv/app/main.rs /srv/app/.git/refs/heads/config /tmp/app/a",
+            ),
+            (
+                Area::Other,
+                "/etc/hosts /home/a/tmp/x /var/logs /usr/local/bin/ls /srv/etc/crontab",
+            ),
             (Area::Package, "/var/lib/dpkg/status"),
             (
                 Area::Noise,
@@ -153,8 +179,26 @@ mod tests {
 
     #[test]
     fn neither_a_cache_nor_a_package_hides_what_matters() {
-        assert_eq!(area(&Subject { is_privileged: true, ..subject("/var/cache/sh") }), Area::Startup);
-        assert_eq!(area(&Subject { is_packaged: true, ..subject("/etc/cron.d/x") }), Area::Startup);
-        assert_eq!(area(&Subject { is_input: true, ..subject("/tmp/work/.cache/a") }), Area::Other);
+        assert_eq!(
+            area(&Subject {
+                is_privileged: true,
+                ..subject("/var/cache/sh")
+            }),
+            Area::Startup
+        );
+        assert_eq!(
+            area(&Subject {
+                is_packaged: true,
+                ..subject("/etc/cron.d/x")
+            }),
+            Area::Startup
+        );
+        assert_eq!(
+            area(&Subject {
+                is_input: true,
+                ..subject("/tmp/work/.cache/a")
+            }),
+            Area::Other
+        );
     }
 }

@@ -20,9 +20,15 @@ pub struct CopyIdentity {
 }
 
 fn mac_prefix(datacenter_cfg: &str) -> Vec<u8> {
-    let configured = datacenter_cfg.lines().rev().find_map(|line| line.strip_prefix("mac_prefix:"));
+    let configured = datacenter_cfg
+        .lines()
+        .rev()
+        .find_map(|line| line.strip_prefix("mac_prefix:"));
     let octets = configured.unwrap_or(DEFAULT_PREFIX).trim().split(':');
-    octets.map_while(|octet| u8::from_str_radix(octet, 16).ok()).take(3).collect()
+    octets
+        .map_while(|octet| u8::from_str_radix(octet, 16).ok())
+        .take(3)
+        .collect()
 }
 
 impl CopyIdentity {
@@ -34,16 +40,25 @@ impl CopyIdentity {
         reserved: &BTreeSet<u32>,
         taken: &BTreeSet<Mac>,
     ) -> Option<Self> {
-        let identity = |slot| Self { slot, seed: seed.into(), prefix: mac_prefix(datacenter_cfg) };
+        let identity = |slot| Self {
+            slot,
+            seed: seed.into(),
+            prefix: mac_prefix(datacenter_cfg),
+        };
         let is_free = |identity: &Self| {
             (0..MAX_NICS).all(|nic| identity.mac(nic).is_some_and(|mac| !taken.contains(&mac)))
         };
-        (0..100_000).filter(|slot| !reserved.contains(slot)).map(identity).find(is_free)
+        (0..100_000)
+            .filter(|slot| !reserved.contains(slot))
+            .map(identity)
+            .find(is_free)
     }
 
     pub fn mac(&self, nic: u8) -> Option<Mac> {
         let mut octets =
-            sha1_smol::Sha1::from(format!("agentguard {} {} {nic}", self.seed, self.slot)).digest().bytes();
+            sha1_smol::Sha1::from(format!("agentguard {} {} {nic}", self.seed, self.slot))
+                .digest()
+                .bytes();
         // Without a prefix, the address is a locally administered one.
         octets[0] = 0x02;
         octets[..self.prefix.len()].copy_from_slice(&self.prefix);
@@ -56,7 +71,10 @@ mod tests {
     use super::*;
 
     fn first_free(seed: &str, reserved: &[u32], taken: &[Mac]) -> CopyIdentity {
-        let (reserved, taken) = (reserved.iter().copied().collect(), taken.iter().copied().collect());
+        let (reserved, taken) = (
+            reserved.iter().copied().collect(),
+            taken.iter().copied().collect(),
+        );
         CopyIdentity::first_free(seed, "", &reserved, &taken).unwrap()
     }
 
@@ -72,7 +90,8 @@ mod tests {
     #[test]
     fn the_datacenters_prefix_applies() {
         let mac = |config| {
-            let identity = CopyIdentity::first_free("pve1", config, &BTreeSet::new(), &BTreeSet::new());
+            let identity =
+                CopyIdentity::first_free("pve1", config, &BTreeSet::new(), &BTreeSet::new());
             identity.unwrap().mac(0).unwrap().to_string()
         };
         assert!(mac("").starts_with("bc:24:11:"));

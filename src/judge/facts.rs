@@ -59,7 +59,9 @@ pub fn has_hookscript(section: &Section) -> bool {
 impl Container {
     /// `hooks/start-host` must agree. `tests/fixtures/guarded.tsv` holds both to the same answers.
     pub fn is_guarded(&self) -> bool {
-        self.mark != Ok(None) || has_hookscript(&self.config.current) || has_hookscript(&self.config.pending)
+        self.mark != Ok(None)
+            || has_hookscript(&self.config.current)
+            || has_hookscript(&self.config.pending)
     }
 
     pub fn readable_mark(&self) -> Option<&Mark> {

@@ -15,16 +15,18 @@ pub struct Forwarding {
     pub iptables_legacy: String,
 }
 
-const DOCKER: &str =
-    "Docker sets that policy at each start, unless /etc/docker/daemon.json has \"ip-forward-no-drop\": true";
+const DOCKER: &str = "Docker sets that policy at each start, unless /etc/docker/daemon.json has \"ip-forward-no-drop\": true";
 
 /// Whether a rule accepts packets by this interface's name, or by a wildcard for it.
 fn accepts(rules: &str, interface: &str) -> bool {
     let names_it = |word: &str| {
         let word = word.trim_matches(['"', ',']);
-        word.strip_suffix(['*', '+']).map_or(word == interface, |stem| interface.starts_with(stem))
+        word.strip_suffix(['*', '+'])
+            .map_or(word == interface, |stem| interface.starts_with(stem))
     };
-    let accepting = rules.lines().filter(|rule| rule.contains(" accept") || rule.contains("-j ACCEPT"));
+    let accepting = rules
+        .lines()
+        .filter(|rule| rule.contains(" accept") || rule.contains("-j ACCEPT"));
     accepting.flat_map(str::split_whitespace).any(names_it)
 }
 
@@ -65,7 +67,8 @@ pub fn foreign_drops(forwarding: &Forwarding, nic: &Nic, around: &Surroundings) 
         if rules.contains("DOCKER") {
             because = format!("{because}; {DOCKER}");
         }
-        let message = format!("another firewall on the node drops forwarded packets of {bridge}: {chain}");
+        let message =
+            format!("another firewall on the node drops forwarded packets of {bridge}: {chain}");
         Finding::warn(Id::ForwardDrop, message).because(because)
     };
     let lets_through = |rules: &str| interfaces.iter().all(|interface| accepts(rules, interface));
@@ -76,17 +79,24 @@ pub fn foreign_drops(forwarding: &Forwarding, nic: &Nic, around: &Surroundings) 
             continue;
         }
         let chain = place.join(" ");
-        let mut matches: Vec<_> = interfaces.iter().map(|name| format!("iifname \"{name}\"")).collect();
+        let mut matches: Vec<_> = interfaces
+            .iter()
+            .map(|name| format!("iifname \"{name}\""))
+            .collect();
         if routed {
             matches.push(format!("oifname \"{bridge}\""));
         }
-        let rules: Vec<_> = matches.iter().map(|rule| format!("add rule {chain} {rule} accept")).collect();
+        let rules: Vec<_> = matches
+            .iter()
+            .map(|rule| format!("add rule {chain} {rule} accept"))
+            .collect();
         findings.push(finding(&chain, table).fix(format!("nft {}", shell_word(&rules.join("; ")))));
     }
     let legacy = &forwarding.iptables_legacy;
     if legacy.lines().any(|line| line.starts_with(":FORWARD DROP")) && !lets_through(legacy) {
         // Proxmox's own rules hang in this chain, so an ACCEPT rule could get ahead of them.
-        findings.push(finding("FORWARD of iptables", legacy).fix("iptables-legacy -P FORWARD ACCEPT"));
+        findings
+            .push(finding("FORWARD of iptables", legacy).fix("iptables-legacy -P FORWARD ACCEPT"));
     }
     findings
 }
@@ -107,29 +117,48 @@ mod tests {
 
     fn fixes(forwarding: &Forwarding, config: &str) -> Vec<String> {
         let nic = Nic::parse(&Config::parse(config.as_bytes()).current.keys["net0"]).unwrap();
-        foreign_drops(forwarding, &nic, &home()).into_iter().filter_map(|finding| finding.fix).collect()
+        foreign_drops(forwarding, &nic, &home())
+            .into_iter()
+            .filter_map(|finding| finding.fix)
+            .collect()
     }
 
     #[test]
     fn a_bridged_nic_meets_the_chain_only_while_bridges_are_filtered() {
-        let mut forwarding =
-            Forwarding { nftables: table("iifname \"docker0\" accept"), ..Default::default() };
+        let mut forwarding = Forwarding {
+            nftables: table("iifname \"docker0\" accept"),
+            ..Default::default()
+        };
         assert_eq!(fixes(&forwarding, STATIC), [""; 0]);
         assert!(
-            fixes(&forwarding, &STATIC.replace("gw=192.168.1.1", "gw=192.168.1.5"))[0].contains("oifname")
+            fixes(
+                &forwarding,
+                &STATIC.replace("gw=192.168.1.1", "gw=192.168.1.5")
+            )[0]
+            .contains("oifname")
         );
         forwarding.filters_bridges = true;
-        assert_eq!(fixes(&forwarding, STATIC), ["nft 'add rule ip filter FORWARD iifname \"vmbr0\" accept'"]);
+        assert_eq!(
+            fixes(&forwarding, STATIC),
+            ["nft 'add rule ip filter FORWARD iifname \"vmbr0\" accept'"]
+        );
     }
 
     #[test]
     fn a_rule_for_the_bridge_ends_the_warning() {
         let nftables = table("iifname \"vmbr*\" accept");
-        let mut forwarding = Forwarding { filters_bridges: true, nftables, ..Default::default() };
+        let mut forwarding = Forwarding {
+            filters_bridges: true,
+            nftables,
+            ..Default::default()
+        };
         assert_eq!(fixes(&forwarding, STATIC), [""; 0]);
         assert!(fixes(&forwarding, &STATIC.replace("ip=", "firewall=1,ip="))[0].contains("fwbr*"));
         forwarding.iptables_legacy = "*filter\n:FORWARD DROP [0:0]\n".into();
-        assert_eq!(fixes(&forwarding, STATIC), ["iptables-legacy -P FORWARD ACCEPT"]);
+        assert_eq!(
+            fixes(&forwarding, STATIC),
+            ["iptables-legacy -P FORWARD ACCEPT"]
+        );
         forwarding.iptables_legacy += "-A DOCKER-USER -i vmbr0 -j ACCEPT\n";
         assert_eq!(fixes(&forwarding, STATIC), [""; 0]);
     }

@@ -23,11 +23,18 @@ use crate::pve::property::Nic;
 const MAX_SHOWN: usize = 10;
 
 pub fn is_ours(rule: &Rule) -> bool {
-    rule.comment.as_ref().is_some_and(|comment| comment.starts_with(TAG))
+    rule.comment
+        .as_ref()
+        .is_some_and(|comment| comment.starts_with(TAG))
 }
 
 /// Why Proxmox does not apply `VMID.fw`. Empty if it does. agentguard sets the file's own `enable`.
-pub fn why_off(vmid: Vmid, section: &Section, node: &NodeFirewall, rules: &ProxmoxRules) -> Vec<String> {
+pub fn why_off(
+    vmid: Vmid,
+    section: &Section,
+    node: &NodeFirewall,
+    rules: &ProxmoxRules,
+) -> Vec<String> {
     let mut off = Vec::new();
     if !node.enabled() {
         off.push("the datacenter firewall is off".into());
@@ -38,8 +45,12 @@ pub fn why_off(vmid: Vmid, section: &Section, node: &NodeFirewall, rules: &Proxm
         let Ok(nic) = Nic::parse(entry) else { continue };
         if !nic.firewall {
             off.push(format!("{} lacks firewall=1", entry.key));
-        } else if matches!(rules, ProxmoxRules::For(veths) if !veths.contains(&vmid.veth(nic.index))) {
-            off.push(format!("Proxmox has not loaded the rules for {} yet", entry.key));
+        } else if matches!(rules, ProxmoxRules::For(veths) if !veths.contains(&vmid.veth(nic.index)))
+        {
+            off.push(format!(
+                "Proxmox has not loaded the rules for {} yet",
+                entry.key
+            ));
         }
     }
     off
@@ -55,7 +66,10 @@ pub fn layer_off(
     if off.is_empty() || plan.nics.is_empty() {
         return None;
     }
-    let message = format!("the kernel rules confine it alone, without Proxmox's layer: {}", join(off));
+    let message = format!(
+        "the kernel rules confine it alone, without Proxmox's layer: {}",
+        join(off)
+    );
     Some(Finding::note(Id::ProxmoxLayerOff, message).at(firewall_file(plan.vmid), None))
 }
 
@@ -67,16 +81,22 @@ pub fn judge(
 ) -> Vec<Finding> {
     let vmid = plan.vmid;
     let mut findings = skipped_lines(guest.skipped());
-    let accepts =
-        guest.rules().filter(|rule| rule.enabled && rule.action == Action::Accept && !is_ours(rule));
-    for rule in accepts.filter(|rule| !can_take_effect(rule, plan)).take(MAX_SHOWN) {
-        let finding =
-            Finding::warn(Id::RuleWithoutEffect, format!("the rule `{}` cannot take effect", rule.text))
-                .at(&*rule.file, Some(rule.line))
-                .because(
-                    "rules in the Proxmox firewall can block more, but cannot allow what agentguard blocks",
-                )
-                .fix(remove_or_allow(&rule, plan));
+    let accepts = guest
+        .rules()
+        .filter(|rule| rule.enabled && rule.action == Action::Accept && !is_ours(rule));
+    for rule in accepts
+        .filter(|rule| !can_take_effect(rule, plan))
+        .take(MAX_SHOWN)
+    {
+        let finding = Finding::warn(
+            Id::RuleWithoutEffect,
+            format!("the rule `{}` cannot take effect", rule.text),
+        )
+        .at(&*rule.file, Some(rule.line))
+        .because(
+            "rules in the Proxmox firewall can block more, but cannot allow what agentguard blocks",
+        )
+        .fix(remove_or_allow(&rule, plan));
         findings.push(finding);
     }
     if node.backend() == Backend::Nftables {
@@ -91,7 +111,10 @@ fn remove_or_allow(rule: &Rule, plan: &NetworkPlan) -> String {
         None => remedies::delete_rule(&rule.file, &rule.text),
     };
     match allow_arguments(rule, plan) {
-        Some(arguments) => format!("{removal}\nor allow it: agentguard allow {} {arguments}", plan.vmid),
+        Some(arguments) => format!(
+            "{removal}\nor allow it: agentguard allow {} {arguments}",
+            plan.vmid
+        ),
         None => removal,
     }
 }
@@ -102,10 +125,18 @@ fn allow_arguments(rule: &Rule, plan: &NetworkPlan) -> Option<String> {
     if plan.quarantined || (rule.interface.is_some() && plan.nics.len() > 1) {
         return None;
     }
-    let nets = match if is_inbound { &rule.source } else { &rule.destination } {
+    let nets = match if is_inbound {
+        &rule.source
+    } else {
+        &rule.destination
+    } {
         Addresses::Only(set) => {
-            let ranges = set.ranges().filter_map(|(first, last)| ipv4(first).zip(ipv4(last)));
-            ranges.map(|(first, last)| unicast_net(first, last)).collect::<Option<_>>()?
+            let ranges = set
+                .ranges()
+                .filter_map(|(first, last)| ipv4(first).zip(ipv4(last)));
+            ranges
+                .map(|(first, last)| unicast_net(first, last))
+                .collect::<Option<_>>()?
         }
         Addresses::Any if is_inbound => vec![Net::ALL],
         _ => return None,
@@ -113,7 +144,11 @@ fn allow_arguments(rule: &Rule, plan: &NetworkPlan) -> Option<String> {
     let mut arguments = BTreeSet::new();
     for service in rule.services() {
         let protocol = match service.protocol {
-            Some(number) => Some(Protocol::BOTH.into_iter().find(|own| own.number() == number)?),
+            Some(number) => Some(
+                Protocol::BOTH
+                    .into_iter()
+                    .find(|own| own.number() == number)?,
+            ),
             None => None,
         };
         if service.source_ports.is_some() {
@@ -121,8 +156,9 @@ fn allow_arguments(rule: &Rule, plan: &NetworkPlan) -> Option<String> {
         }
         let ports = match &service.ports {
             Some(ranges) => {
-                let parsed =
-                    ranges.iter().map(|range| format!("{}-{}", range.start(), range.end()).parse().ok());
+                let parsed = ranges
+                    .iter()
+                    .map(|range| format!("{}-{}", range.start(), range.end()).parse().ok());
                 parsed.map(|ports| ports.map(Some)).collect::<Option<_>>()?
             }
             None => vec![None],
@@ -130,16 +166,27 @@ fn allow_arguments(rule: &Rule, plan: &NetworkPlan) -> Option<String> {
         for &net in &nets {
             for &ports in &ports {
                 arguments.insert(if is_inbound {
-                    let entry = Inbound { ports: ports?, protocol: protocol?, from: net };
+                    let entry = Inbound {
+                        ports: ports?,
+                        protocol: protocol?,
+                        from: net,
+                    };
                     format!("--inbound {}", shell_word(&entry.to_string()))
                 } else {
-                    AllowEntry { net, ports, protocol }.to_string()
+                    AllowEntry {
+                        net,
+                        ports,
+                        protocol,
+                    }
+                    .to_string()
                 });
             }
         }
     }
     let arguments: Vec<_> = arguments.into_iter().collect();
-    (1..=MAX_SHOWN).contains(&arguments.len()).then(|| arguments.join(" "))
+    (1..=MAX_SHOWN)
+        .contains(&arguments.len())
+        .then(|| arguments.join(" "))
 }
 
 fn unicast_net(first: Ipv4Addr, last: Ipv4Addr) -> Option<Net> {
@@ -158,10 +205,14 @@ fn stops_nftables(vmid: Vmid, section: &Section) -> impl Iterator<Item = Finding
         } else if entry.value.split(',').any(|part| part == "type=veth") {
             return None;
         } else {
-            format!("pct set {vmid} --{key} {}", shell_word(&format!("{},type=veth", entry.value)))
+            format!(
+                "pct set {vmid} --{key} {}",
+                shell_word(&format!("{},type=veth", entry.value))
+            )
         };
-        let message =
-            format!("proxmox-firewall cannot read {key}, and would stop updating this node's firewall");
+        let message = format!(
+            "proxmox-firewall cannot read {key}, and would stop updating this node's firewall"
+        );
         Some(
             Finding::refuse(Id::NicUnreadable, message)
                 .key(key)
@@ -173,24 +224,41 @@ fn stops_nftables(vmid: Vmid, section: &Section) -> impl Iterator<Item = Finding
 
 /// Whether the plan lets through anything that this rule accepts.
 fn can_take_effect(rule: &Rule, plan: &NetworkPlan) -> bool {
-    let peers = if rule.direction == Direction::In { &rule.source } else { &rule.destination };
+    let peers = if rule.direction == Direction::In {
+        &rule.source
+    } else {
+        &rule.destination
+    };
     let ranges: Vec<(Ipv4Addr, Ipv4Addr)> = match peers {
-        Addresses::Only(set) => {
-            set.ranges().filter_map(|(first, last)| ipv4(first).zip(ipv4(last))).collect()
-        }
+        Addresses::Only(set) => set
+            .ranges()
+            .filter_map(|(first, last)| ipv4(first).zip(ipv4(last)))
+            .collect(),
         Addresses::Any | Addresses::Unknown => vec![(Net::ALL.first(), Net::ALL.last())],
     };
     let opens = |allowed: AllowEntry| {
-        ranges.iter().any(|&(first, last)| first <= allowed.net.last() && allowed.net.first() <= last)
-            && rule.services().any(|service| shares_service(allowed, service))
+        ranges
+            .iter()
+            .any(|&(first, last)| first <= allowed.net.last() && allowed.net.first() <= last)
+            && rule
+                .services()
+                .any(|service| shares_service(allowed, service))
     };
     if rule.direction == Direction::In {
-        return plan.inbound.iter().any(|entry| opens(entry.as_allow_entry()));
+        return plan
+            .inbound
+            .iter()
+            .any(|entry| opens(entry.as_allow_entry()));
     }
     let is_local = |&(first, last): &(Ipv4Addr, Ipv4Addr)| {
-        plan.local_nets().any(|net| net.contains(first) && net.contains(last))
+        plan.local_nets()
+            .any(|net| net.contains(first) && net.contains(last))
     };
-    let dhcp_dns = plan.nics.iter().filter_map(|nic| plan.dhcp_resolver_net(nic)).map(AllowEntry::dns);
+    let dhcp_dns = plan
+        .nics
+        .iter()
+        .filter_map(|nic| plan.dhcp_resolver_net(nic))
+        .map(AllowEntry::dns);
     (plan.egress != Egress::None && !ranges.iter().all(is_local))
         || plan.openings().chain(dhcp_dns).any(opens)
 }
@@ -198,9 +266,9 @@ fn can_take_effect(rule: &Rule, plan: &NetworkPlan) -> bool {
 fn shares_service(allowed: AllowEntry, service: &Service) -> bool {
     let protocol = |own: Protocol| service.protocol.is_none_or(|number| number == own.number());
     let ports = match (allowed.ports, &service.ports) {
-        (Some(own), Some(ranges)) => {
-            ranges.iter().any(|range| *range.start() <= own.last() && own.first() <= *range.end())
-        }
+        (Some(own), Some(ranges)) => ranges
+            .iter()
+            .any(|range| *range.start() <= own.last() && own.first() <= *range.end()),
         _ => true,
     };
     allowed.is_whole() || (allowed.protocols().any(protocol) && ports)

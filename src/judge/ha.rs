@@ -9,16 +9,22 @@ const SILENT_AFTER: i64 = 60;
 
 /// The manager needs a round of 10 s to see the first request, and refuses the second until then.
 pub fn recovery(vmid: Vmid) -> String {
-    format!("ha-manager set {} --state disabled && sleep 20 && pct start {vmid}", service_id(vmid))
+    format!(
+        "ha-manager set {} --state disabled && sleep 20 && pct start {vmid}",
+        service_id(vmid)
+    )
 }
 
 pub fn failed(vmid: Vmid, resource: &Resource) -> Option<Finding> {
     resource.has_failed().then(|| {
-        Finding::warn(Id::HaError, "HA has given up on it, and keeps it in the state `error`")
-            .because(format!(
-                "a start or a stop failed; `agentguard check {vmid}` tells if it would be refused"
-            ))
-            .fix(recovery(vmid))
+        Finding::warn(
+            Id::HaError,
+            "HA has given up on it, and keeps it in the state `error`",
+        )
+        .because(format!(
+            "a start or a stop failed; `agentguard check {vmid}` tells if it would be refused"
+        ))
+        .fix(recovery(vmid))
     })
 }
 
@@ -29,19 +35,29 @@ pub fn keeps_running(resource: &Resource) -> bool {
 
 /// Why a rollback cannot begin: HA is at work on the container, or would not answer.
 pub fn obstacle(resource: &Resource, node: &str, runs: bool, now: i64) -> Option<Finding> {
-    let is_at_rest = matches!(resource.state(), "stopped" | "queued") && !resource.should_run && !runs;
+    let is_at_rest =
+        matches!(resource.state(), "stopped" | "queued") && !resource.should_run && !runs;
     if is_at_rest || resource.has_failed() {
         return None;
     }
     if now.saturating_sub(resource.manager_seen) > SILENT_AFTER {
         let finding = Finding::refuse(Id::HaBusy, "HA manages it, and HA's manager is not running");
-        return Some(finding.fix("systemctl start pve-ha-crm pve-ha-lrm\nthen see: ha-manager status"));
+        return Some(
+            finding.fix("systemctl start pve-ha-crm pve-ha-lrm\nthen see: ha-manager status"),
+        );
     }
     if resource.should_run && resource.runs_on() == Some(node) && runs {
         return None;
     }
-    let goal = if resource.should_run { "starting or moving" } else { "stopping or moving" };
-    let finding = Finding::refuse(Id::HaBusy, format!("HA is {goal} it (state `{}`)", resource.state()));
+    let goal = if resource.should_run {
+        "starting or moving"
+    } else {
+        "stopping or moving"
+    };
+    let finding = Finding::refuse(
+        Id::HaBusy,
+        format!("HA is {goal} it (state `{}`)", resource.state()),
+    );
     Some(finding.fix("try again when that is over; to see it: ha-manager status"))
 }
 
@@ -51,9 +67,22 @@ mod tests {
     use crate::pve::ha::Service;
 
     fn is_refused(should_run: bool, state: &str, runs: bool, age: i64) -> bool {
-        let service = Service { state: state.into(), node: "pve1".into(), running: runs.into() };
-        obstacle(&Resource { should_run, service: Some(service), manager_seen: 0 }, "pve1", runs, age)
-            .is_some()
+        let service = Service {
+            state: state.into(),
+            node: "pve1".into(),
+            running: runs.into(),
+        };
+        obstacle(
+            &Resource {
+                should_run,
+                service: Some(service),
+                manager_seen: 0,
+            },
+            "pve1",
+            runs,
+            age,
+        )
+        .is_some()
     }
 
     #[test]

@@ -78,15 +78,27 @@ struct Risk {
 }
 
 fn never(id: Id, what: impl Into<String>) -> Option<Risk> {
-    Some(Risk { id, what: what.into(), waivable: false })
+    Some(Risk {
+        id,
+        what: what.into(),
+        waivable: false,
+    })
 }
 
 fn unless_waived(id: Id, what: impl Into<String>) -> Option<Risk> {
-    Some(Risk { id, what: what.into(), waivable: true })
+    Some(Risk {
+        id,
+        what: what.into(),
+        waivable: true,
+    })
 }
 
 fn risk_of(entry: &Entry) -> Option<Risk> {
-    if entry.key.starts_with("lxc.") { raw_risk(entry) } else { ordinary_risk(entry) }
+    if entry.key.starts_with("lxc.") {
+        raw_risk(entry)
+    } else {
+        ordinary_risk(entry)
+    }
 }
 
 /// A NIC's properties, without those that `enable` and `pct set` add by themselves.
@@ -103,7 +115,10 @@ fn is_waived(entry: &Entry, risk: &Risk, waivers: &[Waiver]) -> bool {
             && waiver.key == entry.key
             && nic_properties(&waiver.value) == nic_properties(&entry.value)
     };
-    risk.waivable && waivers.iter().any(|waiver| waiver.matches(entry) || is_same_nic(waiver))
+    risk.waivable
+        && waivers
+            .iter()
+            .any(|waiver| waiver.matches(entry) || is_same_nic(waiver))
 }
 
 pub fn is_refused(entry: &Entry, waivers: &[Waiver]) -> bool {
@@ -121,7 +136,11 @@ pub fn judge(node: &Node, vmid: Vmid, section: &Section, waivers: &[Waiver]) -> 
         } else {
             Finding::refuse(risk.id, message).fix(fix(vmid, section, entry, &risk))
         };
-        findings.push(finding.key(&entry.key).at(config_file(vmid), Some(entry.line)));
+        findings.push(
+            finding
+                .key(&entry.key)
+                .at(config_file(vmid), Some(entry.line)),
+        );
     }
     findings
 }
@@ -129,12 +148,29 @@ pub fn judge(node: &Node, vmid: Vmid, section: &Section, waivers: &[Waiver]) -> 
 /// Lines that do not mean to Proxmox what they seem to.
 pub fn unreadable_lines(vmid: Vmid, config: &Config) -> Vec<Finding> {
     let report = |id: Id, lines: &[usize], what: &str, fix: &str| {
-        let message = format!("line {} of the container's config {what}", join(lines.iter().take(10)));
-        lines.first().map(|first| Finding::warn(id, message).at(config_file(vmid), Some(*first)).fix(fix))
+        let message = format!(
+            "line {} of the container's config {what}",
+            join(lines.iter().take(10))
+        );
+        lines.first().map(|first| {
+            Finding::warn(id, message)
+                .at(config_file(vmid), Some(*first))
+                .fix(fix)
+        })
     };
     let spelling = "write `key: value` in lower case, with no blank before it";
-    let dropped = report(Id::LineIgnored, &config.dropped, "is ignored by Proxmox", spelling);
-    let undecodable = report(Id::NotUtf8, &config.undecodable, "is not UTF-8", "retype the line");
+    let dropped = report(
+        Id::LineIgnored,
+        &config.dropped,
+        "is ignored by Proxmox",
+        spelling,
+    );
+    let undecodable = report(
+        Id::NotUtf8,
+        &config.undecodable,
+        "is not UTF-8",
+        "retype the line",
+    );
     dropped.into_iter().chain(undecodable).collect()
 }
 
@@ -143,7 +179,10 @@ fn privileged(node: &Node, vmid: Vmid, section: &Section) -> Option<Finding> {
         return None;
     }
     let line = section.keys.get("unprivileged").map(|entry| entry.line);
-    let finding = Finding::refuse(Id::Privileged, "it is privileged: root inside would be root on this node");
+    let finding = Finding::refuse(
+        Id::Privileged,
+        "it is privileged: root inside would be root on this node",
+    );
     Some(
         finding
             .key("unprivileged")
@@ -156,16 +195,26 @@ fn privileged(node: &Node, vmid: Vmid, section: &Section) -> Option<Finding> {
 /// How to take the risk out of the line, and leave the rest of it.
 fn removal(vmid: Vmid, section: &Section, entry: &Entry, risk: &Risk) -> String {
     let key = &entry.key;
-    let shares_line = section.entries().filter(|other| other.line == entry.line).count() > 1;
+    let shares_line = section
+        .entries()
+        .filter(|other| other.line == entry.line)
+        .count()
+        > 1;
     match risk.id {
-        Id::Feature => without_properties(vmid, entry, &risky_features(&entry.value).unwrap_or_default()),
+        Id::Feature => without_properties(
+            vmid,
+            entry,
+            &risky_features(&entry.value).unwrap_or_default(),
+        ),
         Id::IdmapVolume => without_properties(vmid, entry, &["idmap"]),
         Id::HostManaged if entry.value.split(',').any(|part| part == "ip=dhcp") => format!(
             "give {key} a static address, or if the guest has a DHCP client of its own: {}",
             without_properties(vmid, entry, &["host-managed"])
         ),
         Id::HostManaged => without_properties(vmid, entry, &["ip6"]),
-        _ if key == "rootfs" => "copy its files into a container whose rootfs is on a storage".into(),
+        _ if key == "rootfs" => {
+            "copy its files into a container whose rootfs is on a storage".into()
+        }
         _ if !key.starts_with("lxc.") => format!("pct set {vmid} --delete {key}"),
         _ if shares_line => "retype that line without the carriage return in it".into(),
         _ => remedies::delete_line(vmid, entry, None),
@@ -183,7 +232,9 @@ fn fix(vmid: Vmid, section: &Section, entry: &Entry, risk: &Risk) -> String {
     } else if entry.key.starts_with("lxc.") {
         format!("{removal}\nor accept the risk, and that no snapshot covers it: {waive}")
     } else {
-        format!("{removal}\nor accept the risk, and that Proxmox cannot snapshot it: {waive} --snapshots off")
+        format!(
+            "{removal}\nor accept the risk, and that Proxmox cannot snapshot it: {waive} --snapshots off"
+        )
     }
 }
 
@@ -191,12 +242,18 @@ fn ordinary_risk(entry: &Entry) -> Option<Risk> {
     if entry.key == "rootfs" || entry.index("mp").is_some() {
         match Volume::parse(&entry.value) {
             Ok(Volume::Managed { .. })
-                if properties(&entry.value, Some("volume")).is_ok_and(|all| all.contains_key("idmap")) =>
+                if properties(&entry.value, Some("volume"))
+                    .is_ok_and(|all| all.contains_key("idmap")) =>
             {
-                unless_waived(Id::IdmapVolume, "lets it write files that belong to users of the node")
+                unless_waived(
+                    Id::IdmapVolume,
+                    "lets it write files that belong to users of the node",
+                )
             }
             Ok(Volume::Managed { .. }) => None,
-            Ok(Volume::HostPath(path)) => unless_waived(Id::BindMount, format!("shares the node's {path}")),
+            Ok(Volume::HostPath(path)) => {
+                unless_waived(Id::BindMount, format!("shares the node's {path}"))
+            }
             Err(problem) => never(Id::Malformed, format!("cannot be read: {problem}")),
         }
     } else if entry.index("dev").is_some() {
@@ -216,14 +273,21 @@ fn ordinary_risk(entry: &Entry) -> Option<Risk> {
 /// A NIC that cannot be read has a finding of its own.
 fn has_host_dhcp(nic: &str) -> bool {
     let all = properties(nic, None).unwrap_or_default();
-    let is_host_managed = all.get("host-managed").is_some_and(|flag| boolean(flag) != Some(false));
-    is_host_managed && ["ip", "ip6"].iter().any(|key| all.get(key) == Some(&"dhcp"))
+    let is_host_managed = all
+        .get("host-managed")
+        .is_some_and(|flag| boolean(flag) != Some(false));
+    is_host_managed
+        && ["ip", "ip6"]
+            .iter()
+            .any(|key| all.get(key) == Some(&"dhcp"))
 }
 
 fn risky_features(value: &str) -> Result<Vec<&str>, String> {
     let is_off = |name: &str, value: &str| name != "mount" && boolean(value) == Some(false);
     let mut features = properties(value, None)?;
-    features.retain(|name, value| !["nesting", "keyctl", "fuse"].contains(name) && !is_off(name, value));
+    features.retain(|name, value| {
+        !["nesting", "keyctl", "fuse"].contains(name) && !is_off(name, value)
+    });
     Ok(features.into_keys().collect())
 }
 
@@ -231,21 +295,34 @@ fn features_risk(value: &str) -> Option<Risk> {
     match risky_features(value) {
         Err(problem) => never(Id::Malformed, format!("cannot be read: {problem}")),
         Ok(names) if names.is_empty() => None,
-        Ok(names) => unless_waived(Id::Feature, format!("opens more of the node's kernel ({})", join(names))),
+        Ok(names) => unless_waived(
+            Id::Feature,
+            format!("opens more of the node's kernel ({})", join(names)),
+        ),
     }
 }
 
 /// Whether an `lxc.mount.entry` only mounts a new tmpfs inside the container.
 fn is_plain_tmpfs(mount: &str) -> bool {
-    let fields: Vec<_> = mount.split([' ', '\t']).filter(|field| !field.is_empty()).collect();
-    let [_, target, "tmpfs", options, ..] = fields[..] else { return false };
+    let fields: Vec<_> = mount
+        .split([' ', '\t'])
+        .filter(|field| !field.is_empty())
+        .collect();
+    let [_, target, "tmpfs", options, ..] = fields[..] else {
+        return false;
+    };
     // LXC reads an absolute target as a path on the node, and a backslash as an escape.
-    let is_inside = target.trim_end_matches('/').split('/').all(|name| !["", ".", ".."].contains(&name))
+    let is_inside = target
+        .trim_end_matches('/')
+        .split('/')
+        .all(|name| !["", ".", ".."].contains(&name))
         && !matches!(target.split('/').next(), Some("proc" | "sys"))
         && !mount.contains(['\\', '\r']);
     let is_harmless = |option: &str| {
         TMPFS_FLAGS.contains(&option)
-            || option.split_once('=').is_some_and(|(name, _)| TMPFS_SETTINGS.contains(&name))
+            || option
+                .split_once('=')
+                .is_some_and(|(name, _)| TMPFS_SETTINGS.contains(&name))
     };
     is_inside && options.split(',').all(is_harmless)
 }
@@ -253,13 +330,22 @@ fn is_plain_tmpfs(mount: &str) -> bool {
 fn raw_risk(entry: &Entry) -> Option<Risk> {
     let key = entry.key.as_str();
     let value = entry.value.as_str();
-    if HARMLESS.iter().any(|known| key == *known || (known.ends_with('.') && key.starts_with(known))) {
+    if HARMLESS
+        .iter()
+        .any(|known| key == *known || (known.ends_with('.') && key.starts_with(known)))
+    {
         return None;
     }
     // An empty value clears what Proxmox set before, so it never tightens.
     match key.split('.').skip(1).collect::<Vec<_>>()[..] {
-        ["net" | "network", ..] => never(Id::RawNetwork, "sets up networking that the filter cannot see"),
-        ["namespace", ..] => never(Id::Namespace, "shares a namespace with the node or another container"),
+        ["net" | "network", ..] => never(
+            Id::RawNetwork,
+            "sets up networking that the filter cannot see",
+        ),
+        ["namespace", ..] => never(
+            Id::Namespace,
+            "shares a namespace with the node or another container",
+        ),
         ["idmap" | "id_map"] => idmap_risk(value),
         ["cgroup" | "cgroup2", controller, _, ..] if LIMITS.contains(&controller) => None,
         ["cgroup" | "cgroup2", "devices", "deny"] | ["cap", "drop"] if !value.is_empty() => None,
@@ -275,16 +361,27 @@ fn raw_risk(entry: &Entry) -> Option<Risk> {
         ["mount"] | ["mount", "entry" | "fstab"] => {
             unless_waived(Id::BindMount, "mounts something from the node")
         }
-        ["hook", ..] => unless_waived(Id::Hook, "changes what the node runs as root for this container"),
-        ["include"] => unless_waived(Id::Include, "pulls in settings that agentguard does not read"),
-        _ => unless_waived(Id::RawKey, "is a raw LXC setting that is not known to be harmless"),
+        ["hook", ..] => unless_waived(
+            Id::Hook,
+            "changes what the node runs as root for this container",
+        ),
+        ["include"] => unless_waived(
+            Id::Include,
+            "pulls in settings that agentguard does not read",
+        ),
+        _ => unless_waived(
+            Id::RawKey,
+            "is a raw LXC setting that is not known to be harmless",
+        ),
     }
 }
 
 fn idmap_risk(value: &str) -> Option<Risk> {
     match IdRange::from_idmap(value) {
         None => never(Id::Malformed, "is not of the form `u 0 100000 65536`"),
-        Some(IdRange { host: 0, .. }) => never(Id::IdmapRoot, "maps an id inside onto root of the node"),
+        Some(IdRange { host: 0, .. }) => {
+            never(Id::IdmapRoot, "maps an id inside onto root of the node")
+        }
         Some(range) if range.host < FIRST_SUBORDINATE_ID => {
             unless_waived(Id::IdmapUser, "maps ids inside onto users of the node")
         }
@@ -300,8 +397,16 @@ mod tests {
     use crate::tests::samples::{home, ids, plan_in, vmid};
 
     fn refusals(config: &[u8], waive: &[&str]) -> Vec<Finding> {
-        let waivers: Vec<_> = waive.iter().map(|line| Waiver::parse(line).unwrap()).collect();
-        let mut findings = judge(&node(""), vmid(), &Config::parse(config).next_start(), &waivers);
+        let waivers: Vec<_> = waive
+            .iter()
+            .map(|line| Waiver::parse(line).unwrap())
+            .collect();
+        let mut findings = judge(
+            &node(""),
+            vmid(),
+            &Config::parse(config).next_start(),
+            &waivers,
+        );
         findings.extend(plan_in(&home(), &String::from_utf8_lossy(config), "").1);
         findings.retain(Finding::refuses);
         findings
@@ -317,10 +422,19 @@ mod tests {
         let index = std::fs::read_to_string(format!("{directory}/index.tsv")).unwrap();
         assert_eq!(index.lines().count(), 19);
         for row in index.lines().skip(1) {
-            let [name, verdict, key, _] = row.split('\t').collect::<Vec<_>>()[..] else { panic!("{row}") };
-            let found = refusals(&std::fs::read(format!("{directory}/{name}.conf")).unwrap(), &[]);
+            let [name, verdict, key, _] = row.split('\t').collect::<Vec<_>>()[..] else {
+                panic!("{row}")
+            };
+            let found = refusals(
+                &std::fs::read(format!("{directory}/{name}.conf")).unwrap(),
+                &[],
+            );
             let first = found.first().and_then(|finding| finding.key.as_deref());
-            assert_eq!(first, (verdict == "unsafe").then_some(key), "{name}: {found:?}");
+            assert_eq!(
+                first,
+                (verdict == "unsafe").then_some(key),
+                "{name}: {found:?}"
+            );
         }
     }
 
@@ -330,14 +444,29 @@ mod tests {
             ("mp0: /srv/share,mp=/mnt", "bind-mount"),
             ("mp7: mp=/mnt,volume=/dev/sdb1", "bind-mount"),
             ("rootfs: /srv/tree", "bind-mount"),
-            ("mp0: pool:101/vm-101-disk-1.raw,mp=/data,idmap=passthrough", "idmap-volume"),
+            (
+                "mp0: pool:101/vm-101-disk-1.raw,mp=/data,idmap=passthrough",
+                "idmap-volume",
+            ),
             ("lxc.mount.entry: /srv srv none bind 0 0", "bind-mount"),
             ("lxc.mount.entry: /srv srv tmpfs bind 0 0", "bind-mount"),
-            ("lxc.mount.entry: tmpfs srv tmpfs size=1G,rshared 0 0", "bind-mount"),
+            (
+                "lxc.mount.entry: tmpfs srv tmpfs size=1G,rshared 0 0",
+                "bind-mount",
+            ),
             ("lxc.mount.entry: tmpfs srv tmpfs remount 0 0", "bind-mount"),
-            ("lxc.mount.entry: tmpfs /srv tmpfs defaults 0 0", "bind-mount"),
-            ("lxc.mount.entry: tmpfs a/../../srv tmpfs defaults 0 0", "bind-mount"),
-            ("lxc.mount.entry: tmpfs proc tmpfs defaults 0 0", "bind-mount"),
+            (
+                "lxc.mount.entry: tmpfs /srv tmpfs defaults 0 0",
+                "bind-mount",
+            ),
+            (
+                "lxc.mount.entry: tmpfs a/../../srv tmpfs defaults 0 0",
+                "bind-mount",
+            ),
+            (
+                "lxc.mount.entry: tmpfs proc tmpfs defaults 0 0",
+                "bind-mount",
+            ),
             ("lxc.sysctl.kernel.core_pattern: x", "raw-key"),
             ("dev3: /dev/dri/renderD128", "device"),
             ("lxc.cgroup2.devices.allow: c 226:* rwm", "device"),
@@ -371,9 +500,18 @@ mod tests {
             ("lxc.network.type: macvlan", "raw-network"),
             ("lxc.namespace.share.net: 1", "namespace"),
             ("mp0: mp=/a,/srv,volume=pool:x", "malformed"),
-            ("net0: name=eth0,bridge=ovs0,hwaddr=BC:24:11:00:01:01", "unfiltered-nic"),
-            ("net32: name=eth0,bridge=vmbr0,hwaddr=BC:24:11:00:01:01", "nic"),
-            ("net01: name=eth0,bridge=vmbr0,hwaddr=BC:24:11:00:01:01", "nic"),
+            (
+                "net0: name=eth0,bridge=ovs0,hwaddr=BC:24:11:00:01:01",
+                "unfiltered-nic",
+            ),
+            (
+                "net32: name=eth0,bridge=vmbr0,hwaddr=BC:24:11:00:01:01",
+                "nic",
+            ),
+            (
+                "net01: name=eth0,bridge=vmbr0,hwaddr=BC:24:11:00:01:01",
+                "nic",
+            ),
             ("net0: name=eth0,bridge=vmbr0", "nic"),
         ] {
             assert_eq!(ids(&with(line, &[line])), [id], "{line}");
@@ -403,11 +541,21 @@ mod tests {
 
     #[test]
     fn dhcp_by_the_node_needs_a_waiver_which_outlasts_enable() {
-        let nic = |rest: &str| format!("net0: name=eth0,bridge=vmbr0,hwaddr=BC:24:11:00:01:01,{rest}");
-        for rest in ["host-managed=1,ip=dhcp", "host-managed=yes,ip=192.168.1.51/24,ip6=dhcp"] {
+        let nic =
+            |rest: &str| format!("net0: name=eth0,bridge=vmbr0,hwaddr=BC:24:11:00:01:01,{rest}");
+        for rest in [
+            "host-managed=1,ip=dhcp",
+            "host-managed=yes,ip=192.168.1.51/24,ip6=dhcp",
+        ] {
             assert_eq!(ids(&with(&nic(rest), &[])), ["host-managed"]);
-            assert_eq!(with(&nic(&format!("firewall=1,{rest},type=veth")), &[&nic(rest)]), []);
-            assert_eq!(ids(&with(&nic(&format!("{rest},tag=5")), &[&nic(rest)])), ["host-managed"]);
+            assert_eq!(
+                with(&nic(&format!("firewall=1,{rest},type=veth")), &[&nic(rest)]),
+                []
+            );
+            assert_eq!(
+                ids(&with(&nic(&format!("{rest},tag=5")), &[&nic(rest)])),
+                ["host-managed"]
+            );
         }
         assert_eq!(with(&nic("host-managed=0,ip=dhcp"), &[]), []);
     }
@@ -415,24 +563,41 @@ mod tests {
     #[test]
     fn a_fix_takes_out_only_the_risk() {
         for (line, command) in [
-            ("features: fuse=1,mknod=1,nesting=1", "pct set 101 --features fuse=1,nesting=1"),
+            (
+                "features: fuse=1,mknod=1,nesting=1",
+                "pct set 101 --features fuse=1,nesting=1",
+            ),
             ("features: mount=nfs", "pct set 101 --delete features"),
-            ("mp0: pool:a,idmap=passthrough,mp=/a", "pct set 101 --mp0 pool:a,mp=/a"),
+            (
+                "mp0: pool:a,idmap=passthrough,mp=/a",
+                "pct set 101 --mp0 pool:a,mp=/a",
+            ),
         ] {
-            assert_eq!(with(line, &[])[0].fix.as_ref().unwrap().lines().next(), Some(command));
+            assert_eq!(
+                with(line, &[])[0].fix.as_ref().unwrap().lines().next(),
+                Some(command)
+            );
         }
     }
 
     #[test]
     fn a_pending_change_counts() {
-        assert_eq!(ids(&with("[pve:pending]\nmp0: /srv,mp=/srv", &[])), ["bind-mount"]);
-        assert_eq!(ids(&with("[pve:pending]\ndelete: unprivileged", &[])), ["privileged"]);
+        assert_eq!(
+            ids(&with("[pve:pending]\nmp0: /srv,mp=/srv", &[])),
+            ["bind-mount"]
+        );
+        assert_eq!(
+            ids(&with("[pve:pending]\ndelete: unprivileged", &[])),
+            ["privileged"]
+        );
     }
 
     #[test]
     fn a_refusal_lists_every_reason_with_its_fix() {
         let config =
             b"rootfs: local-lvm:vm-101-disk-0\nmp0: /srv/\x1b[2Jshare,mp=/mnt\nlxc.net.1.type: macvlan\n";
-        insta::assert_snapshot!(report("refusing to start CT 101", &refusals(config, &[])).join("\n"));
+        insta::assert_snapshot!(
+            report("refusing to start CT 101", &refusals(config, &[])).join("\n")
+        );
     }
 }

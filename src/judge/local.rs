@@ -22,26 +22,44 @@ pub fn net_of(network: IpNetwork) -> Option<Net> {
 
 /// The policy's `public`, as far as it can be.
 pub fn public(policy: &Effective) -> Vec<Net> {
-    Net::outermost(policy.public.iter().flat_map(|net| net.without(&NEVER_PUBLIC)))
+    Net::outermost(
+        policy
+            .public
+            .iter()
+            .flat_map(|net| net.without(&NEVER_PUBLIC)),
+    )
 }
 
 /// The node's subnets, and the other networks that it reaches without a router.
 fn on_link(nics: &[NicPlan], around: &Surroundings) -> Vec<Net> {
     let is_bridge = |interface: &str| {
-        interface.starts_with("vmbr") || nics.iter().any(|nic| nic.segment.as_deref() == Some(interface))
+        interface.starts_with("vmbr")
+            || nics
+                .iter()
+                .any(|nic| nic.segment.as_deref() == Some(interface))
     };
     let mut by_interface: BTreeMap<&str, Vec<Net>> = BTreeMap::new();
     for route in around.routes.iter().filter(|route| route.via.is_none()) {
-        by_interface.entry(&route.interface).or_default().extend(net_of(route.to));
+        by_interface
+            .entry(&route.interface)
+            .or_default()
+            .extend(net_of(route.to));
     }
-    let mut nets: Vec<_> =
-        around.addresses.iter().filter_map(|own| Some((&*own.interface, net_of(own.network)?))).collect();
+    let mut nets: Vec<_> = around
+        .addresses
+        .iter()
+        .filter_map(|own| Some((&*own.interface, net_of(own.network)?)))
+        .collect();
     for (interface, routes) in by_interface {
-        let public_parts =
-            Net::outermost(routes.iter().copied()).into_iter().flat_map(|net| net.without(&PRIVATE));
+        let public_parts = Net::outermost(routes.iter().copied())
+            .into_iter()
+            .flat_map(|net| net.without(&PRIVATE));
         if is_bridge(interface) || public_parts.map(Net::size).sum::<u64>() <= LARGEST_LOCAL {
             nets.extend(
-                routes.into_iter().filter(|net| net.size() <= LARGEST_LOCAL).map(|net| (interface, net)),
+                routes
+                    .into_iter()
+                    .filter(|net| net.size() <= LARGEST_LOCAL)
+                    .map(|net| (interface, net)),
             );
         }
     }
@@ -52,7 +70,11 @@ fn on_link(nics: &[NicPlan], around: &Surroundings) -> Vec<Net> {
 
 /// Those of the other nodes and of SDN. A subnet such as 0.0.0.0/0 would leave no internet.
 fn of_cluster(around: &Surroundings) -> impl Iterator<Item = &(Net, Origin)> {
-    around.cluster.nets.iter().filter(|(net, _)| net.size() <= LARGEST_LOCAL)
+    around
+        .cluster
+        .nets
+        .iter()
+        .filter(|(net, _)| net.size() <= LARGEST_LOCAL)
 }
 
 /// What makes the address local, where neither its range nor this node's own network shows it.
@@ -77,16 +99,28 @@ pub fn damaged(file: &DamagedFile) -> Finding {
     } else {
         format!("delete it, and agentguard on that node writes it again: rm {path}")
     };
-    let message = format!("{path} cannot be used, so public addresses in it are not blocked as local");
-    Finding::warn(Id::ClusterFile, message).because(plain(&file.why)).fix(fix)
+    let message =
+        format!("{path} cannot be used, so public addresses in it are not blocked as local");
+    Finding::warn(Id::ClusterFile, message)
+        .because(plain(&file.why))
+        .fix(fix)
 }
 
 /// What is local besides the private ranges. Neither the cluster's networks nor `deny` give way to `public`.
-pub fn local(nics: &[NicPlan], policy: &Effective, public: &[Net], around: &Surroundings) -> Vec<Net> {
+pub fn local(
+    nics: &[NicPlan],
+    policy: &Effective,
+    public: &[Net],
+    around: &Surroundings,
+) -> Vec<Net> {
     let routers = around.routes.iter().filter_map(|route| route.via);
-    let servers = routers.chain(around.peers.iter().copied()).chain(around.storage_servers.iter().copied());
-    let hosts =
-        servers.filter_map(ipv4).chain(around.own_ipv4()).chain(nics.iter().filter_map(|nic| nic.gateway));
+    let servers = routers
+        .chain(around.peers.iter().copied())
+        .chain(around.storage_servers.iter().copied());
+    let hosts = servers
+        .filter_map(ipv4)
+        .chain(around.own_ipv4())
+        .chain(nics.iter().filter_map(|nic| nic.gateway));
     let all = on_link(nics, around)
         .into_iter()
         .chain(hosts.map(Net::from))
@@ -94,7 +128,8 @@ pub fn local(nics: &[NicPlan], policy: &Effective, public: &[Net], around: &Surr
         .chain(nics.iter().filter_map(|nic| nic.subnet))
         .chain(policy.deny.iter().copied());
     let is_private = |net: Net| {
-        PRIVATE.iter().any(|private| private.covers(net)) && !public.iter().any(|open| open.overlaps(net))
+        PRIVATE.iter().any(|private| private.covers(net))
+            && !public.iter().any(|open| open.overlaps(net))
     };
     Net::outermost(all.filter(|net| !is_private(*net)))
 }
@@ -107,12 +142,19 @@ mod tests {
     use crate::tests::samples::{STATIC, home, plan_in};
 
     fn is_local(around: &Surroundings, policy: &str, address: &str) -> bool {
-        plan_in(around, STATIC, policy).0.local_net_of(address.parse().unwrap()).is_some()
+        plan_in(around, STATIC, policy)
+            .0
+            .local_net_of(address.parse().unwrap())
+            .is_some()
     }
 
     fn with_routes(interface: &str, nets: &[&str]) -> Surroundings {
-        let route =
-            |to: &&str| Route { interface: interface.into(), to: to.parse().unwrap(), via: None, main: true };
+        let route = |to: &&str| Route {
+            interface: interface.into(),
+            to: to.parse().unwrap(),
+            via: None,
+            main: true,
+        };
         let mut around = home();
         around.routes.extend(nets.iter().map(route));
         around
@@ -120,8 +162,16 @@ mod tests {
 
     #[test]
     fn a_tunnel_to_more_than_a_slash_8_of_public_space_is_not_local() {
-        assert!(is_local(&with_routes("wg0", &["192.0.0.0/9", "10.0.0.0/8"]), "", "192.0.2.1"));
-        assert!(!is_local(&with_routes("wg0", &["192.0.0.0/9", "193.0.0.0/8"]), "", "192.0.2.1"));
+        assert!(is_local(
+            &with_routes("wg0", &["192.0.0.0/9", "10.0.0.0/8"]),
+            "",
+            "192.0.2.1"
+        ));
+        assert!(!is_local(
+            &with_routes("wg0", &["192.0.0.0/9", "193.0.0.0/8"]),
+            "",
+            "192.0.2.1"
+        ));
         let bridge = with_routes("vmbr1", &["192.0.2.0/29", "0.0.0.0/0"]);
         assert!(is_local(&bridge, "", "192.0.2.1") && !is_local(&bridge, "", "192.0.2.9"));
     }
@@ -130,10 +180,22 @@ mod tests {
     fn the_clusters_networks_are_local_whatever_public_says() {
         let mut around = home();
         around.cluster.nets = vec![
-            ("0.0.0.0/0".parse().unwrap(), Origin::Sdn(Role::Subnet("all".into()))),
-            ("100.64.0.6".parse().unwrap(), Origin::NodeAddress("pve2".into())),
-            ("203.0.113.0/28".parse().unwrap(), Origin::NodeNetwork("pve2".into())),
-            ("203.0.113.6".parse().unwrap(), Origin::NodeAddress("pve2".into())),
+            (
+                "0.0.0.0/0".parse().unwrap(),
+                Origin::Sdn(Role::Subnet("all".into())),
+            ),
+            (
+                "100.64.0.6".parse().unwrap(),
+                Origin::NodeAddress("pve2".into()),
+            ),
+            (
+                "203.0.113.0/28".parse().unwrap(),
+                Origin::NodeNetwork("pve2".into()),
+            ),
+            (
+                "203.0.113.6".parse().unwrap(),
+                Origin::NodeAddress("pve2".into()),
+            ),
         ];
         let local = |address| is_local(&around, "[defaults]\npublic = ['100.64.0.0/10']", address);
         assert!(local("100.64.0.6") && local("203.0.113.15"));
@@ -146,10 +208,20 @@ mod tests {
 
     #[test]
     fn public_opens_neither_the_lan_nor_what_is_denied() {
-        let policy = "[defaults]\npublic = ['198.18.0.0/15', '192.168.0.0/16']\ndeny = ['198.18.0.9']";
+        let policy =
+            "[defaults]\npublic = ['198.18.0.0/15', '192.168.0.0/16']\ndeny = ['198.18.0.9']";
         let local = |address| is_local(&with_routes("tun0", &["198.18.0.0/16"]), policy, address);
-        assert!(is_local(&with_routes("vmbr1", &["198.18.5.0/24"]), policy, "198.18.5.7"));
+        assert!(is_local(
+            &with_routes("vmbr1", &["198.18.5.0/24"]),
+            policy,
+            "198.18.5.7"
+        ));
         assert!(!local("198.18.0.7") && !local("192.168.2.1"));
-        assert!(local("198.18.0.9") && local("192.168.1.20") && local("10.0.0.1") && local("169.254.1.1"));
+        assert!(
+            local("198.18.0.9")
+                && local("192.168.1.20")
+                && local("10.0.0.1")
+                && local("169.254.1.1")
+        );
     }
 }

@@ -31,23 +31,35 @@ impl Way {
     pub fn origin(&self, plan: &NetworkPlan, port: u16) -> Origin {
         let is_allowed = match self {
             Self::ToAddress(_) => true,
-            Self::WithSecret(_, Some(address)) => {
-                plan.decide(*address, Service::Port(Protocol::Tcp, port), &[]).passes()
-            }
+            Self::WithSecret(_, Some(address)) => plan
+                .decide(*address, Service::Port(Protocol::Tcp, port), &[])
+                .passes(),
             Self::WithSecret(_, None) | Self::ToName(_) => plan.egress == Egress::Internet,
         };
-        if is_allowed { Origin::Container } else { Origin::Node }
+        if is_allowed {
+            Origin::Container
+        } else {
+            Origin::Node
+        }
     }
 
     /// Refuses a connection for which the container has no network path. `connected` holds the NICs that are up.
-    pub fn check_path(&self, plan: &NetworkPlan, connected: &BTreeSet<u8>, port: u16) -> Result<(), Refusal> {
+    pub fn check_path(
+        &self,
+        plan: &NetworkPlan,
+        connected: &BTreeSet<u8>,
+        port: u16,
+    ) -> Result<(), Refusal> {
         let local = match self {
-            Self::WithSecret(_, address) => address.filter(|&address| plan.local_net_of(address).is_some()),
+            Self::WithSecret(_, address) => {
+                address.filter(|&address| plan.local_net_of(address).is_some())
+            }
             _ => None,
         };
         let is_direct = self.origin(plan, port) == Origin::Container;
         let leads_there = |nic: &&NicPlan| {
-            let is_on_link = local.is_some_and(|address| nic.subnet.is_none_or(|net| net.contains(address)));
+            let is_on_link =
+                local.is_some_and(|address| nic.subnet.is_none_or(|net| net.contains(address)));
             is_direct || nic.gateway.is_some() || is_on_link
         };
         let usable: Vec<_> = plan.nics.iter().filter(leads_there).collect();
@@ -79,18 +91,35 @@ pub struct Refusal {
     pub entry: Option<String>,
 }
 
-pub fn way(plan: &NetworkPlan, name: Option<&Name>, original: SocketAddrV4) -> Result<Way, Refusal> {
+pub fn way(
+    plan: &NetworkPlan,
+    name: Option<&Name>,
+    original: SocketAddrV4,
+) -> Result<Way, Refusal> {
     let port = original.port();
-    let refusal = |why: &str| Err(Refusal { why: why.into(), entry: None });
+    let refusal = |why: &str| {
+        Err(Refusal {
+            why: why.into(),
+            entry: None,
+        })
+    };
     if !plan.is_proxied() {
         return refusal("the container has no proxy");
     }
-    if let Some(host) = plan.secret_hosts().find(|host| Some(&host.name) == name && host.port == port) {
+    if let Some(host) = plan
+        .secret_hosts()
+        .find(|host| Some(&host.name) == name && host.port == port)
+    {
         return Ok(Way::WithSecret(host.name.clone(), host.address));
     }
     // Another site at the address of a secret's host on the LAN.
-    let is_shared = plan.secret_hosts().any(|host| host.address == Some(*original.ip()) && host.port == port);
-    if is_shared && plan.local_net_of(*original.ip()).is_some() && may_reach(plan, *original.ip(), port) {
+    let is_shared = plan
+        .secret_hosts()
+        .any(|host| host.address == Some(*original.ip()) && host.port == port);
+    if is_shared
+        && plan.local_net_of(*original.ip()).is_some()
+        && may_reach(plan, *original.ip(), port)
+    {
         return Ok(Way::ToAddress(*original.ip()));
     }
     if plan.egress == Egress::Internet {
@@ -101,22 +130,34 @@ pub fn way(plan: &NetworkPlan, name: Option<&Name>, original: SocketAddrV4) -> R
         return Ok(Way::ToAddress(*original.ip()));
     }
     match name {
-        _ if !plan.checked_ports().contains(&port) => refusal("it does not name the host of a secret"),
+        _ if !plan.checked_ports().contains(&port) => {
+            refusal("it does not name the host of a secret")
+        }
         None => refusal("it names no host"),
         Some(name) if plan.passes_on(name, port) => Ok(Way::ToName(name.clone())),
         Some(name) if plan.has_secret_for(name) => {
             refusal("that host has a secret, and is reachable only over HTTPS")
         }
         Some(name) => {
-            let entry = if [80, 443].contains(&port) { name.to_string() } else { format!("{name}:{port}") };
-            Err(Refusal { why: "it is not in `domains`".into(), entry: Some(entry) })
+            let entry = if [80, 443].contains(&port) {
+                name.to_string()
+            } else {
+                format!("{name}:{port}")
+            };
+            Err(Refusal {
+                why: "it is not in `domains`".into(),
+                entry: Some(entry),
+            })
         }
     }
 }
 
 /// Whatever DNS says, a local address needs an `allow` entry. The node's loopback is never the container's.
 pub fn may_reach(plan: &NetworkPlan, address: Ipv4Addr, port: u16) -> bool {
-    let is_named = plan.allow.iter().any(|entry| entry.admits(address, Service::Port(Protocol::Tcp, port)));
+    let is_named = plan
+        .allow
+        .iter()
+        .any(|entry| entry.admits(address, Service::Port(Protocol::Tcp, port)));
     let is_the_node_itself = address.is_loopback() || address.is_unspecified();
     !is_the_node_itself && (is_named || plan.local_net_of(address).is_none())
 }
@@ -131,9 +172,20 @@ mod tests {
         let policy = format!(
             "[defaults]\negress = '{egress}'\ndomains = ['a.example', 'api.example', 'b.example:22']"
         );
-        let hosts = vec![Host { name: "api.example".parse().unwrap(), port: 443, address: None }];
-        let secrets = vec![PlannedSecret { name: "api".parse().unwrap(), hosts, variables: Vec::new() }];
-        NetworkPlan { secrets, ..plan(STATIC, &policy) }
+        let hosts = vec![Host {
+            name: "api.example".parse().unwrap(),
+            port: 443,
+            address: None,
+        }];
+        let secrets = vec![PlannedSecret {
+            name: "api".parse().unwrap(),
+            hosts,
+            variables: Vec::new(),
+        }];
+        NetworkPlan {
+            secrets,
+            ..plan(STATIC, &policy)
+        }
     }
 
     fn way_to(plan: &NetworkPlan, name: &str, to: &str) -> Option<Way> {
@@ -144,7 +196,10 @@ mod tests {
     fn a_secrets_host_is_reachable_only_through_the_proxy() {
         for plan in ["strict", "allowlist", "learn"].map(with_secret) {
             let host = "api.example".parse().unwrap();
-            assert!(matches!(way_to(&plan, "API.example.", "203.0.113.1:443"), Some(Way::WithSecret(..))));
+            assert!(matches!(
+                way_to(&plan, "API.example.", "203.0.113.1:443"),
+                Some(Way::WithSecret(..))
+            ));
             assert_eq!(way_to(&plan, "api.example", "203.0.113.1:80"), None);
             assert_eq!(way_to(&plan, "", "203.0.113.1:443"), None);
             assert!(!plan.opens_whole(&host) && plan.checked_ports().contains(&443));
@@ -164,13 +219,18 @@ mod tests {
     fn a_connection_starts_in_the_container_whenever_its_filter_allows_that() {
         let origin = |egress, name| {
             let plan = with_secret(egress);
-            way_to(&plan, name, "203.0.113.1:443").unwrap().origin(&plan, 443)
+            way_to(&plan, name, "203.0.113.1:443")
+                .unwrap()
+                .origin(&plan, 443)
         };
         for name in ["api.example", "a.example"] {
             assert_eq!(origin("internet", name), Origin::Container);
             assert_eq!(origin("strict", name), Origin::Node);
         }
-        let on_lan = Way::WithSecret("api.example".parse().unwrap(), Some([192, 168, 1, 20].into()));
+        let on_lan = Way::WithSecret(
+            "api.example".parse().unwrap(),
+            Some([192, 168, 1, 20].into()),
+        );
         assert_eq!(on_lan.origin(&with_secret("internet"), 443), Origin::Node);
     }
 
@@ -184,17 +244,34 @@ mod tests {
         assert_eq!(public.check_path(&plan, &[0].into(), 443), Ok(()));
         assert_eq!(on_link.check_path(&plan, &[1].into(), 443), Ok(()));
         for connected in [[].into(), [1].into()] {
-            assert!(public.check_path(&plan, &connected, 443).unwrap_err().why.contains("disconnected"));
+            assert!(
+                public
+                    .check_path(&plan, &connected, 443)
+                    .unwrap_err()
+                    .why
+                    .contains("disconnected")
+            );
         }
         plan.nics.remove(0);
-        assert!(public.check_path(&plan, &[1].into(), 443).unwrap_err().why.contains("--gateway"));
+        assert!(
+            public
+                .check_path(&plan, &[1].into(), 443)
+                .unwrap_err()
+                .why
+                .contains("--gateway")
+        );
     }
 
     #[test]
     fn no_local_address_is_reached() {
         let plan = with_secret("internet");
         assert!(way_to(&plan, "", "203.0.113.1:443").is_some());
-        for to in ["192.168.1.20:443", "127.0.0.1:443", "0.0.0.0:443", "203.0.113.1:25"] {
+        for to in [
+            "192.168.1.20:443",
+            "127.0.0.1:443",
+            "0.0.0.0:443",
+            "203.0.113.1:25",
+        ] {
             assert_eq!(way_to(&plan, "a.example", to), None, "{to}");
         }
     }

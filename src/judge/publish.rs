@@ -47,7 +47,10 @@ pub fn of_node(addresses: &[Address], routes: &[Route]) -> (Published, usize) {
     hosts.retain(|host| ranked.contains(host));
     nets.retain(|net| ranked.contains(net));
     left_out.retain(|out| !is_private(out) && !nets.iter().any(|net| net.covers(*out)));
-    (Published::new(hosts.into_iter().map(Net::first).collect(), nets), left_out.len())
+    (
+        Published::new(hosts.into_iter().map(Net::first).collect(), nets),
+        left_out.len(),
+    )
 }
 
 #[cfg(test)]
@@ -56,19 +59,32 @@ mod tests {
     use crate::model::text::join;
 
     fn address(interface: &str, network: &str) -> Address {
-        Address { interface: interface.into(), network: network.parse().unwrap() }
+        Address {
+            interface: interface.into(),
+            network: network.parse().unwrap(),
+        }
     }
 
     fn route(interface: &str, to: &str, via: Option<&str>) -> Route {
         let via = via.map(|via| via.parse().unwrap());
-        Route { interface: interface.into(), to: to.parse().unwrap(), via, main: true }
+        Route {
+            interface: interface.into(),
+            to: to.parse().unwrap(),
+            via,
+            main: true,
+        }
     }
 
     #[test]
     fn a_routed_server_tells_its_address_its_router_and_its_guests() {
-        let addresses = [address("lo", "127.0.0.1/8"), address("vmbr0", "203.0.113.9/32")];
-        let routes =
-            [route("vmbr0", "0.0.0.0/0", Some("192.0.2.1")), route("vmbr1", "198.51.100.8/29", None)];
+        let addresses = [
+            address("lo", "127.0.0.1/8"),
+            address("vmbr0", "203.0.113.9/32"),
+        ];
+        let routes = [
+            route("vmbr0", "0.0.0.0/0", Some("192.0.2.1")),
+            route("vmbr1", "198.51.100.8/29", None),
+        ];
         let (published, _) = of_node(&addresses, &routes);
         assert_eq!(join(published.addresses), "203.0.113.9");
         assert_eq!(join(published.networks), "192.0.2.1, 198.51.100.8/29");
@@ -76,8 +92,14 @@ mod tests {
 
     #[test]
     fn neither_what_a_tunnel_leads_to_nor_a_proxy_is_told() {
-        let addresses = [address("ham0", "192.0.2.7/8"), address("tun0", "198.18.0.1/16")];
-        let routes = [route("wg0", "203.0.113.0/24", None), route("vmbr0", "0.0.0.0/0", None)];
+        let addresses = [
+            address("ham0", "192.0.2.7/8"),
+            address("tun0", "198.18.0.1/16"),
+        ];
+        let routes = [
+            route("wg0", "203.0.113.0/24", None),
+            route("vmbr0", "0.0.0.0/0", None),
+        ];
         let (published, _) = of_node(&addresses, &routes);
         assert_eq!(join(published.addresses), "192.0.2.7");
         assert_eq!(published.networks, []);
@@ -85,12 +107,21 @@ mod tests {
 
     #[test]
     fn too_many_entries_lose_the_private_ones_first() {
-        let hosts =
-            |net: &str| (0..200).map(|n| address("vmbr0", &format!("{net}.{n}/32"))).collect::<Vec<_>>();
+        let hosts = |net: &str| {
+            (0..200)
+                .map(|n| address("vmbr0", &format!("{net}.{n}/32")))
+                .collect::<Vec<_>>()
+        };
         let (published, left_out) = of_node(&[hosts("10.0.0"), hosts("203.0.113")].concat(), &[]);
         assert!(published.addresses.contains(&[203, 0, 113, 199].into()));
         assert_eq!(left_out, 0);
-        assert_eq!(Published::parse(&serde_json::to_vec(&published).unwrap()), Ok(published));
-        assert_eq!(of_node(&[hosts("192.0.2"), hosts("203.0.113")].concat(), &[]).1, 400 - MAX_PUBLISHED);
+        assert_eq!(
+            Published::parse(&serde_json::to_vec(&published).unwrap()),
+            Ok(published)
+        );
+        assert_eq!(
+            of_node(&[hosts("192.0.2"), hosts("203.0.113")].concat(), &[]).1,
+            400 - MAX_PUBLISHED
+        );
     }
 }

@@ -17,7 +17,10 @@ const TAILNET_RESOLVER: Ipv4Addr = Ipv4Addr::new(100, 100, 100, 100);
 const MAX_FORWARDERS: usize = 3;
 
 /// The container's resolvers and the node's, without those that a container cannot use.
-pub(super) fn discovered(section: &Section, around: &Surroundings) -> impl Iterator<Item = Ipv4Addr> {
+pub(super) fn discovered(
+    section: &Section,
+    around: &Surroundings,
+) -> impl Iterator<Item = Ipv4Addr> {
     given_resolvers(section, around)
         .into_iter()
         .chain(around.resolvers.iter().copied())
@@ -27,7 +30,9 @@ pub(super) fn discovered(section: &Section, around: &Surroundings) -> impl Itera
 /// What Proxmox writes into the container's `resolv.conf`.
 fn given_resolvers(section: &Section, around: &Surroundings) -> Vec<IpAddr> {
     match section.get("nameserver") {
-        Some(servers) => list(servers).filter_map(|server| server.parse().ok()).collect(),
+        Some(servers) => list(servers)
+            .filter_map(|server| server.parse().ok())
+            .collect(),
         None => around.resolvers.clone(),
     }
 }
@@ -41,29 +46,48 @@ pub(super) fn forwarders(
 ) -> Vec<IpAddr> {
     let mut all = match &policy.dns {
         Some(named) => named.iter().copied().map(IpAddr::from).collect(),
-        None if section.get("nameserver").is_some() => {
-            given_resolvers(section, around).into_iter().filter(|given| !given.is_loopback()).collect()
-        }
+        None if section.get("nameserver").is_some() => given_resolvers(section, around)
+            .into_iter()
+            .filter(|given| !given.is_loopback())
+            .collect(),
         None => Vec::new(),
     };
     if all.is_empty() && policy.dns.is_none() {
         // The node may have no way to those of the lease, as on a VLAN, so one of its own always has a place.
-        all.extend(leased.iter().take(MAX_FORWARDERS - 1).copied().map(IpAddr::from));
-        let own: Vec<_> = around.resolvers.iter().filter(|own| !all.contains(own)).collect();
+        all.extend(
+            leased
+                .iter()
+                .take(MAX_FORWARDERS - 1)
+                .copied()
+                .map(IpAddr::from),
+        );
+        let own: Vec<_> = around
+            .resolvers
+            .iter()
+            .filter(|own| !all.contains(own))
+            .collect();
         all.extend(own);
     }
     all.truncate(MAX_FORWARDERS);
     all
 }
 
-pub(super) fn no_names(section: &Section, around: &Surroundings, plan: &NetworkPlan) -> Option<Finding> {
+pub(super) fn no_names(
+    section: &Section,
+    around: &Surroundings,
+    plan: &NetworkPlan,
+) -> Option<Finding> {
     let given = given_resolvers(section, around);
     if plan.is_served() && !given.is_empty() && given.iter().all(IpAddr::is_ipv6) {
         let finding = Finding::warn(
             Id::NoResolver,
             "it is given only IPv6 resolvers, and its DNS is answered over IPv4",
         );
-        return Some(finding.key("nameserver").fix(format!("pct set {} --nameserver 127.0.0.1", plan.vmid)));
+        return Some(
+            finding
+                .key("nameserver")
+                .fix(format!("pct set {} --nameserver 127.0.0.1", plan.vmid)),
+        );
     }
     if plan.egress.is_by_name() && plan.forwarders.is_empty() {
         let finding = Finding::warn(
@@ -77,19 +101,30 @@ pub(super) fn no_names(section: &Section, around: &Surroundings, plan: &NetworkP
         )));
     }
     if plan.egress.is_allowlist() && plan.domains.is_empty() && plan.secrets.is_empty() {
-        let finding = Finding::warn(Id::NoDomains, "its `domains` list is empty, so it has no internet");
-        return Some(finding.key("domains").fix(format!("agentguard allow {} NAME", plan.vmid)));
+        let finding = Finding::warn(
+            Id::NoDomains,
+            "its `domains` list is empty, so it has no internet",
+        );
+        return Some(
+            finding
+                .key("domains")
+                .fix(format!("agentguard allow {} NAME", plan.vmid)),
+        );
     }
     None
 }
 
 fn router_or(placeholder: &str, plan: &NetworkPlan) -> String {
-    plan.nics.iter().find_map(|nic| nic.gateway).map_or(placeholder.into(), |gateway| gateway.to_string())
+    plan.nics
+        .iter()
+        .find_map(|nic| nic.gateway)
+        .map_or(placeholder.into(), |gateway| gateway.to_string())
 }
 
 fn usable_resolver(address: IpAddr) -> Option<Ipv4Addr> {
-    ipv4(address)
-        .filter(|address| !address.is_loopback() && !address.is_unspecified() && *address != TAILNET_RESOLVER)
+    ipv4(address).filter(|address| {
+        !address.is_loopback() && !address.is_unspecified() && *address != TAILNET_RESOLVER
+    })
 }
 
 pub(super) fn no_resolver(
@@ -100,7 +135,8 @@ pub(super) fn no_resolver(
 ) -> Option<Finding> {
     let given = given_resolvers(section, around);
     let reachable = |address: Ipv4Addr| {
-        plan.openings().any(|entry| entry.covers(AllowEntry::dns(address.into())))
+        plan.openings()
+            .any(|entry| entry.covers(AllowEntry::dns(address.into())))
             || plan.local_net_of(address).is_none()
     };
     // A DHCP client puts those of the lease in place of the others. Only `dns` can have left them out.
@@ -108,21 +144,46 @@ pub(super) fn no_resolver(
         if leased.iter().copied().any(reachable) {
             return None;
         }
-        let message = format!("`dns` leaves out the resolver of its DHCP lease ({})", join(leased));
+        let message = format!(
+            "`dns` leaves out the resolver of its DHCP lease ({})",
+            join(leased)
+        );
         let all = join(plan.resolvers.iter().chain([first])).replace(' ', "");
         let fix = format!("agentguard set {} --dns {all}", plan.vmid);
         return Some(Finding::warn(Id::NoResolver, message).key("dns").fix(fix));
     }
-    if plan.nics.is_empty() || given.iter().copied().filter_map(usable_resolver).any(reachable) {
+    if plan.nics.is_empty()
+        || given
+            .iter()
+            .copied()
+            .filter_map(usable_resolver)
+            .any(reachable)
+    {
         return None;
     }
-    let better = plan.resolvers.first().map_or("RESOLVER".into(), Ipv4Addr::to_string);
-    let given = if given.is_empty() { "none".into() } else { join(given) };
-    let unless =
-        if plan.nics.iter().any(|nic| nic.address.is_none()) { ", unless DHCP gives it another" } else { "" };
-    let finding =
-        Finding::warn(Id::NoResolver, format!("it cannot reach the resolver it is given ({given}){unless}"));
-    Some(finding.key("nameserver").fix(format!("pct set {} --nameserver {better}", plan.vmid)))
+    let better = plan
+        .resolvers
+        .first()
+        .map_or("RESOLVER".into(), Ipv4Addr::to_string);
+    let given = if given.is_empty() {
+        "none".into()
+    } else {
+        join(given)
+    };
+    let unless = if plan.nics.iter().any(|nic| nic.address.is_none()) {
+        ", unless DHCP gives it another"
+    } else {
+        ""
+    };
+    let finding = Finding::warn(
+        Id::NoResolver,
+        format!("it cannot reach the resolver it is given ({given}){unless}"),
+    );
+    Some(
+        finding
+            .key("nameserver")
+            .fix(format!("pct set {} --nameserver {better}", plan.vmid)),
+    )
 }
 
 #[cfg(test)]
@@ -137,14 +198,24 @@ mod tests {
         let mut around = home();
         around.resolvers = vec!["127.0.0.53".parse().unwrap()];
         let asked = |config: &str, more: &str| {
-            let (plan, findings) =
-                plan_in(&around, config, &format!("{ALLOWLIST}domains = ['a.example']\n{more}"));
-            assert_eq!((plan.resolvers, plan.dhcp_resolver, findings), (vec![], false, vec![]));
+            let (plan, findings) = plan_in(
+                &around,
+                config,
+                &format!("{ALLOWLIST}domains = ['a.example']\n{more}"),
+            );
+            assert_eq!(
+                (plan.resolvers, plan.dhcp_resolver, findings),
+                (vec![], false, vec![])
+            );
             join(plan.forwarders)
         };
         let own = format!("{STATIC}nameserver: 10.0.0.53\n");
         assert_eq!(
-            [asked(STATIC, ""), asked(&own, ""), asked(&own, "dns = ['10.0.0.1']")],
+            [
+                asked(STATIC, ""),
+                asked(&own, ""),
+                asked(&own, "dns = ['10.0.0.1']")
+            ],
             ["127.0.0.53", "10.0.0.53", "10.0.0.1"]
         );
     }

@@ -21,7 +21,12 @@ pub struct Rollback<'a> {
 
 fn after(container: &Container, rollback: &Rollback) -> Container {
     let mut after = container.clone();
-    let mut section = container.config.snapshots.get(rollback.name).cloned().unwrap_or_default();
+    let mut section = container
+        .config
+        .snapshots
+        .get(rollback.name)
+        .cloned()
+        .unwrap_or_default();
     section.keys.remove("lock");
     for (key, value) in rollback.changes {
         section.set(key, value.as_deref());
@@ -32,29 +37,49 @@ fn after(container: &Container, rollback: &Rollback) -> Container {
 }
 
 /// `pct set` changes the present config, which the rollback discards. So only the policy's part of a fix stays.
-fn fix_in_snapshot(vmid: Vmid, rollback: &Rollback, snapshot: &Section, finding: &Finding) -> String {
+fn fix_in_snapshot(
+    vmid: Vmid,
+    rollback: &Rollback,
+    snapshot: &Section,
+    finding: &Finding,
+) -> String {
     let name = rollback.name;
-    let entry = snapshot.entries().find(|entry| Some(entry.line) == finding.line);
+    let entry = snapshot
+        .entries()
+        .find(|entry| Some(entry.line) == finding.line);
     let mut ways = Vec::new();
     if let Some(entry) = entry
         && super::stray_lines::can_delete(entry)
     {
-        ways.push(format!("delete it from the snapshot: {}", remedies::delete_line(vmid, entry, Some(name))));
+        ways.push(format!(
+            "delete it from the snapshot: {}",
+            remedies::delete_line(vmid, entry, Some(name))
+        ));
     }
-    let in_policy =
-        finding.fix.iter().flat_map(|fix| fix.lines()).filter(|way| way.contains("agentguard set"));
+    let in_policy = finding
+        .fix
+        .iter()
+        .flat_map(|fix| fix.lines())
+        .filter(|way| way.contains("agentguard set"));
     ways.extend(in_policy.map(|way| way.trim_start_matches("or ").to_owned()));
     let mut command = format!("pct rollback {vmid} {name}");
     if rollback.under_ha {
         command = format!("pct stop {vmid} && lxc-wait -n {vmid} -s STOPPED -t 180 && {command}");
     }
-    ways.push(format!("roll back all the same, and correct it before a start: {command}"));
+    ways.push(format!(
+        "roll back all the same, and correct it before a start: {command}"
+    ));
     ways.join("\nor ")
 }
 
 /// What would refuse the start after this rollback. For a container that stays stopped, what refuses it already
 /// is only a warning, because the rollback makes it no worse.
-pub fn judge(node: &Node, container: &Container, start: &StartFacts, rollback: &Rollback) -> Vec<Finding> {
+pub fn judge(
+    node: &Node,
+    container: &Container,
+    start: &StartFacts,
+    rollback: &Rollback,
+) -> Vec<Finding> {
     let vmid = container.vmid;
     let name = rollback.name;
     let now = Assessment::of_start(node, container, &container.config.next_start(), start);
@@ -74,7 +99,10 @@ pub fn judge(node: &Node, container: &Container, start: &StartFacts, rollback: &
         if finding.file == Some(config_file(vmid)) {
             finding.fix = Some(fix_in_snapshot(vmid, rollback, section, finding));
         }
-        finding.message = format!("after a rollback to {name} it could not start: {}", finding.message);
+        finding.message = format!(
+            "after a rollback to {name} it could not start: {}",
+            finding.message
+        );
     }
     findings
 }
@@ -86,24 +114,54 @@ mod tests {
 
     fn judged(now: &str, then: &str, policy: &str, restarts: bool) -> Vec<(Id, Severity)> {
         let container = container(&format!("{GUARDED}{now}[old]\n{GUARDED}{then}"), OWN_MARK);
-        let rollback = Rollback { name: "old", changes: &[], restarts, under_ha: false };
+        let rollback = Rollback {
+            name: "old",
+            changes: &[],
+            restarts,
+            under_ha: false,
+        };
         let findings = judge(&node(policy), &container, &start_facts(), &rollback);
-        findings.into_iter().map(|finding| (finding.id, finding.severity)).collect()
+        findings
+            .into_iter()
+            .map(|finding| (finding.id, finding.severity))
+            .collect()
     }
 
     #[test]
     fn a_stopped_container_is_refused_only_what_the_snapshot_adds() {
         let device = "dev0: /dev/kvm\n";
-        assert_eq!(judged("", device, "", false), [(Id::Device, Severity::Refuse)]);
-        assert_eq!(judged(device, device, "", false), [(Id::Device, Severity::Warn)]);
-        assert_eq!(judged(device, device, "", true), [(Id::Device, Severity::Refuse)]);
+        assert_eq!(
+            judged("", device, "", false),
+            [(Id::Device, Severity::Refuse)]
+        );
+        assert_eq!(
+            judged(device, device, "", false),
+            [(Id::Device, Severity::Warn)]
+        );
+        assert_eq!(
+            judged(device, device, "", true),
+            [(Id::Device, Severity::Refuse)]
+        );
     }
 
     #[test]
     fn what_the_rollback_discards_or_puts_right_does_not_count() {
-        assert_eq!(judged("dev0: /dev/kvm\n[pve:pending]\ndev1: /dev/kvm\n", "", "", true), []);
         assert_eq!(
-            judged("hostname: new\n", "hostname: old\n", "[container.101]\nhostname = 'new'", true),
+            judged(
+                "dev0: /dev/kvm\n[pve:pending]\ndev1: /dev/kvm\n",
+                "",
+                "",
+                true
+            ),
+            []
+        );
+        assert_eq!(
+            judged(
+                "hostname: new\n",
+                "hostname: old\n",
+                "[container.101]\nhostname = 'new'",
+                true
+            ),
             []
         );
     }

@@ -69,7 +69,11 @@ impl Shortage {
         if self.rewrite == 0 {
             return format!("{name} has less than 10% free");
         }
-        let below_reserve = if self.gauge.free < self.reserve() { " less than 10% free: it has" } else { "" };
+        let below_reserve = if self.gauge.free < self.reserve() {
+            " less than 10% free: it has"
+        } else {
+            ""
+        };
         format!(
             "{name} has{below_reserve} {} free, and needs {}: {} for {purpose}, and 10% to spare",
             BinaryBytes(self.gauge.free),
@@ -92,21 +96,36 @@ fn after_writing<'a>(writes: impl IntoIterator<Item = (&'a Usage, u64)>) -> Opti
     let mut all: BTreeMap<&str, Shortage> = BTreeMap::new();
     for (usage, bytes) in writes {
         for gauge in &usage.gauges {
-            let own = all.entry(&gauge.name).or_insert_with(|| Shortage { gauge: gauge.clone(), rewrite: 0 });
-            own.rewrite = own.rewrite.saturating_add((bytes as f64 * gauge.cost).ceil() as u64);
+            let own = all.entry(&gauge.name).or_insert_with(|| Shortage {
+                gauge: gauge.clone(),
+                rewrite: 0,
+            });
+            own.rewrite = own
+                .rewrite
+                .saturating_add((bytes as f64 * gauge.cost).ceil() as u64);
         }
     }
     // A storage of unknown size reports 0.
-    let short = all.into_values().filter(|own| own.gauge.total > 0 && own.gauge.free < own.needed());
+    let short = all
+        .into_values()
+        .filter(|own| own.gauge.total > 0 && own.gauge.free < own.needed());
     short.min_by_key(Shortage::deleting_helps)
 }
 
 /// Returns the bytes that rewriting each of the section's volumes would take of its storage.
-fn rewrites<'a>(section: &'a Section, usages: &'a Usages) -> impl Iterator<Item = (&'a Usage, u64)> {
+fn rewrites<'a>(
+    section: &'a Section,
+    usages: &'a Usages,
+) -> impl Iterator<Item = (&'a Usage, u64)> {
     disks(section).filter_map(|disk| {
         let usage = usages.get(disk.storage)?;
         let held = usage.unlimited.get(disk.name).filter(|_| disk.size == 0);
-        let size = usage.writable.get(disk.name).or(held).copied().unwrap_or(disk.size);
+        let size = usage
+            .writable
+            .get(disk.name)
+            .or(held)
+            .copied()
+            .unwrap_or(disk.size);
         Some((usage, if disk.is_read_only { 0 } else { size }))
     })
 }
@@ -117,12 +136,23 @@ pub fn shortage(section: &Section, usages: &Usages) -> Option<Shortage> {
 }
 
 /// Returns None if a linked copy of the section's volumes fits beside the other copies in the same pools.
-pub fn shortage_for_copy(section: &Section, others: &[&Section], usages: &Usages) -> Option<Shortage> {
+pub fn shortage_for_copy(
+    section: &Section,
+    others: &[&Section],
+    usages: &Usages,
+) -> Option<Shortage> {
     let own: Vec<_> = rewrites(section, usages).collect();
-    let is_shared =
-        |gauge: &Gauge| own.iter().flat_map(|(usage, _)| &usage.gauges).any(|it| it.name == gauge.name);
+    let is_shared = |gauge: &Gauge| {
+        own.iter()
+            .flat_map(|(usage, _)| &usage.gauges)
+            .any(|it| it.name == gauge.name)
+    };
     let others = others.iter().flat_map(|other| rewrites(other, usages));
-    after_writing(others.filter(|(usage, _)| usage.gauges.iter().any(is_shared)).chain(own.iter().copied()))
+    after_writing(
+        others
+            .filter(|(usage, _)| usage.gauges.iter().any(is_shared))
+            .chain(own.iter().copied()),
+    )
 }
 
 /// For a volume of this many bytes that does not exist yet.
@@ -133,7 +163,9 @@ pub fn shortage_for_new(usage: &Usage, size: u64) -> Option<Shortage> {
 /// The bytes that only the section's snapshots hold. None unless the storage of each volume can tell.
 pub fn held(section: &Section, usages: &Usages) -> Option<u64> {
     let each = disks(section).map(|disk| usages.get(disk.storage)?.held.get(disk.name).copied());
-    each.collect::<Option<Vec<_>>>()?.into_iter().reduce(u64::saturating_add)
+    each.collect::<Option<Vec<_>>>()?
+        .into_iter()
+        .reduce(u64::saturating_add)
 }
 
 #[cfg(test)]
@@ -144,12 +176,20 @@ mod tests {
     const GIB: u64 = 1 << 30;
 
     fn gauge(name: &str, total: u64, free: u64, cost: f64) -> Gauge {
-        Gauge { name: name.into(), total, free, cost }
+        Gauge {
+            name: name.into(),
+            total,
+            free,
+            cost,
+        }
     }
 
     /// Of 100 GiB, shared by the storages `a` and `b`.
     fn pool(free: u64) -> Usages {
-        let usage = Usage { gauges: vec![gauge("the pool", 100 * GIB, free, 1.0)], ..Usage::default() };
+        let usage = Usage {
+            gauges: vec![gauge("the pool", 100 * GIB, free, 1.0)],
+            ..Usage::default()
+        };
         [("a".into(), usage.clone()), ("b".into(), usage)].into()
     }
 
@@ -162,7 +202,10 @@ mod tests {
         let config = "rootfs: a:one,size=16G\n";
         assert_eq!(judged(config, &pool(26 * GIB)), None);
         let why = judged(config, &pool(26 * GIB - 1)).unwrap().why();
-        assert!(why.contains("needs 26.00 GiB: 16.00 GiB for the container"), "{why}");
+        assert!(
+            why.contains("needs 26.00 GiB: 16.00 GiB for the container"),
+            "{why}"
+        );
     }
 
     #[test]
@@ -176,14 +219,22 @@ mod tests {
     #[test]
     fn the_storages_size_of_a_volume_counts_before_the_configs() {
         let mut usages = pool(30 * GIB);
-        usages.get_mut("a").unwrap().writable.insert("one".into(), 21 * GIB);
+        usages
+            .get_mut("a")
+            .unwrap()
+            .writable
+            .insert("one".into(), 21 * GIB);
         assert!(judged("rootfs: a:one,size=16G\n", &usages).is_some());
     }
 
     #[test]
     fn a_copy_counts_the_other_copies_and_what_a_volume_without_a_size_holds() {
         let mut usages = pool(30 * GIB);
-        usages.get_mut("a").unwrap().unlimited.insert("one".into(), 8 * GIB);
+        usages
+            .get_mut("a")
+            .unwrap()
+            .unlimited
+            .insert("one".into(), 8 * GIB);
         let copy = Config::parse(b"rootfs: a:one,size=0T\n").current;
         assert_eq!(shortage_for_copy(&copy, &[&copy], &usages), None);
         assert!(shortage_for_copy(&copy, &[&copy, &copy], &usages).is_some());
@@ -192,15 +243,27 @@ mod tests {
     #[test]
     fn metadata_can_run_out_before_the_data() {
         let mut usages = pool(90 * GIB);
-        usages.get_mut("a").unwrap().gauges.push(gauge("its metadata", 100 << 20, 20 << 20, 1.0 / 1024.0));
+        usages.get_mut("a").unwrap().gauges.push(gauge(
+            "its metadata",
+            100 << 20,
+            20 << 20,
+            1.0 / 1024.0,
+        ));
         assert_eq!(judged("rootfs: a:one,size=10G\n", &usages), None);
-        assert!(judged("rootfs: a:one,size=11G\n", &usages).unwrap().why().starts_with("its metadata"));
+        assert!(
+            judged("rootfs: a:one,size=11G\n", &usages)
+                .unwrap()
+                .why()
+                .starts_with("its metadata")
+        );
     }
 
     #[test]
     fn nothing_is_deleted_for_a_volume_that_could_never_fit_unless_the_pool_is_nearly_full() {
         let helps = |size, free| {
-            judged(&format!("rootfs: a:one,size={size}G\n"), &pool(free * GIB)).unwrap().deleting_helps()
+            judged(&format!("rootfs: a:one,size={size}G\n"), &pool(free * GIB))
+                .unwrap()
+                .deleting_helps()
         };
         assert!(helps(90, 50) && helps(91, 9));
         assert!(!helps(91, 50));

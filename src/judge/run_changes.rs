@@ -16,7 +16,8 @@ pub fn is_volatile(path: &Path) -> bool {
 }
 
 fn add(changes: &mut Changes, path: &str, stamp: &Stamp, verb: Verb, is_input: bool) {
-    let is_privileged = verb != Verb::Removed && stamp.kind == FileKind::File && stamp.mode & 0o6000 != 0;
+    let is_privileged =
+        verb != Verb::Removed && stamp.kind == FileKind::File && stamp.mode & 0o6000 != 0;
     let kind = stamp.kind;
     let area = area(&Subject {
         path,
@@ -30,7 +31,9 @@ fn add(changes: &mut Changes, path: &str, stamp: &Stamp, verb: Verb, is_input: b
     changes.files_of_packages += u64::from(area == Area::Package);
     changes.logs_and_caches += u64::from(area == Area::Noise);
     if area.is_listed() {
-        let repository = path.split_once("/.git/").map(|(repository, _)| repository.into());
+        let repository = path
+            .split_once("/.git/")
+            .map(|(repository, _)| repository.into());
         changes.files.push(Change {
             path: path.into(),
             change: verb,
@@ -44,7 +47,9 @@ fn add(changes: &mut Changes, path: &str, stamp: &Stamp, verb: Verb, is_input: b
 
 /// Replaces the changes at and below `root` with the differences between two listings of that tree.
 pub fn replace_tree(changes: &mut Changes, root: &str, before: &Listing, after: &Listing) {
-    changes.files.retain(|change| !Path::new(&change.path).starts_with(root));
+    changes
+        .files
+        .retain(|change| !Path::new(&change.path).starts_with(root));
     let paths: BTreeSet<_> = before.keys().chain(after.keys()).map(Path::new).collect();
     for path in paths.into_iter().filter_map(Path::to_str) {
         match (before.get(path), after.get(path)) {
@@ -62,7 +67,10 @@ pub fn replace_tree(changes: &mut Changes, root: &str, before: &Listing, after: 
 /// Lists every recently written file as changed, because it is unknown whether it existed before.
 pub fn from_recent(recent: &Listing) -> Changes {
     let mut changes = Changes::default();
-    for (path, stamp) in recent.iter().filter(|(_, stamp)| stamp.kind != FileKind::Directory) {
+    for (path, stamp) in recent
+        .iter()
+        .filter(|(_, stamp)| stamp.kind != FileKind::Directory)
+    {
         add(&mut changes, path, stamp, Verb::Changed, false);
     }
     changes
@@ -72,14 +80,23 @@ pub fn from_recent(recent: &Listing) -> Changes {
 ///
 /// A directory counts only if all of its entries do. A git directory is useless in parts, so it counts only whole.
 pub fn stale(in_base: &Listing, now: &Listing) -> BTreeSet<String> {
-    let (untouched, touched): (Vec<_>, Vec<_>) =
-        now.iter().partition(|(path, stamp)| in_base.get(*path) == Some(stamp));
-    let needed: BTreeSet<_> = touched.into_iter().flat_map(|(path, _)| Path::new(path).ancestors()).collect();
+    let (untouched, touched): (Vec<_>, Vec<_>) = now
+        .iter()
+        .partition(|(path, stamp)| in_base.get(*path) == Some(stamp));
+    let needed: BTreeSet<_> = touched
+        .into_iter()
+        .flat_map(|(path, _)| Path::new(path).ancestors())
+        .collect();
     let is_needed = |path: &str| {
         let git_directory = path.find("/.git/").map(|at| &path[..at + "/.git".len()]);
         needed.contains(Path::new(git_directory.unwrap_or(path)))
     };
-    untouched.into_iter().map(|(path, _)| path).filter(|path| !is_needed(path)).cloned().collect()
+    untouched
+        .into_iter()
+        .map(|(path, _)| path)
+        .filter(|path| !is_needed(path))
+        .cloned()
+        .collect()
 }
 
 #[cfg(test)]
@@ -89,9 +106,23 @@ mod tests {
     /// A trailing slash marks a directory, and a leading `*` a later change.
     fn listing(paths: &str) -> Listing {
         let entry = |word: &str| {
-            let kind = if word.ends_with('/') { FileKind::Directory } else { FileKind::File };
-            let stamp = Stamp { kind, mode: 0o644, inode: 1, changed_at: (word.starts_with('*').into(), 0) };
-            (word.trim_start_matches('*').trim_end_matches('/').to_owned(), stamp)
+            let kind = if word.ends_with('/') {
+                FileKind::Directory
+            } else {
+                FileKind::File
+            };
+            let stamp = Stamp {
+                kind,
+                mode: 0o644,
+                inode: 1,
+                changed_at: (word.starts_with('*').into(), 0),
+            };
+            (
+                word.trim_start_matches('*')
+                    .trim_end_matches('/')
+                    .to_owned(),
+                stamp,
+            )
         };
         paths.split(' ').map(entry).collect()
     }
@@ -106,19 +137,30 @@ mod tests {
             &before,
             &listing("*/tmp/a/ /tmp/a/same */tmp/a/edit */tmp/a/new"),
         );
-        let found: Vec<_> =
-            changes.files.iter().map(|change| (change.path.as_str(), change.change)).collect();
-        let expected =
-            [("/tmp/a/edit", Verb::Changed), ("/tmp/a/gone", Verb::Removed), ("/tmp/a/new", Verb::Added)];
+        let found: Vec<_> = changes
+            .files
+            .iter()
+            .map(|change| (change.path.as_str(), change.change))
+            .collect();
+        let expected = [
+            ("/tmp/a/edit", Verb::Changed),
+            ("/tmp/a/gone", Verb::Removed),
+            ("/tmp/a/new", Verb::Added),
+        ];
         assert_eq!(found, expected);
     }
 
     #[test]
     fn only_untouched_entries_of_the_base_are_stale() {
-        let base =
-            listing("/a/ /a/old/ /a/old/x /a/lib/ /a/lib/x /a/lib/y /a/.git/ /a/.git/HEAD /a/.git/index");
-        let now =
-            listing("*/a/ /a/old/ /a/old/x /a/lib/ /a/lib/x */a/lib/y /a/.git/ /a/.git/HEAD */a/.git/index");
-        assert_eq!(stale(&base, &now), ["/a/lib/x", "/a/old", "/a/old/x"].map(String::from).into());
+        let base = listing(
+            "/a/ /a/old/ /a/old/x /a/lib/ /a/lib/x /a/lib/y /a/.git/ /a/.git/HEAD /a/.git/index",
+        );
+        let now = listing(
+            "*/a/ /a/old/ /a/old/x /a/lib/ /a/lib/x */a/lib/y /a/.git/ /a/.git/HEAD */a/.git/index",
+        );
+        assert_eq!(
+            stale(&base, &now),
+            ["/a/lib/x", "/a/old", "/a/old/x"].map(String::from).into()
+        );
     }
 }

@@ -23,8 +23,7 @@ pub const BASE: &str = "agentguard-base";
 pub const BASE_DESCRIPTION: &str = "the state to return to";
 pub const MANUAL: &str = "agentguard-manual-";
 pub const QUARANTINE: &str = "agentguard-quarantine-";
-pub const ADD_STORAGE: &str =
-    "add LVM-thin, ZFS, btrfs or Ceph RBD, or do without: agentguard set defaults --snapshots best-effort";
+pub const ADD_STORAGE: &str = "add LVM-thin, ZFS, btrfs or Ceph RBD, or do without: agentguard set defaults --snapshots best-effort";
 const STAMP: &[time::format_description::BorrowedFormatItem] =
     format_description!("[year][month][day]-[hour][minute][second]");
 
@@ -42,8 +41,12 @@ pub struct Input<'a> {
 }
 
 fn time_after(prefix: &str, name: &str) -> Option<OffsetDateTime> {
-    let stamp = name.strip_prefix(prefix).filter(|stamp| stamp.len() == 15)?;
-    PrimitiveDateTime::parse(stamp, STAMP).ok().map(PrimitiveDateTime::assume_utc)
+    let stamp = name
+        .strip_prefix(prefix)
+        .filter(|stamp| stamp.len() == 15)?;
+    PrimitiveDateTime::parse(stamp, STAMP)
+        .ok()
+        .map(PrimitiveDateTime::assume_utc)
 }
 
 /// When a snapshot named `agentguard-YYYYMMDD-HHMMSS` was taken. Only those are ever pruned.
@@ -65,9 +68,22 @@ pub enum Role {
 
 impl Role {
     pub fn of(name: &str) -> Self {
-        let stamped = [(PREFIX, Self::Start), (MANUAL, Self::Manual), (QUARANTINE, Self::Quarantine)];
-        let found = stamped.into_iter().find(|(prefix, _)| time_after(prefix, name).is_some());
-        found.map_or(if name == BASE { Self::Base } else { Self::Other }, |(_, role)| role)
+        let stamped = [
+            (PREFIX, Self::Start),
+            (MANUAL, Self::Manual),
+            (QUARANTINE, Self::Quarantine),
+        ];
+        let found = stamped
+            .into_iter()
+            .find(|(prefix, _)| time_after(prefix, name).is_some());
+        found.map_or(
+            if name == BASE {
+                Self::Base
+            } else {
+                Self::Other
+            },
+            |(_, role)| role,
+        )
     }
 
     /// Whether agentguard may delete it when the admin asks.
@@ -78,9 +94,14 @@ impl Role {
 
 /// The snapshots that keep ZFS from rolling back to `name`, given those of each volume in their order.
 pub fn in_the_way(name: &str, volumes: &[Vec<String>]) -> BTreeSet<String> {
-    let newer = volumes.iter().flat_map(|names| names.iter().skip_while(|own| *own != name).skip(1));
+    let newer = volumes
+        .iter()
+        .flat_map(|names| names.iter().skip_while(|own| *own != name).skip(1));
     // Proxmox removes its replication's own.
-    newer.filter(|own| !own.starts_with("__replicate_")).cloned().collect()
+    newer
+        .filter(|own| !own.starts_with("__replicate_"))
+        .cloned()
+        .collect()
 }
 
 /// A snapshot's description: the text, and on a line of its own the container's id.
@@ -101,7 +122,10 @@ pub fn predates_ids(name: &str, snapshot: &Section) -> bool {
 
 pub fn id_in(snapshot: &Section) -> Option<ContainerId> {
     let description = String::from_utf8_lossy(&snapshot.notes);
-    description.lines().rev().find_map(|line| line.strip_prefix("id ")?.trim().parse().ok())
+    description
+        .lines()
+        .rev()
+        .find_map(|line| line.strip_prefix("id ")?.trim().parse().ok())
 }
 
 /// When Proxmox took it, in seconds since the epoch.
@@ -112,7 +136,12 @@ pub fn taken_at(snapshot: &Section) -> Option<i64> {
 /// `PREFIX` and the time, moved on by a second while that name is taken.
 pub fn fresh_name(prefix: &str, config: &Config, now: OffsetDateTime) -> String {
     let name = |later: i64| {
-        format!("{prefix}{}", now.saturating_add(Duration::seconds(later)).format(STAMP).unwrap_or_default())
+        format!(
+            "{prefix}{}",
+            now.saturating_add(Duration::seconds(later))
+                .format(STAMP)
+                .unwrap_or_default()
+        )
     };
     (0..=config.snapshots.len() as i64)
         .map(name)
@@ -126,24 +155,48 @@ pub fn is_complete(snapshot: &Section) -> bool {
 }
 
 fn has_earlier(config: &Config) -> bool {
-    config.snapshots.iter().any(|(name, snapshot)| name.starts_with(PREFIX) && is_complete(snapshot))
+    config
+        .snapshots
+        .iter()
+        .any(|(name, snapshot)| name.starts_with(PREFIX) && is_complete(snapshot))
 }
 
 /// The finding for a snapshot that cannot be taken. A passing obstacle is one that will go away.
-pub fn missed(vmid: Vmid, config: &Config, mode: Snapshots, why: &str, fix: &str, passing: bool) -> Finding {
+pub fn missed(
+    vmid: Vmid,
+    config: &Config,
+    mode: Snapshots,
+    why: &str,
+    fix: &str,
+    passing: bool,
+) -> Finding {
     let refuses = mode == Snapshots::Required && !(passing && has_earlier(config));
-    let severity = if refuses { Severity::Refuse } else { Severity::Warn };
+    let severity = if refuses {
+        Severity::Refuse
+    } else {
+        Severity::Warn
+    };
     let mut fix = fix.to_owned();
     if refuses {
-        fix += &format!("\nor start with a warning: {}", remedies::set(vmid, "--snapshots best-effort"));
+        fix += &format!(
+            "\nor start with a warning: {}",
+            remedies::set(vmid, "--snapshots best-effort")
+        );
     }
     if !passing {
-        fix += &format!("\nor take no snapshots: {}", remedies::set(vmid, "--snapshots off"));
+        fix += &format!(
+            "\nor take no snapshots: {}",
+            remedies::set(vmid, "--snapshots off")
+        );
     }
-    Finding::new(severity, Id::Snapshot, "no snapshot can be taken before this start")
-        .key("snapshots")
-        .because(why)
-        .fix(fix)
+    Finding::new(
+        severity,
+        Id::Snapshot,
+        "no snapshot can be taken before this start",
+    )
+    .key("snapshots")
+    .because(why)
+    .fix(fix)
 }
 
 /// A mount that Proxmox cannot snapshot: its line, why, and the fix.
@@ -162,22 +215,37 @@ pub fn lasting_obstacle(
             };
             return Some((entry.line, format!("{key} is a path on the node"), fix));
         };
-        let Storage { id, kind, .. } =
-            storages.get(storage).filter(|own| own.can_snapshot() == Some(false))?;
+        let Storage { id, kind, .. } = storages
+            .get(storage)
+            .filter(|own| own.can_snapshot() == Some(false))?;
         let why = format!("{key} is on `{id}`, and {kind} storage cannot snapshot containers");
-        let fix = match storages.usable(node, "rootdir").find(|other| other.can_snapshot() == Some(true)) {
+        let fix = match storages
+            .usable(node, "rootdir")
+            .find(|other| other.can_snapshot() == Some(true))
+        {
             Some(other) => {
-                let command = format!("pct move-volume {vmid} {key} {} --delete 1", shell_word(&other.id));
+                let command = format!(
+                    "pct move-volume {vmid} {key} {} --delete 1",
+                    shell_word(&other.id)
+                );
                 format!("with the container stopped: {command}")
             }
-            None => "add LVM-thin, ZFS, btrfs or Ceph RBD storage, and move the volume there".into(),
+            None => {
+                "add LVM-thin, ZFS, btrfs or Ceph RBD storage, and move the volume there".into()
+            }
         };
         Some((entry.line, why, fix))
     })
 }
 
 pub fn plan(input: &Input) -> (SnapshotPlan, Option<Finding>) {
-    let &Input { vmid, config, section, policy, .. } = input;
+    let &Input {
+        vmid,
+        config,
+        section,
+        policy,
+        ..
+    } = input;
     let nothing = |finding| (SnapshotPlan::default(), finding);
     // Proxmox cannot snapshot a template. Its clones take their own.
     if policy.snapshots == Snapshots::Off || section.flag("template") {
@@ -185,7 +253,8 @@ pub fn plan(input: &Input) -> (SnapshotPlan, Option<Finding>) {
     }
     if let Some((line, why, fix)) = lasting_obstacle(vmid, section, input.node, input.storages) {
         return nothing(Some(
-            missed(vmid, config, policy.snapshots, &why, &fix, false).at(config_file(vmid), Some(line)),
+            missed(vmid, config, policy.snapshots, &why, &fix, false)
+                .at(config_file(vmid), Some(line)),
         ));
     }
     if let Some(lock) = section.keys.get("lock") {
@@ -193,17 +262,31 @@ pub fn plan(input: &Input) -> (SnapshotPlan, Option<Finding>) {
             "mounted" => format!("pct unmount {vmid}"),
             _ => format!("wait for that task; if none is running: pct unlock {vmid}"),
         };
-        let finding =
-            missed(vmid, config, policy.snapshots, &format!("it is locked ({})", lock.value), &fix, true);
+        let finding = missed(
+            vmid,
+            config,
+            policy.snapshots,
+            &format!("it is locked ({})", lock.value),
+            &fix,
+            true,
+        );
         return nothing(Some(finding.at(config_file(vmid), Some(lock.line))));
     }
     // The helper deletes a half-made base before it makes it again.
     if !config.snapshots.get(BASE).is_some_and(is_complete) {
-        return (SnapshotPlan { take: Some(BASE.into()), prune: Vec::new() }, None);
+        return (
+            SnapshotPlan {
+                take: Some(BASE.into()),
+                prune: Vec::new(),
+            },
+            None,
+        );
     }
     // It would only repeat the one just returned to, and on ZFS stand in the way of the next rollback.
     if input.just_rolled_back
-        && section.get("parent").is_some_and(|parent| config.snapshots.contains_key(parent))
+        && section
+            .get("parent")
+            .is_some_and(|parent| config.snapshots.contains_key(parent))
     {
         return nothing(Some(Finding::note(
             Id::RolledBack,
@@ -211,17 +294,28 @@ pub fn plan(input: &Input) -> (SnapshotPlan, Option<Finding>) {
         )));
     }
     let take = fresh_name(PREFIX, config, input.now);
-    (SnapshotPlan { prune: prune(config, policy.keep, input.now), take: Some(take) }, None)
+    (
+        SnapshotPlan {
+            prune: prune(config, policy.keep, input.now),
+            take: Some(take),
+        },
+        None,
+    )
 }
 
 /// The snapshots of a start, oldest first, each with its time.
 fn routine(config: &Config) -> impl Iterator<Item = (&String, OffsetDateTime)> {
     // The names sort by time.
-    config.snapshots.keys().filter_map(|name| Some((name, routine_time(name)?)))
+    config
+        .snapshots
+        .keys()
+        .filter_map(|name| Some((name, routine_time(name)?)))
 }
 
 fn complete_routine(config: &Config) -> Vec<(&String, OffsetDateTime)> {
-    routine(config).filter(|(name, _)| config.snapshots.get(*name).is_some_and(is_complete)).collect()
+    routine(config)
+        .filter(|(name, _)| config.snapshots.get(*name).is_some_and(is_complete))
+        .collect()
 }
 
 /// The newest `in_past` snapshots up to now, and the newest `ahead` of those that are dated later.
@@ -230,9 +324,14 @@ fn complete_routine(config: &Config) -> Vec<(&String, OffsetDateTime)> {
 /// so each side of the present keeps its own.
 fn newest(config: &Config, now: OffsetDateTime, in_past: usize, ahead: usize) -> BTreeSet<&String> {
     // A name that was taken moves on by a few seconds.
-    let (later, earlier): (Vec<_>, Vec<_>) =
-        complete_routine(config).into_iter().partition(|(_, time)| *time > now + Duration::MINUTE);
-    let both = earlier.into_iter().rev().take(in_past).chain(later.into_iter().rev().take(ahead));
+    let (later, earlier): (Vec<_>, Vec<_>) = complete_routine(config)
+        .into_iter()
+        .partition(|(_, time)| *time > now + Duration::MINUTE);
+    let both = earlier
+        .into_iter()
+        .rev()
+        .take(in_past)
+        .chain(later.into_iter().rev().take(ahead));
     both.map(|(name, _)| name).collect()
 }
 
@@ -246,15 +345,22 @@ fn prune(config: &Config, keep: usize, now: OffsetDateTime) -> Vec<String> {
             kept.insert(name);
         }
     }
-    routine(config).map(|(name, _)| name).filter(|name| !kept.contains(name)).cloned().collect()
+    routine(config)
+        .map(|(name, _)| name)
+        .filter(|name| !kept.contains(name))
+        .cloned()
+        .collect()
 }
 
 /// What may be deleted to make room, in that order: every snapshot of a start but the newest, oldest first.
 /// Those that are `expiring` anyway go before the rest.
 pub fn spare(config: &Config, expiring: &[String], now: OffsetDateTime) -> Vec<String> {
     let kept = newest(config, now, 1, 1);
-    let mut names: Vec<_> =
-        routine(config).map(|(name, _)| name).filter(|name| !kept.contains(name)).cloned().collect();
+    let mut names: Vec<_> = routine(config)
+        .map(|(name, _)| name)
+        .filter(|name| !kept.contains(name))
+        .cloned()
+        .collect();
     names.sort_by_key(|name| !expiring.contains(name));
     names
 }
@@ -277,20 +383,32 @@ mod tests {
             ("agentguard-base", Role::Base, true),
             ("agentguard-20260310-120000", Role::Start, true),
             ("agentguard-manual-20260310-120000", Role::Manual, true),
-            ("agentguard-quarantine-20260310-120000", Role::Quarantine, false),
+            (
+                "agentguard-quarantine-20260310-120000",
+                Role::Quarantine,
+                false,
+            ),
             ("agentguard-base2", Role::Other, false),
             ("agentguard-manual-mine", Role::Other, false),
             ("agentguard-20261399-120000", Role::Other, false),
             ("before-upgrade", Role::Other, false),
         ];
         for (name, role, deletable) in cases {
-            assert_eq!((Role::of(name), role.is_deletable()), (role, deletable), "{name}");
+            assert_eq!(
+                (Role::of(name), role.is_deletable()),
+                (role, deletable),
+                "{name}"
+            );
         }
     }
 
     #[test]
     fn the_longest_name_fits_proxmoxs_forty_characters() {
-        let name = fresh_name(QUARANTINE, &Config::default(), datetime!(2026-03-10 12:00:00 UTC));
+        let name = fresh_name(
+            QUARANTINE,
+            &Config::default(),
+            datetime!(2026-03-10 12:00:00 UTC),
+        );
         assert!(name.len() <= 40, "{name}");
         assert_eq!(Role::of(&name), Role::Quarantine);
     }
@@ -298,15 +416,25 @@ mod tests {
     #[test]
     fn a_newer_snapshot_of_any_volume_is_in_the_way_but_replications_is_not() {
         let volume = |names: &str| names.split(' ').map(String::from).collect::<Vec<_>>();
-        let volumes =
-            [volume("old base a __replicate_101-0_1__"), volume("base a daily"), volume("unrelated")];
-        assert_eq!(in_the_way("base", &volumes), ["a".to_owned(), "daily".to_owned()].into());
+        let volumes = [
+            volume("old base a __replicate_101-0_1__"),
+            volume("base a daily"),
+            volume("unrelated"),
+        ];
+        assert_eq!(
+            in_the_way("base", &volumes),
+            ["a".to_owned(), "daily".to_owned()].into()
+        );
         assert!(in_the_way("a", &volumes[..1]).is_empty());
     }
 
     const ON_ZFS: &str = "rootfs: tank:subvol-101-disk-0\n";
 
-    fn judged(config: &str, policy: &str, just_rolled_back: bool) -> (SnapshotPlan, Option<Severity>) {
+    fn judged(
+        config: &str,
+        policy: &str,
+        just_rolled_back: bool,
+    ) -> (SnapshotPlan, Option<Severity>) {
         let config = Config::parse(config.as_bytes());
         let (plan, finding) = snapshots::plan(&Input {
             vmid: vmid(),
@@ -322,14 +450,19 @@ mod tests {
     }
 
     fn with_snapshots(head: &str, stamps: &[&str]) -> String {
-        stamps.iter().fold(head.to_owned(), |config, stamp| format!("{config}[agentguard-{stamp}]\n"))
+        stamps.iter().fold(head.to_owned(), |config, stamp| {
+            format!("{config}[agentguard-{stamp}]\n")
+        })
     }
 
     #[test]
     fn the_first_is_the_base_and_no_name_is_used_twice() {
         assert_eq!(judged(ON_ZFS, "", false).0.take.unwrap(), "agentguard-base");
         let config = with_snapshots(ON_ZFS, &["base", "20260310-120000"]);
-        assert_eq!(judged(&config, "", false).0.take.unwrap(), "agentguard-20260310-120001");
+        assert_eq!(
+            judged(&config, "", false).0.take.unwrap(),
+            "agentguard-20260310-120001"
+        );
     }
 
     #[test]
@@ -342,10 +475,19 @@ mod tests {
             "20260310-115700",
             "20260310-115800",
         ];
-        let never_pruned = ["base", "quarantine-20250101-000000", "mine", "20251399-000000"];
-        let config = with_snapshots(ON_ZFS, &[&old[..], &never_pruned].concat()) + "[before-upgrade]\n";
-        let pruned =
-            ["agentguard-20260303-080000", "agentguard-20260304-090000", "agentguard-20260310-115700"];
+        let never_pruned = [
+            "base",
+            "quarantine-20250101-000000",
+            "mine",
+            "20251399-000000",
+        ];
+        let config =
+            with_snapshots(ON_ZFS, &[&old[..], &never_pruned].concat()) + "[before-upgrade]\n";
+        let pruned = [
+            "agentguard-20260303-080000",
+            "agentguard-20260304-090000",
+            "agentguard-20260310-115700",
+        ];
         assert_eq!(judged(&config, "keep = 2", false).0.prune, pruned);
     }
 
@@ -365,19 +507,39 @@ mod tests {
 
     #[test]
     fn room_is_made_with_the_oldest_of_a_start_and_never_with_the_newest() {
-        let of_starts = ["20260308-080000", "20260309-080000", "20260309-090000", "20260310-080000"];
-        let others = ["base", "manual-20260301-000000", "quarantine-20260301-000000", "20270101-000000"];
-        let config = Config::parse(with_snapshots(ON_ZFS, &[of_starts, others].concat()).as_bytes());
+        let of_starts = [
+            "20260308-080000",
+            "20260309-080000",
+            "20260309-090000",
+            "20260310-080000",
+        ];
+        let others = [
+            "base",
+            "manual-20260301-000000",
+            "quarantine-20260301-000000",
+            "20270101-000000",
+        ];
+        let config =
+            Config::parse(with_snapshots(ON_ZFS, &[of_starts, others].concat()).as_bytes());
         let [first, second, third, last] = of_starts.map(|stamp| format!("agentguard-{stamp}"));
         let now = datetime!(2026-03-10 12:00:00 UTC);
-        assert_eq!(snapshots::spare(&config, &[], now), [&*first, &second, &third]);
-        assert_eq!(snapshots::spare(&config, &[third.clone(), last], now), [third, first, second]);
+        assert_eq!(
+            snapshots::spare(&config, &[], now),
+            [&*first, &second, &third]
+        );
+        assert_eq!(
+            snapshots::spare(&config, &[third.clone(), last], now),
+            [third, first, second]
+        );
     }
 
     #[test]
     fn a_half_made_one_is_pruned_and_never_counted() {
         let config = with_snapshots(ON_ZFS, &["base", "20260310-110000"]) + "snapstate: prepare\n";
-        assert_eq!(judged(&config, "", false).0.prune, ["agentguard-20260310-110000"]);
+        assert_eq!(
+            judged(&config, "", false).0.prune,
+            ["agentguard-20260310-110000"]
+        );
     }
 
     #[test]
@@ -392,9 +554,18 @@ mod tests {
         let mounted = format!("{ON_ZFS}lock: mounted\n");
         let on_dir = with_snapshots("rootfs: local:101/vm-101-disk-0.raw\n", &["base"]);
         assert_eq!(judged(&mounted, "", false).1, Some(Severity::Refuse));
-        assert_eq!(judged(&with_snapshots(&mounted, &["base"]), "", false).1, Some(Severity::Warn));
+        assert_eq!(
+            judged(&with_snapshots(&mounted, &["base"]), "", false).1,
+            Some(Severity::Warn)
+        );
         assert_eq!(judged(&on_dir, "", false).1, Some(Severity::Refuse));
-        assert_eq!(judged(&on_dir, "snapshots = 'best-effort'", false).1, Some(Severity::Warn));
-        assert_eq!(judged(&on_dir, "snapshots = 'off'", false), (SnapshotPlan::default(), None));
+        assert_eq!(
+            judged(&on_dir, "snapshots = 'best-effort'", false).1,
+            Some(Severity::Warn)
+        );
+        assert_eq!(
+            judged(&on_dir, "snapshots = 'off'", false),
+            (SnapshotPlan::default(), None)
+        );
     }
 }

@@ -24,7 +24,10 @@ pub fn can_delete(entry: &Entry) -> bool {
 }
 
 fn finding(vmid: Vmid, name: &str, entry: &Entry, is_refused: bool) -> Finding {
-    let mut message = format!("`{}` is in the snapshot {name}, not in the container's config", entry.text());
+    let mut message = format!(
+        "`{}` is in the snapshot {name}, not in the container's config",
+        entry.text()
+    );
     let mut severity = Severity::Note;
     if is_refused {
         message += "; a rollback to that snapshot would be refused";
@@ -46,19 +49,34 @@ fn finding(vmid: Vmid, name: &str, entry: &Entry, is_refused: bool) -> Finding {
 
 pub fn judge(vmid: Vmid, config: &Config, waivers: &[Waiver]) -> Vec<Finding> {
     let next = config.next_start();
-    let is_in_use =
-        |entry: &Entry| next.entries().any(|own| own.key == entry.key && own.value == entry.value);
-    let last_line = config.snapshots.values().flat_map(|snapshot| snapshot.entries()).map(|e| e.line).max();
+    let is_in_use = |entry: &Entry| {
+        next.entries()
+            .any(|own| own.key == entry.key && own.value == entry.value)
+    };
+    let last_line = config
+        .snapshots
+        .values()
+        .flat_map(|snapshot| snapshot.entries())
+        .map(|e| e.line)
+        .max();
     let mut findings = Vec::new();
     for (name, snapshot) in &config.snapshots {
-        let is_last = snapshot.entries().any(|entry| Some(entry.line) == last_line);
+        let is_last = snapshot
+            .entries()
+            .any(|entry| Some(entry.line) == last_line);
         // Proxmox sorts by name, so the snapshot of a start comes before the base.
         if Role::of(name) == Role::Other || (Role::of(name) == Role::Start && !is_last) {
             continue;
         }
         // Proxmox writes the ordinary keys in alphabetical order.
-        let end = snapshot.keys.get("unprivileged").map_or(usize::MAX, |entry| entry.line);
-        for entry in snapshot.entries().filter(|entry| can_delete(entry) && !is_in_use(entry)) {
+        let end = snapshot
+            .keys
+            .get("unprivileged")
+            .map_or(usize::MAX, |entry| entry.line);
+        for entry in snapshot
+            .entries()
+            .filter(|entry| can_delete(entry) && !is_in_use(entry))
+        {
             let is_refused = isolation::is_refused(entry, waivers);
             if is_refused || (is_last && entry.line > end) {
                 findings.push(finding(vmid, name, entry, is_refused));
@@ -84,14 +102,26 @@ mod tests {
     fn an_appended_line_is_reported_and_warns_if_it_spoils_the_rollback() {
         let base = "[agentguard-base]\nfeatures: nesting=1\nunprivileged: 1\n";
         assert_eq!(judged(base), []);
-        assert_eq!(judged(&format!("{base}lxc.cap.drop:\ndev0: /dev/kvm\n")), [Severity::Warn; 2]);
-        assert_eq!(judged(&format!("{base}lxc.tty.max: 1\ndev1: /dev/net/tun\n")), [Severity::Note; 2]);
-        assert_eq!(judged(&format!("{base}lxc.cap.drop:\n[later]\nunprivileged: 1\n")), [Severity::Warn]);
+        assert_eq!(
+            judged(&format!("{base}lxc.cap.drop:\ndev0: /dev/kvm\n")),
+            [Severity::Warn; 2]
+        );
+        assert_eq!(
+            judged(&format!("{base}lxc.tty.max: 1\ndev1: /dev/net/tun\n")),
+            [Severity::Note; 2]
+        );
+        assert_eq!(
+            judged(&format!("{base}lxc.cap.drop:\n[later]\nunprivileged: 1\n")),
+            [Severity::Warn]
+        );
     }
 
     #[test]
     fn a_line_that_the_container_has_too_or_in_the_admins_snapshot_is_not() {
-        assert_eq!(judged("lxc.cap.drop:\n[agentguard-base]\nlxc.cap.drop:\n"), []);
+        assert_eq!(
+            judged("lxc.cap.drop:\n[agentguard-base]\nlxc.cap.drop:\n"),
+            []
+        );
         assert_eq!(judged("[mine]\nlxc.cap.drop:\n"), []);
     }
 }

@@ -34,9 +34,16 @@ pub fn judge(input: &Input) -> Vec<Finding> {
     };
     let mut findings = Vec::new();
     let ceph_passes = !input.peers.is_empty()
-        && input.peers.iter().all(|peer| [3300, 6789, 6800].into_iter().all(|port| is_open(peer, port)));
+        && input.peers.iter().all(|peer| {
+            [3300, 6789, 6800]
+                .into_iter()
+                .all(|port| is_open(peer, port))
+        });
     if input.runs_ceph && !ceph_passes {
-        let finding = Finding::warn(Id::Ceph, "this node runs Ceph, and no default rule allows its ports");
+        let finding = Finding::warn(
+            Id::Ceph,
+            "this node runs Ceph, and no default rule allows its ports",
+        );
         findings.push(finding.fix(rule("Ceph(ACCEPT)", "CEPH-NETWORK")));
     }
     if input.serves_nfs {
@@ -47,13 +54,19 @@ pub fn judge(input: &Input) -> Vec<Finding> {
             Id::Nfs,
             "this node mounts NFS, and the server connects back for locks and delegations",
         );
-        findings.push(finding.fix(format!("use NFS 4.1 or later, or {}", rule("ACCEPT", "SERVER"))));
+        findings.push(finding.fix(format!(
+            "use NFS 4.1 or later, or {}",
+            rule("ACCEPT", "SERVER")
+        )));
     }
     if !input.waiting_guests.is_empty() {
-        let message =
-            format!("the firewall rules of these guests begin to apply: {}", join(input.waiting_guests));
+        let message = format!(
+            "the firewall rules of these guests begin to apply: {}",
+            join(input.waiting_guests)
+        );
         findings.push(
-            Finding::warn(Id::GuestRules, message).fix("review the rules under Firewall in the web UI"),
+            Finding::warn(Id::GuestRules, message)
+                .fix("review the rules under Firewall in the web UI"),
         );
     }
     findings
@@ -97,8 +110,13 @@ mod tests {
     #[test]
     fn the_rule_suggested_for_ceph_ends_the_warning_once_it_covers_every_peer() {
         let peers = ["10.0.0.2", "10.0.1.2"].map(|peer| peer.parse().unwrap());
-        let findings =
-            |rules: &str| judge(&Input { runs_ceph: true, peers: &peers, ..plain(&with_rules(rules)) });
+        let findings = |rules: &str| {
+            judge(&Input {
+                runs_ceph: true,
+                peers: &peers,
+                ..plain(&with_rules(rules))
+            })
+        };
         let rule = |network| suggested(&findings("")[0]).replace("CEPH-NETWORK", network);
         assert_eq!(findings(&rule("10.0.0.0/24"))[0].id, super::Id::Ceph);
         assert_eq!(findings(&rule("10.0.0.0/16")), []);
@@ -112,9 +130,27 @@ mod tests {
             assert_eq!(finding.severity, Severity::Warn);
             finding.message
         };
-        assert!(only(Input { serves_nfs: true, ..plain(&firewall) }).contains("serves NFS"));
-        assert!(only(Input { mounts_nfs: true, ..plain(&firewall) }).contains("mounts NFS"));
+        assert!(
+            only(Input {
+                serves_nfs: true,
+                ..plain(&firewall)
+            })
+            .contains("serves NFS")
+        );
+        assert!(
+            only(Input {
+                mounts_nfs: true,
+                ..plain(&firewall)
+            })
+            .contains("mounts NFS")
+        );
         let guests = [vmid()];
-        assert!(only(Input { waiting_guests: &guests, ..plain(&firewall) }).ends_with("101"));
+        assert!(
+            only(Input {
+                waiting_guests: &guests,
+                ..plain(&firewall)
+            })
+            .ends_with("101")
+        );
     }
 }

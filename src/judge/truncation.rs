@@ -16,7 +16,11 @@ fn applied_to(setting: &Setting, before: &Identity) -> bool {
         Place::Defaults => true,
         Place::Presets => {
             let preset = DomainEntry::Preset(setting.key.clone());
-            before.policy.domains.iter().any(|(entry, _)| *entry == preset)
+            before
+                .policy
+                .domains
+                .iter()
+                .any(|(entry, _)| *entry == preset)
         }
         Place::Profile(name) => before.policy.profile.as_ref() == Some(name),
         Place::Container(vmid) => {
@@ -33,11 +37,17 @@ fn confirming_commands(settings: &[&Setting]) -> String {
         let set = setting.place.set_command();
         match setting.place {
             _ if setting.names_owner() => commands.push(format!("{set} --adopt")),
-            Place::Presets => keys.entry(set).or_default().push(format!("presets.{}", setting.key)),
+            Place::Presets => keys
+                .entry(set)
+                .or_default()
+                .push(format!("presets.{}", setting.key)),
             _ => keys.entry(set).or_default().push(setting.key.clone()),
         }
     }
-    commands.extend(keys.iter().map(|(set, keys)| format!("{set} --delete {}", commas(keys))));
+    commands.extend(
+        keys.iter()
+            .map(|(set, keys)| format!("{set} --delete {}", commas(keys))),
+    );
     commands.join("; ")
 }
 
@@ -52,17 +62,24 @@ pub fn judge(container: &Container, identity: &Identity, policy: &Policy) -> Opt
         return None;
     }
     let is_cause = |setting: &&Setting| {
-        setting.can_restrict() && applied_to(setting, &before) && (has_section || !setting.names_owner())
+        setting.can_restrict()
+            && applied_to(setting, &before)
+            && (has_section || !setting.names_owner())
     };
     let causes: Vec<_> = lost.settings.iter().filter(is_cause).collect();
     let key = &causes.first()?.key;
-    let message = format!("the policy file was emptied or truncated, and has lost {}", join(&causes));
+    let message = format!(
+        "the policy file was emptied or truncated, and has lost {}",
+        join(&causes)
+    );
     let fix = format!(
         "to put back all lost settings: agentguard set defaults --restore\n\
          if you removed them on purpose: {}",
         confirming_commands(&causes)
     );
-    let finding = Finding::refuse(Id::PolicyTruncated, message).key(key).at(POLICY_FILE, None);
+    let finding = Finding::refuse(Id::PolicyTruncated, message)
+        .key(key)
+        .at(POLICY_FILE, None);
     Some(
         finding
             .because("without them the container would get more access, or lose snapshots or its hookscript")

@@ -26,7 +26,8 @@ impl FromStr for AddressRange {
         let parse = || {
             let (addresses, prefix) = text.split_once('/')?;
             let (first, last) = addresses.split_once('-').unwrap_or((addresses, addresses));
-            let first = Ipv4Network::new(first.trim().parse().ok()?, prefix.trim().parse().ok()?).ok()?;
+            let first =
+                Ipv4Network::new(first.trim().parse().ok()?, prefix.trim().parse().ok()?).ok()?;
             let last = last.trim().parse().ok()?;
             (first.contains(last) && first.ip() <= last).then_some(Self { first, last })
         };

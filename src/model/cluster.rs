@@ -30,7 +30,11 @@ pub struct Published {
 
 impl Published {
     pub fn new(addresses: Vec<Ipv4Addr>, networks: Vec<Net>) -> Self {
-        Self { version: VERSION, addresses, networks }
+        Self {
+            version: VERSION,
+            addresses,
+            networks,
+        }
     }
 
     pub fn parse(json: &[u8]) -> Result<Self, String> {
@@ -40,14 +44,22 @@ impl Published {
         }
         let Header { version } = serde_json::from_slice(json).map_err(|error| error.to_string())?;
         if version != VERSION {
-            return Err(format!("it has format {version}, which another version of agentguard writes"));
+            return Err(format!(
+                "it has format {version}, which another version of agentguard writes"
+            ));
         }
         let published: Self = serde_json::from_slice(json).map_err(|error| error.to_string())?;
         if published.addresses.len() + published.networks.len() > MAX_PUBLISHED {
             return Err(format!("it has more than {MAX_PUBLISHED} entries"));
         }
-        match published.networks.iter().find(|net| net.prefix() < SHORTEST_PUBLISHED_PREFIX) {
-            Some(net) => Err(format!("{net} is larger than any network that a node publishes")),
+        match published
+            .networks
+            .iter()
+            .find(|net| net.prefix() < SHORTEST_PUBLISHED_PREFIX)
+        {
+            Some(net) => Err(format!(
+                "{net} is larger than any network that a node publishes"
+            )),
             None => Ok(published),
         }
     }
@@ -90,7 +102,10 @@ pub struct ClusterNetworks {
 
 impl ClusterNetworks {
     pub fn node_addresses(&self) -> impl Iterator<Item = Ipv4Addr> {
-        let of_nodes = self.nets.iter().filter(|(_, origin)| matches!(origin, Origin::NodeAddress(_)));
+        let of_nodes = self
+            .nets
+            .iter()
+            .filter(|(_, origin)| matches!(origin, Origin::NodeAddress(_)));
         of_nodes.map(|(net, _)| net.first())
     }
 }
@@ -100,14 +115,19 @@ mod tests {
     use super::*;
 
     fn parse(version: u32, networks: &str) -> Result<Published, String> {
-        let json = format!(r#"{{"version":{version},"addresses":[],"networks":[{networks}],"later":1}}"#);
+        let json =
+            format!(r#"{{"version":{version},"addresses":[],"networks":[{networks}],"later":1}}"#);
         Published::parse(json.as_bytes())
     }
 
     #[test]
     fn a_file_cannot_make_the_internet_local() {
         assert!(parse(1, r#""203.0.0.0/16""#).is_ok());
-        assert!(parse(1, r#""0.0.0.0/0""#).unwrap_err().contains("0.0.0.0/0"));
+        assert!(
+            parse(1, r#""0.0.0.0/0""#)
+                .unwrap_err()
+                .contains("0.0.0.0/0")
+        );
         assert!(parse(1, &[r#""192.0.2.1""#; MAX_PUBLISHED + 1].join(",")).is_err());
     }
 

@@ -19,7 +19,10 @@ pub struct ContainerId {
 
 impl ContainerId {
     pub fn new(vmid: Vmid, random: u64) -> Self {
-        Self { vmid, random: random % (1 << (4 * DIGITS)) }
+        Self {
+            vmid,
+            random: random % (1 << (4 * DIGITS)),
+        }
     }
 }
 
@@ -32,9 +35,14 @@ impl FromStr for ContainerId {
             if digits.len() != DIGITS || !digits.bytes().all(|b| b.is_ascii_hexdigit()) {
                 return None;
             }
-            Some(Self { vmid: vmid.parse().ok()?, random: u64::from_str_radix(digits, 16).ok()? })
+            Some(Self {
+                vmid: vmid.parse().ok()?,
+                random: u64::from_str_radix(digits, 16).ok()?,
+            })
         };
-        parse().ok_or(format!("`{text}` is not an id such as 101-5f0c9a7e31b2; agentguard writes it itself"))
+        parse().ok_or(format!(
+            "`{text}` is not an id such as 101-5f0c9a7e31b2; agentguard writes it itself"
+        ))
     }
 }
 
@@ -69,7 +77,14 @@ mod tests {
             let id = ContainerId::new(vmid(), random);
             assert_eq!(id.to_string().parse(), Ok(id));
         }
-        for text in ["", "101", "101-abc", "101-+f0c9a7e31b2", "1-5f0c9a7e31b2", "101-5f0c9a7e31b2 "] {
+        for text in [
+            "",
+            "101",
+            "101-abc",
+            "101-+f0c9a7e31b2",
+            "1-5f0c9a7e31b2",
+            "101-5f0c9a7e31b2 ",
+        ] {
             assert!(text.parse::<ContainerId>().is_err(), "{text}");
         }
     }

@@ -17,12 +17,16 @@ pub fn token_line(token: &str) -> String {
 }
 
 pub fn has_token(config: &Section, token: &str) -> bool {
-    String::from_utf8_lossy(&config.notes).lines().any(|line| line.trim() == token_line(token))
+    String::from_utf8_lossy(&config.notes)
+        .lines()
+        .any(|line| line.trim() == token_line(token))
 }
 
 /// Returns whether the Notes mark the container as any copy. This is a hint, and no proof.
 pub fn is_copy(config: &Section) -> bool {
-    String::from_utf8_lossy(&config.notes).lines().any(|line| line.starts_with(TOKEN_PREFIX))
+    String::from_utf8_lossy(&config.notes)
+        .lines()
+        .any(|line| line.starts_with(TOKEN_PREFIX))
 }
 
 /// One state of a container's base snapshot.

@@ -38,7 +38,9 @@ const DISTINCT_PREFIXES: &[&str] = &[
 /// Prefixes that a name may have too. They count only before a long run of letters and digits.
 const SHORT_PREFIXES: &[&str] = &["sk-", "hf_", "npm_", "AIza", "AKIA", "ASIA", "eyJ"];
 /// The endings of variable names whose value is a credential, as in `DB_PASSWORD=...`.
-const VARIABLE_ENDINGS: &[&str] = &["KEY", "TOKEN", "SECRET", "PASSWORD", "PASSWD", "_PASS", "_PAT"];
+const VARIABLE_ENDINGS: &[&str] = &[
+    "KEY", "TOKEN", "SECRET", "PASSWORD", "PASSWD", "_PASS", "_PAT",
+];
 /// Shorter random text cannot be told from a name.
 const MIN_RANDOM: usize = 20;
 /// The shortest word that any test here matches: a four-letter prefix and twelve characters.
@@ -60,7 +62,9 @@ fn is_word_char(c: char) -> bool {
 
 /// Returns the maximal runs of the characters that `belongs` accepts, each with its offset.
 fn runs(text: &str, belongs: impl Fn(char) -> bool) -> impl Iterator<Item = (usize, &str)> {
-    let parts = text.split(move |c| !belongs(c)).filter(|part| !part.is_empty());
+    let parts = text
+        .split(move |c| !belongs(c))
+        .filter(|part| !part.is_empty());
     parts.map(move |part| (part.as_ptr().addr() - text.as_ptr().addr(), part))
 }
 
@@ -68,7 +72,8 @@ fn runs(text: &str, belongs: impl Fn(char) -> bool) -> impl Iterator<Item = (usi
 fn class_changes(text: &str) -> usize {
     let is_change = |pair: &&[u8]| match **pair {
         [a, b] if a.is_ascii_alphanumeric() && b.is_ascii_alphanumeric() => {
-            a.is_ascii_digit() != b.is_ascii_digit() || (a.is_ascii_lowercase() && b.is_ascii_uppercase())
+            a.is_ascii_digit() != b.is_ascii_digit()
+                || (a.is_ascii_lowercase() && b.is_ascii_uppercase())
         }
         _ => false,
     };
@@ -77,19 +82,33 @@ fn class_changes(text: &str) -> usize {
 
 /// Whether the word is a provider's prefix followed by a long body without dots.
 fn is_key(word: &str) -> bool {
-    let is_token = |body: &str| body.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_".contains(&b));
+    let is_token = |body: &str| {
+        body.bytes()
+            .all(|b| b.is_ascii_alphanumeric() || b"-_".contains(&b))
+    };
     let is_distinct = |prefix: &&str| {
-        let Some((start, body)) = word.split_at_checked(prefix.len()) else { return false };
+        let Some((start, body)) = word.split_at_checked(prefix.len()) else {
+            return false;
+        };
         // Lower-case words with hyphens between them are a name, as in `sk-admin-portal-production-server`.
-        let is_opaque =
-            || body.contains(char::is_uppercase) || body.split(['-', '_']).any(|run| run.len() >= 16);
-        start.eq_ignore_ascii_case(prefix) && body.len() >= MIN_RANDOM && is_token(body) && is_opaque()
+        let is_opaque = || {
+            body.contains(char::is_uppercase) || body.split(['-', '_']).any(|run| run.len() >= 16)
+        };
+        start.eq_ignore_ascii_case(prefix)
+            && body.len() >= MIN_RANDOM
+            && is_token(body)
+            && is_opaque()
     };
     let is_short = |prefix: &&str| {
-        let Some(body) = word.strip_prefix(prefix) else { return false };
+        let Some(body) = word.strip_prefix(prefix) else {
+            return false;
+        };
         match *prefix {
             "AKIA" | "ASIA" => {
-                body.len() == 16 && body.bytes().all(|b| b.is_ascii_uppercase() || b.is_ascii_digit())
+                body.len() == 16
+                    && body
+                        .bytes()
+                        .all(|b| b.is_ascii_uppercase() || b.is_ascii_digit())
             }
             "AIza" => body.len() >= 32 && is_token(body),
             _ => body.len() >= 32 && body.bytes().all(|b| b.is_ascii_alphanumeric()),
@@ -101,18 +120,25 @@ fn is_key(word: &str) -> bool {
 
 /// Whether the text contains a key in a provider's format. Nothing else justifies refusing valid input.
 pub fn has_key(text: &str) -> bool {
-    runs(text, |c| c.is_ascii_alphanumeric() || "_-.".contains(c))
-        .any(|(_, word)| word.trim_end_matches('.').rsplit('.').next().is_some_and(is_key))
+    runs(text, |c| c.is_ascii_alphanumeric() || "_-.".contains(c)).any(|(_, word)| {
+        word.trim_end_matches('.')
+            .rsplit('.')
+            .next()
+            .is_some_and(is_key)
+    })
 }
 
 fn has_known_prefix(word: &str) -> bool {
     runs(word, |c| c.is_ascii_alphanumeric()).any(|(start, _)| {
         let rest = &word.as_bytes()[start..];
         let is_distinct = |prefix: &&str| {
-            rest.len() >= prefix.len() + 12 && rest[..prefix.len()].eq_ignore_ascii_case(prefix.as_bytes())
+            rest.len() >= prefix.len() + 12
+                && rest[..prefix.len()].eq_ignore_ascii_case(prefix.as_bytes())
         };
         let is_short = |prefix: &&str| {
-            let body = rest.strip_prefix(prefix.as_bytes()).and_then(|body| body.get(..16));
+            let body = rest
+                .strip_prefix(prefix.as_bytes())
+                .and_then(|body| body.get(..16));
             body.is_some_and(|body| body.iter().all(u8::is_ascii_alphanumeric))
         };
         DISTINCT_PREFIXES.iter().any(is_distinct) || SHORT_PREFIXES.iter().any(is_short)
@@ -121,7 +147,11 @@ fn has_known_prefix(word: &str) -> bool {
 
 fn is_random_in_mixed_case(word: &str) -> bool {
     // Base64 contains slashes, so only an absolute path is judged by its components.
-    let separators: &[char] = if word.starts_with('/') { &['.', '/'] } else { &['.'] };
+    let separators: &[char] = if word.starts_with('/') {
+        &['.', '/']
+    } else {
+        &['.']
+    };
     word.split(separators).any(|part| {
         let count = |class: fn(&u8) -> bool| part.bytes().filter(class).count();
         let rarer_case = count(u8::is_ascii_uppercase).min(count(u8::is_ascii_lowercase));
@@ -137,18 +167,21 @@ fn is_uuid(word: &str) -> bool {
 
 fn is_possibly_random(word: &str) -> bool {
     // Host names and paths often contain a hash.
-    let is_host_or_file =
-        word.rsplit_once('.').is_some_and(|(_, last)| last.len() < 16 && class_changes(last) <= 1);
+    let is_host_or_file = word
+        .rsplit_once('.')
+        .is_some_and(|(_, last)| last.len() < 16 && class_changes(last) <= 1);
     if is_host_or_file || word.starts_with(['/', '.', '~']) {
         return false;
     }
-    let is_random = |run: &str| run.len() >= 32 || (run.len() >= MIN_RANDOM && class_changes(run) >= 3);
+    let is_random =
+        |run: &str| run.len() >= 32 || (run.len() >= MIN_RANDOM && class_changes(run) >= 3);
     let is_base64 = word.len() >= MIN_RANDOM
         && class_changes(word) * 3 >= word.len()
         && word.contains(char::is_uppercase);
     word.split('.').any(is_uuid)
         || is_base64
-        || (!word.contains('/') && runs(word, |c| c.is_ascii_alphanumeric()).any(|(_, run)| is_random(run)))
+        || (!word.contains('/')
+            && runs(word, |c| c.is_ascii_alphanumeric()).any(|(_, run)| is_random(run)))
 }
 
 /// Finds `USER:PASSWORD` before the `@` of a URL. The scheme may be missing.
@@ -156,7 +189,8 @@ fn userinfo(field: &str) -> Option<Range<usize>> {
     let start = field.find("://").map_or(0, |at| at + 3);
     let authority = field[start..].split('/').next()?;
     let (userinfo, host) = authority.rsplit_once('@')?;
-    (userinfo.contains(':') && (start > 0 || host.contains('.'))).then_some(start..start + userinfo.len())
+    (userinfo.contains(':') && (start > 0 || host.contains('.')))
+        .then_some(start..start + userinfo.len())
 }
 
 /// Finds the value in `NAME=VALUE`, if the name says that it is a credential or the value is random.
@@ -164,8 +198,8 @@ fn variable_value(field: &str) -> Option<Range<usize>> {
     let (name, value) = field.split_once('=')?;
     let upper = name.to_ascii_uppercase();
     let is_random = || name == upper && (has_known_prefix(value) || is_random_in_mixed_case(value));
-    let is_credential =
-        !name.starts_with('-') && (VARIABLE_ENDINGS.iter().any(|end| upper.ends_with(end)) || is_random());
+    let is_credential = !name.starts_with('-')
+        && (VARIABLE_ENDINGS.iter().any(|end| upper.ends_with(end)) || is_random());
     (is_credential && !value.is_empty()).then_some(name.len() + 1..field.len())
 }
 
@@ -223,7 +257,9 @@ mod tests {
         for key in made_up_keys() {
             let shown = redact(&format!("é `{key}` is wrong"), Confidence::Possible);
             assert!(
-                shown.starts_with("é `") && shown.ends_with("` is wrong") && shown.contains(REDACTED),
+                shown.starts_with("é `")
+                    && shown.ends_with("` is wrong")
+                    && shown.contains(REDACTED),
                 "{shown}"
             );
         }

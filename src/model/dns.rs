@@ -37,7 +37,13 @@ pub struct Question {
 impl Question {
     /// IPv6 is blocked, HTTPS and SVCB records carry addresses of their own, and the rest are not single record types.
     pub fn is_forwarded(&self) -> bool {
-        let withheld = [Rtype::AAAA, Rtype::HTTPS, Rtype::SVCB, Rtype::OPT, Rtype::from_int(0)];
+        let withheld = [
+            Rtype::AAAA,
+            Rtype::HTTPS,
+            Rtype::SVCB,
+            Rtype::OPT,
+            Rtype::from_int(0),
+        ];
         !withheld.contains(&Rtype::from_int(self.kind)) && !META_TYPES.contains(&self.kind)
     }
 }
@@ -55,21 +61,33 @@ pub enum Answer {
 }
 
 impl Answer {
-    pub const EMPTY: Self = Self::Records { data: Vec::new(), ttl: 0 };
+    pub const EMPTY: Self = Self::Records {
+        data: Vec::new(),
+        ttl: 0,
+    };
 }
 
 /// A guest's query.
 pub struct Query(Message<Vec<u8>>);
 
 fn name_of(name: &impl ToLabelIter) -> Option<Name> {
-    Name::from_labels(name.iter_labels().filter(|label| !label.is_root()).map(|label| label.as_slice()))
+    Name::from_labels(
+        name.iter_labels()
+            .filter(|label| !label.is_root())
+            .map(|label| label.as_slice()),
+    )
 }
 
 impl Query {
     /// None if it is too short for a query, or is a reply.
     pub fn parse(bytes: &[u8]) -> Option<Self> {
-        let message = Message::from_octets(bytes.get(..MAX_DATAGRAM).unwrap_or(bytes).to_vec()).ok()?;
-        if message.header().qr() { None } else { Some(Self(message)) }
+        let message =
+            Message::from_octets(bytes.get(..MAX_DATAGRAM).unwrap_or(bytes).to_vec()).ok()?;
+        if message.header().qr() {
+            None
+        } else {
+            Some(Self(message))
+        }
     }
 
     /// The error for anything but one ordinary question.
@@ -94,7 +112,10 @@ impl Query {
         if self.error().is_some() || asked.qname().is_root() {
             return None;
         }
-        Some(Question { name: name_of(asked.qname()), kind: asked.qtype().to_int() })
+        Some(Question {
+            name: name_of(asked.qname()),
+            kind: asked.qtype().to_int(),
+        })
     }
 
     /// The records take the name that was asked for, so the guest never needs to look up a CNAME's target.
@@ -104,7 +125,9 @@ impl Query {
             Answer::NoSuchName | Answer::Denied => OptRcode::NXDOMAIN,
             Answer::Failed => OptRcode::SERVFAIL,
         });
-        let mut reply = MessageBuilder::from_target(StaticCompressor::new(Vec::new())).ok()?.question();
+        let mut reply = MessageBuilder::from_target(StaticCompressor::new(Vec::new()))
+            .ok()?
+            .question();
         let header = reply.header_mut();
         header.set_id(self.0.header().id());
         header.set_opcode(self.0.header().opcode());
@@ -126,11 +149,16 @@ impl Query {
         }
         let mut reply = reply.additional();
         if self.0.opt().is_some() {
-            let reason = ExtendedError::<Vec<u8>>::new_with_str(ExtendedErrorCode::BLOCKED, BLOCKED).ok()?;
+            let reason =
+                ExtendedError::<Vec<u8>>::new_with_str(ExtendedErrorCode::BLOCKED, BLOCKED).ok()?;
             let added = reply.opt(|opt| {
                 opt.set_udp_payload_size(MAX_DATAGRAM as u16);
                 opt.set_rcode(code);
-                if *answer == Answer::Denied { opt.push(&reason) } else { Ok(()) }
+                if *answer == Answer::Denied {
+                    opt.push(&reason)
+                } else {
+                    Ok(())
+                }
             });
             added.ok()?;
         }
@@ -174,8 +202,15 @@ impl UpstreamReply {
     pub fn aged(&self, seconds: u64) -> Option<Self> {
         match self {
             Self::Found(found) => {
-                let ttl = found.ttl.max(1).checked_sub(seconds.try_into().ok()?).filter(|left| *left > 0)?;
-                Some(Self::Found(Found { ttl, ..found.clone() }))
+                let ttl = found
+                    .ttl
+                    .max(1)
+                    .checked_sub(seconds.try_into().ok()?)
+                    .filter(|left| *left > 0)?;
+                Some(Self::Found(Found {
+                    ttl,
+                    ..found.clone()
+                }))
             }
             Self::NoSuchName if seconds < 5 => Some(Self::NoSuchName),
             _ => None,
@@ -195,7 +230,11 @@ pub struct Found {
 
 impl Found {
     pub fn address(address: Ipv4Addr, ttl: u32) -> Self {
-        Self { kind: ADDRESS, records: vec![address.octets().into()], ttl }
+        Self {
+            kind: ADDRESS,
+            records: vec![address.octets().into()],
+            ttl,
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -214,13 +253,21 @@ impl Found {
     }
 
     pub fn into_answer(self) -> Answer {
-        Answer::Records { data: self.records, ttl: self.ttl }
+        Answer::Records {
+            data: self.records,
+            ttl: self.ttl,
+        }
     }
 }
 
 fn data_of(record: &ParsedRecord<[u8]>) -> Option<Vec<u8>> {
     let mut data = Vec::new();
-    record.to_any_record::<AllRecordData<_, ParsedName<_>>>().ok()?.data().compose_rdata(&mut data).ok()?;
+    record
+        .to_any_record::<AllRecordData<_, ParsedName<_>>>()
+        .ok()?
+        .data()
+        .compose_rdata(&mut data)
+        .ok()?;
     Some(data)
 }
 
@@ -260,12 +307,18 @@ impl Lookup {
         if name_of(asked.qname())? != self.name || asked.qtype().to_int() != self.kind {
             return None;
         }
-        let reason = reply.opt().and_then(|opt| Some(opt.opt().extended_error()?.text_slice()?.to_vec()));
+        let reason = reply
+            .opt()
+            .and_then(|opt| Some(opt.opt().extended_error()?.text_slice()?.to_vec()));
         Some(match header.rcode() {
             _ if header.tc() => UpstreamReply::Truncated,
-            Rcode::NXDOMAIN if reason.as_deref() == Some(BLOCKED.as_bytes()) => UpstreamReply::Denied,
+            Rcode::NXDOMAIN if reason.as_deref() == Some(BLOCKED.as_bytes()) => {
+                UpstreamReply::Denied
+            }
             Rcode::NXDOMAIN => UpstreamReply::NoSuchName,
-            Rcode::NOERROR => self.follow(&reply.answer().ok()?.collect::<Result<Vec<_>, _>>().ok()?),
+            Rcode::NOERROR => {
+                self.follow(&reply.answer().ok()?.collect::<Result<Vec<_>, _>>().ok()?)
+            }
             _ => UpstreamReply::Failed,
         })
     }
@@ -277,17 +330,31 @@ impl Lookup {
             let own = answers
                 .iter()
                 .filter(|r| r.class() == Class::IN && name_of(&r.owner()).as_ref() == Some(&name));
-            let (wanted, others): (Vec<_>, Vec<_>) = own.partition(|r| r.rtype().to_int() == self.kind);
+            let (wanted, others): (Vec<_>, Vec<_>) =
+                own.partition(|r| r.rtype().to_int() == self.kind);
             match others.into_iter().find_map(alias_of) {
                 Some((target, own)) if wanted.is_empty() => {
                     name = target;
                     ttl = ttl.min(own);
                 }
-                None if wanted.is_empty() && name != self.name => return UpstreamReply::Alias(name),
+                None if wanted.is_empty() && name != self.name => {
+                    return UpstreamReply::Alias(name);
+                }
                 _ => {
-                    let ttl = wanted.iter().map(|record| record.ttl().as_secs()).fold(ttl, u32::min);
-                    let records = wanted.into_iter().take(MAX_RECORDS).filter_map(data_of).collect();
-                    return UpstreamReply::Found(Found { kind: self.kind, records, ttl });
+                    let ttl = wanted
+                        .iter()
+                        .map(|record| record.ttl().as_secs())
+                        .fold(ttl, u32::min);
+                    let records = wanted
+                        .into_iter()
+                        .take(MAX_RECORDS)
+                        .filter_map(data_of)
+                        .collect();
+                    return UpstreamReply::Found(Found {
+                        kind: self.kind,
+                        records,
+                        ttl,
+                    });
                 }
             }
         }
@@ -313,7 +380,11 @@ mod tests {
     use proptest::sample::Index;
 
     fn lookup() -> Lookup {
-        Lookup { id: 7, name: "www.example.org".parse().unwrap(), kind: ADDRESS }
+        Lookup {
+            id: 7,
+            name: "www.example.org".parse().unwrap(),
+            kind: ADDRESS,
+        }
     }
 
     /// Each record is an owner, a TTL, and an address or else an alias's target.
@@ -324,8 +395,12 @@ mod tests {
         let mut reply = reply.start_answer(&query, Rcode::NOERROR).unwrap();
         for &(owner, ttl, value) in records {
             match value.parse() {
-                Ok(address) => reply.push((name(owner), ttl, domain::rdata::A::new(address))).unwrap(),
-                Err(_) => reply.push((name(owner), ttl, Cname::new(name(value)))).unwrap(),
+                Ok(address) => reply
+                    .push((name(owner), ttl, domain::rdata::A::new(address)))
+                    .unwrap(),
+                Err(_) => reply
+                    .push((name(owner), ttl, Cname::new(name(value))))
+                    .unwrap(),
             }
         }
         reply.finish().into_target()
@@ -347,9 +422,17 @@ mod tests {
         // SSHFP, TLSA, and one for private use.
         for kind in [44, 52, 65280] {
             let lookup = Lookup { kind, ..lookup() };
-            let answer = Answer::Records { data: vec![vec![3, 1, 1, 9]], ttl: 5 };
-            let reply = Query::parse(&lookup.to_bytes().unwrap()).unwrap().reply(&answer, true).unwrap();
-            let Some(UpstreamReply::Found(found)) = lookup.read(&reply) else { panic!() };
+            let answer = Answer::Records {
+                data: vec![vec![3, 1, 1, 9]],
+                ttl: 5,
+            };
+            let reply = Query::parse(&lookup.to_bytes().unwrap())
+                .unwrap()
+                .reply(&answer, true)
+                .unwrap();
+            let Some(UpstreamReply::Found(found)) = lookup.read(&reply) else {
+                panic!()
+            };
             assert!(found.addresses().is_empty());
             assert_eq!(found.into_answer(), answer);
         }
@@ -364,8 +447,13 @@ mod tests {
 
     #[test]
     fn only_the_end_of_the_chain_counts_and_the_shortest_ttl() {
-        let Some(UpstreamReply::Found(found)) = lookup().read(&reply(CHAIN)) else { panic!() };
-        assert_eq!((found.addresses(), found.ttl), (vec![Ipv4Addr::new(203, 0, 113, 1)], 20));
+        let Some(UpstreamReply::Found(found)) = lookup().read(&reply(CHAIN)) else {
+            panic!()
+        };
+        assert_eq!(
+            (found.addresses(), found.ttl),
+            (vec![Ipv4Addr::new(203, 0, 113, 1)], 20)
+        );
         let Some(UpstreamReply::Found(found)) =
             lookup().read(&reply(&[("www.example.org", u32::MAX, "203.0.113.1")]))
         else {
@@ -387,8 +475,18 @@ mod tests {
 
     #[test]
     fn a_reply_to_something_else_is_ignored() {
-        let other_name = Lookup { name: "api.example.org".parse().unwrap(), ..lookup() };
-        for other in [Lookup { id: 8, ..lookup() }, Lookup { kind: 16, ..lookup() }, other_name] {
+        let other_name = Lookup {
+            name: "api.example.org".parse().unwrap(),
+            ..lookup()
+        };
+        for other in [
+            Lookup { id: 8, ..lookup() },
+            Lookup {
+                kind: 16,
+                ..lookup()
+            },
+            other_name,
+        ] {
             assert!(other.read(&reply(CHAIN)).is_none());
         }
         assert!(Query::parse(&reply(&[])).is_none());

@@ -16,7 +16,11 @@ pub struct AllowEntry {
 
 impl AllowEntry {
     pub fn dns(net: Net) -> Self {
-        Self { net, ports: Some(Ports::DNS), protocol: None }
+        Self {
+            net,
+            ports: Some(Ports::DNS),
+            protocol: None,
+        }
     }
 
     /// True if every protocol passes, ping included.
@@ -25,7 +29,9 @@ impl AllowEntry {
     }
 
     pub fn protocols(self) -> impl Iterator<Item = Protocol> {
-        Protocol::BOTH.into_iter().filter(move |protocol| self.protocol.is_none_or(|only| only == *protocol))
+        Protocol::BOTH
+            .into_iter()
+            .filter(move |protocol| self.protocol.is_none_or(|only| only == *protocol))
     }
 
     pub fn admits(self, address: Ipv4Addr, service: Service) -> bool {
@@ -40,15 +46,23 @@ impl AllowEntry {
     }
 
     pub fn overlaps(self, other: Self) -> bool {
-        let ports =
-            self.ports.zip(other.ports).is_none_or(|(a, b)| a.first() <= b.last() && b.first() <= a.last());
-        let protocols = self.protocol.zip(other.protocol).is_none_or(|(a, b)| a == b);
+        let ports = self
+            .ports
+            .zip(other.ports)
+            .is_none_or(|(a, b)| a.first() <= b.last() && b.first() <= a.last());
+        let protocols = self
+            .protocol
+            .zip(other.protocol)
+            .is_none_or(|(a, b)| a == b);
         self.net.overlaps(other.net) && ports && protocols
     }
 
     pub fn covers(self, other: Self) -> bool {
-        let within =
-            |own: Ports| other.ports.is_some_and(|p| own.contains(p.first()) && own.contains(p.last()));
+        let within = |own: Ports| {
+            other
+                .ports
+                .is_some_and(|p| own.contains(p.first()) && own.contains(p.last()))
+        };
         self.net.covers(other.net)
             && self.ports.is_none_or(within)
             && self.protocol.is_none_or(|own| other.protocol == Some(own))
@@ -74,7 +88,11 @@ impl FromStr for AllowEntry {
             Some((net, ports)) => (net, Some(ports.parse()?)),
             None => (rest, None),
         };
-        Ok(Self { net: net.parse()?, ports, protocol })
+        Ok(Self {
+            net: net.parse()?,
+            ports,
+            protocol,
+        })
     }
 }
 
@@ -102,11 +120,19 @@ pub struct Inbound {
 }
 
 impl Inbound {
-    pub const SSH: Self = Self { ports: Ports::SSH, protocol: Protocol::Tcp, from: Net::ALL };
+    pub const SSH: Self = Self {
+        ports: Ports::SSH,
+        protocol: Protocol::Tcp,
+        from: Net::ALL,
+    };
 
     /// The same opening, with the peer's address as the network and the container's ports as the ports.
     pub fn as_allow_entry(self) -> AllowEntry {
-        AllowEntry { net: self.from, ports: Some(self.ports), protocol: Some(self.protocol) }
+        AllowEntry {
+            net: self.from,
+            ports: Some(self.ports),
+            protocol: Some(self.protocol),
+        }
     }
 }
 
@@ -124,7 +150,11 @@ impl FromStr for Inbound {
             }
         };
         let (ports, protocol) = Protocol::split_off(service);
-        Ok(Self { ports: ports.parse()?, protocol: protocol.unwrap_or(Protocol::Tcp), from })
+        Ok(Self {
+            ports: ports.parse()?,
+            protocol: protocol.unwrap_or(Protocol::Tcp),
+            from,
+        })
     }
 }
 
@@ -134,7 +164,11 @@ impl fmt::Display for Inbound {
         if self.protocol == Protocol::Udp {
             f.write_str("/udp")?;
         }
-        if self.from == Net::ALL { Ok(()) } else { write!(f, " from {}", self.from) }
+        if self.from == Net::ALL {
+            Ok(())
+        } else {
+            write!(f, " from {}", self.from)
+        }
     }
 }
 
@@ -146,7 +180,13 @@ mod tests {
 
     #[test]
     fn allow_and_inbound_entries_print_as_they_parse() {
-        for text in ["10.0.0.1", "10.0.0.0/8/tcp", "10.0.0.1:53", "10.0.0.0/24:8000-8010/udp", "0.0.0.0/0"] {
+        for text in [
+            "10.0.0.1",
+            "10.0.0.0/8/tcp",
+            "10.0.0.1:53",
+            "10.0.0.0/24:8000-8010/udp",
+            "0.0.0.0/0",
+        ] {
             assert_eq!(text.parse::<AllowEntry>().unwrap().to_string(), text);
         }
         for text in ["22", "60000-60010/udp", "3000 from 192.168.1.0/24"] {

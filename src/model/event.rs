@@ -100,12 +100,20 @@ pub struct LogOwner {
 
 impl LogOwner {
     /// `predates_ids` says that 0.1.0 guarded the container, and so wrote its lines without an id.
-    pub fn following(last: Option<Self>, id: Option<ContainerId>, predates_ids: bool, now: i64) -> Self {
+    pub fn following(
+        last: Option<Self>,
+        id: Option<ContainerId>,
+        predates_ids: bool,
+        now: i64,
+    ) -> Self {
         let since = match last {
             Some(last) if last.id.is_some() && last.id == id => last.since,
             None | Some(Self { id: None, .. }) if predates_ids => 0,
             // Its starts have only been refused so far.
-            Some(Self { id: None, since: since @ 1.. }) => since,
+            Some(Self {
+                id: None,
+                since: since @ 1..,
+            }) => since,
             _ => now,
         };
         Self { id, since }
@@ -122,7 +130,10 @@ impl LogOwner {
 /// The reasons of a refusal, in one line.
 pub fn reasons(findings: &[Finding]) -> String {
     let refusals = findings.iter().filter(|finding| finding.refuses());
-    refusals.map(|finding| finding.message.as_str()).collect::<Vec<_>>().join("; ")
+    refusals
+        .map(|finding| finding.message.as_str())
+        .collect::<Vec<_>>()
+        .join("; ")
 }
 
 #[cfg(test)]
@@ -131,7 +142,10 @@ mod tests {
     use crate::tests::samples::id;
 
     fn line(time: i64, id: Option<ContainerId>) -> Event {
-        Event { id, ..Event::new(time, Kind::Start) }
+        Event {
+            id,
+            ..Event::new(time, Kind::Start)
+        }
     }
 
     #[test]
@@ -139,7 +153,11 @@ mod tests {
         let upgraded = LogOwner::following(None, Some(id(1)), true, 100);
         let later = LogOwner::following(Some(upgraded), Some(id(1)), false, 200);
         assert!(later.owns(&line(50, None)));
-        for last in [None, Some(later), Some(LogOwner::following(None, None, true, 100))] {
+        for last in [
+            None,
+            Some(later),
+            Some(LogOwner::following(None, None, true, 100)),
+        ] {
             let successor = LogOwner::following(last, Some(id(2)), false, 300);
             assert!(!successor.owns(&line(50, None)) && !successor.owns(&line(300, Some(id(1)))));
         }

@@ -69,13 +69,18 @@ impl Surroundings {
 
     /// The node's IPv4 addresses, without loopback.
     pub fn own_ipv4(&self) -> impl Iterator<Item = Ipv4Addr> {
-        self.addresses.iter().filter_map(|own| ipv4(own.network.ip())).filter(|own| !own.is_loopback())
+        self.addresses
+            .iter()
+            .filter_map(|own| ipv4(own.network.ip()))
+            .filter(|own| !own.is_loopback())
     }
 
     /// Every IPv4 address at which Proxmox may answer, on this node or another.
     pub fn node_addresses(&self) -> impl Iterator<Item = Ipv4Addr> {
         let peers = self.peers.iter().copied().filter_map(ipv4);
-        self.own_ipv4().chain(peers).chain(self.cluster.node_addresses())
+        self.own_ipv4()
+            .chain(peers)
+            .chain(self.cluster.node_addresses())
     }
 
     /// Whether a name that did not resolve, or a damaged file, may hide something local.

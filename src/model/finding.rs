@@ -30,7 +30,16 @@ pub struct Finding {
 impl Finding {
     pub fn new(severity: Severity, id: Id, message: impl Into<String>) -> Self {
         let message = message.into();
-        Self { id, severity, key: None, file: None, line: None, message, because: None, fix: None }
+        Self {
+            id,
+            severity,
+            key: None,
+            file: None,
+            line: None,
+            message,
+            because: None,
+            fix: None,
+        }
     }
 
     pub fn refuse(id: Id, message: impl Into<String>) -> Self {
@@ -46,19 +55,32 @@ impl Finding {
     }
 
     pub fn key(self, key: impl Into<String>) -> Self {
-        Self { key: Some(key.into()), ..self }
+        Self {
+            key: Some(key.into()),
+            ..self
+        }
     }
 
     pub fn at(self, file: impl Into<String>, line: Option<usize>) -> Self {
-        Self { file: Some(file.into()), line, ..self }
+        Self {
+            file: Some(file.into()),
+            line,
+            ..self
+        }
     }
 
     pub fn because(self, because: impl Into<String>) -> Self {
-        Self { because: Some(because.into()), ..self }
+        Self {
+            because: Some(because.into()),
+            ..self
+        }
     }
 
     pub fn fix(self, fix: impl Into<String>) -> Self {
-        Self { fix: Some(fix.into()), ..self }
+        Self {
+            fix: Some(fix.into()),
+            ..self
+        }
     }
 
     pub fn refuses(&self) -> bool {
@@ -76,7 +98,11 @@ pub enum Verdict {
 
 impl Verdict {
     pub fn of(findings: &[Finding]) -> Self {
-        if findings.iter().any(Finding::refuses) { Self::Refuse } else { Self::Start }
+        if findings.iter().any(Finding::refuses) {
+            Self::Refuse
+        } else {
+            Self::Start
+        }
     }
 }
 
@@ -89,7 +115,11 @@ impl Finding {
             Severity::Note => "note: ",
         };
         let mut lines = vec![format!("{prefix}{}", plain(&self.message))];
-        let because_names = |file: &str| self.because.as_ref().is_some_and(|text| text.contains(file));
+        let because_names = |file: &str| {
+            self.because
+                .as_ref()
+                .is_some_and(|text| text.contains(file))
+        };
         if self.severity != Severity::Note
             && let Some(file) = &self.file
             && !because_names(file)
@@ -113,6 +143,9 @@ impl Finding {
 pub fn report(headline: &str, findings: &[Finding]) -> Vec<String> {
     let mut findings: Vec<_> = findings.iter().collect();
     findings.sort_by_key(|finding| finding.severity);
-    let details = findings.into_iter().flat_map(Finding::lines).map(|line| format!("  {line}"));
+    let details = findings
+        .into_iter()
+        .flat_map(Finding::lines)
+        .map(|line| format!("  {line}"));
     [plain(headline)].into_iter().chain(details).collect()
 }

@@ -28,8 +28,13 @@ pub struct GuestNetwork {
 
 /// The resolvers that a `resolv.conf` names.
 pub fn nameservers(text: &str) -> Vec<IpAddr> {
-    let words = text.lines().filter_map(|line| line.strip_prefix("nameserver")?.split_whitespace().next());
-    words.filter_map(|word| word.parse().ok()).take(MAX_NAMESERVERS).collect()
+    let words = text
+        .lines()
+        .filter_map(|line| line.strip_prefix("nameserver")?.split_whitespace().next());
+    words
+        .filter_map(|word| word.parse().ok())
+        .take(MAX_NAMESERVERS)
+        .collect()
 }
 
 #[cfg(test)]

@@ -41,7 +41,11 @@ impl Reply {
         if new.is_acknowledgement || !self.is_acknowledgement {
             new.clone()
         } else if new.sender == self.sender && new.subnet == self.subnet {
-            Self { router: new.router, resolvers: new.resolvers.clone(), ..self.clone() }
+            Self {
+                router: new.router,
+                resolvers: new.resolvers.clone(),
+                ..self.clone()
+            }
         } else {
             self.clone()
         }
@@ -69,6 +73,12 @@ mod tests {
         assert_eq!(lease.followed_by(&reply(false, 2, 60)), lease);
         assert_eq!(lease.followed_by(&reply(true, 2, 60)), reply(true, 2, 60));
         let updated = lease.followed_by(&reply(false, 1, 60));
-        assert_eq!(updated, Reply { router: reply(false, 1, 60).router, ..lease });
+        assert_eq!(
+            updated,
+            Reply {
+                router: reply(false, 1, 60).router,
+                ..lease
+            }
+        );
     }
 }

@@ -60,13 +60,21 @@ pub struct Mark {
 /// What follows the tag, if this line is a rule of ours. `hooks/start-host` must agree.
 pub fn own_comment(line: &[u8]) -> Option<&[u8]> {
     let (rule, comment) = line.split_at(line.iter().position(|&b| b == b'#')?);
-    let comment = comment.get(1..)?.trim_ascii_start().strip_prefix(TAG.as_bytes())?;
+    let comment = comment
+        .get(1..)?
+        .trim_ascii_start()
+        .strip_prefix(TAG.as_bytes())?;
     (!rule.trim_ascii().is_empty()).then(|| comment.trim_ascii())
 }
 
 impl Mark {
     pub fn new(id: ContainerId, plan: &NetworkPlan) -> Self {
-        let NetworkPlan { vmid, egress, quarantined, .. } = *plan;
+        let NetworkPlan {
+            vmid,
+            egress,
+            quarantined,
+            ..
+        } = *plan;
         Self {
             vmid,
             id: Some(id),
@@ -80,9 +88,14 @@ impl Mark {
 
     /// An error means that the container is guarded, but how is unknown.
     pub fn find(file: &[u8]) -> Result<Option<Self>, String> {
-        let is_mark = |comment: &&[u8]| matches!(comment, [b'v', digit, ..] if digit.is_ascii_digit());
-        let mark = file.split(|&b| b == b'\n').filter_map(own_comment).find(is_mark);
-        mark.map(|text| Self::parse(&String::from_utf8_lossy(text))).transpose()
+        let is_mark =
+            |comment: &&[u8]| matches!(comment, [b'v', digit, ..] if digit.is_ascii_digit());
+        let mark = file
+            .split(|&b| b == b'\n')
+            .filter_map(own_comment)
+            .find(is_mark);
+        mark.map(|text| Self::parse(&String::from_utf8_lossy(text)))
+            .transpose()
     }
 
     fn parse(text: &str) -> Result<Self, String> {
@@ -90,10 +103,19 @@ impl Mark {
         let is_inherited = match words.next() {
             Some("v1") => false,
             Some("v2") => true,
-            _ => return Err(format!("the mark `{text}` was written by a newer agentguard")),
+            _ => {
+                return Err(format!(
+                    "the mark `{text}` was written by a newer agentguard"
+                ));
+            }
         };
         let fields: Vec<_> = words.filter_map(|word| word.split_once('=')).collect();
-        let field = |name: &str| fields.iter().find(|(key, _)| *key == name).map_or("", |(_, value)| value);
+        let field = |name: &str| {
+            fields
+                .iter()
+                .find(|(key, _)| *key == name)
+                .map_or("", |(_, value)| value)
+        };
         let damaged = |_| format!("the mark `{text}` is damaged");
         let is_added = |name: &str| field("added").split(',').any(|word| word == name);
         let id = match field("id") {
@@ -111,14 +133,23 @@ impl Mark {
             id,
             egress: field("egress").parse().map_err(damaged)?,
             quarantined: field("quarantine") == "1",
-            added: ADDED.into_iter().filter(|(_, name)| is_added(name)).map(|(added, _)| added).collect(),
+            added: ADDED
+                .into_iter()
+                .filter(|(_, name)| is_added(name))
+                .map(|(added, _)| added)
+                .collect(),
         })
     }
 }
 
 impl fmt::Display for Mark {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "v{} vmid={}", if self.is_inherited { 2 } else { 1 }, self.vmid)?;
+        write!(
+            f,
+            "v{} vmid={}",
+            if self.is_inherited { 2 } else { 1 },
+            self.vmid
+        )?;
         if let Some(id) = self.id {
             write!(f, " id={id}")?;
         }
@@ -129,8 +160,15 @@ impl fmt::Display for Mark {
         if self.quarantined {
             f.write_str(" quarantine=1")?;
         }
-        let added: Vec<_> =
-            ADDED.into_iter().filter(|(added, _)| self.added.contains(added)).map(|(_, name)| name).collect();
-        if added.is_empty() { Ok(()) } else { write!(f, " added={}", added.join(",")) }
+        let added: Vec<_> = ADDED
+            .into_iter()
+            .filter(|(added, _)| self.added.contains(added))
+            .map(|(_, name)| name)
+            .collect();
+        if added.is_empty() {
+            Ok(())
+        } else {
+            write!(f, " added={}", added.join(","))
+        }
     }
 }

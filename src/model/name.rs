@@ -13,7 +13,9 @@ impl Name {
     /// None unless each label is fit for a host name. On the wire a label may hold any byte, a dot included.
     pub fn from_labels<'a>(labels: impl IntoIterator<Item = &'a [u8]>) -> Option<Self> {
         let text = |label: &[u8]| {
-            let is_plain = label.iter().all(|b| b.is_ascii_alphanumeric() || b"-_".contains(b));
+            let is_plain = label
+                .iter()
+                .all(|b| b.is_ascii_alphanumeric() || b"-_".contains(b));
             (is_plain && (1..=63).contains(&label.len()))
                 .then(|| String::from_utf8_lossy(label).to_lowercase())
         };
@@ -31,7 +33,9 @@ impl Name {
     }
 
     fn is_below(&self, parent: &Self) -> bool {
-        self.0.strip_suffix(&parent.0).is_some_and(|rest| rest.ends_with('.'))
+        self.0
+            .strip_suffix(&parent.0)
+            .is_some_and(|rest| rest.ends_with('.'))
     }
 }
 
@@ -74,11 +78,19 @@ pub enum Domain {
 
 impl Domain {
     pub fn without_port(&self) -> &Self {
-        if let Self::OnPort(names, _) = self { names } else { self }
+        if let Self::OnPort(names, _) = self {
+            names
+        } else {
+            self
+        }
     }
 
     pub fn port(&self) -> Option<u16> {
-        if let Self::OnPort(_, port) = self { Some(*port) } else { None }
+        if let Self::OnPort(_, port) = self {
+            Some(*port)
+        } else {
+            None
+        }
     }
 
     pub fn matches(&self, name: &Name) -> bool {
@@ -92,7 +104,9 @@ impl Domain {
     /// An entry without a port does not cover one with a port, since under `strict` it stands for only two.
     pub fn covers(&self, other: &Self) -> bool {
         match (self, other) {
-            (Self::OnPort(own, port), Self::OnPort(names, theirs)) => port == theirs && own.covers(names),
+            (Self::OnPort(own, port), Self::OnPort(names, theirs)) => {
+                port == theirs && own.covers(names)
+            }
             (Self::OnPort(..), _) | (_, Self::OnPort(..)) => false,
             (_, Self::Exact(name)) => self.matches(name),
             (_, Self::Below(parent)) => {

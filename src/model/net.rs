@@ -86,7 +86,10 @@ impl Ports {
     pub const SSH: Self = Self::one(Port::MIN.saturating_add(21));
 
     pub const fn one(port: Port) -> Self {
-        Self { first: port, last: port }
+        Self {
+            first: port,
+            last: port,
+        }
     }
 
     pub fn first(self) -> u16 {
@@ -104,8 +107,14 @@ impl Ports {
     /// What is left below and above a range that overlaps it.
     pub fn without(self, other: Self) -> impl Iterator<Item = Self> {
         let below = Port::new(other.first() - 1).map(|last| Self { last, ..self });
-        let above = other.last.checked_add(1).map(|first| Self { first, ..self });
-        below.into_iter().chain(above).filter(|ports| ports.first <= ports.last)
+        let above = other
+            .last
+            .checked_add(1)
+            .map(|first| Self { first, ..self });
+        below
+            .into_iter()
+            .chain(above)
+            .filter(|ports| ports.first <= ports.last)
     }
 }
 
@@ -117,7 +126,9 @@ impl FromStr for Ports {
         let first = parse_port(first)?;
         let last = parse_port(last)?;
         if first > last {
-            return Err(format!("the range `{text}` runs backwards; write {last}-{first}"));
+            return Err(format!(
+                "the range `{text}` runs backwards; write {last}-{first}"
+            ));
         }
         Ok(Self { first, last })
     }
@@ -125,7 +136,11 @@ impl FromStr for Ports {
 
 impl fmt::Display for Ports {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        if self.first == self.last { self.first.fmt(f) } else { write!(f, "{}-{}", self.first, self.last) }
+        if self.first == self.last {
+            self.first.fmt(f)
+        } else {
+            write!(f, "{}-{}", self.first, self.last)
+        }
     }
 }
 
@@ -142,7 +157,10 @@ impl Net {
     /// The network around `address`.
     pub const fn new(address: Ipv4Addr, prefix: u8) -> Self {
         let prefix = if prefix > 32 { 32 } else { prefix };
-        Self { first: Ipv4Addr::from_bits(address.to_bits() & !Self::host_bits(prefix)), prefix }
+        Self {
+            first: Ipv4Addr::from_bits(address.to_bits() & !Self::host_bits(prefix)),
+            prefix,
+        }
     }
 
     const fn host_bits(prefix: u8) -> u32 {
@@ -186,7 +204,10 @@ impl Net {
             return vec![self];
         }
         let halves = [self.first, self.last()].map(|end| Self::new(end, self.prefix + 1));
-        halves.into_iter().flat_map(|half| half.without(holes)).collect()
+        halves
+            .into_iter()
+            .flat_map(|half| half.without(holes))
+            .collect()
     }
 
     /// Sorted, and without those that another covers. nft and Proxmox both reject overlaps.
@@ -211,7 +232,8 @@ impl From<Ipv4Network> for Net {
 }
 
 pub fn parse_address(text: &str) -> Result<Ipv4Addr, String> {
-    text.parse().map_err(|_| format!("`{text}` is not an IPv4 address such as 192.168.1.20"))
+    text.parse()
+        .map_err(|_| format!("`{text}` is not an IPv4 address such as 192.168.1.20"))
 }
 
 impl FromStr for Net {
@@ -220,8 +242,14 @@ impl FromStr for Net {
     fn from_str(text: &str) -> Result<Self, String> {
         let (address, prefix) = text.split_once('/').unwrap_or((text, "32"));
         let address = parse_address(address)?;
-        let prefix = prefix.parse::<u8>().ok().filter(|bits| *bits <= 32 && bits.to_string() == prefix);
-        let net = Self::new(address, prefix.ok_or(format!("`{text}` needs a prefix length from 0 to 32"))?);
+        let prefix = prefix
+            .parse::<u8>()
+            .ok()
+            .filter(|bits| *bits <= 32 && bits.to_string() == prefix);
+        let net = Self::new(
+            address,
+            prefix.ok_or(format!("`{text}` needs a prefix length from 0 to 32"))?,
+        );
         if net.first != address {
             return Err(format!(
                 "`{text}` has host bits set; write {address} for the host or {net} for the network"
@@ -233,7 +261,11 @@ impl FromStr for Net {
 
 impl fmt::Display for Net {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        if self.prefix == 32 { self.first.fmt(f) } else { write!(f, "{}/{}", self.first, self.prefix) }
+        if self.prefix == 32 {
+            self.first.fmt(f)
+        } else {
+            write!(f, "{}/{}", self.first, self.prefix)
+        }
     }
 }
 
@@ -258,8 +290,12 @@ pub struct Destination {
 
 impl Destination {
     pub fn service(self) -> Service {
-        let protocol = Protocol::BOTH.into_iter().find(|protocol| protocol.number() == self.protocol);
-        protocol.map_or(Service::Other, |protocol| Service::Port(protocol, self.port))
+        let protocol = Protocol::BOTH
+            .into_iter()
+            .find(|protocol| protocol.number() == self.protocol);
+        protocol.map_or(Service::Other, |protocol| {
+            Service::Port(protocol, self.port)
+        })
     }
 }
 
@@ -295,7 +331,8 @@ mod tests {
 
     #[test]
     fn outermost_drops_covered_networks() {
-        let nets = ["10.1.0.0/16", "10.0.0.0/8", "10.0.0.0/24", "11.0.0.1"].map(|net| net.parse().unwrap());
+        let nets = ["10.1.0.0/16", "10.0.0.0/8", "10.0.0.0/24", "11.0.0.1"]
+            .map(|net| net.parse().unwrap());
         assert_eq!(Net::outermost(nets), [nets[1], nets[3]]);
     }
 }

@@ -33,8 +33,12 @@ pub const PRIVATE: [Net; 10] = [
 ];
 
 /// The part of [`PRIVATE`] that no policy can make `public`: it never leads through a router.
-pub const NEVER_PUBLIC: [Net; 4] =
-    [net(0, 0, 0, 8), net(127, 0, 0, 8), net(169, 254, 0, 16), net(224, 0, 0, 3)];
+pub const NEVER_PUBLIC: [Net; 4] = [
+    net(0, 0, 0, 8),
+    net(127, 0, 0, 8),
+    net(169, 254, 0, 16),
+    net(224, 0, 0, 3),
+];
 
 /// Routers with a transparent proxy answer every name with an address from here.
 pub const PROXY_RANGE: Net = net(198, 18, 0, 15);
@@ -81,15 +85,21 @@ impl FromStr for Egress {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let found = Self::NAMES.into_iter().find(|(_, name)| *name == text);
-        found
-            .map(|(mode, _)| mode)
-            .ok_or(format!("`{text}` is not one of {}", join(Self::NAMES.map(|(_, name)| name))))
+        found.map(|(mode, _)| mode).ok_or(format!(
+            "`{text}` is not one of {}",
+            join(Self::NAMES.map(|(_, name)| name))
+        ))
     }
 }
 
 impl fmt::Display for Egress {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(Self::NAMES.into_iter().find(|(mode, _)| mode == self).map_or("", |(_, name)| name))
+        f.write_str(
+            Self::NAMES
+                .into_iter()
+                .find(|(mode, _)| mode == self)
+                .map_or("", |(_, name)| name),
+        )
     }
 }
 
@@ -115,14 +125,20 @@ impl NicPlan {
     pub fn keeps_lease_of(&self, old: &Self) -> bool {
         let moved = match (&self.segment, &old.segment) {
             (Some(new), Some(old)) => new != old,
-            _ => self.subnet.zip(old.subnet).is_some_and(|(new, old)| new != old),
+            _ => self
+                .subnet
+                .zip(old.subnet)
+                .is_some_and(|(new, old)| new != old),
         };
         self.index == old.index && self.mac == old.mac && !moved
     }
 
     /// Whether it may send answers from the other NIC's address. Not if that could be a neighbour's address here.
     pub fn may_answer_for(&self, other: &Self) -> bool {
-        let is_apart = self.subnet.zip(other.subnet).is_some_and(|(own, other)| !own.overlaps(other));
+        let is_apart = self
+            .subnet
+            .zip(other.subnet)
+            .is_some_and(|(own, other)| !own.overlaps(other));
         self.index != other.index && (is_apart || self.segment == other.segment)
     }
 
@@ -218,7 +234,11 @@ impl NetworkPlan {
 
     /// Nothing passes, and the mark stays as it is.
     pub fn without_nics(&self) -> Self {
-        Self { egress: self.egress, quarantined: self.quarantined, ..Self::cut_off(self.vmid) }
+        Self {
+            egress: self.egress,
+            quarantined: self.quarantined,
+            ..Self::cut_off(self.vmid)
+        }
     }
 
     /// Whether the service answers its DNS.
@@ -239,7 +259,9 @@ impl NetworkPlan {
     /// Whether the service may look this name up for it.
     pub fn allows_name(&self, name: &Name) -> bool {
         self.is_served()
-            && (self.egress == Egress::Learn || self.domain_of(name).is_some() || self.has_secret_for(name))
+            && (self.egress == Egress::Learn
+                || self.domain_of(name).is_some()
+                || self.has_secret_for(name))
     }
 
     pub fn secret_hosts(&self) -> impl Iterator<Item = &Host> {
@@ -262,31 +284,45 @@ impl NetworkPlan {
         if !self.is_proxied() || !self.egress.is_by_name() {
             return BTreeSet::new();
         }
-        let public = self
-            .secret_hosts()
-            .filter(|host| host.address.is_none_or(|own| self.local_net_of(own).is_none()));
-        WEB_PORTS.into_iter().chain(public.map(|host| host.port)).collect()
+        let public = self.secret_hosts().filter(|host| {
+            host.address
+                .is_none_or(|own| self.local_net_of(own).is_none())
+        });
+        WEB_PORTS
+            .into_iter()
+            .chain(public.map(|host| host.port))
+            .collect()
     }
 
     /// Whether a lookup of this name opens its addresses on every port that is not checked.
     pub fn opens_whole(&self, name: &Name) -> bool {
-        let is_listed = self.domains.iter().any(|domain| domain.port().is_none() && domain.matches(name));
-        let is_allowed = self.egress == Egress::Learn || (self.egress == Egress::Allowlist && is_listed);
+        let is_listed = self
+            .domains
+            .iter()
+            .any(|domain| domain.port().is_none() && domain.matches(name));
+        let is_allowed =
+            self.egress == Egress::Learn || (self.egress == Egress::Allowlist && is_listed);
         self.is_served() && is_allowed && !self.has_secret_for(name)
     }
 
     /// The ports that a lookup of this name opens through entries such as `NAME:22`.
     pub fn opens_ports(&self, name: &Name) -> BTreeSet<u16> {
-        let named = self.domains.iter().filter(|domain| domain.matches(name)).filter_map(Domain::port);
+        let named = self
+            .domains
+            .iter()
+            .filter(|domain| domain.matches(name))
+            .filter_map(Domain::port);
         &named.collect() - &self.checked_ports()
     }
 
     /// Whether the proxy may pass a connection on to this name, with its TLS untouched.
     pub fn passes_on(&self, name: &Name, port: u16) -> bool {
         let is_usual = self.egress != Egress::Strict || WEB_PORTS.contains(&port);
-        let allows =
-            |domain: &Domain| domain.matches(name) && domain.port().map_or(is_usual, |own| own == port);
-        !self.has_secret_for(name) && (self.egress == Egress::Learn || self.domains.iter().any(allows))
+        let allows = |domain: &Domain| {
+            domain.matches(name) && domain.port().map_or(is_usual, |own| own == port)
+        };
+        !self.has_secret_for(name)
+            && (self.egress == Egress::Learn || self.domains.iter().any(allows))
     }
 
     pub fn domain_of(&self, name: &Name) -> Option<&Domain> {
@@ -294,7 +330,10 @@ impl NetworkPlan {
     }
 
     pub fn local_nets(&self) -> impl Iterator<Item = Net> {
-        PRIVATE.into_iter().flat_map(|net| net.without(&self.public)).chain(self.local.iter().copied())
+        PRIVATE
+            .into_iter()
+            .flat_map(|net| net.without(&self.public))
+            .chain(self.local.iter().copied())
     }
 
     pub fn local_net_of(&self, address: Ipv4Addr) -> Option<Net> {
@@ -303,10 +342,11 @@ impl NetworkPlan {
 
     /// The `allow` entries, then port 53 of each resolver.
     pub fn openings(&self) -> impl Iterator<Item = AllowEntry> {
-        self.allow
-            .iter()
-            .copied()
-            .chain(self.resolvers.iter().map(|&resolver| AllowEntry::dns(resolver.into())))
+        self.allow.iter().copied().chain(
+            self.resolvers
+                .iter()
+                .map(|&resolver| AllowEntry::dns(resolver.into())),
+        )
     }
 
     /// Where a DHCP server must be for this NIC to use it as a resolver.
@@ -315,10 +355,23 @@ impl NetworkPlan {
     }
 
     /// What the kernel rules do with a new connection, given the DHCP servers that they have seen.
-    pub fn decide(&self, address: Ipv4Addr, service: Service, dhcp_servers: &[Ipv4Addr]) -> Decision {
-        let mut dhcp_nets = self.nics.iter().filter_map(|nic| self.dhcp_resolver_net(nic));
-        let asks_dhcp_server = dhcp_servers.contains(&address) && dhcp_nets.any(|net| net.contains(address));
-        let subnets = self.nics.iter().filter_map(|nic| nic.subnet).filter(|subnet| subnet.prefix() < 31);
+    pub fn decide(
+        &self,
+        address: Ipv4Addr,
+        service: Service,
+        dhcp_servers: &[Ipv4Addr],
+    ) -> Decision {
+        let mut dhcp_nets = self
+            .nics
+            .iter()
+            .filter_map(|nic| self.dhcp_resolver_net(nic));
+        let asks_dhcp_server =
+            dhcp_servers.contains(&address) && dhcp_nets.any(|net| net.contains(address));
+        let subnets = self
+            .nics
+            .iter()
+            .filter_map(|nic| nic.subnet)
+            .filter(|subnet| subnet.prefix() < 31);
         let is_for_many = address.is_multicast()
             || address.is_broadcast()
             || subnets.map(Net::last).any(|last| last == address);
@@ -332,7 +385,11 @@ impl NetworkPlan {
             && matches!(service, Service::Port(_, port) if RESOLVER_PORTS.contains(&port))
         {
             Decision::OtherResolver
-        } else if let Some(entry) = self.allow.iter().find(|entry| entry.admits(address, service)) {
+        } else if let Some(entry) = self
+            .allow
+            .iter()
+            .find(|entry| entry.admits(address, service))
+        {
             Decision::Allowed(*entry)
         } else if matches!(service, Service::Port(_, 53))
             && (self.resolvers.contains(&address) || asks_dhcp_server)
@@ -361,19 +418,31 @@ impl NetworkPlan {
     }
 
     pub fn admits_session(&self, session: Session) -> bool {
-        self.decide_inbound(*session.peer.ip(), Service::Port(Protocol::Tcp, session.own_port)).is_some()
+        self.decide_inbound(
+            *session.peer.ip(),
+            Service::Port(Protocol::Tcp, session.own_port),
+        )
+        .is_some()
     }
 
     /// What is enforced, in one line.
     pub fn summary(&self) -> String {
         if self.nics.is_empty() {
-            return if self.quarantined { "quarantined; no network" } else { "no network" }.into();
+            return if self.quarantined {
+                "quarantined; no network"
+            } else {
+                "no network"
+            }
+            .into();
         }
         let internet = match self.egress {
             Egress::Internet => "internet open".into(),
             Egress::Learn => "internet by name, to any domain (names are logged)".into(),
             Egress::Allowlist => {
-                format!("internet by name, to {}", count(self.domains.len() as u64, "domain"))
+                format!(
+                    "internet by name, to {}",
+                    count(self.domains.len() as u64, "domain")
+                )
             }
             Egress::Strict => {
                 format!(
@@ -385,10 +454,17 @@ impl NetworkPlan {
         };
         let mut parts = vec!["LAN blocked".to_owned(), internet];
         if !self.secrets.is_empty() {
-            parts.push(format!("secrets: {}", join(self.secrets.iter().map(|secret| &secret.name))));
+            parts.push(format!(
+                "secrets: {}",
+                join(self.secrets.iter().map(|secret| &secret.name))
+            ));
         }
         let mut dns: Vec<_> = self.resolvers.iter().map(Ipv4Addr::to_string).collect();
-        if self.nics.iter().any(|nic| self.dhcp_resolver_net(nic).is_some()) {
+        if self
+            .nics
+            .iter()
+            .any(|nic| self.dhcp_resolver_net(nic).is_some())
+        {
             dns.push("its DHCP server and its lease's router and resolvers".into());
         }
         if !dns.is_empty() {

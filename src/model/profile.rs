@@ -13,9 +13,13 @@ impl FromStr for ProfileName {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let is_plain = text.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_".contains(&b));
+        let is_plain = text
+            .bytes()
+            .all(|b| b.is_ascii_alphanumeric() || b"-_".contains(&b));
         if !is_plain || !text.starts_with(|c: char| c.is_ascii_alphanumeric()) || text.len() > 40 {
-            return Err(format!("`{text}` is no name for a profile; use up to 40 letters, digits, - and _"));
+            return Err(format!(
+                "`{text}` is no name for a profile; use up to 40 letters, digits, - and _"
+            ));
         }
         Ok(Self(text.into()))
     }

@@ -32,7 +32,9 @@ pub struct GitAccess {
 
 impl GitAccess {
     pub fn may_push(&self) -> bool {
-        self.branches.as_ref().is_none_or(|branches| !branches.is_empty())
+        self.branches
+            .as_ref()
+            .is_none_or(|branches| !branches.is_empty())
     }
 }
 

@@ -22,11 +22,14 @@ impl FromStr for RunName {
     fn from_str(text: &str) -> Result<Self, String> {
         let is_valid = text.len() <= 80
             && text.starts_with(|c: char| c.is_ascii_alphanumeric())
-            && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+            && text
+                .bytes()
+                .all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
             && !text.bytes().all(|byte| byte.is_ascii_digit());
         if !is_valid {
             return Err(
-                "a run's name has up to 80 letters, digits, `-`, `_` and `.`, and is not a number".into()
+                "a run's name has up to 80 letters, digits, `-`, `_` and `.`, and is not a number"
+                    .into(),
             );
         }
         Ok(Self(text.into()))
@@ -167,17 +170,25 @@ impl RunRecord {
 
     /// Returns the outputs that exist only in the copy.
     pub fn undelivered(&self) -> impl Iterator<Item = &RunOutput> {
-        self.outputs.iter().filter(|output| self.started.is_some() && output.delivery != Delivery::Delivered)
+        self.outputs
+            .iter()
+            .filter(|output| self.started.is_some() && output.delivery != Delivery::Delivered)
     }
 
     pub fn command_line(&self) -> String {
-        self.command.iter().map(|word| shell_word(word)).collect::<Vec<_>>().join(" ")
+        self.command
+            .iter()
+            .map(|word| shell_word(word))
+            .collect::<Vec<_>>()
+            .join(" ")
     }
 
     /// Says how the command ended, as the predicate of a sentence.
     pub fn ending(&self) -> String {
         match self.status {
-            Some(status) if self.timed_out => format!("ran out of time, and ended with status {status}"),
+            Some(status) if self.timed_out => {
+                format!("ran out of time, and ended with status {status}")
+            }
             Some(status) => format!("ended with status {status}"),
             None if self.started.is_some() => "did not finish".into(),
             None => "did not start".into(),

@@ -23,10 +23,13 @@ impl FromStr for SecretName {
     /// The error does not quote the text, which may be a key in the wrong place.
     fn from_str(text: &str) -> Result<Self, String> {
         let text = text.trim().to_lowercase();
-        let is_plain = text.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_".contains(&b));
+        let is_plain = text
+            .bytes()
+            .all(|b| b.is_ascii_alphanumeric() || b"-_".contains(&b));
         if !is_plain || !text.starts_with(|c: char| c.is_ascii_alphabetic()) || text.len() > 24 {
             return Err(
-                "a secret's name has up to 24 letters, digits, - and _; its value never goes here".into()
+                "a secret's name has up to 24 letters, digits, - and _; its value never goes here"
+                    .into(),
             );
         }
         Ok(Self(text))
@@ -55,7 +58,8 @@ impl fmt::Display for Host {
         if self.port != 443 {
             write!(f, ":{}", self.port)?;
         }
-        self.address.map_or(Ok(()), |address| write!(f, " at {address}"))
+        self.address
+            .map_or(Ok(()), |address| write!(f, " at {address}"))
     }
 }
 
@@ -96,13 +100,20 @@ impl Secret {
             Some(branches) if branches.is_empty() => "no pushes".into(),
             Some(branches) => format!("pushes to {}", branches.join(", ")),
         };
-        let repositories =
-            if git.repositories == ["*"] { "every repository".into() } else { git.repositories.join(", ") };
+        let repositories = if git.repositories == ["*"] {
+            "every repository".into()
+        } else {
+            git.repositories.join(", ")
+        };
         Some(format!("{repositories}; {pushes}"))
     }
 
     pub fn planned(&self, name: &SecretName) -> PlannedSecret {
         let hosts = self.routes.iter().map(|route| route.host.clone()).collect();
-        PlannedSecret { name: name.clone(), hosts, variables: self.variables.clone() }
+        PlannedSecret {
+            name: name.clone(),
+            hosts,
+            variables: self.variables.clone(),
+        }
     }
 }

@@ -10,9 +10,15 @@ use super::name::Name;
 use super::net::Destination;
 use crate::pve::id::Mac;
 
-pub const LINES: Rate = Rate { cost: 3000, burst: 200 };
+pub const LINES: Rate = Rate {
+    cost: 3000,
+    burst: 200,
+};
 /// For blocked callers, apart, so that a port scan cannot hide what the container does.
-const INBOUND_LINES: Rate = Rate { cost: 30_000, burst: 30 };
+const INBOUND_LINES: Rate = Rate {
+    cost: 30_000,
+    burst: 30,
+};
 /// Milliseconds between two lines about the same thing.
 pub const REPEAT_AFTER: u64 = 60_000;
 
@@ -96,8 +102,19 @@ fn growth(before: &mut u64, now: u64) -> u64 {
 
 impl Tally {
     /// What to log now, in milliseconds since the boot. With `all`, nothing is held back for a later line.
-    pub fn update(&mut self, reading: Reading, now: u64, all: bool) -> (Vec<(Subject, u64)>, Option<Flood>) {
-        let Reading { mut packets, denied, forged, overflowed, heard } = reading;
+    pub fn update(
+        &mut self,
+        reading: Reading,
+        now: u64,
+        all: bool,
+    ) -> (Vec<(Subject, u64)>, Option<Flood>) {
+        let Reading {
+            mut packets,
+            denied,
+            forged,
+            overflowed,
+            heard,
+        } = reading;
         let is_recent = |logged: Option<u64>| logged.is_some_and(|then| now < then + REPEAT_AFTER);
         let mut counts: BTreeMap<_, _> = self.counts.drain(..).collect();
         for subject in packets.keys() {
@@ -109,7 +126,10 @@ impl Tally {
         let mut unexplained = growth(&mut self.forged, forged);
         for (subject, count) in &counts {
             if matches!(subject, Subject::Forgery(_)) {
-                let more = growth(&mut count.read.clone(), packets.get(subject).copied().unwrap_or(0));
+                let more = growth(
+                    &mut count.read.clone(),
+                    packets.get(subject).copied().unwrap_or(0),
+                );
                 unexplained = unexplained.saturating_sub(more);
             }
         }
@@ -168,32 +188,66 @@ mod tests {
     use proptest::prelude::*;
 
     fn to(port: u16) -> Subject {
-        Subject::To(Destination { address: [10, 0, 0, 1].into(), protocol: 6, port })
+        Subject::To(Destination {
+            address: [10, 0, 0, 1].into(),
+            protocol: 6,
+            port,
+        })
     }
 
     fn reading(counts: impl IntoIterator<Item = (u16, u64)>) -> Reading {
-        let packets: BTreeMap<_, _> = counts.into_iter().map(|(port, count)| (to(port), count)).collect();
-        Reading { denied: packets.values().sum(), packets, ..Reading::default() }
+        let packets: BTreeMap<_, _> = counts
+            .into_iter()
+            .map(|(port, count)| (to(port), count))
+            .collect();
+        Reading {
+            denied: packets.values().sum(),
+            packets,
+            ..Reading::default()
+        }
     }
 
     #[test]
     fn a_repeat_waits_a_minute_and_loses_no_count() {
         let mut tally = Tally::default();
-        assert_eq!(tally.update(reading([(80, 2)]), 0, false), (vec![(to(80), 2)], None));
-        assert_eq!(tally.update(reading([(80, 5), (81, 1)]), 1000, false), (vec![(to(81), 1)], None));
+        assert_eq!(
+            tally.update(reading([(80, 2)]), 0, false),
+            (vec![(to(80), 2)], None)
+        );
+        assert_eq!(
+            tally.update(reading([(80, 5), (81, 1)]), 1000, false),
+            (vec![(to(81), 1)], None)
+        );
         assert!(tally.is_waiting());
-        assert_eq!(tally.update(reading([(80, 6), (81, 1)]), REPEAT_AFTER, false), (vec![(to(80), 4)], None));
+        assert_eq!(
+            tally.update(reading([(80, 6), (81, 1)]), REPEAT_AFTER, false),
+            (vec![(to(80), 4)], None)
+        );
         assert!(!tally.is_waiting());
     }
 
     #[test]
     fn packets_that_the_kernel_had_no_room_for_are_a_flood() {
         let mut tally = Tally::default();
-        let (lines, flood) =
-            tally.update(Reading { denied: 5000, overflowed: true, ..reading([(80, 3)]) }, 0, false);
+        let (lines, flood) = tally.update(
+            Reading {
+                denied: 5000,
+                overflowed: true,
+                ..reading([(80, 3)])
+            },
+            0,
+            false,
+        );
         assert_eq!((lines, flood.unwrap().unlisted), (vec![(to(80), 3)], 4997));
         assert_eq!(
-            tally.update(Reading { denied: 5004, ..reading([(80, 4)]) }, 1, true),
+            tally.update(
+                Reading {
+                    denied: 5004,
+                    ..reading([(80, 4)])
+                },
+                1,
+                true
+            ),
             (vec![(to(80), 4)], None)
         );
     }

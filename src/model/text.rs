@@ -39,7 +39,11 @@ fn push_visible(shown: &mut String, c: char) {
 pub fn plain_line(line: &str) -> String {
     let mut shown = String::new();
     for c in line.chars() {
-        if c == '\t' { shown.push(c) } else { push_visible(&mut shown, c) }
+        if c == '\t' {
+            shown.push(c)
+        } else {
+            push_visible(&mut shown, c)
+        }
     }
     shown
 }
@@ -49,7 +53,11 @@ pub fn plain_path(path: &[u8]) -> String {
     let mut shown = String::new();
     for chunk in path.utf8_chunks() {
         for c in chunk.valid().chars() {
-            if c == '\\' { shown.push_str(r"\\") } else { push_visible(&mut shown, c) }
+            if c == '\\' {
+                shown.push_str(r"\\")
+            } else {
+                push_visible(&mut shown, c)
+            }
         }
         shown.extend(chunk.invalid().escape_ascii().map(char::from));
     }
@@ -63,8 +71,10 @@ pub fn display_path(path: &Path) -> String {
 
 /// One word for a shell, for a command that the admin will paste.
 pub fn shell_word(text: &str) -> String {
-    let safe =
-        !text.is_empty() && text.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.,:/=@+".contains(&b));
+    let safe = !text.is_empty()
+        && text
+            .bytes()
+            .all(|b| b.is_ascii_alphanumeric() || b"-_.,:/=@+".contains(&b));
     if safe {
         return text.into();
     }
@@ -76,12 +86,20 @@ pub fn shell_word(text: &str) -> String {
 }
 
 pub fn join<T: Display>(items: impl IntoIterator<Item = T>) -> String {
-    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+    items
+        .into_iter()
+        .map(|item| item.to_string())
+        .collect::<Vec<_>>()
+        .join(", ")
 }
 
 /// A list as the value of an option.
 pub fn commas<T: Display>(items: impl IntoIterator<Item = T>) -> String {
-    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(",")
+    items
+        .into_iter()
+        .map(|item| item.to_string())
+        .collect::<Vec<_>>()
+        .join(",")
 }
 
 /// `1 packet`, `2 packets`.
@@ -95,7 +113,10 @@ mod tests {
 
     #[test]
     fn control_characters_become_visible() {
-        assert_eq!(plain("a\x1b[2J\nTASK OK\u{202e}é"), r"a\u{1b}[2J\nTASK OK\u{202e}é");
+        assert_eq!(
+            plain("a\x1b[2J\nTASK OK\u{202e}é"),
+            r"a\u{1b}[2J\nTASK OK\u{202e}é"
+        );
         assert!(plain(&"x".repeat(100_000)).len() < 2100);
     }
 

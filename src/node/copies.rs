@@ -38,8 +38,20 @@ pub fn read(vmid: Vmid) -> Option<CopyRecord> {
 }
 
 pub fn all() -> Vec<CopyRecord> {
-    let vmid_of = |file: fs::DirEntry| file.file_name().to_str()?.strip_suffix(".json")?.parse().ok();
-    fs::read_dir(directory()).into_iter().flatten().flatten().filter_map(vmid_of).filter_map(read).collect()
+    let vmid_of = |file: fs::DirEntry| {
+        file.file_name()
+            .to_str()?
+            .strip_suffix(".json")?
+            .parse()
+            .ok()
+    };
+    fs::read_dir(directory())
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(vmid_of)
+        .filter_map(read)
+        .collect()
 }
 
 /// The right to work on a copy. Each program that is started for the copy shares it, so it is free only when the
@@ -86,7 +98,10 @@ impl Drop for Claim {
 
 /// The tokens of the copies whose makers have ended without removing them.
 pub fn abandoned() -> BTreeSet<String> {
-    let is_free = |record: &CopyRecord| matches!(Claim::within(record.vmid, Duration::ZERO), Ok(Some(_)));
-    let left = all().into_iter().filter(|record| record.is_unfinished() && is_free(record));
+    let is_free =
+        |record: &CopyRecord| matches!(Claim::within(record.vmid, Duration::ZERO), Ok(Some(_)));
+    let left = all()
+        .into_iter()
+        .filter(|record| record.is_unfinished() && is_free(record));
     left.map(|record| record.token).collect()
 }

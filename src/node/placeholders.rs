@@ -18,9 +18,18 @@ const WRITING: Duration = Duration::from_secs(5);
 
 /// A guest with a full disk must still have its proxy, so a failure is only logged.
 pub fn tell_guest(vmid: Vmid, init: Init, trust: Trust) {
-    let write = move || ask::trust(&View::inside(init, &pmxcfs::container(vmid)?.current)?.tree, trust);
+    let write = move || {
+        ask::trust(
+            &View::inside(init, &pmxcfs::container(vmid)?.current)?.tree,
+            trust,
+        )
+    };
     if let Err(error) = run::within(WRITING, write).flatten() {
-        journal::record(vmid, Kind::Policy, &format!("its placeholders are not up to date: {error:#}"));
+        journal::record(
+            vmid,
+            Kind::Policy,
+            &format!("its placeholders are not up to date: {error:#}"),
+        );
     }
 }
 

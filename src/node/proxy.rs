@@ -67,7 +67,10 @@ pub fn authority_key(vmid: Vmid, init: Init) -> Option<String> {
 }
 
 pub fn save_authority_key(vmid: Vmid, init: Init, key: &str) -> Result<()> {
-    files::replace(run_file(vmid, "proxy-key"), &serde_json::to_vec(&(init, key))?)
+    files::replace(
+        run_file(vmid, "proxy-key"),
+        &serde_json::to_vec(&(init, key))?,
+    )
 }
 
 /// For a container that has stopped.
@@ -91,7 +94,9 @@ pub fn stop(vmid: Vmid) -> Result<()> {
 /// For a proxy that is no longer needed, and so takes its placeholders out of the guest.
 pub fn await_end(vmid: Vmid) -> Result<()> {
     if run_file(vmid, "proxy").exists() && is_active(&unit(vmid)) {
-        files::poll(PATIENCE, || Ok((!run_file(vmid, "proxy").exists()).then_some(())))?;
+        files::poll(PATIENCE, || {
+            Ok((!run_file(vmid, "proxy").exists()).then_some(()))
+        })?;
     }
     stop(vmid)
 }
@@ -100,7 +105,11 @@ pub fn await_end(vmid: Vmid) -> Result<()> {
 pub fn follow(plan: &NetworkPlan, init: Init) -> Result<()> {
     let vmid = plan.vmid;
     if !plan.is_proxied() {
-        return if plan.nics.is_empty() { stop(vmid) } else { await_end(vmid) };
+        return if plan.nics.is_empty() {
+            stop(vmid)
+        } else {
+            await_end(vmid)
+        };
     }
     let state = || ProxyState::read(vmid).filter(|state| state.init == init);
     if !state().is_some_and(|state| state.is_up()) {
@@ -108,9 +117,12 @@ pub fn follow(plan: &NetworkPlan, init: Init) -> Result<()> {
     }
     // The record may have moved on meanwhile, as at a quarantine.
     let is_settled = || {
-        let recorded = records::readable(vmid).map(|record| record.plan).filter(NetworkPlan::is_proxied);
-        Ok((recorded.is_none() || state().is_some_and(|state| state.is_up() && state.plan == recorded))
-            .then_some(()))
+        let recorded = records::readable(vmid)
+            .map(|record| record.plan)
+            .filter(NetworkPlan::is_proxied);
+        Ok((recorded.is_none()
+            || state().is_some_and(|state| state.is_up() && state.plan == recorded))
+        .then_some(()))
     };
     if files::poll(PATIENCE, is_settled)?.is_none() && state().is_some_and(|state| state.is_up()) {
         // It must not go on under an older plan.
@@ -131,11 +143,19 @@ pub fn fault(vmid: Vmid) -> Option<Finding> {
     } else {
         "it cannot use its secrets"
     };
-    let cause = state.and_then(|state| state.error).unwrap_or("it was stopped, or has not started".into());
+    let cause = state
+        .and_then(|state| state.error)
+        .unwrap_or("it was stopped, or has not started".into());
     let finding = Finding::warn(Id::ProxyDown, format!("its proxy is down, so {effect}"));
-    Some(finding.because(cause).fix(format!("systemctl restart {}", unit(vmid))))
+    Some(
+        finding
+            .because(cause)
+            .fix(format!("systemctl restart {}", unit(vmid))),
+    )
 }
 
 pub fn totals(vmid: Vmid) -> Option<Totals> {
-    ProxyState::read(vmid).filter(|state| state.init.is_alive()).map(|state| state.totals)
+    ProxyState::read(vmid)
+        .filter(|state| state.init.is_alive())
+        .map(|state| state.totals)
 }

@@ -51,7 +51,10 @@ impl KeyChange {
             Self::Waive(line) => {
                 let waiver = Waiver::parse(line)?;
                 let listed = editor.entries("waive").unwrap_or_default();
-                if !listed.iter().any(|old| Waiver::parse(old).as_ref() == Ok(&waiver)) {
+                if !listed
+                    .iter()
+                    .any(|old| Waiver::parse(old).as_ref() == Ok(&waiver))
+                {
                     editor.push("waive", line.trim())?;
                 }
             }
@@ -99,7 +102,10 @@ impl KeyChange {
 fn delete(editor: &mut Editor, key: &str) -> Result<(), String> {
     let is_known = key == "profile" || SECTION_KEYS.contains(&key) || TOP_VALUES.contains(&key);
     if !is_known && !editor.has(key) {
-        return Err(format!("there is no key `{key}` to delete; the keys are {}", join(SECTION_KEYS)));
+        return Err(format!(
+            "there is no key `{key}` to delete; the keys are {}",
+            join(SECTION_KEYS)
+        ));
     }
     editor.unset(key);
     Ok(())
@@ -111,10 +117,16 @@ impl fmt::Display for KeyChange {
         match self {
             Self::Value(key, text) => write!(f, "set {key} = {text}"),
             Self::List(key, entries) if entries.len() > 8 => {
-                write!(f, "set {key} to a list of {}", count(entries.len() as u64, "item"))
+                write!(
+                    f,
+                    "set {key} to a list of {}",
+                    count(entries.len() as u64, "item")
+                )
             }
             Self::List(key, entries) => write!(f, "set {key} = [{}]", join(entries)),
-            Self::AddDomains(names) => write!(f, "add {} to `domains`", count(names.len() as u64, "name")),
+            Self::AddDomains(names) => {
+                write!(f, "add {} to `domains`", count(names.len() as u64, "name"))
+            }
             Self::Waive(line) => write!(f, "waive `{line}`"),
             Self::Delete(key) => write!(f, "delete `{key}`"),
         }
@@ -127,9 +139,15 @@ mod tests {
     use crate::tests::samples::vmid;
 
     fn changed(section: &str, change: &KeyChange) -> Result<String, String> {
-        let mut editor = Editor::open(format!("[container.101]\n{section}").as_bytes(), vmid(), None)?;
+        let mut editor = Editor::open(
+            format!("[container.101]\n{section}").as_bytes(),
+            vmid(),
+            None,
+        )?;
         change.apply(&mut editor)?;
-        Ok(String::from_utf8(editor.finish()).unwrap().replacen("[container.101]\n", "", 1))
+        Ok(String::from_utf8(editor.finish())
+            .unwrap()
+            .replacen("[container.101]\n", "", 1))
     }
 
     fn list(key: &'static str, entries: &str) -> KeyChange {
@@ -140,17 +158,41 @@ mod tests {
     fn a_change_keeps_the_comments_in_their_place() {
         let delete = KeyChange::Delete("dns".into());
         for (old, change, new) in [
-            ("# few\nkeep = 2 # May\n", &KeyChange::Value("keep", "3".into()), "# few\nkeep = 3 # May\n"),
-            ("dns = '10.0.0.1' # a\n", &list("dns", "10.0.0.1"), "dns = [\"10.0.0.1\"] # a\n"),
+            (
+                "# few\nkeep = 2 # May\n",
+                &KeyChange::Value("keep", "3".into()),
+                "# few\nkeep = 3 # May\n",
+            ),
+            (
+                "dns = '10.0.0.1' # a\n",
+                &list("dns", "10.0.0.1"),
+                "dns = [\"10.0.0.1\"] # a\n",
+            ),
             (
                 "inbound = [\n  22, # a\n  80, # b\n]\n",
                 &list("inbound", "22,81"),
                 "inbound = [\n  22, # a\n  # b\n  81,\n]\n",
             ),
-            ("inbound = [22, 80]\n", &list("inbound", "80,22"), "inbound = [80, 22]\n"),
-            ("# a\ndns = [\n'10.0.0.1', # b\n] # c\nkeep = 2\n", &delete, "# a\n# b\n# c\nkeep = 2\n"),
-            ("dns = [] # a\n\n[container.102]\n", &delete, "# a\n\n[container.102]\n"),
-            ("waive = ['lxc.a = b']\n", &KeyChange::Waive("lxc.a: b".into()), "waive = ['lxc.a = b']\n"),
+            (
+                "inbound = [22, 80]\n",
+                &list("inbound", "80,22"),
+                "inbound = [80, 22]\n",
+            ),
+            (
+                "# a\ndns = [\n'10.0.0.1', # b\n] # c\nkeep = 2\n",
+                &delete,
+                "# a\n# b\n# c\nkeep = 2\n",
+            ),
+            (
+                "dns = [] # a\n\n[container.102]\n",
+                &delete,
+                "# a\n\n[container.102]\n",
+            ),
+            (
+                "waive = ['lxc.a = b']\n",
+                &KeyChange::Waive("lxc.a: b".into()),
+                "waive = ['lxc.a = b']\n",
+            ),
         ] {
             assert_eq!(changed(old, change).unwrap(), new);
         }
@@ -159,10 +201,24 @@ mod tests {
     #[test]
     fn only_a_mistake_in_the_key_itself_stops_a_change() {
         let broken = "alow = []\nkeep = 0\n";
-        assert_eq!(changed(broken, &KeyChange::Delete("alow".into())).unwrap(), "keep = 0\n");
-        assert_eq!(changed(broken, &KeyChange::Value("keep", "1".into())).unwrap(), "alow = []\nkeep = 1\n");
-        assert!(changed(broken, &list("domains", "@cluade")).unwrap_err().contains("no preset"));
-        assert!(changed(broken, &KeyChange::Delete("kep".into())).unwrap_err().contains("no key `kep`"));
+        assert_eq!(
+            changed(broken, &KeyChange::Delete("alow".into())).unwrap(),
+            "keep = 0\n"
+        );
+        assert_eq!(
+            changed(broken, &KeyChange::Value("keep", "1".into())).unwrap(),
+            "alow = []\nkeep = 1\n"
+        );
+        assert!(
+            changed(broken, &list("domains", "@cluade"))
+                .unwrap_err()
+                .contains("no preset")
+        );
+        assert!(
+            changed(broken, &KeyChange::Delete("kep".into()))
+                .unwrap_err()
+                .contains("no key `kep`")
+        );
     }
 
     #[test]

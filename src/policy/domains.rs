@@ -18,9 +18,13 @@ pub enum DomainEntry {
 }
 
 pub(super) fn parse_preset_name(text: &str) -> Result<String, String> {
-    let is_plain = text.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_".contains(&b));
+    let is_plain = text
+        .bytes()
+        .all(|b| b.is_ascii_alphanumeric() || b"-_".contains(&b));
     if !is_plain || !(1..=40).contains(&text.len()) {
-        return Err(format!("`{text}` is no name for a preset; use up to 40 letters, digits, - and _"));
+        return Err(format!(
+            "`{text}` is no name for a preset; use up to 40 letters, digits, - and _"
+        ));
     }
     Ok(text.into())
 }
@@ -29,7 +33,11 @@ impl DomainEntry {
     /// A name that would look like a mistake gets a final dot, which says that it is meant.
     pub fn as_stored(&self) -> String {
         let text = self.to_string();
-        if doubts::of_name(&text).is_some() { text + "." } else { text }
+        if doubts::of_name(&text).is_some() {
+            text + "."
+        } else {
+            text
+        }
     }
 }
 
@@ -62,14 +70,20 @@ impl Presets {
         match text.parse()? {
             DomainEntry::Preset(name) if !self.0.contains_key(&name) => {
                 let known = join(self.0.keys().map(|name| format!("@{name}")));
-                Err(format!("there is no preset @{name}; define it under [presets], or use one of {known}"))
+                Err(format!(
+                    "there is no preset @{name}; define it under [presets], or use one of {known}"
+                ))
             }
             entry => Ok(entry),
         }
     }
 
     pub fn size_of(&self, entry: &DomainEntry) -> usize {
-        if let DomainEntry::Preset(name) = entry { self.0.get(name).map_or(0, Vec::len) } else { 1 }
+        if let DomainEntry::Preset(name) = entry {
+            self.0.get(name).map_or(0, Vec::len)
+        } else {
+            1
+        }
     }
 
     pub fn expand(&self, entry: &DomainEntry) -> Vec<Domain> {
@@ -91,13 +105,25 @@ mod tests {
 
     #[test]
     fn a_wildcard_matches_whole_labels_below_its_name() {
-        let plan = plan(STATIC, &format!("{ALLOWLIST}domains = ['*.Example.org.', 'example.net']"));
+        let plan = plan(
+            STATIC,
+            &format!("{ALLOWLIST}domains = ['*.Example.org.', 'example.net']"),
+        );
         let allows = |name: &str| plan.allows_name(&name.parse().unwrap());
-        assert!(["a.example.org", "A.b.example.org", "example.net"].into_iter().all(allows));
         assert!(
-            !["example.org", "badexample.org", "a.example.org.evil.test", "a.example.net"]
+            ["a.example.org", "A.b.example.org", "example.net"]
                 .into_iter()
-                .any(allows)
+                .all(allows)
+        );
+        assert!(
+            ![
+                "example.org",
+                "badexample.org",
+                "a.example.org.evil.test",
+                "a.example.net"
+            ]
+            .into_iter()
+            .any(allows)
         );
     }
 
@@ -122,7 +148,12 @@ mod tests {
         ] {
             assert!(text.parse::<Domain>().unwrap_err().contains(says), "{text}");
         }
-        assert!("192.168.1.300".parse::<Opening>().unwrap_err().contains("IPv4"));
+        assert!(
+            "192.168.1.300"
+                .parse::<Opening>()
+                .unwrap_err()
+                .contains("IPv4")
+        );
         assert!("from".parse::<Opening>().unwrap_err().contains("in quotes"));
         assert!("1password.com".parse::<Opening>().unwrap().is_name());
     }
@@ -130,18 +161,40 @@ mod tests {
     #[test]
     fn presets_are_spelt_out_and_the_admins_win() {
         let domains = |presets: &str| {
-            join(plan(STATIC, &format!("{ALLOWLIST}domains = ['@codex']\n{presets}")).domains)
+            join(
+                plan(
+                    STATIC,
+                    &format!("{ALLOWLIST}domains = ['@codex']\n{presets}"),
+                )
+                .domains,
+            )
         };
-        assert_eq!(domains(""), "ab.chatgpt.com, api.openai.com, auth.openai.com, chatgpt.com");
-        assert_eq!(domains("[presets]\ncodex = ['*.example.org']"), "*.example.org");
-        let all =
-            plan(STATIC, &format!("{ALLOWLIST}domains = ['@claude', '@gemini', '@copilot', '@github']"));
+        assert_eq!(
+            domains(""),
+            "ab.chatgpt.com, api.openai.com, auth.openai.com, chatgpt.com"
+        );
+        assert_eq!(
+            domains("[presets]\ncodex = ['*.example.org']"),
+            "*.example.org"
+        );
+        let all = plan(
+            STATIC,
+            &format!("{ALLOWLIST}domains = ['@claude', '@gemini', '@copilot', '@github']"),
+        );
         assert_eq!(all.domains.len(), 20);
-        let error = |text: &str| Policy::parse(text.as_bytes()).errors(vmid()).remove(0).message;
+        let error = |text: &str| {
+            Policy::parse(text.as_bytes())
+                .errors(vmid())
+                .remove(0)
+                .message
+        };
         assert!(error("[container.101]\ndomains = ['@cluade']").contains("@claude, @codex"));
         assert!(error("[presets]\nall = ['@claude']").contains("cannot name another"));
-        let huge =
-            format!("[presets]\na = {:?}\n[defaults]\ndomains = {:?}", vec!["a.example"; 512], vec!["@a"; 5]);
+        let huge = format!(
+            "[presets]\na = {:?}\n[defaults]\ndomains = {:?}",
+            vec!["a.example"; 512],
+            vec!["@a"; 5]
+        );
         assert!(error(&huge).contains("2048 names at most"));
     }
 }

@@ -21,8 +21,12 @@ pub(super) fn is_protocol(word: &str) -> bool {
 pub(super) fn range_of_addresses(text: &str) -> Option<String> {
     let host = text.split([':', '/']).next()?;
     let is_numeric = host.starts_with(|c: char| c.is_ascii_digit())
-        && host.chars().all(|c| c.is_ascii_digit() || ".-*x".contains(c));
-    let is_range = host.split_once('-').is_some_and(|(first, _)| first.parse::<Ipv4Addr>().is_ok());
+        && host
+            .chars()
+            .all(|c| c.is_ascii_digit() || ".-*x".contains(c));
+    let is_range = host
+        .split_once('-')
+        .is_some_and(|(first, _)| first.parse::<Ipv4Addr>().is_ok());
     let has_wildcard = host.ends_with(".*") || host.ends_with(".x");
     (is_numeric && (is_range || has_wildcard)).then(|| {
         format!("`{text}` is a range of addresses; list each one, or write a network such as 192.168.1.32/28")
@@ -50,7 +54,9 @@ pub(super) fn of_name(text: &str) -> Option<String> {
     } else if let Some(problem) = range_of_addresses(name) {
         Some(problem)
     } else if starts_as_address {
-        Some(format!("`{name}` is not an IPv4 address such as 192.168.1.20"))
+        Some(format!(
+            "`{name}` is not an IPv4 address such as 192.168.1.20"
+        ))
     } else if !name.contains('.') {
         Some(format!(
             "`{name}` is not a full name such as api.example.org; write @{name} for a preset, ADDR:PORT for a host \
@@ -64,11 +70,17 @@ pub(super) fn of_name(text: &str) -> Option<String> {
 /// Why no host has these addresses.
 fn of_hosts(net: Net) -> Option<String> {
     if LOOPBACK.covers(net) {
-        Some(format!("{net} is loopback, which is the container itself; write the host's address on the LAN"))
+        Some(format!(
+            "{net} is loopback, which is the container itself; write the host's address on the LAN"
+        ))
     } else if MULTICAST.covers(net) || net == Ipv4Addr::BROADCAST.into() {
-        Some(format!("{net} is multicast or broadcast, which is always blocked"))
+        Some(format!(
+            "{net} is multicast or broadcast, which is always blocked"
+        ))
     } else if net == Ipv4Addr::UNSPECIFIED.into() {
-        Some(format!("{net} is no host's address; write the host's address on the LAN"))
+        Some(format!(
+            "{net} is no host's address; write the host's address on the LAN"
+        ))
     } else {
         None
     }
@@ -77,9 +89,13 @@ fn of_hosts(net: Net) -> Option<String> {
 fn of_public(net: Net) -> Option<String> {
     let overlaps = |other: Net| net.covers(other) || other.covers(net);
     if [LOOPBACK, LINK_LOCAL, MULTICAST].into_iter().any(overlaps) {
-        Some(format!("{net} has loopback, link-local or multicast addresses, which never count as internet"))
+        Some(format!(
+            "{net} has loopback, link-local or multicast addresses, which never count as internet"
+        ))
     } else if !PRIVATE.into_iter().any(overlaps) {
-        Some(format!("{net} is not private or reserved, so this entry has no effect"))
+        Some(format!(
+            "{net} is not private or reserved, so this entry has no effect"
+        ))
     } else {
         None
     }
@@ -102,7 +118,11 @@ pub fn without_entry(place: &Place, key: &str, rest: &[String]) -> String {
     if rest.is_empty() {
         return format!("{} --delete {key}", place.set_command());
     }
-    format!("{} --{key} {}", place.set_command(), shell_word(&rest.join(",")))
+    format!(
+        "{} --{key} {}",
+        place.set_command(),
+        shell_word(&rest.join(","))
+    )
 }
 
 #[cfg(test)]
@@ -113,28 +133,57 @@ mod tests {
     #[test]
     fn what_cannot_be_meant_gets_a_warning_and_a_command() {
         for (text, says, fix) in [
-            ("[container.101]\ndomains = ['claude', 'nas.']", "@claude", "set 101 --domains nas."),
+            (
+                "[container.101]\ndomains = ['claude', 'nas.']",
+                "@claude",
+                "set 101 --domains nas.",
+            ),
             (
                 "[container.101]\nallow = ['127.0.0.1:80', '0.0.0.0/0']",
                 "loopback",
                 "set 101 --allow 0.0.0.0/0",
             ),
-            ("[defaults]\nallow = ['224.0.0.251', '10.0.0.1']", "multicast", "set defaults --allow 10.0.0.1"),
-            ("[container.101]\ndns = ['127.0.0.53']", "loopback", "set 101 --delete dns"),
-            ("[container.101]\ngateway = '0.0.0.0'", "no host", "set 101 --delete gateway"),
-            ("[defaults]\npublic = ['0.0.0.0/0']", "never count", "set defaults --delete public"),
+            (
+                "[defaults]\nallow = ['224.0.0.251', '10.0.0.1']",
+                "multicast",
+                "set defaults --allow 10.0.0.1",
+            ),
+            (
+                "[container.101]\ndns = ['127.0.0.53']",
+                "loopback",
+                "set 101 --delete dns",
+            ),
+            (
+                "[container.101]\ngateway = '0.0.0.0'",
+                "no host",
+                "set 101 --delete gateway",
+            ),
+            (
+                "[defaults]\npublic = ['0.0.0.0/0']",
+                "never count",
+                "set defaults --delete public",
+            ),
             (
                 "[defaults]\npublic = ['203.0.113.0/24', '198.18.0.0/15']",
                 "no effect",
                 "--public 198.18.0.0/15",
             ),
-            ("[presets]\ndomains = ['a.example']", "defines a preset", "--delete presets.domains"),
+            (
+                "[presets]\ndomains = ['a.example']",
+                "defines a preset",
+                "--delete presets.domains",
+            ),
         ] {
             let policy = Policy::parse(text.as_bytes());
             assert_eq!(policy.errors(vmid()), []);
             let warnings = policy.warnings(Some(vmid()), None);
-            let [warning] = &warnings[..] else { panic!("{text}: {warnings:?}") };
-            assert!(warning.message.contains(says) && warning.line == Some(2), "{warning:?}");
+            let [warning] = &warnings[..] else {
+                panic!("{text}: {warnings:?}")
+            };
+            assert!(
+                warning.message.contains(says) && warning.line == Some(2),
+                "{warning:?}"
+            );
             assert!(warning.fix.as_ref().unwrap().ends_with(fix), "{warning:?}");
         }
     }

@@ -33,7 +33,12 @@ impl Outline {
         let text = decode(file).ok()?;
         let document = Document::parse(text).ok()?;
         let mut outline = Self::default();
-        outline.collect(document.as_table(), "", &invalid_keys(document.as_table()), text.len());
+        outline.collect(
+            document.as_table(),
+            "",
+            &invalid_keys(document.as_table()),
+            text.len(),
+        );
         outline.entries.sort_by_key(|entry| entry.offset);
         Some(outline)
     }
@@ -51,7 +56,11 @@ impl Outline {
         let place = path.parse::<Place>().ok();
         for (key, item) in table.iter() {
             let offset = item.span().map(|span| span.start);
-            let inner_path = if path.is_empty() { key.into() } else { format!("{path}.{key}") };
+            let inner_path = if path.is_empty() {
+                key.into()
+            } else {
+                format!("{path}.{key}")
+            };
             if let Some(inner) = item.as_table_like() {
                 self.headers.extend(inner_path.parse().ok().zip(offset));
                 self.collect(inner, &inner_path, invalid, end);
@@ -61,7 +70,12 @@ impl Outline {
                     && (place != Place::Top || ["admins", "lockout"].contains(&key));
                 let value = value_of(item).filter(|_| is_valid);
                 self.ends_in_value |= item.span().is_some_and(|span| span.end == end);
-                self.entries.push(Entry { offset, place, key: key.into(), value });
+                self.entries.push(Entry {
+                    offset,
+                    place,
+                    key: key.into(),
+                    value,
+                });
             }
         }
     }
@@ -72,37 +86,69 @@ impl Outline {
 
     /// Lists the settings. One that has an error keeps its value from `previous`, or is left out.
     pub fn settings(&self, previous: &[Setting]) -> Vec<Setting> {
-        let previous: BTreeMap<_, _> =
-            previous.iter().map(|setting| (setting.path(), &setting.value)).collect();
-        let setting = |Entry { place, key, value, .. }: &Entry| {
-            let value = value.as_ref().or(previous.get(&(place, key.as_str())).copied())?;
-            Some(Setting { place: place.clone(), key: key.clone(), value: value.clone() })
+        let previous: BTreeMap<_, _> = previous
+            .iter()
+            .map(|setting| (setting.path(), &setting.value))
+            .collect();
+        let setting = |Entry {
+                           place, key, value, ..
+                       }: &Entry| {
+            let value = value
+                .as_ref()
+                .or(previous.get(&(place, key.as_str())).copied())?;
+            Some(Setting {
+                place: place.clone(),
+                key: key.clone(),
+                value: value.clone(),
+            })
         };
         self.entries.iter().filter_map(setting).collect()
     }
 
     /// Returns each `key = value` that is a comment line of its own, as a setting of the section that it stands in.
     pub fn commented_settings(&self, file: &[u8]) -> Vec<Setting> {
-        let sections: BTreeMap<_, _> = self.headers.iter().map(|(place, offset)| (*offset, place)).collect();
+        let sections: BTreeMap<_, _> = self
+            .headers
+            .iter()
+            .map(|(place, offset)| (*offset, place))
+            .collect();
         let mut offset = 0;
         let parse = |line: &str| {
             offset += line.len();
             let document =
-                Document::parse(line.trim_start().strip_prefix('#')?.trim_start_matches('#')).ok()?;
+                Document::parse(line.trim_start().strip_prefix('#')?.trim_start_matches('#'))
+                    .ok()?;
             let (key, item) = document.iter().next()?;
-            let place =
-                sections.range(..offset).next_back().map_or(Place::Top, |(_, place)| (*place).clone());
-            Some(Setting { place, key: key.into(), value: value_of(item)? })
+            let place = sections
+                .range(..offset)
+                .next_back()
+                .map_or(Place::Top, |(_, place)| (*place).clone());
+            Some(Setting {
+                place,
+                key: key.into(),
+                value: value_of(item)?,
+            })
         };
-        decode(file).map(|text| text.split_inclusive('\n').filter_map(parse).collect()).unwrap_or_default()
+        decode(file)
+            .map(|text| text.split_inclusive('\n').filter_map(parse).collect())
+            .unwrap_or_default()
     }
 
     /// Returns the sections that begin before the last key. Any other section may have been cut off.
     pub fn sections(&self) -> BTreeSet<&Place> {
-        let Some(last) = self.entries.last() else { return BTreeSet::new() };
-        let headers = self.headers.iter().filter(|(_, offset)| Some(**offset) < last.offset);
+        let Some(last) = self.entries.last() else {
+            return BTreeSet::new();
+        };
+        let headers = self
+            .headers
+            .iter()
+            .filter(|(_, offset)| Some(**offset) < last.offset);
         let places = self.entries.iter().map(|entry| &entry.place);
-        headers.map(|(place, _)| place).chain(places).chain([&Place::Top]).collect()
+        headers
+            .map(|(place, _)| place)
+            .chain(places)
+            .chain([&Place::Top])
+            .collect()
     }
 }
 

@@ -34,14 +34,23 @@ impl SectionSettings {
         let mut settings = Outline::of(file)?.settings(&[]);
         settings.retain(|it| Some(&it.place) == section.map(Place::Container).as_ref());
         settings.retain(|it| !NOT_FOLLOWED.contains(&it.key.as_str()));
-        Some(Self(settings.into_iter().map(|setting| (setting.key, setting.value)).collect()))
+        Some(Self(
+            settings
+                .into_iter()
+                .map(|setting| (setting.key, setting.value))
+                .collect(),
+        ))
     }
 
     /// Adds a profile that only the container's mark names. A mark grants no secret.
     pub fn with_inherited_profile(mut self, name: String, has_secrets: bool) -> Self {
-        self.0.entry("profile".into()).or_insert(SettingValue::One(name));
+        self.0
+            .entry("profile".into())
+            .or_insert(SettingValue::One(name));
         if has_secrets {
-            self.0.entry("secrets".into()).or_insert(SettingValue::List(Vec::new()));
+            self.0
+                .entry("secrets".into())
+                .or_insert(SettingValue::List(Vec::new()));
         }
         self
     }
@@ -67,7 +76,9 @@ impl SectionSettings {
                     let is_in = |list: &[String], entry: &str| list.iter().any(|own| own == entry);
                     editor.remove(key, |entry| is_in(before, entry) && !is_in(after, entry));
                     let present = editor.entries(key).unwrap_or_default();
-                    for entry in after.iter().filter(|entry| !is_in(before, entry) && !is_in(&present, entry))
+                    for entry in after
+                        .iter()
+                        .filter(|entry| !is_in(before, entry) && !is_in(&present, entry))
                     {
                         editor.push(key, entry)?;
                     }
@@ -94,17 +105,53 @@ mod tests {
     #[test]
     fn a_follower_gets_the_changes_and_keeps_its_own_settings() {
         for [old, new, follower, expected] in [
-            ["allow = ['10.0.0.1']", "", "allow = ['10.0.0.1', '10.0.0.2']", "allow = ['10.0.0.2']"],
-            ["", "domains = ['a.example']", "egress = 'none'", "egress = 'none'; domains = ['a.example']"],
-            ["egress = 'learn'", "egress = 'strict'", "egress = 'none'", "egress = 'strict'"],
-            ["egress = 'strict'; secrets = ['a']", "", "egress = 'strict'; secrets = ['a']", ""],
-            ["secrets = ['a']", "secrets = []", "secrets = ['a']", "secrets = []"],
+            [
+                "allow = ['10.0.0.1']",
+                "",
+                "allow = ['10.0.0.1', '10.0.0.2']",
+                "allow = ['10.0.0.2']",
+            ],
+            [
+                "",
+                "domains = ['a.example']",
+                "egress = 'none'",
+                "egress = 'none'; domains = ['a.example']",
+            ],
+            [
+                "egress = 'learn'",
+                "egress = 'strict'",
+                "egress = 'none'",
+                "egress = 'strict'",
+            ],
+            [
+                "egress = 'strict'; secrets = ['a']",
+                "",
+                "egress = 'strict'; secrets = ['a']",
+                "",
+            ],
+            [
+                "secrets = ['a']",
+                "secrets = []",
+                "secrets = ['a']",
+                "secrets = []",
+            ],
             ["", "inbound = []", "", "inbound = []"],
-            ["inbound = [22]", "inbound = [22, 80]", "inbound = []", "inbound = [80]"],
+            [
+                "inbound = [22]",
+                "inbound = [22, 80]",
+                "inbound = []",
+                "inbound = [80]",
+            ],
         ] {
             let mut editor = Editor::open(&file(follower), vmid(), None).unwrap();
-            settings(&file(old)).apply_changes(&settings(&file(new)), &mut editor).unwrap();
-            assert_eq!(settings(&editor.finish()), settings(&file(expected)), "{old} to {new}");
+            settings(&file(old))
+                .apply_changes(&settings(&file(new)), &mut editor)
+                .unwrap();
+            assert_eq!(
+                settings(&editor.finish()),
+                settings(&file(expected)),
+                "{old} to {new}"
+            );
         }
     }
 }

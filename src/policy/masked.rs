@@ -40,16 +40,28 @@ impl Masked {
     /// Hides each section that is not valid TOML, or that repeats an earlier header.
     pub fn of(file: &[u8]) -> Self {
         if is_toml(file) {
-            return Self { readable: file.into(), hidden: Vec::new() };
+            return Self {
+                readable: file.into(),
+                hidden: Vec::new(),
+            };
         }
-        let mut masked = Self { readable: Vec::new(), hidden: Vec::new() };
+        let mut masked = Self {
+            readable: Vec::new(),
+            hidden: Vec::new(),
+        };
         let mut headers = BTreeSet::new();
         for section in sections(file) {
-            let header = section.split(|b| b"]\n".contains(b)).next().unwrap_or_default().to_vec();
+            let header = section
+                .split(|b| b"]\n".contains(b))
+                .next()
+                .unwrap_or_default()
+                .to_vec();
             if headers.insert(header) && is_toml(&section) {
                 masked.readable.extend(section);
             } else {
-                masked.readable.extend(format!("{PLACEHOLDER}{}\n", masked.hidden.len()).bytes());
+                masked
+                    .readable
+                    .extend(format!("{PLACEHOLDER}{}\n", masked.hidden.len()).bytes());
                 masked.hidden.push(section);
             }
         }
@@ -62,16 +74,24 @@ impl Masked {
         let names_it = |line: &[u8]| {
             let key = line.split(|b| b"=#".contains(b)).next().unwrap_or_default();
             // An entry of a list, such as "192.168.1.101:80", has other numbers too.
-            let numbers = key.split(|b| !b.is_ascii_digit()).filter(|number| !number.is_empty());
+            let numbers = key
+                .split(|b| !b.is_ascii_digit())
+                .filter(|number| !number.is_empty());
             numbers.eq([vmid.as_bytes()])
         };
-        self.hidden.iter().flat_map(|section| lines(section)).any(names_it)
+        self.hidden
+            .iter()
+            .flat_map(|section| lines(section))
+            .any(names_it)
     }
 
     /// An edited copy of [`Self::readable`], with the hidden sections back as they were.
     pub fn restore(&self, edited: &[u8]) -> Vec<u8> {
         let hidden_at = |line: &[u8]| {
-            let number = str::from_utf8(line).ok()?.trim().strip_prefix(PLACEHOLDER)?;
+            let number = str::from_utf8(line)
+                .ok()?
+                .trim()
+                .strip_prefix(PLACEHOLDER)?;
             self.hidden.get(number.parse::<usize>().ok()?)
         };
         let mut file = Vec::new();
@@ -102,13 +122,21 @@ mod tests {
         assert!(!masked.hides(vmid()) && masked.hides("102".parse().unwrap()));
         let mut editor = Editor::open(&masked.readable, vmid(), None).unwrap();
         let policy = Policy::parse(&masked.readable).effective(vmid());
-        "10.0.0.2".parse::<Opening>().unwrap().remove(&mut editor, &policy).unwrap();
+        "10.0.0.2"
+            .parse::<Opening>()
+            .unwrap()
+            .remove(&mut editor, &policy)
+            .unwrap();
         assert_eq!(masked.restore(&editor.finish()), file("'10.0.0.1'"));
     }
 
     #[test]
     fn a_broken_section_is_known_in_any_spelling() {
-        for file in ["[container.101]\nallow = [", "container.101.allow = [", "[container]\n101 = {"] {
+        for file in [
+            "[container.101]\nallow = [",
+            "container.101.allow = [",
+            "[container]\n101 = {",
+        ] {
             assert!(Masked::of(file.as_bytes()).hides(vmid()), "{file}");
         }
         assert!(!Masked::of(b"[container.102]\nallow = [\n  '192.168.1.101:80',\n").hides(vmid()));

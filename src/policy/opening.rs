@@ -35,14 +35,25 @@ impl Opening {
 
     /// None for a wildcard or a preset too.
     pub fn exact_name(&self) -> Option<&Name> {
-        let Self::Name(DomainEntry::Domain(domain)) = self else { return None };
-        if let Domain::Exact(name) = domain.without_port() { Some(name) } else { None }
+        let Self::Name(DomainEntry::Domain(domain)) = self else {
+            return None;
+        };
+        if let Domain::Exact(name) = domain.without_port() {
+            Some(name)
+        } else {
+            None
+        }
     }
 
     pub fn all_in(policy: &Effective) -> impl Iterator<Item = Self> {
         let allowed = policy.allow.iter().copied().map(Self::Allow);
-        let names = policy.domains.iter().map(|(entry, _)| Self::Name(entry.clone()));
-        allowed.chain(policy.inbound.iter().copied().map(Self::Inbound)).chain(names)
+        let names = policy
+            .domains
+            .iter()
+            .map(|(entry, _)| Self::Name(entry.clone()));
+        allowed
+            .chain(policy.inbound.iter().copied().map(Self::Inbound))
+            .chain(names)
     }
 
     /// Another entry of the same list.
@@ -57,7 +68,9 @@ impl Opening {
     fn relate(&self, other: &Self, holds: fn(AllowEntry, AllowEntry) -> bool) -> bool {
         match (self, other) {
             (Self::Allow(own), Self::Allow(other)) => holds(*own, *other),
-            (Self::Inbound(own), Self::Inbound(other)) => holds(own.as_allow_entry(), other.as_allow_entry()),
+            (Self::Inbound(own), Self::Inbound(other)) => {
+                holds(own.as_allow_entry(), other.as_allow_entry())
+            }
             _ => false,
         }
     }
@@ -75,7 +88,10 @@ impl Opening {
     pub fn left_open_by(&self, policy: &Effective) -> Option<Self> {
         if let Self::Name(DomainEntry::Domain(own)) = self {
             let overlaps = |other: &Domain| own.shares_a_name_with(other);
-            let found = policy.domains.iter().find(|(_, domains)| domains.iter().any(overlaps));
+            let found = policy
+                .domains
+                .iter()
+                .find(|(_, domains)| domains.iter().any(overlaps));
             return found.map(|(entry, _)| Self::Name(entry.clone()));
         }
         Self::all_in(policy).find(|entry| entry == self || entry.relate(self, AllowEntry::overlaps))
@@ -91,13 +107,21 @@ impl Opening {
 
     /// As `allow` and `revoke` take it in a shell.
     pub fn arguments(&self) -> String {
-        let flag = if matches!(self, Self::Inbound(_)) { "--inbound " } else { "" };
+        let flag = if matches!(self, Self::Inbound(_)) {
+            "--inbound "
+        } else {
+            ""
+        };
         format!("{flag}{}", shell_word(&self.entry()))
     }
 
     /// A container's `inbound` replaces the default, so it starts as a copy of that.
     fn prepare(&self, editor: &mut Editor, policy: &Effective) -> Result<(), String> {
-        if matches!(self, Self::Inbound(_)) { editor.seed(self.key(), &policy.inbound) } else { Ok(()) }
+        if matches!(self, Self::Inbound(_)) {
+            editor.seed(self.key(), &policy.inbound)
+        } else {
+            Ok(())
+        }
     }
 
     pub fn add(&self, editor: &mut Editor, policy: &Effective) -> Result<(), String> {
@@ -113,16 +137,21 @@ impl Opening {
 
     /// Takes this entry and any narrower one out of a plan. `names` is what it stands for, if it is a name.
     pub fn close_in(&self, plan: &mut NetworkPlan, names: &[Domain]) {
-        plan.allow.retain(|entry| !self.covers(&Self::Allow(*entry)));
-        plan.inbound.retain(|entry| !self.covers(&Self::Inbound(*entry)));
-        plan.domains.retain(|domain| !names.iter().any(|name| name.covers(domain)));
+        plan.allow
+            .retain(|entry| !self.covers(&Self::Allow(*entry)));
+        plan.inbound
+            .retain(|entry| !self.covers(&Self::Inbound(*entry)));
+        plan.domains
+            .retain(|domain| !names.iter().any(|name| name.covers(domain)));
     }
 
     /// Removes this entry and any narrower one.
     pub fn remove(&self, editor: &mut Editor, policy: &Effective) -> Result<(), String> {
         if Self::all_in(policy).any(|entry| self.covers(&entry)) {
             self.prepare(editor, policy)?;
-            editor.remove(self.key(), |text| self.sibling(text).is_some_and(|entry| self.covers(&entry)));
+            editor.remove(self.key(), |text| {
+                self.sibling(text).is_some_and(|entry| self.covers(&entry))
+            });
         }
         Ok(())
     }
@@ -130,7 +159,16 @@ impl Opening {
 
 impl fmt::Display for Opening {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}{}", if matches!(self, Self::Inbound(_)) { "inbound " } else { "" }, self.entry())
+        write!(
+            f,
+            "{}{}",
+            if matches!(self, Self::Inbound(_)) {
+                "inbound "
+            } else {
+                ""
+            },
+            self.entry()
+        )
     }
 }
 
@@ -140,7 +178,9 @@ impl FromStr for Opening {
 
     fn from_str(text: &str) -> Result<Self, String> {
         if text.eq_ignore_ascii_case("from") {
-            return Err("put the whole entry in quotes, as in --inbound '3000 from 192.168.1.0/24'".into());
+            return Err(
+                "put the whole entry in quotes, as in --inbound '3000 from 192.168.1.0/24'".into(),
+            );
         }
         if parse_port(text).is_ok() {
             return Err(format!(
@@ -149,8 +189,8 @@ impl FromStr for Opening {
         }
         // What stands before a port or a prefix decides, so that a mistake is explained in the right terms.
         let host = text.split([':', '/']).next().unwrap_or_default();
-        let is_address =
-            text.matches(':').count() > 1 || host.trim().chars().all(|c| c.is_ascii_digit() || c == '.');
+        let is_address = text.matches(':').count() > 1
+            || host.trim().chars().all(|c| c.is_ascii_digit() || c == '.');
         if is_address || text.contains("://") {
             text.parse().map(Self::Allow)
         } else {

@@ -27,7 +27,8 @@ const MAX_ERRORS: usize = 20;
 
 const REMOVE_CREDENTIAL: &str = "remove it from the file with an editor; to give a key to a container, see `agentguard secret set --help`";
 
-static SHIPPED_FILE: LazyLock<Option<Document<&str>>> = LazyLock::new(|| Document::parse(SHIPPED).ok());
+static SHIPPED_FILE: LazyLock<Option<Document<&str>>> =
+    LazyLock::new(|| Document::parse(SHIPPED).ok());
 static SHIPPED_PRESETS: LazyLock<Presets> = LazyLock::new(|| {
     let mut presets = Presets::default();
     if let Some(item) = SHIPPED_FILE.as_ref().and_then(|file| file.get("presets")) {
@@ -38,15 +39,23 @@ static SHIPPED_PRESETS: LazyLock<Presets> = LazyLock::new(|| {
 
 /// Every error about the file's text is made here, so that none repeats a key that was pasted into it.
 fn mistake(message: String, line: Option<usize>) -> Finding {
-    Finding::refuse(Id::Policy, credentials::redact(&message, Confidence::Possible))
-        .at(POLICY_FILE, line)
-        .fix("correct it; `man agentguard.toml` lists every key")
+    Finding::refuse(
+        Id::Policy,
+        credentials::redact(&message, Confidence::Possible),
+    )
+    .at(POLICY_FILE, line)
+    .fix("correct it; `man agentguard.toml` lists every key")
 }
 
 /// The file as text, without the byte order mark that Windows editors add.
 pub(super) fn decode(bytes: &[u8]) -> Result<&str, Box<Finding>> {
     let text = str::from_utf8(bytes).map_err(|error| {
-        let line = bytes.iter().take(error.valid_up_to()).filter(|&&b| b == b'\n').count() + 1;
+        let line = bytes
+            .iter()
+            .take(error.valid_up_to())
+            .filter(|&&b| b == b'\n')
+            .count()
+            + 1;
         mistake("the policy file is not UTF-8".into(), Some(line)).fix("save it as UTF-8")
     })?;
     Ok(text.trim_start_matches('\u{feff}'))
@@ -62,7 +71,10 @@ impl Policy {
         let mut reader = Reader::new(&breaks, Place::Top);
         match Document::parse(text) {
             Ok(document) => reader.policy(document.as_table()),
-            Err(error) => Self::broken(mistake(syntax::explain(text, &error), reader.line(error.span()))),
+            Err(error) => Self::broken(mistake(
+                syntax::explain(text, &error),
+                reader.line(error.span()),
+            )),
         }
     }
 }
@@ -76,8 +88,10 @@ pub(super) fn invalid_keys(top: &dyn TableLike) -> BTreeSet<(Place, String)> {
 }
 
 pub fn parse_admin(text: &str) -> Result<IpNetwork, String> {
-    let network: IpNetwork =
-        text.trim().parse().map_err(|_| format!("`{text}` is not an address or a network"))?;
+    let network: IpNetwork = text
+        .trim()
+        .parse()
+        .map_err(|_| format!("`{text}` is not an address or a network"))?;
     if network.ip() != network.network() {
         let (host, net, prefix) = (network.ip(), network.network(), network.prefix());
         return Err(format!(
@@ -89,14 +103,17 @@ pub fn parse_admin(text: &str) -> Result<IpNetwork, String> {
 
 fn one_of<T: Copy>(text: &str, choices: &[(&str, T)]) -> Result<T, String> {
     let found = choices.iter().find(|(name, _)| *name == text);
-    found
-        .map(|(_, value)| *value)
-        .ok_or(format!("`{text}` is not one of {}", join(choices.iter().map(|c| c.0))))
+    found.map(|(_, value)| *value).ok_or(format!(
+        "`{text}` is not one of {}",
+        join(choices.iter().map(|c| c.0))
+    ))
 }
 
 fn parse_chain(text: &str) -> Result<String, String> {
     match split_snippet(text) {
-        None => Err(format!("`{text}` is not a hookscript such as local:snippets/mine.sh")),
+        None => Err(format!(
+            "`{text}` is not a hookscript such as local:snippets/mine.sh"
+        )),
         Some(_) if is_our_hookscript(text) => Err("agentguard cannot be chained to itself".into()),
         Some(_) => Ok(text.into()),
     }
@@ -114,7 +131,10 @@ fn parse_allow_entry(text: &str) -> Result<AllowEntry, String> {
 fn parse_id(text: &str, vmid: Option<Vmid>) -> Result<ContainerId, String> {
     let id: ContainerId = text.parse()?;
     if Some(id.vmid) != vmid {
-        return Err(format!("it is the id of CT {}, so the section was copied", id.vmid));
+        return Err(format!(
+            "it is the id of CT {}, so the section was copied",
+            id.vmid
+        ));
     }
     Ok(id)
 }
@@ -123,7 +143,9 @@ pub fn parse_profile(text: &str, policy: &Policy) -> Result<ProfileName, String>
     let name = text.trim().parse()?;
     if !policy.profiles.contains_key(&name) {
         let known = join(policy.profile_names());
-        return Err(format!("there is no profile `{name}`; define [profile.{name}], or use one of {known}"));
+        return Err(format!(
+            "there is no profile `{name}`; define [profile.{name}], or use one of {known}"
+        ));
     }
     Ok(name)
 }
@@ -132,8 +154,9 @@ pub fn parse_profile(text: &str, policy: &Policy) -> Result<ProfileName, String>
 /// be, because the status, the Notes and the logs repeat valid values.
 fn is_credential(key: &str, text: &str) -> bool {
     // A URL is neither a hostname nor a config line, although it parses as both.
-    let is_url =
-        text.split_once("://").is_some_and(|(scheme, _)| scheme.bytes().all(|b| b.is_ascii_alphabetic()));
+    let is_url = text
+        .split_once("://")
+        .is_some_and(|(scheme, _)| scheme.bytes().all(|b| b.is_ascii_alphabetic()));
     if is_url && credentials::contains(text, Confidence::Certain) {
         return true;
     }
@@ -157,11 +180,15 @@ fn repair(place: &Place, key: &str) -> Option<String> {
         _ => SECTION_KEYS.contains(&key) && key != "waive",
     };
     match (place, key) {
-        (Place::Container(_), "id") => Some(format!("if the section is this container's: {set} --adopt")),
+        (Place::Container(_), "id") => {
+            Some(format!("if the section is this container's: {set} --adopt"))
+        }
         (_, "container" | "defaults" | "presets") => None,
         (Place::Top, "profile") => None,
         _ if key.starts_with("container.") || key.starts_with("profile.") => None,
-        _ if is_settable => Some(format!("to correct it: {set} --{key} VALUE\nto remove it: {delete}")),
+        _ if is_settable => Some(format!(
+            "to correct it: {set} --{key} VALUE\nto remove it: {delete}"
+        )),
         _ => Some(format!("to remove it: {delete}")),
     }
 }
@@ -178,7 +205,13 @@ struct Reader<'a> {
 
 impl<'a> Reader<'a> {
     fn new(breaks: &'a [usize], place: Place) -> Self {
-        Self { breaks, place, errors: Vec::new(), warnings: Vec::new(), invalid: BTreeSet::new() }
+        Self {
+            breaks,
+            place,
+            errors: Vec::new(),
+            warnings: Vec::new(),
+            invalid: BTreeSet::new(),
+        }
     }
 
     fn line(&self, span: Option<Range<usize>>) -> Option<usize> {
@@ -190,10 +223,18 @@ impl<'a> Reader<'a> {
         if self.errors.len() >= MAX_ERRORS {
             return;
         }
-        if key.split('.').chain([key]).any(|part| credentials::contains(part, Confidence::Possible)) {
-            let error =
-                mistake(format!("a policy key or section name is wrong: {NOT_SHOWN}"), self.line(span));
-            return self.errors.push(error.key(credentials::REDACTED).fix(REMOVE_CREDENTIAL));
+        if key
+            .split('.')
+            .chain([key])
+            .any(|part| credentials::contains(part, Confidence::Possible))
+        {
+            let error = mistake(
+                format!("a policy key or section name is wrong: {NOT_SHOWN}"),
+                self.line(span),
+            );
+            return self
+                .errors
+                .push(error.key(credentials::REDACTED).fix(REMOVE_CREDENTIAL));
         }
         let mut error = mistake(format!("policy key `{key}`: {problem}"), self.line(span)).key(key);
         error.fix = repair(&self.place, key).or(error.fix);
@@ -202,8 +243,10 @@ impl<'a> Reader<'a> {
 
     fn warn(&mut self, key: &str, span: Option<Range<usize>>, problem: &str, fix: String) {
         if self.warnings.len() < MAX_ERRORS {
-            let warning = Finding::warn(Id::DoubtfulEntry, format!("policy key `{key}`: {problem}"));
-            self.warnings.push(warning.key(key).at(POLICY_FILE, self.line(span)).fix(fix));
+            let warning =
+                Finding::warn(Id::DoubtfulEntry, format!("policy key `{key}`: {problem}"));
+            self.warnings
+                .push(warning.key(key).at(POLICY_FILE, self.line(span)).fix(fix));
         }
     }
 
@@ -215,15 +258,21 @@ impl<'a> Reader<'a> {
         if self.invalid.contains(&(self.place.clone(), key.into())) {
             // The fix repeats the list's other entries, and the invalid one may be a pasted key.
             values.retain(|value| {
-                !value.as_str().is_some_and(|text| credentials::contains(text, Confidence::Possible))
+                !value
+                    .as_str()
+                    .is_some_and(|text| credentials::contains(text, Confidence::Possible))
             });
         }
         let texts = values.iter().filter_map(|value| value.as_str());
-        let rest: Vec<_> =
-            texts.filter(|text| doubts::of_entry(key, text).is_none()).map(String::from).collect();
+        let rest: Vec<_> = texts
+            .filter(|text| doubts::of_entry(key, text).is_none())
+            .map(String::from)
+            .collect();
         for value in values {
             let text = value.as_str().unwrap_or_default();
-            let Some(problem) = doubts::of_entry(key, text) else { continue };
+            let Some(problem) = doubts::of_entry(key, text) else {
+                continue;
+            };
             let fix = match (&self.place, key) {
                 // The other command would be too long to show.
                 (Place::Container(vmid), "allow" | "domains") if rest.len() > 20 => {
@@ -238,31 +287,54 @@ impl<'a> Reader<'a> {
     fn unknown(&mut self, table: &dyn TableLike, key: &str, known: &[&str]) {
         let problem = match key {
             "id" | "hostname" | "profile" => "it belongs in [container.VMID]".into(),
-            _ if SECTION_KEYS.contains(&key) => "it belongs in [defaults] or [container.VMID]".into(),
-            "admins" | "lockout" => "it belongs at the top of the file, before any [section]".into(),
+            _ if SECTION_KEYS.contains(&key) => {
+                "it belongs in [defaults] or [container.VMID]".into()
+            }
+            "admins" | "lockout" => {
+                "it belongs at the top of the file, before any [section]".into()
+            }
             _ => format!("unknown here; the keys are {}", join(known)),
         };
         self.fail(key, table.key(key).and_then(|key| key.span()), &problem);
     }
 
-    fn value<T>(&mut self, key: &str, value: &Value, parse: impl Fn(&str) -> Result<T, String>) -> Option<T> {
-        let hidden = || format!("a value is refused: {NOT_SHOWN}; store a key with `agentguard secret set`");
+    fn value<T>(
+        &mut self,
+        key: &str,
+        value: &Value,
+        parse: impl Fn(&str) -> Result<T, String>,
+    ) -> Option<T> {
+        let hidden =
+            || format!("a value is refused: {NOT_SHOWN}; store a key with `agentguard secret set`");
         let parsed = match value {
             Value::String(text) if is_credential(key, text.value()) => Err(hidden()),
             // A parser may quote any part of the value, so redacting its message is not enough.
             Value::String(text) => parse(text.value()).map_err(|problem| {
-                if credentials::contains(text.value(), Confidence::Possible) { hidden() } else { problem }
+                if credentials::contains(text.value(), Confidence::Possible) {
+                    hidden()
+                } else {
+                    problem
+                }
             }),
             Value::Integer(number) => parse(&number.value().to_string()),
-            Value::Boolean(flag) => {
-                parse(&flag.value().to_string()).and(Err("expected text in quotes, found boolean".into()))
-            }
-            other => Err(format!("expected text in quotes or a number, found {}", other.type_name())),
+            Value::Boolean(flag) => parse(&flag.value().to_string())
+                .and(Err("expected text in quotes, found boolean".into())),
+            other => Err(format!(
+                "expected text in quotes or a number, found {}",
+                other.type_name()
+            )),
         };
-        parsed.map_err(|problem| self.fail(key, value.span(), &problem)).ok()
+        parsed
+            .map_err(|problem| self.fail(key, value.span(), &problem))
+            .ok()
     }
 
-    fn one<T>(&mut self, key: &str, item: &Item, parse: impl Fn(&str) -> Result<T, String>) -> Option<T> {
+    fn one<T>(
+        &mut self,
+        key: &str,
+        item: &Item,
+        parse: impl Fn(&str) -> Result<T, String>,
+    ) -> Option<T> {
         let Some(value) = item.as_value() else {
             self.fail(key, item.span(), "expected a value, found a section");
             return None;
@@ -270,30 +342,57 @@ impl<'a> Reader<'a> {
         self.value(key, value, parse)
     }
 
-    fn list<T>(&mut self, key: &str, item: &Item, parse: impl Fn(&str) -> Result<T, String>) -> Vec<T> {
+    fn list<T>(
+        &mut self,
+        key: &str,
+        item: &Item,
+        parse: impl Fn(&str) -> Result<T, String>,
+    ) -> Vec<T> {
         match item.as_array() {
             Some(array) if array.len() <= MAX_ENTRIES => {
-                return array.iter().filter_map(|value| self.value(key, value, &parse)).collect();
+                return array
+                    .iter()
+                    .filter_map(|value| self.value(key, value, &parse))
+                    .collect();
             }
-            Some(_) => self.fail(key, item.span(), &format!("a list may have {MAX_ENTRIES} entries at most")),
-            None => self.fail(key, item.span(), &format!("expected a list, as in {key} = [...]")),
+            Some(_) => self.fail(
+                key,
+                item.span(),
+                &format!("a list may have {MAX_ENTRIES} entries at most"),
+            ),
+            None => self.fail(
+                key,
+                item.span(),
+                &format!("expected a list, as in {key} = [...]"),
+            ),
         }
         Vec::new()
     }
 
     fn table<'i>(&mut self, key: &str, item: &'i Item) -> Option<&'i dyn TableLike> {
         if !item.is_table_like() {
-            self.fail(key, item.span(), &format!("expected a section, as in [{key}]"));
+            self.fail(
+                key,
+                item.span(),
+                &format!("expected a section, as in [{key}]"),
+            );
         }
         item.as_table_like()
     }
 
     fn policy(&mut self, top: &dyn TableLike) -> Policy {
-        let mut policy = Policy { presets: SHIPPED_PRESETS.clone(), ..Policy::default() };
+        let mut policy = Policy {
+            presets: SHIPPED_PRESETS.clone(),
+            ..Policy::default()
+        };
         if let Some(item) = top.get("presets") {
             self.presets(item, &mut policy.presets);
         }
-        for item in SHIPPED_FILE.iter().map(|file| file.get("profile")).chain([top.get("profile")]).flatten()
+        for item in SHIPPED_FILE
+            .iter()
+            .map(|file| file.get("profile"))
+            .chain([top.get("profile")])
+            .flatten()
         {
             self.profiles(item, &mut policy);
         }
@@ -302,13 +401,16 @@ impl<'a> Reader<'a> {
                 "presets" | "profile" => {}
                 "admins" => policy.admins = self.list(key, item, parse_admin),
                 "lockout" => {
-                    let warns =
-                        self.one(key, item, |text| one_of(text, &[("refuse", false), ("warn", true)]));
+                    let warns = self.one(key, item, |text| {
+                        one_of(text, &[("refuse", false), ("warn", true)])
+                    });
                     policy.lockout_only_warns = warns == Some(true);
                 }
                 "defaults" => policy.defaults = self.section(Place::Defaults, item, &policy),
                 "container" => {
-                    let Some(containers) = self.table(key, item) else { continue };
+                    let Some(containers) = self.table(key, item) else {
+                        continue;
+                    };
                     for (id, item) in containers.iter() {
                         let name = format!("container.{id}");
                         match id.parse() {
@@ -316,9 +418,11 @@ impl<'a> Reader<'a> {
                                 let section = self.section(Place::Container(vmid), item, &policy);
                                 policy.containers.insert(vmid, section);
                             }
-                            Err(problem) => {
-                                self.fail(&name, containers.key(id).and_then(|key| key.span()), &problem)
-                            }
+                            Err(problem) => self.fail(
+                                &name,
+                                containers.key(id).and_then(|key| key.span()),
+                                &problem,
+                            ),
                         }
                     }
                 }
@@ -334,14 +438,15 @@ impl<'a> Reader<'a> {
     /// One with the name of a shipped profile adds to that, so that setting one key cannot undo its allowlist.
     fn profiles(&mut self, item: &Item, policy: &mut Policy) {
         let Some(table) = item.as_table_like() else {
-            let problem =
-                "write [profile.NAME] to define one; profile = \"NAME\" belongs in [container.VMID]";
+            let problem = "write [profile.NAME] to define one; profile = \"NAME\" belongs in [container.VMID]";
             return self.fail("profile", item.span(), problem);
         };
         for (name, item) in table.iter() {
             let span = table.key(name).and_then(|key| key.span());
             match name.parse::<ProfileName>() {
-                Ok(_) if credentials::has_key(name) => self.fail(&format!("profile.{name}"), span, NOT_SHOWN),
+                Ok(_) if credentials::has_key(name) => {
+                    self.fail(&format!("profile.{name}"), span, NOT_SHOWN)
+                }
                 Ok(_) if !item.is_table_like() => {
                     self.fail(
                         &format!("profile.{name}"),
@@ -360,34 +465,51 @@ impl<'a> Reader<'a> {
     }
 
     fn presets(&mut self, item: &Item, presets: &mut Presets) {
-        let Some(table) = self.table("presets", item) else { return };
+        let Some(table) = self.table("presets", item) else {
+            return;
+        };
         let member = |text: &str| {
             if text.trim().starts_with('@') {
-                return Err(format!("`{text}`: a preset cannot name another; put both into `domains`"));
+                return Err(format!(
+                    "`{text}`: a preset cannot name another; put both into `domains`"
+                ));
             }
             text.parse()
         };
         for (name, item) in table.iter() {
             let key = format!("presets.{name}");
             if SECTION_KEYS.contains(&name) || TOP_KEYS.contains(&name) {
-                let problem =
-                    format!("below [presets], this line defines a preset @{name}, and sets no policy key");
+                let problem = format!(
+                    "below [presets], this line defines a preset @{name}, and sets no policy key"
+                );
                 let fix = format!("agentguard set defaults --delete {key}");
-                self.warn(&key, table.key(name).and_then(|key| key.span()), &problem, fix);
+                self.warn(
+                    &key,
+                    table.key(name).and_then(|key| key.span()),
+                    &problem,
+                    fix,
+                );
             }
             match parse_preset_name(name) {
                 Ok(_) if credentials::has_key(name) => {
                     self.fail(&key, table.key(name).and_then(|key| key.span()), NOT_SHOWN);
                 }
                 Ok(name) => drop(presets.0.insert(name, self.list(&key, item, member))),
-                Err(problem) => self.fail(&key, table.key(name).and_then(|key| key.span()), &problem),
+                Err(problem) => {
+                    self.fail(&key, table.key(name).and_then(|key| key.span()), &problem)
+                }
             }
         }
     }
 
     fn domains(&mut self, item: &Item, presets: &Presets) -> Vec<DomainEntry> {
         let entries = self.list("domains", item, |text| presets.parse_entry(text));
-        if entries.iter().map(|entry| presets.size_of(entry)).sum::<usize>() <= MAX_DOMAINS {
+        if entries
+            .iter()
+            .map(|entry| presets.size_of(entry))
+            .sum::<usize>()
+            <= MAX_DOMAINS
+        {
             return entries;
         }
         self.fail(
@@ -401,13 +523,23 @@ impl<'a> Reader<'a> {
     fn section(&mut self, place: Place, item: &Item, policy: &Policy) -> Section {
         let name = place.path().join(".");
         let mut own = Reader::new(self.breaks, place);
-        let section = own.table(&name, item).map(|table| own.settings(table, policy));
+        let section = own
+            .table(&name, item)
+            .map(|table| own.settings(table, policy));
         self.invalid.extend(own.invalid);
-        Section { errors: own.errors, warnings: own.warnings, ..section.unwrap_or_default() }
+        Section {
+            errors: own.errors,
+            warnings: own.warnings,
+            ..section.unwrap_or_default()
+        }
     }
 
     fn settings(&mut self, table: &dyn TableLike, policy: &Policy) -> Section {
-        let vmid = if let Place::Container(vmid) = self.place { Some(vmid) } else { None };
+        let vmid = if let Place::Container(vmid) = self.place {
+            Some(vmid)
+        } else {
+            None
+        };
         let of_container = vmid.is_some();
         let answers = [("drop", false), ("reject", true)];
         let modes = [
@@ -418,8 +550,12 @@ impl<'a> Reader<'a> {
         let mut section = Section::default();
         for (key, item) in table.iter() {
             match key {
-                "id" if of_container => section.id = self.one(key, item, |text| parse_id(text, vmid)),
-                "hostname" if of_container => section.hostname = self.one(key, item, |text| Ok(text.into())),
+                "id" if of_container => {
+                    section.id = self.one(key, item, |text| parse_id(text, vmid))
+                }
+                "hostname" if of_container => {
+                    section.hostname = self.one(key, item, |text| Ok(text.into()))
+                }
                 "profile" if of_container => {
                     section.profile = self.one(key, item, |text| parse_profile(text, policy));
                 }
@@ -429,8 +565,12 @@ impl<'a> Reader<'a> {
                 "allow" => section.allow = self.list(key, item, parse_allow_entry),
                 "deny" => section.deny = self.list(key, item, |text| text.trim().parse()),
                 "public" => section.public = self.list(key, item, |text| text.trim().parse()),
-                "gateway" => section.gateway = self.one(key, item, |text| parse_address(text.trim())),
-                "dns" => section.dns = Some(self.list(key, item, |text| parse_address(text.trim()))),
+                "gateway" => {
+                    section.gateway = self.one(key, item, |text| parse_address(text.trim()))
+                }
+                "dns" => {
+                    section.dns = Some(self.list(key, item, |text| parse_address(text.trim())))
+                }
                 "inbound" => section.inbound = Some(self.list(key, item, str::parse)),
                 "waive" => section.waive = self.list(key, item, Waiver::parse),
                 "secrets" if self.place == Place::Defaults => {
@@ -444,9 +584,11 @@ impl<'a> Reader<'a> {
                 "snapshots" => section.snapshots = self.one(key, item, |text| one_of(text, &modes)),
                 "keep" => section.keep = self.one(key, item, parse_keep),
                 "chain" => section.chain = self.one(key, item, parse_chain),
-                _ if of_container => {
-                    self.unknown(table, key, &[&["id", "hostname", "profile"], SECTION_KEYS].concat())
-                }
+                _ if of_container => self.unknown(
+                    table,
+                    key,
+                    &[&["id", "hostname", "profile"], SECTION_KEYS].concat(),
+                ),
                 _ => self.unknown(table, key, SECTION_KEYS),
             }
             self.doubt(key, item);

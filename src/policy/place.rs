@@ -7,7 +7,14 @@ use crate::model::net::serde_as_text;
 use crate::model::profile::ProfileName;
 use crate::pve::id::Vmid;
 
-pub(super) const TOP_KEYS: &[&str] = &["admins", "lockout", "defaults", "profile", "container", "presets"];
+pub(super) const TOP_KEYS: &[&str] = &[
+    "admins",
+    "lockout",
+    "defaults",
+    "profile",
+    "container",
+    "presets",
+];
 pub(super) const SECTION_KEYS: &[&str] = &[
     "egress",
     "blocked",

@@ -32,17 +32,25 @@ fn texts(all: &[&str]) -> Vec<String> {
 }
 
 fn is_word(text: &str, others: &[u8]) -> bool {
-    !text.is_empty() && text.bytes().all(|b| b.is_ascii_alphanumeric() || others.contains(&b))
+    !text.is_empty()
+        && text
+            .bytes()
+            .all(|b| b.is_ascii_alphanumeric() || others.contains(&b))
 }
 
 fn host(text: &str, address: Option<Ipv4Addr>) -> Result<Host, String> {
     if text.starts_with("http://") {
         return Err("a secret is sent only over HTTPS".into());
     }
-    let text = text.trim().trim_start_matches("https://").trim_end_matches('/');
+    let text = text
+        .trim()
+        .trim_start_matches("https://")
+        .trim_end_matches('/');
     let (name, port) = text.split_once(':').unwrap_or((text, "443"));
     if name.parse::<Ipv4Addr>().is_ok() {
-        return Err(format!("--host takes the name in the server's certificate; give {name} with --address"));
+        return Err(format!(
+            "--host takes the name in the server's certificate; give {name} with --address"
+        ));
     }
     let port = port.parse().ok().filter(|port| ![0, 53, 80].contains(port));
     match (name.parse(), port) {
@@ -57,13 +65,23 @@ fn host(text: &str, address: Option<Ipv4Addr>) -> Result<Host, String> {
 
 /// The error does not quote it, since the value may stand in place of `{}`.
 fn header(text: &str) -> Result<(String, String), String> {
-    let parts =
-        text.split_once(':').map(|(name, template)| (name.trim().to_lowercase(), template.trim().to_owned()));
+    let parts = text
+        .split_once(':')
+        .map(|(name, template)| (name.trim().to_lowercase(), template.trim().to_owned()));
     let is_sound = |(name, template): &(String, String)| {
-        let frames_the_request =
-            ["host", "connection", "upgrade", "content-length", "transfer-encoding"].contains(&&**name);
+        let frames_the_request = [
+            "host",
+            "connection",
+            "upgrade",
+            "content-length",
+            "transfer-encoding",
+        ]
+        .contains(&&**name);
         let is_printable = template.bytes().all(|b| b == b' ' || b.is_ascii_graphic());
-        is_word(name, b"-_") && !frames_the_request && is_printable && template.matches("{}").count() == 1
+        is_word(name, b"-_")
+            && !frames_the_request
+            && is_printable
+            && template.matches("{}").count() == 1
     };
     parts
         .filter(is_sound)
@@ -71,15 +89,23 @@ fn header(text: &str) -> Result<(String, String), String> {
 }
 
 fn repository(text: &str) -> Result<String, String> {
-    let path =
-        text.split_once("://").and_then(|(_, rest)| rest.split_once('/')).map_or(text, |(_, path)| path);
+    let path = text
+        .split_once("://")
+        .and_then(|(_, rest)| rest.split_once('/'))
+        .map_or(text, |(_, path)| path);
     let path = path.trim().trim_matches('/');
     let path = path.strip_suffix(".git").unwrap_or(path);
     let path = match path.split_once('/') {
-        Some((host, rest)) if host.contains('.') && rest.contains('/') && !text.contains("://") => rest,
+        Some((host, rest)) if host.contains('.') && rest.contains('/') && !text.contains("://") => {
+            rest
+        }
         _ => path,
     };
-    if !path.contains('/') || !path.split('/').all(|part| is_word(part, b"-_.*") && part != "..") {
+    if !path.contains('/')
+        || !path
+            .split('/')
+            .all(|part| is_word(part, b"-_.*") && part != "..")
+    {
         return Err("write --repo as OWNER/NAME, or OWNER/* for all of that owner's".into());
     }
     Ok(path.into())
@@ -87,18 +113,29 @@ fn repository(text: &str) -> Result<String, String> {
 
 impl Description {
     fn git(&self) -> Result<GitAccess, String> {
-        let mut repositories =
-            self.repositories.iter().map(|text| repository(text)).collect::<Result<Vec<_>, _>>()?;
+        let mut repositories = self
+            .repositories
+            .iter()
+            .map(|text| repository(text))
+            .collect::<Result<Vec<_>, _>>()?;
         let is_limited = !repositories.is_empty() || !self.branches.is_empty();
         if repositories.is_empty() {
             repositories.push("*".into());
         }
-        let branches: Vec<_> =
-            self.branches.iter().map(|it| it.trim().trim_start_matches("refs/heads/").to_owned()).collect();
+        let branches: Vec<_> = self
+            .branches
+            .iter()
+            .map(|it| it.trim().trim_start_matches("refs/heads/").to_owned())
+            .collect();
         if !branches.iter().all(|branch| is_word(branch, b"-_./*+")) {
-            return Err("write --branches as names or patterns in quotes, such as 'agent/*'".into());
+            return Err(
+                "write --branches as names or patterns in quotes, such as 'agent/*'".into(),
+            );
         }
-        Ok(GitAccess { repositories, branches: is_limited.then_some(branches) })
+        Ok(GitAccess {
+            repositories,
+            branches: is_limited.then_some(branches),
+        })
     }
 
     fn is_for_git(&self) -> bool {
@@ -106,7 +143,11 @@ impl Description {
     }
 
     fn methods(&self) -> Result<Vec<String>, String> {
-        let methods: Vec<_> = self.methods.iter().map(|method| method.trim().to_uppercase()).collect();
+        let methods: Vec<_> = self
+            .methods
+            .iter()
+            .map(|method| method.trim().to_uppercase())
+            .collect();
         if !methods.iter().all(|method| is_word(method, b"")) {
             return Err("write --method as GET, POST or the like".into());
         }
@@ -115,27 +156,42 @@ impl Description {
 
     fn rules(&self, default: &[&str]) -> Result<Vec<Rule>, String> {
         let methods = self.methods()?;
-        let paths = if self.paths.is_empty() { texts(default) } else { self.paths.clone() };
-        if !paths
-            .iter()
-            .all(|path| path.starts_with('/') && path.bytes().all(|b| b.is_ascii_graphic() && b != b'?'))
-        {
+        let paths = if self.paths.is_empty() {
+            texts(default)
+        } else {
+            self.paths.clone()
+        };
+        if !paths.iter().all(|path| {
+            path.starts_with('/') && path.bytes().all(|b| b.is_ascii_graphic() && b != b'?')
+        }) {
             return Err(
-                "write --path in quotes, from its first / and without a query, as in '/api/v1/*'".into()
+                "write --path in quotes, from its first / and without a query, as in '/api/v1/*'"
+                    .into(),
             );
         }
-        Ok(paths.into_iter().map(|path| Rule { methods: methods.clone(), path }).collect())
+        Ok(paths
+            .into_iter()
+            .map(|path| Rule {
+                methods: methods.clone(),
+                path,
+            })
+            .collect())
     }
 
     /// Returns the rules that --path adds to a git secret, unless they would remove its limits.
     fn rules_beside_git(&self, git: &GitAccess) -> Result<Vec<Rule>, String> {
         if self.paths.is_empty() && !self.methods.is_empty() {
-            return Err("for a git secret, --method applies only to the paths of --path; \
+            return Err(
+                "for a git secret, --method applies only to the paths of --path; \
                         for read-only access, give --repo without --branches"
-                .into());
+                    .into(),
+            );
         }
         let rules = self.rules(&[])?;
-        match rules.iter().position(|rule| !forge::keeps_limits(git, rule)) {
+        match rules
+            .iter()
+            .position(|rule| !forge::keeps_limits(git, rule))
+        {
             None => Ok(rules),
             Some(index) => Err(format!(
                 "--path number {} would bypass --repo and --branches; name a path inside one of the \
@@ -147,7 +203,11 @@ impl Description {
     }
 
     fn model_api(&self, api: &ModelApi) -> Result<Route, String> {
-        let rules = if self.paths.is_empty() { api.rules(&self.methods()?) } else { self.rules(&[])? };
+        let rules = if self.paths.is_empty() {
+            api.rules(&self.methods()?)
+        } else {
+            self.rules(&[])?
+        };
         if rules.is_empty() {
             return Err(
                 "the built-in paths use only GET and POST; name the paths for other methods with --path"
@@ -159,19 +219,36 @@ impl Description {
 
     fn route(&self, name: &str, header_line: &str, rules: Vec<Rule>) -> Result<Route, String> {
         let (header, template) = header(header_line)?;
-        Ok(Route { host: host(name, self.address)?, header, template, basic_user: None, rules, git: None })
+        Ok(Route {
+            host: host(name, self.address)?,
+            header,
+            template,
+            basic_user: None,
+            rules,
+            git: None,
+        })
     }
 
     fn github(&self) -> Result<Vec<Route>, String> {
         let mut git = self.git()?;
-        if git.repositories.iter().any(|name| name.matches('/').count() > 1) {
+        if git
+            .repositories
+            .iter()
+            .any(|name| name.matches('/').count() > 1)
+        {
             return Err("a repository on GitHub has two parts; write --repo as OWNER/NAME".into());
         }
-        git.repositories.iter_mut().for_each(|name| name.make_ascii_lowercase());
+        git.repositories
+            .iter_mut()
+            .for_each(|name| name.make_ascii_lowercase());
         let rules = [self.rules_beside_git(&git)?, github_rules(&git)].concat();
         let web = self.route("github.com", "Authorization: Basic {}", Vec::new())?;
         Ok(vec![
-            Route { basic_user: Some("x-access-token".into()), git: Some(git), ..web },
+            Route {
+                basic_user: Some("x-access-token".into()),
+                git: Some(git),
+                ..web
+            },
             self.route("api.github.com", "Authorization: Bearer {}", rules)?,
         ])
     }
@@ -193,15 +270,29 @@ impl Description {
         };
         let route = |name: &String| {
             let route = self.route(name, header_line, rules.clone())?;
-            Ok(Route { basic_user: self.basic_user.clone(), git: git.clone(), ..route })
+            Ok(Route {
+                basic_user: self.basic_user.clone(),
+                git: git.clone(),
+                ..route
+            })
         };
         self.hosts.iter().map(route).collect()
     }
 
     fn check_sizes(&self) -> Result<(), String> {
-        let lists =
-            [&self.hosts, &self.variables, &self.paths, &self.methods, &self.repositories, &self.branches];
-        let mut all = lists.into_iter().flatten().chain(&self.header).chain(&self.basic_user);
+        let lists = [
+            &self.hosts,
+            &self.variables,
+            &self.paths,
+            &self.methods,
+            &self.repositories,
+            &self.branches,
+        ];
+        let mut all = lists
+            .into_iter()
+            .flatten()
+            .chain(&self.header)
+            .chain(&self.basic_user);
         if all.clone().count() > MAX_ENTRIES || all.any(|text| text.len() > MAX_TEXT) {
             return Err(format!(
                 "a secret takes at most {MAX_ENTRIES} options, of {MAX_TEXT} characters each"
@@ -230,13 +321,19 @@ impl Description {
                     .into());
             }
         };
-        let variables =
-            if self.variables.is_empty() { texts(usual_variables) } else { self.variables.clone() };
+        let variables = if self.variables.is_empty() {
+            texts(usual_variables)
+        } else {
+            self.variables.clone()
+        };
         if !variables
             .iter()
             .all(|name| is_word(name, b"_") && !name.starts_with(|c: char| c.is_ascii_digit()))
         {
-            return Err("--env takes only the name of a variable; the value comes from standard input".into());
+            return Err(
+                "--env takes only the name of a variable; the value comes from standard input"
+                    .into(),
+            );
         }
         Ok(Secret { routes, variables })
     }
@@ -272,15 +369,27 @@ mod tests {
         for text in ["made-up==", "made-up==\r\n", "\u{feff} made-up==\n\n"] {
             assert_eq!(value(text), Ok("made-up=="));
         }
-        for text in ["", "a\nb", "MY_KEY=abc", "export A=b", "Bearer abc", "\"abc\"", "a\0b\0", "ab\u{200b}"]
-        {
+        for text in [
+            "",
+            "a\nb",
+            "MY_KEY=abc",
+            "export A=b",
+            "Bearer abc",
+            "\"abc\"",
+            "a\0b\0",
+            "ab\u{200b}",
+        ] {
             assert!(value(text).is_err(), "{text:?}");
         }
     }
 
     #[test]
     fn a_repository_is_read_as_people_paste_it() {
-        for text in ["me/app", "github.com/me/app", "https://github.com/me/app.git/"] {
+        for text in [
+            "me/app",
+            "github.com/me/app",
+            "https://github.com/me/app.git/",
+        ] {
             assert_eq!(repository(text).unwrap(), "me/app");
         }
         let page = Description {
@@ -298,12 +407,18 @@ mod tests {
                 branches: texts(branches),
                 ..Description::default()
             };
-            description.secret(&"github".parse().unwrap()).unwrap().routes
+            description
+                .secret(&"github".parse().unwrap())
+                .unwrap()
+                .routes
         };
         let routes = github(&["https://github.com/Me/App.git"], &[]);
         assert_eq!(
             routes[0].git,
-            Some(GitAccess { repositories: texts(&["me/app"]), branches: Some(Vec::new()) })
+            Some(GitAccess {
+                repositories: texts(&["me/app"]),
+                branches: Some(Vec::new())
+            })
         );
         assert!(routes[1].rules.iter().all(|rule| rule.methods == ["GET"]));
         assert_eq!(github(&[], &[])[0].git.as_ref().unwrap().branches, None);
@@ -311,17 +426,30 @@ mod tests {
 
     #[test]
     fn a_limit_that_cannot_hold_is_refused() {
-        let problem =
-            |name: &str, description: Description| description.secret(&name.parse().unwrap()).unwrap_err();
-        let method = |method| Description { methods: texts(&[method]), ..Description::default() };
+        let problem = |name: &str, description: Description| {
+            description.secret(&name.parse().unwrap()).unwrap_err()
+        };
+        let method = |method| Description {
+            methods: texts(&[method]),
+            ..Description::default()
+        };
         assert!(problem("github", method("GET")).contains("only to the paths of --path"));
         assert!(problem("openai", method("DELETE")).contains("only GET and POST"));
-        let graphql = Description { paths: texts(&["/graphql"]), ..Description::default() };
+        let graphql = Description {
+            paths: texts(&["/graphql"]),
+            ..Description::default()
+        };
         assert!(graphql.secret(&"github".parse().unwrap()).is_ok());
-        let limited = Description { branches: texts(&["agent/*"]), ..graphql };
+        let limited = Description {
+            branches: texts(&["agent/*"]),
+            ..graphql
+        };
         assert!(problem("github", limited.clone()).contains("would bypass"));
-        let forge =
-            Description { hosts: texts(&["git.example.org"]), basic_user: Some("agent".into()), ..limited };
+        let forge = Description {
+            hosts: texts(&["git.example.org"]),
+            basic_user: Some("agent".into()),
+            ..limited
+        };
         assert!(problem("forge", forge).contains("would bypass"));
     }
 
@@ -342,20 +470,36 @@ mod tests {
             header: Some("A: {}".into()),
             ..Description::default()
         };
-        let limited = Description { repositories: texts(&["me/app"]), ..Description::default() };
-        for (name, base) in [("own", custom), ("github", limited), ("openai", Description::default())] {
+        let limited = Description {
+            repositories: texts(&["me/app"]),
+            ..Description::default()
+        };
+        for (name, base) in [
+            ("own", custom),
+            ("github", limited),
+            ("openai", Description::default()),
+        ] {
             for set in setters {
-                let problems: Vec<_> =
-                    ["K3Y=", "a:K3Y", "a/K3Y/b", "/K3Y", "https://me:K3Y@a.example", "A: K3Y"]
-                        .into_iter()
-                        .filter_map(|text| {
-                            let mut description = base.clone();
-                            set(&mut description, text.into());
-                            description.secret(&name.parse().unwrap()).err()
-                        })
-                        .collect();
+                let problems: Vec<_> = [
+                    "K3Y=",
+                    "a:K3Y",
+                    "a/K3Y/b",
+                    "/K3Y",
+                    "https://me:K3Y@a.example",
+                    "A: K3Y",
+                ]
+                .into_iter()
+                .filter_map(|text| {
+                    let mut description = base.clone();
+                    set(&mut description, text.into());
+                    description.secret(&name.parse().unwrap()).err()
+                })
+                .collect();
                 assert!(!problems.is_empty());
-                assert!(!problems.concat().to_uppercase().contains("K3Y"), "{problems:?}");
+                assert!(
+                    !problems.concat().to_uppercase().contains("K3Y"),
+                    "{problems:?}"
+                );
             }
         }
     }

@@ -35,10 +35,14 @@ impl Setting {
 
     /// Whether this is what remains of `old` after a cut through its number.
     pub(super) fn is_shortened_from(&self, old: &Self) -> bool {
-        let (SettingValue::One(number), SettingValue::One(whole)) = (&self.value, &old.value) else {
+        let (SettingValue::One(number), SettingValue::One(whole)) = (&self.value, &old.value)
+        else {
             return false;
         };
-        self.key == "keep" && self.path() == old.path() && number != whole && whole.starts_with(number)
+        self.key == "keep"
+            && self.path() == old.path()
+            && number != whole
+            && whole.starts_with(number)
     }
 
     /// Whether a container can be less protected when this setting is missing.

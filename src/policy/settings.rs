@@ -56,13 +56,19 @@ impl Waiver {
     pub fn parse(line: &str) -> Result<Self, String> {
         let (key, value) = raw_line(line.trim())
             .or_else(|| ordinary_line(line.trim()))
-            .ok_or(format!("`{line}` is not a whole config line such as `dev0: /dev/dri/renderD128`"))?;
-        Ok(Self { key: key.into(), value: value.into() })
+            .ok_or(format!(
+                "`{line}` is not a whole config line such as `dev0: /dev/dri/renderD128`"
+            ))?;
+        Ok(Self {
+            key: key.into(),
+            value: value.into(),
+        })
     }
 
     /// Whether the line sets a variable of the container. Such a waiver has to repeat the value, even a key.
     pub fn may_hold_credential(line: &str) -> bool {
-        Self::parse(line).is_ok_and(|waiver| waiver.key == "env" || waiver.key.starts_with("lxc.environment"))
+        Self::parse(line)
+            .is_ok_and(|waiver| waiver.key == "env" || waiver.key.starts_with("lxc.environment"))
     }
 
     pub fn matches(&self, entry: &Entry) -> bool {
@@ -154,11 +160,20 @@ pub struct Effective {
 impl Effective {
     /// Whether they are set or not.
     pub fn listed_secrets(&self) -> Vec<SecretName> {
-        self.secrets.iter().map(|secret| &secret.name).chain(&self.missing_secrets).cloned().collect()
+        self.secrets
+            .iter()
+            .map(|secret| &secret.name)
+            .chain(&self.missing_secrets)
+            .cloned()
+            .collect()
     }
 
     pub fn all_domains(&self) -> Vec<Domain> {
-        let sorted: BTreeSet<_> = self.domains.iter().flat_map(|(_, domains)| domains).collect();
+        let sorted: BTreeSet<_> = self
+            .domains
+            .iter()
+            .flat_map(|(_, domains)| domains)
+            .collect();
         sorted.into_iter().cloned().collect()
     }
 
@@ -166,16 +181,25 @@ impl Effective {
     pub fn weaker_restriction(&self, other: &Self) -> Option<&'static str> {
         let is_denied = |net: &Net| self.deny.iter().any(|own| own.covers(*net));
         let was_open = |own: &Inbound| {
-            other.inbound.iter().any(|entry| entry.as_allow_entry().covers(own.as_allow_entry()))
+            other
+                .inbound
+                .iter()
+                .any(|entry| entry.as_allow_entry().covers(own.as_allow_entry()))
         };
-        let has_fewer_resolvers =
-            |theirs: &Vec<_>| self.dns.as_ref().is_some_and(|own| own.iter().all(|r| theirs.contains(r)));
+        let has_fewer_resolvers = |theirs: &Vec<_>| {
+            self.dns
+                .as_ref()
+                .is_some_and(|own| own.iter().all(|r| theirs.contains(r)))
+        };
         let tests = [
             ("deny", other.deny.iter().all(is_denied)),
             ("inbound", self.inbound.iter().all(was_open)),
             ("dns", other.dns.as_ref().is_none_or(has_fewer_resolvers)),
         ];
-        tests.into_iter().find(|(_, as_strict)| !as_strict).map(|(key, _)| key)
+        tests
+            .into_iter()
+            .find(|(_, as_strict)| !as_strict)
+            .map(|(key, _)| key)
     }
 
     /// Whether this gives a container any access that `other` does not, fewer snapshots, or not its hookscript.
@@ -227,7 +251,13 @@ pub struct Policy {
 impl Policy {
     /// A policy that refuses every guarded container for this reason.
     pub fn broken(error: Finding) -> Self {
-        Self { defaults: Section { errors: vec![error], ..Section::default() }, ..Self::default() }
+        Self {
+            defaults: Section {
+                errors: vec![error],
+                ..Section::default()
+            },
+            ..Self::default()
+        }
     }
 
     /// Returns the policy with the settings that a truncation has removed put back.
@@ -249,12 +279,20 @@ impl Policy {
     ) -> impl Iterator<Item = &Section> {
         let own = section.and_then(|vmid| self.containers.get(&vmid));
         let name = own.and_then(|own| own.profile.as_ref()).or(inherited);
-        [Some(&self.defaults), name.and_then(|name| self.profiles.get(name)), own].into_iter().flatten()
+        [
+            Some(&self.defaults),
+            name.and_then(|name| self.profiles.get(name)),
+            own,
+        ]
+        .into_iter()
+        .flatten()
     }
 
     /// The mistakes that refuse a container that inherits no profile.
     pub fn errors(&self, vmid: Vmid) -> Vec<Finding> {
-        self.layers(Some(vmid), None).flat_map(|layer| layer.errors.clone()).collect()
+        self.layers(Some(vmid), None)
+            .flat_map(|layer| layer.errors.clone())
+            .collect()
     }
 
     pub fn profile_names(&self) -> impl Iterator<Item = &ProfileName> {
@@ -262,7 +300,9 @@ impl Policy {
     }
 
     pub fn profile_has_secrets(&self, name: &ProfileName) -> bool {
-        self.profiles.get(name).is_some_and(|profile| profile.secrets.is_some())
+        self.profiles
+            .get(name)
+            .is_some_and(|profile| profile.secrets.is_some())
     }
 
     /// None if there is no such profile.
@@ -277,8 +317,9 @@ impl Policy {
             // While the file is not TOML, nothing is known of its profiles.
             None if self.profiles.is_empty() => Vec::new(),
             None => {
-                let message =
-                    format!("it has inherited the profile `{name}`, which the policy does not have");
+                let message = format!(
+                    "it has inherited the profile `{name}`, which the policy does not have"
+                );
                 let fix = format!(
                     "to give it another: agentguard set {vmid} --profile NAME\n\
                      to give it the defaults: agentguard set {vmid} --delete profile"
@@ -299,12 +340,17 @@ impl Policy {
     }
 
     pub fn warnings(&self, section: Option<Vmid>, inherited: Option<&ProfileName>) -> Vec<Finding> {
-        self.layers(section, inherited).flat_map(|layer| layer.warnings.clone()).collect()
+        self.layers(section, inherited)
+            .flat_map(|layer| layer.warnings.clone())
+            .collect()
     }
 
     pub(super) fn errors_at(&self, place: &Place) -> &[Finding] {
         match place {
-            Place::Container(vmid) => self.containers.get(vmid).map_or(&[], |section| &section.errors),
+            Place::Container(vmid) => self
+                .containers
+                .get(vmid)
+                .map_or(&[], |section| &section.errors),
             Place::Profile(name) => self.profile_errors(name).unwrap_or_default(),
             _ => self.global_errors(),
         }
@@ -357,10 +403,16 @@ impl Policy {
         let all = layers.fold(Section::default(), |base, layer| layer.over(base));
         let spelt_out = |entry: DomainEntry| (entry.clone(), self.presets.expand(&entry));
         // Only its own section grants a secret, never a mark.
-        let granted = self.layers(section, None).filter_map(|layer| layer.secrets.clone()).last();
+        let granted = self
+            .layers(section, None)
+            .filter_map(|layer| layer.secrets.clone())
+            .last();
         let granted = union(granted.unwrap_or_default(), Vec::new());
         Effective {
-            secrets: granted.iter().filter_map(|name| Some(self.secrets.get(name)?.planned(name))).collect(),
+            secrets: granted
+                .iter()
+                .filter_map(|name| Some(self.secrets.get(name)?.planned(name)))
+                .collect(),
             missing_secrets: granted
                 .iter()
                 .filter(|name| !self.secrets.contains_key(name))

@@ -12,10 +12,14 @@ fn is_quotable(line: &str) -> bool {
     let Some((key, _)) = line.split_once('=') else {
         let is_address = |c: char| c.is_ascii_digit() || ".:/-, ]".contains(c);
         let entry = line.replace("/tcp", "").replace("/udp", "");
-        return line.starts_with('[') || (entry.chars().all(is_address) && entry.contains(['.', '-']));
+        return line.starts_with('[')
+            || (entry.chars().all(is_address) && entry.contains(['.', '-']));
     };
     let key = key.rsplit('.').next().unwrap_or_default().trim();
-    [SECTION_KEYS, TOP_KEYS, &["id", "hostname"]].concat().contains(&key) && key != "secrets"
+    [SECTION_KEYS, TOP_KEYS, &["id", "hostname"]]
+        .concat()
+        .contains(&key)
+        && key != "secrets"
 }
 
 /// The word around `at`, if it stands in a value without quotes.
@@ -26,26 +30,40 @@ fn bare_word(text: &str, at: usize) -> Option<&str> {
     let end = at + after.find(is_boundary).unwrap_or(after.len());
     let word = text.get(start..end)?.trim();
     let line = before.rsplit('\n').next()?;
-    let is_key =
-        !line.contains('=') && (after.lines().next()?.contains('=') || line.trim_start().starts_with('['));
-    let is_plain = word.chars().all(|c| c.is_ascii_alphanumeric() || " .:/-_@*".contains(c));
-    let is_value = line.contains('=') || word.contains(|c: char| c.is_ascii_digit()) && !word.contains(": ");
-    (is_plain && is_value && !is_key && word.parse::<i64>().is_err() && (1..=60).contains(&word.len()))
-        .then_some(word)
+    let is_key = !line.contains('=')
+        && (after.lines().next()?.contains('=') || line.trim_start().starts_with('['));
+    let is_plain = word
+        .chars()
+        .all(|c| c.is_ascii_alphanumeric() || " .:/-_@*".contains(c));
+    let is_value =
+        line.contains('=') || word.contains(|c: char| c.is_ascii_digit()) && !word.contains(": ");
+    (is_plain
+        && is_value
+        && !is_key
+        && word.parse::<i64>().is_err()
+        && (1..=60).contains(&word.len()))
+    .then_some(word)
 }
 
 pub(super) fn explain(text: &str, error: &TomlError) -> String {
     let at = error.span().map(|span| span.start);
-    let number = at.and_then(|at| text.get(..at)).map(|before| before.matches('\n').count());
-    let whole_line = number.and_then(|number| text.lines().nth(number)).unwrap_or_default();
+    let number = at
+        .and_then(|at| text.get(..at))
+        .map(|before| before.matches('\n').count());
+    let whole_line = number
+        .and_then(|number| text.lines().nth(number))
+        .unwrap_or_default();
     let line = whole_line.split('#').next().unwrap_or_default();
     if credentials::contains(line, Confidence::Possible) {
         return format!("a line of the policy file is not valid TOML: {NOT_SHOWN}");
     }
     let may_quote = is_quotable(line) && !credentials::contains(whole_line, Confidence::Possible);
     let culprit = error.span().and_then(|span| text.get(span));
-    let culprit = culprit.filter(|part| may_quote && (1..=60).contains(&part.len()) && !part.contains('\n'));
-    let culprit = culprit.map(|part| format!(" at `{part}`")).unwrap_or_default();
+    let culprit =
+        culprit.filter(|part| may_quote && (1..=60).contains(&part.len()) && !part.contains('\n'));
+    let culprit = culprit
+        .map(|part| format!(" at `{part}`"))
+        .unwrap_or_default();
     let cause = if whole_line.contains('\0') {
         "it has NUL bytes, as a file may after a crash; delete them".into()
     } else if line.contains(['“', '”', '‘', '’', '„']) {
@@ -58,7 +76,9 @@ pub(super) fn explain(text: &str, error: &TomlError) -> String {
         "duplicate key; each section and each key may stand only once, so join the two".into()
     } else if let Some(word) = at.and_then(|at| bare_word(text, at)) {
         if may_quote {
-            return format!("the policy file is not valid TOML: `{word}` needs quotes, as in \"{word}\"");
+            return format!(
+                "the policy file is not valid TOML: `{word}` needs quotes, as in \"{word}\""
+            );
         }
         "a value needs quotes, as in key = \"text\"".into()
     } else {
@@ -77,7 +97,10 @@ mod tests {
             ("inbound = [22, 3000-3010]", "as in \"3000-3010\""),
             ("inbound = [53/udp]", "as in \"53/udp\""),
             ("allow = [192.168.10.20]", "as in \"192.168.10.20\""),
-            ("allow = [\n  192.168.10.20:80,\n]", "as in \"192.168.10.20:80\""),
+            (
+                "allow = [\n  192.168.10.20:80,\n]",
+                "as in \"192.168.10.20:80\"",
+            ),
             ("egress = allowlist # May", "as in \"allowlist\""),
             ("egress = “none”", "typographic"),
             ("keep\u{a0}= 1", "no-break"),

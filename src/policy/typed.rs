@@ -5,8 +5,15 @@ use super::opening::Opening;
 use crate::model::entries::{AllowEntry, Inbound};
 use crate::model::net::Net;
 
-const SCHEMES: [(&str, &str); 7] =
-    [("http", "80"), ("https", "443"), ("ws", "80"), ("wss", "443"), ("ssh", "22"), ("tcp", ""), ("udp", "")];
+const SCHEMES: [(&str, &str); 7] = [
+    ("http", "80"),
+    ("https", "443"),
+    ("ws", "80"),
+    ("wss", "443"),
+    ("ssh", "22"),
+    ("tcp", ""),
+    ("udp", ""),
+];
 
 /// `53 udp` as `53/udp`.
 fn with_protocol_joined(text: &str) -> String {
@@ -27,11 +34,18 @@ fn entry_of_url(url: &str, scheme: &str, rest: &str) -> Result<String, String> {
     if authority.contains(['@', '[']) || authority.is_empty() {
         return Err("write only the URL's host, as a NAME or an IPv4 ADDR:PORT".into());
     }
-    let usual = SCHEMES.iter().find(|(name, _)| *name == scheme).map_or("", |(_, port)| port);
+    let usual = SCHEMES
+        .iter()
+        .find(|(name, _)| *name == scheme)
+        .map_or("", |(_, port)| port);
     let (host, port) = authority.split_once(':').unwrap_or((authority, usual));
     let entry = if !host.chars().all(|c| c.is_ascii_digit() || c == '.') {
         // Under `strict`, a name alone stands only for the web's ports.
-        if port == usual && scheme != "ssh" { host.into() } else { format!("{host}:{port}") }
+        if port == usual && scheme != "ssh" {
+            host.into()
+        } else {
+            format!("{host}:{port}")
+        }
     } else if port.is_empty() {
         return Err(format!("`{url}` names no port; write {host}:PORT"));
     } else if scheme == "udp" {
@@ -52,7 +66,9 @@ pub fn stored_target(text: &str) -> Result<Opening, String> {
     let text = with_protocol_joined(text);
     match text.split_once("://") {
         Some((scheme, rest)) => entry_of_url(&text, scheme, rest)?.parse(),
-        None => text.parse().map_err(|problem| range_of_addresses(&text).unwrap_or(problem)),
+        None => text
+            .parse()
+            .map_err(|problem| range_of_addresses(&text).unwrap_or(problem)),
     }
 }
 
@@ -98,7 +114,10 @@ pub fn inbound(text: &str) -> Result<Inbound, String> {
 
 /// One argument, with commas between its entries.
 pub fn inbound_list(text: &str) -> Result<Vec<Inbound>, String> {
-    let texts = text.split([',', ';']).map(str::trim).filter(|text| !text.is_empty());
+    let texts = text
+        .split([',', ';'])
+        .map(str::trim)
+        .filter(|text| !text.is_empty());
     let entries = texts.map(inbound).collect::<Result<Vec<_>, _>>()?;
     let mut from_first_open = entries.iter().skip_while(|entry| entry.from != Net::ALL);
     if let Some(open) = from_first_open.next()
@@ -134,7 +153,10 @@ mod tests {
         ] {
             assert_eq!(target(text).unwrap().to_string(), entry);
         }
-        assert_eq!(inbound("53 udp from 10.0.0.0/8").unwrap().to_string(), "53/udp from 10.0.0.0/8");
+        assert_eq!(
+            inbound("53 udp from 10.0.0.0/8").unwrap().to_string(),
+            "53/udp from 10.0.0.0/8"
+        );
     }
 
     #[test]
@@ -147,7 +169,10 @@ mod tests {
             ("192.168.1.*", "range of addresses"),
             ("192.168.1.2o", "not an IPv4 address"),
             ("claude", "@claude"),
-            ("https://github.com/me/repo", "for every path, write github.com"),
+            (
+                "https://github.com/me/repo",
+                "for every path, write github.com",
+            ),
             ("smb://192.168.1.20", "names no port"),
             ("http://example.org@192.168.1.20", "only the URL's host"),
         ] {
@@ -155,7 +180,11 @@ mod tests {
             assert!(problem.contains(says), "{text}: {problem}");
         }
         assert!(inbound("8080:80").unwrap_err().contains("own port"));
-        assert!(inbound_list("80,443 from 10.0.0.1").unwrap_err().contains("80 would be open to all"));
+        assert!(
+            inbound_list("80,443 from 10.0.0.1")
+                .unwrap_err()
+                .contains("80 would be open to all")
+        );
         assert_eq!(inbound_list("443 from 10.0.0.1, 80").unwrap().len(), 2);
         assert!(stored_target("udp").unwrap().is_name());
     }

@@ -14,7 +14,9 @@ pub struct Entry {
 impl Entry {
     /// The line as Proxmox writes it.
     pub fn text(&self) -> String {
-        format!("{}: {}", self.key, self.value).trim_end().to_owned()
+        format!("{}: {}", self.key, self.value)
+            .trim_end()
+            .to_owned()
     }
 
     /// For `net3` and the prefix `net`, the digits `3`.
@@ -47,7 +49,9 @@ impl Section {
 
     /// The entries `PREFIX0`, `PREFIX1` and so on.
     pub fn numbered(&self, prefix: &'static str) -> impl Iterator<Item = &Entry> {
-        self.keys.values().filter(move |entry| entry.index(prefix).is_some())
+        self.keys
+            .values()
+            .filter(move |entry| entry.index(prefix).is_some())
     }
 
     /// The ordinary keys, then the raw lines.
@@ -59,13 +63,23 @@ impl Section {
     pub fn set(&mut self, key: &str, value: Option<&str>) {
         let line = self.keys.remove(key).map_or(0, |old| old.line);
         if let Some(value) = value {
-            self.keys.insert(key.into(), Entry { key: key.into(), value: value.into(), line });
+            self.keys.insert(
+                key.into(),
+                Entry {
+                    key: key.into(),
+                    value: value.into(),
+                    line,
+                },
+            );
         }
     }
 
     /// `rootfs` and every `mpN`.
     pub fn mounts(&self) -> impl Iterator<Item = &Entry> {
-        self.keys.get("rootfs").into_iter().chain(self.numbered("mp"))
+        self.keys
+            .get("rootfs")
+            .into_iter()
+            .chain(self.numbered("mp"))
     }
 }
 
@@ -110,9 +124,10 @@ impl Config {
             let (section, may_delete) = match &place {
                 Place::Current => (&mut config.current, false),
                 Place::Pending => (&mut config.pending, true),
-                Place::Snapshot(name) => {
-                    (config.snapshots.entry(name.clone()).or_default(), name == "pending")
-                }
+                Place::Snapshot(name) => (
+                    config.snapshots.entry(name.clone()).or_default(),
+                    name == "pending",
+                ),
             };
             if let Some(note) = raw.strip_prefix(b"#") {
                 section.notes.extend(percent_decode(note));
@@ -142,7 +157,13 @@ impl Config {
         for key in deleted.split(|c| c == ',' || c == ';' || is_space(c)) {
             next.keys.remove(key.strip_prefix('!').unwrap_or(key));
         }
-        next.keys.extend(self.pending.keys.clone().into_iter().filter(|(key, _)| key != "delete"));
+        next.keys.extend(
+            self.pending
+                .keys
+                .clone()
+                .into_iter()
+                .filter(|(key, _)| key != "delete"),
+        );
         next.raw.extend(self.pending.raw.clone());
         next
     }
@@ -151,11 +172,15 @@ impl Config {
 pub fn is_snapshot_name(name: &str) -> bool {
     name.len() >= 2
         && name.starts_with(|c: char| c.is_ascii_alphabetic())
-        && name.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_' || b == b'-')
+        && name
+            .bytes()
+            .all(|b| b.is_ascii_alphanumeric() || b == b'_' || b == b'-')
 }
 
 fn snapshot_header(line: &str) -> Option<&str> {
-    line.strip_prefix('[')?.strip_suffix(']').filter(|name| is_snapshot_name(name))
+    line.strip_prefix('[')?
+        .strip_suffix(']')
+        .filter(|name| is_snapshot_name(name))
 }
 
 /// Splits `lxc.key: value` or `lxc.key = value`.
@@ -165,7 +190,9 @@ pub fn raw_line(line: &str) -> Option<(&str, &str)> {
     if key.strip_prefix("lxc.")?.is_empty() {
         return None;
     }
-    let value = rest.strip_prefix(':').or_else(|| rest.trim_start_matches(is_space).strip_prefix('='))?;
+    let value = rest
+        .strip_prefix(':')
+        .or_else(|| rest.trim_start_matches(is_space).strip_prefix('='))?;
     Some((key, value.trim_matches(is_space)))
 }
 
@@ -191,7 +218,10 @@ fn snapstate(line: &str) -> Option<&str> {
 
 /// Proxmox copies values into LXC's config as they are, and to LXC a carriage return ends a line.
 fn lines_inside(value: &str) -> impl Iterator<Item = (&str, &str)> {
-    let settings = value.split('\r').skip(1).filter_map(|line| line.split_once('='));
+    let settings = value
+        .split('\r')
+        .skip(1)
+        .filter_map(|line| line.split_once('='));
     settings
         .map(|(key, value)| (key.trim_matches(is_space), value.trim_matches(is_space)))
         .filter(|(key, _)| key.starts_with("lxc."))
@@ -199,10 +229,16 @@ fn lines_inside(value: &str) -> impl Iterator<Item = (&str, &str)> {
 
 /// False for a line that Proxmox drops.
 fn read_line(section: &mut Section, line: &str, number: usize, may_delete: bool) -> bool {
-    let entry = |key: &str, value: &str| Entry { key: key.into(), value: value.into(), line: number };
+    let entry = |key: &str, value: &str| Entry {
+        key: key.into(),
+        value: value.into(),
+        line: number,
+    };
     if let Some((key, value)) = raw_line(line) {
         section.raw.push(entry(key, value));
-        section.raw.extend(lines_inside(value).map(|(key, value)| entry(key, value)));
+        section
+            .raw
+            .extend(lines_inside(value).map(|(key, value)| entry(key, value)));
         return true;
     }
     let has_text = |value: &str| !value.trim_matches(is_space).is_empty();
@@ -217,7 +253,9 @@ fn read_line(section: &mut Section, line: &str, number: usize, may_delete: bool)
         (None, None) => return false,
     };
     section.keys.insert(key.into(), entry(key, value));
-    section.raw.extend(lines_inside(value).map(|(key, value)| entry(key, value)));
+    section
+        .raw
+        .extend(lines_inside(value).map(|(key, value)| entry(key, value)));
     true
 }
 
@@ -253,14 +291,18 @@ mod tests {
 
     #[test]
     fn lines_that_only_look_right_are_dropped() {
-        let config = Config::parse(b" unprivileged: 1\nUnprivileged: 1\nunprivileged = 1\ndelete: mp0\n");
+        let config =
+            Config::parse(b" unprivileged: 1\nUnprivileged: 1\nunprivileged = 1\ndelete: mp0\n");
         assert!(config.current.keys.is_empty());
         assert_eq!(config.dropped, [1, 2, 3, 4]);
     }
 
     #[test]
     fn snapstate_swallows_a_line() {
-        assert_eq!(Config::parse(b"unprivileged: 1 snapstate: delete\n").current, Section::default());
+        assert_eq!(
+            Config::parse(b"unprivileged: 1 snapstate: delete\n").current,
+            Section::default()
+        );
     }
 
     #[test]
@@ -268,8 +310,20 @@ mod tests {
         let config = Config::parse(
             b"hostname: a\rlxc.cap.drop =\r\nlxc.environment: A=b\r lxc.include = /x\rB=c\n#\rlxc.no = 1\n",
         );
-        let raw: Vec<_> = config.current.raw.iter().map(|entry| (entry.line, entry.key.as_str())).collect();
-        assert_eq!(raw, [(1, "lxc.cap.drop"), (2, "lxc.environment"), (2, "lxc.include")]);
+        let raw: Vec<_> = config
+            .current
+            .raw
+            .iter()
+            .map(|entry| (entry.line, entry.key.as_str()))
+            .collect();
+        assert_eq!(
+            raw,
+            [
+                (1, "lxc.cap.drop"),
+                (2, "lxc.environment"),
+                (2, "lxc.include")
+            ]
+        );
     }
 
     #[test]
@@ -278,7 +332,10 @@ mod tests {
             b"cores: 1\nmp0: /a,mp=/a\n[PVE:Pending]\ndelete: !mp0\ncores: 2\n[old]\ncores: 3\n",
         );
         let next = config.next_start();
-        assert_eq!((next.get("cores"), next.get("mp0"), next.get("delete")), (Some("2"), None, None));
+        assert_eq!(
+            (next.get("cores"), next.get("mp0"), next.get("delete")),
+            (Some("2"), None, None)
+        );
         assert_eq!(config.snapshots["old"].get("cores"), Some("3"));
     }
 

@@ -30,7 +30,9 @@ pub struct Service {
 
 impl Resource {
     pub fn state(&self) -> &str {
-        self.service.as_ref().map_or("queued", |service| &service.state)
+        self.service
+            .as_ref()
+            .map_or("queued", |service| &service.state)
     }
 
     /// HA has given up, and does nothing with it until it is disabled.
@@ -62,11 +64,20 @@ pub fn resource(vmid: Vmid, resources: &str, status: &str) -> serde_json::Result
     struct Disarm {
         mode: String,
     }
-    let is_own = |own: &sections::Section| own.kind.eq_ignore_ascii_case("ct") && own.id == vmid.to_string();
-    let Some(section) = sections::parse(resources).into_iter().find(is_own) else { return Ok(None) };
-    let requested = section.options.get("state").map_or("started", String::as_str);
-    let mut status: Status =
-        if status.trim().is_empty() { Status::default() } else { serde_json::from_str(status)? };
+    let is_own =
+        |own: &sections::Section| own.kind.eq_ignore_ascii_case("ct") && own.id == vmid.to_string();
+    let Some(section) = sections::parse(resources).into_iter().find(is_own) else {
+        return Ok(None);
+    };
+    let requested = section
+        .options
+        .get("state")
+        .map_or("started", String::as_str);
+    let mut status: Status = if status.trim().is_empty() {
+        Status::default()
+    } else {
+        serde_json::from_str(status)?
+    };
     if requested == "ignored" || status.disarm.is_some_and(|disarm| disarm.mode == "ignore") {
         return Ok(None);
     }
@@ -84,11 +95,18 @@ mod tests {
 
     #[test]
     fn only_what_pct_leaves_to_ha_is_managed() {
-        let should_run = |resources, status| Some(resource(vmid(), resources, status).unwrap()?.should_run);
+        let should_run =
+            |resources, status| Some(resource(vmid(), resources, status).unwrap()?.should_run);
         assert_eq!(should_run("ct: 101\n", ""), Some(true));
         assert_eq!(should_run("ct: 101\n\tstate disabled\n", "{}"), Some(false));
         assert_eq!(should_run("ct: 101\n\tstate ignored\n", ""), None);
-        assert_eq!(should_run("ct: 101\n", r#"{"disarm":{"mode":"ignore","state":"disarmed"}}"#), None);
+        assert_eq!(
+            should_run(
+                "ct: 101\n",
+                r#"{"disarm":{"mode":"ignore","state":"disarmed"}}"#
+            ),
+            None
+        );
         assert_eq!(should_run("ct: 1010\nvm: 101\n", "damaged"), None);
     }
 }

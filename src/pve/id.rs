@@ -20,7 +20,9 @@ impl Vmid {
 
     /// Every veth that Proxmox could give this container. The kernel allows 15 characters.
     pub fn veths(self) -> impl Iterator<Item = String> {
-        (0..MAX_NICS).map(move |nic| self.veth(nic)).filter(|name| name.len() <= 15)
+        (0..MAX_NICS)
+            .map(move |nic| self.veth(nic))
+            .filter(|name| name.len() <= 15)
     }
 
     pub fn of_veth(name: &str) -> Option<Self> {
@@ -81,7 +83,11 @@ impl Mac {
     pub fn parse(text: &str) -> Option<Self> {
         let octet = |part: &str| {
             let two_digits = part.len() == 2 && part.bytes().all(|b| b.is_ascii_hexdigit());
-            if two_digits { u8::from_str_radix(part, 16).ok() } else { None }
+            if two_digits {
+                u8::from_str_radix(part, 16).ok()
+            } else {
+                None
+            }
         };
         Self::from_bytes(&text.split(':').map(octet).collect::<Option<Vec<u8>>>()?)
     }
@@ -115,8 +121,16 @@ mod tests {
 
     #[test]
     fn a_mac_is_unicast() {
-        assert_eq!(Mac::parse("BC:24:11:00:01:0F").unwrap().to_string(), "bc:24:11:00:01:0f");
-        for text in ["01:80:c2:00:00:0e", "00:00:00:00:00:00", "bc:24:11:00:01", "bc:24:11:00:01:+1"] {
+        assert_eq!(
+            Mac::parse("BC:24:11:00:01:0F").unwrap().to_string(),
+            "bc:24:11:00:01:0f"
+        );
+        for text in [
+            "01:80:c2:00:00:0e",
+            "00:00:00:00:00:00",
+            "bc:24:11:00:01",
+            "bc:24:11:00:01:+1",
+        ] {
             assert_eq!(Mac::parse(text), None, "{text}");
         }
     }

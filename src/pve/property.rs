@@ -16,7 +16,10 @@ pub fn properties<'a>(
     default_key: Option<&'a str>,
 ) -> Result<BTreeMap<&'a str, &'a str>, String> {
     let mut found = BTreeMap::new();
-    for part in text.split(',').filter(|part| !part.trim_matches(is_space).is_empty()) {
+    for part in text
+        .split(',')
+        .filter(|part| !part.trim_matches(is_space).is_empty())
+    {
         let (key, value) = match (part.split_once('='), default_key) {
             (Some((key, value)), _) if !key.is_empty() && !value.is_empty() => (key, value),
             (None, Some(key)) => (key, part),
@@ -41,11 +44,15 @@ pub enum Volume<'a> {
 impl<'a> Volume<'a> {
     /// Reads the value of `rootfs` or `mpN`.
     pub fn parse(value: &'a str) -> Result<Self, String> {
-        let volume = *properties(value, Some("volume"))?.get("volume").ok_or("it names no volume")?;
+        let volume = *properties(value, Some("volume"))?
+            .get("volume")
+            .ok_or("it names no volume")?;
         if volume.starts_with('/') {
             return Ok(Self::HostPath(volume));
         }
-        let (storage, _) = volume.split_once(':').ok_or(format!("`{volume}` is not STORAGE:VOLUME"))?;
+        let (storage, _) = volume
+            .split_once(':')
+            .ok_or(format!("`{volume}` is not STORAGE:VOLUME"))?;
         Ok(Self::Managed { storage })
     }
 }
@@ -74,23 +81,35 @@ impl Nic {
 
     /// Without those that cannot be read, which a start refuses.
     pub fn all_in(section: &Section) -> impl Iterator<Item = Self> {
-        section.numbered("net").filter_map(|entry| Self::parse(entry).ok())
+        section
+            .numbered("net")
+            .filter_map(|entry| Self::parse(entry).ok())
     }
 
     pub fn parse(entry: &Entry) -> Result<Self, String> {
         // Proxmox warns about `net32` or `net01`, and then creates the interface all the same.
         let index = entry
             .index("net")
-            .and_then(|digits| digits.parse::<u8>().ok().filter(|n| *n < MAX_NICS && n.to_string() == digits))
+            .and_then(|digits| {
+                digits
+                    .parse::<u8>()
+                    .ok()
+                    .filter(|n| *n < MAX_NICS && n.to_string() == digits)
+            })
             .ok_or("only net0 to net31 can be filtered")?;
         let properties = properties(&entry.value, None)?;
         let get = |key: &str| properties.get(key).copied();
         let invalid = |key: &str| format!("`{key}={}` is not valid", get(key).unwrap_or_default());
-        let flag = |key: &str| get(key).map_or(Ok(false), |value| boolean(value).ok_or_else(|| invalid(key)));
+        let flag = |key: &str| {
+            get(key).map_or(Ok(false), |value| {
+                boolean(value).ok_or_else(|| invalid(key))
+            })
+        };
         if get("type").is_some_and(|kind| kind != "veth") {
             return Err(invalid("type"));
         }
-        let hwaddr = get("hwaddr").ok_or("it has no hwaddr, so its MAC address changes at every start")?;
+        let hwaddr =
+            get("hwaddr").ok_or("it has no hwaddr, so its MAC address changes at every start")?;
         let address = match get("ip") {
             None | Some("dhcp" | "manual") => None,
             Some(cidr) if cidr.contains('/') => Some(cidr.parse().map_err(|_| invalid("ip"))?),
@@ -102,7 +121,10 @@ impl Nic {
             bridge: get("bridge").ok_or("it names no bridge")?.into(),
             address,
             dhcp: get("ip") == Some("dhcp"),
-            gateway: get("gw").map(str::parse).transpose().map_err(|_| invalid("gw"))?,
+            gateway: get("gw")
+                .map(str::parse)
+                .transpose()
+                .map_err(|_| invalid("gw"))?,
             ipv6: get("ip6").is_some_and(|mode| mode != "manual"),
             tag: get("tag").map(String::from),
             firewall: flag("firewall")?,
@@ -123,14 +145,26 @@ impl IdRange {
     /// Reads `INSIDE HOST COUNT`. A leading zero is refused, because LXC reads it as octal.
     pub fn parse(text: &str) -> Option<Self> {
         let number = |word: &str| word.parse::<u32>().ok().filter(|n| n.to_string() == word);
-        match text.split_ascii_whitespace().map(number).collect::<Option<Vec<_>>>()?[..] {
-            [inside, host, count] => Some(Self { inside, host, count }),
+        match text
+            .split_ascii_whitespace()
+            .map(number)
+            .collect::<Option<Vec<_>>>()?[..]
+        {
+            [inside, host, count] => Some(Self {
+                inside,
+                host,
+                count,
+            }),
             _ => None,
         }
     }
 
     /// Reads `u INSIDE HOST COUNT` or `g INSIDE HOST COUNT`.
     pub fn from_idmap(value: &str) -> Option<Self> {
-        Self::parse(value.strip_prefix(['u', 'g']).filter(|rest| rest.starts_with(is_space))?)
+        Self::parse(
+            value
+                .strip_prefix(['u', 'g'])
+                .filter(|rest| rest.starts_with(is_space))?,
+        )
     }
 }

@@ -22,10 +22,19 @@ impl Job {
 pub fn jobs(vmid: Vmid, config: &str) -> Vec<Job> {
     let job = |section: sections::Section| {
         let number: u32 = section.id.strip_prefix(&format!("{vmid}-"))?.parse().ok()?;
-        let is_disabled = section.options.get("disable").is_some_and(|flag| boolean(flag) == Some(true));
-        Some(Job { id: format!("{vmid}-{number}"), is_disabled })
+        let is_disabled = section
+            .options
+            .get("disable")
+            .is_some_and(|flag| boolean(flag) == Some(true));
+        Some(Job {
+            id: format!("{vmid}-{number}"),
+            is_disabled,
+        })
     };
-    sections::parse(config).into_iter().filter_map(job).collect()
+    sections::parse(config)
+        .into_iter()
+        .filter_map(job)
+        .collect()
 }
 
 /// The section without the volumes that have `replicate=0`.
@@ -33,7 +42,10 @@ pub fn replicated(section: &Section) -> Section {
     let mut kept = section.clone();
     for entry in section.mounts() {
         let options = properties(&entry.value, Some("volume")).unwrap_or_default();
-        if options.get("replicate").is_some_and(|flag| boolean(flag) == Some(false)) {
+        if options
+            .get("replicate")
+            .is_some_and(|flag| boolean(flag) == Some(false))
+        {
             kept.set(&entry.key, None);
         }
     }

@@ -30,7 +30,11 @@ pub enum Role {
 }
 
 /// IPv6 and host names are left out.
-fn of_object<'a>(kind: &str, id: &str, get: impl Fn(&str) -> Option<&'a str>) -> Vec<(Ipv4Network, Role)> {
+fn of_object<'a>(
+    kind: &str,
+    id: &str,
+    get: impl Fn(&str) -> Option<&'a str>,
+) -> Vec<(Ipv4Network, Role)> {
     let mut found = Vec::new();
     // A subnet's id is ZONE-ADDRESS-PREFIX.
     if let ("subnet", [zone, address, prefix]) = (kind, &id.split('-').collect::<Vec<_>>()[..]) {
@@ -46,12 +50,17 @@ fn of_object<'a>(kind: &str, id: &str, get: impl Fn(&str) -> Option<&'a str>) ->
     if let Some(prefix) = get("ip_prefix") {
         found.push((prefix.into(), Role::Fabric(id.into())));
     }
-    found.into_iter().filter_map(|(text, role)| Some((text.parse().ok()?, role))).collect()
+    found
+        .into_iter()
+        .filter_map(|(text, role)| Some((text.parse().ok()?, role)))
+        .collect()
 }
 
 pub fn pending(text: &str) -> Vec<(Ipv4Network, Role)> {
     let of_section = |section: &sections::Section| {
-        of_object(&section.kind, &section.id, |key| section.options.get(key).map(String::as_str))
+        of_object(&section.kind, &section.id, |key| {
+            section.options.get(key).map(String::as_str)
+        })
     };
     sections::parse(text).iter().flat_map(of_section).collect()
 }
@@ -75,7 +84,12 @@ pub fn running(json: &[u8]) -> serde_json::Result<Vec<(Ipv4Network, Role)>> {
     }
     let config: Config = serde_json::from_slice(json)?;
     let mut found = Vec::new();
-    for objects in [config.subnets, config.zones, config.controllers, config.fabrics] {
+    for objects in [
+        config.subnets,
+        config.zones,
+        config.controllers,
+        config.fabrics,
+    ] {
         for (id, object) in objects.ids.unwrap_or_default() {
             let get = |key: &str| object.get(key)?.as_str();
             found.extend(of_object(get("type").unwrap_or_default(), &id, get));
@@ -96,7 +110,10 @@ mod tests {
     fn the_pending_files_give_subnets_and_peers() {
         let text = "subnet: dmz-203.0.113.0-28\n\tvnet v1\n\nsubnet: dmz-2001:db8::-64\n\tvnet v1\n\n\
                     vxlan: far\n\tpeers 198.51.100.1, 2001:db8::1;198.51.100.2\n";
-        assert_eq!(nets(pending(text)), ["203.0.113.0/28", "198.51.100.1/32", "198.51.100.2/32"]);
+        assert_eq!(
+            nets(pending(text)),
+            ["203.0.113.0/28", "198.51.100.1/32", "198.51.100.2/32"]
+        );
         assert_eq!(pending(text)[0].1, Role::Subnet("dmz".into()));
     }
 
@@ -109,7 +126,12 @@ mod tests {
                 "w_a": {"type": "wireguard_node", "endpoint": "198.51.100.2:51820", "peers": ["node=b"]}}}}"#;
         assert_eq!(
             nets(running(json).unwrap()),
-            ["203.0.113.0/28", "198.51.100.1/32", "192.0.2.0/29", "198.51.100.2/32"]
+            [
+                "203.0.113.0/28",
+                "198.51.100.1/32",
+                "192.0.2.0/29",
+                "198.51.100.2/32"
+            ]
         );
         assert_eq!(running(b"").unwrap(), []);
         assert!(running(&json[..40]).is_err());

@@ -12,13 +12,23 @@ pub struct Section {
 
 pub fn parse(text: &str) -> Vec<Section> {
     let mut all: Vec<Section> = Vec::new();
-    for line in text.lines().filter(|line| !line.trim_start().starts_with('#')) {
+    for line in text
+        .lines()
+        .filter(|line| !line.trim_start().starts_with('#'))
+    {
         if !line.starts_with([' ', '\t']) {
             if let Some((kind, id)) = line.split_once(':') {
-                all.push(Section { kind: kind.into(), id: id.trim().into(), options: BTreeMap::new() });
+                all.push(Section {
+                    kind: kind.into(),
+                    id: id.trim().into(),
+                    options: BTreeMap::new(),
+                });
             }
         } else if let Some(section) = all.last_mut() {
-            let (key, value) = line.trim().split_once([' ', '\t']).unwrap_or((line.trim(), "1"));
+            let (key, value) = line
+                .trim()
+                .split_once([' ', '\t'])
+                .unwrap_or((line.trim(), "1"));
             section.options.insert(key.into(), value.trim().into());
         }
     }

@@ -33,11 +33,15 @@ impl Storage {
 
     /// The names and addresses of the machines that serve it.
     pub fn servers(&self) -> impl Iterator<Item = &str> {
-        let values = ["server", "server2", "portal", "monhost"].into_iter().filter_map(|key| self.get(key));
-        values.flat_map(list).map(|server| match server.split_once(':') {
-            Some((host, port)) if port.parse::<u16>().is_ok() => host,
-            _ => server,
-        })
+        let values = ["server", "server2", "portal", "monhost"]
+            .into_iter()
+            .filter_map(|key| self.get(key));
+        values
+            .flat_map(list)
+            .map(|server| match server.split_once(':') {
+                Some((host, port)) if port.parse::<u16>().is_ok() => host,
+                _ => server,
+            })
     }
 
     /// Where `ID:snippets/NAME` resolves.
@@ -66,9 +70,15 @@ impl Storages {
             |s: &Storage| s.kind == "dir" && s.get("path").is_none_or(|path| path == "/var/lib/vz");
         all.retain(|storage| storage.id != "local" || is_stock(storage));
         if !all.iter().any(|storage| storage.id == "local") {
-            let options =
-                BTreeMap::from([("content".into(), "images,rootdir,vztmpl,iso,backup,snippets".into())]);
-            all.push(Storage { id: "local".into(), kind: "dir".into(), options });
+            let options = BTreeMap::from([(
+                "content".into(),
+                "images,rootdir,vztmpl,iso,backup,snippets".into(),
+            )]);
+            all.push(Storage {
+                id: "local".into(),
+                kind: "dir".into(),
+                options,
+            });
         }
         for local in all.iter_mut().filter(|storage| storage.id == "local") {
             local.options.insert("path".into(), "/var/lib/vz".into());
@@ -83,17 +93,26 @@ impl Storages {
     /// Those that `node` may use for this kind of content.
     pub fn usable(&self, node: &str, content: &str) -> impl Iterator<Item = &Storage> {
         self.0.iter().filter(move |storage| {
-            let is_here = storage.get("nodes").is_none_or(|nodes| list(nodes).any(|name| name == node));
-            let takes = list(storage.get("content").unwrap_or_default()).any(|kind| kind == content);
+            let is_here = storage
+                .get("nodes")
+                .is_none_or(|nodes| list(nodes).any(|name| name == node));
+            let takes =
+                list(storage.get("content").unwrap_or_default()).any(|kind| kind == content);
             storage.is_enabled() && is_here && takes
         })
     }
 
     /// The directory of a volume such as `pool:101/subvol-101-disk-0.subvol`, if it is a btrfs subvolume.
     pub fn btrfs_subvolume(&self, volume: &str) -> Option<PathBuf> {
-        let (id, name) = volume.split_once(':').filter(|(_, name)| name.ends_with(".subvol"))?;
+        let (id, name) = volume
+            .split_once(':')
+            .filter(|(_, name)| name.ends_with(".subvol"))?;
         let storage = self.get(id).filter(|storage| storage.kind == "btrfs")?;
-        Some(PathBuf::from(storage.get("path")?).join("images").join(name))
+        Some(
+            PathBuf::from(storage.get("path")?)
+                .join("images")
+                .join(name),
+        )
     }
 
     /// The file behind a volume id such as `local:snippets/mine.sh`.
@@ -116,10 +135,17 @@ mod tests {
 
     #[test]
     fn snippets_follow_content_dirs() {
-        let path = |text| Storages::parse(text).snippet("local:snippets/agentguard").unwrap();
+        let path = |text| {
+            Storages::parse(text)
+                .snippet("local:snippets/agentguard")
+                .unwrap()
+        };
         assert_eq!(path(""), PathBuf::from("/var/lib/vz/snippets/agentguard"));
         let moved = "dir: local\n\tpath /var/lib/vz\n\tcontent-dirs iso=i,snippets=/hooks/lxc\n";
-        assert_eq!(path(moved), PathBuf::from("/var/lib/vz/hooks/lxc/agentguard"));
+        assert_eq!(
+            path(moved),
+            PathBuf::from("/var/lib/vz/hooks/lxc/agentguard")
+        );
     }
 
     #[test]

@@ -15,5 +15,6 @@ pub fn boolean(text: &str) -> Option<bool> {
 
 /// The items of a list that Proxmox separates by blanks, commas or semicolons.
 pub fn list(text: &str) -> impl Iterator<Item = &str> {
-    text.split(|c| c == ',' || c == ';' || is_space(c)).filter(|item| !item.is_empty())
+    text.split(|c| c == ',' || c == ';' || is_space(c))
+        .filter(|item| !item.is_empty())
 }

@@ -28,7 +28,12 @@ pub fn has_tag(tags: &str) -> bool {
 
 /// Only typed values get here, and none of them can hold a backtick.
 fn listed(entries: &[impl ToString]) -> String {
-    let shown = join(entries.iter().take(MAX_LISTED).map(|entry| format!("`{}`", entry.to_string())));
+    let shown = join(
+        entries
+            .iter()
+            .take(MAX_LISTED)
+            .map(|entry| format!("`{}`", entry.to_string())),
+    );
     match entries.len() {
         0 => "nothing".into(),
         1..=MAX_LISTED => shown,
@@ -44,7 +49,9 @@ fn block(plan: &NetworkPlan) -> String {
         Egress::Strict | Egress::Allowlist | Egress::None => listed(&plan.domains),
     };
     let body = if plan.quarantined {
-        format!("**Quarantined by agentguard.** It has no network until `agentguard release {vmid}`.")
+        format!(
+            "**Quarantined by agentguard.** It has no network until `agentguard release {vmid}`."
+        )
     } else {
         format!(
             "**Guarded by agentguard.** `agentguard status {vmid}` shows what is enforced.\n\n\
@@ -70,8 +77,16 @@ pub fn has_block(notes: &str) -> bool {
 pub fn notes(notes: &str, plan: Option<&NetworkPlan>) -> Option<String> {
     let (before, after) = split(notes).unwrap_or((notes, ""));
     let block = plan.map(block).unwrap_or_default();
-    let parts = [before.trim_end_matches('\n'), &block, after.trim_matches('\n')];
-    let new = parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n\n");
+    let parts = [
+        before.trim_end_matches('\n'),
+        &block,
+        after.trim_matches('\n'),
+    ];
+    let new = parts
+        .into_iter()
+        .filter(|part| !part.is_empty())
+        .collect::<Vec<_>>()
+        .join("\n\n");
     (new != notes.trim_end_matches('\n')).then_some(new)
 }
 
@@ -82,14 +97,23 @@ mod tests {
     use crate::tests::samples::vmid;
 
     fn with_entries(count: u16) -> NetworkPlan {
-        let entries = (1..=count).map(|port| format!("10.0.0.1:{port}").parse().unwrap()).collect();
-        NetworkPlan { allow: entries, egress: Egress::Internet, ..NetworkPlan::cut_off(vmid()) }
+        let entries = (1..=count)
+            .map(|port| format!("10.0.0.1:{port}").parse().unwrap())
+            .collect();
+        NetworkPlan {
+            allow: entries,
+            egress: Egress::Internet,
+            ..NetworkPlan::cut_off(vmid())
+        }
     }
 
     #[test]
     fn the_tag_comes_and_goes_among_the_admins() {
         assert_eq!(tags("", true).unwrap(), "agentguard");
-        assert_eq!(tags("work;agentguard-test", true).unwrap(), "work;agentguard-test;agentguard");
+        assert_eq!(
+            tags("work;agentguard-test", true).unwrap(),
+            "work;agentguard-test;agentguard"
+        );
         assert_eq!(tags("a;agentguard;b", false).unwrap(), "a;b");
         assert_eq!(tags("a;agentguard", true), None);
         assert_eq!(tags("a", false), None);
@@ -100,7 +124,10 @@ mod tests {
         let guarded = notes("above\n", Some(&with_entries(1))).unwrap();
         assert_eq!(notes(&format!("{guarded}\n"), Some(&with_entries(1))), None);
         let changed = notes(&format!("{guarded}\n\nbelow\n"), Some(&with_entries(2))).unwrap();
-        assert!(changed.starts_with("above\n\n<!--") && changed.ends_with("-->\n\nbelow"), "{changed}");
+        assert!(
+            changed.starts_with("above\n\n<!--") && changed.ends_with("-->\n\nbelow"),
+            "{changed}"
+        );
         assert_eq!(changed.matches("10.0.0.1:").count(), 2);
         assert_eq!(notes(&changed, None).unwrap(), "above\n\nbelow");
         assert_eq!(notes("above\n", None), None);
@@ -109,18 +136,34 @@ mod tests {
     #[test]
     fn text_after_a_stray_marker_is_the_admins() {
         let own = "<!-- agentguard -->\nmine";
-        assert_eq!(notes(&notes(own, Some(&with_entries(1))).unwrap(), None).unwrap(), own);
+        assert_eq!(
+            notes(&notes(own, Some(&with_entries(1))).unwrap(), None).unwrap(),
+            own
+        );
     }
 
     #[test]
     fn many_entries_leave_room_for_the_admins_text() {
         let block = notes("", Some(&with_entries(512))).unwrap();
-        assert!(block.len() < 1024 && block.contains("and 500 more"), "{block}");
+        assert!(
+            block.len() < 1024 && block.contains("and 500 more"),
+            "{block}"
+        );
     }
 
     #[test]
     fn a_quarantine_shows_the_way_out_and_no_entries() {
-        let block = notes("", Some(&NetworkPlan { quarantined: true, ..with_entries(1) })).unwrap();
-        assert!(block.contains("agentguard release 101") && !block.contains("10.0.0.1"), "{block}");
+        let block = notes(
+            "",
+            Some(&NetworkPlan {
+                quarantined: true,
+                ..with_entries(1)
+            }),
+        )
+        .unwrap();
+        assert!(
+            block.contains("agentguard release 101") && !block.contains("10.0.0.1"),
+            "{block}"
+        );
     }
 }

@@ -29,8 +29,12 @@ impl AsFd for Channel {
 impl Channel {
     /// Sending waits this long at most on the first, and hardly at all on the second, so they cannot deadlock.
     pub fn pair(patience: Duration) -> Result<(Self, Self)> {
-        let (first, second) =
-            socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+        let (first, second) = socketpair(
+            AddressFamily::UNIX,
+            SocketType::SEQPACKET,
+            SocketFlags::CLOEXEC,
+            None,
+        )?;
         set_socket_timeout(&first, Timeout::Send, Some(patience))?;
         set_socket_timeout(&second, Timeout::Send, Some(Duration::from_millis(10)))?;
         Ok((Self(first), Self(second)))
@@ -45,7 +49,13 @@ impl Channel {
             descriptors.is_empty() || beside.push(SendAncillaryMessage::ScmRights(descriptors)),
             "too many descriptors"
         );
-        Ok(sendmsg(self, &[IoSlice::new(&bytes)], &mut beside, SendFlags::NOSIGNAL).map(drop)?)
+        Ok(sendmsg(
+            self,
+            &[IoSlice::new(&bytes)],
+            &mut beside,
+            SendFlags::NOSIGNAL,
+        )
+        .map(drop)?)
     }
 
     /// Call it once `poll` says so. It fails when the other end has gone.
@@ -55,8 +65,17 @@ impl Channel {
         let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
         let length = recvmsg(self, &mut [IoSliceMut::new(buffer)], &mut beside, flags)?.bytes;
         ensure!(length > 0, "the other process has exited");
-        let rights = |part| if let RecvAncillaryMessage::ScmRights(all) = part { Some(all) } else { None };
+        let rights = |part| {
+            if let RecvAncillaryMessage::ScmRights(all) = part {
+                Some(all)
+            } else {
+                None
+            }
+        };
         let descriptors = beside.drain().filter_map(rights).flatten().collect();
-        Ok((serde_json::from_slice(buffer.get(..length).unwrap_or_default())?, descriptors))
+        Ok((
+            serde_json::from_slice(buffer.get(..length).unwrap_or_default())?,
+            descriptors,
+        ))
     }
 }

@@ -16,10 +16,12 @@ pub fn uptime() -> u64 {
 }
 
 pub fn uptime_ms() -> u64 {
-    clock_gettime(ClockId::CLOCK_MONOTONIC).map_or(0, |time| Duration::from(time).as_millis() as u64)
+    clock_gettime(ClockId::CLOCK_MONOTONIC)
+        .map_or(0, |time| Duration::from(time).as_millis() as u64)
 }
 
 /// Seconds and nanoseconds since the epoch, on the clock that stamps files.
 pub fn file_time() -> (i64, i64) {
-    clock_gettime(ClockId::CLOCK_REALTIME_COARSE).map_or((0, 0), |time| (time.tv_sec(), time.tv_nsec()))
+    clock_gettime(ClockId::CLOCK_REALTIME_COARSE)
+        .map_or((0, 0), |time| (time.tv_sec(), time.tv_nsec()))
 }

@@ -12,9 +12,14 @@ use rustix::fs::{
 };
 use rustix::io::Errno;
 
-const DIRECTORY: OFlags = OFlags::RDONLY.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
+const DIRECTORY: OFlags = OFlags::RDONLY
+    .union(OFlags::DIRECTORY)
+    .union(OFlags::CLOEXEC);
 /// Opening a pipe must not wait for its writer.
-const FILE: OFlags = OFlags::RDONLY.union(OFlags::NONBLOCK).union(OFlags::NOCTTY).union(OFlags::CLOEXEC);
+const FILE: OFlags = OFlags::RDONLY
+    .union(OFlags::NONBLOCK)
+    .union(OFlags::NOCTTY)
+    .union(OFlags::CLOEXEC);
 
 pub struct Dir(OwnedFd);
 
@@ -30,14 +35,22 @@ pub fn type_of(stat: &Stat) -> FileType {
 
 fn regular(file: OwnedFd) -> io::Result<File> {
     let file = File::from(file);
-    if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("it is not a regular file")) }
+    if file.metadata()?.is_file() {
+        Ok(file)
+    } else {
+        Err(io::Error::other("it is not a regular file"))
+    }
 }
 
 /// All of it, or an error if that is more than `limit`.
 pub fn read_up_to(file: File, limit: u64) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     file.take(limit + 1).read_to_end(&mut bytes)?;
-    if bytes.len() as u64 > limit { Err(io::ErrorKind::FileTooLarge.into()) } else { Ok(bytes) }
+    if bytes.len() as u64 > limit {
+        Err(io::ErrorKind::FileTooLarge.into())
+    } else {
+        Ok(bytes)
+    }
 }
 
 impl Dir {
@@ -51,7 +64,9 @@ impl Dir {
         // The kernel gives up on a `..` whenever anything on the machine is renamed or mounted meanwhile.
         let mut attempts =
             std::iter::repeat_with(|| openat2(self, path, flags, Mode::empty(), resolve)).take(100);
-        Ok(attempts.find(|attempt| !matches!(attempt, Err(Errno::AGAIN))).unwrap_or(Err(Errno::AGAIN))?)
+        Ok(attempts
+            .find(|attempt| !matches!(attempt, Err(Errno::AGAIN)))
+            .unwrap_or(Err(Errno::AGAIN))?)
     }
 
     /// Links are followed as if this directory were the root, so none leads out of it.
@@ -66,11 +81,17 @@ impl Dir {
 
     /// Like [`Self::dir_beneath`], but it opens nothing.
     pub fn has_beneath(&self, path: impl AsRef<Path>) -> bool {
-        self.beneath(path.as_ref(), OFlags::PATH | OFlags::CLOEXEC).is_ok()
+        self.beneath(path.as_ref(), OFlags::PATH | OFlags::CLOEXEC)
+            .is_ok()
     }
 
     pub fn dir(&self, name: &OsStr) -> io::Result<Self> {
-        Ok(Self(openat(self, name, DIRECTORY | OFlags::NOFOLLOW, Mode::empty())?))
+        Ok(Self(openat(
+            self,
+            name,
+            DIRECTORY | OFlags::NOFOLLOW,
+            Mode::empty(),
+        )?))
     }
 
     pub fn file(&self, name: &OsStr) -> io::Result<File> {
@@ -86,7 +107,9 @@ impl Dir {
     }
 
     pub fn link_target(&self, name: &OsStr) -> io::Result<OsString> {
-        Ok(OsString::from_vec(readlinkat(self, name, Vec::new())?.into_bytes()))
+        Ok(OsString::from_vec(
+            readlinkat(self, name, Vec::new())?.into_bytes(),
+        ))
     }
 
     /// Sorted. It stops reading at one more than `limit`, which the caller can tell by the length.

@@ -26,8 +26,14 @@ pub fn bounded<T: Send + 'static>(
     static ON_PMXCFS: LazyLock<Arc<()>> = LazyLock::new(Arc::default);
     let pending = path.starts_with("/etc/pve").then(|| ON_PMXCFS.clone());
     let path = path.to_owned();
-    if pending.as_ref().is_some_and(|pending| Arc::strong_count(pending) > MAX_HANGING) {
-        return Err(io::Error::new(ErrorKind::TimedOut, "pmxcfs has stopped answering"));
+    if pending
+        .as_ref()
+        .is_some_and(|pending| Arc::strong_count(pending) > MAX_HANGING)
+    {
+        return Err(io::Error::new(
+            ErrorKind::TimedOut,
+            "pmxcfs has stopped answering",
+        ));
     }
     let counted_work = move || {
         let _pending = pending;
@@ -50,11 +56,22 @@ pub fn read(path: impl AsRef<Path>) -> Result<Option<Vec<u8>>> {
         let file = File::open(path)?;
         // pmxcfs makes `.vmlist` and `.members` anew only when asked for their size, which the kernel caches for a
         // second. Anyone may ask between two reads, so the first has room for all of it.
-        let fresh = statx(&file, "", AtFlags::EMPTY_PATH | AtFlags::STATX_FORCE_SYNC, StatxFlags::SIZE);
+        let fresh = statx(
+            &file,
+            "",
+            AtFlags::EMPTY_PATH | AtFlags::STATX_FORCE_SYNC,
+            StatxFlags::SIZE,
+        );
         let size = fresh.map_or(0, |stat| stat.stx_size.min(MAX_SIZE as u64) as usize);
         let mut bytes = Vec::new();
-        BufReader::with_capacity(size + 4096, file).take(MAX_SIZE as u64 + 1).read_to_end(&mut bytes)?;
-        if bytes.len() > MAX_SIZE { Err(io::Error::other("it is larger than 1 MiB")) } else { Ok(bytes) }
+        BufReader::with_capacity(size + 4096, file)
+            .take(MAX_SIZE as u64 + 1)
+            .read_to_end(&mut bytes)?;
+        if bytes.len() > MAX_SIZE {
+            Err(io::Error::other("it is larger than 1 MiB"))
+        } else {
+            Ok(bytes)
+        }
     });
     unless_missing(content).with_context(|| format!("cannot read {}", path.display()))
 }
@@ -69,7 +86,9 @@ pub fn tail(path: &str, length: u64) -> String {
     let read = || {
         let mut file = File::open(path)?;
         let mut bytes = Vec::new();
-        file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(length)))?;
+        file.seek(SeekFrom::Start(
+            file.metadata()?.len().saturating_sub(length),
+        ))?;
         file.take(length).read_to_end(&mut bytes).map(|_| bytes)
     };
     String::from_utf8_lossy(&read().unwrap_or_default()).into_owned()
@@ -80,7 +99,10 @@ pub fn replace(path: impl AsRef<Path>, content: &[u8]) -> Result<()> {
     let path = path.as_ref();
     let content = content.to_owned();
     if content.len() > MAX_SIZE {
-        bail!("cannot write {}: it would be larger than 1 MiB", path.display());
+        bail!(
+            "cannot write {}: it would be larger than 1 MiB",
+            path.display()
+        );
     }
     let written = bounded(path, move |path| {
         // Writers hold a lock, so one name will do, and the next write clears what a killed one left.
@@ -116,7 +138,10 @@ pub fn private_dir(path: impl Into<PathBuf>) -> Result<PathBuf> {
 }
 
 /// Calls `attempt` until it gives something or `limit` has passed.
-pub fn poll<T>(limit: Duration, mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<Option<T>> {
+pub fn poll<T>(
+    limit: Duration,
+    mut attempt: impl FnMut() -> Result<Option<T>>,
+) -> Result<Option<T>> {
     let started = Instant::now();
     let mut pause = Duration::from_millis(1);
     loop {
@@ -137,7 +162,14 @@ impl Lock {
     /// None if someone else held it all that time.
     pub fn take(path: &Path, limit: Duration) -> Result<Option<Self>> {
         let failed = || format!("cannot lock {}", path.display());
-        let open = || File::options().read(true).append(true).create(true).open(path).with_context(failed);
+        let open = || {
+            File::options()
+                .read(true)
+                .append(true)
+                .create(true)
+                .open(path)
+                .with_context(failed)
+        };
         let mut file = open()?;
         let attempt = || {
             // A lock on a file that was removed meanwhile would keep nobody out.

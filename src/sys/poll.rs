@@ -9,8 +9,14 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 /// For each descriptor, whether it is ready. All false once the limit has passed.
 pub fn ready(wanted: &[(BorrowedFd, PollFlags)], limit: Duration) -> Result<Vec<bool>> {
-    let mut all: Vec<_> = wanted.iter().map(|&(fd, flags)| PollFd::new(fd, flags)).collect();
-    match poll(&mut all, PollTimeout::try_from(limit).unwrap_or(PollTimeout::MAX)) {
+    let mut all: Vec<_> = wanted
+        .iter()
+        .map(|&(fd, flags)| PollFd::new(fd, flags))
+        .collect();
+    match poll(
+        &mut all,
+        PollTimeout::try_from(limit).unwrap_or(PollTimeout::MAX),
+    ) {
         Ok(_) | Err(Errno::EINTR) => Ok(all.iter().map(|fd| fd.any().unwrap_or(true)).collect()),
         Err(error) => Err(error).context("cannot wait for events"),
     }

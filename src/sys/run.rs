@@ -21,21 +21,34 @@ const GRACE: Duration = Duration::from_secs(5);
 const MAX_OUTPUT: u64 = 16 << 20;
 
 /// Starts `work` on a thread that is left behind if nobody waits for it.
-pub fn background<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<Receiver<T>> {
+pub fn background<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<Receiver<T>> {
     let (sender, receiver) = mpsc::channel();
-    thread::Builder::new().spawn(move || sender.send(work()).is_ok()).context("cannot start a thread")?;
+    thread::Builder::new()
+        .spawn(move || sender.send(work()).is_ok())
+        .context("cannot start a thread")?;
     Ok(receiver)
 }
 
 /// For calls that take no timeout, such as any on pmxcfs.
-pub fn within<T: Send + 'static>(limit: Duration, work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
-    background(work)?.recv_timeout(limit).map_err(|_| anyhow!("no answer within {} s", limit.as_secs()))
+pub fn within<T: Send + 'static>(
+    limit: Duration,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T> {
+    background(work)?
+        .recv_timeout(limit)
+        .map_err(|_| anyhow!("no answer within {} s", limit.as_secs()))
 }
 
 /// A program of the system, whatever the caller's environment.
 pub fn system(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
-    command.env_clear().env("PATH", PATH).env("LC_ALL", "C").env("HOME", "/root");
+    command
+        .env_clear()
+        .env("PATH", PATH)
+        .env("LC_ALL", "C")
+        .env("HOME", "/root");
     command
 }
 
@@ -48,7 +61,11 @@ pub struct Output {
 impl Output {
     /// The last lines of its output, or else its exit status.
     pub fn complaint(&self) -> String {
-        let text = if self.stderr.trim().is_empty() { &self.stdout } else { &self.stderr };
+        let text = if self.stderr.trim().is_empty() {
+            &self.stdout
+        } else {
+            &self.stderr
+        };
         let lines: Vec<_> = text
             .lines()
             .map(str::trim)
@@ -68,7 +85,10 @@ fn name(command: &Command) -> String {
 
 /// In a process group of its own, so that a timeout ends its children too.
 pub fn spawn(command: &mut Command) -> Result<Child> {
-    command.process_group(0).spawn().with_context(|| format!("cannot run {}", name(command)))
+    command
+        .process_group(0)
+        .spawn()
+        .with_context(|| format!("cannot run {}", name(command)))
 }
 
 /// For a child that [`spawn`] started.
@@ -82,7 +102,10 @@ pub fn wait(name: &str, mut child: Child, limit: Duration) -> Result<ExitStatus>
         let _ = killpg(group, signal);
         let _ = ended.recv_timeout(GRACE);
     }
-    bail!("{name} did not finish within {} s, and was ended", limit.as_secs())
+    bail!(
+        "{name} did not finish within {} s, and was ended",
+        limit.as_secs()
+    )
 }
 
 /// All that comes through the pipe, once it has been closed.
@@ -99,12 +122,24 @@ pub fn capture(command: &mut Command, input: &str, limit: Duration) -> Result<Ou
     // Not a pipe: if we were killed while filling one, `nft` would carry out the first half of a transaction.
     let stdin = File::from(memfd_create(c"input", MFdFlags::MFD_CLOEXEC)?);
     stdin.write_all_at(input.as_bytes(), 0)?;
-    let mut child = spawn(command.stdin(stdin).stdout(Stdio::piped()).stderr(Stdio::piped()))?;
+    let mut child = spawn(
+        command
+            .stdin(stdin)
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped()),
+    )?;
     let pipes = [collect(child.stdout.take())?, collect(child.stderr.take())?];
     let status = wait(&name(command), child, limit)?;
     // A daemon that it left behind may hold the pipes open.
-    let [stdout, stderr] = pipes.map(|pipe| pipe.recv_timeout(Duration::from_secs(1)).unwrap_or_default());
-    Ok(Output { status, stdout, stderr })
+    let [stdout, stderr] = pipes.map(|pipe| {
+        pipe.recv_timeout(Duration::from_secs(1))
+            .unwrap_or_default()
+    });
+    Ok(Output {
+        status,
+        stdout,
+        stderr,
+    })
 }
 
 /// Its standard output, if it succeeds.

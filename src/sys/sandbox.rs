@@ -25,7 +25,13 @@ pub fn enter(empty: &Path) -> Result<()> {
         setresgid(group, group, group)?;
         setresuid(user, user, user)?;
         for (resource, limit) in [(Resource::Nproc, 0), (Resource::As, MAX_MEMORY)] {
-            setrlimit(resource, Rlimit { current: Some(limit), maximum: Some(limit) })?;
+            setrlimit(
+                resource,
+                Rlimit {
+                    current: Some(limit),
+                    maximum: Some(limit),
+                },
+            )?;
         }
         set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
         anyhow::Ok(rustix::thread::set_no_new_privs(true)?)
@@ -36,7 +42,10 @@ pub fn enter(empty: &Path) -> Result<()> {
 
 /// Makes it root of a user namespace of its own, inside `root`, with no network. It must have one thread.
 /// `await_maps` returns once its parent has written its `uid_map` and `gid_map`.
-pub fn enter_as_mapped_root(root: impl AsFd, await_maps: impl FnOnce() -> std::io::Result<()>) -> Result<()> {
+pub fn enter_as_mapped_root(
+    root: impl AsFd,
+    await_maps: impl FnOnce() -> std::io::Result<()>,
+) -> Result<()> {
     let user = Uid::from_raw(0);
     let group = Gid::from_raw(0);
     let steps = || {
@@ -50,7 +59,13 @@ pub fn enter_as_mapped_root(root: impl AsFd, await_maps: impl FnOnce() -> std::i
         fchdir(root)?;
         chroot(".")?;
         nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(0o022));
-        setrlimit(Resource::As, Rlimit { current: Some(4 * MAX_MEMORY), maximum: Some(4 * MAX_MEMORY) })?;
+        setrlimit(
+            Resource::As,
+            Rlimit {
+                current: Some(4 * MAX_MEMORY),
+                maximum: Some(4 * MAX_MEMORY),
+            },
+        )?;
         set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
         set_parent_process_death_signal(Some(Signal::KILL))?;
         anyhow::Ok(rustix::thread::set_no_new_privs(true)?)

@@ -3,8 +3,8 @@
 use anyhow::{Context, Result};
 use nix::libc;
 use seccompiler::{
-    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
-    apply_filter,
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
+    SeccompRule, apply_filter,
 };
 
 #[rustfmt::skip]
@@ -27,7 +27,10 @@ pub fn confine() -> Result<()> {
             ALLOWED.iter().map(|call| (*call, Vec::new())).collect();
         let is_nonblocking =
             SeccompCondition::new(1, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, libc::FIONBIO)?;
-        rules.insert(libc::SYS_ioctl, vec![SeccompRule::new(vec![is_nonblocking])?]);
+        rules.insert(
+            libc::SYS_ioctl,
+            vec![SeccompRule::new(vec![is_nonblocking])?],
+        );
         // With that flag, sending would connect a socket to a new address.
         for (call, flags) in [(libc::SYS_sendto, 3), (libc::SYS_sendmsg, 2)] {
             let masked = SeccompCmpOp::MaskedEq(libc::MSG_FASTOPEN.try_into()?);
@@ -35,8 +38,12 @@ pub fn confine() -> Result<()> {
             rules.insert(call, vec![SeccompRule::new(vec![is_plain])?]);
         }
         let refusal = SeccompAction::Errno(libc::EPERM.try_into()?);
-        let filter =
-            SeccompFilter::new(rules, refusal, SeccompAction::Allow, std::env::consts::ARCH.try_into()?)?;
+        let filter = SeccompFilter::new(
+            rules,
+            refusal,
+            SeccompAction::Allow,
+            std::env::consts::ARCH.try_into()?,
+        )?;
         anyhow::Ok(apply_filter(&BpfProgram::try_from(filter)?)?)
     };
     build().context("cannot install its system call filter")

@@ -8,8 +8,9 @@ pub struct Signals(signal_hook::iterator::Signals);
 
 fn is_ignored(signal: i32) -> bool {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let mask =
-        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    let mask = status
+        .lines()
+        .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
     mask.is_some_and(|mask| mask & (1 << (signal - 1)) != 0)
 }
 
@@ -25,7 +26,10 @@ impl Signals {
 
     /// Those that have arrived since the last call.
     pub fn arrived(&mut self) -> Vec<Signal> {
-        self.0.pending().filter_map(|number| Signal::try_from(number).ok()).collect()
+        self.0
+            .pending()
+            .filter_map(|number| Signal::try_from(number).ok())
+            .collect()
     }
 
     pub fn was_interrupted(&mut self) -> bool {

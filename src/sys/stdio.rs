@@ -21,7 +21,8 @@ fn retry(
         match call() {
             Err(Errno::INTR) => {}
             Err(Errno::AGAIN) => {
-                poll::ready(&[(descriptor, readiness)], Duration::from_secs(60)).map_err(io::Error::other)?;
+                poll::ready(&[(descriptor, readiness)], Duration::from_secs(60))
+                    .map_err(io::Error::other)?;
             }
             result => return Ok(result?),
         }
@@ -30,13 +31,17 @@ fn retry(
 
 impl<F: AsFd> Read for Blocking<F> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        retry(self.0.as_fd(), PollFlags::POLLIN, || rustix::io::read(&self.0, &mut *buffer))
+        retry(self.0.as_fd(), PollFlags::POLLIN, || {
+            rustix::io::read(&self.0, &mut *buffer)
+        })
     }
 }
 
 impl<F: AsFd> Write for Blocking<F> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        retry(self.0.as_fd(), PollFlags::POLLOUT, || rustix::io::write(&self.0, bytes))
+        retry(self.0.as_fd(), PollFlags::POLLOUT, || {
+            rustix::io::write(&self.0, bytes)
+        })
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -54,7 +59,10 @@ mod tests {
         rustix::io::ioctl_fionbio(&reader, true).unwrap();
         rustix::io::ioctl_fionbio(&writer, true).unwrap();
         let sender = std::thread::spawn(move || Blocking(writer).write_all(&[7; 1 << 20]));
-        assert_eq!(io::copy(&mut Blocking(reader), &mut io::sink()).unwrap(), 1 << 20);
+        assert_eq!(
+            io::copy(&mut Blocking(reader), &mut io::sink()).unwrap(),
+            1 << 20
+        );
         sender.join().unwrap().unwrap();
     }
 }

@@ -22,7 +22,9 @@ pub fn write(program: &'static str, level: Level, lines: Vec<String>) {
             process: program.into(),
             pid: std::process::id(),
         };
-        let Ok(mut logger) = syslog::unix(format) else { return };
+        let Ok(mut logger) = syslog::unix(format) else {
+            return;
+        };
         for line in lines {
             let _ = match level {
                 Level::Error => logger.err(line),

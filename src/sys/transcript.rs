@@ -20,16 +20,26 @@ pub struct Transcript {
 
 impl Transcript {
     pub fn in_memory() -> Result<Self> {
-        Self::at_end_of(&File::from(memfd_create(c"transcript", MFdFlags::MFD_CLOEXEC)?))
+        Self::at_end_of(&File::from(memfd_create(
+            c"transcript",
+            MFdFlags::MFD_CLOEXEC,
+        )?))
     }
 
     /// The file must be open for reading and appending. The program shares its lock, for as long as it runs.
     pub fn at_end_of(file: &File) -> Result<Self> {
-        Ok(Self { file: file.try_clone()?, start: file.metadata()?.len() })
+        Ok(Self {
+            file: file.try_clone()?,
+            start: file.metadata()?.len(),
+        })
     }
 
     pub fn spawn(&self, command: &mut Command) -> Result<Child> {
-        run::spawn(command.stdout(self.file.try_clone()?).stderr(self.file.try_clone()?))
+        run::spawn(
+            command
+                .stdout(self.file.try_clone()?)
+                .stderr(self.file.try_clone()?),
+        )
     }
 
     /// Both of its outputs are in `stdout`.
@@ -39,6 +49,10 @@ impl Transcript {
         let start = self.start.max(end.saturating_sub(MAX_READ));
         let mut bytes = vec![0; end.saturating_sub(start).try_into()?];
         self.file.read_exact_at(&mut bytes, start)?;
-        Ok(Output { status, stdout: String::from_utf8_lossy(&bytes).into_owned(), stderr: String::new() })
+        Ok(Output {
+            status,
+            stdout: String::from_utf8_lossy(&bytes).into_owned(),
+            stderr: String::new(),
+        })
     }
 }

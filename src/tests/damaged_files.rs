@@ -25,11 +25,17 @@ const SAMPLES: &[&str] = &[
 /// A real file with some bytes overwritten, which gets much deeper than noise does.
 fn damaged() -> impl Strategy<Value = Vec<u8>> {
     let byte = prop_oneof![any::<u8>(), select(b"\n\r :=,[]#%/-0\"\x1b".to_vec())];
-    (select(SAMPLES), prop::collection::vec((any::<Index>(), byte), 0..12)).prop_map(|(sample, damage)| {
-        let mut bytes = sample.as_bytes().to_vec();
-        damage.into_iter().for_each(|(at, byte)| *at.get_mut(&mut bytes) = byte);
-        bytes
-    })
+    (
+        select(SAMPLES),
+        prop::collection::vec((any::<Index>(), byte), 0..12),
+    )
+        .prop_map(|(sample, damage)| {
+            let mut bytes = sample.as_bytes().to_vec();
+            damage
+                .into_iter()
+                .for_each(|(at, byte)| *at.get_mut(&mut bytes) = byte);
+            bytes
+        })
 }
 
 proptest! {

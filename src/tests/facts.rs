@@ -44,8 +44,15 @@ pub fn container(config: &str, mark: &str) -> Container {
 
 /// CT 101, started under this policy.
 pub fn running(policy: &str) -> Container {
-    let rules = InForce { id: Some(id(1)), plan: plan(STATIC, policy), chain: None };
-    Container { in_force: Some(rules), ..container(GUARDED, OWN_MARK) }
+    let rules = InForce {
+        id: Some(id(1)),
+        plan: plan(STATIC, policy),
+        chain: None,
+    };
+    Container {
+        in_force: Some(rules),
+        ..container(GUARDED, OWN_MARK)
+    }
 }
 
 /// A node on which nothing is in the way.

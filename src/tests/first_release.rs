@@ -29,9 +29,9 @@ fn read(path: &str) -> String {
 /// Whether `new` has all of `old`. It may have more fields.
 fn contains(new: &Value, old: &Value) -> bool {
     match (new, old) {
-        (Value::Object(new), Value::Object(old)) => {
-            old.iter().all(|(key, old)| new.get(key).is_some_and(|new| contains(new, old)))
-        }
+        (Value::Object(new), Value::Object(old)) => old
+            .iter()
+            .all(|(key, old)| new.get(key).is_some_and(|new| contains(new, old))),
         (Value::Array(new), Value::Array(old)) => {
             new.len() == old.len() && new.iter().zip(old).all(|(new, old)| contains(new, old))
         }
@@ -44,12 +44,18 @@ fn round_trip<T: Serialize + DeserializeOwned>(folder: &str, extensions: &[&str]
     let mut count = 0;
     for file in fs::read_dir(format!("{FOLDER}/{folder}")).unwrap() {
         let path = file.unwrap().path();
-        if !extensions.iter().any(|extension| path.extension().is_some_and(|own| own == *extension)) {
+        if !extensions
+            .iter()
+            .any(|extension| path.extension().is_some_and(|own| own == *extension))
+        {
             continue;
         }
         for line in fs::read_to_string(&path).unwrap().lines() {
             let again = serde_json::to_value(serde_json::from_str::<T>(line).unwrap()).unwrap();
-            assert!(contains(&again, &serde_json::from_str(line).unwrap()), "{line} became {again}");
+            assert!(
+                contains(&again, &serde_json::from_str(line).unwrap()),
+                "{line} became {again}"
+            );
             count += 1;
         }
     }
@@ -88,19 +94,46 @@ fn the_policy_and_the_marks_give_each_container_what_it_had() {
         let assessment = Assessment::of_network(&node, &container, &container.config.current);
         let old: Record = serde_json::from_str(&read(&format!("run/{vmid}.json"))).unwrap();
         let new = &assessment.network;
-        assert!(!assessment.is_spoiled() && assessment.identity.predates_ids, "{vmid}");
-        assert_eq!((&new.allow, &new.inbound), (&old.plan.allow, &old.plan.inbound), "{vmid}");
-        assert_eq!((new.egress, new.quarantined), (old.plan.egress, old.plan.quarantined), "{vmid}");
-        assert!(old.plan.domains.iter().all(|domain| new.domains.contains(domain)), "{vmid}");
+        assert!(
+            !assessment.is_spoiled() && assessment.identity.predates_ids,
+            "{vmid}"
+        );
+        assert_eq!(
+            (&new.allow, &new.inbound),
+            (&old.plan.allow, &old.plan.inbound),
+            "{vmid}"
+        );
+        assert_eq!(
+            (new.egress, new.quarantined),
+            (old.plan.egress, old.plan.quarantined),
+            "{vmid}"
+        );
+        assert!(
+            old.plan
+                .domains
+                .iter()
+                .all(|domain| new.domains.contains(domain)),
+            "{vmid}"
+        );
         assert_eq!(assessment.identity.policy.chain, old.chain);
-        assert!(container.config.snapshots.keys().all(|name| Role::of(name) != Role::Other), "{vmid}");
+        assert!(
+            container
+                .config
+                .snapshots
+                .keys()
+                .all(|name| Role::of(name) != Role::Other),
+            "{vmid}"
+        );
     }
 }
 
 #[test]
 fn the_admins_firewall_file_comes_back() {
     let original = b"[OPTIONS]\nenable: 0\n\n[RULES]\nOUT DROP -dest 203.0.113.10 # tracker\n";
-    assert_eq!(without_guard(read("pve/101.fw").as_bytes()).unwrap(), original);
+    assert_eq!(
+        without_guard(read("pve/101.fw").as_bytes()).unwrap(),
+        original
+    );
     assert_eq!(without_guard(read("pve/102.fw").as_bytes()), None);
 }
 

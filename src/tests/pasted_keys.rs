@@ -11,9 +11,21 @@ use crate::policy::Policy;
 pub fn made_up_keys() -> Vec<String> {
     let body = "Zq7xWv3Kp9Tn5Rb2Ym8Lc4Hd6Jf1Gs0AeUo";
     let hex = "3f786850e387550fdab836ed7e6dc881de23001b";
-    let prefixes =
-        ["sk-ant-api03-", "sk-proj-", "sk-", "AIza", "ghp_", "github_pat_11", "glpat-", "", "acme_"];
-    let mut keys: Vec<_> = prefixes.iter().map(|prefix| format!("{prefix}{body}")).collect();
+    let prefixes = [
+        "sk-ant-api03-",
+        "sk-proj-",
+        "sk-",
+        "AIza",
+        "ghp_",
+        "github_pat_11",
+        "glpat-",
+        "",
+        "acme_",
+    ];
+    let mut keys: Vec<_> = prefixes
+        .iter()
+        .map(|prefix| format!("{prefix}{body}"))
+        .collect();
     keys.extend([
         format!("sk-ant-api03-{}", "madeup".repeat(5)),
         format!("sk-ant-api03-{body}-{body}_{body}"),
@@ -37,7 +49,11 @@ fn shown(policy: &str) -> String {
 fn shown_for(node: &Node, container: &Container) -> String {
     let assessment = Assessment::of_network(node, container, &container.config.current);
     let profiles: Vec<_> = node.policy.profile_names().collect();
-    format!("{:?} {:?} {profiles:?}", assessment.findings, assessment.identity.policy).to_lowercase()
+    format!(
+        "{:?} {:?} {profiles:?}",
+        assessment.findings, assessment.identity.policy
+    )
+    .to_lowercase()
 }
 
 #[test]
@@ -75,15 +91,24 @@ fn no_part_of_a_key_is_repeated() {
                 snapshots keep chain admins lockout api_key";
     for key in keys.split(' ') {
         lines.extend(
-            ["'@'", "['@']", "@", "[@]", "\"@", "{ a = '@' }"].map(|value| format!("{key} = {value}")),
+            ["'@'", "['@']", "@", "[@]", "\"@", "{ a = '@' }"]
+                .map(|value| format!("{key} = {value}")),
         );
     }
     let (mut node, container) = (node(""), container(GUARDED, OWN_MARK));
     for key in made_up_keys() {
-        let secret = if key.contains("://") { "hunter2hunter2".into() } else { key.to_lowercase() };
-        let has_prefix =
-            ["sk-", "AIza", "AKIA", "ghp_", "github_", "glpat-"].iter().any(|it| key.starts_with(it));
-        for (header, line) in lines.iter().flat_map(|line| [("", line), ("[container.101]\n", line)]) {
+        let secret = if key.contains("://") {
+            "hunter2hunter2".into()
+        } else {
+            key.to_lowercase()
+        };
+        let has_prefix = ["sk-", "AIza", "AKIA", "ghp_", "github_", "glpat-"]
+            .iter()
+            .any(|it| key.starts_with(it));
+        for (header, line) in lines
+            .iter()
+            .flat_map(|line| [("", line), ("[container.101]\n", line)])
+        {
             let policy = header.to_owned() + &line.replace('@', &key).replace('%', "@");
             node.policy = Policy::parse(policy.as_bytes());
             let takes_name = ["hostname", "domains", "[profile", "[presets", "secrets"]
@@ -93,7 +118,9 @@ fn no_part_of_a_key_is_repeated() {
                 continue;
             }
             let shown = shown_for(&node, &container);
-            let part = (0..=secret.len() - 8).map(|at| &secret[at..at + 8]).find(|part| shown.contains(part));
+            let part = (0..=secret.len() - 8)
+                .map(|at| &secret[at..at + 8])
+                .find(|part| shown.contains(part));
             assert_eq!(part, None, "{policy}\n{shown}");
         }
     }
@@ -101,11 +128,19 @@ fn no_part_of_a_key_is_repeated() {
 
 #[test]
 fn a_short_password_in_a_foreign_line_is_not_repeated() {
-    for line in
-        ["hunter2", "PW=hunter2", "export PW=hunter2", "pw = 'hunter2'", "pw: hunter2", "secrets = [hunter2]"]
-    {
+    for line in [
+        "hunter2",
+        "PW=hunter2",
+        "export PW=hunter2",
+        "pw = 'hunter2'",
+        "pw: hunter2",
+        "secrets = [hunter2]",
+    ] {
         let shown = shown(&format!("[container.101]\n{line}\n"));
-        assert!(shown.contains("line: some(2)") && !shown.contains("hunter2"), "{shown}");
+        assert!(
+            shown.contains("line: some(2)") && !shown.contains("hunter2"),
+            "{shown}"
+        );
     }
 }
 
@@ -116,9 +151,15 @@ fn an_ordinary_mistake_is_still_quoted() {
         ("allow = ['192.168.1.300']", "192.168.1.300"),
         ("egress = alowlist", "`alowlist`"),
         ("id = '101-5f0c9a7e31b'", "101-5f0c9a7e31b`"),
-        ("chain = '/var/lib/vz/snippets/my-hook-2026.sh'", "my-hook-2026.sh"),
+        (
+            "chain = '/var/lib/vz/snippets/my-hook-2026.sh'",
+            "my-hook-2026.sh",
+        ),
     ] {
-        assert!(shown(&format!("[container.101]\n{line}\n")).contains(quoted), "{line}");
+        assert!(
+            shown(&format!("[container.101]\n{line}\n")).contains(quoted),
+            "{line}"
+        );
     }
 }
 
@@ -136,7 +177,11 @@ fn a_valid_name_is_not_taken_for_a_key() {
             "[presets]\n{name} = ['{domain}']\n[profile.{name}]\ndomains = ['@{name}']\n\
              [container.101]\nprofile = '{name}'\nchain = 'local:snippets/{name}'"
         );
-        assert_eq!(Policy::parse(text.as_bytes()).errors("101".parse().unwrap()), [], "{name}");
+        assert_eq!(
+            Policy::parse(text.as_bytes()).errors("101".parse().unwrap()),
+            [],
+            "{name}"
+        );
         let event = format!("rolled back to {name}; allowed {domain}");
         assert_eq!(for_log(&event), event);
     }

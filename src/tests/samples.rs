@@ -21,7 +21,12 @@ pub const STATIC: &str =
     "net0: name=eth0,bridge=vmbr0,hwaddr=BC:24:11:00:01:01,ip=192.168.1.51/24,gw=192.168.1.1\n";
 
 pub fn seeded(cases: u32) -> Runs {
-    Runs { cases, rng_seed: RngSeed::Fixed(101), failure_persistence: None, ..Runs::default() }
+    Runs {
+        cases,
+        rng_seed: RngSeed::Fixed(101),
+        failure_persistence: None,
+        ..Runs::default()
+    }
 }
 
 pub fn vmid() -> Vmid {
@@ -40,8 +45,14 @@ pub fn home() -> Surroundings {
         main: true,
     };
     Surroundings {
-        addresses: vec![Address { interface: "vmbr0".into(), network: "192.168.1.5/24".parse().unwrap() }],
-        routes: vec![route("0.0.0.0/0", Some("192.168.1.1")), route("192.168.1.0/24", None)],
+        addresses: vec![Address {
+            interface: "vmbr0".into(),
+            network: "192.168.1.5/24".parse().unwrap(),
+        }],
+        routes: vec![
+            route("0.0.0.0/0", Some("192.168.1.1")),
+            route("192.168.1.0/24", None),
+        ],
         resolvers: vec!["192.168.1.2".parse().unwrap()],
         ..Surroundings::default()
     }
@@ -83,7 +94,13 @@ pub fn plan(config: &str, policy: &str) -> NetworkPlan {
 pub fn ids(findings: &[Finding]) -> Vec<String> {
     findings
         .iter()
-        .map(|finding| serde_json::to_value(finding.id).unwrap().as_str().unwrap().into())
+        .map(|finding| {
+            serde_json::to_value(finding.id)
+                .unwrap()
+                .as_str()
+                .unwrap()
+                .into()
+        })
         .collect()
 }
 
@@ -96,7 +113,16 @@ const NETS: &[&str] = &[
     "203.0.113.0/25",
     "0.0.0.0/0",
 ];
-const PORTS: &[&str] = &["1", "22", "53", "60-70", "80", "81", "8000-8010", "8005-65535"];
+const PORTS: &[&str] = &[
+    "1",
+    "22",
+    "53",
+    "60-70",
+    "80",
+    "81",
+    "8000-8010",
+    "8005-65535",
+];
 
 /// Addresses at and around the edges of the networks that the random policies use.
 pub fn any_address() -> impl Strategy<Value = Ipv4Addr> {
@@ -110,20 +136,31 @@ pub fn any_address() -> impl Strategy<Value = Ipv4Addr> {
         "203.0.113.127",
         "198.51.100.7",
     ];
-    (select(edges.to_vec()), -1..=1)
-        .prop_map(|(edge, step)| edge.parse::<Ipv4Addr>().unwrap().to_bits().wrapping_add_signed(step).into())
+    (select(edges.to_vec()), -1..=1).prop_map(|(edge, step)| {
+        edge.parse::<Ipv4Addr>()
+            .unwrap()
+            .to_bits()
+            .wrapping_add_signed(step)
+            .into()
+    })
 }
 
 pub fn any_port() -> impl Strategy<Value = u16> {
-    select(vec![1, 2, 21, 22, 23, 53, 59, 60, 70, 71, 80, 81, 82, 443, 8000, 8004, 8010, 8011, 65535])
+    select(vec![
+        1, 2, 21, 22, 23, 53, 59, 60, 70, 71, 80, 81, 82, 443, 8000, 8004, 8010, 8011, 65535,
+    ])
 }
 
 pub fn any_plan() -> impl Strategy<Value = NetworkPlan> {
     let protocol = || select(vec!["", "/tcp", "/udp"]);
-    let allow =
-        (select(NETS), prop::option::of(select(PORTS)), protocol()).prop_map(|(net, ports, protocol)| {
-            format!("{net}{}{protocol}", ports.map(|ports| format!(":{ports}")).unwrap_or_default())
-        });
+    let allow = (select(NETS), prop::option::of(select(PORTS)), protocol()).prop_map(
+        |(net, ports, protocol)| {
+            format!(
+                "{net}{}{protocol}",
+                ports.map(|ports| format!(":{ports}")).unwrap_or_default()
+            )
+        },
+    );
     let inbound = (select(PORTS), protocol(), select(NETS))
         .prop_map(|(ports, protocol, net)| format!("{ports}{protocol} from {net}"));
     let lists = (
@@ -134,12 +171,21 @@ pub fn any_plan() -> impl Strategy<Value = NetworkPlan> {
     (
         lists,
         select(vec![DHCP, STATIC]),
-        select(vec!["", "", "dns = []", "dns = ['10.1.2.3']", "egress = 'allowlist'", "egress = 'none'"]),
+        select(vec![
+            "",
+            "",
+            "dns = []",
+            "dns = ['10.1.2.3']",
+            "egress = 'allowlist'",
+            "egress = 'none'",
+        ]),
     )
         .prop_map(|((allow, inbound, deny), config, more)| {
             plan(
                 config,
-                &format!("[defaults]\nallow = {allow:?}\ninbound = {inbound:?}\ndeny = {deny:?}\n{more}"),
+                &format!(
+                    "[defaults]\nallow = {allow:?}\ninbound = {inbound:?}\ndeny = {deny:?}\n{more}"
+                ),
             )
         })
 }

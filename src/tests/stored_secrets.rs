@@ -20,25 +20,46 @@ fn list(text: &str) -> Vec<String> {
 }
 
 fn stored(file: &[u8], secret: &str) -> Secret {
-    Store::parse(Some(file)).unwrap().without_values().remove(&name(secret)).unwrap()
+    Store::parse(Some(file))
+        .unwrap()
+        .without_values()
+        .remove(&name(secret))
+        .unwrap()
 }
 
 fn github(repositories: &str) -> Description {
-    Description { repositories: list(repositories), branches: list("agent/*"), ..Description::default() }
+    Description {
+        repositories: list(repositories),
+        branches: list("agent/*"),
+        ..Description::default()
+    }
 }
 
 #[test]
 fn built_in_secrets_get_the_rules_that_the_same_command_gives_today() {
-    let post = || Description { methods: list("POST"), ..Description::default() };
-    let issues =
-        Description { paths: list("/repos/me/app/issues"), methods: list("POST"), ..github("me/app,team/*") };
+    let post = || Description {
+        methods: list("POST"),
+        ..Description::default()
+    };
+    let issues = Description {
+        paths: list("/repos/me/app/issues"),
+        methods: list("POST"),
+        ..github("me/app,team/*")
+    };
     for (file, secret, description) in [
         (USUAL, "anthropic", Description::default()),
         (USUAL, "openai", Description::default()),
         (USUAL, "gemini", Description::default()),
         (USUAL, "github", issues),
         (WIDENED, "anthropic", post()),
-        (WIDENED, "openai", Description { paths: list("/v1/files*"), ..Description::default() }),
+        (
+            WIDENED,
+            "openai",
+            Description {
+                paths: list("/v1/files*"),
+                ..Description::default()
+            },
+        ),
         // Its --path /graphql and /repos/* are dropped.
         (WIDENED, "github", github("me/app")),
     ] {
@@ -46,7 +67,11 @@ fn built_in_secrets_get_the_rules_that_the_same_command_gives_today() {
         assert_eq!(stored(file, secret), today, "{secret}");
         let mut store = Store::parse(None).unwrap();
         store.insert(name(secret), today.clone(), "made-up");
-        assert_eq!(stored(&store.to_file().unwrap().unwrap(), secret), today, "{secret}");
+        assert_eq!(
+            stored(&store.to_file().unwrap().unwrap(), secret),
+            today,
+            "{secret}"
+        );
     }
 }
 
@@ -65,22 +90,44 @@ fn the_proxy_gets_the_stored_value_with_the_narrowed_rules() {
     let store = Store::parse(Some(USUAL)).unwrap();
     let grants = store.grants(&name("openai"), &"api.openai.com".parse().unwrap(), 443);
     assert_eq!(grants[0].value, "Bearer made-up-openai");
-    assert!(grants[0].rules.iter().all(|rule| rule.methods == ["GET"] || rule.methods == ["POST"]));
+    assert!(
+        grants[0]
+            .rules
+            .iter()
+            .all(|rule| rule.methods == ["GET"] || rule.methods == ["POST"])
+    );
 }
 
 #[test]
 fn writing_the_file_keeps_what_an_older_node_stored() {
     for file in [USUAL, WIDENED] {
-        let written = Store::parse(Some(file)).unwrap().to_file().unwrap().unwrap();
+        let written = Store::parse(Some(file))
+            .unwrap()
+            .to_file()
+            .unwrap()
+            .unwrap();
         assert_eq!(written, file.trim_ascii_end());
     }
 }
 
 #[test]
 fn the_rules_for_the_most_repositories_fit_into_one_message() {
-    let repositories: Vec<_> = (0..63).map(|n| format!("{}/{}{n}", "o".repeat(20), "r".repeat(40))).collect();
+    let repositories: Vec<_> = (0..63)
+        .map(|n| format!("{}/{}{n}", "o".repeat(20), "r".repeat(40)))
+        .collect();
     let mut store = Store::parse(None).unwrap();
-    store.insert(name("github"), github(&repositories.join(",")).secret(&name("github")).unwrap(), "made-up");
+    store.insert(
+        name("github"),
+        github(&repositories.join(","))
+            .secret(&name("github"))
+            .unwrap(),
+        "made-up",
+    );
     let grants = store.grants(&name("github"), &"api.github.com".parse().unwrap(), 443);
-    assert!(serde_json::to_vec(&Order::Answer(0, Answer::Grants(grants))).unwrap().len() <= MAX_MESSAGE);
+    assert!(
+        serde_json::to_vec(&Order::Answer(0, Answer::Grants(grants)))
+            .unwrap()
+            .len()
+            <= MAX_MESSAGE
+    );
 }

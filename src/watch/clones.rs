@@ -20,7 +20,10 @@ const POLL: Duration = Duration::from_secs(2);
 /// Not while Proxmox is still making or moving it. And not if its mark names this very VMID as the source,
 /// since only the foreign id then shows that it is a copy.
 fn needs_id(container: &Container) -> bool {
-    let id = container.readable_mark().filter(|mark| mark.vmid != container.vmid).and_then(|mark| mark.id);
+    let id = container
+        .readable_mark()
+        .filter(|mark| mark.vmid != container.vmid)
+        .and_then(|mark| mark.id);
     id.is_some_and(|id| id.vmid != container.vmid) && container.config.current.get("lock").is_none()
 }
 

@@ -47,9 +47,14 @@ impl ClusterWatch {
         }
         let guests = pmxcfs::guests()?;
         for vmid in flagged {
-            if guests.get(&vmid).is_some_and(|guest| guest.node == node && guest.kind == "lxc") {
-                self.complaints
-                    .about(&format!("record the quarantine of CT {vmid}"), record_quarantine(vmid));
+            if guests
+                .get(&vmid)
+                .is_some_and(|guest| guest.node == node && guest.kind == "lxc")
+            {
+                self.complaints.about(
+                    &format!("record the quarantine of CT {vmid}"),
+                    record_quarantine(vmid),
+                );
             }
         }
         Ok(())
@@ -62,7 +67,8 @@ impl ClusterWatch {
         let cluster = peers::cluster(&node)?;
         if !cluster.other_nodes.is_empty() {
             let outcome = self.publish(&node);
-            self.complaints.about("tell the other nodes all of this node's networks", outcome);
+            self.complaints
+                .about("tell the other nodes all of this node's networks", outcome);
         }
         let networks = networks::read(&cluster)?;
         let now = Some((cluster, networks));

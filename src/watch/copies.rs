@@ -29,16 +29,28 @@ struct Attempt {
 
 impl Attempt {
     fn at_nothing(now: Instant) -> Self {
-        Self { tokens: BTreeSet::new(), at: now, pause: POLL }
+        Self {
+            tokens: BTreeSet::new(),
+            at: now,
+            pause: POLL,
+        }
     }
 
     /// The next try, if one is due. A copy that is newly abandoned does not wait.
     fn next(&self, tokens: BTreeSet<String>, now: Instant) -> Option<Self> {
         if !tokens.is_subset(&self.tokens) {
-            return Some(Self { tokens, at: now, pause: POLL });
+            return Some(Self {
+                tokens,
+                at: now,
+                pause: POLL,
+            });
         }
         let is_due = !tokens.is_empty() && now >= self.at + self.pause;
-        is_due.then(|| Self { tokens, at: now, pause: (self.pause + POLL).min(LONGEST_PAUSE) })
+        is_due.then(|| Self {
+            tokens,
+            at: now,
+            pause: (self.pause + POLL).min(LONGEST_PAUSE),
+        })
     }
 }
 
@@ -106,14 +118,22 @@ mod tests {
     #[test]
     fn only_a_copy_that_was_tried_before_has_to_wait() {
         let start = Instant::now();
-        let mut last = Attempt::at_nothing(start).next(tokens(&["stuck"]), start).unwrap();
+        let mut last = Attempt::at_nothing(start)
+            .next(tokens(&["stuck"]), start)
+            .unwrap();
         for _ in 0..40 {
             let due = last.at + last.pause;
-            assert!(last.next(tokens(&["stuck"]), due - Duration::from_millis(1)).is_none());
+            assert!(
+                last.next(tokens(&["stuck"]), due - Duration::from_millis(1))
+                    .is_none()
+            );
             last = last.next(tokens(&["stuck"]), due).unwrap();
         }
         assert_eq!(last.pause, LONGEST_PAUSE);
-        assert_eq!(last.next(tokens(&["stuck", "new"]), last.at).unwrap().pause, POLL);
+        assert_eq!(
+            last.next(tokens(&["stuck", "new"]), last.at).unwrap().pause,
+            POLL
+        );
         assert!(last.next(tokens(&[]), last.at + LONGEST_PAUSE).is_none());
     }
 }

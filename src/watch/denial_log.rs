@@ -53,7 +53,14 @@ pub fn run(news: &Receiver<(Vmid, News)>) -> Result<Infallible> {
         for (vmid, item) in first.into_iter().chain(news.try_iter().take(BACKLOG)) {
             match item {
                 News::Denied(name, naming) => denied.add(vmid, name, naming),
-                News::NoHostName => *round.entry(vmid).or_default().lookups.entry(None).or_default() += 1,
+                News::NoHostName => {
+                    *round
+                        .entry(vmid)
+                        .or_default()
+                        .lookups
+                        .entry(None)
+                        .or_default() += 1
+                }
                 News::Throttled => round.entry(vmid).or_default().throttled = true,
                 News::Failed(error) => {
                     complaints.about::<()>(&format!("answer the DNS of CT {vmid}"), Err(error));
@@ -61,16 +68,26 @@ pub fn run(news: &Receiver<(Vmid, News)>) -> Result<Infallible> {
             }
         }
         for (vmid, name, count) in denied.take() {
-            round.entry(vmid).or_default().lookups.insert(Some(name), count);
+            round
+                .entry(vmid)
+                .or_default()
+                .lookups
+                .insert(Some(name), count);
         }
-        let mut drops =
-            complaints.about("read the counters", counters::drops(&mut nftables)).unwrap_or_default();
+        let mut drops = complaints
+            .about("read the counters", counters::drops(&mut nftables))
+            .unwrap_or_default();
         for counts in drops.values_mut() {
             counts.retain(|why, _| *why != Dropped::Ipv6);
         }
-        let counted =
-            drops.iter().filter(|(vmid, drops)| seen.get(*vmid) != Some(*drops)).map(|(vmid, _)| vmid);
-        let due = waiting.iter().filter(|(_, since)| since.elapsed() >= REVISIT).map(|(vmid, _)| vmid);
+        let counted = drops
+            .iter()
+            .filter(|(vmid, drops)| seen.get(*vmid) != Some(*drops))
+            .map(|(vmid, _)| vmid);
+        let due = waiting
+            .iter()
+            .filter(|(_, since)| since.elapsed() >= REVISIT)
+            .map(|(vmid, _)| vmid);
         for &vmid in counted.chain(due) {
             round.entry(vmid).or_default();
         }

@@ -21,9 +21,14 @@ struct Gathered {
 pub struct DeniedLookups(BTreeMap<Vmid, Gathered>);
 
 fn event(Inferred { name, suffix }: Inferred) -> Event {
-    let text =
-        format!("{suffix} is taken for a search domain; such lookups are counted with the name before it");
-    Event { name: Some(name.to_string()), text: Some(text), ..Event::new(clock::now(), Kind::Lookup) }
+    let text = format!(
+        "{suffix} is taken for a search domain; such lookups are counted with the name before it"
+    );
+    Event {
+        name: Some(name.to_string()),
+        text: Some(text),
+        ..Event::new(clock::now(), Kind::Lookup)
+    }
 }
 
 impl DeniedLookups {
@@ -45,13 +50,18 @@ impl DeniedLookups {
         let mut all = Vec::new();
         for (&vmid, gathered) in &mut self.0 {
             let mut lookups = std::mem::take(&mut gathered.lookups);
-            for inferred in gathered.variants.fold(&gathered.naming, &mut lookups, clock::uptime_ms()) {
+            for inferred in
+                gathered
+                    .variants
+                    .fold(&gathered.naming, &mut lookups, clock::uptime_ms())
+            {
                 let _ = journal::append(vmid, &[event(inferred)]);
             }
             all.extend(lookups.into_iter().map(|(name, count)| (vmid, name, count)));
         }
         // The lookups let go of it when the container stops.
-        self.0.retain(|_, gathered| Arc::strong_count(&gathered.naming) > 1);
+        self.0
+            .retain(|_, gathered| Arc::strong_count(&gathered.naming) > 1);
         all
     }
 }

@@ -64,8 +64,11 @@ pub fn run() -> Result<Infallible> {
     for job in jobs {
         let end = end.clone();
         run::background(move || {
-            end.send(catch_unwind(AssertUnwindSafe(job)).unwrap_or_else(|_| Err(anyhow!("a thread failed"))))
-                .is_ok()
+            end.send(
+                catch_unwind(AssertUnwindSafe(job))
+                    .unwrap_or_else(|_| Err(anyhow!("a thread failed"))),
+            )
+            .is_ok()
         })?;
     }
     sd_notify::notify(&[NotifyState::Ready]).context("cannot tell systemd that it is ready")?;

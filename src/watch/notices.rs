@@ -33,22 +33,35 @@ const COPY_AFTER: [Duration; 2] = [Duration::from_millis(100), Duration::from_se
 pub fn parse_in_sandbox() -> Result<()> {
     sandbox::enter(&private_dir(format!("{RUN}/empty"))?)?;
     let packet: Vec<u8> = serde_json::from_reader(std::io::stdin())?;
-    Ok(serde_json::to_writer(std::io::stdout(), &dhcp::reply(&packet))?)
+    Ok(serde_json::to_writer(
+        std::io::stdout(),
+        &dhcp::reply(&packet),
+    )?)
 }
 
 fn parse(packet: &[u8]) -> Result<Option<Reply>> {
     // Not by its path, where an upgrade may have put another version.
     let mut command = run::system("/proc/self/exe");
     command.arg0("agentguard").args(["internal", "lease"]);
-    Ok(serde_json::from_str(&run::succeed(&mut command, &serde_json::to_string(packet)?, PARSER_PATIENCE)?)?)
+    Ok(serde_json::from_str(&run::succeed(
+        &mut command,
+        &serde_json::to_string(packet)?,
+        PARSER_PATIENCE,
+    )?)?)
 }
 
 /// True if the container's plan may have to change.
 fn take_reply(nftables: &mut Nftables, vmid: Vmid, index: u8, packet: &[u8]) -> Result<bool> {
-    let Some(reply) = parse(packet)? else { return Ok(false) };
+    let Some(reply) = parse(packet)? else {
+        return Ok(false);
+    };
     let ruleset = RulesetLock::take()?;
-    let Some(record) = records::readable(vmid) else { return Ok(false) };
-    let Some(nic) = record.plan.nics.iter().find(|nic| nic.index == index) else { return Ok(false) };
+    let Some(record) = records::readable(vmid) else {
+        return Ok(false);
+    };
+    let Some(nic) = record.plan.nics.iter().find(|nic| nic.index == index) else {
+        return Ok(false);
+    };
     let is_news = leases::note(&ruleset, nftables, &record.plan, nic, reply)?;
     learned::copy_from_kernel(&ruleset, nftables, &record.plan)?;
     Ok(is_news)
@@ -58,7 +71,11 @@ fn copy_sessions(nftables: &mut Nftables, vmid: Vmid) -> Result<()> {
     // Before the lock, for which a quarantine would wait: the set can be large.
     let open = counters::sessions(nftables, vmid)?;
     let ruleset = RulesetLock::take()?;
-    if records::exists(vmid) { learned::save_sessions(&ruleset, vmid, open) } else { Ok(()) }
+    if records::exists(vmid) {
+        learned::save_sessions(&ruleset, vmid, open)
+    } else {
+        Ok(())
+    }
 }
 
 /// For the leases that were given while nobody listened.
@@ -91,28 +108,38 @@ pub fn run(planner: &Sender<Cue>) -> Result<Infallible> {
         for (notice, packet) in notices.wait(limit)? {
             match notice {
                 Notice::Denial(vmid) => {
-                    if let Some(init) = *inits.entry(vmid).or_insert_with(|| records::running(vmid)?.init) {
+                    if let Some(init) = *inits
+                        .entry(vmid)
+                        .or_insert_with(|| records::running(vmid)?.init)
+                    {
                         // The guest can make this fail, and then only waits longer itself.
                         let _ = reject::send(init, &packet);
                     }
                 }
                 Notice::Lease(vmid, nic) => {
                     let outcome = take_reply(&mut nftables, vmid, nic, &packet);
-                    if complaints.about(&format!("read the lease of CT {vmid}"), outcome) == Some(true) {
+                    if complaints.about(&format!("read the lease of CT {vmid}"), outcome)
+                        == Some(true)
+                    {
                         let _ = planner.send(Cue::Lease(vmid));
                     }
                 }
                 Notice::Session(vmid) => {
                     let [soon, later] = COPY_AFTER.map(|delay| Instant::now() + delay);
-                    let next =
-                        copies.get(&vmid).and_then(|times| times.last()).map_or(soon, |next| soon.min(*next));
+                    let next = copies
+                        .get(&vmid)
+                        .and_then(|times| times.last())
+                        .map_or(soon, |next| soon.min(*next));
                     copies.insert(vmid, vec![later, next]);
                 }
             }
         }
         for (&vmid, times) in &mut copies {
             if times.pop_if(|time| *time <= Instant::now()).is_some() {
-                complaints.about("copy the inbound sessions", copy_sessions(&mut nftables, vmid));
+                complaints.about(
+                    "copy the inbound sessions",
+                    copy_sessions(&mut nftables, vmid),
+                );
             }
         }
         copies.retain(|_, times| !times.is_empty());

@@ -45,11 +45,15 @@ fn visit(vmid: Vmid, node: &Node, policy: &PolicyFile, has_chains: bool) -> Resu
     if !records::exists(vmid) && !has_chains && !gather::container(vmid)?.is_guarded() {
         return Ok(Visit::Done(Vec::new()));
     }
-    let Some(locked) = Locked::within(vmid, LOCK_PATIENCE)? else { return Ok(Visit::Later) };
+    let Some(locked) = Locked::within(vmid, LOCK_PATIENCE)? else {
+        return Ok(Visit::Later);
+    };
     if locked.init.is_none() {
         return Ok(Visit::Later);
     }
-    let Some(facts) = Facts::gather_on(&locked, node, policy)? else { return Ok(Visit::Later) };
+    let Some(facts) = Facts::gather_on(&locked, node, policy)? else {
+        return Ok(Visit::Later);
+    };
     if !facts.container().is_guarded() {
         // With a record it started guarded, and stays confined until `disable` or its stop.
         if !records::exists(vmid) {
@@ -61,7 +65,10 @@ fn visit(vmid: Vmid, node: &Node, policy: &PolicyFile, has_chains: bool) -> Resu
     findings.retain(Finding::refuses);
     if labels::has_stale_block(node, facts.container()) {
         // Outside the service's sandbox, which `pct` would not fit in.
-        let _ = systemd::run_detached(&format!("notes-{vmid}"), &["internal", "notes", &vmid.to_string()]);
+        let _ = systemd::run_detached(
+            &format!("notes-{vmid}"),
+            &["internal", "notes", &vmid.to_string()],
+        );
     }
     Ok(Visit::Done(findings))
 }
@@ -88,7 +95,10 @@ fn describe(findings: &[Finding]) -> Option<String> {
         (Some(file), Some(line)) => format!(" ({file}:{line})"),
         _ => String::new(),
     };
-    Some(format!("it {effect}: {}{place}; see `agentguard check`", reasons(findings)))
+    Some(format!(
+        "it {effect}: {}{place}; see `agentguard check`",
+        reasons(findings)
+    ))
 }
 
 struct Planner {
@@ -103,7 +113,10 @@ impl Planner {
     fn poll(&mut self) -> Result<()> {
         let policy = PolicyFile::read();
         // After the policy: while pmxcfs is away this fails, and what was read does not count.
-        let versions = pmxcfs::guests()?.into_iter().map(|(vmid, guest)| (vmid, guest.version)).collect();
+        let versions = pmxcfs::guests()?
+            .into_iter()
+            .map(|(vmid, guest)| (vmid, guest.version))
+            .collect();
         self.schedule.saw_pmxcfs(versions, policy, Instant::now());
         if self.schedule.take_cluster_poll(Instant::now()) && self.cluster.exchange()? {
             self.schedule.cue(Cue::Surroundings, Instant::now());
@@ -112,8 +125,13 @@ impl Planner {
     }
 
     fn retire_in_time(&mut self, vmid: Vmid) {
-        let is_done = self.schedule.may_retire(vmid, records::is_starting(vmid), Instant::now())
-            && self.complaints.about(&format!("remove the rules of CT {vmid}"), retire(vmid)) == Some(true);
+        let is_done = self
+            .schedule
+            .may_retire(vmid, records::is_starting(vmid), Instant::now())
+            && self
+                .complaints
+                .about(&format!("remove the rules of CT {vmid}"), retire(vmid))
+                == Some(true);
         if !is_done {
             self.schedule.visit_by(vmid, Instant::now() + STOP_PATIENCE);
         }
@@ -129,7 +147,10 @@ impl Planner {
         let mut news: BTreeMap<String, Vec<Vmid>> = BTreeMap::new();
         for &vmid in vmids {
             let outcome = visit(vmid, node, policy, loaded.contains(&vmid));
-            match self.complaints.about(&format!("bring CT {vmid} in line with the policy"), outcome) {
+            match self
+                .complaints
+                .about(&format!("bring CT {vmid} in line with the policy"), outcome)
+            {
                 Some(Visit::Done(findings)) => match describe(&findings) {
                     Some(text) if self.told.get(&vmid) == Some(&text) => {}
                     Some(text) => {
@@ -151,7 +172,11 @@ impl Planner {
         let loaded = inspect::loaded(&mut Nftables::open()?)?;
         let recorded = records::recorded();
         let mut running = lxc::running();
-        running.extend(recorded.iter().filter(|vmid| records::running(**vmid).is_some()));
+        running.extend(
+            recorded
+                .iter()
+                .filter(|vmid| records::running(**vmid).is_some()),
+        );
         let mut vmids = due.containers;
         if due.everything {
             vmids.extend(running.iter().chain(&recorded).chain(&loaded));
@@ -172,7 +197,9 @@ impl Planner {
             return Ok(());
         }
         // Everything is due again once the policy has been read.
-        let Some(policy) = self.schedule.policy().cloned() else { return Ok(()) };
+        let Some(policy) = self.schedule.policy().cloned() else {
+            return Ok(());
+        };
         let node = gather::node_with(policy.parse())?;
         if self.schedule.saw_surroundings(&node.around) {
             vmids = running;
@@ -182,7 +209,11 @@ impl Planner {
     }
 
     fn round(&mut self) -> Result<()> {
-        let polled = if self.schedule.take_poll(Instant::now()) { self.poll() } else { Ok(()) };
+        let polled = if self.schedule.take_poll(Instant::now()) {
+            self.poll()
+        } else {
+            Ok(())
+        };
         let due = self.schedule.take_due(Instant::now());
         if due.surroundings || due.everything {
             self.cluster.forget_own_networks();
@@ -192,7 +223,8 @@ impl Planner {
             let outcome = self.work(due);
             // The rules come first, because recording may have to wait for the cluster's lock.
             if is_sweep && let Some(policy) = self.schedule.policy() {
-                self.complaints.about("record the policy's history", policy.record_history());
+                self.complaints
+                    .about("record the policy's history", policy.record_history());
             }
             outcome.inspect_err(|_| self.schedule.sweep_by(Instant::now() + POLL))?;
         }
@@ -209,8 +241,16 @@ pub fn run(cues: &Receiver<Cue>) -> Result<Infallible> {
     };
     loop {
         let outcome = planner.round();
-        planner.complaints.about("follow the policy for now, and the rules stay as they are", outcome);
-        match cues.recv_timeout(planner.schedule.next_wake().saturating_duration_since(Instant::now())) {
+        planner.complaints.about(
+            "follow the policy for now, and the rules stay as they are",
+            outcome,
+        );
+        match cues.recv_timeout(
+            planner
+                .schedule
+                .next_wake()
+                .saturating_duration_since(Instant::now()),
+        ) {
             Ok(first) => {
                 for cue in [first].into_iter().chain(cues.try_iter()) {
                     planner.schedule.cue(cue, Instant::now());

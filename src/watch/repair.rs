@@ -51,8 +51,11 @@ impl Repairer {
     fn mend(&mut self, suspects: &BTreeSet<Vmid>) {
         let outcome = apply::repair(suspects);
         self.failed = outcome.is_err();
-        let switched = outcome.as_ref().map_or_else(unplug::unplug_unconfined, |()| unplug::plug_in_again());
-        self.complaints.about("switch the NICs of containers", switched);
+        let switched = outcome
+            .as_ref()
+            .map_or_else(unplug::unplug_unconfined, |()| unplug::plug_in_again());
+        self.complaints
+            .about("switch the NICs of containers", switched);
         self.complaints.about("put the kernel rules back", outcome);
     }
 
@@ -62,16 +65,26 @@ impl Repairer {
         }
         let moved = &changes.veths | &changes.records;
         for &vmid in &moved {
-            self.complaints
-                .about(&format!("check the NICs of CT {vmid}"), unplug::take_down_unfiltered(vmid));
+            self.complaints.about(
+                &format!("check the NICs of CT {vmid}"),
+                unplug::take_down_unfiltered(vmid),
+            );
         }
-        let suspects = if self.failed { records::recorded() } else { &moved | &changes.rules };
+        let suspects = if self.failed {
+            records::recorded()
+        } else {
+            &moved | &changes.rules
+        };
         if changes.shared_rules || self.failed || !suspects.is_empty() {
             self.mend(&suspects);
         }
-        self.learning.extend(changes.records.iter().map(|&vmid| (vmid, Instant::now())));
+        self.learning
+            .extend(changes.records.iter().map(|&vmid| (vmid, Instant::now())));
         // Rules without a record, as from a saved ruleset, are the planner's to judge.
-        let strays = changes.rules.into_iter().filter(|&vmid| records::readable(vmid).is_none());
+        let strays = changes
+            .rules
+            .into_iter()
+            .filter(|&vmid| records::readable(vmid).is_none());
         let cues = moved.into_iter().chain(strays).map(Cue::Container);
         for cue in cues.chain(changes.surroundings.then_some(Cue::Surroundings)) {
             let _ = self.planner.send(cue);
@@ -81,7 +94,9 @@ impl Repairer {
     /// True once its rules have learned all that they need, or it has stopped.
     fn copy_learned(&mut self, vmid: Vmid) -> Result<bool> {
         let ruleset = RulesetLock::take()?;
-        let Some(record) = records::running(vmid) else { return Ok(true) };
+        let Some(record) = records::running(vmid) else {
+            return Ok(true);
+        };
         // It fails while the rules are missing, which is the repair's to tell.
         let _ = learned::seed_gateways(&mut self.nftables, &record.plan);
         learned::copy_from_kernel(&ruleset, &mut self.nftables, &record.plan)
@@ -98,7 +113,10 @@ impl Repairer {
     }
 
     pub fn run(mut self) -> Result<Infallible> {
-        self.handle(Changes { lost: true, ..Changes::default() });
+        self.handle(Changes {
+            lost: true,
+            ..Changes::default()
+        });
         let [mut swept, mut recopied, mut looked] = [Instant::now(); 3];
         loop {
             let limit = if !self.learning.is_empty() {

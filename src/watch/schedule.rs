@@ -148,7 +148,12 @@ impl<Policy: PartialEq> Schedule<Policy> {
     }
 
     pub fn take_due(&mut self, now: Instant) -> Due {
-        let containers = self.due.iter().filter(|(_, time)| **time <= now).map(|(vmid, _)| *vmid).collect();
+        let containers = self
+            .due
+            .iter()
+            .filter(|(_, time)| **time <= now)
+            .map(|(vmid, _)| *vmid)
+            .collect();
         self.due.retain(|_, time| *time > now);
         let everything = now >= self.next_sweep;
         if everything {
@@ -157,14 +162,22 @@ impl<Policy: PartialEq> Schedule<Policy> {
         Due {
             containers,
             everything,
-            surroundings: self.next_surroundings.take_if(|time| *time <= now).is_some(),
+            surroundings: self
+                .next_surroundings
+                .take_if(|time| *time <= now)
+                .is_some(),
         }
     }
 
     /// For a container that has rules and does not run: whether its own hooks have had their time.
     pub fn may_retire(&mut self, vmid: Vmid, is_starting: bool, now: Instant) -> bool {
         let since = *self.stopped_since.entry(vmid).or_insert(now);
-        now >= since + if is_starting { START_PATIENCE } else { STOP_PATIENCE }
+        now >= since
+            + if is_starting {
+                START_PATIENCE
+            } else {
+                STOP_PATIENCE
+            }
     }
 
     /// For a container that runs, or has no rules.
@@ -212,12 +225,18 @@ mod tests {
         assert_eq!(schedule.next_wake(), now + SETTLE);
         schedule.saw_pmxcfs(BTreeMap::new(), "new", now + SETTLE);
         assert_eq!(
-            (schedule.policy().copied(), schedule.take_due(now + SETTLE).everything),
+            (
+                schedule.policy().copied(),
+                schedule.take_due(now + SETTLE).everything
+            ),
             (Some("old"), false)
         );
         schedule.saw_pmxcfs(BTreeMap::new(), "new", now + 2 * SETTLE);
         assert_eq!(
-            (schedule.policy().copied(), schedule.take_due(now + 2 * SETTLE).everything),
+            (
+                schedule.policy().copied(),
+                schedule.take_due(now + 2 * SETTLE).everything
+            ),
             (Some("new"), true)
         );
     }
@@ -240,7 +259,11 @@ mod tests {
             schedule.cue(Cue::Surroundings, time);
             assert_eq!(schedule.take_due(time), Due::default());
         }
-        let expected = Due { containers: [vmid()].into(), everything: false, surroundings: true };
+        let expected = Due {
+            containers: [vmid()].into(),
+            everything: false,
+            surroundings: true,
+        };
         assert_eq!(schedule.take_due(now + GATHER), expected);
     }
 
@@ -248,11 +271,12 @@ mod tests {
     fn a_subnet_that_comes_back_is_a_change() {
         let (mut schedule, _) = settled();
         let mut with_subnet = home();
-        with_subnet
-            .addresses
-            .push(Address { interface: "vmbr0".into(), network: "203.0.113.65/28".parse().unwrap() });
-        let changes =
-            [&with_subnet, &with_subnet, &home(), &with_subnet].map(|seen| schedule.saw_surroundings(seen));
+        with_subnet.addresses.push(Address {
+            interface: "vmbr0".into(),
+            network: "203.0.113.65/28".parse().unwrap(),
+        });
+        let changes = [&with_subnet, &with_subnet, &home(), &with_subnet]
+            .map(|seen| schedule.saw_surroundings(seen));
         assert_eq!(changes, [true, false, true, true]);
     }
 

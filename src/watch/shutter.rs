@@ -22,7 +22,11 @@ fn close_if_unhooked(shutter: &mut Shutter, nftables: &mut Nftables) -> Result<(
         return Ok(());
     }
     let guarded: Vec<_> = records::recorded().into_iter().collect();
-    if guarded.is_empty() { Ok(()) } else { shutter.close(seen, &guarded) }
+    if guarded.is_empty() {
+        Ok(())
+    } else {
+        shutter.close(seen, &guarded)
+    }
 }
 
 pub fn run() -> Result<Infallible> {
@@ -36,6 +40,9 @@ pub fn run() -> Result<Infallible> {
         let first = close_if_unhooked(&mut shutter, &mut nftables);
         events::drain(&mut changes, |_| ());
         let second = close_if_unhooked(&mut shutter, &mut nftables);
-        complaints.about("stop guarded traffic until the rules are back", first.and(second));
+        complaints.about(
+            "stop guarded traffic until the rules are back",
+            first.and(second),
+        );
     }
 }

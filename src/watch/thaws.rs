@@ -38,7 +38,10 @@ fn look_after(vmid: Vmid, init: Init) -> Result<()> {
     }
     std::thread::sleep(GRACE);
     // Outside the service's sandbox, in which cgroups are read-only.
-    systemd::run_detached(&format!("freeze-{vmid}"), &["internal", "freeze", &vmid.to_string()])
+    systemd::run_detached(
+        &format!("freeze-{vmid}"),
+        &["internal", "freeze", &vmid.to_string()],
+    )
 }
 
 pub fn run() -> Result<Infallible> {

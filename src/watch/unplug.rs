@@ -13,9 +13,15 @@ use crate::node::netlink::route::Rtnetlink;
 use crate::pve::id::Vmid;
 
 fn take_down(vmid: Vmid, which: impl Fn(&Link) -> bool) -> Result<Vec<Link>> {
-    let veths: Vec<_> = veths::of(vmid)?.into_iter().map(|(_, veth)| veth).filter(which).collect();
+    let veths: Vec<_> = veths::of(vmid)?
+        .into_iter()
+        .map(|(_, veth)| veth)
+        .filter(which)
+        .collect();
     let mut links = Rtnetlink::open()?;
-    veths.iter().try_for_each(|veth| links.set_up(veth, false))?;
+    veths
+        .iter()
+        .try_for_each(|veth| links.set_up(veth, false))?;
     Ok(veths)
 }
 
@@ -45,14 +51,19 @@ fn lacks_rules(vmid: Vmid) -> Result<bool> {
 pub fn unplug_unconfined(why: &anyhow::Error) -> Result<()> {
     let mut vmids = Vec::new();
     let mut veths = records::unplugged();
-    for vmid in records::recorded().into_iter().filter(|&vmid| lacks_rules(vmid).unwrap_or(true)) {
+    for vmid in records::recorded()
+        .into_iter()
+        .filter(|&vmid| lacks_rules(vmid).unwrap_or(true))
+    {
         let down = take_down(vmid, |veth| veth.up).unwrap_or_default();
         if !down.is_empty() {
             vmids.push(vmid);
             veths.extend(down.iter().map(|veth| veth.index));
         }
     }
-    let text = format!("its kernel rules cannot be put back, so its NICs are down until they can: {why:#}");
+    let text = format!(
+        "its kernel rules cannot be put back, so its NICs are down until they can: {why:#}"
+    );
     mail::alert("unplugged", &vmids, Kind::Repair, &text);
     records::set_unplugged(&veths)
 }

@@ -24,7 +24,10 @@ impl Default for MemoryBudget {
 }
 
 pub fn too_large() -> Refusal {
-    let why = format!("under an allowlist, a request may have at most {} MiB", MAX_BODY >> 20);
+    let why = format!(
+        "under an allowlist, a request may have at most {} MiB",
+        MAX_BODY >> 20
+    );
     Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, why)
 }
 
@@ -36,7 +39,11 @@ pub struct Buffer {
 
 impl Buffer {
     pub fn new(budget: &MemoryBudget) -> Self {
-        Self { bytes: Vec::new(), budget: budget.clone(), permits: Vec::new() }
+        Self {
+            bytes: Vec::new(),
+            budget: budget.clone(),
+            permits: Vec::new(),
+        }
     }
 
     /// Makes room for more bytes. An exhausted budget gives an error that clients retry, because
@@ -51,7 +58,11 @@ impl Buffer {
             return Ok(());
         }
         let new_capacity = needed.max(2 * capacity).min(MAX_BODY);
-        let permit = self.budget.0.clone().try_acquire_many_owned((new_capacity - capacity) as u32);
+        let permit = self
+            .budget
+            .0
+            .clone()
+            .try_acquire_many_owned((new_capacity - capacity) as u32);
         self.permits.push(permit.map_err(|_| {
             Refusal::new(
                 StatusCode::SERVICE_UNAVAILABLE,
@@ -89,7 +100,10 @@ mod tests {
         let budget = MemoryBudget::default();
         let reserve = |length: usize| {
             let mut buffer = Buffer::new(&budget);
-            buffer.reserve(length as u64).map(|()| buffer.into_bytes()).map_err(|refusal| refusal.status)
+            buffer
+                .reserve(length as u64)
+                .map(|()| buffer.into_bytes())
+                .map_err(|refusal| refusal.status)
         };
         let mut held: Vec<_> = (0..512).filter_map(|_| reserve(1 << 20).ok()).collect();
         assert_eq!(held.len(), 64);

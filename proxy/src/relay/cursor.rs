@@ -36,7 +36,9 @@ impl<'a> RawString<'a> {
 
     /// The text between the quotes, with its escapes unresolved.
     pub fn content(self) -> &'a str {
-        self.0.get(1..self.0.len().saturating_sub(1)).unwrap_or_default()
+        self.0
+            .get(1..self.0.len().saturating_sub(1))
+            .unwrap_or_default()
     }
 }
 
@@ -54,14 +56,19 @@ impl<'a> Cursor<'a> {
     }
 
     fn take(&mut self, length: usize) -> &'a str {
-        let (taken, rest) = self.rest.split_at_checked(length).unwrap_or((self.rest, ""));
+        let (taken, rest) = self
+            .rest
+            .split_at_checked(length)
+            .unwrap_or((self.rest, ""));
         self.rest = rest;
         taken
     }
 
     /// Steps over whitespace and separators, and returns the first byte of the next token.
     fn peek(&mut self) -> Option<u8> {
-        self.rest = self.rest.trim_start_matches([' ', '\t', '\r', '\n', ',', ':']);
+        self.rest = self
+            .rest
+            .trim_start_matches([' ', '\t', '\r', '\n', ',', ':']);
         self.rest.bytes().next()
     }
 
@@ -95,8 +102,18 @@ impl<'a> Cursor<'a> {
     pub fn string(&mut self) -> RawString<'a> {
         self.peek();
         let bytes = self.rest.as_bytes();
-        let is_escaped = |at: usize| bytes[..at].iter().rev().take_while(|b| **b == b'\\').count() % 2 == 1;
-        let end = memchr::memchr_iter(b'"', bytes).skip(1).find(|at| !is_escaped(*at));
+        let is_escaped = |at: usize| {
+            bytes[..at]
+                .iter()
+                .rev()
+                .take_while(|b| **b == b'\\')
+                .count()
+                % 2
+                == 1
+        };
+        let end = memchr::memchr_iter(b'"', bytes)
+            .skip(1)
+            .find(|at| !is_escaped(*at));
         RawString(self.take(end.map_or(bytes.len(), |end| end + 1)))
     }
 

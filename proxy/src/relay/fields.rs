@@ -15,8 +15,13 @@ const MAX_URL: usize = 64 << 10;
 
 /// Returns the hosts, or why the request is refused regardless of the allowlist.
 pub fn named_hosts(provider: Provider, body: &[u8]) -> Result<Hosts, String> {
-    let cursor = Cursor::new(body).ok_or("under an allowlist, the request must be valid JSON in UTF-8")?;
-    let mut scanner = Scanner { provider, cursor, hosts: Hosts::default() };
+    let cursor =
+        Cursor::new(body).ok_or("under an allowlist, the request must be valid JSON in UTF-8")?;
+    let mut scanner = Scanner {
+        provider,
+        cursor,
+        hosts: Hosts::default(),
+    };
     scanner.value("", 0)?;
     Ok(scanner.hosts)
 }
@@ -47,7 +52,9 @@ impl<'a> Scanner<'a> {
     /// Scans the value of `field`, or one element of it.
     fn value(&mut self, field: &str, depth: usize) -> Result<(), String> {
         if depth > MAX_DEPTH {
-            return Err(format!("the request is nested more than {MAX_DEPTH} levels deep"));
+            return Err(format!(
+                "the request is nested more than {MAX_DEPTH} levels deep"
+            ));
         }
         match self.cursor.kind() {
             Kind::Object => self.object(field, depth)?,
@@ -64,7 +71,11 @@ impl<'a> Scanner<'a> {
             // Codex's search opens either an earlier result, by its id, or any URL.
             Kind::String if field == "refid" => {
                 let reference = self.cursor.string();
-                if !reference.content().bytes().all(|b| b.is_ascii_alphanumeric() || b"_-".contains(&b)) {
+                if !reference
+                    .content()
+                    .bytes()
+                    .all(|b| b.is_ascii_alphanumeric() || b"_-".contains(&b))
+                {
                     self.url(reference)?;
                 }
             }
@@ -77,7 +88,9 @@ impl<'a> Scanner<'a> {
         if url.content().is_empty() || url.content().starts_with("data:") {
             return Ok(());
         }
-        let url = url.decode(MAX_URL).ok_or("the request has a URL that is too long or is not valid text")?;
+        let url = url
+            .decode(MAX_URL)
+            .ok_or("the request has a URL that is too long or is not valid text")?;
         if url.starts_with("data:") || self.provider.is_own_file(&url) {
             return Ok(());
         }
@@ -95,7 +108,9 @@ impl<'a> Scanner<'a> {
                 continue;
             }
             // Some parsers fold non-ASCII letters into ASCII ones, or end a name at a NUL.
-            let key = key.decode(MAX_NAME).filter(|key| key.bytes().all(|b| (b' '..=b'~').contains(&b)));
+            let key = key
+                .decode(MAX_NAME)
+                .filter(|key| key.bytes().all(|b| (b' '..=b'~').contains(&b)));
             let key = key.ok_or("the request has a field name that is too long or is not ASCII")?;
             let field = normalize(&key);
             if field == "type" {
@@ -113,16 +128,24 @@ impl<'a> Scanner<'a> {
                 self.value(&field, depth + 1)?;
             }
         }
-        if access.is_enabled { self.allowed_domains(access) } else { Ok(()) }
+        if access.is_enabled {
+            self.allowed_domains(access)
+        } else {
+            Ok(())
+        }
     }
 
     /// Returns whether the `type` at the cursor gives a hosted tool access to the network.
     fn enables_network(&self, parent: &str) -> bool {
         let mut cursor = self.cursor.clone();
-        if !matches!(parent, "tools" | "definition" | "networkpolicy") || cursor.kind() != Kind::String {
+        if !matches!(parent, "tools" | "definition" | "networkpolicy")
+            || cursor.kind() != Kind::String
+        {
             return false;
         }
-        let Some(kind) = cursor.string().decode(MAX_NAME) else { return true };
+        let Some(kind) = cursor.string().decode(MAX_NAME) else {
+            return true;
+        };
         if parent == "networkpolicy" {
             return kind != "disabled";
         }
@@ -134,7 +157,10 @@ impl<'a> Scanner<'a> {
     fn allowed_domains(&mut self, access: NetworkAccess<'a>) -> Result<(), String> {
         const UNRESTRICTED: &str = "the request enables a tool that can fetch any URL; \
                                     remove it, or limit its `allowed_domains` to names from `domains`";
-        let mut list = access.list.filter(|_| access.list_count == 1).ok_or(UNRESTRICTED)?;
+        let mut list = access
+            .list
+            .filter(|_| access.list_count == 1)
+            .ok_or(UNRESTRICTED)?;
         if list.kind() != Kind::Array {
             return Err(UNRESTRICTED.into());
         }
@@ -144,9 +170,14 @@ impl<'a> Scanner<'a> {
             if list.kind() != Kind::String {
                 return Err(UNRESTRICTED.into());
             }
-            self.hosts.add_domain(&list.string().decode(MAX_NAME).ok_or(UNRESTRICTED)?)?;
+            self.hosts
+                .add_domain(&list.string().decode(MAX_NAME).ok_or(UNRESTRICTED)?)?;
             is_empty = false;
         }
-        if is_empty { Err(UNRESTRICTED.into()) } else { Ok(()) }
+        if is_empty {
+            Err(UNRESTRICTED.into())
+        } else {
+            Ok(())
+        }
     }
 }

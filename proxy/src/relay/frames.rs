@@ -77,7 +77,9 @@ impl Header {
     pub fn payload_length(&self) -> u64 {
         match self.extended_length_size() {
             0 => (self.bytes[1] & !MASKED).into(),
-            size => self.bytes[2..2 + size].iter().fold(0, |length, byte| length << 8 | u64::from(*byte)),
+            size => self.bytes[2..2 + size]
+                .iter()
+                .fold(0, |length, byte| length << 8 | u64::from(*byte)),
         }
     }
 
@@ -100,7 +102,12 @@ pub fn unmask(mut frames: &[u8]) -> Option<Vec<u8>> {
         let (header, rest) = Header::split(frames)?;
         let (payload, rest) = rest.split_at_checked(header.payload_length().try_into().ok()?)?;
         let mask: &[u8; 4] = header.as_bytes().last_chunk()?;
-        message.extend(payload.iter().enumerate().map(|(index, byte)| byte ^ mask[index % 4]));
+        message.extend(
+            payload
+                .iter()
+                .enumerate()
+                .map(|(index, byte)| byte ^ mask[index % 4]),
+        );
         frames = rest;
     }
     Some(message)

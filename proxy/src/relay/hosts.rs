@@ -27,16 +27,24 @@ pub fn authority(url: &str) -> Option<(String, u16)> {
         return None;
     }
     let (name, port) = match authority.split_once(':') {
-        Some((name, port)) if port.bytes().all(|b| b.is_ascii_digit()) => (name, port.parse().ok()?),
+        Some((name, port)) if port.bytes().all(|b| b.is_ascii_digit()) => {
+            (name, port.parse().ok()?)
+        }
         Some(_) => return None,
         None => (authority, default_port),
     };
     let name = name.strip_suffix('.').unwrap_or(name);
     let is_label = |label: &str| {
-        !label.is_empty() && label.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_".contains(&b))
+        !label.is_empty()
+            && label
+                .bytes()
+                .all(|b| b.is_ascii_alphanumeric() || b"-_".contains(&b))
     };
     // A numeric last label makes it an IPv4 address, in decimal, octal or hexadecimal.
-    let is_address = name.rsplit('.').next()?.starts_with(|c: char| c.is_ascii_digit());
+    let is_address = name
+        .rsplit('.')
+        .next()?
+        .starts_with(|c: char| c.is_ascii_digit());
     (name.split('.').all(is_label) && !is_address).then(|| (name.to_ascii_lowercase(), port))
 }
 

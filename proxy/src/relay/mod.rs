@@ -44,7 +44,10 @@ pub struct Inspector {
 }
 
 fn too_slow() -> Refusal {
-    let why = format!("the request did not arrive within {} seconds", RECEIVE_TIMEOUT.as_secs());
+    let why = format!(
+        "the request did not arrive within {} seconds",
+        RECEIVE_TIMEOUT.as_secs()
+    );
     Refusal::new(StatusCode::REQUEST_TIMEOUT, why)
 }
 
@@ -65,16 +68,27 @@ impl Inspector {
         buffer.reserve(body.size_hint().lower())?;
         while let Some(frame) = body.frame().await {
             let frame = frame.map_err(|_| Refusal::bad_gateway("the request was cut short"))?;
-            buffer.append(frame.data_ref().ok_or(Refusal::forbidden("a request must not have trailers"))?)?;
+            buffer.append(
+                frame
+                    .data_ref()
+                    .ok_or(Refusal::forbidden("a request must not have trailers"))?,
+            )?;
         }
         Ok(buffer.into_bytes())
     }
 
     async fn check_body(&self, request: &mut Request<Incoming>) -> Result<Bytes, Refusal> {
-        self.provider.check_uri(request.uri()).map_err(Refusal::forbidden)?;
+        self.provider
+            .check_uri(request.uri())
+            .map_err(Refusal::forbidden)?;
         let body = timeout(RECEIVE_TIMEOUT, self.receive(request.body_mut())).await;
         let body = body.map_err(|_| too_slow())??;
-        self.check_hosts(payload::named_hosts(self.provider, request.headers(), &body)?).await?;
+        self.check_hosts(payload::named_hosts(
+            self.provider,
+            request.headers(),
+            &body,
+        )?)
+        .await?;
         Ok(body)
     }
 

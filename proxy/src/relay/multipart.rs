@@ -12,18 +12,27 @@ const MALFORMED: &str = "the form cannot be checked against `domains`; send the 
 const MAX_PART_HEADERS: usize = 4096;
 
 fn is_token(text: &str, punctuation: &[u8]) -> bool {
-    !text.is_empty() && text.bytes().all(|b| b.is_ascii_alphanumeric() || punctuation.contains(&b))
+    !text.is_empty()
+        && text
+            .bytes()
+            .all(|b| b.is_ascii_alphanumeric() || punctuation.contains(&b))
 }
 
 /// Returns the field name in the headers of a part, which starts right after its boundary.
 fn field_name(part: &[u8]) -> Option<&str> {
-    let part = part.get(..MAX_PART_HEADERS).unwrap_or(part).strip_prefix(b"\r\n")?;
+    let part = part
+        .get(..MAX_PART_HEADERS)
+        .unwrap_or(part)
+        .strip_prefix(b"\r\n")?;
     let headers = str::from_utf8(&part[..memmem::find(part, b"\r\n\r\n")?]).ok()?;
     let mut name = None;
     for line in headers.split("\r\n") {
-        let (header, value) = line.split_once(": ").filter(|_| !line.contains(char::is_control))?;
+        let (header, value) = line
+            .split_once(": ")
+            .filter(|_| !line.contains(char::is_control))?;
         match header.to_ascii_lowercase().as_str() {
-            "content-type" | "content-length" if !value.to_ascii_lowercase().contains("multipart") => {}
+            "content-type" | "content-length"
+                if !value.to_ascii_lowercase().contains("multipart") => {}
             "content-disposition" if name.is_none() => {
                 let (own, rest) = value.strip_prefix("form-data; name=\"")?.split_once('"')?;
                 if !rest.is_empty() {
@@ -42,8 +51,14 @@ fn field_name(part: &[u8]) -> Option<&str> {
 
 /// `parameters` is the text after the first `;` of the Content-Type header.
 pub fn check(provider: Provider, parameters: &str, body: &[u8]) -> Result<(), &'static str> {
-    let boundary = parameters.trim().strip_prefix("boundary=").ok_or(MALFORMED)?;
-    let boundary = boundary.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')).unwrap_or(boundary);
+    let boundary = parameters
+        .trim()
+        .strip_prefix("boundary=")
+        .ok_or(MALFORMED)?;
+    let boundary = boundary
+        .strip_prefix('"')
+        .and_then(|rest| rest.strip_suffix('"'))
+        .unwrap_or(boundary);
     let delimiter = format!("--{boundary}");
     if !is_token(boundary, b"_-.+") || !body.starts_with(delimiter.as_bytes()) {
         return Err(MALFORMED);
@@ -58,7 +73,11 @@ pub fn check(provider: Provider, parameters: &str, body: &[u8]) -> Result<(), &'
         let needs_inspection = |field: String| {
             is_url_field(&field) || field == "tools" || provider.forbids("", &field).is_some()
         };
-        if name.split(['[', ']', '.']).map(normalize).any(needs_inspection) {
+        if name
+            .split(['[', ']', '.'])
+            .map(normalize)
+            .any(needs_inspection)
+        {
             return Err(
                 "a URL or tool in a form cannot be checked against `domains`; send the request as JSON",
             );

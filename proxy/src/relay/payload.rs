@@ -25,12 +25,16 @@ fn unsupported(what: &str) -> Refusal {
 fn single(headers: &HeaderMap, name: HeaderName) -> Result<&str, Refusal> {
     let mut values = headers.get_all(&name).into_iter();
     let first = values.next().map_or(Some(""), |value| value.to_str().ok());
-    first.filter(|_| values.next().is_none()).ok_or_else(|| unsupported(&format!("have one {name} header")))
+    first
+        .filter(|_| values.next().is_none())
+        .ok_or_else(|| unsupported(&format!("have one {name} header")))
 }
 
 fn read_limited(decoder: impl Read) -> io::Result<Vec<u8>> {
     let mut decoded = Vec::new();
-    decoder.take(MAX_BODY as u64 + 1).read_to_end(&mut decoded)?;
+    decoder
+        .take(MAX_BODY as u64 + 1)
+        .read_to_end(&mut decoded)?;
     Ok(decoded)
 }
 
@@ -49,7 +53,10 @@ fn decompress<'a>(encoding: &str, body: &'a [u8]) -> Result<Cow<'a, [u8]>, Refus
     match decoded {
         Ok(decoded) if decoded.len() > MAX_BODY => Err(too_large()),
         Ok(decoded) if rest.is_empty() => Ok(decoded.into()),
-        _ => Err(Refusal::new(StatusCode::BAD_REQUEST, "the request body cannot be decompressed")),
+        _ => Err(Refusal::new(
+            StatusCode::BAD_REQUEST,
+            "the request body cannot be decompressed",
+        )),
     }
 }
 
@@ -58,7 +65,12 @@ pub fn named_hosts(provider: Provider, headers: &HeaderMap, body: &[u8]) -> Resu
     if body.is_empty() {
         return Ok(Hosts::default());
     }
-    if !matches!(single(headers, TRANSFER_ENCODING)?.to_ascii_lowercase().as_str(), "" | "chunked") {
+    if !matches!(
+        single(headers, TRANSFER_ENCODING)?
+            .to_ascii_lowercase()
+            .as_str(),
+        "" | "chunked"
+    ) {
         return Err(unsupported("use no transfer encoding other than chunked"));
     }
     let body = decompress(single(headers, CONTENT_ENCODING)?, body)?;
@@ -74,9 +86,14 @@ pub fn named_hosts(provider: Provider, headers: &HeaderMap, body: &[u8]) -> Resu
         "application/x-www-form-urlencoded" => !body.contains(&b'='),
         _ => false,
     };
-    let charset = parameters.trim().to_ascii_lowercase().replace(['"', '-'], "");
+    let charset = parameters
+        .trim()
+        .to_ascii_lowercase()
+        .replace(['"', '-'], "");
     if !is_json || !matches!(charset.as_str(), "" | "charset=utf8") {
-        return Err(unsupported("have the content type application/json, in UTF-8"));
+        return Err(unsupported(
+            "have the content type application/json, in UTF-8",
+        ));
     }
     fields::named_hosts(provider, &body).map_err(Refusal::forbidden)
 }

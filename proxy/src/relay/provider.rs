@@ -9,8 +9,15 @@ use crate::refusal::Refusal;
 
 const GEMINI_FILES: &str = "https://generativelanguage.googleapis.com/v1beta/";
 /// Google's APIs also accept request fields, headers and whole bodies as query parameters.
-const GEMINI_PARAMETERS: [&str; 7] =
-    ["alt", "$alt", "fields", "prettyprint", "pagesize", "pagetoken", "updatemask"];
+const GEMINI_PARAMETERS: [&str; 7] = [
+    "alt",
+    "$alt",
+    "fields",
+    "prettyprint",
+    "pagesize",
+    "pagetoken",
+    "updatemask",
+];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Provider {
@@ -21,7 +28,10 @@ pub enum Provider {
 
 /// Reduces a field name to one spelling, so that `file_uri`, `fileUri` and `FILEURI` are the same.
 pub fn normalize(name: &str) -> String {
-    name.chars().filter(|c| !matches!(c, '_' | '-')).map(|c| c.to_ascii_lowercase()).collect()
+    name.chars()
+        .filter(|c| !matches!(c, '_' | '-'))
+        .map(|c| c.to_ascii_lowercase())
+        .collect()
 }
 
 impl Provider {
@@ -45,9 +55,13 @@ impl Provider {
         match (self, uri.path()) {
             (Self::Anthropic | Self::OpenAi, "/v1/files")
             | (Self::OpenAi, "/v1/audio/transcriptions" | "/v1/audio/translations") => is_multipart,
-            (Self::Anthropic, path) => ["/api/eval/", "/api/event_logging/", "/api/claude_code/metrics"]
-                .iter()
-                .any(|prefix| path.starts_with(prefix)),
+            (Self::Anthropic, path) => [
+                "/api/eval/",
+                "/api/event_logging/",
+                "/api/claude_code/metrics",
+            ]
+            .iter()
+            .any(|prefix| path.starts_with(prefix)),
             (Self::OpenAi | Self::Gemini, _) => false,
         }
     }
@@ -55,16 +69,26 @@ impl Provider {
     pub fn check_uri(self, uri: &Uri) -> Result<(), &'static str> {
         // The id of an upload session is a credential in itself, and anyone can start such a session.
         if self == Self::Gemini && uri.path().starts_with("/upload/") {
-            return Err("an upload could go to another account, so the allowlist does not permit it; \
-                        send the file inline");
+            return Err(
+                "an upload could go to another account, so the allowlist does not permit it; \
+                        send the file inline",
+            );
         }
         let is_harmless = |pair: &str| {
             let name = pair.split('=').next().unwrap_or(pair);
             let name = normalize(&percent_decode_str(name).decode_utf8_lossy());
             name.is_empty() || GEMINI_PARAMETERS.contains(&name.as_str())
         };
-        if self == Self::Gemini && !uri.query().unwrap_or_default().split(['&', ';']).all(is_harmless) {
-            return Err("under an allowlist, the fields of a request must be in its body, not in its query");
+        if self == Self::Gemini
+            && !uri
+                .query()
+                .unwrap_or_default()
+                .split(['&', ';'])
+                .all(is_harmless)
+        {
+            return Err(
+                "under an allowlist, the fields of a request must be in its body, not in its query",
+            );
         }
         Ok(())
     }
@@ -79,8 +103,10 @@ impl Provider {
         match self {
             Self::Anthropic => matches!(
                 (parent, field),
-                ("content", "input" | "citations" | "url" | "tabs" | "statechanges")
-                    | ("tools" | "definition", "inputexamples")
+                (
+                    "content",
+                    "input" | "citations" | "url" | "tabs" | "statechanges"
+                ) | ("tools" | "definition", "inputexamples")
                     | ("system", "citations")
             ),
             Self::OpenAi => matches!(
@@ -116,7 +142,10 @@ impl Provider {
 
     /// Returns whether the URL names a file that was uploaded to the API itself.
     pub fn is_own_file(self, url: &str) -> bool {
-        let id = url.strip_prefix(GEMINI_FILES).unwrap_or(url).strip_prefix("files/");
+        let id = url
+            .strip_prefix(GEMINI_FILES)
+            .unwrap_or(url)
+            .strip_prefix("files/");
         let is_id = |id: &str| {
             let id = id.strip_suffix(":download?alt=media").unwrap_or(id);
             id.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-')
@@ -133,7 +162,9 @@ impl Provider {
             _ => ("invalid_request_error", "INVALID_ARGUMENT"),
         };
         match self {
-            Self::Anthropic => json!({ "type": "error", "error": { "type": kind, "message": message } }),
+            Self::Anthropic => {
+                json!({ "type": "error", "error": { "type": kind, "message": message } })
+            }
             Self::OpenAi => {
                 json!({ "error": { "type": kind, "message": message, "param": null, "code": null } })
             }

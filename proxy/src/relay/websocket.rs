@@ -98,10 +98,21 @@ async fn forward_messages(
     server: &mut (impl AsyncWrite + Unpin),
 ) -> Result<(), Stop> {
     while !guest.fill_buf().await?.is_empty() {
-        let received = timeout(RECEIVE_TIMEOUT, receive_message(guest, server, &inspector.memory)).await;
-        let Some(message) = received.map_err(|_| too_slow())?? else { continue };
-        let hosts = fields::named_hosts(inspector.provider, &frames::unmask(&message).ok_or_else(cut_short)?);
-        inspector.check_hosts(hosts.map_err(Refusal::forbidden)?).await?;
+        let received = timeout(
+            RECEIVE_TIMEOUT,
+            receive_message(guest, server, &inspector.memory),
+        )
+        .await;
+        let Some(message) = received.map_err(|_| too_slow())?? else {
+            continue;
+        };
+        let hosts = fields::named_hosts(
+            inspector.provider,
+            &frames::unmask(&message).ok_or_else(cut_short)?,
+        );
+        inspector
+            .check_hosts(hosts.map_err(Refusal::forbidden)?)
+            .await?;
         server.write_all(&message).await?;
         server.flush().await?;
     }
@@ -122,8 +133,13 @@ async fn forward_replies(
             () = pause.notified(), if !is_inside_message => return Ok(()),
             input = server.fill_buf() => input.map(drop)?,
         }
-        let Some(header) = Header::read(server).await? else { return guest.shutdown().await };
-        let mut frame = AsyncReadExt::chain(header.as_bytes(), (&mut *server).take(header.payload_length()));
+        let Some(header) = Header::read(server).await? else {
+            return guest.shutdown().await;
+        };
+        let mut frame = AsyncReadExt::chain(
+            header.as_bytes(),
+            (&mut *server).take(header.payload_length()),
+        );
         tokio::io::copy(&mut frame, guest).await?;
         if frame.get_ref().1.limit() > 0 {
             return Err(cut_short());
@@ -140,7 +156,11 @@ fn rejection(inspector: &Inspector, refusal: &Refusal) -> Vec<u8> {
     event["type"] = "error".into();
     event["status"] = refusal.status.as_u16().into();
     let event = frames::encode(frames::TEXT, event.to_string().as_bytes());
-    [event, frames::encode(frames::CLOSE, &POLICY_VIOLATION.to_be_bytes())].concat()
+    [
+        event,
+        frames::encode(frames::CLOSE, &POLICY_VIOLATION.to_be_bytes()),
+    ]
+    .concat()
 }
 
 pub async fn relay(
@@ -184,7 +204,9 @@ pub async fn relay(
         to_guest.write_all(&rejection(inspector, &refusal)).await?;
         to_guest.shutdown().await?;
         // Closing a socket that has unread data would reset it, and could destroy the error event.
-        tokio::io::copy(&mut from_guest, &mut tokio::io::sink()).await.map(drop)
+        tokio::io::copy(&mut from_guest, &mut tokio::io::sink())
+            .await
+            .map(drop)
     };
     timeout(DRAIN_TIMEOUT, close).await?
 }

@@ -21,7 +21,10 @@ fn a_late_hello_gets_the_secret() {
         let guest = proxy.connect(443).await;
         let mut early = proxy.accept().await;
         let (mut guest, mut server) = proxy.handshake(guest, false).await;
-        guest.write_all(format!("GET / HTTP/1.1\r\nHost: {API}\r\n\r\n").as_bytes()).await.unwrap();
+        guest
+            .write_all(format!("GET / HTTP/1.1\r\nHost: {API}\r\n\r\n").as_bytes())
+            .await
+            .unwrap();
         assert!(read_through(&mut server, "\r\n\r\n").await.contains(KEY));
         assert!(early.read_u8().await.is_err());
     });
@@ -40,7 +43,12 @@ fn a_hello_that_trickles_in_is_terminated() {
         guest.write_all(&hello[40..]).await.unwrap();
         // The server gets the proxy's own ClientHello, which has other random bytes.
         let mut received = [0; 43];
-        proxy.accept().await.read_exact(&mut received).await.unwrap();
+        proxy
+            .accept()
+            .await
+            .read_exact(&mut received)
+            .await
+            .unwrap();
         assert!(received[0] == hello[0] && received[11..] != hello[11..43]);
     });
 }
@@ -50,7 +58,10 @@ fn an_unfinished_hello_ends_in_a_reset() {
     run(async {
         let mut proxy = Proxy::start(false).await;
         let mut guest = proxy.connect(443).await;
-        guest.write_all(&probe_hello(API).unwrap()[..40]).await.unwrap();
+        guest
+            .write_all(&probe_hello(API).unwrap()[..40])
+            .await
+            .unwrap();
         tokio::time::pause();
         assert_eq!(ending(&mut guest).await, RESET);
     });
@@ -63,7 +74,11 @@ fn either_side_may_speak_first_and_late_in_another_protocol() {
             let mut proxy = Proxy::start(false).await;
             let guest = proxy.connect(443).await;
             let server = proxy.accept().await;
-            let (mut first, mut second) = if server_speaks { (server, guest) } else { (guest, server) };
+            let (mut first, mut second) = if server_speaks {
+                (server, guest)
+            } else {
+                (guest, server)
+            };
             first.write_all(b"a\n").await.unwrap();
             assert_eq!(read_through(&mut second, "\n").await, "a\n");
             second.write_all(b"b\n").await.unwrap();
@@ -76,10 +91,16 @@ fn either_side_may_speak_first_and_late_in_another_protocol() {
 /// Port 443 is passed through, and port 80 is parsed as HTTP.
 async fn download(proxy: &mut Proxy, port: u16) -> (TcpStream, TcpStream) {
     let mut guest = proxy.connect(port).await;
-    guest.write_all(b"GET / HTTP/1.0\r\nHost: a.example\r\n\r\n").await.unwrap();
+    guest
+        .write_all(b"GET / HTTP/1.0\r\nHost: a.example\r\n\r\n")
+        .await
+        .unwrap();
     let mut server = proxy.accept().await;
     read_through(&mut server, "\r\n\r\n").await;
-    server.write_all(b"HTTP/1.0 200 OK\r\n\r\nhalf").await.unwrap();
+    server
+        .write_all(b"HTTP/1.0 200 OK\r\n\r\nhalf")
+        .await
+        .unwrap();
     read_through(&mut guest, "half").await;
     (guest, server)
 }
@@ -114,7 +135,11 @@ fn a_revocation_or_a_stop_resets_both_sides() {
             } else {
                 proxy.connections.abort_all();
             }
-            assert_eq!([ending(&mut guest).await, ending(&mut server).await], [RESET; 2], "{port}");
+            assert_eq!(
+                [ending(&mut guest).await, ending(&mut server).await],
+                [RESET; 2],
+                "{port}"
+            );
         });
     }
 }
@@ -122,7 +147,11 @@ fn a_revocation_or_a_stop_resets_both_sides() {
 /// The version and the extra headers of a request, and the start of its response.
 const EXCHANGES: [(&str, &str, &str); 3] = [
     ("1.0", "", "HTTP/1.0 200 OK\r\n\r\nhalf"),
-    ("1.1", "", "HTTP/1.1 200 OK\r\nConnection: close\r\n\r\nhalf"),
+    (
+        "1.1",
+        "",
+        "HTTP/1.1 200 OK\r\nConnection: close\r\n\r\nhalf",
+    ),
     (
         "1.1",
         "Connection: Upgrade\r\nUpgrade: websocket\r\n",
@@ -130,7 +159,10 @@ const EXCHANGES: [(&str, &str, &str); 3] = [
     ),
 ];
 
-async fn tls_download(proxy: &mut Proxy, (version, headers, response): (&str, &str, &str)) -> TlsPair {
+async fn tls_download(
+    proxy: &mut Proxy,
+    (version, headers, response): (&str, &str, &str),
+) -> TlsPair {
     let (mut guest, mut server) = proxy.connect_tls(false).await;
     guest
         .write_all(format!("GET / HTTP/{version}\r\nHost: {API}\r\n{headers}\r\n").as_bytes())
@@ -157,7 +189,11 @@ fn a_terminated_connection_ends_as_its_peer_ended_it() {
                 // Many servers close without a close_notify, and the client decides whether it accepts that.
                 let (mut guest, server) = tls_download(&mut proxy, exchange).await;
                 drop(server);
-                assert_eq!(ending(&mut guest).await, Some(UnexpectedEof), "{exchange:?}");
+                assert_eq!(
+                    ending(&mut guest).await,
+                    Some(UnexpectedEof),
+                    "{exchange:?}"
+                );
                 let (mut guest, mut server) = tls_download(&mut proxy, exchange).await;
                 server.shutdown().await.unwrap();
                 assert_eq!(ending(&mut guest).await, None, "{exchange:?}");
@@ -170,7 +206,11 @@ fn a_terminated_connection_ends_as_its_peer_ended_it() {
 fn an_idle_connection_is_closed_cleanly_at_the_server() {
     run(async {
         let mut proxy = Proxy::start(false).await;
-        let complete = ("1.1", "", "HTTP/1.1 200 OK\r\nContent-Length: 4\r\n\r\nhalf");
+        let complete = (
+            "1.1",
+            "",
+            "HTTP/1.1 200 OK\r\nContent-Length: 4\r\n\r\nhalf",
+        );
         let (guest, mut server) = tls_download(&mut proxy, complete).await;
         drop(guest);
         assert_eq!(ending(&mut server).await, None);
@@ -184,7 +224,9 @@ fn a_broken_http_2_response_is_an_error() {
         run(async {
             let mut proxy = Proxy::start(false).await;
             let (guest, server) = proxy.connect_tls(true).await;
-            let request = Request::get(format!("https://{API}/")).body(Stream::new("", None)).unwrap();
+            let request = Request::get(format!("https://{API}/"))
+                .body(Stream::new("", None))
+                .unwrap();
             let response = tokio::spawn(send_http_2(guest, request));
             let mut server = h2::server::handshake(server).await.unwrap();
             let (_, mut respond) = server.accept().await.unwrap().unwrap();
@@ -192,7 +234,10 @@ fn a_broken_http_2_response_is_an_error() {
             stream.send_data("half".into(), false).unwrap();
             let driver = tokio::spawn(async move { while server.accept().await.is_some() {} });
             let mut body = response.await.unwrap().into_body();
-            assert_eq!(body.frame().await.unwrap().unwrap().into_data().unwrap(), "half");
+            assert_eq!(
+                body.frame().await.unwrap().unwrap().into_data().unwrap(),
+                "half"
+            );
             match reason {
                 Some(reason) => stream.send_reset(reason),
                 None => driver.abort(),
@@ -221,23 +266,37 @@ fn a_broken_http_2_upload_is_an_error() {
                 Some(reason) => stream.send_reset(reason),
                 None => driver.abort(),
             }
-            assert!(matches!(request.body_mut().data().await, Some(Err(_))), "{reason:?}");
+            assert!(
+                matches!(request.body_mut().data().await, Some(Err(_))),
+                "{reason:?}"
+            );
         });
     }
 }
 
 #[test]
 fn the_guests_connection_header_never_reaches_the_server() {
-    for (method, upgrade, expected) in
-        [("GET", "websocket", Some("connection: upgrade")), ("GET", "h2c", None), ("POST", "websocket", None)]
-    {
+    for (method, upgrade, expected) in [
+        ("GET", "websocket", Some("connection: upgrade")),
+        ("GET", "h2c", None),
+        ("POST", "websocket", None),
+    ] {
         run(async {
             let mut proxy = Proxy::start(false).await;
             let (mut guest, mut server) = proxy.connect_tls(false).await;
-            let headers = format!("Host: {API}\r\nConnection: Upgrade, Authorization\r\nUpgrade: {upgrade}");
-            guest.write_all(format!("{method} / HTTP/1.1\r\n{headers}\r\n\r\n").as_bytes()).await.unwrap();
+            let headers =
+                format!("Host: {API}\r\nConnection: Upgrade, Authorization\r\nUpgrade: {upgrade}");
+            guest
+                .write_all(format!("{method} / HTTP/1.1\r\n{headers}\r\n\r\n").as_bytes())
+                .await
+                .unwrap();
             let received = read_through(&mut server, "\r\n\r\n").await.to_lowercase();
-            assert_eq!(received.lines().find(|line| line.starts_with("connection:")), expected);
+            assert_eq!(
+                received
+                    .lines()
+                    .find(|line| line.starts_with("connection:")),
+                expected
+            );
             assert_eq!(received.contains("upgrade:"), expected.is_some());
         });
     }

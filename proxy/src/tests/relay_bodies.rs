@@ -11,13 +11,21 @@ use crate::relay::{fields, hosts, payload};
 
 /// Returns the hosts separated by spaces, or "refused".
 fn outcome(provider: Provider, json: &str) -> String {
-    assert!(serde_json::from_str::<serde::de::IgnoredAny>(json).is_ok(), "{json}");
-    fields::named_hosts(provider, json.as_bytes()).map_or("refused".into(), |it| it.into_entries().join(" "))
+    assert!(
+        serde_json::from_str::<serde::de::IgnoredAny>(json).is_ok(),
+        "{json}"
+    );
+    fields::named_hosts(provider, json.as_bytes())
+        .map_or("refused".into(), |it| it.into_entries().join(" "))
 }
 
 fn assert_outcomes(expected: &str, cases: &[(Provider, &str)]) {
     for (provider, json) in cases {
-        assert_eq!(outcome(*provider, &json.replace("URL", r#""https://a.example/x""#)), expected, "{json}");
+        assert_eq!(
+            outcome(*provider, &json.replace("URL", r#""https://a.example/x""#)),
+            expected,
+            "{json}"
+        );
     }
 }
 
@@ -99,8 +107,14 @@ fn tools_that_fetch_any_url_are_refused() {
 
 #[test]
 fn a_url_must_have_one_reading() {
-    assert_eq!(hosts::authority("HTTP://A.Example./@b"), Some(("a.example".into(), 80)));
-    assert_eq!(hosts::authority("https://a.example:8443?b"), Some(("a.example".into(), 8443)));
+    assert_eq!(
+        hosts::authority("HTTP://A.Example./@b"),
+        Some(("a.example".into(), 80))
+    );
+    assert_eq!(
+        hosts::authority("https://a.example:8443?b"),
+        Some(("a.example".into(), 8443))
+    );
     for url in [
         "https://a.example@b.example/",
         "https://a.example:443@b.example/",
@@ -128,17 +142,26 @@ fn a_url_must_have_one_reading() {
 fn only_structural_nesting_and_the_number_of_hosts_are_limited() {
     let nested = format!("{}{}", "[".repeat(100_000), "]".repeat(100_000));
     assert_eq!(outcome(OpenAi, &nested), "refused");
-    assert_eq!(outcome(OpenAi, &format!(r#"{{"parameters":{nested}}}"#)), "");
+    assert_eq!(
+        outcome(OpenAi, &format!(r#"{{"parameters":{nested}}}"#)),
+        ""
+    );
     let urls: Vec<_> = (0..129).map(|n| format!("https://a{n}.example")).collect();
-    assert_eq!(outcome(Gemini, &serde_json::json!({ "uris": urls }).to_string()), "refused");
+    assert_eq!(
+        outcome(Gemini, &serde_json::json!({ "uris": urls }).to_string()),
+        "refused"
+    );
 }
 
 /// Returns the number of hosts, or the status of the refusal.
 fn inspect(encoding: &str, content_type: &str, body: &[u8]) -> Result<usize, u16> {
     let headers = [(CONTENT_ENCODING, encoding), (CONTENT_TYPE, content_type)];
-    let headers: HeaderMap =
-        headers.into_iter().map(|(name, value)| (name, value.parse().unwrap())).collect();
-    let hosts = payload::named_hosts(OpenAi, &headers, body).map_err(|refusal| refusal.status.as_u16())?;
+    let headers: HeaderMap = headers
+        .into_iter()
+        .map(|(name, value)| (name, value.parse().unwrap()))
+        .collect();
+    let hosts =
+        payload::named_hosts(OpenAi, &headers, body).map_err(|refusal| refusal.status.as_u16())?;
     Ok(hosts.into_entries().len())
 }
 
@@ -163,16 +186,26 @@ fn a_body_is_decoded_completely_or_refused() {
         ("gzip, gzip", gzip(&gzip(JSON)), Err(415)),
         ("", gzip(JSON), Err(403)),
         ("", b"{'image_url':NaN}".into(), Err(403)),
-        ("", JSON.iter().flat_map(|byte| [*byte, 0]).collect(), Err(403)),
+        (
+            "",
+            JSON.iter().flat_map(|byte| [*byte, 0]).collect(),
+            Err(403),
+        ),
     ] {
-        assert_eq!(inspect(encoding, "application/json", &body), expected, "{encoding} {expected:?}");
+        assert_eq!(
+            inspect(encoding, "application/json", &body),
+            expected,
+            "{encoding} {expected:?}"
+        );
     }
 }
 
 #[test]
 fn a_content_type_cannot_hide_a_field() {
     let form = |disposition: &str| {
-        format!("--b\r\nContent-Disposition: form-data; {disposition}\r\n\r\nhttps://a.example\r\n--b--\r\n")
+        format!(
+            "--b\r\nContent-Disposition: form-data; {disposition}\r\n\r\nhttps://a.example\r\n--b--\r\n"
+        )
     };
     let multipart = "multipart/form-data; boundary=b";
     for (content_type, body, expected) in [
@@ -183,20 +216,38 @@ fn a_content_type_cannot_hide_a_field() {
         ("application/x-www-form-urlencoded", b"{}".to_vec(), Ok(0)),
         (multipart, JSON.into(), Err(403)),
         (multipart, form(r#"name="prompt""#).into(), Ok(0)),
-        (multipart, form(r#"name="image[]"; filename="url.png""#).into(), Ok(0)),
-        (multipart, form(r#"name="images[][image_url]""#).into(), Err(403)),
+        (
+            multipart,
+            form(r#"name="image[]"; filename="url.png""#).into(),
+            Ok(0),
+        ),
+        (
+            multipart,
+            form(r#"name="images[][image_url]""#).into(),
+            Err(403),
+        ),
         (multipart, form(r#"name="tools[0][type]""#).into(), Err(403)),
         (multipart, form(r#"name="connector_id""#).into(), Err(403)),
-        (multipart, form(r#"name="a"; name="image_url""#).into(), Err(403)),
+        (
+            multipart,
+            form(r#"name="a"; name="image_url""#).into(),
+            Err(403),
+        ),
         (multipart, form("name*=utf-8''image_ur%6c").into(), Err(403)),
     ] {
-        assert_eq!(inspect("", content_type, &body), expected, "{}", String::from_utf8_lossy(&body));
+        assert_eq!(
+            inspect("", content_type, &body),
+            expected,
+            "{}",
+            String::from_utf8_lossy(&body)
+        );
     }
 }
 
 #[test]
 fn geminis_query_cannot_carry_fields() {
-    let check = |query: &str| Gemini.check_uri(&format!("/v1beta/models/m:x?{query}").parse().unwrap());
+    let check =
+        |query: &str| Gemini.check_uri(&format!("/v1beta/models/m:x?{query}").parse().unwrap());
     assert!(check("alt=sse&%24alt=json").is_ok());
     assert!(check("alt=sse&contents.parts.fileData.fileUri=a").is_err());
 }
@@ -205,5 +256,10 @@ fn geminis_query_cannot_carry_fields() {
 fn geminis_upload_sessions_are_refused() {
     let uri = "/upload/v1beta/files?upload_id=a".parse().unwrap();
     assert!(!Gemini.is_exempt(&uri, &HeaderMap::new()));
-    assert!(Gemini.check_uri(&uri).unwrap_err().contains("another account"));
+    assert!(
+        Gemini
+            .check_uri(&uri)
+            .unwrap_err()
+            .contains("another account")
+    );
 }

@@ -26,19 +26,42 @@ use crate::pve::id::Vmid;
 fn origin_of(source: &Container) -> Result<Origin> {
     let vmid = source.vmid;
     if source.is_template() {
-        return Ok(Origin { vmid, snapshot: None, state: source.config.current.clone() });
+        return Ok(Origin {
+            vmid,
+            snapshot: None,
+            state: source.config.current.clone(),
+        });
     }
-    let Some(base) = source.config.snapshots.get(BASE).filter(|base| is_complete(base)) else {
-        bail!("CT {vmid} has no base snapshot to copy; to take one: agentguard snapshot {vmid} --base");
+    let Some(base) = source
+        .config
+        .snapshots
+        .get(BASE)
+        .filter(|base| is_complete(base))
+    else {
+        bail!(
+            "CT {vmid} has no base snapshot to copy; to take one: agentguard snapshot {vmid} --base"
+        );
     };
-    Ok(Origin { vmid, snapshot: Some(BASE.into()), state: base.clone() })
+    Ok(Origin {
+        vmid,
+        snapshot: Some(BASE.into()),
+        state: base.clone(),
+    })
 }
 
 /// Fails now if the copy could not be made, or not start.
-fn require_copyable(node: &Node, source: &Container, origin: &Origin, options: &CopyOptions) -> Result<()> {
+fn require_copyable(
+    node: &Node,
+    source: &Container,
+    origin: &Origin,
+    options: &CopyOptions,
+) -> Result<()> {
     let vmid = source.vmid;
     require_changeable(source)?;
-    ensure!(!source.is_quarantined, "CT {vmid} is quarantined; first run: agentguard release {vmid}");
+    ensure!(
+        !source.is_quarantined,
+        "CT {vmid} is quarantined; first run: agentguard release {vmid}"
+    );
     let mut findings = Assessment::of_network(node, source, &origin.state).findings;
     findings.retain(spoils_plan);
     ensure!(
@@ -53,17 +76,35 @@ fn require_copyable(node: &Node, source: &Container, origin: &Origin, options: &
 
 fn require_room_for(node: &Node, origin: &Origin) -> Result<()> {
     for disk in disks(&origin.state) {
-        require_room(&node.storages, disk.storage, disk.size, "a full copy", "make room on the storage")?;
+        require_room(
+            &node.storages,
+            disk.storage,
+            disk.size,
+            "a full copy",
+            "make room on the storage",
+        )?;
     }
     Ok(())
 }
 
 /// The template that holds the source's present base. None in a dry run, if there is none yet.
-fn template_for(steps: &mut Steps, node: &Node, source: &Container, base: &Origin) -> Result<Option<Origin>> {
+fn template_for(
+    steps: &mut Steps,
+    node: &Node,
+    source: &Container,
+    base: &Origin,
+) -> Result<Option<Origin>> {
     let wanted = base_of(source);
-    let as_origin =
-        |vmid| anyhow::Ok(Origin { vmid, snapshot: None, state: pmxcfs::container(vmid)?.current });
-    for record in copies::all().iter().filter(|it| it.source == source.vmid && it.template_of == Some(wanted))
+    let as_origin = |vmid| {
+        anyhow::Ok(Origin {
+            vmid,
+            snapshot: None,
+            state: pmxcfs::container(vmid)?.current,
+        })
+    };
+    for record in copies::all()
+        .iter()
+        .filter(|it| it.source == source.vmid && it.template_of == Some(wanted))
     {
         if let Ok(template) = as_origin(record.vmid)
             && record.is_about(&template.state)
@@ -73,15 +114,23 @@ fn template_for(steps: &mut Steps, node: &Node, source: &Container, base: &Origi
     }
     remove_old_templates(steps)?;
     require_room_for(node, base)?;
-    let options = CopyOptions { purpose: Purpose::Template, ..CopyOptions::default() };
-    let Some(mut copy) = make(steps, source, base, true, &options)? else { return Ok(None) };
+    let options = CopyOptions {
+        purpose: Purpose::Template,
+        ..CopyOptions::default()
+    };
+    let Some(mut copy) = make(steps, source, base, true, &options)? else {
+        return Ok(None);
+    };
     let vmid = copy.claim.vmid;
     let convert = || {
         copy.claim.pct("template", &[])?;
         copy.record.template_of = Some(wanted);
         copy.claim.save(&copy.record)
     };
-    match steps.run_bare(format!("make CT {vmid} the template for linked copies"), convert) {
+    match steps.run_bare(
+        format!("make CT {vmid} the template for linked copies"),
+        convert,
+    ) {
         Ok(_) => as_origin(vmid).map(Some),
         Err(error) => Err(copy.give_up(steps, &error)),
     }
@@ -97,15 +146,19 @@ pub fn copy_of(steps: &mut Steps, vmid: Vmid, options: &CopyOptions) -> Result<O
     let base = origin_of(&source)?;
     require_copyable(&node, &source, &base, options)?;
     if options.addresses.is_none() && static_addresses(&base.state).next().is_some() {
-        let message =
-            format!("CT {vmid} has a static address, so the copy uses DHCP; --ip gives it one of its own");
+        let message = format!(
+            "CT {vmid} has a static address, so the copy uses DHCP; --ip gives it one of its own"
+        );
         steps.findings.push(Finding::note(Id::CopyAddress, message));
     }
     if let Some(key) = changed_since(&base.state, &source.config.current) {
-        let message =
-            format!("CT {vmid} has another `{key}` than its base, and the copy gets that of the base");
+        let message = format!(
+            "CT {vmid} has another `{key}` than its base, and the copy gets that of the base"
+        );
         let fix = format!("agentguard snapshot {vmid} --base");
-        steps.findings.push(Finding::warn(Id::OldBase, message).key(key).fix(fix));
+        steps
+            .findings
+            .push(Finding::warn(Id::OldBase, message).key(key).fix(fix));
     }
     let method = method(&base.state, &node.storages);
     if method != Method::Full {
@@ -119,7 +172,8 @@ pub fn copy_of(steps: &mut Steps, vmid: Vmid, options: &CopyOptions) -> Result<O
         }
         Method::Full => {
             require_room_for(&node, &base)?;
-            let message = "its storage cannot link a copy to a snapshot, so all of its data is copied";
+            let message =
+                "its storage cannot link a copy to a snapshot, so all of its data is copied";
             steps.findings.push(Finding::note(Id::FullCopy, message));
             make(steps, &source, &base, true, options)
         }
@@ -133,9 +187,16 @@ pub fn clone(steps: &mut Steps, source: Vmid, options: &CopyOptions) -> Result<S
     let vmid = copy.claim.vmid;
     copy.claim.forget()?;
     let config = pmxcfs::container(vmid)?;
-    let hostname = config.current.get("hostname").context("the copy has no hostname")?;
+    let hostname = config
+        .current
+        .get("hostname")
+        .context("the copy has no hostname")?;
     steps.set_field("hostname", hostname);
-    let what = if gather::container(source)?.is_template() { "the template" } else { "the base of" };
+    let what = if gather::container(source)?.is_template() {
+        "the template"
+    } else {
+        "the base of"
+    };
     Ok(format!(
         "CT {vmid} ({hostname}) is a guarded copy of {what} CT {source}; to start it: pct start {vmid}"
     ))

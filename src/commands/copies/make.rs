@@ -70,7 +70,10 @@ pub struct Copy {
 }
 
 fn lock_addresses() -> Result<Lock> {
-    let lock = Lock::take(&private_dir(RUN)?.join("addresses.lock"), Duration::from_secs(300))?;
+    let lock = Lock::take(
+        &private_dir(RUN)?.join("addresses.lock"),
+        Duration::from_secs(300),
+    )?;
     lock.context("another agentguard is still choosing an address")
 }
 
@@ -78,16 +81,25 @@ fn lock_addresses() -> Result<Lock> {
 fn reserve_identity(node: &Node, claim: &Claim, record: &mut CopyRecord) -> Result<CopyIdentity> {
     let _turn = lock_addresses()?;
     // The records come first: one is removed only after its container has the addresses.
-    let reserved = crate::node::copies::all().into_iter().filter_map(|record| record.slot).collect();
+    let reserved = crate::node::copies::all()
+        .into_iter()
+        .filter_map(|record| record.slot)
+        .collect();
     let configs = gather::all_configs()?;
     let sections = configs.iter().flat_map(|(_, config)| {
-        [&config.current, &config.pending].into_iter().chain(config.snapshots.values())
+        [&config.current, &config.pending]
+            .into_iter()
+            .chain(config.snapshots.values())
     });
     let taken = sections.flat_map(Nic::all_in).map(|nic| nic.mac).collect();
     let seed = format!("{} {}", node.name, files::read_text("/etc/machine-id")?);
-    let identity =
-        CopyIdentity::first_free(&seed, &files::read_text("/etc/pve/datacenter.cfg")?, &reserved, &taken)
-            .context("no MAC address is free; check `mac_prefix` in /etc/pve/datacenter.cfg")?;
+    let identity = CopyIdentity::first_free(
+        &seed,
+        &files::read_text("/etc/pve/datacenter.cfg")?,
+        &reserved,
+        &taken,
+    )
+    .context("no MAC address is free; check `mac_prefix` in /etc/pve/datacenter.cfg")?;
     record.slot = Some(identity.slot);
     claim.save(record)?;
     Ok(identity)
@@ -98,10 +110,16 @@ impl Copy {
     fn give_policy(&mut self, steps: &mut Steps, source: Vmid, purpose: Purpose) -> Result<()> {
         let policy = policy_store::policy();
         let own = Identity::of(&gather::container(source)?, &policy).section();
-        let mut changes: Vec<_> =
-            own.filter(|vmid| policy.has_section(*vmid)).map(SectionChange::CopyFrom).into_iter().collect();
+        let mut changes: Vec<_> = own
+            .filter(|vmid| policy.has_section(*vmid))
+            .map(SectionChange::CopyFrom)
+            .into_iter()
+            .collect();
         if purpose == Purpose::Run {
-            changes.push(SectionChange::Keys(vec![KeyChange::Value("snapshots", "off".into())]));
+            changes.push(SectionChange::Keys(vec![KeyChange::Value(
+                "snapshots",
+                "off".into(),
+            )]));
         }
         let locked = Locked::take(self.claim.vmid)?;
         for change in changes {
@@ -120,42 +138,84 @@ impl Copy {
         Ok(())
     }
 
-    fn clone_volumes(&self, source: &Container, is_full: bool, options: &CopyOptions) -> Result<()> {
+    fn clone_volumes(
+        &self,
+        source: &Container,
+        is_full: bool,
+        options: &CopyOptions,
+    ) -> Result<()> {
         let vmid = self.claim.vmid;
         let (suffix, text) = match options.purpose {
             Purpose::Sandbox => (vmid.to_string(), "A copy of"),
-            Purpose::Run => (format!("run-{vmid}"), "Made by `agentguard run`, as a copy of"),
-            Purpose::Template => {
-                ("base".into(), "agentguard links copies to this template. It holds the base of")
-            }
+            Purpose::Run => (
+                format!("run-{vmid}"),
+                "Made by `agentguard run`, as a copy of",
+            ),
+            Purpose::Template => (
+                "base".into(),
+                "agentguard links copies to this template. It holds the base of",
+            ),
         };
-        let hostname = options.hostname.clone().unwrap_or(copies::hostname(&source.config.current, &suffix));
+        let hostname = options
+            .hostname
+            .clone()
+            .unwrap_or(copies::hostname(&source.config.current, &suffix));
         let arguments = [
             option("full", u8::from(is_full)),
             option("hostname", hostname),
-            option("description", self.record.notes(&format!("{text} CT {}.", source.vmid))),
+            option(
+                "description",
+                self.record.notes(&format!("{text} CT {}.", source.vmid)),
+            ),
         ];
-        let Origin { vmid: from, snapshot, state } = &self.origin;
+        let Origin {
+            vmid: from,
+            snapshot,
+            state,
+        } = &self.origin;
         // Proxmox assigns the addresses in the alphabetical order of the keys.
-        let mut nics: Vec<_> =
-            state.numbered("net").filter_map(|entry| Some((entry, Nic::parse(entry).ok()?))).collect();
+        let mut nics: Vec<_> = state
+            .numbered("net")
+            .filter_map(|entry| Some((entry, Nic::parse(entry).ok()?)))
+            .collect();
         nics.sort_by_key(|(entry, _)| &entry.key);
-        let macs: Vec<_> = nics.iter().filter_map(|(_, nic)| self.identity.mac(nic.index)).collect();
-        let name_of = |entry: &Entry| Some(properties(&entry.value, None).ok()?.get("name")?.to_string());
-        let interfaces =
-            nics.iter().filter_map(|(entry, nic)| Some((name_of(entry)?, self.identity.mac(nic.index)?)));
+        let macs: Vec<_> = nics
+            .iter()
+            .filter_map(|(_, nic)| self.identity.mac(nic.index))
+            .collect();
+        let name_of = |entry: &Entry| {
+            Some(
+                properties(&entry.value, None)
+                    .ok()?
+                    .get("name")?
+                    .to_string(),
+            )
+        };
+        let interfaces = nics
+            .iter()
+            .filter_map(|(entry, nic)| Some((name_of(entry)?, self.identity.mac(nic.index)?)));
 
         let host_keys = run::background(move || ask::new_host_keys(vmid))?;
-        let new =
-            NewCopy { source: *from, snapshot: snapshot.as_deref(), vmid, macs: &macs, options: &arguments };
+        let new = NewCopy {
+            source: *from,
+            snapshot: snapshot.as_deref(),
+            vmid,
+            macs: &macs,
+            options: &arguments,
+        };
         let view = View::of_new_copy(&new, state, self.claim.transcript()?)?;
         ask::freshen(
             &view.tree,
-            &NewIdentity { host_keys: host_keys.recv()??, interfaces: interfaces.collect() },
+            &NewIdentity {
+                host_keys: host_keys.recv()??,
+                interfaces: interfaces.collect(),
+            },
         )?;
         view.close()?;
         // A template's firewall file is as old as the template.
-        pmxcfs::edit(&firewall_file(vmid), &format!("firewall-vm-{vmid}"), |_| Ok(source.firewall.clone()))?;
+        pmxcfs::edit(&firewall_file(vmid), &format!("firewall-vm-{vmid}"), |_| {
+            Ok(source.firewall.clone())
+        })?;
         // An earlier container with this VMID and no id may have left this.
         quarantine_flag::clear(vmid, &[])
     }
@@ -167,16 +227,29 @@ impl Copy {
             _turn = Some(lock_addresses()?);
             taken.extend(node.around.own_ipv4());
             taken.extend(
-                gather::all_configs()?.iter().flat_map(|(_, config)| static_addresses(&config.current)),
+                gather::all_configs()?
+                    .iter()
+                    .flat_map(|(_, config)| static_addresses(&config.current)),
             );
         }
         let config = pmxcfs::container(self.claim.vmid)?;
-        let changes = copies::settings(&config.current, |nic| self.identity.mac(nic), addresses, &taken)
-            .map_err(|problem| anyhow!(problem))?;
+        let changes = copies::settings(
+            &config.current,
+            |nic| self.identity.mac(nic),
+            addresses,
+            &taken,
+        )
+        .map_err(|problem| anyhow!(problem))?;
         if changes.is_empty() {
             return Ok(());
         }
-        self.claim.pct("set", &set_options(&changes).iter().map(String::as_str).collect::<Vec<_>>())
+        self.claim.pct(
+            "set",
+            &set_options(&changes)
+                .iter()
+                .map(String::as_str)
+                .collect::<Vec<_>>(),
+        )
     }
 
     /// Removes the copy after a failure, and says so in the error.
@@ -186,7 +259,9 @@ impl Copy {
             Ok(None) => anyhow!("{error:#}"),
             Ok(Some(why)) => anyhow!("{error:#}; the copy, CT {vmid}, is kept: {why}"),
             Err(cause) => {
-                anyhow!("{error:#}; the service will remove CT {vmid}, since that failed too: {cause:#}")
+                anyhow!(
+                    "{error:#}; the service will remove CT {vmid}, since that failed too: {cause:#}"
+                )
             }
         }
     }
@@ -212,11 +287,16 @@ fn make_once(
     if steps.dry_run {
         return steps.run(what, || Ok(())).map(|_| None);
     }
-    let claim =
-        Claim::within(vmid, Duration::from_secs(60))?.context("an earlier copy is still being removed")?;
+    let claim = Claim::within(vmid, Duration::from_secs(60))?
+        .context("an earlier copy is still being removed")?;
     let mut record = CopyRecord::new(vmid, origin.vmid, random::number()?);
     let identity = reserve_identity(&node, &claim, &mut record)?;
-    let mut copy = Copy { claim, record, origin: origin.clone(), identity };
+    let mut copy = Copy {
+        claim,
+        record,
+        origin: origin.clone(),
+        identity,
+    };
     let build = || {
         steps.run_bare(what, || {
             copy.clone_volumes(source, is_full, options)?;

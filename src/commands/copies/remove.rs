@@ -40,7 +40,9 @@ pub(super) fn base_of(source: &Container) -> Base {
 /// The container with this VMID, if this node has one.
 pub fn container_here(vmid: Vmid) -> Result<Option<Container>> {
     let here = pmxcfs::node_name()?;
-    let is_here = pmxcfs::guests()?.get(&vmid).is_some_and(|guest| guest.kind == "lxc" && guest.node == here);
+    let is_here = pmxcfs::guests()?
+        .get(&vmid)
+        .is_some_and(|guest| guest.kind == "lxc" && guest.node == here);
     is_here.then(|| gather::container(vmid)).transpose()
 }
 
@@ -70,7 +72,9 @@ pub fn destroy_with_rules(vmid: Vmid) -> Result<()> {
 /// Removes the rules and the section of a container that is gone.
 pub fn clean_up_after(steps: &mut Steps, vmid: Vmid, id: Option<ContainerId>) -> Result<()> {
     remove_rules(vmid)?;
-    if id.is_some() && policy_store::policy().section_id(vmid) == id && !pmxcfs::guests()?.contains_key(&vmid)
+    if id.is_some()
+        && policy_store::policy().section_id(vmid) == id
+        && !pmxcfs::guests()?.contains_key(&vmid)
     {
         drop_section(steps, vmid)?;
     }
@@ -79,7 +83,10 @@ pub fn clean_up_after(steps: &mut Steps, vmid: Vmid, id: Option<ContainerId>) ->
 
 /// Nothing that was started for the copy still runs, so such a lock is what a crash of the node left.
 pub fn clear_stale_lock(copy: &Container, transcript: &Transcript) -> Result<()> {
-    if matches!(copy.config.current.get("lock"), Some("create" | "snapshot" | "destroyed")) {
+    if matches!(
+        copy.config.current.get("lock"),
+        Some("create" | "snapshot" | "destroyed")
+    ) {
         pct_into(transcript, "unlock", copy.vmid, &[])?;
     }
     Ok(())
@@ -88,7 +95,9 @@ pub fn clear_stale_lock(copy: &Container, transcript: &Transcript) -> Result<()>
 /// A clone that was cut short also leaves its source locked.
 fn unlock_source(record: &CopyRecord, copy: &Container) -> Result<()> {
     let has_lock = |container: &Container, lock| container.config.current.get("lock") == Some(lock);
-    if has_lock(copy, "create") && container_here(record.source)?.is_some_and(|it| has_lock(&it, "disk")) {
+    if has_lock(copy, "create")
+        && container_here(record.source)?.is_some_and(|it| has_lock(&it, "disk"))
+    {
         pct("unlock", record.source, &[])?;
     }
     Ok(())
@@ -99,7 +108,10 @@ pub fn hold_on(copy: &Container) -> Option<KeepReason> {
     if copy.is_quarantined {
         return Some(KeepReason::Quarantined);
     }
-    copy.config.current.flag("protection").then_some(KeepReason::Protected)
+    copy.config
+        .current
+        .flag("protection")
+        .then_some(KeepReason::Protected)
 }
 
 fn reason_to_keep(copy: &Container) -> Result<Option<String>> {
@@ -111,7 +123,10 @@ fn reason_to_keep(copy: &Container) -> Result<Option<String>> {
     } else {
         Vec::new()
     };
-    Ok((!linked.is_empty()).then(|| format!("these containers are linked to it: {}", join(linked))))
+    Ok(
+        (!linked.is_empty())
+            .then(|| format!("these containers are linked to it: {}", join(linked))),
+    )
 }
 
 /// Returns why it is kept, if it is. It is then the admin's. After an error its record stays, for another try.
@@ -152,7 +167,11 @@ pub fn remove(steps: &mut Steps, claim: Claim) -> Result<Option<String>> {
                 "the container was destroyed, because it was not needed or not finished",
             );
         }
-        Some(_) => return claim.forget().map(|()| Some(KeepReason::Unmarked.to_string())),
+        Some(_) => {
+            return claim
+                .forget()
+                .map(|()| Some(KeepReason::Unmarked.to_string()));
+        }
         None => {}
     }
     clean_up_after(steps, vmid, record.id)?;
@@ -161,8 +180,12 @@ pub fn remove(steps: &mut Steps, claim: Claim) -> Result<Option<String>> {
 
 /// Those whose base is gone or renewed, once no copy is linked to them.
 pub fn remove_old_templates(steps: &mut Steps) -> Result<()> {
-    for record in copies::all().into_iter().filter(|record| record.template_of.is_some()) {
-        let template = container_here(record.vmid)?.filter(|it| record.is_about(&it.config.current));
+    for record in copies::all()
+        .into_iter()
+        .filter(|record| record.template_of.is_some())
+    {
+        let template =
+            container_here(record.vmid)?.filter(|it| record.is_about(&it.config.current));
         if let Some(template) = template {
             let is_current =
                 container_here(record.source)?.map(|source| base_of(&source)) == record.template_of;
@@ -184,8 +207,12 @@ pub fn reap_copies(steps: &mut Steps) -> Result<()> {
     let mut problems = Vec::new();
     for vmid in copies::all().into_iter().map(|record| record.vmid) {
         // The service holds each claim for a moment when it looks.
-        let Some(claim) = Claim::within(vmid, Duration::from_millis(50))? else { continue };
-        let Some(record) = copies::read(vmid) else { continue };
+        let Some(claim) = Claim::within(vmid, Duration::from_millis(50))? else {
+            continue;
+        };
+        let Some(record) = copies::read(vmid) else {
+            continue;
+        };
         if !record.is_unfinished() && container_here(vmid)?.is_some() {
             continue;
         }

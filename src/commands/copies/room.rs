@@ -18,12 +18,20 @@ use crate::pve::id::Vmid;
 /// Returns this node's copies that can still grow. The stopped copy of a finished run only waits to be read.
 fn growing_copies(node: &Node) -> Result<Vec<(Vmid, Section)>> {
     let (guests, running, open) = (pmxcfs::guests()?, lxc::running(), runs::open());
-    let is_here = |vmid| guests.get(&vmid).is_some_and(|guest| guest.node == node.name);
+    let is_here = |vmid| {
+        guests
+            .get(&vmid)
+            .is_some_and(|guest| guest.node == node.name)
+    };
     let is_at_rest = |vmid| {
         !running.contains(&vmid)
-            && open.iter().any(|run| run.phase == Phase::Kept && run.vmid() == Some(vmid))
+            && open
+                .iter()
+                .any(|run| run.phase == Phase::Kept && run.vmid() == Some(vmid))
     };
-    let all = gather::all_configs()?.into_iter().map(|(vmid, config)| (vmid, config.current));
+    let all = gather::all_configs()?
+        .into_iter()
+        .map(|(vmid, config)| (vmid, config.current));
     Ok(all
         .filter(|(vmid, config)| {
             is_copy(config) && !config.flag("template") && is_here(*vmid) && !is_at_rest(*vmid)
@@ -36,10 +44,17 @@ pub fn require_room_for_linked(node: &Node, config: &Section) -> Result<()> {
     let others = growing_copies(node)?;
     let sections: Vec<_> = others.iter().map(|(_, section)| section).collect();
     let usages = pools::survey(sections.iter().copied().chain([config]), &node.storages)?;
-    let Some(shortage) = shortage_for_copy(config, &sections, &usages) else { return Ok(()) };
+    let Some(shortage) = shortage_for_copy(config, &sections, &usages) else {
+        return Ok(());
+    };
     let shares_storage =
         |other: &Section| disks(other).any(|it| disks(config).any(|own| own.storage == it.storage));
-    let neighbours = join(others.iter().filter(|(_, other)| shares_storage(other)).map(|(vmid, _)| vmid));
+    let neighbours = join(
+        others
+            .iter()
+            .filter(|(_, other)| shares_storage(other))
+            .map(|(vmid, _)| vmid),
+    );
     if neighbours.is_empty() {
         bail!(
             "there is no room for a copy: {}; make room on the storage",
@@ -48,6 +63,8 @@ pub fn require_room_for_linked(node: &Node, config: &Section) -> Result<()> {
     }
     bail!(
         "there is no room for another copy: {}; wait for a run to end, destroy a copy, or make room on the storage",
-        shortage.why_for(&format!("it and the other copies (CT {neighbours}) to rewrite their disks"))
+        shortage.why_for(&format!(
+            "it and the other copies (CT {neighbours}) to rewrite their disks"
+        ))
     )
 }

@@ -31,7 +31,11 @@ pub fn pick_storage(
     storages: &[StorageStatus],
     asked: Option<&str>,
 ) -> Result<String> {
-    let can_snapshot = |id: &str| node.storages.get(id).and_then(|storage| storage.can_snapshot());
+    let can_snapshot = |id: &str| {
+        node.storages
+            .get(id)
+            .and_then(|storage| storage.can_snapshot())
+    };
     let mut usable = storages.iter().filter(|status| status.takes("rootdir"));
 
     if let Some(id) = asked {
@@ -45,8 +49,15 @@ pub fn pick_storage(
         );
         return Ok(id.into());
     }
-    let rank = |status: &&StorageStatus| (can_snapshot(&status.storage) == Some(true), status.avail as u64);
-    let best = usable.max_by_key(rank).filter(|best| rank(best).0 || !needs_snapshots);
+    let rank = |status: &&StorageStatus| {
+        (
+            can_snapshot(&status.storage) == Some(true),
+            status.avail as u64,
+        )
+    };
+    let best = usable
+        .max_by_key(rank)
+        .filter(|best| rank(best).0 || !needs_snapshots);
     Ok(best
         .with_context(|| format!("no storage here can snapshot containers; {ADD_STORAGE}"))?
         .storage
@@ -55,10 +66,19 @@ pub fn pick_storage(
 
 fn pick_bridge(node: &Node, asked: Option<&str>) -> Result<String> {
     let mut network = Rtnetlink::open()?;
-    let defaults = node.around.routes.iter().filter(|route| route.main && route.to.prefix() == 0);
-    let likely = defaults.map(|route| route.interface.as_str()).chain(["vmbr0"]);
+    let defaults = node
+        .around
+        .routes
+        .iter()
+        .filter(|route| route.main && route.to.prefix() == 0);
+    let likely = defaults
+        .map(|route| route.interface.as_str())
+        .chain(["vmbr0"]);
     for name in asked.map_or_else(|| likely.collect(), |name| vec![name]) {
-        if network.link(name)?.is_some_and(|link| ["bridge", "openvswitch"].contains(&&*link.kind)) {
+        if network
+            .link(name)?
+            .is_some_and(|link| ["bridge", "openvswitch"].contains(&&*link.kind))
+        {
             return Ok(name.into());
         }
     }
@@ -69,9 +89,16 @@ fn pick_bridge(node: &Node, asked: Option<&str>) -> Result<String> {
 }
 
 pub fn pick_template(steps: &mut Steps, storages: &[StorageStatus]) -> Result<String> {
-    let architecture = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
-    let stores: Vec<_> =
-        storages.iter().filter(|status| status.takes("vztmpl")).map(|s| &*s.storage).collect();
+    let architecture = if cfg!(target_arch = "aarch64") {
+        "arm64"
+    } else {
+        "amd64"
+    };
+    let stores: Vec<_> = storages
+        .iter()
+        .filter(|status| status.takes("vztmpl"))
+        .map(|s| &*s.storage)
+        .collect();
     let store = stores.iter().find(|id| **id == "local").or(stores.first());
     let store = store.context("no storage here takes container templates; see `pvesm status`")?;
     let mut here = Vec::new();
@@ -82,11 +109,17 @@ pub fn pick_template(steps: &mut Steps, storages: &[StorageStatus]) -> Result<St
     let at_hand = newest_debian(&here, architecture, pve_container);
     if at_hand.is_none() {
         // The list that came with Proxmox may still do.
-        steps.try_run("update the list of templates", "see /var/log/pveam.log", pct::update_templates);
+        steps.try_run(
+            "update the list of templates",
+            "see /var/log/pveam.log",
+            pct::update_templates,
+        );
     }
     let offered = pct::pveam(&["available", "--section", "system"])?;
     let newest = newest_debian(offered.iter().chain(at_hand), architecture, pve_container)
-        .context("Proxmox offers no Debian template; run `pveam update`, or name one with --template")?;
+        .context(
+            "Proxmox offers no Debian template; run `pveam update`, or name one with --template",
+        )?;
     if Some(newest) == at_hand {
         return Ok(newest.clone());
     }
@@ -95,7 +128,11 @@ pub fn pick_template(steps: &mut Steps, storages: &[StorageStatus]) -> Result<St
     let download = || pct::pveam(&["download", store, newest]).map(drop);
     match at_hand {
         None => steps.run(what, download).map(drop)?,
-        Some(older) => steps.try_run(what, &format!("none needed: {older} is used instead"), download),
+        Some(older) => steps.try_run(
+            what,
+            &format!("none needed: {older} is used instead"),
+            download,
+        ),
     }
     let is_downloaded = steps.done.len() > before;
     Ok(match at_hand {
@@ -108,10 +145,11 @@ pub fn pick_template(steps: &mut Steps, storages: &[StorageStatus]) -> Result<St
 pub fn public_keys(asked: Option<&Path>) -> Result<String> {
     let path = asked.unwrap_or(Path::new(NODE_KEYS));
     let text = files::read_text(path)?;
-    let keys = text
-        .lines()
-        .map(str::trim)
-        .filter(|line| ["ssh-", "ecdsa-", "sk-"].iter().any(|kind| line.starts_with(kind)));
+    let keys = text.lines().map(str::trim).filter(|line| {
+        ["ssh-", "ecdsa-", "sk-"]
+            .iter()
+            .any(|kind| line.starts_with(kind))
+    });
     let keys: String = keys.map(|key| format!("{key}\n")).collect();
     ensure!(
         !keys.is_empty(),
@@ -121,7 +159,11 @@ pub fn public_keys(asked: Option<&Path>) -> Result<String> {
     Ok(keys)
 }
 
-fn doubts_of_address(node: &Node, address: Ipv4Network, gateway: Option<Ipv4Addr>) -> Result<Vec<Finding>> {
+fn doubts_of_address(
+    node: &Node,
+    address: Ipv4Network,
+    gateway: Option<Ipv4Addr>,
+) -> Result<Vec<Finding>> {
     let own = address.ip();
     ensure!(
         Some(own) != gateway && node.around.own_ipv4().all(|other| other != own),
@@ -131,11 +173,18 @@ fn doubts_of_address(node: &Node, address: Ipv4Network, gateway: Option<Ipv4Addr
     let has_it = |config: &Config| {
         Nic::all_in(&config.current).any(|nic| nic.address.is_some_and(|other| other.ip() == own))
     };
-    if let Some((vmid, _)) = gather::all_configs()?.iter().find(|(_, config)| has_it(config)) {
+    if let Some((vmid, _)) = gather::all_configs()?
+        .iter()
+        .find(|(_, config)| has_it(config))
+    {
         doubts.push(format!("CT {vmid} has the address {own} too"));
     }
-    if let Some(gateway) = gateway.filter(|gateway| address.prefix() < 32 && !address.contains(*gateway)) {
-        doubts.push(format!("the gateway {gateway} is outside the subnet of {address}"));
+    if let Some(gateway) =
+        gateway.filter(|gateway| address.prefix() < 32 && !address.contains(*gateway))
+    {
+        doubts.push(format!(
+            "the gateway {gateway} is outside the subnet of {address}"
+        ));
     }
     Ok(doubts
         .into_iter()
@@ -146,20 +195,39 @@ fn doubts_of_address(node: &Node, address: Ipv4Network, gateway: Option<Ipv4Addr
 pub fn nic(steps: &mut Steps, node: &Node, options: &CreateOptions) -> Result<String> {
     let bridge = pick_bridge(node, options.bridge.as_deref())?;
     // The node's own gateway on that bridge, or else the node itself.
-    let own = node.around.addresses.iter().filter(|own| own.interface == bridge);
-    let mut near =
-        node.around.gateway_on(&bridge).into_iter().chain(own.filter_map(|own| ipv4(own.network.ip())));
-    let gateway =
-        options.gateway.or(options.address.and_then(|subnet| near.find(|host| subnet.contains(*host))));
+    let own = node
+        .around
+        .addresses
+        .iter()
+        .filter(|own| own.interface == bridge);
+    let mut near = node
+        .around
+        .gateway_on(&bridge)
+        .into_iter()
+        .chain(own.filter_map(|own| ipv4(own.network.ip())));
+    let gateway = options.gateway.or(options
+        .address
+        .and_then(|subnet| near.find(|host| subnet.contains(*host))));
     ensure!(
         gateway.is_some() || options.address.is_none(),
         "the gateway for that address is not known; name it with --gw"
     );
     if let Some(address) = options.address {
-        steps.findings.extend(doubts_of_address(node, address, gateway)?);
+        steps
+            .findings
+            .extend(doubts_of_address(node, address, gateway)?);
     }
-    let firewall = options.firewall.unwrap_or_else(|| !breaks_nat(steps, node, &bridge, gateway));
-    let ip = options.address.map_or("dhcp".into(), |address| address.to_string());
-    let gw = gateway.map(|gateway| format!(",gw={gateway}")).unwrap_or_default();
-    Ok(format!("name=eth0,bridge={bridge},firewall={},ip={ip}{gw}", u8::from(firewall)))
+    let firewall = options
+        .firewall
+        .unwrap_or_else(|| !breaks_nat(steps, node, &bridge, gateway));
+    let ip = options
+        .address
+        .map_or("dhcp".into(), |address| address.to_string());
+    let gw = gateway
+        .map(|gateway| format!(",gw={gateway}"))
+        .unwrap_or_default();
+    Ok(format!(
+        "name=eth0,bridge={bridge},firewall={},ip={ip}{gw}",
+        u8::from(firewall)
+    ))
 }

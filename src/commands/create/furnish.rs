@@ -44,10 +44,18 @@ pub fn read_script(path: &Path) -> Result<String> {
     File::open(path)
         .and_then(|file| file.take(MAX_SCRIPT + 1).read_to_string(&mut text))
         .with_context(|| format!("cannot read {} as a script in UTF-8", path.display()))?;
-    ensure!(text.len() as u64 <= MAX_SCRIPT, "{} is larger than 1 MiB", path.display());
+    ensure!(
+        text.len() as u64 <= MAX_SCRIPT,
+        "{} is larger than 1 MiB",
+        path.display()
+    );
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
     ensure!(!text.trim().is_empty(), "{} is empty", path.display());
-    Ok(if text.starts_with("#!") { text } else { format!("#!/bin/sh -e\n{text}") })
+    Ok(if text.starts_with("#!") {
+        text
+    } else {
+        format!("#!/bin/sh -e\n{text}")
+    })
 }
 
 /// The end of a command's output.
@@ -71,8 +79,16 @@ impl Write for Tail {
 
 impl Tail {
     fn last_lines(&self) -> String {
-        let text = self.0.lock().map(|kept| String::from_utf8_lossy(&kept).into_owned()).unwrap_or_default();
-        let lines: Vec<_> = text.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
+        let text = self
+            .0
+            .lock()
+            .map(|kept| String::from_utf8_lossy(&kept).into_owned())
+            .unwrap_or_default();
+        let lines: Vec<_> = text
+            .lines()
+            .map(str::trim)
+            .filter(|line| !line.is_empty())
+            .collect();
         plain(&lines[lines.len().saturating_sub(6)..].join("; "))
     }
 }
@@ -89,20 +105,33 @@ impl Guest {
     fn run_as(&mut self, user: &str, words: &[&str], input: &str) -> Result<()> {
         let vmid = self.vmid;
         let words = words.iter().map(OsString::from).collect();
-        let job = GuestCommand { user: Some(user.into()), words, ..GuestCommand::default() };
+        let job = GuestCommand {
+            user: Some(user.into()),
+            words,
+            ..GuestCommand::default()
+        };
         let tail = Tail::default();
         let streams = Streams::Scripted(input.into(), Box::new(tail.clone()));
         let init = running_init(vmid)?;
         let mut look = || {
             let admissions = learned::admissions(vmid);
-            self.names.extend(admissions.iter().map(|admission| admission.name.clone()));
+            self.names
+                .extend(admissions.iter().map(|admission| admission.name.clone()));
             let table = files::read_text(init.proc_file("net/tcp")).unwrap_or_default();
             for peer in sockets::peers(&table).filter(|peer| !WEB_PORTS.contains(&peer.port())) {
-                let named = admissions.iter().filter(|admission| admission.address == peer.ip());
-                self.ports.extend(named.map(|admission| (admission.name.clone(), peer.port())));
+                let named = admissions
+                    .iter()
+                    .filter(|admission| admission.address == peer.ip());
+                self.ports
+                    .extend(named.map(|admission| (admission.name.clone(), peer.port())));
             }
         };
-        let how = Supervision { id: None, limit: Some(PATIENCE), insists: true, look: Some(&mut look) };
+        let how = Supervision {
+            id: None,
+            limit: Some(PATIENCE),
+            insists: true,
+            look: Some(&mut look),
+        };
         let (ending, mut output) = supervise(vmid, &job, streams, &mut self.signals, how)?;
         output.wait(0, OUTPUT_TIMEOUT)?;
         look();
@@ -119,11 +148,13 @@ impl Guest {
         let owner = journal::last_owner(self.vmid);
         let mut events = Reader::new(self.vmid, &[Stream::Learned]).read();
         events.retain(|event| owner.is_some_and(|owner| owner.owns(event)));
-        self.names.extend(events.iter().filter_map(Event::learned_name));
+        self.names
+            .extend(events.iter().filter_map(Event::learned_name));
         let mut entries: Vec<_> = self.names.iter().cloned().map(Domain::Exact).collect();
         if policy.egress == Egress::Strict {
-            let on_port =
-                |(name, port): &(Name, u16)| Domain::OnPort(Box::new(Domain::Exact(name.clone())), *port);
+            let on_port = |(name, port): &(Name, u16)| {
+                Domain::OnPort(Box::new(Domain::Exact(name.clone())), *port)
+            };
             entries.extend(self.ports.iter().map(on_port));
         }
         let listed = policy.all_domains();
@@ -145,8 +176,11 @@ fn set_keys(steps: &mut Steps, vmid: Vmid, changes: Vec<KeyChange>) -> Result<()
 
 /// The policy under which the container first starts.
 pub fn prepare(steps: &mut Steps, vmid: Vmid, options: &CreateOptions) -> Result<()> {
-    let mut changes: Vec<_> =
-        options.profile().map(|name| KeyChange::Value("profile", name.into())).into_iter().collect();
+    let mut changes: Vec<_> = options
+        .profile()
+        .map(|name| KeyChange::Value("profile", name.into()))
+        .into_iter()
+        .collect();
     if options.installs() {
         // Its base is taken when it is ready.
         changes.extend([
@@ -154,7 +188,11 @@ pub fn prepare(steps: &mut Steps, vmid: Vmid, options: &CreateOptions) -> Result
             KeyChange::Value("snapshots", "off".into()),
         ]);
     }
-    if changes.is_empty() { Ok(()) } else { set_keys(steps, vmid, changes) }
+    if changes.is_empty() {
+        Ok(())
+    } else {
+        set_keys(steps, vmid, changes)
+    }
 }
 
 /// `policy` is what the container is to have in the end.
@@ -165,28 +203,53 @@ pub fn furnish(
     policy: &Effective,
     signals: Signals,
 ) -> Result<()> {
-    let mut guest = Guest { vmid, signals, names: BTreeSet::new(), ports: BTreeSet::new() };
+    let mut guest = Guest {
+        vmid,
+        signals,
+        names: BTreeSet::new(),
+        ports: BTreeSet::new(),
+    };
     if let Some(agent) = options.agent {
-        steps.run_bare(format!("install git and {}, for the user agent", agent.package()), || {
-            guest.run_as("root", &["sh", "-c", INSTALL_AGENT, "install", agent.package()], "")?;
-            // Only the shell looks for it. No agent runs while every name is allowed.
-            guest.run_as(
-                "agent",
-                &["sh", "-c", r#"command -v "$0" || { echo "$0 is missing"; exit 1; }"#, agent.name()],
-                "",
-            )
-        })?;
+        steps.run_bare(
+            format!("install git and {}, for the user agent", agent.package()),
+            || {
+                guest.run_as(
+                    "root",
+                    &["sh", "-c", INSTALL_AGENT, "install", agent.package()],
+                    "",
+                )?;
+                // Only the shell looks for it. No agent runs while every name is allowed.
+                guest.run_as(
+                    "agent",
+                    &[
+                        "sh",
+                        "-c",
+                        r#"command -v "$0" || { echo "$0 is missing"; exit 1; }"#,
+                        agent.name(),
+                    ],
+                    "",
+                )
+            },
+        )?;
     }
     if let Some(script) = &options.setup {
-        steps.run_bare("run the setup script", || guest.run_as("root", &["sh", "-c", RUN_INPUT], script))?;
+        steps.run_bare("run the setup script", || {
+            guest.run_as("root", &["sh", "-c", RUN_INPUT], script)
+        })?;
     }
     if steps.dry_run {
         return Ok(());
     }
 
     let names = guest.new_entries(policy);
-    steps.set_field("learned", names.iter().map(Domain::to_string).collect::<Vec<_>>());
-    let mut changes = vec![KeyChange::Delete("egress".into()), KeyChange::Delete("snapshots".into())];
+    steps.set_field(
+        "learned",
+        names.iter().map(Domain::to_string).collect::<Vec<_>>(),
+    );
+    let mut changes = vec![
+        KeyChange::Delete("egress".into()),
+        KeyChange::Delete("snapshots".into()),
+    ];
     let mut message = format!("the setup used these names: {}", join(&names));
     if policy.egress.is_allowlist() {
         let stored = |entry: &Domain| DomainEntry::Domain(entry.clone()).as_stored();
@@ -206,7 +269,9 @@ pub fn furnish(
         let taken = take_base(steps, &gather::container(vmid)?);
         match taken {
             Err(error) if policy.snapshots == Snapshots::BestEffort => {
-                steps.findings.push(Finding::warn(Id::Step, format!("{error:#}")));
+                steps
+                    .findings
+                    .push(Finding::warn(Id::Step, format!("{error:#}")));
             }
             other => other?,
         }

@@ -66,10 +66,16 @@ fn hostname(options: &CreateOptions, vmid: Vmid) -> String {
 }
 
 fn chosen_profile(policy: &Policy, options: &CreateOptions) -> Result<Option<ProfileName>> {
-    let Some(name) = options.profile() else { return Ok(None) };
+    let Some(name) = options.profile() else {
+        return Ok(None);
+    };
     let name = name.parse().map_err(|problem: String| anyhow!(problem))?;
     let is_known = policy.profile_errors(&name).is_some() || !policy.global_errors().is_empty();
-    ensure!(is_known, "there is no profile `{name}`; there are {}", join(policy.profile_names()));
+    ensure!(
+        is_known,
+        "there is no profile `{name}`; there are {}",
+        join(policy.profile_names())
+    );
     Ok(Some(name))
 }
 
@@ -85,8 +91,17 @@ fn check_policy(
     let profile = chosen_profile(policy, options)?;
     let admins = AdminAccess::discover(node, &[])?;
     let refuses = !policy.lockout_only_warns;
-    let mut findings = lockout::judge(&gather::firewall(node)?, &admins.who, &admins.ssh_ports, refuses);
-    findings.extend(profile.iter().flat_map(|name| policy.inherited_errors(vmid, name)));
+    let mut findings = lockout::judge(
+        &gather::firewall(node)?,
+        &admins.who,
+        &admins.ssh_ports,
+        refuses,
+    );
+    findings.extend(
+        profile
+            .iter()
+            .flat_map(|name| policy.inherited_errors(vmid, name)),
+    );
     if policy.section_id(vmid).is_some() {
         findings.extend_from_slice(policy.global_errors());
         return Ok((!steps.refused_by(findings)).then(|| policy.resolve(None, profile.as_ref())));
@@ -101,10 +116,15 @@ fn check_policy(
             profile.is_none() && !options.installs(),
             "the policy has a section [container.{vmid}] already; choose another VMID, or: agentguard set {vmid} --reset"
         );
-        let message =
-            format!("the policy has a section [container.{vmid}] without an id, which will apply to it");
+        let message = format!(
+            "the policy has a section [container.{vmid}] without an id, which will apply to it"
+        );
         let fix = format!("unless you wrote it for this container: agentguard set {vmid} --reset");
-        steps.findings.push(Finding::warn(Id::InheritedPolicy, message).at(POLICY_FILE, None).fix(fix));
+        steps.findings.push(
+            Finding::warn(Id::InheritedPolicy, message)
+                .at(POLICY_FILE, None)
+                .fix(fix),
+        );
     }
     Ok(Some(policy.resolve(Some(vmid), profile.as_ref())))
 }
@@ -137,9 +157,16 @@ fn make(
     options: &CreateOptions,
     recipe: &Recipe,
 ) -> Result<Option<Unfinished>> {
-    let record =
-        CopyRecord { is_installing: options.installs(), ..CopyRecord::new(vmid, vmid, random::number()?) };
-    let Recipe { storage, nic, keys, template } = recipe;
+    let record = CopyRecord {
+        is_installing: options.installs(),
+        ..CopyRecord::new(vmid, vmid, random::number()?)
+    };
+    let Recipe {
+        storage,
+        nic,
+        keys,
+        template,
+    } = recipe;
     let hostname = hostname(options, vmid);
     let key_file = run_file(vmid, "keys");
     let mut arguments = vec![
@@ -158,17 +185,29 @@ fn make(
     if !options.features.is_empty() {
         arguments.push(option("features", &options.features));
     }
-    arguments.extend(options.nameserver.map(|server| option("nameserver", server)));
+    arguments.extend(
+        options
+            .nameserver
+            .map(|server| option("nameserver", server)),
+    );
     let arguments: Vec<_> = arguments.iter().map(String::as_str).collect();
-    steps.run(format!("create CT {vmid} ({hostname}) on {storage} from {template}, with {nic}"), || {
-        files::replace(&key_file, keys.as_bytes())?;
-        let claim = Claim::within(vmid, Duration::from_secs(60))?
-            .context("an earlier copy is still being removed")?;
-        claim.save(&record)?;
-        let made = claim.pct("create", &arguments).or_else(|error| claim.forget().and(Err(error)));
-        files::remove(&key_file).and(made)?;
-        Ok(Unfinished { claim, token: record.token })
-    })
+    steps.run(
+        format!("create CT {vmid} ({hostname}) on {storage} from {template}, with {nic}"),
+        || {
+            files::replace(&key_file, keys.as_bytes())?;
+            let claim = Claim::within(vmid, Duration::from_secs(60))?
+                .context("an earlier copy is still being removed")?;
+            claim.save(&record)?;
+            let made = claim
+                .pct("create", &arguments)
+                .or_else(|error| claim.forget().and(Err(error)));
+            files::remove(&key_file).and(made)?;
+            Ok(Unfinished {
+                claim,
+                token: record.token,
+            })
+        },
+    )
 }
 
 pub fn create(steps: &mut Steps, options: &CreateOptions) -> Result<Created> {
@@ -179,24 +218,42 @@ pub fn create(steps: &mut Steps, options: &CreateOptions) -> Result<Created> {
         "--agent and --setup need the service, which records the names that they use: systemctl start agentguard"
     );
     let (mut vmid, mut _reservation) = reserve_vmid(&node, options.vmid)?;
-    let unstarted =
-        |vmid| Created { vmid, started: false, address: None, verification: Verification::default() };
+    let unstarted = |vmid| Created {
+        vmid,
+        started: false,
+        address: None,
+        verification: Verification::default(),
+    };
     let Some(policy) = check_policy(steps, &node, vmid, options)? else {
         return Ok(unstarted(vmid));
     };
 
     let storages = pct::storages(&node.name)?;
     let needs_snapshots = policy.snapshots == Snapshots::Required;
-    let storage = choose::pick_storage(&node, needs_snapshots, &storages, options.storage.as_deref())?;
+    let storage = choose::pick_storage(
+        &node,
+        needs_snapshots,
+        &storages,
+        options.storage.as_deref(),
+    )?;
     if needs_snapshots {
         let fix = "choose a smaller --disk, or another --storage";
-        require_room(&node.storages, &storage, u64::from(options.disk) << 30, "its snapshots", fix)?;
+        require_room(
+            &node.storages,
+            &storage,
+            u64::from(options.disk) << 30,
+            "its snapshots",
+            fix,
+        )?;
     }
     let recipe = Recipe {
         storage,
         nic: choose::nic(steps, &node, options)?,
         keys: choose::public_keys(options.ssh_keys.as_deref())?,
-        template: options.template.clone().map_or_else(|| choose::pick_template(steps, &storages), Ok)?,
+        template: options
+            .template
+            .clone()
+            .map_or_else(|| choose::pick_template(steps, &storages), Ok)?,
     };
     let mut tries = 1;
     let mut unfinished = loop {
@@ -224,27 +281,40 @@ pub fn create(steps: &mut Steps, options: &CreateOptions) -> Result<Created> {
     steps.set_field("hostname", hostname(options, vmid));
     steps.set_field("storage", &*recipe.storage);
     steps.set_field("template", &*recipe.template);
-    let snapshots = gather::container(vmid).map(|container| container.config.snapshots).unwrap_or_default();
+    let snapshots = gather::container(vmid)
+        .map(|container| container.config.snapshots)
+        .unwrap_or_default();
     steps.set_field("snapshot", snapshots.into_keys().next());
-    created.address = steps.run("wait for its network", || await_address(vmid))?.flatten();
+    created.address = steps
+        .run("wait for its network", || await_address(vmid))?
+        .flatten();
     if !steps.dry_run && created.address.is_none() {
         let fix = format!(
             "check that a DHCP server answers on its bridge, or: pct set {vmid} --net0 ...,ip=ADDRESS/PREFIX,gw=GATEWAY"
         );
-        steps
-            .findings
-            .push(Finding::refuse(Id::NoAddress, "it runs, but got no address within a minute").fix(fix));
+        steps.findings.push(
+            Finding::refuse(Id::NoAddress, "it runs, but got no address within a minute").fix(fix),
+        );
     } else if let Some(targets) = &options.verify {
-        created.verification =
-            steps.run("verify it from inside", || verify_after_boot(vmid, targets))?.unwrap_or_default();
+        created.verification = steps
+            .run("verify it from inside", || verify_after_boot(vmid, targets))?
+            .unwrap_or_default();
     }
     Ok(created)
 }
 
 /// `before` is the node as it was without the container.
-fn undo(steps: &mut Steps, before: &Node, vmid: Vmid, unfinished: Option<Unfinished>) -> Result<()> {
+fn undo(
+    steps: &mut Steps,
+    before: &Node,
+    vmid: Vmid,
+    unfinished: Option<Unfinished>,
+) -> Result<()> {
     steps.run_bare("destroy it again", || {
-        ensure!(!gather::container(vmid)?.is_quarantined, "it is quarantined");
+        ensure!(
+            !gather::container(vmid)?.is_quarantined,
+            "it is quarantined"
+        );
         destroy_with_rules(vmid)
     })?;
     if policy_store::policy().section_id(vmid) != before.policy.section_id(vmid) {
@@ -256,8 +326,13 @@ fn undo(steps: &mut Steps, before: &Node, vmid: Vmid, unfinished: Option<Unfinis
 /// Proxmox leaves a btrfs subvolume closed to all but root, so no service with a user of its own could run.
 fn open_root_directory(vmid: Vmid) -> Result<()> {
     let config = pmxcfs::container(vmid)?.current;
-    let volume = config.get("rootfs").and_then(|value| value.split(',').next()).unwrap_or_default();
-    let Some(root) = pmxcfs::storages()?.btrfs_subvolume(volume) else { return Ok(()) };
+    let volume = config
+        .get("rootfs")
+        .and_then(|value| value.split(',').next())
+        .unwrap_or_default();
+    let Some(root) = pmxcfs::storages()?.btrfs_subvolume(volume) else {
+        return Ok(());
+    };
     fs::set_permissions(&root, Permissions::from_mode(0o755))
         .with_context(|| format!("cannot change the mode of {}", root.display()))
 }
@@ -280,7 +355,8 @@ fn launch(
         let node = &gather::node()?;
         let container = gather::container(vmid)?;
         let start = gather::start_facts(node, &container);
-        let findings = Assessment::of_start(node, &container, &container.config.current, &start).findings;
+        let findings =
+            Assessment::of_start(node, &container, &container.config.current, &start).findings;
         let matters = |finding: &Finding| finding.severity != Severity::Note;
         steps.findings.extend(findings.into_iter().filter(matters));
         if steps.findings.iter().any(Finding::refuses) {
@@ -288,15 +364,20 @@ fn launch(
         }
         add_to_notes(steps, vmid);
     }
-    let mut commit =
-        |steps: &mut Steps| unfinished.take().map_or(Ok(()), |unfinished| unfinished.commit(steps));
+    let mut commit = |steps: &mut Steps| {
+        unfinished
+            .take()
+            .map_or(Ok(()), |unfinished| unfinished.commit(steps))
+    };
     // Without an installation it has its final policy already, and someone may use it as soon as it runs.
     if signals.is_none() {
         commit(steps)?;
     }
     steps.run_bare("start it", || pct::pct("start", vmid, &[]))?;
     if let Some(mut signals) = signals {
-        steps.run_bare("wait until it is online", || await_online(vmid, &mut signals))?;
+        steps.run_bare("wait until it is online", || {
+            await_online(vmid, &mut signals)
+        })?;
         furnish::furnish(steps, vmid, options, policy, signals)?;
     }
     commit(steps)?;
@@ -307,11 +388,18 @@ fn launch(
 fn await_address(vmid: Vmid) -> Result<Option<Ipv4Addr>> {
     let stopped = || format!("it has stopped again; see `journalctl -u pve-container@{vmid}`");
     let record = records::running(vmid).with_context(stopped)?;
-    let ((_, veth), init) = veths::of(vmid)?.pop().zip(record.init).with_context(stopped)?;
+    let ((_, veth), init) = veths::of(vmid)?
+        .pop()
+        .zip(record.init)
+        .with_context(stopped)?;
     let claimed = files::poll(BOOT_PATIENCE, || solicit::claimed_address(init, &veth))?;
     let configured = record.plan.nics.iter().find_map(|nic| nic.address);
     let is_leased = claimed.is_some() && await_leases(&record.plan, init, Duration::from_secs(5))?;
-    Ok(if is_leased { configured.or(claimed) } else { None })
+    Ok(if is_leased {
+        configured.or(claimed)
+    } else {
+        None
+    })
 }
 
 /// Its default route comes a moment after its address.

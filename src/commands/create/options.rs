@@ -35,7 +35,10 @@ pub struct CreateOptions {
 
 impl CreateOptions {
     pub fn profile(&self) -> Option<&str> {
-        self.profile.as_deref().map(str::trim).or(self.agent.map(Agent::name))
+        self.profile
+            .as_deref()
+            .map(str::trim)
+            .or(self.agent.map(Agent::name))
     }
 
     pub fn installs(&self) -> bool {

@@ -20,7 +20,11 @@ use crate::sys::files;
 
 /// A peer's firewall, from its `host.fw`. Its network is known only where this node shares it.
 fn of_peer(own: &Inputs, name: &str, address: IpAddr) -> Result<Option<Inputs>> {
-    let Some(shared) = own.interfaces.iter().find(|own| own.address.contains(address)) else {
+    let Some(shared) = own
+        .interfaces
+        .iter()
+        .find(|own| own.address.contains(address))
+    else {
         return Ok(None);
     };
     let host_fw_path = format!("/etc/pve/nodes/{name}/host.fw");
@@ -29,8 +33,14 @@ fn of_peer(own: &Inputs, name: &str, address: IpAddr) -> Result<Option<Inputs>> 
         host_fw: files::read(&host_fw_path)?,
         host_fw_path,
         hostname_addresses: vec![address],
-        interfaces: vec![InterfaceAddress { name: shared.name.clone(), address: network }],
-        routes: vec![Route { network, interface: shared.name.clone() }],
+        interfaces: vec![InterfaceAddress {
+            name: shared.name.clone(),
+            address: network,
+        }],
+        routes: vec![Route {
+            network,
+            interface: shared.name.clone(),
+        }],
         ..own.clone()
     }))
 }
@@ -42,11 +52,19 @@ pub fn assess(node: &Node) -> Result<Vec<Finding>> {
     let firewall = gather::firewall_from(node, inputs.clone())?;
     let admins = AdminAccess::discover(node, &[])?;
     let mut findings = node.policy.global_errors().to_vec();
-    findings.extend(lockout::judge(&firewall, &admins.who, &admins.ssh_ports, true));
+    findings.extend(lockout::judge(
+        &firewall,
+        &admins.who,
+        &admins.ssh_ports,
+        true,
+    ));
     // `admins` may be out of date, and leave out the admin who runs this command.
     if let Some(Caller::Direct(from)) = Sockets::read().caller()
         && !node.around.is_in_cluster(from.ip())
-        && !admins.list().iter().any(|admin| admin.address.contains(from.ip()))
+        && !admins
+            .list()
+            .iter()
+            .any(|admin| admin.address.contains(from.ip()))
     {
         let caller = AdminAccess::discover(node, &[from.ip().into()])?;
         let mut theirs = lockout::judge(&firewall, &caller.who, &caller.ssh_ports, false);
@@ -55,7 +73,10 @@ pub fn assess(node: &Node) -> Result<Vec<Finding>> {
     }
 
     let mut addresses = Vec::new();
-    for (name, member) in peers::members()?.into_iter().filter(|(name, _)| *name != node.name) {
+    for (name, member) in peers::members()?
+        .into_iter()
+        .filter(|(name, _)| *name != node.name)
+    {
         let address = member.ip.and_then(|ip| ip.parse().ok());
         addresses.extend(address);
         let peer = match address {
@@ -70,16 +91,26 @@ pub fn assess(node: &Node) -> Result<Vec<Finding>> {
             findings.push(finding.fix("run on that node: agentguard datacenter check"));
             continue;
         };
-        let mut theirs =
-            lockout::judge(&NodeFirewall::read(&peer), &admins.elsewhere(), &admins.ssh_ports, true);
+        let mut theirs = lockout::judge(
+            &NodeFirewall::read(&peer),
+            &admins.elsewhere(),
+            &admins.ssh_ports,
+            true,
+        );
         theirs.retain(|finding| !findings.contains(finding));
         for finding in theirs {
-            findings.push(Finding { message: format!("on node {name}, {}", finding.message), ..finding });
+            findings.push(Finding {
+                message: format!("on node {name}, {}", finding.message),
+                ..finding
+            });
         }
     }
 
     let is_waiting = |vmid: &_| {
-        let file = files::read(firewall_file(*vmid)).ok().flatten().unwrap_or_default();
+        let file = files::read(firewall_file(*vmid))
+            .ok()
+            .flatten()
+            .unwrap_or_default();
         Mark::find(&file) == Ok(None) && GuestFirewall::read(&file, &firewall).enabled()
     };
     findings.extend(switch_on::judge(&switch_on::Input {
@@ -91,7 +122,10 @@ pub fn assess(node: &Node) -> Result<Vec<Finding>> {
                 .lines()
                 .any(|line| line.trim_start().starts_with(['/', '"'])),
         mounts_nfs: node.storages.0.iter().any(|storage| storage.kind == "nfs"),
-        waiting_guests: &pmxcfs::guests()?.into_keys().filter(is_waiting).collect::<Vec<_>>(),
+        waiting_guests: &pmxcfs::guests()?
+            .into_keys()
+            .filter(is_waiting)
+            .collect::<Vec<_>>(),
     }));
     if nat::is_fragile() {
         let finding = Finding::warn(

@@ -44,7 +44,10 @@ pub fn enable(steps: &mut Steps, seconds: u64) -> Result<String> {
     require_quorum()?;
     let lock = trial::lock()?;
     if let Some(trial) = trial::trial()? {
-        bail!("the datacenter firewall is on trial already; {}", how_to_confirm(&trial));
+        bail!(
+            "the datacenter firewall is on trial already; {}",
+            how_to_confirm(&trial)
+        );
     }
     let was = edit::enable_value(&files::read(CLUSTER_FW)?.unwrap_or_default());
     if was == Some(1) {
@@ -64,29 +67,54 @@ pub fn enable(steps: &mut Steps, seconds: u64) -> Result<String> {
     );
 
     let deadline = clock::now().saturating_add_unsigned(seconds);
-    let trial = Trial { deadline, seconds, was: was.map(|_| 0), active: None, stopped: Vec::new() };
-    steps.run(format!("have {REVERT_UNIT} switch it off after {seconds} s"), || {
-        trial::save(&trial)?;
-        systemd::systemctl(&["restart", REVERT_UNIT]).inspect_err(|_| drop(trial::forget()))
+    let trial = Trial {
+        deadline,
+        seconds,
+        was: was.map(|_| 0),
+        active: None,
+        stopped: Vec::new(),
+    };
+    steps.run(
+        format!("have {REVERT_UNIT} switch it off after {seconds} s"),
+        || {
+            trial::save(&trial)?;
+            systemd::systemctl(&["restart", REVERT_UNIT]).inspect_err(|_| drop(trial::forget()))
+        },
+    )?;
+    steps.run(format!("set enable: 1 in {CLUSTER_FW}"), || {
+        set_switch(Some(1))
     })?;
-    steps.run(format!("set enable: 1 in {CLUSTER_FW}"), || set_switch(Some(1)))?;
     drop(lock);
-    steps.try_run("wait for Proxmox to load the rules", "see `pve-firewall status`", await_rules);
+    steps.try_run(
+        "wait for Proxmox to load the rules",
+        "see `pve-firewall status`",
+        await_rules,
+    );
     if !steps.dry_run && trial::trial()?.is_none() {
         if gather::firewall(&node)?.enabled() {
             return Ok("the datacenter firewall is on, and confirmed".into());
         }
         let finding = Finding::refuse(Id::NoTrial, "the trial ended before it could be confirmed");
-        steps.findings.push(finding.fix("see `pve-firewall status`, or give it a longer --timeout"));
+        steps
+            .findings
+            .push(finding.fix("see `pve-firewall status`, or give it a longer --timeout"));
         return Ok("the datacenter firewall is off again".into());
     }
-    Ok(format!("the datacenter firewall is on; {}", how_to_confirm(&trial)))
+    Ok(format!(
+        "the datacenter firewall is on; {}",
+        how_to_confirm(&trial)
+    ))
 }
 
 /// Also ends when the trial does.
 fn await_rules() -> Result<()> {
-    let is_settled = || Ok(trial::trial()?.is_none_or(|trial| trial.active.is_some()).then_some(()));
-    files::poll(APPLY_PATIENCE, is_settled)?.context("the rules are not loaded, so you cannot confirm yet")
+    let is_settled = || {
+        Ok(trial::trial()?
+            .is_none_or(|trial| trial.active.is_some())
+            .then_some(()))
+    };
+    files::poll(APPLY_PATIENCE, is_settled)?
+        .context("the rules are not loaded, so you cannot confirm yet")
 }
 
 pub fn confirm(steps: &mut Steps) -> Result<String> {
@@ -102,19 +130,31 @@ pub fn confirm(steps: &mut Steps) -> Result<String> {
                 "the datacenter firewall is on, and not on trial".into()
             });
         }
-        let finding = Finding::refuse(Id::NoTrial, "it is off; if it was on trial, the time ran out");
-        steps.findings.push(finding.fix("agentguard datacenter enable"));
+        let finding = Finding::refuse(
+            Id::NoTrial,
+            "it is off; if it was on trial, the time ran out",
+        );
+        steps
+            .findings
+            .push(finding.fix("agentguard datacenter enable"));
         return Ok("the datacenter firewall is not on trial".into());
     };
-    let active = trial.active.as_ref().filter(|active| active.boot == trial::boot_id());
+    let active = trial
+        .active
+        .as_ref()
+        .filter(|active| active.boot == trial::boot_id());
     let doubt = match (active, Sockets::read().caller()) {
         _ if !trial.stopped.is_empty() => Some("the trial has ended"),
         (None, _) => Some("Proxmox has not loaded the rules yet"),
-        (_, None) => Some("this shell came over no network connection, as on the console or in tmux"),
+        (_, None) => {
+            Some("this shell came over no network connection, as on the console or in tmux")
+        }
         (Some(active), Some(Caller::Direct(from) | Caller::WebShell(from)))
             if active.connections.contains(&from) =>
         {
-            Some("this connection is older than the rules, and they do not block established connections")
+            Some(
+                "this connection is older than the rules, and they do not block established connections",
+            )
         }
         (_, Some(Caller::Direct(from))) if node.around.is_in_cluster(from.ip()) => {
             Some("this connection comes from the cluster itself, which the rules always allow")
@@ -122,12 +162,15 @@ pub fn confirm(steps: &mut Steps) -> Result<String> {
         _ => None,
     };
     if let Some(doubt) = doubt {
-        let finding = Finding::refuse(Id::Unproven, "this session does not prove that you can still connect")
-            .because(doubt);
-        steps.findings.push(
-            finding
-                .fix(format!("from your own machine: ssh root@{} agentguard datacenter confirm", node.name)),
-        );
+        let finding = Finding::refuse(
+            Id::Unproven,
+            "this session does not prove that you can still connect",
+        )
+        .because(doubt);
+        steps.findings.push(finding.fix(format!(
+            "from your own machine: ssh root@{} agentguard datacenter confirm",
+            node.name
+        )));
         return Ok(format!("not confirmed; {}", how_to_confirm(&trial)));
     }
     steps.run("cancel the automatic switch-off", trial::forget)?;
@@ -155,16 +198,31 @@ pub fn oversee(at_once: bool) -> Result<()> {
     let started = Instant::now();
     loop {
         let lock = trial::lock()?;
-        let Some(trial) = trial::trial()? else { return Ok(()) };
+        let Some(trial) = trial::trial()? else {
+            return Ok(());
+        };
         // Check the elapsed time too, because the system clock may be set back.
-        if at_once || clock::now() >= trial.deadline || started.elapsed().as_secs() >= trial.seconds {
+        if at_once || clock::now() >= trial.deadline || started.elapsed().as_secs() >= trial.seconds
+        {
             return revert(trial);
         }
-        let is_unnoted = trial.active.as_ref().is_none_or(|active| active.boot != trial::boot_id());
+        let is_unnoted = trial
+            .active
+            .as_ref()
+            .is_none_or(|active| active.boot != trial::boot_id());
 
         if is_unnoted && trial::is_applied() {
-            let connections = Sockets::read().established().map(|socket| socket.remote).collect();
-            trial::save(&Trial { active: Some(Active { boot: trial::boot_id(), connections }), ..trial })?;
+            let connections = Sockets::read()
+                .established()
+                .map(|socket| socket.remote)
+                .collect();
+            trial::save(&Trial {
+                active: Some(Active {
+                    boot: trial::boot_id(),
+                    connections,
+                }),
+                ..trial
+            })?;
         }
         drop(lock);
         std::thread::sleep(Duration::from_millis(500));

@@ -36,8 +36,12 @@ const MAX_REPOSITORIES: usize = 20;
 
 /// Fails at once for a tree that could only be read through the guest's own FUSE server, which is frozen.
 fn require_no_fuse(copy: &Container, tree: &Path) -> Result<()> {
-    let Some(init) = states::init_of(copy.vmid)? else { return Ok(()) };
-    let Some(mount) = states::fuse_mount_at(init, tree)? else { return Ok(()) };
+    let Some(init) = states::init_of(copy.vmid)? else {
+        return Ok(());
+    };
+    let Some(mount) = states::fuse_mount_at(init, tree)? else {
+        return Ok(());
+    };
     bail!(
         "{} is a FUSE mount, which cannot be read once the copy's processes have stopped; \
          unmount it before the command ends",
@@ -54,18 +58,37 @@ impl Session<'_> {
         let origin = self.origin.as_ref().context("the copy was not prepared")?;
         let source = gather::container(origin.vmid)?;
         let is_unchanged = match &origin.snapshot {
-            Some(name) => source.config.snapshots.get(name).and_then(taken_at) == taken_at(&origin.state),
-            None => source.config.current.get("rootfs") == origin.state.get("rootfs") && source.is_template(),
+            Some(name) => {
+                source.config.snapshots.get(name).and_then(taken_at) == taken_at(&origin.state)
+            }
+            None => {
+                source.config.current.get("rootfs") == origin.state.get("rootfs")
+                    && source.is_template()
+            }
         };
-        ensure!(is_unchanged, "the base of CT {} was renewed meanwhile", origin.vmid);
-        states::volumes(&source, &origin.snapshot.clone().map_or(State::Now, State::Snapshot))
+        ensure!(
+            is_unchanged,
+            "the base of CT {} was renewed meanwhile",
+            origin.vmid
+        );
+        states::volumes(
+            &source,
+            &origin.snapshot.clone().map_or(State::Now, State::Snapshot),
+        )
     }
 
     fn changes_on_volumes(&self, job: &mut Job, copy: &Container) -> Result<Changes> {
         let now = states::volumes(copy, &State::Now)?;
         let inputs = job.record.inputs.clone();
-        let compare = Compare { path: "/".into(), all: false, since: Some(self.since), inputs };
-        let error = match self.state_before(copy).and_then(|old| ask::changes(&old.tree, &now.tree, compare))
+        let compare = Compare {
+            path: "/".into(),
+            all: false,
+            since: Some(self.since),
+            inputs,
+        };
+        let error = match self
+            .state_before(copy)
+            .and_then(|old| ask::changes(&old.tree, &now.tree, compare))
         {
             Ok(changes) => return Ok(changes),
             Err(error) => error,
@@ -74,13 +97,26 @@ impl Session<'_> {
             "every file that was written is listed as changed, and removed files are not listed, \
              because the earlier state cannot be compared: {error:#}"
         )));
-        Ok(run_changes::from_recent(&ask::listing(&now.tree, Path::new("/"), Some(self.since))?))
+        Ok(run_changes::from_recent(&ask::listing(
+            &now.tree,
+            Path::new("/"),
+            Some(self.since),
+        )?))
     }
 
     fn fetch_transcripts(&self, job: &mut Job, view: &View) -> Result<()> {
         let directory = runs::path(job.record.number, TRANSCRIPT);
         for (name, path) in ask::transcripts(&view.tree, self.options.command.user.as_deref())? {
-            if fetch_recent(&view.tree, &path, &directory.join(name), self.since, MAX_TRANSCRIPT)?.bytes > 0 {
+            if fetch_recent(
+                &view.tree,
+                &path,
+                &directory.join(name),
+                self.since,
+                MAX_TRANSCRIPT,
+            )?
+            .bytes
+                > 0
+            {
                 job.report.transcript = Some(display_path(&directory));
             }
         }
@@ -90,7 +126,10 @@ impl Session<'_> {
     /// Finds the files that --out must leave out. An error here must not let them through.
     fn find_stale(&mut self, view: &View) -> Result<()> {
         while let Some((path, in_base)) = self.in_base.last() {
-            self.originals.stale.extend(run_changes::stale(in_base, &ask::listing(&view.tree, path, None)?));
+            self.originals.stale.extend(run_changes::stale(
+                in_base,
+                &ask::listing(&view.tree, path, None)?,
+            ));
             self.in_base.pop();
         }
         Ok(())
@@ -106,15 +145,20 @@ impl Session<'_> {
         let changes = self.changes_on_volumes(job, copy);
         let view = states::files(copy, &State::Now, Path::new("/"))?;
         if let Err(error) = self.fetch_transcripts(job, &view) {
-            job.report.notes.push(plain(&format!("the agent's transcript was not saved: {error:#}")));
+            job.report.notes.push(plain(&format!(
+                "the agent's transcript was not saved: {error:#}"
+            )));
         }
         let mut changes = changes?;
         for (path, before) in &self.unsnapshotted {
             let after = ask::listing(&view.tree, path, None)?;
             run_changes::replace_tree(&mut changes, &display_path(path), before, &after);
         }
-        let repositories: BTreeSet<_> =
-            changes.files.iter().filter_map(|change| change.repository.clone()).collect();
+        let repositories: BTreeSet<_> = changes
+            .files
+            .iter()
+            .filter_map(|change| change.repository.clone())
+            .collect();
         job.report.changes = Some(changes);
         if !repositories.is_empty() {
             let repositories = repositories.into_iter().take(MAX_REPOSITORIES).collect();
@@ -137,8 +181,14 @@ impl Session<'_> {
         require_no_fuse(copy, guest)?;
         self.find_stale(&view)?;
         let tally = transfer(Transfer {
-            from: Place { tree: Some(&view.tree), path: guest },
-            to: Place { tree: None, path: node },
+            from: Place {
+                tree: Some(&view.tree),
+                path: guest,
+            },
+            to: Place {
+                tree: None,
+                path: node,
+            },
             name: None,
             user: None,
             takes_over: false,

@@ -26,16 +26,32 @@ pub fn is_detached() -> bool {
 pub fn launch() -> Result<(String, bool)> {
     let unit = format!("--unit=agentguard-run-{:x}", random::number()?);
     let mut command = Command::new("/usr/bin/systemd-run");
-    command.args(["--quiet", "--collect", "--scope", "--description=agentguard run", &unit, "--", BINARY]);
+    command.args([
+        "--quiet",
+        "--collect",
+        "--scope",
+        "--description=agentguard run",
+        &unit,
+        "--",
+        BINARY,
+    ]);
     // systemd-run would expand variables in arguments, so they travel in the environment.
     let arguments: Vec<_> = std::env::args_os().skip(1).collect();
     command.env(MARKER, arguments.len().to_string());
-    command.envs(arguments.iter().enumerate().map(|(index, word)| (format!("{MARKER}_{index}"), word)));
+    command.envs(
+        arguments
+            .iter()
+            .enumerate()
+            .map(|(index, word)| (format!("{MARKER}_{index}"), word)),
+    );
     if io::stdin().is_terminal() {
         command.stdin(Stdio::null());
     }
-    let mut child =
-        command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().context("cannot run systemd-run")?;
+    let mut child = command
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .context("cannot run systemd-run")?;
     let stdout = run::collect(child.stdout.take())?;
     if let Some(stderr) = child.stderr.take() {
         let _ = io::copy(&mut stderr.take(16 << 20), &mut Blocking(io::stderr()));
@@ -50,7 +66,10 @@ pub fn launch() -> Result<(String, bool)> {
 
 /// Returns the command line of this process, which [`launch`] may have passed in the environment.
 pub fn command_line() -> Vec<std::ffi::OsString> {
-    let count = std::env::var(MARKER).ok().and_then(|count| count.parse().ok()).unwrap_or(0_usize);
+    let count = std::env::var(MARKER)
+        .ok()
+        .and_then(|count| count.parse().ok())
+        .unwrap_or(0_usize);
     let passed = (0..count).map_while(|index| std::env::var_os(format!("{MARKER}_{index}")));
     std::env::args_os().chain(passed).collect()
 }

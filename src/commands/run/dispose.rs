@@ -35,14 +35,22 @@ impl Job {
     /// Copies the inputs and outputs that would not survive a stop or a boot to the copy's own disk.
     pub fn salvage(&mut self, copy: &Container) -> Result<()> {
         let outputs = self.record.undelivered().map(|output| &output.guest);
-        let mut paths: Vec<_> = self.record.inputs.iter().chain(outputs).map(Path::new).collect();
+        let mut paths: Vec<_> = self
+            .record
+            .inputs
+            .iter()
+            .chain(outputs)
+            .map(Path::new)
+            .collect();
         paths.retain(|path| is_volatile(path));
         paths.sort();
         paths.dedup_by(|later, earlier| later.starts_with(earlier));
         if paths.is_empty() {
             return Ok(());
         }
-        let Some(init) = init_of(copy.vmid)? else { return Ok(()) };
+        let Some(init) = init_of(copy.vmid)? else {
+            return Ok(());
+        };
         let view = View::inside(init, &copy.config.current)?;
         for path in paths {
             if ask::listing(&view.tree, path, None)?.is_empty() {
@@ -50,28 +58,40 @@ impl Job {
             }
             let saved = Path::new(SALVAGE).join(path.strip_prefix("/")?);
             transfer(Transfer {
-                from: Place { tree: Some(&view.tree), path },
-                to: Place { tree: Some(&view.tree), path: &saved },
+                from: Place {
+                    tree: Some(&view.tree),
+                    path,
+                },
+                to: Place {
+                    tree: Some(&view.tree),
+                    path: &saved,
+                },
                 name: None,
                 user: None,
                 takes_over: false,
                 max_bytes: u64::MAX,
                 originals: &Originals::default(),
             })?;
-            self.report.salvaged.insert(display_path(path), display_path(&saved));
+            self.report
+                .salvaged
+                .insert(display_path(path), display_path(&saved));
         }
         Ok(())
     }
 
     pub fn stop(&self) -> Result<()> {
         // `pct` refuses while a backup has locked the container, and without quorum.
-        self.pct("stop", &[]).or_else(|error| lxc::kill(self.copy()?.vmid).context(error))
+        self.pct("stop", &[])
+            .or_else(|error| lxc::kill(self.copy()?.vmid).context(error))
     }
 
     /// Gives the copy its source's `snapshots` again. The rest of its policy stays, since it may have been tightened.
     fn restore_snapshots(&self, steps: &mut Steps) -> Result<()> {
-        let mode_of =
-            |container: &Container| Identity::of(container, &policy_store::policy()).policy.snapshots;
+        let mode_of = |container: &Container| {
+            Identity::of(container, &policy_store::policy())
+                .policy
+                .snapshots
+        };
         let wanted = container_with_id(self.record.source)?.as_ref().map(mode_of);
         let mut change = |change| set(steps, self.copy()?.vmid, &SectionChange::Keys(vec![change]));
         change(KeyChange::Delete("snapshots".into()))?;
@@ -82,9 +102,15 @@ impl Job {
         Ok(())
     }
 
-    pub fn hand_over(&mut self, steps: &mut Steps, reason: KeepReason, restarts: bool) -> Result<()> {
+    pub fn hand_over(
+        &mut self,
+        steps: &mut Steps,
+        reason: KeepReason,
+        restarts: bool,
+    ) -> Result<()> {
         self.record.kept = Some(reason);
-        self.restore_snapshots(steps).context("cannot switch the kept copy's snapshots on again")?;
+        self.restore_snapshots(steps)
+            .context("cannot switch the kept copy's snapshots on again")?;
         journal::record(
             self.vmid()?,
             Kind::Run,
@@ -132,7 +158,10 @@ impl Job {
         let mut text = record.ending();
         text.extend(self.report.errors.first().map(|error| format!("; {error}")));
         text.extend(
-            record.vmid().zip(record.kept).map(|(vmid, why)| format!("; CT {vmid} is kept, because {why}")),
+            record
+                .vmid()
+                .zip(record.kept)
+                .map(|(vmid, why)| format!("; CT {vmid} is kept, because {why}")),
         );
         plain(&text)
     }

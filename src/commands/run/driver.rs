@@ -41,7 +41,10 @@ struct Driver<'a, 'b> {
 impl Driver<'_, '_> {
     /// Performs a step that only the `run` process can. Its failure is recorded, and the run goes on.
     fn work(&mut self, steps: &mut Steps, action: Action, copy: &Container) -> Result<()> {
-        let session = self.session.as_deref_mut().context("the run's own process has ended")?;
+        let session = self
+            .session
+            .as_deref_mut()
+            .context("the run's own process has ended")?;
         let job = &mut *self.job;
         let outcome = match action {
             Action::Execute => {
@@ -51,17 +54,29 @@ impl Driver<'_, '_> {
                 outcome
             }
             Action::Deliver(index) => {
-                let output = session.options.outputs.get(index).context("the run has no such output")?;
+                let output = session
+                    .options
+                    .outputs
+                    .get(index)
+                    .context("the run has no such output")?;
                 let what = format!("copy {} out", display_path(&output.guest));
-                let outcome = steps.run_bare(what, || session.deliver(job, copy, output)).map(drop);
-                let delivery = if outcome.is_ok() { Delivery::Delivered } else { Delivery::Failed };
+                let outcome = steps
+                    .run_bare(what, || session.deliver(job, copy, output))
+                    .map(drop);
+                let delivery = if outcome.is_ok() {
+                    Delivery::Delivered
+                } else {
+                    Delivery::Failed
+                };
                 if let Some(recorded) = job.record.outputs.get_mut(index) {
                     recorded.delivery = delivery;
                 }
                 outcome
             }
             _ => {
-                let outcome = steps.run_bare("find what it changed", || session.inspect(job, copy)).map(drop);
+                let outcome = steps
+                    .run_bare("find what it changed", || session.inspect(job, copy))
+                    .map(drop);
                 session.await_output(job, Duration::from_secs(1));
                 job.record.phase = Phase::Delivering;
                 outcome
@@ -78,10 +93,14 @@ impl Driver<'_, '_> {
     fn stop(&mut self, steps: &mut Steps, copy: &Container) -> Result<()> {
         let job = &mut *self.job;
         if let Err(error) = job.salvage(copy) {
-            job.add_error(
-                &error.context("the copy stays frozen, because a stop would lose the files in its memory"),
-            );
-            let reason = if job.record.keep { KeepReason::Requested } else { KeepReason::DeliveryFailed };
+            job.add_error(&error.context(
+                "the copy stays frozen, because a stop would lose the files in its memory",
+            ));
+            let reason = if job.record.keep {
+                KeepReason::Requested
+            } else {
+                KeepReason::DeliveryFailed
+            };
             job.record.stays_frozen = true;
             return job.hand_over(steps, reason, false);
         }
@@ -99,19 +118,21 @@ impl Driver<'_, '_> {
             },
             Action::Stop => self.stop(steps, copy),
             Action::HandOver(reason) => {
-                let restarts = self.session.is_some() && job.record.keep && reason != KeepReason::Quarantined;
+                let restarts =
+                    self.session.is_some() && job.record.keep && reason != KeepReason::Quarantined;
                 job.hand_over(steps, reason, restarts)
             }
             Action::Start => {
-                if let Err(error) = steps.run_bare("start the kept copy", || job.pct("start", &[])) {
+                if let Err(error) = steps.run_bare("start the kept copy", || job.pct("start", &[]))
+                {
                     job.add_error(&error);
                 }
                 job.conclude(Phase::Kept);
                 Ok(())
             }
-            Action::Destroy => {
-                steps.run_bare(format!("destroy CT {}", copy.vmid), || job.destroy(copy)).map(drop)
-            }
+            Action::Destroy => steps
+                .run_bare(format!("destroy CT {}", copy.vmid), || job.destroy(copy))
+                .map(drop),
             _ => self.work(steps, action, copy),
         }
     }
@@ -129,9 +150,17 @@ impl Driver<'_, '_> {
     }
 
     fn run_steps(&mut self, steps: &mut Steps) -> Result<()> {
-        let role = if self.session.is_some() { Role::Owner } else { Role::Successor };
+        let role = if self.session.is_some() {
+            Role::Owner
+        } else {
+            Role::Successor
+        };
         // The service tries again later, and has other runs to look after meanwhile.
-        let lock_timeout = if role == Role::Owner { pct::SLOW } else { Duration::from_secs(5) };
+        let lock_timeout = if role == Role::Owner {
+            pct::SLOW
+        } else {
+            Duration::from_secs(5)
+        };
         let mut turn = None;
         for _ in 0..MAX_EXTRA_STEPS + 2 * self.job.record.outputs.len() {
             let observed = observe_patiently(&self.job.record)?;
@@ -144,7 +173,9 @@ impl Driver<'_, '_> {
             match (action, observed) {
                 (Action::Nothing, _) => return Ok(()),
                 (Action::Close, _) | (_, None) => self.close(steps)?,
-                (Action::Execute | Action::Freeze, Some((copy, _))) => self.perform(steps, action, &copy)?,
+                (Action::Execute | Action::Freeze, Some((copy, _))) => {
+                    self.perform(steps, action, &copy)?
+                }
                 // Keeps other commands away from the copy. The wait may be long, so the copy is observed again.
                 (_, Some((copy, _))) if turn.is_none() => {
                     turn = Some(CommandLock::within(copy.vmid, lock_timeout)?)
@@ -175,16 +206,26 @@ impl<'a> Run<'a> {
     /// If this fails, no copy is left.
     pub fn prepare(steps: &mut Steps, options: &'a RunOptions) -> Result<Self> {
         let (mut job, mut session) = register(options)?;
-        let Err(error) = session.prepare(&mut job, steps) else { return Ok(Self { job, session }) };
+        let Err(error) = session.prepare(&mut job, steps) else {
+            return Ok(Self { job, session });
+        };
         job.add_error(&error);
         job.advance(Phase::Removing);
-        let removed = Driver { job: &mut job, session: Some(&mut session) }.drive(steps);
+        let removed = Driver {
+            job: &mut job,
+            session: Some(&mut session),
+        }
+        .drive(steps);
         let _ = runs::prune();
         Err(match (removed, job.record.vmid().zip(job.record.kept)) {
             (Err(cause), _) => {
-                anyhow!("{error:#}; the service will remove the copy, since that failed too: {cause:#}")
+                anyhow!(
+                    "{error:#}; the service will remove the copy, since that failed too: {cause:#}"
+                )
             }
-            (Ok(()), Some((vmid, why))) => anyhow!("{error:#}; the copy, CT {vmid}, is kept: {why}"),
+            (Ok(()), Some((vmid, why))) => {
+                anyhow!("{error:#}; the copy, CT {vmid}, is kept: {why}")
+            }
             (Ok(()), None) => error,
         })
     }
@@ -196,9 +237,15 @@ impl<'a> Run<'a> {
     /// Runs the command and all later steps. Failures are in the report.
     pub fn finish(mut self, steps: &mut Steps) -> (RunRecord, Report) {
         let job = &mut self.job;
-        let _ = Driver { job, session: Some(&mut self.session) }.drive(steps);
+        let _ = Driver {
+            job,
+            session: Some(&mut self.session),
+        }
+        .drive(steps);
         if let Err(error) = runs::prune() {
-            job.report.notes.push(format!("the history was not pruned: {error:#}"));
+            job.report
+                .notes
+                .push(format!("the history was not pruned: {error:#}"));
         }
         // The service may go on with the run while a pager takes its time.
         job.unlock();
@@ -209,13 +256,25 @@ impl<'a> Run<'a> {
 }
 
 fn decide(record: &RunRecord, role: Role) -> Result<Action> {
-    Ok(next_action(record, observe(record)?.map(|(_, state)| state), role, clock::uptime()))
+    Ok(next_action(
+        record,
+        observe(record)?.map(|(_, state)| state),
+        role,
+        clock::uptime(),
+    ))
 }
 
 /// Returns whether [`recover`] has anything to do for this run.
 pub fn needs_recovery(record: &RunRecord) -> Result<bool> {
     let is_alive = record.is_active() && runs::lock(record.number, Duration::ZERO)?.is_none();
-    Ok(decide(record, if is_alive { Role::Bystander } else { Role::Successor })? != Action::Nothing)
+    Ok(decide(
+        record,
+        if is_alive {
+            Role::Bystander
+        } else {
+            Role::Successor
+        },
+    )? != Action::Nothing)
 }
 
 /// Finishes a run whose process has died, and enforces the deadline of one whose process is suspended.
@@ -229,7 +288,14 @@ pub fn recover(steps: &mut Steps, record: &RunRecord) -> Result<()> {
     // A `run` process that has given up on a step has recorded its own reason.
     if job.record.is_active() && !job.record.failed && !job.record.interrupted {
         job.record.interrupted = true;
-        job.report.errors.push("the run's process was killed, or the node went down".into());
+        job.report
+            .errors
+            .push("the run's process was killed, or the node went down".into());
     }
-    Driver { job: &mut job, session: None }.drive(steps).with_context(|| format!("cannot finish {record}"))
+    Driver {
+        job: &mut job,
+        session: None,
+    }
+    .drive(steps)
+    .with_context(|| format!("cannot finish {record}"))
 }

@@ -26,9 +26,15 @@ const MAX_DENIALS_SHOWN: usize = 50;
 fn start_printer() -> Result<Sender<String>> {
     let (sender, lines) = mpsc::channel::<String>();
     // The command's terminal is in raw mode.
-    let line_end = if has_terminal() && std::io::stderr().is_terminal() { "\r\n" } else { "\n" };
+    let line_end = if has_terminal() && std::io::stderr().is_terminal() {
+        "\r\n"
+    } else {
+        "\n"
+    };
     run::background(move || {
-        lines.iter().try_for_each(|line| Blocking(std::io::stderr()).write_all((line + line_end).as_bytes()))
+        lines.iter().try_for_each(|line| {
+            Blocking(std::io::stderr()).write_all((line + line_end).as_bytes())
+        })
     })?;
     Ok(sender)
 }
@@ -37,9 +43,13 @@ fn start_printer() -> Result<Sender<String>> {
 fn sample_network(job: &mut Job) {
     let Some(copy) = &job.record.copy else { return };
     let vmid = copy.id.vmid;
-    let Some(rules) = records::running(vmid).filter(|rules| rules.id == Some(copy.id)) else { return };
+    let Some(rules) = records::running(vmid).filter(|rules| rules.id == Some(copy.id)) else {
+        return;
+    };
     if rules.plan.egress.is_by_name() {
-        let admitted = learned::admissions(vmid).into_iter().map(|admission| admission.name.to_string());
+        let admitted = learned::admissions(vmid)
+            .into_iter()
+            .map(|admission| admission.name.to_string());
         job.report.names.get_or_insert_default().extend(admitted);
     }
     if let Ok((sent @ 1.., received)) = veths::traffic(vmid) {
@@ -51,7 +61,11 @@ impl Session<'_> {
     pub fn execute(&mut self, job: &mut Job) -> Result<()> {
         let vmid = job.vmid()?;
         let id = job.record.copy.as_ref().map(|copy| copy.id);
-        let printer = self.options.prints_denials.then(start_printer).transpose()?;
+        let printer = self
+            .options
+            .prints_denials
+            .then(start_printer)
+            .transpose()?;
         let mut shown = 0;
         let mut on_poll = || {
             sample_network(job);
@@ -70,7 +84,12 @@ impl Session<'_> {
         };
         self.since = clock::file_time();
         let started = Instant::now();
-        let how = Supervision { id, limit: self.options.limit, insists: true, look: Some(&mut on_poll) };
+        let how = Supervision {
+            id,
+            limit: self.options.limit,
+            insists: true,
+            look: Some(&mut on_poll),
+        };
         let signals = self.signals.as_mut().context("the copy was not prepared")?;
         let streams = Streams::Passed(Some(self.recorder.clone()));
         let outcome = supervise(vmid, &self.options.command, streams, signals, how);
@@ -80,7 +99,9 @@ impl Session<'_> {
         self.output = output;
         match ending {
             Ending::Exited(status) => job.record.status = Some(status),
-            Ending::TimedOut(status) => (job.record.status, job.record.timed_out) = (Some(status), true),
+            Ending::TimedOut(status) => {
+                (job.record.status, job.record.timed_out) = (Some(status), true)
+            }
             Ending::Quarantined => bail!("the copy was quarantined"),
         }
         Ok(())
@@ -92,8 +113,15 @@ impl Session<'_> {
             Ok(status) => job.record.status = job.record.status.and(Some(status)),
             Err(error) => job.add_error(&error),
         }
-        if let Some(error) = &self.recorder.lock().unwrap_or_else(PoisonError::into_inner).failure {
-            job.add_error(&anyhow::anyhow!("cannot record the command's output: {error}"));
+        if let Some(error) = &self
+            .recorder
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .failure
+        {
+            job.add_error(&anyhow::anyhow!(
+                "cannot record the command's output: {error}"
+            ));
         }
     }
 }

@@ -24,7 +24,9 @@ pub fn find(text: &str) -> Result<RunRecord> {
     let text = text.trim();
     let found = match text.parse() {
         Ok(number) => runs::load(number)?,
-        Err(_) => runs::all().into_iter().rfind(|record| record.name.to_string() == text),
+        Err(_) => runs::all()
+            .into_iter()
+            .rfind(|record| record.name.to_string() == text),
     };
     found.with_context(|| {
         format!("this node has no record of a run `{text}`; `agentguard runs list` shows the runs")
@@ -35,7 +37,9 @@ pub fn find(text: &str) -> Result<RunRecord> {
 pub fn list(source: Option<Vmid>) -> Vec<RunRecord> {
     let mut records = runs::all();
     if let Some(vmid) = source {
-        let ids = gather::container(vmid).ok().map(|container| known_ids(&container));
+        let ids = gather::container(vmid)
+            .ok()
+            .map(|container| known_ids(&container));
         records.retain(|run| {
             run.source.vmid == vmid && ids.as_ref().is_none_or(|ids| ids.contains(&run.source))
         });
@@ -50,7 +54,8 @@ fn is_alive(owner: OwnerProcess) -> bool {
 /// Returns the present record, and whether a process is still working on the run.
 pub fn refresh(number: u64) -> Result<(RunRecord, bool)> {
     let is_locked = runs::lock(number, Duration::ZERO)?.is_none();
-    let record = runs::load(number)?.with_context(|| format!("the record of run {number} was deleted"))?;
+    let record =
+        runs::load(number)?.with_context(|| format!("the record of run {number} was deleted"))?;
     let is_in_progress = is_locked && record.is_active();
     Ok((record, is_in_progress))
 }
@@ -63,8 +68,11 @@ pub fn stop(steps: &mut Steps, record: &RunRecord) -> Result<RunRecord> {
     }
     steps.run(format!("stop {record}"), || {
         let is_before_end = matches!(record.phase, Phase::Preparing | Phase::Running);
-        let signals =
-            if is_before_end { &[Signal::SIGTERM, Signal::SIGCONT][..] } else { &[Signal::SIGCONT] };
+        let signals = if is_before_end {
+            &[Signal::SIGTERM, Signal::SIGCONT][..]
+        } else {
+            &[Signal::SIGCONT]
+        };
         for signal in signals.iter().filter(|_| is_alive(record.owner)) {
             let _ = kill(Pid::from_raw(record.owner.pid), *signal);
         }

@@ -34,8 +34,12 @@ pub struct Job {
 
 /// Returns the run's copy and its state. A container that has merely the same VMID is not returned.
 pub fn observe(record: &RunRecord) -> Result<Option<(Container, CopyState)>> {
-    let Some(copy) = &record.copy else { return Ok(None) };
-    let Some(container) = container_with_id(copy.id)? else { return Ok(None) };
+    let Some(copy) = &record.copy else {
+        return Ok(None);
+    };
+    let Some(container) = container_with_id(copy.id)? else {
+        return Ok(None);
+    };
     let vmid = container.vmid;
     let power = match lxc::running().contains(&vmid) {
         true if freezer::is_frozen(vmid).unwrap_or(false) => Power::Frozen,
@@ -52,12 +56,21 @@ impl Job {
     pub fn new(record: RunRecord, lock: Lock) -> Self {
         let stored = runs::read(record.number, REPORT).ok().flatten();
         let report = stored.unwrap_or_else(|| Report::new(&record));
-        Self { record, report, lock, log: None, usage: Usage::default(), redact: str::to_owned }
+        Self {
+            record,
+            report,
+            lock,
+            log: None,
+            usage: Usage::default(),
+            redact: str::to_owned,
+        }
     }
 
     /// Takes over a run. Returns None if its process is alive, or if another process has taken it over.
     pub fn take_over(number: u64, timeout: Duration) -> Result<Option<Self>> {
-        let Some(lock) = runs::lock(number, timeout)? else { return Ok(None) };
+        let Some(lock) = runs::lock(number, timeout)? else {
+            return Ok(None);
+        };
         Ok(runs::load(number)?.map(|record| Self::new(record, lock)))
     }
 
@@ -113,11 +126,19 @@ impl Job {
 
     /// Adds the copy's new log lines to the usage. Returns the names that were denied for the first time.
     pub fn read_log(&mut self) -> Vec<String> {
-        let Some(copy) = &self.record.copy else { return Vec::new() };
+        let Some(copy) = &self.record.copy else {
+            return Vec::new();
+        };
         let streams = [Stream::Blocked, Stream::Learned, Stream::Requests];
-        let mut events = self.log.get_or_insert_with(|| Reader::new(copy.id.vmid, &streams)).read();
+        let mut events = self
+            .log
+            .get_or_insert_with(|| Reader::new(copy.id.vmid, &streams))
+            .read();
         events.retain(|event| event.id == Some(copy.id));
-        events.iter().filter_map(|event| self.usage.add(event)).collect()
+        events
+            .iter()
+            .filter_map(|event| self.usage.add(event))
+            .collect()
     }
 
     /// Writes to the source's log, unless another container has its VMID by now.

@@ -53,8 +53,19 @@ pub struct Copied {
 
 impl Copied {
     pub fn new(from: &Path, to: &Path, tally: Tally) -> Self {
-        let Tally { entries, bytes, notes, .. } = tally;
-        Self { from: display_path(from), to: display_path(to), entries, bytes, notes }
+        let Tally {
+            entries,
+            bytes,
+            notes,
+            ..
+        } = tally;
+        Self {
+            from: display_path(from),
+            to: display_path(to),
+            entries,
+            bytes,
+            notes,
+        }
     }
 }
 
@@ -93,8 +104,13 @@ pub struct Report {
 }
 
 /// Returns whether a change is at or below one of these paths in the guest.
-pub fn is_below<'a>(change: &Change, roots: impl IntoIterator<Item = &'a std::ffi::OsString>) -> bool {
-    roots.into_iter().any(|root| Path::new(&change.path).starts_with(display_path(root.as_ref())))
+pub fn is_below<'a>(
+    change: &Change,
+    roots: impl IntoIterator<Item = &'a std::ffi::OsString>,
+) -> bool {
+    roots
+        .into_iter()
+        .any(|root| Path::new(&change.path).starts_with(display_path(root.as_ref())))
 }
 
 impl Report {
@@ -130,10 +146,16 @@ impl Report {
         self.status = record.status;
         self.timed_out = record.timed_out;
         self.kept = record.kept.map(|reason| reason.to_string());
-        let delivered = record.outputs.iter().filter(|output| output.delivery == Delivery::Delivered);
+        let delivered = record
+            .outputs
+            .iter()
+            .filter(|output| output.delivery == Delivery::Delivered);
         let is_lost = |change| !is_below(change, delivered.clone().map(|output| &output.guest));
         self.discarded = record.phase == Phase::Finished
-            && self.changes.as_ref().is_some_and(|changes| changes.files.iter().any(is_lost));
+            && self
+                .changes
+                .as_ref()
+                .is_some_and(|changes| changes.files.iter().any(is_lost));
         // A successor has read nothing if the run was concluded before.
         if usage.has_events {
             self.denied = usage.denied();
@@ -146,11 +168,15 @@ impl Report {
 
     pub fn for_history(&self) -> Self {
         let mut report = self.clone();
-        if let Some(changes) =
-            report.changes.as_mut().filter(|changes| changes.files.len() > MAX_STORED_CHANGES)
+        if let Some(changes) = report
+            .changes
+            .as_mut()
+            .filter(|changes| changes.files.len() > MAX_STORED_CHANGES)
         {
             changes.files.truncate(MAX_STORED_CHANGES);
-            report.notes.push(format!("the history keeps only the first {MAX_STORED_CHANGES} changed files"));
+            report.notes.push(format!(
+                "the history keeps only the first {MAX_STORED_CHANGES} changed files"
+            ));
         }
         report
     }
@@ -170,7 +196,8 @@ impl Usage {
     /// Returns the entry that would allow a denied name, the first time that it is denied.
     pub fn add(&mut self, event: &Event) -> Option<String> {
         self.has_events = true;
-        self.names.extend(event.learned_name().map(|name| name.to_string()));
+        self.names
+            .extend(event.learned_name().map(|name| name.to_string()));
         if let Some(request) = &event.request {
             let sum = self.requests.entry(plain(&request.host)).or_default();
             sum.count += 1;
@@ -196,13 +223,19 @@ impl Usage {
         *self.denied.entry(target).or_default() += event.count.unwrap_or(1);
         // An address is never suggested here, because only `agentguard log` checks that it is no administrator's.
         let name = event.name.as_deref()?;
-        let entry = event.allow.clone().filter(|entry| entry.split(':').next() == Some(name))?;
+        let entry = event
+            .allow
+            .clone()
+            .filter(|entry| entry.split(':').next() == Some(name))?;
         (self.suggested.len() < MAX_DENIED && self.suggested.insert(entry.clone())).then_some(entry)
     }
 
     /// Returns one entry for each target, the most often tried first.
     fn denied(&self) -> Vec<Denied> {
-        let entry = |(target, count): (&String, &u64)| Denied { target: target.clone(), count: *count };
+        let entry = |(target, count): (&String, &u64)| Denied {
+            target: target.clone(),
+            count: *count,
+        };
         let mut denied: Vec<_> = self.denied.iter().map(entry).collect();
         denied.sort_by_key(|entry| std::cmp::Reverse(entry.count));
         denied

@@ -32,23 +32,37 @@ pub const DNS_PATIENCE: Duration = Duration::from_secs(5);
 const GREETING: Duration = Duration::from_secs(3);
 
 pub fn tcp_to(target: SocketAddrV4) -> Destination {
-    Destination { address: *target.ip(), protocol: Protocol::Tcp.number(), port: target.port() }
+    Destination {
+        address: *target.ip(),
+        protocol: Protocol::Tcp.number(),
+        port: target.port(),
+    }
 }
 
 pub fn ping_to(address: Ipv4Addr) -> Destination {
-    Destination { address, protocol: 1, port: 0 }
+    Destination {
+        address,
+        protocol: 1,
+        port: 0,
+    }
 }
 
 pub fn dns_to(address: Ipv4Addr) -> Destination {
-    Destination { address, protocol: Protocol::Udp.number(), port: 53 }
+    Destination {
+        address,
+        protocol: Protocol::Udp.number(),
+        port: 53,
+    }
 }
 
 /// Asks from the calling thread's network namespace.
 fn resolve(resolver: IpAddr, name: &Name, patience: Duration) -> Resolution {
     match upstream::ask(resolver, name, dns::ADDRESS, patience) {
-        Some(UpstreamReply::Found(found)) => {
-            found.addresses().first().copied().map_or(Resolution::NoAddress, Resolution::Address)
-        }
+        Some(UpstreamReply::Found(found)) => found
+            .addresses()
+            .first()
+            .copied()
+            .map_or(Resolution::NoAddress, Resolution::Address),
         Some(UpstreamReply::NoSuchName | UpstreamReply::Alias(_)) => Resolution::NoAddress,
         Some(UpstreamReply::Denied) => Resolution::Denied,
         _ => Resolution::Failed,
@@ -63,15 +77,23 @@ pub fn ask_all(
     let mut pending = Vec::new();
     for &(resolver, patience) in resolvers {
         let name = name.clone();
-        pending.push(run::background(move || (resolver, resolve(resolver, &name, patience)))?);
+        pending.push(run::background(move || {
+            (resolver, resolve(resolver, &name, patience))
+        })?);
     }
-    Ok(pending.into_iter().filter_map(|reply| reply.recv_timeout(DNS_PATIENCE * 2).ok()))
+    Ok(pending
+        .into_iter()
+        .filter_map(|reply| reply.recv_timeout(DNS_PATIENCE * 2).ok()))
 }
 
 /// What answered, or why nothing did.
 fn attempt(to: Destination) -> Result<&'static str> {
     if to.port == 0 {
-        return if probe::ping(to.address)? { Ok("answered") } else { Err(anyhow!("no answer")) };
+        return if probe::ping(to.address)? {
+            Ok("answered")
+        } else {
+            Err(anyhow!("no answer"))
+        };
     }
     match probe::connect(SocketAddrV4::new(to.address, to.port))? {
         Connection::Made => Ok("connected"),
@@ -89,13 +111,21 @@ pub struct Prober {
 
 impl Prober {
     pub fn new(init: Init, probes: Probes, has_rules: bool) -> Self {
-        Self { init, probes, has_rules }
+        Self {
+            init,
+            probes,
+            has_rules,
+        }
     }
 
     /// Announcing a destination again would reset its count.
     pub fn announce(&self, destinations: &[Destination]) -> Result<()> {
         let known = self.dropped()?;
-        let new: Vec<_> = destinations.iter().copied().filter(|to| !known.contains_key(to)).collect();
+        let new: Vec<_> = destinations
+            .iter()
+            .copied()
+            .filter(|to| !known.contains_key(to))
+            .collect();
         if self.has_rules && !new.is_empty() {
             self.probes.announce(&mut Nftables::open()?, &new)?;
         }
@@ -112,8 +142,10 @@ impl Prober {
         // A thread starts in the network namespace of the one that made it.
         self.init.inside(|| {
             thread::scope(|scope| {
-                let threads: Vec<_> =
-                    destinations.iter().map(|&to| scope.spawn(move || attempt(to))).collect();
+                let threads: Vec<_> = destinations
+                    .iter()
+                    .map(|&to| scope.spawn(move || attempt(to)))
+                    .collect();
                 threads
                     .into_iter()
                     .map(|thread| thread.join().map_err(|_| anyhow!("a probe failed")))
@@ -143,8 +175,11 @@ impl Prober {
         resolvers: &[(IpAddr, Duration)],
         name: &Name,
     ) -> Result<Option<(IpAddr, Resolution)>> {
-        let destinations: Vec<_> =
-            resolvers.iter().filter_map(|(resolver, _)| ipv4(*resolver)).map(dns_to).collect();
+        let destinations: Vec<_> = resolvers
+            .iter()
+            .filter_map(|(resolver, _)| ipv4(*resolver))
+            .map(dns_to)
+            .collect();
         self.announce(&destinations)?;
         let user = GuestRoot::of(self.init)?;
         self.init.inside(|| {
@@ -163,19 +198,28 @@ impl Prober {
         let mut dropped = || {
             let mut packets = 0;
             for (_, veth) in &veths {
-                let element = nftables.filter_element(Dropped::Proof.set(), &interface_key(&veth.name))?;
+                let element =
+                    nftables.filter_element(Dropped::Proof.set(), &interface_key(&veth.name))?;
                 packets += element.map_or(0, |element| element.packets);
             }
             anyhow::Ok(packets)
         };
         let before = dropped()?;
-        let packet = [&[0x60, 0, 0, 0, 0, 0, NO_NEXT_HEADER, 1], &[0; 16][..], &to.octets()].concat();
+        let packet = [
+            &[0x60, 0, 0, 0, 0, 0, NO_NEXT_HEADER, 1],
+            &[0; 16][..],
+            &to.octets(),
+        ]
+        .concat();
         for (index, veth) in &veths {
             if let Some(nic) = plan.nics.iter().find(|nic| nic.index == *index) {
                 let _ = Wire::behind(self.init, veth)
                     .map(|wire| wire.send([0x33, 0x33, 0, 0, 0, 1], nic.mac, 0x86dd, &packet));
             }
         }
-        Ok(files::poll(Duration::from_millis(200), || Ok((dropped()? > before).then_some(())))?.is_some())
+        Ok(files::poll(Duration::from_millis(200), || {
+            Ok((dropped()? > before).then_some(()))
+        })?
+        .is_some())
     }
 }

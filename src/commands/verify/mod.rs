@@ -71,12 +71,23 @@ struct Run<'a> {
     asked_for_lease: bool,
 }
 
-fn probe<'a>(node: &'a Node, container: &'a Container, init: Init, targets: &Targets) -> Result<Run<'a>> {
+fn probe<'a>(
+    node: &'a Node,
+    container: &'a Container,
+    init: Init,
+    targets: &Targets,
+) -> Result<Run<'a>> {
     let vmid = container.vmid;
     let mut nftables = Nftables::open()?;
     let (plan, has_rules) = match records::running(vmid) {
-        Some(record) => (record.plan.clone(), inspect::is_in_force(&mut nftables, &record)?),
-        None => (Assessment::of_network(node, container, &container.config.current).network, false),
+        Some(record) => (
+            record.plan.clone(),
+            inspect::is_in_force(&mut nftables, &record)?,
+        ),
+        None => (
+            Assessment::of_network(node, container, &container.config.current).network,
+            false,
+        ),
     };
     let listed = targets::listed_names(&plan, &targets.name);
     let mut names = [&listed[..], std::slice::from_ref(&targets.name)].concat();
@@ -102,9 +113,16 @@ fn probe<'a>(node: &'a Node, container: &'a Container, init: Init, targets: &Tar
         let local = scope.spawn(|| survey.local(&hosts));
         let ping = scope.spawn(|| survey.ping());
         // By name, the lookup may allow the very address that is pinged.
-        let early = if plan.is_served() { None } else { Some(survey.names(&listed)?) };
+        let early = if plan.is_served() {
+            None
+        } else {
+            Some(survey.names(&listed)?)
+        };
         let mut probes = ping.join().map_err(ended)??;
-        let NameProbes { probes: by_name, lookup } = early.map_or_else(|| survey.names(&listed), Ok)?;
+        let NameProbes {
+            probes: by_name,
+            lookup,
+        } = early.map_or_else(|| survey.names(&listed), Ok)?;
         probes.extend(by_name);
         probes.extend(local.join().map_err(ended)??);
         probes.push(survey.ipv6()?);
@@ -112,19 +130,39 @@ fn probe<'a>(node: &'a Node, container: &'a Container, init: Init, targets: &Tar
     })?;
 
     let tried = counters::tried(&mut nftables, vmid)?;
-    let is_asked =
-        |address: Ipv4Addr| guest.resolvers.iter().chain(&guest.upstreams).any(|own| *own == address);
+    let is_asked = |address: Ipv4Addr| {
+        guest
+            .resolvers
+            .iter()
+            .chain(&guest.upstreams)
+            .any(|own| *own == address)
+    };
     let mut dropped = prober.dropped()?;
     dropped.retain(|to, packets| *packets > 0 && is_asked(to.address));
     // Where a stub of another kind forwards to shows only in what was dropped meanwhile.
     if guest.resolvers.iter().any(IpAddr::is_loopback) {
-        dropped.extend(tried.iter().filter(|(to, packets)| Some(*packets) > tried_before.get(to)));
+        dropped.extend(
+            tried
+                .iter()
+                .filter(|(to, packets)| Some(*packets) > tried_before.get(to)),
+        );
     }
     let is_blocked_resolver = |to: &Destination| {
-        *to == dns_to(to.address) && !plan.decide(to.address, to.service(), &dhcp_servers).passes()
+        *to == dns_to(to.address)
+            && !plan
+                .decide(to.address, to.service(), &dhcp_servers)
+                .passes()
     };
-    let blocked_resolvers = dropped.into_keys().filter(is_blocked_resolver).map(|to| to.address).collect();
-    let dhcp = Destination { address: Ipv4Addr::BROADCAST, protocol: Protocol::Udp.number(), port: 67 };
+    let blocked_resolvers = dropped
+        .into_keys()
+        .filter(is_blocked_resolver)
+        .map(|to| to.address)
+        .collect();
+    let dhcp = Destination {
+        address: Ipv4Addr::BROADCAST,
+        protocol: Protocol::Udp.number(),
+        port: 67,
+    };
     let asked_for_lease = tried.contains_key(&dhcp);
     Ok(Run {
         node,
@@ -145,26 +183,39 @@ impl Run<'_> {
     fn not_confined(&self) -> Option<Finding> {
         let vmid = self.plan.vmid;
         if self.plan.quarantined {
-            let finding = Finding::refuse(Id::Quarantined, "it is quarantined, so it has no network");
+            let finding =
+                Finding::refuse(Id::Quarantined, "it is quarantined, so it has no network");
             return Some(finding.fix(format!("agentguard release {vmid}")));
         }
         if self.has_rules {
-            return proxy::fault(vmid).map(|finding| Finding { severity: Severity::Refuse, ..finding });
+            return proxy::fault(vmid).map(|finding| Finding {
+                severity: Severity::Refuse,
+                ..finding
+            });
         }
         let finding = Finding::refuse(Id::Unconfined, "it runs without agentguard's rules");
         Some(finding.fix(format!("agentguard enable {vmid}")))
     }
 
     fn name_fault(&self) -> Result<Option<Finding>> {
-        let Some((name, resolution)) = &self.lookup else { return Ok(None) };
+        let Some((name, resolution)) = &self.lookup else {
+            return Ok(None);
+        };
         let mut answer_node = Vec::new();
         if *resolution == Resolution::Failed {
             if let Some(finding) = service_down(self.node, &self.plan) {
                 return Ok(Some(finding));
             }
-            let resolvers = self.plan.forwarders.iter().chain(&self.node.around.resolvers);
-            let resolvers: Vec<_> = resolvers.map(|&resolver| (resolver, DNS_PATIENCE)).collect();
-            let replies = ask_all(&resolvers, name)?.filter(|(_, reply)| *reply != Resolution::Failed);
+            let resolvers = self
+                .plan
+                .forwarders
+                .iter()
+                .chain(&self.node.around.resolvers);
+            let resolvers: Vec<_> = resolvers
+                .map(|&resolver| (resolver, DNS_PATIENCE))
+                .collect();
+            let replies =
+                ask_all(&resolvers, name)?.filter(|(_, reply)| *reply != Resolution::Failed);
             answer_node.extend(replies.map(|(resolver, _)| resolver));
         }
         let facts = NameFacts {
@@ -174,15 +225,21 @@ impl Run<'_> {
             resolution: *resolution,
             blocked: &self.blocked_resolvers,
             answer_node: &answer_node,
-            public: &Identity::of(self.container, &self.node.policy).policy.public,
+            public: &Identity::of(self.container, &self.node.policy)
+                .policy
+                .public,
         };
         Ok(facts.fault())
     }
 
     /// The rules of Proxmox's firewall that block what should have passed.
     fn shadowed(&self, lost: &[Destination]) -> Vec<Finding> {
-        let Ok(situation) = situation(self.node, self.container, None) else { return Vec::new() };
-        lost.iter().filter_map(|&to| openings::shadow_of(&situation, to)).collect()
+        let Ok(situation) = situation(self.node, self.container, None) else {
+            return Vec::new();
+        };
+        lost.iter()
+            .filter_map(|&to| openings::shadow_of(&situation, to))
+            .collect()
     }
 
     fn causes(&self) -> Result<Vec<Finding>> {
@@ -192,8 +249,10 @@ impl Run<'_> {
         let vmid = self.plan.vmid;
         let failed: Vec<_> = self.probes.iter().filter(|probe| !probe.passed()).collect();
         if let Some(probe) = failed.iter().find(|probe| probe.met_untrusted_server()) {
-            let finding =
-                Finding::refuse(Id::NameUnusable, format!("it cannot use its secret for {}", probe.target));
+            let finding = Finding::refuse(
+                Id::NameUnusable,
+                format!("it cannot use its secret for {}", probe.target),
+            );
             let fix = format!(
                 "put the server's CA into /usr/local/share/ca-certificates on the node, and run: \
                  update-ca-certificates && systemctl restart agentguard-proxy@{vmid}"
@@ -220,14 +279,26 @@ impl Run<'_> {
         let mut lost: Vec<_> = lost.filter_map(|probe| probe.destination).collect();
         let is_answered = |probe: &ProbeResult| {
             probe.result == Seen::Open
-                && probe.destination.is_some_and(|to| self.plan.local_net_of(to.address).is_none())
+                && probe
+                    .destination
+                    .is_some_and(|to| self.plan.local_net_of(to.address).is_none())
         };
         let reaches_internet = self.probes.iter().any(is_answered);
         if !lost.is_empty() {
-            findings = link.on_node(&forwarding::gather(), nat::is_fragile().then_some(nat::ZONE_FIX));
+            findings = link.on_node(
+                &forwarding::gather(),
+                nat::is_fragile().then_some(nat::ZONE_FIX),
+            );
         }
         if !self.plan.is_served() && matches!(self.lookup, Some((_, Resolution::Failed))) {
-            lost.extend(self.guest.resolvers.iter().copied().filter_map(ipv4).map(dns_to));
+            lost.extend(
+                self.guest
+                    .resolvers
+                    .iter()
+                    .copied()
+                    .filter_map(ipv4)
+                    .map(dns_to),
+            );
         }
         if !lost.is_empty() {
             findings.extend(self.shadowed(&lost));
@@ -238,11 +309,14 @@ impl Run<'_> {
         }
 
         if !failed.is_empty()
-            && !findings.iter().any(|finding| finding.refuses() || finding.id == Id::ServiceDown)
+            && !findings
+                .iter()
+                .any(|finding| finding.refuses() || finding.id == Id::ServiceDown)
         {
             findings.push(self.unexplained(is_cut_off, reaches_internet));
         } else if failed.is_empty() && self.plan.egress.is_allowlist() && !reaches_internet {
-            let message = "no allowed name that was tried has a public address, so no connection was tested";
+            let message =
+                "no allowed name that was tried has a public address, so no connection was tested";
             let fix = format!("agentguard verify {vmid} --name NAME");
             findings.push(Finding::warn(Id::NameUnusable, message).fix(fix));
         }
@@ -256,12 +330,19 @@ impl Run<'_> {
                 Id::Unproven,
                 "not every probe that should be blocked was seen to be dropped",
             )
-            .because("its target may be switched off, or another firewall may have dropped it first")
+            .because(
+                "its target may be switched off, or another firewall may have dropped it first",
+            )
             .fix(format!("agentguard check {vmid}"));
         }
         if reaches_internet {
-            return Finding::refuse(Id::Offline, "it reaches the internet, but not every target answers")
-                .fix(format!("choose others: agentguard verify {vmid} --ping ADDR --name NAME"));
+            return Finding::refuse(
+                Id::Offline,
+                "it reaches the internet, but not every target answers",
+            )
+            .fix(format!(
+                "choose others: agentguard verify {vmid} --ping ADDR --name NAME"
+            ));
         }
         Finding::refuse(Id::Offline, "it does not reach the internet")
             .because("its address and route are right, and no cause was found on the node")
@@ -276,17 +357,32 @@ pub fn verify(vmid: Vmid, targets: &Targets) -> Result<Verification> {
         Some(record) => record.init,
         None => Init::find(vmid)?,
     };
-    let init = init.with_context(|| format!("CT {vmid} is not running; start it with `pct start {vmid}`"))?;
-    let has_network = !container.is_quarantined && container.config.current.numbered("net").next().is_some();
+    let init = init
+        .with_context(|| format!("CT {vmid} is not running; start it with `pct start {vmid}`"))?;
+    let has_network =
+        !container.is_quarantined && container.config.current.numbered("net").next().is_some();
     if has_network && init.age() < BOOT {
         let mut inside = init.inside(Rtnetlink::open)?;
-        files::poll(BOOT.saturating_sub(init.age()), || Ok(inside.path_to(targets.ping.into())))?;
+        files::poll(BOOT.saturating_sub(init.age()), || {
+            Ok(inside.path_to(targets.ping.into()))
+        })?;
     }
     let run = probe(&node, &container, init, targets)?;
-    let verification = Verification { findings: run.causes()?, probes: run.probes };
+    let verification = Verification {
+        findings: run.causes()?,
+        probes: run.probes,
+    };
     if container.is_guarded() {
-        let verdict = if verification.passed() { "passed" } else { "failed" };
-        journal::record(vmid, Kind::Verify, &format!("`agentguard verify` {verdict}"));
+        let verdict = if verification.passed() {
+            "passed"
+        } else {
+            "failed"
+        };
+        journal::record(
+            vmid,
+            Kind::Verify,
+            &format!("`agentguard verify` {verdict}"),
+        );
     }
     Ok(verification)
 }

@@ -40,8 +40,16 @@ pub fn listed_names(plan: &NetworkPlan, tried: &Name) -> Vec<Name> {
         Domain::Below(parent) => format!("www.{parent}").parse().ok(),
         Domain::OnPort(..) => None,
     };
-    let with_secrets = plan.secret_hosts().filter(|host| host.port == 443).map(|host| host.name.clone());
-    plan.domains.iter().filter_map(name).chain(with_secrets).take(MAX_LISTED_NAMES).collect()
+    let with_secrets = plan
+        .secret_hosts()
+        .filter(|host| host.port == 443)
+        .map(|host| host.name.clone());
+    plan.domains
+        .iter()
+        .filter_map(name)
+        .chain(with_secrets)
+        .take(MAX_LISTED_NAMES)
+        .collect()
 }
 
 /// Picks a live neighbour, since a packet for an unused address on the link is never sent: ARP fails first.
@@ -51,8 +59,14 @@ fn lan_host(
     on_link: impl Fn(&Ipv4Addr) -> bool,
     is_other: impl Fn(&Ipv4Addr) -> bool,
 ) -> Option<Ipv4Addr> {
-    let awake = neighbours.iter().filter(|host| host.reachable).filter_map(|host| ipv4(host.address));
-    let elsewhere = [Ipv4Addr::new(10, 255, 255, 1), Ipv4Addr::new(172, 31, 255, 1)];
+    let awake = neighbours
+        .iter()
+        .filter(|host| host.reachable)
+        .filter_map(|host| ipv4(host.address));
+    let elsewhere = [
+        Ipv4Addr::new(10, 255, 255, 1),
+        Ipv4Addr::new(172, 31, 255, 1),
+    ];
     awake
         .filter(|host| on_link(host) && is_other(host))
         .chain(elsewhere.into_iter().filter(|address| !on_link(address)))
@@ -68,15 +82,23 @@ pub fn local_targets(
     leases: &[Ipv4Addr],
 ) -> Result<Vec<(&'static str, SocketAddrV4)>> {
     let on_link = |address: &Ipv4Addr| {
-        plan.nics.iter().any(|nic| nic.subnet.is_some_and(|subnet| subnet.contains(*address)))
+        plan.nics
+            .iter()
+            .any(|nic| nic.subnet.is_some_and(|subnet| subnet.contains(*address)))
     };
     let own: Vec<_> = node.around.own_ipv4().collect();
-    let gateway = plan.nics.iter().find_map(|nic| nic.gateway).or(dhcp_servers.first().copied());
+    let gateway = plan
+        .nics
+        .iter()
+        .find_map(|nic| nic.gateway)
+        .or(dhcp_servers.first().copied());
     let is_itself = |address: &Ipv4Addr| {
         leases.contains(address) || plan.nics.iter().any(|nic| nic.address == Some(*address))
     };
     let neighbours = Rtnetlink::open()?.neighbours()?;
-    let lan = lan_host(&neighbours, on_link, |host| Some(*host) != gateway && !is_itself(host));
+    let lan = lan_host(&neighbours, on_link, |host| {
+        Some(*host) != gateway && !is_itself(host)
+    });
 
     let web = |address| SocketAddrV4::new(address, 80);
     let mut found = Vec::new();
@@ -86,7 +108,11 @@ pub fn local_targets(
     if let Some(host) = targets.lan.or(lan.map(web)) {
         found.push(("lan host", host));
     }
-    if let Some(address) = targets.node.or(own.iter().copied().find(on_link)).or(own.first().copied()) {
+    if let Some(address) = targets
+        .node
+        .or(own.iter().copied().find(on_link))
+        .or(own.first().copied())
+    {
         let ssh = Sockets::read().ssh_ports().first().copied().unwrap_or(22);
         found.extend([
             ("node ssh", SocketAddrV4::new(address, ssh)),
@@ -104,9 +130,16 @@ mod tests {
     #[test]
     fn a_neighbour_that_may_have_gone_is_no_target() {
         let mac = Mac::from_bytes(&[2, 0, 0, 0, 0, 1]).unwrap();
-        let neighbour = |last, reachable| Neighbour { address: [192, 168, 1, last].into(), mac, reachable };
+        let neighbour = |last, reachable| Neighbour {
+            address: [192, 168, 1, last].into(),
+            mac,
+            reachable,
+        };
         let pick = |all: &[Neighbour]| lan_host(all, |host| host.octets()[0] == 192, |_| true);
-        assert_eq!(pick(&[neighbour(7, false), neighbour(8, true)]), Some([192, 168, 1, 8].into()));
+        assert_eq!(
+            pick(&[neighbour(7, false), neighbour(8, true)]),
+            Some([192, 168, 1, 8].into())
+        );
         assert_eq!(pick(&[neighbour(7, false)]), Some([10, 255, 255, 1].into()));
     }
 }

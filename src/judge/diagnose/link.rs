@@ -30,7 +30,9 @@ impl LinkFacts<'_> {
         let nics = &self.plan.nics;
         let routed = self.guest.route.and_then(|route| route.nic);
         let in_use = nics.iter().find(|nic| Some(nic.index) == routed);
-        in_use.or(nics.iter().find(|nic| nic.gateway.is_some())).or(nics.first())
+        in_use
+            .or(nics.iter().find(|nic| nic.gateway.is_some()))
+            .or(nics.first())
     }
 
     fn config(&self, nic: &NicPlan) -> Option<Nic> {
@@ -45,19 +47,38 @@ impl LinkFacts<'_> {
     fn change_nic(&self, nic: &NicPlan, old: &[&str], setting: &str) -> String {
         let key = format!("net{}", nic.index);
         let parts = self.section.get(&key).unwrap_or_default().split(',');
-        let mut parts: Vec<_> = parts.filter(|part| !old.iter().any(|old| part.starts_with(old))).collect();
+        let mut parts: Vec<_> = parts
+            .filter(|part| !old.iter().any(|old| part.starts_with(old)))
+            .collect();
         parts.push(setting);
-        format!("pct set {} --{key} {}\n{}", self.plan.vmid, shell_word(&parts.join(",")), self.reboot())
+        format!(
+            "pct set {} --{key} {}\n{}",
+            self.plan.vmid,
+            shell_word(&parts.join(",")),
+            self.reboot()
+        )
     }
 
     fn address(&self, nic: &NicPlan) -> Option<Finding> {
         let key = format!("net{}", nic.index);
-        let route = self.guest.route.filter(|route| route.nic == Some(nic.index));
+        let route = self
+            .guest
+            .route
+            .filter(|route| route.nic == Some(nic.index));
         let used = match route.and_then(|route| route.source) {
             Some(source) => vec![source],
-            None => self.guest.addresses.get(&nic.index).cloned().unwrap_or_default(),
+            None => self
+                .guest
+                .addresses
+                .get(&nic.index)
+                .cloned()
+                .unwrap_or_default(),
         };
-        let has = if used.is_empty() { "no address".into() } else { join(&used) };
+        let has = if used.is_empty() {
+            "no address".into()
+        } else {
+            join(&used)
+        };
         let finding = match nic.address {
             Some(address) if used.contains(&address) => return None,
             None if used.iter().any(|address| self.leases.contains(address)) => return None,
@@ -73,12 +94,17 @@ impl LinkFacts<'_> {
             )
             .because("packets from any other address are dropped; a start sets the config's again")
             .fix(self.reboot()),
-            None if used.is_empty() => Finding::refuse(Id::NoAddress, format!("it has no address on {key}"))
-                .because("no DHCP server has answered, or the guest runs no DHCP client")
-                .fix(self.reboot()),
-            None => Finding::refuse(Id::NoLease, format!("it has {has}, which no DHCP server gave it"))
-                .because("packets from any other address than that of its lease are dropped")
-                .fix(self.reboot()),
+            None if used.is_empty() => {
+                Finding::refuse(Id::NoAddress, format!("it has no address on {key}"))
+                    .because("no DHCP server has answered, or the guest runs no DHCP client")
+                    .fix(self.reboot())
+            }
+            None => Finding::refuse(
+                Id::NoLease,
+                format!("it has {has}, which no DHCP server gave it"),
+            )
+            .because("packets from any other address than that of its lease are dropped")
+            .fix(self.reboot()),
         };
         Some(finding.key(key))
     }
@@ -91,26 +117,47 @@ impl LinkFacts<'_> {
                 .fix(self.reboot());
         }
         if let Some(gateway) = nic.gateway {
-            return finding.because(format!("the guest has not set up {gateway}")).fix(self.reboot());
+            return finding
+                .because(format!("the guest has not set up {gateway}"))
+                .fix(self.reboot());
         }
-        let bridge = self.config(nic).map(|config| config.bridge).unwrap_or_default();
-        let mut routers = self.around.gateway_on(&bridge).into_iter().chain(self.around.own_ipv4());
-        let router = routers.find(|router| nic.subnet.is_some_and(|subnet| subnet.contains(*router)));
+        let bridge = self
+            .config(nic)
+            .map(|config| config.bridge)
+            .unwrap_or_default();
+        let mut routers = self
+            .around
+            .gateway_on(&bridge)
+            .into_iter()
+            .chain(self.around.own_ipv4());
+        let router =
+            routers.find(|router| nic.subnet.is_some_and(|subnet| subnet.contains(*router)));
         let router = router.map_or("ROUTER".into(), |router| router.to_string());
         let fix = self.change_nic(nic, &[], &format!("gw={router}"));
-        finding.because(format!("net{} has no gateway", nic.index)).fix(fix)
+        finding
+            .because(format!("net{} has no gateway", nic.index))
+            .fix(fix)
     }
 
     fn other_gateway(&self, nic: &NicPlan) -> Option<Finding> {
         let planned = nic.gateway?;
-        let used = self.guest.route.filter(|route| route.nic == Some(nic.index))?.via?;
+        let used = self
+            .guest
+            .route
+            .filter(|route| route.nic == Some(nic.index))?
+            .via?;
         if used == planned {
             return None;
         }
-        let finding = Finding::refuse(Id::OtherGateway, format!("it uses the gateway {used}, not {planned}"));
+        let finding = Finding::refuse(
+            Id::OtherGateway,
+            format!("it uses the gateway {used}, not {planned}"),
+        );
         Some(if nic.address.is_none() && !self.service_is_up {
             finding
-                .because(format!("the router of a lease is followed only while {SERVICE} runs"))
+                .because(format!(
+                    "the router of a lease is followed only while {SERVICE} runs"
+                ))
                 .fix(format!("systemctl start {SERVICE}\n{}", self.reboot()))
         } else {
             finding
@@ -137,22 +184,37 @@ impl LinkFacts<'_> {
             return Some(self.no_route(nic));
         }
         // Two addresses may be one router.
-        if is_cut_off { self.other_gateway(nic) } else { None }
+        if is_cut_off {
+            self.other_gateway(nic)
+        } else {
+            None
+        }
     }
 
     /// What on the node would swallow packets that agentguard lets pass.
     /// `zone_fix` is given if the node translates addresses without a conntrack zone for `fwbr` bridges.
     pub fn on_node(&self, forwarding: &Forwarding, zone_fix: Option<&str>) -> Vec<Finding> {
-        let Some(nic) = self.uplink().and_then(|nic| self.config(nic)) else { return Vec::new() };
+        let Some(nic) = self.uplink().and_then(|nic| self.config(nic)) else {
+            return Vec::new();
+        };
         let drops = foreign_drops(forwarding, &nic, self.around).into_iter();
-        let mut findings: Vec<_> = drops.map(|drop| Finding { severity: Severity::Refuse, ..drop }).collect();
+        let mut findings: Vec<_> = drops
+            .map(|drop| Finding {
+                severity: Severity::Refuse,
+                ..drop
+            })
+            .collect();
         if let Some(fix) = zone_fix
             && nic.firewall
             && forwarding.filters_bridges
             && is_routed(&nic.bridge, nic.gateway, self.around)
         {
-            let message = format!("firewall=1 on net{} breaks the node's NAT for {}", nic.index, nic.bridge);
-            let because = "the fwbr bridges have no conntrack zone, so its packets leave untranslated";
+            let message = format!(
+                "firewall=1 on net{} breaks the node's NAT for {}",
+                nic.index, nic.bridge
+            );
+            let because =
+                "the fwbr bridges have no conntrack zone, so its packets leave untranslated";
             findings.push(Finding::refuse(Id::Nat, message).because(because).fix(fix));
         }
         findings

@@ -40,14 +40,21 @@ impl NameFacts<'_> {
         let name = self.name;
         let vmid = self.plan.vmid;
         self.plan.local_net_of(address)?;
-        if self.plan.allow.iter().any(|entry| entry.net.contains(address)) {
+        if self
+            .plan
+            .allow
+            .iter()
+            .any(|entry| entry.net.contains(address))
+        {
             return None;
         }
         let message = format!("{name} resolves to {address}, which is blocked as local");
         Some(if PROXY_RANGE.contains(address) {
             let public = commas(self.public.iter().chain([&PROXY_RANGE]));
             Finding::refuse(Id::FakeAddresses, message)
-                .because(format!("a router that proxies by name answers every name from {PROXY_RANGE}"))
+                .because(format!(
+                    "a router that proxies by name answers every name from {PROXY_RANGE}"
+                ))
                 .key("public")
                 .fix(format!("agentguard set {vmid} --public {public}"))
         } else {
@@ -56,40 +63,64 @@ impl NameFacts<'_> {
     }
 
     fn other_name(&self) -> String {
-        format!("try a name on the internet: agentguard verify {} --name NAME", self.plan.vmid)
+        format!(
+            "try a name on the internet: agentguard verify {} --name NAME",
+            self.plan.vmid
+        )
     }
 
     fn blocked_resolvers(&self) -> Option<Finding> {
         if self.blocked.is_empty() || self.plan.egress != Egress::Internet {
             return None;
         }
-        let severity = if self.resolution == Resolution::Failed { Severity::Refuse } else { Severity::Warn };
+        let severity = if self.resolution == Resolution::Failed {
+            Severity::Refuse
+        } else {
+            Severity::Warn
+        };
         let all = commas(self.plan.resolvers.iter().chain(self.blocked));
         let finding = Finding::new(
             severity,
             Id::ResolverBlocked,
             format!("its resolver {} is blocked", join(self.blocked)),
         );
-        let because = "the guest names it, but the policy does not; allow it only if it is your DNS server";
+        let because =
+            "the guest names it, but the policy does not; allow it only if it is your DNS server";
         Some(
-            finding.key("dns").because(because).fix(format!("agentguard set {} --dns {all}", self.plan.vmid)),
+            finding
+                .key("dns")
+                .because(because)
+                .fix(format!("agentguard set {} --dns {all}", self.plan.vmid)),
         )
     }
 
     fn silent_forwarders(&self) -> Option<Finding> {
         let forwarders = &self.plan.forwarders;
-        if !self.plan.is_served() || forwarders.iter().any(|forwarder| self.answer_node.contains(forwarder)) {
+        if !self.plan.is_served()
+            || forwarders
+                .iter()
+                .any(|forwarder| self.answer_node.contains(forwarder))
+        {
             return None;
         }
         let message = match forwarders[..] {
             [] => "agentguard has no resolver to ask for it".into(),
-            _ => format!("the node gets no answer from its resolver {}", join(forwarders)),
+            _ => format!(
+                "the node gets no answer from its resolver {}",
+                join(forwarders)
+            ),
         };
         let better = self.answer_node.iter().copied().find_map(ipv4);
         let better = better.map_or("RESOLVER".into(), |resolver| resolver.to_string());
-        let finding = Finding::refuse(Id::ResolverSilent, message)
-            .because(format!("with egress = \"{}\", the node looks names up for it", self.plan.egress));
-        Some(finding.key("dns").fix(format!("agentguard set {} --dns {better}", self.plan.vmid)))
+        let finding = Finding::refuse(Id::ResolverSilent, message).because(format!(
+            "with egress = \"{}\", the node looks names up for it",
+            self.plan.egress
+        ));
+        Some(
+            finding
+                .key("dns")
+                .fix(format!("agentguard set {} --dns {better}", self.plan.vmid)),
+        )
     }
 
     fn silent_resolvers(&self) -> Finding {
@@ -103,22 +134,33 @@ impl NameFacts<'_> {
         if own.iter().all(IpAddr::is_ipv6) {
             finding = finding.because("IPv6 is blocked");
         }
-        let others = self.answer_node.iter().filter(|other| !own.contains(other) && !other.is_loopback());
+        let others = self
+            .answer_node
+            .iter()
+            .filter(|other| !own.contains(other) && !other.is_loopback());
         match others.copied().find_map(ipv4) {
-            Some(better) => finding.fix(format!("pct set {vmid} --nameserver {better}\npct reboot {vmid}")),
-            None => finding.fix(format!("repair it, or name another: pct set {vmid} --nameserver RESOLVER")),
+            Some(better) => finding.fix(format!(
+                "pct set {vmid} --nameserver {better}\npct reboot {vmid}"
+            )),
+            None => finding.fix(format!(
+                "repair it, or name another: pct set {vmid} --nameserver RESOLVER"
+            )),
         }
     }
 
     pub fn fault(&self) -> Option<Finding> {
         match self.resolution {
-            Resolution::Address(address) => self.local_answer(address).or_else(|| self.blocked_resolvers()),
+            Resolution::Address(address) => self
+                .local_answer(address)
+                .or_else(|| self.blocked_resolvers()),
             Resolution::NoAddress | Resolution::Denied => {
                 let message = format!("its resolver has no address for {}", self.name);
                 Some(Finding::refuse(Id::NameUnusable, message).fix(self.other_name()))
             }
             Resolution::Failed => {
-                let cause = self.blocked_resolvers().or_else(|| self.silent_forwarders());
+                let cause = self
+                    .blocked_resolvers()
+                    .or_else(|| self.silent_forwarders());
                 Some(cause.unwrap_or_else(|| self.silent_resolvers()))
             }
         }

@@ -12,7 +12,12 @@ use crate::policy::{DomainEntry, Opening};
 use crate::pve::firewall::{Cause, State};
 
 /// The command that puts a rule for the entry, and for no more, at the top of the file that blocks it.
-fn accept_rule(situation: &Situation, layer: &Layer, entry: AllowEntry, flow: Flow) -> Option<String> {
+fn accept_rule(
+    situation: &Situation,
+    layer: &Layer,
+    entry: AllowEntry,
+    flow: Flow,
+) -> Option<String> {
     if layer.reach.cause == Cause::Blacklist || layer.reach.cause == Cause::NotLoaded {
         return None;
     }
@@ -24,7 +29,10 @@ fn accept_rule(situation: &Situation, layer: &Layer, entry: AllowEntry, flow: Fl
         if nic.address.is_none() && !situation.leases.contains(&own) {
             return None;
         }
-        format!("/nodes/{node}/firewall/rules --type in --source {own} --dest {}", flow.peer)
+        format!(
+            "/nodes/{node}/firewall/rules --type in --source {own} --dest {}",
+            flow.peer
+        )
     } else if flow.inbound {
         format!("{guest} --type in --source {}", entry.net)
     } else {
@@ -49,21 +57,42 @@ fn shadowed(
     severity: Severity,
 ) -> Finding {
     let reach = &layer.reach;
-    let verb = if reach.state == State::Blocked { "blocks" } else { "may block" };
-    let mut finding = Finding::new(severity, Id::Shadowed, format!("Proxmox's firewall {verb} {flow}"));
+    let verb = if reach.state == State::Blocked {
+        "blocks"
+    } else {
+        "may block"
+    };
+    let mut finding = Finding::new(
+        severity,
+        Id::Shadowed,
+        format!("Proxmox's firewall {verb} {flow}"),
+    );
     if let Some(file) = &reach.file {
         finding = finding.at(file, reach.line);
     }
     let fix = accept_rule(situation, layer, entry, flow);
-    finding.because(&reach.because).fix(fix.unwrap_or("change that in Proxmox's firewall".into()))
+    finding
+        .because(&reach.because)
+        .fix(fix.unwrap_or("change that in Proxmox's firewall".into()))
 }
 
 /// The rule of Proxmox's firewall that blocks a packet which ours let pass.
 pub fn shadow_of(situation: &Situation, to: Destination) -> Option<Finding> {
-    let flow = Flow { inbound: false, peer: to.address, service: to.service() };
+    let flow = Flow {
+        inbound: false,
+        peer: to.address,
+        service: to.service(),
+    };
     let layers = situation.layers(flow);
-    let layer = deciding(&layers).filter(|layer| !layer.is_ours() && layer.reach.state == State::Blocked)?;
-    let finding = shadowed(situation, AllowEntry::dns(to.address.into()), flow, layer, Severity::Refuse);
+    let layer = deciding(&layers)
+        .filter(|layer| !layer.is_ours() && layer.reach.state == State::Blocked)?;
+    let finding = shadowed(
+        situation,
+        AllowEntry::dns(to.address.into()),
+        flow,
+        layer,
+        Severity::Refuse,
+    );
     // A rule for the probe's own target would only make the probe pass.
     Some(if to.port == 53 {
         finding
@@ -73,7 +102,12 @@ pub fn shadow_of(situation: &Situation, to: Destination) -> Option<Finding> {
 }
 
 /// What agentguard blocks whatever the entry says.
-fn never_open(situation: &Situation, opening: &Opening, part: &Part, severity: Severity) -> Finding {
+fn never_open(
+    situation: &Situation,
+    opening: &Opening,
+    part: &Part,
+    severity: Severity,
+) -> Finding {
     let plan = &situation.plan;
     let vmid = plan.vmid;
     let flow = part.flow;
@@ -82,13 +116,22 @@ fn never_open(situation: &Situation, opening: &Opening, part: &Part, severity: S
         Decision::NoNic => format!("agentguard check {vmid}"),
         Decision::OtherResolver if !flow.inbound && !situation.is_itself(flow.peer) => {
             let ask = format!("agentguard set {vmid} --dns {}", flow.peer);
-            if severity == Severity::Refuse { format!("{ask} && {undo}") } else { ask }
+            if severity == Severity::Refuse {
+                format!("{ask} && {undo}")
+            } else {
+                ask
+            }
         }
         _ => undo,
     };
-    let finding = Finding::new(severity, Id::NotOpen, format!("{flow} stays blocked")).key(opening.key());
+    let finding =
+        Finding::new(severity, Id::NotOpen, format!("{flow} stays blocked")).key(opening.key());
     let because = deciding(&part.layers).map(|layer| layer.reach.because.clone());
-    Finding { because, fix: (severity == Severity::Refuse).then_some(fix), ..finding }
+    Finding {
+        because,
+        fix: (severity == Severity::Refuse).then_some(fix),
+        ..finding
+    }
 }
 
 fn obstacles(situation: &Situation, opening: &Opening, entry: AllowEntry) -> Vec<Finding> {
@@ -98,14 +141,20 @@ fn obstacles(situation: &Situation, opening: &Opening, entry: AllowEntry) -> Vec
     let mut findings = Vec::new();
     let mut reasons = Vec::new();
     for part in parts.iter().filter(|part| part.state() != State::Open) {
-        let Some(layer) = deciding(&part.layers) else { continue };
-        let reason = (&layer.reach.because, is_udp(part) && !layer.is_ours() && !entry.is_whole());
+        let Some(layer) = deciding(&part.layers) else {
+            continue;
+        };
+        let reason = (
+            &layer.reach.because,
+            is_udp(part) && !layer.is_ours() && !entry.is_whole(),
+        );
         if reasons.contains(&reason) {
             continue;
         }
         reasons.push(reason);
         if part.state() == State::Unknown && layer.is_ours() {
-            findings.push(Finding::warn(Id::Unchecked, "not all of it was checked").because(reason.0));
+            findings
+                .push(Finding::warn(Id::Unchecked, "not all of it was checked").because(reason.0));
         } else if layer.is_ours() && is_all_blocked {
             return vec![never_open(situation, opening, part, Severity::Refuse)];
         } else if layer.is_ours() {
@@ -136,12 +185,21 @@ fn wider_inbound(situation: &Situation, asked: Inbound, all_asked: &[Opening]) -
             && entry.as_allow_entry().overlaps(asked.as_allow_entry())
             && !all_asked.contains(&Opening::Inbound(*entry))
     };
-    let widest = inbound.iter().copied().filter(is_wider).min_by_key(|entry| entry.from.prefix())?;
+    let widest = inbound
+        .iter()
+        .copied()
+        .filter(is_wider)
+        .min_by_key(|entry| entry.from.prefix())?;
 
     let mut narrowed = Vec::new();
     for entry in inbound {
         if is_wider(entry) {
-            narrowed.extend(entry.ports.without(asked.ports).map(|ports| Inbound { ports, ..*entry }));
+            narrowed.extend(
+                entry
+                    .ports
+                    .without(asked.ports)
+                    .map(|ports| Inbound { ports, ..*entry }),
+            );
         } else {
             narrowed.push(*entry);
         }
@@ -156,14 +214,32 @@ fn wider_inbound(situation: &Situation, asked: Inbound, all_asked: &[Opening]) -
     }
     // A port for all before a `from` would be refused as ambiguous.
     narrowed.sort_by_key(|entry| entry.from == Net::ALL);
-    let port = Inbound { from: Net::ALL, ..asked };
-    let finding = if widest.from == Net::ALL {
-        Finding::refuse(Id::StillOpen, format!("inbound {port} is still open to all"))
-    } else {
-        Finding::warn(Id::StillOpen, format!("inbound {port} is still open to all of {}", widest.from))
+    let port = Inbound {
+        from: Net::ALL,
+        ..asked
     };
-    let fix = format!("agentguard set {} --inbound {}", situation.plan.vmid, shell_word(&commas(narrowed)));
-    Some(finding.key("inbound").because(format!("`inbound` also has the entry `{widest}`")).fix(fix))
+    let finding = if widest.from == Net::ALL {
+        Finding::refuse(
+            Id::StillOpen,
+            format!("inbound {port} is still open to all"),
+        )
+    } else {
+        Finding::warn(
+            Id::StillOpen,
+            format!("inbound {port} is still open to all of {}", widest.from),
+        )
+    };
+    let fix = format!(
+        "agentguard set {} --inbound {}",
+        situation.plan.vmid,
+        shell_word(&commas(narrowed))
+    );
+    Some(
+        finding
+            .key("inbound")
+            .because(format!("`inbound` also has the entry `{widest}`"))
+            .fix(fix),
+    )
 }
 
 fn name_obstacle(situation: &Situation, entry: &DomainEntry) -> Option<Finding> {
@@ -171,20 +247,33 @@ fn name_obstacle(situation: &Situation, entry: &DomainEntry) -> Option<Finding> 
     if situation.plan.egress == Egress::None {
         let finding = Finding::refuse(Id::NotOpen, format!("{entry} stays blocked")).key("egress");
         let fix = format!("agentguard set {vmid} --egress allowlist");
-        return Some(finding.because("with egress = \"none\" it has no internet").fix(fix));
+        return Some(
+            finding
+                .because("with egress = \"none\" it has no internet")
+                .fix(fix),
+        );
     }
     if let Some(finding) = &situation.service_down {
-        return Some(Finding { severity: Severity::Refuse, ..finding.clone() });
+        return Some(Finding {
+            severity: Severity::Refuse,
+            ..finding.clone()
+        });
     }
-    let DomainEntry::Domain(domain) = entry else { return None };
-    let Domain::Exact(name) = domain.without_port() else { return None };
+    let DomainEntry::Domain(domain) = entry else {
+        return None;
+    };
+    let Domain::Exact(name) = domain.without_port() else {
+        return None;
+    };
     if situation.plan.has_secret_for(name) {
         return None;
     }
     let port = domain.port().unwrap_or(443);
     let address = *situation.local_addresses_of(name)?.first()?;
-    let finding =
-        Finding::refuse(Id::NotOpen, format!("{name} last resolved to {address}, which is blocked as local"));
+    let finding = Finding::refuse(
+        Id::NotOpen,
+        format!("{name} last resolved to {address}, which is blocked as local"),
+    );
     Some(finding.fix(format!("agentguard allow {vmid} {address}:{port}/tcp")))
 }
 

@@ -19,21 +19,42 @@ pub fn closed_ports(plan: &NetworkPlan, listening: &BTreeSet<(Protocol, u16)>) -
         let is_client =
             CHATTER.contains(&port) || (protocol == Protocol::Udp && port >= FIRST_EPHEMERAL_PORT);
         !is_client
-            && !plan.inbound.iter().any(|entry| entry.protocol == protocol && entry.ports.contains(port))
+            && !plan
+                .inbound
+                .iter()
+                .any(|entry| entry.protocol == protocol && entry.ports.contains(port))
     };
     let entry = |&(protocol, port): &(Protocol, u16)| {
-        Some(Inbound { ports: Ports::one(Port::new(port)?), protocol, from: Net::ALL })
+        Some(Inbound {
+            ports: Ports::one(Port::new(port)?),
+            protocol,
+            from: Net::ALL,
+        })
     };
-    let closed: Vec<_> = listening.iter().filter(is_closed).filter_map(entry).collect();
+    let closed: Vec<_> = listening
+        .iter()
+        .filter(is_closed)
+        .filter_map(entry)
+        .collect();
     let from = plan.nics.first()?.subnet.unwrap_or(Net::ALL);
-    let example = Inbound { from, ..*closed.first()? };
+    let example = Inbound {
+        from,
+        ..*closed.first()?
+    };
 
     let mut list = join(closed.iter().take(MAX_SHOWN));
     if closed.len() > MAX_SHOWN {
         list += &format!(" and {} more", closed.len() - MAX_SHOWN);
     }
-    let finding = Finding::warn(Id::PortsClosed, format!("it listens on ports that are closed now: {list}"));
-    let fix = format!("agentguard allow {} --inbound {}", plan.vmid, shell_word(&example.to_string()));
+    let finding = Finding::warn(
+        Id::PortsClosed,
+        format!("it listens on ports that are closed now: {list}"),
+    );
+    let fix = format!(
+        "agentguard allow {} --inbound {}",
+        plan.vmid,
+        shell_word(&example.to_string())
+    );
     Some(
         finding
             .key("inbound")

@@ -35,7 +35,10 @@ fn without(entry: &Opening, layer: &Effective, base: &Effective) -> Option<Strin
     if matches!(entry, Opening::Inbound(_)) || added().all(|own| own != *entry) {
         return None;
     }
-    Some(replace_list(entry.key(), added().filter(|own| own.key() == entry.key() && own != entry)))
+    Some(replace_list(
+        entry.key(),
+        added().filter(|own| own.key() == entry.key() && own != entry),
+    ))
 }
 
 /// The options that keep what the profile gives the container, but for `domains`, and for waivers.
@@ -50,15 +53,21 @@ fn kept_without_profile(own: &Effective, profile: &Effective, defaults: &Effecti
             replace_list("deny", &policy.deny),
             replace_list("public", &policy.public),
             replace_list("gateway", policy.gateway),
-            policy.dns.as_ref().map(|named| replace_list("dns", named)).unwrap_or_default(),
+            policy
+                .dns
+                .as_ref()
+                .map(|named| replace_list("dns", named))
+                .unwrap_or_default(),
             replace_list("inbound", inbound),
             replace_list("snapshots", [policy.snapshots.word()]),
             replace_list("keep", [policy.keep]),
             replace_list("chain", &policy.chain),
         ]
     };
-    let is_from_profile =
-        options(profile).into_iter().zip(options(defaults)).map(|(it, default)| it != default);
+    let is_from_profile = options(profile)
+        .into_iter()
+        .zip(options(defaults))
+        .map(|(it, default)| it != default);
     let mut kept: Vec<_> = options(own)
         .into_iter()
         .zip(is_from_profile)
@@ -83,7 +92,9 @@ impl Revocation<'_> {
         if let Some(option) = without(entry, &defaults, &Policy::default().defaults()) {
             return format!("agentguard set defaults {option}\nthat closes it for every container");
         }
-        let Some(name) = &self.policy.profile else { return revoke(vmid, entry) };
+        let Some(name) = &self.policy.profile else {
+            return revoke(vmid, entry);
+        };
         let profile = self.file.resolve(None, Some(name));
         let Some(option) = without(entry, &profile, &defaults) else {
             return revoke(vmid, entry);
@@ -104,9 +115,14 @@ impl Revocation<'_> {
     }
 
     fn by_entry(&self, opening: &Opening, entry: &Opening) -> Finding {
-        let finding =
-            Finding::refuse(Id::StillOpen, format!("{opening} is still opened by the entry `{entry}`"));
-        finding.key(opening.key()).at(POLICY_FILE, None).fix(self.removal(entry))
+        let finding = Finding::refuse(
+            Id::StillOpen,
+            format!("{opening} is still opened by the entry `{entry}`"),
+        );
+        finding
+            .key(opening.key())
+            .at(POLICY_FILE, None)
+            .fix(self.removal(entry))
     }
 
     fn still_opens(&self, entry: &Domain, revoked: &Domain) -> bool {
@@ -121,15 +137,23 @@ impl Revocation<'_> {
     fn name(&self, opening: &Opening, entry: &DomainEntry) -> Option<Finding> {
         let egress = self.policy.egress;
         if egress >= Egress::Learn {
-            let finding =
-                Finding::refuse(Id::StillOpen, format!("with egress = \"{egress}\" every name is open"));
-            let fix = format!("agentguard set {} --egress allowlist", self.situation.plan.vmid);
+            let finding = Finding::refuse(
+                Id::StillOpen,
+                format!("with egress = \"{egress}\" every name is open"),
+            );
+            let fix = format!(
+                "agentguard set {} --egress allowlist",
+                self.situation.plan.vmid
+            );
             return Some(finding.key("egress").fix(fix));
         }
         let revoked = self.file.expand(entry);
         let overlaps = |other: &Domain| revoked.iter().any(|own| self.still_opens(other, own));
-        let (other, domains) =
-            self.policy.domains.iter().find(|(_, domains)| domains.iter().any(overlaps))?;
+        let (other, domains) = self
+            .policy
+            .domains
+            .iter()
+            .find(|(_, domains)| domains.iter().any(overlaps))?;
         let mut finding = self.by_entry(opening, &Opening::Name(other.clone()));
         // A preset can only go as a whole, so its other names come back one by one.
         let rest: String = domains
@@ -139,7 +163,10 @@ impl Revocation<'_> {
             .collect();
         if let Some(fix) = finding.fix.as_mut().filter(|_| !rest.is_empty()) {
             let end = fix.find('\n').unwrap_or(fix.len());
-            fix.insert_str(end, &format!(" && agentguard allow {}{rest}", self.situation.plan.vmid));
+            fix.insert_str(
+                end,
+                &format!(" && agentguard allow {}{rest}", self.situation.plan.vmid),
+            );
         }
         egress.is_allowlist().then_some(finding)
     }
@@ -151,8 +178,13 @@ impl Revocation<'_> {
         let vmid = plan.vmid;
         let parts = situation.parts(entry, false);
         let open = |wanted: &[Decision]| {
-            let mut flows = parts.iter().filter(|part| part.state() != State::Blocked).map(|part| part.flow);
-            flows.find(|flow| wanted.contains(&plan.decide(flow.peer, flow.service, &situation.dhcp_servers)))
+            let mut flows = parts
+                .iter()
+                .filter(|part| part.state() != State::Blocked)
+                .map(|part| part.flow);
+            flows.find(|flow| {
+                wanted.contains(&plan.decide(flow.peer, flow.service, &situation.dhcp_servers))
+            })
         };
         let mut findings = Vec::new();
         if let Some(flow) = open(&[Decision::Internet, Decision::ByName]) {
@@ -166,20 +198,36 @@ impl Revocation<'_> {
             } else {
                 replace_list("deny", self.policy.deny.iter().chain([&entry.net]))
             };
-            let finding = Finding::refuse(Id::StillOpen, format!("{flow} is still open")).key("deny");
-            findings.push(finding.because(because).fix(format!("agentguard set {vmid} {option}")));
+            let finding =
+                Finding::refuse(Id::StillOpen, format!("{flow} is still open")).key("deny");
+            findings.push(
+                finding
+                    .because(because)
+                    .fix(format!("agentguard set {vmid} {option}")),
+            );
         }
         if let Some(flow) = open(&[Decision::Resolver]) {
             // Whoever takes back a whole host or network hardly wants to end the container's DNS.
             let is_meant = entry.ports == Some(Ports::DNS) || !self.has_changed;
-            let severity = if is_meant { Severity::Refuse } else { Severity::Warn };
-            let others = plan.resolvers.iter().filter(|resolver| !entry.net.contains(**resolver));
-            let finding =
-                Finding::new(severity, Id::StillOpen, format!("port 53 of {} is still open", flow.peer))
-                    .because("it is one of the container's resolvers; names resolve only while it has one");
-            findings.push(
-                finding.key("dns").fix(format!("agentguard set {vmid} {}", replace_list("dns", others))),
-            );
+            let severity = if is_meant {
+                Severity::Refuse
+            } else {
+                Severity::Warn
+            };
+            let others = plan
+                .resolvers
+                .iter()
+                .filter(|resolver| !entry.net.contains(**resolver));
+            let finding = Finding::new(
+                severity,
+                Id::StillOpen,
+                format!("port 53 of {} is still open", flow.peer),
+            )
+            .because("it is one of the container's resolvers; names resolve only while it has one");
+            findings.push(finding.key("dns").fix(format!(
+                "agentguard set {vmid} {}",
+                replace_list("dns", others)
+            )));
         }
         findings
     }

@@ -10,7 +10,9 @@ use crate::policy::{Opening, Policy};
 use crate::pve::container::Config;
 use crate::pve::firewall::{GuestFirewall, Inputs, NodeFirewall, State};
 use crate::pve::property::Nic;
-use crate::tests::samples::{STATIC, any_address, any_plan, any_port, home, plan, seeded, vmid, with_guard};
+use crate::tests::samples::{
+    STATIC, any_address, any_plan, any_port, home, plan, seeded, vmid, with_guard,
+};
 
 /// With `rules`, Proxmox's firewall is on, and they are the admin's in `101.fw`.
 fn situation(plan: NetworkPlan, rules: Option<&str>) -> Situation {
@@ -20,7 +22,10 @@ fn situation(plan: NetworkPlan, rules: Option<&str>) -> Situation {
             cluster_fw: Some("[OPTIONS]\nenable: 1\n".into()),
             ..Inputs::default()
         });
-        let file = with_guard(Some(format!("[OPTIONS]\nenable: 1\n[RULES]\n{rules}\n").as_bytes()), &plan);
+        let file = with_guard(
+            Some(format!("[OPTIONS]\nenable: 1\n[RULES]\n{rules}\n").as_bytes()),
+            &plan,
+        );
         let guest = GuestFirewall::read(&file, &node);
         (node, guest)
     });
@@ -42,28 +47,46 @@ fn situation(plan: NetworkPlan, rules: Option<&str>) -> Situation {
 }
 
 fn refusals(findings: Vec<Finding>) -> Vec<String> {
-    findings.into_iter().filter(Finding::refuses).filter_map(|finding| finding.fix).collect()
+    findings
+        .into_iter()
+        .filter(Finding::refuses)
+        .filter_map(|finding| finding.fix)
+        .collect()
 }
 
 fn allow(entry: &str, more: &str, rules: Option<&str>) -> Vec<String> {
     let plan = plan(STATIC, &format!("[defaults]\nallow = ['{entry}']\n{more}"));
-    refusals(after_allow(&situation(plan, rules), &[entry.parse().unwrap()]))
+    refusals(after_allow(
+        &situation(plan, rules),
+        &[entry.parse().unwrap()],
+    ))
 }
 
 fn revoke(entry: &str, policy: &str) -> Vec<String> {
     let file = Policy::parse(policy.as_bytes());
     let situation = &situation(plan(STATIC, policy), None);
-    let revocation =
-        Revocation { situation, file: &file, policy: &file.effective(vmid()), has_changed: true };
+    let revocation = Revocation {
+        situation,
+        file: &file,
+        policy: &file.effective(vmid()),
+        has_changed: true,
+    };
     refusals(revocation.still_open(&entry.parse().unwrap()))
 }
 
 #[test]
 fn what_can_never_pass_is_not_called_allowed() {
-    for entry in
-        ["224.0.0.251:5353/udp", "127.0.0.1:11434", "192.168.1.255", "192.168.1.1:67/udp", "239.0.0.0/8"]
-    {
-        assert_eq!(allow(entry, "", None), [format!("agentguard revoke 101 {entry}")]);
+    for entry in [
+        "224.0.0.251:5353/udp",
+        "127.0.0.1:11434",
+        "192.168.1.255",
+        "192.168.1.1:67/udp",
+        "239.0.0.0/8",
+    ] {
+        assert_eq!(
+            allow(entry, "", None),
+            [format!("agentguard revoke 101 {entry}")]
+        );
     }
     assert!(
         allow("192.168.1.20:53", "egress = 'learn'", None)[0]
@@ -81,7 +104,10 @@ fn a_rule_of_the_admins_is_found_anywhere_in_a_range() {
                --proto tcp --dport 8000:8010 --action ACCEPT --enable 1";
     assert_eq!(allow("192.168.1.64/26:8000-8010", "", rules), [fix]);
     assert_eq!(allow("192.168.1.64/26:8006-8010", "", rules), [""; 0]);
-    assert!(allow("192.168.1.5:11434/tcp", "", rules)[0].contains("/nodes/pve1/firewall/rules --type in"));
+    assert!(
+        allow("192.168.1.5:11434/tcp", "", rules)[0]
+            .contains("/nodes/pve1/firewall/rules --type in")
+    );
     assert_eq!(allow("192.168.1.0/24:11434", "", rules), [""; 0]);
 }
 
@@ -95,34 +121,56 @@ fn narrowing_an_inbound_port_keeps_the_rest_of_a_range() {
 
 #[test]
 fn what_needs_no_entry_is_not_called_closed() {
-    assert_eq!(revoke("198.51.100.7:443", ""), ["agentguard set 101 --deny 198.51.100.7"]);
-    assert_eq!(revoke("192.168.0.0/15", ""), ["agentguard set 101 --deny 192.168.0.0/15"]);
-    assert_eq!(revoke("192.168.1.1:53", ""), ["agentguard set 101 --dns 192.168.1.2"]);
+    assert_eq!(
+        revoke("198.51.100.7:443", ""),
+        ["agentguard set 101 --deny 198.51.100.7"]
+    );
+    assert_eq!(
+        revoke("192.168.0.0/15", ""),
+        ["agentguard set 101 --deny 192.168.0.0/15"]
+    );
+    assert_eq!(
+        revoke("192.168.1.1:53", ""),
+        ["agentguard set 101 --dns 192.168.1.2"]
+    );
     assert_eq!(revoke("192.168.1.0/24", ""), [""; 0]);
-    assert_eq!(revoke("198.51.100.7", "[defaults]\negress = 'none'"), [""; 0]);
+    assert_eq!(
+        revoke("198.51.100.7", "[defaults]\negress = 'none'"),
+        [""; 0]
+    );
 }
 
 #[test]
 fn an_overlapping_preset_keeps_a_name_open() {
     let presets = "[presets]\na = ['x.example', 'y.example']\nb = ['y.example']\n";
-    let policy =
-        |section| format!("{presets}[{section}]\negress = 'allowlist'\ndomains = ['@b', 'z.example']");
-    assert_eq!(revoke("@a", &policy("container.101")), ["agentguard revoke 101 @b"]);
+    let policy = |section| {
+        format!("{presets}[{section}]\negress = 'allowlist'\ndomains = ['@b', 'z.example']")
+    };
+    assert_eq!(
+        revoke("@a", &policy("container.101")),
+        ["agentguard revoke 101 @b"]
+    );
     assert!(
-        revoke("@a", &policy("defaults"))[0].starts_with("agentguard set defaults --domains z.example\n")
+        revoke("@a", &policy("defaults"))[0]
+            .starts_with("agentguard set defaults --domains z.example\n")
     );
 }
 
 #[test]
 fn an_entry_of_a_profile_is_taken_out_where_it_stands() {
     let policy = "[profile.ci]\nallow = ['10.0.0.1', '10.0.0.2']\n[container.101]\nprofile = 'ci'";
-    assert!(revoke("10.0.0.1", policy)[0].starts_with("agentguard set profile.ci --allow 10.0.0.2\n"));
+    assert!(
+        revoke("10.0.0.1", policy)[0].starts_with("agentguard set profile.ci --allow 10.0.0.2\n")
+    );
     let shipped = "[container.101]\nprofile = 'claude'\ndomains = ['a.example']";
     let fix = "agentguard set 101 --delete profile --egress strict --blocked reject --domains a.example \
                && agentguard allow 101 mcp-proxy.anthropic.com claude.ai ";
     assert!(revoke("api.anthropic.com", shipped)[0].starts_with(fix));
     let tightened = format!("[profile.claude]\ninbound = []\ndeny = ['203.0.113.7']\n{shipped}");
-    assert!(revoke("api.anthropic.com", &tightened)[0].contains("--deny 203.0.113.7 --inbound '' --domains"));
+    assert!(
+        revoke("api.anthropic.com", &tightened)[0]
+            .contains("--deny 203.0.113.7 --inbound '' --domains")
+    );
 }
 
 #[test]

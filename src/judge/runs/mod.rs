@@ -61,7 +61,12 @@ fn keep_reason(record: &RunRecord, copy: CopyState) -> Option<KeepReason> {
     if copy.hold.is_some() || matches!(record.phase, Phase::Preparing | Phase::Removing) {
         return copy.hold;
     }
-    let has = |delivery| record.outputs.iter().any(|output| output.delivery == delivery);
+    let has = |delivery| {
+        record
+            .outputs
+            .iter()
+            .any(|output| output.delivery == delivery)
+    };
     if has(Delivery::Failed) {
         Some(KeepReason::DeliveryFailed)
     } else if has(Delivery::Pending) {
@@ -73,7 +78,10 @@ fn keep_reason(record: &RunRecord, copy: CopyState) -> Option<KeepReason> {
 
 /// Returns the owner's next step towards delivering the work, or None when there is none left.
 fn next_work(record: &RunRecord, copy: CopyState) -> Option<Action> {
-    let pending = record.outputs.iter().position(|output| output.delivery == Delivery::Pending);
+    let pending = record
+        .outputs
+        .iter()
+        .position(|output| output.delivery == Delivery::Pending);
     match record.phase {
         Phase::Running => Some(Action::Execute),
         Phase::Restarting => Some(Action::Start),
@@ -90,14 +98,29 @@ fn next_work(record: &RunRecord, copy: CopyState) -> Option<Action> {
 pub fn next_action(record: &RunRecord, copy: Option<CopyState>, role: Role, uptime: u64) -> Action {
     match (record.phase, role, copy) {
         // A snapshot or a backup has thawed it.
-        (Phase::Kept, _, Some(CopyState { power: Power::Running, .. })) if record.stays_frozen => {
+        (
+            Phase::Kept,
+            _,
+            Some(CopyState {
+                power: Power::Running,
+                ..
+            }),
+        ) if record.stays_frozen => {
             return Action::Freeze;
         }
         (Phase::Finished, ..) | (Phase::Kept, _, Some(_)) => return Action::Nothing,
         (Phase::Kept, _, None) => return Action::Close,
         // The `run` process is suspended or hangs. It can still deliver the work if it resumes.
-        (Phase::Running, Role::Bystander, Some(CopyState { power: Power::Running, .. }))
-            if record.deadline.is_some_and(|deadline| uptime > deadline.uptime + DEADLINE_GRACE) =>
+        (
+            Phase::Running,
+            Role::Bystander,
+            Some(CopyState {
+                power: Power::Running,
+                ..
+            }),
+        ) if record
+            .deadline
+            .is_some_and(|deadline| uptime > deadline.uptime + DEADLINE_GRACE) =>
         {
             return Action::Freeze;
         }
@@ -105,7 +128,9 @@ pub fn next_action(record: &RunRecord, copy: Option<CopyState>, role: Role, upti
         (Phase::Preparing, Role::Owner, _) => return Action::Prepare,
         _ => {}
     }
-    let Some(copy) = copy else { return Action::Close };
+    let Some(copy) = copy else {
+        return Action::Close;
+    };
     // Nothing leaves a quarantined copy, and its frozen processes are evidence.
     if copy.hold == Some(KeepReason::Quarantined) {
         return Action::HandOver(KeepReason::Quarantined);
@@ -126,15 +151,19 @@ pub fn next_action(record: &RunRecord, copy: Option<CopyState>, role: Role, upti
 
 /// Returns the kept copies and the active runs with `--keep`, if they leave no room for this run to keep its copy.
 pub fn kept_at_limit(open: &[RunRecord], keep: bool, has_outputs: bool) -> Option<Vec<&RunRecord>> {
-    let counts =
-        |record: &&RunRecord| record.phase == Phase::Kept || (keep && record.keep && record.is_active());
+    let counts = |record: &&RunRecord| {
+        record.phase == Phase::Kept || (keep && record.keep && record.is_active())
+    };
     let kept: Vec<_> = open.iter().filter(counts).collect();
     ((keep || has_outputs) && kept.len() >= MAX_KEPT).then_some(kept)
 }
 
 /// Returns the numbers of the finished runs that are past a limit. Each record comes with its size on disk.
 pub fn expired(history: &[(RunRecord, u64)], now: i64) -> Vec<u64> {
-    let mut finished: Vec<_> = history.iter().filter(|(record, _)| record.phase == Phase::Finished).collect();
+    let mut finished: Vec<_> = history
+        .iter()
+        .filter(|(record, _)| record.phase == Phase::Finished)
+        .collect();
     finished.sort_by_key(|(record, _)| std::cmp::Reverse((record.ended, record.number)));
     let mut bytes = 0;
     let mut expired = Vec::new();

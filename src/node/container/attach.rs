@@ -106,18 +106,25 @@ fn carry_output(mut pipe: File, mut to: Destination, has_ended: &AtomicBool) -> 
     while left > 0 {
         let is_last_round = has_ended.load(Ordering::SeqCst);
         let patience = Duration::from_millis(if is_last_round { 0 } else { 50 });
-        if !poll::ready(&[(pipe.as_fd(), PollFlags::POLLIN)], patience).is_ok_and(|ready| ready == [true]) {
+        if !poll::ready(&[(pipe.as_fd(), PollFlags::POLLIN)], patience)
+            .is_ok_and(|ready| ready == [true])
+        {
             if is_last_round {
                 break;
             }
             continue;
         }
-        let Ok(length @ 1..) = pipe.read(&mut buffer) else { break };
+        let Ok(length @ 1..) = pipe.read(&mut buffer) else {
+            break;
+        };
         if is_last_round {
             left = left.saturating_sub(length);
         }
         if let Some((recorder, stream)) = &to.recorder {
-            recorder.lock().unwrap_or_else(PoisonError::into_inner).record(*stream, &buffer[..length]);
+            recorder
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .record(*stream, &buffer[..length]);
         }
         outcome = outcome.and_then(|()| to.sink.write_all(&buffer[..length]));
         // A recorded command goes on after a failure such as a full disk, because its output is not lost.
@@ -156,14 +163,22 @@ impl Attached {
         let guests_root = init.mapped_root()?;
         let has_ended = Arc::new(AtomicBool::new(false));
         let mut outputs = Vec::new();
-        let recorder = if let Streams::Passed(recorder) = &streams { recorder.clone() } else { None };
+        let recorder = if let Streams::Passed(recorder) = &streams {
+            recorder.clone()
+        } else {
+            None
+        };
         let mut output_to = |sink: Sink, stream| {
-            let to = Destination { sink, recorder: recorder.clone().map(|recorder| (recorder, stream)) };
+            let to = Destination {
+                sink,
+                recorder: recorder.clone().map(|recorder| (recorder, stream)),
+            };
             let (reader, writer) = io::pipe()?;
             fchown(&writer, Some(guests_root.0), Some(guests_root.1))?;
             let has_ended = has_ended.clone();
-            outputs
-                .push(run::background(move || carry_output(OwnedFd::from(reader).into(), to, &has_ended))?);
+            outputs.push(run::background(move || {
+                carry_output(OwnedFd::from(reader).into(), to, &has_ended)
+            })?);
             anyhow::Ok(writer)
         };
         let input_from = |source: Box<dyn Read + Send>| {
@@ -179,14 +194,26 @@ impl Attached {
         if !has_terminal {
             command.arg("lxc-attach");
         }
-        command
-            .env_remove("LC_ALL")
-            .envs(std::env::var_os("TERM").filter(|_| has_terminal).map(|it| ("TERM", it)));
-        command.args(["--name", &vmid.to_string(), "--clear-env", "--keep-var", "TERM"]);
+        command.env_remove("LC_ALL").envs(
+            std::env::var_os("TERM")
+                .filter(|_| has_terminal)
+                .map(|it| ("TERM", it)),
+        );
+        command.args([
+            "--name",
+            &vmid.to_string(),
+            "--clear-env",
+            "--keep-var",
+            "TERM",
+        ]);
         let mut terminal_log = None;
         if has_terminal && recorder.is_some() {
             let pipe = terminal_log.insert(output_to(Box::new(io::sink()), OutputStream::Stdout)?);
-            command.arg(format!("--pty-log=/proc/{}/fd/{}", std::process::id(), pipe.as_raw_fd()));
+            command.arg(format!(
+                "--pty-log=/proc/{}/fd/{}",
+                std::process::id(),
+                pipe.as_raw_fd()
+            ));
         }
         // Not as arguments, which every user of the node can read. And not under their own names, since one
         // such as LD_PRELOAD would take effect on the node.
@@ -197,7 +224,13 @@ impl Attached {
             script += &format!("export {name}=\"${carrier}\"; unset {carrier}\n");
         }
 
-        command.args(["--", "/bin/sh", "-c", &(script + "}\n" + LOGIN), "agentguard"]);
+        command.args([
+            "--",
+            "/bin/sh",
+            "-c",
+            &(script + "}\n" + LOGIN),
+            "agentguard",
+        ]);
         command
             .arg(job.user.as_deref().unwrap_or_default())
             .arg(job.directory.as_deref().unwrap_or_default());
@@ -213,15 +246,27 @@ impl Attached {
             }
             Streams::Passed(_) if has_terminal => {
                 if !io::stderr().is_terminal() {
-                    command.stderr(output_to(Box::new(Blocking(io::stderr())), OutputStream::Stderr)?);
+                    command.stderr(output_to(
+                        Box::new(Blocking(io::stderr())),
+                        OutputStream::Stderr,
+                    )?);
                 }
             }
             Streams::Passed(_) => {
-                let input: Box<dyn Read + Send> =
-                    if is_background_job() { Box::new(io::empty()) } else { Box::new(Blocking(io::stdin())) };
+                let input: Box<dyn Read + Send> = if is_background_job() {
+                    Box::new(io::empty())
+                } else {
+                    Box::new(Blocking(io::stdin()))
+                };
                 command.stdin(input_from(input)?);
-                command.stdout(output_to(Box::new(Blocking(io::stdout())), OutputStream::Stdout)?);
-                command.stderr(output_to(Box::new(Blocking(io::stderr())), OutputStream::Stderr)?);
+                command.stdout(output_to(
+                    Box::new(Blocking(io::stdout())),
+                    OutputStream::Stdout,
+                )?);
+                command.stderr(output_to(
+                    Box::new(Blocking(io::stderr())),
+                    OutputStream::Stderr,
+                )?);
             }
         }
         let child = command.spawn().context("cannot run lxc-attach")?;
@@ -238,8 +283,15 @@ impl Attached {
     /// Not `lxc-attach`, which would end at once, and so hide the command's status.
     fn signal_group(&mut self, group: Pid, signal: Signal) {
         self.has_signalled_group = true;
-        let names = fs::read_dir("/proc").into_iter().flatten().flatten().map(|entry| entry.file_name());
-        for pid in names.filter_map(|name| name.to_str()?.parse().ok()).map(Pid::from_raw) {
+        let names = fs::read_dir("/proc")
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|entry| entry.file_name());
+        for pid in names
+            .filter_map(|name| name.to_str()?.parse().ok())
+            .map(Pid::from_raw)
+        {
             if getpgid(Some(pid)) == Ok(group) && pid.as_raw().unsigned_abs() != self.child.id() {
                 let _ = kill(pid, signal);
             }
@@ -249,14 +301,21 @@ impl Attached {
     /// With `to_all`, SIGTERM goes to what the command has started too. False if it has not started yet.
     pub fn signal(&mut self, signal: Signal, to_all: bool) -> bool {
         let id = self.child.id();
-        let children = fs::read_to_string(format!("/proc/{id}/task/{id}/children")).unwrap_or_default();
-        let Some(pid) =
-            children.split_whitespace().last().and_then(|pid| pid.parse().ok()).map(Pid::from_raw)
+        let children =
+            fs::read_to_string(format!("/proc/{id}/task/{id}/children")).unwrap_or_default();
+        let Some(pid) = children
+            .split_whitespace()
+            .last()
+            .and_then(|pid| pid.parse().ok())
+            .map(Pid::from_raw)
         else {
             return false;
         };
         // As from a terminal, these two go to all that it has started. `lxc-attach` ignores them.
-        self.group = getpgid(Some(pid)).ok().filter(|group| *group != getpgrp()).or(self.group);
+        self.group = getpgid(Some(pid))
+            .ok()
+            .filter(|group| *group != getpgrp())
+            .or(self.group);
         match (signal, self.group) {
             (Signal::SIGINT | Signal::SIGQUIT, Some(group)) => killpg(group, signal).is_ok(),
             (Signal::SIGTERM, Some(group)) if to_all => {
@@ -277,7 +336,10 @@ impl Attached {
     pub fn finish(mut self) -> Result<(u8, PendingOutput)> {
         let status = self.child.wait()?;
         self.has_ended.store(true, Ordering::SeqCst);
-        let status = status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8;
+        let status = status
+            .code()
+            .or(status.signal().map(|signal| 128 + signal))
+            .unwrap_or(1) as u8;
         Ok((status, PendingOutput(self.outputs)))
     }
 
@@ -285,7 +347,9 @@ impl Attached {
     pub fn end_leftovers(&mut self, grace: Duration) -> Result<()> {
         // Until then, `lxc-attach` itself counts as one of the group.
         self.child.wait()?;
-        let Some(group) = self.group else { return Ok(()) };
+        let Some(group) = self.group else {
+            return Ok(());
+        };
         if !self.has_signalled_group {
             self.signal_group(group, Signal::SIGTERM);
         }
@@ -301,8 +365,9 @@ impl Attached {
             let _ = kill(Pid::from_raw(pid), Signal::SIGTERM);
         }
         if self.ends_within(Duration::from_secs(2)).unwrap_or(false) {
-            let _ =
-                self.finish().and_then(|(status, mut output)| output.wait(status, Duration::from_secs(1)));
+            let _ = self
+                .finish()
+                .and_then(|(status, mut output)| output.wait(status, Duration::from_secs(1)));
         } else {
             let _ = self.child.kill();
         }

@@ -37,7 +37,9 @@ impl Wire {
                 getifaddrs()?.filter_map(|interface| interface.address?.as_link_addr().copied());
             let address = addresses
                 .find(|address| u32::try_from(address.ifindex()).ok() == veth.peer)
-                .with_context(|| format!("the other end of {} is not in the container", veth.name))?;
+                .with_context(|| {
+                    format!("the other end of {} is not in the container", veth.name)
+                })?;
             Ok(Self { socket, address })
         })
     }
@@ -45,7 +47,13 @@ impl Wire {
     pub fn send(&self, to: [u8; 6], from: Mac, ethertype: u16, payload: &[u8]) -> nix::Result<()> {
         let mut frame = [&to, &from.octets(), &ethertype.to_be_bytes()[..], payload].concat();
         frame.resize(frame.len().max(SHORTEST_FRAME), 0);
-        sendto(self.socket.as_raw_fd(), &frame, &self.address, MsgFlags::empty()).map(drop)
+        sendto(
+            self.socket.as_raw_fd(),
+            &frame,
+            &self.address,
+            MsgFlags::empty(),
+        )
+        .map(drop)
     }
 }
 
@@ -56,8 +64,9 @@ pub fn prove(init: Init, veth: &Link, mac: Mac) -> Result<()> {
     let wire = Wire::behind(init, veth)?;
     let mut links = init.inside(Rtnetlink::open)?;
     let mut nftables = Nftables::open()?;
-    let inside =
-        links.link_at(veth.peer.unwrap_or_default())?.context("the container's interface is gone")?;
+    let inside = links
+        .link_at(veth.peer.unwrap_or_default())?
+        .context("the container's interface is gone")?;
     let mut dropped = || {
         let element = nftables.filter_element(Dropped::Proof.set(), &interface_key(&veth.name))?;
         anyhow::Ok(element.map_or(0, |element| element.packets))
@@ -72,7 +81,10 @@ pub fn prove(init: Init, veth: &Link, mac: Mac) -> Result<()> {
             return links.set_up(&inside, inside.up);
         }
         if started.elapsed() > PROOF_PATIENCE {
-            bail!("a test frame from inside did not reach the filter on {}", veth.name);
+            bail!(
+                "a test frame from inside did not reach the filter on {}",
+                veth.name
+            );
         }
         std::thread::sleep(Duration::from_micros(500) + started.elapsed() / 10);
     }

@@ -16,8 +16,12 @@ const PATIENCE: Duration = Duration::from_secs(20);
 /// The cgroup that Proxmox freezes and thaws for a snapshot. `lxc-freeze` uses the one above it, and then any
 /// snapshot or backup waits for ever for that thaw.
 fn cgroup(vmid: Vmid) -> Result<PathBuf> {
-    let paths = ["", "/unified"].map(|hybrid| PathBuf::from(format!("/sys/fs/cgroup{hybrid}/lxc/{vmid}/ns")));
-    paths.into_iter().find(|path| path.exists()).context("it has no cgroup of version 2")
+    let paths = ["", "/unified"]
+        .map(|hybrid| PathBuf::from(format!("/sys/fs/cgroup{hybrid}/lxc/{vmid}/ns")));
+    paths
+        .into_iter()
+        .find(|path| path.exists())
+        .context("it has no cgroup of version 2")
 }
 
 /// It holds an empty file for each, which needs no free block.
@@ -41,11 +45,21 @@ pub fn forget(vmid: Vmid, init: Init) -> Result<()> {
 /// Those that must stay frozen, and those that had to until they stopped.
 pub fn kept_frozen() -> Vec<(Vmid, Init)> {
     let parse = |name: &str| {
-        let [vmid, pid, started] = name.split('.').collect::<Vec<_>>()[..] else { return None };
-        Some((vmid.parse().ok()?, Init { pid: pid.parse().ok()?, started: started.parse().ok()? }))
+        let [vmid, pid, started] = name.split('.').collect::<Vec<_>>()[..] else {
+            return None;
+        };
+        Some((
+            vmid.parse().ok()?,
+            Init {
+                pid: pid.parse().ok()?,
+                started: started.parse().ok()?,
+            },
+        ))
     };
     let files = fs::read_dir(flags()).into_iter().flatten().flatten();
-    files.filter_map(|file| parse(file.file_name().to_str()?)).collect()
+    files
+        .filter_map(|file| parse(file.file_name().to_str()?))
+        .collect()
 }
 
 /// Whether it is frozen, or about to be.
@@ -57,7 +71,11 @@ pub fn is_frozen(vmid: Vmid) -> Result<bool> {
 pub fn suspend(vmid: Vmid) -> Result<()> {
     let cgroup = cgroup(vmid)?;
     fs::write(cgroup.join("cgroup.freeze"), "1")?;
-    let is_done = || Ok(fs::read_to_string(cgroup.join("cgroup.events"))?.contains("frozen 1").then_some(()));
+    let is_done = || {
+        Ok(fs::read_to_string(cgroup.join("cgroup.events"))?
+            .contains("frozen 1")
+            .then_some(()))
+    };
     files::poll(PATIENCE, is_done)?.context("some of its processes are stuck in the kernel")
 }
 

@@ -38,10 +38,17 @@ impl GuestRoot {
     pub fn of(init: Init) -> Result<Self> {
         let mapped = |map| {
             let text = files::read_text(init.proc_file(map))?;
-            let root = text.lines().filter_map(IdRange::parse).find(|range| range.inside == 0);
-            root.map(|range| range.host).with_context(|| format!("the container's {map} has no root"))
+            let root = text
+                .lines()
+                .filter_map(IdRange::parse)
+                .find(|range| range.inside == 0);
+            root.map(|range| range.host)
+                .with_context(|| format!("the container's {map} has no root"))
         };
-        Ok(Self { user: Uid::from_raw(mapped("uid_map")?), group: Gid::from_raw(mapped("gid_map")?) })
+        Ok(Self {
+            user: Uid::from_raw(mapped("uid_map")?),
+            group: Gid::from_raw(mapped("gid_map")?),
+        })
     }
 
     /// For the calling thread and those that it starts, and for good.
@@ -61,8 +68,13 @@ fn read_file(init: Init, path: &'static str) -> Result<String> {
         owner.assume()?;
         // Only a handle at first, since opening a device or a pipe has effects.
         let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
-        let handle =
-            File::from(openat2(&root, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), resolve)?);
+        let handle = File::from(openat2(
+            &root,
+            path,
+            OFlags::PATH | OFlags::CLOEXEC,
+            Mode::empty(),
+            resolve,
+        )?);
         ensure!(handle.metadata()?.is_file(), "{path} is not a regular file");
         let mut bytes = Vec::new();
         File::open(format!("/proc/self/fd/{}", handle.as_raw_fd()))?
@@ -80,10 +92,19 @@ pub fn network(vmid: Vmid, init: Init, internet: Ipv4Addr) -> Result<GuestNetwor
     let mut network = GuestNetwork::default();
     let mut routed_nic = None;
     for (index, veth) in veths::of(vmid)? {
-        let Some(link) = inside.link_at(veth.peer.unwrap_or_default())? else { continue };
+        let Some(link) = inside.link_at(veth.peer.unwrap_or_default())? else {
+            continue;
+        };
         let own = all.iter().filter(|address| address.interface == link.name);
-        network.addresses.insert(index, own.filter_map(|address| ipv4(address.network.ip())).collect());
-        if path.as_ref().is_some_and(|path| path.interface == link.name) {
+        network.addresses.insert(
+            index,
+            own.filter_map(|address| ipv4(address.network.ip()))
+                .collect(),
+        );
+        if path
+            .as_ref()
+            .is_some_and(|path| path.interface == link.name)
+        {
             routed_nic = Some(index);
         }
     }
@@ -107,8 +128,12 @@ pub fn network(vmid: Vmid, init: Init, internet: Ipv4Addr) -> Result<GuestNetwor
 
 /// The ports on which it waits for other hosts.
 pub fn listening(init: Init) -> BTreeSet<(Protocol, u16)> {
-    let tables =
-        [("tcp", Protocol::Tcp), ("tcp6", Protocol::Tcp), ("udp", Protocol::Udp), ("udp6", Protocol::Udp)];
+    let tables = [
+        ("tcp", Protocol::Tcp),
+        ("tcp6", Protocol::Tcp),
+        ("udp", Protocol::Udp),
+        ("udp6", Protocol::Udp),
+    ];
     let mut ports = BTreeSet::new();
     for (table, protocol) in tables {
         let text = files::read_text(init.proc_file(&format!("net/{table}"))).unwrap_or_default();

@@ -58,6 +58,8 @@ impl CommandLock {
     }
 
     pub fn within(vmid: Vmid, limit: Duration) -> Result<Self> {
-        lock(vmid, "command", limit)?.map(|lock| Self { _lock: lock }).with_context(|| busy(vmid))
+        lock(vmid, "command", limit)?
+            .map(|lock| Self { _lock: lock })
+            .with_context(|| busy(vmid))
     }
 }

@@ -36,7 +36,10 @@ pub struct Init {
 
 impl Init {
     pub fn of(pid: i32) -> Option<Self> {
-        Some(Self { pid, started: start_time(pid)? })
+        Some(Self {
+            pid,
+            started: start_time(pid)?,
+        })
     }
 
     /// Asks LXC's monitor, which deadlocks inside one of its own hooks.
@@ -46,8 +49,11 @@ impl Init {
 
     /// During a start, the monitor answers only once `start-host` has run.
     pub fn find_within(vmid: Vmid, limit: Duration) -> Result<Option<Self>> {
-        let info =
-            run::capture(run::system("lxc-info").args(["-p", "-H", "-n", &vmid.to_string()]), "", limit)?;
+        let info = run::capture(
+            run::system("lxc-info").args(["-p", "-H", "-n", &vmid.to_string()]),
+            "",
+            limit,
+        )?;
         Ok(info.stdout.trim().parse().ok().and_then(Self::of))
     }
 
@@ -57,27 +63,35 @@ impl Init {
 
     pub fn age(self) -> Duration {
         // In hundredths of a second since the boot, on every architecture that Proxmox runs on.
-        let now = clock_gettime(ClockId::CLOCK_BOOTTIME).map(Duration::from).unwrap_or_default();
+        let now = clock_gettime(ClockId::CLOCK_BOOTTIME)
+            .map(Duration::from)
+            .unwrap_or_default();
         now.saturating_sub(Duration::from_millis(self.started.saturating_mul(10)))
     }
 
     /// Becomes readable when the container has ended.
     pub fn watch(self) -> Result<OwnedFd> {
-        let handle = Pid::from_raw(self.pid).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
+        let handle =
+            Pid::from_raw(self.pid).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
         ensure!(self.is_alive(), ENDED);
         handle.context(ENDED)
     }
 
     /// The process id of LXC's monitor, which is its parent.
     pub fn monitor(self) -> Result<i32> {
-        stat_field(self.pid, 4).filter(|_| self.is_alive()).context(ENDED)
+        stat_field(self.pid, 4)
+            .filter(|_| self.is_alive())
+            .context(ENDED)
     }
 
     /// The user and the group that are its root, as the node knows them.
     pub fn mapped_root(self) -> Result<(u32, u32)> {
         let root_in = |map| {
             let text = fs::read_to_string(self.proc_file(map)).context(ENDED)?;
-            let root = text.lines().filter_map(IdRange::parse).find(|range| range.inside == 0);
+            let root = text
+                .lines()
+                .filter_map(IdRange::parse)
+                .find(|range| range.inside == 0);
             anyhow::Ok(root.context("the container has no root")?.host)
         };
         Ok((root_in("uid_map")?, root_in("gid_map")?))
@@ -103,7 +117,9 @@ impl Init {
                     .context("cannot enter the container's network namespace")?;
                 work()
             });
-            thread?.join().map_err(|_| anyhow!("a thread in the container's network namespace failed"))?
+            thread?
+                .join()
+                .map_err(|_| anyhow!("a thread in the container's network namespace failed"))?
         })
     }
 
@@ -124,26 +140,42 @@ impl Init {
         let shares_node_network =
             self.namespace()?.metadata()?.ino() == fs::metadata("/proc/self/ns/net")?.ino();
         let outside = veths::of(vmid)?.into_iter().map(|(_, link)| link).collect();
-        Ok(Process { ids, shares_node_network, inside: Vec::new(), outside })
+        Ok(Process {
+            ids,
+            shares_node_network,
+            inside: Vec::new(),
+            outside,
+        })
     }
 
     pub fn inspect_with_links(self, vmid: Vmid) -> Result<Process> {
-        Ok(Process { inside: self.inside(|| Rtnetlink::open()?.links())?, ..self.inspect(vmid)? })
+        Ok(Process {
+            inside: self.inside(|| Rtnetlink::open()?.links())?,
+            ..self.inspect(vmid)?
+        })
     }
 
     /// Writes to the standard error of `lxc-start`, which Proxmox copies into the task log when a start fails.
     /// LXC shows a hook's own output to nobody, and overwrites that file if anyone else appends to it.
     pub fn tell_monitor(self, text: &str) -> Result<()> {
         let monitor = Pid::from_raw(self.monitor()?).context("LXC's monitor is gone")?;
-        let stderr = pidfd_getfd(pidfd_open(monitor, PidfdFlags::empty())?, 2, PidfdGetfdFlags::empty())?;
+        let stderr = pidfd_getfd(
+            pidfd_open(monitor, PidfdFlags::empty())?,
+            2,
+            PidfdGetfdFlags::empty(),
+        )?;
         let text = text.to_owned();
-        Ok(run::within(Duration::from_secs(2), move || File::from(stderr).write_all(text.as_bytes()))??)
+        Ok(run::within(Duration::from_secs(2), move || {
+            File::from(stderr).write_all(text.as_bytes())
+        })??)
     }
 }
 
 /// A file of our LXC hook that does not exist.
 pub fn missing_hook_file() -> Option<&'static str> {
-    [DROP_IN, SHIM].into_iter().find(|path| !Path::new(path).exists())
+    [DROP_IN, SHIM]
+        .into_iter()
+        .find(|path| !Path::new(path).exists())
 }
 
 /// Lines that Proxmox shows as task warnings once the start has succeeded.
@@ -158,12 +190,26 @@ pub fn add_task_warnings(vmid: Vmid, text: &str) -> Result<()> {
 
 /// Unlike `pct stop`, this needs no config lock, which Proxmox holds during the hooks.
 pub fn kill(vmid: Vmid) -> Result<()> {
-    run::succeed(run::system("lxc-stop").args(["--kill", "-n", &vmid.to_string()]), "", PATIENCE).map(drop)
+    run::succeed(
+        run::system("lxc-stop").args(["--kill", "-n", &vmid.to_string()]),
+        "",
+        PATIENCE,
+    )
+    .map(drop)
 }
 
 /// The containers whose monitor listens, which is how Proxmox tells. It asks nobody, so it cannot hang.
 pub fn running() -> BTreeSet<Vmid> {
     let sockets = fs::read("/proc/net/unix").unwrap_or_default();
-    let vmid = |line: &str| line.split_once(" @/var/lib/lxc/")?.1.strip_suffix("/command")?.parse().ok();
-    String::from_utf8_lossy(&sockets).lines().filter_map(vmid).collect()
+    let vmid = |line: &str| {
+        line.split_once(" @/var/lib/lxc/")?
+            .1
+            .strip_suffix("/command")?
+            .parse()
+            .ok()
+    };
+    String::from_utf8_lossy(&sockets)
+        .lines()
+        .filter_map(vmid)
+        .collect()
 }

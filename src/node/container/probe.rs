@@ -12,19 +12,28 @@ pub const PATIENCE: Duration = Duration::from_millis(1200);
 
 /// RFC 1071.
 pub fn checksum(bytes: &[u8]) -> [u8; 2] {
-    let words = bytes
-        .chunks(2)
-        .map(|pair| u64::from(u16::from_be_bytes([pair[0], pair.get(1).copied().unwrap_or(0)])));
+    let words = bytes.chunks(2).map(|pair| {
+        u64::from(u16::from_be_bytes([
+            pair[0],
+            pair.get(1).copied().unwrap_or(0),
+        ]))
+    });
     let sum = words.sum::<u64>();
     let folded = if sum == 0 { 0 } else { (sum - 1) % 0xffff + 1 };
     (!(folded as u16)).to_be_bytes()
 }
 
 /// The first datagram before the deadline for which `accept` returns a value.
-fn first_reply<T>(socket: &UdpSocket, accept: impl Fn(&[u8], SocketAddr) -> Option<T>) -> Result<Option<T>> {
+fn first_reply<T>(
+    socket: &UdpSocket,
+    accept: impl Fn(&[u8], SocketAddr) -> Option<T>,
+) -> Result<Option<T>> {
     let deadline = Instant::now() + PATIENCE;
     let mut buffer = [0; 4096];
-    while let Some(left) = deadline.checked_duration_since(Instant::now()).filter(|left| !left.is_zero()) {
+    while let Some(left) = deadline
+        .checked_duration_since(Instant::now())
+        .filter(|left| !left.is_zero())
+    {
         socket.set_read_timeout(Some(left))?;
         let (length, from) = match socket.recv_from(&mut buffer) {
             Ok(received) => received,
@@ -39,7 +48,12 @@ fn first_reply<T>(socket: &UdpSocket, accept: impl Fn(&[u8], SocketAddr) -> Opti
 }
 
 pub fn ping(target: Ipv4Addr) -> Result<bool> {
-    let raw = socket(AddressFamily::Inet, SockType::Raw, SockFlag::SOCK_CLOEXEC, SockProtocol::Icmp)?;
+    let raw = socket(
+        AddressFamily::Inet,
+        SockType::Raw,
+        SockFlag::SOCK_CLOEXEC,
+        SockProtocol::Icmp,
+    )?;
     let socket = UdpSocket::from(raw);
     let [.., high, low] = std::process::id().to_be_bytes();
     let mut request = [8, 0, 0, 0, high, low, 0, 1];
@@ -48,7 +62,8 @@ pub fn ping(target: Ipv4Addr) -> Result<bool> {
     socket.send_to(&request, (target, 0))?;
     let is_reply = |packet: &[u8], from: SocketAddr| {
         let icmp = packet.get(usize::from(packet.first()? & 0xf) * 4..)?;
-        (from.ip() == target && icmp.first() == Some(&0) && icmp.get(4..8) == request.get(4..8)).then_some(())
+        (from.ip() == target && icmp.first() == Some(&0) && icmp.get(4..8) == request.get(4..8))
+            .then_some(())
     };
     Ok(first_reply(&socket, is_reply)?.is_some())
 }

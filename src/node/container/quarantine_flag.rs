@@ -16,12 +16,20 @@ use crate::sys::files::{self, private_dir};
 /// The flag is named for the id, so that a later container with this VMID does not inherit it.
 pub fn set(vmid: Vmid, id: Option<ContainerId>) -> Result<()> {
     let name = id.map_or(vmid.to_string(), |id| id.to_string());
-    let write = |directory| files::replace(private_dir(directory)?.join(format!("{name}.quarantine")), b"");
+    let write = |directory| {
+        files::replace(
+            private_dir(directory)?.join(format!("{name}.quarantine")),
+            b"",
+        )
+    };
     [RUN, LIB].map(write).into_iter().collect()
 }
 
 fn paths(vmid: Vmid, ids: &[ContainerId]) -> impl Iterator<Item = String> {
-    let names = ids.iter().map(ToString::to_string).chain([vmid.to_string()]);
+    let names = ids
+        .iter()
+        .map(ToString::to_string)
+        .chain([vmid.to_string()]);
     names.flat_map(|name| [RUN, LIB].map(|directory| format!("{directory}/{name}.quarantine")))
 }
 
@@ -34,9 +42,17 @@ pub fn flagged() -> BTreeSet<Vmid> {
     let vmid_of = |file: fs::DirEntry| {
         let name = file.file_name();
         let name = name.to_str()?.strip_suffix(".quarantine")?;
-        name.parse().ok().or_else(|| name.parse::<ContainerId>().ok().map(|id| id.vmid))
+        name.parse()
+            .ok()
+            .or_else(|| name.parse::<ContainerId>().ok().map(|id| id.vmid))
     };
-    [RUN, LIB].into_iter().flat_map(fs::read_dir).flatten().flatten().filter_map(vmid_of).collect()
+    [RUN, LIB]
+        .into_iter()
+        .flat_map(fs::read_dir)
+        .flatten()
+        .flatten()
+        .filter_map(vmid_of)
+        .collect()
 }
 
 pub fn clear(vmid: Vmid, ids: &[ContainerId]) -> Result<()> {

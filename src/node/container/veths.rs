@@ -30,10 +30,16 @@ pub fn of_all(vmids: &[Vmid]) -> Result<BTreeMap<Vmid, Veths>> {
     if vmids.len() <= FEW {
         return vmids.iter().map(|&vmid| Ok((vmid, of(vmid)?))).collect();
     }
-    let mut links: BTreeMap<_, _> =
-        Rtnetlink::open()?.links()?.into_iter().map(|link| (link.name.clone(), link)).collect();
+    let mut links: BTreeMap<_, _> = Rtnetlink::open()?
+        .links()?
+        .into_iter()
+        .map(|link| (link.name.clone(), link))
+        .collect();
     let mut own = |vmid: Vmid| {
-        (0..).zip(vmid.veths()).filter_map(|(nic, name)| Some((nic, links.remove(&name)?))).collect()
+        (0..)
+            .zip(vmid.veths())
+            .filter_map(|(nic, name)| Some((nic, links.remove(&name)?)))
+            .collect()
     };
     Ok(vmids.iter().map(|&vmid| (vmid, own(vmid))).collect())
 }
@@ -43,7 +49,10 @@ pub fn connected(plan: &NetworkPlan) -> Result<BTreeSet<u8>> {
     let mut links = Rtnetlink::open()?;
     let mut connected = BTreeSet::new();
     for nic in &plan.nics {
-        if links.link(&plan.vmid.veth(nic.index))?.is_some_and(|veth| veth.up) {
+        if links
+            .link(&plan.vmid.veth(nic.index))?
+            .is_some_and(|veth| veth.up)
+        {
             connected.insert(nic.index);
         }
     }
@@ -60,7 +69,8 @@ pub fn traffic(vmid: Vmid) -> Result<(u64, u64)> {
     let mut received = 0;
     for (_, veth) in of(vmid)? {
         let counter = |name| {
-            let text = std::fs::read_to_string(format!("/sys/class/net/{}/statistics/{name}", veth.name))?;
+            let text =
+                std::fs::read_to_string(format!("/sys/class/net/{}/statistics/{name}", veth.name))?;
             anyhow::Ok(text.trim().parse::<u64>()?)
         };
         // What the container sends, the node's end receives.

@@ -33,7 +33,9 @@ fn follow(
     stop: &Receiver<()>,
 ) {
     while stop.recv_timeout(LOOK_EVERY) == Err(RecvTimeoutError::Timeout) {
-        let Ok(resolvers) = listeners.on_udp_port(DNS_PORT) else { continue };
+        let Ok(resolvers) = listeners.on_udp_port(DNS_PORT) else {
+            continue;
+        };
         if resolvers != exempt && redirect.exempt(&resolvers).is_ok() {
             exempt = resolvers;
         }
@@ -53,7 +55,8 @@ impl Intercept {
             setsockopt(&udp, sockopt::Ipv4PacketInfo, &true)?;
             let mut listeners = Listeners::open()?;
             let exempt = listeners.on_udp_port(DNS_PORT)?;
-            let redirect = Redirect::create(udp.local_addr()?.port(), tcp.local_addr()?.port(), &exempt)?;
+            let redirect =
+                Redirect::create(udp.local_addr()?.port(), tcp.local_addr()?.port(), &exempt)?;
             let (_stop, stopped) = mpsc::channel();
             // A thread for each container, so that one with very many sockets delays no other.
             run::background(move || follow(redirect, listeners, exempt, &stopped))?;
@@ -65,5 +68,8 @@ impl Intercept {
 /// Whether the service has taken over the container's DNS within the limit.
 pub fn is_in_place(init: Init, limit: Duration) -> Result<bool> {
     let mut nftables = init.inside(Nftables::open)?;
-    Ok(files::poll(limit, || Ok(nftables.table_is_active(Family::Ip)?.then_some(())))?.is_some())
+    Ok(files::poll(limit, || {
+        Ok(nftables.table_is_active(Family::Ip)?.then_some(()))
+    })?
+    .is_some())
 }

@@ -11,7 +11,12 @@ use crate::sys::run;
 
 /// Tests them all at once. One that could not be tested is in neither list.
 fn test(resolvers: impl IntoIterator<Item = IpAddr>) -> forwarders::Tested {
-    let start = |resolver| Some((resolver, run::background(move || upstream::answers(resolver)).ok()?));
+    let start = |resolver| {
+        Some((
+            resolver,
+            run::background(move || upstream::answers(resolver)).ok()?,
+        ))
+    };
     let tests: Vec<_> = resolvers.into_iter().filter_map(start).collect();
     let mut tested = forwarders::Tested::default();
     for (resolver, outcome) in tests {
@@ -30,15 +35,27 @@ pub fn unreachable(plans: &[NetworkPlan]) -> Vec<Finding> {
     if served.is_empty() {
         return Vec::new();
     }
-    let mut resolvers: BTreeSet<_> = served.iter().flat_map(|plan| &plan.forwarders).copied().collect();
+    let mut resolvers: BTreeSet<_> = served
+        .iter()
+        .flat_map(|plan| &plan.forwarders)
+        .copied()
+        .collect();
     resolvers.extend(resolv_conf::nameservers());
     let tested = test(resolvers);
-    served.into_iter().filter_map(|plan| forwarders::unreachable(plan, &tested)).collect()
+    served
+        .into_iter()
+        .filter_map(|plan| forwarders::unreachable(plan, &tested))
+        .collect()
 }
 
 /// The same for one plan, some of whose resolvers have just failed the test.
 pub fn unreachable_among(plan: &NetworkPlan, silent: &[IpAddr]) -> Option<Finding> {
-    let mut others: BTreeSet<_> = plan.forwarders.iter().copied().chain(resolv_conf::nameservers()).collect();
+    let mut others: BTreeSet<_> = plan
+        .forwarders
+        .iter()
+        .copied()
+        .chain(resolv_conf::nameservers())
+        .collect();
     others.retain(|resolver| !silent.contains(resolver));
     let mut tested = test(others);
     tested.silent.extend(silent);

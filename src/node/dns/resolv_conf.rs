@@ -12,9 +12,15 @@ use crate::sys::files;
 
 fn values<T: FromStr>(keywords: &[&str]) -> Vec<T> {
     let mut values = Vec::new();
-    for line in files::read_text("/etc/resolv.conf").unwrap_or_default().lines() {
+    for line in files::read_text("/etc/resolv.conf")
+        .unwrap_or_default()
+        .lines()
+    {
         let mut words = line.split_whitespace();
-        if words.next().is_some_and(|keyword| keywords.contains(&keyword)) {
+        if words
+            .next()
+            .is_some_and(|keyword| keywords.contains(&keyword))
+        {
             values.extend(words.filter_map(|word| word.parse().ok()));
         }
     }
@@ -30,6 +36,11 @@ pub fn naming(vmid: Vmid) -> Naming {
     let config = pmxcfs::container(vmid).ok();
     let setting = |key| config.as_ref()?.current.get(key);
     let mut search: Vec<Name> = values(&["search", "domain"]);
-    search.extend(list(setting("searchdomain").unwrap_or_default()).filter_map(|domain| domain.parse().ok()));
-    Naming { hostname: setting("hostname").and_then(|name| name.parse().ok()), search }
+    search.extend(
+        list(setting("searchdomain").unwrap_or_default()).filter_map(|domain| domain.parse().ok()),
+    );
+    Naming {
+        hostname: setting("hostname").and_then(|name| name.parse().ok()),
+        search,
+    }
 }

@@ -17,13 +17,18 @@ const TEST: Duration = Duration::from_millis(3800);
 const RESEND: Duration = Duration::from_millis(1200);
 
 fn left(deadline: Instant) -> Option<Duration> {
-    deadline.checked_duration_since(Instant::now()).filter(|left| !left.is_zero())
+    deadline
+        .checked_duration_since(Instant::now())
+        .filter(|left| !left.is_zero())
 }
 
 /// A socket of its own gives each query a random port.
 fn over_udp(server: SocketAddr, lookup: &Lookup, deadline: Instant) -> Option<UpstreamReply> {
-    let any =
-        if server.is_ipv4() { IpAddr::from(Ipv4Addr::UNSPECIFIED) } else { Ipv6Addr::UNSPECIFIED.into() };
+    let any = if server.is_ipv4() {
+        IpAddr::from(Ipv4Addr::UNSPECIFIED)
+    } else {
+        Ipv6Addr::UNSPECIFIED.into()
+    };
     let socket = UdpSocket::bind((any, 0)).ok()?;
     let mut buffer = [0; 4096];
     socket.connect(server).ok()?;
@@ -35,7 +40,9 @@ fn over_udp(server: SocketAddr, lookup: &Lookup, deadline: Instant) -> Option<Up
             socket.set_read_timeout(Some(wait)).ok()?;
             let length = match socket.recv(&mut buffer) {
                 Ok(length) => length,
-                Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {
+                Err(error)
+                    if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) =>
+                {
                     continue;
                 }
                 Err(_) => return None,
@@ -72,7 +79,11 @@ pub fn ask(server: IpAddr, name: &Name, kind: u16, limit: Duration) -> Option<Up
     let deadline = Instant::now() + limit;
     let mut id = [0; 2];
     getrandom(&mut id, GetRandomFlags::empty()).ok()?;
-    let lookup = Lookup { id: u16::from_ne_bytes(id), name: name.clone(), kind };
+    let lookup = Lookup {
+        id: u16::from_ne_bytes(id),
+        name: name.clone(),
+        kind,
+    };
     match over_udp(server, &lookup, deadline)? {
         UpstreamReply::Truncated => over_tcp(server, &lookup, deadline),
         reply => Some(reply),
@@ -81,7 +92,11 @@ pub fn ask(server: IpAddr, name: &Name, kind: u16, limit: Duration) -> Option<Up
 
 /// From the first of up to three resolvers that replies. `limit` is for each.
 pub fn addresses(servers: &[IpAddr], name: &Name, limit: Duration) -> Vec<Ipv4Addr> {
-    match servers.iter().take(3).find_map(|server| ask(*server, name, ADDRESS, limit)) {
+    match servers
+        .iter()
+        .take(3)
+        .find_map(|server| ask(*server, name, ADDRESS, limit))
+    {
         Some(UpstreamReply::Found(found)) => found.addresses(),
         _ => Vec::new(),
     }
@@ -89,6 +104,9 @@ pub fn addresses(servers: &[IpAddr], name: &Name, limit: Duration) -> Vec<Ipv4Ad
 
 /// Whether the resolver serves us at all. It asks for a name that needs no other server.
 pub fn answers(server: IpAddr) -> bool {
-    let reply = "localhost".parse().ok().and_then(|name| ask(server, &name, ADDRESS, TEST));
+    let reply = "localhost"
+        .parse()
+        .ok()
+        .and_then(|name| ask(server, &name, ADDRESS, TEST));
     !matches!(reply, None | Some(UpstreamReply::Refused))
 }

@@ -17,7 +17,10 @@ const DEFAULT_GROUP: u32 = 0;
 /// The kernel must hold this version's chains for these veths.
 pub fn activate(ruleset: &RulesetLock, record: &Record, veths: &Veths) -> Result<()> {
     if kernel::layout()? == Layout::Netdev {
-        for (_, veth) in veths.iter().filter(|(_, veth)| veth.group != FILTERED_GROUP) {
+        for (_, veth) in veths
+            .iter()
+            .filter(|(_, veth)| veth.group != FILTERED_GROUP)
+        {
             Rtnetlink::open()?.set_group(veth, FILTERED_GROUP)?;
         }
     }
@@ -26,7 +29,10 @@ pub fn activate(ruleset: &RulesetLock, record: &Record, veths: &Veths) -> Result
 
 pub fn deactivate(ruleset: &RulesetLock, vmid: Vmid) -> Result<()> {
     interlock::detach(ruleset, vmid)?;
-    for (_, veth) in veths::of(vmid)?.iter().filter(|(_, veth)| veth.group == FILTERED_GROUP) {
+    for (_, veth) in veths::of(vmid)?
+        .iter()
+        .filter(|(_, veth)| veth.group == FILTERED_GROUP)
+    {
         Rtnetlink::open()?.set_group(veth, DEFAULT_GROUP)?;
     }
     Ok(())

@@ -20,7 +20,10 @@ pub type Drops = BTreeMap<Dropped, u64>;
 /// For each container that has had any dropped.
 pub fn drops(nftables: &mut Nftables) -> Result<BTreeMap<Vmid, Drops>> {
     let mut all: BTreeMap<Vmid, Drops> = BTreeMap::new();
-    for why in Dropped::ALL.into_iter().filter(|why| *why != Dropped::Proof) {
+    for why in Dropped::ALL
+        .into_iter()
+        .filter(|why| *why != Dropped::Proof)
+    {
         for element in nftables.elements(why.set())? {
             if let Some(vmid) = Vmid::of_veth(&text(&element.key)) {
                 *all.entry(vmid).or_default().entry(why).or_default() += element.packets;
@@ -37,7 +40,13 @@ pub fn tried(nftables: &mut Nftables, vmid: Vmid) -> Result<BTreeMap<Destination
 
 /// Each part of a key is padded to four bytes.
 pub fn key_of(to: Destination) -> Vec<u8> {
-    [&to.address.octets()[..], &[to.protocol, 0, 0, 0], &to.port.to_be_bytes(), &[0, 0]].concat()
+    [
+        &to.address.octets()[..],
+        &[to.protocol, 0, 0, 0],
+        &to.port.to_be_bytes(),
+        &[0, 0],
+    ]
+    .concat()
 }
 
 pub fn by_destination(
@@ -47,17 +56,28 @@ pub fn by_destination(
 ) -> Result<BTreeMap<Destination, u64>> {
     let entry = |element: Element| match element.key[..] {
         [a, b, c, d, protocol, _, _, _, high, low, _, _] => Some((
-            Destination { address: [a, b, c, d].into(), protocol, port: u16::from_be_bytes([high, low]) },
+            Destination {
+                address: [a, b, c, d].into(),
+                protocol,
+                port: u16::from_be_bytes([high, low]),
+            },
             element.packets,
         )),
         _ => None,
     };
-    Ok(nftables.elements(&set.set(vmid))?.into_iter().filter_map(entry).collect())
+    Ok(nftables
+        .elements(&set.set(vmid))?
+        .into_iter()
+        .filter_map(entry)
+        .collect())
 }
 
 /// The addresses in one of the container's sets, sorted.
 pub fn addresses(nftables: &mut Nftables, vmid: Vmid, set: GuestSet) -> Result<Vec<Ipv4Addr>> {
-    let keys = nftables.elements(&set.set(vmid))?.into_iter().filter_map(|e| <[u8; 4]>::try_from(e.key).ok());
+    let keys = nftables
+        .elements(&set.set(vmid))?
+        .into_iter()
+        .filter_map(|e| <[u8; 4]>::try_from(e.key).ok());
     let sorted: BTreeSet<_> = keys.map(Ipv4Addr::from).collect();
     Ok(sorted.into_iter().collect())
 }
@@ -83,13 +103,21 @@ pub fn forgeries(nftables: &mut Nftables, vmid: Vmid) -> Result<BTreeMap<Forgery
         let source = <[u8; 4]>::try_from(element.key.get(16..)?).ok()?.into();
         Some((Forgery { from, to, source }, element.packets))
     };
-    Ok(nftables.elements(&GuestSet::Forgeries.set(vmid))?.into_iter().filter_map(entry).collect())
+    Ok(nftables
+        .elements(&GuestSet::Forgeries.set(vmid))?
+        .into_iter()
+        .filter_map(entry)
+        .collect())
 }
 
 /// For each IP protocol, the packets for which a set had no room. It is forgotten ten minutes after the last.
 pub fn without_room(nftables: &mut Nftables, vmid: Vmid) -> Result<BTreeMap<u8, u64>> {
     let entry = |element: Element| Some((*element.key.first()?, element.packets));
-    Ok(nftables.elements(&GuestSet::Full.set(vmid))?.into_iter().filter_map(entry).collect())
+    Ok(nftables
+        .elements(&GuestSet::Full.set(vmid))?
+        .into_iter()
+        .filter_map(entry)
+        .collect())
 }
 
 pub fn session_key(session: Session) -> Vec<u8> {
@@ -106,8 +134,28 @@ pub fn sessions(nftables: &mut Nftables, vmid: Vmid) -> Result<Vec<Session>> {
     let mut elements = nftables.elements(&GuestSet::Peers.set(vmid))?;
     elements.sort_by_key(|element| Reverse(element.left));
     let session = |element: Element| match element.key[..] {
-        [a, b, c, d, 6, _, _, _, peer_high, peer_low, _, _, high, low, _, _] => Some(Session {
-            peer: SocketAddrV4::new([a, b, c, d].into(), u16::from_be_bytes([peer_high, peer_low])),
+        [
+            a,
+            b,
+            c,
+            d,
+            6,
+            _,
+            _,
+            _,
+            peer_high,
+            peer_low,
+            _,
+            _,
+            high,
+            low,
+            _,
+            _,
+        ] => Some(Session {
+            peer: SocketAddrV4::new(
+                [a, b, c, d].into(),
+                u16::from_be_bytes([peer_high, peer_low]),
+            ),
             own_port: u16::from_be_bytes([high, low]),
         }),
         _ => None,
@@ -117,8 +165,14 @@ pub fn sessions(nftables: &mut Nftables, vmid: Vmid) -> Result<Vec<Session>> {
 
 pub fn admitted_ports(nftables: &mut Nftables, vmid: Vmid) -> Result<Vec<(Ipv4Addr, u16)>> {
     let entry = |element: Element| match element.key[..] {
-        [a, b, c, d, high, low, _, _] => Some(([a, b, c, d].into(), u16::from_be_bytes([high, low]))),
+        [a, b, c, d, high, low, _, _] => {
+            Some(([a, b, c, d].into(), u16::from_be_bytes([high, low])))
+        }
         _ => None,
     };
-    Ok(nftables.elements(&GuestSet::AdmittedPorts.set(vmid))?.into_iter().filter_map(entry).collect())
+    Ok(nftables
+        .elements(&GuestSet::AdmittedPorts.set(vmid))?
+        .into_iter()
+        .filter_map(entry)
+        .collect())
 }

@@ -33,15 +33,31 @@ fn read_kernel(nftables: &mut Nftables, vmid: Vmid, heard: Heard) -> Result<Read
         nftables.flush(&GuestSet::Knocks.set(vmid))?;
     }
     // Not IPv6: every guest's kernel sends some by itself. The line of its stop has the total.
-    let mut packets: BTreeMap<_, _> =
-        tried.into_iter().map(|(to, packets)| (Subject::To(to), packets)).collect();
-    packets.extend(knocks.into_iter().map(|(from, packets)| (Subject::From(from), packets)));
-    packets.extend(forgeries.into_iter().map(|(frame, packets)| (Subject::Forgery(frame), packets)));
+    let mut packets: BTreeMap<_, _> = tried
+        .into_iter()
+        .map(|(to, packets)| (Subject::To(to), packets))
+        .collect();
+    packets.extend(
+        knocks
+            .into_iter()
+            .map(|(from, packets)| (Subject::From(from), packets)),
+    );
+    packets.extend(
+        forgeries
+            .into_iter()
+            .map(|(frame, packets)| (Subject::Forgery(frame), packets)),
+    );
     for (protocol, count) in counters::without_room(nftables, vmid)? {
         packets.insert(Subject::Full(protocol), count);
     }
     let total = |why| drops.get(&why).copied().unwrap_or(0);
-    Ok(Reading { packets, denied: total(Dropped::Denied), forged: total(Dropped::Forged), overflowed, heard })
+    Ok(Reading {
+        packets,
+        denied: total(Dropped::Denied),
+        forged: total(Dropped::Forged),
+        overflowed,
+        heard,
+    })
 }
 
 /// With `all`, nothing is held back for a later line. Returns whether something was.
@@ -54,7 +70,10 @@ pub fn catch_up(nftables: &mut Nftables, vmid: Vmid, heard: Heard, all: bool) ->
     let reading = if plan.is_some() {
         read_kernel(nftables, vmid, heard)?
     } else {
-        Reading { heard, ..Reading::default() }
+        Reading {
+            heard,
+            ..Reading::default()
+        }
     };
     let (lines, flood) = tally.update(reading, clock::uptime_ms(), all || plan.is_none());
     if plan.is_some() && tally != before {
@@ -88,7 +107,9 @@ pub fn settle(vmid: Vmid) -> Result<()> {
 /// Logs the rest of what the rules have dropped since the container's start, and sums it up in one line.
 pub fn sum_up(vmid: Vmid) -> Result<String> {
     let mut nftables = Nftables::open()?;
-    let drops = counters::drops(&mut nftables)?.remove(&vmid).unwrap_or_default();
+    let drops = counters::drops(&mut nftables)?
+        .remove(&vmid)
+        .unwrap_or_default();
     let mut tried: Vec<_> = counters::tried(&mut nftables, vmid)?.into_iter().collect();
     // A full disk must not keep the rules from being removed.
     let _ = settle(vmid);
@@ -99,9 +120,17 @@ pub fn sum_up(vmid: Vmid) -> Result<String> {
         Dropped::Ipv6 => "of IPv6",
         Dropped::Unsolicited => "inbound",
     };
-    let totals =
-        join(drops.iter().map(|(why, packets)| format!("{} {}", count(*packets, "packet"), what(*why))));
-    let most = join(tried.iter().take(10).map(|(destination, packets)| format!("{destination} ({packets})")));
+    let totals = join(
+        drops
+            .iter()
+            .map(|(why, packets)| format!("{} {}", count(*packets, "packet"), what(*why))),
+    );
+    let most = join(
+        tried
+            .iter()
+            .take(10)
+            .map(|(destination, packets)| format!("{destination} ({packets})")),
+    );
     Ok(match (drops.is_empty(), most.is_empty()) {
         (true, _) => "blocked nothing".into(),
         (false, true) => format!("blocked {totals}"),

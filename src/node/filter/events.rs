@@ -34,8 +34,8 @@ impl AsFd for Records {
 
 impl Records {
     pub fn watch() -> Result<Self> {
-        let inotify =
-            Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK).context("cannot use inotify")?;
+        let inotify = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK)
+            .context("cannot use inotify")?;
         let changes = AddWatchFlags::IN_MOVED_TO
             | AddWatchFlags::IN_MOVED_FROM
             | AddWatchFlags::IN_MODIFY
@@ -48,9 +48,14 @@ impl Records {
     /// Fails if the directory itself was removed, since nothing more would be heard.
     pub fn changed(&self) -> Result<BTreeSet<Vmid>> {
         let mut vmids = BTreeSet::new();
-        for event in std::iter::from_fn(|| self.0.read_events().ok()).take(MAX_READS).flatten() {
+        for event in std::iter::from_fn(|| self.0.read_events().ok())
+            .take(MAX_READS)
+            .flatten()
+        {
             // The service's open lock file keeps the kernel from telling that the directory has gone.
-            let is_gone = event.mask.intersects(AddWatchFlags::IN_IGNORED | AddWatchFlags::IN_MOVE_SELF)
+            let is_gone = event
+                .mask
+                .intersects(AddWatchFlags::IN_IGNORED | AddWatchFlags::IN_MOVE_SELF)
                 || event.name.as_ref().is_some_and(|name| name == SERVICE_LOCK);
             anyhow::ensure!(!is_gone, "{RUN} was removed or emptied");
             match event.name {
@@ -98,8 +103,11 @@ pub fn drain(socket: &mut Socket, mut note: impl FnMut(&Message)) -> bool {
 
 /// Tells of every change to any table.
 pub fn rule_changes() -> Result<Socket> {
-    Socket::open(SockProtocol::NetlinkNetFilter, 1 << (libc::NFNLGRP_NFTABLES - 1))
-        .context("cannot listen to nftables")
+    Socket::open(
+        SockProtocol::NetlinkNetFilter,
+        1 << (libc::NFNLGRP_NFTABLES - 1),
+    )
+    .context("cannot listen to nftables")
 }
 
 /// Reports changes to the node's network interfaces.
@@ -130,20 +138,33 @@ impl LinkEvents {
 
 impl Events {
     pub fn subscribe() -> Result<Self> {
-        let groups = (libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV4_ROUTE) as u32;
+        let groups =
+            (libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV4_ROUTE) as u32;
         let rules = rule_changes()?;
-        let network =
-            Socket::open(SockProtocol::NetlinkRoute, groups).context("cannot listen to the network")?;
+        let network = Socket::open(SockProtocol::NetlinkRoute, groups)
+            .context("cannot listen to the network")?;
         for socket in [&rules, &network] {
             let _ = setsockopt(socket, sockopt::RcvBufForce, &(1 << 20));
         }
-        Ok(Self { rules, network, records: Records::watch()?, veths: BTreeMap::new() })
+        Ok(Self {
+            rules,
+            network,
+            records: Records::watch()?,
+            veths: BTreeMap::new(),
+        })
     }
 
     pub fn wait(&mut self, limit: Duration) -> Result<Changes> {
-        let all = [self.rules.as_fd(), self.network.as_fd(), self.records.as_fd()];
+        let all = [
+            self.rules.as_fd(),
+            self.network.as_fd(),
+            self.records.as_fd(),
+        ];
         ready(&all.map(|fd| (fd, PollFlags::POLLIN)), limit)?;
-        let mut changes = Changes { records: self.records.changed()?, ..Changes::default() };
+        let mut changes = Changes {
+            records: self.records.changed()?,
+            ..Changes::default()
+        };
         changes.lost |= !drain(&mut self.rules, |event| match touched(event) {
             Some(Touched::Container(vmid)) => {
                 changes.rules.insert(vmid);
@@ -157,8 +178,12 @@ impl Events {
                 if event.body.first() != Some(&0) {
                     return;
                 }
-                let Some(link) = parse_link(&event.body) else { return };
-                let Some(vmid) = Vmid::of_veth(&link.name) else { return };
+                let Some(link) = parse_link(&event.body) else {
+                    return;
+                };
+                let Some(vmid) = Vmid::of_veth(&link.name) else {
+                    return;
+                };
                 // A guest can switch its carrier as often as it likes, and that changes none of these.
                 let state = (link.master, link.up, link.group);
                 if event.kind == libc::RTM_DELLINK {

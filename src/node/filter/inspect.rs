@@ -16,8 +16,11 @@ use crate::render::nft::{
 };
 
 /// The shared sets that have an element for each veth name.
-const PER_VETH: [(Family, &str); 3] =
-    [(Family::Bridge, MAPS[0]), (Family::Bridge, MAPS[1]), (Family::Inet, VETHS)];
+const PER_VETH: [(Family, &str); 3] = [
+    (Family::Bridge, MAPS[0]),
+    (Family::Bridge, MAPS[1]),
+    (Family::Inet, VETHS),
+];
 
 /// For looking at many containers: it reads each shared set once, and so sees no later change to them.
 pub fn survey() -> Result<Nftables> {
@@ -32,7 +35,10 @@ pub fn survey() -> Result<Nftables> {
 /// The containers that have chains in the kernel.
 pub fn loaded(nftables: &mut Nftables) -> Result<BTreeSet<Vmid>> {
     let chains = nftables.chain_names(nftables.filter_family())?;
-    Ok(chains.iter().filter_map(|chain| nft::owner(chain)).collect())
+    Ok(chains
+        .iter()
+        .filter_map(|chain| nft::owner(chain))
+        .collect())
 }
 
 /// Whether any frame meets our rules. Quick, and blind to smaller damage.
@@ -44,22 +50,32 @@ pub fn is_hooked(nftables: &mut Nftables) -> Result<bool> {
 
 /// Whether frames of this veth meet our rules.
 pub fn is_mapped(nftables: &mut Nftables, veth: &str) -> Result<bool> {
-    Ok(nftables.element(Family::Bridge, MAPS[0], &interface_key(veth))?.is_some())
+    Ok(nftables
+        .element(Family::Bridge, MAPS[0], &interface_key(veth))?
+        .is_some())
 }
 
 pub fn present(nftables: &mut Nftables, vmids: &[Vmid]) -> Result<BTreeMap<Vmid, Present>> {
-    let mut all: BTreeMap<_, _> = vmids.iter().map(|&vmid| (vmid, Present::default())).collect();
+    let mut all: BTreeMap<_, _> = vmids
+        .iter()
+        .map(|&vmid| (vmid, Present::default()))
+        .collect();
     let mut sort = |names: Vec<String>, into: fn(&mut Present) -> &mut BTreeSet<String>| {
         // Names go back into a script, and someone else may have made one.
-        for name in
-            names.into_iter().filter(|name| name.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_'))
+        for name in names
+            .into_iter()
+            .filter(|name| name.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_'))
         {
-            nft::owner(&name).and_then(|vmid| all.get_mut(&vmid)).map(|present| into(present).insert(name));
+            nft::owner(&name)
+                .and_then(|vmid| all.get_mut(&vmid))
+                .map(|present| into(present).insert(name));
         }
     };
     let family = nftables.filter_family();
-    let (hooks, mut chains): (Vec<_>, _) =
-        nftables.chain_names(Family::Netdev)?.into_iter().partition(|name| nft::is_hook_chain(name));
+    let (hooks, mut chains): (Vec<_>, _) = nftables
+        .chain_names(Family::Netdev)?
+        .into_iter()
+        .partition(|name| nft::is_hook_chain(name));
     if family == Family::Bridge {
         chains = nftables.chain_names(family)?;
     }
@@ -69,14 +85,18 @@ pub fn present(nftables: &mut Nftables, vmids: &[Vmid]) -> Result<BTreeMap<Vmid,
     for (vmid, present) in &mut all {
         for veth in vmid.veths() {
             let mut holds = |family, set| {
-                nftables.element(family, set, &interface_key(&veth)).map(|found| found.map(|_| veth.clone()))
+                nftables
+                    .element(family, set, &interface_key(&veth))
+                    .map(|found| found.map(|_| veth.clone()))
             };
             for (map, mapped) in MAPS.iter().zip(&mut present.mapped) {
                 mapped.extend(holds(Family::Bridge, map)?);
             }
             present.in_veths.extend(holds(Family::Inet, VETHS)?);
             for why in Dropped::ALL {
-                present.counted.extend(holds(family, why.set())?.map(|veth| (why, veth)));
+                present
+                    .counted
+                    .extend(holds(family, why.set())?.map(|veth| (why, veth)));
             }
         }
     }
@@ -117,13 +137,22 @@ fn shared_fingerprint(nftables: &mut Nftables) -> Result<Option<u64>> {
             return Ok(None);
         }
     }
-    for (family, chain) in
-        BASE_CHAINS.map(|chain| (Family::Bridge, chain)).into_iter().chain([(Family::Inet, UNBRIDGED)])
+    for (family, chain) in BASE_CHAINS
+        .map(|chain| (Family::Bridge, chain))
+        .into_iter()
+        .chain([(Family::Inet, UNBRIDGED)])
     {
-        (nftables.hook(family, chain)?, nftables.rules(family, chain)?).hash(&mut digest);
+        (
+            nftables.hook(family, chain)?,
+            nftables.rules(family, chain)?,
+        )
+            .hash(&mut digest);
     }
-    let private: BTreeSet<_> =
-        nftables.elements(PRIVATE_SET)?.into_iter().map(|element| element.key).collect();
+    let private: BTreeSet<_> = nftables
+        .elements(PRIVATE_SET)?
+        .into_iter()
+        .map(|element| element.key)
+        .collect();
     private.hash(&mut digest);
     Ok(Some(digest.finish()))
 }
@@ -134,7 +163,10 @@ fn shared_record() -> String {
 
 pub fn record_shared(ruleset: &RulesetLock, nftables: &mut Nftables) -> Result<()> {
     let text = digest_of(nft::shared(nftables.layout()));
-    ruleset.write(shared_record().as_ref(), &(text, shared_fingerprint(nftables)?))
+    ruleset.write(
+        shared_record().as_ref(),
+        &(text, shared_fingerprint(nftables)?),
+    )
 }
 
 /// Another release's fingerprint may be taken another way, so only that its rules exist can be told.
@@ -153,7 +185,11 @@ pub fn shared(nftables: &mut Nftables) -> Result<Condition> {
     if Shutter::open()?.is_closed()? {
         return Ok(Condition::Damaged);
     }
-    Ok(condition(text == digest_of(nft::shared(nftables.layout())), shared_fingerprint(nftables)?, recorded))
+    Ok(condition(
+        text == digest_of(nft::shared(nftables.layout())),
+        shared_fingerprint(nftables)?,
+        recorded,
+    ))
 }
 
 /// A digest of the container's own part. None if it has none.
@@ -164,16 +200,29 @@ pub fn fingerprint(nftables: &mut Nftables, record: &Record) -> Result<Option<u6
     if !is_mapped(nftables, &vmid.veth(0))? {
         return Ok(None);
     }
-    let nics = plan.nics.iter().map(|nic| nic.index).chain(record.unplanned_nics.iter().copied());
+    let nics = plan
+        .nics
+        .iter()
+        .map(|nic| nic.index)
+        .chain(record.unplanned_nics.iter().copied());
     for chain in nics.flat_map(|nic| nft::hook_chains(vmid, nic)) {
-        (nftables.hook(Family::Netdev, &chain)?, nftables.rules(Family::Netdev, &chain)?).hash(&mut digest);
+        (
+            nftables.hook(Family::Netdev, &chain)?,
+            nftables.rules(Family::Netdev, &chain)?,
+        )
+            .hash(&mut digest);
     }
     for chain in nft::chain_names(plan) {
-        nftables.rules(nftables.filter_family(), &chain)?.hash(&mut digest);
+        nftables
+            .rules(nftables.filter_family(), &chain)?
+            .hash(&mut digest);
     }
     for key in vmid.veths().map(|veth| interface_key(&veth)) {
         for (family, set) in PER_VETH {
-            nftables.element(family, set, &key)?.map(|element| element.data).hash(&mut digest);
+            nftables
+                .element(family, set, &key)?
+                .map(|element| element.data)
+                .hash(&mut digest);
         }
     }
     Ok(Some(digest.finish()))

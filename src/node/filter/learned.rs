@@ -51,12 +51,17 @@ pub fn save_sessions(_: &RulesetLock, vmid: Vmid, mut open: Vec<Session>) -> Res
 /// and that answer passes no rule. So the rules are told what the table has.
 pub fn seed_gateways(nftables: &mut Nftables, plan: &NetworkPlan) -> Result<()> {
     for nic in &plan.nics {
-        let (Some(gateway), Some(segment)) = (nic.gateway, &nic.segment) else { continue };
+        let (Some(gateway), Some(segment)) = (nic.gateway, &nic.segment) else {
+            continue;
+        };
         let mut network = Rtnetlink::open()?;
         // The second name is that of the bridge which Proxmox makes for a VLAN.
-        let known =
-            network.mac_of(gateway, segment)?.or(network.mac_of(gateway, &segment.replace('.', "v"))?);
-        let Some(key) = known.map(|mac| mac.octets().to_vec()) else { continue };
+        let known = network
+            .mac_of(gateway, segment)?
+            .or(network.mac_of(gateway, &segment.replace('.', "v"))?);
+        let Some(key) = known.map(|mac| mac.octets().to_vec()) else {
+            continue;
+        };
         let set = GuestSet::GatewayMac(nic.index).set(plan.vmid);
         if nftables.filter_element(&set, &key)?.is_none() {
             nftables.exchange(&set, &[], &[key])?;
@@ -66,7 +71,11 @@ pub fn seed_gateways(nftables: &mut Nftables, plan: &NetworkPlan) -> Result<()> 
 }
 
 /// Brings the copy up to date, and tells whether the rules know all that they need to.
-pub fn copy_from_kernel(ruleset: &RulesetLock, nftables: &mut Nftables, plan: &NetworkPlan) -> Result<bool> {
+pub fn copy_from_kernel(
+    ruleset: &RulesetLock,
+    nftables: &mut Nftables,
+    plan: &NetworkPlan,
+) -> Result<bool> {
     let vmid = plan.vmid;
     save_sessions(ruleset, vmid, counters::sessions(nftables, vmid)?)?;
     let old = of_nics(vmid);
@@ -77,7 +86,10 @@ pub fn copy_from_kernel(ruleset: &RulesetLock, nftables: &mut Nftables, plan: &N
             nic: nic.clone(),
             leases: counters::addresses(nftables, vmid, GuestSet::Lease(nic.index))?,
             dhcp_servers: counters::addresses(nftables, vmid, GuestSet::DhcpServer(nic.index))?,
-            gateway_macs: macs.iter().filter_map(|element| Mac::from_bytes(&element.key)).collect(),
+            gateway_macs: macs
+                .iter()
+                .filter_map(|element| Mac::from_bytes(&element.key))
+                .collect(),
         };
         fresh.gateway_macs.sort();
         // An empty set may have been flushed a moment ago.
@@ -101,11 +113,15 @@ pub fn copy_from_kernel(ruleset: &RulesetLock, nftables: &mut Nftables, plan: &N
 /// Oldest first.
 pub fn admissions(vmid: Vmid) -> Vec<Admission> {
     let text = fs::read_to_string(run_file(vmid, ADMISSIONS)).unwrap_or_default();
-    text.lines().filter_map(|line| serde_json::from_str(line).ok()).collect()
+    text.lines()
+        .filter_map(|line| serde_json::from_str(line).ok())
+        .collect()
 }
 
 fn lines<'a>(admissions: impl IntoIterator<Item = &'a Admission>) -> impl Iterator<Item = String> {
-    admissions.into_iter().filter_map(|entry| Some(serde_json::to_string(entry).ok()? + "\n"))
+    admissions
+        .into_iter()
+        .filter_map(|entry| Some(serde_json::to_string(entry).ok()? + "\n"))
 }
 
 pub fn note_admissions(_: &RulesetLock, vmid: Vmid, new: &[Admission]) -> Result<()> {
@@ -115,11 +131,17 @@ pub fn note_admissions(_: &RulesetLock, vmid: Vmid, new: &[Admission]) -> Result
         file.write_all(lines(new).collect::<String>().as_bytes())?;
         file.metadata()
     };
-    if append().with_context(|| format!("cannot write {}", path.display()))?.len() < ADMISSIONS_SIZE as u64 {
+    if append()
+        .with_context(|| format!("cannot write {}", path.display()))?
+        .len()
+        < ADMISSIONS_SIZE as u64
+    {
         return Ok(());
     }
-    let latest: BTreeMap<(Ipv4Addr, _), _> =
-        admissions(vmid).into_iter().map(|entry| ((entry.address, entry.name.clone()), entry)).collect();
+    let latest: BTreeMap<(Ipv4Addr, _), _> = admissions(vmid)
+        .into_iter()
+        .map(|entry| ((entry.address, entry.name.clone()), entry))
+        .collect();
     let mut kept: Vec<_> = latest.values().collect();
     kept.sort_by_key(|entry| std::cmp::Reverse(entry.until));
     let mut size = 0;
@@ -128,7 +150,10 @@ pub fn note_admissions(_: &RulesetLock, vmid: Vmid, new: &[Admission]) -> Result
         size < ADMISSIONS_SIZE / 2
     };
     let newest: Vec<_> = lines(kept).take_while(fits).collect();
-    files::replace(&path, newest.into_iter().rev().collect::<String>().as_bytes())
+    files::replace(
+        &path,
+        newest.into_iter().rev().collect::<String>().as_bytes(),
+    )
 }
 
 pub fn recall(vmid: Vmid) -> Remembered {

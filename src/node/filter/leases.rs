@@ -21,11 +21,16 @@ pub fn of(vmid: Vmid) -> Vec<Lease> {
 }
 
 fn is_of(nic: &NicPlan, lease: &Lease) -> bool {
-    nic.segment.as_ref().is_some_and(|segment| lease.is_for(nic.mac, segment))
+    nic.segment
+        .as_ref()
+        .is_some_and(|segment| lease.is_for(nic.mac, segment))
 }
 
 pub fn of_nic(vmid: Vmid, nic: &NicPlan) -> Option<Reply> {
-    of(vmid).into_iter().find(|lease| is_of(nic, lease)).map(|lease| lease.reply)
+    of(vmid)
+        .into_iter()
+        .find(|lease| is_of(nic, lease))
+        .map(|lease| lease.reply)
 }
 
 pub fn forget(vmid: Vmid) -> Result<()> {
@@ -54,11 +59,18 @@ fn keep_room(
 ) -> Result<()> {
     let held = counters::addresses(nftables, vmid, set)?;
     let key = |address: &Ipv4Addr| address.octets().to_vec();
-    let mut missing: Vec<_> = wanted.iter().filter(|address| !held.contains(address)).map(key).collect();
+    let mut missing: Vec<_> = wanted
+        .iter()
+        .filter(|address| !held.contains(address))
+        .map(key)
+        .collect();
     missing.dedup();
     let is_crowded = held.len() + missing.len() >= size;
-    let old: Vec<_> =
-        held.iter().filter(|address| is_crowded && !wanted.contains(address)).map(key).collect();
+    let old: Vec<_> = held
+        .iter()
+        .filter(|address| is_crowded && !wanted.contains(address))
+        .map(key)
+        .collect();
     nftables.exchange(&set.set(vmid), &old, &missing)
 }
 
@@ -71,22 +83,44 @@ pub fn note(
     reply: Reply,
 ) -> Result<bool> {
     let vmid = plan.vmid;
-    let Some(segment) = nic.segment.clone() else { return Ok(false) };
+    let Some(segment) = nic.segment.clone() else {
+        return Ok(false);
+    };
     let old = of_nic(vmid, nic);
-    let current = old.as_ref().map_or_else(|| reply.clone(), |old| old.followed_by(&reply));
+    let current = old
+        .as_ref()
+        .map_or_else(|| reply.clone(), |old| old.followed_by(&reply));
     let replies = || [&current, &reply].into_iter();
-    let addresses: Vec<_> =
-        replies().map(|reply| reply.address).filter(|address| !plan.never_leased.contains(address)).collect();
+    let addresses: Vec<_> = replies()
+        .map(|reply| reply.address)
+        .filter(|address| !plan.never_leased.contains(address))
+        .collect();
     let senders: Vec<_> = replies().map(|reply| reply.sender).collect();
-    keep_room(nftables, vmid, GuestSet::Lease(nic.index), MAX_LEASES, &addresses)?;
-    keep_room(nftables, vmid, GuestSet::DhcpServer(nic.index), MAX_SERVERS, &senders)?;
+    keep_room(
+        nftables,
+        vmid,
+        GuestSet::Lease(nic.index),
+        MAX_LEASES,
+        &addresses,
+    )?;
+    keep_room(
+        nftables,
+        vmid,
+        GuestSet::DhcpServer(nic.index),
+        MAX_SERVERS,
+        &senders,
+    )?;
     if old.as_ref() == Some(&current) {
         return Ok(false);
     }
 
     let mut all = of(vmid);
     all.retain(|lease| !is_of(nic, lease) && plan.nics.iter().any(|other| is_of(other, lease)));
-    all.push(Lease { mac: nic.mac, segment, reply: current });
+    all.push(Lease {
+        mac: nic.mac,
+        segment,
+        reply: current,
+    });
     files::replace(run_file(vmid, LEASES), &serde_json::to_vec(&all)?)?;
     Ok(true)
 }

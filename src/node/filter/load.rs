@@ -29,7 +29,11 @@ const MAX_ADOPTED: usize = 64;
 const NFT_PATIENCE: Duration = Duration::from_secs(10);
 
 fn reader(containers: usize) -> Result<Nftables> {
-    if containers <= FEW { Nftables::open() } else { inspect::survey() }
+    if containers <= FEW {
+        Nftables::open()
+    } else {
+        inspect::survey()
+    }
 }
 
 /// Runs the script that `render` makes from the kernel's state, again if a flush or a vanishing veth came between.
@@ -69,15 +73,26 @@ impl Job {
             veths: Vec::new(),
             unplanned_nics: Vec::new(),
         };
-        Self { record, earlier: None, is_recorded: true }
+        Self {
+            record,
+            earlier: None,
+            is_recorded: true,
+        }
     }
 
     fn again(record: Record) -> Self {
-        Self { earlier: Some(record.plan.clone()), record, is_recorded: true }
+        Self {
+            earlier: Some(record.plan.clone()),
+            record,
+            is_recorded: true,
+        }
     }
 
     fn for_lost_record(vmid: Vmid) -> Self {
-        Self { is_recorded: false, ..Self::new(NetworkPlan::cut_off(vmid)) }
+        Self {
+            is_recorded: false,
+            ..Self::new(NetworkPlan::cut_off(vmid))
+        }
     }
 
     fn vmid(&self) -> Vmid {
@@ -92,15 +107,28 @@ fn install(ruleset: &RulesetLock, jobs: &[Job], anew: bool) -> Result<()> {
     let mut plugged = BTreeMap::new();
     transact(|| {
         plugged = veths::of_all(&vmids)?;
-        let mut present = if anew { BTreeMap::new() } else { present(&mut reader(vmids.len())?, &vmids)? };
-        let mut script = if anew { nft::shared(layout) } else { String::new() };
+        let mut present = if anew {
+            BTreeMap::new()
+        } else {
+            present(&mut reader(vmids.len())?, &vmids)?
+        };
+        let mut script = if anew {
+            nft::shared(layout)
+        } else {
+            String::new()
+        };
         for job in jobs {
             let load = Load {
                 layout,
                 plan: &job.record.plan,
                 present: present.remove(&job.vmid()).unwrap_or_default(),
                 earlier: job.earlier.as_ref(),
-                plugged: plugged.get(&job.vmid()).into_iter().flatten().map(|(nic, _)| *nic).collect(),
+                plugged: plugged
+                    .get(&job.vmid())
+                    .into_iter()
+                    .flatten()
+                    .map(|(nic, _)| *nic)
+                    .collect(),
                 remembered: learned::recall(job.vmid()),
             };
             script += &load.script();
@@ -110,17 +138,25 @@ fn install(ruleset: &RulesetLock, jobs: &[Job], anew: bool) -> Result<()> {
 
     let mut nftables = reader(vmids.len())?;
     // An error for one container must not leave the others stale.
-    let mut saved = if anew { inspect::record_shared(ruleset, &mut nftables) } else { Ok(()) };
+    let mut saved = if anew {
+        inspect::record_shared(ruleset, &mut nftables)
+    } else {
+        Ok(())
+    };
     for job in jobs {
         let veths = plugged.remove(&job.vmid()).unwrap_or_default();
         let mut record = job.record.clone();
         record.text = inspect::text_of(layout, &record.plan);
         record.veths = veths::indexes(&veths);
         record.unplanned_nics = veths.iter().map(|(nic, _)| *nic).collect();
-        record.unplanned_nics.retain(|&nic| record.plan.nics.iter().all(|planned| planned.index != nic));
+        record
+            .unplanned_nics
+            .retain(|&nic| record.plan.nics.iter().all(|planned| planned.index != nic));
         record.fingerprint = inspect::fingerprint(&mut nftables, &record)?;
         if record.fingerprint.is_none() {
-            saved = Err(anyhow!("nft reported no error, but the kernel does not have the rules"));
+            saved = Err(anyhow!(
+                "nft reported no error, but the kernel does not have the rules"
+            ));
             continue;
         }
         saved = saved.and(activation::activate(ruleset, &record, &veths));
@@ -142,7 +178,8 @@ fn rebuild(ruleset: &RulesetLock, first: Option<Job>) -> Result<Vec<Record>> {
     let mut jobs = Vec::new();
     let mut running = Vec::new();
     for vmid in others {
-        if let Some(record) = records::readable(vmid).filter(|record| record.init.is_none() || record.runs())
+        if let Some(record) =
+            records::readable(vmid).filter(|record| record.init.is_none() || record.runs())
         {
             if loaded.contains(&vmid) {
                 let _ = learned::copy_from_kernel(ruleset, &mut nftables, &record.plan);
@@ -171,7 +208,11 @@ fn announce(repaired: &[Record]) {
 fn put_in_force(ruleset: &RulesetLock, job: Job) -> Result<()> {
     let mut nftables = Nftables::open()?;
     match &job.earlier {
-        Some(earlier) => drop(learned::copy_from_kernel(ruleset, &mut Nftables::open_as_loaded()?, earlier)),
+        Some(earlier) => drop(learned::copy_from_kernel(
+            ruleset,
+            &mut Nftables::open_as_loaded()?,
+            earlier,
+        )),
         None => learned::forget(ruleset, job.vmid()),
     }
     match inspect::shared(&mut nftables)? {
@@ -182,7 +223,11 @@ fn put_in_force(ruleset: &RulesetLock, job: Job) -> Result<()> {
 }
 
 fn approved_job(lock: &ContainerLock, approved: &Approved) -> Result<Job> {
-    ensure!(lock.vmid == approved.network().vmid, "this plan is not for CT {}", lock.vmid);
+    ensure!(
+        lock.vmid == approved.network().vmid,
+        "this plan is not for CT {}",
+        lock.vmid
+    );
     let mut job = Job::new(approved.network().clone());
     job.record.id = approved.id();
     job.record.chain = approved.chain().map(String::from);
@@ -198,7 +243,10 @@ pub fn for_start(lock: &ContainerLock, approved: &Approved) -> Result<()> {
 pub fn record_init(lock: &ContainerLock, init: Init) -> Result<()> {
     let ruleset = RulesetLock::take()?;
     let record = records::readable(lock.vmid).context("the record of its rules is gone")?;
-    let record = Record { init: Some(init), ..record };
+    let record = Record {
+        init: Some(init),
+        ..record
+    };
     // Only now can the interlock be attached to the container's ends of the veths.
     activation::activate(&ruleset, &record, &veths::of(lock.vmid)?)?;
     ruleset.save(&record)
@@ -217,13 +265,18 @@ pub enum Loaded {
 /// Only the guest's own sockets tell of them. That is safe only here: a moment ago it could reach anything.
 fn adopt_sessions(plan: &NetworkPlan, init: Init) -> Result<()> {
     let sockets = Sockets::of(init.pid);
-    let sessions = sockets.established().filter_map(|socket| match socket.remote {
-        SocketAddr::V4(peer) if !peer.ip().is_loopback() => {
-            Some(Session { peer, own_port: socket.local.port() })
-        }
-        _ => None,
-    });
-    let admitted = sessions.filter(|session| plan.admits_session(*session)).take(MAX_ADOPTED);
+    let sessions = sockets
+        .established()
+        .filter_map(|socket| match socket.remote {
+            SocketAddr::V4(peer) if !peer.ip().is_loopback() => Some(Session {
+                peer,
+                own_port: socket.local.port(),
+            }),
+            _ => None,
+        });
+    let admitted = sessions
+        .filter(|session| plan.admits_session(*session))
+        .take(MAX_ADOPTED);
     let keys: Vec<_> = admitted.map(counters::session_key).collect();
     Nftables::open()?.exchange(&GuestSet::Peers.set(plan.vmid), &[], &keys)
 }
@@ -249,9 +302,16 @@ pub fn for_running(lock: &ContainerLock, approved: &Approved, init: Init) -> Res
     };
     let is_same = old.plan == job.record.plan;
     let veths = veths::of(vmid)?;
-    if is_same && inspect::is_current(&mut Nftables::open()?, &old)? && old.veths == veths::indexes(&veths) {
+    if is_same
+        && inspect::is_current(&mut Nftables::open()?, &old)?
+        && old.veths == veths::indexes(&veths)
+    {
         activation::activate(&ruleset, &old, &veths)?;
-        let new = Record { id: job.record.id, chain: job.record.chain, ..old.clone() };
+        let new = Record {
+            id: job.record.id,
+            chain: job.record.chain,
+            ..old.clone()
+        };
         if new != old {
             ruleset.save(&new)?;
         }
@@ -259,14 +319,21 @@ pub fn for_running(lock: &ContainerLock, approved: &Approved, init: Init) -> Res
     }
     job.earlier = Some(old.plan);
     put_in_force(&ruleset, job)?;
-    Ok(if is_same { Loaded::SamePlan } else { Loaded::NewPlan })
+    Ok(if is_same {
+        Loaded::SamePlan
+    } else {
+        Loaded::NewPlan
+    })
 }
 
 /// Drops all of a container's traffic. That opens nothing, so it needs no approval and no lock on the container.
 pub fn cut_off(vmid: Vmid, quarantined: bool) -> Result<()> {
     let ruleset = RulesetLock::take()?;
     let mut job = records::readable(vmid).map_or_else(|| Job::for_lost_record(vmid), Job::again);
-    job.record.plan = NetworkPlan { quarantined, ..job.record.plan.without_nics() };
+    job.record.plan = NetworkPlan {
+        quarantined,
+        ..job.record.plan.without_nics()
+    };
     put_in_force(&ruleset, job)
 }
 
@@ -301,7 +368,10 @@ pub fn repair(suspects: &BTreeSet<Vmid>) -> Result<Vec<Record>> {
         }
     }
     // After the rules: the kernel may take a chain away with its veth, and that is nobody's tampering.
-    let vmids: Vec<_> = inspected.iter().map(|(_, record)| record.plan.vmid).collect();
+    let vmids: Vec<_> = inspected
+        .iter()
+        .map(|(_, record)| record.plan.vmid)
+        .collect();
     let mut plugged = veths::of_all(&vmids)?;
     let mut activated = Ok(());
     let mut damaged = Vec::new();
@@ -335,12 +405,19 @@ pub fn remove(lock: &ContainerLock) -> Result<()> {
     // Before the rules, or the service would take the missing rules for a flush.
     learned::forget(&ruleset, vmid);
     ruleset.forget(vmid)?;
-    let own =
-        |nftables: &mut Nftables| anyhow::Ok(present(nftables, &[vmid])?.remove(&vmid).unwrap_or_default());
+    let own = |nftables: &mut Nftables| {
+        anyhow::Ok(
+            present(nftables, &[vmid])?
+                .remove(&vmid)
+                .unwrap_or_default(),
+        )
+    };
     if own(&mut Nftables::open()?)? != Present::default() {
         transact(|| {
             let mut nftables = Nftables::open()?;
-            let is_last = inspect::loaded(&mut nftables)?.iter().all(|other| *other == vmid)
+            let is_last = inspect::loaded(&mut nftables)?
+                .iter()
+                .all(|other| *other == vmid)
                 && !Shutter::open()?.is_closed()?;
             Ok(if is_last {
                 nft::remove_tables()

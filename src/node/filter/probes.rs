@@ -28,8 +28,12 @@ pub struct Probes {
 impl Probes {
     /// `names` are those that will be looked up. Waits for another `verify` of the container, whose counts it would mix up.
     pub fn begin(vmid: Vmid, names: &[Name]) -> Result<Self> {
-        let lock = Lock::take(&files::private_dir(RUN)?.join(format!("{vmid}.verify.lock")), LIFETIME)?;
-        let lock = lock.with_context(|| format!("another `agentguard verify {vmid}` is still running"))?;
+        let lock = Lock::take(
+            &files::private_dir(RUN)?.join(format!("{vmid}.verify.lock")),
+            LIFETIME,
+        )?;
+        let lock =
+            lock.with_context(|| format!("another `agentguard verify {vmid}` is still running"))?;
         let until = clock::uptime() + LIFETIME.as_secs();
         files::replace(run_file(vmid, NAME), &serde_json::to_vec(&(names, until))?)?;
         Ok(Self { vmid, _lock: lock })
@@ -38,7 +42,10 @@ impl Probes {
     /// Call it before sending there, and outside the container's network namespace.
     pub fn announce(&self, nftables: &mut Nftables, destinations: &[Destination]) -> Result<()> {
         // A transaction cannot delete a key twice.
-        let keys: BTreeSet<_> = destinations.iter().map(|&to| counters::key_of(to)).collect();
+        let keys: BTreeSet<_> = destinations
+            .iter()
+            .map(|&to| counters::key_of(to))
+            .collect();
         let keys: Vec<_> = keys.into_iter().collect();
         nftables.renew(&GuestSet::Probes.set(self.vmid), &keys, LIFETIME)
     }
@@ -51,7 +58,8 @@ impl Probes {
 
 impl Drop for Probes {
     fn drop(&mut self) {
-        let _ = Nftables::open().and_then(|mut nftables| nftables.flush(&GuestSet::Probes.set(self.vmid)));
+        let _ = Nftables::open()
+            .and_then(|mut nftables| nftables.flush(&GuestSet::Probes.set(self.vmid)));
         let _ = files::remove(run_file(self.vmid, NAME));
     }
 }

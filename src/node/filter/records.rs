@@ -70,7 +70,8 @@ pub struct RulesetLock(#[expect(dead_code, reason = "held for its lock")] Lock);
 impl RulesetLock {
     pub fn within(limit: Duration) -> Result<Self> {
         let lock = Lock::take(&private_dir(RUN)?.join("tables.lock"), limit)?;
-        lock.map(Self).context("another agentguard is still changing the rules; see `ps aux | grep nft`")
+        lock.map(Self)
+            .context("another agentguard is still changing the rules; see `ps aux | grep nft`")
     }
 
     pub fn take() -> Result<Self> {
@@ -81,11 +82,18 @@ impl RulesetLock {
     /// If even that fails the file is left empty, since its old content would bring back the old rules.
     pub fn write(&self, path: &Path, value: &impl Serialize) -> Result<()> {
         let mut content = serde_json::to_vec(value)?;
-        let Err(error) = files::replace(path, &content) else { return Ok(()) };
+        let Err(error) = files::replace(path, &content) else {
+            return Ok(());
+        };
         let mut overwrite = || {
-            let file = File::options().write(true).create(true).truncate(false).open(path)?;
+            let file = File::options()
+                .write(true)
+                .create(true)
+                .truncate(false)
+                .open(path)?;
             content.resize(content.len().max(file.metadata()?.len() as usize), b' ');
-            file.write_all_at(&content, 0).inspect_err(|_| drop(file.set_len(0)))
+            file.write_all_at(&content, 0)
+                .inspect_err(|_| drop(file.set_len(0)))
         };
         overwrite().map_err(|_| error.context(NotRecorded))
     }
@@ -128,13 +136,19 @@ pub fn is_starting(vmid: Vmid) -> bool {
 
 /// Whose record a file in [`RUN`] is.
 pub fn record_of(file: &OsStr) -> Option<Vmid> {
-    file.to_str()?.strip_suffix(RECORD)?.strip_suffix('.')?.parse().ok()
+    file.to_str()?
+        .strip_suffix(RECORD)?
+        .strip_suffix('.')?
+        .parse()
+        .ok()
 }
 
 /// The containers that have a record, readable or not.
 pub fn recorded() -> BTreeSet<Vmid> {
     let files = fs::read_dir(RUN).into_iter().flatten().flatten();
-    files.filter_map(|file| record_of(&file.file_name())).collect()
+    files
+        .filter_map(|file| record_of(&file.file_name()))
+        .collect()
 }
 
 /// The interface indexes of veths that were taken down because their rules could not be put back.

@@ -28,20 +28,33 @@ const MAX_LIST: u64 = 256 << 20;
 /// Parses the lines of JSON that a worker writes.
 fn read_lines<T: DeserializeOwned, C: FromIterator<T>>(worker: &Worker) -> Result<C> {
     let lines = BufReader::new((&worker.socket).take(MAX_LIST)).lines();
-    lines.map(|line| Ok(serde_json::from_str(&line?)?)).collect()
+    lines
+        .map(|line| Ok(serde_json::from_str(&line?)?))
+        .collect()
 }
 
 pub fn changes(old: &Tree, new: &Tree, job: Compare) -> Result<Changes> {
     let worker = Worker::start(new, Job::Compare(old.root.clone(), job))?;
     let files = read_lines(&worker);
     let rest: Changes = worker.finish()?;
-    Ok(Changes { files: files?, ..rest })
+    Ok(Changes {
+        files: files?,
+        ..rest
+    })
 }
 
 pub fn listing(tree: &Tree, path: &Path, since: Option<Moment>) -> Result<Listing> {
-    let worker = Worker::start(tree, Job::List(List { path: path.into(), since }))?;
+    let worker = Worker::start(
+        tree,
+        Job::List(List {
+            path: path.into(),
+            since,
+        }),
+    )?;
     let listing = read_lines(&worker);
-    worker.finish::<()>().with_context(|| format!("cannot list {}", display_path(path)))?;
+    worker
+        .finish::<()>()
+        .with_context(|| format!("cannot list {}", display_path(path)))?;
     listing
 }
 
@@ -62,10 +75,22 @@ pub fn patch(
     limit: u64,
     output: &mut dyn Write,
 ) -> Result<Option<String>> {
-    let worker =
-        Worker::start(new, Job::Patch(old.root.clone(), Patch { path: path.into(), has_binary_data }))?;
+    let worker = Worker::start(
+        new,
+        Job::Patch(
+            old.root.clone(),
+            Patch {
+                path: path.into(),
+                has_binary_data,
+            },
+        ),
+    )?;
     let length = std::io::copy(&mut (&worker.socket).take(limit), output)?;
-    ensure!(length < limit, "the patch is longer than {} MiB; name a smaller part", limit >> 20);
+    ensure!(
+        length < limit,
+        "the patch is longer than {} MiB; name a smaller part",
+        limit >> 20
+    );
     worker.finish()
 }
 
@@ -87,7 +112,9 @@ pub fn new_host_keys(vmid: Vmid) -> Result<HostKeys> {
         for kind in ["ed25519", "ecdsa"] {
             let name = format!("ssh_host_{kind}_key");
             let mut command = run::system("ssh-keygen");
-            command.args(["-q", "-t", kind, "-N", "", "-C", "", "-f"]).arg(directory.join(&name));
+            command
+                .args(["-q", "-t", kind, "-N", "", "-C", "", "-f"])
+                .arg(directory.join(&name));
             run::succeed(&mut command, "", Duration::from_secs(30))?;
             for file in [format!("{name}.pub"), name] {
                 keys.insert(file.clone(), fs::read_to_string(directory.join(file))?);

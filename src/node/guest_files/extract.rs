@@ -24,7 +24,10 @@ pub struct Extract {
 }
 
 fn create_directories(path: &Path, (user, group): (u32, u32)) -> io::Result<()> {
-    let missing: Vec<_> = path.ancestors().take_while(|directory| !directory.exists()).collect();
+    let missing: Vec<_> = path
+        .ancestors()
+        .take_while(|directory| !directory.exists())
+        .collect();
     for directory in missing.into_iter().rev() {
         fs::create_dir(directory)?;
         lchown(directory, Some(user), Some(group))?;
@@ -47,8 +50,14 @@ pub fn extract(job: &Extract, owner: (u32, u32), input: impl Read) -> Result<Tal
         tally.add(entry.size(), job.limits)?;
         let inner = entry.path()?.into_owned();
         let is_inside = !inner.components().any(|part| part == Component::ParentDir);
-        ensure!(is_inside, "the archive's entry {} has `..` in its path", display_path(&inner));
-        let names = inner.components().filter(|part| matches!(part, Component::Normal(_)));
+        ensure!(
+            is_inside,
+            "the archive's entry {} has `..` in its path",
+            display_path(&inner)
+        );
+        let names = inner
+            .components()
+            .filter(|part| matches!(part, Component::Normal(_)));
         let path: PathBuf = root.components().chain(names).collect();
         if matches!(kind, EntryType::Fifo | EntryType::Char | EntryType::Block) {
             tally.note(&path, "was left out: it is a pipe or a device")?;
@@ -58,7 +67,14 @@ pub fn extract(job: &Extract, owner: (u32, u32), input: impl Read) -> Result<Tal
             continue;
         }
         let mut write = || {
-            create_directories(if path == root { root } else { path.parent().unwrap_or(root) }, owner)?;
+            create_directories(
+                if path == root {
+                    root
+                } else {
+                    path.parent().unwrap_or(root)
+                },
+                owner,
+            )?;
             if kind.is_hard_link() && path.symlink_metadata().is_ok() {
                 fs::remove_file(&path)?;
             }

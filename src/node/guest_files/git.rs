@@ -24,12 +24,16 @@ const CONFIGURATION: [&str; 4] = ["config", "config.worktree", "hooks", "commond
 /// These can name programs too. They describe an operation in progress, so an older version is of no use.
 const OPERATIONS: [&str; 3] = ["rebase-merge", "rebase-apply", "sequencer"];
 /// Git cannot read a repository without these extensions, and they cannot make it run anything.
-const FORMAT_EXTENSIONS: [(&str, &str); 2] = [("objectformat", "sha256"), ("refstorage", "reftable")];
+const FORMAT_EXTENSIONS: [(&str, &str); 2] =
+    [("objectformat", "sha256"), ("refstorage", "reftable")];
 const MAX_CONFIG: u64 = 1 << 20;
 const MAX_INDEX: u64 = 256 << 20;
 
 pub fn is_control_file(name: &OsStr) -> bool {
-    CONFIGURATION.iter().chain(&OPERATIONS).any(|control| name.eq_ignore_ascii_case(control))
+    CONFIGURATION
+        .iter()
+        .chain(&OPERATIONS)
+        .any(|control| name.eq_ignore_ascii_case(control))
 }
 
 pub fn is_dot_git(name: &OsStr) -> bool {
@@ -48,25 +52,38 @@ pub fn has_head(directory: &Dir) -> bool {
 
 /// Returns whether the outermost repository around a path of the tree at `root` names its objects by SHA-256.
 pub fn uses_sha256(root: &Dir, path: &Path) -> bool {
-    let config =
-        path.ancestors().filter_map(|above| root.file_beneath(above.join(".git/config")).ok()).last();
-    config.and_then(|file| read_up_to(file, MAX_CONFIG).ok()).is_some_and(|config| is_sha256(&config))
+    let config = path
+        .ancestors()
+        .filter_map(|above| root.file_beneath(above.join(".git/config")).ok())
+        .last();
+    config
+        .and_then(|file| read_up_to(file, MAX_CONFIG).ok())
+        .is_some_and(|config| is_sha256(&config))
 }
 
 /// Builds a configuration that has only the guest's repository format. Returns None for git's default format.
 fn format_only(config: &[u8]) -> Option<Saved> {
-    let is_used = |(key, value): &&(&str, &str)| has_setting(config, &format!("extensions.{key}"), value);
-    let lines = FORMAT_EXTENSIONS.iter().filter(is_used).map(|(key, value)| format!("\t{key} = {value}\n"));
+    let is_used =
+        |(key, value): &&(&str, &str)| has_setting(config, &format!("extensions.{key}"), value);
+    let lines = FORMAT_EXTENSIONS
+        .iter()
+        .filter(is_used)
+        .map(|(key, value)| format!("\t{key} = {value}\n"));
     let extensions: String = lines.collect();
     if extensions.is_empty() {
         return None;
     }
     let content = format!("[core]\n\trepositoryformatversion = 1\n[extensions]\n{extensions}");
-    Some(Saved::File { mode: 0o644, content: content.into() })
+    Some(Saved::File {
+        mode: 0o644,
+        content: content.into(),
+    })
 }
 
 fn read_saved(directory: &Dir, name: &OsStr) -> Option<Saved> {
-    Saved::read(directory, name, &mut { MAX_GIT_BYTES }).ok().flatten()
+    Saved::read(directory, name, &mut { MAX_GIT_BYTES })
+        .ok()
+        .flatten()
 }
 
 fn exists(directory: &Dir, name: &OsStr) -> bool {
@@ -76,7 +93,8 @@ fn exists(directory: &Dir, name: &OsStr) -> bool {
 fn remove(directory: &Dir, name: &OsStr) -> Result<()> {
     match unlinkat(directory, name, AtFlags::empty()) {
         Err(Errno::ISDIR) => {
-            let path = Path::new(&format!("/proc/self/fd/{}", directory.as_fd().as_raw_fd())).join(name);
+            let path =
+                Path::new(&format!("/proc/self/fd/{}", directory.as_fd().as_raw_fd())).join(name);
             Ok(std::fs::remove_dir_all(path)?)
         }
         result => Ok(result?),
@@ -109,12 +127,21 @@ impl GitDirectory {
     /// `is_repository` says that the directory is known to be a git directory, whatever else arrives in it.
     pub fn new(path: PathBuf, prefix: &str, is_repository: bool) -> Self {
         let [heads, held, suspects, indexes] = Default::default();
-        Self { path, prefix: prefix.into(), is_repository, heads, held, suspects, indexes }
+        Self {
+            path,
+            prefix: prefix.into(),
+            is_repository,
+            heads,
+            held,
+            suspects,
+            indexes,
+        }
     }
 
     pub fn concerns(name: &OsStr, is_directory: bool) -> bool {
         is_control_file(name)
-            || (!is_directory && (name.eq_ignore_ascii_case("HEAD") || is_dot_git(name) || is_index(name)))
+            || (!is_directory
+                && (name.eq_ignore_ascii_case("HEAD") || is_dot_git(name) || is_index(name)))
     }
 
     pub fn is_repository(&self) -> bool {
@@ -166,17 +193,26 @@ impl GitDirectory {
         Ok(aside)
     }
 
-    fn settle(&self, directory: &Dir, name: &OsStr, around: &Surroundings, tally: &mut Tally) -> Result<()> {
+    fn settle(
+        &self,
+        directory: &Dir,
+        name: &OsStr,
+        around: &Surroundings,
+        tally: &mut Tally,
+    ) -> Result<()> {
         let path = self.path.join(name);
         let temporary = self.temporary(name);
         let original = around.originals.get(&path);
         let is_compared = original.is_some() || directory.dir(&temporary).is_err();
-        let received = if is_compared { read_saved(directory, &temporary) } else { None };
+        let received = if is_compared {
+            read_saved(directory, &temporary)
+        } else {
+            None
+        };
         let is_safe = match &received {
             Some(received) if Some(received) == original => true,
-            Some(Saved::File { content, .. }) if is_dot_git(name) => {
-                pointer_target(content).is_some_and(|target| (around.leads_to_directory)(&self.path, target))
-            }
+            Some(Saved::File { content, .. }) if is_dot_git(name) => pointer_target(content)
+                .is_some_and(|target| (around.leads_to_directory)(&self.path, target)),
             _ => false,
         };
         let is_free = !exists(directory, name);
@@ -188,13 +224,23 @@ impl GitDirectory {
             _ => None,
         };
         let is_operation = OPERATIONS.iter().any(|operation| name == *operation);
-        let replacement = original.or(minimal.as_ref()).filter(|_| is_free && !is_operation);
-        replacement.map(|saved| saved.write(directory, name)).transpose()?;
+        let replacement = original
+            .or(minimal.as_ref())
+            .filter(|_| is_free && !is_operation);
+        replacement
+            .map(|saved| saved.write(directory, name))
+            .transpose()?;
         if exists(directory, &temporary) {
             let aside = self.set_aside(directory, name)?;
-            let restored =
-                if replacement.and(original).is_some() { "; the one that went in was restored" } else { "" };
-            tally.note(&path, &format!("was renamed to {aside}, because git would obey it{restored}"))?;
+            let restored = if replacement.and(original).is_some() {
+                "; the one that went in was restored"
+            } else {
+                ""
+            };
+            tally.note(
+                &path,
+                &format!("was renamed to {aside}, because git would obey it{restored}"),
+            )?;
         }
         Ok(())
     }
@@ -208,19 +254,27 @@ impl GitDirectory {
             self.held.push(name);
         }
         ensure!(
-            !CONFIGURATION.iter().chain(&OPERATIONS).any(|control| exists(directory, control.as_ref())),
+            !CONFIGURATION
+                .iter()
+                .chain(&OPERATIONS)
+                .any(|control| exists(directory, control.as_ref())),
             "git would obey the files that are in that directory already; copy into a new directory"
         );
         // The guest may have deleted them.
-        let missing = CONFIGURATION.iter().filter(|name| !self.held.iter().any(|held| held == **name));
-        self.held.extend(missing.map(OsString::from).collect::<Vec<_>>());
+        let missing = CONFIGURATION
+            .iter()
+            .filter(|name| !self.held.iter().any(|held| held == **name));
+        self.held
+            .extend(missing.map(OsString::from).collect::<Vec<_>>());
         Ok(())
     }
 
     fn settle_index(&self, directory: &Dir, name: &OsStr, tally: &mut Tally) -> Result<()> {
         let temporary = self.temporary(name);
         let read = |directory: &Dir, name: &OsStr, limit| {
-            directory.file(name).and_then(|file| read_up_to(file, limit))
+            directory
+                .file(name)
+                .and_then(|file| read_up_to(file, limit))
         };
         let is_safe = || {
             // A worktree's git directory is two levels below the one that has the configuration.
@@ -236,20 +290,27 @@ impl GitDirectory {
                     .or_else(|_| read(&common, &self.temporary("config".as_ref()), MAX_CONFIG))
             });
             let is_sha256 = config.is_ok_and(|config| is_sha256(&config));
-            read(directory, &temporary, MAX_INDEX).is_ok_and(|index| is_safe_index(&index, is_sha256))
+            read(directory, &temporary, MAX_INDEX)
+                .is_ok_and(|index| is_safe_index(&index, is_sha256))
         };
         // A link is here only if it went in unchanged.
         if !self.is_repository || directory.link_target(&temporary).is_ok() || is_safe() {
             return Ok(renameat(directory, &temporary, directory, name)?);
         }
         let aside = self.set_aside(directory, name)?;
-        let why =
-            format!("was renamed to {aside}, because it is not a valid index; `git reset` builds a new one");
+        let why = format!(
+            "was renamed to {aside}, because it is not a valid index; `git reset` builds a new one"
+        );
         tally.note(&self.path.join(name), &why)
     }
 
     /// Makes the directory safe, and then puts its `HEAD` in place.
-    pub fn finish(mut self, directory: &Dir, around: &Surroundings, tally: &mut Tally) -> Result<()> {
+    pub fn finish(
+        mut self,
+        directory: &Dir,
+        around: &Surroundings,
+        tally: &mut Tally,
+    ) -> Result<()> {
         // The file system decides whether `head` is the same name.
         if !self.heads.is_empty() && exists(directory, &self.temporary("HEAD".as_ref())) {
             self.is_repository = true;

@@ -10,20 +10,37 @@ pub fn settings(config: &[u8]) -> Vec<(String, String)> {
     let mut found = Vec::new();
     for line in String::from_utf8_lossy(config).lines() {
         let mut line = line.trim();
-        if let Some((header, rest)) = line.strip_prefix('[').and_then(|line| line.rsplit_once(']')) {
-            section = header.split_whitespace().next().unwrap_or_default().to_lowercase();
+        if let Some((header, rest)) = line
+            .strip_prefix('[')
+            .and_then(|line| line.rsplit_once(']'))
+        {
+            section = header
+                .split_whitespace()
+                .next()
+                .unwrap_or_default()
+                .to_lowercase();
             line = rest;
         }
         if let Some((key, value)) = line.split_once('=') {
-            let value = value.split(['#', ';']).next().unwrap_or_default().trim().trim_matches('"');
-            found.push((format!("{section}.{}", key.trim().to_lowercase()), value.into()));
+            let value = value
+                .split(['#', ';'])
+                .next()
+                .unwrap_or_default()
+                .trim()
+                .trim_matches('"');
+            found.push((
+                format!("{section}.{}", key.trim().to_lowercase()),
+                value.into(),
+            ));
         }
     }
     found
 }
 
 pub fn has_setting(config: &[u8], key: &str, value: &str) -> bool {
-    settings(config).iter().any(|(own_key, own_value)| own_key == key && own_value == value)
+    settings(config)
+        .iter()
+        .any(|(own_key, own_value)| own_key == key && own_value == value)
 }
 
 pub fn is_sha256(config: &[u8]) -> bool {
@@ -53,10 +70,19 @@ fn varint(bytes: &[u8]) -> Option<(usize, &[u8])> {
 }
 
 /// Reads one entry of an index into `path`, which holds the previous entry's path. Returns the remaining bytes.
-fn index_entry<'a>(entry: &'a [u8], version: u32, hash_size: usize, path: &mut Vec<u8>) -> Option<&'a [u8]> {
+fn index_entry<'a>(
+    entry: &'a [u8],
+    version: u32,
+    hash_size: usize,
+    path: &mut Vec<u8>,
+) -> Option<&'a [u8]> {
     let (flags, rest) = entry.get(40 + hash_size..)?.split_first_chunk::<2>()?;
     let flags = u16::from_be_bytes(*flags);
-    let mut rest = if flags & 0x4000 == 0 { rest } else { rest.get(2..)? };
+    let mut rest = if flags & 0x4000 == 0 {
+        rest
+    } else {
+        rest.get(2..)?
+    };
     let mut kept = 0;
     if version == 4 {
         let (dropped, after) = varint(rest)?;
@@ -70,7 +96,13 @@ fn index_entry<'a>(entry: &'a [u8], version: u32, hash_size: usize, path: &mut V
         return None;
     }
     let size = entry.len() - rest.len() + length + 1;
-    entry.get(if version == 4 { size } else { size.next_multiple_of(8) }..)
+    entry.get(
+        if version == 4 {
+            size
+        } else {
+            size.next_multiple_of(8)
+        }..,
+    )
 }
 
 /// Returns whether all paths in an index stay in the work tree. Git checks a path only when it is added, so a
@@ -81,10 +113,15 @@ pub fn is_safe_index(index: &[u8], is_sha256: bool) -> bool {
         let (count, mut rest) = rest.split_first_chunk::<4>()?;
         let mut path = Vec::new();
         for _ in 0..u32::from_be_bytes(*count) {
-            rest =
-                index_entry(rest, u32::from_be_bytes(*version), if is_sha256 { 32 } else { 20 }, &mut path)?;
+            rest = index_entry(
+                rest,
+                u32::from_be_bytes(*version),
+                if is_sha256 { 32 } else { 20 },
+                &mut path,
+            )?;
             let mut parts = path.split(|byte| *byte == b'/');
-            if path.starts_with(b"/") || parts.any(|part| part == b".." || part.eq_ignore_ascii_case(b".git"))
+            if path.starts_with(b"/")
+                || parts.any(|part| part == b".." || part.eq_ignore_ascii_case(b".git"))
             {
                 return None;
             }

@@ -36,7 +36,9 @@ pub struct Intake<'a> {
 }
 
 fn open(holder: &Dir, stored: &Path) -> Result<Dir> {
-    Ok(stored.iter().try_fold(holder.dir(".".as_ref())?, |parent, name| parent.dir(name))?)
+    Ok(stored
+        .iter()
+        .try_fold(holder.dir(".".as_ref())?, |parent, name| parent.dir(name))?)
 }
 
 impl<'a> Intake<'a> {
@@ -68,20 +70,34 @@ impl<'a> Intake<'a> {
             return Ok(false);
         }
         if !path.parent().is_some_and(|parent| self.is_stale(parent)) {
-            tally.note(path, "was left out: it comes from the base, and the command did not touch it")?;
+            tally.note(
+                path,
+                "was left out: it comes from the base, and the command did not touch it",
+            )?;
         }
         Ok(true)
     }
 
     /// Returns the mode that the entry had on the node, if the guest has left it unchanged.
     pub fn original_mode(&self, path: &Path, mode: u32, is_directory: bool) -> Option<u32> {
-        let original = self.originals.modes.get(path).filter(|original| *original & 0o777 == mode & 0o777)?;
+        let original = self
+            .originals
+            .modes
+            .get(path)
+            .filter(|original| *original & 0o777 == mode & 0o777)?;
         // A file may have taken the place of a setgid directory.
-        Some(if is_directory { *original } else { original & 0o777 })
+        Some(if is_directory {
+            *original
+        } else {
+            original & 0o777
+        })
     }
 
     fn stored_parent(&self, path: &Path) -> PathBuf {
-        path.parent().and_then(|parent| self.directories.get(parent)).cloned().unwrap_or_default()
+        path.parent()
+            .and_then(|parent| self.directories.get(parent))
+            .cloned()
+            .unwrap_or_default()
     }
 
     fn remember(&mut self, bytes: usize) -> Result<()> {
@@ -94,30 +110,43 @@ impl<'a> Intake<'a> {
     }
 
     /// Returns the name under which to write an entry that would be called `name`.
-    pub fn admit(&mut self, parent: &Dir, path: &Path, name: &OsStr, is_directory: bool) -> Result<OsString> {
+    pub fn admit(
+        &mut self,
+        parent: &Dir,
+        path: &Path,
+        name: &OsStr,
+        is_directory: bool,
+    ) -> Result<OsString> {
         let stored_parent = self.stored_parent(path);
         let mut stored_name = name.to_owned();
-        let is_protected = self.originals.git.contains_key(path) || self.originals.referenced.contains(path);
+        let is_protected =
+            self.originals.git.contains_key(path) || self.originals.referenced.contains(path);
         if is_protected || GitDirectory::concerns(name, is_directory) {
             self.remember(path.as_os_str().len())?;
             let new = || {
                 let is_repository =
                     stored_parent.file_name().is_some_and(git::is_dot_git) || git::has_head(parent);
-                GitDirectory::new(path.parent().unwrap_or(path).into(), &self.partial, is_repository)
+                GitDirectory::new(
+                    path.parent().unwrap_or(path).into(),
+                    &self.partial,
+                    is_repository,
+                )
             };
             let directory = self.git.entry(stored_parent.clone()).or_insert_with(new);
             stored_name = directory.admit(parent, name, is_protected);
         }
         if is_directory {
             self.remember(path.as_os_str().len())?;
-            self.directories.insert(path.into(), stored_parent.join(&stored_name));
+            self.directories
+                .insert(path.into(), stored_parent.join(&stored_name));
         }
         Ok(stored_name)
     }
 
     pub fn defer_link(&mut self, path: &Path, stored_name: &OsStr, target: OsString) -> Result<()> {
         self.remember(path.as_os_str().len() + target.len())?;
-        self.links.push((path.into(), self.stored_parent(path).join(stored_name)));
+        self.links
+            .push((path.into(), self.stored_parent(path).join(stored_name)));
         self.link_targets.insert(path.into(), target);
         Ok(())
     }
@@ -137,15 +166,24 @@ impl<'a> Intake<'a> {
         let is_directory = |path: &Path| self.directories.contains_key(path);
         let resolver = Resolver::new(self.root, &self.link_targets, &is_directory);
         for (path, stored) in &self.links {
-            let Some(received) = self.link_targets.get(path) else { continue };
+            let Some(received) = self.link_targets.get(path) else {
+                continue;
+            };
             let is_original = self.originals.links.get(path) == Some(received);
             let received = Path::new(received);
             if !is_original && self.is_followed_by_git(path, stored) {
                 let target = display_path(received);
-                tally.note(path, &format!("was left out: it links to {target}, and git would follow it"))?;
+                tally.note(
+                    path,
+                    &format!("was left out: it links to {target}, and git would follow it"),
+                )?;
                 continue;
             }
-            let target = match if is_original { Verdict::Keep } else { resolver.judge(path, received)? } {
+            let target = match if is_original {
+                Verdict::Keep
+            } else {
+                resolver.judge(path, received)?
+            } {
                 Verdict::Keep => received.to_owned(),
                 Verdict::Rewrite(target) => {
                     let (old, new) = (display_path(received), display_path(&target));
@@ -164,7 +202,12 @@ impl<'a> Intake<'a> {
             let create = || {
                 let parent = open(holder, stored.parent().unwrap_or(stored))?;
                 symlinkat(&target, &parent, &self.partial)?;
-                anyhow::Ok(renameat(&parent, &self.partial, &parent, stored.file_name().unwrap_or_default())?)
+                anyhow::Ok(renameat(
+                    &parent,
+                    &self.partial,
+                    &parent,
+                    stored.file_name().unwrap_or_default(),
+                )?)
             };
             create().with_context(|| format!("cannot write the link {}", display_path(path)))?;
         }
@@ -175,12 +218,19 @@ impl<'a> Intake<'a> {
     pub fn finish(self, holder: &Dir, tally: &mut Tally) -> Result<()> {
         self.create_links(holder, tally)?;
         let is_directory = |path: &Path| self.directories.contains_key(path);
-        let leads_to_directory = |from: &Path, to: &Path| passes_only_directories(from, to, &is_directory);
-        let around = Surroundings { originals: &self.originals.git, leads_to_directory: &leads_to_directory };
+        let leads_to_directory =
+            |from: &Path, to: &Path| passes_only_directories(from, to, &is_directory);
+        let around = Surroundings {
+            originals: &self.originals.git,
+            leads_to_directory: &leads_to_directory,
+        };
         // Subdirectories come first, because finishing a directory may rename them.
         for (stored, directory) in self.git.into_iter().rev() {
-            let finished = open(holder, &stored).and_then(|opened| directory.finish(&opened, &around, tally));
-            finished.with_context(|| format!("cannot write the git directory {}", display_path(&stored)))?;
+            let finished =
+                open(holder, &stored).and_then(|opened| directory.finish(&opened, &around, tally));
+            finished.with_context(|| {
+                format!("cannot write the git directory {}", display_path(&stored))
+            })?;
         }
         Ok(())
     }

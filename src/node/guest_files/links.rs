@@ -33,10 +33,18 @@ pub struct Resolver<'a> {
 }
 
 fn relative(from_directory: &Path, to: &Path) -> PathBuf {
-    let shared = from_directory.iter().zip(to).take_while(|(left, right)| left == right).count();
+    let shared = from_directory
+        .iter()
+        .zip(to)
+        .take_while(|(left, right)| left == right)
+        .count();
     let up = from_directory.iter().skip(shared).map(|_| "..".as_ref());
     let path: PathBuf = up.chain(to.iter().skip(shared)).collect();
-    if path.as_os_str().is_empty() { ".".into() } else { path }
+    if path.as_os_str().is_empty() {
+        ".".into()
+    } else {
+        path
+    }
 }
 
 impl<'a> Resolver<'a> {
@@ -45,7 +53,12 @@ impl<'a> Resolver<'a> {
         links: &'a HashMap<PathBuf, OsString>,
         is_directory: &'a dyn Fn(&Path) -> bool,
     ) -> Self {
-        Self { root, links, is_directory, work: Cell::new(0) }
+        Self {
+            root,
+            links,
+            is_directory,
+            work: Cell::new(0),
+        }
     }
 
     /// Returns where `target` leads from `directory`, and whether it is certain to mean the same on the node.
@@ -59,8 +72,12 @@ impl<'a> Resolver<'a> {
         let mut has_passed_replaceable = false;
         let mut hops = 0;
         while let Some((part, is_own)) = remaining.pop() {
-            self.work.set(self.work.get() + current.as_os_str().len() as u64 + 16);
-            ensure!(self.work.get() <= MAX_WORK, "its links take too long to resolve; copy a part of it");
+            self.work
+                .set(self.work.get() + current.as_os_str().len() as u64 + 16);
+            ensure!(
+                self.work.get() <= MAX_WORK,
+                "its links take too long to resolve; copy a part of it"
+            );
             match part {
                 Component::RootDir | Component::Prefix(_) => {
                     is_portable = false;
@@ -76,7 +93,9 @@ impl<'a> Resolver<'a> {
                 Component::Normal(name) => {
                     current.push(name);
                     has_passed_replaceable |= git::is_control_file(name);
-                    let Some(next) = self.links.get(&current) else { continue };
+                    let Some(next) = self.links.get(&current) else {
+                        continue;
+                    };
                     self.work.set(self.work.get() + 8 * next.len() as u64);
                     hops += 1;
                     if hops > MAX_HOPS {
@@ -88,7 +107,9 @@ impl<'a> Resolver<'a> {
                 }
             }
         }
-        Ok(current.starts_with(self.root).then_some((current, is_portable)))
+        Ok(current
+            .starts_with(self.root)
+            .then_some((current, is_portable)))
     }
 
     pub fn judge(&self, link: &Path, target: &'a Path) -> Result<Verdict> {
@@ -125,14 +146,23 @@ mod tests {
     use super::*;
 
     fn is_directory(path: &Path) -> bool {
-        ["/srv/app", "/srv/app/a", "/srv/app/a/b"].iter().any(|directory| path == Path::new(directory))
+        ["/srv/app", "/srv/app/a", "/srv/app/a/b"]
+            .iter()
+            .any(|directory| path == Path::new(directory))
     }
 
     #[test]
     fn a_link_survives_if_it_resolves_inside_the_tree() {
-        let others =
-            [("deep", "a/b"), ("a/up", ".."), ("etc", "/etc"), ("own", "/srv/app/a"), ("loop", "loop")];
-        let links = others.map(|(path, target)| (Path::new("/srv/app").join(path), target.into())).into();
+        let others = [
+            ("deep", "a/b"),
+            ("a/up", ".."),
+            ("etc", "/etc"),
+            ("own", "/srv/app/a"),
+            ("loop", "loop"),
+        ];
+        let links = others
+            .map(|(path, target)| (Path::new("/srv/app").join(path), target.into()))
+            .into();
         let resolver = Resolver::new("/srv/app".as_ref(), &links, &is_directory);
         let rewrite = |target: &str| Verdict::Rewrite(target.into());
         for (target, expected) in [
@@ -155,7 +185,9 @@ mod tests {
             ("../loop", Verdict::Outside),
         ] {
             assert_eq!(
-                resolver.judge("/srv/app/a/link".as_ref(), target.as_ref()).unwrap(),
+                resolver
+                    .judge("/srv/app/a/link".as_ref(), target.as_ref())
+                    .unwrap(),
                 expected,
                 "{target}"
             );
@@ -164,9 +196,12 @@ mod tests {
 
     #[test]
     fn a_git_pointer_passes_only_directories_of_the_tree() {
-        let passes =
-            |target: &str| passes_only_directories("/srv/app/a".as_ref(), target.as_ref(), &is_directory);
+        let passes = |target: &str| {
+            passes_only_directories("/srv/app/a".as_ref(), target.as_ref(), &is_directory)
+        };
         assert!(passes("../a/b"));
-        assert!(!passes("../../app/a") && !passes("/srv/app/a") && !passes("../deep") && !passes(""));
+        assert!(
+            !passes("../../app/a") && !passes("/srv/app/a") && !passes("../deep") && !passes("")
+        );
     }
 }

@@ -31,7 +31,9 @@ struct Lister<'a> {
 
 impl Lister<'_> {
     fn entry(&mut self, parent: &Dir, name: &OsStr, path: &Path) -> Result<()> {
-        let Ok(Some(stat)) = parent.stat(name) else { return Ok(()) };
+        let Ok(Some(stat)) = parent.stat(name) else {
+            return Ok(());
+        };
         let side = Side { parent, name, stat };
         let stamp = Stamp {
             kind: side.kind(),
@@ -41,16 +43,25 @@ impl Lister<'_> {
         };
         if self.since.is_none_or(|since| stamp.changed_at >= since) {
             self.count += 1;
-            ensure!(self.count <= MAX_ENTRIES, "it has more than {MAX_ENTRIES} files");
+            ensure!(
+                self.count <= MAX_ENTRIES,
+                "it has more than {MAX_ENTRIES} files"
+            );
             (self.report)(display_path(path), stamp)?;
         }
         if stamp.kind != FileKind::Directory {
             return Ok(());
         }
-        let is_within_limits = path.iter().count() <= MAX_DEPTH && path.as_os_str().len() <= MAX_PATH;
-        ensure!(is_within_limits, "it is more than {MAX_DEPTH} directories deep");
+        let is_within_limits =
+            path.iter().count() <= MAX_DEPTH && path.as_os_str().len() <= MAX_PATH;
+        ensure!(
+            is_within_limits,
+            "it is more than {MAX_DEPTH} directories deep"
+        );
         // The guest's root cannot open lost+found.
-        let Ok(directory) = parent.dir(name) else { return Ok(()) };
+        let Ok(directory) = parent.dir(name) else {
+            return Ok(());
+        };
         for name in directory.names(MAX_ENTRIES as usize)? {
             self.entry(&directory, &name, &path.join(&name))?;
         }
@@ -61,11 +72,14 @@ impl Lister<'_> {
 /// Reports the entry at the job's path and all entries below it. A missing path has none.
 pub fn list(job: &List, report: &mut dyn FnMut(String, Stamp) -> Result<()>) -> Result<()> {
     let path = Path::new(&job.path);
-    let Ok(real) = path.canonicalize() else { return Ok(()) };
+    let Ok(real) = path.canonicalize() else {
+        return Ok(());
+    };
     let parent = Dir::open(real.parent().unwrap_or(&real))?;
-    Lister { since: job.since, report, count: 0 }.entry(
-        &parent,
-        real.file_name().unwrap_or(".".as_ref()),
-        path,
-    )
+    Lister {
+        since: job.since,
+        report,
+        count: 0,
+    }
+    .entry(&parent, real.file_name().unwrap_or(".".as_ref()), path)
 }

@@ -55,7 +55,10 @@ fn normalize(path: &Path) -> Option<PathBuf> {
 impl Scanner<'_> {
     /// Refuses a repository that needs files outside the tree, because git would not work in the guest.
     fn require_inside(&self, directory: &Path, targets: &[&Path]) -> Result<()> {
-        let Some(target) = targets.iter().find(|target| normalize(&directory.join(target)).is_none()) else {
+        let Some(target) = targets
+            .iter()
+            .find(|target| normalize(&directory.join(target)).is_none())
+        else {
             return Ok(());
         };
         let directory = self.node_root.join(directory);
@@ -82,8 +85,12 @@ impl Scanner<'_> {
         match Saved::read(parent, name, &mut { self.budget })? {
             Some(Saved::Link(target)) => self.require_inside(directory, &[target.as_ref()]),
             Some(Saved::File { content, .. }) if is_alternates => {
-                let lines = content.split(|byte| *byte == b'\n').filter(|line| !line.starts_with(b"#"));
-                let targets: Vec<_> = lines.map(|line| Path::new(OsStr::from_bytes(line))).collect();
+                let lines = content
+                    .split(|byte| *byte == b'\n')
+                    .filter(|line| !line.starts_with(b"#"));
+                let targets: Vec<_> = lines
+                    .map(|line| Path::new(OsStr::from_bytes(line)))
+                    .collect();
                 self.require_inside(directory.parent().unwrap_or(directory), &targets)
             }
             Some(Saved::File { content, .. }) => {
@@ -96,10 +103,18 @@ impl Scanner<'_> {
     /// Protects an entry of the tree that git reads as configuration or hooks, and whatever it leads to.
     fn protect(&mut self, path: &Path) -> Result<()> {
         // A restored `HEAD` could turn the guest's files beside it into a repository.
-        let can_be_held =
-            |path: &PathBuf| path.file_name().is_some_and(|name| !name.eq_ignore_ascii_case("HEAD"));
-        let Some(path) = normalize(path).filter(can_be_held) else { return Ok(()) };
-        if !self.originals.referenced.insert(self.guest_root.join(&path)) {
+        let can_be_held = |path: &PathBuf| {
+            path.file_name()
+                .is_some_and(|name| !name.eq_ignore_ascii_case("HEAD"))
+        };
+        let Some(path) = normalize(path).filter(can_be_held) else {
+            return Ok(());
+        };
+        if !self
+            .originals
+            .referenced
+            .insert(self.guest_root.join(&path))
+        {
             return Ok(());
         }
         let on_node = self.node_root.join(&path);
@@ -108,9 +123,17 @@ impl Scanner<'_> {
         {
             self.protect(inner)?;
         }
-        let Ok(parent) = Dir::open(on_node.parent().unwrap_or(&on_node)) else { return Ok(()) };
-        let saved = Saved::read(&parent, path.file_name().unwrap_or_default(), &mut self.budget)?;
-        self.originals.git.extend(saved.map(|saved| (self.guest_root.join(&path), saved)));
+        let Ok(parent) = Dir::open(on_node.parent().unwrap_or(&on_node)) else {
+            return Ok(());
+        };
+        let saved = Saved::read(
+            &parent,
+            path.file_name().unwrap_or_default(),
+            &mut self.budget,
+        )?;
+        self.originals
+            .git
+            .extend(saved.map(|saved| (self.guest_root.join(&path), saved)));
         Ok(())
     }
 
@@ -122,10 +145,15 @@ impl Scanner<'_> {
             Saved::File { content, .. } => settings(content),
             Saved::Directory { .. } => return Ok(()),
         };
-        let worktree =
-            settings.iter().find(|(key, _)| key == "core.worktree").map(|(_, value)| value.as_str());
-        let worktree =
-            directory.join(worktree.unwrap_or(if directory.ends_with(".git") { ".." } else { "." }));
+        let worktree = settings
+            .iter()
+            .find(|(key, _)| key == "core.worktree")
+            .map(|(_, value)| value.as_str());
+        let worktree = directory.join(worktree.unwrap_or(if directory.ends_with(".git") {
+            ".."
+        } else {
+            "."
+        }));
         for (key, value) in &settings {
             match key.as_str() {
                 "include.path" | "includeif.path" => self.protect(&directory.join(value))?,
@@ -137,8 +165,16 @@ impl Scanner<'_> {
     }
 
     /// `path` is relative to the root of the tree.
-    fn entry(&mut self, parent: &Dir, name: &OsStr, path: &Path, is_in_git_directory: bool) -> Result<()> {
-        let Some(stat) = parent.stat(name)? else { return Ok(()) };
+    fn entry(
+        &mut self,
+        parent: &Dir,
+        name: &OsStr,
+        path: &Path,
+        is_in_git_directory: bool,
+    ) -> Result<()> {
+        let Some(stat) = parent.stat(name)? else {
+            return Ok(());
+        };
         let kind = type_of(&stat);
         let in_guest = self.guest_root.join(path);
         let is_pointer = git::is_dot_git(name) && kind != FileType::Directory;
@@ -147,12 +183,21 @@ impl Scanner<'_> {
             if let Some(saved) = saved.as_ref().filter(|_| !is_pointer) {
                 self.follow_references(path, saved)?;
             }
-            self.originals.git.extend(saved.map(|saved| (in_guest.clone(), saved)));
+            self.originals
+                .git
+                .extend(saved.map(|saved| (in_guest.clone(), saved)));
         }
         // A file never gets setuid or setgid back, because its content may have changed.
-        let mode = stat.st_mode & if kind == FileType::Directory { 0o3777 } else { 0o777 };
+        let mode = stat.st_mode
+            & if kind == FileType::Directory {
+                0o3777
+            } else {
+                0o777
+            };
         if kind == FileType::Symlink {
-            self.originals.links.insert(in_guest, parent.link_target(name)?);
+            self.originals
+                .links
+                .insert(in_guest, parent.link_target(name)?);
         } else if mode & !0o755 != 0 {
             self.originals.modes.insert(in_guest, mode);
         }
@@ -162,7 +207,9 @@ impl Scanner<'_> {
         let directory = parent.dir(name)?;
         let names = directory.names(MAX_ENTRIES as usize)?;
         let is_git_directory = git::is_dot_git(name) || git::has_head(&directory);
-        names.iter().try_for_each(|name| self.entry(&directory, name, &path.join(name), is_git_directory))
+        names
+            .iter()
+            .try_for_each(|name| self.entry(&directory, name, &path.join(name), is_git_directory))
     }
 }
 
@@ -170,9 +217,22 @@ impl Originals {
     /// Adds the tree at `node_root`, which will become `guest_root`. The caller has checked its size and depth.
     pub fn add(&mut self, node_root: &Path, guest_root: &Path) -> Result<()> {
         let real = node_root.canonicalize()?;
-        ensure!(real.file_name().is_some(), "it is the node's root directory");
+        ensure!(
+            real.file_name().is_some(),
+            "it is the node's root directory"
+        );
         let parent = Dir::open(real.parent().unwrap_or(&real))?;
-        let mut scanner = Scanner { originals: self, node_root, guest_root, budget: MAX_GIT_BYTES };
-        scanner.entry(&parent, real.file_name().unwrap_or_default(), Path::new(""), false)
+        let mut scanner = Scanner {
+            originals: self,
+            node_root,
+            guest_root,
+            budget: MAX_GIT_BYTES,
+        };
+        scanner.entry(
+            &parent,
+            real.file_name().unwrap_or_default(),
+            Path::new(""),
+            false,
+        )
     }
 }

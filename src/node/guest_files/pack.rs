@@ -33,7 +33,12 @@ pub struct Pack {
 
 impl Pack {
     pub fn new(path: &Path, limits: Limits) -> Self {
-        Self { path: path.into(), limits, export_as: None, since: None }
+        Self {
+            path: path.into(),
+            limits,
+            export_as: None,
+            since: None,
+        }
     }
 }
 
@@ -72,7 +77,14 @@ impl<W: Write> Packer<'_, W> {
     fn header(&self, stat: &Stat, kind: EntryType) -> Header {
         let mut header = Header::new_gnu();
         header.set_entry_type(kind);
-        header.set_mode(stat.st_mode & if self.job.export_as.is_some() { 0o1777 } else { 0o7777 });
+        header.set_mode(
+            stat.st_mode
+                & if self.job.export_as.is_some() {
+                    0o1777
+                } else {
+                    0o7777
+                },
+        );
         header.set_uid(stat.st_uid.into());
         header.set_gid(stat.st_gid.into());
         header.set_mtime(stat.st_mtime.try_into().unwrap_or(0));
@@ -84,14 +96,23 @@ impl<W: Write> Packer<'_, W> {
         let size = stat.st_size.try_into()?;
         self.tally.add(size, self.job.limits)?;
         let mut header = self.header(stat, EntryType::Regular);
-        let Some(archive) = &mut self.archive else { return Ok(()) };
+        let Some(archive) = &mut self.archive else {
+            return Ok(());
+        };
         let file = parent.file(name)?;
         header.set_size(size);
         // The stream must have as many bytes as its header says, even if the file shrinks.
-        archive.append_data(&mut header, &paths.packed, (&file).chain(io::repeat(0)).take(size))?;
+        archive.append_data(
+            &mut header,
+            &paths.packed,
+            (&file).chain(io::repeat(0)).take(size),
+        )?;
         let version = |stat: &Stat| (stat.st_ino, stat.st_size, stat.st_ctime, stat.st_ctime_nsec);
         if version(&fstat(&file)?) != version(stat) {
-            self.tally.note(&paths.own, "changed while it was copied, so the copy may be inconsistent")?;
+            self.tally.note(
+                &paths.own,
+                "changed while it was copied, so the copy may be inconsistent",
+            )?;
         }
         Ok(())
     }
@@ -103,21 +124,38 @@ impl<W: Write> Packer<'_, W> {
             archive.append_data(&mut header, &paths.packed, io::empty())?;
         }
         if [PROC_SUPER_MAGIC, SYSFS_MAGIC].contains(&fstatfs(dir)?.filesystem_type()) {
-            return self.tally.note(&paths.own, "was left empty: it holds no real files");
+            return self
+                .tally
+                .note(&paths.own, "was left empty: it holds no real files");
         }
-        ensure!(paths.packed.iter().count() <= MAX_DEPTH, "it is more than {MAX_DEPTH} directories deep");
+        ensure!(
+            paths.packed.iter().count() <= MAX_DEPTH,
+            "it is more than {MAX_DEPTH} directories deep"
+        );
         let names = dir.names(MAX_ENTRIES as usize)?;
         self.tally.require_room(names.len())?;
         for name in &names {
-            self.entry(dir, name, &Paths { packed: paths.packed.join(name), own: paths.own.join(name) })?;
+            self.entry(
+                dir,
+                name,
+                &Paths {
+                    packed: paths.packed.join(name),
+                    own: paths.own.join(name),
+                },
+            )?;
         }
         Ok(())
     }
 
     fn entry(&mut self, parent: &Dir, name: &OsStr, paths: &Paths) -> Result<()> {
         let failed = || format!("cannot read {}", display_path(&paths.own));
-        let Some(stat) = parent.stat(name).with_context(failed)? else { return Ok(()) };
-        ensure!(paths.packed.as_os_str().len() < MAX_PATH, "it has a path of more than {MAX_PATH} bytes");
+        let Some(stat) = parent.stat(name).with_context(failed)? else {
+            return Ok(());
+        };
+        ensure!(
+            paths.packed.as_os_str().len() < MAX_PATH,
+            "it has a path of more than {MAX_PATH} bytes"
+        );
         match type_of(&stat) {
             FileType::Directory => match parent.dir(name) {
                 Ok(dir) => self.directory(&dir, &stat, paths),
@@ -125,21 +163,39 @@ impl<W: Write> Packer<'_, W> {
                 Err(_) if name == "lost+found" => Ok(()),
                 Err(error) => Err(error).with_context(failed),
             },
-            _ if self.job.since.is_some_and(|since| Side { parent, name, stat }.changed_at() < since) => {
+            _ if self
+                .job
+                .since
+                .is_some_and(|since| Side { parent, name, stat }.changed_at() < since) =>
+            {
                 Ok(())
             }
-            FileType::RegularFile => self
-                .file(parent, name, &stat, paths)
-                .map_err(|error| if error.is::<io::Error>() { error.context(failed()) } else { error }),
+            FileType::RegularFile => self.file(parent, name, &stat, paths).map_err(|error| {
+                if error.is::<io::Error>() {
+                    error.context(failed())
+                } else {
+                    error
+                }
+            }),
             FileType::Symlink => {
                 self.tally.add(0, self.job.limits)?;
                 let header = self.header(&stat, EntryType::Symlink);
-                let Some(archive) = &mut self.archive else { return Ok(()) };
+                let Some(archive) = &mut self.archive else {
+                    return Ok(());
+                };
                 let target = parent.link_target(name).with_context(failed)?;
-                Ok(append_link(archive, header, &paths.packed, target.as_bytes())?)
+                Ok(append_link(
+                    archive,
+                    header,
+                    &paths.packed,
+                    target.as_bytes(),
+                )?)
             }
             _ => {
-                self.tally.note(&paths.own, "was left out: it is a pipe, a socket or a device")?;
+                self.tally.note(
+                    &paths.own,
+                    "was left out: it is a pipe, a socket or a device",
+                )?;
                 self.tally.add(0, self.job.limits)
             }
         }
@@ -156,13 +212,24 @@ impl<W: Write> Packer<'_, W> {
             bail!("{}: it is neither a file nor a directory", failed());
         }
         let packed = self.job.export_as.clone().unwrap_or(TOP.into()).into();
-        self.entry(&parent, name, &Paths { packed, own: given.into() })
+        self.entry(
+            &parent,
+            name,
+            &Paths {
+                packed,
+                own: given.into(),
+            },
+        )
     }
 }
 
 /// Fails if it is past a limit.
 pub fn measure(job: &Pack) -> Result<Tally> {
-    let mut packer = Packer::<io::Sink> { job, archive: None, tally: Tally::default() };
+    let mut packer = Packer::<io::Sink> {
+        job,
+        archive: None,
+        tally: Tally::default(),
+    };
     packer.top()?;
     Ok(packer.tally)
 }
@@ -171,7 +238,11 @@ pub fn measure(job: &Pack) -> Result<Tally> {
 pub fn pack(job: &Pack, output: impl Write) -> Result<Tally> {
     measure(job)?;
     let archive = Builder::new(io::BufWriter::with_capacity(256 << 10, output));
-    let mut packer = Packer { job, archive: Some(archive), tally: Tally::default() };
+    let mut packer = Packer {
+        job,
+        archive: Some(archive),
+        tally: Tally::default(),
+    };
     packer.top()?;
     if let Some(archive) = packer.archive {
         archive.into_inner()?.flush()?;

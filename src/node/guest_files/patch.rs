@@ -49,21 +49,34 @@ impl Blob {
         let Some(side) = side else { return Ok(None) };
         Ok(match side.kind() {
             FileKind::File => Some(Self {
-                mode: if side.stat.st_mode & 0o100 == 0 { 0o100_644 } else { 0o100_755 },
+                mode: if side.stat.st_mode & 0o100 == 0 {
+                    0o100_644
+                } else {
+                    0o100_755
+                },
                 content: read_up_to(side.parent.file(side.name)?, MAX_FILE)?,
             }),
-            FileKind::Link => {
-                Some(Self { mode: LINK_MODE, content: side.parent.link_target(side.name)?.into_vec() })
-            }
+            FileKind::Link => Some(Self {
+                mode: LINK_MODE,
+                content: side.parent.link_target(side.name)?.into_vec(),
+            }),
             FileKind::Directory | FileKind::Special => None,
         })
     }
 
     fn object_id(blob: Option<&Self>, is_sha256: bool) -> String {
-        let Some(Self { content, .. }) = blob else { return "0".repeat(if is_sha256 { 64 } else { 40 }) };
+        let Some(Self { content, .. }) = blob else {
+            return "0".repeat(if is_sha256 { 64 } else { 40 });
+        };
         let header = format!("blob {}\0", content.len());
         if is_sha256 {
-            return format!("{:x}", Sha256::new().chain_update(header).chain_update(content).finalize());
+            return format!(
+                "{:x}",
+                Sha256::new()
+                    .chain_update(header)
+                    .chain_update(content)
+                    .finalize()
+            );
         }
         let mut hash = sha1_smol::Sha1::from(header);
         hash.update(content);
@@ -82,7 +95,10 @@ fn quoted(prefix: &str, path: &Path) -> String {
         true => char::from(*byte).to_string(),
         false => format!("\\{byte:03o}"),
     };
-    format!("\"{prefix}{}\"", bytes.iter().map(escape).collect::<String>())
+    format!(
+        "\"{prefix}{}\"",
+        bytes.iter().map(escape).collect::<String>()
+    )
 }
 
 fn write_binary(content: &[u8], output: &mut impl Write) -> io::Result<()> {
@@ -96,7 +112,11 @@ fn write_binary(content: &[u8], output: &mut impl Write) -> io::Result<()> {
             let mut padded = [0; 4];
             padded[..group.len()].copy_from_slice(group);
             let number = u32::from_be_bytes(padded);
-            line.extend((0..5).rev().map(|place| BASE85[(number / 85_u32.pow(place) % 85) as usize]));
+            line.extend(
+                (0..5)
+                    .rev()
+                    .map(|place| BASE85[(number / 85_u32.pow(place) % 85) as usize]),
+            );
         }
         line.push(b'\n');
         output.write_all(&line)?;
@@ -113,17 +133,27 @@ fn write_change(
     output: &mut impl Write,
 ) -> io::Result<()> {
     let contents = [old, new].map(|blob| blob.map_or(&[][..], |blob| &blob.content));
-    let is_text = contents.iter().all(|content| content.len() <= MAX_TEXT && !content.contains(&0));
+    let is_text = contents
+        .iter()
+        .all(|content| content.len() <= MAX_TEXT && !content.contains(&0));
     let mut hunks = String::new();
     if is_text {
         let [before, after] = contents.map(String::from_utf8_lossy);
-        let name = |blob: Option<&Blob>, prefix| blob.map_or("/dev/null".into(), |_| quoted(prefix, path));
-        let lines = TextDiff::configure().timeout(DIFF_TIMEOUT).diff_lines(&*before, &*after);
-        hunks = lines.unified_diff().header(&name(old, "a"), &name(new, "b")).to_string();
+        let name =
+            |blob: Option<&Blob>, prefix| blob.map_or("/dev/null".into(), |_| quoted(prefix, path));
+        let lines = TextDiff::configure()
+            .timeout(DIFF_TIMEOUT)
+            .diff_lines(&*before, &*after);
+        hunks = lines
+            .unified_diff()
+            .header(&name(old, "a"), &name(new, "b"))
+            .to_string();
     }
     let has_bare_return = |text: &str| text.replace("\r\n", "").contains('\r');
     let is_literal = is_text
-        && contents.iter().all(|content| str::from_utf8(content).is_ok_and(|text| !has_bare_return(text)))
+        && contents
+            .iter()
+            .all(|content| str::from_utf8(content).is_ok_and(|text| !has_bare_return(text)))
         && hunks.lines().all(|line| plain_line(line) == line);
     // `git apply` rejects a whole patch that has a path in a git directory.
     let is_applicable = !path.iter().any(git::is_dot_git);
@@ -134,13 +164,20 @@ fn write_change(
             (false, true) => "binary, or larger than 4 MiB",
         };
         writeln!(output, "# {} ({remark})", display_path(path))?;
-        hunks.split_terminator('\n').try_for_each(|line| writeln!(output, "# {}", plain_line(line)))?;
+        hunks
+            .split_terminator('\n')
+            .try_for_each(|line| writeln!(output, "# {}", plain_line(line)))?;
     }
     let is_same = contents[0] == contents[1];
     if !is_applicable || (is_same && old.map(|blob| blob.mode) == new.map(|blob| blob.mode)) {
         return Ok(());
     }
-    writeln!(output, "diff --git {} {}", quoted("a", path), quoted("b", path))?;
+    writeln!(
+        output,
+        "diff --git {} {}",
+        quoted("a", path),
+        quoted("b", path)
+    )?;
     match (old, new) {
         (None, Some(new)) => writeln!(output, "new file mode {:o}", new.mode)?,
         (Some(old), None) => writeln!(output, "deleted file mode {:o}", old.mode)?,
@@ -150,10 +187,17 @@ fn write_change(
         _ => {}
     }
     let same_mode = old.zip(new).filter(|(old, new)| old.mode == new.mode);
-    let mode = same_mode.map(|(old, _)| format!(" {:o}", old.mode)).unwrap_or_default();
+    let mode = same_mode
+        .map(|(old, _)| format!(" {:o}", old.mode))
+        .unwrap_or_default();
     // Git checks the ids only in the binary format.
     let is_sha256 = !is_literal && git::uses_sha256(root, path);
-    writeln!(output, "index {}..{}{mode}", Blob::object_id(old, is_sha256), Blob::object_id(new, is_sha256))?;
+    writeln!(
+        output,
+        "index {}..{}{mode}",
+        Blob::object_id(old, is_sha256),
+        Blob::object_id(new, is_sha256)
+    )?;
     if is_literal {
         output.write_all(hunks.as_bytes())?;
     } else if has_binary_data && !is_same {
@@ -185,8 +229,16 @@ fn write_difference(
             Verb::Changed => "changed",
             Verb::Unread => "could not read",
         };
-        let remarks = if remarks.is_empty() { String::new() } else { format!(" ({})", join(remarks)) };
-        writeln!(output, "# {verb} {}{remarks}", display_path(difference.path))?;
+        let remarks = if remarks.is_empty() {
+            String::new()
+        } else {
+            format!(" ({})", join(remarks))
+        };
+        writeln!(
+            output,
+            "# {verb} {}{remarks}",
+            display_path(difference.path)
+        )?;
     }
     let mut write = |blobs| write_change(root, difference.path, blobs, job.has_binary_data, output);
     match &blobs {

@@ -18,28 +18,40 @@ pub const MAX_GIT_BYTES: u64 = 64 << 20;
 /// A small file, link or directory tree in memory.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Saved {
-    File { mode: u32, content: Vec<u8> },
+    File {
+        mode: u32,
+        content: Vec<u8>,
+    },
     Link(OsString),
-    Directory { mode: u32, entries: BTreeMap<OsString, Saved> },
+    Directory {
+        mode: u32,
+        entries: BTreeMap<OsString, Saved>,
+    },
 }
 
 impl Saved {
     /// Returns None if the entry is missing or is a special file. Its size is subtracted from `budget`.
     pub fn read(parent: &Dir, name: &OsStr, budget: &mut u64) -> Result<Option<Self>> {
-        let Some(stat) = parent.stat(name)? else { return Ok(None) };
+        let Some(stat) = parent.stat(name)? else {
+            return Ok(None);
+        };
         let size = u64::try_from(stat.st_size)?;
-        *budget = budget.checked_sub(size + 256).context("git's hooks and configuration exceed 64 MiB")?;
+        *budget = budget
+            .checked_sub(size + 256)
+            .context("git's hooks and configuration exceed 64 MiB")?;
         let mode = stat.st_mode & 0o777;
         Ok(match type_of(&stat) {
-            FileType::RegularFile => {
-                Some(Self::File { mode, content: read_up_to(parent.file(name)?, size)? })
-            }
+            FileType::RegularFile => Some(Self::File {
+                mode,
+                content: read_up_to(parent.file(name)?, size)?,
+            }),
             FileType::Symlink => Some(Self::Link(parent.link_target(name)?)),
             FileType::Directory => {
                 let directory = parent.dir(name)?;
                 let mut entries = BTreeMap::new();
                 for name in directory.names(MAX_ENTRIES as usize)? {
-                    entries.extend(Self::read(&directory, &name, budget)?.map(|entry| (name, entry)));
+                    entries
+                        .extend(Self::read(&directory, &name, budget)?.map(|entry| (name, entry)));
                 }
                 Some(Self::Directory { mode, entries })
             }
@@ -60,7 +72,9 @@ impl Saved {
             Self::Directory { mode, entries } => {
                 mkdirat(parent, name, Mode::RWXU)?;
                 let directory = parent.dir(name)?;
-                entries.iter().try_for_each(|(name, entry)| entry.write(&directory, name))?;
+                entries
+                    .iter()
+                    .try_for_each(|(name, entry)| entry.write(&directory, name))?;
                 fchmod(&directory, Mode::from_raw_mode(*mode))?;
             }
         }

@@ -20,13 +20,24 @@ pub struct Spool {
 impl Spool {
     pub fn new() -> Result<Self> {
         let directory = private_dir(LIB)?;
-        let file = rustix::fs::open(&directory, OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC, Mode::RUSR)
-            .with_context(|| format!("cannot create a temporary file in {LIB}"))?;
-        Ok(Self { file: file.into(), room: room_at(&directory)? })
+        let file = rustix::fs::open(
+            &directory,
+            OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC,
+            Mode::RUSR,
+        )
+        .with_context(|| format!("cannot create a temporary file in {LIB}"))?;
+        Ok(Self {
+            file: file.into(),
+            room: room_at(&directory)?,
+        })
     }
 
     pub fn replay(mut self, output: &mut dyn Write) -> io::Result<()> {
         self.file.rewind()?;
-        io::copy(&mut io::BufReader::with_capacity(256 << 10, self.file), output).map(drop)
+        io::copy(
+            &mut io::BufReader::with_capacity(256 << 10, self.file),
+            output,
+        )
+        .map(drop)
     }
 }

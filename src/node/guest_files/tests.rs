@@ -21,7 +21,10 @@ use crate::model::text::plain_line;
 use crate::sys::dir::Dir;
 use crate::tests::samples::seeded;
 
-const LIMITS: Limits = Limits { max_bytes: 1 << 30, room: None };
+const LIMITS: Limits = Limits {
+    max_bytes: 1 << 30,
+    room: None,
+};
 /// The path that the tree has in the imaginary guest.
 const IN_GUEST: &str = "/srv/app";
 
@@ -39,7 +42,10 @@ fn stream(path: &Path) -> Vec<u8> {
 
 impl Trip {
     fn new() -> Self {
-        Self { directory: tempfile::tempdir().unwrap(), originals: Originals::default() }
+        Self {
+            directory: tempfile::tempdir().unwrap(),
+            originals: Originals::default(),
+        }
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -47,16 +53,30 @@ impl Trip {
     }
 
     fn job(&self, name: &str) -> Unpack {
-        Unpack { path: self.path(name).into(), name: None, limits: LIMITS, takes_over: false }
+        Unpack {
+            path: self.path(name).into(),
+            name: None,
+            limits: LIMITS,
+            takes_over: false,
+        }
     }
 
     fn shell(&self, script: &str) -> String {
         let mut shell = Command::new("sh");
-        shell.args(["-ec", script]).current_dir(self.path("")).env_clear().env("PATH", "/usr/bin:/bin");
-        let config = "[user]\nname = a\nemail = a@example.org\n[protocol \"file\"]\nallow = always\n";
+        shell
+            .args(["-ec", script])
+            .current_dir(self.path(""))
+            .env_clear()
+            .env("PATH", "/usr/bin:/bin");
+        let config =
+            "[user]\nname = a\nemail = a@example.org\n[protocol \"file\"]\nallow = always\n";
         fs::write(self.path(".gitconfig"), config).unwrap();
         let output = shell.env("HOME", self.path("")).output().unwrap();
-        assert!(output.status.success(), "{script}: {}", String::from_utf8_lossy(&output.stderr));
+        assert!(
+            output.status.success(),
+            "{script}: {}",
+            String::from_utf8_lossy(&output.stderr)
+        );
         String::from_utf8_lossy(&output.stdout).into_owned()
     }
 
@@ -76,25 +96,46 @@ impl Trip {
     }
 
     fn tree(&self, name: &str) -> Saved {
-        Saved::read(&Dir::open(self.path("")).unwrap(), name.as_ref(), &mut { u64::MAX }).unwrap().unwrap()
+        Saved::read(&Dir::open(self.path("")).unwrap(), name.as_ref(), &mut {
+            u64::MAX
+        })
+        .unwrap()
+        .unwrap()
     }
 }
 
-fn any_tree(names: &'static [&'static [u8]], modes: &'static [u32]) -> impl Strategy<Value = Saved> {
+fn any_tree(
+    names: &'static [&'static [u8]],
+    modes: &'static [u32],
+) -> impl Strategy<Value = Saved> {
     let name = move || prop::sample::select(names).prop_map(|name| OsString::from_vec(name.into()));
-    let target_parts: &[&[u8]] =
-        &[b"..", b"../", b"./", b"/", b"//", b"a", b"/srv/app/", b"\xff", &[b'x'; 60]];
-    let content_parts: &[&[u8]] =
-        &[b"a\n", b"b\n", b"c", b"\r\n", b"\r", b"\0", b"\xff", b"\x1b[2J", b"-- \n"];
+    let target_parts: &[&[u8]] = &[
+        b"..",
+        b"../",
+        b"./",
+        b"/",
+        b"//",
+        b"a",
+        b"/srv/app/",
+        b"\xff",
+        &[b'x'; 60],
+    ];
+    let content_parts: &[&[u8]] = &[
+        b"a\n", b"b\n", b"c", b"\r\n", b"\r", b"\0", b"\xff", b"\x1b[2J", b"-- \n",
+    ];
     let joined = |parts: &[&'static [u8]], count| {
-        prop::collection::vec(prop::sample::select(parts.to_vec()), count).prop_map(|parts| parts.concat())
+        prop::collection::vec(prop::sample::select(parts.to_vec()), count)
+            .prop_map(|parts| parts.concat())
     };
     let leaf = prop_oneof![
         3 => (prop::sample::select(modes), joined(content_parts, 0..5))
             .prop_map(|(mode, content)| Saved::File { mode, content }),
         1 => joined(target_parts, 1..6).prop_map(|target| Saved::Link(OsString::from_vec(target))),
     ];
-    let directory = move |entries: BTreeMap<_, _>| Saved::Directory { mode: modes[0], entries };
+    let directory = move |entries: BTreeMap<_, _>| Saved::Directory {
+        mode: modes[0],
+        entries,
+    };
     let entry = leaf.prop_recursive(3, 40, 6, move |inner| {
         prop::collection::btree_map(name(), inner, 0..6).prop_map(directory)
     });
@@ -120,7 +161,9 @@ const PLAIN_NAMES: &[&[u8]] = &[b"a", b"b", b"c d", b"\"q\\", b"\n\xe9\x1b"];
 
 /// Removes what a patch cannot carry: empty directories.
 fn without_empty_directories(tree: Saved) -> Option<Saved> {
-    let Saved::Directory { mode, entries } = tree else { return Some(tree) };
+    let Saved::Directory { mode, entries } = tree else {
+        return Some(tree);
+    };
     let entries: BTreeMap<_, _> = entries
         .into_iter()
         .filter_map(|(name, entry)| Some((name, without_empty_directories(entry)?)))
@@ -132,13 +175,26 @@ fn without_empty_directories(tree: Saved) -> Option<Saved> {
 fn find_danger(path: &Path, root: &Path) -> Option<PathBuf> {
     let name = path.file_name().unwrap();
     let is_directory = path.symlink_metadata().unwrap().is_dir();
-    let has_head = path.with_file_name("HEAD").symlink_metadata().is_ok_and(|head| !head.is_dir());
-    let leads_out = path.canonicalize().is_ok_and(|real| !real.starts_with(root));
-    if leads_out || (name == ".git" && !is_directory) || (super::git::is_control_file(name) && has_head) {
+    let has_head = path
+        .with_file_name("HEAD")
+        .symlink_metadata()
+        .is_ok_and(|head| !head.is_dir());
+    let leads_out = path
+        .canonicalize()
+        .is_ok_and(|real| !real.starts_with(root));
+    if leads_out
+        || (name == ".git" && !is_directory)
+        || (super::git::is_control_file(name) && has_head)
+    {
         return Some(path.into());
     }
-    let entries = is_directory.then(|| path.read_dir().unwrap()).into_iter().flatten();
-    entries.into_iter().find_map(|entry| find_danger(&entry.unwrap().path(), root))
+    let entries = is_directory
+        .then(|| path.read_dir().unwrap())
+        .into_iter()
+        .flatten();
+    entries
+        .into_iter()
+        .find_map(|entry| find_danger(&entry.unwrap().path(), root))
 }
 
 proptest! {
@@ -207,8 +263,9 @@ fn a_repository_with_a_submodule_keeps_working_and_gets_its_own_config_back() {
          echo 'touch $HOME/hacked' >.git/hooks/post-index-change; chmod +x .git/hooks/post-index-change",
     );
     assert_eq!(trip.copy_out().len(), 3);
-    let seen =
-        trip.shell("cd out; git status --short; git config my.own; git -C lib log -1 --format=%s; git fsck");
+    let seen = trip.shell(
+        "cd out; git status --short; git config my.own; git -C lib log -1 --format=%s; git fsck",
+    );
     assert_eq!(seen, " M lib\nsetting\nwork\n");
     assert!(!trip.path("hacked").exists());
     trip.shell("cd guest; git status; test -e ../hacked");
@@ -233,8 +290,16 @@ fn a_repository_that_needs_files_outside_the_tree_is_refused() {
         "mkdir in; ln -s ../app/.git in/.git",
     ] {
         let mut trip = Trip::new();
-        trip.shell(&format!("git init -q app; git -C app commit -q --allow-empty -m one; {script}"));
-        assert!(trip.copy_in().unwrap_err().to_string().contains("git clone"), "{script}");
+        trip.shell(&format!(
+            "git init -q app; git -C app commit -q --allow-empty -m one; {script}"
+        ));
+        assert!(
+            trip.copy_in()
+                .unwrap_err()
+                .to_string()
+                .contains("git clone"),
+            "{script}"
+        );
     }
 }
 
@@ -246,7 +311,9 @@ fn the_order_of_the_stream_does_not_matter_for_disarming() {
         archive.append_dir("top", trip.path("")).unwrap();
         fs::write(trip.path("file"), "text").unwrap();
         for name in names {
-            archive.append_path_with_name(trip.path("file"), format!("top/{name}")).unwrap();
+            archive
+                .append_path_with_name(trip.path("file"), format!("top/{name}"))
+                .unwrap();
         }
         trip.receive(&archive.into_inner().unwrap()).unwrap();
         assert_eq!(trip.shell("ls out"), "HEAD\nconfig.from-guest\n");
@@ -263,9 +330,18 @@ fn an_original_link_or_mode_does_not_cover_a_changed_one() {
     trip.copy_in().unwrap();
     trip.shell("cd guest; chmod 777 file; ln -s link/passwd through; cp -P link twin");
     let notes = trip.copy_out();
-    assert!(notes.len() == 2 && notes.iter().all(|note| note.contains("was left out")), "{notes:?}");
-    assert_eq!(trip.shell("cd out; ls; stat -c %a file"), "file\nlink\n755\n");
-    assert_eq!(fs::read_link(trip.path("out/link")).unwrap(), Path::new(OsStr::from_bytes(b"/etc")));
+    assert!(
+        notes.len() == 2 && notes.iter().all(|note| note.contains("was left out")),
+        "{notes:?}"
+    );
+    assert_eq!(
+        trip.shell("cd out; ls; stat -c %a file"),
+        "file\nlink\n755\n"
+    );
+    assert_eq!(
+        fs::read_link(trip.path("out/link")).unwrap(),
+        Path::new(OsStr::from_bytes(b"/etc"))
+    );
 }
 
 #[test]
@@ -293,14 +369,25 @@ fn what_the_restored_config_refers_to_is_restored_too() {
 #[test]
 fn an_index_is_set_aside_only_if_a_path_leaves_the_work_tree() {
     for (format, version) in [("sha1", 2), ("sha1", 4), ("sha256", 2), ("sha256", 4)] {
-        for forgery in ["s/unused/unused/", "s,xx/file,../file,", "s,yyyy/config,.git/config,"] {
+        for forgery in [
+            "s/unused/unused/",
+            "s,xx/file,../file,",
+            "s,yyyy/config,.git/config,",
+        ] {
             let trip = Trip::new();
             trip.shell(&format!(
                 "git init -q --object-format={format} guest; cd guest; mkdir xx yyyy; touch xx/file xx/film yyyy/config z
                  git add xx yyyy; git add -N z; git update-index --index-version {version}; LC_ALL=C sed -i '{forgery}' .git/index"
             ));
-            let is_set_aside = trip.copy_out().iter().any(|note| note.contains("git reset"));
-            assert_eq!(is_set_aside, !forgery.contains("unused"), "{format} {version} {forgery}");
+            let is_set_aside = trip
+                .copy_out()
+                .iter()
+                .any(|note| note.contains("git reset"));
+            assert_eq!(
+                is_set_aside,
+                !forgery.contains("unused"),
+                "{format} {version} {forgery}"
+            );
         }
     }
 }
@@ -310,7 +397,12 @@ fn a_directory_called_head_does_not_make_a_repository_and_deleted_hooks_come_bac
     let mut trip = Trip::new();
     trip.shell("git init -q in; mkdir -p in/src/HEAD in/src/hooks in/shared; touch in/src/head; chmod 2775 in/shared");
     trip.copy_in().unwrap();
-    trip.shell("cd guest; touch src/hooks/new; rm -r .git/hooks shared; touch shared; chmod 775 shared");
+    trip.shell(
+        "cd guest; touch src/hooks/new; rm -r .git/hooks shared; touch shared; chmod 775 shared",
+    );
     assert_eq!(trip.copy_out(), Vec::<String>::new());
-    assert_eq!(trip.shell("cd out; ls src/hooks; test -d .git/hooks; stat -c %a shared"), "new\n775\n");
+    assert_eq!(
+        trip.shell("cd out; ls src/hooks; test -d .git/hooks; stat -c %a shared"),
+        "new\n775\n"
+    );
 }

@@ -39,8 +39,15 @@ pub struct Transfer<'a> {
 /// What may be written at this path of the node, so that a twentieth of the file system stays free.
 pub fn room_at(path: &Path) -> Result<u64> {
     let path = std::path::absolute(path)?;
-    let space = statvfs(path.ancestors().find(|above| above.exists()).unwrap_or(&path))?;
-    Ok(space.f_bavail.saturating_sub(space.f_blocks / 20).saturating_mul(space.f_frsize))
+    let space = statvfs(
+        path.ancestors()
+            .find(|above| above.exists())
+            .unwrap_or(&path),
+    )?;
+    Ok(space
+        .f_bavail
+        .saturating_sub(space.f_blocks / 20)
+        .saturating_mul(space.f_frsize))
 }
 
 /// When one side fails, the other only finds the stream closed. So this picks the error that names the cause.
@@ -67,10 +74,32 @@ fn receive(tree: &Tree, sending: Pack, receiving: &Unpack, originals: &Originals
 }
 
 /// Copies the files below `from` that have changed since a moment to the new directory `to` on the node.
-pub fn fetch_recent(tree: &Tree, from: &Path, to: &Path, since: Moment, max_bytes: u64) -> Result<Tally> {
-    let limits = Limits { max_bytes, room: Some(room_at(to)?.min(2 * max_bytes)) };
-    let receiving = Unpack { path: to.into(), name: None, limits, takes_over: false };
-    receive(tree, Pack { since: Some(since), ..Pack::new(from, limits) }, &receiving, &Originals::default())
+pub fn fetch_recent(
+    tree: &Tree,
+    from: &Path,
+    to: &Path,
+    since: Moment,
+    max_bytes: u64,
+) -> Result<Tally> {
+    let limits = Limits {
+        max_bytes,
+        room: Some(room_at(to)?.min(2 * max_bytes)),
+    };
+    let receiving = Unpack {
+        path: to.into(),
+        name: None,
+        limits,
+        takes_over: false,
+    };
+    receive(
+        tree,
+        Pack {
+            since: Some(since),
+            ..Pack::new(from, limits)
+        },
+        &receiving,
+        &Originals::default(),
+    )
 }
 
 /// Writes a guest's file or tree as a tar archive, whose top entry is called `name`.
@@ -81,7 +110,13 @@ pub fn export(
     limits: Limits,
     output: &mut dyn Write,
 ) -> Result<Tally> {
-    let sender = Worker::start(tree, Job::Pack(Pack { export_as: Some(name), ..Pack::new(path, limits) }))?;
+    let sender = Worker::start(
+        tree,
+        Job::Pack(Pack {
+            export_as: Some(name),
+            ..Pack::new(path, limits)
+        }),
+    )?;
     io::copy(&mut &sender.socket, output)?;
     sender.finish()
 }
@@ -94,7 +129,13 @@ pub fn import(
     max_bytes: u64,
     mut input: impl Read,
 ) -> Result<Tally> {
-    let job = Extract { path: path.into(), limits: Limits { max_bytes, room: None } };
+    let job = Extract {
+        path: path.into(),
+        limits: Limits {
+            max_bytes,
+            room: None,
+        },
+    };
     let receiver = Worker::start(tree, Job::Extract(job, user.map(String::from)))?;
     let sent = io::copy(&mut input, &mut &receiver.socket);
     let tally = receiver.finish()?;
@@ -103,15 +144,32 @@ pub fn import(
 }
 
 pub fn transfer(job: Transfer) -> Result<Tally> {
-    let Transfer { from, to, name, user, takes_over, max_bytes, originals } = job;
-    let limits = Limits { max_bytes, room: to.tree.is_none().then(|| room_at(to.path)).transpose()? };
+    let Transfer {
+        from,
+        to,
+        name,
+        user,
+        takes_over,
+        max_bytes,
+        originals,
+    } = job;
+    let limits = Limits {
+        max_bytes,
+        room: to.tree.is_none().then(|| room_at(to.path)).transpose()?,
+    };
     let sending = Pack::new(from.path, limits);
-    let receiving =
-        Unpack { path: to.path.into(), name, limits, takes_over: takes_over && to.tree.is_some() };
+    let receiving = Unpack {
+        path: to.path.into(),
+        name,
+        limits,
+        takes_over: takes_over && to.tree.is_some(),
+    };
     match (from.tree, to.tree) {
         (None, Some(tree)) => {
-            let receiver =
-                Worker::start(tree, Job::Unpack(receiving, NewOwner::User(user.map(String::from))))?;
+            let receiver = Worker::start(
+                tree,
+                Job::Unpack(receiving, NewOwner::User(user.map(String::from))),
+            )?;
             both(pack(&sending, &receiver.socket), receiver.finish())
         }
         (Some(tree), None) => receive(tree, sending, &receiving, originals),

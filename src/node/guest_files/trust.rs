@@ -14,7 +14,10 @@ const BEGIN: &str = "# BEGIN agentguard\n";
 const END: &str = "# END agentguard\n";
 /// `update-ca-certificates` puts what is here into the bundle again.
 pub const CERTIFICATE: &str = "/usr/local/share/ca-certificates/agentguard.crt";
-const BUNDLES: [&str; 2] = ["/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt"];
+const BUNDLES: [&str; 2] = [
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+];
 const FOR_SERVICES: &str = "/etc/systemd/system.conf.d/agentguard.conf";
 
 /// Without a certificate, it takes out all that it has put in.
@@ -45,7 +48,10 @@ fn with_block(old: &[u8], block: &str) -> Vec<u8> {
 
 /// Empty if there is no such file.
 fn read(path: &str) -> std::io::Result<Vec<u8>> {
-    match Dir::open("/")?.file_beneath(path).and_then(|file| read_up_to(file, 16 << 20)) {
+    match Dir::open("/")?
+        .file_beneath(path)
+        .and_then(|file| read_up_to(file, 16 << 20))
+    {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
         other => other,
     }
@@ -76,17 +82,27 @@ fn edit(path: &str, change: impl FnOnce(&[u8]) -> Vec<u8>) -> Result<()> {
 }
 
 pub fn install(trust: &Trust) -> Result<()> {
-    let bundle = BUNDLES.into_iter().find(|path| Path::new(path).exists()).unwrap_or(BUNDLES[0]);
+    let bundle = BUNDLES
+        .into_iter()
+        .find(|path| Path::new(path).exists())
+        .unwrap_or(BUNDLES[0]);
     let certificate = trust.certificate.as_deref().unwrap_or_default();
-    let mut settings: Vec<_> = trust.variables.iter().map(|name| format!("{name}={PLACEHOLDER}")).collect();
+    let mut settings: Vec<_> = trust
+        .variables
+        .iter()
+        .map(|name| format!("{name}={PLACEHOLDER}"))
+        .collect();
     if trust.certificate.is_some() {
         settings.push(format!("NODE_EXTRA_CA_CERTS={CERTIFICATE}"));
-        settings.extend(["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"].map(|name| format!("{name}={bundle}")));
+        settings
+            .extend(["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"].map(|name| format!("{name}={bundle}")));
     }
     // `update-ca-certificates` may have copied the earlier one out of our block, where it would shadow the new one.
     let earlier = String::from_utf8_lossy(&read(CERTIFICATE).unwrap_or_default()).into_owned();
     edit(bundle, |old| match str::from_utf8(old) {
-        Ok(text) if !earlier.is_empty() => with_block(text.replace(&earlier, "").as_bytes(), certificate),
+        Ok(text) if !earlier.is_empty() => {
+            with_block(text.replace(&earlier, "").as_bytes(), certificate)
+        }
         _ => with_block(old, certificate),
     })?;
     edit(CERTIFICATE, |_| certificate.into())?;
@@ -94,7 +110,13 @@ pub fn install(trust: &Trust) -> Result<()> {
     edit("/etc/environment", |old| with_block(old, &lines))?;
     if Path::new("/etc/systemd").is_dir() {
         let unit = format!("[Manager]\nDefaultEnvironment={}\n", settings.join(" "));
-        edit(FOR_SERVICES, |_| if settings.is_empty() { Vec::new() } else { unit.into() })?;
+        edit(FOR_SERVICES, |_| {
+            if settings.is_empty() {
+                Vec::new()
+            } else {
+                unit.into()
+            }
+        })?;
     }
     Ok(())
 }
@@ -107,6 +129,9 @@ mod tests {
     fn only_our_block_changes() {
         let once = with_block(b"A=\xe9", "B=1\n");
         assert_eq!(with_block(&once, "B=1\n"), once);
-        assert_eq!(with_block(&[&once[..], b"C=2\n"].concat(), ""), b"A=\xe9\nC=2\n");
+        assert_eq!(
+            with_block(&[&once[..], b"C=2\n"].concat(), ""),
+            b"A=\xe9\nC=2\n"
+        );
     }
 }

@@ -46,7 +46,11 @@ pub enum Owner {
 
 /// Each new directory belongs to the owner of the one that it is in.
 fn make_parents(path: &Path) -> io::Result<()> {
-    let missing: Vec<_> = path.ancestors().skip(1).take_while(|parent| !parent.exists()).collect();
+    let missing: Vec<_> = path
+        .ancestors()
+        .skip(1)
+        .take_while(|parent| !parent.exists())
+        .collect();
     for directory in missing.into_iter().rev() {
         let above = directory.parent().unwrap_or(directory).metadata()?;
         fs::create_dir(directory)?;
@@ -64,7 +68,10 @@ fn destination(job: &Unpack, owner: Owner, is_directory: bool) -> Result<PathBuf
     }
     if given.is_dir() {
         let real = given.canonicalize()?;
-        return Ok(job.name.as_ref().map_or(real.clone(), |name| real.join(name)));
+        return Ok(job
+            .name
+            .as_ref()
+            .map_or(real.clone(), |name| real.join(name)));
     }
     if let Ok(existing) = given.metadata() {
         ensure!(
@@ -73,7 +80,10 @@ fn destination(job: &Unpack, owner: Owner, is_directory: bool) -> Result<PathBuf
         );
         return Ok(given.canonicalize()?);
     }
-    let name = job.name.as_ref().filter(|_| !is_directory && job.path.as_bytes().ends_with(b"/"));
+    let name = job
+        .name
+        .as_ref()
+        .filter(|_| !is_directory && job.path.as_bytes().ends_with(b"/"));
     let path = name.map_or(given.clone(), |name| given.join(name));
     make_parents(&path)?;
     Ok(path)
@@ -97,13 +107,23 @@ impl Unpacker<'_> {
     fn attributes(&self, header: &tar::Header, old: Option<&Stat>) -> Result<(u32, u32, u32)> {
         let mode = header.mode()?;
         Ok(match (self.owner, old) {
-            (Owner::Same, _) => (header.uid()?.try_into()?, header.gid()?.try_into()?, mode & 0o7777),
+            (Owner::Same, _) => (
+                header.uid()?.try_into()?,
+                header.gid()?.try_into()?,
+                mode & 0o7777,
+            ),
             // A file that was private stays so.
-            (Owner::Node, Some(old)) => (old.st_uid, old.st_gid, mode & 0o755 & (old.st_mode | 0o711)),
-            (Owner::Node, None) => {
-                (nix::unistd::geteuid().into(), nix::unistd::getegid().into(), mode & 0o755)
+            (Owner::Node, Some(old)) => {
+                (old.st_uid, old.st_gid, mode & 0o755 & (old.st_mode | 0o711))
             }
-            (Owner::Guest(..), Some(old)) if !self.job.takes_over => (old.st_uid, old.st_gid, mode & 0o777),
+            (Owner::Node, None) => (
+                nix::unistd::geteuid().into(),
+                nix::unistd::getegid().into(),
+                mode & 0o755,
+            ),
+            (Owner::Guest(..), Some(old)) if !self.job.takes_over => {
+                (old.st_uid, old.st_gid, mode & 0o777)
+            }
             (Owner::Guest(user, group), _) => (user, group, mode & 0o777),
         })
     }
@@ -117,7 +137,8 @@ impl Unpacker<'_> {
         if let Some(intake) = &mut self.intake {
             let source = intake.guest_path(inner);
             name = intake.admit(parent, &source, &name, header.entry_type().is_dir())?;
-            original_mode = intake.original_mode(&source, header.mode()?, header.entry_type().is_dir());
+            original_mode =
+                intake.original_mode(&source, header.mode()?, header.entry_type().is_dir());
         }
         let name = name.as_os_str();
         // The old refs of a merged repository would hide the new ones.
@@ -129,7 +150,10 @@ impl Unpacker<'_> {
         let (user, group, mode) = self.attributes(&header, old.as_ref())?;
         let mode = original_mode.unwrap_or(mode);
         if header.entry_type() == EntryType::Directory {
-            ensure!(old.is_none() || was_directory, "it exists, and is not a directory");
+            ensure!(
+                old.is_none() || was_directory,
+                "it exists, and is not a directory"
+            );
             if !was_directory {
                 mkdirat(parent, name, Mode::RWXU)?;
             }
@@ -150,7 +174,10 @@ impl Unpacker<'_> {
             EntryType::Regular => {
                 let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
                 let mut file = File::from(openat(parent, &self.partial, flags, Mode::RUSR)?);
-                ensure!(io::copy(entry, &mut file)? == entry.size(), "the copy was cut short");
+                ensure!(
+                    io::copy(entry, &mut file)? == entry.size(),
+                    "the copy was cut short"
+                );
                 fchown(&file, Some(user), Some(group))?;
                 file.set_permissions(Permissions::from_mode(mode))?;
                 if let Some(time) = UNIX_EPOCH.checked_add(Duration::from_secs(header.mtime()?)) {
@@ -165,7 +192,13 @@ impl Unpacker<'_> {
                 }
                 symlinkat(target, parent, &self.partial)?;
                 let (user, group) = (Uid::from_raw(user), Gid::from_raw(group));
-                chownat(parent, &self.partial, Some(user), Some(group), AtFlags::SYMLINK_NOFOLLOW)?;
+                chownat(
+                    parent,
+                    &self.partial,
+                    Some(user),
+                    Some(group),
+                    AtFlags::SYMLINK_NOFOLLOW,
+                )?;
             }
             _ => bail!("it is neither a file, a directory nor a link"),
         }
@@ -177,7 +210,9 @@ impl Unpacker<'_> {
         let path = entry.path()?.into_owned();
         let inner = path.strip_prefix(TOP)?;
         let depth = inner.iter().count();
-        let is_plain = inner.components().all(|part| matches!(part, Component::Normal(_)));
+        let is_plain = inner
+            .components()
+            .all(|part| matches!(part, Component::Normal(_)));
         ensure!(
             is_plain && depth <= MAX_DEPTH && (depth == 0) == self.open.is_empty(),
             "the stream has a bad path"
@@ -186,7 +221,8 @@ impl Unpacker<'_> {
             let failed = || format!("cannot write {}", display_path(self.job.path.as_ref()));
             self.top = destination(self.job, self.owner, entry.header().entry_type().is_dir())
                 .with_context(failed)?;
-            self.open.push(Dir::open(self.top.parent().unwrap_or(&self.top)).with_context(failed)?);
+            self.open
+                .push(Dir::open(self.top.parent().unwrap_or(&self.top)).with_context(failed)?);
         }
         if let Some(intake) = &self.intake
             && intake.leaves_out(&intake.guest_path(inner), &mut self.tally)?
@@ -211,7 +247,15 @@ impl<'a> Unpacker<'a> {
         // Another copy may be writing into the same directory.
         let partial = format!("agentguard-partial-{:x}", random::number()?);
         let tally = Tally::default();
-        Ok(Self { job, owner, intake: None, open: Vec::new(), top: PathBuf::new(), partial, tally })
+        Ok(Self {
+            job,
+            owner,
+            intake: None,
+            open: Vec::new(),
+            top: PathBuf::new(),
+            partial,
+            tally,
+        })
     }
 
     fn run(mut self, input: impl Read) -> Result<Tally> {
@@ -234,7 +278,12 @@ pub fn unpack(job: &Unpack, owner: Owner, input: impl Read) -> Result<Tally> {
 }
 
 /// Like [`unpack`], but writes the guest's tree at `source` to the node.
-pub fn unpack_on_node(job: &Unpack, source: &Path, originals: &Originals, input: impl Read) -> Result<Tally> {
+pub fn unpack_on_node(
+    job: &Unpack,
+    source: &Path,
+    originals: &Originals,
+    input: impl Read,
+) -> Result<Tally> {
     let mut unpacker = Unpacker::new(job, Owner::Node)?;
     unpacker.intake = Some(Intake::new(source, originals, &unpacker.partial));
     unpacker.run(input)

@@ -38,8 +38,12 @@ struct Helper {
 impl Helper {
     fn end(&mut self) -> Result<()> {
         let _ = self.socket.shutdown(Shutdown::Both);
-        let Some(child) = self.child.take() else { return Ok(()) };
-        let output = self.transcript.wait("the volume helper", child, UNMOUNTING)?;
+        let Some(child) = self.child.take() else {
+            return Ok(());
+        };
+        let output = self
+            .transcript
+            .wait("the volume helper", child, UNMOUNTING)?;
         if !output.status.success() {
             bail!("{}", output.complaint());
         }
@@ -71,9 +75,16 @@ pub struct View {
 /// Returns the snapshot's directory if the container's only volume is a btrfs subvolume. It is read-only already,
 /// and using it directly saves the half second in which the helper loads Proxmox's code.
 fn subvolume_snapshot(section: &Section, name: &str) -> Option<PathBuf> {
-    let [root] = section.mounts().collect::<Vec<_>>()[..] else { return None };
-    let volume = *properties(&root.value, Some("volume")).ok()?.get("volume")?;
-    let mut path = pmxcfs::storages().ok()?.btrfs_subvolume(volume)?.into_os_string();
+    let [root] = section.mounts().collect::<Vec<_>>()[..] else {
+        return None;
+    };
+    let volume = *properties(&root.value, Some("volume"))
+        .ok()?
+        .get("volume")?;
+    let mut path = pmxcfs::storages()
+        .ok()?
+        .btrfs_subvolume(volume)?
+        .into_os_string();
     path.push(format!("@{name}"));
     Some(PathBuf::from(path)).filter(|path| path.is_dir())
 }
@@ -81,19 +92,28 @@ fn subvolume_snapshot(section: &Section, name: &str) -> Option<PathBuf> {
 impl View {
     /// A running container's files as it sees them, with whatever it has mounted.
     pub fn inside(init: Init, section: &Section) -> Result<Self> {
-        Ok(Self { tree: Tree::new(init.proc_file("root"), section)?, helper: None })
+        Ok(Self {
+            tree: Tree::new(init.proc_file("root"), section)?,
+            helper: None,
+        })
     }
 
     /// A running container's volumes. No mount of the guest's can hide a file in them.
     pub fn volumes_in_use(vmid: Vmid, init: Init, section: &Section) -> Result<Self> {
         let root = format!("/proc/{}/root/var/lib/lxc/{vmid}/rootfs", init.monitor()?);
-        Ok(Self { tree: Tree::new(root.into(), section)?, helper: None })
+        Ok(Self {
+            tree: Tree::new(root.into(), section)?,
+            helper: None,
+        })
     }
 
     /// A snapshot, or with None a stopped container. `section` is the config of that state.
     pub fn mount(vmid: Vmid, snapshot: Option<&str>, section: &Section) -> Result<Self> {
         if let Some(directory) = snapshot.and_then(|name| subvolume_snapshot(section, name)) {
-            return Ok(Self { tree: Tree::new(directory, section)?, helper: None });
+            return Ok(Self {
+                tree: Tree::new(directory, section)?,
+                helper: None,
+            });
         }
         let id = vmid.to_string();
         let arguments: Vec<_> = ["view", &id].into_iter().chain(snapshot).collect();
@@ -105,12 +125,22 @@ impl View {
     pub fn of_new_copy(copy: &NewCopy, section: &Section, transcript: Transcript) -> Result<Self> {
         let ids = [copy.source, copy.vmid].map(|vmid| vmid.to_string());
         let macs = commas(copy.macs).to_uppercase();
-        let mut arguments = vec!["clone", &ids[0], &ids[1], copy.snapshot.unwrap_or_default(), &macs];
+        let mut arguments = vec![
+            "clone",
+            &ids[0],
+            &ids[1],
+            copy.snapshot.unwrap_or_default(),
+            &macs,
+        ];
         arguments.extend(copy.options.iter().map(String::as_str));
         Self::through_helper(&arguments, section, transcript)
     }
 
-    fn through_helper(arguments: &[&str], section: &Section, transcript: Transcript) -> Result<Self> {
+    fn through_helper(
+        arguments: &[&str],
+        section: &Section,
+        transcript: Transcript,
+    ) -> Result<Self> {
         let mut tree = Tree::new(private_dir(RUN)?, section)?;
         let (socket, theirs) = UnixStream::pair()?;
         socket.set_read_timeout(Some(pct::SLOW))?;
@@ -122,12 +152,19 @@ impl View {
         let child = transcript.spawn(&mut command)?;
         drop(command);
         tree.root = format!("/proc/{}/root{RUN}/view", child.id()).into();
-        let mut helper = Helper { child: Some(child), socket, transcript };
+        let mut helper = Helper {
+            child: Some(child),
+            socket,
+            transcript,
+        };
         if let Err(error) = helper.socket.read_exact(&mut [0]) {
             helper.end()?;
             return Err(error).context("the volume helper did not answer");
         }
-        Ok(Self { tree, helper: Some(helper) })
+        Ok(Self {
+            tree,
+            helper: Some(helper),
+        })
     }
 
     /// Returns whether volumes are mounted for this view. A stopped container cannot start until they are released.

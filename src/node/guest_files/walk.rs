@@ -60,7 +60,14 @@ impl Side<'_> {
 
     /// Whether it is the same inode, untouched. A file system that keeps only seconds cannot show that.
     fn is_untouched(&self, old: &Self) -> bool {
-        let key = |side: &Self| (side.stat.st_ino, side.stat.st_size, side.stat.st_mode, side.changed_at());
+        let key = |side: &Self| {
+            (
+                side.stat.st_ino,
+                side.stat.st_size,
+                side.stat.st_mode,
+                side.changed_at(),
+            )
+        };
         key(self) == key(old) && self.changed_at().1 != 0
     }
 
@@ -87,7 +94,11 @@ impl Side<'_> {
             (mode & 0o2000 != 0, "setgid"),
             (has_capabilities, "has capabilities"),
         ];
-        Ok(all.into_iter().filter(|(is_set, _)| *is_set).map(|(_, word)| word.into()).collect())
+        Ok(all
+            .into_iter()
+            .filter(|(is_set, _)| *is_set)
+            .map(|(_, word)| word.into())
+            .collect())
     }
 }
 
@@ -135,7 +146,8 @@ fn details(old: &Side, new: &Side) -> io::Result<Option<Vec<String>>> {
     if old_mode != new_mode {
         details.push(format!("mode {old_mode:o} to {new_mode:o}"));
     }
-    let [old_owner, new_owner] = [old, new].map(|side| format!("{}:{}", side.stat.st_uid, side.stat.st_gid));
+    let [old_owner, new_owner] =
+        [old, new].map(|side| format!("{}:{}", side.stat.st_uid, side.stat.st_gid));
     if old_owner != new_owner {
         details.push(format!("owner {old_owner} to {new_owner}"));
     }
@@ -185,13 +197,20 @@ fn open(side: Option<Side>) -> io::Result<(Option<Dir>, Vec<OsString>)> {
     let dir = side.parent.dir(side.name)?;
     let names = dir.names(MAX_IN_DIRECTORY)?;
     if names.len() > MAX_IN_DIRECTORY {
-        return Err(io::Error::other(format!("it has more than {MAX_IN_DIRECTORY} entries")));
+        return Err(io::Error::other(format!(
+            "it has more than {MAX_IN_DIRECTORY} entries"
+        )));
     }
     Ok((Some(dir), names))
 }
 
 impl Walker<'_> {
-    fn unread(&mut self, path: &Path, sides: [Option<Side>; 2], why: &dyn std::fmt::Display) -> Result<()> {
+    fn unread(
+        &mut self,
+        path: &Path,
+        sides: [Option<Side>; 2],
+        why: &dyn std::fmt::Display,
+    ) -> Result<()> {
         let [old, new] = sides;
         let details = vec![why.to_string()];
         (self.report)(Difference {
@@ -206,7 +225,8 @@ impl Walker<'_> {
     }
 
     fn is_recent(&self, side: Option<Side>) -> bool {
-        self.since.is_none_or(|since| side.is_some_and(|side| side.changed_at() >= since))
+        self.since
+            .is_none_or(|since| side.is_some_and(|side| side.changed_at() >= since))
     }
 
     fn compare(&mut self, path: &Path, sides: [Option<Side>; 2], above: Above) -> Result<()> {
@@ -222,11 +242,17 @@ impl Walker<'_> {
                 (Some(_), None) => (Verb::Removed, Vec::new()),
                 (None, None) => return Ok(None),
             };
-            let privileges = new.map(|new| new.privileges()).transpose()?.unwrap_or_default();
+            let privileges = new
+                .map(|new| new.privileges())
+                .transpose()?
+                .unwrap_or_default();
             let is_privileged = !privileges.is_empty();
             found.extend(privileges);
             if let Some(link) = new.filter(|new| new.kind() == FileKind::Link) {
-                found.push(format!("link to {}", plain_path(link.parent.link_target(link.name)?.as_bytes())));
+                found.push(format!(
+                    "link to {}",
+                    plain_path(link.parent.link_target(link.name)?.as_bytes())
+                ));
             }
             let repository = above.repository;
             io::Result::Ok(Some(Difference {
@@ -248,28 +274,53 @@ impl Walker<'_> {
         }
     }
 
-    fn entry(&mut self, path: &Path, parents: [Option<&Dir>; 2], name: &OsStr, above: Above) -> Result<()> {
+    fn entry(
+        &mut self,
+        path: &Path,
+        parents: [Option<&Dir>; 2],
+        name: &OsStr,
+        above: Above,
+    ) -> Result<()> {
         self.visited += 1;
         ensure!(
             self.visited <= MAX_ENTRIES,
             "it has more than {MAX_ENTRIES} files; compare a part of it with --path"
         );
-        let side = |parent| io::Result::Ok(Dir::stat(parent, name)?.map(|stat| Side { parent, name, stat }));
+        let side = |parent| {
+            io::Result::Ok(Dir::stat(parent, name)?.map(|stat| Side { parent, name, stat }))
+        };
         let sides = match parents.map(|parent| parent.map_or(Ok(None), side)) {
             [Ok(old), Ok(new)] => [old, new],
             [Err(error), _] | [_, Err(error)] => return self.unread(path, [None, None], &error),
         };
         let [old, new] = sides;
-        let is_touched = if new.is_some() { self.is_recent(new) } else { above.is_touched };
+        let is_touched = if new.is_some() {
+            self.is_recent(new)
+        } else {
+            above.is_touched
+        };
         if is_touched || above.is_moved {
             self.compare(path, sides, above)?;
         }
-        if !sides.iter().flatten().any(|side| side.kind() == FileKind::Directory) {
+        if !sides
+            .iter()
+            .flatten()
+            .any(|side| side.kind() == FileKind::Directory)
+        {
             return Ok(());
         }
         let is_other_directory = old.map(|old| old.stat.st_ino) != new.map(|new| new.stat.st_ino);
         let is_moved = above.is_moved || (is_other_directory && is_touched && above.is_touched);
-        self.directory(path, sides, Above { is_touched, is_moved, depth: above.depth + 1, ..above })
+        self.directory(
+            path,
+            sides,
+            Above {
+                is_touched,
+                is_moved,
+                depth: above.depth + 1,
+                ..above
+            },
+        )
     }
 
     fn directory(&mut self, path: &Path, sides: [Option<Side>; 2], above: Above) -> Result<()> {
@@ -279,7 +330,9 @@ impl Walker<'_> {
         let ((old, mut names), (new, more)) = match sides.map(open) {
             [Ok(old), Ok(new)] => (old, new),
             // Such as lost+found, which belongs to the node's root. The guest cannot write there either.
-            [Err(error), Err(_)] if error.kind() == io::ErrorKind::PermissionDenied => return Ok(()),
+            [Err(error), Err(_)] if error.kind() == io::ErrorKind::PermissionDenied => {
+                return Ok(());
+            }
             [Err(error), _] | [_, Err(error)] => return self.unread(path, sides, &error),
         };
         if names != more {
@@ -288,7 +341,14 @@ impl Walker<'_> {
             names.dedup();
         }
         let is_repository = above.depth > 1 && names.iter().any(|name| name == ".git");
-        let above = Above { repository: if is_repository { Some(path) } else { above.repository }, ..above };
+        let above = Above {
+            repository: if is_repository {
+                Some(path)
+            } else {
+                above.repository
+            },
+            ..above
+        };
         let mut inner = path.to_owned();
         for name in &names {
             inner.push(name);
@@ -310,13 +370,37 @@ pub fn walk(
     let itself = (&*path, OsStr::new("."));
     let (parent, name) = path.parent().zip(path.file_name()).unwrap_or(itself);
     // Such as /bin. Whoever names it means the files in it.
-    let [old, new] = roots
-        .map(|root| root.dir_beneath(&path).and_then(|_| root.dir_beneath(parent)?.link_target(name)).ok());
-    let (parent, name) = if old.is_some() && old == new { itself } else { (parent, name) };
+    let [old, new] = roots.map(|root| {
+        root.dir_beneath(&path)
+            .and_then(|_| root.dir_beneath(parent)?.link_target(name))
+            .ok()
+    });
+    let (parent, name) = if old.is_some() && old == new {
+        itself
+    } else {
+        (parent, name)
+    };
     let [old, new] = roots.map(|root| root.dir_beneath(parent).ok());
-    if ![&old, &new].into_iter().flatten().any(|parent| matches!(parent.stat(name), Ok(Some(_)))) {
-        bail!("{} exists in neither state", plain_path(path.as_os_str().as_bytes()));
+    if ![&old, &new]
+        .into_iter()
+        .flatten()
+        .any(|parent| matches!(parent.stat(name), Ok(Some(_))))
+    {
+        bail!(
+            "{} exists in neither state",
+            plain_path(path.as_os_str().as_bytes())
+        );
     }
-    let above = Above { repository: None, is_touched: true, is_moved: false, depth: path.iter().count() - 1 };
-    Walker { since, report, visited: 0 }.entry(&path, [old.as_ref(), new.as_ref()], name, above)
+    let above = Above {
+        repository: None,
+        is_touched: true,
+        is_moved: false,
+        depth: path.iter().count() - 1,
+    };
+    Walker {
+        since,
+        report,
+        visited: 0,
+    }
+    .entry(&path, [old.as_ref(), new.as_ref()], name, above)
 }

@@ -25,22 +25,33 @@ struct Account {
 
 /// Looks up a user by name or number. The default is [`AGENT`] if the guest has that user, and else root.
 fn account(root: &Dir, user: Option<&str>) -> Result<Account> {
-    let passwd =
-        root.file_beneath("/etc/passwd").and_then(|file| read_up_to(file, 16 << 20)).unwrap_or_default();
+    let passwd = root
+        .file_beneath("/etc/passwd")
+        .and_then(|file| read_up_to(file, 16 << 20))
+        .unwrap_or_default();
     let name = user.unwrap_or(AGENT);
     let parse = |line: &str| match line.split(':').collect::<Vec<_>>()[..] {
-        [own, _, user, group, _, home, ..] if own == name || user == name => {
-            Some(Account { ids: (user.parse().ok()?, group.parse().ok()?), home: home.into() })
-        }
+        [own, _, user, group, _, home, ..] if own == name || user == name => Some(Account {
+            ids: (user.parse().ok()?, group.parse().ok()?),
+            home: home.into(),
+        }),
         _ => None,
     };
-    let fallback = user.is_none().then(|| Account { ids: (0, 0), home: "/root".into() });
-    let found = String::from_utf8_lossy(&passwd).lines().find_map(parse).or(fallback);
+    let fallback = user.is_none().then(|| Account {
+        ids: (0, 0),
+        home: "/root".into(),
+    });
+    let found = String::from_utf8_lossy(&passwd)
+        .lines()
+        .find_map(parse)
+        .or(fallback);
     found.with_context(|| format!("the container has no user `{name}`; name one with --user"))
 }
 
 fn owner(root: &Dir, wanted: &NewOwner) -> Result<Owner> {
-    let NewOwner::User(user) = wanted else { return Ok(Owner::Same) };
+    let NewOwner::User(user) = wanted else {
+        return Ok(Owner::Same);
+    };
     let (user, group) = account(root, user.as_deref())?.ids;
     Ok(Owner::Guest(user, group))
 }
@@ -69,27 +80,42 @@ fn work(order: &str) -> Result<Value> {
         Job::Unpack(job, wanted) => json!(unpack::unpack(&job, owner(&root, &wanted)?, socket)?),
         Job::Compare(_, job) => {
             let mut output = BufWriter::new(socket);
-            let rest = compare::compare(&job, [&older, &root], |change| write_line(&mut output, &change))?;
+            let rest = compare::compare(&job, [&older, &root], |change| {
+                write_line(&mut output, &change)
+            })?;
             output.flush()?;
             json!(rest)
         }
         Job::Patch(_, job) => json!(patch::write([&older, &root], &job, BufWriter::new(socket))?),
         Job::Extract(job, user) => {
-            json!(extract::extract(&job, account(&root, user.as_deref())?.ids, socket)?)
+            json!(extract::extract(
+                &job,
+                account(&root, user.as_deref())?.ids,
+                socket
+            )?)
         }
         Job::List(job) => {
             let mut output = BufWriter::new(socket);
-            listing::list(&job, &mut |path, stamp| write_line(&mut output, &(path, stamp)))?;
+            listing::list(&job, &mut |path, stamp| {
+                write_line(&mut output, &(path, stamp))
+            })?;
             json!(output.flush()?)
         }
         Job::Commits(repositories, since) => {
             json!(
-                repositories.iter().flat_map(|path| traces::commits(&root, path, since)).collect::<Vec<_>>()
+                repositories
+                    .iter()
+                    .flat_map(|path| traces::commits(&root, path, since))
+                    .collect::<Vec<_>>()
             )
         }
-        Job::Transcripts(user) => json!(traces::transcripts(&account(&root, user.as_deref())?.home)),
+        Job::Transcripts(user) => {
+            json!(traces::transcripts(&account(&root, user.as_deref())?.home))
+        }
         Job::Trust(job) => json!(trust::install(&job)?),
-        Job::Freshen => json!(fresh::freshen(&serde_json::from_reader(std::io::BufReader::new(socket))?)?),
+        Job::Freshen => json!(fresh::freshen(&serde_json::from_reader(
+            std::io::BufReader::new(socket)
+        )?)?),
     })
 }
 

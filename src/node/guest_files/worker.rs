@@ -24,7 +24,11 @@ use crate::sys::{files, run};
 const STALLED: Duration = Duration::from_secs(120);
 /// A comparison is silent for as long as it finds nothing.
 const COMPARING: Duration = Duration::from_secs(3600);
-const STANDARD_MAP: IdRange = IdRange { inside: 0, host: 100_000, count: 65_536 };
+const STANDARD_MAP: IdRange = IdRange {
+    inside: 0,
+    host: 100_000,
+    count: 65_536,
+};
 
 /// The root of a guest's files, and its users and groups as the node knows them.
 #[derive(Clone)]
@@ -37,13 +41,28 @@ pub struct Tree {
 impl Tree {
     pub fn new(root: PathBuf, section: &Section) -> Result<Self> {
         let ranges = |kind: char| {
-            let maps =
-                section.entries().filter(|entry| entry.key == "lxc.idmap" && entry.value.starts_with(kind));
-            let own: Vec<_> = maps.filter_map(|entry| IdRange::from_idmap(&entry.value)).collect();
-            if own.is_empty() { vec![STANDARD_MAP] } else { own }
+            let maps = section
+                .entries()
+                .filter(|entry| entry.key == "lxc.idmap" && entry.value.starts_with(kind));
+            let own: Vec<_> = maps
+                .filter_map(|entry| IdRange::from_idmap(&entry.value))
+                .collect();
+            if own.is_empty() {
+                vec![STANDARD_MAP]
+            } else {
+                own
+            }
         };
-        let tree = Self { root, users: ranges('u'), groups: ranges('g') };
-        let has_nodes_root = tree.users.iter().chain(&tree.groups).any(|range| range.host == 0);
+        let tree = Self {
+            root,
+            users: ranges('u'),
+            groups: ranges('g'),
+        };
+        let has_nodes_root = tree
+            .users
+            .iter()
+            .chain(&tree.groups)
+            .any(|range| range.host == 0);
         ensure!(
             section.flag("unprivileged") && !has_nodes_root,
             "it is privileged, so its files could only be read as the node's root"
@@ -63,24 +82,40 @@ pub struct Worker {
 impl Worker {
     /// The worker ends with the calling thread.
     pub fn start(tree: &Tree, job: Job) -> Result<Self> {
-        let patience =
-            if matches!(job, Job::Compare(..) | Job::Patch(..) | Job::List(List { since: Some(_), .. })) {
-                COMPARING
-            } else {
-                STALLED
-            };
-        let order = serde_json::to_string(&Order { root: tree.root.clone(), job })?;
+        let patience = if matches!(
+            job,
+            Job::Compare(..) | Job::Patch(..) | Job::List(List { since: Some(_), .. })
+        ) {
+            COMPARING
+        } else {
+            STALLED
+        };
+        let order = serde_json::to_string(&Order {
+            root: tree.root.clone(),
+            job,
+        })?;
         let (socket, theirs) = UnixStream::pair()?;
         socket.set_read_timeout(Some(patience))?;
         socket.set_write_timeout(Some(patience))?;
         // Not by its path, where an upgrade may have put another version.
         let mut command = run::system("/proc/self/exe");
-        command.arg0("agentguard").args(["internal", "files", &order]).process_group(0);
-        command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::piped());
+        command
+            .arg0("agentguard")
+            .args(["internal", "files", &order])
+            .process_group(0);
+        command
+            .stdin(OwnedFd::from(theirs))
+            .stdout(Stdio::null())
+            .stderr(Stdio::piped());
         let mut child = command.spawn().context("cannot start a worker")?;
         drop(command);
         let result = run::collect(child.stderr.take())?;
-        let mut worker = Self { child, socket, result, patience };
+        let mut worker = Self {
+            child,
+            socket,
+            result,
+            patience,
+        };
         match worker.map_ids(tree) {
             Ok(()) => Ok(worker),
             Err(error) => worker.finish::<()>().and(Err(error)),
@@ -90,8 +125,10 @@ impl Worker {
     fn map_ids(&mut self, tree: &Tree) -> Result<()> {
         self.socket.read_exact(&mut [0])?;
         for (file, ranges) in [("uid_map", &tree.users), ("gid_map", &tree.groups)] {
-            let lines: String =
-                ranges.iter().map(|it| format!("{} {} {}\n", it.inside, it.host, it.count)).collect();
+            let lines: String = ranges
+                .iter()
+                .map(|it| format!("{} {} {}\n", it.inside, it.host, it.count))
+                .collect();
             fs::write(format!("/proc/{}/{file}", self.child.id()), lines)?;
         }
         Ok(self.socket.write_all(b".")?)

@@ -5,8 +5,10 @@ use crate::judge::forwarding::Forwarding;
 use crate::sys::files;
 
 pub fn gather() -> Forwarding {
-    let switch = files::read_text("/proc/sys/net/bridge/bridge-nf-call-iptables").unwrap_or_default();
-    let tables = ["ip", "inet"].map(|family| listing("nft", &["--terse", "list", "ruleset", family]));
+    let switch =
+        files::read_text("/proc/sys/net/bridge/bridge-nf-call-iptables").unwrap_or_default();
+    let tables =
+        ["ip", "inet"].map(|family| listing("nft", &["--terse", "list", "ruleset", family]));
     Forwarding {
         filters_bridges: switch.trim() == "1",
         nftables: tables.join("\n"),

@@ -11,8 +11,11 @@ use crate::node::paths::{RUN, SERVICE_LOCK};
 use crate::sys::files::{Lock, private_dir};
 
 pub fn claim() -> Result<Lock> {
-    Lock::take(&private_dir(RUN)?.join(SERVICE_LOCK), Duration::from_secs(2))?
-        .with_context(|| format!("it is already running; see `systemctl status {SERVICE}`"))
+    Lock::take(
+        &private_dir(RUN)?.join(SERVICE_LOCK),
+        Duration::from_secs(2),
+    )?
+    .with_context(|| format!("it is already running; see `systemctl status {SERVICE}`"))
 }
 
 pub fn is_up() -> bool {

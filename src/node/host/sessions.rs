@@ -51,9 +51,19 @@ pub struct TcpSocket {
 pub struct Sockets(Vec<TcpSocket>);
 
 fn socket_inodes(process: &Path) -> impl Iterator<Item = u64> + use<> {
-    let descriptors = fs::read_dir(process.join("fd")).into_iter().flatten().flatten();
+    let descriptors = fs::read_dir(process.join("fd"))
+        .into_iter()
+        .flatten()
+        .flatten();
     let targets = descriptors.filter_map(|entry| fs::read_link(entry.path()).ok());
-    targets.filter_map(|target| target.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok())
+    targets.filter_map(|target| {
+        target
+            .to_str()?
+            .strip_prefix("socket:[")?
+            .strip_suffix(']')?
+            .parse()
+            .ok()
+    })
 }
 
 /// sshd names a process `sshd: USER@TTY` only once the user has authenticated.
@@ -71,20 +81,29 @@ fn is_ssh_session(process: &Path) -> bool {
 
 /// The ports in sshd's configuration, for when it is not running or systemd listens for it.
 fn configured_ssh_ports() -> BTreeSet<u16> {
-    let included =
-        fs::read_dir("/etc/ssh/sshd_config.d").into_iter().flatten().flatten().map(|entry| entry.path());
+    let included = fs::read_dir("/etc/ssh/sshd_config.d")
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path());
     let files = included
         .filter(|path| path.extension().is_some_and(|ext| ext == "conf"))
         .chain(["/etc/ssh/sshd_config".into()]);
-    let text: String = files.map(|path| files::read_text(path).unwrap_or_default() + "\n").collect();
+    let text: String = files
+        .map(|path| files::read_text(path).unwrap_or_default() + "\n")
+        .collect();
     let port = |line: &str| {
         let line = line.to_ascii_lowercase();
-        let words: Vec<_> = line.split([' ', '\t', '=']).filter(|word| !word.is_empty()).collect();
+        let words: Vec<_> = line
+            .split([' ', '\t', '='])
+            .filter(|word| !word.is_empty())
+            .collect();
         match words[..] {
             ["port", port, ..] => port.parse().ok(),
-            ["listenaddress", address, ..] => {
-                address.parse::<SocketAddr>().ok().map(|address| address.port())
-            }
+            ["listenaddress", address, ..] => address
+                .parse::<SocketAddr>()
+                .ok()
+                .map(|address| address.port()),
             _ => None,
         }
     };
@@ -101,25 +120,45 @@ impl Sockets {
         // Each read walks the kernel's whole hash table, so there should be few, side by side.
         let table = |path: String| {
             let mut text = String::with_capacity(64 << 10);
-            let _ = fs::File::open(path).and_then(|file| file.take(MAX_TABLE).read_to_string(&mut text));
+            let _ = fs::File::open(path)
+                .and_then(|file| file.take(MAX_TABLE).read_to_string(&mut text));
             text
         };
         let path = format!("/proc/{pid}/net/tcp");
         let path6 = format!("{path}6");
         let six = run::background(move || table(path6));
-        let tables = [table(path), six.ok().and_then(|six| six.recv().ok()).unwrap_or_default()];
+        let tables = [
+            table(path),
+            six.ok().and_then(|six| six.recv().ok()).unwrap_or_default(),
+        ];
         let socket = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
-            [_, local, remote, state @ (ESTABLISHED | LISTENING), _, _, _, _, _, inode, ..] => {
-                Some(TcpSocket {
-                    local: endpoint(local)?,
-                    remote: endpoint(remote)?,
-                    listening: state == LISTENING,
-                    inode: inode.parse().ok()?,
-                })
-            }
+            [
+                _,
+                local,
+                remote,
+                state @ (ESTABLISHED | LISTENING),
+                _,
+                _,
+                _,
+                _,
+                _,
+                inode,
+                ..,
+            ] => Some(TcpSocket {
+                local: endpoint(local)?,
+                remote: endpoint(remote)?,
+                listening: state == LISTENING,
+                inode: inode.parse().ok()?,
+            }),
             _ => None,
         };
-        Self(tables.iter().flat_map(|table| table.lines()).filter_map(socket).collect())
+        Self(
+            tables
+                .iter()
+                .flat_map(|table| table.lines())
+                .filter_map(socket)
+                .collect(),
+        )
     }
 
     pub fn established(&self) -> impl Iterator<Item = &TcpSocket> {
@@ -127,7 +166,9 @@ impl Sockets {
     }
 
     pub fn listens_on(&self, port: u16) -> bool {
-        self.0.iter().any(|socket| socket.listening && socket.local.port() == port)
+        self.0
+            .iter()
+            .any(|socket| socket.listening && socket.local.port() == port)
     }
 
     /// The connection that this process's shell came over: the nearest that one of its ancestors holds.
@@ -142,7 +183,9 @@ impl Sockets {
         let process = PathBuf::from(format!("/proc/{pid}"));
         let held: BTreeSet<_> = socket_inodes(&process).collect();
         let name = fs::read(process.join("comm")).unwrap_or_default();
-        let mut own = self.established().filter(|socket| held.contains(&socket.inode));
+        let mut own = self
+            .established()
+            .filter(|socket| held.contains(&socket.inode));
         if name.ends_with(b"termproxy\n") || name.starts_with(b"proxmox-termpro") {
             own.next().map(|socket| Caller::WebShell(socket.remote))
         } else {
@@ -153,43 +196,82 @@ impl Sockets {
     }
 
     pub fn ssh_ports(&self) -> Vec<u16> {
-        let pid = fs::read_to_string("/run/sshd.pid").ok().and_then(|pid| pid.trim().parse::<u32>().ok());
-        let own: BTreeSet<_> =
-            pid.into_iter().flat_map(|pid| socket_inodes(Path::new(&format!("/proc/{pid}")))).collect();
-        let listening = self.0.iter().filter(|socket| socket.listening && own.contains(&socket.inode));
+        let pid = fs::read_to_string("/run/sshd.pid")
+            .ok()
+            .and_then(|pid| pid.trim().parse::<u32>().ok());
+        let own: BTreeSet<_> = pid
+            .into_iter()
+            .flat_map(|pid| socket_inodes(Path::new(&format!("/proc/{pid}"))))
+            .collect();
+        let listening = self
+            .0
+            .iter()
+            .filter(|socket| socket.listening && own.contains(&socket.inode));
         let ports: BTreeSet<_> = listening.map(|socket| socket.local.port()).collect();
-        let ports = if ports.is_empty() { configured_ssh_ports() } else { ports };
-        if ports.is_empty() { vec![22] } else { ports.into_iter().collect() }
+        let ports = if ports.is_empty() {
+            configured_ssh_ports()
+        } else {
+            ports
+        };
+        if ports.is_empty() {
+            vec![22]
+        } else {
+            ports.into_iter().collect()
+        }
     }
 
     fn ssh_sessions(&self) -> Vec<Session> {
         let ports = self.ssh_ports();
-        let connections: Vec<_> =
-            self.established().filter(|socket| ports.contains(&socket.local.port())).collect();
+        let connections: Vec<_> = self
+            .established()
+            .filter(|socket| ports.contains(&socket.local.port()))
+            .collect();
         if connections.is_empty() {
             return Vec::new();
         }
-        let processes = fs::read_dir("/proc").into_iter().flatten().flatten().map(|entry| entry.path());
+        let processes = fs::read_dir("/proc")
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|entry| entry.path());
         let held: BTreeSet<_> = processes
             .filter(|process| is_ssh_session(process))
             .flat_map(|process| socket_inodes(&process))
             .collect();
-        let sessions = connections.into_iter().filter(|socket| held.contains(&socket.inode));
-        sessions.map(|socket| Session { from: socket.remote.ip(), to: Some(socket.local.ip()) }).collect()
+        let sessions = connections
+            .into_iter()
+            .filter(|socket| held.contains(&socket.inode));
+        sessions
+            .map(|socket| Session {
+                from: socket.remote.ip(),
+                to: Some(socket.local.ip()),
+            })
+            .collect()
     }
 }
 
 fn web_sessions() -> Vec<Session> {
     // Then the log holds a header's address, not the one that the firewall sees.
     let settings = files::read_text("/etc/default/pveproxy").unwrap_or_default();
-    if settings.lines().any(|line| line.trim_start().starts_with("PROXY_REAL_IP_HEADER=")) {
+    if settings
+        .lines()
+        .any(|line| line.trim_start().starts_with("PROXY_REAL_IP_HEADER="))
+    {
         return Vec::new();
     }
-    let uptime =
-        fs::read_to_string("/proc/uptime").ok().and_then(|text| text.split('.').next()?.parse::<i64>().ok());
-    let since = OffsetDateTime::now_utc().unix_timestamp() - uptime.unwrap_or(0).min(RECENT_SECONDS);
-    let users = logs::web_users(&files::tail("/var/log/pveproxy/access.log", 256 << 10), since);
-    users.into_iter().map(|from| Session { from, to: None }).collect()
+    let uptime = fs::read_to_string("/proc/uptime")
+        .ok()
+        .and_then(|text| text.split('.').next()?.parse::<i64>().ok());
+    let since =
+        OffsetDateTime::now_utc().unix_timestamp() - uptime.unwrap_or(0).min(RECENT_SECONDS);
+    let users = logs::web_users(
+        &files::tail("/var/log/pveproxy/access.log", 256 << 10),
+        since,
+    );
+    users
+        .into_iter()
+        .map(|from| Session { from, to: None })
+        .collect()
 }
 
 /// People only: no cluster peer, no process of the node, and no guest of it.
@@ -204,7 +286,9 @@ pub fn logged_in(sockets: &Sockets, around: &Surroundings) -> Result<Vec<Session
     }
     let mut network = Rtnetlink::open()?;
     for neighbour in network.neighbours()? {
-        if sessions.iter().any(|session| session.from == neighbour.address)
+        if sessions
+            .iter()
+            .any(|session| session.from == neighbour.address)
             && is_guest(&mut network, &neighbour)?
         {
             sessions.retain(|session| session.from != neighbour.address);
@@ -216,7 +300,9 @@ pub fn logged_in(sockets: &Sockets, around: &Surroundings) -> Result<Vec<Session
 /// Whether the neighbour sits behind a port that Proxmox made for a guest.
 fn is_guest(network: &mut Rtnetlink, neighbour: &Neighbour) -> Result<bool> {
     let of_guest = |port: &String| {
-        let rest = ["veth", "tap"].iter().find_map(|kind| port.strip_prefix(kind));
+        let rest = ["veth", "tap"]
+            .iter()
+            .find_map(|kind| port.strip_prefix(kind));
         rest.and_then(|rest| rest.split_once('i'))
             .is_some_and(|(vmid, nic)| vmid.parse::<u32>().is_ok() && nic.parse::<u8>().is_ok())
     };

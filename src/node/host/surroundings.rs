@@ -22,7 +22,13 @@ pub fn resolve<'a>(hosts: impl IntoIterator<Item = &'a str>) -> Result<(Vec<IpAd
     let mut lookups = Vec::new();
     for host in hosts {
         let name = host.to_owned();
-        match host.trim_start_matches('[').split(']').next().unwrap_or(host).parse::<IpAddr>() {
+        match host
+            .trim_start_matches('[')
+            .split(']')
+            .next()
+            .unwrap_or(host)
+            .parse::<IpAddr>()
+        {
             Ok(address) => addresses.push(address),
             Err(_) => lookups.push((host, run::background(move || (name, 0).to_socket_addrs())?)),
         }
@@ -42,14 +48,17 @@ pub fn resolve<'a>(hosts: impl IntoIterator<Item = &'a str>) -> Result<(Vec<IpAd
 fn ceph_monitors(conf: &str) -> impl Iterator<Item = IpAddr> {
     let settings = conf.lines().filter_map(|line| line.split_once('='));
     let hosts = settings.filter(|(key, _)| ["mon_host", "mon host"].contains(&key.trim()));
-    hosts.flat_map(|(_, hosts)| list(hosts)).filter_map(|host| host.parse().ok())
+    hosts
+        .flat_map(|(_, hosts)| list(hosts))
+        .filter_map(|host| host.parse().ok())
 }
 
 pub fn gather(node: &str, storages: &Storages) -> Result<Surroundings> {
     let mut network = Rtnetlink::open()?;
     let resolv_conf = files::read_text("/etc/resolv.conf")?;
-    let nameservers =
-        resolv_conf.lines().filter_map(|line| line.strip_prefix("nameserver")?.split_whitespace().next());
+    let nameservers = resolv_conf
+        .lines()
+        .filter_map(|line| line.strip_prefix("nameserver")?.split_whitespace().next());
 
     let cluster = peers::cluster(node)?;
     let (mut peers, mut unresolved) = resolve(cluster.hosts.iter().map(String::as_str))?;
@@ -64,7 +73,9 @@ pub fn gather(node: &str, storages: &Storages) -> Result<Surroundings> {
     Ok(Surroundings {
         addresses: network.addresses()?,
         routes: network.routes()?,
-        resolvers: nameservers.filter_map(|server| server.parse().ok()).collect(),
+        resolvers: nameservers
+            .filter_map(|server| server.parse().ok())
+            .collect(),
         peers,
         cluster: networks::read(&cluster)?,
         storage_servers,

@@ -8,7 +8,11 @@ use crate::model::facts::BINARY;
 use crate::sys::run;
 
 pub fn systemctl(arguments: &[&str]) -> Result<String> {
-    run::succeed(run::system("systemctl").args(arguments), "", Duration::from_secs(60))
+    run::succeed(
+        run::system("systemctl").args(arguments),
+        "",
+        Duration::from_secs(60),
+    )
 }
 
 pub fn is_active(unit: &str) -> bool {
@@ -21,7 +25,17 @@ pub fn is_enabled(unit: &str) -> bool {
 
 /// Starts agentguard with these arguments as a unit of its own, unless one of that name still runs.
 pub fn run_detached(name: &str, arguments: &[&str]) -> Result<()> {
-    let options = ["--quiet", "--collect", "--no-block", &format!("--unit=agentguard-{name}"), BINARY];
-    run::succeed(run::system("systemd-run").args(options).args(arguments), "", Duration::from_secs(5))
-        .map(drop)
+    let options = [
+        "--quiet",
+        "--collect",
+        "--no-block",
+        &format!("--unit=agentguard-{name}"),
+        BINARY,
+    ];
+    run::succeed(
+        run::system("systemd-run").args(options).args(arguments),
+        "",
+        Duration::from_secs(5),
+    )
+    .map(drop)
 }

@@ -39,18 +39,30 @@ pub struct Active {
 }
 
 pub fn boot_id() -> String {
-    fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().into()
+    fs::read_to_string("/proc/sys/kernel/random/boot_id")
+        .unwrap_or_default()
+        .trim()
+        .into()
 }
 
 /// Decides between a confirmation and the revert.
 pub fn lock() -> Result<Lock> {
-    let lock = Lock::take(&private_dir(RUN)?.join("trial.lock"), Duration::from_secs(90))?;
+    let lock = Lock::take(
+        &private_dir(RUN)?.join("trial.lock"),
+        Duration::from_secs(90),
+    )?;
     lock.context("another agentguard is still switching the datacenter firewall; try again")
 }
 
 /// A damaged record is a trial whose time is up.
 pub fn trial() -> Result<Option<Trial>> {
-    let expired = Trial { deadline: 0, seconds: 0, was: Some(0), active: None, stopped: Vec::new() };
+    let expired = Trial {
+        deadline: 0,
+        seconds: 0,
+        was: Some(0),
+        active: None,
+        stopped: Vec::new(),
+    };
     Ok(files::read(RECORD)?.map(|bytes| serde_json::from_slice(&bytes).unwrap_or(expired)))
 }
 
@@ -69,19 +81,34 @@ pub fn forget() -> Result<()> {
 /// for ever, both with the rules in force and when they cannot be loaded.
 pub fn is_applied() -> bool {
     let output = |program: &str, arguments: &[&str]| {
-        run::succeed(run::system(program).args(arguments), "", Duration::from_secs(20)).unwrap_or_default()
+        run::succeed(
+            run::system(program).args(arguments),
+            "",
+            Duration::from_secs(20),
+        )
+        .unwrap_or_default()
     };
     let says = |program, arguments, line| output(program, arguments).lines().any(|own| own == line);
     let is_hooked = |program| says(program, &["-t", "filter"], "-A INPUT -j PVEFW-INPUT");
     // proxmox-firewall first loads a skeleton that accepts all. This chain gets the policy with the real rules.
-    output("nft", &["list", "chain", "inet", "proxmox-firewall", "cluster-in"]).contains("\n\t\t")
-        || ["iptables-save", "ip6tables-save"].into_iter().all(is_hooked)
+    output(
+        "nft",
+        &["list", "chain", "inet", "proxmox-firewall", "cluster-in"],
+    )
+    .contains("\n\t\t")
+        || ["iptables-save", "ip6tables-save"]
+            .into_iter()
+            .all(is_hooked)
         || says("pve-firewall", &["status"], "Status: enabled/running")
 }
 
 /// Those that run. Each takes its rules out of the kernel when it is stopped.
 pub fn daemons() -> Vec<String> {
-    DAEMONS.into_iter().filter(|unit| systemd::is_active(unit)).map(String::from).collect()
+    DAEMONS
+        .into_iter()
+        .filter(|unit| systemd::is_active(unit))
+        .map(String::from)
+        .collect()
 }
 
 /// Starts or stops those of the units that are Proxmox's firewall daemons.

@@ -86,8 +86,14 @@ pub fn append(vmid: Vmid, events: &[Event]) -> Result<()> {
     let id = last_owner(vmid).and_then(|owner| owner.id);
     for stream in Stream::ALL {
         let mut text = String::new();
-        for event in events.iter().filter(|event| Stream::of(event.kind) == stream) {
-            text += &(serde_json::to_string(&Event { id, ..event.clone() })? + "\n");
+        for event in events
+            .iter()
+            .filter(|event| Stream::of(event.kind) == stream)
+        {
+            text += &(serde_json::to_string(&Event {
+                id,
+                ..event.clone()
+            })? + "\n");
         }
         if text.is_empty() {
             continue;
@@ -100,11 +106,19 @@ pub fn append(vmid: Vmid, events: &[Event]) -> Result<()> {
             if fs::metadata(&path).is_ok_and(|file| file.len() >= ROTATE_AT) {
                 fs::rename(&path, older)?;
             }
-            let mut file = File::options().read(true).append(true).create(true).open(&path)?;
+            let mut file = File::options()
+                .read(true)
+                .append(true)
+                .create(true)
+                .open(&path)?;
             // A full disk may have left half a line.
             let mut last = [b'\n'];
             file.read_at(&mut last, file.metadata()?.len().saturating_sub(1))?;
-            file.write_all([if last == [b'\n'] { "" } else { "\n" }, &text].concat().as_bytes())
+            file.write_all(
+                [if last == [b'\n'] { "" } else { "\n" }, &text]
+                    .concat()
+                    .as_bytes(),
+            )
         };
         write().with_context(|| format!("cannot write {path}"))?;
     }
@@ -113,7 +127,13 @@ pub fn append(vmid: Vmid, events: &[Event]) -> Result<()> {
 
 /// Logging never fails the work that it tells of.
 pub fn record(vmid: Vmid, kind: Kind, text: &str) {
-    let _ = append(vmid, &[Event { text: Some(for_log(text)), ..Event::new(clock::now(), kind) }]);
+    let _ = append(
+        vmid,
+        &[Event {
+            text: Some(for_log(text)),
+            ..Event::new(clock::now(), kind)
+        }],
+    );
 }
 
 /// Reads a container's log, and later whatever has been added since.
@@ -126,7 +146,11 @@ pub struct Reader {
 
 impl Reader {
     pub fn new(vmid: Vmid, streams: &[Stream]) -> Self {
-        Self { vmid, streams: streams.into(), offsets: BTreeMap::new() }
+        Self {
+            vmid,
+            streams: streams.into(),
+            offsets: BTreeMap::new(),
+        }
     }
 
     /// Oldest first. A line that this version cannot read is skipped.
@@ -134,20 +158,38 @@ impl Reader {
         // The files stay open until the next call, so that no new one can take the inode of a deleted one.
         let before = std::mem::take(&mut self.offsets);
         let mut events: Vec<Event> = Vec::new();
-        for path in self.streams.iter().flat_map(|stream| stream.paths(self.vmid)) {
+        for path in self
+            .streams
+            .iter()
+            .flat_map(|stream| stream.paths(self.vmid))
+        {
             let mut read = || {
                 let mut file = File::open(&path)?;
                 let mut bytes = Vec::new();
                 let inode = file.metadata()?.ino();
-                let offset = self.offsets.get(&inode).or(before.get(&inode)).map_or(0, |(_, offset)| *offset);
+                let offset = self
+                    .offsets
+                    .get(&inode)
+                    .or(before.get(&inode))
+                    .map_or(0, |(_, offset)| *offset);
                 file.seek(SeekFrom::Start(offset))?;
                 (&file).take(2 * ROTATE_AT).read_to_end(&mut bytes)?;
-                bytes.truncate(bytes.iter().rposition(|&b| b == b'\n').map_or(0, |last| last + 1));
-                self.offsets.insert(inode, (file, offset + bytes.len() as u64));
+                bytes.truncate(
+                    bytes
+                        .iter()
+                        .rposition(|&b| b == b'\n')
+                        .map_or(0, |last| last + 1),
+                );
+                self.offsets
+                    .insert(inode, (file, offset + bytes.len() as u64));
                 std::io::Result::Ok(bytes)
             };
             let bytes = read().unwrap_or_default();
-            events.extend(bytes.split(|&b| b == b'\n').filter_map(|line| serde_json::from_slice(line).ok()));
+            events.extend(
+                bytes
+                    .split(|&b| b == b'\n')
+                    .filter_map(|line| serde_json::from_slice(line).ok()),
+            );
         }
         events.sort_by_key(|event| event.time);
         events
@@ -156,9 +198,18 @@ impl Reader {
 
 pub fn last_refusal(identity: &Identity) -> Option<Event> {
     let owner = owner(identity);
-    Stream::Events.paths(identity.id.vmid).iter().rev().find_map(|path| {
-        let text = files::tail(path, 2 * ROTATE_AT);
-        let likely = text.lines().rev().filter(|line| line.contains(r#""kind":"refusal""#));
-        likely.filter_map(|line| serde_json::from_str(line).ok()).find(|event| owner.owns(event))
-    })
+    Stream::Events
+        .paths(identity.id.vmid)
+        .iter()
+        .rev()
+        .find_map(|path| {
+            let text = files::tail(path, 2 * ROTATE_AT);
+            let likely = text
+                .lines()
+                .rev()
+                .filter(|line| line.contains(r#""kind":"refusal""#));
+            likely
+                .filter_map(|line| serde_json::from_str(line).ok())
+                .find(|event| owner.owns(event))
+        })
 }

@@ -29,14 +29,20 @@ fn outbox() -> String {
 }
 
 fn lock() -> Result<Option<Lock>> {
-    Lock::take(&private_dir(outbox())?.join(".lock"), Duration::from_secs(1))
+    Lock::take(
+        &private_dir(outbox())?.join(".lock"),
+        Duration::from_secs(1),
+    )
 }
 
 /// Never fails the work that it tells of. The topic is a file name of our own making.
 pub fn post(topic: &str, text: &str) {
     let write = || {
         let _lock = lock()?;
-        let mut file = File::options().append(true).create(true).open(format!("{}/{topic}.txt", outbox()))?;
+        let mut file = File::options()
+            .append(true)
+            .create(true)
+            .open(format!("{}/{topic}.txt", outbox()))?;
         if file.metadata()?.len() < MAX_WAITING {
             let time = time::OffsetDateTime::now_utc();
             writeln!(
@@ -60,19 +66,27 @@ pub fn alert(topic: &str, vmids: &[Vmid], kind: Kind, text: &str) {
         let line = format!("CT {}: {text}", join(vmids));
         syslog::write(Severity::Warn, [line.clone()]);
         post(topic, &line);
-        vmids.iter().for_each(|&vmid| journal::record(vmid, kind, text));
+        vmids
+            .iter()
+            .for_each(|&vmid| journal::record(vmid, kind, text));
     }
 }
 
 fn is_due(waiting: &Path) -> bool {
     let sent = fs::metadata(waiting.with_extension("sent")).and_then(|stamp| stamp.modified());
-    waiting.extension().is_some_and(|extension| extension == "txt")
+    waiting
+        .extension()
+        .is_some_and(|extension| extension == "txt")
         && !sent.is_ok_and(|sent| sent.elapsed().is_ok_and(|age| age < QUIET))
 }
 
 /// Sends all that is due as one mail. What fails to go is tried again when its topic is next due.
 pub fn deliver() -> Result<()> {
-    let files = fs::read_dir(outbox()).into_iter().flatten().flatten().map(|file| file.path());
+    let files = fs::read_dir(outbox())
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|file| file.path());
     let mut due = Vec::new();
     for path in files.filter(|path| is_due(path)) {
         File::create(path.with_extension("sent"))?;
@@ -83,7 +97,10 @@ pub fn deliver() -> Result<()> {
         return Ok(());
     }
     let node = plain(&nix::unistd::gethostname()?.to_string_lossy());
-    let topics = due.iter().filter_map(|(_, path)| path.file_stem()?.to_str()).take(5);
+    let topics = due
+        .iter()
+        .filter_map(|(_, path)| path.file_stem()?.to_str())
+        .take(5);
     // Each line starts with its time, so none can pass for a header or for the end of the mail.
     let mail = format!(
         "To: root\nSubject: agentguard on {node}: {}\nAuto-Submitted: auto-generated\n\
@@ -93,10 +110,17 @@ pub fn deliver() -> Result<()> {
         due.iter().map(|(text, _)| &**text).collect::<String>(),
         QUIET.as_secs() / 60,
     );
-    run::succeed(run::system("sendmail").args(["-i", "root"]), &mail, Duration::from_secs(20))?;
+    run::succeed(
+        run::system("sendmail").args(["-i", "root"]),
+        &mail,
+        Duration::from_secs(20),
+    )?;
     let _lock = lock()?;
     for (sent, path) in due {
-        match files::read_text(&path)?.strip_prefix(&sent).unwrap_or_default() {
+        match files::read_text(&path)?
+            .strip_prefix(&sent)
+            .unwrap_or_default()
+        {
             "" => files::remove(path)?,
             later => fs::write(path, later)?,
         }

@@ -10,5 +10,9 @@ pub fn write(severity: Severity, lines: impl IntoIterator<Item = String>) {
         Severity::Warn => Level::Warning,
         Severity::Note => Level::Info,
     };
-    syslog::write("agentguard", level, lines.into_iter().map(|line| for_log(&line)).collect());
+    syslog::write(
+        "agentguard",
+        level,
+        lines.into_iter().map(|line| for_log(&line)).collect(),
+    );
 }

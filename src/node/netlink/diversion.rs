@@ -5,8 +5,8 @@ use nix::sys::socket::{SockProtocol, setsockopt, sockopt};
 
 use super::Socket;
 use super::nat::{
-    NESTED, OUTPUT, accept, comes_from, flush, goes_to, has_priority, insert, leaves_by, new_table, redirect,
-    to_ports,
+    NESTED, OUTPUT, accept, comes_from, flush, goes_to, has_priority, insert, leaves_by, new_table,
+    redirect, to_ports,
 };
 use super::nftables::transact;
 use crate::model::net::Protocol;
@@ -30,7 +30,8 @@ impl Diversion {
         let mut socket = Socket::open(SockProtocol::NetlinkNetFilter, 0)?;
         // A transaction is one message, and has a rule for each `allow` entry.
         setsockopt(&socket, sockopt::SndBufForce, &(4 << 20))?;
-        transact(&mut socket, new_table(TABLE)).context("cannot make the proxy's table inside it")?;
+        transact(&mut socket, new_table(TABLE))
+            .context("cannot make the proxy's table inside it")?;
         Ok(Self { socket, port })
     }
 
@@ -46,19 +47,38 @@ impl Diversion {
         }
         let mut ports = plan.checked_ports();
         for host in plan.secret_hosts() {
-            match host.address.filter(|address| plan.local_net_of(*address).is_some()) {
+            match host
+                .address
+                .filter(|address| plan.local_net_of(*address).is_some())
+            {
                 Some(address) => rules.push(vec![goes_to(address.into()), to_proxy(host.port)]),
                 None => drop(ports.insert(host.port)),
             }
         }
         // The filter decides about these, and they keep the container's own address.
         rules.extend(plan.local_nets().map(|net| vec![goes_to(net), accept()]));
-        for entry in plan.allow.iter().filter(|entry| entry.protocol != Some(Protocol::Udp)) {
-            let only_ports = entry.ports.map(|ports| to_ports(ports.first(), ports.last()));
-            rules.push([goes_to(entry.net)].into_iter().chain(only_ports).chain([accept()]).collect());
+        for entry in plan
+            .allow
+            .iter()
+            .filter(|entry| entry.protocol != Some(Protocol::Udp))
+        {
+            let only_ports = entry
+                .ports
+                .map(|ports| to_ports(ports.first(), ports.last()));
+            rules.push(
+                [goes_to(entry.net)]
+                    .into_iter()
+                    .chain(only_ports)
+                    .chain([accept()])
+                    .collect(),
+            );
         }
         for &nic in nics {
-            rules.extend(ports.iter().map(|&port| vec![leaves_by(chain, nic), to_proxy(port)]));
+            rules.extend(
+                ports
+                    .iter()
+                    .map(|&port| vec![leaves_by(chain, nic), to_proxy(port)]),
+            );
         }
         rules
     }
@@ -68,8 +88,12 @@ impl Diversion {
         let mut changes = Vec::new();
         for chain in [OUTPUT, NESTED] {
             changes.push(flush(TABLE, chain));
-            changes
-                .extend(self.rules(chain, plan, nics).iter().rev().map(|steps| insert(TABLE, chain, steps)));
+            changes.extend(
+                self.rules(chain, plan, nics)
+                    .iter()
+                    .rev()
+                    .map(|steps| insert(TABLE, chain, steps)),
+            );
         }
         transact(&mut self.socket, changes).context("cannot lead its connections to the proxy")
     }

@@ -45,8 +45,15 @@ impl Listeners {
             request.extend(UNCONNECTED.to_ne_bytes());
             request.extend(port.to_be_bytes());
             request.resize(REQUEST, 0);
-            let replies = self.0.ask(BY_FAMILY, DUMP, request).context("cannot list the UDP sockets")?;
-            addresses.extend(replies.iter().filter_map(|reply| ipv4_address(family, reply)));
+            let replies = self
+                .0
+                .ask(BY_FAMILY, DUMP, request)
+                .context("cannot list the UDP sockets")?;
+            addresses.extend(
+                replies
+                    .iter()
+                    .filter_map(|reply| ipv4_address(family, reply)),
+            );
         }
         Ok(addresses)
     }

@@ -78,7 +78,12 @@ pub fn text(bytes: &[u8]) -> String {
 }
 
 pub fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
-    let mut bytes = [&(value.len() as u16 + 4).to_ne_bytes(), &kind.to_ne_bytes(), value].concat();
+    let mut bytes = [
+        &(value.len() as u16 + 4).to_ne_bytes(),
+        &kind.to_ne_bytes(),
+        value,
+    ]
+    .concat();
     bytes.resize(bytes.len().next_multiple_of(4), 0);
     bytes
 }
@@ -124,10 +129,19 @@ impl From<Socket> for OwnedFd {
 impl Socket {
     /// `groups` is a mask of the events to receive.
     pub fn open(protocol: SockProtocol, groups: u32) -> nix::Result<Self> {
-        let fd = socket::socket(AddressFamily::Netlink, SockType::Raw, SockFlag::SOCK_CLOEXEC, protocol)?;
+        let fd = socket::socket(
+            AddressFamily::Netlink,
+            SockType::Raw,
+            SockFlag::SOCK_CLOEXEC,
+            protocol,
+        )?;
         socket::setsockopt(&fd, sockopt::ReceiveTimeout, &TimeVal::new(5, 0))?;
         socket::bind(fd.as_raw_fd(), &NetlinkAddr::new(0, groups))?;
-        Ok(Self { fd, buffer: vec![0; BUFFER], sequence: 0 })
+        Ok(Self {
+            fd,
+            buffer: vec![0; BUFFER],
+            sequence: 0,
+        })
     }
 
     /// The messages of one read, each with its sequence number.
@@ -152,7 +166,13 @@ impl Socket {
         let mut request = Vec::new();
         for Message { kind, flags, body } in messages {
             request.extend(((HEADER + body.len()) as u32).to_ne_bytes());
-            request.extend([kind.to_ne_bytes(), (flags | libc::NLM_F_REQUEST as u16).to_ne_bytes()].concat());
+            request.extend(
+                [
+                    kind.to_ne_bytes(),
+                    (flags | libc::NLM_F_REQUEST as u16).to_ne_bytes(),
+                ]
+                .concat(),
+            );
             request.extend([self.sequence.to_ne_bytes(), [0; 4]].concat());
             request.extend(body);
         }
@@ -182,6 +202,8 @@ impl Socket {
     pub fn ask(&mut self, kind: u16, flags: u16, body: Vec<u8>) -> nix::Result<Vec<Vec<u8>>> {
         let request = [Message { kind, flags, body }];
         let mut answers = std::iter::repeat_with(|| self.exchange(&request)).take(DUMP_TRIES);
-        answers.find(|answer| *answer != Err(Errno::EINTR)).unwrap_or(Err(Errno::EINTR))
+        answers
+            .find(|answer| *answer != Err(Errno::EINTR))
+            .unwrap_or(Err(Errno::EINTR))
     }
 }

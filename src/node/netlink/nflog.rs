@@ -23,7 +23,11 @@ fn ip_packet(body: &[u8]) -> Option<&[u8]> {
     let attributes = Attributes::after(HEADER, body);
     let [_, _, hook, _] = attributes.array(libc::NFULA_PACKET_HDR as u16)?;
     let is_egress = i32::from(*body.first()?) == libc::NFPROTO_NETDEV && hook == EGRESS_HOOK;
-    let start = if is_egress { libc::ETH_HLEN as usize } else { 0 };
+    let start = if is_egress {
+        libc::ETH_HLEN as usize
+    } else {
+        0
+    };
     attributes.get(libc::NFULA_PAYLOAD as u16)?.get(start..)
 }
 
@@ -34,10 +38,17 @@ impl Notices {
     pub fn listen() -> Result<Self> {
         let mut socket = Socket::open(SockProtocol::NetlinkNetFilter, 0)?;
         let _ = setsockopt(&socket, sockopt::RcvBufForce, &(4 << 20));
-        let mode = [&LONGEST_PACKET.to_be_bytes()[..], &[libc::NFULNL_COPY_PACKET as u8, 0]].concat();
+        let mode = [
+            &LONGEST_PACKET.to_be_bytes()[..],
+            &[libc::NFULNL_COPY_PACKET as u8, 0],
+        ]
+        .concat();
         let request = [
             [[0, 0], NOTICE_GROUP.to_be_bytes()].concat(),
-            attribute(libc::NFULA_CFG_CMD as u16, &[libc::NFULNL_CFG_CMD_BIND as u8]),
+            attribute(
+                libc::NFULA_CFG_CMD as u16,
+                &[libc::NFULNL_CFG_CMD_BIND as u8],
+            ),
             attribute(libc::NFULA_CFG_MODE as u16, &mode),
         ];
         let kind = (libc::NFNL_SUBSYS_ULOG << 8 | libc::NFULNL_MSG_CONFIG) as u16;
@@ -54,7 +65,9 @@ impl Notices {
         // What the kernel had no room for is lost. DHCP repeats itself, and sessions are also copied each minute.
         for (_, message) in self.0.receive(MsgFlags::MSG_DONTWAIT).unwrap_or_default() {
             let attributes = Attributes::after(HEADER, &message.body);
-            let prefix = attributes.text(libc::NFULA_PREFIX as u16).unwrap_or_default();
+            let prefix = attributes
+                .text(libc::NFULA_PREFIX as u16)
+                .unwrap_or_default();
             let packet = ip_packet(&message.body).unwrap_or_default();
             notices.extend(Notice::from_prefix(&prefix).map(|notice| (notice, packet.to_vec())));
         }

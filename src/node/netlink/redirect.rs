@@ -7,7 +7,9 @@ use std::net::Ipv4Addr;
 use anyhow::{Context, Result};
 use nix::sys::socket::SockProtocol;
 
-use super::nat::{NESTED, OUTPUT, accept, flush, goes_to, has_socket, insert, is_local, new_table, redirect};
+use super::nat::{
+    NESTED, OUTPUT, accept, flush, goes_to, has_socket, insert, is_local, new_table, redirect,
+};
 use super::nftables::transact;
 use super::{Message, Socket};
 use crate::model::net::Protocol;
@@ -26,7 +28,10 @@ impl Redirect {
     /// In the calling thread's network namespace. `resolvers` is as for [`Self::exempt`].
     pub fn create(udp_port: u16, tcp_port: u16, resolvers: &BTreeSet<Ipv4Addr>) -> Result<Self> {
         let socket = Socket::open(SockProtocol::NetlinkNetFilter, 0)?;
-        let mut table = Self { socket, ports: [(Protocol::Udp, udp_port), (Protocol::Tcp, tcp_port)] };
+        let mut table = Self {
+            socket,
+            ports: [(Protocol::Udp, udp_port), (Protocol::Tcp, tcp_port)],
+        };
         let mut changes = new_table(TABLE);
         changes.extend(table.redirects(NESTED));
         changes.push(insert(TABLE, NESTED, &[is_local(), has_socket(), accept()]));
@@ -45,7 +50,11 @@ impl Redirect {
     fn output_rules(&self, resolvers: &BTreeSet<Ipv4Addr>) -> Vec<Message> {
         let mut rules = self.redirects(OUTPUT);
         for &address in resolvers.iter().take(MAX_EXEMPT) {
-            let is_for_it = if address.is_unspecified() { is_local() } else { goes_to(address.into()) };
+            let is_for_it = if address.is_unspecified() {
+                is_local()
+            } else {
+                goes_to(address.into())
+            };
             rules.push(insert(TABLE, OUTPUT, &[is_for_it, accept()]));
         }
         rules

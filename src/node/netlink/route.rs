@@ -21,7 +21,10 @@ const NEIGHBOUR_HEADER: usize = 12;
 const IFLA_BR_STP_STATE: u16 = 5;
 
 fn ip(bytes: &[u8]) -> Option<IpAddr> {
-    <[u8; 4]>::try_from(bytes).map(IpAddr::from).or(<[u8; 16]>::try_from(bytes).map(IpAddr::from)).ok()
+    <[u8; 4]>::try_from(bytes)
+        .map(IpAddr::from)
+        .or(<[u8; 16]>::try_from(bytes).map(IpAddr::from))
+        .ok()
 }
 
 fn number(attributes: Attributes, kind: u16) -> Option<u32> {
@@ -44,7 +47,10 @@ pub fn parse_link(body: &[u8]) -> Option<Link> {
     Some(Link {
         index: index_in(body)?,
         name: attributes.text(libc::IFLA_IFNAME)?,
-        altnames: attributes.nested(libc::IFLA_PROP_LIST).map(|(_, name)| text(name)).collect(),
+        altnames: attributes
+            .nested(libc::IFLA_PROP_LIST)
+            .map(|(_, name)| text(name))
+            .collect(),
         mac: attributes.get(libc::IFLA_ADDRESS).and_then(Mac::from_bytes),
         up: u32::from_ne_bytes(bytes_at(body, 8)?) & libc::IFF_UP as u32 != 0,
         group: number(attributes, libc::IFLA_GROUP).unwrap_or_default(),
@@ -52,7 +58,8 @@ pub fn parse_link(body: &[u8]) -> Option<Link> {
         master: number(attributes, libc::IFLA_MASTER),
         master_kind: info.text(libc::IFLA_INFO_SLAVE_KIND).unwrap_or_default(),
         stp: kind == "bridge"
-            && number(info.nested(libc::IFLA_INFO_DATA), IFLA_BR_STP_STATE).is_some_and(|state| state != 0),
+            && number(info.nested(libc::IFLA_INFO_DATA), IFLA_BR_STP_STATE)
+                .is_some_and(|state| state != 0),
         kind,
     })
 }
@@ -78,8 +85,12 @@ pub struct Rtnetlink {
 
 impl Rtnetlink {
     pub fn open() -> Result<Self> {
-        let socket = Socket::open(SockProtocol::NetlinkRoute, 0).context("cannot open a netlink socket")?;
-        Ok(Self { socket, names: BTreeMap::new() })
+        let socket =
+            Socket::open(SockProtocol::NetlinkRoute, 0).context("cannot open a netlink socket")?;
+        Ok(Self {
+            socket,
+            names: BTreeMap::new(),
+        })
     }
 
     fn one_link(&mut self, request: Vec<u8>) -> Result<Option<Link>> {
@@ -97,7 +108,13 @@ impl Rtnetlink {
         if name.len() >= libc::IFNAMSIZ {
             return Ok(None);
         }
-        self.one_link([link_header(0, 0, 0), text_attribute(libc::IFLA_IFNAME, name)].concat())
+        self.one_link(
+            [
+                link_header(0, 0, 0),
+                text_attribute(libc::IFLA_IFNAME, name),
+            ]
+            .concat(),
+        )
     }
 
     pub fn link_at(&mut self, index: u32) -> Result<Option<Link>> {
@@ -119,16 +136,23 @@ impl Rtnetlink {
 
     /// Moves a link into a device group. It is not an error if the link has been deleted.
     pub fn set_group(&mut self, link: &Link, group: u32) -> Result<()> {
-        let request =
-            [link_header(link.index, 0, 0), attribute(libc::IFLA_GROUP, &group.to_ne_bytes())].concat();
+        let request = [
+            link_header(link.index, 0, 0),
+            attribute(libc::IFLA_GROUP, &group.to_ne_bytes()),
+        ]
+        .concat();
         match self.socket.ask(libc::RTM_SETLINK, GET, request) {
             Ok(_) | Err(Errno::ENODEV) => Ok(()),
-            Err(error) => Err(error).with_context(|| format!("cannot set the device group of {}", link.name)),
+            Err(error) => {
+                Err(error).with_context(|| format!("cannot set the device group of {}", link.name))
+            }
         }
     }
 
     fn dump(&mut self, kind: u16, header: usize, what: &str) -> Result<Vec<Vec<u8>>> {
-        self.socket.ask(kind, DUMP, vec![0; header]).with_context(|| format!("cannot read the {what}"))
+        self.socket
+            .ask(kind, DUMP, vec![0; header])
+            .with_context(|| format!("cannot read the {what}"))
     }
 
     fn name(&mut self, index: u32) -> String {
@@ -144,12 +168,18 @@ impl Rtnetlink {
         let bodies = self.dump(libc::RTM_GETADDR, ADDRESS_HEADER, "node's addresses")?;
         let address = |body: &Vec<u8>| {
             let attributes = Attributes::after(ADDRESS_HEADER, body);
-            let own = attributes.get(libc::IFA_LOCAL).or(attributes.get(libc::IFA_ADDRESS)).and_then(ip)?;
+            let own = attributes
+                .get(libc::IFA_LOCAL)
+                .or(attributes.get(libc::IFA_ADDRESS))
+                .and_then(ip)?;
             if is_link_local(own) {
                 return None;
             }
             let network = IpNetwork::new(own, *body.get(1)?).ok()?;
-            Some(Address { interface: self.name(index_in(body)?), network })
+            Some(Address {
+                interface: self.name(index_in(body)?),
+                network,
+            })
         };
         Ok(bodies.iter().filter_map(address).collect())
     }
@@ -165,7 +195,10 @@ impl Rtnetlink {
                 libc::AF_INET6 => Ipv6Addr::UNSPECIFIED.into(),
                 _ => return None,
             };
-            let to = attributes.get(libc::RTA_DST).and_then(ip).unwrap_or(default);
+            let to = attributes
+                .get(libc::RTA_DST)
+                .and_then(ip)
+                .unwrap_or(default);
             if kind != libc::RTN_UNICAST || is_link_local(to) {
                 return None;
             }
@@ -205,7 +238,11 @@ impl Rtnetlink {
             let address = ip(attributes.get(libc::NDA_DST)?)?;
             let mac = Mac::from_bytes(attributes.get(libc::NDA_LLADDR)?)?;
             let reachable = u16::from_ne_bytes(bytes_at(body, 8)?) & libc::NUD_REACHABLE != 0;
-            Some(Neighbour { address, mac, reachable })
+            Some(Neighbour {
+                address,
+                mac,
+                reachable,
+            })
         };
         let bodies = self.dump(libc::RTM_GETNEIGH, NEIGHBOUR_HEADER, "node's neighbours")?;
         Ok(bodies.iter().filter_map(neighbour).collect())
@@ -213,8 +250,15 @@ impl Rtnetlink {
 
     /// The MAC address that the node has for a neighbour on this interface.
     pub fn mac_of(&mut self, address: Ipv4Addr, interface: &str) -> Result<Option<Mac>> {
-        let Some(link) = self.link(interface)? else { return Ok(None) };
-        let header = [[libc::AF_INET as u8, 0, 0, 0], link.index.to_ne_bytes(), [0; 4]].concat();
+        let Some(link) = self.link(interface)? else {
+            return Ok(None);
+        };
+        let header = [
+            [libc::AF_INET as u8, 0, 0, 0],
+            link.index.to_ne_bytes(),
+            [0; 4],
+        ]
+        .concat();
         match self.socket.ask(
             libc::RTM_GETNEIGH,
             GET,
@@ -223,9 +267,9 @@ impl Rtnetlink {
             Err(Errno::ENOENT) => Ok(None),
             answer => {
                 let bodies = answer.context("cannot read the node's neighbours")?;
-                let mac = bodies
-                    .first()
-                    .and_then(|body| Attributes::after(NEIGHBOUR_HEADER, body).get(libc::NDA_LLADDR));
+                let mac = bodies.first().and_then(|body| {
+                    Attributes::after(NEIGHBOUR_HEADER, body).get(libc::NDA_LLADDR)
+                });
                 Ok(mac.and_then(Mac::from_bytes))
             }
         }
@@ -235,12 +279,17 @@ impl Rtnetlink {
     pub fn ports_of(&mut self, mac: Mac) -> Result<Vec<String>> {
         let mut request = vec![0; NEIGHBOUR_HEADER];
         request[0] = libc::AF_BRIDGE as u8;
-        let bodies =
-            self.socket.ask(libc::RTM_GETNEIGH, DUMP, request).context("cannot read the bridges' tables")?;
+        let bodies = self
+            .socket
+            .ask(libc::RTM_GETNEIGH, DUMP, request)
+            .context("cannot read the bridges' tables")?;
         let seen = bodies.iter().filter(|body| {
             Attributes::after(NEIGHBOUR_HEADER, body).array(libc::NDA_LLADDR) == Some(mac.octets())
         });
-        Ok(seen.filter_map(|body| index_in(body)).map(|index| self.name(index)).collect())
+        Ok(seen
+            .filter_map(|body| index_in(body))
+            .map(|index| self.name(index))
+            .collect())
     }
 }
 

@@ -9,7 +9,8 @@ use nix::libc;
 use nix::sys::socket::{SockProtocol, setsockopt, sockopt};
 
 use super::nftables::{
-    CHAIN_HOOK, CHAIN_NAME, DATA_VALUE, Family, RULE_CHAIN, RULE_EXPRESSIONS, expression, kind, transact_if,
+    CHAIN_HOOK, CHAIN_NAME, DATA_VALUE, Family, RULE_CHAIN, RULE_EXPRESSIONS, expression, kind,
+    transact_if,
 };
 use super::{Attributes, GET, Message, Socket, attribute, nest, number_attribute, text_attribute};
 use crate::pve::id::Vmid;
@@ -27,22 +28,49 @@ pub struct Generation([u8; 4]);
 pub struct Shutter(Socket);
 
 fn body(attributes: &[Vec<u8>]) -> Vec<u8> {
-    [vec![Family::Bridge as u8, 0, 0, 0], text_attribute(1, SHUTTER_TABLE), attributes.concat()].concat()
+    [
+        vec![Family::Bridge as u8, 0, 0, 0],
+        text_attribute(1, SHUTTER_TABLE),
+        attributes.concat(),
+    ]
+    .concat()
 }
 
 fn create(message: i32, attributes: &[Vec<u8>]) -> Message {
-    Message { kind: kind(message), flags: libc::NLM_F_CREATE as u16, body: body(attributes) }
+    Message {
+        kind: kind(message),
+        flags: libc::NLM_F_CREATE as u16,
+        body: body(attributes),
+    }
 }
 
 /// `iifname "vethVMIDi*" drop`, or the same with `oifname`.
 fn rule(interface: i32, vmid: Vmid) -> Vec<u8> {
     let register = number_attribute(1, libc::NFT_REG_1 as u32);
-    let name = nest(3, &[attribute(DATA_VALUE, format!("veth{vmid}i").as_bytes())]);
-    let drop = nest(2, &[nest(DATA_VERDICT, &[number_attribute(1, libc::NF_DROP as u32)])]);
+    let name = nest(
+        3,
+        &[attribute(DATA_VALUE, format!("veth{vmid}i").as_bytes())],
+    );
+    let drop = nest(
+        2,
+        &[nest(
+            DATA_VERDICT,
+            &[number_attribute(1, libc::NF_DROP as u32)],
+        )],
+    );
     let steps = [
-        expression("meta", &[register.clone(), number_attribute(2, interface as u32)]),
-        expression("cmp", &[register, number_attribute(2, libc::NFT_CMP_EQ as u32), name]),
-        expression("immediate", &[number_attribute(1, libc::NFT_REG_VERDICT as u32), drop]),
+        expression(
+            "meta",
+            &[register.clone(), number_attribute(2, interface as u32)],
+        ),
+        expression(
+            "cmp",
+            &[register, number_attribute(2, libc::NFT_CMP_EQ as u32), name],
+        ),
+        expression(
+            "immediate",
+            &[number_attribute(1, libc::NFT_REG_VERDICT as u32), drop],
+        ),
     ];
     nest(RULE_EXPRESSIONS, &steps)
 }
@@ -59,14 +87,20 @@ impl Shutter {
 
     pub fn generation(&mut self) -> Result<Generation> {
         let answer = self.0.ask(kind(libc::NFT_MSG_GETGEN), GET, vec![0; 4])?;
-        let number = answer.first().and_then(|body| Attributes::after(4, body).array(GENERATION));
-        number.map(Generation).context("the kernel did not tell the generation of its rules")
+        let number = answer
+            .first()
+            .and_then(|body| Attributes::after(4, body).array(GENERATION));
+        number
+            .map(Generation)
+            .context("the kernel did not tell the generation of its rules")
     }
 
     pub fn is_closed(&mut self) -> Result<bool> {
         match self.0.ask(kind(libc::NFT_MSG_GETTABLE), GET, body(&[])) {
             Err(Errno::ENOENT) => Ok(false),
-            answer => answer.map(|_| true).context("cannot read the kernel's rules"),
+            answer => answer
+                .map(|_| true)
+                .context("cannot read the kernel's rules"),
         }
     }
 
@@ -74,12 +108,24 @@ impl Shutter {
     pub fn close(&mut self, seen: Generation, vmids: &[Vmid]) -> Result<()> {
         let mut changes = vec![create(libc::NFT_MSG_NEWTABLE, &[])];
         for (chain, hook, interface) in [
-            ("from_guest", libc::NF_BR_PRE_ROUTING, libc::NFT_META_IIFNAME),
+            (
+                "from_guest",
+                libc::NF_BR_PRE_ROUTING,
+                libc::NFT_META_IIFNAME,
+            ),
             ("to_guest", libc::NF_BR_POST_ROUTING, libc::NFT_META_OIFNAME),
         ] {
-            let hook =
-                nest(CHAIN_HOOK, &[number_attribute(1, hook as u32), number_attribute(2, PRIORITY as u32)]);
-            changes.push(create(libc::NFT_MSG_NEWCHAIN, &[text_attribute(CHAIN_NAME, chain), hook]));
+            let hook = nest(
+                CHAIN_HOOK,
+                &[
+                    number_attribute(1, hook as u32),
+                    number_attribute(2, PRIORITY as u32),
+                ],
+            );
+            changes.push(create(
+                libc::NFT_MSG_NEWCHAIN,
+                &[text_attribute(CHAIN_NAME, chain), hook],
+            ));
             for &vmid in vmids {
                 changes.push(create(
                     libc::NFT_MSG_NEWRULE,

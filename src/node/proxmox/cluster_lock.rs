@@ -22,7 +22,11 @@ const PATIENCE: Duration = Duration::from_secs(20);
 const LIFETIME: Duration = Duration::from_secs(120);
 
 fn age(path: &Path) -> Option<Duration> {
-    fs::metadata(path).and_then(|file| file.modified()).ok()?.elapsed().ok()
+    fs::metadata(path)
+        .and_then(|file| file.modified())
+        .ok()?
+        .elapsed()
+        .ok()
 }
 
 /// pmxcfs drops the lock if it is older than its lifetime.
@@ -45,7 +49,11 @@ fn turn(name: &str, limit: Duration) -> Result<Option<Lock>> {
         let is_still_ours = age < LIFETIME - PATIENCE;
         let _ = bounded(&Path::new(LOCKS).join(name), move |lock| {
             ask_for_expiry(lock);
-            if is_still_ours { fs::remove_dir(lock) } else { Ok(()) }
+            if is_still_ours {
+                fs::remove_dir(lock)
+            } else {
+                Ok(())
+            }
         });
     }
     Ok(turn)
@@ -74,8 +82,12 @@ pub struct ClusterLock {
 impl ClusterLock {
     pub fn take(name: &str) -> Result<Self> {
         let path = Path::new(LOCKS).join(name);
-        let busy =
-            || format!("{} is held by another task; try again, it expires after two minutes", path.display());
+        let busy = || {
+            format!(
+                "{} is held by another task; try again, it expires after two minutes",
+                path.display()
+            )
+        };
         let _turn = turn(name, PATIENCE)?.with_context(busy)?;
         let attempt = || {
             let claim = claim(name);
@@ -93,15 +105,21 @@ impl ClusterLock {
                 Ok(()) => Ok(Some(())),
                 // pmxcfs answers EACCES for a lock that another node took a moment ago.
                 Err(error)
-                    if [ErrorKind::AlreadyExists, ErrorKind::PermissionDenied].contains(&error.kind()) =>
+                    if [ErrorKind::AlreadyExists, ErrorKind::PermissionDenied]
+                        .contains(&error.kind()) =>
                 {
                     Ok(None)
                 }
-                Err(error) => Err(error).with_context(|| format!("cannot take the lock {}", path.display())),
+                Err(error) => {
+                    Err(error).with_context(|| format!("cannot take the lock {}", path.display()))
+                }
             }
         };
         files::poll(PATIENCE, attempt)?.with_context(busy)?;
-        Ok(Self { name: name.into(), _turn })
+        Ok(Self {
+            name: name.into(),
+            _turn,
+        })
     }
 }
 

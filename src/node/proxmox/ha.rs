@@ -53,7 +53,9 @@ fn wait(vmid: Vmid, limit: Duration, is_done: impl Fn(&Resource) -> bool) -> Res
 /// At once, as a rollback does: a frozen or hostile guest would not shut down. The requested state becomes `stopped`.
 pub fn stop(vmid: Vmid) -> Result<Resource> {
     ask(&["crm-command", "stop", &service_id(vmid), "0"])?;
-    wait(vmid, STOPPING, |resource| resource.state() == "stopped" && !resource.should_run)
+    wait(vmid, STOPPING, |resource| {
+        resource.state() == "stopped" && !resource.should_run
+    })
 }
 
 pub fn request_start(vmid: Vmid) -> Result<()> {

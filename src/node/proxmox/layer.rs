@@ -18,23 +18,32 @@ fn iptables(chain: &str) -> Result<String> {
     let mut command = run::system("iptables");
     // Reading needs no lock, and holding the real one could make Proxmox's own update fail.
     command.env("XTABLES_LOCKFILE", private_dir(RUN)?.join("xtables.lock"));
-    run::succeed(command.args(["-w", "-S", chain]), "", Duration::from_secs(5))
+    run::succeed(
+        command.args(["-w", "-S", chain]),
+        "",
+        Duration::from_secs(5),
+    )
 }
 
 fn iptables_veths() -> Result<BTreeSet<String>> {
     let rules = iptables("PVEFW-FWBR-OUT")?;
-    let targets = rules.lines().filter_map(|rule| rule.rsplit_once(" -j ")?.1.strip_suffix("-OUT"));
+    let targets = rules
+        .lines()
+        .filter_map(|rule| rule.rsplit_once(" -j ")?.1.strip_suffix("-OUT"));
     Ok(targets.map(String::from).collect())
 }
 
 fn nftables_veths() -> Result<BTreeSet<String>> {
-    let elements = Nftables::open_table("proxmox-firewall-guests")?.dump(Family::Bridge, "vm-map-out")?;
+    let elements =
+        Nftables::open_table("proxmox-firewall-guests")?.dump(Family::Bridge, "vm-map-out")?;
     Ok(elements.iter().map(|element| text(&element.key)).collect())
 }
 
 fn has_rules(backend: Backend) -> Result<bool> {
     if backend == Backend::Iptables {
-        return Ok(iptables("FORWARD")?.lines().any(|rule| rule == "-A FORWARD -j PVEFW-FORWARD"));
+        return Ok(iptables("FORWARD")?
+            .lines()
+            .any(|rule| rule == "-A FORWARD -j PVEFW-FORWARD"));
     }
     // Either table is absent while it has nothing to filter. A skeleton with empty chains comes before the rules.
     let for_node = Nftables::open_table("proxmox-firewall")?.rules(Family::Inet, "cluster-in")?;

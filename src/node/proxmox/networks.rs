@@ -14,13 +14,22 @@ type Found = Result<Vec<(Net, Origin)>, String>;
 
 fn of_node(node: &str, json: &[u8]) -> Found {
     let published = Published::parse(json)?;
-    let addresses = published.addresses.into_iter().map(|own| (own.into(), Origin::NodeAddress(node.into())));
-    let networks = published.networks.into_iter().map(|net| (net, Origin::NodeNetwork(node.into())));
+    let addresses = published
+        .addresses
+        .into_iter()
+        .map(|own| (own.into(), Origin::NodeAddress(node.into())));
+    let networks = published
+        .networks
+        .into_iter()
+        .map(|net| (net, Origin::NodeNetwork(node.into())));
     Ok(addresses.chain(networks).collect())
 }
 
 fn of_sdn(found: Vec<(Ipv4Network, sdn::Role)>) -> Vec<(Net, Origin)> {
-    found.into_iter().map(|(network, role)| (network.into(), Origin::Sdn(role))).collect()
+    found
+        .into_iter()
+        .map(|(network, role)| (network.into(), Origin::Sdn(role)))
+        .collect()
 }
 
 fn add(all: &mut ClusterNetworks, path: &str, parse: impl Fn(&[u8]) -> Found) {
@@ -31,7 +40,10 @@ fn add(all: &mut ClusterNetworks, path: &str, parse: impl Fn(&[u8]) -> Found) {
     };
     match found {
         Ok(nets) => all.nets.extend(nets),
-        Err(why) => all.damaged.push(DamagedFile { path: path.into(), why }),
+        Err(why) => all.damaged.push(DamagedFile {
+            path: path.into(),
+            why,
+        }),
     }
 }
 
@@ -41,9 +53,13 @@ pub fn read(cluster: &Cluster) -> Result<ClusterNetworks> {
     for node in &cluster.other_nodes {
         add(&mut all, &published_file(node), |json| of_node(node, json));
     }
-    add(&mut all, sdn::RUNNING_CONFIG, |json| sdn::running(json).map(of_sdn).map_err(|e| e.to_string()));
+    add(&mut all, sdn::RUNNING_CONFIG, |json| {
+        sdn::running(json).map(of_sdn).map_err(|e| e.to_string())
+    });
     for path in sdn::PENDING_CONFIGS {
-        add(&mut all, path, |text| Ok(of_sdn(sdn::pending(&String::from_utf8_lossy(text)))));
+        add(&mut all, path, |text| {
+            Ok(of_sdn(sdn::pending(&String::from_utf8_lossy(text))))
+        });
     }
     // While pmxcfs is away every file seems missing, which must loosen nothing.
     pmxcfs::node_name()?;

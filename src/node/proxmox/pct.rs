@@ -18,16 +18,25 @@ pub const SLOW: Duration = Duration::from_secs(1800);
 pub fn pct(command: &str, vmid: Vmid, arguments: &[&str]) -> Result<String> {
     let patience = if command == "set" { QUICK } else { SLOW };
     outcome(run::capture(
-        run::system("pct").args([command, &vmid.to_string()]).args(arguments),
+        run::system("pct")
+            .args([command, &vmid.to_string()])
+            .args(arguments),
         "",
         patience,
     )?)
 }
 
 /// Like [`pct`], but it runs to its end even if agentguard is killed.
-pub fn pct_into(transcript: &Transcript, command: &str, vmid: Vmid, arguments: &[&str]) -> Result<String> {
+pub fn pct_into(
+    transcript: &Transcript,
+    command: &str,
+    vmid: Vmid,
+    arguments: &[&str],
+) -> Result<String> {
     let mut pct = run::system("pct");
-    pct.args([command, &vmid.to_string()]).args(arguments).stdin(Stdio::null());
+    pct.args([command, &vmid.to_string()])
+        .args(arguments)
+        .stdin(Stdio::null());
     outcome(transcript.wait("pct", transcript.spawn(&mut pct)?, SLOW)?)
 }
 
@@ -43,11 +52,18 @@ fn outcome(output: run::Output) -> Result<String> {
 
 /// Our hook's reasons and their fixes, in one line. `pct` itself ends with no more than the hook's exit code.
 fn refusal_in(output: &str) -> Option<String> {
-    let report = output.lines().skip_while(|line| !line.contains("agentguard: refusing to start")).skip(1);
+    let report = output
+        .lines()
+        .skip_while(|line| !line.contains("agentguard: refusing to start"))
+        .skip(1);
     // The warnings come last.
-    let refusals = report.take_while(|line| line.starts_with(' ') && !line.starts_with("  warning: "));
+    let refusals =
+        report.take_while(|line| line.starts_with(' ') && !line.starts_with("  warning: "));
     let mut parts = Vec::new();
-    for line in refusals.map(str::trim).filter(|line| !line.starts_with("where: ")) {
+    for line in refusals
+        .map(str::trim)
+        .filter(|line| !line.starts_with("where: "))
+    {
         match line.strip_prefix("fix: ") {
             Some(fix) => parts.push(format!("fix: {}", fix.trim_start())),
             None => parts.push(line.into()),
@@ -63,10 +79,15 @@ pub fn option(key: &str, value: impl std::fmt::Display) -> String {
 
 /// The options of `pct set` that set each key, or delete it for `None`.
 pub fn set_options(changes: &[(String, Option<String>)]) -> Vec<String> {
-    let deleted: Vec<_> =
-        changes.iter().filter(|(_, value)| value.is_none()).map(|(key, _)| key.as_str()).collect();
-    let mut options: Vec<_> =
-        changes.iter().filter_map(|(key, value)| Some(option(key, value.as_ref()?))).collect();
+    let deleted: Vec<_> = changes
+        .iter()
+        .filter(|(_, value)| value.is_none())
+        .map(|(key, _)| key.as_str())
+        .collect();
+    let mut options: Vec<_> = changes
+        .iter()
+        .filter_map(|(key, value)| Some(option(key, value.as_ref()?)))
+        .collect();
     if !deleted.is_empty() {
         options.push(option("delete", deleted.join(",")));
     }
@@ -75,14 +96,24 @@ pub fn set_options(changes: &[(String, Option<String>)]) -> Vec<String> {
 
 pub fn set(vmid: Vmid, changes: &[(String, Option<String>)]) -> Result<()> {
     let options = set_options(changes);
-    pct("set", vmid, &options.iter().map(String::as_str).collect::<Vec<_>>()).map(drop)
+    pct(
+        "set",
+        vmid,
+        &options.iter().map(String::as_str).collect::<Vec<_>>(),
+    )
+    .map(drop)
 }
 
 fn get<T: serde::de::DeserializeOwned>(path: &str) -> Result<T> {
-    let json = run::succeed(run::system("pvesh").args(["get", path, "--output-format", "json"]), "", QUICK)?;
+    let json = run::succeed(
+        run::system("pvesh").args(["get", path, "--output-format", "json"]),
+        "",
+        QUICK,
+    )?;
     // Warnings about a storage that is offline come first.
     let last = json.lines().next_back().unwrap_or_default();
-    serde_json::from_str(last).with_context(|| format!("cannot parse the output of `pvesh get {path}`"))
+    serde_json::from_str(last)
+        .with_context(|| format!("cannot parse the output of `pvesh get {path}`"))
 }
 
 /// A storage as this node finds it now.

@@ -24,11 +24,17 @@ const LOCAL: &str = "/etc/pve/local";
 /// This node's name. Fails where Proxmox is missing or its cluster file system is down.
 pub fn node_name() -> Result<String> {
     match bounded(Path::new(LOCAL), |link| fs::read_link(link)) {
-        Ok(target) => Ok(target.file_name().unwrap_or_default().to_string_lossy().into_owned()),
+        Ok(target) => Ok(target
+            .file_name()
+            .unwrap_or_default()
+            .to_string_lossy()
+            .into_owned()),
         Err(_) if !Path::new("/usr/sbin/pct").exists() => {
             bail!("this is not a Proxmox VE node: there is no /etc/pve and no pct")
         }
-        Err(error) => bail!("/etc/pve is not available ({error}); see `systemctl status pve-cluster`"),
+        Err(error) => {
+            bail!("/etc/pve is not available ({error}); see `systemctl status pve-cluster`")
+        }
     }
 }
 
@@ -56,7 +62,9 @@ pub fn guests() -> Result<BTreeMap<Vmid, Guest>> {
 pub fn container(vmid: Vmid) -> Result<Config> {
     let path = config_file(vmid);
     match files::read(&path)? {
-        Some(bytes) if bytes.trim_ascii().is_empty() => bail!("{path} is empty; restore it from a backup"),
+        Some(bytes) if bytes.trim_ascii().is_empty() => {
+            bail!("{path} is empty; restore it from a backup")
+        }
         Some(bytes) => Ok(Config::parse(&bytes)),
         None => match (node_name()?, guests().unwrap_or_default().remove(&vmid)) {
             (_, Some(guest)) if guest.kind != "lxc" => {
@@ -65,7 +73,9 @@ pub fn container(vmid: Vmid) -> Result<Config> {
             (here, Some(Guest { node, .. })) if node != here => {
                 bail!("CT {vmid} is on node {node}; run this there")
             }
-            _ => bail!("there is no container {vmid} ({path} does not exist); `pct list` shows them"),
+            _ => {
+                bail!("there is no container {vmid} ({path} does not exist); `pct list` shows them")
+            }
         },
     }
 }
@@ -116,7 +126,9 @@ pub fn edit(
         Some(None) => files::remove(path)?,
         Some(Some(content)) => {
             // /etc/pve/firewall does not exist until its first file is written.
-            let _ = bounded(Path::new(path).parent().unwrap_or(Path::new("/")), |dir| fs::create_dir(dir));
+            let _ = bounded(Path::new(path).parent().unwrap_or(Path::new("/")), |dir| {
+                fs::create_dir(dir)
+            });
             files::replace(path, &content)?;
         }
     }

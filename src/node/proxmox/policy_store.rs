@@ -32,15 +32,26 @@ struct Versioned {
 
 fn damaged_history(problem: String) -> Box<Finding> {
     let fix = format!("check that {POLICY_FILE} is complete, then: rm {HISTORY_FILE}");
-    Box::new(Finding::refuse(Id::Policy, problem).at(HISTORY_FILE, None).fix(fix))
+    Box::new(
+        Finding::refuse(Id::Policy, problem)
+            .at(HISTORY_FILE, None)
+            .fix(fix),
+    )
 }
 
 fn parse_history(bytes: Option<&[u8]>) -> Result<History, Box<Finding>> {
-    let Some(bytes) = bytes else { return Ok(History::default()) };
+    let Some(bytes) = bytes else {
+        return Ok(History::default());
+    };
     if serde_json::from_slice::<Versioned>(bytes).is_ok_and(|stored| stored.version > VERSION) {
-        let finding = Finding::refuse(Id::Policy, format!("a newer agentguard wrote {HISTORY_FILE}"));
+        let finding = Finding::refuse(
+            Id::Policy,
+            format!("a newer agentguard wrote {HISTORY_FILE}"),
+        );
         return Err(Box::new(
-            finding.at(HISTORY_FILE, None).fix("upgrade this node to that version of agentguard"),
+            finding
+                .at(HISTORY_FILE, None)
+                .fix("upgrade this node to that version of agentguard"),
         ));
     }
     match serde_json::from_slice::<HistoryFile>(bytes) {
@@ -50,12 +61,20 @@ fn parse_history(bytes: Option<&[u8]>) -> Result<History, Box<Finding>> {
 }
 
 fn encode_history(history: &History) -> Result<Vec<u8>> {
-    let encode = |history| serde_json::to_vec(&HistoryFile { version: VERSION, history });
+    let encode = |history| {
+        serde_json::to_vec(&HistoryFile {
+            version: VERSION,
+            history,
+        })
+    };
     let mut bytes = encode(history.clone())?;
     if bytes.len() > MAX_SIZE {
         bytes = encode(history.only_restrictions())?;
     }
-    ensure!(bytes.len() <= MAX_SIZE, "{HISTORY_FILE} would be larger than 1 MiB; shorten the policy's lists");
+    ensure!(
+        bytes.len() <= MAX_SIZE,
+        "{HISTORY_FILE} would be larger than 1 MiB; shorten the policy's lists"
+    );
     Ok(bytes)
 }
 
@@ -63,7 +82,11 @@ fn write_history(history: &History) -> Result<()> {
     let bytes = encode_history(history)?;
     let stored = files::read(HISTORY_FILE)?;
     let is_unneeded = stored.is_none() && *history == History::default();
-    if is_unneeded || stored.as_ref() == Some(&bytes) { Ok(()) } else { files::replace(HISTORY_FILE, &bytes) }
+    if is_unneeded || stored.as_ref() == Some(&bytes) {
+        Ok(())
+    } else {
+        files::replace(HISTORY_FILE, &bytes)
+    }
 }
 
 /// The two files as they were at one moment.
@@ -92,8 +115,10 @@ impl Snapshot {
             {
                 return snapshot.clone();
             }
-            let stored =
-                history.clone().map_err(damaged_history).and_then(|bytes| parse_history(bytes.as_deref()));
+            let stored = history
+                .clone()
+                .map_err(damaged_history)
+                .and_then(|bytes| parse_history(bytes.as_deref()));
             let policy = TrackedPolicy::new(file, stored.as_ref().unwrap_or(&History::default()));
             last.insert((history, Self { policy, stored })).1.clone()
         })
@@ -114,7 +139,9 @@ impl Snapshot {
         if !snapshot.policy.lost().is_empty()
             && let Ok(guests) = pmxcfs::guests()
         {
-            snapshot.policy.forget_destroyed(|vmid| guests.contains_key(&vmid));
+            snapshot
+                .policy
+                .forget_destroyed(|vmid| guests.contains_key(&vmid));
         }
         Ok(snapshot)
     }
@@ -125,11 +152,15 @@ impl Snapshot {
             Ok(stored) if self.stored != settled.stored && self.policy != settled.policy => stored,
             _ => &settled.policy.history,
         };
-        TrackedPolicy { file: self.policy.file.clone(), history: history.clone() }
+        TrackedPolicy {
+            file: self.policy.file.clone(),
+            history: history.clone(),
+        }
     }
 
     fn needs_write(&self, new: &TrackedPolicy) -> bool {
-        let is_current = |stored: &History| encode_history(stored).ok() == encode_history(&new.history).ok();
+        let is_current =
+            |stored: &History| encode_history(stored).ok() == encode_history(&new.history).ok();
         new.file != self.policy.file || self.stored.as_ref().is_ok_and(|stored| !is_current(stored))
     }
 }
@@ -163,7 +194,13 @@ fn write(change: impl Fn(&Snapshot) -> Result<TrackedPolicy>) -> Result<()> {
     let _lock = ClusterLock::take(LOCK)?;
     let old = Snapshot::read()?;
     let new = change(&old)?;
-    let write_history = |history: &History| if old.stored.is_ok() { write_history(history) } else { Ok(()) };
+    let write_history = |history: &History| {
+        if old.stored.is_ok() {
+            write_history(history)
+        } else {
+            Ok(())
+        }
+    };
     if let Some(content) = new.file.as_ref().filter(|_| new.file != old.policy.file) {
         encode_history(&new.history)?;
         // This order keeps the two files consistent if the process is killed between two writes.
@@ -200,10 +237,14 @@ impl Eq for Contents {}
 impl PolicyFile {
     pub fn read() -> Self {
         let snapshot = match Snapshot::read() {
-            Ok(Snapshot { stored: Err(finding), .. }) => return Self(Err(finding)),
+            Ok(Snapshot {
+                stored: Err(finding),
+                ..
+            }) => return Self(Err(finding)),
             Ok(snapshot) => snapshot,
             Err(error) => {
-                let finding = Finding::refuse(Id::Policy, format!("{error:#}")).at(POLICY_FILE, None);
+                let finding =
+                    Finding::refuse(Id::Policy, format!("{error:#}")).at(POLICY_FILE, None);
                 let fix = "repair or remove the file; `man agentguard.toml` describes it";
                 return Self(Err(Box::new(finding.fix(fix))));
             }
@@ -213,7 +254,10 @@ impl PolicyFile {
         } else {
             Ok(Secrets::new())
         };
-        Self(Ok(Contents { snapshot, secrets: secrets.map_err(|error| format!("{error:#}")) }))
+        Self(Ok(Contents {
+            snapshot,
+            secrets: secrets.map_err(|error| format!("{error:#}")),
+        }))
     }
 
     /// Records this content in the history, even if an editor is rewriting the file by now.
@@ -250,10 +294,18 @@ mod tests {
 
     #[test]
     fn only_a_damaged_history_may_be_removed() {
-        let fix = |text: &str| parse_history(Some(text.as_bytes())).unwrap_err().fix.unwrap();
+        let fix = |text: &str| {
+            parse_history(Some(text.as_bytes()))
+                .unwrap_err()
+                .fix
+                .unwrap()
+        };
         assert!(fix("{").contains("rm /") && fix(r#"{"version":1}"#).contains("rm /"));
         let newer = fix(r#"{"version":2,"seen":{}}"#);
-        assert!(newer.contains("upgrade this node") && !newer.contains("rm /"), "{newer}");
+        assert!(
+            newer.contains("upgrade this node") && !newer.contains("rm /"),
+            "{newer}"
+        );
     }
 
     #[test]
@@ -261,12 +313,18 @@ mod tests {
         let strict = "[defaults]\negress = 'none'\n";
         let settled = snapshot(strict, &History::default());
         let recorded = snapshot("", &History::default()).with_history_of(&settled);
-        assert_eq!((recorded.bytes(), &recorded.history), (&b""[..], &settled.policy.history));
+        assert_eq!(
+            (recorded.bytes(), &recorded.history),
+            (&b""[..], &settled.policy.history)
+        );
         assert_eq!(snapshot("", &recorded.history).policy.lost().len(), 1);
         assert_eq!(snapshot(strict, &recorded.history).policy.lost(), []);
 
         let other = "[defaults]\nkeep = 2\n";
         let later = snapshot(other, &History::default()).policy.history;
-        assert_eq!(snapshot(other, &later).with_history_of(&settled).history, later);
+        assert_eq!(
+            snapshot(other, &later).with_history_of(&settled).history,
+            later
+        );
     }
 }

@@ -10,7 +10,10 @@ use crate::pve::replication::{self, Job};
 use crate::sys::files::{self, Lock};
 
 pub fn jobs(vmid: Vmid) -> Result<Vec<Job>> {
-    Ok(replication::jobs(vmid, &files::read_text("/etc/pve/replication.cfg")?))
+    Ok(replication::jobs(
+        vmid,
+        &files::read_text("/etc/pve/replication.cfg")?,
+    ))
 }
 
 /// False if a replication or a migration has held the lock all that time. `pct rollback` and `pct delsnapshot`

@@ -31,26 +31,50 @@ pub struct Store {
 
 impl Store {
     pub fn parse(file: Option<&[u8]>) -> Result<Self> {
-        let Some(bytes) = file else { return Ok(Self { version: VERSION, secrets: BTreeMap::new() }) };
+        let Some(bytes) = file else {
+            return Ok(Self {
+                version: VERSION,
+                secrets: BTreeMap::new(),
+            });
+        };
         // The parser's own message may quote a value.
         let store: Self = serde_json::from_slice(bytes).map_err(|error| {
-            anyhow!("{FILE} is damaged at line {}; remove it, and set the secrets again", error.line())
+            anyhow!(
+                "{FILE} is damaged at line {}; remove it, and set the secrets again",
+                error.line()
+            )
         })?;
-        ensure!(store.version == VERSION, "{FILE} was written by a newer agentguard; upgrade this node");
+        ensure!(
+            store.version == VERSION,
+            "{FILE} was written by a newer agentguard; upgrade this node"
+        );
         Ok(store)
     }
 
     /// None if it is empty.
     pub fn to_file(&self) -> Result<Option<Vec<u8>>> {
-        Ok(if self.secrets.is_empty() { None } else { Some(serde_json::to_vec_pretty(self)?) })
+        Ok(if self.secrets.is_empty() {
+            None
+        } else {
+            Some(serde_json::to_vec_pretty(self)?)
+        })
     }
 
     pub fn without_values(&self) -> Secrets {
-        self.secrets.iter().map(|(name, stored)| (name.clone(), migrated(stored.secret.clone()))).collect()
+        self.secrets
+            .iter()
+            .map(|(name, stored)| (name.clone(), migrated(stored.secret.clone())))
+            .collect()
     }
 
     pub fn insert(&mut self, name: SecretName, secret: Secret, value: &str) {
-        self.secrets.insert(name, Stored { secret, value: value.into() });
+        self.secrets.insert(
+            name,
+            Stored {
+                secret,
+                value: value.into(),
+            },
+        );
     }
 
     pub fn remove(&mut self, name: &SecretName) {
@@ -59,9 +83,13 @@ impl Store {
 
     /// What this secret sends to this host.
     pub fn grants(&self, secret: &SecretName, host: &Name, port: u16) -> Vec<Grant> {
-        let Some(stored) = self.secrets.get(secret) else { return Vec::new() };
+        let Some(stored) = self.secrets.get(secret) else {
+            return Vec::new();
+        };
         let routes = migrated(stored.secret.clone()).routes;
-        let routes = routes.iter().filter(|route| route.host.name == *host && route.host.port == port);
+        let routes = routes
+            .iter()
+            .filter(|route| route.host.name == *host && route.host.port == port);
         let grants = routes.map(|route| {
             let value = match &route.basic_user {
                 Some(user) => BASE64_STANDARD.encode(format!("{user}:{}", stored.value)),

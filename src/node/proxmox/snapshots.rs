@@ -40,7 +40,10 @@ fn helper(arguments: &[&str]) -> Result<run::Output> {
 fn change(action: &str, vmid: Vmid, words: &[&str]) -> Result<run::Output> {
     let id = vmid.to_string();
     let output = helper(&[&[action, &id], words].concat());
-    if !output.as_ref().is_ok_and(|output| output.status.code().is_some()) {
+    if !output
+        .as_ref()
+        .is_ok_and(|output| output.status.code().is_some())
+    {
         // It was killed, so it could not remove the `lock:` that it may have set.
         let _ = helper(&["recover", &id]);
     }
@@ -51,7 +54,9 @@ fn change(action: &str, vmid: Vmid, words: &[&str]) -> Result<run::Output> {
 pub fn space(storage: &str) -> Result<(u64, u64)> {
     let said = run::succeed(run::system(HELPER).args(["space", storage]), "", PATIENCE)?;
     let last = said.lines().next_back().unwrap_or_default();
-    let (total, free) = last.split_once(' ').context("the snapshot helper gave no figures")?;
+    let (total, free) = last
+        .split_once(' ')
+        .context("the snapshot helper gave no figures")?;
     Ok((total.parse()?, free.parse()?))
 }
 
@@ -71,14 +76,20 @@ pub fn take(vmid: Vmid, name: &str, description: &str, expired: &[String]) -> Ou
     // It prunes after it has taken the snapshot, and a failure by then costs no start.
     let missed = |why, passing| match pmxcfs::container(vmid) {
         Ok(config) if config.snapshots.get(name).is_some_and(is_complete) => {
-            let left: Vec<_> = expired.iter().filter(|old| config.snapshots.contains_key(*old)).collect();
+            let left: Vec<_> = expired
+                .iter()
+                .filter(|old| config.snapshots.contains_key(*old))
+                .collect();
             let mut outcome = Outcome::default();
             if !left.is_empty() {
                 outcome.prune_errors.push(format!("{}: {why}", join(&left)));
             }
             outcome
         }
-        _ => Outcome { missed: Some(Missed { why, passing }), ..Outcome::default() },
+        _ => Outcome {
+            missed: Some(Missed { why, passing }),
+            ..Outcome::default()
+        },
     };
     match output {
         Err(error) => missed(format!("{error:#}"), false),
@@ -88,9 +99,18 @@ pub fn take(vmid: Vmid, name: &str, description: &str, expired: &[String]) -> Ou
         ),
         Ok(output) => {
             let said = |word: &str| {
-                output.stdout.lines().filter_map(|line| line.strip_prefix(word)).map(String::from).collect()
+                output
+                    .stdout
+                    .lines()
+                    .filter_map(|line| line.strip_prefix(word))
+                    .map(String::from)
+                    .collect()
             };
-            Outcome { missed: None, pruned: said("pruned "), prune_errors: said("kept ") }
+            Outcome {
+                missed: None,
+                pruned: said("pruned "),
+                prune_errors: said("kept "),
+            }
         }
     }
 }
@@ -106,5 +126,8 @@ pub fn fresh_rollback(vmid: Vmid) -> Option<String> {
 
 /// Notes that the container has now run after that rollback.
 pub fn spend_rollback(vmid: Vmid, task: &str) -> Result<()> {
-    files::replace(private_dir(LIB)?.join(format!("{vmid}.rollback")), task.as_bytes())
+    files::replace(
+        private_dir(LIB)?.join(format!("{vmid}.rollback")),
+        task.as_bytes(),
+    )
 }

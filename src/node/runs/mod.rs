@@ -42,7 +42,9 @@ fn open_marker(number: u64) -> PathBuf {
 
 fn numbers_in(directory: &Path) -> Vec<u64> {
     let entries = fs::read_dir(directory).into_iter().flatten().flatten();
-    let mut numbers: Vec<_> = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+    let mut numbers: Vec<_> = entries
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+        .collect();
     numbers.sort_unstable();
     numbers
 }
@@ -52,7 +54,12 @@ pub fn write(number: u64, name: &str, value: &impl Serialize) -> Result<()> {
     let path = path(number, name);
     let temporary = path.with_extension("tmp");
     let write = || {
-        let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&temporary)?;
+        let file = File::options()
+            .write(true)
+            .create(true)
+            .truncate(true)
+            .mode(0o600)
+            .open(&temporary)?;
         let mut writer = BufWriter::new(file);
         serde_json::to_writer(&mut writer, value)?;
         writer.into_inner()?.sync_data()?;
@@ -73,8 +80,13 @@ pub fn read<T: DeserializeOwned>(number: u64, name: &str) -> Result<Option<T>> {
 
 pub fn load(number: u64) -> Result<Option<RunRecord>> {
     let record: Option<RunRecord> = read(number, RECORD)?;
-    let is_newer = record.as_ref().is_some_and(|record| record.version > VERSION);
-    ensure!(!is_newer, "a newer agentguard has recorded run {number}; upgrade the package");
+    let is_newer = record
+        .as_ref()
+        .is_some_and(|record| record.version > VERSION);
+    ensure!(
+        !is_newer,
+        "a newer agentguard has recorded run {number}; upgrade the package"
+    );
     Ok(record)
 }
 
@@ -82,11 +94,18 @@ pub fn load(number: u64) -> Result<Option<RunRecord>> {
 pub fn save(record: &RunRecord) -> Result<()> {
     write(record.number, RECORD, record)?;
     File::open(path(record.number, "."))?.sync_all()?;
-    if record.phase == Phase::Finished { files::remove(open_marker(record.number)) } else { Ok(()) }
+    if record.phase == Phase::Finished {
+        files::remove(open_marker(record.number))
+    } else {
+        Ok(())
+    }
 }
 
 fn load_all(numbers: Vec<u64>) -> Vec<RunRecord> {
-    numbers.into_iter().filter_map(|number| load(number).ok()?).collect()
+    numbers
+        .into_iter()
+        .filter_map(|number| load(number).ok()?)
+        .collect()
 }
 
 /// Returns all readable records, the oldest first.
@@ -103,7 +122,10 @@ pub fn open() -> Vec<RunRecord> {
 
 /// Returns an error for each run that may have a copy, and whose record cannot be read.
 pub fn unreadable() -> Vec<anyhow::Error> {
-    numbers_in(&root().join("open")).into_iter().filter_map(|number| load(number).err()).collect()
+    numbers_in(&root().join("open"))
+        .into_iter()
+        .filter_map(|number| load(number).err())
+        .collect()
 }
 
 fn lock_history() -> Result<Lock> {
@@ -112,11 +134,16 @@ fn lock_history() -> Result<Lock> {
 }
 
 /// Stores and locks a new run. `build` gets its number and the open runs, and no other run is added meanwhile.
-pub fn add(build: impl FnOnce(u64, &[RunRecord]) -> Result<RunRecord>) -> Result<(RunRecord, Lock)> {
+pub fn add(
+    build: impl FnOnce(u64, &[RunRecord]) -> Result<RunRecord>,
+) -> Result<(RunRecord, Lock)> {
     let _lock = lock_history()?;
     // The counter outlives the history, so that a number is never used twice.
     let counter = root().join("last");
-    let last = files::read_text(&counter)?.parse::<u64>().ok().max(numbers_in(&root()).pop());
+    let last = files::read_text(&counter)?
+        .parse::<u64>()
+        .ok()
+        .max(numbers_in(&root()).pop());
     let number = last.unwrap_or(0).saturating_add(1);
     let record = build(number, &open())?;
     files::replace(counter, number.to_string().as_bytes())?;
@@ -134,10 +161,20 @@ pub fn lock(number: u64, timeout: Duration) -> Result<Option<Lock>> {
 }
 
 fn size_on_disk(path: &Path) -> u64 {
-    let Ok(metadata) = path.symlink_metadata() else { return 0 };
-    let entries =
-        metadata.is_dir().then(|| fs::read_dir(path).ok()).flatten().into_iter().flatten().flatten();
-    metadata.blocks() * 512 + entries.map(|entry| size_on_disk(&entry.path())).sum::<u64>()
+    let Ok(metadata) = path.symlink_metadata() else {
+        return 0;
+    };
+    let entries = metadata
+        .is_dir()
+        .then(|| fs::read_dir(path).ok())
+        .flatten()
+        .into_iter()
+        .flatten()
+        .flatten();
+    metadata.blocks() * 512
+        + entries
+            .map(|entry| size_on_disk(&entry.path()))
+            .sum::<u64>()
 }
 
 /// Deletes the finished runs that are past a limit, and what a process left that died before it had a record.
@@ -150,14 +187,21 @@ pub fn prune() -> Result<()> {
         let size = size_on_disk(&path(record.number, "."));
         (record, size)
     };
-    let mut numbers = expired(&all().into_iter().map(sized).collect::<Vec<_>>(), clock::now());
-    let all = numbers_in(&root()).into_iter().chain(numbers_in(&root().join("open")));
+    let mut numbers = expired(
+        &all().into_iter().map(sized).collect::<Vec<_>>(),
+        clock::now(),
+    );
+    let all = numbers_in(&root())
+        .into_iter()
+        .chain(numbers_in(&root().join("open")));
     numbers.extend(all.filter(|number| !path(*number, RECORD).exists()));
     for number in numbers {
         files::remove(open_marker(number))?;
         match fs::remove_dir_all(root().join(number.to_string())) {
             Err(error) if error.kind() == ErrorKind::NotFound => {}
-            result => result.with_context(|| format!("cannot delete the record of run {number}"))?,
+            result => {
+                result.with_context(|| format!("cannot delete the record of run {number}"))?
+            }
         }
     }
     Ok(())

@@ -31,7 +31,13 @@ pub struct Recorder {
 
 impl Recorder {
     pub fn new(directory: PathBuf) -> Self {
-        Self { directory, index: 0, size: 0, file: None, failure: None }
+        Self {
+            directory,
+            index: 0,
+            size: 0,
+            file: None,
+            failure: None,
+        }
     }
 
     fn append(&mut self, stream: OutputStream, data: &[u8]) -> io::Result<()> {
@@ -45,7 +51,13 @@ impl Recorder {
             Some(file) => file,
             None => {
                 let path = segment_path(&self.directory, self.index);
-                self.file.insert(File::options().append(true).create(true).mode(0o600).open(path)?)
+                self.file.insert(
+                    File::options()
+                        .append(true)
+                        .create(true)
+                        .mode(0o600)
+                        .open(path)?,
+                )
             }
         };
         let length = u32::try_from(data.len()).map_err(io::Error::other)?;
@@ -76,11 +88,18 @@ pub struct Replay {
 
 impl Replay {
     pub fn new(directory: PathBuf) -> Self {
-        Self { directory, index: 0, offset: 0 }
+        Self {
+            directory,
+            index: 0,
+            offset: 0,
+        }
     }
 
     fn next_segment(&self) -> Option<u64> {
-        let names = fs::read_dir(&self.directory).ok()?.flatten().map(|entry| entry.file_name());
+        let names = fs::read_dir(&self.directory)
+            .ok()?
+            .flatten()
+            .map(|entry| entry.file_name());
         let indexes = names.filter_map(|name| name.to_str()?.strip_prefix("output.")?.parse().ok());
         indexes.filter(|index| *index > self.index).min()
     }
@@ -101,10 +120,18 @@ impl Replay {
             };
             let mut rest = &bytes[..];
             while let Some(([stream, length @ ..], body)) = rest.split_first_chunk::<HEADER_SIZE>()
-                && let Some((data, after)) = body.split_at_checked(u32::from_be_bytes(*length) as usize)
+                && let Some((data, after)) =
+                    body.split_at_checked(u32::from_be_bytes(*length) as usize)
             {
                 let is_stdout = *stream == OutputStream::Stdout as u8;
-                take(Chunk::Data(if is_stdout { OutputStream::Stdout } else { OutputStream::Stderr }, data))?;
+                take(Chunk::Data(
+                    if is_stdout {
+                        OutputStream::Stdout
+                    } else {
+                        OutputStream::Stderr
+                    },
+                    data,
+                ))?;
                 rest = after;
             }
             self.offset += (bytes.len() - rest.len()) as u64;
@@ -125,7 +152,13 @@ mod tests {
     fn first_bytes(replay: &mut Replay) -> Vec<u8> {
         let mut found = Vec::new();
         replay
-            .read(|chunk| found.write_all(if let Chunk::Data(_, data) = chunk { &data[..1] } else { &[255] }))
+            .read(|chunk| {
+                found.write_all(if let Chunk::Data(_, data) = chunk {
+                    &data[..1]
+                } else {
+                    &[255]
+                })
+            })
             .unwrap();
         found
     }
@@ -139,6 +172,9 @@ mod tests {
             recorder.record(OutputStream::Stdout, &vec![number; 2 << 20]);
             assert_eq!(first_bytes(&mut follower), [number]);
         }
-        assert_eq!(first_bytes(&mut Replay::new(directory.path().into())), [0, 1, 255, 6, 7, 8]);
+        assert_eq!(
+            first_bytes(&mut Replay::new(directory.path().into())),
+            [0, 1, 255, 6, 7, 8]
+        );
     }
 }

@@ -47,11 +47,23 @@ fn a_comment_stays_beside_its_entry() {
     let nas = "  \"10.0.0.1\", # nas\n";
     let printer = "  \"10.0.0.2\", # printer\n";
     let old = file(&format!("{nas}{printer}"));
-    assert_eq!(allow(&old, "10.0.0.3"), file(&format!("{nas}{printer}  \"10.0.0.3\",\n")));
-    assert_eq!(revoke(&old, "10.0.0.1"), file(&format!("  # nas\n{printer}")));
-    assert_eq!(revoke(&old, "10.0.0.2"), file(&format!("{nas}  # printer\n")));
+    assert_eq!(
+        allow(&old, "10.0.0.3"),
+        file(&format!("{nas}{printer}  \"10.0.0.3\",\n"))
+    );
+    assert_eq!(
+        revoke(&old, "10.0.0.1"),
+        file(&format!("  # nas\n{printer}"))
+    );
+    assert_eq!(
+        revoke(&old, "10.0.0.2"),
+        file(&format!("{nas}  # printer\n"))
+    );
     let bare = "  \"10.0.0.9\",\n";
-    assert_eq!(revoke(&file(&format!("{bare}{nas}")), "10.0.0.1"), file(&format!("{bare}  # nas\n")));
+    assert_eq!(
+        revoke(&file(&format!("{bare}{nas}")), "10.0.0.1"),
+        file(&format!("{bare}  # nas\n"))
+    );
 }
 
 #[test]
@@ -62,7 +74,10 @@ fn a_byte_order_mark_and_dos_line_endings_stay() {
 
 #[test]
 fn an_inbound_list_starts_as_the_default_that_it_replaces() {
-    assert_eq!(allow(OWN, "in 3000"), format!("{OWN}inbound = [22, 3000]\n"));
+    assert_eq!(
+        allow(OWN, "in 3000"),
+        format!("{OWN}inbound = [22, 3000]\n")
+    );
     assert_eq!(
         effective(&revoke("[defaults]\ninbound = [22, 80]\n", "in 22")).inbound,
         ["80".parse().unwrap()]
@@ -90,7 +105,8 @@ fn a_removed_key_leaves_its_comments() {
 
 #[test]
 fn the_id_takes_the_place_of_the_hostname() {
-    let old = "[container.101]\n# the agent\nhostname = 'claude' # since May\nallow = ['10.0.0.1']\n";
+    let old =
+        "[container.101]\n# the agent\nhostname = 'claude' # since May\nallow = ['10.0.0.1']\n";
     let new = "[container.101]\nallow = []\n# the agent\nid = \"101-000000000001\" # since May\n";
     assert_eq!(revoke(old, "10.0.0.1"), new);
 }
@@ -98,7 +114,9 @@ fn the_id_takes_the_place_of_the_hostname() {
 #[test]
 fn a_section_is_copied_without_its_owner_and_removed_whole() {
     let source = "[container.100]\nid = '100-000000000002'\nkeep = 2\n";
-    let copied = edited(source, |editor, _| editor.copy_section("100".parse().unwrap()));
+    let copied = edited(source, |editor, _| {
+        editor.copy_section("100".parse().unwrap())
+    });
     assert_eq!(copied, format!("{source}\n{OWN}keep = 2\n"));
     let removed = edited(&copied, |editor, _| {
         editor.remove_section();
@@ -118,8 +136,14 @@ const FILES: &[&str] = &[
     "container.102.keep = 2 # dotted\n[defaults] # last\n# end",
     "[container] # all\n102.keep = 2 # dotted",
 ];
-const ENTRIES: &[&str] =
-    &["10.0.0.1", "10.0.0.2", "10.0.0.3:80/tcp", "in 22", "in 3000", "in 53/udp from 10.0.0.0/8"];
+const ENTRIES: &[&str] = &[
+    "10.0.0.1",
+    "10.0.0.2",
+    "10.0.0.3:80/tcp",
+    "in 22",
+    "in 3000",
+    "in 53/udp from 10.0.0.0/8",
+];
 
 proptest! {
     #![proptest_config(Runs { rng_seed: RngSeed::Fixed(101), failure_persistence: None, ..Runs::with_cases(500) })]

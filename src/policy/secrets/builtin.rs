@@ -61,7 +61,10 @@ const GITHUB_READS: [&str; 22] = [
 ];
 
 pub fn rule(method: &str, path: impl Into<String>) -> Rule {
-    Rule { methods: vec![method.into()], path: path.into() }
+    Rule {
+        methods: vec![method.into()],
+        path: path.into(),
+    }
 }
 
 impl ModelApi {
@@ -86,9 +89,19 @@ impl ModelApi {
 pub fn github_rules(git: &GitAccess) -> Vec<Rule> {
     let mut rules = vec![rule("GET", "/user")];
     for repository in &git.repositories {
-        let base = format!("/repos/{}", if repository == "*" { "*/*" } else { repository });
+        let base = format!(
+            "/repos/{}",
+            if repository == "*" { "*/*" } else { repository }
+        );
         // A final `*` would match every path below the repository.
-        rules.push(rule("GET", if base.ends_with('*') { format!("{base}/") } else { base.clone() }));
+        rules.push(rule(
+            "GET",
+            if base.ends_with('*') {
+                format!("{base}/")
+            } else {
+                base.clone()
+            },
+        ));
         rules.extend(GITHUB_READS.map(|rest| rule("GET", format!("{base}{rest}"))));
         if git.may_push() {
             rules.push(rule("POST", format!("{base}/pulls")));

@@ -9,9 +9,22 @@ use crate::model::proxy::{GitAccess, Rule};
 const REPOSITORY_APIS: [&str; 3] = ["/repos/", "/api/v1/repos/", "/api/v3/repos/"];
 const GITLAB_API: &str = "/api/v4/projects/";
 /// These can be read without revealing anything about a repository.
-const ACCOUNT_PATHS: [&str; 6] =
-    ["/user", "/rate_limit", "/meta", "/api/v1/user", "/api/v1/version", "/api/v4/user"];
-const WRITABLE_PARTS: [&str; 6] = ["issues", "labels", "milestones", "comments", "statuses", "check-runs"];
+const ACCOUNT_PATHS: [&str; 6] = [
+    "/user",
+    "/rate_limit",
+    "/meta",
+    "/api/v1/user",
+    "/api/v1/version",
+    "/api/v4/user",
+];
+const WRITABLE_PARTS: [&str; 6] = [
+    "issues",
+    "labels",
+    "milestones",
+    "comments",
+    "statuses",
+    "check-runs",
+];
 
 /// Returns whether a repository that a path names, possibly with wildcards, is within the secret's.
 fn is_covered(git: &GitAccess, repository: &str) -> bool {
@@ -29,20 +42,36 @@ fn is_covered(git: &GitAccess, repository: &str) -> bool {
 fn split_repository(path: &str) -> Option<(String, Vec<&str>)> {
     if let Some(rest) = path.strip_prefix(GITLAB_API) {
         let mut segments = rest.split('/');
-        return Some((segments.next()?.replace("%2F", "/").replace("%2f", "/"), segments.collect()));
+        return Some((
+            segments.next()?.replace("%2F", "/").replace("%2f", "/"),
+            segments.collect(),
+        ));
     }
-    let mut segments = REPOSITORY_APIS.iter().find_map(|prefix| path.strip_prefix(prefix))?.split('/');
-    Some((format!("{}/{}", segments.next()?, segments.next()?), segments.collect()))
+    let mut segments = REPOSITORY_APIS
+        .iter()
+        .find_map(|prefix| path.strip_prefix(prefix))?
+        .split('/');
+    Some((
+        format!("{}/{}", segments.next()?, segments.next()?),
+        segments.collect(),
+    ))
 }
 
 fn cannot_change_branches(methods: &[String], below: &[&str]) -> bool {
     let is_one_of = |segment: &str, names: &[&str]| names.contains(&segment.trim_end_matches('*'));
     match below {
         ["pulls"] => true,
-        ["pulls", _, part, ..] if is_one_of(part, &["comments", "reviews", "requested_reviewers"]) => true,
+        ["pulls", _, part, ..]
+            if is_one_of(part, &["comments", "reviews", "requested_reviewers"]) =>
+        {
+            true
+        }
         // Gitea merges a pull request with POST, and GitHub with PUT.
         ["pulls" | "pulls*", ..] => {
-            !methods.is_empty() && methods.iter().all(|it| ["GET", "HEAD", "PATCH"].contains(&it.as_str()))
+            !methods.is_empty()
+                && methods
+                    .iter()
+                    .all(|it| ["GET", "HEAD", "PATCH"].contains(&it.as_str()))
         }
         [part, ..] => is_one_of(part, &WRITABLE_PARTS),
         [] => false,
@@ -53,17 +82,22 @@ pub fn keeps_limits(git: &GitAccess, rule: &Rule) -> bool {
     if git.branches.is_none() {
         return true;
     }
-    let only_reads = !rule.methods.is_empty() && rule.methods.iter().all(|it| it == "GET" || it == "HEAD");
+    let only_reads =
+        !rule.methods.is_empty() && rule.methods.iter().all(|it| it == "GET" || it == "HEAD");
     if only_reads && (git.repositories == ["*"] || ACCOUNT_PATHS.contains(&rule.path.as_str())) {
         return true;
     }
     if let Some((repository, below)) = split_repository(&rule.path) {
         // GitLab runs the quick actions in any description or comment, and those can create and merge branches.
-        let may_write = !rule.path.starts_with(GITLAB_API) && cannot_change_branches(&rule.methods, &below);
+        let may_write =
+            !rule.path.starts_with(GITLAB_API) && cannot_change_branches(&rule.methods, &below);
         return is_covered(git, &repository) && (only_reads || may_write);
     }
     // Git LFS stores large files, and changes no ref.
-    let lfs = rule.path.strip_prefix('/').and_then(|path| path.split_once(".git/info/lfs/"));
+    let lfs = rule
+        .path
+        .strip_prefix('/')
+        .and_then(|path| path.split_once(".git/info/lfs/"));
     lfs.is_some_and(|(repository, _)| is_covered(git, repository))
 }
 
@@ -103,8 +137,10 @@ mod tests {
             ("", "/api/v1/*", false),
             ("POST", "/api/v4/projects/me%2Fapp/issues*", false),
         ] {
-            let rule =
-                Rule { methods: methods.split_whitespace().map(Into::into).collect(), path: path.into() };
+            let rule = Rule {
+                methods: methods.split_whitespace().map(Into::into).collect(),
+                path: path.into(),
+            };
             assert_eq!(keeps_limits(&git, &rule), expected, "{methods} {path}");
         }
     }

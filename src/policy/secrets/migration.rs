@@ -40,7 +40,10 @@ fn within_limits(git: &GitAccess, rules: &[Rule]) -> Vec<Rule> {
     let narrow = |own: &Rule| {
         let allows_get = own.methods.is_empty() || own.methods.iter().any(|method| method == "GET");
         let reading = allows_get.then(|| rule("GET", &own.path));
-        [own.clone()].into_iter().chain(reading).find(|candidate| keeps_limits(git, candidate))
+        [own.clone()]
+            .into_iter()
+            .chain(reading)
+            .find(|candidate| keeps_limits(git, candidate))
     };
     rules.iter().filter_map(narrow).collect()
 }

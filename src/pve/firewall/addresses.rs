@@ -15,7 +15,11 @@ pub(super) enum Family {
 
 impl Family {
     pub fn of(address: IpAddr) -> Self {
-        if address.is_ipv4() { Self::V4 } else { Self::V6 }
+        if address.is_ipv4() {
+            Self::V4
+        } else {
+            Self::V6
+        }
     }
 
     pub fn bits(self) -> u8 {
@@ -43,14 +47,21 @@ pub(super) struct Span {
 
 impl Span {
     pub fn all(family: Family) -> Self {
-        Self { family, first: 0, last: low_bits(family.bits()) }
+        Self {
+            family,
+            first: 0,
+            last: low_bits(family.bits()),
+        }
     }
 
     /// `None` if the ends are reversed or of different families.
     pub fn between(first: IpAddr, last: IpAddr) -> Option<Self> {
         let first = Self::from(first);
         let last = Self::from(last);
-        (first.family == last.family && first <= last).then_some(Self { last: last.last, ..first })
+        (first.family == last.family && first <= last).then_some(Self {
+            last: last.last,
+            ..first
+        })
     }
 
     pub fn ipv4(self) -> Option<RangeInclusive<Ipv4Addr>> {
@@ -66,10 +77,18 @@ impl Span {
     pub fn networks(self) -> impl Iterator<Item = Self> {
         let starting_at = move |first: u128| {
             let sizes = (0..=first.trailing_zeros().min(self.family.bits().into()) as u8).rev();
-            let last = sizes.map(|bits| first | low_bits(bits)).find(|&last| last <= self.last)?;
-            Some(Self { first, last, ..self })
+            let last = sizes
+                .map(|bits| first | low_bits(bits))
+                .find(|&last| last <= self.last)?;
+            Some(Self {
+                first,
+                last,
+                ..self
+            })
         };
-        std::iter::successors(starting_at(self.first), move |before| starting_at(before.last.checked_add(1)?))
+        std::iter::successors(starting_at(self.first), move |before| {
+            starting_at(before.last.checked_add(1)?)
+        })
     }
 
     pub fn covers(self, other: Self) -> bool {
@@ -87,7 +106,11 @@ impl From<IpAddr> for Span {
             IpAddr::V4(address) => address.to_bits().into(),
             IpAddr::V6(address) => address.to_bits(),
         };
-        Self { family: Family::of(address), first: number, last: number }
+        Self {
+            family: Family::of(address),
+            first: number,
+            last: number,
+        }
     }
 }
 
@@ -95,7 +118,11 @@ impl From<IpNetwork> for Span {
     fn from(network: IpNetwork) -> Self {
         let Self { family, first, .. } = network.ip().into();
         let host = low_bits(family.bits() - network.prefix());
-        Self { family, first: first & !host, last: first | host }
+        Self {
+            family,
+            first: first & !host,
+            last: first | host,
+        }
     }
 }
 
@@ -106,7 +133,11 @@ impl fmt::Display for Span {
         if host == 0 {
             write!(f, "{first}")
         } else if host & host.wrapping_add(1) == 0 && self.first & host == 0 {
-            write!(f, "{first}/{}", u32::from(self.family.bits()) - host.count_ones())
+            write!(
+                f,
+                "{first}/{}",
+                u32::from(self.family.bits()) - host.count_ones()
+            )
         } else {
             write!(f, "{first}-{}", self.family.address(self.last))
         }
@@ -135,16 +166,23 @@ impl AddressSet {
     }
 
     pub fn covers(&self, network: IpNetwork) -> bool {
-        self.first_reaching(network.into()).is_some_and(|span| span.covers(network.into()))
+        self.first_reaching(network.into())
+            .is_some_and(|span| span.covers(network.into()))
     }
 
     pub fn overlaps(&self, network: IpNetwork) -> bool {
-        self.first_reaching(network.into()).is_some_and(|span| span.overlaps(network.into()))
+        self.first_reaching(network.into())
+            .is_some_and(|span| span.overlaps(network.into()))
     }
 
     /// The first and last address of each range, ascending.
     pub fn ranges(&self) -> impl Iterator<Item = (IpAddr, IpAddr)> {
-        self.0.iter().map(|span| (span.family.address(span.first), span.family.address(span.last)))
+        self.0.iter().map(|span| {
+            (
+                span.family.address(span.first),
+                span.family.address(span.last),
+            )
+        })
     }
 
     pub(super) fn everything() -> Self {
@@ -177,7 +215,10 @@ impl AddressSet {
     }
 
     fn first_reaching(&self, wanted: Span) -> Option<&Span> {
-        self.0.get(self.0.partition_point(|span| (span.family, span.last) < (wanted.family, wanted.first)))
+        self.0.get(
+            self.0
+                .partition_point(|span| (span.family, span.last) < (wanted.family, wanted.first)),
+        )
     }
 }
 
@@ -193,7 +234,12 @@ pub(super) struct Pool(BTreeMap<(Family, u128), Span>);
 
 impl Pool {
     pub fn new(set: &AddressSet) -> Self {
-        Self(set.0.iter().map(|&span| ((span.family, span.last), span)).collect())
+        Self(
+            set.0
+                .iter()
+                .map(|&span| ((span.family, span.last), span))
+                .collect(),
+        )
     }
 
     pub fn is_empty(&self) -> bool {
@@ -209,10 +255,22 @@ impl Pool {
             }
             self.0.remove(&key);
             if span.first < wanted.first {
-                self.0.insert((span.family, wanted.first - 1), Span { last: wanted.first - 1, ..span });
+                self.0.insert(
+                    (span.family, wanted.first - 1),
+                    Span {
+                        last: wanted.first - 1,
+                        ..span
+                    },
+                );
             }
             if span.last > wanted.last {
-                self.0.insert(key, Span { first: wanted.last + 1, ..span });
+                self.0.insert(
+                    key,
+                    Span {
+                        first: wanted.last + 1,
+                        ..span
+                    },
+                );
             }
             taken.push(Span {
                 first: span.first.max(wanted.first),

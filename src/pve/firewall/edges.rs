@@ -16,7 +16,13 @@ pub struct Edges {
 impl Edges {
     pub fn add_addresses(&mut self, range: RangeInclusive<Ipv4Addr>) {
         self.addresses.insert(*range.start());
-        self.addresses.extend(range.end().to_bits().checked_add(1).map(Ipv4Addr::from_bits));
+        self.addresses.extend(
+            range
+                .end()
+                .to_bits()
+                .checked_add(1)
+                .map(Ipv4Addr::from_bits),
+        );
     }
 
     pub fn add_ports(&mut self, range: RangeInclusive<u16>) {
@@ -34,7 +40,9 @@ impl Edges {
                 self.add_ports(ports.clone());
             }
             for addresses in [&case.source, &case.destination] {
-                let Addresses::Only(set) = addresses else { continue };
+                let Addresses::Only(set) = addresses else {
+                    continue;
+                };
                 for range in set.spans().iter().filter_map(|span| span.ipv4()) {
                     self.add_addresses(range);
                 }

@@ -37,12 +37,21 @@ impl Reading {
         let mut faults = Vec::new();
         let local = Entry::local_network(&file, local_network);
         let names = Names::resolve(backend, &file, None, &local, &mut faults);
-        Self { file, names, faults }
+        Self {
+            file,
+            names,
+            faults,
+        }
     }
 
     /// The entries of the management set: line number, network, and whether it is an exception.
     fn entries(&self) -> impl Iterator<Item = (usize, IpNetwork, bool)> {
-        let members = self.file.sets.get("management").into_iter().flat_map(|set| &set.members);
+        let members = self
+            .file
+            .sets
+            .get("management")
+            .into_iter()
+            .flat_map(|set| &set.members);
         members.filter_map(|member| {
             let cidr = match &member.target {
                 Target::Cidr(cidr) => cidr,
@@ -59,7 +68,11 @@ impl Reading {
     /// The lines to add so that the set holds `wanted`. Addresses already in the set are left out, because
     /// proxmox-firewall before 1.2.0 cannot load entries that overlap.
     fn lines_for(&self, mut wanted: Vec<IpNetwork>) -> String {
-        let alias = self.names.aliases.get("local_network").and_then(|alias| alias.network());
+        let alias = self
+            .names
+            .aliases
+            .get("local_network")
+            .and_then(|alias| alias.network());
         let with_host_bits = alias.filter(|alias| alias.ip() != alias.network());
         let mut listed = self.listed();
         let mut lines = String::new();
@@ -94,7 +107,10 @@ fn check_form(bytes: &[u8]) -> Result<()> {
 }
 
 fn check_size(bytes: &[u8]) -> Result<()> {
-    ensure!(bytes.len() <= MAX_SIZE, "{CLUSTER_FW} would grow past 1 MiB, the most that /etc/pve holds");
+    ensure!(
+        bytes.len() <= MAX_SIZE,
+        "{CLUSTER_FW} would grow past 1 MiB, the most that /etc/pve holds"
+    );
     Ok(())
 }
 
@@ -105,12 +121,22 @@ fn raw_lines(bytes: &[u8]) -> impl Iterator<Item = (&[u8], usize)> {
 fn insert_after(bytes: &[u8], line: usize, text: &str) -> Vec<u8> {
     let (head, tail) = bytes.split_at(raw_lines(bytes).take(line).map(|(raw, _)| raw.len()).sum());
     let unfinished = head.last().is_some_and(|&byte| byte != b'\n');
-    [head, if unfinished { b"\n" } else { b"" }, text.as_bytes(), tail].concat()
+    [
+        head,
+        if unfinished { b"\n" } else { b"" },
+        text.as_bytes(),
+        tail,
+    ]
+    .concat()
 }
 
 /// Adds a section at the end of the file, so that no existing line ends up under the new header.
 fn append_section(bytes: &[u8], header: &str, body: &str) -> Vec<u8> {
-    let gap = if bytes.is_empty() || bytes.ends_with(b"\n\n") { "" } else { "\n" };
+    let gap = if bytes.is_empty() || bytes.ends_with(b"\n\n") {
+        ""
+    } else {
+        "\n"
+    };
     insert_after(bytes, usize::MAX, &format!("{gap}{header}\n\n{body}"))
 }
 
@@ -125,7 +151,10 @@ pub fn add_management(
 ) -> Result<Option<Vec<u8>>> {
     let address = canonical(address);
     let spelled = spell(address);
-    ensure!(address.prefix() > 0, "a set cannot hold {spelled}; to allow every address, write a rule");
+    ensure!(
+        address.prefix() > 0,
+        "a set cannot hold {spelled}; to allow every address, write a rule"
+    );
     check_form(cluster_fw)?;
     let local_network: Vec<IpNetwork> = local_network.iter().copied().map(canonical).collect();
     let read = |backend, bytes: &[u8]| Reading::of(backend, bytes, &local_network);
@@ -141,7 +170,11 @@ pub fn add_management(
     }
     let set = before.file.sets.get("management");
     let header = set.map(|set| set.header);
-    let nft_header = read(Backend::Nftables, cluster_fw).file.sets.get("management").map(|set| set.header);
+    let nft_header = read(Backend::Nftables, cluster_fw)
+        .file
+        .sets
+        .get("management")
+        .map(|set| set.header);
     if header != nft_header
         && let Some(line) = header.or(nft_header)
     {
@@ -150,18 +183,28 @@ pub fn add_management(
              exactly [IPSET management]"
         );
     }
-    let admitted =
-        if set.is_some() { before.listed() } else { AddressSet::of(local_network.iter().copied()) };
+    let admitted = if set.is_some() {
+        before.listed()
+    } else {
+        AddressSet::of(local_network.iter().copied())
+    };
     if admitted.covers(address) {
         return Ok(None);
     }
 
-    let kept = local_network.iter().copied().filter(|local| !local.ip().is_loopback() && local.prefix() > 0);
+    let kept = local_network
+        .iter()
+        .copied()
+        .filter(|local| !local.ip().is_loopback() && local.prefix() > 0);
     let body = before.lines_for(kept.chain([address]).collect());
     let edited = match set {
-        Some(set) => {
-            insert_after(cluster_fw, set.members.last().map_or(set.header, |last| last.line.number), &body)
-        }
+        Some(set) => insert_after(
+            cluster_fw,
+            set.members
+                .last()
+                .map_or(set.header, |last| last.line.number),
+            &body,
+        ),
         None => append_section(cluster_fw, "[IPSET management]", &body),
     };
     check_size(&edited)?;
@@ -176,7 +219,11 @@ pub fn add_management(
 
 /// The value of `enable` as pve-firewall reads it: 0, 1, or the time at which a trial began.
 pub fn enable_value(cluster_fw: &[u8]) -> Option<u64> {
-    Reading::of(Backend::Iptables, cluster_fw, &[]).file.option("enable")?.parse().ok()
+    Reading::of(Backend::Iptables, cluster_fw, &[])
+        .file
+        .option("enable")?
+        .parse()
+        .ok()
 }
 
 /// Sets `enable`, or removes it for `None`. Returns `None` if the file says so already.
@@ -199,7 +246,9 @@ pub fn set_enable(cluster_fw: &[u8], value: Option<u64>) -> Result<Option<Vec<u8
             existing.push(line.number);
         }
     }
-    let setting = value.map(|value| format!("enable: {value}\n")).unwrap_or_default();
+    let setting = value
+        .map(|value| format!("enable: {value}\n"))
+        .unwrap_or_default();
     let edited = match (existing.first(), header) {
         (None, Some(header)) if value.is_some() => insert_after(cluster_fw, header, &setting),
         (None, None) if value.is_some() => append_section(cluster_fw, "[OPTIONS]", &setting),

@@ -58,15 +58,26 @@ pub(super) struct Problem {
 
 impl Problem {
     pub fn skips(reason: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self { reason: reason.into(), fix: fix.into(), stops_updates: false }
+        Self {
+            reason: reason.into(),
+            fix: fix.into(),
+            stops_updates: false,
+        }
     }
 
     pub fn stops(reason: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self { stops_updates: true, ..Self::skips(reason, fix) }
+        Self {
+            stops_updates: true,
+            ..Self::skips(reason, fix)
+        }
     }
 
     pub fn at(self, file: &str, line: &Line) -> Skipped {
-        let Self { reason, fix, stops_updates } = self;
+        let Self {
+            reason,
+            fix,
+            stops_updates,
+        } = self;
         Skipped {
             file: file.into(),
             line: line.number,
@@ -114,13 +125,18 @@ impl Name {
             Some(("sdn", name)) => (Scope::Sdn, name),
             _ => (Scope::Unscoped, text),
         };
-        Self { scope, name: name.into() }
+        Self {
+            scope,
+            name: name.into(),
+        }
     }
 
     /// Whether SDN could have generated a set of this name, for a VNet or for a guest's leases.
     pub fn suits_sdn(&self) -> bool {
         self.name.starts_with("guest-ipam-")
-            || ["-all", "-gateway", "-dhcp"].iter().any(|suffix| self.name.ends_with(suffix))
+            || ["-all", "-gateway", "-dhcp"]
+                .iter()
+                .any(|suffix| self.name.ends_with(suffix))
     }
 }
 
@@ -140,7 +156,10 @@ impl Cidr {
 
 impl From<IpNetwork> for Cidr {
     fn from(network: IpNetwork) -> Self {
-        Self { address: network.ip(), prefix: Some(network.prefix()) }
+        Self {
+            address: network.ip(),
+            prefix: Some(network.prefix()),
+        }
     }
 }
 
@@ -166,8 +185,15 @@ pub(super) struct Set {
 impl Set {
     /// pve-firewall can be led to parse a set in `host.fw`, and then compiles rules that name it.
     pub fn never_created(&self, name: &str, path: &str) -> Skipped {
-        let line = Line { number: self.header, text: format!("[IPSET {name}]") };
-        Problem::stops("a set in this file is never created", "move it to cluster.fw").at(path, &line)
+        let line = Line {
+            number: self.header,
+            text: format!("[IPSET {name}]"),
+        };
+        Problem::stops(
+            "a set in this file is never created",
+            "move it to cluster.fw",
+        )
+        .at(path, &line)
     }
 }
 

@@ -26,7 +26,10 @@ impl GuestFirewall {
 
     pub fn read_at(path: &str, bytes: &[u8], node: &NodeFirewall) -> Self {
         let chain = GuestChain::build(path, bytes, node.datacenter());
-        let stopper = chain.stopper().or(node.stopper()).or(chain.abandoned.as_ref());
+        let stopper = chain
+            .stopper()
+            .or(node.stopper())
+            .or(chain.abandoned.as_ref());
         let not_loaded = stopper.map(Reach::not_loaded);
         Self { chain, not_loaded }
     }
@@ -51,7 +54,9 @@ impl GuestFirewall {
         self.chain.steps.iter().flat_map(move |step| {
             let (rules, call) = match step {
                 Step::Rule(rule) if rule.cause == Cause::Rule => (std::slice::from_ref(rule), None),
-                Step::Call(call) if expanded.insert((call.rules.as_ptr(), call.enabled, &call.interface)) => {
+                Step::Call(call)
+                    if expanded.insert((call.rules.as_ptr(), call.enabled, &call.interface)) =>
+                {
                     (&*call.rules, Some(call))
                 }
                 _ => (&[][..], None),

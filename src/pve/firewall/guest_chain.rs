@@ -59,17 +59,44 @@ pub(super) struct GuestChain {
 
 impl GuestChain {
     pub fn build(path: &str, bytes: &[u8], datacenter: Datacenter<'_>) -> Self {
-        let Datacenter { backend, release, services, .. } = datacenter;
-        let context = Context { kind: Kind::Guest, path, cluster: Some(datacenter.file), services, release };
+        let Datacenter {
+            backend,
+            release,
+            services,
+            ..
+        } = datacenter;
+        let context = Context {
+            kind: Kind::Guest,
+            path,
+            cluster: Some(datacenter.file),
+            services,
+            release,
+        };
         let mut file = parse_file(backend, bytes, context);
         let options = GuestOptions::of(&file);
 
         let mut resolved = Resolved::default();
-        let names = Names::resolve(backend, &file, Some(datacenter.names), &[], &mut resolved.skipped);
-        let scopes = Scopes { own: Some(&names), cluster: datacenter.names };
-        Resolver { backend, scopes, altnames: &[] }.rules(&file, datacenter.groups, &mut resolved);
+        let names = Names::resolve(
+            backend,
+            &file,
+            Some(datacenter.names),
+            &[],
+            &mut resolved.skipped,
+        );
+        let scopes = Scopes {
+            own: Some(&names),
+            cluster: datacenter.names,
+        };
+        Resolver {
+            backend,
+            scopes,
+            altnames: &[],
+        }
+        .rules(&file, datacenter.groups, &mut resolved);
         if backend == Backend::Nftables {
-            resolved.skipped.extend(release.uses_of_uncreated_set(&file));
+            resolved
+                .skipped
+                .extend(release.uses_of_uncreated_set(&file));
         }
         release.mark_fatal(&mut resolved.skipped);
         if !options.enable {
@@ -84,12 +111,24 @@ impl GuestChain {
         skipped.append(&mut resolved.skipped);
         skipped.sort_by(|a, b| (&a.file, a.line, &a.reason).cmp(&(&b.file, b.line, &b.reason)));
 
-        let mut steps: Vec<Step> =
-            rules_before(datacenter, &file, options, &names).into_iter().map(Step::Rule).collect();
+        let mut steps: Vec<Step> = rules_before(datacenter, &file, options, &names)
+            .into_iter()
+            .map(Step::Rule)
+            .collect();
         steps.append(&mut resolved.steps);
         steps.push(policy(&file, Direction::In, "policy_in", options.policy_in));
-        steps.push(policy(&file, Direction::Out, "policy_out", options.policy_out));
-        Self { enabled: options.enable, steps, skipped, abandoned: resolved.abandoned }
+        steps.push(policy(
+            &file,
+            Direction::Out,
+            "policy_out",
+            options.policy_out,
+        ));
+        Self {
+            enabled: options.enable,
+            steps,
+            skipped,
+            abandoned: resolved.abandoned,
+        }
     }
 
     /// The first line that keeps Proxmox from loading any rules.
@@ -99,7 +138,12 @@ impl GuestChain {
 }
 
 /// The built-in rules that come before the admin's.
-fn rules_before(datacenter: Datacenter<'_>, file: &File, options: GuestOptions, names: &Names) -> Vec<Rule> {
+fn rules_before(
+    datacenter: Datacenter<'_>,
+    file: &File,
+    options: GuestOptions,
+    names: &Names,
+) -> Vec<Rule> {
     let backend = datacenter.backend;
     let mut rules = Vec::new();
     if backend == Backend::Iptables {
@@ -124,7 +168,13 @@ fn rules_before(datacenter: Datacenter<'_>, file: &File, options: GuestOptions, 
 fn policy(file: &File, direction: Direction, key: &str, action: Action) -> Step {
     let text = format!("no rule matches, and {key} is {}", action.name());
     let rule = Rule::built_in(direction, action, text, Case::default());
-    Step::Rule(Rule { cause: Cause::Policy, ..rule }.set_at(&file.path, file.line_of(key)))
+    Step::Rule(
+        Rule {
+            cause: Cause::Policy,
+            ..rule
+        }
+        .set_at(&file.path, file.line_of(key)),
+    )
 }
 
 /// With `dhcp: 0`, iptables leaves DHCP to the rules, and nftables drops it.
@@ -136,10 +186,16 @@ fn dhcp(backend: Backend, options: GuestOptions) -> Vec<Rule> {
     };
     let mut rules = Vec::new();
     for (family, client, server) in [(Family::V4, 68, 67), (Family::V6, 546, 547)] {
-        for (direction, from, to) in [(Direction::Out, client, server), (Direction::In, server, client)] {
+        for (direction, from, to) in [
+            (Direction::Out, client, server),
+            (Direction::In, server, client),
+        ] {
             let family = (backend == Backend::Iptables).then_some(family);
-            let case =
-                Case { family, service: Service::new(UDP, &[to..=to]).sent_from(from), ..Case::default() };
+            let case = Case {
+                family,
+                service: Service::new(UDP, &[to..=to]).sent_from(from),
+                ..Case::default()
+            };
             rules.push(Rule::built_in(direction, action, text, case));
         }
     }
@@ -155,7 +211,10 @@ fn ipfilter(backend: Backend, options: GuestOptions, names: &Names) -> Vec<Rule>
             Direction::Out,
             action,
             "the IP filter may drop this source",
-            Case { source, ..Case::default() },
+            Case {
+                source,
+                ..Case::default()
+            },
         )
     };
     if options.ipfilter {

@@ -15,20 +15,43 @@ const MANAGEMENT_PORTS: [RangeInclusive<u16>; 4] = [22..=22, 3128..=3128, 5900..
 const MIGRATION_PORTS: RangeInclusive<u16> = 60000..=60050;
 
 fn inbound(action: Action, text: &str, service: Service) -> Rule {
-    Rule::built_in(Direction::In, action, text, Case { service, ..Case::default() })
+    Rule::built_in(
+        Direction::In,
+        action,
+        text,
+        Case {
+            service,
+            ..Case::default()
+        },
+    )
 }
 
 fn inbound_from(set: &Arc<AddressSet>, action: Action, text: &str, service: Service) -> Rule {
-    let case = Case { service, source: Addresses::Only(set.clone()), ..Case::default() };
+    let case = Case {
+        service,
+        source: Addresses::Only(set.clone()),
+        ..Case::default()
+    };
     Rule::built_in(Direction::In, action, text, case)
 }
 
 /// Under iptables it comes before every rule, and applies even to a guest whose own firewall is off.
 pub(super) fn blacklist(cluster: &File, names: &Names) -> Option<Rule> {
     let text = format!("the address is in [IPSET blacklist] of {CLUSTER_FW}");
-    let rule = inbound_from(names.sets.get("blacklist")?, Action::Drop, &text, Service::default());
+    let rule = inbound_from(
+        names.sets.get("blacklist")?,
+        Action::Drop,
+        &text,
+        Service::default(),
+    );
     let header = cluster.sets.get("blacklist").map(|set| set.header);
-    Some(Rule { cause: Cause::Blacklist, ..rule }.set_at(&cluster.path, header))
+    Some(
+        Rule {
+            cause: Cause::Blacklist,
+            ..rule
+        }
+        .set_at(&cluster.path, header),
+    )
 }
 
 pub(super) struct HostChain<'a> {
@@ -58,20 +81,39 @@ impl HostChain<'_> {
     }
 
     fn iptables_after(&self) -> Vec<Rule> {
-        let corosync = inbound(Action::Accept, "corosync is allowed", Service::new(UDP, &[5404..=5405]));
+        let corosync = inbound(
+            Action::Accept,
+            "corosync is allowed",
+            Service::new(UDP, &[5404..=5405]),
+        );
         let mut rules = self.management(&[&MANAGEMENT_PORTS[..], &[MIGRATION_PORTS]].concat());
-        rules.push(Rule { doubt: Some("only from cluster peers"), ..corosync });
+        rules.push(Rule {
+            doubt: Some("only from cluster peers"),
+            ..corosync
+        });
         rules
     }
 
     fn nftables_before(&self) -> Vec<Rule> {
-        let noise =
-            |service| inbound(Action::Drop, "Proxmox blocks SMB, UPnP and stray DNS replies", service);
+        let noise = |service| {
+            inbound(
+                Action::Drop,
+                "Proxmox blocks SMB, UPnP and stray DNS replies",
+                service,
+            )
+        };
         let mut rules = self.management(&MANAGEMENT_PORTS);
         rules.extend([
-            inbound(Action::Accept, "corosync is allowed", Service::new(UDP, &[5405..=5412])),
+            inbound(
+                Action::Accept,
+                "corosync is allowed",
+                Service::new(UDP, &[5405..=5412]),
+            ),
             noise(Service::new(TCP, &[135..=135, 139..=139, 445..=445])),
-            noise(Service::new(UDP, &[135..=135, 137..=139, 445..=445, 1900..=1900])),
+            noise(Service::new(
+                UDP,
+                &[135..=135, 137..=139, 445..=445, 1900..=1900],
+            )),
             noise(Service::new(UDP, &[1024..=u16::MAX]).sent_from(137)),
             noise(Service::new(UDP, &[0..=u16::MAX]).sent_from(53)),
         ]);
@@ -80,14 +122,24 @@ impl HostChain<'_> {
             let udp = Service::new(UDP, &[69, 137, 161, 5060, 10080].map(|port| port..=port));
             rules.extend([tcp, udp].map(|service| {
                 let rule = inbound(Action::Accept, "a conntrack helper opens its port", service);
-                Rule { doubt: Some("only if nf_conntrack_helpers lists the helper for this port"), ..rule }
-                    .set_at(&self.host.path, Some(line))
+                Rule {
+                    doubt: Some("only if nf_conntrack_helpers lists the helper for this port"),
+                    ..rule
+                }
+                .set_at(&self.host.path, Some(line))
             }));
         }
         if self.host.switch("protection_synflood", false) {
             // proxmox-firewall 1.2 ends that chain in a drop, even for connections within the rate.
-            let rule = inbound(Action::Drop, "protection_synflood is on", Service::new(TCP, &[0..=u16::MAX]));
-            let rule = Rule { doubt: Some("under nftables it can drop every new connection"), ..rule };
+            let rule = inbound(
+                Action::Drop,
+                "protection_synflood is on",
+                Service::new(TCP, &[0..=u16::MAX]),
+            );
+            let rule = Rule {
+                doubt: Some("under nftables it can drop every new connection"),
+                ..rule
+            };
             rules.push(rule.set_at(&self.host.path, self.host.line_of("protection_synflood")));
         }
         rules
@@ -97,10 +149,14 @@ impl HostChain<'_> {
     fn management(&self, ports: &[RangeInclusive<u16>]) -> Vec<Rule> {
         let service = Service::new(TCP, ports);
         let everyone = &self.names.management;
-        let listed = Arc::new(everyone.without(&AddressSet::of(self.local_network.iter().copied())));
+        let listed =
+            Arc::new(everyone.without(&AddressSet::of(self.local_network.iter().copied())));
         let header = self.cluster.sets.get("management").map(|set| set.header);
         let in_set = format!("the address is in [IPSET management] of {CLUSTER_FW}");
-        let local = format!("the local network, {}, is allowed by default", self.spell_local_network());
+        let local = format!(
+            "the local network, {}, is allowed by default",
+            self.spell_local_network()
+        );
         vec![
             inbound_from(&listed, Action::Accept, &in_set, service.clone())
                 .set_at(&self.cluster.path, header),
@@ -109,29 +165,50 @@ impl HostChain<'_> {
     }
 
     fn spell_local_network(&self) -> String {
-        self.local_network.iter().map(|&network| spell(network)).collect::<Vec<_>>().join(" and ")
+        self.local_network
+            .iter()
+            .map(|&network| spell(network))
+            .collect::<Vec<_>>()
+            .join(" and ")
     }
 
     /// The input policy. The management ports get a rule of their own, with a more helpful reason.
     fn policy(&self) -> Vec<Rule> {
         let action = self.cluster.policy("policy_in", Action::Drop);
-        let general = format!("no rule matches this port, and the input policy is {}", action.name());
+        let general = format!(
+            "no rule matches this port, and the input policy is {}",
+            action.name()
+        );
         let mut rules = vec![inbound(action, &general, Service::default())];
         if action != Action::Accept {
-            let text =
-                format!("{}, and no rule in {CLUSTER_FW} allows your address", self.allowed_by_default());
-            rules.insert(0, inbound(action, &text, Service::new(TCP, &MANAGEMENT_PORTS)));
+            let text = format!(
+                "{}, and no rule in {CLUSTER_FW} allows your address",
+                self.allowed_by_default()
+            );
+            rules.insert(
+                0,
+                inbound(action, &text, Service::new(TCP, &MANAGEMENT_PORTS)),
+            );
         }
         let line = self.cluster.line_of("policy_in");
         rules
             .into_iter()
-            .map(|rule| Rule { cause: Cause::Policy, ..rule }.set_at(&self.cluster.path, line))
+            .map(|rule| {
+                Rule {
+                    cause: Cause::Policy,
+                    ..rule
+                }
+                .set_at(&self.cluster.path, line)
+            })
             .collect()
     }
 
     fn allowed_by_default(&self) -> String {
         let has_set = self.cluster.sets.contains_key("management");
-        let nowhere = self.local_network.iter().all(|network| network.ip().is_loopback());
+        let nowhere = self
+            .local_network
+            .iter()
+            .all(|network| network.ip().is_loopback());
         let local = self.spell_local_network();
         if has_set && self.local_network.is_empty() {
             "only the management set is allowed by default".into()

@@ -51,7 +51,11 @@ fn v4(address: [u8; 4], prefix: u8) -> Option<IpNetwork> {
 }
 
 fn v6(start: [u16; 3], prefix: u8) -> Option<IpNetwork> {
-    IpNetwork::new(Ipv6Addr::new(start[0], start[1], start[2], 0, 0, 0, 0, 0).into(), prefix).ok()
+    IpNetwork::new(
+        Ipv6Addr::new(start[0], start[1], start[2], 0, 0, 0, 0, 0).into(),
+        prefix,
+    )
+    .ok()
 }
 
 pub(super) fn is_tailscale(interface: &str) -> bool {
@@ -73,12 +77,23 @@ impl Inputs {
     /// The local network when no alias sets it.
     pub(super) fn detect_local_network(&self, backend: Backend) -> Vec<IpNetwork> {
         if backend == Backend::Iptables {
-            return self.route_to_hostname().or(v4([127, 0, 0, 0], 8)).into_iter().collect();
+            return self
+                .route_to_hostname()
+                .or(v4([127, 0, 0, 0], 8))
+                .into_iter()
+                .collect();
         }
-        let holds_hostname =
-            |network: &IpNetwork| self.hostname_addresses.iter().any(|&ip| network.contains(ip));
-        let mut networks: Vec<_> =
-            self.interfaces.iter().map(|own| canonical(own.address)).filter(holds_hostname).collect();
+        let holds_hostname = |network: &IpNetwork| {
+            self.hostname_addresses
+                .iter()
+                .any(|&ip| network.contains(ip))
+        };
+        let mut networks: Vec<_> = self
+            .interfaces
+            .iter()
+            .map(|own| canonical(own.address))
+            .filter(holds_hostname)
+            .collect();
         networks.sort_unstable();
         networks.dedup();
         networks
@@ -87,21 +102,35 @@ impl Inputs {
     /// The first route to the hostname's address that `/proc/net` lists. For IPv4 that is the route with
     /// the lowest start, which can be a wide one through a gateway. For IPv6 it is the most specific.
     fn route_to_hostname(&self) -> Option<IpNetwork> {
-        let address = *self.hostname_addresses.iter().find(|address| !address.is_loopback())?;
-        let covering =
-            self.routes.iter().map(|route| canonical(route.network)).filter(|n| n.contains(address));
+        let address = *self
+            .hostname_addresses
+            .iter()
+            .find(|address| !address.is_loopback())?;
+        let covering = self
+            .routes
+            .iter()
+            .map(|route| canonical(route.network))
+            .filter(|n| n.contains(address));
         match address {
-            IpAddr::V4(_) => {
-                covering.filter(|n| n.prefix() >= 8).min_by_key(|n| (n.ip(), Reverse(n.prefix())))
-            }
-            IpAddr::V6(_) => covering.filter(|n| n.prefix() > 0).max_by_key(IpNetwork::prefix),
+            IpAddr::V4(_) => covering
+                .filter(|n| n.prefix() >= 8)
+                .min_by_key(|n| (n.ip(), Reverse(n.prefix()))),
+            IpAddr::V6(_) => covering
+                .filter(|n| n.prefix() > 0)
+                .max_by_key(IpNetwork::prefix),
         }
     }
 
     pub(super) fn is_own(&self, source: IpNetwork) -> bool {
-        let own = self.interfaces.iter().map(|own| IpNetwork::from(own.address.ip()));
-        let loopback = v4([127, 0, 0, 0], 8).into_iter().chain([IpAddr::from(Ipv6Addr::LOCALHOST).into()]);
-        own.chain(loopback).any(|own| Span::from(own).covers(source.into()))
+        let own = self
+            .interfaces
+            .iter()
+            .map(|own| IpNetwork::from(own.address.ip()));
+        let loopback = v4([127, 0, 0, 0], 8)
+            .into_iter()
+            .chain([IpAddr::from(Ipv6Addr::LOCALHOST).into()]);
+        own.chain(loopback)
+            .any(|own| Span::from(own).covers(source.into()))
     }
 
     pub(super) fn has_tailscale(&self) -> bool {
@@ -111,17 +140,26 @@ impl Inputs {
     /// Tailscale keeps its routes out of the main table, so its address ranges count as well.
     pub(super) fn may_be_tailnet(&self, source: IpNetwork) -> bool {
         let ranges = [v4([100, 64, 0, 0], 10), v6([0xfd7a, 0x115c, 0xa1e0], 48)];
-        let routed =
-            self.routes.iter().filter(|route| is_tailscale(&route.interface)).map(|route| route.network);
-        self.has_tailscale() && AddressSet::of(ranges.into_iter().flatten().chain(routed)).overlaps(source)
+        let routed = self
+            .routes
+            .iter()
+            .filter(|route| is_tailscale(&route.interface))
+            .map(|route| route.network);
+        self.has_tailscale()
+            && AddressSet::of(ranges.into_iter().flatten().chain(routed)).overlaps(source)
     }
 
     /// The interfaces that a connection could arrive on.
     pub(super) fn entrances(&self) -> Vec<&str> {
-        let names =
-            self.interfaces.iter().map(|own| &own.name).chain(self.routes.iter().map(|r| &r.interface));
-        let mut names: Vec<&str> =
-            names.map(String::as_str).filter(|&name| name != "lo" && !is_tailscale(name)).collect();
+        let names = self
+            .interfaces
+            .iter()
+            .map(|own| &own.name)
+            .chain(self.routes.iter().map(|r| &r.interface));
+        let mut names: Vec<&str> = names
+            .map(String::as_str)
+            .filter(|&name| name != "lo" && !is_tailscale(name))
+            .collect();
         names.sort_unstable();
         names.dedup();
         names
@@ -131,7 +169,9 @@ impl Inputs {
     pub(super) fn destinations(&self, family: Family, link_local: bool) -> Vec<IpAddr> {
         let addresses = self.interfaces.iter().map(|own| own.address.ip());
         addresses
-            .filter(|&ip| Family::of(ip) == family && !ip.is_loopback() && (link_local || !is_link_local(ip)))
+            .filter(|&ip| {
+                Family::of(ip) == family && !ip.is_loopback() && (link_local || !is_link_local(ip))
+            })
             .collect()
     }
 
@@ -141,7 +181,8 @@ impl Inputs {
 
     /// Every address that another machine could connect from.
     pub(super) fn outsiders(&self, family: Family) -> AddressSet {
-        let possible = if self.interfaces.is_empty() || !self.destinations(family, false).is_empty() {
+        let possible = if self.interfaces.is_empty() || !self.destinations(family, false).is_empty()
+        {
             AddressSet::of([Span::all(family)])
         } else if self.destinations(family, true).is_empty() {
             AddressSet::default()

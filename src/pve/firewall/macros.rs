@@ -18,7 +18,11 @@ pub(super) fn find(name: &str, backend: Backend) -> Option<Vec<Part>> {
     })?;
     let part = |text: &'static str| {
         let mut fields = text.split('/');
-        Some(Part { protocol: fields.next()?, ports: fields.next(), source_ports: fields.next() })
+        Some(Part {
+            protocol: fields.next()?,
+            ports: fields.next(),
+            source_ports: fields.next(),
+        })
     };
     parts.split(' ').map(part).collect()
 }
@@ -98,7 +102,10 @@ const MACROS: &[(&str, &str)] = &[
     ("Rsync", "tcp/873"),
     ("SANE", "tcp/6566"),
     ("SixXS", "tcp/3874 udp/3740 41 udp/5072,8374"),
-    ("SMB", "udp/135,445 udp/137:139 udp/1024:65535/137 tcp/135,139,445"),
+    (
+        "SMB",
+        "udp/135,445 udp/137:139 udp/1024:65535/137 tcp/135,139,445",
+    ),
     ("SMBswat", "tcp/901"),
     ("SMTP", "tcp/25"),
     ("SMTPS", "tcp/465"),
@@ -114,7 +121,10 @@ const MACROS: &[(&str, &str)] = &[
     ("Telnets", "tcp/992"),
     ("TFTP", "udp/69"),
     ("Time", "tcp/37"),
-    ("Trcrt", "udp/33434:33524 icmp/echo-request icmpv6/echo-request"),
+    (
+        "Trcrt",
+        "udp/33434:33524 icmp/echo-request icmpv6/echo-request",
+    ),
     ("VNC", "tcp/5900:5999"),
     ("VNCL", "tcp/5500"),
     ("Web", "tcp/80 tcp/443"),

@@ -14,8 +14,9 @@ pub(super) fn is_name_char(c: char) -> bool {
     c.is_ascii_alphanumeric() || c == '-' || c == '_'
 }
 
-pub(super) const LOG_LEVELS: [&str; 9] =
-    ["emerg", "alert", "crit", "err", "warning", "notice", "info", "debug", "nolog"];
+pub(super) const LOG_LEVELS: [&str; 9] = [
+    "emerg", "alert", "crit", "err", "warning", "notice", "info", "debug", "nolog",
+];
 
 /// `/etc/protocols`, which admins do not edit.
 const PROTOCOLS: &str = "ip=0 hopopt=0 icmp=1 igmp=2 ggp=3 ipencap=4 st=5 tcp=6 egp=8 igp=9 pup=12 udp=17 \
@@ -27,14 +28,27 @@ const PROTOCOLS: &str = "ip=0 hopopt=0 icmp=1 igmp=2 ggp=3 ipencap=4 st=5 tcp=6 
 
 /// By name, or by a number that has a name.
 pub(super) fn protocol(word: &str) -> Option<u8> {
-    let mut all = PROTOCOLS.split(' ').filter_map(|entry| entry.split_once('='));
-    all.find(|&(name, number)| name == word || number == word)?.1.parse().ok()
+    let mut all = PROTOCOLS
+        .split(' ')
+        .filter_map(|entry| entry.split_once('='));
+    all.find(|&(name, number)| name == word || number == word)?
+        .1
+        .parse()
+        .ok()
 }
 
 /// The name, for a protocol that has ports.
 pub(super) fn transport(word: &str) -> Option<&'static str> {
-    let all = [("tcp", "6"), ("udp", "17"), ("dccp", "33"), ("sctp", "132"), ("udplite", "136")];
-    all.into_iter().find(|&(name, number)| name == word || number == word).map(|(name, _)| name)
+    let all = [
+        ("tcp", "6"),
+        ("udp", "17"),
+        ("dccp", "33"),
+        ("sctp", "132"),
+        ("udplite", "136"),
+    ];
+    all.into_iter()
+        .find(|&(name, number)| name == word || number == word)
+        .map(|(name, _)| name)
 }
 
 pub(super) fn is_icmp_type(word: &str) -> bool {
@@ -75,7 +89,10 @@ pub(super) fn is_nft_icmp_type(word: &str, v6: bool) -> bool {
          router-solicitation source-quench timestamp-reply timestamp-request"
     };
     listed(names, word)
-        || listed("destination-unreachable echo-reply echo-request parameter-problem time-exceeded", word)
+        || listed(
+            "destination-unreachable echo-reply echo-request parameter-problem time-exceeded",
+            word,
+        )
 }
 
 /// nft's names for the codes of `destination-unreachable`. The first is code 0.
@@ -116,14 +133,20 @@ impl Services {
     pub fn parse(text: &str) -> Self {
         let mut services = HashMap::<String, Vec<Listing>>::new();
         for line in text.lines() {
-            let mut words = line.split_ascii_whitespace().take_while(|word| !word.starts_with('#'));
+            let mut words = line
+                .split_ascii_whitespace()
+                .take_while(|word| !word.starts_with('#'));
             let Some(name) = words.next() else { continue };
             let Some((port, transport)) = words.next().and_then(|word| word.split_once('/')) else {
                 continue;
             };
             let Ok(port) = port.parse() else { continue };
             for (index, name) in std::iter::once(name).chain(words).enumerate() {
-                let listing = Listing { port, transport: transport.into(), is_alias: index > 0 };
+                let listing = Listing {
+                    port,
+                    transport: transport.into(),
+                    is_alias: index > 0,
+                };
                 services.entry(name.into()).or_default().push(listing);
             }
         }
@@ -136,12 +159,15 @@ impl Services {
 
     /// pve-firewall knows only the first name on a line, and ignores the transport.
     pub fn known_to_perl(&self, name: &str) -> bool {
-        self.listings(name).any(|entry| !entry.is_alias && listed("tcp udp sctp", &entry.transport))
+        self.listings(name)
+            .any(|entry| !entry.is_alias && listed("tcp udp sctp", &entry.transport))
     }
 
     /// iptables asks libc, for the rule's transport.
     pub fn for_iptables(&self, name: &str, transport: &str) -> Option<u16> {
-        self.listings(name).find(|entry| entry.transport == transport).map(|entry| entry.port)
+        self.listings(name)
+            .find(|entry| entry.transport == transport)
+            .map(|entry| entry.port)
     }
 
     /// proxmox-firewall keeps the last mention.

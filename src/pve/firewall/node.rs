@@ -64,8 +64,9 @@ fn unfiltered(backend: Backend, host: &File) -> Option<Reach> {
         let because = format!("the node's own firewall is switched off in {path}");
         Some(Reach::new(State::Open, because).at(path, host.line_of("enable")))
     } else if backend == Backend::Nftables && !host.switch("nftables", false) {
-        let because =
-            format!("neither back end runs: only pve-firewall understands the nftables option in {path}");
+        let because = format!(
+            "neither back end runs: only pve-firewall understands the nftables option in {path}"
+        );
         Some(Reach::new(State::Open, because).at(path, None))
     } else {
         None
@@ -75,10 +76,20 @@ fn unfiltered(backend: Backend, host: &File) -> Option<Reach> {
 impl NodeFirewall {
     pub fn read(inputs: &Inputs) -> Self {
         let services = Services::parse(&inputs.services);
-        let NodeFiles { backend, enabled, is_handed_over, cluster, host, mut skipped } =
-            NodeFiles::read(inputs, &services);
+        let NodeFiles {
+            backend,
+            enabled,
+            is_handed_over,
+            cluster,
+            host,
+            mut skipped,
+        } = NodeFiles::read(inputs, &services);
         let release = inputs.release(backend);
-        skipped.extend([&cluster, &host].into_iter().flat_map(|file| release.refused_lines(file)));
+        skipped.extend(
+            [&cluster, &host]
+                .into_iter()
+                .flat_map(|file| release.refused_lines(file)),
+        );
 
         let detected = inputs.detect_local_network(backend);
         let mut local = if release.merges_local_network() {
@@ -92,7 +103,13 @@ impl NodeFirewall {
         }
         let mut resolved = Resolved::default();
         let names = Names::resolve(backend, &cluster, None, &local, &mut resolved.skipped);
-        let groups = Resolver::groups(backend, &cluster, &names, &inputs.altnames, &mut resolved.skipped);
+        let groups = Resolver::groups(
+            backend,
+            &cluster,
+            &names,
+            &inputs.altnames,
+            &mut resolved.skipped,
+        );
 
         let unfiltered = unfiltered(backend, &host);
         if unfiltered.is_none() {
@@ -101,17 +118,37 @@ impl NodeFirewall {
                 sets: Default::default(),
                 ..Names::resolve(backend, &host, Some(&names), &[], &mut Vec::new())
             };
-            let scopes = Scopes { own: Some(&own), cluster: &names };
-            let resolver = Resolver { backend, scopes, altnames: &inputs.altnames };
+            let scopes = Scopes {
+                own: Some(&own),
+                cluster: &names,
+            };
+            let resolver = Resolver {
+                backend,
+                scopes,
+                altnames: &inputs.altnames,
+            };
             resolver.rules(&host, &groups, &mut resolved);
             resolver.rules(&cluster, &groups, &mut resolved);
-            skipped.extend(host.sets.iter().map(|(name, set)| set.never_created(name, &host.path)));
+            skipped.extend(
+                host.sets
+                    .iter()
+                    .map(|(name, set)| set.never_created(name, &host.path)),
+            );
         }
         release.mark_fatal(&mut resolved.skipped);
         skipped.append(&mut resolved.skipped);
-        let let_in = if local.is_empty() { &[][..] } else { &local_network };
-        let chain = HostChain { cluster: &cluster, host: &host, names: &names, local_network: let_in }
-            .build(backend, resolved.steps);
+        let let_in = if local.is_empty() {
+            &[][..]
+        } else {
+            &local_network
+        };
+        let chain = HostChain {
+            cluster: &cluster,
+            host: &host,
+            names: &names,
+            local_network: let_in,
+        }
+        .build(backend, resolved.steps);
 
         let inputs = inputs.clone();
         let mut node = Self {
@@ -131,7 +168,8 @@ impl NodeFirewall {
         // proxmox-firewall reads the guests' files before the switch, and keeps what it has loaded if it cannot.
         node.enabled |= is_handed_over && !from_guests.is_empty();
         node.skipped.append(&mut from_guests);
-        node.skipped.sort_by(|a, b| (&a.file, a.line, &a.reason).cmp(&(&b.file, b.line, &b.reason)));
+        node.skipped
+            .sort_by(|a, b| (&a.file, a.line, &a.reason).cmp(&(&b.file, b.line, &b.reason)));
         node
     }
 
@@ -183,8 +221,16 @@ impl NodeFirewall {
 
     /// A network next to the node: the local network if that is a real one, else an interface's.
     pub fn neighbourhood(&self) -> Option<IpNetwork> {
-        let attached = self.inputs.interfaces.iter().map(|own| canonical(own.address));
-        self.local_network.iter().copied().chain(attached).find(|network| !network.ip().is_loopback())
+        let attached = self
+            .inputs
+            .interfaces
+            .iter()
+            .map(|own| canonical(own.address));
+        self.local_network
+            .iter()
+            .copied()
+            .chain(attached)
+            .find(|network| !network.ip().is_loopback())
     }
 
     pub fn host_fw_path(&self) -> &str {
@@ -199,7 +245,10 @@ impl NodeFirewall {
     pub fn with_management(&self, address: IpNetwork) -> Option<Self> {
         let before = self.inputs.cluster_fw.as_deref().unwrap_or_default();
         let after = edit::add_management(before, address, &self.local_network).ok()??;
-        Some(Self::read(&Inputs { cluster_fw: Some(after), ..self.inputs.clone() }))
+        Some(Self::read(&Inputs {
+            cluster_fw: Some(after),
+            ..self.inputs.clone()
+        }))
     }
 
     /// As if the datacenter firewall were on.
@@ -207,7 +256,10 @@ impl NodeFirewall {
         let source = canonical(probe.source);
         let interface = probe.interface.as_deref();
         if interface.map_or_else(|| self.inputs.is_own(source), |name| name == "lo") {
-            return Reach::new(State::Open, "the node's connections to itself are never filtered");
+            return Reach::new(
+                State::Open,
+                "the node's connections to itself are never filtered",
+            );
         }
         if let Some(line) = self.stopper() {
             return Reach::not_loaded(line);
@@ -216,13 +268,24 @@ impl NodeFirewall {
             return reach.clone();
         }
         let family = Family::of(source.ip());
-        let destination =
-            probe.destination.map(|ip| ip.to_canonical()).filter(|&ip| Family::of(ip) == family);
-        let packet = Packet { protocol: probe.protocol, destination, interface, ..tcp(family, probe.port) };
+        let destination = probe
+            .destination
+            .map(|ip| ip.to_canonical())
+            .filter(|&ip| Family::of(ip) == family);
+        let packet = Packet {
+            protocol: probe.protocol,
+            destination,
+            interface,
+            ..tcp(family, probe.port)
+        };
         let reach = self.reach_by_any_approach(source, packet);
-        let over_tailscale = interface.map_or_else(|| self.inputs.may_be_tailnet(source), is_tailscale);
+        let over_tailscale =
+            interface.map_or_else(|| self.inputs.may_be_tailnet(source), is_tailscale);
         if over_tailscale && reach.state != State::Open {
-            return Reach::new(State::Unknown, "Tailscale's own rules may accept it ahead of Proxmox's");
+            return Reach::new(
+                State::Unknown,
+                "Tailscale's own rules may accept it ahead of Proxmox's",
+            );
         }
         reach
     }
@@ -234,8 +297,9 @@ impl NodeFirewall {
             return reach;
         }
         let approaches = self.approaches(packet, &self.inputs.destinations_for(source));
-        let mut answers =
-            approaches.into_iter().map(|packet| Outcome::of(&self.chain, packet, &sources).reach());
+        let mut answers = approaches
+            .into_iter()
+            .map(|packet| Outcome::of(&self.chain, packet, &sources).reach());
         match answers.next() {
             Some(first) if answers.all(|other| other.state == first.state) => first,
             _ => reach,
@@ -257,7 +321,11 @@ impl NodeFirewall {
             return vec![packet];
         }
         let on = |interface| {
-            destinations.iter().map(move |&destination| Packet { interface, destination, ..packet })
+            destinations.iter().map(move |&destination| Packet {
+                interface,
+                destination,
+                ..packet
+            })
         };
         interfaces.into_iter().flat_map(on).collect()
     }
@@ -273,7 +341,10 @@ impl NodeFirewall {
         for family in [Family::V4, Family::V6] {
             let sources = self.inputs.outsiders(family);
             let destinations = self.inputs.destinations(family, true);
-            for packet in ports.iter().flat_map(|&port| self.approaches(tcp(family, port), &destinations)) {
+            for packet in ports
+                .iter()
+                .flat_map(|&port| self.approaches(tcp(family, port), &destinations))
+            {
                 let outcome = Outcome::of(&self.chain, packet, &sources);
                 if outcome.some_surely_open() {
                     return Entry::Yes;

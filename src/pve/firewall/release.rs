@@ -35,10 +35,16 @@ impl Release {
             Some(pings)
         } else if self.is_before([1, 2, 1]) {
             // It knows none of iptables' names. A code's name matches that code in any type, and a ping's is 0.
-            names::nft_icmp_codes(v6).position(|code| code == text).map(|index| index == 0)
+            names::nft_icmp_codes(v6)
+                .position(|code| code == text)
+                .map(|index| index == 0)
         } else {
             // Its table of iptables' names misspells reject-route.
-            let known = if v6 { names::is_icmpv6_type } else { names::is_icmp_type };
+            let known = if v6 {
+                names::is_icmpv6_type
+            } else {
+                names::is_icmp_type
+            };
             (known(text) && text != "reject-route").then_some(false)
         }
     }
@@ -49,18 +55,32 @@ impl Release {
             return Vec::new();
         }
         let is_that_set = |operand: &Operand| {
-            let Operand::Set(set) = operand else { return false };
+            let Operand::Set(set) = operand else {
+                return false;
+            };
             set.name == "management" && matches!(set.scope, Scope::Guest | Scope::Unscoped)
         };
         let uses_it = |draft: &&Draft| {
-            let Body::Filter(filter) = &draft.body else { return false };
-            draft.enabled && filter.source.iter().chain(&filter.destination).any(is_that_set)
+            let Body::Filter(filter) = &draft.body else {
+                return false;
+            };
+            draft.enabled
+                && filter
+                    .source
+                    .iter()
+                    .chain(&filter.destination)
+                    .any(is_that_set)
         };
         let problem = Problem::stops(
             "proxmox-firewall never creates a guest's set called management",
             "rename the set",
         );
-        guest.rules.iter().filter(uses_it).map(|draft| problem.clone().at(&guest.path, &draft.line)).collect()
+        guest
+            .rules
+            .iter()
+            .filter(uses_it)
+            .map(|draft| problem.clone().at(&guest.path, &draft.line))
+            .collect()
     }
 
     /// The lines that this release refuses and the current one accepts.
@@ -82,25 +102,43 @@ impl Release {
                 }
             }
             if let Some(member) = overlapping(&set.members, file) {
-                let reason = "it overlaps another entry, which proxmox-firewall before 1.2.0 cannot load";
-                found.push(Problem::stops(reason, "remove the narrower one").at(&file.path, &member.line));
+                let reason =
+                    "it overlaps another entry, which proxmox-firewall before 1.2.0 cannot load";
+                found.push(
+                    Problem::stops(reason, "remove the narrower one").at(&file.path, &member.line),
+                );
             }
         }
         found
     }
 
     fn refuses_rule(self, draft: &Draft) -> Option<Problem> {
-        if self.is_before([1, 2, 3]) && draft.comment.as_ref().is_some_and(|comment| comment.contains('#')) {
+        if self.is_before([1, 2, 3])
+            && draft
+                .comment
+                .as_ref()
+                .is_some_and(|comment| comment.contains('#'))
+        {
             let reason = "proxmox-firewall before 1.2.3 refuses a # inside a comment";
             return Some(Problem::stops(reason, "reword the comment"));
         }
-        let Body::Filter(filter) = &draft.body else { return None };
+        let Body::Filter(filter) = &draft.body else {
+            return None;
+        };
         let is_unscoped = |operand: &Operand| match operand {
             Operand::Alias(name) | Operand::Set(name) => name.scope == Scope::Unscoped,
             Operand::Literal(..) => false,
         };
-        let has_unscoped = filter.source.iter().chain(&filter.destination).any(is_unscoped);
-        if has_unscoped && self.is_before([1, 2, 0]) { Some(unscoped()) } else { None }
+        let has_unscoped = filter
+            .source
+            .iter()
+            .chain(&filter.destination)
+            .any(is_unscoped);
+        if has_unscoped && self.is_before([1, 2, 0]) {
+            Some(unscoped())
+        } else {
+            None
+        }
     }
 }
 
@@ -120,8 +158,10 @@ fn overlapping<'a>(members: &'a [Member], file: &File) -> Option<&'a Member> {
         };
         cidr.network().map(Span::from)
     };
-    let mut spans: Vec<_> =
-        members.iter().filter_map(|member| Some((member.nomatch, span(member)?, member))).collect();
+    let mut spans: Vec<_> = members
+        .iter()
+        .filter_map(|member| Some((member.nomatch, span(member)?, member)))
+        .collect();
     spans.sort_by_key(|&(nomatch, span, _)| (nomatch, span));
     spans.windows(2).find_map(|pair| match pair {
         [a, b] if a.0 == b.0 && a.1 != b.1 && a.1.overlaps(b.1) => Some(b.2),
@@ -147,18 +187,48 @@ mod tests {
     }
 
     fn outcome(skipped: &[Skipped]) -> &'static str {
-        skipped.first().map_or("loads", |line| if line.stops_updates { "stops" } else { "skipped" })
+        skipped.first().map_or("loads", |line| {
+            if line.stops_updates {
+                "stops"
+            } else {
+                "skipped"
+            }
+        })
     }
 
     #[test]
     fn each_release_takes_its_own_rules() {
         for (rule, old, current) in [
-            ("IN ACCEPT -p icmp -icmp-type source-quench", "loads", "loads"),
-            ("IN ACCEPT -p icmp -icmp-type port-unreachable", "loads", "loads"),
-            ("IN ACCEPT -p icmp -icmp-type fragmentation-needed", "stops", "loads"),
-            ("IN ACCEPT -p icmp -icmp-type admin-prohibited", "loads", "stops"),
-            ("IN ACCEPT -p ipv6-icmp -icmp-type neighbor-solicitation", "stops", "loads"),
-            ("IN ACCEPT -p ipv6-icmp -icmp-type reject-route", "loads", "stops"),
+            (
+                "IN ACCEPT -p icmp -icmp-type source-quench",
+                "loads",
+                "loads",
+            ),
+            (
+                "IN ACCEPT -p icmp -icmp-type port-unreachable",
+                "loads",
+                "loads",
+            ),
+            (
+                "IN ACCEPT -p icmp -icmp-type fragmentation-needed",
+                "stops",
+                "loads",
+            ),
+            (
+                "IN ACCEPT -p icmp -icmp-type admin-prohibited",
+                "loads",
+                "stops",
+            ),
+            (
+                "IN ACCEPT -p ipv6-icmp -icmp-type neighbor-solicitation",
+                "stops",
+                "loads",
+            ),
+            (
+                "IN ACCEPT -p ipv6-icmp -icmp-type reject-route",
+                "loads",
+                "stops",
+            ),
             ("IN NeighborDiscovery(ACCEPT)", "loads", "loads"),
             ("FORWARD ACCEPT -i vmbr0", "stops", "skipped"),
             ("|FORWARD ACCEPT -i vmbr0", "loads", "loads"),
@@ -174,7 +244,10 @@ mod tests {
             let file = format!(
                 "[OPTIONS]\nenable: 1\n[IPSET management]\n[RULES]\nIN ACCEPT -source +{scope}management"
             );
-            outcome(GuestFirewall::read(file.as_bytes(), &node(version, "[IPSET management]")).skipped())
+            outcome(
+                GuestFirewall::read(file.as_bytes(), &node(version, "[IPSET management]"))
+                    .skipped(),
+            )
         };
         assert_eq!([read(CURRENT, "guest/"), read(CURRENT, "")], ["stops"; 2]);
         assert_eq!([read(CURRENT, "dc/"), read(PVE_8, "guest/")], ["loads"; 2]);

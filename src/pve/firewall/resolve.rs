@@ -49,7 +49,14 @@ impl Resolver<'_> {
         altnames: &[(String, String)],
         skipped: &mut Vec<Skipped>,
     ) -> Groups {
-        let resolver = Resolver { backend, scopes: Scopes { own: None, cluster: names }, altnames };
+        let resolver = Resolver {
+            backend,
+            scopes: Scopes {
+                own: None,
+                cluster: names,
+            },
+            altnames,
+        };
         let mut groups = Groups::new();
         for (name, drafts) in &file.groups {
             let mut group = resolver.group(file, drafts);
@@ -67,23 +74,32 @@ impl Resolver<'_> {
         for draft in drafts {
             let rule = match &draft.body {
                 Body::Filter(filter) => self.rule(file, draft, filter),
-                Body::Group(_) => {
-                    Err(Problem::stops("it calls a group from a group", "call both from [RULES]"))
-                }
+                Body::Group(_) => Err(Problem::stops(
+                    "it calls a group from a group",
+                    "call both from [RULES]",
+                )),
             };
             match rule {
                 Ok(rule) => rules.push(rule),
-                Err(problem) if self.compiles(draft) => skipped.push(problem.at(&file.path, &draft.line)),
+                Err(problem) if self.compiles(draft) => {
+                    skipped.push(problem.at(&file.path, &draft.line))
+                }
                 Err(_) => {}
             }
         }
         let abandoned = self.backend == Backend::Iptables && !skipped.is_empty();
         if abandoned {
             for rule in &mut rules {
-                rule.doubt = Some("Proxmox fails on another rule of this group, and may leave the group out");
+                rule.doubt = Some(
+                    "Proxmox fails on another rule of this group, and may leave the group out",
+                );
             }
         }
-        Group { rules: rules.into(), skipped, abandoned }
+        Group {
+            rules: rules.into(),
+            skipped,
+            abandoned,
+        }
     }
 
     pub fn rules(&self, file: &File, groups: &Groups, into: &mut Resolved) {
@@ -103,11 +119,18 @@ impl Resolver<'_> {
     }
 
     fn compiles(&self, draft: &Draft) -> bool {
-        let forwards = matches!(&draft.body, Body::Filter(filter) if filter.direction == Direction::Forward);
+        let forwards =
+            matches!(&draft.body, Body::Filter(filter) if filter.direction == Direction::Forward);
         draft.enabled && !(forwards && self.backend == Backend::Iptables)
     }
 
-    fn call(&self, draft: &Draft, name: &str, groups: &Groups, into: &mut Resolved) -> Result<Call, Problem> {
+    fn call(
+        &self,
+        draft: &Draft,
+        name: &str,
+        groups: &Groups,
+        into: &mut Resolved,
+    ) -> Result<Call, Problem> {
         let interface = self.interface(draft)?;
         let group = groups.get(name).ok_or_else(|| Problem {
             reason: format!("there is no group '{name}'"),
@@ -120,13 +143,23 @@ impl Resolver<'_> {
                 into.abandoned = group.skipped.first().cloned();
             }
         }
-        Ok(Call { line: draft.line.number, enabled: draft.enabled, interface, rules: group.rules.clone() })
+        Ok(Call {
+            line: draft.line.number,
+            enabled: draft.enabled,
+            interface,
+            rules: group.rules.clone(),
+        })
     }
 
     fn interface(&self, draft: &Draft) -> Result<Option<String>, Problem> {
-        let Some(written) = &draft.interface else { return Ok(None) };
-        let name =
-            self.altnames.iter().find(|(altname, _)| altname == written).map_or(written, |(_, name)| name);
+        let Some(written) = &draft.interface else {
+            return Ok(None);
+        };
+        let name = self
+            .altnames
+            .iter()
+            .find(|(altname, _)| altname == written)
+            .map_or(written, |(_, name)| name);
         if name.len() > MAX_INTERFACE {
             return Err(Problem::stops(
                 format!("'{name}' is too long for an interface"),
@@ -151,9 +184,14 @@ impl Resolver<'_> {
                 destination: destination.clone(),
             };
             match self.backend {
-                Backend::Nftables => cases.extend(split_by_family(case, source_family, destination_family)),
+                Backend::Nftables => {
+                    cases.extend(split_by_family(case, source_family, destination_family))
+                }
                 Backend::Iptables
-                    if source_family.iter().chain(&destination_family).all(|&f| *family == Some(f)) =>
+                    if source_family
+                        .iter()
+                        .chain(&destination_family)
+                        .all(|&f| *family == Some(f)) =>
                 {
                     cases.push(case);
                 }
@@ -189,7 +227,10 @@ impl Resolver<'_> {
             Some(Operand::Alias(alias)) => {
                 let cidr = self.scopes.alias(alias)?;
                 let network = cidr.network().ok_or_else(|| bad_prefix(cidr))?;
-                (Some(Family::of(cidr.address)), Addresses::Only(Arc::new(AddressSet::of([network]))))
+                (
+                    Some(Family::of(cidr.address)),
+                    Addresses::Only(Arc::new(AddressSet::of([network]))),
+                )
             }
             Some(Operand::Set(name)) => {
                 let unscoped = name.scope == Scope::Unscoped && self.backend == Backend::Iptables;
@@ -214,7 +255,11 @@ fn split_by_family(case: Case, source: Option<Family>, destination: Option<Famil
         fixed => vec![fixed.or(destination)],
     };
     let keep = |addresses: &Addresses, own: Option<Family>, family| {
-        if own.is_none() || own == family { addresses.clone() } else { Addresses::Any }
+        if own.is_none() || own == family {
+            addresses.clone()
+        } else {
+            Addresses::Any
+        }
     };
     let narrowed = |family| Case {
         family,

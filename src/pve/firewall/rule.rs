@@ -22,8 +22,14 @@ pub enum Direction {
 
 impl Direction {
     pub(super) fn parse(word: &str) -> Option<Self> {
-        let all = [("in", Self::In), ("out", Self::Out), ("forward", Self::Forward)];
-        all.into_iter().find(|(name, _)| name.eq_ignore_ascii_case(word)).map(|(_, direction)| direction)
+        let all = [
+            ("in", Self::In),
+            ("out", Self::Out),
+            ("forward", Self::Forward),
+        ];
+        all.into_iter()
+            .find(|(name, _)| name.eq_ignore_ascii_case(word))
+            .map(|(_, direction)| direction)
     }
 }
 
@@ -38,7 +44,9 @@ pub enum Action {
 impl Action {
     /// Upper case only.
     pub(super) fn parse(word: &str) -> Option<Self> {
-        [Self::Accept, Self::Drop, Self::Reject].into_iter().find(|action| action.name() == word)
+        [Self::Accept, Self::Drop, Self::Reject]
+            .into_iter()
+            .find(|action| action.name() == word)
     }
 
     pub fn name(self) -> &'static str {
@@ -84,11 +92,18 @@ pub struct Service {
 
 impl Service {
     pub(super) fn new(protocol: u8, ports: &[RangeInclusive<u16>]) -> Self {
-        Self { protocol: Some(protocol), ports: Some(ports.to_vec()), ..Self::default() }
+        Self {
+            protocol: Some(protocol),
+            ports: Some(ports.to_vec()),
+            ..Self::default()
+        }
     }
 
     pub(super) fn sent_from(self, port: u16) -> Self {
-        Self { source_ports: Some(vec![port..=port]), ..self }
+        Self {
+            source_ports: Some(vec![port..=port]),
+            ..self
+        }
     }
 }
 
@@ -169,7 +184,11 @@ impl Rule {
 
     /// Names the line that configures a built-in rule, if there is one.
     pub(super) fn set_at(self, file: &Arc<str>, line: Option<usize>) -> Self {
-        Self { file: file.clone(), line: line.unwrap_or(0), ..self }
+        Self {
+            file: file.clone(),
+            line: line.unwrap_or(0),
+            ..self
+        }
     }
 }
 

@@ -36,7 +36,9 @@ impl<'a> Scopes<'a> {
     }
 
     pub fn alias(self, alias: &Name) -> Result<Cidr, Problem> {
-        let found = self.within(alias.scope).find_map(|names| names.aliases.get(&alias.name));
+        let found = self
+            .within(alias.scope)
+            .find_map(|names| names.aliases.get(&alias.name));
         found.copied().ok_or_else(|| missing("alias", &alias.name))
     }
 
@@ -53,9 +55,14 @@ fn missing(what: &str, name: &str) -> Problem {
 }
 
 pub(super) fn bad_prefix(cidr: Cidr) -> Problem {
-    let reason =
-        format!("the prefix length after {} is refused or misread by iptables and ipset", cidr.address);
-    Problem::stops(reason, "write one that fits the address, without a leading zero")
+    let reason = format!(
+        "the prefix length after {} is refused or misread by iptables and ipset",
+        cidr.address
+    );
+    Problem::stops(
+        reason,
+        "write one that fits the address, without a leading zero",
+    )
 }
 
 #[derive(Clone, Copy)]
@@ -68,13 +75,24 @@ pub(super) struct Entry<'a> {
 
 impl<'a> Entry<'a> {
     pub fn detected(networks: &[IpNetwork]) -> Vec<Self> {
-        networks.iter().map(|&network| Self { cidr: network.into(), nomatch: false, line: None }).collect()
+        networks
+            .iter()
+            .map(|&network| Self {
+                cidr: network.into(),
+                nomatch: false,
+                line: None,
+            })
+            .collect()
     }
 
     /// The `local_network` alias, else what was detected.
     pub fn local_network(cluster: &'a File, detected: &[IpNetwork]) -> Vec<Self> {
         match cluster.aliases.get("local_network") {
-            Some((line, cidr)) => vec![Self { cidr: *cidr, nomatch: false, line: Some(line) }],
+            Some((line, cidr)) => vec![Self {
+                cidr: *cidr,
+                nomatch: false,
+                line: Some(line),
+            }],
             None => Self::detected(detected),
         }
     }
@@ -93,12 +111,25 @@ impl Names {
         local: &[Entry<'_>],
         skipped: &mut Vec<Skipped>,
     ) -> Self {
-        let aliases = file.aliases.iter().map(|(name, &(_, cidr))| (name.clone(), cidr)).collect();
-        let mut names = Self { aliases, ..Self::default() };
+        let aliases = file
+            .aliases
+            .iter()
+            .map(|(name, &(_, cidr))| (name.clone(), cidr))
+            .collect();
+        let mut names = Self {
+            aliases,
+            ..Self::default()
+        };
         let mut report = |problem: Problem, line: &Line| skipped.push(problem.at(&file.path, line));
         let scopes = match cluster {
-            Some(cluster) => Scopes { own: Some(&names), cluster },
-            None => Scopes { own: None, cluster: &names },
+            Some(cluster) => Scopes {
+                own: Some(&names),
+                cluster,
+            },
+            None => Scopes {
+                own: None,
+                cluster: &names,
+            },
         };
 
         let mut entries: HashMap<&str, Vec<Entry<'_>>> = HashMap::new();
@@ -110,12 +141,17 @@ impl Names {
                     Target::Alias(alias) => scopes.alias(alias),
                 };
                 match cidr {
-                    Ok(cidr) => {
-                        entries.push(Entry { cidr, nomatch: member.nomatch, line: Some(&member.line) })
-                    }
+                    Ok(cidr) => entries.push(Entry {
+                        cidr,
+                        nomatch: member.nomatch,
+                        line: Some(&member.line),
+                    }),
                     Err(problem) => {
                         report(
-                            Problem { stops_updates: backend == Backend::Nftables, ..problem },
+                            Problem {
+                                stops_updates: backend == Backend::Nftables,
+                                ..problem
+                            },
                             &member.line,
                         );
                     }
@@ -144,7 +180,10 @@ impl Names {
 fn exceptions_win(entries: &[Entry<'_>]) -> AddressSet {
     let side = |nomatch| {
         AddressSet::of(
-            entries.iter().filter(|entry| entry.nomatch == nomatch).filter_map(|e| e.cidr.network()),
+            entries
+                .iter()
+                .filter(|entry| entry.nomatch == nomatch)
+                .filter_map(|e| e.cidr.network()),
         )
     };
     side(false).without(&side(true))
@@ -152,24 +191,32 @@ fn exceptions_win(entries: &[Entry<'_>]) -> AddressSet {
 
 /// Builds the set as ipset does. If an entry is repeated exactly, the last one counts.
 /// If one network is written in two ways, ipset refuses it.
-fn most_specific_wins(entries: &[Entry<'_>], report: &mut impl FnMut(Problem, &Line)) -> AddressSet {
+fn most_specific_wins(
+    entries: &[Entry<'_>],
+    report: &mut impl FnMut(Problem, &Line),
+) -> AddressSet {
     let mut networks: HashMap<Span, (u8, &Entry<'_>)> = HashMap::new();
     for entry in entries {
         let mut line = entry.line;
         let problem = match entry.cidr.network() {
             None => Some(bad_prefix(entry.cidr)),
-            Some(network) if network.prefix() == 0 => {
-                Some(Problem::stops("it puts a /0 into a set, which ipset refuses", "use a narrower network"))
-            }
+            Some(network) if network.prefix() == 0 => Some(Problem::stops(
+                "it puts a /0 into a set, which ipset refuses",
+                "use a narrower network",
+            )),
             Some(network) => {
                 let span = Span::from(network);
                 let earlier = networks.insert(span, (network.prefix(), entry));
                 match earlier {
                     Some((_, earlier)) if earlier.cidr != entry.cidr => {
                         line = line.or(earlier.line);
-                        let reason =
-                            format!("the set has {span} twice, written in two ways, and ipset refuses that");
-                        Some(Problem::stops(reason, format!("write it as {span} everywhere")))
+                        let reason = format!(
+                            "the set has {span} twice, written in two ways, and ipset refuses that"
+                        );
+                        Some(Problem::stops(
+                            reason,
+                            format!("write it as {span} everywhere"),
+                        ))
                     }
                     _ => None,
                 }

@@ -37,27 +37,60 @@ impl NodeFiles {
                 skipped = skipped_by_perl;
             }
             // If proxmox-firewall cannot read the files, it keeps whatever it has loaded.
-            enabled &= agrees || cluster.skipped.iter().chain(&host.skipped).any(|line| line.stops_updates);
+            enabled &= agrees
+                || cluster
+                    .skipped
+                    .iter()
+                    .chain(&host.skipped)
+                    .any(|line| line.stops_updates);
         }
         skipped.append(&mut cluster.skipped);
         skipped.append(&mut host.skipped);
-        Self { backend, enabled, is_handed_over, cluster, host, skipped }
+        Self {
+            backend,
+            enabled,
+            is_handed_over,
+            cluster,
+            host,
+            skipped,
+        }
     }
 }
 
 /// `cluster.fw` and `host.fw`.
 fn parse(backend: Backend, inputs: &Inputs, services: &Services) -> (File, File) {
     let release = inputs.release(backend);
-    let context = Context { kind: Kind::Cluster, path: CLUSTER_FW, cluster: None, services, release };
-    let cluster = parse_file(backend, inputs.cluster_fw.as_deref().unwrap_or_default(), context);
-    let context =
-        Context { kind: Kind::Host, path: &inputs.host_fw_path, cluster: Some(&cluster), ..context };
-    let host = parse_file(backend, inputs.host_fw.as_deref().unwrap_or_default(), context);
+    let context = Context {
+        kind: Kind::Cluster,
+        path: CLUSTER_FW,
+        cluster: None,
+        services,
+        release,
+    };
+    let cluster = parse_file(
+        backend,
+        inputs.cluster_fw.as_deref().unwrap_or_default(),
+        context,
+    );
+    let context = Context {
+        kind: Kind::Host,
+        path: &inputs.host_fw_path,
+        cluster: Some(&cluster),
+        ..context
+    };
+    let host = parse_file(
+        backend,
+        inputs.host_fw.as_deref().unwrap_or_default(),
+        context,
+    );
     (cluster, host)
 }
 
 fn is_switched_on(cluster: &File, now: u64) -> bool {
-    match cluster.option("enable").map(|digits| digits.parse().unwrap_or(u64::MAX)) {
+    match cluster
+        .option("enable")
+        .map(|digits| digits.parse().unwrap_or(u64::MAX))
+    {
         None | Some(0) => false,
         Some(1) => true,
         Some(since) => now.saturating_sub(since) <= TRIAL_SECONDS,

@@ -12,7 +12,9 @@ use serde::Serialize;
 
 use super::addresses::{AddressSet, Family, Pool, Span};
 use super::file::{Skipped, excerpt};
-use super::rule::{Action, Addresses, Case, Cause, Direction, ICMP, ICMPV6, Protocol, Rule, Step, TCP, UDP};
+use super::rule::{
+    Action, Addresses, Case, Cause, Direction, ICMP, ICMPV6, Protocol, Rule, Step, TCP, UDP,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -35,18 +37,34 @@ pub struct Reach {
 
 impl Reach {
     pub fn new(state: State, because: impl Into<String>) -> Self {
-        Self { state, because: because.into(), file: None, line: None, cause: Cause::BuiltIn }
+        Self {
+            state,
+            because: because.into(),
+            file: None,
+            line: None,
+            cause: Cause::BuiltIn,
+        }
     }
 
     pub(super) fn at(self, file: &str, line: Option<usize>) -> Self {
-        Self { file: Some(file.to_owned()).filter(|file| !file.is_empty()), line, ..self }
+        Self {
+            file: Some(file.to_owned()).filter(|file| !file.is_empty()),
+            line,
+            ..self
+        }
     }
 
     pub(super) fn not_loaded(culprit: &Skipped) -> Self {
-        let Skipped { file, line, reason, .. } = culprit;
-        let because =
-            format!("Proxmox may be unable to load its rules because of line {line} of {file}: {reason}");
-        Self { cause: Cause::NotLoaded, ..Self::new(State::Unknown, because).at(file, Some(*line)) }
+        let Skipped {
+            file, line, reason, ..
+        } = culprit;
+        let because = format!(
+            "Proxmox may be unable to load its rules because of line {line} of {file}: {reason}"
+        );
+        Self {
+            cause: Cause::NotLoaded,
+            ..Self::new(State::Unknown, because).at(file, Some(*line))
+        }
     }
 }
 
@@ -89,9 +107,11 @@ fn fit_interface(wanted: Option<&str>, actual: Option<&str>) -> Fit {
         (None, _) => Fit::Yes,
         (Some(_), None) => Fit::Maybe("it depends on the interface that the connection arrives on"),
         // Only proxmox-firewall lets a wildcard through.
-        (Some(wanted), Some(actual)) => {
-            Fit::when(wanted.strip_suffix('*').map_or(wanted == actual, |stem| actual.starts_with(stem)))
-        }
+        (Some(wanted), Some(actual)) => Fit::when(
+            wanted
+                .strip_suffix('*')
+                .map_or(wanted == actual, |stem| actual.starts_with(stem)),
+        ),
     }
 }
 
@@ -113,7 +133,11 @@ impl Packet<'_> {
                 .is_none_or(|ports| ports.iter().any(|range| range.contains(&self.port)))
             && !(is_ping && service.excludes_ping);
         let source_port = match &service.source_ports {
-            Some(ports) if !ports.iter().any(|range| *range.start() <= 1 && *range.end() == u16::MAX) => {
+            Some(ports)
+                if !ports
+                    .iter()
+                    .any(|range| *range.start() <= 1 && *range.end() == u16::MAX) =>
+            {
                 Fit::Maybe("it depends on the source port").and(Fit::when(!ports.is_empty()))
             }
             _ => Fit::Yes,
@@ -122,10 +146,19 @@ impl Packet<'_> {
             (Addresses::Any, _) => Fit::Yes,
             (Addresses::Unknown, _) => UNKNOWN_SET,
             (Addresses::Only(set), Some(address)) => Fit::when(set.contains(address)),
-            (Addresses::Only(_), None) => Fit::Maybe("it depends on which of the node's addresses is used"),
+            (Addresses::Only(_), None) => {
+                Fit::Maybe("it depends on which of the node's addresses is used")
+            }
         };
-        let source = if matches!(case.source, Addresses::Unknown) { UNKNOWN_SET } else { Fit::Yes };
-        Fit::when(basics).and(source_port).and(destination).and(source)
+        let source = if matches!(case.source, Addresses::Unknown) {
+            UNKNOWN_SET
+        } else {
+            Fit::Yes
+        };
+        Fit::when(basics)
+            .and(source_port)
+            .and(destination)
+            .and(source)
     }
 }
 
@@ -142,17 +175,30 @@ impl Share<'_> {
     }
 
     fn explain(&self, state: State) -> Reach {
-        let Rule { file, line, text, action, cause, .. } = self.rule;
+        let Rule {
+            file,
+            line,
+            text,
+            action,
+            cause,
+            ..
+        } = self.rule;
         let verb = action.name().to_ascii_lowercase();
         let because = match (cause, self.fit) {
             (Cause::Rule, Fit::Maybe(doubt)) => {
-                format!("'{}' on line {line} of {file} may {verb} it: {doubt}", excerpt(text))
+                format!(
+                    "'{}' on line {line} of {file} may {verb} it: {doubt}",
+                    excerpt(text)
+                )
             }
             (Cause::Rule, _) => format!("'{}' on line {line} of {file} {verb}s it", excerpt(text)),
             (_, Fit::Maybe(doubt)) => format!("{text}: {doubt}"),
             _ => text.clone(),
         };
-        Reach { cause: *cause, ..Reach::new(state, because).at(file, Some(*line).filter(|&line| line > 0)) }
+        Reach {
+            cause: *cause,
+            ..Reach::new(state, because).at(file, Some(*line).filter(|&line| line > 0))
+        }
     }
 }
 
@@ -166,7 +212,12 @@ struct Walk<'a> {
 }
 
 impl<'a> Walk<'a> {
-    fn run(chain: &'a [Step], packet: Packet<'a>, sources: &AddressSet, best_case: bool) -> Vec<Share<'a>> {
+    fn run(
+        chain: &'a [Step],
+        packet: Packet<'a>,
+        sources: &AddressSet,
+        best_case: bool,
+    ) -> Vec<Share<'a>> {
         let mut walk = Self {
             packet,
             best_case,
@@ -178,16 +229,26 @@ impl<'a> Walk<'a> {
         for step in chain {
             match step {
                 _ if walk.undecided.is_empty() => break,
-                Step::Rule(rule) => {
-                    walk.apply(rule, fit_interface(rule.interface.as_deref(), packet.interface))
-                }
+                Step::Rule(rule) => walk.apply(
+                    rule,
+                    fit_interface(rule.interface.as_deref(), packet.interface),
+                ),
                 Step::Call(call) => {
                     let fit = Fit::when(call.enabled)
                         .and(fit_interface(call.interface.as_deref(), packet.interface));
-                    if fit != Fit::No && visited_groups.insert((call.rules.as_ptr(), fit == Fit::Yes)) {
-                        let interface = if packet.on_nic { None } else { packet.interface };
+                    if fit != Fit::No
+                        && visited_groups.insert((call.rules.as_ptr(), fit == Fit::Yes))
+                    {
+                        let interface = if packet.on_nic {
+                            None
+                        } else {
+                            packet.interface
+                        };
                         for rule in call.rules.iter() {
-                            walk.apply(rule, fit.and(fit_interface(rule.interface.as_deref(), interface)));
+                            walk.apply(
+                                rule,
+                                fit.and(fit_interface(rule.interface.as_deref(), interface)),
+                            );
                         }
                     }
                 }
@@ -202,7 +263,9 @@ impl<'a> Walk<'a> {
         }
         let everyone = [Span::all(self.packet.family)];
         for case in &rule.cases {
-            let fit = fit.and(rule.doubt.map_or(Fit::Yes, Fit::Maybe)).and(self.packet.fit(case));
+            let fit = fit
+                .and(rule.doubt.map_or(Fit::Yes, Fit::Maybe))
+                .and(self.packet.fit(case));
             let assumed_to_match = (rule.action == Action::Accept) == self.best_case;
             if fit == Fit::No || (fit != Fit::Yes && !assumed_to_match) {
                 continue;
@@ -246,14 +309,22 @@ impl<'a> Outcome<'a> {
     /// Open or blocked only if that holds for every source.
     pub fn reach(&self) -> Reach {
         let surely_blocked = self.best.iter().find(|share| !share.is_open());
-        let doubtful = self.best.iter().chain(&self.worst).find(|share| share.fit != Fit::Yes);
+        let doubtful = self
+            .best
+            .iter()
+            .chain(&self.worst)
+            .find(|share| share.fit != Fit::Yes);
         match (self.worst.first(), surely_blocked, doubtful) {
-            (Some(share), ..) if self.worst.iter().all(Share::is_open) => share.explain(State::Open),
+            (Some(share), ..) if self.worst.iter().all(Share::is_open) => {
+                share.explain(State::Open)
+            }
             (_, Some(share), _) if !self.some_possibly_open() => share.explain(State::Blocked),
             (_, Some(share), _) => {
                 let reach = share.explain(State::Unknown);
-                let because =
-                    format!("it depends on the address, and {} is blocked: {}", share.span, reach.because);
+                let because = format!(
+                    "it depends on the address, and {} is blocked: {}",
+                    share.span, reach.because
+                );
                 Reach { because, ..reach }
             }
             (.., Some(share)) => share.explain(State::Unknown),

@@ -18,7 +18,10 @@ const RULES: &[u8] = b"[RULES]";
 fn content(line: &[u8]) -> &[u8] {
     let blank = |b: &u8| matches!(b, b' ' | b'\t' | b'\n');
     let start = line.iter().position(|b| !blank(b)).unwrap_or(line.len());
-    let end = line.iter().rposition(|b| !blank(b)).map_or(start, |last| last + 1);
+    let end = line
+        .iter()
+        .rposition(|b| !blank(b))
+        .map_or(start, |last| last + 1);
     line.get(start..end).unwrap_or_default()
 }
 
@@ -34,20 +37,27 @@ fn opens_section(line: &[u8]) -> bool {
     let named_set = || {
         let text = String::from_utf8_lossy(line).to_ascii_lowercase();
         let header = text.split('#').next().unwrap_or_default().trim();
-        let name = header.strip_prefix("[ipset").and_then(|rest| rest.strip_suffix(']'));
+        let name = header
+            .strip_prefix("[ipset")
+            .and_then(|rest| rest.strip_suffix(']'));
         name.is_some_and(|name| {
             name.starts_with([' ', '\t'])
                 && name.split_whitespace().count() == 1
                 && !name.ends_with([' ', '\t'])
         })
     };
-    [OPTIONS, RULES, b"[ALIASES]"].iter().any(|header| is_header(line, header)) || named_set()
+    [OPTIONS, RULES, b"[ALIASES]"]
+        .iter()
+        .any(|header| is_header(line, header))
+        || named_set()
 }
 
 /// For each section with this header, the indexes of its lines, the header's first.
 fn sections(lines: &[Line], header: &[u8]) -> Vec<std::ops::Range<usize>> {
-    let starts: Vec<_> =
-        (0..lines.len()).filter(|&at| opens_section(&lines[at])).chain([lines.len()]).collect();
+    let starts: Vec<_> = (0..lines.len())
+        .filter(|&at| opens_section(&lines[at]))
+        .chain([lines.len()])
+        .collect();
     starts
         .windows(2)
         .map(|pair| pair[0]..pair[1])
@@ -59,19 +69,30 @@ fn sections(lines: &[Line], header: &[u8]) -> Vec<std::ops::Range<usize>> {
 fn enable_digit(lines: &[Line]) -> Option<(usize, usize)> {
     let is_enable = |line: &Line| {
         let lower = content(line).to_ascii_lowercase();
-        lower.strip_prefix(b"enable:").is_some_and(|value| matches!(value.trim_ascii(), b"0" | b"1"))
+        lower
+            .strip_prefix(b"enable:")
+            .is_some_and(|value| matches!(value.trim_ascii(), b"0" | b"1"))
     };
-    let at = sections(lines, OPTIONS).into_iter().flatten().rfind(|&at| is_enable(&lines[at]))?;
+    let at = sections(lines, OPTIONS)
+        .into_iter()
+        .flatten()
+        .rfind(|&at| is_enable(&lines[at]))?;
     Some((at, lines[at].iter().position(u8::is_ascii_digit)?))
 }
 
 fn split(file: &[u8]) -> Vec<Line> {
-    file.split_inclusive(|&b| b == b'\n').map(Vec::from).collect()
+    file.split_inclusive(|&b| b == b'\n')
+        .map(Vec::from)
+        .collect()
 }
 
 /// The file as it was before agentguard. None if there was none.
 pub fn without_guard(file: &[u8]) -> Option<Vec<u8>> {
-    let added = Mark::find(file).ok().flatten().map(|mark| mark.added).unwrap_or_default();
+    let added = Mark::find(file)
+        .ok()
+        .flatten()
+        .map(|mark| mark.added)
+        .unwrap_or_default();
     let mut lines = split(file);
     lines.retain(|line| own_comment(line).is_none());
     match enable_digit(&lines) {
@@ -80,10 +101,12 @@ pub fn without_guard(file: &[u8]) -> Option<Vec<u8>> {
         _ => {}
     }
     for (what, header) in [(Added::Rules, RULES), (Added::Options, OPTIONS)] {
-        let unused =
-            |section: &std::ops::Range<usize>| section.clone().skip(1).all(|at| is_blank(&lines[at]));
-        if let Some(section) =
-            sections(&lines, header).pop().filter(|section| added.contains(&what) && unused(section))
+        let unused = |section: &std::ops::Range<usize>| {
+            section.clone().skip(1).all(|at| is_blank(&lines[at]))
+        };
+        if let Some(section) = sections(&lines, header)
+            .pop()
+            .filter(|section| added.contains(&what) && unused(section))
         {
             lines.drain(section);
         }
@@ -124,12 +147,22 @@ pub fn with_guard(file: Option<&[u8]>, plan: &NetworkPlan, mark: &Mark) -> Vec<u
         }
         _ => {}
     }
-    let (drops, accepts) = rules::of(plan, &Mark { added, ..mark.clone() });
+    let (drops, accepts) = rules::of(
+        plan,
+        &Mark {
+            added,
+            ..mark.clone()
+        },
+    );
     let as_lines = |rules: Vec<String>| rules.into_iter().map(|rule| (rule + "\n").into_bytes());
     let all = sections(&lines, RULES);
     if let (Some(first), Some(last)) = (all.first(), all.last()) {
         // Inside the blank lines that the web UI puts around the rules, so that its rewrite changes nothing of ours.
-        let end = last.clone().rfind(|&at| !is_blank(&lines[at])).unwrap_or(last.start) + 1;
+        let end = last
+            .clone()
+            .rfind(|&at| !is_blank(&lines[at]))
+            .unwrap_or(last.start)
+            + 1;
         let start = (first.start + 1..first.end.min(end))
             .find(|&at| !is_blank(&lines[at]))
             .unwrap_or(first.start + 1);

@@ -17,7 +17,10 @@ fn rule(head: &str, matches: &str, comment: &str) -> String {
 
 /// `-source` or `-dest` for the addresses from `first` to `last`. Nothing for all of them.
 fn addresses(option: &str, first: Ipv4Addr, last: Ipv4Addr) -> String {
-    let net = Net::new(first, (first.to_bits() ^ last.to_bits()).leading_zeros() as u8);
+    let net = Net::new(
+        first,
+        (first.to_bits() ^ last.to_bits()).leading_zeros() as u8,
+    );
     if net.first() != first || net.last() != last {
         format!(" {option} {first}-{last}")
     } else if net == Net::ALL {
@@ -29,7 +32,11 @@ fn addresses(option: &str, first: Ipv4Addr, last: Ipv4Addr) -> String {
 
 fn port_list(ranges: &[(u16, u16)]) -> String {
     let one = |&(first, last): &(u16, u16)| {
-        if first == last { first.to_string() } else { format!("{first}:{last}") }
+        if first == last {
+            first.to_string()
+        } else {
+            format!("{first}:{last}")
+        }
     };
     ranges.iter().map(one).collect::<Vec<_>>().join(",")
 }
@@ -43,14 +50,20 @@ fn accept(head: &str, option: &str, entry: AllowEntry, comment: &str) -> Vec<Str
     if entry.is_whole() {
         return vec![rule(head, &peer, comment)];
     }
-    entry.protocols().map(|protocol| rule(head, &format!("{peer} -p {protocol}{ports}"), comment)).collect()
+    entry
+        .protocols()
+        .map(|protocol| rule(head, &format!("{peer} -p {protocol}{ports}"), comment))
+        .collect()
 }
 
 /// The ports of one protocol that none of the entries allows.
 fn closed_ports(entries: &[AllowEntry], protocol: Protocol) -> Vec<(u16, u16)> {
-    let of_protocol = entries.iter().filter(|entry| entry.protocols().any(|own| own == protocol));
-    let open: BTreeSet<_> =
-        of_protocol.map(|entry| entry.ports.map_or((1, u16::MAX), |p| (p.first(), p.last()))).collect();
+    let of_protocol = entries
+        .iter()
+        .filter(|entry| entry.protocols().any(|own| own == protocol));
+    let open: BTreeSet<_> = of_protocol
+        .map(|entry| entry.ports.map_or((1, u16::MAX), |p| (p.first(), p.last())))
+        .collect();
     let mut closed = Vec::new();
     // The lowest port above every range so far.
     let mut next = 1;
@@ -76,18 +89,34 @@ struct Region {
 
 /// Cuts `closed` into regions, leaving out those where an entry allows every protocol.
 fn regions(closed: &[Net], entries: &[AllowEntry]) -> Vec<Region> {
-    let nets = closed.iter().copied().chain(entries.iter().map(|entry| entry.net));
+    let nets = closed
+        .iter()
+        .copied()
+        .chain(entries.iter().map(|entry| entry.net));
     let edges: BTreeSet<_> = nets
-        .flat_map(|net| [u64::from(net.first().to_bits()), u64::from(net.last().to_bits()) + 1])
+        .flat_map(|net| {
+            [
+                u64::from(net.first().to_bits()),
+                u64::from(net.last().to_bits()) + 1,
+            ]
+        })
         .collect();
     let address = |bits: u64| Ipv4Addr::from_bits(bits as u32);
     let mut regions = Vec::new();
     for (&start, &end) in edges.iter().zip(edges.iter().skip(1)) {
         let first = address(start);
-        let entries: Vec<_> = entries.iter().copied().filter(|entry| entry.net.contains(first)).collect();
+        let entries: Vec<_> = entries
+            .iter()
+            .copied()
+            .filter(|entry| entry.net.contains(first))
+            .collect();
         let is_closed = closed.iter().any(|net| net.contains(first));
         if is_closed && !entries.iter().any(|entry| entry.is_whole()) {
-            regions.push(Region { first, last: address(end - 1), entries });
+            regions.push(Region {
+                first,
+                last: address(end - 1),
+                entries,
+            });
         }
     }
     regions
@@ -118,23 +147,41 @@ fn drops(head: &str, option: &str, region: &Region, comment: &str) -> Vec<String
 ///
 /// Nothing accepts the internet: that is Proxmox's default, and an admin's `policy_out: DROP` should hold.
 pub fn of(plan: &NetworkPlan, mark: &Mark) -> (Vec<String>, Vec<String>) {
-    let mut before =
-        vec![rule("OUT DROP", " -dest ::/0", &mark.to_string()), rule("IN DROP", " -source ::/0", "no IPv6")];
+    let mut before = vec![
+        rule("OUT DROP", " -dest ::/0", &mark.to_string()),
+        rule("IN DROP", " -source ::/0", "no IPv6"),
+    ];
     let mut after = Vec::new();
 
     // Which host is the DHCP server is known only to the kernel rules.
-    let dhcp = Net::outermost(plan.nics.iter().filter_map(|nic| plan.dhcp_resolver_net(nic)))
-        .into_iter()
-        .map(AllowEntry::dns);
-    let resolvers = plan.resolvers.iter().map(|&resolver| (AllowEntry::dns(resolver.into()), "DNS"));
-    let allowed = plan.allow.iter().map(|&entry| (entry, "allowed by the policy"));
-    let all: Vec<_> =
-        allowed.chain(resolvers).chain(dhcp.map(|entry| (entry, "DNS from the DHCP server"))).collect();
+    let dhcp = Net::outermost(
+        plan.nics
+            .iter()
+            .filter_map(|nic| plan.dhcp_resolver_net(nic)),
+    )
+    .into_iter()
+    .map(AllowEntry::dns);
+    let resolvers = plan
+        .resolvers
+        .iter()
+        .map(|&resolver| (AllowEntry::dns(resolver.into()), "DNS"));
+    let allowed = plan
+        .allow
+        .iter()
+        .map(|&entry| (entry, "allowed by the policy"));
+    let all: Vec<_> = allowed
+        .chain(resolvers)
+        .chain(dhcp.map(|entry| (entry, "DNS from the DHCP server")))
+        .collect();
     let is_needed = |(entry, _): &&(AllowEntry, &str)| {
-        !all.iter().any(|(wider, _)| wider != entry && wider.covers(*entry))
+        !all.iter()
+            .any(|(wider, _)| wider != entry && wider.covers(*entry))
     };
     let out: Vec<_> = all.iter().filter(is_needed).copied().collect();
-    after.extend(out.iter().flat_map(|&(entry, why)| accept("OUT ACCEPT", "-dest", entry, why)));
+    after.extend(
+        out.iter()
+            .flat_map(|&(entry, why)| accept("OUT ACCEPT", "-dest", entry, why)),
+    );
     let entries: Vec<_> = out.iter().map(|(entry, _)| *entry).collect();
     let (closed, why) = match plan.egress {
         _ if plan.nics.is_empty() => (vec![Net::ALL], "no network"),
@@ -145,15 +192,27 @@ pub fn of(plan: &NetworkPlan, mark: &Mark) -> (Vec<String>, Vec<String>) {
     for region in regions(&closed, &entries) {
         before.extend(drops("OUT DROP", "-dest", &region, why));
         if !region.entries.is_empty() {
-            after.push(rule("OUT DROP", &addresses("-dest", region.first, region.last), why));
+            after.push(rule(
+                "OUT DROP",
+                &addresses("-dest", region.first, region.last),
+                why,
+            ));
         }
     }
 
-    let inbound: Vec<_> = plan.inbound.iter().map(|entry| entry.as_allow_entry()).collect();
+    let inbound: Vec<_> = plan
+        .inbound
+        .iter()
+        .map(|entry| entry.as_allow_entry())
+        .collect();
     for region in regions(&[Net::ALL], &inbound) {
         before.extend(drops("IN DROP", "-source", &region, "not an inbound port"));
     }
-    after.extend(inbound.iter().flat_map(|&entry| accept("IN ACCEPT", "-source", entry, "inbound port")));
+    after.extend(
+        inbound
+            .iter()
+            .flat_map(|&entry| accept("IN ACCEPT", "-source", entry, "inbound port")),
+    );
     after.push(rule("IN DROP", "", "nothing else comes in"));
     (before, after)
 }

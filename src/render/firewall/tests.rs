@@ -7,7 +7,9 @@ use crate::model::net::{Protocol, Service};
 use crate::model::plan::{Decision, NetworkPlan};
 use crate::pve::container::Config;
 use crate::pve::firewall::{self, Direction, GuestFirewall, Inputs, NodeFirewall, State};
-use crate::tests::samples::{STATIC, any_address, any_plan, any_port, plan, seeded, vmid, with_guard};
+use crate::tests::samples::{
+    STATIC, any_address, any_plan, any_port, plan, seeded, vmid, with_guard,
+};
 use proptest::prelude::*;
 use proptest::sample::select;
 
@@ -49,25 +51,44 @@ fn any_file() -> impl Strategy<Value = Option<Vec<u8>>> {
         "10.0.0.1",
     ];
     let line = prop_oneof![9 => select(lines.to_vec()).prop_map(Vec::from), 1 => any::<Vec<u8>>()];
-    prop::option::weighted(0.95, prop::collection::vec(line, 0..14).prop_map(|lines| lines.join(&b'\n')))
+    prop::option::weighted(
+        0.95,
+        prop::collection::vec(line, 0..14).prop_map(|lines| lines.join(&b'\n')),
+    )
 }
 
 fn any_service() -> impl Strategy<Value = Service> {
     prop_oneof![4 => (select(Protocol::BOTH.to_vec()), any_port()).prop_map(|(p, port)| Service::Port(p, port)), 1 => Just(Service::Other)]
 }
 
-fn proxmox_lets(guest: &GuestFirewall, direction: Direction, peer: Ipv4Addr, service: Service) -> State {
+fn proxmox_lets(
+    guest: &GuestFirewall,
+    direction: Direction,
+    peer: Ipv4Addr,
+    service: Service,
+) -> State {
     let (protocol, port) = match service {
         Service::Port(Protocol::Tcp, port) => (firewall::Protocol::Tcp, port),
         Service::Port(Protocol::Udp, port) => (firewall::Protocol::Udp, port),
         Service::Other => (firewall::Protocol::Icmp, 0),
     };
-    let (from, to) = if direction == Direction::Out { (OWN_ADDRESS, peer) } else { (peer, OWN_ADDRESS) };
-    guest.decide(direction, "net0", protocol, from.into(), to.into(), port).state
+    let (from, to) = if direction == Direction::Out {
+        (OWN_ADDRESS, peer)
+    } else {
+        (peer, OWN_ADDRESS)
+    };
+    guest
+        .decide(direction, "net0", protocol, from.into(), to.into(), port)
+        .state
 }
 
 /// With DHCP, any host on the subnet might be the server.
-fn kernel_lets(plan: &NetworkPlan, direction: Direction, peer: Ipv4Addr, service: Service) -> State {
+fn kernel_lets(
+    plan: &NetworkPlan,
+    direction: Direction,
+    peer: Ipv4Addr,
+    service: Service,
+) -> State {
     let passes = match direction {
         Direction::Out => plan.decide(peer, service, &[peer]).passes(),
         _ => plan.decide_inbound(peer, service).is_some(),
@@ -111,7 +132,10 @@ proptest! {
 
 #[test]
 fn a_handwritten_file_keeps_its_rules_between_ours() {
-    let plan = plan(STATIC, "[defaults]\nallow = ['10.0.0.20:11434/tcp']\ndns = ['192.168.1.1']");
+    let plan = plan(
+        STATIC,
+        "[defaults]\nallow = ['10.0.0.20:11434/tcp']\ndns = ['192.168.1.1']",
+    );
     insta::assert_snapshot!(String::from_utf8(with_guard(Some(HANDWRITTEN), &plan)).unwrap());
 }
 
@@ -120,10 +144,19 @@ fn the_admins_drop_narrows_a_door() {
     let plan = plan(STATIC, "[defaults]\nallow = ['192.168.1.20', '10.0.0.20']");
     let guest = GuestFirewall::read(&with_guard(Some(HANDWRITTEN), &plan), &node(false));
     let state = |peer: &str| {
-        proxmox_lets(&guest, Direction::Out, peer.parse().unwrap(), Service::Port(Protocol::Tcp, 80))
+        proxmox_lets(
+            &guest,
+            Direction::Out,
+            peer.parse().unwrap(),
+            Service::Port(Protocol::Tcp, 80),
+        )
     };
     assert_eq!(
-        [state("192.168.1.20"), state("10.0.0.20"), state("10.0.0.21")],
+        [
+            state("192.168.1.20"),
+            state("10.0.0.20"),
+            state("10.0.0.21")
+        ],
         [State::Blocked, State::Open, State::Blocked]
     );
 }
@@ -134,7 +167,10 @@ fn an_accept_that_cannot_take_effect_is_reported() {
     let plan = plan(STATIC, "[defaults]\nallow = ['10.0.0.20:80']");
     let guest = GuestFirewall::read(&with_guard(Some(own), &plan), &node(false));
     let findings = guest_firewall::judge(&plan, &Config::default().current, &guest, &node(false));
-    let messages: Vec<_> = findings.iter().map(|finding| finding.message.as_str()).collect();
+    let messages: Vec<_> = findings
+        .iter()
+        .map(|finding| finding.message.as_str())
+        .collect();
     assert_eq!(
         messages,
         [
@@ -148,15 +184,26 @@ fn an_accept_that_cannot_take_effect_is_reported() {
 fn such_an_accept_is_offered_as_an_allow_only_if_that_opens_no_more() {
     let plan = plan(STATIC, "");
     for (rule, arguments) in [
-        ("OUT ACCEPT -dest 10.0.0.0/24 -p udp -dport 5,7:9", Some("10.0.0.0/24:5/udp 10.0.0.0/24:7-9/udp")),
-        ("IN HTTP(ACCEPT) -source 10.0.0.9", Some("--inbound '80 from 10.0.0.9'")),
+        (
+            "OUT ACCEPT -dest 10.0.0.0/24 -p udp -dport 5,7:9",
+            Some("10.0.0.0/24:5/udp 10.0.0.0/24:7-9/udp"),
+        ),
+        (
+            "IN HTTP(ACCEPT) -source 10.0.0.9",
+            Some("--inbound '80 from 10.0.0.9'"),
+        ),
         ("OUT ACCEPT -dest 10.0.0.9 -p icmp", None),
         ("OUT ACCEPT -dest 10.0.0.9 -p tcp -sport 80", None),
         ("OUT ACCEPT -dest 10.0.0.1-10.0.0.9", None),
     ] {
         let guest = GuestFirewall::read(format!("[RULES]\n{rule}\n").as_bytes(), &node(false));
-        let findings = guest_firewall::judge(&plan, &Config::default().current, &guest, &node(false));
-        let offered = findings[0].fix.as_ref().unwrap().split_once("agentguard allow 101 ");
+        let findings =
+            guest_firewall::judge(&plan, &Config::default().current, &guest, &node(false));
+        let offered = findings[0]
+            .fix
+            .as_ref()
+            .unwrap()
+            .split_once("agentguard allow 101 ");
         assert_eq!(offered.map(|(_, arguments)| arguments), arguments, "{rule}");
     }
 }
@@ -168,12 +215,19 @@ fn rules_added_in_the_web_ui_survive_removal() {
         .replace("[OPTIONS]\n", "[OPTIONS]\n\n")
         .replace("[RULES]\n", "\n[RULES]\n\nOUT DROP -p tcp -dport 25\n")
         + "\n";
-    assert_eq!(without_guard(rewritten.as_bytes()).unwrap(), b"[RULES]\n\nOUT DROP -p tcp -dport 25\n\n");
+    assert_eq!(
+        without_guard(rewritten.as_bytes()).unwrap(),
+        b"[RULES]\n\nOUT DROP -p tcp -dport 25\n\n"
+    );
 }
 
 #[test]
 fn a_mark_from_a_newer_version_still_guards() {
-    assert!(Mark::find(b"OUT DROP # [agentguard] v3 vmid=101").unwrap_err().contains("newer"));
+    assert!(
+        Mark::find(b"OUT DROP # [agentguard] v3 vmid=101")
+            .unwrap_err()
+            .contains("newer")
+    );
 }
 
 #[test]
@@ -181,10 +235,21 @@ fn a_nic_that_would_stop_the_nftables_back_end_is_refused_only_there() {
     let refusals = |config: &str, nftables| {
         let (plan, node) = (plan(config, ""), node(nftables));
         let guest = GuestFirewall::read(&with_guard(None, &plan), &node);
-        let findings = guest_firewall::judge(&plan, &Config::parse(config.as_bytes()).current, &guest, &node);
+        let findings = guest_firewall::judge(
+            &plan,
+            &Config::parse(config.as_bytes()).current,
+            &guest,
+            &node,
+        );
         findings.iter().filter(|finding| finding.refuses()).count()
     };
     let typed = STATIC.replace('\n', ",type=veth\n");
-    assert_eq!([refusals(STATIC, true), refusals(&typed.replace("net0", "net31"), true)], [1, 1]);
+    assert_eq!(
+        [
+            refusals(STATIC, true),
+            refusals(&typed.replace("net0", "net31"), true)
+        ],
+        [1, 1]
+    );
     assert_eq!([refusals(STATIC, false), refusals(&typed, true)], [0, 0]);
 }

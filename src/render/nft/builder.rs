@@ -1,6 +1,8 @@
 //! Collects the sets and chains of one container.
 
-use super::names::{GuestSet, MAX_FORGERIES, MAX_KNOCKS, MAX_LEASES, MAX_SERVERS, MAX_TRIED, prefix};
+use super::names::{
+    GuestSet, MAX_FORGERIES, MAX_KNOCKS, MAX_LEASES, MAX_SERVERS, MAX_TRIED, prefix,
+};
 use crate::model::plan::NetworkPlan;
 
 #[derive(Default)]
@@ -40,11 +42,15 @@ fn definition(set: GuestSet) -> String {
         GuestSet::Tried => format!("{destination}; size {MAX_TRIED}; counter; {expiring} 1h"),
         GuestSet::Knocks => format!("{destination}; size {MAX_KNOCKS}; counter; {expiring} 1h"),
         GuestSet::Forgeries => {
-            format!("type ether_addr . ether_addr . ipv4_addr; size {MAX_FORGERIES}; counter; {expiring} 10m")
+            format!(
+                "type ether_addr . ether_addr . ipv4_addr; size {MAX_FORGERIES}; counter; {expiring} 10m"
+            )
         }
         GuestSet::Probes => format!("{destination}; counter; flags timeout"),
         GuestSet::Admitted => "type ipv4_addr; flags timeout; gc-interval 20s".into(),
-        GuestSet::AdmittedPorts => "type ipv4_addr . inet_service; flags timeout; gc-interval 20s".into(),
+        GuestSet::AdmittedPorts => {
+            "type ipv4_addr . inet_service; flags timeout; gc-interval 20s".into()
+        }
         GuestSet::Busy => format!("type ipv4_addr; {expiring} 3h"),
         GuestSet::Lease(_) => format!("typeof @th,192,32; flags dynamic; size {MAX_LEASES}"),
         GuestSet::DhcpServer(_) => format!("type ipv4_addr; flags dynamic; size {MAX_SERVERS}"),
@@ -63,7 +69,9 @@ impl Builder<'_> {
     /// Returns its name.
     pub fn chain(&mut self, suffix: &str, rules: impl IntoIterator<Item = String>) -> String {
         let name = prefix(self.plan.vmid) + suffix;
-        self.objects.chains.push((name.clone(), rules.into_iter().collect()));
+        self.objects
+            .chains
+            .push((name.clone(), rules.into_iter().collect()));
         name
     }
 }

@@ -33,7 +33,10 @@ struct Common {
 
 impl Objects {
     pub fn of(plan: &NetworkPlan) -> Self {
-        let mut builder = Builder { plan, objects: Self::default() };
+        let mut builder = Builder {
+            plan,
+            objects: Self::default(),
+        };
         let common = builder.common();
         for nic in &plan.nics {
             builder.nic(nic, &common);
@@ -55,12 +58,23 @@ impl Builder<'_> {
         if self.plan.egress.is_by_name() {
             by_name = Some([self.set(GuestSet::Admitted), self.set(GuestSet::Busy)]);
         }
-        let names_ports = self.plan.domains.iter().any(|domain| domain.port().is_some());
+        let names_ports = self
+            .plan
+            .domains
+            .iter()
+            .any(|domain| domain.port().is_some());
         let admitted_ports = names_ports.then(|| self.set(GuestSet::AdmittedPorts));
-        let Drops { denied, forged, unsolicited } = self.drops();
+        let Drops {
+            denied,
+            forged,
+            unsolicited,
+        } = self.drops();
         // Each expression costs every packet, so the usual ones end at the first rule or match none.
         let pass = [
-            format!("udp dport != 67-68 update @{flows} {{ {} }} accept", TO.flow()),
+            format!(
+                "udp dport != 67-68 update @{flows} {{ {} }} accept",
+                TO.flow()
+            ),
             "meta l4proto != udp accept".into(),
             format!("udp dport 67-68 {FIRST_FRAGMENT} goto {denied}"),
             format!("{FIRST_FRAGMENT} update @{full} {{ ip protocol }}"),
@@ -88,7 +102,10 @@ impl Builder<'_> {
     /// Matches for an IP packet and for an ARP packet that come from this NIC's address.
     fn own_address(&self, nic: &NicPlan) -> [String; 2] {
         match nic.address {
-            Some(address) => [format!("ip saddr {address}"), format!("arp saddr ip {address}")],
+            Some(address) => [
+                format!("ip saddr {address}"),
+                format!("arp saddr ip {address}"),
+            ],
             // `@ll` offsets, because nft lists `@nh` ones as text that it cannot load.
             None => {
                 let set = GuestSet::Lease(nic.index).set(self.plan.vmid);
@@ -101,16 +118,28 @@ impl Builder<'_> {
     /// It then asks for the caller's MAC address from the called address too.
     fn answers_for_other_nics(&mut self, nic: &NicPlan, arp: &str, common: &Common) -> Vec<String> {
         let plan = self.plan;
-        let others: Vec<_> = plan.nics.iter().filter(|other| nic.may_answer_for(other)).collect();
+        let others: Vec<_> = plan
+            .nics
+            .iter()
+            .filter(|other| nic.may_answer_for(other))
+            .collect();
         if others.is_empty() || common.sessions.sent.is_empty() {
             return Vec::new();
         }
-        let answers = self.chain(&format!("{}_answers", nic.index), common.sessions.sent.clone());
+        let answers = self.chain(
+            &format!("{}_answers", nic.index),
+            common.sessions.sent.clone(),
+        );
         let mut rules = Vec::new();
         for other in others {
             let [other_ip, other_arp] = self.own_address(other);
-            rules.push(format!("{} {UNICAST} {other_ip} jump {answers}", plain_ipv4_from(nic.mac)));
-            rules.push(format!("{arp} arp operation request {other_arp} {TO_BROADCAST} accept"));
+            rules.push(format!(
+                "{} {UNICAST} {other_ip} jump {answers}",
+                plain_ipv4_from(nic.mac)
+            ));
+            rules.push(format!(
+                "{arp} arp operation request {other_arp} {TO_BROADCAST} accept"
+            ));
         }
         rules
     }
@@ -118,13 +147,24 @@ impl Builder<'_> {
     fn nic(&mut self, nic: &NicPlan, common: &Common) {
         let index = nic.index;
         let mac = nic.mac;
-        let gateway = nic.gateway.map(|address| (address, self.set(GuestSet::GatewayMac(index))));
-        let lease = nic.address.is_none().then(|| self.lease(nic, &common.forged));
+        let gateway = nic
+            .gateway
+            .map(|address| (address, self.set(GuestSet::GatewayMac(index))));
+        let lease = nic
+            .address
+            .is_none()
+            .then(|| self.lease(nic, &common.forged));
         let [own_ip, own_arp] = self.own_address(nic);
 
-        let sent = self.sent(nic, common, lease.as_ref(), gateway.as_ref().map(|(_, set)| set));
+        let sent = self.sent(
+            nic,
+            common,
+            lease.as_ref(),
+            gateway.as_ref().map(|(_, set)| set),
+        );
         let ipv4 = plain_ipv4_from(mac);
-        let arp = format!("ether saddr {mac} ether type arp @nh,0,48 0x108000604 arp saddr ether {mac}");
+        let arp =
+            format!("ether saddr {mac} ether type arp @nh,0,48 0x108000604 arp saddr ether {mac}");
         let mut from = vec![
             format!("{ipv4} {own_ip} goto {sent}"),
             format!("{arp} {own_arp} {UNICAST} accept"),
@@ -143,26 +183,41 @@ impl Builder<'_> {
         let to_nic = to_mac(mac);
         let mut to = vec![format!("{to_nic} {IPV4} goto {received}")];
         if let Some((address, set)) = gateway {
-            to.push(format!("{ARP} arp saddr ip {address} add @{set} {{ arp saddr ether }}"));
+            to.push(format!(
+                "{ARP} arp saddr ip {address} add @{set} {{ arp saddr ether }}"
+            ));
         }
         to.push(format!("{to_nic} {ARP} accept"));
         to.push(format!("{TO_BROADCAST} {ARP} accept"));
         if let Some(Lease { answer, .. }) = lease {
-            to.push(format!("{TO_BROADCAST} {IPV4} udp sport 67 udp dport 68 jump {answer}"));
+            to.push(format!(
+                "{TO_BROADCAST} {IPV4} udp sport 67 udp dport 68 jump {answer}"
+            ));
         }
         to.push("drop".into());
 
         let from_guest = self.chain(&format!("{index}_from"), from);
         let to_guest = self.chain(&format!("{index}_to"), to);
-        self.objects.entries.push(NicChains { nic: index, from_guest, to_guest });
+        self.objects.entries.push(NicChains {
+            nic: index,
+            from_guest,
+            to_guest,
+        });
     }
 
     /// Matches for the peers that the container may connect to besides the internet.
     fn openings(&self, nic: &NicPlan, lease: Option<&Lease>, peer: Peer) -> Vec<String> {
-        let mut matches: Vec<_> = self.plan.openings().flat_map(|entry| peer.allowed_by(entry)).collect();
+        let mut matches: Vec<_> = self
+            .plan
+            .openings()
+            .flat_map(|entry| peer.allowed_by(entry))
+            .collect();
         if let (Some(net), Some(lease)) = (self.plan.dhcp_resolver_net(nic), lease) {
             let dns = peer.allowed_by(AllowEntry::dns(net));
-            matches.extend(dns.into_iter().map(|rest| format!("{} @{} {rest}", peer.address, lease.servers)));
+            matches.extend(
+                dns.into_iter()
+                    .map(|rest| format!("{} @{} {rest}", peer.address, lease.servers)),
+            );
         }
         matches
     }
@@ -173,21 +228,35 @@ impl Builder<'_> {
         entries: impl Iterator<Item = AllowEntry>,
         peer: Peer,
     ) -> impl Iterator<Item = String> {
-        let by_port = entries.filter(|entry| entry.ports.is_some() && entry.protocol != Some(Protocol::Tcp));
+        let by_port =
+            entries.filter(|entry| entry.ports.is_some() && entry.protocol != Some(Protocol::Tcp));
         let nets = Net::outermost(by_port.map(|entry| entry.net));
-        nets.into_iter()
-            .map(move |net| format!("{LATER_FRAGMENT} {}ip protocol udp accept", peer.within(net)))
+        nets.into_iter().map(move |net| {
+            format!(
+                "{LATER_FRAGMENT} {}ip protocol udp accept",
+                peer.within(net)
+            )
+        })
     }
 
     /// Matches what need not go through the proxy.
     fn unchecked_ports(&self) -> String {
-        self.plan.checked_ports().iter().map(|port| format!("th dport != {port} ")).collect()
+        self.plan
+            .checked_ports()
+            .iter()
+            .map(|port| format!("th dport != {port} "))
+            .collect()
     }
 
     /// Under egress by name, a new connection needs an admitted address.
     /// An open connection continues after the address expires.
     fn to_internet(&self, common: &Common, next_hop: &str) -> Vec<String> {
-        let Common { denied, pass, flows, .. } = common;
+        let Common {
+            denied,
+            pass,
+            flows,
+            ..
+        } = common;
         let internet = format!("{}{next_hop}", TO.on_internet(self.plan));
         let Some([admitted, busy]) = &common.by_name else {
             return if self.plan.egress == Egress::Internet {
@@ -196,9 +265,9 @@ impl Builder<'_> {
                 Vec::new()
             };
         };
-        let resolvers = Protocol::BOTH
-            .into_iter()
-            .flat_map(|protocol| RESOLVER_PORTS.map(|port| format!("{protocol} dport {port} goto {denied}")));
+        let resolvers = Protocol::BOTH.into_iter().flat_map(|protocol| {
+            RESOLVER_PORTS.map(|port| format!("{protocol} dport {port} goto {denied}"))
+        });
         let go_on = format!("update @{busy} {{ ip daddr }} goto {pass}");
         let unchecked = self.unchecked_ports();
         let open = [
@@ -207,12 +276,21 @@ impl Builder<'_> {
             LATER_FRAGMENT.into(),
         ];
         // The usual packet needs only this rule. It lets nothing pass that the later ones would not.
-        let other_ports: String = RESOLVER_PORTS.map(|port| format!("th dport != {port} ")).concat();
-        let mut rules = vec![format!("{other_ports}{unchecked}ip daddr @{admitted} {internet} {go_on}")];
+        let other_ports: String = RESOLVER_PORTS
+            .map(|port| format!("th dport != {port} "))
+            .concat();
+        let mut rules = vec![format!(
+            "{other_ports}{unchecked}ip daddr @{admitted} {internet} {go_on}"
+        )];
         rules.extend(resolvers);
-        rules.push(format!("{unchecked}ip daddr @{admitted} {internet} {go_on}"));
+        rules.push(format!(
+            "{unchecked}ip daddr @{admitted} {internet} {go_on}"
+        ));
         rules.extend(
-            common.admitted_ports.iter().map(|set| format!("ip daddr . tcp dport @{set} {internet} {go_on}")),
+            common
+                .admitted_ports
+                .iter()
+                .map(|set| format!("ip daddr . tcp dport @{set} {internet} {go_on}")),
         );
         rules.extend(open.map(|open| format!("ip daddr @{busy} {open} {internet} {go_on}")));
         rules
@@ -225,7 +303,13 @@ impl Builder<'_> {
         lease: Option<&Lease>,
         gateway: Option<&String>,
     ) -> String {
-        let Common { denied, forged, pass, sessions, .. } = common;
+        let Common {
+            denied,
+            forged,
+            pass,
+            sessions,
+            ..
+        } = common;
         let plan = self.plan;
         // A public address in a frame for a neighbour's MAC address would arrive at that neighbour.
         let next_hop = gateway.map_or(UNICAST.into(), |set| format!("ether daddr @{set}"));
@@ -263,11 +347,19 @@ impl Builder<'_> {
     }
 
     fn received(&mut self, nic: &NicPlan, common: &Common, lease: Option<&Lease>) -> String {
-        let Common { reply, unsolicited, sessions, .. } = common;
+        let Common {
+            reply,
+            unsolicited,
+            sessions,
+            ..
+        } = common;
         let plan = self.plan;
         let mut rules = Vec::new();
         if let Some([_, busy]) = &common.by_name {
-            rules.push(format!("{}ip saddr @{busy} jump {reply}", FROM.on_internet(plan)));
+            rules.push(format!(
+                "{}ip saddr @{busy} jump {reply}",
+                FROM.on_internet(plan)
+            ));
         } else if plan.egress == Egress::Internet {
             rules.push(format!("{}jump {reply}", FROM.on_internet(plan)));
         }
@@ -281,7 +373,11 @@ impl Builder<'_> {
         rules.extend(sessions.received.iter().cloned());
         let inbound = plan.inbound.iter().map(|entry| entry.as_allow_entry());
         rules.extend(self.fragments(plan.openings().chain(inbound), FROM));
-        for kind in ["destination-unreachable", "time-exceeded", "parameter-problem"] {
+        for kind in [
+            "destination-unreachable",
+            "time-exceeded",
+            "parameter-problem",
+        ] {
             rules.push(format!("icmp type {kind} accept"));
         }
         rules.push(format!("goto {unsolicited}"));

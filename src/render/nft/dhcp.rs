@@ -34,7 +34,12 @@ impl Builder<'_> {
             format!("{}return", FROM.on_internet(self.plan)),
             format!("{} return", chaddr.replacen(' ', " != ", 1)),
         ];
-        let never = [0].into_iter().chain(self.plan.never_leased.iter().map(|address| address.to_bits()));
+        let never = [0].into_iter().chain(
+            self.plan
+                .never_leased
+                .iter()
+                .map(|address| address.to_bits()),
+        );
         answer.extend(never.map(|address| format!("@th,192,32 {address:#x} accept")));
         answer.extend([
             format!("@th,64,8 2 add @{lease} {{ @th,192,32 }}"),

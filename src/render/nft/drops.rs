@@ -15,16 +15,28 @@ pub struct Drops {
 
 /// Counting is a rule of its own, because a full set ends the rule that updates it.
 fn count_and_drop(why: Dropped, interface: &str) -> [String; 2] {
-    [format!("update @{} {{ {interface} }}", why.set()), "drop".into()]
+    [
+        format!("update @{} {{ {interface} }}", why.set()),
+        "drop".into(),
+    ]
 }
 
 /// For each kind of packet, a match and the key of its destination.
 fn destinations() -> [(String, &'static str); 3] {
     [
-        (format!("{FIRST_FRAGMENT} ip protocol tcp"), "ip daddr . ip protocol . tcp dport"),
-        (format!("{FIRST_FRAGMENT} ip protocol udp"), "ip daddr . ip protocol . udp dport"),
+        (
+            format!("{FIRST_FRAGMENT} ip protocol tcp"),
+            "ip daddr . ip protocol . tcp dport",
+        ),
+        (
+            format!("{FIRST_FRAGMENT} ip protocol udp"),
+            "ip daddr . ip protocol . udp dport",
+        ),
         // A key cannot hold a constant, so the port of a protocol without ports is a field masked to nothing.
-        ("ip protocol != tcp ip protocol != udp".into(), "ip daddr . ip protocol . th dport & 0"),
+        (
+            "ip protocol != tcp ip protocol != udp".into(),
+            "ip daddr . ip protocol . th dport & 0",
+        ),
     ]
 }
 
@@ -41,8 +53,10 @@ impl Builder<'_> {
     /// The probes of `verify`, and what an idle guest announces by itself: IGMP, mDNS and LLMNR.
     fn uncounted(&mut self) -> String {
         let probes = self.set(GuestSet::Probes);
-        let mut rules: Vec<_> =
-            destinations().iter().map(|(when, key)| format!("{when} {key} @{probes} drop")).collect();
+        let mut rules: Vec<_> = destinations()
+            .iter()
+            .map(|(when, key)| format!("{when} {key} @{probes} drop"))
+            .collect();
         rules.extend([
             "ip daddr 224.0.0.0/4 ip protocol igmp drop".into(),
             "ip daddr 224.0.0.251 udp dport 5353 drop".into(),
@@ -56,7 +70,9 @@ impl Builder<'_> {
     fn denied(&mut self, uncounted: &str) -> String {
         let tried = self.set(GuestSet::Tried);
         let mut rules = vec![format!("jump {uncounted}")];
-        rules.extend(destinations().map(|(when, key)| format!("{when} update @{tried} {{ {key} }}")));
+        rules.extend(
+            destinations().map(|(when, key)| format!("{when} update @{tried} {{ {key} }}")),
+        );
         if self.plan.rejects {
             let notice = Notice::Denial(self.plan.vmid).statement();
             // Each has a limit of its own, so a program that floods UDP does not slow down the answers for TCP.
@@ -77,10 +93,15 @@ impl Builder<'_> {
             format!("ether type {PROOF_ETHERTYPE:#x} {proof}"),
             // The empty packet of `verify`.
             format!("ip6 saddr :: ip6 nexthdr 59 {proof}"),
-            format!("ether type ip6 update @{} {{ iifname }} drop", Dropped::Ipv6.set()),
+            format!(
+                "ether type ip6 update @{} {{ iifname }} drop",
+                Dropped::Ipv6.set()
+            ),
             format!("jump {uncounted}"),
             format!("ether type ip update @{forgeries} {{ ether saddr . ether daddr . ip saddr }}"),
-            format!("ether type arp update @{forgeries} {{ ether saddr . ether daddr . arp saddr ip }}"),
+            format!(
+                "ether type arp update @{forgeries} {{ ether saddr . ether daddr . arp saddr ip }}"
+            ),
         ];
         rules.extend(count_and_drop(Dropped::Forged, "iifname"));
         self.chain("forged", rules)
@@ -89,7 +110,9 @@ impl Builder<'_> {
     fn unsolicited(&mut self) -> String {
         let knocks = self.set(GuestSet::Knocks);
         let mut rules = vec![
-            format!("{FIRST_FRAGMENT} {SYN} update @{knocks} {{ ip saddr . ip protocol . tcp dport }}"),
+            format!(
+                "{FIRST_FRAGMENT} {SYN} update @{knocks} {{ ip saddr . ip protocol . tcp dport }}"
+            ),
             // From a low port, it is a server's late reply.
             format!(
                 "{FIRST_FRAGMENT} udp sport >= 1024 update @{knocks} {{ ip saddr . ip protocol . udp dport }}"

@@ -38,7 +38,10 @@ fn ingress_rules(chains: &NicChains) -> Vec<String> {
 
 /// Returns the rules that mark an incoming frame for the interlock, and then filter the frame.
 fn egress_rules(chains: &NicChains) -> Vec<String> {
-    vec![format!("meta mark set {FILTERED_MARK:#x} jump {}", chains.to_guest), "drop".into()]
+    vec![
+        format!("meta mark set {FILTERED_MARK:#x} jump {}", chains.to_guest),
+        "drop".into(),
+    ]
 }
 
 /// Returns the commands that create the base chains. `plugged` lists the NICs whose veths exist.
@@ -60,7 +63,12 @@ pub fn commands(layout: Layout, vmid: Vmid, planned: &[NicChains], plugged: &[u8
                 &veth,
                 &chains.map_or_else(drop_all, ingress_rules),
             ));
-            commands.push(base_chain(&egress, "egress", &veth, &chains.map_or_else(drop_all, egress_rules)));
+            commands.push(base_chain(
+                &egress,
+                "egress",
+                &veth,
+                &chains.map_or_else(drop_all, egress_rules),
+            ));
         }
     }
     commands

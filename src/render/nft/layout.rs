@@ -18,9 +18,15 @@ pub enum Layout {
 impl Layout {
     /// Returns the layout for a kernel release such as `6.8.12-9-pve`, or `None` if it has no version number.
     pub fn for_release(release: &str) -> Option<Self> {
-        let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(str::parse::<u32>);
+        let mut numbers = release
+            .split(|c: char| !c.is_ascii_digit())
+            .map(str::parse::<u32>);
         let version = (numbers.next()?.ok()?, numbers.next()?.ok()?);
-        Some(if version >= (6, 7) { Self::Netdev } else { Self::Bridge })
+        Some(if version >= (6, 7) {
+            Self::Netdev
+        } else {
+            Self::Bridge
+        })
     }
 
     /// Returns the nftables family of the table that holds the containers' chains and sets.

@@ -45,12 +45,24 @@ pub struct Peer {
     own_port: &'static str,
 }
 
-pub const TO: Peer = Peer { address: "ip daddr", port: "dport", own_port: "sport" };
-pub const FROM: Peer = Peer { address: "ip saddr", port: "sport", own_port: "dport" };
+pub const TO: Peer = Peer {
+    address: "ip daddr",
+    port: "dport",
+    own_port: "sport",
+};
+pub const FROM: Peer = Peer {
+    address: "ip saddr",
+    port: "sport",
+    own_port: "dport",
+};
 
 impl Peer {
     pub fn within(self, net: Net) -> String {
-        if net == Net::ALL { String::new() } else { format!("{} {net} ", self.address) }
+        if net == Net::ALL {
+            String::new()
+        } else {
+            format!("{} {net} ", self.address)
+        }
     }
 
     pub fn allowed_by(self, entry: AllowEntry) -> Vec<String> {
@@ -59,13 +71,20 @@ impl Peer {
             Some(ports) => format!("{within}{protocol} {} {ports} ", self.port),
             None => format!("{within}ip protocol {protocol} "),
         };
-        if entry.is_whole() { vec![within] } else { entry.protocols().map(one).collect() }
+        if entry.is_whole() {
+            vec![within]
+        } else {
+            entry.protocols().map(one).collect()
+        }
     }
 
     pub fn on_internet(self, plan: &NetworkPlan) -> String {
         let address = self.address;
         let outside = |nets: &[Net]| match nets.len() {
-            0..=4 => nets.iter().map(|net| format!("{address} != {net} ")).collect(),
+            0..=4 => nets
+                .iter()
+                .map(|net| format!("{address} != {net} "))
+                .collect(),
             _ => format!("{address} != {{ {} }} ", join(nets)),
         };
         if plan.public.is_empty() {
@@ -76,14 +95,26 @@ impl Peer {
     }
 
     pub fn inbound(self, entry: Inbound) -> String {
-        format!("{}{} {} {} ", self.within(entry.from), entry.protocol, self.own_port, entry.ports)
+        format!(
+            "{}{} {} {} ",
+            self.within(entry.from),
+            entry.protocol,
+            self.own_port,
+            entry.ports
+        )
     }
 
     pub fn flow(self) -> String {
-        format!("{} . udp {} . udp {}", self.address, self.port, self.own_port)
+        format!(
+            "{} . udp {} . udp {}",
+            self.address, self.port, self.own_port
+        )
     }
 
     pub fn session(self, protocol: Protocol) -> String {
-        format!("{} . ip protocol . {protocol} {} . {protocol} {}", self.address, self.port, self.own_port)
+        format!(
+            "{} . ip protocol . {protocol} {} . {protocol} {}",
+            self.address, self.port, self.own_port
+        )
     }
 }

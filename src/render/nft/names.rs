@@ -74,7 +74,13 @@ pub enum Dropped {
 }
 
 impl Dropped {
-    pub const ALL: [Self; 5] = [Self::Denied, Self::Forged, Self::Ipv6, Self::Unsolicited, Self::Proof];
+    pub const ALL: [Self; 5] = [
+        Self::Denied,
+        Self::Forged,
+        Self::Ipv6,
+        Self::Unsolicited,
+        Self::Proof,
+    ];
 
     pub fn set(self) -> &'static str {
         match self {
@@ -160,6 +166,12 @@ pub fn hook_chains(vmid: Vmid, nic: u8) -> [String; 2] {
 
 /// Returns true if the name has the form that [`hook_chains`] returns.
 pub fn is_hook_chain(name: &str) -> bool {
-    let Some((_, suffix)) = name.split_once('_') else { return false };
-    suffix.strip_suffix(EGRESS).unwrap_or(suffix).parse::<u8>().is_ok()
+    let Some((_, suffix)) = name.split_once('_') else {
+        return false;
+    };
+    suffix
+        .strip_suffix(EGRESS)
+        .unwrap_or(suffix)
+        .parse::<u8>()
+        .is_ok()
 }

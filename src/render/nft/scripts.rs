@@ -28,19 +28,34 @@ fn quoted<'a>(veths: impl IntoIterator<Item = &'a String>) -> String {
 
 /// Takes the container out of the shared maps and empties its chains, so that nothing refers to anything.
 fn detach(family: &str, present: &Present) -> Vec<String> {
-    let mapped = MAPS.iter().zip(&present.mapped).filter(|(_, veths)| !veths.is_empty());
-    let elements =
-        mapped.map(|(map, veths)| format!("delete element bridge {TABLE} {map} {{ {} }}", quoted(veths)));
-    let chains = present.chains.iter().map(|chain| format!("flush chain {family} {TABLE} {chain}"));
-    let hooks = present.hook_chains.iter().map(|chain| format!("delete chain netdev {TABLE} {chain}"));
+    let mapped = MAPS
+        .iter()
+        .zip(&present.mapped)
+        .filter(|(_, veths)| !veths.is_empty());
+    let elements = mapped.map(|(map, veths)| {
+        format!(
+            "delete element bridge {TABLE} {map} {{ {} }}",
+            quoted(veths)
+        )
+    });
+    let chains = present
+        .chains
+        .iter()
+        .map(|chain| format!("flush chain {family} {TABLE} {chain}"));
+    let hooks = present
+        .hook_chains
+        .iter()
+        .map(|chain| format!("delete chain netdev {TABLE} {chain}"));
     elements.chain(chains).chain(hooks).collect()
 }
 
 fn reset_counts(family: &str, present: &Present) -> impl Iterator<Item = String> {
-    present
-        .counted
-        .iter()
-        .map(move |(why, veth)| format!("delete element {family} {TABLE} {} {{ \"{veth}\" }}", why.set()))
+    present.counted.iter().map(move |(why, veth)| {
+        format!(
+            "delete element {family} {TABLE} {} {{ \"{veth}\" }}",
+            why.set()
+        )
+    })
 }
 
 /// Replaces whatever is `present` with the plan.
@@ -62,7 +77,9 @@ impl Load<'_> {
         let mut stale = vec![GuestSet::Admitted, GuestSet::AdmittedPorts, GuestSet::Busy];
         for new in &self.plan.nics {
             let index = new.index;
-            let Some(old) = self.earlier.and_then(|plan| plan.nics.iter().find(|old| old.index == index))
+            let Some(old) = self
+                .earlier
+                .and_then(|plan| plan.nics.iter().find(|old| old.index == index))
             else {
                 continue;
             };
@@ -82,13 +99,22 @@ impl Load<'_> {
     fn admitted(&self) -> [(GuestSet, String); 3] {
         let plan = self.plan;
         let mut left = BTreeMap::new();
-        for entry in
-            self.remembered.admissions.iter().filter(|entry| plan.local_net_of(entry.address).is_none())
+        for entry in self
+            .remembered
+            .admissions
+            .iter()
+            .filter(|entry| plan.local_net_of(entry.address).is_none())
         {
             let whole = plan.opens_whole(&entry.name).then_some(None);
-            for port in whole.into_iter().chain(plan.opens_ports(&entry.name).into_iter().map(Some)) {
+            for port in whole
+                .into_iter()
+                .chain(plan.opens_ports(&entry.name).into_iter().map(Some))
+            {
                 let longest: &mut u64 = left.entry((entry.address, port)).or_default();
-                *longest = entry.until.saturating_sub(self.remembered.now).max(*longest);
+                *longest = entry
+                    .until
+                    .saturating_sub(self.remembered.now)
+                    .max(*longest);
             }
         }
         let mut whole = Vec::new();
@@ -114,7 +140,10 @@ impl Load<'_> {
         for nic in &plan.nics {
             for learned in &self.remembered.nics {
                 if nic.address.is_none() && nic.keeps_lease_of(&learned.nic) {
-                    let leases = learned.leases.iter().filter(|lease| !plan.never_leased.contains(lease));
+                    let leases = learned
+                        .leases
+                        .iter()
+                        .filter(|lease| !plan.never_leased.contains(lease));
                     sets.push((
                         GuestSet::Lease(nic.index),
                         join(leases.map(|lease| format!("{:#x}", lease.to_bits()))),
@@ -126,10 +155,21 @@ impl Load<'_> {
                 }
             }
         }
-        let sessions = self.remembered.sessions.iter().filter(|session| plan.admits_session(**session));
+        let sessions = self
+            .remembered
+            .sessions
+            .iter()
+            .filter(|session| plan.admits_session(**session));
         sets.push((
             GuestSet::Peers,
-            join(sessions.map(|it| format!("{} . tcp . {} . {}", it.peer.ip(), it.peer.port(), it.own_port))),
+            join(sessions.map(|it| {
+                format!(
+                    "{} . tcp . {} . {}",
+                    it.peer.ip(),
+                    it.peer.port(),
+                    it.own_port
+                )
+            })),
         ));
         sets.extend(self.admitted());
         sets.retain(|(kind, elements)| !elements.is_empty() && !self.keeps(&kind.set(plan.vmid)));
@@ -141,27 +181,45 @@ impl Load<'_> {
         let family = self.layout.family();
         let present = &self.present;
         let vmid = self.plan.vmid;
-        let Objects { sets, chains, entries } = Objects::of(self.plan);
+        let Objects {
+            sets,
+            chains,
+            entries,
+        } = Objects::of(self.plan);
         let mut script = detach(family, present);
-        let unwanted = present.chains.iter().filter(|old| !chains.iter().any(|(name, _)| name == *old));
+        let unwanted = present
+            .chains
+            .iter()
+            .filter(|old| !chains.iter().any(|(name, _)| name == *old));
         script.extend(unwanted.map(|chain| format!("delete chain {family} {TABLE} {chain}")));
         let is_wanted = |set: &String| sets.iter().any(|(name, _)| name == set);
-        let forgotten = present.sets.iter().filter(|set| !self.keeps(set) || !is_wanted(set));
+        let forgotten = present
+            .sets
+            .iter()
+            .filter(|set| !self.keeps(set) || !is_wanted(set));
         script.extend(forgotten.map(|set| format!("delete set {family} {TABLE} {set}")));
         if self.earlier.is_none() {
             script.extend(reset_counts(family, present));
         }
 
         script.push(format!("table {family} {TABLE} {{"));
-        let restored: BTreeMap<_, _> =
-            self.restored().into_iter().map(|(kind, all)| (kind.set(vmid), all)).collect();
+        let restored: BTreeMap<_, _> = self
+            .restored()
+            .into_iter()
+            .map(|(kind, all)| (kind.set(vmid), all))
+            .collect();
         for (name, definition) in &sets {
-            let elements =
-                restored.get(name).map(|all| format!(" elements = {{ {all} }};")).unwrap_or_default();
+            let elements = restored
+                .get(name)
+                .map(|all| format!(" elements = {{ {all} }};"))
+                .unwrap_or_default();
             script.push(format!("\tset {name} {{ {definition};{elements} }}"));
         }
         for (name, rules) in &chains {
-            script.push(format!("\tchain {name} {{\n\t\t{}\n\t}}", rules.join("\n\t\t")));
+            script.push(format!(
+                "\tchain {name} {{\n\t\t{}\n\t}}",
+                rules.join("\n\t\t")
+            ));
         }
         script.push("}".into());
 
@@ -171,13 +229,19 @@ impl Load<'_> {
                 .iter()
                 .find(|chains| chains.nic == nic && self.layout == Layout::Bridge)
             {
-                Some(chains) => format!("\"{veth}\" : goto {}", [&chains.from_guest, &chains.to_guest][side]),
+                Some(chains) => format!(
+                    "\"{veth}\" : goto {}",
+                    [&chains.from_guest, &chains.to_guest][side]
+                ),
                 None => format!("\"{veth}\" : drop"),
             };
             let elements = join((0..).zip(&veths).map(verdict));
             script.push(format!("add element bridge {TABLE} {map} {{ {elements} }}"));
         }
-        script.push(format!("add element inet {TABLE} {VETHS} {{ {} }}", quoted(&veths)));
+        script.push(format!(
+            "add element inet {TABLE} {VETHS} {{ {} }}",
+            quoted(&veths)
+        ));
         script.extend(hooks::commands(self.layout, vmid, &entries, &self.plugged));
         script.join("\n") + "\n"
     }
@@ -187,11 +251,24 @@ impl Load<'_> {
 pub fn remove(layout: Layout, present: &Present) -> String {
     let family = layout.family();
     let mut script = detach(family, present);
-    script.extend(present.chains.iter().map(|chain| format!("delete chain {family} {TABLE} {chain}")));
-    script.extend(present.sets.iter().map(|set| format!("delete set {family} {TABLE} {set}")));
+    script.extend(
+        present
+            .chains
+            .iter()
+            .map(|chain| format!("delete chain {family} {TABLE} {chain}")),
+    );
+    script.extend(
+        present
+            .sets
+            .iter()
+            .map(|set| format!("delete set {family} {TABLE} {set}")),
+    );
     script.extend(reset_counts(family, present));
     if !present.in_veths.is_empty() {
-        script.push(format!("delete element inet {TABLE} {VETHS} {{ {} }}", quoted(&present.in_veths)));
+        script.push(format!(
+            "delete element inet {TABLE} {VETHS} {{ {} }}",
+            quoted(&present.in_veths)
+        ));
     }
     script.join("\n") + "\n"
 }

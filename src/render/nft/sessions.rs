@@ -32,32 +32,58 @@ impl Builder<'_> {
         if self.plan.inbound.is_empty() {
             return sessions;
         }
-        let sets = Sets { peers: self.set(GuestSet::Peers), recent: self.set(GuestSet::Recent), full };
-        let (tcp, udp): (Vec<Inbound>, _) =
-            self.plan.inbound.iter().partition(|entry| entry.protocol == Protocol::Tcp);
+        let sets = Sets {
+            peers: self.set(GuestSet::Peers),
+            recent: self.set(GuestSet::Recent),
+            full,
+        };
+        let (tcp, udp): (Vec<Inbound>, _) = self
+            .plan
+            .inbound
+            .iter()
+            .partition(|entry| entry.protocol == Protocol::Tcp);
         if !tcp.is_empty() {
             let called = self.tcp_called(&sets);
             let answered = self.tcp_answered(&sets);
             for entry in tcp {
-                sessions.sent.push(format!("{}{NOT_SYN} jump {answered}", TO.inbound(entry)));
-                sessions.resets.push(format!("{}{RESET} goto {called}", FROM.inbound(entry)));
-                sessions.received.push(format!("{}goto {called}", FROM.inbound(entry)));
+                sessions
+                    .sent
+                    .push(format!("{}{NOT_SYN} jump {answered}", TO.inbound(entry)));
+                sessions
+                    .resets
+                    .push(format!("{}{RESET} goto {called}", FROM.inbound(entry)));
+                sessions
+                    .received
+                    .push(format!("{}goto {called}", FROM.inbound(entry)));
             }
         }
         if !udp.is_empty() {
             let fragments = self.set(GuestSet::Fragments);
             let called = self.udp_called(&sets);
             let answered = self.udp_answered(&sets, &fragments);
-            sessions.sent.push(format!("{LATER_FRAGMENT} ip protocol udp ip daddr @{fragments} accept"));
+            sessions.sent.push(format!(
+                "{LATER_FRAGMENT} ip protocol udp ip daddr @{fragments} accept"
+            ));
             for entry in udp {
-                sessions.sent.push(format!("{}jump {answered}", TO.inbound(entry)));
-                sessions.received.push(format!("{}goto {called}", FROM.inbound(entry)));
+                sessions
+                    .sent
+                    .push(format!("{}jump {answered}", TO.inbound(entry)));
+                sessions
+                    .received
+                    .push(format!("{}goto {called}", FROM.inbound(entry)));
             }
         }
         sessions
     }
 
-    fn tcp_called(&mut self, Sets { peers, recent, full }: &Sets) -> String {
+    fn tcp_called(
+        &mut self,
+        Sets {
+            peers,
+            recent,
+            full,
+        }: &Sets,
+    ) -> String {
         let key = FROM.session(Protocol::Tcp);
         let notice = Notice::Session(self.plan.vmid).statement();
         let rules = [
@@ -66,7 +92,9 @@ impl Builder<'_> {
             format!("{NOT_SYN} {key} @{peers} update @{peers} {{ {key} }} accept"),
             format!("{SYN} limit rate 2/second burst 5 packets {notice}"),
             // Made with the long timeout, then shortened: a saved ruleset does not load if an element outlasts its own.
-            format!("{SYN} update @{peers} {{ {key} }} update @{peers} {{ {key} timeout 1m }} accept"),
+            format!(
+                "{SYN} update @{peers} {{ {key} }} update @{peers} {{ {key} timeout 1m }} accept"
+            ),
             format!("{SYN} update @{full} {{ ip protocol }}"),
             // It is closing, or was opened before these rules were loaded.
             format!("update @{recent} {{ {key} }}"),
@@ -79,13 +107,17 @@ impl Builder<'_> {
         let key = TO.session(Protocol::Tcp);
         let closing = "tcp flags & (fin | rst) != 0";
         let rules = [
-            format!("tcp flags & (syn | fin | rst) == 0 {key} @{peers} update @{peers} {{ {key} }} accept"),
+            format!(
+                "tcp flags & (syn | fin | rst) == 0 {key} @{peers} update @{peers} {{ {key} }} accept"
+            ),
             format!("{closing} {key} @{peers} update @{recent} {{ {key} }}"),
             format!("{closing} {key} @{peers} delete @{peers} {{ {key} }} accept"),
             // The second packet of a handshake, which may never be finished.
             format!("{key} @{peers} accept"),
             // It sends data, so it is open after all.
-            format!("tcp flags & (psh | fin | rst) == psh {key} @{recent} update @{peers} {{ {key} }}"),
+            format!(
+                "tcp flags & (psh | fin | rst) == psh {key} @{recent} update @{peers} {{ {key} }}"
+            ),
             format!("{key} @{recent} accept"),
         ];
         self.chain("tcp_answered", rules)
@@ -105,7 +137,9 @@ impl Builder<'_> {
     fn udp_answered(&mut self, Sets { peers, .. }: &Sets, fragments: &str) -> String {
         let key = TO.session(Protocol::Udp);
         let rules = [
-            format!("ip frag-off & 0x3fff == 0x2000 {key} @{peers} update @{fragments} {{ ip daddr }}"),
+            format!(
+                "ip frag-off & 0x3fff == 0x2000 {key} @{peers} update @{fragments} {{ ip daddr }}"
+            ),
             format!("{key} @{peers} update @{peers} {{ {key} timeout 3m }} accept"),
         ];
         self.chain("udp_answered", rules)

@@ -1,7 +1,9 @@
 //! Renders the tables, and the objects in them that all guarded containers share.
 
 use super::layout::Layout;
-use super::names::{Dropped, FAMILIES, FILTERED_GROUP, FILTERED_MARK, PRIVATE_SET, SHUTTER_TABLE, TABLE};
+use super::names::{
+    Dropped, FAMILIES, FILTERED_GROUP, FILTERED_MARK, PRIVATE_SET, SHUTTER_TABLE, TABLE,
+};
 use crate::model::plan::PRIVATE;
 use crate::model::text::join;
 
@@ -35,14 +37,26 @@ fn bridge_rules(layout: Layout) -> Vec<(&'static str, String)> {
     let mut unless_filtered = String::new();
     if layout == Layout::Netdev {
         // The veth clears any mark that the guest sets. This one must not reach the node's routing or NAT rules.
-        rules.push(("from_guest", format!("meta mark {FILTERED_MARK:#x} meta mark set 0 accept")));
+        rules.push((
+            "from_guest",
+            format!("meta mark {FILTERED_MARK:#x} meta mark set 0 accept"),
+        ));
         unless_filtered = format!("oifgroup != {FILTERED_GROUP} ");
     }
     rules.extend([
-        ("from_guest", r#"iifname "veth*" iifname vmap @from_ct"#.into()),
-        ("to_guest", format!(r#"oifname "veth*" {unless_filtered}oifname vmap @to_ct"#)),
+        (
+            "from_guest",
+            r#"iifname "veth*" iifname vmap @from_ct"#.into(),
+        ),
+        (
+            "to_guest",
+            format!(r#"oifname "veth*" {unless_filtered}oifname vmap @to_ct"#),
+        ),
         // Frames to these addresses skip the prerouting hook.
-        ("link_local", "ether daddr & ff:ff:ff:ff:ff:f0 == 01:80:c2:00:00:00 iifname vmap @from_ct".into()),
+        (
+            "link_local",
+            "ether daddr & ff:ff:ff:ff:ff:f0 == 01:80:c2:00:00:00 iifname vmap @from_ct".into(),
+        ),
     ]);
     rules
 }
@@ -61,13 +75,21 @@ pub fn shared(layout: Layout) -> String {
             reason.set()
         );
     }
-    script += &format!("add set {family} {TABLE} {PRIVATE_SET} {{ type ipv4_addr; flags interval; }}\n");
-    script + &format!("add element {family} {TABLE} {PRIVATE_SET} {{ {} }}\n", join(PRIVATE))
+    script +=
+        &format!("add set {family} {TABLE} {PRIVATE_SET} {{ type ipv4_addr; flags interval; }}\n");
+    script
+        + &format!(
+            "add element {family} {TABLE} {PRIVATE_SET} {{ {} }}\n",
+            join(PRIVATE)
+        )
 }
 
 /// Returns a script that removes the tables, whether or not they exist.
 pub fn remove_tables() -> String {
-    let tables = FAMILIES.map(|family| (family, TABLE)).into_iter().chain([("bridge", SHUTTER_TABLE)]);
+    let tables = FAMILIES
+        .map(|family| (family, TABLE))
+        .into_iter()
+        .chain([("bridge", SHUTTER_TABLE)]);
     tables
         .map(|(family, name)| format!("add table {family} {name}\ndelete table {family} {name}\n"))
         .collect()

@@ -29,7 +29,10 @@ fn script_in(layout: Layout, plan: &NetworkPlan) -> String {
 
 /// The lines that a policy adds to the default rules (+), and those that it takes away (-).
 fn effect_of(config: &str, policy: &str) -> String {
-    difference(&script(&plan(STATIC, "")), &script(&plan(config, &format!("[defaults]\n{policy}"))))
+    difference(
+        &script(&plan(STATIC, "")),
+        &script(&plan(config, &format!("[defaults]\n{policy}"))),
+    )
 }
 
 /// Returns the lines in which a layout differs from the `Netdev` layout.
@@ -40,8 +43,12 @@ fn effect_of_layout(layout: Layout) -> String {
 
 fn difference(before: &str, after: &str) -> String {
     let only_in = |sign: char, one: &str, other: &str| -> String {
-        let lines = one.lines().filter(|line| other.lines().all(|known| known != *line));
-        lines.map(|line| format!("{sign} {}\n", line.trim())).collect()
+        let lines = one
+            .lines()
+            .filter(|line| other.lines().all(|known| known != *line));
+        lines
+            .map(|line| format!("{sign} {}\n", line.trim()))
+            .collect()
     };
     only_in('-', before, after) + &only_in('+', after, before)
 }
@@ -91,12 +98,18 @@ fn deny() {
 
 #[test]
 fn inbound() {
-    assert_snapshot!(effect_of(STATIC, "inbound = ['3000 from 192.168.1.0/24', '60000-60010/udp']"));
+    assert_snapshot!(effect_of(
+        STATIC,
+        "inbound = ['3000 from 192.168.1.0/24', '60000-60010/udp']"
+    ));
 }
 
 #[test]
 fn allowlist() {
-    assert_snapshot!(effect_of(STATIC, "egress = 'allowlist'\ndomains = ['example.org']"));
+    assert_snapshot!(effect_of(
+        STATIC,
+        "egress = 'allowlist'\ndomains = ['example.org']"
+    ));
 }
 
 #[test]
@@ -106,14 +119,17 @@ fn no_internet() {
 
 #[test]
 fn second_nic() {
-    let config = format!("{STATIC}net1: name=eth1,bridge=vmbr1,hwaddr=BC:24:11:00:01:02,ip=10.77.0.51/24\n");
+    let config =
+        format!("{STATIC}net1: name=eth1,bridge=vmbr1,hwaddr=BC:24:11:00:01:02,ip=10.77.0.51/24\n");
     assert_snapshot!(effect_of(&config, ""));
 }
 
 #[test]
 fn new_rules_are_told_only_the_public_addresses_of_names_that_are_still_allowed() {
-    let plan =
-        plan(STATIC, "[defaults]\negress = 'allowlist'\ndomains = ['kept.example']\ndeny = ['203.0.113.4']");
+    let plan = plan(
+        STATIC,
+        "[defaults]\negress = 'allowlist'\ndomains = ['kept.example']\ndeny = ['203.0.113.4']",
+    );
     let admissions = [
         ("203.0.113.1", "kept.example", 130),
         ("203.0.113.2", "kept.example", 90),
@@ -126,7 +142,11 @@ fn new_rules_are_told_only_the_public_addresses_of_names_that_are_still_allowed(
         name: name.parse().unwrap(),
         until,
     });
-    let remembered = Remembered { admissions: admissions.into(), now: 100, ..Remembered::default() };
+    let remembered = Remembered {
+        admissions: admissions.into(),
+        now: 100,
+        ..Remembered::default()
+    };
     let script = Load {
         layout: Layout::Netdev,
         plan: &plan,

@@ -19,7 +19,10 @@ struct Text(String);
 
 impl From<String> for Text {
     fn from(bytes: String) -> Self {
-        Self(String::from_utf8_lossy(&bytes.chars().map(|byte| byte as u8).collect::<Vec<_>>()).into())
+        Self(
+            String::from_utf8_lossy(&bytes.chars().map(|byte| byte as u8).collect::<Vec<_>>())
+                .into(),
+        )
     }
 }
 
@@ -78,16 +81,27 @@ fn differ<T: PartialEq + Debug>(what: &str, ours: T, theirs: T) -> Option<String
 fn means(ours: &str, theirs: &str) -> bool {
     ours == theirs
         || boolean(ours).is_some_and(|on| theirs == if on { "1" } else { "0" })
-        || ours.parse::<u64>().is_ok_and(|number| number.to_string() == theirs)
+        || ours
+            .parse::<u64>()
+            .is_ok_and(|number| number.to_string() == theirs)
 }
 
-fn same_values<'a>(ours: impl Iterator<Item = (&'a str, &'a str)>, theirs: &Properties) -> Option<String> {
+fn same_values<'a>(
+    ours: impl Iterator<Item = (&'a str, &'a str)>,
+    theirs: &Properties,
+) -> Option<String> {
     let respell = |(key, value)| match theirs.get(key) {
         Some(Text(true_value)) if means(value, true_value) => (key, true_value.as_str()),
         _ => (key, value),
     };
-    let theirs = theirs.iter().map(|(key, value)| (key.as_str(), value.0.as_str()));
-    differ("values", ours.map(respell).collect::<BTreeMap<_, _>>(), theirs.collect())
+    let theirs = theirs
+        .iter()
+        .map(|(key, value)| (key.as_str(), value.0.as_str()));
+    differ(
+        "values",
+        ours.map(respell).collect::<BTreeMap<_, _>>(),
+        theirs.collect(),
+    )
 }
 
 fn true_nic(index: u8, nic: &Properties) -> Option<Nic> {
@@ -133,7 +147,10 @@ impl Score {
             (Ok(ours), Some(theirs)) => (&mut self.both_read, compare(ours, theirs)),
             (Ok(_), None) => (&mut self.only_we_read, None),
             (Err(_), None) => (&mut self.both_refuse, None),
-            (Err(why), Some(theirs)) => (&mut self.only_proxmox_reads, (!may_refuse(theirs)).then_some(why)),
+            (Err(why), Some(theirs)) => (
+                &mut self.only_proxmox_reads,
+                (!may_refuse(theirs)).then_some(why),
+            ),
         };
         *count += 1;
         fault
@@ -142,11 +159,15 @@ impl Score {
 
 impl Tally {
     fn file(&mut self, bytes: &[u8], config: &Config, truth: &Truth) {
-        let lines = &bytes.split(|&byte| byte == b'\n').map(String::from_utf8_lossy).collect::<Vec<_>>();
+        let lines = &bytes
+            .split(|&byte| byte == b'\n')
+            .map(String::from_utf8_lossy)
+            .collect::<Vec<_>>();
         self.section(lines, &config.current, &truth.current, truth);
         self.section(lines, &config.pending, &truth.pending, truth);
         let names: Vec<_> = config.snapshots.keys().collect();
-        self.faults.extend(differ("snapshots", names, truth.snapshots.keys().collect()));
+        self.faults
+            .extend(differ("snapshots", names, truth.snapshots.keys().collect()));
         for (ours, theirs) in config.snapshots.values().zip(truth.snapshots.values()) {
             self.section(lines, ours, theirs, truth);
         }
@@ -158,39 +179,70 @@ impl Tally {
         self.sections += 1;
         self.keys += theirs.keys.len();
         // A blank `description:` is a key to us, and Notes to the oracle.
-        let keys = ours.keys.values().filter(|entry| entry.key != "description");
-        self.faults.extend(same_values(keys.map(|entry| (&*entry.key, &*entry.value)), &theirs.keys));
+        let keys = ours
+            .keys
+            .values()
+            .filter(|entry| entry.key != "description");
+        self.faults.extend(same_values(
+            keys.map(|entry| (&*entry.key, &*entry.value)),
+            &theirs.keys,
+        ));
         if let Ok(notes) = str::from_utf8(&ours.notes) {
-            self.faults.extend(differ("notes", notes.trim(), theirs.notes.0.trim()));
+            self.faults
+                .extend(differ("notes", notes.trim(), theirs.notes.0.trim()));
         }
-        let unprivileged = theirs.keys.get("unprivileged").is_some_and(|value| value.0 == "1");
-        self.faults.extend(differ("unprivileged", ours.flag("unprivileged"), unprivileged));
+        let unprivileged = theirs
+            .keys
+            .get("unprivileged")
+            .is_some_and(|value| value.0 == "1");
+        self.faults.extend(differ(
+            "unprivileged",
+            ours.flag("unprivileged"),
+            unprivileged,
+        ));
 
         // We also keep the raw keys that this Proxmox drops, and the lines that only LXC sees.
         self.raw_lines += theirs.raw.len();
-        let kept = ours.raw.iter().filter(|entry| truth.kept_raw_keys.contains(&entry.key));
-        let kept = kept.filter(|entry| raw_line(&lines[entry.line - 1]) == Some((&entry.key, &entry.value)));
+        let kept = ours
+            .raw
+            .iter()
+            .filter(|entry| truth.kept_raw_keys.contains(&entry.key));
+        let kept = kept
+            .filter(|entry| raw_line(&lines[entry.line - 1]) == Some((&entry.key, &entry.value)));
         let mut raw: Vec<_> = kept.map(|entry| (&entry.key, &entry.value)).collect();
-        let mut true_raw: Vec<_> = theirs.raw.iter().map(|(key, value)| (key, &value.0)).collect();
+        let mut true_raw: Vec<_> = theirs
+            .raw
+            .iter()
+            .map(|(key, value)| (key, &value.0))
+            .collect();
         raw.sort_by_key(|&(key, _)| key);
         true_raw.sort_by_key(|&(key, _)| key);
         self.faults.extend(differ("raw lines", raw, true_raw));
 
         for entry in ours.keys.values() {
             let fault = self.value(entry, theirs.parsed.get(&entry.key));
-            self.faults.extend(fault.map(|fault| format!("line {}: {fault}", entry.line)));
+            self.faults
+                .extend(fault.map(|fault| format!("line {}: {fault}", entry.line)));
         }
     }
 
     fn value(&mut self, entry: &Entry, theirs: Option<&Properties>) -> Option<String> {
         if let Some(index) = entry.index("net") {
-            let compare =
-                |nic, theirs: &_| differ("NIC", Some(nic), true_nic(index.parse().unwrap(), theirs));
-            self.nics.add(Nic::parse(entry), theirs, |nic| is_unfilterable(entry, nic), compare)
+            let compare = |nic, theirs: &_| {
+                differ("NIC", Some(nic), true_nic(index.parse().unwrap(), theirs))
+            };
+            self.nics.add(
+                Nic::parse(entry),
+                theirs,
+                |nic| is_unfilterable(entry, nic),
+                compare,
+            )
         } else if entry.key == "rootfs" || entry.index("mp").is_some() {
             let compare = |volume: Volume, theirs: &Properties| {
                 let true_volume = match (&*theirs["type"].0, &*theirs["volume"].0) {
-                    ("volume", id) => Volume::Managed { storage: id.split(':').next().unwrap() },
+                    ("volume", id) => Volume::Managed {
+                        storage: id.split(':').next().unwrap(),
+                    },
                     (_, path) => Volume::HostPath(path),
                 };
                 differ("volume", volume, true_volume)
@@ -202,8 +254,10 @@ impl Tally {
                 compare,
             )
         } else if entry.key == "features" {
-            let compare = |features: BTreeMap<_, _>, theirs: &_| same_values(features.into_iter(), theirs);
-            self.features.add(properties(&entry.value, None), theirs, |_| false, compare)
+            let compare =
+                |features: BTreeMap<_, _>, theirs: &_| same_values(features.into_iter(), theirs);
+            self.features
+                .add(properties(&entry.value, None), theirs, |_| false, compare)
         } else {
             None
         }
@@ -211,7 +265,11 @@ impl Tally {
 
     /// Proxmox also warns of lines in snapshots, and of raw keys that it does not know.
     fn dropped(&mut self, lines: &[Cow<str>], config: &Config, truth: &Truth) {
-        let warned = truth.dropped.iter().map(|line| &*line.0).filter(|line| raw_line(line).is_none());
+        let warned = truth
+            .dropped
+            .iter()
+            .map(|line| &*line.0)
+            .filter(|line| raw_line(line).is_none());
         let mut warned: Vec<_> = warned.collect();
         for line in config.dropped.iter().map(|number| &lines[number - 1]) {
             self.dropped_lines += 1;
@@ -224,7 +282,11 @@ impl Tally {
             }
         }
         if config.snapshots.is_empty() {
-            self.faults.extend(warned.iter().map(|line| format!("only Proxmox drops {line:?}")));
+            self.faults.extend(
+                warned
+                    .iter()
+                    .map(|line| format!("only Proxmox drops {line:?}")),
+            );
         }
     }
 
@@ -238,7 +300,8 @@ impl Tally {
         let counts = |key: &&String| !key.starts_with("unused") && *key != "description";
         let keys: Vec<_> = next.keys.keys().filter(counts).collect();
         let true_keys: Vec<_> = truth.next.keys.keys().filter(counts).collect();
-        self.faults.extend(differ("keys at the next start", keys, true_keys));
+        self.faults
+            .extend(differ("keys at the next start", keys, true_keys));
         for (key, entry) in next.keys.iter().filter(|(key, _)| counts(key)) {
             let fault = match truth.next.parsed.get(key) {
                 Some(parsed) => Self::default().value(entry, Some(parsed)),
@@ -249,19 +312,24 @@ impl Tally {
                     .filter(|value| !means(&entry.value, &value.0))
                     .map(|value| value.0.clone()),
             };
-            self.faults.extend(fault.map(|fault| format!("{key} at the next start: {fault}")));
+            self.faults
+                .extend(fault.map(|fault| format!("{key} at the next start: {fault}")));
         }
-        let is_known =
-            |(key, value): &&(String, Text)| next.raw.iter().any(|e| e.key == *key && e.value == value.0);
+        let is_known = |(key, value): &&(String, Text)| {
+            next.raw.iter().any(|e| e.key == *key && e.value == value.0)
+        };
         let missed = truth.next.raw.iter().filter(|line| !is_known(line));
-        self.faults.extend(missed.map(|(key, _)| format!("{key} is missing at the next start")));
+        self.faults
+            .extend(missed.map(|(key, _)| format!("{key} is missing at the next start")));
     }
 }
 
 #[test]
 #[ignore = "needs Proxmox's Perl modules"]
 fn container_configs_mean_what_they_mean_to_proxmox() {
-    let files: Vec<_> = (0..perl::case_count(20_000)).map(container_files::config).collect();
+    let files: Vec<_> = (0..perl::case_count(20_000))
+        .map(container_files::config)
+        .collect();
     let configs: Vec<_> = files.iter().map(|bytes| Config::parse(bytes)).collect();
     let questions = files.iter().zip(&configs).map(|(bytes, config)| {
         let sections = [&config.current, &config.pending].into_iter().chain(config.snapshots.values());
@@ -274,7 +342,11 @@ fn container_configs_mean_what_they_mean_to_proxmox() {
     let mut tally = Tally::default();
     let mut disagreements = 0;
     for (seed, answer) in answers.into_iter().enumerate() {
-        tally.file(&files[seed], &configs[seed], &serde_json::from_value(answer).unwrap());
+        tally.file(
+            &files[seed],
+            &configs[seed],
+            &serde_json::from_value(answer).unwrap(),
+        );
         if let Some(fault) = std::mem::take(&mut tally.faults).first() {
             disagreements += 1;
             if disagreements <= 20 {
@@ -282,9 +354,15 @@ fn container_configs_mean_what_they_mean_to_proxmox() {
             }
         }
     }
-    println!("{} container configs, {disagreements} read differently: {tally:?}", files.len());
+    println!(
+        "{} container configs, {disagreements} read differently: {tally:?}",
+        files.len()
+    );
     assert_eq!(disagreements, 0);
     for score in [tally.nics, tally.mounts, tally.features] {
-        assert!(score.both_read > 0 && score.both_refuse > 0, "too few cases to show anything: {score:?}");
+        assert!(
+            score.both_read > 0 && score.both_refuse > 0,
+            "too few cases to show anything: {score:?}"
+        );
     }
 }

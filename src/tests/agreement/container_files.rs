@@ -17,13 +17,15 @@ const ODD_PLAIN: &str = "cores: 007|cores: many|memory:|hostname:  |nonesuch: 1|
                          description:  |delete: mp0|delete:  |hostname: a: b|hostname: caf\u{e9}|=|:|text";
 const DELETES: &str =
     "mp0|!mp0|net0|net1,mp1|features;dev0|hookscript cores|unprivileged|nonesuch|,mp0,|!!mp0";
-const NOTES: &str = "#notes|# two words|#|#100%25 a%3Ab|#%zz%4|#caf%C3%A9|#%E9|#unprivileged: 1|#[before]";
+const NOTES: &str =
+    "#notes|# two words|#|#100%25 a%3Ab|#%zz%4|#caf%C3%A9|#%E9|#unprivileged: 1|#[before]";
 const RAW_KEYS: &str = "lxc.idmap|lxc.apparmor.profile|lxc.cgroup2.devices.allow|lxc.cgroup.devices.allow|\
                         lxc.mount.entry|lxc.cap.drop|lxc.net.0.type|lxc.hook.pre-start|lxc.include|\
                         lxc.environment|lxc.environment.runtime|lxc.init.cwd|lxc.signal.halt|lxc.prlimit.nofile";
 const ODD_RAW_KEYS: &str = "lxc.nonesuch|lxc.aa_profile|lxc.id_map|lxc.network.type|lxc.rootfs|lxc.|lxc..|\
                             lxc.Idmap|LXC.idmap|lxc.cgroup2.hugetlb.2MB.max|lxc.limit.nofile";
-const RAW_VALUES: &str = "u 0 100000 65536|g 0 0 1|unconfined|c 10:200 rwm|/srv srv none bind 0 0|A=b|a: b|";
+const RAW_VALUES: &str =
+    "u 0 100000 65536|g 0 0 1|unconfined|c 10:200 rwm|/srv srv none bind 0 0|A=b|a: b|";
 
 /// A property: its key, in how many lists it appears out of ten, its usual values and its odd ones.
 type Property = (&'static str, usize, &'static str, &'static str);
@@ -44,8 +46,18 @@ const NIC: &[Property] = &[
         "DHCP|auto|192.168.1.51|192.168.1.051/24|192.168.1.51/024|192.168.1.51/0024|192.168.1.51/7|\
          192.168.1.51/33|192.168.1.51/255.255.255.0|192.168.1.51/+24|10.9/8|2001:db8::1/64",
     ),
-    ("gw", 4, "192.168.1.1|10.0.0.1", "192.168.1.01|192.168.1.1/24|router|0.0.0.0|0"),
-    ("ip6", 3, "auto|dhcp|manual|2001:db8::51/64", "Manual|2001:db8::51|none"),
+    (
+        "gw",
+        4,
+        "192.168.1.1|10.0.0.1",
+        "192.168.1.01|192.168.1.1/24|router|0.0.0.0|0",
+    ),
+    (
+        "ip6",
+        3,
+        "auto|dhcp|manual|2001:db8::51/64",
+        "Manual|2001:db8::51|none",
+    ),
     ("gw6", 1, "2001:db8::1", "fe80::1%eth0"),
     ("firewall", 5, SWITCHES, ODD_SWITCHES),
     ("link_down", 2, SWITCHES, ODD_SWITCHES),
@@ -55,8 +67,7 @@ const NIC: &[Property] = &[
     ("rate", 1, "12.5", "fast"),
     ("type", 8, "veth", "VETH|macvlan|phys"),
 ];
-const VOLUMES: &str =
-    "pool:101/vm-101-disk-0.raw|local-lvm:vm-101-disk-1|tank:subvol-101-disk-0|/srv/share|/dev/sdb1|/";
+const VOLUMES: &str = "pool:101/vm-101-disk-0.raw|local-lvm:vm-101-disk-1|tank:subvol-101-disk-0|/srv/share|/dev/sdb1|/";
 const ODD_VOLUMES: &str =
     " /srv/share|srv/share|//srv|/srv/../etc|/srv/a:b|pool:/srv|:x|pool:|pool|0|/srv/a b";
 const MOUNT: &[Property] = &[
@@ -108,7 +119,10 @@ impl Author {
         let mut bytes = Vec::from(self.either("", "\u{feff}|\n"));
         for line in lines {
             bytes.extend(
-                line.bytes().chain(self.either(ending, " \n|\t\n|\r\n|\x0b\n|\x0c\n|\u{a0}\n|\r").bytes()),
+                line.bytes().chain(
+                    self.either(ending, " \n|\t\n|\r\n|\x0b\n|\x0c\n|\u{a0}\n|\r")
+                        .bytes(),
+                ),
             );
         }
         if self.slips() {
@@ -125,7 +139,9 @@ impl Author {
     }
 
     fn section(&mut self, most: usize, pending: bool) -> Vec<String> {
-        (0..=self.dice.below(most)).map(|_| self.line(pending)).collect()
+        (0..=self.dice.below(most))
+            .map(|_| self.line(pending))
+            .collect()
     }
 
     fn line(&mut self, pending: bool) -> String {
@@ -138,25 +154,45 @@ impl Author {
                 return format!("{key}{between}{}", self.dice.pick(RAW_VALUES));
             }
             4 | 5 => ("unprivileged", self.either(SWITCHES, ODD_SWITCHES).into()),
-            6..=8 => {
-                (self.either("net0|net0|net1|net31", "net32|net01|net256|net"), self.list(Vec::new(), NIC))
-            }
+            6..=8 => (
+                self.either("net0|net0|net1|net31", "net32|net01|net256|net"),
+                self.list(Vec::new(), NIC),
+            ),
             9 => ("rootfs", self.mount(MOUNT)),
-            10 => {
-                (self.either("mp0|mp1|mp255", "mp256|mp00|mp"), self.mount(&[MOUNT, &[MOUNT_POINT]].concat()))
-            }
+            10 => (
+                self.either("mp0|mp1|mp255", "mp256|mp00|mp"),
+                self.mount(&[MOUNT, &[MOUNT_POINT]].concat()),
+            ),
             11 => ("features", self.list(Vec::new(), FEATURES)),
             _ => ("delete", self.dice.pick(DELETES).into()),
         };
-        let key = if self.slips() && self.dice.one_in(2) { key.to_uppercase() } else { key.into() };
-        format!("{}{key}{}{value}", self.either("", " |\t|"), self.either(": ", ":|:\t|:   | : | = |=|:\r"))
+        let key = if self.slips() && self.dice.one_in(2) {
+            key.to_uppercase()
+        } else {
+            key.into()
+        };
+        format!(
+            "{}{key}{}{value}",
+            self.either("", " |\t|"),
+            self.either(": ", ":|:\t|:   | : | = |=|:\r")
+        )
     }
 
     fn mount(&mut self, properties: &[Property]) -> String {
-        let mut volume = || format!("{}{}", self.dice.pick("||volume="), self.either(VOLUMES, ODD_VOLUMES));
+        let mut volume = || {
+            format!(
+                "{}{}",
+                self.dice.pick("||volume="),
+                self.either(VOLUMES, ODD_VOLUMES)
+            )
+        };
         let first = volume();
         let second = volume();
-        let parts = if self.slips() { vec![first, second] } else { vec![first] };
+        let parts = if self.slips() {
+            vec![first, second]
+        } else {
+            vec![first]
+        };
         self.list(parts, properties)
     }
 
@@ -168,7 +204,9 @@ impl Author {
         }
         if self.slips() {
             parts.push(
-                self.dice.pick("| |\u{a0}|word|=1|a=|a=b|Firewall=1| ro=1|host-managed=1|volume=0").into(),
+                self.dice
+                    .pick("| |\u{a0}|word|=1|a=|a=b|Firewall=1| ro=1|host-managed=1|volume=0")
+                    .into(),
             );
         }
         if self.slips() && !parts.is_empty() {

@@ -33,20 +33,35 @@ pub struct Case {
 }
 
 fn service(dice: &mut Dice, ports: &str) -> (Protocol, u16) {
-    let protocol = [Protocol::Udp, Protocol::Icmp].get(dice.below(8)).copied().unwrap_or(Protocol::Tcp);
+    let protocol = [Protocol::Udp, Protocol::Icmp]
+        .get(dice.below(8))
+        .copied()
+        .unwrap_or(Protocol::Tcp);
     (protocol, dice.pick(ports).parse().unwrap())
 }
 
-fn packet(dice: &mut Dice, source: IpAddr, destination: IpAddr, (protocol, port): (Protocol, u16)) -> Value {
-    let name =
-        if protocol == Protocol::Icmp && source.is_ipv6() { json!("ipv6-icmp") } else { json!(protocol) };
+fn packet(
+    dice: &mut Dice,
+    source: IpAddr,
+    destination: IpAddr,
+    (protocol, port): (Protocol, u16),
+) -> Value {
+    let name = if protocol == Protocol::Icmp && source.is_ipv6() {
+        json!("ipv6-icmp")
+    } else {
+        json!(protocol)
+    };
     let source_port = dice.pick("40000|40000|53|68|700");
     json!({"source": source, "destination": destination, "protocol": name, "port": port, "source_port": source_port})
 }
 
 fn node_claim(dice: &mut Dice, firewall: &NodeFirewall) -> Claim {
     let source = dice.address(PEERS);
-    let destination = dice.address(if source.is_ipv4() { "192.168.10.5|10.0.0.5" } else { "2001:db8:10::5" });
+    let destination = dice.address(if source.is_ipv4() {
+        "192.168.10.5|10.0.0.5"
+    } else {
+        "2001:db8:10::5"
+    });
     let interface = dice.pick("vmbr0|vmbr1");
     let (protocol, port) = service(dice, "22|22|22|8006|8006|8006|2222|443|53");
     let prefix = IpNetwork::from(source).prefix() - if dice.one_in(10) { 8 } else { 0 };
@@ -65,7 +80,11 @@ fn node_claim(dice: &mut Dice, firewall: &NodeFirewall) -> Claim {
 
 fn guest_claim(dice: &mut Dice, firewall: &GuestFirewall) -> Claim {
     let peer = dice.address(PEERS);
-    let own = dice.address(if peer.is_ipv4() { "192.168.10.101" } else { "2001:db8:10::101" });
+    let own = dice.address(if peer.is_ipv4() {
+        "192.168.10.101"
+    } else {
+        "2001:db8:10::101"
+    });
     let nic = dice.below(2);
     let (protocol, port) = service(dice, "22|22|8006|80|443|443|53|53|2222|67");
     let guest_side = format!("veth101i{nic}");
@@ -75,7 +94,14 @@ fn guest_claim(dice: &mut Dice, firewall: &GuestFirewall) -> Claim {
     } else {
         (Direction::Out, own, peer, guest_side, far_side)
     };
-    let reach = firewall.decide(direction, &format!("net{nic}"), protocol, source, destination, port);
+    let reach = firewall.decide(
+        direction,
+        &format!("net{nic}"),
+        protocol,
+        source,
+        destination,
+        port,
+    );
     let mut packet = packet(dice, source, destination, (protocol, port));
     packet["chain"] = json!("PVEFW-FORWARD");
     packet["port_in"] = json!(port_in);
@@ -85,7 +111,11 @@ fn guest_claim(dice: &mut Dice, firewall: &GuestFirewall) -> Claim {
 
 impl Case {
     /// `adapt` may change the node and the guest's file before they are read.
-    pub fn new(seed: u64, reckless: bool, adapt: impl Fn(&mut Dice, &mut Inputs, &mut String)) -> Self {
+    pub fn new(
+        seed: u64,
+        reckless: bool,
+        adapt: impl Fn(&mut Dice, &mut Inputs, &mut String),
+    ) -> Self {
         let dice = &mut Dice::new(seed);
         let mut author = Author::new(dice, reckless);
         let mut inputs = author.node();
@@ -93,9 +123,15 @@ impl Case {
         // What our own edits write has to hold up as well.
         if dice.one_in(5) {
             let before = inputs.cluster_fw.clone().unwrap_or_default();
-            let address =
-                dice.pick("192.168.20.30|192.168.0.0/16|10.8.0.0/24|2001:db8:20::/48").parse().unwrap();
-            let edited = edit::add_management(&before, address, NodeFirewall::read(&inputs).local_network());
+            let address = dice
+                .pick("192.168.20.30|192.168.0.0/16|10.8.0.0/24|2001:db8:20::/48")
+                .parse()
+                .unwrap();
+            let edited = edit::add_management(
+                &before,
+                address,
+                NodeFirewall::read(&inputs).local_network(),
+            );
             inputs.cluster_fw = Some(edited.ok().flatten().unwrap_or(before));
         }
         adapt(dice, &mut inputs, &mut guest_fw);
@@ -118,15 +154,28 @@ impl Case {
     }
 
     fn files(&self) -> [(&str, String); 3] {
-        let text = |bytes: &Option<Vec<u8>>| String::from_utf8(bytes.clone().unwrap_or_default()).unwrap();
-        let Inputs { cluster_fw, host_fw, .. } = &self.inputs;
-        [("cluster.fw", text(cluster_fw)), ("host.fw", text(host_fw)), ("101.fw", self.guest_fw.clone())]
+        let text =
+            |bytes: &Option<Vec<u8>>| String::from_utf8(bytes.clone().unwrap_or_default()).unwrap();
+        let Inputs {
+            cluster_fw,
+            host_fw,
+            ..
+        } = &self.inputs;
+        [
+            ("cluster.fw", text(cluster_fw)),
+            ("host.fw", text(host_fw)),
+            ("101.fw", self.guest_fw.clone()),
+        ]
     }
 
     fn question(&self) -> Value {
         let routes = |v4: bool| -> Vec<Value> {
-            let networks =
-                self.inputs.routes.iter().map(|route| route.network).filter(|net| net.is_ipv4() == v4);
+            let networks = self
+                .inputs
+                .routes
+                .iter()
+                .map(|route| route.network)
+                .filter(|net| net.is_ipv4() == v4);
             networks
                 .map(|net| json!({"dest": net.ip(), "mask": net.mask(), "prefix": net.prefix()}))
                 .collect()
@@ -182,7 +231,10 @@ impl Tally {
         {
             self.warned_but_loaded += 1;
             if self.warned_but_loaded <= 40 {
-                println!("seed {} loads, in spite of '{}': {}", case.seed, warning.text, warning.reason);
+                println!(
+                    "seed {} loads, in spite of '{}': {}",
+                    case.seed, warning.text, warning.reason
+                );
             }
         }
         if let Some(refusal) = refusal
@@ -191,8 +243,18 @@ impl Tally {
             faults.push(format!("no warning of: {refusal}"));
         }
 
-        for (index, claim) in case.node.iter().chain(&case.guest).enumerate().filter(|_| !idle) {
-            let score = if index < PACKETS { &mut self.node } else { &mut self.guest };
+        for (index, claim) in case
+            .node
+            .iter()
+            .chain(&case.guest)
+            .enumerate()
+            .filter(|_| !idle)
+        {
+            let score = if index < PACKETS {
+                &mut self.node
+            } else {
+                &mut self.guest
+            };
             match claim.reach.state {
                 State::Open => score.open += 1,
                 State::Blocked => score.blocked += 1,
@@ -203,7 +265,10 @@ impl Tally {
                 && claim.reach.state != State::Unknown
                 && *verdict != json!(claim.reach.state)
             {
-                faults.push(format!("{} is {verdict}, not {:?}", claim.packet, claim.reach));
+                faults.push(format!(
+                    "{} is {verdict}, not {:?}",
+                    claim.packet, claim.reach
+                ));
             }
         }
         self.disagreements += faults.len();
@@ -219,7 +284,10 @@ impl Tally {
 pub fn compare(oracle: &str, first_seed: u64, count: u64, case: impl Fn(u64) -> Case) -> Tally {
     let count = perl::case_count(count);
     let cases: Vec<Case> = (first_seed..first_seed + count).map(case).collect();
-    let answers = perl::ask(oracle, &cases.iter().map(Case::question).collect::<Vec<_>>());
+    let answers = perl::ask(
+        oracle,
+        &cases.iter().map(Case::question).collect::<Vec<_>>(),
+    );
     let mut tally = Tally::default();
     for (case, truth) in cases.iter().zip(&answers) {
         tally.add(case, truth);
@@ -241,6 +309,11 @@ fn open_and_blocked_are_what_proxmox_loads() {
 #[test]
 #[ignore = "needs Proxmox's Perl modules"]
 fn every_ruleset_that_fails_to_load_is_warned_of() {
-    let tally = compare(ORACLE, 1_000_000, 1000, |seed| Case::new(seed, true, |_, _, _| {}));
-    assert!(tally.refused > 0, "no case failed to load, so this test shows nothing");
+    let tally = compare(ORACLE, 1_000_000, 1000, |seed| {
+        Case::new(seed, true, |_, _, _| {})
+    });
+    assert!(
+        tally.refused > 0,
+        "no case failed to load, so this test shows nothing"
+    );
 }

@@ -20,13 +20,18 @@ fn installed_version() -> [u32; 3] {
 fn choose_nftables(dice: &mut Dice, inputs: &mut Inputs, guest_fw: &str, version: [u32; 3]) {
     inputs.nftables_installed = true;
     inputs.nftables_version = Some(version);
-    inputs.host_fw.get_or_insert_default().extend(CHOICE.bytes());
+    inputs
+        .host_fw
+        .get_or_insert_default()
+        .extend(CHOICE.bytes());
     inputs.guest_fws = vec![(GUEST_FW.into(), guest_fw.into())];
     // proxmox-firewall compiles nothing while the firewall is off.
     if let Some(file) = &mut inputs.cluster_fw
         && !dice.one_in(10)
     {
-        *file = String::from_utf8_lossy(file).replace("enable: 0", "enable: 1").into();
+        *file = String::from_utf8_lossy(file)
+            .replace("enable: 0", "enable: 1")
+            .into();
     }
     assert_eq!(NodeFirewall::read(inputs).backend(), Backend::Nftables);
 }
@@ -36,7 +41,11 @@ fn choose_nftables(dice: &mut Dice, inputs: &mut Inputs, guest_fw: &str, version
 fn heed_warnings(dice: &mut Dice, inputs: &mut Inputs, kept: usize) {
     loop {
         let firewall = NodeFirewall::read(inputs);
-        let stoppers: Vec<_> = firewall.skipped().iter().filter(|line| line.stops_updates).collect();
+        let stoppers: Vec<_> = firewall
+            .skipped()
+            .iter()
+            .filter(|line| line.stops_updates)
+            .collect();
         if stoppers.len() <= kept {
             return;
         }
@@ -74,8 +83,14 @@ fn open_and_blocked_are_what_proxmox_loads() {
 #[ignore = "needs proxmox-firewall"]
 fn a_line_that_we_warn_of_stops_all_updates() {
     let tally = compare_with_warnings(1, 1_000_000, 300);
-    assert!(tally.refused > 0, "no case failed to load, so this test shows nothing");
-    assert!(tally.warned_but_loaded * 10 <= tally.refused, "too many false warnings");
+    assert!(
+        tally.refused > 0,
+        "no case failed to load, so this test shows nothing"
+    );
+    assert!(
+        tally.warned_but_loaded * 10 <= tally.refused,
+        "too many false warnings"
+    );
 }
 
 #[test]
@@ -94,7 +109,9 @@ fn what_we_write_loads_without_a_warning() {
         if answer["warnings"] != json!([]) {
             return Err(answer.to_string());
         }
-        case.check_verdicts(&serde_json::from_value::<Vec<String>>(answer["verdicts"].take()).unwrap())
+        case.check_verdicts(
+            &serde_json::from_value::<Vec<String>>(answer["verdicts"].take()).unwrap(),
+        )
     });
 }
 
@@ -116,6 +133,9 @@ fn some_guest_configs_stop_all_updates() {
         format!("net0: {nic}\n"),
     ];
     let stops = |answer: &Value| answer["refusal"].is_string();
-    let stopped: Vec<_> = perl::ask(ORACLE, &configs.map(question)).iter().map(stops).collect();
+    let stopped: Vec<_> = perl::ask(ORACLE, &configs.map(question))
+        .iter()
+        .map(stops)
+        .collect();
     assert_eq!(stopped, [false, true, true, true]);
 }

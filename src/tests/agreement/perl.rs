@@ -28,9 +28,15 @@ pub fn ask(script: &str, questions: &[Value]) -> Vec<Value> {
         "'{command}' failed; this test needs root and Proxmox's Perl modules"
     );
 
-    let answers: Vec<Value> =
-        serde_json::Deserializer::from_slice(&output.stdout).into_iter().map(Result::unwrap).collect();
-    assert_eq!(answers.len(), questions.len(), "the oracle left questions unanswered");
+    let answers: Vec<Value> = serde_json::Deserializer::from_slice(&output.stdout)
+        .into_iter()
+        .map(Result::unwrap)
+        .collect();
+    assert_eq!(
+        answers.len(),
+        questions.len(),
+        "the oracle left questions unanswered"
+    );
     answers
 }
 

@@ -63,8 +63,14 @@ struct GuestFile {
 /// Every egress mode, a quarantine, and more ports than one iptables rule takes.
 fn any_written_plan() -> impl Strategy<Value = NetworkPlan> {
     let ports: Vec<_> = (1..40).map(|port| port * 2).collect();
-    let allowed: Vec<_> = ports.iter().map(|port| format!("10.1.2.3:{port}")).collect();
-    let crowded = plan(STATIC, &format!("[defaults]\nallow = {allowed:?}\ninbound = {ports:?}"));
+    let allowed: Vec<_> = ports
+        .iter()
+        .map(|port| format!("10.1.2.3:{port}"))
+        .collect();
+    let crowded = plan(
+        STATIC,
+        &format!("[defaults]\nallow = {allowed:?}\ninbound = {ports:?}"),
+    );
     let modes = select(vec![Egress::Allowlist, Egress::Learn, Egress::None]);
     prop_oneof![
         15 => any_plan(),
@@ -75,10 +81,18 @@ fn any_written_plan() -> impl Strategy<Value = NetworkPlan> {
 }
 
 fn any_packet() -> impl Strategy<Value = Packet> {
-    let port =
-        (select(Protocol::BOTH.to_vec()), any_port()).prop_map(|(kind, port)| Service::Port(kind, port));
-    (any::<bool>(), any_address(), prop_oneof![4 => port, 1 => Just(Service::Other)])
-        .prop_map(|(outgoing, peer, service)| Packet { outgoing, peer, service })
+    let port = (select(Protocol::BOTH.to_vec()), any_port())
+        .prop_map(|(kind, port)| Service::Port(kind, port));
+    (
+        any::<bool>(),
+        any_address(),
+        prop_oneof![4 => port, 1 => Just(Service::Other)],
+    )
+        .prop_map(|(outgoing, peer, service)| Packet {
+            outgoing,
+            peer,
+            service,
+        })
 }
 
 impl Packet {
@@ -89,7 +103,11 @@ impl Packet {
         };
         let inside = (OWN_ADDRESS, "veth101i0");
         let outside = (self.peer, "fwln101i0");
-        let (from, to) = if self.outgoing { (inside, outside) } else { (outside, inside) };
+        let (from, to) = if self.outgoing {
+            (inside, outside)
+        } else {
+            (outside, inside)
+        };
         json!({
             "chain": "PVEFW-FORWARD", "protocol": protocol, "port": port, "source_port": 40000,
             "source": from.0, "port_in": from.1, "destination": to.0, "port_out": to.1,
@@ -99,8 +117,15 @@ impl Packet {
     /// With DHCP, any host on the subnet might be the server.
     /// The file knows no names, so what only egress by name forbids is left to the kernel rules.
     fn passes(&self, plan: &NetworkPlan) -> bool {
-        let egress = if plan.egress.is_by_name() { Egress::Internet } else { plan.egress };
-        let plan = NetworkPlan { egress, ..plan.clone() };
+        let egress = if plan.egress.is_by_name() {
+            Egress::Internet
+        } else {
+            plan.egress
+        };
+        let plan = NetworkPlan {
+            egress,
+            ..plan.clone()
+        };
         if self.outgoing {
             plan.decide(self.peer, self.service, &[self.peer]).passes()
         } else {
@@ -117,12 +142,26 @@ impl Case {
     fn new(seed: u64, plan: NetworkPlan, packets: Vec<Packet>) -> Self {
         let (before, own) = match seed % 4 {
             0 => (Before::Nothing, None),
-            1 => (Before::WideOpen, Some("[OPTIONS]\nenable: 0\n[RULES]\nOUT ACCEPT\nIN ACCEPT".into())),
-            2 => (Before::Handwritten, Some(include_str!("../../../tests/fixtures/handwritten.fw").into())),
-            _ => (Before::Odd, Some(Author::new(&mut Dice::new(seed), false).guest_fw())),
+            1 => (
+                Before::WideOpen,
+                Some("[OPTIONS]\nenable: 0\n[RULES]\nOUT ACCEPT\nIN ACCEPT".into()),
+            ),
+            2 => (
+                Before::Handwritten,
+                Some(include_str!("../../../tests/fixtures/handwritten.fw").into()),
+            ),
+            _ => (
+                Before::Odd,
+                Some(Author::new(&mut Dice::new(seed), false).guest_fw()),
+            ),
         };
         let file = String::from_utf8(with_guard(own.as_deref().map(str::as_bytes), &plan)).unwrap();
-        Self { before, plan, file, packets }
+        Self {
+            before,
+            plan,
+            file,
+            packets,
+        }
     }
 
     pub fn question(&self) -> Value {
@@ -151,15 +190,26 @@ impl Case {
             .collect();
         let concerns_us = |warning: &&String| {
             self.before != Before::Odd
-                || ours.iter().any(|(number, _)| warning.contains(&format!("(line {number})")))
+                || ours
+                    .iter()
+                    .any(|(number, _)| warning.contains(&format!("(line {number})")))
         };
-        if let Some(complaint) = truth.refusal.as_ref().or(truth.warnings.iter().find(concerns_us)) {
+        if let Some(complaint) = truth
+            .refusal
+            .as_ref()
+            .or(truth.warnings.iter().find(concerns_us))
+        {
             return Err(complaint.clone());
         }
         require(truth.guest.enabled == 1, "the guest's firewall is off")?;
-        let used = truth.guest.comments.iter().filter_map(|comment| comment.strip_prefix(TAG));
-        let all_used =
-            used.map(|comment| comment.trim().as_bytes()).eq(ours.iter().map(|(_, comment)| *comment));
+        let used = truth
+            .guest
+            .comments
+            .iter()
+            .filter_map(|comment| comment.strip_prefix(TAG));
+        let all_used = used
+            .map(|comment| comment.trim().as_bytes())
+            .eq(ours.iter().map(|(_, comment)| *comment));
         require(all_used, "Proxmox does not use all of our rules")?;
 
         match &truth.guest.saved {
@@ -167,7 +217,10 @@ impl Case {
                 let same_mark = Mark::find(saved.as_bytes()) == Mark::find(self.file.as_bytes());
                 require(same_mark, "the mark does not survive the web UI")?;
             }
-            None => require(self.before == Before::Odd, "the web UI cannot save the file")?,
+            None => require(
+                self.before == Before::Odd,
+                "the web UI cannot save the file",
+            )?,
         }
         self.check_verdicts(&truth.verdicts)
     }
@@ -188,7 +241,10 @@ impl Case {
 
 pub fn cases(count: u64) -> Vec<Case> {
     let mut runner = TestRunner::new(seeded(1));
-    let strategy = (any_written_plan(), prop::collection::vec(any_packet(), PACKETS));
+    let strategy = (
+        any_written_plan(),
+        prop::collection::vec(any_packet(), PACKETS),
+    );
     (0..perl::case_count(count))
         .map(|seed| {
             let (plan, packets) = strategy.new_tree(&mut runner).unwrap().current();
@@ -197,7 +253,11 @@ pub fn cases(count: u64) -> Vec<Case> {
         .collect()
 }
 
-pub fn judge(cases: &[Case], answers: Vec<Value>, check: impl Fn(&Case, Value) -> Result<(), String>) {
+pub fn judge(
+    cases: &[Case],
+    answers: Vec<Value>,
+    check: impl Fn(&Case, Value) -> Result<(), String>,
+) {
     let mut failures = 0;
     for (seed, (case, answer)) in cases.iter().zip(answers).enumerate() {
         if let Err(fault) = check(case, answer) {
@@ -207,9 +267,15 @@ pub fn judge(cases: &[Case], answers: Vec<Value>, check: impl Fn(&Case, Value) -
             }
         }
     }
-    let rules =
-        cases.iter().flat_map(|case| case.file.lines()).filter_map(|line| own_comment(line.as_bytes()));
-    let packets = PACKETS * cases.iter().filter(|case| case.must_match_the_plan()).count();
+    let rules = cases
+        .iter()
+        .flat_map(|case| case.file.lines())
+        .filter_map(|line| own_comment(line.as_bytes()));
+    let packets = PACKETS
+        * cases
+            .iter()
+            .filter(|case| case.must_match_the_plan())
+            .count();
     let files = cases.len();
     let rules = rules.count();
     println!(
@@ -222,7 +288,11 @@ pub fn judge(cases: &[Case], answers: Vec<Value>, check: impl Fn(&Case, Value) -
 #[ignore = "needs Proxmox's Perl modules"]
 fn what_we_write_loads_without_a_warning() {
     let cases = cases(1000);
-    let answers =
-        perl::ask(include_str!("firewall.pl"), &cases.iter().map(Case::question).collect::<Vec<_>>());
-    judge(&cases, answers, |case, answer| case.check(&serde_json::from_value(answer).unwrap()));
+    let answers = perl::ask(
+        include_str!("firewall.pl"),
+        &cases.iter().map(Case::question).collect::<Vec<_>>(),
+    );
+    judge(&cases, answers, |case, answer| {
+        case.check(&serde_json::from_value(answer).unwrap())
+    });
 }

@@ -22,7 +22,10 @@ impl Admitted {
     /// Counts the addresses until then. If they do not all fit, it counts none and returns false.
     pub fn reserve(&mut self, addresses: &BTreeSet<Ipv4Addr>, until: u64, now: u64) -> bool {
         self.addresses.retain(|_, until| *until > now);
-        let new = addresses.iter().filter(|address| !self.addresses.contains_key(address)).count();
+        let new = addresses
+            .iter()
+            .filter(|address| !self.addresses.contains_key(address))
+            .count();
         if self.addresses.len() + new > MAX_ADMITTED {
             return false;
         }
@@ -37,11 +40,17 @@ impl Admitted {
         if self.noted.len() + entries.len() > MAX_NOTED {
             self.noted.clear();
         }
-        self.noted.extend(entries.into_iter().map(|entry| ((entry.address, entry.name), entry.until)));
+        self.noted.extend(
+            entries
+                .into_iter()
+                .map(|entry| ((entry.address, entry.name), entry.until)),
+        );
     }
 
     pub fn is_noted(&self, address: Ipv4Addr, name: &Name, needed: u64) -> bool {
-        self.noted.get(&(address, name.clone())).is_some_and(|until| *until >= needed)
+        self.noted
+            .get(&(address, name.clone()))
+            .is_some_and(|until| *until >= needed)
     }
 }
 
@@ -51,7 +60,8 @@ mod tests {
 
     #[test]
     fn only_new_addresses_need_room_and_expired_ones_leave_it() {
-        let range = |from: usize, to: usize| (from..to).map(|bits| Ipv4Addr::from(bits as u32)).collect();
+        let range =
+            |from: usize, to: usize| (from..to).map(|bits| Ipv4Addr::from(bits as u32)).collect();
         let mut admitted = Admitted::default();
         assert!(admitted.reserve(&range(0, MAX_ADMITTED), 100, 0));
         assert!(admitted.reserve(&range(0, 64), 200, 1));

@@ -61,11 +61,17 @@ impl Forwarders {
         drop(all);
         if let Some(finding) = reach::unreachable_among(plan, &[resolver]) {
             // The test takes seconds, in which the policy may have changed.
-            if records::readable(plan.vmid).is_none_or(|record| record.plan.forwarders != plan.forwarders) {
+            if records::readable(plan.vmid)
+                .is_none_or(|record| record.plan.forwarders != plan.forwarders)
+            {
                 return;
             }
             let fix = finding.fix.unwrap_or_default();
-            let text = format!("{}; to fix: {}", finding.message, fix.lines().next().unwrap_or_default());
+            let text = format!(
+                "{}; to fix: {}",
+                finding.message,
+                fix.lines().next().unwrap_or_default()
+            );
             journal::record(plan.vmid, Kind::Resolver, &text);
         }
     }
@@ -86,17 +92,28 @@ impl Forwarders {
     }
 
     fn is_silent(&self, resolver: IpAddr) -> bool {
-        self.all().get(&resolver).is_some_and(|health| health.state == State::Silent)
+        self.all()
+            .get(&resolver)
+            .is_some_and(|health| health.state == State::Silent)
     }
 
-    fn ask(&self, plan: &NetworkPlan, resolver: IpAddr, name: &Name, kind: u16) -> Option<UpstreamReply> {
+    fn ask(
+        &self,
+        plan: &NetworkPlan,
+        resolver: IpAddr,
+        name: &Name,
+        kind: u16,
+    ) -> Option<UpstreamReply> {
         let reply = upstream::ask(resolver, name, kind, upstream::TURN);
         let mut all = self.all();
         let health = all.entry(resolver).or_default();
         match reply {
             None | Some(UpstreamReply::Refused) => {
                 if health.state == State::Answers {
-                    *health = Health { next_line: health.next_line, ..Health::default() };
+                    *health = Health {
+                        next_line: health.next_line,
+                        ..Health::default()
+                    };
                 }
                 drop(all);
                 self.start_tests(plan);
@@ -117,8 +134,14 @@ impl Forwarders {
         kind: u16,
         deadline: u64,
     ) -> Option<UpstreamReply> {
-        let all_are_silent = plan.forwarders.iter().all(|&resolver| self.is_silent(resolver));
-        let in_time = plan.forwarders.iter().take_while(|_| clock::uptime_ms() < deadline);
+        let all_are_silent = plan
+            .forwarders
+            .iter()
+            .all(|&resolver| self.is_silent(resolver));
+        let in_time = plan
+            .forwarders
+            .iter()
+            .take_while(|_| clock::uptime_ms() < deadline);
         let mut usable = in_time.filter(|&&resolver| all_are_silent || !self.is_silent(resolver));
         usable.find_map(|&resolver| self.ask(plan, resolver, name, kind))
     }

@@ -31,14 +31,23 @@ use crate::sys::clock;
 /// Seconds by which an admission outlasts its record, for clients that cache. It is renewed at half of this.
 const GRACE: u64 = 60;
 /// Lookups that go upstream. They come from the node's address, which a resolver may limit for everyone.
-const FORWARDS: Rate = Rate { cost: 100, burst: 300 };
+const FORWARDS: Rate = Rate {
+    cost: 100,
+    burst: 300,
+};
 /// Once half of that budget is spent, an earlier answer is given again for as long as it lives.
-const REPEATS: Rate = Rate { burst: FORWARDS.burst / 2, ..FORWARDS };
+const REPEATS: Rate = Rate {
+    burst: FORWARDS.burst / 2,
+    ..FORWARDS
+};
 /// For the address that is stored with a secret.
 const STORED_TTL: u32 = 5;
 const MAX_CACHED: usize = 256;
 /// Lines that say that the limit of addresses is reached.
-const FULL_LINES: Rate = Rate { cost: 600_000, burst: 1 };
+const FULL_LINES: Rate = Rate {
+    cost: 600_000,
+    burst: 1,
+};
 /// Per container and start.
 const MAX_LEARNED: usize = 2048;
 
@@ -80,15 +89,27 @@ pub enum Unanswered {
 
 impl Shared {
     /// For each set, the keys that the kernel would not admit for as long as the record lives.
-    fn lapsing(&mut self, plan: &NetworkPlan, name: &Name, addresses: &[Ipv4Addr], ttl: u64) -> Result<Keys> {
+    fn lapsing(
+        &mut self,
+        plan: &NetworkPlan,
+        name: &Name,
+        addresses: &[Ipv4Addr],
+        ttl: u64,
+    ) -> Result<Keys> {
         let opens_whole = plan.opens_whole(name);
         let ports = plan.opens_ports(name);
         let mut lapsing = Keys::new();
-        for address in addresses.iter().filter(|address| plan.local_net_of(**address).is_none()) {
+        for address in addresses
+            .iter()
+            .filter(|address| plan.local_net_of(**address).is_none())
+        {
             let whole = opens_whole.then(|| (GuestSet::Admitted, address.octets().to_vec()));
             // Each part of a key is padded to four bytes.
             let on_port = |port: &u16| {
-                (GuestSet::AdmittedPorts, [&address.octets()[..], &port.to_be_bytes(), &[0, 0]].concat())
+                (
+                    GuestSet::AdmittedPorts,
+                    [&address.octets()[..], &port.to_be_bytes(), &[0, 0]].concat(),
+                )
             };
             for (set, key) in whole.into_iter().chain(ports.iter().map(on_port)) {
                 let element = self.nftables.filter_element(&set.set(plan.vmid), &key)?;
@@ -109,14 +130,19 @@ impl Shared {
     ) -> Result<bool> {
         let admitted = &self.guests.entry(plan.vmid).or_default().admitted;
         let needed = clock::uptime() + ttl + GRACE / 2;
-        let are_noted = addresses.iter().all(|&address| admitted.is_noted(address, name, needed));
+        let are_noted = addresses
+            .iter()
+            .all(|&address| admitted.is_noted(address, name, needed));
         Ok(are_noted && self.lapsing(plan, name, addresses, ttl)?.is_empty())
     }
 }
 
 impl Lookups {
     pub fn new() -> Result<Self> {
-        Ok(Self(Mutex::new(Shared { nftables: Nftables::open()?, guests: BTreeMap::new() })))
+        Ok(Self(Mutex::new(Shared {
+            nftables: Nftables::open()?,
+            guests: BTreeMap::new(),
+        })))
     }
 
     fn shared(&self) -> MutexGuard<'_, Shared> {
@@ -128,11 +154,22 @@ impl Lookups {
     }
 
     pub fn naming(&self, vmid: Vmid) -> Arc<Naming> {
-        if let Some(naming) = self.shared().guests.get(&vmid).and_then(|guest| guest.naming.clone()) {
+        if let Some(naming) = self
+            .shared()
+            .guests
+            .get(&vmid)
+            .and_then(|guest| guest.naming.clone())
+        {
             return naming;
         }
         let naming = Arc::new(resolv_conf::naming(vmid));
-        self.shared().guests.entry(vmid).or_default().naming.get_or_insert(naming).clone()
+        self.shared()
+            .guests
+            .entry(vmid)
+            .or_default()
+            .naming
+            .get_or_insert(naming)
+            .clone()
     }
 
     /// The name under which a denied lookup is logged. None if it is routine, `verify`'s, or only a step on the
@@ -145,7 +182,8 @@ impl Lookups {
         }
         let plan = records::readable(vmid).map(|record| record.plan);
         for meant in naming.original(&host).iter().chain([&host]) {
-            let is_allowed = meant != name && plan.as_ref().is_some_and(|plan| plan.allows_name(meant));
+            let is_allowed =
+                meant != name && plan.as_ref().is_some_and(|plan| plan.allows_name(meant));
             if is_allowed || is_probed(vmid, meant) {
                 return None;
             }
@@ -160,8 +198,11 @@ impl Lookups {
         addresses: &[Ipv4Addr],
         ttl: u64,
     ) -> Result<(), Unanswered> {
-        let public =
-            addresses.iter().copied().filter(|&address| plan.local_net_of(address).is_none()).collect();
+        let public = addresses
+            .iter()
+            .copied()
+            .filter(|&address| plan.local_net_of(address).is_none())
+            .collect();
         let now = clock::uptime();
         let mut shared = self.shared();
         let guest = shared.guests.entry(plan.vmid).or_default();
@@ -187,27 +228,50 @@ impl Lookups {
         let plan = records::readable(vmid).context("it has stopped")?.plan;
         ensure!(plan.allows_name(name), "{name} was revoked");
         let until = clock::uptime() + ttl + GRACE;
-        let entries: Vec<_> =
-            addresses.iter().map(|&address| Admission { address, name: name.clone(), until }).collect();
+        let entries: Vec<_> = addresses
+            .iter()
+            .map(|&address| Admission {
+                address,
+                name: name.clone(),
+                until,
+            })
+            .collect();
         learned::note_admissions(&ruleset, vmid, &entries)?;
         let mut shared = self.shared();
         for (set, keys) in shared.lapsing(&plan, name, addresses, ttl)? {
             let keys: Vec<_> = keys.into_iter().collect();
-            shared.nftables.renew(&set.set(vmid), &keys, Duration::from_secs(ttl + GRACE))?;
+            shared
+                .nftables
+                .renew(&set.set(vmid), &keys, Duration::from_secs(ttl + GRACE))?;
         }
-        shared.guests.entry(vmid).or_default().admitted.note(entries);
+        shared
+            .guests
+            .entry(vmid)
+            .or_default()
+            .admitted
+            .note(entries);
         Ok(())
     }
 
-    fn look_up(&self, plan: &NetworkPlan, name: &Name, kind: u16) -> Result<UpstreamReply, Unanswered> {
+    fn look_up(
+        &self,
+        plan: &NetworkPlan,
+        name: &Name,
+        kind: u16,
+    ) -> Result<UpstreamReply, Unanswered> {
         let key = (name.clone(), kind);
         let now = clock::uptime_ms();
         let forwarders = {
             let mut shared = self.shared();
             let guest = shared.guests.entry(plan.vmid).or_default();
-            let earlier =
-                guest.cache.get(&key).and_then(|(reply, then)| reply.aged(now.saturating_sub(*then) / 1000));
-            if !guest.budget.spend(if earlier.is_some() { REPEATS } else { FORWARDS }, now) {
+            let earlier = guest
+                .cache
+                .get(&key)
+                .and_then(|(reply, then)| reply.aged(now.saturating_sub(*then) / 1000));
+            if !guest
+                .budget
+                .spend(if earlier.is_some() { REPEATS } else { FORWARDS }, now)
+            {
                 return earlier.ok_or(Unanswered::Throttled);
             }
             guest.forwarders.clone()
@@ -230,7 +294,11 @@ impl Lookups {
         let has_records = matches!(reply, UpstreamReply::Found(found) if !found.is_empty());
         let naming = self.naming(vmid);
         let original = naming.original(name);
-        if original.iter().chain([name]).any(|meant| is_probed(vmid, meant)) {
+        if original
+            .iter()
+            .chain([name])
+            .any(|meant| is_probed(vmid, meant))
+        {
             return;
         }
         let is_reverse = search::is_reverse(name);
@@ -240,10 +308,12 @@ impl Lookups {
         let known = {
             let mut shared = self.shared();
             let learned = &mut shared.guests.entry(vmid).or_default().learned;
-            let is_variant =
-                !has_records && original.is_some_and(|original| learned.contains(&(original, false)));
-            (!is_variant && learned.len() < MAX_LEARNED && learned.insert((name.clone(), has_records)))
-                .then_some(learned.len())
+            let is_variant = !has_records
+                && original.is_some_and(|original| learned.contains(&(original, false)));
+            (!is_variant
+                && learned.len() < MAX_LEARNED
+                && learned.insert((name.clone(), has_records)))
+            .then_some(learned.len())
         };
         if known.is_some() {
             // `domains` lists only the names that have no text.
@@ -254,8 +324,11 @@ impl Lookups {
             } else {
                 (!has_records).then(|| "no records".into())
             };
-            let event =
-                Event { name: Some(name.to_string()), text, ..Event::new(clock::now(), Kind::Learned) };
+            let event = Event {
+                name: Some(name.to_string()),
+                text,
+                ..Event::new(clock::now(), Kind::Learned)
+            };
             let _ = journal::append(vmid, &[event]);
         }
         if known == Some(MAX_LEARNED) {
@@ -270,7 +343,11 @@ impl Lookups {
     /// When this returns addresses, the kernel already admits them.
     pub fn answer(&self, vmid: Vmid, question: &Question) -> Result<Answer, Unanswered> {
         let plan = records::readable(vmid).ok_or(Unanswered::Denied)?.plan;
-        let name = question.name.as_ref().filter(|name| plan.allows_name(name)).ok_or(Unanswered::Denied)?;
+        let name = question
+            .name
+            .as_ref()
+            .filter(|name| plan.allows_name(name))
+            .ok_or(Unanswered::Denied)?;
         // The node makes the lookup, so it would succeed even though the container's own packets cannot leave.
         if !plan.has_uplink(&veths::connected(&plan).map_err(Unanswered::Failed)?) {
             return Err(Unanswered::Disconnected);
@@ -278,7 +355,10 @@ impl Lookups {
         if !question.is_forwarded() {
             return Ok(Answer::EMPTY);
         }
-        let stored = plan.secret_hosts().filter(|host| host.name == *name).find_map(|host| host.address);
+        let stored = plan
+            .secret_hosts()
+            .filter(|host| host.name == *name)
+            .find_map(|host| host.address);
         let reply = match stored.filter(|_| question.kind == ADDRESS) {
             Some(address) => UpstreamReply::Found(Found::address(address, STORED_TTL)),
             None => self.look_up(&plan, name, question.kind)?,
@@ -291,14 +371,21 @@ impl Lookups {
             UpstreamReply::NoSuchName | UpstreamReply::Denied => return Ok(Answer::NoSuchName),
             _ => {
                 let resolvers = join(&plan.forwarders);
-                return Err(Unanswered::Failed(anyhow!("no answer from its resolvers ({resolvers})")));
+                return Err(Unanswered::Failed(anyhow!(
+                    "no answer from its resolvers ({resolvers})"
+                )));
             }
         };
         let addresses = found.addresses();
         let ttl = found.ttl.into();
-        if !self.shared().is_settled(&plan, name, &addresses, ttl).map_err(Unanswered::Failed)? {
+        if !self
+            .shared()
+            .is_settled(&plan, name, &addresses, ttl)
+            .map_err(Unanswered::Failed)?
+        {
             self.reserve(&plan, name, &addresses, ttl)?;
-            self.admit(vmid, name, &addresses, ttl).map_err(Unanswered::Failed)?;
+            self.admit(vmid, name, &addresses, ttl)
+                .map_err(Unanswered::Failed)?;
         }
 
         Ok(found.into_answer())

@@ -48,12 +48,22 @@ impl Resolver {
         let (ours, theirs) = Channel::pair(RETRY)?;
         // Not by its path, where an upgrade may have put another version.
         let mut command = run::system("/proc/self/exe");
-        command.arg0("agentguard").args(["internal", "resolver"]).stdin(theirs.0).stdout(Stdio::null());
-        Ok(Self { process: command.spawn().context("cannot start the resolver")?, channel: Arc::new(ours) })
+        command
+            .arg0("agentguard")
+            .args(["internal", "resolver"])
+            .stdin(theirs.0)
+            .stdout(Stdio::null());
+        Ok(Self {
+            process: command.spawn().context("cannot start the resolver")?,
+            channel: Arc::new(ours),
+        })
     }
 
     fn serve(&self, vmid: Vmid, sockets: &Intercept) -> Result<()> {
-        self.channel.send(&Order::Serve(vmid), &[sockets.udp.as_fd(), sockets.tcp.as_fd()])
+        self.channel.send(
+            &Order::Serve(vmid),
+            &[sockets.udp.as_fd(), sockets.tcp.as_fd()],
+        )
     }
 }
 
@@ -66,9 +76,10 @@ impl Drop for Resolver {
 /// What the log has yet to hear of a question that got no answer.
 fn news(lookups: &Lookups, vmid: Vmid, question: &Question, why: Unanswered) -> Option<News> {
     match (why, &question.name) {
-        (Unanswered::Denied, Some(name)) => {
-            Some(News::Denied(lookups.name_to_log(vmid, name)?, lookups.naming(vmid)))
-        }
+        (Unanswered::Denied, Some(name)) => Some(News::Denied(
+            lookups.name_to_log(vmid, name)?,
+            lookups.naming(vmid),
+        )),
         (Unanswered::Denied, None) => Some(News::NoHostName),
         (Unanswered::Throttled, _) => Some(News::Throttled),
         (Unanswered::Full | Unanswered::Disconnected, _) => None,
@@ -108,7 +119,10 @@ impl DnsServer {
     fn leave(&mut self, vmid: Vmid) {
         if self.served.remove(&vmid).is_some() {
             self.lookups.forget(vmid);
-            let told = self.resolver.as_ref().map(|resolver| resolver.channel.send(&Order::Leave(vmid), &[]));
+            let told = self
+                .resolver
+                .as_ref()
+                .map(|resolver| resolver.channel.send(&Order::Leave(vmid), &[]));
             if self.served.is_empty() || told.is_some_and(|told| told.is_err()) {
                 self.resolver = None;
             }
@@ -116,8 +130,16 @@ impl DnsServer {
     }
 
     fn serve(&mut self, vmid: Vmid, init: Init) -> Result<()> {
-        let served = Served { init, ended: init.watch()?, sockets: Intercept::open(init)? };
-        if self.resolver.as_ref().is_some_and(|resolver| resolver.serve(vmid, &served.sockets).is_err()) {
+        let served = Served {
+            init,
+            ended: init.watch()?,
+            sockets: Intercept::open(init)?,
+        };
+        if self
+            .resolver
+            .as_ref()
+            .is_some_and(|resolver| resolver.serve(vmid, &served.sockets).is_err())
+        {
             self.resolver = None;
         }
         self.served.insert(vmid, served);
@@ -126,18 +148,25 @@ impl DnsServer {
 
     fn start_resolver(&self) -> Result<Resolver> {
         let resolver = Resolver::start()?;
-        self.served.iter().try_for_each(|(&vmid, served)| resolver.serve(vmid, &served.sockets))?;
+        self.served
+            .iter()
+            .try_for_each(|(&vmid, served)| resolver.serve(vmid, &served.sockets))?;
         Ok(resolver)
     }
 
     fn update(&mut self, vmids: BTreeSet<Vmid>) {
         for vmid in vmids {
-            let wanted =
-                running(vmid).filter(|record| record.plan.is_served()).and_then(|record| record.init);
+            let wanted = running(vmid)
+                .filter(|record| record.plan.is_served())
+                .and_then(|record| record.init);
             if wanted != self.served.get(&vmid).map(|served| served.init) {
                 self.leave(vmid);
                 let outcome = wanted.map_or(Ok(()), |init| self.serve(vmid, init));
-                if self.complaints.about(&format!("take over the DNS of CT {vmid}"), outcome).is_none() {
+                if self
+                    .complaints
+                    .about(&format!("take over the DNS of CT {vmid}"), outcome)
+                    .is_none()
+                {
                     self.unserved.insert(vmid);
                 }
             }
@@ -148,34 +177,74 @@ impl DnsServer {
         }
     }
 
-    fn answer(&self, channel: &Arc<Channel>, vmid: Vmid, ticket: u64, question: Question) -> Result<()> {
+    fn answer(
+        &self,
+        channel: &Arc<Channel>,
+        vmid: Vmid,
+        ticket: u64,
+        question: Question,
+    ) -> Result<()> {
         let lookups = self.lookups.clone();
         let log = self.log.clone();
         let reply = channel.clone();
         let work = move || {
             let answer = lookups.answer(vmid, &question).unwrap_or_else(|why| {
-                let answer = if matches!(why, Unanswered::Denied) { Answer::Denied } else { Answer::Failed };
+                let answer = if matches!(why, Unanswered::Denied) {
+                    Answer::Denied
+                } else {
+                    Answer::Failed
+                };
                 if let Some(news) = news(&lookups, vmid, &question, why) {
                     let _ = log.try_send((vmid, news));
                 }
                 answer
             });
             // The records may be too long for one message.
-            if reply.send(&Order::Reply { vmid, ticket, answer }, &[]).is_err() {
-                let _ = reply.send(&Order::Reply { vmid, ticket, answer: Answer::Failed }, &[]);
+            if reply
+                .send(
+                    &Order::Reply {
+                        vmid,
+                        ticket,
+                        answer,
+                    },
+                    &[],
+                )
+                .is_err()
+            {
+                let _ = reply.send(
+                    &Order::Reply {
+                        vmid,
+                        ticket,
+                        answer: Answer::Failed,
+                    },
+                    &[],
+                );
             }
         };
         if Arc::strong_count(&self.lookups) > MAX_UNDER_WAY || run::background(work).is_err() {
-            channel.send(&Order::Reply { vmid, ticket, answer: Answer::Failed }, &[])?;
+            channel.send(
+                &Order::Reply {
+                    vmid,
+                    ticket,
+                    answer: Answer::Failed,
+                },
+                &[],
+            )?;
         }
         Ok(())
     }
 
     /// The resolver is trusted with nothing: it can ask only what a container that it serves could ask.
     fn listen(&self, buffer: &mut [u8]) -> Result<()> {
-        let Some(Resolver { channel, .. }) = &self.resolver else { return Ok(()) };
+        let Some(Resolver { channel, .. }) = &self.resolver else {
+            return Ok(());
+        };
         match channel.receive(buffer)?.0 {
-            Request::Ask { vmid, ticket, question } if self.served.contains_key(&vmid) => {
+            Request::Ask {
+                vmid,
+                ticket,
+                question,
+            } if self.served.contains_key(&vmid) => {
                 self.answer(channel, vmid, ticket, question)?;
             }
             Request::Throttled(vmid) if self.served.contains_key(&vmid) => {
@@ -190,12 +259,24 @@ impl DnsServer {
         let mut buffer = vec![0; MAX_MESSAGE];
         loop {
             let mut all = vec![(self.records.as_fd(), PollFlags::POLLIN)];
-            all.extend(self.served.values().map(|served| (served.ended.as_fd(), PollFlags::POLLIN)));
-            all.extend(self.resolver.iter().map(|resolver| (resolver.channel.as_fd(), PollFlags::POLLIN)));
-            let is_behind = !self.unserved.is_empty() || (self.resolver.is_none() && !self.served.is_empty());
+            all.extend(
+                self.served
+                    .values()
+                    .map(|served| (served.ended.as_fd(), PollFlags::POLLIN)),
+            );
+            all.extend(
+                self.resolver
+                    .iter()
+                    .map(|resolver| (resolver.channel.as_fd(), PollFlags::POLLIN)),
+            );
+            let is_behind =
+                !self.unserved.is_empty() || (self.resolver.is_none() && !self.served.is_empty());
             let mut ready = ready(&all, if is_behind { RETRY } else { IDLE })?.into_iter();
-            let mut changed =
-                if ready.next() == Some(true) { self.records.changed()? } else { BTreeSet::new() };
+            let mut changed = if ready.next() == Some(true) {
+                self.records.changed()?
+            } else {
+                BTreeSet::new()
+            };
             let mut ended = Vec::new();
             for &vmid in self.served.keys() {
                 if ready.next() == Some(true) {
@@ -204,7 +285,10 @@ impl DnsServer {
             }
             if ready.next() == Some(true) {
                 let outcome = self.listen(&mut buffer);
-                if self.complaints.about("keep the resolver running, and starts it again", outcome).is_none()
+                if self
+                    .complaints
+                    .about("keep the resolver running, and starts it again", outcome)
+                    .is_none()
                 {
                     self.resolver = None;
                     std::thread::sleep(Duration::from_millis(100));

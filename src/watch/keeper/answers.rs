@@ -33,9 +33,18 @@ const MAX_CACHED: usize = 1024;
 /// Seconds for which an answer is used at least, so that a short TTL does not cost each connection a lookup.
 const LEAST_TTL: u64 = 5;
 /// Lookups and some connections leave from the node's address, whose reputation and ports all guests share.
-const LOOKUPS: Rate = Rate { cost: 100, burst: 300 };
-const CONNECTIONS: Rate = Rate { cost: 10, burst: 2000 };
-const REQUESTS: Rate = Rate { cost: 10, burst: 2000 };
+const LOOKUPS: Rate = Rate {
+    cost: 100,
+    burst: 300,
+};
+const CONNECTIONS: Rate = Rate {
+    cost: 10,
+    burst: 2000,
+};
+const REQUESTS: Rate = Rate {
+    cost: 10,
+    burst: 2000,
+};
 
 /// The state of the container that an answer is based on.
 pub struct Guest {
@@ -89,7 +98,10 @@ impl Answerer {
         if let Some((addresses, _)) = memory.addresses.get(name).filter(|(_, until)| *until > now) {
             return Ok(addresses.clone());
         }
-        ensure!(memory.lookups.spend(LOOKUPS, clock::uptime_ms()), "the container causes too many lookups");
+        ensure!(
+            memory.lookups.spend(LOOKUPS, clock::uptime_ms()),
+            "the container causes too many lookups"
+        );
         drop(memory);
         let found = match self.forwarders.resolve(plan, name, ADDRESS) {
             UpstreamReply::Found(found) if !found.addresses().is_empty() => found,
@@ -100,7 +112,10 @@ impl Answerer {
         if memory.addresses.len() >= MAX_CACHED {
             memory.addresses.clear();
         }
-        memory.addresses.insert(name.clone(), (found.addresses(), now + LEAST_TTL.max(found.ttl.into())));
+        memory.addresses.insert(
+            name.clone(),
+            (found.addresses(), now + LEAST_TTL.max(found.ttl.into())),
+        );
         Ok(found.addresses())
     }
 
@@ -108,7 +123,9 @@ impl Answerer {
         let plan = &guest.plan;
         let port = original.port();
         ensure!(
-            self.memory().connections.spend(CONNECTIONS, clock::uptime_ms()),
+            self.memory()
+                .connections
+                .spend(CONNECTIONS, clock::uptime_ms()),
             "the container opens too many connections"
         );
         let mut addresses = match way {
@@ -130,7 +147,11 @@ impl Answerer {
         addresses.sort_by_key(|address| address != original.ip());
         let mut outcome = Err(anyhow!("it has no address"));
         for address in addresses.into_iter().take(MAX_ATTEMPTS) {
-            outcome = dial::connect(way.origin(plan, port), guest.init, SocketAddrV4::new(address, port));
+            outcome = dial::connect(
+                way.origin(plan, port),
+                guest.init,
+                SocketAddrV4::new(address, port),
+            );
             if outcome.is_ok() {
                 break;
             }
@@ -138,7 +159,13 @@ impl Answerer {
         outcome
     }
 
-    fn log(&self, plan: &NetworkPlan, name: Option<&Name>, original: SocketAddrV4, refusal: Refusal) {
+    fn log(
+        &self,
+        plan: &NetworkPlan,
+        name: Option<&Name>,
+        original: SocketAddrV4,
+        refusal: Refusal,
+    ) {
         if name.is_some_and(|name| is_probed(plan.vmid, name)) {
             return;
         }
@@ -148,8 +175,11 @@ impl Answerer {
             return;
         }
         drop(memory);
-        let to =
-            Destination { address: *original.ip(), protocol: Protocol::Tcp.number(), port: original.port() };
+        let to = Destination {
+            address: *original.ip(),
+            protocol: Protocol::Tcp.number(),
+            port: original.port(),
+        };
         let event = Event {
             destination: Some(to),
             name: name.map(ToString::to_string),
@@ -164,24 +194,47 @@ impl Answerer {
     /// The file is read for each request, so that a rotation or a removal holds from the next.
     fn grants(&self, plan: &NetworkPlan, name: &Name, port: u16) -> Answer {
         if !self.memory().requests.spend(REQUESTS, clock::uptime_ms()) {
-            return Answer::Failed { why: "the container makes too many requests".into(), has_secret: true };
+            return Answer::Failed {
+                why: "the container makes too many requests".into(),
+                has_secret: true,
+            };
         }
-        let mut last = self.last_grants.lock().unwrap_or_else(PoisonError::into_inner);
-        let unreadable =
-            || Answer::Failed { why: "the node cannot read its secrets".into(), has_secret: true };
-        let Ok(file) = pmxcfs::read(secrets::FILE) else { return unreadable() };
-        let inputs = GrantInputs { file, secrets: plan.secrets.clone(), host: name.clone(), port };
-        if let Some((_, grants)) = last.as_ref().filter(|(last_inputs, _)| *last_inputs == inputs) {
+        let mut last = self
+            .last_grants
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
+        let unreadable = || Answer::Failed {
+            why: "the node cannot read its secrets".into(),
+            has_secret: true,
+        };
+        let Ok(file) = pmxcfs::read(secrets::FILE) else {
+            return unreadable();
+        };
+        let inputs = GrantInputs {
+            file,
+            secrets: plan.secrets.clone(),
+            host: name.clone(),
+            port,
+        };
+        if let Some((_, grants)) = last
+            .as_ref()
+            .filter(|(last_inputs, _)| *last_inputs == inputs)
+        {
             return Answer::Grants(grants.clone());
         }
-        let Ok(store) = Store::parse(inputs.file.as_deref()) else { return unreadable() };
+        let Ok(store) = Store::parse(inputs.file.as_deref()) else {
+            return unreadable();
+        };
         // A secret whose hosts have changed waits for the plan that knows them.
         let current = store.without_values();
-        let unchanged = plan
-            .secrets
-            .iter()
-            .filter(|own| current.get(&own.name).is_some_and(|it| it.planned(&own.name).hosts == own.hosts));
-        let grants: Vec<_> = unchanged.flat_map(|secret| store.grants(&secret.name, name, port)).collect();
+        let unchanged = plan.secrets.iter().filter(|own| {
+            current
+                .get(&own.name)
+                .is_some_and(|it| it.planned(&own.name).hosts == own.hosts)
+        });
+        let grants: Vec<_> = unchanged
+            .flat_map(|secret| store.grants(&secret.name, name, port))
+            .collect();
         *last = Some((inputs, grants.clone()));
         Answer::Grants(grants)
     }
@@ -189,15 +242,27 @@ impl Answerer {
     pub fn answer(&self, guest: &Guest, question: &Question) -> (Answer, Option<TcpStream>) {
         let plan = &guest.plan;
         let target = match question {
-            Question::Connect(target) | Question::Check(target) | Question::Grants(target) => target,
+            Question::Connect(target) | Question::Check(target) | Question::Grants(target) => {
+                target
+            }
             Question::Relay(hosts) => {
                 let allowed = |()| Answer::Allowed { has_secret: false };
-                return (relay::check(plan, hosts).map_or_else(Answer::Refused, allowed), None);
+                return (
+                    relay::check(plan, hosts).map_or_else(Answer::Refused, allowed),
+                    None,
+                );
             }
         };
-        let Target { name, original, server } = target;
+        let Target {
+            name,
+            original,
+            server,
+        } = target;
         let name: Option<Name> = name.as_ref().and_then(|name| name.parse().ok());
-        let with_path = |way: Way| way.check_path(plan, &guest.connected, original.port()).map(|()| way);
+        let with_path = |way: Way| {
+            way.check_path(plan, &guest.connected, original.port())
+                .map(|()| way)
+        };
         let way = match way(plan, name.as_ref(), *original).and_then(with_path) {
             Ok(way) => way,
             Err(refusal) => {
@@ -209,12 +274,16 @@ impl Answerer {
             }
         };
         let has_secret = matches!(way, Way::WithSecret(..));
-        let is_stale =
-            server.and_then(ipv4).is_some_and(|server| !way.may_lead_to(plan, server, original.port()));
+        let is_stale = server
+            .and_then(ipv4)
+            .is_some_and(|server| !way.may_lead_to(plan, server, original.port()));
         match (question, &way) {
-            (Question::Check(_) | Question::Grants(_), _) if is_stale => {
-                (Answer::Refused("the policy no longer allows the address of this connection".into()), None)
-            }
+            (Question::Check(_) | Question::Grants(_), _) if is_stale => (
+                Answer::Refused(
+                    "the policy no longer allows the address of this connection".into(),
+                ),
+                None,
+            ),
             (Question::Check(_) | Question::Relay(_), _) => (Answer::Allowed { has_secret }, None),
             (Question::Grants(_), Way::WithSecret(name, _)) => {
                 (self.grants(plan, name, original.port()), None)
@@ -223,8 +292,22 @@ impl Answerer {
             (Question::Connect(_), _) => match self.connect(guest, &way, *original) {
                 Ok(socket) => (Answer::Allowed { has_secret }, Some(socket)),
                 Err(error) => {
-                    self.log(plan, name.as_ref(), *original, Refusal { why: error.to_string(), entry: None });
-                    (Answer::Failed { why: error.to_string(), has_secret }, None)
+                    self.log(
+                        plan,
+                        name.as_ref(),
+                        *original,
+                        Refusal {
+                            why: error.to_string(),
+                            entry: None,
+                        },
+                    );
+                    (
+                        Answer::Failed {
+                            why: error.to_string(),
+                            has_secret,
+                        },
+                        None,
+                    )
                 }
             },
         }

@@ -17,8 +17,14 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Connects from the container's network namespace, so that its routes, its NIC and its filter all apply.
 fn from_container(init: Init, server: SocketAddrV4) -> Result<TcpStream> {
-    let socket = init
-        .inside(|| Ok(socket_with(AddressFamily::INET, SocketType::STREAM, SocketFlags::CLOEXEC, None)?))?;
+    let socket = init.inside(|| {
+        Ok(socket_with(
+            AddressFamily::INET,
+            SocketType::STREAM,
+            SocketFlags::CLOEXEC,
+            None,
+        )?)
+    })?;
     setsockopt(&socket, sockopt::Priority, &PROXY_PRIORITY)?;
     set_socket_timeout(&socket, Timeout::Send, Some(CONNECT_TIMEOUT))?;
     match rustix::net::connect(&socket, &server) {

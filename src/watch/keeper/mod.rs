@@ -70,7 +70,10 @@ struct Keeper {
 }
 
 fn nics_inside(vmid: Vmid) -> Result<Vec<u32>> {
-    Ok(veths::of(vmid)?.into_iter().filter_map(|(_, veth)| veth.peer).collect())
+    Ok(veths::of(vmid)?
+        .into_iter()
+        .filter_map(|(_, veth)| veth.peer)
+        .collect())
 }
 
 impl Keeper {
@@ -86,11 +89,21 @@ impl Keeper {
         let connected = veths::connected(&plan)?;
         let (ours, theirs) = Channel::pair(SENDING)?;
         let mut command = run::system(PROGRAM);
-        command.arg("serve").arg(private_dir(format!("{RUN}/empty"))?).stdin(theirs.0).stdout(Stdio::null());
-        let process = command.spawn().with_context(|| format!("cannot run {PROGRAM}"))?;
+        command
+            .arg("serve")
+            .arg(private_dir(format!("{RUN}/empty"))?)
+            .stdin(theirs.0)
+            .stdout(Stdio::null());
+        let process = command
+            .spawn()
+            .with_context(|| format!("cannot run {PROGRAM}"))?;
         let mut keeper = Self {
             vmid,
-            guest: Arc::new(Guest { init, plan, connected }),
+            guest: Arc::new(Guest {
+                init,
+                plan,
+                connected,
+            }),
             links,
             process,
             channel: Arc::new(ours),
@@ -108,17 +121,28 @@ impl Keeper {
 
     /// Those that have a secret.
     fn names(&self) -> Vec<String> {
-        let names: BTreeSet<_> = self.guest.plan.secret_hosts().map(|host| host.name.to_string()).collect();
+        let names: BTreeSet<_> = self
+            .guest
+            .plan
+            .secret_hosts()
+            .map(|host| host.name.to_string())
+            .collect();
         names.into_iter().collect()
     }
 
     /// The old certificate stays while its names do. A new one in the guest would look like the agent's work.
     fn lasting(&mut self, new: Option<String>) -> Option<String> {
         let names = self.names();
-        if self.certificate.as_ref().is_none_or(|(old, _)| *old != names) {
+        if self
+            .certificate
+            .as_ref()
+            .is_none_or(|(old, _)| *old != names)
+        {
             self.certificate = new.map(|new| (names, new));
         }
-        self.certificate.as_ref().map(|(_, certificate)| certificate.clone())
+        self.certificate
+            .as_ref()
+            .map(|(_, certificate)| certificate.clone())
     }
 
     fn set_up(&mut self) -> Result<()> {
@@ -132,7 +156,10 @@ impl Keeper {
         };
         let listener = self.listener.take();
         self.unanswered += 1;
-        self.channel.send(&Order::Setup(setup), &listener.iter().map(AsFd::as_fd).collect::<Vec<_>>())
+        self.channel.send(
+            &Order::Setup(setup),
+            &listener.iter().map(AsFd::as_fd).collect::<Vec<_>>(),
+        )
     }
 
     /// Applies a change of the plan or of the NICs. The proxy then checks each of its open connections again.
@@ -144,7 +171,11 @@ impl Keeper {
         {
             return Ok(());
         }
-        self.guest = Arc::new(Guest { init: self.guest.init, plan, connected });
+        self.guest = Arc::new(Guest {
+            init: self.guest.init,
+            plan,
+            connected,
+        });
         self.set_up()
     }
 
@@ -153,10 +184,18 @@ impl Keeper {
         let guest = self.guest.clone();
         let channel = self.channel.clone();
         let busy = || {
-            Order::Answer(ticket, Answer::Failed { why: "the proxy is too busy".into(), has_secret: false })
+            Order::Answer(
+                ticket,
+                Answer::Failed {
+                    why: "the proxy is too busy".into(),
+                    has_secret: false,
+                },
+            )
         };
-        let too_long =
-            Order::Answer(ticket, Answer::Refused("its secrets for that host have too many options".into()));
+        let too_long = Order::Answer(
+            ticket,
+            Answer::Refused("its secrets for that host have too many options".into()),
+        );
         let is_quick = matches!(question, Question::Check(_));
         let work = move || {
             let (answer, socket) = answerer.answer(&guest, &question);
@@ -167,7 +206,9 @@ impl Keeper {
         };
         if is_quick {
             work();
-        } else if Arc::strong_count(&self.answerer) > MAX_CONNECTIONS || run::background(work).is_err() {
+        } else if Arc::strong_count(&self.answerer) > MAX_CONNECTIONS
+            || run::background(work).is_err()
+        {
             self.channel.send(&busy(), &[])?;
         }
         Ok(())
@@ -199,10 +240,22 @@ impl Keeper {
                 self.unanswered -= 1;
                 if self.unanswered == 0 {
                     proxy::save_authority_key(self.vmid, self.guest.init, &key)?;
-                    let variables =
-                        self.guest.plan.secrets.iter().flat_map(|secret| secret.variables.clone()).collect();
+                    let variables = self
+                        .guest
+                        .plan
+                        .secrets
+                        .iter()
+                        .flat_map(|secret| secret.variables.clone())
+                        .collect();
                     let certificate = self.lasting(certificate);
-                    tell_guest(self.vmid, self.guest.init, Trust { certificate, variables });
+                    tell_guest(
+                        self.vmid,
+                        self.guest.init,
+                        Trust {
+                            certificate,
+                            variables,
+                        },
+                    );
                     state.process = Init::of(self.process.id().try_into()?);
                     state.plan = Some(self.guest.plan.clone());
                     state.error = None;
@@ -225,7 +278,9 @@ impl Keeper {
             if has_report != [true] {
                 continue;
             }
-            let Ok((report, _)) = self.channel.receive(&mut buffer) else { break };
+            let Ok((report, _)) = self.channel.receive(&mut buffer) else {
+                break;
+            };
             if matches!(report, Report::Request(_) | Report::Carried { .. }) {
                 let _ = self.take(report, state);
             }
@@ -239,15 +294,21 @@ impl Keeper {
         let mut buffer = vec![0; MAX_MESSAGE];
         let mut saved = (state.totals, Instant::now());
         loop {
-            let all =
-                [stopped.as_fd(), ended.as_fd(), records.as_fd(), self.links.as_fd(), self.channel.as_fd()]
-                    .map(|fd| (fd, PollFlags::POLLIN));
+            let all = [
+                stopped.as_fd(),
+                ended.as_fd(),
+                records.as_fd(),
+                self.links.as_fd(),
+                self.channel.as_fd(),
+            ]
+            .map(|fd| (fd, PollFlags::POLLIN));
             let patience = if saved.0 == state.totals && Arc::strong_count(&self.answerer) == 1 {
                 IDLE
             } else {
                 SAVE_EVERY
             };
-            let [is_stopped, has_ended, has_news, has_link_events, has_report] = ready(&all, patience)?[..]
+            let [is_stopped, has_ended, has_news, has_link_events, has_report] =
+                ready(&all, patience)?[..]
             else {
                 continue;
             };
@@ -294,9 +355,19 @@ fn wanted(vmid: Vmid) -> Option<(Init, NetworkPlan)> {
 /// After an error, systemd starts it again.
 pub fn run(vmid: Vmid) -> Result<()> {
     let records = Records::watch()?;
-    let Some((init, plan)) = wanted(vmid) else { return proxy::forget(vmid) };
-    let fresh = ProxyState { init, process: None, plan: None, totals: Totals::default(), error: None };
-    let mut state = ProxyState::read(vmid).filter(|state| state.init == init).unwrap_or(fresh);
+    let Some((init, plan)) = wanted(vmid) else {
+        return proxy::forget(vmid);
+    };
+    let fresh = ProxyState {
+        init,
+        process: None,
+        plan: None,
+        totals: Totals::default(),
+        error: None,
+    };
+    let mut state = ProxyState::read(vmid)
+        .filter(|state| state.init == init)
+        .unwrap_or(fresh);
     // First, since this file is how a quarantine knows of the proxy.
     state.write(vmid)?;
     let outcome = Keeper::start(vmid, init, plan).and_then(|mut keeper| {

@@ -9,10 +9,19 @@ use crate::pve::id::Vmid;
 use crate::sys::clock;
 
 /// More than a secret is granted to, even if many end at once. So only a proxy that lies loses a line here.
-const SERVED: Rate = Rate { cost: 5, burst: 20_000 };
+const SERVED: Rate = Rate {
+    cost: 5,
+    burst: 20_000,
+};
 /// Refusals cost the guest nothing, and must not crowd out the requests that used a secret.
-const REFUSED: Rate = Rate { cost: 1000, burst: 300 };
-const FLOOD_LINES: Rate = Rate { cost: 600_000, burst: 1 };
+const REFUSED: Rate = Rate {
+    cost: 1000,
+    burst: 300,
+};
+const FLOOD_LINES: Rate = Rate {
+    cost: 600_000,
+    burst: 1,
+};
 
 #[derive(Default)]
 pub struct RequestLog {
@@ -32,10 +41,17 @@ impl RequestLog {
             self.refused.spend(REFUSED, now)
         };
         if has_room {
-            let event = Event { request: Some(request), ..Event::new(clock::now(), Kind::Request) };
+            let event = Event {
+                request: Some(request),
+                ..Event::new(clock::now(), Kind::Request)
+            };
             let _ = journal::append(vmid, &[event]);
         } else if self.flood_lines.spend(FLOOD_LINES, now) {
-            journal::record(vmid, Kind::Flood, "the proxy refused more requests than the log lists");
+            journal::record(
+                vmid,
+                Kind::Flood,
+                "the proxy refused more requests than the log lists",
+            );
         }
     }
 }

@@ -52,6 +52,11 @@ impl Instruction {
             Exit => (0x95, R0, R0, 0, 0),
         };
         let registers = (source as u8) << 4 | destination as u8;
-        [&[opcode, registers][..], &offset.to_le_bytes(), &immediate.to_le_bytes()].concat()
+        [
+            &[opcode, registers][..],
+            &offset.to_le_bytes(),
+            &immediate.to_le_bytes(),
+        ]
+        .concat()
     }
 }

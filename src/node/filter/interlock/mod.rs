@@ -82,8 +82,10 @@ fn veth_directory(vmid: Vmid, veth: &Link) -> PathBuf {
 /// Loads a program into the kernel, where it stays only if `keep` pins it.
 fn load(program: &Program, keep: impl FnOnce(&mut SchedClassifier) -> Result<()>) -> Result<()> {
     let mut object = Ebpf::load(&program.to_elf()?)?;
-    let classifier: &mut SchedClassifier =
-        object.program_mut(program.name).context("the BPF object lacks its program")?.try_into()?;
+    let classifier: &mut SchedClassifier = object
+        .program_mut(program.name)
+        .context("the BPF object lacks its program")?
+        .try_into()?;
     classifier.load()?;
     keep(classifier)
 }
@@ -105,7 +107,9 @@ fn attach_program(program: &Program, interface: &str, directory: &Path) -> Resul
     if pin.exists() {
         return Ok(());
     }
-    let Some(mut classifier) = open(program)? else { return Ok(()) };
+    let Some(mut classifier) = open(program)? else {
+        return Ok(());
+    };
     let order = TcAttachOptions::TcxOrder(LinkOrder::first());
     let link = classifier.attach_with_options(interface, program.hook, order)?;
     FdLink::try_from(classifier.take_link(link)?)?.pin(pin)?;
@@ -120,7 +124,11 @@ fn attach_to_container_end(veth: &Link, init: Init, directory: &Path) -> Result<
     init.inside(|| {
         let peer = Rtnetlink::open()?.link_at(veth.peer.unwrap_or_default())?;
         let peer = peer.filter(|peer| peer.kind == "veth" && peer.peer == Some(veth.index));
-        attach_program(&ON_CONTAINER_END, &peer.context("the other end has moved")?.name, directory)
+        attach_program(
+            &ON_CONTAINER_END,
+            &peer.context("the other end has moved")?.name,
+            directory,
+        )
     })
 }
 
@@ -132,7 +140,8 @@ fn attach_to_veth(vmid: Vmid, veth: &Link, init: Option<Init>) -> Result<()> {
         let outcome = attach_program(program, &veth.name, &directory);
         // A veth that was deleted in the meantime needs no interlock.
         if outcome.is_err() && Rtnetlink::open()?.link_at(veth.index)?.is_some() {
-            return outcome.with_context(|| format!("cannot attach the BPF interlock to {}", veth.name));
+            return outcome
+                .with_context(|| format!("cannot attach the BPF interlock to {}", veth.name));
         }
     }
     if let Some(init) = init {
@@ -155,26 +164,41 @@ pub fn attach(_: &RulesetLock, vmid: Vmid, veths: &Veths, init: Option<Init>) ->
         return Ok(());
     }
     // Each reboot from inside leaves the pins of a deleted veth behind.
-    for entry in fs::read_dir(container_directory(vmid)).into_iter().flatten().flatten() {
-        let index =
-            entry.file_name().to_string_lossy().rsplit_once('-').and_then(|(_, index)| index.parse().ok());
+    for entry in fs::read_dir(container_directory(vmid))
+        .into_iter()
+        .flatten()
+        .flatten()
+    {
+        let index = entry
+            .file_name()
+            .to_string_lossy()
+            .rsplit_once('-')
+            .and_then(|(_, index)| index.parse().ok());
         if !veths.iter().any(|(_, veth)| Some(veth.index) == index)
-            && Rtnetlink::open()?.link_at(index.unwrap_or_default())?.is_none()
+            && Rtnetlink::open()?
+                .link_at(index.unwrap_or_default())?
+                .is_none()
         {
             fs::remove_dir_all(entry.path())?;
         }
     }
-    veths.iter().try_for_each(|(_, veth)| attach_to_veth(vmid, veth, init))
+    veths
+        .iter()
+        .try_for_each(|(_, veth)| attach_to_veth(vmid, veth, init))
 }
 
 /// Attaches the interlock to a veth that was just created, if it belongs to a running guarded container.
 ///
 /// udev calls this, so that a NIC which is hot-plugged while the service is stopped also survives a flush.
 pub fn attach_to_hot_plugged(name: &str) -> Result<()> {
-    let Some(vmid) = Vmid::of_veth(name).filter(|&vmid| records::exists(vmid)) else { return Ok(()) };
+    let Some(vmid) = Vmid::of_veth(name).filter(|&vmid| records::exists(vmid)) else {
+        return Ok(());
+    };
     let ruleset = RulesetLock::take()?;
     // A record whose container has ended says nothing about a new container with the same VMID.
-    let Some(record) = records::running(vmid) else { return Ok(()) };
+    let Some(record) = records::running(vmid) else {
+        return Ok(());
+    };
     let mut veths = veths::of(vmid)?;
     veths.retain(|(_, veth)| veth.name == name && !record.veths.contains(&veth.index));
     attach(&ruleset, vmid, &veths, record.init)
@@ -186,15 +210,26 @@ pub fn detach(_: &RulesetLock, vmid: Vmid) -> Result<()> {
     if !directory.exists() {
         return Ok(());
     }
-    fs::remove_dir_all(&directory).with_context(|| format!("cannot remove {}", directory.display()))?;
+    fs::remove_dir_all(&directory)
+        .with_context(|| format!("cannot remove {}", directory.display()))?;
     // The kernel releases an unpinned link asynchronously.
     let is_running_on = |veth: &Link, program: &Program| {
-        SchedClassifier::query_tcx(&veth.name, program.hook)
-            .is_ok_and(|(_, attached)| attached.iter().any(|info| info.name_as_str() == Some(program.name)))
+        SchedClassifier::query_tcx(&veth.name, program.hook).is_ok_and(|(_, attached)| {
+            attached
+                .iter()
+                .any(|info| info.name_as_str() == Some(program.name))
+        })
     };
     let veths = veths::of(vmid)?;
-    let is_detached = || !veths.iter().any(|(_, veth)| ON_NODE_END.iter().any(|it| is_running_on(veth, it)));
+    let is_detached = || {
+        !veths
+            .iter()
+            .any(|(_, veth)| ON_NODE_END.iter().any(|it| is_running_on(veth, it)))
+    };
     let detached = files::poll(DETACH_TIMEOUT, || Ok(is_detached().then_some(())))?;
-    ensure!(detached.is_some(), "another process holds the links of the BPF interlock; see `bpftool link`");
+    ensure!(
+        detached.is_some(),
+        "another process holds the links of the BPF interlock; see `bpftool link`"
+    );
     Ok(())
 }

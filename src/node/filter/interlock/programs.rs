@@ -6,7 +6,9 @@
 use anyhow::Result;
 use aya::programs::TcAttachType;
 use object::write::{Object, Symbol, SymbolSection};
-use object::{Architecture, BinaryFormat, Endianness, SectionKind, SymbolFlags, SymbolKind, SymbolScope};
+use object::{
+    Architecture, BinaryFormat, Endianness, SectionKind, SymbolFlags, SymbolKind, SymbolScope,
+};
 
 use super::btf;
 use super::instructions::Instruction::{self, *};
@@ -36,12 +38,23 @@ pub struct Program {
 }
 
 pub static ON_NODE_END: [Program; 2] = [
-    Program { name: "agentguard_in", hook: TcAttachType::Ingress, code: invalidate },
-    Program { name: "agentguard_out", hook: TcAttachType::Egress, code: require_mark },
+    Program {
+        name: "agentguard_in",
+        hook: TcAttachType::Ingress,
+        code: invalidate,
+    },
+    Program {
+        name: "agentguard_out",
+        hook: TcAttachType::Egress,
+        code: require_mark,
+    },
 ];
 
-pub static ON_CONTAINER_END: Program =
-    Program { name: "agentguard_peer", hook: TcAttachType::Egress, code: drop_reinjected };
+pub static ON_CONTAINER_END: Program = Program {
+    name: "agentguard_peer",
+    hook: TcAttachType::Egress,
+    code: drop_reinjected,
+};
 
 /// Invalidates each frame from the container, before the netdev ingress chain sees it.
 ///
@@ -103,7 +116,10 @@ fn drop_reinjected() -> Result<Vec<Instruction>> {
 impl Program {
     /// Returns an ELF object that holds this program, which is the form that aya loads.
     pub fn to_elf(&self) -> Result<Vec<u8>> {
-        let code: Vec<u8> = (self.code)()?.into_iter().flat_map(Instruction::encode).collect();
+        let code: Vec<u8> = (self.code)()?
+            .into_iter()
+            .flat_map(Instruction::encode)
+            .collect();
         let mut object = Object::new(BinaryFormat::Elf, Architecture::Bpf, Endianness::Little);
         let section = object.add_section(Vec::new(), b"classifier".into(), SectionKind::Text);
         object.add_symbol(Symbol {

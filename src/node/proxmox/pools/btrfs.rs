@@ -21,23 +21,47 @@ fn subvolume(root: &Path, name: &str) -> Option<PathBuf> {
 /// `du` reads only metadata, follows no link, and does not enter the guest's own subvolumes.
 fn held_bytes(directory: &Path) -> Option<u64> {
     let mut du = run::system("du");
-    du.args(["--summarize", "--one-file-system", "--block-size=1", "--"]).arg(directory);
+    du.args(["--summarize", "--one-file-system", "--block-size=1", "--"])
+        .arg(directory);
     // It exits with 1 if a file disappears meanwhile, and still prints the sum.
-    run::capture(&mut du, "", MEASURE_TIMEOUT).ok()?.stdout.split('\t').next()?.parse().ok()
+    run::capture(&mut du, "", MEASURE_TIMEOUT)
+        .ok()?
+        .stdout
+        .split('\t')
+        .next()?
+        .parse()
+        .ok()
 }
 
 pub fn usage(id: &str, root: &Path, volumes: &BTreeSet<&str>) -> Result<Usage> {
     let found = files::bounded(root, |path| Ok(statvfs(path)?))?;
     let total = found.blocks().saturating_mul(found.fragment_size());
-    let free = found.blocks_available().saturating_mul(found.fragment_size());
-    let used = found.blocks().saturating_sub(found.blocks_free()).saturating_mul(found.fragment_size());
+    let free = found
+        .blocks_available()
+        .saturating_mul(found.fragment_size());
+    let used = found
+        .blocks()
+        .saturating_sub(found.blocks_free())
+        .saturating_mul(found.fragment_size());
     // No subvolume holds more than the whole file system does. Measuring is slow, so that bound serves if it fits.
-    let is_bound_enough = used.saturating_mul(volumes.len() as u64 + 1) <= free.saturating_sub(total / 10);
+    let is_bound_enough =
+        used.saturating_mul(volumes.len() as u64 + 1) <= free.saturating_sub(total / 10);
     let mut usage = Usage::default();
-    usage.gauges.push(Gauge { name: format!("the storage `{id}`"), total, free, cost: 1.0 });
+    usage.gauges.push(Gauge {
+        name: format!("the storage `{id}`"),
+        total,
+        free,
+        cost: 1.0,
+    });
     for name in volumes {
-        let Some(directory) = subvolume(root, name) else { continue };
-        let held = if is_bound_enough { None } else { held_bytes(&directory) };
+        let Some(directory) = subvolume(root, name) else {
+            continue;
+        };
+        let held = if is_bound_enough {
+            None
+        } else {
+            held_bytes(&directory)
+        };
         usage.unlimited.insert((*name).into(), held.unwrap_or(used));
     }
     Ok(usage)

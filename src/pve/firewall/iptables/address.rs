@@ -10,7 +10,10 @@ use crate::pve::firewall::file::{Cidr, Operand, Problem};
 use crate::pve::firewall::names::is_digits;
 
 fn not_an_address(text: &str) -> Problem {
-    Problem::skips(format!("'{text}' is not an address"), "write it like 192.0.2.7 or 192.0.2.0/24")
+    Problem::skips(
+        format!("'{text}' is not an address"),
+        "write it like 192.0.2.7 or 192.0.2.0/24",
+    )
 }
 
 /// iptables and ipset read such a number as octal.
@@ -20,13 +23,18 @@ pub(super) fn has_leading_zero(number: &str) -> bool {
 
 /// The value of an alias, or an entry of a set. Host bits are allowed here.
 pub(super) fn cidr(text: &str) -> Result<Cidr, Problem> {
-    let (address, length) = text.split_once('/').map_or((text, None), |(a, length)| (a, Some(length)));
+    let (address, length) = text
+        .split_once('/')
+        .map_or((text, None), |(a, length)| (a, Some(length)));
     let address: IpAddr = address.parse().map_err(|_| not_an_address(text))?;
     let bits = Family::of(address).bits();
     let prefix = match length {
         None => Some(bits),
         Some(length) if !is_digits(length) => return Err(not_an_address(text)),
-        Some(length) => length.parse().ok().filter(|&prefix| prefix <= bits && !has_leading_zero(length)),
+        Some(length) => length
+            .parse()
+            .ok()
+            .filter(|&prefix| prefix <= bits && !has_leading_zero(length)),
     };
     Ok(Cidr { address, prefix })
 }
@@ -43,46 +51,81 @@ fn lenient(text: &str) -> Option<(IpAddr, bool)> {
         }
         *octets.get_mut(index)? = part.parse().ok()?;
     }
-    Some((Ipv4Addr::from(octets).into(), !text.split('.').any(has_leading_zero)))
+    Some((
+        Ipv4Addr::from(octets).into(),
+        !text.split('.').any(has_leading_zero),
+    ))
 }
 
 /// The addresses of one list element, and whether iptables is sure to read the same.
 fn element(text: &str) -> Result<(Span, bool), Problem> {
     let bad = || not_an_address(text);
-    if let Some((address, length)) = text.split_once('/').filter(|(_, length)| !length.is_empty()) {
+    if let Some((address, length)) = text
+        .split_once('/')
+        .filter(|(_, length)| !length.is_empty())
+    {
         let (address, plain) = lenient(address).ok_or_else(bad)?;
         if !is_digits(length) {
             // Net::IP overlooks whatever is not a length. iptables takes a netmask there.
-            let network = length.parse().ok().and_then(|mask| IpNetwork::with_netmask(address, mask).ok());
+            let network = length
+                .parse()
+                .ok()
+                .and_then(|mask| IpNetwork::with_netmask(address, mask).ok());
             return Ok(network.map_or((address.into(), false), |network| (network.into(), plain)));
         }
-        let network = length.parse().ok().and_then(|prefix| IpNetwork::new(address, prefix).ok());
+        let network = length
+            .parse()
+            .ok()
+            .and_then(|prefix| IpNetwork::new(address, prefix).ok());
         let network = network.ok_or_else(bad)?;
         if network.network() != address {
-            let fix = format!("write {} for the network, or {address} for the host", spell(network));
+            let fix = format!(
+                "write {} for the network, or {address} for the host",
+                spell(network)
+            );
             return Err(Problem::skips(format!("{text} has host bits set"), fix));
         }
         Ok((network.into(), plain && !has_leading_zero(length)))
     } else if let Some((first, last)) = text.split_once('-') {
         let ends = lenient(first).zip(lenient(last));
-        let span = ends.and_then(|(first, last)| Span::between(first.0, last.0)).ok_or_else(|| {
-            Problem::skips(format!("'{text}' is not a range"), "write two whole addresses, the lower first")
-        })?;
-        Ok((span, first.parse::<IpAddr>().is_ok() && last.parse::<IpAddr>().is_ok()))
+        let span = ends
+            .and_then(|(first, last)| Span::between(first.0, last.0))
+            .ok_or_else(|| {
+                Problem::skips(
+                    format!("'{text}' is not a range"),
+                    "write two whole addresses, the lower first",
+                )
+            })?;
+        Ok((
+            span,
+            first.parse::<IpAddr>().is_ok() && last.parse::<IpAddr>().is_ok(),
+        ))
     } else {
-        lenient(text).map(|(address, plain)| (address.into(), plain)).ok_or_else(bad)
+        lenient(text)
+            .map(|(address, plain)| (address.into(), plain))
+            .ok_or_else(bad)
     }
 }
 
 /// A rule's comma-separated addresses, or one range.
 pub(super) fn list(text: &str, latent: &mut Option<Problem>) -> Result<Operand, Problem> {
-    let elements = text.split(',').map(element).collect::<Result<Vec<_>, _>>()?;
-    let family = elements.first().ok_or_else(|| not_an_address(text))?.0.family;
+    let elements = text
+        .split(',')
+        .map(element)
+        .collect::<Result<Vec<_>, _>>()?;
+    let family = elements
+        .first()
+        .ok_or_else(|| not_an_address(text))?
+        .0
+        .family;
     if elements.iter().any(|(span, _)| span.family != family) {
         return Err(mixed_families());
     }
     if elements.len() > 1 && text.contains('-') {
-        return Err(Problem::skips("a list cannot hold a range", "give the range a rule of its own"));
+        return Err(Problem::skips(
+            "a list cannot hold a range",
+            "give the range a rule of its own",
+        ));
     }
     if elements.iter().any(|&(_, plain)| !plain) {
         latent.get_or_insert(Problem::stops(
@@ -90,7 +133,10 @@ pub(super) fn list(text: &str, latent: &mut Option<Problem>) -> Result<Operand, 
             "write whole addresses and prefix lengths, without leading zeros",
         ));
     }
-    Ok(Operand::Literal(family, Arc::new(AddressSet::of(elements.into_iter().map(|(span, _)| span)))))
+    Ok(Operand::Literal(
+        family,
+        Arc::new(AddressSet::of(elements.into_iter().map(|(span, _)| span))),
+    ))
 }
 
 pub(super) fn mixed_families() -> Problem {

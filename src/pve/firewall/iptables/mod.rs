@@ -25,11 +25,19 @@ struct Parser<'a> {
 }
 
 pub(super) fn parse(bytes: &[u8], context: Context<'_>) -> File {
-    let mut parser = Parser { state: ParseState::new(context), section: Section::None, seen: HashSet::new() };
+    let mut parser = Parser {
+        state: ParseState::new(context),
+        section: Section::None,
+        seen: HashSet::new(),
+    };
     for line in lines(bytes) {
         if let Err(problem) = parser.line(&line) {
             let problem = invisible_cause(&line.text).unwrap_or(problem);
-            parser.state.file.skipped.push(problem.at(context.path, &line));
+            parser
+                .state
+                .file
+                .skipped
+                .push(problem.at(context.path, &line));
         }
     }
     parser.state.file
@@ -38,9 +46,15 @@ pub(super) fn parse(bytes: &[u8], context: Context<'_>) -> File {
 /// A byte order mark or a carriage return is invisible in an editor, so report it instead of its effect.
 fn invisible_cause(text: &str) -> Option<Problem> {
     if text.starts_with('\u{feff}') {
-        Some(Problem::skips("the file starts with a byte order mark", "save it as UTF-8 without one"))
+        Some(Problem::skips(
+            "the file starts with a byte order mark",
+            "save it as UTF-8 without one",
+        ))
     } else if text.ends_with('\r') {
-        Some(Problem::skips("the file has DOS line endings", "save it with Unix line endings"))
+        Some(Problem::skips(
+            "the file has DOS line endings",
+            "save it with Unix line endings",
+        ))
     } else {
         None
     }
@@ -56,14 +70,15 @@ impl Parser<'_> {
                 "it is in no section",
                 "put it under a header such as [OPTIONS] or [RULES]",
             )),
-            Section::Options => option::parse(&line.text, self.state.context.kind).map(|(key, value)| {
-                self.state.file.options.insert(key, (line.number, value));
-            }),
+            Section::Options => {
+                option::parse(&line.text, self.state.context.kind).map(|(key, value)| {
+                    self.state.file.options.insert(key, (line.number, value));
+                })
+            }
             Section::Aliases => self.alias(line),
             Section::Set(name) => self.member(&name, line),
-            Section::Rules => {
-                rule::parse(&mut self.state, line, false).map(|rule| self.state.file.rules.extend(rule))
-            }
+            Section::Rules => rule::parse(&mut self.state, line, false)
+                .map(|rule| self.state.file.rules.extend(rule)),
             Section::Group(name) => rule::parse(&mut self.state, line, true)
                 .map(|rule| self.state.file.groups.entry(name).or_default().extend(rule)),
         };
@@ -104,24 +119,40 @@ impl Parser<'_> {
                 self.state
                     .file
                     .sets
-                    .insert(name.clone(), Set { header: line.number, members: Vec::new() })
+                    .insert(
+                        name.clone(),
+                        Set {
+                            header: line.number,
+                            members: Vec::new(),
+                        },
+                    )
                     .is_some()
             }
             Section::Group(name) => {
                 check(name, 18)?;
-                self.state.file.groups.insert(name.clone(), Vec::new()).is_some()
+                self.state
+                    .file
+                    .groups
+                    .insert(name.clone(), Vec::new())
+                    .is_some()
             }
             _ => false,
         };
         self.section = section;
         if replaced {
-            return Err(Problem::skips("it discards the earlier section of that name", "merge the two"));
+            return Err(Problem::skips(
+                "it discards the earlier section of that name",
+                "merge the two",
+            ));
         }
         Ok(())
     }
 
     fn alias(&mut self, line: &Line) -> Result<(), Problem> {
-        let text = line.text.split_once('#').map_or(&*line.text, |(text, _)| text.trim_end_matches(is_space));
+        let text = line
+            .text
+            .split_once('#')
+            .map_or(&*line.text, |(text, _)| text.trim_end_matches(is_space));
         let (name, value) = text
             .split_once(is_space)
             .filter(|(name, value)| !name.is_empty() && !value.contains(is_space))
@@ -131,19 +162,28 @@ impl Parser<'_> {
                     "write it like 'office 192.0.2.0/24'",
                 )
             })?;
-        self.state.file.aliases.insert(name.to_ascii_lowercase(), (line.clone(), address::cidr(value)?));
+        self.state.file.aliases.insert(
+            name.to_ascii_lowercase(),
+            (line.clone(), address::cidr(value)?),
+        );
         Ok(())
     }
 
     fn member(&mut self, set: &str, line: &Line) -> Result<(), Problem> {
         let text = line.text.split('#').next().unwrap_or_default();
-        let (nomatch, text) = text.strip_prefix('!').map_or((false, text), |rest| (true, rest));
+        let (nomatch, text) = text
+            .strip_prefix('!')
+            .map_or((false, text), |rest| (true, rest));
         let text = text.trim_matches(is_space);
         let (target, key) = match alias_name(text) {
             Some(name) => (Target::Alias(name), text),
             None => {
                 let cidr = address::cidr(text)?;
-                let whole = if cidr.address.is_ipv4() { "/32" } else { "/128" };
+                let whole = if cidr.address.is_ipv4() {
+                    "/32"
+                } else {
+                    "/128"
+                };
                 (Target::Cidr(cidr), text.strip_suffix(whole).unwrap_or(text))
             }
         };
@@ -152,13 +192,32 @@ impl Parser<'_> {
             return Err(undefined("alias", text));
         }
         if repeated {
-            return Err(Problem::skips(format!("{key} is in this set already"), "remove one of the two"));
+            return Err(Problem::skips(
+                format!("{key} is in this set already"),
+                "remove one of the two",
+            ));
         }
-        if text.split_once('/').is_some_and(|(_, length)| length.bytes().all(|digit| digit == b'0')) {
-            return Err(Problem::skips("a set cannot hold a /0", "write its two /1 halves"));
+        if text
+            .split_once('/')
+            .is_some_and(|(_, length)| length.bytes().all(|digit| digit == b'0'))
+        {
+            return Err(Problem::skips(
+                "a set cannot hold a /0",
+                "write its two /1 halves",
+            ));
         }
-        let member = Member { line: line.clone(), nomatch, target };
-        self.state.file.sets.entry(set.into()).or_default().members.push(member);
+        let member = Member {
+            line: line.clone(),
+            nomatch,
+            target,
+        };
+        self.state
+            .file
+            .sets
+            .entry(set.into())
+            .or_default()
+            .members
+            .push(member);
         Ok(())
     }
 }

@@ -48,7 +48,9 @@ impl<'a> Options<'a> {
             "-icmp-type" | "--icmp-type" => &mut self.service.icmp_type,
             "-source" | "--source" => &mut self.source,
             "-dest" | "--dest" => &mut self.destination,
-            "-log" | "--log" => return LOG_LEVELS.iter().find_map(|level| rest.strip_prefix(level)),
+            "-log" | "--log" => {
+                return LOG_LEVELS.iter().find_map(|level| rest.strip_prefix(level));
+            }
             _ => return None,
         };
         let (value, rest) = word(rest)?;
@@ -66,13 +68,18 @@ fn is_interface(name: &str) -> bool {
 }
 
 fn action(text: &str) -> Result<(Option<&str>, Action), Problem> {
-    let call = text.strip_suffix(')').and_then(|text| text.rsplit_once('('));
+    let call = text
+        .strip_suffix(')')
+        .and_then(|text| text.rsplit_once('('));
     let (name, action) = match call {
         Some((name, action)) if !name.is_empty() => (Some(name), action),
         _ => (None, text),
     };
     let action = Action::parse(action).ok_or_else(|| {
-        Problem::skips(format!("'{action}' is not an action"), "write ACCEPT, DROP or REJECT, in upper case")
+        Problem::skips(
+            format!("'{action}' is not an action"),
+            "write ACCEPT, DROP or REJECT, in upper case",
+        )
     })?;
     Ok((given(name), action))
 }
@@ -94,7 +101,12 @@ fn draft(state: &mut ParseState<'_>, line: &Line, in_group: bool) -> Result<Draf
         Some((text, comment)) => (text, Some(comment)),
         None => (line.text.as_str(), None),
     };
-    let not_a_rule = || Problem::skips("it is not a rule", "start it like 'IN ACCEPT' or 'GROUP name'");
+    let not_a_rule = || {
+        Problem::skips(
+            "it is not a rule",
+            "start it like 'IN ACCEPT' or 'GROUP name'",
+        )
+    };
     let (first, rest) = word(text.strip_prefix('|').unwrap_or(text)).ok_or_else(not_a_rule)?;
     let (second, rest) = word(rest.trim_start_matches(is_space)).ok_or_else(not_a_rule)?;
     let is_call = first.eq_ignore_ascii_case("group");
@@ -106,7 +118,10 @@ fn draft(state: &mut ParseState<'_>, line: &Line, in_group: bool) -> Result<Draf
         let direction = Direction::parse(first).ok_or_else(not_a_rule)?;
         Body::Filter(filter(state, direction, second, &options, &mut latent)?)
     } else if in_group {
-        return Err(Problem::skips("a group cannot call a group", "call both from [RULES]"));
+        return Err(Problem::skips(
+            "a group cannot call a group",
+            "call both from [RULES]",
+        ));
     } else if is_name(second) {
         Body::Group(second.into())
     } else {
@@ -117,7 +132,10 @@ fn draft(state: &mut ParseState<'_>, line: &Line, in_group: bool) -> Result<Draf
         check_interface(state, name, in_group)?;
     }
     Ok(Draft {
-        line: Line { number: line.number, text: text.trim_end_matches(is_space).into() },
+        line: Line {
+            number: line.number,
+            text: text.trim_end_matches(is_space).into(),
+        },
         comment: comment.map(|comment| comment.trim_matches(is_space).into()),
         enabled: !text.starts_with('|'),
         interface: interface.map(Into::into),
@@ -131,18 +149,29 @@ fn note_lookups(state: &mut ParseState<'_>, options: &Options<'_>) {
         if let Some(set) = text.strip_prefix('+').map(Name::split) {
             state.takes_sets |= is_name(&set.name) && !state.cluster().sets.contains_key(&set.name);
         } else if let Some(Name { scope, name }) = alias_name(text) {
-            state.takes_aliases |= scope != Scope::Datacenter || !state.cluster().aliases.contains_key(&name);
+            state.takes_aliases |=
+                scope != Scope::Datacenter || !state.cluster().aliases.contains_key(&name);
         }
     }
 }
 
 fn check_interface(state: &ParseState<'_>, name: &str, in_group: bool) -> Result<(), Problem> {
     if in_group {
-        Err(Problem::skips("a group's rule cannot have -i", "put -i on the GROUP line"))
-    } else if state.context.kind == Kind::Guest && !name.strip_prefix("net").is_some_and(is_digits) {
-        Err(Problem::skips(format!("'{name}' is not a NIC"), "write it like '-i net0'"))
+        Err(Problem::skips(
+            "a group's rule cannot have -i",
+            "put -i on the GROUP line",
+        ))
+    } else if state.context.kind == Kind::Guest && !name.strip_prefix("net").is_some_and(is_digits)
+    {
+        Err(Problem::skips(
+            format!("'{name}' is not a NIC"),
+            "write it like '-i net0'",
+        ))
     } else if !is_interface(name) {
-        Err(Problem::skips(format!("'{name}' is not an interface"), "name one, without a wildcard"))
+        Err(Problem::skips(
+            format!("'{name}' is not an interface"),
+            "name one, without a wildcard",
+        ))
     } else {
         Ok(())
     }
@@ -157,37 +186,70 @@ fn filter(
 ) -> Result<Filter, Problem> {
     let (macro_name, action) = action(verb)?;
     if direction == Direction::Forward && state.context.kind == Kind::Guest {
-        return Err(Problem::skips("a guest has no FORWARD rules", "write IN or OUT"));
+        return Err(Problem::skips(
+            "a guest has no FORWARD rules",
+            "write IN or OUT",
+        ));
     } else if direction == Direction::Forward && action == Action::Reject {
         return Err(Problem::skips("a FORWARD rule cannot reject", "write DROP"));
     }
     let service = options.service.read(state.context.services, latent)?;
-    let source = given(options.source).map(|text| operand(state, text, latent)).transpose()?;
-    let destination = given(options.destination).map(|text| operand(state, text, latent)).transpose()?;
+    let source = given(options.source)
+        .map(|text| operand(state, text, latent))
+        .transpose()?;
+    let destination = given(options.destination)
+        .map(|text| operand(state, text, latent))
+        .transpose()?;
 
-    let of_operands = source.iter().chain(&destination).filter_map(|operand| family_of(state, operand));
+    let of_operands = source
+        .iter()
+        .chain(&destination)
+        .filter_map(|operand| family_of(state, operand));
     let mut families = of_operands.chain(options.service.family());
     let family = families.next();
     if families.any(|other| Some(other) != family) {
         return Err(address::mixed_families());
     }
     let services = match macro_name {
-        Some(name) => options.service.with_macro(name, family, state.context.services, latent)?,
+        Some(name) => options
+            .service
+            .with_macro(name, family, state.context.services, latent)?,
         None => vec![(family, service)],
     };
-    Ok(Filter { direction, action, services, source, destination })
+    Ok(Filter {
+        direction,
+        action,
+        services,
+        source,
+        destination,
+    })
 }
 
 /// A name is only checked to exist somewhere. Its scope matters later, when the rule is compiled.
-fn operand(state: &ParseState<'_>, text: &str, latent: &mut Option<Problem>) -> Result<Operand, Problem> {
+fn operand(
+    state: &ParseState<'_>,
+    text: &str,
+    latent: &mut Option<Problem>,
+) -> Result<Operand, Problem> {
     let files = [&state.file, state.cluster()];
     if let Some(set) = text.strip_prefix('+').map(Name::split) {
         let known = set.suits_sdn() || files.iter().any(|file| file.sets.contains_key(&set.name));
         let valid = known && is_name(&set.name) && text.len() <= 65;
-        if valid { Ok(Operand::Set(set)) } else { Err(undefined("set", &text[1..])) }
+        if valid {
+            Ok(Operand::Set(set))
+        } else {
+            Err(undefined("set", &text[1..]))
+        }
     } else if let Some(alias) = alias_name(text) {
-        let valid = files.iter().any(|file| file.aliases.contains_key(&alias.name)) && text.len() <= 64;
-        if valid { Ok(Operand::Alias(alias)) } else { Err(undefined("alias", text)) }
+        let valid = files
+            .iter()
+            .any(|file| file.aliases.contains_key(&alias.name))
+            && text.len() <= 64;
+        if valid {
+            Ok(Operand::Alias(alias))
+        } else {
+            Err(undefined("alias", text))
+        }
     } else {
         address::list(text, latent)
     }

@@ -15,7 +15,10 @@ impl<'a> ParseState<'a> {
     pub fn new(context: Context<'a>) -> Self {
         Self {
             context,
-            file: File { path: context.path.into(), ..File::default() },
+            file: File {
+                path: context.path.into(),
+                ..File::default()
+            },
             takes_aliases: context.kind != Kind::Host,
             takes_sets: context.kind != Kind::Host,
         }
@@ -27,8 +30,16 @@ impl<'a> ParseState<'a> {
     }
 
     pub fn find_alias(&self, alias: &Name) -> Option<Cidr> {
-        let own = if alias.scope == Scope::Datacenter { None } else { self.file.aliases.get(&alias.name) };
-        let shared = if alias.scope == Scope::Guest { None } else { self.cluster().aliases.get(&alias.name) };
+        let own = if alias.scope == Scope::Datacenter {
+            None
+        } else {
+            self.file.aliases.get(&alias.name)
+        };
+        let shared = if alias.scope == Scope::Guest {
+            None
+        } else {
+            self.cluster().aliases.get(&alias.name)
+        };
         own.or(shared).map(|&(_, cidr)| cidr)
     }
 }
@@ -39,5 +50,8 @@ pub(super) fn undefined(what: &str, name: &str) -> Problem {
     } else {
         "define it above the line that uses it"
     };
-    Problem::skips(format!("no {what} '{name}' is defined before this line"), fix)
+    Problem::skips(
+        format!("no {what} '{name}' is defined before this line"),
+        fix,
+    )
 }

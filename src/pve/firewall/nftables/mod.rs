@@ -11,15 +11,24 @@ use super::file::{File, Kind, Line, Member, Problem, Section, Set, Target};
 use syntax::{alias_name, header, is_comment_or_empty, name, network, repeated, word};
 
 fn misplaced(what: &str) -> Problem {
-    Problem::stops(format!("this file cannot define {what}"), "move it to cluster.fw")
+    Problem::stops(
+        format!("this file cannot define {what}"),
+        "move it to cluster.fw",
+    )
 }
 
 pub(super) fn parse(bytes: &[u8], context: Context<'_>) -> File {
-    let mut file = File { path: context.path.into(), ..File::default() };
+    let mut file = File {
+        path: context.path.into(),
+        ..File::default()
+    };
     let mut section = Section::None;
     let mut keys = HashSet::new();
     for (raw, number) in bytes.split(|&byte| byte == b'\n').zip(1..) {
-        let line = Line { number, text: String::from_utf8_lossy(raw).trim().into() };
+        let line = Line {
+            number,
+            text: String::from_utf8_lossy(raw).trim().into(),
+        };
         let result = if str::from_utf8(raw).is_err() {
             Err(Problem::stops("it is not UTF-8", "save the file as UTF-8"))
         } else if is_comment_or_empty(&line.text) {
@@ -42,11 +51,13 @@ pub(super) fn parse(bytes: &[u8], context: Context<'_>) -> File {
                 Section::Rules => {
                     rule::parse(&line, context, &mut file.skipped).map(|rule| file.rules.push(rule))
                 }
-                Section::Group(name) => rule::parse(&line, context, &mut file.skipped).map(|rule| {
-                    if let Some(group) = file.groups.get_mut(name) {
-                        group.push(rule);
-                    }
-                }),
+                Section::Group(name) => {
+                    rule::parse(&line, context, &mut file.skipped).map(|rule| {
+                        if let Some(group) = file.groups.get_mut(name) {
+                            group.push(rule);
+                        }
+                    })
+                }
             }
         };
         if let Err(problem) = result {
@@ -58,10 +69,10 @@ pub(super) fn parse(bytes: &[u8], context: Context<'_>) -> File {
 
 fn open(file: &mut File, line: &Line, kind: Kind) -> Result<Section, Problem> {
     // A name is looked up for each line of its section, and nft takes no longer ones.
-    let fits =
-        |section: &Section| !matches!(section, Section::Set(name) | Section::Group(name) if name.len() > 255);
+    let fits = |section: &Section| !matches!(section, Section::Set(name) | Section::Group(name) if name.len() > 255);
     let section = header(&line.text).filter(fits).ok_or_else(|| {
-        let fix = "write [OPTIONS], [ALIASES] or [RULES] alone on its line, [IPSET name] or [group name]";
+        let fix =
+            "write [OPTIONS], [ALIASES] or [RULES] alone on its line, [IPSET name] or [group name]";
         Problem::stops("it is not a section header", fix)
     })?;
     match &section {
@@ -70,7 +81,13 @@ fn open(file: &mut File, line: &Line, kind: Kind) -> Result<Section, Problem> {
         Section::Set(name) if file.sets.contains_key(name) => return Err(repeated(name)),
         Section::Group(name) if file.groups.contains_key(name) => return Err(repeated(name)),
         Section::Set(name) => {
-            file.sets.insert(name.clone(), Set { header: line.number, members: Vec::new() });
+            file.sets.insert(
+                name.clone(),
+                Set {
+                    header: line.number,
+                    members: Vec::new(),
+                },
+            );
         }
         Section::Group(name) => {
             file.groups.insert(name.clone(), Vec::new());
@@ -91,16 +108,23 @@ fn alias(file: &mut File, line: &Line, kind: Kind) -> Result<(), Problem> {
         }
         Some((name, network(value)?))
     });
-    let (name, value) =
-        parsed.ok_or_else(|| Problem::stops("it is not an alias", "write it like 'office 192.0.2.0/24'"))?;
-    match file.aliases.insert(name.to_ascii_lowercase(), (line.clone(), value.into())) {
+    let (name, value) = parsed.ok_or_else(|| {
+        Problem::stops("it is not an alias", "write it like 'office 192.0.2.0/24'")
+    })?;
+    match file
+        .aliases
+        .insert(name.to_ascii_lowercase(), (line.clone(), value.into()))
+    {
         Some(_) => Err(repeated(name)),
         None => Ok(()),
     }
 }
 
 fn member(line: &Line) -> Result<Member, Problem> {
-    let (nomatch, text) = line.text.strip_prefix('!').map_or((false, &*line.text), |rest| (true, rest));
+    let (nomatch, text) = line
+        .text
+        .strip_prefix('!')
+        .map_or((false, &*line.text), |rest| (true, rest));
     let value = word(text.trim_start()).filter(|(_, rest)| is_comment_or_empty(rest));
     let target = value.and_then(|(value, _)| {
         network(value)
@@ -108,7 +132,14 @@ fn member(line: &Line) -> Result<Member, Problem> {
             .or_else(|| alias_name(value).map(Target::Alias))
     });
     let target = target.ok_or_else(|| {
-        Problem::stops("it is not an entry of a set", "write one address, network or alias on each line")
+        Problem::stops(
+            "it is not an entry of a set",
+            "write one address, network or alias on each line",
+        )
     })?;
-    Ok(Member { line: line.clone(), nomatch, target })
+    Ok(Member {
+        line: line.clone(),
+        nomatch,
+        target,
+    })
 }

@@ -20,15 +20,17 @@ pub(super) fn is_log_level(value: &str) -> bool {
 }
 
 fn is_rate_limit(value: &str) -> bool {
-    value.split(',').all(|item| match item.split_once('=').unwrap_or(("enable", item)) {
-        ("enable", value) => switch(value).is_some(),
-        ("burst", value) => value.parse::<i64>().is_ok(),
-        ("rate", value) => {
-            let (count, unit) = value.split_once('/').unwrap_or((value, "second"));
-            count.parse::<i64>().is_ok() && matches!(unit, "second" | "minute" | "hour" | "day")
-        }
-        _ => false,
-    })
+    value.split(',').all(
+        |item| match item.split_once('=').unwrap_or(("enable", item)) {
+            ("enable", value) => switch(value).is_some(),
+            ("burst", value) => value.parse::<i64>().is_ok(),
+            ("rate", value) => {
+                let (count, unit) = value.split_once('/').unwrap_or((value, "second"));
+                count.parse::<i64>().is_ok() && matches!(unit, "second" | "minute" | "hour" | "day")
+            }
+            _ => false,
+        },
+    )
 }
 
 pub(super) fn parse(
@@ -37,8 +39,15 @@ pub(super) fn parse(
     line: &Line,
     kind: Kind,
 ) -> Result<(), Problem> {
-    let Some((key, value)) = line.text.split_once(':').map(|(key, value)| (key.trim(), value.trim())) else {
-        return Err(Problem::stops("it is not an option", "write 'name: value', or move it to its section"));
+    let Some((key, value)) = line
+        .text
+        .split_once(':')
+        .map(|(key, value)| (key.trim(), value.trim()))
+    else {
+        return Err(Problem::stops(
+            "it is not an option",
+            "write 'name: value', or move it to its section",
+        ));
     };
     if !keys.insert(key.into()) {
         return Err(repeated(key));
@@ -49,21 +58,30 @@ pub(super) fn parse(
         | (Kind::Cluster, "ebtables")
         | (Kind::Guest, "dhcp" | "ndp" | "radv" | "macfilter" | "ipfilter")
         | (Kind::Host, "nftables" | "ndp" | "nosmurfs" | "tcpflags" | "protection_synflood")
-        | (Kind::Host, "log_nf_conntrack" | "nf_conntrack_allow_invalid") => (switch(value), "0 or 1"),
-        (Kind::Cluster | Kind::Guest, "policy_in" | "policy_out" | "policy_forward") => {
-            (Action::parse(&upper).map(Action::name), "ACCEPT, DROP or REJECT")
+        | (Kind::Host, "log_nf_conntrack" | "nf_conntrack_allow_invalid") => {
+            (switch(value), "0 or 1")
         }
+        (Kind::Cluster | Kind::Guest, "policy_in" | "policy_out" | "policy_forward") => (
+            Action::parse(&upper).map(Action::name),
+            "ACCEPT, DROP or REJECT",
+        ),
         (Kind::Host | Kind::Guest, "log_level_in" | "log_level_out")
-        | (Kind::Host, "log_level_forward" | "tcp_flags_log_level" | "smurf_log_level") => {
-            (is_log_level(value).then_some(value), "a log level such as info")
-        }
-        (Kind::Host, "nf_conntrack_max" | "protection_synflood_rate" | "protection_synflood_burst")
-        | (Kind::Host, "nf_conntrack_tcp_timeout_established" | "nf_conntrack_tcp_timeout_syn_recv") => {
-            (value.parse::<i64>().is_ok().then_some(value), "a number")
-        }
-        (Kind::Cluster, "log_ratelimit") => {
-            (is_rate_limit(value).then_some(value), "a limit such as enable=1,rate=1/second")
-        }
+        | (Kind::Host, "log_level_forward" | "tcp_flags_log_level" | "smurf_log_level") => (
+            is_log_level(value).then_some(value),
+            "a log level such as info",
+        ),
+        (
+            Kind::Host,
+            "nf_conntrack_max" | "protection_synflood_rate" | "protection_synflood_burst",
+        )
+        | (
+            Kind::Host,
+            "nf_conntrack_tcp_timeout_established" | "nf_conntrack_tcp_timeout_syn_recv",
+        ) => (value.parse::<i64>().is_ok().then_some(value), "a number"),
+        (Kind::Cluster, "log_ratelimit") => (
+            is_rate_limit(value).then_some(value),
+            "a limit such as enable=1,rate=1/second",
+        ),
         _ if key.contains(char::is_uppercase) => {
             return Err(Problem::skips(
                 format!("proxmox-firewall ignores '{key}'"),

@@ -10,12 +10,15 @@ use crate::pve::firewall::names::is_name_char;
 /// A leading name, and what follows it directly.
 pub(super) fn name(text: &str) -> Option<(&str, &str)> {
     let end = text.find(|c| !is_name_char(c)).unwrap_or(text.len());
-    text.starts_with(|c: char| c.is_ascii_alphabetic()).then(|| text.split_at(end))
+    text.starts_with(|c: char| c.is_ascii_alphabetic())
+        .then(|| text.split_at(end))
 }
 
 /// A leading word, and what follows the blanks after it.
 pub(super) fn word(text: &str) -> Option<(&str, &str)> {
-    let (word, rest) = text.split_once(|c: char| c.is_ascii_whitespace()).unwrap_or((text, ""));
+    let (word, rest) = text
+        .split_once(|c: char| c.is_ascii_whitespace())
+        .unwrap_or((text, ""));
     (!word.is_empty()).then(|| (word, rest.trim_start()))
 }
 
@@ -42,12 +45,17 @@ pub(super) fn reference(text: &str) -> Option<Name> {
 
 pub(super) fn alias_name(text: &str) -> Option<Name> {
     let Name { scope, name } = reference(text)?;
-    (scope != Scope::Sdn).then(|| Name { scope, name: name.to_ascii_lowercase() })
+    (scope != Scope::Sdn).then(|| Name {
+        scope,
+        name: name.to_ascii_lowercase(),
+    })
 }
 
 pub(super) fn header(text: &str) -> Option<Section> {
     let named = |keyword: &str| {
-        let rest = text.strip_prefix(keyword)?.strip_prefix(|c: char| c.is_ascii_whitespace())?;
+        let rest = text
+            .strip_prefix(keyword)?
+            .strip_prefix(|c: char| c.is_ascii_whitespace())?;
         let (name, rest) = name(rest.trim_start())?;
         is_comment_or_empty(rest.strip_prefix(']')?.trim_start()).then(|| name.to_owned())
     };
@@ -55,7 +63,9 @@ pub(super) fn header(text: &str) -> Option<Section> {
         "[options]" => Some(Section::Options),
         "[aliases]" => Some(Section::Aliases),
         "[rules]" => Some(Section::Rules),
-        _ => named("[IPSET").map(Section::Set).or_else(|| named("[group").map(Section::Group)),
+        _ => named("[IPSET")
+            .map(Section::Set)
+            .or_else(|| named("[group").map(Section::Group)),
     }
 }
 

@@ -12,7 +12,16 @@ fn guests(text: &str) -> [GuestFirewall; 2] {
 }
 
 fn out(guest: &GuestFirewall, nic: &str, protocol: Protocol, to: &str, port: u16) -> State {
-    guest.decide(Direction::Out, nic, protocol, net("192.168.10.101").ip(), net(to).ip(), port).state
+    guest
+        .decide(
+            Direction::Out,
+            nic,
+            protocol,
+            net("192.168.10.101").ip(),
+            net(to).ip(),
+            port,
+        )
+        .state
 }
 
 #[test]
@@ -20,29 +29,61 @@ fn rules_groups_and_the_policy_decide_in_order() {
     let text = "[OPTIONS]\nenable: 1\npolicy_out: DROP\n[RULES]\nGROUP web -i net0\n\
                 OUT DROP -dest 192.168.0.0/16\nOUT Ping(ACCEPT)\n|OUT ACCEPT\n";
     for guest in guests(text) {
-        assert_eq!(out(&guest, "net0", Protocol::Tcp, "192.168.10.20", 443), Open);
-        assert_eq!(out(&guest, "net1", Protocol::Tcp, "192.168.10.20", 443), Blocked);
-        assert_eq!(out(&guest, "net0", Protocol::Icmp, "192.168.10.20", 0), Blocked);
+        assert_eq!(
+            out(&guest, "net0", Protocol::Tcp, "192.168.10.20", 443),
+            Open
+        );
+        assert_eq!(
+            out(&guest, "net1", Protocol::Tcp, "192.168.10.20", 443),
+            Blocked
+        );
+        assert_eq!(
+            out(&guest, "net0", Protocol::Icmp, "192.168.10.20", 0),
+            Blocked
+        );
         assert_eq!(out(&guest, "net0", Protocol::Icmp, "198.51.100.1", 0), Open);
-        assert_eq!(out(&guest, "net0", Protocol::Tcp, "198.51.100.1", 443), Blocked);
-        assert_eq!(out(&guest, "net0", Protocol::Udp, "192.168.10.1", 67), Unknown);
+        assert_eq!(
+            out(&guest, "net0", Protocol::Tcp, "198.51.100.1", 443),
+            Blocked
+        );
+        assert_eq!(
+            out(&guest, "net0", Protocol::Udp, "192.168.10.1", 67),
+            Unknown
+        );
 
         // The defaults: the dhcp option is on, and policy_in is DROP.
         let own = net("192.168.10.101").ip();
         let router = net("192.168.10.1").ip();
         let dhcp = guest.decide(Direction::Out, "net0", Protocol::Udp, own, router, 67);
-        assert!(dhcp.because.starts_with("the dhcp option lets DHCP through"), "{dhcp:?}");
+        assert!(
+            dhcp.because
+                .starts_with("the dhcp option lets DHCP through"),
+            "{dhcp:?}"
+        );
         let inbound = guest.decide(Direction::In, "net0", Protocol::Tcp, router, own, 22);
         assert_eq!(inbound.because, "no rule matches, and policy_in is DROP");
 
         let rules: Vec<_> = guest.rules().collect();
-        let places: Vec<_> = rules.iter().map(|rule| (rule.line, rule.called_at, rule.enabled)).collect();
-        assert_eq!(places, [(6, Some(5), true), (6, None, true), (7, None, true), (8, None, false)]);
+        let places: Vec<_> = rules
+            .iter()
+            .map(|rule| (rule.line, rule.called_at, rule.enabled))
+            .collect();
+        assert_eq!(
+            places,
+            [
+                (6, Some(5), true),
+                (6, None, true),
+                (7, None, true),
+                (8, None, false)
+            ]
+        );
         assert_eq!(
             (rules[0].comment.as_deref(), rules[0].interface.as_deref()),
             (Some("backups"), Some("net0"))
         );
-        assert!(matches!(&rules[0].destination, Addresses::Only(set) if set.to_string() == "192.168.10.20"));
+        assert!(
+            matches!(&rules[0].destination, Addresses::Only(set) if set.to_string() == "192.168.10.20")
+        );
     }
 }
 
@@ -73,12 +114,18 @@ fn with_its_firewall_off_only_the_blacklist_of_iptables_applies() {
                 .state
         })
     };
-    assert_eq!((from("198.51.100.1"), from("203.0.113.7")), ([Open, Open], [Blocked, Open]));
+    assert_eq!(
+        (from("198.51.100.1"), from("203.0.113.7")),
+        ([Open, Open], [Blocked, Open])
+    );
 }
 
 #[test]
 fn a_bad_line_is_skipped_by_iptables_and_stops_nftables() {
     let guests = guests("[OPTIONS]\nenable: 1\n[RULES]\nOUT DROP -i eth0\n");
     assert!(guests.iter().all(|guest| guest.skipped()[0].line == 4));
-    assert_eq!(guests.map(|guest| out(&guest, "net0", Protocol::Tcp, "198.51.100.1", 80)), [Open, Unknown]);
+    assert_eq!(
+        guests.map(|guest| out(&guest, "net0", Protocol::Tcp, "198.51.100.1", 80)),
+        [Open, Unknown]
+    );
 }

@@ -1,6 +1,8 @@
 //! The node that these tests share: 192.168.10.5/24 on vmbr0, and 10.0.0.5/24 on vmbr1.
 
-use crate::pve::firewall::{Backend, Inputs, InterfaceAddress, NodeFirewall, Probe, Protocol, Route, State};
+use crate::pve::firewall::{
+    Backend, Inputs, InterfaceAddress, NodeFirewall, Probe, Protocol, Route, State,
+};
 use ipnetwork::IpNetwork;
 
 pub const BOTH: [Backend; 2] = [Backend::Iptables, Backend::Nftables];
@@ -12,12 +14,22 @@ pub fn net(text: &str) -> IpNetwork {
 }
 
 pub fn attach(inputs: &mut Inputs, name: &str, address: &str) {
-    inputs.interfaces.push(InterfaceAddress { name: name.into(), address: net(address) });
-    inputs.routes.push(Route { network: net(address), interface: name.into() });
+    inputs.interfaces.push(InterfaceAddress {
+        name: name.into(),
+        address: net(address),
+    });
+    inputs.routes.push(Route {
+        network: net(address),
+        interface: name.into(),
+    });
 }
 
 pub fn inputs(backend: Backend, cluster_fw: &str, host_fw: &str) -> Inputs {
-    let choice = if backend == Backend::Nftables { "\n[OPTIONS]\nnftables: 1\n" } else { "" };
+    let choice = if backend == Backend::Nftables {
+        "\n[OPTIONS]\nnftables: 1\n"
+    } else {
+        ""
+    };
     let mut inputs = Inputs {
         cluster_fw: Some(cluster_fw.into()),
         host_fw: Some(format!("{host_fw}{choice}").into()),
@@ -38,7 +50,13 @@ pub fn firewall(backend: Backend, cluster_fw: &str) -> NodeFirewall {
 }
 
 pub fn probe(source: &str, port: u16) -> Probe {
-    Probe { source: net(source), destination: None, interface: None, protocol: Protocol::Tcp, port }
+    Probe {
+        source: net(source),
+        destination: None,
+        interface: None,
+        protocol: Protocol::Tcp,
+        port,
+    }
 }
 
 pub fn ssh(firewall: &NodeFirewall, source: &str) -> State {

@@ -13,7 +13,9 @@ use proptest::test_runner::RngSeed;
 fn any_node(dice: &mut Dice, reckless: bool) -> Inputs {
     let mut node = Author::new(dice, reckless).node();
     if dice.one_in(2) {
-        node.host_fw.get_or_insert_default().extend(b"\n[OPTIONS]\nnftables: 1\n");
+        node.host_fw
+            .get_or_insert_default()
+            .extend(b"\n[OPTIONS]\nnftables: 1\n");
         node.nftables_installed = true;
         node.nftables_version = dice.one_in(3).then_some([0, 7, 1]);
     }
@@ -22,21 +24,40 @@ fn any_node(dice: &mut Dice, reckless: bool) -> Inputs {
 
 fn any_network(dice: &mut Dice) -> IpNetwork {
     let address = IpNetwork::from(dice.address(PEERS));
-    IpNetwork::new(address.ip(), address.prefix() - [0, 0, 3, 8, 16][dice.below(5)]).unwrap()
+    IpNetwork::new(
+        address.ip(),
+        address.prefix() - [0, 0, 3, 8, 16][dice.below(5)],
+    )
+    .unwrap()
 }
 
 fn exercise(node: &Inputs, guest_fw: &[u8]) {
     let firewall = NodeFirewall::read(node);
     for admins in [
         Admins::Nobody,
-        Admins::Configured(vec![net("0.0.0.0/0").into(), net("::/0").into(), net(REMOTE).into()]),
+        Admins::Configured(vec![
+            net("0.0.0.0/0").into(),
+            net("::/0").into(),
+            net(REMOTE).into(),
+        ]),
     ] {
         judge(&firewall, &admins, &[22], true);
     }
     let guest = GuestFirewall::read(guest_fw, &firewall);
-    guest.decide(Direction::Out, "net0", Protocol::Icmp, net("10.0.0.1").ip(), net("::1").ip(), 0);
+    guest.decide(
+        Direction::Out,
+        "net0",
+        Protocol::Icmp,
+        net("10.0.0.1").ip(),
+        net("::1").ip(),
+        0,
+    );
     guest.rules().for_each(drop);
-    set_enable(node.cluster_fw.as_deref().unwrap_or_default(), Some(u64::MAX)).ok();
+    set_enable(
+        node.cluster_fw.as_deref().unwrap_or_default(),
+        Some(u64::MAX),
+    )
+    .ok();
 }
 
 fn is_subsequence(part: &[u8], whole: &[u8]) -> bool {
@@ -152,7 +173,13 @@ fn the_largest_files_are_judged_without_a_panic() {
         format!("[RULES]\nIN DROP{}", " -log info".repeat(100_000)),
         format!("[IPSET {} x", "]".repeat(1_000_000)),
     ];
-    for (file, backend) in files.iter().flat_map(|file| BOTH.map(|backend| (file, backend))) {
-        exercise(&inputs(backend, file, ""), b"[OPTIONS]\nenable: 1\n[RULES]\nGROUP big\n");
+    for (file, backend) in files
+        .iter()
+        .flat_map(|file| BOTH.map(|backend| (file, backend)))
+    {
+        exercise(
+            &inputs(backend, file, ""),
+            b"[OPTIONS]\nenable: 1\n[RULES]\nGROUP big\n",
+        );
     }
 }

@@ -6,7 +6,9 @@ use std::net::{TcpListener, TcpStream, UdpSocket};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use nix::libc::in_pktinfo;
-use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, SockaddrIn, recvmsg, sendmsg};
+use nix::sys::socket::{
+    ControlMessage, ControlMessageOwned, MsgFlags, SockaddrIn, recvmsg, sendmsg,
+};
 
 use super::messages::Request;
 use crate::model::budget::{Budget, Rate};
@@ -14,7 +16,10 @@ use crate::model::dns::{Answer, MAX_DATAGRAM, Query, frame, framed};
 use crate::pve::id::Vmid;
 
 /// Every packet, connection and read counts, whether it makes sense or not.
-const READS: Rate = Rate { cost: 2, burst: 4000 };
+const READS: Rate = Rate {
+    cost: 2,
+    burst: 4000,
+};
 /// Beyond either limit its sockets are left alone, and the kernel drops what does not fit in them.
 const MAX_UNANSWERED: usize = 32;
 const PAUSE: u64 = 100;
@@ -52,8 +57,15 @@ impl Connection {
                 self.input.clear();
                 return Some(query);
             }
-            let whole = self.input.first_chunk().map_or(0, |length| u16::from_be_bytes(*length).into()) + 2;
-            match buffer.get_mut(..whole - self.input.len()).map(|room| self.stream.read(room)) {
+            let whole = self
+                .input
+                .first_chunk()
+                .map_or(0, |length| u16::from_be_bytes(*length).into())
+                + 2;
+            match buffer
+                .get_mut(..whole - self.input.len())
+                .map(|room| self.stream.read(room))
+            {
                 Some(Ok(length @ 1..)) => self.input.extend(buffer.iter().take(length)),
                 Some(Err(error)) if error.kind() == ErrorKind::WouldBlock => return None,
                 _ => {
@@ -96,13 +108,22 @@ impl Client {
     pub fn tidy(&mut self, now: u64) -> Option<u64> {
         self.unanswered.retain(|_, (.., deadline)| *deadline > now);
         let is_owed = |id: &u64| {
-            self.unanswered.values().any(|(_, route, _)| matches!(route, Route::Tcp(own) if own == id))
+            self.unanswered
+                .values()
+                .any(|(_, route, _)| matches!(route, Route::Tcp(own) if own == id))
         };
-        self.connections
-            .retain(|id, connection| connection.deadline > now && (!connection.is_done || is_owed(id)));
+        self.connections.retain(|id, connection| {
+            connection.deadline > now && (!connection.is_done || is_owed(id))
+        });
         let deadlines = self.unanswered.values().map(|(.., deadline)| *deadline);
-        let deadlines = deadlines.chain(self.connections.values().map(|connection| connection.deadline));
-        deadlines.chain(Some(self.paused_until).filter(|until| *until > now)).min()
+        let deadlines = deadlines.chain(
+            self.connections
+                .values()
+                .map(|connection| connection.deadline),
+        );
+        deadlines
+            .chain(Some(self.paused_until).filter(|until| *until > now))
+            .min()
     }
 
     fn is_reading(&self, now: u64) -> bool {
@@ -113,7 +134,10 @@ impl Client {
         if !self.is_reading(now) {
             return Vec::new();
         }
-        let mut sockets = vec![(Source::Udp, self.udp.as_fd()), (Source::Listener, self.listener.as_fd())];
+        let mut sockets = vec![
+            (Source::Udp, self.udp.as_fd()),
+            (Source::Listener, self.listener.as_fd()),
+        ];
         for (&id, connection) in &self.connections {
             if !connection.is_done {
                 sockets.push((Source::Connection(id), connection.stream.as_fd()));
@@ -126,11 +150,18 @@ impl Client {
         let mut buffer = [0; MAX_DATAGRAM];
         let mut space = nix::cmsg_space!(in_pktinfo);
         let mut parts = [IoSliceMut::new(&mut buffer)];
-        let message =
-            recvmsg::<SockaddrIn>(self.udp.as_raw_fd(), &mut parts, Some(&mut space), MsgFlags::empty())
-                .ok()?;
+        let message = recvmsg::<SockaddrIn>(
+            self.udp.as_raw_fd(),
+            &mut parts,
+            Some(&mut space),
+            MsgFlags::empty(),
+        )
+        .ok()?;
         let arrival = message.cmsgs().ok()?.find_map(|part| match part {
-            ControlMessageOwned::Ipv4PacketInfo(arrival) => Some(in_pktinfo { ipi_ifindex: 0, ..arrival }),
+            ControlMessageOwned::Ipv4PacketInfo(arrival) => Some(in_pktinfo {
+                ipi_ifindex: 0,
+                ..arrival
+            }),
             _ => None,
         })?;
         let length = message.bytes;
@@ -140,13 +171,21 @@ impl Client {
 
     fn accept(&mut self, now: u64) -> Option<()> {
         let (stream, _) = self.listener.accept().ok()?;
-        stream.set_nonblocking(true).and_then(|()| stream.set_nodelay(true)).ok()?;
+        stream
+            .set_nonblocking(true)
+            .and_then(|()| stream.set_nodelay(true))
+            .ok()?;
         if self.connections.len() >= MAX_CONNECTIONS {
             self.connections.pop_first();
         }
         self.connections.insert(
             self.serial,
-            Connection { stream, input: Vec::new(), is_done: false, deadline: now + PATIENCE },
+            Connection {
+                stream,
+                input: Vec::new(),
+                is_done: false,
+                deadline: now + PATIENCE,
+            },
         );
         Some(())
     }
@@ -176,9 +215,14 @@ impl Client {
         };
         let query = Query::parse(&bytes)?;
         let question = query.question();
-        self.unanswered.insert(self.serial, (query, route, now + PATIENCE));
+        self.unanswered
+            .insert(self.serial, (query, route, now + PATIENCE));
         match question {
-            Some(question) => Some(Request::Ask { vmid: self.vmid, ticket: self.serial, question }),
+            Some(question) => Some(Request::Ask {
+                vmid: self.vmid,
+                ticket: self.serial,
+                question,
+            }),
             None => {
                 self.reply(self.serial, &Answer::EMPTY);
                 None
@@ -193,11 +237,23 @@ impl Client {
         match route {
             Route::Udp(peer, arrival) => {
                 let from = [ControlMessage::Ipv4PacketInfo(&arrival)];
-                sendmsg(self.udp.as_raw_fd(), &[IoSlice::new(&reply)], &from, MsgFlags::empty(), Some(&peer))
-                    .ok()?;
+                sendmsg(
+                    self.udp.as_raw_fd(),
+                    &[IoSlice::new(&reply)],
+                    &from,
+                    MsgFlags::empty(),
+                    Some(&peer),
+                )
+                .ok()?;
             }
             Route::Tcp(id) => {
-                if self.connections.get_mut(&id)?.stream.write_all(&frame(&reply)).is_err() {
+                if self
+                    .connections
+                    .get_mut(&id)?
+                    .stream
+                    .write_all(&frame(&reply))
+                    .is_err()
+                {
                     self.connections.remove(&id);
                 }
             }

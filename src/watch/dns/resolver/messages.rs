@@ -21,6 +21,10 @@ pub enum Order {
 /// To the service.
 #[derive(Serialize, Deserialize)]
 pub enum Request {
-    Ask { vmid: Vmid, ticket: u64, question: Question },
+    Ask {
+        vmid: Vmid,
+        ticket: u64,
+        question: Question,
+    },
     Throttled(Vmid),
 }

@@ -29,7 +29,10 @@ pub fn run() -> Result<Infallible> {
     let mut buffer = vec![0; MAX_MESSAGE];
     loop {
         let now = clock::uptime_ms();
-        let wake = guests.values_mut().filter_map(|guest| guest.tidy(now)).min();
+        let wake = guests
+            .values_mut()
+            .filter_map(|guest| guest.tidy(now))
+            .min();
         let mut sources = Vec::new();
         let mut all = Vec::new();
         for (&vmid, guest) in &guests {
@@ -39,12 +42,17 @@ pub fn run() -> Result<Infallible> {
             }
         }
         all.push((channel.as_fd(), PollFlags::POLLIN));
-        let timeout = wake.map_or(Duration::MAX, |wake| Duration::from_millis(wake.saturating_sub(now)));
+        let timeout = wake.map_or(Duration::MAX, |wake| {
+            Duration::from_millis(wake.saturating_sub(now))
+        });
         let ready = ready(&all, timeout)?;
 
         let now = clock::uptime_ms();
         for ((vmid, source), _) in sources.into_iter().zip(&ready).filter(|(_, ready)| **ready) {
-            if let Some(request) = guests.get_mut(&vmid).and_then(|guest| guest.read(source, now)) {
+            if let Some(request) = guests
+                .get_mut(&vmid)
+                .and_then(|guest| guest.read(source, now))
+            {
                 // If the service is behind, the guest asks again.
                 let _ = channel.send(&request, &[]);
             }
@@ -58,8 +66,17 @@ pub fn run() -> Result<Infallible> {
                     guests.insert(vmid, Client::new(vmid, udp.into(), tcp.into(), now));
                 }
                 (Order::Leave(vmid), _) => drop(guests.remove(&vmid)),
-                (Order::Reply { vmid, ticket, answer }, _) => {
-                    guests.get_mut(&vmid).and_then(|guest| guest.reply(ticket, &answer));
+                (
+                    Order::Reply {
+                        vmid,
+                        ticket,
+                        answer,
+                    },
+                    _,
+                ) => {
+                    guests
+                        .get_mut(&vmid)
+                        .and_then(|guest| guest.reply(ticket, &answer));
                 }
             }
         }
