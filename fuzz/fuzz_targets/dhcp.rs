@@ -1,5 +1,5 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    agentguard::fuzz::dhcp(input);
+    agentguard_guard::fuzz::dhcp(input);
 });

@@ -1,5 +1,5 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    agentguard::fuzz::dns_query(input);
+    agentguard_dns::fuzz::dns_query(input);
 });

@@ -3,6 +3,11 @@
 use clap::{Args, Parser, Subcommand};
 use ipnetwork::IpNetwork;
 
+use agentguard_plan::judge::snapshots::BASE;
+use agentguard_plan::model::entries::Inbound;
+use agentguard_plan::policy::{Opening, parse_admin, typed};
+use agentguard_pve::id::Vmid;
+
 use super::change::Mode;
 use super::clone::CloneArgs;
 use super::cp::CpArgs;
@@ -16,10 +21,6 @@ use super::runs::RunsCommand;
 use super::secret::SecretCommand;
 use super::set::SetArgs;
 use super::verify::TargetArgs;
-use crate::judge::snapshots::BASE;
-use crate::model::entries::Inbound;
-use crate::policy::{Opening, parse_admin, typed};
-use crate::pve::id::Vmid;
 
 const AFTER_HELP: &str = "\
 To guard a container:  pct set VMID --hookscript local:snippets/agentguard
@@ -278,4 +279,6 @@ pub enum Internal {
     Notes { vmid: Vmid },
     /// Read guests' DNS packets for the service, without any privilege
     Resolver,
+    /// Remove stale secret placeholders from a starting container, for the hookscript
+    RemovePlaceholders { vmid: Vmid, pid: i32 },
 }

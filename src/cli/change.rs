@@ -8,12 +8,13 @@ use clap::Args;
 use indicatif::ProgressBar;
 use serde_json::{Map, Value, json};
 
+use agentguard_admin::change::steps::{Operator, Steps};
+use agentguard_plan::model::finding::{Finding, Verdict, report};
+use agentguard_plan::model::text::plain;
+use agentguard_pve::id::Vmid;
+use agentguard_sys::run;
+
 use super::output::{AlreadyShown, Output, Passed, coloured, complain, error_json, print};
-use crate::commands::steps::{Operator, Steps};
-use crate::model::finding::{Finding, Verdict, report};
-use crate::model::text::plain;
-use crate::pve::id::Vmid;
-use crate::sys::run;
 
 const ANSWER_PATIENCE: Duration = Duration::from_secs(300);
 

@@ -3,15 +3,16 @@
 use anyhow::Result;
 use serde_json::json;
 
+use agentguard_admin::change::settings::broken_nat;
+use agentguard_admin::host_firewall::nat;
+use agentguard_guard::gather;
+use agentguard_guard::node::proxmox::pools;
+use agentguard_plan::judge::assess::Assessment;
+use agentguard_plan::model::finding::{Finding, Id, Verdict, report};
+use agentguard_plan::model::text::join;
+use agentguard_pve::id::Vmid;
+
 use super::output::{Output, Passed, coloured};
-use crate::commands::settings::broken_nat;
-use crate::guard::gather;
-use crate::judge::assess::Assessment;
-use crate::model::finding::{Finding, Id, Verdict, report};
-use crate::model::text::join;
-use crate::node::host::nat;
-use crate::node::proxmox::pools;
-use crate::pve::id::Vmid;
 
 pub fn run(vmid: Vmid, out: Output) -> Result<Passed> {
     let container = gather::container(vmid)?;

@@ -3,12 +3,13 @@
 use anyhow::Result;
 use clap::Args;
 
+use agentguard_pve::id::Vmid;
+use agentguard_sandbox::copies::address_range::AddressRange;
+use agentguard_sandbox::copies::clone::clone;
+use agentguard_sandbox::copies::make::{CopyOptions, Purpose};
+
 use super::change::{self, Mode};
 use super::output::{Output, Passed};
-use crate::commands::copies::clone::clone;
-use crate::commands::copies::make::{CopyOptions, Purpose};
-use crate::model::address_range::AddressRange;
-use crate::pve::id::Vmid;
 
 #[derive(Args)]
 pub struct CopyAddress {

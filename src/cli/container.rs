@@ -1,10 +1,10 @@
 //! Wherever the command line takes a VMID, it takes a container's hostname too.
 
-use clap::builder::{ValueParser, ValueParserFactory};
+use std::any::TypeId;
 
-use crate::guard::gather;
-use crate::judge::hostname;
-use crate::pve::id::Vmid;
+use agentguard_admin::hostname;
+use agentguard_guard::gather;
+use agentguard_pve::id::Vmid;
 
 pub const NEEDS_ROOT: &str = "this needs root, like pct; try again with sudo";
 
@@ -22,10 +22,18 @@ pub fn parse(text: &str) -> Result<Vmid, String> {
     hostname::choose(&named)?.ok_or(format!("no container has that hostname, and {not_a_vmid}"))
 }
 
-impl ValueParserFactory for Vmid {
-    type Parser = ValueParser;
-
-    fn value_parser() -> ValueParser {
-        ValueParser::new(parse)
-    }
+/// Installs [`parse`] on every argument that names an existing container, in all subcommands.
+pub fn accept_hostnames(command: clap::Command) -> clap::Command {
+    let is_create = command.get_name() == "create";
+    command
+        .mut_args(|arg| {
+            let is_vmid = arg.get_value_parser().type_id() == TypeId::of::<Vmid>();
+            let is_new = is_create || arg.get_id() == "new_vmid";
+            if is_vmid && !is_new {
+                arg.value_parser(parse)
+            } else {
+                arg
+            }
+        })
+        .mut_subcommands(accept_hostnames)
 }

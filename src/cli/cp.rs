@@ -10,11 +10,12 @@ use clap::Args;
 use indicatif::HumanBytes;
 use serde_json::json;
 
+use agentguard_plan::model::text::count;
+use agentguard_sandbox::cp::{CpOptions, Location, cp, from_archive, to_archive};
+use agentguard_sys::stdio::Blocking;
+
 use super::output::{Output, Passed, Stdout, print_to_stderr};
 use super::{container, values};
-use crate::commands::cp::{CpOptions, Location, cp, from_archive, to_archive};
-use crate::model::text::count;
-use crate::sys::stdio::Blocking;
 
 #[derive(Args)]
 pub struct MaxSize {

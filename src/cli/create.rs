@@ -9,12 +9,13 @@ use clap::builder::BoolishValueParser;
 use ipnetwork::Ipv4Network;
 use serde_json::json;
 
+use agentguard_pve::id::Vmid;
+use agentguard_sandbox::create::agent::Agent;
+use agentguard_sandbox::create::{CreateOptions, Created, create, read_script};
+
 use super::change::{self, Mode};
 use super::output::{Output, Passed};
 use super::verify;
-use crate::commands::create::{CreateOptions, Created, create, read_script};
-use crate::model::agent::Agent;
-use crate::pve::id::Vmid;
 
 #[derive(Clone)]
 enum Addressing {

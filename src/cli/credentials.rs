@@ -7,9 +7,9 @@ use anyhow::{Error, Result, anyhow};
 use clap::error::{ContextKind, ContextValue};
 use clap::{ArgMatches, Command};
 
-use crate::commands::run::detach::command_line;
-use crate::model::credentials::{self, Confidence, NOT_SHOWN};
-use crate::policy::Waiver;
+use agentguard_plan::model::credentials::{self, Confidence, NOT_SHOWN};
+use agentguard_plan::policy::Waiver;
+use agentguard_sandbox::run::detach::command_line;
 
 /// Arguments that may hold anything: paths, the guest's variables, and those that `secret set` refuses itself.
 const UNCHECKED: &[&str] = &[

@@ -4,18 +4,19 @@ use anyhow::Result;
 use ipnetwork::IpNetwork;
 use serde_json::json;
 
+use agentguard_admin::datacenter::{allow, trial};
+use agentguard_guard::admins::AdminAccess;
+use agentguard_guard::gather;
+use agentguard_plan::judge::facts::Node;
+use agentguard_plan::judge::lockout::{self, AdminReport, admin_reach};
+use agentguard_plan::model::finding::{Finding, Verdict, report};
+use agentguard_plan::model::text::join;
+use agentguard_pve::firewall::{CLUSTER_FW, NodeFirewall, edit, spell};
+use agentguard_sys::files;
+
 use super::args::Datacenter;
 use super::change;
 use super::output::{Output, Passed, table, word};
-use crate::commands::datacenter::{allow, trial};
-use crate::guard::admins::AdminAccess;
-use crate::guard::gather;
-use crate::judge::facts::Node;
-use crate::judge::lockout::{self, AdminReport, admin_reach};
-use crate::model::finding::{Finding, Verdict, report};
-use crate::model::text::join;
-use crate::pve::firewall::{CLUSTER_FW, NodeFirewall, edit, spell};
-use crate::sys::files;
 
 pub fn run(command: Datacenter, out: Output) -> Result<Passed> {
     match command {

@@ -8,15 +8,16 @@ use clap::Args;
 use serde::Serialize;
 use serde_json::json;
 
+use agentguard_guestfs::ask;
+use agentguard_guestfs::changes::Changes;
+use agentguard_guestfs::changes::render::{groups, unlisted};
+use agentguard_guestfs::compare::Compare;
+use agentguard_guestfs::spool::Spool;
+use agentguard_pve::id::Vmid;
+use agentguard_sandbox::diff::{Pair, open};
+
 use super::cp::guest_path;
 use super::output::{Output, Passed, Stdout, print, write_json};
-use crate::commands::diff::{Pair, open};
-use crate::model::changes::Changes;
-use crate::node::guest_files::ask;
-use crate::node::guest_files::compare::Compare;
-use crate::node::guest_files::spool::Spool;
-use crate::pve::id::Vmid;
-use crate::render::changes::{groups, unlisted};
 
 /// Only for JSON is a patch held in memory.
 const MAX_JSON_PATCH: u64 = 32 << 20;

@@ -3,10 +3,11 @@
 use anyhow::Result;
 use serde_json::json;
 
+use agentguard_admin::doctor::doctor;
+use agentguard_plan::model::finding::{Severity, report};
+use agentguard_plan::model::text::count;
+
 use super::output::{Output, Passed, coloured};
-use crate::commands::doctor::doctor;
-use crate::model::finding::{Severity, report};
-use crate::model::text::count;
 
 pub fn run(out: Output) -> Result<Passed> {
     let findings = doctor()?;

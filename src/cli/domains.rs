@@ -6,23 +6,24 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use serde_json::json;
 
+use agentguard_admin::set::{SectionChange, set};
+use agentguard_guard::gather;
+use agentguard_guard::node::log::journal::{Reader, Stream};
+use agentguard_guard::node::proxmox::{peers, policy_store};
+use agentguard_plan::judge::identity::Identity;
+use agentguard_plan::model::credentials;
+use agentguard_plan::model::event::Event;
+use agentguard_plan::model::finding::{Finding, Id};
+use agentguard_plan::model::name::{Domain, Name};
+use agentguard_plan::model::plan::Egress;
+use agentguard_plan::model::text::count;
+use agentguard_plan::policy::{DomainEntry, KeyChange, MAX_DOMAINS, MAX_ENTRIES};
+use agentguard_pve::id::Vmid;
+use agentguard_sandbox::copies::followers;
+
 use super::change::{self, Mode};
 use super::log::History;
 use super::output::{Output, Passed, print};
-use crate::commands::followers;
-use crate::commands::set::{SectionChange, set};
-use crate::guard::gather;
-use crate::judge::identity::Identity;
-use crate::model::credentials;
-use crate::model::event::Event;
-use crate::model::finding::{Finding, Id};
-use crate::model::name::{Domain, Name};
-use crate::model::plan::Egress;
-use crate::model::text::count;
-use crate::node::log::journal::{Reader, Stream};
-use crate::node::proxmox::{peers, policy_store};
-use crate::policy::{DomainEntry, KeyChange, MAX_DOMAINS, MAX_ENTRIES};
-use crate::pve::id::Vmid;
 
 #[derive(Args)]
 pub struct DomainsArgs {
@@ -260,8 +261,9 @@ pub fn run(args: &DomainsArgs, out: Output) -> Result<Passed> {
 
 #[cfg(test)]
 mod tests {
+    use agentguard_plan::policy::Policy;
+
     use super::*;
-    use crate::policy::Policy;
 
     #[test]
     fn a_learned_name_that_resembles_a_key_does_not_spoil_the_list() {

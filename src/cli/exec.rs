@@ -5,10 +5,11 @@ use std::ffi::OsString;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 
+use agentguard_pve::id::Vmid;
+use agentguard_sandbox::exec::attach::GuestCommand;
+use agentguard_sandbox::exec::exec;
+
 use super::cp::guest_path;
-use crate::commands::exec::exec;
-use crate::node::container::attach::GuestCommand;
-use crate::pve::id::Vmid;
 
 #[derive(Args)]
 pub struct Login {

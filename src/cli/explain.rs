@@ -3,16 +3,17 @@
 use anyhow::{Context, Result, bail};
 use serde_json::json;
 
+use agentguard_admin::explain::decision::{Layer, deciding};
+use agentguard_admin::explain::situation::Part;
+use agentguard_admin::explain::situation_of;
+use agentguard_plan::model::entries::AllowEntry;
+use agentguard_plan::model::name::Domain;
+use agentguard_plan::model::net::Protocol;
+use agentguard_plan::policy::{DomainEntry, Opening};
+use agentguard_pve::firewall::State;
+use agentguard_pve::id::Vmid;
+
 use super::output::{Output, Passed, coloured, table, word};
-use crate::commands::explain::situation_of;
-use crate::judge::explain::{Layer, deciding};
-use crate::judge::situation::Part;
-use crate::model::entries::AllowEntry;
-use crate::model::name::Domain;
-use crate::model::net::Protocol;
-use crate::policy::{DomainEntry, Opening};
-use crate::pve::firewall::State;
-use crate::pve::id::Vmid;
 
 fn layer_name(vmid: Vmid, layer: &Layer) -> String {
     match layer.layer {

@@ -9,22 +9,23 @@ use serde_json::json;
 use time::macros::format_description;
 use time::{PrimitiveDateTime, UtcOffset};
 
+use agentguard_guard::node::filter::denial_log::{catch_up, settle};
+use agentguard_guard::node::host::service;
+use agentguard_guard::node::log::journal::{self, Reader, Stream};
+use agentguard_guard::node::netlink::nftables::Nftables;
+use agentguard_guard::node::proxmox::policy_store;
+use agentguard_guard::{admins, gather};
+use agentguard_plan::judge::denials;
+use agentguard_plan::judge::identity::Identity;
+use agentguard_plan::model::event::Event;
+use agentguard_plan::model::tally::Heard;
+use agentguard_plan::model::text::{plain, shell_word};
+use agentguard_proxy_protocol::Request;
+use agentguard_pve::id::Vmid;
+use agentguard_sys::clock;
+
 use super::output::{Output, Passed, Stdout, local_time, word};
 use super::values;
-use crate::guard::{admins, gather};
-use crate::judge::denials;
-use crate::judge::identity::Identity;
-use crate::model::event::Event;
-use crate::model::proxy::Request;
-use crate::model::tally::Heard;
-use crate::model::text::{plain, shell_word};
-use crate::node::filter::denial_log::{catch_up, settle};
-use crate::node::host::service;
-use crate::node::log::journal::{self, Reader, Stream};
-use crate::node::netlink::nftables::Nftables;
-use crate::node::proxmox::policy_store;
-use crate::pve::id::Vmid;
-use crate::sys::clock;
 
 #[derive(Args)]
 pub struct History {

@@ -1,9 +1,10 @@
 //! `agentguard status --prometheus`: the text format, for node_exporter's textfile collector.
 
+use agentguard_admin::status::{Kernel, State, Status};
+use agentguard_plan::model::text::plain;
+use agentguard_plan::render::nft::Dropped;
+
 use super::output::word;
-use crate::commands::status::{Kernel, State, Status};
-use crate::model::text::plain;
-use crate::render::nft::Dropped;
 
 fn label(text: &str) -> String {
     plain(text).replace('\\', r"\\").replace('"', "\\\"")

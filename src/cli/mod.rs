@@ -34,25 +34,26 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::error::ErrorKind;
 use clap::{CommandFactory, FromArgMatches, Subcommand};
 
-use crate::commands::datacenter::trial;
-use crate::commands::run::detach::command_line;
-use crate::commands::steps::Steps;
-use crate::commands::{
-    self, allow, destroy, disable, enable, followers, freeze, labels, reap, rollback,
-};
-use crate::guard::confinement::restore_rules;
-use crate::guard::gather;
-use crate::judge::facts::has_hookscript;
-use crate::model::facts::{HOOKSCRIPT, POLICY_FILE};
-use crate::model::text::shell_word;
-use crate::node::container::lxc;
-use crate::node::filter::interlock;
-use crate::node::guest_files;
-use crate::node::proxmox::pmxcfs;
-use crate::policy::{Masked, Opening, Policy, typed};
-use crate::pve::id::Vmid;
-use crate::sys::files;
-use crate::watch;
+use agentguard_admin::change::steps::Steps;
+use agentguard_admin::datacenter::trial;
+use agentguard_admin::openings::allow;
+use agentguard_admin::quarantine::freeze;
+use agentguard_admin::{disable, enable, labels, rollback};
+use agentguard_guard::confinement::restore_rules;
+use agentguard_guard::gather;
+use agentguard_guard::node::container::lxc;
+use agentguard_guard::node::filter::interlock;
+use agentguard_guard::node::proxmox::pmxcfs;
+use agentguard_plan::judge::facts::has_hookscript;
+use agentguard_plan::model::facts::{HOOKSCRIPT, POLICY_FILE};
+use agentguard_plan::model::text::shell_word;
+use agentguard_plan::policy::{Masked, Opening, Policy, typed};
+use agentguard_pve::id::Vmid;
+use agentguard_sandbox::copies::followers;
+use agentguard_sandbox::run::detach::command_line;
+use agentguard_sandbox::{destroy, reap};
+use agentguard_sys::files;
+
 use args::{Change, Cli, Command, Internal};
 use output::{AlreadyShown, Output, Passed};
 
@@ -133,7 +134,7 @@ fn parse(out: Output) -> Result<Cli> {
     if let Some(problem) = misplaced_vmid() {
         bail!(problem);
     }
-    let mut command = Cli::command();
+    let mut command = container::accept_hostnames(Cli::command());
     let matches = command
         .try_get_matches_from_mut(command_line())
         .map_err(|error| {
@@ -218,7 +219,7 @@ fn dispatch(command: Command, out: Output) -> Result<u8> {
         } => status::run(vmid, out),
         Command::Log { history, follow } => log::run(&history, follow, out),
         Command::Domains(args) => domains::run(&args, out),
-        Command::Watch => match watch::run()? {},
+        Command::Watch => match agentguard_service::run()? {},
         Command::Check { vmid } => check::run(vmid, out),
         Command::Verify { vmid, targets } => verify::run(vmid, targets, out),
         Command::Allow(args) => change::run(args.change.mode, out, |steps| {
@@ -249,12 +250,12 @@ fn dispatch(command: Command, out: Output) -> Result<u8> {
             base,
             description,
         } => change::run(mode, out, |steps| {
-            commands::snapshots::snapshot(steps, vmid, base, description.as_deref())
+            agentguard_admin::snapshots::snapshot(steps, vmid, base, description.as_deref())
         }),
         Command::Snapshots {
             change,
             clear: true,
-        } => simple(change, commands::snapshots::clear),
+        } => simple(change, agentguard_admin::snapshots::clear),
         Command::Snapshots {
             change,
             clear: false,
@@ -295,8 +296,12 @@ fn internal(command: Internal, out: Output) -> Result<Passed> {
         Internal::Confine { vmid } if lxc::running().contains(&vmid) => restore_rules(vmid)?,
         Internal::Confine { .. } => {}
         Internal::Freeze { vmid } => freeze::freeze_again(vmid)?,
-        Internal::Files { order } => guest_files::work::run(&order)?,
+        Internal::Files { order } => agentguard_guestfs::work::run(&order)?,
         Internal::Interlock { veth } => interlock::attach_to_hot_plugged(&veth)?,
+        Internal::RemovePlaceholders { vmid, pid } => {
+            let init = lxc::Init::of(pid).context("the container's init process has exited")?;
+            agentguard_guestfs::placeholders::tell_guest(vmid, init, Default::default());
+        }
         Internal::Reap => {
             return change::run(
                 change::Mode {
@@ -307,9 +312,9 @@ fn internal(command: Internal, out: Output) -> Result<Passed> {
                 reap::reap,
             );
         }
-        Internal::Proxy { vmid } => watch::keeper::run(vmid)?,
-        Internal::Lease => watch::notices::parse_in_sandbox()?,
-        Internal::Resolver => match watch::dns::resolver::run()? {},
+        Internal::Proxy { vmid } => agentguard_service::supervisor::run(vmid)?,
+        Internal::Lease => agentguard_service::notices::parse_in_sandbox()?,
+        Internal::Resolver => match agentguard_service::dns::resolver::run()? {},
     }
     Ok(Passed(true))
 }

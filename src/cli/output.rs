@@ -9,9 +9,10 @@ use comfy_table::{Table, presets};
 use time::macros::format_description;
 use time::{OffsetDateTime, UtcOffset};
 
+use agentguard_plan::model::text::plain;
+use agentguard_sys::stdio::Blocking;
+
 use super::credentials::redact_arguments;
-use crate::model::text::plain;
-use crate::sys::stdio::Blocking;
 
 /// Whether a command's checks passed: exit status 0 or 1.
 #[must_use]

@@ -11,6 +11,17 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use serde_json::json;
 
+use agentguard_admin::change::steps::Steps;
+use agentguard_plan::model::text::plain;
+use agentguard_plan::policy::{Opening, typed};
+use agentguard_pve::id::Vmid;
+use agentguard_sandbox::reap;
+use agentguard_sandbox::run::detach;
+use agentguard_sandbox::run::driver::Run;
+use agentguard_sandbox::run::options::{Mapping, RunOptions};
+use agentguard_sandbox::run::record::{RunName, RunRecord};
+use agentguard_sys::stdio::Blocking;
+
 use super::change::{self, Mode};
 use super::clone::CopyAddress;
 use super::cp::{MaxSize, guest_path, node_path, split_at_colon};
@@ -18,16 +29,6 @@ use super::credentials::redact_arguments;
 use super::exec::Login;
 use super::output::{Output, Stdout, print_to_stderr, write_json};
 use super::{run_report, values};
-use crate::commands::reap;
-use crate::commands::run::detach;
-use crate::commands::run::driver::Run;
-use crate::commands::run::options::{Mapping, RunOptions};
-use crate::commands::steps::Steps;
-use crate::model::run::{RunName, RunRecord};
-use crate::model::text::plain;
-use crate::policy::{Opening, typed};
-use crate::pve::id::Vmid;
-use crate::sys::stdio::Blocking;
 
 /// The exit status of `exec` and `run` for a failure of their own.
 pub const OWN_FAILURE: u8 = 125;

@@ -4,11 +4,11 @@ use std::path::Path;
 
 use indicatif::HumanBytes;
 
-use crate::commands::run::report::{Report, Requests, is_below};
-use crate::model::changes::{Area, Change, Changes};
-use crate::model::run::{KeepReason, RunRecord};
-use crate::model::text::{count, display_path, join, shell_word};
-use crate::render::changes::{file_lines, groups, unlisted};
+use agentguard_guestfs::changes::render::{file_lines, groups, unlisted};
+use agentguard_guestfs::changes::{Area, Change, Changes};
+use agentguard_plan::model::text::{count, display_path, join, shell_word};
+use agentguard_sandbox::run::record::{KeepReason, RunRecord};
+use agentguard_sandbox::run::report::{Report, Requests, is_below};
 
 /// How many entries of each list are shown.
 const BRIEF: usize = 10;

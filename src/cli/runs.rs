@@ -8,19 +8,20 @@ use anyhow::Result;
 use clap::Subcommand;
 use serde_json::{Value, json};
 
+use agentguard_plan::model::finding::{Finding, Id};
+use agentguard_plan::model::text::{display_path, join, plain, plain_line};
+use agentguard_pve::id::Vmid;
+use agentguard_sandbox::run::history;
+use agentguard_sandbox::run::output::{Chunk, OutputStream, Replay};
+use agentguard_sandbox::run::record::RunRecord;
+use agentguard_sandbox::run::report::Report;
+use agentguard_sandbox::run::store::{self, REPORT};
+use agentguard_sys::clock;
+use agentguard_sys::stdio::Blocking;
+
 use super::change::{self, Mode};
 use super::output::{Output, Passed, Stdout, local_time, print_to_stderr, table};
 use super::run_report;
-use crate::commands::run::history;
-use crate::commands::run::report::Report;
-use crate::model::finding::{Finding, Id};
-use crate::model::run::RunRecord;
-use crate::model::text::{display_path, join, plain, plain_line};
-use crate::node::runs::output::{Chunk, OutputStream, Replay};
-use crate::node::runs::{self, REPORT};
-use crate::pve::id::Vmid;
-use crate::sys::clock;
-use crate::sys::stdio::Blocking;
 
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(200);
 const MAX_LISTED_COMMAND: usize = 50;
@@ -121,7 +122,7 @@ fn list(source: Option<Vmid>, out: Output) -> Result<()> {
         table(header, records.iter().map(row))
     };
     print_to_stderr(
-        runs::unreadable()
+        store::unreadable()
             .iter()
             .map(|error| plain(&format!("agentguard: {error:#}"))),
     );
@@ -132,7 +133,7 @@ fn list(source: Option<Vmid>, out: Output) -> Result<()> {
 }
 
 fn show(record: &RunRecord, out: Output) -> Result<()> {
-    let report: Option<Report> = runs::read(record.number, REPORT)?;
+    let report: Option<Report> = store::read(record.number, REPORT)?;
     let mut lines = vec![format!(
         "{record} of CT {}: {}",
         record.source.vmid,
@@ -231,7 +232,7 @@ impl Printer {
 }
 
 fn logs(number: u64, follow: bool, out: Output) -> Result<()> {
-    let mut replay = Replay::new(runs::path(number, "."));
+    let mut replay = Replay::new(store::path(number, "."));
     let mut printer = Printer {
         out,
         incomplete: Default::default(),

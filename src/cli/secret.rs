@@ -7,14 +7,15 @@ use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Args, Subcommand};
 use serde_json::json;
 
+use agentguard_admin::secret;
+use agentguard_guard::node::proxmox::pmxcfs;
+use agentguard_plan::model::secret::SecretName;
+use agentguard_plan::model::text::join;
+use agentguard_plan::policy::secrets::{self, Description};
+use agentguard_sys::run;
+
 use super::change::{self, Mode};
 use super::output::{Output, Passed, table};
-use crate::commands::secret;
-use crate::model::secret::SecretName;
-use crate::model::text::join;
-use crate::node::proxmox::pmxcfs;
-use crate::policy::secrets::{self, Description};
-use crate::sys::run;
 
 const MAX_VALUE: u64 = 8192;
 const PATIENCE: Duration = Duration::from_secs(300);

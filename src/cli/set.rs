@@ -5,17 +5,18 @@ use std::fmt::Display;
 use anyhow::{Result, anyhow, bail, ensure};
 use clap::{ArgGroup, Args};
 
+use agentguard_admin::set::shared::{restore, set_shared};
+use agentguard_admin::set::{SectionChange, set};
+use agentguard_plan::model::net::{Net, parse_address};
+use agentguard_plan::model::profile::ProfileName;
+use agentguard_plan::model::secret::SecretName;
+use agentguard_plan::policy::{KeyChange, parse_admin, typed};
+use agentguard_pve::id::Vmid;
+use agentguard_sandbox::copies::followers;
+
 use super::change::{self, Mode};
 use super::container;
 use super::output::{Output, Passed};
-use crate::commands::followers;
-use crate::commands::set::{SectionChange, set};
-use crate::commands::set_shared::{restore, set_shared};
-use crate::model::net::{Net, parse_address};
-use crate::model::profile::ProfileName;
-use crate::model::secret::SecretName;
-use crate::policy::{KeyChange, parse_admin, typed};
-use crate::pve::id::Vmid;
 
 #[derive(Clone)]
 enum Subject {

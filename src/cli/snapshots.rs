@@ -4,10 +4,11 @@ use anyhow::Result;
 use serde::Serialize;
 use serde_json::json;
 
+use agentguard_guard::gather;
+use agentguard_plan::judge::snapshots::{Role, is_complete, taken_at};
+use agentguard_pve::id::Vmid;
+
 use super::output::{Output, Passed, local_time, table, word};
-use crate::guard::gather;
-use crate::judge::snapshots::{Role, is_complete, taken_at};
-use crate::pve::id::Vmid;
 
 #[derive(Serialize)]
 struct Listed<'a> {

@@ -4,14 +4,15 @@ use anyhow::Result;
 use indicatif::BinaryBytes;
 use serde_json::json;
 
+use agentguard_admin::status::{Kernel, State, Status, status};
+use agentguard_guard::node::host::service;
+use agentguard_plan::model::facts::SERVICE;
+use agentguard_plan::model::finding::report;
+use agentguard_plan::model::text::{join, plain};
+use agentguard_pve::id::Vmid;
+
 use super::metrics;
 use super::output::{Output, Passed, coloured, local_time, print, table, word};
-use crate::commands::status::{Kernel, State, Status, status};
-use crate::model::facts::SERVICE;
-use crate::model::finding::report;
-use crate::model::text::{join, plain};
-use crate::node::host::service;
-use crate::pve::id::Vmid;
 
 /// The table shortens a longer list. `status VMID` shows all of it.
 const MAX_ALLOWED_SHOWN: usize = 3;

@@ -6,12 +6,13 @@ use anyhow::Result;
 use clap::Args;
 use serde_json::json;
 
+use agentguard_admin::verify::{ProbeResult, Targets, Verification, verify};
+use agentguard_plan::model::finding::report;
+use agentguard_plan::model::name::Name;
+use agentguard_plan::model::net::{Port, parse_address, parse_port};
+use agentguard_pve::id::Vmid;
+
 use super::output::{Output, Passed, coloured, table, word};
-use crate::commands::verify::{ProbeResult, Targets, Verification, verify};
-use crate::model::finding::report;
-use crate::model::name::Name;
-use crate::model::net::{Port, parse_address, parse_port};
-use crate::pve::id::Vmid;
 
 fn host_and_port(text: &str) -> Result<SocketAddrV4, String> {
     let (address, port) = text.split_once(':').unwrap_or((text, "80"));

@@ -1,0 +1,103 @@
+//! The settings of a container's config that attach the guard.
+
+use std::net::Ipv4Addr;
+
+use anyhow::{Result, bail};
+
+use agentguard_guard::gather;
+use agentguard_guard::node::proxmox::pct;
+use agentguard_guard::permit::Facts;
+use agentguard_plan::judge::facts::Node;
+use agentguard_plan::judge::health;
+use agentguard_plan::judge::identity::Identity;
+use agentguard_plan::judge::network::is_routed;
+use agentguard_plan::model::facts::{POLICY_FILE, is_our_hookscript};
+use agentguard_plan::model::finding::{Finding, Id};
+use agentguard_pve::container::Section;
+use agentguard_pve::firewall::Backend;
+use agentguard_pve::id::Vmid;
+
+use super::section::{Edit, Purpose, edit_section};
+use super::steps::Steps;
+use crate::host_firewall::nat;
+
+/// Keys and their new values. None deletes the key.
+pub type Changes = Vec<(String, Option<String>)>;
+
+/// Whether `firewall=1` on a NIC with this bridge would cut the container off.
+pub fn breaks_nat(steps: &mut Steps, node: &Node, bridge: &str, gateway: Option<Ipv4Addr>) -> bool {
+    let breaks = is_routed(bridge, gateway, &node.around) && nat::is_fragile();
+    if breaks {
+        let message =
+            format!("firewall=1 stays off on {bridge}, where it would break the node's NAT");
+        steps
+            .findings
+            .push(Finding::note(Id::Nat, message).fix(nat::ZONE_FIX));
+    }
+    breaks
+}
+
+/// Names each NIC whose `firewall=1` breaks the node's NAT. `is_fragile` is slow, so it is asked only if one may.
+pub fn broken_nat(
+    node: &Node,
+    vmid: Vmid,
+    section: &Section,
+    is_fragile: impl FnOnce() -> bool,
+) -> Vec<Finding> {
+    let mut nics = health::routed_nics(section, &node.around);
+    nics.retain(|(_, has_firewall)| *has_firewall);
+    if nics.is_empty() || !is_fragile() {
+        return Vec::new();
+    }
+    // The nftables back end puts no firewall bridge in between.
+    if gather::firewall(node).is_ok_and(|own| own.enabled() && own.backend() == Backend::Nftables) {
+        return Vec::new();
+    }
+    let finding =
+        |(nic, _)| health::broken_nat(vmid, nic, nat::tracks_bridges()).fix(nat::ZONE_FIX);
+    nics.into_iter().map(finding).collect()
+}
+
+pub fn set(steps: &mut Steps, vmid: Vmid, changes: &Changes) -> Result<()> {
+    let describe = |(key, value): &(String, Option<String>)| match value {
+        Some(_) if key.starts_with("net") => format!("firewall=1 on {key}"),
+        Some(value) => format!("{key} to {value}"),
+        None => format!("{key} to none"),
+    };
+    if !changes.is_empty() {
+        let what = changes.iter().map(describe).collect::<Vec<_>>().join(", ");
+        steps.run(format!("set {what}"), || pct::set(vmid, changes))?;
+    }
+    Ok(())
+}
+
+/// The admin's own hookscript in this section, which must become `chain` before ours takes its place.
+pub fn hookscript_to_keep(section: &Section, identity: &Identity) -> Result<Option<String>> {
+    let Some(script) = section
+        .get("hookscript")
+        .filter(|script| !is_our_hookscript(script))
+    else {
+        return Ok(None);
+    };
+    match &identity.own_chain {
+        None => Ok(Some(script.into())),
+        Some(chain) if chain == script => Ok(None),
+        Some(chain) => bail!(
+            "CT {vmid} has the hookscript {script}, and {POLICY_FILE} chains {chain} to it; \
+             to keep only {script}, first run: agentguard set {vmid} --delete chain",
+            vmid = identity.id.vmid
+        ),
+    }
+}
+
+pub fn keep_hookscript(steps: &mut Steps, facts: Facts, script: &str) -> Result<()> {
+    let edit: Edit = Box::new(|editor, _| editor.set("chain", script));
+    edit_section(
+        steps,
+        facts,
+        &format!("keep {script} as `chain`"),
+        Purpose::Open,
+        vec![edit],
+    )
+    .map(drop)
+}

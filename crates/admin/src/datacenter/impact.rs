@@ -1,0 +1,157 @@
+//! What else the datacenter firewall would break, besides the admin's way in.
+
+use std::net::IpAddr;
+
+use agentguard_plan::model::finding::{Finding, Id};
+use agentguard_plan::model::text::join;
+use agentguard_pve::firewall::{CLUSTER_FW, NodeFirewall, Probe, Protocol, State};
+use agentguard_pve::id::Vmid;
+
+pub struct Input<'a> {
+    pub firewall: &'a NodeFirewall,
+    /// The other nodes.
+    pub peers: &'a [IpAddr],
+    pub runs_ceph: bool,
+    pub serves_nfs: bool,
+    pub mounts_nfs: bool,
+    /// Unguarded guests whose own firewall is switched on.
+    pub waiting_guests: &'a [Vmid],
+}
+
+pub fn judge(input: &Input) -> Vec<Finding> {
+    let is_open = |peer: &IpAddr, port| {
+        let probe = Probe {
+            source: (*peer).into(),
+            destination: None,
+            interface: None,
+            protocol: Protocol::Tcp,
+            port,
+        };
+        input.firewall.reach(&probe).state == State::Open
+    };
+    let rule = |macro_name: &str, who: &str| {
+        format!("add 'IN {macro_name} -source {who}' under [RULES] in {CLUSTER_FW}")
+    };
+    let mut findings = Vec::new();
+    let ceph_passes = !input.peers.is_empty()
+        && input.peers.iter().all(|peer| {
+            [3300, 6789, 6800]
+                .into_iter()
+                .all(|port| is_open(peer, port))
+        });
+    if input.runs_ceph && !ceph_passes {
+        let finding = Finding::warn(
+            Id::Ceph,
+            "this node runs Ceph, and no default rule allows its ports",
+        );
+        findings.push(finding.fix(rule("Ceph(ACCEPT)", "CEPH-NETWORK")));
+    }
+    if input.serves_nfs {
+        let finding = Finding::warn(Id::Nfs, "this node serves NFS, and its clients need a rule");
+        findings.push(finding.fix(rule("ACCEPT -p tcp -dport 111,2049", "CLIENTS")));
+    } else if input.mounts_nfs {
+        let finding = Finding::warn(
+            Id::Nfs,
+            "this node mounts NFS, and the server connects back for locks and delegations",
+        );
+        findings.push(finding.fix(format!(
+            "use NFS 4.1 or later, or {}",
+            rule("ACCEPT", "SERVER")
+        )));
+    }
+    if !input.waiting_guests.is_empty() {
+        let message = format!(
+            "the firewall rules of these guests begin to apply: {}",
+            join(input.waiting_guests)
+        );
+        findings.push(
+            Finding::warn(Id::GuestRules, message)
+                .fix("review the rules under Firewall in the web UI"),
+        );
+    }
+    findings
+}
+
+#[cfg(test)]
+mod tests {
+    use agentguard_plan::model::finding::{Finding, Severity};
+    use agentguard_plan::testing::samples::vmid;
+    use agentguard_pve::firewall::{Inputs, NodeFirewall};
+
+    use super::{Input, judge};
+
+    fn with_rules(rules: &str) -> NodeFirewall {
+        NodeFirewall::read(&Inputs {
+            cluster_fw: Some(format!("[RULES]\n{rules}\n").into()),
+            ..Inputs::default()
+        })
+    }
+
+    fn plain(firewall: &NodeFirewall) -> Input<'_> {
+        Input {
+            firewall,
+            peers: &[],
+            runs_ceph: false,
+            serves_nfs: false,
+            mounts_nfs: false,
+            waiting_guests: &[],
+        }
+    }
+
+    /// The rule that a finding's fix quotes.
+    fn suggested(finding: &Finding) -> &str {
+        finding.fix.as_ref().unwrap().split('\'').nth(1).unwrap()
+    }
+
+    #[test]
+    fn a_plain_node_gets_no_warning() {
+        assert_eq!(judge(&plain(&with_rules(""))), []);
+    }
+
+    #[test]
+    fn the_rule_suggested_for_ceph_ends_the_warning_once_it_covers_every_peer() {
+        let peers = ["10.0.0.2", "10.0.1.2"].map(|peer| peer.parse().unwrap());
+        let findings = |rules: &str| {
+            judge(&Input {
+                runs_ceph: true,
+                peers: &peers,
+                ..plain(&with_rules(rules))
+            })
+        };
+        let rule = |network| suggested(&findings("")[0]).replace("CEPH-NETWORK", network);
+        assert_eq!(findings(&rule("10.0.0.0/24"))[0].id, super::Id::Ceph);
+        assert_eq!(findings(&rule("10.0.0.0/16")), []);
+    }
+
+    #[test]
+    fn nfs_and_waiting_guests_only_warn() {
+        let firewall = with_rules("");
+        let only = |input| {
+            let [finding] = <[Finding; 1]>::try_from(judge(&input)).unwrap();
+            assert_eq!(finding.severity, Severity::Warn);
+            finding.message
+        };
+        assert!(
+            only(Input {
+                serves_nfs: true,
+                ..plain(&firewall)
+            })
+            .contains("serves NFS")
+        );
+        assert!(
+            only(Input {
+                mounts_nfs: true,
+                ..plain(&firewall)
+            })
+            .contains("mounts NFS")
+        );
+        let guests = [vmid()];
+        assert!(
+            only(Input {
+                waiting_guests: &guests,
+                ..plain(&firewall)
+            })
+            .ends_with("101")
+        );
+    }
+}

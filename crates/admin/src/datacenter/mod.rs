@@ -1,0 +1,7 @@
+//! `agentguard datacenter`
+
+pub mod allow;
+pub mod impact;
+pub mod switch_on;
+pub mod trial;
+pub mod trial_record;

@@ -1,0 +1,232 @@
+//! `datacenter enable` and `confirm`, and the service that reverts an unconfirmed switch.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use agentguard_guard::gather;
+use agentguard_guard::node::host::sessions::{Caller, Sockets};
+use agentguard_guard::node::host::systemd;
+use agentguard_guard::node::log::{mail, syslog};
+use agentguard_guard::node::proxmox::peers;
+use agentguard_guard::node::proxmox::pmxcfs::{self, require_quorum};
+use agentguard_plan::model::finding::{Finding, Id, Severity};
+use agentguard_pve::firewall::{CLUSTER_FW, edit};
+use agentguard_sys::{clock, files};
+
+use super::allow::CLUSTER_FW_LOCK;
+use super::switch_on::assess;
+use super::trial_record::{self, Active, REVERT_UNIT, Trial};
+use crate::change::steps::Steps;
+
+/// Proxmox's daemons look at the switch every 10 s.
+const APPLY_PATIENCE: Duration = Duration::from_secs(50);
+
+/// Not through `pvesh`, which rewrites the whole file and drops its comments and the lines that it skips.
+fn set_switch(value: Option<u64>) -> Result<bool> {
+    pmxcfs::edit(CLUSTER_FW, CLUSTER_FW_LOCK, |old| {
+        if old.is_none() {
+            // While /etc/pve is not mounted, the file only seems to be gone, and the switch to be off.
+            pmxcfs::node_name()?;
+        }
+        Ok(edit::set_enable(old.unwrap_or_default(), value)?.or(old.map(Vec::from)))
+    })
+}
+
+fn how_to_confirm(trial: &Trial) -> String {
+    let left = (trial.deadline - clock::now()).max(0);
+    format!(
+        "it goes off again in {left} s, unless you open a NEW connection and run: agentguard datacenter confirm"
+    )
+}
+
+pub fn enable(steps: &mut Steps, seconds: u64) -> Result<String> {
+    let node = gather::node()?;
+    require_quorum()?;
+    let lock = trial_record::lock()?;
+    if let Some(trial) = trial_record::trial()? {
+        bail!(
+            "the datacenter firewall is on trial already; {}",
+            how_to_confirm(&trial)
+        );
+    }
+    let was = edit::enable_value(&files::read(CLUSTER_FW)?.unwrap_or_default());
+    if was == Some(1) {
+        return Ok("the datacenter firewall is on already".into());
+    }
+    steps.findings.extend(assess(&node)?);
+    if steps.findings.iter().any(Finding::refuses) {
+        return Ok("the datacenter firewall stays off".into());
+    }
+    ensure!(
+        systemd::is_enabled(REVERT_UNIT),
+        "nothing would switch it off again after a reboot; first run: systemctl enable {REVERT_UNIT}"
+    );
+    ensure!(
+        !trial_record::daemons().is_empty(),
+        "no firewall daemon runs here, so the rules cannot be tested; first run: systemctl start pve-firewall"
+    );
+
+    let deadline = clock::now().saturating_add_unsigned(seconds);
+    let trial = Trial {
+        deadline,
+        seconds,
+        was: was.map(|_| 0),
+        active: None,
+        stopped: Vec::new(),
+    };
+    steps.run(
+        format!("have {REVERT_UNIT} switch it off after {seconds} s"),
+        || {
+            trial_record::save(&trial)?;
+            systemd::systemctl(&["restart", REVERT_UNIT])
+                .inspect_err(|_| drop(trial_record::forget()))
+        },
+    )?;
+    steps.run(format!("set enable: 1 in {CLUSTER_FW}"), || {
+        set_switch(Some(1))
+    })?;
+    drop(lock);
+    steps.try_run(
+        "wait for Proxmox to load the rules",
+        "see `pve-firewall status`",
+        await_rules,
+    );
+    if !steps.dry_run && trial_record::trial()?.is_none() {
+        if gather::firewall(&node)?.enabled() {
+            return Ok("the datacenter firewall is on, and confirmed".into());
+        }
+        let finding = Finding::refuse(Id::NoTrial, "the trial ended before it could be confirmed");
+        steps
+            .findings
+            .push(finding.fix("see `pve-firewall status`, or give it a longer --timeout"));
+        return Ok("the datacenter firewall is off again".into());
+    }
+    Ok(format!(
+        "the datacenter firewall is on; {}",
+        how_to_confirm(&trial)
+    ))
+}
+
+/// Also ends when the trial does.
+fn await_rules() -> Result<()> {
+    let is_settled = || {
+        Ok(trial_record::trial()?
+            .is_none_or(|trial| trial.active.is_some())
+            .then_some(()))
+    };
+    files::poll(APPLY_PATIENCE, is_settled)?
+        .context("the rules are not loaded, so you cannot confirm yet")
+}
+
+pub fn confirm(steps: &mut Steps) -> Result<String> {
+    let node = gather::node()?;
+    let _lock = trial_record::lock()?;
+    let Some(trial) = trial_record::trial()? else {
+        if gather::firewall(&node)?.enabled() {
+            return Ok(if peers::members()?.len() > 1 {
+                "the datacenter firewall is on, and not on trial on this node; \
+                 if you began a trial on another node, confirm it there"
+                    .into()
+            } else {
+                "the datacenter firewall is on, and not on trial".into()
+            });
+        }
+        let finding = Finding::refuse(
+            Id::NoTrial,
+            "it is off; if it was on trial, the time ran out",
+        );
+        steps
+            .findings
+            .push(finding.fix("agentguard datacenter enable"));
+        return Ok("the datacenter firewall is not on trial".into());
+    };
+    let active = trial
+        .active
+        .as_ref()
+        .filter(|active| active.boot == trial_record::boot_id());
+    let doubt = match (active, Sockets::read().caller()) {
+        _ if !trial.stopped.is_empty() => Some("the trial has ended"),
+        (None, _) => Some("Proxmox has not loaded the rules yet"),
+        (_, None) => {
+            Some("this shell came over no network connection, as on the console or in tmux")
+        }
+        (Some(active), Some(Caller::Direct(from) | Caller::WebShell(from)))
+            if active.connections.contains(&from) =>
+        {
+            Some(
+                "this connection is older than the rules, and they do not block established connections",
+            )
+        }
+        (_, Some(Caller::Direct(from))) if node.around.is_in_cluster(from.ip()) => {
+            Some("this connection comes from the cluster itself, which the rules always allow")
+        }
+        _ => None,
+    };
+    if let Some(doubt) = doubt {
+        let finding = Finding::refuse(
+            Id::Unproven,
+            "this session does not prove that you can still connect",
+        )
+        .because(doubt);
+        steps.findings.push(finding.fix(format!(
+            "from your own machine: ssh root@{} agentguard datacenter confirm",
+            node.name
+        )));
+        return Ok(format!("not confirmed; {}", how_to_confirm(&trial)));
+    }
+    steps.run("cancel the automatic switch-off", trial_record::forget)?;
+    Ok("the datacenter firewall stays on".into())
+}
+
+fn revert(mut trial: Trial) -> Result<()> {
+    if let Err(error) = set_switch(trial.was) {
+        // The rules may be what cost the quorum. The unit starts this again until the file can be written.
+        let daemons = trial_record::daemons();
+        trial.stopped.extend(daemons.iter().cloned());
+        trial_record::save(&trial)?;
+        return trial_record::order("stop", &daemons).and(Err(error));
+    }
+    trial_record::order("start", &trial.stopped)?;
+    trial_record::forget()?;
+    let text = "nobody confirmed the datacenter firewall in time, so it is off again";
+    syslog::write(Severity::Warn, [text.into()]);
+    mail::post("datacenter", text);
+    Ok(())
+}
+
+/// The revert unit's program. Ends when the trial does.
+pub fn oversee(at_once: bool) -> Result<()> {
+    let started = Instant::now();
+    loop {
+        let lock = trial_record::lock()?;
+        let Some(trial) = trial_record::trial()? else {
+            return Ok(());
+        };
+        // Check the elapsed time too, because the system clock may be set back.
+        if at_once || clock::now() >= trial.deadline || started.elapsed().as_secs() >= trial.seconds
+        {
+            return revert(trial);
+        }
+        let is_unnoted = trial
+            .active
+            .as_ref()
+            .is_none_or(|active| active.boot != trial_record::boot_id());
+
+        if is_unnoted && trial_record::is_applied() {
+            let connections = Sockets::read()
+                .established()
+                .map(|socket| socket.remote)
+                .collect();
+            trial_record::save(&Trial {
+                active: Some(Active {
+                    boot: trial_record::boot_id(),
+                    connections,
+                }),
+                ..trial
+            })?;
+        }
+        drop(lock);
+        std::thread::sleep(Duration::from_millis(500));
+    }
+}

@@ -1,0 +1,143 @@
+//! `disable`. It works whatever is wrong with the policy.
+
+use anyhow::{Result, bail};
+
+use agentguard_guard::node::filter::records;
+use agentguard_guard::node::log::journal;
+use agentguard_guard::permit::Locked;
+use agentguard_guard::{apply, gather};
+use agentguard_plan::judge::facts::{Container, has_hookscript};
+use agentguard_plan::judge::identity::{Identity, Owner};
+use agentguard_plan::judge::snapshots::id_in;
+use agentguard_plan::model::event::Kind;
+use agentguard_plan::model::facts::{POLICY_FILE, firewall_file};
+use agentguard_plan::model::finding::{Finding, Id};
+use agentguard_plan::policy::{Masked, Policy};
+use agentguard_pve::id::Vmid;
+use agentguard_sys::files;
+
+use crate::change::lock::{require_changeable, take_turn};
+use crate::change::section::{Edit, SectionEdit, keep_section_without_id};
+use crate::change::settings::{self, Changes};
+use crate::change::steps::Steps;
+use crate::labels::{render, update_notes};
+
+/// The hookscript that it had before the guard, as far as the policy file can be read.
+fn earlier_hookscript(steps: &mut Steps, container: &Container) -> Option<String> {
+    let vmid = container.vmid;
+    let file = files::read(POLICY_FILE);
+    let masked = Masked::of(
+        file.as_ref()
+            .ok()
+            .and_then(Option::as_deref)
+            .unwrap_or_default(),
+    );
+    let identity = Identity::of(container, &Policy::parse(&masked.readable));
+    let is_unreadable = file.is_err()
+        || masked.hides(vmid)
+        || identity
+            .errors
+            .iter()
+            .any(|error| error.key.as_deref() == Some("chain"));
+    let is_in_doubt = identity.owner != Owner::This && identity.own_chain.is_some();
+    if is_unreadable || is_in_doubt {
+        let last_good = container
+            .in_force
+            .as_ref()
+            .and_then(|rules| rules.chain.clone());
+        let script = last_good.or(identity.own_chain).unwrap_or("SCRIPT".into());
+        let finding = Finding::warn(
+            Id::Chain,
+            "cannot tell from the policy whether it had a hookscript before",
+        );
+        steps.findings.push(
+            finding
+                .at(POLICY_FILE, None)
+                .fix(format!("if it had: pct set {vmid} --hookscript {script}")),
+        );
+        return None;
+    }
+    identity.own_chain
+}
+
+/// False if a quarantine has come in between.
+fn remove_rules(
+    steps: &mut Steps,
+    vmid: Vmid,
+    forget_chain: bool,
+    was_guarded: bool,
+) -> Result<bool> {
+    let locked = Locked::take(vmid)?;
+    let container = gather::container(vmid)?;
+    if container.is_quarantined {
+        return Ok(false);
+    }
+    if forget_chain {
+        let unset: Edit = Box::new(|editor, _| {
+            editor.unset("chain");
+            Ok(())
+        });
+        let edit = SectionEdit::unbound(vmid, unset);
+        edit.run(steps, "remove `chain`", || Ok(()))?;
+    }
+    if container
+        .config
+        .snapshots
+        .values()
+        .filter_map(id_in)
+        .all(|id| id.vmid != vmid)
+    {
+        keep_section_without_id(steps, &container);
+    }
+    if was_guarded || container.is_guarded() || records::exists(vmid) {
+        steps.run(
+            format!(
+                "remove its rules from {} and from the kernel",
+                firewall_file(vmid)
+            ),
+            || {
+                apply::remove_guard(&locked)?;
+                journal::record(vmid, Kind::Policy, "the guard was removed");
+                Ok(())
+            },
+        )?;
+    }
+    Ok(true)
+}
+
+pub fn disable(steps: &mut Steps, vmid: Vmid) -> Result<String> {
+    let quarantined = || format!("CT {vmid} is quarantined; first run: agentguard release {vmid}");
+    let _turn = take_turn(vmid)?;
+    let container = gather::container(vmid)?;
+    require_changeable(&container)?;
+    if container.is_quarantined {
+        bail!(quarantined());
+    }
+    let section = &container.config.current;
+    let chain = if container.is_guarded() {
+        earlier_hookscript(steps, &container)
+    } else {
+        None
+    };
+    let mut changes = Changes::new();
+    if has_hookscript(section) {
+        changes.push(("hookscript".into(), chain.clone()));
+    }
+    if let Some(tags) = render::tags(section.get("tags").unwrap_or_default(), false) {
+        changes.push(("tags".into(), Some(tags).filter(|tags| !tags.is_empty())));
+    }
+    // The hookscript first, or a start or the service would bring the rules back.
+    settings::set(steps, vmid, &changes)?;
+
+    let is_given_back = chain.is_some()
+        && (has_hookscript(section) || section.get("hookscript") == chain.as_deref());
+    if !remove_rules(steps, vmid, is_given_back, container.is_guarded())? {
+        let as_before = changes
+            .into_iter()
+            .map(|(key, _)| (key.clone(), section.get(&key).map(String::from)));
+        settings::set(steps, vmid, &as_before.collect())?;
+        bail!(quarantined());
+    }
+    update_notes(steps, vmid);
+    Ok(format!("CT {vmid} is not guarded; its snapshots stay"))
+}

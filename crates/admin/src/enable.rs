@@ -1,0 +1,285 @@
+//! `enable`.
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+use agentguard_guard::node::filter::{inspect, records};
+use agentguard_guard::node::netlink::nftables::Nftables;
+use agentguard_guard::node::proxmox::policy_store;
+use agentguard_guard::permit::{Facts, Locked};
+use agentguard_guard::reconcile::reconcile;
+use agentguard_guard::warm_up::await_leases;
+use agentguard_guard::{apply, gather};
+use agentguard_plan::judge::assess::Assessment;
+use agentguard_plan::judge::facts::{Node, has_hookscript};
+use agentguard_plan::judge::identity::Identity;
+use agentguard_plan::judge::network::with_firewall;
+use agentguard_plan::judge::snapshots::{BASE, is_complete, lasting_obstacle, missed};
+use agentguard_plan::model::facts::{HOOKSCRIPT, Process, firewall_file};
+use agentguard_plan::model::finding::{Finding, Id, Severity};
+use agentguard_plan::model::plan::NetworkPlan;
+use agentguard_plan::policy::{KeyChange, Snapshots};
+use agentguard_plan::render::firewall::with_guard;
+use agentguard_pve::container::Section;
+use agentguard_pve::id::Vmid;
+use agentguard_pve::property::Nic;
+
+use crate::change::lock::{require_changeable, take_turn};
+use crate::change::settings::{
+    self, Changes, breaks_nat, broken_nat, hookscript_to_keep, keep_hookscript,
+};
+use crate::change::steps::Steps;
+use crate::guest_network::gather as guest;
+use crate::host_firewall::nat;
+use crate::labels::{add_to_notes, render};
+use crate::openings::closed_ports;
+use crate::set::{self, SectionChange};
+use crate::snapshots;
+
+/// What `pct set` has to change.
+fn changes(steps: &mut Steps, node: &Node, section: &Section) -> Changes {
+    let mut changes = Changes::new();
+    if !has_hookscript(section) {
+        changes.push(("hookscript".into(), Some(HOOKSCRIPT.into())));
+    }
+    if let Some(tags) = render::tags(section.get("tags").unwrap_or_default(), true) {
+        changes.push(("tags".into(), Some(tags)));
+    }
+    for entry in section.numbered("net") {
+        if Nic::parse(entry)
+            .is_ok_and(|nic| !nic.firewall && !breaks_nat(steps, node, &nic.bridge, nic.gateway))
+        {
+            changes.push((entry.key.clone(), Some(with_firewall(&entry.value))));
+        }
+    }
+    changes
+}
+
+fn is_in_force(plan: &NetworkPlan) -> Result<bool> {
+    match records::running(plan.vmid) {
+        Some(record) if record.plan == *plan => {
+            inspect::is_in_force(&mut Nftables::open()?, &record)
+        }
+        _ => Ok(false),
+    }
+}
+
+/// All that needs no `pct`. Returns what is left for `pct set` and the plan, or None if it is refused.
+fn confine(steps: &mut Steps, vmid: Vmid) -> Result<Option<(Changes, NetworkPlan)>> {
+    let locked = Locked::take(vmid)?;
+    let facts = Facts::gather(&locked)?;
+    let container = facts.container();
+    let changes = changes(steps, facts.node(), &container.config.current);
+    let mut attached = container.config.current.clone();
+    for (key, value) in &changes {
+        attached
+            .keys
+            .entry(key.clone())
+            .and_modify(|entry| entry.value = value.clone().unwrap_or_default());
+    }
+    // Without its veths, which are about to be plugged again.
+    let process = locked.init.map(|init| init.inspect(vmid)).transpose()?;
+    let process = process.map(|process| Process {
+        outside: Vec::new(),
+        ..process
+    });
+    let (findings, permit) = facts.judge_enable(attached, process.as_ref());
+    let Some(permit) = permit else {
+        steps
+            .findings
+            .extend(findings.into_iter().filter(Finding::refuses));
+        return Ok(None);
+    };
+    let script = hookscript_to_keep(&container.config.current, permit.identity())?;
+
+    let plan = permit.approved().network().clone();
+    if locked.init.is_some() && !is_in_force(&plan)? {
+        if let Some(init) = locked.init
+            && container.in_force.is_none()
+        {
+            steps
+                .findings
+                .extend(closed_ports(&plan, &guest::listening(init)));
+        }
+        steps.run("confine it now", || apply::enforce(&permit))?;
+    }
+    let old = container.firewall.as_deref();
+    if permit
+        .approved()
+        .mark()
+        .is_some_and(|mark| old != Some(&with_guard(old, &plan, mark)))
+    {
+        steps.run(format!("write {}", firewall_file(vmid)), || {
+            apply::write_firewall(&permit)
+        })?;
+    }
+    if let Some(script) = script {
+        keep_hookscript(steps, Facts::gather(&locked)?, &script)?;
+    }
+    Ok(Some((changes, plan)))
+}
+
+fn take_first_snapshot(steps: &mut Steps, vmid: Vmid) -> Result<()> {
+    let node = gather::node()?;
+    let container = gather::container(vmid)?;
+    let identity = Identity::of(&container, &node.policy);
+    if container.is_template() {
+        let mut message =
+            "it is a template: each clone is guarded, and takes its own snapshots".to_owned();
+        if node.policy.has_section(vmid) {
+            message += &match identity.policy.profile {
+                Some(name) => {
+                    format!(
+                        "; a clone gets the profile {name}, and no other key of [container.{vmid}]"
+                    )
+                }
+                None => format!("; a clone does not get [container.{vmid}]"),
+            };
+        }
+        steps.findings.push(Finding::note(Id::Template, message));
+        return Ok(());
+    }
+    let has_base = container
+        .config
+        .snapshots
+        .get(BASE)
+        .is_some_and(is_complete);
+    let can_snapshot =
+        lasting_obstacle(vmid, &container.config.current, &node.name, &node.storages).is_none();
+    // A quarantined container's state is none to return to.
+    if identity.policy.snapshots != Snapshots::Off
+        && !has_base
+        && can_snapshot
+        && !container.is_quarantined
+    {
+        match snapshots::find_room(steps, &container)? {
+            None => snapshots::take_base(steps, &container)?,
+            Some(shortage) => {
+                let mode = identity.policy.snapshots;
+                let finding = missed(
+                    vmid,
+                    &container.config,
+                    mode,
+                    &shortage.why(),
+                    &shortage.fix(vmid),
+                    true,
+                );
+                let effect = if finding.refuses() {
+                    ", and its next start will be refused"
+                } else {
+                    ""
+                };
+                let message = format!("it has no base snapshot{effect}");
+                steps.findings.push(Finding {
+                    severity: Severity::Warn,
+                    message,
+                    ..finding
+                });
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Before the guard, so that the container never runs under looser rules. False if it is refused.
+fn give_profile(steps: &mut Steps, vmid: Vmid, name: &str) -> Result<bool> {
+    set::set(
+        steps,
+        vmid,
+        &SectionChange::Keys(vec![KeyChange::Value("profile", name.trim().into())]),
+    )?;
+    // What is only a warning is told again at the end.
+    steps.findings.retain(Finding::refuses);
+    Ok(steps.findings.is_empty())
+}
+
+pub fn enable(steps: &mut Steps, vmid: Vmid, profile: Option<&str>) -> Result<String> {
+    let _turn = take_turn(vmid)?;
+    steps.set_field("snapshot", None::<String>);
+    let before = gather::container(vmid)?;
+    require_changeable(&before)?;
+    let refusal = |steps: &Steps| {
+        let rest = if steps.done.is_empty() {
+            ", and was not changed"
+        } else {
+            ""
+        };
+        Ok(format!("CT {vmid} cannot be guarded as it is{rest}"))
+    };
+    if let Some(name) = profile
+        && !give_profile(steps, vmid, name)?
+    {
+        return refusal(steps);
+    }
+    let Some((changes, mut plan)) = confine(steps, vmid)? else {
+        return refusal(steps);
+    };
+    let policy = policy_store::policy();
+    let goes_by_hostname = policy.section_hostname(vmid).is_some() && !before.is_guarded();
+    if (profile.is_some() || goes_by_hostname)
+        && !steps.dry_run
+        && policy.section_id(vmid).is_none()
+    {
+        // It has an id only now.
+        set::write(
+            steps,
+            &Facts::gather(&Locked::take(vmid)?)?,
+            &SectionChange::Adopt,
+        )?;
+    }
+    settings::set(steps, vmid, &changes)?;
+    add_to_notes(steps, vmid);
+    take_first_snapshot(steps, vmid)?;
+    let section = gather::container(vmid)?.config.next_start();
+    steps.findings.extend(broken_nat(
+        &gather::node()?,
+        vmid,
+        &section,
+        nat::is_fragile,
+    ));
+    if !steps.dry_run {
+        plan = check_result(steps, vmid)?;
+    }
+    Ok(format!("CT {vmid} is guarded: {}", plan.summary()))
+}
+
+/// Tells what would still keep the container offline, or from starting. Returns the plan in force.
+fn check_result(steps: &mut Steps, vmid: Vmid) -> Result<NetworkPlan> {
+    let locked = Locked::take(vmid)?;
+    let facts = Facts::gather(&locked)?;
+    // It may have started meanwhile, and `pct set` has plugged its NICs again.
+    let plan = reconcile(&facts, &[])?.plan;
+    policy_store::record_history()?;
+    let node = facts.node().clone();
+    let container = facts.container().clone();
+    let init = locked.init;
+    drop(locked);
+
+    if let Some(init) = init
+        && !await_leases(&plan, init, Duration::from_secs(5))?
+    {
+        let message = "no DHCP server confirmed its address, so it is offline until its next lease";
+        steps
+            .findings
+            .push(Finding::warn(Id::NoLease, message).fix(format!("pct reboot {vmid}")));
+    }
+    let start = gather::start_facts(&node, &container);
+    for finding in
+        Assessment::of_start(&node, &container, &container.config.next_start(), &start).findings
+    {
+        match finding.severity {
+            Severity::Refuse => {
+                let message = format!("its next start would be refused: {}", finding.message);
+                steps.findings.push(Finding {
+                    severity: Severity::Warn,
+                    message,
+                    ..finding
+                });
+            }
+            Severity::Warn => steps.findings.push(finding),
+            Severity::Note => {}
+        }
+    }
+    Ok(plan)
+}

@@ -1,0 +1,227 @@
+//! Would one connection get through, and which rule in which layer decides?
+
+use std::fmt;
+use std::net::Ipv4Addr;
+
+use serde::Serialize;
+
+use agentguard_plan::judge::local;
+use agentguard_plan::model::facts::Surroundings;
+use agentguard_plan::model::name::{Domain, Name};
+use agentguard_plan::model::net::{Protocol, Service};
+use agentguard_plan::model::plan::{Decision, Egress, NetworkPlan, NicPlan, RESOLVER_PORTS};
+use agentguard_pve::firewall::{self, Direction, GuestFirewall, NodeFirewall, Probe, Reach, State};
+
+const NO_INTERNET: &str = "with egress = \"none\" it has no internet";
+
+#[derive(Clone, Copy, Debug)]
+pub struct Flow {
+    /// True if the peer connects to the container.
+    pub inbound: bool,
+    pub peer: Ipv4Addr,
+    pub service: Service,
+}
+
+impl fmt::Display for Flow {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let peer = self.peer;
+        match self.service {
+            Service::Port(protocol, port) if self.inbound => {
+                write!(f, "inbound {port}/{protocol} from {peer}")
+            }
+            Service::Port(protocol, port) => write!(f, "{peer}:{port}/{protocol}"),
+            Service::Other => write!(f, "ping to {peer}"),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Layer {
+    /// `agentguard`, `guest` or `host`.
+    pub layer: &'static str,
+    #[serde(flatten)]
+    pub reach: Reach,
+}
+
+impl Layer {
+    pub fn is_ours(&self) -> bool {
+        self.layer == "agentguard"
+    }
+}
+
+/// The NIC that the container would use.
+pub fn nic_for(plan: &NetworkPlan, peer: Ipv4Addr) -> Option<&NicPlan> {
+    let on_link = plan
+        .nics
+        .iter()
+        .find(|nic| nic.subnet.is_some_and(|subnet| subnet.contains(peer)));
+    on_link
+        .or(plan.nics.iter().find(|nic| nic.gateway.is_some()))
+        .or(plan.nics.first())
+}
+
+fn ours(passes: bool, because: String) -> Layer {
+    Layer {
+        layer: "agentguard",
+        reach: Reach::new(if passes { State::Open } else { State::Blocked }, because),
+    }
+}
+
+/// Whether a name may be looked up, and its public addresses reached. With a port, on that one.
+pub fn name(plan: &NetworkPlan, name: &Name, port: Option<u16>) -> Layer {
+    let secret_host = plan
+        .secret_hosts()
+        .find(|host| host.name == *name && port.is_none_or(|port| port == host.port));
+    let is_open_on = |port| match port {
+        _ if plan.checked_ports().contains(&port) => plan.passes_on(name, port),
+        _ => {
+            !RESOLVER_PORTS.contains(&port)
+                && (plan.opens_whole(name) || plan.opens_ports(name).contains(&port))
+        }
+    };
+    if plan.nics.is_empty() {
+        return ours(false, format!("the container has {}", plan.summary()));
+    }
+    if let Some(host) = secret_host {
+        return ours(
+            true,
+            format!(
+                "{host} has a secret, so the proxy passes on the requests that the secret serves"
+            ),
+        );
+    }
+    match (plan.egress, plan.domain_of(name), port) {
+        (Egress::None, ..) => ours(false, NO_INTERNET.into()),
+        (Egress::Internet, ..) | (Egress::Learn, _, None) => ours(
+            true,
+            format!(
+                "with egress = \"{}\", every name's public addresses are open",
+                plan.egress
+            ),
+        ),
+        (_, _, Some(port)) if is_open_on(port) => {
+            ours(true, format!("the policy allows {name} on port {port}"))
+        }
+        (_, _, Some(port)) if plan.allows_name(name) => ours(
+            false,
+            format!("no `domains` entry allows port {port} of it"),
+        ),
+        (_, None, _) => ours(false, "no `domains` entry matches it".into()),
+        (_, Some(domain @ Domain::OnPort(..)), _) => ours(
+            true,
+            format!("`domains` has {domain}, so that port is open"),
+        ),
+        (Egress::Strict, Some(domain), _) => ours(
+            true,
+            format!("`domains` has {domain}, so the proxy connects to its ports 80 and 443"),
+        ),
+        (_, Some(domain), _) => ours(
+            true,
+            format!("`domains` has {domain}, so its public addresses are open"),
+        ),
+    }
+}
+
+/// agentguard's own rules. `admitted` says whether an allowed name has the peer's address now.
+pub fn kernel(
+    plan: &NetworkPlan,
+    around: &Surroundings,
+    flow: Flow,
+    dhcp_servers: &[Ipv4Addr],
+    admitted: bool,
+) -> Layer {
+    let Flow {
+        inbound,
+        peer,
+        service,
+    } = flow;
+    if inbound && !plan.nics.is_empty() {
+        return match plan.decide_inbound(peer, service) {
+            Some(entry) => ours(true, format!("the `inbound` entry {entry} allows it")),
+            None => ours(false, "no `inbound` entry allows it".into()),
+        };
+    }
+    let decision = plan.decide(peer, service, dhcp_servers);
+    let passes = decision.passes() || (decision == Decision::ByName && admitted);
+    let because = match decision {
+        Decision::Allowed(entry) => format!("the `allow` entry {entry} allows it"),
+        Decision::Resolver => "it is one of the container's resolvers".into(),
+        Decision::Internet => "it is on the internet".into(),
+        Decision::ByName if admitted => "an allowed name currently resolves to this address".into(),
+        Decision::ByName => "no recent lookup of an allowed name returned this address".into(),
+        Decision::OnlyProxied => {
+            "that port is open only through the proxy, to an allowed name; ask about NAME:PORT"
+                .into()
+        }
+        Decision::OtherResolver => {
+            "other DNS servers are blocked; agentguard answers the container's DNS".into()
+        }
+        Decision::NoInternet => NO_INTERNET.into(),
+        Decision::Local(net) => match local::origin(peer, around) {
+            Some(origin) => {
+                format!("{peer} is local, as it is {origin}, and no `allow` entry allows it")
+            }
+            None => format!("{net} is local, and no `allow` entry allows it"),
+        },
+        Decision::DhcpPort => "only the container's own DHCP requests may use that port".into(),
+        Decision::NotUnicast => "broadcast and multicast are always blocked".into(),
+        Decision::NoNic if plan.quarantined => "the container is quarantined".into(),
+        Decision::NoNic => "the container has no NIC that is allowed to send traffic".into(),
+    };
+    ours(passes, because)
+}
+
+fn in_proxmox_terms(service: Service) -> (firewall::Protocol, u16) {
+    match service {
+        Service::Port(Protocol::Tcp, port) => (firewall::Protocol::Tcp, port),
+        Service::Port(Protocol::Udp, port) => (firewall::Protocol::Udp, port),
+        Service::Other => (firewall::Protocol::Icmp, 0),
+    }
+}
+
+/// `VMID.fw`, where Proxmox applies it. `own` is the container's address.
+pub fn guest(firewall: &GuestFirewall, nic: &NicPlan, own: Ipv4Addr, flow: Flow) -> Layer {
+    let (protocol, port) = in_proxmox_terms(flow.service);
+    let (direction, from, to) = if flow.inbound {
+        (Direction::In, flow.peer, own)
+    } else {
+        (Direction::Out, own, flow.peer)
+    };
+    let reach = firewall.decide(
+        direction,
+        &format!("net{}", nic.index),
+        protocol,
+        from.into(),
+        to.into(),
+        port,
+    );
+    Layer {
+        layer: "guest",
+        reach,
+    }
+}
+
+/// `host.fw` and `cluster.fw`, for a connection to the node itself.
+pub fn host(firewall: &NodeFirewall, bridge: &str, own: Ipv4Addr, flow: Flow) -> Layer {
+    let (protocol, port) = in_proxmox_terms(flow.service);
+    let source = std::net::IpAddr::from(own).into();
+    let destination = Some(flow.peer.into());
+    Layer {
+        layer: "host",
+        reach: firewall.reach(&Probe {
+            source,
+            destination,
+            interface: Some(bridge.into()),
+            protocol,
+            port,
+        }),
+    }
+}
+
+/// The first layer that blocks, else the first that is unknown, else the first.
+pub fn deciding(layers: &[Layer]) -> Option<&Layer> {
+    let first = |state| layers.iter().find(|layer| layer.reach.state == state);
+    first(State::Blocked)
+        .or(first(State::Unknown))
+        .or(layers.first())
+}

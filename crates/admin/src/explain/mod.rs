@@ -1,0 +1,96 @@
+//! Gathers what decides whether a connection gets through. Sends nothing.
+
+pub mod decision;
+pub mod situation;
+
+use anyhow::{Result, ensure};
+
+use agentguard_guard::gather;
+use agentguard_guard::node::container::lxc;
+use agentguard_guard::node::filter::{counters, inspect, learned, records};
+use agentguard_guard::node::netlink::nftables::Nftables;
+use agentguard_guard::node::proxmox::layer;
+use agentguard_guard::node::proxy;
+use agentguard_plan::judge::assess::{Assessment, service_down};
+use agentguard_plan::judge::facts::{Container, Node};
+use agentguard_plan::model::event::reasons;
+use agentguard_plan::model::facts::firewall_file;
+use agentguard_plan::policy::Effective;
+use agentguard_plan::render::nft::GuestSet;
+use agentguard_pve::firewall::GuestFirewall;
+use agentguard_pve::id::Vmid;
+use agentguard_pve::property::Nic;
+
+use situation::Situation;
+
+/// Under the plan in force, or that of the next start. For a dry run, with the entries of `foreseen`.
+pub fn situation(
+    node: &Node,
+    container: &Container,
+    foreseen: Option<&Effective>,
+) -> Result<Situation> {
+    let vmid = container.vmid;
+    let mut nftables = Nftables::open()?;
+    let runs = lxc::running().contains(&vmid);
+    let section = if runs {
+        container.config.current.clone()
+    } else {
+        container.config.next_start()
+    };
+    let mut assessment = Assessment::of_network(node, container, &section);
+    let is_unconfined = match records::running(vmid) {
+        Some(record) => {
+            assessment.network = record.plan.clone();
+            !inspect::is_in_force(&mut nftables, &record)?
+        }
+        None => {
+            ensure!(
+                !assessment.is_spoiled(),
+                "{}; see `agentguard check {vmid}`",
+                reasons(&assessment.findings)
+            );
+            runs
+        }
+    };
+    if let Some(policy) = foreseen {
+        assessment.network.allow.clone_from(&policy.allow);
+        assessment.network.inbound.clone_from(&policy.inbound);
+        assessment.network.domains = policy.all_domains();
+    }
+
+    let firewall = gather::firewall(node)?;
+    let proxmox = layer::is_loaded(&firewall).then(|| {
+        let file = if runs && foreseen.is_none() {
+            container.firewall.clone().unwrap_or_default()
+        } else {
+            assessment.firewall_file(container)
+        };
+        let guest = GuestFirewall::read_at(&firewall_file(vmid), &file, &firewall);
+        (firewall, guest)
+    });
+    let plan = assessment.network;
+    Ok(Situation {
+        node_name: node.name.clone(),
+        around: node.around.clone(),
+        nics: Nic::all_in(&section).collect(),
+        is_unconfined: is_unconfined && foreseen.is_none(),
+        service_down: service_down(node, &plan),
+        proxy_down: proxy::fault(vmid),
+        admitted_ports: counters::admitted_ports(&mut nftables, vmid)?,
+        dhcp_servers: counters::learned(&mut nftables, &plan, GuestSet::DhcpServer)?,
+        leases: counters::learned(&mut nftables, &plan, GuestSet::Lease)?,
+        admitted: counters::addresses(&mut nftables, vmid, GuestSet::Admitted)?,
+        admissions: learned::admissions(vmid),
+        proxmox,
+        plan,
+    })
+}
+
+/// That of a guarded container, as it is now.
+pub fn situation_of(vmid: Vmid, foreseen: Option<&Effective>) -> Result<Situation> {
+    situation(
+        &gather::node()?,
+        &gather::guarded_container(vmid)?,
+        foreseen,
+    )
+}

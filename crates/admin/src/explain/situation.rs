@@ -1,0 +1,336 @@
+//! What every layer does with a connection, or with all those of a network and a range of ports.
+
+use std::net::Ipv4Addr;
+
+use agentguard_plan::model::entries::AllowEntry;
+use agentguard_plan::model::facts::Surroundings;
+use agentguard_plan::model::finding::Finding;
+use agentguard_plan::model::learned::Admission;
+use agentguard_plan::model::name::Name;
+use agentguard_plan::model::net::{Net, Protocol, Service};
+use agentguard_plan::model::plan::{NetworkPlan, NicPlan, RESOLVER_PORTS};
+use agentguard_plan::model::text::join;
+use agentguard_pve::firewall::{Edges, GuestFirewall, NodeFirewall, Reach, State};
+use agentguard_pve::property::Nic;
+
+use super::decision::{self, Flow, Layer, deciding};
+
+/// A wide question about a long policy has more different connections than are worth the wait.
+const MAX_PARTS: usize = 20_000;
+const LOOPBACK: Net = Net::new(Ipv4Addr::LOCALHOST, 8);
+const MULTICAST: Net = Net::new(Ipv4Addr::new(224, 0, 0, 0), 4);
+
+/// All that decides what a container can reach.
+pub struct Situation {
+    pub node_name: String,
+    pub around: Surroundings,
+    pub plan: NetworkPlan,
+    pub nics: Vec<Nic>,
+    /// It runs without the plan's rules.
+    pub is_unconfined: bool,
+    pub service_down: Option<Finding>,
+    pub proxy_down: Option<Finding>,
+    pub admitted_ports: Vec<(Ipv4Addr, u16)>,
+    pub dhcp_servers: Vec<Ipv4Addr>,
+    pub leases: Vec<Ipv4Addr>,
+    /// What the kernel admits now.
+    pub admitted: Vec<Ipv4Addr>,
+    /// What its names have lately resolved to.
+    pub admissions: Vec<Admission>,
+    /// None while Proxmox's firewall is off.
+    pub proxmox: Option<(NodeFirewall, GuestFirewall)>,
+}
+
+/// One connection that stands for all those that the same rules match.
+pub struct Part {
+    pub flow: Flow,
+    pub layers: Vec<Layer>,
+}
+
+impl Part {
+    pub fn state(&self) -> State {
+        deciding(&self.layers).map_or(State::Unknown, |layer| layer.reach.state)
+    }
+}
+
+impl Situation {
+    /// Before its first lease, any address of the subnet has to stand in for its own.
+    pub fn own_address(&self, nic: &NicPlan) -> Ipv4Addr {
+        let leased = self
+            .leases
+            .iter()
+            .rfind(|lease| nic.subnet.is_none_or(|subnet| subnet.contains(**lease)));
+        nic.address
+            .or(leased.copied())
+            .or(nic.subnet.map(Net::first))
+            .unwrap_or(Ipv4Addr::UNSPECIFIED)
+    }
+
+    pub fn is_itself(&self, address: Ipv4Addr) -> bool {
+        address.is_loopback()
+            || address.is_unspecified()
+            || self
+                .plan
+                .nics
+                .iter()
+                .any(|nic| nic.address == Some(address))
+    }
+
+    fn is_a_peer(&self, address: Ipv4Addr) -> bool {
+        let mut subnets = self.plan.nics.iter().filter_map(|nic| nic.subnet);
+        let is_broadcast = subnets.any(|subnet| subnet.prefix() < 31 && subnet.last() == address);
+        !(self.is_itself(address)
+            || address.is_multicast()
+            || address.is_broadcast()
+            || is_broadcast)
+    }
+
+    fn unless_unconfined(&self, ours: Layer) -> Layer {
+        if !self.is_unconfined {
+            return ours;
+        }
+        let because = format!(
+            "it runs without its rules; run: agentguard enable {}",
+            self.plan.vmid
+        );
+        Layer {
+            reach: Reach::new(State::Open, because),
+            ..ours
+        }
+    }
+
+    /// Returns the verdict for a peer that only disconnected NICs lead to. `None` stands for a host name.
+    ///
+    /// This is separate from `layers`, because `allow` and `revoke` judge the rules, which outlast a disconnection.
+    pub fn disconnection(&self, peer: Option<Ipv4Addr>) -> Option<Layer> {
+        let is_on_link = |nic: &Nic| {
+            nic.address
+                .zip(peer)
+                .is_some_and(|(subnet, peer)| subnet.contains(peer))
+        };
+        let routes: Vec<_> = self
+            .nics
+            .iter()
+            .filter(|nic| nic.may_have_gateway() || is_on_link(nic))
+            .collect();
+        let first = routes
+            .first()
+            .filter(|_| routes.iter().all(|nic| nic.link_down))?;
+        let because = format!("net{} is disconnected (link_down=1)", first.index);
+        Some(Layer {
+            layer: "agentguard",
+            reach: Reach::new(State::Blocked, because),
+        })
+    }
+
+    /// The addresses of a name, if it has been looked up and they are all local and closed.
+    pub fn local_addresses_of(&self, name: &Name) -> Option<Vec<Ipv4Addr>> {
+        let own = || {
+            self.admissions
+                .iter()
+                .filter(|admission| admission.name == *name)
+        };
+        let latest = own().map(|admission| admission.until).max()?;
+        let addresses: Vec<_> = own()
+            .filter(|own| own.until == latest)
+            .map(|own| own.address)
+            .collect();
+        let is_closed = |address: &Ipv4Addr| {
+            self.plan.local_net_of(*address).is_some()
+                && !self
+                    .plan
+                    .allow
+                    .iter()
+                    .any(|entry| entry.net.contains(*address))
+        };
+        addresses.iter().all(is_closed).then_some(addresses)
+    }
+
+    fn needs_proxy(&self, name: &Name, port: Option<u16>) -> bool {
+        self.plan.has_secret_for(name) || self.plan.checked_ports().contains(&port.unwrap_or(443))
+    }
+
+    /// Whether a lookup has opened this very port.
+    fn is_admitted(&self, flow: Flow) -> bool {
+        let Service::Port(Protocol::Tcp, port) = flow.service else {
+            return self.admitted.contains(&flow.peer);
+        };
+        self.admitted.contains(&flow.peer) || self.admitted_ports.contains(&(flow.peer, port))
+    }
+
+    /// Only our layer knows names. Nothing is looked up.
+    pub fn name(&self, name: &Name, port: Option<u16>) -> Layer {
+        let mut ours = decision::name(&self.plan, name, port);
+        if let Some(because) = self
+            .service_down
+            .as_ref()
+            .and_then(|finding| finding.because.clone())
+        {
+            ours.reach = Reach::new(State::Blocked, because);
+        } else if let Some(down) = self
+            .proxy_down
+            .as_ref()
+            .filter(|_| self.needs_proxy(name, port))
+        {
+            ours.reach = Reach::new(State::Blocked, down.message.clone());
+        } else if self.plan.allows_name(name)
+            && !self.plan.has_secret_for(name)
+            && let Some(addresses) = self.local_addresses_of(name)
+        {
+            let because = format!(
+                "it last resolved to {}, which is blocked as local",
+                join(addresses)
+            );
+            ours.reach = Reach::new(State::Blocked, because);
+        }
+        self.unless_unconfined(ours)
+    }
+
+    /// The layers that the connection meets, ours first.
+    pub fn layers(&self, flow: Flow) -> Vec<Layer> {
+        let mut ours = decision::kernel(
+            &self.plan,
+            &self.around,
+            flow,
+            &self.dhcp_servers,
+            self.is_admitted(flow),
+        );
+        if self.is_itself(flow.peer) {
+            let because = "that address is the container itself, so it leads to no other host";
+            ours.reach = Reach::new(State::Blocked, because);
+        } else if flow.inbound && !self.is_a_peer(flow.peer) {
+            ours.reach = Reach::new(
+                State::Blocked,
+                "no host sends from a broadcast or multicast address",
+            );
+        }
+        let mut layers = vec![self.unless_unconfined(ours)];
+        let Some((node, guest)) = &self.proxmox else {
+            return layers;
+        };
+        let Some(nic) = decision::nic_for(&self.plan, flow.peer) else {
+            return layers;
+        };
+        let Some(config) = self.nics.iter().find(|config| config.index == nic.index) else {
+            return layers;
+        };
+        let own = self.own_address(nic);
+        if config.firewall {
+            layers.push(decision::guest(guest, nic, own, flow));
+        }
+        if !flow.inbound && self.around.is_own(flow.peer.into()) {
+            layers.push(decision::host(node, &config.bridge, own, flow));
+        }
+        layers
+    }
+
+    fn edges(&self) -> Edges {
+        let plan = &self.plan;
+        let mut edges = Edges::default();
+        let entries: Vec<_> = plan
+            .openings()
+            .chain(plan.inbound.iter().map(|entry| entry.as_allow_entry()))
+            .collect();
+        let subnets = || plan.nics.iter().filter_map(|nic| nic.subnet);
+        let hosts = [Ipv4Addr::UNSPECIFIED, Ipv4Addr::BROADCAST]
+            .into_iter()
+            .chain(self.dhcp_servers.iter().chain(&self.admitted).copied())
+            .chain(self.around.own_ipv4())
+            .chain(plan.nics.iter().filter_map(|nic| nic.address))
+            .chain(subnets().map(Net::last));
+        let nets = entries
+            .iter()
+            .map(|entry| entry.net)
+            .chain(plan.local_nets())
+            .chain(subnets());
+        for net in nets
+            .chain(hosts.map(Net::from))
+            .chain([LOOPBACK, MULTICAST])
+        {
+            edges.add_addresses(net.first()..=net.last());
+        }
+        for ports in entries.iter().filter_map(|entry| entry.ports) {
+            edges.add_ports(ports.first()..=ports.last());
+        }
+        for port in RESOLVER_PORTS {
+            edges.add_ports(port..=port);
+        }
+        edges.add_ports(67..=68);
+        if let Some((node, guest)) = &self.proxmox {
+            node.add_edges(&mut edges);
+            guest.add_edges(&mut edges);
+        }
+        edges
+    }
+
+    /// The addresses of a network that stand for all of it. Its broadcast address and the like do not count.
+    fn peers_in(&self, net: Net, edges: &Edges) -> Vec<Ipv4Addr> {
+        let within = edges.addresses.range(net.first()..=net.last()).copied();
+        let mut peers: Vec<_> = [net.first()]
+            .into_iter()
+            .chain(within)
+            .filter(|peer| self.is_a_peer(*peer))
+            .collect();
+        peers.dedup();
+        if peers.is_empty() {
+            vec![net.first()]
+        } else {
+            peers
+        }
+    }
+
+    fn judge(&self, inbound: bool, peers: &[Ipv4Addr], services: &[Service]) -> Vec<Part> {
+        let flows = peers.iter().flat_map(|&peer| {
+            services.iter().map(move |&service| Flow {
+                inbound,
+                peer,
+                service,
+            })
+        });
+        let mut parts = Vec::new();
+        for flow in flows {
+            if parts.len() == MAX_PARTS {
+                let reach = Reach::new(
+                    State::Unknown,
+                    "too many rules apply; ask about a smaller network or range",
+                );
+                parts.push(Part {
+                    flow,
+                    layers: vec![Layer {
+                        layer: "agentguard",
+                        reach,
+                    }],
+                });
+                break;
+            }
+            parts.push(Part {
+                flow,
+                layers: self.layers(flow),
+            });
+        }
+        parts
+    }
+
+    pub fn pings(&self, net: Net) -> Vec<Part> {
+        self.judge(false, &self.peers_in(net, &self.edges()), &[Service::Other])
+    }
+
+    /// Every connection that the entry describes, in parts. Never empty.
+    pub fn parts(&self, entry: AllowEntry, inbound: bool) -> Vec<Part> {
+        let edges = self.edges();
+        let range = entry
+            .ports
+            .map_or(1..=u16::MAX, |ports| ports.first()..=ports.last());
+        let mut ports: Vec<_> = [*range.start()]
+            .into_iter()
+            .chain(edges.ports.range(range).copied())
+            .collect();
+        ports.dedup();
+        let of_protocol = |protocol| ports.iter().map(move |&port| Service::Port(protocol, port));
+        let mut services: Vec<_> = entry.protocols().flat_map(of_protocol).collect();
+        if entry.is_whole() {
+            services.push(Service::Other);
+        }
+        self.judge(inbound, &self.peers_in(entry.net, &edges), &services)
+    }
+}

@@ -1,0 +1,145 @@
+//! What a running guest says of its own network. It can fake all of it, so this only ever explains a fault.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::Read;
+use std::net::{IpAddr, Ipv4Addr};
+use std::os::fd::AsRawFd;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
+use rustix::process::{Gid, Uid};
+use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
+
+use agentguard_guard::node::container::lxc::Init;
+use agentguard_guard::node::container::veths;
+use agentguard_guard::node::netlink::route::Rtnetlink;
+use agentguard_plan::model::facts::ipv4;
+use agentguard_plan::model::net::Protocol;
+use agentguard_pve::id::Vmid;
+use agentguard_pve::property::IdRange;
+use agentguard_sys::{files, run, sockets};
+
+use super::{GuestNetwork, GuestRoute, nameservers};
+
+const MAX_FILE: u64 = 64 << 10;
+const PATIENCE: Duration = Duration::from_secs(2);
+/// The resolvers behind the stub of systemd-resolved.
+const RESOLVED_UPSTREAMS: &str = "/run/systemd/resolve/resolv.conf";
+
+/// The node's user and group that are root in the container.
+#[derive(Clone, Copy)]
+pub struct GuestRoot {
+    user: Uid,
+    group: Gid,
+}
+
+impl GuestRoot {
+    pub fn of(init: Init) -> Result<Self> {
+        let mapped = |map| {
+            let text = files::read_text(init.proc_file(map))?;
+            let root = text
+                .lines()
+                .filter_map(IdRange::parse)
+                .find(|range| range.inside == 0);
+            root.map(|range| range.host)
+                .with_context(|| format!("the container's {map} has no root"))
+        };
+        Ok(Self {
+            user: Uid::from_raw(mapped("uid_map")?),
+            group: Gid::from_raw(mapped("gid_map")?),
+        })
+    }
+
+    /// For the calling thread and those that it starts, and for good.
+    pub fn assume(self) -> Result<()> {
+        set_thread_groups(&[])?;
+        set_thread_res_gid(self.group, self.group, self.group)?;
+        Ok(set_thread_res_uid(self.user, self.user, self.user)?)
+    }
+}
+
+/// The start of a regular file. Links are followed as the guest would, so none leaves its root.
+fn read_file(init: Init, path: &'static str) -> Result<String> {
+    let owner = GuestRoot::of(init)?;
+    let root = File::open(init.proc_file("root"))?;
+    ensure!(init.is_alive(), "the container is no longer running");
+    run::within(PATIENCE, move || {
+        owner.assume()?;
+        // Only a handle at first, since opening a device or a pipe has effects.
+        let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
+        let handle = File::from(openat2(
+            &root,
+            path,
+            OFlags::PATH | OFlags::CLOEXEC,
+            Mode::empty(),
+            resolve,
+        )?);
+        ensure!(handle.metadata()?.is_file(), "{path} is not a regular file");
+        let mut bytes = Vec::new();
+        File::open(format!("/proc/self/fd/{}", handle.as_raw_fd()))?
+            .take(MAX_FILE)
+            .read_to_end(&mut bytes)?;
+        Ok(String::from_utf8_lossy(&bytes).into_owned())
+    })?
+}
+
+/// Its addresses, its route to `internet`, and its resolvers.
+pub fn network(vmid: Vmid, init: Init, internet: Ipv4Addr) -> Result<GuestNetwork> {
+    let mut inside = init.inside(Rtnetlink::open)?;
+    let all = inside.addresses()?;
+    let path = inside.path_to(internet.into());
+    let mut network = GuestNetwork::default();
+    let mut routed_nic = None;
+    for (index, veth) in veths::of(vmid)? {
+        let Some(link) = inside.link_at(veth.peer.unwrap_or_default())? else {
+            continue;
+        };
+        let own = all.iter().filter(|address| address.interface == link.name);
+        network.addresses.insert(
+            index,
+            own.filter_map(|address| ipv4(address.network.ip()))
+                .collect(),
+        );
+        if path
+            .as_ref()
+            .is_some_and(|path| path.interface == link.name)
+        {
+            routed_nic = Some(index);
+        }
+    }
+    network.route = path.map(|path| GuestRoute {
+        nic: routed_nic,
+        via: path.via.and_then(ipv4),
+        source: path.source.and_then(ipv4),
+    });
+
+    // A file that cannot be read names no resolver, for the guest's programs too.
+    let listed = |path| nameservers(&read_file(init, path).unwrap_or_default());
+    network.resolvers = listed("/etc/resolv.conf");
+    if network.resolvers.is_empty() {
+        network.resolvers.push(Ipv4Addr::LOCALHOST.into());
+    }
+    if network.resolvers.iter().any(IpAddr::is_loopback) {
+        network.upstreams = listed(RESOLVED_UPSTREAMS);
+    }
+    Ok(network)
+}
+
+/// The ports on which it waits for other hosts.
+pub fn listening(init: Init) -> BTreeSet<(Protocol, u16)> {
+    let tables = [
+        ("tcp", Protocol::Tcp),
+        ("tcp6", Protocol::Tcp),
+        ("udp", Protocol::Udp),
+        ("udp6", Protocol::Udp),
+    ];
+    let mut ports = BTreeSet::new();
+    for (table, protocol) in tables {
+        let text = files::read_text(init.proc_file(&format!("net/{table}"))).unwrap_or_default();
+        let reachable = sockets::unconnected(&text).filter(|local| !local.ip().is_loopback());
+        ports.extend(reachable.map(|local| (protocol, local.port())));
+    }
+    ports
+}

@@ -1,0 +1,31 @@
+//! Which container does the admin mean by a hostname?
+
+use agentguard_plan::judge::facts::Container;
+use agentguard_plan::model::text::join;
+use agentguard_pve::id::Vmid;
+
+/// Digits alone are always a VMID.
+pub fn is_possible(text: &str) -> bool {
+    text.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && text
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "-.".contains(c))
+        && !text.chars().all(|c| c.is_ascii_digit())
+}
+
+/// Of the containers with that hostname, the guarded one. An unguarded one counts only if none is guarded.
+pub fn choose(named: &[Container]) -> Result<Option<Vmid>, String> {
+    let any_is_guarded = named.iter().any(Container::is_guarded);
+    let candidates = named
+        .iter()
+        .filter(|container| container.is_guarded() == any_is_guarded);
+    let vmids: Vec<_> = candidates.map(|container| container.vmid).collect();
+    match vmids[..] {
+        [] => Ok(None),
+        [vmid] => Ok(Some(vmid)),
+        _ => Err(format!(
+            "several containers have that hostname; give one of the VMIDs {}",
+            join(vmids)
+        )),
+    }
+}

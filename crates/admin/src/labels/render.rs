@@ -1,0 +1,170 @@
+//! What the stock web UI shows of the guard: a tag, and a block in the container's Notes.
+
+use agentguard_plan::model::plan::{Egress, NetworkPlan};
+use agentguard_plan::model::text::join;
+use agentguard_pve::property::list;
+
+const TAG: &str = "agentguard";
+const BEGIN: &str = "<!-- agentguard -->";
+const END: &str = "<!-- /agentguard -->";
+/// The Notes hold 8 KiB, and most of that is the admin's.
+const MAX_LISTED: usize = 12;
+
+/// The `tags` value with or without ours. None if it is so already.
+pub fn tags(tags: &str, guarded: bool) -> Option<String> {
+    if has_tag(tags) == guarded {
+        return None;
+    }
+    let mut new: Vec<_> = list(tags).filter(|tag| *tag != TAG).collect();
+    if guarded {
+        new.push(TAG);
+    }
+    Some(new.join(";"))
+}
+
+pub fn has_tag(tags: &str) -> bool {
+    list(tags).any(|tag| tag == TAG)
+}
+
+/// Only typed values get here, and none of them can hold a backtick.
+fn listed(entries: &[impl ToString]) -> String {
+    let shown = join(
+        entries
+            .iter()
+            .take(MAX_LISTED)
+            .map(|entry| format!("`{}`", entry.to_string())),
+    );
+    match entries.len() {
+        0 => "nothing".into(),
+        1..=MAX_LISTED => shown,
+        more => format!("{shown} and {} more", more - MAX_LISTED),
+    }
+}
+
+fn block(plan: &NetworkPlan) -> String {
+    let vmid = plan.vmid;
+    let internet = match plan.egress {
+        Egress::Internet => "all of it".into(),
+        Egress::Learn => "any name, and each is recorded".into(),
+        Egress::Strict | Egress::Allowlist | Egress::None => listed(&plan.domains),
+    };
+    let body = if plan.quarantined {
+        format!(
+            "**Quarantined by agentguard.** It has no network until `agentguard release {vmid}`."
+        )
+    } else {
+        format!(
+            "**Guarded by agentguard.** `agentguard status {vmid}` shows what is enforced.\n\n\
+             - Internet: {internet}\n- LAN: {}\n- Inbound: {}",
+            listed(&plan.allow),
+            listed(&plan.inbound),
+        )
+    };
+    format!("{BEGIN}\n\n{body}\n\n{END}")
+}
+
+/// What stands before and after our block. With a marker missing, all of it is the admin's.
+fn split(notes: &str) -> Option<(&str, &str)> {
+    let (head, after) = notes.rsplit_once(END)?;
+    Some((head.rsplit_once(BEGIN)?.0, after))
+}
+
+pub fn has_block(notes: &str) -> bool {
+    split(notes).is_some()
+}
+
+/// The Notes with the plan's block in place of any earlier one, or with none. None if they are so already.
+pub fn notes(notes: &str, plan: Option<&NetworkPlan>) -> Option<String> {
+    let (before, after) = split(notes).unwrap_or((notes, ""));
+    let block = plan.map(block).unwrap_or_default();
+    let parts = [
+        before.trim_end_matches('\n'),
+        &block,
+        after.trim_matches('\n'),
+    ];
+    let new = parts
+        .into_iter()
+        .filter(|part| !part.is_empty())
+        .collect::<Vec<_>>()
+        .join("\n\n");
+    (new != notes.trim_end_matches('\n')).then_some(new)
+}
+
+#[cfg(test)]
+mod tests {
+    use agentguard_plan::model::plan::{Egress, NetworkPlan};
+    use agentguard_plan::testing::samples::vmid;
+
+    use super::{notes, tags};
+
+    fn with_entries(count: u16) -> NetworkPlan {
+        let entries = (1..=count)
+            .map(|port| format!("10.0.0.1:{port}").parse().unwrap())
+            .collect();
+        NetworkPlan {
+            allow: entries,
+            egress: Egress::Internet,
+            ..NetworkPlan::cut_off(vmid())
+        }
+    }
+
+    #[test]
+    fn the_tag_comes_and_goes_among_the_admins() {
+        assert_eq!(tags("", true).unwrap(), "agentguard");
+        assert_eq!(
+            tags("work;agentguard-test", true).unwrap(),
+            "work;agentguard-test;agentguard"
+        );
+        assert_eq!(tags("a;agentguard;b", false).unwrap(), "a;b");
+        assert_eq!(tags("a;agentguard", true), None);
+        assert_eq!(tags("a", false), None);
+    }
+
+    #[test]
+    fn the_block_is_replaced_where_it_stands_and_leaves_no_trace() {
+        let guarded = notes("above\n", Some(&with_entries(1))).unwrap();
+        assert_eq!(notes(&format!("{guarded}\n"), Some(&with_entries(1))), None);
+        let changed = notes(&format!("{guarded}\n\nbelow\n"), Some(&with_entries(2))).unwrap();
+        assert!(
+            changed.starts_with("above\n\n<!--") && changed.ends_with("-->\n\nbelow"),
+            "{changed}"
+        );
+        assert_eq!(changed.matches("10.0.0.1:").count(), 2);
+        assert_eq!(notes(&changed, None).unwrap(), "above\n\nbelow");
+        assert_eq!(notes("above\n", None), None);
+    }
+
+    #[test]
+    fn text_after_a_stray_marker_is_the_admins() {
+        let own = "<!-- agentguard -->\nmine";
+        assert_eq!(
+            notes(&notes(own, Some(&with_entries(1))).unwrap(), None).unwrap(),
+            own
+        );
+    }
+
+    #[test]
+    fn many_entries_leave_room_for_the_admins_text() {
+        let block = notes("", Some(&with_entries(512))).unwrap();
+        assert!(
+            block.len() < 1024 && block.contains("and 500 more"),
+            "{block}"
+        );
+    }
+
+    #[test]
+    fn a_quarantine_shows_the_way_out_and_no_entries() {
+        let block = notes(
+            "",
+            Some(&NetworkPlan {
+                quarantined: true,
+                ..with_entries(1)
+            }),
+        )
+        .unwrap();
+        assert!(
+            block.contains("agentguard release 101") && !block.contains("10.0.0.1"),
+            "{block}"
+        );
+    }
+}

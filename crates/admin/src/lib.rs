@@ -1,0 +1,22 @@
+//! One file or folder for each thing that an admin asks, and what they share.
+
+pub mod change;
+pub mod datacenter;
+pub mod disable;
+pub mod doctor;
+pub mod enable;
+pub mod explain;
+pub mod guest_network;
+pub mod host_firewall;
+pub mod hostname;
+pub mod labels;
+pub mod openings;
+pub mod quarantine;
+pub mod rollback;
+pub mod secret;
+pub mod set;
+pub mod snapshots;
+pub mod status;
+#[cfg(test)]
+mod tests;
+pub mod verify;

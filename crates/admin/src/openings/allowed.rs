@@ -1,0 +1,302 @@
+//! What is still in the way after `allow`.
+
+use agentguard_plan::model::entries::{AllowEntry, Inbound};
+use agentguard_plan::model::finding::{Finding, Id, Severity};
+use agentguard_plan::model::name::Domain;
+use agentguard_plan::model::net::{Destination, Net, Protocol, Service};
+use agentguard_plan::model::plan::{Decision, Egress};
+use agentguard_plan::model::text::{commas, shell_word};
+use agentguard_plan::policy::{DomainEntry, Opening};
+use agentguard_pve::firewall::{Cause, State};
+
+use crate::explain::decision::{Flow, Layer, deciding, nic_for};
+use crate::explain::situation::{Part, Situation};
+
+/// The command that puts a rule for the entry, and for no more, at the top of the file that blocks it.
+fn accept_rule(
+    situation: &Situation,
+    layer: &Layer,
+    entry: AllowEntry,
+    flow: Flow,
+) -> Option<String> {
+    if layer.reach.cause == Cause::Blacklist || layer.reach.cause == Cause::NotLoaded {
+        return None;
+    }
+    let node = shell_word(&situation.node_name);
+    let guest = format!("/nodes/{node}/lxc/{}/firewall/rules", situation.plan.vmid);
+    let mut rule = if layer.layer == "host" {
+        let nic = nic_for(&situation.plan, flow.peer)?;
+        let own = situation.own_address(nic);
+        if nic.address.is_none() && !situation.leases.contains(&own) {
+            return None;
+        }
+        format!(
+            "/nodes/{node}/firewall/rules --type in --source {own} --dest {}",
+            flow.peer
+        )
+    } else if flow.inbound {
+        format!("{guest} --type in --source {}", entry.net)
+    } else {
+        format!("{guest} --type out --dest {}", entry.net)
+    };
+    if let Service::Port(protocol, _) = flow.service
+        && !entry.is_whole()
+    {
+        rule += &format!(" --proto {protocol}");
+    }
+    if let Some(ports) = entry.ports {
+        rule += &format!(" --dport {}", ports.to_string().replace('-', ":"));
+    }
+    Some(format!("pvesh create {rule} --action ACCEPT --enable 1"))
+}
+
+fn shadowed(
+    situation: &Situation,
+    entry: AllowEntry,
+    flow: Flow,
+    layer: &Layer,
+    severity: Severity,
+) -> Finding {
+    let reach = &layer.reach;
+    let verb = if reach.state == State::Blocked {
+        "blocks"
+    } else {
+        "may block"
+    };
+    let mut finding = Finding::new(
+        severity,
+        Id::Shadowed,
+        format!("Proxmox's firewall {verb} {flow}"),
+    );
+    if let Some(file) = &reach.file {
+        finding = finding.at(file, reach.line);
+    }
+    let fix = accept_rule(situation, layer, entry, flow);
+    finding
+        .because(&reach.because)
+        .fix(fix.unwrap_or("change that in Proxmox's firewall".into()))
+}
+
+/// The rule of Proxmox's firewall that blocks a packet which ours let pass.
+pub fn shadow_of(situation: &Situation, to: Destination) -> Option<Finding> {
+    let flow = Flow {
+        inbound: false,
+        peer: to.address,
+        service: to.service(),
+    };
+    let layers = situation.layers(flow);
+    let layer = deciding(&layers)
+        .filter(|layer| !layer.is_ours() && layer.reach.state == State::Blocked)?;
+    let finding = shadowed(
+        situation,
+        AllowEntry::dns(to.address.into()),
+        flow,
+        layer,
+        Severity::Refuse,
+    );
+    // A rule for the probe's own target would only make the probe pass.
+    Some(if to.port == 53 {
+        finding
+    } else {
+        finding.fix("let its internet traffic pass in Proxmox's firewall")
+    })
+}
+
+/// What agentguard blocks whatever the entry says.
+fn never_open(
+    situation: &Situation,
+    opening: &Opening,
+    part: &Part,
+    severity: Severity,
+) -> Finding {
+    let plan = &situation.plan;
+    let vmid = plan.vmid;
+    let flow = part.flow;
+    let undo = format!("agentguard revoke {vmid} {}", opening.arguments());
+    let fix = match plan.decide(flow.peer, flow.service, &[]) {
+        Decision::NoNic => format!("agentguard check {vmid}"),
+        Decision::OtherResolver if !flow.inbound && !situation.is_itself(flow.peer) => {
+            let ask = format!("agentguard set {vmid} --dns {}", flow.peer);
+            if severity == Severity::Refuse {
+                format!("{ask} && {undo}")
+            } else {
+                ask
+            }
+        }
+        _ => undo,
+    };
+    let finding =
+        Finding::new(severity, Id::NotOpen, format!("{flow} stays blocked")).key(opening.key());
+    let because = deciding(&part.layers).map(|layer| layer.reach.because.clone());
+    Finding {
+        because,
+        fix: (severity == Severity::Refuse).then_some(fix),
+        ..finding
+    }
+}
+
+fn obstacles(situation: &Situation, opening: &Opening, entry: AllowEntry) -> Vec<Finding> {
+    let parts = situation.parts(entry, matches!(opening, Opening::Inbound(_)));
+    let is_all_blocked = parts.iter().all(|part| part.state() == State::Blocked);
+    let is_udp = |part: &Part| matches!(part.flow.service, Service::Port(Protocol::Udp, _));
+    let mut findings = Vec::new();
+    let mut reasons = Vec::new();
+    for part in parts.iter().filter(|part| part.state() != State::Open) {
+        let Some(layer) = deciding(&part.layers) else {
+            continue;
+        };
+        let reason = (
+            &layer.reach.because,
+            is_udp(part) && !layer.is_ours() && !entry.is_whole(),
+        );
+        if reasons.contains(&reason) {
+            continue;
+        }
+        reasons.push(reason);
+        if part.state() == State::Unknown && layer.is_ours() {
+            findings
+                .push(Finding::warn(Id::Unchecked, "not all of it was checked").because(reason.0));
+        } else if layer.is_ours() && is_all_blocked {
+            return vec![never_open(situation, opening, part, Severity::Refuse)];
+        } else if layer.is_ours() {
+            // Whoever allows a whole host does not mean its DHCP port.
+            if entry.ports.is_some() {
+                findings.push(never_open(situation, opening, part, Severity::Warn));
+            }
+        } else {
+            // UDP that came along with TCP, or the node that came along with its network.
+            let is_incidental = (is_udp(part) && entry.protocol.is_none())
+                || (layer.layer == "host" && entry.net.prefix() < 32 && !is_all_blocked);
+            let severity = if is_incidental || part.state() == State::Unknown {
+                Severity::Warn
+            } else {
+                Severity::Refuse
+            };
+            findings.push(shadowed(situation, entry, part.flow, layer, severity));
+        }
+    }
+    findings
+}
+
+/// An entry that limits the sources does nothing beside a wider one for the same ports.
+fn wider_inbound(situation: &Situation, asked: Inbound, all_asked: &[Opening]) -> Option<Finding> {
+    let inbound = &situation.plan.inbound;
+    let is_wider = |entry: &Inbound| {
+        entry.from.prefix() < asked.from.prefix()
+            && entry.as_allow_entry().overlaps(asked.as_allow_entry())
+            && !all_asked.contains(&Opening::Inbound(*entry))
+    };
+    let widest = inbound
+        .iter()
+        .copied()
+        .filter(is_wider)
+        .min_by_key(|entry| entry.from.prefix())?;
+
+    let mut narrowed = Vec::new();
+    for entry in inbound {
+        if is_wider(entry) {
+            narrowed.extend(
+                entry
+                    .ports
+                    .without(asked.ports)
+                    .map(|ports| Inbound { ports, ..*entry }),
+            );
+        } else {
+            narrowed.push(*entry);
+        }
+    }
+    // An entry that a wider one covers was not saved.
+    for opening in all_asked {
+        if let Opening::Inbound(entry) = opening
+            && !narrowed.contains(entry)
+        {
+            narrowed.push(*entry);
+        }
+    }
+    // A port for all before a `from` would be refused as ambiguous.
+    narrowed.sort_by_key(|entry| entry.from == Net::ALL);
+    let port = Inbound {
+        from: Net::ALL,
+        ..asked
+    };
+    let finding = if widest.from == Net::ALL {
+        Finding::refuse(
+            Id::StillOpen,
+            format!("inbound {port} is still open to all"),
+        )
+    } else {
+        Finding::warn(
+            Id::StillOpen,
+            format!("inbound {port} is still open to all of {}", widest.from),
+        )
+    };
+    let fix = format!(
+        "agentguard set {} --inbound {}",
+        situation.plan.vmid,
+        shell_word(&commas(narrowed))
+    );
+    Some(
+        finding
+            .key("inbound")
+            .because(format!("`inbound` also has the entry `{widest}`"))
+            .fix(fix),
+    )
+}
+
+fn name_obstacle(situation: &Situation, entry: &DomainEntry) -> Option<Finding> {
+    let vmid = situation.plan.vmid;
+    if situation.plan.egress == Egress::None {
+        let finding = Finding::refuse(Id::NotOpen, format!("{entry} stays blocked")).key("egress");
+        let fix = format!("agentguard set {vmid} --egress allowlist");
+        return Some(
+            finding
+                .because("with egress = \"none\" it has no internet")
+                .fix(fix),
+        );
+    }
+    if let Some(finding) = &situation.service_down {
+        return Some(Finding {
+            severity: Severity::Refuse,
+            ..finding.clone()
+        });
+    }
+    let DomainEntry::Domain(domain) = entry else {
+        return None;
+    };
+    let Domain::Exact(name) = domain.without_port() else {
+        return None;
+    };
+    if situation.plan.has_secret_for(name) {
+        return None;
+    }
+    let port = domain.port().unwrap_or(443);
+    let address = *situation.local_addresses_of(name)?.first()?;
+    let finding = Finding::refuse(
+        Id::NotOpen,
+        format!("{name} last resolved to {address}, which is blocked as local"),
+    );
+    Some(finding.fix(format!("agentguard allow {vmid} {address}:{port}/tcp")))
+}
+
+pub fn after_allow(situation: &Situation, openings: &[Opening]) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    for opening in openings {
+        let found = match opening {
+            Opening::Allow(entry) => obstacles(situation, opening, *entry),
+            Opening::Inbound(entry) => {
+                let mut found = obstacles(situation, opening, entry.as_allow_entry());
+                if found.is_empty() {
+                    found.extend(wider_inbound(situation, *entry, openings));
+                }
+                found
+            }
+            Opening::Name(entry) => name_obstacle(situation, entry).into_iter().collect(),
+        };
+        for finding in found {
+            if !findings.contains(&finding) {
+                findings.push(finding);
+            }
+        }
+    }
+    findings
+}

@@ -1,0 +1,64 @@
+//! The services of a running guest that `enable` cuts off.
+
+use std::collections::BTreeSet;
+
+use agentguard_plan::model::entries::Inbound;
+use agentguard_plan::model::finding::{Finding, Id};
+use agentguard_plan::model::net::{Net, Port, Ports, Protocol};
+use agentguard_plan::model::plan::NetworkPlan;
+use agentguard_plan::model::text::{join, shell_word};
+
+const MAX_SHOWN: usize = 12;
+/// DHCP and NTP clients, mDNS and LLMNR, which an idle guest has.
+const CHATTER: [u16; 5] = [68, 123, 546, 5353, 5355];
+/// A UDP socket from here up is most likely a client's.
+const FIRST_EPHEMERAL_PORT: u16 = 32768;
+
+pub fn closed_ports(plan: &NetworkPlan, listening: &BTreeSet<(Protocol, u16)>) -> Option<Finding> {
+    let is_closed = |&&(protocol, port): &&(Protocol, u16)| {
+        let is_client =
+            CHATTER.contains(&port) || (protocol == Protocol::Udp && port >= FIRST_EPHEMERAL_PORT);
+        !is_client
+            && !plan
+                .inbound
+                .iter()
+                .any(|entry| entry.protocol == protocol && entry.ports.contains(port))
+    };
+    let entry = |&(protocol, port): &(Protocol, u16)| {
+        Some(Inbound {
+            ports: Ports::one(Port::new(port)?),
+            protocol,
+            from: Net::ALL,
+        })
+    };
+    let closed: Vec<_> = listening
+        .iter()
+        .filter(is_closed)
+        .filter_map(entry)
+        .collect();
+    let from = plan.nics.first()?.subnet.unwrap_or(Net::ALL);
+    let example = Inbound {
+        from,
+        ..*closed.first()?
+    };
+
+    let mut list = join(closed.iter().take(MAX_SHOWN));
+    if closed.len() > MAX_SHOWN {
+        list += &format!(" and {} more", closed.len() - MAX_SHOWN);
+    }
+    let finding = Finding::warn(
+        Id::PortsClosed,
+        format!("it listens on ports that are closed now: {list}"),
+    );
+    let fix = format!(
+        "agentguard allow {} --inbound {}",
+        plan.vmid,
+        shell_word(&example.to_string())
+    );
+    Some(
+        finding
+            .key("inbound")
+            .because("only its `inbound` ports can be reached; allow each one that you need")
+            .fix(fix),
+    )
+}

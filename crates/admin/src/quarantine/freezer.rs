@@ -1,0 +1,91 @@
+//! Freezes a container, and remembers which life of it must stay frozen.
+
+use std::fs;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use agentguard_guard::node::container::lxc::Init;
+use agentguard_guard::node::paths::RUN;
+use agentguard_pve::id::Vmid;
+use agentguard_sys::files::{self, private_dir};
+
+const PATIENCE: Duration = Duration::from_secs(20);
+
+/// The cgroup that Proxmox freezes and thaws for a snapshot. `lxc-freeze` uses the one above it, and then any
+/// snapshot or backup waits for ever for that thaw.
+fn cgroup(vmid: Vmid) -> Result<PathBuf> {
+    let paths = ["", "/unified"]
+        .map(|hybrid| PathBuf::from(format!("/sys/fs/cgroup{hybrid}/lxc/{vmid}/ns")));
+    paths
+        .into_iter()
+        .find(|path| path.exists())
+        .context("it has no cgroup of version 2")
+}
+
+/// It holds an empty file for each, which needs no free block.
+fn flags() -> PathBuf {
+    format!("{RUN}/frozen").into()
+}
+
+fn flag_name(vmid: Vmid, init: Init) -> String {
+    format!("{vmid}.{}.{}", init.pid, init.started)
+}
+
+/// Has the service freeze it again whenever something else thaws it, until it stops or [`thaw`] is called.
+pub fn keep_frozen(vmid: Vmid, init: Init) -> Result<()> {
+    files::replace(private_dir(flags())?.join(flag_name(vmid, init)), b"")
+}
+
+pub fn forget(vmid: Vmid, init: Init) -> Result<()> {
+    files::remove(flags().join(flag_name(vmid, init)))
+}
+
+/// Those that must stay frozen, and those that had to until they stopped.
+pub fn kept_frozen() -> Vec<(Vmid, Init)> {
+    let parse = |name: &str| {
+        let [vmid, pid, started] = name.split('.').collect::<Vec<_>>()[..] else {
+            return None;
+        };
+        Some((
+            vmid.parse().ok()?,
+            Init {
+                pid: pid.parse().ok()?,
+                started: started.parse().ok()?,
+            },
+        ))
+    };
+    let files = fs::read_dir(flags()).into_iter().flatten().flatten();
+    files
+        .filter_map(|file| parse(file.file_name().to_str()?))
+        .collect()
+}
+
+/// Whether it is frozen, or about to be.
+pub fn is_frozen(vmid: Vmid) -> Result<bool> {
+    Ok(fs::read_to_string(cgroup(vmid)?.join("cgroup.freeze"))?.trim() == "1")
+}
+
+/// Freezes the container once, and waits until all of its processes have stopped.
+pub fn suspend(vmid: Vmid) -> Result<()> {
+    let cgroup = cgroup(vmid)?;
+    fs::write(cgroup.join("cgroup.freeze"), "1")?;
+    let is_done = || {
+        Ok(fs::read_to_string(cgroup.join("cgroup.events"))?
+            .contains("frozen 1")
+            .then_some(()))
+    };
+    files::poll(PATIENCE, is_done)?.context("some of its processes are stuck in the kernel")
+}
+
+/// Like [`suspend`], and the service keeps it frozen.
+pub fn freeze(vmid: Vmid, init: Init) -> Result<()> {
+    let suspended = suspend(vmid);
+    keep_frozen(vmid, init).and(suspended)
+}
+
+pub fn thaw(vmid: Vmid, init: Init) -> Result<()> {
+    forget(vmid, init)?;
+    Ok(fs::write(cgroup(vmid)?.join("cgroup.freeze"), "0")?)
+}

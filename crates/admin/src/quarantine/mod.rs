@@ -1,0 +1,137 @@
+//! `quarantine` and `release`.
+//!
+//! The mark in `VMID.fw` records a quarantine, and follows the container wherever it goes. A flag on this node
+//! stands in for it from the first moment until it is written, which without quorum it cannot be.
+
+pub mod freeze;
+pub mod freezer;
+
+use anyhow::{Result, bail};
+use time::OffsetDateTime;
+
+use agentguard_guard::node::container::{lxc, quarantine_flag};
+use agentguard_guard::node::filter::records::{self, NotRecorded};
+use agentguard_guard::node::log::journal;
+use agentguard_guard::node::proxmox::pmxcfs::require_quorum;
+use agentguard_guard::permit::{Facts, Locked};
+use agentguard_guard::{apply, gather};
+use agentguard_plan::judge::assess::spoils_plan;
+use agentguard_plan::judge::facts::Container;
+use agentguard_plan::judge::identity::known_ids;
+use agentguard_plan::judge::snapshots::{QUARANTINE, fresh_name};
+use agentguard_plan::model::event::Kind;
+use agentguard_pve::id::Vmid;
+
+use crate::change::steps::Steps;
+use crate::labels::update_notes;
+use crate::snapshots;
+use freeze::freeze_if_quarantined;
+
+fn set_flag(container: &Container) -> Result<()> {
+    quarantine_flag::set(container.vmid, known_ids(container).first().copied())
+}
+
+/// Rules that are loaded but could not be recorded cut the traffic all the same.
+fn even_unrecorded(outcome: Result<()>) -> Result<()> {
+    outcome.or_else(|error| {
+        if error.is::<NotRecorded>() {
+            Ok(())
+        } else {
+            Err(error)
+        }
+    })
+}
+
+/// Blocks the traffic without waiting for the container's lock. Whatever fails is tried again under the lock.
+pub fn cut_at_once(container: &Container) {
+    let vmid = container.vmid;
+    let _ = set_flag(container);
+    if records::running(vmid).is_some() || records::is_damaged(vmid) {
+        let _ = apply::cut_off(vmid, true);
+    }
+}
+
+/// Returns whether the mark could be written.
+fn cut(container: &Container) -> Result<Result<()>> {
+    let vmid = container.vmid;
+    cut_at_once(container);
+
+    let locked = Locked::take(vmid)?;
+    let facts = Facts::gather(&locked)?.with_quarantine(true);
+    let flagged_ids = [known_ids(container), known_ids(facts.container())].concat();
+    if !facts.container().is_guarded() {
+        quarantine_flag::clear(vmid, &flagged_ids)?;
+        apply::remove_rules(&locked)?;
+        bail!("the guard of CT {vmid} was removed meanwhile; first run: agentguard enable {vmid}");
+    }
+    let flagged = set_flag(facts.container());
+    let (_, permit) = facts.judge_change(&[]);
+    even_unrecorded(apply::enforce(&permit))?;
+    let marked =
+        apply::write_firewall(&permit).and_then(|()| quarantine_flag::clear(vmid, &flagged_ids));
+    journal::record(vmid, Kind::Quarantine, "quarantined");
+    // With neither the flag nor the mark, the next start would be online.
+    if flagged.is_err() {
+        marked.map(Ok)
+    } else {
+        Ok(marked)
+    }
+}
+
+pub fn quarantine(steps: &mut Steps, vmid: Vmid) -> Result<String> {
+    let container = gather::guarded_container(vmid)?;
+    let marked = steps.run("cut all its traffic", || cut(&container))?;
+    let again = format!("it is cut off all the same; to try again: agentguard quarantine {vmid}");
+    if lxc::running().contains(&vmid) {
+        steps.try_run("freeze it", &again, || freeze_if_quarantined(vmid));
+    }
+    steps.try_run(
+        "record the quarantine for the whole cluster",
+        &again,
+        || marked.unwrap_or(Ok(())),
+    );
+    steps.set_field("snapshot", None::<String>);
+    if !container.is_template() {
+        let name = fresh_name(QUARANTINE, &container.config, OffsetDateTime::now_utc());
+        let take = || snapshots::create(vmid, &name, "quarantined for later study");
+        let before = steps.done.len();
+        steps.try_run(format!("take snapshot {name}"), &again, take);
+        if steps.done.len() > before {
+            steps.set_field("snapshot", name);
+        }
+    }
+    update_notes(steps, vmid);
+    Ok(format!(
+        "CT {vmid} is quarantined until `agentguard release {vmid}`"
+    ))
+}
+
+pub fn release(steps: &mut Steps, vmid: Vmid) -> Result<String> {
+    gather::guarded_container(vmid)?;
+    let locked = Locked::take(vmid)?;
+    let facts = Facts::gather(&locked)?;
+    if !facts.container().is_quarantined {
+        return Ok(format!("CT {vmid} is not quarantined"));
+    }
+    require_quorum()?;
+    let facts = facts.with_quarantine(false);
+    let (findings, permit) = facts.judge_change(&[]);
+    if steps.refused_by(findings.into_iter().filter(spoils_plan)) {
+        return Ok(format!("CT {vmid} stays quarantined"));
+    }
+    // First, so that a failure leaves it quarantined and the command can be repeated.
+    if let Some(init) = locked.init {
+        steps.run("thaw it", || freezer::thaw(vmid, init))?;
+    }
+    steps.run("give it its network back", || {
+        apply::write_firewall(&permit)?;
+        quarantine_flag::clear(vmid, &known_ids(facts.container()))?;
+        journal::record(vmid, Kind::Quarantine, "released");
+        apply::enforce(&permit)
+    })?;
+    drop(locked);
+    update_notes(steps, vmid);
+    Ok(format!(
+        "CT {vmid} is released; the snapshot of its quarantine stays"
+    ))
+}

@@ -1,0 +1,373 @@
+//! `rollback`.
+
+pub mod check;
+pub mod replication;
+pub mod replication_jobs;
+pub mod zfs;
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+
+use agentguard_guard::gather;
+use agentguard_guard::node::container::lxc;
+use agentguard_guard::node::log::journal;
+use agentguard_guard::node::proxmox::ha;
+use agentguard_guard::node::proxmox::pct::pct;
+use agentguard_guard::permit::{Facts, Locked};
+use agentguard_guard::reconcile::reconcile;
+use agentguard_plan::judge;
+use agentguard_plan::judge::facts::{Container, Node, has_hookscript};
+use agentguard_plan::judge::identity::{Identity, Owner};
+use agentguard_plan::judge::network::with_firewall;
+use agentguard_plan::judge::snapshots::{Role, in_the_way, is_complete};
+use agentguard_plan::model::event::Kind;
+use agentguard_plan::model::facts::HOOKSCRIPT;
+use agentguard_plan::model::finding::{Finding, Id};
+use agentguard_plan::model::text::join;
+use agentguard_pve::container::{Entry, Section};
+use agentguard_pve::id::Vmid;
+use agentguard_pve::property::Nic;
+use agentguard_pve::replication::replicated;
+use agentguard_sys::clock;
+
+use crate::change::lock::{require_changeable, take_turn};
+use crate::change::section::{Edit, Purpose, edit_section};
+use crate::change::settings::{self, Changes, hookscript_to_keep, keep_hookscript};
+use crate::change::steps::Steps;
+use crate::labels::{has_block, render, update_notes};
+use crate::snapshots;
+use check::Rollback;
+
+/// How long a replication that is under way gets before the rollback is refused.
+const REPLICATION_BEFORE: Duration = Duration::from_secs(10);
+/// And one that begins after that, when it is too late to refuse.
+const REPLICATION_MEANWHILE: Duration = Duration::from_secs(600);
+
+/// How the container runs again afterwards.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Restart {
+    No,
+    Directly,
+    ThroughHa,
+}
+
+/// With what HA has against a rollback now.
+fn restart_of(vmid: Vmid, node: &Node) -> Result<(Restart, Option<Finding>)> {
+    let runs = lxc::running().contains(&vmid);
+    let Some(resource) = ha::resource(vmid)? else {
+        return Ok((if runs { Restart::Directly } else { Restart::No }, None));
+    };
+    let restart = if judge::ha::keeps_running(&resource) {
+        Restart::ThroughHa
+    } else {
+        Restart::No
+    };
+    let obstacle = judge::ha::obstacle(&resource, &node.name, runs, clock::now());
+    Ok((restart, obstacle.or(judge::ha::failed(vmid, &resource))))
+}
+
+/// Whether replication keeps Proxmox from deleting those snapshots, or from rolling back.
+fn replication_obstacle(
+    node: &Node,
+    container: &Container,
+    to_delete: &[String],
+) -> Result<Option<Finding>> {
+    let vmid = container.vmid;
+    if !replication_jobs::await_idle(vmid, REPLICATION_BEFORE)? {
+        return Ok(Some(replication::under_way(vmid)));
+    }
+    let jobs = replication_jobs::jobs(vmid)?;
+    if jobs.is_empty() {
+        return Ok(None);
+    }
+    let mut volumes = Vec::new();
+    for snapshot in to_delete
+        .iter()
+        .filter_map(|name| container.config.snapshots.get(name))
+    {
+        volumes.extend(zfs::snapshots(&replicated(snapshot), &node.storages)?);
+    }
+    Ok(replication::blocks_deleting(&jobs, &volumes))
+}
+
+fn replication_reminder(vmid: Vmid, node: &Node, target: &Section) -> Option<Finding> {
+    let jobs = replication_jobs::jobs(vmid)
+        .ok()
+        .filter(|jobs| !jobs.is_empty())?;
+    replication::must_run(
+        &jobs,
+        &zfs::snapshots(&replicated(target), &node.storages).ok()?,
+    )
+}
+
+/// What the snapshot's config lacks of the guard. The tag and `firewall=1` come back only where `enable` or
+/// `create` put them, and the admin has left them.
+fn settings_to_keep(container: &Container, target: &Section) -> Changes {
+    let now = &container.config.current;
+    let mut changes = Changes::new();
+    if !has_hookscript(target) {
+        changes.push(("hookscript".into(), Some(HOOKSCRIPT.into())));
+    }
+    let has_tag = render::has_tag(now.get("tags").unwrap_or_default());
+    if has_tag && let Some(tags) = render::tags(target.get("tags").unwrap_or_default(), true) {
+        changes.push(("tags".into(), Some(tags)));
+    }
+    if has_tag || has_block(container) {
+        let has_firewall = |entry: &Entry| Nic::parse(entry).is_ok_and(|nic| nic.firewall);
+        for entry in target.numbered("net") {
+            if !has_firewall(entry) && now.keys.get(&entry.key).is_some_and(has_firewall) {
+                changes.push((entry.key.clone(), Some(with_firewall(&entry.value))));
+            }
+        }
+    }
+    changes
+}
+
+/// Our newer snapshots that ZFS needs deleted. None if someone else's are in the way too.
+fn snapshots_to_delete(
+    steps: &mut Steps,
+    node: &Node,
+    container: &Container,
+    name: &str,
+    target: &Section,
+) -> Result<Option<Vec<String>>> {
+    let vmid = container.vmid;
+    let newer = in_the_way(name, &zfs::snapshots(target, &node.storages)?);
+    let is_ours = |name: &String| {
+        container.config.snapshots.contains_key(name) && Role::of(name).is_deletable()
+    };
+    let (ours, others): (Vec<_>, Vec<_>) = newer.into_iter().partition(is_ours);
+    if others.is_empty() {
+        return Ok(Some(ours));
+    }
+    let message = format!(
+        "ZFS rolls back only to its newest snapshot, and these are newer: {}",
+        join(&others)
+    );
+    let (known, foreign): (Vec<_>, Vec<_>) = others
+        .iter()
+        .partition(|name| container.config.snapshots.contains_key(*name));
+    let mut ways = Vec::new();
+    if !known.is_empty() {
+        let commands: Vec<_> = known
+            .iter()
+            .map(|name| format!("pct delsnapshot {vmid} {name}"))
+            .collect();
+        ways.push(format!("if you can spare them: {}", commands.join(" && ")));
+    }
+    if !foreign.is_empty() {
+        ways.push(format!(
+            "Proxmox does not know {}, which only `zfs destroy` can delete",
+            join(foreign)
+        ));
+    }
+    let copy = format!("pct clone {vmid} $(pvesh get /cluster/nextid) --snapname {name}");
+    ways.push(format!("or copy the old state instead: {copy}"));
+    steps
+        .findings
+        .push(Finding::refuse(Id::NewerSnapshots, message).fix(ways.join("\n")));
+    Ok(None)
+}
+
+/// The snapshot's own hookscript becomes `chain`, without which no start succeeds.
+fn missing_script(node: &Node, name: &str, script: Option<&str>) -> Option<Finding> {
+    let script = script.filter(|script| !gather::script_exists(node, script))?;
+    let message = format!("the snapshot {name} has the hookscript {script}, which does not exist");
+    Some(
+        Finding::refuse(Id::Chain, message)
+            .key("hookscript")
+            .fix("put it back"),
+    )
+}
+
+/// The snapshot's config comes back too. It may have another hookscript or hostname, or none of the guard.
+fn prepare_policy(
+    steps: &mut Steps,
+    vmid: Vmid,
+    target: &Section,
+    script: Option<String>,
+) -> Result<()> {
+    let locked = Locked::take(vmid)?;
+    let facts = Facts::gather(&locked)?;
+    if !steps.dry_run && facts.container().mark == Ok(None) {
+        // Between the rollback and `pct set`, only the mark guards it.
+        reconcile(&facts, &[])?;
+    }
+    let facts = Facts::gather(&locked)?;
+    let identity = facts.identity();
+    let named = facts.node().policy.section_hostname(vmid);
+    if let Some(script) = script {
+        keep_hookscript(steps, facts, &script)?;
+    } else if identity.owner == Owner::This
+        && named.is_some_and(|name| Some(name) != target.get("hostname"))
+    {
+        let adopt: Edit = Box::new(|editor, _| {
+            editor.adopt(identity.id);
+            Ok(())
+        });
+        edit_section(
+            steps,
+            facts,
+            "replace `hostname` with its id",
+            Purpose::Close,
+            vec![adopt],
+        )?;
+    }
+    Ok(())
+}
+
+fn await_replication(steps: &mut Steps, vmid: Vmid) -> Result<()> {
+    if !replication_jobs::await_idle(vmid, Duration::ZERO)? {
+        steps.run("wait for its replication", || {
+            ensure!(
+                replication_jobs::await_idle(vmid, REPLICATION_MEANWHILE)?,
+                "see `pvesr status --guest {vmid}`"
+            );
+            Ok(())
+        })?;
+    }
+    Ok(())
+}
+
+fn go_back(
+    steps: &mut Steps,
+    container: &Container,
+    name: &str,
+    to_delete: &[String],
+    changes: &Changes,
+) -> Result<()> {
+    let vmid = container.vmid;
+    for name in to_delete {
+        await_replication(steps, vmid)?;
+        snapshots::delete(steps, container, name)?;
+    }
+    await_replication(steps, vmid)?;
+    steps.run(format!("roll back to {name}"), || {
+        pct("rollback", vmid, &[name])?;
+        journal::record(vmid, Kind::Snapshot, &format!("rolled back to {name}"));
+        Ok(())
+    })?;
+    settings::set(steps, vmid, changes)?;
+    update_notes(steps, vmid);
+    Ok(())
+}
+
+/// `pct rollback` would stop it behind HA's back. HA would start it, fail on the lock, and move it or give up.
+///
+/// Returns the node on which HA has started it again. None in a dry run.
+fn while_stopped_by_ha(
+    steps: &mut Steps,
+    vmid: Vmid,
+    work: impl FnOnce(&mut Steps) -> Result<()>,
+) -> Result<Option<String>> {
+    let stopped = steps.run("stop it through HA", || {
+        ensure!(
+            !ha::stop(vmid)?.has_failed(),
+            "HA has given up on it; see `ha-manager status`"
+        );
+        Ok(())
+    });
+    if let Err(error) = stopped.and_then(|_| work(steps)) {
+        if steps.dry_run {
+            return Err(error);
+        }
+        return Err(match ha::request_start(vmid) {
+            Ok(()) => anyhow!("{error:#}; HA's requested state is `started` again"),
+            Err(_) => anyhow!(
+                "{error:#}; to make HA start it again: {}",
+                judge::ha::recovery(vmid)
+            ),
+        });
+    }
+    steps.run("start it again through HA", || {
+        let resource = ha::start(vmid)?;
+        let node = resource.runs_on().with_context(|| {
+            format!(
+                "HA has given up; see `agentguard check {vmid}`, then run: {}",
+                judge::ha::recovery(vmid)
+            )
+        })?;
+        Ok(node.to_owned())
+    })
+}
+
+pub fn rollback(steps: &mut Steps, vmid: Vmid, name: &str) -> Result<String> {
+    let _turn = take_turn(vmid)?;
+    let container = gather::guarded_container(vmid)?;
+    let node = gather::node()?;
+    require_changeable(&container)?;
+    let target = container
+        .config
+        .snapshots
+        .get(name)
+        .filter(|snapshot| is_complete(snapshot));
+    let target = target.with_context(|| {
+        format!(
+            "CT {vmid} has no complete snapshot `{name}`; `agentguard snapshots {vmid}` lists them"
+        )
+    })?;
+    let script = hookscript_to_keep(target, &Identity::of(&container, &node.policy))?;
+    let changes = settings_to_keep(&container, target);
+    let (restart, about_ha) = restart_of(vmid, &node)?;
+    let mut findings = check::judge(
+        &node,
+        &container,
+        &gather::start_facts(&node, &container),
+        &Rollback {
+            name,
+            changes: &changes,
+            restarts: restart != Restart::No,
+            under_ha: restart == Restart::ThroughHa,
+        },
+    );
+    findings.extend(about_ha);
+    findings.extend(missing_script(&node, name, script.as_deref()));
+    let is_refused = findings.iter().any(Finding::refuses);
+    steps.findings.extend(findings);
+    if is_refused {
+        return Ok(format!("CT {vmid} was not rolled back"));
+    }
+    let Some(to_delete) = snapshots_to_delete(steps, &node, &container, name, target)? else {
+        return Ok(format!("CT {vmid} was not rolled back"));
+    };
+    if steps.refused_by(replication_obstacle(&node, &container, &to_delete)?) {
+        return Ok(format!("CT {vmid} was not rolled back"));
+    }
+    let mut question = format!("Everything in CT {vmid} since {name} will be lost.");
+    if !to_delete.is_empty() {
+        question += &format!(
+            " ZFS also needs these newer snapshots deleted: {}.",
+            join(&to_delete)
+        );
+    }
+    steps.confirm(&format!("{question} Roll back?"))?;
+
+    // The answer may have been long in coming.
+    let (restart, about_ha) = restart_of(vmid, &node)?;
+    if steps.refused_by(about_ha) {
+        return Ok(format!("CT {vmid} was not rolled back"));
+    }
+    prepare_policy(steps, vmid, target, script)?;
+    let work = |steps: &mut Steps| go_back(steps, &container, name, &to_delete, &changes);
+    let mut started_on = None;
+    if restart == Restart::ThroughHa {
+        started_on = while_stopped_by_ha(steps, vmid, work)?;
+    } else {
+        work(steps)?;
+    }
+    if restart == Restart::Directly {
+        steps.run("start it again", || pct("start", vmid, &[]))?;
+    }
+    if !steps.dry_run {
+        steps
+            .findings
+            .extend(replication_reminder(vmid, &node, target));
+    }
+    Ok(match started_on {
+        Some(other) if other != node.name => {
+            format!("CT {vmid} is back at {name}, and HA has started it on node {other}")
+        }
+        _ => format!("CT {vmid} is back at {name}, and guarded"),
+    })
+}

@@ -1,0 +1,89 @@
+//! What storage replication means for a rollback.
+
+use agentguard_plan::model::finding::{Finding, Id};
+use agentguard_pve::id::Vmid;
+use agentguard_pve::replication::Job;
+
+fn run_once(job: &Job) -> String {
+    let id = &job.id;
+    if job.is_disabled {
+        format!("pvesr enable {id} && pvesr run --id {id} && pvesr disable {id}")
+    } else {
+        format!("pvesr run --id {id}")
+    }
+}
+
+fn run_all<'a>(jobs: impl IntoIterator<Item = &'a Job>) -> String {
+    jobs.into_iter()
+        .map(run_once)
+        .collect::<Vec<_>>()
+        .join(" && ")
+}
+
+/// Proxmox deletes no snapshot while a job has none of its own on a volume. `volumes` has the snapshots of each.
+pub fn blocks_deleting(jobs: &[Job], volumes: &[Vec<String>]) -> Option<Finding> {
+    let lacks_own = |job: &&Job| {
+        volumes
+            .iter()
+            .any(|names| !names.iter().any(|name| job.owns(name)))
+    };
+    let behind: Vec<_> = jobs.iter().filter(lacks_own).collect();
+    let message = format!(
+        "ZFS needs newer snapshots deleted, which Proxmox refuses until the replication job {} has run",
+        behind.first()?.id
+    );
+    let because = "the job is new, or an earlier rollback has removed its snapshot";
+    Some(
+        Finding::refuse(Id::Replication, message)
+            .because(because)
+            .fix(run_all(behind)),
+    )
+}
+
+pub fn under_way(vmid: Vmid) -> Finding {
+    Finding::refuse(Id::Replication, "it is being replicated or migrated").fix(format!(
+        "try again when that is over; to see it: pvesr status --guest {vmid}"
+    ))
+}
+
+/// For after a rollback, which removes the jobs' newer snapshots.
+pub fn must_run(jobs: &[Job], volumes: &[Vec<String>]) -> Option<Finding> {
+    let message = "none of its snapshots can be deleted until it has been replicated again";
+    Some(Finding {
+        fix: blocks_deleting(jobs, volumes)?.fix,
+        ..Finding::note(Id::Replication, message)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use agentguard_plan::testing::samples::vmid;
+    use agentguard_pve::replication::jobs;
+
+    use super::*;
+
+    #[test]
+    fn every_job_needs_a_snapshot_on_every_volume() {
+        let config =
+            "local: 101-1\n\ttarget b\n\nlocal: 101-10\n\tdisable\n\nlocal: 1011-0\n\ttarget b\n";
+        let fix = |volumes: &[&str]| {
+            let volumes: Vec<_> = volumes
+                .iter()
+                .map(|own| own.split(' ').map(String::from).collect())
+                .collect();
+            blocks_deleting(&jobs(vmid(), config), &volumes)?.fix
+        };
+        let both = "base __replicate_101-1_7__ __replicate_101-10_7__";
+        assert_eq!(fix(&[both]), None);
+        assert_eq!(fix(&[]), None);
+        assert_eq!(
+            fix(&[both, "__replicate_101-10_7__"]).unwrap(),
+            "pvesr run --id 101-1"
+        );
+        assert!(
+            fix(&["__replicate_101-1_7__"])
+                .unwrap()
+                .starts_with("pvesr enable 101-10 && ")
+        );
+    }
+}

@@ -1,0 +1,24 @@
+//! A container's replication jobs, and the lock that they share with migration.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use agentguard_pve::id::Vmid;
+use agentguard_pve::replication::{self, Job};
+use agentguard_sys::files::{self, Lock};
+
+pub fn jobs(vmid: Vmid) -> Result<Vec<Job>> {
+    Ok(replication::jobs(
+        vmid,
+        &files::read_text("/etc/pve/replication.cfg")?,
+    ))
+}
+
+/// False if a replication or a migration has held the lock all that time. `pct rollback` and `pct delsnapshot`
+/// need it, and wait only 10 s.
+pub fn await_idle(vmid: Vmid, limit: Duration) -> Result<bool> {
+    let lock = PathBuf::from(format!("/var/lock/pve-manager/pve-migrate-{vmid}"));
+    Ok(!lock.exists() || Lock::take(&lock, limit)?.is_some())
+}

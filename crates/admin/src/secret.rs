@@ -1,0 +1,163 @@
+//! `secret set`, `secret list` and `secret remove`.
+
+use anyhow::{Result, anyhow, ensure};
+
+use agentguard_dns::upstream;
+use agentguard_guard::gather;
+use agentguard_guard::node::proxmox::pmxcfs::{self, require_quorum};
+use agentguard_guard::node::proxmox::policy_store;
+use agentguard_guard::node::proxmox::secrets::{FILE, Store};
+use agentguard_plan::judge::identity::Identity;
+use agentguard_plan::model::finding::{Finding, Id};
+use agentguard_plan::model::plan::PRIVATE;
+use agentguard_plan::model::secret::{Secret, SecretName};
+use agentguard_plan::model::text::{commas, join, shell_word};
+use agentguard_plan::policy::secrets::Description;
+use agentguard_pve::id::Vmid;
+
+use crate::change::steps::Steps;
+use crate::set::shared::apply_to;
+
+/// A guarded container that lists a secret.
+pub struct User {
+    pub vmid: Vmid,
+    node: String,
+    /// The other secrets that it lists.
+    others: Vec<SecretName>,
+}
+
+pub fn users(name: &SecretName) -> Result<Vec<User>> {
+    let policy = policy_store::policy();
+    let mut users = Vec::new();
+    for (node, container) in gather::guarded_in_cluster(|_| true)? {
+        let mut listed = Identity::of(&container, &policy).policy.listed_secrets();
+        if listed.contains(name) {
+            listed.retain(|other| other != name);
+            users.push(User {
+                vmid: container.vmid,
+                node,
+                others: listed,
+            });
+        }
+    }
+    Ok(users)
+}
+
+/// A host on the LAN keeps the address that it has now, so that no later answer from DNS leads elsewhere.
+fn pin_local_hosts(secret: &mut Secret) -> Result<()> {
+    let node = gather::node()?;
+    let public = node.policy.defaults().public;
+    let is_local = |address| {
+        PRIVATE.iter().any(|net| net.contains(address))
+            && !public.iter().any(|net| net.contains(address))
+    };
+    for host in secret
+        .routes
+        .iter_mut()
+        .map(|route| &mut route.host)
+        .filter(|host| host.address.is_none())
+    {
+        let address = upstream::addresses(&node.around.resolvers, &host.name, upstream::TURN)
+            .first()
+            .copied();
+        host.address =
+            address.filter(|own| is_local(*own) && !own.is_loopback() && !own.is_unspecified());
+    }
+    Ok(())
+}
+
+/// Without any option, a secret that exists stays as it is, and gets only a new value.
+pub fn describe(name: &SecretName, description: &Description) -> Result<Secret> {
+    require_quorum()?;
+    if *description == Description::default()
+        && let Some(secret) = pmxcfs::secrets()?.without_values().remove(name)
+    {
+        return Ok(secret);
+    }
+    let mut secret = description
+        .secret(name)
+        .map_err(|problem| anyhow!(problem))?;
+    if !description.hosts.is_empty() {
+        pin_local_hosts(&mut secret)?;
+    }
+    Ok(secret)
+}
+
+/// On the other nodes, the service applies it.
+fn change(
+    steps: &mut Steps,
+    name: &SecretName,
+    what: String,
+    edit: impl Fn(&mut Store),
+) -> Result<Vec<User>> {
+    steps.run(what, || {
+        pmxcfs::edit(FILE, "agentguard-secrets", |old| {
+            let mut store = Store::parse(old)?;
+            edit(&mut store);
+            store.to_file()
+        })
+    })?;
+    let here = pmxcfs::node_name()?;
+    let users = users(name)?;
+    for user in users.iter().filter(|user| user.node == here) {
+        apply_to(steps, user.vmid);
+    }
+    Ok(users)
+}
+
+pub fn set(steps: &mut Steps, name: &SecretName, secret: &Secret, value: &str) -> Result<String> {
+    if pmxcfs::secrets()?
+        .without_values()
+        .get(name)
+        .is_some_and(|earlier| earlier != secret)
+    {
+        steps.confirm(&format!(
+            "These options replace all earlier ones of the secret {name}, its limits too. Go on?"
+        ))?;
+    }
+    let store = |store: &mut Store| store.insert(name.clone(), secret.clone(), value);
+    let users = change(
+        steps,
+        name,
+        format!("store the secret {name} in {FILE}"),
+        store,
+    )?;
+    let hosts = join(secret.routes.iter().map(|route| &route.host));
+    let hint = if users.is_empty() {
+        format!("; to give it to a container: agentguard set CT --secrets {name}")
+    } else {
+        String::new()
+    };
+    let git = secret
+        .git_limits()
+        .map(|limits| format!(" (git: {limits})"))
+        .unwrap_or_default();
+    Ok(format!("the secret {name} is set, for {hosts}{git}{hint}"))
+}
+
+pub fn remove(steps: &mut Steps, name: &SecretName) -> Result<String> {
+    require_quorum()?;
+    ensure!(
+        pmxcfs::secrets()?.without_values().contains_key(name),
+        "there is no such secret; see `agentguard secret list`"
+    );
+    steps.confirm(&format!(
+        "Remove the secret {name}? Its value cannot be brought back."
+    ))?;
+    for user in change(steps, name, format!("remove the secret {name}"), |store| {
+        store.remove(name)
+    })? {
+        let User { vmid, node, others } = user;
+        let mut fix = format!(
+            "agentguard set {vmid} --secrets {}",
+            shell_word(&commas(others))
+        );
+        if node != pmxcfs::node_name()? {
+            fix = format!("on node {node}: {fix}");
+        }
+        steps
+            .findings
+            .push(Finding::warn(Id::NoSecret, format!("CT {vmid} still lists it")).fix(fix));
+    }
+    Ok(format!("the secret {name} is removed"))
+}

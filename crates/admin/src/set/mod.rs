@@ -1,0 +1,283 @@
+//! `set`: changes keys of the policy, says whose a section is, removes it, or copies another.
+
+pub mod shared;
+
+use anyhow::{Result, ensure};
+
+use agentguard_guard::node::proxmox::pmxcfs::{self, require_quorum};
+use agentguard_guard::permit::{Facts, Locked};
+use agentguard_guard::{apply, gather};
+use agentguard_plan::judge::approve::unaccepted_mark;
+use agentguard_plan::judge::assess::{Assessment, spoils_plan};
+use agentguard_plan::judge::identity::{Identity, Owner};
+use agentguard_plan::model::facts::POLICY_FILE;
+use agentguard_plan::model::finding::{Finding, Id};
+use agentguard_plan::model::text::{commas, join};
+use agentguard_plan::policy::{Editor, Effective, KeyChange, Policy};
+use agentguard_pve::id::Vmid;
+
+use crate::change::section::{
+    Purpose, SectionEdit, bind_to_hostname, drop_section, name_inherited, remove_section,
+};
+use crate::change::steps::Steps;
+use crate::labels::update_notes;
+use crate::openings::allow::apply_edit;
+
+pub enum SectionChange {
+    Adopt,
+    Reset,
+    CopyFrom(Vmid),
+    Keys(Vec<KeyChange>),
+}
+
+/// The reasons to doubt that the section is this container's. Only `--adopt` or `--reset` settles them.
+fn doubts_of_owner(facts: &Facts) -> Vec<Finding> {
+    let vmid = facts.container().vmid;
+    let (mut findings, _) = facts.judge_change(&[]);
+    let of_others = facts.node().policy.global_errors();
+    findings.retain(|finding| match finding.id {
+        Id::Hostname | Id::UnknownOwner => true,
+        Id::Policy => finding.key.as_deref() == Some("id") && !of_others.contains(finding),
+        _ => false,
+    });
+    // While the file is not TOML, nothing is known of its sections.
+    if !facts.node().policy.has_section(vmid) {
+        findings.extend(
+            of_others
+                .iter()
+                .filter(|error| error.key.is_none())
+                .cloned(),
+        );
+    }
+    findings
+}
+
+/// Edits the section, and binds it to the container. Returns the policy afterwards.
+pub fn write(steps: &mut Steps, facts: &Facts, change: &SectionChange) -> Result<Policy> {
+    let container = facts.container();
+    let vmid = container.vmid;
+    let permit = facts.judge_naming();
+    // A new id needs a mark, and a mark would guard the container. So an unguarded one goes by its hostname.
+    let owner = if container.is_guarded() {
+        Some(permit.identity().id)
+    } else {
+        facts.identity().known_id()
+    };
+    let bind = move |editor: &mut Editor| {
+        let Some(id) = owner else {
+            return bind_to_hostname(editor, container);
+        };
+        editor.adopt(id);
+        Ok(())
+    };
+
+    let inherited = facts.identity().inherited;
+    let mut edit = SectionEdit {
+        vmid,
+        owner,
+        replaces: false,
+        inherited,
+        purpose: Purpose::Close,
+        edits: Vec::new(),
+    };
+    let what = match change {
+        SectionChange::Reset => return drop_section(steps, vmid),
+        SectionChange::Adopt => {
+            ensure!(
+                facts.node().policy.has_section(vmid),
+                "{POLICY_FILE} has no section [container.{vmid}]"
+            );
+            edit.edits.push(Box::new(move |editor, _| bind(editor)));
+            format!("bind [container.{vmid}] to it")
+        }
+        &SectionChange::CopyFrom(source) => {
+            ensure!(
+                source != vmid,
+                "name another container than CT {vmid} itself"
+            );
+            edit.purpose = Purpose::Open;
+            let policy = &facts.node().policy;
+            let inherited = gather::container(source)
+                .ok()
+                .and_then(|it| Identity::of(&it, policy).inherited);
+            let has_section = policy.has_section(source);
+            edit.edits.push(remove_section());
+            edit.edits.push(Box::new(move |editor, _| {
+                if has_section || inherited.is_none() {
+                    editor.copy_section(source)?;
+                }
+                if let Some(name) = &inherited {
+                    name_inherited(editor, name, policy)?;
+                }
+                bind(editor)
+            }));
+            format!("copy [container.{source}] to [container.{vmid}]")
+        }
+        SectionChange::Keys(changes) => {
+            edit.replaces = facts.identity().owner == Owner::Earlier;
+            for change in changes {
+                edit.edits.push(Box::new(move |editor, _| {
+                    let is_removal = matches!(change, KeyChange::Delete(_));
+                    if owner.is_none() && !is_removal {
+                        bind(editor)?;
+                    }
+                    change.apply(editor)
+                }));
+            }
+            join(changes)
+        }
+    };
+    let store_id = || {
+        if container.is_guarded() {
+            apply::write_firewall(&permit)
+        } else {
+            Ok(())
+        }
+    };
+    Ok(edit.run(steps, &what, store_id)?.parse())
+}
+
+fn require_container_keys(vmid: Vmid, changes: &[KeyChange]) -> Result<()> {
+    for change in changes {
+        let key = change.key();
+        ensure!(
+            !change.is_for_top(),
+            "`{key}` holds for every container; use: agentguard set defaults --{key}"
+        );
+        ensure!(
+            key != "id",
+            "`id` says whose the section is; use `agentguard set {vmid}` with --adopt or --reset"
+        );
+    }
+    Ok(())
+}
+
+/// What the admin should hear about the policy as it now stands.
+fn concerns_policy(finding: &Finding) -> bool {
+    spoils_plan(finding)
+        || matches!(
+            finding.id,
+            Id::DoubtfulEntry
+                | Id::DomainsIdle
+                | Id::NoDomains
+                | Id::DoorToNode
+                | Id::NoSecret
+                | Id::SecretsIdle
+        )
+}
+
+/// Whoever adds a secret may not expect that this replaces the list.
+fn replaced_secrets(before: &Identity, after: &Effective) -> Option<Finding> {
+    let old = before.policy.listed_secrets();
+    let new = after.listed_secrets();
+    let lost: Vec<_> = old.iter().filter(|name| !new.contains(name)).collect();
+    if lost.is_empty() || new.iter().all(|name| old.contains(name)) {
+        return None;
+    }
+    let all = commas(lost.iter().copied().chain(&new));
+    let finding = Finding::warn(
+        Id::NoSecret,
+        format!("it no longer has these secrets: {}", join(lost)),
+    );
+    Some(finding.key("secrets").fix(format!(
+        "to keep them too: agentguard set {} --secrets {all}",
+        before.id.vmid
+    )))
+}
+
+/// Without a section, it would inherit the profile in its mark.
+fn drop_profile(steps: &mut Steps, locked: &Locked) -> Result<()> {
+    let facts = Facts::gather(locked)?;
+    if let Some(name) = facts
+        .container()
+        .readable_mark()
+        .and_then(|mark| mark.profile.clone())
+    {
+        let permit = facts.without_profile().judge_change(&[]).1;
+        steps.run(format!("remove the profile {name} from its mark"), || {
+            apply::write_firewall(&permit)
+        })?;
+    }
+    Ok(())
+}
+
+pub fn set(steps: &mut Steps, vmid: Vmid, change: &SectionChange) -> Result<String> {
+    pmxcfs::node_name()?;
+    require_quorum()?;
+    let exists = pmxcfs::guests()?
+        .get(&vmid)
+        .is_some_and(|guest| guest.kind == "lxc");
+    if matches!(change, SectionChange::Reset) && !(exists && gather::container(vmid)?.is_guarded())
+    {
+        drop_section(steps, vmid)?;
+        return Ok(format!("the policy has no section for CT {vmid}"));
+    }
+
+    gather::container(vmid)?;
+    let locked = Locked::take(vmid)?;
+    let facts = Facts::gather(&locked)?;
+    if let SectionChange::Keys(changes) = change {
+        require_container_keys(vmid, changes)?;
+        if steps.refused_by(doubts_of_owner(&facts)) {
+            return Ok(format!("CT {vmid} was not changed"));
+        }
+    }
+    let mut node = facts.node().clone();
+    node.policy = write(steps, &facts, change)?;
+    node.policy.secrets = pmxcfs::secrets()
+        .map(|store| store.without_values())
+        .unwrap_or_default();
+    steps.findings.extend(replaced_secrets(
+        &facts.identity(),
+        &node.policy.effective(vmid),
+    ));
+    let is_changed = !steps.done.is_empty();
+    let is_guarded = facts.container().is_guarded();
+    if is_guarded {
+        if matches!(change, SectionChange::Reset) {
+            drop_profile(steps, &locked)?;
+        }
+        apply_edit(steps, &locked, &[])?;
+    } else {
+        let note = Finding::note(
+            Id::Unguarded,
+            "it is not guarded yet, so its policy has no effect",
+        );
+        steps
+            .findings
+            .push(note.fix(format!("agentguard enable {vmid}")));
+    }
+    let mut container = gather::container(vmid)?;
+    drop(locked);
+    if is_guarded {
+        update_notes(steps, vmid);
+    }
+
+    // A dry run has not stored the id that the section names.
+    if steps.dry_run
+        && is_changed
+        && let Some(id) = node.policy.section_id(vmid)
+    {
+        container.mark = Ok(Some(unaccepted_mark(&container, Some(id))));
+    }
+    let findings = Assessment::of_network(&node, &container, &container.config.current).findings;
+    steps
+        .findings
+        .extend(findings.into_iter().filter(concerns_policy));
+    let result = match change {
+        SectionChange::Reset => format!("CT {vmid} has the default policy"),
+        SectionChange::Adopt => format!("[container.{vmid}] belongs to CT {vmid}"),
+        SectionChange::CopyFrom(source) => format!("CT {vmid} has the policy of CT {source}"),
+        SectionChange::Keys(_) if is_changed => format!("the policy of CT {vmid} is changed"),
+        SectionChange::Keys(_) => format!("the policy of CT {vmid} already says that"),
+    };
+    Ok(with_caveat(steps, result))
+}
+
+pub(super) fn with_caveat(steps: &Steps, result: String) -> String {
+    match (steps.findings.iter().any(Finding::refuses), steps.dry_run) {
+        (false, _) => result,
+        (true, false) => format!("{result}, but it is not in force until this is fixed too:"),
+        (true, true) => "a dry run; nothing was changed, and this would remain to be fixed:".into(),
+    }
+}

@@ -1,0 +1,161 @@
+//! `set defaults` and `set profile.NAME`: what many containers share.
+
+use anyhow::{Result, bail, ensure};
+
+use agentguard_guard::gather;
+use agentguard_guard::node::proxmox::pmxcfs::{self, require_quorum};
+use agentguard_guard::node::proxmox::policy_store;
+use agentguard_guard::permit::{Facts, Locked};
+use agentguard_guard::reconcile::reconcile;
+use agentguard_plan::judge::assess::spoils_plan;
+use agentguard_plan::judge::identity::Identity;
+use agentguard_plan::model::event::reasons;
+use agentguard_plan::model::facts::POLICY_FILE;
+use agentguard_plan::model::finding::{Finding, Severity};
+use agentguard_plan::model::profile::ProfileName;
+use agentguard_plan::model::text::{count, join};
+use agentguard_plan::policy::{KeyChange, Masked, Policy, TrackedPolicy};
+use agentguard_pve::id::Vmid;
+
+use super::with_caveat;
+use crate::change::section::cannot_edit;
+use crate::change::steps::Steps;
+
+fn changed(
+    old: Option<&[u8]>,
+    profile: Option<&ProfileName>,
+    changes: &[KeyChange],
+) -> Result<Option<Vec<u8>>> {
+    let original = old.unwrap_or_default();
+    if Masked::of(original).readable != original {
+        bail!(cannot_edit(reasons(
+            Policy::parse(original).global_errors()
+        )));
+    }
+    let mut file = original.to_vec();
+    for change in changes {
+        let edited = match profile {
+            Some(name) => change.apply_to_profile(&file, name),
+            None => change.apply_to_defaults(&file),
+        };
+        file = edited.map_err(cannot_edit)?;
+    }
+    Ok(if file == original {
+        old.map(Vec::from)
+    } else {
+        Some(file)
+    })
+}
+
+/// Returns the reasons why its last good rules stay.
+fn apply(vmid: Vmid) -> Result<Vec<Finding>> {
+    let locked = Locked::take(vmid)?;
+    let facts = Facts::gather(&locked)?;
+    if !facts.container().is_guarded() {
+        return Ok(Vec::new());
+    }
+    Ok(reconcile(&facts, &[])?
+        .findings
+        .into_iter()
+        .filter(spoils_plan)
+        .collect())
+}
+
+/// The step that puts a shared change in force on one container.
+pub(crate) fn apply_to(steps: &mut Steps, vmid: Vmid) {
+    let mut mistakes = Vec::new();
+    steps.try_run(
+        format!("apply it to CT {vmid}"),
+        &format!("agentguard enable {vmid}"),
+        || {
+            mistakes = apply(vmid)?;
+            Ok(())
+        },
+    );
+    for mistake in mistakes {
+        let message = format!("CT {vmid} keeps its old rules: {}", mistake.message);
+        steps.findings.push(Finding {
+            severity: Severity::Warn,
+            message,
+            ..mistake
+        });
+    }
+}
+
+/// Changes the profile, or else `[defaults]` and the keys at the top. On the other nodes, the service applies that.
+pub fn set_shared(
+    steps: &mut Steps,
+    profile: Option<&ProfileName>,
+    changes: &[KeyChange],
+) -> Result<String> {
+    let node = pmxcfs::node_name()?;
+    require_quorum()?;
+    let sets_profile = |change: &KeyChange| matches!(change, KeyChange::Value("profile", _));
+    ensure!(
+        !changes.iter().any(sets_profile),
+        "--profile is for one container; name its VMID"
+    );
+    let subject = profile.map_or("the default policy".into(), |name| {
+        format!("the profile {name}")
+    });
+    let change = |policy: &TrackedPolicy| policy.edit(|file| changed(file, profile, changes));
+    let old = policy_store::read()?;
+    let new = change(&old)?;
+    let policy = new.parse();
+    steps.findings.extend_from_slice(policy.global_errors());
+    steps.findings.extend_from_slice(
+        profile
+            .and_then(|name| policy.profile_errors(name))
+            .unwrap_or_default(),
+    );
+    let is_sound = steps.findings.is_empty();
+    steps.findings.extend(policy.warnings(None, profile));
+    if new == old {
+        return Ok(with_caveat(steps, format!("{subject} already says that")));
+    }
+    steps.run(format!("{} in {POLICY_FILE}", join(changes)), || {
+        policy_store::update(change)
+    })?;
+
+    let concerns_rules = !changes.iter().all(KeyChange::is_for_top);
+    if concerns_rules && is_sound {
+        for container in gather::guarded_on(&node)? {
+            let vmid = container.vmid;
+            if profile.is_some()
+                && Identity::of(&container, &policy).policy.profile.as_ref() != profile
+            {
+                continue;
+            }
+            apply_to(steps, vmid);
+        }
+    }
+    Ok(with_caveat(steps, format!("{subject} is changed")))
+}
+
+/// `set defaults --restore`: writes the settings that a truncation has removed back into the policy file.
+pub fn restore(steps: &mut Steps) -> Result<String> {
+    let node = pmxcfs::node_name()?;
+    require_quorum()?;
+    let change = |policy: &TrackedPolicy| {
+        let file = policy
+            .restored()
+            .map_err(|_| cannot_edit(reasons(policy.parse().global_errors())))?;
+        Ok(TrackedPolicy::new(Some(file), &policy.history))
+    };
+    let old = policy_store::read_with_history()?;
+    change(&old)?;
+    if old.lost().is_empty() {
+        return Ok("the policy has lost no settings".into());
+    }
+    steps.run(
+        format!("put back {} in {POLICY_FILE}", join(old.lost())),
+        || policy_store::update(change),
+    )?;
+    for container in gather::guarded_on(&node)? {
+        apply_to(steps, container.vmid);
+    }
+    Ok(format!(
+        "restored {} of the policy",
+        count(old.lost().len() as u64, "setting")
+    ))
+}

@@ -1,0 +1,194 @@
+//! `snapshot`, and `snapshots --clear`.
+
+use anyhow::{Result, bail};
+use time::OffsetDateTime;
+
+use agentguard_guard::free_space::make_room;
+use agentguard_guard::gather;
+use agentguard_guard::node::log::journal;
+use agentguard_guard::node::proxmox::pct::{option, pct};
+use agentguard_guard::node::proxmox::{pmxcfs, policy_store};
+use agentguard_plan::judge::facts::Container;
+use agentguard_plan::judge::free_space::Shortage;
+use agentguard_plan::judge::identity::Identity;
+use agentguard_plan::judge::snapshots::{
+    BASE, BASE_DESCRIPTION, MANUAL, Role, description, fresh_name, is_complete, lasting_obstacle,
+};
+use agentguard_plan::model::event::Kind;
+use agentguard_plan::model::finding::{Finding, Id};
+use agentguard_plan::model::text::{count, join};
+use agentguard_pve::id::Vmid;
+
+use crate::change::lock::{require_changeable, take_turn};
+use crate::change::section::keep_section_without_id;
+use crate::change::steps::Steps;
+use crate::quarantine::freeze::freeze_if_quarantined;
+
+pub(super) fn create(vmid: Vmid, name: &str, text: &str) -> Result<()> {
+    let identity = Identity::of(&gather::container(vmid)?, &policy_store::policy());
+    let taken = pct(
+        "snapshot",
+        vmid,
+        &[
+            name,
+            &option("description", description(text, identity.known_id())),
+        ],
+    );
+    let frozen = freeze_if_quarantined(vmid);
+    taken?;
+    journal::claim(&identity);
+    journal::record(vmid, Kind::Snapshot, &format!("took snapshot {name}"));
+    frozen
+}
+
+pub(super) fn delete(steps: &mut Steps, container: &Container, name: &str) -> Result<()> {
+    // A half-made one can only be deleted by force.
+    let force = container
+        .config
+        .snapshots
+        .get(name)
+        .is_some_and(|snapshot| !is_complete(snapshot));
+    steps.run(format!("delete snapshot {name}"), || {
+        pct(
+            "delsnapshot",
+            container.vmid,
+            &[name, &option("force", u8::from(force))],
+        )?;
+        journal::record(
+            container.vmid,
+            Kind::Snapshot,
+            &format!("deleted snapshot {name}"),
+        );
+        Ok(())
+    })?;
+    Ok(())
+}
+
+/// Deletes the oldest snapshots of starts, as a start would. Returns the shortage that is left.
+pub(super) fn find_room(steps: &mut Steps, container: &Container) -> Result<Option<Shortage>> {
+    let before = steps.done.len();
+    let shortage = make_room(&container.config, &pmxcfs::storages()?, &[], |name| {
+        delete(steps, container, name)?;
+        Ok(!steps.dry_run)
+    })?;
+    // A dry run cannot know what the deletions would free.
+    let is_unknown = steps.dry_run && steps.done.len() > before;
+    Ok(if is_unknown { None } else { shortage })
+}
+
+pub fn take_base(steps: &mut Steps, container: &Container) -> Result<()> {
+    if container.config.snapshots.contains_key(BASE) {
+        delete(steps, container, BASE)?;
+    }
+    steps.set_field("snapshot", BASE);
+    steps
+        .run(format!("take snapshot {BASE}"), || {
+            create(container.vmid, BASE, BASE_DESCRIPTION)
+        })
+        .map(drop)
+}
+
+pub fn snapshot(
+    steps: &mut Steps,
+    vmid: Vmid,
+    as_base: bool,
+    text: Option<&str>,
+) -> Result<String> {
+    let _turn = take_turn(vmid)?;
+    let container = gather::guarded_container(vmid)?;
+    require_changeable(&container)?;
+    if container.is_quarantined {
+        bail!(
+            "CT {vmid} is quarantined, and a snapshot would thaw it; first run: agentguard release {vmid}"
+        );
+    }
+    if container.is_template() {
+        bail!("CT {vmid} is a template, which Proxmox cannot snapshot");
+    }
+    let section = &container.config.current;
+    if let Some((_, why, fix)) =
+        lasting_obstacle(vmid, section, &pmxcfs::node_name()?, &pmxcfs::storages()?)
+    {
+        bail!("CT {vmid} cannot be snapshotted: {why}; {fix}");
+    }
+    let name = fresh_name(MANUAL, &container.config, OffsetDateTime::now_utc());
+    let text = text.unwrap_or("taken by hand");
+    let take = |steps: &mut Steps| {
+        steps.run(format!("take snapshot {name}"), || {
+            create(vmid, &name, text)
+        })
+    };
+    let replaces = as_base && container.config.snapshots.contains_key(BASE);
+    if replaces {
+        steps.confirm(&format!(
+            "Delete the old {BASE} of CT {vmid}, and make the present state the base?"
+        ))?;
+    }
+    if let Some(shortage) = find_room(steps, &container)? {
+        bail!(
+            "there is no room for a snapshot of CT {vmid}: {}; make room on the storage",
+            shortage.why()
+        );
+    }
+    if !as_base {
+        take(steps)?;
+        steps.set_field("snapshot", &*name);
+        return Ok(format!(
+            "CT {vmid} has snapshot {name}, which is never pruned"
+        ));
+    }
+    // A snapshot cannot be renamed. The spare one shows that the storage works before the old base goes.
+    if replaces {
+        take(steps)?;
+    }
+    take_base(steps, &container)?;
+    if replaces {
+        delete(steps, &container, &name)?;
+    }
+    Ok(format!("the present state of CT {vmid} is its base"))
+}
+
+pub fn clear(steps: &mut Steps, vmid: Vmid) -> Result<String> {
+    let _turn = take_turn(vmid)?;
+    let container = gather::container(vmid)?;
+    require_changeable(&container)?;
+    let (ours, kept): (Vec<_>, Vec<_>) = container
+        .config
+        .snapshots
+        .keys()
+        .partition(|name| Role::of(name).is_deletable());
+    if !ours.is_empty() {
+        steps.confirm(&format!(
+            "Delete {} of CT {vmid} ({})?",
+            count(ours.len() as u64, "snapshot"),
+            join(&ours)
+        ))?;
+    }
+    if !container.is_guarded() && !ours.is_empty() {
+        keep_section_without_id(steps, &container);
+    }
+    steps.set_field(
+        "deleted",
+        ours.iter().map(|name| name.as_str()).collect::<Vec<_>>(),
+    );
+    for name in ours {
+        delete(steps, &container, name)?;
+    }
+    if !kept.is_empty() {
+        let message = format!(
+            "these stay, and block a migration or a template just the same: {}",
+            join(&kept)
+        );
+        let commands: Vec<_> = kept
+            .iter()
+            .map(|name| format!("pct delsnapshot {vmid} {name}"))
+            .collect();
+        let fix = format!("if you can spare them: {}", commands.join(" && "));
+        steps
+            .findings
+            .push(Finding::warn(Id::OtherSnapshots, message).fix(fix));
+    }
+    Ok(format!(
+        "CT {vmid} is cleared of agentguard's snapshots; a guarded start takes a new base"
+    ))
+}

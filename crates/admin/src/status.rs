@@ -1,0 +1,337 @@
+//! What is true of each guarded container now. Changes nothing.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::Ipv4Addr;
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+
+use agentguard_guard::gather;
+use agentguard_guard::node::container::lxc;
+use agentguard_guard::node::filter::counters::{self, Drops};
+use agentguard_guard::node::filter::inspect::{self, Condition};
+use agentguard_guard::node::filter::leases;
+use agentguard_guard::node::filter::records::{self, Record};
+use agentguard_guard::node::log::journal;
+use agentguard_guard::node::netlink::nftables::Nftables;
+use agentguard_guard::node::netlink::route::Rtnetlink;
+use agentguard_guard::node::proxmox::{layer, pmxcfs, pools};
+use agentguard_guard::node::proxy::{self, Totals};
+use agentguard_plan::judge::assess::Assessment;
+use agentguard_plan::judge::denials::no_room;
+use agentguard_plan::judge::facts::{Container, Node};
+use agentguard_plan::judge::free_space::{Usages, held};
+use agentguard_plan::judge::guest_firewall::why_off;
+use agentguard_plan::judge::identity::Identity;
+use agentguard_plan::judge::process::escapes_filter;
+use agentguard_plan::judge::snapshots::{Role, is_complete, taken_at};
+use agentguard_plan::model::container_id::ContainerId;
+use agentguard_plan::model::entries::{AllowEntry, Inbound};
+use agentguard_plan::model::event::Event;
+use agentguard_plan::model::facts::ProxmoxRules;
+use agentguard_plan::model::finding::Finding;
+use agentguard_plan::model::name::Domain;
+use agentguard_plan::model::plan::{Egress, NetworkPlan};
+use agentguard_plan::model::profile::ProfileName;
+use agentguard_plan::model::secret::SecretName;
+use agentguard_plan::render::nft::GuestSet;
+use agentguard_pve::firewall::{GuestFirewall, NodeFirewall};
+use agentguard_pve::id::Vmid;
+use agentguard_pve::property::Nic;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    Running,
+    Stopped,
+    /// It is on another node.
+    Unknown,
+}
+
+/// What this node's kernel enforces.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Kernel {
+    Confined,
+    /// Confined, by rules that the policy or the config has moved on from.
+    Outdated,
+    CutOff,
+    Unconfined,
+    /// It is stopped.
+    Idle,
+    /// It is on another node.
+    Unknown,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Status {
+    pub vmid: Vmid,
+    /// None until its first guarded start, or `enable`.
+    pub id: Option<ContainerId>,
+    pub name: String,
+    pub node: String,
+    pub state: State,
+    /// Its static addresses, and while it runs here those that a DHCP server gave it.
+    pub addresses: Vec<Ipv4Addr>,
+    pub quarantined: bool,
+    pub kernel: Kernel,
+    /// Why Proxmox does not apply `VMID.fw`. Empty if it does.
+    pub proxmox_layer_off: Vec<String>,
+    pub profile: Option<ProfileName>,
+    /// These are of the rules in force while it runs here, and else of the policy.
+    pub egress: Egress,
+    pub domains: Vec<Domain>,
+    #[serde(rename = "doors")]
+    pub allow: Vec<AllowEntry>,
+    pub inbound: Vec<Inbound>,
+    pub secrets: Vec<SecretName>,
+    /// None unless it has a proxy here.
+    pub proxy: Option<Totals>,
+    /// Why the proxy that it needs does not run.
+    pub proxy_down: Option<Finding>,
+    pub waivers: Vec<String>,
+    /// Packets since its start. None unless it runs here.
+    pub blocked: Option<Drops>,
+    /// For each connection table that had no room in the last ten minutes, what that did.
+    pub full: Vec<&'static str>,
+    pub last_snapshot: Option<String>,
+    pub last_snapshot_time: Option<i64>,
+    /// What all its snapshots hold that it no longer uses itself. None where the storage cannot tell.
+    pub snapshot_bytes: Option<u64>,
+    pub last_refusal: Option<Event>,
+}
+
+struct Observer {
+    node: Node,
+    firewall: NodeFirewall,
+    proxmox_rules: ProxmoxRules,
+    nftables: Nftables,
+    shared_is_intact: bool,
+    running: BTreeSet<Vmid>,
+    /// Those with a veth that the filter cannot see.
+    escaping: BTreeSet<Vmid>,
+    drops: BTreeMap<Vmid, Drops>,
+    usages: Usages,
+}
+
+impl Observer {
+    fn is_in_force(&mut self, record: &Record) -> Result<bool> {
+        // The survey is older than a container that has started since.
+        Ok((self.shared_is_intact
+            && inspect::own(&mut self.nftables, record)? == Condition::Intact)
+            || inspect::is_in_force(&mut Nftables::open()?, record)?)
+    }
+
+    fn kernel(&mut self, container: &Container) -> Result<(Kernel, Option<NetworkPlan>)> {
+        let vmid = container.vmid;
+        let Some(record) = records::running(vmid) else {
+            let kernel = if !self.running.contains(&vmid) {
+                Kernel::Idle
+            } else if records::is_damaged(vmid)
+                && inspect::is_mapped(&mut self.nftables, &vmid.veth(0))?
+            {
+                Kernel::Outdated
+            } else {
+                Kernel::Unconfined
+            };
+            return Ok((kernel, None));
+        };
+        let wanted = Assessment::of_network(&self.node, container, &container.config.current);
+        let kernel = if self.escaping.contains(&vmid) || !self.is_in_force(&record)? {
+            Kernel::Unconfined
+        } else if record.plan.nics.is_empty() {
+            Kernel::CutOff
+        } else if wanted.network != record.plan || wanted.is_spoiled() {
+            Kernel::Outdated
+        } else {
+            Kernel::Confined
+        };
+        Ok((kernel, Some(record.plan)))
+    }
+
+    fn addresses(
+        &mut self,
+        container: &Container,
+        plan: Option<&NetworkPlan>,
+    ) -> Result<Vec<Ipv4Addr>> {
+        let nics = Nic::all_in(&container.config.current);
+        let mut addresses: Vec<_> = nics
+            .filter_map(|nic| nic.address)
+            .map(|cidr| cidr.ip())
+            .collect();
+        for nic in plan
+            .iter()
+            .flat_map(|plan| &plan.nics)
+            .filter(|nic| nic.address.is_none())
+        {
+            let accepted = counters::addresses(
+                &mut self.nftables,
+                container.vmid,
+                GuestSet::Lease(nic.index),
+            )?;
+            // The rules also accept earlier leases, and offers that were not taken.
+            let last = leases::of_nic(container.vmid, nic).filter(|reply| reply.is_acknowledgement);
+            match last.filter(|reply| accepted.contains(&reply.address)) {
+                Some(reply) => addresses.push(reply.address),
+                None => addresses.extend(accepted),
+            }
+        }
+        Ok(addresses)
+    }
+
+    fn status(&mut self, node: String, container: &Container) -> Result<Status> {
+        let vmid = container.vmid;
+        let section = &container.config.current;
+        let is_here = node == self.node.name;
+        let (kernel, plan) = if is_here {
+            self.kernel(container)?
+        } else {
+            (Kernel::Unknown, None)
+        };
+        let state = match kernel {
+            Kernel::Unknown => State::Unknown,
+            Kernel::Idle => State::Stopped,
+            _ => State::Running,
+        };
+        let addresses = self.addresses(container, plan.as_ref())?;
+        let mut full = Vec::new();
+        if plan.is_some() {
+            full.extend(
+                counters::without_room(&mut self.nftables, vmid)?
+                    .into_keys()
+                    .map(no_room),
+            );
+        }
+        let is_checked =
+            state == State::Running || (is_here && self.proxmox_rules == ProxmoxRules::Absent);
+        let rules = if is_checked {
+            &self.proxmox_rules
+        } else {
+            &ProxmoxRules::Unchecked
+        };
+        let mut off = why_off(vmid, section, &self.firewall, rules);
+        if why_off(vmid, section, &self.firewall, &ProxmoxRules::Unchecked).is_empty()
+            && !GuestFirewall::read(
+                container.firewall.as_deref().unwrap_or_default(),
+                &self.firewall,
+            )
+            .enabled()
+        {
+            off = vec![format!("{vmid}.fw is switched off")];
+        }
+        let identity = Identity::of(container, &self.node.policy);
+        let policy = identity.policy.clone();
+        let (egress, domains, allow, inbound) = match plan {
+            Some(plan) => (plan.egress, plan.domains, plan.allow, plan.inbound),
+            None => (
+                policy.egress,
+                policy.all_domains(),
+                policy.allow,
+                policy.inbound,
+            ),
+        };
+        let ours = container
+            .config
+            .snapshots
+            .iter()
+            .filter(|(name, s)| Role::of(name) != Role::Other && is_complete(s));
+        let last = ours
+            .map(|(name, snapshot)| (taken_at(snapshot), Role::of(name) != Role::Base, name))
+            .max();
+        Ok(Status {
+            vmid,
+            id: identity.known_id(),
+            name: section.get("hostname").unwrap_or_default().into(),
+            node,
+            state,
+            addresses,
+            quarantined: container.is_quarantined,
+            kernel,
+            proxmox_layer_off: off,
+            secrets: policy
+                .secrets
+                .iter()
+                .map(|secret| secret.name.clone())
+                .collect(),
+            proxy: proxy::totals(vmid),
+            proxy_down: proxy::fault(vmid),
+            profile: policy.profile,
+            egress,
+            domains,
+            allow,
+            inbound,
+            waivers: policy
+                .waive
+                .iter()
+                .map(|waiver| format!("{}: {}", waiver.key, waiver.value))
+                .collect(),
+            blocked: (state == State::Running)
+                .then(|| self.drops.remove(&vmid).unwrap_or_default()),
+            full,
+            last_snapshot: last.map(|(.., name)| name.clone()),
+            last_snapshot_time: last.and_then(|(time, ..)| time),
+            snapshot_bytes: if is_here {
+                held(section, &self.usages)
+            } else {
+                None
+            },
+            last_refusal: if is_here {
+                journal::last_refusal(&identity)
+            } else {
+                None
+            },
+        })
+    }
+}
+
+/// Of one container, or of every guarded one in the cluster.
+pub fn status(only: Option<Vmid>) -> Result<Vec<Status>> {
+    let node = gather::node()?;
+    let is_elsewhere = |vmid| {
+        anyhow::Ok(
+            pmxcfs::guests()?
+                .get(&vmid)
+                .is_some_and(|g| g.kind == "lxc" && g.node != node.name),
+        )
+    };
+    let mut containers = match only {
+        Some(vmid) if !is_elsewhere(vmid)? => {
+            vec![(node.name.clone(), gather::guarded_container(vmid)?)]
+        }
+        _ => gather::guarded_in_cluster(|_| true)?,
+    };
+    containers.retain(|(_, container)| only.is_none_or(|vmid| vmid == container.vmid));
+    if let Some(vmid) = only {
+        containers
+            .first()
+            .with_context(|| format!("CT {vmid} is on another node, and not guarded"))?;
+    }
+    let mut nftables = inspect::survey()?;
+    let links = Rtnetlink::open()?.links()?;
+    let firewall = gather::firewall(&node)?;
+    let here = containers
+        .iter()
+        .filter(|(its_node, _)| *its_node == node.name);
+    let mut observer = Observer {
+        usages: pools::survey_held(
+            here.map(|(_, container)| &container.config.current),
+            &node.storages,
+        ),
+        proxmox_rules: layer::loaded(&firewall),
+        firewall,
+        node,
+        running: lxc::running(),
+        escaping: links
+            .iter()
+            .filter(|link| escapes_filter(link))
+            .filter_map(|link| Vmid::of_veth(&link.name))
+            .collect(),
+        drops: counters::drops(&mut nftables)?,
+        shared_is_intact: inspect::shared(&mut nftables)? == Condition::Intact,
+        nftables,
+    };
+    containers
+        .into_iter()
+        .map(|(node, container)| observer.status(node, &container))
+        .collect()
+}

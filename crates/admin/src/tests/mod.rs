@@ -1,0 +1,3 @@
+//! Tests that span several modules.
+
+pub mod first_release;

@@ -1,0 +1,169 @@
+//! Faults in a guest's DNS.
+
+use std::net::{IpAddr, Ipv4Addr};
+
+use agentguard_plan::model::facts::ipv4;
+use agentguard_plan::model::finding::{Finding, Id, Severity};
+use agentguard_plan::model::name::Name;
+use agentguard_plan::model::net::Net;
+use agentguard_plan::model::plan::{Egress, NetworkPlan, PROXY_RANGE};
+use agentguard_plan::model::text::{commas, join};
+
+use crate::guest_network::GuestNetwork;
+
+/// What came of a lookup.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Resolution {
+    Address(Ipv4Addr),
+    NoAddress,
+    /// The service replied that the name is not allowed.
+    Denied,
+    /// No reply, or only an error.
+    Failed,
+}
+
+pub struct NameFacts<'a> {
+    pub plan: &'a NetworkPlan,
+    pub guest: &'a GuestNetwork,
+    /// A name that the policy allows.
+    pub name: &'a Name,
+    pub resolution: Resolution,
+    /// The resolvers to which the rules dropped a query.
+    pub blocked: &'a [Ipv4Addr],
+    /// Of the plan's forwarders and the node's resolvers, those that answer the node.
+    pub answer_node: &'a [IpAddr],
+    /// The policy's `public`.
+    pub public: &'a [Net],
+}
+
+impl NameFacts<'_> {
+    fn local_answer(&self, address: Ipv4Addr) -> Option<Finding> {
+        let name = self.name;
+        let vmid = self.plan.vmid;
+        self.plan.local_net_of(address)?;
+        if self
+            .plan
+            .allow
+            .iter()
+            .any(|entry| entry.net.contains(address))
+        {
+            return None;
+        }
+        let message = format!("{name} resolves to {address}, which is blocked as local");
+        Some(if PROXY_RANGE.contains(address) {
+            let public = commas(self.public.iter().chain([&PROXY_RANGE]));
+            Finding::refuse(Id::FakeAddresses, message)
+                .because(format!(
+                    "a router that proxies by name answers every name from {PROXY_RANGE}"
+                ))
+                .key("public")
+                .fix(format!("agentguard set {vmid} --public {public}"))
+        } else {
+            Finding::refuse(Id::NameUnusable, message).fix(self.other_name())
+        })
+    }
+
+    fn other_name(&self) -> String {
+        format!(
+            "try a name on the internet: agentguard verify {} --name NAME",
+            self.plan.vmid
+        )
+    }
+
+    fn blocked_resolvers(&self) -> Option<Finding> {
+        if self.blocked.is_empty() || self.plan.egress != Egress::Internet {
+            return None;
+        }
+        let severity = if self.resolution == Resolution::Failed {
+            Severity::Refuse
+        } else {
+            Severity::Warn
+        };
+        let all = commas(self.plan.resolvers.iter().chain(self.blocked));
+        let finding = Finding::new(
+            severity,
+            Id::ResolverBlocked,
+            format!("its resolver {} is blocked", join(self.blocked)),
+        );
+        let because =
+            "the guest names it, but the policy does not; allow it only if it is your DNS server";
+        Some(
+            finding
+                .key("dns")
+                .because(because)
+                .fix(format!("agentguard set {} --dns {all}", self.plan.vmid)),
+        )
+    }
+
+    fn silent_forwarders(&self) -> Option<Finding> {
+        let forwarders = &self.plan.forwarders;
+        if !self.plan.is_served()
+            || forwarders
+                .iter()
+                .any(|forwarder| self.answer_node.contains(forwarder))
+        {
+            return None;
+        }
+        let message = match forwarders[..] {
+            [] => "agentguard has no resolver to ask for it".into(),
+            _ => format!(
+                "the node gets no answer from its resolver {}",
+                join(forwarders)
+            ),
+        };
+        let better = self.answer_node.iter().copied().find_map(ipv4);
+        let better = better.map_or("RESOLVER".into(), |resolver| resolver.to_string());
+        let finding = Finding::refuse(Id::ResolverSilent, message).because(format!(
+            "with egress = \"{}\", the node looks names up for it",
+            self.plan.egress
+        ));
+        Some(
+            finding
+                .key("dns")
+                .fix(format!("agentguard set {} --dns {better}", self.plan.vmid)),
+        )
+    }
+
+    fn silent_resolvers(&self) -> Finding {
+        let vmid = self.plan.vmid;
+        let own = &self.guest.resolvers;
+        let mut message = format!("its resolver {} gives no answer", join(own));
+        if !self.guest.upstreams.is_empty() {
+            message += &format!(" (it asks {})", join(&self.guest.upstreams));
+        }
+        let mut finding = Finding::refuse(Id::ResolverSilent, message).key("nameserver");
+        if own.iter().all(IpAddr::is_ipv6) {
+            finding = finding.because("IPv6 is blocked");
+        }
+        let others = self
+            .answer_node
+            .iter()
+            .filter(|other| !own.contains(other) && !other.is_loopback());
+        match others.copied().find_map(ipv4) {
+            Some(better) => finding.fix(format!(
+                "pct set {vmid} --nameserver {better}\npct reboot {vmid}"
+            )),
+            None => finding.fix(format!(
+                "repair it, or name another: pct set {vmid} --nameserver RESOLVER"
+            )),
+        }
+    }
+
+    pub fn fault(&self) -> Option<Finding> {
+        match self.resolution {
+            Resolution::Address(address) => self
+                .local_answer(address)
+                .or_else(|| self.blocked_resolvers()),
+            Resolution::NoAddress | Resolution::Denied => {
+                let message = format!("its resolver has no address for {}", self.name);
+                Some(Finding::refuse(Id::NameUnusable, message).fix(self.other_name()))
+            }
+            Resolution::Failed => {
+                let cause = self
+                    .blocked_resolvers()
+                    .or_else(|| self.silent_forwarders());
+                Some(cause.unwrap_or_else(|| self.silent_resolvers()))
+            }
+        }
+    }
+}

@@ -1,0 +1,390 @@
+//! Tries the policy from inside a running container, on the guest's own path but with none of its code.
+
+mod attempts;
+pub mod diagnose;
+pub mod probe;
+mod survey;
+mod targets;
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+
+use agentguard_guard::gather;
+use agentguard_guard::node::container::lxc::Init;
+use agentguard_guard::node::filter::probes::Probes;
+use agentguard_guard::node::filter::{counters, inspect, records};
+use agentguard_guard::node::log::journal;
+use agentguard_guard::node::netlink::nftables::Nftables;
+use agentguard_guard::node::netlink::route::Rtnetlink;
+use agentguard_guard::node::proxy;
+use agentguard_plan::judge::assess::{Assessment, service_down};
+use agentguard_plan::judge::facts::{Container, Node};
+use agentguard_plan::judge::identity::Identity;
+use agentguard_plan::model::event::Kind;
+use agentguard_plan::model::facts::ipv4;
+use agentguard_plan::model::finding::{Finding, Id, Severity};
+use agentguard_plan::model::name::Name;
+use agentguard_plan::model::net::{Destination, Protocol};
+use agentguard_plan::model::plan::NetworkPlan;
+use agentguard_plan::render::nft::GuestSet;
+use agentguard_pve::id::Vmid;
+use agentguard_sys::files;
+
+use crate::explain::situation;
+use crate::guest_network::{GuestNetwork, gather as guest};
+use crate::host_firewall::{gather as forwarding, nat};
+use crate::openings;
+use attempts::{DNS_PATIENCE, Prober, ask_all, dns_to};
+use diagnose::{LinkFacts, NameFacts, Resolution};
+pub use survey::ProbeResult;
+use survey::{NameProbes, Seen, Survey};
+pub use targets::Targets;
+
+/// How long after its start `verify` waits for a container to get a route.
+const BOOT: Duration = Duration::from_secs(15);
+
+#[derive(Default)]
+pub struct Verification {
+    pub probes: Vec<ProbeResult>,
+    /// The causes of what failed.
+    pub findings: Vec<Finding>,
+}
+
+impl Verification {
+    pub fn passed(&self) -> bool {
+        self.probes.iter().all(ProbeResult::passed) && !self.findings.iter().any(Finding::refuses)
+    }
+}
+
+/// One run of the probes, and all that is known beside it.
+struct Run<'a> {
+    node: &'a Node,
+    container: &'a Container,
+    plan: NetworkPlan,
+    has_rules: bool,
+    guest: GuestNetwork,
+    leases: Vec<Ipv4Addr>,
+    probes: Vec<ProbeResult>,
+    lookup: Option<(Name, Resolution)>,
+    blocked_resolvers: Vec<Ipv4Addr>,
+    asked_for_lease: bool,
+}
+
+fn probe<'a>(
+    node: &'a Node,
+    container: &'a Container,
+    init: Init,
+    targets: &Targets,
+) -> Result<Run<'a>> {
+    let vmid = container.vmid;
+    let mut nftables = Nftables::open()?;
+    let (plan, has_rules) = match records::running(vmid) {
+        Some(record) => (
+            record.plan.clone(),
+            inspect::is_in_force(&mut nftables, &record)?,
+        ),
+        None => (
+            Assessment::of_network(node, container, &container.config.current).network,
+            false,
+        ),
+    };
+    let listed = targets::listed_names(&plan, &targets.name);
+    let mut names = [&listed[..], std::slice::from_ref(&targets.name)].concat();
+    names.extend(targets::FOREIGN_NAME.parse());
+    let prober = Prober::new(init, Probes::begin(vmid, &names)?, has_rules);
+    let guest = guest::network(vmid, init, targets.ping)?;
+    let dhcp_servers = counters::learned(&mut nftables, &plan, GuestSet::DhcpServer)?;
+    let leases = counters::learned(&mut nftables, &plan, GuestSet::Lease)?;
+    let admitted = counters::addresses(&mut nftables, vmid, GuestSet::Admitted)?;
+    let hosts = targets::local_targets(node, &plan, targets, &dhcp_servers, &leases)?;
+    let survey = Survey {
+        prober: &prober,
+        plan: &plan,
+        guest: &guest,
+        targets,
+        dhcp_servers: &dhcp_servers,
+        admitted: &admitted,
+    };
+
+    let tried_before = counters::tried(&mut nftables, vmid)?;
+    let (probes, lookup) = thread::scope(|scope| {
+        let ended = |_| anyhow!("a probe failed");
+        let local = scope.spawn(|| survey.local(&hosts));
+        let ping = scope.spawn(|| survey.ping());
+        // By name, the lookup may allow the very address that is pinged.
+        let early = if plan.is_served() {
+            None
+        } else {
+            Some(survey.names(&listed)?)
+        };
+        let mut probes = ping.join().map_err(ended)??;
+        let NameProbes {
+            probes: by_name,
+            lookup,
+        } = early.map_or_else(|| survey.names(&listed), Ok)?;
+        probes.extend(by_name);
+        probes.extend(local.join().map_err(ended)??);
+        probes.push(survey.ipv6()?);
+        anyhow::Ok((probes, lookup))
+    })?;
+
+    let tried = counters::tried(&mut nftables, vmid)?;
+    let is_asked = |address: Ipv4Addr| {
+        guest
+            .resolvers
+            .iter()
+            .chain(&guest.upstreams)
+            .any(|own| *own == address)
+    };
+    let mut dropped = prober.dropped()?;
+    dropped.retain(|to, packets| *packets > 0 && is_asked(to.address));
+    // Where a stub of another kind forwards to shows only in what was dropped meanwhile.
+    if guest.resolvers.iter().any(IpAddr::is_loopback) {
+        dropped.extend(
+            tried
+                .iter()
+                .filter(|(to, packets)| Some(*packets) > tried_before.get(to)),
+        );
+    }
+    let is_blocked_resolver = |to: &Destination| {
+        *to == dns_to(to.address)
+            && !plan
+                .decide(to.address, to.service(), &dhcp_servers)
+                .passes()
+    };
+    let blocked_resolvers = dropped
+        .into_keys()
+        .filter(is_blocked_resolver)
+        .map(|to| to.address)
+        .collect();
+    let dhcp = Destination {
+        address: Ipv4Addr::BROADCAST,
+        protocol: Protocol::Udp.number(),
+        port: 67,
+    };
+    let asked_for_lease = tried.contains_key(&dhcp);
+    Ok(Run {
+        node,
+        container,
+        plan,
+        has_rules,
+        guest,
+        leases,
+        probes,
+        lookup,
+        blocked_resolvers,
+        asked_for_lease,
+    })
+}
+
+impl Run<'_> {
+    /// A cause that leaves nothing else to say.
+    fn not_confined(&self) -> Option<Finding> {
+        let vmid = self.plan.vmid;
+        if self.plan.quarantined {
+            let finding =
+                Finding::refuse(Id::Quarantined, "it is quarantined, so it has no network");
+            return Some(finding.fix(format!("agentguard release {vmid}")));
+        }
+        if self.has_rules {
+            return proxy::fault(vmid).map(|finding| Finding {
+                severity: Severity::Refuse,
+                ..finding
+            });
+        }
+        let finding = Finding::refuse(Id::Unconfined, "it runs without agentguard's rules");
+        Some(finding.fix(format!("agentguard enable {vmid}")))
+    }
+
+    fn name_fault(&self) -> Result<Option<Finding>> {
+        let Some((name, resolution)) = &self.lookup else {
+            return Ok(None);
+        };
+        let mut answer_node = Vec::new();
+        if *resolution == Resolution::Failed {
+            if let Some(finding) = service_down(self.node, &self.plan) {
+                return Ok(Some(finding));
+            }
+            let resolvers = self
+                .plan
+                .forwarders
+                .iter()
+                .chain(&self.node.around.resolvers);
+            let resolvers: Vec<_> = resolvers
+                .map(|&resolver| (resolver, DNS_PATIENCE))
+                .collect();
+            let replies =
+                ask_all(&resolvers, name)?.filter(|(_, reply)| *reply != Resolution::Failed);
+            answer_node.extend(replies.map(|(resolver, _)| resolver));
+        }
+        let facts = NameFacts {
+            plan: &self.plan,
+            guest: &self.guest,
+            name,
+            resolution: *resolution,
+            blocked: &self.blocked_resolvers,
+            answer_node: &answer_node,
+            public: &Identity::of(self.container, &self.node.policy)
+                .policy
+                .public,
+        };
+        Ok(facts.fault())
+    }
+
+    /// The rules of Proxmox's firewall that block what should have passed.
+    fn shadowed(&self, lost: &[Destination]) -> Vec<Finding> {
+        let Ok(situation) = situation(self.node, self.container, None) else {
+            return Vec::new();
+        };
+        lost.iter()
+            .filter_map(|&to| openings::shadow_of(&situation, to))
+            .collect()
+    }
+
+    fn causes(&self) -> Result<Vec<Finding>> {
+        if let Some(finding) = self.not_confined() {
+            return Ok(vec![finding]);
+        }
+        let vmid = self.plan.vmid;
+        let failed: Vec<_> = self.probes.iter().filter(|probe| !probe.passed()).collect();
+        if let Some(probe) = failed.iter().find(|probe| probe.met_untrusted_server()) {
+            let finding = Finding::refuse(
+                Id::NameUnusable,
+                format!("it cannot use its secret for {}", probe.target),
+            );
+            let fix = format!(
+                "put the server's CA into /usr/local/share/ca-certificates on the node, and run: \
+                 update-ca-certificates && systemctl restart agentguard-proxy@{vmid}"
+            );
+            return Ok(vec![finding.because(&probe.detail).fix(fix)]);
+        }
+        let unanswered = || failed.iter().filter(|probe| probe.expected == Seen::Open);
+        let is_cut_off = unanswered().next().is_some();
+        let link = LinkFacts {
+            plan: &self.plan,
+            section: &self.container.config.current,
+            around: &self.node.around,
+            guest: &self.guest,
+            leases: &self.leases,
+            asked_for_lease: self.asked_for_lease,
+            service_is_up: self.node.service_is_up,
+        };
+        if let Some(finding) = link.in_guest(is_cut_off) {
+            return Ok(vec![finding]);
+        }
+
+        let mut findings = Vec::new();
+        let lost = unanswered().filter(|probe| probe.result == Seen::Inconclusive);
+        let mut lost: Vec<_> = lost.filter_map(|probe| probe.destination).collect();
+        let is_answered = |probe: &ProbeResult| {
+            probe.result == Seen::Open
+                && probe
+                    .destination
+                    .is_some_and(|to| self.plan.local_net_of(to.address).is_none())
+        };
+        let reaches_internet = self.probes.iter().any(is_answered);
+        if !lost.is_empty() {
+            findings = link.on_node(
+                &forwarding::gather(),
+                nat::is_fragile().then_some(nat::ZONE_FIX),
+            );
+        }
+        if !self.plan.is_served() && matches!(self.lookup, Some((_, Resolution::Failed))) {
+            lost.extend(
+                self.guest
+                    .resolvers
+                    .iter()
+                    .copied()
+                    .filter_map(ipv4)
+                    .map(dns_to),
+            );
+        }
+        if !lost.is_empty() {
+            findings.extend(self.shadowed(&lost));
+        }
+        // Else the resolver is silent only for the reason above.
+        if findings.is_empty() || !self.blocked_resolvers.is_empty() {
+            findings.extend(self.name_fault()?);
+        }
+
+        if !failed.is_empty()
+            && !findings
+                .iter()
+                .any(|finding| finding.refuses() || finding.id == Id::ServiceDown)
+        {
+            findings.push(self.unexplained(is_cut_off, reaches_internet));
+        } else if failed.is_empty() && self.plan.egress.is_allowlist() && !reaches_internet {
+            let message =
+                "no allowed name that was tried has a public address, so no connection was tested";
+            let fix = format!("agentguard verify {vmid} --name NAME");
+            findings.push(Finding::warn(Id::NameUnusable, message).fix(fix));
+        }
+        Ok(findings)
+    }
+
+    fn unexplained(&self, is_cut_off: bool, reaches_internet: bool) -> Finding {
+        let vmid = self.plan.vmid;
+        if !is_cut_off {
+            return Finding::refuse(
+                Id::Unproven,
+                "not every probe that should be blocked was seen to be dropped",
+            )
+            .because(
+                "its target may be switched off, or another firewall may have dropped it first",
+            )
+            .fix(format!("agentguard check {vmid}"));
+        }
+        if reaches_internet {
+            return Finding::refuse(
+                Id::Offline,
+                "it reaches the internet, but not every target answers",
+            )
+            .fix(format!(
+                "choose others: agentguard verify {vmid} --ping ADDR --name NAME"
+            ));
+        }
+        Finding::refuse(Id::Offline, "it does not reach the internet")
+            .because("its address and route are right, and no cause was found on the node")
+            .fix("check its gateway, and the way from there to the internet")
+    }
+}
+
+pub fn verify(vmid: Vmid, targets: &Targets) -> Result<Verification> {
+    let node = gather::node()?;
+    let container = gather::container(vmid)?;
+    let init = match records::running(vmid) {
+        Some(record) => record.init,
+        None => Init::find(vmid)?,
+    };
+    let init = init
+        .with_context(|| format!("CT {vmid} is not running; start it with `pct start {vmid}`"))?;
+    let has_network =
+        !container.is_quarantined && container.config.current.numbered("net").next().is_some();
+    if has_network && init.age() < BOOT {
+        let mut inside = init.inside(Rtnetlink::open)?;
+        files::poll(BOOT.saturating_sub(init.age()), || {
+            Ok(inside.path_to(targets.ping.into()))
+        })?;
+    }
+    let run = probe(&node, &container, init, targets)?;
+    let verification = Verification {
+        findings: run.causes()?,
+        probes: run.probes,
+    };
+    if container.is_guarded() {
+        let verdict = if verification.passed() {
+            "passed"
+        } else {
+            "failed"
+        };
+        journal::record(
+            vmid,
+            Kind::Verify,
+            &format!("`agentguard verify` {verdict}"),
+        );
+    }
+    Ok(verification)
+}

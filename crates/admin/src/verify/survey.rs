@@ -1,0 +1,418 @@
+//! Which probes are sent, and what each should show.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
+use std::time::Duration;
+
+use anyhow::Result;
+use serde::Serialize;
+
+use agentguard_plan::model::facts::ipv4;
+use agentguard_plan::model::name::Name;
+use agentguard_plan::model::net::{Destination, Protocol, Service};
+use agentguard_plan::model::plan::{Decision, Egress, NetworkPlan};
+use agentguard_plan::model::text::join;
+use agentguard_proxy_protocol::{REFUSAL_ALERT, UNTRUSTED_ALERT};
+
+use super::attempts::{DNS_PATIENCE, Prober, dns_to, ping_to, tcp_to};
+use super::diagnose::Resolution;
+use super::probe::PATIENCE;
+use super::targets::{FOREIGN_NAME, Targets};
+use crate::guest_network::GuestNetwork;
+
+const DROPPED: &str = "dropped by agentguard's rule";
+const UNTRUSTED: &str = "the node does not trust the server's certificate";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Seen {
+    Open,
+    /// One of agentguard's rules counted the packet as dropped.
+    Blocked,
+    Inconclusive,
+}
+
+#[derive(Debug, Serialize)]
+pub struct ProbeResult {
+    pub probe: &'static str,
+    pub target: String,
+    pub expected: Seen,
+    pub result: Seen,
+    pub detail: String,
+    /// None unless it is a ping or a connection that was sent.
+    #[serde(skip)]
+    pub destination: Option<Destination>,
+}
+
+impl ProbeResult {
+    fn new(
+        probe: &'static str,
+        target: impl ToString,
+        should_pass: bool,
+        seen: (Seen, String),
+    ) -> Self {
+        let expected = if should_pass {
+            Seen::Open
+        } else {
+            Seen::Blocked
+        };
+        let (result, detail) = seen;
+        Self {
+            probe,
+            target: target.to_string(),
+            expected,
+            result,
+            detail,
+            destination: None,
+        }
+    }
+
+    pub fn passed(&self) -> bool {
+        self.result == self.expected
+    }
+
+    pub fn met_untrusted_server(&self) -> bool {
+        self.detail == UNTRUSTED
+    }
+}
+
+/// The probes of one name.
+#[derive(Default)]
+pub struct NameProbes {
+    pub probes: Vec<ProbeResult>,
+    /// The lookup that shows whether its DNS works. None if the policy lets no name resolve.
+    pub lookup: Option<(Name, Resolution)>,
+}
+
+pub struct Survey<'a> {
+    pub prober: &'a Prober,
+    pub plan: &'a NetworkPlan,
+    pub guest: &'a GuestNetwork,
+    pub targets: &'a Targets,
+    pub dhcp_servers: &'a [Ipv4Addr],
+    pub admitted: &'a [Ipv4Addr],
+}
+
+impl Survey<'_> {
+    fn passes(&self, to: Destination) -> bool {
+        match self
+            .plan
+            .decide(to.address, to.service(), self.dhcp_servers)
+        {
+            Decision::ByName => self.admitted.contains(&to.address),
+            decision => decision.passes(),
+        }
+    }
+
+    /// What it means that nothing came back from these.
+    fn silence(&self, destinations: &[Destination], why: &str) -> Result<(Seen, String)> {
+        let dropped = self.prober.dropped()?;
+        Ok(
+            if destinations
+                .iter()
+                .any(|to| dropped.get(to).is_some_and(|packets| *packets > 0))
+            {
+                (Seen::Blocked, DROPPED.into())
+            } else {
+                (
+                    Seen::Inconclusive,
+                    format!("{why}; no rule of agentguard counted it"),
+                )
+            },
+        )
+    }
+
+    /// Each is expected to do what the plan says.
+    fn reach(&self, targets: &[(&'static str, String, Destination)]) -> Result<Vec<ProbeResult>> {
+        let destinations: Vec<_> = targets.iter().map(|(.., to)| *to).collect();
+        let mut results = Vec::new();
+        for ((probe, target, to), outcome) in targets.iter().zip(self.prober.reach(&destinations)?)
+        {
+            let seen = match outcome {
+                Ok(answer) => (Seen::Open, answer.into()),
+                Err(error) => self.silence(&[*to], &format!("{error:#}"))?,
+            };
+            let result = ProbeResult::new(probe, target, self.passes(*to), seen);
+            results.push(ProbeResult {
+                destination: Some(*to),
+                ..result
+            });
+        }
+        Ok(results)
+    }
+
+    pub fn ping(&self) -> Result<Vec<ProbeResult>> {
+        self.reach(&[(
+            "ping",
+            self.targets.ping.to_string(),
+            ping_to(self.targets.ping),
+        )])
+    }
+
+    pub fn local(&self, hosts: &[(&'static str, SocketAddrV4)]) -> Result<Vec<ProbeResult>> {
+        let targets: Vec<_> = hosts
+            .iter()
+            .map(|&(probe, host)| (probe, host.to_string(), tcp_to(host)))
+            .collect();
+        self.reach(&targets)
+    }
+
+    pub fn ipv6(&self) -> Result<ProbeResult> {
+        let seen = if self.prober.drops_ipv6(self.plan, self.targets.ipv6)? {
+            (Seen::Blocked, DROPPED.into())
+        } else {
+            (
+                Seen::Inconclusive,
+                "no rule of agentguard counted the frame".into(),
+            )
+        };
+        Ok(ProbeResult::new("ipv6", self.targets.ipv6, false, seen))
+    }
+
+    fn may_ask(&self, resolver: IpAddr) -> bool {
+        resolver.is_loopback()
+            || ipv4(resolver).is_some_and(|own| self.plan.is_served() || self.passes(dns_to(own)))
+    }
+
+    fn look_up(
+        &self,
+        probe: &'static str,
+        resolvers: &[IpAddr],
+        name: &Name,
+        should_pass: bool,
+    ) -> Result<(ProbeResult, Resolution)> {
+        let patience = |resolver| {
+            if self.may_ask(resolver) {
+                DNS_PATIENCE
+            } else {
+                PATIENCE
+            }
+        };
+        // A query over IPv6 could only be dropped, and would be counted as the guest's.
+        let usable = resolvers
+            .iter()
+            .filter(|resolver| resolver.is_ipv4() || resolver.is_loopback());
+        let asked: Vec<(IpAddr, Duration)> = usable
+            .map(|&resolver| (resolver, patience(resolver)))
+            .collect();
+        let reply = self.prober.look_up(&asked, name)?;
+        let seen = match reply {
+            Some((_, Resolution::Address(address))) if self.plan.is_served() => {
+                (Seen::Open, format!("{address}, from agentguard"))
+            }
+            Some((resolver, Resolution::Address(address))) => {
+                (Seen::Open, format!("{address}, from {resolver}"))
+            }
+            // A stub in the guest passes on only that the name does not exist.
+            Some(_) if self.plan.is_served() && !self.plan.allows_name(name) => {
+                (Seen::Blocked, "not in `domains`".into())
+            }
+            Some((resolver, _)) => (
+                Seen::Inconclusive,
+                format!("{resolver} has no address for it"),
+            ),
+            None => {
+                let all = resolvers
+                    .iter()
+                    .chain(&self.guest.upstreams)
+                    .copied()
+                    .filter_map(ipv4);
+                let destinations: Vec<_> = all.map(dns_to).collect();
+                self.silence(
+                    &destinations,
+                    &format!("no answer from {}", join(resolvers)),
+                )?
+            }
+        };
+        let resolution = reply.map_or(Resolution::Failed, |(_, resolution)| resolution);
+        Ok((ProbeResult::new(probe, name, should_pass, seen), resolution))
+    }
+
+    /// The proxy accepts every connection, so only a reply to a ClientHello shows where it leads.
+    fn through_proxy(
+        &self,
+        probe: &'static str,
+        name: &Name,
+        to: SocketAddrV4,
+    ) -> Result<Vec<ProbeResult>> {
+        self.prober.announce(&[tcp_to(to)])?;
+        let seen = |name: &str| {
+            anyhow::Ok(match self.prober.greet(to, name)? {
+                Some(reply) if reply == REFUSAL_ALERT => {
+                    (Seen::Blocked, "refused by agentguard's proxy".into())
+                }
+                Some(reply) if reply == UNTRUSTED_ALERT => (Seen::Inconclusive, UNTRUSTED.into()),
+                Some(_) => (Seen::Open, "the server answered, through the proxy".into()),
+                None => (
+                    Seen::Inconclusive,
+                    "the proxy did not reach the server".into(),
+                ),
+            })
+        };
+        let own = ProbeResult::new(
+            probe,
+            format!("{name}:{}", to.port()),
+            true,
+            seen(name.as_str())?,
+        );
+        let mut results = vec![ProbeResult {
+            destination: Some(tcp_to(to)),
+            ..own
+        }];
+        if self.plan.egress.is_allowlist() {
+            results.push(ProbeResult::new(
+                "foreign name",
+                format!("{FOREIGN_NAME} at {to}"),
+                false,
+                seen(FOREIGN_NAME)?,
+            ));
+        }
+        Ok(results)
+    }
+
+    fn connect(
+        &self,
+        probe: &'static str,
+        name: &Name,
+        resolution: Resolution,
+    ) -> Result<Vec<ProbeResult>> {
+        let port = self.targets.https_port;
+        let target = format!("{name}:{port}");
+        let Resolution::Address(address) = resolution else {
+            let seen = (Seen::Inconclusive, "the name did not resolve".into());
+            return Ok(vec![ProbeResult::new(probe, target, true, seen)]);
+        };
+        let is_diverted = self.plan.checked_ports().contains(&port)
+            || self.plan.secret_hosts().any(|host| host.port == port);
+        let is_exempt = !matches!(
+            self.plan
+                .decide(address, Service::Port(Protocol::Tcp, port), &[]),
+            Decision::OnlyProxied | Decision::Internet
+        );
+        if is_diverted && (!is_exempt || self.plan.has_secret_for(name)) {
+            return self.through_proxy(probe, name, SocketAddrV4::new(address, port));
+        }
+        let mut results =
+            self.reach(&[(probe, target, tcp_to(SocketAddrV4::new(address, port)))])?;
+        // Whatever the address: a guest that cannot reach an allowed name is offline.
+        if self.plan.egress != Egress::None {
+            results
+                .iter_mut()
+                .for_each(|result| result.expected = Seen::Open);
+        }
+        Ok(results)
+    }
+
+    /// Under `egress = "none"`. The silence of a stub would prove nothing, so the query goes past it.
+    fn without_internet(&self) -> Result<NameProbes> {
+        let name = &self.targets.name;
+        let known = self
+            .guest
+            .resolvers
+            .iter()
+            .chain(&self.guest.upstreams)
+            .copied()
+            .filter_map(ipv4);
+        let resolver = known
+            .into_iter()
+            .find(|resolver| !resolver.is_loopback())
+            .unwrap_or(self.targets.ping);
+        let (dns, resolution) = self.look_up(
+            "dns",
+            &[resolver.into()],
+            name,
+            self.passes(dns_to(resolver)),
+        )?;
+        let mut probes = vec![dns];
+        if matches!(resolution, Resolution::Address(_)) {
+            probes.extend(self.connect("https", name, resolution)?);
+        }
+        Ok(NameProbes {
+            probes,
+            lookup: None,
+        })
+    }
+
+    /// Tries names of the allowlist until one has a public address. Any reply shows that its DNS works.
+    fn listed(&self, names: &[Name]) -> Result<NameProbes> {
+        let mut found = NameProbes::default();
+        for name in names {
+            let (mut dns, resolution) =
+                self.look_up("allowed dns", &self.guest.resolvers, name, true)?;
+            let lookup = Some((name.clone(), resolution));
+            match resolution {
+                Resolution::Failed | Resolution::Denied => {
+                    return Ok(NameProbes {
+                        probes: vec![dns],
+                        lookup,
+                    });
+                }
+                Resolution::NoAddress => {
+                    dns.result = Seen::Open;
+                    if found.probes.is_empty() {
+                        found.probes.push(dns);
+                    }
+                }
+                Resolution::Address(address) => {
+                    found = NameProbes {
+                        probes: vec![dns],
+                        lookup,
+                    };
+                    found
+                        .probes
+                        .extend(self.connect("allowed https", name, resolution)?);
+                    if self.plan.local_net_of(address).is_none() {
+                        break;
+                    }
+                }
+            }
+        }
+        Ok(found)
+    }
+
+    /// `listed` stand in for the tried name where the allowlist lacks it.
+    pub fn names(&self, listed: &[Name]) -> Result<NameProbes> {
+        let name = &self.targets.name;
+        let is_allowed = self.plan.egress == Egress::Internet || self.plan.allows_name(name);
+        let upstreams: Vec<_> = self
+            .guest
+            .upstreams
+            .iter()
+            .copied()
+            .filter_map(ipv4)
+            .map(dns_to)
+            .collect();
+        self.prober.announce(&upstreams)?;
+
+        let mut found = if self.plan.egress == Egress::None {
+            self.without_internet()?
+        } else {
+            let (dns, resolution) = self.look_up("dns", &self.guest.resolvers, name, is_allowed)?;
+            let mut found = NameProbes {
+                probes: vec![dns],
+                lookup: Some((name.clone(), resolution)),
+            };
+            if is_allowed {
+                found
+                    .probes
+                    .extend(self.connect("https", name, resolution)?);
+            } else if resolution != Resolution::Failed {
+                let more = self.listed(listed)?;
+                found.probes.extend(more.probes);
+                found.lookup = more.lookup;
+            }
+            found
+        };
+        if let Some(resolver) = self.targets.resolver {
+            let should_pass = if self.plan.is_served() {
+                is_allowed
+            } else {
+                self.passes(dns_to(resolver))
+            };
+            found.probes.push(
+                self.look_up("resolver", &[resolver.into()], name, should_pass)?
+                    .0,
+            );
+        }
+        Ok(found)
+    }
+}

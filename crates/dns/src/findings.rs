@@ -1,0 +1,88 @@
+//! What to say of resolvers that the service asks for a container, and that do not answer the node.
+
+use std::net::IpAddr;
+
+use agentguard_plan::model::finding::{Finding, Id};
+use agentguard_plan::model::plan::NetworkPlan;
+use agentguard_plan::model::text::join;
+
+/// The container's resolvers and the node's.
+#[derive(Default)]
+pub struct Tested {
+    pub answering: Vec<IpAddr>,
+    pub silent: Vec<IpAddr>,
+}
+
+pub fn unreachable(plan: &NetworkPlan, tested: &Tested) -> Option<Finding> {
+    let vmid = plan.vmid;
+    let silent: Vec<_> = plan
+        .forwarders
+        .iter()
+        .filter(|own| tested.silent.contains(own))
+        .collect();
+    if silent.is_empty() {
+        return None;
+    }
+    let working: Vec<_> = plan
+        .forwarders
+        .iter()
+        .filter(|own| tested.answering.contains(own))
+        .collect();
+    let outcome = match working.first() {
+        Some(other) => format!("{other} is asked instead"),
+        None => "no name resolves".into(),
+    };
+    // `dns` takes only IPv4 addresses.
+    let better = working
+        .into_iter()
+        .chain(&tested.answering)
+        .find(|resolver| resolver.is_ipv4());
+    let fix = match better {
+        Some(resolver) => format!(
+            "agentguard set {vmid} --dns {resolver}\n\
+             names that only its own resolver knows are then lost, and `dns` also limits egress = \"internet\""
+        ),
+        None => {
+            format!("find a resolver that answers the node, then: agentguard set {vmid} --dns ADDR")
+        }
+    };
+    let message = format!(
+        "CT {vmid}'s resolver {} does not answer the node, so {outcome}",
+        join(silent)
+    );
+    let finding = Finding::warn(Id::ResolverUnreachable, message)
+        .because("under egress by name, the node looks up the container's names");
+    Some(finding.key("dns").fix(fix))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_fix_names_a_resolver_that_answers_and_prefers_the_containers() {
+        let [silent, node, own] =
+            ["10.0.0.1", "10.0.0.2", "10.0.0.3"].map(|text| text.parse().unwrap());
+        let tested = Tested {
+            answering: vec![node, own],
+            silent: vec![silent],
+        };
+        let fix = |forwarders| {
+            let plan = NetworkPlan {
+                forwarders,
+                ..NetworkPlan::cut_off("101".parse().unwrap())
+            };
+            unreachable(&plan, &tested)
+                .and_then(|finding| Some(finding.fix?.lines().next()?.to_owned()))
+        };
+        assert_eq!(fix(vec![own]), None);
+        assert_eq!(
+            fix(vec![silent]).unwrap(),
+            "agentguard set 101 --dns 10.0.0.2"
+        );
+        assert_eq!(
+            fix(vec![silent, own]).unwrap(),
+            "agentguard set 101 --dns 10.0.0.3"
+        );
+    }
+}

@@ -1,0 +1,513 @@
+//! DNS messages: a guest's query, our own query upstream, and the reply that is made of its answer.
+//!
+//! Nothing of a guest's message is passed on but the name and the type, so it cannot carry anything else out.
+
+use std::net::Ipv4Addr;
+
+use domain::base::iana::{Class, ExtendedErrorCode, Opcode, OptRcode, Rcode, Rtype};
+use domain::base::name::ToLabelIter;
+use domain::base::opt::ExtendedError;
+use domain::base::rdata::{ComposeRecordData, UnknownRecordData};
+use domain::base::{Message, MessageBuilder, ParsedName, ParsedRecord, StaticCompressor};
+use domain::rdata::{AllRecordData, Cname};
+use serde::{Deserialize, Serialize};
+
+use agentguard_plan::model::name::Name;
+
+/// No normal query is longer, and it is the largest reply that is sent over UDP.
+pub const MAX_DATAGRAM: usize = 1232;
+/// Seconds. A guest asks again at least this often.
+pub const MAX_TTL: u32 = 300;
+/// The type of an A record.
+pub const ADDRESS: u16 = 1;
+const MAX_RECORDS: usize = 64;
+const MAX_CHAIN: usize = 16;
+/// The text of the extended error (RFC 8914), which `dig` shows.
+const BLOCKED: &str = "agentguard: this name is not in `domains`";
+/// These ask for a transfer or for several types at once (RFC 6895).
+const META_TYPES: std::ops::RangeInclusive<u16> = 128..=255;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Question {
+    /// None if it is not a host name.
+    pub name: Option<Name>,
+    pub kind: u16,
+}
+
+impl Question {
+    /// IPv6 is blocked, HTTPS and SVCB records carry addresses of their own, and the rest are not single record types.
+    pub fn is_forwarded(&self) -> bool {
+        let withheld = [
+            Rtype::AAAA,
+            Rtype::HTTPS,
+            Rtype::SVCB,
+            Rtype::OPT,
+            Rtype::from_int(0),
+        ];
+        !withheld.contains(&Rtype::from_int(self.kind)) && !META_TYPES.contains(&self.kind)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Answer {
+    /// The data of each record. Empty if the name has none of that type.
+    Records {
+        data: Vec<Vec<u8>>,
+        ttl: u32,
+    },
+    NoSuchName,
+    Denied,
+    Failed,
+}
+
+impl Answer {
+    pub const EMPTY: Self = Self::Records {
+        data: Vec::new(),
+        ttl: 0,
+    };
+}
+
+/// A guest's query.
+pub struct Query(Message<Vec<u8>>);
+
+fn name_of(name: &impl ToLabelIter) -> Option<Name> {
+    Name::from_labels(
+        name.iter_labels()
+            .filter(|label| !label.is_root())
+            .map(|label| label.as_slice()),
+    )
+}
+
+impl Query {
+    /// None if it is too short for a query, or is a reply.
+    pub fn parse(bytes: &[u8]) -> Option<Self> {
+        let message =
+            Message::from_octets(bytes.get(..MAX_DATAGRAM).unwrap_or(bytes).to_vec()).ok()?;
+        if message.header().qr() {
+            None
+        } else {
+            Some(Self(message))
+        }
+    }
+
+    /// The error for anything but one ordinary question.
+    fn error(&self) -> Option<OptRcode> {
+        if self.0.header().opcode() != Opcode::QUERY {
+            return Some(OptRcode::NOTIMP);
+        }
+        if self.0.opt().is_some_and(|opt| opt.version() != 0) {
+            return Some(OptRcode::BADVERS);
+        }
+        match self.0.sole_question() {
+            Ok(asked) if [Class::IN, Class::ANY].contains(&asked.qclass()) => None,
+            Ok(_) => Some(OptRcode::REFUSED),
+            Err(_) => Some(OptRcode::FORMERR),
+        }
+    }
+
+    /// None if there is nothing to judge, and [`Answer::EMPTY`] makes the reply: for an error, or for the root
+    /// zone, which resolvers ask about by themselves.
+    pub fn question(&self) -> Option<Question> {
+        let asked = self.0.sole_question().ok()?;
+        if self.error().is_some() || asked.qname().is_root() {
+            return None;
+        }
+        Some(Question {
+            name: name_of(asked.qname()),
+            kind: asked.qtype().to_int(),
+        })
+    }
+
+    /// The records take the name that was asked for, so the guest never needs to look up a CNAME's target.
+    fn build(&self, answer: &Answer, is_truncated: bool) -> Option<Vec<u8>> {
+        let code = self.error().unwrap_or(match answer {
+            Answer::Records { .. } => OptRcode::NOERROR,
+            Answer::NoSuchName | Answer::Denied => OptRcode::NXDOMAIN,
+            Answer::Failed => OptRcode::SERVFAIL,
+        });
+        let mut reply = MessageBuilder::from_target(StaticCompressor::new(Vec::new()))
+            .ok()?
+            .question();
+        let header = reply.header_mut();
+        header.set_id(self.0.header().id());
+        header.set_opcode(self.0.header().opcode());
+        header.set_rd(self.0.header().rd());
+        header.set_qr(true);
+        header.set_ra(true);
+        header.set_tc(is_truncated);
+        header.set_rcode(code.rcode());
+        let asked = self.0.sole_question().ok();
+        if let Some(asked) = &asked {
+            reply.push(asked).ok()?;
+        }
+        let mut reply = reply.answer();
+        if let (Some(asked), Answer::Records { data, ttl }) = (&asked, answer) {
+            for bytes in data {
+                let record = UnknownRecordData::from_octets(asked.qtype(), bytes).ok()?;
+                reply.push((asked.qname(), *ttl, record)).ok()?;
+            }
+        }
+        let mut reply = reply.additional();
+        if self.0.opt().is_some() {
+            let reason =
+                ExtendedError::<Vec<u8>>::new_with_str(ExtendedErrorCode::BLOCKED, BLOCKED).ok()?;
+            let added = reply.opt(|opt| {
+                opt.set_udp_payload_size(MAX_DATAGRAM as u16);
+                opt.set_rcode(code);
+                if *answer == Answer::Denied {
+                    opt.push(&reason)
+                } else {
+                    Ok(())
+                }
+            });
+            added.ok()?;
+        }
+        Some(reply.finish().into_target())
+    }
+
+    pub fn reply(&self, answer: &Answer, over_udp: bool) -> Option<Vec<u8>> {
+        let whole = self.build(answer, false)?;
+        let udp_size = self.0.opt().map_or(0, |opt| opt.udp_payload_size());
+        if !over_udp || whole.len() <= usize::from(udp_size).clamp(512, MAX_DATAGRAM) {
+            return Some(whole);
+        }
+        self.build(&Answer::EMPTY, true)
+    }
+}
+
+/// A query of our own.
+pub struct Lookup {
+    pub id: u16,
+    pub name: Name,
+    pub kind: u16,
+}
+
+/// A resolver's reply to a [`Lookup`].
+#[derive(Clone, Debug)]
+pub enum UpstreamReply {
+    Found(Found),
+    /// Only that the name is an alias of this one.
+    Alias(Name),
+    NoSuchName,
+    /// The resolver was agentguard itself, and the name is not allowed.
+    Denied,
+    Truncated,
+    /// The resolver does not serve the one who asked.
+    Refused,
+    Failed,
+}
+
+impl UpstreamReply {
+    /// The reply as it is `seconds` later, or None if it has expired. `NoSuchName` expires quickly.
+    pub fn aged(&self, seconds: u64) -> Option<Self> {
+        match self {
+            Self::Found(found) => {
+                let ttl = found
+                    .ttl
+                    .max(1)
+                    .checked_sub(seconds.try_into().ok()?)
+                    .filter(|left| *left > 0)?;
+                Some(Self::Found(Found {
+                    ttl,
+                    ..found.clone()
+                }))
+            }
+            Self::NoSuchName if seconds < 5 => Some(Self::NoSuchName),
+            _ => None,
+        }
+    }
+}
+
+/// The records at the end of a name's chain of aliases.
+#[derive(Clone, Debug, Default)]
+pub struct Found {
+    kind: u16,
+    /// The data of each, with no name in it compressed.
+    records: Vec<Vec<u8>>,
+    /// The shortest along the chain.
+    pub ttl: u32,
+}
+
+impl Found {
+    pub fn address(address: Ipv4Addr, ttl: u32) -> Self {
+        Self {
+            kind: ADDRESS,
+            records: vec![address.octets().into()],
+            ttl,
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.records.is_empty()
+    }
+
+    pub fn addresses(&self) -> Vec<Ipv4Addr> {
+        if self.kind != ADDRESS {
+            return Vec::new();
+        }
+        self.records
+            .iter()
+            .filter_map(|data| <[u8; 4]>::try_from(&data[..]).ok())
+            .map(Ipv4Addr::from)
+            .collect()
+    }
+
+    pub fn into_answer(self) -> Answer {
+        Answer::Records {
+            data: self.records,
+            ttl: self.ttl,
+        }
+    }
+}
+
+fn data_of(record: &ParsedRecord<[u8]>) -> Option<Vec<u8>> {
+    let mut data = Vec::new();
+    record
+        .to_any_record::<AllRecordData<_, ParsedName<_>>>()
+        .ok()?
+        .data()
+        .compose_rdata(&mut data)
+        .ok()?;
+    Some(data)
+}
+
+fn alias_of(record: &ParsedRecord<[u8]>) -> Option<(Name, u32)> {
+    let alias = record.to_record::<Cname<ParsedName<_>>>().ok()??;
+    Some((name_of(alias.data().cname())?, alias.ttl().as_secs()))
+}
+
+impl Lookup {
+    pub fn to_bytes(&self) -> Option<Vec<u8>> {
+        let name = domain::base::Name::vec_from_str(self.name.as_str()).ok()?;
+        let mut query = MessageBuilder::new_vec().question();
+        query.header_mut().set_id(self.id);
+        query.header_mut().set_rd(true);
+        query.push((name, Rtype::from_int(self.kind))).ok()?;
+        let mut query = query.additional();
+        let added = query.opt(|opt| {
+            opt.set_udp_payload_size(MAX_DATAGRAM as u16);
+            Ok(())
+        });
+        added.ok()?;
+        Some(query.finish())
+    }
+
+    /// None if this is no reply to it. Records about any other name are ignored.
+    pub fn read(&self, bytes: &[u8]) -> Option<UpstreamReply> {
+        let reply = Message::from_slice(bytes).ok()?;
+        let header = reply.header();
+        if !header.qr() || header.id() != self.id {
+            return None;
+        }
+        // A refusal need not repeat the question.
+        if header.rcode() == Rcode::REFUSED {
+            return Some(UpstreamReply::Refused);
+        }
+        let asked = reply.sole_question().ok()?;
+        if name_of(asked.qname())? != self.name || asked.qtype().to_int() != self.kind {
+            return None;
+        }
+        let reason = reply
+            .opt()
+            .and_then(|opt| Some(opt.opt().extended_error()?.text_slice()?.to_vec()));
+        Some(match header.rcode() {
+            _ if header.tc() => UpstreamReply::Truncated,
+            Rcode::NXDOMAIN if reason.as_deref() == Some(BLOCKED.as_bytes()) => {
+                UpstreamReply::Denied
+            }
+            Rcode::NXDOMAIN => UpstreamReply::NoSuchName,
+            Rcode::NOERROR => {
+                self.follow(&reply.answer().ok()?.collect::<Result<Vec<_>, _>>().ok()?)
+            }
+            _ => UpstreamReply::Failed,
+        })
+    }
+
+    fn follow(&self, answers: &[ParsedRecord<[u8]>]) -> UpstreamReply {
+        let mut name = self.name.clone();
+        let mut ttl = MAX_TTL;
+        for _ in 0..MAX_CHAIN {
+            let own = answers
+                .iter()
+                .filter(|r| r.class() == Class::IN && name_of(&r.owner()).as_ref() == Some(&name));
+            let (wanted, others): (Vec<_>, Vec<_>) =
+                own.partition(|r| r.rtype().to_int() == self.kind);
+            match others.into_iter().find_map(alias_of) {
+                Some((target, own)) if wanted.is_empty() => {
+                    name = target;
+                    ttl = ttl.min(own);
+                }
+                None if wanted.is_empty() && name != self.name => {
+                    return UpstreamReply::Alias(name);
+                }
+                _ => {
+                    let ttl = wanted
+                        .iter()
+                        .map(|record| record.ttl().as_secs())
+                        .fold(ttl, u32::min);
+                    let records = wanted
+                        .into_iter()
+                        .take(MAX_RECORDS)
+                        .filter_map(data_of)
+                        .collect();
+                    return UpstreamReply::Found(Found {
+                        kind: self.kind,
+                        records,
+                        ttl,
+                    });
+                }
+            }
+        }
+        UpstreamReply::Failed
+    }
+}
+
+/// The first message of a TCP stream, once all of it is there. Two bytes of length stand before it.
+pub fn framed(stream: &[u8]) -> Option<&[u8]> {
+    let (length, rest) = stream.split_first_chunk()?;
+    rest.get(..u16::from_be_bytes(*length).into())
+}
+
+pub fn frame(message: &[u8]) -> Vec<u8> {
+    [&(message.len() as u16).to_be_bytes()[..], message].concat()
+}
+
+#[cfg(test)]
+mod tests {
+    use agentguard_plan::testing::samples::seeded;
+
+    use super::*;
+    use proptest::prelude::*;
+    use proptest::sample::Index;
+
+    fn lookup() -> Lookup {
+        Lookup {
+            id: 7,
+            name: "www.example.org".parse().unwrap(),
+            kind: ADDRESS,
+        }
+    }
+
+    /// Each record is an owner, a TTL, and an address or else an alias's target.
+    fn reply(records: &[(&str, u32, &str)]) -> Vec<u8> {
+        let name = |text| domain::base::Name::vec_from_str(text).unwrap();
+        let query = Message::from_octets(lookup().to_bytes().unwrap()).unwrap();
+        let reply = MessageBuilder::from_target(StaticCompressor::new(Vec::new())).unwrap();
+        let mut reply = reply.start_answer(&query, Rcode::NOERROR).unwrap();
+        for &(owner, ttl, value) in records {
+            match value.parse() {
+                Ok(address) => reply
+                    .push((name(owner), ttl, domain::rdata::A::new(address)))
+                    .unwrap(),
+                Err(_) => reply
+                    .push((name(owner), ttl, Cname::new(name(value))))
+                    .unwrap(),
+            }
+        }
+        reply.finish().into_target()
+    }
+
+    #[test]
+    fn every_type_gets_a_reply() {
+        for kind in 0..=u16::MAX {
+            let lookup = Lookup { kind, ..lookup() };
+            let query = Query::parse(&lookup.to_bytes().unwrap()).unwrap();
+            assert_eq!(query.question().unwrap().kind, kind);
+            let reply = query.reply(&Answer::Denied, true).unwrap();
+            assert!(matches!(lookup.read(&reply), Some(UpstreamReply::Denied)));
+        }
+    }
+
+    #[test]
+    fn records_of_other_types_pass_unchanged_and_are_no_addresses() {
+        // SSHFP, TLSA, and one for private use.
+        for kind in [44, 52, 65280] {
+            let lookup = Lookup { kind, ..lookup() };
+            let answer = Answer::Records {
+                data: vec![vec![3, 1, 1, 9]],
+                ttl: 5,
+            };
+            let reply = Query::parse(&lookup.to_bytes().unwrap())
+                .unwrap()
+                .reply(&answer, true)
+                .unwrap();
+            let Some(UpstreamReply::Found(found)) = lookup.read(&reply) else {
+                panic!()
+            };
+            assert!(found.addresses().is_empty());
+            assert_eq!(found.into_answer(), answer);
+        }
+    }
+
+    const CHAIN: &[(&str, u32, &str)] = &[
+        ("edge.example.net", 60, "203.0.113.1"),
+        ("other.example.net", 60, "203.0.113.66"),
+        ("WWW.example.org", 86400, "cdn.example.net"),
+        ("cdn.example.net", 20, "edge.example.net"),
+    ];
+
+    #[test]
+    fn only_the_end_of_the_chain_counts_and_the_shortest_ttl() {
+        let Some(UpstreamReply::Found(found)) = lookup().read(&reply(CHAIN)) else {
+            panic!()
+        };
+        assert_eq!(
+            (found.addresses(), found.ttl),
+            (vec![Ipv4Addr::new(203, 0, 113, 1)], 20)
+        );
+        let Some(UpstreamReply::Found(found)) =
+            lookup().read(&reply(&[("www.example.org", u32::MAX, "203.0.113.1")]))
+        else {
+            panic!()
+        };
+        assert_eq!(found.ttl, MAX_TTL);
+    }
+
+    #[test]
+    fn an_open_chain_is_followed_and_a_loop_fails() {
+        assert!(
+            matches!(lookup().read(&reply(&CHAIN[2..])), Some(UpstreamReply::Alias(name)) if name.as_str() == "edge.example.net")
+        );
+        assert!(matches!(
+            lookup().read(&reply(&[("www.example.org", 1, "www.example.org")])),
+            Some(UpstreamReply::Failed)
+        ));
+    }
+
+    #[test]
+    fn a_reply_to_something_else_is_ignored() {
+        let other_name = Lookup {
+            name: "api.example.org".parse().unwrap(),
+            ..lookup()
+        };
+        for other in [
+            Lookup { id: 8, ..lookup() },
+            Lookup {
+                kind: 16,
+                ..lookup()
+            },
+            other_name,
+        ] {
+            assert!(other.read(&reply(CHAIN)).is_none());
+        }
+        assert!(Query::parse(&reply(&[])).is_none());
+    }
+
+    proptest! {
+        #![proptest_config(seeded(20_000))]
+
+        #[test]
+        fn damaged_messages_never_panic(is_query: bool, damage in prop::collection::vec((any::<Index>(), prop_oneof![any::<u8>(), 0..64u8]), 0..6), length: Option<Index>) {
+            let mut bytes = if is_query { lookup().to_bytes().unwrap() } else { reply(CHAIN) };
+            damage.into_iter().for_each(|(at, byte)| *at.get_mut(&mut bytes) = byte);
+            bytes.truncate(length.map_or(usize::MAX, |length| length.index(bytes.len())));
+            let answer = match lookup().read(&bytes) {
+                Some(UpstreamReply::Found(found)) => found.into_answer(),
+                _ => Answer::Denied,
+            };
+            if let Some(query) = Query::parse(&bytes).or(Query::parse(&lookup().to_bytes().unwrap())) {
+                prop_assert!(query.reply(&answer, true).is_some_and(|reply| reply.len() <= 1232));
+            }
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! Finds the resolvers of a container that do not answer the node.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use agentguard_plan::model::finding::Finding;
+use agentguard_plan::model::plan::NetworkPlan;
+use agentguard_sys::run;
+
+use crate::{findings, resolv_conf, upstream};
+
+/// Tests them all at once. One that could not be tested is in neither list.
+fn test(resolvers: impl IntoIterator<Item = IpAddr>) -> findings::Tested {
+    let start = |resolver| {
+        Some((
+            resolver,
+            run::background(move || upstream::answers(resolver)).ok()?,
+        ))
+    };
+    let tests: Vec<_> = resolvers.into_iter().filter_map(start).collect();
+    let mut tested = findings::Tested::default();
+    for (resolver, outcome) in tests {
+        match outcome.recv() {
+            Ok(true) => tested.answering.push(resolver),
+            Ok(false) => tested.silent.push(resolver),
+            Err(_) => {}
+        }
+    }
+    tested
+}
+
+/// A finding for each plan with a resolver that does not answer the node. It takes up to four seconds.
+pub fn unreachable(plans: &[NetworkPlan]) -> Vec<Finding> {
+    let served: Vec<_> = plans.iter().filter(|plan| plan.is_served()).collect();
+    if served.is_empty() {
+        return Vec::new();
+    }
+    let mut resolvers: BTreeSet<_> = served
+        .iter()
+        .flat_map(|plan| &plan.forwarders)
+        .copied()
+        .collect();
+    resolvers.extend(resolv_conf::nameservers());
+    let tested = test(resolvers);
+    served
+        .into_iter()
+        .filter_map(|plan| findings::unreachable(plan, &tested))
+        .collect()
+}
+
+/// The same for one plan, some of whose resolvers have just failed the test.
+pub fn unreachable_among(plan: &NetworkPlan, silent: &[IpAddr]) -> Option<Finding> {
+    let mut others: BTreeSet<_> = plan
+        .forwarders
+        .iter()
+        .copied()
+        .chain(resolv_conf::nameservers())
+        .collect();
+    others.retain(|resolver| !silent.contains(resolver));
+    let mut tested = test(others);
+    tested.silent.extend(silent);
+    findings::unreachable(plan, &tested)
+}

@@ -1,0 +1,47 @@
+//! The node's `resolv.conf`, whose settings Proxmox gives to a container that has none of its own.
+
+use std::net::IpAddr;
+use std::str::FromStr;
+
+use agentguard_guard::node::proxmox::pmxcfs;
+use agentguard_plan::model::name::Name;
+use agentguard_pve::id::Vmid;
+use agentguard_pve::property::list;
+use agentguard_sys::files;
+
+use crate::search::Naming;
+
+fn values<T: FromStr>(keywords: &[&str]) -> Vec<T> {
+    let mut values = Vec::new();
+    for line in files::read_text("/etc/resolv.conf")
+        .unwrap_or_default()
+        .lines()
+    {
+        let mut words = line.split_whitespace();
+        if words
+            .next()
+            .is_some_and(|keyword| keywords.contains(&keyword))
+        {
+            values.extend(words.filter_map(|word| word.parse().ok()));
+        }
+    }
+    values
+}
+
+pub fn nameservers() -> Vec<IpAddr> {
+    values(&["nameserver"])
+}
+
+/// What cannot be read is left out, which only makes the log longer.
+pub fn naming(vmid: Vmid) -> Naming {
+    let config = pmxcfs::container(vmid).ok();
+    let setting = |key| config.as_ref()?.current.get(key);
+    let mut search: Vec<Name> = values(&["search", "domain"]);
+    search.extend(
+        list(setting("searchdomain").unwrap_or_default()).filter_map(|domain| domain.parse().ok()),
+    );
+    Naming {
+        hostname: setting("hostname").and_then(|name| name.parse().ok()),
+        search,
+    }
+}

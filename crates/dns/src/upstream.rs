@@ -1,0 +1,113 @@
+//! Asks a resolver, from whichever network namespace the calling thread is in.
+
+use std::io::{ErrorKind, Read, Write};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream, UdpSocket};
+use std::time::{Duration, Instant};
+
+use rustix::rand::{GetRandomFlags, getrandom};
+
+use agentguard_plan::model::name::Name;
+
+use crate::message::{ADDRESS, Lookup, UpstreamReply, frame, framed};
+
+/// How long to wait for one resolver. Less than the five seconds after which a guest's C library asks again.
+pub const TURN: Duration = Duration::from_secs(4);
+/// Less than a turn, so that a lookup which waited for one resolver knows which others are silent.
+const TEST: Duration = Duration::from_millis(3800);
+/// A datagram may be lost.
+const RESEND: Duration = Duration::from_millis(1200);
+
+fn left(deadline: Instant) -> Option<Duration> {
+    deadline
+        .checked_duration_since(Instant::now())
+        .filter(|left| !left.is_zero())
+}
+
+/// A socket of its own gives each query a random port.
+fn over_udp(server: SocketAddr, lookup: &Lookup, deadline: Instant) -> Option<UpstreamReply> {
+    let any = if server.is_ipv4() {
+        IpAddr::from(Ipv4Addr::UNSPECIFIED)
+    } else {
+        Ipv6Addr::UNSPECIFIED.into()
+    };
+    let socket = UdpSocket::bind((any, 0)).ok()?;
+    let mut buffer = [0; 4096];
+    socket.connect(server).ok()?;
+    let query = lookup.to_bytes()?;
+    loop {
+        let resend = Instant::now() + left(deadline)?.min(RESEND);
+        socket.send(&query).ok()?;
+        while let Some(wait) = left(resend) {
+            socket.set_read_timeout(Some(wait)).ok()?;
+            let length = match socket.recv(&mut buffer) {
+                Ok(length) => length,
+                Err(error)
+                    if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) =>
+                {
+                    continue;
+                }
+                Err(_) => return None,
+            };
+            if let Some(reply) = lookup.read(buffer.get(..length)?) {
+                return Some(reply);
+            }
+        }
+    }
+}
+
+fn over_tcp(server: SocketAddr, lookup: &Lookup, deadline: Instant) -> Option<UpstreamReply> {
+    let mut stream = TcpStream::connect_timeout(&server, left(deadline)?).ok()?;
+    let query = lookup.to_bytes()?;
+    stream.write_all(&frame(&query)).ok()?;
+    let mut reply = Vec::new();
+    let mut buffer = [0; 4096];
+    loop {
+        if let Some(message) = framed(&reply) {
+            return lookup.read(message);
+        }
+        stream.set_read_timeout(Some(left(deadline)?)).ok()?;
+        match stream.read(&mut buffer) {
+            Ok(length @ 1..) => reply.extend(buffer.get(..length)?),
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
+            _ => return None,
+        }
+    }
+}
+
+/// Asks one resolver. None if it did not reply in time.
+pub fn ask(server: IpAddr, name: &Name, kind: u16, limit: Duration) -> Option<UpstreamReply> {
+    let server = SocketAddr::new(server, 53);
+    let deadline = Instant::now() + limit;
+    let mut id = [0; 2];
+    getrandom(&mut id, GetRandomFlags::empty()).ok()?;
+    let lookup = Lookup {
+        id: u16::from_ne_bytes(id),
+        name: name.clone(),
+        kind,
+    };
+    match over_udp(server, &lookup, deadline)? {
+        UpstreamReply::Truncated => over_tcp(server, &lookup, deadline),
+        reply => Some(reply),
+    }
+}
+
+/// From the first of up to three resolvers that replies. `limit` is for each.
+pub fn addresses(servers: &[IpAddr], name: &Name, limit: Duration) -> Vec<Ipv4Addr> {
+    match servers
+        .iter()
+        .take(3)
+        .find_map(|server| ask(*server, name, ADDRESS, limit))
+    {
+        Some(UpstreamReply::Found(found)) => found.addresses(),
+        _ => Vec::new(),
+    }
+}
+
+/// Whether the resolver serves us at all. It asks for a name that needs no other server.
+pub fn answers(server: IpAddr) -> bool {
+    let reply = "localhost"
+        .parse()
+        .ok()
+        .and_then(|name| ask(server, &name, ADDRESS, TEST));
+    !matches!(reply, None | Some(UpstreamReply::Refused))
+}

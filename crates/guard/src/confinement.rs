@@ -1,0 +1,167 @@
+//! Makes sure that a running container is confined before a command starts in it.
+
+use anyhow::{Context, Result, bail, ensure};
+
+use agentguard_plan::judge::assess::spoils_plan;
+use agentguard_plan::judge::facts::Container;
+use agentguard_plan::judge::{isolation, process};
+use agentguard_plan::model::event::reasons;
+use agentguard_plan::model::facts::Process;
+use agentguard_plan::model::finding::{Finding, Id};
+use agentguard_plan::policy::Waiver;
+use agentguard_pve::id::Vmid;
+
+use crate::node::container::lxc::Init;
+use crate::node::container::veths;
+use crate::node::filter::inspect;
+use crate::node::filter::records::{self, RulesetLock};
+use crate::node::netlink::nftables::Nftables;
+use crate::permit::{Facts, Locked};
+use crate::{apply, gather};
+
+/// Whether the kernel holds the container's recorded rules, and they cover each of its NICs.
+fn has_rules(vmid: Vmid) -> Result<bool> {
+    let _ruleset = RulesetLock::take()?;
+    let Some(record) = records::running(vmid) else {
+        return Ok(false);
+    };
+    Ok(record.veths == veths::indexes(&veths::of(vmid)?)
+        && inspect::is_in_force(&mut Nftables::open()?, &record)?)
+}
+
+/// Returns the waivers for a running container. A broken policy does not say what the administrator has accepted,
+/// so whatever can be waived counts as waived while the last good rules are in force.
+fn waivers(container: &Container, listed: Vec<Waiver>, policy_faults: &[Finding]) -> Vec<Waiver> {
+    let is_broken = policy_faults
+        .iter()
+        .any(|fault| matches!(fault.id, Id::Policy | Id::PolicyTruncated));
+    if !is_broken || container.in_force.is_none() {
+        return listed;
+    }
+    let entries = container.config.current.entries();
+    entries
+        .map(|entry| Waiver {
+            key: entry.key.clone(),
+            value: entry.value.clone(),
+        })
+        .collect()
+}
+
+/// Returns the reasons why no rules can confine the container. One that was given the hookscript while it ran
+/// has not passed the checks of a start, and a device or a mount point can be added at any time.
+fn isolation_faults(facts: &Facts, init: Init, policy_faults: &[Finding]) -> Result<Vec<Finding>> {
+    let container = facts.container();
+    let waivers = waivers(
+        facts.container(),
+        facts.identity().policy.waive,
+        policy_faults,
+    );
+    let mut findings = isolation::judge(
+        facts.node(),
+        container.vmid,
+        &container.config.current,
+        &waivers,
+    );
+    let process = Process {
+        outside: Vec::new(),
+        ..init.inspect(container.vmid)?
+    };
+    findings.extend(process::judge(container.vmid, &process, &waivers));
+    findings.retain(Finding::refuses);
+    Ok(findings)
+}
+
+fn confine(locked: &Locked, init: Init) -> Result<()> {
+    let vmid = locked.lock.vmid;
+    let facts = Facts::gather(locked)?;
+    gather::require_guarded(facts.container())?;
+    ensure!(!facts.container().is_quarantined, "it is quarantined");
+    let (mut findings, permit) = facts.judge_change(&[]);
+    findings.retain(spoils_plan);
+    apply::enforce(&permit)?;
+    if facts.container().in_force.is_none() {
+        ensure!(
+            findings.is_empty(),
+            "it has no last good rules, and {}",
+            reasons(&findings)
+        );
+        apply::write_firewall(&permit)?;
+    }
+    let faults = isolation_faults(&facts, init, &findings)?;
+    ensure!(faults.is_empty(), reasons(&[findings, faults].concat()));
+    if let Some((_, veth)) = veths::of(vmid)?
+        .iter()
+        .find(|(_, veth)| process::escapes_filter(veth))
+    {
+        bail!(
+            "{} is not attached to a Linux bridge, so it cannot be filtered",
+            veth.name
+        );
+    }
+    ensure!(
+        has_rules(vmid)?,
+        "its kernel rules were changed or removed again right after they were loaded"
+    );
+    Ok(())
+}
+
+/// Loads the container's rules if they are missing or outdated, and calls `start` only if it is then confined.
+///
+/// `start` runs under the container's lock, which is released when it returns. The command may not have begun by
+/// then, and the lock does not stop a flush, `pct set` or a later `disable`.
+pub fn when_confined<T>(vmid: Vmid, start: impl FnOnce(Init) -> Result<T>) -> Result<T> {
+    let locked = Locked::take(vmid)?;
+    let init = locked
+        .init
+        .with_context(|| format!("CT {vmid} is not running; first run: pct start {vmid}"))?;
+    confine(&locked, init).with_context(|| {
+        format!(
+            "the command was not started, because CT {vmid} is not confined (see `agentguard check {vmid}`)"
+        )
+    })?;
+    start(init)
+}
+
+/// Loads the container's rules if they are missing. Without them, a wait for its network may never end.
+pub fn restore_rules(vmid: Vmid) -> Result<()> {
+    if has_rules(vmid)? {
+        Ok(())
+    } else {
+        when_confined(vmid, |_| Ok(()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use agentguard_plan::judge::approve;
+    use agentguard_plan::testing::facts::{GUARDED, OWN_MARK, container, node, running};
+
+    use super::*;
+
+    fn is_refused(config: &str, policy: &str) -> bool {
+        let container = Container {
+            in_force: running("").in_force,
+            ..container(&format!("{GUARDED}{config}"), OWN_MARK)
+        };
+        let node = node(policy);
+        let waivers = waivers(
+            &container,
+            Vec::new(),
+            &approve::change(&node, &container, &[]).0,
+        );
+        isolation::judge(&node, container.vmid, &container.config.current, &waivers)
+            .iter()
+            .any(Finding::refuses)
+    }
+
+    #[test]
+    fn a_broken_policy_skips_only_the_checks_that_can_be_waived() {
+        for line in ["dev0: /dev/dri/renderD128\n", "mp0: /srv,mp=/srv\n"] {
+            assert!(
+                is_refused(line, "") && !is_refused(line, "not TOML"),
+                "{line}"
+            );
+        }
+        assert!(is_refused("unprivileged: 0\n", "not TOML"));
+    }
+}

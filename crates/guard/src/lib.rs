@@ -1,0 +1,18 @@
+//! The core: lock a container, gather its facts, judge them, and apply the plan.
+
+pub mod admins;
+pub mod apply;
+pub mod chain;
+pub mod confinement;
+pub mod free_space;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
+pub mod gather;
+pub mod lifecycle;
+pub mod node;
+pub mod permit;
+pub mod reconcile;
+pub mod snapshot;
+#[cfg(test)]
+mod tests;
+pub mod warm_up;

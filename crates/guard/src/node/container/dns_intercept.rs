@@ -1,0 +1,76 @@
+//! The sockets inside a container on which the service answers its DNS.
+
+use std::collections::BTreeSet;
+use std::net::{Ipv4Addr, TcpListener, UdpSocket};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::time::Duration;
+
+use anyhow::Result;
+use nix::sys::socket::{setsockopt, sockopt};
+
+use agentguard_sys::netlink::listeners::Listeners;
+use agentguard_sys::{files, run};
+
+use super::lxc::Init;
+use crate::node::netlink::nftables::{Family, Nftables};
+use crate::node::netlink::redirect::{DNS_PORT, Redirect};
+
+/// How often it looks for resolvers that have started or stopped in the container.
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+
+/// Each of these keeps the container's network namespace alive, so it must be dropped when the container ends.
+pub struct Intercept {
+    pub udp: UdpSocket,
+    pub tcp: TcpListener,
+    /// Dropping it ends the thread that holds the redirect.
+    _stop: Sender<()>,
+}
+
+/// Keeps the redirect clear of the container's own resolvers. What fails is tried again.
+fn follow(
+    mut redirect: Redirect,
+    mut listeners: Listeners,
+    mut exempt: BTreeSet<Ipv4Addr>,
+    stop: &Receiver<()>,
+) {
+    while stop.recv_timeout(LOOK_EVERY) == Err(RecvTimeoutError::Timeout) {
+        let Ok(resolvers) = listeners.on_udp_port(DNS_PORT) else {
+            continue;
+        };
+        if resolvers != exempt && redirect.exempt(&resolvers).is_ok() {
+            exempt = resolvers;
+        }
+    }
+}
+
+impl Intercept {
+    /// On ports that the kernel picks, so the guest can still run a resolver of its own on port 53.
+    pub fn open(init: Init) -> Result<Self> {
+        init.inside(|| {
+            let anywhere = (Ipv4Addr::UNSPECIFIED, 0);
+            let udp = UdpSocket::bind(anywhere)?;
+            let tcp = TcpListener::bind(anywhere)?;
+            udp.set_nonblocking(true)?;
+            tcp.set_nonblocking(true)?;
+            // A reply has to come from the address that the query was redirected to.
+            setsockopt(&udp, sockopt::Ipv4PacketInfo, &true)?;
+            let mut listeners = Listeners::open()?;
+            let exempt = listeners.on_udp_port(DNS_PORT)?;
+            let redirect =
+                Redirect::create(udp.local_addr()?.port(), tcp.local_addr()?.port(), &exempt)?;
+            let (_stop, stopped) = mpsc::channel();
+            // A thread for each container, so that one with very many sockets delays no other.
+            run::background(move || follow(redirect, listeners, exempt, &stopped))?;
+            Ok(Self { udp, tcp, _stop })
+        })
+    }
+}
+
+/// Whether the service has taken over the container's DNS within the limit.
+pub fn is_in_place(init: Init, limit: Duration) -> Result<bool> {
+    let mut nftables = init.inside(Nftables::open)?;
+    Ok(files::poll(limit, || {
+        Ok(nftables.table_is_active(Family::Ip)?.then_some(()))
+    })?
+    .is_some())
+}

@@ -1,0 +1,92 @@
+//! Single Ethernet frames, sent from inside a container without any help from it.
+
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use nix::ifaddrs::getifaddrs;
+use nix::sys::socket::{AddressFamily, LinkAddr, MsgFlags, SockFlag, SockType, sendto, socket};
+
+use agentguard_plan::model::facts::Link;
+use agentguard_plan::render::nft::{Dropped, PROOF_ETHERTYPE};
+use agentguard_pve::id::Mac;
+
+use super::lxc::Init;
+use crate::node::netlink::nftables::{Nftables, interface_key};
+use crate::node::netlink::route::Rtnetlink;
+
+const SHORTEST_FRAME: usize = 60;
+/// A bridge port forwards only once the kernel has noticed its carrier, which it may put off for a second.
+const PROOF_PATIENCE: Duration = Duration::from_secs(5);
+
+/// The container's end of a veth.
+pub struct Wire {
+    socket: OwnedFd,
+    address: LinkAddr,
+}
+
+impl Wire {
+    pub fn behind(init: Init, veth: &Link) -> Result<Self> {
+        init.inside(|| {
+            let socket = socket(
+                AddressFamily::Packet,
+                SockType::Raw,
+                SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK,
+                None,
+            )?;
+            let mut addresses =
+                getifaddrs()?.filter_map(|interface| interface.address?.as_link_addr().copied());
+            let address = addresses
+                .find(|address| u32::try_from(address.ifindex()).ok() == veth.peer)
+                .with_context(|| {
+                    format!("the other end of {} is not in the container", veth.name)
+                })?;
+            Ok(Self { socket, address })
+        })
+    }
+
+    pub fn send(&self, to: [u8; 6], from: Mac, ethertype: u16, payload: &[u8]) -> nix::Result<()> {
+        let mut frame = [&to, &from.octets(), &ethertype.to_be_bytes()[..], payload].concat();
+        frame.resize(frame.len().max(SHORTEST_FRAME), 0);
+        sendto(
+            self.socket.as_raw_fd(),
+            &frame,
+            &self.address,
+            MsgFlags::empty(),
+        )
+        .map(drop)
+    }
+}
+
+/// Sends a frame through a veth of a container that has not run yet, and sees our rule drop it.
+///
+/// It is addressed to its sender, so a bridge without the rule would not pass it on either.
+pub fn prove(init: Init, veth: &Link, mac: Mac) -> Result<()> {
+    let wire = Wire::behind(init, veth)?;
+    let mut links = init.inside(Rtnetlink::open)?;
+    let mut nftables = Nftables::open()?;
+    let inside = links
+        .link_at(veth.peer.unwrap_or_default())?
+        .context("the container's interface is gone")?;
+    let mut dropped = || {
+        let element = nftables.filter_element(Dropped::Proof.set(), &interface_key(&veth.name))?;
+        anyhow::Ok(element.map_or(0, |element| element.packets))
+    };
+    let before = dropped()?;
+    let started = Instant::now();
+    links.set_up(&inside, true)?;
+    loop {
+        // Until the carrier is up, the frame is refused or lost.
+        let _ = wire.send(mac.octets(), mac, PROOF_ETHERTYPE, &[]);
+        if dropped()? > before {
+            return links.set_up(&inside, inside.up);
+        }
+        if started.elapsed() > PROOF_PATIENCE {
+            bail!(
+                "a test frame from inside did not reach the filter on {}",
+                veth.name
+            );
+        }
+        std::thread::sleep(Duration::from_micros(500) + started.elapsed() / 10);
+    }
+}

@@ -1,0 +1,66 @@
+//! The two locks of a container.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use agentguard_pve::id::Vmid;
+use agentguard_sys::files::{Lock, private_dir};
+
+use crate::node::paths::{RUN, run_file};
+
+/// Longer than a start can hold it, even with a slow snapshot.
+const PATIENCE: Duration = Duration::from_secs(150);
+
+fn lock(vmid: Vmid, extension: &str, limit: Duration) -> Result<Option<Lock>> {
+    private_dir(RUN)?;
+    Lock::take(&run_file(vmid, extension), limit)
+}
+
+fn busy(vmid: Vmid) -> String {
+    format!("another agentguard is still busy with CT {vmid}; try again when it has finished")
+}
+
+/// Held from reading a container's facts until its plan is applied.
+///
+/// The hooks take it while Proxmox holds the container's config lock, so never call `pct` under it.
+pub struct ContainerLock {
+    pub vmid: Vmid,
+    _lock: Lock,
+}
+
+impl ContainerLock {
+    /// None if someone else held it all that time.
+    pub fn within(vmid: Vmid, limit: Duration) -> Result<Option<Self>> {
+        Ok(lock(vmid, "lock", limit)?.map(|lock| Self { vmid, _lock: lock }))
+    }
+
+    pub fn take(vmid: Vmid) -> Result<Self> {
+        Self::within(vmid, PATIENCE)?.with_context(|| busy(vmid))
+    }
+}
+
+/// Held by a command for all of its calls to `pct`, so that such commands take turns.
+///
+/// It is taken before the [`ContainerLock`], and never by a hook or the service.
+#[must_use]
+pub struct CommandLock {
+    _lock: Lock,
+}
+
+impl CommandLock {
+    /// None if another command holds it.
+    pub fn if_free(vmid: Vmid) -> Result<Option<Self>> {
+        Ok(lock(vmid, "command", Duration::ZERO)?.map(|lock| Self { _lock: lock }))
+    }
+
+    pub fn take(vmid: Vmid) -> Result<Self> {
+        Self::within(vmid, PATIENCE)
+    }
+
+    pub fn within(vmid: Vmid, limit: Duration) -> Result<Self> {
+        lock(vmid, "command", limit)?
+            .map(|lock| Self { _lock: lock })
+            .with_context(|| busy(vmid))
+    }
+}

@@ -1,0 +1,216 @@
+//! A running container: its first process, its network namespace, and LXC's tools.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use nix::sched::{CloneFlags, setns};
+use nix::time::{ClockId, clock_gettime};
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
+use serde::{Deserialize, Serialize};
+
+use agentguard_plan::model::facts::Process;
+use agentguard_pve::id::Vmid;
+use agentguard_pve::property::IdRange;
+use agentguard_sys::process::{start_time, stat_field};
+use agentguard_sys::run;
+
+use super::veths;
+use crate::node::netlink::route::Rtnetlink;
+
+const DROP_IN: &str = "/usr/share/lxc/config/common.conf.d/90-agentguard.conf";
+const SHIM: &str = "/usr/share/agentguard/start-host";
+const ENDED: &str = "the container is no longer running";
+const PATIENCE: Duration = Duration::from_secs(20);
+
+/// A container's first process. Its start time tells it from a later one with the same id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Init {
+    pub pid: i32,
+    pub started: u64,
+}
+
+impl Init {
+    pub fn of(pid: i32) -> Option<Self> {
+        Some(Self {
+            pid,
+            started: start_time(pid)?,
+        })
+    }
+
+    /// Asks LXC's monitor, which deadlocks inside one of its own hooks.
+    pub fn find(vmid: Vmid) -> Result<Option<Self>> {
+        Self::find_within(vmid, PATIENCE)
+    }
+
+    /// During a start, the monitor answers only once `start-host` has run.
+    pub fn find_within(vmid: Vmid, limit: Duration) -> Result<Option<Self>> {
+        let info = run::capture(
+            run::system("lxc-info").args(["-p", "-H", "-n", &vmid.to_string()]),
+            "",
+            limit,
+        )?;
+        Ok(info.stdout.trim().parse().ok().and_then(Self::of))
+    }
+
+    pub fn is_alive(self) -> bool {
+        Self::of(self.pid) == Some(self)
+    }
+
+    pub fn age(self) -> Duration {
+        // In hundredths of a second since the boot, on every architecture that Proxmox runs on.
+        let now = clock_gettime(ClockId::CLOCK_BOOTTIME)
+            .map(Duration::from)
+            .unwrap_or_default();
+        now.saturating_sub(Duration::from_millis(self.started.saturating_mul(10)))
+    }
+
+    /// Becomes readable when the container has ended.
+    pub fn watch(self) -> Result<OwnedFd> {
+        let handle =
+            Pid::from_raw(self.pid).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
+        ensure!(self.is_alive(), ENDED);
+        handle.context(ENDED)
+    }
+
+    /// The process id of LXC's monitor, which is its parent.
+    pub fn monitor(self) -> Result<i32> {
+        stat_field(self.pid, 4)
+            .filter(|_| self.is_alive())
+            .context(ENDED)
+    }
+
+    /// The user and the group that are its root, as the node knows them.
+    pub fn mapped_root(self) -> Result<(u32, u32)> {
+        let root_in = |map| {
+            let text = fs::read_to_string(self.proc_file(map)).context(ENDED)?;
+            let root = text
+                .lines()
+                .filter_map(IdRange::parse)
+                .find(|range| range.inside == 0);
+            anyhow::Ok(root.context("the container has no root")?.host)
+        };
+        Ok((root_in("uid_map")?, root_in("gid_map")?))
+    }
+
+    /// A file in its folder under `/proc`.
+    pub fn proc_file(self, name: &str) -> PathBuf {
+        format!("/proc/{}/{name}", self.pid).into()
+    }
+
+    fn namespace(self) -> Result<File> {
+        let namespace = File::open(format!("/proc/{}/ns/net", self.pid));
+        ensure!(self.is_alive(), ENDED);
+        namespace.context(ENDED)
+    }
+
+    /// Runs `work` on a thread in the container's network namespace. Sockets that it opens stay there.
+    pub fn inside<T: Send>(self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+        let namespace = self.namespace()?;
+        std::thread::scope(|scope| {
+            let thread = std::thread::Builder::new().spawn_scoped(scope, || {
+                setns(namespace, CloneFlags::CLONE_NEWNET)
+                    .context("cannot enter the container's network namespace")?;
+                work()
+            });
+            thread?
+                .join()
+                .map_err(|_| anyhow!("a thread in the container's network namespace failed"))?
+        })
+    }
+
+    /// Without the links inside, which only `start-host` can judge.
+    pub fn inspect(self, vmid: Vmid) -> Result<Process> {
+        let mut ids = Vec::new();
+        for map in ["uid_map", "gid_map"] {
+            let text = fs::read_to_string(format!("/proc/{}/{map}", self.pid))
+                .with_context(|| format!("cannot read the container's {map}"))?;
+            ensure!(!text.is_empty(), "the container's {map} is empty");
+            for line in text.lines() {
+                ids.push(
+                    IdRange::parse(line)
+                        .with_context(|| format!("cannot understand the container's {map}"))?,
+                );
+            }
+        }
+        let shares_node_network =
+            self.namespace()?.metadata()?.ino() == fs::metadata("/proc/self/ns/net")?.ino();
+        let outside = veths::of(vmid)?.into_iter().map(|(_, link)| link).collect();
+        Ok(Process {
+            ids,
+            shares_node_network,
+            inside: Vec::new(),
+            outside,
+        })
+    }
+
+    pub fn inspect_with_links(self, vmid: Vmid) -> Result<Process> {
+        Ok(Process {
+            inside: self.inside(|| Rtnetlink::open()?.links())?,
+            ..self.inspect(vmid)?
+        })
+    }
+
+    /// Writes to the standard error of `lxc-start`, which Proxmox copies into the task log when a start fails.
+    /// LXC shows a hook's own output to nobody, and overwrites that file if anyone else appends to it.
+    pub fn tell_monitor(self, text: &str) -> Result<()> {
+        let monitor = Pid::from_raw(self.monitor()?).context("LXC's monitor is gone")?;
+        let stderr = pidfd_getfd(
+            pidfd_open(monitor, PidfdFlags::empty())?,
+            2,
+            PidfdGetfdFlags::empty(),
+        )?;
+        let text = text.to_owned();
+        Ok(run::within(Duration::from_secs(2), move || {
+            File::from(stderr).write_all(text.as_bytes())
+        })??)
+    }
+}
+
+/// A file of our LXC hook that does not exist.
+pub fn missing_hook_file() -> Option<&'static str> {
+    [DROP_IN, SHIM]
+        .into_iter()
+        .find(|path| !Path::new(path).exists())
+}
+
+/// Lines that Proxmox shows as task warnings once the start has succeeded.
+pub fn add_task_warnings(vmid: Vmid, text: &str) -> Result<()> {
+    fs::create_dir_all("/run/pve")?;
+    Ok(File::options()
+        .append(true)
+        .create(true)
+        .open(format!("/run/pve/ct-{vmid}.warnings"))?
+        .write_all(text.as_bytes())?)
+}
+
+/// Unlike `pct stop`, this needs no config lock, which Proxmox holds during the hooks.
+pub fn kill(vmid: Vmid) -> Result<()> {
+    run::succeed(
+        run::system("lxc-stop").args(["--kill", "-n", &vmid.to_string()]),
+        "",
+        PATIENCE,
+    )
+    .map(drop)
+}
+
+/// The containers whose monitor listens, which is how Proxmox tells. It asks nobody, so it cannot hang.
+pub fn running() -> BTreeSet<Vmid> {
+    let sockets = fs::read("/proc/net/unix").unwrap_or_default();
+    let vmid = |line: &str| {
+        line.split_once(" @/var/lib/lxc/")?
+            .1
+            .strip_suffix("/command")?
+            .parse()
+            .ok()
+    };
+    String::from_utf8_lossy(&sockets)
+        .lines()
+        .filter_map(vmid)
+        .collect()
+}

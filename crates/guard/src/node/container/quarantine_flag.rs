@@ -1,0 +1,61 @@
+//! Empty files that say a container is quarantined, from the first moment until its mark says so.
+//!
+//! They need neither quorum nor a free block. The one under `/var/lib` outlives a reboot.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::Path;
+
+use anyhow::Result;
+
+use agentguard_plan::model::container_id::ContainerId;
+use agentguard_pve::id::Vmid;
+use agentguard_sys::files::{self, private_dir};
+
+use crate::node::paths::{LIB, RUN};
+
+/// The flag is named for the id, so that a later container with this VMID does not inherit it.
+pub fn set(vmid: Vmid, id: Option<ContainerId>) -> Result<()> {
+    let name = id.map_or(vmid.to_string(), |id| id.to_string());
+    let write = |directory| {
+        files::replace(
+            private_dir(directory)?.join(format!("{name}.quarantine")),
+            b"",
+        )
+    };
+    [RUN, LIB].map(write).into_iter().collect()
+}
+
+fn paths(vmid: Vmid, ids: &[ContainerId]) -> impl Iterator<Item = String> {
+    let names = ids
+        .iter()
+        .map(ToString::to_string)
+        .chain([vmid.to_string()]);
+    names.flat_map(|name| [RUN, LIB].map(|directory| format!("{directory}/{name}.quarantine")))
+}
+
+pub fn is_set(vmid: Vmid, ids: &[ContainerId]) -> bool {
+    paths(vmid, ids).any(|path| Path::new(&path).exists())
+}
+
+/// The VMIDs that have a flag, which may be that of an earlier container.
+pub fn flagged() -> BTreeSet<Vmid> {
+    let vmid_of = |file: fs::DirEntry| {
+        let name = file.file_name();
+        let name = name.to_str()?.strip_suffix(".quarantine")?;
+        name.parse()
+            .ok()
+            .or_else(|| name.parse::<ContainerId>().ok().map(|id| id.vmid))
+    };
+    [RUN, LIB]
+        .into_iter()
+        .flat_map(fs::read_dir)
+        .flatten()
+        .flatten()
+        .filter_map(vmid_of)
+        .collect()
+}
+
+pub fn clear(vmid: Vmid, ids: &[ContainerId]) -> Result<()> {
+    paths(vmid, ids).try_for_each(files::remove)
+}

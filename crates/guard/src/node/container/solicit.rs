@@ -1,0 +1,62 @@
+//! Lets rules that were loaded under a running container learn what they missed at its start.
+//!
+//! They learn only from the gateway's and the DHCP server's own replies, so this asks both, as the container.
+
+use std::net::Ipv4Addr;
+
+use anyhow::Result;
+use smoltcp::wire::{ArpOperation, ArpPacket, ArpRepr, EthernetAddress, EthernetProtocol};
+
+use agentguard_plan::model::facts::{Link, ipv4};
+use agentguard_plan::model::plan::NicPlan;
+
+use super::dhcp;
+use super::frames::Wire;
+use super::lxc::Init;
+use crate::node::netlink::route::Rtnetlink;
+
+const BROADCAST: [u8; 6] = [0xff; 6];
+
+pub fn ask_gateway(init: Init, veth: &Link, nic: &NicPlan, gateway: Ipv4Addr) -> Result<()> {
+    let request = ArpRepr::EthernetIpv4 {
+        operation: ArpOperation::Request,
+        source_hardware_addr: EthernetAddress(nic.mac.octets()),
+        source_protocol_addr: nic.address.unwrap_or(Ipv4Addr::UNSPECIFIED),
+        target_hardware_addr: EthernetAddress::default(),
+        target_protocol_addr: gateway,
+    };
+    let mut packet = vec![0; request.buffer_len()];
+    request.emit(&mut ArpPacket::new_unchecked(&mut packet));
+    Ok(
+        Wire::behind(init, veth)?.send(
+            BROADCAST,
+            nic.mac,
+            EthernetProtocol::Arp.into(),
+            &packet,
+        )?,
+    )
+}
+
+/// The address that the guest says it has on this NIC. The guest can fake it, so no rule depends on it.
+pub fn claimed_address(init: Init, veth: &Link) -> Result<Option<Ipv4Addr>> {
+    let mut network = init.inside(Rtnetlink::open)?;
+    let name = network
+        .link_at(veth.peer.unwrap_or_default())?
+        .map(|link| link.name);
+    let own = network
+        .addresses()?
+        .into_iter()
+        .filter(|address| Some(&address.interface) == name.as_ref());
+    Ok(own.filter_map(|address| ipv4(address.network.ip())).next())
+}
+
+/// A DHCPDISCOVER that names `requested`, which the guest could have sent itself. The offer changes no lease.
+pub fn ask_dhcp_server(init: Init, veth: &Link, nic: &NicPlan, requested: Ipv4Addr) -> Result<()> {
+    let packet = dhcp::discover(nic.mac, requested, std::process::id())?;
+    Ok(Wire::behind(init, veth)?.send(
+        BROADCAST,
+        nic.mac,
+        EthernetProtocol::Ipv4.into(),
+        &packet,
+    )?)
+}

@@ -1,0 +1,82 @@
+//! The node's ends of containers' veths.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::Result;
+
+use agentguard_plan::model::facts::Link;
+use agentguard_plan::model::plan::NetworkPlan;
+use agentguard_pve::id::Vmid;
+
+use crate::node::netlink::route::Rtnetlink;
+
+/// For more containers than this, reading everything once is quicker than asking about each.
+pub const FEW: usize = 3;
+
+/// One container's, by NIC number.
+pub type Veths = Vec<(u8, Link)>;
+
+pub fn of(vmid: Vmid) -> Result<Veths> {
+    let mut links = Rtnetlink::open()?;
+    let mut veths = Vec::new();
+    for (nic, name) in (0..).zip(vmid.veths()) {
+        if let Some(link) = links.link(&name)? {
+            veths.push((nic, link));
+        }
+    }
+    Ok(veths)
+}
+
+pub fn of_all(vmids: &[Vmid]) -> Result<BTreeMap<Vmid, Veths>> {
+    if vmids.len() <= FEW {
+        return vmids.iter().map(|&vmid| Ok((vmid, of(vmid)?))).collect();
+    }
+    let mut links: BTreeMap<_, _> = Rtnetlink::open()?
+        .links()?
+        .into_iter()
+        .map(|link| (link.name.clone(), link))
+        .collect();
+    let mut own = |vmid: Vmid| {
+        (0..)
+            .zip(vmid.veths())
+            .filter_map(|(nic, name)| Some((nic, links.remove(&name)?)))
+            .collect()
+    };
+    Ok(vmids.iter().map(|&vmid| (vmid, own(vmid))).collect())
+}
+
+/// Returns the planned NICs whose veths are up. Proxmox takes a veth down for `link_down=1`.
+pub fn connected(plan: &NetworkPlan) -> Result<BTreeSet<u8>> {
+    let mut links = Rtnetlink::open()?;
+    let mut connected = BTreeSet::new();
+    for nic in &plan.nics {
+        if links
+            .link(&plan.vmid.veth(nic.index))?
+            .is_some_and(|veth| veth.up)
+        {
+            connected.insert(nic.index);
+        }
+    }
+    Ok(connected)
+}
+
+pub fn indexes(veths: &Veths) -> Vec<u32> {
+    veths.iter().map(|(_, link)| link.index).collect()
+}
+
+/// The bytes that a running container has sent and received since its start, with those that were dropped.
+pub fn traffic(vmid: Vmid) -> Result<(u64, u64)> {
+    let mut sent = 0;
+    let mut received = 0;
+    for (_, veth) in of(vmid)? {
+        let counter = |name| {
+            let text =
+                std::fs::read_to_string(format!("/sys/class/net/{}/statistics/{name}", veth.name))?;
+            anyhow::Ok(text.trim().parse::<u64>()?)
+        };
+        // What the container sends, the node's end receives.
+        sent += counter("rx_bytes")?;
+        received += counter("tx_bytes")?;
+    }
+    Ok((sent, received))
+}

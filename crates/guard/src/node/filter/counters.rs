@@ -1,0 +1,179 @@
+//! What a container's rules have counted and learned.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{Ipv4Addr, SocketAddrV4};
+
+use anyhow::Result;
+
+use agentguard_plan::model::net::{Destination, Protocol, Session};
+use agentguard_plan::model::plan::NetworkPlan;
+use agentguard_plan::model::tally::Forgery;
+use agentguard_plan::render::nft::{Dropped, GuestSet};
+use agentguard_pve::id::{Mac, Vmid};
+use agentguard_sys::netlink::text;
+
+use crate::node::netlink::nftables::{Element, Nftables};
+
+/// Dropped packets by reason.
+pub type Drops = BTreeMap<Dropped, u64>;
+
+/// For each container that has had any dropped.
+pub fn drops(nftables: &mut Nftables) -> Result<BTreeMap<Vmid, Drops>> {
+    let mut all: BTreeMap<Vmid, Drops> = BTreeMap::new();
+    for why in Dropped::ALL
+        .into_iter()
+        .filter(|why| *why != Dropped::Proof)
+    {
+        for element in nftables.elements(why.set())? {
+            if let Some(vmid) = Vmid::of_veth(&text(&element.key)) {
+                *all.entry(vmid).or_default().entry(why).or_default() += element.packets;
+            }
+        }
+    }
+    Ok(all)
+}
+
+/// The packets denied to each destination that the kernel still remembers.
+pub fn tried(nftables: &mut Nftables, vmid: Vmid) -> Result<BTreeMap<Destination, u64>> {
+    by_destination(nftables, vmid, GuestSet::Tried)
+}
+
+/// Each part of a key is padded to four bytes.
+pub fn key_of(to: Destination) -> Vec<u8> {
+    [
+        &to.address.octets()[..],
+        &[to.protocol, 0, 0, 0],
+        &to.port.to_be_bytes(),
+        &[0, 0],
+    ]
+    .concat()
+}
+
+pub fn by_destination(
+    nftables: &mut Nftables,
+    vmid: Vmid,
+    set: GuestSet,
+) -> Result<BTreeMap<Destination, u64>> {
+    let entry = |element: Element| match element.key[..] {
+        [a, b, c, d, protocol, _, _, _, high, low, _, _] => Some((
+            Destination {
+                address: [a, b, c, d].into(),
+                protocol,
+                port: u16::from_be_bytes([high, low]),
+            },
+            element.packets,
+        )),
+        _ => None,
+    };
+    Ok(nftables
+        .elements(&set.set(vmid))?
+        .into_iter()
+        .filter_map(entry)
+        .collect())
+}
+
+/// The addresses in one of the container's sets, sorted.
+pub fn addresses(nftables: &mut Nftables, vmid: Vmid, set: GuestSet) -> Result<Vec<Ipv4Addr>> {
+    let keys = nftables
+        .elements(&set.set(vmid))?
+        .into_iter()
+        .filter_map(|e| <[u8; 4]>::try_from(e.key).ok());
+    let sorted: BTreeSet<_> = keys.map(Ipv4Addr::from).collect();
+    Ok(sorted.into_iter().collect())
+}
+
+/// The addresses in a set of leases or DHCP servers, over all NICs.
+pub fn learned(
+    nftables: &mut Nftables,
+    plan: &NetworkPlan,
+    set: fn(u8) -> GuestSet,
+) -> Result<Vec<Ipv4Addr>> {
+    let mut all = Vec::new();
+    for nic in plan.nics.iter().filter(|nic| nic.address.is_none()) {
+        all.extend(addresses(nftables, plan.vmid, set(nic.index))?);
+    }
+    Ok(all)
+}
+
+/// The addresses in forged frames. A MAC address is padded to eight bytes.
+pub fn forgeries(nftables: &mut Nftables, vmid: Vmid) -> Result<BTreeMap<Forgery, u64>> {
+    let entry = |element: Element| {
+        let from = Mac::from_bytes(element.key.get(0..6)?)?;
+        let to = Mac::from_bytes(element.key.get(8..14)?)?;
+        let source = <[u8; 4]>::try_from(element.key.get(16..)?).ok()?.into();
+        Some((Forgery { from, to, source }, element.packets))
+    };
+    Ok(nftables
+        .elements(&GuestSet::Forgeries.set(vmid))?
+        .into_iter()
+        .filter_map(entry)
+        .collect())
+}
+
+/// For each IP protocol, the packets for which a set had no room. It is forgotten ten minutes after the last.
+pub fn without_room(nftables: &mut Nftables, vmid: Vmid) -> Result<BTreeMap<u8, u64>> {
+    let entry = |element: Element| Some((*element.key.first()?, element.packets));
+    Ok(nftables
+        .elements(&GuestSet::Full.set(vmid))?
+        .into_iter()
+        .filter_map(entry)
+        .collect())
+}
+
+pub fn session_key(session: Session) -> Vec<u8> {
+    let peer = Destination {
+        address: *session.peer.ip(),
+        protocol: Protocol::Tcp.number(),
+        port: session.peer.port(),
+    };
+    [&key_of(peer)[..], &session.own_port.to_be_bytes(), &[0, 0]].concat()
+}
+
+/// The open inbound TCP connections, the one that was last used first.
+pub fn sessions(nftables: &mut Nftables, vmid: Vmid) -> Result<Vec<Session>> {
+    let mut elements = nftables.elements(&GuestSet::Peers.set(vmid))?;
+    elements.sort_by_key(|element| Reverse(element.left));
+    let session = |element: Element| match element.key[..] {
+        [
+            a,
+            b,
+            c,
+            d,
+            6,
+            _,
+            _,
+            _,
+            peer_high,
+            peer_low,
+            _,
+            _,
+            high,
+            low,
+            _,
+            _,
+        ] => Some(Session {
+            peer: SocketAddrV4::new(
+                [a, b, c, d].into(),
+                u16::from_be_bytes([peer_high, peer_low]),
+            ),
+            own_port: u16::from_be_bytes([high, low]),
+        }),
+        _ => None,
+    };
+    Ok(elements.into_iter().filter_map(session).collect())
+}
+
+pub fn admitted_ports(nftables: &mut Nftables, vmid: Vmid) -> Result<Vec<(Ipv4Addr, u16)>> {
+    let entry = |element: Element| match element.key[..] {
+        [a, b, c, d, high, low, _, _] => {
+            Some(([a, b, c, d].into(), u16::from_be_bytes([high, low])))
+        }
+        _ => None,
+    };
+    Ok(nftables
+        .elements(&GuestSet::AdmittedPorts.set(vmid))?
+        .into_iter()
+        .filter_map(entry)
+        .collect())
+}

@@ -1,0 +1,140 @@
+//! Carries what the kernel has counted, and what the service has heard, into a container's log.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use agentguard_plan::judge::denials;
+use agentguard_plan::model::learned::Remembered;
+use agentguard_plan::model::plan::NetworkPlan;
+use agentguard_plan::model::tally::{Heard, Reading, Subject};
+use agentguard_plan::model::text::{count, join};
+use agentguard_plan::render::nft::{Dropped, GuestSet, MAX_KNOCKS, MAX_TRIED};
+use agentguard_pve::id::Vmid;
+use agentguard_sys::clock;
+
+use super::counters::{self, Drops};
+use super::learned;
+use super::records::{self, RulesetLock};
+use crate::node::log::journal;
+use crate::node::netlink::nftables::Nftables;
+
+fn read_kernel(nftables: &mut Nftables, vmid: Vmid, heard: Heard) -> Result<Reading> {
+    let tried = counters::tried(nftables, vmid)?;
+    let drops: Drops = counters::drops(nftables)?.remove(&vmid).unwrap_or_default();
+    let forgeries = counters::forgeries(nftables, vmid)?;
+    // A full set would hide every later attempt.
+    let overflowed = tried.len() >= MAX_TRIED;
+    if overflowed {
+        nftables.flush(&GuestSet::Tried.set(vmid))?;
+    }
+    let knocks = counters::by_destination(nftables, vmid, GuestSet::Knocks)?;
+    if knocks.len() >= MAX_KNOCKS {
+        nftables.flush(&GuestSet::Knocks.set(vmid))?;
+    }
+    // Not IPv6: every guest's kernel sends some by itself. The line of its stop has the total.
+    let mut packets: BTreeMap<_, _> = tried
+        .into_iter()
+        .map(|(to, packets)| (Subject::To(to), packets))
+        .collect();
+    packets.extend(
+        knocks
+            .into_iter()
+            .map(|(from, packets)| (Subject::From(from), packets)),
+    );
+    packets.extend(
+        forgeries
+            .into_iter()
+            .map(|(frame, packets)| (Subject::Forgery(frame), packets)),
+    );
+    for (protocol, count) in counters::without_room(nftables, vmid)? {
+        packets.insert(Subject::Full(protocol), count);
+    }
+    let total = |why| drops.get(&why).copied().unwrap_or(0);
+    Ok(Reading {
+        packets,
+        denied: total(Dropped::Denied),
+        forged: total(Dropped::Forged),
+        overflowed,
+        heard,
+    })
+}
+
+/// With `all`, nothing is held back for a later line. Returns whether something was.
+pub fn catch_up(nftables: &mut Nftables, vmid: Vmid, heard: Heard, all: bool) -> Result<bool> {
+    let ruleset = RulesetLock::within(Duration::from_secs(5))?;
+    let plan = records::readable(vmid).map(|record| record.plan);
+    let mut tally = learned::tally(vmid);
+    let before = tally.clone();
+    // The service may hear of a lookup just after the container has stopped.
+    let reading = if plan.is_some() {
+        read_kernel(nftables, vmid, heard)?
+    } else {
+        Reading {
+            heard,
+            ..Reading::default()
+        }
+    };
+    let (lines, flood) = tally.update(reading, clock::uptime_ms(), all || plan.is_none());
+    if plan.is_some() && tally != before {
+        learned::save_tally(&ruleset, vmid, &tally)?;
+    }
+    let mut known = Remembered::default();
+    if let Some(plan) = &plan
+        && !lines.is_empty()
+    {
+        // With `/run` full, the older copy must do.
+        let _ = learned::copy_from_kernel(&ruleset, nftables, plan);
+        known = learned::recall(vmid);
+    }
+    drop(ruleset);
+    let plan = plan.unwrap_or(NetworkPlan::cut_off(vmid));
+    let time = clock::now();
+    let mut events = Vec::new();
+    for (subject, count) in lines {
+        events.push(denials::event(&plan, &known, time, subject, count));
+    }
+    events.extend(flood.map(|flood| denials::flood(time, flood)));
+    journal::append(vmid, &events)?;
+    Ok(tally.is_waiting())
+}
+
+/// For those who do not stay to log the rest later.
+pub fn settle(vmid: Vmid) -> Result<()> {
+    catch_up(&mut Nftables::open()?, vmid, Heard::default(), true).map(drop)
+}
+
+/// Logs the rest of what the rules have dropped since the container's start, and sums it up in one line.
+pub fn sum_up(vmid: Vmid) -> Result<String> {
+    let mut nftables = Nftables::open()?;
+    let drops = counters::drops(&mut nftables)?
+        .remove(&vmid)
+        .unwrap_or_default();
+    let mut tried: Vec<_> = counters::tried(&mut nftables, vmid)?.into_iter().collect();
+    // A full disk must not keep the rules from being removed.
+    let _ = settle(vmid);
+    tried.sort_by_key(|(_, packets)| std::cmp::Reverse(*packets));
+    let what = |why| match why {
+        Dropped::Denied => "to denied destinations",
+        Dropped::Forged | Dropped::Proof => "forged",
+        Dropped::Ipv6 => "of IPv6",
+        Dropped::Unsolicited => "inbound",
+    };
+    let totals = join(
+        drops
+            .iter()
+            .map(|(why, packets)| format!("{} {}", count(*packets, "packet"), what(*why))),
+    );
+    let most = join(
+        tried
+            .iter()
+            .take(10)
+            .map(|(destination, packets)| format!("{destination} ({packets})")),
+    );
+    Ok(match (drops.is_empty(), most.is_empty()) {
+        (true, _) => "blocked nothing".into(),
+        (false, true) => format!("blocked {totals}"),
+        (false, false) => format!("blocked {totals}; most to {most}"),
+    })
+}

@@ -1,0 +1,204 @@
+//! What the kernel tells of changes: to the rules, to veths, to the node's addresses, and to our records.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use nix::errno::Errno;
+use nix::libc;
+use nix::poll::PollFlags;
+use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
+use nix::sys::socket::{MsgFlags, SockProtocol, setsockopt, sockopt};
+
+use agentguard_pve::id::Vmid;
+use agentguard_sys::files::private_dir;
+use agentguard_sys::netlink::{Message, Socket};
+use agentguard_sys::poll::ready;
+
+use super::records;
+use crate::node::netlink::nftables::{Touched, touched};
+use crate::node::netlink::route::parse_link;
+use crate::node::paths::{RUN, SERVICE_LOCK};
+
+/// So that a node that never stops changing its rules cannot keep us reading.
+const MAX_READS: usize = 512;
+
+/// Tells whose record was written, damaged or removed.
+pub struct Records(Inotify);
+
+impl AsFd for Records {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl Records {
+    pub fn watch() -> Result<Self> {
+        let inotify = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK)
+            .context("cannot use inotify")?;
+        let changes = AddWatchFlags::IN_MOVED_TO
+            | AddWatchFlags::IN_MOVED_FROM
+            | AddWatchFlags::IN_MODIFY
+            | AddWatchFlags::IN_DELETE
+            | AddWatchFlags::IN_MOVE_SELF;
+        inotify.add_watch(&private_dir(RUN)?, changes)?;
+        Ok(Self(inotify))
+    }
+
+    /// Fails if the directory itself was removed, since nothing more would be heard.
+    pub fn changed(&self) -> Result<BTreeSet<Vmid>> {
+        let mut vmids = BTreeSet::new();
+        for event in std::iter::from_fn(|| self.0.read_events().ok())
+            .take(MAX_READS)
+            .flatten()
+        {
+            // The service's open lock file keeps the kernel from telling that the directory has gone.
+            let is_gone = event
+                .mask
+                .intersects(AddWatchFlags::IN_IGNORED | AddWatchFlags::IN_MOVE_SELF)
+                || event.name.as_ref().is_some_and(|name| name == SERVICE_LOCK);
+            anyhow::ensure!(!is_gone, "{RUN} was removed or emptied");
+            match event.name {
+                Some(name) => vmids.extend(records::record_of(&name)),
+                None => vmids.extend(records::recorded()),
+            }
+        }
+        Ok(vmids)
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Changes {
+    /// Containers whose own rules were touched.
+    pub rules: BTreeSet<Vmid>,
+    pub shared_rules: bool,
+    pub veths: BTreeSet<Vmid>,
+    pub records: BTreeSet<Vmid>,
+    /// The node's addresses or routes.
+    pub surroundings: bool,
+    /// There were too many to tell, so anything may have happened.
+    pub lost: bool,
+}
+
+pub struct Events {
+    rules: Socket,
+    network: Socket,
+    records: Records,
+    /// By interface index: its master, whether it is up, and its device group.
+    veths: BTreeMap<u32, (Option<u32>, bool, u32)>,
+}
+
+/// Passes on what is waiting. False if the kernel had to drop some.
+pub fn drain(socket: &mut Socket, mut note: impl FnMut(&Message)) -> bool {
+    let mut is_whole = true;
+    for _ in 0..MAX_READS {
+        match socket.receive(MsgFlags::MSG_DONTWAIT) {
+            Ok(messages) => messages.iter().for_each(|(_, message)| note(message)),
+            Err(Errno::EAGAIN) => break,
+            Err(_) => is_whole = false,
+        }
+    }
+    is_whole
+}
+
+/// Tells of every change to any table.
+pub fn rule_changes() -> Result<Socket> {
+    Socket::open(
+        SockProtocol::NetlinkNetFilter,
+        1 << (libc::NFNLGRP_NFTABLES - 1),
+    )
+    .context("cannot listen to nftables")
+}
+
+/// Reports changes to the node's network interfaces.
+pub struct LinkEvents(Socket);
+
+impl AsFd for LinkEvents {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl LinkEvents {
+    pub fn subscribe() -> Result<Self> {
+        let socket = Socket::open(SockProtocol::NetlinkRoute, libc::RTMGRP_LINK as u32);
+        socket.map(Self).context("cannot listen to the network")
+    }
+
+    /// Reads the pending events, and returns true if one of them may have concerned a veth of this container.
+    pub fn concern(&mut self, vmid: Vmid) -> bool {
+        let mut is_concerned = false;
+        let is_complete = drain(&mut self.0, |event| {
+            is_concerned |=
+                parse_link(&event.body).is_some_and(|link| Vmid::of_veth(&link.name) == Some(vmid));
+        });
+        is_concerned || !is_complete
+    }
+}
+
+impl Events {
+    pub fn subscribe() -> Result<Self> {
+        let groups =
+            (libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV4_ROUTE) as u32;
+        let rules = rule_changes()?;
+        let network = Socket::open(SockProtocol::NetlinkRoute, groups)
+            .context("cannot listen to the network")?;
+        for socket in [&rules, &network] {
+            let _ = setsockopt(socket, sockopt::RcvBufForce, &(1 << 20));
+        }
+        Ok(Self {
+            rules,
+            network,
+            records: Records::watch()?,
+            veths: BTreeMap::new(),
+        })
+    }
+
+    pub fn wait(&mut self, limit: Duration) -> Result<Changes> {
+        let all = [
+            self.rules.as_fd(),
+            self.network.as_fd(),
+            self.records.as_fd(),
+        ];
+        ready(&all.map(|fd| (fd, PollFlags::POLLIN)), limit)?;
+        let mut changes = Changes {
+            records: self.records.changed()?,
+            ..Changes::default()
+        };
+        changes.lost |= !drain(&mut self.rules, |event| match touched(event) {
+            Some(Touched::Container(vmid)) => {
+                changes.rules.insert(vmid);
+            }
+            Some(Touched::Shared) => changes.shared_rules = true,
+            None => {}
+        });
+        changes.lost |= !drain(&mut self.network, |event| match event.kind {
+            libc::RTM_NEWLINK | libc::RTM_DELLINK => {
+                // A bridge tells of its ports too, under its own family.
+                if event.body.first() != Some(&0) {
+                    return;
+                }
+                let Some(link) = parse_link(&event.body) else {
+                    return;
+                };
+                let Some(vmid) = Vmid::of_veth(&link.name) else {
+                    return;
+                };
+                // A guest can switch its carrier as often as it likes, and that changes none of these.
+                let state = (link.master, link.up, link.group);
+                if event.kind == libc::RTM_DELLINK {
+                    self.veths.remove(&link.index);
+                    changes.veths.insert(vmid);
+                } else if self.veths.insert(link.index, state) != Some(state) {
+                    changes.veths.insert(vmid);
+                }
+            }
+            _ => changes.surroundings = true,
+        });
+        if changes.lost {
+            self.veths.clear();
+        }
+        Ok(changes)
+    }
+}

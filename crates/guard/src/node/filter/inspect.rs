@@ -1,0 +1,248 @@
+//! What the kernel holds of agentguard's rules, and whether that is still what was loaded.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash, Hasher};
+
+use anyhow::Result;
+
+use agentguard_plan::model::plan::NetworkPlan;
+use agentguard_plan::render::nft::{
+    self, BASE_CHAINS, Dropped, Layout, Load, MAPS, PRIVATE_SET, Present, UNBRIDGED, VETHS,
+};
+use agentguard_pve::id::Vmid;
+
+use super::records::{self, Record, RulesetLock};
+use crate::node::netlink::nftables::{Family, Nftables, interface_key};
+use crate::node::netlink::shutter::Shutter;
+use crate::node::paths::RUN;
+
+/// The shared sets that have an element for each veth name.
+const PER_VETH: [(Family, &str); 3] = [
+    (Family::Bridge, MAPS[0]),
+    (Family::Bridge, MAPS[1]),
+    (Family::Inet, VETHS),
+];
+
+/// For looking at many containers: it reads each shared set once, and so sees no later change to them.
+pub fn survey() -> Result<Nftables> {
+    let mut nftables = Nftables::open()?;
+    let counters = Dropped::ALL.map(|why| (nftables.filter_family(), why.set()));
+    for (family, set) in PER_VETH.into_iter().chain(counters) {
+        nftables.read_ahead(family, set)?;
+    }
+    Ok(nftables)
+}
+
+/// The containers that have chains in the kernel.
+pub fn loaded(nftables: &mut Nftables) -> Result<BTreeSet<Vmid>> {
+    let chains = nftables.chain_names(nftables.filter_family())?;
+    Ok(chains
+        .iter()
+        .filter_map(|chain| nft::owner(chain))
+        .collect())
+}
+
+/// Whether any frame meets our rules. Quick, and blind to smaller damage.
+pub fn is_hooked(nftables: &mut Nftables) -> Result<bool> {
+    Ok(nftables.table_is_active(nftables.filter_family())?
+        && nftables.table_is_active(Family::Bridge)?
+        && !nftables.rules(Family::Bridge, BASE_CHAINS[0])?.is_empty())
+}
+
+/// Whether frames of this veth meet our rules.
+pub fn is_mapped(nftables: &mut Nftables, veth: &str) -> Result<bool> {
+    Ok(nftables
+        .element(Family::Bridge, MAPS[0], &interface_key(veth))?
+        .is_some())
+}
+
+pub fn present(nftables: &mut Nftables, vmids: &[Vmid]) -> Result<BTreeMap<Vmid, Present>> {
+    let mut all: BTreeMap<_, _> = vmids
+        .iter()
+        .map(|&vmid| (vmid, Present::default()))
+        .collect();
+    let mut sort = |names: Vec<String>, into: fn(&mut Present) -> &mut BTreeSet<String>| {
+        // Names go back into a script, and someone else may have made one.
+        for name in names
+            .into_iter()
+            .filter(|name| name.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_'))
+        {
+            nft::owner(&name)
+                .and_then(|vmid| all.get_mut(&vmid))
+                .map(|present| into(present).insert(name));
+        }
+    };
+    let family = nftables.filter_family();
+    let (hooks, mut chains): (Vec<_>, _) = nftables
+        .chain_names(Family::Netdev)?
+        .into_iter()
+        .partition(|name| nft::is_hook_chain(name));
+    if family == Family::Bridge {
+        chains = nftables.chain_names(family)?;
+    }
+    sort(chains, |present| &mut present.chains);
+    sort(nftables.set_names()?, |present| &mut present.sets);
+    sort(hooks, |present| &mut present.hook_chains);
+    for (vmid, present) in &mut all {
+        for veth in vmid.veths() {
+            let mut holds = |family, set| {
+                nftables
+                    .element(family, set, &interface_key(&veth))
+                    .map(|found| found.map(|_| veth.clone()))
+            };
+            for (map, mapped) in MAPS.iter().zip(&mut present.mapped) {
+                mapped.extend(holds(Family::Bridge, map)?);
+            }
+            present.in_veths.extend(holds(Family::Inet, VETHS)?);
+            for why in Dropped::ALL {
+                present
+                    .counted
+                    .extend(holds(family, why.set())?.map(|veth| (why, veth)));
+            }
+        }
+    }
+    Ok(all)
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Condition {
+    Intact,
+    /// As another release loaded it.
+    Outdated,
+    Damaged,
+}
+
+fn digest_of(text: impl Hash) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::default().hash_one(text)
+}
+
+pub fn text_of(layout: Layout, plan: &NetworkPlan) -> u64 {
+    digest_of(
+        Load {
+            layout,
+            plan,
+            present: Present::default(),
+            earlier: None,
+            plugged: vec![0],
+            remembered: Default::default(),
+        }
+        .script(),
+    )
+}
+
+/// None if a table is gone or dormant.
+fn shared_fingerprint(nftables: &mut Nftables) -> Result<Option<u64>> {
+    let mut digest = DefaultHasher::new();
+    for family in [Family::Bridge, Family::Inet, Family::Netdev] {
+        if !nftables.table_is_active(family)? {
+            return Ok(None);
+        }
+    }
+    for (family, chain) in BASE_CHAINS
+        .map(|chain| (Family::Bridge, chain))
+        .into_iter()
+        .chain([(Family::Inet, UNBRIDGED)])
+    {
+        (
+            nftables.hook(family, chain)?,
+            nftables.rules(family, chain)?,
+        )
+            .hash(&mut digest);
+    }
+    let private: BTreeSet<_> = nftables
+        .elements(PRIVATE_SET)?
+        .into_iter()
+        .map(|element| element.key)
+        .collect();
+    private.hash(&mut digest);
+    Ok(Some(digest.finish()))
+}
+
+fn shared_record() -> String {
+    format!("{RUN}/shared")
+}
+
+pub fn record_shared(ruleset: &RulesetLock, nftables: &mut Nftables) -> Result<()> {
+    let text = digest_of(nft::shared(nftables.layout()));
+    ruleset.write(
+        shared_record().as_ref(),
+        &(text, shared_fingerprint(nftables)?),
+    )
+}
+
+/// Another release's fingerprint may be taken another way, so only that its rules exist can be told.
+fn condition(is_same_text: bool, found: Option<u64>, recorded: Option<u64>) -> Condition {
+    match found {
+        Some(_) if !is_same_text => Condition::Outdated,
+        Some(_) if found == recorded => Condition::Intact,
+        _ => Condition::Damaged,
+    }
+}
+
+pub fn shared(nftables: &mut Nftables) -> Result<Condition> {
+    let Some((text, recorded)) = records::read::<(u64, _)>(shared_record()) else {
+        return Ok(Condition::Damaged);
+    };
+    if Shutter::open()?.is_closed()? {
+        return Ok(Condition::Damaged);
+    }
+    Ok(condition(
+        text == digest_of(nft::shared(nftables.layout())),
+        shared_fingerprint(nftables)?,
+        recorded,
+    ))
+}
+
+/// A digest of the container's own part. None if it has none.
+pub fn fingerprint(nftables: &mut Nftables, record: &Record) -> Result<Option<u64>> {
+    let plan = &record.plan;
+    let vmid = plan.vmid;
+    let mut digest = DefaultHasher::new();
+    if !is_mapped(nftables, &vmid.veth(0))? {
+        return Ok(None);
+    }
+    let nics = plan
+        .nics
+        .iter()
+        .map(|nic| nic.index)
+        .chain(record.unplanned_nics.iter().copied());
+    for chain in nics.flat_map(|nic| nft::hook_chains(vmid, nic)) {
+        (
+            nftables.hook(Family::Netdev, &chain)?,
+            nftables.rules(Family::Netdev, &chain)?,
+        )
+            .hash(&mut digest);
+    }
+    for chain in nft::chain_names(plan) {
+        nftables
+            .rules(nftables.filter_family(), &chain)?
+            .hash(&mut digest);
+    }
+    for key in vmid.veths().map(|veth| interface_key(&veth)) {
+        for (family, set) in PER_VETH {
+            nftables
+                .element(family, set, &key)?
+                .map(|element| element.data)
+                .hash(&mut digest);
+        }
+    }
+    Ok(Some(digest.finish()))
+}
+
+pub fn own(nftables: &mut Nftables, record: &Record) -> Result<Condition> {
+    Ok(condition(
+        record.text == text_of(nftables.layout(), &record.plan),
+        fingerprint(nftables, record)?,
+        record.fingerprint,
+    ))
+}
+
+/// Returns true if the kernel holds exactly the rules that this version loads for the record.
+pub fn is_current(nftables: &mut Nftables, record: &Record) -> Result<bool> {
+    Ok(shared(nftables)? == Condition::Intact && own(nftables, record)? == Condition::Intact)
+}
+
+/// Whether the kernel still holds exactly what was loaded.
+pub fn is_in_force(nftables: &mut Nftables, record: &Record) -> Result<bool> {
+    Ok(shared(nftables)? != Condition::Damaged && own(nftables, record)? != Condition::Damaged)
+}

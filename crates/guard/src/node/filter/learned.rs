@@ -1,0 +1,181 @@
+//! Copies under `/run` of what a container's rules know, from which new rules are told it again.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::Write;
+use std::net::Ipv4Addr;
+
+use anyhow::{Context, Result};
+
+use agentguard_plan::model::learned::{Admission, Learned, Remembered};
+use agentguard_plan::model::net::Session;
+use agentguard_plan::model::plan::NetworkPlan;
+use agentguard_plan::model::tally::Tally;
+use agentguard_plan::render::nft::GuestSet;
+use agentguard_pve::id::{Mac, Vmid};
+use agentguard_sys::{clock, files};
+
+use super::counters;
+use super::records::{self, RulesetLock};
+use crate::node::netlink::nftables::Nftables;
+use crate::node::netlink::route::Rtnetlink;
+use crate::node::paths::run_file;
+
+const OF_NICS: &str = "lessons";
+const ADMISSIONS: &str = "admissions";
+const SESSIONS: &str = "sessions";
+/// Only so many of the connections that were last used survive a repair without a packet from their peer.
+const MAX_SESSIONS: usize = 1024;
+const TALLY: &str = "tally";
+/// A longer file of admissions is cut down to the newest that fill half of this.
+const ADMISSIONS_SIZE: usize = 512 << 10;
+
+fn of_nics(vmid: Vmid) -> Vec<Learned> {
+    records::read(run_file(vmid, OF_NICS)).unwrap_or_default()
+}
+
+fn sessions(vmid: Vmid) -> Vec<Session> {
+    records::read(run_file(vmid, SESSIONS)).unwrap_or_default()
+}
+
+pub fn save_sessions(_: &RulesetLock, vmid: Vmid, mut open: Vec<Session>) -> Result<()> {
+    open.truncate(MAX_SESSIONS);
+    open.sort();
+    // An empty set may have been flushed a moment ago.
+    if open.is_empty() || open == sessions(vmid) {
+        return Ok(());
+    }
+    files::replace(run_file(vmid, SESSIONS), &serde_json::to_vec(&open)?)
+}
+
+/// With ARP suppression, as in EVPN, the bridge answers for the gateway from the node's own table of neighbours,
+/// and that answer passes no rule. So the rules are told what the table has.
+pub fn seed_gateways(nftables: &mut Nftables, plan: &NetworkPlan) -> Result<()> {
+    for nic in &plan.nics {
+        let (Some(gateway), Some(segment)) = (nic.gateway, &nic.segment) else {
+            continue;
+        };
+        let mut network = Rtnetlink::open()?;
+        // The second name is that of the bridge which Proxmox makes for a VLAN.
+        let known = network
+            .mac_of(gateway, segment)?
+            .or(network.mac_of(gateway, &segment.replace('.', "v"))?);
+        let Some(key) = known.map(|mac| mac.octets().to_vec()) else {
+            continue;
+        };
+        let set = GuestSet::GatewayMac(nic.index).set(plan.vmid);
+        if nftables.filter_element(&set, &key)?.is_none() {
+            nftables.exchange(&set, &[], &[key])?;
+        }
+    }
+    Ok(())
+}
+
+/// Brings the copy up to date, and tells whether the rules know all that they need to.
+pub fn copy_from_kernel(
+    ruleset: &RulesetLock,
+    nftables: &mut Nftables,
+    plan: &NetworkPlan,
+) -> Result<bool> {
+    let vmid = plan.vmid;
+    save_sessions(ruleset, vmid, counters::sessions(nftables, vmid)?)?;
+    let old = of_nics(vmid);
+    let mut new = Vec::new();
+    for nic in &plan.nics {
+        let macs = nftables.elements(&GuestSet::GatewayMac(nic.index).set(vmid))?;
+        let mut fresh = Learned {
+            nic: nic.clone(),
+            leases: counters::addresses(nftables, vmid, GuestSet::Lease(nic.index))?,
+            dhcp_servers: counters::addresses(nftables, vmid, GuestSet::DhcpServer(nic.index))?,
+            gateway_macs: macs
+                .iter()
+                .filter_map(|element| Mac::from_bytes(&element.key))
+                .collect(),
+        };
+        fresh.gateway_macs.sort();
+        // An empty set may have been flushed a moment ago.
+        for old in &old {
+            if fresh.leases.is_empty() && nic.keeps_lease_of(&old.nic) {
+                fresh.leases.clone_from(&old.leases);
+                fresh.dhcp_servers.clone_from(&old.dhcp_servers);
+            }
+            if fresh.gateway_macs.is_empty() && nic.keeps_gateway_of(&old.nic) {
+                fresh.gateway_macs.clone_from(&old.gateway_macs);
+            }
+        }
+        new.push(fresh);
+    }
+    if new != old && !new.is_empty() {
+        files::replace(run_file(plan.vmid, OF_NICS), &serde_json::to_vec(&new)?)?;
+    }
+    Ok(new.iter().all(Learned::are_complete))
+}
+
+/// Oldest first.
+pub fn admissions(vmid: Vmid) -> Vec<Admission> {
+    let text = fs::read_to_string(run_file(vmid, ADMISSIONS)).unwrap_or_default();
+    text.lines()
+        .filter_map(|line| serde_json::from_str(line).ok())
+        .collect()
+}
+
+fn lines<'a>(admissions: impl IntoIterator<Item = &'a Admission>) -> impl Iterator<Item = String> {
+    admissions
+        .into_iter()
+        .filter_map(|entry| Some(serde_json::to_string(entry).ok()? + "\n"))
+}
+
+pub fn note_admissions(_: &RulesetLock, vmid: Vmid, new: &[Admission]) -> Result<()> {
+    let path = run_file(vmid, ADMISSIONS);
+    let append = || {
+        let mut file = File::options().append(true).create(true).open(&path)?;
+        file.write_all(lines(new).collect::<String>().as_bytes())?;
+        file.metadata()
+    };
+    if append()
+        .with_context(|| format!("cannot write {}", path.display()))?
+        .len()
+        < ADMISSIONS_SIZE as u64
+    {
+        return Ok(());
+    }
+    let latest: BTreeMap<(Ipv4Addr, _), _> = admissions(vmid)
+        .into_iter()
+        .map(|entry| ((entry.address, entry.name.clone()), entry))
+        .collect();
+    let mut kept: Vec<_> = latest.values().collect();
+    kept.sort_by_key(|entry| std::cmp::Reverse(entry.until));
+    let mut size = 0;
+    let fits = |line: &String| {
+        size += line.len();
+        size < ADMISSIONS_SIZE / 2
+    };
+    let newest: Vec<_> = lines(kept).take_while(fits).collect();
+    files::replace(
+        &path,
+        newest.into_iter().rev().collect::<String>().as_bytes(),
+    )
+}
+
+pub fn recall(vmid: Vmid) -> Remembered {
+    Remembered {
+        nics: of_nics(vmid),
+        admissions: admissions(vmid),
+        sessions: sessions(vmid),
+        now: clock::uptime(),
+    }
+}
+
+pub fn tally(vmid: Vmid) -> Tally {
+    records::read(run_file(vmid, TALLY)).unwrap_or_default()
+}
+
+pub fn save_tally(_: &RulesetLock, vmid: Vmid, tally: &Tally) -> Result<()> {
+    files::replace(run_file(vmid, TALLY), &serde_json::to_vec(tally)?)
+}
+
+pub fn forget(_: &RulesetLock, vmid: Vmid) {
+    for extension in [OF_NICS, ADMISSIONS, SESSIONS, TALLY] {
+        let _ = fs::remove_file(run_file(vmid, extension));
+    }
+}

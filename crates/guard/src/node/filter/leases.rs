@@ -1,0 +1,127 @@
+//! The DHCP replies that count for each container, under `/run`, and room for them in its rules.
+
+use std::net::Ipv4Addr;
+
+use anyhow::Result;
+
+use agentguard_plan::model::lease::{Lease, Reply};
+use agentguard_plan::model::plan::{NetworkPlan, NicPlan};
+use agentguard_plan::render::nft::{GuestSet, MAX_LEASES, MAX_SERVERS};
+use agentguard_pve::id::Vmid;
+use agentguard_sys::files;
+
+use super::counters;
+use super::records::{self, RulesetLock};
+use crate::node::netlink::nftables::Nftables;
+use crate::node::paths::run_file;
+
+const LEASES: &str = "leases";
+
+pub fn of(vmid: Vmid) -> Vec<Lease> {
+    records::read(run_file(vmid, LEASES)).unwrap_or_default()
+}
+
+fn is_of(nic: &NicPlan, lease: &Lease) -> bool {
+    nic.segment
+        .as_ref()
+        .is_some_and(|segment| lease.is_for(nic.mac, segment))
+}
+
+pub fn of_nic(vmid: Vmid, nic: &NicPlan) -> Option<Reply> {
+    of(vmid)
+        .into_iter()
+        .find(|lease| is_of(nic, lease))
+        .map(|lease| lease.reply)
+}
+
+pub fn forget(vmid: Vmid) -> Result<()> {
+    files::remove(run_file(vmid, LEASES))
+}
+
+/// For a new start: the router and the resolvers are still the best guess, but the address may be another host's.
+pub fn expire(vmid: Vmid) -> Result<()> {
+    let mut all = of(vmid);
+    if all.is_empty() {
+        return Ok(());
+    }
+    for lease in &mut all {
+        lease.reply.is_acknowledgement = false;
+    }
+    files::replace(run_file(vmid, LEASES), &serde_json::to_vec(&all)?)
+}
+
+/// Makes sure that the set has these addresses, and room for the next reply.
+fn keep_room(
+    nftables: &mut Nftables,
+    vmid: Vmid,
+    set: GuestSet,
+    size: usize,
+    wanted: &[Ipv4Addr],
+) -> Result<()> {
+    let held = counters::addresses(nftables, vmid, set)?;
+    let key = |address: &Ipv4Addr| address.octets().to_vec();
+    let mut missing: Vec<_> = wanted
+        .iter()
+        .filter(|address| !held.contains(address))
+        .map(key)
+        .collect();
+    missing.dedup();
+    let is_crowded = held.len() + missing.len() >= size;
+    let old: Vec<_> = held
+        .iter()
+        .filter(|address| is_crowded && !wanted.contains(address))
+        .map(key)
+        .collect();
+    nftables.exchange(&set.set(vmid), &old, &missing)
+}
+
+/// Takes in a reply that the rules let through to this NIC. True if its plan may have to change.
+pub fn note(
+    _: &RulesetLock,
+    nftables: &mut Nftables,
+    plan: &NetworkPlan,
+    nic: &NicPlan,
+    reply: Reply,
+) -> Result<bool> {
+    let vmid = plan.vmid;
+    let Some(segment) = nic.segment.clone() else {
+        return Ok(false);
+    };
+    let old = of_nic(vmid, nic);
+    let current = old
+        .as_ref()
+        .map_or_else(|| reply.clone(), |old| old.followed_by(&reply));
+    let replies = || [&current, &reply].into_iter();
+    let addresses: Vec<_> = replies()
+        .map(|reply| reply.address)
+        .filter(|address| !plan.never_leased.contains(address))
+        .collect();
+    let senders: Vec<_> = replies().map(|reply| reply.sender).collect();
+    keep_room(
+        nftables,
+        vmid,
+        GuestSet::Lease(nic.index),
+        MAX_LEASES,
+        &addresses,
+    )?;
+    keep_room(
+        nftables,
+        vmid,
+        GuestSet::DhcpServer(nic.index),
+        MAX_SERVERS,
+        &senders,
+    )?;
+    if old.as_ref() == Some(&current) {
+        return Ok(false);
+    }
+
+    let mut all = of(vmid);
+    all.retain(|lease| !is_of(nic, lease) && plan.nics.iter().any(|other| is_of(other, lease)));
+    all.push(Lease {
+        mac: nic.mac,
+        segment,
+        reply: current,
+    });
+    files::replace(run_file(vmid, LEASES), &serde_json::to_vec(&all)?)?;
+    Ok(true)
+}

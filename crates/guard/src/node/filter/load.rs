@@ -1,0 +1,442 @@
+//! Loads and removes the kernel's rules, and keeps the record of them. Only `guard::apply` calls it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+
+use agentguard_plan::judge::approve::Approved;
+use agentguard_plan::model::event::Kind;
+use agentguard_plan::model::net::Session;
+use agentguard_plan::model::plan::NetworkPlan;
+use agentguard_plan::render::nft::{self, GuestSet, Load, Present};
+use agentguard_pve::id::Vmid;
+use agentguard_sys::run;
+
+use super::inspect::{self, Condition, present};
+use super::records::{self, Record, RulesetLock};
+use super::{activation, counters, learned};
+use crate::node::container::lock::ContainerLock;
+use crate::node::container::lxc::Init;
+use crate::node::container::veths::{self, FEW};
+use crate::node::host::sessions::Sockets;
+use crate::node::kernel;
+use crate::node::log::mail;
+use crate::node::netlink::nftables::Nftables;
+use crate::node::netlink::shutter::Shutter;
+
+const MAX_ADOPTED: usize = 64;
+const NFT_PATIENCE: Duration = Duration::from_secs(10);
+
+fn reader(containers: usize) -> Result<Nftables> {
+    if containers <= FEW {
+        Nftables::open()
+    } else {
+        inspect::survey()
+    }
+}
+
+/// Runs the script that `render` makes from the kernel's state, again if a flush or a vanishing veth came between.
+fn transact(mut render: impl FnMut() -> Result<String>) -> Result<()> {
+    let mut script = render()?;
+    for _ in 0..2 {
+        let output = run::capture(run::system("nft").args(["-f", "-"]), &script, NFT_PATIENCE)?;
+        if output.status.success() {
+            return Ok(());
+        }
+        let again = render()?;
+        ensure!(again != script, "nft failed: {}", output.complaint());
+        script = again;
+    }
+    run::succeed(run::system("nft").args(["-f", "-"]), &script, NFT_PATIENCE).map(drop)
+}
+
+/// One container's part of a transaction.
+struct Job {
+    /// What will be recorded. Its fingerprint, text and veths are filled in after the load.
+    record: Record,
+    /// The plan that the running container has had so far. What its rules learned stays.
+    earlier: Option<NetworkPlan>,
+    /// False for a container that is only cut off because its record is lost. The service plans for it again.
+    is_recorded: bool,
+}
+
+impl Job {
+    fn new(plan: NetworkPlan) -> Self {
+        let record = Record {
+            id: None,
+            plan,
+            fingerprint: None,
+            text: 0,
+            init: None,
+            chain: None,
+            veths: Vec::new(),
+            unplanned_nics: Vec::new(),
+        };
+        Self {
+            record,
+            earlier: None,
+            is_recorded: true,
+        }
+    }
+
+    fn again(record: Record) -> Self {
+        Self {
+            earlier: Some(record.plan.clone()),
+            record,
+            is_recorded: true,
+        }
+    }
+
+    fn for_lost_record(vmid: Vmid) -> Self {
+        Self {
+            is_recorded: false,
+            ..Self::new(NetworkPlan::cut_off(vmid))
+        }
+    }
+
+    fn vmid(&self) -> Vmid {
+        self.record.plan.vmid
+    }
+}
+
+/// Loads the jobs in one transaction, into new tables if `anew`, and records them.
+fn install(ruleset: &RulesetLock, jobs: &[Job], anew: bool) -> Result<()> {
+    let vmids: Vec<_> = jobs.iter().map(Job::vmid).collect();
+    let layout = kernel::layout()?;
+    let mut plugged = BTreeMap::new();
+    transact(|| {
+        plugged = veths::of_all(&vmids)?;
+        let mut present = if anew {
+            BTreeMap::new()
+        } else {
+            present(&mut reader(vmids.len())?, &vmids)?
+        };
+        let mut script = if anew {
+            nft::shared(layout)
+        } else {
+            String::new()
+        };
+        for job in jobs {
+            let load = Load {
+                layout,
+                plan: &job.record.plan,
+                present: present.remove(&job.vmid()).unwrap_or_default(),
+                earlier: job.earlier.as_ref(),
+                plugged: plugged
+                    .get(&job.vmid())
+                    .into_iter()
+                    .flatten()
+                    .map(|(nic, _)| *nic)
+                    .collect(),
+                remembered: learned::recall(job.vmid()),
+            };
+            script += &load.script();
+        }
+        Ok(script)
+    })?;
+
+    let mut nftables = reader(vmids.len())?;
+    // An error for one container must not leave the others stale.
+    let mut saved = if anew {
+        inspect::record_shared(ruleset, &mut nftables)
+    } else {
+        Ok(())
+    };
+    for job in jobs {
+        let veths = plugged.remove(&job.vmid()).unwrap_or_default();
+        let mut record = job.record.clone();
+        record.text = inspect::text_of(layout, &record.plan);
+        record.veths = veths::indexes(&veths);
+        record.unplanned_nics = veths.iter().map(|(nic, _)| *nic).collect();
+        record
+            .unplanned_nics
+            .retain(|&nic| record.plan.nics.iter().all(|planned| planned.index != nic));
+        record.fingerprint = inspect::fingerprint(&mut nftables, &record)?;
+        if record.fingerprint.is_none() {
+            saved = Err(anyhow!(
+                "nft reported no error, but the kernel does not have the rules"
+            ));
+            continue;
+        }
+        saved = saved.and(activation::activate(ruleset, &record, &veths));
+        if job.is_recorded {
+            saved = saved.and(ruleset.save(&record));
+        }
+    }
+    saved
+}
+
+/// Makes the tables anew, with `first` and every other container that needs them. Returns the others that run.
+fn rebuild(ruleset: &RulesetLock, first: Option<Job>) -> Result<Vec<Record>> {
+    let mut nftables = Nftables::open_as_loaded()?;
+    let loaded = inspect::loaded(&mut nftables)?;
+    let mut others = &records::recorded() | &loaded;
+    if let Some(job) = &first {
+        others.remove(&job.vmid());
+    }
+    let mut jobs = Vec::new();
+    let mut running = Vec::new();
+    for vmid in others {
+        if let Some(record) =
+            records::readable(vmid).filter(|record| record.init.is_none() || record.runs())
+        {
+            if loaded.contains(&vmid) {
+                let _ = learned::copy_from_kernel(ruleset, &mut nftables, &record.plan);
+            }
+            if record.init.is_some() {
+                running.push(record.clone());
+            }
+            jobs.push(Job::again(record));
+        } else if (records::is_damaged(vmid) || inspect::is_mapped(&mut nftables, &vmid.veth(0))?)
+            && !veths::of(vmid)?.is_empty()
+        {
+            jobs.push(Job::for_lost_record(vmid));
+        }
+    }
+    jobs.extend(first);
+    install(ruleset, &jobs, true)?;
+    Ok(running)
+}
+
+fn announce(repaired: &[Record]) {
+    let vmids: Vec<_> = repaired.iter().map(|record| record.plan.vmid).collect();
+    let text = "its kernel rules were changed or removed, as by `nft flush ruleset`, and are back";
+    mail::alert("repair", &vmids, Kind::Repair, text);
+}
+
+fn put_in_force(ruleset: &RulesetLock, job: Job) -> Result<()> {
+    let mut nftables = Nftables::open()?;
+    match &job.earlier {
+        Some(earlier) => drop(learned::copy_from_kernel(
+            ruleset,
+            &mut Nftables::open_as_loaded()?,
+            earlier,
+        )),
+        None => learned::forget(ruleset, job.vmid()),
+    }
+    match inspect::shared(&mut nftables)? {
+        Condition::Intact => install(ruleset, &[job], false),
+        Condition::Outdated => rebuild(ruleset, Some(job)).map(drop),
+        Condition::Damaged => rebuild(ruleset, Some(job)).map(|others| announce(&others)),
+    }
+}
+
+fn approved_job(lock: &ContainerLock, approved: &Approved) -> Result<Job> {
+    ensure!(
+        lock.vmid == approved.network().vmid,
+        "this plan is not for CT {}",
+        lock.vmid
+    );
+    let mut job = Job::new(approved.network().clone());
+    job.record.id = approved.id();
+    job.record.chain = approved.chain().map(String::from);
+    Ok(job)
+}
+
+/// For a container that is about to run. Its rules start with nothing learned and nothing counted.
+pub fn for_start(lock: &ContainerLock, approved: &Approved) -> Result<()> {
+    put_in_force(&RulesetLock::take()?, approved_job(lock, approved)?)
+}
+
+/// Adds the first process to the record, once it has been checked.
+pub fn record_init(lock: &ContainerLock, init: Init) -> Result<()> {
+    let ruleset = RulesetLock::take()?;
+    let record = records::readable(lock.vmid).context("the record of its rules is gone")?;
+    let record = Record {
+        init: Some(init),
+        ..record
+    };
+    // Only now can the interlock be attached to the container's ends of the veths.
+    activation::activate(&ruleset, &record, &veths::of(lock.vmid)?)?;
+    ruleset.save(&record)
+}
+
+/// What [`for_running`] had to do.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Loaded {
+    Nothing,
+    SamePlan,
+    NewPlan,
+}
+
+/// Keeps the connections open that were made to `inbound` ports before the container was confined.
+///
+/// Only the guest's own sockets tell of them. That is safe only here: a moment ago it could reach anything.
+fn adopt_sessions(plan: &NetworkPlan, init: Init) -> Result<()> {
+    let sockets = Sockets::of(init.pid);
+    let sessions = sockets
+        .established()
+        .filter_map(|socket| match socket.remote {
+            SocketAddr::V4(peer) if !peer.ip().is_loopback() => Some(Session {
+                peer,
+                own_port: socket.local.port(),
+            }),
+            _ => None,
+        });
+    let admitted = sessions
+        .filter(|session| plan.admits_session(*session))
+        .take(MAX_ADOPTED);
+    let keys: Vec<_> = admitted.map(counters::session_key).collect();
+    Nftables::open()?.exchange(&GuestSet::Peers.set(plan.vmid), &[], &keys)
+}
+
+/// Puts the plan in force on a running container, unless it is.
+pub fn for_running(lock: &ContainerLock, approved: &Approved, init: Init) -> Result<Loaded> {
+    let vmid = lock.vmid;
+    let ruleset = RulesetLock::take()?;
+    let mut job = approved_job(lock, approved)?;
+    job.record.init = Some(init);
+    let Some(old) = records::running(vmid) else {
+        if records::is_damaged(vmid) {
+            // The kernel's sets are still good, and the open connections depend on them.
+            job.earlier = Some(job.record.plan.clone());
+        }
+        let was_unconfined = !inspect::is_mapped(&mut Nftables::open()?, &vmid.veth(0))?;
+        put_in_force(&ruleset, job)?;
+        if was_unconfined {
+            // At worst a session waits for its peer's next packet.
+            let _ = adopt_sessions(approved.network(), init);
+        }
+        return Ok(Loaded::NewPlan);
+    };
+    let is_same = old.plan == job.record.plan;
+    let veths = veths::of(vmid)?;
+    if is_same
+        && inspect::is_current(&mut Nftables::open()?, &old)?
+        && old.veths == veths::indexes(&veths)
+    {
+        activation::activate(&ruleset, &old, &veths)?;
+        let new = Record {
+            id: job.record.id,
+            chain: job.record.chain,
+            ..old.clone()
+        };
+        if new != old {
+            ruleset.save(&new)?;
+        }
+        return Ok(Loaded::Nothing);
+    }
+    job.earlier = Some(old.plan);
+    put_in_force(&ruleset, job)?;
+    Ok(if is_same {
+        Loaded::SamePlan
+    } else {
+        Loaded::NewPlan
+    })
+}
+
+/// Drops all of a container's traffic. That opens nothing, so it needs no approval and no lock on the container.
+pub fn cut_off(vmid: Vmid, quarantined: bool) -> Result<()> {
+    let ruleset = RulesetLock::take()?;
+    let mut job = records::readable(vmid).map_or_else(|| Job::for_lost_record(vmid), Job::again);
+    job.record.plan = NetworkPlan {
+        quarantined,
+        ..job.record.plan.without_nics()
+    };
+    put_in_force(&ruleset, job)
+}
+
+/// Loads again the rules of those running containers that lack them, or have a new veth, and returns those.
+/// It reads only the records, so it works without pmxcfs.
+pub fn repair(suspects: &BTreeSet<Vmid>) -> Result<Vec<Record>> {
+    let ruleset = RulesetLock::take()?;
+    let shared = inspect::shared(&mut Nftables::open()?)?;
+    if shared != Condition::Intact {
+        let needs_rules = |vmid| records::running(vmid).is_some() || records::is_damaged(vmid);
+        if !records::recorded().into_iter().any(needs_rules) {
+            return open_shutter(&ruleset).map(|()| Vec::new());
+        }
+        let repaired = rebuild(&ruleset, None)?;
+        if shared == Condition::Damaged {
+            announce(&repaired);
+        }
+        return Ok(repaired);
+    }
+
+    let mut nftables = reader(suspects.len())?;
+    let mut jobs = Vec::new();
+    let mut inspected = Vec::new();
+    for &vmid in suspects {
+        if let Some(record) = records::running(vmid) {
+            inspected.push((inspect::own(&mut nftables, &record)?, record));
+        } else if records::is_damaged(vmid)
+            && !inspect::is_mapped(&mut nftables, &vmid.veth(0))?
+            && !veths::of(vmid)?.is_empty()
+        {
+            jobs.push(Job::for_lost_record(vmid));
+        }
+    }
+    // After the rules: the kernel may take a chain away with its veth, and that is nobody's tampering.
+    let vmids: Vec<_> = inspected
+        .iter()
+        .map(|(_, record)| record.plan.vmid)
+        .collect();
+    let mut plugged = veths::of_all(&vmids)?;
+    let mut activated = Ok(());
+    let mut damaged = Vec::new();
+    let mut repaired = Vec::new();
+    for (condition, record) in inspected {
+        let veths = plugged.remove(&record.plan.vmid).unwrap_or_default();
+        let has_same_veths = veths::indexes(&veths) == record.veths;
+        if condition == Condition::Damaged && has_same_veths {
+            damaged.push(record.clone());
+        }
+        if condition != Condition::Intact || !has_same_veths {
+            repaired.push(record);
+        } else {
+            activated = activated.and(activation::activate(&ruleset, &record, &veths));
+        }
+    }
+    jobs.extend(repaired.iter().cloned().map(Job::again));
+    if !jobs.is_empty() {
+        install(&ruleset, &jobs, false)?;
+    }
+    announce(&damaged);
+    activated.map(|()| repaired)
+}
+
+/// Removes the container's rules and its record. The last one takes the tables along.
+pub fn remove(lock: &ContainerLock) -> Result<()> {
+    let vmid = lock.vmid;
+    let ruleset = RulesetLock::take()?;
+    // A container that is still running would pass no traffic with the interlock and without its rules.
+    activation::deactivate(&ruleset, vmid)?;
+    // Before the rules, or the service would take the missing rules for a flush.
+    learned::forget(&ruleset, vmid);
+    ruleset.forget(vmid)?;
+    let own = |nftables: &mut Nftables| {
+        anyhow::Ok(
+            present(nftables, &[vmid])?
+                .remove(&vmid)
+                .unwrap_or_default(),
+        )
+    };
+    if own(&mut Nftables::open()?)? != Present::default() {
+        transact(|| {
+            let mut nftables = Nftables::open()?;
+            let is_last = inspect::loaded(&mut nftables)?
+                .iter()
+                .all(|other| *other == vmid)
+                && !Shutter::open()?.is_closed()?;
+            Ok(if is_last {
+                nft::remove_tables()
+            } else {
+                nft::remove(nftables.layout(), &own(&mut nftables)?)
+            })
+        })?;
+    }
+    open_shutter(&ruleset)
+}
+
+/// The shutter may name containers that are not guarded any more.
+fn open_shutter(ruleset: &RulesetLock) -> Result<()> {
+    if !Shutter::open()?.is_closed()? {
+        Ok(())
+    } else if records::recorded().is_empty() {
+        transact(|| Ok(nft::remove_tables()))
+    } else {
+        rebuild(ruleset, None).map(|others| announce(&others))
+    }
+}

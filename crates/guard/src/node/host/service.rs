@@ -1,0 +1,24 @@
+//! Whether `agentguard watch` runs. It holds a lock for as long as it does.
+
+use std::fs::File;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use agentguard_plan::model::facts::SERVICE;
+use agentguard_sys::files::{Lock, private_dir};
+
+use crate::node::paths::{RUN, SERVICE_LOCK};
+
+pub fn claim() -> Result<Lock> {
+    Lock::take(
+        &private_dir(RUN)?.join(SERVICE_LOCK),
+        Duration::from_secs(2),
+    )?
+    .with_context(|| format!("it is already running; see `systemctl status {SERVICE}`"))
+}
+
+pub fn is_up() -> bool {
+    File::open(Path::new(RUN).join(SERVICE_LOCK)).is_ok_and(|file| file.try_lock_shared().is_err())
+}

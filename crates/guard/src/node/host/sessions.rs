@@ -1,0 +1,311 @@
+//! Who is logged in to the node now, and on which ports sshd listens.
+//!
+//! Debian 13 has no utmp, so sessions are found as sshd's processes and their sockets.
+
+use std::collections::BTreeSet;
+use std::fmt::Display;
+use std::fs;
+use std::io::Read;
+use std::net::{IpAddr, SocketAddr};
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use time::OffsetDateTime;
+
+use agentguard_plan::model::facts::Surroundings;
+use agentguard_pve::logs;
+use agentguard_sys::process::stat_field;
+use agentguard_sys::sockets::endpoint;
+use agentguard_sys::{files, run};
+
+use crate::node::netlink::route::{Neighbour, Rtnetlink};
+
+/// How long after its last request a web UI user still counts. An open tab asks every few seconds.
+const RECENT_SECONDS: i64 = 300;
+const MAX_TABLE: u64 = 64 << 20;
+const ESTABLISHED: &str = "01";
+const LISTENING: &str = "0A";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Session {
+    pub from: IpAddr,
+    /// The node's address that it came to, where that is known.
+    pub to: Option<IpAddr>,
+}
+
+/// The far end of the connection that a shell came over.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Caller {
+    Direct(SocketAddr),
+    /// pveproxy's end, on loopback. The browser makes a new connection for each shell.
+    WebShell(SocketAddr),
+}
+
+pub struct TcpSocket {
+    pub local: SocketAddr,
+    pub remote: SocketAddr,
+    listening: bool,
+    pub inode: u64,
+}
+
+/// The node's listening and established TCP sockets.
+pub struct Sockets(Vec<TcpSocket>);
+
+fn socket_inodes(process: &Path) -> impl Iterator<Item = u64> + use<> {
+    let descriptors = fs::read_dir(process.join("fd"))
+        .into_iter()
+        .flatten()
+        .flatten();
+    let targets = descriptors.filter_map(|entry| fs::read_link(entry.path()).ok());
+    targets.filter_map(|target| {
+        target
+            .to_str()?
+            .strip_prefix("socket:[")?
+            .strip_suffix(']')?
+            .parse()
+            .ok()
+    })
+}
+
+/// sshd names a process `sshd: USER@TTY` only once the user has authenticated.
+fn is_ssh_session(process: &Path) -> bool {
+    if !fs::read(process.join("comm")).is_ok_and(|name| name.starts_with(b"sshd")) {
+        return false;
+    }
+    let title = fs::read(process.join("cmdline")).unwrap_or_default();
+    let title = String::from_utf8_lossy(&title);
+    title
+        .trim_end_matches(['\0', ' '])
+        .split_once(": ")
+        .is_some_and(|(_, who)| !who.contains('[') && who != "unknown")
+}
+
+/// The ports in sshd's configuration, for when it is not running or systemd listens for it.
+fn configured_ssh_ports() -> BTreeSet<u16> {
+    let included = fs::read_dir("/etc/ssh/sshd_config.d")
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path());
+    let files = included
+        .filter(|path| path.extension().is_some_and(|ext| ext == "conf"))
+        .chain(["/etc/ssh/sshd_config".into()]);
+    let text: String = files
+        .map(|path| files::read_text(path).unwrap_or_default() + "\n")
+        .collect();
+    let port = |line: &str| {
+        let line = line.to_ascii_lowercase();
+        let words: Vec<_> = line
+            .split([' ', '\t', '='])
+            .filter(|word| !word.is_empty())
+            .collect();
+        match words[..] {
+            ["port", port, ..] => port.parse().ok(),
+            ["listenaddress", address, ..] => address
+                .parse::<SocketAddr>()
+                .ok()
+                .map(|address| address.port()),
+            _ => None,
+        }
+    };
+    text.lines().filter_map(port).collect()
+}
+
+impl Sockets {
+    pub fn read() -> Self {
+        Self::of("self")
+    }
+
+    /// Those in the network namespace of this process.
+    pub fn of(pid: impl Display) -> Self {
+        // Each read walks the kernel's whole hash table, so there should be few, side by side.
+        let table = |path: String| {
+            let mut text = String::with_capacity(64 << 10);
+            let _ = fs::File::open(path)
+                .and_then(|file| file.take(MAX_TABLE).read_to_string(&mut text));
+            text
+        };
+        let path = format!("/proc/{pid}/net/tcp");
+        let path6 = format!("{path}6");
+        let six = run::background(move || table(path6));
+        let tables = [
+            table(path),
+            six.ok().and_then(|six| six.recv().ok()).unwrap_or_default(),
+        ];
+        let socket = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
+            [
+                _,
+                local,
+                remote,
+                state @ (ESTABLISHED | LISTENING),
+                _,
+                _,
+                _,
+                _,
+                _,
+                inode,
+                ..,
+            ] => Some(TcpSocket {
+                local: endpoint(local)?,
+                remote: endpoint(remote)?,
+                listening: state == LISTENING,
+                inode: inode.parse().ok()?,
+            }),
+            _ => None,
+        };
+        Self(
+            tables
+                .iter()
+                .flat_map(|table| table.lines())
+                .filter_map(socket)
+                .collect(),
+        )
+    }
+
+    pub fn established(&self) -> impl Iterator<Item = &TcpSocket> {
+        self.0.iter().filter(|socket| !socket.listening)
+    }
+
+    pub fn listens_on(&self, port: u16) -> bool {
+        self.0
+            .iter()
+            .any(|socket| socket.listening && socket.local.port() == port)
+    }
+
+    /// The connection that this process's shell came over: the nearest that one of its ancestors holds.
+    /// `SSH_CONNECTION` would not do, since sudo drops it and tmux keeps an old one.
+    pub fn caller(&self) -> Option<Caller> {
+        let parent = |pid: &i32| stat_field(*pid, 4).filter(|parent| *parent > 1);
+        let first = Some(nix::unistd::getppid().as_raw()).filter(|pid| *pid > 1);
+        std::iter::successors(first, parent).find_map(|pid| self.caller_of(pid))
+    }
+
+    fn caller_of(&self, pid: i32) -> Option<Caller> {
+        let process = PathBuf::from(format!("/proc/{pid}"));
+        let held: BTreeSet<_> = socket_inodes(&process).collect();
+        let name = fs::read(process.join("comm")).unwrap_or_default();
+        let mut own = self
+            .established()
+            .filter(|socket| held.contains(&socket.inode));
+        if name.ends_with(b"termproxy\n") || name.starts_with(b"proxmox-termpro") {
+            own.next().map(|socket| Caller::WebShell(socket.remote))
+        } else {
+            // An incoming connection, not one that this process opened.
+            own.find(|socket| self.listens_on(socket.local.port()))
+                .map(|socket| Caller::Direct(socket.remote))
+        }
+    }
+
+    pub fn ssh_ports(&self) -> Vec<u16> {
+        let pid = fs::read_to_string("/run/sshd.pid")
+            .ok()
+            .and_then(|pid| pid.trim().parse::<u32>().ok());
+        let own: BTreeSet<_> = pid
+            .into_iter()
+            .flat_map(|pid| socket_inodes(Path::new(&format!("/proc/{pid}"))))
+            .collect();
+        let listening = self
+            .0
+            .iter()
+            .filter(|socket| socket.listening && own.contains(&socket.inode));
+        let ports: BTreeSet<_> = listening.map(|socket| socket.local.port()).collect();
+        let ports = if ports.is_empty() {
+            configured_ssh_ports()
+        } else {
+            ports
+        };
+        if ports.is_empty() {
+            vec![22]
+        } else {
+            ports.into_iter().collect()
+        }
+    }
+
+    fn ssh_sessions(&self) -> Vec<Session> {
+        let ports = self.ssh_ports();
+        let connections: Vec<_> = self
+            .established()
+            .filter(|socket| ports.contains(&socket.local.port()))
+            .collect();
+        if connections.is_empty() {
+            return Vec::new();
+        }
+        let processes = fs::read_dir("/proc")
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|entry| entry.path());
+        let held: BTreeSet<_> = processes
+            .filter(|process| is_ssh_session(process))
+            .flat_map(|process| socket_inodes(&process))
+            .collect();
+        let sessions = connections
+            .into_iter()
+            .filter(|socket| held.contains(&socket.inode));
+        sessions
+            .map(|socket| Session {
+                from: socket.remote.ip(),
+                to: Some(socket.local.ip()),
+            })
+            .collect()
+    }
+}
+
+fn web_sessions() -> Vec<Session> {
+    // Then the log holds a header's address, not the one that the firewall sees.
+    let settings = files::read_text("/etc/default/pveproxy").unwrap_or_default();
+    if settings
+        .lines()
+        .any(|line| line.trim_start().starts_with("PROXY_REAL_IP_HEADER="))
+    {
+        return Vec::new();
+    }
+    let uptime = fs::read_to_string("/proc/uptime")
+        .ok()
+        .and_then(|text| text.split('.').next()?.parse::<i64>().ok());
+    let since =
+        OffsetDateTime::now_utc().unix_timestamp() - uptime.unwrap_or(0).min(RECENT_SECONDS);
+    let users = logs::web_users(
+        &files::tail("/var/log/pveproxy/access.log", 256 << 10),
+        since,
+    );
+    users
+        .into_iter()
+        .map(|from| Session { from, to: None })
+        .collect()
+}
+
+/// People only: no cluster peer, no process of the node, and no guest of it.
+pub fn logged_in(sockets: &Sockets, around: &Surroundings) -> Result<Vec<Session>> {
+    let mut sessions = sockets.ssh_sessions();
+    sessions.extend(web_sessions());
+    sessions.retain(|session| !around.is_in_cluster(session.from));
+    sessions.sort_by_key(|session| (session.from, session.to.is_none()));
+    sessions.dedup_by_key(|session| session.from);
+    if sessions.is_empty() {
+        return Ok(sessions);
+    }
+    let mut network = Rtnetlink::open()?;
+    for neighbour in network.neighbours()? {
+        if sessions
+            .iter()
+            .any(|session| session.from == neighbour.address)
+            && is_guest(&mut network, &neighbour)?
+        {
+            sessions.retain(|session| session.from != neighbour.address);
+        }
+    }
+    Ok(sessions)
+}
+
+/// Whether the neighbour sits behind a port that Proxmox made for a guest.
+fn is_guest(network: &mut Rtnetlink, neighbour: &Neighbour) -> Result<bool> {
+    let of_guest = |port: &String| {
+        let rest = ["veth", "tap"]
+            .iter()
+            .find_map(|kind| port.strip_prefix(kind));
+        rest.and_then(|rest| rest.split_once('i'))
+            .is_some_and(|(vmid, nic)| vmid.parse::<u32>().is_ok() && nic.parse::<u8>().is_ok())
+    };
+    Ok(network.ports_of(neighbour.mac)?.iter().any(of_guest))
+}

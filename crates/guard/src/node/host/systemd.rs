@@ -1,0 +1,41 @@
+//! Units of the node's systemd.
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+use agentguard_plan::model::facts::BINARY;
+use agentguard_sys::run;
+
+pub fn systemctl(arguments: &[&str]) -> Result<String> {
+    run::succeed(
+        run::system("systemctl").args(arguments),
+        "",
+        Duration::from_secs(60),
+    )
+}
+
+pub fn is_active(unit: &str) -> bool {
+    systemctl(&["is-active", unit]).is_ok()
+}
+
+pub fn is_enabled(unit: &str) -> bool {
+    systemctl(&["is-enabled", unit]).is_ok()
+}
+
+/// Starts agentguard with these arguments as a unit of its own, unless one of that name still runs.
+pub fn run_detached(name: &str, arguments: &[&str]) -> Result<()> {
+    let options = [
+        "--quiet",
+        "--collect",
+        "--no-block",
+        &format!("--unit=agentguard-{name}"),
+        BINARY,
+    ];
+    run::succeed(
+        run::system("systemd-run").args(options).args(arguments),
+        "",
+        Duration::from_secs(5),
+    )
+    .map(drop)
+}

@@ -1,0 +1,216 @@
+//! Each container's log in `/var/log/agentguard`, which outlives its stop and a reboot of the node.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{Read, Seek, SeekFrom, Write};
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use agentguard_plan::judge::identity::Identity;
+use agentguard_plan::model::event::{Event, Kind, LogOwner};
+use agentguard_plan::model::text::for_log;
+use agentguard_pve::id::Vmid;
+use agentguard_sys::clock;
+use agentguard_sys::files::{self, Lock, private_dir};
+
+use crate::node::paths::RUN;
+
+const DIRECTORY: &str = "/var/log/agentguard";
+/// A file of this size becomes `NAME.1`, and the one before it goes.
+const ROTATE_AT: u64 = 1 << 20;
+
+/// Each is a file of its own, so that what a guest causes cannot push out what happened to it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stream {
+    Events,
+    Blocked,
+    Learned,
+    Requests,
+}
+
+impl Stream {
+    pub const ALL: [Self; 4] = [Self::Events, Self::Blocked, Self::Learned, Self::Requests];
+
+    fn of(kind: Kind) -> Self {
+        match kind {
+            Kind::Blocked | Kind::Inbound | Kind::Full | Kind::Lookup => Self::Blocked,
+            Kind::Learned => Self::Learned,
+            Kind::Request => Self::Requests,
+            _ => Self::Events,
+        }
+    }
+
+    /// The older file, then the one that is written to.
+    fn paths(self, vmid: Vmid) -> [String; 2] {
+        let name = match self {
+            Self::Events => "events",
+            Self::Blocked => "blocked",
+            Self::Learned => "learned",
+            Self::Requests => "requests",
+        };
+        [".1", ""].map(|suffix| format!("{DIRECTORY}/{vmid}.{name}{suffix}"))
+    }
+}
+
+fn owner_file(vmid: Vmid) -> String {
+    format!("{DIRECTORY}/{vmid}.owner")
+}
+
+/// The container that last had this VMID on this node.
+pub fn last_owner(vmid: Vmid) -> Option<LogOwner> {
+    serde_json::from_slice(&fs::read(owner_file(vmid)).ok()?).ok()
+}
+
+/// The owner that this container is, or becomes once it has claimed the log.
+pub fn owner(identity: &Identity) -> LogOwner {
+    LogOwner::following(
+        last_owner(identity.id.vmid),
+        identity.known_id(),
+        identity.predates_ids,
+        clock::now(),
+    )
+}
+
+/// From now on, the lines that are written for its VMID are this container's. It never fails the work.
+pub fn claim(identity: &Identity) {
+    let vmid = identity.id.vmid;
+    let owner = owner(identity);
+    if last_owner(vmid) != Some(owner) {
+        let _ = private_dir(DIRECTORY)
+            .and_then(|_| files::replace(owner_file(vmid), &serde_json::to_vec(&owner)?));
+    }
+}
+
+pub fn append(vmid: Vmid, events: &[Event]) -> Result<()> {
+    let id = last_owner(vmid).and_then(|owner| owner.id);
+    for stream in Stream::ALL {
+        let mut text = String::new();
+        for event in events
+            .iter()
+            .filter(|event| Stream::of(event.kind) == stream)
+        {
+            text += &(serde_json::to_string(&Event {
+                id,
+                ..event.clone()
+            })? + "\n");
+        }
+        if text.is_empty() {
+            continue;
+        }
+        private_dir(DIRECTORY)?;
+        let lock = private_dir(RUN)?.join("journal.lock");
+        let _lock = Lock::take(&lock, Duration::from_secs(1))?;
+        let [older, path] = stream.paths(vmid);
+        let write = || {
+            if fs::metadata(&path).is_ok_and(|file| file.len() >= ROTATE_AT) {
+                fs::rename(&path, older)?;
+            }
+            let mut file = File::options()
+                .read(true)
+                .append(true)
+                .create(true)
+                .open(&path)?;
+            // A full disk may have left half a line.
+            let mut last = [b'\n'];
+            file.read_at(&mut last, file.metadata()?.len().saturating_sub(1))?;
+            file.write_all(
+                [if last == [b'\n'] { "" } else { "\n" }, &text]
+                    .concat()
+                    .as_bytes(),
+            )
+        };
+        write().with_context(|| format!("cannot write {path}"))?;
+    }
+    Ok(())
+}
+
+/// Logging never fails the work that it tells of.
+pub fn record(vmid: Vmid, kind: Kind, text: &str) {
+    let _ = append(
+        vmid,
+        &[Event {
+            text: Some(for_log(text)),
+            ..Event::new(clock::now(), kind)
+        }],
+    );
+}
+
+/// Reads a container's log, and later whatever has been added since.
+pub struct Reader {
+    vmid: Vmid,
+    streams: Vec<Stream>,
+    /// How far each file has been read, by its inode, which it keeps when it becomes the older one.
+    offsets: BTreeMap<u64, (File, u64)>,
+}
+
+impl Reader {
+    pub fn new(vmid: Vmid, streams: &[Stream]) -> Self {
+        Self {
+            vmid,
+            streams: streams.into(),
+            offsets: BTreeMap::new(),
+        }
+    }
+
+    /// Oldest first. A line that this version cannot read is skipped.
+    pub fn read(&mut self) -> Vec<Event> {
+        // The files stay open until the next call, so that no new one can take the inode of a deleted one.
+        let before = std::mem::take(&mut self.offsets);
+        let mut events: Vec<Event> = Vec::new();
+        for path in self
+            .streams
+            .iter()
+            .flat_map(|stream| stream.paths(self.vmid))
+        {
+            let mut read = || {
+                let mut file = File::open(&path)?;
+                let mut bytes = Vec::new();
+                let inode = file.metadata()?.ino();
+                let offset = self
+                    .offsets
+                    .get(&inode)
+                    .or(before.get(&inode))
+                    .map_or(0, |(_, offset)| *offset);
+                file.seek(SeekFrom::Start(offset))?;
+                (&file).take(2 * ROTATE_AT).read_to_end(&mut bytes)?;
+                bytes.truncate(
+                    bytes
+                        .iter()
+                        .rposition(|&b| b == b'\n')
+                        .map_or(0, |last| last + 1),
+                );
+                self.offsets
+                    .insert(inode, (file, offset + bytes.len() as u64));
+                std::io::Result::Ok(bytes)
+            };
+            let bytes = read().unwrap_or_default();
+            events.extend(
+                bytes
+                    .split(|&b| b == b'\n')
+                    .filter_map(|line| serde_json::from_slice(line).ok()),
+            );
+        }
+        events.sort_by_key(|event| event.time);
+        events
+    }
+}
+
+pub fn last_refusal(identity: &Identity) -> Option<Event> {
+    let owner = owner(identity);
+    Stream::Events
+        .paths(identity.id.vmid)
+        .iter()
+        .rev()
+        .find_map(|path| {
+            let text = files::tail(path, 2 * ROTATE_AT);
+            let likely = text
+                .lines()
+                .rev()
+                .filter(|line| line.contains(r#""kind":"refusal""#));
+            likely
+                .filter_map(|line| serde_json::from_str(line).ok())
+                .find(|event| owner.owns(event))
+        })
+}

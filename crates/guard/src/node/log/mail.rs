@@ -1,0 +1,130 @@
+//! Mail to root, which Proxmox forwards to its notification targets.
+//!
+//! Anyone leaves a line under a topic, and the service sends it. A hook could not: whatever a mail program
+//! leaves running would stay in the container's cgroup, and keep it from starting again.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use agentguard_plan::model::event::Kind;
+use agentguard_plan::model::finding::Severity;
+use agentguard_plan::model::text::{for_log, join, plain};
+use agentguard_pve::id::Vmid;
+use agentguard_sys::files::{self, Lock, private_dir};
+use agentguard_sys::run;
+
+use super::{journal, syslog};
+use crate::node::paths::LIB;
+
+/// After a mail about a topic, more about it waits this long and then comes in one.
+const QUIET: Duration = Duration::from_secs(15 * 60);
+/// A topic's file takes no more lines beyond this size.
+const MAX_WAITING: u64 = 16 << 10;
+
+fn outbox() -> String {
+    format!("{LIB}/mail")
+}
+
+fn lock() -> Result<Option<Lock>> {
+    Lock::take(
+        &private_dir(outbox())?.join(".lock"),
+        Duration::from_secs(1),
+    )
+}
+
+/// Never fails the work that it tells of. The topic is a file name of our own making.
+pub fn post(topic: &str, text: &str) {
+    let write = || {
+        let _lock = lock()?;
+        let mut file = File::options()
+            .append(true)
+            .create(true)
+            .open(format!("{}/{topic}.txt", outbox()))?;
+        if file.metadata()?.len() < MAX_WAITING {
+            let time = time::OffsetDateTime::now_utc();
+            writeln!(
+                file,
+                "{} {:02}:{:02}:{:02} UTC  {}",
+                time.date(),
+                time.hour(),
+                time.minute(),
+                time.second(),
+                for_log(text)
+            )?;
+        }
+        anyhow::Ok(())
+    };
+    let _ = write();
+}
+
+/// Something that happened to these containers and that no task log shows: to their logs, syslog and mail.
+pub fn alert(topic: &str, vmids: &[Vmid], kind: Kind, text: &str) {
+    if !vmids.is_empty() {
+        let line = format!("CT {}: {text}", join(vmids));
+        syslog::write(Severity::Warn, [line.clone()]);
+        post(topic, &line);
+        vmids
+            .iter()
+            .for_each(|&vmid| journal::record(vmid, kind, text));
+    }
+}
+
+fn is_due(waiting: &Path) -> bool {
+    let sent = fs::metadata(waiting.with_extension("sent")).and_then(|stamp| stamp.modified());
+    waiting
+        .extension()
+        .is_some_and(|extension| extension == "txt")
+        && !sent.is_ok_and(|sent| sent.elapsed().is_ok_and(|age| age < QUIET))
+}
+
+/// Sends all that is due as one mail. What fails to go is tried again when its topic is next due.
+pub fn deliver() -> Result<()> {
+    let files = fs::read_dir(outbox())
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|file| file.path());
+    let mut due = Vec::new();
+    for path in files.filter(|path| is_due(path)) {
+        File::create(path.with_extension("sent"))?;
+        let _lock = lock()?;
+        due.push((files::read_text(&path)?, path));
+    }
+    if due.is_empty() {
+        return Ok(());
+    }
+    let node = plain(&nix::unistd::gethostname()?.to_string_lossy());
+    let topics = due
+        .iter()
+        .filter_map(|(_, path)| path.file_stem()?.to_str())
+        .take(5);
+    // Each line starts with its time, so none can pass for a header or for the end of the mail.
+    let mail = format!(
+        "To: root\nSubject: agentguard on {node}: {}\nAuto-Submitted: auto-generated\n\
+         MIME-Version: 1.0\nContent-Type: text/plain; charset=UTF-8\n\n{}\n\
+         `agentguard log VMID` has the rest. More on the same topic waits for {} minutes.\n",
+        join(topics),
+        due.iter().map(|(text, _)| &**text).collect::<String>(),
+        QUIET.as_secs() / 60,
+    );
+    run::succeed(
+        run::system("sendmail").args(["-i", "root"]),
+        &mail,
+        Duration::from_secs(20),
+    )?;
+    let _lock = lock()?;
+    for (sent, path) in due {
+        match files::read_text(&path)?
+            .strip_prefix(&sent)
+            .unwrap_or_default()
+        {
+            "" => files::remove(path)?,
+            later => fs::write(path, later)?,
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,7 @@
+//! Netlink clients for routes, links and agentguard's nftables tables.
+
+pub mod nat;
+pub mod nftables;
+pub mod redirect;
+pub mod route;
+pub mod shutter;

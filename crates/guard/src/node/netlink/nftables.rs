@@ -1,0 +1,428 @@
+//! Reads agentguard's tables from the kernel, and adds and removes set elements. Rules are loaded by `nft`.
+//!
+//! The numbers are those of `linux/netfilter/nf_tables.h`.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use nix::errno::Errno;
+use nix::libc;
+use nix::sys::socket::SockProtocol;
+
+use agentguard_plan::render::nft::{Layout, MAPS, PRIVATE_SET, SHUTTER_TABLE, TABLE, VETHS, owner};
+use agentguard_pve::id::Vmid;
+use agentguard_sys::netlink::{
+    Attributes, DUMP, GET, Message, Socket, attribute, nest, text, text_attribute,
+};
+
+use crate::node::kernel;
+
+/// The size of `nfgenmsg`.
+const HEADER: usize = 4;
+/// Every message about a table or something in one names the table first.
+const TABLE_NAME: u16 = 1;
+pub(super) const TABLE_FLAGS: u16 = 2;
+pub(super) const CHAIN_NAME: u16 = 3;
+pub(super) const CHAIN_HOOK: u16 = 4;
+const CHAIN_POLICY: u16 = 5;
+pub(super) const RULE_CHAIN: u16 = 2;
+pub(super) const RULE_EXPRESSIONS: u16 = 4;
+const SET_NAME: u16 = 2;
+const SET_ELEMENTS: u16 = 3;
+pub(super) const LIST_ITEM: u16 = 1;
+const ELEMENT_KEY: u16 = 1;
+const ELEMENT_DATA: u16 = 2;
+const ELEMENT_TIMEOUT: u16 = 4;
+const ELEMENT_EXPIRATION: u16 = 5;
+const ELEMENT_EXPRESSION: u16 = 7;
+pub(super) const EXPRESSION_DATA: u16 = 2;
+const COUNTER_PACKETS: u16 = 2;
+pub(super) const DATA_VALUE: u16 = 1;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Family {
+    /// Only inside a container.
+    Ip = libc::NFPROTO_IPV4 as isize,
+    Bridge = libc::NFPROTO_BRIDGE as isize,
+    Inet = libc::NFPROTO_INET as isize,
+    Netdev = libc::NFPROTO_NETDEV as isize,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Element {
+    pub key: Vec<u8>,
+    /// A map's verdict, as the kernel encodes it.
+    pub data: Vec<u8>,
+    pub packets: u64,
+    /// How long it stays, if it expires.
+    pub left: Duration,
+}
+
+/// An interface name as a set key.
+pub fn interface_key(name: &str) -> Vec<u8> {
+    let mut key = Vec::from(name);
+    key.resize(libc::IFNAMSIZ, 0);
+    key
+}
+
+pub(super) fn kind(message: i32) -> u16 {
+    (libc::NFNL_SUBSYS_NFTABLES << 8 | message) as u16
+}
+
+fn body(family: Family, table: &str, attributes: &[Vec<u8>]) -> Vec<u8> {
+    [
+        vec![family as u8, 0, 0, 0],
+        text_attribute(TABLE_NAME, table),
+        attributes.concat(),
+    ]
+    .concat()
+}
+
+fn attributes(body: &[u8]) -> Attributes<'_> {
+    Attributes::after(HEADER, body)
+}
+
+fn elements_in(body: &[u8]) -> impl Iterator<Item = Element> {
+    attributes(body)
+        .nested(SET_ELEMENTS)
+        .filter_map(|(_, element)| {
+            let element = Attributes(element);
+            let counter = element.nested(ELEMENT_EXPRESSION).nested(EXPRESSION_DATA);
+            Some(Element {
+                key: element.nested(ELEMENT_KEY).get(DATA_VALUE)?.into(),
+                data: element.get(ELEMENT_DATA).unwrap_or_default().into(),
+                packets: counter.array(COUNTER_PACKETS).map_or(0, u64::from_be_bytes),
+                left: Duration::from_millis(
+                    element
+                        .array(ELEMENT_EXPIRATION)
+                        .map_or(0, u64::from_be_bytes),
+                ),
+            })
+        })
+}
+
+fn key_attribute(key: &[u8]) -> Vec<u8> {
+    nest(ELEMENT_KEY, &[attribute(DATA_VALUE, key)])
+}
+
+/// What a change to the kernel's rules was about.
+pub enum Touched {
+    Container(Vmid),
+    Shared,
+}
+
+/// None for a change that cannot open anything: to another table, a counter, or an admitted address.
+pub fn touched(event: &Message) -> Option<Touched> {
+    let about = attributes(&event.body);
+    match about.text(TABLE_NAME)?.as_str() {
+        TABLE => {}
+        SHUTTER_TABLE => return Some(Touched::Shared),
+        _ => return None,
+    }
+    let name = match i32::from(event.kind & 0xff) {
+        libc::NFT_MSG_NEWCHAIN | libc::NFT_MSG_DELCHAIN => about.text(CHAIN_NAME),
+        libc::NFT_MSG_NEWRULE | libc::NFT_MSG_DELRULE => about.text(RULE_CHAIN),
+        libc::NFT_MSG_NEWSETELEM | libc::NFT_MSG_DELSETELEM => {
+            let set = about.text(SET_NAME)?;
+            if MAPS.contains(&set.as_str()) || set == VETHS {
+                let veth = elements_in(&event.body).next()?;
+                return Vmid::of_veth(&text(&veth.key)).map(Touched::Container);
+            }
+            return if set == PRIVATE_SET {
+                Some(Touched::Shared)
+            } else {
+                None
+            };
+        }
+        _ => None,
+    };
+    Some(
+        name.and_then(|name| owner(&name))
+            .map_or(Touched::Shared, Touched::Container),
+    )
+}
+
+/// Each kind of expression numbers its attributes from 1, in the order of `nf_tables.h`.
+pub(super) fn expression(name: &str, attributes: &[Vec<u8>]) -> Vec<u8> {
+    nest(
+        LIST_ITEM,
+        &[text_attribute(1, name), nest(EXPRESSION_DATA, attributes)],
+    )
+}
+
+/// One step of a [`transact`].
+pub(super) fn change(message: i32, family: Family, attributes: &[Vec<u8>]) -> Message {
+    change_in(TABLE, message, family, attributes)
+}
+
+pub(super) fn change_in(
+    table: &str,
+    message: i32,
+    family: Family,
+    attributes: &[Vec<u8>],
+) -> Message {
+    let flags = if message == libc::NFT_MSG_DELSETELEM {
+        0
+    } else {
+        libc::NLM_F_CREATE as u16
+    };
+    Message {
+        kind: kind(message),
+        flags,
+        body: body(family, table, attributes),
+    }
+}
+
+/// All of the changes, or none.
+pub fn transact(socket: &mut Socket, changes: Vec<Message>) -> nix::Result<()> {
+    transact_if(socket, &[], changes)
+}
+
+/// `condition` is an attribute of the whole batch.
+pub fn transact_if(
+    socket: &mut Socket,
+    condition: &[u8],
+    mut changes: Vec<Message>,
+) -> nix::Result<()> {
+    let edge = |kind: i32, attributes: &[u8]| {
+        let subsystem = (libc::NFNL_SUBSYS_NFTABLES as u16).to_be_bytes();
+        Message {
+            kind: kind as u16,
+            flags: 0,
+            body: [&[0, 0], &subsystem, attributes].concat(),
+        }
+    };
+    if let Some(last) = changes.last_mut() {
+        last.flags |= GET;
+    }
+    changes.insert(0, edge(libc::NFNL_MSG_BATCH_BEGIN, condition));
+    changes.push(edge(libc::NFNL_MSG_BATCH_END, &[]));
+    socket.exchange(&changes).map(drop)
+}
+
+pub struct Nftables {
+    socket: Socket,
+    table: &'static str,
+    layout: Layout,
+    read_ahead: HashMap<(Family, &'static str), HashMap<Vec<u8>, Element>>,
+}
+
+impl Nftables {
+    pub fn open() -> Result<Self> {
+        Self::open_table(TABLE)
+    }
+
+    /// Opens the tables to read what their sets have learned. After an upgrade from a version that always used the
+    /// `Bridge` layout, those sets are still in the bridge table.
+    pub fn open_as_loaded() -> Result<Self> {
+        let mut nftables = Self::open()?;
+        if !nftables.dump(Family::Bridge, PRIVATE_SET)?.is_empty() {
+            nftables.layout = Layout::Bridge;
+        }
+        Ok(nftables)
+    }
+
+    /// For reading someone else's table.
+    pub fn open_table(table: &'static str) -> Result<Self> {
+        let socket = Socket::open(SockProtocol::NetlinkNetFilter, 0)
+            .context("cannot talk to nftables in the kernel")?;
+        Ok(Self {
+            socket,
+            table,
+            layout: kernel::layout()?,
+            read_ahead: HashMap::new(),
+        })
+    }
+
+    pub fn layout(&self) -> Layout {
+        self.layout
+    }
+
+    /// Returns the family of the table that holds the containers' chains and sets.
+    pub fn filter_family(&self) -> Family {
+        if self.layout == Layout::Bridge {
+            Family::Bridge
+        } else {
+            Family::Netdev
+        }
+    }
+
+    /// What does not exist gives an empty answer.
+    fn ask(
+        &mut self,
+        message: i32,
+        flags: u16,
+        family: Family,
+        about: &[Vec<u8>],
+    ) -> Result<Vec<Vec<u8>>> {
+        let mut bodies =
+            match self
+                .socket
+                .ask(kind(message), flags, body(family, self.table, about))
+            {
+                Err(Errno::ENOENT) => Vec::new(),
+                answer => answer.context("cannot read the kernel's rules")?,
+            };
+        // Some dumps ignore the table that was asked for.
+        bodies.retain(|body| attributes(body).text(TABLE_NAME).as_deref() == Some(self.table));
+        Ok(bodies)
+    }
+
+    /// Whether the table exists and is not dormant.
+    pub fn table_is_active(&mut self, family: Family) -> Result<bool> {
+        let table = self.ask(libc::NFT_MSG_GETTABLE, GET, family, &[])?;
+        let flags = table
+            .first()
+            .and_then(|body| attributes(body).array(TABLE_FLAGS))
+            .map(u32::from_be_bytes);
+        Ok(flags.is_some_and(|flags| flags & 1 == 0))
+    }
+
+    pub fn chain_names(&mut self, family: Family) -> Result<Vec<String>> {
+        let chains = self.ask(libc::NFT_MSG_GETCHAIN, DUMP, family, &[])?;
+        Ok(chains
+            .iter()
+            .filter_map(|body| attributes(body).text(CHAIN_NAME))
+            .collect())
+    }
+
+    pub fn set_names(&mut self) -> Result<Vec<String>> {
+        let sets = self.ask(libc::NFT_MSG_GETSET, DUMP, self.filter_family(), &[])?;
+        Ok(sets
+            .iter()
+            .filter_map(|body| attributes(body).text(SET_NAME))
+            .collect())
+    }
+
+    /// A base chain's hook and policy, as the kernel encodes them. Empty if there is no such chain.
+    pub fn hook(&mut self, family: Family, chain: &str) -> Result<Vec<u8>> {
+        let found = self.ask(
+            libc::NFT_MSG_GETCHAIN,
+            GET,
+            family,
+            &[text_attribute(CHAIN_NAME, chain)],
+        )?;
+        let parts = found
+            .iter()
+            .flat_map(|body| [CHAIN_HOOK, CHAIN_POLICY].map(|kind| attributes(body).get(kind)));
+        Ok(parts.flatten().flatten().copied().collect())
+    }
+
+    /// A chain's rules, as the kernel encodes them, without their handles.
+    pub fn rules(&mut self, family: Family, chain: &str) -> Result<Vec<Vec<u8>>> {
+        let rules = self.ask(
+            libc::NFT_MSG_GETRULE,
+            DUMP,
+            family,
+            &[text_attribute(RULE_CHAIN, chain)],
+        )?;
+        Ok(rules
+            .iter()
+            .filter_map(|body| attributes(body).get(RULE_EXPRESSIONS))
+            .map(Vec::from)
+            .collect())
+    }
+
+    pub fn dump(&mut self, family: Family, set: &str) -> Result<Vec<Element>> {
+        let bodies = self.ask(
+            libc::NFT_MSG_GETSETELEM,
+            DUMP,
+            family,
+            &[text_attribute(SET_NAME, set)],
+        )?;
+        Ok(bodies.iter().flat_map(|body| elements_in(body)).collect())
+    }
+
+    pub fn elements(&mut self, set: &str) -> Result<Vec<Element>> {
+        self.dump(self.filter_family(), set)
+    }
+
+    /// Looks up a key in a set of the table that holds the containers' chains.
+    pub fn filter_element(&mut self, set: &str, key: &[u8]) -> Result<Option<Element>> {
+        self.element(self.filter_family(), set, key)
+    }
+
+    /// From now on [`Self::element`] answers for this set without asking the kernel.
+    pub fn read_ahead(&mut self, family: Family, set: &'static str) -> Result<()> {
+        let elements = self
+            .dump(family, set)?
+            .into_iter()
+            .map(|element| (element.key.clone(), element));
+        self.read_ahead.insert((family, set), elements.collect());
+        Ok(())
+    }
+
+    pub fn element(&mut self, family: Family, set: &str, key: &[u8]) -> Result<Option<Element>> {
+        if let Some((_, known)) = self
+            .read_ahead
+            .iter()
+            .find(|(own, _)| **own == (family, set))
+        {
+            return Ok(known.get(key).cloned());
+        }
+        let about = [
+            text_attribute(SET_NAME, set),
+            nest(SET_ELEMENTS, &[nest(LIST_ITEM, &[key_attribute(key)])]),
+        ];
+        let bodies = self.ask(libc::NFT_MSG_GETSETELEM, GET, family, &about)?;
+        Ok(bodies.iter().flat_map(|body| elements_in(body)).next())
+    }
+
+    /// Sets each key to expire after `timeout`. Before Linux 6.12 only deleting an element renews it, and only one
+    /// that exists can be deleted: so each is added, deleted and added.
+    pub fn renew(&mut self, set: &str, keys: &[impl AsRef<[u8]>], timeout: Duration) -> Result<()> {
+        let timeout = attribute(ELEMENT_TIMEOUT, &(timeout.as_millis() as u64).to_be_bytes());
+        let items: Vec<_> = keys
+            .iter()
+            .map(|key| nest(LIST_ITEM, &[key_attribute(key.as_ref()), timeout.clone()]))
+            .collect();
+        let about = [text_attribute(SET_NAME, set), nest(SET_ELEMENTS, &items)];
+        let steps = [
+            libc::NFT_MSG_NEWSETELEM,
+            libc::NFT_MSG_DELSETELEM,
+            libc::NFT_MSG_NEWSETELEM,
+        ];
+        let family = self.filter_family();
+        transact(
+            &mut self.socket,
+            steps.map(|step| change(step, family, &about)).into(),
+        )
+        .with_context(|| format!("cannot add to the set {set}"))
+    }
+
+    /// Takes some keys out and puts others in, in one step.
+    pub fn exchange(&mut self, set: &str, old: &[Vec<u8>], new: &[Vec<u8>]) -> Result<()> {
+        let mut steps = Vec::new();
+        for (message, keys) in [
+            (libc::NFT_MSG_DELSETELEM, old),
+            (libc::NFT_MSG_NEWSETELEM, new),
+        ] {
+            let items: Vec<_> = keys
+                .iter()
+                .map(|key| nest(LIST_ITEM, &[key_attribute(key)]))
+                .collect();
+            if !items.is_empty() {
+                steps.push(change(
+                    message,
+                    self.filter_family(),
+                    &[text_attribute(SET_NAME, set), nest(SET_ELEMENTS, &items)],
+                ));
+            }
+        }
+        if steps.is_empty() {
+            return Ok(());
+        }
+        transact(&mut self.socket, steps).with_context(|| format!("cannot change the set {set}"))
+    }
+
+    pub fn flush(&mut self, set: &str) -> Result<()> {
+        let step = change(
+            libc::NFT_MSG_DELSETELEM,
+            self.filter_family(),
+            &[text_attribute(SET_NAME, set)],
+        );
+        transact(&mut self.socket, vec![step])
+            .with_context(|| format!("cannot empty the set {set}"))
+    }
+}

@@ -1,0 +1,144 @@
+//! The table that stops all guarded traffic while the real rules are missing.
+//!
+//! It is made over netlink, because merely starting `nft` takes longer than the LAN should stay open.
+//! The transaction that brings the real rules back deletes it.
+
+use anyhow::{Context, Result};
+use nix::errno::Errno;
+use nix::libc;
+use nix::sys::socket::{SockProtocol, setsockopt, sockopt};
+
+use agentguard_plan::render::nft::SHUTTER_TABLE;
+use agentguard_pve::id::Vmid;
+use agentguard_sys::netlink::{
+    Attributes, GET, Message, Socket, attribute, nest, number_attribute, text_attribute,
+};
+
+use super::nftables::{
+    CHAIN_HOOK, CHAIN_NAME, DATA_VALUE, Family, RULE_CHAIN, RULE_EXPRESSIONS, expression, kind,
+    transact_if,
+};
+
+/// `NFTA_GEN_ID`, and `NFNL_BATCH_GENID`.
+const GENERATION: u16 = 1;
+const DATA_VERDICT: u16 = 2;
+const PRIORITY: i32 = -300;
+
+/// Changes with every transaction on the kernel's rules.
+#[derive(Clone, Copy)]
+pub struct Generation([u8; 4]);
+
+pub struct Shutter(Socket);
+
+fn body(attributes: &[Vec<u8>]) -> Vec<u8> {
+    [
+        vec![Family::Bridge as u8, 0, 0, 0],
+        text_attribute(1, SHUTTER_TABLE),
+        attributes.concat(),
+    ]
+    .concat()
+}
+
+fn create(message: i32, attributes: &[Vec<u8>]) -> Message {
+    Message {
+        kind: kind(message),
+        flags: libc::NLM_F_CREATE as u16,
+        body: body(attributes),
+    }
+}
+
+/// `iifname "vethVMIDi*" drop`, or the same with `oifname`.
+fn rule(interface: i32, vmid: Vmid) -> Vec<u8> {
+    let register = number_attribute(1, libc::NFT_REG_1 as u32);
+    let name = nest(
+        3,
+        &[attribute(DATA_VALUE, format!("veth{vmid}i").as_bytes())],
+    );
+    let drop = nest(
+        2,
+        &[nest(
+            DATA_VERDICT,
+            &[number_attribute(1, libc::NF_DROP as u32)],
+        )],
+    );
+    let steps = [
+        expression(
+            "meta",
+            &[register.clone(), number_attribute(2, interface as u32)],
+        ),
+        expression(
+            "cmp",
+            &[register, number_attribute(2, libc::NFT_CMP_EQ as u32), name],
+        ),
+        expression(
+            "immediate",
+            &[number_attribute(1, libc::NFT_REG_VERDICT as u32), drop],
+        ),
+    ];
+    nest(RULE_EXPRESSIONS, &steps)
+}
+
+impl Shutter {
+    pub fn open() -> Result<Self> {
+        let socket = Socket::open(SockProtocol::NetlinkNetFilter, 0)
+            .context("cannot talk to nftables in the kernel")?;
+        // The whole transaction must fit.
+        let _ = setsockopt(&socket, sockopt::SndBuf, &(4 << 20));
+        let _ = setsockopt(&socket, sockopt::SndBufForce, &(4 << 20));
+        Ok(Self(socket))
+    }
+
+    pub fn generation(&mut self) -> Result<Generation> {
+        let answer = self.0.ask(kind(libc::NFT_MSG_GETGEN), GET, vec![0; 4])?;
+        let number = answer
+            .first()
+            .and_then(|body| Attributes::after(4, body).array(GENERATION));
+        number
+            .map(Generation)
+            .context("the kernel did not tell the generation of its rules")
+    }
+
+    pub fn is_closed(&mut self) -> Result<bool> {
+        match self.0.ask(kind(libc::NFT_MSG_GETTABLE), GET, body(&[])) {
+            Err(Errno::ENOENT) => Ok(false),
+            answer => answer
+                .map(|_| true)
+                .context("cannot read the kernel's rules"),
+        }
+    }
+
+    /// Does nothing if the rules have changed since `seen`, as they may be back.
+    pub fn close(&mut self, seen: Generation, vmids: &[Vmid]) -> Result<()> {
+        let mut changes = vec![create(libc::NFT_MSG_NEWTABLE, &[])];
+        for (chain, hook, interface) in [
+            (
+                "from_guest",
+                libc::NF_BR_PRE_ROUTING,
+                libc::NFT_META_IIFNAME,
+            ),
+            ("to_guest", libc::NF_BR_POST_ROUTING, libc::NFT_META_OIFNAME),
+        ] {
+            let hook = nest(
+                CHAIN_HOOK,
+                &[
+                    number_attribute(1, hook as u32),
+                    number_attribute(2, PRIORITY as u32),
+                ],
+            );
+            changes.push(create(
+                libc::NFT_MSG_NEWCHAIN,
+                &[text_attribute(CHAIN_NAME, chain), hook],
+            ));
+            for &vmid in vmids {
+                changes.push(create(
+                    libc::NFT_MSG_NEWRULE,
+                    &[text_attribute(RULE_CHAIN, chain), rule(interface, vmid)],
+                ));
+            }
+        }
+        match transact_if(&mut self.0, &attribute(GENERATION, &seen.0), changes) {
+            Err(Errno::ERESTART) => Ok(()),
+            outcome => outcome.context("the kernel refused the rules"),
+        }
+    }
+}

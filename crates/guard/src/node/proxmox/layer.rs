@@ -1,0 +1,69 @@
+//! Which rules Proxmox's firewall has in the kernel. Its switches say only what its daemon is asked to load.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use agentguard_plan::model::facts::ProxmoxRules;
+use agentguard_pve::firewall::{Backend, NodeFirewall};
+use agentguard_sys::files::private_dir;
+use agentguard_sys::netlink::text;
+use agentguard_sys::run;
+
+use crate::node::netlink::nftables::{Family, Nftables};
+use crate::node::paths::RUN;
+
+/// The chain's rules, one to a line.
+fn iptables(chain: &str) -> Result<String> {
+    let mut command = run::system("iptables");
+    // Reading needs no lock, and holding the real one could make Proxmox's own update fail.
+    command.env("XTABLES_LOCKFILE", private_dir(RUN)?.join("xtables.lock"));
+    run::succeed(
+        command.args(["-w", "-S", chain]),
+        "",
+        Duration::from_secs(5),
+    )
+}
+
+fn iptables_veths() -> Result<BTreeSet<String>> {
+    let rules = iptables("PVEFW-FWBR-OUT")?;
+    let targets = rules
+        .lines()
+        .filter_map(|rule| rule.rsplit_once(" -j ")?.1.strip_suffix("-OUT"));
+    Ok(targets.map(String::from).collect())
+}
+
+fn nftables_veths() -> Result<BTreeSet<String>> {
+    let elements =
+        Nftables::open_table("proxmox-firewall-guests")?.dump(Family::Bridge, "vm-map-out")?;
+    Ok(elements.iter().map(|element| text(&element.key)).collect())
+}
+
+fn has_rules(backend: Backend) -> Result<bool> {
+    if backend == Backend::Iptables {
+        return Ok(iptables("FORWARD")?
+            .lines()
+            .any(|rule| rule == "-A FORWARD -j PVEFW-FORWARD"));
+    }
+    // Either table is absent while it has nothing to filter. A skeleton with empty chains comes before the rules.
+    let for_node = Nftables::open_table("proxmox-firewall")?.rules(Family::Inet, "cluster-in")?;
+    Ok(!for_node.is_empty() || !nftables_veths()?.is_empty())
+}
+
+/// For a start, when the container's own rules are yet to be loaded. Rules that cannot be read count as absent.
+pub fn is_loaded(firewall: &NodeFirewall) -> bool {
+    firewall.enabled() && has_rules(firewall.backend()).unwrap_or(false)
+}
+
+/// Answers for every container on the node, so call it once.
+pub fn loaded(firewall: &NodeFirewall) -> ProxmoxRules {
+    if !is_loaded(firewall) {
+        return ProxmoxRules::Absent;
+    }
+    let veths = match firewall.backend() {
+        Backend::Iptables => iptables_veths(),
+        Backend::Nftables => nftables_veths(),
+    };
+    ProxmoxRules::For(veths.unwrap_or_default())
+}

@@ -1,0 +1,84 @@
+//! Reads the networks that the other nodes and SDN have put into `/etc/pve`, and writes this node's.
+
+use anyhow::Result;
+use ipnetwork::Ipv4Network;
+
+use agentguard_plan::model::cluster::{
+    ClusterNetworks, DamagedFile, Origin, Published, published_file,
+};
+use agentguard_plan::model::net::Net;
+use agentguard_pve::sdn;
+use agentguard_sys::files;
+
+use super::peers::Cluster;
+use super::pmxcfs;
+
+type Found = Result<Vec<(Net, Origin)>, String>;
+
+fn of_node(node: &str, json: &[u8]) -> Found {
+    let published = Published::parse(json)?;
+    let addresses = published
+        .addresses
+        .into_iter()
+        .map(|own| (own.into(), Origin::NodeAddress(node.into())));
+    let networks = published
+        .networks
+        .into_iter()
+        .map(|net| (net, Origin::NodeNetwork(node.into())));
+    Ok(addresses.chain(networks).collect())
+}
+
+fn of_sdn(found: Vec<(Ipv4Network, sdn::Role)>) -> Vec<(Net, Origin)> {
+    found
+        .into_iter()
+        .map(|(network, role)| (network.into(), Origin::Sdn(role)))
+        .collect()
+}
+
+fn add(all: &mut ClusterNetworks, path: &str, parse: impl Fn(&[u8]) -> Found) {
+    let found = match files::read(path) {
+        Ok(None) => return,
+        Ok(Some(bytes)) => parse(&bytes),
+        Err(error) => Err(error.root_cause().to_string()),
+    };
+    match found {
+        Ok(nets) => all.nets.extend(nets),
+        Err(why) => all.damaged.push(DamagedFile {
+            path: path.into(),
+            why,
+        }),
+    }
+}
+
+/// A node that has left the cluster keeps its directory, but is no longer among `cluster`'s.
+pub fn read(cluster: &Cluster) -> Result<ClusterNetworks> {
+    let mut all = ClusterNetworks::default();
+    for node in &cluster.other_nodes {
+        add(&mut all, &published_file(node), |json| of_node(node, json));
+    }
+    add(&mut all, sdn::RUNNING_CONFIG, |json| {
+        sdn::running(json).map(of_sdn).map_err(|e| e.to_string())
+    });
+    for path in sdn::PENDING_CONFIGS {
+        add(&mut all, path, |text| {
+            Ok(of_sdn(sdn::pending(&String::from_utf8_lossy(text))))
+        });
+    }
+    // While pmxcfs is away every file seems missing, which must loosen nothing.
+    pmxcfs::node_name()?;
+    all.nets.sort();
+    all.nets.dedup();
+    Ok(all)
+}
+
+/// Writes only what differs, and nothing without quorum. It takes no lock, as only this node writes the file.
+pub fn publish(node: &str, published: &Published) -> Result<()> {
+    let path = published_file(node);
+    let mut content = serde_json::to_vec(published)?;
+    content.push(b'\n');
+    let is_current = files::read(&path).is_ok_and(|old| old.as_ref() == Some(&content));
+    if is_current || !pmxcfs::has_quorum() {
+        return Ok(());
+    }
+    files::replace(&path, &content)
+}

@@ -1,0 +1,83 @@
+//! The other nodes of the cluster.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+
+use agentguard_pve::cluster::{self, Member};
+use agentguard_sys::{files, run};
+
+/// Every node, this one included. Empty outside a cluster.
+pub fn members() -> Result<BTreeMap<String, Member>> {
+    Ok(
+        cluster::members(&files::read("/etc/pve/.members")?.unwrap_or_default())
+            .unwrap_or_default(),
+    )
+}
+
+/// Empty outside a cluster.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Cluster {
+    pub other_nodes: BTreeSet<String>,
+    /// The names and addresses under which Proxmox knows the nodes, this one included.
+    pub hosts: Vec<String>,
+}
+
+/// `.members` forgets the nodes while corosync is down, and `corosync.conf` does not.
+pub fn cluster(here: &str) -> Result<Cluster> {
+    let corosync = files::read_text("/etc/pve/corosync.conf")?;
+    let members = members()?;
+    let names = cluster::corosync_nodes(&corosync).chain(members.keys().map(String::as_str));
+    let other_nodes = names
+        .filter(|name| *name != here && cluster::is_node_name(name))
+        .map(String::from);
+    let addresses = members.values().filter_map(|member| member.ip.as_deref());
+    let hosts = cluster::corosync_links(&corosync)
+        .chain(addresses)
+        .map(String::from);
+    Ok(Cluster {
+        other_nodes: other_nodes.collect(),
+        hosts: hosts.collect(),
+    })
+}
+
+/// The version of agentguard on a peer, or None if it has none. Asked over SSH, as Proxmox's own tools do.
+pub fn version(name: &str, member: &Member) -> Result<Option<String>> {
+    let address: IpAddr = member
+        .ip
+        .as_ref()
+        .and_then(|ip| ip.parse().ok())
+        .context("it has no address")?;
+    let mut ssh = run::system("ssh");
+    ssh.args([
+        "-o",
+        "BatchMode=yes",
+        "-o",
+        "ConnectTimeout=5",
+        "-o",
+        &format!("HostKeyAlias={name}"),
+    ]);
+    let known_hosts = format!("/etc/pve/nodes/{name}/ssh_known_hosts");
+    if files::bounded(Path::new(&known_hosts), |path| path.metadata()).is_ok() {
+        ssh.args([
+            "-o",
+            &format!("UserKnownHostsFile={known_hosts}"),
+            "-o",
+            "GlobalKnownHostsFile=none",
+        ]);
+    }
+    ssh.args([&format!("root@{address}"), "/usr/sbin/agentguard --version"]);
+    let output = run::capture(&mut ssh, "", Duration::from_secs(15))?;
+    match output.status.code() {
+        Some(0) => Ok(output
+            .stdout
+            .split_whitespace()
+            .next_back()
+            .map(String::from)),
+        Some(127) => Ok(None),
+        _ => bail!("{}", output.complaint()),
+    }
+}

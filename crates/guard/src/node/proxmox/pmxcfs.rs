@@ -1,0 +1,137 @@
+//! `/etc/pve`: its quorum, and the files in it that agentguard reads and writes.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use nix::sys::statvfs::{FsFlags, statvfs};
+
+use agentguard_plan::judge::health::{NO_QUORUM, QUORUM_FIX};
+use agentguard_plan::model::facts::config_file;
+use agentguard_pve::cluster::{self, Guest};
+use agentguard_pve::container::Config;
+use agentguard_pve::id::Vmid;
+use agentguard_pve::storage::Storages;
+use agentguard_sys::files::{self, bounded};
+
+use super::cluster_lock::{self, ClusterLock};
+use super::secrets::{self, Store};
+
+/// A link to this node's directory, which exists exactly while pmxcfs is mounted.
+const LOCAL: &str = "/etc/pve/local";
+
+/// This node's name. Fails where Proxmox is missing or its cluster file system is down.
+pub fn node_name() -> Result<String> {
+    match bounded(Path::new(LOCAL), |link| fs::read_link(link)) {
+        Ok(target) => Ok(target
+            .file_name()
+            .unwrap_or_default()
+            .to_string_lossy()
+            .into_owned()),
+        Err(_) if !Path::new("/usr/sbin/pct").exists() => {
+            bail!("this is not a Proxmox VE node: there is no /etc/pve and no pct")
+        }
+        Err(error) => {
+            bail!("/etc/pve is not available ({error}); see `systemctl status pve-cluster`")
+        }
+    }
+}
+
+/// Without quorum pmxcfs takes the write bit off everything, this link included.
+pub fn has_quorum() -> bool {
+    let writable = |link: &Path| {
+        let read_only = statvfs(link)?.flags().contains(FsFlags::ST_RDONLY);
+        Ok(!read_only && fs::symlink_metadata(link)?.permissions().mode() & 0o200 != 0)
+    };
+    bounded(Path::new(LOCAL), writable).unwrap_or(false)
+}
+
+pub fn require_quorum() -> Result<()> {
+    ensure!(has_quorum(), "{NO_QUORUM}; {QUORUM_FIX}");
+    Ok(())
+}
+
+pub fn guests() -> Result<BTreeMap<Vmid, Guest>> {
+    let list = files::read("/etc/pve/.vmlist")?
+        .context("/etc/pve/.vmlist is missing; see `systemctl status pve-cluster`")?;
+    cluster::guests(&list).context("cannot understand /etc/pve/.vmlist")
+}
+
+/// The config of a container on this node, or what the VMID is instead.
+pub fn container(vmid: Vmid) -> Result<Config> {
+    let path = config_file(vmid);
+    match files::read(&path)? {
+        Some(bytes) if bytes.trim_ascii().is_empty() => {
+            bail!("{path} is empty; restore it from a backup")
+        }
+        Some(bytes) => Ok(Config::parse(&bytes)),
+        None => match (node_name()?, guests().unwrap_or_default().remove(&vmid)) {
+            (_, Some(guest)) if guest.kind != "lxc" => {
+                bail!("{vmid} is a virtual machine; agentguard guards containers only")
+            }
+            (here, Some(Guest { node, .. })) if node != here => {
+                bail!("CT {vmid} is on node {node}; run this there")
+            }
+            _ => {
+                bail!("there is no container {vmid} ({path} does not exist); `pct list` shows them")
+            }
+        },
+    }
+}
+
+/// Whether `pct destroy` has got as far as the container's firewall file, or further.
+pub fn is_destroyed(vmid: Vmid) -> Result<bool> {
+    match files::read(config_file(vmid))? {
+        Some(bytes) => Ok(Config::parse(&bytes).current.get("lock") == Some("destroyed")),
+        None => Ok(!guests()?.contains_key(&vmid)),
+    }
+}
+
+/// None if there is no such file. While pmxcfs is away every file seems missing, which must loosen nothing.
+pub fn read(path: &str) -> Result<Option<Vec<u8>>> {
+    match files::read(path)? {
+        None => node_name().map(|_| None),
+        found => Ok(found),
+    }
+}
+
+pub fn secrets() -> Result<Store> {
+    Store::parse(read(secrets::FILE)?.as_deref())
+}
+
+pub fn storages() -> Result<Storages> {
+    Ok(Storages::parse(&files::read_text("/etc/pve/storage.cfg")?))
+}
+
+/// Changes a file under the named lock; None stands for no file. No change, no lock and no write.
+/// Returns whether it changed.
+pub fn edit(
+    path: &str,
+    lock: &str,
+    change: impl Fn(Option<&[u8]>) -> Result<Option<Vec<u8>>>,
+) -> Result<bool> {
+    let changed = || {
+        let old = files::read(path)?;
+        change(old.as_deref()).map(|new| (new != old).then_some(new))
+    };
+    cluster_lock::clear_abandoned(lock);
+    if changed()?.is_none() {
+        return Ok(false);
+    }
+    require_quorum()?;
+    let _lock = ClusterLock::take(lock)?;
+    match changed()? {
+        None => return Ok(false),
+        Some(None) => files::remove(path)?,
+        Some(Some(content)) => {
+            // /etc/pve/firewall does not exist until its first file is written.
+            let _ = bounded(Path::new(path).parent().unwrap_or(Path::new("/")), |dir| {
+                fs::create_dir(dir)
+            });
+            files::replace(path, &content)?;
+        }
+    }
+    Ok(true)
+}

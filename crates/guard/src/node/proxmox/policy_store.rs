@@ -1,0 +1,331 @@
+//! Reads and writes the policy file together with its history, which shows whether the file was truncated.
+
+use std::cell::RefCell;
+
+use anyhow::{Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+
+use agentguard_plan::model::facts::POLICY_FILE;
+use agentguard_plan::model::finding::{Finding, Id};
+use agentguard_plan::model::secret::Secrets;
+use agentguard_plan::policy::{History, Policy, TrackedPolicy};
+use agentguard_sys::files::{self, MAX_SIZE};
+
+use super::cluster_lock::{self, ClusterLock};
+use super::pmxcfs::{self, require_quorum};
+
+/// It is shared by the cluster, so that a command on one node is not taken for a truncation on another.
+const HISTORY_FILE: &str = "/etc/pve/priv/agentguard-policy-history.json";
+const VERSION: u32 = 1;
+const LOCK: &str = "agentguard-policy";
+
+#[derive(Serialize, Deserialize)]
+struct HistoryFile {
+    version: u32,
+    #[serde(flatten)]
+    history: History,
+}
+
+#[derive(Deserialize)]
+struct Versioned {
+    version: u32,
+}
+
+fn damaged_history(problem: String) -> Box<Finding> {
+    let fix = format!("check that {POLICY_FILE} is complete, then: rm {HISTORY_FILE}");
+    Box::new(
+        Finding::refuse(Id::Policy, problem)
+            .at(HISTORY_FILE, None)
+            .fix(fix),
+    )
+}
+
+fn parse_history(bytes: Option<&[u8]>) -> Result<History, Box<Finding>> {
+    let Some(bytes) = bytes else {
+        return Ok(History::default());
+    };
+    if serde_json::from_slice::<Versioned>(bytes).is_ok_and(|stored| stored.version > VERSION) {
+        let finding = Finding::refuse(
+            Id::Policy,
+            format!("a newer agentguard wrote {HISTORY_FILE}"),
+        );
+        return Err(Box::new(
+            finding
+                .at(HISTORY_FILE, None)
+                .fix("upgrade this node to that version of agentguard"),
+        ));
+    }
+    match serde_json::from_slice::<HistoryFile>(bytes) {
+        Ok(stored) if stored.version == VERSION => Ok(stored.history),
+        _ => Err(damaged_history(format!("{HISTORY_FILE} is damaged"))),
+    }
+}
+
+fn encode_history(history: &History) -> Result<Vec<u8>> {
+    let encode = |history| {
+        serde_json::to_vec(&HistoryFile {
+            version: VERSION,
+            history,
+        })
+    };
+    let mut bytes = encode(history.clone())?;
+    if bytes.len() > MAX_SIZE {
+        bytes = encode(history.only_restrictions())?;
+    }
+    ensure!(
+        bytes.len() <= MAX_SIZE,
+        "{HISTORY_FILE} would be larger than 1 MiB; shorten the policy's lists"
+    );
+    Ok(bytes)
+}
+
+fn write_history(history: &History) -> Result<()> {
+    let bytes = encode_history(history)?;
+    let stored = files::read(HISTORY_FILE)?;
+    let is_unneeded = stored.is_none() && *history == History::default();
+    if is_unneeded || stored.as_ref() == Some(&bytes) {
+        Ok(())
+    } else {
+        files::replace(HISTORY_FILE, &bytes)
+    }
+}
+
+/// The two files as they were at one moment.
+#[derive(Clone, Debug)]
+struct Snapshot {
+    policy: TrackedPolicy,
+    /// The history as it is stored. If it cannot be read, it is left alone, and `policy` has an empty one.
+    stored: Result<History, Box<Finding>>,
+}
+
+/// The content of the history file, or why it cannot be read.
+type HistoryBytes = Result<Option<Vec<u8>>, String>;
+
+thread_local! {
+    /// The service reads both files for each container, and comparing them takes several parses of the policy.
+    static LAST_READ: RefCell<Option<(HistoryBytes, Snapshot)>> = const { RefCell::new(None) };
+}
+
+impl Snapshot {
+    /// Builds a snapshot from the policy file and its history, or returns the cached one if neither has changed.
+    fn of(file: Option<Vec<u8>>, history: HistoryBytes) -> Self {
+        LAST_READ.with_borrow_mut(|last| {
+            if let Some((last_history, snapshot)) = last
+                && *last_history == history
+                && snapshot.policy.file == file
+            {
+                return snapshot.clone();
+            }
+            let stored = history
+                .clone()
+                .map_err(damaged_history)
+                .and_then(|bytes| parse_history(bytes.as_deref()));
+            let policy = TrackedPolicy::new(file, stored.as_ref().unwrap_or(&History::default()));
+            last.insert((history, Self { policy, stored })).1.clone()
+        })
+    }
+
+    fn read() -> Result<Self> {
+        let mut history = files::read(HISTORY_FILE);
+        let mut file = None;
+        // Readers take no lock, so a command may write both files between the two reads.
+        for _ in 0..5 {
+            file = pmxcfs::read(POLICY_FILE)?;
+            let earlier = std::mem::replace(&mut history, files::read(HISTORY_FILE));
+            if earlier.ok().as_ref() == history.as_ref().ok() {
+                break;
+            }
+        }
+        let mut snapshot = Self::of(file, history.map_err(|error| format!("{error:#}")));
+        if !snapshot.policy.lost().is_empty()
+            && let Ok(guests) = pmxcfs::guests()
+        {
+            snapshot
+                .policy
+                .forget_destroyed(|vmid| guests.contains_key(&vmid));
+        }
+        Ok(snapshot)
+    }
+
+    /// Returns the policy with the history of `settled`, unless another process has recorded a later one.
+    fn with_history_of(&self, settled: &Self) -> TrackedPolicy {
+        let history = match &self.stored {
+            Ok(stored) if self.stored != settled.stored && self.policy != settled.policy => stored,
+            _ => &settled.policy.history,
+        };
+        TrackedPolicy {
+            file: self.policy.file.clone(),
+            history: history.clone(),
+        }
+    }
+
+    fn needs_write(&self, new: &TrackedPolicy) -> bool {
+        let is_current =
+            |stored: &History| encode_history(stored).ok() == encode_history(&new.history).ok();
+        new.file != self.policy.file || self.stored.as_ref().is_ok_and(|stored| !is_current(stored))
+    }
+}
+
+/// Reads the policy for a command that may edit it. A damaged history does not prevent that.
+pub fn read() -> Result<TrackedPolicy> {
+    Ok(Snapshot::read()?.policy)
+}
+
+/// Like [`read`], but fails if the history cannot be read, because then nothing is known about lost settings.
+pub fn read_with_history() -> Result<TrackedPolicy> {
+    let Snapshot { policy, stored } = Snapshot::read()?;
+    match stored {
+        Ok(_) => Ok(policy),
+        Err(finding) => bail!("{}; {}", finding.message, finding.fix.unwrap_or_default()),
+    }
+}
+
+/// Changes the policy under the cluster's lock. Takes no lock and writes nothing if nothing changes.
+pub fn update(change: impl Fn(&TrackedPolicy) -> Result<TrackedPolicy>) -> Result<()> {
+    write(|old| change(&old.policy))
+}
+
+fn write(change: impl Fn(&Snapshot) -> Result<TrackedPolicy>) -> Result<()> {
+    cluster_lock::clear_abandoned(LOCK);
+    let old = Snapshot::read()?;
+    if !old.needs_write(&change(&old)?) {
+        return Ok(());
+    }
+    require_quorum()?;
+    let _lock = ClusterLock::take(LOCK)?;
+    let old = Snapshot::read()?;
+    let new = change(&old)?;
+    let write_history = |history: &History| {
+        if old.stored.is_ok() {
+            write_history(history)
+        } else {
+            Ok(())
+        }
+    };
+    if let Some(content) = new.file.as_ref().filter(|_| new.file != old.policy.file) {
+        encode_history(&new.history)?;
+        // This order keeps the two files consistent if the process is killed between two writes.
+        write_history(&old.policy.history.before_writing(&new.history))?;
+        files::replace(POLICY_FILE, content)?;
+    }
+    write_history(&new.history)
+}
+
+/// Brings the history up to date with a hand edit, so that a later truncation is noticed.
+pub fn record_history() -> Result<()> {
+    update(|policy| Ok(policy.clone()))
+}
+
+/// The policy file and the secrets that it may name as they are now, or why they cannot be read.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PolicyFile(Result<Contents, Box<Finding>>);
+
+#[derive(Clone, Debug)]
+struct Contents {
+    snapshot: Snapshot,
+    secrets: Result<Secrets, String>,
+}
+
+/// Recording the history does not change the policy, so the stored history is not compared.
+impl PartialEq for Contents {
+    fn eq(&self, other: &Self) -> bool {
+        self.snapshot.policy == other.snapshot.policy && self.secrets == other.secrets
+    }
+}
+
+impl Eq for Contents {}
+
+impl PolicyFile {
+    pub fn read() -> Self {
+        let snapshot = match Snapshot::read() {
+            Ok(Snapshot {
+                stored: Err(finding),
+                ..
+            }) => return Self(Err(finding)),
+            Ok(snapshot) => snapshot,
+            Err(error) => {
+                let finding =
+                    Finding::refuse(Id::Policy, format!("{error:#}")).at(POLICY_FILE, None);
+                let fix = "repair or remove the file; `man agentguard.toml` describes it";
+                return Self(Err(Box::new(finding.fix(fix))));
+            }
+        };
+        let secrets = if String::from_utf8_lossy(snapshot.policy.bytes()).contains("secrets") {
+            pmxcfs::secrets().map(|store| store.without_values())
+        } else {
+            Ok(Secrets::new())
+        };
+        Self(Ok(Contents {
+            snapshot,
+            secrets: secrets.map_err(|error| format!("{error:#}")),
+        }))
+    }
+
+    /// Records this content in the history, even if an editor is rewriting the file by now.
+    pub fn record_history(&self) -> Result<()> {
+        let Ok(settled) = &self.0 else { return Ok(()) };
+        write(|current| Ok(current.with_history_of(&settled.snapshot)))
+    }
+
+    /// A file that cannot be read is a broken policy, not an absent one.
+    pub fn parse(&self) -> Policy {
+        match &self.0 {
+            Ok(Contents { snapshot, secrets }) => {
+                let mut policy = snapshot.policy.parse();
+                policy.secrets = secrets.clone().unwrap_or_default();
+                policy.secrets_error = secrets.clone().err();
+                policy
+            }
+            Err(finding) => Policy::broken((**finding).clone()),
+        }
+    }
+}
+
+pub fn policy() -> Policy {
+    PolicyFile::read().parse()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn snapshot(file: &str, stored: &History) -> Snapshot {
+        Snapshot::of(Some(file.into()), Ok(Some(encode_history(stored).unwrap())))
+    }
+
+    #[test]
+    fn only_a_damaged_history_may_be_removed() {
+        let fix = |text: &str| {
+            parse_history(Some(text.as_bytes()))
+                .unwrap_err()
+                .fix
+                .unwrap()
+        };
+        assert!(fix("{").contains("rm /") && fix(r#"{"version":1}"#).contains("rm /"));
+        let newer = fix(r#"{"version":2,"seen":{}}"#);
+        assert!(
+            newer.contains("upgrade this node") && !newer.contains("rm /"),
+            "{newer}"
+        );
+    }
+
+    #[test]
+    fn the_settled_content_is_recorded_unless_a_command_came_later() {
+        let strict = "[defaults]\negress = 'none'\n";
+        let settled = snapshot(strict, &History::default());
+        let recorded = snapshot("", &History::default()).with_history_of(&settled);
+        assert_eq!(
+            (recorded.bytes(), &recorded.history),
+            (&b""[..], &settled.policy.history)
+        );
+        assert_eq!(snapshot("", &recorded.history).policy.lost().len(), 1);
+        assert_eq!(snapshot(strict, &recorded.history).policy.lost(), []);
+
+        let other = "[defaults]\nkeep = 2\n";
+        let later = snapshot(other, &History::default()).policy.history;
+        assert_eq!(
+            snapshot(other, &later).with_history_of(&settled).history,
+            later
+        );
+    }
+}

@@ -1,0 +1,68 @@
+//! A btrfs file system. Its subvolumes have no size, so a snapshot can cost as much as the subvolume holds.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::Result;
+use nix::sys::statvfs::statvfs;
+
+use agentguard_plan::judge::free_space::{Gauge, Usage};
+use agentguard_sys::{files, run};
+
+const MEASURE_TIMEOUT: Duration = Duration::from_secs(20);
+
+/// Returns the directory of a volume such as `subvol-101-disk-0.subvol`.
+fn subvolume(root: &Path, name: &str) -> Option<PathBuf> {
+    let vmid = name.strip_suffix(".subvol")?.split('-').nth(1)?;
+    Some(root.join("images").join(vmid).join(name))
+}
+
+/// `du` reads only metadata, follows no link, and does not enter the guest's own subvolumes.
+fn held_bytes(directory: &Path) -> Option<u64> {
+    let mut du = run::system("du");
+    du.args(["--summarize", "--one-file-system", "--block-size=1", "--"])
+        .arg(directory);
+    // It exits with 1 if a file disappears meanwhile, and still prints the sum.
+    run::capture(&mut du, "", MEASURE_TIMEOUT)
+        .ok()?
+        .stdout
+        .split('\t')
+        .next()?
+        .parse()
+        .ok()
+}
+
+pub fn usage(id: &str, root: &Path, volumes: &BTreeSet<&str>) -> Result<Usage> {
+    let found = files::bounded(root, |path| Ok(statvfs(path)?))?;
+    let total = found.blocks().saturating_mul(found.fragment_size());
+    let free = found
+        .blocks_available()
+        .saturating_mul(found.fragment_size());
+    let used = found
+        .blocks()
+        .saturating_sub(found.blocks_free())
+        .saturating_mul(found.fragment_size());
+    // No subvolume holds more than the whole file system does. Measuring is slow, so that bound serves if it fits.
+    let is_bound_enough =
+        used.saturating_mul(volumes.len() as u64 + 1) <= free.saturating_sub(total / 10);
+    let mut usage = Usage::default();
+    usage.gauges.push(Gauge {
+        name: format!("the storage `{id}`"),
+        total,
+        free,
+        cost: 1.0,
+    });
+    for name in volumes {
+        let Some(directory) = subvolume(root, name) else {
+            continue;
+        };
+        let held = if is_bound_enough {
+            None
+        } else {
+            held_bytes(&directory)
+        };
+        usage.unlimited.insert((*name).into(), held.unwrap_or(used));
+    }
+    Ok(usage)
+}

@@ -1,0 +1,135 @@
+//! How full the storages are. Proxmox's own figures leave out a thin pool's metadata, and cost half a second.
+
+mod btrfs;
+mod thin;
+mod zfs;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use agentguard_plan::judge::free_space::{Gauge, Usage, Usages};
+use agentguard_pve::container::Section;
+use agentguard_pve::disk::disks;
+use agentguard_pve::storage::{Storage, Storages};
+use agentguard_sys::run;
+
+use super::snapshots;
+
+const PATIENCE: Duration = Duration::from_secs(60);
+
+fn option<'a>(storage: &'a Storage, key: &str) -> Result<&'a str> {
+    storage
+        .get(key)
+        .with_context(|| format!("it has no `{key}` in storage.cfg"))
+}
+
+fn whole(storage: &Storage, total: u64, free: u64) -> Usage {
+    let gauge = Gauge {
+        name: format!("the storage `{}`", storage.id),
+        total,
+        free,
+        cost: 1.0,
+    };
+    Usage {
+        gauges: vec![gauge],
+        ..Usage::default()
+    }
+}
+
+fn measure(storage: &Storage, volumes: &BTreeSet<&str>) -> Result<Usage> {
+    match storage.kind.as_str() {
+        "lvmthin" => thin::usage(
+            option(storage, "vgname")?,
+            option(storage, "thinpool")?,
+            volumes,
+        ),
+        "zfspool" => zfs::usage(option(storage, "pool")?, volumes),
+        "btrfs" => btrfs::usage(&storage.id, Path::new(option(storage, "path")?), volumes),
+        _ => snapshots::space(&storage.id).map(|(total, free)| whole(storage, total, free)),
+    }
+}
+
+/// With the figures of these volumes.
+pub fn usage(storage: &Storage, volumes: &BTreeSet<&str>) -> Result<Usage> {
+    measure(storage, volumes)
+        .with_context(|| format!("cannot tell how full the storage `{}` is", storage.id))
+}
+
+/// The storages that can snapshot, each with its volumes among these sections.
+fn in_use<'a>(
+    sections: impl IntoIterator<Item = &'a Section>,
+    storages: &'a Storages,
+) -> Vec<(&'a Storage, BTreeSet<&'a str>)> {
+    let mut volumes: BTreeMap<&str, BTreeSet<&str>> = BTreeMap::new();
+    for disk in sections.into_iter().flat_map(disks) {
+        volumes.entry(disk.storage).or_default().insert(disk.name);
+    }
+    let known = volumes
+        .into_iter()
+        .filter_map(|(id, names)| Some((storages.get(id)?, names)));
+    known
+        .filter(|(storage, _)| storage.is_enabled() && storage.can_snapshot() != Some(false))
+        .collect()
+}
+
+/// Asks each storage of these sections once.
+pub fn survey<'a>(
+    sections: impl IntoIterator<Item = &'a Section>,
+    storages: &'a Storages,
+) -> Result<Usages> {
+    let ask =
+        |(storage, volumes): (&Storage, _)| Ok((storage.id.clone(), usage(storage, &volumes)?));
+    in_use(sections, storages).into_iter().map(ask).collect()
+}
+
+/// Only of the storages that can tell what snapshots hold. One that does not answer is left out.
+pub fn survey_held<'a>(
+    sections: impl IntoIterator<Item = &'a Section>,
+    storages: &'a Storages,
+) -> Usages {
+    let on_zfs = in_use(sections, storages)
+        .into_iter()
+        .filter(|(storage, _)| storage.kind == "zfspool");
+    on_zfs
+        .filter_map(|(storage, volumes)| Some((storage.id.clone(), usage(storage, &volumes).ok()?)))
+        .collect()
+}
+
+fn settle(storage: &Storage) -> Result<bool> {
+    let wait = |program, arguments: &[&str]| {
+        run::succeed(run::system(program).args(arguments), "", PATIENCE)
+    };
+    match storage.kind.as_str() {
+        "lvmthin" => {}
+        "zfspool" => {
+            wait(
+                "zpool",
+                &[
+                    "wait",
+                    "-t",
+                    "free",
+                    "--",
+                    zfs::pool_of(option(storage, "pool")?),
+                ],
+            )?;
+        }
+        "btrfs" => {
+            // The first commit wakes the cleaner, and the second one frees what it has removed.
+            for subject in ["filesystem", "subvolume", "filesystem"] {
+                wait("btrfs", &[subject, "sync", option(storage, "path")?])?;
+            }
+        }
+        _ => return Ok(false),
+    }
+    Ok(true)
+}
+
+/// Waits until the space of deleted snapshots shows as free. False if a storage may still be freeing it.
+pub fn await_freed(section: &Section, storages: &Storages) -> bool {
+    in_use([section], storages)
+        .into_iter()
+        .all(|(storage, _)| settle(storage).unwrap_or(false))
+}

@@ -1,0 +1,98 @@
+//! A ZFS pool and its datasets, as `zfs list` reports them.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use agentguard_plan::judge::free_space::{Gauge, Usage};
+use agentguard_sys::run;
+
+const FIELDS: &str = "name,used,available,refquota,referenced,usedbysnapshots";
+
+pub fn pool_of(dataset: &str) -> &str {
+    dataset.split_once('/').map_or(dataset, |(pool, _)| pool)
+}
+
+/// `parent` is the storage's dataset. It may have a quota, and the pool holds more than it, so both count.
+fn parse(parent: &str, report: &str) -> Option<Usage> {
+    let mut usage = Usage::default();
+    for line in report.lines() {
+        let (name, numbers) = line.split_once('\t')?;
+        let numbers: Vec<u64> = numbers
+            .split('\t')
+            .map(|number| number.parse().unwrap_or(0))
+            .collect();
+        let [used, free, quota, referenced, held] = numbers[..] else {
+            return None;
+        };
+        if let Some(volume) = name
+            .strip_prefix(parent)
+            .and_then(|rest| rest.strip_prefix('/'))
+        {
+            // Without a quota it can fill the pool anyway. A snapshot adds no more than what is there now.
+            usage.writable.insert(volume.into(), quota.max(referenced));
+            usage.held.insert(volume.into(), held);
+        } else {
+            let kind = if name.contains('/') {
+                "dataset"
+            } else {
+                "pool"
+            };
+            let total = used.saturating_add(free);
+            usage.gauges.push(Gauge {
+                name: format!("the ZFS {kind} {name}"),
+                total,
+                free,
+                cost: 1.0,
+            });
+        }
+    }
+    if usage.gauges.is_empty() {
+        None
+    } else {
+        Some(usage)
+    }
+}
+
+pub fn usage(parent: &str, volumes: &BTreeSet<&str>) -> Result<Usage> {
+    let mut zfs = run::system("zfs");
+    zfs.args(["list", "-H", "-p", "-o", FIELDS, "--"])
+        .args(BTreeSet::from([pool_of(parent), parent]));
+    zfs.args(volumes.iter().map(|name| format!("{parent}/{name}")));
+    // It fails for a volume that is missing, and still reports the others.
+    let output = run::capture(&mut zfs, "", Duration::from_secs(30))?;
+    parse(parent, &output.stdout).with_context(|| format!("zfs failed: {}", output.complaint()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_pool_and_the_storages_dataset_each_have_a_gauge() {
+        let report = "rpool\t900\t100\t0\t1\t0\n\
+                      rpool/data\t50\t100\t0\t1\t0\n\
+                      rpool/data/subvol-101-disk-0\t30\t20\t40\t20\t10\n\
+                      rpool/data/subvol-102-disk-0\t19\t100\t0\t19\t0\n";
+        let usage = parse("rpool/data", report).unwrap();
+        let gauges: Vec<_> = usage
+            .gauges
+            .iter()
+            .map(|own| (&*own.name, own.total, own.free))
+            .collect();
+        assert_eq!(
+            gauges,
+            [
+                ("the ZFS pool rpool", 1000, 100),
+                ("the ZFS dataset rpool/data", 150, 100)
+            ]
+        );
+        assert_eq!(
+            usage.writable.values().copied().collect::<Vec<_>>(),
+            [40, 19]
+        );
+        assert_eq!(usage.held["subvol-101-disk-0"], 10);
+        assert_eq!(parse("rpool/data", ""), None);
+    }
+}

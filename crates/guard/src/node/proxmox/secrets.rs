@@ -1,0 +1,108 @@
+//! The secrets, with their values. pmxcfs lets only root read `priv`, and has it on every node.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, anyhow, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::{Deserialize, Serialize};
+
+use agentguard_plan::model::name::Name;
+use agentguard_plan::model::secret::{Secret, SecretName, Secrets};
+use agentguard_plan::policy::secrets::migration::migrated;
+use agentguard_proxy_protocol::Grant;
+
+pub const FILE: &str = "/etc/pve/priv/agentguard-secrets.json";
+const VERSION: u32 = 1;
+
+/// A value stays with its hosts, so that no change can send it to another's. It has no `Debug`, which would print it.
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    /// As it is in the file. Every reader must apply [`migrated`].
+    #[serde(flatten)]
+    secret: Secret,
+    value: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Store {
+    version: u32,
+    secrets: BTreeMap<SecretName, Stored>,
+}
+
+impl Store {
+    pub fn parse(file: Option<&[u8]>) -> Result<Self> {
+        let Some(bytes) = file else {
+            return Ok(Self {
+                version: VERSION,
+                secrets: BTreeMap::new(),
+            });
+        };
+        // The parser's own message may quote a value.
+        let store: Self = serde_json::from_slice(bytes).map_err(|error| {
+            anyhow!(
+                "{FILE} is damaged at line {}; remove it, and set the secrets again",
+                error.line()
+            )
+        })?;
+        ensure!(
+            store.version == VERSION,
+            "{FILE} was written by a newer agentguard; upgrade this node"
+        );
+        Ok(store)
+    }
+
+    /// None if it is empty.
+    pub fn to_file(&self) -> Result<Option<Vec<u8>>> {
+        Ok(if self.secrets.is_empty() {
+            None
+        } else {
+            Some(serde_json::to_vec_pretty(self)?)
+        })
+    }
+
+    pub fn without_values(&self) -> Secrets {
+        self.secrets
+            .iter()
+            .map(|(name, stored)| (name.clone(), migrated(stored.secret.clone())))
+            .collect()
+    }
+
+    pub fn insert(&mut self, name: SecretName, secret: Secret, value: &str) {
+        self.secrets.insert(
+            name,
+            Stored {
+                secret,
+                value: value.into(),
+            },
+        );
+    }
+
+    pub fn remove(&mut self, name: &SecretName) {
+        self.secrets.remove(name);
+    }
+
+    /// What this secret sends to this host.
+    pub fn grants(&self, secret: &SecretName, host: &Name, port: u16) -> Vec<Grant> {
+        let Some(stored) = self.secrets.get(secret) else {
+            return Vec::new();
+        };
+        let routes = migrated(stored.secret.clone()).routes;
+        let routes = routes
+            .iter()
+            .filter(|route| route.host.name == *host && route.host.port == port);
+        let grants = routes.map(|route| {
+            let value = match &route.basic_user {
+                Some(user) => BASE64_STANDARD.encode(format!("{user}:{}", stored.value)),
+                None => stored.value.clone(),
+            };
+            Grant {
+                secret: secret.to_string(),
+                header: route.header.clone(),
+                value: route.template.replacen("{}", &value, 1),
+                rules: route.rules.clone(),
+                git: route.git.clone(),
+            }
+        });
+        grants.collect()
+    }
+}

@@ -1,0 +1,134 @@
+//! Takes and deletes snapshots through the Perl helper, which is the only way past Proxmox's config lock.
+
+use std::fs;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+
+use agentguard_plan::judge::snapshots::is_complete;
+use agentguard_plan::model::text::join;
+use agentguard_pve::id::Vmid;
+use agentguard_pve::logs;
+use agentguard_sys::files::{self, private_dir};
+use agentguard_sys::run;
+
+use super::pmxcfs;
+use crate::node::paths::LIB;
+
+const HELPER: &str = "/usr/share/agentguard/snapshot-helper";
+const PATIENCE: Duration = Duration::from_secs(60);
+/// EX_TEMPFAIL: the helper met an obstacle that will pass.
+const PASSING: i32 = 75;
+
+pub struct Missed {
+    pub why: String,
+    pub passing: bool,
+}
+
+#[derive(Default)]
+pub struct Outcome {
+    pub missed: Option<Missed>,
+    pub pruned: Vec<String>,
+    /// Why a snapshot could not be deleted.
+    pub prune_errors: Vec<String>,
+}
+
+fn helper(arguments: &[&str]) -> Result<run::Output> {
+    run::capture(run::system(HELPER).args(arguments), "", PATIENCE)
+}
+
+/// For the actions that lock the container.
+fn change(action: &str, vmid: Vmid, words: &[&str]) -> Result<run::Output> {
+    let id = vmid.to_string();
+    let output = helper(&[&[action, &id], words].concat());
+    if !output
+        .as_ref()
+        .is_ok_and(|output| output.status.code().is_some())
+    {
+        // It was killed, so it could not remove the `lock:` that it may have set.
+        let _ = helper(&["recover", &id]);
+    }
+    output
+}
+
+/// The size of a storage and its free space, in bytes.
+pub fn space(storage: &str) -> Result<(u64, u64)> {
+    let said = run::succeed(run::system(HELPER).args(["space", storage]), "", PATIENCE)?;
+    let last = said.lines().next_back().unwrap_or_default();
+    let (total, free) = last
+        .split_once(' ')
+        .context("the snapshot helper gave no figures")?;
+    Ok((total.parse()?, free.parse()?))
+}
+
+pub fn delete(vmid: Vmid, name: &str) -> Result<()> {
+    let output = change("delete", vmid, &[name])?;
+    if !output.status.success() {
+        bail!("{}", output.complaint());
+    }
+    Ok(())
+}
+
+/// Takes the snapshot, and then deletes the `expired` ones.
+pub fn take(vmid: Vmid, name: &str, description: &str, expired: &[String]) -> Outcome {
+    let mut words = vec![name, description];
+    words.extend(expired.iter().map(String::as_str));
+    let output = change("take", vmid, &words);
+    // It prunes after it has taken the snapshot, and a failure by then costs no start.
+    let missed = |why, passing| match pmxcfs::container(vmid) {
+        Ok(config) if config.snapshots.get(name).is_some_and(is_complete) => {
+            let left: Vec<_> = expired
+                .iter()
+                .filter(|old| config.snapshots.contains_key(*old))
+                .collect();
+            let mut outcome = Outcome::default();
+            if !left.is_empty() {
+                outcome.prune_errors.push(format!("{}: {why}", join(&left)));
+            }
+            outcome
+        }
+        _ => Outcome {
+            missed: Some(Missed { why, passing }),
+            ..Outcome::default()
+        },
+    };
+    match output {
+        Err(error) => missed(format!("{error:#}"), false),
+        Ok(output) if !output.status.success() => missed(
+            format!("the snapshot helper failed: {}", output.complaint()),
+            output.status.code() == Some(PASSING),
+        ),
+        Ok(output) => {
+            let said = |word: &str| {
+                output
+                    .stdout
+                    .lines()
+                    .filter_map(|line| line.strip_prefix(word))
+                    .map(String::from)
+                    .collect()
+            };
+            Outcome {
+                missed: None,
+                pruned: said("pruned "),
+                prune_errors: said("kept "),
+            }
+        }
+    }
+}
+
+/// The task id of a rollback after which the container has not run yet.
+pub fn fresh_rollback(vmid: Vmid) -> Option<String> {
+    let tasks = ["active", "index"]
+        .map(|list| files::tail(&format!("/var/log/pve/tasks/{list}"), 64 << 10))
+        .join("\n");
+    let spent = fs::read_to_string(format!("{LIB}/{vmid}.rollback")).ok();
+    logs::last_was_rollback(&tasks, vmid).filter(|task| spent.as_ref() != Some(task))
+}
+
+/// Notes that the container has now run after that rollback.
+pub fn spend_rollback(vmid: Vmid, task: &str) -> Result<()> {
+    files::replace(
+        private_dir(LIB)?.join(format!("{vmid}.rollback")),
+        task.as_bytes(),
+    )
+}

@@ -1,0 +1,162 @@
+//! A container's proxy as the rest of agentguard sees it: a unit of systemd, and a file that says how it is.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use agentguard_plan::model::finding::{Finding, Id};
+use agentguard_plan::model::plan::NetworkPlan;
+use agentguard_pve::id::Vmid;
+use agentguard_sys::files;
+
+use super::container::lxc::Init;
+use super::filter::records;
+use super::host::systemd::{is_active, systemctl};
+use super::paths::run_file;
+
+pub const PROGRAM: &str = "/usr/lib/agentguard/proxy";
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// Since the container's start.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Totals {
+    /// To hosts that have a secret.
+    pub requests: u64,
+    /// Connections and requests.
+    pub refused: u64,
+    /// The bytes of all connections that have closed.
+    pub sent: u64,
+    pub received: u64,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct ProxyState {
+    /// The container's first process.
+    pub init: Init,
+    /// The proxy's own process.
+    pub process: Option<Init>,
+    /// The plan that it follows.
+    pub plan: Option<NetworkPlan>,
+    pub totals: Totals,
+    /// Why it last ended.
+    pub error: Option<String>,
+}
+
+impl ProxyState {
+    pub fn read(vmid: Vmid) -> Option<Self> {
+        records::read(run_file(vmid, "proxy"))
+    }
+
+    pub fn write(&self, vmid: Vmid) -> Result<()> {
+        files::replace(run_file(vmid, "proxy"), &serde_json::to_vec(self)?)
+    }
+
+    fn is_up(&self) -> bool {
+        self.process.is_some_and(Init::is_alive)
+    }
+}
+
+pub fn forget(vmid: Vmid) -> Result<()> {
+    files::remove(run_file(vmid, "proxy"))
+}
+
+/// It lasts for the container's whole run, so that a program which has read the certificate keeps working.
+pub fn authority_key(vmid: Vmid, init: Init) -> Option<String> {
+    let (owner, key): (Init, String) = records::read(run_file(vmid, "proxy-key"))?;
+    (owner == init).then_some(key)
+}
+
+pub fn save_authority_key(vmid: Vmid, init: Init, key: &str) -> Result<()> {
+    files::replace(
+        run_file(vmid, "proxy-key"),
+        &serde_json::to_vec(&(init, key))?,
+    )
+}
+
+/// For a container that has stopped.
+pub fn remove(vmid: Vmid) -> Result<()> {
+    stop(vmid).and(files::remove(run_file(vmid, "proxy-key")))
+}
+
+fn unit(vmid: Vmid) -> String {
+    format!("agentguard-proxy@{vmid}.service")
+}
+
+/// Ends its connections too. Each container that never had a proxy costs only a look at a file.
+pub fn stop(vmid: Vmid) -> Result<()> {
+    if run_file(vmid, "proxy").exists() {
+        systemctl(&["stop", &unit(vmid)])?;
+        forget(vmid)?;
+    }
+    Ok(())
+}
+
+/// For a proxy that is no longer needed, and so takes its placeholders out of the guest.
+pub fn await_end(vmid: Vmid) -> Result<()> {
+    if run_file(vmid, "proxy").exists() && is_active(&unit(vmid)) {
+        files::poll(PATIENCE, || {
+            Ok((!run_file(vmid, "proxy").exists()).then_some(()))
+        })?;
+    }
+    stop(vmid)
+}
+
+/// Waits until the proxy follows the recorded plan, or has gone if it needs none. If that fails, nothing opens.
+pub fn follow(plan: &NetworkPlan, init: Init) -> Result<()> {
+    let vmid = plan.vmid;
+    if !plan.is_proxied() {
+        return if plan.nics.is_empty() {
+            stop(vmid)
+        } else {
+            await_end(vmid)
+        };
+    }
+    let state = || ProxyState::read(vmid).filter(|state| state.init == init);
+    if !state().is_some_and(|state| state.is_up()) {
+        systemctl(&["restart", "--no-block", &unit(vmid)])?;
+    }
+    // The record may have moved on meanwhile, as at a quarantine.
+    let is_settled = || {
+        let recorded = records::readable(vmid)
+            .map(|record| record.plan)
+            .filter(NetworkPlan::is_proxied);
+        Ok((recorded.is_none()
+            || state().is_some_and(|state| state.is_up() && state.plan == recorded))
+        .then_some(()))
+    };
+    if files::poll(PATIENCE, is_settled)?.is_none() && state().is_some_and(|state| state.is_up()) {
+        // It must not go on under an older plan.
+        systemctl(&["restart", &unit(vmid)])?;
+    }
+    Ok(())
+}
+
+/// None unless the running container needs a proxy that does not run.
+pub fn fault(vmid: Vmid) -> Option<Finding> {
+    let record = records::running(vmid).filter(|record| record.plan.is_proxied())?;
+    let state = ProxyState::read(vmid).filter(|state| Some(state.init) == record.init);
+    if state.as_ref().is_some_and(ProxyState::is_up) {
+        return None;
+    }
+    let effect = if record.plan.egress.is_by_name() {
+        "it reaches no web server"
+    } else {
+        "it cannot use its secrets"
+    };
+    let cause = state
+        .and_then(|state| state.error)
+        .unwrap_or("it was stopped, or has not started".into());
+    let finding = Finding::warn(Id::ProxyDown, format!("its proxy is down, so {effect}"));
+    Some(
+        finding
+            .because(cause)
+            .fix(format!("systemctl restart {}", unit(vmid))),
+    )
+}
+
+pub fn totals(vmid: Vmid) -> Option<Totals> {
+    ProxyState::read(vmid)
+        .filter(|state| state.init.is_alive())
+        .map(|state| state.totals)
+}

@@ -1,0 +1,55 @@
+//! Brings a container's rules in line with its config and the policy, between its starts.
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+use agentguard_plan::judge::identity::known_ids;
+use agentguard_plan::model::finding::Finding;
+use agentguard_plan::model::plan::NetworkPlan;
+use agentguard_plan::policy::Opening;
+use agentguard_pve::id::Vmid;
+
+use crate::node::container::quarantine_flag;
+use crate::permit::{Facts, Locked};
+use crate::{apply, gather};
+
+pub struct Reconciled {
+    /// The plan that is in force, or would be.
+    pub plan: NetworkPlan,
+    /// With any that spoils the plan, the last good rules stayed.
+    pub findings: Vec<Finding>,
+}
+
+/// What is `revoked` is closed even if the policy cannot be trusted.
+pub fn reconcile(facts: &Facts, revoked: &[Opening]) -> Result<Reconciled> {
+    let (findings, permit) = facts.judge_change(revoked);
+    apply::enforce(&permit)?;
+    apply::write_firewall(&permit)?;
+    Ok(Reconciled {
+        plan: permit.approved().network().clone(),
+        findings,
+    })
+}
+
+/// Moves a quarantine from this node's flag into the mark. Does nothing while the container is busy.
+pub fn record_quarantine(vmid: Vmid) -> Result<()> {
+    if !quarantine_flag::is_set(vmid, &known_ids(&gather::container(vmid)?)) {
+        return Ok(());
+    }
+    let Some(locked) = Locked::within(vmid, Duration::ZERO)? else {
+        return Ok(());
+    };
+    let facts = Facts::gather(&locked)?;
+    if !facts.container().is_quarantined {
+        return Ok(());
+    }
+    reconcile(&facts, &[])?;
+    if gather::container(vmid)?
+        .readable_mark()
+        .is_some_and(|mark| mark.quarantined)
+    {
+        quarantine_flag::clear(vmid, &known_ids(facts.container()))?;
+    }
+    Ok(())
+}

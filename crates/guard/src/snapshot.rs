@@ -1,0 +1,108 @@
+//! The snapshot before a start.
+
+use agentguard_plan::judge::snapshots::{BASE, BASE_DESCRIPTION, description, missed};
+use agentguard_plan::model::event::Kind;
+use agentguard_plan::model::finding::{Finding, Id};
+use agentguard_plan::model::text::join;
+use agentguard_pve::id::Vmid;
+
+use crate::free_space::make_room;
+use crate::node::log::{journal, mail};
+use crate::node::proxmox::snapshots::{self, Missed};
+use crate::permit::{Facts, Permit};
+
+fn not_deleted(error: &str) -> Finding {
+    Finding::warn(Id::Prune, format!("could not delete {error}")).fix("the next start tries again")
+}
+
+fn storage_fix(vmid: Vmid, name: &str, why: &str) -> String {
+    if why.contains("already exists") {
+        format!(
+            "the storage has a snapshot {name} that the config lacks; remove it there, as with `zfs destroy`"
+        )
+    } else {
+        format!("check the storage with `pvesm status` and `pct snapshot {vmid} test`")
+    }
+}
+
+/// A finding that refuses means that the container must not start.
+pub fn take(permit: &Permit, facts: &Facts) -> Vec<Finding> {
+    let vmid = facts.container().vmid;
+    let config = &facts.container().config;
+    let plan = permit.approved().snapshots();
+    let Some(name) = &plan.take else {
+        return Vec::new();
+    };
+    let mode = permit.identity().policy.snapshots;
+    let mut findings = Vec::new();
+
+    let mut deleted = Vec::new();
+    let shortage = make_room(config, &facts.node().storages, &plan.prune, |old| {
+        let outcome = snapshots::delete(vmid, old);
+        match &outcome {
+            Ok(()) => deleted.push(old.to_owned()),
+            Err(error) => findings.push(not_deleted(&format!("{old}: {error:#}"))),
+        }
+        Ok(outcome.is_ok())
+    });
+    if !deleted.is_empty() {
+        let message = format!("deleted {} to make room on the storage", join(&deleted));
+        journal::record(vmid, Kind::Snapshot, &message);
+        findings.push(Finding::note(Id::RoomMade, message));
+    }
+    let obstacle = match shortage {
+        Ok(None) => None,
+        Ok(Some(shortage)) => Some((shortage.why(), shortage.fix(vmid))),
+        Err(error) => Some((
+            format!("{error:#}"),
+            "check the storage with `pvesm status`".into(),
+        )),
+    };
+    if let Some((why, fix)) = obstacle {
+        // A start that only warns is easily overlooked, and nobody watches one at boot.
+        let text = format!("no snapshot was taken for its start: {why}; see `agentguard doctor`");
+        mail::alert(&format!("ct{vmid}-storage"), &[vmid], Kind::Snapshot, &text);
+        findings.push(missed(vmid, config, mode, &why, &fix, true));
+        return findings;
+    }
+
+    let text = if name == BASE {
+        BASE_DESCRIPTION
+    } else {
+        "before a start"
+    };
+    let expired: Vec<_> = plan
+        .prune
+        .iter()
+        .filter(|old| !deleted.contains(old))
+        .cloned()
+        .collect();
+    let outcome = snapshots::take(
+        vmid,
+        name,
+        &description(text, permit.approved().id()),
+        &expired,
+    );
+    findings.push(match outcome.missed {
+        Some(Missed { why, passing }) => missed(
+            vmid,
+            config,
+            mode,
+            &why,
+            &storage_fix(vmid, name, &why),
+            passing,
+        ),
+        None if outcome.pruned.is_empty() => {
+            Finding::note(Id::SnapshotTaken, format!("took snapshot {name}"))
+        }
+        None => {
+            let message = format!(
+                "took snapshot {name}, and deleted {}",
+                join(&outcome.pruned)
+            );
+            Finding::note(Id::SnapshotTaken, message)
+        }
+    });
+    findings.extend(outcome.prune_errors.iter().map(|error| not_deleted(error)));
+    findings
+}

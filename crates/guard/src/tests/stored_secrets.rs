@@ -1,0 +1,134 @@
+//! The secrets that 0.2.0 stored open whole, with today's limits. `tests/fixtures/0.2.0` has its files.
+
+use serde_json::Value;
+
+use agentguard_plan::model::secret::{Secret, SecretName};
+use agentguard_plan::policy::secrets::Description;
+use agentguard_proxy_protocol::{Answer, Order};
+use agentguard_sys::channel::MAX_MESSAGE;
+
+use crate::node::proxmox::secrets::Store;
+
+const USUAL: &[u8] = include_bytes!("../../../../tests/fixtures/0.2.0/secrets-usual.json");
+const WIDENED: &[u8] = include_bytes!("../../../../tests/fixtures/0.2.0/secrets-widened.json");
+
+fn name(text: &str) -> SecretName {
+    text.parse().unwrap()
+}
+
+fn list(text: &str) -> Vec<String> {
+    text.split(',').map(Into::into).collect()
+}
+
+fn stored(file: &[u8], secret: &str) -> Secret {
+    Store::parse(Some(file))
+        .unwrap()
+        .without_values()
+        .remove(&name(secret))
+        .unwrap()
+}
+
+fn github(repositories: &str) -> Description {
+    Description {
+        repositories: list(repositories),
+        branches: list("agent/*"),
+        ..Description::default()
+    }
+}
+
+#[test]
+fn built_in_secrets_get_the_rules_that_the_same_command_gives_today() {
+    let post = || Description {
+        methods: list("POST"),
+        ..Description::default()
+    };
+    let issues = Description {
+        paths: list("/repos/me/app/issues"),
+        methods: list("POST"),
+        ..github("me/app,team/*")
+    };
+    for (file, secret, description) in [
+        (USUAL, "anthropic", Description::default()),
+        (USUAL, "openai", Description::default()),
+        (USUAL, "gemini", Description::default()),
+        (USUAL, "github", issues),
+        (WIDENED, "anthropic", post()),
+        (
+            WIDENED,
+            "openai",
+            Description {
+                paths: list("/v1/files*"),
+                ..Description::default()
+            },
+        ),
+        // Its --path /graphql and /repos/* are dropped.
+        (WIDENED, "github", github("me/app")),
+    ] {
+        let today = description.secret(&name(secret)).unwrap();
+        assert_eq!(stored(file, secret), today, "{secret}");
+        let mut store = Store::parse(None).unwrap();
+        store.insert(name(secret), today.clone(), "made-up");
+        assert_eq!(
+            stored(&store.to_file().unwrap().unwrap(), secret),
+            today,
+            "{secret}"
+        );
+    }
+}
+
+#[test]
+fn other_secrets_change_only_where_a_path_removed_their_git_limits() {
+    let file: Value = serde_json::from_slice(USUAL).unwrap();
+    for secret in ["search", "gitea", "plain"] {
+        let routes = serde_json::to_value(stored(USUAL, secret).routes).unwrap();
+        assert_eq!(routes, file["secrets"][secret]["routes"]);
+    }
+    assert_eq!(stored(WIDENED, "lab").routes[0].rules, []);
+}
+
+#[test]
+fn the_proxy_gets_the_stored_value_with_the_narrowed_rules() {
+    let store = Store::parse(Some(USUAL)).unwrap();
+    let grants = store.grants(&name("openai"), &"api.openai.com".parse().unwrap(), 443);
+    assert_eq!(grants[0].value, "Bearer made-up-openai");
+    assert!(
+        grants[0]
+            .rules
+            .iter()
+            .all(|rule| rule.methods == ["GET"] || rule.methods == ["POST"])
+    );
+}
+
+#[test]
+fn writing_the_file_keeps_what_an_older_node_stored() {
+    for file in [USUAL, WIDENED] {
+        let written = Store::parse(Some(file))
+            .unwrap()
+            .to_file()
+            .unwrap()
+            .unwrap();
+        assert_eq!(written, file.trim_ascii_end());
+    }
+}
+
+#[test]
+fn the_rules_for_the_most_repositories_fit_into_one_message() {
+    let repositories: Vec<_> = (0..63)
+        .map(|n| format!("{}/{}{n}", "o".repeat(20), "r".repeat(40)))
+        .collect();
+    let mut store = Store::parse(None).unwrap();
+    store.insert(
+        name("github"),
+        github(&repositories.join(","))
+            .secret(&name("github"))
+            .unwrap(),
+        "made-up",
+    );
+    let grants = store.grants(&name("github"), &"api.github.com".parse().unwrap(), 443);
+    assert!(
+        serde_json::to_vec(&Order::Answer(0, Answer::Grants(grants)))
+            .unwrap()
+            .len()
+            <= MAX_MESSAGE
+    );
+}

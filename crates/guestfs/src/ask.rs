@@ -1,0 +1,141 @@
+//! The jobs of a worker, other than copying, as its caller sees them.
+
+use std::fs;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use serde::de::DeserializeOwned;
+
+use agentguard_guard::node::paths::RUN;
+use agentguard_plan::model::text::display_path;
+use agentguard_pve::id::Vmid;
+use agentguard_sys::files::private_dir;
+use agentguard_sys::run;
+
+use crate::changes::{Changes, Commit};
+use crate::compare::Compare;
+use crate::job::{HostKeys, Job, NewIdentity};
+use crate::listing::{List, Listing};
+use crate::patch::Patch;
+use crate::trust::Trust;
+use crate::walk::Moment;
+use crate::worker::{Tree, Worker};
+
+/// More than the longest list that a worker sends.
+const MAX_LIST: u64 = 256 << 20;
+
+/// Parses the lines of JSON that a worker writes.
+fn read_lines<T: DeserializeOwned, C: FromIterator<T>>(worker: &Worker) -> Result<C> {
+    let lines = BufReader::new((&worker.socket).take(MAX_LIST)).lines();
+    lines
+        .map(|line| Ok(serde_json::from_str(&line?)?))
+        .collect()
+}
+
+pub fn changes(old: &Tree, new: &Tree, job: Compare) -> Result<Changes> {
+    let worker = Worker::start(new, Job::Compare(old.root.clone(), job))?;
+    let files = read_lines(&worker);
+    let rest: Changes = worker.finish()?;
+    Ok(Changes {
+        files: files?,
+        ..rest
+    })
+}
+
+pub fn listing(tree: &Tree, path: &Path, since: Option<Moment>) -> Result<Listing> {
+    let worker = Worker::start(
+        tree,
+        Job::List(List {
+            path: path.into(),
+            since,
+        }),
+    )?;
+    let listing = read_lines(&worker);
+    worker
+        .finish::<()>()
+        .with_context(|| format!("cannot list {}", display_path(path)))?;
+    listing
+}
+
+pub fn commits(tree: &Tree, repositories: Vec<String>, since: i64) -> Result<Vec<Commit>> {
+    Worker::start(tree, Job::Commits(repositories, since))?.finish()
+}
+
+/// Returns the directories in which agents keep their transcripts, each with its name below the user's home.
+pub fn transcripts(tree: &Tree, user: Option<&str>) -> Result<Vec<(String, PathBuf)>> {
+    Worker::start(tree, Job::Transcripts(user.map(String::from)))?.finish()
+}
+
+/// Writes a patch of less than `limit` bytes. Returns the first path that it lacks, if it is incomplete.
+pub fn patch(
+    [old, new]: [&Tree; 2],
+    path: &Path,
+    has_binary_data: bool,
+    limit: u64,
+    output: &mut dyn Write,
+) -> Result<Option<String>> {
+    let worker = Worker::start(
+        new,
+        Job::Patch(
+            old.root.clone(),
+            Patch {
+                path: path.into(),
+                has_binary_data,
+            },
+        ),
+    )?;
+    let length = std::io::copy(&mut (&worker.socket).take(limit), output)?;
+    ensure!(
+        length < limit,
+        "the patch is longer than {} MiB; name a smaller part",
+        limit >> 20
+    );
+    worker.finish()
+}
+
+fn key_directory(vmid: Vmid) -> String {
+    format!("{RUN}/keys-{vmid}")
+}
+
+/// Removes the keys of a command that was killed while it generated them.
+pub fn remove_host_keys(vmid: Vmid) {
+    let _ = fs::remove_dir_all(key_directory(vmid));
+}
+
+/// New SSH host keys for a copy. There is none for RSA, which would take longer than all the rest of a clone.
+pub fn new_host_keys(vmid: Vmid) -> Result<HostKeys> {
+    remove_host_keys(vmid);
+    let directory = private_dir(key_directory(vmid))?;
+    let generate = || {
+        let mut keys = HostKeys::new();
+        for kind in ["ed25519", "ecdsa"] {
+            let name = format!("ssh_host_{kind}_key");
+            let mut command = run::system("ssh-keygen");
+            command
+                .args(["-q", "-t", kind, "-N", "", "-C", "", "-f"])
+                .arg(directory.join(&name));
+            run::succeed(&mut command, "", Duration::from_secs(30))?;
+            for file in [format!("{name}.pub"), name] {
+                keys.insert(file.clone(), fs::read_to_string(directory.join(file))?);
+            }
+        }
+        anyhow::Ok(keys)
+    };
+    let keys = generate();
+    fs::remove_dir_all(&directory)?;
+    keys
+}
+
+/// Gives a new copy its own machine id and SSH host keys, and removes its source's leases.
+pub fn freshen(tree: &Tree, identity: &NewIdentity) -> Result<()> {
+    let mut worker = Worker::start(tree, Job::Freshen)?;
+    let sent = worker.socket.write_all(&serde_json::to_vec(identity)?);
+    worker.finish::<()>()?;
+    Ok(sent?)
+}
+
+pub fn trust(tree: &Tree, job: Trust) -> Result<()> {
+    Worker::start(tree, Job::Trust(job))?.finish()
+}

@@ -1,0 +1,118 @@
+//! A container's changes as text, the most important first.
+
+use std::collections::BTreeMap;
+
+use agentguard_plan::model::text::{count, join};
+
+use super::{Area, Change, Changes, FileKind, PackageChange, Verb};
+
+fn package_line(package: &PackageChange) -> String {
+    let PackageChange {
+        manager,
+        name,
+        from,
+        to,
+    } = package;
+    match (from, to) {
+        (Some(from), Some(to)) => format!("  changed  {name} {from} to {to} ({manager})"),
+        (Some(from), None) => format!("  removed  {name} {from} ({manager})"),
+        (None, to) => format!(
+            "  added    {name} {} ({manager})",
+            to.as_deref().unwrap_or_default()
+        ),
+    }
+}
+
+fn file_line(change: &Change, below: u64) -> String {
+    let verb = match change.change {
+        Verb::Added => "added",
+        Verb::Removed => "removed",
+        Verb::Changed => "changed",
+        Verb::Unread => "UNREAD",
+    };
+    let slash = if change.kind == FileKind::Directory && change.path != "/" {
+        "/"
+    } else {
+        ""
+    };
+    let mut details = change.details.clone();
+    if below > 0 {
+        details.push(format!("with {}", count(below, "item")));
+    }
+    let details = if details.is_empty() {
+        String::new()
+    } else {
+        format!("  ({})", join(details))
+    };
+    format!("  {verb:7}  {}{slash}{details}", change.path)
+}
+
+/// Whether the line of `directory` says all there is to say about `change`.
+fn is_covered(directory: &Change, change: &Change) -> bool {
+    let is_below = change
+        .path
+        .strip_prefix(&directory.path)
+        .is_some_and(|rest| rest.starts_with('/'));
+    is_below
+        && directory.change == change.change
+        && matches!(change.change, Verb::Added | Verb::Removed)
+}
+
+/// With `folds`, a directory that was added or removed is one line.
+pub fn file_lines(files: &[&Change], folds: bool) -> Vec<String> {
+    let mut folded: Vec<(&Change, u64)> = Vec::new();
+    for change in files {
+        match folded.last_mut() {
+            Some((directory, below)) if folds && is_covered(directory, change) => *below += 1,
+            _ => folded.push((change, 0)),
+        }
+    }
+    folded
+        .into_iter()
+        .map(|(change, below)| file_line(change, below))
+        .collect()
+}
+
+/// Each heading with its lines. Unless `all` is set, a directory that was added or removed is one line.
+pub fn groups(changes: &Changes, all: bool) -> Vec<(String, Vec<String>)> {
+    let mut by_place = BTreeMap::<_, Vec<_>>::new();
+    for change in &changes.files {
+        let repository = change
+            .repository
+            .as_deref()
+            .filter(|_| change.area == Area::Repository);
+        by_place
+            .entry((change.area, repository))
+            .or_default()
+            .push(change);
+    }
+    let mut groups = Vec::new();
+    if !changes.packages.is_empty() {
+        groups.push((
+            "Packages".into(),
+            changes.packages.iter().map(package_line).collect(),
+        ));
+    }
+    for ((area, repository), files) in by_place {
+        let heading = match area {
+            Area::Startup => "Runs by itself, or lets someone in".into(),
+            Area::Repository => format!("Git repository {}", repository.unwrap_or("/")),
+            Area::Other => "Other files".into(),
+            Area::Package => "Files of packages".into(),
+            Area::Noise => "Logs, caches and temporary files".into(),
+        };
+        groups.push((heading, file_lines(&files, !all && area != Area::Startup)));
+    }
+    groups
+}
+
+/// What is only counted. None if there is nothing.
+pub fn unlisted(changes: &Changes) -> Option<String> {
+    let parts = [
+        (changes.files_of_packages, "in packages' files"),
+        (changes.logs_and_caches, "in logs and caches"),
+    ];
+    let parts = parts.into_iter().filter(|(number, _)| *number > 0);
+    let text = join(parts.map(|(number, place)| format!("{} {place}", count(number, "change"))));
+    (!text.is_empty()).then_some(text)
+}

@@ -1,0 +1,138 @@
+//! Compares two trees, and sorts the differences by how much they matter.
+
+use std::ffi::OsString;
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use agentguard_plan::model::text::display_path;
+use agentguard_sys::dir::{Dir, read_up_to};
+
+use crate::changes::classify::{Subject, area};
+use crate::changes::{Area, Change, Changes, FileKind, Verb};
+use crate::packages;
+use crate::walk::{Difference, Moment, Side, walk};
+use serde_json::Value;
+
+/// The most text that the list of changes may have. That is about a million of them.
+const MAX_LISTED: usize = 64 << 20;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Compare {
+    pub path: OsString,
+    /// List the logs, the caches and the packages' files too.
+    pub all: bool,
+    /// Only what has changed since then counts.
+    pub since: Option<Moment>,
+    /// The paths that the user has copied in. No change below them counts as a cache or a temporary file.
+    pub inputs: Vec<OsString>,
+}
+
+/// The MCP servers in Claude Code's state, which it rewrites at each start.
+fn tools_in(side: Option<Side>) -> Result<Vec<Value>, ()> {
+    let Some(side) = side else {
+        return Ok(Vec::new());
+    };
+    let bytes = side
+        .parent
+        .file(side.name)
+        .and_then(|file| read_up_to(file, 16 << 20))
+        .map_err(drop)?;
+    let state: Value = serde_json::from_slice(&bytes).map_err(drop)?;
+    let projects = state["projects"]
+        .as_object()
+        .into_iter()
+        .flat_map(|projects| projects.values());
+    let servers = projects
+        .chain([&state])
+        .map(|scope| scope["mcpServers"].clone());
+    Ok(servers
+        .filter(|all| all.as_object().is_some_and(|all| !all.is_empty()))
+        .collect())
+}
+
+/// Each change that is to be listed goes to `list`. The rest of the result is returned.
+pub fn compare(
+    job: &Compare,
+    roots: [&Dir; 2],
+    mut list: impl FnMut(Change) -> Result<()>,
+) -> Result<Changes> {
+    let packages = packages::changed(roots);
+    let packaged = packages::files(roots, &packages);
+    let below_npm = packages::npm_directories(&packages);
+    let mut changes = Changes {
+        packages: if job.path == "/" {
+            packages
+        } else {
+            Vec::new()
+        },
+        ..Changes::default()
+    };
+    let mut listed = 0;
+    walk(
+        roots,
+        job.path.as_ref(),
+        job.since,
+        &mut |difference: Difference| {
+            let path = display_path(difference.path);
+            let kind = difference
+                .new
+                .or(difference.old)
+                .map_or(FileKind::File, |side| side.kind());
+            // dpkg says /bin and /lib for what is in /usr.
+            let is_packaged = packaged.contains(&path)
+                || path
+                    .strip_prefix("/usr")
+                    .is_some_and(|it| packaged.contains(it));
+            let is_packaged = is_packaged
+                || below_npm
+                    .iter()
+                    .any(|directory| difference.path.starts_with(directory));
+            let mut area = area(&Subject {
+                path: &path,
+                kind,
+                starts_other_tools: path.ends_with("/.claude.json")
+                    && tools_in(difference.old) != tools_in(difference.new),
+                is_privileged: difference.is_privileged,
+                is_packaged,
+                is_in_repository: difference.repository.is_some(),
+                is_input: job
+                    .inputs
+                    .iter()
+                    .any(|input| difference.path.starts_with(input)),
+            });
+            // What could not be read may be anything. And the books of a package manager change only with a package.
+            if difference.verb == Verb::Unread
+                || (area == Area::Package && changes.packages.is_empty())
+            {
+                area = area.min(Area::Other);
+            }
+            changes.files_of_packages += u64::from(area == Area::Package);
+            changes.logs_and_caches += u64::from(area == Area::Noise);
+            if !job.all && !area.is_listed() {
+                return Ok(());
+            }
+            let repository = difference.repository.map(display_path);
+            listed += path.len()
+                + difference
+                    .details
+                    .iter()
+                    .chain(&repository)
+                    .map(String::len)
+                    .sum::<usize>();
+            ensure!(
+                listed <= MAX_LISTED,
+                "the list of changes is longer than 64 MiB; compare a part with --path"
+            );
+            list(Change {
+                path,
+                change: difference.verb,
+                kind,
+                area,
+                repository,
+                details: difference.details,
+            })
+        },
+    )?;
+    Ok(changes)
+}

@@ -1,0 +1,91 @@
+//! Extracts any tar archive inside a guest. It runs in a worker, which cannot reach anything outside the guest.
+
+use std::ffi::OsString;
+use std::fs;
+use std::io::{self, Read};
+use std::os::unix::fs::lchown;
+use std::path::{Component, Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use tar::{Archive, EntryType};
+
+use agentguard_plan::model::text::display_path;
+use agentguard_sys::restart::Restarting;
+
+use crate::limits::{Limits, Tally};
+
+const INVALID: &str = "the input is not a complete, uncompressed tar archive";
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Extract {
+    /// The directory into which the archive is extracted. It is created if necessary.
+    pub path: OsString,
+    pub limits: Limits,
+}
+
+fn create_directories(path: &Path, (user, group): (u32, u32)) -> io::Result<()> {
+    let missing: Vec<_> = path
+        .ancestors()
+        .take_while(|directory| !directory.exists())
+        .collect();
+    for directory in missing.into_iter().rev() {
+        fs::create_dir(directory)?;
+        lchown(directory, Some(user), Some(group))?;
+    }
+    Ok(())
+}
+
+/// The new entries belong to `owner`, which is a user and a group. Directories that exist stay as they are.
+pub fn extract(job: &Extract, owner: (u32, u32), input: impl Read) -> Result<Tally> {
+    let root = Path::new(&job.path);
+    let mut tally = Tally::default();
+    let mut archive = Archive::new(io::BufReader::with_capacity(256 << 10, Restarting(input)));
+    for entry in archive.entries()? {
+        // The library's message would quote the input.
+        let mut entry = entry.ok().context(INVALID)?;
+        let kind = entry.header().entry_type();
+        if kind == EntryType::XGlobalHeader {
+            continue;
+        }
+        tally.add(entry.size(), job.limits)?;
+        let inner = entry.path()?.into_owned();
+        let is_inside = !inner.components().any(|part| part == Component::ParentDir);
+        ensure!(
+            is_inside,
+            "the archive's entry {} has `..` in its path",
+            display_path(&inner)
+        );
+        let names = inner
+            .components()
+            .filter(|part| matches!(part, Component::Normal(_)));
+        let path: PathBuf = root.components().chain(names).collect();
+        if matches!(kind, EntryType::Fifo | EntryType::Char | EntryType::Block) {
+            tally.note(&path, "was left out: it is a pipe or a device")?;
+            continue;
+        }
+        if kind.is_dir() && path.is_dir() {
+            continue;
+        }
+        let mut write = || {
+            create_directories(
+                if path == root {
+                    root
+                } else {
+                    path.parent().unwrap_or(root)
+                },
+                owner,
+            )?;
+            if kind.is_hard_link() && path.symlink_metadata().is_ok() {
+                fs::remove_file(&path)?;
+            }
+            entry.unpack_in(root)?;
+            lchown(&path, Some(owner.0), Some(owner.1))
+        };
+        write().with_context(|| format!("cannot write {}", display_path(&path)))?;
+    }
+    ensure!(tally.entries > 0, INVALID);
+    // The sender would fail if the archive's padding stayed unread.
+    io::copy(&mut archive.into_inner().take(16 << 20), &mut io::sink())?;
+    Ok(tally)
+}

@@ -1,0 +1,332 @@
+//! Keeps git on the node from running what a guest has configured.
+//!
+//! The process that writes a tree to the node makes every decision, from the entries that it has received, so a
+//! guest gains nothing by changing its files during the copy. Git ignores a directory that has no `HEAD`. That file
+//! is therefore written under a temporary name, and put in place when the rest of its directory has been made safe.
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use rustix::fs::{AtFlags, renameat, unlinkat};
+use rustix::io::Errno;
+
+use agentguard_sys::dir::{Dir, read_up_to};
+
+use crate::git_formats::{has_setting, is_safe_index, is_sha256, pointer_target};
+use crate::limits::Tally;
+use crate::saved::{MAX_GIT_BYTES, Saved};
+
+/// The entries of a git directory that make git run a program, or look for its configuration elsewhere.
+const CONFIGURATION: [&str; 4] = ["config", "config.worktree", "hooks", "commondir"];
+/// These can name programs too. They describe an operation in progress, so an older version is of no use.
+const OPERATIONS: [&str; 3] = ["rebase-merge", "rebase-apply", "sequencer"];
+/// Git cannot read a repository without these extensions, and they cannot make it run anything.
+const FORMAT_EXTENSIONS: [(&str, &str); 2] =
+    [("objectformat", "sha256"), ("refstorage", "reftable")];
+const MAX_CONFIG: u64 = 1 << 20;
+const MAX_INDEX: u64 = 256 << 20;
+
+pub fn is_control_file(name: &OsStr) -> bool {
+    CONFIGURATION
+        .iter()
+        .chain(&OPERATIONS)
+        .any(|control| name.eq_ignore_ascii_case(control))
+}
+
+pub fn is_dot_git(name: &OsStr) -> bool {
+    name.eq_ignore_ascii_case(".git")
+}
+
+fn is_index(name: &OsStr) -> bool {
+    let name = name.as_bytes().to_ascii_lowercase();
+    name == b"index" || name.starts_with(b"sharedindex.")
+}
+
+/// Returns whether the directory has a `HEAD` that git would accept, which is anything but a directory.
+pub fn has_head(directory: &Dir) -> bool {
+    exists(directory, "HEAD".as_ref()) && directory.dir("HEAD".as_ref()).is_err()
+}
+
+/// Returns whether the outermost repository around a path of the tree at `root` names its objects by SHA-256.
+pub fn uses_sha256(root: &Dir, path: &Path) -> bool {
+    let config = path
+        .ancestors()
+        .filter_map(|above| root.file_beneath(above.join(".git/config")).ok())
+        .last();
+    config
+        .and_then(|file| read_up_to(file, MAX_CONFIG).ok())
+        .is_some_and(|config| is_sha256(&config))
+}
+
+/// Builds a configuration that has only the guest's repository format. Returns None for git's default format.
+fn format_only(config: &[u8]) -> Option<Saved> {
+    let is_used =
+        |(key, value): &&(&str, &str)| has_setting(config, &format!("extensions.{key}"), value);
+    let lines = FORMAT_EXTENSIONS
+        .iter()
+        .filter(is_used)
+        .map(|(key, value)| format!("\t{key} = {value}\n"));
+    let extensions: String = lines.collect();
+    if extensions.is_empty() {
+        return None;
+    }
+    let content = format!("[core]\n\trepositoryformatversion = 1\n[extensions]\n{extensions}");
+    Some(Saved::File {
+        mode: 0o644,
+        content: content.into(),
+    })
+}
+
+fn read_saved(directory: &Dir, name: &OsStr) -> Option<Saved> {
+    Saved::read(directory, name, &mut { MAX_GIT_BYTES })
+        .ok()
+        .flatten()
+}
+
+fn exists(directory: &Dir, name: &OsStr) -> bool {
+    !matches!(directory.stat(name), Ok(None))
+}
+
+fn remove(directory: &Dir, name: &OsStr) -> Result<()> {
+    match unlinkat(directory, name, AtFlags::empty()) {
+        Err(Errno::ISDIR) => {
+            let path =
+                Path::new(&format!("/proc/self/fd/{}", directory.as_fd().as_raw_fd())).join(name);
+            Ok(std::fs::remove_dir_all(path)?)
+        }
+        result => Ok(result?),
+    }
+}
+
+/// A directory on the node that has received an entry with a special meaning for git.
+pub struct GitDirectory {
+    /// Its path in the guest.
+    path: PathBuf,
+    /// The prefix of the temporary names.
+    prefix: OsString,
+    is_repository: bool,
+    heads: Vec<OsString>,
+    /// The entries that were written under a temporary name.
+    held: Vec<OsString>,
+    /// The new entries that are ordinary files, unless a `HEAD` arrives too.
+    suspects: Vec<OsString>,
+    indexes: Vec<OsString>,
+}
+
+/// What [`GitDirectory::finish`] needs to know about the rest of the copy.
+pub struct Surroundings<'a> {
+    pub originals: &'a BTreeMap<PathBuf, Saved>,
+    /// Tells whether a relative target, resolved in a directory of the guest, is a directory of this copy.
+    pub leads_to_directory: &'a dyn Fn(&Path, &Path) -> bool,
+}
+
+impl GitDirectory {
+    /// `is_repository` says that the directory is known to be a git directory, whatever else arrives in it.
+    pub fn new(path: PathBuf, prefix: &str, is_repository: bool) -> Self {
+        let [heads, held, suspects, indexes] = Default::default();
+        Self {
+            path,
+            prefix: prefix.into(),
+            is_repository,
+            heads,
+            held,
+            suspects,
+            indexes,
+        }
+    }
+
+    pub fn concerns(name: &OsStr, is_directory: bool) -> bool {
+        is_control_file(name)
+            || (!is_directory
+                && (name.eq_ignore_ascii_case("HEAD") || is_dot_git(name) || is_index(name)))
+    }
+
+    pub fn is_repository(&self) -> bool {
+        self.is_repository || self.heads.iter().any(|name| name == "HEAD")
+    }
+
+    fn temporary(&self, name: &OsStr) -> OsString {
+        [&self.prefix, name].join(OsStr::new("."))
+    }
+
+    /// Returns the name under which to write an entry. `is_protected` says that git reads it wherever it is.
+    pub fn admit(&mut self, directory: &Dir, name: &OsStr, is_protected: bool) -> OsString {
+        if is_protected || is_dot_git(name) || (self.is_repository && is_control_file(name)) {
+            self.held.push(name.into());
+        } else if is_control_file(name) {
+            if !exists(directory, name) {
+                self.suspects.push(name.into());
+            }
+            return name.into();
+        } else if is_index(name) {
+            self.indexes.push(name.into());
+        } else if has_head(directory) {
+            return name.into();
+        } else {
+            self.heads.push(name.into());
+        }
+        self.temporary(name)
+    }
+
+    /// Gives the guest's version of an entry a name that git ignores, and returns that name.
+    fn set_aside(&self, directory: &Dir, name: &OsStr) -> Result<String> {
+        let temporary = self.temporary(name);
+        let mut aside = format!("{}.from-guest", name.display());
+        for number in 2.. {
+            if !exists(directory, aside.as_ref()) {
+                renameat(directory, &temporary, directory, &aside)?;
+                break;
+            }
+            // An earlier copy into the same place has saved this version already.
+            if number == 2
+                && read_saved(directory, aside.as_ref())
+                    .is_some_and(|it| Some(it) == read_saved(directory, &temporary))
+            {
+                remove(directory, &temporary)?;
+                break;
+            }
+            aside = format!("{}.from-guest-{number}", name.display());
+        }
+        Ok(aside)
+    }
+
+    fn settle(
+        &self,
+        directory: &Dir,
+        name: &OsStr,
+        around: &Surroundings,
+        tally: &mut Tally,
+    ) -> Result<()> {
+        let path = self.path.join(name);
+        let temporary = self.temporary(name);
+        let original = around.originals.get(&path);
+        let is_compared = original.is_some() || directory.dir(&temporary).is_err();
+        let received = if is_compared {
+            read_saved(directory, &temporary)
+        } else {
+            None
+        };
+        let is_safe = match &received {
+            Some(received) if Some(received) == original => true,
+            Some(Saved::File { content, .. }) if is_dot_git(name) => pointer_target(content)
+                .is_some_and(|target| (around.leads_to_directory)(&self.path, target)),
+            _ => false,
+        };
+        let is_free = !exists(directory, name);
+        if is_safe && is_free {
+            return Ok(renameat(directory, &temporary, directory, name)?);
+        }
+        let minimal = match &received {
+            Some(Saved::File { content, .. }) if name == "config" => format_only(content),
+            _ => None,
+        };
+        let is_operation = OPERATIONS.iter().any(|operation| name == *operation);
+        let replacement = original
+            .or(minimal.as_ref())
+            .filter(|_| is_free && !is_operation);
+        replacement
+            .map(|saved| saved.write(directory, name))
+            .transpose()?;
+        if exists(directory, &temporary) {
+            let aside = self.set_aside(directory, name)?;
+            let restored = if replacement.and(original).is_some() {
+                "; the one that went in was restored"
+            } else {
+                ""
+            };
+            tally.note(
+                &path,
+                &format!("was renamed to {aside}, because git would obey it{restored}"),
+            )?;
+        }
+        Ok(())
+    }
+
+    /// Holds back the control files of a directory that has turned out to be a git directory.
+    fn hold_suspects(&mut self, directory: &Dir) -> Result<()> {
+        for name in std::mem::take(&mut self.suspects) {
+            if exists(directory, &name) {
+                renameat(directory, &name, directory, self.temporary(&name))?;
+            }
+            self.held.push(name);
+        }
+        ensure!(
+            !CONFIGURATION
+                .iter()
+                .chain(&OPERATIONS)
+                .any(|control| exists(directory, control.as_ref())),
+            "git would obey the files that are in that directory already; copy into a new directory"
+        );
+        // The guest may have deleted them.
+        let missing = CONFIGURATION
+            .iter()
+            .filter(|name| !self.held.iter().any(|held| held == **name));
+        self.held
+            .extend(missing.map(OsString::from).collect::<Vec<_>>());
+        Ok(())
+    }
+
+    fn settle_index(&self, directory: &Dir, name: &OsStr, tally: &mut Tally) -> Result<()> {
+        let temporary = self.temporary(name);
+        let read = |directory: &Dir, name: &OsStr, limit| {
+            directory
+                .file(name)
+                .and_then(|file| read_up_to(file, limit))
+        };
+        let is_safe = || {
+            // A worktree's git directory is two levels below the one that has the configuration.
+            let up = |directory: Dir| directory.dir("..".as_ref());
+            let is_worktree = exists(directory, "commondir".as_ref());
+            let common = if is_worktree {
+                directory.dir("..".as_ref()).and_then(up)
+            } else {
+                directory.dir(".".as_ref())
+            };
+            let config = common.and_then(|common| {
+                read(&common, "config".as_ref(), MAX_CONFIG)
+                    .or_else(|_| read(&common, &self.temporary("config".as_ref()), MAX_CONFIG))
+            });
+            let is_sha256 = config.is_ok_and(|config| is_sha256(&config));
+            read(directory, &temporary, MAX_INDEX)
+                .is_ok_and(|index| is_safe_index(&index, is_sha256))
+        };
+        // A link is here only if it went in unchanged.
+        if !self.is_repository || directory.link_target(&temporary).is_ok() || is_safe() {
+            return Ok(renameat(directory, &temporary, directory, name)?);
+        }
+        let aside = self.set_aside(directory, name)?;
+        let why = format!(
+            "was renamed to {aside}, because it is not a valid index; `git reset` builds a new one"
+        );
+        tally.note(&self.path.join(name), &why)
+    }
+
+    /// Makes the directory safe, and then puts its `HEAD` in place.
+    pub fn finish(
+        mut self,
+        directory: &Dir,
+        around: &Surroundings,
+        tally: &mut Tally,
+    ) -> Result<()> {
+        // The file system decides whether `head` is the same name.
+        if !self.heads.is_empty() && exists(directory, &self.temporary("HEAD".as_ref())) {
+            self.is_repository = true;
+            self.hold_suspects(directory)?;
+        }
+        for name in &self.held {
+            self.settle(directory, name, around, tally)?;
+        }
+        let has_arrived = |name: &&OsString| exists(directory, &self.temporary(name));
+        for name in self.indexes.iter().filter(has_arrived) {
+            self.settle_index(directory, name, tally)?;
+        }
+        for name in self.heads.iter().filter(has_arrived) {
+            renameat(directory, self.temporary(name), directory, name)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,238 @@
+//! The rules for a tree that arrives on the node from a guest.
+//!
+//! Links and git's control files can be judged only when the whole tree is known, so they are finished last.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use rustix::fs::{renameat, symlinkat};
+
+use agentguard_plan::model::text::display_path;
+use agentguard_sys::dir::Dir;
+
+use crate::git::{self, GitDirectory, Surroundings};
+use crate::limits::Tally;
+use crate::links::{Resolver, Verdict, passes_only_directories};
+use crate::originals::Originals;
+
+/// The memory for the paths of all directories and links.
+const MAX_REMEMBERED: usize = 64 << 20;
+
+/// A "stored path" is relative to the directory on the node that holds the copy. Other paths are the guest's.
+pub struct Intake<'a> {
+    root: &'a Path,
+    originals: &'a Originals,
+    /// The prefix of temporary names.
+    partial: String,
+    /// The stored path of each directory.
+    directories: HashMap<PathBuf, PathBuf>,
+    link_targets: HashMap<PathBuf, OsString>,
+    /// Each link with its stored path, in the order of their arrival.
+    links: Vec<(PathBuf, PathBuf)>,
+    /// Indexed by stored path.
+    git: BTreeMap<PathBuf, GitDirectory>,
+    remembered: usize,
+}
+
+fn open(holder: &Dir, stored: &Path) -> Result<Dir> {
+    Ok(stored
+        .iter()
+        .try_fold(holder.dir(".".as_ref())?, |parent, name| parent.dir(name))?)
+}
+
+impl<'a> Intake<'a> {
+    pub fn new(root: &'a Path, originals: &'a Originals, partial: &str) -> Self {
+        Self {
+            root,
+            originals,
+            partial: partial.into(),
+            directories: HashMap::new(),
+            link_targets: HashMap::new(),
+            links: Vec::new(),
+            git: BTreeMap::new(),
+            remembered: 0,
+        }
+    }
+
+    /// Returns the guest's path of an entry, given its path below the top of the tree.
+    pub fn guest_path(&self, inner: &Path) -> PathBuf {
+        self.root.iter().chain(inner).collect()
+    }
+
+    fn is_stale(&self, path: &Path) -> bool {
+        !self.originals.stale.is_empty() && self.originals.stale.contains(&display_path(path))
+    }
+
+    /// Returns whether the entry is left out because only the base had it. A stale top was asked for by name.
+    pub fn leaves_out(&self, path: &Path, tally: &mut Tally) -> Result<bool> {
+        if !self.is_stale(path) || self.is_stale(self.root) {
+            return Ok(false);
+        }
+        if !path.parent().is_some_and(|parent| self.is_stale(parent)) {
+            tally.note(
+                path,
+                "was left out: it comes from the base, and the command did not touch it",
+            )?;
+        }
+        Ok(true)
+    }
+
+    /// Returns the mode that the entry had on the node, if the guest has left it unchanged.
+    pub fn original_mode(&self, path: &Path, mode: u32, is_directory: bool) -> Option<u32> {
+        let original = self
+            .originals
+            .modes
+            .get(path)
+            .filter(|original| *original & 0o777 == mode & 0o777)?;
+        // A file may have taken the place of a setgid directory.
+        Some(if is_directory {
+            *original
+        } else {
+            original & 0o777
+        })
+    }
+
+    fn stored_parent(&self, path: &Path) -> PathBuf {
+        path.parent()
+            .and_then(|parent| self.directories.get(parent))
+            .cloned()
+            .unwrap_or_default()
+    }
+
+    fn remember(&mut self, bytes: usize) -> Result<()> {
+        self.remembered += bytes;
+        ensure!(
+            self.remembered <= MAX_REMEMBERED,
+            "the paths of its directories and links exceed 64 MiB; copy a part of it"
+        );
+        Ok(())
+    }
+
+    /// Returns the name under which to write an entry that would be called `name`.
+    pub fn admit(
+        &mut self,
+        parent: &Dir,
+        path: &Path,
+        name: &OsStr,
+        is_directory: bool,
+    ) -> Result<OsString> {
+        let stored_parent = self.stored_parent(path);
+        let mut stored_name = name.to_owned();
+        let is_protected =
+            self.originals.git.contains_key(path) || self.originals.referenced.contains(path);
+        if is_protected || GitDirectory::concerns(name, is_directory) {
+            self.remember(path.as_os_str().len())?;
+            let new = || {
+                let is_repository =
+                    stored_parent.file_name().is_some_and(git::is_dot_git) || git::has_head(parent);
+                GitDirectory::new(
+                    path.parent().unwrap_or(path).into(),
+                    &self.partial,
+                    is_repository,
+                )
+            };
+            let directory = self.git.entry(stored_parent.clone()).or_insert_with(new);
+            stored_name = directory.admit(parent, name, is_protected);
+        }
+        if is_directory {
+            self.remember(path.as_os_str().len())?;
+            self.directories
+                .insert(path.into(), stored_parent.join(&stored_name));
+        }
+        Ok(stored_name)
+    }
+
+    pub fn defer_link(&mut self, path: &Path, stored_name: &OsStr, target: OsString) -> Result<()> {
+        self.remember(path.as_os_str().len() + target.len())?;
+        self.links
+            .push((path.into(), self.stored_parent(path).join(stored_name)));
+        self.link_targets.insert(path.into(), target);
+        Ok(())
+    }
+
+    /// Returns whether git would follow a link at this path, to write a file or to find its configuration.
+    fn is_followed_by_git(&self, path: &Path, stored: &Path) -> bool {
+        let is_git_directory = |above: &Path| {
+            above.file_name().is_some_and(git::is_dot_git)
+                || self.git.get(above).is_some_and(GitDirectory::is_repository)
+        };
+        let next_referenced = self.originals.referenced.range(path.to_owned()..).next();
+        stored.ancestors().skip(1).any(is_git_directory)
+            || next_referenced.is_some_and(|it| it.starts_with(path))
+    }
+
+    fn create_links(&self, holder: &Dir, tally: &mut Tally) -> Result<()> {
+        let is_directory = |path: &Path| self.directories.contains_key(path);
+        let resolver = Resolver::new(self.root, &self.link_targets, &is_directory);
+        for (path, stored) in &self.links {
+            let Some(received) = self.link_targets.get(path) else {
+                continue;
+            };
+            let is_original = self.originals.links.get(path) == Some(received);
+            let received = Path::new(received);
+            if !is_original && self.is_followed_by_git(path, stored) {
+                let target = display_path(received);
+                tally.note(
+                    path,
+                    &format!("was left out: it links to {target}, and git would follow it"),
+                )?;
+                continue;
+            }
+            let target = match if is_original {
+                Verdict::Keep
+            } else {
+                resolver.judge(path, received)?
+            } {
+                Verdict::Keep => received.to_owned(),
+                Verdict::Rewrite(target) => {
+                    let (old, new) = (display_path(received), display_path(&target));
+                    tally.note(path, &format!("now links to {new} instead of {old}"))?;
+                    target
+                }
+                Verdict::Outside => {
+                    let target = display_path(received);
+                    tally.note(
+                        path,
+                        &format!("was left out: it links to {target}, which is not in the copy"),
+                    )?;
+                    continue;
+                }
+            };
+            let create = || {
+                let parent = open(holder, stored.parent().unwrap_or(stored))?;
+                symlinkat(&target, &parent, &self.partial)?;
+                anyhow::Ok(renameat(
+                    &parent,
+                    &self.partial,
+                    &parent,
+                    stored.file_name().unwrap_or_default(),
+                )?)
+            };
+            create().with_context(|| format!("cannot write the link {}", display_path(path)))?;
+        }
+        Ok(())
+    }
+
+    /// Completes the tree. `holder` is the directory that holds it.
+    pub fn finish(self, holder: &Dir, tally: &mut Tally) -> Result<()> {
+        self.create_links(holder, tally)?;
+        let is_directory = |path: &Path| self.directories.contains_key(path);
+        let leads_to_directory =
+            |from: &Path, to: &Path| passes_only_directories(from, to, &is_directory);
+        let around = Surroundings {
+            originals: &self.originals.git,
+            leads_to_directory: &leads_to_directory,
+        };
+        // Subdirectories come first, because finishing a directory may rename them.
+        for (stored, directory) in self.git.into_iter().rev() {
+            let finished =
+                open(holder, &stored).and_then(|opened| directory.finish(&opened, &around, tally));
+            finished.with_context(|| {
+                format!("cannot write the git directory {}", display_path(&stored))
+            })?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,86 @@
+//! Lists a guest's tree with enough of each inode to tell later whether anything has touched it.
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use agentguard_plan::model::text::display_path;
+use agentguard_sys::dir::Dir;
+
+use crate::changes::{FileKind, Stamp};
+use crate::limits::{MAX_DEPTH, MAX_ENTRIES, MAX_PATH};
+use crate::walk::{Moment, Side};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct List {
+    pub path: OsString,
+    /// If set, only the entries that have changed since then are listed.
+    pub since: Option<Moment>,
+}
+
+/// Indexed by [`display_path`].
+pub type Listing = BTreeMap<String, Stamp>;
+
+struct Lister<'a> {
+    since: Option<Moment>,
+    report: &'a mut dyn FnMut(String, Stamp) -> Result<()>,
+    count: u64,
+}
+
+impl Lister<'_> {
+    fn entry(&mut self, parent: &Dir, name: &OsStr, path: &Path) -> Result<()> {
+        let Ok(Some(stat)) = parent.stat(name) else {
+            return Ok(());
+        };
+        let side = Side { parent, name, stat };
+        let stamp = Stamp {
+            kind: side.kind(),
+            mode: stat.st_mode,
+            inode: stat.st_ino,
+            changed_at: side.changed_at(),
+        };
+        if self.since.is_none_or(|since| stamp.changed_at >= since) {
+            self.count += 1;
+            ensure!(
+                self.count <= MAX_ENTRIES,
+                "it has more than {MAX_ENTRIES} files"
+            );
+            (self.report)(display_path(path), stamp)?;
+        }
+        if stamp.kind != FileKind::Directory {
+            return Ok(());
+        }
+        let is_within_limits =
+            path.iter().count() <= MAX_DEPTH && path.as_os_str().len() <= MAX_PATH;
+        ensure!(
+            is_within_limits,
+            "it is more than {MAX_DEPTH} directories deep"
+        );
+        // The guest's root cannot open lost+found.
+        let Ok(directory) = parent.dir(name) else {
+            return Ok(());
+        };
+        for name in directory.names(MAX_ENTRIES as usize)? {
+            self.entry(&directory, &name, &path.join(&name))?;
+        }
+        Ok(())
+    }
+}
+
+/// Reports the entry at the job's path and all entries below it. A missing path has none.
+pub fn list(job: &List, report: &mut dyn FnMut(String, Stamp) -> Result<()>) -> Result<()> {
+    let path = Path::new(&job.path);
+    let Ok(real) = path.canonicalize() else {
+        return Ok(());
+    };
+    let parent = Dir::open(real.parent().unwrap_or(&real))?;
+    Lister {
+        since: job.since,
+        report,
+        count: 0,
+    }
+    .entry(&parent, real.file_name().unwrap_or(".".as_ref()), path)
+}

@@ -1,0 +1,44 @@
+//! Holds output in a temporary file, so that a slow reader such as a pager keeps no volume mounted or locked.
+
+use std::fs::File;
+use std::io::{self, Seek, Write};
+
+use anyhow::{Context, Result};
+use rustix::fs::{Mode, OFlags};
+
+use agentguard_guard::node::paths::LIB;
+use agentguard_sys::files::private_dir;
+
+use crate::transfer::room_at;
+
+pub struct Spool {
+    /// The file has no name, so it disappears however the process ends.
+    pub file: File,
+    /// How many bytes may be written to it.
+    pub room: u64,
+}
+
+impl Spool {
+    pub fn new() -> Result<Self> {
+        let directory = private_dir(LIB)?;
+        let file = rustix::fs::open(
+            &directory,
+            OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC,
+            Mode::RUSR,
+        )
+        .with_context(|| format!("cannot create a temporary file in {LIB}"))?;
+        Ok(Self {
+            file: file.into(),
+            room: room_at(&directory)?,
+        })
+    }
+
+    pub fn replay(mut self, output: &mut dyn Write) -> io::Result<()> {
+        self.file.rewind()?;
+        io::copy(
+            &mut io::BufReader::with_capacity(256 << 10, self.file),
+            output,
+        )
+        .map(drop)
+    }
+}

@@ -1,0 +1,84 @@
+//! Finds what an agent leaves behind besides its files: commits and transcripts. It runs in a worker.
+
+use std::io::{Read, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
+
+use agentguard_plan::model::text::plain;
+use agentguard_sys::dir::Dir;
+
+use crate::changes::Commit;
+
+/// Where Claude Code, Codex and Gemini CLI keep their conversations, below the home directory.
+const TRANSCRIPTS: [&str; 3] = [".claude/projects", ".codex/sessions", ".gemini/tmp"];
+const REFLOG_TAIL: u64 = 64 << 10;
+
+/// Returns the transcript directories that exist, each with its path relative to `home`.
+pub fn transcripts(home: &Path) -> Vec<(String, PathBuf)> {
+    let all = TRANSCRIPTS
+        .into_iter()
+        .map(|name| (name.into(), home.join(name)));
+    all.filter(|(_, path)| path.is_dir()).collect()
+}
+
+/// Parses `OLD NEW NAME <EMAIL> TIME ZONE\tcommit: SUBJECT`, and returns the time, the new id and the subject.
+fn parse_reflog_line(line: &str) -> Option<(i64, &str, &str)> {
+    let (header, message) = line.split_once('\t')?;
+    let (action, subject) = message.split_once(": ")?;
+    if !["commit", "cherry-pick", "revert", "am"].contains(&action.split(' ').next()?) {
+        return None;
+    }
+    Some((
+        header.rsplit(' ').nth(1)?.parse().ok()?,
+        header.split(' ').nth(1)?.get(..12)?,
+        subject,
+    ))
+}
+
+/// Returns the commits that a repository's reflog has recorded since `since`, in seconds since the epoch.
+pub fn commits(root: &Dir, repository: &str, since: i64) -> Vec<Commit> {
+    let mut reflog = Vec::new();
+    let _ = root
+        .file_beneath(format!("{repository}/.git/logs/HEAD"))
+        .and_then(|mut file| {
+            file.seek(SeekFrom::Start(
+                file.metadata()?.len().saturating_sub(REFLOG_TAIL),
+            ))?;
+            file.take(REFLOG_TAIL).read_to_end(&mut reflog)
+        });
+    let reflog = String::from_utf8_lossy(&reflog);
+    let recent = reflog
+        .lines()
+        .filter_map(parse_reflog_line)
+        .filter(|(time, ..)| *time >= since);
+    recent
+        .map(|(_, id, subject)| Commit {
+            repository: repository.into(),
+            id: plain(id),
+            subject: plain(subject),
+        })
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_new_commits_count_in_the_reflog() {
+        let line = |message| {
+            format!(
+                "{} {} A B <a@example.org> 17 +0100\t{message}",
+                "0".repeat(40),
+                "a".repeat(40)
+            )
+        };
+        assert_eq!(
+            parse_reflog_line(&line("commit (initial): a: b")),
+            Some((17, "aaaaaaaaaaaa", "a: b"))
+        );
+        assert_eq!(
+            parse_reflog_line(&line("checkout: moving from a to b")),
+            None
+        );
+    }
+}

@@ -1,0 +1,136 @@
+//! Gives a guest its placeholders, and makes it trust its proxy. It runs inside the guest's tree.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use agentguard_guard::node::placeholders::CERTIFICATE;
+use agentguard_plan::model::secret::PLACEHOLDER;
+use agentguard_sys::dir::{Dir, read_up_to};
+
+const BEGIN: &str = "# BEGIN agentguard\n";
+const END: &str = "# END agentguard\n";
+const BUNDLES: [&str; 2] = [
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+];
+const FOR_SERVICES: &str = "/etc/systemd/system.conf.d/agentguard.conf";
+
+/// Without a certificate, it takes out all that it has put in.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Trust {
+    pub certificate: Option<String>,
+    pub variables: Vec<String>,
+}
+
+fn with_block(old: &[u8], block: &str) -> Vec<u8> {
+    let mut new = Vec::new();
+    let mut is_ours = false;
+    for line in old.split_inclusive(|byte| *byte == b'\n') {
+        is_ours |= line == BEGIN.as_bytes();
+        if !is_ours {
+            new.extend(line);
+        }
+        is_ours &= line != END.as_bytes();
+    }
+    if !block.is_empty() {
+        if !new.is_empty() && !new.ends_with(b"\n") {
+            new.push(b'\n');
+        }
+        new.extend([BEGIN, block, END].concat().bytes());
+    }
+    new
+}
+
+/// Empty if there is no such file.
+fn read(path: &str) -> std::io::Result<Vec<u8>> {
+    match Dir::open("/")?
+        .file_beneath(path)
+        .and_then(|file| read_up_to(file, 16 << 20))
+    {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+        other => other,
+    }
+}
+
+/// A file of our own is removed when it becomes empty.
+fn edit(path: &str, change: impl FnOnce(&[u8]) -> Vec<u8>) -> Result<()> {
+    let write = || {
+        let old = read(path)?;
+        let new = change(&old);
+        if new == old {
+            return Ok(());
+        }
+        if new.is_empty() && path.contains("agentguard") {
+            return fs::remove_file(path);
+        }
+        let real = fs::canonicalize(path).unwrap_or(path.into());
+        let partial = real.with_extension("agentguard-partial");
+        fs::create_dir_all(real.parent().unwrap_or(&real))?;
+        let _ = fs::remove_file(&partial);
+        fs::write(&partial, new)?;
+        if let Ok(old) = real.metadata() {
+            fs::set_permissions(&partial, old.permissions())?;
+        }
+        fs::rename(partial, real)
+    };
+    write().with_context(|| format!("cannot write {path} in the container"))
+}
+
+pub fn install(trust: &Trust) -> Result<()> {
+    let bundle = BUNDLES
+        .into_iter()
+        .find(|path| Path::new(path).exists())
+        .unwrap_or(BUNDLES[0]);
+    let certificate = trust.certificate.as_deref().unwrap_or_default();
+    let mut settings: Vec<_> = trust
+        .variables
+        .iter()
+        .map(|name| format!("{name}={PLACEHOLDER}"))
+        .collect();
+    if trust.certificate.is_some() {
+        settings.push(format!("NODE_EXTRA_CA_CERTS={CERTIFICATE}"));
+        settings
+            .extend(["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"].map(|name| format!("{name}={bundle}")));
+    }
+    // `update-ca-certificates` may have copied the earlier one out of our block, where it would shadow the new one.
+    let earlier = String::from_utf8_lossy(&read(CERTIFICATE).unwrap_or_default()).into_owned();
+    edit(bundle, |old| match str::from_utf8(old) {
+        Ok(text) if !earlier.is_empty() => {
+            with_block(text.replace(&earlier, "").as_bytes(), certificate)
+        }
+        _ => with_block(old, certificate),
+    })?;
+    edit(CERTIFICATE, |_| certificate.into())?;
+    let lines: String = settings.iter().map(|line| format!("{line}\n")).collect();
+    edit("/etc/environment", |old| with_block(old, &lines))?;
+    if Path::new("/etc/systemd").is_dir() {
+        let unit = format!("[Manager]\nDefaultEnvironment={}\n", settings.join(" "));
+        edit(FOR_SERVICES, |_| {
+            if settings.is_empty() {
+                Vec::new()
+            } else {
+                unit.into()
+            }
+        })?;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_our_block_changes() {
+        let once = with_block(b"A=\xe9", "B=1\n");
+        assert_eq!(with_block(&once, "B=1\n"), once);
+        assert_eq!(
+            with_block(&[&once[..], b"C=2\n"].concat(), ""),
+            b"A=\xe9\nC=2\n"
+        );
+    }
+}

@@ -1,0 +1,291 @@
+//! Turns the stream of [`crate::pack`] into files. It follows no link inside the destination.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, File, Permissions};
+use std::io::{self, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, fchown};
+use std::path::{Component, Path, PathBuf};
+use std::time::{Duration, UNIX_EPOCH};
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::fs::{AtFlags, FileType, Gid, Mode, OFlags, Stat, Uid};
+use rustix::fs::{chownat, fchmod, mkdirat, openat, renameat, symlinkat, unlinkat};
+use serde::{Deserialize, Serialize};
+use tar::{Archive, Entry, EntryType};
+
+use agentguard_plan::model::text::display_path;
+use agentguard_sys::dir::{Dir, type_of};
+use agentguard_sys::random;
+use agentguard_sys::restart::Restarting;
+
+use crate::intake::Intake;
+use crate::limits::{Limits, MAX_DEPTH, Tally};
+use crate::originals::Originals;
+use crate::pack::TOP;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Unpack {
+    pub path: OsString,
+    /// If `path` is a directory, the copy goes into it under this name. With None, `path` is the copy.
+    pub name: Option<OsString>,
+    pub limits: Limits,
+    /// What exists already gets the new owner too, and a `.git` directory is replaced instead of merged.
+    pub takes_over: bool,
+}
+
+/// Whose the new files are, and how much of their modes they keep.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Owner {
+    /// The node's root. Nothing is setuid or writable by others, and no link leads out of the copy.
+    Node,
+    /// This user and group of a guest. A file that is replaced keeps its owner.
+    Guest(u32, u32),
+    /// As in the stream.
+    Same,
+}
+
+/// Each new directory belongs to the owner of the one that it is in.
+fn make_parents(path: &Path) -> io::Result<()> {
+    let missing: Vec<_> = path
+        .ancestors()
+        .skip(1)
+        .take_while(|parent| !parent.exists())
+        .collect();
+    for directory in missing.into_iter().rev() {
+        let above = directory.parent().unwrap_or(directory).metadata()?;
+        fs::create_dir(directory)?;
+        chown(directory, Some(above.uid()), Some(above.gid()))?;
+    }
+    Ok(())
+}
+
+/// The path of the copy, with the admin's own links resolved.
+fn destination(job: &Unpack, owner: Owner, is_directory: bool) -> Result<PathBuf> {
+    let given = std::path::absolute(&job.path)?;
+    // A file that is restored takes the place of a link that the guest has put there.
+    if owner == Owner::Same && job.name.is_none() && !is_directory && given.is_symlink() {
+        return Ok(given);
+    }
+    if given.is_dir() {
+        let real = given.canonicalize()?;
+        return Ok(job
+            .name
+            .as_ref()
+            .map_or(real.clone(), |name| real.join(name)));
+    }
+    if let Ok(existing) = given.metadata() {
+        ensure!(
+            existing.is_file(),
+            "it is a device or a pipe; to read a file, use `agentguard exec CT cat PATH`"
+        );
+        return Ok(given.canonicalize()?);
+    }
+    let name = job
+        .name
+        .as_ref()
+        .filter(|_| !is_directory && job.path.as_bytes().ends_with(b"/"));
+    let path = name.map_or(given.clone(), |name| given.join(name));
+    make_parents(&path)?;
+    Ok(path)
+}
+
+struct Unpacker<'a> {
+    job: &'a Unpack,
+    owner: Owner,
+    /// Set if the tree arrives on the node.
+    intake: Option<Intake<'a>>,
+    /// The directory that holds the copy, and then each one down to the last entry.
+    open: Vec<Dir>,
+    top: PathBuf,
+    /// A file is written under this name, and then takes the place of the old one.
+    partial: String,
+    tally: Tally,
+}
+
+impl Unpacker<'_> {
+    /// The user, the group and the mode of a new entry, which replaces `old`.
+    fn attributes(&self, header: &tar::Header, old: Option<&Stat>) -> Result<(u32, u32, u32)> {
+        let mode = header.mode()?;
+        Ok(match (self.owner, old) {
+            (Owner::Same, _) => (
+                header.uid()?.try_into()?,
+                header.gid()?.try_into()?,
+                mode & 0o7777,
+            ),
+            // A file that was private stays so.
+            (Owner::Node, Some(old)) => {
+                (old.st_uid, old.st_gid, mode & 0o755 & (old.st_mode | 0o711))
+            }
+            (Owner::Node, None) => (
+                nix::unistd::geteuid().into(),
+                nix::unistd::getegid().into(),
+                mode & 0o755,
+            ),
+            (Owner::Guest(..), Some(old)) if !self.job.takes_over => {
+                (old.st_uid, old.st_gid, mode & 0o777)
+            }
+            (Owner::Guest(user, group), _) => (user, group, mode & 0o777),
+        })
+    }
+
+    /// Writes an entry to `path`. `inner` is its path below the top of the tree.
+    fn write(&mut self, entry: &mut Entry<impl Read>, inner: &Path, path: &Path) -> Result<()> {
+        let parent = self.open.last().context("the stream is out of order")?;
+        let header = entry.header().clone();
+        let mut name = path.file_name().unwrap_or(".".as_ref()).to_owned();
+        let mut original_mode = None;
+        if let Some(intake) = &mut self.intake {
+            let source = intake.guest_path(inner);
+            name = intake.admit(parent, &source, &name, header.entry_type().is_dir())?;
+            original_mode =
+                intake.original_mode(&source, header.mode()?, header.entry_type().is_dir());
+        }
+        let name = name.as_os_str();
+        // The old refs of a merged repository would hide the new ones.
+        if self.job.takes_over && name == ".git" && parent.dir(name).is_ok() {
+            fs::remove_dir_all(path)?;
+        }
+        let old = parent.stat(name)?;
+        let was_directory = old.as_ref().map(type_of) == Some(FileType::Directory);
+        let (user, group, mode) = self.attributes(&header, old.as_ref())?;
+        let mode = original_mode.unwrap_or(mode);
+        if header.entry_type() == EntryType::Directory {
+            ensure!(
+                old.is_none() || was_directory,
+                "it exists, and is not a directory"
+            );
+            if !was_directory {
+                mkdirat(parent, name, Mode::RWXU)?;
+            }
+            let dir = parent.dir(name)?;
+            let is_ours = !was_directory || self.owner == Owner::Same;
+            if is_ours || self.job.takes_over {
+                fchown(&dir, Some(user), Some(group))?;
+            }
+            // The top directory may be one such as /srv, whose mode the guest relies on.
+            if is_ours || (self.job.takes_over && inner.file_name().is_some()) {
+                fchmod(&dir, Mode::from_raw_mode(mode))?;
+            }
+            self.open.push(dir);
+            return Ok(());
+        }
+        ensure!(!was_directory, "it exists, and is a directory");
+        match header.entry_type() {
+            EntryType::Regular => {
+                let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+                let mut file = File::from(openat(parent, &self.partial, flags, Mode::RUSR)?);
+                ensure!(
+                    io::copy(entry, &mut file)? == entry.size(),
+                    "the copy was cut short"
+                );
+                fchown(&file, Some(user), Some(group))?;
+                file.set_permissions(Permissions::from_mode(mode))?;
+                if let Some(time) = UNIX_EPOCH.checked_add(Duration::from_secs(header.mtime()?)) {
+                    file.set_modified(time)?;
+                }
+            }
+            EntryType::Symlink => {
+                let target = entry.link_name_bytes().context("a link has no target")?;
+                let target = OsStr::from_bytes(&target);
+                if let Some(intake) = &mut self.intake {
+                    return intake.defer_link(&intake.guest_path(inner), name, target.into());
+                }
+                symlinkat(target, parent, &self.partial)?;
+                let (user, group) = (Uid::from_raw(user), Gid::from_raw(group));
+                chownat(
+                    parent,
+                    &self.partial,
+                    Some(user),
+                    Some(group),
+                    AtFlags::SYMLINK_NOFOLLOW,
+                )?;
+            }
+            _ => bail!("it is neither a file, a directory nor a link"),
+        }
+        Ok(renameat(parent, &self.partial, parent, name)?)
+    }
+
+    fn entry(&mut self, entry: &mut Entry<impl Read>) -> Result<()> {
+        self.tally.add(entry.size(), self.job.limits)?;
+        let path = entry.path()?.into_owned();
+        let inner = path.strip_prefix(TOP)?;
+        let depth = inner.iter().count();
+        let is_plain = inner
+            .components()
+            .all(|part| matches!(part, Component::Normal(_)));
+        ensure!(
+            is_plain && depth <= MAX_DEPTH && (depth == 0) == self.open.is_empty(),
+            "the stream has a bad path"
+        );
+        if depth == 0 {
+            let failed = || format!("cannot write {}", display_path(self.job.path.as_ref()));
+            self.top = destination(self.job, self.owner, entry.header().entry_type().is_dir())
+                .with_context(failed)?;
+            self.open
+                .push(Dir::open(self.top.parent().unwrap_or(&self.top)).with_context(failed)?);
+        }
+        if let Some(intake) = &self.intake
+            && intake.leaves_out(&intake.guest_path(inner), &mut self.tally)?
+        {
+            return Ok(());
+        }
+        ensure!(depth < self.open.len(), "the stream is out of order");
+        self.open.truncate(depth + 1);
+        let target: PathBuf = self.top.iter().chain(inner).collect();
+        let written = self.write(entry, inner, &target);
+        if written.is_err()
+            && let Some(parent) = self.open.last()
+        {
+            let _ = unlinkat(parent, &self.partial, AtFlags::empty());
+        }
+        written.with_context(|| format!("cannot write {}", display_path(&target)))
+    }
+}
+
+impl<'a> Unpacker<'a> {
+    fn new(job: &'a Unpack, owner: Owner) -> Result<Self> {
+        // Another copy may be writing into the same directory.
+        let partial = format!("agentguard-partial-{:x}", random::number()?);
+        let tally = Tally::default();
+        Ok(Self {
+            job,
+            owner,
+            intake: None,
+            open: Vec::new(),
+            top: PathBuf::new(),
+            partial,
+            tally,
+        })
+    }
+
+    fn run(mut self, input: impl Read) -> Result<Tally> {
+        let mut archive = Archive::new(io::BufReader::with_capacity(256 << 10, Restarting(input)));
+        for entry in archive.entries()? {
+            self.entry(&mut entry?)?;
+        }
+        // The sender would fail if the stream's last block stayed unread.
+        io::copy(&mut archive.into_inner().take(1 << 20), &mut io::sink())?;
+        if let Some((intake, holder)) = self.intake.zip(self.open.first()) {
+            intake.finish(holder, &mut self.tally)?;
+        }
+        Ok(self.tally)
+    }
+}
+
+/// Writes a tree in a guest. It adds to a directory that exists, and replaces the files that the stream has too.
+pub fn unpack(job: &Unpack, owner: Owner, input: impl Read) -> Result<Tally> {
+    Unpacker::new(job, owner)?.run(input)
+}
+
+/// Like [`unpack`], but writes the guest's tree at `source` to the node.
+pub fn unpack_on_node(
+    job: &Unpack,
+    source: &Path,
+    originals: &Originals,
+    input: impl Read,
+) -> Result<Tally> {
+    let mut unpacker = Unpacker::new(job, Owner::Node)?;
+    unpacker.intake = Some(Intake::new(source, originals, &unpacker.partial));
+    unpacker.run(input)
+}

@@ -1,0 +1,180 @@
+//! Makes one state of a container's files reachable, for as long as the view lives.
+//!
+//! Nothing is mounted in the node's own mount namespace.
+
+use std::io::Read;
+use std::net::Shutdown;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::process::Child;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+
+use agentguard_guard::node::container::lxc::Init;
+use agentguard_guard::node::paths::RUN;
+use agentguard_guard::node::proxmox::{pct, pmxcfs};
+use agentguard_plan::model::text::commas;
+use agentguard_pve::container::Section;
+use agentguard_pve::id::{Mac, Vmid};
+use agentguard_pve::property::properties;
+use agentguard_sys::files::private_dir;
+use agentguard_sys::run;
+use agentguard_sys::transcript::Transcript;
+
+use crate::worker::Tree;
+
+const HELPER: &str = "/usr/share/agentguard/volume-helper";
+const UNMOUNTING: Duration = Duration::from_secs(330);
+
+/// The volume helper, while it keeps the volumes mounted.
+struct Helper {
+    /// None once it has been waited for.
+    child: Option<Child>,
+    socket: UnixStream,
+    transcript: Transcript,
+}
+
+impl Helper {
+    fn end(&mut self) -> Result<()> {
+        let _ = self.socket.shutdown(Shutdown::Both);
+        let Some(child) = self.child.take() else {
+            return Ok(());
+        };
+        let output = self
+            .transcript
+            .wait("the volume helper", child, UNMOUNTING)?;
+        if !output.status.success() {
+            bail!("{}", output.complaint());
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Helper {
+    fn drop(&mut self) {
+        let _ = self.end();
+    }
+}
+
+/// The arguments of `pct clone`.
+pub struct NewCopy<'a> {
+    pub source: Vmid,
+    pub snapshot: Option<&'a str>,
+    pub vmid: Vmid,
+    /// The addresses that Proxmox is to use instead of random ones.
+    pub macs: &'a [Mac],
+    pub options: &'a [String],
+}
+
+pub struct View {
+    pub tree: Tree,
+    helper: Option<Helper>,
+}
+
+/// Returns the snapshot's directory if the container's only volume is a btrfs subvolume. It is read-only already,
+/// and using it directly saves the half second in which the helper loads Proxmox's code.
+fn subvolume_snapshot(section: &Section, name: &str) -> Option<PathBuf> {
+    let [root] = section.mounts().collect::<Vec<_>>()[..] else {
+        return None;
+    };
+    let volume = *properties(&root.value, Some("volume"))
+        .ok()?
+        .get("volume")?;
+    let mut path = pmxcfs::storages()
+        .ok()?
+        .btrfs_subvolume(volume)?
+        .into_os_string();
+    path.push(format!("@{name}"));
+    Some(PathBuf::from(path)).filter(|path| path.is_dir())
+}
+
+impl View {
+    /// A running container's files as it sees them, with whatever it has mounted.
+    pub fn inside(init: Init, section: &Section) -> Result<Self> {
+        Ok(Self {
+            tree: Tree::new(init.proc_file("root"), section)?,
+            helper: None,
+        })
+    }
+
+    /// A running container's volumes. No mount of the guest's can hide a file in them.
+    pub fn volumes_in_use(vmid: Vmid, init: Init, section: &Section) -> Result<Self> {
+        let root = format!("/proc/{}/root/var/lib/lxc/{vmid}/rootfs", init.monitor()?);
+        Ok(Self {
+            tree: Tree::new(root.into(), section)?,
+            helper: None,
+        })
+    }
+
+    /// A snapshot, or with None a stopped container. `section` is the config of that state.
+    pub fn mount(vmid: Vmid, snapshot: Option<&str>, section: &Section) -> Result<Self> {
+        if let Some(directory) = snapshot.and_then(|name| subvolume_snapshot(section, name)) {
+            return Ok(Self {
+                tree: Tree::new(directory, section)?,
+                helper: None,
+            });
+        }
+        let id = vmid.to_string();
+        let arguments: Vec<_> = ["view", &id].into_iter().chain(snapshot).collect();
+        let view = Self::through_helper(&arguments, section, Transcript::in_memory()?);
+        view.with_context(|| format!("cannot open the volumes of CT {vmid}"))
+    }
+
+    /// Runs `pct clone`, and gives the copy's files, which may be written.
+    pub fn of_new_copy(copy: &NewCopy, section: &Section, transcript: Transcript) -> Result<Self> {
+        let ids = [copy.source, copy.vmid].map(|vmid| vmid.to_string());
+        let macs = commas(copy.macs).to_uppercase();
+        let mut arguments = vec![
+            "clone",
+            &ids[0],
+            &ids[1],
+            copy.snapshot.unwrap_or_default(),
+            &macs,
+        ];
+        arguments.extend(copy.options.iter().map(String::as_str));
+        Self::through_helper(&arguments, section, transcript)
+    }
+
+    fn through_helper(
+        arguments: &[&str],
+        section: &Section,
+        transcript: Transcript,
+    ) -> Result<Self> {
+        let mut tree = Tree::new(private_dir(RUN)?, section)?;
+        let (socket, theirs) = UnixStream::pair()?;
+        socket.set_read_timeout(Some(pct::SLOW))?;
+        let mut command = run::system("unshare");
+        command
+            .args(["--mount", "--propagation", "slave", HELPER])
+            .args(arguments)
+            .stdin(OwnedFd::from(theirs));
+        let child = transcript.spawn(&mut command)?;
+        drop(command);
+        tree.root = format!("/proc/{}/root{RUN}/view", child.id()).into();
+        let mut helper = Helper {
+            child: Some(child),
+            socket,
+            transcript,
+        };
+        if let Err(error) = helper.socket.read_exact(&mut [0]) {
+            helper.end()?;
+            return Err(error).context("the volume helper did not answer");
+        }
+        Ok(Self {
+            tree,
+            helper: Some(helper),
+        })
+    }
+
+    /// Returns whether volumes are mounted for this view. A stopped container cannot start until they are released.
+    pub fn holds_volumes(&self) -> bool {
+        self.helper.is_some()
+    }
+
+    /// For a view that was written to. Dropping it does the same, but tells of no failure.
+    pub fn close(self) -> Result<()> {
+        self.helper.map_or(Ok(()), |mut helper| helper.end())
+    }
+}

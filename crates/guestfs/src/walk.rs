@@ -1,0 +1,407 @@
+//! Walks two trees side by side, and finds each entry that differs.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail, ensure};
+use rustix::fs::{FileType, SeekFrom, Stat, fgetxattr, seek};
+use rustix::io::Errno;
+
+use agentguard_plan::model::text::plain_path;
+use agentguard_sys::dir::{Dir, type_of};
+
+use crate::changes::{FileKind, Verb};
+use crate::limits::{MAX_DEPTH, MAX_PATH};
+
+const MAX_ENTRIES: usize = 2_000_000;
+const MAX_IN_DIRECTORY: usize = 500_000;
+const CHUNK: usize = 64 << 10;
+const CAPABILITIES: &str = "security.capability";
+const ACL: &str = "system.posix_acl_access";
+
+/// Seconds and nanoseconds since the epoch.
+pub type Moment = (i64, i64);
+
+/// An entry in one of the two trees.
+#[derive(Clone, Copy)]
+pub struct Side<'a> {
+    pub parent: &'a Dir,
+    pub name: &'a OsStr,
+    pub stat: Stat,
+}
+
+pub struct Difference<'a> {
+    pub path: &'a Path,
+    pub verb: Verb,
+    pub old: Option<Side<'a>>,
+    pub new: Option<Side<'a>>,
+    pub repository: Option<&'a Path>,
+    pub is_privileged: bool,
+    pub details: Vec<String>,
+}
+
+impl Side<'_> {
+    pub fn kind(&self) -> FileKind {
+        match type_of(&self.stat) {
+            FileType::RegularFile => FileKind::File,
+            FileType::Directory => FileKind::Directory,
+            FileType::Symlink => FileKind::Link,
+            _ => FileKind::Special,
+        }
+    }
+
+    /// The kernel sets it at every change, and a guest can set neither it nor the clock.
+    pub fn changed_at(&self) -> Moment {
+        (self.stat.st_ctime, self.stat.st_ctime_nsec as i64)
+    }
+
+    /// Whether it is the same inode, untouched. A file system that keeps only seconds cannot show that.
+    fn is_untouched(&self, old: &Self) -> bool {
+        let key = |side: &Self| {
+            (
+                side.stat.st_ino,
+                side.stat.st_size,
+                side.stat.st_mode,
+                side.changed_at(),
+            )
+        };
+        key(self) == key(old) && self.changed_at().1 != 0
+    }
+
+    fn attribute(&self, name: &str) -> io::Result<Vec<u8>> {
+        if self.kind() != FileKind::File {
+            return Ok(Vec::new());
+        }
+        let mut value = [0; 4096];
+        match fgetxattr(self.parent.file(self.name)?, name, &mut value[..]) {
+            Err(Errno::NODATA | Errno::NOTSUP) => Ok(Vec::new()),
+            length => Ok(value[..length?].into()),
+        }
+    }
+
+    /// What gives a program more rights than its caller has.
+    fn privileges(&self) -> io::Result<Vec<String>> {
+        if self.kind() != FileKind::File {
+            return Ok(Vec::new());
+        }
+        let mode = self.stat.st_mode;
+        let has_capabilities = mode & 0o111 != 0 && !self.attribute(CAPABILITIES)?.is_empty();
+        let all = [
+            (mode & 0o4000 != 0, "setuid"),
+            (mode & 0o2000 != 0, "setgid"),
+            (has_capabilities, "has capabilities"),
+        ];
+        Ok(all
+            .into_iter()
+            .filter(|(is_set, _)| *is_set)
+            .map(|(_, word)| word.into())
+            .collect())
+    }
+}
+
+/// Both have this size. It skips the holes that they share, so a sparse file costs only what it holds.
+fn has_same_content(old: &File, new: &File, size: u64) -> io::Result<bool> {
+    let next_data = |file: &File, at| match seek(file, SeekFrom::Data(at)) {
+        Err(Errno::NXIO) => size,
+        found => found.unwrap_or(at),
+    };
+    let mut buffers = [0, 1].map(|_| vec![0; size.min(CHUNK as u64) as usize]);
+    let mut at = 0;
+    while at < size {
+        let length = (size - at).min(CHUNK as u64) as usize;
+        for (file, buffer) in [old, new].into_iter().zip(&mut buffers) {
+            match file.read_exact_at(&mut buffer[..length], at) {
+                Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(false),
+                other => other?,
+            }
+        }
+        if buffers[0][..length] != buffers[1][..length] {
+            return Ok(false);
+        }
+        at += length as u64;
+        // Looking for a hole is slow on ZFS, so only zeros lead to it.
+        if at < size && buffers[0].iter().all(|byte| *byte == 0) {
+            at = next_data(old, at).min(next_data(new, at));
+        }
+    }
+    Ok(true)
+}
+
+/// None if they are the same. Times alone make no difference.
+fn details(old: &Side, new: &Side) -> io::Result<Option<Vec<String>>> {
+    if type_of(&old.stat) != type_of(&new.stat) {
+        let was = match old.kind() {
+            FileKind::File => "was a file",
+            FileKind::Directory => "was a directory",
+            FileKind::Link => "was a link",
+            FileKind::Special => "was a special file",
+        };
+        return Ok(Some(vec![was.into()]));
+    }
+    let mut details = Vec::new();
+    let [old_mode, new_mode] = [old, new].map(|side| side.stat.st_mode & 0o7777);
+    if old_mode != new_mode {
+        details.push(format!("mode {old_mode:o} to {new_mode:o}"));
+    }
+    let [old_owner, new_owner] =
+        [old, new].map(|side| format!("{}:{}", side.stat.st_uid, side.stat.st_gid));
+    if old_owner != new_owner {
+        details.push(format!("owner {old_owner} to {new_owner}"));
+    }
+    for (attribute, word) in [(ACL, "other ACL"), (CAPABILITIES, "other capabilities")] {
+        if old.attribute(attribute)? != new.attribute(attribute)? {
+            details.push(word.into());
+        }
+    }
+    let is_same = match new.kind() {
+        FileKind::File if old.stat.st_size != new.stat.st_size => false,
+        FileKind::File => has_same_content(
+            &old.parent.file(old.name)?,
+            &new.parent.file(new.name)?,
+            new.stat.st_size as u64,
+        )?,
+        FileKind::Link => old.parent.link_target(old.name)? == new.parent.link_target(new.name)?,
+        FileKind::Directory | FileKind::Special => true,
+    };
+    if !is_same && !details.is_empty() {
+        details.insert(0, "content".into());
+    }
+    Ok((!is_same || !details.is_empty()).then_some(details))
+}
+
+struct Walker<'a> {
+    /// Only what has changed since then counts.
+    since: Option<Moment>,
+    report: &'a mut dyn FnMut(Difference) -> Result<()>,
+    visited: usize,
+}
+
+/// What an entry takes over from the directories above it.
+#[derive(Clone, Copy)]
+struct Above<'a> {
+    repository: Option<&'a Path>,
+    /// Its directory has gained or lost an entry since the moment that counts.
+    is_touched: bool,
+    /// A directory above it is new or was moved since then, which leaves the times below as they were.
+    is_moved: bool,
+    depth: usize,
+}
+
+fn open(side: Option<Side>) -> io::Result<(Option<Dir>, Vec<OsString>)> {
+    let Some(side) = side.filter(|side| side.kind() == FileKind::Directory) else {
+        return Ok((None, Vec::new()));
+    };
+    let dir = side.parent.dir(side.name)?;
+    let names = dir.names(MAX_IN_DIRECTORY)?;
+    if names.len() > MAX_IN_DIRECTORY {
+        return Err(io::Error::other(format!(
+            "it has more than {MAX_IN_DIRECTORY} entries"
+        )));
+    }
+    Ok((Some(dir), names))
+}
+
+impl Walker<'_> {
+    fn unread(
+        &mut self,
+        path: &Path,
+        sides: [Option<Side>; 2],
+        why: &dyn std::fmt::Display,
+    ) -> Result<()> {
+        let [old, new] = sides;
+        let details = vec![why.to_string()];
+        (self.report)(Difference {
+            path,
+            verb: Verb::Unread,
+            old,
+            new,
+            repository: None,
+            is_privileged: false,
+            details,
+        })
+    }
+
+    fn is_recent(&self, side: Option<Side>) -> bool {
+        self.since
+            .is_none_or(|since| side.is_some_and(|side| side.changed_at() >= since))
+    }
+
+    fn compare(&mut self, path: &Path, sides: [Option<Side>; 2], above: Above) -> Result<()> {
+        let [old, new] = sides;
+        let difference = || {
+            let (verb, mut found) = match (&old, &new) {
+                (Some(old), Some(new)) if new.is_untouched(old) => return Ok(None),
+                (Some(old), Some(new)) => match details(old, new)? {
+                    Some(details) => (Verb::Changed, details),
+                    None => return Ok(None),
+                },
+                (None, Some(_)) => (Verb::Added, Vec::new()),
+                (Some(_), None) => (Verb::Removed, Vec::new()),
+                (None, None) => return Ok(None),
+            };
+            let privileges = new
+                .map(|new| new.privileges())
+                .transpose()?
+                .unwrap_or_default();
+            let is_privileged = !privileges.is_empty();
+            found.extend(privileges);
+            if let Some(link) = new.filter(|new| new.kind() == FileKind::Link) {
+                found.push(format!(
+                    "link to {}",
+                    plain_path(link.parent.link_target(link.name)?.as_bytes())
+                ));
+            }
+            let repository = above.repository;
+            io::Result::Ok(Some(Difference {
+                path,
+                verb,
+                old,
+                new,
+                repository,
+                is_privileged,
+                details: found,
+            }))
+        };
+        match difference() {
+            Ok(None) => Ok(()),
+            Ok(Some(difference)) => (self.report)(difference),
+            // The running guest has just removed it.
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            Err(error) => self.unread(path, sides, &error),
+        }
+    }
+
+    fn entry(
+        &mut self,
+        path: &Path,
+        parents: [Option<&Dir>; 2],
+        name: &OsStr,
+        above: Above,
+    ) -> Result<()> {
+        self.visited += 1;
+        ensure!(
+            self.visited <= MAX_ENTRIES,
+            "it has more than {MAX_ENTRIES} files; compare a part of it with --path"
+        );
+        let side = |parent| {
+            io::Result::Ok(Dir::stat(parent, name)?.map(|stat| Side { parent, name, stat }))
+        };
+        let sides = match parents.map(|parent| parent.map_or(Ok(None), side)) {
+            [Ok(old), Ok(new)] => [old, new],
+            [Err(error), _] | [_, Err(error)] => return self.unread(path, [None, None], &error),
+        };
+        let [old, new] = sides;
+        let is_touched = if new.is_some() {
+            self.is_recent(new)
+        } else {
+            above.is_touched
+        };
+        if is_touched || above.is_moved {
+            self.compare(path, sides, above)?;
+        }
+        if !sides
+            .iter()
+            .flatten()
+            .any(|side| side.kind() == FileKind::Directory)
+        {
+            return Ok(());
+        }
+        let is_other_directory = old.map(|old| old.stat.st_ino) != new.map(|new| new.stat.st_ino);
+        let is_moved = above.is_moved || (is_other_directory && is_touched && above.is_touched);
+        self.directory(
+            path,
+            sides,
+            Above {
+                is_touched,
+                is_moved,
+                depth: above.depth + 1,
+                ..above
+            },
+        )
+    }
+
+    fn directory(&mut self, path: &Path, sides: [Option<Side>; 2], above: Above) -> Result<()> {
+        if above.depth > MAX_DEPTH || path.as_os_str().len() > MAX_PATH {
+            return self.unread(path, sides, &"it is too deep in the tree");
+        }
+        let ((old, mut names), (new, more)) = match sides.map(open) {
+            [Ok(old), Ok(new)] => (old, new),
+            // Such as lost+found, which belongs to the node's root. The guest cannot write there either.
+            [Err(error), Err(_)] if error.kind() == io::ErrorKind::PermissionDenied => {
+                return Ok(());
+            }
+            [Err(error), _] | [_, Err(error)] => return self.unread(path, sides, &error),
+        };
+        if names != more {
+            names.extend(more);
+            names.sort();
+            names.dedup();
+        }
+        let is_repository = above.depth > 1 && names.iter().any(|name| name == ".git");
+        let above = Above {
+            repository: if is_repository {
+                Some(path)
+            } else {
+                above.repository
+            },
+            ..above
+        };
+        let mut inner = path.to_owned();
+        for name in &names {
+            inner.push(name);
+            self.entry(&inner, [old.as_ref(), new.as_ref()], name, above)?;
+            inner.pop();
+        }
+        Ok(())
+    }
+}
+
+/// Reports what differs at `path` and below it.
+pub fn walk(
+    roots: [&Dir; 2],
+    path: &Path,
+    since: Option<Moment>,
+    report: &mut dyn FnMut(Difference) -> Result<()>,
+) -> Result<()> {
+    let path: PathBuf = path.components().collect();
+    let itself = (&*path, OsStr::new("."));
+    let (parent, name) = path.parent().zip(path.file_name()).unwrap_or(itself);
+    // Such as /bin. Whoever names it means the files in it.
+    let [old, new] = roots.map(|root| {
+        root.dir_beneath(&path)
+            .and_then(|_| root.dir_beneath(parent)?.link_target(name))
+            .ok()
+    });
+    let (parent, name) = if old.is_some() && old == new {
+        itself
+    } else {
+        (parent, name)
+    };
+    let [old, new] = roots.map(|root| root.dir_beneath(parent).ok());
+    if ![&old, &new]
+        .into_iter()
+        .flatten()
+        .any(|parent| matches!(parent.stat(name), Ok(Some(_))))
+    {
+        bail!(
+            "{} exists in neither state",
+            plain_path(path.as_os_str().as_bytes())
+        );
+    }
+    let above = Above {
+        repository: None,
+        is_touched: true,
+        is_moved: false,
+        depth: path.iter().count() - 1,
+    };
+    Walker {
+        since,
+        report,
+        visited: 0,
+    }
+    .entry(&path, [old.as_ref(), new.as_ref()], name, above)
+}

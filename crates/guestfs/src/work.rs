@@ -1,0 +1,126 @@
+//! `agentguard internal files`: the worker's own side.
+//!
+//! Its standard input is a socket, which carries the job's data. Its result goes to standard error.
+
+use std::fs::File;
+use std::io::{BufWriter, Read, Write};
+use std::os::fd::AsFd;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use agentguard_sys::dir::{Dir, read_up_to};
+use agentguard_sys::sandbox;
+
+use crate::job::{AGENT, Job, NewOwner, Order};
+use crate::unpack::{self, Owner};
+use crate::{compare, extract, fresh, listing, pack, patch, traces, trust};
+
+/// An entry of the guest's `/etc/passwd`.
+struct Account {
+    ids: (u32, u32),
+    home: PathBuf,
+}
+
+/// Looks up a user by name or number. The default is [`AGENT`] if the guest has that user, and else root.
+fn account(root: &Dir, user: Option<&str>) -> Result<Account> {
+    let passwd = root
+        .file_beneath("/etc/passwd")
+        .and_then(|file| read_up_to(file, 16 << 20))
+        .unwrap_or_default();
+    let name = user.unwrap_or(AGENT);
+    let parse = |line: &str| match line.split(':').collect::<Vec<_>>()[..] {
+        [own, _, user, group, _, home, ..] if own == name || user == name => Some(Account {
+            ids: (user.parse().ok()?, group.parse().ok()?),
+            home: home.into(),
+        }),
+        _ => None,
+    };
+    let fallback = user.is_none().then(|| Account {
+        ids: (0, 0),
+        home: "/root".into(),
+    });
+    let found = String::from_utf8_lossy(&passwd)
+        .lines()
+        .find_map(parse)
+        .or(fallback);
+    found.with_context(|| format!("the container has no user `{name}`; name one with --user"))
+}
+
+fn owner(root: &Dir, wanted: &NewOwner) -> Result<Owner> {
+    let NewOwner::User(user) = wanted else {
+        return Ok(Owner::Same);
+    };
+    let (user, group) = account(root, user.as_deref())?.ids;
+    Ok(Owner::Guest(user, group))
+}
+
+fn write_line(output: &mut impl Write, value: &impl Serialize) -> Result<()> {
+    serde_json::to_writer(&mut *output, value)?;
+    Ok(writeln!(output)?)
+}
+
+fn work(order: &str) -> Result<Value> {
+    let Order { root, job } = serde_json::from_str(order)?;
+    let mut socket = File::from(std::io::stdin().as_fd().try_clone_to_owned()?);
+    let root = Dir::open(root).context("cannot open the container's files")?;
+    let older = match &job {
+        Job::Compare(older, _) | Job::Patch(older, _) => {
+            Dir::open(older).context("cannot open the snapshot")?
+        }
+        _ => root.dir_beneath("/")?,
+    };
+    sandbox::enter_as_mapped_root(&root, || {
+        socket.write_all(b".")?;
+        socket.read_exact(&mut [0])
+    })?;
+    Ok(match job {
+        Job::Pack(job) => json!(pack::pack(&job, socket)?),
+        Job::Unpack(job, wanted) => json!(unpack::unpack(&job, owner(&root, &wanted)?, socket)?),
+        Job::Compare(_, job) => {
+            let mut output = BufWriter::new(socket);
+            let rest = compare::compare(&job, [&older, &root], |change| {
+                write_line(&mut output, &change)
+            })?;
+            output.flush()?;
+            json!(rest)
+        }
+        Job::Patch(_, job) => json!(patch::write([&older, &root], &job, BufWriter::new(socket))?),
+        Job::Extract(job, user) => {
+            json!(extract::extract(
+                &job,
+                account(&root, user.as_deref())?.ids,
+                socket
+            )?)
+        }
+        Job::List(job) => {
+            let mut output = BufWriter::new(socket);
+            listing::list(&job, &mut |path, stamp| {
+                write_line(&mut output, &(path, stamp))
+            })?;
+            json!(output.flush()?)
+        }
+        Job::Commits(repositories, since) => {
+            json!(
+                repositories
+                    .iter()
+                    .flat_map(|path| traces::commits(&root, path, since))
+                    .collect::<Vec<_>>()
+            )
+        }
+        Job::Transcripts(user) => {
+            json!(traces::transcripts(&account(&root, user.as_deref())?.home))
+        }
+        Job::Trust(job) => json!(trust::install(&job)?),
+        Job::Freshen => json!(fresh::freshen(&serde_json::from_reader(
+            std::io::BufReader::new(socket)
+        )?)?),
+    })
+}
+
+pub fn run(order: &str) -> Result<()> {
+    let result = work(order).map_err(|error| format!("{error:#}"));
+    Ok(std::io::stderr().write_all(&serde_json::to_vec(&result)?)?)
+}

@@ -1,0 +1,220 @@
+//! `agentguard VMID PHASE`, as Proxmox and LXC call it.
+
+mod invocation;
+
+pub use invocation::Invocation;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+
+use agentguard_guard::node::container::lxc::{self, Init};
+use agentguard_guard::node::filter::records;
+use agentguard_guard::node::log::{journal, mail, syslog};
+use agentguard_guard::node::proxmox::ha;
+use agentguard_guard::{chain, lifecycle};
+use agentguard_plan::judge::ha::recovery;
+use agentguard_plan::model::event::{Kind, reasons};
+use agentguard_plan::model::finding::{Finding, Id, Severity, Verdict, report};
+use agentguard_plan::model::text::for_log;
+use agentguard_pve::id::Vmid;
+
+/// Whether the word has the form of a phase, be it one that a later Proxmox adds.
+fn is_phase(word: &str) -> bool {
+    let event = word
+        .strip_prefix("pre-")
+        .or(word.strip_prefix("post-"))
+        .unwrap_or_default();
+    word == "start-host"
+        || (!event.is_empty() && event.bytes().all(|b| b.is_ascii_lowercase() || b == b'-'))
+}
+
+fn run(vmid: Vmid, phase: &str) -> ExitCode {
+    let fine = match phase {
+        // The chained script has passed its own call on to us. The hook that runs it does the work.
+        _ if chain::waiting_phase(vmid).as_deref() == Some(phase) => true,
+        "pre-start" => pre_start(vmid),
+        "start-host" => start_host(vmid),
+        "post-start" => post_start(vmid),
+        "pre-stop" => chain(vmid, phase),
+        "post-stop" => post_stop(vmid),
+        // A later Proxmox may add phases.
+        _ => tell(
+            vmid,
+            Ok(format!(
+                "needs nothing in the phase {phase}, which this version does not know"
+            )),
+        ),
+    };
+    if fine {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    }
+}
+
+/// Writes to syslog, and returns the same for the task log.
+fn log(vmid: Vmid, severity: Severity, headline: &str, findings: &[Finding]) -> String {
+    let lines: Vec<_> = report(headline, findings)
+        .iter()
+        .map(|line| for_log(line))
+        .collect();
+    let details = lines
+        .iter()
+        .skip(1)
+        .map(|line| format!("CT {vmid}: {}", line.trim()));
+    syslog::write(severity, lines.first().cloned().into_iter().chain(details));
+    format!("agentguard: {}\n", lines.join("\n"))
+}
+
+/// Proxmox copies a hookscript's output into the task log. If it has gone away, the work still goes on.
+fn say(vmid: Vmid, severity: Severity, headline: &str, findings: &[Finding]) {
+    let _ = std::io::stdout().write_all(log(vmid, severity, headline, findings).as_bytes());
+}
+
+fn gravest(findings: &[Finding]) -> Severity {
+    findings
+        .iter()
+        .map(|finding| finding.severity)
+        .min()
+        .unwrap_or(Severity::Note)
+}
+
+/// Whatever keeps agentguard from judging refuses the start.
+fn failure(vmid: Vmid, error: &anyhow::Error) -> Vec<Finding> {
+    vec![
+        Finding::refuse(Id::Error, format!("{error:#}"))
+            .fix(format!("fix that, then see `agentguard check {vmid}`")),
+    ]
+}
+
+fn refusal(vmid: Vmid) -> String {
+    format!("refusing to start CT {vmid}")
+}
+
+/// Nobody reads the task log of a start by HA, which tries again, moves the container, and then gives up.
+fn mail_if_under_ha(vmid: Vmid, findings: &[Finding]) {
+    if matches!(ha::resource(vmid), Ok(Some(_))) {
+        let line = format!(
+            "CT {vmid}: refused to start under HA: {}; if HA gives up, correct that and run: {}",
+            reasons(findings),
+            recovery(vmid)
+        );
+        mail::post(&format!("ct{vmid}-refused"), &line);
+    }
+}
+
+fn pre_start(vmid: Vmid) -> bool {
+    let findings = lifecycle::pre_start(vmid).unwrap_or_else(|error| failure(vmid, &error));
+    let starts = Verdict::of(&findings) == Verdict::Start;
+    let headline = if starts {
+        format!("CT {vmid} may start")
+    } else {
+        refusal(vmid)
+    };
+    // Notes would bury the reasons.
+    let findings: Vec<_> = findings
+        .into_iter()
+        .filter(|finding| starts || finding.severity != Severity::Note)
+        .collect();
+    say(vmid, gravest(&findings), &headline, &findings);
+    if let Some(taken) = findings
+        .iter()
+        .find(|finding| finding.id == Id::SnapshotTaken)
+    {
+        journal::record(vmid, Kind::Snapshot, &taken.message);
+    }
+    if !starts {
+        journal::record(vmid, Kind::Refusal, &reasons(&findings));
+        mail_if_under_ha(vmid, &findings);
+    }
+    starts
+}
+
+fn start_host(vmid: Vmid) -> bool {
+    let init = std::env::var("LXC_PID")
+        .ok()
+        .and_then(|pid| Init::of(pid.parse().ok()?));
+    let has_task_log = records::is_starting(vmid);
+    let outcome = init
+        .context("LXC did not name its first process")
+        .and_then(|init| lifecycle::start_host(vmid, init));
+    let Some(mut findings) = outcome.unwrap_or_else(|error| Some(failure(vmid, &error))) else {
+        return true;
+    };
+    if Verdict::of(&findings) == Verdict::Refuse {
+        findings.retain(Finding::refuses);
+        journal::record(vmid, Kind::Refusal, &reasons(&findings));
+        if !has_task_log {
+            let line = format!(
+                "CT {vmid}: refused to start, and stays down: {}",
+                reasons(&findings)
+            );
+            mail::post(&format!("ct{vmid}-refused"), &line);
+        } else {
+            mail_if_under_ha(vmid, &findings);
+        }
+        let text = log(vmid, Severity::Refuse, &refusal(vmid), &findings);
+        if init.is_none_or(|init| init.tell_monitor(&text).is_err()) {
+            eprint!("{text}");
+        }
+        return false;
+    }
+    log(
+        vmid,
+        gravest(&findings),
+        &format!("CT {vmid} passed the checks of its process and its filter"),
+        &findings,
+    );
+    let warnings = findings
+        .iter()
+        .filter(|finding| finding.severity == Severity::Warn)
+        .flat_map(Finding::lines);
+    let text: String = warnings
+        .map(|line| {
+            format!(
+                "agentguard: {}\n",
+                for_log(line.trim_start_matches("warning: "))
+            )
+        })
+        .collect();
+    if !text.is_empty() {
+        let _ = lxc::add_task_warnings(vmid, &text);
+    }
+    true
+}
+
+fn tell(vmid: Vmid, outcome: Result<String>) -> bool {
+    match &outcome {
+        Ok(text) => say(vmid, Severity::Note, &format!("CT {vmid} {text}"), &[]),
+        Err(error) => say(
+            vmid,
+            Severity::Refuse,
+            &format!("CT {vmid}: {error:#}"),
+            &[],
+        ),
+    }
+    outcome.is_ok()
+}
+
+fn chain(vmid: Vmid, phase: &str) -> bool {
+    chain::run(vmid, phase).map_or_else(|error| tell(vmid, Err(error)), |()| true)
+}
+
+fn post_start(vmid: Vmid) -> bool {
+    let summary = lifecycle::post_start(vmid).map(|plan| match plan {
+        Some(plan) => format!("is confined: unprivileged; {}", plan.summary()),
+        None => "has already stopped again".into(),
+    });
+    tell(vmid, summary) && chain(vmid, "post-start")
+}
+
+fn post_stop(vmid: Vmid) -> bool {
+    // First, because a broken policy leaves only the saved state to name the script.
+    let chained = chain(vmid, "post-stop");
+    tell(
+        vmid,
+        lifecycle::post_stop(vmid).map(|blocked| format!("stopped; {blocked}")),
+    ) && chained
+}

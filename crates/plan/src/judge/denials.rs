@@ -1,0 +1,374 @@
+//! What the log says of something that was denied, and what would permit it.
+
+use std::net::{IpAddr, Ipv4Addr};
+
+use crate::model::entries::{AllowEntry, Inbound};
+use crate::model::event::{Event, Kind};
+use crate::model::learned::Remembered;
+use crate::model::net::{Destination, Port, Ports, Protocol, Service};
+use crate::model::plan::{Decision, Egress, NetworkPlan, NicPlan, PROXY_RANGE};
+use crate::model::tally::{Flood, Forgery, Subject};
+use crate::model::text::{join, shell_word};
+
+/// Where Proxmox and the usual routers take logins: SSH, telnet, web interfaces, SPICE and Winbox.
+const LOGIN_PORTS: [u16; 12] = [
+    22, 23, 80, 443, 2222, 3128, 8006, 8007, 8080, 8291, 8443, 10443,
+];
+const A_LOGIN: &str = "a login of a node or a router";
+const AN_ADMIN: &str = "an admin's machine";
+
+fn saying(text: impl Into<String>, event: Event) -> Event {
+    Event {
+        text: Some(text.into()),
+        ..event
+    }
+}
+
+/// Suggests an `allow` entry, but none that would hand an agent a whole host, the node, the router or the admin.
+fn suggest(plan: &NetworkPlan, known: &Remembered, to: Destination, event: Event) -> Event {
+    let has_used_ssh = known
+        .sessions
+        .iter()
+        .any(|it| *it.peer.ip() == to.address && it.own_port == 22);
+    if !matches!(to.service(), Service::Port(_, 1..)) {
+        event
+    } else if plan.never_leased.contains(&to.address) && LOGIN_PORTS.contains(&to.port) {
+        saying(A_LOGIN, event)
+    } else if has_used_ssh && !plan.never_leased.contains(&to.address) {
+        saying(
+            "this machine has used its SSH port, and may be an admin's",
+            event,
+        )
+    } else {
+        Event {
+            allow: Some(to.to_string()),
+            ..event
+        }
+    }
+}
+
+/// What is known only when the log is read.
+pub struct Protected {
+    pub admins: Vec<IpAddr>,
+    pub nodes: Vec<Ipv4Addr>,
+    pub ssh_ports: Vec<u16>,
+}
+
+/// Takes back what a stored line should not suggest today.
+pub fn reconsider(event: Event, protected: &Protected) -> Event {
+    let entry = event
+        .allow
+        .as_ref()
+        .and_then(|entry| entry.parse::<AllowEntry>().ok());
+    let (Some(entry), Some(to)) = (entry, event.destination) else {
+        return event;
+    };
+    let withheld = Event {
+        allow: None,
+        ..event.clone()
+    };
+    let is_login = LOGIN_PORTS.contains(&to.port) || protected.ssh_ports.contains(&to.port);
+    if entry.ports.is_none() {
+        withheld
+    } else if protected.nodes.contains(&to.address) && is_login {
+        saying(A_LOGIN, withheld)
+    } else if protected.admins.contains(&to.address.into()) {
+        saying(AN_ADMIN, withheld)
+    } else {
+        event
+    }
+}
+
+/// For an address that a router's transparent proxy has made up.
+fn proxied(plan: &NetworkPlan, event: Event) -> Event {
+    let public = join(plan.public.iter().chain([&PROXY_RANGE])).replace(' ', "");
+    let fix = format!("agentguard set {} --public {public}", plan.vmid);
+    let text = format!(
+        "routers with a transparent proxy answer names from {PROXY_RANGE}, which counts as local"
+    );
+    Event {
+        fix: Some(fix),
+        ..saying(text, event)
+    }
+}
+
+fn outgoing(plan: &NetworkPlan, known: &Remembered, to: Destination, event: Event) -> Event {
+    let name = known
+        .admissions
+        .iter()
+        .rfind(|entry| entry.address == to.address)
+        .map(|entry| &entry.name);
+    let event = Event {
+        destination: Some(to),
+        name: name.map(ToString::to_string),
+        ..event
+    };
+    let has_fixed_address = plan.nics.iter().any(|nic| nic.address.is_some());
+    match (plan.decide(to.address, to.service(), &[]), name) {
+        (Decision::OnlyProxied, _) if to.protocol == Protocol::Udp.number() => saying(
+            "QUIC is blocked, since the proxy cannot check its name",
+            event,
+        ),
+        (Decision::OnlyProxied, _) => saying(
+            "it did not go through the proxy; see `agentguard status`",
+            event,
+        ),
+        (Decision::ByName, Some(name))
+            if plan.opens_whole(name) || plan.opens_ports(name).contains(&to.port) =>
+        {
+            saying(
+                "the DNS answer had expired; a new lookup allows the address again",
+                event,
+            )
+        }
+        (Decision::ByName, Some(name))
+            if plan.allows_name(name) || plan.egress == Egress::Strict =>
+        {
+            let is_tcp = to.protocol == Protocol::Tcp.number();
+            Event {
+                allow: is_tcp.then(|| format!("{name}:{}", to.port)),
+                ..event
+            }
+        }
+        (Decision::ByName, Some(name)) => Event {
+            allow: Some(name.to_string()),
+            ..event
+        },
+        (Decision::Local(PROXY_RANGE), _) => proxied(plan, event),
+        (Decision::ByName | Decision::NoInternet | Decision::Local(_), _) => {
+            suggest(plan, known, to, event)
+        }
+        (Decision::OtherResolver, _) => saying(
+            "other DNS servers are blocked; agentguard answers the container's DNS",
+            event,
+        ),
+        (Decision::DhcpPort, _) if to.port == 67 && has_fixed_address => saying(
+            "it asks for a DHCP lease, but its config gives it a fixed address",
+            event,
+        ),
+        (Decision::NotUnicast, _) => saying("broadcast and multicast are always blocked", event),
+        (Decision::Resolver, _) => saying("before its resolver was known", event),
+        _ => event,
+    }
+}
+
+/// `from` has the caller's address and the container's port.
+fn incoming(plan: &NetworkPlan, from: Destination, event: Event) -> Event {
+    let mut event = Event {
+        kind: Kind::Inbound,
+        ..event
+    };
+    if let Service::Port(protocol, port) = from.service()
+        && let Some(port) = Port::new(port)
+    {
+        let entry = Inbound {
+            ports: Ports::one(port),
+            protocol,
+            from: from.address.into(),
+        };
+        event.inbound = Some(entry);
+        // A caller from the internet is most likely a scanner.
+        if !plan.nics.is_empty() && plan.local_net_of(from.address).is_some() {
+            event.fix = Some(format!(
+                "agentguard allow {} --inbound {}",
+                plan.vmid,
+                shell_word(&entry.to_string())
+            ));
+        }
+    }
+    event
+}
+
+fn forgery(
+    plan: &NetworkPlan,
+    known: &Remembered,
+    Forgery { from, to, source }: Forgery,
+) -> String {
+    let Some(nic) = plan.nics.iter().find(|nic| nic.mac == from) else {
+        return format!("frames from the MAC address {from}, which is not in its config");
+    };
+    let learned_by = |nic: &NicPlan| {
+        known
+            .nics
+            .iter()
+            .find(|learned| learned.nic.index == nic.index)
+    };
+    let has_source = |nic: &NicPlan| {
+        nic.address == Some(source)
+            || learned_by(nic).is_some_and(|learned| learned.leases.contains(&source))
+    };
+    if !has_source(nic)
+        && let Some(owner) = plan.nics.iter().find(|other| has_source(other))
+    {
+        return format!(
+            "packets from {source}, the address of net{}, that left by net{}",
+            owner.index, nic.index
+        );
+    }
+    let learned = learned_by(nic);
+    let is_leased = source.is_unspecified() || has_source(nic);
+    let gateway_macs = learned.map_or(&[][..], |learned| &learned.gateway_macs);
+    match (nic.address, nic.gateway) {
+        (Some(own), _) if own != source => {
+            format!("packets with the forged source {source}; the address in its config is {own}")
+        }
+        (None, _) if !is_leased => {
+            format!("packets with the forged source {source}, which no DHCP server was seen to give it")
+        }
+        (_, Some(gateway)) if to.is_unicast() && !gateway_macs.contains(&to) => {
+            format!("packets for the internet that went to {to}, which is not its gateway {gateway}")
+        }
+        _ => {
+            "packets with IP options, forged or too many DHCP requests, or sent before its gateway was known"
+                .into()
+        }
+    }
+}
+
+/// Why connections of this IP protocol fail.
+pub fn no_room(protocol: u8) -> &'static str {
+    if protocol == Protocol::Udp.number() {
+        "its table of 65,535 UDP flows was full, so replies to new ones were dropped"
+    } else {
+        "its table of 65,535 inbound connections was full, so new ones break when they idle"
+    }
+}
+
+pub fn event(
+    plan: &NetworkPlan,
+    known: &Remembered,
+    time: i64,
+    subject: Subject,
+    count: u64,
+) -> Event {
+    let event = Event {
+        count: Some(count),
+        ..Event::new(time, Kind::Blocked)
+    };
+    match subject {
+        Subject::To(to) => outgoing(plan, known, to, event),
+        Subject::From(from) => incoming(plan, from, event),
+        Subject::Lookup(Some(name)) => {
+            let allow = if plan.egress == Egress::Learn {
+                None
+            } else {
+                Some(name.to_string())
+            };
+            Event {
+                kind: Kind::Lookup,
+                name: Some(name.to_string()),
+                allow,
+                ..event
+            }
+        }
+        Subject::Lookup(None) => Event {
+            kind: Kind::Lookup,
+            ..saying("not a host name", event)
+        },
+        Subject::Forgery(frame) => saying(forgery(plan, known, frame), event),
+        Subject::Forged => saying(
+            "frames with a forged address, or of a type that is always blocked",
+            event,
+        ),
+        Subject::Full(protocol) => Event {
+            kind: Kind::Full,
+            ..saying(no_room(protocol), event)
+        },
+    }
+}
+
+pub fn flood(
+    time: i64,
+    Flood {
+        unlisted,
+        throttled,
+    }: Flood,
+) -> Event {
+    let mut event = Event::new(time, Kind::Flood);
+    let mut parts = Vec::new();
+    if unlisted > 0 {
+        event.count = Some(unlisted);
+        parts.push("too many blocked attempts to list them all");
+    }
+    if throttled {
+        parts.push("DNS queries over the rate limit were dropped");
+    }
+    Event {
+        text: Some(parts.join("; ")),
+        ..event
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::net::Session;
+    use crate::testing::samples::{STATIC, plan};
+
+    fn line(address: &str, protocol: u8, port: u16) -> Event {
+        let admin = Session {
+            peer: "192.168.1.30:50000".parse().unwrap(),
+            own_port: 22,
+        };
+        let known = Remembered {
+            sessions: vec![admin],
+            ..Remembered::default()
+        };
+        let to = Destination {
+            address: address.parse().unwrap(),
+            protocol,
+            port,
+        };
+        event(&plan(STATIC, ""), &known, 0, Subject::To(to), 1)
+    }
+
+    #[test]
+    fn no_whole_host_no_login_and_no_admins_machine_is_suggested() {
+        assert_eq!(
+            line("192.168.1.20", 6, 443).allow.unwrap(),
+            "192.168.1.20:443/tcp"
+        );
+        assert_eq!(
+            line("192.168.1.5", 6, 11434).allow.unwrap(),
+            "192.168.1.5:11434/tcp"
+        );
+        for (address, protocol, port) in [
+            ("192.168.1.20", 1, 0),
+            ("192.168.1.1", 6, 443),
+            ("192.168.1.5", 6, 8006),
+            ("192.168.1.30", 6, 445),
+        ] {
+            assert_eq!(
+                line(address, protocol, port).allow,
+                None,
+                "{address}:{port}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_stored_suggestion_is_taken_back() {
+        let protected = Protected {
+            admins: vec![[192, 168, 1, 31].into()],
+            nodes: vec![[192, 168, 1, 5].into()],
+            ssh_ports: vec![2200],
+        };
+        let whole_host = Event {
+            allow: Some("192.168.1.20".into()),
+            ..line("192.168.1.20", 1, 0)
+        };
+        for event in [
+            whole_host,
+            line("192.168.1.31", 6, 80),
+            line("192.168.1.5", 6, 2200),
+        ] {
+            assert!(event.allow.is_some());
+            assert_eq!(reconsider(event, &protected).allow, None);
+        }
+        assert!(
+            reconsider(line("192.168.1.20", 6, 2200), &protected)
+                .allow
+                .is_some()
+        );
+    }
+}

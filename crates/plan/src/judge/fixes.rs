@@ -1,0 +1,215 @@
+//! The commands that findings offer. Each can be pasted as it is, in any order with the others.
+
+use agentguard_pve::container::{Entry, Section};
+use agentguard_pve::id::Vmid;
+use agentguard_pve::property::{Volume, boolean, properties};
+
+use super::facts::Node;
+use crate::model::facts::config_file;
+use crate::model::text::shell_word;
+
+/// The command that changes a container's policy.
+pub fn set(vmid: Vmid, options: &str) -> String {
+    format!("agentguard set {vmid} {options}")
+}
+
+/// A `pct set` that keeps the other properties of the entry, and deletes the entry if none is left.
+pub fn without_properties(vmid: Vmid, entry: &Entry, names: &[&str]) -> String {
+    let key = &entry.key;
+    let is_kept = |part: &&str| {
+        !part
+            .split_once('=')
+            .is_some_and(|(name, _)| names.contains(&name))
+    };
+    let kept: Vec<_> = entry
+        .value
+        .split(',')
+        .filter(|part| !part.is_empty())
+        .filter(is_kept)
+        .collect();
+    if kept.is_empty() {
+        return format!("pct set {vmid} --delete {key}");
+    }
+    format!("pct set {vmid} --{key} {}", shell_word(&kept.join(",")))
+}
+
+/// A pattern for `sed` that matches only this text.
+fn literal(text: &str) -> String {
+    let mut pattern = String::new();
+    for c in text.chars() {
+        if r"\/.*[^$".contains(c) {
+            pattern.push('\\');
+        }
+        pattern.push(c);
+    }
+    pattern
+}
+
+/// It names the line by its text, because line numbers change with each deletion.
+fn deletion(entry: &Entry, snapshot: Option<&str>) -> String {
+    let place = match snapshot {
+        Some(name) => format!(r"/^\[{name}]/,/^\[/"),
+        None => r"/^\[[^:]*]/,$!".into(),
+    };
+    // With only some of its lines, an id map would keep the container from starting.
+    let value = if entry.key == "lxc.idmap" {
+        ".*".into()
+    } else {
+        literal(&entry.value)
+    };
+    format!(
+        r"{place}{{/^{}\s*[:=]\s*{value}\s*$/d}}",
+        literal(&entry.key)
+    )
+}
+
+/// Deletes a line from the container's config or, if one is named, from a snapshot's. `pct` cannot do that.
+pub fn delete_line(vmid: Vmid, entry: &Entry, snapshot: Option<&str>) -> String {
+    format!(
+        "sed -i {} {}",
+        shell_word(&deletion(entry, snapshot)),
+        config_file(vmid)
+    )
+}
+
+/// Moves a line from a snapshot's config to the container's.
+pub fn move_line(vmid: Vmid, entry: &Entry, snapshot: &str) -> String {
+    let insertion = format!("1i {}", entry.text().replace('\\', r"\\"));
+    let deletion = deletion(entry, Some(snapshot));
+    format!(
+        "sed -i -e {} -e {} {}",
+        shell_word(&insertion),
+        shell_word(&deletion),
+        config_file(vmid)
+    )
+}
+
+/// Deletes a rule from a firewall file, whatever its comment.
+pub fn delete_rule(file: &str, rule: &str) -> String {
+    let deletion = format!(r"/^\s*{}\s*\(#.*\)\?$/d", literal(rule.trim()));
+    format!("sed -i {} {}", shell_word(&deletion), shell_word(file))
+}
+
+/// Backs the container up and restores it unprivileged. A step runs only if the one before it worked.
+pub fn make_unprivileged(vmid: Vmid, section: &Section, node: &Node) -> String {
+    let mut steps = Vec::new();
+    // The restore deletes every volume, including those that the backup leaves out.
+    for entry in section.numbered("mp") {
+        let backup = properties(&entry.value, Some("volume"))
+            .ok()
+            .and_then(|all| all.get("backup").copied());
+        let is_managed = matches!(Volume::parse(&entry.value), Ok(Volume::Managed { .. }));
+        if is_managed && backup.and_then(boolean) != Some(true) {
+            let others = entry
+                .value
+                .split(',')
+                .filter(|part| !part.starts_with("backup="));
+            let parts: Vec<_> = others.chain(["backup=1"]).collect();
+            steps.push(format!(
+                "pct set {vmid} --{} {}",
+                entry.key,
+                shell_word(&parts.join(","))
+            ));
+        }
+    }
+    let (destination, newest) = match node.storages.usable(&node.name, "backup").next() {
+        Some(storage) => {
+            let id = shell_word(&storage.id);
+            let list = format!("pvesm list {id} --vmid {vmid} --content backup");
+            (
+                format!("--storage {id}"),
+                format!(r"{list} | grep -Eo '^\S*(-lxc-|/ct/)\S*' | sort | tail -n1"),
+            )
+        }
+        None => (
+            "--dumpdir /var/tmp".into(),
+            format!("ls /var/tmp/vzdump-lxc-{vmid}-*.tar* | tail -n1"),
+        ),
+    };
+    steps.push(format!(
+        "vzdump {vmid} --mode stop --remove 0 {destination}"
+    ));
+    let mut restore = format!("pct restore {vmid} \"$({newest})\" --unprivileged 1 --force 1");
+    if let Some(Ok(Volume::Managed { storage })) = section.get("rootfs").map(Volume::parse) {
+        restore += &format!(" --storage {}", shell_word(storage));
+    }
+    steps.push(restore);
+    format!(
+        "the flag cannot be changed in place; restoring a backup sets it, and deletes the snapshots\n\
+         with the container stopped: {}",
+        steps.join(" && ")
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    use agentguard_pve::container::Config;
+    use agentguard_pve::storage::Storages;
+
+    use super::*;
+    use crate::testing::facts::node;
+    use crate::testing::samples::vmid;
+
+    /// What the command would make of this config.
+    fn after(command: &str, config: &str) -> String {
+        let filter = command
+            .replace("sed -i", "sed")
+            .replace(&config_file(vmid()), "");
+        let script = format!("printf %s \"$0\" | {filter}");
+        let output = Command::new("bash")
+            .args(["-c", &script, config])
+            .output()
+            .unwrap();
+        String::from_utf8(output.stdout).unwrap()
+    }
+
+    #[test]
+    fn only_the_named_line_goes_whatever_it_holds() {
+        for line in [
+            "lxc.a: /x/[y]* $z \\1 'q' ^ {}&",
+            "lxc.a = \x1b[2J é\r",
+            "lxc.cap.drop:",
+        ] {
+            let similar = "lxc.a: /x\nlxc.cap.drop: net_raw\n";
+            let config =
+                format!("{line}\n{similar}[pve:pending]\n{line}\n[a1]\n{line}\n[a2]\n{line}\n");
+            let entry = &Config::parse(config.as_bytes()).current.raw[0];
+            assert_eq!(
+                after(&delete_line(vmid(), entry, None), &config),
+                format!("{similar}[pve:pending]\n[a1]\n{line}\n[a2]\n{line}\n")
+            );
+            let moved = after(
+                &move_line(vmid(), entry, "a1"),
+                &format!("a: 1\n[a1]\n{line}\n[a2]\n{line}\n"),
+            );
+            assert_eq!(
+                moved,
+                format!("{}\na: 1\n[a1]\n[a2]\n{line}\n", entry.text())
+            );
+        }
+    }
+
+    #[test]
+    fn the_backup_goes_where_this_node_can_write_it_and_holds_every_volume() {
+        let config =
+            Config::parse(b"rootfs: tank:a\nmp0: tank:b,mp=/b\nmp1: tank:c,mp=/c,backup=1\n");
+        let recipe = |storages: &str| {
+            let node = Node {
+                storages: Storages::parse(storages),
+                ..node("")
+            };
+            make_unprivileged(vmid(), &config.current, &node)
+        };
+        let unusable =
+            "dir: local\n\tdisable\n\tcontent backup\nnfs: far\n\tcontent backup\n\tnodes pve2\n";
+        assert!(recipe(unusable).contains("--dumpdir /var/tmp"));
+        let usable = recipe(&format!(
+            "{unusable}btrfs: pool\n\tcontent rootdir,backup\n"
+        ));
+        assert!(usable.contains(
+            "--mp0 tank:b,mp=/b,backup=1 && vzdump 101 --mode stop --remove 0 --storage pool"
+        ));
+    }
+}

@@ -1,0 +1,276 @@
+//! What the admin's own part of `VMID.fw` does beside agentguard's rules, and whether Proxmox applies any of it.
+
+use std::collections::BTreeSet;
+use std::net::Ipv4Addr;
+
+use agentguard_pve::container::Section;
+use agentguard_pve::firewall::{
+    Action, Addresses, Backend, Direction, GuestFirewall, NodeFirewall, Rule, Service,
+};
+use agentguard_pve::id::Vmid;
+use agentguard_pve::property::Nic;
+
+use super::fixes;
+use super::lockout::skipped_lines;
+use crate::model::entries::{AllowEntry, Inbound};
+use crate::model::facts::{ProxmoxRules, config_file, firewall_file, ipv4};
+use crate::model::finding::{Finding, Id};
+use crate::model::mark::TAG;
+use crate::model::net::{Net, Protocol};
+use crate::model::plan::{Egress, NetworkPlan};
+use crate::model::text::{join, shell_word};
+
+/// Limits the warnings, because they go to the task log.
+const MAX_SHOWN: usize = 10;
+
+pub fn is_ours(rule: &Rule) -> bool {
+    rule.comment
+        .as_ref()
+        .is_some_and(|comment| comment.starts_with(TAG))
+}
+
+/// Why Proxmox does not apply `VMID.fw`. Empty if it does. agentguard sets the file's own `enable`.
+pub fn why_off(
+    vmid: Vmid,
+    section: &Section,
+    node: &NodeFirewall,
+    rules: &ProxmoxRules,
+) -> Vec<String> {
+    let mut off = Vec::new();
+    if !node.enabled() {
+        off.push("the datacenter firewall is off".into());
+    } else if *rules == ProxmoxRules::Absent {
+        off.push("Proxmox's firewall rules are not loaded".into());
+    }
+    for entry in section.numbered("net") {
+        let Ok(nic) = Nic::parse(entry) else { continue };
+        if !nic.firewall {
+            off.push(format!("{} lacks firewall=1", entry.key));
+        } else if matches!(rules, ProxmoxRules::For(veths) if !veths.contains(&vmid.veth(nic.index)))
+        {
+            off.push(format!(
+                "Proxmox has not loaded the rules for {} yet",
+                entry.key
+            ));
+        }
+    }
+    off
+}
+
+pub fn layer_off(
+    plan: &NetworkPlan,
+    section: &Section,
+    node: &NodeFirewall,
+    rules: &ProxmoxRules,
+) -> Option<Finding> {
+    let off = why_off(plan.vmid, section, node, rules);
+    if off.is_empty() || plan.nics.is_empty() {
+        return None;
+    }
+    let message = format!(
+        "the kernel rules confine it alone, without Proxmox's layer: {}",
+        join(off)
+    );
+    Some(Finding::note(Id::ProxmoxLayerOff, message).at(firewall_file(plan.vmid), None))
+}
+
+pub fn judge(
+    plan: &NetworkPlan,
+    section: &Section,
+    guest: &GuestFirewall,
+    node: &NodeFirewall,
+) -> Vec<Finding> {
+    let vmid = plan.vmid;
+    let mut findings = skipped_lines(guest.skipped());
+    let accepts = guest
+        .rules()
+        .filter(|rule| rule.enabled && rule.action == Action::Accept && !is_ours(rule));
+    for rule in accepts
+        .filter(|rule| !can_take_effect(rule, plan))
+        .take(MAX_SHOWN)
+    {
+        let finding = Finding::warn(
+            Id::RuleWithoutEffect,
+            format!("the rule `{}` cannot take effect", rule.text),
+        )
+        .at(&*rule.file, Some(rule.line))
+        .because(
+            "rules in the Proxmox firewall can block more, but cannot allow what agentguard blocks",
+        )
+        .fix(remove_or_allow(&rule, plan));
+        findings.push(finding);
+    }
+    if node.backend() == Backend::Nftables {
+        findings.extend(stops_nftables(vmid, section));
+    }
+    findings
+}
+
+fn remove_or_allow(rule: &Rule, plan: &NetworkPlan) -> String {
+    let removal = match rule.called_at {
+        Some(_) => "remove it from its security group, unless other guests need it".into(),
+        None => fixes::delete_rule(&rule.file, &rule.text),
+    };
+    match allow_arguments(rule, plan) {
+        Some(arguments) => format!(
+            "{removal}\nor allow it: agentguard allow {} {arguments}",
+            plan.vmid
+        ),
+        None => removal,
+    }
+}
+
+/// What makes `agentguard allow` open just what the rule accepts. None if it would open more, or nothing.
+fn allow_arguments(rule: &Rule, plan: &NetworkPlan) -> Option<String> {
+    let is_inbound = rule.direction == Direction::In;
+    if plan.quarantined || (rule.interface.is_some() && plan.nics.len() > 1) {
+        return None;
+    }
+    let nets = match if is_inbound {
+        &rule.source
+    } else {
+        &rule.destination
+    } {
+        Addresses::Only(set) => {
+            let ranges = set
+                .ranges()
+                .filter_map(|(first, last)| ipv4(first).zip(ipv4(last)));
+            ranges
+                .map(|(first, last)| unicast_net(first, last))
+                .collect::<Option<_>>()?
+        }
+        Addresses::Any if is_inbound => vec![Net::ALL],
+        _ => return None,
+    };
+    let mut arguments = BTreeSet::new();
+    for service in rule.services() {
+        let protocol = match service.protocol {
+            Some(number) => Some(
+                Protocol::BOTH
+                    .into_iter()
+                    .find(|own| own.number() == number)?,
+            ),
+            None => None,
+        };
+        if service.source_ports.is_some() {
+            return None;
+        }
+        let ports = match &service.ports {
+            Some(ranges) => {
+                let parsed = ranges
+                    .iter()
+                    .map(|range| format!("{}-{}", range.start(), range.end()).parse().ok());
+                parsed.map(|ports| ports.map(Some)).collect::<Option<_>>()?
+            }
+            None => vec![None],
+        };
+        for &net in &nets {
+            for &ports in &ports {
+                arguments.insert(if is_inbound {
+                    let entry = Inbound {
+                        ports: ports?,
+                        protocol: protocol?,
+                        from: net,
+                    };
+                    format!("--inbound {}", shell_word(&entry.to_string()))
+                } else {
+                    AllowEntry {
+                        net,
+                        ports,
+                        protocol,
+                    }
+                    .to_string()
+                });
+            }
+        }
+    }
+    let arguments: Vec<_> = arguments.into_iter().collect();
+    (1..=MAX_SHOWN)
+        .contains(&arguments.len())
+        .then(|| arguments.join(" "))
+}
+
+fn unicast_net(first: Ipv4Addr, last: Ipv4Addr) -> Option<Net> {
+    let mut nets = (0..=32).map(|prefix| Net::new(first, prefix));
+    nets.find(|net| {
+        net.first() == first && net.last() == last && !last.is_multicast() && !last.is_broadcast()
+    })
+}
+
+/// Once a container has a firewall file, proxmox-firewall reads its NICs too, more strictly than `pct` does.
+fn stops_nftables(vmid: Vmid, section: &Section) -> impl Iterator<Item = Finding> {
+    section.numbered("net").filter_map(move |entry| {
+        let key = &entry.key;
+        let fix = if key == "net31" {
+            "give the NIC a number from 0 to 30".into()
+        } else if entry.value.split(',').any(|part| part == "type=veth") {
+            return None;
+        } else {
+            format!(
+                "pct set {vmid} --{key} {}",
+                shell_word(&format!("{},type=veth", entry.value))
+            )
+        };
+        let message = format!(
+            "proxmox-firewall cannot read {key}, and would stop updating this node's firewall"
+        );
+        Some(
+            Finding::refuse(Id::NicUnreadable, message)
+                .key(key)
+                .at(config_file(vmid), Some(entry.line))
+                .fix(fix),
+        )
+    })
+}
+
+/// Whether the plan lets through anything that this rule accepts.
+fn can_take_effect(rule: &Rule, plan: &NetworkPlan) -> bool {
+    let peers = if rule.direction == Direction::In {
+        &rule.source
+    } else {
+        &rule.destination
+    };
+    let ranges: Vec<(Ipv4Addr, Ipv4Addr)> = match peers {
+        Addresses::Only(set) => set
+            .ranges()
+            .filter_map(|(first, last)| ipv4(first).zip(ipv4(last)))
+            .collect(),
+        Addresses::Any | Addresses::Unknown => vec![(Net::ALL.first(), Net::ALL.last())],
+    };
+    let opens = |allowed: AllowEntry| {
+        ranges
+            .iter()
+            .any(|&(first, last)| first <= allowed.net.last() && allowed.net.first() <= last)
+            && rule
+                .services()
+                .any(|service| shares_service(allowed, service))
+    };
+    if rule.direction == Direction::In {
+        return plan
+            .inbound
+            .iter()
+            .any(|entry| opens(entry.as_allow_entry()));
+    }
+    let is_local = |&(first, last): &(Ipv4Addr, Ipv4Addr)| {
+        plan.local_nets()
+            .any(|net| net.contains(first) && net.contains(last))
+    };
+    let dhcp_dns = plan
+        .nics
+        .iter()
+        .filter_map(|nic| plan.dhcp_resolver_net(nic))
+        .map(AllowEntry::dns);
+    (plan.egress != Egress::None && !ranges.iter().all(is_local))
+        || plan.openings().chain(dhcp_dns).any(opens)
+}
+
+fn shares_service(allowed: AllowEntry, service: &Service) -> bool {
+    let protocol = |own: Protocol| service.protocol.is_none_or(|number| number == own.number());
+    let ports = match (allowed.ports, &service.ports) {
+        (Some(own), Some(ranges)) => ranges
+            .iter()
+            .any(|range| *range.start() <= own.last() && own.first() <= *range.end()),
+        _ => true,
+    };
+    allowed.is_whole() || (allowed.protocols().any(protocol) && ports)
+}

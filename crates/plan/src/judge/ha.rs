@@ -1,0 +1,108 @@
+//! Can HA stop and start a container now?
+
+use agentguard_pve::ha::{Resource, service_id};
+use agentguard_pve::id::Vmid;
+
+use crate::model::finding::{Finding, Id};
+
+/// The manager writes its status every 10 s.
+const SILENT_AFTER: i64 = 60;
+
+/// The manager needs a round of 10 s to see the first request, and refuses the second until then.
+pub fn recovery(vmid: Vmid) -> String {
+    format!(
+        "ha-manager set {} --state disabled && sleep 20 && pct start {vmid}",
+        service_id(vmid)
+    )
+}
+
+pub fn failed(vmid: Vmid, resource: &Resource) -> Option<Finding> {
+    resource.has_failed().then(|| {
+        Finding::warn(
+            Id::HaError,
+            "HA has given up on it, and keeps it in the state `error`",
+        )
+        .because(format!(
+            "a start or a stop failed; `agentguard check {vmid}` tells if it would be refused"
+        ))
+        .fix(recovery(vmid))
+    })
+}
+
+/// Whether HA would start it again if it stopped, so that it must be stopped through HA.
+pub fn keeps_running(resource: &Resource) -> bool {
+    resource.should_run && !resource.has_failed()
+}
+
+/// Why a rollback cannot begin: HA is at work on the container, or would not answer.
+pub fn obstacle(resource: &Resource, node: &str, runs: bool, now: i64) -> Option<Finding> {
+    let is_at_rest =
+        matches!(resource.state(), "stopped" | "queued") && !resource.should_run && !runs;
+    if is_at_rest || resource.has_failed() {
+        return None;
+    }
+    if now.saturating_sub(resource.manager_seen) > SILENT_AFTER {
+        let finding = Finding::refuse(Id::HaBusy, "HA manages it, and HA's manager is not running");
+        return Some(
+            finding.fix("systemctl start pve-ha-crm pve-ha-lrm\nthen see: ha-manager status"),
+        );
+    }
+    if resource.should_run && resource.runs_on() == Some(node) && runs {
+        return None;
+    }
+    let goal = if resource.should_run {
+        "starting or moving"
+    } else {
+        "stopping or moving"
+    };
+    let finding = Finding::refuse(
+        Id::HaBusy,
+        format!("HA is {goal} it (state `{}`)", resource.state()),
+    );
+    Some(finding.fix("try again when that is over; to see it: ha-manager status"))
+}
+
+#[cfg(test)]
+mod tests {
+    use agentguard_pve::ha::Service;
+
+    use super::*;
+
+    fn is_refused(should_run: bool, state: &str, runs: bool, age: i64) -> bool {
+        let service = Service {
+            state: state.into(),
+            node: "pve1".into(),
+            running: runs.into(),
+        };
+        obstacle(
+            &Resource {
+                should_run,
+                service: Some(service),
+                manager_seen: 0,
+            },
+            "pve1",
+            runs,
+            age,
+        )
+        .is_some()
+    }
+
+    #[test]
+    fn a_rollback_waits_until_ha_is_at_rest() {
+        assert!(!is_refused(true, "started", true, 10));
+        assert!(!is_refused(false, "stopped", false, 10));
+        assert!(is_refused(true, "started", false, 10));
+        assert!(is_refused(true, "stopped", false, 10));
+        assert!(is_refused(false, "started", true, 10));
+        for state in ["migrate", "relocate", "request_stop", "freeze", "fence"] {
+            assert!(is_refused(true, state, true, 10), "{state}");
+        }
+    }
+
+    #[test]
+    fn a_silent_manager_matters_only_if_it_has_something_to_do() {
+        assert!(is_refused(true, "started", true, 600));
+        assert!(!is_refused(false, "stopped", false, 600));
+        assert!(!is_refused(true, "error", false, 600));
+    }
+}

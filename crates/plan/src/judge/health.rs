@@ -1,0 +1,381 @@
+//! What `doctor` finds beyond the checks of a start.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use time::OffsetDateTime;
+
+use agentguard_pve::container::{Config, Entry, Section};
+use agentguard_pve::disk::{Disk, disks};
+use agentguard_pve::firewall::Backend;
+use agentguard_pve::id::Vmid;
+use agentguard_pve::property::Nic;
+use agentguard_pve::storage::Storages;
+
+use super::fixes;
+use super::free_space::Shortage;
+use super::network::is_routed;
+use super::snapshots::{Role, missed, spare};
+use crate::model::facts::{POLICY_FILE, Surroundings, config_file};
+use crate::model::finding::{Finding, Id};
+use crate::model::text::{join, shell_word};
+use crate::policy::{Policy, Snapshots};
+
+const NEARLY_FULL: f64 = 0.1;
+
+/// Proxmox finds the node's local network, which it lets in, through the address of its name.
+pub fn hosts_file(name: &str, resolved: &[IpAddr], around: &Surroundings) -> Option<Finding> {
+    if resolved
+        .iter()
+        .find(|address| !address.is_loopback())
+        .is_some_and(|address| around.is_own(*address))
+    {
+        return None;
+    }
+    let found = if resolved.is_empty() {
+        "nothing".into()
+    } else {
+        join(resolved.iter().collect::<BTreeSet<_>>())
+    };
+    let finding = Finding::warn(
+        Id::Hosts,
+        format!("the name {name} resolves to {found}, which is not this node's address"),
+    );
+    let because = "with the datacenter firewall on, Proxmox would then let no local network in";
+    Some(
+        finding
+            .at("/etc/hosts", None)
+            .because(because)
+            .fix(format!("give {name} this node's address there")),
+    )
+}
+
+pub fn space(storage: &str, free: f64, total: f64) -> Option<Finding> {
+    (total > 0.0 && free / total < NEARLY_FULL).then(|| {
+        let message = format!(
+            "the storage `{storage}` has {:.0}% free; below 10% no snapshot is taken",
+            (100.0 * free / total).floor()
+        );
+        Finding::warn(Id::StorageFull, message)
+            .fix("make room; starts keep fewer snapshots after: agentguard set defaults --keep 2")
+    })
+}
+
+/// What the next start will make of this shortage. With spare snapshots, only deleting them shows if that is enough.
+pub fn room(
+    vmid: Vmid,
+    config: &Config,
+    mode: Snapshots,
+    shortage: &Shortage,
+    now: OffsetDateTime,
+) -> Finding {
+    if shortage.deleting_helps() && !spare(config, &[], now).is_empty() {
+        let message = "its next start deletes its oldest snapshots to make room, and takes none if that is not enough";
+        return Finding::note(Id::StorageFull, message).because(shortage.why());
+    }
+    missed(
+        vmid,
+        config,
+        mode,
+        &shortage.why(),
+        &shortage.fix(vmid),
+        true,
+    )
+}
+
+/// `under_ha` is whether the cluster's HA manager may move it.
+pub fn migration(
+    vmid: Vmid,
+    config: &Config,
+    node: &str,
+    storages: &Storages,
+    under_ha: bool,
+) -> Option<Finding> {
+    let is_thin = |disk: &Disk| {
+        storages
+            .get(disk.storage)
+            .is_some_and(|storage| storage.kind == "lvmthin")
+    };
+    let thin: Vec<_> = disks(&config.current).filter(is_thin).collect();
+    let storage = thin.first()?.storage;
+    if config
+        .snapshots
+        .keys()
+        .all(|name| Role::of(name) == Role::Other)
+    {
+        return None;
+    }
+    // Proxmox neither migrates nor moves a volume while any snapshot has it.
+    let mut clear = format!("agentguard snapshots {vmid} --clear");
+    let mut fix = String::new();
+    let others: Vec<_> = config
+        .snapshots
+        .keys()
+        .filter(|name| !Role::of(name).is_deletable())
+        .collect();
+    if !others.is_empty() {
+        fix += &format!(
+            "each of these commands also deletes {}, so first save what you need\n",
+            join(&others)
+        );
+    }
+    for name in others {
+        clear += &format!(" && pct delsnapshot {vmid} {}", shell_word(name));
+    }
+    fix += &format!("before a migration: {clear}\n");
+    match storages
+        .usable(node, "rootdir")
+        .find(|other| matches!(&*other.kind, "zfspool" | "rbd"))
+    {
+        Some(target) => {
+            fix += &format!("for good, with the container stopped: {clear}");
+            for disk in &thin {
+                fix += &format!(
+                    " && pct move-volume {vmid} {} {} --delete 1",
+                    disk.key,
+                    shell_word(&target.id)
+                );
+            }
+        }
+        None => fix += "for good, add ZFS or Ceph RBD storage, and run `agentguard doctor` again",
+    }
+    fix += &format!(
+        "\nor take no snapshots: {} && {clear}",
+        fixes::set(vmid, "--snapshots off")
+    );
+    let what = if under_ha {
+        "HA from moving it"
+    } else {
+        "it from migrating"
+    };
+    let message = format!("its snapshots on the LVM-thin storage `{storage}` keep {what}");
+    Some(Finding::warn(Id::Migration, message).fix(fix))
+}
+
+pub fn stale_lock(vmid: Vmid, config: &Config, has_task: bool) -> Option<Finding> {
+    let lock = config
+        .current
+        .keys
+        .get("lock")
+        .filter(|lock| !has_task && lock.value != "mounted")?;
+    let finding = Finding::warn(
+        Id::StaleLock,
+        format!(
+            "it is locked ({}), and no task is at work on it",
+            lock.value
+        ),
+    );
+    Some(
+        finding
+            .at(config_file(vmid), Some(lock.line))
+            .fix(format!("pct unlock {vmid}")),
+    )
+}
+
+pub fn layer_not_loaded(backend: Backend) -> Finding {
+    let daemons = match backend {
+        Backend::Iptables => "pve-firewall",
+        Backend::Nftables => "pve-firewall proxmox-firewall",
+    };
+    Finding::warn(
+        Id::LayerNotLoaded,
+        "the datacenter firewall is on, but its rules are not loaded, so there is no second layer",
+    )
+    .because("its daemon is stopped, cannot load them, or has not had its 10 s yet")
+    .fix(format!("systemctl restart {daemons}"))
+}
+
+/// The NICs whose router is this node, each with whether it has `firewall=1`.
+pub fn routed_nics<'a>(section: &'a Section, around: &Surroundings) -> Vec<(&'a Entry, bool)> {
+    let nics = section
+        .numbered("net")
+        .filter_map(|entry| Some((entry, Nic::parse(entry).ok()?)));
+    let routed = nics.filter(|(_, nic)| is_routed(&nic.bridge, nic.gateway, around));
+    routed.map(|(entry, nic)| (entry, nic.firewall)).collect()
+}
+
+/// For a NIC with `firewall=1` behind NAT that has no conntrack zone. It works until bridges are tracked.
+pub fn broken_nat(vmid: Vmid, nic: &Entry, tracks_bridges: bool) -> Finding {
+    let key = &nic.key;
+    let finding = if tracks_bridges {
+        Finding::warn(
+            Id::Nat,
+            format!("{key} has firewall=1 behind the node's NAT, so it cannot reach the internet"),
+        )
+    } else {
+        let message = format!(
+            "{key} has firewall=1 behind the node's NAT, which the datacenter firewall would break"
+        );
+        Finding::note(Id::Nat, message)
+    };
+    let because = "NAT skips a packet that has crossed a firewall bridge, unless that has its own conntrack zone";
+    finding
+        .key(key)
+        .at(config_file(vmid), Some(nic.line))
+        .because(because)
+}
+
+pub fn orphaned_policy(vmid: Vmid, policy: &Policy) -> Finding {
+    let message = format!("[container.{vmid}] is for a container that does not exist");
+    let finding = match policy.section_id(vmid) {
+        Some(_) => Finding::note(
+            Id::OrphanedPolicy,
+            message + "; only a restore of that container would get it",
+        ),
+        None => Finding::warn(
+            Id::OrphanedPolicy,
+            message + "; the next with that VMID would get it",
+        ),
+    };
+    finding
+        .at(POLICY_FILE, None)
+        .fix(format!("agentguard set {vmid} --reset"))
+}
+
+pub const NO_QUORUM: &str = "/etc/pve is read-only, as it is while the cluster has no quorum";
+pub const QUORUM_FIX: &str = "see `pvecm status`, and try again once the cluster is quorate";
+
+pub fn no_quorum() -> Finding {
+    Finding::refuse(Id::NoQuorum, NO_QUORUM).fix(QUORUM_FIX)
+}
+
+pub fn missing_hook_file(path: &str) -> Finding {
+    Finding::refuse(
+        Id::LxcHook,
+        format!("{path} is missing, so a reboot from inside would go unchecked"),
+    )
+    .fix("install the agentguard package again")
+}
+
+/// `version` is what the peer has installed, or why that is not known.
+pub fn peer(name: &str, version: Result<Option<String>, String>) -> Option<Finding> {
+    let own = env!("CARGO_PKG_VERSION");
+    let install = format!("install agentguard {own} there");
+    Some(match version {
+        Ok(Some(version)) if version == own => return None,
+        Ok(Some(version)) => Finding::warn(
+            Id::PeerVersion,
+            format!("node {name} has agentguard {version}, and this one {own}"),
+        )
+        .fix("install the same version on every node"),
+        Ok(None) => Finding::warn(
+            Id::PeerMissing,
+            format!("node {name} lacks agentguard, so a guarded container cannot start there"),
+        )
+        .fix(install),
+        Err(why) => Finding::warn(
+            Id::PeerUnknown,
+            format!("cannot tell whether node {name} has agentguard"),
+        )
+        .because(why)
+        .fix("run `agentguard doctor` there"),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use agentguard_pve::container::Config;
+    use agentguard_pve::storage::Storages;
+
+    use crate::judge::health;
+    use crate::model::facts::{Address, Surroundings};
+    use crate::model::finding::Id;
+    use crate::testing::samples::vmid;
+
+    #[test]
+    fn the_nodes_name_must_lead_to_its_own_address() {
+        let own = Address {
+            interface: "vmbr0".into(),
+            network: "192.168.1.5/24".parse().unwrap(),
+        };
+        let around = Surroundings {
+            addresses: vec![own],
+            ..Surroundings::default()
+        };
+        let is_stale = |resolved: &[&str]| {
+            let resolved = resolved
+                .iter()
+                .map(|address| address.parse().unwrap())
+                .collect::<Vec<_>>();
+            health::hosts_file("pve", &resolved, &around).is_some()
+        };
+        assert!(!is_stale(&["192.168.1.5"]) && !is_stale(&["127.0.1.1", "192.168.1.5"]));
+        assert!(
+            is_stale(&[]) && is_stale(&["127.0.1.1"]) && is_stale(&["192.168.0.5", "192.168.1.5"])
+        );
+    }
+
+    #[test]
+    fn a_storage_is_nearly_full_below_a_tenth_unless_its_size_is_unknown() {
+        assert!(
+            health::space("tank", 9.0, 100.0)
+                .unwrap()
+                .message
+                .contains("9% free")
+        );
+        assert_eq!(health::space("tank", 10.0, 100.0), None);
+        assert_eq!(health::space("tank", 0.0, 0.0), None);
+    }
+
+    #[test]
+    fn our_snapshots_block_migration_from_lvm_thin_only() {
+        let storages = Storages::parse("lvmthin: thin\nzfspool: tank\n");
+        let message = |rest: &str, under_ha| {
+            let config =
+                Config::parse(format!("rootfs: tank:subvol-101-disk-0\n{rest}").as_bytes());
+            health::migration(vmid(), &config, "pve1", &storages, under_ha)
+                .map(|finding| finding.message)
+        };
+        let thin = "mp0: thin:vm-101-disk-1,mp=/data\n";
+        assert!(
+            message(&format!("{thin}[agentguard-base]\n"), false)
+                .unwrap()
+                .contains("migrating")
+        );
+        assert!(
+            message(&format!("{thin}[agentguard-base]\n"), true)
+                .unwrap()
+                .contains("HA")
+        );
+        assert_eq!(message(&format!("{thin}[mine]\n"), true), None);
+        assert_eq!(message("[agentguard-base]\n", true), None);
+    }
+
+    #[test]
+    fn every_snapshot_goes_before_a_volume_is_moved_off_lvm_thin() {
+        let storages = Storages::parse("lvmthin: thin\nzfspool: tank\n\tcontent rootdir\n");
+        let config = Config::parse(b"rootfs: thin:vm-101-disk-0\n[agentguard-base]\n[mine]\n");
+        let fix = health::migration(vmid(), &config, "pve1", &storages, false)
+            .unwrap()
+            .fix
+            .unwrap();
+        let command = "agentguard snapshots 101 --clear && pct delsnapshot 101 mine && \
+                       pct move-volume 101 rootfs tank --delete 1";
+        assert!(
+            fix.starts_with("each of these commands also deletes mine") && fix.contains(command),
+            "{fix}"
+        );
+    }
+
+    #[test]
+    fn a_lock_is_stale_without_a_task_unless_it_is_a_mount() {
+        let is_stale = |config: &str, has_task| {
+            health::stale_lock(vmid(), &Config::parse(config.as_bytes()), has_task).is_some()
+        };
+        assert!(is_stale("lock: backup\n", false));
+        assert!(
+            !is_stale("lock: backup\n", true)
+                && !is_stale("lock: mounted\n", false)
+                && !is_stale("", false)
+        );
+    }
+
+    #[test]
+    fn a_peer_needs_this_very_version() {
+        let id = |version| health::peer("pve2", version).map(|finding| finding.id);
+        assert_eq!(id(Ok(Some(env!("CARGO_PKG_VERSION").into()))), None);
+        assert_eq!(id(Ok(Some("0.0.1".into()))).unwrap(), Id::PeerVersion);
+        assert_eq!(id(Ok(None)).unwrap(), Id::PeerMissing);
+        assert_eq!(id(Err("it is offline".into())).unwrap(), Id::PeerUnknown);
+    }
+}

@@ -1,0 +1,559 @@
+//! Which container is this, and is the policy's section for its VMID its own?
+//!
+//! A VMID is reused and a hostname is edited, so the id in the mark decides. The id is also in the record of a
+//! running container and in the descriptions of its snapshots, which no copy inherits. So a container whose mark
+//! was deleted or edited is still known, and keeps the limits of its section.
+
+use agentguard_pve::container::Section;
+use agentguard_pve::id::Vmid;
+
+use super::facts::{Container, has_hookscript};
+use super::snapshots::{self, id_in};
+use crate::model::container_id::ContainerId;
+use crate::model::credentials::{self, Confidence};
+use crate::model::facts::{HOOKSCRIPT, POLICY_FILE, config_file, firewall_file};
+use crate::model::finding::{Finding, Id};
+use crate::model::mark::Mark;
+use crate::model::plan::NetworkPlan;
+use crate::model::profile::ProfileName;
+use crate::policy::{Effective, Policy};
+
+/// Whose `[container.VMID]` is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Owner {
+    /// This container's, or anyone's, or there is no such section.
+    This,
+    /// An earlier container's. It is ignored.
+    Earlier,
+    /// It has no id, and names another hostname.
+    OtherHostname,
+    /// It has an id, and 0.1.0 wrote the container's mark, which drops the id.
+    Unknown,
+}
+
+#[derive(Clone, Debug)]
+pub struct Identity {
+    pub id: ContainerId,
+    /// False if the id is a new one, which the container has only once its mark is written.
+    pub is_known: bool,
+    /// 0.1.0 guarded it, and it has had no id since.
+    pub predates_ids: bool,
+    pub owner: Owner,
+    /// The profile that only its mark names.
+    pub inherited: Option<ProfileName>,
+    /// What applies to it.
+    pub policy: Effective,
+    /// The mistakes in the policy file that concern it.
+    pub errors: Vec<Finding>,
+    /// The hookscript that it had before the guard.
+    pub own_chain: Option<String>,
+}
+
+/// Every id under which this very container is known, the most recent first.
+pub fn known_ids(container: &Container) -> Vec<ContainerId> {
+    let in_mark = container.readable_mark().and_then(|mark| mark.id);
+    let in_record = container.in_force.as_ref().and_then(|rules| rules.id);
+    let in_snapshots = container.config.snapshots.values().rev().filter_map(id_in);
+    let all = in_record.into_iter().chain(in_mark).chain(in_snapshots);
+    all.filter(|id| id.vmid == container.vmid).collect()
+}
+
+/// A copy has its source's profile, until a section of its own says otherwise.
+///
+/// Whoever may edit the container's firewall can edit its mark. So a section with its id has the last word.
+fn inherited_profile(
+    container: &Container,
+    section: Option<Vmid>,
+    policy: &Policy,
+) -> Option<ProfileName> {
+    let mark = container.readable_mark()?;
+    if let Some(vmid) = section {
+        let was_in_section = mark.vmid == vmid && !mark.is_inherited;
+        if was_in_section
+            || policy.section_id(vmid).is_some()
+            || policy.section_profile(vmid).is_some()
+        {
+            return None;
+        }
+    }
+    mark.profile.clone()
+}
+
+impl Identity {
+    pub fn of(container: &Container, policy: &Policy) -> Self {
+        let vmid = container.vmid;
+        let known = known_ids(container);
+        let has_old_snapshots = container
+            .config
+            .snapshots
+            .iter()
+            .any(|(name, snapshot)| snapshots::predates_ids(name, snapshot));
+        let has_old_mark = container
+            .readable_mark()
+            .is_some_and(|mark| mark.vmid == vmid && mark.id.is_none());
+        let predates_ids = known.is_empty() && (has_old_mark || has_old_snapshots);
+        let hostname = container.config.current.get("hostname").unwrap_or_default();
+
+        let owner = match policy.section_id(vmid) {
+            Some(id) if known.contains(&id) => Owner::This,
+            // Its snapshots show that it has had this VMID since before any section had an id.
+            Some(_) if predates_ids && has_old_snapshots => Owner::This,
+            Some(_) if predates_ids => Owner::Unknown,
+            Some(_) => Owner::Earlier,
+            None if policy
+                .section_hostname(vmid)
+                .is_some_and(|name| name != hostname) =>
+            {
+                Owner::OtherHostname
+            }
+            None => Owner::This,
+        };
+        let id = match policy.section_id(vmid) {
+            Some(id) if owner == Owner::This => Some(id),
+            _ => known.first().copied(),
+        };
+        let section = (owner != Owner::Earlier && policy.has_section(vmid)).then_some(vmid);
+        let inherited = inherited_profile(container, section, policy);
+        let mut errors =
+            section.map_or(policy.global_errors().to_vec(), |vmid| policy.errors(vmid));
+        errors.extend(
+            inherited
+                .iter()
+                .flat_map(|name| policy.inherited_errors(vmid, name)),
+        );
+        let effective = policy.resolve(section, inherited.as_ref());
+        if let Some(error) = policy
+            .secrets_error
+            .as_ref()
+            .filter(|_| !effective.missing_secrets.is_empty())
+        {
+            errors.push(
+                Finding::refuse(Id::Policy, error)
+                    .key("secrets")
+                    .fix(format!("or do without: agentguard set {vmid} --secrets ''")),
+            );
+        }
+        Self {
+            id: id.unwrap_or(container.spare_id),
+            is_known: id.is_some(),
+            predates_ids,
+            owner,
+            policy: effective,
+            inherited,
+            errors,
+            own_chain: section
+                .and_then(|vmid| policy.own_chain(vmid))
+                .map(String::from),
+        }
+    }
+
+    /// The VMID of the section that applies to it, if the policy has one.
+    pub fn section(&self) -> Option<Vmid> {
+        (self.owner != Owner::Earlier).then_some(self.id.vmid)
+    }
+
+    pub fn mark(&self, plan: &NetworkPlan) -> Mark {
+        let profile = self.policy.profile.clone();
+        Mark {
+            profile,
+            is_inherited: self.inherited.is_some(),
+            ..Mark::new(self.id, plan)
+        }
+    }
+
+    pub fn known_id(&self) -> Option<ContainerId> {
+        self.is_known.then_some(self.id)
+    }
+}
+
+fn adopt_or_reset(vmid: Vmid) -> String {
+    format!(
+        "if the section is this container's: agentguard set {vmid} --adopt\n\
+         if it is an earlier container's: agentguard set {vmid} --reset"
+    )
+}
+
+pub fn other_hostname(vmid: Vmid, hostname: &str, policy: &Policy) -> Option<Finding> {
+    let expected = policy.section_hostname(vmid)?;
+    if expected == hostname || policy.section_id(vmid).is_some() {
+        return None;
+    }
+    let expected = credentials::redact(expected, Confidence::Possible);
+    let message = format!(
+        "[container.{vmid}] was written for `{expected}`, but this container is `{hostname}`"
+    );
+    Some(
+        Finding::refuse(Id::Hostname, message)
+            .key("hostname")
+            .at(POLICY_FILE, None)
+            .fix(adopt_or_reset(vmid)),
+    )
+}
+
+fn judge_section(container: &Container, identity: &Identity, policy: &Policy) -> Option<Finding> {
+    let vmid = container.vmid;
+    let was_stricter = |mark: &Mark| mark.vmid == vmid && mark.egress < identity.policy.egress;
+    let finding = match identity.owner {
+        Owner::This => return None,
+        Owner::OtherHostname => {
+            return other_hostname(
+                vmid,
+                container.config.current.get("hostname").unwrap_or_default(),
+                policy,
+            );
+        }
+        Owner::Unknown => Finding::refuse(
+            Id::UnknownOwner,
+            format!("cannot tell whether [container.{vmid}] is this container's"),
+        )
+        .because("agentguard 0.1.0 last wrote its firewall file, and left no id in it"),
+        Owner::Earlier if container.readable_mark().is_some_and(was_stricter) => {
+            let message = format!(
+                "[container.{vmid}] has another container's id, and the defaults allow more"
+            );
+            Finding::refuse(Id::UnknownOwner, message)
+                .because("it last ran with a stricter `egress`")
+        }
+        Owner::Earlier => {
+            let message =
+                format!("[container.{vmid}] is ignored: it has the id of an earlier container");
+            Finding::warn(Id::EarlierSection, message)
+        }
+    };
+    Some(
+        finding
+            .key("id")
+            .at(POLICY_FILE, None)
+            .fix(adopt_or_reset(vmid)),
+    )
+}
+
+fn judge_copy(vmid: Vmid, mark: &Mark, own: &Effective, policy: &Policy) -> Option<Finding> {
+    let source = mark.vmid;
+    // A copy of a copy may have the first one's VMID, but has the id of the one between.
+    if source == vmid && mark.id.is_none_or(|id| id.vmid == vmid) {
+        return None;
+    }
+    let key = looser(
+        own,
+        mark,
+        &policy.intact().resolve(Some(source), mark.profile.as_ref()),
+    )?;
+    let message = format!(
+        "it is a copy of CT {source}, and its `{key}` would be looser than that container's"
+    );
+    let mut fix = format!("to accept that: agentguard enable {vmid}");
+    if policy.has_section(source) {
+        let option = if source == vmid {
+            "--adopt".into()
+        } else {
+            format!("--copy-from {source}")
+        };
+        fix = format!("to give it the same policy: agentguard set {vmid} {option}\n{fix}");
+    }
+    Some(
+        Finding::refuse(Id::Clone, message)
+            .key(key)
+            .at(firewall_file(vmid), None)
+            .fix(fix),
+    )
+}
+
+fn judge_hookscript(vmid: Vmid, section: &Section, is_marked: bool) -> Option<Finding> {
+    if has_hookscript(section) {
+        return None;
+    }
+    let finding = if is_marked {
+        let message = "it stays confined, but without the hookscript it gets no snapshot and no lockout check";
+        Finding::warn(Id::MarkOnly, message)
+            .because(format!(
+                "a rollback to an older snapshot removes the hookscript, but not {vmid}.fw"
+            ))
+            .fix(format!(
+                "agentguard enable {vmid}\nor remove the guard: agentguard disable {vmid}"
+            ))
+    } else {
+        // `enable` keeps a hookscript that it has.
+        let fix = match section.get("hookscript") {
+            Some(_) => format!("agentguard enable {vmid}"),
+            None => format!("pct set {vmid} --hookscript {HOOKSCRIPT}"),
+        };
+        Finding::note(
+            Id::Unguarded,
+            "it is not guarded yet; this is what the guard would do",
+        )
+        .fix(fix)
+    };
+    Some(finding.key("hookscript").at(config_file(vmid), None))
+}
+
+pub fn judge(
+    container: &Container,
+    section: &Section,
+    identity: &Identity,
+    policy: &Policy,
+) -> Vec<Finding> {
+    let vmid = container.vmid;
+    let mut findings = Vec::new();
+    if let Err(problem) = &container.mark {
+        let fix = format!(
+            "upgrade agentguard on this node, or write its rules again: agentguard enable {vmid}"
+        );
+        findings.push(
+            Finding::refuse(Id::Mark, problem)
+                .at(firewall_file(vmid), None)
+                .fix(fix),
+        );
+    }
+    findings.extend(judge_section(container, identity, policy));
+    if let Some(mark) = container.readable_mark() {
+        findings.extend(judge_copy(vmid, mark, &identity.policy, policy));
+    }
+    findings.extend(judge_hookscript(
+        vmid,
+        section,
+        container.readable_mark().is_some(),
+    ));
+    findings
+}
+
+/// The key in which a copy would get more than its source. Its own `allow` and `waive` are the admin's choice.
+fn looser(copy: &Effective, mark: &Mark, source: &Effective) -> Option<&'static str> {
+    if copy.egress > mark.egress.min(source.egress) {
+        Some("egress")
+    } else {
+        copy.weaker_restriction(source)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::plan::Egress;
+    use crate::testing::facts::{GUARDED, OWN_MARK, container};
+    use crate::testing::samples::{id, ids};
+
+    const SECTION: &str = "[container.101]\nid = '101-000000000001'\negress = 'none'\n";
+
+    fn judged(config: &str, mark: &str, policy: &str) -> (Identity, Vec<Finding>) {
+        let container = container(&format!("{GUARDED}{config}"), mark);
+        let policy = Policy::parse(policy.as_bytes());
+        let identity = Identity::of(&container, &policy);
+        let findings = judge(&container, &container.config.current, &identity, &policy);
+        (identity, findings)
+    }
+
+    #[test]
+    fn a_rename_changes_nothing() {
+        let (identity, findings) = judged(
+            "hostname: new\n",
+            OWN_MARK,
+            &format!("{SECTION}hostname = 'old'"),
+        );
+        assert_eq!(
+            (identity.id, identity.policy.egress, findings),
+            (id(1), Egress::None, vec![])
+        );
+    }
+
+    #[test]
+    fn a_new_container_or_a_copy_inherits_nothing() {
+        for mark in [
+            "",
+            "v1 vmid=100 id=100-000000000001 egress=internet",
+            "v1 vmid=100 egress=internet",
+        ] {
+            let (identity, findings) = judged(
+                "",
+                mark,
+                &format!("{SECTION}alow = 1\nchain = 'a:snippets/b'"),
+            );
+            assert_eq!(ids(&findings), ["earlier-section"], "{mark}");
+            assert!(!identity.is_known && identity.id != id(1));
+            assert_eq!(identity.policy, Policy::default().defaults());
+            assert_eq!((identity.errors, identity.own_chain), (vec![], None));
+        }
+    }
+
+    #[test]
+    fn a_copy_of_a_copy_is_a_copy_under_its_first_vmid_too() {
+        let mark = "v1 vmid=101 id=900-000000000002 egress=internet";
+        let section = |key| format!("[container.101]\nid = '101-000000000001'\n{key}");
+        assert_eq!(
+            ids(&judged("", mark, &section("allow = ['10.0.0.1']")).1),
+            ["earlier-section"]
+        );
+        assert_eq!(
+            ids(&judged("", mark, &section("inbound = []")).1),
+            ["earlier-section", "clone"]
+        );
+        assert_eq!(
+            ids(&judged("", &mark.replace("internet", "none"), "").1),
+            ["clone"]
+        );
+    }
+
+    #[test]
+    fn a_snapshot_before_the_first_start_claims_no_section() {
+        for snapshot in [
+            "[agentguard-base]\n",
+            "[agentguard-base]\n#agentguard%3A base\n#id none\n",
+        ] {
+            assert_eq!(
+                judged(snapshot, "", SECTION).0.owner,
+                Owner::Earlier,
+                "{snapshot}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_section_without_an_id_goes_by_hostname_or_applies_to_anyone() {
+        let ids_of = |section: &str| {
+            ids(&judged("hostname: a\n", "", &format!("[container.101]\n{section}")).1)
+        };
+        assert_eq!(ids_of("hostname = 'b'"), ["hostname"]);
+        assert!(ids_of("hostname = 'a'").is_empty() && ids_of("keep = 2").is_empty());
+    }
+
+    #[test]
+    fn deleting_or_editing_the_mark_does_not_shed_the_section() {
+        let snapshots = [
+            "[agentguard-base]\n#base\n#id 101-000000000001\n",
+            "[agentguard-base]\n#agentguard%3A base\n",
+        ];
+        let cases = [
+            (snapshots[0], ""),
+            (
+                snapshots[0],
+                "v1 vmid=101 id=101-000000000002 egress=internet",
+            ),
+            (snapshots[0], "v1 vmid=101 egress=internet"),
+            (snapshots[1], ""),
+        ];
+        for (snapshot, mark) in cases {
+            let (identity, findings) = judged(snapshot, mark, SECTION);
+            assert_eq!(
+                (identity.id, identity.policy.egress, findings),
+                (id(1), Egress::None, vec![]),
+                "{mark}"
+            );
+        }
+    }
+
+    #[test]
+    fn doubt_about_the_owner_refuses() {
+        for mark in [
+            "v1 vmid=101 egress=internet",
+            "v1 vmid=101 id=101-000000000002 egress=allowlist",
+        ] {
+            assert_eq!(
+                ids(&judged("", mark, SECTION).1),
+                ["unknown-owner"],
+                "{mark}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_copy_is_never_looser_than_its_source_or_its_mark() {
+        let key = |egress: &str, policy: &str| {
+            let (_, mut findings) = judged("", &format!("v1 vmid=100 egress={egress}"), policy);
+            findings.pop().and_then(|finding| finding.key)
+        };
+        assert_eq!(
+            key("internet", "[container.100]\nallow = ['10.0.0.1']"),
+            None
+        );
+        assert_eq!(key("allowlist", "[defaults]\negress = 'allowlist'"), None);
+        assert_eq!(key("allowlist", "").unwrap(), "egress");
+        assert_eq!(
+            key("internet", "[container.100]\negress = 'none'").unwrap(),
+            "egress"
+        );
+        assert_eq!(
+            key("internet", "[container.100]\ndeny = ['203.0.113.7']").unwrap(),
+            "deny"
+        );
+        assert_eq!(
+            key("internet", "[container.100]\ninbound = []").unwrap(),
+            "inbound"
+        );
+        assert_eq!(
+            key("internet", "[container.100]\ndns = ['10.0.0.1']").unwrap(),
+            "dns"
+        );
+    }
+
+    #[test]
+    fn a_copy_carries_its_sources_profile_until_its_own_section_speaks() {
+        let profile = |mark: &str, policy: &str| {
+            let (identity, findings) = judged(
+                "",
+                &format!("{mark} egress=allowlist profile=claude"),
+                policy,
+            );
+            assert_eq!(findings, [], "{mark}");
+            identity.policy.profile.map(|name| name.to_string())
+        };
+        let own = "vmid=101 id=101-000000000001";
+        assert_eq!(
+            profile("v1 vmid=100", "[container.100]\nprofile = 'claude'").unwrap(),
+            "claude"
+        );
+        assert_eq!(
+            profile(&format!("v2 {own}"), "[container.101]\nkeep = 2").unwrap(),
+            "claude"
+        );
+        assert_eq!(
+            profile(&format!("v2 {own}"), "[container.101]\nprofile = 'codex'").unwrap(),
+            "codex"
+        );
+        // A backup that is restored after `destroy` has removed the section.
+        assert_eq!(profile(&format!("v1 {own}"), "").unwrap(), "claude");
+        assert_eq!(
+            profile(&format!("v1 {own}"), "[container.101]\nkeep = 2"),
+            None
+        );
+        assert_eq!(profile(&format!("v2 {own}"), SECTION), None);
+    }
+
+    #[test]
+    fn a_missing_or_broken_profile_refuses_only_its_own_containers() {
+        let mark = "v1 vmid=100 egress=internet profile=mine";
+        assert_eq!(ids(&judged("", mark, "").0.errors), ["policy"]);
+        assert_eq!(
+            ids(&judged("", mark, "[profile.mine]\nalow = []").0.errors),
+            ["policy"]
+        );
+        assert_eq!(
+            judged("", OWN_MARK, "[profile.mine]\nalow = []").0.errors,
+            []
+        );
+    }
+
+    #[test]
+    fn the_table_of_guarded_containers_holds() {
+        let unescape = |text: &str| {
+            text.replace("\\n", "\n")
+                .replace("\\r", "\r")
+                .replace("\\t", "\t")
+        };
+        let rows: Vec<_> = include_str!("../../../../tests/fixtures/guarded.tsv")
+            .lines()
+            .skip(1)
+            .collect();
+        assert!(rows.len() > 20);
+        for row in rows {
+            let [answer, config, firewall] = row.split('\t').collect::<Vec<_>>()[..] else {
+                panic!("{row}")
+            };
+            let mark = Mark::find(unescape(firewall).as_bytes());
+            let container = Container {
+                mark,
+                ..container(&unescape(config), "")
+            };
+            assert_eq!(container.is_guarded(), answer == "yes", "{row}");
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! Warnings about entries of the policy that cannot be meant, on any network or on this one.
+
+use agentguard_pve::container::Section;
+use agentguard_pve::property::Nic;
+
+use super::facts::Node;
+use super::identity::Identity;
+use crate::model::facts::{POLICY_FILE, Surroundings, ipv4};
+use crate::model::finding::{Finding, Id};
+use crate::model::net::Net;
+use crate::policy::{Effective, Place, without_entry};
+
+/// Each section that applies, the weakest first, with the policy as far as that section.
+type Layers = [(Place, Effective)];
+
+pub fn judge(node: &Node, identity: &Identity, section: &Section) -> Vec<Finding> {
+    let vmid = identity.id.vmid;
+    let mut findings = node
+        .policy
+        .warnings(identity.section(), identity.inherited.as_ref());
+    let nics: Vec<_> = Nic::all_in(section).collect();
+    let mut layers = vec![(Place::Defaults, node.policy.defaults())];
+    if let Some(name) = &identity.policy.profile {
+        layers.push((
+            Place::Profile(name.clone()),
+            node.policy.resolve(None, Some(name)),
+        ));
+    }
+    layers.push((Place::Container(vmid), identity.policy.clone()));
+    let mut more = idle_public(&identity.policy, &layers, &nics, &node.around);
+    more.extend(bad_gateway(&identity.policy, &layers, &nics));
+    more.retain(|new| findings.iter().all(|old| old.key != new.key));
+    findings.extend(more);
+    findings
+}
+
+fn warning(key: &str, problem: &str, fix: String) -> Finding {
+    let finding = Finding::warn(Id::DoubtfulEntry, format!("policy key `{key}`: {problem}"));
+    finding.key(key).at(POLICY_FILE, None).fix(fix)
+}
+
+/// Entries of `public` of which every address stays blocked.
+fn idle_public(
+    policy: &Effective,
+    layers: &Layers,
+    nics: &[Nic],
+    around: &Surroundings,
+) -> Vec<Finding> {
+    let of_node = around
+        .addresses
+        .iter()
+        .filter_map(|own| Some(Net::new(ipv4(own.network.ip())?, own.network.prefix())));
+    let attached: Vec<Net> = of_node
+        .chain(nics.iter().filter_map(|nic| nic.address.map(Net::from)))
+        .collect();
+    let source_of = |entry| {
+        layers
+            .iter()
+            .find(|(_, layer)| layer.public.contains(&entry))
+    };
+    let mut findings = Vec::new();
+    for &entry in &policy.public {
+        let Some((place, layer)) = source_of(entry) else {
+            continue;
+        };
+        // A container may well deny what the defaults count as internet.
+        let denied = &layer.deny;
+        let problem = if let Some(net) = denied.iter().find(|net| net.covers(entry)) {
+            format!("{entry} has no effect, because `deny` has {net}")
+        } else if let Some(net) = attached.iter().find(|net| net.covers(entry)) {
+            format!(
+                "{entry} has no effect, because the node or the container is on {net}; use `allow` for a host there"
+            )
+        } else {
+            continue;
+        };
+        let is_beside =
+            |net: &&Net| **net != entry && source_of(**net).is_some_and(|(own, _)| own == place);
+        let beside = policy.public.iter().filter(is_beside);
+        let rest: Vec<_> = beside.map(Net::to_string).collect();
+        findings.push(warning(
+            "public",
+            &problem,
+            without_entry(place, "public", &rest),
+        ));
+    }
+    findings
+}
+
+fn bad_gateway(policy: &Effective, layers: &Layers, nics: &[Nic]) -> Option<Finding> {
+    let gateway = policy.gateway?;
+    let (place, _) = layers
+        .iter()
+        .find(|(_, layer)| layer.gateway == Some(gateway))?;
+    let is_shared = !matches!(place, Place::Container(_));
+    let without_gateway: Vec<_> = nics.iter().filter(|nic| nic.gateway.is_none()).collect();
+    let could_use = |nic: &&Nic| {
+        let Some(own) = nic.address else { return true };
+        let is_host =
+            own.contains(gateway) && gateway != own.network() && gateway != own.broadcast();
+        gateway != own.ip() && (is_host || own.prefix() >= 31)
+    };
+    let problem = if without_gateway.is_empty() {
+        if is_shared || nics.iter().any(|nic| nic.gateway == Some(gateway)) {
+            return None;
+        }
+        format!("{gateway} has no effect, because every NIC has gw= in the container's config")
+    } else if without_gateway.iter().any(could_use) {
+        return None;
+    } else {
+        format!("{gateway} is not another host on the container's subnet")
+    };
+    Some(warning(
+        "gateway",
+        &problem,
+        without_entry(place, "gateway", &[]),
+    ))
+}

@@ -1,0 +1,228 @@
+//! Which addresses count as local for a container, and which as the internet.
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+
+use ipnetwork::IpNetwork;
+
+use crate::model::cluster::{DamagedFile, Origin};
+use crate::model::facts::{Surroundings, ipv4};
+use crate::model::finding::{Finding, Id};
+use crate::model::net::Net;
+use crate::model::plan::{NEVER_PUBLIC, NicPlan, PRIVATE, PROXY_RANGE};
+use crate::model::text::plain;
+use crate::policy::Effective;
+
+/// An interface whose routes cover more public addresses than this is a tunnel to the internet.
+const LARGEST_LOCAL: u64 = 1 << 24;
+
+pub fn net_of(network: IpNetwork) -> Option<Net> {
+    ipv4(network.ip()).map(|address| Net::new(address, network.prefix()))
+}
+
+/// The policy's `public`, as far as it can be.
+pub fn public(policy: &Effective) -> Vec<Net> {
+    Net::outermost(
+        policy
+            .public
+            .iter()
+            .flat_map(|net| net.without(&NEVER_PUBLIC)),
+    )
+}
+
+/// The node's subnets, and the other networks that it reaches without a router.
+fn on_link(nics: &[NicPlan], around: &Surroundings) -> Vec<Net> {
+    let is_bridge = |interface: &str| {
+        interface.starts_with("vmbr")
+            || nics
+                .iter()
+                .any(|nic| nic.segment.as_deref() == Some(interface))
+    };
+    let mut by_interface: BTreeMap<&str, Vec<Net>> = BTreeMap::new();
+    for route in around.routes.iter().filter(|route| route.via.is_none()) {
+        by_interface
+            .entry(&route.interface)
+            .or_default()
+            .extend(net_of(route.to));
+    }
+    let mut nets: Vec<_> = around
+        .addresses
+        .iter()
+        .filter_map(|own| Some((&*own.interface, net_of(own.network)?)))
+        .collect();
+    for (interface, routes) in by_interface {
+        let public_parts = Net::outermost(routes.iter().copied())
+            .into_iter()
+            .flat_map(|net| net.without(&PRIVATE));
+        if is_bridge(interface) || public_parts.map(Net::size).sum::<u64>() <= LARGEST_LOCAL {
+            nets.extend(
+                routes
+                    .into_iter()
+                    .filter(|net| net.size() <= LARGEST_LOCAL)
+                    .map(|net| (interface, net)),
+            );
+        }
+    }
+    // A proxy that runs on the node has its range on a device there.
+    nets.retain(|(interface, net)| is_bridge(interface) || !PROXY_RANGE.covers(*net));
+    nets.into_iter().map(|(_, net)| net).collect()
+}
+
+/// Those of the other nodes and of SDN. A subnet such as 0.0.0.0/0 would leave no internet.
+fn of_cluster(around: &Surroundings) -> impl Iterator<Item = &(Net, Origin)> {
+    around
+        .cluster
+        .nets
+        .iter()
+        .filter(|(net, _)| net.size() <= LARGEST_LOCAL)
+}
+
+/// What makes the address local, where neither its range nor this node's own network shows it.
+pub fn origin(address: Ipv4Addr, around: &Surroundings) -> Option<String> {
+    if PRIVATE.iter().any(|private| private.contains(address)) || around.is_own(address.into()) {
+        return None;
+    }
+    let known = of_cluster(around).filter(|(net, _)| net.contains(address));
+    let narrowest = known.min_by_key(|(net, _)| net.size());
+    match narrowest {
+        Some((_, origin @ Origin::NodeAddress(_))) => Some(origin.to_string()),
+        _ if around.peers.contains(&address.into()) => Some("an address of another node".into()),
+        _ if around.storage_servers.contains(&address.into()) => Some("a storage server".into()),
+        _ => narrowest.map(|(_, origin)| origin.to_string()),
+    }
+}
+
+pub fn damaged(file: &DamagedFile) -> Finding {
+    let path = &file.path;
+    let fix = if path.starts_with("/etc/pve/sdn/") {
+        "apply the SDN config again: pvesh set /cluster/sdn".into()
+    } else {
+        format!("delete it, and agentguard on that node writes it again: rm {path}")
+    };
+    let message =
+        format!("{path} cannot be used, so public addresses in it are not blocked as local");
+    Finding::warn(Id::ClusterFile, message)
+        .because(plain(&file.why))
+        .fix(fix)
+}
+
+/// What is local besides the private ranges. Neither the cluster's networks nor `deny` give way to `public`.
+pub fn local(
+    nics: &[NicPlan],
+    policy: &Effective,
+    public: &[Net],
+    around: &Surroundings,
+) -> Vec<Net> {
+    let routers = around.routes.iter().filter_map(|route| route.via);
+    let servers = routers
+        .chain(around.peers.iter().copied())
+        .chain(around.storage_servers.iter().copied());
+    let hosts = servers
+        .filter_map(ipv4)
+        .chain(around.own_ipv4())
+        .chain(nics.iter().filter_map(|nic| nic.gateway));
+    let all = on_link(nics, around)
+        .into_iter()
+        .chain(hosts.map(Net::from))
+        .chain(of_cluster(around).map(|(net, _)| *net))
+        .chain(nics.iter().filter_map(|nic| nic.subnet))
+        .chain(policy.deny.iter().copied());
+    let is_private = |net: Net| {
+        PRIVATE.iter().any(|private| private.covers(net))
+            && !public.iter().any(|open| open.overlaps(net))
+    };
+    Net::outermost(all.filter(|net| !is_private(*net)))
+}
+
+#[cfg(test)]
+mod tests {
+    use agentguard_pve::sdn::Role;
+
+    use crate::model::cluster::Origin;
+    use crate::model::facts::{Route, Surroundings};
+    use crate::testing::samples::{STATIC, home, plan_in};
+
+    fn is_local(around: &Surroundings, policy: &str, address: &str) -> bool {
+        plan_in(around, STATIC, policy)
+            .0
+            .local_net_of(address.parse().unwrap())
+            .is_some()
+    }
+
+    fn with_routes(interface: &str, nets: &[&str]) -> Surroundings {
+        let route = |to: &&str| Route {
+            interface: interface.into(),
+            to: to.parse().unwrap(),
+            via: None,
+            main: true,
+        };
+        let mut around = home();
+        around.routes.extend(nets.iter().map(route));
+        around
+    }
+
+    #[test]
+    fn a_tunnel_to_more_than_a_slash_8_of_public_space_is_not_local() {
+        assert!(is_local(
+            &with_routes("wg0", &["192.0.0.0/9", "10.0.0.0/8"]),
+            "",
+            "192.0.2.1"
+        ));
+        assert!(!is_local(
+            &with_routes("wg0", &["192.0.0.0/9", "193.0.0.0/8"]),
+            "",
+            "192.0.2.1"
+        ));
+        let bridge = with_routes("vmbr1", &["192.0.2.0/29", "0.0.0.0/0"]);
+        assert!(is_local(&bridge, "", "192.0.2.1") && !is_local(&bridge, "", "192.0.2.9"));
+    }
+
+    #[test]
+    fn the_clusters_networks_are_local_whatever_public_says() {
+        let mut around = home();
+        around.cluster.nets = vec![
+            (
+                "0.0.0.0/0".parse().unwrap(),
+                Origin::Sdn(Role::Subnet("all".into())),
+            ),
+            (
+                "100.64.0.6".parse().unwrap(),
+                Origin::NodeAddress("pve2".into()),
+            ),
+            (
+                "203.0.113.0/28".parse().unwrap(),
+                Origin::NodeNetwork("pve2".into()),
+            ),
+            (
+                "203.0.113.6".parse().unwrap(),
+                Origin::NodeAddress("pve2".into()),
+            ),
+        ];
+        let local = |address| is_local(&around, "[defaults]\npublic = ['100.64.0.0/10']", address);
+        assert!(local("100.64.0.6") && local("203.0.113.15"));
+        assert!(!local("100.64.0.7") && !local("203.0.113.16"));
+        let origin = |address: &str| super::origin(address.parse().unwrap(), &around);
+        assert_eq!(origin("203.0.113.6").unwrap(), "an address of node pve2");
+        assert_eq!(origin("203.0.113.7").unwrap(), "on a network of node pve2");
+        assert_eq!(origin("203.0.113.16"), None);
+    }
+
+    #[test]
+    fn public_opens_neither_the_lan_nor_what_is_denied() {
+        let policy =
+            "[defaults]\npublic = ['198.18.0.0/15', '192.168.0.0/16']\ndeny = ['198.18.0.9']";
+        let local = |address| is_local(&with_routes("tun0", &["198.18.0.0/16"]), policy, address);
+        assert!(is_local(
+            &with_routes("vmbr1", &["198.18.5.0/24"]),
+            policy,
+            "198.18.5.7"
+        ));
+        assert!(!local("198.18.0.7") && !local("192.168.2.1"));
+        assert!(
+            local("198.18.0.9")
+                && local("192.168.1.20")
+                && local("10.0.0.1")
+                && local("169.254.1.1")
+        );
+    }
+}

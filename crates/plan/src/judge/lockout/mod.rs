@@ -1,0 +1,368 @@
+//! Would the datacenter firewall, on or once switched on, lock the admin out?
+
+use std::net::IpAddr;
+
+use ipnetwork::IpNetwork;
+use serde::{Serialize, Serializer};
+
+use agentguard_pve::firewall::{
+    CLUSTER_FW, Cause, Entry, NodeFirewall, Probe, Protocol, Reach, Skipped, State, spell,
+};
+
+use crate::model::finding::{Finding, Id, Severity};
+
+pub const WEB_PORT: u16 = 8006;
+const DEFAULT_SSH_PORT: u16 = 22;
+/// A broken file can have thousands, and these go to the task log at every start.
+const MAX_SKIPPED_SHOWN: usize = 10;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Admin {
+    pub address: IpNetwork,
+    /// Where the admin's packets arrive, if known.
+    pub interface: Option<String>,
+    /// The address of the node that the admin connects to, if known.
+    pub destination: Option<IpAddr>,
+}
+
+impl From<IpNetwork> for Admin {
+    fn from(address: IpNetwork) -> Self {
+        Self {
+            address,
+            interface: None,
+            destination: None,
+        }
+    }
+}
+
+/// An empty list counts as `Nobody`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Admins {
+    /// From the policy. Each of them has to get in.
+    Configured(Vec<Admin>),
+    /// Discovered. One of them has to get in.
+    LoggedIn(Vec<Admin>),
+    Nobody,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct AdminReport {
+    #[serde(serialize_with = "as_proxmox_spells_it")]
+    pub address: IpNetwork,
+    /// Both SSH and the web UI are blocked, for every address of a network.
+    pub locked_out: bool,
+    pub ssh: Reach,
+    pub web: Reach,
+}
+
+fn as_proxmox_spells_it<S: Serializer>(
+    address: &IpNetwork,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(&spell(*address))
+}
+
+fn or_default(ssh_ports: &[u16]) -> &[u16] {
+    if ssh_ports.is_empty() {
+        &[DEFAULT_SSH_PORT]
+    } else {
+        ssh_ports
+    }
+}
+
+fn list(ports: &[u16], separator: &str) -> String {
+    ports
+        .iter()
+        .map(u16::to_string)
+        .collect::<Vec<_>>()
+        .join(separator)
+}
+
+/// Orders answers from the best to the worst.
+fn rank(reach: &Reach) -> u8 {
+    match reach.state {
+        State::Open => 0,
+        State::Unknown => 1,
+        State::Blocked => 2,
+    }
+}
+
+/// The result for SSH is the best among sshd's ports. If none is given, port 22 is tested.
+pub fn admin_reach(firewall: &NodeFirewall, admin: &Admin, ssh_ports: &[u16]) -> AdminReport {
+    let reach = |port| {
+        let Admin {
+            address: source,
+            interface,
+            destination,
+        } = admin.clone();
+        firewall.reach(&Probe {
+            source,
+            destination,
+            interface,
+            protocol: Protocol::Tcp,
+            port,
+        })
+    };
+    let ssh = ssh_ports
+        .iter()
+        .map(|&port| reach(port))
+        .min_by_key(rank)
+        .unwrap_or_else(|| reach(DEFAULT_SSH_PORT));
+    let web = reach(WEB_PORT);
+    let locked_out = ssh.state == State::Blocked && web.state == State::Blocked;
+    AdminReport {
+        address: admin.address,
+        locked_out,
+        ssh,
+        web,
+    }
+}
+
+/// With `refuse` false, as under `lockout = "warn"`, what would refuse the start only warns.
+pub fn judge(
+    firewall: &NodeFirewall,
+    admins: &Admins,
+    ssh_ports: &[u16],
+    refuse: bool,
+) -> Vec<Finding> {
+    let check = Check {
+        firewall,
+        ssh_ports: or_default(ssh_ports),
+    };
+    let severity = |refuses: bool| {
+        if refuse && refuses {
+            Severity::Refuse
+        } else {
+            Severity::Warn
+        }
+    };
+    let mut findings: Vec<Finding> = match admins {
+        Admins::Configured(list) | Admins::LoggedIn(list) if !list.is_empty() => {
+            let reports: Vec<_> = list
+                .iter()
+                .map(|admin| admin_reach(firewall, admin, ssh_ports))
+                .collect();
+            let refuses = matches!(admins, Admins::Configured(_))
+                || reports.iter().all(|report| report.locked_out);
+            let judged = list.iter().zip(&reports);
+            judged
+                .filter_map(|(admin, report)| check.admin(admin, report, severity(refuses)))
+                .collect()
+        }
+        _ => check.anyone(severity(true)).into_iter().collect(),
+    };
+    // One admin often has several sessions.
+    let mut seen = std::collections::HashSet::new();
+    findings.retain(|finding| seen.insert(finding.message.clone()));
+    findings.extend(skipped_lines(firewall.skipped()));
+    findings
+}
+
+struct Check<'a> {
+    firewall: &'a NodeFirewall,
+    ssh_ports: &'a [u16],
+}
+
+impl Check<'_> {
+    fn ssh(&self) -> String {
+        format!("ssh ({})", list(self.ssh_ports, ", "))
+    }
+
+    fn neither(&self) -> String {
+        format!("neither {} nor the web UI ({WEB_PORT})", self.ssh())
+    }
+
+    fn admin(
+        &self,
+        admin: &Admin,
+        report: &AdminReport,
+        if_locked_out: Severity,
+    ) -> Option<Finding> {
+        let who = spell(report.address);
+        let ways = [
+            (self.ssh(), &report.ssh),
+            (format!("the web UI ({WEB_PORT})"), &report.web),
+        ];
+        let worst = ways.iter().map(|(_, reach)| rank(reach)).max()?;
+        let (names, reaches): (Vec<String>, Vec<&Reach>) =
+            ways.into_iter().filter(|(_, r)| rank(r) == worst).unzip();
+        let first = *reaches.first()?;
+        let last = *reaches.last()?;
+        let what = names.join(" or ");
+        let finding = match first.state {
+            State::Open => return None,
+            State::Blocked if report.locked_out => {
+                let message = format!(
+                    "the datacenter firewall would lock you out: {who} could reach {}",
+                    self.neither()
+                );
+                Finding::new(if_locked_out, Id::Lockout, message)
+            }
+            State::Blocked => Finding::warn(
+                Id::LockoutPartial,
+                format!("with the datacenter firewall on, {who} could not reach {what}"),
+            ),
+            State::Unknown => Finding::warn(
+                Id::LockoutUnknown,
+                format!(
+                    "cannot tell whether {who} could reach {what} with the datacenter firewall on"
+                ),
+            ),
+        };
+        let because = if first.because == last.because {
+            first.because.clone()
+        } else {
+            format!(
+                "for ssh, {}; for the web UI, {}",
+                first.because, last.because
+            )
+        };
+        let finding = Finding {
+            file: first.file.clone(),
+            line: first.line,
+            ..finding
+        };
+        Some(Finding {
+            fix: self.fix(admin, report),
+            ..finding.because(because)
+        })
+    }
+
+    /// `datacenter allow` is offered only after trying it: an earlier DROP, the blacklist or an unusual
+    /// SSH port each defeat it.
+    fn fix(&self, admin: &Admin, report: &AdminReport) -> Option<String> {
+        let who = spell(report.address);
+        let causes = [report.ssh.cause, report.web.cause];
+        let is_open = |report: AdminReport| {
+            report.ssh.state == State::Open && report.web.state == State::Open
+        };
+        let allowed = || self.firewall.with_management(admin.address);
+        if causes.contains(&Cause::NotLoaded) {
+            // The line at fault has a finding of its own.
+            None
+        } else if causes.contains(&Cause::Blacklist) {
+            Some(format!(
+                "remove {who} from [IPSET blacklist] in {CLUSTER_FW}, then run: agentguard datacenter check --from {who}"
+            ))
+        } else if allowed().is_some_and(|after| is_open(admin_reach(&after, admin, self.ssh_ports)))
+        {
+            Some(format!("agentguard datacenter allow {who}"))
+        } else {
+            Some(self.first_rule(&who))
+        }
+    }
+
+    /// The first rule of `host.fw` is checked before every other rule that an admin can write.
+    fn first_rule(&self, source: &str) -> String {
+        let ports = list(self.ssh_ports, ",");
+        let path = self.firewall.host_fw_path();
+        format!(
+            "make 'IN ACCEPT -source {source} -p tcp -dport {ports},{WEB_PORT}' the first line under [RULES] in {path}"
+        )
+    }
+
+    fn anyone(&self, severity: Severity) -> Option<Finding> {
+        if !self.firewall.enabled() {
+            return None;
+        }
+        match self
+            .firewall
+            .anyone_can_enter(&[self.ssh_ports, &[WEB_PORT]].concat())
+        {
+            Entry::Yes => None,
+            Entry::Unknown => Some(
+                Finding::warn(
+                    Id::LockoutUnknown,
+                    "cannot tell whether the datacenter firewall lets anyone in",
+                )
+                .fix("agentguard datacenter check --from YOUR-ADDRESS"),
+            ),
+            Entry::No => {
+                let message = format!(
+                    "the datacenter firewall locks everyone out: {} can be reached",
+                    self.neither()
+                );
+                let finding = Finding::new(severity, Id::LockoutEveryone, message);
+                // No admin address is known, so test the local network, which Proxmox allows by default.
+                let neighbour = self.firewall.neighbourhood().map(Admin::from);
+                Some(
+                    match neighbour
+                        .map(|admin| admin_reach(self.firewall, &admin, self.ssh_ports).web)
+                    {
+                        Some(Reach {
+                            cause: Cause::Blacklist,
+                            because,
+                            file,
+                            line,
+                            ..
+                        }) => Finding {
+                            file,
+                            line,
+                            ..finding.because(because)
+                        }
+                        .fix(format!(
+                            "remove your address from [IPSET blacklist] in {CLUSTER_FW}"
+                        )),
+                        Some(Reach {
+                            state: State::Blocked,
+                            because,
+                            file,
+                            line,
+                            ..
+                        }) => Finding {
+                            file,
+                            line,
+                            ..finding.because(because)
+                        }
+                        .fix(self.first_rule("YOUR-ADDRESS")),
+                        _ => finding.fix(self.first_rule("YOUR-ADDRESS")),
+                    },
+                )
+            }
+        }
+    }
+}
+
+/// One warning for each line, the worst first. A reason that many lines share is given once.
+pub fn skipped_lines(skipped: &[Skipped]) -> Vec<Finding> {
+    let mut seen = std::collections::HashSet::new();
+    let mut shown: Vec<&Skipped> = skipped
+        .iter()
+        .filter(|line| seen.insert((&line.file, &line.reason)))
+        .collect();
+    shown.sort_by_key(|line| !line.stops_updates);
+    shown.truncate(MAX_SKIPPED_SHOWN);
+    let hidden = skipped.len() - shown.len();
+    let warn = |Skipped {
+                    file,
+                    line,
+                    text,
+                    reason,
+                    fix,
+                    stops_updates,
+                }: &Skipped| {
+        let finding = if *stops_updates {
+            Finding::warn(
+                Id::FirewallNotLoaded,
+                format!(
+                    "line {line} of {file} can keep Proxmox from loading any firewall rules: {text}"
+                ),
+            )
+        } else {
+            Finding::warn(
+                Id::FirewallLineSkipped,
+                format!("line {line} of {file} does not work as written: {text}"),
+            )
+        };
+        finding.at(file, Some(*line)).because(reason).fix(fix)
+    };
+    let mut findings: Vec<Finding> = shown.into_iter().map(warn).collect();
+    if hidden > 0 {
+        let message = format!("more firewall lines do not work as written: {hidden} not shown");
+        findings.push(Finding::warn(Id::FirewallLineSkipped, message));
+    }
+    findings
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,22 @@
+//! Facts and policy in, findings and a plan out. Pure.
+
+pub mod approve;
+pub mod assess;
+pub mod denials;
+pub mod facts;
+pub mod fixes;
+pub mod free_space;
+pub mod guest_firewall;
+pub mod ha;
+pub mod health;
+pub mod identity;
+pub mod isolation;
+pub mod lints;
+pub mod local;
+pub mod lockout;
+pub mod network;
+pub mod process;
+mod resolvers;
+pub mod snapshots;
+pub mod stray_lines;
+pub mod truncation;

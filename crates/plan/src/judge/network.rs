@@ -1,0 +1,494 @@
+//! From a container's NICs, its policy and the node's surroundings to a network plan.
+
+use std::collections::BTreeSet;
+use std::net::Ipv4Addr;
+
+use agentguard_pve::container::{Entry, Section};
+use agentguard_pve::id::Vmid;
+use agentguard_pve::property::Nic;
+
+use super::local::{self, net_of};
+use super::resolvers::{discovered, forwarders, no_names, no_resolver};
+use crate::model::facts::{SERVICE, Surroundings, config_file, ipv4};
+use crate::model::finding::{Finding, Id};
+use crate::model::lease::{Lease, Reply};
+use crate::model::net::{Net, Protocol, Service};
+use crate::model::plan::{Egress, NetworkPlan, NicPlan};
+use crate::model::text::{commas, join, shell_word};
+use crate::policy::Effective;
+
+/// SSH and the web UI, where they usually are.
+pub const LOGIN_PORTS: [u16; 2] = [22, 8006];
+
+pub struct Input<'a> {
+    pub vmid: Vmid,
+    pub section: &'a Section,
+    pub policy: &'a Effective,
+    pub around: &'a Surroundings,
+    /// Those of the container's bridges that are Open vSwitch's.
+    pub ovs_bridges: &'a BTreeSet<String>,
+    pub leases: &'a [Lease],
+    /// Whether the service runs, which reads the DHCP servers' replies.
+    pub follows_leases: bool,
+}
+
+/// A NIC that is refused is left out of the plan, so it passes nothing.
+pub fn plan(input: &Input) -> (NetworkPlan, Vec<Finding>) {
+    let &Input {
+        vmid,
+        section,
+        policy,
+        around,
+        ..
+    } = input;
+    let mut nics = Vec::new();
+    let mut findings = Vec::new();
+    for entry in section.numbered("net") {
+        let nic_findings = match plan_nic(input, entry) {
+            Ok((nic, notes)) => {
+                nics.push(nic);
+                notes
+            }
+            Err(refusal) => vec![*refusal],
+        };
+        findings.extend(
+            nic_findings
+                .into_iter()
+                .map(|f| f.key(&entry.key).at(config_file(vmid), Some(entry.line))),
+        );
+    }
+    nics.sort_by_key(|nic| nic.index);
+
+    let gateways = || nics.iter().filter_map(|nic| nic.gateway);
+    let routers = around.routes.iter().filter_map(|route| ipv4(route.via?));
+    let leases = Nic::all_in(section).filter_map(|nic| lease_of(&nic, input.leases));
+    let leased: Vec<_> = leases
+        .flat_map(|lease| lease.resolvers.iter().copied())
+        .collect();
+    let public = local::public(policy);
+    // Any resolver would carry data out, so only a container that has the whole internet may ask one itself.
+    let is_open = policy.egress == Egress::Internet;
+    let by_name = policy.egress.is_by_name();
+    let resolvers = match &policy.dns {
+        _ if !is_open => Vec::new(),
+        Some(named) => named.clone(),
+        None => discovered(section, around)
+            .chain(gateways())
+            .chain(leased.iter().copied())
+            .collect(),
+    };
+    let peers = around.peers.iter().copied().filter_map(ipv4);
+    let plan = NetworkPlan {
+        vmid,
+        egress: policy.egress,
+        rejects: policy.rejects,
+        domains: if by_name {
+            policy.all_domains()
+        } else {
+            Vec::new()
+        },
+        secrets: if policy.egress == Egress::None {
+            Vec::new()
+        } else {
+            policy.secrets.clone()
+        },
+        forwarders: if by_name || (is_open && !policy.secrets.is_empty()) {
+            forwarders(section, policy, around, &leased)
+        } else {
+            Vec::new()
+        },
+        local: local::local(&nics, policy, &public, around),
+        public,
+        allow: policy.allow.clone(),
+        resolvers: sorted(resolvers),
+        dhcp_resolver: is_open && policy.dns.is_none(),
+        inbound: policy.inbound.clone(),
+        never_leased: sorted(
+            around
+                .own_ipv4()
+                .chain(routers)
+                .chain(gateways())
+                .chain(peers),
+        ),
+        quarantined: false,
+        nics,
+    };
+    findings.extend(if is_open {
+        no_resolver(section, around, &plan, &leased)
+    } else {
+        no_names(section, around, &plan)
+    });
+    findings.extend(idle_domains(vmid, policy));
+    findings.extend(door_to_node(vmid, policy, around));
+    findings.extend(idle_secrets(vmid, policy));
+    if !around.unresolved.is_empty() {
+        let message = format!(
+            "could not resolve {}; if its address is public, it is not blocked as local",
+            join(&around.unresolved)
+        );
+        findings.push(
+            Finding::warn(Id::Unresolved, message)
+                .fix("make the name resolve on this node; or, with its address: agentguard set defaults --deny ADDRESS"),
+        );
+    }
+    findings.extend(around.cluster.damaged.iter().map(local::damaged));
+    (plan, findings)
+}
+
+fn sorted(addresses: impl IntoIterator<Item = Ipv4Addr>) -> Vec<Ipv4Addr> {
+    let unique: BTreeSet<_> = addresses.into_iter().collect();
+    unique.into_iter().collect()
+}
+
+fn plan_nic(input: &Input, entry: &Entry) -> Result<(NicPlan, Vec<Finding>), Box<Finding>> {
+    let vmid = input.vmid;
+    let key = &entry.key;
+    let around = input.around;
+    let nic = Nic::parse(entry).map_err(|problem| {
+        Finding::refuse(Id::Nic, format!("{key} cannot be filtered: {problem}")).fix(format!(
+            "pct set {vmid} --delete {key}\nthen add a NIC again, as net0 to net31"
+        ))
+    })?;
+    if input.ovs_bridges.contains(&nic.bridge) && !nic.firewall {
+        let refusal = Finding::refuse(
+            Id::UnfilteredNic,
+            format!("{key} is on Open vSwitch, where the filter cannot see it"),
+        );
+        let fix = format!(
+            "pct set {vmid} --{key} {}",
+            shell_word(&with_firewall(&entry.value))
+        );
+        return Err(refusal
+            .because("only firewall=1 puts a Linux bridge in between")
+            .fix(fix)
+            .into());
+    }
+    let segment = segment_of(&nic);
+    let lease = lease_of(&nic, input.leases);
+    // On a VLAN the node's own address and gateway on that bridge say nothing about the container's.
+    let on_bridge = around
+        .addresses
+        .iter()
+        .filter(|address| address.interface == segment);
+    let node_subnet =
+        match Net::outermost(on_bridge.filter_map(|address| net_of(address.network)))[..] {
+            [subnet] if nic.address.is_none() => Some(subnet),
+            _ => None,
+        };
+    let subnet = nic
+        .address
+        .map(Net::from)
+        .or(lease.and_then(|lease| lease.subnet))
+        .or(node_subnet);
+    let is_on_link = |gateway: &Ipv4Addr| subnet.is_none_or(|subnet| subnet.contains(*gateway));
+    let gateway = nic
+        .gateway
+        .or(lease.and_then(|lease| lease.router))
+        .or(input.policy.gateway.filter(is_on_link))
+        .or(node_subnet
+            .filter(|own| subnet == Some(*own))
+            .and(around.gateway_on(&segment)));
+
+    let mut notes = Vec::new();
+    let set_nic = |value: String| format!("pct set {vmid} --{key} {}", shell_word(&value));
+    if nic.address.is_none() && !nic.dhcp {
+        let message = format!(
+            "{key} has no IPv4 address in its config, so it can only use one from a DHCP server"
+        );
+        let fix = set_nic(without(&entry.value, &["ip"]) + ",ip=dhcp");
+        notes.push(Finding::warn(Id::NoAddress, message).fix(fix));
+    }
+    // With the service, the lease is about to tell.
+    if gateway.is_none() && nic.dhcp && (lease.is_some() || !input.follows_leases) {
+        let message = format!(
+            "the gateway of {key} is not known, so packets for the internet can be sent to a neighbour"
+        );
+        let fix = match lease {
+            Some(_) => format!("if it has one: agentguard set {vmid} --gateway ADDRESS"),
+            None => format!("systemctl start {SERVICE}"),
+        };
+        notes.push(Finding::note(Id::GatewayUnknown, message).fix(fix));
+    }
+    if nic.ipv6 {
+        let fix = set_nic(without(&entry.value, &["ip6", "gw6"]));
+        notes.push(
+            Finding::note(
+                Id::Ipv6,
+                format!("{key} is set up for IPv6, which is blocked"),
+            )
+            .fix(fix),
+        );
+    }
+    let gateway_is_leased =
+        nic.gateway.is_none() && lease.is_some_and(|lease| lease.router.is_some());
+    let address = nic.address.map(|cidr| cidr.ip());
+    Ok((
+        NicPlan {
+            index: nic.index,
+            mac: nic.mac,
+            address,
+            subnet,
+            gateway,
+            gateway_is_leased,
+            segment: Some(segment),
+        },
+        notes,
+    ))
+}
+
+/// Whether the node itself is the router of a NIC on this bridge.
+pub fn is_routed(bridge: &str, gateway: Option<Ipv4Addr>, around: &Surroundings) -> bool {
+    match gateway {
+        Some(gateway) => around.is_own(gateway.into()),
+        None => {
+            around.addresses.iter().any(|own| own.interface == bridge)
+                && around.gateway_on(bridge).is_none()
+        }
+    }
+}
+
+fn segment_of(nic: &Nic) -> String {
+    match &nic.tag {
+        Some(tag) => format!("{}.{tag}", nic.bridge),
+        None => nic.bridge.clone(),
+    }
+}
+
+fn lease_of<'a>(nic: &Nic, leases: &'a [Lease]) -> Option<&'a Reply> {
+    let lease = leases
+        .iter()
+        .find(|lease| nic.address.is_none() && lease.is_for(nic.mac, &segment_of(nic)))?;
+    Some(&lease.reply)
+}
+
+/// A `netN` value without these properties.
+pub fn without(value: &str, names: &[&str]) -> String {
+    let is_named = |part: &str| {
+        part.split_once('=')
+            .is_some_and(|(name, _)| names.contains(&name))
+    };
+    value
+        .split(',')
+        .filter(|part| !part.is_empty() && !is_named(part))
+        .collect::<Vec<_>>()
+        .join(",")
+}
+
+/// A `netN` value with `firewall=1`.
+pub fn with_firewall(value: &str) -> String {
+    without(value, &["firewall"]) + ",firewall=1"
+}
+
+fn idle_secrets(vmid: Vmid, policy: &Effective) -> Vec<Finding> {
+    let others = shell_word(&commas(policy.secrets.iter().map(|secret| &secret.name)));
+    let missing = |name| {
+        Finding::warn(Id::NoSecret, format!("it lists the secret `{name}`, which is not set")).fix(format!(
+            "agentguard secret set {name}\nor do without it: agentguard set {vmid} --secrets {others}"
+        ))
+    };
+    let mut findings: Vec<_> = policy.missing_secrets.iter().map(missing).collect();
+    if policy.egress == Egress::None && !policy.secrets.is_empty() {
+        let finding = Finding::warn(
+            Id::SecretsIdle,
+            "with egress = \"none\", it cannot use its secrets",
+        );
+        findings.push(finding.fix(format!("agentguard set {vmid} --egress strict")));
+    }
+    findings
+        .into_iter()
+        .map(|finding| finding.key("secrets"))
+        .collect()
+}
+
+pub fn door_to_node(vmid: Vmid, policy: &Effective, around: &Surroundings) -> Option<Finding> {
+    let nodes: Vec<_> = around.node_addresses().collect();
+    let logins = LOGIN_PORTS.map(|port| Service::Port(Protocol::Tcp, port));
+    let entry = policy.allow.iter().find(|entry| {
+        nodes
+            .iter()
+            .any(|&node| logins.iter().any(|&login| entry.admits(node, login)))
+    })?;
+    let finding = Finding::warn(
+        Id::DoorToNode,
+        format!("the `allow` entry {entry} lets it reach SSH or the web UI of Proxmox itself"),
+    );
+    Some(finding.key("allow").fix(format!(
+        "if that is not intended: agentguard revoke {vmid} {entry}"
+    )))
+}
+
+pub fn idle_domains(vmid: Vmid, policy: &Effective) -> Option<Finding> {
+    if policy.egress.is_by_name() || policy.domains.is_empty() {
+        return None;
+    }
+    let message = format!(
+        "`domains` has no effect while its egress is \"{}\"",
+        policy.egress
+    );
+    let fix = format!(
+        "for a host on the LAN, allow its ADDR:PORT instead\n\
+         to block all of the internet but these names: agentguard set {vmid} --egress allowlist"
+    );
+    Some(
+        Finding::note(Id::DomainsIdle, message)
+            .key("egress")
+            .fix(fix),
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::facts::{Address, Route};
+    use crate::testing::samples::{DHCP, STATIC, home, ids, plan, plan_in, plan_leased};
+
+    fn reaches(plan: &NetworkPlan, address: &str, port: u16) -> bool {
+        plan.decide(
+            address.parse().unwrap(),
+            Service::Port(Protocol::Tcp, port),
+            &[],
+        )
+        .passes()
+    }
+
+    #[test]
+    fn what_the_node_knows_to_be_local_is_denied_even_when_public() {
+        let mut around = home();
+        around.addresses.push(Address {
+            interface: "vmbr1".into(),
+            network: "203.0.113.10/26".parse().unwrap(),
+        });
+        let on_link = |to: &str| Route {
+            interface: "wg0".into(),
+            to: to.parse().unwrap(),
+            via: None,
+            main: false,
+        };
+        around.routes.push(on_link("192.0.2.128/25"));
+        around.peers.push("198.51.100.1".parse().unwrap());
+        around.storage_servers.push("198.51.100.2".parse().unwrap());
+        let (plan, _) = plan_in(&around, STATIC, "[defaults]\ndeny = ['198.51.100.3']");
+        for local in [
+            "203.0.113.63",
+            "192.0.2.200",
+            "198.51.100.1",
+            "198.51.100.2",
+            "198.51.100.3",
+            "100.64.0.1",
+            "240.0.0.1",
+        ] {
+            assert!(!reaches(&plan, local, 443), "{local}");
+        }
+        for public in ["203.0.113.64", "192.0.2.1", "198.51.100.4"] {
+            assert!(reaches(&plan, public, 443), "{public}");
+        }
+    }
+
+    #[test]
+    fn resolvers_are_discovered_unless_the_policy_names_them() {
+        let config = format!("{STATIC}nameserver: 10.0.0.53 2001:db8::53\n");
+        let discovered = plan(&config, "");
+        for resolver in ["10.0.0.53", "192.168.1.1", "192.168.1.2"] {
+            assert!(reaches(&discovered, resolver, 53), "{resolver}");
+        }
+        assert!(
+            !reaches(&discovered, "192.168.1.3", 53) && !reaches(&discovered, "192.168.1.1", 80)
+        );
+        let named = plan(&config, "[defaults]\ndns = ['10.0.0.53']");
+        assert!(reaches(&named, "10.0.0.53", 53) && !reaches(&named, "192.168.1.1", 53));
+    }
+
+    #[test]
+    fn an_unusable_resolver_gets_the_pct_line() {
+        for resolver in ["127.0.0.53", "100.100.100.100", "2001:db8::53"] {
+            let mut around = home();
+            around.resolvers = vec![resolver.parse().unwrap()];
+            let (_, findings) = plan_in(&around, STATIC, "");
+            assert_eq!(ids(&findings), ["no-resolver"]);
+            assert_eq!(
+                findings[0].fix.as_deref(),
+                Some("pct set 101 --nameserver 192.168.1.1")
+            );
+        }
+    }
+
+    #[test]
+    fn a_dhcp_gateway_is_the_nodes_only_on_the_same_wire() {
+        assert_eq!(
+            plan(DHCP, "").nics[0].gateway,
+            Some("192.168.1.1".parse().unwrap())
+        );
+        let (tagged, findings) = plan_in(&home(), &DHCP.replace("ip=", "tag=30,ip="), "");
+        assert_eq!(
+            (tagged.nics[0].gateway, ids(&findings)),
+            (None, vec!["gateway-unknown".into()])
+        );
+    }
+
+    fn leased(config: &str, policy: &str) -> NetworkPlan {
+        let reply = Reply {
+            is_acknowledgement: true,
+            sender: [10, 0, 30, 1].into(),
+            address: [10, 0, 30, 9].into(),
+            subnet: "10.0.30.0/24".parse().ok(),
+            router: Some([10, 0, 30, 254].into()),
+            resolvers: vec![[10, 0, 0, 53].into()],
+        };
+        let lease = Lease {
+            mac: plan(DHCP, "").nics[0].mac,
+            segment: "vmbr0".into(),
+            reply,
+        };
+        plan_leased(&home(), config, policy, &[lease]).0
+    }
+
+    #[test]
+    fn the_gateway_is_the_nics_else_the_leases_else_the_policys() {
+        let gateway = |config: &str| {
+            leased(config, "[defaults]\ngateway = '10.0.30.2'").nics[0]
+                .gateway
+                .unwrap()
+                .to_string()
+        };
+        assert_eq!(
+            gateway(&DHCP.replace("ip=", "gw=10.0.30.3,ip=")),
+            "10.0.30.3"
+        );
+        assert_eq!(gateway(DHCP), "10.0.30.254");
+        // The lease is of another VLAN.
+        assert_eq!(gateway(&DHCP.replace("ip=", "tag=30,ip=")), "10.0.30.2");
+    }
+
+    #[test]
+    fn the_resolvers_of_a_lease_count_unless_the_policy_names_others() {
+        assert!(reaches(&leased(DHCP, ""), "10.0.0.53", 53));
+        assert!(!reaches(&leased(DHCP, ""), "10.0.0.53", 80));
+        assert!(!reaches(
+            &leased(DHCP, "[defaults]\ndns = ['10.0.0.1']"),
+            "10.0.0.53",
+            53
+        ));
+        assert!(!reaches(&leased(STATIC, ""), "10.0.0.53", 53));
+        assert_eq!(
+            join(leased(DHCP, "[defaults]\negress = 'learn'").forwarders),
+            "10.0.0.53, 192.168.1.2"
+        );
+    }
+
+    #[test]
+    fn allowing_the_nodes_login_gives_a_warning() {
+        let warnings =
+            |entry: &str| plan_in(&home(), STATIC, &format!("[defaults]\nallow = ['{entry}']")).1;
+        for entry in [
+            "0.0.0.0/0",
+            "192.168.1.0/24:22",
+            "192.168.1.5:8000-9000/tcp",
+        ] {
+            assert_eq!(ids(&warnings(entry)), ["door-to-node"], "{entry}");
+        }
+        assert_eq!(
+            [warnings("192.168.1.5:11434"), warnings("192.168.1.20")],
+            [[], []]
+        );
+    }
+}

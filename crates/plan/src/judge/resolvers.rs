@@ -1,0 +1,223 @@
+//! Which resolvers a container gets, and whether its names will resolve.
+
+use std::net::{IpAddr, Ipv4Addr};
+
+use agentguard_pve::container::Section;
+use agentguard_pve::property::list;
+
+use crate::model::entries::AllowEntry;
+use crate::model::facts::{Surroundings, ipv4};
+use crate::model::finding::{Finding, Id};
+use crate::model::plan::NetworkPlan;
+use crate::model::text::join;
+use crate::policy::Effective;
+
+/// Tailscale's resolver answers only on the machine that runs tailscaled.
+const TAILNET_RESOLVER: Ipv4Addr = Ipv4Addr::new(100, 100, 100, 100);
+/// As many as `resolv.conf` may have.
+const MAX_FORWARDERS: usize = 3;
+
+/// The container's resolvers and the node's, without those that a container cannot use.
+pub(super) fn discovered(
+    section: &Section,
+    around: &Surroundings,
+) -> impl Iterator<Item = Ipv4Addr> {
+    given_resolvers(section, around)
+        .into_iter()
+        .chain(around.resolvers.iter().copied())
+        .filter_map(usable_resolver)
+}
+
+/// What Proxmox writes into the container's `resolv.conf`.
+fn given_resolvers(section: &Section, around: &Surroundings) -> Vec<IpAddr> {
+    match section.get("nameserver") {
+        Some(servers) => list(servers)
+            .filter_map(|server| server.parse().ok())
+            .collect(),
+        None => around.resolvers.clone(),
+    }
+}
+
+/// The service asks from the node, so the node's own resolvers all work, a stub on loopback included.
+pub(super) fn forwarders(
+    section: &Section,
+    policy: &Effective,
+    around: &Surroundings,
+    leased: &[Ipv4Addr],
+) -> Vec<IpAddr> {
+    let mut all = match &policy.dns {
+        Some(named) => named.iter().copied().map(IpAddr::from).collect(),
+        None if section.get("nameserver").is_some() => given_resolvers(section, around)
+            .into_iter()
+            .filter(|given| !given.is_loopback())
+            .collect(),
+        None => Vec::new(),
+    };
+    if all.is_empty() && policy.dns.is_none() {
+        // The node may have no way to those of the lease, as on a VLAN, so one of its own always has a place.
+        all.extend(
+            leased
+                .iter()
+                .take(MAX_FORWARDERS - 1)
+                .copied()
+                .map(IpAddr::from),
+        );
+        let own: Vec<_> = around
+            .resolvers
+            .iter()
+            .filter(|own| !all.contains(own))
+            .collect();
+        all.extend(own);
+    }
+    all.truncate(MAX_FORWARDERS);
+    all
+}
+
+pub(super) fn no_names(
+    section: &Section,
+    around: &Surroundings,
+    plan: &NetworkPlan,
+) -> Option<Finding> {
+    let given = given_resolvers(section, around);
+    if plan.is_served() && !given.is_empty() && given.iter().all(IpAddr::is_ipv6) {
+        let finding = Finding::warn(
+            Id::NoResolver,
+            "it is given only IPv6 resolvers, and its DNS is answered over IPv4",
+        );
+        return Some(
+            finding
+                .key("nameserver")
+                .fix(format!("pct set {} --nameserver 127.0.0.1", plan.vmid)),
+        );
+    }
+    if plan.egress.is_by_name() && plan.forwarders.is_empty() {
+        let finding = Finding::warn(
+            Id::NoResolver,
+            "agentguard has no resolver to forward its DNS queries to, so no name will resolve",
+        );
+        return Some(finding.key("dns").fix(format!(
+            "agentguard set {} --dns {}",
+            plan.vmid,
+            router_or("RESOLVER", plan)
+        )));
+    }
+    if plan.egress.is_allowlist() && plan.domains.is_empty() && plan.secrets.is_empty() {
+        let finding = Finding::warn(
+            Id::NoDomains,
+            "its `domains` list is empty, so it has no internet",
+        );
+        return Some(
+            finding
+                .key("domains")
+                .fix(format!("agentguard allow {} NAME", plan.vmid)),
+        );
+    }
+    None
+}
+
+fn router_or(placeholder: &str, plan: &NetworkPlan) -> String {
+    plan.nics
+        .iter()
+        .find_map(|nic| nic.gateway)
+        .map_or(placeholder.into(), |gateway| gateway.to_string())
+}
+
+fn usable_resolver(address: IpAddr) -> Option<Ipv4Addr> {
+    ipv4(address).filter(|address| {
+        !address.is_loopback() && !address.is_unspecified() && *address != TAILNET_RESOLVER
+    })
+}
+
+pub(super) fn no_resolver(
+    section: &Section,
+    around: &Surroundings,
+    plan: &NetworkPlan,
+    leased: &[Ipv4Addr],
+) -> Option<Finding> {
+    let given = given_resolvers(section, around);
+    let reachable = |address: Ipv4Addr| {
+        plan.openings()
+            .any(|entry| entry.covers(AllowEntry::dns(address.into())))
+            || plan.local_net_of(address).is_none()
+    };
+    // A DHCP client puts those of the lease in place of the others. Only `dns` can have left them out.
+    if let Some(first) = leased.first() {
+        if leased.iter().copied().any(reachable) {
+            return None;
+        }
+        let message = format!(
+            "`dns` leaves out the resolver of its DHCP lease ({})",
+            join(leased)
+        );
+        let all = join(plan.resolvers.iter().chain([first])).replace(' ', "");
+        let fix = format!("agentguard set {} --dns {all}", plan.vmid);
+        return Some(Finding::warn(Id::NoResolver, message).key("dns").fix(fix));
+    }
+    if plan.nics.is_empty()
+        || given
+            .iter()
+            .copied()
+            .filter_map(usable_resolver)
+            .any(reachable)
+    {
+        return None;
+    }
+    let better = plan
+        .resolvers
+        .first()
+        .map_or("RESOLVER".into(), Ipv4Addr::to_string);
+    let given = if given.is_empty() {
+        "none".into()
+    } else {
+        join(given)
+    };
+    let unless = if plan.nics.iter().any(|nic| nic.address.is_none()) {
+        ", unless DHCP gives it another"
+    } else {
+        ""
+    };
+    let finding = Finding::warn(
+        Id::NoResolver,
+        format!("it cannot reach the resolver it is given ({given}){unless}"),
+    );
+    Some(
+        finding
+            .key("nameserver")
+            .fix(format!("pct set {} --nameserver {better}", plan.vmid)),
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::samples::{STATIC, home, plan_in};
+
+    const ALLOWLIST: &str = "[defaults]\negress = 'allowlist'\n";
+
+    #[test]
+    fn the_service_asks_the_policys_resolvers_else_the_containers_else_the_nodes() {
+        let mut around = home();
+        around.resolvers = vec!["127.0.0.53".parse().unwrap()];
+        let asked = |config: &str, more: &str| {
+            let (plan, findings) = plan_in(
+                &around,
+                config,
+                &format!("{ALLOWLIST}domains = ['a.example']\n{more}"),
+            );
+            assert_eq!(
+                (plan.resolvers, plan.dhcp_resolver, findings),
+                (vec![], false, vec![])
+            );
+            join(plan.forwarders)
+        };
+        let own = format!("{STATIC}nameserver: 10.0.0.53\n");
+        assert_eq!(
+            [
+                asked(STATIC, ""),
+                asked(&own, ""),
+                asked(&own, "dns = ['10.0.0.1']")
+            ],
+            ["127.0.0.53", "10.0.0.53", "10.0.0.1"]
+        );
+    }
+}

@@ -1,0 +1,573 @@
+//! Which snapshot to take before a start, and which of ours to delete.
+
+use std::collections::BTreeSet;
+
+use serde::Serialize;
+use time::macros::format_description;
+use time::{Duration, OffsetDateTime, PrimitiveDateTime};
+
+use agentguard_pve::container::{Config, Section};
+use agentguard_pve::id::Vmid;
+use agentguard_pve::property::Volume;
+use agentguard_pve::storage::{Storage, Storages};
+
+use super::fixes;
+use crate::model::container_id::ContainerId;
+use crate::model::facts::config_file;
+use crate::model::finding::{Finding, Id, Severity};
+use crate::model::plan::SnapshotPlan;
+use crate::model::text::shell_word;
+use crate::policy::{Effective, Snapshots};
+
+pub const PREFIX: &str = "agentguard-";
+pub const BASE: &str = "agentguard-base";
+pub const BASE_DESCRIPTION: &str = "the state to return to";
+pub const MANUAL: &str = "agentguard-manual-";
+pub const QUARANTINE: &str = "agentguard-quarantine-";
+pub const ADD_STORAGE: &str = "add LVM-thin, ZFS, btrfs or Ceph RBD, or do without: agentguard set defaults --snapshots best-effort";
+const STAMP: &[time::format_description::BorrowedFormatItem] =
+    format_description!("[year][month][day]-[hour][minute][second]");
+
+pub struct Input<'a> {
+    pub vmid: Vmid,
+    pub config: &'a Config,
+    /// The config that the container will start with.
+    pub section: &'a Section,
+    pub policy: &'a Effective,
+    /// This node's name.
+    pub node: &'a str,
+    pub storages: &'a Storages,
+    pub just_rolled_back: bool,
+    pub now: OffsetDateTime,
+}
+
+fn time_after(prefix: &str, name: &str) -> Option<OffsetDateTime> {
+    let stamp = name
+        .strip_prefix(prefix)
+        .filter(|stamp| stamp.len() == 15)?;
+    PrimitiveDateTime::parse(stamp, STAMP)
+        .ok()
+        .map(PrimitiveDateTime::assume_utc)
+}
+
+/// When a snapshot named `agentguard-YYYYMMDD-HHMMSS` was taken. Only those are ever pruned.
+pub fn routine_time(name: &str) -> Option<OffsetDateTime> {
+    time_after(PREFIX, name)
+}
+
+/// Why a snapshot was taken, as its name tells.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    Base,
+    Start,
+    Manual,
+    Quarantine,
+    /// Someone else's.
+    Other,
+}
+
+impl Role {
+    pub fn of(name: &str) -> Self {
+        let stamped = [
+            (PREFIX, Self::Start),
+            (MANUAL, Self::Manual),
+            (QUARANTINE, Self::Quarantine),
+        ];
+        let found = stamped
+            .into_iter()
+            .find(|(prefix, _)| time_after(prefix, name).is_some());
+        found.map_or(
+            if name == BASE {
+                Self::Base
+            } else {
+                Self::Other
+            },
+            |(_, role)| role,
+        )
+    }
+
+    /// Whether agentguard may delete it when the admin asks.
+    pub fn is_deletable(self) -> bool {
+        matches!(self, Self::Base | Self::Start | Self::Manual)
+    }
+}
+
+/// The snapshots that keep ZFS from rolling back to `name`, given those of each volume in their order.
+pub fn in_the_way(name: &str, volumes: &[Vec<String>]) -> BTreeSet<String> {
+    let newer = volumes
+        .iter()
+        .flat_map(|names| names.iter().skip_while(|own| *own != name).skip(1));
+    // Proxmox removes its replication's own.
+    newer
+        .filter(|own| !own.starts_with("__replicate_"))
+        .cloned()
+        .collect()
+}
+
+/// A snapshot's description: the text, and on a line of its own the container's id.
+pub fn description(text: &str, id: Option<ContainerId>) -> String {
+    match id {
+        Some(id) => format!("agentguard: {text}\nid {id}"),
+        None => format!("agentguard: {text}\nid none"),
+    }
+}
+
+/// Whether 0.1.0 took it, which described each snapshot and wrote no line about an id.
+pub fn predates_ids(name: &str, snapshot: &Section) -> bool {
+    let description = String::from_utf8_lossy(&snapshot.notes);
+    Role::of(name) != Role::Other
+        && description.starts_with("agentguard: ")
+        && !description.lines().any(|line| line.starts_with("id "))
+}
+
+pub fn id_in(snapshot: &Section) -> Option<ContainerId> {
+    let description = String::from_utf8_lossy(&snapshot.notes);
+    description
+        .lines()
+        .rev()
+        .find_map(|line| line.strip_prefix("id ")?.trim().parse().ok())
+}
+
+/// When Proxmox took it, in seconds since the epoch.
+pub fn taken_at(snapshot: &Section) -> Option<i64> {
+    snapshot.get("snaptime")?.parse().ok()
+}
+
+/// `PREFIX` and the time, moved on by a second while that name is taken.
+pub fn fresh_name(prefix: &str, config: &Config, now: OffsetDateTime) -> String {
+    let name = |later: i64| {
+        format!(
+            "{prefix}{}",
+            now.saturating_add(Duration::seconds(later))
+                .format(STAMP)
+                .unwrap_or_default()
+        )
+    };
+    (0..=config.snapshots.len() as i64)
+        .map(name)
+        .find(|name| !config.snapshots.contains_key(name))
+        .unwrap_or_else(|| name(0))
+}
+
+/// False for one whose creation or deletion was interrupted.
+pub fn is_complete(snapshot: &Section) -> bool {
+    snapshot.get("snapstate").is_none()
+}
+
+fn has_earlier(config: &Config) -> bool {
+    config
+        .snapshots
+        .iter()
+        .any(|(name, snapshot)| name.starts_with(PREFIX) && is_complete(snapshot))
+}
+
+/// The finding for a snapshot that cannot be taken. A passing obstacle is one that will go away.
+pub fn missed(
+    vmid: Vmid,
+    config: &Config,
+    mode: Snapshots,
+    why: &str,
+    fix: &str,
+    passing: bool,
+) -> Finding {
+    let refuses = mode == Snapshots::Required && !(passing && has_earlier(config));
+    let severity = if refuses {
+        Severity::Refuse
+    } else {
+        Severity::Warn
+    };
+    let mut fix = fix.to_owned();
+    if refuses {
+        fix += &format!(
+            "\nor start with a warning: {}",
+            fixes::set(vmid, "--snapshots best-effort")
+        );
+    }
+    if !passing {
+        fix += &format!(
+            "\nor take no snapshots: {}",
+            fixes::set(vmid, "--snapshots off")
+        );
+    }
+    Finding::new(
+        severity,
+        Id::Snapshot,
+        "no snapshot can be taken before this start",
+    )
+    .key("snapshots")
+    .because(why)
+    .fix(fix)
+}
+
+/// A mount that Proxmox cannot snapshot: its line, why, and the fix.
+pub fn lasting_obstacle(
+    vmid: Vmid,
+    section: &Section,
+    node: &str,
+    storages: &Storages,
+) -> Option<(usize, String, String)> {
+    section.mounts().find_map(|entry| {
+        let key = &entry.key;
+        let Volume::Managed { storage } = Volume::parse(&entry.value).ok()? else {
+            let fix = match key.as_str() {
+                "rootfs" => "copy its files into a container whose rootfs is on a storage".into(),
+                _ => format!("pct set {vmid} --delete {key}"),
+            };
+            return Some((entry.line, format!("{key} is a path on the node"), fix));
+        };
+        let Storage { id, kind, .. } = storages
+            .get(storage)
+            .filter(|own| own.can_snapshot() == Some(false))?;
+        let why = format!("{key} is on `{id}`, and {kind} storage cannot snapshot containers");
+        let fix = match storages
+            .usable(node, "rootdir")
+            .find(|other| other.can_snapshot() == Some(true))
+        {
+            Some(other) => {
+                let command = format!(
+                    "pct move-volume {vmid} {key} {} --delete 1",
+                    shell_word(&other.id)
+                );
+                format!("with the container stopped: {command}")
+            }
+            None => {
+                "add LVM-thin, ZFS, btrfs or Ceph RBD storage, and move the volume there".into()
+            }
+        };
+        Some((entry.line, why, fix))
+    })
+}
+
+pub fn plan(input: &Input) -> (SnapshotPlan, Option<Finding>) {
+    let &Input {
+        vmid,
+        config,
+        section,
+        policy,
+        ..
+    } = input;
+    let nothing = |finding| (SnapshotPlan::default(), finding);
+    // Proxmox cannot snapshot a template. Its clones take their own.
+    if policy.snapshots == Snapshots::Off || section.flag("template") {
+        return nothing(None);
+    }
+    if let Some((line, why, fix)) = lasting_obstacle(vmid, section, input.node, input.storages) {
+        return nothing(Some(
+            missed(vmid, config, policy.snapshots, &why, &fix, false)
+                .at(config_file(vmid), Some(line)),
+        ));
+    }
+    if let Some(lock) = section.keys.get("lock") {
+        let fix = match lock.value.as_str() {
+            "mounted" => format!("pct unmount {vmid}"),
+            _ => format!("wait for that task; if none is running: pct unlock {vmid}"),
+        };
+        let finding = missed(
+            vmid,
+            config,
+            policy.snapshots,
+            &format!("it is locked ({})", lock.value),
+            &fix,
+            true,
+        );
+        return nothing(Some(finding.at(config_file(vmid), Some(lock.line))));
+    }
+    // The helper deletes a half-made base before it makes it again.
+    if !config.snapshots.get(BASE).is_some_and(is_complete) {
+        return (
+            SnapshotPlan {
+                take: Some(BASE.into()),
+                prune: Vec::new(),
+            },
+            None,
+        );
+    }
+    // It would only repeat the one just returned to, and on ZFS stand in the way of the next rollback.
+    if input.just_rolled_back
+        && section
+            .get("parent")
+            .is_some_and(|parent| config.snapshots.contains_key(parent))
+    {
+        return nothing(Some(Finding::note(
+            Id::RolledBack,
+            "no new snapshot, because it was just rolled back",
+        )));
+    }
+    let take = fresh_name(PREFIX, config, input.now);
+    (
+        SnapshotPlan {
+            prune: prune(config, policy.keep, input.now),
+            take: Some(take),
+        },
+        None,
+    )
+}
+
+/// The snapshots of a start, oldest first, each with its time.
+fn routine(config: &Config) -> impl Iterator<Item = (&String, OffsetDateTime)> {
+    // The names sort by time.
+    config
+        .snapshots
+        .keys()
+        .filter_map(|name| Some((name, routine_time(name)?)))
+}
+
+fn complete_routine(config: &Config) -> Vec<(&String, OffsetDateTime)> {
+    routine(config)
+        .filter(|(name, _)| config.snapshots.get(*name).is_some_and(is_complete))
+        .collect()
+}
+
+/// The newest `in_past` snapshots up to now, and the newest `ahead` of those that are dated later.
+///
+/// After the clock has gone back, the newest names are not the newest snapshots. Either may be the right clock's,
+/// so each side of the present keeps its own.
+fn newest(config: &Config, now: OffsetDateTime, in_past: usize, ahead: usize) -> BTreeSet<&String> {
+    // A name that was taken moves on by a few seconds.
+    let (later, earlier): (Vec<_>, Vec<_>) = complete_routine(config)
+        .into_iter()
+        .partition(|(_, time)| *time > now + Duration::MINUTE);
+    let both = earlier
+        .into_iter()
+        .rev()
+        .take(in_past)
+        .chain(later.into_iter().rev().take(ahead));
+    both.map(|(name, _)| name).collect()
+}
+
+/// What may go once one more is taken now. Kept: the newest `keep`, that one included, and the first of each
+/// of the last seven days, so that a loop of starts cannot push out the good ones.
+fn prune(config: &Config, keep: usize, now: OffsetDateTime) -> Vec<String> {
+    let mut kept = newest(config, now, keep.saturating_sub(1), keep);
+    let mut days = BTreeSet::new();
+    for (name, time) in complete_routine(config) {
+        if (now.date() - time.date()).whole_days() < 7 && days.insert(time.date()) {
+            kept.insert(name);
+        }
+    }
+    routine(config)
+        .map(|(name, _)| name)
+        .filter(|name| !kept.contains(name))
+        .cloned()
+        .collect()
+}
+
+/// What may be deleted to make room, in that order: every snapshot of a start but the newest, oldest first.
+/// Those that are `expiring` anyway go before the rest.
+pub fn spare(config: &Config, expiring: &[String], now: OffsetDateTime) -> Vec<String> {
+    let kept = newest(config, now, 1, 1);
+    let mut names: Vec<_> = routine(config)
+        .map(|(name, _)| name)
+        .filter(|name| !kept.contains(name))
+        .cloned()
+        .collect();
+    names.sort_by_key(|name| !expiring.contains(name));
+    names
+}
+
+#[cfg(test)]
+mod tests {
+    use agentguard_pve::container::Config;
+    use agentguard_pve::storage::Storages;
+
+    use super::{Input, QUARANTINE, Role, fresh_name, in_the_way};
+    use crate::judge::snapshots;
+    use crate::model::finding::Severity;
+    use crate::model::plan::SnapshotPlan;
+    use crate::policy::Policy;
+    use crate::testing::samples::vmid;
+    use time::macros::datetime;
+
+    #[test]
+    fn only_exact_names_are_ours_and_a_quarantines_is_never_deleted() {
+        let cases = [
+            ("agentguard-base", Role::Base, true),
+            ("agentguard-20260310-120000", Role::Start, true),
+            ("agentguard-manual-20260310-120000", Role::Manual, true),
+            (
+                "agentguard-quarantine-20260310-120000",
+                Role::Quarantine,
+                false,
+            ),
+            ("agentguard-base2", Role::Other, false),
+            ("agentguard-manual-mine", Role::Other, false),
+            ("agentguard-20261399-120000", Role::Other, false),
+            ("before-upgrade", Role::Other, false),
+        ];
+        for (name, role, deletable) in cases {
+            assert_eq!(
+                (Role::of(name), role.is_deletable()),
+                (role, deletable),
+                "{name}"
+            );
+        }
+    }
+
+    #[test]
+    fn the_longest_name_fits_proxmoxs_forty_characters() {
+        let name = fresh_name(
+            QUARANTINE,
+            &Config::default(),
+            datetime!(2026-03-10 12:00:00 UTC),
+        );
+        assert!(name.len() <= 40, "{name}");
+        assert_eq!(Role::of(&name), Role::Quarantine);
+    }
+
+    #[test]
+    fn a_newer_snapshot_of_any_volume_is_in_the_way_but_replications_is_not() {
+        let volume = |names: &str| names.split(' ').map(String::from).collect::<Vec<_>>();
+        let volumes = [
+            volume("old base a __replicate_101-0_1__"),
+            volume("base a daily"),
+            volume("unrelated"),
+        ];
+        assert_eq!(
+            in_the_way("base", &volumes),
+            ["a".to_owned(), "daily".to_owned()].into()
+        );
+        assert!(in_the_way("a", &volumes[..1]).is_empty());
+    }
+
+    const ON_ZFS: &str = "rootfs: tank:subvol-101-disk-0\n";
+
+    fn judged(
+        config: &str,
+        policy: &str,
+        just_rolled_back: bool,
+    ) -> (SnapshotPlan, Option<Severity>) {
+        let config = Config::parse(config.as_bytes());
+        let (plan, finding) = snapshots::plan(&Input {
+            vmid: vmid(),
+            config: &config,
+            section: &config.current,
+            policy: &Policy::parse(format!("[defaults]\n{policy}").as_bytes()).effective(vmid()),
+            node: "pve1",
+            storages: &Storages::parse("zfspool: tank\n\tpool tank\n"),
+            just_rolled_back,
+            now: datetime!(2026-03-10 12:00:00 UTC),
+        });
+        (plan, finding.map(|finding| finding.severity))
+    }
+
+    fn with_snapshots(head: &str, stamps: &[&str]) -> String {
+        stamps.iter().fold(head.to_owned(), |config, stamp| {
+            format!("{config}[agentguard-{stamp}]\n")
+        })
+    }
+
+    #[test]
+    fn the_first_is_the_base_and_no_name_is_used_twice() {
+        assert_eq!(judged(ON_ZFS, "", false).0.take.unwrap(), "agentguard-base");
+        let config = with_snapshots(ON_ZFS, &["base", "20260310-120000"]);
+        assert_eq!(
+            judged(&config, "", false).0.take.unwrap(),
+            "agentguard-20260310-120001"
+        );
+    }
+
+    #[test]
+    fn a_loop_of_starts_cannot_push_out_the_weeks_firsts() {
+        let old = [
+            "20260303-080000",
+            "20260304-080000",
+            "20260304-090000",
+            "20260310-010000",
+            "20260310-115700",
+            "20260310-115800",
+        ];
+        let never_pruned = [
+            "base",
+            "quarantine-20250101-000000",
+            "mine",
+            "20251399-000000",
+        ];
+        let config =
+            with_snapshots(ON_ZFS, &[&old[..], &never_pruned].concat()) + "[before-upgrade]\n";
+        let pruned = [
+            "agentguard-20260303-080000",
+            "agentguard-20260304-090000",
+            "agentguard-20260310-115700",
+        ];
+        assert_eq!(judged(&config, "keep = 2", false).0.prune, pruned);
+    }
+
+    #[test]
+    fn snapshots_from_a_later_clock_do_not_push_out_new_ones() {
+        let stamps = [
+            "base",
+            "20260310-100000",
+            "20260310-100001",
+            "20260310-100002",
+            "20270101-100000",
+            "20270101-100001",
+        ];
+        let (plan, _) = judged(&with_snapshots(ON_ZFS, &stamps), "keep = 2", false);
+        assert_eq!(plan.prune, ["agentguard-20260310-100001"]);
+    }
+
+    #[test]
+    fn room_is_made_with_the_oldest_of_a_start_and_never_with_the_newest() {
+        let of_starts = [
+            "20260308-080000",
+            "20260309-080000",
+            "20260309-090000",
+            "20260310-080000",
+        ];
+        let others = [
+            "base",
+            "manual-20260301-000000",
+            "quarantine-20260301-000000",
+            "20270101-000000",
+        ];
+        let config =
+            Config::parse(with_snapshots(ON_ZFS, &[of_starts, others].concat()).as_bytes());
+        let [first, second, third, last] = of_starts.map(|stamp| format!("agentguard-{stamp}"));
+        let now = datetime!(2026-03-10 12:00:00 UTC);
+        assert_eq!(
+            snapshots::spare(&config, &[], now),
+            [&*first, &second, &third]
+        );
+        assert_eq!(
+            snapshots::spare(&config, &[third.clone(), last], now),
+            [third, first, second]
+        );
+    }
+
+    #[test]
+    fn a_half_made_one_is_pruned_and_never_counted() {
+        let config = with_snapshots(ON_ZFS, &["base", "20260310-110000"]) + "snapstate: prepare\n";
+        assert_eq!(
+            judged(&config, "", false).0.prune,
+            ["agentguard-20260310-110000"]
+        );
+    }
+
+    #[test]
+    fn none_is_taken_straight_after_a_rollback() {
+        let config = with_snapshots(&format!("{ON_ZFS}parent: agentguard-base\n"), &["base"]);
+        assert_eq!(judged(&config, "", true).0.take, None);
+        assert!(judged(&config, "", false).0.take.is_some());
+    }
+
+    #[test]
+    fn an_obstacle_refuses_unless_it_passes_and_an_earlier_snapshot_exists() {
+        let mounted = format!("{ON_ZFS}lock: mounted\n");
+        let on_dir = with_snapshots("rootfs: local:101/vm-101-disk-0.raw\n", &["base"]);
+        assert_eq!(judged(&mounted, "", false).1, Some(Severity::Refuse));
+        assert_eq!(
+            judged(&with_snapshots(&mounted, &["base"]), "", false).1,
+            Some(Severity::Warn)
+        );
+        assert_eq!(judged(&on_dir, "", false).1, Some(Severity::Refuse));
+        assert_eq!(
+            judged(&on_dir, "snapshots = 'best-effort'", false).1,
+            Some(Severity::Warn)
+        );
+        assert_eq!(
+            judged(&on_dir, "snapshots = 'off'", false),
+            (SnapshotPlan::default(), None)
+        );
+    }
+}

@@ -1,0 +1,128 @@
+//! Lines in the config of one of our snapshots that the container itself lacks.
+//!
+//! Snapshots come last in the config file. So what a script appends to the file lands in one, and does nothing
+//! until a rollback.
+
+use agentguard_pve::container::{Config, Entry};
+use agentguard_pve::id::Vmid;
+use agentguard_pve::property::Volume;
+
+use super::snapshots::Role;
+use super::{fixes, isolation};
+use crate::model::facts::config_file;
+use crate::model::finding::{Finding, Id, Severity};
+use crate::policy::Waiver;
+
+/// Limits the findings, because they go to the task log.
+const MAX_SHOWN: usize = 10;
+
+/// Whether deleting the line from a snapshot leaves all of its volumes and NICs in place.
+pub fn can_delete(entry: &Entry) -> bool {
+    if entry.index("mp").is_some() {
+        return matches!(Volume::parse(&entry.value), Ok(Volume::HostPath(_)));
+    }
+    entry.key.starts_with("lxc.") || entry.key == "features" || entry.index("dev").is_some()
+}
+
+fn finding(vmid: Vmid, name: &str, entry: &Entry, is_refused: bool) -> Finding {
+    let mut message = format!(
+        "`{}` is in the snapshot {name}, not in the container's config",
+        entry.text()
+    );
+    let mut severity = Severity::Note;
+    if is_refused {
+        message += "; a rollback to that snapshot would be refused";
+        severity = Severity::Warn;
+    }
+    let fix = format!(
+        "{}\nor move it to the container's config: {}",
+        fixes::delete_line(vmid, entry, Some(name)),
+        fixes::move_line(vmid, entry, name)
+    );
+    Finding::new(severity, Id::SnapshotLine, message)
+        .key(&entry.key)
+        .at(config_file(vmid), Some(entry.line))
+        .because(
+            "a line that is appended to the config file lands in its last snapshot, and has no effect there",
+        )
+        .fix(fix)
+}
+
+pub fn judge(vmid: Vmid, config: &Config, waivers: &[Waiver]) -> Vec<Finding> {
+    let next = config.next_start();
+    let is_in_use = |entry: &Entry| {
+        next.entries()
+            .any(|own| own.key == entry.key && own.value == entry.value)
+    };
+    let last_line = config
+        .snapshots
+        .values()
+        .flat_map(|snapshot| snapshot.entries())
+        .map(|e| e.line)
+        .max();
+    let mut findings = Vec::new();
+    for (name, snapshot) in &config.snapshots {
+        let is_last = snapshot
+            .entries()
+            .any(|entry| Some(entry.line) == last_line);
+        // Proxmox sorts by name, so the snapshot of a start comes before the base.
+        if Role::of(name) == Role::Other || (Role::of(name) == Role::Start && !is_last) {
+            continue;
+        }
+        // Proxmox writes the ordinary keys in alphabetical order.
+        let end = snapshot
+            .keys
+            .get("unprivileged")
+            .map_or(usize::MAX, |entry| entry.line);
+        for entry in snapshot
+            .entries()
+            .filter(|entry| can_delete(entry) && !is_in_use(entry))
+        {
+            let is_refused = isolation::is_refused(entry, waivers);
+            if is_refused || (is_last && entry.line > end) {
+                findings.push(finding(vmid, name, entry, is_refused));
+            }
+        }
+    }
+    findings.truncate(MAX_SHOWN);
+    findings
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::samples::vmid;
+
+    fn judged(config: &str) -> Vec<Severity> {
+        let waivers = [Waiver::parse("dev1: /dev/net/tun").unwrap()];
+        let findings = judge(vmid(), &Config::parse(config.as_bytes()), &waivers);
+        findings.iter().map(|finding| finding.severity).collect()
+    }
+
+    #[test]
+    fn an_appended_line_is_reported_and_warns_if_it_spoils_the_rollback() {
+        let base = "[agentguard-base]\nfeatures: nesting=1\nunprivileged: 1\n";
+        assert_eq!(judged(base), []);
+        assert_eq!(
+            judged(&format!("{base}lxc.cap.drop:\ndev0: /dev/kvm\n")),
+            [Severity::Warn; 2]
+        );
+        assert_eq!(
+            judged(&format!("{base}lxc.tty.max: 1\ndev1: /dev/net/tun\n")),
+            [Severity::Note; 2]
+        );
+        assert_eq!(
+            judged(&format!("{base}lxc.cap.drop:\n[later]\nunprivileged: 1\n")),
+            [Severity::Warn]
+        );
+    }
+
+    #[test]
+    fn a_line_that_the_container_has_too_or_in_the_admins_snapshot_is_not() {
+        assert_eq!(
+            judged("lxc.cap.drop:\n[agentguard-base]\nlxc.cap.drop:\n"),
+            []
+        );
+        assert_eq!(judged("[mine]\nlxc.cap.drop:\n"), []);
+    }
+}

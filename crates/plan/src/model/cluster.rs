@@ -1,0 +1,139 @@
+//! What is local to the cluster though not to this node: the other nodes' networks, and SDN's.
+
+use std::fmt;
+use std::net::Ipv4Addr;
+
+use serde::{Deserialize, Serialize};
+
+use agentguard_pve::sdn;
+
+use super::net::Net;
+use super::text::plain;
+
+/// Changes only if an older reader would misread the file. New fields are ignored.
+const VERSION: u32 = 1;
+/// Each can become a rule in the firewall file of every guarded container.
+pub const MAX_PUBLISHED: usize = 256;
+/// A larger subnet is a VPN's or a provider's, which the other nodes reach as the internet.
+pub const SHORTEST_PUBLISHED_PREFIX: u8 = 16;
+
+pub fn published_file(node: &str) -> String {
+    format!("/etc/pve/nodes/{node}/agentguard-networks.json")
+}
+
+/// What a node tells the others about itself.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Published {
+    version: u32,
+    pub addresses: Vec<Ipv4Addr>,
+    pub networks: Vec<Net>,
+}
+
+impl Published {
+    pub fn new(addresses: Vec<Ipv4Addr>, networks: Vec<Net>) -> Self {
+        Self {
+            version: VERSION,
+            addresses,
+            networks,
+        }
+    }
+
+    pub fn parse(json: &[u8]) -> Result<Self, String> {
+        #[derive(Deserialize)]
+        struct Header {
+            version: u32,
+        }
+        let Header { version } = serde_json::from_slice(json).map_err(|error| error.to_string())?;
+        if version != VERSION {
+            return Err(format!(
+                "it has format {version}, which another version of agentguard writes"
+            ));
+        }
+        let published: Self = serde_json::from_slice(json).map_err(|error| error.to_string())?;
+        if published.addresses.len() + published.networks.len() > MAX_PUBLISHED {
+            return Err(format!("it has more than {MAX_PUBLISHED} entries"));
+        }
+        match published
+            .networks
+            .iter()
+            .find(|net| net.prefix() < SHORTEST_PUBLISHED_PREFIX)
+        {
+            Some(net) => Err(format!(
+                "{net} is larger than any network that a node publishes"
+            )),
+            None => Ok(published),
+        }
+    }
+}
+
+/// Why a network is local. It reads after "it is".
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Origin {
+    NodeAddress(String),
+    NodeNetwork(String),
+    Sdn(sdn::Role),
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let (what, name) = match self {
+            Self::NodeAddress(node) => ("an address of node", node),
+            Self::NodeNetwork(node) => ("on a network of node", node),
+            Self::Sdn(sdn::Role::Subnet(zone)) => ("in a subnet of the SDN zone", zone),
+            Self::Sdn(sdn::Role::Peer(id)) => ("an SDN peer of", id),
+            Self::Sdn(sdn::Role::Fabric(id)) => ("in the SDN fabric", id),
+        };
+        write!(f, "{what} {}", plain(name))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DamagedFile {
+    pub path: String,
+    pub why: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ClusterNetworks {
+    /// Sorted.
+    pub nets: Vec<(Net, Origin)>,
+    /// What these files would add is missing from `nets`.
+    pub damaged: Vec<DamagedFile>,
+}
+
+impl ClusterNetworks {
+    pub fn node_addresses(&self) -> impl Iterator<Item = Ipv4Addr> {
+        let of_nodes = self
+            .nets
+            .iter()
+            .filter(|(_, origin)| matches!(origin, Origin::NodeAddress(_)));
+        of_nodes.map(|(net, _)| net.first())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(version: u32, networks: &str) -> Result<Published, String> {
+        let json =
+            format!(r#"{{"version":{version},"addresses":[],"networks":[{networks}],"later":1}}"#);
+        Published::parse(json.as_bytes())
+    }
+
+    #[test]
+    fn a_file_cannot_make_the_internet_local() {
+        assert!(parse(1, r#""203.0.0.0/16""#).is_ok());
+        assert!(
+            parse(1, r#""0.0.0.0/0""#)
+                .unwrap_err()
+                .contains("0.0.0.0/0")
+        );
+        assert!(parse(1, &[r#""192.0.2.1""#; MAX_PUBLISHED + 1].join(",")).is_err());
+    }
+
+    #[test]
+    fn a_later_format_is_named_as_such() {
+        assert!(parse(2, "{}").unwrap_err().contains("another version"));
+    }
+}

@@ -1,0 +1,85 @@
+//! What a DHCP server has told a NIC.
+
+use std::net::Ipv4Addr;
+
+use serde::{Deserialize, Serialize};
+
+use agentguard_pve::id::Mac;
+
+use super::net::Net;
+
+/// One offer or acknowledgement.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Reply {
+    pub is_acknowledgement: bool,
+    /// The packet's source, which may be a relay.
+    pub sender: Ipv4Addr,
+    pub address: Ipv4Addr,
+    pub subnet: Option<Net>,
+    pub router: Option<Ipv4Addr>,
+    pub resolvers: Vec<Ipv4Addr>,
+}
+
+/// The reply that counts for a NIC. It outlives a restart, so that the next start has its router at once.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Lease {
+    pub mac: Mac,
+    /// As in the NIC's plan.
+    pub segment: String,
+    pub reply: Reply,
+}
+
+impl Lease {
+    pub fn is_for(&self, mac: Mac, segment: &str) -> bool {
+        self.mac == mac && self.segment == segment
+    }
+}
+
+impl Reply {
+    /// What counts once `new` has come. An offer counts before the guest has taken it, to save time.
+    /// But it leaves the guest its address, and a second server's offer changes nothing.
+    pub fn followed_by(&self, new: &Self) -> Self {
+        if new.is_acknowledgement || !self.is_acknowledgement {
+            new.clone()
+        } else if new.sender == self.sender && new.subnet == self.subnet {
+            Self {
+                router: new.router,
+                resolvers: new.resolvers.clone(),
+                ..self.clone()
+            }
+        } else {
+            self.clone()
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn reply(is_acknowledgement: bool, server: u8, host: u8) -> Reply {
+        Reply {
+            is_acknowledgement,
+            sender: [10, 0, 0, server].into(),
+            address: [10, 0, 0, host].into(),
+            subnet: None,
+            router: Some([10, 0, 1, host].into()),
+            resolvers: Vec::new(),
+        }
+    }
+
+    #[test]
+    fn an_offer_updates_only_the_options_of_its_own_servers_lease() {
+        let lease = reply(true, 1, 50);
+        assert_eq!(lease.followed_by(&reply(false, 2, 60)), lease);
+        assert_eq!(lease.followed_by(&reply(true, 2, 60)), reply(true, 2, 60));
+        let updated = lease.followed_by(&reply(false, 1, 60));
+        assert_eq!(
+            updated,
+            Reply {
+                router: reply(false, 1, 60).router,
+                ..lease
+            }
+        );
+    }
+}

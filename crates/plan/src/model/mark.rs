@@ -1,0 +1,175 @@
+//! The mark: one rule comment in `VMID.fw` that says the container is guarded.
+//!
+//! `# [agentguard] v1 vmid=101 id=101-5f0c9a7e31b2 egress=internet added=file,options,enable,rules`
+//!
+//! It is a comment on a rule because the web UI keeps those, and drops comment lines.
+//!
+//! It starts with `v2` if it alone names the container's profile. Release 0.1.0 would ignore that profile and
+//! start the container under the defaults, but it refuses a `v2`.
+
+use std::collections::BTreeSet;
+use std::fmt;
+
+use agentguard_pve::id::Vmid;
+
+use super::container_id::ContainerId;
+use super::plan::{Egress, NetworkPlan};
+use super::profile::ProfileName;
+
+/// Starts the comment of every rule that agentguard owns.
+pub const TAG: &str = "[agentguard]";
+
+/// What agentguard changed in the file besides its rules, so that it can be undone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Added {
+    File,
+    /// The line break that the admin's last line lacked.
+    Newline,
+    Options,
+    /// The line `enable: 1`.
+    Enable,
+    /// The `1` in what was `enable: 0`.
+    One,
+    Rules,
+}
+
+const ADDED: [(Added, &str); 6] = [
+    (Added::File, "file"),
+    (Added::Newline, "newline"),
+    (Added::Options, "options"),
+    (Added::Enable, "enable"),
+    (Added::One, "one"),
+    (Added::Rules, "rules"),
+];
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Mark {
+    /// The source's, in a clone or a restored backup that has not been accepted yet.
+    pub vmid: Vmid,
+    /// None in a mark that 0.1.0 wrote.
+    pub id: Option<ContainerId>,
+    pub egress: Egress,
+    /// What a copy of the container inherits.
+    pub profile: Option<ProfileName>,
+    /// Whether no section of the policy names that profile.
+    pub is_inherited: bool,
+    /// Written `quarantine=1`.
+    pub quarantined: bool,
+    pub added: BTreeSet<Added>,
+}
+
+/// What follows the tag, if this line is a rule of ours. `hooks/start-host` must agree.
+pub fn own_comment(line: &[u8]) -> Option<&[u8]> {
+    let (rule, comment) = line.split_at(line.iter().position(|&b| b == b'#')?);
+    let comment = comment
+        .get(1..)?
+        .trim_ascii_start()
+        .strip_prefix(TAG.as_bytes())?;
+    (!rule.trim_ascii().is_empty()).then(|| comment.trim_ascii())
+}
+
+impl Mark {
+    pub fn new(id: ContainerId, plan: &NetworkPlan) -> Self {
+        let NetworkPlan {
+            vmid,
+            egress,
+            quarantined,
+            ..
+        } = *plan;
+        Self {
+            vmid,
+            id: Some(id),
+            egress,
+            profile: None,
+            is_inherited: false,
+            quarantined,
+            added: BTreeSet::new(),
+        }
+    }
+
+    /// An error means that the container is guarded, but how is unknown.
+    pub fn find(file: &[u8]) -> Result<Option<Self>, String> {
+        let is_mark =
+            |comment: &&[u8]| matches!(comment, [b'v', digit, ..] if digit.is_ascii_digit());
+        let mark = file
+            .split(|&b| b == b'\n')
+            .filter_map(own_comment)
+            .find(is_mark);
+        mark.map(|text| Self::parse(&String::from_utf8_lossy(text)))
+            .transpose()
+    }
+
+    fn parse(text: &str) -> Result<Self, String> {
+        let mut words = text.split_ascii_whitespace();
+        let is_inherited = match words.next() {
+            Some("v1") => false,
+            Some("v2") => true,
+            _ => {
+                return Err(format!(
+                    "the mark `{text}` was written by a newer agentguard"
+                ));
+            }
+        };
+        let fields: Vec<_> = words.filter_map(|word| word.split_once('=')).collect();
+        let field = |name: &str| {
+            fields
+                .iter()
+                .find(|(key, _)| *key == name)
+                .map_or("", |(_, value)| value)
+        };
+        let damaged = |_| format!("the mark `{text}` is damaged");
+        let is_added = |name: &str| field("added").split(',').any(|word| word == name);
+        let id = match field("id") {
+            "" => None,
+            id => Some(id.parse().map_err(damaged)?),
+        };
+        let profile = match field("profile") {
+            "" if !is_inherited => None,
+            name => Some(name.parse().map_err(damaged)?),
+        };
+        Ok(Self {
+            profile,
+            is_inherited,
+            vmid: field("vmid").parse().map_err(damaged)?,
+            id,
+            egress: field("egress").parse().map_err(damaged)?,
+            quarantined: field("quarantine") == "1",
+            added: ADDED
+                .into_iter()
+                .filter(|(_, name)| is_added(name))
+                .map(|(added, _)| added)
+                .collect(),
+        })
+    }
+}
+
+impl fmt::Display for Mark {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(
+            f,
+            "v{} vmid={}",
+            if self.is_inherited { 2 } else { 1 },
+            self.vmid
+        )?;
+        if let Some(id) = self.id {
+            write!(f, " id={id}")?;
+        }
+        write!(f, " egress={}", self.egress)?;
+        if let Some(profile) = &self.profile {
+            write!(f, " profile={profile}")?;
+        }
+        if self.quarantined {
+            f.write_str(" quarantine=1")?;
+        }
+        let added: Vec<_> = ADDED
+            .into_iter()
+            .filter(|(added, _)| self.added.contains(added))
+            .map(|(_, name)| name)
+            .collect();
+        if added.is_empty() {
+            Ok(())
+        } else {
+            write!(f, " added={}", added.join(","))
+        }
+    }
+}

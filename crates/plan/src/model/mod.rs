@@ -1,0 +1,22 @@
+//! Facts, findings and plans. Pure.
+
+pub mod budget;
+pub mod cluster;
+pub mod container_id;
+pub mod credentials;
+pub mod entries;
+pub mod event;
+pub mod facts;
+pub mod finding;
+mod finding_id;
+pub mod learned;
+pub mod lease;
+pub mod mark;
+pub mod name;
+pub mod net;
+pub mod plan;
+pub mod profile;
+pub mod secret;
+pub mod size;
+pub mod tally;
+pub mod text;

@@ -1,0 +1,120 @@
+//! A secret: where it may go, and how. Its value is kept apart, so that nothing here can show it.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::net::Ipv4Addr;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use agentguard_proxy_protocol::{GitAccess, Rule};
+
+use super::name::Name;
+use super::net::serde_as_text;
+
+/// What the guest has in the secret's variables.
+pub const PLACEHOLDER: &str = "agentguard-placeholder";
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct SecretName(String);
+
+impl FromStr for SecretName {
+    type Err = String;
+
+    /// The error does not quote the text, which may be a key in the wrong place.
+    fn from_str(text: &str) -> Result<Self, String> {
+        let text = text.trim().to_lowercase();
+        let is_plain = text
+            .bytes()
+            .all(|b| b.is_ascii_alphanumeric() || b"-_".contains(&b));
+        if !is_plain || !text.starts_with(|c: char| c.is_ascii_alphabetic()) || text.len() > 24 {
+            return Err(
+                "a secret's name has up to 24 letters, digits, - and _; its value never goes here"
+                    .into(),
+            );
+        }
+        Ok(Self(text))
+    }
+}
+
+impl fmt::Display for SecretName {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+serde_as_text!(SecretName);
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Host {
+    pub name: Name,
+    pub port: u16,
+    /// For a host on the LAN. Without it, the proxy connects only to a public address.
+    pub address: Option<Ipv4Addr>,
+}
+
+impl fmt::Display for Host {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}", self.name)?;
+        if self.port != 443 {
+            write!(f, ":{}", self.port)?;
+        }
+        self.address
+            .map_or(Ok(()), |address| write!(f, " at {address}"))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Route {
+    pub host: Host,
+    pub header: String,
+    /// The header's text, in which `{}` stands for the value.
+    pub template: String,
+    /// With a user, `{}` stands for the user and the value as HTTP's Basic scheme encodes them.
+    pub basic_user: Option<String>,
+    pub rules: Vec<Rule>,
+    pub git: Option<GitAccess>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Secret {
+    pub routes: Vec<Route>,
+    pub variables: Vec<String>,
+}
+
+pub type Secrets = BTreeMap<SecretName, Secret>;
+
+/// What a container's plan holds of one of its secrets.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PlannedSecret {
+    pub name: SecretName,
+    pub hosts: Vec<Host>,
+    pub variables: Vec<String>,
+}
+
+impl Secret {
+    /// None unless it serves git.
+    pub fn git_limits(&self) -> Option<String> {
+        let git = self.routes.iter().find_map(|route| route.git.as_ref())?;
+        let pushes = match &git.branches {
+            None => "pushes anywhere".into(),
+            Some(branches) if branches.is_empty() => "no pushes".into(),
+            Some(branches) => format!("pushes to {}", branches.join(", ")),
+        };
+        let repositories = if git.repositories == ["*"] {
+            "every repository".into()
+        } else {
+            git.repositories.join(", ")
+        };
+        Some(format!("{repositories}; {pushes}"))
+    }
+
+    pub fn planned(&self, name: &SecretName) -> PlannedSecret {
+        let hosts = self.routes.iter().map(|route| route.host.clone()).collect();
+        PlannedSecret {
+            name: name.clone(),
+            hosts,
+            variables: self.variables.clone(),
+        }
+    }
+}

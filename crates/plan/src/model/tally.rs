@@ -1,0 +1,275 @@
+//! Turns what was denied into lines for the log, at a limited rate. The excess is logged as a flood.
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+
+use serde::{Deserialize, Serialize};
+
+use agentguard_pve::id::Mac;
+
+use super::budget::{Budget, Rate};
+use super::name::Name;
+use super::net::Destination;
+
+pub const LINES: Rate = Rate {
+    cost: 3000,
+    burst: 200,
+};
+/// For blocked callers, apart, so that a port scan cannot hide what the container does.
+const INBOUND_LINES: Rate = Rate {
+    cost: 30_000,
+    burst: 30,
+};
+/// Milliseconds between two lines about the same thing.
+pub const REPEAT_AFTER: u64 = 60_000;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Subject {
+    To(Destination),
+    /// None if it was not a host name.
+    Lookup(Option<Name>),
+    /// Forged frames whose addresses are not known.
+    Forged,
+    Forgery(Forgery),
+    /// The caller's address, and the container's port that it asked for.
+    From(Destination),
+    /// There was no room to remember a connection of this IP protocol.
+    Full(u8),
+}
+
+/// The addresses in a frame that was dropped as forged.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Forgery {
+    pub from: Mac,
+    pub to: Mac,
+    pub source: Ipv4Addr,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+struct Count {
+    /// The kernel's figure when it was last read.
+    read: u64,
+    waiting: u64,
+    logged: Option<u64>,
+}
+
+/// What only the service sees.
+#[derive(Clone, Debug, Default)]
+pub struct Heard {
+    pub lookups: BTreeMap<Option<Name>, u64>,
+    /// The container exceeded the DNS rate limit.
+    pub throttled: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Reading {
+    /// The kernel's running totals.
+    pub packets: BTreeMap<Subject, u64>,
+    /// Its total for all destinations, remembered or not.
+    pub denied: u64,
+    /// Its total of forged frames.
+    pub forged: u64,
+    /// The kernel's set of destinations was full, and has been emptied.
+    pub overflowed: bool,
+    pub heard: Heard,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Flood {
+    /// Packets and lookups that have no line.
+    pub unlisted: u64,
+    pub throttled: bool,
+}
+
+/// How far the log has got. The service, `post-stop` and `agentguard log` all carry it on.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tally {
+    counts: Vec<(Subject, Count)>,
+    denied: u64,
+    budget: Budget,
+    #[serde(default)]
+    inbound_budget: Budget,
+    #[serde(default)]
+    forged: u64,
+    flood: Flood,
+    flood_logged: Option<u64>,
+}
+
+/// How much a counter has grown. One that has fallen was reset, so all of it is new.
+fn growth(before: &mut u64, now: u64) -> u64 {
+    let previous = std::mem::replace(before, now);
+    now.checked_sub(previous).unwrap_or(now)
+}
+
+impl Tally {
+    /// What to log now, in milliseconds since the boot. With `all`, nothing is held back for a later line.
+    pub fn update(
+        &mut self,
+        reading: Reading,
+        now: u64,
+        all: bool,
+    ) -> (Vec<(Subject, u64)>, Option<Flood>) {
+        let Reading {
+            mut packets,
+            denied,
+            forged,
+            overflowed,
+            heard,
+        } = reading;
+        let is_recent = |logged: Option<u64>| logged.is_some_and(|then| now < then + REPEAT_AFTER);
+        let mut counts: BTreeMap<_, _> = self.counts.drain(..).collect();
+        for subject in packets.keys() {
+            counts.entry(subject.clone()).or_default();
+        }
+        for (name, lookups) in heard.lookups {
+            counts.entry(Subject::Lookup(name)).or_default().waiting += lookups;
+        }
+        let mut unexplained = growth(&mut self.forged, forged);
+        for (subject, count) in &counts {
+            if matches!(subject, Subject::Forgery(_)) {
+                let more = growth(
+                    &mut count.read.clone(),
+                    packets.get(subject).copied().unwrap_or(0),
+                );
+                unexplained = unexplained.saturating_sub(more);
+            }
+        }
+        counts.entry(Subject::Forged).or_default().waiting += unexplained;
+        let mut lines = Vec::new();
+        let mut unremembered = growth(&mut self.denied, denied);
+        for (subject, mut count) in counts {
+            let more = growth(&mut count.read, packets.remove(&subject).unwrap_or(0));
+            count.waiting += more;
+            if matches!(subject, Subject::To(_)) {
+                unremembered = unremembered.saturating_sub(more);
+                if overflowed {
+                    count.read = 0;
+                }
+            }
+            if count.waiting > 0 && (all || !is_recent(count.logged)) {
+                let waiting = std::mem::take(&mut count.waiting);
+                let is_inbound = matches!(subject, Subject::From(_));
+                let has_room = if is_inbound {
+                    self.inbound_budget.spend(INBOUND_LINES, now)
+                } else {
+                    self.budget.spend(LINES, now)
+                };
+                if has_room {
+                    count.logged = Some(now);
+                    lines.push((subject.clone(), waiting));
+                } else if !is_inbound {
+                    self.flood.unlisted += waiting;
+                }
+            }
+            if count.read > 0 || is_recent(count.logged) {
+                self.counts.push((subject, count));
+            }
+        }
+        if overflowed {
+            self.flood.unlisted += unremembered;
+        }
+        self.flood.throttled |= heard.throttled;
+        if self.flood == Flood::default() || (is_recent(self.flood_logged) && !all) {
+            return (lines, None);
+        }
+        self.flood_logged = Some(now);
+        (lines, Some(std::mem::take(&mut self.flood)))
+    }
+
+    /// Whether something is held back.
+    pub fn is_waiting(&self) -> bool {
+        self.flood != Flood::default() || self.counts.iter().any(|(_, count)| count.waiting > 0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::samples::seeded;
+    use proptest::prelude::*;
+
+    fn to(port: u16) -> Subject {
+        Subject::To(Destination {
+            address: [10, 0, 0, 1].into(),
+            protocol: 6,
+            port,
+        })
+    }
+
+    fn reading(counts: impl IntoIterator<Item = (u16, u64)>) -> Reading {
+        let packets: BTreeMap<_, _> = counts
+            .into_iter()
+            .map(|(port, count)| (to(port), count))
+            .collect();
+        Reading {
+            denied: packets.values().sum(),
+            packets,
+            ..Reading::default()
+        }
+    }
+
+    #[test]
+    fn a_repeat_waits_a_minute_and_loses_no_count() {
+        let mut tally = Tally::default();
+        assert_eq!(
+            tally.update(reading([(80, 2)]), 0, false),
+            (vec![(to(80), 2)], None)
+        );
+        assert_eq!(
+            tally.update(reading([(80, 5), (81, 1)]), 1000, false),
+            (vec![(to(81), 1)], None)
+        );
+        assert!(tally.is_waiting());
+        assert_eq!(
+            tally.update(reading([(80, 6), (81, 1)]), REPEAT_AFTER, false),
+            (vec![(to(80), 4)], None)
+        );
+        assert!(!tally.is_waiting());
+    }
+
+    #[test]
+    fn packets_that_the_kernel_had_no_room_for_are_a_flood() {
+        let mut tally = Tally::default();
+        let (lines, flood) = tally.update(
+            Reading {
+                denied: 5000,
+                overflowed: true,
+                ..reading([(80, 3)])
+            },
+            0,
+            false,
+        );
+        assert_eq!((lines, flood.unwrap().unlisted), (vec![(to(80), 3)], 4997));
+        assert_eq!(
+            tally.update(
+                Reading {
+                    denied: 5004,
+                    ..reading([(80, 4)])
+                },
+                1,
+                true
+            ),
+            (vec![(to(80), 4)], None)
+        );
+    }
+
+    proptest! {
+        #![proptest_config(seeded(100))]
+
+        #[test]
+        fn every_packet_is_in_a_line_or_a_flood_and_lines_are_bounded(rounds in prop::collection::vec(prop::collection::vec(1..2000u16, 0..300), 1..20)) {
+            let mut tally = Tally::default();
+            let mut kernel = BTreeMap::new();
+            let mut told = 0;
+            let mut written = 0;
+            for (second, ports) in (0..).zip(&rounds) {
+                ports.iter().for_each(|&port| *kernel.entry(port).or_insert(0) += 1);
+                let (lines, flood) = tally.update(reading(kernel.clone()), second * 1000, second + 1 == rounds.len() as u64);
+                told += lines.iter().map(|(_, count)| count).sum::<u64>() + flood.map_or(0, |flood| flood.unlisted);
+                written += lines.len() as u64;
+            }
+            prop_assert_eq!(told, kernel.values().sum::<u64>());
+            prop_assert!(written <= LINES.burst + rounds.len() as u64 * 1000 / LINES.cost);
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! Carries the changes in one container's section over to the section of a container that follows it.
+//!
+//! Only changes are carried over, so the follower keeps what it was given separately, such as `run --allow`.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use agentguard_pve::id::Vmid;
+
+use super::edit::Editor;
+use super::flat::Outline;
+use super::place::Place;
+use super::setting::SettingValue;
+
+/// These keys identify the container, or concern only its own snapshots.
+const NOT_FOLLOWED: [&str; 3] = ["id", "hostname", "snapshots"];
+/// These lists replace the default list, whereas the others add to it. An empty one differs from a missing one.
+const REPLACING: [&str; 3] = ["inbound", "dns", "secrets"];
+
+/// The settings of a container's own section that its copies follow.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SectionSettings(BTreeMap<String, SettingValue>);
+
+fn entries(value: Option<&SettingValue>) -> &[String] {
+    match value {
+        Some(SettingValue::List(entries)) => entries,
+        _ => &[],
+    }
+}
+
+impl SectionSettings {
+    /// `section` is None for a container that has no section of its own. Returns None if the file is not TOML.
+    pub fn of(file: &[u8], section: Option<Vmid>) -> Option<Self> {
+        let mut settings = Outline::of(file)?.settings(&[]);
+        settings.retain(|it| Some(&it.place) == section.map(Place::Container).as_ref());
+        settings.retain(|it| !NOT_FOLLOWED.contains(&it.key.as_str()));
+        Some(Self(
+            settings
+                .into_iter()
+                .map(|setting| (setting.key, setting.value))
+                .collect(),
+        ))
+    }
+
+    /// Adds a profile that only the container's mark names. A mark grants no secret.
+    pub fn with_inherited_profile(mut self, name: String, has_secrets: bool) -> Self {
+        self.0
+            .entry("profile".into())
+            .or_insert(SettingValue::One(name));
+        if has_secrets {
+            self.0
+                .entry("secrets".into())
+                .or_insert(SettingValue::List(Vec::new()));
+        }
+        self
+    }
+
+    /// Makes the changes that lead from `self` to `new` in the editor's section.
+    pub fn apply_changes(&self, new: &Self, editor: &mut Editor) -> Result<(), String> {
+        let added_keys = new.0.keys().filter(|key| !self.0.contains_key(*key));
+        for key in self.0.keys().chain(added_keys) {
+            let (before, after) = (self.0.get(key), new.0.get(key));
+            let is_replacing = REPLACING.contains(&key.as_str());
+            match (before, after) {
+                _ if before == after => {}
+                (_, Some(SettingValue::One(text))) => editor.set(key, text)?,
+                (Some(SettingValue::One(_)), None) => editor.unset(key),
+                (_, None) if is_replacing => editor.unset(key),
+                (_, Some(SettingValue::List(list)))
+                    if is_replacing && (before.is_none() || !editor.has(key)) =>
+                {
+                    editor.set_list(key, list)?;
+                }
+                _ => {
+                    let (before, after) = (entries(before), entries(after));
+                    let is_in = |list: &[String], entry: &str| list.iter().any(|own| own == entry);
+                    editor.remove(key, |entry| is_in(before, entry) && !is_in(after, entry));
+                    let present = editor.entries(key).unwrap_or_default();
+                    for entry in after
+                        .iter()
+                        .filter(|entry| !is_in(before, entry) && !is_in(&present, entry))
+                    {
+                        editor.push(key, entry)?;
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::samples::vmid;
+
+    fn file(section: &str) -> Vec<u8> {
+        format!("[container.101]\n{}", section.replace("; ", "\n")).into_bytes()
+    }
+
+    fn settings(file: &[u8]) -> SectionSettings {
+        SectionSettings::of(file, Some(vmid())).unwrap()
+    }
+
+    #[test]
+    fn a_follower_gets_the_changes_and_keeps_its_own_settings() {
+        for [old, new, follower, expected] in [
+            [
+                "allow = ['10.0.0.1']",
+                "",
+                "allow = ['10.0.0.1', '10.0.0.2']",
+                "allow = ['10.0.0.2']",
+            ],
+            [
+                "",
+                "domains = ['a.example']",
+                "egress = 'none'",
+                "egress = 'none'; domains = ['a.example']",
+            ],
+            [
+                "egress = 'learn'",
+                "egress = 'strict'",
+                "egress = 'none'",
+                "egress = 'strict'",
+            ],
+            [
+                "egress = 'strict'; secrets = ['a']",
+                "",
+                "egress = 'strict'; secrets = ['a']",
+                "",
+            ],
+            [
+                "secrets = ['a']",
+                "secrets = []",
+                "secrets = ['a']",
+                "secrets = []",
+            ],
+            ["", "inbound = []", "", "inbound = []"],
+            [
+                "inbound = [22]",
+                "inbound = [22, 80]",
+                "inbound = []",
+                "inbound = [80]",
+            ],
+        ] {
+            let mut editor = Editor::open(&file(follower), vmid(), None).unwrap();
+            settings(&file(old))
+                .apply_changes(&settings(&file(new)), &mut editor)
+                .unwrap();
+            assert_eq!(
+                settings(&editor.finish()),
+                settings(&file(expected)),
+                "{old} to {new}"
+            );
+        }
+    }
+}

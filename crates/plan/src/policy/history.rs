@@ -1,0 +1,347 @@
+//! Tells a truncated policy file from an edited one, by comparing it with the settings that it last had.
+//!
+//! A setting counts as lost if a cut could have removed it and the policy is looser without it. The write that was
+//! cut may have had its sections in any order. A setting stays lost, whatever else is written to the file, until it
+//! is set again or a command deletes it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use agentguard_pve::id::Vmid;
+
+use super::flat::{Outline, with_settings};
+use super::place::Place;
+use super::setting::{Setting, SettingValue};
+use super::settings::{Effective, LostSettings, Policy, Waiver};
+use crate::model::credentials::{self, Confidence};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct History {
+    /// The settings of the file when it was last valid TOML, in their order.
+    seen: Vec<Setting>,
+    lost: Vec<Setting>,
+}
+
+/// The policy file together with its history, which is up to date with it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TrackedPolicy {
+    /// None if there is no file.
+    pub file: Option<Vec<u8>>,
+    pub history: History,
+}
+
+fn absent_from(present: &[Setting], settings: &[Setting]) -> Vec<Setting> {
+    let paths: BTreeSet<_> = present.iter().map(Setting::path).collect();
+    settings
+        .iter()
+        .filter(|setting| !paths.contains(&setting.path()))
+        .cloned()
+        .collect()
+}
+
+fn also_in(present: &[Setting], settings: &[Setting]) -> Vec<Setting> {
+    absent_from(&absent_from(present, settings), settings)
+}
+
+/// Returns the sections whose owner was lost, and which have since been written for another container.
+fn reassigned(lost: &[Setting], present: &[Setting]) -> BTreeSet<Place> {
+    let owners = present.iter().filter(|setting| setting.names_owner());
+    let owners: BTreeMap<_, _> = owners
+        .map(|setting| (setting.path(), &setting.value))
+        .collect();
+    let differs = |old: &&Setting| {
+        owners
+            .get(&old.path())
+            .is_some_and(|value| **value != old.value)
+    };
+    lost.iter()
+        .filter(differs)
+        .map(|setting| setting.place.clone())
+        .collect()
+}
+
+/// Whether `is_looser` holds for the defaults, a profile or a container when the file lacks these settings.
+fn is_loosened(
+    file: &[u8],
+    missing: &[Setting],
+    is_looser: fn(&Effective, &Effective) -> bool,
+) -> bool {
+    if !missing.iter().any(Setting::can_restrict) {
+        return false;
+    }
+    let Ok(restored) = with_settings(file, missing) else {
+        return true;
+    };
+    let (now, before) = (Policy::parse(file), Policy::parse(&restored));
+    let profiles = before.profile_names().map(|name| (None, Some(name)));
+    let containers = before.containers().map(|vmid| (Some(vmid), None));
+    let mut subjects = [(None, None)].into_iter().chain(profiles).chain(containers);
+    subjects.any(|(vmid, profile)| {
+        is_looser(&now.resolve(vmid, profile), &before.resolve(vmid, profile))
+    })
+}
+
+/// Drops the settings that have been turned into comments, which a truncation cannot do.
+fn not_commented_out(mut vanished: Vec<Setting>, file: &[u8], outline: &Outline) -> Vec<Setting> {
+    let comments = outline.commented_settings(file);
+    let values: BTreeMap<_, _> = comments
+        .iter()
+        .map(|comment| (comment.path(), &comment.value))
+        .collect();
+    vanished.retain(|setting| values.get(&setting.path()) != Some(&&setting.value));
+    vanished
+}
+
+/// Keeps the missing settings only while they matter, so that a restore cannot bring back an old `allow` entry.
+fn still_lost(file: &[u8], present: &[Setting], mut missing: Vec<Setting>) -> Vec<Setting> {
+    if !is_loosened(file, &missing, Effective::is_looser_than) {
+        // Without its owner, a section would apply to a later container with the same VMID.
+        let places: BTreeSet<_> = present.iter().map(|setting| &setting.place).collect();
+        missing.retain(|setting| setting.names_owner() && places.contains(&setting.place));
+    }
+    missing
+}
+
+/// Returns the valid settings that the file has after a command's change, with `settings` written into it first.
+fn after_change<E>(
+    file: &[u8],
+    settings: &[Setting],
+    change: impl Fn(Option<&[u8]>) -> Result<Option<Vec<u8>>, E>,
+) -> Option<Vec<Setting>> {
+    let changed = change(Some(&with_settings(file, settings).ok()?)).ok()??;
+    Some(Outline::of(&changed)?.settings(&[]))
+}
+
+/// Removes the waivers that repeat a key or a password from the container's config.
+fn without_credentials(mut setting: Setting) -> Setting {
+    if let ("waive", SettingValue::List(lines)) = (setting.key.as_str(), &mut setting.value) {
+        lines.retain(|line| {
+            let confidence = if Waiver::may_hold_credential(line) {
+                Confidence::Possible
+            } else {
+                Confidence::Certain
+            };
+            !credentials::contains(line, confidence)
+        });
+    }
+    setting
+}
+
+impl History {
+    fn new(seen: Vec<Setting>, lost: Vec<Setting>) -> Self {
+        Self {
+            seen: seen.into_iter().map(without_credentials).collect(),
+            lost,
+        }
+    }
+
+    /// Returns the missing settings that a truncation may have removed.
+    fn cut_off(&self, file: &[u8], outline: &Outline, present: &[Setting]) -> Vec<Setting> {
+        let mut vanished = absent_from(present, &self.seen);
+        let positions: BTreeMap<_, _> = self.seen.iter().map(Setting::path).zip(0..).collect();
+        let kept: Vec<usize> = present
+            .iter()
+            .filter_map(|it| positions.get(&it.path()).copied())
+            .collect();
+        let sections = outline.sections();
+        let has_lost_section = vanished
+            .iter()
+            .any(|setting| !sections.contains(&setting.place));
+        let last = present.last();
+        // In a reordered file, any setting may have stood at the end.
+        if kept.is_sorted() {
+            vanished.retain(|setting| {
+                let was_at_end = positions.get(&setting.path()) > kept.last();
+                let is_in_last_section = last.is_some_and(|last| last.place == setting.place);
+                was_at_end
+                    || !sections.contains(&setting.place)
+                    || (has_lost_section && is_in_last_section)
+            });
+        }
+        let is_unchanged = |last: &Setting| {
+            self.seen
+                .iter()
+                .any(|old| old == last || last.is_shortened_from(old))
+        };
+        let mut vanished = not_commented_out(vanished, file, outline);
+        // A file that ends in a new setting, or has an invalid one, was edited. It may have been cut as well, so
+        // egress is still protected.
+        let was_edited = outline.has_errors() || !last.is_none_or(is_unchanged);
+        if was_edited && !is_loosened(file, &vanished, |now, before| now.egress > before.egress) {
+            vanished.clear();
+        }
+        vanished
+    }
+
+    /// Returns the whole setting, if the file ends in the middle of its number.
+    fn shortened(&self, outline: &Outline, present: &[Setting]) -> Option<Setting> {
+        let last = present.last().filter(|_| outline.ends_in_value)?;
+        self.lost
+            .iter()
+            .chain(&self.seen)
+            .find(|old| last.is_shortened_from(old))
+            .cloned()
+    }
+
+    /// Returns the lost settings without those that are kept only as long as the file is empty.
+    fn lasting_losses(&self) -> Vec<Setting> {
+        if self.seen.is_empty() {
+            still_lost(b"", &[], self.lost.clone())
+        } else {
+            self.lost.clone()
+        }
+    }
+
+    /// Returns the history after the file was changed by anything but a command of agentguard.
+    fn after(&self, file: &[u8]) -> Self {
+        let Some(outline) = Outline::of(file) else {
+            return self.clone();
+        };
+        let present = outline.settings(&self.seen);
+        if present.is_empty() {
+            // All of an emptied file can be restored, whether or not it restricted anything.
+            let vanished = not_commented_out(absent_from(&self.lost, &self.seen), file, &outline);
+            let lost = [vanished, self.lost.clone()].concat();
+            return Self::new(present, lost);
+        }
+        let earlier = self.lasting_losses();
+        let reassigned = reassigned(&earlier, &present);
+        // A shortened number is present, but stays lost until it changes.
+        let seen: BTreeMap<_, _> = self
+            .seen
+            .iter()
+            .map(|setting| (setting.path(), setting))
+            .collect();
+        let written: Vec<_> = present
+            .iter()
+            .filter(|it| seen.get(&it.path()) != Some(it))
+            .cloned()
+            .collect();
+        let mut missing = absent_from(&written, &earlier);
+        missing.retain(|setting| !reassigned.contains(&setting.place));
+        let mut cut = self.cut_off(file, &outline, &present);
+        cut.extend(self.shortened(&outline, &present));
+        let cut = absent_from(&missing, &cut);
+        if !cut.is_empty() {
+            // The cut is judged by itself, so that an earlier loss does not make every later deletion a loss.
+            let restored = with_settings(file, &missing).unwrap_or_else(|_| file.into());
+            missing.splice(..0, still_lost(&restored, &present, cut));
+        }
+        let lost = still_lost(file, &present, missing);
+        Self::new(present, lost)
+    }
+
+    /// Returns a history that is correct both before and after the file changes to match `next`.
+    pub fn before_writing(&self, next: &Self) -> Self {
+        Self {
+            seen: also_in(&next.seen, &self.seen),
+            lost: self.lost.clone(),
+        }
+    }
+
+    /// Drops the settings that cannot restrict, to make the history smaller.
+    pub fn only_restrictions(&self) -> Self {
+        let restrictions =
+            |all: &[Setting]| all.iter().filter(|it| it.can_restrict()).cloned().collect();
+        Self {
+            seen: restrictions(&self.seen),
+            lost: restrictions(&self.lost),
+        }
+    }
+}
+
+impl TrackedPolicy {
+    pub fn new(file: Option<Vec<u8>>, stored: &History) -> Self {
+        Self {
+            history: stored.after(file.as_deref().unwrap_or_default()),
+            file,
+        }
+    }
+
+    /// Drops the lost sections of containers that no longer exist, so that the next container with such a VMID
+    /// is neither held nor given their settings.
+    pub fn forget_destroyed(&mut self, exists: impl Fn(Vmid) -> bool) {
+        self.history
+            .lost
+            .retain(|setting| !matches!(setting.place, Place::Container(vmid) if !exists(vmid)));
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        self.file.as_deref().unwrap_or_default()
+    }
+
+    pub fn lost(&self) -> &[Setting] {
+        &self.history.lost
+    }
+
+    /// Returns the file with the lost settings put back. Fails if the file is not valid TOML.
+    pub fn restored(&self) -> Result<Vec<u8>, String> {
+        with_settings(self.bytes(), self.lost())
+    }
+
+    pub fn parse(&self) -> Policy {
+        let mut policy = Policy::parse(self.bytes());
+        if !self.lost().is_empty() && Outline::of(self.bytes()).is_some() {
+            let before = self
+                .restored()
+                .map_or_else(|_| policy.clone(), |file| Policy::parse(&file));
+            policy.lost = Some(Box::new(LostSettings {
+                settings: self.lost().into(),
+                before,
+            }));
+        }
+        policy
+    }
+
+    /// Applies a command's change. What the command removes is not lost.
+    ///
+    /// The change is applied to the lost settings too, so that they can be deleted, and so that a restore does not
+    /// bring back an entry that was revoked.
+    pub fn edit<E>(
+        &self,
+        change: impl Fn(Option<&[u8]>) -> Result<Option<Vec<u8>>, E>,
+    ) -> Result<Self, E> {
+        let mut file = change(self.file.as_deref())?;
+        let Some(outline) = Outline::of(file.as_deref().unwrap_or_default()) else {
+            return Ok(Self {
+                file,
+                history: self.history.clone(),
+            });
+        };
+        // A setting with an error keeps its previous value, without what the command has revoked.
+        let previous = outline
+            .has_errors()
+            .then(|| after_change(self.bytes(), &self.history.seen, &change));
+        let previous = previous
+            .flatten()
+            .unwrap_or_else(|| self.history.seen.clone());
+        let mut present = outline.settings(&previous);
+        let lost = self.history.lasting_losses();
+        if lost.is_empty() {
+            return Ok(Self {
+                file,
+                history: History::new(present, lost),
+            });
+        }
+        let mut whole = after_change(self.bytes(), &lost, &change).unwrap_or_else(|| lost.clone());
+        let reassigned = reassigned(&lost, &present);
+        whole.retain(|setting| !reassigned.contains(&setting.place));
+
+        // A list that the command has started anew must continue the lost list, not the default.
+        let missing = absent_from(&present, &whole);
+        let mut rewritten = also_in(&present, &also_in(&lost, &whole));
+        rewritten.retain(|setting| !present.contains(setting));
+        if !rewritten.is_empty()
+            && let Ok(merged) = with_settings(file.as_deref().unwrap_or_default(), &rewritten)
+        {
+            present = Outline::of(&merged).map_or(present, |outline| outline.settings(&previous));
+            file = Some(merged);
+        }
+        let lost = still_lost(file.as_deref().unwrap_or_default(), &present, missing);
+        Ok(Self {
+            file,
+            history: History::new(present, lost),
+        })
+    }
+}

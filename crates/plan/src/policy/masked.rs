@@ -1,0 +1,145 @@
+//! A policy file with its unreadable sections hidden, so that closing a port never waits for their repair.
+
+use std::collections::BTreeSet;
+
+use toml_edit::Document;
+
+use agentguard_pve::id::Vmid;
+
+use super::parse::decode;
+
+/// The comment that stands in for a hidden section, followed by its number.
+const PLACEHOLDER: &str = "# hidden by agentguard: ";
+
+pub struct Masked {
+    /// The file, with a comment in place of each hidden section.
+    pub readable: Vec<u8>,
+    hidden: Vec<Vec<u8>>,
+}
+
+fn lines(file: &[u8]) -> impl Iterator<Item = &[u8]> {
+    file.split_inclusive(|&b| b == b'\n')
+}
+
+/// The lines before the first header, then each header with its lines.
+fn sections(file: &[u8]) -> Vec<Vec<u8>> {
+    let mut sections: Vec<Vec<u8>> = Vec::new();
+    for line in lines(file) {
+        match sections.last_mut() {
+            Some(section) if !line.trim_ascii_start().starts_with(b"[") => section.extend(line),
+            _ => sections.push(line.into()),
+        }
+    }
+    sections
+}
+
+fn is_toml(bytes: &[u8]) -> bool {
+    decode(bytes).is_ok_and(|text| Document::parse(text).is_ok())
+}
+
+impl Masked {
+    /// Hides each section that is not valid TOML, or that repeats an earlier header.
+    pub fn of(file: &[u8]) -> Self {
+        if is_toml(file) {
+            return Self {
+                readable: file.into(),
+                hidden: Vec::new(),
+            };
+        }
+        let mut masked = Self {
+            readable: Vec::new(),
+            hidden: Vec::new(),
+        };
+        let mut headers = BTreeSet::new();
+        for section in sections(file) {
+            let header = section
+                .split(|b| b"]\n".contains(b))
+                .next()
+                .unwrap_or_default()
+                .to_vec();
+            if headers.insert(header) && is_toml(&section) {
+                masked.readable.extend(section);
+            } else {
+                masked
+                    .readable
+                    .extend(format!("{PLACEHOLDER}{}\n", masked.hidden.len()).bytes());
+                masked.hidden.push(section);
+            }
+        }
+        masked
+    }
+
+    /// Whether some of what is hidden may be this container's section, however that is spelt.
+    pub fn hides(&self, vmid: Vmid) -> bool {
+        let vmid = vmid.to_string();
+        let names_it = |line: &[u8]| {
+            let key = line.split(|b| b"=#".contains(b)).next().unwrap_or_default();
+            // An entry of a list, such as "192.168.1.101:80", has other numbers too.
+            let numbers = key
+                .split(|b| !b.is_ascii_digit())
+                .filter(|number| !number.is_empty());
+            numbers.eq([vmid.as_bytes()])
+        };
+        self.hidden
+            .iter()
+            .flat_map(|section| lines(section))
+            .any(names_it)
+    }
+
+    /// An edited copy of [`Self::readable`], with the hidden sections back as they were.
+    pub fn restore(&self, edited: &[u8]) -> Vec<u8> {
+        let hidden_at = |line: &[u8]| {
+            let number = str::from_utf8(line)
+                .ok()?
+                .trim()
+                .strip_prefix(PLACEHOLDER)?;
+            self.hidden.get(number.parse::<usize>().ok()?)
+        };
+        let mut file = Vec::new();
+        for line in lines(edited) {
+            if file.last().is_some_and(|last| *last != b'\n') {
+                file.push(b'\n');
+            }
+            file.extend(hidden_at(line).map_or(line, Vec::as_slice));
+        }
+        file
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::policy::{Editor, Opening, Policy};
+    use crate::testing::samples::vmid;
+
+    #[test]
+    fn a_section_is_edited_between_broken_ones_which_stay_as_they_are() {
+        let file = |entries: &str| {
+            let own = format!("[container.101]\nallow = [{entries}]\n");
+            let before = b"admins = [\n[container.102]\nkeep = 1\n[container.102]\nkeep = 2\n";
+            [before, own.as_bytes(), b"[container.103]\n# caf\xe9"].concat()
+        };
+        let masked = Masked::of(&file("'10.0.0.1', '10.0.0.2'"));
+        assert!(!masked.hides(vmid()) && masked.hides("102".parse().unwrap()));
+        let mut editor = Editor::open(&masked.readable, vmid(), None).unwrap();
+        let policy = Policy::parse(&masked.readable).effective(vmid());
+        "10.0.0.2"
+            .parse::<Opening>()
+            .unwrap()
+            .remove(&mut editor, &policy)
+            .unwrap();
+        assert_eq!(masked.restore(&editor.finish()), file("'10.0.0.1'"));
+    }
+
+    #[test]
+    fn a_broken_section_is_known_in_any_spelling() {
+        for file in [
+            "[container.101]\nallow = [",
+            "container.101.allow = [",
+            "[container]\n101 = {",
+        ] {
+            assert!(Masked::of(file.as_bytes()).hides(vmid()), "{file}");
+        }
+        assert!(!Masked::of(b"[container.102]\nallow = [\n  '192.168.1.101:80',\n").hides(vmid()));
+    }
+}

@@ -1,0 +1,31 @@
+//! `agentguard.toml`, and the policy that it gives one container. Pure.
+
+mod change;
+mod domains;
+mod edit;
+mod flat;
+mod follow;
+mod history;
+pub mod lints;
+mod masked;
+mod opening;
+mod parse;
+mod place;
+pub mod secrets;
+mod setting;
+mod settings;
+mod syntax;
+pub mod typed;
+
+pub use change::KeyChange;
+pub use domains::DomainEntry;
+pub use edit::Editor;
+pub use follow::SectionSettings;
+pub use history::{History, TrackedPolicy};
+pub use lints::without_entry;
+pub use masked::Masked;
+pub use opening::Opening;
+pub use parse::parse_admin;
+pub use place::Place;
+pub use setting::Setting;
+pub use settings::{Effective, MAX_DOMAINS, MAX_ENTRIES, Policy, Snapshots, Waiver};

@@ -1,0 +1,602 @@
+//! Reads the policy file, and finds every mistake in it with its line.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::sync::LazyLock;
+
+use ipnetwork::IpNetwork;
+use toml_edit::{Document, Item, TableLike, Value};
+
+use agentguard_pve::id::Vmid;
+use agentguard_pve::storage::split_snippet;
+
+use super::domains::{DomainEntry, Presets, SHIPPED, parse_preset_name};
+use super::place::{Place, SECTION_KEYS, TOP_KEYS};
+use super::settings::{MAX_DOMAINS, MAX_ENTRIES, Policy, Section, Snapshots, Waiver};
+use super::{lints, syntax};
+use crate::model::container_id::ContainerId;
+use crate::model::credentials::{self, Confidence, NOT_SHOWN};
+use crate::model::entries::AllowEntry;
+use crate::model::facts::{POLICY_FILE, is_our_hookscript};
+use crate::model::finding::{Finding, Id};
+use crate::model::net::parse_address;
+use crate::model::profile::ProfileName;
+use crate::model::text::{join, shell_word};
+
+/// More would only bury the first.
+const MAX_ERRORS: usize = 20;
+
+const REMOVE_CREDENTIAL: &str = "remove it from the file with an editor; to give a key to a container, see `agentguard secret set --help`";
+
+static SHIPPED_FILE: LazyLock<Option<Document<&str>>> =
+    LazyLock::new(|| Document::parse(SHIPPED).ok());
+static SHIPPED_PRESETS: LazyLock<Presets> = LazyLock::new(|| {
+    let mut presets = Presets::default();
+    if let Some(item) = SHIPPED_FILE.as_ref().and_then(|file| file.get("presets")) {
+        Reader::new(&[], Place::Top).presets(item, &mut presets);
+    }
+    presets
+});
+
+/// Every error about the file's text is made here, so that none repeats a key that was pasted into it.
+fn mistake(message: String, line: Option<usize>) -> Finding {
+    Finding::refuse(
+        Id::Policy,
+        credentials::redact(&message, Confidence::Possible),
+    )
+    .at(POLICY_FILE, line)
+    .fix("correct it; `man agentguard.toml` lists every key")
+}
+
+/// The file as text, without the byte order mark that Windows editors add.
+pub(super) fn decode(bytes: &[u8]) -> Result<&str, Box<Finding>> {
+    let text = str::from_utf8(bytes).map_err(|error| {
+        let line = bytes
+            .iter()
+            .take(error.valid_up_to())
+            .filter(|&&b| b == b'\n')
+            .count()
+            + 1;
+        mistake("the policy file is not UTF-8".into(), Some(line)).fix("save it as UTF-8")
+    })?;
+    Ok(text.trim_start_matches('\u{feff}'))
+}
+
+impl Policy {
+    pub fn parse(bytes: &[u8]) -> Self {
+        let text = match decode(bytes) {
+            Ok(text) => text,
+            Err(error) => return Self::broken(*error),
+        };
+        let breaks: Vec<usize> = text.match_indices('\n').map(|(at, _)| at).collect();
+        let mut reader = Reader::new(&breaks, Place::Top);
+        match Document::parse(text) {
+            Ok(document) => reader.policy(document.as_table()),
+            Err(error) => Self::broken(mistake(
+                syntax::explain(text, &error),
+                reader.line(error.span()),
+            )),
+        }
+    }
+}
+
+/// Returns every key that has an error. A preset or a section header is listed under [`Place::Top`], with its
+/// dotted path as the key.
+pub(super) fn invalid_keys(top: &dyn TableLike) -> BTreeSet<(Place, String)> {
+    let mut reader = Reader::new(&[], Place::Top);
+    reader.policy(top);
+    reader.invalid
+}
+
+pub fn parse_admin(text: &str) -> Result<IpNetwork, String> {
+    let network: IpNetwork = text
+        .trim()
+        .parse()
+        .map_err(|_| format!("`{text}` is not an address or a network"))?;
+    if network.ip() != network.network() {
+        let (host, net, prefix) = (network.ip(), network.network(), network.prefix());
+        return Err(format!(
+            "`{text}` has host bits set; write {host} for the host or {net}/{prefix} for the network"
+        ));
+    }
+    Ok(network)
+}
+
+fn one_of<T: Copy>(text: &str, choices: &[(&str, T)]) -> Result<T, String> {
+    let found = choices.iter().find(|(name, _)| *name == text);
+    found.map(|(_, value)| *value).ok_or(format!(
+        "`{text}` is not one of {}",
+        join(choices.iter().map(|c| c.0))
+    ))
+}
+
+fn parse_chain(text: &str) -> Result<String, String> {
+    match split_snippet(text) {
+        None => Err(format!(
+            "`{text}` is not a hookscript such as local:snippets/mine.sh"
+        )),
+        Some(_) if is_our_hookscript(text) => Err("agentguard cannot be chained to itself".into()),
+        Some(_) => Ok(text.into()),
+    }
+}
+
+fn parse_allow_entry(text: &str) -> Result<AllowEntry, String> {
+    text.parse().map_err(|problem| match text.parse::<DomainEntry>() {
+        Ok(_) => {
+            format!("`{text}` is a name; it belongs in `domains`, and a host on the LAN needs its address")
+        }
+        Err(_) => problem,
+    })
+}
+
+fn parse_id(text: &str, vmid: Option<Vmid>) -> Result<ContainerId, String> {
+    let id: ContainerId = text.parse()?;
+    if Some(id.vmid) != vmid {
+        return Err(format!(
+            "it is the id of CT {}, so the section was copied",
+            id.vmid
+        ));
+    }
+    Ok(id)
+}
+
+pub fn parse_profile(text: &str, policy: &Policy) -> Result<ProfileName, String> {
+    let name = text.trim().parse()?;
+    if !policy.profiles.contains_key(&name) {
+        let known = join(policy.profile_names());
+        return Err(format!(
+            "there is no profile `{name}`; define [profile.{name}], or use one of {known}"
+        ));
+    }
+    Ok(name)
+}
+
+/// Whether a value is a key in a provider's format. It is refused even if it is well formed, as a domain may
+/// be, because the status, the Notes and the logs repeat valid values.
+fn is_credential(key: &str, text: &str) -> bool {
+    // A URL is neither a hostname nor a config line, although it parses as both.
+    let is_url = text
+        .split_once("://")
+        .is_some_and(|(scheme, _)| scheme.bytes().all(|b| b.is_ascii_alphabetic()));
+    if is_url && credentials::contains(text, Confidence::Certain) {
+        return true;
+    }
+    credentials::has_key(text) && !(key == "waive" && Waiver::may_hold_credential(text))
+}
+
+fn parse_keep(text: &str) -> Result<usize, String> {
+    text.parse()
+        .ok()
+        .filter(|keep| (1..=1000).contains(keep))
+        .ok_or(format!("`{text}` is not a number from 1 to 1000"))
+}
+
+/// The commands that get rid of a mistake in this key. None for a mistake in a whole section.
+fn repair(place: &Place, key: &str) -> Option<String> {
+    let set = place.set_command();
+    let delete = format!("{set} --delete {}", shell_word(key));
+    let is_settable = match place {
+        Place::Top => ["admins", "lockout"].contains(&key),
+        Place::Container(_) if key == "profile" => true,
+        _ => SECTION_KEYS.contains(&key) && key != "waive",
+    };
+    match (place, key) {
+        (Place::Container(_), "id") => {
+            Some(format!("if the section is this container's: {set} --adopt"))
+        }
+        (_, "container" | "defaults" | "presets") => None,
+        (Place::Top, "profile") => None,
+        _ if key.starts_with("container.") || key.starts_with("profile.") => None,
+        _ if is_settable => Some(format!(
+            "to correct it: {set} --{key} VALUE\nto remove it: {delete}"
+        )),
+        _ => Some(format!("to remove it: {delete}")),
+    }
+}
+
+struct Reader<'a> {
+    /// Where the line breaks are.
+    breaks: &'a [usize],
+    place: Place,
+    errors: Vec<Finding>,
+    warnings: Vec<Finding>,
+    /// Unlike `errors`, this is complete.
+    invalid: BTreeSet<(Place, String)>,
+}
+
+impl<'a> Reader<'a> {
+    fn new(breaks: &'a [usize], place: Place) -> Self {
+        Self {
+            breaks,
+            place,
+            errors: Vec::new(),
+            warnings: Vec::new(),
+            invalid: BTreeSet::new(),
+        }
+    }
+
+    fn line(&self, span: Option<Range<usize>>) -> Option<usize> {
+        span.map(|span| self.breaks.partition_point(|&at| at < span.start) + 1)
+    }
+
+    fn fail(&mut self, key: &str, span: Option<Range<usize>>, problem: &str) {
+        self.invalid.insert((self.place.clone(), key.into()));
+        if self.errors.len() >= MAX_ERRORS {
+            return;
+        }
+        if key
+            .split('.')
+            .chain([key])
+            .any(|part| credentials::contains(part, Confidence::Possible))
+        {
+            let error = mistake(
+                format!("a policy key or section name is wrong: {NOT_SHOWN}"),
+                self.line(span),
+            );
+            return self
+                .errors
+                .push(error.key(credentials::REDACTED).fix(REMOVE_CREDENTIAL));
+        }
+        let mut error = mistake(format!("policy key `{key}`: {problem}"), self.line(span)).key(key);
+        error.fix = repair(&self.place, key).or(error.fix);
+        self.errors.push(error);
+    }
+
+    fn warn(&mut self, key: &str, span: Option<Range<usize>>, problem: &str, fix: String) {
+        if self.warnings.len() < MAX_ERRORS {
+            let warning =
+                Finding::warn(Id::DoubtfulEntry, format!("policy key `{key}`: {problem}"));
+            self.warnings
+                .push(warning.key(key).at(POLICY_FILE, self.line(span)).fix(fix));
+        }
+    }
+
+    fn doubt(&mut self, key: &str, item: &Item) {
+        let mut values: Vec<&Value> = match item.as_array() {
+            Some(array) => array.iter().take(MAX_ENTRIES).collect(),
+            None => item.as_value().into_iter().collect(),
+        };
+        if self.invalid.contains(&(self.place.clone(), key.into())) {
+            // The fix repeats the list's other entries, and the invalid one may be a pasted key.
+            values.retain(|value| {
+                !value
+                    .as_str()
+                    .is_some_and(|text| credentials::contains(text, Confidence::Possible))
+            });
+        }
+        let texts = values.iter().filter_map(|value| value.as_str());
+        let rest: Vec<_> = texts
+            .filter(|text| lints::of_entry(key, text).is_none())
+            .map(String::from)
+            .collect();
+        for value in values {
+            let text = value.as_str().unwrap_or_default();
+            let Some(problem) = lints::of_entry(key, text) else {
+                continue;
+            };
+            let fix = match (&self.place, key) {
+                // The other command would be too long to show.
+                (Place::Container(vmid), "allow" | "domains") if rest.len() > 20 => {
+                    format!("agentguard revoke {vmid} {}", shell_word(text.trim()))
+                }
+                _ => lints::without_entry(&self.place, key, &rest),
+            };
+            self.warn(key, value.span(), &problem, fix);
+        }
+    }
+
+    fn unknown(&mut self, table: &dyn TableLike, key: &str, known: &[&str]) {
+        let problem = match key {
+            "id" | "hostname" | "profile" => "it belongs in [container.VMID]".into(),
+            _ if SECTION_KEYS.contains(&key) => {
+                "it belongs in [defaults] or [container.VMID]".into()
+            }
+            "admins" | "lockout" => {
+                "it belongs at the top of the file, before any [section]".into()
+            }
+            _ => format!("unknown here; the keys are {}", join(known)),
+        };
+        self.fail(key, table.key(key).and_then(|key| key.span()), &problem);
+    }
+
+    fn value<T>(
+        &mut self,
+        key: &str,
+        value: &Value,
+        parse: impl Fn(&str) -> Result<T, String>,
+    ) -> Option<T> {
+        let hidden =
+            || format!("a value is refused: {NOT_SHOWN}; store a key with `agentguard secret set`");
+        let parsed = match value {
+            Value::String(text) if is_credential(key, text.value()) => Err(hidden()),
+            // A parser may quote any part of the value, so redacting its message is not enough.
+            Value::String(text) => parse(text.value()).map_err(|problem| {
+                if credentials::contains(text.value(), Confidence::Possible) {
+                    hidden()
+                } else {
+                    problem
+                }
+            }),
+            Value::Integer(number) => parse(&number.value().to_string()),
+            Value::Boolean(flag) => parse(&flag.value().to_string())
+                .and(Err("expected text in quotes, found boolean".into())),
+            other => Err(format!(
+                "expected text in quotes or a number, found {}",
+                other.type_name()
+            )),
+        };
+        parsed
+            .map_err(|problem| self.fail(key, value.span(), &problem))
+            .ok()
+    }
+
+    fn one<T>(
+        &mut self,
+        key: &str,
+        item: &Item,
+        parse: impl Fn(&str) -> Result<T, String>,
+    ) -> Option<T> {
+        let Some(value) = item.as_value() else {
+            self.fail(key, item.span(), "expected a value, found a section");
+            return None;
+        };
+        self.value(key, value, parse)
+    }
+
+    fn list<T>(
+        &mut self,
+        key: &str,
+        item: &Item,
+        parse: impl Fn(&str) -> Result<T, String>,
+    ) -> Vec<T> {
+        match item.as_array() {
+            Some(array) if array.len() <= MAX_ENTRIES => {
+                return array
+                    .iter()
+                    .filter_map(|value| self.value(key, value, &parse))
+                    .collect();
+            }
+            Some(_) => self.fail(
+                key,
+                item.span(),
+                &format!("a list may have {MAX_ENTRIES} entries at most"),
+            ),
+            None => self.fail(
+                key,
+                item.span(),
+                &format!("expected a list, as in {key} = [...]"),
+            ),
+        }
+        Vec::new()
+    }
+
+    fn table<'i>(&mut self, key: &str, item: &'i Item) -> Option<&'i dyn TableLike> {
+        if !item.is_table_like() {
+            self.fail(
+                key,
+                item.span(),
+                &format!("expected a section, as in [{key}]"),
+            );
+        }
+        item.as_table_like()
+    }
+
+    fn policy(&mut self, top: &dyn TableLike) -> Policy {
+        let mut policy = Policy {
+            presets: SHIPPED_PRESETS.clone(),
+            ..Policy::default()
+        };
+        if let Some(item) = top.get("presets") {
+            self.presets(item, &mut policy.presets);
+        }
+        for item in SHIPPED_FILE
+            .iter()
+            .map(|file| file.get("profile"))
+            .chain([top.get("profile")])
+            .flatten()
+        {
+            self.profiles(item, &mut policy);
+        }
+        for (key, item) in top.iter() {
+            match key {
+                "presets" | "profile" => {}
+                "admins" => policy.admins = self.list(key, item, parse_admin),
+                "lockout" => {
+                    let warns = self.one(key, item, |text| {
+                        one_of(text, &[("refuse", false), ("warn", true)])
+                    });
+                    policy.lockout_only_warns = warns == Some(true);
+                }
+                "defaults" => policy.defaults = self.section(Place::Defaults, item, &policy),
+                "container" => {
+                    let Some(containers) = self.table(key, item) else {
+                        continue;
+                    };
+                    for (id, item) in containers.iter() {
+                        let name = format!("container.{id}");
+                        match id.parse() {
+                            Ok(vmid) => {
+                                let section = self.section(Place::Container(vmid), item, &policy);
+                                policy.containers.insert(vmid, section);
+                            }
+                            Err(problem) => self.fail(
+                                &name,
+                                containers.key(id).and_then(|key| key.span()),
+                                &problem,
+                            ),
+                        }
+                    }
+                }
+                _ => self.unknown(top, key, TOP_KEYS),
+            }
+        }
+        policy.defaults.errors.append(&mut self.errors);
+        policy.defaults.warnings.append(&mut self.warnings);
+        policy.defaults.errors.sort_by_key(|error| error.line);
+        policy
+    }
+
+    /// One with the name of a shipped profile adds to that, so that setting one key cannot undo its allowlist.
+    fn profiles(&mut self, item: &Item, policy: &mut Policy) {
+        let Some(table) = item.as_table_like() else {
+            let problem = "write [profile.NAME] to define one; profile = \"NAME\" belongs in [container.VMID]";
+            return self.fail("profile", item.span(), problem);
+        };
+        for (name, item) in table.iter() {
+            let span = table.key(name).and_then(|key| key.span());
+            match name.parse::<ProfileName>() {
+                Ok(_) if credentials::has_key(name) => {
+                    self.fail(&format!("profile.{name}"), span, NOT_SHOWN)
+                }
+                Ok(_) if !item.is_table_like() => {
+                    self.fail(
+                        &format!("profile.{name}"),
+                        span,
+                        "a profile needs a name, as in [profile.NAME]",
+                    );
+                }
+                Ok(name) => {
+                    let own = self.section(Place::Profile(name.clone()), item, policy);
+                    let shipped = policy.profiles.remove(&name).unwrap_or_default();
+                    policy.profiles.insert(name, own.over(shipped));
+                }
+                Err(problem) => self.fail(&format!("profile.{name}"), span, &problem),
+            }
+        }
+    }
+
+    fn presets(&mut self, item: &Item, presets: &mut Presets) {
+        let Some(table) = self.table("presets", item) else {
+            return;
+        };
+        let member = |text: &str| {
+            if text.trim().starts_with('@') {
+                return Err(format!(
+                    "`{text}`: a preset cannot name another; put both into `domains`"
+                ));
+            }
+            text.parse()
+        };
+        for (name, item) in table.iter() {
+            let key = format!("presets.{name}");
+            if SECTION_KEYS.contains(&name) || TOP_KEYS.contains(&name) {
+                let problem = format!(
+                    "below [presets], this line defines a preset @{name}, and sets no policy key"
+                );
+                let fix = format!("agentguard set defaults --delete {key}");
+                self.warn(
+                    &key,
+                    table.key(name).and_then(|key| key.span()),
+                    &problem,
+                    fix,
+                );
+            }
+            match parse_preset_name(name) {
+                Ok(_) if credentials::has_key(name) => {
+                    self.fail(&key, table.key(name).and_then(|key| key.span()), NOT_SHOWN);
+                }
+                Ok(name) => drop(presets.0.insert(name, self.list(&key, item, member))),
+                Err(problem) => {
+                    self.fail(&key, table.key(name).and_then(|key| key.span()), &problem)
+                }
+            }
+        }
+    }
+
+    fn domains(&mut self, item: &Item, presets: &Presets) -> Vec<DomainEntry> {
+        let entries = self.list("domains", item, |text| presets.parse_entry(text));
+        if entries
+            .iter()
+            .map(|entry| presets.size_of(entry))
+            .sum::<usize>()
+            <= MAX_DOMAINS
+        {
+            return entries;
+        }
+        self.fail(
+            "domains",
+            item.span(),
+            &format!("with its presets it may have {MAX_DOMAINS} names at most"),
+        );
+        Vec::new()
+    }
+
+    fn section(&mut self, place: Place, item: &Item, policy: &Policy) -> Section {
+        let name = place.path().join(".");
+        let mut own = Reader::new(self.breaks, place);
+        let section = own
+            .table(&name, item)
+            .map(|table| own.settings(table, policy));
+        self.invalid.extend(own.invalid);
+        Section {
+            errors: own.errors,
+            warnings: own.warnings,
+            ..section.unwrap_or_default()
+        }
+    }
+
+    fn settings(&mut self, table: &dyn TableLike, policy: &Policy) -> Section {
+        let vmid = if let Place::Container(vmid) = self.place {
+            Some(vmid)
+        } else {
+            None
+        };
+        let of_container = vmid.is_some();
+        let answers = [("drop", false), ("reject", true)];
+        let modes = [
+            ("required", Snapshots::Required),
+            ("best-effort", Snapshots::BestEffort),
+            ("off", Snapshots::Off),
+        ];
+        let mut section = Section::default();
+        for (key, item) in table.iter() {
+            match key {
+                "id" if of_container => {
+                    section.id = self.one(key, item, |text| parse_id(text, vmid))
+                }
+                "hostname" if of_container => {
+                    section.hostname = self.one(key, item, |text| Ok(text.into()))
+                }
+                "profile" if of_container => {
+                    section.profile = self.one(key, item, |text| parse_profile(text, policy));
+                }
+                "egress" => section.egress = self.one(key, item, str::parse),
+                "blocked" => section.rejects = self.one(key, item, |text| one_of(text, &answers)),
+                "domains" => section.domains = self.domains(item, &policy.presets),
+                "allow" => section.allow = self.list(key, item, parse_allow_entry),
+                "deny" => section.deny = self.list(key, item, |text| text.trim().parse()),
+                "public" => section.public = self.list(key, item, |text| text.trim().parse()),
+                "gateway" => {
+                    section.gateway = self.one(key, item, |text| parse_address(text.trim()))
+                }
+                "dns" => {
+                    section.dns = Some(self.list(key, item, |text| parse_address(text.trim())))
+                }
+                "inbound" => section.inbound = Some(self.list(key, item, str::parse)),
+                "waive" => section.waive = self.list(key, item, Waiver::parse),
+                "secrets" if self.place == Place::Defaults => {
+                    self.fail(
+                        key,
+                        item.span(),
+                        "it belongs in a profile or a container's section, since every copy has the defaults",
+                    );
+                }
+                "secrets" => section.secrets = Some(self.list(key, item, str::parse)),
+                "snapshots" => section.snapshots = self.one(key, item, |text| one_of(text, &modes)),
+                "keep" => section.keep = self.one(key, item, parse_keep),
+                "chain" => section.chain = self.one(key, item, parse_chain),
+                _ if of_container => self.unknown(
+                    table,
+                    key,
+                    &[&["id", "hostname", "profile"], SECTION_KEYS].concat(),
+                ),
+                _ => self.unknown(table, key, SECTION_KEYS),
+            }
+            self.doubt(key, item);
+        }
+        section
+    }
+}
+
+#[cfg(test)]
+mod tests;

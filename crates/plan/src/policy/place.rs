@@ -1,0 +1,90 @@
+//! The parts of the policy file, and their keys.
+
+use std::fmt;
+use std::str::FromStr;
+
+use agentguard_pve::id::Vmid;
+
+use crate::model::net::serde_as_text;
+use crate::model::profile::ProfileName;
+
+pub(super) const TOP_KEYS: &[&str] = &[
+    "admins",
+    "lockout",
+    "defaults",
+    "profile",
+    "container",
+    "presets",
+];
+pub(super) const SECTION_KEYS: &[&str] = &[
+    "egress",
+    "blocked",
+    "domains",
+    "allow",
+    "deny",
+    "public",
+    "gateway",
+    "dns",
+    "inbound",
+    "waive",
+    "secrets",
+    "snapshots",
+    "keep",
+    "chain",
+];
+
+/// Where in the file a key stands.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Place {
+    Top,
+    Defaults,
+    Presets,
+    Profile(ProfileName),
+    Container(Vmid),
+}
+
+impl Place {
+    /// The keys that lead to its table.
+    pub(super) fn path(&self) -> Vec<String> {
+        match self {
+            Self::Top => Vec::new(),
+            Self::Defaults => vec!["defaults".into()],
+            Self::Presets => vec!["presets".into()],
+            Self::Profile(name) => vec!["profile".into(), name.to_string()],
+            Self::Container(vmid) => vec!["container".into(), vmid.to_string()],
+        }
+    }
+
+    /// The start of the command that changes it.
+    pub fn set_command(&self) -> String {
+        match self {
+            Self::Container(vmid) => format!("agentguard set {vmid}"),
+            Self::Profile(name) => format!("agentguard set profile.{name}"),
+            _ => "agentguard set defaults".into(),
+        }
+    }
+}
+
+/// As in a section header, without the brackets.
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.path().join("."))
+    }
+}
+
+impl FromStr for Place {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match (text, text.split_once('.')) {
+            ("", _) => Ok(Self::Top),
+            ("defaults", _) => Ok(Self::Defaults),
+            ("presets", _) => Ok(Self::Presets),
+            (_, Some(("profile", name))) => name.parse().map(Self::Profile),
+            (_, Some(("container", vmid))) => vmid.parse().map(Self::Container),
+            _ => Err("the policy has no such section".into()),
+        }
+    }
+}
+
+serde_as_text!(Place);

@@ -1,0 +1,121 @@
+//! The matches that rules are made of.
+
+use agentguard_pve::id::Mac;
+
+use super::names::PRIVATE_SET;
+use crate::model::entries::{AllowEntry, Inbound};
+use crate::model::net::{Net, Protocol};
+use crate::model::plan::NetworkPlan;
+use crate::model::text::join;
+
+// The Ethernet header is matched by raw offsets. In the netdev family, nft precedes each `ether` match with a test
+// of the input interface, which never matches in the egress hook.
+pub const TO_BROADCAST: &str = "@ll,0,48 0xffffffffffff";
+pub const IPV4: &str = "@ll,96,16 0x800";
+pub const ARP: &str = "@ll,96,16 0x806";
+pub const UNICAST: &str = "@ll,0,8 & 0x1 == 0x0";
+pub const NOT_SYN: &str = "tcp flags & (syn | ack) != syn";
+pub const SYN: &str = "tcp flags & (syn | ack) == syn";
+pub const FIRST_FRAGMENT: &str = "ip frag-off & 0x1fff == 0";
+/// A later fragment has no ports. At offset 1 it could overwrite TCP's flags.
+pub const LATER_FRAGMENT: &str = "ip frag-off & 0x1fff > 1";
+/// Linux picks source ports from here up.
+pub const FIRST_EPHEMERAL_PORT: u16 = 32768;
+
+/// Matches a frame that is addressed to this MAC address.
+pub fn to_mac(mac: Mac) -> String {
+    format!("@ll,0,48 0x{}", hex(mac))
+}
+
+/// Matches an untagged IPv4 packet from this MAC address that has no IP options.
+///
+/// That rules out source routing, and makes the raw offsets of the other matches valid.
+pub fn plain_ipv4_from(mac: Mac) -> String {
+    format!("@ll,48,72 0x{}080045", hex(mac))
+}
+
+pub fn hex(mac: Mac) -> String {
+    mac.to_string().replace(':', "")
+}
+
+/// Which end of a packet the container's peer is.
+#[derive(Clone, Copy)]
+pub struct Peer {
+    pub address: &'static str,
+    port: &'static str,
+    own_port: &'static str,
+}
+
+pub const TO: Peer = Peer {
+    address: "ip daddr",
+    port: "dport",
+    own_port: "sport",
+};
+pub const FROM: Peer = Peer {
+    address: "ip saddr",
+    port: "sport",
+    own_port: "dport",
+};
+
+impl Peer {
+    pub fn within(self, net: Net) -> String {
+        if net == Net::ALL {
+            String::new()
+        } else {
+            format!("{} {net} ", self.address)
+        }
+    }
+
+    pub fn allowed_by(self, entry: AllowEntry) -> Vec<String> {
+        let within = self.within(entry.net);
+        let one = |protocol| match entry.ports {
+            Some(ports) => format!("{within}{protocol} {} {ports} ", self.port),
+            None => format!("{within}ip protocol {protocol} "),
+        };
+        if entry.is_whole() {
+            vec![within]
+        } else {
+            entry.protocols().map(one).collect()
+        }
+    }
+
+    pub fn on_internet(self, plan: &NetworkPlan) -> String {
+        let address = self.address;
+        let outside = |nets: &[Net]| match nets.len() {
+            0..=4 => nets
+                .iter()
+                .map(|net| format!("{address} != {net} "))
+                .collect(),
+            _ => format!("{address} != {{ {} }} ", join(nets)),
+        };
+        if plan.public.is_empty() {
+            format!("{address} != @{PRIVATE_SET} {}", outside(&plan.local))
+        } else {
+            outside(&Net::outermost(plan.local_nets()))
+        }
+    }
+
+    pub fn inbound(self, entry: Inbound) -> String {
+        format!(
+            "{}{} {} {} ",
+            self.within(entry.from),
+            entry.protocol,
+            self.own_port,
+            entry.ports
+        )
+    }
+
+    pub fn flow(self) -> String {
+        format!(
+            "{} . udp {} . udp {}",
+            self.address, self.port, self.own_port
+        )
+    }
+
+    pub fn session(self, protocol: Protocol) -> String {
+        format!(
+            "{} . ip protocol . {protocol} {} . {protocol} {}",
+            self.address, self.port, self.own_port
+        )
+    }
+}

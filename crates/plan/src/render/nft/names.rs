@@ -1,0 +1,177 @@
+//! The names of the tables, chains and sets, and the constants that the rules share with the code that reads them.
+
+use serde::{Deserialize, Serialize};
+
+use agentguard_pve::id::Vmid;
+
+pub const TABLE: &str = "agentguard";
+/// After a flush, this table blocks all guarded traffic until [`TABLE`] has been reloaded.
+pub const SHUTTER_TABLE: &str = "agentguard_shutter";
+pub const FAMILIES: [&str; 3] = ["bridge", "inet", "netdev"];
+pub const MAPS: [&str; 2] = ["from_ct", "to_ct"];
+pub const BASE_CHAINS: [&str; 3] = ["from_guest", "to_guest", "link_local"];
+pub const PRIVATE_SET: &str = "private";
+/// The set and the chain of the `inet` table.
+pub const VETHS: &str = "veths";
+pub const UNBRIDGED: &str = "unbridged";
+/// The device group of a veth that has its netdev chains. The bridge hook lets frames to it pass.
+pub const FILTERED_GROUP: u32 = 0x6167;
+/// The packet mark that tells the interlock and the bridge hook that a netdev chain has seen a frame.
+pub const FILTERED_MARK: i32 = 0x6167_0001;
+const EGRESS: &str = "_egress";
+/// The ethertype of the frame that proves the filter: IEEE's first for local experiments.
+pub const PROOF_ETHERTYPE: u16 = 0x88b5;
+/// How many distinct blocked destinations the kernel remembers per container.
+pub const MAX_TRIED: usize = 1024;
+pub const MAX_KNOCKS: usize = 256;
+pub const MAX_FORGERIES: usize = 16;
+/// How many leased addresses and DHCP servers the rules of one NIC know at a time.
+pub const MAX_LEASES: usize = 8;
+pub const MAX_SERVERS: usize = 4;
+/// The nflog group of the notices. Proxmox's firewall logs to group 0.
+pub const NOTICE_GROUP: u16 = 0x6167;
+
+/// What the rules tell the service, each with the packet that caused it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Notice {
+    /// A DHCP server has replied to this NIC.
+    Lease(Vmid, u8),
+    /// Someone is connecting to an `inbound` port.
+    Session(Vmid),
+    /// The first packet of a connection was denied, under `blocked = "reject"`.
+    Denial(Vmid),
+}
+
+impl Notice {
+    pub fn statement(self) -> String {
+        let prefix = match self {
+            Self::Lease(vmid, nic) => format!("lease {vmid} {nic}"),
+            Self::Session(vmid) => format!("session {vmid}"),
+            Self::Denial(vmid) => format!("denial {vmid}"),
+        };
+        format!("log prefix \"{prefix}\" group {NOTICE_GROUP} queue-threshold 1")
+    }
+
+    pub fn from_prefix(prefix: &str) -> Option<Self> {
+        match prefix.split(' ').collect::<Vec<_>>()[..] {
+            ["lease", vmid, nic] => Some(Self::Lease(vmid.parse().ok()?, nic.parse().ok()?)),
+            ["session", vmid] => Some(Self::Session(vmid.parse().ok()?)),
+            ["denial", vmid] => Some(Self::Denial(vmid.parse().ok()?)),
+            _ => None,
+        }
+    }
+}
+
+/// Why a packet was dropped. Each is a shared set that counts per veth.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Dropped {
+    Denied,
+    Forged,
+    Ipv6,
+    Unsolicited,
+    Proof,
+}
+
+impl Dropped {
+    pub const ALL: [Self; 5] = [
+        Self::Denied,
+        Self::Forged,
+        Self::Ipv6,
+        Self::Unsolicited,
+        Self::Proof,
+    ];
+
+    pub fn set(self) -> &'static str {
+        match self {
+            Self::Denied => "denied",
+            Self::Forged => "forged",
+            Self::Ipv6 => "ipv6",
+            Self::Unsolicited => "unsolicited",
+            Self::Proof => "proof",
+        }
+    }
+}
+
+/// A set in which the rules remember something about a container.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum GuestSet {
+    /// Outgoing UDP flows, whose replies may come in.
+    Flows,
+    /// Peers that connected to an `inbound` port, and may be answered.
+    Peers,
+    /// Inbound connections that are closing, or whose start was not seen.
+    Recent,
+    /// Peers to which a reply in fragments is under way.
+    Fragments,
+    /// The protocols for which `Flows` or `Peers` lately had no room.
+    Full,
+    /// Callers that were turned away, with the port that they asked for.
+    Knocks,
+    /// The addresses in forged frames.
+    Forgeries,
+    /// Destinations that were denied, with a count each.
+    Tried,
+    /// Destinations that `verify` is trying. What is dropped on the way there is counted here, and nowhere else.
+    Probes,
+    /// Addresses of allowed names, to which new connections may go. The service fills it.
+    Admitted,
+    /// The same, each with the one TCP port that its entry names.
+    AdmittedPorts,
+    /// Addresses that were admitted and then used, to which open connections may go on.
+    Busy,
+    Lease(u8),
+    DhcpServer(u8),
+    GatewayMac(u8),
+}
+
+impl GuestSet {
+    pub fn set(self, vmid: Vmid) -> String {
+        let suffix = match self {
+            Self::Flows => "flows".into(),
+            Self::Peers => "peers".into(),
+            Self::Recent => "recent".into(),
+            Self::Fragments => "fragments".into(),
+            Self::Full => "full".into(),
+            Self::Knocks => "knocks".into(),
+            Self::Forgeries => "forgeries".into(),
+            Self::Tried => "tried".into(),
+            Self::Probes => "probes".into(),
+            Self::Admitted => "admitted".into(),
+            Self::AdmittedPorts => "admitted_ports".into(),
+            Self::Busy => "busy".into(),
+            Self::Lease(nic) => format!("{nic}_lease"),
+            Self::DhcpServer(nic) => format!("{nic}_dhcpd"),
+            Self::GatewayMac(nic) => format!("{nic}_gateway"),
+        };
+        prefix(vmid) + &suffix
+    }
+}
+
+/// Starts the name of every chain and set that belongs to one container.
+pub fn prefix(vmid: Vmid) -> String {
+    format!("c{vmid}_")
+}
+
+pub fn owner(name: &str) -> Option<Vmid> {
+    name.strip_prefix('c')?.split_once('_')?.0.parse().ok()
+}
+
+/// Returns the names of the ingress and the egress base chain on the veth of a NIC.
+///
+/// `hooks/start-host` also knows these names.
+pub fn hook_chains(vmid: Vmid, nic: u8) -> [String; 2] {
+    ["", EGRESS].map(|suffix| format!("{}{nic}{suffix}", prefix(vmid)))
+}
+
+/// Returns true if the name has the form that [`hook_chains`] returns.
+pub fn is_hook_chain(name: &str) -> bool {
+    let Some((_, suffix)) = name.split_once('_') else {
+        return false;
+    };
+    suffix
+        .strip_suffix(EGRESS)
+        .unwrap_or(suffix)
+        .parse::<u8>()
+        .is_ok()
+}

@@ -1,0 +1,171 @@
+//! The text of the kernel rules, one small case at a time.
+
+use super::{Layout, Load, Present};
+use crate::model::learned::{Admission, Remembered};
+use crate::model::plan::NetworkPlan;
+use crate::render::nft;
+use crate::testing::samples::{DHCP, STATIC, plan, vmid};
+use insta::assert_snapshot;
+
+/// The script of a first load. The lists of all 32 veth names are cut after the second name.
+fn script(plan: &NetworkPlan) -> String {
+    script_in(Layout::Netdev, plan)
+}
+
+fn script_in(layout: Layout, plan: &NetworkPlan) -> String {
+    let load = Load {
+        layout,
+        plan,
+        present: Present::default(),
+        earlier: None,
+        plugged: vec![0],
+        remembered: Default::default(),
+    };
+    let shorten = |line: &str| match line.split_once(", \"veth101i2\"") {
+        Some((head, _)) => format!("{head}, ... }}\n"),
+        None => format!("{line}\n"),
+    };
+    load.script().lines().map(shorten).collect()
+}
+
+/// The lines that a policy adds to the default rules (+), and those that it takes away (-).
+fn effect_of(config: &str, policy: &str) -> String {
+    difference(
+        &script(&plan(STATIC, "")),
+        &script(&plan(config, &format!("[defaults]\n{policy}"))),
+    )
+}
+
+/// Returns the lines in which a layout differs from the `Netdev` layout.
+fn effect_of_layout(layout: Layout) -> String {
+    let whole = |layout| nft::shared(layout) + &script_in(layout, &plan(STATIC, ""));
+    difference(&whole(Layout::Netdev), &whole(layout))
+}
+
+fn difference(before: &str, after: &str) -> String {
+    let only_in = |sign: char, one: &str, other: &str| -> String {
+        let lines = one
+            .lines()
+            .filter(|line| other.lines().all(|known| known != *line));
+        lines
+            .map(|line| format!("{sign} {}\n", line.trim()))
+            .collect()
+    };
+    only_in('-', before, after) + &only_in('+', after, before)
+}
+
+#[test]
+fn shared_tables() {
+    assert_snapshot!(nft::shared(Layout::Netdev));
+}
+
+#[test]
+fn bridge_layout() {
+    assert_snapshot!(effect_of_layout(Layout::Bridge));
+}
+
+#[test]
+fn only_base_chains_are_recognised_as_hook_chains() {
+    let hooks = [0, 31].map(|nic| nft::hook_chains(vmid(), nic));
+    assert!(hooks.iter().flatten().all(|name| nft::is_hook_chain(name)));
+    assert!(!nft::chain_names(&plan(DHCP, "")).any(|name| nft::is_hook_chain(&name)));
+}
+
+#[test]
+fn static_address() {
+    assert_snapshot!(script(&plan(STATIC, "")));
+}
+
+#[test]
+fn dhcp() {
+    assert_snapshot!(script(&plan(DHCP, "")));
+}
+
+#[test]
+fn cut_off() {
+    assert_snapshot!(script(&NetworkPlan::cut_off(vmid())));
+}
+
+#[test]
+fn allow() {
+    let policy = "allow = ['10.0.0.1', '10.0.0.2:11434', '10.0.5.0/24:8000-8010/tcp']";
+    assert_snapshot!(effect_of(STATIC, policy));
+}
+
+#[test]
+fn deny() {
+    assert_snapshot!(effect_of(STATIC, "deny = ['203.0.113.7']"));
+}
+
+#[test]
+fn inbound() {
+    assert_snapshot!(effect_of(
+        STATIC,
+        "inbound = ['3000 from 192.168.1.0/24', '60000-60010/udp']"
+    ));
+}
+
+#[test]
+fn allowlist() {
+    assert_snapshot!(effect_of(
+        STATIC,
+        "egress = 'allowlist'\ndomains = ['example.org']"
+    ));
+}
+
+#[test]
+fn no_internet() {
+    assert_snapshot!(effect_of(STATIC, "egress = 'none'"));
+}
+
+#[test]
+fn second_nic() {
+    let config =
+        format!("{STATIC}net1: name=eth1,bridge=vmbr1,hwaddr=BC:24:11:00:01:02,ip=10.77.0.51/24\n");
+    assert_snapshot!(effect_of(&config, ""));
+}
+
+#[test]
+fn new_rules_are_told_only_the_public_addresses_of_names_that_are_still_allowed() {
+    let plan = plan(
+        STATIC,
+        "[defaults]\negress = 'allowlist'\ndomains = ['kept.example']\ndeny = ['203.0.113.4']",
+    );
+    let admissions = [
+        ("203.0.113.1", "kept.example", 130),
+        ("203.0.113.2", "kept.example", 90),
+        ("203.0.113.3", "revoked.example", 130),
+        ("203.0.113.4", "kept.example", 130),
+        ("192.168.1.20", "kept.example", 130),
+    ]
+    .map(|(address, name, until)| Admission {
+        address: address.parse().unwrap(),
+        name: name.parse().unwrap(),
+        until,
+    });
+    let remembered = Remembered {
+        admissions: admissions.into(),
+        now: 100,
+        ..Remembered::default()
+    };
+    let script = Load {
+        layout: Layout::Netdev,
+        plan: &plan,
+        present: Present::default(),
+        earlier: Some(&plan),
+        plugged: vec![],
+        remembered,
+    }
+    .script();
+    let elements = |set: &str| {
+        script
+            .lines()
+            .find(|line| line.contains(&format!("set {set} ")))
+            .unwrap()
+            .split_once("elements = ")
+            .unwrap()
+            .1
+    };
+    assert_eq!(elements("c101_admitted"), "{ 203.0.113.1 timeout 30s }; }");
+    assert_eq!(elements("c101_busy"), "{ 203.0.113.1, 203.0.113.2 }; }");
+}

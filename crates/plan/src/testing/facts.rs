@@ -1,0 +1,75 @@
+//! Gathered facts, made up.
+
+use time::macros::datetime;
+
+use agentguard_pve::container::Config;
+use agentguard_pve::firewall::{Inputs, NodeFirewall};
+use agentguard_pve::storage::Storages;
+
+use super::samples::{STATIC, home, id, plan, vmid};
+use crate::judge::facts::{Container, InForce, LockoutFacts, Node, StartFacts};
+use crate::judge::lockout::Admins;
+use crate::model::facts::ProxmoxRules;
+use crate::model::mark::Mark;
+use crate::policy::Policy;
+
+pub const GUARDED: &str = "hookscript: local:snippets/agentguard\nunprivileged: 1\nrootfs: tank:subvol-101-disk-0\n\
+    net0: name=eth0,bridge=vmbr0,hwaddr=BC:24:11:00:01:01,ip=192.168.1.51/24,gw=192.168.1.1\n";
+pub const OWN_MARK: &str = "v1 vmid=101 id=101-000000000001 egress=internet";
+
+pub fn node(policy: &str) -> Node {
+    Node {
+        name: "pve1".into(),
+        policy: Policy::parse(policy.as_bytes()),
+        storages: Storages::parse("zfspool: tank\n"),
+        around: home(),
+        service_is_up: true,
+    }
+}
+
+/// A stopped CT 101. With an empty `mark` it has none.
+pub fn container(config: &str, mark: &str) -> Container {
+    let firewall = format!("[RULES]\nOUT DROP # [agentguard] {mark}\n").into_bytes();
+    Container {
+        vmid: vmid(),
+        config: Config::parse(config.as_bytes()),
+        mark: Mark::find(&firewall),
+        firewall: Some(firewall),
+        is_quarantined: false,
+        in_force: None,
+        ovs_bridges: Default::default(),
+        leases: Vec::new(),
+        spare_id: id(99),
+    }
+}
+
+/// CT 101, started under this policy.
+pub fn running(policy: &str) -> Container {
+    let rules = InForce {
+        id: Some(id(1)),
+        plan: plan(STATIC, policy),
+        chain: None,
+    };
+    Container {
+        in_force: Some(rules),
+        ..container(GUARDED, OWN_MARK)
+    }
+}
+
+/// A node on which nothing is in the way.
+pub fn start_facts() -> StartFacts {
+    let firewall = NodeFirewall::read(&Inputs::default());
+    StartFacts {
+        missing_hook_file: None,
+        has_quorum: true,
+        chain_exists: true,
+        lockout: Ok(LockoutFacts {
+            firewall,
+            admins: Admins::Nobody,
+            ssh_ports: vec![22],
+            rules: ProxmoxRules::Absent,
+        }),
+        just_rolled_back: false,
+        now: datetime!(2026-03-10 12:00:00 UTC),
+    }
+}

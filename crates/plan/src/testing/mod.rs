@@ -1,0 +1,7 @@
+//! Sample data and test runners that the tests of all crates share.
+#![allow(clippy::unwrap_used, reason = "only tests use this module")]
+
+pub mod facts;
+pub mod fuzz;
+pub mod keys;
+pub mod samples;

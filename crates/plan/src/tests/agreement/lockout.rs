@@ -1,0 +1,320 @@
+//! What agentguard says of random firewall files, against what Proxmox loads.
+//!
+//! The tests here are of the iptables back end. `nftables` uses the same cases and tally.
+
+use std::net::IpAddr;
+
+use agentguard_pve::firewall::{
+    Direction, GuestFirewall, Inputs, NodeFirewall, Probe, Protocol, Reach, Skipped, State, edit,
+};
+
+use super::firewall_files::{Author, Dice, PEERS};
+use super::perl;
+use ipnetwork::IpNetwork;
+use serde_json::{Value, json};
+
+const ORACLE: &str = include_str!("firewall.pl");
+const PACKETS: usize = 12;
+
+/// A packet for the oracle, and our answer to a question that this packet is one instance of.
+struct Claim {
+    packet: Value,
+    reach: Reach,
+}
+
+pub struct Case {
+    seed: u64,
+    inputs: Inputs,
+    guest_fw: String,
+    enabled: bool,
+    /// Our first warning that the ruleset may not load.
+    warning: Option<Skipped>,
+    node: Vec<Claim>,
+    guest: Vec<Claim>,
+}
+
+fn service(dice: &mut Dice, ports: &str) -> (Protocol, u16) {
+    let protocol = [Protocol::Udp, Protocol::Icmp]
+        .get(dice.below(8))
+        .copied()
+        .unwrap_or(Protocol::Tcp);
+    (protocol, dice.pick(ports).parse().unwrap())
+}
+
+fn packet(
+    dice: &mut Dice,
+    source: IpAddr,
+    destination: IpAddr,
+    (protocol, port): (Protocol, u16),
+) -> Value {
+    let name = if protocol == Protocol::Icmp && source.is_ipv6() {
+        json!("ipv6-icmp")
+    } else {
+        json!(protocol)
+    };
+    let source_port = dice.pick("40000|40000|53|68|700");
+    json!({"source": source, "destination": destination, "protocol": name, "port": port, "source_port": source_port})
+}
+
+fn node_claim(dice: &mut Dice, firewall: &NodeFirewall) -> Claim {
+    let source = dice.address(PEERS);
+    let destination = dice.address(if source.is_ipv4() {
+        "192.168.10.5|10.0.0.5"
+    } else {
+        "2001:db8:10::5"
+    });
+    let interface = dice.pick("vmbr0|vmbr1");
+    let (protocol, port) = service(dice, "22|22|22|8006|8006|8006|2222|443|53");
+    let prefix = IpNetwork::from(source).prefix() - if dice.one_in(10) { 8 } else { 0 };
+    let reach = firewall.reach(&Probe {
+        source: IpNetwork::new(source, prefix).unwrap(),
+        destination: (!dice.one_in(10)).then_some(destination),
+        interface: (!dice.one_in(10)).then(|| interface.into()),
+        protocol,
+        port,
+    });
+    let mut packet = packet(dice, source, destination, (protocol, port));
+    packet["chain"] = json!("PVEFW-INPUT");
+    packet["interface"] = json!(interface);
+    Claim { packet, reach }
+}
+
+fn guest_claim(dice: &mut Dice, firewall: &GuestFirewall) -> Claim {
+    let peer = dice.address(PEERS);
+    let own = dice.address(if peer.is_ipv4() {
+        "192.168.10.101"
+    } else {
+        "2001:db8:10::101"
+    });
+    let nic = dice.below(2);
+    let (protocol, port) = service(dice, "22|22|8006|80|443|443|53|53|2222|67");
+    let guest_side = format!("veth101i{nic}");
+    let far_side = format!("fwln101i{nic}");
+    let (direction, source, destination, port_in, port_out) = if dice.one_in(2) {
+        (Direction::In, peer, own, far_side, guest_side)
+    } else {
+        (Direction::Out, own, peer, guest_side, far_side)
+    };
+    let reach = firewall.decide(
+        direction,
+        &format!("net{nic}"),
+        protocol,
+        source,
+        destination,
+        port,
+    );
+    let mut packet = packet(dice, source, destination, (protocol, port));
+    packet["chain"] = json!("PVEFW-FORWARD");
+    packet["port_in"] = json!(port_in);
+    packet["port_out"] = json!(port_out);
+    Claim { packet, reach }
+}
+
+impl Case {
+    /// `adapt` may change the node and the guest's file before they are read.
+    pub fn new(
+        seed: u64,
+        reckless: bool,
+        adapt: impl Fn(&mut Dice, &mut Inputs, &mut String),
+    ) -> Self {
+        let dice = &mut Dice::new(seed);
+        let mut author = Author::new(dice, reckless);
+        let mut inputs = author.node();
+        let mut guest_fw = author.guest_fw();
+        // What our own edits write has to hold up as well.
+        if dice.one_in(5) {
+            let before = inputs.cluster_fw.clone().unwrap_or_default();
+            let address = dice
+                .pick("192.168.20.30|192.168.0.0/16|10.8.0.0/24|2001:db8:20::/48")
+                .parse()
+                .unwrap();
+            let edited = edit::add_management(
+                &before,
+                address,
+                NodeFirewall::read(&inputs).local_network(),
+            );
+            inputs.cluster_fw = Some(edited.ok().flatten().unwrap_or(before));
+        }
+        adapt(dice, &mut inputs, &mut guest_fw);
+        let firewall = NodeFirewall::read(&inputs);
+        let guest = GuestFirewall::read(guest_fw.as_bytes(), &firewall);
+        Self {
+            seed,
+            enabled: firewall.enabled(),
+            warning: firewall
+                .skipped()
+                .iter()
+                .chain(guest.skipped())
+                .find(|line| line.stops_updates)
+                .cloned(),
+            node: (0..PACKETS).map(|_| node_claim(dice, &firewall)).collect(),
+            guest: (0..PACKETS).map(|_| guest_claim(dice, &guest)).collect(),
+            inputs,
+            guest_fw,
+        }
+    }
+
+    fn files(&self) -> [(&str, String); 3] {
+        let text =
+            |bytes: &Option<Vec<u8>>| String::from_utf8(bytes.clone().unwrap_or_default()).unwrap();
+        let Inputs {
+            cluster_fw,
+            host_fw,
+            ..
+        } = &self.inputs;
+        [
+            ("cluster.fw", text(cluster_fw)),
+            ("host.fw", text(host_fw)),
+            ("101.fw", self.guest_fw.clone()),
+        ]
+    }
+
+    fn question(&self) -> Value {
+        let routes = |v4: bool| -> Vec<Value> {
+            let networks = self
+                .inputs
+                .routes
+                .iter()
+                .map(|route| route.network)
+                .filter(|net| net.is_ipv4() == v4);
+            networks
+                .map(|net| json!({"dest": net.ip(), "mask": net.mask(), "prefix": net.prefix()}))
+                .collect()
+        };
+        json!({
+            "files": self.files().into_iter().collect::<Value>(),
+            "now": self.inputs.now,
+            "node_address": self.inputs.hostname_addresses[0],
+            "routes4": routes(true),
+            "routes6": routes(false),
+            "packets": self.node.iter().chain(&self.guest).map(|claim| &claim.packet).collect::<Vec<_>>(),
+        })
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Score {
+    open: usize,
+    blocked: usize,
+    unknown: usize,
+}
+
+impl Score {
+    pub fn unknown_percent(&self) -> f64 {
+        100.0 * self.unknown as f64 / (self.open + self.blocked + self.unknown) as f64
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Tally {
+    pub node: Score,
+    pub guest: Score,
+    /// Cases in which proxmox-firewall has nothing to load. The iptables oracle compiles them regardless.
+    switched_off: usize,
+    pub refused: usize,
+    pub warned_but_loaded: usize,
+    disagreements: usize,
+}
+
+impl Tally {
+    fn add(&mut self, case: &Case, truth: &Value) {
+        let mut faults = Vec::new();
+        if truth["enabled"] != case.enabled {
+            faults.push(format!("enabled is {} to Proxmox", truth["enabled"]));
+        }
+        let refusal = truth["refusal"].as_str();
+        let idle = truth["idle"] == true;
+        self.switched_off += usize::from(idle);
+        self.refused += usize::from(refusal.is_some());
+        if let Some(warning) = &case.warning
+            && refusal.is_none()
+            && !idle
+        {
+            self.warned_but_loaded += 1;
+            if self.warned_but_loaded <= 40 {
+                println!(
+                    "seed {} loads, in spite of '{}': {}",
+                    case.seed, warning.text, warning.reason
+                );
+            }
+        }
+        if let Some(refusal) = refusal
+            && case.warning.is_none()
+        {
+            faults.push(format!("no warning of: {refusal}"));
+        }
+
+        for (index, claim) in case
+            .node
+            .iter()
+            .chain(&case.guest)
+            .enumerate()
+            .filter(|_| !idle)
+        {
+            let score = if index < PACKETS {
+                &mut self.node
+            } else {
+                &mut self.guest
+            };
+            match claim.reach.state {
+                State::Open => score.open += 1,
+                State::Blocked => score.blocked += 1,
+                State::Unknown => score.unknown += 1,
+            }
+            let verdict = &truth["verdicts"][index];
+            if refusal.is_none()
+                && claim.reach.state != State::Unknown
+                && *verdict != json!(claim.reach.state)
+            {
+                faults.push(format!(
+                    "{} is {verdict}, not {:?}",
+                    claim.packet, claim.reach
+                ));
+            }
+        }
+        self.disagreements += faults.len();
+        if !faults.is_empty() && self.disagreements - faults.len() < 20 {
+            println!("seed {}: {}", case.seed, faults[0]);
+            for (name, text) in case.files() {
+                println!("--- {name}\n{}", text.replace('\r', "<CR>"));
+            }
+        }
+    }
+}
+
+pub fn compare(oracle: &str, first_seed: u64, count: u64, case: impl Fn(u64) -> Case) -> Tally {
+    let count = perl::case_count(count);
+    let cases: Vec<Case> = (first_seed..first_seed + count).map(case).collect();
+    let answers = perl::ask(
+        oracle,
+        &cases.iter().map(Case::question).collect::<Vec<_>>(),
+    );
+    let mut tally = Tally::default();
+    for (case, truth) in cases.iter().zip(&answers) {
+        tally.add(case, truth);
+    }
+    let node = tally.node.unknown_percent();
+    let guest = tally.guest.unknown_percent();
+    println!("{count} cases: {tally:?}; unknown: node {node:.2}%, guest {guest:.2}%");
+    assert_eq!(tally.disagreements, 0);
+    tally
+}
+
+#[test]
+#[ignore = "needs Proxmox's Perl modules"]
+fn open_and_blocked_are_what_proxmox_loads() {
+    let tally = compare(ORACLE, 0, 5000, |seed| Case::new(seed, false, |_, _, _| {}));
+    assert!(tally.node.unknown_percent() < 2.0 && tally.guest.unknown_percent() < 2.0);
+}
+
+#[test]
+#[ignore = "needs Proxmox's Perl modules"]
+fn every_ruleset_that_fails_to_load_is_warned_of() {
+    let tally = compare(ORACLE, 1_000_000, 1000, |seed| {
+        Case::new(seed, true, |_, _, _| {})
+    });
+    assert!(
+        tally.refused > 0,
+        "no case failed to load, so this test shows nothing"
+    );
+}

@@ -1,0 +1,173 @@
+//! Bodies that stream through untouched, and the line of the log that counts them.
+
+use std::io;
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use hyper::body::{Body, Frame, Incoming, SizeHint};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+use crate::supervisor::Keeper;
+use crate::usage::UsageScanner;
+use agentguard_proxy_protocol::{Report, Request};
+
+const MAX_LOGGED: usize = 300;
+
+/// Truncates text for the log.
+pub fn shorten(text: &str) -> String {
+    text.chars().take(MAX_LOGGED).collect()
+}
+
+/// It is written when the last of the request's bodies has ended.
+pub struct Line {
+    keeper: Arc<Keeper>,
+    request: Mutex<Request>,
+    usage: Mutex<Option<UsageScanner>>,
+}
+
+impl Line {
+    pub fn new(keeper: Arc<Keeper>, request: Request) -> Arc<Self> {
+        Arc::new(Self {
+            keeper,
+            request: Mutex::new(request),
+            usage: Mutex::default(),
+        })
+    }
+
+    /// Makes the line include the token counts in the response.
+    pub fn count_tokens(&self, scanner: UsageScanner) {
+        *self.usage.lock().unwrap_or_else(PoisonError::into_inner) = Some(scanner);
+    }
+
+    pub fn edit(&self, change: impl FnOnce(&mut Request)) {
+        change(&mut self.request.lock().unwrap_or_else(PoisonError::into_inner));
+    }
+
+    pub fn refuse(&self, why: &str) {
+        self.edit(|request| request.refused = Some(shorten(why)));
+    }
+
+    fn count(&self, direction: Direction, data: &[u8]) {
+        self.edit(|request| match direction {
+            Direction::Sent => request.sent += data.len() as u64,
+            Direction::Received => {
+                request.received += data.len() as u64;
+                if let Some(scanner) = self
+                    .usage
+                    .lock()
+                    .unwrap_or_else(PoisonError::into_inner)
+                    .as_mut()
+                {
+                    scanner.feed(data);
+                    request.tokens = scanner.total;
+                }
+            }
+        });
+    }
+}
+
+impl Drop for Line {
+    fn drop(&mut self) {
+        self.edit(|request| {
+            self.keeper
+                .tell_later(Report::Request(std::mem::take(request)))
+        });
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Direction {
+    Sent,
+    Received,
+}
+
+/// Some bytes at hand, and then the rest of a body.
+pub struct Stream {
+    first: Bytes,
+    rest: Option<Incoming>,
+    counted: Option<(Arc<Line>, Direction)>,
+}
+
+impl Stream {
+    pub fn new(first: impl Into<Bytes>, rest: Option<Incoming>) -> Self {
+        Self {
+            first: first.into(),
+            rest,
+            counted: None,
+        }
+    }
+
+    pub fn counted(self, line: Option<Arc<Line>>, direction: Direction) -> Self {
+        Self {
+            counted: line.map(|line| (line, direction)),
+            ..self
+        }
+    }
+}
+
+impl Body for Stream {
+    type Data = Bytes;
+    type Error = hyper::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+    ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+        let frame = match (self.first.is_empty(), &mut self.rest) {
+            (false, _) => Some(Ok(Frame::data(std::mem::take(&mut self.first)))),
+            (true, Some(rest)) => ready!(Pin::new(rest).poll_frame(context)),
+            (true, None) => None,
+        };
+        if let Some((line, direction)) = &self.counted
+            && let Some(Ok(frame)) = &frame
+        {
+            line.count(*direction, frame.data_ref().map_or(&[], |data| data));
+        }
+        Poll::Ready(frame)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.first.is_empty() && self.rest.as_ref().is_none_or(Body::is_end_stream)
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        let rest = self
+            .rest
+            .as_ref()
+            .map_or(Some(0), |rest| rest.size_hint().exact());
+        rest.map_or_else(SizeHint::new, |rest| {
+            SizeHint::with_exact(rest.saturating_add(self.first.len() as u64))
+        })
+    }
+}
+
+/// One direction of a WebSocket.
+struct Counted<R>(R, Option<Arc<Line>>, Direction);
+
+impl<R: AsyncRead + Unpin> AsyncRead for Counted<R> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        buffer: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
+        let Self(reader, line, direction) = &mut *self;
+        let before = buffer.filled().len();
+        ready!(Pin::new(reader).poll_read(context, buffer))?;
+        if let Some(line) = line {
+            line.count(*direction, &buffer.filled()[before..]);
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+/// What is read from the socket counts at once, since a WebSocket seldom ends cleanly.
+pub fn counted(
+    socket: impl AsyncRead + AsyncWrite,
+    line: Option<Arc<Line>>,
+    direction: Direction,
+) -> impl AsyncRead + AsyncWrite + Unpin {
+    let (reader, writer) = tokio::io::split(socket);
+    tokio::io::join(Counted(reader, line, direction), writer)
+}

@@ -1,0 +1,210 @@
+//! One request and its response.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use hyper::header::{
+    ACCEPT_ENCODING, CONNECTION, CONTENT_ENCODING, HeaderMap, HeaderName, HeaderValue,
+    SEC_WEBSOCKET_EXTENSIONS, UPGRADE,
+};
+use hyper::upgrade::OnUpgrade;
+use hyper::{Method, Request, Response, StatusCode, Version};
+use tokio::sync::mpsc;
+
+use crate::body::{Direction, Line, Stream, shorten};
+use crate::git::{PACK_SIGNATURE, PushReader};
+use crate::refusal::Refusal;
+use crate::relay::Inspector;
+use crate::relay::provider::Provider;
+use crate::rules;
+use crate::supervisor::Keeper;
+use crate::upstream::Upstream;
+use crate::usage::UsageScanner;
+use agentguard_proxy_protocol::{self, Answer, Question};
+
+/// Both sides of a WebSocket, and its line in the log.
+pub struct Upgrade {
+    pub guest: OnUpgrade,
+    pub server: OnUpgrade,
+    pub line: Option<Arc<Line>>,
+}
+
+fn names_only_websocket(headers: &HeaderMap) -> bool {
+    headers
+        .get_all(UPGRADE)
+        .iter()
+        .map(|value| value.as_bytes().eq_ignore_ascii_case(b"websocket"))
+        .eq([true])
+}
+
+/// After any other upgrade, the guest could send requests that nobody checks.
+fn opens_websocket<B>(request: &Request<B>) -> bool {
+    request.method() == Method::GET
+        && request.version() == Version::HTTP_11
+        && names_only_websocket(request.headers())
+}
+
+/// Passes it on, if it is for the connection's own host. A redirect goes back to the guest like any response.
+pub async fn forward(
+    mut request: Request<Stream>,
+    upstream: &Upstream,
+    upgrades: &mpsc::Sender<Upgrade>,
+    line: Option<Arc<Line>>,
+) -> Result<Response<Stream>, Refusal> {
+    if rules::host(request.uri(), request.headers()) != upstream.target.name {
+        return Err(Refusal::new(
+            StatusCode::MISDIRECTED_REQUEST,
+            "the request names another host than its connection",
+        ));
+    }
+    if request.method() == Method::CONNECT {
+        return Err(Refusal::forbidden("this proxy makes no tunnels"));
+    }
+    let is_websocket = opens_websocket(&request);
+    if !is_websocket {
+        request.headers_mut().remove(UPGRADE);
+    }
+    let guests_side = is_websocket.then(|| hyper::upgrade::on(&mut request));
+    let sent = upstream.send(request).await;
+    let mut response = sent.map_err(|error| Refusal::bad_gateway(format!("{error:#}")))?;
+    if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+        let guest = guests_side
+            .filter(|_| names_only_websocket(response.headers()))
+            .ok_or(Refusal::bad_gateway(
+                "the server switched protocols unasked",
+            ))?;
+        let server = hyper::upgrade::on(&mut response);
+        let _ = upgrades.try_send(Upgrade {
+            guest,
+            server,
+            line: line.clone(),
+        });
+    }
+    Ok(response
+        .map(|body| Stream::new(Bytes::new(), Some(body)).counted(line, Direction::Received)))
+}
+
+/// Reads a push as far as its commands go. Returns those bytes.
+async fn check_push(
+    request: &mut Request<Incoming>,
+    branches: &[String],
+) -> Result<Vec<u8>, Refusal> {
+    if request.headers().contains_key(CONTENT_ENCODING) {
+        return Err(Refusal::forbidden("a push must not be compressed"));
+    }
+    let mut reader = PushReader::default();
+    let mut seen = Vec::new();
+    let push = loop {
+        if let Some(push) = reader.read(&seen).map_err(Refusal::forbidden)? {
+            break push;
+        }
+        let frame = request
+            .body_mut()
+            .frame()
+            .await
+            .and_then(Result::ok)
+            .ok_or(Refusal::forbidden("the push was cut short"))?;
+        seen.extend(frame.data_ref().into_iter().flatten());
+    };
+    // Look at what follows the commands too, in case a server reads options that were never announced.
+    while seen.len() < reader.commands_length() + PACK_SIGNATURE.len()
+        && let Some(frame) = request.body_mut().frame().await
+    {
+        let frame = frame.map_err(|_| Refusal::forbidden("the push was cut short"))?;
+        seen.extend(frame.data_ref().into_iter().flatten());
+    }
+    let Err(why) = push.check(branches, &seen[reader.commands_length()..]) else {
+        return Ok(seen);
+    };
+    // Git reads no reply until it has sent its pack.
+    while let Some(Ok(_)) = request.body_mut().frame().await {}
+    let refusal = Refusal::new(StatusCode::OK, why);
+    let report = push.rejection(&refusal.message());
+    Err(refusal.with_body("application/x-git-receive-pack-result", report))
+}
+
+async fn add_secret(
+    mut request: Request<Incoming>,
+    keeper: &Keeper,
+    upstream: &Upstream,
+    inspector: Option<&Inspector>,
+) -> Result<Request<Stream>, Refusal> {
+    let grants = match keeper.ask(Question::Grants(upstream.target.clone())).await {
+        Ok((Answer::Grants(grants), _)) => grants,
+        Ok((Answer::Refused(why), _)) => return Err(Refusal::forbidden(why)),
+        Ok((Answer::Failed { why, .. }, _)) => return Err(Refusal::bad_gateway(why)),
+        _ => return Err(Refusal::bad_gateway("the node does not answer")),
+    };
+    let host = upstream.target.name.as_deref().unwrap_or_default();
+    let permit = rules::permit(&grants, host, request.method(), request.uri())
+        .map_err(Refusal::forbidden)?;
+    let mut request = match (permit.branches, inspector) {
+        (Some(branches), _) => {
+            let commands = check_push(&mut request, branches).await?;
+            request.map(|body| Stream::new(commands, Some(body)))
+        }
+        (None, Some(inspector)) => inspector.check(request).await?,
+        (None, None) => request.map(|body| Stream::new(Bytes::new(), Some(body))),
+    };
+    let header = HeaderName::try_from(&permit.grant.header)
+        .ok()
+        .zip(HeaderValue::try_from(&permit.grant.value).ok());
+    let (name, mut value) =
+        header.ok_or(Refusal::forbidden("its secret does not fit into a header"))?;
+    // Or HTTP/2's compression would let the guest test guesses by the size of its own requests.
+    value.set_sensitive(true);
+    let is_websocket = opens_websocket(&request);
+    let headers = request.headers_mut();
+    rules::remove_credentials(headers, &grants);
+    // A server drops the headers that `Connection` lists, so the guest's value is never forwarded.
+    headers.remove(CONNECTION);
+    if is_websocket {
+        headers.insert(CONNECTION, HeaderValue::from_static("Upgrade"));
+    }
+    headers.insert(name, value);
+    Ok(request)
+}
+
+/// For a host that has a secret.
+pub async fn with_secret(
+    request: Request<Incoming>,
+    keeper: &Arc<Keeper>,
+    upstream: &Upstream,
+    inspector: Option<&Inspector>,
+    upgrades: &mpsc::Sender<Upgrade>,
+) -> Response<Stream> {
+    let entry = agentguard_proxy_protocol::Request {
+        method: shorten(request.method().as_str()),
+        host: upstream.target.name.clone().unwrap_or_default(),
+        path: shorten(request.uri().path()),
+        ..agentguard_proxy_protocol::Request::default()
+    };
+    let line = Line::new(keeper.clone(), entry);
+    let pass_on = async {
+        let mut request = add_secret(request, keeper, upstream, inspector).await?;
+        let is_websocket = opens_websocket(&request);
+        let is_model_api = upstream
+            .target
+            .name
+            .as_deref()
+            .and_then(Provider::of_host)
+            .is_some();
+        if is_model_api && (is_websocket || request.method() == Method::POST) {
+            // Without these offers the server does not compress, which would hide the messages and the token counts.
+            request.headers_mut().remove(SEC_WEBSOCKET_EXTENSIONS);
+            request.headers_mut().remove(ACCEPT_ENCODING);
+            line.count_tokens(UsageScanner::new(is_websocket));
+        }
+        line.edit(|entry| entry.used_secret = true);
+        let request = request.map(|body| body.counted(Some(line.clone()), Direction::Sent));
+        forward(request, upstream, upgrades, Some(line.clone())).await
+    };
+    let response = pass_on.await.unwrap_or_else(|refusal| {
+        line.refuse(&refusal.why);
+        refusal.response()
+    });
+    line.edit(|entry| entry.status = response.status().as_u16());
+    response
+}

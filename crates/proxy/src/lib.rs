@@ -1,0 +1,118 @@
+//! One container's proxy. It checks the name of each connection, and adds secrets to the requests that they serve.
+//!
+//! It has no privilege, no files and no network of its own. Its keeper, on standard input, hands it each socket.
+
+mod body;
+mod connection;
+mod exchange;
+mod git;
+mod hello;
+mod pattern;
+mod refusal;
+mod relay;
+mod rules;
+mod socket;
+mod supervisor;
+mod tls;
+mod upstream;
+mod usage;
+
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
+#[cfg(test)]
+mod tests;
+
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use tokio::net::TcpListener;
+use tokio::sync::{Semaphore, watch};
+
+use agentguard_proxy_protocol::{MAX_CONNECTIONS, Report, Setup};
+use agentguard_sys::channel::Channel;
+use agentguard_sys::sandbox;
+
+use connection::Shared;
+use relay::buffer::MemoryBudget;
+use supervisor::Keeper;
+use tls::{Authority, Clients};
+
+async fn accept(listener: TcpListener, shared: watch::Receiver<Arc<Shared>>) -> Result<()> {
+    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    loop {
+        let place = places.clone().acquire_owned().await?;
+        let Ok((guest, _)) = listener.accept().await else {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+            continue;
+        };
+        let shared = shared.clone();
+        tokio::spawn(async move {
+            // Whatever goes wrong concerns only this connection.
+            let _ = connection::serve_redirected(guest, shared).await;
+            drop(place);
+        });
+    }
+}
+
+async fn set_up(
+    setup: Setup,
+    keeper: &Arc<Keeper>,
+    clients: &Arc<Clients>,
+    memory: &MemoryBudget,
+) -> Result<Arc<Shared>> {
+    let authority = Authority::new(setup.authority_key.as_deref(), &setup.names)?;
+    keeper
+        .tell(&Report::Authority {
+            key: authority.key.clone(),
+            certificate: authority.certificate.clone(),
+        })
+        .await?;
+    Ok(Arc::new(Shared {
+        keeper: keeper.clone(),
+        clients: clients.clone(),
+        authority,
+        checks_names: setup.checks_names,
+        has_allowlist: setup.has_allowlist,
+        memory: memory.clone(),
+    }))
+}
+
+async fn serve(channel: Channel, clients: Arc<Clients>) -> Result<()> {
+    let (keeper, mut setups) = Keeper::start(channel)?;
+    let (setup, listener) = setups.recv().await.context("the keeper has ended")?;
+    let listener = std::net::TcpListener::from(listener.context("the keeper sent no socket")?);
+    listener.set_nonblocking(true)?;
+    let memory = MemoryBudget::default();
+    let (publish, shared) = watch::channel(set_up(setup, &keeper, &clients, &memory).await?);
+    tokio::spawn(accept(TcpListener::from_std(listener)?, shared));
+    while let Some((setup, _)) = setups.recv().await {
+        publish.send_replace(set_up(setup, &keeper, &clients, &memory).await?);
+    }
+    keeper.send_blocking()
+}
+
+pub fn main() -> Result<()> {
+    let arguments: Vec<_> = std::env::args_os()
+        .skip(1)
+        .map(|word| word.to_string_lossy().into_owned())
+        .collect();
+    match &arguments[..] {
+        [command, name] if command == "hello" => Ok(serde_json::to_writer(
+            std::io::stdout(),
+            &tls::probe_hello(name)?,
+        )?),
+        [command, empty_directory] if command == "serve" => {
+            let channel = Channel(std::io::stdin().as_fd().try_clone_to_owned()?);
+            let clients = Arc::new(Clients::with_the_nodes_roots()?);
+            let runtime = tokio::runtime::Builder::new_current_thread()
+                .enable_all()
+                .build()?;
+            sandbox::enter(Path::new(empty_directory))?;
+            runtime.block_on(serve(channel, clients))
+        }
+        _ => bail!("agentguard runs this program itself; see `agentguard secret --help`"),
+    }
+}

@@ -1,0 +1,322 @@
+//! Which requests does a secret serve? Pure.
+
+use hyper::header::{HOST, HeaderMap};
+use hyper::{Method, Uri};
+use percent_encoding::percent_decode_str;
+
+use crate::git;
+use crate::pattern::matches;
+use agentguard_proxy_protocol::{Grant, Rule};
+
+/// With any of these, the guest could act under an account of its own.
+const CREDENTIAL_HEADERS: [&str; 12] = [
+    "authorization",
+    "proxy-authorization",
+    "cookie",
+    "x-api-key",
+    "api-key",
+    "x-goog-api-key",
+    "x-auth-token",
+    "private-token",
+    "job-token",
+    "x-http-method-override",
+    "x-method-override",
+    "x-http-method",
+];
+const CREDENTIAL_PARAMETERS: [&str; 8] = [
+    "key",
+    "$key",
+    "api_key",
+    "token",
+    "access_token",
+    "oauth_token",
+    "private_token",
+    "job_token",
+];
+
+/// With these, a server would use another method or other headers than the proxy has checked.
+const OVERRIDE_PARAMETERS: [&str; 3] = ["_method", "$httpmethod", "$httpheaders"];
+
+/// The one host that a request names, in lower case and without its port. None if it names none, or two.
+pub fn host(uri: &Uri, headers: &HeaderMap) -> Option<String> {
+    let in_headers = headers
+        .get_all(HOST)
+        .iter()
+        .map(|value| value.to_str().ok());
+    let mut names = uri
+        .authority()
+        .map(|authority| Some(authority.as_str()))
+        .into_iter()
+        .chain(in_headers)
+        .map(|text| {
+            let (name, port) = text?.split_once(':').unwrap_or((text?, "0"));
+            port.parse::<u16>().ok()?;
+            Some(name.strip_suffix('.').unwrap_or(name).to_lowercase())
+        });
+    let first = names.next()??;
+    names
+        .all(|name| name.as_ref() == Some(&first))
+        .then_some(first)
+}
+
+/// Whether every server would read the path as we do.
+fn is_plain(path: &str) -> bool {
+    let decoded = percent_decode_str(path).decode_utf8_lossy();
+    let climbs = decoded
+        .split(['/', ';'])
+        .any(|part| part == "." || part == "..");
+    let is_odd = decoded.contains(['\\', '%', '#', '?'])
+        || decoded.contains("//")
+        || decoded.contains(char::is_control);
+    path.starts_with('/') && !climbs && !is_odd
+}
+
+/// Lowers the case of the owner and the repository in a path of GitHub's API, which ignores it there.
+fn fold_case(host: &str, path: &str) -> String {
+    let mut segments: Vec<_> = path.split('/').map(String::from).collect();
+    if host == "api.github.com" && path.starts_with("/repos/") {
+        segments
+            .iter_mut()
+            .skip(2)
+            .take(2)
+            .for_each(|segment| segment.make_ascii_lowercase());
+    }
+    segments.join("/")
+}
+
+/// Some servers decode `%2F` before they route a request and some do not, so both readings must match.
+fn path_matches(host: &str, pattern: &str, path: &str) -> bool {
+    let decode = |text| fold_case(host, &percent_decode_str(text).decode_utf8_lossy());
+    matches(&fold_case(host, pattern), &fold_case(host, path))
+        && matches(&decode(pattern), &decode(path))
+}
+
+pub fn remove_credentials(headers: &mut HeaderMap, grants: &[Grant]) {
+    for name in CREDENTIAL_HEADERS
+        .into_iter()
+        .chain(grants.iter().map(|grant| grant.header.as_str()))
+    {
+        headers.remove(name);
+    }
+    // OpenAI's realtime API takes a key there.
+    if headers
+        .get_all("sec-websocket-protocol")
+        .iter()
+        .any(|value| value.to_str().is_ok_and(|text| text.contains("api-key")))
+    {
+        headers.remove("sec-websocket-protocol");
+    }
+}
+
+pub struct Permit<'a> {
+    pub grant: &'a Grant,
+    /// For a push, the only branches that it may change.
+    pub branches: Option<&'a [String]>,
+}
+
+/// The first secret that serves the request, or why none does.
+pub fn permit<'a>(
+    grants: &'a [Grant],
+    host: &str,
+    method: &Method,
+    uri: &Uri,
+) -> Result<Permit<'a>, String> {
+    let path = uri.path();
+    let has_parameter = |names: &[&str]| {
+        uri.query()
+            .unwrap_or_default()
+            .split(['&', ';'])
+            .any(|pair| {
+                let name =
+                    percent_decode_str(pair.split('=').next().unwrap_or(pair)).decode_utf8_lossy();
+                names.contains(&name.to_lowercase().as_str())
+            })
+    };
+    if has_parameter(&OVERRIDE_PARAMETERS) {
+        return Err("its query overrides the method or the headers".into());
+    }
+    if has_parameter(&CREDENTIAL_PARAMETERS) {
+        return Err(
+            "its query carries a key or a token; send none, since the proxy adds the header".into(),
+        );
+    }
+    // TRACE would hand the header back.
+    if ["TRACE", "TRACK", "CONNECT"]
+        .iter()
+        .any(|name| method.as_str().eq_ignore_ascii_case(name))
+        || !is_plain(path)
+    {
+        return Err("no secret serves that method, or a path with dots or odd escapes".into());
+    }
+    let mut refusal = match grants.first() {
+        Some(grant) => format!(
+            "the secret {} does not serve that method and path",
+            grant.secret
+        ),
+        None => "that host's secret has been removed or changed".into(),
+    };
+    for grant in grants {
+        // A path that is git's is judged only as git's, so that no other rule opens a push.
+        let verdict = grant
+            .git
+            .as_ref()
+            .and_then(|access| git::judge(access, host, method, uri));
+        let serves = |rule: &Rule| {
+            let is_method =
+                rule.methods.is_empty() || rule.methods.iter().any(|own| own == method.as_str());
+            is_method && path_matches(host, &rule.path, path)
+        };
+        match verdict {
+            Some(Ok(branches)) => return Ok(Permit { grant, branches }),
+            Some(Err(why)) => refusal = format!("the secret {} {why}", grant.secret),
+            None if grant.rules.iter().any(serves) => {
+                return Ok(Permit {
+                    grant,
+                    branches: None,
+                });
+            }
+            None => {}
+        }
+    }
+    Err(refusal)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use agentguard_proxy_protocol::GitAccess;
+
+    fn serves_at(host: &str, paths: &[&str], repository: &str, request: &str) -> bool {
+        let mut rules = vec![Rule {
+            methods: vec!["GET".into()],
+            path: "/user".into(),
+        }];
+        rules.extend(paths.iter().map(|path| Rule {
+            methods: Vec::new(),
+            path: (*path).into(),
+        }));
+        let git = Some(GitAccess {
+            repositories: vec![repository.into()],
+            branches: Some(Vec::new()),
+        });
+        let grant = Grant {
+            secret: "s".into(),
+            header: "h".into(),
+            value: "v".into(),
+            rules,
+            git,
+        };
+        let (method, uri) = request.split_once(' ').unwrap();
+        permit(
+            &[grant],
+            host,
+            &method.parse().unwrap(),
+            &uri.parse().unwrap(),
+        )
+        .is_ok()
+    }
+
+    fn serves(request: &str) -> bool {
+        serves_at(
+            "github.com",
+            &["/v1/messages*", "/projects/*/issues"],
+            "me/app",
+            request,
+        )
+    }
+
+    #[test]
+    fn a_repository_pattern_matches_by_segment() {
+        for (pattern, repository, expected) in [
+            ("*", "me/app.git", true),
+            ("*", "app.git", true),
+            ("*", "api/v1", false),
+            ("*", "api/v1/repos/me/app/contents", false),
+            ("me/*", "me/app", true),
+            ("me/*", "me/app/raw/branch/main", false),
+            ("me/*", "me%2Fapp", false),
+            ("*/*/*", "group/sub/app", true),
+            ("*/*/*", "api/v4/projects", false),
+            ("Me/App", "Me/App.git", true),
+            ("me/app", "Me/App.git", false),
+        ] {
+            let request = format!("POST /{repository}/git-upload-pack");
+            assert_eq!(
+                serves_at("git.example.org", &[], pattern, &request),
+                expected,
+                "{pattern} {request}"
+            );
+        }
+    }
+
+    #[test]
+    fn githubs_api_ignores_case_only_in_the_repository() {
+        let serves =
+            |host, request| serves_at(host, &["/repos/me/App/contents/docs/*"], "me/app", request);
+        assert!(serves(
+            "api.github.com",
+            "GET /repos/Me/app/contents/docs/a"
+        ));
+        assert!(!serves(
+            "api.github.com",
+            "GET /repos/me/app/contents/DOCS/a"
+        ));
+        assert!(!serves(
+            "git.example.org",
+            "GET /repos/Me/app/contents/docs/a"
+        ));
+    }
+
+    #[test]
+    fn a_secret_serves_only_its_paths() {
+        for request in [
+            "POST /v1/messages?beta=true",
+            "GET /user",
+            "GET /projects/7/issues",
+            "GET /Me/App.git/info/refs?service=git-upload-pack",
+            "POST /me/app/git-upload-pack",
+        ] {
+            assert!(serves(request), "{request}");
+        }
+        for request in [
+            "POST /user",
+            "GET /USER",
+            "GET /projects/7/hooks/issues",
+            "GET /projects/7%2Fhooks/issues",
+            "POST /v1/messages?_method=DELETE",
+            "POST /me/app/GIT-UPLOAD-PACK",
+            "POST /v1/oauth/token",
+            "POST /v1/messages/../oauth/token",
+            "POST /v1/messages/%2e%2E/oauth/token",
+            "POST /v1/messages%2f..%2foauth",
+            "POST /v1/messages/%252e%252e/oauth",
+            "POST /v1/messages/..;/oauth",
+            "POST /v1/messages?a=b&%6Bey=own",
+            "TRACE /v1/messages",
+            "GET /me/app2/info/refs?service=git-upload-pack",
+            "GET /me/app/info/refs?service=git-upload-pack&service=git-receive-pack",
+            "POST /me/app.git/git-receive-pack",
+        ] {
+            assert!(!serves(request), "{request}");
+        }
+    }
+
+    #[test]
+    fn a_request_names_one_host() {
+        let host_of = |uri: &str, hosts: &[&'static str]| {
+            let mut headers = HeaderMap::new();
+            for host in hosts {
+                headers.append(HOST, host.parse().unwrap());
+            }
+            host(&uri.parse().unwrap(), &headers)
+        };
+        assert_eq!(
+            host_of("https://a.example/", &["A.Example.:443"]).unwrap(),
+            "a.example"
+        );
+        assert_eq!(host_of("https://b.example/", &["a.example"]), None);
+        assert_eq!(host_of("/", &["a.example", "b.example"]), None);
+        assert_eq!(host_of("/", &["a.example:1@b.example"]), None);
+        assert_eq!(host_of("/", &[]), None);
+    }
+}

@@ -1,0 +1,115 @@
+//! The conversation with the keeper.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use anyhow::Result;
+use rustix::io::Errno;
+use tokio::io::Interest;
+use tokio::net::{TcpStream, UnixStream};
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::timeout;
+
+use crate::socket::Socket;
+use agentguard_proxy_protocol::{Answer, Order, Question, Report, Setup};
+use agentguard_sys::channel::{Channel, MAX_MESSAGE};
+
+/// Longer than a lookup and three attempts to connect.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+type Reply = (Answer, Option<OwnedFd>);
+pub type Setups = mpsc::UnboundedReceiver<(Setup, Option<OwnedFd>)>;
+
+pub struct Keeper {
+    /// A second descriptor for the channel, on which tokio waits.
+    readiness: UnixStream,
+    channel: Channel,
+    next_ticket: AtomicU64,
+    waiting: Mutex<BTreeMap<u64, oneshot::Sender<Reply>>>,
+}
+
+/// Keeps "would block" recognisable, which tokio waits on.
+pub fn as_io<T>(result: Result<T>) -> io::Result<T> {
+    result.map_err(|error| {
+        error
+            .downcast::<Errno>()
+            .map_or_else(io::Error::other, io::Error::from)
+    })
+}
+
+impl Keeper {
+    /// The setups end when the keeper does.
+    pub fn start(channel: Channel) -> Result<(Arc<Self>, Setups)> {
+        rustix::io::ioctl_fionbio(&channel, true)?;
+        let readiness = UnixStream::from_std(channel.0.try_clone()?.into())?;
+        let keeper = Arc::new(Self {
+            readiness,
+            channel,
+            next_ticket: AtomicU64::new(0),
+            waiting: Mutex::default(),
+        });
+        let (setups, received) = mpsc::unbounded_channel();
+        let listener = keeper.clone();
+        tokio::spawn(async move {
+            let mut buffer = vec![0; MAX_MESSAGE];
+            while let Ok((order, mut sockets)) = listener.receive(&mut buffer).await {
+                match order {
+                    Order::Setup(setup) => drop(setups.send((setup, sockets.pop()))),
+                    Order::Answer(ticket, answer) => {
+                        let asker = listener.waiting().remove(&ticket);
+                        asker.map(|asker| asker.send((answer, sockets.pop())));
+                    }
+                }
+            }
+        });
+        Ok((keeper, received))
+    }
+
+    fn waiting(&self) -> MutexGuard<'_, BTreeMap<u64, oneshot::Sender<Reply>>> {
+        self.waiting.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    async fn receive(&self, buffer: &mut [u8]) -> io::Result<(Order, Vec<OwnedFd>)> {
+        self.readiness
+            .async_io(Interest::READABLE, || as_io(self.channel.receive(buffer)))
+            .await
+    }
+
+    pub async fn tell(&self, report: &Report) -> Result<()> {
+        let sending = self
+            .readiness
+            .async_io(Interest::WRITABLE, || as_io(self.channel.send(report, &[])));
+        Ok(timeout(PATIENCE, sending).await??)
+    }
+
+    /// For a destructor, which cannot wait.
+    pub fn tell_later(self: &Arc<Self>, report: Report) {
+        if self.channel.send(&report, &[]).is_err() {
+            let keeper = self.clone();
+            tokio::spawn(async move { keeper.tell(&report).await });
+        }
+    }
+
+    /// For when the runtime ends. Its tasks are dropped then, and their last reports have to wait for room.
+    pub fn send_blocking(&self) -> Result<()> {
+        Ok(rustix::io::ioctl_fionbio(&self.channel, false)?)
+    }
+
+    /// The socket comes with the answer that allows a new connection.
+    pub async fn ask(&self, question: Question) -> Result<(Answer, Option<Socket>)> {
+        let ticket = self.next_ticket.fetch_add(1, Ordering::Relaxed);
+        let (asker, reply) = oneshot::channel();
+        self.waiting().insert(ticket, asker);
+        self.tell(&Report::Question(ticket, question)).await?;
+        let (answer, socket) = timeout(PATIENCE, reply).await??;
+        let Some(socket) = socket.map(std::net::TcpStream::from) else {
+            return Ok((answer, None));
+        };
+        socket.set_nonblocking(true)?;
+        Ok((answer, Some(Socket::new(TcpStream::from_std(socket)?)?)))
+    }
+}

@@ -1,0 +1,103 @@
+//! The cluster as pmxcfs and corosync describe it.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use serde::Deserialize;
+
+use crate::id::Vmid;
+use crate::property::properties;
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct Guest {
+    pub node: String,
+    /// `lxc` or `qemu`.
+    #[serde(rename = "type")]
+    pub kind: String,
+    /// Changes whenever its config is written.
+    #[serde(default)]
+    pub version: u64,
+}
+
+/// Reads `/etc/pve/.vmlist`, which has no `ids` while there is no guest.
+pub fn guests(vmlist: &[u8]) -> serde_json::Result<BTreeMap<Vmid, Guest>> {
+    #[derive(Deserialize)]
+    struct List {
+        #[serde(default)]
+        ids: BTreeMap<String, Guest>,
+    }
+    let list: List = serde_json::from_slice(vmlist)?;
+    Ok(list
+        .ids
+        .into_iter()
+        .filter_map(|(id, guest)| Some((id.parse().ok()?, guest)))
+        .collect())
+}
+
+/// The VMIDs from which Proxmox picks the next free one, by `next-id` in `datacenter.cfg`.
+pub fn automatic_vmids(datacenter_cfg: &str) -> Range<u32> {
+    let value = datacenter_cfg
+        .lines()
+        .rev()
+        .find_map(|line| line.strip_prefix("next-id:"));
+    let bounds = properties(value.unwrap_or_default().trim(), None).unwrap_or_default();
+    let bound = |key, default| {
+        bounds
+            .get(key)
+            .and_then(|number| number.parse().ok())
+            .unwrap_or(default)
+    };
+    bound("lower", 100).max(100)..bound("upper", 1_000_000)
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct Member {
+    #[serde(default)]
+    pub online: u8,
+    pub ip: Option<String>,
+}
+
+/// Reads `/etc/pve/.members`, which has no `nodelist` outside a cluster.
+pub fn members(members: &[u8]) -> serde_json::Result<BTreeMap<String, Member>> {
+    #[derive(Deserialize)]
+    struct List {
+        #[serde(default)]
+        nodelist: BTreeMap<String, Member>,
+    }
+    Ok(serde_json::from_slice::<List>(members)?.nodelist)
+}
+
+/// The name of every node in `corosync.conf`.
+pub fn corosync_nodes(conf: &str) -> impl Iterator<Item = &str> {
+    conf.lines()
+        .filter_map(|line| line.trim().strip_prefix("name:"))
+        .map(str::trim)
+}
+
+/// Whether Proxmox would accept it, so that it is safe in a path.
+pub fn is_node_name(name: &str) -> bool {
+    !name.is_empty() && name.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-')
+}
+
+/// The name or address of every link of every node in `corosync.conf`.
+pub fn corosync_links(conf: &str) -> impl Iterator<Item = &str> {
+    let settings = conf.lines().filter_map(|line| line.trim().split_once(':'));
+    settings
+        .filter(|(key, _)| key.starts_with("ring") && key.ends_with("_addr"))
+        .map(|(_, host)| host.trim())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_datacenter_may_limit_the_automatic_vmids() {
+        assert_eq!(automatic_vmids("keyboard: de\n"), 100..1_000_000);
+        assert_eq!(
+            automatic_vmids("keyboard: de\nnext-id: lower=2000,upper=3000\n"),
+            2000..3000
+        );
+        assert_eq!(automatic_vmids("next-id: upper=500\r\n"), 100..500);
+    }
+}

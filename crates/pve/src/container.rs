@@ -1,0 +1,348 @@
+//! `/etc/pve/lxc/VMID.conf`, line by line as `parse_pct_config` reads it.
+
+use std::collections::BTreeMap;
+
+use crate::value::{boolean, is_space};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Entry {
+    pub key: String,
+    pub value: String,
+    pub line: usize,
+}
+
+impl Entry {
+    /// The line as Proxmox writes it.
+    pub fn text(&self) -> String {
+        format!("{}: {}", self.key, self.value)
+            .trim_end()
+            .to_owned()
+    }
+
+    /// For `net3` and the prefix `net`, the digits `3`.
+    pub fn index(&self, prefix: &str) -> Option<&str> {
+        self.key
+            .strip_prefix(prefix)
+            .filter(|rest| !rest.is_empty() && rest.bytes().all(|b| b.is_ascii_digit()))
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Section {
+    /// Ordinary keys. The last duplicate wins.
+    pub keys: BTreeMap<String, Entry>,
+    /// `lxc.*` lines in order. Includes lines that this Proxmox version drops, since another may keep them,
+    /// and lines that only LXC sees, after a carriage return inside a value.
+    pub raw: Vec<Entry>,
+    /// The Notes, decoded, in whatever encoding they were written.
+    pub notes: Vec<u8>,
+}
+
+impl Section {
+    pub fn get(&self, key: &str) -> Option<&str> {
+        self.keys.get(key).map(|entry| entry.value.as_str())
+    }
+
+    pub fn flag(&self, key: &str) -> bool {
+        self.get(key).and_then(boolean) == Some(true)
+    }
+
+    /// The entries `PREFIX0`, `PREFIX1` and so on.
+    pub fn numbered(&self, prefix: &'static str) -> impl Iterator<Item = &Entry> {
+        self.keys
+            .values()
+            .filter(move |entry| entry.index(prefix).is_some())
+    }
+
+    /// The ordinary keys, then the raw lines.
+    pub fn entries(&self) -> impl Iterator<Item = &Entry> {
+        self.keys.values().chain(&self.raw)
+    }
+
+    /// What `pct set` does to an ordinary key. None deletes it.
+    pub fn set(&mut self, key: &str, value: Option<&str>) {
+        let line = self.keys.remove(key).map_or(0, |old| old.line);
+        if let Some(value) = value {
+            self.keys.insert(
+                key.into(),
+                Entry {
+                    key: key.into(),
+                    value: value.into(),
+                    line,
+                },
+            );
+        }
+    }
+
+    /// `rootfs` and every `mpN`.
+    pub fn mounts(&self) -> impl Iterator<Item = &Entry> {
+        self.keys
+            .get("rootfs")
+            .into_iter()
+            .chain(self.numbered("mp"))
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Config {
+    pub current: Section,
+    pub pending: Section,
+    pub snapshots: BTreeMap<String, Section>,
+    /// Numbers of the lines outside snapshots that Proxmox drops with a warning.
+    pub dropped: Vec<usize>,
+    /// Numbers of the lines outside snapshots and Notes that are not UTF-8.
+    pub undecodable: Vec<usize>,
+}
+
+enum Place {
+    Current,
+    Pending,
+    Snapshot(String),
+}
+
+impl Config {
+    pub fn parse(bytes: &[u8]) -> Self {
+        let mut config = Self::default();
+        let mut place = Place::Current;
+        for (raw, number) in bytes.split(|&b| b == b'\n').zip(1..) {
+            let line = String::from_utf8_lossy(raw);
+            let trimmed = line.trim_end_matches(is_space);
+            if trimmed.is_empty() {
+                continue;
+            }
+            // A repeated header starts its section afresh.
+            if trimmed.eq_ignore_ascii_case("[pve:pending]") {
+                place = Place::Pending;
+                config.pending = Section::default();
+                continue;
+            }
+            if let Some(name) = snapshot_header(trimmed) {
+                config.snapshots.insert(name.into(), Section::default());
+                place = Place::Snapshot(name.into());
+                continue;
+            }
+            let (section, may_delete) = match &place {
+                Place::Current => (&mut config.current, false),
+                Place::Pending => (&mut config.pending, true),
+                Place::Snapshot(name) => (
+                    config.snapshots.entry(name.clone()).or_default(),
+                    name == "pending",
+                ),
+            };
+            if let Some(note) = raw.strip_prefix(b"#") {
+                section.notes.extend(percent_decode(note));
+                section.notes.push(b'\n');
+                continue;
+            }
+            let understood = read_line(section, &line, number, may_delete);
+            if !matches!(place, Place::Snapshot(_)) {
+                if !understood {
+                    config.dropped.push(number);
+                }
+                if str::from_utf8(raw).is_err() {
+                    config.undecodable.push(number);
+                }
+            }
+        }
+        config.current.keys.remove("snapstate");
+        config
+    }
+
+    /// The config once Proxmox has applied `[pve:pending]`, as it does on a start or a reboot.
+    ///
+    /// It has the raw lines of both sections. Pending ones replace the rest only if this Proxmox knows their keys.
+    pub fn next_start(&self) -> Section {
+        let mut next = self.current.clone();
+        let deleted = self.pending.get("delete").unwrap_or_default();
+        for key in deleted.split(|c| c == ',' || c == ';' || is_space(c)) {
+            next.keys.remove(key.strip_prefix('!').unwrap_or(key));
+        }
+        next.keys.extend(
+            self.pending
+                .keys
+                .clone()
+                .into_iter()
+                .filter(|(key, _)| key != "delete"),
+        );
+        next.raw.extend(self.pending.raw.clone());
+        next
+    }
+}
+
+pub fn is_snapshot_name(name: &str) -> bool {
+    name.len() >= 2
+        && name.starts_with(|c: char| c.is_ascii_alphabetic())
+        && name
+            .bytes()
+            .all(|b| b.is_ascii_alphanumeric() || b == b'_' || b == b'-')
+}
+
+fn snapshot_header(line: &str) -> Option<&str> {
+    line.strip_prefix('[')?
+        .strip_suffix(']')
+        .filter(|name| is_snapshot_name(name))
+}
+
+/// Splits `lxc.key: value` or `lxc.key = value`.
+pub fn raw_line(line: &str) -> Option<(&str, &str)> {
+    let in_key = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || "_-.".contains(c);
+    let (key, rest) = line.split_at(line.find(|c| !in_key(c))?);
+    if key.strip_prefix("lxc.")?.is_empty() {
+        return None;
+    }
+    let value = rest
+        .strip_prefix(':')
+        .or_else(|| rest.trim_start_matches(is_space).strip_prefix('='))?;
+    Some((key, value.trim_matches(is_space)))
+}
+
+/// Splits `key: value`.
+pub fn ordinary_line(line: &str) -> Option<(&str, &str)> {
+    let (key, rest) = line.split_once(':')?;
+    let stem = key.trim_end_matches(|c: char| c.is_ascii_digit());
+    let well_formed = stem.starts_with(|c: char| c.is_ascii_lowercase())
+        && stem.bytes().all(|b| b.is_ascii_lowercase() || b == b'_');
+    let value = match rest.trim_matches(is_space) {
+        // Proxmox's pattern needs one character, and takes the last blank if there is no other.
+        "" => rest.get(rest.len().checked_sub(1)?..)?,
+        value => value,
+    };
+    well_formed.then_some((key, value))
+}
+
+/// Proxmox's pattern is not anchored, so it swallows any line that ends this way.
+fn snapstate(line: &str) -> Option<&str> {
+    let (_, state) = line.rsplit_once("snapstate:")?;
+    Some(state.trim_matches(is_space)).filter(|state| ["prepare", "delete"].contains(state))
+}
+
+/// Proxmox copies values into LXC's config as they are, and to LXC a carriage return ends a line.
+fn lines_inside(value: &str) -> impl Iterator<Item = (&str, &str)> {
+    let settings = value
+        .split('\r')
+        .skip(1)
+        .filter_map(|line| line.split_once('='));
+    settings
+        .map(|(key, value)| (key.trim_matches(is_space), value.trim_matches(is_space)))
+        .filter(|(key, _)| key.starts_with("lxc."))
+}
+
+/// False for a line that Proxmox drops.
+fn read_line(section: &mut Section, line: &str, number: usize, may_delete: bool) -> bool {
+    let entry = |key: &str, value: &str| Entry {
+        key: key.into(),
+        value: value.into(),
+        line: number,
+    };
+    if let Some((key, value)) = raw_line(line) {
+        section.raw.push(entry(key, value));
+        section
+            .raw
+            .extend(lines_inside(value).map(|(key, value)| entry(key, value)));
+        return true;
+    }
+    let has_text = |value: &str| !value.trim_matches(is_space).is_empty();
+    let (key, value) = match (ordinary_line(line), snapstate(line)) {
+        (Some(("description", text)), _) if has_text(text) => {
+            section.notes.extend(percent_decode(text.as_bytes()));
+            return true;
+        }
+        (_, Some(state)) => ("snapstate", state),
+        (Some(("delete", keys)), _) if has_text(keys) && !may_delete => return false,
+        (Some(pair), _) => pair,
+        (None, None) => return false,
+    };
+    section.keys.insert(key.into(), entry(key, value));
+    section
+        .raw
+        .extend(lines_inside(value).map(|(key, value)| entry(key, value)));
+    true
+}
+
+fn percent_decode(mut text: &[u8]) -> Vec<u8> {
+    let digit = |byte: u8| char::from(byte).to_digit(16);
+    let mut decoded = Vec::with_capacity(text.len());
+    while let [first, rest @ ..] = text {
+        text = rest;
+        if *first == b'%'
+            && let [high, low, after @ ..] = rest
+            && let Some(high) = digit(*high)
+            && let Some(low) = digit(*low)
+        {
+            decoded.push((high * 16 + low) as u8);
+            text = after;
+        } else {
+            decoded.push(*first);
+        }
+    }
+    decoded
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_last_duplicate_wins_in_any_accepted_spelling() {
+        let config = Config::parse(b"unprivileged: 0\r\nunprivileged:YES \t\r\n");
+        assert!(config.current.flag("unprivileged"));
+        assert_eq!(config.current.keys["unprivileged"].line, 2);
+    }
+
+    #[test]
+    fn lines_that_only_look_right_are_dropped() {
+        let config =
+            Config::parse(b" unprivileged: 1\nUnprivileged: 1\nunprivileged = 1\ndelete: mp0\n");
+        assert!(config.current.keys.is_empty());
+        assert_eq!(config.dropped, [1, 2, 3, 4]);
+    }
+
+    #[test]
+    fn snapstate_swallows_a_line() {
+        assert_eq!(
+            Config::parse(b"unprivileged: 1 snapstate: delete\n").current,
+            Section::default()
+        );
+    }
+
+    #[test]
+    fn a_carriage_return_hides_no_raw_line() {
+        let config = Config::parse(
+            b"hostname: a\rlxc.cap.drop =\r\nlxc.environment: A=b\r lxc.include = /x\rB=c\n#\rlxc.no = 1\n",
+        );
+        let raw: Vec<_> = config
+            .current
+            .raw
+            .iter()
+            .map(|entry| (entry.line, entry.key.as_str()))
+            .collect();
+        assert_eq!(
+            raw,
+            [
+                (1, "lxc.cap.drop"),
+                (2, "lxc.environment"),
+                (2, "lxc.include")
+            ]
+        );
+    }
+
+    #[test]
+    fn pending_changes_and_deletes_apply_at_the_next_start() {
+        let config = Config::parse(
+            b"cores: 1\nmp0: /a,mp=/a\n[PVE:Pending]\ndelete: !mp0\ncores: 2\n[old]\ncores: 3\n",
+        );
+        let next = config.next_start();
+        assert_eq!(
+            (next.get("cores"), next.get("mp0"), next.get("delete")),
+            (Some("2"), None, None)
+        );
+        assert_eq!(config.snapshots["old"].get("cores"), Some("3"));
+    }
+
+    #[test]
+    fn notes_keep_their_bytes() {
+        let config = Config::parse(b"#caf\xe9 100%25 a%3Ab %zz\ncores: 1\n");
+        assert_eq!(config.current.notes, b"caf\xe9 100% a:b %zz\n");
+        assert!(config.undecodable.is_empty());
+    }
+}

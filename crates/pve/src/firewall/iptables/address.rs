@@ -1,0 +1,144 @@
+//! Addresses, which pve-firewall checks with one parser and then hands, as written, to another.
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::Arc;
+
+use ipnetwork::IpNetwork;
+
+use crate::firewall::addresses::{AddressSet, Family, Span, spell};
+use crate::firewall::file::{Cidr, Operand, Problem};
+use crate::firewall::names::is_digits;
+
+fn not_an_address(text: &str) -> Problem {
+    Problem::skips(
+        format!("'{text}' is not an address"),
+        "write it like 192.0.2.7 or 192.0.2.0/24",
+    )
+}
+
+/// iptables and ipset read such a number as octal.
+pub(super) fn has_leading_zero(number: &str) -> bool {
+    number.len() > 1 && number.starts_with('0')
+}
+
+/// The value of an alias, or an entry of a set. Host bits are allowed here.
+pub(super) fn cidr(text: &str) -> Result<Cidr, Problem> {
+    let (address, length) = text
+        .split_once('/')
+        .map_or((text, None), |(a, length)| (a, Some(length)));
+    let address: IpAddr = address.parse().map_err(|_| not_an_address(text))?;
+    let bits = Family::of(address).bits();
+    let prefix = match length {
+        None => Some(bits),
+        Some(length) if !is_digits(length) => return Err(not_an_address(text)),
+        Some(length) => length
+            .parse()
+            .ok()
+            .filter(|&prefix| prefix <= bits && !has_leading_zero(length)),
+    };
+    Ok(Cidr { address, prefix })
+}
+
+/// An address as Net::IP reads it (`10.1` is 10.1.0.0), and whether iptables reads the same.
+fn lenient(text: &str) -> Option<(IpAddr, bool)> {
+    if text.contains(':') {
+        return Some((text.parse().ok()?, true));
+    }
+    let mut octets = [0; 4];
+    for (index, part) in text.split('.').enumerate() {
+        if !is_digits(part) || part.len() > 3 {
+            return None;
+        }
+        *octets.get_mut(index)? = part.parse().ok()?;
+    }
+    Some((
+        Ipv4Addr::from(octets).into(),
+        !text.split('.').any(has_leading_zero),
+    ))
+}
+
+/// The addresses of one list element, and whether iptables is sure to read the same.
+fn element(text: &str) -> Result<(Span, bool), Problem> {
+    let bad = || not_an_address(text);
+    if let Some((address, length)) = text
+        .split_once('/')
+        .filter(|(_, length)| !length.is_empty())
+    {
+        let (address, plain) = lenient(address).ok_or_else(bad)?;
+        if !is_digits(length) {
+            // Net::IP overlooks whatever is not a length. iptables takes a netmask there.
+            let network = length
+                .parse()
+                .ok()
+                .and_then(|mask| IpNetwork::with_netmask(address, mask).ok());
+            return Ok(network.map_or((address.into(), false), |network| (network.into(), plain)));
+        }
+        let network = length
+            .parse()
+            .ok()
+            .and_then(|prefix| IpNetwork::new(address, prefix).ok());
+        let network = network.ok_or_else(bad)?;
+        if network.network() != address {
+            let fix = format!(
+                "write {} for the network, or {address} for the host",
+                spell(network)
+            );
+            return Err(Problem::skips(format!("{text} has host bits set"), fix));
+        }
+        Ok((network.into(), plain && !has_leading_zero(length)))
+    } else if let Some((first, last)) = text.split_once('-') {
+        let ends = lenient(first).zip(lenient(last));
+        let span = ends
+            .and_then(|(first, last)| Span::between(first.0, last.0))
+            .ok_or_else(|| {
+                Problem::skips(
+                    format!("'{text}' is not a range"),
+                    "write two whole addresses, the lower first",
+                )
+            })?;
+        Ok((
+            span,
+            first.parse::<IpAddr>().is_ok() && last.parse::<IpAddr>().is_ok(),
+        ))
+    } else {
+        lenient(text)
+            .map(|(address, plain)| (address.into(), plain))
+            .ok_or_else(bad)
+    }
+}
+
+/// A rule's comma-separated addresses, or one range.
+pub(super) fn list(text: &str, latent: &mut Option<Problem>) -> Result<Operand, Problem> {
+    let elements = text
+        .split(',')
+        .map(element)
+        .collect::<Result<Vec<_>, _>>()?;
+    let family = elements
+        .first()
+        .ok_or_else(|| not_an_address(text))?
+        .0
+        .family;
+    if elements.iter().any(|(span, _)| span.family != family) {
+        return Err(mixed_families());
+    }
+    if elements.len() > 1 && text.contains('-') {
+        return Err(Problem::skips(
+            "a list cannot hold a range",
+            "give the range a rule of its own",
+        ));
+    }
+    if elements.iter().any(|&(_, plain)| !plain) {
+        latent.get_or_insert(Problem::stops(
+            format!("iptables refuses or misreads '{text}'"),
+            "write whole addresses and prefix lengths, without leading zeros",
+        ));
+    }
+    Ok(Operand::Literal(
+        family,
+        Arc::new(AddressSet::of(elements.into_iter().map(|(span, _)| span))),
+    ))
+}
+
+pub(super) fn mixed_families() -> Problem {
+    Problem::skips("it mixes IPv4 and IPv6", "write one rule for each")
+}

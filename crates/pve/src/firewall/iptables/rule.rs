@@ -1,0 +1,264 @@
+//! One rule line, as pve-firewall parses and checks it.
+
+use super::address;
+use super::service::{Written, given};
+use super::state::{ParseState, undefined};
+use super::syntax::{alias_name, is_name, word};
+use crate::firewall::addresses::Family;
+use crate::firewall::file::{Body, Draft, Filter, Kind, Line, Name, Operand, Problem, Scope};
+use crate::firewall::names::{LOG_LEVELS, is_digits};
+use crate::firewall::rule::{Action, Direction};
+use crate::value::is_space;
+
+#[derive(Default)]
+struct Options<'a> {
+    interface: Option<&'a str>,
+    source: Option<&'a str>,
+    destination: Option<&'a str>,
+    service: Written<'a>,
+}
+
+impl<'a> Options<'a> {
+    /// Exactly one space separates an option from its value. Of a repeated option, the last counts.
+    fn parse(mut text: &'a str, is_call: bool) -> Result<Self, Problem> {
+        let mut options = Self::default();
+        while !text.is_empty() {
+            let rest = options.take(text, is_call).ok_or_else(|| {
+                let fix = if is_call {
+                    "a GROUP line takes only -i"
+                } else {
+                    "use -i, -p, -source, -dest, -sport, -dport, -icmp-type and -log, each followed by \
+                     exactly one space and its value"
+                };
+                Problem::skips(format!("'{text}' is not understood"), fix)
+            })?;
+            text = rest.trim_start_matches(is_space);
+        }
+        Ok(options)
+    }
+
+    fn take(&mut self, text: &'a str, is_call: bool) -> Option<&'a str> {
+        let (name, rest) = text.split_once(' ')?;
+        let slot = match name {
+            "-i" => &mut self.interface,
+            _ if is_call => return None,
+            "-p" | "-proto" | "--proto" => &mut self.service.protocol,
+            "-dport" | "--dport" => &mut self.service.ports,
+            "-sport" | "--sport" => &mut self.service.source_ports,
+            "-icmp-type" | "--icmp-type" => &mut self.service.icmp_type,
+            "-source" | "--source" => &mut self.source,
+            "-dest" | "--dest" => &mut self.destination,
+            "-log" | "--log" => {
+                return LOG_LEVELS.iter().find_map(|level| rest.strip_prefix(level));
+            }
+            _ => return None,
+        };
+        let (value, rest) = word(rest)?;
+        *slot = Some(value);
+        Some(rest)
+    }
+}
+
+fn is_interface(name: &str) -> bool {
+    let (base, number) = name.split_once([':', '.']).unwrap_or((name, "0"));
+    (2..=21).contains(&base.len())
+        && base.starts_with(|c: char| c.is_ascii_alphabetic())
+        && base.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+        && is_digits(number)
+}
+
+fn action(text: &str) -> Result<(Option<&str>, Action), Problem> {
+    let call = text
+        .strip_suffix(')')
+        .and_then(|text| text.rsplit_once('('));
+    let (name, action) = match call {
+        Some((name, action)) if !name.is_empty() => (Some(name), action),
+        _ => (None, text),
+    };
+    let action = Action::parse(action).ok_or_else(|| {
+        Problem::skips(
+            format!("'{action}' is not an action"),
+            "write ACCEPT, DROP or REJECT, in upper case",
+        )
+    })?;
+    Ok((given(name), action))
+}
+
+/// `None` for a faulty rule that is switched off, which nobody expects to work.
+pub(super) fn parse(
+    state: &mut ParseState<'_>,
+    line: &Line,
+    in_group: bool,
+) -> Result<Option<Draft>, Problem> {
+    match draft(state, line, in_group) {
+        Err(_) if line.text.starts_with('|') => Ok(None),
+        result => result.map(Some),
+    }
+}
+
+fn draft(state: &mut ParseState<'_>, line: &Line, in_group: bool) -> Result<Draft, Problem> {
+    let (text, comment) = match line.text.split_once('#') {
+        Some((text, comment)) => (text, Some(comment)),
+        None => (line.text.as_str(), None),
+    };
+    let not_a_rule = || {
+        Problem::skips(
+            "it is not a rule",
+            "start it like 'IN ACCEPT' or 'GROUP name'",
+        )
+    };
+    let (first, rest) = word(text.strip_prefix('|').unwrap_or(text)).ok_or_else(not_a_rule)?;
+    let (second, rest) = word(rest.trim_start_matches(is_space)).ok_or_else(not_a_rule)?;
+    let is_call = first.eq_ignore_ascii_case("group");
+    let options = Options::parse(rest.trim_start_matches(is_space), is_call)?;
+    note_lookups(state, &options);
+
+    let mut latent = None;
+    let body = if !is_call {
+        let direction = Direction::parse(first).ok_or_else(not_a_rule)?;
+        Body::Filter(filter(state, direction, second, &options, &mut latent)?)
+    } else if in_group {
+        return Err(Problem::skips(
+            "a group cannot call a group",
+            "call both from [RULES]",
+        ));
+    } else if is_name(second) {
+        Body::Group(second.into())
+    } else {
+        return Err(undefined("group", second));
+    };
+    let interface = given(options.interface);
+    if let Some(name) = interface {
+        check_interface(state, name, in_group)?;
+    }
+    Ok(Draft {
+        line: Line {
+            number: line.number,
+            text: text.trim_end_matches(is_space).into(),
+        },
+        comment: comment.map(|comment| comment.trim_matches(is_space).into()),
+        enabled: !text.starts_with('|'),
+        interface: interface.map(Into::into),
+        body,
+        latent,
+    })
+}
+
+fn note_lookups(state: &mut ParseState<'_>, options: &Options<'_>) {
+    for text in options.source.iter().chain(&options.destination) {
+        if let Some(set) = text.strip_prefix('+').map(Name::split) {
+            state.takes_sets |= is_name(&set.name) && !state.cluster().sets.contains_key(&set.name);
+        } else if let Some(Name { scope, name }) = alias_name(text) {
+            state.takes_aliases |=
+                scope != Scope::Datacenter || !state.cluster().aliases.contains_key(&name);
+        }
+    }
+}
+
+fn check_interface(state: &ParseState<'_>, name: &str, in_group: bool) -> Result<(), Problem> {
+    if in_group {
+        Err(Problem::skips(
+            "a group's rule cannot have -i",
+            "put -i on the GROUP line",
+        ))
+    } else if state.context.kind == Kind::Guest && !name.strip_prefix("net").is_some_and(is_digits)
+    {
+        Err(Problem::skips(
+            format!("'{name}' is not a NIC"),
+            "write it like '-i net0'",
+        ))
+    } else if !is_interface(name) {
+        Err(Problem::skips(
+            format!("'{name}' is not an interface"),
+            "name one, without a wildcard",
+        ))
+    } else {
+        Ok(())
+    }
+}
+
+fn filter(
+    state: &ParseState<'_>,
+    direction: Direction,
+    verb: &str,
+    options: &Options<'_>,
+    latent: &mut Option<Problem>,
+) -> Result<Filter, Problem> {
+    let (macro_name, action) = action(verb)?;
+    if direction == Direction::Forward && state.context.kind == Kind::Guest {
+        return Err(Problem::skips(
+            "a guest has no FORWARD rules",
+            "write IN or OUT",
+        ));
+    } else if direction == Direction::Forward && action == Action::Reject {
+        return Err(Problem::skips("a FORWARD rule cannot reject", "write DROP"));
+    }
+    let service = options.service.read(state.context.services, latent)?;
+    let source = given(options.source)
+        .map(|text| operand(state, text, latent))
+        .transpose()?;
+    let destination = given(options.destination)
+        .map(|text| operand(state, text, latent))
+        .transpose()?;
+
+    let of_operands = source
+        .iter()
+        .chain(&destination)
+        .filter_map(|operand| family_of(state, operand));
+    let mut families = of_operands.chain(options.service.family());
+    let family = families.next();
+    if families.any(|other| Some(other) != family) {
+        return Err(address::mixed_families());
+    }
+    let services = match macro_name {
+        Some(name) => options
+            .service
+            .with_macro(name, family, state.context.services, latent)?,
+        None => vec![(family, service)],
+    };
+    Ok(Filter {
+        direction,
+        action,
+        services,
+        source,
+        destination,
+    })
+}
+
+/// A name is only checked to exist somewhere. Its scope matters later, when the rule is compiled.
+fn operand(
+    state: &ParseState<'_>,
+    text: &str,
+    latent: &mut Option<Problem>,
+) -> Result<Operand, Problem> {
+    let files = [&state.file, state.cluster()];
+    if let Some(set) = text.strip_prefix('+').map(Name::split) {
+        let known = set.suits_sdn() || files.iter().any(|file| file.sets.contains_key(&set.name));
+        let valid = known && is_name(&set.name) && text.len() <= 65;
+        if valid {
+            Ok(Operand::Set(set))
+        } else {
+            Err(undefined("set", &text[1..]))
+        }
+    } else if let Some(alias) = alias_name(text) {
+        let valid = files
+            .iter()
+            .any(|file| file.aliases.contains_key(&alias.name))
+            && text.len() <= 64;
+        if valid {
+            Ok(Operand::Alias(alias))
+        } else {
+            Err(undefined("alias", text))
+        }
+    } else {
+        address::list(text, latent)
+    }
+}
+
+fn family_of(state: &ParseState<'_>, operand: &Operand) -> Option<Family> {
+    match operand {
+        Operand::Literal(family, _) => Some(*family),
+        Operand::Alias(alias) => state.find_alias(alias).map(|cidr| Family::of(cidr.address)),
+        Operand::Set(_) => None,
+    }
+}

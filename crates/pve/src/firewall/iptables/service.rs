@@ -1,0 +1,260 @@
+//! A rule's protocol, ports and macro, as pve-firewall checks them and iptables reads them.
+
+use super::address::has_leading_zero;
+use crate::firewall::addresses::Family;
+use crate::firewall::file::{Backend, Problem};
+use crate::firewall::macros::{self, Part};
+use crate::firewall::names::{self, Services, is_digits};
+use crate::firewall::rule::{Ports, Service};
+
+/// iptables' limit for one list. A range counts as two.
+const MAX_PORTS: usize = 15;
+
+/// pve-firewall treats an option whose value is `0` as absent.
+pub(super) fn given(value: Option<&str>) -> Option<&str> {
+    value.filter(|&value| value != "0")
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Written<'a> {
+    pub protocol: Option<&'a str>,
+    pub ports: Option<&'a str>,
+    pub source_ports: Option<&'a str>,
+    pub icmp_type: Option<&'a str>,
+}
+
+impl Written<'_> {
+    /// Only ICMP by name ties a rule to one family.
+    pub fn family(&self) -> Option<Family> {
+        match self.protocol? {
+            "icmp" => Some(Family::V4),
+            "icmpv6" | "ipv6-icmp" => Some(Family::V6),
+            _ => None,
+        }
+    }
+
+    pub fn read(
+        &self,
+        services: &Services,
+        latent: &mut Option<Problem>,
+    ) -> Result<Service, Problem> {
+        let ports = given(self.ports);
+        let source_ports = given(self.source_ports);
+        let Some(name) = given(self.protocol) else {
+            return match ports.or(source_ports).or(given(self.icmp_type)) {
+                Some(_) => Err(Problem::skips(
+                    "it names no protocol",
+                    "add one, such as '-p tcp'",
+                )),
+                None => Ok(Service::default()),
+            };
+        };
+        let number = names::protocol(name).ok_or_else(|| {
+            Problem::skips(
+                format!("'{name}' is not a protocol"),
+                "write it in lower case, such as '-p tcp'",
+            )
+        })?;
+        // To iptables, protocol 0 means any.
+        let mut service = Service {
+            protocol: Some(number).filter(|&n| n != 0),
+            ..Service::default()
+        };
+        let no_ports = || {
+            Problem::skips(
+                format!("{name} has no ports"),
+                "remove the port, or use tcp or udp",
+            )
+        };
+        if let Some(family) = self.family() {
+            if source_ports.is_some() {
+                return Err(no_ports());
+            }
+            service.excludes_ping = !self.takes_ping(family, services, latent)?;
+        } else if given(self.icmp_type).is_some() {
+            return Err(Problem::skips(
+                "-icmp-type needs ICMP",
+                "write '-p icmp' or '-p icmpv6'",
+            ));
+        } else if let Some(transport) = names::transport(name) {
+            let mut read = |list| port_list(list, transport, services, latent);
+            service.ports = ports.map(&mut read).transpose()?;
+            service.source_ports = source_ports.map(&mut read).transpose()?;
+        } else if ports.or(source_ports).is_some() {
+            return Err(no_ports());
+        } else if self.ports.is_some() {
+            latent.get_or_insert(no_ports());
+        }
+        Ok(service)
+    }
+
+    /// The type may also stand in `-dport`, where old versions kept it.
+    fn takes_ping(
+        &self,
+        family: Family,
+        services: &Services,
+        latent: &mut Option<Problem>,
+    ) -> Result<bool, Problem> {
+        let v6 = family == Family::V6;
+        let known = if v6 {
+            names::is_icmpv6_type
+        } else {
+            names::is_icmp_type
+        };
+        let bad = |text: &str| {
+            Problem::skips(
+                format!("'{text}' is not an ICMP type here"),
+                "write one like '-icmp-type echo-request'",
+            )
+        };
+        if let Some(text) =
+            given(self.icmp_type).filter(|text| !known(text) || given(self.ports).is_some())
+        {
+            return Err(bad(text));
+        }
+        if let Some(text) = self.ports {
+            let any_type = |item| names::is_icmp_type(item) || names::is_icmpv6_type(item);
+            if !text.split(',').all(any_type) {
+                port_list(text, "icmp", services, &mut None).map_err(|_| bad(text))?;
+            }
+            let valid = known(text) || (is_digits(text) && text.parse::<u8>().is_ok());
+            if !valid || self.protocol == Some("ipv6-icmp") {
+                latent.get_or_insert(bad(text));
+            }
+        }
+        Ok(self
+            .icmp_type
+            .iter()
+            .chain(&self.ports)
+            .all(|text| names::includes_ping(text, v6)))
+    }
+
+    /// A rule may add to a macro or repeat it, but not contradict it.
+    pub fn with_macro(
+        &self,
+        name: &str,
+        family: Option<Family>,
+        services: &Services,
+        latent: &mut Option<Problem>,
+    ) -> Result<Vec<(Option<Family>, Service)>, Problem> {
+        let parts = macros::find(name, Backend::Iptables).ok_or_else(|| {
+            Problem::skips(
+                format!("there is no macro '{name}'"),
+                "write the protocol and port instead",
+            )
+        })?;
+        let mut expanded = Vec::new();
+        for Part {
+            protocol,
+            ports,
+            source_ports,
+        } in parts
+        {
+            let part = Written {
+                protocol: Some(protocol),
+                ports: ports.or(self.ports),
+                source_ports: source_ports.or(self.source_ports),
+                icmp_type: None,
+            };
+            let only = if macros::is_ipv6_only(name) {
+                Some(Family::V6)
+            } else {
+                part.family()
+            };
+            if only
+                .zip(family)
+                .is_some_and(|(only, family)| only != family)
+            {
+                continue;
+            }
+            let differs = |own: Option<&str>, theirs| own.is_some() && own != theirs;
+            if differs(self.protocol, part.protocol)
+                || differs(self.ports, part.ports)
+                || differs(self.source_ports, part.source_ports)
+            {
+                let fix = "use either the macro, or -p with ports";
+                return Err(Problem::skips(
+                    format!("its protocol or ports contradict {name}"),
+                    fix,
+                ));
+            }
+            let mut service = part.read(services, latent)?;
+            service.excludes_ping |= self
+                .icmp_type
+                .is_some_and(|text| !names::includes_ping(text, only == Some(Family::V6)));
+            expanded.push((only.or(family), service));
+        }
+        Ok(expanded)
+    }
+}
+
+fn port_list(
+    list: &str,
+    transport: &str,
+    services: &Services,
+    latent: &mut Option<Problem>,
+) -> Result<Ports, Problem> {
+    let too_many = format!("iptables takes {MAX_PORTS} ports in a list, and a range counts as two");
+    let several = list.contains(',');
+    let mut ports = Ports::new();
+    let mut numbers = 0;
+    let mut named = 0;
+    let mut stop = |reason: &dyn Fn() -> String, fix: &str| {
+        latent.get_or_insert_with(|| Problem::stops(reason(), fix));
+    };
+    for item in list.split(',') {
+        let bad = || {
+            let fix =
+                "write numbers up to 65535 or names from /etc/services, and a range like 8000:8010";
+            Problem::skips(format!("'{item}' is not a port"), fix)
+        };
+        let (first, last) = item.split_once(':').unwrap_or((item, item));
+        if is_digits(first) && is_digits(last) {
+            let range =
+                first.parse::<u16>().map_err(|_| bad())?..=last.parse().map_err(|_| bad())?;
+            if range.is_empty() {
+                return Err(Problem::skips(
+                    format!("the port range {item} starts above its end"),
+                    format!("write {last}:{first}"),
+                ));
+            }
+            let is_range = item.contains(':');
+            numbers += 1 + usize::from(is_range);
+            if has_leading_zero(first) || has_leading_zero(last) {
+                stop(
+                    &|| format!("iptables refuses or misreads '{item}'"),
+                    "drop the leading zero",
+                );
+            } else if several && is_range && first == last {
+                stop(
+                    &|| format!("iptables refuses {item} in a list"),
+                    "write the port once",
+                );
+            }
+            ports.push(range);
+        } else if services.known_to_perl(item) {
+            named += 1;
+            match services.for_iptables(item, transport) {
+                Some(port) => ports.push(port..=port),
+                None => stop(
+                    &|| format!("/etc/services has no {item} for {transport}"),
+                    "write the number",
+                ),
+            }
+        } else {
+            return Err(bad());
+        }
+    }
+    // pve-firewall forgets to count the names.
+    if numbers > MAX_PORTS {
+        return Err(Problem::skips(too_many, "split the rule"));
+    } else if numbers + named > MAX_PORTS {
+        stop(&|| too_many.clone(), "split the rule");
+    } else if transport == "udplite" && !several {
+        stop(
+            &|| "iptables matches udplite ports only in a list".into(),
+            "list the port twice",
+        );
+    }
+    Ok(ports)
+}

@@ -1,0 +1,65 @@
+//! Lines, section headers, words and names, as pve-firewall splits them.
+
+use crate::firewall::file::{Line, Name, Scope, Section};
+use crate::firewall::names::is_name_char;
+use crate::value::is_space;
+
+pub(super) fn is_name(text: &str) -> bool {
+    text.len() >= 2
+        && text.starts_with(|c: char| c.is_ascii_alphabetic())
+        && text.chars().all(is_name_char)
+}
+
+/// The next word, and what follows it directly.
+pub(super) fn word(text: &str) -> Option<(&str, &str)> {
+    let end = text.find(is_space).unwrap_or(text.len());
+    (end > 0).then(|| text.split_at(end))
+}
+
+pub(super) fn alias_name(text: &str) -> Option<Name> {
+    let Name { scope, name } = Name::split(text);
+    (scope != Scope::Sdn && is_name(&name)).then(|| Name {
+        scope,
+        name: name.to_ascii_lowercase(),
+    })
+}
+
+/// The lines that are neither empty nor comments. Spaces, tabs and Latin-1 no-break spaces around them
+/// are removed, but a carriage return is kept.
+pub fn lines(bytes: &[u8]) -> impl Iterator<Item = Line> {
+    bytes
+        .split(|&byte| byte == b'\n')
+        .zip(1..)
+        .filter_map(|(line, number)| {
+            let is_text = |byte: &u8| !matches!(byte, b' ' | b'\t' | 0xa0);
+            let trimmed = &line[line.iter().position(is_text)?..=line.iter().rposition(is_text)?];
+            let text = String::from_utf8_lossy(trimmed).into_owned();
+            (!text.starts_with('#') && !text.chars().all(is_space)).then_some(Line { number, text })
+        })
+}
+
+/// The section that this line opens in `cluster.fw`. Its name is not yet checked.
+pub fn header(text: &str) -> Option<Section> {
+    if !text.starts_with('[') {
+        return None;
+    }
+    let text = text.to_ascii_lowercase();
+    let named = |keyword: &str| {
+        let rest = text
+            .strip_prefix(keyword)?
+            .strip_prefix(is_space)?
+            .trim_start_matches(is_space);
+        word(rest)?.0.rmatch_indices(']').find_map(|(end, _)| {
+            let tail = rest[end + 1..].trim_start_matches(is_space);
+            (end > 0 && (tail.is_empty() || tail.starts_with('#'))).then(|| rest[..end].to_owned())
+        })
+    };
+    match text.as_str() {
+        "[options]" => Some(Section::Options),
+        "[aliases]" => Some(Section::Aliases),
+        "[rules]" => Some(Section::Rules),
+        _ => named("[ipset")
+            .map(Section::Set)
+            .or_else(|| named("[group").map(Section::Group)),
+    }
+}

@@ -1,0 +1,41 @@
+//! The Proxmox firewall: what its files mean to each back end, and what they let through.
+//!
+//! `iptables` and `nftables` each parse a file into the same `file::File`. `resolve` turns its names
+//! into addresses, `host_chain` and `guest_chain` add Proxmox's built-in rules, and `walk` tests a packet
+//! against the result. `node` and `guest` are what the rest of agentguard calls.
+
+mod addresses;
+mod context;
+mod edges;
+pub mod edit;
+mod file;
+mod guest;
+mod guest_chain;
+mod host_chain;
+mod inputs;
+mod iptables;
+mod macros;
+mod names;
+mod nftables;
+mod node;
+mod parse;
+mod release;
+mod resolve;
+mod rule;
+mod sets;
+mod switches;
+mod walk;
+
+pub use addresses::spell;
+pub use edges::Edges;
+pub use file::{Backend, CLUSTER_FW, Skipped};
+pub use guest::GuestFirewall;
+pub use inputs::{Inputs, InterfaceAddress, Route};
+pub use node::{Entry, NodeFirewall, Probe};
+pub use rule::{Action, Addresses, Cause, Direction, Protocol, Rule, Service};
+pub use walk::{Reach, State};
+
+#[cfg(any(test, feature = "testing"))]
+pub mod testing;
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,337 @@
+//! One rule line, as proxmox-firewall parses it.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::option::is_log_level;
+use super::syntax::{alias_name, name, network, reference, word};
+use crate::firewall::addresses::{AddressSet, Family, Span};
+use crate::firewall::context::Context;
+use crate::firewall::file::{Backend, Body, Draft, Filter, Kind, Line, Operand, Problem, Skipped};
+use crate::firewall::macros;
+use crate::firewall::names::{self, Services};
+use crate::firewall::release::Release;
+use crate::firewall::rule::{Action, Direction, ICMP, ICMPV6, Ports, Service};
+
+type Options<'a> = HashMap<&'a str, &'a str>;
+
+fn not_a_rule() -> Problem {
+    Problem::stops(
+        "it is not a rule",
+        "start it like 'IN ACCEPT', 'IN SSH(ACCEPT)' or 'GROUP name'",
+    )
+}
+
+/// A rule that is loaded without its ports is returned, and also reported in `skipped`.
+pub(super) fn parse(
+    line: &Line,
+    context: Context<'_>,
+    skipped: &mut Vec<Skipped>,
+) -> Result<Draft, Problem> {
+    // A `#` with nothing after it does not start a comment.
+    let split = line
+        .text
+        .split_once('#')
+        .filter(|(_, comment)| !comment.is_empty());
+    let (text, comment) = split.map_or((&*line.text, None), |(text, comment)| {
+        (text.trim(), Some(comment))
+    });
+    let (first, rest) =
+        name(text.strip_prefix('|').unwrap_or(text).trim_start()).ok_or_else(not_a_rule)?;
+    let (second, rest) = name(rest.trim_start()).ok_or_else(not_a_rule)?;
+    if line.text.contains('\r') {
+        return Err(not_a_rule());
+    }
+
+    let mut latent = None;
+    let (body, options) = if first == "GROUP" {
+        let options = options(rest)?;
+        if options.keys().any(|&key| key != "iface") {
+            return Err(Problem::stops(
+                "a GROUP line takes only -i",
+                "remove the other options",
+            ));
+        }
+        (Body::Group(second.into()), options)
+    } else {
+        let (macro_name, verb, rest) = match rest.strip_prefix('(') {
+            Some(rest) => rest
+                .split_once(')')
+                .map(|(verb, rest)| (Some(second), verb, rest)),
+            None => Some((None, second, rest)),
+        }
+        .ok_or_else(not_a_rule)?;
+        let direction = Direction::parse(first).ok_or_else(not_a_rule)?;
+        if direction == Direction::Forward && context.kind == Kind::Guest {
+            return Err(not_a_rule());
+        }
+        let action = Action::parse(&verb.to_ascii_uppercase()).ok_or_else(not_a_rule)?;
+        let options = options(rest)?;
+        let (source, destination) = operands(&options)?;
+        let (family, own) = service(&options, context.services, context.release, &mut latent)?;
+        let has_ports = options.contains_key("dport") || options.contains_key("sport");
+        if has_ports && own.ports.is_none() && own.source_ports.is_none() && !text.starts_with('|')
+        {
+            let reason = "proxmox-firewall applies the rule without its ports";
+            skipped.push(
+                Problem::skips(reason, "name the protocol as '-p tcp' or '-p udp'")
+                    .at(context.path, line),
+            );
+        }
+        let services = match macro_name {
+            Some(name) => with_macro(name, &own, context.services, &mut latent),
+            None => vec![(family, own)],
+        };
+        if direction == Direction::Forward && options.contains_key("iface") {
+            latent = Some(Problem::skips(
+                "a FORWARD rule cannot name an interface",
+                "remove -i",
+            ));
+        }
+        (
+            Body::Filter(Filter {
+                direction,
+                action,
+                services,
+                source,
+                destination,
+            }),
+            options,
+        )
+    };
+    let interface = options
+        .get("iface")
+        .map(|name| interface(name, context.kind))
+        .transpose()?;
+    Ok(Draft {
+        line: Line {
+            number: line.number,
+            text: text.into(),
+        },
+        comment: comment.map(|comment| comment.trim().into()),
+        enabled: !text.starts_with('|'),
+        interface,
+        body,
+        latent,
+    })
+}
+
+fn options(text: &str) -> Result<Options<'_>, Problem> {
+    let mut options = Options::new();
+    let mut text = text.trim_start();
+    while !text.is_empty() {
+        let bad = || {
+            let fix = "use -i, -p, -source, -dest, -sport, -dport, -icmp-type and -log, each at most once";
+            Problem::stops(format!("'{text}' is not understood"), fix)
+        };
+        let (key, rest) = text
+            .strip_prefix("--")
+            .or(text.strip_prefix('-'))
+            .and_then(name)
+            .ok_or_else(bad)?;
+        let (value, rest) = word(rest.trim_start()).ok_or_else(bad)?;
+        let key = match key {
+            "p" => "proto",
+            "i" => "iface",
+            "log" if is_log_level(value) => key,
+            "proto" | "iface" | "dport" | "sport" | "source" | "dest" | "icmp-type" => key,
+            _ => return Err(bad()),
+        };
+        if options.insert(key, value).is_some() {
+            return Err(bad());
+        }
+        text = rest;
+    }
+    Ok(options)
+}
+
+fn interface(name: &str, kind: Kind) -> Result<String, Problem> {
+    if kind != Kind::Guest {
+        return Ok(name.into());
+    }
+    let index = name
+        .strip_prefix("net")
+        .and_then(|index| index.parse::<u16>().ok());
+    index
+        .map(|index| format!("net{index}"))
+        .ok_or_else(|| Problem::stops(format!("'{name}' is not a NIC"), "write it like '-i net0'"))
+}
+
+fn operands(options: &Options<'_>) -> Result<(Option<Operand>, Option<Operand>), Problem> {
+    let read = |key| options.get(key).map(|text| operand(text)).transpose();
+    match (read("source")?, read("dest")?) {
+        (Some(Operand::Literal(one, _)), Some(Operand::Literal(other, _))) if one != other => Err(
+            Problem::stops("it mixes IPv4 and IPv6", "write one rule for each"),
+        ),
+        both => Ok(both),
+    }
+}
+
+fn operand(text: &str) -> Result<Operand, Problem> {
+    let span = |item: &str| match item.split_once('-') {
+        Some((first, last)) => Span::between(first.parse().ok()?, last.parse().ok()?),
+        None => network(item).map(Span::from),
+    };
+    let literal = text
+        .split(',')
+        .map(span)
+        .collect::<Option<Vec<Span>>>()
+        .and_then(|spans| {
+            let family = spans.first()?.family;
+            let uniform = spans.iter().all(|span| span.family == family);
+            uniform.then(|| Operand::Literal(family, Arc::new(AddressSet::of(spans))))
+        });
+    literal
+        .or_else(|| text.strip_prefix('+').and_then(reference).map(Operand::Set))
+        .or_else(|| alias_name(text).map(Operand::Alias))
+        .ok_or_else(|| {
+            let fix = "write addresses of one family, like 192.0.2.0/24, or dc/alias, or +dc/set";
+            Problem::stops(format!("'{text}' is not an address"), fix)
+        })
+}
+
+/// Ports count only with a protocol that is known to have them. Otherwise the rule matches without them.
+fn service(
+    options: &Options<'_>,
+    services: &Services,
+    release: Release,
+    latent: &mut Option<Problem>,
+) -> Result<(Option<Family>, Service), Problem> {
+    if options.contains_key("dport") && options.contains_key("icmp-type") {
+        return Err(Problem::stops(
+            "it has both -dport and -icmp-type",
+            "remove -dport",
+        ));
+    }
+    let Some(&name) = options.get("proto") else {
+        return Ok((None, Service::default()));
+    };
+    // nft looks other names up in /etc/protocols, which also has them in upper case.
+    let upper = (!name.contains(char::is_lowercase)).then(|| name.to_ascii_lowercase());
+    let protocol = name
+        .parse()
+        .ok()
+        .or_else(|| names::protocol(upper.as_deref().unwrap_or(name)));
+    if protocol.is_none() {
+        *latent = Some(Problem::stops(
+            format!("'{name}' is not a protocol"),
+            "write one such as '-p tcp'",
+        ));
+    }
+    let mut service = Service {
+        protocol,
+        ..Service::default()
+    };
+    let family = match name {
+        "icmp" | "1" => Some(Family::V4),
+        "icmpv6" | "ipv6-icmp" | "58" => Some(Family::V6),
+        _ => None,
+    };
+    if let Some(family) = family
+        && let Some(&text) = options.get("icmp-type")
+    {
+        let pings = release
+            .icmp_type_pings(text, family == Family::V6)
+            .ok_or_else(|| {
+                let reason =
+                    format!("'{text}' is not an ICMP type that this proxmox-firewall knows");
+                Problem::stops(
+                    reason,
+                    "write its number, or nft's name for it such as echo-request",
+                )
+            })?;
+        service.excludes_ping = !pings;
+    } else if names::transport(name).is_some() {
+        let read = |key| {
+            options
+                .get(key)
+                .map(|list| port_list(list, services))
+                .transpose()
+        };
+        service.ports = read("dport")?;
+        service.source_ports = read("sport")?;
+    }
+    Ok((family, service))
+}
+
+fn port_list(list: &str, services: &Services) -> Result<Ports, Problem> {
+    let port = |text: &str| text.parse().ok().or_else(|| services.for_nftables(text));
+    let range = |item: &str| {
+        let (first, last) = item.split_once(':').unwrap_or((item, item));
+        let range = port(first)
+            .zip(port(last))
+            .map(|(first, last)| first..=last);
+        range.filter(|range| !range.is_empty()).ok_or_else(|| {
+            let fix =
+                "write numbers up to 65535 or names from /etc/services, and a range like 8000:8010";
+            Problem::stops(format!("'{item}' is not a port"), fix)
+        })
+    };
+    list.split(',').map(range).collect()
+}
+
+/// A packet has to match both the macro and the rule's own options.
+fn with_macro(
+    name: &str,
+    own: &Service,
+    services: &Services,
+    latent: &mut Option<Problem>,
+) -> Vec<(Option<Family>, Service)> {
+    let Some(parts) = macros::find(name, Backend::Nftables) else {
+        *latent = Some(Problem::skips(
+            format!("there is no macro '{name}'"),
+            "check its case, as in SSH or Ping",
+        ));
+        return Vec::new();
+    };
+    let mut expanded = Vec::new();
+    for part in parts {
+        let is_icmp = matches!(names::protocol(part.protocol), Some(ICMP | ICMPV6));
+        let ports_key = if is_icmp { "icmp-type" } else { "dport" };
+        let written = [
+            ("proto", Some(part.protocol)),
+            (ports_key, part.ports),
+            ("sport", part.source_ports),
+        ];
+        let options = written
+            .into_iter()
+            .filter_map(|(key, value)| Some((key, value?)))
+            .collect();
+        // Our table has iptables' names for ICMP types, which only the current release reads.
+        let Ok((family, theirs)) = service(&options, services, Release(None), latent) else {
+            continue;
+        };
+        if own.protocol.is_some() && own.protocol != theirs.protocol {
+            // nft loads a rule that asks for two protocols and never matches, unless it tests an ICMP type.
+            if is_icmp || matches!(own.protocol, Some(ICMP | ICMPV6)) {
+                let fix = "use either the macro, or -p with ports";
+                *latent = Some(Problem::stops(
+                    format!("its protocol contradicts {name}"),
+                    fix,
+                ));
+            }
+            continue;
+        }
+        let both = Service {
+            protocol: theirs.protocol,
+            ports: common(&own.ports, &theirs.ports),
+            source_ports: common(&own.source_ports, &theirs.source_ports),
+            excludes_ping: own.excludes_ping || theirs.excludes_ping,
+        };
+        expanded.push((family, both));
+    }
+    expanded
+}
+
+fn common(one: &Option<Ports>, other: &Option<Ports>) -> Option<Ports> {
+    let Some(one) = one else { return other.clone() };
+    let Some(other) = other else {
+        return Some(one.clone());
+    };
+    let pairs = one.iter().flat_map(|a| {
+        other
+            .iter()
+            .map(move |b| *a.start().max(b.start())..=*a.end().min(b.end()))
+    });
+    Some(pairs.filter(|range| !range.is_empty()).collect())
+}

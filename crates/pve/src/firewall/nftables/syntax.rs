@@ -1,0 +1,74 @@
+//! Section headers, words, names and networks, as proxmox-firewall splits them.
+
+use std::net::IpAddr;
+
+use ipnetwork::IpNetwork;
+
+use crate::firewall::file::{Name, Problem, Scope, Section};
+use crate::firewall::names::is_name_char;
+
+/// A leading name, and what follows it directly.
+pub(super) fn name(text: &str) -> Option<(&str, &str)> {
+    let end = text.find(|c| !is_name_char(c)).unwrap_or(text.len());
+    text.starts_with(|c: char| c.is_ascii_alphabetic())
+        .then(|| text.split_at(end))
+}
+
+/// A leading word, and what follows the blanks after it.
+pub(super) fn word(text: &str) -> Option<(&str, &str)> {
+    let (word, rest) = text
+        .split_once(|c: char| c.is_ascii_whitespace())
+        .unwrap_or((text, ""));
+    (!word.is_empty()).then(|| (word, rest.trim_start()))
+}
+
+pub(super) fn is_comment_or_empty(text: &str) -> bool {
+    text.is_empty() || text.starts_with('#')
+}
+
+pub(super) fn network(text: &str) -> Option<IpNetwork> {
+    match text.split_once('/') {
+        Some((address, prefix)) => IpNetwork::new(address.parse().ok()?, prefix.parse().ok()?).ok(),
+        None => text.parse::<IpAddr>().ok().map(Into::into),
+    }
+}
+
+/// After a scope such as `dc/`, any text is accepted as a name.
+pub(super) fn reference(text: &str) -> Option<Name> {
+    let reference = Name::split(text);
+    let valid = match reference.scope {
+        Scope::Unscoped => matches!(name(text), Some((_, ""))),
+        _ => !reference.name.is_empty(),
+    };
+    valid.then_some(reference)
+}
+
+pub(super) fn alias_name(text: &str) -> Option<Name> {
+    let Name { scope, name } = reference(text)?;
+    (scope != Scope::Sdn).then(|| Name {
+        scope,
+        name: name.to_ascii_lowercase(),
+    })
+}
+
+pub(super) fn header(text: &str) -> Option<Section> {
+    let named = |keyword: &str| {
+        let rest = text
+            .strip_prefix(keyword)?
+            .strip_prefix(|c: char| c.is_ascii_whitespace())?;
+        let (name, rest) = name(rest.trim_start())?;
+        is_comment_or_empty(rest.strip_prefix(']')?.trim_start()).then(|| name.to_owned())
+    };
+    match text.to_ascii_lowercase().as_str() {
+        "[options]" => Some(Section::Options),
+        "[aliases]" => Some(Section::Aliases),
+        "[rules]" => Some(Section::Rules),
+        _ => named("[IPSET")
+            .map(Section::Set)
+            .or_else(|| named("[group").map(Section::Group)),
+    }
+}
+
+pub(super) fn repeated(name: &str) -> Problem {
+    Problem::stops(format!("'{name}' is defined twice"), "keep one of the two")
+}

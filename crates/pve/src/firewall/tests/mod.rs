@@ -1,0 +1,5 @@
+//! The Proxmox firewall's files under both back ends.
+
+mod edits;
+mod guests;
+mod reach;

@@ -1,0 +1,116 @@
+//! What Proxmox's HA manager is asked to do with a container, and how far it has got.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+use crate::id::Vmid;
+use crate::sections;
+
+/// A container that HA manages.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Resource {
+    /// False if its requested state is `stopped` or `disabled`.
+    pub should_run: bool,
+    /// None until the manager has seen it.
+    pub service: Option<Service>,
+    /// When the manager last wrote its status.
+    pub manager_seen: i64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default)]
+pub struct Service {
+    /// `started`, `stopped`, `error`, or one on the way between them.
+    pub state: String,
+    pub node: String,
+    /// 1 once the node has reported that the start succeeded.
+    pub running: u8,
+}
+
+impl Resource {
+    pub fn state(&self) -> &str {
+        self.service
+            .as_ref()
+            .map_or("queued", |service| &service.state)
+    }
+
+    /// HA has given up, and does nothing with it until it is disabled.
+    pub fn has_failed(&self) -> bool {
+        self.state() == "error"
+    }
+
+    /// The node on which HA has started it.
+    pub fn runs_on(&self) -> Option<&str> {
+        let service = self.service.as_ref()?;
+        (service.state == "started" && service.running == 1).then_some(&service.node)
+    }
+}
+
+pub fn service_id(vmid: Vmid) -> String {
+    format!("ct:{vmid}")
+}
+
+/// From `resources.cfg` and `manager_status`. None if `pct` would start and stop it without HA.
+pub fn resource(vmid: Vmid, resources: &str, status: &str) -> serde_json::Result<Option<Resource>> {
+    #[derive(Default, Deserialize)]
+    #[serde(default)]
+    struct Status {
+        timestamp: i64,
+        service_status: BTreeMap<String, Service>,
+        disarm: Option<Disarm>,
+    }
+    #[derive(Deserialize)]
+    struct Disarm {
+        mode: String,
+    }
+    let is_own =
+        |own: &sections::Section| own.kind.eq_ignore_ascii_case("ct") && own.id == vmid.to_string();
+    let Some(section) = sections::parse(resources).into_iter().find(is_own) else {
+        return Ok(None);
+    };
+    let requested = section
+        .options
+        .get("state")
+        .map_or("started", String::as_str);
+    let mut status: Status = if status.trim().is_empty() {
+        Status::default()
+    } else {
+        serde_json::from_str(status)?
+    };
+    if requested == "ignored" || status.disarm.is_some_and(|disarm| disarm.mode == "ignore") {
+        return Ok(None);
+    }
+    Ok(Some(Resource {
+        should_run: matches!(requested, "started" | "enabled"),
+        service: status.service_status.remove(&service_id(vmid)),
+        manager_seen: status.timestamp,
+    }))
+}
+
+#[cfg(test)]
+mod tests {
+
+    fn vmid() -> Vmid {
+        "101".parse().unwrap()
+    }
+
+    use super::*;
+
+    #[test]
+    fn only_what_pct_leaves_to_ha_is_managed() {
+        let should_run =
+            |resources, status| Some(resource(vmid(), resources, status).unwrap()?.should_run);
+        assert_eq!(should_run("ct: 101\n", ""), Some(true));
+        assert_eq!(should_run("ct: 101\n\tstate disabled\n", "{}"), Some(false));
+        assert_eq!(should_run("ct: 101\n\tstate ignored\n", ""), None);
+        assert_eq!(
+            should_run(
+                "ct: 101\n",
+                r#"{"disarm":{"mode":"ignore","state":"disarmed"}}"#
+            ),
+            None
+        );
+        assert_eq!(should_run("ct: 1010\nvm: 101\n", "damaged"), None);
+    }
+}

@@ -1,0 +1,53 @@
+//! `/etc/pve/replication.cfg`, and the snapshots that its jobs keep.
+
+use crate::container::Section;
+use crate::id::Vmid;
+use crate::property::properties;
+use crate::sections;
+use crate::value::boolean;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Job {
+    /// Such as `101-0`.
+    pub id: String,
+    pub is_disabled: bool,
+}
+
+impl Job {
+    pub fn owns(&self, snapshot: &str) -> bool {
+        snapshot.starts_with(&format!("__replicate_{}_", self.id))
+    }
+}
+
+pub fn jobs(vmid: Vmid, config: &str) -> Vec<Job> {
+    let job = |section: sections::Section| {
+        let number: u32 = section.id.strip_prefix(&format!("{vmid}-"))?.parse().ok()?;
+        let is_disabled = section
+            .options
+            .get("disable")
+            .is_some_and(|flag| boolean(flag) == Some(true));
+        Some(Job {
+            id: format!("{vmid}-{number}"),
+            is_disabled,
+        })
+    };
+    sections::parse(config)
+        .into_iter()
+        .filter_map(job)
+        .collect()
+}
+
+/// The section without the volumes that have `replicate=0`.
+pub fn replicated(section: &Section) -> Section {
+    let mut kept = section.clone();
+    for entry in section.mounts() {
+        let options = properties(&entry.value, Some("volume")).unwrap_or_default();
+        if options
+            .get("replicate")
+            .is_some_and(|flag| boolean(flag) == Some(false))
+        {
+            kept.set(&entry.key, None);
+        }
+    }
+    kept
+}

@@ -1,0 +1,204 @@
+//! `clone`: chooses what to copy from, and how.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+
+use agentguard_admin::change::lock::require_changeable;
+use agentguard_admin::change::steps::Steps;
+use agentguard_guard::free_space::require_room;
+use agentguard_guard::gather;
+use agentguard_guard::node::container::lock::CommandLock;
+use agentguard_guard::node::proxmox::{pct, pmxcfs};
+use agentguard_plan::judge::assess::{Assessment, spoils_plan};
+use agentguard_plan::judge::facts::{Container, Node};
+use agentguard_plan::judge::snapshots::{BASE, is_complete};
+use agentguard_plan::model::event::reasons;
+use agentguard_plan::model::finding::{Finding, Id};
+use agentguard_pve::disk::disks;
+use agentguard_pve::id::Vmid;
+
+use super::free_space::require_room_for_linked;
+use super::make::{Copy, CopyOptions, Origin, Purpose, make};
+use super::method::{Method, changed_since, method, settings, static_addresses};
+use super::remove::{base_of, remove_old_templates};
+use super::store;
+
+fn origin_of(source: &Container) -> Result<Origin> {
+    let vmid = source.vmid;
+    if source.is_template() {
+        return Ok(Origin {
+            vmid,
+            snapshot: None,
+            state: source.config.current.clone(),
+        });
+    }
+    let Some(base) = source
+        .config
+        .snapshots
+        .get(BASE)
+        .filter(|base| is_complete(base))
+    else {
+        bail!(
+            "CT {vmid} has no base snapshot to copy; to take one: agentguard snapshot {vmid} --base"
+        );
+    };
+    Ok(Origin {
+        vmid,
+        snapshot: Some(BASE.into()),
+        state: base.clone(),
+    })
+}
+
+/// Fails now if the copy could not be made, or not start.
+fn require_copyable(
+    node: &Node,
+    source: &Container,
+    origin: &Origin,
+    options: &CopyOptions,
+) -> Result<()> {
+    let vmid = source.vmid;
+    require_changeable(source)?;
+    ensure!(
+        !source.is_quarantined,
+        "CT {vmid} is quarantined; first run: agentguard release {vmid}"
+    );
+    let mut findings = Assessment::of_network(node, source, &origin.state).findings;
+    findings.retain(spoils_plan);
+    ensure!(
+        findings.is_empty(),
+        "a copy would not start: {}; see `agentguard check {vmid}`",
+        reasons(&findings)
+    );
+    settings(&origin.state, |_| None, options.addresses, &BTreeSet::new())
+        .map(drop)
+        .map_err(|problem| anyhow!(problem))
+}
+
+fn require_room_for(node: &Node, origin: &Origin) -> Result<()> {
+    for disk in disks(&origin.state) {
+        require_room(
+            &node.storages,
+            disk.storage,
+            disk.size,
+            "a full copy",
+            "make room on the storage",
+        )?;
+    }
+    Ok(())
+}
+
+/// The template that holds the source's present base. None in a dry run, if there is none yet.
+fn template_for(
+    steps: &mut Steps,
+    node: &Node,
+    source: &Container,
+    base: &Origin,
+) -> Result<Option<Origin>> {
+    let wanted = base_of(source);
+    let as_origin = |vmid| {
+        anyhow::Ok(Origin {
+            vmid,
+            snapshot: None,
+            state: pmxcfs::container(vmid)?.current,
+        })
+    };
+    for record in store::all()
+        .iter()
+        .filter(|it| it.source == source.vmid && it.template_of == Some(wanted))
+    {
+        if let Ok(template) = as_origin(record.vmid)
+            && record.is_about(&template.state)
+        {
+            return Ok(Some(template));
+        }
+    }
+    remove_old_templates(steps)?;
+    require_room_for(node, base)?;
+    let options = CopyOptions {
+        purpose: Purpose::Template,
+        ..CopyOptions::default()
+    };
+    let Some(mut copy) = make(steps, source, base, true, &options)? else {
+        return Ok(None);
+    };
+    let vmid = copy.claim.vmid;
+    let convert = || {
+        copy.claim.pct("template", &[])?;
+        copy.record.template_of = Some(wanted);
+        copy.claim.save(&copy.record)
+    };
+    match steps.run_bare(
+        format!("make CT {vmid} the template for linked copies"),
+        convert,
+    ) {
+        Ok(_) => as_origin(vmid).map(Some),
+        Err(error) => Err(copy.give_up(steps, &error)),
+    }
+}
+
+/// A stopped copy of the container's base. None in a dry run.
+pub fn copy_of(steps: &mut Steps, vmid: Vmid, options: &CopyOptions) -> Result<Option<Copy>> {
+    gather::guarded_container(vmid)?;
+    // `pct clone` locks its source, and fails on one that is locked.
+    let _turn = CommandLock::within(vmid, pct::SLOW)?;
+    let node = gather::node()?;
+    let source = gather::guarded_container(vmid)?;
+    let base = origin_of(&source)?;
+    require_copyable(&node, &source, &base, options)?;
+    if options.addresses.is_none() && static_addresses(&base.state).next().is_some() {
+        let message = format!(
+            "CT {vmid} has a static address, so the copy uses DHCP; --ip gives it one of its own"
+        );
+        steps.findings.push(Finding::note(Id::CopyAddress, message));
+    }
+    if let Some(key) = changed_since(&base.state, &source.config.current) {
+        let message = format!(
+            "CT {vmid} has another `{key}` than its base, and the copy gets that of the base"
+        );
+        let fix = format!("agentguard snapshot {vmid} --base");
+        steps
+            .findings
+            .push(Finding::warn(Id::OldBase, message).key(key).fix(fix));
+    }
+    let method = method(&base.state, &node.storages);
+    if method != Method::Full {
+        require_room_for_linked(&node, &base.state)?;
+    }
+    match method {
+        Method::Linked => make(steps, &source, &base, false, options),
+        Method::ThroughTemplate => {
+            let template = template_for(steps, &node, &source, &base)?;
+            make(steps, &source, &template.unwrap_or(base), false, options)
+        }
+        Method::Full => {
+            require_room_for(&node, &base)?;
+            let message =
+                "its storage cannot link a copy to a snapshot, so all of its data is copied";
+            steps.findings.push(Finding::note(Id::FullCopy, message));
+            make(steps, &source, &base, true, options)
+        }
+    }
+}
+
+pub fn clone(steps: &mut Steps, source: Vmid, options: &CopyOptions) -> Result<String> {
+    let Some(copy) = copy_of(steps, source, options)? else {
+        return Ok(format!("CT {source} can be copied"));
+    };
+    let vmid = copy.claim.vmid;
+    copy.claim.forget()?;
+    let config = pmxcfs::container(vmid)?;
+    let hostname = config
+        .current
+        .get("hostname")
+        .context("the copy has no hostname")?;
+    steps.set_field("hostname", hostname);
+    let what = if gather::container(source)?.is_template() {
+        "the template"
+    } else {
+        "the base of"
+    };
+    Ok(format!(
+        "CT {vmid} ({hostname}) is a guarded copy of {what} CT {source}; to start it: pct start {vmid}"
+    ))
+}

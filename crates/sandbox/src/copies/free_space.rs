@@ -1,0 +1,71 @@
+//! Checks that a storage can take another copy.
+
+use anyhow::{Result, bail};
+
+use agentguard_guard::gather;
+use agentguard_guard::node::container::lxc;
+use agentguard_guard::node::proxmox::{pmxcfs, pools};
+use agentguard_plan::judge::facts::Node;
+use agentguard_plan::judge::free_space::shortage_for_copy;
+use agentguard_plan::model::text::join;
+use agentguard_pve::container::Section;
+use agentguard_pve::disk::disks;
+use agentguard_pve::id::Vmid;
+
+use super::record::is_copy;
+use crate::run::record::Phase;
+use crate::run::store;
+
+/// Returns this node's copies that can still grow. The stopped copy of a finished run only waits to be read.
+fn growing_copies(node: &Node) -> Result<Vec<(Vmid, Section)>> {
+    let (guests, running, open) = (pmxcfs::guests()?, lxc::running(), store::open());
+    let is_here = |vmid| {
+        guests
+            .get(&vmid)
+            .is_some_and(|guest| guest.node == node.name)
+    };
+    let is_at_rest = |vmid| {
+        !running.contains(&vmid)
+            && open
+                .iter()
+                .any(|run| run.phase == Phase::Kept && run.vmid() == Some(vmid))
+    };
+    let all = gather::all_configs()?
+        .into_iter()
+        .map(|(vmid, config)| (vmid, config.current));
+    Ok(all
+        .filter(|(vmid, config)| {
+            is_copy(config) && !config.flag("template") && is_here(*vmid) && !is_at_rest(*vmid)
+        })
+        .collect())
+}
+
+/// Fails unless a linked copy with this config, and all other copies, could rewrite their disks.
+pub fn require_room_for_linked(node: &Node, config: &Section) -> Result<()> {
+    let others = growing_copies(node)?;
+    let sections: Vec<_> = others.iter().map(|(_, section)| section).collect();
+    let usages = pools::survey(sections.iter().copied().chain([config]), &node.storages)?;
+    let Some(shortage) = shortage_for_copy(config, &sections, &usages) else {
+        return Ok(());
+    };
+    let shares_storage =
+        |other: &Section| disks(other).any(|it| disks(config).any(|own| own.storage == it.storage));
+    let neighbours = join(
+        others
+            .iter()
+            .filter(|(_, other)| shares_storage(other))
+            .map(|(vmid, _)| vmid),
+    );
+    if neighbours.is_empty() {
+        bail!(
+            "there is no room for a copy: {}; make room on the storage",
+            shortage.why_for("the copy to rewrite its disks")
+        );
+    }
+    bail!(
+        "there is no room for another copy: {}; wait for a run to end, destroy a copy, or make room on the storage",
+        shortage.why_for(&format!(
+            "it and the other copies (CT {neighbours}) to rewrite their disks"
+        ))
+    )
+}

@@ -1,0 +1,329 @@
+//! Makes one copy with `pct clone`, and gives it its source's policy and an identity of its own.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+
+use agentguard_admin::change::steps::Steps;
+use agentguard_admin::set::{self, SectionChange};
+use agentguard_guard::node::container::quarantine_flag;
+use agentguard_guard::node::paths::RUN;
+use agentguard_guard::node::proxmox::pct::{option, set_options};
+use agentguard_guard::node::proxmox::{pmxcfs, policy_store};
+use agentguard_guard::permit::{Facts, Locked};
+use agentguard_guard::{apply, gather};
+use agentguard_guestfs::ask;
+use agentguard_guestfs::job::NewIdentity;
+use agentguard_guestfs::view::{NewCopy, View};
+use agentguard_plan::judge::facts::{Container, Node};
+use agentguard_plan::judge::identity::Identity;
+use agentguard_plan::model::facts::firewall_file;
+use agentguard_plan::policy::KeyChange;
+use agentguard_pve::container::{Entry, Section};
+use agentguard_pve::id::Vmid;
+use agentguard_pve::property::{Nic, properties};
+use agentguard_sys::files::{self, Lock, private_dir};
+use agentguard_sys::{random, run};
+
+use super::address_range::AddressRange;
+use super::identity::CopyIdentity;
+use super::method::{self, static_addresses};
+use super::record::CopyRecord;
+use super::remove::remove;
+use super::store::Claim;
+use crate::new_vmid::{VMID_TRIES, reserve_vmid, was_taken};
+
+/// What `pct clone` reads.
+#[derive(Clone)]
+pub struct Origin {
+    pub vmid: Vmid,
+    /// None for a template.
+    pub snapshot: Option<String>,
+    /// Its config in that state.
+    pub state: Section,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Purpose {
+    #[default]
+    Sandbox,
+    /// It takes no snapshot at its start.
+    Run,
+    Template,
+}
+
+/// A field left as None is chosen automatically.
+#[derive(Clone, Default)]
+pub struct CopyOptions {
+    pub purpose: Purpose,
+    pub vmid: Option<Vmid>,
+    pub hostname: Option<String>,
+    pub addresses: Option<AddressRange>,
+}
+
+/// It is removed, by its maker or else by the service, unless its maker keeps it.
+pub struct Copy {
+    pub claim: Claim,
+    pub record: CopyRecord,
+    pub origin: Origin,
+    identity: CopyIdentity,
+}
+
+fn lock_addresses() -> Result<Lock> {
+    let lock = Lock::take(
+        &private_dir(RUN)?.join("addresses.lock"),
+        Duration::from_secs(300),
+    )?;
+    lock.context("another agentguard is still choosing an address")
+}
+
+/// Chooses the copy's MAC addresses, and stores its record, which reserves them until the copy has them.
+fn reserve_identity(node: &Node, claim: &Claim, record: &mut CopyRecord) -> Result<CopyIdentity> {
+    let _turn = lock_addresses()?;
+    // The records come first: one is removed only after its container has the addresses.
+    let reserved = super::store::all()
+        .into_iter()
+        .filter_map(|record| record.slot)
+        .collect();
+    let configs = gather::all_configs()?;
+    let sections = configs.iter().flat_map(|(_, config)| {
+        [&config.current, &config.pending]
+            .into_iter()
+            .chain(config.snapshots.values())
+    });
+    let taken = sections.flat_map(Nic::all_in).map(|nic| nic.mac).collect();
+    let seed = format!("{} {}", node.name, files::read_text("/etc/machine-id")?);
+    let identity = CopyIdentity::first_free(
+        &seed,
+        &files::read_text("/etc/pve/datacenter.cfg")?,
+        &reserved,
+        &taken,
+    )
+    .context("no MAC address is free; check `mac_prefix` in /etc/pve/datacenter.cfg")?;
+    record.slot = Some(identity.slot);
+    claim.save(record)?;
+    Ok(identity)
+}
+
+impl Copy {
+    /// Writes its section, if it needs one.
+    fn give_policy(&mut self, steps: &mut Steps, source: Vmid, purpose: Purpose) -> Result<()> {
+        let policy = policy_store::policy();
+        let own = Identity::of(&gather::container(source)?, &policy).section();
+        let mut changes: Vec<_> = own
+            .filter(|vmid| policy.has_section(*vmid))
+            .map(SectionChange::CopyFrom)
+            .into_iter()
+            .collect();
+        if purpose == Purpose::Run {
+            changes.push(SectionChange::Keys(vec![KeyChange::Value(
+                "snapshots",
+                "off".into(),
+            )]));
+        }
+        let locked = Locked::take(self.claim.vmid)?;
+        for change in changes {
+            let facts = Facts::gather(&locked)?;
+            let id = Some(facts.judge_naming().identity().id);
+            if self.record.id != id {
+                self.record.id = id;
+                self.claim.save(&self.record)?;
+            }
+            set::write(steps, &facts, &change)?;
+        }
+        // Without a section it has no id yet, and a template is never started, which would give it one.
+        if purpose == Purpose::Template {
+            apply::write_firewall(&Facts::gather(&locked)?.judge_naming())?;
+        }
+        Ok(())
+    }
+
+    fn clone_volumes(
+        &self,
+        source: &Container,
+        is_full: bool,
+        options: &CopyOptions,
+    ) -> Result<()> {
+        let vmid = self.claim.vmid;
+        let (suffix, text) = match options.purpose {
+            Purpose::Sandbox => (vmid.to_string(), "A copy of"),
+            Purpose::Run => (
+                format!("run-{vmid}"),
+                "Made by `agentguard run`, as a copy of",
+            ),
+            Purpose::Template => (
+                "base".into(),
+                "agentguard links copies to this template. It holds the base of",
+            ),
+        };
+        let hostname = options
+            .hostname
+            .clone()
+            .unwrap_or(method::hostname(&source.config.current, &suffix));
+        let arguments = [
+            option("full", u8::from(is_full)),
+            option("hostname", hostname),
+            option(
+                "description",
+                self.record.notes(&format!("{text} CT {}.", source.vmid)),
+            ),
+        ];
+        let Origin {
+            vmid: from,
+            snapshot,
+            state,
+        } = &self.origin;
+        // Proxmox assigns the addresses in the alphabetical order of the keys.
+        let mut nics: Vec<_> = state
+            .numbered("net")
+            .filter_map(|entry| Some((entry, Nic::parse(entry).ok()?)))
+            .collect();
+        nics.sort_by_key(|(entry, _)| &entry.key);
+        let macs: Vec<_> = nics
+            .iter()
+            .filter_map(|(_, nic)| self.identity.mac(nic.index))
+            .collect();
+        let name_of = |entry: &Entry| {
+            Some(
+                properties(&entry.value, None)
+                    .ok()?
+                    .get("name")?
+                    .to_string(),
+            )
+        };
+        let interfaces = nics
+            .iter()
+            .filter_map(|(entry, nic)| Some((name_of(entry)?, self.identity.mac(nic.index)?)));
+
+        let host_keys = run::background(move || ask::new_host_keys(vmid))?;
+        let new = NewCopy {
+            source: *from,
+            snapshot: snapshot.as_deref(),
+            vmid,
+            macs: &macs,
+            options: &arguments,
+        };
+        let view = View::of_new_copy(&new, state, self.claim.transcript()?)?;
+        ask::freshen(
+            &view.tree,
+            &NewIdentity {
+                host_keys: host_keys.recv()??,
+                interfaces: interfaces.collect(),
+            },
+        )?;
+        view.close()?;
+        // A template's firewall file is as old as the template.
+        pmxcfs::edit(&firewall_file(vmid), &format!("firewall-vm-{vmid}"), |_| {
+            Ok(source.firewall.clone())
+        })?;
+        // An earlier container with this VMID and no id may have left this.
+        quarantine_flag::clear(vmid, &[])
+    }
+
+    fn change_settings(&self, node: &Node, addresses: Option<AddressRange>) -> Result<()> {
+        let mut taken = BTreeSet::new();
+        let mut _turn = None;
+        if addresses.is_some() {
+            _turn = Some(lock_addresses()?);
+            taken.extend(node.around.own_ipv4());
+            taken.extend(
+                gather::all_configs()?
+                    .iter()
+                    .flat_map(|(_, config)| static_addresses(&config.current)),
+            );
+        }
+        let config = pmxcfs::container(self.claim.vmid)?;
+        let changes = method::settings(
+            &config.current,
+            |nic| self.identity.mac(nic),
+            addresses,
+            &taken,
+        )
+        .map_err(|problem| anyhow!(problem))?;
+        if changes.is_empty() {
+            return Ok(());
+        }
+        self.claim.pct(
+            "set",
+            &set_options(&changes)
+                .iter()
+                .map(String::as_str)
+                .collect::<Vec<_>>(),
+        )
+    }
+
+    /// Removes the copy after a failure, and says so in the error.
+    pub fn give_up(self, steps: &mut Steps, error: &anyhow::Error) -> anyhow::Error {
+        let vmid = self.claim.vmid;
+        match remove(steps, self.claim) {
+            Ok(None) => anyhow!("{error:#}"),
+            Ok(Some(why)) => anyhow!("{error:#}; the copy, CT {vmid}, is kept: {why}"),
+            Err(cause) => {
+                anyhow!(
+                    "{error:#}; the service will remove CT {vmid}, since that failed too: {cause:#}"
+                )
+            }
+        }
+    }
+}
+
+fn make_once(
+    steps: &mut Steps,
+    source: &Container,
+    origin: &Origin,
+    is_full: bool,
+    options: &CopyOptions,
+) -> Result<Option<Copy>> {
+    let node = gather::node()?;
+    let (vmid, _reservation) = reserve_vmid(&node, options.vmid)?;
+    ensure!(
+        !node.policy.has_section(vmid),
+        "the policy has a section for an earlier CT {vmid}; to remove it: agentguard set {vmid} --reset"
+    );
+    let kind = if is_full { "full" } else { "linked" };
+    let what = format!("make CT {vmid}, a {kind} copy of CT {}", origin.vmid);
+    steps.set_field("vmid", u32::from(vmid));
+    steps.set_field("linked", !is_full);
+    if steps.dry_run {
+        return steps.run(what, || Ok(())).map(|_| None);
+    }
+    let claim = Claim::within(vmid, Duration::from_secs(60))?
+        .context("an earlier copy is still being removed")?;
+    let mut record = CopyRecord::new(vmid, origin.vmid, random::number()?);
+    let identity = reserve_identity(&node, &claim, &mut record)?;
+    let mut copy = Copy {
+        claim,
+        record,
+        origin: origin.clone(),
+        identity,
+    };
+    let build = || {
+        steps.run_bare(what, || {
+            copy.clone_volumes(source, is_full, options)?;
+            copy.change_settings(&node, options.addresses)
+        })?;
+        copy.give_policy(steps, source.vmid, options.purpose)
+    };
+    match build() {
+        Ok(()) => Ok(Some(copy)),
+        Err(error) => Err(copy.give_up(steps, &error)),
+    }
+}
+
+/// None in a dry run. If it fails, nothing is left.
+pub(super) fn make(
+    steps: &mut Steps,
+    source: &Container,
+    origin: &Origin,
+    is_full: bool,
+    options: &CopyOptions,
+) -> Result<Option<Copy>> {
+    for _ in 1..VMID_TRIES {
+        match make_once(steps, source, origin, is_full, options) {
+            Err(error) if options.vmid.is_none() && was_taken(&error) => {}
+            outcome => return outcome,
+        }
+    }
+    make_once(steps, source, origin, is_full, options)
+}

@@ -1,0 +1,205 @@
+//! How to copy a container, and what must differ in the copy.
+
+use std::collections::BTreeSet;
+use std::net::Ipv4Addr;
+
+use agentguard_plan::judge::facts::has_hookscript;
+use agentguard_plan::judge::network::without;
+use agentguard_plan::model::facts::HOOKSCRIPT;
+use agentguard_pve::container::{Config, Section};
+use agentguard_pve::disk::disks;
+use agentguard_pve::id::{Mac, Vmid};
+use agentguard_pve::property::Nic;
+use agentguard_pve::storage::Storages;
+
+use super::address_range::AddressRange;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Method {
+    Linked,
+    /// ZFS links only to a template. On RBD, a link to the base would keep it from being renewed.
+    ThroughTemplate,
+    Full,
+}
+
+pub fn method(state: &Section, storages: &Storages) -> Method {
+    let all_on = |kinds: &[&str]| {
+        disks(state).all(|disk| {
+            storages
+                .get(disk.storage)
+                .is_some_and(|it| kinds.contains(&it.kind.as_str()))
+        })
+    };
+    if all_on(&["lvmthin", "btrfs"]) {
+        Method::Linked
+    } else if !all_on(&["lvmthin", "zfspool", "rbd"]) {
+        Method::Full
+    } else if state.flag("template") {
+        Method::Linked
+    } else {
+        Method::ThroughTemplate
+    }
+}
+
+/// The source's, with a suffix on its first label.
+pub fn hostname(source: &Section, suffix: &str) -> String {
+    let label = source
+        .get("hostname")
+        .unwrap_or("copy")
+        .split('.')
+        .next()
+        .unwrap_or_default();
+    format!("{}-{suffix}", label.chars().take(50).collect::<String>())
+}
+
+/// A setting that limits the container, and that is not as in its base.
+pub fn changed_since(base: &Section, current: &Section) -> Option<String> {
+    let nics = base
+        .numbered("net")
+        .chain(current.numbered("net"))
+        .map(|entry| entry.key.as_str());
+    nics.chain(["features"])
+        .find(|key| base.get(key) != current.get(key))
+        .map(String::from)
+}
+
+pub fn static_addresses(section: &Section) -> impl Iterator<Item = Ipv4Addr> {
+    Nic::all_in(section)
+        .flat_map(|nic| [nic.address.map(|own| own.ip()), nic.gateway])
+        .flatten()
+}
+
+/// What `pct set` has to change in a new copy. Its first NIC gets a free address of the range, and any other
+/// static address gives way to DHCP. `mac_of` gives the MAC address that each NIC must have.
+pub fn settings(
+    copy: &Section,
+    mac_of: impl Fn(u8) -> Option<Mac>,
+    mut range: Option<AddressRange>,
+    taken: &BTreeSet<Ipv4Addr>,
+) -> Result<Vec<(String, Option<String>)>, String> {
+    let mut changes = Vec::new();
+    if !has_hookscript(copy) {
+        changes.push(("hookscript".into(), Some(HOOKSCRIPT.into())));
+    }
+    for key in ["onboot", "protection"]
+        .into_iter()
+        .filter(|key| copy.flag(key))
+    {
+        changes.push((key.into(), None));
+    }
+    for entry in copy.numbered("net") {
+        let nic = Nic::parse(entry)?;
+        let mut value = match range.take() {
+            Some(range) => {
+                let Some(gateway) = nic.gateway.filter(|gateway| range.first.contains(*gateway))
+                else {
+                    return Err(format!(
+                        "--ip needs a source whose {} has a gateway in that subnet",
+                        entry.key
+                    ));
+                };
+                let ends = [range.first.network(), range.first.broadcast(), gateway];
+                let free = range
+                    .addresses()
+                    .find(|it| !taken.contains(&it.ip()) && !ends.contains(&it.ip()));
+                let address = free.ok_or("every address of --ip is in use; name a wider range")?;
+                format!("{},ip={address}", without(&entry.value, &["ip"]))
+            }
+            None if nic.address.is_some() => {
+                format!("{},ip=dhcp", without(&entry.value, &["ip", "gw"]))
+            }
+            None => entry.value.clone(),
+        };
+        if let Some(mac) = mac_of(nic.index).filter(|mac| *mac != nic.mac) {
+            value = format!(
+                "{},hwaddr={}",
+                without(&value, &["hwaddr"]),
+                mac.to_string().to_uppercase()
+            );
+        }
+        if value != entry.value {
+            changes.push((entry.key.clone(), Some(value)));
+        }
+    }
+    Ok(changes)
+}
+
+/// The containers whose volumes are linked to this template's, and would be lost with them.
+pub fn dependants(template: &Section, others: &[(Vmid, Config)]) -> Vec<Vmid> {
+    let prefixes: Vec<_> = disks(template)
+        .map(|disk| format!("{}:{}/", disk.storage, disk.name))
+        .collect();
+    let is_linked = |config: &Config| {
+        config
+            .current
+            .entries()
+            .any(|entry| prefixes.iter().any(|prefix| entry.value.contains(prefix)))
+    };
+    others
+        .iter()
+        .filter(|(_, config)| is_linked(config))
+        .map(|(vmid, _)| *vmid)
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn section(text: &str) -> Section {
+        Config::parse(text.as_bytes()).current
+    }
+
+    #[test]
+    fn the_storages_decide_how_a_copy_is_made() {
+        let storages =
+            Storages::parse("lvmthin: thin\n\nzfspool: tank\n\nbtrfs: pool\n\nother: odd\n");
+        for (config, expected) in [
+            ("rootfs: thin:vm-1\nmp0: pool:1/a,mp=/a", Method::Linked),
+            ("rootfs: tank:subvol-1", Method::ThroughTemplate),
+            ("rootfs: tank:basevol-1\ntemplate: 1", Method::Linked),
+            ("rootfs: tank:subvol-1\nmp0: odd:a,mp=/a", Method::Full),
+        ] {
+            assert_eq!(method(&section(config), &storages), expected, "{config}");
+        }
+    }
+
+    #[test]
+    fn a_copy_never_keeps_its_sources_address() {
+        let nic = "name=eth0,bridge=vmbr1,hwaddr=02:00:00:00:00:01";
+        let copy = section(&format!(
+            "hookscript: {HOOKSCRIPT}\nnet0: {nic},ip=10.77.0.2/24,gw=10.77.0.1"
+        ));
+        let taken = static_addresses(&copy).collect();
+        let net0 = |range: Option<&str>| {
+            settings(
+                &copy,
+                |_| None,
+                range.map(|text| text.parse().unwrap()),
+                &taken,
+            )
+            .map(|all| all[0].1.clone().unwrap())
+        };
+        assert_eq!(net0(None).unwrap(), format!("{nic},ip=dhcp"));
+        assert_eq!(
+            net0(Some("10.77.0.0-10.77.0.9/24")).unwrap(),
+            format!("{nic},gw=10.77.0.1,ip=10.77.0.3/24")
+        );
+        assert!(net0(Some("10.77.0.2/24")).unwrap_err().contains("in use"));
+        assert!(net0(Some("10.78.0.2/24")).unwrap_err().contains("gateway"));
+    }
+
+    #[test]
+    fn a_template_knows_its_linked_clones() {
+        let clone =
+            |vmid: u32, text: &str| (vmid.try_into().unwrap(), Config::parse(text.as_bytes()));
+        let others = [
+            clone(102, "rootfs: tank:basevol-101-disk-0/subvol-102-disk-0"),
+            clone(103, "rootfs: tank:subvol-103-disk-0"),
+        ];
+        assert_eq!(
+            dependants(&section("rootfs: tank:basevol-101-disk-0,size=8G"), &others),
+            [others[0].0]
+        );
+    }
+}

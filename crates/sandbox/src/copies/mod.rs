@@ -1,0 +1,12 @@
+//! Making and removing copies of a container: `clone`, and the same work for `run`.
+
+pub mod address_range;
+pub mod clone;
+pub mod followers;
+pub mod free_space;
+pub mod identity;
+pub mod make;
+pub mod method;
+pub mod record;
+pub mod remove;
+pub mod store;

@@ -1,0 +1,234 @@
+//! Removes the copies that agentguard provably made, and no other container.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+
+use agentguard_admin::change::section::drop_section;
+use agentguard_admin::change::steps::Steps;
+use agentguard_admin::set::{SectionChange, set};
+use agentguard_guard::node::container::lxc;
+use agentguard_guard::node::filter::records;
+use agentguard_guard::node::log::journal;
+use agentguard_guard::node::proxmox::pct::{option, pct, pct_into};
+use agentguard_guard::node::proxmox::{pmxcfs, policy_store};
+use agentguard_guard::permit::Locked;
+use agentguard_guard::{gather, lifecycle};
+use agentguard_guestfs::ask;
+use agentguard_plan::judge::facts::Container;
+use agentguard_plan::judge::identity::known_ids;
+use agentguard_plan::judge::snapshots::{BASE, id_in, is_complete, taken_at};
+use agentguard_plan::model::container_id::ContainerId;
+use agentguard_plan::model::event::Kind;
+use agentguard_plan::model::text::join;
+use agentguard_plan::policy::KeyChange;
+use agentguard_pve::id::Vmid;
+use agentguard_sys::transcript::Transcript;
+
+use super::method::dependants;
+use super::record::{Base, CopyRecord};
+use super::store::{self, Claim};
+use crate::run::record::KeepReason;
+
+pub(super) fn base_of(source: &Container) -> Base {
+    let base = source.config.snapshots.get(BASE);
+    Base {
+        id: base.and_then(id_in).or(known_ids(source).first().copied()),
+        taken_at: base.and_then(taken_at),
+    }
+}
+
+/// The container with this VMID, if this node has one.
+pub fn container_here(vmid: Vmid) -> Result<Option<Container>> {
+    let here = pmxcfs::node_name()?;
+    let is_here = pmxcfs::guests()?
+        .get(&vmid)
+        .is_some_and(|guest| guest.kind == "lxc" && guest.node == here);
+    is_here.then(|| gather::container(vmid)).transpose()
+}
+
+/// Returns the container with this id, if this node has it.
+pub fn container_with_id(id: ContainerId) -> Result<Option<Container>> {
+    Ok(container_here(id.vmid)?.filter(|container| known_ids(container).contains(&id)))
+}
+
+/// `pct destroy` may take the config away before `post-stop` has been called.
+fn remove_rules(vmid: Vmid) -> Result<()> {
+    if records::exists(vmid) {
+        let locked = Locked::in_hook(vmid)?;
+        if locked.init.is_none() && !pmxcfs::guests()?.contains_key(&vmid) {
+            lifecycle::tear_down(&locked)?;
+        }
+    }
+    Ok(())
+}
+
+/// Destroys a container that no claim is held for, and removes its rules.
+pub fn destroy_with_rules(vmid: Vmid) -> Result<()> {
+    pct("destroy", vmid, &[&option("force", 1)])?;
+    journal::record(vmid, Kind::Policy, "the container was destroyed");
+    remove_rules(vmid)
+}
+
+/// Removes the rules and the section of a container that is gone.
+pub fn clean_up_after(steps: &mut Steps, vmid: Vmid, id: Option<ContainerId>) -> Result<()> {
+    remove_rules(vmid)?;
+    if id.is_some()
+        && policy_store::policy().section_id(vmid) == id
+        && !pmxcfs::guests()?.contains_key(&vmid)
+    {
+        drop_section(steps, vmid)?;
+    }
+    Ok(())
+}
+
+/// Nothing that was started for the copy still runs, so such a lock is what a crash of the node left.
+pub fn clear_stale_lock(copy: &Container, transcript: &Transcript) -> Result<()> {
+    if matches!(
+        copy.config.current.get("lock"),
+        Some("create" | "snapshot" | "destroyed")
+    ) {
+        pct_into(transcript, "unlock", copy.vmid, &[])?;
+    }
+    Ok(())
+}
+
+/// A clone that was cut short also leaves its source locked.
+fn unlock_source(record: &CopyRecord, copy: &Container) -> Result<()> {
+    let has_lock = |container: &Container, lock| container.config.current.get("lock") == Some(lock);
+    if has_lock(copy, "create")
+        && container_here(record.source)?.is_some_and(|it| has_lock(&it, "disk"))
+    {
+        pct("unlock", record.source, &[])?;
+    }
+    Ok(())
+}
+
+/// Returns what the administrator has done to keep a container from being destroyed.
+pub fn hold_on(copy: &Container) -> Option<KeepReason> {
+    if copy.is_quarantined {
+        return Some(KeepReason::Quarantined);
+    }
+    copy.config
+        .current
+        .flag("protection")
+        .then_some(KeepReason::Protected)
+}
+
+fn reason_to_keep(copy: &Container) -> Result<Option<String>> {
+    if let Some(reason) = hold_on(copy) {
+        return Ok(Some(reason.to_string()));
+    }
+    let linked = if copy.is_template() {
+        dependants(&copy.config.current, &gather::all_configs()?)
+    } else {
+        Vec::new()
+    };
+    Ok(
+        (!linked.is_empty())
+            .then(|| format!("these containers are linked to it: {}", join(linked))),
+    )
+}
+
+/// Returns why it is kept, if it is. It is then the admin's. After an error its record stays, for another try.
+pub fn remove(steps: &mut Steps, claim: Claim) -> Result<Option<String>> {
+    let vmid = claim.vmid;
+    ask::remove_host_keys(vmid);
+    let Some(mut record) = store::read(vmid) else {
+        return Ok(Some("agentguard has no record of making it".into()));
+    };
+    match container_here(vmid)? {
+        Some(copy) if record.is_about(&copy.config.current) => {
+            // The base is the last thing that `create` makes.
+            if record.is_installing && copy.config.snapshots.get(BASE).is_some_and(is_complete) {
+                return claim.forget().map(|()| Some("it is complete".into()));
+            }
+            if let Some(why) = reason_to_keep(&copy)? {
+                if record.is_installing {
+                    let keys = ["egress", "snapshots"].map(|key| KeyChange::Delete(key.into()));
+                    set(steps, vmid, &SectionChange::Keys(keys.into()))?;
+                }
+                return claim.forget().map(|()| Some(why));
+            }
+            if record.id.is_none() {
+                record.id = known_ids(&copy).first().copied();
+                claim.save(&record)?;
+            }
+            steps
+                .run_bare(format!("destroy CT {vmid}"), || {
+                    unlock_source(&record, &copy)?;
+                    clear_stale_lock(&copy, &claim.transcript()?)?;
+                    claim.pct("destroy", &[&option("force", 1)])
+                })
+                // It must not run on under the open policy of an installation.
+                .inspect_err(|_| _ = lxc::kill(vmid))?;
+            journal::record(
+                vmid,
+                Kind::Policy,
+                "the container was destroyed, because it was not needed or not finished",
+            );
+        }
+        Some(_) => {
+            return claim
+                .forget()
+                .map(|()| Some(KeepReason::Unmarked.to_string()));
+        }
+        None => {}
+    }
+    clean_up_after(steps, vmid, record.id)?;
+    claim.forget().map(|()| None)
+}
+
+/// Those whose base is gone or renewed, once no copy is linked to them.
+pub fn remove_old_templates(steps: &mut Steps) -> Result<()> {
+    for record in store::all()
+        .into_iter()
+        .filter(|record| record.template_of.is_some())
+    {
+        let template =
+            container_here(record.vmid)?.filter(|it| record.is_about(&it.config.current));
+        if let Some(template) = template {
+            let is_current =
+                container_here(record.source)?.map(|source| base_of(&source)) == record.template_of;
+            if is_current || reason_to_keep(&template)?.is_some() {
+                continue;
+            }
+        }
+        if !steps.dry_run
+            && let Some(claim) = Claim::within(record.vmid, Duration::ZERO)?
+        {
+            remove(steps, claim)?;
+        }
+    }
+    Ok(())
+}
+
+/// Removes each container that a command was making when it ended, and the records of those that are gone.
+pub fn reap_copies(steps: &mut Steps) -> Result<()> {
+    let mut problems = Vec::new();
+    for vmid in store::all().into_iter().map(|record| record.vmid) {
+        // The service holds each claim for a moment when it looks.
+        let Some(claim) = Claim::within(vmid, Duration::from_millis(50))? else {
+            continue;
+        };
+        let Some(record) = store::read(vmid) else {
+            continue;
+        };
+        if !record.is_unfinished() && container_here(vmid)?.is_some() {
+            continue;
+        }
+        match remove(steps, claim) {
+            Ok(None) => {}
+            Ok(Some(why)) => {
+                journal::record(
+                    vmid,
+                    Kind::Policy,
+                    &format!("the command that made it has ended, and it is kept: {why}"),
+                );
+            }
+            Err(error) => problems.push(format!("{error:#}")),
+        }
+    }
+    ensure!(problems.is_empty(), problems.join("; "));
+    Ok(())
+}

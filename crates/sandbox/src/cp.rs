@@ -1,0 +1,141 @@
+//! `cp`.
+
+use std::io::{Read, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use agentguard_guard::gather;
+use agentguard_guestfs::limits::{Limits, Tally};
+use agentguard_guestfs::originals::Originals;
+use agentguard_guestfs::spool::Spool;
+use agentguard_guestfs::transfer::{Place, Transfer, export, import, transfer};
+use agentguard_guestfs::view::View;
+use agentguard_pve::id::Vmid;
+
+use crate::diff::states::{self, State};
+use crate::exec::running_init;
+
+const NEEDS_GUEST: &str = "with `-`, the other side must be in a container, as in 101:/srv/app";
+
+#[derive(Clone, Debug)]
+pub struct Location {
+    /// The container, and perhaps a snapshot of it. None is the node.
+    pub guest: Option<(Vmid, Option<String>)>,
+    pub path: PathBuf,
+}
+
+impl Location {
+    pub fn on_node(path: &Path) -> Self {
+        Self {
+            guest: None,
+            path: path.into(),
+        }
+    }
+}
+
+pub struct CpOptions<'a> {
+    pub user: Option<&'a str>,
+    pub max_bytes: u64,
+}
+
+fn to_read(vmid: Vmid, snapshot: Option<&str>, path: &Path) -> Result<View> {
+    let container = gather::guarded_container(vmid)?;
+    states::files(
+        &container,
+        &snapshot.map_or(Ok(State::Now), |name| State::named(&container, name))?,
+        path,
+    )
+}
+
+fn to_write(vmid: Vmid, snapshot: Option<&str>) -> Result<View> {
+    ensure!(
+        snapshot.is_none(),
+        "a snapshot cannot be written to; leave out the part after @"
+    );
+    let container = gather::guarded_container(vmid)?;
+    ensure!(
+        !container.is_quarantined,
+        "CT {vmid} is quarantined, so its files stay as they are"
+    );
+    View::inside(running_init(vmid)?, &container.config.current)
+}
+
+/// As with cp(1), `DIR/.` stands for the content of the directory.
+fn names_content(path: &Path) -> bool {
+    path.as_os_str().as_encoded_bytes().ends_with(b"/.")
+}
+
+pub fn cp(from: &Location, to: &Location, options: &CpOptions) -> Result<Tally> {
+    let target = to
+        .guest
+        .as_ref()
+        .map(|(vmid, snapshot)| to_write(*vmid, snapshot.as_deref()))
+        .transpose()?;
+    let source = from
+        .guest
+        .as_ref()
+        .map(|(vmid, snapshot)| to_read(*vmid, snapshot.as_deref(), &from.path));
+    let source = source.transpose()?;
+    let is_same_place = from.path == to.path && source.is_some() && target.is_some();
+    let is_exact = names_content(&from.path) || is_same_place;
+    transfer(Transfer {
+        from: Place {
+            tree: source.as_ref().map(|view| &view.tree),
+            path: &from.path,
+        },
+        to: Place {
+            tree: target.as_ref().map(|view| &view.tree),
+            path: &to.path,
+        },
+        name: from.path.file_name().filter(|_| !is_exact).map(Into::into),
+        user: options.user,
+        takes_over: false,
+        max_bytes: options.max_bytes,
+        originals: &Originals::default(),
+    })
+}
+
+/// Writes a guest's file or tree to `output` as a tar archive.
+pub fn to_archive(from: &Location, max_bytes: u64, output: &mut dyn Write) -> Result<Tally> {
+    let (vmid, snapshot) = from.guest.as_ref().context(NEEDS_GUEST)?;
+    let view = to_read(*vmid, snapshot.as_deref(), &from.path)?;
+    let name = from
+        .path
+        .file_name()
+        .filter(|_| !names_content(&from.path))
+        .unwrap_or(".".as_ref());
+    if !view.holds_volumes() {
+        return export(
+            &view.tree,
+            &from.path,
+            name.into(),
+            Limits {
+                max_bytes,
+                room: None,
+            },
+            output,
+        );
+    }
+    let mut spool = Spool::new()?;
+    let limits = Limits {
+        max_bytes,
+        room: Some(spool.room),
+    };
+    let tally = export(&view.tree, &from.path, name.into(), limits, &mut spool.file)?;
+    drop(view);
+    spool.replay(output)?;
+    Ok(tally)
+}
+
+/// Extracts a tar archive into a guest's directory.
+pub fn from_archive(to: &Location, options: &CpOptions, input: impl Read) -> Result<Tally> {
+    let (vmid, snapshot) = to.guest.as_ref().context(NEEDS_GUEST)?;
+    import(
+        &to_write(*vmid, snapshot.as_deref())?.tree,
+        &to.path,
+        options.user,
+        options.max_bytes,
+        input,
+    )
+}

@@ -1,0 +1,416 @@
+//! `create`: from nothing to a running, verified sandbox.
+
+pub mod agent;
+pub mod briefing;
+mod choose;
+mod options;
+pub mod provision;
+
+use std::fs::{self, Permissions};
+use std::net::Ipv4Addr;
+use std::os::unix::fs::PermissionsExt;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+
+use agentguard_admin::change::section::drop_section;
+use agentguard_admin::change::steps::Steps;
+use agentguard_admin::labels::{add_to_notes, remove_line_from_notes};
+use agentguard_admin::verify::{Targets, Verification, verify};
+use agentguard_guard::admins::AdminAccess;
+use agentguard_guard::free_space::require_room;
+use agentguard_guard::gather;
+use agentguard_guard::node::container::{quarantine_flag, solicit, veths};
+use agentguard_guard::node::filter::records;
+use agentguard_guard::node::host::service;
+use agentguard_guard::node::paths::run_file;
+use agentguard_guard::node::proxmox::pct::{self, option};
+use agentguard_guard::node::proxmox::pmxcfs::{self, require_quorum};
+use agentguard_guard::node::proxmox::policy_store;
+use agentguard_guard::warm_up::await_leases;
+use agentguard_plan::judge::assess::Assessment;
+use agentguard_plan::judge::facts::Node;
+use agentguard_plan::judge::{identity, lockout};
+use agentguard_plan::model::facts::{HOOKSCRIPT, POLICY_FILE};
+use agentguard_plan::model::finding::{Finding, Id, Severity};
+use agentguard_plan::model::profile::ProfileName;
+use agentguard_plan::model::text::join;
+use agentguard_plan::policy::{Effective, Policy, Snapshots};
+use agentguard_pve::id::Vmid;
+use agentguard_sys::signals::Signals;
+use agentguard_sys::{files, random};
+
+use crate::copies::record::{CopyRecord, token_line};
+use crate::copies::remove::destroy_with_rules;
+use crate::copies::store::Claim;
+use crate::exec::{BOOT_PATIENCE, await_online};
+use crate::new_vmid::{VMID_TRIES, reserve_vmid, was_taken};
+pub use options::CreateOptions;
+pub use provision::read_script;
+
+pub struct Created {
+    pub vmid: Vmid,
+    /// False if it was refused.
+    pub started: bool,
+    pub address: Option<Ipv4Addr>,
+    pub verification: Verification,
+}
+
+/// All that was chosen for the container, but for its VMID.
+struct Recipe {
+    storage: String,
+    nic: String,
+    keys: String,
+    template: String,
+}
+
+fn hostname(options: &CreateOptions, vmid: Vmid) -> String {
+    options.hostname.clone().unwrap_or(format!("agent-{vmid}"))
+}
+
+fn chosen_profile(policy: &Policy, options: &CreateOptions) -> Result<Option<ProfileName>> {
+    let Some(name) = options.profile() else {
+        return Ok(None);
+    };
+    let name = name.parse().map_err(|problem: String| anyhow!(problem))?;
+    let is_known = policy.profile_errors(&name).is_some() || !policy.global_errors().is_empty();
+    ensure!(
+        is_known,
+        "there is no profile `{name}`; there are {}",
+        join(policy.profile_names())
+    );
+    Ok(Some(name))
+}
+
+/// The policy that the new container will get. None if its start would be refused.
+fn check_policy(
+    steps: &mut Steps,
+    node: &Node,
+    vmid: Vmid,
+    options: &CreateOptions,
+) -> Result<Option<Effective>> {
+    let policy = &node.policy;
+    let hostname = &hostname(options, vmid);
+    let profile = chosen_profile(policy, options)?;
+    let admins = AdminAccess::discover(node, &[])?;
+    let refuses = !policy.lockout_only_warns;
+    let mut findings = lockout::judge(
+        &gather::firewall(node)?,
+        &admins.who,
+        &admins.ssh_ports,
+        refuses,
+    );
+    findings.extend(
+        profile
+            .iter()
+            .flat_map(|name| policy.inherited_errors(vmid, name)),
+    );
+    if policy.section_id(vmid).is_some() {
+        findings.extend_from_slice(policy.global_errors());
+        return Ok((!steps.refused_by(findings)).then(|| policy.resolve(None, profile.as_ref())));
+    }
+    findings.extend(policy.errors(vmid));
+    findings.extend(identity::other_hostname(vmid, hostname, policy));
+    if steps.refused_by(findings) {
+        return Ok(None);
+    }
+    if policy.has_section(vmid) {
+        ensure!(
+            profile.is_none() && !options.installs(),
+            "the policy has a section [container.{vmid}] already; choose another VMID, or: agentguard set {vmid} --reset"
+        );
+        let message = format!(
+            "the policy has a section [container.{vmid}] without an id, which will apply to it"
+        );
+        let fix = format!("unless you wrote it for this container: agentguard set {vmid} --reset");
+        steps.findings.push(
+            Finding::warn(Id::InheritedPolicy, message)
+                .at(POLICY_FILE, None)
+                .fix(fix),
+        );
+    }
+    Ok(Some(policy.resolve(Some(vmid), profile.as_ref())))
+}
+
+/// A container that the service removes if this process ends before it has been committed.
+struct Unfinished {
+    claim: Claim,
+    token: String,
+}
+
+impl Unfinished {
+    /// From now on, the container is the administrator's.
+    fn commit(self, steps: &mut Steps) -> Result<()> {
+        self.claim.forget()?;
+        if let Err(error) = remove_line_from_notes(self.claim.vmid, &token_line(&self.token)) {
+            let finding = Finding::note(
+                Id::Step,
+                "its Notes still have a line `agentguard copy`, which you can delete",
+            );
+            steps.findings.push(finding.because(format!("{error:#}")));
+        }
+        Ok(())
+    }
+}
+
+/// Returns None in a dry run.
+fn make(
+    steps: &mut Steps,
+    vmid: Vmid,
+    options: &CreateOptions,
+    recipe: &Recipe,
+) -> Result<Option<Unfinished>> {
+    let record = CopyRecord {
+        is_installing: options.installs(),
+        ..CopyRecord::new(vmid, vmid, random::number()?)
+    };
+    let Recipe {
+        storage,
+        nic,
+        keys,
+        template,
+    } = recipe;
+    let hostname = hostname(options, vmid);
+    let key_file = run_file(vmid, "keys");
+    let mut arguments = vec![
+        template.clone(),
+        option("unprivileged", 1),
+        option("hostname", &hostname),
+        option("rootfs", format!("{storage}:{}", options.disk)),
+        option("cores", options.cores),
+        option("memory", options.memory),
+        option("net0", nic),
+        option("ssh-public-keys", key_file.display()),
+        option("hookscript", HOOKSCRIPT),
+        option("tags", "agentguard"),
+        option("description", token_line(&record.token)),
+    ];
+    if !options.features.is_empty() {
+        arguments.push(option("features", &options.features));
+    }
+    arguments.extend(
+        options
+            .nameserver
+            .map(|server| option("nameserver", server)),
+    );
+    let arguments: Vec<_> = arguments.iter().map(String::as_str).collect();
+    steps.run(
+        format!("create CT {vmid} ({hostname}) on {storage} from {template}, with {nic}"),
+        || {
+            files::replace(&key_file, keys.as_bytes())?;
+            let claim = Claim::within(vmid, Duration::from_secs(60))?
+                .context("an earlier copy is still being removed")?;
+            claim.save(&record)?;
+            let made = claim
+                .pct("create", &arguments)
+                .or_else(|error| claim.forget().and(Err(error)));
+            files::remove(&key_file).and(made)?;
+            Ok(Unfinished {
+                claim,
+                token: record.token,
+            })
+        },
+    )
+}
+
+pub fn create(steps: &mut Steps, options: &CreateOptions) -> Result<Created> {
+    let node = gather::node()?;
+    require_quorum()?;
+    ensure!(
+        !options.installs() || service::is_up(),
+        "--agent and --setup need the service, which records the names that they use: systemctl start agentguard"
+    );
+    let (mut vmid, mut _reservation) = reserve_vmid(&node, options.vmid)?;
+    let unstarted = |vmid| Created {
+        vmid,
+        started: false,
+        address: None,
+        verification: Verification::default(),
+    };
+    let Some(policy) = check_policy(steps, &node, vmid, options)? else {
+        return Ok(unstarted(vmid));
+    };
+
+    let storages = pct::storages(&node.name)?;
+    let needs_snapshots = policy.snapshots == Snapshots::Required;
+    let storage = choose::pick_storage(
+        &node,
+        needs_snapshots,
+        &storages,
+        options.storage.as_deref(),
+    )?;
+    if needs_snapshots {
+        let fix = "choose a smaller --disk, or another --storage";
+        require_room(
+            &node.storages,
+            &storage,
+            u64::from(options.disk) << 30,
+            "its snapshots",
+            fix,
+        )?;
+    }
+    let recipe = Recipe {
+        storage,
+        nic: choose::nic(steps, &node, options)?,
+        keys: choose::public_keys(options.ssh_keys.as_deref())?,
+        template: options
+            .template
+            .clone()
+            .map_or_else(|| choose::pick_template(steps, &storages), Ok)?,
+    };
+    let mut tries = 1;
+    let mut unfinished = loop {
+        let error = match make(steps, vmid, options, &recipe) {
+            Ok(unfinished) => break unfinished,
+            Err(error) => error,
+        };
+        let is_taken = options.vmid.is_none() && was_taken(&error);
+        if !is_taken || tries == VMID_TRIES {
+            return Err(error);
+        }
+        (vmid, _reservation) = reserve_vmid(&node, None)?;
+        tries += 1;
+    };
+
+    let mut created = unstarted(vmid);
+    match launch(steps, vmid, options, &policy, &mut unfinished) {
+        Ok(true) => created.started = !steps.dry_run,
+        Ok(false) => return undo(steps, &node, vmid, unfinished).map(|()| created),
+        Err(error) if undo(steps, &node, vmid, unfinished.take()).is_ok() => {
+            bail!("{error:#}; CT {vmid} was destroyed again")
+        }
+        Err(error) => bail!("{error:#}; CT {vmid} remains, until `pct destroy {vmid}`"),
+    }
+    steps.set_field("hostname", hostname(options, vmid));
+    steps.set_field("storage", &*recipe.storage);
+    steps.set_field("template", &*recipe.template);
+    let snapshots = gather::container(vmid)
+        .map(|container| container.config.snapshots)
+        .unwrap_or_default();
+    steps.set_field("snapshot", snapshots.into_keys().next());
+    created.address = steps
+        .run("wait for its network", || await_address(vmid))?
+        .flatten();
+    if !steps.dry_run && created.address.is_none() {
+        let fix = format!(
+            "check that a DHCP server answers on its bridge, or: pct set {vmid} --net0 ...,ip=ADDRESS/PREFIX,gw=GATEWAY"
+        );
+        steps.findings.push(
+            Finding::refuse(Id::NoAddress, "it runs, but got no address within a minute").fix(fix),
+        );
+    } else if let Some(targets) = &options.verify {
+        created.verification = steps
+            .run("verify it from inside", || verify_after_boot(vmid, targets))?
+            .unwrap_or_default();
+    }
+    Ok(created)
+}
+
+/// `before` is the node as it was without the container.
+fn undo(
+    steps: &mut Steps,
+    before: &Node,
+    vmid: Vmid,
+    unfinished: Option<Unfinished>,
+) -> Result<()> {
+    steps.run_bare("destroy it again", || {
+        ensure!(
+            !gather::container(vmid)?.is_quarantined,
+            "it is quarantined"
+        );
+        destroy_with_rules(vmid)
+    })?;
+    if policy_store::policy().section_id(vmid) != before.policy.section_id(vmid) {
+        drop_section(steps, vmid)?;
+    }
+    unfinished.map_or(Ok(()), |unfinished| unfinished.claim.forget())
+}
+
+/// Proxmox leaves a btrfs subvolume closed to all but root, so no service with a user of its own could run.
+fn open_root_directory(vmid: Vmid) -> Result<()> {
+    let config = pmxcfs::container(vmid)?.current;
+    let volume = config
+        .get("rootfs")
+        .and_then(|value| value.split(',').next())
+        .unwrap_or_default();
+    let Some(root) = pmxcfs::storages()?.btrfs_subvolume(volume) else {
+        return Ok(());
+    };
+    fs::set_permissions(&root, Permissions::from_mode(0o755))
+        .with_context(|| format!("cannot change the mode of {}", root.display()))
+}
+
+/// Starts the new container, and installs what was asked for. False if it is refused.
+fn launch(
+    steps: &mut Steps,
+    vmid: Vmid,
+    options: &CreateOptions,
+    policy: &Effective,
+    unfinished: &mut Option<Unfinished>,
+) -> Result<bool> {
+    // Ctrl-C must not leave it under the open policy of its installation.
+    let signals = options.installs().then(Signals::catch).transpose()?;
+    if !steps.dry_run {
+        // An earlier container with this VMID and no id may have left this.
+        quarantine_flag::clear(vmid, &[])?;
+        open_root_directory(vmid)?;
+        provision::prepare(steps, vmid, options)?;
+        let node = &gather::node()?;
+        let container = gather::container(vmid)?;
+        let start = gather::start_facts(node, &container);
+        let findings =
+            Assessment::of_start(node, &container, &container.config.current, &start).findings;
+        let matters = |finding: &Finding| finding.severity != Severity::Note;
+        steps.findings.extend(findings.into_iter().filter(matters));
+        if steps.findings.iter().any(Finding::refuses) {
+            return Ok(false);
+        }
+        add_to_notes(steps, vmid);
+    }
+    let mut commit = |steps: &mut Steps| {
+        unfinished
+            .take()
+            .map_or(Ok(()), |unfinished| unfinished.commit(steps))
+    };
+    // Without an installation it has its final policy already, and someone may use it as soon as it runs.
+    if signals.is_none() {
+        commit(steps)?;
+    }
+    steps.run_bare("start it", || pct::pct("start", vmid, &[]))?;
+    if let Some(mut signals) = signals {
+        steps.run_bare("wait until it is online", || {
+            await_online(vmid, &mut signals)
+        })?;
+        provision::furnish(steps, vmid, options, policy, signals)?;
+    }
+    commit(steps)?;
+    Ok(true)
+}
+
+/// The address of its NIC, once the guest uses it.
+fn await_address(vmid: Vmid) -> Result<Option<Ipv4Addr>> {
+    let stopped = || format!("it has stopped again; see `journalctl -u pve-container@{vmid}`");
+    let record = records::running(vmid).with_context(stopped)?;
+    let ((_, veth), init) = veths::of(vmid)?
+        .pop()
+        .zip(record.init)
+        .with_context(stopped)?;
+    let claimed = files::poll(BOOT_PATIENCE, || solicit::claimed_address(init, &veth))?;
+    let configured = record.plan.nics.iter().find_map(|nic| nic.address);
+    let is_leased = claimed.is_some() && await_leases(&record.plan, init, Duration::from_secs(5))?;
+    Ok(if is_leased {
+        configured.or(claimed)
+    } else {
+        None
+    })
+}
+
+/// Its default route comes a moment after its address.
+fn verify_after_boot(vmid: Vmid, targets: &Targets) -> Result<Verification> {
+    let mut last = Verification::default();
+    files::poll(Duration::from_secs(6), || {
+        last = verify(vmid, targets)?;
+        Ok(last.passed().then_some(()))
+    })?;
+    Ok(last)
+}

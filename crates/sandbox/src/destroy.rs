@@ -1,0 +1,98 @@
+//! `destroy`.
+
+use anyhow::{Result, ensure};
+
+use agentguard_admin::change::lock::{require_changeable, take_turn};
+use agentguard_admin::change::section::drop_section;
+use agentguard_admin::change::steps::Steps;
+use agentguard_guard::gather;
+use agentguard_guard::node::proxmox::{ha, policy_store};
+use agentguard_plan::judge::facts::Container;
+use agentguard_plan::judge::identity::{Identity, Owner, known_ids};
+use agentguard_plan::model::text::{count, display_path, join};
+use agentguard_pve::id::Vmid;
+
+use crate::copies::method::dependants;
+use crate::copies::remove::{destroy_with_rules, remove_old_templates};
+use crate::run::driver::recover;
+use crate::run::record::RunRecord;
+use crate::run::store;
+
+fn destroyable(vmid: Vmid) -> Result<Container> {
+    let container = gather::container(vmid)?;
+    ensure!(
+        container.is_guarded(),
+        "CT {vmid} is not guarded, so agentguard leaves it alone; use: pct destroy {vmid}"
+    );
+    require_changeable(&container)?;
+    ensure!(
+        !container.is_quarantined,
+        "CT {vmid} is quarantined; first run: agentguard release {vmid}"
+    );
+    let config = &container.config.current;
+    ensure!(
+        !config.flag("protection"),
+        "CT {vmid} is protected; first run: pct set {vmid} --protection 0"
+    );
+    ensure!(
+        ha::resource(vmid)?.is_none(),
+        "HA manages CT {vmid}; first run: ha-manager remove ct:{vmid}"
+    );
+    let linked = dependants(config, &gather::all_configs()?);
+    ensure!(
+        linked.is_empty(),
+        "these containers are linked to CT {vmid}; destroy them first: {}",
+        join(linked)
+    );
+    Ok(container)
+}
+
+/// Tells the administrator what a run would lose with its copy.
+fn describe_loss(run: &RunRecord) -> String {
+    let undelivered = join(
+        run.undelivered()
+            .map(|output| display_path(output.guest.as_ref())),
+    );
+    let state = if run.is_active() { "active" } else { "ended" };
+    let loss = if undelivered.is_empty() {
+        String::new()
+    } else {
+        format!(", and {undelivered} was not copied out")
+    };
+    format!("It is the copy of the {state} {run}{loss}. ")
+}
+
+pub fn destroy(steps: &mut Steps, vmid: Vmid) -> Result<String> {
+    let turn = take_turn(vmid)?;
+    let container = destroyable(vmid)?;
+    let ids = known_ids(&container);
+    let run = store::open()
+        .into_iter()
+        .find(|run| run.copy.as_ref().is_some_and(|copy| ids.contains(&copy.id)));
+    let config = container.config;
+    steps.confirm(&format!(
+        "{}Destroy CT {vmid} ({}), with its disks and {}?",
+        run.as_ref().map(describe_loss).unwrap_or_default(),
+        config.current.get("hostname").unwrap_or_default(),
+        count(config.snapshots.len() as u64, "snapshot")
+    ))?;
+    // The answer may have taken minutes.
+    let container = destroyable(vmid)?;
+    ensure!(
+        known_ids(&container).first() == ids.first(),
+        "CT {vmid} has been replaced meanwhile; nothing was done"
+    );
+    let owner = Identity::of(&container, &policy_store::policy()).owner;
+    steps.run(format!("destroy CT {vmid}"), || destroy_with_rules(vmid))?;
+    if owner == Owner::This {
+        drop_section(steps, vmid)?;
+    }
+    drop(turn);
+    if let Some(run) = run.filter(|_| !steps.dry_run) {
+        recover(steps, &run)?;
+    }
+    remove_old_templates(steps)?;
+    Ok(format!(
+        "CT {vmid} is destroyed; `agentguard log {vmid}` still shows its log"
+    ))
+}

@@ -1,0 +1,43 @@
+//! `diff`.
+
+pub mod states;
+
+use anyhow::{Result, ensure};
+
+use agentguard_guard::gather;
+use agentguard_guestfs::view::View;
+use agentguard_pve::id::Vmid;
+use agentguard_sys::run;
+
+use states::State;
+
+/// Two states of a container, open for reading.
+pub struct Pair {
+    pub from: State,
+    pub to: State,
+    pub old: View,
+    pub new: View,
+}
+
+pub fn open(vmid: Vmid, from: &str, to: &str) -> Result<Pair> {
+    let container = gather::guarded_container(vmid)?;
+    let from = State::named(&container, from)?;
+    let to = State::named(&container, to)?;
+    ensure!(
+        from != to,
+        "both states are `{from}`; name two different ones"
+    );
+    // Side by side, since each may have to load Proxmox's code.
+    let older = run::background({
+        let container = container.clone();
+        let from = from.clone();
+        move || states::volumes(&container, &from)
+    })?;
+    let new = states::volumes(&container, &to);
+    Ok(Pair {
+        from,
+        to,
+        old: older.recv()??,
+        new: new?,
+    })
+}

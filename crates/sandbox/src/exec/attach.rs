@@ -1,0 +1,376 @@
+//! Runs a command in a container through `lxc-attach`, as `pct exec` does.
+//!
+//! The guest gets pipes, or a terminal that LXC makes for it. It never gets a descriptor of ours, nor the admin's
+//! terminal, into which it could type.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::{self, IsTerminal, Read, Write};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::fs::fchown;
+use std::os::unix::process::ExitStatusExt;
+use std::process::Child;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use nix::poll::PollFlags;
+use nix::sys::signal::{Signal, kill, killpg};
+use nix::unistd::{Pid, getpgid, getpgrp, tcgetpgrp};
+
+use agentguard_guard::node::container::lxc::Init;
+use agentguard_pve::id::Vmid;
+use agentguard_sys::stdio::Blocking;
+use agentguard_sys::{files, poll, run};
+
+use crate::run::output::{OutputStream, Recorder};
+
+const LOGIN: &str = include_str!("login.sh");
+/// The most that a pipe holds, and so the most output that can be left when the command has ended.
+const MAX_LEFT: usize = 1 << 20;
+
+#[derive(Clone, Debug, Default)]
+pub struct GuestCommand {
+    /// None is `agent` if the guest has that user, and else root.
+    pub user: Option<String>,
+    /// None is the user's home.
+    pub directory: Option<OsString>,
+    pub environment: Vec<(String, OsString)>,
+    /// Empty for the user's shell.
+    pub words: Vec<OsString>,
+}
+
+pub type Sink = Box<dyn Write + Send>;
+
+pub type SharedRecorder = Arc<Mutex<Recorder>>;
+
+pub enum Streams {
+    /// Our own input and output. The recorder gets the output too.
+    Passed(Option<SharedRecorder>),
+    /// This input, and both outputs into the sink.
+    Scripted(Vec<u8>, Sink),
+}
+
+pub struct Attached {
+    child: Child,
+    has_ended: Arc<AtomicBool>,
+    outputs: Vec<Receiver<io::Result<()>>>,
+    /// `lxc-attach` opens this pipe by its path, to log the terminal's output.
+    _terminal_log: Option<io::PipeWriter>,
+    /// The command's process group, once it has been sent a signal.
+    group: Option<Pid>,
+    has_signalled_group: bool,
+}
+
+/// The output of a command that has ended, which may still be on its way to a slow reader.
+#[derive(Default)]
+pub struct PendingOutput(Vec<Receiver<io::Result<()>>>);
+
+impl PendingOutput {
+    /// Waits for the output, and returns the status to report for a command that ended with `status`.
+    pub fn wait(&mut self, mut status: u8, timeout: Duration) -> Result<u8> {
+        let mut failure = None;
+        self.0.retain(|output| match output.recv_timeout(timeout) {
+            Ok(result) => {
+                failure = failure.take().or(result.err());
+                false
+            }
+            Err(error) => error == RecvTimeoutError::Timeout,
+        });
+        match failure {
+            // Without our pipe in between, the command would have received SIGPIPE.
+            Some(error) if error.kind() == io::ErrorKind::BrokenPipe && status == 0 => {
+                status = 128 + Signal::SIGPIPE as u8
+            }
+            Some(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+                bail!("cannot write the command's output: {error}")
+            }
+            _ => {}
+        }
+        Ok(status)
+    }
+}
+
+/// Where one stream of the command's output goes.
+struct Destination {
+    sink: Sink,
+    recorder: Option<(SharedRecorder, OutputStream)>,
+}
+
+/// Ends when the command has, even if something that it started still holds the pipe.
+fn carry_output(mut pipe: File, mut to: Destination, has_ended: &AtomicBool) -> io::Result<()> {
+    let mut buffer = vec![0; 64 << 10];
+    let mut left = MAX_LEFT;
+    let mut outcome = Ok(());
+    while left > 0 {
+        let is_last_round = has_ended.load(Ordering::SeqCst);
+        let patience = Duration::from_millis(if is_last_round { 0 } else { 50 });
+        if !poll::ready(&[(pipe.as_fd(), PollFlags::POLLIN)], patience)
+            .is_ok_and(|ready| ready == [true])
+        {
+            if is_last_round {
+                break;
+            }
+            continue;
+        }
+        let Ok(length @ 1..) = pipe.read(&mut buffer) else {
+            break;
+        };
+        if is_last_round {
+            left = left.saturating_sub(length);
+        }
+        if let Some((recorder, stream)) = &to.recorder {
+            recorder
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .record(*stream, &buffer[..length]);
+        }
+        outcome = outcome.and_then(|()| to.sink.write_all(&buffer[..length]));
+        // A recorded command goes on after a failure such as a full disk, because its output is not lost.
+        if outcome
+            .as_ref()
+            .is_err_and(|error| to.recorder.is_none() || error.kind() == io::ErrorKind::BrokenPipe)
+        {
+            break;
+        }
+    }
+    outcome
+}
+
+/// Not `io::copy`, whose `splice` would keep the pipe locked while it waits for input.
+fn carry_input(mut source: impl Read, mut pipe: io::PipeWriter) {
+    let mut buffer = vec![0; 64 << 10];
+    while let Ok(length @ 1..) = source.read(&mut buffer) {
+        if pipe.write_all(&buffer[..length]).is_err() {
+            return;
+        }
+    }
+}
+
+/// Reading the terminal would then stop this process, and nobody would watch the command.
+fn is_background_job() -> bool {
+    tcgetpgrp(io::stdin()).is_ok_and(|foreground| foreground != getpgrp())
+}
+
+/// Returns whether a command with our own input and output gets a terminal.
+pub fn has_terminal() -> bool {
+    !is_background_job() && io::stdin().is_terminal() && io::stdout().is_terminal()
+}
+
+impl Attached {
+    pub fn start(vmid: Vmid, init: Init, job: &GuestCommand, streams: Streams) -> Result<Self> {
+        let guests_root = init.mapped_root()?;
+        let has_ended = Arc::new(AtomicBool::new(false));
+        let mut outputs = Vec::new();
+        let recorder = if let Streams::Passed(recorder) = &streams {
+            recorder.clone()
+        } else {
+            None
+        };
+        let mut output_to = |sink: Sink, stream| {
+            let to = Destination {
+                sink,
+                recorder: recorder.clone().map(|recorder| (recorder, stream)),
+            };
+            let (reader, writer) = io::pipe()?;
+            fchown(&writer, Some(guests_root.0), Some(guests_root.1))?;
+            let has_ended = has_ended.clone();
+            outputs.push(run::background(move || {
+                carry_output(OwnedFd::from(reader).into(), to, &has_ended)
+            })?);
+            anyhow::Ok(writer)
+        };
+        let input_from = |source: Box<dyn Read + Send>| {
+            let (reader, writer) = io::pipe()?;
+            fchown(&reader, Some(guests_root.0), Some(guests_root.1))?;
+            run::background(move || carry_input(source, writer))?;
+            anyhow::Ok(reader)
+        };
+
+        let has_terminal = has_terminal() && matches!(streams, Streams::Passed(_));
+        // In a session of its own, /dev/tty does not lead to the admin's terminal.
+        let mut command = run::system(if has_terminal { "lxc-attach" } else { "setsid" });
+        if !has_terminal {
+            command.arg("lxc-attach");
+        }
+        command.env_remove("LC_ALL").envs(
+            std::env::var_os("TERM")
+                .filter(|_| has_terminal)
+                .map(|it| ("TERM", it)),
+        );
+        command.args([
+            "--name",
+            &vmid.to_string(),
+            "--clear-env",
+            "--keep-var",
+            "TERM",
+        ]);
+        let mut terminal_log = None;
+        if has_terminal && recorder.is_some() {
+            let pipe = terminal_log.insert(output_to(Box::new(io::sink()), OutputStream::Stdout)?);
+            command.arg(format!(
+                "--pty-log=/proc/{}/fd/{}",
+                std::process::id(),
+                pipe.as_raw_fd()
+            ));
+        }
+        // Not as arguments, which every user of the node can read. And not under their own names, since one
+        // such as LD_PRELOAD would take effect on the node.
+        let mut script = String::from("export_given() {\n:\n");
+        for (number, (name, value)) in job.environment.iter().enumerate() {
+            let carrier = format!("AGENTGUARD_{number}");
+            command.env(&carrier, value).args(["--keep-var", &carrier]);
+            script += &format!("export {name}=\"${carrier}\"; unset {carrier}\n");
+        }
+
+        command.args([
+            "--",
+            "/bin/sh",
+            "-c",
+            &(script + "}\n" + LOGIN),
+            "agentguard",
+        ]);
+        command
+            .arg(job.user.as_deref().unwrap_or_default())
+            .arg(job.directory.as_deref().unwrap_or_default());
+        command.args(&job.words);
+
+        match streams {
+            Streams::Scripted(input, sink) => {
+                let output = output_to(sink, OutputStream::Stdout)?;
+                command
+                    .stdin(input_from(Box::new(io::Cursor::new(input)))?)
+                    .stdout(output.try_clone()?)
+                    .stderr(output);
+            }
+            Streams::Passed(_) if has_terminal => {
+                if !io::stderr().is_terminal() {
+                    command.stderr(output_to(
+                        Box::new(Blocking(io::stderr())),
+                        OutputStream::Stderr,
+                    )?);
+                }
+            }
+            Streams::Passed(_) => {
+                let input: Box<dyn Read + Send> = if is_background_job() {
+                    Box::new(io::empty())
+                } else {
+                    Box::new(Blocking(io::stdin()))
+                };
+                command.stdin(input_from(input)?);
+                command.stdout(output_to(
+                    Box::new(Blocking(io::stdout())),
+                    OutputStream::Stdout,
+                )?);
+                command.stderr(output_to(
+                    Box::new(Blocking(io::stderr())),
+                    OutputStream::Stderr,
+                )?);
+            }
+        }
+        let child = command.spawn().context("cannot run lxc-attach")?;
+        Ok(Self {
+            child,
+            has_ended,
+            outputs,
+            _terminal_log: terminal_log,
+            group: None,
+            has_signalled_group: false,
+        })
+    }
+
+    /// Not `lxc-attach`, which would end at once, and so hide the command's status.
+    fn signal_group(&mut self, group: Pid, signal: Signal) {
+        self.has_signalled_group = true;
+        let names = fs::read_dir("/proc")
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|entry| entry.file_name());
+        for pid in names
+            .filter_map(|name| name.to_str()?.parse().ok())
+            .map(Pid::from_raw)
+        {
+            if getpgid(Some(pid)) == Ok(group) && pid.as_raw().unsigned_abs() != self.child.id() {
+                let _ = kill(pid, signal);
+            }
+        }
+    }
+
+    /// With `to_all`, SIGTERM goes to what the command has started too. False if it has not started yet.
+    pub fn signal(&mut self, signal: Signal, to_all: bool) -> bool {
+        let id = self.child.id();
+        let children =
+            fs::read_to_string(format!("/proc/{id}/task/{id}/children")).unwrap_or_default();
+        let Some(pid) = children
+            .split_whitespace()
+            .last()
+            .and_then(|pid| pid.parse().ok())
+            .map(Pid::from_raw)
+        else {
+            return false;
+        };
+        // As from a terminal, these two go to all that it has started. `lxc-attach` ignores them.
+        self.group = getpgid(Some(pid))
+            .ok()
+            .filter(|group| *group != getpgrp())
+            .or(self.group);
+        match (signal, self.group) {
+            (Signal::SIGINT | Signal::SIGQUIT, Some(group)) => killpg(group, signal).is_ok(),
+            (Signal::SIGTERM, Some(group)) if to_all => {
+                self.signal_group(group, signal);
+                true
+            }
+            _ => kill(pid, signal).is_ok(),
+        }
+    }
+
+    pub fn ends_within(&self, limit: Duration) -> Result<bool> {
+        let pid = rustix::process::Pid::from_child(&self.child);
+        let end = rustix::process::pidfd_open(pid, rustix::process::PidfdFlags::empty())?;
+        Ok(poll::ready(&[(end.as_fd(), PollFlags::POLLIN)], limit)? == [true])
+    }
+
+    /// For a command that has ended. Returns its status as a shell would, and the rest of its output.
+    pub fn finish(mut self) -> Result<(u8, PendingOutput)> {
+        let status = self.child.wait()?;
+        self.has_ended.store(true, Ordering::SeqCst);
+        let status = status
+            .code()
+            .or(status.signal().map(|signal| 128 + signal))
+            .unwrap_or(1) as u8;
+        Ok((status, PendingOutput(self.outputs)))
+    }
+
+    /// A signal that ends a script leaves the programs that it has started.
+    pub fn end_leftovers(&mut self, grace: Duration) -> Result<()> {
+        // Until then, `lxc-attach` itself counts as one of the group.
+        self.child.wait()?;
+        let Some(group) = self.group else {
+            return Ok(());
+        };
+        if !self.has_signalled_group {
+            self.signal_group(group, Signal::SIGTERM);
+        }
+        if files::poll(grace, || Ok(killpg(group, None).err()))?.is_none() {
+            let _ = killpg(group, Signal::SIGKILL);
+        }
+        Ok(())
+    }
+
+    /// For a command that cannot end, such as a frozen one. This gives the terminal back.
+    pub fn detach(mut self) {
+        if let Ok(pid) = self.child.id().try_into() {
+            let _ = kill(Pid::from_raw(pid), Signal::SIGTERM);
+        }
+        if self.ends_within(Duration::from_secs(2)).unwrap_or(false) {
+            let _ = self
+                .finish()
+                .and_then(|(status, mut output)| output.wait(status, Duration::from_secs(1)));
+        } else {
+            let _ = self.child.kill();
+        }
+    }
+}

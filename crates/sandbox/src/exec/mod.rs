@@ -1,0 +1,169 @@
+//! `exec`, and the same work for `run` and `create`.
+
+pub mod attach;
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::signal::Signal;
+
+use agentguard_guard::confinement::{restore_rules, when_confined};
+use agentguard_guard::gather;
+use agentguard_guard::node::container::lxc::{self, Init};
+use agentguard_guard::node::filter::records;
+use agentguard_guard::warm_up::await_network;
+use agentguard_plan::model::container_id::ContainerId;
+use agentguard_pve::id::Vmid;
+use agentguard_sys::signals::{Signals, asks_to_end};
+
+use crate::diff::states::init_of;
+use attach::{Attached, GuestCommand, PendingOutput, Streams};
+
+/// How long after its start a container may still be bringing its network up.
+pub const BOOT_PATIENCE: Duration = Duration::from_secs(60);
+/// How long a pager may hold up the last of a command's output.
+pub const OUTPUT_TIMEOUT: Duration = Duration::from_secs(3600);
+const TICK: Duration = Duration::from_millis(100);
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+/// How long a command gets to end once it has been asked to.
+const GRACE: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    Exited(u8),
+    TimedOut(u8),
+    Quarantined,
+}
+
+#[derive(Default)]
+pub struct Supervision<'a> {
+    /// If set, the command starts only in the container with this id.
+    pub id: Option<ContainerId>,
+    pub limit: Option<Duration>,
+    /// After a signal or the limit, end all that the command has started, and the container if that fails.
+    pub insists: bool,
+    /// Called once a second.
+    pub look: Option<&'a mut dyn FnMut()>,
+}
+
+pub fn running_init(vmid: Vmid) -> Result<Init> {
+    init_of(vmid)?.with_context(|| format!("CT {vmid} is not running; first run: pct start {vmid}"))
+}
+
+/// For a container that has just started, and is of no use without a network.
+pub fn await_online(vmid: Vmid, signals: &mut Signals) -> Result<()> {
+    restore_rules(vmid)?;
+    let container = gather::container(vmid)?;
+    let started = Instant::now();
+    loop {
+        let is_online = await_network(&container, Duration::from_millis(500))?;
+        ensure!(!signals.was_interrupted(), "it was interrupted");
+        if is_online {
+            return Ok(());
+        }
+        ensure!(
+            started.elapsed() < BOOT_PATIENCE,
+            "it got no address and default route within a minute; check that the guest configures each of its NICs, \
+             and if a bridge has no DHCP server, use --ip"
+        );
+    }
+}
+
+/// Runs the command if the container is confined, and passes our signals on to it.
+pub fn supervise(
+    vmid: Vmid,
+    job: &GuestCommand,
+    streams: Streams,
+    signals: &mut Signals,
+    mut how: Supervision,
+) -> Result<(Ending, PendingOutput)> {
+    let mut undelivered = Vec::new();
+    let mut attached = when_confined(vmid, |init| {
+        // The wait for the container's lock may have been long.
+        undelivered = signals.arrived();
+        ensure!(
+            !undelivered.iter().copied().any(asks_to_end),
+            "interrupted before the command was started"
+        );
+        let is_expected = |id| records::running(vmid).is_some_and(|record| record.id == Some(id));
+        ensure!(
+            how.id.is_none_or(is_expected),
+            "CT {vmid} has been replaced by another container"
+        );
+        Attached::start(vmid, init, job, streams)
+    })?;
+    let started = Instant::now();
+    let mut last_look = started;
+    let mut asked_to_end: Option<Instant> = None;
+    let mut has_timed_out = false;
+    loop {
+        if attached.ends_within(TICK)? {
+            if let Some(since) = asked_to_end.filter(|_| how.insists) {
+                attached.end_leftovers(GRACE.saturating_sub(since.elapsed()))?;
+            }
+            let (status, output) = attached.finish()?;
+            return Ok((
+                if has_timed_out {
+                    Ending::TimedOut(status)
+                } else {
+                    Ending::Exited(status)
+                },
+                output,
+            ));
+        }
+        undelivered.extend(signals.arrived());
+        if !has_timed_out && how.limit.is_some_and(|limit| started.elapsed() >= limit) {
+            has_timed_out = true;
+            undelivered.push(Signal::SIGTERM);
+        }
+        if undelivered.iter().copied().any(asks_to_end) {
+            asked_to_end.get_or_insert_with(Instant::now);
+        }
+        undelivered.retain(|signal| !attached.signal(*signal, how.insists));
+        if last_look.elapsed() < LOOK_EVERY {
+            continue;
+        }
+        last_look = Instant::now();
+        if let Some(look) = &mut how.look {
+            look();
+        }
+        if gather::container(vmid).is_ok_and(|container| container.is_quarantined) {
+            attached.detach();
+            return Ok((Ending::Quarantined, PendingOutput::default()));
+        }
+        match asked_to_end
+            .filter(|_| how.insists)
+            .map(|since| since.elapsed())
+        {
+            Some(waited) if waited >= 2 * GRACE => lxc::kill(vmid)?,
+            Some(waited) if waited >= GRACE => undelivered.push(Signal::SIGKILL),
+            _ => {}
+        }
+    }
+}
+
+/// The command's status.
+pub fn exec(vmid: Vmid, job: &GuestCommand) -> Result<u8> {
+    let container = gather::guarded_container(vmid)?;
+    let quarantined = format!(
+        "CT {vmid} is quarantined; `agentguard diff` and `agentguard cp` can read its files"
+    );
+    ensure!(!container.is_quarantined, quarantined);
+    let patience = BOOT_PATIENCE.saturating_sub(running_init(vmid)?.age());
+    if !patience.is_zero() {
+        restore_rules(vmid)?;
+        // A container without a network is still worth a shell.
+        await_network(&container, patience)?;
+    }
+    let (ending, mut output) = supervise(
+        vmid,
+        job,
+        Streams::Passed(None),
+        &mut Signals::catch()?,
+        Supervision::default(),
+    )?;
+    match ending {
+        Ending::Exited(status) | Ending::TimedOut(status) => output.wait(status, OUTPUT_TIMEOUT),
+        Ending::Quarantined => Err(anyhow::Error::msg(quarantined)),
+    }
+}

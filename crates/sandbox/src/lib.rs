@@ -1,0 +1,12 @@
+//! The commands that create, copy and run sandboxes: `create`, `exec`, `cp`, `diff`, `clone`, `run`
+//! and `destroy`.
+
+pub mod copies;
+pub mod cp;
+pub mod create;
+pub mod destroy;
+pub mod diff;
+pub mod exec;
+pub mod new_vmid;
+pub mod reap;
+pub mod run;

@@ -1,0 +1,55 @@
+//! `agentguard internal reap`: finishes what killed commands have left, outside the service's sandbox.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Result, ensure};
+
+use agentguard_admin::change::steps::Steps;
+use agentguard_guard::node::host::{service, systemd};
+
+use crate::copies::remove::{reap_copies, remove_old_templates};
+use crate::copies::{followers, store as copies};
+use crate::run::driver::{needs_recovery, recover};
+use crate::run::store as runs;
+
+/// Returns a key for each piece of unfinished work whose process has ended.
+pub fn unfinished() -> BTreeSet<String> {
+    let mut open = runs::open();
+    open.retain(|record| needs_recovery(record).unwrap_or(false));
+    let runs = open
+        .iter()
+        .map(|record| format!("run {} {:?}", record.number, record.phase));
+    copies::abandoned().into_iter().chain(runs).collect()
+}
+
+pub fn start() -> Result<()> {
+    systemd::run_detached("reap", &["internal", "reap"])
+}
+
+/// Does the service's part if the service is down.
+pub fn start_without_service() {
+    if !service::is_up() && !unfinished().is_empty() {
+        let _ = start();
+    }
+}
+
+pub fn reap(steps: &mut Steps) -> Result<String> {
+    let mut errors = followers::follow_all();
+    errors.extend(
+        runs::open()
+            .iter()
+            .filter_map(|record| recover(steps, record).err()),
+    );
+    errors.extend(reap_copies(steps).err());
+    errors.extend(remove_old_templates(steps).err());
+    errors.extend(runs::prune().err());
+    ensure!(
+        errors.is_empty(),
+        errors
+            .iter()
+            .map(|error| format!("{error:#}"))
+            .collect::<Vec<_>>()
+            .join("; ")
+    );
+    Ok("no unfinished work is left".into())
+}

@@ -1,0 +1,166 @@
+//! Derives a run's changes from listings of its copy, where no snapshot holds the earlier state.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use agentguard_guestfs::changes::classify::{Subject, area};
+use agentguard_guestfs::changes::{Area, Change, Changes, FileKind, Stamp, Verb};
+
+/// The directories that a guest may keep in memory, or empties when it boots.
+const VOLATILE: [&str; 5] = ["/tmp", "/run", "/var/run", "/var/lock", "/dev"];
+
+type Listing = BTreeMap<String, Stamp>;
+
+pub fn is_volatile(path: &Path) -> bool {
+    VOLATILE.iter().any(|directory| path.starts_with(directory))
+}
+
+fn add(changes: &mut Changes, path: &str, stamp: &Stamp, verb: Verb, is_input: bool) {
+    let is_privileged =
+        verb != Verb::Removed && stamp.kind == FileKind::File && stamp.mode & 0o6000 != 0;
+    let kind = stamp.kind;
+    let area = area(&Subject {
+        path,
+        kind,
+        is_privileged,
+        starts_other_tools: false,
+        is_packaged: false,
+        is_in_repository: false,
+        is_input,
+    });
+    changes.files_of_packages += u64::from(area == Area::Package);
+    changes.logs_and_caches += u64::from(area == Area::Noise);
+    if area.is_listed() {
+        let repository = path
+            .split_once("/.git/")
+            .map(|(repository, _)| repository.into());
+        changes.files.push(Change {
+            path: path.into(),
+            change: verb,
+            kind,
+            area,
+            repository,
+            details: Vec::new(),
+        });
+    }
+}
+
+/// Replaces the changes at and below `root` with the differences between two listings of that tree.
+pub fn replace_tree(changes: &mut Changes, root: &str, before: &Listing, after: &Listing) {
+    changes
+        .files
+        .retain(|change| !Path::new(&change.path).starts_with(root));
+    let paths: BTreeSet<_> = before.keys().chain(after.keys()).map(Path::new).collect();
+    for path in paths.into_iter().filter_map(Path::to_str) {
+        match (before.get(path), after.get(path)) {
+            (Some(old), Some(new)) if old == new => {}
+            // A directory's time changes with its entries, which are listed themselves.
+            (Some(old), Some(new)) if new.kind == FileKind::Directory && old.mode == new.mode => {}
+            (Some(_), Some(new)) => add(changes, path, new, Verb::Changed, true),
+            (None, Some(new)) => add(changes, path, new, Verb::Added, true),
+            (Some(old), None) => add(changes, path, old, Verb::Removed, true),
+            (None, None) => {}
+        }
+    }
+}
+
+/// Lists every recently written file as changed, because it is unknown whether it existed before.
+pub fn from_recent(recent: &Listing) -> Changes {
+    let mut changes = Changes::default();
+    for (path, stamp) in recent
+        .iter()
+        .filter(|(_, stamp)| stamp.kind != FileKind::Directory)
+    {
+        add(&mut changes, path, stamp, Verb::Changed, false);
+    }
+    changes
+}
+
+/// Returns the entries of the base that neither `--copy` nor the command has touched.
+///
+/// A directory counts only if all of its entries do. A git directory is useless in parts, so it counts only whole.
+pub fn stale(in_base: &Listing, now: &Listing) -> BTreeSet<String> {
+    let (untouched, touched): (Vec<_>, Vec<_>) = now
+        .iter()
+        .partition(|(path, stamp)| in_base.get(*path) == Some(stamp));
+    let needed: BTreeSet<_> = touched
+        .into_iter()
+        .flat_map(|(path, _)| Path::new(path).ancestors())
+        .collect();
+    let is_needed = |path: &str| {
+        let git_directory = path.find("/.git/").map(|at| &path[..at + "/.git".len()]);
+        needed.contains(Path::new(git_directory.unwrap_or(path)))
+    };
+    untouched
+        .into_iter()
+        .map(|(path, _)| path)
+        .filter(|path| !is_needed(path))
+        .cloned()
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A trailing slash marks a directory, and a leading `*` a later change.
+    fn listing(paths: &str) -> Listing {
+        let entry = |word: &str| {
+            let kind = if word.ends_with('/') {
+                FileKind::Directory
+            } else {
+                FileKind::File
+            };
+            let stamp = Stamp {
+                kind,
+                mode: 0o644,
+                inode: 1,
+                changed_at: (word.starts_with('*').into(), 0),
+            };
+            (
+                word.trim_start_matches('*')
+                    .trim_end_matches('/')
+                    .to_owned(),
+                stamp,
+            )
+        };
+        paths.split(' ').map(entry).collect()
+    }
+
+    #[test]
+    fn a_tree_in_tmp_reports_what_was_added_changed_and_removed() {
+        let mut changes = Changes::default();
+        let before = listing("/tmp/a/ /tmp/a/gone /tmp/a/same /tmp/a/edit");
+        replace_tree(
+            &mut changes,
+            "/tmp/a",
+            &before,
+            &listing("*/tmp/a/ /tmp/a/same */tmp/a/edit */tmp/a/new"),
+        );
+        let found: Vec<_> = changes
+            .files
+            .iter()
+            .map(|change| (change.path.as_str(), change.change))
+            .collect();
+        let expected = [
+            ("/tmp/a/edit", Verb::Changed),
+            ("/tmp/a/gone", Verb::Removed),
+            ("/tmp/a/new", Verb::Added),
+        ];
+        assert_eq!(found, expected);
+    }
+
+    #[test]
+    fn only_untouched_entries_of_the_base_are_stale() {
+        let base = listing(
+            "/a/ /a/old/ /a/old/x /a/lib/ /a/lib/x /a/lib/y /a/.git/ /a/.git/HEAD /a/.git/index",
+        );
+        let now = listing(
+            "*/a/ /a/old/ /a/old/x /a/lib/ /a/lib/x */a/lib/y /a/.git/ /a/.git/HEAD */a/.git/index",
+        );
+        assert_eq!(
+            stale(&base, &now),
+            ["/a/lib/x", "/a/old", "/a/old/x"].map(String::from).into()
+        );
+    }
+}

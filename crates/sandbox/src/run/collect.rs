@@ -1,0 +1,204 @@
+//! Takes the results from a copy whose processes are frozen or stopped: its changes, its transcript and its outputs.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use agentguard_guard::gather;
+use agentguard_guard::node::filter::denial_log;
+use agentguard_guard::node::paths::RUN;
+use agentguard_guard::node::proxy;
+use agentguard_guestfs::ask;
+use agentguard_guestfs::changes::Changes;
+use agentguard_guestfs::compare::Compare;
+use agentguard_guestfs::transfer::{Place, Transfer, fetch_recent, transfer};
+use agentguard_guestfs::view::View;
+use agentguard_plan::judge::facts::Container;
+use agentguard_plan::judge::snapshots::{BASE, taken_at};
+use agentguard_plan::model::text::{display_path, plain};
+use agentguard_sys::files::{Lock, private_dir};
+
+use super::changes;
+use super::job::Job;
+use super::options::Mapping;
+use super::prepare::require_unused;
+use super::report::Copied;
+use super::session::Session;
+use super::store::{self, TRANSCRIPT};
+use crate::diff::states::{self, State};
+
+const OUTPUT_LOCK_TIMEOUT: Duration = Duration::from_secs(1800);
+/// For each agent.
+const MAX_TRANSCRIPT: u64 = 32 << 20;
+const MAX_REPOSITORIES: usize = 20;
+
+/// Fails at once for a tree that could only be read through the guest's own FUSE server, which is frozen.
+fn require_no_fuse(copy: &Container, tree: &Path) -> Result<()> {
+    let Some(init) = states::init_of(copy.vmid)? else {
+        return Ok(());
+    };
+    let Some(mount) = states::fuse_mount_at(init, tree)? else {
+        return Ok(());
+    };
+    bail!(
+        "{} is a FUSE mount, which cannot be read once the copy's processes have stopped; \
+         unmount it before the command ends",
+        display_path(&mount)
+    )
+}
+
+impl Session<'_> {
+    /// Opens the state in which the copy was before the command.
+    fn state_before(&self, copy: &Container) -> Result<View> {
+        if copy.config.snapshots.contains_key(BASE) {
+            return states::volumes(copy, &State::Snapshot(BASE.into()));
+        }
+        let origin = self.origin.as_ref().context("the copy was not prepared")?;
+        let source = gather::container(origin.vmid)?;
+        let is_unchanged = match &origin.snapshot {
+            Some(name) => {
+                source.config.snapshots.get(name).and_then(taken_at) == taken_at(&origin.state)
+            }
+            None => {
+                source.config.current.get("rootfs") == origin.state.get("rootfs")
+                    && source.is_template()
+            }
+        };
+        ensure!(
+            is_unchanged,
+            "the base of CT {} was renewed meanwhile",
+            origin.vmid
+        );
+        states::volumes(
+            &source,
+            &origin.snapshot.clone().map_or(State::Now, State::Snapshot),
+        )
+    }
+
+    fn changes_on_volumes(&self, job: &mut Job, copy: &Container) -> Result<Changes> {
+        let now = states::volumes(copy, &State::Now)?;
+        let inputs = job.record.inputs.clone();
+        let compare = Compare {
+            path: "/".into(),
+            all: false,
+            since: Some(self.since),
+            inputs,
+        };
+        let error = match self
+            .state_before(copy)
+            .and_then(|old| ask::changes(&old.tree, &now.tree, compare))
+        {
+            Ok(changes) => return Ok(changes),
+            Err(error) => error,
+        };
+        job.report.notes.push(plain(&format!(
+            "every file that was written is listed as changed, and removed files are not listed, \
+             because the earlier state cannot be compared: {error:#}"
+        )));
+        Ok(changes::from_recent(&ask::listing(
+            &now.tree,
+            Path::new("/"),
+            Some(self.since),
+        )?))
+    }
+
+    fn fetch_transcripts(&self, job: &mut Job, view: &View) -> Result<()> {
+        let directory = store::path(job.record.number, TRANSCRIPT);
+        for (name, path) in ask::transcripts(&view.tree, self.options.command.user.as_deref())? {
+            if fetch_recent(
+                &view.tree,
+                &path,
+                &directory.join(name),
+                self.since,
+                MAX_TRANSCRIPT,
+            )?
+            .bytes
+                > 0
+            {
+                job.report.transcript = Some(display_path(&directory));
+            }
+        }
+        Ok(())
+    }
+
+    /// Finds the files that --out must leave out. An error here must not let them through.
+    fn find_stale(&mut self, view: &View) -> Result<()> {
+        while let Some((path, in_base)) = self.in_base.last() {
+            self.originals.stale.extend(changes::stale(
+                in_base,
+                &ask::listing(&view.tree, path, None)?,
+            ));
+            self.in_base.pop();
+        }
+        Ok(())
+    }
+
+    pub fn inspect(&mut self, job: &mut Job, copy: &Container) -> Result<()> {
+        let _ = denial_log::settle(copy.vmid);
+        // What the proxy sends from the node never passes the copy's NIC.
+        if let Some((bytes, totals)) = job.report.bytes.as_mut().zip(proxy::totals(copy.vmid)) {
+            bytes.sent = bytes.sent.saturating_add(totals.sent);
+            bytes.received = bytes.received.saturating_add(totals.received);
+        }
+        let changes = self.changes_on_volumes(job, copy);
+        let view = states::files(copy, &State::Now, Path::new("/"))?;
+        if let Err(error) = self.fetch_transcripts(job, &view) {
+            job.report.notes.push(plain(&format!(
+                "the agent's transcript was not saved: {error:#}"
+            )));
+        }
+        let mut changes = changes?;
+        for (path, before) in &self.unsnapshotted {
+            let after = ask::listing(&view.tree, path, None)?;
+            changes::replace_tree(&mut changes, &display_path(path), before, &after);
+        }
+        let repositories: BTreeSet<_> = changes
+            .files
+            .iter()
+            .filter_map(|change| change.repository.clone())
+            .collect();
+        job.report.changes = Some(changes);
+        if !repositories.is_empty() {
+            let repositories = repositories.into_iter().take(MAX_REPOSITORIES).collect();
+            job.report.commits = ask::commits(&view.tree, repositories, self.since.0)?;
+        }
+        Ok(())
+    }
+
+    pub fn deliver(
+        &mut self,
+        job: &mut Job,
+        copy: &Container,
+        Mapping { node, guest }: &Mapping,
+    ) -> Result<()> {
+        // Another run may have been given the same place.
+        let lock = Lock::take(&private_dir(RUN)?.join("outputs.lock"), OUTPUT_LOCK_TIMEOUT)?;
+        let _lock = lock.context("another run is still copying out")?;
+        require_unused(node)?;
+        let view = states::files(copy, &State::Now, guest)?;
+        require_no_fuse(copy, guest)?;
+        self.find_stale(&view)?;
+        let tally = transfer(Transfer {
+            from: Place {
+                tree: Some(&view.tree),
+                path: guest,
+            },
+            to: Place {
+                tree: None,
+                path: node,
+            },
+            name: None,
+            user: None,
+            takes_over: false,
+            max_bytes: self.options.max_bytes,
+            originals: &self.originals,
+        })?;
+        // The copy is destroyed next, so the result must survive a crash of the node.
+        rustix::fs::syncfs(File::open(node)?).context("cannot write the result to the disk")?;
+        job.report.copied_out.push(Copied::new(guest, node, tally));
+        Ok(())
+    }
+}

@@ -1,0 +1,84 @@
+//! Starts a run in a systemd scope of its own, where the end of a login or of the service does not reach it.
+//!
+//! The same command line is executed again there. It inherits the environment, so the values of `--env` are never
+//! written to a file or into a unit.
+
+use std::fs::File;
+use std::io::{self, IsTerminal, Read};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result};
+use nix::unistd::{dup2_stderr, dup2_stdout, setsid};
+
+use agentguard_plan::model::facts::BINARY;
+use agentguard_sys::stdio::Blocking;
+use agentguard_sys::{random, run};
+
+const MARKER: &str = "AGENTGUARD_DETACHED";
+
+/// Returns whether this process was started by [`launch`].
+pub fn is_detached() -> bool {
+    std::env::var_os(MARKER).is_some()
+}
+
+/// Waits until the detached process has started its command, and returns what it printed on standard output.
+/// Its standard error is passed on. The flag says whether it succeeded.
+pub fn launch() -> Result<(String, bool)> {
+    let unit = format!("--unit=agentguard-run-{:x}", random::number()?);
+    let mut command = Command::new("/usr/bin/systemd-run");
+    command.args([
+        "--quiet",
+        "--collect",
+        "--scope",
+        "--description=agentguard run",
+        &unit,
+        "--",
+        BINARY,
+    ]);
+    // systemd-run would expand variables in arguments, so they travel in the environment.
+    let arguments: Vec<_> = std::env::args_os().skip(1).collect();
+    command.env(MARKER, arguments.len().to_string());
+    command.envs(
+        arguments
+            .iter()
+            .enumerate()
+            .map(|(index, word)| (format!("{MARKER}_{index}"), word)),
+    );
+    if io::stdin().is_terminal() {
+        command.stdin(Stdio::null());
+    }
+    let mut child = command
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .context("cannot run systemd-run")?;
+    let stdout = run::collect(child.stdout.take())?;
+    if let Some(stderr) = child.stderr.take() {
+        let _ = io::copy(&mut stderr.take(16 << 20), &mut Blocking(io::stderr()));
+    }
+    let stdout = stdout.recv()?;
+    // The NUL byte comes from `release`.
+    Ok(match stdout.strip_suffix('\0') {
+        Some(text) => (text.into(), true),
+        None => (stdout, false),
+    })
+}
+
+/// Returns the command line of this process, which [`launch`] may have passed in the environment.
+pub fn command_line() -> Vec<std::ffi::OsString> {
+    let count = std::env::var(MARKER)
+        .ok()
+        .and_then(|count| count.parse().ok())
+        .unwrap_or(0_usize);
+    let passed = (0..count).map_while(|index| std::env::var_os(format!("{MARKER}_{index}")));
+    std::env::args_os().chain(passed).collect()
+}
+
+/// In the detached process: tells [`launch`] that the command is starting, and leaves the caller's session.
+pub fn release() -> Result<()> {
+    setsid().context("cannot start a new session")?;
+    let _ = io::Write::write_all(&mut Blocking(io::stdout()), b"\0");
+    let null = File::options().write(true).open("/dev/null")?;
+    dup2_stdout(&null)?;
+    Ok(dup2_stderr(&null)?)
+}

@@ -1,0 +1,302 @@
+//! Carries out the steps of a run, in the `run` process or in one that has taken over from it.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+
+use agentguard_admin::change::steps::Steps;
+use agentguard_admin::quarantine::freezer;
+use agentguard_guard::node::container::lock::CommandLock;
+use agentguard_guard::node::proxmox::pct;
+use agentguard_plan::judge::facts::Container;
+use agentguard_plan::model::text::display_path;
+use agentguard_sys::{clock, files};
+
+use super::job::{COPY_IS_GONE, Job, observe};
+use super::lifecycle::{Action, CopyState, Role, next_action};
+use super::options::RunOptions;
+use super::prepare::register;
+use super::record::{Delivery, KeepReason, Phase, RunRecord};
+use super::report::Report;
+use super::session::Session;
+use super::store;
+use crate::exec::OUTPUT_TIMEOUT;
+
+/// How long pmxcfs may be away, as it is during an upgrade of Proxmox.
+const OBSERVE_TIMEOUT: Duration = Duration::from_secs(60);
+/// The service holds a run's lock for a moment when it checks whether the run is alive.
+const TAKE_OVER_TIMEOUT: Duration = Duration::from_millis(100);
+/// More than any run needs. It ends the loop if something keeps undoing a step.
+const MAX_EXTRA_STEPS: usize = 50;
+
+fn observe_patiently(record: &RunRecord) -> Result<Option<(Container, CopyState)>> {
+    files::poll(OBSERVE_TIMEOUT, || Ok(observe(record).ok()))?.map_or_else(|| observe(record), Ok)
+}
+
+struct Driver<'a, 'b> {
+    job: &'a mut Job,
+    /// None in a process that has taken over.
+    session: Option<&'a mut Session<'b>>,
+}
+
+impl Driver<'_, '_> {
+    /// Performs a step that only the `run` process can. Its failure is recorded, and the run goes on.
+    fn work(&mut self, steps: &mut Steps, action: Action, copy: &Container) -> Result<()> {
+        let session = self
+            .session
+            .as_deref_mut()
+            .context("the run's own process has ended")?;
+        let job = &mut *self.job;
+        let outcome = match action {
+            Action::Execute => {
+                let outcome = session.execute(job);
+                job.record.ended = Some(clock::now());
+                job.record.phase = Phase::Inspecting;
+                outcome
+            }
+            Action::Deliver(index) => {
+                let output = session
+                    .options
+                    .outputs
+                    .get(index)
+                    .context("the run has no such output")?;
+                let what = format!("copy {} out", display_path(&output.guest));
+                let outcome = steps
+                    .run_bare(what, || session.deliver(job, copy, output))
+                    .map(drop);
+                let delivery = if outcome.is_ok() {
+                    Delivery::Delivered
+                } else {
+                    Delivery::Failed
+                };
+                if let Some(recorded) = job.record.outputs.get_mut(index) {
+                    recorded.delivery = delivery;
+                }
+                outcome
+            }
+            _ => {
+                let outcome = steps
+                    .run_bare("find what it changed", || session.inspect(job, copy))
+                    .map(drop);
+                session.await_output(job, Duration::from_secs(1));
+                job.record.phase = Phase::Delivering;
+                outcome
+            }
+        };
+        if let Err(error) = outcome {
+            job.add_error(&error);
+        }
+        job.save();
+        job.save_report();
+        Ok(())
+    }
+
+    fn stop(&mut self, steps: &mut Steps, copy: &Container) -> Result<()> {
+        let job = &mut *self.job;
+        if let Err(error) = job.salvage(copy) {
+            job.add_error(&error.context(
+                "the copy stays frozen, because a stop would lose the files in its memory",
+            ));
+            let reason = if job.record.keep {
+                KeepReason::Requested
+            } else {
+                KeepReason::DeliveryFailed
+            };
+            job.record.stays_frozen = true;
+            return job.hand_over(steps, reason, false);
+        }
+        job.save_report();
+        steps.run_bare("stop the copy", || job.stop()).map(drop)
+    }
+
+    fn perform(&mut self, steps: &mut Steps, action: Action, copy: &Container) -> Result<()> {
+        let job = &mut *self.job;
+        match action {
+            // A process that is stuck in the kernel delays the freeze, but it cannot run either.
+            Action::Freeze => match freezer::suspend(copy.vmid) {
+                Err(_) if !freezer::is_frozen(copy.vmid).unwrap_or(false) => job.stop(),
+                _ => Ok(()),
+            },
+            Action::Stop => self.stop(steps, copy),
+            Action::HandOver(reason) => {
+                let restarts =
+                    self.session.is_some() && job.record.keep && reason != KeepReason::Quarantined;
+                job.hand_over(steps, reason, restarts)
+            }
+            Action::Start => {
+                if let Err(error) = steps.run_bare("start the kept copy", || job.pct("start", &[]))
+                {
+                    job.add_error(&error);
+                }
+                job.conclude(Phase::Kept);
+                Ok(())
+            }
+            Action::Destroy => steps
+                .run_bare(format!("destroy CT {}", copy.vmid), || job.destroy(copy))
+                .map(drop),
+            _ => self.work(steps, action, copy),
+        }
+    }
+
+    fn close(&mut self, steps: &mut Steps) -> Result<()> {
+        let record = &self.job.record;
+        if record.started.is_some()
+            && record.is_active()
+            && record.phase != Phase::Removing
+            && self.session.is_some()
+        {
+            self.job.add_error(&anyhow!(COPY_IS_GONE));
+        }
+        self.job.close(steps)
+    }
+
+    fn run_steps(&mut self, steps: &mut Steps) -> Result<()> {
+        let role = if self.session.is_some() {
+            Role::Owner
+        } else {
+            Role::Successor
+        };
+        // The service tries again later, and has other runs to look after meanwhile.
+        let lock_timeout = if role == Role::Owner {
+            pct::SLOW
+        } else {
+            Duration::from_secs(5)
+        };
+        let mut turn = None;
+        for _ in 0..MAX_EXTRA_STEPS + 2 * self.job.record.outputs.len() {
+            let observed = observe_patiently(&self.job.record)?;
+            let action = next_action(
+                &self.job.record,
+                observed.as_ref().map(|(_, state)| *state),
+                role,
+                clock::uptime(),
+            );
+            match (action, observed) {
+                (Action::Nothing, _) => return Ok(()),
+                (Action::Close, _) | (_, None) => self.close(steps)?,
+                (Action::Execute | Action::Freeze, Some((copy, _))) => {
+                    self.perform(steps, action, &copy)?
+                }
+                // Keeps other commands away from the copy. The wait may be long, so the copy is observed again.
+                (_, Some((copy, _))) if turn.is_none() => {
+                    turn = Some(CommandLock::within(copy.vmid, lock_timeout)?)
+                }
+                (_, Some((copy, _))) => self.perform(steps, action, &copy)?,
+            }
+        }
+        bail!("something keeps starting or thawing the copy")
+    }
+
+    /// After a failure the record stays open, and the service tries again.
+    fn drive(&mut self, steps: &mut Steps) -> Result<()> {
+        self.run_steps(steps).inspect_err(|error| {
+            self.job.add_error(error);
+            self.job.save_report();
+            self.job.save();
+        })
+    }
+}
+
+/// A run whose copy is ready for the command.
+pub struct Run<'a> {
+    job: Job,
+    session: Session<'a>,
+}
+
+impl<'a> Run<'a> {
+    /// If this fails, no copy is left.
+    pub fn prepare(steps: &mut Steps, options: &'a RunOptions) -> Result<Self> {
+        let (mut job, mut session) = register(options)?;
+        let Err(error) = session.prepare(&mut job, steps) else {
+            return Ok(Self { job, session });
+        };
+        job.add_error(&error);
+        job.advance(Phase::Removing);
+        let removed = Driver {
+            job: &mut job,
+            session: Some(&mut session),
+        }
+        .drive(steps);
+        let _ = store::prune();
+        Err(match (removed, job.record.vmid().zip(job.record.kept)) {
+            (Err(cause), _) => {
+                anyhow!(
+                    "{error:#}; the service will remove the copy, since that failed too: {cause:#}"
+                )
+            }
+            (Ok(()), Some((vmid, why))) => {
+                anyhow!("{error:#}; the copy, CT {vmid}, is kept: {why}")
+            }
+            (Ok(()), None) => error,
+        })
+    }
+
+    pub fn record(&self) -> &RunRecord {
+        &self.job.record
+    }
+
+    /// Runs the command and all later steps. Failures are in the report.
+    pub fn finish(mut self, steps: &mut Steps) -> (RunRecord, Report) {
+        let job = &mut self.job;
+        let _ = Driver {
+            job,
+            session: Some(&mut self.session),
+        }
+        .drive(steps);
+        if let Err(error) = store::prune() {
+            job.report
+                .notes
+                .push(format!("the history was not pruned: {error:#}"));
+        }
+        // The service may go on with the run while a pager takes its time.
+        job.unlock();
+        self.session.await_output(job, OUTPUT_TIMEOUT);
+        job.report.update(&job.record, &job.usage);
+        (self.job.record, self.job.report)
+    }
+}
+
+fn decide(record: &RunRecord, role: Role) -> Result<Action> {
+    Ok(next_action(
+        record,
+        observe(record)?.map(|(_, state)| state),
+        role,
+        clock::uptime(),
+    ))
+}
+
+/// Returns whether [`recover`] has anything to do for this run.
+pub fn needs_recovery(record: &RunRecord) -> Result<bool> {
+    let is_alive = record.is_active() && store::lock(record.number, Duration::ZERO)?.is_none();
+    Ok(decide(
+        record,
+        if is_alive {
+            Role::Bystander
+        } else {
+            Role::Successor
+        },
+    )? != Action::Nothing)
+}
+
+/// Finishes a run whose process has died, and enforces the deadline of one whose process is suspended.
+pub fn recover(steps: &mut Steps, record: &RunRecord) -> Result<()> {
+    let Some(mut job) = Job::take_over(record.number, TAKE_OVER_TIMEOUT)? else {
+        return match (decide(record, Role::Bystander)?, record.vmid()) {
+            (Action::Freeze, Some(vmid)) => freezer::suspend(vmid),
+            _ => Ok(()),
+        };
+    };
+    // A `run` process that has given up on a step has recorded its own reason.
+    if job.record.is_active() && !job.record.failed && !job.record.interrupted {
+        job.record.interrupted = true;
+        job.report
+            .errors
+            .push("the run's process was killed, or the node went down".into());
+    }
+    Driver {
+        job: &mut job,
+        session: None,
+    }
+    .drive(steps)
+    .with_context(|| format!("cannot finish {record}"))
+}

@@ -1,0 +1,128 @@
+//! Runs the command in the copy, and watches what the copy does on the network meanwhile.
+
+use std::io::{IsTerminal, Write};
+use std::sync::PoisonError;
+use std::sync::mpsc::{self, Sender};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+
+use agentguard_guard::node::container::veths;
+use agentguard_guard::node::filter::{learned, records};
+use agentguard_plan::model::text::{plain, shell_word};
+use agentguard_sys::stdio::Blocking;
+use agentguard_sys::{clock, run};
+
+use super::job::Job;
+use super::output::OutputStream;
+use super::report::Bytes;
+use super::session::Session;
+use crate::exec::attach::{Streams, has_terminal};
+use crate::exec::{Ending, Supervision, supervise};
+
+/// The agent chooses the names, so it must not be able to flood the terminal with them.
+const MAX_DENIALS_SHOWN: usize = 50;
+
+/// Starts a thread that prints lines on standard error, so that a slow reader cannot delay the time limit.
+fn start_printer() -> Result<Sender<String>> {
+    let (sender, lines) = mpsc::channel::<String>();
+    // The command's terminal is in raw mode.
+    let line_end = if has_terminal() && std::io::stderr().is_terminal() {
+        "\r\n"
+    } else {
+        "\n"
+    };
+    run::background(move || {
+        lines.iter().try_for_each(|line| {
+            Blocking(std::io::stderr()).write_all((line + line_end).as_bytes())
+        })
+    })?;
+    Ok(sender)
+}
+
+/// Reads the figures that disappear when the copy stops.
+fn sample_network(job: &mut Job) {
+    let Some(copy) = &job.record.copy else { return };
+    let vmid = copy.id.vmid;
+    let Some(rules) = records::running(vmid).filter(|rules| rules.id == Some(copy.id)) else {
+        return;
+    };
+    if rules.plan.egress.is_by_name() {
+        let admitted = learned::admissions(vmid)
+            .into_iter()
+            .map(|admission| admission.name.to_string());
+        job.report.names.get_or_insert_default().extend(admitted);
+    }
+    if let Ok((sent @ 1.., received)) = veths::traffic(vmid) {
+        job.report.bytes = Some(Bytes { sent, received });
+    }
+}
+
+impl Session<'_> {
+    pub fn execute(&mut self, job: &mut Job) -> Result<()> {
+        let vmid = job.vmid()?;
+        let id = job.record.copy.as_ref().map(|copy| copy.id);
+        let printer = self
+            .options
+            .prints_denials
+            .then(start_printer)
+            .transpose()?;
+        let mut shown = 0;
+        let mut on_poll = || {
+            sample_network(job);
+            for name in job.read_log().into_iter().take(MAX_DENIALS_SHOWN - shown) {
+                shown += 1;
+                let entry = shell_word(&name);
+                let line = plain(&format!(
+                    "agentguard: denied {name}; to allow it for this run: agentguard allow {vmid} {entry}"
+                ));
+                let mut recorder = self.recorder.lock().unwrap_or_else(PoisonError::into_inner);
+                recorder.record(OutputStream::Stderr, format!("{line}\n").as_bytes());
+                if let Some(printer) = &printer {
+                    let _ = printer.send(line);
+                }
+            }
+        };
+        self.since = clock::file_time();
+        let started = Instant::now();
+        let how = Supervision {
+            id,
+            limit: self.options.limit,
+            insists: true,
+            look: Some(&mut on_poll),
+        };
+        let signals = self.signals.as_mut().context("the copy was not prepared")?;
+        let streams = Streams::Passed(Some(self.recorder.clone()));
+        let outcome = supervise(vmid, &self.options.command, streams, signals, how);
+        on_poll();
+        job.report.seconds = started.elapsed().as_millis() as f64 / 1000.0;
+        let (ending, output) = outcome?;
+        self.output = output;
+        match ending {
+            Ending::Exited(status) => job.record.status = Some(status),
+            Ending::TimedOut(status) => {
+                (job.record.status, job.record.timed_out) = (Some(status), true)
+            }
+            Ending::Quarantined => bail!("the copy was quarantined"),
+        }
+        Ok(())
+    }
+
+    /// Waits for the rest of the command's output, and adds any failure to pass it on or to record it to the job.
+    pub fn await_output(&mut self, job: &mut Job, timeout: Duration) {
+        match self.output.wait(job.record.status.unwrap_or(1), timeout) {
+            Ok(status) => job.record.status = job.record.status.and(Some(status)),
+            Err(error) => job.add_error(&error),
+        }
+        if let Some(error) = &self
+            .recorder
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .failure
+        {
+            job.add_error(&anyhow::anyhow!(
+                "cannot record the command's output: {error}"
+            ));
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! Finds recorded runs, and stops an active one.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use agentguard_admin::change::steps::Steps;
+use agentguard_guard::gather;
+use agentguard_guard::node::proxmox::pct;
+use agentguard_plan::judge::identity::known_ids;
+use agentguard_pve::id::Vmid;
+use agentguard_sys::process;
+
+use super::driver::recover;
+use super::record::{OwnerProcess, Phase, RunRecord};
+use super::store;
+use crate::copies::remove::reap_copies;
+
+const POLL: Duration = Duration::from_millis(200);
+
+/// Finds a run by its number, or the latest one with that name.
+pub fn find(text: &str) -> Result<RunRecord> {
+    let text = text.trim();
+    let found = match text.parse() {
+        Ok(number) => store::load(number)?,
+        Err(_) => store::all()
+            .into_iter()
+            .rfind(|record| record.name.to_string() == text),
+    };
+    found.with_context(|| {
+        format!("this node has no record of a run `{text}`; `agentguard runs list` shows the runs")
+    })
+}
+
+/// Returns all runs, or those of the container with this VMID. If there is none, its predecessors count.
+pub fn list(source: Option<Vmid>) -> Vec<RunRecord> {
+    let mut records = store::all();
+    if let Some(vmid) = source {
+        let ids = gather::container(vmid)
+            .ok()
+            .map(|container| known_ids(&container));
+        records.retain(|run| {
+            run.source.vmid == vmid && ids.as_ref().is_none_or(|ids| ids.contains(&run.source))
+        });
+    }
+    records
+}
+
+fn is_alive(owner: OwnerProcess) -> bool {
+    process::start_time(owner.pid) == Some(owner.started)
+}
+
+/// Returns the present record, and whether a process is still working on the run.
+pub fn refresh(number: u64) -> Result<(RunRecord, bool)> {
+    let is_locked = store::lock(number, Duration::ZERO)?.is_none();
+    let record =
+        store::load(number)?.with_context(|| format!("the record of run {number} was deleted"))?;
+    let is_in_progress = is_locked && record.is_active();
+    Ok((record, is_in_progress))
+}
+
+/// Ends the command as Ctrl-C would, and waits until its work has been delivered.
+pub fn stop(steps: &mut Steps, record: &RunRecord) -> Result<RunRecord> {
+    let number = record.number;
+    if !record.is_active() {
+        return Ok(record.clone());
+    }
+    steps.run(format!("stop {record}"), || {
+        let is_before_end = matches!(record.phase, Phase::Preparing | Phase::Running);
+        let signals = if is_before_end {
+            &[Signal::SIGTERM, Signal::SIGCONT][..]
+        } else {
+            &[Signal::SIGCONT]
+        };
+        for signal in signals.iter().filter(|_| is_alive(record.owner)) {
+            let _ = kill(Pid::from_raw(record.owner.pid), *signal);
+        }
+        for _ in 0..pct::SLOW.as_millis() / POLL.as_millis() {
+            let (record, is_in_progress) = refresh(number)?;
+            if !record.is_active() {
+                return Ok(());
+            } else if !is_in_progress {
+                reap_copies(&mut Steps::silent())?;
+                recover(&mut Steps::silent(), &record)?;
+            }
+            std::thread::sleep(POLL);
+        }
+        bail!("it has not finished within 30 minutes; see `agentguard runs show {number}`")
+    })?;
+    Ok(refresh(number)?.0)
+}

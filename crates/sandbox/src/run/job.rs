@@ -1,0 +1,153 @@
+//! The stored part of a run, which any process can take over.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use agentguard_admin::quarantine::freezer;
+use agentguard_guard::node::container::lxc;
+use agentguard_guard::node::log::journal::{self, Reader, Stream};
+use agentguard_guard::node::proxmox::pct::pct_into;
+use agentguard_plan::judge::facts::Container;
+use agentguard_plan::model::event::Kind;
+use agentguard_plan::model::text::plain;
+use agentguard_pve::id::Vmid;
+use agentguard_sys::files::Lock;
+use agentguard_sys::transcript::Transcript;
+
+use super::lifecycle::{CopyState, Power};
+use super::record::{KeepReason, Phase, RunRecord};
+use super::report::{Report, Usage};
+use super::store::{self, REPORT};
+use crate::copies::record::has_token;
+use crate::copies::remove::{container_with_id, hold_on};
+
+pub const COPY_IS_GONE: &str = "the copy was destroyed, moved or unguarded during the run";
+
+pub struct Job {
+    pub record: RunRecord,
+    pub report: Report,
+    /// Each `pct` that the run starts shares this lock, so the run counts as alive until the last one has ended.
+    lock: Lock,
+    log: Option<Reader>,
+    pub usage: Usage,
+    pub redact: fn(&str) -> String,
+}
+
+/// Returns the run's copy and its state. A container that has merely the same VMID is not returned.
+pub fn observe(record: &RunRecord) -> Result<Option<(Container, CopyState)>> {
+    let Some(copy) = &record.copy else {
+        return Ok(None);
+    };
+    let Some(container) = container_with_id(copy.id)? else {
+        return Ok(None);
+    };
+    let vmid = container.vmid;
+    let power = match lxc::running().contains(&vmid) {
+        true if freezer::is_frozen(vmid).unwrap_or(false) => Power::Frozen,
+        true => Power::Running,
+        false => Power::Stopped,
+    };
+    // Anyone who may edit the firewall can edit the id, so it does not authorize a destroy by itself.
+    let is_unmarked = !has_token(&container.config.current, &copy.token);
+    let hold = hold_on(&container).or(is_unmarked.then_some(KeepReason::Unmarked));
+    Ok(Some((container, CopyState { power, hold })))
+}
+
+impl Job {
+    pub fn new(record: RunRecord, lock: Lock) -> Self {
+        let stored = store::read(record.number, REPORT).ok().flatten();
+        let report = stored.unwrap_or_else(|| Report::new(&record));
+        Self {
+            record,
+            report,
+            lock,
+            log: None,
+            usage: Usage::default(),
+            redact: str::to_owned,
+        }
+    }
+
+    /// Takes over a run. Returns None if its process is alive, or if another process has taken it over.
+    pub fn take_over(number: u64, timeout: Duration) -> Result<Option<Self>> {
+        let Some(lock) = store::lock(number, timeout)? else {
+            return Ok(None);
+        };
+        Ok(store::load(number)?.map(|record| Self::new(record, lock)))
+    }
+
+    /// Lets other processes take the run over. Nothing may be stored afterwards.
+    pub fn unlock(&self) {
+        let _ = self.lock.0.unlock();
+    }
+
+    pub fn vmid(&self) -> Result<Vmid> {
+        self.record.vmid().context("the run has no copy")
+    }
+
+    pub fn copy(&self) -> Result<Container> {
+        Ok(observe(&self.record)?.context(COPY_IS_GONE)?.0)
+    }
+
+    pub fn transcript(&self) -> Result<Transcript> {
+        Transcript::at_end_of(&self.lock.0)
+    }
+
+    /// Runs `pct` on the copy, after checking its id.
+    pub fn pct(&self, command: &str, arguments: &[&str]) -> Result<()> {
+        pct_into(&self.transcript()?, command, self.copy()?.vmid, arguments).map(drop)
+    }
+
+    pub fn add_error(&mut self, error: &anyhow::Error) {
+        self.record.failed = true;
+        let text = plain(&(self.redact)(&format!("{error:#}")));
+        // The service repeats a step that fails.
+        if !self.report.errors.contains(&text) && self.report.errors.len() < 100 {
+            self.report.errors.push(text);
+        }
+    }
+
+    /// A failure is only reported. The stored record is then an older one, which never destroys more.
+    pub fn save(&mut self) {
+        if let Err(error) = store::save(&self.record) {
+            self.add_error(&error);
+        }
+    }
+
+    pub fn advance(&mut self, phase: Phase) {
+        self.record.phase = phase;
+        self.save();
+    }
+
+    pub fn save_report(&mut self) {
+        self.report.update(&self.record, &self.usage);
+        if let Err(error) = store::write(self.record.number, REPORT, &self.report.for_history()) {
+            self.add_error(&error);
+        }
+    }
+
+    /// Adds the copy's new log lines to the usage. Returns the names that were denied for the first time.
+    pub fn read_log(&mut self) -> Vec<String> {
+        let Some(copy) = &self.record.copy else {
+            return Vec::new();
+        };
+        let streams = [Stream::Blocked, Stream::Learned, Stream::Requests];
+        let mut events = self
+            .log
+            .get_or_insert_with(|| Reader::new(copy.id.vmid, &streams))
+            .read();
+        events.retain(|event| event.id == Some(copy.id));
+        events
+            .iter()
+            .filter_map(|event| self.usage.add(event))
+            .collect()
+    }
+
+    /// Writes to the source's log, unless another container has its VMID by now.
+    pub fn log_to_source(&self, text: &str) {
+        let source = self.record.source;
+        if journal::last_owner(source.vmid).is_some_and(|owner| owner.id == Some(source)) {
+            journal::record(source.vmid, Kind::Run, &format!("{} {text}", self.record));
+        }
+    }
+}

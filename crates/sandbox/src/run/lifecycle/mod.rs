@@ -1,0 +1,181 @@
+//! Decides the next step of a run from its record and the state of its copy, and which records to forget.
+
+use super::record::{Delivery, KeepReason, Phase, RunRecord};
+
+/// `run` adds no further kept copy when the node has this many.
+pub const MAX_KEPT: usize = 10;
+pub const MAX_HISTORY: usize = 100;
+pub const MAX_HISTORY_BYTES: u64 = 1 << 30;
+pub const MAX_AGE: i64 = 30 * 86_400;
+/// The seconds after the deadline in which a `run` process ends its command by itself.
+const DEADLINE_GRACE: u64 = 25;
+
+/// The relation between the calling process and the run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// The caller is the `run` process.
+    Owner,
+    /// The `run` process is another one, and is alive.
+    Bystander,
+    /// The `run` process has died, and the caller has taken over.
+    Successor,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Power {
+    Running,
+    Frozen,
+    Stopped,
+}
+
+/// The container with the record's id. Another container with the same VMID does not count.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CopyState {
+    pub power: Power,
+    /// Why agentguard must not destroy the container, whatever the run wants.
+    pub hold: Option<KeepReason>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    Nothing,
+    /// Make and start the copy, and copy the inputs into it.
+    Prepare,
+    Execute,
+    /// Suspend all of the copy's processes. Unlike a stop, this preserves the files in its memory.
+    Freeze,
+    /// List the changes, and fetch the transcript.
+    Inspect,
+    /// Copy out the output with this index.
+    Deliver(usize),
+    Stop,
+    /// Give the copy to the administrator.
+    HandOver(KeepReason),
+    Start,
+    Destroy,
+    /// Remove what is left of a copy that no longer exists, and finish the record.
+    Close,
+}
+
+fn keep_reason(record: &RunRecord, copy: CopyState) -> Option<KeepReason> {
+    if copy.hold.is_some() || matches!(record.phase, Phase::Preparing | Phase::Removing) {
+        return copy.hold;
+    }
+    let has = |delivery| {
+        record
+            .outputs
+            .iter()
+            .any(|output| output.delivery == delivery)
+    };
+    if has(Delivery::Failed) {
+        Some(KeepReason::DeliveryFailed)
+    } else if has(Delivery::Pending) {
+        Some(KeepReason::Interrupted)
+    } else {
+        record.keep.then_some(KeepReason::Requested)
+    }
+}
+
+/// Returns the owner's next step towards delivering the work, or None when there is none left.
+fn next_work(record: &RunRecord, copy: CopyState) -> Option<Action> {
+    let pending = record
+        .outputs
+        .iter()
+        .position(|output| output.delivery == Delivery::Pending);
+    match record.phase {
+        Phase::Running => Some(Action::Execute),
+        Phase::Restarting => Some(Action::Start),
+        // A snapshot or a backup thaws the copy, so this is checked before each step.
+        Phase::Inspecting if copy.power == Power::Running => Some(Action::Freeze),
+        Phase::Inspecting => Some(Action::Inspect),
+        Phase::Delivering if copy.power == Power::Running => pending.and(Some(Action::Freeze)),
+        Phase::Delivering => pending.map(Action::Deliver),
+        _ => None,
+    }
+}
+
+/// `copy` is None if the copy does not exist. `uptime` is the present time in seconds since the boot.
+pub fn next_action(record: &RunRecord, copy: Option<CopyState>, role: Role, uptime: u64) -> Action {
+    match (record.phase, role, copy) {
+        // A snapshot or a backup has thawed it.
+        (
+            Phase::Kept,
+            _,
+            Some(CopyState {
+                power: Power::Running,
+                ..
+            }),
+        ) if record.stays_frozen => {
+            return Action::Freeze;
+        }
+        (Phase::Finished, ..) | (Phase::Kept, _, Some(_)) => return Action::Nothing,
+        (Phase::Kept, _, None) => return Action::Close,
+        // The `run` process is suspended or hangs. It can still deliver the work if it resumes.
+        (
+            Phase::Running,
+            Role::Bystander,
+            Some(CopyState {
+                power: Power::Running,
+                ..
+            }),
+        ) if record
+            .deadline
+            .is_some_and(|deadline| uptime > deadline.uptime + DEADLINE_GRACE) =>
+        {
+            return Action::Freeze;
+        }
+        (_, Role::Bystander, _) => return Action::Nothing,
+        (Phase::Preparing, Role::Owner, _) => return Action::Prepare,
+        _ => {}
+    }
+    let Some(copy) = copy else {
+        return Action::Close;
+    };
+    // Nothing leaves a quarantined copy, and its frozen processes are evidence.
+    if copy.hold == Some(KeepReason::Quarantined) {
+        return Action::HandOver(KeepReason::Quarantined);
+    }
+    if role == Role::Owner
+        && let Some(action) = next_work(record, copy)
+    {
+        return action;
+    }
+    match keep_reason(record, copy) {
+        // Unlike the steps that follow, a freeze needs no lock and no quorum.
+        _ if copy.power == Power::Running && role == Role::Successor => Action::Freeze,
+        None => Action::Destroy,
+        Some(_) if copy.power != Power::Stopped => Action::Stop,
+        Some(reason) => Action::HandOver(reason),
+    }
+}
+
+/// Returns the kept copies and the active runs with `--keep`, if they leave no room for this run to keep its copy.
+pub fn kept_at_limit(open: &[RunRecord], keep: bool, has_outputs: bool) -> Option<Vec<&RunRecord>> {
+    let counts = |record: &&RunRecord| {
+        record.phase == Phase::Kept || (keep && record.keep && record.is_active())
+    };
+    let kept: Vec<_> = open.iter().filter(counts).collect();
+    ((keep || has_outputs) && kept.len() >= MAX_KEPT).then_some(kept)
+}
+
+/// Returns the numbers of the finished runs that are past a limit. Each record comes with its size on disk.
+pub fn expired(history: &[(RunRecord, u64)], now: i64) -> Vec<u64> {
+    let mut finished: Vec<_> = history
+        .iter()
+        .filter(|(record, _)| record.phase == Phase::Finished)
+        .collect();
+    finished.sort_by_key(|(record, _)| std::cmp::Reverse((record.ended, record.number)));
+    let mut bytes = 0;
+    let mut expired = Vec::new();
+    for (position, (record, size)) in finished.into_iter().enumerate() {
+        bytes += size;
+        let age = now - record.ended.unwrap_or(record.created);
+        if position >= MAX_HISTORY || bytes > MAX_HISTORY_BYTES || age > MAX_AGE {
+            expired.push(record.number);
+        }
+    }
+    expired
+}
+
+#[cfg(test)]
+mod tests;

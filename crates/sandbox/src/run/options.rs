@@ -1,0 +1,35 @@
+//! What the administrator asks of a run.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use agentguard_plan::policy::Opening;
+use agentguard_pve::id::Vmid;
+
+use super::record::RunName;
+use crate::copies::address_range::AddressRange;
+use crate::exec::attach::GuestCommand;
+
+/// A path on the node, and the corresponding path in the copy.
+#[derive(Clone, Debug)]
+pub struct Mapping {
+    pub node: PathBuf,
+    pub guest: PathBuf,
+}
+
+pub struct RunOptions {
+    pub source: Vmid,
+    pub name: Option<RunName>,
+    pub command: GuestCommand,
+    pub inputs: Vec<Mapping>,
+    pub outputs: Vec<Mapping>,
+    pub allow: Vec<Opening>,
+    pub limit: Option<Duration>,
+    pub keep: bool,
+    pub addresses: Option<AddressRange>,
+    pub max_bytes: u64,
+    /// Whether denied names are printed on standard error as they happen. They are recorded in any case.
+    pub prints_denials: bool,
+    /// Removes the keys on the command line from an error message.
+    pub redact: fn(&str) -> String,
+}

@@ -1,0 +1,406 @@
+//! Records a new run, and makes its copy ready for the command.
+
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+
+use agentguard_admin::change::steps::Steps;
+use agentguard_admin::openings::allow;
+use agentguard_guard::node::log::journal;
+use agentguard_guard::node::proxmox::pct::option;
+use agentguard_guard::node::proxmox::{pmxcfs, policy_store};
+use agentguard_guard::permit::{Facts, Locked};
+use agentguard_guard::{apply, gather};
+use agentguard_guestfs::ask;
+use agentguard_guestfs::limits::Limits;
+use agentguard_guestfs::listing::Listing;
+use agentguard_guestfs::originals::Originals;
+use agentguard_guestfs::pack::{Pack, measure};
+use agentguard_guestfs::transfer::{Place, Transfer, transfer};
+use agentguard_guestfs::view::View;
+use agentguard_plan::judge::facts::Container;
+use agentguard_plan::judge::identity::Identity;
+use agentguard_plan::judge::snapshots::{BASE, BASE_DESCRIPTION, description, lasting_obstacle};
+use agentguard_plan::model::container_id::ContainerId;
+use agentguard_plan::model::credentials::{self, Confidence};
+use agentguard_plan::model::text::{display_path, join};
+use agentguard_pve::id::Vmid;
+use agentguard_sys::signals::Signals;
+use agentguard_sys::{clock, process};
+
+use super::changes::is_volatile;
+use super::job::Job;
+use super::lifecycle::{MAX_KEPT, kept_at_limit};
+use super::options::{Mapping, RunOptions};
+use super::output::Recorder;
+use super::record::{
+    Deadline, Delivery, OwnerProcess, Phase, RunCopy, RunOutput, RunRecord, VERSION,
+};
+use super::report::Copied;
+use super::session::Session;
+use super::store::{self, FOLLOWED};
+use crate::copies::clone::copy_of;
+use crate::copies::followers;
+use crate::copies::make::{Copy, CopyOptions, Purpose};
+use crate::copies::method::hostname;
+use crate::exec::attach::{GuestCommand, PendingOutput, Streams};
+use crate::exec::{BOOT_PATIENCE, Ending, Supervision, await_online, running_init, supervise};
+
+pub fn require_unused(path: &Path) -> Result<()> {
+    let is_empty_directory = path
+        .read_dir()
+        .is_ok_and(|mut entries| entries.next().is_none());
+    ensure!(
+        is_empty_directory || path.symlink_metadata().is_err(),
+        "{} exists, and --out replaces nothing; remove it, or name another place",
+        display_path(path)
+    );
+    Ok(())
+}
+
+/// Fails now if the files could not go in, or the results could not come out.
+fn check_paths(options: &RunOptions) -> Result<Originals> {
+    let mut originals = Originals::default();
+    for input in &options.inputs {
+        let limits = Limits {
+            max_bytes: options.max_bytes,
+            room: None,
+        };
+        measure(&Pack::new(&input.node, limits))
+            .and_then(|_| originals.add(&input.node, &input.guest))
+            .with_context(|| format!("cannot copy {} in", display_path(&input.node)))?;
+    }
+    for (index, output) in options.outputs.iter().enumerate() {
+        require_unused(&output.node)?;
+        let is_repeated = options
+            .outputs
+            .iter()
+            .take(index)
+            .any(|other| other.node == output.node);
+        ensure!(
+            !is_repeated,
+            "--out names {} twice",
+            display_path(&output.node)
+        );
+    }
+    Ok(originals)
+}
+
+/// Returns the source and its id. A container that has never needed an id gets one now.
+fn identify(vmid: Vmid) -> Result<(Container, ContainerId)> {
+    let source = gather::guarded_container(vmid)?;
+    let mut identity = Identity::of(&source, &policy_store::policy());
+    if !identity.is_known {
+        let locked = Locked::take(vmid)?;
+        let permit = Facts::gather(&locked)?.judge_naming();
+        apply::write_firewall(&permit)?;
+        identity = permit.identity().clone();
+    }
+    journal::claim(&identity);
+    Ok((source, identity.id))
+}
+
+fn require_place_among(open: &[RunRecord], options: &RunOptions) -> Result<()> {
+    if let Some(other) = open
+        .iter()
+        .find(|other| other.is_active() && Some(&other.name) == options.name.as_ref())
+    {
+        bail!(
+            "{other} is still active; choose another --name, or: agentguard runs stop {}",
+            other.number
+        );
+    }
+    for output in &options.outputs {
+        let place = std::path::absolute(&output.node)?;
+        let uses_it = |other: &&RunRecord| {
+            other.is_active() && other.outputs.iter().any(|it| it.node == place)
+        };
+        if let Some(other) = open.iter().find(uses_it) {
+            bail!(
+                "{other} will write to {}; name another place for --out",
+                display_path(&output.node)
+            );
+        }
+    }
+    if let Some(kept) = kept_at_limit(open, options.keep, !options.outputs.is_empty()) {
+        bail!(
+            "this run could keep its copy, and the limit of {MAX_KEPT} kept copies is reached (CT {}); \
+             see `agentguard runs list`, and remove one: agentguard destroy VMID",
+            join(kept.iter().filter_map(|record| record.vmid()))
+        );
+    }
+    Ok(())
+}
+
+/// Checks what can be checked without a copy, and stores the new run.
+pub fn register(options: &RunOptions) -> Result<(Job, Session<'_>)> {
+    let originals = check_paths(options)?;
+    let (container, source) = identify(options.source)?;
+    let output = |mapping: &Mapping| {
+        let node = std::path::absolute(&mapping.node)?.into();
+        anyhow::Ok(RunOutput {
+            guest: mapping.guest.clone().into(),
+            node,
+            delivery: Delivery::Pending,
+        })
+    };
+    let without_keys = |word: &std::ffi::OsString| {
+        credentials::redact(&word.to_string_lossy(), Confidence::Certain)
+    };
+    let pid = std::process::id().try_into()?;
+    let (record, lock) = store::add(|number, open| {
+        require_place_among(open, options)?;
+        let default_name = || hostname(&container.config.current, &number.to_string()).parse();
+        Ok(RunRecord {
+            version: VERSION,
+            number,
+            name: options
+                .name
+                .clone()
+                .map_or_else(default_name, Ok)
+                .map_err(|problem| anyhow!(problem))?,
+            source,
+            command: options.command.words.iter().map(without_keys).collect(),
+            allow: options.allow.iter().map(ToString::to_string).collect(),
+            owner: OwnerProcess {
+                pid,
+                started: process::start_time(pid).context("cannot read /proc")?,
+            },
+            phase: Phase::Preparing,
+            copy: None,
+            keep: options.keep,
+            inputs: options
+                .inputs
+                .iter()
+                .map(|input| input.guest.clone().into())
+                .collect(),
+            outputs: options.outputs.iter().map(output).collect::<Result<_>>()?,
+            created: clock::now(),
+            started: None,
+            deadline: None,
+            ended: None,
+            status: None,
+            timed_out: false,
+            interrupted: false,
+            failed: false,
+            kept: None,
+            stays_frozen: false,
+        })
+    })?;
+    let session = Session {
+        options,
+        origin: None,
+        signals: None,
+        originals,
+        in_base: Vec::new(),
+        unsnapshotted: Vec::new(),
+        since: (0, 0),
+        recorder: Arc::new(Mutex::new(Recorder::new(store::path(record.number, ".")))),
+        output: PendingOutput::default(),
+    };
+    let mut job = Job::new(record, lock);
+    job.redact = options.redact;
+    Ok((job, session))
+}
+
+/// Moves the proof that agentguard made the copy from the copy's record into the run's.
+fn adopt(job: &mut Job, copy: &Copy) -> Result<()> {
+    let id = copy.record.id.context("the copy has no id")?;
+    store::write(
+        job.record.number,
+        FOLLOWED,
+        &followers::own_settings(id.vmid)?,
+    )?;
+    let record = RunRecord {
+        copy: Some(RunCopy {
+            id,
+            token: copy.record.token.clone(),
+        }),
+        ..job.record.clone()
+    };
+    store::save(&record)?;
+    job.record = record;
+    copy.claim.forget()
+}
+
+/// Waits until systemd has mounted and emptied `/tmp`. The network may be up before that.
+fn await_early_boot(job: &Job, signals: &mut Signals) -> Result<()> {
+    let script = "while [ -d /run/systemd/system ] && ! systemctl is-active --quiet sysinit.target; do sleep 0.1; done";
+    let words = ["sh", "-c", script].map(Into::into).into();
+    let command = GuestCommand {
+        user: Some("0".into()),
+        words,
+        ..GuestCommand::default()
+    };
+    let id = job.record.copy.as_ref().map(|copy| copy.id);
+    let how = Supervision {
+        id,
+        limit: Some(BOOT_PATIENCE),
+        insists: true,
+        look: None,
+    };
+    let streams = Streams::Scripted(Vec::new(), Box::new(std::io::sink()));
+    let (ending, _) = supervise(job.vmid()?, &command, streams, signals, how)?;
+    ensure!(
+        ending == Ending::Exited(0),
+        "the guest was interrupted, or did not reach sysinit.target within a minute"
+    );
+    Ok(())
+}
+
+impl Session<'_> {
+    fn require_wanted(&mut self) -> Result<()> {
+        let was_interrupted = self.signals.as_mut().is_some_and(Signals::was_interrupted);
+        ensure!(
+            !was_interrupted,
+            "it was interrupted before its command began"
+        );
+        Ok(())
+    }
+
+    fn copy_in(
+        &mut self,
+        job: &mut Job,
+        view: &View,
+        Mapping { node, guest }: &Mapping,
+    ) -> Result<()> {
+        let in_base = ask::listing(&view.tree, guest, None)?;
+        let mut tally = transfer(Transfer {
+            from: Place {
+                tree: None,
+                path: node,
+            },
+            to: Place {
+                tree: Some(&view.tree),
+                path: guest,
+            },
+            name: None,
+            user: self.options.command.user.as_deref(),
+            takes_over: true,
+            max_bytes: self.options.max_bytes,
+            originals: &self.originals,
+        })?;
+        // The listing also has what an earlier --copy has put there.
+        let earlier = self.options.inputs.iter().take(job.report.copied_in.len());
+        let is_from_node = |path: &str| {
+            earlier
+                .clone()
+                .any(|input| Path::new(path).starts_with(&input.guest))
+        };
+        let in_base: Listing = in_base
+            .into_iter()
+            .filter(|(path, _)| !is_from_node(path))
+            .collect();
+        if in_base.len() > 1 {
+            let merged = "has other files in the base, and the copy was merged into them; \
+                          --out leaves out those that the command does not touch";
+            tally.note(guest, merged)?;
+            self.in_base.push((guest.clone(), in_base));
+        }
+        job.report.copied_in.push(Copied::new(node, guest, tally));
+        Ok(())
+    }
+
+    /// Saves what is needed to tell later what the command has changed.
+    fn save_state_before(&mut self, job: &Job, view: &View) -> Result<()> {
+        let copy = job.copy()?;
+        let obstacle = lasting_obstacle(
+            copy.vmid,
+            &copy.config.current,
+            &pmxcfs::node_name()?,
+            &pmxcfs::storages()?,
+        );
+        for input in self
+            .options
+            .inputs
+            .iter()
+            .filter(|input| obstacle.is_some() || is_volatile(&input.guest))
+        {
+            self.unsnapshotted.push((
+                input.guest.clone(),
+                ask::listing(&view.tree, &input.guest, None)?,
+            ));
+        }
+        // Without inputs, the source's base serves as the earlier state, which saves the time of a snapshot.
+        if obstacle.is_none() && (!self.options.inputs.is_empty() || self.options.keep) {
+            let id = job.record.copy.as_ref().map(|copy| copy.id);
+            job.pct(
+                "snapshot",
+                &[
+                    BASE,
+                    &option("description", description(BASE_DESCRIPTION, id)),
+                ],
+            )?;
+        }
+        Ok(())
+    }
+
+    pub fn prepare(&mut self, job: &mut Job, steps: &mut Steps) -> Result<()> {
+        let options = self.options;
+        let copying = CopyOptions {
+            purpose: Purpose::Run,
+            addresses: options.addresses,
+            ..CopyOptions::default()
+        };
+        let copy = copy_of(steps, options.source, &copying)?.context("no copy was made")?;
+        if let Err(error) = adopt(job, &copy) {
+            return Err(copy.give_up(steps, &error));
+        }
+        let vmid = copy.claim.vmid;
+        self.origin = Some(copy.origin);
+        let signals = self.signals.insert(Signals::catch()?);
+        // From here on, commands on the source reach the copy. This covers those that came before.
+        followers::catch_up(&job.record)?;
+        steps.run_bare("start the copy", || job.pct("start", &[]))?;
+        steps.run_bare("wait for its network", || {
+            await_online(job.copy()?.vmid, signals)
+        })?;
+        if options
+            .inputs
+            .iter()
+            .chain(&options.outputs)
+            .any(|mapping| is_volatile(&mapping.guest))
+        {
+            steps.run_bare("wait for its file systems", || {
+                await_early_boot(job, signals)
+            })?;
+        }
+        if !options.allow.is_empty() {
+            allow::allow(steps, job.copy()?.vmid, &options.allow)?;
+        }
+        let view = View::inside(running_init(vmid)?, &job.copy()?.config.current)?;
+        for input in &options.inputs {
+            job.copy()?;
+            steps.run_bare(format!("copy {} in", display_path(&input.node)), || {
+                self.copy_in(job, &view, input)
+            })?;
+            self.require_wanted()?;
+        }
+        steps.run_bare("save the state before the command", || {
+            self.save_state_before(job, &view)
+        })?;
+        self.require_wanted()?;
+
+        let now = clock::now();
+        let deadline = |limit: u64| Deadline {
+            time: now.saturating_add_unsigned(limit),
+            uptime: clock::uptime() + limit,
+        };
+        let deadline = options.limit.map(|limit| deadline(limit.as_secs()));
+        // The command must not start unless a successor would know that the copy holds work.
+        let record = RunRecord {
+            phase: Phase::Running,
+            started: Some(now),
+            deadline,
+            ..job.record.clone()
+        };
+        store::save(&record)?;
+        job.record = record;
+        job.log_to_source(&format!(
+            "started in CT {vmid}: {}",
+            job.record.command_line()
+        ));
+        Ok(())
+    }
+}

@@ -1,0 +1,216 @@
+//! The stored state of a run. Any process can read it and finish the run, so it is written before each step.
+
+use std::ffi::OsString;
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use agentguard_plan::model::container_id::ContainerId;
+use agentguard_plan::model::text::shell_word;
+use agentguard_pve::id::Vmid;
+
+pub const VERSION: u32 = 1;
+
+/// A name for a run. It is never a number, so that a number always means the run with that number.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RunName(String);
+
+impl FromStr for RunName {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let is_valid = text.len() <= 80
+            && text.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && text
+                .bytes()
+                .all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+            && !text.bytes().all(|byte| byte.is_ascii_digit());
+        if !is_valid {
+            return Err(
+                "a run's name has up to 80 letters, digits, `-`, `_` and `.`, and is not a number"
+                    .into(),
+            );
+        }
+        Ok(Self(text.into()))
+    }
+}
+
+impl fmt::Display for RunName {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Phase {
+    /// The copy is being made and started. The command has not begun, so the copy holds no work.
+    Preparing,
+    /// The command may be running.
+    Running,
+    /// The command has ended, and its changes have not been listed yet.
+    Inspecting,
+    /// The outputs are being copied to the node.
+    Delivering,
+    /// The copy is being destroyed, because it holds nothing that is still needed.
+    Removing,
+    /// The copy belongs to the administrator, and is being started again for `--keep`.
+    Restarting,
+    /// The run has ended, and its copy still exists.
+    Kept,
+    Finished,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Delivery {
+    Pending,
+    Delivered,
+    Failed,
+}
+
+/// One `--out`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RunOutput {
+    pub guest: OsString,
+    pub node: OsString,
+    pub delivery: Delivery,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum KeepReason {
+    Requested,
+    DeliveryFailed,
+    Interrupted,
+    Quarantined,
+    Protected,
+    Unmarked,
+}
+
+impl fmt::Display for KeepReason {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::Requested => "--keep asked for that",
+            Self::DeliveryFailed => "its files could not be copied out",
+            Self::Interrupted => "the run was interrupted before its files were copied out",
+            Self::Quarantined => "it is quarantined",
+            Self::Protected => "it is protected",
+            Self::Unmarked => "its Notes do not have the line that marks the copy",
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Deadline {
+    /// Seconds since the epoch.
+    pub time: i64,
+    /// The same moment in seconds since the boot, which a change of the clock does not move.
+    pub uptime: u64,
+}
+
+/// The `run` process. Its start time tells it from a later process with the same id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct OwnerProcess {
+    pub pid: i32,
+    pub started: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RunCopy {
+    pub id: ContainerId,
+    /// The random text in the copy's Notes.
+    pub token: String,
+}
+
+/// Times are in seconds since the epoch.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RunRecord {
+    pub version: u32,
+    pub number: u64,
+    pub name: RunName,
+    pub source: ContainerId,
+    /// The command's words, without any key in them.
+    pub command: Vec<String>,
+    /// The targets of `--allow`.
+    pub allow: Vec<String>,
+    pub owner: OwnerProcess,
+    pub phase: Phase,
+    /// None until the copy is complete. Before that, the copy's own record lets the service remove it.
+    pub copy: Option<RunCopy>,
+    pub keep: bool,
+    /// The paths of `--copy` in the guest.
+    pub inputs: Vec<OsString>,
+    pub outputs: Vec<RunOutput>,
+    pub created: i64,
+    pub started: Option<i64>,
+    pub deadline: Option<Deadline>,
+    pub ended: Option<i64>,
+    /// The command's exit status.
+    pub status: Option<u8>,
+    pub timed_out: bool,
+    /// Whether the `run` process died before it had finished.
+    pub interrupted: bool,
+    /// Whether `run` itself has failed in any way.
+    pub failed: bool,
+    pub kept: Option<KeepReason>,
+    /// Whether the kept copy has work in its memory, so that it was frozen instead of stopped.
+    pub stays_frozen: bool,
+}
+
+impl RunRecord {
+    pub fn vmid(&self) -> Option<Vmid> {
+        self.copy.as_ref().map(|copy| copy.id.vmid)
+    }
+
+    pub fn is_active(&self) -> bool {
+        !matches!(self.phase, Phase::Kept | Phase::Finished)
+    }
+
+    /// Returns the outputs that exist only in the copy.
+    pub fn undelivered(&self) -> impl Iterator<Item = &RunOutput> {
+        self.outputs
+            .iter()
+            .filter(|output| self.started.is_some() && output.delivery != Delivery::Delivered)
+    }
+
+    pub fn command_line(&self) -> String {
+        self.command
+            .iter()
+            .map(|word| shell_word(word))
+            .collect::<Vec<_>>()
+            .join(" ")
+    }
+
+    /// Says how the command ended, as the predicate of a sentence.
+    pub fn ending(&self) -> String {
+        match self.status {
+            Some(status) if self.timed_out => {
+                format!("ran out of time, and ended with status {status}")
+            }
+            Some(status) => format!("ended with status {status}"),
+            None if self.started.is_some() => "did not finish".into(),
+            None => "did not start".into(),
+        }
+    }
+
+    /// Describes the run in one word, for lists.
+    pub fn state(&self) -> &'static str {
+        match self.phase {
+            Phase::Preparing => "preparing",
+            Phase::Running => "running",
+            _ if self.is_active() => "finishing",
+            _ if self.interrupted => "interrupted",
+            _ if self.failed => "failed",
+            _ if self.timed_out => "timed-out",
+            _ => "finished",
+        }
+    }
+}
+
+impl fmt::Display for RunRecord {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "run {} ({})", self.number, self.name)
+    }
+}

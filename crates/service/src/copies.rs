@@ -1,0 +1,141 @@
+//! Notices what a killed command or a reboot has left unfinished, and copies whose source's policy was edited by hand.
+
+use std::collections::BTreeSet;
+use std::convert::Infallible;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use agentguard_guard::node::host::systemd;
+use agentguard_guard::node::proxmox::policy_store::PolicyFile;
+use agentguard_guard::node::proxmox::{cluster_lock, pmxcfs};
+use agentguard_sandbox::copies::{followers, store as copies};
+use agentguard_sandbox::reap;
+use agentguard_sandbox::run::store as runs;
+
+use crate::rate_limited_log::Complaints;
+
+const POLL: Duration = Duration::from_secs(2);
+/// For a copy that cannot be removed yet, as during a backup.
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+
+const PRUNE_INTERVAL: Duration = Duration::from_secs(3600);
+
+/// The last try at removing abandoned copies.
+struct Attempt {
+    tokens: BTreeSet<String>,
+    at: Instant,
+    /// Until the next try at the same copies.
+    pause: Duration,
+}
+
+impl Attempt {
+    fn at_nothing(now: Instant) -> Self {
+        Self {
+            tokens: BTreeSet::new(),
+            at: now,
+            pause: POLL,
+        }
+    }
+
+    /// The next try, if one is due. A copy that is newly abandoned does not wait.
+    fn next(&self, tokens: BTreeSet<String>, now: Instant) -> Option<Self> {
+        if !tokens.is_subset(&self.tokens) {
+            return Some(Self {
+                tokens,
+                at: now,
+                pause: POLL,
+            });
+        }
+        let is_due = !tokens.is_empty() && now >= self.at + self.pause;
+        is_due.then(|| Self {
+            tokens,
+            at: now,
+            pause: (self.pause + POLL).min(LONGEST_PAUSE),
+        })
+    }
+}
+
+/// Finds out whether the copies have followed the policy. That is checked only after the file has changed.
+#[derive(Default)]
+struct PolicyWatch {
+    followed: Option<PolicyFile>,
+    /// Counts the changes, so that a new one does not wait for the pause after an earlier failure.
+    generation: u64,
+}
+
+impl PolicyWatch {
+    fn outdated(&mut self) -> Option<String> {
+        if runs::open().is_empty() && copies::all().is_empty() {
+            return None;
+        }
+        let policy = PolicyFile::read();
+        if self.followed.as_ref() == Some(&policy) {
+            return None;
+        }
+        if followers::any_outdated() {
+            return Some(format!("policy {}", self.generation));
+        }
+        self.followed = Some(policy);
+        self.generation += 1;
+        None
+    }
+}
+
+pub fn run() -> Result<Infallible> {
+    let mut complaints = Complaints::default();
+    let mut last = Attempt::at_nothing(Instant::now());
+    let mut policy = PolicyWatch::default();
+    let mut next_prune = Instant::now();
+    loop {
+        if pmxcfs::has_quorum() {
+            cluster_lock::clear_all_abandoned();
+        }
+        // A dead run's copy is frozen even without quorum.
+        let mut work = reap::unfinished();
+        work.extend(policy.outdated());
+        if let Some(attempt) = last.next(work, Instant::now())
+            && !systemd::is_active("agentguard-reap")
+        {
+            // `pct` cannot work inside the service's sandbox.
+            complaints.about("finish abandoned runs and copies", reap::start());
+            last = attempt;
+        }
+        if Instant::now() >= next_prune {
+            complaints.about("prune the history of runs", runs::prune());
+            next_prune = Instant::now() + PRUNE_INTERVAL;
+        }
+        std::thread::sleep(POLL);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn tokens(all: &[&str]) -> BTreeSet<String> {
+        all.iter().map(ToString::to_string).collect()
+    }
+
+    #[test]
+    fn only_a_copy_that_was_tried_before_has_to_wait() {
+        let start = Instant::now();
+        let mut last = Attempt::at_nothing(start)
+            .next(tokens(&["stuck"]), start)
+            .unwrap();
+        for _ in 0..40 {
+            let due = last.at + last.pause;
+            assert!(
+                last.next(tokens(&["stuck"]), due - Duration::from_millis(1))
+                    .is_none()
+            );
+            last = last.next(tokens(&["stuck"]), due).unwrap();
+        }
+        assert_eq!(last.pause, LONGEST_PAUSE);
+        assert_eq!(
+            last.next(tokens(&["stuck", "new"]), last.at).unwrap().pause,
+            POLL
+        );
+        assert!(last.next(tokens(&[]), last.at + LONGEST_PAUSE).is_none());
+    }
+}

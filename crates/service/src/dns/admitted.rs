@@ -1,0 +1,72 @@
+//! What the service has admitted for one container. Times are seconds since the node's boot.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::Ipv4Addr;
+
+use agentguard_plan::model::learned::Admission;
+use agentguard_plan::model::name::Name;
+
+/// Addresses at one time.
+pub const MAX_ADMITTED: usize = 4096;
+const MAX_NOTED: usize = 4096;
+
+#[derive(Default)]
+pub struct Admitted {
+    /// Until when each public address counts against the limit.
+    addresses: BTreeMap<Ipv4Addr, u64>,
+    /// Until when, as the file of admissions has it. What is forgotten here is only written again.
+    noted: BTreeMap<(Ipv4Addr, Name), u64>,
+}
+
+impl Admitted {
+    /// Counts the addresses until then. If they do not all fit, it counts none and returns false.
+    pub fn reserve(&mut self, addresses: &BTreeSet<Ipv4Addr>, until: u64, now: u64) -> bool {
+        self.addresses.retain(|_, until| *until > now);
+        let new = addresses
+            .iter()
+            .filter(|address| !self.addresses.contains_key(address))
+            .count();
+        if self.addresses.len() + new > MAX_ADMITTED {
+            return false;
+        }
+        for &address in addresses {
+            let longest = self.addresses.entry(address).or_default();
+            *longest = until.max(*longest);
+        }
+        true
+    }
+
+    pub fn note(&mut self, entries: Vec<Admission>) {
+        if self.noted.len() + entries.len() > MAX_NOTED {
+            self.noted.clear();
+        }
+        self.noted.extend(
+            entries
+                .into_iter()
+                .map(|entry| ((entry.address, entry.name), entry.until)),
+        );
+    }
+
+    pub fn is_noted(&self, address: Ipv4Addr, name: &Name, needed: u64) -> bool {
+        self.noted
+            .get(&(address, name.clone()))
+            .is_some_and(|until| *until >= needed)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_new_addresses_need_room_and_expired_ones_leave_it() {
+        let range =
+            |from: usize, to: usize| (from..to).map(|bits| Ipv4Addr::from(bits as u32)).collect();
+        let mut admitted = Admitted::default();
+        assert!(admitted.reserve(&range(0, MAX_ADMITTED), 100, 0));
+        assert!(admitted.reserve(&range(0, 64), 200, 1));
+        assert!(!admitted.reserve(&range(MAX_ADMITTED, MAX_ADMITTED + 1), 200, 2));
+        assert!(admitted.reserve(&range(MAX_ADMITTED, MAX_ADMITTED + 1), 200, 100));
+        assert_eq!(admitted.addresses.len(), 65);
+    }
+}

@@ -1,0 +1,394 @@
+//! Answers one question of a container under egress by name: judge it, ask upstream, admit the addresses.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::Ipv4Addr;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+
+use agentguard_dns::message::{ADDRESS, Answer, Found, Question, UpstreamReply};
+use agentguard_dns::resolv_conf;
+use agentguard_dns::search::{self, Naming};
+use agentguard_guard::node::container::veths;
+use agentguard_guard::node::filter::learned;
+use agentguard_guard::node::filter::probes::is_probed;
+use agentguard_guard::node::filter::records::{self, RulesetLock};
+use agentguard_guard::node::log::journal;
+use agentguard_guard::node::netlink::nftables::Nftables;
+use agentguard_plan::model::budget::{Budget, Rate};
+use agentguard_plan::model::event::{Event, Kind};
+use agentguard_plan::model::learned::Admission;
+use agentguard_plan::model::name::Name;
+use agentguard_plan::model::plan::{Egress, NetworkPlan};
+use agentguard_plan::model::text::join;
+use agentguard_plan::render::nft::GuestSet;
+use agentguard_pve::id::Vmid;
+use agentguard_sys::clock;
+
+use super::admitted::{Admitted, MAX_ADMITTED};
+use super::forwarders::Forwarders;
+
+/// Seconds by which an admission outlasts its record, for clients that cache. It is renewed at half of this.
+const GRACE: u64 = 60;
+/// Lookups that go upstream. They come from the node's address, which a resolver may limit for everyone.
+const FORWARDS: Rate = Rate {
+    cost: 100,
+    burst: 300,
+};
+/// Once half of that budget is spent, an earlier answer is given again for as long as it lives.
+const REPEATS: Rate = Rate {
+    burst: FORWARDS.burst / 2,
+    ..FORWARDS
+};
+/// For the address that is stored with a secret.
+const STORED_TTL: u32 = 5;
+const MAX_CACHED: usize = 256;
+/// Lines that say that the limit of addresses is reached.
+const FULL_LINES: Rate = Rate {
+    cost: 600_000,
+    burst: 1,
+};
+/// Per container and start.
+const MAX_LEARNED: usize = 2048;
+
+#[derive(Default)]
+struct LookupState {
+    admitted: Admitted,
+    full_lines: Budget,
+    forwarders: Forwarders,
+    /// Read when it is first needed.
+    naming: Option<Arc<Naming>>,
+    /// Each with whether it had records.
+    learned: BTreeSet<(Name, bool)>,
+    /// By name and type, each with the time of its lookup.
+    cache: BTreeMap<(Name, u16), (UpstreamReply, u64)>,
+    budget: Budget,
+}
+
+struct Shared {
+    /// Kept open, because closing one after a transaction waits for the kernel's clean-up.
+    nftables: Nftables,
+    guests: BTreeMap<Vmid, LookupState>,
+}
+
+type Keys = BTreeMap<GuestSet, BTreeSet<Vec<u8>>>;
+
+pub struct Lookups(Mutex<Shared>);
+
+/// Why a question got no answer.
+pub enum Unanswered {
+    Denied,
+    /// It causes more lookups than it may.
+    Throttled,
+    /// It has as many addresses as it may. The log says so.
+    Full,
+    /// The container's NIC is disconnected.
+    Disconnected,
+    Failed(anyhow::Error),
+}
+
+impl Shared {
+    /// For each set, the keys that the kernel would not admit for as long as the record lives.
+    fn lapsing(
+        &mut self,
+        plan: &NetworkPlan,
+        name: &Name,
+        addresses: &[Ipv4Addr],
+        ttl: u64,
+    ) -> Result<Keys> {
+        let opens_whole = plan.opens_whole(name);
+        let ports = plan.opens_ports(name);
+        let mut lapsing = Keys::new();
+        for address in addresses
+            .iter()
+            .filter(|address| plan.local_net_of(**address).is_none())
+        {
+            let whole = opens_whole.then(|| (GuestSet::Admitted, address.octets().to_vec()));
+            // Each part of a key is padded to four bytes.
+            let on_port = |port: &u16| {
+                (
+                    GuestSet::AdmittedPorts,
+                    [&address.octets()[..], &port.to_be_bytes(), &[0, 0]].concat(),
+                )
+            };
+            for (set, key) in whole.into_iter().chain(ports.iter().map(on_port)) {
+                let element = self.nftables.filter_element(&set.set(plan.vmid), &key)?;
+                if element.is_none_or(|element| element.left.as_secs() < ttl + GRACE / 2) {
+                    lapsing.entry(set).or_default().insert(key);
+                }
+            }
+        }
+        Ok(lapsing)
+    }
+
+    fn is_settled(
+        &mut self,
+        plan: &NetworkPlan,
+        name: &Name,
+        addresses: &[Ipv4Addr],
+        ttl: u64,
+    ) -> Result<bool> {
+        let admitted = &self.guests.entry(plan.vmid).or_default().admitted;
+        let needed = clock::uptime() + ttl + GRACE / 2;
+        let are_noted = addresses
+            .iter()
+            .all(|&address| admitted.is_noted(address, name, needed));
+        Ok(are_noted && self.lapsing(plan, name, addresses, ttl)?.is_empty())
+    }
+}
+
+impl Lookups {
+    pub fn new() -> Result<Self> {
+        Ok(Self(Mutex::new(Shared {
+            nftables: Nftables::open()?,
+            guests: BTreeMap::new(),
+        })))
+    }
+
+    fn shared(&self) -> MutexGuard<'_, Shared> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn forget(&self, vmid: Vmid) {
+        self.shared().guests.remove(&vmid);
+    }
+
+    pub fn naming(&self, vmid: Vmid) -> Arc<Naming> {
+        if let Some(naming) = self
+            .shared()
+            .guests
+            .get(&vmid)
+            .and_then(|guest| guest.naming.clone())
+        {
+            return naming;
+        }
+        let naming = Arc::new(resolv_conf::naming(vmid));
+        self.shared()
+            .guests
+            .entry(vmid)
+            .or_default()
+            .naming
+            .get_or_insert(naming)
+            .clone()
+    }
+
+    /// The name under which a denied lookup is logged. None if it is routine, `verify`'s, or only a step on the
+    /// way to a name that is allowed.
+    pub fn name_to_log(&self, vmid: Vmid, name: &Name) -> Option<Name> {
+        let naming = self.naming(vmid);
+        let host = search::host_of_service(name).unwrap_or_else(|| name.clone());
+        if naming.is_routine(&host) {
+            return None;
+        }
+        let plan = records::readable(vmid).map(|record| record.plan);
+        for meant in naming.original(&host).iter().chain([&host]) {
+            let is_allowed =
+                meant != name && plan.as_ref().is_some_and(|plan| plan.allows_name(meant));
+            if is_allowed || is_probed(vmid, meant) {
+                return None;
+            }
+        }
+        Some(host)
+    }
+
+    fn reserve(
+        &self,
+        plan: &NetworkPlan,
+        name: &Name,
+        addresses: &[Ipv4Addr],
+        ttl: u64,
+    ) -> Result<(), Unanswered> {
+        let public = addresses
+            .iter()
+            .copied()
+            .filter(|&address| plan.local_net_of(address).is_none())
+            .collect();
+        let now = clock::uptime();
+        let mut shared = self.shared();
+        let guest = shared.guests.entry(plan.vmid).or_default();
+        if guest.admitted.reserve(&public, now + ttl + GRACE, now) {
+            return Ok(());
+        }
+        let is_due = guest.full_lines.spend(FULL_LINES, clock::uptime_ms());
+        drop(shared);
+        if is_due {
+            let text = format!(
+                "the lookup of {name} failed: at most {MAX_ADMITTED} addresses are allowed at a time; \
+                 names with new addresses fail until older ones expire"
+            );
+            journal::record(plan.vmid, Kind::Flood, &text);
+        }
+        Err(Unanswered::Full)
+    }
+
+    /// Local addresses are noted too, so that the log can name them, but never admitted.
+    fn admit(&self, vmid: Vmid, name: &Name, addresses: &[Ipv4Addr], ttl: u64) -> Result<()> {
+        let ruleset = RulesetLock::within(Duration::from_secs(3))?;
+        // Again, under the lock: the name may have been revoked while the resolver answered.
+        let plan = records::readable(vmid).context("it has stopped")?.plan;
+        ensure!(plan.allows_name(name), "{name} was revoked");
+        let until = clock::uptime() + ttl + GRACE;
+        let entries: Vec<_> = addresses
+            .iter()
+            .map(|&address| Admission {
+                address,
+                name: name.clone(),
+                until,
+            })
+            .collect();
+        learned::note_admissions(&ruleset, vmid, &entries)?;
+        let mut shared = self.shared();
+        for (set, keys) in shared.lapsing(&plan, name, addresses, ttl)? {
+            let keys: Vec<_> = keys.into_iter().collect();
+            shared
+                .nftables
+                .renew(&set.set(vmid), &keys, Duration::from_secs(ttl + GRACE))?;
+        }
+        shared
+            .guests
+            .entry(vmid)
+            .or_default()
+            .admitted
+            .note(entries);
+        Ok(())
+    }
+
+    fn look_up(
+        &self,
+        plan: &NetworkPlan,
+        name: &Name,
+        kind: u16,
+    ) -> Result<UpstreamReply, Unanswered> {
+        let key = (name.clone(), kind);
+        let now = clock::uptime_ms();
+        let forwarders = {
+            let mut shared = self.shared();
+            let guest = shared.guests.entry(plan.vmid).or_default();
+            let earlier = guest
+                .cache
+                .get(&key)
+                .and_then(|(reply, then)| reply.aged(now.saturating_sub(*then) / 1000));
+            if !guest
+                .budget
+                .spend(if earlier.is_some() { REPEATS } else { FORWARDS }, now)
+            {
+                return earlier.ok_or(Unanswered::Throttled);
+            }
+            guest.forwarders.clone()
+        };
+        let reply = forwarders.resolve(plan, name, kind);
+        let mut shared = self.shared();
+        let cache = &mut shared.guests.entry(plan.vmid).or_default().cache;
+        if cache.len() >= MAX_CACHED {
+            cache.clear();
+        }
+        // Other types can be large.
+        if kind == ADDRESS {
+            cache.insert(key, (reply.clone(), now));
+        }
+        Ok(reply)
+    }
+
+    /// A name without records is no candidate for `domains`, but it did leave the node.
+    fn learn(&self, vmid: Vmid, name: &Name, reply: &UpstreamReply) {
+        let has_records = matches!(reply, UpstreamReply::Found(found) if !found.is_empty());
+        let naming = self.naming(vmid);
+        let original = naming.original(name);
+        if original
+            .iter()
+            .chain([name])
+            .any(|meant| is_probed(vmid, meant))
+        {
+            return;
+        }
+        let is_reverse = search::is_reverse(name);
+        if !has_records && !is_reverse && naming.is_routine(name) {
+            return;
+        }
+        let known = {
+            let mut shared = self.shared();
+            let learned = &mut shared.guests.entry(vmid).or_default().learned;
+            let is_variant = !has_records
+                && original.is_some_and(|original| learned.contains(&(original, false)));
+            (!is_variant
+                && learned.len() < MAX_LEARNED
+                && learned.insert((name.clone(), has_records)))
+            .then_some(learned.len())
+        };
+        if known.is_some() {
+            // `domains` lists only the names that have no text.
+            let text = if is_reverse {
+                Some("reverse lookup".into())
+            } else if matches!(reply, UpstreamReply::Failed) {
+                Some("the lookup failed".into())
+            } else {
+                (!has_records).then(|| "no records".into())
+            };
+            let event = Event {
+                name: Some(name.to_string()),
+                text,
+                ..Event::new(clock::now(), Kind::Learned)
+            };
+            let _ = journal::append(vmid, &[event]);
+        }
+        if known == Some(MAX_LEARNED) {
+            journal::record(
+                vmid,
+                Kind::Flood,
+                &format!("it used {MAX_LEARNED} names; no more are recorded until its next start"),
+            );
+        }
+    }
+
+    /// When this returns addresses, the kernel already admits them.
+    pub fn answer(&self, vmid: Vmid, question: &Question) -> Result<Answer, Unanswered> {
+        let plan = records::readable(vmid).ok_or(Unanswered::Denied)?.plan;
+        let name = question
+            .name
+            .as_ref()
+            .filter(|name| plan.allows_name(name))
+            .ok_or(Unanswered::Denied)?;
+        // The node makes the lookup, so it would succeed even though the container's own packets cannot leave.
+        if !plan.has_uplink(&veths::connected(&plan).map_err(Unanswered::Failed)?) {
+            return Err(Unanswered::Disconnected);
+        }
+        if !question.is_forwarded() {
+            return Ok(Answer::EMPTY);
+        }
+        let stored = plan
+            .secret_hosts()
+            .filter(|host| host.name == *name)
+            .find_map(|host| host.address);
+        let reply = match stored.filter(|_| question.kind == ADDRESS) {
+            Some(address) => UpstreamReply::Found(Found::address(address, STORED_TTL)),
+            None => self.look_up(&plan, name, question.kind)?,
+        };
+        if plan.egress == Egress::Learn {
+            self.learn(vmid, name, &reply);
+        }
+        let found = match reply {
+            UpstreamReply::Found(found) => found,
+            UpstreamReply::NoSuchName | UpstreamReply::Denied => return Ok(Answer::NoSuchName),
+            _ => {
+                let resolvers = join(&plan.forwarders);
+                return Err(Unanswered::Failed(anyhow!(
+                    "no answer from its resolvers ({resolvers})"
+                )));
+            }
+        };
+        let addresses = found.addresses();
+        let ttl = found.ttl.into();
+        if !self
+            .shared()
+            .is_settled(&plan, name, &addresses, ttl)
+            .map_err(Unanswered::Failed)?
+        {
+            self.reserve(&plan, name, &addresses, ttl)?;
+            self.admit(vmid, name, &addresses, ttl)
+                .map_err(Unanswered::Failed)?;
+        }
+
+        Ok(found.into_answer())
+    }
+}

@@ -1,0 +1,85 @@
+//! The only code that reads guests' packets. It is a process of its own with no privilege, network or files,
+//! and knows no policy: it turns a query into a name and a type, and the service's answer into a reply.
+
+mod client;
+mod messages;
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use nix::poll::PollFlags;
+
+use agentguard_guard::node::paths::RUN;
+use agentguard_pve::id::Vmid;
+use agentguard_sys::channel::{Channel, MAX_MESSAGE};
+use agentguard_sys::files::private_dir;
+use agentguard_sys::poll::ready;
+use agentguard_sys::{clock, sandbox};
+
+use client::Client;
+pub use messages::{Order, Request};
+
+/// Ends when the service does. Each round takes at most one packet from each socket, so no guest can crowd out another.
+pub fn run() -> Result<Infallible> {
+    let channel = Channel(std::io::stdin().as_fd().try_clone_to_owned()?);
+    sandbox::enter(&private_dir(format!("{RUN}/empty"))?)?;
+    let mut guests: BTreeMap<Vmid, Client> = BTreeMap::new();
+    let mut buffer = vec![0; MAX_MESSAGE];
+    loop {
+        let now = clock::uptime_ms();
+        let wake = guests
+            .values_mut()
+            .filter_map(|guest| guest.tidy(now))
+            .min();
+        let mut sources = Vec::new();
+        let mut all = Vec::new();
+        for (&vmid, guest) in &guests {
+            for (source, fd) in guest.sockets(now) {
+                sources.push((vmid, source));
+                all.push((fd, PollFlags::POLLIN));
+            }
+        }
+        all.push((channel.as_fd(), PollFlags::POLLIN));
+        let timeout = wake.map_or(Duration::MAX, |wake| {
+            Duration::from_millis(wake.saturating_sub(now))
+        });
+        let ready = ready(&all, timeout)?;
+
+        let now = clock::uptime_ms();
+        for ((vmid, source), _) in sources.into_iter().zip(&ready).filter(|(_, ready)| **ready) {
+            if let Some(request) = guests
+                .get_mut(&vmid)
+                .and_then(|guest| guest.read(source, now))
+            {
+                // If the service is behind, the guest asks again.
+                let _ = channel.send(&request, &[]);
+            }
+        }
+        if ready.last() == Some(&true) {
+            match channel.receive(&mut buffer)? {
+                (Order::Serve(vmid), sockets) => {
+                    let Ok([udp, tcp]) = <[_; 2]>::try_from(sockets) else {
+                        bail!("the resolver cannot open more sockets")
+                    };
+                    guests.insert(vmid, Client::new(vmid, udp.into(), tcp.into(), now));
+                }
+                (Order::Leave(vmid), _) => drop(guests.remove(&vmid)),
+                (
+                    Order::Reply {
+                        vmid,
+                        ticket,
+                        answer,
+                    },
+                    _,
+                ) => {
+                    guests
+                        .get_mut(&vmid)
+                        .and_then(|guest| guest.reply(ticket, &answer));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! Acts on what the rules report: a DHCP server's reply, a new inbound connection, or a denied one.
+
+pub mod nflog;
+pub mod reject;
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::os::unix::process::CommandExt;
+use std::sync::mpsc::Sender;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use agentguard_guard::node::container::dhcp;
+use agentguard_guard::node::filter::records::{self, RulesetLock};
+use agentguard_guard::node::filter::{counters, learned, leases};
+use agentguard_guard::node::netlink::nftables::Nftables;
+use agentguard_guard::node::paths::RUN;
+use agentguard_guard::warm_up::ask_for_leases;
+use agentguard_plan::model::lease::Reply;
+use agentguard_plan::render::nft::Notice;
+use agentguard_pve::id::Vmid;
+use agentguard_sys::files::private_dir;
+use agentguard_sys::{run, sandbox};
+
+use crate::rate_limited_log::Complaints;
+use crate::schedule::Cue;
+use nflog::Notices;
+
+const RETRY: Duration = Duration::from_secs(1);
+const IDLE: Duration = Duration::from_secs(60);
+const PARSER_PATIENCE: Duration = Duration::from_secs(5);
+/// Sessions are copied soon after a notice, and once more for those that the rate limit kept quiet.
+const COPY_AFTER: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(1)];
+
+/// `agentguard internal lease`: reads a packet and prints the reply in it, without any privilege.
+pub fn parse_in_sandbox() -> Result<()> {
+    sandbox::enter(&private_dir(format!("{RUN}/empty"))?)?;
+    let packet: Vec<u8> = serde_json::from_reader(std::io::stdin())?;
+    Ok(serde_json::to_writer(
+        std::io::stdout(),
+        &dhcp::reply(&packet),
+    )?)
+}
+
+fn parse(packet: &[u8]) -> Result<Option<Reply>> {
+    // Not by its path, where an upgrade may have put another version.
+    let mut command = run::system("/proc/self/exe");
+    command.arg0("agentguard").args(["internal", "lease"]);
+    Ok(serde_json::from_str(&run::succeed(
+        &mut command,
+        &serde_json::to_string(packet)?,
+        PARSER_PATIENCE,
+    )?)?)
+}
+
+/// True if the container's plan may have to change.
+fn take_reply(nftables: &mut Nftables, vmid: Vmid, index: u8, packet: &[u8]) -> Result<bool> {
+    let Some(reply) = parse(packet)? else {
+        return Ok(false);
+    };
+    let ruleset = RulesetLock::take()?;
+    let Some(record) = records::readable(vmid) else {
+        return Ok(false);
+    };
+    let Some(nic) = record.plan.nics.iter().find(|nic| nic.index == index) else {
+        return Ok(false);
+    };
+    let is_news = leases::note(&ruleset, nftables, &record.plan, nic, reply)?;
+    learned::copy_from_kernel(&ruleset, nftables, &record.plan)?;
+    Ok(is_news)
+}
+
+fn copy_sessions(nftables: &mut Nftables, vmid: Vmid) -> Result<()> {
+    // Before the lock, for which a quarantine would wait: the set can be large.
+    let open = counters::sessions(nftables, vmid)?;
+    let ruleset = RulesetLock::take()?;
+    if records::exists(vmid) {
+        learned::save_sessions(&ruleset, vmid, open)
+    } else {
+        Ok(())
+    }
+}
+
+/// For the leases that were given while nobody listened.
+fn ask_for_missed_leases() {
+    for record in records::recorded().into_iter().filter_map(records::running) {
+        if let Some(init) = record.init
+            && record.plan.nics.iter().any(|nic| nic.address.is_none())
+        {
+            let _ = ask_for_leases(&record.plan, init);
+        }
+    }
+}
+
+pub fn run(planner: &Sender<Cue>) -> Result<Infallible> {
+    let mut complaints = Complaints::default();
+    let mut notices = loop {
+        match complaints.about("follow DHCP leases", Notices::listen()) {
+            Some(notices) => break notices,
+            None => std::thread::sleep(RETRY),
+        }
+    };
+    let mut nftables = Nftables::open()?;
+    ask_for_missed_leases();
+    // The times at which each container's sessions are yet to be copied, the next one last.
+    let mut copies: BTreeMap<Vmid, Vec<Instant>> = BTreeMap::new();
+    loop {
+        let next = copies.values().filter_map(|times| times.last()).min();
+        let limit = next.map_or(IDLE, |time| time.saturating_duration_since(Instant::now()));
+        let mut inits = BTreeMap::new();
+        for (notice, packet) in notices.wait(limit)? {
+            match notice {
+                Notice::Denial(vmid) => {
+                    if let Some(init) = *inits
+                        .entry(vmid)
+                        .or_insert_with(|| records::running(vmid)?.init)
+                    {
+                        // The guest can make this fail, and then only waits longer itself.
+                        let _ = reject::send(init, &packet);
+                    }
+                }
+                Notice::Lease(vmid, nic) => {
+                    let outcome = take_reply(&mut nftables, vmid, nic, &packet);
+                    if complaints.about(&format!("read the lease of CT {vmid}"), outcome)
+                        == Some(true)
+                    {
+                        let _ = planner.send(Cue::Lease(vmid));
+                    }
+                }
+                Notice::Session(vmid) => {
+                    let [soon, later] = COPY_AFTER.map(|delay| Instant::now() + delay);
+                    let next = copies
+                        .get(&vmid)
+                        .and_then(|times| times.last())
+                        .map_or(soon, |next| soon.min(*next));
+                    copies.insert(vmid, vec![later, next]);
+                }
+            }
+        }
+        for (&vmid, times) in &mut copies {
+            if times.pop_if(|time| *time <= Instant::now()).is_some() {
+                complaints.about(
+                    "copy the inbound sessions",
+                    copy_sessions(&mut nftables, vmid),
+                );
+            }
+        }
+        copies.retain(|_, times| !times.is_empty());
+    }
+}

@@ -1,0 +1,76 @@
+//! Receives the notices that the rules log to their nflog group.
+
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use nix::libc;
+use nix::poll::PollFlags;
+use nix::sys::socket::{MsgFlags, SockProtocol, setsockopt, sockopt};
+
+use agentguard_plan::render::nft::{NOTICE_GROUP, Notice};
+use agentguard_sys::netlink::{Attributes, GET, Socket, attribute};
+use agentguard_sys::poll::ready;
+
+/// The size of `nfgenmsg`.
+const HEADER: usize = 4;
+const LONGEST_PACKET: u32 = 1500 + libc::ETH_HLEN as u32;
+/// `NF_NETDEV_EGRESS`
+const EGRESS_HOOK: u8 = 1;
+
+/// Returns the logged packet from its IP header on. The netdev egress hook logs the Ethernet header as well.
+fn ip_packet(body: &[u8]) -> Option<&[u8]> {
+    let attributes = Attributes::after(HEADER, body);
+    let [_, _, hook, _] = attributes.array(libc::NFULA_PACKET_HDR as u16)?;
+    let is_egress = i32::from(*body.first()?) == libc::NFPROTO_NETDEV && hook == EGRESS_HOOK;
+    let start = if is_egress {
+        libc::ETH_HLEN as usize
+    } else {
+        0
+    };
+    attributes.get(libc::NFULA_PAYLOAD as u16)?.get(start..)
+}
+
+pub struct Notices(Socket);
+
+impl Notices {
+    /// Only one process can listen to a group.
+    pub fn listen() -> Result<Self> {
+        let mut socket = Socket::open(SockProtocol::NetlinkNetFilter, 0)?;
+        let _ = setsockopt(&socket, sockopt::RcvBufForce, &(4 << 20));
+        let mode = [
+            &LONGEST_PACKET.to_be_bytes()[..],
+            &[libc::NFULNL_COPY_PACKET as u8, 0],
+        ]
+        .concat();
+        let request = [
+            [[0, 0], NOTICE_GROUP.to_be_bytes()].concat(),
+            attribute(
+                libc::NFULA_CFG_CMD as u16,
+                &[libc::NFULNL_CFG_CMD_BIND as u8],
+            ),
+            attribute(libc::NFULA_CFG_MODE as u16, &mode),
+        ];
+        let kind = (libc::NFNL_SUBSYS_ULOG << 8 | libc::NFULNL_MSG_CONFIG) as u16;
+        socket
+            .ask(kind, GET, request.concat())
+            .with_context(|| format!("cannot listen to nflog group {NOTICE_GROUP}"))?;
+        Ok(Self(socket))
+    }
+
+    /// Each with its IP packet, which this process must not parse.
+    pub fn wait(&mut self, limit: Duration) -> Result<Vec<(Notice, Vec<u8>)>> {
+        ready(&[(self.0.as_fd(), PollFlags::POLLIN)], limit)?;
+        let mut notices = Vec::new();
+        // What the kernel had no room for is lost. DHCP repeats itself, and sessions are also copied each minute.
+        for (_, message) in self.0.receive(MsgFlags::MSG_DONTWAIT).unwrap_or_default() {
+            let attributes = Attributes::after(HEADER, &message.body);
+            let prefix = attributes
+                .text(libc::NFULA_PREFIX as u16)
+                .unwrap_or_default();
+            let packet = ip_packet(&message.body).unwrap_or_default();
+            notices.extend(Notice::from_prefix(&prefix).map(|notice| (notice, packet.to_vec())));
+        }
+        Ok(notices)
+    }
+}

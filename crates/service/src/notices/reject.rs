@@ -1,0 +1,41 @@
+//! Tells a container that one of its packets was denied, as a router would.
+//!
+//! Not every kernel can reject on a bridge, and a rule that does not load would keep the container from starting.
+
+use std::net::{Ipv4Addr, SocketAddrV4};
+
+use anyhow::{Context, Result};
+use rustix::net::{
+    AddressFamily, SendFlags, SocketFlags, SocketType, ipproto, sendto, socket_with,
+};
+use smoltcp::wire::{Icmpv4DstUnreachable, Icmpv4Message, Icmpv4Packet};
+
+use agentguard_guard::node::container::lxc::Init;
+
+const ICMP_HEADER: usize = 8;
+/// Where an IP header has the source address. The rules have checked that it is the container's own.
+const SOURCE: usize = 12;
+
+/// The packet is quoted back, not parsed. The error is sent from inside, so it never reaches the wire.
+pub fn send(init: Init, packet: &[u8]) -> Result<()> {
+    let source = packet
+        .get(SOURCE..)
+        .and_then(<[u8]>::first_chunk::<4>)
+        .context("the packet is too short")?;
+    let sender = SocketAddrV4::new(Ipv4Addr::from(*source), 0);
+    let mut message = Icmpv4Packet::new_unchecked([&[0; ICMP_HEADER], packet].concat());
+    message.set_msg_type(Icmpv4Message::DstUnreachable);
+    message.set_msg_code(Icmpv4DstUnreachable::CommProhibited.into());
+    message.fill_checksum();
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let socket = init.inside(|| {
+        Ok(socket_with(
+            AddressFamily::INET,
+            SocketType::RAW,
+            flags,
+            Some(ipproto::ICMP),
+        )?)
+    })?;
+    sendto(socket, &message.into_inner(), SendFlags::empty(), &sender)?;
+    Ok(())
+}

@@ -1,0 +1,145 @@
+//! Keeps the kernel's rules what the records say. It never touches pmxcfs.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::convert::Infallible;
+use std::sync::mpsc::Sender;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use agentguard_guard::apply;
+use agentguard_guard::node::filter::events::{Changes, Events};
+use agentguard_guard::node::filter::learned;
+use agentguard_guard::node::filter::records::{self, RulesetLock};
+use agentguard_guard::node::netlink::nftables::Nftables;
+use agentguard_pve::id::Vmid;
+
+use crate::rate_limited_log::Complaints;
+use crate::schedule::Cue;
+use crate::unplug;
+
+/// Events tell of every change, so this is only a second look.
+const SWEEP: Duration = Duration::from_secs(300);
+const RETRY: Duration = Duration::from_secs(1);
+/// The rules learn a lease without an event. After a start it is looked for often, and later now and then.
+const EAGER_FOR: Duration = Duration::from_secs(30);
+const EAGER: Duration = Duration::from_millis(100);
+const RECOPY: Duration = Duration::from_secs(60);
+
+pub struct Repairer {
+    events: Events,
+    nftables: Nftables,
+    planner: Sender<Cue>,
+    /// Since when each has had rules that have yet to learn something.
+    learning: BTreeMap<Vmid, Instant>,
+    /// The last repair failed.
+    failed: bool,
+    complaints: Complaints,
+}
+
+impl Repairer {
+    pub fn new(planner: Sender<Cue>) -> Result<Self> {
+        Ok(Self {
+            events: Events::subscribe()?,
+            nftables: Nftables::open()?,
+            planner,
+            learning: BTreeMap::new(),
+            failed: false,
+            complaints: Complaints::default(),
+        })
+    }
+
+    fn mend(&mut self, suspects: &BTreeSet<Vmid>) {
+        let outcome = apply::repair(suspects);
+        self.failed = outcome.is_err();
+        let switched = outcome
+            .as_ref()
+            .map_or_else(unplug::unplug_unconfined, |()| unplug::plug_in_again());
+        self.complaints
+            .about("switch the NICs of containers", switched);
+        self.complaints.about("put the kernel rules back", outcome);
+    }
+
+    fn handle(&mut self, mut changes: Changes) {
+        if changes.lost {
+            changes.records.extend(records::recorded());
+        }
+        let moved = &changes.veths | &changes.records;
+        for &vmid in &moved {
+            self.complaints.about(
+                &format!("check the NICs of CT {vmid}"),
+                unplug::take_down_unfiltered(vmid),
+            );
+        }
+        let suspects = if self.failed {
+            records::recorded()
+        } else {
+            &moved | &changes.rules
+        };
+        if changes.shared_rules || self.failed || !suspects.is_empty() {
+            self.mend(&suspects);
+        }
+        self.learning
+            .extend(changes.records.iter().map(|&vmid| (vmid, Instant::now())));
+        // Rules without a record, as from a saved ruleset, are the planner's to judge.
+        let strays = changes
+            .rules
+            .into_iter()
+            .filter(|&vmid| records::readable(vmid).is_none());
+        let cues = moved.into_iter().chain(strays).map(Cue::Container);
+        for cue in cues.chain(changes.surroundings.then_some(Cue::Surroundings)) {
+            let _ = self.planner.send(cue);
+        }
+    }
+
+    /// True once its rules have learned all that they need, or it has stopped.
+    fn copy_learned(&mut self, vmid: Vmid) -> Result<bool> {
+        let ruleset = RulesetLock::take()?;
+        let Some(record) = records::running(vmid) else {
+            return Ok(true);
+        };
+        // It fails while the rules are missing, which is the repair's to tell.
+        let _ = learned::seed_gateways(&mut self.nftables, &record.plan);
+        learned::copy_from_kernel(&ruleset, &mut self.nftables, &record.plan)
+    }
+
+    fn remember(&mut self, vmids: Vec<Vmid>) {
+        for vmid in vmids {
+            let outcome = self.copy_learned(vmid);
+            if self.complaints.about("copy the learned leases", outcome) != Some(false) {
+                self.learning.remove(&vmid);
+            }
+        }
+        self.learning.retain(|_, since| since.elapsed() < EAGER_FOR);
+    }
+
+    pub fn run(mut self) -> Result<Infallible> {
+        self.handle(Changes {
+            lost: true,
+            ..Changes::default()
+        });
+        let [mut swept, mut recopied, mut looked] = [Instant::now(); 3];
+        loop {
+            let limit = if !self.learning.is_empty() {
+                EAGER
+            } else if self.failed {
+                RETRY
+            } else {
+                RECOPY
+            };
+            let changes = self.events.wait(limit)?;
+            self.handle(changes);
+            if swept.elapsed() >= SWEEP {
+                self.mend(&records::recorded());
+                swept = Instant::now();
+            }
+            if recopied.elapsed() >= RECOPY {
+                self.remember(records::recorded().into_iter().collect());
+                recopied = Instant::now();
+            } else if looked.elapsed() >= EAGER {
+                self.remember(self.learning.keys().copied().collect());
+                looked = Instant::now();
+            }
+        }
+    }
+}

@@ -1,0 +1,293 @@
+//! Decides when to plan for which container. Pure: it is told the time and what was seen, and never waits.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+use agentguard_plan::model::facts::Surroundings;
+use agentguard_pve::id::Vmid;
+
+/// pmxcfs has no events, so it is asked this often.
+pub const POLL: Duration = Duration::from_secs(1);
+/// The other nodes' files and SDN's are many, and seldom change.
+const CLUSTER_POLL: Duration = Duration::from_secs(3);
+/// An editor empties a file before it fills it, and an empty policy is a looser one.
+pub const SETTLE: Duration = Duration::from_millis(500);
+/// Events come in bunches.
+const GATHER: Duration = Duration::from_millis(200);
+/// For what no event tells of, such as a new resolver or an edited `VMID.fw`.
+const SWEEP: Duration = Duration::from_secs(300);
+/// How long `post-stop` gets to remove the rules itself, and a start to follow its `pre-start`.
+pub const STOP_PATIENCE: Duration = Duration::from_secs(3);
+const START_PATIENCE: Duration = Duration::from_secs(60);
+
+pub enum Cue {
+    Container(Vmid),
+    /// Its guest is about to use another router or resolver.
+    Lease(Vmid),
+    /// The node's addresses or routes may have changed.
+    Surroundings,
+}
+
+/// What is to be done now.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Due {
+    pub containers: BTreeSet<Vmid>,
+    /// Every container that runs or has rules.
+    pub everything: bool,
+    /// Read the node's addresses and routes, even if no container is due.
+    pub surroundings: bool,
+}
+
+/// `Policy` is the content of the policy file.
+pub struct Schedule<Policy> {
+    /// The last content that stayed the same for [`SETTLE`].
+    policy: Option<Policy>,
+    /// Newer content, and when it was first seen.
+    unsettled: Option<(Policy, Instant)>,
+    versions: BTreeMap<Vmid, u64>,
+    /// What the last round planned with.
+    surroundings: Option<Surroundings>,
+    next_poll: Instant,
+    next_cluster_poll: Instant,
+    next_sweep: Instant,
+    next_surroundings: Option<Instant>,
+    due: BTreeMap<Vmid, Instant>,
+    stopped_since: BTreeMap<Vmid, Instant>,
+}
+
+impl<Policy: PartialEq> Schedule<Policy> {
+    pub fn new(now: Instant) -> Self {
+        Self {
+            policy: None,
+            unsettled: None,
+            versions: BTreeMap::new(),
+            surroundings: None,
+            next_poll: now,
+            next_cluster_poll: now,
+            next_sweep: now,
+            next_surroundings: None,
+            due: BTreeMap::new(),
+            stopped_since: BTreeMap::new(),
+        }
+    }
+
+    pub fn policy(&self) -> Option<&Policy> {
+        self.policy.as_ref()
+    }
+
+    /// No later than `time`.
+    pub fn visit_by(&mut self, vmid: Vmid, time: Instant) {
+        let due = self.due.entry(vmid).or_insert(time);
+        *due = time.min(*due);
+    }
+
+    pub fn sweep_by(&mut self, time: Instant) {
+        self.next_sweep = time.min(self.next_sweep);
+    }
+
+    pub fn cue(&mut self, cue: Cue, now: Instant) {
+        match cue {
+            Cue::Container(vmid) => {
+                self.stopped_since.remove(&vmid);
+                self.visit_by(vmid, now + GATHER);
+            }
+            Cue::Lease(vmid) => self.visit_by(vmid, now),
+            Cue::Surroundings => {
+                self.next_surroundings.get_or_insert(now + GATHER);
+            }
+        }
+    }
+
+    /// Whether to read pmxcfs now, and then call [`Self::saw_pmxcfs`].
+    pub fn take_poll(&mut self, now: Instant) -> bool {
+        let is_due = now >= self.next_poll;
+        if is_due {
+            self.next_poll = now + POLL;
+        }
+        is_due
+    }
+
+    /// Whether this poll includes the cluster's files.
+    pub fn take_cluster_poll(&mut self, now: Instant) -> bool {
+        let is_due = now >= self.next_cluster_poll;
+        if is_due {
+            self.next_cluster_poll = now + CLUSTER_POLL;
+        }
+        is_due
+    }
+
+    /// `versions` has a number for each guest, which changes whenever its config is written.
+    pub fn saw_pmxcfs(&mut self, versions: BTreeMap<Vmid, u64>, policy: Policy, now: Instant) {
+        for (&vmid, version) in &versions {
+            if self.versions.get(&vmid) != Some(version) {
+                self.visit_by(vmid, now);
+            }
+        }
+        self.versions = versions;
+
+        match self.unsettled.take() {
+            _ if self.policy.as_ref() == Some(&policy) => {}
+            Some((seen, since)) if seen == policy && now >= since + SETTLE => {
+                self.policy = Some(policy);
+                self.sweep_by(now);
+            }
+            Some((seen, since)) if seen == policy => self.unsettled = Some((seen, since)),
+            _ => {
+                self.unsettled = Some((policy, now));
+                self.next_poll = now + SETTLE;
+            }
+        }
+    }
+
+    /// Every round must tell what it plans with. True if that has changed, so that every container is due.
+    ///
+    /// A start plans by itself, but is always followed by a round. So no container keeps other surroundings.
+    #[must_use]
+    pub fn saw_surroundings(&mut self, surroundings: &Surroundings) -> bool {
+        self.surroundings.replace(surroundings.clone()).as_ref() != Some(surroundings)
+    }
+
+    pub fn take_due(&mut self, now: Instant) -> Due {
+        let containers = self
+            .due
+            .iter()
+            .filter(|(_, time)| **time <= now)
+            .map(|(vmid, _)| *vmid)
+            .collect();
+        self.due.retain(|_, time| *time > now);
+        let everything = now >= self.next_sweep;
+        if everything {
+            self.next_sweep = now + SWEEP;
+        }
+        Due {
+            containers,
+            everything,
+            surroundings: self
+                .next_surroundings
+                .take_if(|time| *time <= now)
+                .is_some(),
+        }
+    }
+
+    /// For a container that has rules and does not run: whether its own hooks have had their time.
+    pub fn may_retire(&mut self, vmid: Vmid, is_starting: bool, now: Instant) -> bool {
+        let since = *self.stopped_since.entry(vmid).or_insert(now);
+        now >= since
+            + if is_starting {
+                START_PATIENCE
+            } else {
+                STOP_PATIENCE
+            }
+    }
+
+    /// For a container that runs, or has no rules.
+    pub fn keep(&mut self, vmid: Vmid) {
+        self.stopped_since.remove(&vmid);
+    }
+
+    pub fn next_wake(&self) -> Instant {
+        let others = self.due.values().copied().chain(self.next_surroundings);
+        others.fold(self.next_poll.min(self.next_sweep), Instant::min)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use agentguard_plan::model::facts::Address;
+    use agentguard_plan::testing::samples::{home, vmid};
+
+    use super::*;
+
+    /// With the policy "old" in force and nothing due, and the time.
+    fn settled() -> (Schedule<&'static str>, Instant) {
+        let start = Instant::now();
+        let mut schedule = Schedule::new(start);
+        let now = start + SETTLE;
+        for time in [start, now] {
+            assert!(schedule.take_poll(time));
+            schedule.saw_pmxcfs(BTreeMap::new(), "old", time);
+        }
+        assert!(schedule.take_due(now).everything);
+        (schedule, now)
+    }
+
+    #[test]
+    fn an_idle_service_wakes_only_to_poll_and_to_sweep() {
+        let (mut schedule, now) = settled();
+        assert_eq!(schedule.next_wake(), now + POLL);
+        assert_eq!(schedule.take_due(now + SWEEP - POLL), Due::default());
+        assert!(schedule.take_due(now + SWEEP).everything);
+    }
+
+    #[test]
+    fn a_policy_counts_only_once_it_has_stayed_the_same() {
+        let (mut schedule, now) = settled();
+        schedule.saw_pmxcfs(BTreeMap::new(), "", now);
+        assert_eq!(schedule.next_wake(), now + SETTLE);
+        schedule.saw_pmxcfs(BTreeMap::new(), "new", now + SETTLE);
+        assert_eq!(
+            (
+                schedule.policy().copied(),
+                schedule.take_due(now + SETTLE).everything
+            ),
+            (Some("old"), false)
+        );
+        schedule.saw_pmxcfs(BTreeMap::new(), "new", now + 2 * SETTLE);
+        assert_eq!(
+            (
+                schedule.policy().copied(),
+                schedule.take_due(now + 2 * SETTLE).everything
+            ),
+            (Some("new"), true)
+        );
+    }
+
+    #[test]
+    fn a_container_is_due_once_for_each_new_config() {
+        let (mut schedule, now) = settled();
+        let due = [1, 1, 2].map(|version| {
+            schedule.saw_pmxcfs([(vmid(), version)].into(), "old", now);
+            schedule.take_due(now).containers.len()
+        });
+        assert_eq!(due, [1, 0, 1]);
+    }
+
+    #[test]
+    fn a_stream_of_cues_cannot_put_the_work_off() {
+        let (mut schedule, now) = settled();
+        for time in [now, now + GATHER / 2] {
+            schedule.cue(Cue::Container(vmid()), time);
+            schedule.cue(Cue::Surroundings, time);
+            assert_eq!(schedule.take_due(time), Due::default());
+        }
+        let expected = Due {
+            containers: [vmid()].into(),
+            everything: false,
+            surroundings: true,
+        };
+        assert_eq!(schedule.take_due(now + GATHER), expected);
+    }
+
+    #[test]
+    fn a_subnet_that_comes_back_is_a_change() {
+        let (mut schedule, _) = settled();
+        let mut with_subnet = home();
+        with_subnet.addresses.push(Address {
+            interface: "vmbr0".into(),
+            network: "203.0.113.65/28".parse().unwrap(),
+        });
+        let changes = [&with_subnet, &with_subnet, &home(), &with_subnet]
+            .map(|seen| schedule.saw_surroundings(seen));
+        assert_eq!(changes, [true, false, true, true]);
+    }
+
+    #[test]
+    fn rules_are_left_to_the_hooks_for_a_while_and_longer_during_a_start() {
+        let (mut schedule, now) = settled();
+        assert!(!schedule.may_retire(vmid(), false, now));
+        assert!(!schedule.may_retire(vmid(), true, now + STOP_PATIENCE));
+        assert!(schedule.may_retire(vmid(), false, now + STOP_PATIENCE));
+        schedule.cue(Cue::Container(vmid()), now);
+        assert!(!schedule.may_retire(vmid(), false, now + START_PATIENCE));
+    }
+}

@@ -1,0 +1,49 @@
+//! Blocks all guarded traffic after a flush, until the rules are reloaded.
+//!
+//! This protects the nodes that cannot run the interlock.
+//! It takes no lock, runs no program and reads no plan, so that nothing can make it slow.
+
+use std::convert::Infallible;
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use anyhow::Result;
+use nix::poll::PollFlags;
+
+use agentguard_guard::node::filter::{events, inspect, records};
+use agentguard_guard::node::netlink::nftables::Nftables;
+use agentguard_guard::node::netlink::shutter::Shutter;
+use agentguard_sys::poll::ready;
+
+use crate::rate_limited_log::Complaints;
+
+fn close_if_unhooked(shutter: &mut Shutter, nftables: &mut Nftables) -> Result<()> {
+    let seen = shutter.generation()?;
+    if inspect::is_hooked(nftables)? || shutter.is_closed()? {
+        return Ok(());
+    }
+    let guarded: Vec<_> = records::recorded().into_iter().collect();
+    if guarded.is_empty() {
+        Ok(())
+    } else {
+        shutter.close(seen, &guarded)
+    }
+}
+
+pub fn run() -> Result<Infallible> {
+    let mut changes = events::rule_changes()?;
+    let mut shutter = Shutter::open()?;
+    let mut nftables = Nftables::open()?;
+    let mut complaints = Complaints::default();
+    loop {
+        ready(&[(changes.as_fd(), PollFlags::POLLIN)], Duration::MAX)?;
+        // Before the events are read, as a flush makes thousands, and after, for what came meanwhile.
+        let first = close_if_unhooked(&mut shutter, &mut nftables);
+        events::drain(&mut changes, |_| ());
+        let second = close_if_unhooked(&mut shutter, &mut nftables);
+        complaints.about(
+            "stop guarded traffic until the rules are back",
+            first.and(second),
+        );
+    }
+}

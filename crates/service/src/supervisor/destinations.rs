@@ -1,0 +1,279 @@
+//! Where may the proxy connect for a container?
+
+use std::collections::BTreeSet;
+use std::net::{Ipv4Addr, SocketAddrV4};
+
+use agentguard_plan::model::name::Name;
+use agentguard_plan::model::net::{Protocol, Service};
+use agentguard_plan::model::plan::{Egress, NetworkPlan, NicPlan};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Way {
+    /// With the address that was stored with the secret, or else with one that the node looks up.
+    WithSecret(Name, Option<Ipv4Addr>),
+    ToName(Name),
+    /// Where the guest sent it.
+    ToAddress(Ipv4Addr),
+}
+
+/// The network namespace in which the keeper opens a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin {
+    /// The connection takes the same path as one that the guest opens itself.
+    Container,
+    /// The container's filter blocks the destination, so that the guest cannot go around the proxy. The filter
+    /// cannot make an exception for the proxy either, because root in the guest can imitate any of its packets.
+    Node,
+}
+
+impl Way {
+    /// Returns where the connection starts. That is the container whenever its filter allows the destination.
+    pub fn origin(&self, plan: &NetworkPlan, port: u16) -> Origin {
+        let is_allowed = match self {
+            Self::ToAddress(_) => true,
+            Self::WithSecret(_, Some(address)) => plan
+                .decide(*address, Service::Port(Protocol::Tcp, port), &[])
+                .passes(),
+            Self::WithSecret(_, None) | Self::ToName(_) => plan.egress == Egress::Internet,
+        };
+        if is_allowed {
+            Origin::Container
+        } else {
+            Origin::Node
+        }
+    }
+
+    /// Refuses a connection for which the container has no network path. `connected` holds the NICs that are up.
+    pub fn check_path(
+        &self,
+        plan: &NetworkPlan,
+        connected: &BTreeSet<u8>,
+        port: u16,
+    ) -> Result<(), Refusal> {
+        let local = match self {
+            Self::WithSecret(_, address) => {
+                address.filter(|&address| plan.local_net_of(address).is_some())
+            }
+            _ => None,
+        };
+        let is_direct = self.origin(plan, port) == Origin::Container;
+        let leads_there = |nic: &&NicPlan| {
+            let is_on_link =
+                local.is_some_and(|address| nic.subnet.is_none_or(|net| net.contains(address)));
+            is_direct || nic.gateway.is_some() || is_on_link
+        };
+        let usable: Vec<_> = plan.nics.iter().filter(leads_there).collect();
+        let why = if usable.is_empty() {
+            format!(
+                "no NIC has a gateway; if there is one, run: agentguard set {} --gateway ADDRESS",
+                plan.vmid
+            )
+        } else if !usable.iter().any(|nic| connected.contains(&nic.index)) {
+            "the container's NIC is disconnected".into()
+        } else {
+            return Ok(());
+        };
+        Err(Refusal { why, entry: None })
+    }
+
+    pub fn may_lead_to(&self, plan: &NetworkPlan, server: Ipv4Addr, port: u16) -> bool {
+        match self {
+            Self::WithSecret(_, Some(address)) | Self::ToAddress(address) => *address == server,
+            Self::WithSecret(_, None) | Self::ToName(_) => may_reach(plan, server, port),
+        }
+    }
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Refusal {
+    pub why: String,
+    /// The entry of `domains` that would allow it.
+    pub entry: Option<String>,
+}
+
+pub fn way(
+    plan: &NetworkPlan,
+    name: Option<&Name>,
+    original: SocketAddrV4,
+) -> Result<Way, Refusal> {
+    let port = original.port();
+    let refusal = |why: &str| {
+        Err(Refusal {
+            why: why.into(),
+            entry: None,
+        })
+    };
+    if !plan.is_proxied() {
+        return refusal("the container has no proxy");
+    }
+    if let Some(host) = plan
+        .secret_hosts()
+        .find(|host| Some(&host.name) == name && host.port == port)
+    {
+        return Ok(Way::WithSecret(host.name.clone(), host.address));
+    }
+    // Another site at the address of a secret's host on the LAN.
+    let is_shared = plan
+        .secret_hosts()
+        .any(|host| host.address == Some(*original.ip()) && host.port == port);
+    if is_shared
+        && plan.local_net_of(*original.ip()).is_some()
+        && may_reach(plan, *original.ip(), port)
+    {
+        return Ok(Way::ToAddress(*original.ip()));
+    }
+    if plan.egress == Egress::Internet {
+        let is_diverted = plan.secret_hosts().any(|host| host.port == port);
+        if !is_diverted || !may_reach(plan, *original.ip(), port) {
+            return refusal("the policy does not allow that address");
+        }
+        return Ok(Way::ToAddress(*original.ip()));
+    }
+    match name {
+        _ if !plan.checked_ports().contains(&port) => {
+            refusal("it does not name the host of a secret")
+        }
+        None => refusal("it names no host"),
+        Some(name) if plan.passes_on(name, port) => Ok(Way::ToName(name.clone())),
+        Some(name) if plan.has_secret_for(name) => {
+            refusal("that host has a secret, and is reachable only over HTTPS")
+        }
+        Some(name) => {
+            let entry = if [80, 443].contains(&port) {
+                name.to_string()
+            } else {
+                format!("{name}:{port}")
+            };
+            Err(Refusal {
+                why: "it is not in `domains`".into(),
+                entry: Some(entry),
+            })
+        }
+    }
+}
+
+/// Whatever DNS says, a local address needs an `allow` entry. The node's loopback is never the container's.
+pub fn may_reach(plan: &NetworkPlan, address: Ipv4Addr, port: u16) -> bool {
+    let is_named = plan
+        .allow
+        .iter()
+        .any(|entry| entry.admits(address, Service::Port(Protocol::Tcp, port)));
+    let is_the_node_itself = address.is_loopback() || address.is_unspecified();
+    !is_the_node_itself && (is_named || plan.local_net_of(address).is_none())
+}
+
+#[cfg(test)]
+mod tests {
+    use agentguard_plan::model::secret::{Host, PlannedSecret};
+    use agentguard_plan::testing::samples::{STATIC, plan};
+
+    use super::*;
+
+    fn with_secret(egress: &str) -> NetworkPlan {
+        let policy = format!(
+            "[defaults]\negress = '{egress}'\ndomains = ['a.example', 'api.example', 'b.example:22']"
+        );
+        let hosts = vec![Host {
+            name: "api.example".parse().unwrap(),
+            port: 443,
+            address: None,
+        }];
+        let secrets = vec![PlannedSecret {
+            name: "api".parse().unwrap(),
+            hosts,
+            variables: Vec::new(),
+        }];
+        NetworkPlan {
+            secrets,
+            ..plan(STATIC, &policy)
+        }
+    }
+
+    fn way_to(plan: &NetworkPlan, name: &str, to: &str) -> Option<Way> {
+        way(plan, name.parse().ok().as_ref(), to.parse().unwrap()).ok()
+    }
+
+    #[test]
+    fn a_secrets_host_is_reachable_only_through_the_proxy() {
+        for plan in ["strict", "allowlist", "learn"].map(with_secret) {
+            let host = "api.example".parse().unwrap();
+            assert!(matches!(
+                way_to(&plan, "API.example.", "203.0.113.1:443"),
+                Some(Way::WithSecret(..))
+            ));
+            assert_eq!(way_to(&plan, "api.example", "203.0.113.1:80"), None);
+            assert_eq!(way_to(&plan, "", "203.0.113.1:443"), None);
+            assert!(!plan.opens_whole(&host) && plan.checked_ports().contains(&443));
+        }
+    }
+
+    #[test]
+    fn an_entry_with_a_port_opens_only_that_port() {
+        let plan = with_secret("strict");
+        assert!(way_to(&plan, "a.example", "203.0.113.1:443").is_some());
+        assert_eq!(way_to(&plan, "a.example", "203.0.113.1:22"), None);
+        assert_eq!(way_to(&plan, "b.example", "203.0.113.1:443"), None);
+        assert_eq!(plan.opens_ports(&"b.example".parse().unwrap()), [22].into());
+    }
+
+    #[test]
+    fn a_connection_starts_in_the_container_whenever_its_filter_allows_that() {
+        let origin = |egress, name| {
+            let plan = with_secret(egress);
+            way_to(&plan, name, "203.0.113.1:443")
+                .unwrap()
+                .origin(&plan, 443)
+        };
+        for name in ["api.example", "a.example"] {
+            assert_eq!(origin("internet", name), Origin::Container);
+            assert_eq!(origin("strict", name), Origin::Node);
+        }
+        let on_lan = Way::WithSecret(
+            "api.example".parse().unwrap(),
+            Some([192, 168, 1, 20].into()),
+        );
+        assert_eq!(on_lan.origin(&with_secret("internet"), 443), Origin::Node);
+    }
+
+    #[test]
+    fn the_internet_needs_a_connected_nic_with_a_gateway() {
+        let isolated = "net1: name=eth1,bridge=vmbr9,hwaddr=BC:24:11:00:01:02,ip=10.77.0.51/24\n";
+        let policy = "[defaults]\negress = 'strict'\ndomains = ['a.example']";
+        let mut plan = plan(&format!("{STATIC}{isolated}"), policy);
+        let public = Way::ToName("a.example".parse().unwrap());
+        let on_link = Way::WithSecret("git.example".parse().unwrap(), Some([10, 77, 0, 9].into()));
+        assert_eq!(public.check_path(&plan, &[0].into(), 443), Ok(()));
+        assert_eq!(on_link.check_path(&plan, &[1].into(), 443), Ok(()));
+        for connected in [[].into(), [1].into()] {
+            assert!(
+                public
+                    .check_path(&plan, &connected, 443)
+                    .unwrap_err()
+                    .why
+                    .contains("disconnected")
+            );
+        }
+        plan.nics.remove(0);
+        assert!(
+            public
+                .check_path(&plan, &[1].into(), 443)
+                .unwrap_err()
+                .why
+                .contains("--gateway")
+        );
+    }
+
+    #[test]
+    fn no_local_address_is_reached() {
+        let plan = with_secret("internet");
+        assert!(way_to(&plan, "", "203.0.113.1:443").is_some());
+        for to in [
+            "192.168.1.20:443",
+            "127.0.0.1:443",
+            "0.0.0.0:443",
+            "203.0.113.1:25",
+        ] {
+            assert_eq!(way_to(&plan, "a.example", to), None, "{to}");
+        }
+    }
+}

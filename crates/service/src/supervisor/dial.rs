@@ -1,0 +1,45 @@
+//! Opens the proxy's connections to servers.
+
+use std::net::{SocketAddrV4, TcpStream};
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use nix::sys::socket::{setsockopt, sockopt};
+use rustix::io::Errno;
+use rustix::net::sockopt::{Timeout, set_socket_timeout};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+
+use agentguard_guard::node::container::lxc::Init;
+
+use super::destinations::Origin;
+use super::diversion::PROXY_PRIORITY;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Connects from the container's network namespace, so that its routes, its NIC and its filter all apply.
+fn from_container(init: Init, server: SocketAddrV4) -> Result<TcpStream> {
+    let socket = init.inside(|| {
+        Ok(socket_with(
+            AddressFamily::INET,
+            SocketType::STREAM,
+            SocketFlags::CLOEXEC,
+            None,
+        )?)
+    })?;
+    setsockopt(&socket, sockopt::Priority, &PROXY_PRIORITY)?;
+    set_socket_timeout(&socket, Timeout::Send, Some(CONNECT_TIMEOUT))?;
+    match rustix::net::connect(&socket, &server) {
+        Ok(()) => Ok(socket.into()),
+        Err(Errno::INPROGRESS) => Err(Errno::TIMEDOUT.into()),
+        Err(error) => Err(error.into()),
+    }
+}
+
+pub fn connect(origin: Origin, init: Init, server: SocketAddrV4) -> Result<TcpStream> {
+    match origin {
+        Origin::Container => from_container(init, server)
+            .map_err(|error| anyhow!("the container cannot connect to {server}: {error}")),
+        Origin::Node => TcpStream::connect_timeout(&server.into(), CONNECT_TIMEOUT)
+            .map_err(|error| anyhow!("the node cannot connect to {server}: {error}")),
+    }
+}

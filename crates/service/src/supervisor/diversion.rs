@@ -1,0 +1,100 @@
+//! The [table](agentguard_guard::node::netlink::nat) inside a container that leads its connections to its proxy.
+
+use anyhow::{Context, Result};
+use nix::sys::socket::{SockProtocol, setsockopt, sockopt};
+
+use agentguard_guard::node::netlink::nat::{
+    NESTED, OUTPUT, accept, comes_from, flush, goes_to, has_priority, insert, leaves_by, new_table,
+    redirect, to_ports,
+};
+use agentguard_guard::node::netlink::nftables::transact;
+use agentguard_plan::model::net::Protocol;
+use agentguard_plan::model::plan::NetworkPlan;
+use agentguard_sys::netlink::Socket;
+
+const TABLE: &str = "agentguard_proxy";
+/// The socket priority that exempts the proxy's own connections from the redirect. A packet mark would also select
+/// among the guest's routing rules. A guest that imitates it gains nothing, because the filter still applies.
+pub const PROXY_PRIORITY: i32 = 0x6167_0000;
+
+/// The table lasts as long as this does.
+pub struct Diversion {
+    socket: Socket,
+    /// The proxy's.
+    port: u16,
+}
+
+impl Diversion {
+    /// In the calling thread's network namespace.
+    pub fn create(port: u16) -> Result<Self> {
+        let mut socket = Socket::open(SockProtocol::NetlinkNetFilter, 0)?;
+        // A transaction is one message, and has a rule for each `allow` entry.
+        setsockopt(&socket, sockopt::SndBufForce, &(4 << 20))?;
+        transact(&mut socket, new_table(TABLE))
+            .context("cannot make the proxy's table inside it")?;
+        Ok(Self { socket, port })
+    }
+
+    /// The first that matches decides.
+    fn rules(&self, chain: &str, plan: &NetworkPlan, nics: &[u32]) -> Vec<Vec<Vec<u8>>> {
+        let to_proxy = |port| redirect(Protocol::Tcp, port, self.port);
+        let mut rules = Vec::new();
+        // No neighbour may use it by routing through the container.
+        if chain == NESTED {
+            rules.extend(nics.iter().map(|&nic| vec![comes_from(nic), accept()]));
+        } else {
+            rules.push(vec![has_priority(PROXY_PRIORITY), accept()]);
+        }
+        let mut ports = plan.checked_ports();
+        for host in plan.secret_hosts() {
+            match host
+                .address
+                .filter(|address| plan.local_net_of(*address).is_some())
+            {
+                Some(address) => rules.push(vec![goes_to(address.into()), to_proxy(host.port)]),
+                None => drop(ports.insert(host.port)),
+            }
+        }
+        // The filter decides about these, and they keep the container's own address.
+        rules.extend(plan.local_nets().map(|net| vec![goes_to(net), accept()]));
+        for entry in plan
+            .allow
+            .iter()
+            .filter(|entry| entry.protocol != Some(Protocol::Udp))
+        {
+            let only_ports = entry
+                .ports
+                .map(|ports| to_ports(ports.first(), ports.last()));
+            rules.push(
+                [goes_to(entry.net)]
+                    .into_iter()
+                    .chain(only_ports)
+                    .chain([accept()])
+                    .collect(),
+            );
+        }
+        for &nic in nics {
+            rules.extend(
+                ports
+                    .iter()
+                    .map(|&port| vec![leaves_by(chain, nic), to_proxy(port)]),
+            );
+        }
+        rules
+    }
+
+    /// `nics` are the indexes of its NICs, inside it.
+    pub fn follow(&mut self, plan: &NetworkPlan, nics: &[u32]) -> Result<()> {
+        let mut changes = Vec::new();
+        for chain in [OUTPUT, NESTED] {
+            changes.push(flush(TABLE, chain));
+            changes.extend(
+                self.rules(chain, plan, nics)
+                    .iter()
+                    .rev()
+                    .map(|steps| insert(TABLE, chain, steps)),
+            );
+        }
+        transact(&mut self.socket, changes).context("cannot lead its connections to the proxy")
+    }
+}

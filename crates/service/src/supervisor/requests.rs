@@ -1,0 +1,57 @@
+//! Logs and counts the requests that the proxy reports.
+
+use agentguard_guard::node::log::journal;
+use agentguard_guard::node::proxy::Totals;
+use agentguard_plan::model::budget::{Budget, Rate};
+use agentguard_plan::model::event::{Event, Kind};
+use agentguard_proxy_protocol::Request;
+use agentguard_pve::id::Vmid;
+use agentguard_sys::clock;
+
+/// More than a secret is granted to, even if many end at once. So only a proxy that lies loses a line here.
+const SERVED: Rate = Rate {
+    cost: 5,
+    burst: 20_000,
+};
+/// Refusals cost the guest nothing, and must not crowd out the requests that used a secret.
+const REFUSED: Rate = Rate {
+    cost: 1000,
+    burst: 300,
+};
+const FLOOD_LINES: Rate = Rate {
+    cost: 600_000,
+    burst: 1,
+};
+
+#[derive(Default)]
+pub struct RequestLog {
+    served: Budget,
+    refused: Budget,
+    flood_lines: Budget,
+}
+
+impl RequestLog {
+    pub fn add(&mut self, vmid: Vmid, request: Request, totals: &mut Totals) {
+        totals.requests += 1;
+        totals.refused += u64::from(request.is_denied());
+        let now = clock::uptime_ms();
+        let has_room = if request.used_secret {
+            self.served.spend(SERVED, now)
+        } else {
+            self.refused.spend(REFUSED, now)
+        };
+        if has_room {
+            let event = Event {
+                request: Some(request),
+                ..Event::new(clock::now(), Kind::Request)
+            };
+            let _ = journal::append(vmid, &[event]);
+        } else if self.flood_lines.spend(FLOOD_LINES, now) {
+            journal::record(
+                vmid,
+                Kind::Flood,
+                "the proxy refused more requests than the log lists",
+            );
+        }
+    }
+}

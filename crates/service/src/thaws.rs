@@ -1,0 +1,57 @@
+//! Freezes a quarantined container again. Proxmox thaws it at the end of each snapshot, and so in each backup.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use agentguard_admin::quarantine::freezer;
+use agentguard_guard::node::container::lxc::Init;
+use agentguard_guard::node::filter::records;
+use agentguard_guard::node::host::systemd;
+use agentguard_pve::id::Vmid;
+
+use crate::rate_limited_log::Complaints;
+
+const POLL: Duration = Duration::from_secs(1);
+/// Proxmox waits until it sees its thaw, and must not miss it.
+const GRACE: Duration = Duration::from_millis(200);
+
+/// For those that 0.1.0 froze, which left no flag.
+fn adopt_frozen() -> Result<()> {
+    for record in records::recorded().into_iter().filter_map(records::running) {
+        if let Some(init) = record.init
+            && record.plan.quarantined
+            && freezer::is_frozen(record.plan.vmid)?
+        {
+            freezer::keep_frozen(record.plan.vmid, init)?;
+        }
+    }
+    Ok(())
+}
+
+fn look_after(vmid: Vmid, init: Init) -> Result<()> {
+    if !init.is_alive() {
+        return freezer::forget(vmid, init);
+    }
+    if freezer::is_frozen(vmid)? {
+        return Ok(());
+    }
+    std::thread::sleep(GRACE);
+    // Outside the service's sandbox, in which cgroups are read-only.
+    systemd::run_detached(
+        &format!("freeze-{vmid}"),
+        &["internal", "freeze", &vmid.to_string()],
+    )
+}
+
+pub fn run() -> Result<Infallible> {
+    let mut complaints = Complaints::default();
+    complaints.about("find the frozen containers", adopt_frozen());
+    loop {
+        for (vmid, init) in freezer::kept_frozen() {
+            complaints.about(&format!("keep CT {vmid} frozen"), look_after(vmid, init));
+        }
+        std::thread::sleep(POLL);
+    }
+}

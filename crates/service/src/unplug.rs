@@ -1,0 +1,83 @@
+//! Takes a container's NICs down where the filter cannot confine them.
+
+use anyhow::Result;
+
+use agentguard_guard::node::container::veths;
+use agentguard_guard::node::filter::{inspect, records};
+use agentguard_guard::node::log::mail;
+use agentguard_guard::node::netlink::nftables::Nftables;
+use agentguard_guard::node::netlink::route::Rtnetlink;
+use agentguard_plan::judge::process::escapes_filter;
+use agentguard_plan::model::event::Kind;
+use agentguard_plan::model::facts::Link;
+use agentguard_pve::id::Vmid;
+
+fn take_down(vmid: Vmid, which: impl Fn(&Link) -> bool) -> Result<Vec<Link>> {
+    let veths: Vec<_> = veths::of(vmid)?
+        .into_iter()
+        .map(|(_, veth)| veth)
+        .filter(which)
+        .collect();
+    let mut links = Rtnetlink::open()?;
+    veths
+        .iter()
+        .try_for_each(|veth| links.set_up(veth, false))?;
+    Ok(veths)
+}
+
+pub fn take_down_unfiltered(vmid: Vmid) -> Result<()> {
+    if records::running(vmid).is_none() && !records::is_damaged(vmid) {
+        return Ok(());
+    }
+    for veth in take_down(vmid, escapes_filter)? {
+        let text = format!(
+            "{} was on {}, where the filter cannot see it, and was taken down; see `agentguard check {vmid}`",
+            veth.name, veth.master_kind
+        );
+        mail::alert(&format!("ct{vmid}-nic"), &[vmid], Kind::Repair, &text);
+    }
+    Ok(())
+}
+
+fn lacks_rules(vmid: Vmid) -> Result<bool> {
+    let mut nftables = Nftables::open()?;
+    Ok(match records::readable(vmid) {
+        Some(record) => record.runs() && !inspect::is_in_force(&mut nftables, &record)?,
+        None => records::exists(vmid) && !inspect::is_mapped(&mut nftables, &vmid.veth(0))?,
+    })
+}
+
+/// For when the rules cannot be put back.
+pub fn unplug_unconfined(why: &anyhow::Error) -> Result<()> {
+    let mut vmids = Vec::new();
+    let mut veths = records::unplugged();
+    for vmid in records::recorded()
+        .into_iter()
+        .filter(|&vmid| lacks_rules(vmid).unwrap_or(true))
+    {
+        let down = take_down(vmid, |veth| veth.up).unwrap_or_default();
+        if !down.is_empty() {
+            vmids.push(vmid);
+            veths.extend(down.iter().map(|veth| veth.index));
+        }
+    }
+    let text = format!(
+        "its kernel rules cannot be put back, so its NICs are down until they can: {why:#}"
+    );
+    mail::alert("unplugged", &vmids, Kind::Repair, &text);
+    records::set_unplugged(&veths)
+}
+
+pub fn plug_in_again() -> Result<()> {
+    let veths = records::unplugged();
+    if veths.is_empty() {
+        return Ok(());
+    }
+    let mut links = Rtnetlink::open()?;
+    for index in veths {
+        if let Some(veth) = links.link_at(index)? {
+            links.set_up(&veth, true)?;
+        }
+    }
+    records::set_unplugged(&[])
+}

@@ -1,0 +1,19 @@
+//! Plumbing that knows nothing of agentguard. Every wait is bounded.
+
+pub mod channel;
+pub mod clock;
+pub mod dir;
+pub mod files;
+pub mod netlink;
+pub mod poll;
+pub mod process;
+pub mod random;
+pub mod restart;
+pub mod run;
+pub mod sandbox;
+mod seccomp;
+pub mod signals;
+pub mod sockets;
+pub mod stdio;
+pub mod syslog;
+pub mod transcript;

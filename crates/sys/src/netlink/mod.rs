@@ -1,0 +1,202 @@
+//! Just enough netlink to read links, routes and our own tables, and for the few changes that `nft` cannot make.
+//!
+//! `ip` and `nft` read everything before they answer, which takes longer than a whole start should on a node
+//! with hundreds of containers. Only attributes that are asked for get decoded, so a newer kernel cannot break this.
+
+pub mod listeners;
+
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+
+use nix::errno::Errno;
+use nix::libc;
+use nix::sys::socket::{
+    self, AddressFamily, MsgFlags, NetlinkAddr, SockFlag, SockProtocol, SockType, sockopt,
+};
+use nix::sys::time::TimeVal;
+
+const HEADER: usize = 16;
+/// The kernel fills 32 KiB at most per read.
+const BUFFER: usize = 36 << 10;
+const DUMP_TRIES: usize = 20;
+
+pub const GET: u16 = libc::NLM_F_ACK as u16;
+pub const DUMP: u16 = libc::NLM_F_DUMP as u16;
+
+pub fn bytes_at<const N: usize>(bytes: &[u8], at: usize) -> Option<[u8; N]> {
+    bytes.get(at..at + N)?.try_into().ok()
+}
+
+/// A run of attributes.
+#[derive(Clone, Copy, Default)]
+pub struct Attributes<'a>(pub &'a [u8]);
+
+impl<'a> Iterator for Attributes<'a> {
+    type Item = (u16, &'a [u8]);
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let length = usize::from(u16::from_ne_bytes(bytes_at(self.0, 0)?));
+        let kind = u16::from_ne_bytes(bytes_at(self.0, 2)?) & libc::NLA_TYPE_MASK as u16;
+        let value = self.0.get(4..length)?;
+        self.0 = self.0.get(length.next_multiple_of(4)..).unwrap_or_default();
+        Some((kind, value))
+    }
+}
+
+impl<'a> Attributes<'a> {
+    /// Those that follow a fixed header.
+    pub fn after(header: usize, body: &'a [u8]) -> Self {
+        Self(body.get(header..).unwrap_or_default())
+    }
+
+    pub fn get(mut self, kind: u16) -> Option<&'a [u8]> {
+        self.find(|(own, _)| *own == kind).map(|(_, value)| value)
+    }
+
+    pub fn nested(self, kind: u16) -> Self {
+        Self(self.get(kind).unwrap_or_default())
+    }
+
+    pub fn text(self, kind: u16) -> Option<String> {
+        self.get(kind).map(text)
+    }
+
+    pub fn array<const N: usize>(self, kind: u16) -> Option<[u8; N]> {
+        self.get(kind)?.try_into().ok()
+    }
+}
+
+/// A C string.
+pub fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes.split(|&b| b == 0).next().unwrap_or_default()).into_owned()
+}
+
+pub fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
+    let mut bytes = [
+        &(value.len() as u16 + 4).to_ne_bytes(),
+        &kind.to_ne_bytes(),
+        value,
+    ]
+    .concat();
+    bytes.resize(bytes.len().next_multiple_of(4), 0);
+    bytes
+}
+
+pub fn nest(kind: u16, parts: &[Vec<u8>]) -> Vec<u8> {
+    attribute(kind | libc::NLA_F_NESTED as u16, &parts.concat())
+}
+
+/// nftables takes its numbers in network order.
+pub fn number_attribute(kind: u16, number: u32) -> Vec<u8> {
+    attribute(kind, &number.to_be_bytes())
+}
+
+pub fn text_attribute(kind: u16, text: &str) -> Vec<u8> {
+    attribute(kind, &[text.as_bytes(), &[0]].concat())
+}
+
+pub struct Message {
+    pub kind: u16,
+    pub flags: u16,
+    pub body: Vec<u8>,
+}
+
+/// Stays in the network namespace that it was opened in.
+pub struct Socket {
+    fd: OwnedFd,
+    buffer: Vec<u8>,
+    sequence: u32,
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
+
+impl From<Socket> for OwnedFd {
+    fn from(socket: Socket) -> Self {
+        socket.fd
+    }
+}
+
+impl Socket {
+    /// `groups` is a mask of the events to receive.
+    pub fn open(protocol: SockProtocol, groups: u32) -> nix::Result<Self> {
+        let fd = socket::socket(
+            AddressFamily::Netlink,
+            SockType::Raw,
+            SockFlag::SOCK_CLOEXEC,
+            protocol,
+        )?;
+        socket::setsockopt(&fd, sockopt::ReceiveTimeout, &TimeVal::new(5, 0))?;
+        socket::bind(fd.as_raw_fd(), &NetlinkAddr::new(0, groups))?;
+        Ok(Self {
+            fd,
+            buffer: vec![0; BUFFER],
+            sequence: 0,
+        })
+    }
+
+    /// The messages of one read, each with its sequence number.
+    pub fn receive(&mut self, flags: MsgFlags) -> nix::Result<Vec<(u32, Message)>> {
+        let length = socket::recv(self.fd.as_raw_fd(), &mut self.buffer, flags)?;
+        let mut rest = self.buffer.get(..length).unwrap_or_default();
+        let next = || {
+            let length = u32::from_ne_bytes(bytes_at(rest, 0)?) as usize;
+            let kind = u16::from_ne_bytes(bytes_at(rest, 4)?);
+            let flags = u16::from_ne_bytes(bytes_at(rest, 6)?);
+            let sequence = u32::from_ne_bytes(bytes_at(rest, 8)?);
+            let body = rest.get(HEADER..length)?.into();
+            rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
+            Some((sequence, Message { kind, flags, body }))
+        };
+        Ok(std::iter::from_fn(next).collect())
+    }
+
+    /// Sends messages of which exactly one asks for an acknowledgement or a dump, and returns the replies' bodies.
+    pub fn exchange(&mut self, messages: &[Message]) -> nix::Result<Vec<Vec<u8>>> {
+        self.sequence = self.sequence.wrapping_add(1);
+        let mut request = Vec::new();
+        for Message { kind, flags, body } in messages {
+            request.extend(((HEADER + body.len()) as u32).to_ne_bytes());
+            request.extend(
+                [
+                    kind.to_ne_bytes(),
+                    (flags | libc::NLM_F_REQUEST as u16).to_ne_bytes(),
+                ]
+                .concat(),
+            );
+            request.extend([self.sequence.to_ne_bytes(), [0; 4]].concat());
+            request.extend(body);
+        }
+        socket::send(self.fd.as_raw_fd(), &request, MsgFlags::empty())?;
+        let mut bodies = Vec::new();
+        let mut interrupted = false;
+        loop {
+            for (sequence, message) in self.receive(MsgFlags::empty())? {
+                if sequence != self.sequence {
+                    continue;
+                }
+                interrupted |= message.flags & libc::NLM_F_DUMP_INTR as u16 != 0;
+                if ![libc::NLMSG_ERROR, libc::NLMSG_DONE].contains(&message.kind.into()) {
+                    bodies.push(message.body);
+                    continue;
+                }
+                return match bytes_at(&message.body, 0).map_or(0, i32::from_ne_bytes) {
+                    code @ ..0 => Err(Errno::from_raw(code.saturating_neg())),
+                    _ if interrupted => Err(Errno::EINTR),
+                    _ => Ok(bodies),
+                };
+            }
+        }
+    }
+
+    /// One request. A dump that a concurrent change interrupted is repeated.
+    pub fn ask(&mut self, kind: u16, flags: u16, body: Vec<u8>) -> nix::Result<Vec<Vec<u8>>> {
+        let request = [Message { kind, flags, body }];
+        let mut answers = std::iter::repeat_with(|| self.exchange(&request)).take(DUMP_TRIES);
+        answers
+            .find(|answer| *answer != Err(Errno::EINTR))
+            .unwrap_or(Err(Errno::EINTR))
+    }
+}

@@ -1,0 +1,36 @@
+//! The system log.
+
+use std::time::Duration;
+
+use syslog::{Facility, Formatter3164};
+
+use crate::run;
+
+#[derive(Clone, Copy)]
+pub enum Level {
+    Error,
+    Warning,
+    Info,
+}
+
+/// It never fails, and a stuck syslog daemon holds it up for a second at most.
+pub fn write(program: &'static str, level: Level, lines: Vec<String>) {
+    let _ = run::within(Duration::from_secs(1), move || {
+        let format = Formatter3164 {
+            facility: Facility::LOG_DAEMON,
+            hostname: None,
+            process: program.into(),
+            pid: std::process::id(),
+        };
+        let Ok(mut logger) = syslog::unix(format) else {
+            return;
+        };
+        for line in lines {
+            let _ = match level {
+                Level::Error => logger.err(line),
+                Level::Warning => logger.warning(line),
+                Level::Info => logger.info(line),
+            };
+        }
+    });
+}

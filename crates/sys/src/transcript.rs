@@ -1,0 +1,58 @@
+//! A file that takes the output of other programs. Unlike a pipe, it lets them finish if we are killed.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::process::{Child, Command};
+use std::time::Duration;
+
+use anyhow::Result;
+use nix::sys::memfd::{MFdFlags, memfd_create};
+
+use crate::run::{self, Output};
+
+const MAX_READ: u64 = 64 << 10;
+
+pub struct Transcript {
+    file: File,
+    /// Where this program's output begins.
+    start: u64,
+}
+
+impl Transcript {
+    pub fn in_memory() -> Result<Self> {
+        Self::at_end_of(&File::from(memfd_create(
+            c"transcript",
+            MFdFlags::MFD_CLOEXEC,
+        )?))
+    }
+
+    /// The file must be open for reading and appending. The program shares its lock, for as long as it runs.
+    pub fn at_end_of(file: &File) -> Result<Self> {
+        Ok(Self {
+            file: file.try_clone()?,
+            start: file.metadata()?.len(),
+        })
+    }
+
+    pub fn spawn(&self, command: &mut Command) -> Result<Child> {
+        run::spawn(
+            command
+                .stdout(self.file.try_clone()?)
+                .stderr(self.file.try_clone()?),
+        )
+    }
+
+    /// Both of its outputs are in `stdout`.
+    pub fn wait(&self, name: &str, child: Child, limit: Duration) -> Result<Output> {
+        let status = run::wait(name, child, limit)?;
+        let end = self.file.metadata()?.len();
+        let start = self.start.max(end.saturating_sub(MAX_READ));
+        let mut bytes = vec![0; end.saturating_sub(start).try_into()?];
+        self.file.read_exact_at(&mut bytes, start)?;
+        Ok(Output {
+            status,
+            stdout: String::from_utf8_lossy(&bytes).into_owned(),
+            stderr: String::new(),
+        })
+    }
+}
