@@ -15,7 +15,7 @@ for ((n = 1; ; n++)); do
     step "start-host, at step $n: the container never runs"
     kill_in start-host $n
     attempt lxc-start --name 101
-    restore /usr/sbin/agentguard
+    restore /usr/lib/agentguard/agentguard-hook
     was_killed || break
     holds "the start failed" test $status != 0
     eventually "LXC has cleared up" not pgrep --full 'lxc monitor.* 101'
@@ -28,7 +28,7 @@ for ((n = 1; ; n++)); do
     step "post-start, at step $n: it runs confined"
     kill_in post-start $n
     sh -c '[ -n "$(lxc-info -pHn 101)" ] || pct start 101; agentguard 101 post-start; true' >/dev/null 2>&1
-    restore /usr/sbin/agentguard
+    restore /usr/lib/agentguard/agentguard-hook
     was_killed || break
     await_confined 101
 done
@@ -40,7 +40,7 @@ for ((n = 1; ; n++)); do
     kill_in post-stop $n
     stop 101
     eventually "the hook has ended" has_ended
-    restore /usr/sbin/agentguard
+    restore /usr/lib/agentguard/agentguard-hook
     was_killed || break
     # The service removes what is left, but a start need not wait for that.
     [ $((n % 4)) != 1 ] || nothing_left 101

@@ -21,7 +21,7 @@ for ((n = 1; ; n++)); do
     echo "$own" >$file
     kill_in pre-start $n
     sh -c 'agentguard 101 pre-start; true' >/dev/null 2>&1
-    restore /usr/sbin/agentguard
+    restore /usr/lib/agentguard/agentguard-hook
     was_killed || break
     holds "the file is the old one or the new one" test "$(content)" = "$own" -o "$(content)" = "$whole"
     ok agentguard 101 pre-start
@@ -33,7 +33,7 @@ holds "it was killed at many steps, not $n" test $n -gt 20
 step "Proxmox takes a killed hook for a refusal, and the next start works"
 kill_in pre-start $((n / 2))
 fails pct start 101
-restore /usr/sbin/agentguard
+restore /usr/lib/agentguard/agentguard-hook
 holds "CT 101 is down" is_down 101
 start 101
 flooding

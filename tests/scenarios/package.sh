@@ -6,7 +6,7 @@
 snippet=/var/lib/vz/snippets/agentguard
 
 step "It links the snippet, and brings its manual and completions"
-same "the snippet" "$(readlink -f $snippet)" /usr/sbin/agentguard
+same "the snippet" "$(readlink -f $snippet)" /usr/lib/agentguard/agentguard-hook
 ok dpkg --listfiles agentguard
 says '/man[18]/agentguard\.[18]' '/man5/agentguard.*\.5' bash-completion
 same "kernel rules" "$(kernel_rules)" ''
@@ -68,6 +68,6 @@ step "The link follows content-dirs"
 sed 's|^\tpath /var/lib/vz$|&\n\tcontent-dirs snippets=hooks|' /etc/pve/storage.cfg >/tmp/storage.cfg
 cat /tmp/storage.cfg >/etc/pve/storage.cfg
 apt_get install /root/agentguard.deb
-same "the snippet" "$(readlink -f /var/lib/vz/hooks/agentguard)" /usr/sbin/agentguard
+same "the snippet" "$(readlink -f /var/lib/vz/hooks/agentguard)" /usr/lib/agentguard/agentguard-hook
 start 101
 confined 101

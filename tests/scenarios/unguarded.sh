@@ -3,7 +3,7 @@
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 
-binary=/usr/sbin/agentguard
+binary=/usr/lib/agentguard/agentguard-hook
 create 101
 guard 101
 create 102

@@ -45,12 +45,12 @@ nothing_left() {
     nothing_locked "$1"
 }
 
-# kill_in PHASE N, until `restore /usr/sbin/agentguard`. The hook does each read, write and program on a thread
+# kill_in PHASE N, until `restore /usr/lib/agentguard/agentguard-hook`. The hook does each read, write and program on a thread
 # of its own, so its Nth thread is its Nth step.
 kill_in() {
     rm -f /tmp/trace
-    replace /usr/sbin/agentguard "[ \"\$2\" = $1 ] || exec \$(readlink -f \$0).real \"\$@\"
-exec strace -o /tmp/trace -e trace=clone3 -e inject=clone3:signal=KILL:when=$2 /usr/sbin/agentguard.real \"\$@\""
+    replace /usr/lib/agentguard/agentguard-hook "[ \"\$2\" = $1 ] || exec \$(readlink -f \$0).real \"\$@\"
+exec strace -o /tmp/trace -e trace=clone3 -e inject=clone3:signal=KILL:when=$2 /usr/lib/agentguard/agentguard-hook.real \"\$@\""
 }
 
 was_killed() { grep -q 'killed by SIGKILL' /tmp/trace; }
