@@ -1,4 +1,5 @@
-//! `allow` and `revoke`. They need no `pct`, so they work on a locked container too.
+//! The `allow` and `revoke` commands. They do not call `pct`, so they also work on a locked
+//! container.
 
 use std::time::Duration;
 
@@ -27,7 +28,7 @@ use crate::pve::id::Vmid;
 use crate::sys::run;
 
 const MAX_LOOKUPS: usize = 32;
-/// For each resolver. A slower one only costs the check.
+/// Timeout for each resolver. If a resolver is slower, only the check of the result is lost.
 const LOOKUP_PATIENCE: Duration = Duration::from_secs(1);
 
 type Change = fn(&Opening, &mut Editor, &Effective) -> Result<(), String>;
@@ -52,19 +53,21 @@ fn guarded_facts(locked: &Locked) -> Result<Facts<'_>> {
     Ok(facts)
 }
 
-/// Brings the rules in line with the edited policy. Returns the reasons why the policy cannot be trusted.
+/// Updates the container's rules to match the edited policy. Returns the findings that make the
+/// policy invalid.
 pub fn apply_edit(steps: &mut Steps, locked: &Locked, revoked: &[Opening]) -> Result<Vec<Finding>> {
     let vmid = locked.lock.vmid;
     let facts = Facts::gather(locked)?;
     if facts.container().is_quarantined {
-        let note = Finding::note(Id::Quarantined, "it is quarantined, so nothing passes yet");
+        let note = Finding::note(Id::Quarantined, "the container is quarantined, so all traffic is still blocked");
         steps
             .findings
             .push(note.fix(format!("agentguard release {vmid}")));
     }
     let apply = || reconcile(&facts, revoked);
     let reconciled = if steps.done.is_empty() {
-        // An earlier try may have ended halfway.
+        // The policy is unchanged, but an earlier attempt may have been interrupted before it
+        // updated the rules.
         if steps.dry_run { None } else { Some(apply()?) }
     } else if locked.init.is_some() {
         steps.run("apply it to the running container", apply)?
@@ -78,7 +81,8 @@ pub fn apply_edit(steps: &mut Steps, locked: &Locked, revoked: &[Opening]) -> Re
         .collect())
 }
 
-/// Asks the plan in force, the kernel and Proxmox's rules. The change stands even if that fails.
+/// Checks the effect of a change against the active plan, the kernel and the Proxmox firewall
+/// rules. If the check cannot run, it returns a warning and the change stays in place.
 fn check_result(
     steps: &Steps,
     locked: &Locked,
@@ -96,7 +100,8 @@ fn check_result(
     }
 }
 
-/// What the exact names resolve to, so that one which leads to the LAN is not called allowed.
+/// Resolves the exact names among `openings`, so that a name that points to the LAN is not reported
+/// as allowed.
 fn look_up(vmid: Vmid, openings: &[Opening]) -> Vec<Admission> {
     let Some(record) = records::running(vmid).filter(|record| record.plan.is_served()) else {
         return Vec::new();
@@ -126,6 +131,7 @@ fn look_up(vmid: Vmid, openings: &[Opening]) -> Vec<Admission> {
         .collect()
 }
 
+/// Adds entries to the container's policy, applies them, and checks that they take effect.
 pub fn allow(steps: &mut Steps, vmid: Vmid, openings: &[Opening]) -> Result<String> {
     let what = join(openings);
     let resolved = look_up(vmid, openings);
@@ -144,10 +150,11 @@ pub fn allow(steps: &mut Steps, vmid: Vmid, openings: &[Opening]) -> Result<Stri
         Purpose::Open,
         edits(openings, Opening::add),
     )?;
-    let mistakes = apply_edit(steps, &locked, &[])?;
+    let policy_errors = apply_edit(steps, &locked, &[])?;
     let obstacles = check_result(steps, &locked, &policy, |situation| {
         situation.admissions.extend(resolved);
-        // `quarantine` cuts the traffic without waiting for our lock.
+        // `quarantine` blocks traffic without waiting for the container's lock, so it may have run
+        // meanwhile.
         is_quarantined |= situation.plan.quarantined;
         if is_quarantined {
             Vec::new()
@@ -157,7 +164,7 @@ pub fn allow(steps: &mut Steps, vmid: Vmid, openings: &[Opening]) -> Result<Stri
     });
     drop(locked);
 
-    steps.findings.extend(mistakes);
+    steps.findings.extend(policy_errors);
     if policy.egress == Egress::Internet && openings.iter().any(Opening::is_name) {
         steps.findings.extend(idle_domains(vmid, &policy));
     }
@@ -182,6 +189,7 @@ pub fn allow(steps: &mut Steps, vmid: Vmid, openings: &[Opening]) -> Result<Stri
     Ok(format!("CT {vmid}: {what} {verdict}"))
 }
 
+/// Removes entries from the container's policy, applies the change, and reports what is still open.
 pub fn revoke(steps: &mut Steps, vmid: Vmid, openings: &[Opening]) -> Result<String> {
     let what = join(openings);
     let locked = lock(vmid)?;
@@ -194,7 +202,7 @@ pub fn revoke(steps: &mut Steps, vmid: Vmid, openings: &[Opening]) -> Result<Str
         Purpose::Close,
         edits(openings, Opening::remove),
     );
-    let mistakes = apply_edit(steps, &locked, openings)?;
+    let policy_errors = apply_edit(steps, &locked, openings)?;
     let has_changed = !steps.done.is_empty();
     let still_open = match &edited {
         Ok(policy) => check_result(steps, &locked, policy, |situation| {
@@ -213,17 +221,17 @@ pub fn revoke(steps: &mut Steps, vmid: Vmid, openings: &[Opening]) -> Result<Str
     };
     drop(locked);
 
-    let is_spoiled = !mistakes.is_empty();
+    let is_policy_invalid = !policy_errors.is_empty();
     steps
         .findings
-        .extend(mistakes.into_iter().map(|finding| Finding {
+        .extend(policy_errors.into_iter().map(|finding| Finding {
             severity: Severity::Warn,
             ..finding
         }));
     match edited {
         Ok(_) => {}
-        // Then the rules were narrowed all the same.
-        Err(error) if is_spoiled => {
+        // The edit was not saved, but the revoked entries were still removed from the loaded rules.
+        Err(error) if is_policy_invalid => {
             let finding = Finding::refuse(
                 Id::NotSaved,
                 "it opens again when the policy file is repaired",

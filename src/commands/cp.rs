@@ -1,4 +1,4 @@
-//! `cp`.
+//! The `cp` command.
 
 use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
@@ -17,9 +17,10 @@ use crate::pve::id::Vmid;
 
 const NEEDS_GUEST: &str = "with `-`, the other side must be in a container, as in 101:/srv/app";
 
+/// The source or destination of a copy operation.
 #[derive(Clone, Debug)]
 pub struct Location {
-    /// The container, and perhaps a snapshot of it. None is the node.
+    /// The container and an optional snapshot name, or `None` for a path on the node.
     pub guest: Option<(Vmid, Option<String>)>,
     pub path: PathBuf,
 }
@@ -55,16 +56,18 @@ fn to_write(vmid: Vmid, snapshot: Option<&str>) -> Result<View> {
     let container = gather::guarded_container(vmid)?;
     ensure!(
         !container.is_quarantined,
-        "CT {vmid} is quarantined, so its files stay as they are"
+        "CT {vmid} is quarantined, so its files cannot be modified"
     );
     View::inside(running_init(vmid)?, &container.config.current)
 }
 
-/// As with cp(1), `DIR/.` stands for the content of the directory.
+/// Returns whether the path has the form `DIR/.`, which means the directory's contents, as in
+/// cp(1).
 fn names_content(path: &Path) -> bool {
     path.as_os_str().as_encoded_bytes().ends_with(b"/.")
 }
 
+/// Copies a file or directory tree between the node and a container, or between containers.
 pub fn cp(from: &Location, to: &Location, options: &CpOptions) -> Result<Tally> {
     let target = to
         .guest

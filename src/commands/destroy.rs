@@ -1,4 +1,4 @@
-//! `destroy`.
+//! The `destroy` command.
 
 use anyhow::{Result, ensure};
 
@@ -17,6 +17,7 @@ use crate::node::proxmox::{ha, policy_store};
 use crate::node::runs;
 use crate::pve::id::Vmid;
 
+/// Returns the container, or fails if it must not be destroyed.
 fn destroyable(vmid: Vmid) -> Result<Container> {
     let container = gather::container(vmid)?;
     ensure!(
@@ -46,7 +47,7 @@ fn destroyable(vmid: Vmid) -> Result<Container> {
     Ok(container)
 }
 
-/// Tells the administrator what a run would lose with its copy.
+/// Describes what a run would lose if its copy were destroyed, for the confirmation prompt.
 fn describe_loss(run: &RunRecord) -> String {
     let undelivered = join(
         run.undelivered()
@@ -61,8 +62,9 @@ fn describe_loss(run: &RunRecord) -> String {
     format!("It is the copy of the {state} {run}{loss}. ")
 }
 
+/// Destroys a guarded container after confirmation, and removes its rules and policy section.
 pub fn destroy(steps: &mut Steps, vmid: Vmid) -> Result<String> {
-    let turn = take_turn(vmid)?;
+    let lock = take_turn(vmid)?;
     let container = destroyable(vmid)?;
     let ids = known_ids(&container);
     let run = runs::open()
@@ -75,7 +77,7 @@ pub fn destroy(steps: &mut Steps, vmid: Vmid) -> Result<String> {
         config.current.get("hostname").unwrap_or_default(),
         count(config.snapshots.len() as u64, "snapshot")
     ))?;
-    // The answer may have taken minutes.
+    // Check again, because the confirmation may have taken minutes.
     let container = destroyable(vmid)?;
     ensure!(
         known_ids(&container).first() == ids.first(),
@@ -86,7 +88,7 @@ pub fn destroy(steps: &mut Steps, vmid: Vmid) -> Result<String> {
     if owner == Owner::This {
         drop_section(steps, vmid)?;
     }
-    drop(turn);
+    drop(lock);
     if let Some(run) = run.filter(|_| !steps.dry_run) {
         recover(steps, &run)?;
     }

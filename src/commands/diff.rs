@@ -1,4 +1,4 @@
-//! `diff`.
+//! The `diff` command.
 
 use anyhow::{Result, ensure};
 
@@ -16,6 +16,7 @@ pub struct Pair {
     pub new: View,
 }
 
+/// Opens the two named states of a container for comparison.
 pub fn open(vmid: Vmid, from: &str, to: &str) -> Result<Pair> {
     let container = gather::guarded_container(vmid)?;
     let from = State::named(&container, from)?;
@@ -24,7 +25,7 @@ pub fn open(vmid: Vmid, from: &str, to: &str) -> Result<Pair> {
         from != to,
         "both states are `{from}`; name two different ones"
     );
-    // Side by side, since each may have to load Proxmox's code.
+    // Open both states in parallel, because each may have to load the Proxmox Perl modules.
     let older = run::background({
         let container = container.clone();
         let from = from.clone();

@@ -1,4 +1,4 @@
-//! `disable`. It works whatever is wrong with the policy.
+//! The `disable` command. It works even if the policy file is invalid.
 
 use anyhow::{Result, bail};
 
@@ -22,7 +22,8 @@ use crate::pve::id::Vmid;
 use crate::render::labels;
 use crate::sys::files;
 
-/// The hookscript that it had before the guard, as far as the policy file can be read.
+/// Returns the hookscript that the container had before it was guarded. Adds a warning and returns
+/// `None` if the policy file does not show this reliably.
 fn earlier_hookscript(steps: &mut Steps, container: &Container) -> Option<String> {
     let vmid = container.vmid;
     let file = files::read(POLICY_FILE);
@@ -60,7 +61,8 @@ fn earlier_hookscript(steps: &mut Steps, container: &Container) -> Option<String
     identity.own_chain
 }
 
-/// False if a quarantine has come in between.
+/// Removes the container's rules and mark. Returns false if the container was quarantined in the
+/// meantime.
 fn remove_rules(
     steps: &mut Steps,
     vmid: Vmid,
@@ -105,9 +107,10 @@ fn remove_rules(
     Ok(true)
 }
 
+/// Removes the guard from a container and restores its previous hookscript.
 pub fn disable(steps: &mut Steps, vmid: Vmid) -> Result<String> {
     let quarantined = || format!("CT {vmid} is quarantined; first run: agentguard release {vmid}");
-    let _turn = take_turn(vmid)?;
+    let _lock = take_turn(vmid)?;
     let container = gather::container(vmid)?;
     require_changeable(&container)?;
     if container.is_quarantined {
@@ -126,12 +129,12 @@ pub fn disable(steps: &mut Steps, vmid: Vmid) -> Result<String> {
     if let Some(tags) = labels::tags(section.get("tags").unwrap_or_default(), false) {
         changes.push(("tags".into(), Some(tags).filter(|tags| !tags.is_empty())));
     }
-    // The hookscript first, or a start or the service would bring the rules back.
+    // Change the hookscript first. Otherwise a start or the service would restore the rules.
     settings::set(steps, vmid, &changes)?;
 
-    let is_given_back = chain.is_some()
+    let is_chain_restored = chain.is_some()
         && (has_hookscript(section) || section.get("hookscript") == chain.as_deref());
-    if !remove_rules(steps, vmid, is_given_back, container.is_guarded())? {
+    if !remove_rules(steps, vmid, is_chain_restored, container.is_guarded())? {
         let as_before = changes
             .into_iter()
             .map(|(key, _)| (key.clone(), section.get(&key).map(String::from)));

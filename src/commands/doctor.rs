@@ -1,4 +1,4 @@
-//! `doctor`: problems that would show up later. Changes nothing.
+//! The `doctor` command. Reports problems before they cause failures, and changes nothing.
 
 use std::cell::LazyCell;
 use std::cmp::Reverse;
@@ -44,7 +44,7 @@ fn installation(node: &Node) -> Vec<Finding> {
         let link = shell_word(&snippet.to_string_lossy());
         let finding = Finding::refuse(
             Id::Snippet,
-            format!("{HOOKSCRIPT} does not lead to {BINARY}"),
+            format!("{HOOKSCRIPT} does not point to {BINARY}"),
         );
         let directory = shell_word(&snippet.parent().unwrap_or(&snippet).to_string_lossy());
         findings.push(finding.fix(format!(
@@ -124,7 +124,7 @@ fn storage(node: &Node, containers: &[Container]) -> Result<Vec<Finding>> {
     Ok(findings)
 }
 
-/// What is read once for all containers.
+/// Node-wide facts, read once and used for all containers.
 struct Shared {
     start: StartFacts,
     proxmox_rules: ProxmoxRules,
@@ -133,7 +133,8 @@ struct Shared {
     usages: Usages,
 }
 
-/// What keeps Proxmox from applying the container's rules. The datacenter's switch has a finding of its own.
+/// Reports why Proxmox does not apply the container's firewall rules. A disabled datacenter
+/// firewall is reported separately.
 fn second_layer(node: &Node, container: &Container, shared: &Shared) -> Vec<Finding> {
     let vmid = container.vmid;
     let section = &container.config.current;
@@ -219,7 +220,7 @@ fn container(node: &Node, container: &Container, shared: &Shared) -> Result<Vec<
     Ok(findings)
 }
 
-/// A check that cannot run is a finding, and the others still do.
+/// Converts the failure of a check into a warning, so that the remaining checks still run.
 fn or_failure(what: &str, findings: Result<Vec<Finding>>) -> Vec<Finding> {
     findings.unwrap_or_else(|error| {
         vec![
@@ -252,7 +253,7 @@ fn kernel() -> Result<Vec<Finding>> {
                     status.full.join("; ")
                 );
                 let fix = format!(
-                    "find the program in it that makes so many, or empty the tables: pct reboot {vmid}"
+                    "find the program in it that opens so many connections, or empty the tables: pct reboot {vmid}"
                 );
                 Finding::warn(Id::TableFull, message).fix(fix)
             }
@@ -306,7 +307,7 @@ fn missing_interlock() -> Result<Vec<Finding>> {
     Ok(vec![finding])
 }
 
-/// Once for each bridge.
+/// Reports other firewalls that drop the containers' forwarded traffic, once per bridge.
 fn forward_drops(node: &Node, containers: &[Container]) -> Vec<Finding> {
     let forwarding = forwarding::gather();
     let nics = containers
@@ -315,7 +316,8 @@ fn forward_drops(node: &Node, containers: &[Container]) -> Vec<Finding> {
     let mut findings: Vec<_> = nics
         .flat_map(|nic| foreign_drops(&forwarding, &nic, &node.around))
         .collect();
-    // The fix for a NIC with firewall=1 is the longer one, and serves the others too.
+    // Keep the longest fix. It is the one for a NIC with firewall=1, and also works for the other
+    // NICs.
     findings.sort_by_key(|finding| {
         (
             finding.message.clone(),
@@ -326,6 +328,7 @@ fn forward_drops(node: &Node, containers: &[Container]) -> Vec<Finding> {
     findings
 }
 
+/// Runs all checks on this node and its guarded containers.
 pub fn doctor() -> Result<Vec<Finding>> {
     let node = gather::node()?;
     let containers = gather::guarded_on(&node.name)?;
@@ -372,7 +375,7 @@ pub fn doctor() -> Result<Vec<Finding>> {
     }
     let sections = containers.iter().map(|container| &container.config.current);
     let usages = pools::survey(sections, &node.storages).unwrap_or_else(|error| {
-        findings.extend(or_failure("the room for snapshots", Err(error)));
+        findings.extend(or_failure("the free space for snapshots", Err(error)));
         Usages::new()
     });
     let general = findings.clone();
@@ -387,14 +390,14 @@ pub fn doctor() -> Result<Vec<Finding>> {
         clustered: members.len() > 1,
         usages,
     };
-    for own in &containers {
-        gather::add_start_facts(&mut shared.start, &node, own);
-        let found = or_failure("it", container(&node, own, &shared));
+    for guarded in &containers {
+        gather::add_start_facts(&mut shared.start, &node, guarded);
+        let found = or_failure("it", container(&node, guarded, &shared));
         let new = found
             .into_iter()
             .filter(|finding| !general.contains(finding));
         findings.extend(new.map(|finding| Finding {
-            message: format!("CT {}: {}", own.vmid, finding.message),
+            message: format!("CT {}: {}", guarded.vmid, finding.message),
             ..finding
         }));
     }

@@ -1,4 +1,4 @@
-//! `enable`.
+//! The `enable` command.
 
 use std::time::Duration;
 
@@ -35,7 +35,7 @@ use crate::pve::property::Nic;
 use crate::render::firewall::with_guard;
 use crate::render::labels;
 
-/// What `pct set` has to change.
+/// Returns the config changes that `pct set` must make to guard the container.
 fn changes(steps: &mut Steps, node: &Node, section: &Section) -> Changes {
     let mut changes = Changes::new();
     if !has_hookscript(section) {
@@ -63,7 +63,8 @@ fn is_in_force(plan: &NetworkPlan) -> Result<bool> {
     }
 }
 
-/// All that needs no `pct`. Returns what is left for `pct set` and the plan, or None if it is refused.
+/// Performs the steps that do not need `pct`. Returns the remaining config changes and the plan, or
+/// `None` if the container is refused.
 fn confine(steps: &mut Steps, vmid: Vmid) -> Result<Option<(Changes, NetworkPlan)>> {
     let locked = Locked::take(vmid)?;
     let facts = Facts::gather(&locked)?;
@@ -76,7 +77,7 @@ fn confine(steps: &mut Steps, vmid: Vmid) -> Result<Option<(Changes, NetworkPlan
             .entry(key.clone())
             .and_modify(|entry| entry.value = value.clone().unwrap_or_default());
     }
-    // Without its veths, which are about to be plugged again.
+    // Ignore the container's veths, because `pct set` is about to reconnect them.
     let process = locked.init.map(|init| init.inspect(vmid)).transpose()?;
     let process = process.map(|process| Process {
         outside: Vec::new(),
@@ -145,7 +146,7 @@ fn take_first_snapshot(steps: &mut Steps, vmid: Vmid) -> Result<()> {
         .is_some_and(is_complete);
     let can_snapshot =
         lasting_obstacle(vmid, &container.config.current, &node.name, &node.storages).is_none();
-    // A quarantined container's state is none to return to.
+    // The state of a quarantined container is not a safe base to roll back to.
     if identity.policy.snapshots != Snapshots::Off
         && !has_base
         && can_snapshot
@@ -180,20 +181,22 @@ fn take_first_snapshot(steps: &mut Steps, vmid: Vmid) -> Result<()> {
     Ok(())
 }
 
-/// Before the guard, so that the container never runs under looser rules. False if it is refused.
+/// Sets the container's profile. This runs before the guard is attached, so that looser rules are
+/// never loaded. Returns false if the change is refused.
 fn give_profile(steps: &mut Steps, vmid: Vmid, name: &str) -> Result<bool> {
     set::set(
         steps,
         vmid,
         &SectionChange::Keys(vec![KeyChange::Value("profile", name.trim().into())]),
     )?;
-    // What is only a warning is told again at the end.
+    // Drop the warnings, because the final check reports them again.
     steps.findings.retain(Finding::refuses);
     Ok(steps.findings.is_empty())
 }
 
+/// Guards an existing container, optionally with a profile.
 pub fn enable(steps: &mut Steps, vmid: Vmid, profile: Option<&str>) -> Result<String> {
-    let _turn = take_turn(vmid)?;
+    let _lock = take_turn(vmid)?;
     steps.set_field("snapshot", None::<String>);
     let before = gather::container(vmid)?;
     require_changeable(&before)?;
@@ -214,12 +217,12 @@ pub fn enable(steps: &mut Steps, vmid: Vmid, profile: Option<&str>) -> Result<St
         return refusal(steps);
     };
     let policy = policy_store::policy();
-    let goes_by_hostname = policy.section_hostname(vmid).is_some() && !before.is_guarded();
-    if (profile.is_some() || goes_by_hostname)
+    let is_bound_to_hostname = policy.section_hostname(vmid).is_some() && !before.is_guarded();
+    if (profile.is_some() || is_bound_to_hostname)
         && !steps.dry_run
         && policy.section_id(vmid).is_none()
     {
-        // It has an id only now.
+        // The container has only just received its id, so bind the section to it now.
         set::write(
             steps,
             &Facts::gather(&Locked::take(vmid)?)?,
@@ -242,11 +245,12 @@ pub fn enable(steps: &mut Steps, vmid: Vmid, profile: Option<&str>) -> Result<St
     Ok(format!("CT {vmid} is guarded: {}", plan.summary()))
 }
 
-/// Tells what would still keep the container offline, or from starting. Returns the plan in force.
+/// Reports anything that would still keep the container offline or prevent its next start. Returns
+/// the active plan.
 fn check_result(steps: &mut Steps, vmid: Vmid) -> Result<NetworkPlan> {
     let locked = Locked::take(vmid)?;
     let facts = Facts::gather(&locked)?;
-    // It may have started meanwhile, and `pct set` has plugged its NICs again.
+    // The container may have started in the meantime, and `pct set` has reconnected its NICs.
     let plan = reconcile(&facts, &[])?.plan;
     policy_store::record_history()?;
     let node = facts.node().clone();

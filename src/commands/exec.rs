@@ -1,4 +1,4 @@
-//! `exec`, and the same work for `run` and `create`.
+//! The `exec` command, and the command supervision that `run` and `create` share with it.
 
 use std::time::{Duration, Instant};
 
@@ -16,15 +16,16 @@ use crate::node::filter::records;
 use crate::pve::id::Vmid;
 use crate::sys::signals::{Signals, asks_to_end};
 
-/// How long after its start a container may still be bringing its network up.
+/// How long after its start a container may take to bring up its network.
 pub const BOOT_PATIENCE: Duration = Duration::from_secs(60);
-/// How long a pager may hold up the last of a command's output.
+/// How long a slow reader, such as a pager, may delay the end of a command's output.
 pub const OUTPUT_TIMEOUT: Duration = Duration::from_secs(3600);
 const TICK: Duration = Duration::from_millis(100);
 const LOOK_EVERY: Duration = Duration::from_secs(1);
-/// How long a command gets to end once it has been asked to.
+/// How long a command has to exit after a termination signal.
 const GRACE: Duration = Duration::from_secs(10);
 
+/// How a supervised command ended. The values are exit statuses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
     Exited(u8),
@@ -32,22 +33,26 @@ pub enum Ending {
     Quarantined,
 }
 
+/// Options for [`supervise`].
 #[derive(Default)]
 pub struct Supervision<'a> {
     /// If set, the command starts only in the container with this id.
     pub id: Option<ContainerId>,
     pub limit: Option<Duration>,
-    /// After a signal or the limit, end all that the command has started, and the container if that fails.
+    /// After a termination signal or the time limit, kill every process that the command started.
+    /// If that fails, kill the container.
     pub insists: bool,
     /// Called once a second.
     pub look: Option<&'a mut dyn FnMut()>,
 }
 
+/// Returns the container's init process, or fails if the container is not running.
 pub fn running_init(vmid: Vmid) -> Result<Init> {
     init_of(vmid)?.with_context(|| format!("CT {vmid} is not running; first run: pct start {vmid}"))
 }
 
-/// For a container that has just started, and is of no use without a network.
+/// Waits until a newly started container has an address and a default route. Fails after
+/// `BOOT_TIMEOUT` or if interrupted.
 pub fn await_online(vmid: Vmid, signals: &mut Signals) -> Result<()> {
     restore_rules(vmid)?;
     let container = gather::container(vmid)?;
@@ -66,17 +71,18 @@ pub fn await_online(vmid: Vmid, signals: &mut Signals) -> Result<()> {
     }
 }
 
-/// Runs the command if the container is confined, and passes our signals on to it.
+/// Runs a command in the container if it is confined, and forwards this process's signals to the
+/// command.
 pub fn supervise(
     vmid: Vmid,
     job: &GuestCommand,
     streams: Streams,
     signals: &mut Signals,
-    mut how: Supervision,
+    mut supervision: Supervision,
 ) -> Result<(Ending, PendingOutput)> {
     let mut undelivered = Vec::new();
     let mut attached = when_confined(vmid, |init| {
-        // The wait for the container's lock may have been long.
+        // Signals may have arrived during the wait for the container's lock.
         undelivered = signals.arrived();
         ensure!(
             !undelivered.iter().copied().any(asks_to_end),
@@ -84,18 +90,18 @@ pub fn supervise(
         );
         let is_expected = |id| records::running(vmid).is_some_and(|record| record.id == Some(id));
         ensure!(
-            how.id.is_none_or(is_expected),
+            supervision.id.is_none_or(is_expected),
             "CT {vmid} has been replaced by another container"
         );
         Attached::start(vmid, init, job, streams)
     })?;
     let started = Instant::now();
-    let mut last_look = started;
+    let mut last_poll = started;
     let mut asked_to_end: Option<Instant> = None;
     let mut has_timed_out = false;
     loop {
         if attached.ends_within(TICK)? {
-            if let Some(since) = asked_to_end.filter(|_| how.insists) {
+            if let Some(since) = asked_to_end.filter(|_| supervision.insists) {
                 attached.end_leftovers(GRACE.saturating_sub(since.elapsed()))?;
             }
             let (status, output) = attached.finish()?;
@@ -109,27 +115,27 @@ pub fn supervise(
             ));
         }
         undelivered.extend(signals.arrived());
-        if !has_timed_out && how.limit.is_some_and(|limit| started.elapsed() >= limit) {
+        if !has_timed_out && supervision.limit.is_some_and(|limit| started.elapsed() >= limit) {
             has_timed_out = true;
             undelivered.push(Signal::SIGTERM);
         }
         if undelivered.iter().copied().any(asks_to_end) {
             asked_to_end.get_or_insert_with(Instant::now);
         }
-        undelivered.retain(|signal| !attached.signal(*signal, how.insists));
-        if last_look.elapsed() < LOOK_EVERY {
+        undelivered.retain(|signal| !attached.signal(*signal, supervision.insists));
+        if last_poll.elapsed() < LOOK_EVERY {
             continue;
         }
-        last_look = Instant::now();
-        if let Some(look) = &mut how.look {
-            look();
+        last_poll = Instant::now();
+        if let Some(on_poll) = &mut supervision.look {
+            on_poll();
         }
         if gather::container(vmid).is_ok_and(|container| container.is_quarantined) {
             attached.detach();
             return Ok((Ending::Quarantined, PendingOutput::default()));
         }
         match asked_to_end
-            .filter(|_| how.insists)
+            .filter(|_| supervision.insists)
             .map(|since| since.elapsed())
         {
             Some(waited) if waited >= 2 * GRACE => lxc::kill(vmid)?,
@@ -139,18 +145,18 @@ pub fn supervise(
     }
 }
 
-/// The command's status.
+/// Runs a command in a guarded container and returns its exit status.
 pub fn exec(vmid: Vmid, job: &GuestCommand) -> Result<u8> {
     let container = gather::guarded_container(vmid)?;
     let quarantined = format!(
         "CT {vmid} is quarantined; `agentguard diff` and `agentguard cp` can read its files"
     );
     ensure!(!container.is_quarantined, quarantined);
-    let patience = BOOT_PATIENCE.saturating_sub(running_init(vmid)?.age());
-    if !patience.is_zero() {
+    let timeout = BOOT_PATIENCE.saturating_sub(running_init(vmid)?.age());
+    if !timeout.is_zero() {
         restore_rules(vmid)?;
-        // A container without a network is still worth a shell.
-        await_network(&container, patience)?;
+        // Continue even without a network, because a shell is still useful then.
+        await_network(&container, timeout)?;
     }
     let (ending, mut output) = supervise(
         vmid,

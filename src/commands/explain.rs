@@ -1,4 +1,4 @@
-//! Gathers what decides whether a connection gets through. Sends nothing.
+//! Gathers the facts that determine whether a connection is allowed. No packets are sent.
 
 use anyhow::{Result, ensure};
 
@@ -19,16 +19,17 @@ use crate::pve::id::Vmid;
 use crate::pve::property::Nic;
 use crate::render::nft::GuestSet;
 
-/// Under the plan in force, or that of the next start. For a dry run, with the entries of `foreseen`.
+/// Gathers the facts under the active plan, or under the plan of the next start if the container
+/// has none. In a dry run, `proposed` supplies the `allow`, `inbound` and domain entries.
 pub fn situation(
     node: &Node,
     container: &Container,
-    foreseen: Option<&Effective>,
+    proposed: Option<&Effective>,
 ) -> Result<Situation> {
     let vmid = container.vmid;
     let mut nftables = Nftables::open()?;
-    let runs = lxc::running().contains(&vmid);
-    let section = if runs {
+    let is_running = lxc::running().contains(&vmid);
+    let section = if is_running {
         container.config.current.clone()
     } else {
         container.config.next_start()
@@ -45,10 +46,10 @@ pub fn situation(
                 "{}; see `agentguard check {vmid}`",
                 reasons(&assessment.findings)
             );
-            runs
+            is_running
         }
     };
-    if let Some(policy) = foreseen {
+    if let Some(policy) = proposed {
         assessment.network.allow.clone_from(&policy.allow);
         assessment.network.inbound.clone_from(&policy.inbound);
         assessment.network.domains = policy.all_domains();
@@ -56,7 +57,7 @@ pub fn situation(
 
     let firewall = gather::firewall(node)?;
     let proxmox = layer::is_loaded(&firewall).then(|| {
-        let file = if runs && foreseen.is_none() {
+        let file = if is_running && proposed.is_none() {
             container.firewall.clone().unwrap_or_default()
         } else {
             assessment.firewall_file(container)
@@ -69,7 +70,7 @@ pub fn situation(
         node_name: node.name.clone(),
         around: node.around.clone(),
         nics: Nic::all_in(&section).collect(),
-        is_unconfined: is_unconfined && foreseen.is_none(),
+        is_unconfined: is_unconfined && proposed.is_none(),
         service_down: service_down(node, &plan),
         proxy_down: proxy::fault(vmid),
         admitted_ports: counters::admitted_ports(&mut nftables, vmid)?,
@@ -82,11 +83,11 @@ pub fn situation(
     })
 }
 
-/// That of a guarded container, as it is now.
-pub fn situation_of(vmid: Vmid, foreseen: Option<&Effective>) -> Result<Situation> {
+/// Like [`situation`], for the current state of the guarded container with this VMID.
+pub fn situation_of(vmid: Vmid, proposed: Option<&Effective>) -> Result<Situation> {
     situation(
         &gather::node()?,
         &gather::guarded_container(vmid)?,
-        foreseen,
+        proposed,
     )
 }

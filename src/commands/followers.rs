@@ -29,7 +29,7 @@ use crate::pve::id::Vmid;
 struct Follower {
     id: ContainerId,
     source: ContainerId,
-    /// None for a template.
+    /// The run that this copy belongs to, or `None` for a template.
     run: Option<RunRecord>,
 }
 
@@ -48,7 +48,8 @@ pub fn own_settings(vmid: Vmid) -> Result<SectionSettings> {
         .context("the policy file is not valid TOML")
 }
 
-/// Returns None while the source's policy cannot be trusted. Its followers then keep theirs.
+/// Returns the source's settings, or `None` if it is unguarded or its policy is invalid. The
+/// followers then keep their settings.
 fn settings_to_follow(source: &Container) -> Result<Option<SectionSettings>> {
     let file = policy_store::read()?;
     let node = gather::node_with(file.parse())?;
@@ -109,13 +110,15 @@ impl Follower {
         Ok(followers)
     }
 
-    /// The source may have been migrated, and its section is the same on every node.
+    /// Finds the source anywhere in the cluster. It may have been migrated, and its section is the
+    /// same on every node.
     fn find_source(&self) -> Result<Option<Container>> {
         let source = gather::container_in_cluster(self.source.vmid)?;
         Ok(source.filter(|source| known_ids(source).contains(&self.source)))
     }
 
-    /// Returns the settings that it last followed and the source's present ones, if they differ.
+    /// Returns the source's settings as last applied to this follower and as they are now, if they
+    /// differ.
     fn pending_change(&self) -> Result<Option<(SectionSettings, SectionSettings)>> {
         let Some(source) = self.find_source()? else {
             return Ok(None);
@@ -150,20 +153,21 @@ impl Follower {
             Purpose::Close,
             vec![edit],
         )?;
-        let mistakes = apply_edit(steps, &locked, &[])?;
+        let policy_errors = apply_edit(steps, &locked, &[])?;
         if let Some(run) = &self.run {
             runs::write(run.number, FOLLOWED, &new)?;
         }
-        ensure!(mistakes.is_empty(), reasons(&mistakes));
+        ensure!(policy_errors.is_empty(), reasons(&policy_errors));
         Ok(())
     }
 
-    /// Runs a step for this follower. Its failure makes the command fail, and the other followers still get theirs.
+    /// Runs a step for this follower. A failure makes the command fail, but the other followers are
+    /// still processed.
     fn step(&self, steps: &mut Steps, verb: &str, work: impl FnOnce() -> Result<()>) {
         let Err(error) = steps.run_bare(format!("{verb} {self}"), work) else {
             return;
         };
-        // Its run may just have ended.
+        // Ignore the error if the follower is gone, because its run may have just ended.
         if !matches!(container_with_id(self.id), Ok(None)) {
             let fix = format!("repeat the command, or: pct stop {}", self.id.vmid);
             steps
@@ -189,18 +193,19 @@ pub fn change(
     Ok(result)
 }
 
-/// Like [`change`], but the entries are also closed where only a follower has them, as after `run --allow`.
+/// Like [`change`], but also revokes entries that only a follower has, such as those from `run
+/// --allow`.
 pub fn revoke(steps: &mut Steps, vmid: Vmid, openings: &[Opening]) -> Result<String> {
     let result = allow::revoke(steps, vmid, openings)?;
     let is_closed = !steps.findings.iter().any(Finding::refuses);
     for follower in Follower::of_source(vmid)? {
         follower.step(steps, "apply it to", || {
             follower.follow()?;
-            let mut own = Steps::silent();
-            allow::revoke(&mut own, follower.id.vmid, openings)?;
+            let mut follower_steps = Steps::silent();
+            allow::revoke(&mut follower_steps, follower.id.vmid, openings)?;
             ensure!(
-                !is_closed || !own.findings.iter().any(Finding::refuses),
-                reasons(&own.findings)
+                !is_closed || !follower_steps.findings.iter().any(Finding::refuses),
+                reasons(&follower_steps.findings)
             );
             Ok(())
         });
@@ -208,10 +213,12 @@ pub fn revoke(steps: &mut Steps, vmid: Vmid, openings: &[Opening]) -> Result<Str
     Ok(result)
 }
 
-/// Cuts the traffic of the container and of all its followers before any of them gets its slow snapshot.
+/// Quarantines a container and its followers. All traffic is blocked before the first snapshot is
+/// taken, because snapshots are slow.
 pub fn quarantine(steps: &mut Steps, vmid: Vmid) -> Result<String> {
     let source = gather::guarded_container(vmid)?;
-    // The source comes first, so that a run which is not listed below sees the quarantine itself.
+    // Block the source first, so that a run that starts too late to be listed below detects the
+    // quarantine itself.
     if !steps.dry_run {
         quarantine::cut_at_once(&source);
     }
@@ -225,44 +232,45 @@ pub fn quarantine(steps: &mut Steps, vmid: Vmid) -> Result<String> {
     let result = quarantine::quarantine(steps, vmid);
     let followers = followers?;
     for follower in &followers {
-        let mut own = Steps::silent();
+        let mut follower_steps = Steps::silent();
         follower.step(steps, "quarantine", || {
-            quarantine::quarantine(&mut own, follower.id.vmid).map(drop)
+            quarantine::quarantine(&mut follower_steps, follower.id.vmid).map(drop)
         });
         let name = |finding: Finding| Finding {
             message: format!("{follower}: {}", finding.message),
             ..finding
         };
-        steps.findings.extend(own.findings.into_iter().map(name));
+        steps.findings.extend(follower_steps.findings.into_iter().map(name));
     }
     result
 }
 
-/// Releases a container and its template. A run's copy holds the agent under suspicion, so it stays quarantined.
+/// Releases a container and its template. The copy of a run contains the suspect agent, so it stays
+/// quarantined.
 pub fn release(steps: &mut Steps, vmid: Vmid) -> Result<String> {
     let result = quarantine::release(steps, vmid)?;
     if steps.findings.iter().any(Finding::refuses) {
         return Ok(result);
     }
     for follower in Follower::of_source(vmid)? {
-        let own = follower.id.vmid;
-        if !gather::container(own)?.is_quarantined {
+        let follower_vmid = follower.id.vmid;
+        if !gather::container(follower_vmid)?.is_quarantined {
             continue;
         } else if follower.run.is_none() {
             follower.step(steps, "release", || {
-                quarantine::release(&mut Steps::silent(), own).map(drop)
+                quarantine::release(&mut Steps::silent(), follower_vmid).map(drop)
             });
         } else {
             let note = Finding::note(Id::Quarantined, format!("{follower}, stays quarantined"));
             steps
                 .findings
-                .push(note.fix(format!("agentguard release {own}")));
+                .push(note.fix(format!("agentguard release {follower_vmid}")));
         }
     }
     Ok(result)
 }
 
-/// Gives a new copy the changes that its source has had since the copy was made.
+/// Applies to a new copy the policy changes made to its source since the copy was created.
 pub fn catch_up(run: &RunRecord) -> Result<()> {
     let source = container_with_id(run.source)?;
     ensure!(
@@ -276,7 +284,8 @@ pub fn catch_up(run: &RunRecord) -> Result<()> {
     }
 }
 
-/// Returns whether a source's section has changed in a way that no command has passed on, such as a hand edit.
+/// Returns whether any source's section has a change that was not propagated to its followers, such
+/// as a manual edit.
 pub fn any_outdated() -> bool {
     Follower::all()
         .iter()

@@ -10,12 +10,13 @@ use crate::node::container::lxc::{self, Init};
 use crate::node::log::journal;
 use crate::pve::id::Vmid;
 
-/// Under the lock, so that it never undoes a `release`.
+/// Freezes the container if it is running and quarantined. Checks again under the container's lock,
+/// so that it never undoes a `release`.
 pub fn freeze_if_quarantined(vmid: Vmid) -> Result<()> {
     if !gather::container(vmid)?.is_quarantined || !lxc::running().contains(&vmid) {
         return Ok(());
     }
-    // This waits for a start that is under way, which a freeze would hold up for good.
+    // Wait for any start in progress, because a freeze would block that start forever.
     let Some(init) = Init::find(vmid)? else {
         return Ok(());
     };
@@ -26,11 +27,12 @@ pub fn freeze_if_quarantined(vmid: Vmid) -> Result<()> {
     Ok(())
 }
 
-/// `agentguard internal freeze`: the service has seen it thawed.
+/// Implements `agentguard internal freeze`, which the service runs when it finds a quarantined
+/// container thawed.
 pub fn freeze_again(vmid: Vmid) -> Result<()> {
     let _lock = ContainerLock::take(vmid)?;
     let mut kept = freezer::kept_frozen().into_iter();
-    let Some((_, init)) = kept.find(|(own, init)| *own == vmid && init.is_alive()) else {
+    let Some((_, init)) = kept.find(|(frozen_vmid, init)| *frozen_vmid == vmid && init.is_alive()) else {
         return Ok(());
     };
     if !gather::container(vmid)?.is_quarantined {

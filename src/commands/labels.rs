@@ -1,4 +1,5 @@
-//! The block in a container's Notes. Only `enable` and `create` add it. Other commands keep it up where it is.
+//! Maintains agentguard's block in a container's Notes. Only `enable` and `create` add the block.
+//! Other commands update it if it exists.
 
 use std::time::Duration;
 
@@ -15,17 +16,19 @@ use crate::pve::id::Vmid;
 use crate::render::labels;
 use crate::sys::files::{Lock, private_dir};
 
+/// What to do if the Notes have no block.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Missing {
     Add,
     Leave,
 }
 
+/// Returns whether the container's Notes contain agentguard's block.
 pub fn has_block(container: &Container) -> bool {
     labels::has_block(&String::from_utf8_lossy(&container.config.current.notes))
 }
 
-/// The Notes as they should be, if they are not.
+/// Returns the updated Notes, or `None` if no update is needed.
 fn wanted(node: &Node, container: &Container, missing: Missing) -> Result<Option<String>> {
     if missing == Missing::Leave && !has_block(container) {
         return Ok(None);
@@ -44,17 +47,19 @@ fn wanted(node: &Node, container: &Container, missing: Missing) -> Result<Option
     let new = labels::notes(&String::from_utf8_lossy(bytes), plan);
     ensure!(
         new.is_none() || str::from_utf8(bytes).is_ok(),
-        "they are not UTF-8, so pct would garble them"
+        "the Notes are not UTF-8, so pct would garble them"
     );
     Ok(new)
 }
 
+/// Returns whether the block is out of date and can be updated now.
 pub fn has_stale_block(node: &Node, container: &Container) -> bool {
     matches!(wanted(node, container, Missing::Leave), Ok(Some(_)))
         && require_changeable(container).is_ok()
 }
 
-/// This is not the container's own lock, because `pct` may wait for a start that waits for that one.
+/// Takes the lock for writing Notes. The container's lock would risk a deadlock: `pct` may wait for
+/// a start that is waiting for that lock.
 fn lock_notes() -> Result<Lock> {
     let lock = private_dir(RUN)?.join("notes.lock");
     Lock::take(&lock, Duration::from_secs(60))?.context("another agentguard is writing Notes")
@@ -93,7 +98,7 @@ fn write(vmid: Vmid, missing: Missing) -> Result<()> {
     )
 }
 
-/// For the service.
+/// Updates an existing block without reporting a step. Used by the service.
 pub fn refresh_notes(vmid: Vmid) -> Result<()> {
     write(vmid, Missing::Leave)
 }
@@ -108,16 +113,18 @@ fn notes_step(steps: &mut Steps, vmid: Vmid, missing: Missing) {
         anyhow::Ok(would_change || wanted(&gather::node()?, &container, missing)?.is_some())
     };
     if is_needed().unwrap_or(true) {
-        let fix = format!("they only inform; `agentguard enable {vmid}` tries again");
+        let fix = format!("the Notes are informational only; `agentguard enable {vmid}` tries again");
         steps.try_run("update its Notes", &fix, || write(vmid, missing));
     }
 }
 
-/// The last step of a change. Never call it under the container's lock.
+/// Updates an existing block as the last step of a change. Must not be called while holding the
+/// container's lock.
 pub fn update_notes(steps: &mut Steps, vmid: Vmid) {
     notes_step(steps, vmid, Missing::Leave);
 }
 
+/// Like [`update_notes`], but adds the block if it is missing.
 pub fn add_to_notes(steps: &mut Steps, vmid: Vmid) {
     notes_step(steps, vmid, Missing::Add);
 }

@@ -1,4 +1,4 @@
-//! One file or folder for each thing that an admin asks, and what they share.
+//! The implementations of the commands, one module each, and their shared helpers.
 
 pub mod allow;
 pub mod copies;

@@ -1,4 +1,4 @@
-//! The VMID for a new container.
+//! Chooses and reserves the VMID for a new container.
 
 use anyhow::{Context, Result, bail};
 
@@ -10,20 +10,21 @@ use crate::pve::cluster::automatic_vmids;
 use crate::pve::id::Vmid;
 use crate::sys::files;
 
-/// How often another node, or the web UI, may take the chosen VMID first.
+/// The number of VMIDs to try. Another node or the web UI may take the chosen VMID first.
 pub const VMID_TRIES: usize = 5;
 
-/// A free VMID, and the lock that keeps every other command on this node from taking it.
-pub fn reserve_vmid(node: &Node, asked: Option<Vmid>) -> Result<(Vmid, CommandLock)> {
+/// Returns a free VMID, and a lock that prevents other commands on this node from taking it.
+pub fn reserve_vmid(node: &Node, requested: Option<Vmid>) -> Result<(Vmid, CommandLock)> {
     cluster_lock::clear_all_abandoned();
-    // The list is read under the lock: its last holder may just have made the container.
+    // Read the guest list under the lock, because the previous holder may have just created the
+    // container.
     let reserve = |vmid: Vmid| match CommandLock::if_free(vmid)? {
         Some(lock) if !pmxcfs::guests()?.contains_key(&vmid) && !copies::exists(vmid) => {
             anyhow::Ok(Some((vmid, lock)))
         }
         _ => Ok(None),
     };
-    if let Some(vmid) = asked {
+    if let Some(vmid) = requested {
         return reserve(vmid)?.with_context(|| {
             format!("the VMID {vmid} is in use; leave it out to get the next free one")
         });
@@ -31,7 +32,8 @@ pub fn reserve_vmid(node: &Node, asked: Option<Vmid>) -> Result<(Vmid, CommandLo
     let guests = pmxcfs::guests()?;
     let numbers = automatic_vmids(&files::read_text("/etc/pve/datacenter.cfg")?);
     for vmid in numbers.map_while(|number| Vmid::try_from(number).ok()) {
-        // A section without an id would apply to it, and one with an id may be waiting for a restore.
+        // Skip VMIDs that have a policy section. One without an id would apply to the new
+        // container, and one with an id may be needed for a restore.
         if !guests.contains_key(&vmid)
             && !node.policy.has_section(vmid)
             && let Some(reserved) = reserve(vmid)?
@@ -42,7 +44,7 @@ pub fn reserve_vmid(node: &Node, asked: Option<Vmid>) -> Result<(Vmid, CommandLo
     bail!("no VMID is free; see `next-id` in /etc/pve/datacenter.cfg")
 }
 
-/// Whether `pct` failed because someone else took the VMID first.
+/// Returns whether `pct` failed because the VMID was already taken.
 pub fn was_taken(error: &anyhow::Error) -> bool {
     format!("{error:#}").contains("already exists")
 }

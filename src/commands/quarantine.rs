@@ -1,7 +1,8 @@
-//! `quarantine` and `release`.
+//! The `quarantine` and `release` commands.
 //!
-//! The mark in `VMID.fw` records a quarantine, and follows the container wherever it goes. A flag on this node
-//! stands in for it from the first moment until it is written, which without quorum it cannot be.
+//! A quarantine is recorded in the mark in `VMID.fw`, which moves with the container. Writing the
+//! mark requires quorum, so a flag on this node is set immediately and records the quarantine until
+//! the mark is written.
 
 use anyhow::{Result, bail};
 use time::OffsetDateTime;
@@ -27,7 +28,8 @@ fn set_flag(container: &Container) -> Result<()> {
     quarantine_flag::set(container.vmid, known_ids(container).first().copied())
 }
 
-/// Rules that are loaded but could not be recorded cut the traffic all the same.
+/// Treats `NotRecorded` as success, because loaded rules block the traffic even if their record
+/// could not be saved.
 fn even_unrecorded(outcome: Result<()>) -> Result<()> {
     outcome.or_else(|error| {
         if error.is::<NotRecorded>() {
@@ -38,7 +40,8 @@ fn even_unrecorded(outcome: Result<()>) -> Result<()> {
     })
 }
 
-/// Blocks the traffic without waiting for the container's lock. Whatever fails is tried again under the lock.
+/// Blocks the container's traffic without waiting for its lock. Errors are ignored, because each
+/// step is repeated under the lock.
 pub fn cut_at_once(container: &Container) {
     let vmid = container.vmid;
     let _ = set_flag(container);
@@ -47,7 +50,8 @@ pub fn cut_at_once(container: &Container) {
     }
 }
 
-/// Returns whether the mark could be written.
+/// Blocks the container's traffic and records the quarantine. The inner result is that of writing
+/// the mark.
 fn cut(container: &Container) -> Result<Result<()>> {
     let vmid = container.vmid;
     cut_at_once(container);
@@ -66,7 +70,8 @@ fn cut(container: &Container) -> Result<Result<()>> {
     let marked =
         apply::write_firewall(&permit).and_then(|()| quarantine_flag::clear(vmid, &flagged_ids));
     journal::record(vmid, Kind::Quarantine, "quarantined");
-    // With neither the flag nor the mark, the next start would be online.
+    // If neither the flag nor the mark was written, the next start would have network access, so
+    // fail.
     if flagged.is_err() {
         marked.map(Ok)
     } else {
@@ -74,10 +79,11 @@ fn cut(container: &Container) -> Result<Result<()>> {
     }
 }
 
+/// Blocks all of the container's traffic, freezes it, and takes a snapshot for later analysis.
 pub fn quarantine(steps: &mut Steps, vmid: Vmid) -> Result<String> {
     let container = gather::guarded_container(vmid)?;
     let marked = steps.run("cut all its traffic", || cut(&container))?;
-    let again = format!("it is cut off all the same; to try again: agentguard quarantine {vmid}");
+    let again = format!("its traffic is blocked regardless; to try again: agentguard quarantine {vmid}");
     if lxc::running().contains(&vmid) {
         steps.try_run("freeze it", &again, || freeze_if_quarantined(vmid));
     }
@@ -102,6 +108,7 @@ pub fn quarantine(steps: &mut Steps, vmid: Vmid) -> Result<String> {
     ))
 }
 
+/// Ends a quarantine: thaws the container and restores its network access.
 pub fn release(steps: &mut Steps, vmid: Vmid) -> Result<String> {
     gather::guarded_container(vmid)?;
     let locked = Locked::take(vmid)?;
@@ -115,11 +122,12 @@ pub fn release(steps: &mut Steps, vmid: Vmid) -> Result<String> {
     if steps.refused_by(findings.into_iter().filter(spoils_plan)) {
         return Ok(format!("CT {vmid} stays quarantined"));
     }
-    // First, so that a failure leaves it quarantined and the command can be repeated.
+    // Thaw first, so that a failure leaves the container quarantined and the command can be
+    // repeated.
     if let Some(init) = locked.init {
         steps.run("thaw it", || freezer::thaw(vmid, init))?;
     }
-    steps.run("give it its network back", || {
+    steps.run("restore its network access", || {
         apply::write_firewall(&permit)?;
         quarantine_flag::clear(vmid, &known_ids(facts.container()))?;
         journal::record(vmid, Kind::Quarantine, "released");

@@ -1,4 +1,5 @@
-//! `agentguard internal reap`: finishes what killed commands have left, outside the service's sandbox.
+//! `agentguard internal reap`: finishes the work of commands that were killed. It runs outside the
+//! service's sandbox.
 
 use std::collections::BTreeSet;
 
@@ -21,17 +22,21 @@ pub fn unfinished() -> BTreeSet<String> {
     copies::abandoned().into_iter().chain(runs).collect()
 }
 
+/// Starts `agentguard internal reap` in a detached systemd unit.
 pub fn start() -> Result<()> {
     systemd::run_detached("reap", &["internal", "reap"])
 }
 
-/// Does the service's part if the service is down.
+/// Starts the cleanup if there is unfinished work and the service, which normally starts it, is not
+/// running.
 pub fn start_without_service() {
     if !service::is_up() && !unfinished().is_empty() {
         let _ = start();
     }
 }
 
+/// Updates followers, recovers runs, removes abandoned copies and old templates, and prunes the run
+/// history.
 pub fn reap(steps: &mut Steps) -> Result<String> {
     let mut errors = followers::follow_all();
     errors.extend(

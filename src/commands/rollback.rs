@@ -1,4 +1,4 @@
-//! `rollback`.
+//! The `rollback` command.
 
 use std::time::Duration;
 
@@ -34,12 +34,13 @@ use crate::pve::replication::replicated;
 use crate::render::labels;
 use crate::sys::clock;
 
-/// How long a replication that is under way gets before the rollback is refused.
+/// How long to wait for a running replication job before refusing the rollback.
 const REPLICATION_BEFORE: Duration = Duration::from_secs(10);
-/// And one that begins after that, when it is too late to refuse.
+/// How long to wait for a replication job that starts later, when the rollback can no longer be
+/// refused.
 const REPLICATION_MEANWHILE: Duration = Duration::from_secs(600);
 
-/// How the container runs again afterwards.
+/// How the container is restarted after the rollback.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Restart {
     No,
@@ -47,22 +48,23 @@ enum Restart {
     ThroughHa,
 }
 
-/// With what HA has against a rollback now.
+/// Returns how to restart the container, and a finding if its HA state prevents a rollback now.
 fn restart_of(vmid: Vmid, node: &Node) -> Result<(Restart, Option<Finding>)> {
-    let runs = lxc::running().contains(&vmid);
+    let is_running = lxc::running().contains(&vmid);
     let Some(resource) = ha::resource(vmid)? else {
-        return Ok((if runs { Restart::Directly } else { Restart::No }, None));
+        return Ok((if is_running { Restart::Directly } else { Restart::No }, None));
     };
     let restart = if judge::ha::keeps_running(&resource) {
         Restart::ThroughHa
     } else {
         Restart::No
     };
-    let obstacle = judge::ha::obstacle(&resource, &node.name, runs, clock::now());
+    let obstacle = judge::ha::obstacle(&resource, &node.name, is_running, clock::now());
     Ok((restart, obstacle.or(judge::ha::failed(vmid, &resource))))
 }
 
-/// Whether replication keeps Proxmox from deleting those snapshots, or from rolling back.
+/// Returns a finding if replication prevents Proxmox from deleting these snapshots or from rolling
+/// back.
 fn replication_obstacle(
     node: &Node,
     container: &Container,
@@ -96,8 +98,8 @@ fn replication_reminder(vmid: Vmid, node: &Node, target: &Section) -> Option<Fin
     )
 }
 
-/// What the snapshot's config lacks of the guard. The tag and `firewall=1` come back only where `enable` or
-/// `create` put them, and the admin has left them.
+/// Returns the guard settings that the snapshot's config lacks. The tag and `firewall=1` are only
+/// restored if `enable` or `create` set them and the administrator has not removed them.
 fn settings_to_keep(container: &Container, target: &Section) -> Changes {
     let now = &container.config.current;
     let mut changes = Changes::new();
@@ -119,7 +121,8 @@ fn settings_to_keep(container: &Container, target: &Section) -> Changes {
     changes
 }
 
-/// Our newer snapshots that ZFS needs deleted. None if someone else's are in the way too.
+/// Returns agentguard's newer snapshots, which ZFS requires to be deleted first. Adds a refusal and
+/// returns `None` if other snapshots also block the rollback.
 fn snapshots_to_delete(
     steps: &mut Steps,
     node: &Node,
@@ -129,12 +132,12 @@ fn snapshots_to_delete(
 ) -> Result<Option<Vec<String>>> {
     let vmid = container.vmid;
     let newer = in_the_way(name, &zfs::snapshots(target, &node.storages)?);
-    let is_ours = |name: &String| {
+    let is_deletable = |name: &String| {
         container.config.snapshots.contains_key(name) && Role::of(name).is_deletable()
     };
-    let (ours, others): (Vec<_>, Vec<_>) = newer.into_iter().partition(is_ours);
+    let (deletable, others): (Vec<_>, Vec<_>) = newer.into_iter().partition(is_deletable);
     if others.is_empty() {
-        return Ok(Some(ours));
+        return Ok(Some(deletable));
     }
     let message = format!(
         "ZFS rolls back only to its newest snapshot, and these are newer: {}",
@@ -143,40 +146,42 @@ fn snapshots_to_delete(
     let (known, foreign): (Vec<_>, Vec<_>) = others
         .iter()
         .partition(|name| container.config.snapshots.contains_key(*name));
-    let mut ways = Vec::new();
+    let mut fixes = Vec::new();
     if !known.is_empty() {
         let commands: Vec<_> = known
             .iter()
             .map(|name| format!("pct delsnapshot {vmid} {name}"))
             .collect();
-        ways.push(format!("if you can spare them: {}", commands.join(" && ")));
+        fixes.push(format!("if you no longer need them: {}", commands.join(" && ")));
     }
     if !foreign.is_empty() {
-        ways.push(format!(
+        fixes.push(format!(
             "Proxmox does not know {}, which only `zfs destroy` can delete",
             join(foreign)
         ));
     }
     let copy = format!("pct clone {vmid} $(pvesh get /cluster/nextid) --snapname {name}");
-    ways.push(format!("or copy the old state instead: {copy}"));
+    fixes.push(format!("or copy the old state instead: {copy}"));
     steps
         .findings
-        .push(Finding::refuse(Id::NewerSnapshots, message).fix(ways.join("\n")));
+        .push(Finding::refuse(Id::NewerSnapshots, message).fix(fixes.join("\n")));
     Ok(None)
 }
 
-/// The snapshot's own hookscript becomes `chain`, without which no start succeeds.
+/// Returns a refusal if the snapshot's hookscript does not exist. That script becomes `chain`, so
+/// every start would fail.
 fn missing_script(node: &Node, name: &str, script: Option<&str>) -> Option<Finding> {
     let script = script.filter(|script| !gather::script_exists(node, script))?;
     let message = format!("the snapshot {name} has the hookscript {script}, which does not exist");
     Some(
         Finding::refuse(Id::Chain, message)
             .key("hookscript")
-            .fix("put it back"),
+            .fix("restore the script"),
     )
 }
 
-/// The snapshot's config comes back too. It may have another hookscript or hostname, or none of the guard.
+/// Adapts the policy to the snapshot's config, which the rollback also restores. That config may
+/// have a different hookscript or hostname, or lack the guard.
 fn prepare_policy(
     steps: &mut Steps,
     vmid: Vmid,
@@ -186,7 +191,8 @@ fn prepare_policy(
     let locked = Locked::take(vmid)?;
     let facts = Facts::gather(&locked)?;
     if !steps.dry_run && facts.container().mark == Ok(None) {
-        // Between the rollback and `pct set`, only the mark guards it.
+        // Write the mark, because nothing else guards the container between the rollback and `pct
+        // set`.
         reconcile(&facts, &[])?;
     }
     let facts = Facts::gather(&locked)?;
@@ -248,9 +254,10 @@ fn go_back(
     Ok(())
 }
 
-/// `pct rollback` would stop it behind HA's back. HA would start it, fail on the lock, and move it or give up.
+/// Stops the container through HA, runs `work`, and starts it again. If `pct rollback` stopped the
+/// container directly, HA would try to start it, fail on the lock, and then relocate it or give up.
 ///
-/// Returns the node on which HA has started it again. None in a dry run.
+/// Returns the node on which HA started the container, or `None` in a dry run.
 fn while_stopped_by_ha(
     steps: &mut Steps,
     vmid: Vmid,
@@ -287,8 +294,9 @@ fn while_stopped_by_ha(
     })
 }
 
+/// Rolls a guarded container back to a snapshot, and keeps it guarded.
 pub fn rollback(steps: &mut Steps, vmid: Vmid, name: &str) -> Result<String> {
-    let _turn = take_turn(vmid)?;
+    let _lock = take_turn(vmid)?;
     let container = gather::guarded_container(vmid)?;
     let node = gather::node()?;
     require_changeable(&container)?;
@@ -304,7 +312,7 @@ pub fn rollback(steps: &mut Steps, vmid: Vmid, name: &str) -> Result<String> {
     })?;
     let script = hookscript_to_keep(target, &Identity::of(&container, &node.policy))?;
     let changes = settings_to_keep(&container, target);
-    let (restart, about_ha) = restart_of(vmid, &node)?;
+    let (restart, ha_finding) = restart_of(vmid, &node)?;
     let mut findings = rollback::judge(
         &node,
         &container,
@@ -316,7 +324,7 @@ pub fn rollback(steps: &mut Steps, vmid: Vmid, name: &str) -> Result<String> {
             under_ha: restart == Restart::ThroughHa,
         },
     );
-    findings.extend(about_ha);
+    findings.extend(ha_finding);
     findings.extend(missing_script(&node, name, script.as_deref()));
     let is_refused = findings.iter().any(Finding::refuses);
     steps.findings.extend(findings);
@@ -338,9 +346,9 @@ pub fn rollback(steps: &mut Steps, vmid: Vmid, name: &str) -> Result<String> {
     }
     steps.confirm(&format!("{question} Roll back?"))?;
 
-    // The answer may have been long in coming.
-    let (restart, about_ha) = restart_of(vmid, &node)?;
-    if steps.refused_by(about_ha) {
+    // Check HA again, because the confirmation may have taken a long time.
+    let (restart, ha_finding) = restart_of(vmid, &node)?;
+    if steps.refused_by(ha_finding) {
         return Ok(format!("CT {vmid} was not rolled back"));
     }
     prepare_policy(steps, vmid, target, script)?;

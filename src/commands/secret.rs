@@ -1,4 +1,4 @@
-//! `secret set`, `secret list` and `secret remove`.
+//! The `secret set`, `secret list` and `secret remove` commands.
 
 use anyhow::{Result, anyhow, ensure};
 
@@ -25,6 +25,7 @@ pub struct User {
     others: Vec<SecretName>,
 }
 
+/// Returns the guarded containers in the cluster that list this secret.
 pub fn users(name: &SecretName) -> Result<Vec<User>> {
     let policy = policy_store::policy();
     let mut users = Vec::new();
@@ -42,7 +43,8 @@ pub fn users(name: &SecretName) -> Result<Vec<User>> {
     Ok(users)
 }
 
-/// A host on the LAN keeps the address that it has now, so that no later answer from DNS leads elsewhere.
+/// Pins each host on the LAN to its current address, so that a later DNS answer cannot redirect the
+/// secret.
 fn pin_local_hosts(secret: &mut Secret) -> Result<()> {
     let node = gather::node()?;
     let public = node.policy.defaults().public;
@@ -60,12 +62,13 @@ fn pin_local_hosts(secret: &mut Secret) -> Result<()> {
             .first()
             .copied();
         host.address =
-            address.filter(|own| is_local(*own) && !own.is_loopback() && !own.is_unspecified());
+            address.filter(|ip| is_local(*ip) && !ip.is_loopback() && !ip.is_unspecified());
     }
     Ok(())
 }
 
-/// Without any option, a secret that exists stays as it is, and gets only a new value.
+/// Builds a secret's definition from the command's options. Without options, an existing secret
+/// keeps its definition and only gets a new value.
 pub fn describe(name: &SecretName, description: &Description) -> Result<Secret> {
     require_quorum()?;
     if *description == Description::default()
@@ -82,7 +85,8 @@ pub fn describe(name: &SecretName, description: &Description) -> Result<Secret> 
     Ok(secret)
 }
 
-/// On the other nodes, the service applies it.
+/// Edits the secret store and applies the change to the secret's users on this node. On other
+/// nodes, the service applies it. Returns all users.
 fn change(
     steps: &mut Steps,
     name: &SecretName,
@@ -111,7 +115,7 @@ pub fn set(steps: &mut Steps, name: &SecretName, secret: &Secret, value: &str) -
         .is_some_and(|earlier| earlier != secret)
     {
         steps.confirm(&format!(
-            "These options replace all earlier ones of the secret {name}, its limits too. Go on?"
+            "These options replace all existing options of the secret {name}, including its limits. Continue?"
         ))?;
     }
     let store = |store: &mut Store| store.insert(name.clone(), secret.clone(), value);
@@ -141,7 +145,7 @@ pub fn remove(steps: &mut Steps, name: &SecretName) -> Result<String> {
         "there is no such secret; see `agentguard secret list`"
     );
     steps.confirm(&format!(
-        "Remove the secret {name}? Its value cannot be brought back."
+        "Remove the secret {name}? Its value cannot be recovered."
     ))?;
     for user in change(steps, name, format!("remove the secret {name}"), |store| {
         store.remove(name)

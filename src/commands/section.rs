@@ -18,24 +18,29 @@ use crate::policy::{Editor, Effective, Masked, Policy, TrackedPolicy};
 use crate::pve::id::Vmid;
 use crate::sys::files;
 
-/// One change. It is given the container's policy as the changes before it left it.
+/// One change to a section. It receives the container's policy with all preceding changes applied.
 pub type Edit<'a> = Box<dyn Fn(&mut Editor, &Effective) -> Result<(), String> + 'a>;
 
+/// Whether an edit may grant access, which determines how strictly the result is validated.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
-    /// The section must be free of mistakes afterwards.
+    /// The section must have no errors after the edit.
     Open,
-    /// Mistakes elsewhere in the file are left as they are.
+    /// Existing errors in the file are tolerated and left unchanged.
     Close,
 }
 
+/// A set of changes to one container's section.
 pub struct SectionEdit<'a> {
     pub vmid: Vmid,
-    /// Written into the section. With None it stays anyone's, or whose it is.
+    /// The container id to write into the section. With `None`, the section's binding is left
+    /// unchanged.
     pub owner: Option<ContainerId>,
-    /// The section in the file is an earlier container's, and goes if there is anything to write.
+    /// Whether the existing section belongs to an earlier container. If so, it is removed when
+    /// there is a change to write.
     pub replaces: bool,
-    /// Written into the section with any change, since a section with an id inherits nothing.
+    /// The inherited profile. It is written with any change, because a section with an id inherits
+    /// nothing.
     pub inherited: Option<ProfileName>,
     pub purpose: Purpose,
     pub edits: Vec<Edit<'a>>,
@@ -45,7 +50,8 @@ pub fn cannot_edit(problem: String) -> anyhow::Error {
     anyhow!("cannot edit {POLICY_FILE}: {problem}")
 }
 
-/// Writes a profile that only a mark has named so far. A mark grants no secret, so neither may this.
+/// Writes into the section a profile that so far only the mark named. A profile inherited through a
+/// mark grants no secrets, so this does not grant them either.
 pub fn name_inherited(
     editor: &mut Editor,
     name: &ProfileName,
@@ -58,7 +64,7 @@ pub fn name_inherited(
 }
 
 impl<'a> SectionEdit<'a> {
-    /// For an edit that leaves it open whose the section is.
+    /// Creates an edit that does not bind the section to a container id.
     pub fn unbound(vmid: Vmid, edit: Edit<'a>) -> Self {
         Self {
             vmid,
@@ -76,7 +82,8 @@ impl<'a> SectionEdit<'a> {
         Ok(editor.finish())
     }
 
-    /// The file afterwards. An edit that changes nothing leaves it untouched, without a new `id`.
+    /// Returns the edited file. If the edits change nothing, the file is returned as is, without a
+    /// new `id`.
     fn applied_to(&self, old: Option<&[u8]>) -> Result<Option<Vec<u8>>> {
         let masked = Masked::of(old.unwrap_or_default());
         if masked.hides(self.vmid) {
@@ -120,7 +127,8 @@ impl<'a> SectionEdit<'a> {
         Ok(Some(file))
     }
 
-    /// The step that writes the file, if it changes. `prepare` runs first. Returns the file as it is then.
+    /// Writes the file as one step if the edit changes it, calling `prepare` first. Returns the
+    /// resulting policy file.
     pub fn run(
         &self,
         steps: &mut Steps,
@@ -145,9 +153,10 @@ impl<'a> SectionEdit<'a> {
     }
 }
 
-/// Edits the section of a guarded container, and binds it to the container's id. Returns its policy afterwards.
+/// Edits the section of a guarded container and binds it to the container's id. Returns the
+/// resulting policy.
 ///
-/// It uses up the facts, since they hold the old policy.
+/// Consumes `facts`, because they contain the old policy.
 pub fn edit_section(
     steps: &mut Steps,
     facts: Facts,
@@ -165,7 +174,8 @@ pub fn edit_section(
     } else {
         identity.known_id()
     };
-    // The mark first: a section must never name an id that the container does not have.
+    // Write the mark first, because a section must never name an id that the container does not
+    // have.
     let store_id = || {
         if facts.identity().is_known {
             Ok(())
@@ -193,7 +203,7 @@ pub fn edit_section(
     ))
 }
 
-/// For a container without an id.
+/// Binds the section to the container's hostname. Used for a container without an id.
 pub fn bind_to_hostname(editor: &mut Editor, container: &Container) -> Result<(), String> {
     editor.unset("id");
     match container.config.current.get("hostname") {
@@ -203,7 +213,8 @@ pub fn bind_to_hostname(editor: &mut Editor, container: &Container) -> Result<()
     Ok(())
 }
 
-/// Before a container loses the last place that has its id. Its own section would then pass for an earlier one's.
+/// Rebinds the section to the hostname before the last record of the container's id is removed.
+/// Otherwise the section would be mistaken for that of an earlier container.
 pub fn keep_section_without_id(steps: &mut Steps, container: &Container) {
     let vmid = container.vmid;
     let mut rebind = || {
@@ -214,7 +225,8 @@ pub fn keep_section_without_id(steps: &mut Steps, container: &Container) {
         if policy.section_id(vmid).is_none() || identity.owner != Owner::This {
             return Ok(());
         }
-        // Any later container could have this hostname, so it must not be enough for a secret.
+        // A later container could have the same hostname, so a hostname alone must not grant
+        // secrets.
         let secrets = identity.policy.listed_secrets();
         let edit = |editor: &mut Editor, _: &Effective| {
             if !secrets.is_empty() {
@@ -251,6 +263,7 @@ pub fn keep_section_without_id(steps: &mut Steps, container: &Container) {
     }
 }
 
+/// Returns an edit that removes the section.
 pub fn remove_section<'a>() -> Edit<'a> {
     Box::new(|editor, _| {
         editor.remove_section();
@@ -258,7 +271,7 @@ pub fn remove_section<'a>() -> Edit<'a> {
     })
 }
 
-/// Returns the policy afterwards.
+/// Removes the container's section from the policy file. Returns the resulting policy.
 pub fn drop_section(steps: &mut Steps, vmid: Vmid) -> Result<Policy> {
     let edit = SectionEdit::unbound(vmid, remove_section());
     Ok(edit

@@ -1,4 +1,5 @@
-//! `set`: changes keys of the policy, says whose a section is, removes it, or copies another.
+//! The `set` command. Changes keys in a container's policy section, or adopts, resets or copies the
+//! section.
 
 use anyhow::{Result, ensure};
 
@@ -20,6 +21,7 @@ use crate::node::proxmox::pmxcfs::{self, require_quorum};
 use crate::policy::{Editor, Effective, KeyChange, Policy};
 use crate::pve::id::Vmid;
 
+/// The change that `set` makes to a container's section.
 pub enum SectionChange {
     Adopt,
     Reset,
@@ -27,20 +29,21 @@ pub enum SectionChange {
     Keys(Vec<KeyChange>),
 }
 
-/// The reasons to doubt that the section is this container's. Only `--adopt` or `--reset` settles them.
+/// Returns the findings that suggest the section belongs to another container. Only `--adopt` or
+/// `--reset` resolves them.
 fn doubts_of_owner(facts: &Facts) -> Vec<Finding> {
     let vmid = facts.container().vmid;
     let (mut findings, _) = facts.judge_change(&[]);
-    let of_others = facts.node().policy.global_errors();
+    let global_errors = facts.node().policy.global_errors();
     findings.retain(|finding| match finding.id {
         Id::Hostname | Id::UnknownOwner => true,
-        Id::Policy => finding.key.as_deref() == Some("id") && !of_others.contains(finding),
+        Id::Policy => finding.key.as_deref() == Some("id") && !global_errors.contains(finding),
         _ => false,
     });
-    // While the file is not TOML, nothing is known of its sections.
+    // If the file is not valid TOML, its sections are unknown, so report the syntax errors.
     if !facts.node().policy.has_section(vmid) {
         findings.extend(
-            of_others
+            global_errors
                 .iter()
                 .filter(|error| error.key.is_none())
                 .cloned(),
@@ -49,12 +52,13 @@ fn doubts_of_owner(facts: &Facts) -> Vec<Finding> {
     findings
 }
 
-/// Edits the section, and binds it to the container. Returns the policy afterwards.
+/// Edits the section and binds it to the container. Returns the resulting policy.
 pub(super) fn write(steps: &mut Steps, facts: &Facts, change: &SectionChange) -> Result<Policy> {
     let container = facts.container();
     let vmid = container.vmid;
     let permit = facts.judge_naming();
-    // A new id needs a mark, and a mark would guard the container. So an unguarded one goes by its hostname.
+    // A new id needs a mark, and a mark would guard the container. So an unguarded container is
+    // bound by hostname instead.
     let owner = if container.is_guarded() {
         Some(permit.identity().id)
     } else {
@@ -90,7 +94,7 @@ pub(super) fn write(steps: &mut Steps, facts: &Facts, change: &SectionChange) ->
         &SectionChange::CopyFrom(source) => {
             ensure!(
                 source != vmid,
-                "name another container than CT {vmid} itself"
+                "cannot copy the policy of CT {vmid} to itself; name a different container"
             );
             edit.purpose = Purpose::Open;
             let policy = &facts.node().policy;
@@ -139,17 +143,17 @@ fn require_container_keys(vmid: Vmid, changes: &[KeyChange]) -> Result<()> {
         let key = change.key();
         ensure!(
             !change.is_for_top(),
-            "`{key}` holds for every container; use: agentguard set defaults --{key}"
+            "`{key}` applies to every container; use: agentguard set defaults --{key}"
         );
         ensure!(
             key != "id",
-            "`id` says whose the section is; use `agentguard set {vmid}` with --adopt or --reset"
+            "`id` identifies the container that owns the section; use `agentguard set {vmid}` with --adopt or --reset"
         );
     }
     Ok(())
 }
 
-/// What the admin should hear about the policy as it now stands.
+/// Returns whether a finding is about the policy, and should be reported after a change.
 fn concerns_policy(finding: &Finding) -> bool {
     spoils_plan(finding)
         || matches!(
@@ -163,7 +167,8 @@ fn concerns_policy(finding: &Finding) -> bool {
         )
 }
 
-/// Whoever adds a secret may not expect that this replaces the list.
+/// Warns if adding a secret removed others, because the user may not expect `--secrets` to replace
+/// the list.
 fn replaced_secrets(before: &Identity, after: &Effective) -> Option<Finding> {
     let old = before.policy.listed_secrets();
     let new = after.listed_secrets();
@@ -182,7 +187,8 @@ fn replaced_secrets(before: &Identity, after: &Effective) -> Option<Finding> {
     )))
 }
 
-/// Without a section, it would inherit the profile in its mark.
+/// Removes the profile from the container's mark. Without a section, the container would otherwise
+/// inherit it.
 fn drop_profile(steps: &mut Steps, locked: &Locked) -> Result<()> {
     let facts = Facts::gather(locked)?;
     if let Some(name) = facts
@@ -198,6 +204,7 @@ fn drop_profile(steps: &mut Steps, locked: &Locked) -> Result<()> {
     Ok(())
 }
 
+/// Changes a container's policy section, and applies the result if the container is guarded.
 pub fn set(steps: &mut Steps, vmid: Vmid, change: &SectionChange) -> Result<String> {
     pmxcfs::node_name()?;
     require_quorum()?;
@@ -250,7 +257,7 @@ pub fn set(steps: &mut Steps, vmid: Vmid, change: &SectionChange) -> Result<Stri
         update_notes(steps, vmid);
     }
 
-    // A dry run has not stored the id that the section names.
+    // A dry run has not stored the id that the section names, so simulate the mark.
     if steps.dry_run
         && is_changed
         && let Some(id) = node.policy.section_id(vmid)
@@ -271,10 +278,11 @@ pub fn set(steps: &mut Steps, vmid: Vmid, change: &SectionChange) -> Result<Stri
     Ok(with_caveat(steps, result))
 }
 
+/// Qualifies the result message if a finding prevents the change from taking effect.
 pub(super) fn with_caveat(steps: &Steps, result: String) -> String {
     match (steps.findings.iter().any(Finding::refuses), steps.dry_run) {
         (false, _) => result,
-        (true, false) => format!("{result}, but it is not in force until this is fixed too:"),
+        (true, false) => format!("{result}, but it does not take effect until this is also fixed:"),
         (true, true) => "a dry run; nothing was changed, and this would remain to be fixed:".into(),
     }
 }

@@ -1,4 +1,5 @@
-//! `set defaults` and `set profile.NAME`: what many containers share.
+//! The `set defaults` and `set profile.NAME` commands, which change settings that several
+//! containers share.
 
 use anyhow::{Result, bail, ensure};
 
@@ -46,7 +47,7 @@ fn changed(
     })
 }
 
-/// Returns the reasons why its last good rules stay.
+/// Applies the policy to one container. Returns the errors that make it keep its last valid rules.
 fn apply(vmid: Vmid) -> Result<Vec<Finding>> {
     let locked = Locked::take(vmid)?;
     let facts = Facts::gather(&locked)?;
@@ -60,28 +61,29 @@ fn apply(vmid: Vmid) -> Result<Vec<Finding>> {
         .collect())
 }
 
-/// The step that puts a shared change in force on one container.
+/// Runs the step that applies a shared change to one container.
 pub(super) fn apply_to(steps: &mut Steps, vmid: Vmid) {
-    let mut mistakes = Vec::new();
+    let mut errors = Vec::new();
     steps.try_run(
         format!("apply it to CT {vmid}"),
         &format!("agentguard enable {vmid}"),
         || {
-            mistakes = apply(vmid)?;
+            errors = apply(vmid)?;
             Ok(())
         },
     );
-    for mistake in mistakes {
-        let message = format!("CT {vmid} keeps its old rules: {}", mistake.message);
+    for error in errors {
+        let message = format!("CT {vmid} keeps its old rules: {}", error.message);
         steps.findings.push(Finding {
             severity: Severity::Warn,
             message,
-            ..mistake
+            ..error
         });
     }
 }
 
-/// Changes the profile, or else `[defaults]` and the keys at the top. On the other nodes, the service applies that.
+/// Changes a profile or, without one, `[defaults]` and the top-level keys. Applies the change on
+/// this node. On other nodes, the service applies it.
 pub fn set_shared(
     steps: &mut Steps,
     profile: Option<&ProfileName>,
@@ -107,7 +109,7 @@ pub fn set_shared(
             .and_then(|name| policy.profile_errors(name))
             .unwrap_or_default(),
     );
-    let is_sound = steps.findings.is_empty();
+    let is_valid = steps.findings.is_empty();
     steps.findings.extend(policy.warnings(None, profile));
     if new == old {
         return Ok(with_caveat(steps, format!("{subject} already says that")));
@@ -117,7 +119,7 @@ pub fn set_shared(
     })?;
 
     let concerns_rules = !changes.iter().all(KeyChange::is_for_top);
-    if concerns_rules && is_sound {
+    if concerns_rules && is_valid {
         for container in gather::guarded_on(&node)? {
             let vmid = container.vmid;
             if profile.is_some()

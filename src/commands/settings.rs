@@ -1,4 +1,4 @@
-//! The settings of a container's config that attach the guard.
+//! The container config settings that attach the guard.
 
 use std::net::Ipv4Addr;
 
@@ -20,10 +20,11 @@ use crate::pve::container::Section;
 use crate::pve::firewall::Backend;
 use crate::pve::id::Vmid;
 
-/// Keys and their new values. None deletes the key.
+/// Config keys and their new values. `None` deletes the key.
 pub type Changes = Vec<(String, Option<String>)>;
 
-/// Whether `firewall=1` on a NIC with this bridge would cut the container off.
+/// Returns whether `firewall=1` on a NIC on this bridge would break the node's NAT, and adds a note
+/// if so.
 pub fn breaks_nat(steps: &mut Steps, node: &Node, bridge: &str, gateway: Option<Ipv4Addr>) -> bool {
     let breaks = is_routed(bridge, gateway, &node.around) && nat::is_fragile();
     if breaks {
@@ -36,7 +37,8 @@ pub fn breaks_nat(steps: &mut Steps, node: &Node, bridge: &str, gateway: Option<
     breaks
 }
 
-/// Names each NIC whose `firewall=1` breaks the node's NAT. `is_fragile` is slow, so it is asked only if one may.
+/// Returns a finding for each NIC whose `firewall=1` breaks the node's NAT. `is_fragile` is slow,
+/// so it is only called if a NIC could be affected.
 pub fn broken_nat(
     node: &Node,
     vmid: Vmid,
@@ -48,8 +50,8 @@ pub fn broken_nat(
     if nics.is_empty() || !is_fragile() {
         return Vec::new();
     }
-    // The nftables back end puts no firewall bridge in between.
-    if gather::firewall(node).is_ok_and(|own| own.enabled() && own.backend() == Backend::Nftables) {
+    // The nftables backend does not insert a firewall bridge.
+    if gather::firewall(node).is_ok_and(|firewall| firewall.enabled() && firewall.backend() == Backend::Nftables) {
         return Vec::new();
     }
     let finding =
@@ -57,6 +59,7 @@ pub fn broken_nat(
     nics.into_iter().map(finding).collect()
 }
 
+/// Applies the changes with `pct set`, as one step.
 pub fn set(steps: &mut Steps, vmid: Vmid, changes: &Changes) -> Result<()> {
     let describe = |(key, value): &(String, Option<String>)| match value {
         Some(_) if key.starts_with("net") => format!("firewall=1 on {key}"),
@@ -70,7 +73,8 @@ pub fn set(steps: &mut Steps, vmid: Vmid, changes: &Changes) -> Result<()> {
     Ok(())
 }
 
-/// The admin's own hookscript in this section, which must become `chain` before ours takes its place.
+/// Returns the administrator's hookscript in this section, if it must be saved as `chain` before
+/// agentguard's hookscript replaces it.
 pub fn hookscript_to_keep(section: &Section, identity: &Identity) -> Result<Option<String>> {
     let Some(script) = section
         .get("hookscript")
@@ -89,6 +93,7 @@ pub fn hookscript_to_keep(section: &Section, identity: &Identity) -> Result<Opti
     }
 }
 
+/// Saves `script` as `chain` in the container's policy section.
 pub fn keep_hookscript(steps: &mut Steps, facts: Facts, script: &str) -> Result<()> {
     let edit: Edit = Box::new(|editor, _| editor.set("chain", script));
     edit_section(

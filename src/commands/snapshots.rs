@@ -1,4 +1,4 @@
-//! `snapshot`, and `snapshots --clear`.
+//! The `snapshot` and `snapshots --clear` commands.
 
 use anyhow::{Result, bail};
 use time::OffsetDateTime;
@@ -23,6 +23,7 @@ use crate::node::proxmox::pct::{option, pct};
 use crate::node::proxmox::{pmxcfs, policy_store};
 use crate::pve::id::Vmid;
 
+/// Takes a snapshot. A quarantined container is frozen again afterwards, because Proxmox thaws it.
 pub(super) fn create(vmid: Vmid, name: &str, text: &str) -> Result<()> {
     let identity = Identity::of(&gather::container(vmid)?, &policy_store::policy());
     let taken = pct(
@@ -41,7 +42,7 @@ pub(super) fn create(vmid: Vmid, name: &str, text: &str) -> Result<()> {
 }
 
 pub(super) fn delete(steps: &mut Steps, container: &Container, name: &str) -> Result<()> {
-    // A half-made one can only be deleted by force.
+    // An incomplete snapshot can only be deleted with `--force`.
     let force = container
         .config
         .snapshots
@@ -63,18 +64,20 @@ pub(super) fn delete(steps: &mut Steps, container: &Container, name: &str) -> Re
     Ok(())
 }
 
-/// Deletes the oldest snapshots of starts, as a start would. Returns the shortage that is left.
+/// Frees space by deleting the oldest automatic snapshots, as a start would. Returns the remaining
+/// shortage, if any.
 pub(super) fn find_room(steps: &mut Steps, container: &Container) -> Result<Option<Shortage>> {
     let before = steps.done.len();
     let shortage = make_room(&container.config, &pmxcfs::storages()?, &[], |name| {
         delete(steps, container, name)?;
         Ok(!steps.dry_run)
     })?;
-    // A dry run cannot know what the deletions would free.
+    // A dry run cannot know how much space the deletions would free.
     let is_unknown = steps.dry_run && steps.done.len() > before;
     Ok(if is_unknown { None } else { shortage })
 }
 
+/// Takes the base snapshot, replacing any existing one.
 pub(super) fn take_base(steps: &mut Steps, container: &Container) -> Result<()> {
     if container.config.snapshots.contains_key(BASE) {
         delete(steps, container, BASE)?;
@@ -87,13 +90,14 @@ pub(super) fn take_base(steps: &mut Steps, container: &Container) -> Result<()> 
         .map(drop)
 }
 
+/// Takes a manual snapshot or, with `as_base`, makes the current state the base.
 pub fn snapshot(
     steps: &mut Steps,
     vmid: Vmid,
     as_base: bool,
     text: Option<&str>,
 ) -> Result<String> {
-    let _turn = take_turn(vmid)?;
+    let _lock = take_turn(vmid)?;
     let container = gather::guarded_container(vmid)?;
     require_changeable(&container)?;
     if container.is_quarantined {
@@ -105,10 +109,10 @@ pub fn snapshot(
         bail!("CT {vmid} is a template, which Proxmox cannot snapshot");
     }
     let section = &container.config.current;
-    if let Some((_, why, fix)) =
+    if let Some((_, reason, fix)) =
         lasting_obstacle(vmid, section, &pmxcfs::node_name()?, &pmxcfs::storages()?)
     {
-        bail!("CT {vmid} cannot be snapshotted: {why}; {fix}");
+        bail!("CT {vmid} cannot be snapshotted: {reason}; {fix}");
     }
     let name = fresh_name(MANUAL, &container.config, OffsetDateTime::now_utc());
     let text = text.unwrap_or("taken by hand");
@@ -125,7 +129,7 @@ pub fn snapshot(
     }
     if let Some(shortage) = find_room(steps, &container)? {
         bail!(
-            "there is no room for a snapshot of CT {vmid}: {}; make room on the storage",
+            "not enough free space for a snapshot of CT {vmid}: {}; free up space on the storage",
             shortage.why()
         );
     }
@@ -136,7 +140,8 @@ pub fn snapshot(
             "CT {vmid} has snapshot {name}, which is never pruned"
         ));
     }
-    // A snapshot cannot be renamed. The spare one shows that the storage works before the old base goes.
+    // Snapshots cannot be renamed. Take a temporary one to prove that the storage works before the
+    // old base is deleted.
     if replaces {
         take(steps)?;
     }
@@ -147,42 +152,43 @@ pub fn snapshot(
     Ok(format!("the present state of CT {vmid} is its base"))
 }
 
+/// Deletes agentguard's deletable snapshots after confirmation, and warns about any that remain.
 pub fn clear(steps: &mut Steps, vmid: Vmid) -> Result<String> {
-    let _turn = take_turn(vmid)?;
+    let _lock = take_turn(vmid)?;
     let container = gather::container(vmid)?;
     require_changeable(&container)?;
-    let (ours, kept): (Vec<_>, Vec<_>) = container
+    let (deletable, kept): (Vec<_>, Vec<_>) = container
         .config
         .snapshots
         .keys()
         .partition(|name| Role::of(name).is_deletable());
-    if !ours.is_empty() {
+    if !deletable.is_empty() {
         steps.confirm(&format!(
             "Delete {} of CT {vmid} ({})?",
-            count(ours.len() as u64, "snapshot"),
-            join(&ours)
+            count(deletable.len() as u64, "snapshot"),
+            join(&deletable)
         ))?;
     }
-    if !container.is_guarded() && !ours.is_empty() {
+    if !container.is_guarded() && !deletable.is_empty() {
         keep_section_without_id(steps, &container);
     }
     steps.set_field(
         "deleted",
-        ours.iter().map(|name| name.as_str()).collect::<Vec<_>>(),
+        deletable.iter().map(|name| name.as_str()).collect::<Vec<_>>(),
     );
-    for name in ours {
+    for name in deletable {
         delete(steps, &container, name)?;
     }
     if !kept.is_empty() {
         let message = format!(
-            "these stay, and block a migration or a template just the same: {}",
+            "these snapshots remain, and also block a migration or conversion to a template: {}",
             join(&kept)
         );
         let commands: Vec<_> = kept
             .iter()
             .map(|name| format!("pct delsnapshot {vmid} {name}"))
             .collect();
-        let fix = format!("if you can spare them: {}", commands.join(" && "));
+        let fix = format!("if you no longer need them: {}", commands.join(" && "));
         steps
             .findings
             .push(Finding::warn(Id::OtherSnapshots, message).fix(fix));

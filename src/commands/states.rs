@@ -1,4 +1,5 @@
-//! The states of a container's files that `diff` and `cp` can read: the present, and each snapshot.
+//! The states of a container's files that `diff` and `cp` can read: the current state and each
+//! snapshot.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -16,6 +17,7 @@ use crate::node::guest_files::view::View;
 use crate::pve::id::Vmid;
 use crate::sys::files::{poll, read_text};
 
+/// How long to wait for a container that is starting or stopping.
 const ENDING: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -34,7 +36,7 @@ impl fmt::Display for State {
 }
 
 impl State {
-    /// The `agentguard-` of a snapshot's name may be left out.
+    /// Parses the name of a state. The `agentguard-` prefix of a snapshot's name may be omitted.
     pub fn named(container: &Container, name: &str) -> Result<Self> {
         let vmid = container.vmid;
         let snapshots = &container.config.snapshots;
@@ -48,7 +50,7 @@ impl State {
                 )
             }
             None if name.starts_with('/') => {
-                bail!("`{name}` stands where a snapshot belongs; for a path, use --path or --patch")
+                bail!("expected a snapshot name, but got `{name}`; for a path, use --path or --patch")
             }
             None if snapshots.is_empty() => bail!("CT {vmid} has no snapshots"),
             None => bail!(
@@ -59,7 +61,8 @@ impl State {
     }
 }
 
-/// Its first process, if it runs. A container that is just ending is waited for.
+/// Returns the container's init process, or `None` if it is stopped. Waits for a container that is
+/// shutting down.
 pub fn init_of(vmid: Vmid) -> Result<Option<Init>> {
     let settled = || {
         let init = match records::running(vmid).and_then(|record| record.init) {
@@ -67,7 +70,7 @@ pub fn init_of(vmid: Vmid) -> Result<Option<Init>> {
             None if lxc::running().contains(&vmid) => Init::find(vmid)?,
             None => return Ok(Some(None)),
         };
-        // A process that is exiting has no root any more.
+        // An exiting process no longer has a root directory.
         Ok(init
             .filter(|init| init.proc_file("root").exists())
             .map(Some))
@@ -76,7 +79,7 @@ pub fn init_of(vmid: Vmid) -> Result<Option<Init>> {
         .with_context(|| format!("CT {vmid} is still starting or stopping; try again"))
 }
 
-/// What is on its volumes.
+/// Opens a view of the container's volumes in the given state.
 pub fn volumes(container: &Container, state: &State) -> Result<View> {
     let Container { vmid, config, .. } = container;
     match (state, init_of(*vmid)?) {
@@ -90,7 +93,8 @@ pub fn volumes(container: &Container, state: &State) -> Result<View> {
     }
 }
 
-/// Returns a FUSE mount of the guest's own in or above a tree. It cannot be read while the guest is frozen.
+/// Returns a FUSE mount that the guest made in or above `tree`. Such a mount cannot be read while
+/// the guest is frozen.
 pub fn fuse_mount_at(init: Init, tree: &Path) -> Result<Option<PathBuf>> {
     let mounts = read_text(init.proc_file("mounts"))?;
     Ok(mounts.lines().find_map(|line| {
@@ -103,9 +107,11 @@ pub fn fuse_mount_at(init: Init, tree: &Path) -> Result<Option<PathBuf>> {
     }))
 }
 
-/// Like [`volumes`], but a running container's files are as it sees them, with what is in its memory.
+/// Like [`volumes`], but shows a running container's files as the container sees them, including
+/// in-memory file systems.
 ///
-/// In a quarantined container no mount may hide a file, so that holds only if `path` may be in memory.
+/// In a quarantined container, a mount must not be able to hide a file. So its own view is only
+/// used if `path` may be in memory.
 pub fn files(container: &Container, state: &State, path: &Path) -> Result<View> {
     match init_of(container.vmid)?.filter(|_| *state == State::Now) {
         Some(init)

@@ -1,4 +1,4 @@
-//! What is true of each guarded container now. Changes nothing.
+//! The `status` command. Reports the current state of each guarded container, and changes nothing.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
@@ -39,64 +39,68 @@ use crate::pve::id::Vmid;
 use crate::pve::property::Nic;
 use crate::render::nft::GuestSet;
 
+/// Whether a container is running.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum State {
     Running,
     Stopped,
-    /// It is on another node.
+    /// The container is on another node.
     Unknown,
 }
 
-/// What this node's kernel enforces.
+/// The state of a container's rules in this node's kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Kernel {
     Confined,
-    /// Confined, by rules that the policy or the config has moved on from.
+    /// Confined, but the policy or the config has changed since the rules were loaded.
     Outdated,
     CutOff,
     Unconfined,
-    /// It is stopped.
+    /// The container is stopped.
     Idle,
-    /// It is on another node.
+    /// The container is on another node.
     Unknown,
 }
 
+/// The status of one guarded container.
 #[derive(Clone, Debug, Serialize)]
 pub struct Status {
     pub vmid: Vmid,
-    /// None until its first guarded start, or `enable`.
+    /// `None` until the first guarded start or `enable`.
     pub id: Option<ContainerId>,
     pub name: String,
     pub node: String,
     pub state: State,
-    /// Its static addresses, and while it runs here those that a DHCP server gave it.
+    /// The static addresses, plus the DHCP addresses if the container is running on this node.
     pub addresses: Vec<Ipv4Addr>,
     pub quarantined: bool,
     pub kernel: Kernel,
     /// Why Proxmox does not apply `VMID.fw`. Empty if it does.
     pub proxmox_layer_off: Vec<String>,
     pub profile: Option<ProfileName>,
-    /// These are of the rules in force while it runs here, and else of the policy.
+    /// This field and the next three come from the loaded rules if the container is running on this
+    /// node, and otherwise from the policy.
     pub egress: Egress,
     pub domains: Vec<Domain>,
     #[serde(rename = "doors")]
     pub allow: Vec<AllowEntry>,
     pub inbound: Vec<Inbound>,
     pub secrets: Vec<SecretName>,
-    /// None unless it has a proxy here.
+    /// The proxy's totals, or `None` if the container has no proxy on this node.
     pub proxy: Option<Totals>,
-    /// Why the proxy that it needs does not run.
+    /// The reason, if the container needs a proxy that is not running.
     pub proxy_down: Option<Finding>,
     pub waivers: Vec<String>,
-    /// Packets since its start. None unless it runs here.
+    /// The packets dropped since the start, or `None` if the container is not running on this node.
     pub blocked: Option<Drops>,
-    /// For each connection table that had no room in the last ten minutes, what that did.
+    /// The effect of each connection table that was full in the last ten minutes.
     pub full: Vec<&'static str>,
     pub last_snapshot: Option<String>,
     pub last_snapshot_time: Option<i64>,
-    /// What all its snapshots hold that it no longer uses itself. None where the storage cannot tell.
+    /// The space that only the container's snapshots use, or `None` if the storage does not report
+    /// it.
     pub snapshot_bytes: Option<u64>,
     pub last_refusal: Option<Event>,
 }
@@ -108,7 +112,7 @@ struct Observer {
     nftables: Nftables,
     shared_is_intact: bool,
     running: BTreeSet<Vmid>,
-    /// Those with a veth that the filter cannot see.
+    /// The containers with a veth that bypasses the filter.
     escaping: BTreeSet<Vmid>,
     drops: BTreeMap<Vmid, Drops>,
     usages: Usages,
@@ -116,7 +120,8 @@ struct Observer {
 
 impl Observer {
     fn is_in_force(&mut self, record: &Record) -> Result<bool> {
-        // The survey is older than a container that has started since.
+        // If the cached ruleset disagrees, query the kernel again: the container may have started
+        // since it was read.
         Ok((self.shared_is_intact
             && inspect::own(&mut self.nftables, record)? == Condition::Intact)
             || inspect::is_in_force(&mut Nftables::open()?, record)?)
@@ -230,12 +235,12 @@ impl Observer {
                 policy.inbound,
             ),
         };
-        let ours = container
+        let guard_snapshots = container
             .config
             .snapshots
             .iter()
             .filter(|(name, s)| Role::of(name) != Role::Other && is_complete(s));
-        let last = ours
+        let last = guard_snapshots
             .map(|(name, snapshot)| (taken_at(snapshot), Role::of(name) != Role::Base, name))
             .max();
         Ok(Status {
@@ -284,7 +289,7 @@ impl Observer {
     }
 }
 
-/// Of one container, or of every guarded one in the cluster.
+/// Returns the status of one container, or of every guarded container in the cluster.
 pub fn status(only: Option<Vmid>) -> Result<Vec<Status>> {
     let node = gather::node()?;
     let is_elsewhere = |vmid| {

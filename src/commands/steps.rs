@@ -1,15 +1,16 @@
-//! The steps of one change, so that a dry run can name them and a failure can say how far it got.
+//! Tracks the steps of a change, so that a dry run can list them and an error can report which ones
+//! completed.
 
 use anyhow::{Result, anyhow};
 use serde_json::{Map, Value};
 
 use crate::model::finding::{Finding, Id};
 
-/// The person at the terminal, or the flags that stand in for them.
+/// The user interface of a command: the person at the terminal, or the flags that answer for them.
 pub trait Operator {
     fn show_progress(&self, what: &str);
     fn show_done(&self, what: &str);
-    /// Fails unless they agree.
+    /// Asks for confirmation, and fails unless it is given.
     fn confirm(&self, question: &str) -> Result<()>;
 }
 
@@ -21,18 +22,20 @@ impl Operator for Unattended {
     fn show_done(&self, _: &str) {}
 
     fn confirm(&self, question: &str) -> Result<()> {
-        Err(anyhow!("nobody can answer: {question}"))
+        Err(anyhow!("cannot ask for confirmation in an unattended operation: {question}"))
     }
 }
 
+/// Runs the steps of a command, and collects its findings and report fields.
 pub struct Steps<'a> {
     pub dry_run: bool,
     operator: &'a dyn Operator,
-    /// What was done, or would be. Each reads as an order: "take snapshot x".
+    /// The steps that were done, or would be in a dry run. Each is an imperative, such as "take
+    /// snapshot x".
     pub done: Vec<String>,
-    /// One that refuses makes the exit status 1.
+    /// The findings to report. Any refusal makes the exit status 1.
     pub findings: Vec<Finding>,
-    /// More fields of the JSON report, such as the name of a new snapshot.
+    /// Additional fields of the JSON report, such as the name of a new snapshot.
     pub fields: Map<String, Value>,
 }
 
@@ -61,7 +64,8 @@ impl<'a> Steps<'a> {
         self.done.push(what);
     }
 
-    /// None in a dry run.
+    /// Runs one step. On failure, the error lists the steps already done. In a dry run, skips
+    /// `work` and returns `None`.
     pub fn run<T>(
         &mut self,
         what: impl Into<String>,
@@ -77,7 +81,8 @@ impl<'a> Steps<'a> {
             })
     }
 
-    /// Its error does not name the earlier steps, for a caller that undoes them.
+    /// Like [`Self::run`], but the error does not list the earlier steps. For callers that undo
+    /// them.
     pub fn run_bare<T>(
         &mut self,
         what: impl Into<String>,
@@ -93,7 +98,7 @@ impl<'a> Steps<'a> {
         Ok(outcome)
     }
 
-    /// For a step that the change can do without.
+    /// Runs an optional step. A failure becomes a warning with `fix` as its suggested fix.
     pub fn try_run(
         &mut self,
         what: impl Into<String>,
@@ -113,6 +118,7 @@ impl<'a> Steps<'a> {
         }
     }
 
+    /// Asks for confirmation, except in a dry run.
     pub fn confirm(&self, question: &str) -> Result<()> {
         if self.dry_run {
             Ok(())
@@ -121,7 +127,7 @@ impl<'a> Steps<'a> {
         }
     }
 
-    /// Keeps those of the findings that refuse. True if there were any.
+    /// Records the refusals among `findings`, and returns whether there were any.
     #[must_use]
     pub fn refused_by(&mut self, findings: impl IntoIterator<Item = Finding>) -> bool {
         let before = self.findings.len();

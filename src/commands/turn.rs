@@ -1,4 +1,4 @@
-//! What a command needs before it calls `pct`.
+//! The lock and the checks that a command needs before it calls `pct`.
 
 use anyhow::{Result, bail};
 
@@ -8,9 +8,10 @@ use crate::node::container::lock::CommandLock;
 use crate::node::proxmox::pmxcfs::require_quorum;
 use crate::pve::id::Vmid;
 
-/// Waits until no other command is at work on the container.
+/// Takes the container's command lock, waiting until no other command holds it.
 ///
-/// A chained hookscript does not wait: it runs inside a start or a stop, which that command may be waiting for.
+/// Returns `None` without waiting when called from a chained hookscript. That runs inside a start
+/// or stop, which the lock's holder may be waiting for.
 pub fn take_turn(vmid: Vmid) -> Result<Option<CommandLock>> {
     if chain::waiting_phase(vmid).is_some() {
         Ok(None)
@@ -19,6 +20,7 @@ pub fn take_turn(vmid: Vmid) -> Result<Option<CommandLock>> {
     }
 }
 
+/// Fails if the container's config is locked or the cluster has no quorum.
 pub fn require_changeable(container: &Container) -> Result<()> {
     let vmid = container.vmid;
     if let Some(lock) = container.config.current.get("lock") {

@@ -1,4 +1,4 @@
-//! `clone`: chooses what to copy from, and how.
+//! The `clone` command. Chooses the state to copy and the method (linked or full).
 
 use std::collections::BTreeSet;
 
@@ -23,6 +23,7 @@ use crate::node::proxmox::{pct, pmxcfs};
 use crate::pve::disk::disks;
 use crate::pve::id::Vmid;
 
+/// Returns the state to copy: the template itself, or else the container's base snapshot.
 fn origin_of(source: &Container) -> Result<Origin> {
     let vmid = source.vmid;
     if source.is_template() {
@@ -49,7 +50,7 @@ fn origin_of(source: &Container) -> Result<Origin> {
     })
 }
 
-/// Fails now if the copy could not be made, or not start.
+/// Fails early if the copy could not be created or would be refused at start.
 fn require_copyable(
     node: &Node,
     source: &Container,
@@ -81,13 +82,14 @@ fn require_room_for(node: &Node, origin: &Origin) -> Result<()> {
             disk.storage,
             disk.size,
             "a full copy",
-            "make room on the storage",
+            "free up space on the storage",
         )?;
     }
     Ok(())
 }
 
-/// The template that holds the source's present base. None in a dry run, if there is none yet.
+/// Returns the template for the source's current base, creating it if necessary. Returns `None` in
+/// a dry run if the template does not exist yet.
 fn template_for(
     steps: &mut Steps,
     node: &Node,
@@ -136,11 +138,12 @@ fn template_for(
     }
 }
 
-/// A stopped copy of the container's base. None in a dry run.
+/// Creates a stopped copy of the container's base. Returns `None` in a dry run.
 pub fn copy_of(steps: &mut Steps, vmid: Vmid, options: &CopyOptions) -> Result<Option<Copy>> {
     gather::guarded_container(vmid)?;
-    // `pct clone` locks its source, and fails on one that is locked.
-    let _turn = CommandLock::within(vmid, pct::SLOW)?;
+    // `pct clone` locks its source and fails if the source is already locked, so clones are
+    // serialized.
+    let _lock = CommandLock::within(vmid, pct::SLOW)?;
     let node = gather::node()?;
     let source = gather::guarded_container(vmid)?;
     let base = origin_of(&source)?;
@@ -153,7 +156,7 @@ pub fn copy_of(steps: &mut Steps, vmid: Vmid, options: &CopyOptions) -> Result<O
     }
     if let Some(key) = changed_since(&base.state, &source.config.current) {
         let message = format!(
-            "CT {vmid} has another `{key}` than its base, and the copy gets that of the base"
+            "CT {vmid} has a different `{key}` than its base; the copy uses the value from the base"
         );
         let fix = format!("agentguard snapshot {vmid} --base");
         steps
@@ -180,6 +183,7 @@ pub fn copy_of(steps: &mut Steps, vmid: Vmid, options: &CopyOptions) -> Result<O
     }
 }
 
+/// Creates a permanent guarded copy of `source`.
 pub fn clone(steps: &mut Steps, source: Vmid, options: &CopyOptions) -> Result<String> {
     let Some(copy) = copy_of(steps, source, options)? else {
         return Ok(format!("CT {source} can be copied"));

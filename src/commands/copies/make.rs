@@ -1,4 +1,4 @@
-//! Makes one copy with `pct clone`, and gives it its source's policy and an identity of its own.
+//! Creates one copy with `pct clone`, and gives it the source's policy and a new identity.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -33,26 +33,27 @@ use crate::pve::property::{Nic, properties};
 use crate::sys::files::{self, Lock, private_dir};
 use crate::sys::{random, run};
 
-/// What `pct clone` reads.
+/// The container state that `pct clone` copies from.
 #[derive(Clone)]
 pub struct Origin {
     pub vmid: Vmid,
-    /// None for a template.
+    /// The snapshot to copy, or `None` if the origin is a template.
     pub snapshot: Option<String>,
-    /// Its config in that state.
+    /// The container's config in that state.
     pub state: Section,
 }
 
+/// What a copy is created for.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum Purpose {
     #[default]
     Sandbox,
-    /// It takes no snapshot at its start.
+    /// The copy of a run, which takes no snapshot when it starts.
     Run,
     Template,
 }
 
-/// A field left as None is chosen automatically.
+/// Options for a new copy. Fields that are `None` are chosen automatically.
 #[derive(Clone, Default)]
 pub struct CopyOptions {
     pub purpose: Purpose,
@@ -61,7 +62,8 @@ pub struct CopyOptions {
     pub addresses: Option<AddressRange>,
 }
 
-/// It is removed, by its maker or else by the service, unless its maker keeps it.
+/// A newly created copy. Unless the creating command keeps it, that command or else the service
+/// removes it.
 pub struct Copy {
     pub claim: Claim,
     pub record: CopyRecord,
@@ -77,10 +79,12 @@ fn lock_addresses() -> Result<Lock> {
     lock.context("another agentguard is still choosing an address")
 }
 
-/// Chooses the copy's MAC addresses, and stores its record, which reserves them until the copy has them.
+/// Chooses the copy's MAC addresses and saves its record, which reserves them until they are in the
+/// copy's config.
 fn reserve_identity(node: &Node, claim: &Claim, record: &mut CopyRecord) -> Result<CopyIdentity> {
-    let _turn = lock_addresses()?;
-    // The records come first: one is removed only after its container has the addresses.
+    let _lock = lock_addresses()?;
+    // Read the records before the configs: a record is only removed once its container's config has
+    // the addresses.
     let reserved = crate::node::copies::all()
         .into_iter()
         .filter_map(|record| record.slot)
@@ -106,11 +110,11 @@ fn reserve_identity(node: &Node, claim: &Claim, record: &mut CopyRecord) -> Resu
 }
 
 impl Copy {
-    /// Writes its section, if it needs one.
+    /// Writes the copy's policy section, if it needs one.
     fn give_policy(&mut self, steps: &mut Steps, source: Vmid, purpose: Purpose) -> Result<()> {
         let policy = policy_store::policy();
-        let own = Identity::of(&gather::container(source)?, &policy).section();
-        let mut changes: Vec<_> = own
+        let source_section = Identity::of(&gather::container(source)?, &policy).section();
+        let mut changes: Vec<_> = source_section
             .filter(|vmid| policy.has_section(*vmid))
             .map(SectionChange::CopyFrom)
             .into_iter()
@@ -131,7 +135,8 @@ impl Copy {
             }
             set::write(steps, &facts, &change)?;
         }
-        // Without a section it has no id yet, and a template is never started, which would give it one.
+        // A copy without a section has no id yet. Ids are otherwise assigned at start, but a
+        // template is never started.
         if purpose == Purpose::Template {
             apply::write_firewall(&Facts::gather(&locked)?.judge_naming())?;
         }
@@ -212,19 +217,20 @@ impl Copy {
             },
         )?;
         view.close()?;
-        // A template's firewall file is as old as the template.
+        // Use the source's current firewall file, because a template's file dates from when it was
+        // created.
         pmxcfs::edit(&firewall_file(vmid), &format!("firewall-vm-{vmid}"), |_| {
             Ok(source.firewall.clone())
         })?;
-        // An earlier container with this VMID and no id may have left this.
+        // Clear any quarantine flag left by an earlier container that had this VMID and no id.
         quarantine_flag::clear(vmid, &[])
     }
 
     fn change_settings(&self, node: &Node, addresses: Option<AddressRange>) -> Result<()> {
         let mut taken = BTreeSet::new();
-        let mut _turn = None;
+        let mut _lock = None;
         if addresses.is_some() {
-            _turn = Some(lock_addresses()?);
+            _lock = Some(lock_addresses()?);
             taken.extend(node.around.own_ipv4());
             taken.extend(
                 gather::all_configs()?
@@ -252,15 +258,16 @@ impl Copy {
         )
     }
 
-    /// Removes the copy after a failure, and says so in the error.
+    /// Removes the copy after a failure. Returns `error`, extended with the reason if the copy
+    /// could not be removed.
     pub fn give_up(self, steps: &mut Steps, error: &anyhow::Error) -> anyhow::Error {
         let vmid = self.claim.vmid;
         match remove(steps, self.claim) {
             Ok(None) => anyhow!("{error:#}"),
-            Ok(Some(why)) => anyhow!("{error:#}; the copy, CT {vmid}, is kept: {why}"),
+            Ok(Some(reason)) => anyhow!("{error:#}; the copy, CT {vmid}, is kept: {reason}"),
             Err(cause) => {
                 anyhow!(
-                    "{error:#}; the service will remove CT {vmid}, since that failed too: {cause:#}"
+                    "{error:#}; the service will remove CT {vmid}, because the cleanup also failed: {cause:#}"
                 )
             }
         }
@@ -310,7 +317,8 @@ fn make_once(
     }
 }
 
-/// None in a dry run. If it fails, nothing is left.
+/// Creates a copy, retrying if an automatically chosen VMID is taken. Returns `None` in a dry run.
+/// On failure, the partial copy is removed.
 pub(super) fn make(
     steps: &mut Steps,
     source: &Container,

@@ -1,4 +1,4 @@
-//! Making and removing copies of a container: `clone`, and the same work for `run`.
+//! Creation and removal of container copies, used by `clone` and `run`.
 
 pub mod clone;
 pub mod make;

@@ -1,4 +1,4 @@
-//! Removes the copies that agentguard provably made, and no other container.
+//! Removes copies. A container is only removed if there is proof that agentguard created it.
 
 use std::time::Duration;
 
@@ -29,6 +29,7 @@ use crate::policy::KeyChange;
 use crate::pve::id::Vmid;
 use crate::sys::transcript::Transcript;
 
+/// Identifies the current base snapshot of `source` by container id and creation time.
 pub(super) fn base_of(source: &Container) -> Base {
     let base = source.config.snapshots.get(BASE);
     Base {
@@ -37,7 +38,7 @@ pub(super) fn base_of(source: &Container) -> Base {
     }
 }
 
-/// The container with this VMID, if this node has one.
+/// Returns the container with this VMID, if it is on this node.
 pub fn container_here(vmid: Vmid) -> Result<Option<Container>> {
     let here = pmxcfs::node_name()?;
     let is_here = pmxcfs::guests()?
@@ -51,7 +52,8 @@ pub fn container_with_id(id: ContainerId) -> Result<Option<Container>> {
     Ok(container_here(id.vmid)?.filter(|container| known_ids(container).contains(&id)))
 }
 
-/// `pct destroy` may take the config away before `post-stop` has been called.
+/// Removes the kernel rules of a destroyed container. `pct destroy` may delete the config before
+/// the `post-stop` hook runs.
 fn remove_rules(vmid: Vmid) -> Result<()> {
     if records::exists(vmid) {
         let locked = Locked::in_hook(vmid)?;
@@ -62,14 +64,14 @@ fn remove_rules(vmid: Vmid) -> Result<()> {
     Ok(())
 }
 
-/// Destroys a container that no claim is held for, and removes its rules.
+/// Destroys a container for which no claim is held, and removes its rules.
 pub fn destroy_with_rules(vmid: Vmid) -> Result<()> {
     pct("destroy", vmid, &[&option("force", 1)])?;
     journal::record(vmid, Kind::Policy, "the container was destroyed");
     remove_rules(vmid)
 }
 
-/// Removes the rules and the section of a container that is gone.
+/// Removes the rules and the policy section of a container that no longer exists.
 pub fn clean_up_after(steps: &mut Steps, vmid: Vmid, id: Option<ContainerId>) -> Result<()> {
     remove_rules(vmid)?;
     if id.is_some()
@@ -81,7 +83,8 @@ pub fn clean_up_after(steps: &mut Steps, vmid: Vmid, id: Option<ContainerId>) ->
     Ok(())
 }
 
-/// Nothing that was started for the copy still runs, so such a lock is what a crash of the node left.
+/// Removes a config lock left by a node crash. The caller must know that no process started for the
+/// copy is still running.
 pub fn clear_stale_lock(copy: &Container, transcript: &Transcript) -> Result<()> {
     if matches!(
         copy.config.current.get("lock"),
@@ -92,7 +95,7 @@ pub fn clear_stale_lock(copy: &Container, transcript: &Transcript) -> Result<()>
     Ok(())
 }
 
-/// A clone that was cut short also leaves its source locked.
+/// Unlocks the copy's source, which an interrupted clone also leaves locked.
 fn unlock_source(record: &CopyRecord, copy: &Container) -> Result<()> {
     let has_lock = |container: &Container, lock| container.config.current.get("lock") == Some(lock);
     if has_lock(copy, "create")
@@ -103,7 +106,7 @@ fn unlock_source(record: &CopyRecord, copy: &Container) -> Result<()> {
     Ok(())
 }
 
-/// Returns what the administrator has done to keep a container from being destroyed.
+/// Returns the reason if the administrator has protected the container from being destroyed.
 pub fn hold_on(copy: &Container) -> Option<KeepReason> {
     if copy.is_quarantined {
         return Some(KeepReason::Quarantined);
@@ -129,7 +132,8 @@ fn reason_to_keep(copy: &Container) -> Result<Option<String>> {
     )
 }
 
-/// Returns why it is kept, if it is. It is then the admin's. After an error its record stays, for another try.
+/// Destroys the claimed copy, or returns the reason for keeping it. A kept copy then belongs to the
+/// administrator. On error, the record stays so that the removal can be retried.
 pub fn remove(steps: &mut Steps, claim: Claim) -> Result<Option<String>> {
     let vmid = claim.vmid;
     ask::remove_host_keys(vmid);
@@ -138,16 +142,16 @@ pub fn remove(steps: &mut Steps, claim: Claim) -> Result<Option<String>> {
     };
     match container_here(vmid)? {
         Some(copy) if record.is_about(&copy.config.current) => {
-            // The base is the last thing that `create` makes.
+            // The base snapshot is the last step of `create`, so the installation has finished.
             if record.is_installing && copy.config.snapshots.get(BASE).is_some_and(is_complete) {
                 return claim.forget().map(|()| Some("it is complete".into()));
             }
-            if let Some(why) = reason_to_keep(&copy)? {
+            if let Some(reason) = reason_to_keep(&copy)? {
                 if record.is_installing {
                     let keys = ["egress", "snapshots"].map(|key| KeyChange::Delete(key.into()));
                     set(steps, vmid, &SectionChange::Keys(keys.into()))?;
                 }
-                return claim.forget().map(|()| Some(why));
+                return claim.forget().map(|()| Some(reason));
             }
             if record.id.is_none() {
                 record.id = known_ids(&copy).first().copied();
@@ -159,7 +163,8 @@ pub fn remove(steps: &mut Steps, claim: Claim) -> Result<Option<String>> {
                     clear_stale_lock(&copy, &claim.transcript()?)?;
                     claim.pct("destroy", &[&option("force", 1)])
                 })
-                // It must not run on under the open policy of an installation.
+                // Do not leave the container running with the permissive policy used during
+                // installation.
                 .inspect_err(|_| _ = lxc::kill(vmid))?;
             journal::record(
                 vmid,
@@ -178,7 +183,7 @@ pub fn remove(steps: &mut Steps, claim: Claim) -> Result<Option<String>> {
     claim.forget().map(|()| None)
 }
 
-/// Those whose base is gone or renewed, once no copy is linked to them.
+/// Removes templates whose base was deleted or replaced, once no copy is linked to them.
 pub fn remove_old_templates(steps: &mut Steps) -> Result<()> {
     for record in copies::all()
         .into_iter()
@@ -202,11 +207,12 @@ pub fn remove_old_templates(steps: &mut Steps) -> Result<()> {
     Ok(())
 }
 
-/// Removes each container that a command was making when it ended, and the records of those that are gone.
+/// Removes containers left unfinished by a command that has exited, and the records of copies that
+/// no longer exist.
 pub fn reap_copies(steps: &mut Steps) -> Result<()> {
     let mut problems = Vec::new();
     for vmid in copies::all().into_iter().map(|record| record.vmid) {
-        // The service holds each claim for a moment when it looks.
+        // Wait briefly, because the service holds each claim for a moment while it checks it.
         let Some(claim) = Claim::within(vmid, Duration::from_millis(50))? else {
             continue;
         };
@@ -218,11 +224,11 @@ pub fn reap_copies(steps: &mut Steps) -> Result<()> {
         }
         match remove(steps, claim) {
             Ok(None) => {}
-            Ok(Some(why)) => {
+            Ok(Some(reason)) => {
                 journal::record(
                     vmid,
                     Kind::Policy,
-                    &format!("the command that made it has ended, and it is kept: {why}"),
+                    &format!("the command that created the container has exited, and the container is kept: {reason}"),
                 );
             }
             Err(error) => problems.push(format!("{error:#}")),

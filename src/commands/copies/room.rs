@@ -1,4 +1,4 @@
-//! Checks that a storage can take another copy.
+//! Checks that a storage has enough free space for another copy.
 
 use anyhow::{Result, bail};
 
@@ -15,7 +15,8 @@ use crate::pve::container::Section;
 use crate::pve::disk::disks;
 use crate::pve::id::Vmid;
 
-/// Returns this node's copies that can still grow. The stopped copy of a finished run only waits to be read.
+/// Returns the copies on this node whose disks can still grow. This excludes the stopped copy of a
+/// finished run, which is only kept for inspection.
 fn growing_copies(node: &Node) -> Result<Vec<(Vmid, Section)>> {
     let (guests, running, open) = (pmxcfs::guests()?, lxc::running(), runs::open());
     let is_here = |vmid| {
@@ -39,7 +40,8 @@ fn growing_copies(node: &Node) -> Result<Vec<(Vmid, Section)>> {
         .collect())
 }
 
-/// Fails unless a linked copy with this config, and all other copies, could rewrite their disks.
+/// Fails unless there is enough free space for a linked copy with this config, and all other
+/// copies, to rewrite their disks completely.
 pub fn require_room_for_linked(node: &Node, config: &Section) -> Result<()> {
     let others = growing_copies(node)?;
     let sections: Vec<_> = others.iter().map(|(_, section)| section).collect();
@@ -48,7 +50,7 @@ pub fn require_room_for_linked(node: &Node, config: &Section) -> Result<()> {
         return Ok(());
     };
     let shares_storage =
-        |other: &Section| disks(other).any(|it| disks(config).any(|own| own.storage == it.storage));
+        |other: &Section| disks(other).any(|it| disks(config).any(|disk| disk.storage == it.storage));
     let neighbours = join(
         others
             .iter()
@@ -57,12 +59,12 @@ pub fn require_room_for_linked(node: &Node, config: &Section) -> Result<()> {
     );
     if neighbours.is_empty() {
         bail!(
-            "there is no room for a copy: {}; make room on the storage",
+            "not enough free space for a copy: {}; free up space on the storage",
             shortage.why_for("the copy to rewrite its disks")
         );
     }
     bail!(
-        "there is no room for another copy: {}; wait for a run to end, destroy a copy, or make room on the storage",
+        "not enough free space for another copy: {}; wait for a run to end, destroy a copy, or free up space on the storage",
         shortage.why_for(&format!(
             "it and the other copies (CT {neighbours}) to rewrite their disks"
         ))

@@ -1,4 +1,4 @@
-//! Chooses what the admin left open.
+//! Chooses defaults for the `create` options that the administrator did not specify.
 
 use std::net::Ipv4Addr;
 use std::path::Path;
@@ -22,14 +22,16 @@ use crate::pve::property::Nic;
 use crate::pve::template::newest_debian;
 use crate::sys::files;
 
-/// The keys that may log in to the node.
+/// The SSH keys that may log in to the node.
 const NODE_KEYS: &str = "/root/.ssh/authorized_keys";
 
+/// Validates the requested storage, or else picks one, preferring snapshot support and then free
+/// space.
 pub fn pick_storage(
     node: &Node,
     needs_snapshots: bool,
     storages: &[StorageStatus],
-    asked: Option<&str>,
+    requested: Option<&str>,
 ) -> Result<String> {
     let can_snapshot = |id: &str| {
         node.storages
@@ -38,10 +40,10 @@ pub fn pick_storage(
     };
     let mut usable = storages.iter().filter(|status| status.takes("rootdir"));
 
-    if let Some(id) = asked {
+    if let Some(id) = requested {
         ensure!(
             usable.any(|status| status.storage == id),
-            "the storage `{id}` takes no containers here; see `pvesm status`"
+            "the storage `{id}` cannot hold containers on this node; see `pvesm status`"
         );
         ensure!(
             !needs_snapshots || can_snapshot(id) != Some(false),
@@ -64,7 +66,7 @@ pub fn pick_storage(
         .clone())
 }
 
-fn pick_bridge(node: &Node, asked: Option<&str>) -> Result<String> {
+fn pick_bridge(node: &Node, requested: Option<&str>) -> Result<String> {
     let mut network = Rtnetlink::open()?;
     let defaults = node
         .around
@@ -74,7 +76,7 @@ fn pick_bridge(node: &Node, asked: Option<&str>) -> Result<String> {
     let likely = defaults
         .map(|route| route.interface.as_str())
         .chain(["vmbr0"]);
-    for name in asked.map_or_else(|| likely.collect(), |name| vec![name]) {
+    for name in requested.map_or_else(|| likely.collect(), |name| vec![name]) {
         if network
             .link(name)?
             .is_some_and(|link| ["bridge", "openvswitch"].contains(&&*link.kind))
@@ -84,10 +86,11 @@ fn pick_bridge(node: &Node, asked: Option<&str>) -> Result<String> {
     }
     bail!(
         "there is no bridge {}; name one with --bridge (`ip link show type bridge`)",
-        asked.unwrap_or("vmbr0")
+        requested.unwrap_or("vmbr0")
     )
 }
 
+/// Returns the volume id of the newest suitable Debian template, downloading it if necessary.
 pub fn pick_template(steps: &mut Steps, storages: &[StorageStatus]) -> Result<String> {
     let architecture = if cfg!(target_arch = "aarch64") {
         "arm64"
@@ -100,15 +103,15 @@ pub fn pick_template(steps: &mut Steps, storages: &[StorageStatus]) -> Result<St
         .map(|s| &*s.storage)
         .collect();
     let store = stores.iter().find(|id| **id == "local").or(stores.first());
-    let store = store.context("no storage here takes container templates; see `pvesm status`")?;
+    let store = store.context("no storage on this node can hold container templates; see `pvesm status`")?;
     let mut here = Vec::new();
     for store in &stores {
         here.extend(pct::pveam(&["list", store])?);
     }
     let pve_container = packages::version("pve-container")?;
-    let at_hand = newest_debian(&here, architecture, pve_container);
-    if at_hand.is_none() {
-        // The list that came with Proxmox may still do.
+    let local_template = newest_debian(&here, architecture, pve_container);
+    if local_template.is_none() {
+        // A failure is only a warning, because the list shipped with Proxmox may be sufficient.
         steps.try_run(
             "update the list of templates",
             "see /var/log/pveam.log",
@@ -116,17 +119,17 @@ pub fn pick_template(steps: &mut Steps, storages: &[StorageStatus]) -> Result<St
         );
     }
     let offered = pct::pveam(&["available", "--section", "system"])?;
-    let newest = newest_debian(offered.iter().chain(at_hand), architecture, pve_container)
+    let newest = newest_debian(offered.iter().chain(local_template), architecture, pve_container)
         .context(
             "Proxmox offers no Debian template; run `pveam update`, or name one with --template",
         )?;
-    if Some(newest) == at_hand {
+    if Some(newest) == local_template {
         return Ok(newest.clone());
     }
     let what = format!("download {newest}");
     let before = steps.done.len();
     let download = || pct::pveam(&["download", store, newest]).map(drop);
-    match at_hand {
+    match local_template {
         None => steps.run(what, download).map(drop)?,
         Some(older) => steps.try_run(
             what,
@@ -135,15 +138,16 @@ pub fn pick_template(steps: &mut Steps, storages: &[StorageStatus]) -> Result<St
         ),
     }
     let is_downloaded = steps.done.len() > before;
-    Ok(match at_hand {
+    Ok(match local_template {
         Some(older) if !is_downloaded => older.clone(),
         _ => format!("{store}:vztmpl/{newest}"),
     })
 }
 
-/// Without comments, which `pct` rejects, and without options, which were written for the node.
-pub fn public_keys(asked: Option<&Path>) -> Result<String> {
-    let path = asked.unwrap_or(Path::new(NODE_KEYS));
+/// Reads the public SSH keys for the container. Skips comment lines, which `pct` rejects, and keys
+/// with options, which were meant for the node.
+pub fn public_keys(requested: Option<&Path>) -> Result<String> {
+    let path = requested.unwrap_or(Path::new(NODE_KEYS));
     let text = files::read_text(path)?;
     let keys = text.lines().map(str::trim).filter(|line| {
         ["ssh-", "ecdsa-", "sk-"]
@@ -159,55 +163,58 @@ pub fn public_keys(asked: Option<&Path>) -> Result<String> {
     Ok(keys)
 }
 
+/// Checks a static address. Fails if the node or the gateway has it, and warns about other likely
+/// mistakes.
 fn doubts_of_address(
     node: &Node,
     address: Ipv4Network,
     gateway: Option<Ipv4Addr>,
 ) -> Result<Vec<Finding>> {
-    let own = address.ip();
+    let ip = address.ip();
     ensure!(
-        Some(own) != gateway && node.around.own_ipv4().all(|other| other != own),
-        "{own} is the address of this node or of the gateway; give --ip a free one"
+        Some(ip) != gateway && node.around.own_ipv4().all(|other| other != ip),
+        "{ip} is the address of this node or of the gateway; give --ip a free one"
     );
-    let mut doubts = Vec::new();
+    let mut warnings = Vec::new();
     let has_it = |config: &Config| {
-        Nic::all_in(&config.current).any(|nic| nic.address.is_some_and(|other| other.ip() == own))
+        Nic::all_in(&config.current).any(|nic| nic.address.is_some_and(|other| other.ip() == ip))
     };
     if let Some((vmid, _)) = gather::all_configs()?
         .iter()
         .find(|(_, config)| has_it(config))
     {
-        doubts.push(format!("CT {vmid} has the address {own} too"));
+        warnings.push(format!("CT {vmid} has the address {ip} too"));
     }
     if let Some(gateway) =
         gateway.filter(|gateway| address.prefix() < 32 && !address.contains(*gateway))
     {
-        doubts.push(format!(
+        warnings.push(format!(
             "the gateway {gateway} is outside the subnet of {address}"
         ));
     }
-    Ok(doubts
+    Ok(warnings
         .into_iter()
-        .map(|doubt| Finding::warn(Id::DoubtfulAddress, doubt).fix("check --ip and --gw"))
+        .map(|message| Finding::warn(Id::DoubtfulAddress, message).fix("check --ip and --gw"))
         .collect())
 }
 
+/// Builds the value of the new container's `net0` setting.
 pub fn nic(steps: &mut Steps, node: &Node, options: &CreateOptions) -> Result<String> {
     let bridge = pick_bridge(node, options.bridge.as_deref())?;
-    // The node's own gateway on that bridge, or else the node itself.
-    let own = node
+    // Default to the node's gateway on that bridge, or else to the node itself.
+    let node_addresses = node
         .around
         .addresses
         .iter()
-        .filter(|own| own.interface == bridge);
-    let mut near = node
+        .filter(|address| address.interface == bridge);
+    let mut candidates = node
         .around
         .gateway_on(&bridge)
         .into_iter()
-        .chain(own.filter_map(|own| ipv4(own.network.ip())));
+        .chain(node_addresses.filter_map(|address| ipv4(address.network.ip())));
     let gateway = options.gateway.or(options
         .address
-        .and_then(|subnet| near.find(|host| subnet.contains(*host))));
+        .and_then(|subnet| candidates.find(|host| subnet.contains(*host))));
     ensure!(
         gateway.is_some() || options.address.is_none(),
         "the gateway for that address is not known; name it with --gw"

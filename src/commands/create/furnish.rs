@@ -1,4 +1,5 @@
-//! Installs an agent and runs the admin's script in a new container, and allows the names that they used.
+//! Provisions a new container: installs an agent, runs the setup script, and allows the domain
+//! names that they used.
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
@@ -31,14 +32,16 @@ use crate::sys::signals::Signals;
 use crate::sys::{files, sockets};
 
 const INSTALL_AGENT: &str = include_str!("install-agent.sh");
-/// Saves its input as a program and runs that, so that its first line chooses the interpreter.
+/// Shell code that saves standard input to a file and executes it, so that the script's shebang
+/// selects the interpreter.
 const RUN_INPUT: &str = r#"file=$(mktemp /root/setup.XXXXXX) && cat >"$file" && chmod +x "$file" || exit
 "$file" </dev/null; status=$?; rm -f "$file"; exit $status"#;
 const PATIENCE: Duration = Duration::from_secs(3600);
 const MAX_SCRIPT: u64 = 1 << 20;
 const MAX_TAIL: usize = 16 << 10;
 
-/// The admin's script, without what an editor on Windows adds.
+/// Reads the setup script. Removes a byte order mark and CRLF line endings, and adds a shebang if
+/// there is none.
 pub fn read_script(path: &Path) -> Result<String> {
     let mut text = String::new();
     File::open(path)
@@ -58,7 +61,7 @@ pub fn read_script(path: &Path) -> Result<String> {
     })
 }
 
-/// The end of a command's output.
+/// A buffer that keeps the last `MAX_TAIL` bytes of a command's output.
 #[derive(Clone, Default)]
 struct Tail(Arc<Mutex<Vec<u8>>>);
 
@@ -93,11 +96,12 @@ impl Tail {
     }
 }
 
+/// Runs provisioning commands in the guest, and records the names and ports that they use.
 struct Guest {
     vmid: Vmid,
     signals: Signals,
     names: BTreeSet<Name>,
-    /// The ports other than the web's that it was seen to connect to.
+    /// The observed connections to ports other than the web ports.
     ports: BTreeSet<(Name, u16)>,
 }
 
@@ -113,7 +117,7 @@ impl Guest {
         let tail = Tail::default();
         let streams = Streams::Scripted(input.into(), Box::new(tail.clone()));
         let init = running_init(vmid)?;
-        let mut look = || {
+        let mut on_poll = || {
             let admissions = learned::admissions(vmid);
             self.names
                 .extend(admissions.iter().map(|admission| admission.name.clone()));
@@ -126,15 +130,15 @@ impl Guest {
                     .extend(named.map(|admission| (admission.name.clone(), peer.port())));
             }
         };
-        let how = Supervision {
+        let supervision = Supervision {
             id: None,
             limit: Some(PATIENCE),
             insists: true,
-            look: Some(&mut look),
+            look: Some(&mut on_poll),
         };
-        let (ending, mut output) = supervise(vmid, &job, streams, &mut self.signals, how)?;
+        let (ending, mut output) = supervise(vmid, &job, streams, &mut self.signals, supervision)?;
         output.wait(0, OUTPUT_TIMEOUT)?;
-        look();
+        on_poll();
         match ending {
             Ending::Exited(0) => Ok(()),
             Ending::Exited(status) => bail!("it ended with status {status}: {}", tail.last_lines()),
@@ -143,7 +147,7 @@ impl Guest {
         }
     }
 
-    /// The entries that the policy needs for what it has used.
+    /// Returns the allowlist entries that the provisioning used and the policy does not cover yet.
     fn new_entries(&mut self, policy: &Effective) -> Vec<Domain> {
         let owner = journal::last_owner(self.vmid);
         let mut events = Reader::new(self.vmid, &[Stream::Learned]).read();
@@ -163,7 +167,8 @@ impl Guest {
     }
 }
 
-/// A change that is part of `create`, and so tells of nothing but a refusal.
+/// Changes policy keys as part of `create`. A refusal becomes an error, and all other findings are
+/// discarded.
 fn set_keys(steps: &mut Steps, vmid: Vmid, changes: Vec<KeyChange>) -> Result<()> {
     let before = steps.findings.len();
     set(steps, vmid, &SectionChange::Keys(changes))?;
@@ -174,7 +179,7 @@ fn set_keys(steps: &mut Steps, vmid: Vmid, changes: Vec<KeyChange>) -> Result<()
     }
 }
 
-/// The policy under which the container first starts.
+/// Sets the policy for the container's first start.
 pub fn prepare(steps: &mut Steps, vmid: Vmid, options: &CreateOptions) -> Result<()> {
     let mut changes: Vec<_> = options
         .profile()
@@ -182,7 +187,7 @@ pub fn prepare(steps: &mut Steps, vmid: Vmid, options: &CreateOptions) -> Result
         .into_iter()
         .collect();
     if options.installs() {
-        // Its base is taken when it is ready.
+        // Disable snapshots for now. The base is taken after the installation.
         changes.extend([
             KeyChange::Value("egress", "learn".into()),
             KeyChange::Value("snapshots", "off".into()),
@@ -195,7 +200,8 @@ pub fn prepare(steps: &mut Steps, vmid: Vmid, options: &CreateOptions) -> Result
     }
 }
 
-/// `policy` is what the container is to have in the end.
+/// Installs the agent, runs the setup script, and then switches the container to its final policy,
+/// `policy`.
 pub fn furnish(
     steps: &mut Steps,
     vmid: Vmid,
@@ -218,7 +224,8 @@ pub fn furnish(
                     &["sh", "-c", INSTALL_AGENT, "install", agent.package()],
                     "",
                 )?;
-                // Only the shell looks for it. No agent runs while every name is allowed.
+                // Only check that the program exists. An agent must not run while all names are
+                // allowed.
                 guest.run_as(
                     "agent",
                     &[
@@ -260,7 +267,7 @@ pub fn furnish(
     if !names.is_empty() {
         steps.findings.push(Finding::note(Id::SetupNames, message));
     }
-    let plan = records::running(vmid).context("it has stopped again")?.plan;
+    let plan = records::running(vmid).context("the container stopped unexpectedly")?.plan;
     let write = ["sh", "-c", r#"cat >"$0""#, briefing::PATH];
     steps.run_bare(format!("write {} in it", briefing::PATH), || {
         guest.run_as("root", &write, &briefing::text(&plan))

@@ -1,5 +1,5 @@
 # shellcheck shell=sh
-# Runs in a new Debian or Ubuntu guest as its root. The argument is the agent's npm package.
+# Runs as root in a new Debian or Ubuntu guest. The argument is the agent's npm package.
 set -e
 if ! command -v apt-get >/dev/null; then
     echo "--agent needs a Debian or Ubuntu template; for another, install the agent with --setup" >&2
@@ -16,7 +16,7 @@ mkdir -p /etc/sudoers.d /etc/codex /home/agent/.ssh /home/agent/.claude /home/ag
 echo 'agent ALL=(ALL) NOPASSWD: ALL' >/etc/sudoers.d/agent
 chmod 440 /etc/sudoers.d/agent
 cp /root/.ssh/authorized_keys /home/agent/.ssh/
-# Where each agent looks for standing instructions.
+# Link the briefing to the paths where each agent reads its global instructions.
 ln -sf /etc/agentguard.md /home/agent/.claude/CLAUDE.md
 ln -sf /etc/agentguard.md /home/agent/.codex/AGENTS.md
 # The container is the sandbox, and in a `run` nobody is there to approve each step.

@@ -1,4 +1,4 @@
-//! `create`: from nothing to a running, verified sandbox.
+//! The `create` command. Creates, starts and verifies a new guarded container.
 
 mod choose;
 mod furnish;
@@ -45,15 +45,16 @@ use crate::sys::{files, random};
 pub use furnish::read_script;
 pub use options::CreateOptions;
 
+/// The result of `create`.
 pub struct Created {
     pub vmid: Vmid,
-    /// False if it was refused.
+    /// False if the start was refused, or in a dry run.
     pub started: bool,
     pub address: Option<Ipv4Addr>,
     pub verification: Verification,
 }
 
-/// All that was chosen for the container, but for its VMID.
+/// The settings chosen for the new container, apart from its VMID.
 struct Recipe {
     storage: String,
     nic: String,
@@ -79,7 +80,7 @@ fn chosen_profile(policy: &Policy, options: &CreateOptions) -> Result<Option<Pro
     Ok(Some(name))
 }
 
-/// The policy that the new container will get. None if its start would be refused.
+/// Returns the policy that the new container will get, or `None` if its start would be refused.
 fn check_policy(
     steps: &mut Steps,
     node: &Node,
@@ -136,7 +137,7 @@ struct Unfinished {
 }
 
 impl Unfinished {
-    /// From now on, the container is the administrator's.
+    /// Hands the container over to the administrator, so that the service no longer removes it.
     fn commit(self, steps: &mut Steps) -> Result<()> {
         self.claim.forget()?;
         if let Err(error) = remove_line_from_notes(self.claim.vmid, &token_line(&self.token)) {
@@ -150,7 +151,7 @@ impl Unfinished {
     }
 }
 
-/// Returns None in a dry run.
+/// Runs `pct create`. Returns `None` in a dry run.
 fn make(
     steps: &mut Steps,
     vmid: Vmid,
@@ -210,6 +211,7 @@ fn make(
     )
 }
 
+/// Creates a guarded container, starts it, provisions it and verifies its confinement.
 pub fn create(steps: &mut Steps, options: &CreateOptions) -> Result<Created> {
     let node = gather::node()?;
     require_quorum()?;
@@ -303,7 +305,8 @@ pub fn create(steps: &mut Steps, options: &CreateOptions) -> Result<Created> {
     Ok(created)
 }
 
-/// `before` is the node as it was without the container.
+/// Destroys the new container and removes its policy section. `before` is the node's state before
+/// the container was created.
 fn undo(
     steps: &mut Steps,
     before: &Node,
@@ -323,7 +326,8 @@ fn undo(
     unfinished.map_or(Ok(()), |unfinished| unfinished.claim.forget())
 }
 
-/// Proxmox leaves a btrfs subvolume closed to all but root, so no service with a user of its own could run.
+/// Makes the root directory of a btrfs subvolume accessible to all users. Proxmox restricts it to
+/// root, which breaks every service that runs as another user.
 fn open_root_directory(vmid: Vmid) -> Result<()> {
     let config = pmxcfs::container(vmid)?.current;
     let volume = config
@@ -337,7 +341,7 @@ fn open_root_directory(vmid: Vmid) -> Result<()> {
         .with_context(|| format!("cannot change the mode of {}", root.display()))
 }
 
-/// Starts the new container, and installs what was asked for. False if it is refused.
+/// Starts and provisions the new container. Returns false if the start is refused.
 fn launch(
     steps: &mut Steps,
     vmid: Vmid,
@@ -345,10 +349,11 @@ fn launch(
     policy: &Effective,
     unfinished: &mut Option<Unfinished>,
 ) -> Result<bool> {
-    // Ctrl-C must not leave it under the open policy of its installation.
+    // Catch signals, so that Ctrl-C cannot leave the container with the permissive installation
+    // policy.
     let signals = options.installs().then(Signals::catch).transpose()?;
     if !steps.dry_run {
-        // An earlier container with this VMID and no id may have left this.
+        // Clear any quarantine flag left by an earlier container that had this VMID and no id.
         quarantine_flag::clear(vmid, &[])?;
         open_root_directory(vmid)?;
         furnish::prepare(steps, vmid, options)?;
@@ -369,7 +374,8 @@ fn launch(
             .take()
             .map_or(Ok(()), |unfinished| unfinished.commit(steps))
     };
-    // Without an installation it has its final policy already, and someone may use it as soon as it runs.
+    // With nothing to install, the policy is already final and the container may be used as soon as
+    // it runs.
     if signals.is_none() {
         commit(steps)?;
     }
@@ -384,9 +390,9 @@ fn launch(
     Ok(true)
 }
 
-/// The address of its NIC, once the guest uses it.
+/// Waits until the guest uses an address on its NIC, and returns that address.
 fn await_address(vmid: Vmid) -> Result<Option<Ipv4Addr>> {
-    let stopped = || format!("it has stopped again; see `journalctl -u pve-container@{vmid}`");
+    let stopped = || format!("the container stopped unexpectedly; see `journalctl -u pve-container@{vmid}`");
     let record = records::running(vmid).with_context(stopped)?;
     let ((_, veth), init) = veths::of(vmid)?
         .pop()
@@ -402,7 +408,8 @@ fn await_address(vmid: Vmid) -> Result<Option<Ipv4Addr>> {
     })
 }
 
-/// Its default route comes a moment after its address.
+/// Runs `verify`, retrying for a few seconds because the default route appears shortly after the
+/// address.
 fn verify_after_boot(vmid: Vmid, targets: &Targets) -> Result<Verification> {
     let mut last = Verification::default();
     files::poll(Duration::from_secs(6), || {

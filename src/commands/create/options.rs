@@ -1,4 +1,4 @@
-//! What the admin asks of `create`.
+//! The options of the `create` command.
 
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
@@ -9,7 +9,7 @@ use crate::commands::verify::Targets;
 use crate::model::agent::Agent;
 use crate::pve::id::Vmid;
 
-/// A field left as None is chosen automatically.
+/// Options for a new container. Fields that are `None` are chosen automatically.
 pub struct CreateOptions {
     pub vmid: Option<Vmid>,
     pub hostname: Option<String>,
@@ -20,7 +20,7 @@ pub struct CreateOptions {
     pub memory: u32,
     pub features: String,
     pub bridge: Option<String>,
-    /// None for DHCP.
+    /// The static address, or `None` for DHCP.
     pub address: Option<Ipv4Network>,
     pub gateway: Option<Ipv4Addr>,
     pub nameserver: Option<Ipv4Addr>,
@@ -29,11 +29,12 @@ pub struct CreateOptions {
     pub verify: Option<Targets>,
     pub profile: Option<String>,
     pub agent: Option<Agent>,
-    /// The text of the admin's script.
+    /// The contents of the setup script.
     pub setup: Option<String>,
 }
 
 impl CreateOptions {
+    /// Returns the requested profile, which defaults to the agent's name.
     pub fn profile(&self) -> Option<&str> {
         self.profile
             .as_deref()
@@ -41,6 +42,7 @@ impl CreateOptions {
             .or(self.agent.map(Agent::name))
     }
 
+    /// Returns whether there is an agent to install or a setup script to run.
     pub fn installs(&self) -> bool {
         self.agent.is_some() || self.setup.is_some()
     }

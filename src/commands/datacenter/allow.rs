@@ -1,4 +1,4 @@
-//! `datacenter allow`.
+//! The `datacenter allow` command.
 
 use anyhow::Result;
 use ipnetwork::IpNetwork;
@@ -6,7 +6,7 @@ use ipnetwork::IpNetwork;
 use crate::node::proxmox::pmxcfs;
 use crate::pve::firewall::{CLUSTER_FW, NodeFirewall, edit};
 
-/// Proxmox's lock for `cluster.fw`.
+/// The name of the Proxmox lock for `cluster.fw`.
 pub const CLUSTER_FW_LOCK: &str = "firewall-cluster";
 
 /// Adds the address to the `management` set. Returns whether that changed the file.

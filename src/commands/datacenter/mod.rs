@@ -1,4 +1,4 @@
-//! `agentguard datacenter`
+//! The `agentguard datacenter` subcommands.
 
 pub mod allow;
 pub mod switch_on;

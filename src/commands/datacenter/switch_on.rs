@@ -1,4 +1,5 @@
-//! What switching on the datacenter firewall would break, on any node. Changes nothing.
+//! Predicts what enabling the datacenter firewall would break on any node. This module is
+//! read-only.
 
 use std::net::IpAddr;
 
@@ -18,12 +19,13 @@ use crate::node::proxmox::{peers, pmxcfs};
 use crate::pve::firewall::{GuestFirewall, Inputs, InterfaceAddress, NodeFirewall, Route, edit};
 use crate::sys::files;
 
-/// A peer's firewall, from its `host.fw`. Its network is known only where this node shares it.
-fn of_peer(own: &Inputs, name: &str, address: IpAddr) -> Result<Option<Inputs>> {
-    let Some(shared) = own
+/// Builds a peer's firewall inputs from its `host.fw`. Returns `None` unless this node shares a
+/// subnet with the peer, because the peer's network is otherwise unknown.
+fn of_peer(local: &Inputs, name: &str, address: IpAddr) -> Result<Option<Inputs>> {
+    let Some(shared) = local
         .interfaces
         .iter()
-        .find(|own| own.address.contains(address))
+        .find(|interface| interface.address.contains(address))
     else {
         return Ok(None);
     };
@@ -41,10 +43,11 @@ fn of_peer(own: &Inputs, name: &str, address: IpAddr) -> Result<Option<Inputs>> 
             network,
             interface: shared.name.clone(),
         }],
-        ..own.clone()
+        ..local.clone()
     }))
 }
 
+/// Returns the problems that enabling the datacenter firewall would cause.
 pub fn assess(node: &Node) -> Result<Vec<Finding>> {
     let mut inputs = gather::firewall_inputs(node)?;
     let old = inputs.cluster_fw.clone().unwrap_or_default();
@@ -58,7 +61,7 @@ pub fn assess(node: &Node) -> Result<Vec<Finding>> {
         &admins.ssh_ports,
         true,
     ));
-    // `admins` may be out of date, and leave out the admin who runs this command.
+    // The `admins` key may be out of date and omit the administrator who is running this command.
     if let Some(Caller::Direct(from)) = Sockets::read().caller()
         && !node.around.is_in_cluster(from.ip())
         && !admins
@@ -67,9 +70,9 @@ pub fn assess(node: &Node) -> Result<Vec<Finding>> {
             .any(|admin| admin.address.contains(from.ip()))
     {
         let caller = AdminAccess::discover(node, &[from.ip().into()])?;
-        let mut theirs = lockout::judge(&firewall, &caller.who, &caller.ssh_ports, false);
-        theirs.retain(|finding| !findings.contains(finding));
-        findings.extend(theirs);
+        let mut caller_findings = lockout::judge(&firewall, &caller.who, &caller.ssh_ports, false);
+        caller_findings.retain(|finding| !findings.contains(finding));
+        findings.extend(caller_findings);
     }
 
     let mut addresses = Vec::new();
@@ -91,14 +94,14 @@ pub fn assess(node: &Node) -> Result<Vec<Finding>> {
             findings.push(finding.fix("run on that node: agentguard datacenter check"));
             continue;
         };
-        let mut theirs = lockout::judge(
+        let mut peer_findings = lockout::judge(
             &NodeFirewall::read(&peer),
             &admins.elsewhere(),
             &admins.ssh_ports,
             true,
         );
-        theirs.retain(|finding| !findings.contains(finding));
-        for finding in theirs {
+        peer_findings.retain(|finding| !findings.contains(finding));
+        for finding in peer_findings {
             findings.push(Finding {
                 message: format!("on node {name}, {}", finding.message),
                 ..finding

@@ -1,4 +1,5 @@
-//! `datacenter enable` and `confirm`, and the service that reverts an unconfirmed switch.
+//! The `datacenter enable` and `datacenter confirm` commands, and the service that reverts an
+//! unconfirmed trial.
 
 use std::time::{Duration, Instant};
 
@@ -18,14 +19,17 @@ use crate::node::proxmox::pmxcfs::{self, require_quorum};
 use crate::pve::firewall::{CLUSTER_FW, edit};
 use crate::sys::{clock, files};
 
-/// Proxmox's daemons look at the switch every 10 s.
+/// How long to wait for the rules. The Proxmox firewall daemons check the `enable` option every 10
+/// s.
 const APPLY_PATIENCE: Duration = Duration::from_secs(50);
 
-/// Not through `pvesh`, which rewrites the whole file and drops its comments and the lines that it skips.
+/// Sets the `enable` option in `cluster.fw`. This does not use `pvesh`, which rewrites the whole
+/// file and drops comments and lines that it cannot parse.
 fn set_switch(value: Option<u64>) -> Result<bool> {
     pmxcfs::edit(CLUSTER_FW, CLUSTER_FW_LOCK, |old| {
         if old.is_none() {
-            // While /etc/pve is not mounted, the file only seems to be gone, and the switch to be off.
+            // Fail if /etc/pve is not mounted. The file would only appear to be missing, and the
+            // firewall to be off.
             pmxcfs::node_name()?;
         }
         Ok(edit::set_enable(old.unwrap_or_default(), value)?.or(old.map(Vec::from)))
@@ -39,6 +43,8 @@ fn how_to_confirm(trial: &Trial) -> String {
     )
 }
 
+/// Enables the datacenter firewall on trial. It is disabled again unless confirmed within
+/// `seconds`.
 pub fn enable(steps: &mut Steps, seconds: u64) -> Result<String> {
     let node = gather::node()?;
     require_quorum()?;
@@ -106,7 +112,7 @@ pub fn enable(steps: &mut Steps, seconds: u64) -> Result<String> {
     ))
 }
 
-/// Also ends when the trial does.
+/// Waits until Proxmox has loaded the rules or the trial has ended.
 fn await_rules() -> Result<()> {
     let is_settled = || {
         Ok(trial::trial()?
@@ -117,6 +123,8 @@ fn await_rules() -> Result<()> {
         .context("the rules are not loaded, so you cannot confirm yet")
 }
 
+/// Ends the trial and keeps the firewall enabled, if the caller's connection proves that the node
+/// is still reachable.
 pub fn confirm(steps: &mut Steps) -> Result<String> {
     let node = gather::node()?;
     let _lock = trial::lock()?;
@@ -143,11 +151,11 @@ pub fn confirm(steps: &mut Steps) -> Result<String> {
         .active
         .as_ref()
         .filter(|active| active.boot == trial::boot_id());
-    let doubt = match (active, Sockets::read().caller()) {
+    let objection = match (active, Sockets::read().caller()) {
         _ if !trial.stopped.is_empty() => Some("the trial has ended"),
         (None, _) => Some("Proxmox has not loaded the rules yet"),
         (_, None) => {
-            Some("this shell came over no network connection, as on the console or in tmux")
+            Some("this shell has no network connection, as on the console or in tmux")
         }
         (Some(active), Some(Caller::Direct(from) | Caller::WebShell(from)))
             if active.connections.contains(&from) =>
@@ -161,12 +169,12 @@ pub fn confirm(steps: &mut Steps) -> Result<String> {
         }
         _ => None,
     };
-    if let Some(doubt) = doubt {
+    if let Some(objection) = objection {
         let finding = Finding::refuse(
             Id::Unproven,
             "this session does not prove that you can still connect",
         )
-        .because(doubt);
+        .because(objection);
         steps.findings.push(finding.fix(format!(
             "from your own machine: ssh root@{} agentguard datacenter confirm",
             node.name
@@ -179,7 +187,8 @@ pub fn confirm(steps: &mut Steps) -> Result<String> {
 
 fn revert(mut trial: Trial) -> Result<()> {
     if let Err(error) = set_switch(trial.was) {
-        // The rules may be what cost the quorum. The unit starts this again until the file can be written.
+        // The new rules may have caused the loss of quorum, so stop the firewall daemons. systemd
+        // restarts the unit until the file can be written.
         let daemons = trial::daemons();
         trial.stopped.extend(daemons.iter().cloned());
         trial::save(&trial)?;
@@ -193,8 +202,9 @@ fn revert(mut trial: Trial) -> Result<()> {
     Ok(())
 }
 
-/// The revert unit's program. Ends when the trial does.
-pub fn oversee(at_once: bool) -> Result<()> {
+/// The main loop of the revert unit. Reverts the trial at its deadline, and returns once the trial
+/// has ended.
+pub fn oversee(immediately: bool) -> Result<()> {
     let started = Instant::now();
     loop {
         let lock = trial::lock()?;
@@ -202,16 +212,16 @@ pub fn oversee(at_once: bool) -> Result<()> {
             return Ok(());
         };
         // Check the elapsed time too, because the system clock may be set back.
-        if at_once || clock::now() >= trial.deadline || started.elapsed().as_secs() >= trial.seconds
+        if immediately || clock::now() >= trial.deadline || started.elapsed().as_secs() >= trial.seconds
         {
             return revert(trial);
         }
-        let is_unnoted = trial
+        let is_unrecorded = trial
             .active
             .as_ref()
             .is_none_or(|active| active.boot != trial::boot_id());
 
-        if is_unnoted && trial::is_applied() {
+        if is_unrecorded && trial::is_applied() {
             let connections = Sockets::read()
                 .established()
                 .map(|socket| socket.remote)

@@ -1,4 +1,5 @@
-//! Takes the results from a copy whose processes are frozen or stopped: its changes, its transcript and its outputs.
+//! Collects the results of a run from its frozen or stopped copy: the changes, the transcript and
+//! the outputs.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -30,11 +31,11 @@ use crate::node::runs::{self, TRANSCRIPT};
 use crate::sys::files::{Lock, private_dir};
 
 const OUTPUT_LOCK_TIMEOUT: Duration = Duration::from_secs(1800);
-/// For each agent.
+/// The maximum size of each agent's transcript, in bytes.
 const MAX_TRANSCRIPT: u64 = 32 << 20;
 const MAX_REPOSITORIES: usize = 20;
 
-/// Fails at once for a tree that could only be read through the guest's own FUSE server, which is frozen.
+/// Fails immediately if reading `tree` would need a FUSE server in the guest, which is frozen.
 fn require_no_fuse(copy: &Container, tree: &Path) -> Result<()> {
     let Some(init) = states::init_of(copy.vmid)? else {
         return Ok(());
@@ -50,7 +51,7 @@ fn require_no_fuse(copy: &Container, tree: &Path) -> Result<()> {
 }
 
 impl Session<'_> {
-    /// Opens the state in which the copy was before the command.
+    /// Opens the copy's files as they were before the command ran.
     fn state_before(&self, copy: &Container) -> Result<View> {
         if copy.config.snapshots.contains_key(BASE) {
             return states::volumes(copy, &State::Snapshot(BASE.into()));
@@ -123,7 +124,8 @@ impl Session<'_> {
         Ok(())
     }
 
-    /// Finds the files that --out must leave out. An error here must not let them through.
+    /// Finds the files that `--out` must omit. A path stays queued until its listing succeeds, so
+    /// that an error cannot cause those files to be copied out.
     fn find_stale(&mut self, view: &View) -> Result<()> {
         while let Some((path, in_base)) = self.in_base.last() {
             self.originals.stale.extend(run_changes::stale(
@@ -135,9 +137,10 @@ impl Session<'_> {
         Ok(())
     }
 
+    /// Adds the copy's changed files, commits, transcript and proxy traffic to the report.
     pub fn inspect(&mut self, job: &mut Job, copy: &Container) -> Result<()> {
         let _ = denial_log::settle(copy.vmid);
-        // What the proxy sends from the node never passes the copy's NIC.
+        // Add the proxy's traffic, which is sent from the node and never crosses the copy's NIC.
         if let Some((bytes, totals)) = job.report.bytes.as_mut().zip(proxy::totals(copy.vmid)) {
             bytes.sent = bytes.sent.saturating_add(totals.sent);
             bytes.received = bytes.received.saturating_add(totals.received);
@@ -167,13 +170,14 @@ impl Session<'_> {
         Ok(())
     }
 
+    /// Copies one `--out` path from the copy to the node.
     pub fn deliver(
         &mut self,
         job: &mut Job,
         copy: &Container,
         Mapping { node, guest }: &Mapping,
     ) -> Result<()> {
-        // Another run may have been given the same place.
+        // Another run may have the same output path.
         let lock = Lock::take(&private_dir(RUN)?.join("outputs.lock"), OUTPUT_LOCK_TIMEOUT)?;
         let _lock = lock.context("another run is still copying out")?;
         require_unused(node)?;

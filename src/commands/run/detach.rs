@@ -1,4 +1,4 @@
-//! Starts a run in a systemd scope of its own, where the end of a login or of the service does not reach it.
+//! Starts a run in its own systemd scope, so that it survives a logout or a stop of the service.
 //!
 //! The same command line is executed again there. It inherits the environment, so the values of `--env` are never
 //! written to a file or into a unit.
@@ -21,8 +21,8 @@ pub fn is_detached() -> bool {
     std::env::var_os(MARKER).is_some()
 }
 
-/// Waits until the detached process has started its command, and returns what it printed on standard output.
-/// Its standard error is passed on. The flag says whether it succeeded.
+/// Starts the detached process and waits until its command starts. Returns its standard output and
+/// whether it succeeded. Its standard error is forwarded.
 pub fn launch() -> Result<(String, bool)> {
     let unit = format!("--unit=agentguard-run-{:x}", random::number()?);
     let mut command = Command::new("/usr/bin/systemd-run");
@@ -35,7 +35,7 @@ pub fn launch() -> Result<(String, bool)> {
         "--",
         BINARY,
     ]);
-    // systemd-run would expand variables in arguments, so they travel in the environment.
+    // Pass the arguments in the environment, because systemd-run would expand variables in them.
     let arguments: Vec<_> = std::env::args_os().skip(1).collect();
     command.env(MARKER, arguments.len().to_string());
     command.envs(
@@ -74,7 +74,8 @@ pub fn command_line() -> Vec<std::ffi::OsString> {
     std::env::args_os().chain(passed).collect()
 }
 
-/// In the detached process: tells [`launch`] that the command is starting, and leaves the caller's session.
+/// Notifies [`launch`] that the command is starting, and leaves the caller's session. Called in the
+/// detached process.
 pub fn release() -> Result<()> {
     setsid().context("cannot start a new session")?;
     let _ = io::Write::write_all(&mut Blocking(io::stdout()), b"\0");

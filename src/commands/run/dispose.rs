@@ -1,4 +1,4 @@
-//! Ends the life of a run's copy: it is destroyed, or stopped and given to the administrator.
+//! Disposes of a run's copy: destroys it, or stops it and hands it over to the administrator.
 
 use std::path::Path;
 
@@ -28,7 +28,7 @@ use crate::node::proxmox::policy_store;
 use crate::policy::KeyChange;
 use crate::sys::clock;
 
-/// Where a kept copy holds the files that it had in memory or in `/tmp`.
+/// The directory in a kept copy to which files from memory or `/tmp` are saved.
 const SALVAGE: &str = "/var/lib/agentguard-run";
 
 impl Job {
@@ -85,7 +85,8 @@ impl Job {
             .or_else(|error| lxc::kill(self.copy()?.vmid).context(error))
     }
 
-    /// Gives the copy its source's `snapshots` again. The rest of its policy stays, since it may have been tightened.
+    /// Restores the source's `snapshots` setting on the copy. The rest of the copy's policy is
+    /// kept, because it may have been tightened.
     fn restore_snapshots(&self, steps: &mut Steps) -> Result<()> {
         let mode_of = |container: &Container| {
             Identity::of(container, &policy_store::policy())
@@ -102,6 +103,7 @@ impl Job {
         Ok(())
     }
 
+    /// Keeps the copy for the administrator. With `restarts`, the run's next step starts it again.
     pub fn hand_over(
         &mut self,
         steps: &mut Steps,
@@ -132,6 +134,7 @@ impl Job {
         Ok(())
     }
 
+    /// Finishes a run whose copy no longer exists, and removes the copy's rules and policy section.
     pub fn close(&mut self, steps: &mut Steps) -> Result<()> {
         if let Some(copy) = &self.record.copy {
             clean_up_after(steps, copy.id.vmid, Some(copy.id))?;
@@ -161,7 +164,7 @@ impl Job {
             record
                 .vmid()
                 .zip(record.kept)
-                .map(|(vmid, why)| format!("; CT {vmid} is kept, because {why}")),
+                .map(|(vmid, reason)| format!("; CT {vmid} is kept, because {reason}")),
         );
         plain(&text)
     }

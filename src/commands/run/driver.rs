@@ -1,4 +1,5 @@
-//! Carries out the steps of a run, in the `run` process or in one that has taken over from it.
+//! Executes the steps of a run, either in the `run` process or in a process that has taken the run
+//! over.
 
 use std::time::Duration;
 
@@ -21,11 +22,11 @@ use crate::node::proxmox::pct;
 use crate::node::runs;
 use crate::sys::{clock, files};
 
-/// How long pmxcfs may be away, as it is during an upgrade of Proxmox.
+/// How long pmxcfs may be unavailable, for example during a Proxmox upgrade.
 const OBSERVE_TIMEOUT: Duration = Duration::from_secs(60);
 /// The service holds a run's lock for a moment when it checks whether the run is alive.
 const TAKE_OVER_TIMEOUT: Duration = Duration::from_millis(100);
-/// More than any run needs. It ends the loop if something keeps undoing a step.
+/// A limit that no normal run reaches. It ends the loop if something keeps undoing a step.
 const MAX_EXTRA_STEPS: usize = 50;
 
 fn observe_patiently(record: &RunRecord) -> Result<Option<(Container, CopyState)>> {
@@ -34,12 +35,13 @@ fn observe_patiently(record: &RunRecord) -> Result<Option<(Container, CopyState)
 
 struct Driver<'a, 'b> {
     job: &'a mut Job,
-    /// None in a process that has taken over.
+    /// `None` in a process that has taken the run over.
     session: Option<&'a mut Session<'b>>,
 }
 
 impl Driver<'_, '_> {
-    /// Performs a step that only the `run` process can. Its failure is recorded, and the run goes on.
+    /// Performs a step that needs the `run` process's session. A failure is recorded, and the run
+    /// continues.
     fn work(&mut self, steps: &mut Steps, action: Action, copy: &Container) -> Result<()> {
         let session = self
             .session
@@ -111,7 +113,8 @@ impl Driver<'_, '_> {
     fn perform(&mut self, steps: &mut Steps, action: Action, copy: &Container) -> Result<()> {
         let job = &mut *self.job;
         match action {
-            // A process that is stuck in the kernel delays the freeze, but it cannot run either.
+            // A process stuck in the kernel delays the freeze. That is harmless, because it cannot
+            // run either.
             Action::Freeze => match freezer::suspend(copy.vmid) {
                 Err(_) if !freezer::is_frozen(copy.vmid).unwrap_or(false) => job.stop(),
                 _ => Ok(()),
@@ -155,13 +158,14 @@ impl Driver<'_, '_> {
         } else {
             Role::Successor
         };
-        // The service tries again later, and has other runs to look after meanwhile.
+        // A successor waits only briefly, because the service has other runs to handle and retries
+        // later.
         let lock_timeout = if role == Role::Owner {
             pct::SLOW
         } else {
             Duration::from_secs(5)
         };
-        let mut turn = None;
+        let mut lock = None;
         for _ in 0..MAX_EXTRA_STEPS + 2 * self.job.record.outputs.len() {
             let observed = observe_patiently(&self.job.record)?;
             let action = next_action(
@@ -176,9 +180,10 @@ impl Driver<'_, '_> {
                 (Action::Execute | Action::Freeze, Some((copy, _))) => {
                     self.perform(steps, action, &copy)?
                 }
-                // Keeps other commands away from the copy. The wait may be long, so the copy is observed again.
-                (_, Some((copy, _))) if turn.is_none() => {
-                    turn = Some(CommandLock::within(copy.vmid, lock_timeout)?)
+                // Lock the copy against other commands. The wait may be long, so observe the copy
+                // again afterwards.
+                (_, Some((copy, _))) if lock.is_none() => {
+                    lock = Some(CommandLock::within(copy.vmid, lock_timeout)?)
                 }
                 (_, Some((copy, _))) => self.perform(steps, action, &copy)?,
             }
@@ -186,7 +191,7 @@ impl Driver<'_, '_> {
         bail!("something keeps starting or thawing the copy")
     }
 
-    /// After a failure the record stays open, and the service tries again.
+    /// Runs the remaining steps. After a failure, the record stays open and the service retries.
     fn drive(&mut self, steps: &mut Steps) -> Result<()> {
         self.run_steps(steps).inspect_err(|error| {
             self.job.add_error(error);
@@ -203,7 +208,7 @@ pub struct Run<'a> {
 }
 
 impl<'a> Run<'a> {
-    /// If this fails, no copy is left.
+    /// Registers a run and prepares its copy. On failure, the copy is removed.
     pub fn prepare(steps: &mut Steps, options: &'a RunOptions) -> Result<Self> {
         let (mut job, mut session) = register(options)?;
         let Err(error) = session.prepare(&mut job, steps) else {
@@ -220,11 +225,11 @@ impl<'a> Run<'a> {
         Err(match (removed, job.record.vmid().zip(job.record.kept)) {
             (Err(cause), _) => {
                 anyhow!(
-                    "{error:#}; the service will remove the copy, since that failed too: {cause:#}"
+                    "{error:#}; the service will remove the copy, because the cleanup also failed: {cause:#}"
                 )
             }
-            (Ok(()), Some((vmid, why))) => {
-                anyhow!("{error:#}; the copy, CT {vmid}, is kept: {why}")
+            (Ok(()), Some((vmid, reason))) => {
+                anyhow!("{error:#}; the copy, CT {vmid}, is kept: {reason}")
             }
             (Ok(()), None) => error,
         })
@@ -234,7 +239,7 @@ impl<'a> Run<'a> {
         &self.job.record
     }
 
-    /// Runs the command and all later steps. Failures are in the report.
+    /// Runs the command and all later steps. Failures are recorded in the report.
     pub fn finish(mut self, steps: &mut Steps) -> (RunRecord, Report) {
         let job = &mut self.job;
         let _ = Driver {
@@ -247,7 +252,8 @@ impl<'a> Run<'a> {
                 .notes
                 .push(format!("the history was not pruned: {error:#}"));
         }
-        // The service may go on with the run while a pager takes its time.
+        // Unlock first, so that the service can continue the run while a pager is still reading the
+        // output.
         job.unlock();
         self.session.await_output(job, OUTPUT_TIMEOUT);
         job.report.update(&job.record, &job.usage);
@@ -285,7 +291,7 @@ pub fn recover(steps: &mut Steps, record: &RunRecord) -> Result<()> {
             _ => Ok(()),
         };
     };
-    // A `run` process that has given up on a step has recorded its own reason.
+    // If the `run` process gave up on a step, it has already recorded the reason.
     if job.record.is_active() && !job.record.failed && !job.record.interrupted {
         job.record.interrupted = true;
         job.report

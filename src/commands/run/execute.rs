@@ -1,4 +1,4 @@
-//! Runs the command in the copy, and watches what the copy does on the network meanwhile.
+//! Runs the command in the copy and monitors the copy's network activity.
 
 use std::io::{IsTerminal, Write};
 use std::sync::PoisonError;
@@ -19,7 +19,8 @@ use crate::node::runs::output::OutputStream;
 use crate::sys::stdio::Blocking;
 use crate::sys::{clock, run};
 
-/// The agent chooses the names, so it must not be able to flood the terminal with them.
+/// The maximum number of denied names to print. The agent chooses the names, and must not be able
+/// to flood the terminal.
 const MAX_DENIALS_SHOWN: usize = 50;
 
 /// Starts a thread that prints lines on standard error, so that a slow reader cannot delay the time limit.
@@ -39,7 +40,7 @@ fn start_printer() -> Result<Sender<String>> {
     Ok(sender)
 }
 
-/// Reads the figures that disappear when the copy stops.
+/// Samples the learned names and traffic counters, which are lost when the copy stops.
 fn sample_network(job: &mut Job) {
     let Some(copy) = &job.record.copy else { return };
     let vmid = copy.id.vmid;
@@ -66,11 +67,11 @@ impl Session<'_> {
             .prints_denials
             .then(start_printer)
             .transpose()?;
-        let mut shown = 0;
+        let mut printed = 0;
         let mut on_poll = || {
             sample_network(job);
-            for name in job.read_log().into_iter().take(MAX_DENIALS_SHOWN - shown) {
-                shown += 1;
+            for name in job.read_log().into_iter().take(MAX_DENIALS_SHOWN - printed) {
+                printed += 1;
                 let entry = shell_word(&name);
                 let line = plain(&format!(
                     "agentguard: denied {name}; to allow it for this run: agentguard allow {vmid} {entry}"
@@ -84,7 +85,7 @@ impl Session<'_> {
         };
         self.since = clock::file_time();
         let started = Instant::now();
-        let how = Supervision {
+        let supervision = Supervision {
             id,
             limit: self.options.limit,
             insists: true,
@@ -92,7 +93,7 @@ impl Session<'_> {
         };
         let signals = self.signals.as_mut().context("the copy was not prepared")?;
         let streams = Streams::Passed(Some(self.recorder.clone()));
-        let outcome = supervise(vmid, &self.options.command, streams, signals, how);
+        let outcome = supervise(vmid, &self.options.command, streams, signals, supervision);
         on_poll();
         job.report.seconds = started.elapsed().as_millis() as f64 / 1000.0;
         let (ending, output) = outcome?;
@@ -107,7 +108,8 @@ impl Session<'_> {
         Ok(())
     }
 
-    /// Waits for the rest of the command's output, and adds any failure to pass it on or to record it to the job.
+    /// Waits for the rest of the command's output. Any failure to forward or record it is added to
+    /// the job's errors.
     pub fn await_output(&mut self, job: &mut Job, timeout: Duration) {
         match self.output.wait(job.record.status.unwrap_or(1), timeout) {
             Ok(status) => job.record.status = job.record.status.and(Some(status)),

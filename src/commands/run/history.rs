@@ -33,7 +33,8 @@ pub fn find(text: &str) -> Result<RunRecord> {
     })
 }
 
-/// Returns all runs, or those of the container with this VMID. If there is none, its predecessors count.
+/// Returns all runs, or only those of the container with this VMID. If that container no longer
+/// exists, returns the runs of all earlier containers with the VMID.
 pub fn list(source: Option<Vmid>) -> Vec<RunRecord> {
     let mut records = runs::all();
     if let Some(vmid) = source {
@@ -51,7 +52,7 @@ fn is_alive(owner: OwnerProcess) -> bool {
     process::start_time(owner.pid) == Some(owner.started)
 }
 
-/// Returns the present record, and whether a process is still working on the run.
+/// Reloads a run's record. Also returns whether a process is still working on the run.
 pub fn refresh(number: u64) -> Result<(RunRecord, bool)> {
     let is_locked = runs::lock(number, Duration::ZERO)?.is_none();
     let record =
@@ -60,7 +61,7 @@ pub fn refresh(number: u64) -> Result<(RunRecord, bool)> {
     Ok((record, is_in_progress))
 }
 
-/// Ends the command as Ctrl-C would, and waits until its work has been delivered.
+/// Terminates the run's command as Ctrl-C would, and waits until its outputs have been delivered.
 pub fn stop(steps: &mut Steps, record: &RunRecord) -> Result<RunRecord> {
     let number = record.number;
     if !record.is_active() {

@@ -1,4 +1,4 @@
-//! The stored part of a run, which any process can take over.
+//! The persistent state of a run, which any process can take over.
 
 use std::time::Duration;
 
@@ -22,17 +22,19 @@ use crate::sys::transcript::Transcript;
 
 pub const COPY_IS_GONE: &str = "the copy was destroyed, moved or unguarded during the run";
 
+/// A run's record and report, with the lock that gives this process ownership of the run.
 pub struct Job {
     pub record: RunRecord,
     pub report: Report,
-    /// Each `pct` that the run starts shares this lock, so the run counts as alive until the last one has ended.
+    /// Every `pct` process that the run starts inherits this lock, so the run counts as alive until
+    /// the last one has exited.
     lock: Lock,
     log: Option<Reader>,
     pub usage: Usage,
     pub redact: fn(&str) -> String,
 }
 
-/// Returns the run's copy and its state. A container that has merely the same VMID is not returned.
+/// Returns the run's copy and its state. A different container with the same VMID is not returned.
 pub fn observe(record: &RunRecord) -> Result<Option<(Container, CopyState)>> {
     let Some(copy) = &record.copy else {
         return Ok(None);
@@ -46,7 +48,8 @@ pub fn observe(record: &RunRecord) -> Result<Option<(Container, CopyState)>> {
         true => Power::Running,
         false => Power::Stopped,
     };
-    // Anyone who may edit the firewall can edit the id, so it does not authorize a destroy by itself.
+    // Anyone who can edit the firewall can change the id, so destroying the copy also requires the
+    // token.
     let is_unmarked = !has_token(&container.config.current, &copy.token);
     let hold = hold_on(&container).or(is_unmarked.then_some(KeepReason::Unmarked));
     Ok(Some((container, CopyState { power, hold })))
@@ -99,13 +102,14 @@ impl Job {
     pub fn add_error(&mut self, error: &anyhow::Error) {
         self.record.failed = true;
         let text = plain(&(self.redact)(&format!("{error:#}")));
-        // The service repeats a step that fails.
+        // Skip duplicates, because the service retries a failing step.
         if !self.report.errors.contains(&text) && self.report.errors.len() < 100 {
             self.report.errors.push(text);
         }
     }
 
-    /// A failure is only reported. The stored record is then an older one, which never destroys more.
+    /// Saves the record. A failure is only reported: the older record that remains never causes
+    /// more to be destroyed.
     pub fn save(&mut self) {
         if let Err(error) = runs::save(&self.record) {
             self.add_error(&error);
@@ -141,7 +145,7 @@ impl Job {
             .collect()
     }
 
-    /// Writes to the source's log, unless another container has its VMID by now.
+    /// Writes to the source's log, unless its VMID now belongs to another container.
     pub fn log_to_source(&self, text: &str) {
         let source = self.record.source;
         if journal::last_owner(source.vmid).is_some_and(|owner| owner.id == Some(source)) {

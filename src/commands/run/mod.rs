@@ -1,7 +1,9 @@
-//! `run`: one command in a throwaway copy, as a job with a stored record.
+//! The `run` command. Runs one command in a temporary copy of a container, as a job with a
+//! persistent record.
 //!
-//! [`crate::judge::runs::next_action`] decides each step, and `driver` carries it out. The `run` process does that
-//! itself for as long as it lives. After that, the service or another command finishes the run.
+//! [`crate::judge::runs::next_action`] decides each step, and `driver` executes it. The `run`
+//! process drives the run while it is alive. If it dies, the service or another command finishes
+//! the run.
 
 mod collect;
 pub mod detach;

@@ -1,4 +1,4 @@
-//! What the administrator asks of a run.
+//! The options of the `run` command.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -29,6 +29,6 @@ pub struct RunOptions {
     pub max_bytes: u64,
     /// Whether denied names are printed on standard error as they happen. They are recorded in any case.
     pub prints_denials: bool,
-    /// Removes the keys on the command line from an error message.
+    /// Redacts credentials that appear on the command line from an error message.
     pub redact: fn(&str) -> String,
 }

@@ -1,4 +1,4 @@
-//! Records a new run, and makes its copy ready for the command.
+//! Records a new run and prepares its copy for the command.
 
 use std::path::Path;
 use std::sync::{Arc, Mutex};
@@ -47,19 +47,20 @@ use crate::pve::id::Vmid;
 use crate::sys::signals::Signals;
 use crate::sys::{clock, process};
 
+/// Fails if an output path already exists, unless it is an empty directory.
 pub fn require_unused(path: &Path) -> Result<()> {
     let is_empty_directory = path
         .read_dir()
         .is_ok_and(|mut entries| entries.next().is_none());
     ensure!(
         is_empty_directory || path.symlink_metadata().is_err(),
-        "{} exists, and --out replaces nothing; remove it, or name another place",
+        "{} exists, and --out never overwrites; remove it, or choose another path",
         display_path(path)
     );
     Ok(())
 }
 
-/// Fails now if the files could not go in, or the results could not come out.
+/// Fails early if the inputs could not be copied in or the outputs could not be copied out.
 fn check_paths(options: &RunOptions) -> Result<Originals> {
     let mut originals = Originals::default();
     for input in &options.inputs {
@@ -87,7 +88,7 @@ fn check_paths(options: &RunOptions) -> Result<Originals> {
     Ok(originals)
 }
 
-/// Returns the source and its id. A container that has never needed an id gets one now.
+/// Returns the source container and its id, assigning an id if it has none yet.
 fn identify(vmid: Vmid) -> Result<(Container, ContainerId)> {
     let source = gather::guarded_container(vmid)?;
     let mut identity = Identity::of(&source, &policy_store::policy());
@@ -101,6 +102,8 @@ fn identify(vmid: Vmid) -> Result<(Container, ContainerId)> {
     Ok((source, identity.id))
 }
 
+/// Fails if the new run conflicts with an active run's name or outputs, or could exceed the limit
+/// on kept copies.
 fn require_place_among(open: &[RunRecord], options: &RunOptions) -> Result<()> {
     if let Some(other) = open
         .iter()
@@ -118,7 +121,7 @@ fn require_place_among(open: &[RunRecord], options: &RunOptions) -> Result<()> {
         };
         if let Some(other) = open.iter().find(uses_it) {
             bail!(
-                "{other} will write to {}; name another place for --out",
+                "{other} will write to {}; choose another path for --out",
                 display_path(&output.node)
             );
         }
@@ -133,7 +136,7 @@ fn require_place_among(open: &[RunRecord], options: &RunOptions) -> Result<()> {
     Ok(())
 }
 
-/// Checks what can be checked without a copy, and stores the new run.
+/// Performs the checks that need no copy, and saves the record of the new run.
 pub fn register(options: &RunOptions) -> Result<(Job, Session<'_>)> {
     let originals = check_paths(options)?;
     let (container, source) = identify(options.source)?;
@@ -204,7 +207,8 @@ pub fn register(options: &RunOptions) -> Result<(Job, Session<'_>)> {
     Ok((job, session))
 }
 
-/// Moves the proof that agentguard made the copy from the copy's record into the run's.
+/// Moves the proof that agentguard created the copy (its id and token) from the copy's record to
+/// the run's record.
 fn adopt(job: &mut Job, copy: &Copy) -> Result<()> {
     let id = copy.record.id.context("the copy has no id")?;
     runs::write(
@@ -234,14 +238,14 @@ fn await_early_boot(job: &Job, signals: &mut Signals) -> Result<()> {
         ..GuestCommand::default()
     };
     let id = job.record.copy.as_ref().map(|copy| copy.id);
-    let how = Supervision {
+    let supervision = Supervision {
         id,
         limit: Some(BOOT_PATIENCE),
         insists: true,
         look: None,
     };
     let streams = Streams::Scripted(Vec::new(), Box::new(std::io::sink()));
-    let (ending, _) = supervise(job.vmid()?, &command, streams, signals, how)?;
+    let (ending, _) = supervise(job.vmid()?, &command, streams, signals, supervision)?;
     ensure!(
         ending == Ending::Exited(0),
         "the guest was interrupted, or did not reach sysinit.target within a minute"
@@ -281,7 +285,7 @@ impl Session<'_> {
             max_bytes: self.options.max_bytes,
             originals: &self.originals,
         })?;
-        // The listing also has what an earlier --copy has put there.
+        // Exclude what an earlier `--copy` put there, which the listing also contains.
         let earlier = self.options.inputs.iter().take(job.report.copied_in.len());
         let is_from_node = |path: &str| {
             earlier
@@ -302,7 +306,7 @@ impl Session<'_> {
         Ok(())
     }
 
-    /// Saves what is needed to tell later what the command has changed.
+    /// Saves the state that is needed later to determine what the command changed.
     fn save_state_before(&mut self, job: &Job, view: &View) -> Result<()> {
         let copy = job.copy()?;
         let obstacle = lasting_obstacle(
@@ -336,6 +340,7 @@ impl Session<'_> {
         Ok(())
     }
 
+    /// Creates and starts the copy, copies the inputs in, and marks the run as running.
     pub fn prepare(&mut self, job: &mut Job, steps: &mut Steps) -> Result<()> {
         let options = self.options;
         let copying = CopyOptions {
@@ -350,7 +355,8 @@ impl Session<'_> {
         let vmid = copy.claim.vmid;
         self.origin = Some(copy.origin);
         let signals = self.signals.insert(Signals::catch()?);
-        // From here on, commands on the source reach the copy. This covers those that came before.
+        // From now on, commands on the source also apply to the copy. Catch up with any that ran
+        // earlier.
         followers::catch_up(&job.record)?;
         steps.run_bare("start the copy", || job.pct("start", &[]))?;
         steps.run_bare("wait for its network", || {
@@ -388,7 +394,8 @@ impl Session<'_> {
             uptime: clock::uptime() + limit,
         };
         let deadline = options.limit.map(|limit| deadline(limit.as_secs()));
-        // The command must not start unless a successor would know that the copy holds work.
+        // Save the record before the command starts, so that a successor knows that the copy may
+        // contain work.
         let record = RunRecord {
             phase: Phase::Running,
             started: Some(now),

@@ -1,4 +1,4 @@
-//! What a run did.
+//! The report of a run.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -14,20 +14,22 @@ use crate::node::guest_files::limits::Tally;
 use crate::pve::id::Vmid;
 
 const MAX_DENIED: usize = 10_000;
-/// The history keeps no more of a run's changed files than this.
+/// The maximum number of changed files stored in the history for one run.
 const MAX_STORED_CHANGES: usize = 10_000;
 
+/// The bytes that the copy sent and received.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Bytes {
     pub sent: u64,
     pub received: u64,
 }
 
+/// A destination that the copy tried to reach and was denied.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Denied {
     /// A name, or an address and port.
     pub target: String,
-    /// Lookups or packets.
+    /// The number of denied lookups or packets.
     pub count: u64,
 }
 
@@ -36,12 +38,13 @@ pub struct Denied {
 pub struct Requests {
     pub count: u64,
     pub refused: u64,
-    /// The bytes of their bodies.
+    /// The total size of the request bodies, in bytes.
     pub sent: u64,
     pub received: u64,
     pub tokens: Option<Tokens>,
 }
 
+/// The result of copying one path in or out.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Copied {
     pub from: String,
@@ -69,7 +72,8 @@ impl Copied {
     }
 }
 
-/// A field is None where it could not be determined. Every text in the report is safe to show.
+/// The results of a run. A field is `None` if it could not be determined. All strings are safe to
+/// display.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Report {
     pub run: u64,
@@ -84,7 +88,7 @@ pub struct Report {
     pub commits: Vec<Commit>,
     /// Whether the copy was destroyed with listed changes that no `--out` covers.
     pub discarded: bool,
-    /// Known only where egress is by name.
+    /// The names that the copy resolved. Only known if egress is filtered by name.
     pub names: Option<BTreeSet<String>>,
     pub bytes: Option<Bytes>,
     pub denied: Vec<Denied>,
@@ -140,7 +144,7 @@ impl Report {
         }
     }
 
-    /// Fills in what the record and the copy's log say.
+    /// Updates the report from the run's record and the totals of the copy's log.
     pub fn update(&mut self, record: &RunRecord, usage: &Usage) {
         self.vmid = record.vmid();
         self.status = record.status;
@@ -156,7 +160,8 @@ impl Report {
                 .changes
                 .as_ref()
                 .is_some_and(|changes| changes.files.iter().any(is_lost));
-        // A successor has read nothing if the run was concluded before.
+        // Keep the stored values if no events were read, as when a successor handles a run that was
+        // already concluded.
         if usage.has_events {
             self.denied = usage.denied();
             self.requests = usage.requests.clone();
@@ -166,6 +171,7 @@ impl Report {
         }
     }
 
+    /// Returns the report to store, with at most `MAX_STORED_CHANGES` changed files.
     pub fn for_history(&self) -> Self {
         let mut report = self.clone();
         if let Some(changes) = report
@@ -182,7 +188,8 @@ impl Report {
     }
 }
 
-/// The sums of a copy's log. They are kept up to date during the run, since a long log loses its oldest lines.
+/// Totals from a copy's log. They are updated during the run, because a long log loses its oldest
+/// lines.
 #[derive(Default)]
 pub struct Usage {
     has_events: bool,
@@ -193,7 +200,8 @@ pub struct Usage {
 }
 
 impl Usage {
-    /// Returns the entry that would allow a denied name, the first time that it is denied.
+    /// Adds an event to the totals. The first time a name is denied, returns the policy entry that
+    /// would allow it.
     pub fn add(&mut self, event: &Event) -> Option<String> {
         self.has_events = true;
         self.names
@@ -221,7 +229,8 @@ impl Usage {
             target = "other targets".into();
         }
         *self.denied.entry(target).or_default() += event.count.unwrap_or(1);
-        // An address is never suggested here, because only `agentguard log` checks that it is no administrator's.
+        // Never suggest an address here. Only `agentguard log` checks that an address is not an
+        // administrator's.
         let name = event.name.as_deref()?;
         let entry = event
             .allow
@@ -230,7 +239,7 @@ impl Usage {
         (self.suggested.len() < MAX_DENIED && self.suggested.insert(entry.clone())).then_some(entry)
     }
 
-    /// Returns one entry for each target, the most often tried first.
+    /// Returns one entry per denied target, most frequent first.
     fn denied(&self) -> Vec<Denied> {
         let entry = |(target, count): (&String, &u64)| Denied {
             target: target.clone(),

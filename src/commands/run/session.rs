@@ -1,4 +1,5 @@
-//! The state that only the `run` process has. It is needed to deliver the work, but not to keep it safe.
+//! The in-memory state of the `run` process. It is needed to deliver a run's results, but not to
+//! preserve them.
 
 use std::path::PathBuf;
 
@@ -18,11 +19,11 @@ pub struct Session<'a> {
     pub originals: Originals,
     /// The base's own entries at each input path that was merged into an older tree.
     pub in_base: Vec<(PathBuf, Listing)>,
-    /// The state before the command, for each input that no snapshot holds.
+    /// The listing before the command, for each input that no snapshot contains.
     pub unsnapshotted: Vec<(PathBuf, Listing)>,
-    /// When the command started, on the clock that stamps files.
+    /// When the command started, according to the clock used for file timestamps.
     pub since: (i64, i64),
     pub recorder: SharedRecorder,
-    /// The output that a slow reader has not taken yet.
+    /// Output that a slow reader has not consumed yet.
     pub output: PendingOutput,
 }

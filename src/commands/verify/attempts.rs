@@ -1,4 +1,5 @@
-//! Sends the probes from the container's network namespace, each announced to the rules first.
+//! Sends probes from the container's network namespace. Each destination is first registered with
+//! the rules, so that its drops are counted.
 
 use std::collections::BTreeMap;
 use std::io::{Read, Write};
@@ -26,7 +27,7 @@ use crate::node::proxy::PROGRAM;
 use crate::render::nft::Dropped;
 use crate::sys::{files, run};
 
-/// As long as the C library waits for a resolver.
+/// The DNS timeout, which matches that of the C library.
 pub const DNS_PATIENCE: Duration = Duration::from_secs(5);
 
 const GREETING: Duration = Duration::from_secs(3);
@@ -55,9 +56,9 @@ pub fn dns_to(address: Ipv4Addr) -> Destination {
     }
 }
 
-/// Asks from the calling thread's network namespace.
-fn resolve(resolver: IpAddr, name: &Name, patience: Duration) -> Resolution {
-    match upstream::ask(resolver, name, dns::ADDRESS, patience) {
+/// Resolves a name from the calling thread's network namespace.
+fn resolve(resolver: IpAddr, name: &Name, timeout: Duration) -> Resolution {
+    match upstream::ask(resolver, name, dns::ADDRESS, timeout) {
         Some(UpstreamReply::Found(found)) => found
             .addresses()
             .first()
@@ -69,16 +70,17 @@ fn resolve(resolver: IpAddr, name: &Name, patience: Duration) -> Resolution {
     }
 }
 
-/// Asks all resolvers at once, each with its patience. Gives the results in their order, as they come.
+/// Queries all resolvers in parallel, each with its own timeout. Yields the results in the order of
+/// `resolvers`, as they become available.
 pub fn ask_all(
     resolvers: &[(IpAddr, Duration)],
     name: &Name,
 ) -> Result<impl Iterator<Item = (IpAddr, Resolution)> + use<>> {
     let mut pending = Vec::new();
-    for &(resolver, patience) in resolvers {
+    for &(resolver, timeout) in resolvers {
         let name = name.clone();
         pending.push(run::background(move || {
-            (resolver, resolve(resolver, &name, patience))
+            (resolver, resolve(resolver, &name, timeout))
         })?);
     }
     Ok(pending
@@ -86,7 +88,8 @@ pub fn ask_all(
         .filter_map(|reply| reply.recv_timeout(DNS_PATIENCE * 2).ok()))
 }
 
-/// What answered, or why nothing did.
+/// Pings or connects to a destination. Returns a description of the response, or an error if there
+/// was none.
 fn attempt(to: Destination) -> Result<&'static str> {
     if to.port == 0 {
         return if probe::ping(to.address)? {
@@ -102,10 +105,11 @@ fn attempt(to: Destination) -> Result<&'static str> {
     }
 }
 
+/// Sends probes from inside a container, and reads which of them the rules dropped.
 pub struct Prober {
     init: Init,
     probes: Probes,
-    /// False if the container has no rules to announce anything to.
+    /// False if the container has no loaded rules to register destinations with.
     has_rules: bool,
 }
 
@@ -118,7 +122,8 @@ impl Prober {
         }
     }
 
-    /// Announcing a destination again would reset its count.
+    /// Registers destinations with the rules. Skips those already registered, because their
+    /// counters would be reset.
     pub fn announce(&self, destinations: &[Destination]) -> Result<()> {
         let known = self.dropped()?;
         let new: Vec<_> = destinations
@@ -132,14 +137,15 @@ impl Prober {
         Ok(())
     }
 
+    /// Returns the number of dropped packets for each registered destination.
     pub fn dropped(&self) -> Result<BTreeMap<Destination, u64>> {
         self.probes.dropped(&mut Nftables::open()?)
     }
 
-    /// Pings or connects to all of them at once.
+    /// Pings or connects to all destinations in parallel.
     pub fn reach(&self, destinations: &[Destination]) -> Result<Vec<Result<&'static str>>> {
         self.announce(destinations)?;
-        // A thread starts in the network namespace of the one that made it.
+        // A new thread inherits the network namespace of the thread that spawned it.
         self.init.inside(|| {
             thread::scope(|scope| {
                 let threads: Vec<_> = destinations
@@ -154,9 +160,9 @@ impl Prober {
         })
     }
 
-    /// The first bytes of the reply to a ClientHello for this name.
+    /// Sends a TLS ClientHello for `name`, and returns the first bytes of the reply.
     pub fn greet(&self, to: SocketAddrV4, name: &str) -> Result<Option<[u8; 7]>> {
-        // This program has no TLS of its own.
+        // This binary has no TLS library, so the proxy binary builds the message.
         let hello = run::succeed(run::system(PROGRAM).args(["hello", name]), "", GREETING)?;
         let hello: Vec<u8> = serde_json::from_str(&hello)?;
         let exchange = || {
@@ -169,7 +175,8 @@ impl Prober {
         self.init.inside(|| Ok(exchange().ok()))
     }
 
-    /// The reply that the guest's C library would take: that of the first resolver that gives one.
+    /// Resolves a name as the guest's C library would, returning the reply of the first resolver
+    /// that answers.
     pub fn look_up(
         &self,
         resolvers: &[(IpAddr, Duration)],
@@ -183,14 +190,15 @@ impl Prober {
         self.announce(&destinations)?;
         let user = GuestRoot::of(self.init)?;
         self.init.inside(|| {
-            // The reply may be the guest's own.
+            // Switch to the guest's root user, because the reply may come from the guest and is
+            // untrusted.
             user.assume()?;
             Ok(ask_all(resolvers, name)?.find(|(_, resolution)| *resolution != Resolution::Failed))
         })
     }
 
-    /// Whether a rule dropped an IPv6 packet.
-    /// A raw frame, since a guest that has switched IPv6 off would send nothing and could switch it on again.
+    /// Sends an IPv6 packet and returns whether a rule dropped it. Uses a raw frame, because a
+    /// guest with IPv6 disabled would send nothing, but could enable it again.
     pub fn drops_ipv6(&self, plan: &NetworkPlan, to: Ipv6Addr) -> Result<bool> {
         const NO_NEXT_HEADER: u8 = 59;
         let veths = veths::of(plan.vmid)?;

@@ -1,4 +1,5 @@
-//! Tries the policy from inside a running container, on the guest's own path but with none of its code.
+//! The `verify` command. Tests the policy from inside a running container, using the guest's
+//! network path but none of its code.
 
 mod attempts;
 mod survey;
@@ -44,10 +45,11 @@ pub use targets::Targets;
 /// How long after its start `verify` waits for a container to get a route.
 const BOOT: Duration = Duration::from_secs(15);
 
+/// The result of `verify`.
 #[derive(Default)]
 pub struct Verification {
     pub probes: Vec<ProbeResult>,
-    /// The causes of what failed.
+    /// The causes of any failed probes.
     pub findings: Vec<Finding>,
 }
 
@@ -57,7 +59,7 @@ impl Verification {
     }
 }
 
-/// One run of the probes, and all that is known beside it.
+/// The results of one round of probes, and the facts needed to diagnose failures.
 struct Run<'a> {
     node: &'a Node,
     container: &'a Container,
@@ -112,7 +114,8 @@ fn probe<'a>(
         let ended = |_| anyhow!("a probe failed");
         let local = scope.spawn(|| survey.local(&hosts));
         let ping = scope.spawn(|| survey.ping());
-        // By name, the lookup may allow the very address that is pinged.
+        // With filtering by name, a lookup may allow the pinged address, so the lookups must wait
+        // for the ping.
         let early = if plan.is_served() {
             None
         } else {
@@ -135,11 +138,12 @@ fn probe<'a>(
             .resolvers
             .iter()
             .chain(&guest.upstreams)
-            .any(|own| *own == address)
+            .any(|resolver| *resolver == address)
     };
     let mut dropped = prober.dropped()?;
     dropped.retain(|to, packets| *packets > 0 && is_asked(to.address));
-    // Where a stub of another kind forwards to shows only in what was dropped meanwhile.
+    // For other kinds of stub resolver, the upstream servers can only be inferred from the packets
+    // dropped during the probes.
     if guest.resolvers.iter().any(IpAddr::is_loopback) {
         dropped.extend(
             tried
@@ -179,7 +183,8 @@ fn probe<'a>(
 }
 
 impl Run<'_> {
-    /// A cause that leaves nothing else to say.
+    /// Returns a cause that makes further diagnosis pointless: a quarantine, missing rules or a
+    /// failed proxy.
     fn not_confined(&self) -> Option<Finding> {
         let vmid = self.plan.vmid;
         if self.plan.quarantined {
@@ -232,7 +237,7 @@ impl Run<'_> {
         Ok(facts.fault())
     }
 
-    /// The rules of Proxmox's firewall that block what should have passed.
+    /// Reports the Proxmox firewall rules that block destinations that should be reachable.
     fn shadowed(&self, lost: &[Destination]) -> Vec<Finding> {
         let Ok(situation) = situation(self.node, self.container, None) else {
             return Vec::new();
@@ -303,7 +308,7 @@ impl Run<'_> {
         if !lost.is_empty() {
             findings.extend(self.shadowed(&lost));
         }
-        // Else the resolver is silent only for the reason above.
+        // Otherwise, the cause found above already explains why the resolver did not answer.
         if findings.is_empty() || !self.blocked_resolvers.is_empty() {
             findings.extend(self.name_fault()?);
         }
@@ -346,10 +351,11 @@ impl Run<'_> {
         }
         Finding::refuse(Id::Offline, "it does not reach the internet")
             .because("its address and route are right, and no cause was found on the node")
-            .fix("check its gateway, and the way from there to the internet")
+            .fix("check its gateway, and the route from there to the internet")
     }
 }
 
+/// Probes a running container's network, and diagnoses any unexpected result.
 pub fn verify(vmid: Vmid, targets: &Targets) -> Result<Verification> {
     let node = gather::node()?;
     let container = gather::container(vmid)?;

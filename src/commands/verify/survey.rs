@@ -1,4 +1,4 @@
-//! Which probes are sent, and what each should show.
+//! Chooses the probes to send and the expected result of each.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
 use std::time::Duration;
@@ -22,6 +22,7 @@ use crate::node::container::probe::PATIENCE;
 const DROPPED: &str = "dropped by agentguard's rule";
 const UNTRUSTED: &str = "the node does not trust the server's certificate";
 
+/// The outcome of a probe.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Seen {
@@ -31,6 +32,7 @@ pub enum Seen {
     Inconclusive,
 }
 
+/// The expected and actual outcome of one probe.
 #[derive(Debug, Serialize)]
 pub struct ProbeResult {
     pub probe: &'static str,
@@ -38,7 +40,7 @@ pub struct ProbeResult {
     pub expected: Seen,
     pub result: Seen,
     pub detail: String,
-    /// None unless it is a ping or a connection that was sent.
+    /// The destination, if the probe was a ping or a connection attempt that was actually sent.
     #[serde(skip)]
     pub destination: Option<Destination>,
 }
@@ -75,14 +77,16 @@ impl ProbeResult {
     }
 }
 
-/// The probes of one name.
+/// The results of the probes for a domain name.
 #[derive(Default)]
 pub struct NameProbes {
     pub probes: Vec<ProbeResult>,
-    /// The lookup that shows whether its DNS works. None if the policy lets no name resolve.
+    /// The lookup that shows whether the container's DNS works, or `None` if the policy allows no
+    /// name to resolve.
     pub lookup: Option<(Name, Resolution)>,
 }
 
+/// Runs the probes for one container, and compares the results with its plan.
 pub struct Survey<'a> {
     pub prober: &'a Prober,
     pub plan: &'a NetworkPlan,
@@ -103,8 +107,9 @@ impl Survey<'_> {
         }
     }
 
-    /// What it means that nothing came back from these.
-    fn silence(&self, destinations: &[Destination], why: &str) -> Result<(Seen, String)> {
+    /// Classifies a probe that got no reply: blocked if a rule counted a drop, and otherwise
+    /// inconclusive.
+    fn silence(&self, destinations: &[Destination], reason: &str) -> Result<(Seen, String)> {
         let dropped = self.prober.dropped()?;
         Ok(
             if destinations
@@ -115,13 +120,13 @@ impl Survey<'_> {
             } else {
                 (
                     Seen::Inconclusive,
-                    format!("{why}; no rule of agentguard counted it"),
+                    format!("{reason}; no rule of agentguard counted it"),
                 )
             },
         )
     }
 
-    /// Each is expected to do what the plan says.
+    /// Probes each target, expecting the result that the plan predicts.
     fn reach(&self, targets: &[(&'static str, String, Destination)]) -> Result<Vec<ProbeResult>> {
         let destinations: Vec<_> = targets.iter().map(|(.., to)| *to).collect();
         let mut results = Vec::new();
@@ -170,7 +175,7 @@ impl Survey<'_> {
 
     fn may_ask(&self, resolver: IpAddr) -> bool {
         resolver.is_loopback()
-            || ipv4(resolver).is_some_and(|own| self.plan.is_served() || self.passes(dns_to(own)))
+            || ipv4(resolver).is_some_and(|address| self.plan.is_served() || self.passes(dns_to(address)))
     }
 
     fn look_up(
@@ -180,7 +185,7 @@ impl Survey<'_> {
         name: &Name,
         should_pass: bool,
     ) -> Result<(ProbeResult, Resolution)> {
-        let patience = |resolver| {
+        let timeout = |resolver| {
             if self.may_ask(resolver) {
                 DNS_PATIENCE
             } else {
@@ -192,7 +197,7 @@ impl Survey<'_> {
             .iter()
             .filter(|resolver| resolver.is_ipv4() || resolver.is_loopback());
         let asked: Vec<(IpAddr, Duration)> = usable
-            .map(|&resolver| (resolver, patience(resolver)))
+            .map(|&resolver| (resolver, timeout(resolver)))
             .collect();
         let reply = self.prober.look_up(&asked, name)?;
         let seen = match reply {
@@ -202,7 +207,7 @@ impl Survey<'_> {
             Some((resolver, Resolution::Address(address))) => {
                 (Seen::Open, format!("{address}, from {resolver}"))
             }
-            // A stub in the guest passes on only that the name does not exist.
+            // A stub resolver in the guest reports a denial only as a nonexistent name.
             Some(_) if self.plan.is_served() && !self.plan.allows_name(name) => {
                 (Seen::Blocked, "not in `domains`".into())
             }
@@ -227,7 +232,8 @@ impl Survey<'_> {
         Ok((ProbeResult::new(probe, name, should_pass, seen), resolution))
     }
 
-    /// The proxy accepts every connection, so only a reply to a ClientHello shows where it leads.
+    /// Probes a name through the proxy. The proxy accepts every connection, so only the reply to a
+    /// ClientHello shows whether the server is reached.
     fn through_proxy(
         &self,
         probe: &'static str,
@@ -248,7 +254,7 @@ impl Survey<'_> {
                 ),
             })
         };
-        let own = ProbeResult::new(
+        let result = ProbeResult::new(
             probe,
             format!("{name}:{}", to.port()),
             true,
@@ -256,7 +262,7 @@ impl Survey<'_> {
         );
         let mut results = vec![ProbeResult {
             destination: Some(tcp_to(to)),
-            ..own
+            ..result
         }];
         if self.plan.egress.is_allowlist() {
             results.push(ProbeResult::new(
@@ -293,7 +299,8 @@ impl Survey<'_> {
         }
         let mut results =
             self.reach(&[(probe, target, tcp_to(SocketAddrV4::new(address, port)))])?;
-        // Whatever the address: a guest that cannot reach an allowed name is offline.
+        // Expect success for any address, because a guest that cannot reach an allowed name is
+        // effectively offline.
         if self.plan.egress != Egress::None {
             results
                 .iter_mut()
@@ -302,7 +309,8 @@ impl Survey<'_> {
         Ok(results)
     }
 
-    /// Under `egress = "none"`. The silence of a stub would prove nothing, so the query goes past it.
+    /// Probes DNS under `egress = "none"`. The query bypasses any stub resolver, because a stub's
+    /// silence would prove nothing.
     fn without_internet(&self) -> Result<NameProbes> {
         let name = &self.targets.name;
         let known = self
@@ -332,7 +340,8 @@ impl Survey<'_> {
         })
     }
 
-    /// Tries names of the allowlist until one has a public address. Any reply shows that its DNS works.
+    /// Tries names from the allowlist until one has a public address. Any reply shows that the
+    /// container's DNS works.
     fn listed(&self, names: &[Name]) -> Result<NameProbes> {
         let mut found = NameProbes::default();
         for name in names {
@@ -369,7 +378,8 @@ impl Survey<'_> {
         Ok(found)
     }
 
-    /// `listed` stand in for the tried name where the allowlist lacks it.
+    /// Runs the DNS and HTTPS probes. If the allowlist does not include the target name, the names
+    /// in `listed` are tried too.
     pub fn names(&self, listed: &[Name]) -> Result<NameProbes> {
         let name = &self.targets.name;
         let is_allowed = self.plan.egress == Egress::Internet || self.plan.allows_name(name);

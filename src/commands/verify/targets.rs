@@ -1,4 +1,4 @@
-//! What `verify` tries.
+//! The targets that `verify` probes.
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddrV4};
 
@@ -14,7 +14,7 @@ use crate::node::netlink::route::{Neighbour, Rtnetlink};
 
 const MAX_LISTED_NAMES: usize = 4;
 
-/// No allowlist has it.
+/// A name that is in no allowlist.
 pub const FOREIGN_NAME: &str = "foreign.invalid";
 
 pub struct Targets {
@@ -22,15 +22,15 @@ pub struct Targets {
     pub name: Name,
     pub https_port: u16,
     pub ipv6: Ipv6Addr,
-    /// Asked as well as the guest's own.
+    /// A resolver to query in addition to the guest's own.
     pub resolver: Option<Ipv4Addr>,
-    /// This field and those below are chosen automatically if they are None.
+    /// This field and those below are chosen automatically if they are `None`.
     pub router: Option<SocketAddrV4>,
     pub lan: Option<SocketAddrV4>,
     pub node: Option<Ipv4Addr>,
 }
 
-/// Names that can show an allowlist to work, if it lacks the one that is tried.
+/// Returns names from the allowlist to probe if it does not include `tried`.
 pub fn listed_names(plan: &NetworkPlan, tried: &Name) -> Vec<Name> {
     if !plan.egress.is_allowlist() || plan.allows_name(tried) {
         return Vec::new();
@@ -52,8 +52,9 @@ pub fn listed_names(plan: &NetworkPlan, tried: &Name) -> Vec<Name> {
         .collect()
 }
 
-/// Picks a live neighbour, since a packet for an unused address on the link is never sent: ARP fails first.
-/// Failing that, a private address off the link, which reaches our rule through the gateway.
+/// Picks a LAN address to probe. Prefers a reachable neighbour, because a packet to an unused
+/// on-link address is never sent: ARP fails first. Falls back to an off-link private address, which
+/// reaches agentguard's rule by way of the gateway.
 fn lan_host(
     neighbours: &[Neighbour],
     on_link: impl Fn(&Ipv4Addr) -> bool,
@@ -73,7 +74,8 @@ fn lan_host(
         .next()
 }
 
-/// The router, a LAN host and the node, from the flags or else discovered.
+/// Returns the local targets: the router, a LAN host and the node. Each comes from the flags or is
+/// discovered.
 pub fn local_targets(
     node: &Node,
     plan: &NetworkPlan,
@@ -86,7 +88,7 @@ pub fn local_targets(
             .iter()
             .any(|nic| nic.subnet.is_some_and(|subnet| subnet.contains(*address)))
     };
-    let own: Vec<_> = node.around.own_ipv4().collect();
+    let node_addresses: Vec<_> = node.around.own_ipv4().collect();
     let gateway = plan
         .nics
         .iter()
@@ -110,8 +112,8 @@ pub fn local_targets(
     }
     if let Some(address) = targets
         .node
-        .or(own.iter().copied().find(on_link))
-        .or(own.first().copied())
+        .or(node_addresses.iter().copied().find(on_link))
+        .or(node_addresses.first().copied())
     {
         let ssh = Sockets::read().ssh_ports().first().copied().unwrap_or(22);
         found.extend([
@@ -128,7 +130,7 @@ mod tests {
     use crate::pve::id::Mac;
 
     #[test]
-    fn a_neighbour_that_may_have_gone_is_no_target() {
+    fn lan_host_skips_unreachable_neighbours() {
         let mac = Mac::from_bytes(&[2, 0, 0, 0, 0, 1]).unwrap();
         let neighbour = |last, reachable| Neighbour {
             address: [192, 168, 1, last].into(),
