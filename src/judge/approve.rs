@@ -1,4 +1,4 @@
-//! The only source of plans that may be applied.
+//! Approves plans. This module is the only source of plans that may be applied.
 
 use super::assess::Assessment;
 use super::facts::{Container, Node, StartFacts};
@@ -10,9 +10,10 @@ use crate::model::mark::Mark;
 use crate::model::plan::{Egress, NetworkPlan, SnapshotPlan};
 use crate::policy::Opening;
 
-/// Its fields are private, so a plan that was refused cannot become one.
+/// A plan that passed its checks. The fields are private, so a refused plan cannot be turned into
+/// an approved one.
 pub struct Approved {
-    /// None if it has none, and gets none while its policy cannot be trusted.
+    /// None if the container has no id. It is not assigned one while its policy cannot be trusted.
     id: Option<ContainerId>,
     network: NetworkPlan,
     snapshots: SnapshotPlan,
@@ -53,7 +54,7 @@ impl Approved {
         self.chain.as_deref()
     }
 
-    /// None if `VMID.fw` must stay as it is.
+    /// Returns the mark to write, or None if `VMID.fw` must not be changed.
     pub fn mark(&self) -> Option<&Mark> {
         self.mark.as_ref()
     }
@@ -67,21 +68,23 @@ fn unless_refused(assessment: Assessment) -> (Vec<Finding>, Option<Approved>) {
     (assessment.findings, Some(approved))
 }
 
-/// For `pre-start`.
+/// Checks a start in the `pre-start` phase. Returns no plan if any finding refuses the start.
 pub fn start(
     node: &Node,
     container: &Container,
     start: &StartFacts,
 ) -> (Vec<Finding>, Option<Approved>) {
     let mut assessment = Assessment::of_start(node, container, &container.config.current, start);
-    // It was called, so it is the hookscript, under whatever name the admin linked or wrapped it.
+    // The hook was called, so agentguard is the hookscript, even if the admin has linked or wrapped
+    // it under another name.
     assessment
         .findings
         .retain(|finding| !matches!(finding.id, Id::Unguarded | Id::MarkOnly));
     unless_refused(assessment)
 }
 
-/// For `start-host`, when the process exists and init has not run.
+/// Checks a start in the `start-host` phase, when the container's process exists but init has not
+/// run yet.
 pub fn boot(
     node: &Node,
     container: &Container,
@@ -105,7 +108,7 @@ pub fn boot(
     unless_refused(assessment)
 }
 
-/// For `agentguard enable`, with the container's process if it runs.
+/// Checks a container for `agentguard enable`. `process` is given if the container is running.
 pub fn enable(
     node: &Node,
     container: &Container,
@@ -115,7 +118,8 @@ pub fn enable(
     let Assessment {
         findings, identity, ..
     } = &mut assessment;
-    // This command is how the admin accepts a copy, or replaces a damaged mark.
+    // `enable` is how the admin accepts a copy or replaces a damaged mark, so neither may refuse
+    // it.
     findings.retain(|finding| !matches!(finding.id, Id::Clone | Id::Mark));
     if let Some(process) = process
         && !findings.iter().any(Finding::refuses)
@@ -129,8 +133,10 @@ pub fn enable(
     unless_refused(assessment)
 }
 
-/// For any time between two starts. There is always a plan: if the policy cannot be trusted, it is the last good
-/// one without what is being `revoked`, or else one under which nothing passes.
+/// Approves an update of the rules between two starts.
+///
+/// This always returns a plan. If the policy cannot be trusted, it is the last valid plan without
+/// the `revoked` entries or, if there is none, a plan that blocks all traffic.
 pub fn change(node: &Node, container: &Container, revoked: &[Opening]) -> (Vec<Finding>, Approved) {
     let assessment = Assessment::of_network(node, container, &container.config.current);
     let mut approved = Approved::new(&assessment);
@@ -165,7 +171,8 @@ pub fn change(node: &Node, container: &Container, revoked: &[Opening]) -> (Vec<F
     (assessment.findings, approved)
 }
 
-/// Like [`change`], but the container gets an id in its mark even if its policy cannot be trusted.
+/// Like [`change`], but writes an id into the container's mark even if its policy cannot be
+/// trusted.
 pub fn naming(node: &Node, container: &Container) -> Approved {
     let (_, mut approved) = change(node, container, &[]);
     if approved.id.is_none() {
@@ -175,7 +182,8 @@ pub fn naming(node: &Node, container: &Container) -> Approved {
     approved
 }
 
-/// For a copy that has not started yet. It gets an id, and its first start still compares it with its source.
+/// Assigns an id to a copy that has not started yet, without accepting the copy. Its first start
+/// still compares its policy with that of its source.
 pub fn only_naming(node: &Node, container: &Container) -> Approved {
     let approved = naming(node, container);
     Approved {
@@ -184,7 +192,8 @@ pub fn only_naming(node: &Node, container: &Container) -> Approved {
     }
 }
 
-/// What the old mark says stays, so that a copy is still known for one.
+/// Builds a mark that keeps the VMID, egress mode and profile of the old mark, so that a copy is
+/// still recognized as a copy.
 pub fn unaccepted_mark(container: &Container, id: Option<ContainerId>) -> Mark {
     let old = container.readable_mark();
     Mark {
@@ -224,7 +233,7 @@ mod tests {
     }
 
     #[test]
-    fn a_process_that_is_not_what_the_config_says_has_no_plan() {
+    fn a_process_that_differs_from_the_config_has_no_plan() {
         let (findings, approved) = boot(
             &node(""),
             &container(GUARDED, OWN_MARK),
@@ -270,7 +279,7 @@ mod tests {
     }
 
     #[test]
-    fn a_quarantine_cuts_whatever_the_policy_says() {
+    fn a_quarantine_blocks_all_traffic_regardless_of_the_policy() {
         for policy in ["", BROKEN, "not TOML"] {
             let (_, approved) = change(
                 &node(policy),

@@ -1,4 +1,4 @@
-//! Every check of a container, and the plan that it would get.
+//! Runs all checks of a container, and computes the plan that it would get.
 
 use time::OffsetDateTime;
 
@@ -18,7 +18,8 @@ use crate::pve::firewall::GuestFirewall;
 use crate::render::firewall::with_guard;
 use crate::sys::files::MAX_SIZE;
 
-/// For showing. The plans in it cannot be applied: that takes a [`super::approve::Approved`].
+/// The findings and plans for a container, for display only. Applying a plan requires a
+/// [`super::approve::Approved`].
 pub struct Assessment {
     pub findings: Vec<Finding>,
     pub identity: Identity,
@@ -26,7 +27,8 @@ pub struct Assessment {
     pub snapshots: SnapshotPlan,
 }
 
-/// Whether this finding means that the plan itself cannot be trusted. A refused NIC is just left out of the plan.
+/// Returns whether this finding means that the plan itself cannot be trusted. A refused NIC does
+/// not, because it is simply left out of the plan.
 pub fn spoils_plan(finding: &Finding) -> bool {
     finding.refuses()
         && matches!(
@@ -41,11 +43,12 @@ pub fn spoils_plan(finding: &Finding) -> bool {
 }
 
 impl Assessment {
+    /// Returns whether any finding means that the plan cannot be trusted.
     pub fn is_spoiled(&self) -> bool {
         self.findings.iter().any(spoils_plan)
     }
 
-    /// `VMID.fw` as it would be written.
+    /// Returns the contents of `VMID.fw` as this plan would write them.
     pub fn firewall_file(&self, container: &Container) -> Vec<u8> {
         with_guard(
             container.firewall.as_deref(),
@@ -54,7 +57,8 @@ impl Assessment {
         )
     }
 
-    /// Only what decides the rules: the policy, whose container this is, and its NICs.
+    /// Checks only what determines the network rules: the policy, the container's identity and its
+    /// NICs.
     pub fn of_network(node: &Node, container: &Container, section: &Section) -> Self {
         let vmid = container.vmid;
         let identity = Identity::of(container, &node.policy);
@@ -62,13 +66,13 @@ impl Assessment {
         findings.extend(truncation::judge(container, &identity, &node.policy));
         findings.extend(identity::judge(container, section, &identity, &node.policy));
 
-        let (mut network, mut about_network) = network::plan(&network::Input {
+        let (mut network, mut network_findings) = network::plan(&network::Input {
             vmid,
             section,
             policy: &identity.policy,
             around: &node.around,
             ovs_bridges: &container.ovs_bridges,
-            // Without the service, nothing would correct the lease of an earlier run.
+            // Without the service, nothing would update a stale lease from an earlier start.
             leases: if node.service_is_up || container.in_force.is_some() {
                 &container.leases
             } else {
@@ -77,13 +81,14 @@ impl Assessment {
             follows_leases: node.service_is_up,
         });
         if !identity.errors.is_empty() {
-            // An entry that could not be read may be why the list is empty.
-            about_network.retain(|finding| finding.id != Id::NoDomains);
+            // The list may be empty only because one of its entries could not be parsed.
+            network_findings.retain(|finding| finding.id != Id::NoDomains);
         }
-        findings.extend(about_network);
+        findings.extend(network_findings);
         findings.extend(doubts::judge(node, &identity, section));
 
-        // A name or a file that fails for a moment must not open its servers to a running container.
+        // A temporary failure to resolve a name or read a file must not make the servers in
+        // question reachable from a running container.
         if let Some(rules) = &container.in_force
             && node.around.is_incomplete()
         {
@@ -94,7 +99,7 @@ impl Assessment {
                 quarantined: true,
                 ..network.without_nics()
             };
-            let finding = Finding::warn(Id::Quarantined, "it is quarantined, so it has no network");
+            let finding = Finding::warn(Id::Quarantined, "the container is quarantined, so it has no network");
             findings.push(finding.fix(format!("agentguard release {vmid}")));
         }
         Self {
@@ -105,7 +110,8 @@ impl Assessment {
         }
     }
 
-    /// What must hold on every kind of start. A reboot from inside applies pending changes, so they count too.
+    /// Checks what must hold on every kind of start. Pending changes are checked too, because a
+    /// reboot from inside the container applies them.
     pub fn of_isolation(node: &Node, container: &Container, section: &Section) -> Self {
         let vmid = container.vmid;
         let mut assessment = Self::of_network(node, container, section);
@@ -131,7 +137,7 @@ impl Assessment {
         assessment
     }
 
-    /// Everything that `pre-start` checks and plans.
+    /// Runs all checks of the `pre-start` phase, and plans the snapshots.
     pub fn of_start(
         node: &Node,
         container: &Container,
@@ -154,7 +160,7 @@ impl Assessment {
             &identity.policy.waive,
         ));
         if file.len() > MAX_SIZE {
-            let message = "with agentguard's rules its firewall file would be larger than 1 MiB";
+            let message = "with agentguard's rules, the container's firewall file would be larger than 1 MiB";
             let finding = Finding::refuse(Id::FirewallSize, message).at(firewall_file(vmid), None);
             findings
                 .push(finding.fix("remove rules from it, or entries from `allow` and `inbound`"));
@@ -187,7 +193,8 @@ impl Assessment {
         assessment
     }
 
-    /// Adds what a start will find when it measures the storages, which it does only just before its snapshot.
+    /// Predicts the result of the free space check, which a real start performs only just before it
+    /// takes its snapshot.
     pub fn foresee_room(
         &mut self,
         container: &Container,
@@ -210,7 +217,7 @@ impl Assessment {
     }
 }
 
-/// What is wrong with the node rather than the container.
+/// Returns the findings about the node, as opposed to the container.
 fn obstacles(start: &StartFacts, identity: &Identity) -> Vec<Finding> {
     let mut findings = Vec::new();
     findings.extend(start.missing_hook_file.map(health::missing_hook_file));
@@ -231,7 +238,7 @@ fn obstacles(start: &StartFacts, identity: &Identity) -> Vec<Finding> {
         findings.push(
             finding
                 .key("chain")
-                .fix(format!("put it back, or do without it: {command}")),
+                .fix(format!("restore the file, or remove the setting: {command}")),
         );
     }
     findings
@@ -245,7 +252,7 @@ fn judge_lockout(facts: &Result<LockoutFacts, String>, only_warns: bool) -> Vec<
         ..
     } = match facts {
         Ok(facts) => facts,
-        Err(why) => {
+        Err(reason) => {
             let new = if only_warns {
                 Finding::warn
             } else {
@@ -255,7 +262,7 @@ fn judge_lockout(facts: &Result<LockoutFacts, String>, only_warns: bool) -> Vec<
                 Id::LockoutUnchecked,
                 "cannot tell whether the datacenter firewall would lock you out",
             );
-            return vec![finding.because(why).fix("repair that file")];
+            return vec![finding.because(reason).fix("repair that file")];
         }
     };
     let mut findings = lockout::judge(firewall, admins, ssh_ports, !only_warns);
@@ -276,7 +283,7 @@ pub fn service_down(node: &Node, plan: &NetworkPlan) -> Option<Finding> {
     }
     let finding = Finding::warn(
         Id::ServiceDown,
-        "no name will resolve, and it will reach nothing new on the internet",
+        "no name will resolve, and the container cannot reach any new internet address",
     )
     .because(format!(
         "egress = \"{}\" needs {SERVICE}, which is not running",

@@ -1,9 +1,12 @@
-//! Which of a guest's changed files matter most? It only orders a report, and hides nothing from `--all`.
+//! Classifies a guest's changed files by importance. The classification only orders a report, and
+//! hides nothing from `--all`.
 
 use crate::model::changes::{Area, FileKind};
 
-/// A pattern that starts with `/` stands at the root, and any other at any depth. `*` is a part of one name.
-/// Each covers what is below it too.
+/// Paths that control what runs automatically, or who can log in.
+///
+/// A pattern that starts with `/` is anchored at the root, and any other matches at any depth. `*`
+/// matches within one path component. A pattern also matches everything below it.
 #[rustfmt::skip]
 const STARTUP: &[&str] = &[
     // Services and timers.
@@ -14,15 +17,15 @@ const STARTUP: &[&str] = &[
     "/etc/dhcp/*hooks*", "/etc/apt/apt.conf*", "/etc/apt/sources.list*", "/etc/apt/trusted.gpg*", "/etc/logrotate*",
     // Cron and at.
     "/etc/cron*", "/etc/anacrontab", "/etc/periodic", "/var/spool/cron", "/var/spool/at*",
-    // What a login or any program reads first.
+    // Files that a login shell or any other program reads at startup.
     "/etc/profile*", "/etc/bash*", "/etc/zsh", "/etc/fish", "/etc/environment*", "/etc/update-motd.d", "/etc/ld.so.preload",
     "/etc/ld.so.conf*", ".profile", ".bashrc", ".bash_profile", ".bash_login", ".bash_logout", ".bash_aliases",
     ".zshrc", ".zshenv", ".zprofile", ".zlogin", ".config/fish", ".config/environment.d", ".pam_environment", ".envrc",
     "*-packages/*.pth", "sitecustomize.py", "usercustomize.py",
-    // Who may log in, and as whom.
+    // Authentication, accounts and privileges.
     "authorized_keys*", ".ssh/rc", ".ssh/config", ".ssh/environment", "/etc/ssh", "/etc/sudoers*", "/etc/doas*", "/etc/pam.d",
     "/etc/security", "/etc/polkit-1", "/etc/passwd", "/etc/shadow", "/etc/group", "/etc/gshadow",
-    // What git and the agents run.
+    // Hooks and commands that git and the agents run.
     "*.git/hooks", "*.git/config*", "*.git/commondir", "/etc/gitconfig", ".gitconfig", ".config/git/config", ".husky",
     ".claude/settings*", ".claude/hooks", "/etc/claude-code", ".mcp.json", ".codex/config.toml",
 ];
@@ -43,7 +46,7 @@ const NOISY_NAMES: &[&str] = &[
     ".codex/.tmp", ".codex/*.sqlite*", ".codex/shell_snapshots",
 ];
 
-/// Where package managers keep their books.
+/// The databases of package managers.
 const OF_PACKAGES: &[&str] = &["/var/lib/dpkg", "/var/lib/ucf", "/lib/apk/db"];
 
 fn name_matches(pattern: &str, name: &str) -> bool {
@@ -75,20 +78,22 @@ fn matches_any(names: &[&str], patterns: &[&str]) -> bool {
         })
 }
 
+/// A changed file, with the facts needed to classify it.
 pub struct Subject<'a> {
     pub path: &'a str,
     pub kind: FileKind,
-    /// It is setuid or setgid, or has capabilities.
+    /// The file is setuid or setgid, or has capabilities.
     pub is_privileged: bool,
-    /// Its content names other programs that an agent starts.
+    /// The file's content names other programs that an agent starts.
     pub starts_other_tools: bool,
-    /// A package that has changed lists it.
+    /// The file belongs to a package that has changed.
     pub is_packaged: bool,
     pub is_in_repository: bool,
-    /// It is in a tree that the user has copied in.
+    /// The file is in a directory tree that the user copied into the guest.
     pub is_input: bool,
 }
 
+/// Returns the section of the report in which a changed file belongs.
 pub fn area(subject: &Subject) -> Area {
     let names: Vec<_> = subject
         .path
@@ -119,7 +124,7 @@ pub fn area(subject: &Subject) -> Area {
             Area::Noise
         };
     }
-    // A repository under /tmp is somebody's work.
+    // A repository under /tmp holds real work, so it is not noise.
     let is_in_noisy_place = !subject.is_in_repository && matches_any(&names, NOISY_PLACES);
     if !subject.is_input && (subject.is_packaged || matches_any(&names, OF_PACKAGES)) {
         Area::Package

@@ -1,4 +1,4 @@
-//! How to copy a container, and what must differ in the copy.
+//! Chooses how to copy a container, and which settings must differ in the copy.
 
 use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
@@ -13,20 +13,23 @@ use crate::pve::id::{Mac, Vmid};
 use crate::pve::property::Nic;
 use crate::pve::storage::Storages;
 
+/// How the volumes of a copy are cloned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Method {
     Linked,
-    /// ZFS links only to a template. On RBD, a link to the base would keep it from being renewed.
+    /// Linked to an intermediate template. ZFS can link only to a template, and on RBD a link to
+    /// the base snapshot would prevent renewing that snapshot.
     ThroughTemplate,
     Full,
 }
 
+/// Returns the cheapest clone method that the storages of all volumes support.
 pub fn method(state: &Section, storages: &Storages) -> Method {
     let all_on = |kinds: &[&str]| {
         disks(state).all(|disk| {
             storages
                 .get(disk.storage)
-                .is_some_and(|it| kinds.contains(&it.kind.as_str()))
+                .is_some_and(|storage| kinds.contains(&storage.kind.as_str()))
         })
     };
     if all_on(&["lvmthin", "btrfs"]) {
@@ -40,7 +43,7 @@ pub fn method(state: &Section, storages: &Storages) -> Method {
     }
 }
 
-/// The source's, with a suffix on its first label.
+/// Returns the hostname for a copy: the first label of the source's hostname, plus a suffix.
 pub fn hostname(source: &Section, suffix: &str) -> String {
     let label = source
         .get("hostname")
@@ -51,7 +54,8 @@ pub fn hostname(source: &Section, suffix: &str) -> String {
     format!("{}-{suffix}", label.chars().take(50).collect::<String>())
 }
 
-/// A setting that limits the container, and that is not as in its base.
+/// Returns the key of a restricting setting (a NIC or `features`) that differs from the base
+/// snapshot, if any.
 pub fn changed_since(base: &Section, current: &Section) -> Option<String> {
     let nics = base
         .numbered("net")
@@ -62,14 +66,17 @@ pub fn changed_since(base: &Section, current: &Section) -> Option<String> {
         .map(String::from)
 }
 
+/// Returns the static addresses and gateways of all NICs.
 pub fn static_addresses(section: &Section) -> impl Iterator<Item = Ipv4Addr> {
     Nic::all_in(section)
-        .flat_map(|nic| [nic.address.map(|own| own.ip()), nic.gateway])
+        .flat_map(|nic| [nic.address.map(|cidr| cidr.ip()), nic.gateway])
         .flatten()
 }
 
-/// What `pct set` has to change in a new copy. Its first NIC gets a free address of the range, and any other
-/// static address gives way to DHCP. `mac_of` gives the MAC address that each NIC must have.
+/// Returns the settings that `pct set` must change in a new copy.
+///
+/// The first NIC gets a free address from `range`, if given, and any other static address is
+/// replaced with DHCP. `mac_of` returns the MAC address that each NIC must have.
 pub fn settings(
     copy: &Section,
     mac_of: impl Fn(u8) -> Option<Mac>,
@@ -97,10 +104,10 @@ pub fn settings(
                         entry.key
                     ));
                 };
-                let ends = [range.first.network(), range.first.broadcast(), gateway];
+                let reserved = [range.first.network(), range.first.broadcast(), gateway];
                 let free = range
                     .addresses()
-                    .find(|it| !taken.contains(&it.ip()) && !ends.contains(&it.ip()));
+                    .find(|candidate| !taken.contains(&candidate.ip()) && !reserved.contains(&candidate.ip()));
                 let address = free.ok_or("every address of --ip is in use; name a wider range")?;
                 format!("{},ip={address}", without(&entry.value, &["ip"]))
             }
@@ -123,7 +130,8 @@ pub fn settings(
     Ok(changes)
 }
 
-/// The containers whose volumes are linked to this template's, and would be lost with them.
+/// Returns the containers whose volumes are linked clones of this template's volumes, and would be
+/// lost with them.
 pub fn dependants(template: &Section, others: &[(Vmid, Config)]) -> Vec<Vmid> {
     let prefixes: Vec<_> = disks(template)
         .map(|disk| format!("{}:{}/", disk.storage, disk.name))

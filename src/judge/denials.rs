@@ -1,4 +1,4 @@
-//! What the log says of something that was denied, and what would permit it.
+//! Builds the log events for denied traffic, and suggests the policy entry that would allow it.
 
 use std::net::{IpAddr, Ipv4Addr};
 
@@ -10,7 +10,7 @@ use crate::model::plan::{Decision, Egress, NetworkPlan, NicPlan, PROXY_RANGE};
 use crate::model::tally::{Flood, Forgery, Subject};
 use crate::model::text::{join, shell_word};
 
-/// Where Proxmox and the usual routers take logins: SSH, telnet, web interfaces, SPICE and Winbox.
+/// The login ports of Proxmox and common routers: SSH, telnet, web interfaces, SPICE and Winbox.
 const LOGIN_PORTS: [u16; 12] = [
     22, 23, 80, 443, 2222, 3128, 8006, 8007, 8080, 8291, 8443, 10443,
 ];
@@ -24,12 +24,13 @@ fn saying(text: impl Into<String>, event: Event) -> Event {
     }
 }
 
-/// Suggests an `allow` entry, but none that would hand an agent a whole host, the node, the router or the admin.
+/// Suggests an `allow` entry, unless it would give an agent access to a whole host, to a login on
+/// the node or router, or to the admin's machine.
 fn suggest(plan: &NetworkPlan, known: &Remembered, to: Destination, event: Event) -> Event {
     let has_used_ssh = known
         .sessions
         .iter()
-        .any(|it| *it.peer.ip() == to.address && it.own_port == 22);
+        .any(|session| *session.peer.ip() == to.address && session.own_port == 22);
     if !matches!(to.service(), Service::Port(_, 1..)) {
         event
     } else if plan.never_leased.contains(&to.address) && LOGIN_PORTS.contains(&to.port) {
@@ -47,14 +48,15 @@ fn suggest(plan: &NetworkPlan, known: &Remembered, to: Destination, event: Event
     }
 }
 
-/// What is known only when the log is read.
+/// Hosts and ports for which no `allow` entry is suggested. They are known only when the log is
+/// read.
 pub struct Protected {
     pub admins: Vec<IpAddr>,
     pub nodes: Vec<Ipv4Addr>,
     pub ssh_ports: Vec<u16>,
 }
 
-/// Takes back what a stored line should not suggest today.
+/// Removes the suggestion from a stored event if that suggestion is now known to be unsafe.
 pub fn reconsider(event: Event, protected: &Protected) -> Event {
     let entry = event
         .allow
@@ -79,7 +81,7 @@ pub fn reconsider(event: Event, protected: &Protected) -> Event {
     }
 }
 
-/// For an address that a router's transparent proxy has made up.
+/// Explains a blocked fake address that a router's transparent proxy returned for a name.
 fn proxied(plan: &NetworkPlan, event: Event) -> Event {
     let public = join(plan.public.iter().chain([&PROXY_RANGE])).replace(' ', "");
     let fix = format!("agentguard set {} --public {public}", plan.vmid);
@@ -110,7 +112,7 @@ fn outgoing(plan: &NetworkPlan, known: &Remembered, to: Destination, event: Even
             event,
         ),
         (Decision::OnlyProxied, _) => saying(
-            "it did not go through the proxy; see `agentguard status`",
+            "the connection did not go through the proxy; see `agentguard status`",
             event,
         ),
         (Decision::ByName, Some(name))
@@ -143,7 +145,7 @@ fn outgoing(plan: &NetworkPlan, known: &Remembered, to: Destination, event: Even
             event,
         ),
         (Decision::DhcpPort, _) if to.port == 67 && has_fixed_address => saying(
-            "it asks for a DHCP lease, but its config gives it a fixed address",
+            "the container requests a DHCP lease, but its config has a static address",
             event,
         ),
         (Decision::NotUnicast, _) => saying("broadcast and multicast are always blocked", event),
@@ -152,7 +154,8 @@ fn outgoing(plan: &NetworkPlan, known: &Remembered, to: Destination, event: Even
     }
 }
 
-/// `from` has the caller's address and the container's port.
+/// Builds the event for a blocked inbound connection. `from` holds the client's address and the
+/// container's port.
 fn incoming(plan: &NetworkPlan, from: Destination, event: Event) -> Event {
     let mut event = Event {
         kind: Kind::Inbound,
@@ -167,7 +170,7 @@ fn incoming(plan: &NetworkPlan, from: Destination, event: Event) -> Event {
             from: from.address.into(),
         };
         event.inbound = Some(entry);
-        // A caller from the internet is most likely a scanner.
+        // A client on the internet is most likely a port scanner, so no fix is suggested for it.
         if !plan.nics.is_empty() && plan.local_net_of(from.address).is_some() {
             event.fix = Some(format!(
                 "agentguard allow {} --inbound {}",
@@ -209,8 +212,8 @@ fn forgery(
     let is_leased = source.is_unspecified() || has_source(nic);
     let gateway_macs = learned.map_or(&[][..], |learned| &learned.gateway_macs);
     match (nic.address, nic.gateway) {
-        (Some(own), _) if own != source => {
-            format!("packets with the forged source {source}; the address in its config is {own}")
+        (Some(configured), _) if configured != source => {
+            format!("packets with the forged source {source}; the address in its config is {configured}")
         }
         (None, _) if !is_leased => {
             format!("packets with the forged source {source}, which no DHCP server was seen to give it")
@@ -225,7 +228,7 @@ fn forgery(
     }
 }
 
-/// Why connections of this IP protocol fail.
+/// Describes the effect of a full connection table for this IP protocol.
 pub fn no_room(protocol: u8) -> &'static str {
     if protocol == Protocol::Udp.number() {
         "its table of 65,535 UDP flows was full, so replies to new ones were dropped"
@@ -234,6 +237,7 @@ pub fn no_room(protocol: u8) -> &'static str {
     }
 }
 
+/// Builds the log event for `count` blocked attempts with the same subject.
 pub fn event(
     plan: &NetworkPlan,
     known: &Remembered,
@@ -277,6 +281,7 @@ pub fn event(
     }
 }
 
+/// Builds the log event for attempts that were too many to list, or that were rate-limited.
 pub fn flood(
     time: i64,
     Flood {
@@ -347,7 +352,7 @@ mod tests {
     }
 
     #[test]
-    fn a_stored_suggestion_is_taken_back() {
+    fn a_stored_suggestion_is_withdrawn() {
         let protected = Protected {
             admins: vec![[192, 168, 1, 31].into()],
             nodes: vec![[192, 168, 1, 5].into()],

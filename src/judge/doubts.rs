@@ -1,4 +1,4 @@
-//! Warnings about entries of the policy that cannot be meant, on any network or on this one.
+//! Lints for policy entries that are probably mistakes, either in general or on this network.
 
 use super::facts::Node;
 use super::identity::Identity;
@@ -9,9 +9,11 @@ use crate::policy::{Effective, Place, without_entry};
 use crate::pve::container::Section;
 use crate::pve::property::Nic;
 
-/// Each section that applies, the weakest first, with the policy as far as that section.
+/// The policy sections that apply, lowest precedence first, each with the effective policy up to
+/// and including that section.
 type Layers = [(Place, Effective)];
 
+/// Returns the lint warnings for a container's policy.
 pub fn judge(node: &Node, identity: &Identity, section: &Section) -> Vec<Finding> {
     let vmid = identity.id.vmid;
     let mut findings = node
@@ -38,7 +40,7 @@ fn warning(key: &str, problem: &str, fix: String) -> Finding {
     finding.key(key).at(POLICY_FILE, None).fix(fix)
 }
 
-/// Entries of `public` of which every address stays blocked.
+/// Warns about `public` entries whose addresses all remain blocked.
 fn idle_public(
     policy: &Effective,
     layers: &Layers,
@@ -48,7 +50,7 @@ fn idle_public(
     let of_node = around
         .addresses
         .iter()
-        .filter_map(|own| Some(Net::new(ipv4(own.network.ip())?, own.network.prefix())));
+        .filter_map(|address| Some(Net::new(ipv4(address.network.ip())?, address.network.prefix())));
     let attached: Vec<Net> = of_node
         .chain(nics.iter().filter_map(|nic| nic.address.map(Net::from)))
         .collect();
@@ -62,7 +64,8 @@ fn idle_public(
         let Some((place, layer)) = source_of(entry) else {
             continue;
         };
-        // A container may well deny what the defaults count as internet.
+        // Check only this layer's `deny`: a container may deliberately deny a range that the
+        // defaults treat as public.
         let denied = &layer.deny;
         let problem = if let Some(net) = denied.iter().find(|net| net.covers(entry)) {
             format!("{entry} has no effect, because `deny` has {net}")
@@ -73,10 +76,10 @@ fn idle_public(
         } else {
             continue;
         };
-        let is_beside =
-            |net: &&Net| **net != entry && source_of(**net).is_some_and(|(own, _)| own == place);
-        let beside = policy.public.iter().filter(is_beside);
-        let rest: Vec<_> = beside.map(Net::to_string).collect();
+        let is_sibling =
+            |net: &&Net| **net != entry && source_of(**net).is_some_and(|(source, _)| source == place);
+        let siblings = policy.public.iter().filter(is_sibling);
+        let rest: Vec<_> = siblings.map(Net::to_string).collect();
         findings.push(warning(
             "public",
             &problem,
@@ -94,10 +97,10 @@ fn bad_gateway(policy: &Effective, layers: &Layers, nics: &[Nic]) -> Option<Find
     let is_shared = !matches!(place, Place::Container(_));
     let without_gateway: Vec<_> = nics.iter().filter(|nic| nic.gateway.is_none()).collect();
     let could_use = |nic: &&Nic| {
-        let Some(own) = nic.address else { return true };
+        let Some(cidr) = nic.address else { return true };
         let is_host =
-            own.contains(gateway) && gateway != own.network() && gateway != own.broadcast();
-        gateway != own.ip() && (is_host || own.prefix() >= 31)
+            cidr.contains(gateway) && gateway != cidr.network() && gateway != cidr.broadcast();
+        gateway != cidr.ip() && (is_host || cidr.prefix() >= 31)
     };
     let problem = if without_gateway.is_empty() {
         if is_shared || nics.iter().any(|nic| nic.gateway == Some(gateway)) {

@@ -1,4 +1,4 @@
-//! Would one connection get through, and which rule in which layer decides?
+//! Explains whether a connection would pass, and which rule in which firewall layer decides.
 
 use std::fmt;
 use std::net::Ipv4Addr;
@@ -12,8 +12,9 @@ use crate::model::net::{Protocol, Service};
 use crate::model::plan::{Decision, Egress, NetworkPlan, NicPlan, RESOLVER_PORTS};
 use crate::pve::firewall::{self, Direction, GuestFirewall, NodeFirewall, Probe, Reach, State};
 
-const NO_INTERNET: &str = "with egress = \"none\" it has no internet";
+const NO_INTERNET: &str = "with egress = \"none\" the container has no internet";
 
+/// A connection between the container and a peer.
 #[derive(Clone, Copy, Debug)]
 pub struct Flow {
     /// True if the peer connects to the container.
@@ -35,6 +36,7 @@ impl fmt::Display for Flow {
     }
 }
 
+/// The verdict of one firewall layer on a connection.
 #[derive(Clone, Debug, Serialize)]
 pub struct Layer {
     /// `agentguard`, `guest` or `host`.
@@ -49,7 +51,7 @@ impl Layer {
     }
 }
 
-/// The NIC that the container would use.
+/// Returns the NIC that the container would use to reach `peer`.
 pub fn nic_for(plan: &NetworkPlan, peer: Ipv4Addr) -> Option<&NicPlan> {
     let on_link = plan
         .nics
@@ -67,7 +69,8 @@ fn ours(passes: bool, because: String) -> Layer {
     }
 }
 
-/// Whether a name may be looked up, and its public addresses reached. With a port, on that one.
+/// Explains whether a name may be resolved and its public addresses reached, on `port` if one is
+/// given.
 pub fn name(plan: &NetworkPlan, name: &Name, port: Option<u16>) -> Layer {
     let secret_host = plan
         .secret_hosts()
@@ -86,7 +89,7 @@ pub fn name(plan: &NetworkPlan, name: &Name, port: Option<u16>) -> Layer {
         return ours(
             true,
             format!(
-                "{host} has a secret, so the proxy passes on the requests that the secret serves"
+                "{host} has a secret, so the proxy forwards the requests that the secret applies to"
             ),
         );
     }
@@ -122,7 +125,8 @@ pub fn name(plan: &NetworkPlan, name: &Name, port: Option<u16>) -> Layer {
     }
 }
 
-/// agentguard's own rules. `admitted` says whether an allowed name has the peer's address now.
+/// Returns the verdict of agentguard's kernel rules. `admitted` is whether an allowed name
+/// currently resolves to the peer's address.
 pub fn kernel(
     plan: &NetworkPlan,
     around: &Surroundings,
@@ -179,13 +183,14 @@ fn in_proxmox_terms(service: Service) -> (firewall::Protocol, u16) {
     }
 }
 
-/// `VMID.fw`, where Proxmox applies it. `own` is the container's address.
-pub fn guest(firewall: &GuestFirewall, nic: &NicPlan, own: Ipv4Addr, flow: Flow) -> Layer {
+/// Returns the verdict of `VMID.fw`, for a NIC to which Proxmox applies it. `container_ip` is the
+/// container's address.
+pub fn guest(firewall: &GuestFirewall, nic: &NicPlan, container_ip: Ipv4Addr, flow: Flow) -> Layer {
     let (protocol, port) = in_proxmox_terms(flow.service);
     let (direction, from, to) = if flow.inbound {
-        (Direction::In, flow.peer, own)
+        (Direction::In, flow.peer, container_ip)
     } else {
-        (Direction::Out, own, flow.peer)
+        (Direction::Out, container_ip, flow.peer)
     };
     let reach = firewall.decide(
         direction,
@@ -201,10 +206,10 @@ pub fn guest(firewall: &GuestFirewall, nic: &NicPlan, own: Ipv4Addr, flow: Flow)
     }
 }
 
-/// `host.fw` and `cluster.fw`, for a connection to the node itself.
-pub fn host(firewall: &NodeFirewall, bridge: &str, own: Ipv4Addr, flow: Flow) -> Layer {
+/// Returns the verdict of `host.fw` and `cluster.fw` on a connection to the node itself.
+pub fn host(firewall: &NodeFirewall, bridge: &str, container_ip: Ipv4Addr, flow: Flow) -> Layer {
     let (protocol, port) = in_proxmox_terms(flow.service);
-    let source = std::net::IpAddr::from(own).into();
+    let source = std::net::IpAddr::from(container_ip).into();
     let destination = Some(flow.peer.into());
     Layer {
         layer: "host",
@@ -218,7 +223,8 @@ pub fn host(firewall: &NodeFirewall, bridge: &str, own: Ipv4Addr, flow: Flow) ->
     }
 }
 
-/// The first layer that blocks, else the first that is unknown, else the first.
+/// Returns the deciding layer: the first that blocks, otherwise the first whose verdict is unknown,
+/// otherwise the first.
 pub fn deciding(layers: &[Layer]) -> Option<&Layer> {
     let first = |state| layers.iter().find(|layer| layer.reach.state == state);
     first(State::Blocked)

@@ -1,4 +1,4 @@
-//! Everything that judging needs to know. `guard::gather` collects it.
+//! The input of all checks, as collected by `guard::gather`.
 
 use std::collections::BTreeSet;
 
@@ -16,7 +16,7 @@ use crate::pve::firewall::NodeFirewall;
 use crate::pve::id::Vmid;
 use crate::pve::storage::Storages;
 
-/// What is the same for every container on the node.
+/// The facts that are the same for every container on the node.
 #[derive(Clone)]
 pub struct Node {
     pub name: String,
@@ -26,38 +26,44 @@ pub struct Node {
     pub service_is_up: bool,
 }
 
-/// The rules that a running container has now.
+/// The rules that are currently loaded for a running container.
 #[derive(Clone)]
 pub struct InForce {
-    /// None if 0.1.0 loaded them.
+    /// None if version 0.1.0 loaded the rules.
     pub id: Option<ContainerId>,
     pub plan: NetworkPlan,
     pub chain: Option<String>,
 }
 
+/// The facts about one container.
 #[derive(Clone)]
 pub struct Container {
     pub vmid: Vmid,
     pub config: Config,
-    /// Its `VMID.fw`.
+    /// The contents of the container's `VMID.fw`.
     pub firewall: Option<Vec<u8>>,
-    /// An error means that it has a mark, but one that cannot be read.
+    /// An error means that the container has a mark that cannot be parsed.
     pub mark: Result<Option<Mark>, String>,
     pub is_quarantined: bool,
     pub in_force: Option<InForce>,
-    /// Those of its bridges that are Open vSwitch's.
+    /// The container's bridges that are Open vSwitch bridges.
     pub ovs_bridges: BTreeSet<String>,
     pub leases: Vec<Lease>,
-    /// A random id, which it gets if it has none yet.
+    /// A random id, which is assigned to the container if it has none yet.
     pub spare_id: ContainerId,
 }
 
+/// Returns whether agentguard is the hookscript in this config section.
 pub fn has_hookscript(section: &Section) -> bool {
     section.get("hookscript").is_some_and(is_our_hookscript)
 }
 
 impl Container {
-    /// `hooks/start-host` must agree. `tests/fixtures/guarded.tsv` holds both to the same answers.
+    /// Returns whether the container has a mark, or agentguard as its current or pending
+    /// hookscript.
+    ///
+    /// `hooks/start-host` must give the same result. Both are tested against
+    /// `tests/fixtures/guarded.tsv`.
     pub fn is_guarded(&self) -> bool {
         self.mark != Ok(None)
             || has_hookscript(&self.config.current)
@@ -73,6 +79,7 @@ impl Container {
     }
 }
 
+/// The facts needed for the lockout check.
 pub struct LockoutFacts {
     pub firewall: NodeFirewall,
     pub admins: Admins,
@@ -80,14 +87,14 @@ pub struct LockoutFacts {
     pub rules: ProxmoxRules,
 }
 
-/// What only the checks of `pre-start` need.
+/// The facts that only the `pre-start` checks need.
 pub struct StartFacts {
-    /// A file of agentguard's LXC hook that does not exist.
+    /// The path of a missing file of agentguard's LXC hook, if any.
     pub missing_hook_file: Option<&'static str>,
     pub has_quorum: bool,
     /// False if the policy chains a hookscript that does not exist.
     pub chain_exists: bool,
-    /// An error says why they could not be read.
+    /// The facts for the lockout check, or the reason why they could not be read.
     pub lockout: Result<LockoutFacts, String>,
     pub just_rolled_back: bool,
     pub now: OffsetDateTime,

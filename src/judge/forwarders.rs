@@ -1,4 +1,5 @@
-//! What to say of resolvers that the service asks for a container, and that do not answer the node.
+//! Reports upstream resolvers that the service uses for a container, but that do not respond to the
+//! node.
 
 use std::net::IpAddr;
 
@@ -6,19 +7,20 @@ use crate::model::finding::{Finding, Id};
 use crate::model::plan::NetworkPlan;
 use crate::model::text::join;
 
-/// The container's resolvers and the node's.
+/// The results of probing the container's and the node's resolvers.
 #[derive(Default)]
 pub struct Tested {
     pub answering: Vec<IpAddr>,
     pub silent: Vec<IpAddr>,
 }
 
+/// Returns a warning if any of the plan's forwarders did not respond.
 pub fn unreachable(plan: &NetworkPlan, tested: &Tested) -> Option<Finding> {
     let vmid = plan.vmid;
     let silent: Vec<_> = plan
         .forwarders
         .iter()
-        .filter(|own| tested.silent.contains(own))
+        .filter(|forwarder| tested.silent.contains(forwarder))
         .collect();
     if silent.is_empty() {
         return None;
@@ -26,7 +28,7 @@ pub fn unreachable(plan: &NetworkPlan, tested: &Tested) -> Option<Finding> {
     let working: Vec<_> = plan
         .forwarders
         .iter()
-        .filter(|own| tested.answering.contains(own))
+        .filter(|forwarder| tested.answering.contains(forwarder))
         .collect();
     let outcome = match working.first() {
         Some(other) => format!("{other} is asked instead"),
@@ -40,7 +42,7 @@ pub fn unreachable(plan: &NetworkPlan, tested: &Tested) -> Option<Finding> {
     let fix = match better {
         Some(resolver) => format!(
             "agentguard set {vmid} --dns {resolver}\n\
-             names that only its own resolver knows are then lost, and `dns` also limits egress = \"internet\""
+             names that only the original resolver knows will no longer resolve, and `dns` also limits egress = \"internet\""
         ),
         None => {
             format!("find a resolver that answers the node, then: agentguard set {vmid} --dns ADDR")
@@ -51,7 +53,7 @@ pub fn unreachable(plan: &NetworkPlan, tested: &Tested) -> Option<Finding> {
         join(silent)
     );
     let finding = Finding::warn(Id::ResolverUnreachable, message)
-        .because("under egress by name, the node looks up the container's names");
+        .because("with name-based egress, the node resolves names for the container");
     Some(finding.key("dns").fix(fix))
 }
 

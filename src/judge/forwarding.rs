@@ -1,4 +1,5 @@
-//! Whether another firewall on the node, such as Docker's, drops what a container sends through the node.
+//! Detects whether another firewall on the node, such as Docker's, drops a container's forwarded
+//! packets.
 
 use super::network::is_routed;
 use crate::model::facts::Surroundings;
@@ -6,18 +7,20 @@ use crate::model::finding::{Finding, Id};
 use crate::model::text::shell_word;
 use crate::pve::property::Nic;
 
+/// The node's packet forwarding configuration.
 #[derive(Clone, Debug, Default)]
 pub struct Forwarding {
-    /// `bridge-nf-call-iptables`: bridged packets meet the FORWARD chains too.
+    /// Whether `bridge-nf-call-iptables` is set, so that bridged packets also traverse the FORWARD
+    /// chains.
     pub filters_bridges: bool,
-    /// The `ip` and `inet` tables as `nft` lists them. Those of iptables-nft are among them.
+    /// The `ip` and `inet` tables as listed by `nft`, including those of iptables-nft.
     pub nftables: String,
     pub iptables_legacy: String,
 }
 
 const DOCKER: &str = "Docker sets that policy at each start, unless /etc/docker/daemon.json has \"ip-forward-no-drop\": true";
 
-/// Whether a rule accepts packets by this interface's name, or by a wildcard for it.
+/// Returns whether any accept rule names this interface, exactly or with a wildcard.
 fn accepts(rules: &str, interface: &str) -> bool {
     let names_it = |word: &str| {
         let word = word.trim_matches(['"', ',']);
@@ -30,7 +33,8 @@ fn accepts(rules: &str, interface: &str) -> bool {
     accepting.flat_map(str::split_whitespace).any(names_it)
 }
 
-/// Each forward chain whose policy is to drop, as `FAMILY TABLE CHAIN`, with the text of its table.
+/// Returns each forward chain with a drop policy as `FAMILY TABLE CHAIN`, together with the text of
+/// its table.
 fn dropping_chains(listing: &str) -> Vec<([&str; 3], &str)> {
     let mut found = Vec::new();
     for table in listing.split("\n}") {
@@ -47,7 +51,8 @@ fn dropping_chains(listing: &str) -> Vec<([&str; 3], &str)> {
     found
 }
 
-/// A warning for each chain that this NIC's packets meet, and that has no rule for them.
+/// Returns a warning for each dropping chain that this NIC's packets traverse, and that has no
+/// accept rule for them.
 pub fn foreign_drops(forwarding: &Forwarding, nic: &Nic, around: &Surroundings) -> Vec<Finding> {
     let bridge = &nic.bridge;
     let routed = is_routed(bridge, nic.gateway, around);
@@ -62,7 +67,7 @@ pub fn foreign_drops(forwarding: &Forwarding, nic: &Nic, around: &Surroundings) 
         let mut because = if routed {
             format!("the node routes for {bridge}, and that chain has no rule for it")
         } else {
-            "with bridge-nf-call-iptables = 1, bridged packets meet that chain too".to_owned()
+            "with bridge-nf-call-iptables = 1, bridged packets traverse that chain too".to_owned()
         };
         if rules.contains("DOCKER") {
             because = format!("{because}; {DOCKER}");
@@ -94,7 +99,8 @@ pub fn foreign_drops(forwarding: &Forwarding, nic: &Nic, around: &Surroundings) 
     }
     let legacy = &forwarding.iptables_legacy;
     if legacy.lines().any(|line| line.starts_with(":FORWARD DROP")) && !lets_through(legacy) {
-        // Proxmox's own rules hang in this chain, so an ACCEPT rule could get ahead of them.
+        // Proxmox's own rules are attached to this chain, and an ACCEPT rule could bypass them.
+        // Change the policy instead.
         findings
             .push(finding("FORWARD of iptables", legacy).fix("iptables-legacy -P FORWARD ACCEPT"));
     }
@@ -124,7 +130,7 @@ mod tests {
     }
 
     #[test]
-    fn a_bridged_nic_meets_the_chain_only_while_bridges_are_filtered() {
+    fn a_bridged_nic_traverses_the_chain_only_while_bridges_are_filtered() {
         let mut forwarding = Forwarding {
             nftables: table("iifname \"docker0\" accept"),
             ..Default::default()

@@ -1,4 +1,5 @@
-//! What the admin's own part of `VMID.fw` does beside agentguard's rules, and whether Proxmox applies any of it.
+//! Checks how the admin's rules in `VMID.fw` interact with agentguard's, and whether Proxmox
+//! applies the file at all.
 
 use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
@@ -22,13 +23,15 @@ use crate::pve::property::Nic;
 /// Limits the warnings, because they go to the task log.
 const MAX_SHOWN: usize = 10;
 
+/// Returns whether agentguard wrote this rule.
 pub fn is_ours(rule: &Rule) -> bool {
     rule.comment
         .as_ref()
         .is_some_and(|comment| comment.starts_with(TAG))
 }
 
-/// Why Proxmox does not apply `VMID.fw`. Empty if it does. agentguard sets the file's own `enable`.
+/// Returns the reasons why Proxmox does not apply `VMID.fw`, or an empty list if it does. The
+/// file's own `enable` option is not checked, because agentguard sets it.
 pub fn why_off(
     vmid: Vmid,
     section: &Section,
@@ -56,6 +59,7 @@ pub fn why_off(
     off
 }
 
+/// Returns a note if Proxmox's layer is inactive for the container.
 pub fn layer_off(
     plan: &NetworkPlan,
     section: &Section,
@@ -67,12 +71,14 @@ pub fn layer_off(
         return None;
     }
     let message = format!(
-        "the kernel rules confine it alone, without Proxmox's layer: {}",
+        "only the kernel rules confine the container, without Proxmox's layer: {}",
         join(off)
     );
     Some(Finding::note(Id::ProxmoxLayerOff, message).at(firewall_file(plan.vmid), None))
 }
 
+/// Reports skipped lines, ACCEPT rules that have no effect, and NICs that proxmox-firewall cannot
+/// parse.
 pub fn judge(
     plan: &NetworkPlan,
     section: &Section,
@@ -119,7 +125,8 @@ fn remove_or_allow(rule: &Rule, plan: &NetworkPlan) -> String {
     }
 }
 
-/// What makes `agentguard allow` open just what the rule accepts. None if it would open more, or nothing.
+/// Returns the arguments for `agentguard allow` that open exactly what the rule accepts. Returns
+/// None if they would open more than that, or nothing.
 fn allow_arguments(rule: &Rule, plan: &NetworkPlan) -> Option<String> {
     let is_inbound = rule.direction == Direction::In;
     if plan.quarantined || (rule.interface.is_some() && plan.nics.len() > 1) {
@@ -147,7 +154,7 @@ fn allow_arguments(rule: &Rule, plan: &NetworkPlan) -> Option<String> {
             Some(number) => Some(
                 Protocol::BOTH
                     .into_iter()
-                    .find(|own| own.number() == number)?,
+                    .find(|known| known.number() == number)?,
             ),
             None => None,
         };
@@ -196,7 +203,8 @@ fn unicast_net(first: Ipv4Addr, last: Ipv4Addr) -> Option<Net> {
     })
 }
 
-/// Once a container has a firewall file, proxmox-firewall reads its NICs too, more strictly than `pct` does.
+/// Refuses NICs that proxmox-firewall cannot parse. Once a container has a firewall file,
+/// proxmox-firewall also parses its NICs, more strictly than `pct` does.
 fn stops_nftables(vmid: Vmid, section: &Section) -> impl Iterator<Item = Finding> {
     section.numbered("net").filter_map(move |entry| {
         let key = &entry.key;
@@ -222,7 +230,7 @@ fn stops_nftables(vmid: Vmid, section: &Section) -> impl Iterator<Item = Finding
     })
 }
 
-/// Whether the plan lets through anything that this rule accepts.
+/// Returns whether the plan allows any of the traffic that this rule accepts.
 fn can_take_effect(rule: &Rule, plan: &NetworkPlan) -> bool {
     let peers = if rule.direction == Direction::In {
         &rule.source
@@ -264,11 +272,11 @@ fn can_take_effect(rule: &Rule, plan: &NetworkPlan) -> bool {
 }
 
 fn shares_service(allowed: AllowEntry, service: &Service) -> bool {
-    let protocol = |own: Protocol| service.protocol.is_none_or(|number| number == own.number());
+    let protocol = |candidate: Protocol| service.protocol.is_none_or(|number| number == candidate.number());
     let ports = match (allowed.ports, &service.ports) {
-        (Some(own), Some(ranges)) => ranges
+        (Some(allowed_ports), Some(ranges)) => ranges
             .iter()
-            .any(|range| *range.start() <= own.last() && own.first() <= *range.end()),
+            .any(|range| *range.start() <= allowed_ports.last() && allowed_ports.first() <= *range.end()),
         _ => true,
     };
     allowed.is_whole() || (allowed.protocols().any(protocol) && ports)

@@ -1,13 +1,15 @@
-//! Can HA stop and start a container now?
+//! Checks whether the HA manager can currently stop and start a container.
 
 use crate::model::finding::{Finding, Id};
 use crate::pve::ha::{Resource, service_id};
 use crate::pve::id::Vmid;
 
-/// The manager writes its status every 10 s.
+/// The age in seconds after which the HA manager is considered down. It writes its status every 10
+/// s.
 const SILENT_AFTER: i64 = 60;
 
-/// The manager needs a round of 10 s to see the first request, and refuses the second until then.
+/// Returns the command that recovers a container from the HA state `error`. The manager needs one
+/// 10 s round to see the first request, and rejects the second until then.
 pub fn recovery(vmid: Vmid) -> String {
     format!(
         "ha-manager set {} --state disabled && sleep 20 && pct start {vmid}",
@@ -15,33 +17,35 @@ pub fn recovery(vmid: Vmid) -> String {
     )
 }
 
+/// Returns a warning if the container is in the HA state `error`.
 pub fn failed(vmid: Vmid, resource: &Resource) -> Option<Finding> {
     resource.has_failed().then(|| {
         Finding::warn(
             Id::HaError,
-            "HA has given up on it, and keeps it in the state `error`",
+            "HA has given up on the container, and keeps it in the state `error`",
         )
         .because(format!(
-            "a start or a stop failed; `agentguard check {vmid}` tells if it would be refused"
+            "a start or a stop failed; `agentguard check {vmid}` shows whether a start would be refused"
         ))
         .fix(recovery(vmid))
     })
 }
 
-/// Whether HA would start it again if it stopped, so that it must be stopped through HA.
+/// Returns whether HA would restart the container if it stopped, in which case it must be stopped
+/// through HA.
 pub fn keeps_running(resource: &Resource) -> bool {
     resource.should_run && !resource.has_failed()
 }
 
-/// Why a rollback cannot begin: HA is at work on the container, or would not answer.
+/// Refuses a rollback while HA is changing the container's state, or while the HA manager is down.
 pub fn obstacle(resource: &Resource, node: &str, runs: bool, now: i64) -> Option<Finding> {
-    let is_at_rest =
+    let is_idle =
         matches!(resource.state(), "stopped" | "queued") && !resource.should_run && !runs;
-    if is_at_rest || resource.has_failed() {
+    if is_idle || resource.has_failed() {
         return None;
     }
     if now.saturating_sub(resource.manager_seen) > SILENT_AFTER {
-        let finding = Finding::refuse(Id::HaBusy, "HA manages it, and HA's manager is not running");
+        let finding = Finding::refuse(Id::HaBusy, "the container is managed by HA, but the HA manager is not running");
         return Some(
             finding.fix("systemctl start pve-ha-crm pve-ha-lrm\nthen see: ha-manager status"),
         );
@@ -56,9 +60,9 @@ pub fn obstacle(resource: &Resource, node: &str, runs: bool, now: i64) -> Option
     };
     let finding = Finding::refuse(
         Id::HaBusy,
-        format!("HA is {goal} it (state `{}`)", resource.state()),
+        format!("HA is {goal} the container (state `{}`)", resource.state()),
     );
-    Some(finding.fix("try again when that is over; to see it: ha-manager status"))
+    Some(finding.fix("try again when HA has finished; to see its progress: ha-manager status"))
 }
 
 #[cfg(test)]
@@ -86,7 +90,7 @@ mod tests {
     }
 
     #[test]
-    fn a_rollback_waits_until_ha_is_at_rest() {
+    fn a_rollback_waits_until_ha_is_idle() {
         assert!(!is_refused(true, "started", true, 10));
         assert!(!is_refused(false, "stopped", false, 10));
         assert!(is_refused(true, "started", false, 10));

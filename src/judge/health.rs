@@ -1,4 +1,4 @@
-//! What `doctor` finds beyond the checks of a start.
+//! The checks that `doctor` runs in addition to those of a start.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -22,7 +22,8 @@ use crate::pve::storage::Storages;
 
 const NEARLY_FULL: f64 = 0.1;
 
-/// Proxmox finds the node's local network, which it lets in, through the address of its name.
+/// Warns if the node's hostname does not resolve to one of its addresses. Proxmox derives the local
+/// network, which its firewall allows by default, from that address.
 pub fn hosts_file(name: &str, resolved: &[IpAddr], around: &Surroundings) -> Option<Finding> {
     if resolved
         .iter()
@@ -40,15 +41,16 @@ pub fn hosts_file(name: &str, resolved: &[IpAddr], around: &Surroundings) -> Opt
         Id::Hosts,
         format!("the name {name} resolves to {found}, which is not this node's address"),
     );
-    let because = "with the datacenter firewall on, Proxmox would then let no local network in";
+    let because = "with the datacenter firewall on, Proxmox would then not allow access from the local network";
     Some(
         finding
             .at("/etc/hosts", None)
             .because(because)
-            .fix(format!("give {name} this node's address there")),
+            .fix(format!("map {name} to this node's address in that file")),
     )
 }
 
+/// Warns if a storage has less than 10% free space.
 pub fn space(storage: &str, free: f64, total: f64) -> Option<Finding> {
     (total > 0.0 && free / total < NEARLY_FULL).then(|| {
         let message = format!(
@@ -56,11 +58,12 @@ pub fn space(storage: &str, free: f64, total: f64) -> Option<Finding> {
             (100.0 * free / total).floor()
         );
         Finding::warn(Id::StorageFull, message)
-            .fix("make room; starts keep fewer snapshots after: agentguard set defaults --keep 2")
+            .fix("free up space; to keep fewer start snapshots: agentguard set defaults --keep 2")
     })
 }
 
-/// What the next start will make of this shortage. With spare snapshots, only deleting them shows if that is enough.
+/// Predicts how the next start will handle this shortage of free space. If there are snapshots to
+/// delete, only deleting them shows whether that frees enough.
 pub fn room(
     vmid: Vmid,
     config: &Config,
@@ -69,7 +72,7 @@ pub fn room(
     now: OffsetDateTime,
 ) -> Finding {
     if shortage.deleting_helps() && !spare(config, &[], now).is_empty() {
-        let message = "its next start deletes its oldest snapshots to make room, and takes none if that is not enough";
+        let message = "the next start deletes the oldest snapshots to free up space, and takes none if that is not enough";
         return Finding::note(Id::StorageFull, message).because(shortage.why());
     }
     missed(
@@ -82,7 +85,8 @@ pub fn room(
     )
 }
 
-/// `under_ha` is whether the cluster's HA manager may move it.
+/// Warns if agentguard's snapshots on LVM-thin prevent a migration. `under_ha` is whether the HA
+/// manager may move the container.
 pub fn migration(
     vmid: Vmid,
     config: &Config,
@@ -104,7 +108,7 @@ pub fn migration(
     {
         return None;
     }
-    // Proxmox neither migrates nor moves a volume while any snapshot has it.
+    // Proxmox neither migrates nor moves a volume while any snapshot refers to it.
     let mut clear = format!("agentguard snapshots {vmid} --clear");
     let mut fix = String::new();
     let others: Vec<_> = config
@@ -127,7 +131,7 @@ pub fn migration(
         .find(|other| matches!(&*other.kind, "zfspool" | "rbd"))
     {
         Some(target) => {
-            fix += &format!("for good, with the container stopped: {clear}");
+            fix += &format!("as a permanent fix, with the container stopped: {clear}");
             for disk in &thin {
                 fix += &format!(
                     " && pct move-volume {vmid} {} {} --delete 1",
@@ -136,7 +140,7 @@ pub fn migration(
                 );
             }
         }
-        None => fix += "for good, add ZFS or Ceph RBD storage, and run `agentguard doctor` again",
+        None => fix += "as a permanent fix, add ZFS or Ceph RBD storage, and run `agentguard doctor` again",
     }
     fix += &format!(
         "\nor take no snapshots: {} && {clear}",
@@ -151,6 +155,7 @@ pub fn migration(
     Some(Finding::warn(Id::Migration, message).fix(fix))
 }
 
+/// Warns if the container's config is locked although no task is running for it.
 pub fn stale_lock(vmid: Vmid, config: &Config, has_task: bool) -> Option<Finding> {
     let lock = config
         .current
@@ -160,7 +165,7 @@ pub fn stale_lock(vmid: Vmid, config: &Config, has_task: bool) -> Option<Finding
     let finding = Finding::warn(
         Id::StaleLock,
         format!(
-            "it is locked ({}), and no task is at work on it",
+            "the container is locked ({}), but no task is running for it",
             lock.value
         ),
     );
@@ -171,6 +176,7 @@ pub fn stale_lock(vmid: Vmid, config: &Config, has_task: bool) -> Option<Finding
     )
 }
 
+/// Builds the warning for a datacenter firewall that is enabled but has no rules loaded.
 pub fn layer_not_loaded(backend: Backend) -> Finding {
     let daemons = match backend {
         Backend::Iptables => "pve-firewall",
@@ -180,11 +186,11 @@ pub fn layer_not_loaded(backend: Backend) -> Finding {
         Id::LayerNotLoaded,
         "the datacenter firewall is on, but its rules are not loaded, so there is no second layer",
     )
-    .because("its daemon is stopped, cannot load them, or has not had its 10 s yet")
+    .because("the firewall daemon is stopped, cannot load the rules, or has not run its next update yet (every 10 s)")
     .fix(format!("systemctl restart {daemons}"))
 }
 
-/// The NICs whose router is this node, each with whether it has `firewall=1`.
+/// Returns the NICs whose router is this node, each with whether it has `firewall=1`.
 pub fn routed_nics<'a>(section: &'a Section, around: &Surroundings) -> Vec<(&'a Entry, bool)> {
     let nics = section
         .numbered("net")
@@ -193,7 +199,8 @@ pub fn routed_nics<'a>(section: &'a Section, around: &Surroundings) -> Vec<(&'a 
     routed.map(|(entry, nic)| (entry, nic.firewall)).collect()
 }
 
-/// For a NIC with `firewall=1` behind NAT that has no conntrack zone. It works until bridges are tracked.
+/// Builds the finding for a NIC with `firewall=1` behind NAT that has no conntrack zone. Such a NIC
+/// works only as long as bridged traffic is not tracked.
 pub fn broken_nat(vmid: Vmid, nic: &Entry, tracks_bridges: bool) -> Finding {
     let key = &nic.key;
     let finding = if tracks_bridges {
@@ -207,13 +214,14 @@ pub fn broken_nat(vmid: Vmid, nic: &Entry, tracks_bridges: bool) -> Finding {
         );
         Finding::note(Id::Nat, message)
     };
-    let because = "NAT skips a packet that has crossed a firewall bridge, unless that has its own conntrack zone";
+    let because = "NAT skips a packet that has crossed a firewall bridge, unless the bridge has its own conntrack zone";
     finding
         .key(key)
         .at(config_file(vmid), Some(nic.line))
         .because(because)
 }
 
+/// Builds the finding for a policy section whose container does not exist.
 pub fn orphaned_policy(vmid: Vmid, policy: &Policy) -> Finding {
     let message = format!("[container.{vmid}] is for a container that does not exist");
     let finding = match policy.section_id(vmid) {
@@ -223,7 +231,7 @@ pub fn orphaned_policy(vmid: Vmid, policy: &Policy) -> Finding {
         ),
         None => Finding::warn(
             Id::OrphanedPolicy,
-            message + "; the next with that VMID would get it",
+            message + "; the next container with that VMID would get it",
         ),
     };
     finding
@@ -246,15 +254,16 @@ pub fn missing_hook_file(path: &str) -> Finding {
     .fix("install the agentguard package again")
 }
 
-/// `version` is what the peer has installed, or why that is not known.
+/// Checks that another node has the same agentguard version. `version` is the version installed
+/// there, or the reason why it is unknown.
 pub fn peer(name: &str, version: Result<Option<String>, String>) -> Option<Finding> {
-    let own = env!("CARGO_PKG_VERSION");
-    let install = format!("install agentguard {own} there");
+    let local_version = env!("CARGO_PKG_VERSION");
+    let install = format!("install agentguard {local_version} there");
     Some(match version {
-        Ok(Some(version)) if version == own => return None,
+        Ok(Some(version)) if version == local_version => return None,
         Ok(Some(version)) => Finding::warn(
             Id::PeerVersion,
-            format!("node {name} has agentguard {version}, and this one {own}"),
+            format!("node {name} has agentguard {version}, and this one {local_version}"),
         )
         .fix("install the same version on every node"),
         Ok(None) => Finding::warn(
@@ -262,11 +271,11 @@ pub fn peer(name: &str, version: Result<Option<String>, String>) -> Option<Findi
             format!("node {name} lacks agentguard, so a guarded container cannot start there"),
         )
         .fix(install),
-        Err(why) => Finding::warn(
+        Err(reason) => Finding::warn(
             Id::PeerUnknown,
             format!("cannot tell whether node {name} has agentguard"),
         )
-        .because(why)
+        .because(reason)
         .fix("run `agentguard doctor` there"),
     })
 }
@@ -281,7 +290,7 @@ mod tests {
     use crate::tests::samples::vmid;
 
     #[test]
-    fn the_nodes_name_must_lead_to_its_own_address() {
+    fn the_nodes_name_must_resolve_to_its_own_address() {
         let own = Address {
             interface: "vmbr0".into(),
             network: "192.168.1.5/24".parse().unwrap(),
@@ -369,7 +378,7 @@ mod tests {
     }
 
     #[test]
-    fn a_peer_needs_this_very_version() {
+    fn a_peer_needs_the_same_version() {
         let id = |version| health::peer("pve2", version).map(|finding| finding.id);
         assert_eq!(id(Ok(Some(env!("CARGO_PKG_VERSION").into()))), None);
         assert_eq!(id(Ok(Some("0.0.1".into()))).unwrap(), Id::PeerVersion);

@@ -1,10 +1,10 @@
-//! Which container does the admin mean by a hostname?
+//! Resolves a hostname given by the admin to a container.
 
 use super::facts::Container;
 use crate::model::text::join;
 use crate::pve::id::Vmid;
 
-/// Digits alone are always a VMID.
+/// Returns whether `text` could be a hostname. A string of only digits is always a VMID.
 pub fn is_possible(text: &str) -> bool {
     text.starts_with(|c: char| c.is_ascii_alphanumeric())
         && text
@@ -13,7 +13,8 @@ pub fn is_possible(text: &str) -> bool {
         && !text.chars().all(|c| c.is_ascii_digit())
 }
 
-/// Of the containers with that hostname, the guarded one. An unguarded one counts only if none is guarded.
+/// Selects the guarded container among those with the same hostname. Unguarded containers are
+/// considered only if none is guarded.
 pub fn choose(named: &[Container]) -> Result<Option<Vmid>, String> {
     let any_is_guarded = named.iter().any(Container::is_guarded);
     let candidates = named

@@ -1,8 +1,9 @@
-//! Which container is this, and is the policy's section for its VMID its own?
+//! Determines a container's identity, and whether the policy section for its VMID belongs to it.
 //!
-//! A VMID is reused and a hostname is edited, so the id in the mark decides. The id is also in the record of a
-//! running container and in the descriptions of its snapshots, which no copy inherits. So a container whose mark
-//! was deleted or edited is still known, and keeps the limits of its section.
+//! VMIDs are reused and hostnames change, so the id in the mark decides. The id is also stored in
+//! the record of a running container and in the descriptions of its snapshots, neither of which a
+//! copy inherits. A container whose mark was deleted or edited is therefore still recognized, and
+//! keeps the restrictions of its section.
 
 use super::facts::{Container, has_hookscript};
 use super::snapshots::{self, id_in};
@@ -17,38 +18,40 @@ use crate::policy::{Effective, Policy};
 use crate::pve::container::Section;
 use crate::pve::id::Vmid;
 
-/// Whose `[container.VMID]` is.
+/// The container that the policy section `[container.VMID]` belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Owner {
-    /// This container's, or anyone's, or there is no such section.
+    /// The section belongs to this container, applies to any container, or does not exist.
     This,
-    /// An earlier container's. It is ignored.
+    /// The section belongs to an earlier container with this VMID, and is ignored.
     Earlier,
-    /// It has no id, and names another hostname.
+    /// The section has no id, and names a different hostname.
     OtherHostname,
-    /// It has an id, and 0.1.0 wrote the container's mark, which drops the id.
+    /// The section has an id, but the container's mark was written by version 0.1.0, which drops
+    /// the id.
     Unknown,
 }
 
+/// A container's id, and the policy that applies to it.
 #[derive(Clone, Debug)]
 pub struct Identity {
     pub id: ContainerId,
-    /// False if the id is a new one, which the container has only once its mark is written.
+    /// False if the id is newly generated. The container has it only once its mark is written.
     pub is_known: bool,
-    /// 0.1.0 guarded it, and it has had no id since.
+    /// Whether version 0.1.0 guarded the container, and it has not been given an id since.
     pub predates_ids: bool,
     pub owner: Owner,
-    /// The profile that only its mark names.
+    /// The profile, if it is named only in the container's mark.
     pub inherited: Option<ProfileName>,
-    /// What applies to it.
+    /// The effective policy of the container.
     pub policy: Effective,
-    /// The mistakes in the policy file that concern it.
+    /// The errors in the policy file that affect the container.
     pub errors: Vec<Finding>,
-    /// The hookscript that it had before the guard.
+    /// The hookscript that the container had before it was guarded.
     pub own_chain: Option<String>,
 }
 
-/// Every id under which this very container is known, the most recent first.
+/// Returns every id recorded for this container (not for the source of a copy), most recent first.
 pub fn known_ids(container: &Container) -> Vec<ContainerId> {
     let in_mark = container.readable_mark().and_then(|mark| mark.id);
     let in_record = container.in_force.as_ref().and_then(|rules| rules.id);
@@ -57,9 +60,11 @@ pub fn known_ids(container: &Container) -> Vec<ContainerId> {
     all.filter(|id| id.vmid == container.vmid).collect()
 }
 
-/// A copy has its source's profile, until a section of its own says otherwise.
+/// Returns the profile inherited through the mark. A copy keeps its source's profile until its own
+/// section overrides it.
 ///
-/// Whoever may edit the container's firewall can edit its mark. So a section with its id has the last word.
+/// Anyone who may edit the container's firewall can edit its mark, so a section with the
+/// container's id takes precedence.
 fn inherited_profile(
     container: &Container,
     section: Option<Vmid>,
@@ -79,6 +84,7 @@ fn inherited_profile(
 }
 
 impl Identity {
+    /// Determines the container's identity and resolves its policy.
     pub fn of(container: &Container, policy: &Policy) -> Self {
         let vmid = container.vmid;
         let known = known_ids(container);
@@ -95,7 +101,7 @@ impl Identity {
 
         let owner = match policy.section_id(vmid) {
             Some(id) if known.contains(&id) => Owner::This,
-            // Its snapshots show that it has had this VMID since before any section had an id.
+            // The snapshots prove that the container already had this VMID before sections had ids.
             Some(_) if predates_ids && has_old_snapshots => Owner::This,
             Some(_) if predates_ids => Owner::Unknown,
             Some(_) => Owner::Earlier,
@@ -129,7 +135,7 @@ impl Identity {
             errors.push(
                 Finding::refuse(Id::Policy, error)
                     .key("secrets")
-                    .fix(format!("or do without: agentguard set {vmid} --secrets ''")),
+                    .fix(format!("or remove its secrets: agentguard set {vmid} --secrets ''")),
             );
         }
         Self {
@@ -146,11 +152,13 @@ impl Identity {
         }
     }
 
-    /// The VMID of the section that applies to it, if the policy has one.
+    /// Returns the VMID whose policy section applies, or None if that section belongs to an earlier
+    /// container.
     pub fn section(&self) -> Option<Vmid> {
         (self.owner != Owner::Earlier).then_some(self.id.vmid)
     }
 
+    /// Builds the mark to write for this plan.
     pub fn mark(&self, plan: &NetworkPlan) -> Mark {
         let profile = self.policy.profile.clone();
         Mark {
@@ -172,6 +180,7 @@ fn adopt_or_reset(vmid: Vmid) -> String {
     )
 }
 
+/// Refuses a section that has no id and was written for a different hostname.
 pub fn other_hostname(vmid: Vmid, hostname: &str, policy: &Policy) -> Option<Finding> {
     let expected = policy.section_hostname(vmid)?;
     if expected == hostname || policy.section_id(vmid).is_some() {
@@ -211,7 +220,7 @@ fn judge_section(container: &Container, identity: &Identity, policy: &Policy) ->
                 "[container.{vmid}] has another container's id, and the defaults allow more"
             );
             Finding::refuse(Id::UnknownOwner, message)
-                .because("it last ran with a stricter `egress`")
+                .because("the container last ran with a stricter `egress`")
         }
         Owner::Earlier => {
             let message =
@@ -227,19 +236,20 @@ fn judge_section(container: &Container, identity: &Identity, policy: &Policy) ->
     )
 }
 
-fn judge_copy(vmid: Vmid, mark: &Mark, own: &Effective, policy: &Policy) -> Option<Finding> {
+fn judge_copy(vmid: Vmid, mark: &Mark, effective: &Effective, policy: &Policy) -> Option<Finding> {
     let source = mark.vmid;
-    // A copy of a copy may have the first one's VMID, but has the id of the one between.
+    // A copy of a copy may have the VMID of the original, but its mark has the id of the
+    // intermediate copy.
     if source == vmid && mark.id.is_none_or(|id| id.vmid == vmid) {
         return None;
     }
     let key = looser(
-        own,
+        effective,
         mark,
         &policy.intact().resolve(Some(source), mark.profile.as_ref()),
     )?;
     let message = format!(
-        "it is a copy of CT {source}, and its `{key}` would be looser than that container's"
+        "the container is a copy of CT {source}, and its `{key}` would be looser than the source's"
     );
     let mut fix = format!("to accept that: agentguard enable {vmid}");
     if policy.has_section(source) {
@@ -263,7 +273,7 @@ fn judge_hookscript(vmid: Vmid, section: &Section, is_marked: bool) -> Option<Fi
         return None;
     }
     let finding = if is_marked {
-        let message = "it stays confined, but without the hookscript it gets no snapshot and no lockout check";
+        let message = "the container stays confined, but without the hookscript it gets no snapshot and no lockout check";
         Finding::warn(Id::MarkOnly, message)
             .because(format!(
                 "a rollback to an older snapshot removes the hookscript, but not {vmid}.fw"
@@ -272,20 +282,21 @@ fn judge_hookscript(vmid: Vmid, section: &Section, is_marked: bool) -> Option<Fi
                 "agentguard enable {vmid}\nor remove the guard: agentguard disable {vmid}"
             ))
     } else {
-        // `enable` keeps a hookscript that it has.
+        // Unlike `pct set`, `enable` preserves an existing hookscript by chaining it.
         let fix = match section.get("hookscript") {
             Some(_) => format!("agentguard enable {vmid}"),
             None => format!("pct set {vmid} --hookscript {HOOKSCRIPT}"),
         };
         Finding::note(
             Id::Unguarded,
-            "it is not guarded yet; this is what the guard would do",
+            "the container is not guarded yet; this is what the guard would do",
         )
         .fix(fix)
     };
     Some(finding.key("hookscript").at(config_file(vmid), None))
 }
 
+/// Checks the container's mark, the ownership of its policy section, and its hookscript.
 pub fn judge(
     container: &Container,
     section: &Section,
@@ -316,7 +327,8 @@ pub fn judge(
     findings
 }
 
-/// The key in which a copy would get more than its source. Its own `allow` and `waive` are the admin's choice.
+/// Returns the policy key in which a copy would be less restricted than its source. The copy's own
+/// `allow` and `waive` entries are ignored, because the admin chose them.
 fn looser(copy: &Effective, mark: &Mark, source: &Effective) -> Option<&'static str> {
     if copy.egress > mark.egress.min(source.egress) {
         Some("egress")
@@ -441,7 +453,7 @@ mod tests {
     }
 
     #[test]
-    fn doubt_about_the_owner_refuses() {
+    fn an_uncertain_owner_refuses_the_start() {
         for mark in [
             "v1 vmid=101 egress=internet",
             "v1 vmid=101 id=101-000000000002 egress=allowlist",
@@ -485,7 +497,7 @@ mod tests {
     }
 
     #[test]
-    fn a_copy_carries_its_sources_profile_until_its_own_section_speaks() {
+    fn a_copy_keeps_its_sources_profile_until_its_own_section_overrides_it() {
         let profile = |mark: &str, policy: &str| {
             let (identity, findings) = judged(
                 "",

@@ -1,4 +1,4 @@
-//! Does the container's config keep it apart from the node?
+//! Checks that a container's config isolates it from the node.
 
 use std::collections::BTreeMap;
 
@@ -12,10 +12,10 @@ use crate::pve::container::{Config, Entry, Section};
 use crate::pve::id::Vmid;
 use crate::pve::property::{IdRange, Volume, boolean, properties};
 
-/// Proxmox maps containers from here up. Lower ids belong to the node's users.
+/// The first host id to which Proxmox maps containers. Lower ids belong to the node's users.
 pub const FIRST_SUBORDINATE_ID: u32 = 100_000;
 
-/// Raw keys that give the container nothing. One that ends in a dot stands for all below it.
+/// Raw LXC keys that grant the container no privileges. A key that ends in a dot is a prefix.
 const HARMLESS: &[&str] = &[
     "lxc.arch",
     "lxc.environment",
@@ -43,7 +43,8 @@ const HARMLESS: &[&str] = &[
     "lxc.sysctl.kernel.shmall",
     "lxc.sysctl.kernel.shmmax",
     "lxc.sysctl.kernel.shmmni",
-    // These belong to its own network namespace, and root inside can set them too.
+    // These apply to the container's own network namespace, where its root user can set them
+    // anyway.
     "lxc.sysctl.net.",
     "lxc.tty.max",
     "lxc.uts.name",
@@ -52,7 +53,7 @@ const HARMLESS: &[&str] = &[
 /// cgroup controllers that only limit resources.
 const LIMITS: &[&str] = &["blkio", "cpu", "cpuset", "hugetlb", "io", "memory", "pids"];
 
-/// Options of a tmpfs that neither bring in something of the node nor pass mounts on to it.
+/// tmpfs options that neither expose anything from the node nor propagate mounts to it.
 const TMPFS_FLAGS: &[&str] = &[
     "create=dir",
     "defaults",
@@ -70,7 +71,7 @@ const TMPFS_FLAGS: &[&str] = &[
 ];
 const TMPFS_SETTINGS: &[&str] = &["gid", "mode", "nr_blocks", "nr_inodes", "size", "uid"];
 
-/// What is wrong with one line.
+/// The isolation risk of one config line.
 struct Risk {
     id: Id,
     what: String,
@@ -101,7 +102,7 @@ fn risk_of(entry: &Entry) -> Option<Risk> {
     }
 }
 
-/// A NIC's properties, without those that `enable` and `pct set` add by themselves.
+/// Returns a NIC's properties, except those that `enable` and `pct set` add automatically.
 fn nic_properties(value: &str) -> Option<BTreeMap<&str, &str>> {
     let mut all = properties(value, None).ok()?;
     all.remove("firewall");
@@ -121,10 +122,12 @@ fn is_waived(entry: &Entry, risk: &Risk, waivers: &[Waiver]) -> bool {
             .any(|waiver| waiver.matches(entry) || is_same_nic(waiver))
 }
 
+/// Returns whether this config line would cause a start to be refused.
 pub fn is_refused(entry: &Entry, waivers: &[Waiver]) -> bool {
     risk_of(entry).is_some_and(|risk| !is_waived(entry, &risk, waivers))
 }
 
+/// Returns a refusal for each setting that weakens isolation, or a note if the setting is waived.
 pub fn judge(node: &Node, vmid: Vmid, section: &Section, waivers: &[Waiver]) -> Vec<Finding> {
     let mut findings = Vec::new();
     findings.extend(privileged(node, vmid, section));
@@ -145,7 +148,7 @@ pub fn judge(node: &Node, vmid: Vmid, section: &Section, waivers: &[Waiver]) -> 
     findings
 }
 
-/// Lines that do not mean to Proxmox what they seem to.
+/// Warns about config lines that Proxmox ignores, or that are not valid UTF-8.
 pub fn unreadable_lines(vmid: Vmid, config: &Config) -> Vec<Finding> {
     let report = |id: Id, lines: &[usize], what: &str, fix: &str| {
         let message = format!(
@@ -158,7 +161,7 @@ pub fn unreadable_lines(vmid: Vmid, config: &Config) -> Vec<Finding> {
                 .fix(fix)
         })
     };
-    let spelling = "write `key: value` in lower case, with no blank before it";
+    let spelling = "write `key: value` in lower case, without leading whitespace";
     let dropped = report(
         Id::LineIgnored,
         &config.dropped,
@@ -181,18 +184,18 @@ fn privileged(node: &Node, vmid: Vmid, section: &Section) -> Option<Finding> {
     let line = section.keys.get("unprivileged").map(|entry| entry.line);
     let finding = Finding::refuse(
         Id::Privileged,
-        "it is privileged: root inside would be root on this node",
+        "the container is privileged: root inside would be root on this node",
     );
     Some(
         finding
             .key("unprivileged")
             .at(config_file(vmid), line)
-            .because("it lacks `unprivileged: 1`")
+            .because("its config lacks `unprivileged: 1`")
             .fix(remedies::make_unprivileged(vmid, section, node)),
     )
 }
 
-/// How to take the risk out of the line, and leave the rest of it.
+/// Returns the fix that removes the risky part of a line and keeps the rest.
 fn removal(vmid: Vmid, section: &Section, entry: &Entry, risk: &Risk) -> String {
     let key = &entry.key;
     let shares_line = section
@@ -247,7 +250,7 @@ fn ordinary_risk(entry: &Entry) -> Option<Risk> {
             {
                 unless_waived(
                     Id::IdmapVolume,
-                    "lets it write files that belong to users of the node",
+                    "lets the container write files that belong to users of the node",
                 )
             }
             Ok(Volume::Managed { .. }) => None,
@@ -270,7 +273,8 @@ fn ordinary_risk(entry: &Entry) -> Option<Risk> {
     }
 }
 
-/// A NIC that cannot be read has a finding of its own.
+/// Returns whether the node runs a DHCP client for this NIC. A NIC that cannot be parsed is
+/// reported separately.
 fn has_host_dhcp(nic: &str) -> bool {
     let all = properties(nic, None).unwrap_or_default();
     let is_host_managed = all
@@ -297,12 +301,12 @@ fn features_risk(value: &str) -> Option<Risk> {
         Ok(names) if names.is_empty() => None,
         Ok(names) => unless_waived(
             Id::Feature,
-            format!("opens more of the node's kernel ({})", join(names)),
+            format!("exposes more of the node's kernel ({})", join(names)),
         ),
     }
 }
 
-/// Whether an `lxc.mount.entry` only mounts a new tmpfs inside the container.
+/// Returns whether an `lxc.mount.entry` only mounts a new tmpfs inside the container.
 fn is_plain_tmpfs(mount: &str) -> bool {
     let fields: Vec<_> = mount
         .split([' ', '\t'])
@@ -336,7 +340,7 @@ fn raw_risk(entry: &Entry) -> Option<Risk> {
     {
         return None;
     }
-    // An empty value clears what Proxmox set before, so it never tightens.
+    // An empty value clears Proxmox's earlier settings, so it never tightens isolation.
     match key.split('.').skip(1).collect::<Vec<_>>()[..] {
         ["net" | "network", ..] => never(
             Id::RawNetwork,
@@ -490,7 +494,7 @@ mod tests {
     }
 
     #[test]
-    fn no_waiver_helps_the_worst() {
+    fn the_most_dangerous_settings_cannot_be_waived() {
         for (line, id) in [
             ("unprivileged: 0", "privileged"),
             ("unprivileged: 1 # yes", "privileged"),
@@ -519,7 +523,7 @@ mod tests {
     }
 
     #[test]
-    fn what_only_tightens_or_is_unknown_and_ordinary_is_fine() {
+    fn tightening_settings_and_unknown_ordinary_keys_are_allowed() {
         for line in [
             "features: nesting=1,keyctl=1,fuse=1,mknod=0",
             "lxc.cap.drop: net_raw",

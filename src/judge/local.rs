@@ -1,4 +1,4 @@
-//! Which addresses count as local for a container, and which as the internet.
+//! Determines which addresses are local for a container, and which belong to the internet.
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
@@ -13,14 +13,15 @@ use crate::model::plan::{NEVER_PUBLIC, NicPlan, PRIVATE, PROXY_RANGE};
 use crate::model::text::plain;
 use crate::policy::Effective;
 
-/// An interface whose routes cover more public addresses than this is a tunnel to the internet.
+/// An interface whose routes cover more public addresses than this is treated as a tunnel to the
+/// internet.
 const LARGEST_LOCAL: u64 = 1 << 24;
 
 pub fn net_of(network: IpNetwork) -> Option<Net> {
     ipv4(network.ip()).map(|address| Net::new(address, network.prefix()))
 }
 
-/// The policy's `public`, as far as it can be.
+/// Returns the policy's `public` ranges, without the addresses that can never be public.
 pub fn public(policy: &Effective) -> Vec<Net> {
     Net::outermost(
         policy
@@ -30,7 +31,7 @@ pub fn public(policy: &Effective) -> Vec<Net> {
     )
 }
 
-/// The node's subnets, and the other networks that it reaches without a router.
+/// Returns the node's subnets, and the other networks that it reaches without a router.
 fn on_link(nics: &[NicPlan], around: &Surroundings) -> Vec<Net> {
     let is_bridge = |interface: &str| {
         interface.starts_with("vmbr")
@@ -48,7 +49,7 @@ fn on_link(nics: &[NicPlan], around: &Surroundings) -> Vec<Net> {
     let mut nets: Vec<_> = around
         .addresses
         .iter()
-        .filter_map(|own| Some((&*own.interface, net_of(own.network)?)))
+        .filter_map(|address| Some((&*address.interface, net_of(address.network)?)))
         .collect();
     for (interface, routes) in by_interface {
         let public_parts = Net::outermost(routes.iter().copied())
@@ -63,12 +64,13 @@ fn on_link(nics: &[NicPlan], around: &Surroundings) -> Vec<Net> {
             );
         }
     }
-    // A proxy that runs on the node has its range on a device there.
+    // A transparent proxy on the node assigns its fake address range to a local device.
     nets.retain(|(interface, net)| is_bridge(interface) || !PROXY_RANGE.covers(*net));
     nets.into_iter().map(|(_, net)| net).collect()
 }
 
-/// Those of the other nodes and of SDN. A subnet such as 0.0.0.0/0 would leave no internet.
+/// Returns the networks of the other nodes and of SDN. Very large ones are skipped, because a
+/// subnet such as 0.0.0.0/0 would block the whole internet.
 fn of_cluster(around: &Surroundings) -> impl Iterator<Item = &(Net, Origin)> {
     around
         .cluster
@@ -77,7 +79,8 @@ fn of_cluster(around: &Surroundings) -> impl Iterator<Item = &(Net, Origin)> {
         .filter(|(net, _)| net.size() <= LARGEST_LOCAL)
 }
 
-/// What makes the address local, where neither its range nor this node's own network shows it.
+/// Describes why an address is local. Returns None if that is obvious (a private range or this
+/// node's own address), or if the reason is unknown.
 pub fn origin(address: Ipv4Addr, around: &Surroundings) -> Option<String> {
     if PRIVATE.iter().any(|private| private.contains(address)) || around.is_own(address.into()) {
         return None;
@@ -92,6 +95,7 @@ pub fn origin(address: Ipv4Addr, around: &Surroundings) -> Option<String> {
     }
 }
 
+/// Builds the warning for a cluster file whose networks cannot be read.
 pub fn damaged(file: &DamagedFile) -> Finding {
     let path = &file.path;
     let fix = if path.starts_with("/etc/pve/sdn/") {
@@ -106,7 +110,8 @@ pub fn damaged(file: &DamagedFile) -> Finding {
         .fix(fix)
 }
 
-/// What is local besides the private ranges. Neither the cluster's networks nor `deny` give way to `public`.
+/// Returns the networks that are local in addition to the private ranges. `public` overrides
+/// neither the cluster's networks nor `deny`.
 pub fn local(
     nics: &[NicPlan],
     policy: &Effective,

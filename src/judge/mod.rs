@@ -1,4 +1,4 @@
-//! Facts and policy in, findings and a plan out. Pure.
+//! Computes findings and a plan from the facts and the policy. This module performs no I/O.
 
 pub mod approve;
 pub mod assess;

@@ -1,4 +1,4 @@
-//! From a container's NICs, its policy and the node's surroundings to a network plan.
+//! Computes a network plan from a container's NICs, its policy and the node's network environment.
 
 use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
@@ -16,22 +16,24 @@ use crate::pve::container::{Entry, Section};
 use crate::pve::id::Vmid;
 use crate::pve::property::Nic;
 
-/// SSH and the web UI, where they usually are.
+/// The default ports of SSH and the web UI.
 pub const LOGIN_PORTS: [u16; 2] = [22, 8006];
 
+/// The input of [`plan`].
 pub struct Input<'a> {
     pub vmid: Vmid,
     pub section: &'a Section,
     pub policy: &'a Effective,
     pub around: &'a Surroundings,
-    /// Those of the container's bridges that are Open vSwitch's.
+    /// The container's bridges that are Open vSwitch bridges.
     pub ovs_bridges: &'a BTreeSet<String>,
     pub leases: &'a [Lease],
-    /// Whether the service runs, which reads the DHCP servers' replies.
+    /// Whether the service is running, and therefore learns leases from DHCP replies.
     pub follows_leases: bool,
 }
 
-/// A NIC that is refused is left out of the plan, so it passes nothing.
+/// Computes the network plan and its findings. A refused NIC is left out of the plan, so all of its
+/// traffic is blocked.
 pub fn plan(input: &Input) -> (NetworkPlan, Vec<Finding>) {
     let &Input {
         vmid,
@@ -65,7 +67,8 @@ pub fn plan(input: &Input) -> (NetworkPlan, Vec<Finding>) {
         .flat_map(|lease| lease.resolvers.iter().copied())
         .collect();
     let public = local::public(policy);
-    // Any resolver would carry data out, so only a container that has the whole internet may ask one itself.
+    // Any resolver can be used to exfiltrate data, so only a container with full internet access
+    // may query one directly.
     let is_open = policy.egress == Egress::Internet;
     let by_name = policy.egress.is_by_name();
     let resolvers = match &policy.dns {
@@ -164,7 +167,7 @@ fn plan_nic(input: &Input, entry: &Entry) -> Result<(NicPlan, Vec<Finding>), Box
     }
     let segment = segment_of(&nic);
     let lease = lease_of(&nic, input.leases);
-    // On a VLAN the node's own address and gateway on that bridge say nothing about the container's.
+    // For a NIC on a VLAN, the node's address and gateway on the untagged bridge do not apply.
     let on_bridge = around
         .addresses
         .iter()
@@ -185,7 +188,7 @@ fn plan_nic(input: &Input, entry: &Entry) -> Result<(NicPlan, Vec<Finding>), Box
         .or(lease.and_then(|lease| lease.router))
         .or(input.policy.gateway.filter(is_on_link))
         .or(node_subnet
-            .filter(|own| subnet == Some(*own))
+            .filter(|net| subnet == Some(*net))
             .and(around.gateway_on(&segment)));
 
     let mut notes = Vec::new();
@@ -197,7 +200,7 @@ fn plan_nic(input: &Input, entry: &Entry) -> Result<(NicPlan, Vec<Finding>), Box
         let fix = set_nic(without(&entry.value, &["ip"]) + ",ip=dhcp");
         notes.push(Finding::warn(Id::NoAddress, message).fix(fix));
     }
-    // With the service, the lease is about to tell.
+    // If the service is running, it will learn the gateway from the first lease.
     if gateway.is_none() && nic.dhcp && (lease.is_some() || !input.follows_leases) {
         let message = format!(
             "the gateway of {key} is not known, so packets for the internet can be sent to a neighbour"
@@ -235,12 +238,12 @@ fn plan_nic(input: &Input, entry: &Entry) -> Result<(NicPlan, Vec<Finding>), Box
     ))
 }
 
-/// Whether the node itself is the router of a NIC on this bridge.
+/// Returns whether the node itself is the router for a NIC on this bridge.
 pub fn is_routed(bridge: &str, gateway: Option<Ipv4Addr>, around: &Surroundings) -> bool {
     match gateway {
         Some(gateway) => around.is_own(gateway.into()),
         None => {
-            around.addresses.iter().any(|own| own.interface == bridge)
+            around.addresses.iter().any(|address| address.interface == bridge)
                 && around.gateway_on(bridge).is_none()
         }
     }
@@ -260,7 +263,7 @@ fn lease_of<'a>(nic: &Nic, leases: &'a [Lease]) -> Option<&'a Reply> {
     Some(&lease.reply)
 }
 
-/// A `netN` value without these properties.
+/// Returns a `netN` value without the named properties.
 pub fn without(value: &str, names: &[&str]) -> String {
     let is_named = |part: &str| {
         part.split_once('=')
@@ -273,7 +276,7 @@ pub fn without(value: &str, names: &[&str]) -> String {
         .join(",")
 }
 
-/// A `netN` value with `firewall=1`.
+/// Returns a `netN` value with `firewall=1` set.
 pub fn with_firewall(value: &str) -> String {
     without(value, &["firewall"]) + ",firewall=1"
 }
@@ -281,15 +284,15 @@ pub fn with_firewall(value: &str) -> String {
 fn idle_secrets(vmid: Vmid, policy: &Effective) -> Vec<Finding> {
     let others = shell_word(&commas(policy.secrets.iter().map(|secret| &secret.name)));
     let missing = |name| {
-        Finding::warn(Id::NoSecret, format!("it lists the secret `{name}`, which is not set")).fix(format!(
-            "agentguard secret set {name}\nor do without it: agentguard set {vmid} --secrets {others}"
+        Finding::warn(Id::NoSecret, format!("the policy lists the secret `{name}`, which is not set")).fix(format!(
+            "agentguard secret set {name}\nor remove it from the list: agentguard set {vmid} --secrets {others}"
         ))
     };
     let mut findings: Vec<_> = policy.missing_secrets.iter().map(missing).collect();
     if policy.egress == Egress::None && !policy.secrets.is_empty() {
         let finding = Finding::warn(
             Id::SecretsIdle,
-            "with egress = \"none\", it cannot use its secrets",
+            "with egress = \"none\", the container cannot use its secrets",
         );
         findings.push(finding.fix(format!("agentguard set {vmid} --egress strict")));
     }
@@ -299,6 +302,7 @@ fn idle_secrets(vmid: Vmid, policy: &Effective) -> Vec<Finding> {
         .collect()
 }
 
+/// Warns if an `allow` entry gives access to SSH or the web UI of a Proxmox node.
 pub fn door_to_node(vmid: Vmid, policy: &Effective, around: &Surroundings) -> Option<Finding> {
     let nodes: Vec<_> = around.node_addresses().collect();
     let logins = LOGIN_PORTS.map(|port| Service::Port(Protocol::Tcp, port));
@@ -309,13 +313,14 @@ pub fn door_to_node(vmid: Vmid, policy: &Effective, around: &Surroundings) -> Op
     })?;
     let finding = Finding::warn(
         Id::DoorToNode,
-        format!("the `allow` entry {entry} lets it reach SSH or the web UI of Proxmox itself"),
+        format!("the `allow` entry {entry} lets the container reach SSH or the web UI of Proxmox itself"),
     );
     Some(finding.key("allow").fix(format!(
         "if that is not intended: agentguard revoke {vmid} {entry}"
     )))
 }
 
+/// Returns a note if `domains` is set but the egress mode ignores it.
 pub fn idle_domains(vmid: Vmid, policy: &Effective) -> Option<Finding> {
     if policy.egress.is_by_name() || policy.domains.is_empty() {
         return None;
@@ -412,7 +417,7 @@ mod tests {
     }
 
     #[test]
-    fn a_dhcp_gateway_is_the_nodes_only_on_the_same_wire() {
+    fn a_dhcp_gateway_is_the_nodes_only_on_the_same_segment() {
         assert_eq!(
             plan(DHCP, "").nics[0].gateway,
             Some("192.168.1.1".parse().unwrap())
@@ -454,7 +459,7 @@ mod tests {
             "10.0.30.3"
         );
         assert_eq!(gateway(DHCP), "10.0.30.254");
-        // The lease is of another VLAN.
+        // The lease belongs to another VLAN.
         assert_eq!(gateway(&DHCP.replace("ip=", "tag=30,ip=")), "10.0.30.2");
     }
 

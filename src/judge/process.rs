@@ -1,4 +1,4 @@
-//! Is the process that LXC made what the config describes?
+//! Checks that the process which LXC created matches the container's config.
 //!
 //! The two can differ: `lxc-start` uses the LXC config of the last `pct start`, and an included file can set anything.
 
@@ -10,7 +10,8 @@ use crate::policy::Waiver;
 use crate::pve::id::Vmid;
 use crate::pve::property::IdRange;
 
-/// The kernel puts these in every new namespace once their module is loaded. They lead nowhere.
+/// Fallback tunnel devices, which the kernel creates in every new network namespace once their
+/// module is loaded. They provide no connectivity.
 const FALLBACK_TUNNELS: &[&str] = &[
     "tunl0", "sit0", "gre0", "gretap0", "erspan0", "ip_vti0", "ip6_vti0", "ip6tnl0", "ip6gre0",
 ];
@@ -21,7 +22,8 @@ fn refuse(vmid: Vmid, id: Id, message: String) -> Finding {
     ))
 }
 
-/// These checks are valid at any time while the container runs.
+/// Checks the process's id map, network namespace and veths. These checks are valid at any time
+/// while the container runs.
 pub fn judge(vmid: Vmid, process: &Process, waivers: &[Waiver]) -> Vec<Finding> {
     let idmaps = waivers.iter().filter(|waiver| waiver.key == "lxc.idmap");
     let waived: Vec<_> = idmaps
@@ -46,7 +48,7 @@ pub fn judge(vmid: Vmid, process: &Process, waivers: &[Waiver]) -> Vec<Finding> 
     if process.shares_node_network {
         problems.push((
             Id::Namespace,
-            "it shares the node's network namespace".into(),
+            "the container shares the node's network namespace".into(),
         ));
     }
     for veth in process.outside.iter().filter(|veth| escapes_filter(veth)) {
@@ -64,20 +66,22 @@ pub fn judge(vmid: Vmid, process: &Process, waivers: &[Waiver]) -> Vec<Finding> 
         .collect()
 }
 
-/// A veth with no master at all is covered by the `inet` table.
+/// Returns whether the veth's traffic bypasses the filter. A veth without a master does not,
+/// because the `inet` table covers it.
 pub fn escapes_filter(veth: &Link) -> bool {
     veth.up && veth.master.is_some() && veth.master_kind != "bridge"
 }
 
-/// Valid only before init runs: afterwards the guest may make links of its own, as Docker does.
+/// Refuses interfaces in the container that are not filtered veths. This is valid only before init
+/// runs, because the guest may create its own links afterwards, as Docker does.
 pub fn judge_links(plan: &NetworkPlan, process: &Process) -> Vec<Finding> {
     if process.shares_node_network {
         return Vec::new();
     }
     let is_planned = |link: &Link| {
-        let ours = |veth: &&Link| plan.vmid.veths().any(|name| name == veth.name);
+        let is_container_veth = |veth: &&Link| plan.vmid.veths().any(|name| name == veth.name);
         let paired = |veth: &Link| link.peer == Some(veth.index) && veth.peer == Some(link.index);
-        link.kind == "veth" && process.outside.iter().filter(ours).any(paired)
+        link.kind == "veth" && process.outside.iter().filter(is_container_veth).any(paired)
     };
     let is_inert = |link: &Link| {
         link.index == 1
@@ -110,7 +114,7 @@ mod tests {
         }
     }
 
-    fn sound() -> Process {
+    fn valid_process() -> Process {
         Process {
             ids: vec![IdRange {
                 inside: 0,
@@ -143,10 +147,10 @@ mod tests {
     }
 
     #[test]
-    fn each_way_out_is_noticed() {
-        assert!(ids(&sound(), &[]).is_empty());
+    fn each_escape_route_is_detected() {
+        assert!(ids(&valid_process(), &[]).is_empty());
         let changed = |change: fn(&mut Process)| {
-            let mut process = sound();
+            let mut process = valid_process();
             change(&mut process);
             ids(&process, &[])
         };
@@ -164,7 +168,7 @@ mod tests {
 
     #[test]
     fn a_host_user_needs_its_waiver() {
-        let mut process = sound();
+        let mut process = valid_process();
         process.ids.push(IdRange {
             inside: 1000,
             host: 1000,

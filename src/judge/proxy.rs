@@ -1,4 +1,4 @@
-//! Where may the proxy connect for a container?
+//! Decides where the proxy may connect on behalf of a container.
 
 use std::collections::BTreeSet;
 use std::net::{Ipv4Addr, SocketAddrV4};
@@ -7,16 +7,19 @@ use crate::model::name::Name;
 use crate::model::net::{Protocol, Service};
 use crate::model::plan::{Egress, NetworkPlan, NicPlan};
 
+/// The destination to which the proxy forwards a connection.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Way {
-    /// With the address that was stored with the secret, or else with one that the node looks up.
+    /// The host of a secret, at the address stored with the secret or, without one, at an address
+    /// that the node resolves.
     WithSecret(Name, Option<Ipv4Addr>),
+    /// An allowed name, which the node resolves.
     ToName(Name),
-    /// Where the guest sent it.
+    /// The original destination address of the guest's connection.
     ToAddress(Ipv4Addr),
 }
 
-/// The network namespace in which the keeper opens a connection.
+/// The network namespace in which the proxy supervisor opens a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Origin {
     /// The connection takes the same path as one that the guest opens itself.
@@ -57,13 +60,13 @@ impl Way {
             _ => None,
         };
         let is_direct = self.origin(plan, port) == Origin::Container;
-        let leads_there = |nic: &&NicPlan| {
+        let has_route = |nic: &&NicPlan| {
             let is_on_link =
                 local.is_some_and(|address| nic.subnet.is_none_or(|net| net.contains(address)));
             is_direct || nic.gateway.is_some() || is_on_link
         };
-        let usable: Vec<_> = plan.nics.iter().filter(leads_there).collect();
-        let why = if usable.is_empty() {
+        let usable: Vec<_> = plan.nics.iter().filter(has_route).collect();
+        let message = if usable.is_empty() {
             format!(
                 "no NIC has a gateway; if there is one, run: agentguard set {} --gateway ADDRESS",
                 plan.vmid
@@ -73,9 +76,10 @@ impl Way {
         } else {
             return Ok(());
         };
-        Err(Refusal { why, entry: None })
+        Err(Refusal { why: message, entry: None })
     }
 
+    /// Returns whether this route allows a connection to `server` on `port`.
     pub fn may_lead_to(&self, plan: &NetworkPlan, server: Ipv4Addr, port: u16) -> bool {
         match self {
             Self::WithSecret(_, Some(address)) | Self::ToAddress(address) => *address == server,
@@ -84,6 +88,7 @@ impl Way {
     }
 }
 
+/// The reason why the proxy refuses a connection.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Refusal {
     pub why: String,
@@ -91,6 +96,8 @@ pub struct Refusal {
     pub entry: Option<String>,
 }
 
+/// Decides how to route a connection to `original`. `name` is the host name that the client
+/// requested, if any.
 pub fn way(
     plan: &NetworkPlan,
     name: Option<&Name>,
@@ -112,7 +119,7 @@ pub fn way(
     {
         return Ok(Way::WithSecret(host.name.clone(), host.address));
     }
-    // Another site at the address of a secret's host on the LAN.
+    // The client may want another site that shares its LAN address with a secret's host.
     let is_shared = plan
         .secret_hosts()
         .any(|host| host.address == Some(*original.ip()) && host.port == port);
@@ -131,9 +138,9 @@ pub fn way(
     }
     match name {
         _ if !plan.checked_ports().contains(&port) => {
-            refusal("it does not name the host of a secret")
+            refusal("the connection does not name the host of a secret")
         }
-        None => refusal("it names no host"),
+        None => refusal("the connection names no host"),
         Some(name) if plan.passes_on(name, port) => Ok(Way::ToName(name.clone())),
         Some(name) if plan.has_secret_for(name) => {
             refusal("that host has a secret, and is reachable only over HTTPS")
@@ -152,7 +159,9 @@ pub fn way(
     }
 }
 
-/// Whatever DNS says, a local address needs an `allow` entry. The node's loopback is never the container's.
+/// Returns whether the proxy may connect to this address. A local address needs an `allow` entry
+/// regardless of DNS. Loopback is never allowed, because it would be the node's and not the
+/// container's.
 pub fn may_reach(plan: &NetworkPlan, address: Ipv4Addr, port: u16) -> bool {
     let is_named = plan
         .allow
@@ -188,7 +197,7 @@ mod tests {
         }
     }
 
-    fn way_to(plan: &NetworkPlan, name: &str, to: &str) -> Option<Way> {
+    fn route_to(plan: &NetworkPlan, name: &str, to: &str) -> Option<Way> {
         way(plan, name.parse().ok().as_ref(), to.parse().unwrap()).ok()
     }
 
@@ -197,11 +206,11 @@ mod tests {
         for plan in ["strict", "allowlist", "learn"].map(with_secret) {
             let host = "api.example".parse().unwrap();
             assert!(matches!(
-                way_to(&plan, "API.example.", "203.0.113.1:443"),
+                route_to(&plan, "API.example.", "203.0.113.1:443"),
                 Some(Way::WithSecret(..))
             ));
-            assert_eq!(way_to(&plan, "api.example", "203.0.113.1:80"), None);
-            assert_eq!(way_to(&plan, "", "203.0.113.1:443"), None);
+            assert_eq!(route_to(&plan, "api.example", "203.0.113.1:80"), None);
+            assert_eq!(route_to(&plan, "", "203.0.113.1:443"), None);
             assert!(!plan.opens_whole(&host) && plan.checked_ports().contains(&443));
         }
     }
@@ -209,9 +218,9 @@ mod tests {
     #[test]
     fn an_entry_with_a_port_opens_only_that_port() {
         let plan = with_secret("strict");
-        assert!(way_to(&plan, "a.example", "203.0.113.1:443").is_some());
-        assert_eq!(way_to(&plan, "a.example", "203.0.113.1:22"), None);
-        assert_eq!(way_to(&plan, "b.example", "203.0.113.1:443"), None);
+        assert!(route_to(&plan, "a.example", "203.0.113.1:443").is_some());
+        assert_eq!(route_to(&plan, "a.example", "203.0.113.1:22"), None);
+        assert_eq!(route_to(&plan, "b.example", "203.0.113.1:443"), None);
         assert_eq!(plan.opens_ports(&"b.example".parse().unwrap()), [22].into());
     }
 
@@ -219,7 +228,7 @@ mod tests {
     fn a_connection_starts_in_the_container_whenever_its_filter_allows_that() {
         let origin = |egress, name| {
             let plan = with_secret(egress);
-            way_to(&plan, name, "203.0.113.1:443")
+            route_to(&plan, name, "203.0.113.1:443")
                 .unwrap()
                 .origin(&plan, 443)
         };
@@ -265,14 +274,14 @@ mod tests {
     #[test]
     fn no_local_address_is_reached() {
         let plan = with_secret("internet");
-        assert!(way_to(&plan, "", "203.0.113.1:443").is_some());
+        assert!(route_to(&plan, "", "203.0.113.1:443").is_some());
         for to in [
             "192.168.1.20:443",
             "127.0.0.1:443",
             "0.0.0.0:443",
             "203.0.113.1:25",
         ] {
-            assert_eq!(way_to(&plan, "a.example", to), None, "{to}");
+            assert_eq!(route_to(&plan, "a.example", to), None, "{to}");
         }
     }
 }

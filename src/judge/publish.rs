@@ -1,4 +1,5 @@
-//! Which of a node's addresses and networks are local for the containers of the other nodes too.
+//! Selects the addresses and networks that a node publishes, so that they are also local for
+//! containers on the other nodes.
 
 use super::local::net_of;
 use crate::model::cluster::{MAX_PUBLISHED, Published, SHORTEST_PUBLISHED_PREFIX};
@@ -11,23 +12,25 @@ fn is_bridge(interface: &str) -> bool {
 }
 
 fn is_worth_telling(interface: &str, net: Net) -> bool {
-    // A proxy that runs on the node has its range on a device there.
+    // A transparent proxy on the node assigns its fake address range to a local device.
     let is_proxy = !is_bridge(interface) && PROXY_RANGE.covers(net);
     let is_local_anywhere = NEVER_PUBLIC.iter().any(|never| never.covers(net));
     !is_proxy && !is_local_anywhere && net.prefix() >= SHORTEST_PUBLISHED_PREFIX
 }
 
-/// Its addresses, their subnets, and the routers and on-link routes of its bridges. What a tunnel leads to is
-/// local only on the node that has the tunnel.
+/// Returns the node's addresses, their subnets, and the routers and on-link routes of its bridges.
+/// Networks behind a tunnel are omitted, because they are local only on the node that has the
+/// tunnel.
 ///
-/// Also returns how many public entries did not fit. Private ones matter only under `public`, so they go first.
+/// Also returns the number of public entries that did not fit. Private entries matter only if the
+/// policy sets `public`, so they are dropped first.
 pub fn of_node(addresses: &[Address], routes: &[Route]) -> (Published, usize) {
     let mut hosts = Vec::new();
     let mut nets = Vec::new();
-    for own in addresses {
-        let host = ipv4(own.network.ip()).map(Net::from);
-        hosts.extend(host.filter(|host| is_worth_telling(&own.interface, *host)));
-        nets.extend(net_of(own.network).filter(|net| is_worth_telling(&own.interface, *net)));
+    for address in addresses {
+        let host = ipv4(address.network.ip()).map(Net::from);
+        hosts.extend(host.filter(|host| is_worth_telling(&address.interface, *host)));
+        nets.extend(net_of(address.network).filter(|net| is_worth_telling(&address.interface, *net)));
     }
     for route in routes.iter().filter(|route| is_bridge(&route.interface)) {
         let net = match route.via {
@@ -76,7 +79,7 @@ mod tests {
     }
 
     #[test]
-    fn a_routed_server_tells_its_address_its_router_and_its_guests() {
+    fn a_routed_server_publishes_its_address_its_router_and_its_guests() {
         let addresses = [
             address("lo", "127.0.0.1/8"),
             address("vmbr0", "203.0.113.9/32"),
@@ -91,7 +94,7 @@ mod tests {
     }
 
     #[test]
-    fn neither_what_a_tunnel_leads_to_nor_a_proxy_is_told() {
+    fn tunnel_routes_and_proxy_ranges_are_not_published() {
         let addresses = [
             address("ham0", "192.0.2.7/8"),
             address("tun0", "198.18.0.1/16"),

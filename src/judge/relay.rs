@@ -3,13 +3,14 @@
 use crate::model::name::Domain;
 use crate::model::plan::NetworkPlan;
 
-/// A secret's host is never allowed, because the API would contact it without the secret's limits.
+/// Returns whether the API may contact these names on `port`. A secret's host is never allowed,
+/// because the API would contact it without the secret's limits.
 fn is_reachable(plan: &NetworkPlan, names: &Domain, port: u16) -> bool {
     match names {
         Domain::Exact(name) => plan.passes_on(name, port),
         _ => {
-            let covers = |own: &Domain| {
-                own.port().is_none_or(|it| it == port) && own.without_port().covers(names)
+            let covers = |domain: &Domain| {
+                domain.port().is_none_or(|domain_port| domain_port == port) && domain.without_port().covers(names)
             };
             plan.domains.iter().any(covers)
                 && !plan.secret_hosts().any(|host| names.matches(&host.name))
@@ -17,12 +18,14 @@ fn is_reachable(plan: &NetworkPlan, names: &Domain, port: u16) -> bool {
     }
 }
 
-/// Each entry is `NAME:PORT` or `*.NAME:PORT`. The error is the reason that the agent and the log show.
+/// Checks the hosts that a request asks the API to contact. Each entry is `NAME:PORT` or
+/// `*.NAME:PORT`. The error is the reason shown to the agent and in the log.
 pub fn check(plan: &NetworkPlan, entries: &[String]) -> Result<(), String> {
     if !plan.egress.is_allowlist() {
         return Ok(());
     }
-    // The names come first, so that the reason mentions a wildcard only if its parent is allowed.
+    // Check exact names first, so that the error mentions a wildcard only if its parent domain is
+    // allowed.
     for entry in entries.iter().rev() {
         let Ok(Domain::OnPort(names, port)) = entry.parse() else {
             return Err(
@@ -32,19 +35,19 @@ pub fn check(plan: &NetworkPlan, entries: &[String]) -> Result<(), String> {
         if is_reachable(plan, &names, port) {
             continue;
         }
-        let shown = if port == 443 {
+        let host_label = if port == 443 {
             names.to_string()
         } else {
             format!("{names}:{port}")
         };
         let has_secret = plan.secret_hosts().any(|host| names.matches(&host.name));
-        let why = if has_secret {
+        let reason = if has_secret {
             "only the proxy may reach"
         } else {
             "is not in `domains`"
         };
         return Err(format!(
-            "the request tells the API to contact {shown}, which {why}"
+            "the request tells the API to contact {host_label}, which {reason}"
         ));
     }
     Ok(())

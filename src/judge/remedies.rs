@@ -1,4 +1,5 @@
-//! The commands that findings offer. Each can be pasted as it is, in any order with the others.
+//! Builds the commands that findings suggest as fixes. Each can be pasted unchanged, and they can
+//! be run in any order.
 
 use super::facts::Node;
 use crate::model::facts::config_file;
@@ -7,12 +8,13 @@ use crate::pve::container::{Entry, Section};
 use crate::pve::id::Vmid;
 use crate::pve::property::{Volume, boolean, properties};
 
-/// The command that changes a container's policy.
+/// Returns the command that changes a container's policy.
 pub fn set(vmid: Vmid, options: &str) -> String {
     format!("agentguard set {vmid} {options}")
 }
 
-/// A `pct set` that keeps the other properties of the entry, and deletes the entry if none is left.
+/// Returns a `pct set` command that removes the named properties from an entry, or deletes the
+/// entry if no property is left.
 pub fn without_properties(vmid: Vmid, entry: &Entry, names: &[&str]) -> String {
     let key = &entry.key;
     let is_kept = |part: &&str| {
@@ -32,7 +34,7 @@ pub fn without_properties(vmid: Vmid, entry: &Entry, names: &[&str]) -> String {
     format!("pct set {vmid} --{key} {}", shell_word(&kept.join(",")))
 }
 
-/// A pattern for `sed` that matches only this text.
+/// Escapes `text` for use as a literal `sed` pattern.
 fn literal(text: &str) -> String {
     let mut pattern = String::new();
     for c in text.chars() {
@@ -44,13 +46,14 @@ fn literal(text: &str) -> String {
     pattern
 }
 
-/// It names the line by its text, because line numbers change with each deletion.
+/// Returns the `sed` script that deletes a config line. It matches the line by its text, because
+/// line numbers change with each deletion.
 fn deletion(entry: &Entry, snapshot: Option<&str>) -> String {
     let place = match snapshot {
         Some(name) => format!(r"/^\[{name}]/,/^\[/"),
         None => r"/^\[[^:]*]/,$!".into(),
     };
-    // With only some of its lines, an id map would keep the container from starting.
+    // Delete the whole id map, because a partial one would prevent the container from starting.
     let value = if entry.key == "lxc.idmap" {
         ".*".into()
     } else {
@@ -62,7 +65,8 @@ fn deletion(entry: &Entry, snapshot: Option<&str>) -> String {
     )
 }
 
-/// Deletes a line from the container's config or, if one is named, from a snapshot's. `pct` cannot do that.
+/// Returns a command that deletes a line from the container's config, or from the named snapshot.
+/// `pct` cannot do that.
 pub fn delete_line(vmid: Vmid, entry: &Entry, snapshot: Option<&str>) -> String {
     format!(
         "sed -i {} {}",
@@ -71,7 +75,7 @@ pub fn delete_line(vmid: Vmid, entry: &Entry, snapshot: Option<&str>) -> String 
     )
 }
 
-/// Moves a line from a snapshot's config to the container's.
+/// Returns a command that moves a line from a snapshot's config to the container's.
 pub fn move_line(vmid: Vmid, entry: &Entry, snapshot: &str) -> String {
     let insertion = format!("1i {}", entry.text().replace('\\', r"\\"));
     let deletion = deletion(entry, Some(snapshot));
@@ -83,13 +87,14 @@ pub fn move_line(vmid: Vmid, entry: &Entry, snapshot: &str) -> String {
     )
 }
 
-/// Deletes a rule from a firewall file, whatever its comment.
+/// Returns a command that deletes a rule from a firewall file, regardless of the rule's comment.
 pub fn delete_rule(file: &str, rule: &str) -> String {
     let deletion = format!(r"/^\s*{}\s*\(#.*\)\?$/d", literal(rule.trim()));
     format!("sed -i {} {}", shell_word(&deletion), shell_word(file))
 }
 
-/// Backs the container up and restores it unprivileged. A step runs only if the one before it worked.
+/// Returns the commands that back up the container and restore it unprivileged. Each step runs only
+/// if the previous one succeeded.
 pub fn make_unprivileged(vmid: Vmid, section: &Section, node: &Node) -> String {
     let mut steps = Vec::new();
     // The restore deletes every volume, including those that the backup leaves out.
@@ -150,7 +155,7 @@ mod tests {
     use crate::tests::facts::node;
     use crate::tests::samples::vmid;
 
-    /// What the command would make of this config.
+    /// Returns the config that results from running the command on `config`.
     fn after(command: &str, config: &str) -> String {
         let filter = command
             .replace("sed -i", "sed")
@@ -164,7 +169,7 @@ mod tests {
     }
 
     #[test]
-    fn only_the_named_line_goes_whatever_it_holds() {
+    fn only_the_named_line_is_deleted_whatever_it_contains() {
         for line in [
             "lxc.a: /x/[y]* $z \\1 'q' ^ {}&",
             "lxc.a = \x1b[2J é\r",

@@ -1,4 +1,4 @@
-//! What storage replication means for a rollback.
+//! Checks how storage replication affects a rollback.
 
 use crate::model::finding::{Finding, Id};
 use crate::pve::id::Vmid;
@@ -20,7 +20,8 @@ fn run_all<'a>(jobs: impl IntoIterator<Item = &'a Job>) -> String {
         .join(" && ")
 }
 
-/// Proxmox deletes no snapshot while a job has none of its own on a volume. `volumes` has the snapshots of each.
+/// Refuses if a replication job would prevent deleting snapshots. Proxmox deletes none while a job
+/// lacks its own snapshot on any volume. `volumes` lists the snapshots of each volume.
 pub fn blocks_deleting(jobs: &[Job], volumes: &[Vec<String>]) -> Option<Finding> {
     let lacks_own = |job: &&Job| {
         volumes
@@ -40,13 +41,15 @@ pub fn blocks_deleting(jobs: &[Job], volumes: &[Vec<String>]) -> Option<Finding>
     )
 }
 
+/// Builds the refusal for a container that is being replicated or migrated.
 pub fn under_way(vmid: Vmid) -> Finding {
-    Finding::refuse(Id::Replication, "it is being replicated or migrated").fix(format!(
-        "try again when that is over; to see it: pvesr status --guest {vmid}"
+    Finding::refuse(Id::Replication, "the container is being replicated or migrated").fix(format!(
+        "try again when that has finished; to see its progress: pvesr status --guest {vmid}"
     ))
 }
 
-/// For after a rollback, which removes the jobs' newer snapshots.
+/// Returns a note if replication must run again after a rollback, which removes the jobs' newer
+/// snapshots.
 pub fn must_run(jobs: &[Job], volumes: &[Vec<String>]) -> Option<Finding> {
     let message = "none of its snapshots can be deleted until it has been replicated again";
     Some(Finding {
@@ -68,7 +71,7 @@ mod tests {
         let fix = |volumes: &[&str]| {
             let volumes: Vec<_> = volumes
                 .iter()
-                .map(|own| own.split(' ').map(String::from).collect())
+                .map(|names| names.split(' ').map(String::from).collect())
                 .collect();
             blocks_deleting(&jobs(vmid(), config), &volumes)?.fix
         };

@@ -1,4 +1,4 @@
-//! Which resolvers a container gets, and whether its names will resolve.
+//! Determines a container's resolvers, and checks that name resolution will work.
 
 use std::net::{IpAddr, Ipv4Addr};
 
@@ -13,10 +13,10 @@ use crate::pve::property::list;
 
 /// Tailscale's resolver answers only on the machine that runs tailscaled.
 const TAILNET_RESOLVER: Ipv4Addr = Ipv4Addr::new(100, 100, 100, 100);
-/// As many as `resolv.conf` may have.
+/// The maximum number of name servers in `resolv.conf`.
 const MAX_FORWARDERS: usize = 3;
 
-/// The container's resolvers and the node's, without those that a container cannot use.
+/// Returns the container's and the node's resolvers, except those that a container cannot use.
 pub(super) fn discovered(
     section: &Section,
     around: &Surroundings,
@@ -27,7 +27,7 @@ pub(super) fn discovered(
         .filter_map(usable_resolver)
 }
 
-/// What Proxmox writes into the container's `resolv.conf`.
+/// Returns the resolvers that Proxmox writes into the container's `resolv.conf`.
 fn given_resolvers(section: &Section, around: &Surroundings) -> Vec<IpAddr> {
     match section.get("nameserver") {
         Some(servers) => list(servers)
@@ -37,7 +37,8 @@ fn given_resolvers(section: &Section, around: &Surroundings) -> Vec<IpAddr> {
     }
 }
 
-/// The service asks from the node, so the node's own resolvers all work, a stub on loopback included.
+/// Returns the resolvers to which the service forwards the container's queries. The service queries
+/// from the node, so all of the node's resolvers work, including a stub on loopback.
 pub(super) fn forwarders(
     section: &Section,
     policy: &Effective,
@@ -53,7 +54,8 @@ pub(super) fn forwarders(
         None => Vec::new(),
     };
     if all.is_empty() && policy.dns.is_none() {
-        // The node may have no way to those of the lease, as on a VLAN, so one of its own always has a place.
+        // The node may have no route to the leased resolvers, for example on a VLAN, so always
+        // leave a slot for one of the node's.
         all.extend(
             leased
                 .iter()
@@ -61,17 +63,18 @@ pub(super) fn forwarders(
                 .copied()
                 .map(IpAddr::from),
         );
-        let own: Vec<_> = around
+        let node_resolvers: Vec<_> = around
             .resolvers
             .iter()
-            .filter(|own| !all.contains(own))
+            .filter(|resolver| !all.contains(resolver))
             .collect();
-        all.extend(own);
+        all.extend(node_resolvers);
     }
     all.truncate(MAX_FORWARDERS);
     all
 }
 
+/// Warns if a container with restricted egress cannot resolve any name.
 pub(super) fn no_names(
     section: &Section,
     around: &Surroundings,
@@ -81,7 +84,7 @@ pub(super) fn no_names(
     if plan.is_served() && !given.is_empty() && given.iter().all(IpAddr::is_ipv6) {
         let finding = Finding::warn(
             Id::NoResolver,
-            "it is given only IPv6 resolvers, and its DNS is answered over IPv4",
+            "the container has only IPv6 resolvers, and its DNS is answered over IPv4",
         );
         return Some(
             finding
@@ -103,7 +106,7 @@ pub(super) fn no_names(
     if plan.egress.is_allowlist() && plan.domains.is_empty() && plan.secrets.is_empty() {
         let finding = Finding::warn(
             Id::NoDomains,
-            "its `domains` list is empty, so it has no internet",
+            "the `domains` list is empty, so the container has no internet",
         );
         return Some(
             finding
@@ -127,6 +130,7 @@ fn usable_resolver(address: IpAddr) -> Option<Ipv4Addr> {
     })
 }
 
+/// Warns if a container with full internet access cannot reach any of its resolvers.
 pub(super) fn no_resolver(
     section: &Section,
     around: &Surroundings,
@@ -139,7 +143,8 @@ pub(super) fn no_resolver(
             .any(|entry| entry.covers(AllowEntry::dns(address.into())))
             || plan.local_net_of(address).is_none()
     };
-    // A DHCP client puts those of the lease in place of the others. Only `dns` can have left them out.
+    // A DHCP client replaces the configured resolvers with those of the lease. Only the `dns` key
+    // can have excluded them.
     if let Some(first) = leased.first() {
         if leased.iter().copied().any(reachable) {
             return None;
@@ -177,7 +182,7 @@ pub(super) fn no_resolver(
     };
     let finding = Finding::warn(
         Id::NoResolver,
-        format!("it cannot reach the resolver it is given ({given}){unless}"),
+        format!("the container cannot reach its configured resolver ({given}){unless}"),
     );
     Some(
         finding

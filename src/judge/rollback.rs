@@ -1,4 +1,4 @@
-//! Could the container start with the config that a rollback brings back?
+//! Checks whether a container could start with the config that a rollback restores.
 
 use super::assess::Assessment;
 use super::facts::{Container, Node, StartFacts};
@@ -9,13 +9,14 @@ use crate::model::finding::{Finding, Id, Severity};
 use crate::pve::container::Section;
 use crate::pve::id::Vmid;
 
+/// A planned rollback to the snapshot `name`.
 pub struct Rollback<'a> {
     pub name: &'a str,
-    /// What `rollback` sets afterwards.
+    /// The settings that the `rollback` command changes afterwards.
     pub changes: &'a [(String, Option<String>)],
     /// Whether `rollback` starts the container afterwards.
     pub restarts: bool,
-    /// Whether HA would start it again in the middle of a bare `pct rollback`.
+    /// Whether HA would restart the container in the middle of a plain `pct rollback`.
     pub under_ha: bool,
 }
 
@@ -36,7 +37,8 @@ fn after(container: &Container, rollback: &Rollback) -> Container {
     after
 }
 
-/// `pct set` changes the present config, which the rollback discards. So only the policy's part of a fix stays.
+/// Rewrites a finding's fix for a setting in the snapshot. `pct set` changes the current config,
+/// which the rollback discards, so only the policy commands of the original fix are kept.
 fn fix_in_snapshot(
     vmid: Vmid,
     rollback: &Rollback,
@@ -47,11 +49,11 @@ fn fix_in_snapshot(
     let entry = snapshot
         .entries()
         .find(|entry| Some(entry.line) == finding.line);
-    let mut ways = Vec::new();
+    let mut fixes = Vec::new();
     if let Some(entry) = entry
         && super::stray_lines::can_delete(entry)
     {
-        ways.push(format!(
+        fixes.push(format!(
             "delete it from the snapshot: {}",
             remedies::delete_line(vmid, entry, Some(name))
         ));
@@ -60,20 +62,21 @@ fn fix_in_snapshot(
         .fix
         .iter()
         .flat_map(|fix| fix.lines())
-        .filter(|way| way.contains("agentguard set"));
-    ways.extend(in_policy.map(|way| way.trim_start_matches("or ").to_owned()));
+        .filter(|line| line.contains("agentguard set"));
+    fixes.extend(in_policy.map(|line| line.trim_start_matches("or ").to_owned()));
     let mut command = format!("pct rollback {vmid} {name}");
     if rollback.under_ha {
         command = format!("pct stop {vmid} && lxc-wait -n {vmid} -s STOPPED -t 180 && {command}");
     }
-    ways.push(format!(
-        "roll back all the same, and correct it before a start: {command}"
+    fixes.push(format!(
+        "roll back anyway, and correct it before a start: {command}"
     ));
-    ways.join("\nor ")
+    fixes.join("\nor ")
 }
 
-/// What would refuse the start after this rollback. For a container that stays stopped, what refuses it already
-/// is only a warning, because the rollback makes it no worse.
+/// Returns the findings that would refuse a start after this rollback. If the container stays
+/// stopped, a finding that already applies is only a warning, because the rollback does not make it
+/// worse.
 pub fn judge(
     node: &Node,
     container: &Container,
@@ -100,7 +103,7 @@ pub fn judge(
             finding.fix = Some(fix_in_snapshot(vmid, rollback, section, finding));
         }
         finding.message = format!(
-            "after a rollback to {name} it could not start: {}",
+            "after a rollback to {name}, the container could not start: {}",
             finding.message
         );
     }
@@ -145,7 +148,7 @@ mod tests {
     }
 
     #[test]
-    fn what_the_rollback_discards_or_puts_right_does_not_count() {
+    fn what_the_rollback_discards_or_corrects_does_not_count() {
         assert_eq!(
             judged(
                 "dev0: /dev/kvm\n[pve:pending]\ndev1: /dev/kvm\n",

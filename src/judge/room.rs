@@ -1,7 +1,8 @@
-//! Whether a storage has room for one more snapshot.
+//! Checks whether a storage has enough free space for another snapshot.
 //!
-//! A snapshot is outside its volume's quota, and keeps every block that the container overwrites later. So there
-//! is room only if the container could rewrite all of its volumes, and the storage would still have 10% free.
+//! A snapshot does not count towards its volume's quota, and retains every block that the container
+//! later overwrites. There is therefore enough space only if the container could rewrite all of its
+//! volumes and still leave 10% of the storage free.
 
 use std::collections::BTreeMap;
 
@@ -12,36 +13,39 @@ use crate::pve::container::Section;
 use crate::pve::disk::disks;
 use crate::pve::id::Vmid;
 
-/// One thing that can run full: a pool, a thin pool's metadata, or a quota.
+/// A limited resource that can fill up: a pool, a thin pool's metadata, or a quota.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Gauge {
-    /// For messages. Storages that share a pool give it the same name.
+    /// The name used in messages. Storages that share a pool use the same name for it.
     pub name: String,
     pub total: u64,
     pub free: u64,
-    /// The bytes that it loses for each byte that a container writes.
+    /// The bytes consumed for each byte that a container writes.
     pub cost: f64,
 }
 
-/// What a storage tells of itself.
+/// The space usage that a storage reports.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Usage {
     pub gauges: Vec<Gauge>,
-    /// By volume, the bytes that a container can rewrite. For any other volume the config's size counts.
+    /// The bytes that a container can rewrite, by volume. For volumes not listed here, the size in
+    /// the config is used.
     pub writable: BTreeMap<String, u64>,
-    /// By volume, an upper bound of what it holds. It counts if the config gives the volume no size.
+    /// An upper bound on the bytes in use, by volume. It is used if the config gives the volume no
+    /// size.
     pub unlimited: BTreeMap<String, u64>,
-    /// By volume, the bytes that only its snapshots hold.
+    /// The bytes used only by snapshots, by volume.
     pub held: BTreeMap<String, u64>,
 }
 
-/// By the storage's id.
+/// The space usage of each storage, by storage id.
 pub type Usages = BTreeMap<String, Usage>;
 
+/// A resource that has too little free space.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Shortage {
     gauge: Gauge,
-    /// What rewriting the volumes would take of the gauge.
+    /// The bytes of this resource that rewriting the volumes would consume.
     rewrite: u64,
 }
 
@@ -54,7 +58,8 @@ impl Shortage {
         self.rewrite.saturating_add(self.reserve())
     }
 
-    /// False if the volumes would not fit even into the empty storage, and that is its only trouble.
+    /// Returns whether deleting snapshots could help. It cannot if the only problem is that the
+    /// volumes would not fit even on the empty storage.
     pub fn deleting_helps(&self) -> bool {
         self.needed() <= self.gauge.total || self.gauge.free < self.reserve()
     }
@@ -63,7 +68,7 @@ impl Shortage {
         self.why_for("the container to rewrite its disks")
     }
 
-    /// `purpose` says what the space is needed for.
+    /// Describes the shortage. `purpose` says what the space is needed for.
     pub fn why_for(&self, purpose: &str) -> String {
         let name = &self.gauge.name;
         if self.rewrite == 0 {
@@ -87,20 +92,20 @@ impl Shortage {
             let off = remedies::set(vmid, "--snapshots off");
             return format!("move it to a larger storage\nor take no snapshots: {off}");
         }
-        format!("make room on the storage; `agentguard snapshots {vmid}` lists its snapshots")
+        format!("free up space on the storage; `agentguard snapshots {vmid}` lists its snapshots")
     }
 }
 
-/// The worst shortage after writing these many bytes to each storage.
+/// Returns the worst shortage after writing the given number of bytes to each storage.
 fn after_writing<'a>(writes: impl IntoIterator<Item = (&'a Usage, u64)>) -> Option<Shortage> {
     let mut all: BTreeMap<&str, Shortage> = BTreeMap::new();
     for (usage, bytes) in writes {
         for gauge in &usage.gauges {
-            let own = all.entry(&gauge.name).or_insert_with(|| Shortage {
+            let shortage = all.entry(&gauge.name).or_insert_with(|| Shortage {
                 gauge: gauge.clone(),
                 rewrite: 0,
             });
-            own.rewrite = own
+            shortage.rewrite = shortage
                 .rewrite
                 .saturating_add((bytes as f64 * gauge.cost).ceil() as u64);
         }
@@ -108,7 +113,7 @@ fn after_writing<'a>(writes: impl IntoIterator<Item = (&'a Usage, u64)>) -> Opti
     // A storage of unknown size reports 0.
     let short = all
         .into_values()
-        .filter(|own| own.gauge.total > 0 && own.gauge.free < own.needed());
+        .filter(|shortage| shortage.gauge.total > 0 && shortage.gauge.free < shortage.needed());
     short.min_by_key(Shortage::deleting_helps)
 }
 
@@ -130,7 +135,7 @@ fn rewrites<'a>(
     })
 }
 
-/// None if there is room for a snapshot of the section's volumes.
+/// Returns None if there is enough free space for a snapshot of the section's volumes.
 pub fn shortage(section: &Section, usages: &Usages) -> Option<Shortage> {
     after_writing(rewrites(section, usages))
 }
@@ -141,26 +146,27 @@ pub fn shortage_for_copy(
     others: &[&Section],
     usages: &Usages,
 ) -> Option<Shortage> {
-    let own: Vec<_> = rewrites(section, usages).collect();
+    let copy_writes: Vec<_> = rewrites(section, usages).collect();
     let is_shared = |gauge: &Gauge| {
-        own.iter()
+        copy_writes.iter()
             .flat_map(|(usage, _)| &usage.gauges)
-            .any(|it| it.name == gauge.name)
+            .any(|other| other.name == gauge.name)
     };
     let others = others.iter().flat_map(|other| rewrites(other, usages));
     after_writing(
         others
             .filter(|(usage, _)| usage.gauges.iter().any(is_shared))
-            .chain(own.iter().copied()),
+            .chain(copy_writes.iter().copied()),
     )
 }
 
-/// For a volume of this many bytes that does not exist yet.
+/// Returns None if a new volume of `size` bytes fits on the storage.
 pub fn shortage_for_new(usage: &Usage, size: u64) -> Option<Shortage> {
     after_writing([(usage, size)])
 }
 
-/// The bytes that only the section's snapshots hold. None unless the storage of each volume can tell.
+/// Returns the bytes used only by the section's snapshots, or None unless every volume's storage
+/// reports that figure.
 pub fn held(section: &Section, usages: &Usages) -> Option<u64> {
     let each = disks(section).map(|disk| usages.get(disk.storage)?.held.get(disk.name).copied());
     each.collect::<Option<Vec<_>>>()?
@@ -184,7 +190,7 @@ mod tests {
         }
     }
 
-    /// Of 100 GiB, shared by the storages `a` and `b`.
+    /// Builds a 100 GiB pool that the storages `a` and `b` share.
     fn pool(free: u64) -> Usages {
         let usage = Usage {
             gauges: vec![gauge("the pool", 100 * GIB, free, 1.0)],
@@ -201,10 +207,10 @@ mod tests {
     fn a_rewrite_must_leave_a_tenth_free() {
         let config = "rootfs: a:one,size=16G\n";
         assert_eq!(judged(config, &pool(26 * GIB)), None);
-        let why = judged(config, &pool(26 * GIB - 1)).unwrap().why();
+        let reason = judged(config, &pool(26 * GIB - 1)).unwrap().why();
         assert!(
-            why.contains("needs 26.00 GiB: 16.00 GiB for the container"),
-            "{why}"
+            reason.contains("needs 26.00 GiB: 16.00 GiB for the container"),
+            "{reason}"
         );
     }
 

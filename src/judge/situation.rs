@@ -1,4 +1,5 @@
-//! What every layer does with a connection, or with all those of a network and a range of ports.
+//! Evaluates every firewall layer for one connection, or for all connections to a network and port
+//! range.
 
 use std::net::Ipv4Addr;
 
@@ -15,33 +16,34 @@ use crate::model::text::join;
 use crate::pve::firewall::{Edges, GuestFirewall, NodeFirewall, Reach, State};
 use crate::pve::property::Nic;
 
-/// A wide question about a long policy has more different connections than are worth the wait.
+/// Limits the evaluation time: a broad query against a long policy can have very many distinct
+/// flows.
 const MAX_PARTS: usize = 20_000;
 const LOOPBACK: Net = Net::new(Ipv4Addr::LOCALHOST, 8);
 const MULTICAST: Net = Net::new(Ipv4Addr::new(224, 0, 0, 0), 4);
 
-/// All that decides what a container can reach.
+/// All the state that determines what a container can reach.
 pub struct Situation {
     pub node_name: String,
     pub around: Surroundings,
     pub plan: NetworkPlan,
     pub nics: Vec<Nic>,
-    /// It runs without the plan's rules.
+    /// Whether the container is running without the plan's rules.
     pub is_unconfined: bool,
     pub service_down: Option<Finding>,
     pub proxy_down: Option<Finding>,
     pub admitted_ports: Vec<(Ipv4Addr, u16)>,
     pub dhcp_servers: Vec<Ipv4Addr>,
     pub leases: Vec<Ipv4Addr>,
-    /// What the kernel admits now.
+    /// The learned addresses that the kernel rules currently allow.
     pub admitted: Vec<Ipv4Addr>,
-    /// What its names have lately resolved to.
+    /// The addresses to which the container's DNS lookups recently resolved.
     pub admissions: Vec<Admission>,
     /// None while Proxmox's firewall is off.
     pub proxmox: Option<(NodeFirewall, GuestFirewall)>,
 }
 
-/// One connection that stands for all those that the same rules match.
+/// One connection that represents all connections matched by the same rules.
 pub struct Part {
     pub flow: Flow,
     pub layers: Vec<Layer>,
@@ -54,7 +56,8 @@ impl Part {
 }
 
 impl Situation {
-    /// Before its first lease, any address of the subnet has to stand in for its own.
+    /// Returns the container's address on this NIC. Before its first lease, the first address of
+    /// the subnet is used instead.
     pub fn own_address(&self, nic: &NicPlan) -> Ipv4Addr {
         let leased = self
             .leases
@@ -66,6 +69,7 @@ impl Situation {
             .unwrap_or(Ipv4Addr::UNSPECIFIED)
     }
 
+    /// Returns whether the address refers to the container itself.
     pub fn is_itself(&self, address: Ipv4Addr) -> bool {
         address.is_loopback()
             || address.is_unspecified()
@@ -85,21 +89,22 @@ impl Situation {
             || is_broadcast)
     }
 
-    fn unless_unconfined(&self, ours: Layer) -> Layer {
+    fn unless_unconfined(&self, layer: Layer) -> Layer {
         if !self.is_unconfined {
-            return ours;
+            return layer;
         }
         let because = format!(
-            "it runs without its rules; run: agentguard enable {}",
+            "the container runs without its rules; run: agentguard enable {}",
             self.plan.vmid
         );
         Layer {
             reach: Reach::new(State::Open, because),
-            ..ours
+            ..layer
         }
     }
 
-    /// Returns the verdict for a peer that only disconnected NICs lead to. `None` stands for a host name.
+    /// Returns the verdict for a peer that is reachable only through disconnected NICs. `None`
+    /// stands for a host name.
     ///
     /// This is separate from `layers`, because `allow` and `revoke` judge the rules, which outlast a disconnection.
     pub fn disconnection(&self, peer: Option<Ipv4Addr>) -> Option<Layer> {
@@ -123,17 +128,17 @@ impl Situation {
         })
     }
 
-    /// The addresses of a name, if it has been looked up and they are all local and closed.
+    /// Returns the addresses from the latest lookup of a name, if they are all local and blocked.
     pub fn local_addresses_of(&self, name: &Name) -> Option<Vec<Ipv4Addr>> {
-        let own = || {
+        let lookups = || {
             self.admissions
                 .iter()
                 .filter(|admission| admission.name == *name)
         };
-        let latest = own().map(|admission| admission.until).max()?;
-        let addresses: Vec<_> = own()
-            .filter(|own| own.until == latest)
-            .map(|own| own.address)
+        let latest = lookups().map(|admission| admission.until).max()?;
+        let addresses: Vec<_> = lookups()
+            .filter(|admission| admission.until == latest)
+            .map(|admission| admission.address)
             .collect();
         let is_closed = |address: &Ipv4Addr| {
             self.plan.local_net_of(*address).is_some()
@@ -150,7 +155,7 @@ impl Situation {
         self.plan.has_secret_for(name) || self.plan.checked_ports().contains(&port.unwrap_or(443))
     }
 
-    /// Whether a lookup has opened this very port.
+    /// Returns whether a DNS lookup has opened the flow's address, or its specific TCP port.
     fn is_admitted(&self, flow: Flow) -> bool {
         let Service::Port(Protocol::Tcp, port) = flow.service else {
             return self.admitted.contains(&flow.peer);
@@ -158,21 +163,22 @@ impl Situation {
         self.admitted.contains(&flow.peer) || self.admitted_ports.contains(&(flow.peer, port))
     }
 
-    /// Only our layer knows names. Nothing is looked up.
+    /// Returns the verdict for a host name, without resolving it. Only agentguard's layer filters
+    /// by name.
     pub fn name(&self, name: &Name, port: Option<u16>) -> Layer {
-        let mut ours = explain::name(&self.plan, name, port);
+        let mut layer = explain::name(&self.plan, name, port);
         if let Some(because) = self
             .service_down
             .as_ref()
             .and_then(|finding| finding.because.clone())
         {
-            ours.reach = Reach::new(State::Blocked, because);
+            layer.reach = Reach::new(State::Blocked, because);
         } else if let Some(down) = self
             .proxy_down
             .as_ref()
             .filter(|_| self.needs_proxy(name, port))
         {
-            ours.reach = Reach::new(State::Blocked, down.message.clone());
+            layer.reach = Reach::new(State::Blocked, down.message.clone());
         } else if self.plan.allows_name(name)
             && !self.plan.has_secret_for(name)
             && let Some(addresses) = self.local_addresses_of(name)
@@ -181,14 +187,14 @@ impl Situation {
                 "it last resolved to {}, which is blocked as local",
                 join(addresses)
             );
-            ours.reach = Reach::new(State::Blocked, because);
+            layer.reach = Reach::new(State::Blocked, because);
         }
-        self.unless_unconfined(ours)
+        self.unless_unconfined(layer)
     }
 
-    /// The layers that the connection meets, ours first.
+    /// Returns the verdict of each layer that the connection traverses, starting with agentguard's.
     pub fn layers(&self, flow: Flow) -> Vec<Layer> {
-        let mut ours = explain::kernel(
+        let mut kernel = explain::kernel(
             &self.plan,
             &self.around,
             flow,
@@ -196,15 +202,15 @@ impl Situation {
             self.is_admitted(flow),
         );
         if self.is_itself(flow.peer) {
-            let because = "that address is the container itself, so it leads to no other host";
-            ours.reach = Reach::new(State::Blocked, because);
+            let because = "that address is the container itself, not another host";
+            kernel.reach = Reach::new(State::Blocked, because);
         } else if flow.inbound && !self.is_a_peer(flow.peer) {
-            ours.reach = Reach::new(
+            kernel.reach = Reach::new(
                 State::Blocked,
                 "no host sends from a broadcast or multicast address",
             );
         }
-        let mut layers = vec![self.unless_unconfined(ours)];
+        let mut layers = vec![self.unless_unconfined(kernel)];
         let Some((node, guest)) = &self.proxmox else {
             return layers;
         };
@@ -214,12 +220,12 @@ impl Situation {
         let Some(config) = self.nics.iter().find(|config| config.index == nic.index) else {
             return layers;
         };
-        let own = self.own_address(nic);
+        let container_ip = self.own_address(nic);
         if config.firewall {
-            layers.push(explain::guest(guest, nic, own, flow));
+            layers.push(explain::guest(guest, nic, container_ip, flow));
         }
         if !flow.inbound && self.around.is_own(flow.peer.into()) {
-            layers.push(explain::host(node, &config.bridge, own, flow));
+            layers.push(explain::host(node, &config.bridge, container_ip, flow));
         }
         layers
     }
@@ -263,7 +269,8 @@ impl Situation {
         edges
     }
 
-    /// The addresses of a network that stand for all of it. Its broadcast address and the like do not count.
+    /// Returns representative addresses for a whole network. Addresses that cannot be peers, such
+    /// as the broadcast address, are skipped.
     fn peers_in(&self, net: Net, edges: &Edges) -> Vec<Ipv4Addr> {
         let within = edges.addresses.range(net.first()..=net.last()).copied();
         let mut peers: Vec<_> = [net.first()]
@@ -311,11 +318,13 @@ impl Situation {
         parts
     }
 
+    /// Evaluates a ping to each representative address of the network.
     pub fn pings(&self, net: Net) -> Vec<Part> {
         self.judge(false, &self.peers_in(net, &self.edges()), &[Service::Other])
     }
 
-    /// Every connection that the entry describes, in parts. Never empty.
+    /// Evaluates representative flows that cover every connection described by the entry. The
+    /// result is never empty.
     pub fn parts(&self, entry: AllowEntry, inbound: bool) -> Vec<Part> {
         let edges = self.edges();
         let range = entry

@@ -1,4 +1,4 @@
-//! Which snapshot to take before a start, and which of ours to delete.
+//! Plans which snapshot to take before a start, and which of agentguard's snapshots to delete.
 
 use std::collections::BTreeSet;
 
@@ -23,10 +23,11 @@ pub const BASE: &str = "agentguard-base";
 pub const BASE_DESCRIPTION: &str = "the state to return to";
 pub const MANUAL: &str = "agentguard-manual-";
 pub const QUARANTINE: &str = "agentguard-quarantine-";
-pub const ADD_STORAGE: &str = "add LVM-thin, ZFS, btrfs or Ceph RBD, or do without: agentguard set defaults --snapshots best-effort";
+pub const ADD_STORAGE: &str = "add LVM-thin, ZFS, btrfs or Ceph RBD, or start without snapshots: agentguard set defaults --snapshots best-effort";
 const STAMP: &[time::format_description::BorrowedFormatItem] =
     format_description!("[year][month][day]-[hour][minute][second]");
 
+/// The input of [`plan`].
 pub struct Input<'a> {
     pub vmid: Vmid,
     pub config: &'a Config,
@@ -49,12 +50,13 @@ fn time_after(prefix: &str, name: &str) -> Option<OffsetDateTime> {
         .map(PrimitiveDateTime::assume_utc)
 }
 
-/// When a snapshot named `agentguard-YYYYMMDD-HHMMSS` was taken. Only those are ever pruned.
+/// Returns the time in the name of a start snapshot (`agentguard-YYYYMMDD-HHMMSS`). Only those
+/// snapshots are ever pruned.
 pub fn routine_time(name: &str) -> Option<OffsetDateTime> {
     time_after(PREFIX, name)
 }
 
-/// Why a snapshot was taken, as its name tells.
+/// The purpose of a snapshot, derived from its name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Role {
@@ -62,7 +64,7 @@ pub enum Role {
     Start,
     Manual,
     Quarantine,
-    /// Someone else's.
+    /// Not taken by agentguard.
     Other,
 }
 
@@ -86,25 +88,26 @@ impl Role {
         )
     }
 
-    /// Whether agentguard may delete it when the admin asks.
+    /// Returns whether agentguard may delete such a snapshot at the admin's request.
     pub fn is_deletable(self) -> bool {
         matches!(self, Self::Base | Self::Start | Self::Manual)
     }
 }
 
-/// The snapshots that keep ZFS from rolling back to `name`, given those of each volume in their order.
+/// Returns the newer snapshots that prevent ZFS from rolling back to `name`. `volumes` lists each
+/// volume's snapshots, oldest first.
 pub fn in_the_way(name: &str, volumes: &[Vec<String>]) -> BTreeSet<String> {
     let newer = volumes
         .iter()
-        .flat_map(|names| names.iter().skip_while(|own| *own != name).skip(1));
-    // Proxmox removes its replication's own.
+        .flat_map(|names| names.iter().skip_while(|snapshot| *snapshot != name).skip(1));
+    // Proxmox removes replication snapshots itself.
     newer
-        .filter(|own| !own.starts_with("__replicate_"))
+        .filter(|snapshot| !snapshot.starts_with("__replicate_"))
         .cloned()
         .collect()
 }
 
-/// A snapshot's description: the text, and on a line of its own the container's id.
+/// Builds a snapshot's description: the text, followed by a line with the container's id.
 pub fn description(text: &str, id: Option<ContainerId>) -> String {
     match id {
         Some(id) => format!("agentguard: {text}\nid {id}"),
@@ -112,7 +115,8 @@ pub fn description(text: &str, id: Option<ContainerId>) -> String {
     }
 }
 
-/// Whether 0.1.0 took it, which described each snapshot and wrote no line about an id.
+/// Returns whether version 0.1.0 took the snapshot. That version wrote a description without an id
+/// line.
 pub fn predates_ids(name: &str, snapshot: &Section) -> bool {
     let description = String::from_utf8_lossy(&snapshot.notes);
     Role::of(name) != Role::Other
@@ -120,6 +124,7 @@ pub fn predates_ids(name: &str, snapshot: &Section) -> bool {
         && !description.lines().any(|line| line.starts_with("id "))
 }
 
+/// Returns the container id stored in a snapshot's description.
 pub fn id_in(snapshot: &Section) -> Option<ContainerId> {
     let description = String::from_utf8_lossy(&snapshot.notes);
     description
@@ -128,12 +133,13 @@ pub fn id_in(snapshot: &Section) -> Option<ContainerId> {
         .find_map(|line| line.strip_prefix("id ")?.trim().parse().ok())
 }
 
-/// When Proxmox took it, in seconds since the epoch.
+/// Returns when Proxmox took the snapshot, in seconds since the epoch.
 pub fn taken_at(snapshot: &Section) -> Option<i64> {
     snapshot.get("snaptime")?.parse().ok()
 }
 
-/// `PREFIX` and the time, moved on by a second while that name is taken.
+/// Returns an unused name made of `prefix` and a timestamp. The time is advanced by one second
+/// until the name is free.
 pub fn fresh_name(prefix: &str, config: &Config, now: OffsetDateTime) -> String {
     let name = |later: i64| {
         format!(
@@ -149,7 +155,7 @@ pub fn fresh_name(prefix: &str, config: &Config, now: OffsetDateTime) -> String 
         .unwrap_or_else(|| name(0))
 }
 
-/// False for one whose creation or deletion was interrupted.
+/// Returns false for a snapshot whose creation or deletion was interrupted.
 pub fn is_complete(snapshot: &Section) -> bool {
     snapshot.get("snapstate").is_none()
 }
@@ -161,16 +167,17 @@ fn has_earlier(config: &Config) -> bool {
         .any(|(name, snapshot)| name.starts_with(PREFIX) && is_complete(snapshot))
 }
 
-/// The finding for a snapshot that cannot be taken. A passing obstacle is one that will go away.
+/// Builds the finding for a snapshot that cannot be taken. `is_transient` is whether the obstacle
+/// is temporary.
 pub fn missed(
     vmid: Vmid,
     config: &Config,
     mode: Snapshots,
-    why: &str,
+    reason: &str,
     fix: &str,
-    passing: bool,
+    is_transient: bool,
 ) -> Finding {
-    let refuses = mode == Snapshots::Required && !(passing && has_earlier(config));
+    let refuses = mode == Snapshots::Required && !(is_transient && has_earlier(config));
     let severity = if refuses {
         Severity::Refuse
     } else {
@@ -183,7 +190,7 @@ pub fn missed(
             remedies::set(vmid, "--snapshots best-effort")
         );
     }
-    if !passing {
+    if !is_transient {
         fix += &format!(
             "\nor take no snapshots: {}",
             remedies::set(vmid, "--snapshots off")
@@ -195,11 +202,11 @@ pub fn missed(
         "no snapshot can be taken before this start",
     )
     .key("snapshots")
-    .because(why)
+    .because(reason)
     .fix(fix)
 }
 
-/// A mount that Proxmox cannot snapshot: its line, why, and the fix.
+/// Finds a mount that Proxmox cannot snapshot, and returns its config line, the reason and the fix.
 pub fn lasting_obstacle(
     vmid: Vmid,
     section: &Section,
@@ -217,8 +224,8 @@ pub fn lasting_obstacle(
         };
         let Storage { id, kind, .. } = storages
             .get(storage)
-            .filter(|own| own.can_snapshot() == Some(false))?;
-        let why = format!("{key} is on `{id}`, and {kind} storage cannot snapshot containers");
+            .filter(|storage| storage.can_snapshot() == Some(false))?;
+        let reason = format!("{key} is on `{id}`, and {kind} storage cannot snapshot containers");
         let fix = match storages
             .usable(node, "rootdir")
             .find(|other| other.can_snapshot() == Some(true))
@@ -234,10 +241,11 @@ pub fn lasting_obstacle(
                 "add LVM-thin, ZFS, btrfs or Ceph RBD storage, and move the volume there".into()
             }
         };
-        Some((entry.line, why, fix))
+        Some((entry.line, reason, fix))
     })
 }
 
+/// Plans the snapshots for a start. The finding explains why no snapshot is taken.
 pub fn plan(input: &Input) -> (SnapshotPlan, Option<Finding>) {
     let &Input {
         vmid,
@@ -251,9 +259,9 @@ pub fn plan(input: &Input) -> (SnapshotPlan, Option<Finding>) {
     if policy.snapshots == Snapshots::Off || section.flag("template") {
         return nothing(None);
     }
-    if let Some((line, why, fix)) = lasting_obstacle(vmid, section, input.node, input.storages) {
+    if let Some((line, reason, fix)) = lasting_obstacle(vmid, section, input.node, input.storages) {
         return nothing(Some(
-            missed(vmid, config, policy.snapshots, &why, &fix, false)
+            missed(vmid, config, policy.snapshots, &reason, &fix, false)
                 .at(config_file(vmid), Some(line)),
         ));
     }
@@ -266,13 +274,13 @@ pub fn plan(input: &Input) -> (SnapshotPlan, Option<Finding>) {
             vmid,
             config,
             policy.snapshots,
-            &format!("it is locked ({})", lock.value),
+            &format!("the container is locked ({})", lock.value),
             &fix,
             true,
         );
         return nothing(Some(finding.at(config_file(vmid), Some(lock.line))));
     }
-    // The helper deletes a half-made base before it makes it again.
+    // The helper deletes an incomplete base snapshot before it takes a new one.
     if !config.snapshots.get(BASE).is_some_and(is_complete) {
         return (
             SnapshotPlan {
@@ -282,7 +290,7 @@ pub fn plan(input: &Input) -> (SnapshotPlan, Option<Finding>) {
             None,
         );
     }
-    // It would only repeat the one just returned to, and on ZFS stand in the way of the next rollback.
+    // A new snapshot would duplicate the one just restored and, on ZFS, block the next rollback.
     if input.just_rolled_back
         && section
             .get("parent")
@@ -290,7 +298,7 @@ pub fn plan(input: &Input) -> (SnapshotPlan, Option<Finding>) {
     {
         return nothing(Some(Finding::note(
             Id::RolledBack,
-            "no new snapshot, because it was just rolled back",
+            "no new snapshot, because the container was just rolled back",
         )));
     }
     let take = fresh_name(PREFIX, config, input.now);
@@ -303,7 +311,7 @@ pub fn plan(input: &Input) -> (SnapshotPlan, Option<Finding>) {
     )
 }
 
-/// The snapshots of a start, oldest first, each with its time.
+/// Returns the start snapshots with their times, oldest first.
 fn routine(config: &Config) -> impl Iterator<Item = (&String, OffsetDateTime)> {
     // The names sort by time.
     config
@@ -318,12 +326,13 @@ fn complete_routine(config: &Config) -> Vec<(&String, OffsetDateTime)> {
         .collect()
 }
 
-/// The newest `in_past` snapshots up to now, and the newest `ahead` of those that are dated later.
+/// Returns the newest `in_past` snapshots dated up to now, and the newest `ahead` snapshots dated
+/// in the future.
 ///
-/// After the clock has gone back, the newest names are not the newest snapshots. Either may be the right clock's,
-/// so each side of the present keeps its own.
+/// After the clock has been set back, the latest names are not the latest snapshots. Either clock
+/// may have been correct, so past and future snapshots are retained separately.
 fn newest(config: &Config, now: OffsetDateTime, in_past: usize, ahead: usize) -> BTreeSet<&String> {
-    // A name that was taken moves on by a few seconds.
+    // Allow a margin, because a name collision advances the timestamp by a few seconds.
     let (later, earlier): (Vec<_>, Vec<_>) = complete_routine(config)
         .into_iter()
         .partition(|(_, time)| *time > now + Duration::MINUTE);
@@ -335,8 +344,9 @@ fn newest(config: &Config, now: OffsetDateTime, in_past: usize, ahead: usize) ->
     both.map(|(name, _)| name).collect()
 }
 
-/// What may go once one more is taken now. Kept: the newest `keep`, that one included, and the first of each
-/// of the last seven days, so that a loop of starts cannot push out the good ones.
+/// Returns the snapshots to delete once a new one is taken. The newest `keep` are retained,
+/// including the new one. So is the first of each of the last seven days, so that a restart loop
+/// cannot displace the good snapshots.
 fn prune(config: &Config, keep: usize, now: OffsetDateTime) -> Vec<String> {
     let mut kept = newest(config, now, keep.saturating_sub(1), keep);
     let mut days = BTreeSet::new();
@@ -352,8 +362,8 @@ fn prune(config: &Config, keep: usize, now: OffsetDateTime) -> Vec<String> {
         .collect()
 }
 
-/// What may be deleted to make room, in that order: every snapshot of a start but the newest, oldest first.
-/// Those that are `expiring` anyway go before the rest.
+/// Returns the snapshots that may be deleted to free space, in deletion order: all start snapshots
+/// except the newest, oldest first. Those that are `expiring` anyway come first.
 pub fn spare(config: &Config, expiring: &[String], now: OffsetDateTime) -> Vec<String> {
     let kept = newest(config, now, 1, 1);
     let mut names: Vec<_> = routine(config)
@@ -506,7 +516,7 @@ mod tests {
     }
 
     #[test]
-    fn room_is_made_with_the_oldest_of_a_start_and_never_with_the_newest() {
+    fn space_is_freed_from_the_oldest_start_snapshots_and_never_the_newest() {
         let of_starts = [
             "20260308-080000",
             "20260309-080000",
@@ -534,7 +544,7 @@ mod tests {
     }
 
     #[test]
-    fn a_half_made_one_is_pruned_and_never_counted() {
+    fn an_incomplete_snapshot_is_pruned_and_never_counted() {
         let config = with_snapshots(ON_ZFS, &["base", "20260310-110000"]) + "snapstate: prepare\n";
         assert_eq!(
             judged(&config, "", false).0.prune,
@@ -550,7 +560,7 @@ mod tests {
     }
 
     #[test]
-    fn an_obstacle_refuses_unless_it_passes_and_an_earlier_snapshot_exists() {
+    fn an_obstacle_refuses_unless_it_is_transient_and_an_earlier_snapshot_exists() {
         let mounted = format!("{ON_ZFS}lock: mounted\n");
         let on_dir = with_snapshots("rootfs: local:101/vm-101-disk-0.raw\n", &["base"]);
         assert_eq!(judged(&mounted, "", false).1, Some(Severity::Refuse));

@@ -1,7 +1,8 @@
-//! Lines in the config of one of our snapshots that the container itself lacks.
+//! Reports config lines that are in one of agentguard's snapshots but not in the container's
+//! current config.
 //!
-//! Snapshots come last in the config file. So what a script appends to the file lands in one, and does nothing
-//! until a rollback.
+//! Snapshots come last in the config file, so a line that a script appends ends up in a snapshot,
+//! and has no effect until a rollback.
 
 use super::snapshots::Role;
 use super::{isolation, remedies};
@@ -15,7 +16,8 @@ use crate::pve::property::Volume;
 /// Limits the findings, because they go to the task log.
 const MAX_SHOWN: usize = 10;
 
-/// Whether deleting the line from a snapshot leaves all of its volumes and NICs in place.
+/// Returns whether the line can be deleted from a snapshot without removing any of its volumes or
+/// NICs.
 pub fn can_delete(entry: &Entry) -> bool {
     if entry.index("mp").is_some() {
         return matches!(Volume::parse(&entry.value), Ok(Volume::HostPath(_)));
@@ -47,11 +49,13 @@ fn finding(vmid: Vmid, name: &str, entry: &Entry, is_refused: bool) -> Finding {
         .fix(fix)
 }
 
+/// Reports snapshot lines that appear to have been appended, or that would cause a rollback to be
+/// refused.
 pub fn judge(vmid: Vmid, config: &Config, waivers: &[Waiver]) -> Vec<Finding> {
     let next = config.next_start();
     let is_in_use = |entry: &Entry| {
         next.entries()
-            .any(|own| own.key == entry.key && own.value == entry.value)
+            .any(|current| current.key == entry.key && current.value == entry.value)
     };
     let last_line = config
         .snapshots
@@ -64,7 +68,7 @@ pub fn judge(vmid: Vmid, config: &Config, waivers: &[Waiver]) -> Vec<Finding> {
         let is_last = snapshot
             .entries()
             .any(|entry| Some(entry.line) == last_line);
-        // Proxmox sorts by name, so the snapshot of a start comes before the base.
+        // Proxmox sorts snapshots by name, so start snapshots come before the base.
         if Role::of(name) == Role::Other || (Role::of(name) == Role::Start && !is_last) {
             continue;
         }
@@ -99,7 +103,7 @@ mod tests {
     }
 
     #[test]
-    fn an_appended_line_is_reported_and_warns_if_it_spoils_the_rollback() {
+    fn an_appended_line_is_reported_and_warns_if_it_blocks_the_rollback() {
         let base = "[agentguard-base]\nfeatures: nesting=1\nunprivileged: 1\n";
         assert_eq!(judged(base), []);
         assert_eq!(

@@ -1,4 +1,4 @@
-//! What else the datacenter firewall would break, besides the admin's way in.
+//! Checks what enabling the datacenter firewall would break, other than the admin's access.
 
 use std::net::IpAddr;
 
@@ -7,6 +7,7 @@ use crate::model::text::join;
 use crate::pve::firewall::{CLUSTER_FW, NodeFirewall, Probe, Protocol, State};
 use crate::pve::id::Vmid;
 
+/// The input of [`judge`].
 pub struct Input<'a> {
     pub firewall: &'a NodeFirewall,
     /// The other nodes.
@@ -14,10 +15,11 @@ pub struct Input<'a> {
     pub runs_ceph: bool,
     pub serves_nfs: bool,
     pub mounts_nfs: bool,
-    /// Unguarded guests whose own firewall is switched on.
+    /// Unguarded guests whose own firewall is enabled, and would start to apply.
     pub waiting_guests: &'a [Vmid],
 }
 
+/// Warns about Ceph, NFS and guests that enabling the datacenter firewall would affect.
 pub fn judge(input: &Input) -> Vec<Finding> {
     let is_open = |peer: &IpAddr, port| {
         let probe = Probe {
@@ -97,7 +99,7 @@ mod tests {
         }
     }
 
-    /// The rule that a finding's fix quotes.
+    /// Returns the rule quoted in a finding's fix.
     fn suggested(finding: &Finding) -> &str {
         finding.fix.as_ref().unwrap().split('\'').nth(1).unwrap()
     }

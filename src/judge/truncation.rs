@@ -9,7 +9,8 @@ use crate::model::finding::{Finding, Id};
 use crate::model::text::{commas, join};
 use crate::policy::{DomainEntry, Place, Policy, Setting};
 
-/// Whether the container had this setting, when its identity was `before`.
+/// Returns whether the setting applied to the container, given its identity `before` the
+/// truncation.
 fn applied_to(setting: &Setting, before: &Identity) -> bool {
     match &setting.place {
         Place::Top => false,
@@ -51,6 +52,7 @@ fn confirming_commands(settings: &[&Setting]) -> String {
     commands.join("; ")
 }
 
+/// Refuses if settings lost from the policy file would leave the container less restricted.
 pub fn judge(container: &Container, identity: &Identity, policy: &Policy) -> Option<Finding> {
     let lost = policy.lost.as_ref()?;
     let before = Identity::of(container, &lost.before);

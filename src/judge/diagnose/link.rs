@@ -1,4 +1,4 @@
-//! Faults in a guest's address, its route, and its way through the node.
+//! Diagnoses faults in a guest's address, its default route, and forwarding on the node.
 
 use std::net::Ipv4Addr;
 
@@ -12,20 +12,21 @@ use crate::model::text::{join, shell_word};
 use crate::pve::container::Section;
 use crate::pve::property::Nic;
 
+/// The facts needed to diagnose a guest's connectivity.
 pub struct LinkFacts<'a> {
     pub plan: &'a NetworkPlan,
     pub section: &'a Section,
     pub around: &'a Surroundings,
     pub guest: &'a GuestNetwork,
-    /// The addresses that DHCP servers have given it.
+    /// The addresses that DHCP servers have leased to the guest.
     pub leases: &'a [Ipv4Addr],
-    /// The rules have dropped a DHCP request of its.
+    /// Whether the rules have dropped a DHCP request from the guest.
     pub asked_for_lease: bool,
     pub service_is_up: bool,
 }
 
 impl LinkFacts<'_> {
-    /// The NIC that leads to the internet, or should.
+    /// Returns the NIC that carries internet traffic, or that is expected to.
     fn uplink(&self) -> Option<&NicPlan> {
         let nics = &self.plan.nics;
         let routed = self.guest.route.and_then(|route| route.nic);
@@ -43,7 +44,8 @@ impl LinkFacts<'_> {
         format!("pct reboot {}", self.plan.vmid)
     }
 
-    /// The commands that put `setting` in place of the NIC's `old` ones.
+    /// Returns the commands that replace the NIC's `old` properties with `setting` and reboot the
+    /// container.
     fn change_nic(&self, nic: &NicPlan, old: &[&str], setting: &str) -> String {
         let key = format!("net{}", nic.index);
         let parts = self.section.get(&key).unwrap_or_default().split(',');
@@ -84,33 +86,33 @@ impl LinkFacts<'_> {
             None if used.iter().any(|address| self.leases.contains(address)) => return None,
             Some(address) if self.asked_for_lease => Finding::refuse(
                 Id::DhcpOnStatic,
-                format!("it asks for an address by DHCP, but {key} is static"),
+                format!("the guest asks for an address by DHCP, but {key} is static"),
             )
             .because(format!("only {address} may send, and the guest has {has}"))
             .fix(self.change_nic(nic, &["ip=", "gw="], "ip=dhcp")),
             Some(address) => Finding::refuse(
                 Id::GuestAddress,
-                format!("it has {has}, but {key} in its config has {address}"),
+                format!("the guest has {has}, but {key} in its config has {address}"),
             )
-            .because("packets from any other address are dropped; a start sets the config's again")
+            .because("packets from any other address are dropped; a restart restores the configured address")
             .fix(self.reboot()),
             None if used.is_empty() => {
-                Finding::refuse(Id::NoAddress, format!("it has no address on {key}"))
+                Finding::refuse(Id::NoAddress, format!("the guest has no address on {key}"))
                     .because("no DHCP server has answered, or the guest runs no DHCP client")
                     .fix(self.reboot())
             }
             None => Finding::refuse(
                 Id::NoLease,
-                format!("it has {has}, which no DHCP server gave it"),
+                format!("the guest has {has}, which no DHCP server gave it"),
             )
-            .because("packets from any other address than that of its lease are dropped")
+            .because("packets from any address other than the leased one are dropped")
             .fix(self.reboot()),
         };
         Some(finding.key(key))
     }
 
     fn no_route(&self, nic: &NicPlan) -> Finding {
-        let finding = Finding::refuse(Id::NoRoute, "it has no default route");
+        let finding = Finding::refuse(Id::NoRoute, "the guest has no default route");
         if nic.address.is_none() {
             return finding
                 .because("its lease names no router, or the guest removed the route")
@@ -151,7 +153,7 @@ impl LinkFacts<'_> {
         }
         let finding = Finding::refuse(
             Id::OtherGateway,
-            format!("it uses the gateway {used}, not {planned}"),
+            format!("the guest uses the gateway {used}, not {planned}"),
         );
         Some(if nic.address.is_none() && !self.service_is_up {
             finding
@@ -166,14 +168,15 @@ impl LinkFacts<'_> {
         })
     }
 
-    /// The first fault inside the guest. An address or a route is wrong whatever the probes have shown.
+    /// Returns the first fault found inside the guest. A wrong address or route is reported
+    /// regardless of the probe results.
     pub fn in_guest(&self, is_cut_off: bool) -> Option<Finding> {
         let nic = self.uplink()?;
         if self.config(nic).is_some_and(|config| config.link_down) {
             let finding = Finding::refuse(Id::NoRoute, format!("net{} is disconnected", nic.index));
             return Some(finding.fix(self.change_nic(nic, &["link_down="], "link_down=0")));
         }
-        // Its own bridge or tunnel may hold the address.
+        // The address may be on a bridge or tunnel inside the guest.
         let is_indirect = self.guest.route.is_some_and(|route| route.nic.is_none());
         if (is_cut_off || !is_indirect)
             && let Some(finding) = self.address(nic)
@@ -183,7 +186,8 @@ impl LinkFacts<'_> {
         if self.guest.route.is_none() && self.plan.egress != Egress::None {
             return Some(self.no_route(nic));
         }
-        // Two addresses may be one router.
+        // Two gateway addresses may belong to one router, so report a mismatch only if the guest is
+        // offline.
         if is_cut_off {
             self.other_gateway(nic)
         } else {
@@ -191,8 +195,9 @@ impl LinkFacts<'_> {
         }
     }
 
-    /// What on the node would swallow packets that agentguard lets pass.
-    /// `zone_fix` is given if the node translates addresses without a conntrack zone for `fwbr` bridges.
+    /// Returns the faults on the node that would drop packets which agentguard allows.
+    ///
+    /// `zone_fix` is given if the node uses NAT without a conntrack zone for `fwbr` bridges.
     pub fn on_node(&self, forwarding: &Forwarding, zone_fix: Option<&str>) -> Vec<Finding> {
         let Some(nic) = self.uplink().and_then(|nic| self.config(nic)) else {
             return Vec::new();

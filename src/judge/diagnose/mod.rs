@@ -1,4 +1,5 @@
-//! Why a guest is offline, from what `verify` has seen. What the guest says only ever words a finding.
+//! Diagnoses why a guest is offline, from the observations of `verify`. Data reported by the guest
+//! is used only for the text of findings.
 
 mod link;
 mod names;

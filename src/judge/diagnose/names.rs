@@ -1,4 +1,4 @@
-//! Faults in a guest's DNS.
+//! Diagnoses faults in a guest's DNS resolution.
 
 use std::net::{IpAddr, Ipv4Addr};
 
@@ -10,7 +10,7 @@ use crate::model::net::Net;
 use crate::model::plan::{Egress, NetworkPlan, PROXY_RANGE};
 use crate::model::text::{commas, join};
 
-/// What came of a lookup.
+/// The result of a DNS lookup.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Resolution {
     Address(Ipv4Addr),
@@ -21,6 +21,7 @@ pub enum Resolution {
     Failed,
 }
 
+/// The facts needed to diagnose a guest's DNS resolution.
 pub struct NameFacts<'a> {
     pub plan: &'a NetworkPlan,
     pub guest: &'a GuestNetwork,
@@ -29,9 +30,9 @@ pub struct NameFacts<'a> {
     pub resolution: Resolution,
     /// The resolvers to which the rules dropped a query.
     pub blocked: &'a [Ipv4Addr],
-    /// Of the plan's forwarders and the node's resolvers, those that answer the node.
+    /// The plan's forwarders and the node's resolvers that respond to queries from the node.
     pub answer_node: &'a [IpAddr],
-    /// The policy's `public`.
+    /// The policy's `public` list.
     pub public: &'a [Net],
 }
 
@@ -85,7 +86,7 @@ impl NameFacts<'_> {
             format!("its resolver {} is blocked", join(self.blocked)),
         );
         let because =
-            "the guest names it, but the policy does not; allow it only if it is your DNS server";
+            "the guest uses this resolver, but the policy does not list it; allow it only if it is your DNS server";
         Some(
             finding
                 .key("dns")
@@ -104,7 +105,7 @@ impl NameFacts<'_> {
             return None;
         }
         let message = match forwarders[..] {
-            [] => "agentguard has no resolver to ask for it".into(),
+            [] => "agentguard has no resolver to forward the guest's queries to".into(),
             _ => format!(
                 "the node gets no answer from its resolver {}",
                 join(forwarders)
@@ -113,7 +114,7 @@ impl NameFacts<'_> {
         let better = self.answer_node.iter().copied().find_map(ipv4);
         let better = better.map_or("RESOLVER".into(), |resolver| resolver.to_string());
         let finding = Finding::refuse(Id::ResolverSilent, message).because(format!(
-            "with egress = \"{}\", the node looks names up for it",
+            "with egress = \"{}\", the node resolves names for the guest",
             self.plan.egress
         ));
         Some(
@@ -125,29 +126,30 @@ impl NameFacts<'_> {
 
     fn silent_resolvers(&self) -> Finding {
         let vmid = self.plan.vmid;
-        let own = &self.guest.resolvers;
-        let mut message = format!("its resolver {} gives no answer", join(own));
+        let configured = &self.guest.resolvers;
+        let mut message = format!("its resolver {} gives no answer", join(configured));
         if !self.guest.upstreams.is_empty() {
             message += &format!(" (it asks {})", join(&self.guest.upstreams));
         }
         let mut finding = Finding::refuse(Id::ResolverSilent, message).key("nameserver");
-        if own.iter().all(IpAddr::is_ipv6) {
+        if configured.iter().all(IpAddr::is_ipv6) {
             finding = finding.because("IPv6 is blocked");
         }
         let others = self
             .answer_node
             .iter()
-            .filter(|other| !own.contains(other) && !other.is_loopback());
+            .filter(|other| !configured.contains(other) && !other.is_loopback());
         match others.copied().find_map(ipv4) {
             Some(better) => finding.fix(format!(
                 "pct set {vmid} --nameserver {better}\npct reboot {vmid}"
             )),
             None => finding.fix(format!(
-                "repair it, or name another: pct set {vmid} --nameserver RESOLVER"
+                "repair the resolver, or use another one: pct set {vmid} --nameserver RESOLVER"
             )),
         }
     }
 
+    /// Returns the finding that explains the lookup's result, or None if DNS works.
     pub fn fault(&self) -> Option<Finding> {
         match self.resolution {
             Resolution::Address(address) => self

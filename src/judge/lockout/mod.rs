@@ -1,4 +1,4 @@
-//! Would the datacenter firewall, on or once switched on, lock the admin out?
+//! Checks whether the datacenter firewall locks the admin out, or would do so once enabled.
 
 use std::net::IpAddr;
 
@@ -12,13 +12,15 @@ use crate::pve::firewall::{
 
 pub const WEB_PORT: u16 = 8006;
 const DEFAULT_SSH_PORT: u16 = 22;
-/// A broken file can have thousands, and these go to the task log at every start.
+/// Limits the warnings about skipped lines. A broken file can have thousands, and they go to the
+/// task log at every start.
 const MAX_SKIPPED_SHOWN: usize = 10;
 
+/// An address or network from which an admin connects to the node.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Admin {
     pub address: IpNetwork,
-    /// Where the admin's packets arrive, if known.
+    /// The interface on which the admin's packets arrive, if known.
     pub interface: Option<String>,
     /// The address of the node that the admin connects to, if known.
     pub destination: Option<IpAddr>,
@@ -34,21 +36,23 @@ impl From<IpNetwork> for Admin {
     }
 }
 
-/// An empty list counts as `Nobody`.
+/// The admins whose access is checked. An empty list is equivalent to `Nobody`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Admins {
-    /// From the policy. Each of them has to get in.
+    /// Listed in the policy. Every one of them must keep access.
     Configured(Vec<Admin>),
-    /// Discovered. One of them has to get in.
+    /// Discovered from logins. At least one of them must keep access.
     LoggedIn(Vec<Admin>),
     Nobody,
 }
 
+/// Whether one admin can reach SSH and the web UI.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct AdminReport {
     #[serde(serialize_with = "as_proxmox_spells_it")]
     pub address: IpNetwork,
-    /// Both SSH and the web UI are blocked, for every address of a network.
+    /// Whether both SSH and the web UI are blocked. For a network, they must be blocked for all of
+    /// its addresses.
     pub locked_out: bool,
     pub ssh: Reach,
     pub web: Reach,
@@ -77,7 +81,7 @@ fn list(ports: &[u16], separator: &str) -> String {
         .join(separator)
 }
 
-/// Orders answers from the best to the worst.
+/// Returns a sort key that orders results from best (open) to worst (blocked).
 fn rank(reach: &Reach) -> u8 {
     match reach.state {
         State::Open => 0,
@@ -86,7 +90,8 @@ fn rank(reach: &Reach) -> u8 {
     }
 }
 
-/// The result for SSH is the best among sshd's ports. If none is given, port 22 is tested.
+/// Tests an admin's access to SSH and the web UI. The SSH result is the best among `ssh_ports`, or
+/// that of port 22 if the list is empty.
 pub fn admin_reach(firewall: &NodeFirewall, admin: &Admin, ssh_ports: &[u16]) -> AdminReport {
     let reach = |port| {
         let Admin {
@@ -117,7 +122,8 @@ pub fn admin_reach(firewall: &NodeFirewall, admin: &Admin, ssh_ports: &[u16]) ->
     }
 }
 
-/// With `refuse` false, as under `lockout = "warn"`, what would refuse the start only warns.
+/// Runs the lockout check. If `refuse` is false, as with `lockout = "warn"`, refusals become
+/// warnings.
 pub fn judge(
     firewall: &NodeFirewall,
     admins: &Admins,
@@ -178,13 +184,13 @@ impl Check<'_> {
         if_locked_out: Severity,
     ) -> Option<Finding> {
         let who = spell(report.address);
-        let ways = [
+        let services = [
             (self.ssh(), &report.ssh),
             (format!("the web UI ({WEB_PORT})"), &report.web),
         ];
-        let worst = ways.iter().map(|(_, reach)| rank(reach)).max()?;
+        let worst = services.iter().map(|(_, reach)| rank(reach)).max()?;
         let (names, reaches): (Vec<String>, Vec<&Reach>) =
-            ways.into_iter().filter(|(_, r)| rank(r) == worst).unzip();
+            services.into_iter().filter(|(_, r)| rank(r) == worst).unzip();
         let first = *reaches.first()?;
         let last = *reaches.last()?;
         let what = names.join(" or ");
@@ -227,8 +233,9 @@ impl Check<'_> {
         })
     }
 
-    /// `datacenter allow` is offered only after trying it: an earlier DROP, the blacklist or an unusual
-    /// SSH port each defeat it.
+    /// Returns the fix for a blocked admin. `datacenter allow` is suggested only if a simulation
+    /// shows that it works: an earlier DROP rule, the blacklist or a non-standard SSH port each
+    /// defeat it.
     fn fix(&self, admin: &Admin, report: &AdminReport) -> Option<String> {
         let who = spell(report.address);
         let causes = [report.ssh.cause, report.web.cause];
@@ -237,7 +244,7 @@ impl Check<'_> {
         };
         let allowed = || self.firewall.with_management(admin.address);
         if causes.contains(&Cause::NotLoaded) {
-            // The line at fault has a finding of its own.
+            // The faulty line is reported in a separate finding.
             None
         } else if causes.contains(&Cause::Blacklist) {
             Some(format!(
@@ -251,7 +258,8 @@ impl Check<'_> {
         }
     }
 
-    /// The first rule of `host.fw` is checked before every other rule that an admin can write.
+    /// Suggests an ACCEPT rule at the top of `host.fw`, which is evaluated before any other rule
+    /// that an admin can write.
     fn first_rule(&self, source: &str) -> String {
         let ports = list(self.ssh_ports, ",");
         let path = self.firewall.host_fw_path();
@@ -322,16 +330,17 @@ impl Check<'_> {
     }
 }
 
-/// One warning for each line, the worst first. A reason that many lines share is given once.
+/// Returns one warning per skipped firewall line, most severe first. Lines of one file with the
+/// same reason are reported once.
 pub fn skipped_lines(skipped: &[Skipped]) -> Vec<Finding> {
     let mut seen = std::collections::HashSet::new();
-    let mut shown: Vec<&Skipped> = skipped
+    let mut reported: Vec<&Skipped> = skipped
         .iter()
         .filter(|line| seen.insert((&line.file, &line.reason)))
         .collect();
-    shown.sort_by_key(|line| !line.stops_updates);
-    shown.truncate(MAX_SKIPPED_SHOWN);
-    let hidden = skipped.len() - shown.len();
+    reported.sort_by_key(|line| !line.stops_updates);
+    reported.truncate(MAX_SKIPPED_SHOWN);
+    let hidden = skipped.len() - reported.len();
     let warn = |Skipped {
                     file,
                     line,
@@ -355,7 +364,7 @@ pub fn skipped_lines(skipped: &[Skipped]) -> Vec<Finding> {
         };
         finding.at(file, Some(*line)).because(reason).fix(fix)
     };
-    let mut findings: Vec<Finding> = shown.into_iter().map(warn).collect();
+    let mut findings: Vec<Finding> = reported.into_iter().map(warn).collect();
     if hidden > 0 {
         let message = format!("more firewall lines do not work as written: {hidden} not shown");
         findings.push(Finding::warn(Id::FirewallLineSkipped, message));

@@ -1,4 +1,4 @@
-//! What is still in the way after `allow`.
+//! Reports what still blocks an entry after `allow`.
 
 use crate::judge::explain::{Flow, Layer, deciding, nic_for};
 use crate::judge::situation::{Part, Situation};
@@ -11,7 +11,8 @@ use crate::model::text::{commas, shell_word};
 use crate::policy::{DomainEntry, Opening};
 use crate::pve::firewall::{Cause, State};
 
-/// The command that puts a rule for the entry, and for no more, at the top of the file that blocks it.
+/// Returns the command that inserts an ACCEPT rule for exactly this entry at the top of the
+/// firewall file that blocks it.
 fn accept_rule(
     situation: &Situation,
     layer: &Layer,
@@ -25,12 +26,12 @@ fn accept_rule(
     let guest = format!("/nodes/{node}/lxc/{}/firewall/rules", situation.plan.vmid);
     let mut rule = if layer.layer == "host" {
         let nic = nic_for(&situation.plan, flow.peer)?;
-        let own = situation.own_address(nic);
-        if nic.address.is_none() && !situation.leases.contains(&own) {
+        let container_ip = situation.own_address(nic);
+        if nic.address.is_none() && !situation.leases.contains(&container_ip) {
             return None;
         }
         format!(
-            "/nodes/{node}/firewall/rules --type in --source {own} --dest {}",
+            "/nodes/{node}/firewall/rules --type in --source {container_ip} --dest {}",
             flow.peer
         )
     } else if flow.inbound {
@@ -76,7 +77,7 @@ fn shadowed(
         .fix(fix.unwrap_or("change that in Proxmox's firewall".into()))
 }
 
-/// The rule of Proxmox's firewall that blocks a packet which ours let pass.
+/// Reports the Proxmox firewall rule that blocks a packet which agentguard's rules allow.
 pub fn shadow_of(situation: &Situation, to: Destination) -> Option<Finding> {
     let flow = Flow {
         inbound: false,
@@ -93,7 +94,7 @@ pub fn shadow_of(situation: &Situation, to: Destination) -> Option<Finding> {
         layer,
         Severity::Refuse,
     );
-    // A rule for the probe's own target would only make the probe pass.
+    // A rule for only the probe's target would make the probe pass without fixing the problem.
     Some(if to.port == 53 {
         finding
     } else {
@@ -101,7 +102,7 @@ pub fn shadow_of(situation: &Situation, to: Destination) -> Option<Finding> {
     })
 }
 
-/// What agentguard blocks whatever the entry says.
+/// Builds the finding for traffic that agentguard blocks regardless of the entry.
 fn never_open(
     situation: &Situation,
     opening: &Opening,
@@ -158,12 +159,14 @@ fn obstacles(situation: &Situation, opening: &Opening, entry: AllowEntry) -> Vec
         } else if layer.is_ours() && is_all_blocked {
             return vec![never_open(situation, opening, part, Severity::Refuse)];
         } else if layer.is_ours() {
-            // Whoever allows a whole host does not mean its DHCP port.
+            // An entry for a whole host is not meant to include its DHCP port, so do not warn about
+            // that.
             if entry.ports.is_some() {
                 findings.push(never_open(situation, opening, part, Severity::Warn));
             }
         } else {
-            // UDP that came along with TCP, or the node that came along with its network.
+            // Only warn if the entry includes this flow incidentally: UDP along with TCP, or the
+            // node along with its network.
             let is_incidental = (is_udp(part) && entry.protocol.is_none())
                 || (layer.layer == "host" && entry.net.prefix() < 32 && !is_all_blocked);
             let severity = if is_incidental || part.state() == State::Unknown {
@@ -177,7 +180,8 @@ fn obstacles(situation: &Situation, opening: &Opening, entry: AllowEntry) -> Vec
     findings
 }
 
-/// An entry that limits the sources does nothing beside a wider one for the same ports.
+/// Reports a wider `inbound` entry for the same ports, which makes the source restriction of
+/// `asked` ineffective.
 fn wider_inbound(situation: &Situation, asked: Inbound, all_asked: &[Opening]) -> Option<Finding> {
     let inbound = &situation.plan.inbound;
     let is_wider = |entry: &Inbound| {
@@ -204,7 +208,7 @@ fn wider_inbound(situation: &Situation, asked: Inbound, all_asked: &[Opening]) -
             narrowed.push(*entry);
         }
     }
-    // An entry that a wider one covers was not saved.
+    // Add the requested entries, which were not saved if a wider entry covered them.
     for opening in all_asked {
         if let Opening::Inbound(entry) = opening
             && !narrowed.contains(entry)
@@ -212,7 +216,8 @@ fn wider_inbound(situation: &Situation, asked: Inbound, all_asked: &[Opening]) -
             narrowed.push(*entry);
         }
     }
-    // A port for all before a `from` would be refused as ambiguous.
+    // Put entries without `from` last, because one that precedes an entry with `from` is rejected
+    // as ambiguous.
     narrowed.sort_by_key(|entry| entry.from == Net::ALL);
     let port = Inbound {
         from: Net::ALL,
@@ -249,7 +254,7 @@ fn name_obstacle(situation: &Situation, entry: &DomainEntry) -> Option<Finding> 
         let fix = format!("agentguard set {vmid} --egress allowlist");
         return Some(
             finding
-                .because("with egress = \"none\" it has no internet")
+                .because("with egress = \"none\" the container has no internet")
                 .fix(fix),
         );
     }
@@ -277,6 +282,7 @@ fn name_obstacle(situation: &Situation, entry: &DomainEntry) -> Option<Finding> 
     Some(finding.fix(format!("agentguard allow {vmid} {address}:{port}/tcp")))
 }
 
+/// Returns a finding for each obstacle that still blocks one of the newly allowed entries.
 pub fn after_allow(situation: &Situation, openings: &[Opening]) -> Vec<Finding> {
     let mut findings = Vec::new();
     for opening in openings {

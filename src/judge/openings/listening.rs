@@ -1,4 +1,4 @@
-//! The services of a running guest that `enable` cuts off.
+//! Reports the listening services of a running guest that `enable` makes unreachable.
 
 use std::collections::BTreeSet;
 
@@ -9,11 +9,12 @@ use crate::model::plan::NetworkPlan;
 use crate::model::text::{join, shell_word};
 
 const MAX_SHOWN: usize = 12;
-/// DHCP and NTP clients, mDNS and LLMNR, which an idle guest has.
+/// The ports of DHCP and NTP clients, mDNS and LLMNR, which are open even on an idle guest.
 const CHATTER: [u16; 5] = [68, 123, 546, 5353, 5355];
-/// A UDP socket from here up is most likely a client's.
+/// A UDP socket on this port or a higher one most likely belongs to a client.
 const FIRST_EPHEMERAL_PORT: u16 = 32768;
 
+/// Warns about listening ports that no `inbound` entry allows.
 pub fn closed_ports(plan: &NetworkPlan, listening: &BTreeSet<(Protocol, u16)>) -> Option<Finding> {
     let is_closed = |&&(protocol, port): &&(Protocol, u16)| {
         let is_client =
@@ -48,7 +49,7 @@ pub fn closed_ports(plan: &NetworkPlan, listening: &BTreeSet<(Protocol, u16)>) -
     }
     let finding = Finding::warn(
         Id::PortsClosed,
-        format!("it listens on ports that are closed now: {list}"),
+        format!("the container listens on ports that are closed now: {list}"),
     );
     let fix = format!(
         "agentguard allow {} --inbound {}",

@@ -1,4 +1,5 @@
-//! Whether what `allow`, `revoke` and `enable` were asked for is the result. A finding that refuses says it is not.
+//! Checks that `allow`, `revoke` and `enable` had the requested effect. A refusing finding means
+//! that they did not.
 
 mod allowed;
 mod listening;

@@ -1,4 +1,4 @@
-//! What is still open after `revoke`.
+//! Reports what is still open after `revoke`.
 
 use crate::judge::situation::Situation;
 use crate::model::entries::AllowEntry;
@@ -13,36 +13,39 @@ use crate::policy::{DomainEntry, Effective, Opening, Policy};
 use crate::pve::firewall::State;
 use crate::pve::id::Vmid;
 
+/// The state of a container after `revoke`.
 pub struct Revocation<'a> {
     pub situation: &'a Situation,
-    /// For its defaults and presets.
+    /// The policy file, which provides the defaults and presets.
     pub file: &'a Policy,
-    /// The container's policy afterwards.
+    /// The container's effective policy after the revocation.
     pub policy: &'a Effective,
     /// Whether any entry was removed.
     pub has_changed: bool,
 }
 
-/// The option of `set` that replaces a list.
+/// Formats the `agentguard set` option that replaces a list.
 fn replace_list<T: std::fmt::Display>(key: &str, entries: impl IntoIterator<Item = T>) -> String {
     format!("--{key} {}", shell_word(&commas(entries)))
 }
 
-/// The option that leaves what `layer` adds to `base`, without the entry. None if it does not add that entry.
+/// Returns the `set` option that keeps everything `layer` adds to `base`, except `entry`. Returns
+/// None if `layer` does not add that entry.
 fn without(entry: &Opening, layer: &Effective, base: &Effective) -> Option<String> {
     let inherited: Vec<_> = Opening::all_in(base).collect();
-    let added = || Opening::all_in(layer).filter(|own| !inherited.contains(own));
-    if matches!(entry, Opening::Inbound(_)) || added().all(|own| own != *entry) {
+    let added = || Opening::all_in(layer).filter(|opening| !inherited.contains(opening));
+    if matches!(entry, Opening::Inbound(_)) || added().all(|opening| opening != *entry) {
         return None;
     }
     Some(replace_list(
         entry.key(),
-        added().filter(|own| own.key() == entry.key() && own != entry),
+        added().filter(|opening| opening.key() == entry.key() && opening != entry),
     ))
 }
 
-/// The options that keep what the profile gives the container, but for `domains`, and for waivers.
-fn kept_without_profile(own: &Effective, profile: &Effective, defaults: &Effective) -> Vec<String> {
+/// Returns the `set` options that preserve the settings which the container gets from its profile,
+/// except `domains` and waivers.
+fn kept_without_profile(effective: &Effective, profile: &Effective, defaults: &Effective) -> Vec<String> {
     let options = |policy: &Effective| {
         let mut inbound = policy.inbound.clone();
         inbound.sort_by_key(|entry| entry.from == Net::ALL);
@@ -67,15 +70,15 @@ fn kept_without_profile(own: &Effective, profile: &Effective, defaults: &Effecti
     let is_from_profile = options(profile)
         .into_iter()
         .zip(options(defaults))
-        .map(|(it, default)| it != default);
-    let mut kept: Vec<_> = options(own)
+        .map(|(option, default)| option != default);
+    let mut kept: Vec<_> = options(effective)
         .into_iter()
         .zip(is_from_profile)
         .filter(|(_, is_from)| *is_from)
         .map(|(option, _)| option)
         .collect();
-    if !own.listed_secrets().is_empty() {
-        kept.push(replace_list("secrets", own.listed_secrets()));
+    if !effective.listed_secrets().is_empty() {
+        kept.push(replace_list("secrets", effective.listed_secrets()));
     }
     kept
 }
@@ -85,7 +88,8 @@ fn revoke(vmid: Vmid, entry: &Opening) -> String {
 }
 
 impl Revocation<'_> {
-    /// A container cannot take away what it has from `[defaults]` or its profile, but for `inbound`.
+    /// Returns the command that removes an entry. Except for `inbound`, a container's section
+    /// cannot remove an entry inherited from `[defaults]` or its profile.
     fn removal(&self, entry: &Opening) -> String {
         let vmid = self.situation.plan.vmid;
         let defaults = self.file.defaults();
@@ -99,7 +103,8 @@ impl Revocation<'_> {
         let Some(option) = without(entry, &profile, &defaults) else {
             return revoke(vmid, entry);
         };
-        // The admin's profile only adds to a shipped one. So it has to leave the profile.
+        // The admin's profile section can only add to a built-in profile. To lose a built-in entry,
+        // the container must stop using the profile.
         let shipped = Policy::parse(b"").resolve(None, Some(name));
         if without(entry, &shipped, &defaults).is_none() {
             return format!(
@@ -109,7 +114,7 @@ impl Revocation<'_> {
         let mut options = kept_without_profile(self.policy, &profile, &defaults);
         options.extend(without(entry, self.policy, &defaults));
         format!(
-            "agentguard set {vmid} --delete profile {}\nthat takes its profile {name} away",
+            "agentguard set {vmid} --delete profile {}\nthat removes the profile {name} from the container",
             options.join(" ")
         )
     }
@@ -127,7 +132,7 @@ impl Revocation<'_> {
 
     fn still_opens(&self, entry: &Domain, revoked: &Domain) -> bool {
         let shares_a_port = match (entry.port(), revoked.port()) {
-            (Some(own), Some(port)) => own == port,
+            (Some(entry_port), Some(port)) => entry_port == port,
             (None, Some(port)) => self.policy.egress != Egress::Strict || WEB_PORTS.contains(&port),
             (_, None) => true,
         };
@@ -148,18 +153,19 @@ impl Revocation<'_> {
             return Some(finding.key("egress").fix(fix));
         }
         let revoked = self.file.expand(entry);
-        let overlaps = |other: &Domain| revoked.iter().any(|own| self.still_opens(other, own));
+        let overlaps = |other: &Domain| revoked.iter().any(|domain| self.still_opens(other, domain));
         let (other, domains) = self
             .policy
             .domains
             .iter()
             .find(|(_, domains)| domains.iter().any(overlaps))?;
         let mut finding = self.by_entry(opening, &Opening::Name(other.clone()));
-        // A preset can only go as a whole, so its other names come back one by one.
+        // A preset can only be removed as a whole, so its other names must be allowed again
+        // individually.
         let rest: String = domains
             .iter()
-            .filter(|own| !overlaps(own))
-            .map(|own| format!(" {}", shell_word(&own.to_string())))
+            .filter(|domain| !overlaps(domain))
+            .map(|domain| format!(" {}", shell_word(&domain.to_string())))
             .collect();
         if let Some(fix) = finding.fix.as_mut().filter(|_| !rest.is_empty()) {
             let end = fix.find('\n').unwrap_or(fix.len());
@@ -171,7 +177,8 @@ impl Revocation<'_> {
         egress.is_allowlist().then_some(finding)
     }
 
-    /// What is open without any entry.
+    /// Reports traffic that remains open without any entry, such as internet addresses and
+    /// resolvers.
     fn by_plan(&self, entry: AllowEntry) -> Vec<Finding> {
         let situation = self.situation;
         let plan = &situation.plan;
@@ -207,7 +214,7 @@ impl Revocation<'_> {
             );
         }
         if let Some(flow) = open(&[Decision::Resolver]) {
-            // Whoever takes back a whole host or network hardly wants to end the container's DNS.
+            // Revoking a whole host or network is rarely meant to disable the container's DNS.
             let is_meant = entry.ports == Some(Ports::DNS) || !self.has_changed;
             let severity = if is_meant {
                 Severity::Refuse
@@ -232,6 +239,7 @@ impl Revocation<'_> {
         findings
     }
 
+    /// Returns a finding for each reason why the revoked entry is still open.
     pub fn still_open(&self, opening: &Opening) -> Vec<Finding> {
         if let Opening::Name(entry) = opening {
             return self.name(opening, entry).into_iter().collect();

@@ -14,7 +14,8 @@ use crate::tests::samples::{
     STATIC, any_address, any_plan, any_port, home, plan, seeded, vmid, with_guard,
 };
 
-/// With `rules`, Proxmox's firewall is on, and they are the admin's in `101.fw`.
+/// Builds a test fixture. If `rules` is given, the Proxmox firewall is enabled and `101.fw`
+/// contains them as the admin's rules.
 fn situation(plan: NetworkPlan, rules: Option<&str>) -> Situation {
     let config = Config::parse(STATIC.replace("ip=", "firewall=1,ip=").as_bytes());
     let proxmox = rules.map(|rules| {
@@ -157,7 +158,7 @@ fn an_overlapping_preset_keeps_a_name_open() {
 }
 
 #[test]
-fn an_entry_of_a_profile_is_taken_out_where_it_stands() {
+fn an_entry_of_a_profile_is_removed_where_it_is_defined() {
     let policy = "[profile.ci]\nallow = ['10.0.0.1', '10.0.0.2']\n[container.101]\nprofile = 'ci'";
     assert!(
         revoke("10.0.0.1", policy)[0].starts_with("agentguard set profile.ci --allow 10.0.0.2\n")
@@ -186,7 +187,7 @@ proptest! {
     #![proptest_config(seeded(60))]
 
     #[test]
-    fn some_part_shares_the_fate_of_any_connection(plan in any_plan(), peer in any_address(), port in any_port()) {
+    fn every_connection_has_a_representative_with_the_same_verdict(plan in any_plan(), peer in any_address(), port in any_port()) {
         let situation = situation(plan, None);
         let entry = format!("{}/tcp", crate::model::net::Net::new(peer, 20)).parse().unwrap();
         let flow = Flow { inbound: false, peer, service: Service::Port(Protocol::Tcp, port) };

@@ -7,7 +7,8 @@ pub const MAX_KEPT: usize = 10;
 pub const MAX_HISTORY: usize = 100;
 pub const MAX_HISTORY_BYTES: u64 = 1 << 30;
 pub const MAX_AGE: i64 = 30 * 86_400;
-/// The seconds after the deadline in which a `run` process ends its command by itself.
+/// The grace period after the deadline, in seconds, in which a `run` process terminates its command
+/// itself.
 const DEADLINE_GRACE: u64 = 25;
 
 /// The relation between the calling process and the run.
@@ -15,12 +16,13 @@ const DEADLINE_GRACE: u64 = 25;
 pub enum Role {
     /// The caller is the `run` process.
     Owner,
-    /// The `run` process is another one, and is alive.
+    /// Another process is the `run` process, and is still alive.
     Bystander,
     /// The `run` process has died, and the caller has taken over.
     Successor,
 }
 
+/// The run state of a copy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Power {
     Running,
@@ -28,14 +30,16 @@ pub enum Power {
     Stopped,
 }
 
-/// The container with the record's id. Another container with the same VMID does not count.
+/// The state of the container with the run record's id. Another container with the same VMID does
+/// not count.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CopyState {
     pub power: Power,
-    /// Why agentguard must not destroy the container, whatever the run wants.
+    /// A reason why agentguard must not destroy the container, regardless of the run's options.
     pub hold: Option<KeepReason>,
 }
 
+/// The next step in the lifecycle of a run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
     Nothing,
@@ -94,10 +98,11 @@ fn next_work(record: &RunRecord, copy: CopyState) -> Option<Action> {
     }
 }
 
-/// `copy` is None if the copy does not exist. `uptime` is the present time in seconds since the boot.
+/// Returns the next step of a run. `copy` is None if the copy does not exist. `uptime` is the
+/// current time in seconds since boot.
 pub fn next_action(record: &RunRecord, copy: Option<CopyState>, role: Role, uptime: u64) -> Action {
     match (record.phase, role, copy) {
-        // A snapshot or a backup has thawed it.
+        // A snapshot or a backup has thawed the copy.
         (
             Phase::Kept,
             _,
@@ -149,7 +154,8 @@ pub fn next_action(record: &RunRecord, copy: Option<CopyState>, role: Role, upti
     }
 }
 
-/// Returns the kept copies and the active runs with `--keep`, if they leave no room for this run to keep its copy.
+/// Returns the kept copies and the active runs with `--keep`, if they have reached the limit and
+/// this run might keep its copy too.
 pub fn kept_at_limit(open: &[RunRecord], keep: bool, has_outputs: bool) -> Option<Vec<&RunRecord>> {
     let counts = |record: &&RunRecord| {
         record.phase == Phase::Kept || (keep && record.keep && record.is_active())

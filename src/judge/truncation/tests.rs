@@ -56,7 +56,7 @@ fn node_with(policy: &TrackedPolicy) -> Node {
     }
 }
 
-/// CT 101, running under this policy, with the mark that its start wrote.
+/// Returns CT 101 running under this policy, with the mark that its start wrote.
 fn started(policy: &TrackedPolicy) -> Container {
     let stopped = container(GUARDED, OWN_MARK);
     let approved = approve::start(&node_with(policy), &stopped, &start_facts())
@@ -100,7 +100,7 @@ fn assert_not_looser(plan: &NetworkPlan, good: &NetworkPlan, cut: &str) {
     assert!(
         good.local
             .iter()
-            .all(|net| plan.local.iter().any(|own| own.covers(*net))),
+            .all(|net| plan.local.iter().any(|local| local.covers(*net))),
         "{cut}"
     );
     assert!(
@@ -154,7 +154,7 @@ fn no_cut_makes_the_plan_looser() {
             // The administrator saves an unrelated change, and that write is cut.
             let changed = edited(&whole, [b"lockout = 'warn'\n", bytes].concat());
             let after_command = command(&cut, "102", |editor, _| editor.set("keep", "3").unwrap());
-            let shown = String::from_utf8_lossy(bytes);
+            let truncated_text = String::from_utf8_lossy(bytes);
             for policy in [&cut, &gradually, &padded, &after_command] {
                 let parsed = policy.parse();
                 if checked.contains(&parsed) {
@@ -168,14 +168,14 @@ fn no_cut_makes_the_plan_looser() {
                 assert_not_looser(
                     approve::change(&node, &running, &[]).1.network(),
                     good,
-                    &shown,
+                    &truncated_text,
                 );
                 if let Some(approved) = approve::start(&node, &stopped, &start_facts()).1 {
-                    assert_not_looser(approved.network(), good, &shown);
+                    assert_not_looser(approved.network(), good, &truncated_text);
                     assert_eq!(
                         node.policy.effective(vmid()).listed_secrets(),
                         [],
-                        "{shown}"
+                        "{truncated_text}"
                     );
                 }
             }

@@ -1,4 +1,4 @@
-//! When a start is refused, and in what words.
+//! Tests when the lockout check refuses a start, and the text of its findings.
 
 use crate::judge::lockout::{Admin, Admins, admin_reach, judge};
 use crate::model::finding::{Finding, Id, Severity};

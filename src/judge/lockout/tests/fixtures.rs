@@ -1,4 +1,4 @@
-//! Every folder of `tests/fixtures/lockout`, under both back ends.
+//! Runs every case in `tests/fixtures/lockout` with both firewall backends.
 
 use std::collections::HashMap;
 use std::fs;
@@ -63,7 +63,8 @@ fn every_case_is_judged_as_labelled() {
         };
         let report = admin_reach(&firewall, &admin, &[22]);
 
-        // The labels describe the files as they stand, and the report the firewall once it is on.
+        // The labels describe the firewall as configured, but the report assumes that it is
+        // enabled.
         let now = if firewall.enabled() {
             [report.ssh.state, report.web.state]
         } else {
