@@ -1,4 +1,4 @@
-//! The records of the containers that agentguard is making, and of its templates. They outlive a reboot.
+//! Persistent records of the containers that agentguard is creating, and of its templates.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -22,7 +22,8 @@ fn path(vmid: Vmid) -> PathBuf {
     directory().join(format!("{vmid}.json"))
 }
 
-/// The lock is not under `/run`, where removing the directory would make a live command look dead.
+/// Returns the path of the copy's lock file. It is not under `/run`, where deleting the directory
+/// would make a running command look dead.
 fn lock_path(vmid: Vmid) -> PathBuf {
     path(vmid).with_extension("lock")
 }
@@ -31,7 +32,7 @@ pub fn exists(vmid: Vmid) -> bool {
     path(vmid).exists()
 }
 
-/// A record that cannot be read proves nothing.
+/// Returns the record, or `None` if it is unreadable, has a newer version, or names another VMID.
 pub fn read(vmid: Vmid) -> Option<CopyRecord> {
     let record: CopyRecord = serde_json::from_slice(&fs::read(path(vmid)).ok()?).ok()?;
     (record.version <= VERSION && record.vmid == vmid).then_some(record)
@@ -54,15 +55,15 @@ pub fn all() -> Vec<CopyRecord> {
         .collect()
 }
 
-/// The right to work on a copy. Each program that is started for the copy shares it, so it is free only when the
-/// last of them has ended.
+/// An exclusive lock on a copy. Every process started for the copy inherits the lock, so it is
+/// released only when the last of them exits.
 pub struct Claim {
     pub vmid: Vmid,
     lock: Lock,
 }
 
 impl Claim {
-    /// None if someone held it all that time.
+    /// Takes the lock, or returns `None` if it does not become free within `limit`.
     pub fn within(vmid: Vmid, limit: Duration) -> Result<Option<Self>> {
         private_dir(directory())?;
         Ok(Lock::take(&lock_path(vmid), limit)?.map(|lock| Self { vmid, lock }))
@@ -72,10 +73,11 @@ impl Claim {
         files::replace(path(self.vmid), &serde_json::to_vec(record)?)
     }
 
-    /// From now on the container, if there is one, is the admin's.
+    /// Deletes the record, which hands the container, if it exists, over to the admin.
     pub fn forget(&self) -> Result<()> {
         files::remove(path(self.vmid))?;
-        // A record that came back after a crash would have the container destroyed.
+        // Sync the deletion, because a record that reappeared after a crash would get the container
+        // destroyed.
         Ok(fs::File::open(directory())?.sync_all()?)
     }
 
@@ -96,7 +98,7 @@ impl Drop for Claim {
     }
 }
 
-/// The tokens of the copies whose makers have ended without removing them.
+/// Returns the tokens of unfinished copies whose creating process exited without removing them.
 pub fn abandoned() -> BTreeSet<String> {
     let is_free =
         |record: &CopyRecord| matches!(Claim::within(record.vmid, Duration::ZERO), Ok(Some(_)));

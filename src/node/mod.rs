@@ -1,4 +1,4 @@
-//! Every effect on the node, and every question to it. Every wait is bounded.
+//! All reads from and changes to the node. Every wait has a timeout.
 
 pub mod container;
 pub mod copies;

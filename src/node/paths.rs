@@ -1,13 +1,14 @@
-//! Where agentguard keeps its own files.
+//! The locations of agentguard's state files.
 
 use std::path::PathBuf;
 
 use crate::pve::id::Vmid;
 
-/// Gone after a reboot, like the rules that it describes.
+/// The runtime directory. Like the rules that it describes, it does not survive a reboot.
 pub const RUN: &str = "/run/agentguard";
+/// The directory for persistent state.
 pub const LIB: &str = "/var/lib/agentguard";
-/// In [`RUN`]. The service holds a lock on it.
+/// The name of the file in [`RUN`] that the service holds locked.
 pub const SERVICE_LOCK: &str = "watch.lock";
 
 pub fn run_file(vmid: Vmid, extension: &str) -> PathBuf {

@@ -1,4 +1,4 @@
-//! Keeps a running guest's placeholders, and its trust in its proxy, up to date.
+//! Updates the secret placeholders and the proxy's CA certificate in a running guest.
 
 use std::time::Duration;
 
@@ -13,10 +13,12 @@ use crate::pve::id::Vmid;
 use crate::sys::dir::Dir;
 use crate::sys::run;
 
-/// A guest can make its file system hang, and must not hold up a change of its policy that way.
+/// Limits the write, because a guest could otherwise stall a policy change by making its file
+/// system hang.
 const WRITING: Duration = Duration::from_secs(5);
 
-/// A guest with a full disk must still have its proxy, so a failure is only logged.
+/// Writes the placeholders and the certificate into the guest. A failure is only logged, because a
+/// guest with a full disk must still get its proxy.
 pub fn tell_guest(vmid: Vmid, init: Init, trust: Trust) {
     let write = move || {
         ask::trust(
@@ -33,7 +35,8 @@ pub fn tell_guest(vmid: Vmid, init: Init, trust: Trust) {
     }
 }
 
-/// For a start without a proxy. The guest may have had a secret when it last ran, or when its snapshot was taken.
+/// Removes old placeholders when a container starts without a proxy. The guest may have had a
+/// secret when it last ran, or when its snapshot was taken.
 pub fn remove_stale(vmid: Vmid, init: Init) {
     if Dir::open(init.proc_file("root")).is_ok_and(|root| root.has_beneath(CERTIFICATE)) {
         tell_guest(vmid, init, Trust::default());

@@ -1,4 +1,4 @@
-//! A container's proxy as the rest of agentguard sees it: a unit of systemd, and a file that says how it is.
+//! Controls a container's proxy through its systemd unit, and reads its state file.
 
 use std::time::Duration;
 
@@ -17,28 +17,29 @@ use crate::sys::files;
 pub const PROGRAM: &str = "/usr/lib/agentguard/proxy";
 const PATIENCE: Duration = Duration::from_secs(10);
 
-/// Since the container's start.
+/// The proxy's counters since the container started.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Totals {
-    /// To hosts that have a secret.
+    /// The number of requests to hosts that have a secret.
     pub requests: u64,
-    /// Connections and requests.
+    /// The number of refused connections and requests.
     pub refused: u64,
-    /// The bytes of all connections that have closed.
+    /// The bytes sent over connections that have closed.
     pub sent: u64,
     pub received: u64,
 }
 
+/// The contents of a proxy's state file.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct ProxyState {
-    /// The container's first process.
+    /// The container's init process.
     pub init: Init,
     /// The proxy's own process.
     pub process: Option<Init>,
-    /// The plan that it follows.
+    /// The plan that the proxy has applied.
     pub plan: Option<NetworkPlan>,
     pub totals: Totals,
-    /// Why it last ended.
+    /// The reason why the proxy last exited.
     pub error: Option<String>,
 }
 
@@ -60,7 +61,8 @@ pub fn forget(vmid: Vmid) -> Result<()> {
     files::remove(run_file(vmid, "proxy"))
 }
 
-/// It lasts for the container's whole run, so that a program which has read the certificate keeps working.
+/// Returns the saved key of the proxy's CA. The key is kept until the container stops, so that
+/// programs which have loaded the certificate keep working.
 pub fn authority_key(vmid: Vmid, init: Init) -> Option<String> {
     let (owner, key): (Init, String) = records::read(run_file(vmid, "proxy-key"))?;
     (owner == init).then_some(key)
@@ -73,7 +75,7 @@ pub fn save_authority_key(vmid: Vmid, init: Init, key: &str) -> Result<()> {
     )
 }
 
-/// For a container that has stopped.
+/// Stops the proxy of a stopped container, and deletes its CA key.
 pub fn remove(vmid: Vmid) -> Result<()> {
     stop(vmid).and(files::remove(run_file(vmid, "proxy-key")))
 }
@@ -82,7 +84,8 @@ fn unit(vmid: Vmid) -> String {
     format!("agentguard-proxy@{vmid}.service")
 }
 
-/// Ends its connections too. Each container that never had a proxy costs only a look at a file.
+/// Stops the proxy, which closes its connections. For a container without a proxy, this only checks
+/// for a file.
 pub fn stop(vmid: Vmid) -> Result<()> {
     if run_file(vmid, "proxy").exists() {
         systemctl(&["stop", &unit(vmid)])?;
@@ -91,7 +94,8 @@ pub fn stop(vmid: Vmid) -> Result<()> {
     Ok(())
 }
 
-/// For a proxy that is no longer needed, and so takes its placeholders out of the guest.
+/// Waits for a proxy that is no longer needed to remove its placeholders from the guest, and then
+/// stops it.
 pub fn await_end(vmid: Vmid) -> Result<()> {
     if run_file(vmid, "proxy").exists() && is_active(&unit(vmid)) {
         files::poll(PATIENCE, || {
@@ -101,7 +105,8 @@ pub fn await_end(vmid: Vmid) -> Result<()> {
     stop(vmid)
 }
 
-/// Waits until the proxy follows the recorded plan, or has gone if it needs none. If that fails, nothing opens.
+/// Waits until the proxy has applied the recorded plan, or has exited if the plan needs none. A
+/// failure never allows more traffic.
 pub fn follow(plan: &NetworkPlan, init: Init) -> Result<()> {
     let vmid = plan.vmid;
     if !plan.is_proxied() {
@@ -115,7 +120,7 @@ pub fn follow(plan: &NetworkPlan, init: Init) -> Result<()> {
     if !state().is_some_and(|state| state.is_up()) {
         systemctl(&["restart", "--no-block", &unit(vmid)])?;
     }
-    // The record may have moved on meanwhile, as at a quarantine.
+    // The record may have changed in the meantime, for example through a quarantine.
     let is_settled = || {
         let recorded = records::readable(vmid)
             .map(|record| record.plan)
@@ -125,13 +130,13 @@ pub fn follow(plan: &NetworkPlan, init: Init) -> Result<()> {
         .then_some(()))
     };
     if files::poll(PATIENCE, is_settled)?.is_none() && state().is_some_and(|state| state.is_up()) {
-        // It must not go on under an older plan.
+        // The proxy must not keep running with an outdated plan.
         systemctl(&["restart", &unit(vmid)])?;
     }
     Ok(())
 }
 
-/// None unless the running container needs a proxy that does not run.
+/// Returns a finding if the running container needs a proxy and the proxy is down.
 pub fn fault(vmid: Vmid) -> Option<Finding> {
     let record = records::running(vmid).filter(|record| record.plan.is_proxied())?;
     let state = ProxyState::read(vmid).filter(|state| Some(state.init) == record.init);
@@ -139,13 +144,13 @@ pub fn fault(vmid: Vmid) -> Option<Finding> {
         return None;
     }
     let effect = if record.plan.egress.is_by_name() {
-        "it reaches no web server"
+        "it cannot reach any web server"
     } else {
         "it cannot use its secrets"
     };
     let cause = state
         .and_then(|state| state.error)
-        .unwrap_or("it was stopped, or has not started".into());
+        .unwrap_or("the proxy was stopped, or has not started".into());
     let finding = Finding::warn(Id::ProxyDown, format!("its proxy is down, so {effect}"));
     Some(
         finding

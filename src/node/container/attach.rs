@@ -1,7 +1,7 @@
 //! Runs a command in a container through `lxc-attach`, as `pct exec` does.
 //!
-//! The guest gets pipes, or a terminal that LXC makes for it. It never gets a descriptor of ours, nor the admin's
-//! terminal, into which it could type.
+//! The guest gets pipes, or a terminal that LXC allocates. It never gets one of agentguard's file
+//! descriptors, or the admin's terminal, into which it could inject input.
 
 use std::ffi::OsString;
 use std::fs::{self, File};
@@ -27,17 +27,18 @@ use crate::sys::stdio::Blocking;
 use crate::sys::{files, poll, run};
 
 const LOGIN: &str = include_str!("login.sh");
-/// The most that a pipe holds, and so the most output that can be left when the command has ended.
+/// The maximum capacity of a pipe, and so the most output that can remain after the command exits.
 const MAX_LEFT: usize = 1 << 20;
 
+/// A command to run in a container.
 #[derive(Clone, Debug, Default)]
 pub struct GuestCommand {
-    /// None is `agent` if the guest has that user, and else root.
+    /// The user to run as. Defaults to `agent` if the guest has that user, and to root otherwise.
     pub user: Option<String>,
-    /// None is the user's home.
+    /// The working directory. Defaults to the user's home directory.
     pub directory: Option<OsString>,
     pub environment: Vec<(String, OsString)>,
-    /// Empty for the user's shell.
+    /// The program and its arguments. If empty, the user's login shell is started.
     pub words: Vec<OsString>,
 }
 
@@ -45,13 +46,15 @@ pub type Sink = Box<dyn Write + Send>;
 
 pub type SharedRecorder = Arc<Mutex<Recorder>>;
 
+/// How the command's standard streams are connected.
 pub enum Streams {
-    /// Our own input and output. The recorder gets the output too.
+    /// Forwards this process's standard streams. The recorder, if any, also receives the output.
     Passed(Option<SharedRecorder>),
-    /// This input, and both outputs into the sink.
+    /// Feeds the given bytes to stdin, and writes both stdout and stderr to the sink.
     Scripted(Vec<u8>, Sink),
 }
 
+/// A command that is running in a container.
 pub struct Attached {
     child: Child,
     has_ended: Arc<AtomicBool>,
@@ -63,7 +66,7 @@ pub struct Attached {
     has_signalled_group: bool,
 }
 
-/// The output of a command that has ended, which may still be on its way to a slow reader.
+/// The output of a finished command, which may still be being forwarded to a slow reader.
 #[derive(Default)]
 pub struct PendingOutput(Vec<Receiver<io::Result<()>>>);
 
@@ -92,21 +95,22 @@ impl PendingOutput {
     }
 }
 
-/// Where one stream of the command's output goes.
+/// The destination of one of the command's output streams.
 struct Destination {
     sink: Sink,
     recorder: Option<(SharedRecorder, OutputStream)>,
 }
 
-/// Ends when the command has, even if something that it started still holds the pipe.
+/// Forwards output from `pipe` until the command exits, even if one of its children still holds the
+/// pipe open.
 fn carry_output(mut pipe: File, mut to: Destination, has_ended: &AtomicBool) -> io::Result<()> {
     let mut buffer = vec![0; 64 << 10];
     let mut left = MAX_LEFT;
     let mut outcome = Ok(());
     while left > 0 {
         let is_last_round = has_ended.load(Ordering::SeqCst);
-        let patience = Duration::from_millis(if is_last_round { 0 } else { 50 });
-        if !poll::ready(&[(pipe.as_fd(), PollFlags::POLLIN)], patience)
+        let timeout = Duration::from_millis(if is_last_round { 0 } else { 50 });
+        if !poll::ready(&[(pipe.as_fd(), PollFlags::POLLIN)], timeout)
             .is_ok_and(|ready| ready == [true])
         {
             if is_last_round {
@@ -127,7 +131,8 @@ fn carry_output(mut pipe: File, mut to: Destination, has_ended: &AtomicBool) -> 
                 .record(*stream, &buffer[..length]);
         }
         outcome = outcome.and_then(|()| to.sink.write_all(&buffer[..length]));
-        // A recorded command goes on after a failure such as a full disk, because its output is not lost.
+        // A recorded command continues after a write error such as a full disk, because its output
+        // is not lost.
         if outcome
             .as_ref()
             .is_err_and(|error| to.recorder.is_none() || error.kind() == io::ErrorKind::BrokenPipe)
@@ -138,7 +143,8 @@ fn carry_output(mut pipe: File, mut to: Destination, has_ended: &AtomicBool) -> 
     outcome
 }
 
-/// Not `io::copy`, whose `splice` would keep the pipe locked while it waits for input.
+/// Forwards input to `pipe`. This avoids `io::copy`, whose `splice` would keep the pipe locked
+/// while it waits for input.
 fn carry_input(mut source: impl Read, mut pipe: io::PipeWriter) {
     let mut buffer = vec![0; 64 << 10];
     while let Ok(length @ 1..) = source.read(&mut buffer) {
@@ -148,19 +154,20 @@ fn carry_input(mut source: impl Read, mut pipe: io::PipeWriter) {
     }
 }
 
-/// Reading the terminal would then stop this process, and nobody would watch the command.
+/// Returns true if this process is a background job. Reading the terminal would then stop the
+/// process, and leave the command unsupervised.
 fn is_background_job() -> bool {
     tcgetpgrp(io::stdin()).is_ok_and(|foreground| foreground != getpgrp())
 }
 
-/// Returns whether a command with our own input and output gets a terminal.
+/// Returns whether a command that uses this process's standard streams gets a terminal.
 pub fn has_terminal() -> bool {
     !is_background_job() && io::stdin().is_terminal() && io::stdout().is_terminal()
 }
 
 impl Attached {
     pub fn start(vmid: Vmid, init: Init, job: &GuestCommand, streams: Streams) -> Result<Self> {
-        let guests_root = init.mapped_root()?;
+        let guest_root = init.mapped_root()?;
         let has_ended = Arc::new(AtomicBool::new(false));
         let mut outputs = Vec::new();
         let recorder = if let Streams::Passed(recorder) = &streams {
@@ -174,7 +181,7 @@ impl Attached {
                 recorder: recorder.clone().map(|recorder| (recorder, stream)),
             };
             let (reader, writer) = io::pipe()?;
-            fchown(&writer, Some(guests_root.0), Some(guests_root.1))?;
+            fchown(&writer, Some(guest_root.0), Some(guest_root.1))?;
             let has_ended = has_ended.clone();
             outputs.push(run::background(move || {
                 carry_output(OwnedFd::from(reader).into(), to, &has_ended)
@@ -183,13 +190,13 @@ impl Attached {
         };
         let input_from = |source: Box<dyn Read + Send>| {
             let (reader, writer) = io::pipe()?;
-            fchown(&reader, Some(guests_root.0), Some(guests_root.1))?;
+            fchown(&reader, Some(guest_root.0), Some(guest_root.1))?;
             run::background(move || carry_input(source, writer))?;
             anyhow::Ok(reader)
         };
 
         let has_terminal = has_terminal() && matches!(streams, Streams::Passed(_));
-        // In a session of its own, /dev/tty does not lead to the admin's terminal.
+        // In a new session, /dev/tty does not refer to the admin's terminal.
         let mut command = run::system(if has_terminal { "lxc-attach" } else { "setsid" });
         if !has_terminal {
             command.arg("lxc-attach");
@@ -215,8 +222,9 @@ impl Attached {
                 pipe.as_raw_fd()
             ));
         }
-        // Not as arguments, which every user of the node can read. And not under their own names, since one
-        // such as LD_PRELOAD would take effect on the node.
+        // Pass the variables through the environment, because every user on the node can read
+        // arguments. Use temporary names, because a variable such as LD_PRELOAD would take effect
+        // on the node.
         let mut script = String::from("export_given() {\n:\n");
         for (number, (name, value)) in job.environment.iter().enumerate() {
             let carrier = format!("AGENTGUARD_{number}");
@@ -280,7 +288,8 @@ impl Attached {
         })
     }
 
-    /// Not `lxc-attach`, which would end at once, and so hide the command's status.
+    /// Signals every process in the group except `lxc-attach`, which would exit immediately and
+    /// hide the command's exit status.
     fn signal_group(&mut self, group: Pid, signal: Signal) {
         self.has_signalled_group = true;
         let names = fs::read_dir("/proc")
@@ -298,7 +307,8 @@ impl Attached {
         }
     }
 
-    /// With `to_all`, SIGTERM goes to what the command has started too. False if it has not started yet.
+    /// Sends a signal to the command. With `to_all`, SIGTERM also goes to the command's process
+    /// group. Returns false if the command has not started yet.
     pub fn signal(&mut self, signal: Signal, to_all: bool) -> bool {
         let id = self.child.id();
         let children =
@@ -311,7 +321,8 @@ impl Attached {
         else {
             return false;
         };
-        // As from a terminal, these two go to all that it has started. `lxc-attach` ignores them.
+        // Like a terminal, send SIGINT and SIGQUIT to the whole process group. `lxc-attach` ignores
+        // both.
         self.group = getpgid(Some(pid))
             .ok()
             .filter(|group| *group != getpgrp())
@@ -326,13 +337,15 @@ impl Attached {
         }
     }
 
+    /// Returns true if the command exits within `limit`.
     pub fn ends_within(&self, limit: Duration) -> Result<bool> {
         let pid = rustix::process::Pid::from_child(&self.child);
         let end = rustix::process::pidfd_open(pid, rustix::process::PidfdFlags::empty())?;
         Ok(poll::ready(&[(end.as_fd(), PollFlags::POLLIN)], limit)? == [true])
     }
 
-    /// For a command that has ended. Returns its status as a shell would, and the rest of its output.
+    /// Collects a finished command. Returns its exit status as a shell would report it, and its
+    /// remaining output.
     pub fn finish(mut self) -> Result<(u8, PendingOutput)> {
         let status = self.child.wait()?;
         self.has_ended.store(true, Ordering::SeqCst);
@@ -343,9 +356,10 @@ impl Attached {
         Ok((status, PendingOutput(self.outputs)))
     }
 
-    /// A signal that ends a script leaves the programs that it has started.
+    /// Terminates the processes that remain in the command's process group, because a signal that
+    /// ends a script leaves its children running. Sends SIGKILL after `grace`.
     pub fn end_leftovers(&mut self, grace: Duration) -> Result<()> {
-        // Until then, `lxc-attach` itself counts as one of the group.
+        // Reap `lxc-attach` first, because it counts as a member of the group until then.
         self.child.wait()?;
         let Some(group) = self.group else {
             return Ok(());
@@ -359,7 +373,7 @@ impl Attached {
         Ok(())
     }
 
-    /// For a command that cannot end, such as a frozen one. This gives the terminal back.
+    /// Detaches from a command that cannot exit, such as a frozen one, and releases the terminal.
     pub fn detach(mut self) {
         if let Ok(pid) = self.child.id().try_into() {
             let _ = kill(Pid::from_raw(pid), Signal::SIGTERM);

@@ -1,4 +1,5 @@
-//! DHCP packets: the one that agentguard sends for a container, and the replies that it reads.
+//! Builds the DHCP request that agentguard sends on behalf of a container, and parses server
+//! replies.
 
 use std::net::Ipv4Addr;
 
@@ -19,24 +20,24 @@ const ROUTER: u8 = 3;
 const RESOLVERS: u8 = 6;
 const MESSAGE_TYPE: u8 = 53;
 const CLASSLESS_ROUTES: u8 = 121;
-/// BOOTP's size, below which some servers and relays ignore a request.
+/// The minimum BOOTP message size. Some servers and relays ignore shorter requests.
 const REQUEST_SIZE: usize = 300;
 const MAX_RESOLVERS: usize = 4;
 
-/// A DHCPDISCOVER, as an IP packet.
+/// Builds a DHCPDISCOVER as an IP packet.
 pub fn discover(mac: Mac, requested: Ipv4Addr, transaction_id: u32) -> Result<Vec<u8>> {
-    let nobody = Ipv4Addr::UNSPECIFIED;
+    let unspecified = Ipv4Addr::UNSPECIFIED;
     let request = DhcpRepr {
         message_type: DhcpMessageType::Discover,
         transaction_id,
         secs: 0,
         client_hardware_address: EthernetAddress(mac.octets()),
-        client_ip: nobody,
-        your_ip: nobody,
-        server_ip: nobody,
+        client_ip: unspecified,
+        your_ip: unspecified,
+        server_ip: unspecified,
         router: None,
         subnet_mask: None,
-        relay_agent_ip: nobody,
+        relay_agent_ip: unspecified,
         broadcast: false,
         requested_ip: Some(requested),
         client_identifier: None,
@@ -55,7 +56,7 @@ pub fn discover(mac: Mac, requested: Ipv4Addr, transaction_id: u32) -> Result<Ve
         .ok()
         .context("cannot build a DHCP request")?;
     Ok(datagram(
-        nobody,
+        unspecified,
         UdpRepr {
             src_port: DHCP_CLIENT_PORT,
             dst_port: DHCP_SERVER_PORT,
@@ -64,7 +65,7 @@ pub fn discover(mac: Mac, requested: Ipv4Addr, transaction_id: u32) -> Result<Ve
     ))
 }
 
-/// A broadcast.
+/// Builds an IP packet that holds a UDP broadcast.
 fn datagram(from: Ipv4Addr, udp: UdpRepr, payload: &[u8]) -> Vec<u8> {
     let to = Ipv4Addr::BROADCAST;
     let checksums = ChecksumCapabilities::default();
@@ -84,7 +85,7 @@ fn datagram(from: Ipv4Addr, udp: UdpRepr, payload: &[u8]) -> Vec<u8> {
         &from.into(),
         &to.into(),
         payload.len(),
-        |room| room.copy_from_slice(payload),
+        |buffer| buffer.copy_from_slice(payload),
         &checksums,
     );
     packet.into_inner()
@@ -98,7 +99,7 @@ fn addresses(option: &[u8]) -> impl Iterator<Item = Ipv4Addr> {
         .map(|octets| Ipv4Addr::from(*octets))
 }
 
-/// The router of the default route in option 121 (RFC 3442).
+/// Returns the router of the default route in option 121 (RFC 3442).
 fn default_route(mut routes: &[u8]) -> Option<Ipv4Addr> {
     loop {
         let (&prefix, rest) = routes.split_first()?;
@@ -112,14 +113,15 @@ fn default_route(mut routes: &[u8]) -> Option<Ipv4Addr> {
     }
 }
 
-/// An offer or an acknowledgement of an address. Any host on the wire can send one, so only a sandbox calls this.
+/// Parses a DHCPOFFER or DHCPACK. Any host on the network can send one, so call this only in a
+/// sandbox.
 pub fn reply(packet: &[u8]) -> Option<Reply> {
     let ip = Ipv4Packet::new_checked(packet)
         .ok()
         .filter(|ip| ip.frag_offset() == 0)?;
     let udp = UdpPacket::new_checked(ip.payload()).ok()?;
     let dhcp = DhcpPacket::new_checked(udp.payload()).ok()?;
-    // A long option comes in several parts (RFC 3396).
+    // A long option is split into several parts (RFC 3396).
     let option = |kind: u8| -> Vec<u8> {
         dhcp.options()
             .filter(|option| option.kind == kind)
@@ -174,7 +176,7 @@ mod tests {
     }
 
     #[test]
-    fn a_reply_gives_its_router_and_the_resolvers_that_are_hosts() {
+    fn parses_the_router_and_skips_non_host_resolvers() {
         let options = [
             &[1, 4, 255, 255, 255, 0, 3, 4, 10, 0, 0, 2][..],
             &[6, 8, 127, 0, 0, 1, 10, 0, 0, 53],
@@ -186,7 +188,7 @@ mod tests {
     }
 
     #[test]
-    fn a_later_fragment_is_no_reply() {
+    fn ignores_non_initial_fragments() {
         let mut packet = Ipv4Packet::new_unchecked(offer(&[]));
         assert!(reply(packet.as_ref()).is_some());
         packet.set_frag_offset(16);

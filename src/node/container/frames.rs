@@ -1,4 +1,4 @@
-//! Single Ethernet frames, sent from inside a container without any help from it.
+//! Sends raw Ethernet frames from a container's network namespace, without involving the guest.
 
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::time::{Duration, Instant};
@@ -15,16 +15,17 @@ use crate::pve::id::Mac;
 use crate::render::nft::{Dropped, PROOF_ETHERTYPE};
 
 const SHORTEST_FRAME: usize = 60;
-/// A bridge port forwards only once the kernel has noticed its carrier, which it may put off for a second.
+/// A bridge port forwards only after the kernel has detected its carrier, which can take a second.
 const PROOF_PATIENCE: Duration = Duration::from_secs(5);
 
-/// The container's end of a veth.
+/// A packet socket on the container's end of a veth.
 pub struct Wire {
     socket: OwnedFd,
     address: LinkAddr,
 }
 
 impl Wire {
+    /// Opens a socket on the peer of `veth`, in the container's network namespace.
     pub fn behind(init: Init, veth: &Link) -> Result<Self> {
         init.inside(|| {
             let socket = socket(
@@ -57,9 +58,10 @@ impl Wire {
     }
 }
 
-/// Sends a frame through a veth of a container that has not run yet, and sees our rule drop it.
+/// Sends a test frame from a container whose init has not run yet, and verifies that the rules drop
+/// it.
 ///
-/// It is addressed to its sender, so a bridge without the rule would not pass it on either.
+/// The frame is addressed to its sender, so a bridge would not forward it even without the rules.
 pub fn prove(init: Init, veth: &Link, mac: Mac) -> Result<()> {
     let wire = Wire::behind(init, veth)?;
     let mut links = init.inside(Rtnetlink::open)?;
@@ -75,7 +77,7 @@ pub fn prove(init: Init, veth: &Link, mac: Mac) -> Result<()> {
     let started = Instant::now();
     links.set_up(&inside, true)?;
     loop {
-        // Until the carrier is up, the frame is refused or lost.
+        // Until the carrier is up, the send fails or the frame is lost.
         let _ = wire.send(mac.octets(), mac, PROOF_ETHERTYPE, &[]);
         if dropped()? > before {
             return links.set_up(&inside, inside.up);

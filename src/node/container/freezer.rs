@@ -1,4 +1,4 @@
-//! Freezes a container, and remembers which life of it must stay frozen.
+//! Freezes containers, and records which running instances must stay frozen.
 
 use std::fs;
 use std::path::PathBuf;
@@ -13,18 +13,19 @@ use crate::sys::files::{self, private_dir};
 
 const PATIENCE: Duration = Duration::from_secs(20);
 
-/// The cgroup that Proxmox freezes and thaws for a snapshot. `lxc-freeze` uses the one above it, and then any
-/// snapshot or backup waits for ever for that thaw.
+/// Returns the cgroup that Proxmox freezes and thaws for a snapshot. `lxc-freeze` uses the parent
+/// cgroup instead, which makes snapshots and backups wait indefinitely for their thaw.
 fn cgroup(vmid: Vmid) -> Result<PathBuf> {
     let paths = ["", "/unified"]
         .map(|hybrid| PathBuf::from(format!("/sys/fs/cgroup{hybrid}/lxc/{vmid}/ns")));
     paths
         .into_iter()
         .find(|path| path.exists())
-        .context("it has no cgroup of version 2")
+        .context("the container has no cgroup v2 directory")
 }
 
-/// It holds an empty file for each, which needs no free block.
+/// Returns the directory of flag files, one per frozen container. The files are empty, so they need
+/// no free space.
 fn flags() -> PathBuf {
     format!("{RUN}/frozen").into()
 }
@@ -33,16 +34,18 @@ fn flag_name(vmid: Vmid, init: Init) -> String {
     format!("{vmid}.{}.{}", init.pid, init.started)
 }
 
-/// Has the service freeze it again whenever something else thaws it, until it stops or [`thaw`] is called.
+/// Makes the service refreeze the container whenever something else thaws it, until the container
+/// stops or [`thaw`] is called.
 pub fn keep_frozen(vmid: Vmid, init: Init) -> Result<()> {
     files::replace(private_dir(flags())?.join(flag_name(vmid, init)), b"")
 }
 
+/// Removes the flag that [`keep_frozen`] set.
 pub fn forget(vmid: Vmid, init: Init) -> Result<()> {
     files::remove(flags().join(flag_name(vmid, init)))
 }
 
-/// Those that must stay frozen, and those that had to until they stopped.
+/// Returns the containers that are flagged to stay frozen, including those that have since stopped.
 pub fn kept_frozen() -> Vec<(Vmid, Init)> {
     let parse = |name: &str| {
         let [vmid, pid, started] = name.split('.').collect::<Vec<_>>()[..] else {
@@ -62,7 +65,7 @@ pub fn kept_frozen() -> Vec<(Vmid, Init)> {
         .collect()
 }
 
-/// Whether it is frozen, or about to be.
+/// Returns true if the container is frozen or is being frozen.
 pub fn is_frozen(vmid: Vmid) -> Result<bool> {
     Ok(fs::read_to_string(cgroup(vmid)?.join("cgroup.freeze"))?.trim() == "1")
 }
@@ -79,7 +82,7 @@ pub fn suspend(vmid: Vmid) -> Result<()> {
     files::poll(PATIENCE, is_done)?.context("some of its processes are stuck in the kernel")
 }
 
-/// Like [`suspend`], and the service keeps it frozen.
+/// Like [`suspend`], but also makes the service keep the container frozen.
 pub fn freeze(vmid: Vmid, init: Init) -> Result<()> {
     let suspended = suspend(vmid);
     keep_frozen(vmid, init).and(suspended)

@@ -1,4 +1,5 @@
-//! What a running guest says of its own network. It can fake all of it, so this only ever explains a fault.
+//! Reads a running guest's own network configuration. The guest can forge all of it, so it is used
+//! only for diagnostics.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -24,10 +25,10 @@ use crate::sys::{files, run, sockets};
 
 const MAX_FILE: u64 = 64 << 10;
 const PATIENCE: Duration = Duration::from_secs(2);
-/// The resolvers behind the stub of systemd-resolved.
+/// The file that lists the upstream resolvers of systemd-resolved's stub.
 const RESOLVED_UPSTREAMS: &str = "/run/systemd/resolve/resolv.conf";
 
-/// The node's user and group that are root in the container.
+/// The UID and GID on the node that map to root in the container.
 #[derive(Clone, Copy)]
 pub struct GuestRoot {
     user: Uid,
@@ -51,7 +52,7 @@ impl GuestRoot {
         })
     }
 
-    /// For the calling thread and those that it starts, and for good.
+    /// Permanently switches the calling thread, and any threads that it starts, to these ids.
     pub fn assume(self) -> Result<()> {
         set_thread_groups(&[])?;
         set_thread_res_gid(self.group, self.group, self.group)?;
@@ -59,14 +60,15 @@ impl GuestRoot {
     }
 }
 
-/// The start of a regular file. Links are followed as the guest would, so none leaves its root.
+/// Reads up to [`MAX_FILE`] bytes of a regular file in the guest. Symlinks are resolved within the
+/// guest's root, so they cannot escape it.
 fn read_file(init: Init, path: &'static str) -> Result<String> {
     let owner = GuestRoot::of(init)?;
     let root = File::open(init.proc_file("root"))?;
     ensure!(init.is_alive(), "the container is no longer running");
     run::within(PATIENCE, move || {
         owner.assume()?;
-        // Only a handle at first, since opening a device or a pipe has effects.
+        // Open with O_PATH first, because opening a device or a FIFO has side effects.
         let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
         let handle = File::from(openat2(
             &root,
@@ -84,7 +86,7 @@ fn read_file(init: Init, path: &'static str) -> Result<String> {
     })?
 }
 
-/// Its addresses, its route to `internet`, and its resolvers.
+/// Returns the guest's addresses, its route to `internet`, and its resolvers.
 pub fn network(vmid: Vmid, init: Init, internet: Ipv4Addr) -> Result<GuestNetwork> {
     let mut inside = init.inside(Rtnetlink::open)?;
     let all = inside.addresses()?;
@@ -95,10 +97,10 @@ pub fn network(vmid: Vmid, init: Init, internet: Ipv4Addr) -> Result<GuestNetwor
         let Some(link) = inside.link_at(veth.peer.unwrap_or_default())? else {
             continue;
         };
-        let own = all.iter().filter(|address| address.interface == link.name);
+        let on_link = all.iter().filter(|address| address.interface == link.name);
         network.addresses.insert(
             index,
-            own.filter_map(|address| ipv4(address.network.ip()))
+            on_link.filter_map(|address| ipv4(address.network.ip()))
                 .collect(),
         );
         if path
@@ -114,7 +116,7 @@ pub fn network(vmid: Vmid, init: Init, internet: Ipv4Addr) -> Result<GuestNetwor
         source: path.source.and_then(ipv4),
     });
 
-    // A file that cannot be read names no resolver, for the guest's programs too.
+    // Treat an unreadable file as listing no resolvers, as the guest's programs do.
     let listed = |path| nameservers(&read_file(init, path).unwrap_or_default());
     network.resolvers = listed("/etc/resolv.conf");
     if network.resolvers.is_empty() {
@@ -126,7 +128,7 @@ pub fn network(vmid: Vmid, init: Init, internet: Ipv4Addr) -> Result<GuestNetwor
     Ok(network)
 }
 
-/// The ports on which it waits for other hosts.
+/// Returns the ports on which the guest listens, except those bound to loopback.
 pub fn listening(init: Init) -> BTreeSet<(Protocol, u16)> {
     let tables = [
         ("tcp", Protocol::Tcp),

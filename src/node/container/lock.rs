@@ -1,4 +1,4 @@
-//! The two locks of a container.
+//! The two per-container locks.
 
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use crate::node::paths::{RUN, run_file};
 use crate::pve::id::Vmid;
 use crate::sys::files::{Lock, private_dir};
 
-/// Longer than a start can hold it, even with a slow snapshot.
+/// Longer than a start can hold a lock, even with a slow snapshot.
 const PATIENCE: Duration = Duration::from_secs(150);
 
 fn lock(vmid: Vmid, extension: &str, limit: Duration) -> Result<Option<Lock>> {
@@ -17,19 +17,20 @@ fn lock(vmid: Vmid, extension: &str, limit: Duration) -> Result<Option<Lock>> {
 }
 
 fn busy(vmid: Vmid) -> String {
-    format!("another agentguard is still busy with CT {vmid}; try again when it has finished")
+    format!("another agentguard process is still busy with CT {vmid}; try again when it has finished")
 }
 
-/// Held from reading a container's facts until its plan is applied.
+/// The lock that is held from reading a container's facts until its plan is applied.
 ///
-/// The hooks take it while Proxmox holds the container's config lock, so never call `pct` under it.
+/// The hooks take this lock while Proxmox holds the container's config lock, so never call `pct`
+/// while holding it.
 pub struct ContainerLock {
     pub vmid: Vmid,
     _lock: Lock,
 }
 
 impl ContainerLock {
-    /// None if someone else held it all that time.
+    /// Takes the lock, or returns `None` if it does not become free within `limit`.
     pub fn within(vmid: Vmid, limit: Duration) -> Result<Option<Self>> {
         Ok(lock(vmid, "lock", limit)?.map(|lock| Self { vmid, _lock: lock }))
     }
@@ -39,7 +40,7 @@ impl ContainerLock {
     }
 }
 
-/// Held by a command for all of its calls to `pct`, so that such commands take turns.
+/// The lock that a command holds across all of its `pct` calls, which serializes such commands.
 ///
 /// It is taken before the [`ContainerLock`], and never by a hook or the service.
 #[must_use]
@@ -48,7 +49,7 @@ pub struct CommandLock {
 }
 
 impl CommandLock {
-    /// None if another command holds it.
+    /// Takes the lock without waiting, or returns `None` if another command holds it.
     pub fn if_free(vmid: Vmid) -> Result<Option<Self>> {
         Ok(lock(vmid, "command", Duration::ZERO)?.map(|lock| Self { _lock: lock }))
     }

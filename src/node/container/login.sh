@@ -1,7 +1,8 @@
 # shellcheck shell=sh
-# Runs in the guest as its root, with the arguments USER DIRECTORY [COMMAND...].
-# Its caller defines `export_given`, which sets the admin's variables.
-# It becomes the command, with what a login of that user would have. An empty user is `agent` if there is one.
+# Runs as root in the guest, with the arguments USER DIRECTORY [COMMAND...].
+# The caller defines `export_given`, which exports the admin's variables.
+# Executes the command in USER's login environment. An empty USER means `agent` if that user exists,
+# and root otherwise.
 user=$1 directory=$2
 shift 2
 
@@ -37,7 +38,7 @@ else
     cd "$HOME" 2>/dev/null || cd / || exit 125
 fi
 
-# Other shells have another syntax.
+# Other shells use a different syntax.
 case $SHELL in */bash | */zsh) reads_profile=$SHELL ;; *) reads_profile=/bin/sh ;; esac
 if [ $# = 0 ]; then
     set -- "$SHELL" -l
@@ -48,7 +49,7 @@ fi
 
 if [ "$uid" != 0 ]; then
     setpriv --version >/dev/null 2>&1 || fail "the container lacks setpriv from util-linux; install it, or use --user root"
-    # So that the user can open /dev/stdout and its own terminal.
+    # Let the user open /dev/stdout and the terminal.
     chown -f "$uid" /proc/self/fd/0 /proc/self/fd/1 /proc/self/fd/2
     set -- "$(command -v setpriv)" --reuid "$uid" --regid "$gid" --init-groups "$@"
 fi

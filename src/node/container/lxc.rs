@@ -1,4 +1,4 @@
-//! A running container: its first process, its network namespace, and LXC's tools.
+//! A running container's init process and network namespace, and wrappers for LXC's tools.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -27,7 +27,8 @@ const SHIM: &str = "/usr/share/agentguard/start-host";
 const ENDED: &str = "the container is no longer running";
 const PATIENCE: Duration = Duration::from_secs(20);
 
-/// A container's first process. Its start time tells it from a later one with the same id.
+/// A container's init process. The start time distinguishes it from a later process with the same
+/// PID.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Init {
     pub pid: i32,
@@ -42,12 +43,13 @@ impl Init {
         })
     }
 
-    /// Asks LXC's monitor, which deadlocks inside one of its own hooks.
+    /// Queries LXC's monitor for the container's init process. This deadlocks inside an LXC hook.
     pub fn find(vmid: Vmid) -> Result<Option<Self>> {
         Self::find_within(vmid, PATIENCE)
     }
 
-    /// During a start, the monitor answers only once `start-host` has run.
+    /// Like [`Self::find`], with a timeout. During a start, the monitor responds only after
+    /// `start-host` has run.
     pub fn find_within(vmid: Vmid, limit: Duration) -> Result<Option<Self>> {
         let info = run::capture(
             run::system("lxc-info").args(["-p", "-H", "-n", &vmid.to_string()]),
@@ -62,14 +64,15 @@ impl Init {
     }
 
     pub fn age(self) -> Duration {
-        // In hundredths of a second since the boot, on every architecture that Proxmox runs on.
+        // The start time is in hundredths of a second since boot on every architecture that Proxmox
+        // supports.
         let now = clock_gettime(ClockId::CLOCK_BOOTTIME)
             .map(Duration::from)
             .unwrap_or_default();
         now.saturating_sub(Duration::from_millis(self.started.saturating_mul(10)))
     }
 
-    /// Becomes readable when the container has ended.
+    /// Returns a pidfd that becomes readable when the container exits.
     pub fn watch(self) -> Result<OwnedFd> {
         let handle =
             Pid::from_raw(self.pid).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
@@ -77,14 +80,14 @@ impl Init {
         handle.context(ENDED)
     }
 
-    /// The process id of LXC's monitor, which is its parent.
+    /// Returns the PID of LXC's monitor, which is the parent of init.
     pub fn monitor(self) -> Result<i32> {
         stat_field(self.pid, 4)
             .filter(|_| self.is_alive())
             .context(ENDED)
     }
 
-    /// The user and the group that are its root, as the node knows them.
+    /// Returns the UID and GID on the node that map to root in the container.
     pub fn mapped_root(self) -> Result<(u32, u32)> {
         let root_in = |map| {
             let text = fs::read_to_string(self.proc_file(map)).context(ENDED)?;
@@ -92,12 +95,12 @@ impl Init {
                 .lines()
                 .filter_map(IdRange::parse)
                 .find(|range| range.inside == 0);
-            anyhow::Ok(root.context("the container has no root")?.host)
+            anyhow::Ok(root.context("the container has no id mapping for root")?.host)
         };
         Ok((root_in("uid_map")?, root_in("gid_map")?))
     }
 
-    /// A file in its folder under `/proc`.
+    /// Returns the path of a file in the process's `/proc` directory.
     pub fn proc_file(self, name: &str) -> PathBuf {
         format!("/proc/{}/{name}", self.pid).into()
     }
@@ -108,7 +111,8 @@ impl Init {
         namespace.context(ENDED)
     }
 
-    /// Runs `work` on a thread in the container's network namespace. Sockets that it opens stay there.
+    /// Runs `work` on a thread in the container's network namespace. Sockets opened there stay in
+    /// that namespace.
     pub fn inside<T: Send>(self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
         let namespace = self.namespace()?;
         std::thread::scope(|scope| {
@@ -123,7 +127,8 @@ impl Init {
         })
     }
 
-    /// Without the links inside, which only `start-host` can judge.
+    /// Gathers facts about the process. Omits the interfaces inside the container, which only
+    /// `start-host` can evaluate.
     pub fn inspect(self, vmid: Vmid) -> Result<Process> {
         let mut ids = Vec::new();
         for map in ["uid_map", "gid_map"] {
@@ -133,7 +138,7 @@ impl Init {
             for line in text.lines() {
                 ids.push(
                     IdRange::parse(line)
-                        .with_context(|| format!("cannot understand the container's {map}"))?,
+                        .with_context(|| format!("cannot parse the container's {map}"))?,
                 );
             }
         }
@@ -155,8 +160,11 @@ impl Init {
         })
     }
 
-    /// Writes to the standard error of `lxc-start`, which Proxmox copies into the task log when a start fails.
-    /// LXC shows a hook's own output to nobody, and overwrites that file if anyone else appends to it.
+    /// Writes to the stderr of `lxc-start`, which Proxmox copies into the task log when a start
+    /// fails.
+    ///
+    /// LXC discards a hook's own output. The monitor's descriptor is used because LXC would
+    /// overwrite anything appended to the file through another one.
     pub fn tell_monitor(self, text: &str) -> Result<()> {
         let monitor = Pid::from_raw(self.monitor()?).context("LXC's monitor is gone")?;
         let stderr = pidfd_getfd(
@@ -171,14 +179,14 @@ impl Init {
     }
 }
 
-/// A file of our LXC hook that does not exist.
+/// Returns the path of a missing file of agentguard's LXC hook, if any.
 pub fn missing_hook_file() -> Option<&'static str> {
     [DROP_IN, SHIM]
         .into_iter()
         .find(|path| !Path::new(path).exists())
 }
 
-/// Lines that Proxmox shows as task warnings once the start has succeeded.
+/// Appends lines that Proxmox shows as task warnings after a successful start.
 pub fn add_task_warnings(vmid: Vmid, text: &str) -> Result<()> {
     fs::create_dir_all("/run/pve")?;
     Ok(File::options()
@@ -188,7 +196,8 @@ pub fn add_task_warnings(vmid: Vmid, text: &str) -> Result<()> {
         .write_all(text.as_bytes())?)
 }
 
-/// Unlike `pct stop`, this needs no config lock, which Proxmox holds during the hooks.
+/// Kills the container. Unlike `pct stop`, this does not need the config lock, which Proxmox holds
+/// during hooks.
 pub fn kill(vmid: Vmid) -> Result<()> {
     run::succeed(
         run::system("lxc-stop").args(["--kill", "-n", &vmid.to_string()]),
@@ -198,7 +207,8 @@ pub fn kill(vmid: Vmid) -> Result<()> {
     .map(drop)
 }
 
-/// The containers whose monitor listens, which is how Proxmox tells. It asks nobody, so it cannot hang.
+/// Returns the containers whose LXC monitor is listening, which is the test that Proxmox uses. It
+/// only reads `/proc`, so it cannot hang.
 pub fn running() -> BTreeSet<Vmid> {
     let sockets = fs::read("/proc/net/unix").unwrap_or_default();
     let vmid = |line: &str| {

@@ -1,4 +1,5 @@
-//! A running container: its first process, its veths, and what can be sent from inside it.
+//! Operations on a running container: its init process, its veths, and traffic sent from its
+//! network namespace.
 
 pub mod attach;
 pub mod dhcp;

@@ -1,4 +1,4 @@
-//! Ordinary attempts to reach something, from whichever network namespace the calling thread is in.
+//! Connectivity probes, sent from the network namespace of the calling thread.
 
 use std::io::ErrorKind;
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4, TcpStream, UdpSocket};
@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use nix::sys::socket::{AddressFamily, SockFlag, SockProtocol, SockType, socket};
 
-/// Two in a row stay within `verify`'s three seconds.
+/// The timeout of one probe. Two consecutive probes fit within the three seconds of `verify`.
 pub const PATIENCE: Duration = Duration::from_millis(1200);
 
-/// RFC 1071.
+/// Computes the Internet checksum (RFC 1071).
 pub fn checksum(bytes: &[u8]) -> [u8; 2] {
     let words = bytes.chunks(2).map(|pair| {
         u64::from(u16::from_be_bytes([
@@ -23,7 +23,7 @@ pub fn checksum(bytes: &[u8]) -> [u8; 2] {
     (!(folded as u16)).to_be_bytes()
 }
 
-/// The first datagram before the deadline for which `accept` returns a value.
+/// Returns the first value that `accept` yields for a received datagram, or `None` on timeout.
 fn first_reply<T>(
     socket: &UdpSocket,
     accept: impl Fn(&[u8], SocketAddr) -> Option<T>,
@@ -47,6 +47,7 @@ fn first_reply<T>(
     Ok(None)
 }
 
+/// Sends an ICMP echo request, and returns true if `target` replies in time.
 pub fn ping(target: Ipv4Addr) -> Result<bool> {
     let raw = socket(
         AddressFamily::Inet,
@@ -68,10 +69,11 @@ pub fn ping(target: Ipv4Addr) -> Result<bool> {
     Ok(first_reply(&socket, is_reply)?.is_some())
 }
 
+/// The result of a TCP connection attempt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Connection {
     Made,
-    /// Something answered that the port is closed, so the packet arrived.
+    /// The connection was refused, so the packet reached its destination.
     Refused,
     Silent,
 }

@@ -1,6 +1,7 @@
-//! Empty files that say a container is quarantined, from the first moment until its mark says so.
+//! Flag files that record a quarantine from its start until the container's mark has been updated.
 //!
-//! They need neither quorum nor a free block. The one under `/var/lib` outlives a reboot.
+//! The files are empty, so they need neither quorum nor free space. The one under `/var/lib`
+//! survives a reboot.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -13,7 +14,8 @@ use crate::node::paths::{LIB, RUN};
 use crate::pve::id::Vmid;
 use crate::sys::files::{self, private_dir};
 
-/// The flag is named for the id, so that a later container with this VMID does not inherit it.
+/// Sets the flag. It is named after the container id, so that a later container with the same VMID
+/// does not inherit it.
 pub fn set(vmid: Vmid, id: Option<ContainerId>) -> Result<()> {
     let name = id.map_or(vmid.to_string(), |id| id.to_string());
     let write = |directory| {
@@ -37,7 +39,7 @@ pub fn is_set(vmid: Vmid, ids: &[ContainerId]) -> bool {
     paths(vmid, ids).any(|path| Path::new(&path).exists())
 }
 
-/// The VMIDs that have a flag, which may be that of an earlier container.
+/// Returns the VMIDs that have a flag. A flag may belong to an earlier container with that VMID.
 pub fn flagged() -> BTreeSet<Vmid> {
     let vmid_of = |file: fs::DirEntry| {
         let name = file.file_name();

@@ -1,6 +1,8 @@
-//! Tells a container that one of its packets was denied, as a router would.
+//! Sends a container an ICMP "administratively prohibited" error for a denied packet, as a router
+//! would.
 //!
-//! Not every kernel can reject on a bridge, and a rule that does not load would keep the container from starting.
+//! An nftables `reject` rule is not used, because not every kernel supports it on a bridge, and a
+//! rule that fails to load would prevent the container from starting.
 
 use std::net::{Ipv4Addr, SocketAddrV4};
 
@@ -13,10 +15,12 @@ use smoltcp::wire::{Icmpv4DstUnreachable, Icmpv4Message, Icmpv4Packet};
 use super::lxc::Init;
 
 const ICMP_HEADER: usize = 8;
-/// Where an IP header has the source address. The rules have checked that it is the container's own.
+/// The offset of the source address in an IP header. The rules have verified that the address is
+/// the container's.
 const SOURCE: usize = 12;
 
-/// The packet is quoted back, not parsed. The error is sent from inside, so it never reaches the wire.
+/// Sends the ICMP error for `packet`, which is quoted but not parsed. The error is sent inside the
+/// container's network namespace, so it never reaches the network.
 pub fn send(init: Init, packet: &[u8]) -> Result<()> {
     let source = packet
         .get(SOURCE..)

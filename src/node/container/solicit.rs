@@ -1,6 +1,7 @@
-//! Lets rules that were loaded under a running container learn what they missed at its start.
+//! Solicits ARP and DHCP replies for rules that were loaded after the container started.
 //!
-//! They learn only from the gateway's and the DHCP server's own replies, so this asks both, as the container.
+//! The rules learn only from replies by the gateway and the DHCP server, so this module sends
+//! requests to both on behalf of the container.
 
 use std::net::Ipv4Addr;
 
@@ -16,6 +17,7 @@ use crate::node::netlink::route::Rtnetlink;
 
 const BROADCAST: [u8; 6] = [0xff; 6];
 
+/// Sends an ARP request for the gateway from the container's NIC.
 pub fn ask_gateway(init: Init, veth: &Link, nic: &NicPlan, gateway: Ipv4Addr) -> Result<()> {
     let request = ArpRepr::EthernetIpv4 {
         operation: ArpOperation::Request,
@@ -36,20 +38,22 @@ pub fn ask_gateway(init: Init, veth: &Link, nic: &NicPlan, gateway: Ipv4Addr) ->
     )
 }
 
-/// The address that the guest says it has on this NIC. The guest can fake it, so no rule depends on it.
+/// Returns the address that the guest has configured on this NIC. The guest can forge it, so no
+/// rule depends on it.
 pub fn claimed_address(init: Init, veth: &Link) -> Result<Option<Ipv4Addr>> {
     let mut network = init.inside(Rtnetlink::open)?;
     let name = network
         .link_at(veth.peer.unwrap_or_default())?
         .map(|link| link.name);
-    let own = network
+    let on_link = network
         .addresses()?
         .into_iter()
         .filter(|address| Some(&address.interface) == name.as_ref());
-    Ok(own.filter_map(|address| ipv4(address.network.ip())).next())
+    Ok(on_link.filter_map(|address| ipv4(address.network.ip())).next())
 }
 
-/// A DHCPDISCOVER that names `requested`, which the guest could have sent itself. The offer changes no lease.
+/// Sends a DHCPDISCOVER for `requested`, as the guest could itself. The resulting offer does not
+/// change any lease.
 pub fn ask_dhcp_server(init: Init, veth: &Link, nic: &NicPlan, requested: Ipv4Addr) -> Result<()> {
     let packet = dhcp::discover(nic.mac, requested, std::process::id())?;
     Ok(Wire::behind(init, veth)?.send(

@@ -1,4 +1,4 @@
-//! The node's ends of containers' veths.
+//! Looks up the node-side ends of containers' veth pairs.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,10 +9,10 @@ use crate::model::plan::NetworkPlan;
 use crate::node::netlink::route::Rtnetlink;
 use crate::pve::id::Vmid;
 
-/// For more containers than this, reading everything once is quicker than asking about each.
+/// Above this number of containers, one full dump is faster than a query for each container.
 pub const FEW: usize = 3;
 
-/// One container's, by NIC number.
+/// One container's veths, each with its NIC number.
 pub type Veths = Vec<(u8, Link)>;
 
 pub fn of(vmid: Vmid) -> Result<Veths> {
@@ -35,13 +35,13 @@ pub fn of_all(vmids: &[Vmid]) -> Result<BTreeMap<Vmid, Veths>> {
         .into_iter()
         .map(|link| (link.name.clone(), link))
         .collect();
-    let mut own = |vmid: Vmid| {
+    let mut take_veths = |vmid: Vmid| {
         (0..)
             .zip(vmid.veths())
             .filter_map(|(nic, name)| Some((nic, links.remove(&name)?)))
             .collect()
     };
-    Ok(vmids.iter().map(|&vmid| (vmid, own(vmid))).collect())
+    Ok(vmids.iter().map(|&vmid| (vmid, take_veths(vmid))).collect())
 }
 
 /// Returns the planned NICs whose veths are up. Proxmox takes a veth down for `link_down=1`.
@@ -63,7 +63,8 @@ pub fn indexes(veths: &Veths) -> Vec<u32> {
     veths.iter().map(|(_, link)| link.index).collect()
 }
 
-/// The bytes that a running container has sent and received since its start, with those that were dropped.
+/// Returns the bytes that a running container has sent and received since it started, including
+/// dropped traffic.
 pub fn traffic(vmid: Vmid) -> Result<(u64, u64)> {
     let mut sent = 0;
     let mut received = 0;
@@ -73,7 +74,7 @@ pub fn traffic(vmid: Vmid) -> Result<(u64, u64)> {
                 std::fs::read_to_string(format!("/sys/class/net/{}/statistics/{name}", veth.name))?;
             anyhow::Ok(text.trim().parse::<u64>()?)
         };
-        // What the container sends, the node's end receives.
+        // The node's end receives what the container sends.
         sent += counter("rx_bytes")?;
         received += counter("tx_bytes")?;
     }

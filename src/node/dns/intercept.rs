@@ -1,4 +1,4 @@
-//! The sockets inside a container on which the service answers its DNS.
+//! The sockets in a container's network namespace on which the service answers DNS queries.
 
 use std::collections::BTreeSet;
 use std::net::{Ipv4Addr, TcpListener, UdpSocket};
@@ -14,18 +14,20 @@ use crate::node::netlink::nftables::{Family, Nftables};
 use crate::node::netlink::redirect::{DNS_PORT, Redirect};
 use crate::sys::{files, run};
 
-/// How often it looks for resolvers that have started or stopped in the container.
+/// The interval between checks for resolvers that have started or stopped in the container.
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 
-/// Each of these keeps the container's network namespace alive, so it must be dropped when the container ends.
+/// The DNS sockets for one container. They keep its network namespace alive, so drop this value
+/// when the container stops.
 pub struct Intercept {
     pub udp: UdpSocket,
     pub tcp: TcpListener,
-    /// Dropping it ends the thread that holds the redirect.
+    /// Dropping this sender stops the thread that owns the redirect.
     _stop: Sender<()>,
 }
 
-/// Keeps the redirect clear of the container's own resolvers. What fails is tried again.
+/// Keeps the container's own resolvers exempt from the redirect. Failures are retried at the next
+/// interval.
 fn follow(
     mut redirect: Redirect,
     mut listeners: Listeners,
@@ -43,7 +45,8 @@ fn follow(
 }
 
 impl Intercept {
-    /// On ports that the kernel picks, so the guest can still run a resolver of its own on port 53.
+    /// Opens the sockets on ephemeral ports, so that the guest can still run its own resolver on
+    /// port 53.
     pub fn open(init: Init) -> Result<Self> {
         init.inside(|| {
             let anywhere = (Ipv4Addr::UNSPECIFIED, 0);
@@ -58,14 +61,16 @@ impl Intercept {
             let redirect =
                 Redirect::create(udp.local_addr()?.port(), tcp.local_addr()?.port(), &exempt)?;
             let (_stop, stopped) = mpsc::channel();
-            // A thread for each container, so that one with very many sockets delays no other.
+            // Use one thread per container, so that a container with many sockets does not delay
+            // the others.
             run::background(move || follow(redirect, listeners, exempt, &stopped))?;
             Ok(Self { udp, tcp, _stop })
         })
     }
 }
 
-/// Whether the service has taken over the container's DNS within the limit.
+/// Waits up to `limit` for the service to intercept the container's DNS, and returns whether it
+/// does.
 pub fn is_in_place(init: Init, limit: Duration) -> Result<bool> {
     let mut nftables = init.inside(Nftables::open)?;
     Ok(files::poll(limit, || {

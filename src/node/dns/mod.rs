@@ -1,4 +1,4 @@
-//! The sockets that catch a container's DNS, and the queries that the node sends for it.
+//! Interception of a container's DNS queries, and the upstream queries that the node sends for it.
 
 pub mod intercept;
 pub mod reach;

@@ -1,4 +1,4 @@
-//! Finds the resolvers of a container that do not answer the node.
+//! Finds a container's resolvers that do not respond to queries from the node.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -9,7 +9,7 @@ use crate::model::finding::Finding;
 use crate::model::plan::NetworkPlan;
 use crate::sys::run;
 
-/// Tests them all at once. One that could not be tested is in neither list.
+/// Tests the resolvers concurrently. A resolver that could not be tested appears in neither list.
 fn test(resolvers: impl IntoIterator<Item = IpAddr>) -> forwarders::Tested {
     let start = |resolver| {
         Some((
@@ -29,7 +29,7 @@ fn test(resolvers: impl IntoIterator<Item = IpAddr>) -> forwarders::Tested {
     tested
 }
 
-/// A finding for each plan with a resolver that does not answer the node. It takes up to four seconds.
+/// Returns a finding for each plan that has an unresponsive resolver. Takes up to four seconds.
 pub fn unreachable(plans: &[NetworkPlan]) -> Vec<Finding> {
     let served: Vec<_> = plans.iter().filter(|plan| plan.is_served()).collect();
     if served.is_empty() {
@@ -48,7 +48,7 @@ pub fn unreachable(plans: &[NetworkPlan]) -> Vec<Finding> {
         .collect()
 }
 
-/// The same for one plan, some of whose resolvers have just failed the test.
+/// Like [`unreachable()`], for one plan whose `silent` resolvers have just failed the test.
 pub fn unreachable_among(plan: &NetworkPlan, silent: &[IpAddr]) -> Option<Finding> {
     let mut others: BTreeSet<_> = plan
         .forwarders

@@ -1,4 +1,5 @@
-//! The node's `resolv.conf`, whose settings Proxmox gives to a container that has none of its own.
+//! Reads the node's `resolv.conf`, which Proxmox uses for containers without their own DNS
+//! settings.
 
 use std::net::IpAddr;
 use std::str::FromStr;
@@ -31,7 +32,8 @@ pub fn nameservers() -> Vec<IpAddr> {
     values(&["nameserver"])
 }
 
-/// What cannot be read is left out, which only makes the log longer.
+/// Returns the container's hostname and search domains. Unreadable values are omitted, which only
+/// causes extra log lines.
 pub fn naming(vmid: Vmid) -> Naming {
     let config = pmxcfs::container(vmid).ok();
     let setting = |key| config.as_ref()?.current.get(key);

@@ -1,4 +1,4 @@
-//! Asks a resolver, from whichever network namespace the calling thread is in.
+//! Queries a resolver from the network namespace of the calling thread.
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream, UdpSocket};
@@ -9,11 +9,13 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use crate::model::dns::{ADDRESS, Lookup, UpstreamReply, frame, framed};
 use crate::model::name::Name;
 
-/// How long to wait for one resolver. Less than the five seconds after which a guest's C library asks again.
+/// The timeout for one resolver. It is below the five seconds after which a guest's C library
+/// retries.
 pub const TURN: Duration = Duration::from_secs(4);
-/// Less than a turn, so that a lookup which waited for one resolver knows which others are silent.
+/// Shorter than [`QUERY_TIMEOUT`], so that a lookup that timed out on one resolver already knows
+/// which others are unresponsive.
 const TEST: Duration = Duration::from_millis(3800);
-/// A datagram may be lost.
+/// The interval at which a UDP query is resent, in case a datagram was lost.
 const RESEND: Duration = Duration::from_millis(1200);
 
 fn left(deadline: Instant) -> Option<Duration> {
@@ -22,7 +24,7 @@ fn left(deadline: Instant) -> Option<Duration> {
         .filter(|left| !left.is_zero())
 }
 
-/// A socket of its own gives each query a random port.
+/// Sends the query over UDP. Each query uses a new socket, which gives it a random source port.
 fn over_udp(server: SocketAddr, lookup: &Lookup, deadline: Instant) -> Option<UpstreamReply> {
     let any = if server.is_ipv4() {
         IpAddr::from(Ipv4Addr::UNSPECIFIED)
@@ -73,7 +75,7 @@ fn over_tcp(server: SocketAddr, lookup: &Lookup, deadline: Instant) -> Option<Up
     }
 }
 
-/// Asks one resolver. None if it did not reply in time.
+/// Queries one resolver. Returns `None` if there is no reply within `limit`.
 pub fn ask(server: IpAddr, name: &Name, kind: u16, limit: Duration) -> Option<UpstreamReply> {
     let server = SocketAddr::new(server, 53);
     let deadline = Instant::now() + limit;
@@ -90,7 +92,8 @@ pub fn ask(server: IpAddr, name: &Name, kind: u16, limit: Duration) -> Option<Up
     }
 }
 
-/// From the first of up to three resolvers that replies. `limit` is for each.
+/// Resolves `name` with the first of up to three resolvers that replies. `limit` applies to each
+/// resolver.
 pub fn addresses(servers: &[IpAddr], name: &Name, limit: Duration) -> Vec<Ipv4Addr> {
     match servers
         .iter()
@@ -102,7 +105,8 @@ pub fn addresses(servers: &[IpAddr], name: &Name, limit: Duration) -> Vec<Ipv4Ad
     }
 }
 
-/// Whether the resolver serves us at all. It asks for a name that needs no other server.
+/// Returns true if the resolver accepts queries from the node. The test queries `localhost`, which
+/// needs no recursion.
 pub fn answers(server: IpAddr) -> bool {
     let reply = "localhost"
         .parse()

@@ -1,4 +1,4 @@
-//! What a container's rules have counted and learned.
+//! Reads the counters and learned addresses in a container's nftables sets.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -17,28 +17,28 @@ use crate::render::nft::{Dropped, GuestSet};
 /// Dropped packets by reason.
 pub type Drops = BTreeMap<Dropped, u64>;
 
-/// For each container that has had any dropped.
+/// Returns the drop counts of every container that has had packets dropped.
 pub fn drops(nftables: &mut Nftables) -> Result<BTreeMap<Vmid, Drops>> {
     let mut all: BTreeMap<Vmid, Drops> = BTreeMap::new();
-    for why in Dropped::ALL
+    for reason in Dropped::ALL
         .into_iter()
-        .filter(|why| *why != Dropped::Proof)
+        .filter(|reason| *reason != Dropped::Proof)
     {
-        for element in nftables.elements(why.set())? {
+        for element in nftables.elements(reason.set())? {
             if let Some(vmid) = Vmid::of_veth(&text(&element.key)) {
-                *all.entry(vmid).or_default().entry(why).or_default() += element.packets;
+                *all.entry(vmid).or_default().entry(reason).or_default() += element.packets;
             }
         }
     }
     Ok(all)
 }
 
-/// The packets denied to each destination that the kernel still remembers.
+/// Returns the number of denied packets for each destination that is still in the kernel's set.
 pub fn tried(nftables: &mut Nftables, vmid: Vmid) -> Result<BTreeMap<Destination, u64>> {
     by_destination(nftables, vmid, GuestSet::Tried)
 }
 
-/// Each part of a key is padded to four bytes.
+/// Encodes a destination as a set key. Each field is padded to four bytes.
 pub fn key_of(to: Destination) -> Vec<u8> {
     [
         &to.address.octets()[..],
@@ -49,6 +49,7 @@ pub fn key_of(to: Destination) -> Vec<u8> {
     .concat()
 }
 
+/// Returns the packet count of each element in a set that is keyed by destination.
 pub fn by_destination(
     nftables: &mut Nftables,
     vmid: Vmid,
@@ -72,7 +73,7 @@ pub fn by_destination(
         .collect())
 }
 
-/// The addresses in one of the container's sets, sorted.
+/// Returns the sorted addresses in one of the container's sets.
 pub fn addresses(nftables: &mut Nftables, vmid: Vmid, set: GuestSet) -> Result<Vec<Ipv4Addr>> {
     let keys = nftables
         .elements(&set.set(vmid))?
@@ -82,7 +83,7 @@ pub fn addresses(nftables: &mut Nftables, vmid: Vmid, set: GuestSet) -> Result<V
     Ok(sorted.into_iter().collect())
 }
 
-/// The addresses in a set of leases or DHCP servers, over all NICs.
+/// Returns the addresses in the lease or DHCP server sets of all NICs without a static address.
 pub fn learned(
     nftables: &mut Nftables,
     plan: &NetworkPlan,
@@ -95,7 +96,8 @@ pub fn learned(
     Ok(all)
 }
 
-/// The addresses in forged frames. A MAC address is padded to eight bytes.
+/// Returns the packet counts of forged frames, by their addresses. In the key, each MAC address is
+/// padded to eight bytes.
 pub fn forgeries(nftables: &mut Nftables, vmid: Vmid) -> Result<BTreeMap<Forgery, u64>> {
     let entry = |element: Element| {
         let from = Mac::from_bytes(element.key.get(0..6)?)?;
@@ -110,7 +112,8 @@ pub fn forgeries(nftables: &mut Nftables, vmid: Vmid) -> Result<BTreeMap<Forgery
         .collect())
 }
 
-/// For each IP protocol, the packets for which a set had no room. It is forgotten ten minutes after the last.
+/// Returns, for each IP protocol, the number of packets that found a set full. A count expires ten
+/// minutes after its last packet.
 pub fn without_room(nftables: &mut Nftables, vmid: Vmid) -> Result<BTreeMap<u8, u64>> {
     let entry = |element: Element| Some((*element.key.first()?, element.packets));
     Ok(nftables
@@ -129,7 +132,7 @@ pub fn session_key(session: Session) -> Vec<u8> {
     [&key_of(peer)[..], &session.own_port.to_be_bytes(), &[0, 0]].concat()
 }
 
-/// The open inbound TCP connections, the one that was last used first.
+/// Returns the open inbound TCP connections, most recently used first.
 pub fn sessions(nftables: &mut Nftables, vmid: Vmid) -> Result<Vec<Session>> {
     let mut elements = nftables.elements(&GuestSet::Peers.set(vmid))?;
     elements.sort_by_key(|element| Reverse(element.left));

@@ -1,4 +1,5 @@
-//! Carries what the kernel has counted, and what the service has heard, into a container's log.
+//! Writes the kernel's drop counters, and the lookups that the service has reported, to a
+//! container's log.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -32,7 +33,8 @@ fn read_kernel(nftables: &mut Nftables, vmid: Vmid, heard: Heard) -> Result<Read
     if knocks.len() >= MAX_KNOCKS {
         nftables.flush(&GuestSet::Knocks.set(vmid))?;
     }
-    // Not IPv6: every guest's kernel sends some by itself. The line of its stop has the total.
+    // Skip IPv6, because every guest kernel sends some unprompted. The log line for the stop
+    // reports the total.
     let mut packets: BTreeMap<_, _> = tried
         .into_iter()
         .map(|(to, packets)| (Subject::To(to), packets))
@@ -50,7 +52,7 @@ fn read_kernel(nftables: &mut Nftables, vmid: Vmid, heard: Heard) -> Result<Read
     for (protocol, count) in counters::without_room(nftables, vmid)? {
         packets.insert(Subject::Full(protocol), count);
     }
-    let total = |why| drops.get(&why).copied().unwrap_or(0);
+    let total = |reason| drops.get(&reason).copied().unwrap_or(0);
     Ok(Reading {
         packets,
         denied: total(Dropped::Denied),
@@ -60,13 +62,14 @@ fn read_kernel(nftables: &mut Nftables, vmid: Vmid, heard: Heard) -> Result<Read
     })
 }
 
-/// With `all`, nothing is held back for a later line. Returns whether something was.
+/// Logs the denials since the last call. With `all`, nothing is deferred to a later line. Returns
+/// true if something was deferred.
 pub fn catch_up(nftables: &mut Nftables, vmid: Vmid, heard: Heard, all: bool) -> Result<bool> {
     let ruleset = RulesetLock::within(Duration::from_secs(5))?;
     let plan = records::readable(vmid).map(|record| record.plan);
     let mut tally = learned::tally(vmid);
     let before = tally.clone();
-    // The service may hear of a lookup just after the container has stopped.
+    // A lookup can be reported to the service just after the container has stopped.
     let reading = if plan.is_some() {
         read_kernel(nftables, vmid, heard)?
     } else {
@@ -83,7 +86,7 @@ pub fn catch_up(nftables: &mut Nftables, vmid: Vmid, heard: Heard, all: bool) ->
     if let Some(plan) = &plan
         && !lines.is_empty()
     {
-        // With `/run` full, the older copy must do.
+        // If `/run` is full, fall back to the previously saved state.
         let _ = learned::copy_from_kernel(&ruleset, nftables, plan);
         known = learned::recall(vmid);
     }
@@ -99,22 +102,23 @@ pub fn catch_up(nftables: &mut Nftables, vmid: Vmid, heard: Heard, all: bool) ->
     Ok(tally.is_waiting())
 }
 
-/// For those who do not stay to log the rest later.
+/// Logs all pending denials now, for callers that will exit before the next update.
 pub fn settle(vmid: Vmid) -> Result<()> {
     catch_up(&mut Nftables::open()?, vmid, Heard::default(), true).map(drop)
 }
 
-/// Logs the rest of what the rules have dropped since the container's start, and sums it up in one line.
+/// Logs all pending denials, and returns a one-line summary of the drops since the container
+/// started.
 pub fn sum_up(vmid: Vmid) -> Result<String> {
     let mut nftables = Nftables::open()?;
     let drops = counters::drops(&mut nftables)?
         .remove(&vmid)
         .unwrap_or_default();
     let mut tried: Vec<_> = counters::tried(&mut nftables, vmid)?.into_iter().collect();
-    // A full disk must not keep the rules from being removed.
+    // A full disk must not prevent the removal of the rules.
     let _ = settle(vmid);
     tried.sort_by_key(|(_, packets)| std::cmp::Reverse(*packets));
-    let what = |why| match why {
+    let describe = |reason| match reason {
         Dropped::Denied => "to denied destinations",
         Dropped::Forged | Dropped::Proof => "forged",
         Dropped::Ipv6 => "of IPv6",
@@ -123,7 +127,7 @@ pub fn sum_up(vmid: Vmid) -> Result<String> {
     let totals = join(
         drops
             .iter()
-            .map(|(why, packets)| format!("{} {}", count(*packets, "packet"), what(*why))),
+            .map(|(reason, packets)| format!("{} {}", count(*packets, "packet"), describe(*reason))),
     );
     let most = join(
         tried

@@ -1,4 +1,5 @@
-//! What the kernel tells of changes: to the rules, to veths, to the node's addresses, and to our records.
+//! Kernel notifications about changes to the rules, veths, the node's addresses, and agentguard's
+//! records.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -20,10 +21,11 @@ use crate::pve::id::Vmid;
 use crate::sys::files::private_dir;
 use crate::sys::poll::ready;
 
-/// So that a node that never stops changing its rules cannot keep us reading.
+/// Limits the reads per call, so that continuous rule changes on the node cannot cause an endless
+/// loop.
 const MAX_READS: usize = 512;
 
-/// Tells whose record was written, damaged or removed.
+/// Watches for container records that are written, damaged or removed.
 pub struct Records(Inotify);
 
 impl AsFd for Records {
@@ -45,14 +47,16 @@ impl Records {
         Ok(Self(inotify))
     }
 
-    /// Fails if the directory itself was removed, since nothing more would be heard.
+    /// Returns the containers whose records have changed. Fails if the directory was removed,
+    /// because no further events would arrive.
     pub fn changed(&self) -> Result<BTreeSet<Vmid>> {
         let mut vmids = BTreeSet::new();
         for event in std::iter::from_fn(|| self.0.read_events().ok())
             .take(MAX_READS)
             .flatten()
         {
-            // The service's open lock file keeps the kernel from telling that the directory has gone.
+            // The service holds its lock file open, which keeps the kernel from reporting the
+            // directory's removal. Watch for that file's removal too.
             let is_gone = event
                 .mask
                 .intersects(AddWatchFlags::IN_IGNORED | AddWatchFlags::IN_MOVE_SELF)
@@ -67,47 +71,49 @@ impl Records {
     }
 }
 
+/// The changes that one call to [`EventSource::wait`] has collected.
 #[derive(Debug, Default)]
 pub struct Changes {
-    /// Containers whose own rules were touched.
+    /// The containers whose own rules were modified.
     pub rules: BTreeSet<Vmid>,
     pub shared_rules: bool,
     pub veths: BTreeSet<Vmid>,
     pub records: BTreeSet<Vmid>,
-    /// The node's addresses or routes.
+    /// Whether the node's addresses or routes changed.
     pub surroundings: bool,
-    /// There were too many to tell, so anything may have happened.
+    /// Whether the kernel dropped events, in which case anything may have changed.
     pub lost: bool,
 }
 
+/// Subscriptions to rule, network and record changes.
 pub struct Events {
     rules: Socket,
     network: Socket,
     records: Records,
-    /// By interface index: its master, whether it is up, and its device group.
+    /// The last known master, up state and device group of each veth, by interface index.
     veths: BTreeMap<u32, (Option<u32>, bool, u32)>,
 }
 
-/// Passes on what is waiting. False if the kernel had to drop some.
-pub fn drain(socket: &mut Socket, mut note: impl FnMut(&Message)) -> bool {
-    let mut is_whole = true;
+/// Passes each pending message to `handle`. Returns false if the kernel dropped messages.
+pub fn drain(socket: &mut Socket, mut handle: impl FnMut(&Message)) -> bool {
+    let mut is_complete = true;
     for _ in 0..MAX_READS {
         match socket.receive(MsgFlags::MSG_DONTWAIT) {
-            Ok(messages) => messages.iter().for_each(|(_, message)| note(message)),
+            Ok(messages) => messages.iter().for_each(|(_, message)| handle(message)),
             Err(Errno::EAGAIN) => break,
-            Err(_) => is_whole = false,
+            Err(_) => is_complete = false,
         }
     }
-    is_whole
+    is_complete
 }
 
-/// Tells of every change to any table.
+/// Opens a socket that receives every change to any nftables table.
 pub fn rule_changes() -> Result<Socket> {
     Socket::open(
         SockProtocol::NetlinkNetFilter,
         1 << (libc::NFNLGRP_NFTABLES - 1),
     )
-    .context("cannot listen to nftables")
+    .context("cannot subscribe to nftables events")
 }
 
 /// Reports changes to the node's network interfaces.
@@ -122,7 +128,7 @@ impl AsFd for LinkEvents {
 impl LinkEvents {
     pub fn subscribe() -> Result<Self> {
         let socket = Socket::open(SockProtocol::NetlinkRoute, libc::RTMGRP_LINK as u32);
-        socket.map(Self).context("cannot listen to the network")
+        socket.map(Self).context("cannot subscribe to network events")
     }
 
     /// Reads the pending events, and returns true if one of them may have concerned a veth of this container.
@@ -142,7 +148,7 @@ impl Events {
             (libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV4_ROUTE) as u32;
         let rules = rule_changes()?;
         let network = Socket::open(SockProtocol::NetlinkRoute, groups)
-            .context("cannot listen to the network")?;
+            .context("cannot subscribe to network events")?;
         for socket in [&rules, &network] {
             let _ = setsockopt(socket, sockopt::RcvBufForce, &(1 << 20));
         }
@@ -174,7 +180,8 @@ impl Events {
         });
         changes.lost |= !drain(&mut self.network, |event| match event.kind {
             libc::RTM_NEWLINK | libc::RTM_DELLINK => {
-                // A bridge tells of its ports too, under its own family.
+                // Skip the notifications that a bridge sends about its ports, which use another
+                // address family.
                 if event.body.first() != Some(&0) {
                     return;
                 }
@@ -184,7 +191,7 @@ impl Events {
                 let Some(vmid) = Vmid::of_veth(&link.name) else {
                     return;
                 };
-                // A guest can switch its carrier as often as it likes, and that changes none of these.
+                // Ignore the carrier state, which a guest can toggle at will.
                 let state = (link.master, link.up, link.group);
                 if event.kind == libc::RTM_DELLINK {
                     self.veths.remove(&link.index);

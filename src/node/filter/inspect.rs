@@ -1,4 +1,4 @@
-//! What the kernel holds of agentguard's rules, and whether that is still what was loaded.
+//! Inspects agentguard's rules in the kernel, and checks that they still match what was loaded.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash, Hasher};
@@ -22,17 +22,18 @@ const PER_VETH: [(Family, &str); 3] = [
     (Family::Inet, VETHS),
 ];
 
-/// For looking at many containers: it reads each shared set once, and so sees no later change to them.
+/// Opens a connection for inspecting many containers. It caches each shared set, and so does not
+/// see later changes to them.
 pub fn survey() -> Result<Nftables> {
     let mut nftables = Nftables::open()?;
-    let counters = Dropped::ALL.map(|why| (nftables.filter_family(), why.set()));
+    let counters = Dropped::ALL.map(|reason| (nftables.filter_family(), reason.set()));
     for (family, set) in PER_VETH.into_iter().chain(counters) {
         nftables.read_ahead(family, set)?;
     }
     Ok(nftables)
 }
 
-/// The containers that have chains in the kernel.
+/// Returns the containers that have chains in the kernel.
 pub fn loaded(nftables: &mut Nftables) -> Result<BTreeSet<Vmid>> {
     let chains = nftables.chain_names(nftables.filter_family())?;
     Ok(chains
@@ -41,27 +42,31 @@ pub fn loaded(nftables: &mut Nftables) -> Result<BTreeSet<Vmid>> {
         .collect())
 }
 
-/// Whether any frame meets our rules. Quick, and blind to smaller damage.
+/// Returns true if the tables are active and a base chain has rules. This check is fast, but misses
+/// smaller damage.
 pub fn is_hooked(nftables: &mut Nftables) -> Result<bool> {
     Ok(nftables.table_is_active(nftables.filter_family())?
         && nftables.table_is_active(Family::Bridge)?
         && !nftables.rules(Family::Bridge, BASE_CHAINS[0])?.is_empty())
 }
 
-/// Whether frames of this veth meet our rules.
+/// Returns true if the verdict map has an entry for this veth, so that its frames pass through the
+/// rules.
 pub fn is_mapped(nftables: &mut Nftables, veth: &str) -> Result<bool> {
     Ok(nftables
         .element(Family::Bridge, MAPS[0], &interface_key(veth))?
         .is_some())
 }
 
+/// Returns the chains, sets and shared set elements that each container has in the kernel.
 pub fn present(nftables: &mut Nftables, vmids: &[Vmid]) -> Result<BTreeMap<Vmid, Present>> {
     let mut all: BTreeMap<_, _> = vmids
         .iter()
         .map(|&vmid| (vmid, Present::default()))
         .collect();
     let mut sort = |names: Vec<String>, into: fn(&mut Present) -> &mut BTreeSet<String>| {
-        // Names go back into a script, and someone else may have made one.
+        // Skip unusual names, because they are inserted into an nft script and another program may
+        // have created them.
         for name in names
             .into_iter()
             .filter(|name| name.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_'))
@@ -93,20 +98,21 @@ pub fn present(nftables: &mut Nftables, vmids: &[Vmid]) -> Result<BTreeMap<Vmid,
                 mapped.extend(holds(Family::Bridge, map)?);
             }
             present.in_veths.extend(holds(Family::Inet, VETHS)?);
-            for why in Dropped::ALL {
+            for reason in Dropped::ALL {
                 present
                     .counted
-                    .extend(holds(family, why.set())?.map(|veth| (why, veth)));
+                    .extend(holds(family, reason.set())?.map(|veth| (reason, veth)));
             }
         }
     }
     Ok(all)
 }
 
+/// How the rules in the kernel compare with the recorded ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Condition {
     Intact,
-    /// As another release loaded it.
+    /// The rules were loaded by another release.
     Outdated,
     Damaged,
 }
@@ -115,6 +121,7 @@ fn digest_of(text: impl Hash) -> u64 {
     BuildHasherDefault::<DefaultHasher>::default().hash_one(text)
 }
 
+/// Returns a digest of the script that this release renders for the plan.
 pub fn text_of(layout: Layout, plan: &NetworkPlan) -> u64 {
     digest_of(
         Load {
@@ -129,7 +136,7 @@ pub fn text_of(layout: Layout, plan: &NetworkPlan) -> u64 {
     )
 }
 
-/// None if a table is gone or dormant.
+/// Returns a digest of the shared rules, or `None` if a table is missing or dormant.
 fn shared_fingerprint(nftables: &mut Nftables) -> Result<Option<u64>> {
     let mut digest = DefaultHasher::new();
     for family in [Family::Bridge, Family::Inet, Family::Netdev] {
@@ -169,7 +176,8 @@ pub fn record_shared(ruleset: &RulesetLock, nftables: &mut Nftables) -> Result<(
     )
 }
 
-/// Another release's fingerprint may be taken another way, so only that its rules exist can be told.
+/// Compares a fingerprint with the recorded one. Another release may compute fingerprints
+/// differently, so its rules are only checked for existence.
 fn condition(is_same_text: bool, found: Option<u64>, recorded: Option<u64>) -> Condition {
     match found {
         Some(_) if !is_same_text => Condition::Outdated,
@@ -178,6 +186,7 @@ fn condition(is_same_text: bool, found: Option<u64>, recorded: Option<u64>) -> C
     }
 }
 
+/// Returns the condition of the rules that all containers share.
 pub fn shared(nftables: &mut Nftables) -> Result<Condition> {
     let Some((text, recorded)) = records::read::<(u64, _)>(shared_record()) else {
         return Ok(Condition::Damaged);
@@ -192,7 +201,7 @@ pub fn shared(nftables: &mut Nftables) -> Result<Condition> {
     ))
 }
 
-/// A digest of the container's own part. None if it has none.
+/// Returns a digest of the container's own rules, or `None` if it has none.
 pub fn fingerprint(nftables: &mut Nftables, record: &Record) -> Result<Option<u64>> {
     let plan = &record.plan;
     let vmid = plan.vmid;
@@ -228,6 +237,7 @@ pub fn fingerprint(nftables: &mut Nftables, record: &Record) -> Result<Option<u6
     Ok(Some(digest.finish()))
 }
 
+/// Returns the condition of the container's own rules.
 pub fn own(nftables: &mut Nftables, record: &Record) -> Result<Condition> {
     Ok(condition(
         record.text == text_of(nftables.layout(), &record.plan),
@@ -241,7 +251,7 @@ pub fn is_current(nftables: &mut Nftables, record: &Record) -> Result<bool> {
     Ok(shared(nftables)? == Condition::Intact && own(nftables, record)? == Condition::Intact)
 }
 
-/// Whether the kernel still holds exactly what was loaded.
+/// Returns true if the kernel still holds the rules that were loaded, by this or another release.
 pub fn is_in_force(nftables: &mut Nftables, record: &Record) -> Result<bool> {
     Ok(shared(nftables)? != Condition::Damaged && own(nftables, record)? != Condition::Damaged)
 }

@@ -1,4 +1,5 @@
-//! Copies under `/run` of what a container's rules know, from which new rules are told it again.
+//! Saves the state that a container's rules have learned under `/run`, so that reloaded rules can
+//! restore it.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -23,10 +24,12 @@ use crate::sys::{clock, files};
 const OF_NICS: &str = "lessons";
 const ADMISSIONS: &str = "admissions";
 const SESSIONS: &str = "sessions";
-/// Only so many of the connections that were last used survive a repair without a packet from their peer.
+/// The number of most recently used connections that survive a repair without a packet from their
+/// peer.
 const MAX_SESSIONS: usize = 1024;
 const TALLY: &str = "tally";
-/// A longer file of admissions is cut down to the newest that fill half of this.
+/// When the admissions file reaches this size, it is cut down to the newest entries that fit in
+/// half of it.
 const ADMISSIONS_SIZE: usize = 512 << 10;
 
 fn of_nics(vmid: Vmid) -> Vec<Learned> {
@@ -40,22 +43,24 @@ fn sessions(vmid: Vmid) -> Vec<Session> {
 pub fn save_sessions(_: &RulesetLock, vmid: Vmid, mut open: Vec<Session>) -> Result<()> {
     open.truncate(MAX_SESSIONS);
     open.sort();
-    // An empty set may have been flushed a moment ago.
+    // Keep the saved sessions if the set is empty, because it may just have been flushed.
     if open.is_empty() || open == sessions(vmid) {
         return Ok(());
     }
     files::replace(run_file(vmid, SESSIONS), &serde_json::to_vec(&open)?)
 }
 
-/// With ARP suppression, as in EVPN, the bridge answers for the gateway from the node's own table of neighbours,
-/// and that answer passes no rule. So the rules are told what the table has.
+/// Adds each gateway's MAC address from the node's neighbour table to the rules.
+///
+/// With ARP suppression, as in EVPN, the bridge answers for the gateway from that table, and the
+/// reply bypasses the rules.
 pub fn seed_gateways(nftables: &mut Nftables, plan: &NetworkPlan) -> Result<()> {
     for nic in &plan.nics {
         let (Some(gateway), Some(segment)) = (nic.gateway, &nic.segment) else {
             continue;
         };
         let mut network = Rtnetlink::open()?;
-        // The second name is that of the bridge which Proxmox makes for a VLAN.
+        // The second name is that of the bridge that Proxmox creates for a VLAN.
         let known = network
             .mac_of(gateway, segment)?
             .or(network.mac_of(gateway, &segment.replace('.', "v"))?);
@@ -70,7 +75,8 @@ pub fn seed_gateways(nftables: &mut Nftables, plan: &NetworkPlan) -> Result<()> 
     Ok(())
 }
 
-/// Brings the copy up to date, and tells whether the rules know all that they need to.
+/// Updates the saved state from the kernel's sets. Returns true if the rules have learned
+/// everything that they need.
 pub fn copy_from_kernel(
     ruleset: &RulesetLock,
     nftables: &mut Nftables,
@@ -92,7 +98,7 @@ pub fn copy_from_kernel(
                 .collect(),
         };
         fresh.gateway_macs.sort();
-        // An empty set may have been flushed a moment ago.
+        // Keep the saved values if a set is empty, because it may just have been flushed.
         for old in &old {
             if fresh.leases.is_empty() && nic.keeps_lease_of(&old.nic) {
                 fresh.leases.clone_from(&old.leases);
@@ -110,7 +116,7 @@ pub fn copy_from_kernel(
     Ok(new.iter().all(Learned::are_complete))
 }
 
-/// Oldest first.
+/// Returns the saved admissions, oldest first.
 pub fn admissions(vmid: Vmid) -> Vec<Admission> {
     let text = fs::read_to_string(run_file(vmid, ADMISSIONS)).unwrap_or_default();
     text.lines()
@@ -124,6 +130,7 @@ fn lines<'a>(admissions: impl IntoIterator<Item = &'a Admission>) -> impl Iterat
         .filter_map(|entry| Some(serde_json::to_string(entry).ok()? + "\n"))
 }
 
+/// Appends admissions to the container's file, and compacts the file if it is too large.
 pub fn note_admissions(_: &RulesetLock, vmid: Vmid, new: &[Admission]) -> Result<()> {
     let path = run_file(vmid, ADMISSIONS);
     let append = || {
@@ -156,6 +163,7 @@ pub fn note_admissions(_: &RulesetLock, vmid: Vmid, new: &[Admission]) -> Result
     )
 }
 
+/// Loads all of the container's saved state.
 pub fn recall(vmid: Vmid) -> Remembered {
     Remembered {
         nics: of_nics(vmid),

@@ -1,4 +1,4 @@
-//! The DHCP replies that count for each container, under `/run`, and room for them in its rules.
+//! Stores each container's current DHCP replies under `/run`, and keeps its lease sets up to date.
 
 use std::net::Ipv4Addr;
 
@@ -37,7 +37,8 @@ pub fn forget(vmid: Vmid) -> Result<()> {
     files::remove(run_file(vmid, LEASES))
 }
 
-/// For a new start: the router and the resolvers are still the best guess, but the address may be another host's.
+/// Downgrades the stored leases to offers for a new start. The router and resolvers are probably
+/// still valid, but the address may now belong to another host.
 pub fn expire(vmid: Vmid) -> Result<()> {
     let mut all = of(vmid);
     if all.is_empty() {
@@ -49,7 +50,7 @@ pub fn expire(vmid: Vmid) -> Result<()> {
     files::replace(run_file(vmid, LEASES), &serde_json::to_vec(&all)?)
 }
 
-/// Makes sure that the set has these addresses, and room for the next reply.
+/// Ensures that the set contains the `wanted` addresses, and has free capacity for the next reply.
 fn keep_room(
     nftables: &mut Nftables,
     vmid: Vmid,
@@ -74,7 +75,8 @@ fn keep_room(
     nftables.exchange(&set.set(vmid), &old, &missing)
 }
 
-/// Takes in a reply that the rules let through to this NIC. True if its plan may have to change.
+/// Records a reply that the rules passed to this NIC. Returns true if the container's plan may have
+/// to change.
 pub fn note(
     _: &RulesetLock,
     nftables: &mut Nftables,

@@ -1,4 +1,5 @@
-//! Loads and removes the kernel's rules, and keeps the record of them. Only `guard::apply` calls it.
+//! Loads and removes the nftables rules, and maintains their records. Only `guard::apply` calls
+//! this module.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
@@ -36,7 +37,8 @@ fn reader(containers: usize) -> Result<Nftables> {
     }
 }
 
-/// Runs the script that `render` makes from the kernel's state, again if a flush or a vanishing veth came between.
+/// Runs the script that `render` builds from the kernel's state. Retries if that state changed in
+/// between, for example through a flush or a deleted veth.
 fn transact(mut render: impl FnMut() -> Result<String>) -> Result<()> {
     let mut script = render()?;
     for _ in 0..2 {
@@ -53,11 +55,12 @@ fn transact(mut render: impl FnMut() -> Result<String>) -> Result<()> {
 
 /// One container's part of a transaction.
 struct Job {
-    /// What will be recorded. Its fingerprint, text and veths are filled in after the load.
+    /// The record to save. Its fingerprint, text and veths are filled in after the load.
     record: Record,
-    /// The plan that the running container has had so far. What its rules learned stays.
+    /// The running container's previous plan. The state that its rules have learned is kept.
     earlier: Option<NetworkPlan>,
-    /// False for a container that is only cut off because its record is lost. The service plans for it again.
+    /// False for a container that is blocked only because its record is lost. The service creates a
+    /// new plan for it.
     is_recorded: bool,
 }
 
@@ -100,19 +103,19 @@ impl Job {
     }
 }
 
-/// Loads the jobs in one transaction, into new tables if `anew`, and records them.
-fn install(ruleset: &RulesetLock, jobs: &[Job], anew: bool) -> Result<()> {
+/// Loads the jobs in one transaction and records them. With `recreate`, the tables are recreated.
+fn install(ruleset: &RulesetLock, jobs: &[Job], recreate: bool) -> Result<()> {
     let vmids: Vec<_> = jobs.iter().map(Job::vmid).collect();
     let layout = kernel::layout()?;
     let mut plugged = BTreeMap::new();
     transact(|| {
         plugged = veths::of_all(&vmids)?;
-        let mut present = if anew {
+        let mut present = if recreate {
             BTreeMap::new()
         } else {
             present(&mut reader(vmids.len())?, &vmids)?
         };
-        let mut script = if anew {
+        let mut script = if recreate {
             nft::shared(layout)
         } else {
             String::new()
@@ -138,7 +141,7 @@ fn install(ruleset: &RulesetLock, jobs: &[Job], anew: bool) -> Result<()> {
 
     let mut nftables = reader(vmids.len())?;
     // An error for one container must not leave the others stale.
-    let mut saved = if anew {
+    let mut saved = if recreate {
         inspect::record_shared(ruleset, &mut nftables)
     } else {
         Ok(())
@@ -167,7 +170,8 @@ fn install(ruleset: &RulesetLock, jobs: &[Job], anew: bool) -> Result<()> {
     saved
 }
 
-/// Makes the tables anew, with `first` and every other container that needs them. Returns the others that run.
+/// Recreates the tables with `first` and every other container that needs rules. Returns the
+/// records of the other running containers.
 fn rebuild(ruleset: &RulesetLock, first: Option<Job>) -> Result<Vec<Record>> {
     let mut nftables = Nftables::open_as_loaded()?;
     let loaded = inspect::loaded(&mut nftables)?;
@@ -201,7 +205,7 @@ fn rebuild(ruleset: &RulesetLock, first: Option<Job>) -> Result<Vec<Record>> {
 
 fn announce(repaired: &[Record]) {
     let vmids: Vec<_> = repaired.iter().map(|record| record.plan.vmid).collect();
-    let text = "its kernel rules were changed or removed, as by `nft flush ruleset`, and are back";
+    let text = "its kernel rules were changed or removed, for example by `nft flush ruleset`, and have been restored";
     mail::alert("repair", &vmids, Kind::Repair, text);
 }
 
@@ -234,12 +238,12 @@ fn approved_job(lock: &ContainerLock, approved: &Approved) -> Result<Job> {
     Ok(job)
 }
 
-/// For a container that is about to run. Its rules start with nothing learned and nothing counted.
+/// Loads the rules for a container that is about to start, with empty learned state and counters.
 pub fn for_start(lock: &ContainerLock, approved: &Approved) -> Result<()> {
     put_in_force(&RulesetLock::take()?, approved_job(lock, approved)?)
 }
 
-/// Adds the first process to the record, once it has been checked.
+/// Adds the init process to the record, after the process has been checked.
 pub fn record_init(lock: &ContainerLock, init: Init) -> Result<()> {
     let ruleset = RulesetLock::take()?;
     let record = records::readable(lock.vmid).context("the record of its rules is gone")?;
@@ -252,7 +256,7 @@ pub fn record_init(lock: &ContainerLock, init: Init) -> Result<()> {
     ruleset.save(&record)
 }
 
-/// What [`for_running`] had to do.
+/// What [`for_running`] had to load.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Loaded {
     Nothing,
@@ -260,9 +264,11 @@ pub enum Loaded {
     NewPlan,
 }
 
-/// Keeps the connections open that were made to `inbound` ports before the container was confined.
+/// Preserves the connections to `inbound` ports that were established before the container was
+/// confined.
 ///
-/// Only the guest's own sockets tell of them. That is safe only here: a moment ago it could reach anything.
+/// The only source for them is the guest's socket table. Trusting it is safe only here, because the
+/// container was unconfined until now.
 fn adopt_sessions(plan: &NetworkPlan, init: Init) -> Result<()> {
     let sockets = Sockets::of(init.pid);
     let sessions = sockets
@@ -281,7 +287,7 @@ fn adopt_sessions(plan: &NetworkPlan, init: Init) -> Result<()> {
     Nftables::open()?.exchange(&GuestSet::Peers.set(plan.vmid), &[], &keys)
 }
 
-/// Puts the plan in force on a running container, unless it is.
+/// Loads the plan's rules for a running container, unless they are already active.
 pub fn for_running(lock: &ContainerLock, approved: &Approved, init: Init) -> Result<Loaded> {
     let vmid = lock.vmid;
     let ruleset = RulesetLock::take()?;
@@ -289,13 +295,13 @@ pub fn for_running(lock: &ContainerLock, approved: &Approved, init: Init) -> Res
     job.record.init = Some(init);
     let Some(old) = records::running(vmid) else {
         if records::is_damaged(vmid) {
-            // The kernel's sets are still good, and the open connections depend on them.
+            // The kernel's sets are still valid, and open connections depend on them.
             job.earlier = Some(job.record.plan.clone());
         }
         let was_unconfined = !inspect::is_mapped(&mut Nftables::open()?, &vmid.veth(0))?;
         put_in_force(&ruleset, job)?;
         if was_unconfined {
-            // At worst a session waits for its peer's next packet.
+            // On failure, a connection only stalls until its peer sends the next packet.
             let _ = adopt_sessions(approved.network(), init);
         }
         return Ok(Loaded::NewPlan);
@@ -326,7 +332,8 @@ pub fn for_running(lock: &ContainerLock, approved: &Approved, init: Init) -> Res
     })
 }
 
-/// Drops all of a container's traffic. That opens nothing, so it needs no approval and no lock on the container.
+/// Blocks all of a container's traffic. This only restricts, so it needs neither approval nor the
+/// container's lock.
 pub fn cut_off(vmid: Vmid, quarantined: bool) -> Result<()> {
     let ruleset = RulesetLock::take()?;
     let mut job = records::readable(vmid).map_or_else(|| Job::for_lost_record(vmid), Job::again);
@@ -337,8 +344,10 @@ pub fn cut_off(vmid: Vmid, quarantined: bool) -> Result<()> {
     put_in_force(&ruleset, job)
 }
 
-/// Loads again the rules of those running containers that lack them, or have a new veth, and returns those.
-/// It reads only the records, so it works without pmxcfs.
+/// Reloads the rules of running containers whose rules are missing or that have a new veth, and
+/// returns their records.
+///
+/// This reads only the records, so it works without pmxcfs.
 pub fn repair(suspects: &BTreeSet<Vmid>) -> Result<Vec<Record>> {
     let ruleset = RulesetLock::take()?;
     let shared = inspect::shared(&mut Nftables::open()?)?;
@@ -367,7 +376,8 @@ pub fn repair(suspects: &BTreeSet<Vmid>) -> Result<Vec<Record>> {
             jobs.push(Job::for_lost_record(vmid));
         }
     }
-    // After the rules: the kernel may take a chain away with its veth, and that is nobody's tampering.
+    // Read the veths after the rules, because the kernel may delete a chain together with its veth,
+    // which is not tampering.
     let vmids: Vec<_> = inspected
         .iter()
         .map(|(_, record)| record.plan.vmid)
@@ -396,23 +406,23 @@ pub fn repair(suspects: &BTreeSet<Vmid>) -> Result<Vec<Record>> {
     activated.map(|()| repaired)
 }
 
-/// Removes the container's rules and its record. The last one takes the tables along.
+/// Removes the container's rules and record. The tables are removed with the last container.
 pub fn remove(lock: &ContainerLock) -> Result<()> {
     let vmid = lock.vmid;
     let ruleset = RulesetLock::take()?;
     // A container that is still running would pass no traffic with the interlock and without its rules.
     activation::deactivate(&ruleset, vmid)?;
-    // Before the rules, or the service would take the missing rules for a flush.
+    // Remove the record first, or the service would mistake the missing rules for a flush.
     learned::forget(&ruleset, vmid);
     ruleset.forget(vmid)?;
-    let own = |nftables: &mut Nftables| {
+    let own_objects = |nftables: &mut Nftables| {
         anyhow::Ok(
             present(nftables, &[vmid])?
                 .remove(&vmid)
                 .unwrap_or_default(),
         )
     };
-    if own(&mut Nftables::open()?)? != Present::default() {
+    if own_objects(&mut Nftables::open()?)? != Present::default() {
         transact(|| {
             let mut nftables = Nftables::open()?;
             let is_last = inspect::loaded(&mut nftables)?
@@ -422,14 +432,14 @@ pub fn remove(lock: &ContainerLock) -> Result<()> {
             Ok(if is_last {
                 nft::remove_tables()
             } else {
-                nft::remove(nftables.layout(), &own(&mut nftables)?)
+                nft::remove(nftables.layout(), &own_objects(&mut nftables)?)
             })
         })?;
     }
     open_shutter(&ruleset)
 }
 
-/// The shutter may name containers that are not guarded any more.
+/// Removes the shutter if it is closed, because it may block containers that are no longer guarded.
 fn open_shutter(ruleset: &RulesetLock) -> Result<()> {
     if !Shutter::open()?.is_closed()? {
         Ok(())

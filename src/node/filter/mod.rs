@@ -1,4 +1,4 @@
-//! The kernel's rules: loading them, inspecting them, and the records of them.
+//! Loads, inspects and records agentguard's nftables rules.
 
 mod activation;
 pub mod counters;

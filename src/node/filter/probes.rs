@@ -1,4 +1,5 @@
-//! Tells the rules and the service what `verify` is about to try, so that it is not taken for the guest's doing.
+//! Announces the probes of `verify` to the rules and the service, so that they are not logged as
+//! the guest's traffic.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -15,18 +16,19 @@ use crate::render::nft::GuestSet;
 use crate::sys::clock;
 use crate::sys::files::{self, Lock};
 
-/// An announcement ends by itself, in case `verify` is killed.
+/// An announcement expires after this time, in case `verify` is killed.
 const LIFETIME: Duration = Duration::from_secs(30);
 const NAME: &str = "verifying";
 
-/// Announced probes. Dropping it ends the announcement.
+/// An announcement of probes, which ends when this value is dropped.
 pub struct Probes {
     vmid: Vmid,
     _lock: Lock,
 }
 
 impl Probes {
-    /// `names` are those that will be looked up. Waits for another `verify` of the container, whose counts it would mix up.
+    /// Starts an announcement for the `names` that will be looked up. Waits for any other `verify`
+    /// of the container, because their counts would mix.
     pub fn begin(vmid: Vmid, names: &[Name]) -> Result<Self> {
         let lock = Lock::take(
             &files::private_dir(RUN)?.join(format!("{vmid}.verify.lock")),
@@ -39,7 +41,8 @@ impl Probes {
         Ok(Self { vmid, _lock: lock })
     }
 
-    /// Call it before sending there, and outside the container's network namespace.
+    /// Announces probe destinations. Call this before sending, and outside the container's network
+    /// namespace.
     pub fn announce(&self, nftables: &mut Nftables, destinations: &[Destination]) -> Result<()> {
         // A transaction cannot delete a key twice.
         let keys: BTreeSet<_> = destinations
@@ -50,7 +53,8 @@ impl Probes {
         nftables.renew(&GuestSet::Probes.set(self.vmid), &keys, LIFETIME)
     }
 
-    /// How many packets agentguard's rules have dropped on the way to each, since it was announced.
+    /// Returns the number of packets that the rules have dropped for each destination since it was
+    /// announced.
     pub fn dropped(&self, nftables: &mut Nftables) -> Result<BTreeMap<Destination, u64>> {
         counters::by_destination(nftables, self.vmid, GuestSet::Probes)
     }
@@ -64,8 +68,8 @@ impl Drop for Probes {
     }
 }
 
-/// Whether a lookup of this name is `verify`'s.
+/// Returns true if `verify` has announced a lookup of this name.
 pub fn is_probed(vmid: Vmid, name: &Name) -> bool {
     records::read::<(Vec<Name>, u64)>(run_file(vmid, NAME))
-        .is_some_and(|(own, until)| own.contains(name) && clock::uptime() < until)
+        .is_some_and(|(names, until)| names.contains(name) && clock::uptime() < until)
 }

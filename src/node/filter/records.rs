@@ -1,6 +1,7 @@
-//! The record, under `/run`, of the rules that each container was given.
+//! Records of the rules loaded for each container, stored under `/run`.
 //!
-//! A record's file exists for as long as its container must have rules. One that cannot be read still says that.
+//! A record file exists for as long as its container must have rules. That also holds if the file
+//! is unreadable.
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
@@ -23,22 +24,24 @@ use crate::sys::files::{self, Lock, private_dir};
 
 const RECORD: &str = "json";
 
-/// The rules that are in force for a container. A later version may add fields, and must read this one's.
+/// The active rules of a container. Later versions may add fields, and must be able to read this
+/// format.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Record {
-    /// None if 0.1.0 wrote it.
+    /// `None` if version 0.1.0 wrote the record.
     pub id: Option<ContainerId>,
     pub plan: NetworkPlan,
-    /// Its own part of the kernel's rules just after the load.
+    /// A digest of the container's rules in the kernel, taken just after the load.
     pub fingerprint: Option<u64>,
-    /// A digest of the rules' text, which tells those of another release.
+    /// A digest of the rendered script, which detects rules loaded by another release.
     #[serde(default)]
     pub text: u64,
-    /// Set once the real process has been checked.
+    /// The init process, set after it has been checked.
     pub init: Option<Init>,
-    /// The chained hookscript, for the stop phases of a policy that has broken since.
+    /// The chained hookscript, kept so that the stop phases can run it even if the policy has
+    /// become invalid.
     pub chain: Option<String>,
-    /// The interface indexes of its veths at the load. A new veth needs a chain of its own.
+    /// The interface indexes of the container's veths at load time. A new veth needs its own chain.
     #[serde(default)]
     pub veths: Vec<u32>,
     /// The NICs that had a veth but no plan at the load, as in a quarantine. Their chains drop every frame.
@@ -52,7 +55,7 @@ impl Record {
     }
 }
 
-/// Marks an error after which the kernel has the rules all the same.
+/// Error context which means that the rules were loaded, but their record could not be written.
 #[derive(Debug)]
 pub struct NotRecorded;
 
@@ -62,24 +65,26 @@ impl fmt::Display for NotRecorded {
     }
 }
 
-/// The lock on the kernel's rules and on the records of them, so that the two agree.
+/// The lock that keeps the kernel's rules and their records consistent.
 ///
-/// It is taken after a container's own lock, and nothing that can hang is done under it but `nft`.
+/// It is taken after a container's lock. While it is held, nothing that can hang is run, except
+/// `nft`.
 pub struct RulesetLock(#[expect(dead_code, reason = "held for its lock")] Lock);
 
 impl RulesetLock {
     pub fn within(limit: Duration) -> Result<Self> {
         let lock = Lock::take(&private_dir(RUN)?.join("tables.lock"), limit)?;
         lock.map(Self)
-            .context("another agentguard is still changing the rules; see `ps aux | grep nft`")
+            .context("another agentguard process is still changing the rules; see `ps aux | grep nft`")
     }
 
     pub fn take() -> Result<Self> {
         Self::within(Duration::from_secs(60))
     }
 
-    /// With `/run` full there is no room for a new file, but the old file's room can be used again.
-    /// If even that fails the file is left empty, since its old content would bring back the old rules.
+    /// Writes `value` as JSON. If `/run` is too full for a new file, the old file is overwritten in
+    /// place. If that fails too, the file is truncated, because its old content would restore the
+    /// old rules.
     pub fn write(&self, path: &Path, value: &impl Serialize) -> Result<()> {
         let mut content = serde_json::to_vec(value)?;
         let Err(error) = files::replace(path, &content) else {
@@ -111,7 +116,8 @@ pub fn read<T: DeserializeOwned>(path: impl AsRef<Path>) -> Option<T> {
     serde_json::from_slice(&fs::read(path).ok()?).ok()
 }
 
-/// Whether the container must have rules. Ask this, not [`readable`], before anything is opened.
+/// Returns true if the container must have rules. Check this, not [`readable`], before allowing any
+/// traffic.
 pub fn exists(vmid: Vmid) -> bool {
     run_file(vmid, RECORD).exists()
 }
@@ -124,17 +130,17 @@ pub fn is_damaged(vmid: Vmid) -> bool {
     readable(vmid).is_none() && exists(vmid)
 }
 
-/// The record of a container that was checked at its start and still runs.
+/// Returns the record of a container that was checked at its start and is still running.
 pub fn running(vmid: Vmid) -> Option<Record> {
     readable(vmid).filter(Record::runs)
 }
 
-/// Whether `pre-start` has just run, so that a task log is listening.
+/// Returns true if `pre-start` has just run, which means that output goes to a task log.
 pub fn is_starting(vmid: Vmid) -> bool {
     readable(vmid).is_some_and(|record| record.init.is_none())
 }
 
-/// Whose record a file in [`RUN`] is.
+/// Returns the VMID if the named file in [`RUN`] is a record.
 pub fn record_of(file: &OsStr) -> Option<Vmid> {
     file.to_str()?
         .strip_suffix(RECORD)?
@@ -143,7 +149,7 @@ pub fn record_of(file: &OsStr) -> Option<Vmid> {
         .ok()
 }
 
-/// The containers that have a record, readable or not.
+/// Returns the containers that have a record, readable or not.
 pub fn recorded() -> BTreeSet<Vmid> {
     let files = fs::read_dir(RUN).into_iter().flatten().flatten();
     files
@@ -151,7 +157,8 @@ pub fn recorded() -> BTreeSet<Vmid> {
         .collect()
 }
 
-/// The interface indexes of veths that were taken down because their rules could not be put back.
+/// Returns the interface indexes of the veths that were set down because their rules could not be
+/// restored.
 pub fn unplugged() -> Vec<u32> {
     read(format!("{RUN}/unplugged")).unwrap_or_default()
 }

@@ -1,16 +1,17 @@
-//! Reads the node's other firewalls, which see what the node routes, and often what it bridges.
+//! Reads the node's other firewall rules, which apply to routed traffic and often to bridged
+//! traffic.
 
 use super::nat::listing;
 use crate::judge::forwarding::Forwarding;
 use crate::sys::files;
 
 pub fn gather() -> Forwarding {
-    let switch =
+    let sysctl =
         files::read_text("/proc/sys/net/bridge/bridge-nf-call-iptables").unwrap_or_default();
     let tables =
         ["ip", "inet"].map(|family| listing("nft", &["--terse", "list", "ruleset", family]));
     Forwarding {
-        filters_bridges: switch.trim() == "1",
+        filters_bridges: sysctl.trim() == "1",
         nftables: tables.join("\n"),
         iptables_legacy: listing("iptables-legacy-save", &[]),
     }

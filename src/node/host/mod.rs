@@ -1,4 +1,4 @@
-//! The node as a Linux machine.
+//! The node's Linux system: network, services, packages and login sessions.
 
 pub mod forwarding;
 pub mod nat;

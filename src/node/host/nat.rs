@@ -1,9 +1,10 @@
-//! Whether the node masquerades, in a way that `firewall=1` would break.
+//! Detects masquerading on the node that `firewall=1` would break.
 
 use std::time::Duration;
 
 use crate::sys::run;
 
+/// Returns a program's stdout, or an empty string if it cannot be run.
 pub(super) fn listing(program: &str, arguments: &[&str]) -> String {
     let output = run::capture(
         run::system(program).args(arguments),
@@ -13,8 +14,10 @@ pub(super) fn listing(program: &str, arguments: &[&str]) -> String {
     output.map(|output| output.stdout).unwrap_or_default()
 }
 
-/// A packet that has crossed an `fwbr` bridge is known to conntrack already, and so is not translated,
-/// unless those bridges have a zone of their own. SDN's SNAT gives them one.
+/// Returns true if the node uses source NAT and the `fwbr` bridges have no conntrack zone.
+///
+/// Without a separate zone, conntrack already knows a packet that has crossed such a bridge, and
+/// does not translate it. SDN's SNAT adds the zone.
 pub fn is_fragile() -> bool {
     let iptables =
         ["iptables-legacy-save", "iptables-nft-save"].map(|program| listing(program, &[]));
@@ -33,7 +36,8 @@ pub fn is_fragile() -> bool {
             .any(|rule| rule.contains("fwbr") && rule.contains("zone"))
 }
 
-/// Whether bridged packets meet conntrack. Proxmox's iptables firewall switches that on.
+/// Returns true if bridged packets pass through conntrack. Proxmox's iptables firewall enables
+/// that.
 pub fn tracks_bridges() -> bool {
     std::fs::read("/proc/sys/net/bridge/bridge-nf-call-iptables")
         .is_ok_and(|flag| flag.starts_with(b"1"))

@@ -1,4 +1,4 @@
-//! What dpkg has installed.
+//! Queries dpkg for installed packages.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use crate::sys::run;
 
-/// The first three numbers of an installed package's version.
+/// Returns the first three components of a package's version, or `None` if it is not installed.
 pub fn version(package: &str) -> Result<Option<[u32; 3]>> {
     let query = ["--show", "--showformat", "${Version}", package];
     let version = run::capture(

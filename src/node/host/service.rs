@@ -1,4 +1,4 @@
-//! Whether `agentguard watch` runs. It holds a lock for as long as it does.
+//! Detects whether `agentguard watch` is running, by the lock that it holds.
 
 use std::fs::File;
 use std::path::Path;
@@ -10,12 +10,13 @@ use crate::model::facts::SERVICE;
 use crate::node::paths::{RUN, SERVICE_LOCK};
 use crate::sys::files::{Lock, private_dir};
 
+/// Takes the service's lock. Fails if another instance holds it.
 pub fn claim() -> Result<Lock> {
     Lock::take(
         &private_dir(RUN)?.join(SERVICE_LOCK),
         Duration::from_secs(2),
     )?
-    .with_context(|| format!("it is already running; see `systemctl status {SERVICE}`"))
+    .with_context(|| format!("the service is already running; see `systemctl status {SERVICE}`"))
 }
 
 pub fn is_up() -> bool {

@@ -1,6 +1,6 @@
-//! Who is logged in to the node now, and on which ports sshd listens.
+//! Finds the users who are logged in to the node, and the ports on which sshd listens.
 //!
-//! Debian 13 has no utmp, so sessions are found as sshd's processes and their sockets.
+//! Debian 13 has no utmp, so sessions are found through sshd's processes and their sockets.
 
 use std::collections::BTreeSet;
 use std::fmt::Display;
@@ -19,24 +19,26 @@ use crate::sys::process::stat_field;
 use crate::sys::sockets::endpoint;
 use crate::sys::{files, run};
 
-/// How long after its last request a web UI user still counts. An open tab asks every few seconds.
+/// How long a web UI user counts as logged in after their last request. An open tab polls every few
+/// seconds.
 const RECENT_SECONDS: i64 = 300;
 const MAX_TABLE: u64 = 64 << 20;
 const ESTABLISHED: &str = "01";
 const LISTENING: &str = "0A";
 
+/// An SSH or web UI session on the node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Session {
     pub from: IpAddr,
-    /// The node's address that it came to, where that is known.
+    /// The node's address that the client connected to, if known.
     pub to: Option<IpAddr>,
 }
 
-/// The far end of the connection that a shell came over.
+/// The remote end of the connection that a shell was opened through.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Caller {
     Direct(SocketAddr),
-    /// pveproxy's end, on loopback. The browser makes a new connection for each shell.
+    /// pveproxy's end of a loopback connection. The browser opens a new connection for each shell.
     WebShell(SocketAddr),
 }
 
@@ -66,7 +68,8 @@ fn socket_inodes(process: &Path) -> impl Iterator<Item = u64> + use<> {
     })
 }
 
-/// sshd names a process `sshd: USER@TTY` only once the user has authenticated.
+/// Returns true for an authenticated sshd session. sshd sets the process title `sshd: USER@TTY`
+/// only after authentication.
 fn is_ssh_session(process: &Path) -> bool {
     if !fs::read(process.join("comm")).is_ok_and(|name| name.starts_with(b"sshd")) {
         return false;
@@ -79,7 +82,8 @@ fn is_ssh_session(process: &Path) -> bool {
         .is_some_and(|(_, who)| !who.contains('[') && who != "unknown")
 }
 
-/// The ports in sshd's configuration, for when it is not running or systemd listens for it.
+/// Returns the ports in sshd's configuration. This is the fallback if sshd is not running or is
+/// socket-activated.
 fn configured_ssh_ports() -> BTreeSet<u16> {
     let included = fs::read_dir("/etc/ssh/sshd_config.d")
         .into_iter()
@@ -115,9 +119,10 @@ impl Sockets {
         Self::of("self")
     }
 
-    /// Those in the network namespace of this process.
+    /// Reads the sockets in the network namespace of the given process.
     pub fn of(pid: impl Display) -> Self {
-        // Each read walks the kernel's whole hash table, so there should be few, side by side.
+        // Each read walks the kernel's whole hash table, so use a large buffer and read both tables
+        // in parallel.
         let table = |path: String| {
             let mut text = String::with_capacity(64 << 10);
             let _ = fs::File::open(path)
@@ -171,8 +176,9 @@ impl Sockets {
             .any(|socket| socket.listening && socket.local.port() == port)
     }
 
-    /// The connection that this process's shell came over: the nearest that one of its ancestors holds.
-    /// `SSH_CONNECTION` would not do, since sudo drops it and tmux keeps an old one.
+    /// Returns the connection that this process's shell was opened through, which is the one held
+    /// by its nearest ancestor. `SSH_CONNECTION` is unreliable, because sudo removes it and tmux
+    /// keeps a stale value.
     pub fn caller(&self) -> Option<Caller> {
         let parent = |pid: &i32| stat_field(*pid, 4).filter(|parent| *parent > 1);
         let first = Some(nix::unistd::getppid().as_raw()).filter(|pid| *pid > 1);
@@ -183,14 +189,14 @@ impl Sockets {
         let process = PathBuf::from(format!("/proc/{pid}"));
         let held: BTreeSet<_> = socket_inodes(&process).collect();
         let name = fs::read(process.join("comm")).unwrap_or_default();
-        let mut own = self
+        let mut connections = self
             .established()
             .filter(|socket| held.contains(&socket.inode));
         if name.ends_with(b"termproxy\n") || name.starts_with(b"proxmox-termpro") {
-            own.next().map(|socket| Caller::WebShell(socket.remote))
+            connections.next().map(|socket| Caller::WebShell(socket.remote))
         } else {
-            // An incoming connection, not one that this process opened.
-            own.find(|socket| self.listens_on(socket.local.port()))
+            // Accept only an incoming connection, not one that the process opened.
+            connections.find(|socket| self.listens_on(socket.local.port()))
                 .map(|socket| Caller::Direct(socket.remote))
         }
     }
@@ -199,14 +205,14 @@ impl Sockets {
         let pid = fs::read_to_string("/run/sshd.pid")
             .ok()
             .and_then(|pid| pid.trim().parse::<u32>().ok());
-        let own: BTreeSet<_> = pid
+        let sshd_inodes: BTreeSet<_> = pid
             .into_iter()
             .flat_map(|pid| socket_inodes(Path::new(&format!("/proc/{pid}"))))
             .collect();
         let listening = self
             .0
             .iter()
-            .filter(|socket| socket.listening && own.contains(&socket.inode));
+            .filter(|socket| socket.listening && sshd_inodes.contains(&socket.inode));
         let ports: BTreeSet<_> = listening.map(|socket| socket.local.port()).collect();
         let ports = if ports.is_empty() {
             configured_ssh_ports()
@@ -251,7 +257,8 @@ impl Sockets {
 }
 
 fn web_sessions() -> Vec<Session> {
-    // Then the log holds a header's address, not the one that the firewall sees.
+    // With this setting, the log holds the address from a header, not the one that the firewall
+    // sees.
     let settings = files::read_text("/etc/default/pveproxy").unwrap_or_default();
     if settings
         .lines()
@@ -274,11 +281,11 @@ fn web_sessions() -> Vec<Session> {
         .collect()
 }
 
-/// People only: no cluster peer, no process of the node, and no guest of it.
-pub fn logged_in(sockets: &Sockets, around: &Surroundings) -> Result<Vec<Session>> {
+/// Returns the sessions of human users. Cluster peers, the node itself and its guests are excluded.
+pub fn logged_in(sockets: &Sockets, surroundings: &Surroundings) -> Result<Vec<Session>> {
     let mut sessions = sockets.ssh_sessions();
     sessions.extend(web_sessions());
-    sessions.retain(|session| !around.is_in_cluster(session.from));
+    sessions.retain(|session| !surroundings.is_in_cluster(session.from));
     sessions.sort_by_key(|session| (session.from, session.to.is_none()));
     sessions.dedup_by_key(|session| session.from);
     if sessions.is_empty() {
@@ -297,7 +304,7 @@ pub fn logged_in(sockets: &Sockets, around: &Surroundings) -> Result<Vec<Session
     Ok(sessions)
 }
 
-/// Whether the neighbour sits behind a port that Proxmox made for a guest.
+/// Returns true if the neighbour is behind a bridge port that Proxmox created for a guest.
 fn is_guest(network: &mut Rtnetlink, neighbour: &Neighbour) -> Result<bool> {
     let of_guest = |port: &String| {
         let rest = ["veth", "tap"]

@@ -1,4 +1,4 @@
-//! Gathers the node's place in the network.
+//! Gathers the node's network environment: addresses, routes, resolvers, peers and storage servers.
 
 use std::net::{IpAddr, ToSocketAddrs};
 use std::time::{Duration, Instant};
@@ -14,7 +14,8 @@ use crate::sys::{files, run};
 
 const DNS_PATIENCE: Duration = Duration::from_secs(2);
 
-/// The addresses of all the hosts, looked up side by side, and the names that gave none in time.
+/// Resolves the hosts concurrently. Returns their addresses, and the names that did not resolve in
+/// time.
 ///
 /// A name's addresses stay in getaddrinfo's order, because Proxmox takes the first as the node's own.
 pub fn resolve<'a>(hosts: impl IntoIterator<Item = &'a str>) -> Result<(Vec<IpAddr>, Vec<String>)> {
@@ -44,7 +45,7 @@ pub fn resolve<'a>(hosts: impl IntoIterator<Item = &'a str>) -> Result<(Vec<IpAd
     Ok((addresses, unresolved))
 }
 
-/// The monitors of the cluster's own Ceph, which `storage.cfg` does not name.
+/// Returns the monitors of the cluster's own Ceph, which `storage.cfg` does not list.
 fn ceph_monitors(conf: &str) -> impl Iterator<Item = IpAddr> {
     let settings = conf.lines().filter_map(|line| line.split_once('='));
     let hosts = settings.filter(|(key, _)| ["mon_host", "mon host"].contains(&key.trim()));
@@ -67,7 +68,7 @@ pub fn gather(node: &str, storages: &Storages) -> Result<Surroundings> {
     let (mut storage_servers, more) = resolve(enabled.flat_map(|storage| storage.servers()))?;
     storage_servers.extend(ceph_monitors(&files::read_text("/etc/pve/ceph.conf")?));
     unresolved.extend(more);
-    // A resolver may rotate its answer.
+    // Sort, because a resolver may rotate its records.
     peers.sort();
     storage_servers.sort();
     Ok(Surroundings {

@@ -1,4 +1,4 @@
-//! Units of the node's systemd.
+//! Controls systemd units on the node.
 
 use std::time::Duration;
 
@@ -23,7 +23,8 @@ pub fn is_enabled(unit: &str) -> bool {
     systemctl(&["is-enabled", unit]).is_ok()
 }
 
-/// Starts agentguard with these arguments as a unit of its own, unless one of that name still runs.
+/// Starts agentguard with these arguments as a transient unit, unless a unit of that name is still
+/// running.
 pub fn run_detached(name: &str, arguments: &[&str]) -> Result<()> {
     let options = [
         "--quiet",

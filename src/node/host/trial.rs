@@ -1,4 +1,4 @@
-//! The datacenter firewall's switch on trial: the record of the trial, and the daemons that obey the switch.
+//! Stores the state of a datacenter firewall trial, and controls Proxmox's firewall daemons.
 
 use std::fs;
 use std::net::SocketAddr;
@@ -12,14 +12,17 @@ use crate::node::paths::{LIB, RUN};
 use crate::sys::files::{self, Lock, private_dir};
 use crate::sys::run;
 
-/// Runs while there is a record, at boot too, and switches the firewall off again when its time is up.
+/// The unit that disables the firewall again when the trial expires. It runs whenever a record
+/// exists, including at boot.
 pub const REVERT_UNIT: &str = "agentguard-revert.service";
 const RECORD: &str = "/var/lib/agentguard/trial.json";
 const DAEMONS: [&str; 2] = ["pve-firewall.service", "proxmox-firewall.service"];
 
+/// The record of a trial, during which the datacenter firewall is enabled until confirmed or
+/// reverted.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Trial {
-    /// Seconds since the epoch.
+    /// The expiry time, in seconds since the epoch.
     pub deadline: i64,
     pub seconds: u64,
     /// The `enable` option before the trial.
@@ -31,10 +34,12 @@ pub struct Trial {
     pub stopped: Vec<String>,
 }
 
+/// The state of the node when the trial's rules were loaded.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Active {
     pub boot: String,
-    /// The far ends of the connections that were open by then. They prove nothing, since the rules let them be.
+    /// The remote ends of the connections that were already open. The rules do not affect these, so
+    /// they do not prove that access still works.
     pub connections: Vec<SocketAddr>,
 }
 
@@ -45,16 +50,16 @@ pub fn boot_id() -> String {
         .into()
 }
 
-/// Decides between a confirmation and the revert.
+/// Takes the lock that serializes confirming and reverting a trial.
 pub fn lock() -> Result<Lock> {
     let lock = Lock::take(
         &private_dir(RUN)?.join("trial.lock"),
         Duration::from_secs(90),
     )?;
-    lock.context("another agentguard is still switching the datacenter firewall; try again")
+    lock.context("another agentguard process is still switching the datacenter firewall; try again")
 }
 
-/// A damaged record is a trial whose time is up.
+/// Returns the current trial, if any. A damaged record is treated as an expired trial.
 pub fn trial() -> Result<Option<Trial>> {
     let expired = Trial {
         deadline: 0,
@@ -69,7 +74,7 @@ pub fn trial() -> Result<Option<Trial>> {
 pub fn save(trial: &Trial) -> Result<()> {
     let directory = private_dir(LIB)?;
     files::replace(RECORD, &serde_json::to_vec(trial)?)?;
-    // It has to be there after a power cut, as the switch will be.
+    // The record must survive a power failure, because the firewall's `enable` option will.
     Ok(fs::File::open(directory)?.sync_all()?)
 }
 
@@ -77,8 +82,10 @@ pub fn forget() -> Result<()> {
     files::remove(RECORD)
 }
 
-/// Whether a daemon has loaded the rules. `pve-firewall status` alone would not do: it may see changes to make
-/// for ever, both with the rules in force and when they cannot be loaded.
+/// Returns true if a firewall daemon has loaded the rules.
+///
+/// `pve-firewall status` alone is not enough. It can report pending changes indefinitely, both when
+/// the rules are active and when they cannot be loaded.
 pub fn is_applied() -> bool {
     let output = |program: &str, arguments: &[&str]| {
         run::succeed(
@@ -88,9 +95,10 @@ pub fn is_applied() -> bool {
         )
         .unwrap_or_default()
     };
-    let says = |program, arguments, line| output(program, arguments).lines().any(|own| own == line);
-    let is_hooked = |program| says(program, &["-t", "filter"], "-A INPUT -j PVEFW-INPUT");
-    // proxmox-firewall first loads a skeleton that accepts all. This chain gets the policy with the real rules.
+    let has_line = |program, arguments, line| output(program, arguments).lines().any(|actual| actual == line);
+    let is_hooked = |program| has_line(program, &["-t", "filter"], "-A INPUT -j PVEFW-INPUT");
+    // proxmox-firewall first loads a skeleton that accepts everything. This chain is filled only
+    // with the real rules.
     output(
         "nft",
         &["list", "chain", "inet", "proxmox-firewall", "cluster-in"],
@@ -99,10 +107,11 @@ pub fn is_applied() -> bool {
         || ["iptables-save", "ip6tables-save"]
             .into_iter()
             .all(is_hooked)
-        || says("pve-firewall", &["status"], "Status: enabled/running")
+        || has_line("pve-firewall", &["status"], "Status: enabled/running")
 }
 
-/// Those that run. Each takes its rules out of the kernel when it is stopped.
+/// Returns the firewall daemons that are running. Each removes its rules from the kernel when it is
+/// stopped.
 pub fn daemons() -> Vec<String> {
     DAEMONS
         .into_iter()
@@ -111,7 +120,7 @@ pub fn daemons() -> Vec<String> {
         .collect()
 }
 
-/// Starts or stops those of the units that are Proxmox's firewall daemons.
+/// Runs `systemctl VERB` on each of the units that is a Proxmox firewall daemon.
 pub fn order(verb: &str, units: &[String]) -> Result<()> {
     let mut known = units.iter().filter(|unit| DAEMONS.contains(&unit.as_str()));
     known.try_for_each(|unit| systemd::systemctl(&[verb, unit]).map(drop))

@@ -1,4 +1,5 @@
-//! Each container's log in `/var/log/agentguard`, which outlives its stop and a reboot of the node.
+//! Per-container logs in `/var/log/agentguard`, which persist across container stops and node
+//! reboots.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -17,10 +18,11 @@ use crate::sys::clock;
 use crate::sys::files::{self, Lock, private_dir};
 
 const DIRECTORY: &str = "/var/log/agentguard";
-/// A file of this size becomes `NAME.1`, and the one before it goes.
+/// At this size, a file is rotated to `NAME.1`, replacing the previous one.
 const ROTATE_AT: u64 = 1 << 20;
 
-/// Each is a file of its own, so that what a guest causes cannot push out what happened to it.
+/// A category of log entries. Each has its own file, so that entries which a guest can cause cannot
+/// rotate out the events about it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stream {
     Events,
@@ -41,7 +43,7 @@ impl Stream {
         }
     }
 
-    /// The older file, then the one that is written to.
+    /// Returns the paths of the rotated file and the current file, in that order.
     fn paths(self, vmid: Vmid) -> [String; 2] {
         let name = match self {
             Self::Events => "events",
@@ -57,12 +59,12 @@ fn owner_file(vmid: Vmid) -> String {
     format!("{DIRECTORY}/{vmid}.owner")
 }
 
-/// The container that last had this VMID on this node.
+/// Returns the container that last had this VMID on this node.
 pub fn last_owner(vmid: Vmid) -> Option<LogOwner> {
     serde_json::from_slice(&fs::read(owner_file(vmid)).ok()?).ok()
 }
 
-/// The owner that this container is, or becomes once it has claimed the log.
+/// Returns the log owner for this container, as it is or will be after [`claim`].
 pub fn owner(identity: &Identity) -> LogOwner {
     LogOwner::following(
         last_owner(identity.id.vmid),
@@ -72,7 +74,7 @@ pub fn owner(identity: &Identity) -> LogOwner {
     )
 }
 
-/// From now on, the lines that are written for its VMID are this container's. It never fails the work.
+/// Attributes future log entries for the VMID to this container. Errors are ignored.
 pub fn claim(identity: &Identity) {
     let vmid = identity.id.vmid;
     let owner = owner(identity);
@@ -111,7 +113,7 @@ pub fn append(vmid: Vmid, events: &[Event]) -> Result<()> {
                 .append(true)
                 .create(true)
                 .open(&path)?;
-            // A full disk may have left half a line.
+            // A full disk may have left an incomplete line.
             let mut last = [b'\n'];
             file.read_at(&mut last, file.metadata()?.len().saturating_sub(1))?;
             file.write_all(
@@ -125,7 +127,7 @@ pub fn append(vmid: Vmid, events: &[Event]) -> Result<()> {
     Ok(())
 }
 
-/// Logging never fails the work that it tells of.
+/// Logs an event. Errors are ignored, so that logging never fails the operation being logged.
 pub fn record(vmid: Vmid, kind: Kind, text: &str) {
     let _ = append(
         vmid,
@@ -136,11 +138,11 @@ pub fn record(vmid: Vmid, kind: Kind, text: &str) {
     );
 }
 
-/// Reads a container's log, and later whatever has been added since.
+/// Reads a container's log incrementally.
 pub struct Reader {
     vmid: Vmid,
     streams: Vec<Stream>,
-    /// How far each file has been read, by its inode, which it keeps when it becomes the older one.
+    /// The read offset of each file, keyed by inode, which does not change on rotation.
     offsets: BTreeMap<u64, (File, u64)>,
 }
 
@@ -153,9 +155,11 @@ impl Reader {
         }
     }
 
-    /// Oldest first. A line that this version cannot read is skipped.
+    /// Returns the events added since the last call, oldest first. Lines that this version cannot
+    /// parse are skipped.
     pub fn read(&mut self) -> Vec<Event> {
-        // The files stay open until the next call, so that no new one can take the inode of a deleted one.
+        // The files stay open until the next call, so that a new file cannot reuse the inode of a
+        // deleted one.
         let before = std::mem::take(&mut self.offsets);
         let mut events: Vec<Event> = Vec::new();
         for path in self
@@ -196,6 +200,7 @@ impl Reader {
     }
 }
 
+/// Returns the container's most recent refusal event.
 pub fn last_refusal(identity: &Identity) -> Option<Event> {
     let owner = owner(identity);
     Stream::Events

@@ -1,7 +1,8 @@
 //! Mail to root, which Proxmox forwards to its notification targets.
 //!
-//! Anyone leaves a line under a topic, and the service sends it. A hook could not: whatever a mail program
-//! leaves running would stay in the container's cgroup, and keep it from starting again.
+//! Any process can queue a line under a topic, and the service sends the mail. A hook cannot send
+//! mail itself, because any process that the mail program leaves behind would stay in the
+//! container's cgroup and prevent the next start.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -19,9 +20,9 @@ use crate::pve::id::Vmid;
 use crate::sys::files::{self, Lock, private_dir};
 use crate::sys::run;
 
-/// After a mail about a topic, more about it waits this long and then comes in one.
+/// The minimum interval between mails on one topic. Lines queued in the meantime are sent together.
 const QUIET: Duration = Duration::from_secs(15 * 60);
-/// A topic's file takes no more lines beyond this size.
+/// The size at which a topic's file stops accepting lines.
 const MAX_WAITING: u64 = 16 << 10;
 
 fn outbox() -> String {
@@ -35,7 +36,8 @@ fn lock() -> Result<Option<Lock>> {
     )
 }
 
-/// Never fails the work that it tells of. The topic is a file name of our own making.
+/// Queues a line for mailing, and ignores errors. `topic` is used as a file name, so it must be
+/// trusted.
 pub fn post(topic: &str, text: &str) {
     let write = || {
         let _lock = lock()?;
@@ -60,7 +62,7 @@ pub fn post(topic: &str, text: &str) {
     let _ = write();
 }
 
-/// Something that happened to these containers and that no task log shows: to their logs, syslog and mail.
+/// Reports an event that no task log shows to the containers' logs, to syslog and by mail.
 pub fn alert(topic: &str, vmids: &[Vmid], kind: Kind, text: &str) {
     if !vmids.is_empty() {
         let line = format!("CT {}: {text}", join(vmids));
@@ -80,7 +82,7 @@ fn is_due(waiting: &Path) -> bool {
         && !sent.is_ok_and(|sent| sent.elapsed().is_ok_and(|age| age < QUIET))
 }
 
-/// Sends all that is due as one mail. What fails to go is tried again when its topic is next due.
+/// Sends all due topics in one mail. After a failure, a topic is retried when it is next due.
 pub fn deliver() -> Result<()> {
     let files = fs::read_dir(outbox())
         .into_iter()
@@ -101,11 +103,12 @@ pub fn deliver() -> Result<()> {
         .iter()
         .filter_map(|(_, path)| path.file_stem()?.to_str())
         .take(5);
-    // Each line starts with its time, so none can pass for a header or for the end of the mail.
+    // Each line starts with a timestamp, so none can be mistaken for a header or the end of the
+    // mail.
     let mail = format!(
         "To: root\nSubject: agentguard on {node}: {}\nAuto-Submitted: auto-generated\n\
          MIME-Version: 1.0\nContent-Type: text/plain; charset=UTF-8\n\n{}\n\
-         `agentguard log VMID` has the rest. More on the same topic waits for {} minutes.\n",
+         See `agentguard log VMID` for details. Further mail on this topic is delayed for {} minutes.\n",
         join(topics),
         due.iter().map(|(text, _)| &**text).collect::<String>(),
         QUIET.as_secs() / 60,

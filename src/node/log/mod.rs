@@ -1,4 +1,4 @@
-//! Each container's log, syslog, and mail to root.
+//! Logging to per-container files, to syslog, and by mail to root.
 
 pub mod journal;
 pub mod mail;

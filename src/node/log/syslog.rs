@@ -1,4 +1,4 @@
-//! agentguard's lines in the system log.
+//! Writes to the system log.
 
 use crate::model::finding::Severity;
 use crate::model::text::for_log;

@@ -1,4 +1,4 @@
-//! The [table](super::nat) inside a container that leads its connections to its proxy.
+//! The [NAT table](super::nat) inside a container that redirects its connections to its proxy.
 
 use anyhow::{Context, Result};
 use nix::sys::socket::{SockProtocol, setsockopt, sockopt};
@@ -17,29 +17,29 @@ const TABLE: &str = "agentguard_proxy";
 /// among the guest's routing rules. A guest that imitates it gains nothing, because the filter still applies.
 pub const PROXY_PRIORITY: i32 = 0x6167_0000;
 
-/// The table lasts as long as this does.
+/// The redirect table, which exists until this value is dropped.
 pub struct Diversion {
     socket: Socket,
-    /// The proxy's.
+    /// The port on which the proxy listens.
     port: u16,
 }
 
 impl Diversion {
-    /// In the calling thread's network namespace.
+    /// Creates the table in the calling thread's network namespace.
     pub fn create(port: u16) -> Result<Self> {
         let mut socket = Socket::open(SockProtocol::NetlinkNetFilter, 0)?;
-        // A transaction is one message, and has a rule for each `allow` entry.
+        // A transaction must fit in one message, and has a rule for each `allow` entry.
         setsockopt(&socket, sockopt::SndBufForce, &(4 << 20))?;
         transact(&mut socket, new_table(TABLE))
-            .context("cannot make the proxy's table inside it")?;
+            .context("cannot create the proxy's NAT table in the container")?;
         Ok(Self { socket, port })
     }
 
-    /// The first that matches decides.
+    /// Builds the rules for a chain. The first matching rule applies.
     fn rules(&self, chain: &str, plan: &NetworkPlan, nics: &[u32]) -> Vec<Vec<Vec<u8>>> {
         let to_proxy = |port| redirect(Protocol::Tcp, port, self.port);
         let mut rules = Vec::new();
-        // No neighbour may use it by routing through the container.
+        // Prevent other hosts from using the proxy by routing through the container.
         if chain == NESTED {
             rules.extend(nics.iter().map(|&nic| vec![comes_from(nic), accept()]));
         } else {
@@ -55,7 +55,8 @@ impl Diversion {
                 None => drop(ports.insert(host.port)),
             }
         }
-        // The filter decides about these, and they keep the container's own address.
+        // Do not redirect local networks. The filter decides about them, and connections keep the
+        // container's source address.
         rules.extend(plan.local_nets().map(|net| vec![goes_to(net), accept()]));
         for entry in plan
             .allow
@@ -83,7 +84,8 @@ impl Diversion {
         rules
     }
 
-    /// `nics` are the indexes of its NICs, inside it.
+    /// Replaces the rules with those for `plan`. `nics` holds the interface indexes of the NICs
+    /// inside the container.
     pub fn follow(&mut self, plan: &NetworkPlan, nics: &[u32]) -> Result<()> {
         let mut changes = Vec::new();
         for chain in [OUTPUT, NESTED] {
@@ -95,6 +97,6 @@ impl Diversion {
                     .map(|steps| insert(TABLE, chain, steps)),
             );
         }
-        transact(&mut self.socket, changes).context("cannot lead its connections to the proxy")
+        transact(&mut self.socket, changes).context("cannot redirect the container's connections to the proxy")
     }
 }

@@ -1,4 +1,5 @@
-//! Finds the resolvers that listen in a network namespace. The numbers are those of `linux/inet_diag.h`.
+//! Finds the resolvers that listen in a network namespace. The constants are from
+//! `linux/inet_diag.h`.
 
 use std::collections::BTreeSet;
 use std::net::{Ipv4Addr, Ipv6Addr};
@@ -10,7 +11,7 @@ use nix::sys::socket::SockProtocol;
 use super::{Attributes, DUMP, Socket, bytes_at};
 
 const BY_FAMILY: u16 = 20;
-/// The state of a UDP socket that is not connected, as a mask.
+/// The state mask for unconnected UDP sockets.
 const UNCONNECTED: u32 = 1 << 7;
 /// The sizes of `inet_diag_req_v2` and `inet_diag_msg`.
 const REQUEST: usize = 56;
@@ -18,7 +19,7 @@ const REPLY: usize = 72;
 const LOCAL_ADDRESS_AT: usize = 8;
 const V6_ONLY: u16 = 11;
 
-/// Stays in the network namespace that it was opened in.
+/// A `sock_diag` socket, which stays in the network namespace where it was opened.
 pub struct Listeners(Socket);
 
 fn ipv4_address(family: i32, reply: &[u8]) -> Option<Ipv4Addr> {
@@ -37,7 +38,8 @@ impl Listeners {
         Ok(Self(Socket::open(SockProtocol::NetlinkSockDiag, 0)?))
     }
 
-    /// The addresses at which something takes IPv4 datagrams for this port. 0.0.0.0 stands for all of them.
+    /// Returns the addresses on which a socket receives IPv4 datagrams for this port. 0.0.0.0 means
+    /// all addresses.
     pub fn on_udp_port(&mut self, port: u16) -> Result<BTreeSet<Ipv4Addr>> {
         let mut addresses = BTreeSet::new();
         for family in [libc::AF_INET, libc::AF_INET6] {

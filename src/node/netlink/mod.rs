@@ -1,7 +1,9 @@
-//! Just enough netlink to read links, routes and our own tables, and for the few changes that `nft` cannot make.
+//! A minimal netlink client that reads links, routes and agentguard's tables, and makes the few
+//! changes that `nft` cannot.
 //!
-//! `ip` and `nft` read everything before they answer, which takes longer than a whole start should on a node
-//! with hundreds of containers. Only attributes that are asked for get decoded, so a newer kernel cannot break this.
+//! `ip` and `nft` dump all state before they respond, which on a node with hundreds of containers
+//! takes longer than a whole start should. Only the requested attributes are decoded, so attributes
+//! added by newer kernels are harmless.
 
 pub mod diversion;
 pub mod listeners;
@@ -22,7 +24,7 @@ use nix::sys::socket::{
 use nix::sys::time::TimeVal;
 
 const HEADER: usize = 16;
-/// The kernel fills 32 KiB at most per read.
+/// The kernel returns at most 32 KiB per read.
 const BUFFER: usize = 36 << 10;
 const DUMP_TRIES: usize = 20;
 
@@ -33,7 +35,7 @@ fn bytes_at<const N: usize>(bytes: &[u8], at: usize) -> Option<[u8; N]> {
     bytes.get(at..at + N)?.try_into().ok()
 }
 
-/// A run of attributes.
+/// A sequence of netlink attributes.
 #[derive(Clone, Copy, Default)]
 pub struct Attributes<'a>(pub &'a [u8]);
 
@@ -50,13 +52,13 @@ impl<'a> Iterator for Attributes<'a> {
 }
 
 impl<'a> Attributes<'a> {
-    /// Those that follow a fixed header.
+    /// Returns the attributes that follow a fixed header of `header` bytes.
     pub fn after(header: usize, body: &'a [u8]) -> Self {
         Self(body.get(header..).unwrap_or_default())
     }
 
     pub fn get(mut self, kind: u16) -> Option<&'a [u8]> {
-        self.find(|(own, _)| *own == kind).map(|(_, value)| value)
+        self.find(|(found, _)| *found == kind).map(|(_, value)| value)
     }
 
     pub fn nested(self, kind: u16) -> Self {
@@ -72,7 +74,7 @@ impl<'a> Attributes<'a> {
     }
 }
 
-/// A C string.
+/// Decodes a NUL-terminated string.
 pub fn text(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes.split(|&b| b == 0).next().unwrap_or_default()).into_owned()
 }
@@ -92,7 +94,7 @@ pub fn nest(kind: u16, parts: &[Vec<u8>]) -> Vec<u8> {
     attribute(kind | libc::NLA_F_NESTED as u16, &parts.concat())
 }
 
-/// nftables takes its numbers in network order.
+/// Encodes a `u32` attribute in network byte order, as nftables expects.
 pub fn number_attribute(kind: u16, number: u32) -> Vec<u8> {
     attribute(kind, &number.to_be_bytes())
 }
@@ -107,7 +109,7 @@ pub struct Message {
     pub body: Vec<u8>,
 }
 
-/// Stays in the network namespace that it was opened in.
+/// A netlink socket, which stays in the network namespace where it was opened.
 pub struct Socket {
     fd: OwnedFd,
     buffer: Vec<u8>,
@@ -127,7 +129,7 @@ impl From<Socket> for OwnedFd {
 }
 
 impl Socket {
-    /// `groups` is a mask of the events to receive.
+    /// Opens a socket. `groups` is the mask of multicast groups to subscribe to.
     pub fn open(protocol: SockProtocol, groups: u32) -> nix::Result<Self> {
         let fd = socket::socket(
             AddressFamily::Netlink,
@@ -144,7 +146,7 @@ impl Socket {
         })
     }
 
-    /// The messages of one read, each with its sequence number.
+    /// Reads once, and returns the messages with their sequence numbers.
     pub fn receive(&mut self, flags: MsgFlags) -> nix::Result<Vec<(u32, Message)>> {
         let length = socket::recv(self.fd.as_raw_fd(), &mut self.buffer, flags)?;
         let mut rest = self.buffer.get(..length).unwrap_or_default();
@@ -160,7 +162,8 @@ impl Socket {
         Ok(std::iter::from_fn(next).collect())
     }
 
-    /// Sends messages of which exactly one asks for an acknowledgement or a dump, and returns the replies' bodies.
+    /// Sends the messages and returns the bodies of the replies. Exactly one message must request
+    /// an acknowledgement or a dump.
     pub fn exchange(&mut self, messages: &[Message]) -> nix::Result<Vec<Vec<u8>>> {
         self.sequence = self.sequence.wrapping_add(1);
         let mut request = Vec::new();
@@ -198,7 +201,8 @@ impl Socket {
         }
     }
 
-    /// One request. A dump that a concurrent change interrupted is repeated.
+    /// Sends one request and returns the replies. A dump is retried if a concurrent change
+    /// interrupts it.
     pub fn ask(&mut self, kind: u16, flags: u16, body: Vec<u8>) -> nix::Result<Vec<Vec<u8>>> {
         let request = [Message { kind, flags, body }];
         let mut answers = std::iter::repeat_with(|| self.exchange(&request)).take(DUMP_TRIES);

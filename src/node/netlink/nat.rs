@@ -1,7 +1,9 @@
-//! The parts of the NAT tables that agentguard puts inside a container.
+//! Building blocks for the NAT tables that agentguard creates inside a container.
 //!
-//! Such a table belongs to the socket that made it: the guest's `nft flush ruleset` skips it, and it goes when its
-//! process does. `nft` cannot make such a table, since it exits. It is a convenience: the filter outside is what blocks.
+//! Each table is owned by the socket that created it, so the guest's `nft flush ruleset` skips it,
+//! and it is deleted when the owning process exits. `nft` cannot create such a table, because it
+//! exits immediately. The tables are only a convenience: the filter outside the container enforces
+//! the policy.
 
 use nix::libc;
 
@@ -13,10 +15,10 @@ use super::{Message, attribute, nest, number_attribute, text_attribute};
 use crate::model::net::{Net, Protocol};
 
 pub const OUTPUT: &str = "output";
-/// For containers inside the container.
+/// The chain for traffic from nested containers.
 pub const NESTED: &str = "prerouting";
 const FIB_INTERFACE: u32 = 1;
-/// In the IPv4 header.
+/// The offset of the destination address in the IPv4 header.
 const DESTINATION_AT: u32 = 16;
 const DATA_VERDICT: u16 = 2;
 const FIB_ADDRESS_TYPE: u32 = 3;
@@ -25,7 +27,7 @@ const SOCKET_TRANSPARENT: u32 = 0;
 const OWNER: u32 = 2;
 const CHAIN_TYPE: u16 = 7;
 const REGISTER: u32 = libc::NFT_REG_1 as u32;
-/// Ahead of the guest's own NAT, such as Docker's.
+/// The chain priority, which precedes the guest's own NAT rules, such as Docker's.
 const PRIORITY: i32 = -150;
 
 fn value(kind: u16, bytes: &[u8]) -> Vec<u8> {
@@ -81,19 +83,20 @@ pub fn redirect(protocol: Protocol, from: u16, port: u16) -> Vec<u8> {
 
 /// `fib daddr type local`
 pub fn is_local() -> Vec<u8> {
-    let about = [
+    let attributes = [
         register(),
         number_attribute(2, FIB_ADDRESS_TYPE),
         number_attribute(3, FIB_OF_DESTINATION),
     ];
     [
-        expression("fib", &about),
+        expression("fib", &attributes),
         equals(&u32::from(libc::RTN_LOCAL).to_ne_bytes()),
     ]
     .concat()
 }
 
-/// Reading anything of a packet's socket ends the rule if there is none.
+/// Matches a packet that has a local socket. The `socket` expression ends rule evaluation if there
+/// is none.
 pub fn has_socket() -> Vec<u8> {
     expression(
         "socket",
@@ -193,7 +196,7 @@ pub fn leaves_by(chain: &str, interface: u32) -> Vec<u8> {
     [load, equals(&interface.to_ne_bytes())].concat()
 }
 
-/// The table, with its two chains.
+/// Builds the messages that create the table and its two chains.
 pub fn new_table(table: &str) -> Vec<Message> {
     let mut changes = vec![change_in(
         table,
@@ -212,12 +215,12 @@ pub fn new_table(table: &str) -> Vec<Message> {
                 number_attribute(2, PRIORITY as u32),
             ],
         );
-        let about = [
+        let attributes = [
             text_attribute(CHAIN_NAME, chain),
             hook,
             text_attribute(CHAIN_TYPE, "nat"),
         ];
-        changes.push(change_in(table, libc::NFT_MSG_NEWCHAIN, Family::Ip, &about));
+        changes.push(change_in(table, libc::NFT_MSG_NEWCHAIN, Family::Ip, &attributes));
     }
     changes
 }
@@ -231,11 +234,11 @@ pub fn flush(table: &str, chain: &str) -> Message {
     )
 }
 
-/// The rule goes to the top of the chain.
-pub fn insert(table: &str, chain: &str, steps: &[Vec<u8>]) -> Message {
-    let about = [
+/// Builds the message that inserts a rule at the top of the chain.
+pub fn insert(table: &str, chain: &str, expressions: &[Vec<u8>]) -> Message {
+    let attributes = [
         text_attribute(RULE_CHAIN, chain),
-        nest(RULE_EXPRESSIONS, steps),
+        nest(RULE_EXPRESSIONS, expressions),
     ];
-    change_in(table, libc::NFT_MSG_NEWRULE, Family::Ip, &about)
+    change_in(table, libc::NFT_MSG_NEWRULE, Family::Ip, &attributes)
 }

@@ -31,10 +31,11 @@ fn ip_packet(body: &[u8]) -> Option<&[u8]> {
     attributes.get(libc::NFULA_PAYLOAD as u16)?.get(start..)
 }
 
+/// A subscription to agentguard's nflog group.
 pub struct Notices(Socket);
 
 impl Notices {
-    /// Only one process can listen to a group.
+    /// Binds to the group. Only one process can be bound to a group at a time.
     pub fn listen() -> Result<Self> {
         let mut socket = Socket::open(SockProtocol::NetlinkNetFilter, 0)?;
         let _ = setsockopt(&socket, sockopt::RcvBufForce, &(4 << 20));
@@ -58,11 +59,13 @@ impl Notices {
         Ok(Self(socket))
     }
 
-    /// Each with its IP packet, which this process must not parse.
+    /// Waits up to `limit`, and returns each notice with its IP packet. The packets are untrusted,
+    /// and must not be parsed in this process.
     pub fn wait(&mut self, limit: Duration) -> Result<Vec<(Notice, Vec<u8>)>> {
         ready(&[(self.0.as_fd(), PollFlags::POLLIN)], limit)?;
         let mut notices = Vec::new();
-        // What the kernel had no room for is lost. DHCP repeats itself, and sessions are also copied each minute.
+        // Notices that overflow the socket buffer are lost. DHCP retransmits, and sessions are also
+        // saved every minute.
         for (_, message) in self.0.receive(MsgFlags::MSG_DONTWAIT).unwrap_or_default() {
             let attributes = Attributes::after(HEADER, &message.body);
             let prefix = attributes

@@ -1,6 +1,6 @@
 //! Reads agentguard's tables from the kernel, and adds and removes set elements. Rules are loaded by `nft`.
 //!
-//! The numbers are those of `linux/netfilter/nf_tables.h`.
+//! The constants are from `linux/netfilter/nf_tables.h`.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -17,7 +17,7 @@ use crate::render::nft::{Layout, MAPS, PRIVATE_SET, SHUTTER_TABLE, TABLE, VETHS,
 
 /// The size of `nfgenmsg`.
 const HEADER: usize = 4;
-/// Every message about a table or something in one names the table first.
+/// The table name is attribute 1 in every message about a table or its contents.
 const TABLE_NAME: u16 = 1;
 pub(super) const TABLE_FLAGS: u16 = 2;
 pub(super) const CHAIN_NAME: u16 = 3;
@@ -39,24 +39,25 @@ pub(super) const DATA_VALUE: u16 = 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Family {
-    /// Only inside a container.
+    /// Used only inside a container.
     Ip = libc::NFPROTO_IPV4 as isize,
     Bridge = libc::NFPROTO_BRIDGE as isize,
     Inet = libc::NFPROTO_INET as isize,
     Netdev = libc::NFPROTO_NETDEV as isize,
 }
 
+/// An element of a set or map.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Element {
     pub key: Vec<u8>,
     /// A map's verdict, as the kernel encodes it.
     pub data: Vec<u8>,
     pub packets: u64,
-    /// How long it stays, if it expires.
+    /// The time until the element expires, or zero if it has no timeout.
     pub left: Duration,
 }
 
-/// An interface name as a set key.
+/// Encodes an interface name as a set key.
 pub fn interface_key(name: &str) -> Vec<u8> {
     let mut key = Vec::from(name);
     key.resize(libc::IFNAMSIZ, 0);
@@ -103,13 +104,14 @@ fn key_attribute(key: &[u8]) -> Vec<u8> {
     nest(ELEMENT_KEY, &[attribute(DATA_VALUE, key)])
 }
 
-/// What a change to the kernel's rules was about.
+/// The part of the rules that a change affected.
 pub enum Touched {
     Container(Vmid),
     Shared,
 }
 
-/// None for a change that cannot open anything: to another table, a counter, or an admitted address.
+/// Classifies an nftables event. Returns `None` for changes that cannot allow more traffic: those
+/// to another table, a counter, or an admitted address.
 pub fn touched(event: &Message) -> Option<Touched> {
     let about = attributes(&event.body);
     match about.text(TABLE_NAME)?.as_str() {
@@ -140,7 +142,8 @@ pub fn touched(event: &Message) -> Option<Touched> {
     )
 }
 
-/// Each kind of expression numbers its attributes from 1, in the order of `nf_tables.h`.
+/// Encodes a rule expression. Each expression type numbers its attributes from 1, in the order of
+/// `nf_tables.h`.
 pub(super) fn expression(name: &str, attributes: &[Vec<u8>]) -> Vec<u8> {
     nest(
         LIST_ITEM,
@@ -148,7 +151,7 @@ pub(super) fn expression(name: &str, attributes: &[Vec<u8>]) -> Vec<u8> {
     )
 }
 
-/// One step of a [`transact`].
+/// Builds a message that changes agentguard's table, for use in [`transact`].
 pub(super) fn change(message: i32, family: Family, attributes: &[Vec<u8>]) -> Message {
     change_in(TABLE, message, family, attributes)
 }
@@ -171,12 +174,12 @@ pub(super) fn change_in(
     }
 }
 
-/// All of the changes, or none.
+/// Applies the changes atomically.
 pub(super) fn transact(socket: &mut Socket, changes: Vec<Message>) -> nix::Result<()> {
     transact_if(socket, &[], changes)
 }
 
-/// `condition` is an attribute of the whole batch.
+/// Like [`transact`], but adds the attribute `condition` to the batch header.
 pub(super) fn transact_if(
     socket: &mut Socket,
     condition: &[u8],
@@ -198,6 +201,7 @@ pub(super) fn transact_if(
     socket.exchange(&changes).map(drop)
 }
 
+/// A netlink client for the nftables tables of one name.
 pub struct Nftables {
     socket: Socket,
     table: &'static str,
@@ -220,10 +224,10 @@ impl Nftables {
         Ok(nftables)
     }
 
-    /// For reading someone else's table.
+    /// Opens the tables with the given name, which allows reading another program's rules.
     pub fn open_table(table: &'static str) -> Result<Self> {
         let socket = Socket::open(SockProtocol::NetlinkNetFilter, 0)
-            .context("cannot talk to nftables in the kernel")?;
+            .context("cannot open an nftables netlink socket")?;
         Ok(Self {
             socket,
             table,
@@ -245,7 +249,7 @@ impl Nftables {
         }
     }
 
-    /// What does not exist gives an empty answer.
+    /// Sends a query. Returns an empty list if the object does not exist.
     fn ask(
         &mut self,
         message: i32,
@@ -261,12 +265,12 @@ impl Nftables {
                 Err(Errno::ENOENT) => Vec::new(),
                 answer => answer.context("cannot read the kernel's rules")?,
             };
-        // Some dumps ignore the table that was asked for.
+        // Some dumps ignore the requested table name.
         bodies.retain(|body| attributes(body).text(TABLE_NAME).as_deref() == Some(self.table));
         Ok(bodies)
     }
 
-    /// Whether the table exists and is not dormant.
+    /// Returns true if the table exists and is not dormant.
     pub fn table_is_active(&mut self, family: Family) -> Result<bool> {
         let table = self.ask(libc::NFT_MSG_GETTABLE, GET, family, &[])?;
         let flags = table
@@ -292,7 +296,8 @@ impl Nftables {
             .collect())
     }
 
-    /// A base chain's hook and policy, as the kernel encodes them. Empty if there is no such chain.
+    /// Returns a base chain's hook and policy in the kernel's encoding. The result is empty if the
+    /// chain does not exist.
     pub fn hook(&mut self, family: Family, chain: &str) -> Result<Vec<u8>> {
         let found = self.ask(
             libc::NFT_MSG_GETCHAIN,
@@ -306,7 +311,7 @@ impl Nftables {
         Ok(parts.flatten().flatten().copied().collect())
     }
 
-    /// A chain's rules, as the kernel encodes them, without their handles.
+    /// Returns a chain's rules in the kernel's encoding, without their handles.
     pub fn rules(&mut self, family: Family, chain: &str) -> Result<Vec<Vec<u8>>> {
         let rules = self.ask(
             libc::NFT_MSG_GETRULE,
@@ -340,7 +345,7 @@ impl Nftables {
         self.element(self.filter_family(), set, key)
     }
 
-    /// From now on [`Self::element`] answers for this set without asking the kernel.
+    /// Caches a set, so that [`Self::element`] no longer queries the kernel for it.
     pub fn read_ahead(&mut self, family: Family, set: &'static str) -> Result<()> {
         let elements = self
             .dump(family, set)?
@@ -354,7 +359,7 @@ impl Nftables {
         if let Some((_, known)) = self
             .read_ahead
             .iter()
-            .find(|(own, _)| **own == (family, set))
+            .find(|(cached, _)| **cached == (family, set))
         {
             return Ok(known.get(key).cloned());
         }
@@ -366,8 +371,10 @@ impl Nftables {
         Ok(bodies.iter().flat_map(|body| elements_in(body)).next())
     }
 
-    /// Sets each key to expire after `timeout`. Before Linux 6.12 only deleting an element renews it, and only one
-    /// that exists can be deleted: so each is added, deleted and added.
+    /// Sets each key to expire after `timeout`.
+    ///
+    /// Before Linux 6.12, an element must be deleted to renew it, and deleting a missing element
+    /// fails. Each key is therefore added, deleted and added again.
     pub fn renew(&mut self, set: &str, keys: &[impl AsRef<[u8]>], timeout: Duration) -> Result<()> {
         let timeout = attribute(ELEMENT_TIMEOUT, &(timeout.as_millis() as u64).to_be_bytes());
         let items: Vec<_> = keys
@@ -388,7 +395,7 @@ impl Nftables {
         .with_context(|| format!("cannot add to the set {set}"))
     }
 
-    /// Takes some keys out and puts others in, in one step.
+    /// Atomically removes the `old` keys and adds the `new` ones.
     pub fn exchange(&mut self, set: &str, old: &[Vec<u8>], new: &[Vec<u8>]) -> Result<()> {
         let mut steps = Vec::new();
         for (message, keys) in [

@@ -1,5 +1,5 @@
-//! The [table](super::nat) inside a container that redirects packets for port 53 to the service's sockets, except
-//! those for a resolver of the container's own.
+//! The [NAT table](super::nat) inside a container that redirects port 53 to the service's sockets.
+//! Packets for a resolver that runs in the container are exempt.
 
 use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
@@ -18,14 +18,15 @@ use crate::render::nft::TABLE;
 pub const DNS_PORT: u16 = 53;
 const MAX_EXEMPT: usize = 64;
 
-/// The table lasts as long as this does.
+/// The DNS redirect table, which exists until this value is dropped.
 pub struct Redirect {
     socket: Socket,
     ports: [(Protocol, u16); 2],
 }
 
 impl Redirect {
-    /// In the calling thread's network namespace. `resolvers` is as for [`Self::exempt`].
+    /// Creates the table in the calling thread's network namespace. See [`Self::exempt`] for
+    /// `resolvers`.
     pub fn create(udp_port: u16, tcp_port: u16, resolvers: &BTreeSet<Ipv4Addr>) -> Result<Self> {
         let socket = Socket::open(SockProtocol::NetlinkNetFilter, 0)?;
         let mut table = Self {
@@ -36,7 +37,7 @@ impl Redirect {
         changes.extend(table.redirects(NESTED));
         changes.push(insert(TABLE, NESTED, &[is_local(), has_socket(), accept()]));
         changes.extend(table.output_rules(resolvers));
-        transact(&mut table.socket, changes).context("cannot redirect port 53 inside it")?;
+        transact(&mut table.socket, changes).context("cannot redirect port 53 in the container")?;
         Ok(table)
     }
 
@@ -50,18 +51,20 @@ impl Redirect {
     fn output_rules(&self, resolvers: &BTreeSet<Ipv4Addr>) -> Vec<Message> {
         let mut rules = self.redirects(OUTPUT);
         for &address in resolvers.iter().take(MAX_EXEMPT) {
-            let is_for_it = if address.is_unspecified() {
+            let matches_resolver = if address.is_unspecified() {
                 is_local()
             } else {
                 goes_to(address.into())
             };
-            rules.push(insert(TABLE, OUTPUT, &[is_for_it, accept()]));
+            rules.push(insert(TABLE, OUTPUT, &[matches_resolver, accept()]));
         }
         rules
     }
 
-    /// Leaves the container's own queries to these addresses alone; 0.0.0.0 stands for all that it has.
-    /// For an outgoing packet, a rule cannot ask the kernel who listens.
+    /// Exempts the container's queries to these addresses from the redirect. 0.0.0.0 means all
+    /// local addresses.
+    ///
+    /// The list is needed because a rule cannot look up the listening socket of an outgoing packet.
     pub fn exempt(&mut self, resolvers: &BTreeSet<Ipv4Addr>) -> Result<()> {
         let mut changes = vec![flush(TABLE, OUTPUT)];
         changes.extend(self.output_rules(resolvers));

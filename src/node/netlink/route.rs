@@ -31,7 +31,7 @@ fn number(attributes: Attributes, kind: u16) -> Option<u32> {
     attributes.array(kind).map(u32::from_ne_bytes)
 }
 
-/// The interface index, which each of these headers but `rtmsg` has in the same place.
+/// Returns the interface index, which is at the same offset in every header except `rtmsg`.
 fn index_in(body: &[u8]) -> Option<u32> {
     bytes_at(body, 4).map(u32::from_ne_bytes)
 }
@@ -64,20 +64,23 @@ pub fn parse_link(body: &[u8]) -> Option<Link> {
     })
 }
 
+/// An entry in the neighbour table.
 pub struct Neighbour {
     pub address: IpAddr,
     pub mac: Mac,
-    /// It answered a moment ago. Other entries stay for ever after their host has gone.
+    /// Whether the neighbour responded recently. Other entries can remain indefinitely after their
+    /// host is gone.
     pub reachable: bool,
 }
 
-/// How the node would reach an address.
+/// The result of a route lookup for one address.
 pub struct Path {
     pub interface: String,
     pub via: Option<IpAddr>,
     pub source: Option<IpAddr>,
 }
 
+/// An rtnetlink client that caches interface names.
 pub struct Rtnetlink {
     socket: Socket,
     names: BTreeMap<u32, String>,
@@ -131,7 +134,7 @@ impl Rtnetlink {
         self.socket
             .ask(libc::RTM_SETLINK, GET, request)
             .map(drop)
-            .with_context(|| format!("cannot switch {}", link.name))
+            .with_context(|| format!("cannot set the link state of {}", link.name))
     }
 
     /// Moves a link into a device group. It is not an error if the link has been deleted.
@@ -163,19 +166,20 @@ impl Rtnetlink {
         self.names.get(&index).cloned().unwrap_or_default()
     }
 
-    /// Without IPv6 link-local ones, of which there is one per bridge and no use.
+    /// Returns all addresses except IPv6 link-local ones, which every bridge has and which are not
+    /// needed.
     pub fn addresses(&mut self) -> Result<Vec<Address>> {
         let bodies = self.dump(libc::RTM_GETADDR, ADDRESS_HEADER, "node's addresses")?;
         let address = |body: &Vec<u8>| {
             let attributes = Attributes::after(ADDRESS_HEADER, body);
-            let own = attributes
+            let local = attributes
                 .get(libc::IFA_LOCAL)
                 .or(attributes.get(libc::IFA_ADDRESS))
                 .and_then(ip)?;
-            if is_link_local(own) {
+            if is_link_local(local) {
                 return None;
             }
-            let network = IpNetwork::new(own, *body.get(1)?).ok()?;
+            let network = IpNetwork::new(local, *body.get(1)?).ok()?;
             Some(Address {
                 interface: self.name(index_in(body)?),
                 network,
@@ -184,7 +188,7 @@ impl Rtnetlink {
         Ok(bodies.iter().filter_map(address).collect())
     }
 
-    /// The unicast routes of every table.
+    /// Returns the unicast routes of all routing tables.
     pub fn routes(&mut self) -> Result<Vec<Route>> {
         let bodies = self.dump(libc::RTM_GETROUTE, ROUTE_HEADER, "node's routes")?;
         let route = |body: &Vec<u8>| {
@@ -214,7 +218,7 @@ impl Rtnetlink {
         Ok(bodies.iter().filter_map(route).collect())
     }
 
-    /// Asks the routing tables. Nothing is sent.
+    /// Looks up the route to an address, without sending any packet.
     pub fn path_to(&mut self, address: IpAddr) -> Option<Path> {
         let (family, octets) = match address {
             IpAddr::V4(address) => (libc::AF_INET, address.octets().to_vec()),
@@ -248,7 +252,7 @@ impl Rtnetlink {
         Ok(bodies.iter().filter_map(neighbour).collect())
     }
 
-    /// The MAC address that the node has for a neighbour on this interface.
+    /// Returns a neighbour's MAC address from the neighbour table of this interface.
     pub fn mac_of(&mut self, address: Ipv4Addr, interface: &str) -> Result<Option<Mac>> {
         let Some(link) = self.link(interface)? else {
             return Ok(None);
@@ -275,14 +279,14 @@ impl Rtnetlink {
         }
     }
 
-    /// The names of the bridge ports behind which each MAC address was seen.
+    /// Returns the names of the bridge ports on which the MAC address was learned.
     pub fn ports_of(&mut self, mac: Mac) -> Result<Vec<String>> {
         let mut request = vec![0; NEIGHBOUR_HEADER];
         request[0] = libc::AF_BRIDGE as u8;
         let bodies = self
             .socket
             .ask(libc::RTM_GETNEIGH, DUMP, request)
-            .context("cannot read the bridges' tables")?;
+            .context("cannot read the bridge forwarding database")?;
         let seen = bodies.iter().filter(|body| {
             Attributes::after(NEIGHBOUR_HEADER, body).array(libc::NDA_LLADDR) == Some(mac.octets())
         });

@@ -1,7 +1,7 @@
-//! The table that stops all guarded traffic while the real rules are missing.
+//! The shutter: a table that blocks all guarded traffic while the real rules are missing.
 //!
-//! It is made over netlink, because merely starting `nft` takes longer than the LAN should stay open.
-//! The transaction that brings the real rules back deletes it.
+//! The table is created over netlink, because starting `nft` would leave the LAN reachable for too
+//! long. The transaction that restores the real rules deletes it.
 
 use anyhow::{Context, Result};
 use nix::errno::Errno;
@@ -21,10 +21,11 @@ const GENERATION: u16 = 1;
 const DATA_VERDICT: u16 = 2;
 const PRIORITY: i32 = -300;
 
-/// Changes with every transaction on the kernel's rules.
+/// The ruleset's generation id, which changes with every nftables transaction.
 #[derive(Clone, Copy)]
 pub struct Generation([u8; 4]);
 
+/// A netlink socket for querying and closing the shutter.
 pub struct Shutter(Socket);
 
 fn body(attributes: &[Vec<u8>]) -> Vec<u8> {
@@ -78,8 +79,8 @@ fn rule(interface: i32, vmid: Vmid) -> Vec<u8> {
 impl Shutter {
     pub fn open() -> Result<Self> {
         let socket = Socket::open(SockProtocol::NetlinkNetFilter, 0)
-            .context("cannot talk to nftables in the kernel")?;
-        // The whole transaction must fit.
+            .context("cannot open an nftables netlink socket")?;
+        // The whole transaction must fit in the send buffer.
         let _ = setsockopt(&socket, sockopt::SndBuf, &(4 << 20));
         let _ = setsockopt(&socket, sockopt::SndBufForce, &(4 << 20));
         Ok(Self(socket))
@@ -92,7 +93,7 @@ impl Shutter {
             .and_then(|body| Attributes::after(4, body).array(GENERATION));
         number
             .map(Generation)
-            .context("the kernel did not tell the generation of its rules")
+            .context("the kernel did not report the ruleset generation")
     }
 
     pub fn is_closed(&mut self) -> Result<bool> {
@@ -104,7 +105,8 @@ impl Shutter {
         }
     }
 
-    /// Does nothing if the rules have changed since `seen`, as they may be back.
+    /// Blocks the containers' traffic. Does nothing if the ruleset has changed since `seen`,
+    /// because the real rules may have been restored.
     pub fn close(&mut self, seen: Generation, vmids: &[Vmid]) -> Result<()> {
         let mut changes = vec![create(libc::NFT_MSG_NEWTABLE, &[])];
         for (chain, hook, interface) in [

@@ -1,7 +1,9 @@
-//! Cluster-wide locks, the same that Proxmox's API takes: each is a directory in pmxcfs.
+//! Cluster-wide locks that are compatible with those of Proxmox's API. Each lock is a directory in
+//! pmxcfs.
 //!
-//! A directory outlives a holder that is killed. So the holder also keeps an `flock` on a file under `/run`,
-//! and says there that the directory is its own: whoever gets that file next clears up after it.
+//! The directory remains if its holder is killed. The holder therefore also keeps an `flock` on a
+//! file under `/run`, and creates a claim file there. The next process to get the `flock` removes
+//! an abandoned directory.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -18,7 +20,7 @@ use crate::sys::files::{self, Lock, bounded, private_dir};
 
 const LOCKS: &str = "/etc/pve/priv/lock";
 const PATIENCE: Duration = Duration::from_secs(20);
-/// After this pmxcfs lets a lock expire, and it may be someone else's.
+/// After this time, pmxcfs lets a lock expire, and another process may have taken it.
 const LIFETIME: Duration = Duration::from_secs(120);
 
 fn age(path: &Path) -> Option<Duration> {
@@ -29,7 +31,7 @@ fn age(path: &Path) -> Option<Duration> {
         .ok()
 }
 
-/// pmxcfs drops the lock if it is older than its lifetime.
+/// Asks pmxcfs to remove the lock if it is older than [`LIFETIME`].
 fn ask_for_expiry(lock: &Path) {
     let zero = TimeSpec::new(0, 0);
     let _ = utimensat(AT_FDCWD, lock, &zero, &zero, UtimensatFlags::FollowSymlink);
@@ -39,24 +41,25 @@ fn claim(name: &str) -> PathBuf {
     format!("{RUN}/{name}.claim").into()
 }
 
-/// Takes the lock among this node's agentguard processes. None if another held it for all of `limit`.
+/// Takes the node-local lock, and removes the cluster lock if a previous holder abandoned it.
+/// Returns `None` if the local lock does not become free within `limit`.
 fn turn(name: &str, limit: Duration) -> Result<Option<Lock>> {
-    let turn = Lock::take(&private_dir(RUN)?.join(format!("{name}.lock")), limit)?;
-    if turn.is_some()
+    let local = Lock::take(&private_dir(RUN)?.join(format!("{name}.lock")), limit)?;
+    if local.is_some()
         && let Some(age) = age(&claim(name))
     {
         fs::remove_file(claim(name))?;
-        let is_still_ours = age < LIFETIME - PATIENCE;
+        let is_unexpired = age < LIFETIME - PATIENCE;
         let _ = bounded(&Path::new(LOCKS).join(name), move |lock| {
             ask_for_expiry(lock);
-            if is_still_ours {
+            if is_unexpired {
                 fs::remove_dir(lock)
             } else {
                 Ok(())
             }
         });
     }
-    Ok(turn)
+    Ok(local)
 }
 
 pub fn clear_abandoned(name: &str) {
@@ -65,7 +68,8 @@ pub fn clear_abandoned(name: &str) {
     }
 }
 
-/// Proxmox would wait two minutes for such a lock, and fail a clone or an edit meanwhile.
+/// Removes all cluster locks that killed agentguard processes left behind. Proxmox would wait two
+/// minutes for such a lock, and clones and edits would fail meanwhile.
 pub fn clear_all_abandoned() {
     for entry in fs::read_dir(RUN).into_iter().flatten().flatten() {
         if let Some(name) = entry.file_name().to_string_lossy().strip_suffix(".claim") {
@@ -74,6 +78,7 @@ pub fn clear_all_abandoned() {
     }
 }
 
+/// A cluster-wide lock, which is released on drop.
 pub struct ClusterLock {
     name: String,
     _turn: Lock,
@@ -103,7 +108,7 @@ impl ClusterLock {
             });
             match made {
                 Ok(()) => Ok(Some(())),
-                // pmxcfs answers EACCES for a lock that another node took a moment ago.
+                // pmxcfs returns EACCES for a lock that another node has just taken.
                 Err(error)
                     if [ErrorKind::AlreadyExists, ErrorKind::PermissionDenied]
                         .contains(&error.kind()) =>
@@ -133,7 +138,7 @@ impl Drop for ClusterLock {
     }
 }
 
-/// The firewall's and our own locks that have outlived their lifetime.
+/// Returns the paths of firewall and agentguard locks that are older than [`LIFETIME`].
 pub fn stale() -> Vec<String> {
     let list = |locks: &Path| {
         let is_stale = |entry: &fs::DirEntry| {

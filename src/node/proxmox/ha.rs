@@ -1,4 +1,5 @@
-//! Stops and starts a container through HA. `pct` only files the request, so these wait for the outcome.
+//! Stops and starts a container through HA. `pct` only queues the request, so these functions wait
+//! for the result.
 
 use std::time::{Duration, Instant};
 
@@ -10,9 +11,10 @@ use crate::pve::id::Vmid;
 use crate::sys::run;
 
 const ASKING: Duration = Duration::from_secs(60);
-/// The manager and the node each take a turn every 10 s, and the node may have other guests to see to.
+/// The cluster and local resource managers each run every 10 s, and the node may have other guests
+/// to handle.
 const STOPPING: Duration = Duration::from_secs(180);
-/// A start that fails is tried again, here and on another node.
+/// HA retries a failed start, on this node and then on another.
 const STARTING: Duration = Duration::from_secs(300);
 const PAUSE: Duration = Duration::from_millis(500);
 
@@ -21,27 +23,27 @@ fn read(name: &str) -> Result<String> {
     Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
-/// None if HA does not manage it.
+/// Returns the container's HA resource, or `None` if HA does not manage it.
 pub fn resource(vmid: Vmid) -> Result<Option<Resource>> {
     ha::resource(vmid, &read("resources.cfg")?, &read("manager_status")?)
-        .context("cannot understand /etc/pve/ha/manager_status; see `ha-manager status`")
+        .context("cannot parse /etc/pve/ha/manager_status; see `ha-manager status`")
 }
 
 fn ask(arguments: &[&str]) -> Result<()> {
     run::succeed(run::system("ha-manager").args(arguments), "", ASKING).map(drop)
 }
 
-/// Returns once it is done or has failed.
+/// Polls the resource until `is_done` returns true or the resource has failed.
 fn wait(vmid: Vmid, limit: Duration, is_done: impl Fn(&Resource) -> bool) -> Result<Resource> {
     let deadline = Instant::now() + limit;
     loop {
-        let resource = resource(vmid)?.context("it was taken out of HA meanwhile")?;
+        let resource = resource(vmid)?.context("the container was removed from HA in the meantime")?;
         if is_done(&resource) || resource.has_failed() {
             return Ok(resource);
         }
         if Instant::now() >= deadline {
             bail!(
-                "HA has not done so within {} s (state `{}`), and may yet; see `ha-manager status`",
+                "HA has not completed the request within {} s (state `{}`), but may still do so; see `ha-manager status`",
                 limit.as_secs(),
                 resource.state()
             );
@@ -50,7 +52,8 @@ fn wait(vmid: Vmid, limit: Duration, is_done: impl Fn(&Resource) -> bool) -> Res
     }
 }
 
-/// At once, as a rollback does: a frozen or hostile guest would not shut down. The requested state becomes `stopped`.
+/// Stops the container immediately, as a rollback does, because a frozen or hostile guest would not
+/// shut down. The requested state becomes `stopped`.
 pub fn stop(vmid: Vmid) -> Result<Resource> {
     ask(&["crm-command", "stop", &service_id(vmid), "0"])?;
     wait(vmid, STOPPING, |resource| {

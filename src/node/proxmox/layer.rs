@@ -1,4 +1,5 @@
-//! Which rules Proxmox's firewall has in the kernel. Its switches say only what its daemon is asked to load.
+//! Detects which rules the Proxmox firewall has loaded. Its `enable` options show only what its
+//! daemon has been asked to load.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -13,10 +14,11 @@ use crate::pve::firewall::{Backend, NodeFirewall};
 use crate::sys::files::private_dir;
 use crate::sys::run;
 
-/// The chain's rules, one to a line.
+/// Returns the chain's rules, one per line.
 fn iptables(chain: &str) -> Result<String> {
     let mut command = run::system("iptables");
-    // Reading needs no lock, and holding the real one could make Proxmox's own update fail.
+    // Use a private lock file. Reading needs no lock, and holding the real one could make Proxmox's
+    // own update fail.
     command.env("XTABLES_LOCKFILE", private_dir(RUN)?.join("xtables.lock"));
     run::succeed(
         command.args(["-w", "-S", chain]),
@@ -45,17 +47,20 @@ fn has_rules(backend: Backend) -> Result<bool> {
             .lines()
             .any(|rule| rule == "-A FORWARD -j PVEFW-FORWARD"));
     }
-    // Either table is absent while it has nothing to filter. A skeleton with empty chains comes before the rules.
+    // Each table is absent while it has nothing to filter. A skeleton with empty chains is loaded
+    // before the rules.
     let for_node = Nftables::open_table("proxmox-firewall")?.rules(Family::Inet, "cluster-in")?;
     Ok(!for_node.is_empty() || !nftables_veths()?.is_empty())
 }
 
-/// For a start, when the container's own rules are yet to be loaded. Rules that cannot be read count as absent.
+/// Returns true if the Proxmox firewall has loaded any rules. This is used at a start, before the
+/// container's own rules exist. Unreadable rules count as absent.
 pub fn is_loaded(firewall: &NodeFirewall) -> bool {
     firewall.enabled() && has_rules(firewall.backend()).unwrap_or(false)
 }
 
-/// Answers for every container on the node, so call it once.
+/// Returns the veths for which Proxmox has loaded rules. The result covers every container on the
+/// node, so call this once.
 pub fn loaded(firewall: &NodeFirewall) -> ProxmoxRules {
     if !is_loaded(firewall) {
         return ProxmoxRules::Absent;

@@ -1,4 +1,5 @@
-//! Reads the networks that the other nodes and SDN have put into `/etc/pve`, and writes this node's.
+//! Reads the networks that other nodes and SDN have published in `/etc/pve`, and publishes this
+//! node's networks.
 
 use anyhow::Result;
 use ipnetwork::Ipv4Network;
@@ -17,7 +18,7 @@ fn of_node(node: &str, json: &[u8]) -> Found {
     let addresses = published
         .addresses
         .into_iter()
-        .map(|own| (own.into(), Origin::NodeAddress(node.into())));
+        .map(|address| (address.into(), Origin::NodeAddress(node.into())));
     let networks = published
         .networks
         .into_iter()
@@ -47,7 +48,8 @@ fn add(all: &mut ClusterNetworks, path: &str, parse: impl Fn(&[u8]) -> Found) {
     }
 }
 
-/// A node that has left the cluster keeps its directory, but is no longer among `cluster`'s.
+/// Reads the networks of SDN and the other nodes. A node that has left the cluster keeps its
+/// directory, but is skipped because `cluster` does not list it.
 pub fn read(cluster: &Cluster) -> Result<ClusterNetworks> {
     let mut all = ClusterNetworks::default();
     for node in &cluster.other_nodes {
@@ -61,14 +63,16 @@ pub fn read(cluster: &Cluster) -> Result<ClusterNetworks> {
             Ok(of_sdn(sdn::pending(&String::from_utf8_lossy(text))))
         });
     }
-    // While pmxcfs is away every file seems missing, which must loosen nothing.
+    // Fail if pmxcfs is down. Every file then appears to be missing, which must not loosen the
+    // rules.
     pmxcfs::node_name()?;
     all.nets.sort();
     all.nets.dedup();
     Ok(all)
 }
 
-/// Writes only what differs, and nothing without quorum. It takes no lock, as only this node writes the file.
+/// Publishes this node's networks, if they have changed and the cluster has quorum. No lock is
+/// needed, because only this node writes the file.
 pub fn publish(node: &str, published: &Published) -> Result<()> {
     let path = published_file(node);
     let mut content = serde_json::to_vec(published)?;

@@ -1,4 +1,4 @@
-//! Proxmox's own tools, through which every change to a container goes.
+//! Wrappers for Proxmox's command-line tools, through which all changes to a container are made.
 
 use std::process::Stdio;
 use std::time::Duration;
@@ -11,22 +11,22 @@ use crate::sys::run;
 use crate::sys::transcript::Transcript;
 
 const QUICK: Duration = Duration::from_secs(60);
-/// For what moves data or runs hookscripts.
+/// The timeout for commands that move data or run hookscripts.
 pub const SLOW: Duration = Duration::from_secs(1800);
 
-/// `pct COMMAND VMID ARGUMENT...`. Returns what it printed.
+/// Runs `pct COMMAND VMID ARGUMENT...`, and returns its stdout.
 pub fn pct(command: &str, vmid: Vmid, arguments: &[&str]) -> Result<String> {
-    let patience = if command == "set" { QUICK } else { SLOW };
+    let timeout = if command == "set" { QUICK } else { SLOW };
     outcome(run::capture(
         run::system("pct")
             .args([command, &vmid.to_string()])
             .args(arguments),
         "",
-        patience,
+        timeout,
     )?)
 }
 
-/// Like [`pct`], but it runs to its end even if agentguard is killed.
+/// Like [`pct`], but the command runs to completion even if agentguard is killed.
 pub fn pct_into(
     transcript: &Transcript,
     command: &str,
@@ -50,7 +50,8 @@ fn outcome(output: run::Output) -> Result<String> {
     }
 }
 
-/// Our hook's reasons and their fixes, in one line. `pct` itself ends with no more than the hook's exit code.
+/// Extracts the hook's refusal reasons and their fixes as one line. The error from `pct` itself
+/// gives only the hook's exit code.
 fn refusal_in(output: &str) -> Option<String> {
     let report = output
         .lines()
@@ -72,12 +73,12 @@ fn refusal_in(output: &str) -> Option<String> {
     (!parts.is_empty()).then(|| parts.join("; "))
 }
 
-/// In one word, so that no value can pass for an option.
+/// Formats an option as a single argument, so that its value cannot be parsed as another option.
 pub fn option(key: &str, value: impl std::fmt::Display) -> String {
     format!("--{key}={value}")
 }
 
-/// The options of `pct set` that set each key, or delete it for `None`.
+/// Builds the `pct set` options that set each key, or delete it if its value is `None`.
 pub fn set_options(changes: &[(String, Option<String>)]) -> Vec<String> {
     let deleted: Vec<_> = changes
         .iter()
@@ -110,13 +111,13 @@ fn get<T: serde::de::DeserializeOwned>(path: &str) -> Result<T> {
         "",
         QUICK,
     )?;
-    // Warnings about a storage that is offline come first.
+    // Parse only the last line, because warnings about offline storages precede it.
     let last = json.lines().next_back().unwrap_or_default();
     serde_json::from_str(last)
         .with_context(|| format!("cannot parse the output of `pvesh get {path}`"))
 }
 
-/// A storage as this node finds it now.
+/// The current status of a storage on this node.
 #[derive(Clone, Debug, Deserialize)]
 pub struct StorageStatus {
     pub storage: String,
@@ -131,8 +132,9 @@ pub struct StorageStatus {
 }
 
 impl StorageStatus {
+    /// Returns true if the storage is active and supports this content type.
     pub fn takes(&self, content: &str) -> bool {
-        self.active == 1 && self.content.split(',').any(|own| own == content)
+        self.active == 1 && self.content.split(',').any(|supported| supported == content)
     }
 }
 
@@ -140,13 +142,14 @@ pub fn storages(node: &str) -> Result<Vec<StorageStatus>> {
     get(&format!("/nodes/{node}/storage"))
 }
 
-/// The words that `pveam ARGUMENT...` prints.
+/// Runs `pveam ARGUMENT...`, and returns its output split at whitespace.
 pub fn pveam(arguments: &[&str]) -> Result<Vec<String>> {
     let text = run::succeed(run::system("pveam").args(arguments), "", SLOW)?;
     Ok(text.split_whitespace().map(String::from).collect())
 }
 
-/// `pveam update` exits with 0 when it fails, too.
+/// Updates the template index. The output is checked, because `pveam update` exits with 0 even on
+/// failure.
 pub fn update_templates() -> Result<()> {
     let output = run::capture(run::system("pveam").arg("update"), "", SLOW)?;
     if !output.status.success() || !output.stdout.contains("update successful") {

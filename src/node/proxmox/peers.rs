@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail};
 use crate::pve::cluster::{self, Member};
 use crate::sys::{files, run};
 
-/// Every node, this one included. Empty outside a cluster.
+/// Returns all cluster nodes, including this one. The map is empty on a standalone node.
 pub fn members() -> Result<BTreeMap<String, Member>> {
     Ok(
         cluster::members(&files::read("/etc/pve/.members")?.unwrap_or_default())
@@ -18,15 +18,16 @@ pub fn members() -> Result<BTreeMap<String, Member>> {
     )
 }
 
-/// Empty outside a cluster.
+/// The cluster's nodes. Both fields are empty on a standalone node.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Cluster {
     pub other_nodes: BTreeSet<String>,
-    /// The names and addresses under which Proxmox knows the nodes, this one included.
+    /// The names and addresses by which Proxmox knows the nodes, including this one.
     pub hosts: Vec<String>,
 }
 
-/// `.members` forgets the nodes while corosync is down, and `corosync.conf` does not.
+/// Reads the cluster's nodes. `corosync.conf` is read too, because `.members` omits the nodes while
+/// corosync is down.
 pub fn cluster(here: &str) -> Result<Cluster> {
     let corosync = files::read_text("/etc/pve/corosync.conf")?;
     let members = members()?;
@@ -44,13 +45,14 @@ pub fn cluster(here: &str) -> Result<Cluster> {
     })
 }
 
-/// The version of agentguard on a peer, or None if it has none. Asked over SSH, as Proxmox's own tools do.
+/// Returns the agentguard version on a peer, or `None` if it is not installed. Uses SSH, as
+/// Proxmox's own tools do.
 pub fn version(name: &str, member: &Member) -> Result<Option<String>> {
     let address: IpAddr = member
         .ip
         .as_ref()
         .and_then(|ip| ip.parse().ok())
-        .context("it has no address")?;
+        .context("the node has no known address")?;
     let mut ssh = run::system("ssh");
     ssh.args([
         "-o",

@@ -1,4 +1,4 @@
-//! `/etc/pve`: its quorum, and the files in it that agentguard reads and writes.
+//! Access to `/etc/pve`: the quorum state, and the files that agentguard reads and writes.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -18,10 +18,10 @@ use crate::pve::id::Vmid;
 use crate::pve::storage::Storages;
 use crate::sys::files::{self, bounded};
 
-/// A link to this node's directory, which exists exactly while pmxcfs is mounted.
+/// A symlink to this node's directory, which exists only while pmxcfs is mounted.
 const LOCAL: &str = "/etc/pve/local";
 
-/// This node's name. Fails where Proxmox is missing or its cluster file system is down.
+/// Returns this node's name. Fails if Proxmox is not installed or pmxcfs is down.
 pub fn node_name() -> Result<String> {
     match bounded(Path::new(LOCAL), |link| fs::read_link(link)) {
         Ok(target) => Ok(target
@@ -38,7 +38,8 @@ pub fn node_name() -> Result<String> {
     }
 }
 
-/// Without quorum pmxcfs takes the write bit off everything, this link included.
+/// Returns true if the cluster has quorum. Without quorum, pmxcfs clears the write bit on every
+/// entry, including [`LOCAL`].
 pub fn has_quorum() -> bool {
     let writable = |link: &Path| {
         let read_only = statvfs(link)?.flags().contains(FsFlags::ST_RDONLY);
@@ -55,10 +56,11 @@ pub fn require_quorum() -> Result<()> {
 pub fn guests() -> Result<BTreeMap<Vmid, Guest>> {
     let list = files::read("/etc/pve/.vmlist")?
         .context("/etc/pve/.vmlist is missing; see `systemctl status pve-cluster`")?;
-    cluster::guests(&list).context("cannot understand /etc/pve/.vmlist")
+    cluster::guests(&list).context("cannot parse /etc/pve/.vmlist")
 }
 
-/// The config of a container on this node, or what the VMID is instead.
+/// Reads the config of a container on this node. If there is none, the error says what the VMID
+/// refers to.
 pub fn container(vmid: Vmid) -> Result<Config> {
     let path = config_file(vmid);
     match files::read(&path)? {
@@ -80,7 +82,8 @@ pub fn container(vmid: Vmid) -> Result<Config> {
     }
 }
 
-/// Whether `pct destroy` has got as far as the container's firewall file, or further.
+/// Returns true if `pct destroy` has reached or passed the step that deletes the container's
+/// firewall file.
 pub fn is_destroyed(vmid: Vmid) -> Result<bool> {
     match files::read(config_file(vmid))? {
         Some(bytes) => Ok(Config::parse(&bytes).current.get("lock") == Some("destroyed")),
@@ -88,7 +91,8 @@ pub fn is_destroyed(vmid: Vmid) -> Result<bool> {
     }
 }
 
-/// None if there is no such file. While pmxcfs is away every file seems missing, which must loosen nothing.
+/// Reads a file, or returns `None` if it does not exist. Fails if pmxcfs is down, because every
+/// file then appears to be missing, which must not loosen the policy.
 pub fn read(path: &str) -> Result<Option<Vec<u8>>> {
     match files::read(path)? {
         None => node_name().map(|_| None),
@@ -104,8 +108,10 @@ pub fn storages() -> Result<Storages> {
     Ok(Storages::parse(&files::read_text("/etc/pve/storage.cfg")?))
 }
 
-/// Changes a file under the named lock; None stands for no file. No change, no lock and no write.
-/// Returns whether it changed.
+/// Edits a file under the named cluster lock, and returns whether it changed.
+///
+/// For `change`, `None` stands for a missing file. If nothing changes, no lock is taken and nothing
+/// is written.
 pub fn edit(
     path: &str,
     lock: &str,

@@ -13,7 +13,8 @@ use crate::model::secret::Secrets;
 use crate::policy::{History, Policy, TrackedPolicy};
 use crate::sys::files::{self, MAX_SIZE};
 
-/// It is shared by the cluster, so that a command on one node is not taken for a truncation on another.
+/// The history is shared by the cluster, so that a command on one node is not mistaken for a
+/// truncation on another.
 const HISTORY_FILE: &str = "/etc/pve/priv/agentguard-policy-history.json";
 const VERSION: u32 = 1;
 const LOCK: &str = "agentguard-policy";
@@ -89,11 +90,12 @@ fn write_history(history: &History) -> Result<()> {
     }
 }
 
-/// The two files as they were at one moment.
+/// A consistent view of the policy file and its history.
 #[derive(Clone, Debug)]
 struct Snapshot {
     policy: TrackedPolicy,
-    /// The history as it is stored. If it cannot be read, it is left alone, and `policy` has an empty one.
+    /// The stored history. If it is unreadable, the file is not modified, and `policy` has an empty
+    /// history.
     stored: Result<History, Box<Finding>>,
 }
 
@@ -215,7 +217,8 @@ pub fn record_history() -> Result<()> {
     update(|policy| Ok(policy.clone()))
 }
 
-/// The policy file and the secrets that it may name as they are now, or why they cannot be read.
+/// The current policy file and the secrets that it may reference, or the reason why they cannot be
+/// read.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PolicyFile(Result<Contents, Box<Finding>>);
 
@@ -266,7 +269,7 @@ impl PolicyFile {
         write(|current| Ok(current.with_history_of(&settled.snapshot)))
     }
 
-    /// A file that cannot be read is a broken policy, not an absent one.
+    /// Parses the policy. An unreadable file yields a broken policy, not the default one.
     pub fn parse(&self) -> Policy {
         match &self.0 {
             Ok(Contents { snapshot, secrets }) => {

@@ -16,8 +16,8 @@ pub fn jobs(vmid: Vmid) -> Result<Vec<Job>> {
     ))
 }
 
-/// False if a replication or a migration has held the lock all that time. `pct rollback` and `pct delsnapshot`
-/// need it, and wait only 10 s.
+/// Waits for a running replication or migration to release its lock, and returns false on timeout.
+/// `pct rollback` and `pct delsnapshot` need that lock, and wait only 10 s for it.
 pub fn await_idle(vmid: Vmid, limit: Duration) -> Result<bool> {
     let lock = PathBuf::from(format!("/var/lock/pve-manager/pve-migrate-{vmid}"));
     Ok(!lock.exists() || Lock::take(&lock, limit)?.is_some())

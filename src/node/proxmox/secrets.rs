@@ -1,4 +1,5 @@
-//! The secrets, with their values. pmxcfs lets only root read `priv`, and has it on every node.
+//! The secret store, including the values. It is in `/etc/pve/priv`, which only root can read and
+//! which pmxcfs replicates to every node.
 
 use std::collections::BTreeMap;
 
@@ -14,15 +15,17 @@ use crate::policy::secrets::migration::migrated;
 pub const FILE: &str = "/etc/pve/priv/agentguard-secrets.json";
 const VERSION: u32 = 1;
 
-/// A value stays with its hosts, so that no change can send it to another's. It has no `Debug`, which would print it.
+/// A secret with its value. The value is stored together with its hosts, so that no edit can send
+/// it to another secret's hosts. This type does not implement `Debug`, which would print the value.
 #[derive(Serialize, Deserialize)]
 struct Stored {
-    /// As it is in the file. Every reader must apply [`migrated`].
+    /// The secret in its stored format. Every reader must apply [`migrated`].
     #[serde(flatten)]
     secret: Secret,
     value: String,
 }
 
+/// The contents of the secrets file.
 #[derive(Serialize, Deserialize)]
 pub struct Store {
     version: u32,
@@ -37,7 +40,7 @@ impl Store {
                 secrets: BTreeMap::new(),
             });
         };
-        // The parser's own message may quote a value.
+        // Omit the parser's message, which may quote a secret value.
         let store: Self = serde_json::from_slice(bytes).map_err(|error| {
             anyhow!(
                 "{FILE} is damaged at line {}; remove it, and set the secrets again",
@@ -51,7 +54,7 @@ impl Store {
         Ok(store)
     }
 
-    /// None if it is empty.
+    /// Serializes the store, or returns `None` if it is empty.
     pub fn to_file(&self) -> Result<Option<Vec<u8>>> {
         Ok(if self.secrets.is_empty() {
             None
@@ -81,7 +84,8 @@ impl Store {
         self.secrets.remove(name);
     }
 
-    /// What this secret sends to this host.
+    /// Returns the credentials, with their rules, that this secret provides for the given host and
+    /// port.
     pub fn grants(&self, secret: &SecretName, host: &Name, port: u16) -> Vec<Grant> {
         let Some(stored) = self.secrets.get(secret) else {
             return Vec::new();

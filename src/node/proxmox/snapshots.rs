@@ -1,4 +1,5 @@
-//! Takes and deletes snapshots through the Perl helper, which is the only way past Proxmox's config lock.
+//! Takes and deletes snapshots through the Perl helper, which is the only way to bypass Proxmox's
+//! config lock.
 
 use std::fs;
 use std::time::Duration;
@@ -16,19 +17,21 @@ use crate::sys::run;
 
 const HELPER: &str = "/usr/share/agentguard/snapshot-helper";
 const PATIENCE: Duration = Duration::from_secs(60);
-/// EX_TEMPFAIL: the helper met an obstacle that will pass.
+/// The helper's exit status for a temporary failure (`EX_TEMPFAIL`).
 const PASSING: i32 = 75;
 
+/// The reason why a snapshot was not taken.
 pub struct Missed {
     pub why: String,
     pub passing: bool,
 }
 
+/// The result of taking a snapshot and pruning old ones.
 #[derive(Default)]
 pub struct Outcome {
     pub missed: Option<Missed>,
     pub pruned: Vec<String>,
-    /// Why a snapshot could not be deleted.
+    /// The errors for snapshots that could not be deleted.
     pub prune_errors: Vec<String>,
 }
 
@@ -36,27 +39,27 @@ fn helper(arguments: &[&str]) -> Result<run::Output> {
     run::capture(run::system(HELPER).args(arguments), "", PATIENCE)
 }
 
-/// For the actions that lock the container.
-fn change(action: &str, vmid: Vmid, words: &[&str]) -> Result<run::Output> {
+/// Runs a helper action that locks the container.
+fn change(action: &str, vmid: Vmid, arguments: &[&str]) -> Result<run::Output> {
     let id = vmid.to_string();
-    let output = helper(&[&[action, &id], words].concat());
+    let output = helper(&[&[action, &id], arguments].concat());
     if !output
         .as_ref()
         .is_ok_and(|output| output.status.code().is_some())
     {
-        // It was killed, so it could not remove the `lock:` that it may have set.
+        // The helper was killed, so it could not remove the `lock:` that it may have set.
         let _ = helper(&["recover", &id]);
     }
     output
 }
 
-/// The size of a storage and its free space, in bytes.
+/// Returns a storage's total size and free space, in bytes.
 pub fn space(storage: &str) -> Result<(u64, u64)> {
-    let said = run::succeed(run::system(HELPER).args(["space", storage]), "", PATIENCE)?;
-    let last = said.lines().next_back().unwrap_or_default();
+    let stdout = run::succeed(run::system(HELPER).args(["space", storage]), "", PATIENCE)?;
+    let last = stdout.lines().next_back().unwrap_or_default();
     let (total, free) = last
         .split_once(' ')
-        .context("the snapshot helper gave no figures")?;
+        .context("the snapshot helper did not report the storage's size")?;
     Ok((total.parse()?, free.parse()?))
 }
 
@@ -70,10 +73,11 @@ pub fn delete(vmid: Vmid, name: &str) -> Result<()> {
 
 /// Takes the snapshot, and then deletes the `expired` ones.
 pub fn take(vmid: Vmid, name: &str, description: &str, expired: &[String]) -> Outcome {
-    let mut words = vec![name, description];
-    words.extend(expired.iter().map(String::as_str));
-    let output = change("take", vmid, &words);
-    // It prunes after it has taken the snapshot, and a failure by then costs no start.
+    let mut arguments = vec![name, description];
+    arguments.extend(expired.iter().map(String::as_str));
+    let output = change("take", vmid, &arguments);
+    // The helper prunes after taking the snapshot, and a failure at that stage must not block the
+    // start.
     let missed = |why, passing| match pmxcfs::container(vmid) {
         Ok(config) if config.snapshots.get(name).is_some_and(is_complete) => {
             let left: Vec<_> = expired
@@ -98,24 +102,24 @@ pub fn take(vmid: Vmid, name: &str, description: &str, expired: &[String]) -> Ou
             output.status.code() == Some(PASSING),
         ),
         Ok(output) => {
-            let said = |word: &str| {
+            let lines_with_prefix = |prefix: &str| {
                 output
                     .stdout
                     .lines()
-                    .filter_map(|line| line.strip_prefix(word))
+                    .filter_map(|line| line.strip_prefix(prefix))
                     .map(String::from)
                     .collect()
             };
             Outcome {
                 missed: None,
-                pruned: said("pruned "),
-                prune_errors: said("kept "),
+                pruned: lines_with_prefix("pruned "),
+                prune_errors: lines_with_prefix("kept "),
             }
         }
     }
 }
 
-/// The task id of a rollback after which the container has not run yet.
+/// Returns the task id of the last rollback, if the container has not run since.
 pub fn fresh_rollback(vmid: Vmid) -> Option<String> {
     let tasks = ["active", "index"]
         .map(|list| files::tail(&format!("/var/log/pve/tasks/{list}"), 64 << 10))
@@ -124,7 +128,7 @@ pub fn fresh_rollback(vmid: Vmid) -> Option<String> {
     logs::last_was_rollback(&tasks, vmid).filter(|task| spent.as_ref() != Some(task))
 }
 
-/// Notes that the container has now run after that rollback.
+/// Records that the container has run since the given rollback.
 pub fn spend_rollback(vmid: Vmid, task: &str) -> Result<()> {
     files::replace(
         private_dir(LIB)?.join(format!("{vmid}.rollback")),

@@ -1,4 +1,4 @@
-//! The snapshots that ZFS itself holds, whoever made them.
+//! Lists ZFS snapshots, including those that Proxmox did not create.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use crate::pve::disk::{Disk, disks};
 use crate::pve::storage::Storages;
 use crate::sys::run;
 
-/// For each of the section's volumes on ZFS, the names of its snapshots, oldest first.
+/// Returns the snapshot names of each of the section's ZFS volumes, oldest first.
 pub fn snapshots(section: &Section, storages: &Storages) -> Result<Vec<Vec<String>>> {
     let dataset = |disk: Disk| {
         let pool = storages

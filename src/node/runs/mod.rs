@@ -23,7 +23,7 @@ use crate::sys::files::{self, Lock, private_dir};
 
 const RECORD: &str = "run.json";
 pub const REPORT: &str = "report.json";
-/// The settings of the source that the copy has last followed.
+/// The file with the source's settings that were last applied to the copy.
 pub const FOLLOWED: &str = "followed.json";
 pub const TRANSCRIPT: &str = "transcript";
 const LOCK_TIMEOUT: Duration = Duration::from_secs(60);
@@ -130,7 +130,7 @@ pub fn unreadable() -> Vec<anyhow::Error> {
 
 fn lock_history() -> Result<Lock> {
     let lock = Lock::take(&private_dir(root())?.join("lock"), LOCK_TIMEOUT)?;
-    lock.context("another agentguard is still updating the history of runs")
+    lock.context("another agentguard process is still updating the history of runs")
 }
 
 /// Stores and locks a new run. `build` gets its number and the open runs, and no other run is added meanwhile.
@@ -155,7 +155,8 @@ pub fn add(
     Ok((record, lock))
 }
 
-/// Takes the right to work on a run. Returns None if another process has it, which is how a live run is recognized.
+/// Takes a run's lock. Returns `None` if another process holds it, which is how a live run is
+/// recognized.
 pub fn lock(number: u64, timeout: Duration) -> Result<Option<Lock>> {
     Lock::take(&path(number, "lock"), timeout)
 }
@@ -177,7 +178,8 @@ fn size_on_disk(path: &Path) -> u64 {
             .sum::<u64>()
 }
 
-/// Deletes the finished runs that are past a limit, and what a process left that died before it had a record.
+/// Deletes finished runs that exceed a retention limit, and the files of any process that died
+/// before writing its record.
 pub fn prune() -> Result<()> {
     if !root().exists() {
         return Ok(());

@@ -20,6 +20,7 @@ fn segment_path(directory: &Path, index: u64) -> PathBuf {
     directory.join(format!("output.{index}"))
 }
 
+/// Writes a command's output to segment files.
 pub struct Recorder {
     directory: PathBuf,
     index: u64,
@@ -72,6 +73,7 @@ impl Recorder {
     }
 }
 
+/// A piece of recorded output.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Chunk<'a> {
     Data(OutputStream, &'a [u8]),

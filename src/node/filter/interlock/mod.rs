@@ -195,7 +195,7 @@ pub fn attach_to_hot_plugged(name: &str) -> Result<()> {
         return Ok(());
     };
     let ruleset = RulesetLock::take()?;
-    // A record whose container has ended says nothing about a new container with the same VMID.
+    // The record of a stopped container does not apply to a new container with the same VMID.
     let Some(record) = records::running(vmid) else {
         return Ok(());
     };

@@ -1,4 +1,5 @@
-//! A btrfs file system. Its subvolumes have no size, so a snapshot can cost as much as the subvolume holds.
+//! Measures a btrfs storage. Its subvolumes have no size limit, so a snapshot can cost as much as
+//! the subvolume holds.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -18,12 +19,13 @@ fn subvolume(root: &Path, name: &str) -> Option<PathBuf> {
     Some(root.join("images").join(vmid).join(name))
 }
 
-/// `du` reads only metadata, follows no link, and does not enter the guest's own subvolumes.
+/// Returns the disk usage of a subvolume. `du` reads only metadata, follows no symlinks, and does
+/// not enter the guest's nested subvolumes.
 fn held_bytes(directory: &Path) -> Option<u64> {
     let mut du = run::system("du");
     du.args(["--summarize", "--one-file-system", "--block-size=1", "--"])
         .arg(directory);
-    // It exits with 1 if a file disappears meanwhile, and still prints the sum.
+    // `du` exits with 1 if a file disappears during the scan, but still prints the total.
     run::capture(&mut du, "", MEASURE_TIMEOUT)
         .ok()?
         .stdout
@@ -43,7 +45,8 @@ pub fn usage(id: &str, root: &Path, volumes: &BTreeSet<&str>) -> Result<Usage> {
         .blocks()
         .saturating_sub(found.blocks_free())
         .saturating_mul(found.fragment_size());
-    // No subvolume holds more than the whole file system does. Measuring is slow, so that bound serves if it fits.
+    // The file system's usage is an upper bound for each subvolume. Measuring is slow, so use that
+    // bound if there is enough free space for it.
     let is_bound_enough =
         used.saturating_mul(volumes.len() as u64 + 1) <= free.saturating_sub(total / 10);
     let mut usage = Usage::default();

@@ -1,4 +1,5 @@
-//! How full the storages are. Proxmox's own figures leave out a thin pool's metadata, and cost half a second.
+//! Measures storage usage. Proxmox's own figures omit a thin pool's metadata, and take half a
+//! second to get.
 
 mod btrfs;
 mod thin;
@@ -22,7 +23,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 fn option<'a>(storage: &'a Storage, key: &str) -> Result<&'a str> {
     storage
         .get(key)
-        .with_context(|| format!("it has no `{key}` in storage.cfg"))
+        .with_context(|| format!("the storage has no `{key}` in storage.cfg"))
 }
 
 fn whole(storage: &Storage, total: u64, free: u64) -> Usage {
@@ -51,13 +52,13 @@ fn measure(storage: &Storage, volumes: &BTreeSet<&str>) -> Result<Usage> {
     }
 }
 
-/// With the figures of these volumes.
+/// Returns the usage of a storage, including the figures for the given volumes.
 pub fn usage(storage: &Storage, volumes: &BTreeSet<&str>) -> Result<Usage> {
     measure(storage, volumes)
-        .with_context(|| format!("cannot tell how full the storage `{}` is", storage.id))
+        .with_context(|| format!("cannot determine the usage of the storage `{}`", storage.id))
 }
 
-/// The storages that can snapshot, each with its volumes among these sections.
+/// Returns the snapshot-capable storages that these config sections use, each with its volumes.
 fn in_use<'a>(
     sections: impl IntoIterator<Item = &'a Section>,
     storages: &'a Storages,
@@ -74,17 +75,18 @@ fn in_use<'a>(
         .collect()
 }
 
-/// Asks each storage of these sections once.
+/// Returns the usage of the storages that these config sections use, querying each storage once.
 pub fn survey<'a>(
     sections: impl IntoIterator<Item = &'a Section>,
     storages: &'a Storages,
 ) -> Result<Usages> {
-    let ask =
+    let query =
         |(storage, volumes): (&Storage, _)| Ok((storage.id.clone(), usage(storage, &volumes)?));
-    in_use(sections, storages).into_iter().map(ask).collect()
+    in_use(sections, storages).into_iter().map(query).collect()
 }
 
-/// Only of the storages that can tell what snapshots hold. One that does not answer is left out.
+/// Like [`survey`], but only for storages that report the space held by snapshots. A storage whose
+/// query fails is omitted.
 pub fn survey_held<'a>(
     sections: impl IntoIterator<Item = &'a Section>,
     storages: &'a Storages,
@@ -126,7 +128,8 @@ fn settle(storage: &Storage) -> Result<bool> {
     Ok(true)
 }
 
-/// Waits until the space of deleted snapshots shows as free. False if a storage may still be freeing it.
+/// Waits until the space of deleted snapshots is reported as free. Returns false if a storage may
+/// still be freeing it.
 pub fn await_freed(section: &Section, storages: &Storages) -> bool {
     in_use([section], storages)
         .into_iter()

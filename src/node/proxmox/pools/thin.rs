@@ -1,4 +1,4 @@
-//! An LVM thin pool, as `lvs` reports it.
+//! Measures an LVM thin pool with `lvs`.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -9,7 +9,7 @@ use crate::judge::room::{Gauge, Usage};
 use crate::sys::run;
 
 const FIELDS: &str = "lv_name,lv_size,data_percent,lv_metadata_size,metadata_percent,chunk_size";
-/// What LVM itself reckons with when it sizes a pool's metadata.
+/// The metadata bytes per chunk that LVM assumes when it sizes a pool's metadata.
 const METADATA_PER_CHUNK: f64 = 64.0;
 
 fn gauge(name: String, size: &str, percent: &str, cost: f64) -> Option<Gauge> {
@@ -23,7 +23,7 @@ fn gauge(name: String, size: &str, percent: &str, cost: f64) -> Option<Gauge> {
     })
 }
 
-/// None if the pool is missing or not active.
+/// Parses the output of `lvs`. Returns `None` if the pool is missing or inactive.
 fn parse(group: &str, pool: &str, report: &str) -> Option<Usage> {
     let mut usage = Usage::default();
     for line in report.lines() {
@@ -71,7 +71,7 @@ pub fn usage(group: &str, pool: &str, volumes: &BTreeSet<&str>) -> Result<Usage>
             .chain(volumes)
             .map(|name| format!("{group}/{name}")),
     );
-    // It fails for a volume that is missing, and still reports the others.
+    // `lvs` fails if a volume is missing, but still reports the others.
     let output = run::capture(&mut lvs, "", Duration::from_secs(60))?;
     parse(group, pool, &output.stdout).with_context(|| {
         format!(
@@ -86,7 +86,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_pool_has_data_and_metadata_and_an_inactive_one_neither() {
+    fn only_an_active_pool_has_data_and_metadata_gauges() {
         let volume = "  vm-101-disk-0:134217728:48.10:::0\n";
         let usage = parse(
             "pve",
@@ -97,7 +97,7 @@ mod tests {
         let gauges: Vec<_> = usage
             .gauges
             .iter()
-            .map(|own| (own.total, own.free, own.cost))
+            .map(|gauge| (gauge.total, gauge.free, gauge.cost))
             .collect();
         assert_eq!(
             gauges,

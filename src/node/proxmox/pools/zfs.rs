@@ -1,4 +1,4 @@
-//! A ZFS pool and its datasets, as `zfs list` reports them.
+//! Measures a ZFS pool and its datasets with `zfs list`.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -14,7 +14,8 @@ pub fn pool_of(dataset: &str) -> &str {
     dataset.split_once('/').map_or(dataset, |(pool, _)| pool)
 }
 
-/// `parent` is the storage's dataset. It may have a quota, and the pool holds more than it, so both count.
+/// Parses the output of `zfs list`. `parent` is the storage's dataset. Both it and the pool get a
+/// gauge, because the dataset may have a quota and the pool holds other data.
 fn parse(parent: &str, report: &str) -> Option<Usage> {
     let mut usage = Usage::default();
     for line in report.lines() {
@@ -30,7 +31,8 @@ fn parse(parent: &str, report: &str) -> Option<Usage> {
             .strip_prefix(parent)
             .and_then(|rest| rest.strip_prefix('/'))
         {
-            // Without a quota it can fill the pool anyway. A snapshot adds no more than what is there now.
+            // A volume without a quota can fill the pool anyway. A snapshot adds at most the
+            // volume's current size.
             usage.writable.insert(volume.into(), quota.max(referenced));
             usage.held.insert(volume.into(), held);
         } else {
@@ -60,7 +62,7 @@ pub fn usage(parent: &str, volumes: &BTreeSet<&str>) -> Result<Usage> {
     zfs.args(["list", "-H", "-p", "-o", FIELDS, "--"])
         .args(BTreeSet::from([pool_of(parent), parent]));
     zfs.args(volumes.iter().map(|name| format!("{parent}/{name}")));
-    // It fails for a volume that is missing, and still reports the others.
+    // `zfs` fails if a volume is missing, but still reports the others.
     let output = run::capture(&mut zfs, "", Duration::from_secs(30))?;
     parse(parent, &output.stdout).with_context(|| format!("zfs failed: {}", output.complaint()))
 }
@@ -79,7 +81,7 @@ mod tests {
         let gauges: Vec<_> = usage
             .gauges
             .iter()
-            .map(|own| (&*own.name, own.total, own.free))
+            .map(|gauge| (&*gauge.name, gauge.total, gauge.free))
             .collect();
         assert_eq!(
             gauges,
