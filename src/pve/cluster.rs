@@ -1,4 +1,4 @@
-//! The cluster as pmxcfs and corosync describe it.
+//! Parsers for the cluster state that pmxcfs and corosync provide.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -8,18 +8,19 @@ use serde::Deserialize;
 use super::id::Vmid;
 use super::property::properties;
 
+/// A container or VM in `/etc/pve/.vmlist`.
 #[derive(Clone, Debug, Deserialize)]
 pub struct Guest {
     pub node: String,
     /// `lxc` or `qemu`.
     #[serde(rename = "type")]
     pub kind: String,
-    /// Changes whenever its config is written.
+    /// Changes whenever the guest's config is written.
     #[serde(default)]
     pub version: u64,
 }
 
-/// Reads `/etc/pve/.vmlist`, which has no `ids` while there is no guest.
+/// Parses `/etc/pve/.vmlist`. The file has no `ids` key if there are no guests.
 pub fn guests(vmlist: &[u8]) -> serde_json::Result<BTreeMap<Vmid, Guest>> {
     #[derive(Deserialize)]
     struct List {
@@ -34,7 +35,8 @@ pub fn guests(vmlist: &[u8]) -> serde_json::Result<BTreeMap<Vmid, Guest>> {
         .collect())
 }
 
-/// The VMIDs from which Proxmox picks the next free one, by `next-id` in `datacenter.cfg`.
+/// Returns the range from which Proxmox picks the next free VMID, as set by `next-id` in
+/// `datacenter.cfg`.
 pub fn automatic_vmids(datacenter_cfg: &str) -> Range<u32> {
     let value = datacenter_cfg
         .lines()
@@ -50,6 +52,7 @@ pub fn automatic_vmids(datacenter_cfg: &str) -> Range<u32> {
     bound("lower", 100).max(100)..bound("upper", 1_000_000)
 }
 
+/// A cluster node in `/etc/pve/.members`.
 #[derive(Clone, Debug, Deserialize)]
 pub struct Member {
     #[serde(default)]
@@ -57,7 +60,7 @@ pub struct Member {
     pub ip: Option<String>,
 }
 
-/// Reads `/etc/pve/.members`, which has no `nodelist` outside a cluster.
+/// Parses `/etc/pve/.members`. The file has no `nodelist` key on a standalone node.
 pub fn members(members: &[u8]) -> serde_json::Result<BTreeMap<String, Member>> {
     #[derive(Deserialize)]
     struct List {
@@ -67,19 +70,20 @@ pub fn members(members: &[u8]) -> serde_json::Result<BTreeMap<String, Member>> {
     Ok(serde_json::from_slice::<List>(members)?.nodelist)
 }
 
-/// The name of every node in `corosync.conf`.
+/// Returns the name of every node in `corosync.conf`.
 pub fn corosync_nodes(conf: &str) -> impl Iterator<Item = &str> {
     conf.lines()
         .filter_map(|line| line.trim().strip_prefix("name:"))
         .map(str::trim)
 }
 
-/// Whether Proxmox would accept it, so that it is safe in a path.
+/// Returns whether Proxmox would accept `name` as a node name. Such a name is safe to use in a
+/// path.
 pub fn is_node_name(name: &str) -> bool {
     !name.is_empty() && name.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-')
 }
 
-/// The name or address of every link of every node in `corosync.conf`.
+/// Returns the hostname or address of every link of every node in `corosync.conf`.
 pub fn corosync_links(conf: &str) -> impl Iterator<Item = &str> {
     let settings = conf.lines().filter_map(|line| line.trim().split_once(':'));
     settings

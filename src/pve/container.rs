@@ -1,9 +1,10 @@
-//! `/etc/pve/lxc/VMID.conf`, line by line as `parse_pct_config` reads it.
+//! Parses `/etc/pve/lxc/VMID.conf` line by line, in the same way as Proxmox's `parse_pct_config`.
 
 use std::collections::BTreeMap;
 
 use super::value::{boolean, is_space};
 
+/// One setting in a container's config, with its line number.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Entry {
     pub key: String,
@@ -12,14 +13,15 @@ pub struct Entry {
 }
 
 impl Entry {
-    /// The line as Proxmox writes it.
+    /// Returns the line as Proxmox writes it.
     pub fn text(&self) -> String {
         format!("{}: {}", self.key, self.value)
             .trim_end()
             .to_owned()
     }
 
-    /// For `net3` and the prefix `net`, the digits `3`.
+    /// Returns the digits that follow `prefix` in the key, such as `3` for the key `net3` and the
+    /// prefix `net`.
     pub fn index(&self, prefix: &str) -> Option<&str> {
         self.key
             .strip_prefix(prefix)
@@ -27,14 +29,16 @@ impl Entry {
     }
 }
 
+/// One section of a container's config: the current settings, the pending changes or a snapshot.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Section {
-    /// Ordinary keys. The last duplicate wins.
+    /// The ordinary keys. If a key is repeated, the last value wins.
     pub keys: BTreeMap<String, Entry>,
-    /// `lxc.*` lines in order. Includes lines that this Proxmox version drops, since another may keep them,
-    /// and lines that only LXC sees, after a carriage return inside a value.
+    /// The `lxc.*` lines, in order. This includes lines that this Proxmox version drops, because
+    /// another version may keep them. It also includes lines that only LXC sees, which follow a
+    /// carriage return inside a value.
     pub raw: Vec<Entry>,
-    /// The Notes, decoded, in whatever encoding they were written.
+    /// The container's Notes, percent-decoded. They can be in any character encoding.
     pub notes: Vec<u8>,
 }
 
@@ -43,23 +47,24 @@ impl Section {
         self.keys.get(key).map(|entry| entry.value.as_str())
     }
 
+    /// Returns whether the boolean option `key` is present and true.
     pub fn flag(&self, key: &str) -> bool {
         self.get(key).and_then(boolean) == Some(true)
     }
 
-    /// The entries `PREFIX0`, `PREFIX1` and so on.
+    /// Returns the entries `PREFIX0`, `PREFIX1` and so on.
     pub fn numbered(&self, prefix: &'static str) -> impl Iterator<Item = &Entry> {
         self.keys
             .values()
             .filter(move |entry| entry.index(prefix).is_some())
     }
 
-    /// The ordinary keys, then the raw lines.
+    /// Returns the ordinary keys, followed by the raw `lxc.*` lines.
     pub fn entries(&self) -> impl Iterator<Item = &Entry> {
         self.keys.values().chain(&self.raw)
     }
 
-    /// What `pct set` does to an ordinary key. None deletes it.
+    /// Sets an ordinary key as `pct set` would. A value of `None` deletes the key.
     pub fn set(&mut self, key: &str, value: Option<&str>) {
         let line = self.keys.remove(key).map_or(0, |old| old.line);
         if let Some(value) = value {
@@ -74,7 +79,7 @@ impl Section {
         }
     }
 
-    /// `rootfs` and every `mpN`.
+    /// Returns the `rootfs` entry and every `mpN` entry.
     pub fn mounts(&self) -> impl Iterator<Item = &Entry> {
         self.keys
             .get("rootfs")
@@ -83,17 +88,19 @@ impl Section {
     }
 }
 
+/// A parsed container config file.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Config {
     pub current: Section,
     pub pending: Section,
     pub snapshots: BTreeMap<String, Section>,
-    /// Numbers of the lines outside snapshots that Proxmox drops with a warning.
+    /// The numbers of the lines outside snapshots that Proxmox drops with a warning.
     pub dropped: Vec<usize>,
-    /// Numbers of the lines outside snapshots and Notes that are not UTF-8.
+    /// The numbers of the lines outside snapshots and Notes that are not valid UTF-8.
     pub undecodable: Vec<usize>,
 }
 
+/// The section that the parser is currently in.
 enum Place {
     Current,
     Pending,
@@ -110,7 +117,7 @@ impl Config {
             if trimmed.is_empty() {
                 continue;
             }
-            // A repeated header starts its section afresh.
+            // A repeated header discards the earlier section of that name.
             if trimmed.eq_ignore_ascii_case("[pve:pending]") {
                 place = Place::Pending;
                 config.pending = Section::default();
@@ -148,9 +155,11 @@ impl Config {
         config
     }
 
-    /// The config once Proxmox has applied `[pve:pending]`, as it does on a start or a reboot.
+    /// Returns the config as it will be after Proxmox has applied `[pve:pending]` on a start or a
+    /// reboot.
     ///
-    /// It has the raw lines of both sections. Pending ones replace the rest only if this Proxmox knows their keys.
+    /// The result has the raw lines of both sections, because pending raw lines replace the current
+    /// ones only if the installed Proxmox version knows their keys.
     pub fn next_start(&self) -> Section {
         let mut next = self.current.clone();
         let deleted = self.pending.get("delete").unwrap_or_default();
@@ -203,20 +212,23 @@ pub fn ordinary_line(line: &str) -> Option<(&str, &str)> {
     let well_formed = stem.starts_with(|c: char| c.is_ascii_lowercase())
         && stem.bytes().all(|b| b.is_ascii_lowercase() || b == b'_');
     let value = match rest.trim_matches(is_space) {
-        // Proxmox's pattern needs one character, and takes the last blank if there is no other.
+        // Proxmox's pattern requires at least one character, so an all-whitespace value yields its
+        // last character.
         "" => rest.get(rest.len().checked_sub(1)?..)?,
         value => value,
     };
     well_formed.then_some((key, value))
 }
 
-/// Proxmox's pattern is not anchored, so it swallows any line that ends this way.
+/// Returns the state if the line ends in a `snapstate` setting. Proxmox's pattern is not anchored,
+/// so it consumes the whole line, whatever comes first.
 fn snapstate(line: &str) -> Option<&str> {
     let (_, state) = line.rsplit_once("snapstate:")?;
     Some(state.trim_matches(is_space)).filter(|state| ["prepare", "delete"].contains(state))
 }
 
-/// Proxmox copies values into LXC's config as they are, and to LXC a carriage return ends a line.
+/// Returns the `lxc.*` settings embedded in a value. Proxmox copies values verbatim into LXC's
+/// config, and LXC treats a carriage return as the end of a line.
 fn lines_inside(value: &str) -> impl Iterator<Item = (&str, &str)> {
     let settings = value
         .split('\r')
@@ -227,7 +239,7 @@ fn lines_inside(value: &str) -> impl Iterator<Item = (&str, &str)> {
         .filter(|(key, _)| key.starts_with("lxc."))
 }
 
-/// False for a line that Proxmox drops.
+/// Adds one line to `section`. Returns false if Proxmox would drop the line.
 fn read_line(section: &mut Section, line: &str, number: usize, may_delete: bool) -> bool {
     let entry = |key: &str, value: &str| Entry {
         key: key.into(),
@@ -290,7 +302,7 @@ mod tests {
     }
 
     #[test]
-    fn lines_that_only_look_right_are_dropped() {
+    fn malformed_lines_are_dropped() {
         let config =
             Config::parse(b" unprivileged: 1\nUnprivileged: 1\nunprivileged = 1\ndelete: mp0\n");
         assert!(config.current.keys.is_empty());

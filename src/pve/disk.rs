@@ -3,19 +3,20 @@
 use super::container::Section;
 use super::property::{boolean, properties};
 
+/// A storage-backed volume of a container.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Disk<'a> {
     /// `rootfs` or `mpN`.
     pub key: &'a str,
     pub storage: &'a str,
-    /// Its name on the storage.
+    /// The volume's name on the storage.
     pub name: &'a str,
-    /// In bytes, as the config gives it. 0 for a volume without a limit.
+    /// The size in bytes, according to the config. It is 0 for a volume without a size limit.
     pub size: u64,
     pub is_read_only: bool,
 }
 
-/// Reads a size such as `16G` or `1.5T`.
+/// Parses a size such as `16G` or `1.5T` into bytes.
 fn bytes(text: &str) -> Option<u64> {
     let units = [
         ('K', 1_u64 << 10),
@@ -40,7 +41,7 @@ fn disk<'a>(key: &'a str, value: &'a str) -> Option<Disk<'a>> {
     Some(Disk {
         key,
         storage,
-        // A linked clone is written BASE/VOLUME.
+        // The volume of a linked clone has the form BASE/VOLUME.
         name: path.rsplit('/').next()?,
         size: properties
             .get("size")
@@ -53,7 +54,7 @@ fn disk<'a>(key: &'a str, value: &'a str) -> Option<Disk<'a>> {
     })
 }
 
-/// Without the paths of the node that it mounts.
+/// Returns the container's storage-backed volumes. Bind mounts and device mounts are excluded.
 pub fn disks(section: &Section) -> impl Iterator<Item = Disk<'_>> {
     section
         .mounts()

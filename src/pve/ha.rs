@@ -1,4 +1,4 @@
-//! What Proxmox's HA manager is asked to do with a container, and how far it has got.
+//! Parses the requested and current state of a container in Proxmox's HA manager.
 
 use std::collections::BTreeMap;
 
@@ -10,18 +10,19 @@ use super::sections;
 /// A container that HA manages.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Resource {
-    /// False if its requested state is `stopped` or `disabled`.
+    /// False if the requested state is `stopped` or `disabled`.
     pub should_run: bool,
-    /// None until the manager has seen it.
+    /// The current status, or `None` until the HA manager has seen the resource.
     pub service: Option<Service>,
-    /// When the manager last wrote its status.
+    /// The Unix time at which the HA manager last wrote its status.
     pub manager_seen: i64,
 }
 
+/// A resource's entry in the HA manager's status.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default)]
 pub struct Service {
-    /// `started`, `stopped`, `error`, or one on the way between them.
+    /// `started`, `stopped`, `error`, or a transitional state.
     pub state: String,
     pub node: String,
     /// 1 once the node has reported that the start succeeded.
@@ -35,12 +36,13 @@ impl Resource {
             .map_or("queued", |service| &service.state)
     }
 
-    /// HA has given up, and does nothing with it until it is disabled.
+    /// Returns whether the resource is in the `error` state, in which HA ignores it until it is
+    /// disabled.
     pub fn has_failed(&self) -> bool {
         self.state() == "error"
     }
 
-    /// The node on which HA has started it.
+    /// Returns the node on which HA has started the container.
     pub fn runs_on(&self) -> Option<&str> {
         let service = self.service.as_ref()?;
         (service.state == "started" && service.running == 1).then_some(&service.node)
@@ -51,7 +53,8 @@ pub fn service_id(vmid: Vmid) -> String {
     format!("ct:{vmid}")
 }
 
-/// From `resources.cfg` and `manager_status`. None if `pct` would start and stop it without HA.
+/// Parses the container's HA resource from `resources.cfg` and `manager_status`. Returns `None` if
+/// `pct` would start and stop the container without HA.
 pub fn resource(vmid: Vmid, resources: &str, status: &str) -> serde_json::Result<Option<Resource>> {
     #[derive(Default, Deserialize)]
     #[serde(default)]
@@ -64,9 +67,9 @@ pub fn resource(vmid: Vmid, resources: &str, status: &str) -> serde_json::Result
     struct Disarm {
         mode: String,
     }
-    let is_own =
-        |own: &sections::Section| own.kind.eq_ignore_ascii_case("ct") && own.id == vmid.to_string();
-    let Some(section) = sections::parse(resources).into_iter().find(is_own) else {
+    let is_this_container =
+        |section: &sections::Section| section.kind.eq_ignore_ascii_case("ct") && section.id == vmid.to_string();
+    let Some(section) = sections::parse(resources).into_iter().find(is_this_container) else {
         return Ok(None);
     };
     let requested = section

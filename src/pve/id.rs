@@ -1,4 +1,4 @@
-//! The identifiers that reach rulesets and command lines. Each can hold only a valid value.
+//! Validated identifiers, which are safe to use in rulesets and command lines.
 
 use std::fmt;
 use std::str::FromStr;
@@ -8,17 +8,19 @@ use serde::{Deserialize, Serialize};
 /// Proxmox defines `net0` to `net31`.
 pub const MAX_NICS: u8 = 32;
 
+/// The numeric ID of a Proxmox guest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "u32", into = "u32")]
 pub struct Vmid(u32);
 
 impl Vmid {
-    /// The node's end of the container's `netN`.
+    /// Returns the name of the host-side veth of the container's `netN`.
     pub fn veth(self, nic: u8) -> String {
         format!("veth{self}i{nic}")
     }
 
-    /// Every veth that Proxmox could give this container. The kernel allows 15 characters.
+    /// Returns every veth name that Proxmox could give this container. The kernel limits names to
+    /// 15 characters.
     pub fn veths(self) -> impl Iterator<Item = String> {
         (0..MAX_NICS)
             .map(move |nic| self.veth(nic))

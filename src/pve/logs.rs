@@ -1,4 +1,4 @@
-//! What Proxmox's logs tell: who uses the web UI, and what was last done to a container.
+//! Parses Proxmox's logs to find out who uses the web UI, and which task last ran on a container.
 
 use std::net::IpAddr;
 
@@ -7,7 +7,8 @@ use time::macros::format_description;
 
 use super::id::Vmid;
 
-/// The addresses in pveproxy's `access.log` from which a person was logged in at or after `since`.
+/// Returns the addresses in pveproxy's `access.log` from which a user was logged in at or after
+/// `since`.
 pub fn web_users(log: &str, since: i64) -> Vec<IpAddr> {
     let format = format_description!(
         "[day]/[month]/[year]:[hour]:[minute]:[second] [offset_hour][offset_minute]"
@@ -15,7 +16,7 @@ pub fn web_users(log: &str, since: i64) -> Vec<IpAddr> {
     let user = |line: &str| {
         let (address, rest) = line.split_once(" - ")?;
         let (user, rest) = rest.split_once(" [")?;
-        // `-` is nobody, and `user@realm!name` is an API token.
+        // `-` is an unauthenticated request, and `user@realm!name` is an API token.
         if !user.contains('@') || user.contains('!') {
             return None;
         }
@@ -35,7 +36,8 @@ pub fn web_users(log: &str, since: i64) -> Vec<IpAddr> {
     users
 }
 
-/// The id of the rollback, if that is the last thing done to the container before the start now under way.
+/// Returns the UPID of the container's last task before the current start, if that task was a
+/// rollback.
 ///
 /// `tasks` holds lines of Proxmox's task lists, in any order:
 /// `UPID:node:pid:pstart:starttime:type:id:user:`, followed by the status once the task has ended.
@@ -48,7 +50,7 @@ pub fn last_was_rollback(tasks: &str, vmid: Vmid) -> Option<String> {
             return None;
         };
         let running = rest.trim().len() <= 1;
-        // A request to HA and a console change nothing.
+        // HA requests and console sessions do not change the container.
         if guest != id
             || (running && kind == "vzstart")
             || ["hastart", "hastop", "vncproxy"].contains(&kind)
@@ -66,7 +68,8 @@ pub fn last_was_rollback(tasks: &str, vmid: Vmid) -> Option<String> {
     rollback
 }
 
-/// Whether a task in `tasks` may be working on the container. A backup of several guests has no VMID.
+/// Returns whether a task in `tasks` may be working on the container. A backup of several guests
+/// has no VMID, so it counts for every container.
 pub fn has_running_task(tasks: &str, vmid: Vmid) -> bool {
     tasks.lines().any(|line| {
         let (upid, rest) = line.split_once(' ').unwrap_or((line, ""));

@@ -1,4 +1,5 @@
-//! Proxmox's file formats and firewall semantics, as Proxmox reads them. Pure.
+//! Proxmox's file formats and firewall semantics, interpreted as Proxmox does. This module performs
+//! no I/O.
 
 pub mod cluster;
 pub mod container;

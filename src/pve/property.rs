@@ -1,4 +1,4 @@
-//! Proxmox's property strings (`a=1,b=2`), and the container values that are written in them.
+//! Parses Proxmox's property strings (`a=1,b=2`), and the container settings that use them.
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
@@ -10,7 +10,7 @@ use super::id::{MAX_NICS, Mac};
 use super::value::is_space;
 pub use super::value::{boolean, list};
 
-/// A part without `=` is the value of `default_key`.
+/// Parses a property string. A part without `=` is the value of `default_key`.
 pub fn properties<'a>(
     text: &'a str,
     default_key: Option<&'a str>,
@@ -32,6 +32,7 @@ pub fn properties<'a>(
     Ok(found)
 }
 
+/// The source of a container's mount point.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Volume<'a> {
     /// A directory or device of the node.
@@ -42,11 +43,11 @@ pub enum Volume<'a> {
 }
 
 impl<'a> Volume<'a> {
-    /// Reads the value of `rootfs` or `mpN`.
+    /// Parses the value of `rootfs` or `mpN`.
     pub fn parse(value: &'a str) -> Result<Self, String> {
         let volume = *properties(value, Some("volume"))?
             .get("volume")
-            .ok_or("it names no volume")?;
+            .ok_or("no volume is specified")?;
         if volume.starts_with('/') {
             return Ok(Self::HostPath(volume));
         }
@@ -57,17 +58,18 @@ impl<'a> Volume<'a> {
     }
 }
 
+/// A container's network interface, parsed from a `netN` setting.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Nic {
     pub index: u8,
     pub mac: Mac,
     pub bridge: String,
-    /// None unless the address is static.
+    /// The IPv4 address, if it is static.
     pub address: Option<Ipv4Network>,
     pub dhcp: bool,
     pub gateway: Option<Ipv4Addr>,
     pub ipv6: bool,
-    /// Its VLAN.
+    /// The VLAN tag.
     pub tag: Option<String>,
     pub firewall: bool,
     pub link_down: bool,
@@ -79,7 +81,7 @@ impl Nic {
         self.dhcp || self.gateway.is_some()
     }
 
-    /// Without those that cannot be read, which a start refuses.
+    /// Returns the NICs in `section`. Invalid NICs are omitted; they cause a start to be refused.
     pub fn all_in(section: &Section) -> impl Iterator<Item = Self> {
         section
             .numbered("net")
@@ -87,7 +89,7 @@ impl Nic {
     }
 
     pub fn parse(entry: &Entry) -> Result<Self, String> {
-        // Proxmox warns about `net32` or `net01`, and then creates the interface all the same.
+        // Proxmox warns about `net32` or `net01`, but still creates the interface.
         let index = entry
             .index("net")
             .and_then(|digits| {
@@ -118,7 +120,7 @@ impl Nic {
         Ok(Self {
             index,
             mac: Mac::parse(hwaddr).ok_or_else(|| invalid("hwaddr"))?,
-            bridge: get("bridge").ok_or("it names no bridge")?.into(),
+            bridge: get("bridge").ok_or("no bridge is specified")?.into(),
             address,
             dhcp: get("ip") == Some("dhcp"),
             gateway: get("gw")
@@ -142,7 +144,8 @@ pub struct IdRange {
 }
 
 impl IdRange {
-    /// Reads `INSIDE HOST COUNT`. A leading zero is refused, because LXC reads it as octal.
+    /// Parses `INSIDE HOST COUNT`. A leading zero is rejected, because LXC reads such a number as
+    /// octal.
     pub fn parse(text: &str) -> Option<Self> {
         let number = |word: &str| word.parse::<u32>().ok().filter(|n| n.to_string() == word);
         match text
@@ -159,7 +162,7 @@ impl IdRange {
         }
     }
 
-    /// Reads `u INSIDE HOST COUNT` or `g INSIDE HOST COUNT`.
+    /// Parses `u INSIDE HOST COUNT` or `g INSIDE HOST COUNT`.
     pub fn from_idmap(value: &str) -> Option<Self> {
         Self::parse(
             value

@@ -1,4 +1,4 @@
-//! `/etc/pve/replication.cfg`, and the snapshots that its jobs keep.
+//! Parses `/etc/pve/replication.cfg`, and identifies the snapshots of its jobs.
 
 use super::container::Section;
 use super::id::Vmid;
@@ -6,19 +6,22 @@ use super::property::properties;
 use super::sections;
 use super::value::boolean;
 
+/// A storage replication job.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Job {
-    /// Such as `101-0`.
+    /// The job ID, such as `101-0`.
     pub id: String,
     pub is_disabled: bool,
 }
 
 impl Job {
+    /// Returns whether this job created the snapshot.
     pub fn owns(&self, snapshot: &str) -> bool {
         snapshot.starts_with(&format!("__replicate_{}_", self.id))
     }
 }
 
+/// Returns the container's replication jobs.
 pub fn jobs(vmid: Vmid, config: &str) -> Vec<Job> {
     let job = |section: sections::Section| {
         let number: u32 = section.id.strip_prefix(&format!("{vmid}-"))?.parse().ok()?;
@@ -37,7 +40,7 @@ pub fn jobs(vmid: Vmid, config: &str) -> Vec<Job> {
         .collect()
 }
 
-/// The section without the volumes that have `replicate=0`.
+/// Returns a copy of the section without the volumes that have `replicate=0`.
 pub fn replicated(section: &Section) -> Section {
     let mut kept = section.clone();
     for entry in section.mounts() {

@@ -1,4 +1,4 @@
-//! The networks and hosts that Proxmox's SDN names, under `/etc/pve/sdn`.
+//! Extracts the networks and hosts from Proxmox's SDN configuration in `/etc/pve/sdn`.
 
 use std::collections::BTreeMap;
 
@@ -9,9 +9,9 @@ use serde_json::Value;
 use super::sections;
 use super::value::list;
 
-/// What has been applied, as JSON.
+/// The applied SDN configuration, in JSON.
 pub const RUNNING_CONFIG: &str = "/etc/pve/sdn/.running-config";
-/// What the next `Apply` would put in force.
+/// The files that the next `Apply` would activate.
 pub const PENDING_CONFIGS: [&str; 4] = [
     "/etc/pve/sdn/subnets.cfg",
     "/etc/pve/sdn/zones.cfg",
@@ -19,17 +19,19 @@ pub const PENDING_CONFIGS: [&str; 4] = [
     "/etc/pve/sdn/fabrics.cfg",
 ];
 
+/// The purpose of a network or host in the SDN configuration.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Role {
-    /// Of this zone.
+    /// A subnet of the named zone.
     Subnet(String),
-    /// Of this zone, controller or fabric node.
+    /// A peer of the named zone, controller or fabric node.
     Peer(String),
-    /// The addresses that the nodes have in this fabric.
+    /// The range of the nodes' addresses in the named fabric.
     Fabric(String),
 }
 
-/// IPv6 and host names are left out.
+/// Returns the IPv4 networks that one SDN object refers to. IPv6 addresses and hostnames are
+/// omitted.
 fn of_object<'a>(
     kind: &str,
     id: &str,
@@ -56,6 +58,7 @@ fn of_object<'a>(
         .collect()
 }
 
+/// Returns the networks in one of the [`PENDING_CONFIGS`].
 pub fn pending(text: &str) -> Vec<(Ipv4Network, Role)> {
     let of_section = |section: &sections::Section| {
         of_object(&section.kind, &section.id, |key| {
@@ -65,6 +68,7 @@ pub fn pending(text: &str) -> Vec<(Ipv4Network, Role)> {
     sections::parse(text).iter().flat_map(of_section).collect()
 }
 
+/// Returns the networks in the [`RUNNING_CONFIG`].
 pub fn running(json: &[u8]) -> serde_json::Result<Vec<(Ipv4Network, Role)>> {
     #[derive(Default, Deserialize)]
     #[serde(default)]

@@ -1,4 +1,5 @@
-//! Proxmox's section files: a line `TYPE: ID`, then indented lines `KEY VALUE`.
+//! Parses Proxmox's section config format: a `TYPE: ID` line, followed by indented `KEY VALUE`
+//! lines.
 
 use std::collections::BTreeMap;
 

@@ -1,4 +1,4 @@
-//! `/etc/pve/storage.cfg`.
+//! Parses `/etc/pve/storage.cfg`.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -22,7 +22,8 @@ impl Storage {
         self.get("disable").is_none_or(|flag| flag == "0")
     }
 
-    /// Whether it can snapshot a container's volume. None for a third party's plugin.
+    /// Returns whether the storage can snapshot a container's volume, or `None` for a third-party
+    /// plugin.
     pub fn can_snapshot(&self) -> Option<bool> {
         match self.kind.as_str() {
             "lvmthin" | "zfspool" | "rbd" | "btrfs" => Some(true),
@@ -31,7 +32,7 @@ impl Storage {
         }
     }
 
-    /// The names and addresses of the machines that serve it.
+    /// Returns the hostnames and addresses of the storage's servers.
     pub fn servers(&self) -> impl Iterator<Item = &str> {
         let values = ["server", "server2", "portal", "monhost"]
             .into_iter()
@@ -44,7 +45,7 @@ impl Storage {
             })
     }
 
-    /// Where `ID:snippets/NAME` resolves.
+    /// Returns the directory in which `ID:snippets/NAME` is stored.
     pub fn snippets(&self) -> Option<PathBuf> {
         let is_mounted = matches!(self.kind.as_str(), "nfs" | "cifs" | "cephfs" | "glusterfs");
         let path = match self.get("path") {
@@ -65,7 +66,8 @@ impl Storages {
     pub fn parse(text: &str) -> Self {
         let storage = |Section { kind, id, options }| Storage { id, kind, options };
         let mut all: Vec<_> = sections::parse(text).into_iter().map(storage).collect();
-        // Proxmox always has `local`, and replaces one that is not this directory.
+        // Proxmox always defines `local`, and replaces a definition that is not the directory
+        // /var/lib/vz.
         let is_stock =
             |s: &Storage| s.kind == "dir" && s.get("path").is_none_or(|path| path == "/var/lib/vz");
         all.retain(|storage| storage.id != "local" || is_stock(storage));
@@ -90,19 +92,20 @@ impl Storages {
         self.0.iter().find(|storage| storage.id == id)
     }
 
-    /// Those that `node` may use for this kind of content.
+    /// Returns the storages that `node` can use for this content type.
     pub fn usable(&self, node: &str, content: &str) -> impl Iterator<Item = &Storage> {
         self.0.iter().filter(move |storage| {
             let is_here = storage
                 .get("nodes")
                 .is_none_or(|nodes| list(nodes).any(|name| name == node));
-            let takes =
+            let has_content =
                 list(storage.get("content").unwrap_or_default()).any(|kind| kind == content);
-            storage.is_enabled() && is_here && takes
+            storage.is_enabled() && is_here && has_content
         })
     }
 
-    /// The directory of a volume such as `pool:101/subvol-101-disk-0.subvol`, if it is a btrfs subvolume.
+    /// Returns the directory of a volume such as `pool:101/subvol-101-disk-0.subvol`, if it is a
+    /// btrfs subvolume.
     pub fn btrfs_subvolume(&self, volume: &str) -> Option<PathBuf> {
         let (id, name) = volume
             .split_once(':')
@@ -115,7 +118,7 @@ impl Storages {
         )
     }
 
-    /// The file behind a volume id such as `local:snippets/mine.sh`.
+    /// Returns the path of a volume ID such as `local:snippets/mine.sh`.
     pub fn snippet(&self, volume: &str) -> Option<PathBuf> {
         let (id, name) = split_snippet(volume)?;
         Some(self.get(id)?.snippets()?.join(name))

@@ -1,6 +1,7 @@
-//! The names of Proxmox's container templates.
+//! Parses the names of Proxmox's container templates.
 
-/// The release and revision in a name such as `local:vztmpl/debian-12-standard_12.7-1_amd64.tar.zst`.
+/// Returns the release and revision numbers in a name such as
+/// `local:vztmpl/debian-12-standard_12.7-1_amd64.tar.zst`.
 fn debian_version(name: &str, architecture: &str) -> Option<Vec<u32>> {
     let (_, rest) = name
         .rsplit('/')
@@ -14,7 +15,8 @@ fn debian_version(name: &str, architecture: &str) -> Option<Vec<u32>> {
         .collect()
 }
 
-/// The newest Debian template. If two have the same version, the later one in `names` wins.
+/// Returns the newest Debian template that `pve_container` supports. If two have the same version,
+/// the later one in `names` wins.
 pub fn newest_debian<'a>(
     names: impl IntoIterator<Item = &'a String>,
     architecture: &str,

@@ -1,6 +1,6 @@
-//! Whitespace, booleans and lists, as Proxmox reads them in any config file.
+//! Parses whitespace, booleans and lists as Proxmox does in all of its config files.
 
-/// Perl's `\s` on bytes. Unlike Rust's ASCII whitespace, it includes the vertical tab.
+/// Matches Perl's `\s` on bytes. Unlike Rust's ASCII whitespace, this includes the vertical tab.
 pub fn is_space(c: char) -> bool {
     c.is_ascii_whitespace() || c == '\x0b'
 }
@@ -13,7 +13,7 @@ pub fn boolean(text: &str) -> Option<bool> {
     }
 }
 
-/// The items of a list that Proxmox separates by blanks, commas or semicolons.
+/// Splits a list whose items are separated by whitespace, commas or semicolons.
 pub fn list(text: &str) -> impl Iterator<Item = &str> {
     text.split(|c| c == ',' || c == ';' || is_space(c))
         .filter(|item| !item.is_empty())

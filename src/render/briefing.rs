@@ -1,4 +1,4 @@
-//! The file that tells an agent what its container may reach.
+//! Renders the file that tells an agent which hosts its container can reach.
 
 use crate::model::plan::{Egress, NetworkPlan};
 

@@ -1,4 +1,4 @@
-//! A container's changes as text, the most important first.
+//! Renders a container's changes as text, with the most important first.
 
 use std::collections::BTreeMap;
 
@@ -46,7 +46,7 @@ fn file_line(change: &Change, below: u64) -> String {
     format!("  {verb:7}  {}{slash}{details}", change.path)
 }
 
-/// Whether the line of `directory` says all there is to say about `change`.
+/// Returns whether the line for `directory` already implies `change`.
 fn is_covered(directory: &Change, change: &Change) -> bool {
     let is_below = change
         .path
@@ -57,12 +57,13 @@ fn is_covered(directory: &Change, change: &Change) -> bool {
         && matches!(change.change, Verb::Added | Verb::Removed)
 }
 
-/// With `folds`, a directory that was added or removed is one line.
-pub fn file_lines(files: &[&Change], folds: bool) -> Vec<String> {
+/// Returns one line per change. If `collapse` is set, an added or removed directory is shown as a
+/// single line.
+pub fn file_lines(files: &[&Change], collapse: bool) -> Vec<String> {
     let mut folded: Vec<(&Change, u64)> = Vec::new();
     for change in files {
         match folded.last_mut() {
-            Some((directory, below)) if folds && is_covered(directory, change) => *below += 1,
+            Some((directory, below)) if collapse && is_covered(directory, change) => *below += 1,
             _ => folded.push((change, 0)),
         }
     }
@@ -72,7 +73,8 @@ pub fn file_lines(files: &[&Change], folds: bool) -> Vec<String> {
         .collect()
 }
 
-/// Each heading with its lines. Unless `all` is set, a directory that was added or removed is one line.
+/// Returns each heading with its lines. Unless `all` is set, an added or removed directory is shown
+/// as a single line.
 pub fn groups(changes: &Changes, all: bool) -> Vec<(String, Vec<String>)> {
     let mut by_place = BTreeMap::<_, Vec<_>>::new();
     for change in &changes.files {
@@ -94,7 +96,7 @@ pub fn groups(changes: &Changes, all: bool) -> Vec<(String, Vec<String>)> {
     }
     for ((area, repository), files) in by_place {
         let heading = match area {
-            Area::Startup => "Runs by itself, or lets someone in".into(),
+            Area::Startup => "Startup and access".into(),
             Area::Repository => format!("Git repository {}", repository.unwrap_or("/")),
             Area::Other => "Other files".into(),
             Area::Package => "Files of packages".into(),
@@ -105,7 +107,7 @@ pub fn groups(changes: &Changes, all: bool) -> Vec<(String, Vec<String>)> {
     groups
 }
 
-/// What is only counted. None if there is nothing.
+/// Summarises the changes that are counted but not listed. Returns `None` if there are none.
 pub fn unlisted(changes: &Changes) -> Option<String> {
     let parts = [
         (changes.files_of_packages, "in packages' files"),

@@ -1,4 +1,5 @@
-//! What the stock web UI shows of the guard: a tag, and a block in the container's Notes.
+//! Renders the tag and the block in the container's Notes that identify a guarded container in the
+//! Proxmox web UI.
 
 use crate::model::plan::{Egress, NetworkPlan};
 use crate::model::text::join;
@@ -7,10 +8,12 @@ use crate::pve::property::list;
 const TAG: &str = "agentguard";
 const BEGIN: &str = "<!-- agentguard -->";
 const END: &str = "<!-- /agentguard -->";
-/// The Notes hold 8 KiB, and most of that is the admin's.
+/// The maximum number of entries per list. The Notes are limited to 8 KiB, most of which is left to
+/// the admin.
 const MAX_LISTED: usize = 12;
 
-/// The `tags` value with or without ours. None if it is so already.
+/// Returns the `tags` value with agentguard's tag added or removed, or `None` if no change is
+/// needed.
 pub fn tags(tags: &str, guarded: bool) -> Option<String> {
     if has_tag(tags) == guarded {
         return None;
@@ -26,9 +29,10 @@ pub fn has_tag(tags: &str) -> bool {
     list(tags).any(|tag| tag == TAG)
 }
 
-/// Only typed values get here, and none of them can hold a backtick.
+/// Formats the entries as a list of Markdown code spans. They are all validated values, so none can
+/// contain a backtick.
 fn listed(entries: &[impl ToString]) -> String {
-    let shown = join(
+    let text = join(
         entries
             .iter()
             .take(MAX_LISTED)
@@ -36,8 +40,8 @@ fn listed(entries: &[impl ToString]) -> String {
     );
     match entries.len() {
         0 => "nothing".into(),
-        1..=MAX_LISTED => shown,
-        more => format!("{shown} and {} more", more - MAX_LISTED),
+        1..=MAX_LISTED => text,
+        more => format!("{text} and {} more", more - MAX_LISTED),
     }
 }
 
@@ -63,7 +67,8 @@ fn block(plan: &NetworkPlan) -> String {
     format!("{BEGIN}\n\n{body}\n\n{END}")
 }
 
-/// What stands before and after our block. With a marker missing, all of it is the admin's.
+/// Returns the text before and after agentguard's block. If a marker is missing, returns `None`,
+/// and all of the text belongs to the admin.
 fn split(notes: &str) -> Option<(&str, &str)> {
     let (head, after) = notes.rsplit_once(END)?;
     Some((head.rsplit_once(BEGIN)?.0, after))
@@ -73,7 +78,8 @@ pub fn has_block(notes: &str) -> bool {
     split(notes).is_some()
 }
 
-/// The Notes with the plan's block in place of any earlier one, or with none. None if they are so already.
+/// Returns the Notes with agentguard's block replaced by the one for `plan`, or removed if `plan`
+/// is `None`. Returns `None` if no change is needed.
 pub fn notes(notes: &str, plan: Option<&NetworkPlan>) -> Option<String> {
     let (before, after) = split(notes).unwrap_or((notes, ""));
     let block = plan.map(block).unwrap_or_default();
@@ -108,7 +114,7 @@ mod tests {
     }
 
     #[test]
-    fn the_tag_comes_and_goes_among_the_admins() {
+    fn adding_and_removing_the_tag_preserves_other_tags() {
         assert_eq!(tags("", true).unwrap(), "agentguard");
         assert_eq!(
             tags("work;agentguard-test", true).unwrap(),
@@ -120,7 +126,7 @@ mod tests {
     }
 
     #[test]
-    fn the_block_is_replaced_where_it_stands_and_leaves_no_trace() {
+    fn the_block_is_replaced_in_place_and_removed_cleanly() {
         let guarded = notes("above\n", Some(&with_entries(1))).unwrap();
         assert_eq!(notes(&format!("{guarded}\n"), Some(&with_entries(1))), None);
         let changed = notes(&format!("{guarded}\n\nbelow\n"), Some(&with_entries(2))).unwrap();
@@ -134,16 +140,16 @@ mod tests {
     }
 
     #[test]
-    fn text_after_a_stray_marker_is_the_admins() {
-        let own = "<!-- agentguard -->\nmine";
+    fn text_after_an_unmatched_marker_is_preserved() {
+        let original = "<!-- agentguard -->\nmine";
         assert_eq!(
-            notes(&notes(own, Some(&with_entries(1))).unwrap(), None).unwrap(),
-            own
+            notes(&notes(original, Some(&with_entries(1))).unwrap(), None).unwrap(),
+            original
         );
     }
 
     #[test]
-    fn many_entries_leave_room_for_the_admins_text() {
+    fn long_lists_are_truncated() {
         let block = notes("", Some(&with_entries(512))).unwrap();
         assert!(
             block.len() < 1024 && block.contains("and 500 more"),
@@ -152,7 +158,7 @@ mod tests {
     }
 
     #[test]
-    fn a_quarantine_shows_the_way_out_and_no_entries() {
+    fn a_quarantine_shows_the_release_command_and_no_entries() {
         let block = notes(
             "",
             Some(&NetworkPlan {

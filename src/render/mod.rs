@@ -1,4 +1,4 @@
-//! One network plan, as nftables text and as `VMID.fw`. Pure.
+//! Renders a network plan as nftables rules, `VMID.fw` and other text. This module performs no I/O.
 
 pub mod briefing;
 pub mod changes;

@@ -1,4 +1,4 @@
-//! Gathered facts, made up.
+//! Test fixtures for the facts that agentguard gathers.
 
 use time::macros::datetime;
 
@@ -26,7 +26,7 @@ pub fn node(policy: &str) -> Node {
     }
 }
 
-/// A stopped CT 101. With an empty `mark` it has none.
+/// Returns a stopped CT 101. It has no mark if `mark` is empty.
 pub fn container(config: &str, mark: &str) -> Container {
     let firewall = format!("[RULES]\nOUT DROP # [agentguard] {mark}\n").into_bytes();
     Container {
@@ -42,7 +42,7 @@ pub fn container(config: &str, mark: &str) -> Container {
     }
 }
 
-/// CT 101, started under this policy.
+/// Returns CT 101, running with this policy.
 pub fn running(policy: &str) -> Container {
     let rules = InForce {
         id: Some(id(1)),
@@ -55,7 +55,7 @@ pub fn running(policy: &str) -> Container {
     }
 }
 
-/// A node on which nothing is in the way.
+/// Returns the facts for a node on which nothing prevents a start.
 pub fn start_facts() -> StartFacts {
     let firewall = NodeFirewall::read(&Inputs::default());
     StartFacts {

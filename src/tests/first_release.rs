@@ -1,4 +1,5 @@
-//! What 0.1.0 stored opens whole. `tests/fixtures/0.1.0` has its files.
+//! Checks that data stored by version 0.1.0 loads without loss. The files are in
+//! `tests/fixtures/0.1.0`.
 
 use std::fs;
 
@@ -26,7 +27,7 @@ fn read(path: &str) -> String {
     fs::read_to_string(format!("{FOLDER}/{path}")).unwrap()
 }
 
-/// Whether `new` has all of `old`. It may have more fields.
+/// Returns whether `new` contains all of `old`. `new` may have additional fields.
 fn contains(new: &Value, old: &Value) -> bool {
     match (new, old) {
         (Value::Object(new), Value::Object(old)) => old
@@ -39,14 +40,15 @@ fn contains(new: &Value, old: &Value) -> bool {
     }
 }
 
-/// Reads and writes again each line of each file with one of these extensions. Returns how many there were.
+/// Deserializes and reserializes each line of each file with one of these extensions. Returns the
+/// number of lines.
 fn round_trip<T: Serialize + DeserializeOwned>(folder: &str, extensions: &[&str]) -> usize {
     let mut count = 0;
     for file in fs::read_dir(format!("{FOLDER}/{folder}")).unwrap() {
         let path = file.unwrap().path();
         if !extensions
             .iter()
-            .any(|extension| path.extension().is_some_and(|own| own == *extension))
+            .any(|extension| path.extension().is_some_and(|actual| actual == *extension))
         {
             continue;
         }
@@ -128,7 +130,7 @@ fn the_policy_and_the_marks_give_each_container_what_it_had() {
 }
 
 #[test]
-fn the_admins_firewall_file_comes_back() {
+fn the_original_firewall_file_is_restored() {
     let original = b"[OPTIONS]\nenable: 0\n\n[RULES]\nOUT DROP -dest 203.0.113.10 # tracker\n";
     assert_eq!(
         without_guard(read("pve/101.fw").as_bytes()).unwrap(),
@@ -138,7 +140,7 @@ fn the_admins_firewall_file_comes_back() {
 }
 
 #[test]
-fn every_id_of_a_finding_is_spelt_as_before() {
+fn finding_ids_are_unchanged() {
     let ids = read("finding-ids");
     assert!(ids.lines().count() > 80);
     for id in ids.lines() {

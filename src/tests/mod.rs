@@ -1,4 +1,4 @@
-//! Tests of more than one module, and the samples that all tests share.
+//! Tests that span several modules, and the fixtures that all tests share.
 
 mod advice;
 pub mod agreement;

@@ -1,5 +1,6 @@
-//! A key that is pasted anywhere into the policy file appears in no finding and in no effective policy, unless
-//! it has no provider's prefix and is a valid name where it stands.
+//! Checks that an API key pasted anywhere into the policy file does not appear in a finding or an
+//! effective policy. The exception is a key without a provider's prefix that is also a valid name
+//! in that position.
 
 use super::facts::{GUARDED, OWN_MARK, container, node};
 use crate::judge::assess::Assessment;
@@ -7,7 +8,8 @@ use crate::judge::facts::{Container, Node};
 use crate::model::text::for_log;
 use crate::policy::Policy;
 
-/// Made-up keys in the providers' formats. They are assembled here so that secret scanners do not report them.
+/// Returns fake keys in the providers' formats. They are assembled at run time so that secret
+/// scanners do not report them.
 pub fn made_up_keys() -> Vec<String> {
     let body = "Zq7xWv3Kp9Tn5Rb2Ym8Lc4Hd6Jf1Gs0AeUo";
     let hex = "3f786850e387550fdab836ed7e6dc881de23001b";
@@ -41,12 +43,12 @@ pub fn made_up_keys() -> Vec<String> {
     keys
 }
 
-/// Everything that is derived from the policy and may be shown or logged.
-fn shown(policy: &str) -> String {
-    shown_for(&node(policy), &container(GUARDED, OWN_MARK))
+/// Returns all text that is derived from the policy and may be displayed or logged.
+fn output(policy: &str) -> String {
+    output_for(&node(policy), &container(GUARDED, OWN_MARK))
 }
 
-fn shown_for(node: &Node, container: &Container) -> String {
+fn output_for(node: &Node, container: &Container) -> String {
     let assessment = Assessment::of_network(node, container, &container.config.current);
     let profiles: Vec<_> = node.policy.profile_names().collect();
     format!(
@@ -57,7 +59,7 @@ fn shown_for(node: &Node, container: &Container) -> String {
 }
 
 #[test]
-fn no_part_of_a_key_is_repeated() {
+fn no_part_of_a_key_is_echoed() {
     let mut lines = [
         "@",
         "X=@",
@@ -104,7 +106,7 @@ fn no_part_of_a_key_is_repeated() {
         };
         let has_prefix = ["sk-", "AIza", "AKIA", "ghp_", "github_", "glpat-"]
             .iter()
-            .any(|it| key.starts_with(it));
+            .any(|prefix| key.starts_with(prefix));
         for (header, line) in lines
             .iter()
             .flat_map(|line| [("", line), ("[container.101]\n", line)])
@@ -113,21 +115,21 @@ fn no_part_of_a_key_is_repeated() {
             node.policy = Policy::parse(policy.as_bytes());
             let takes_name = ["hostname", "domains", "[profile", "[presets", "secrets"]
                 .iter()
-                .any(|it| line.starts_with(it));
+                .any(|prefix| line.starts_with(prefix));
             if !has_prefix && takes_name && node.policy.errors(container.vmid).is_empty() {
                 continue;
             }
-            let shown = shown_for(&node, &container);
+            let output = output_for(&node, &container);
             let part = (0..=secret.len() - 8)
                 .map(|at| &secret[at..at + 8])
-                .find(|part| shown.contains(part));
-            assert_eq!(part, None, "{policy}\n{shown}");
+                .find(|part| output.contains(part));
+            assert_eq!(part, None, "{policy}\n{output}");
         }
     }
 }
 
 #[test]
-fn a_short_password_in_a_foreign_line_is_not_repeated() {
+fn a_short_password_in_an_unrecognised_line_is_not_echoed() {
     for line in [
         "hunter2",
         "PW=hunter2",
@@ -136,10 +138,10 @@ fn a_short_password_in_a_foreign_line_is_not_repeated() {
         "pw: hunter2",
         "secrets = [hunter2]",
     ] {
-        let shown = shown(&format!("[container.101]\n{line}\n"));
+        let output = output(&format!("[container.101]\n{line}\n"));
         assert!(
-            shown.contains("line: some(2)") && !shown.contains("hunter2"),
-            "{shown}"
+            output.contains("line: some(2)") && !output.contains("hunter2"),
+            "{output}"
         );
     }
 }
@@ -157,7 +159,7 @@ fn an_ordinary_mistake_is_still_quoted() {
         ),
     ] {
         assert!(
-            shown(&format!("[container.101]\n{line}\n")).contains(quoted),
+            output(&format!("[container.101]\n{line}\n")).contains(quoted),
             "{line}"
         );
     }

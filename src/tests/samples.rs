@@ -1,4 +1,4 @@
-//! A home network, and random policies for it.
+//! A sample home network, and generators of random policies for it.
 
 use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
@@ -58,7 +58,7 @@ pub fn home() -> Surroundings {
     }
 }
 
-/// `ovs0` is an Open vSwitch bridge.
+/// Returns the plan and its findings. `ovs0` is treated as an Open vSwitch bridge.
 pub fn plan_in(around: &Surroundings, config: &str, policy: &str) -> (NetworkPlan, Vec<Finding>) {
     plan_leased(around, config, policy, &[])
 }
@@ -90,7 +90,7 @@ pub fn plan(config: &str, policy: &str) -> NetworkPlan {
     plan_in(&home(), config, policy).0
 }
 
-/// As JSON spells them.
+/// Returns the ids of the findings, as they are serialized in JSON.
 pub fn ids(findings: &[Finding]) -> Vec<String> {
     findings
         .iter()
@@ -124,7 +124,7 @@ const PORTS: &[&str] = &[
     "8005-65535",
 ];
 
-/// Addresses at and around the edges of the networks that the random policies use.
+/// Generates addresses at and around the boundaries of the networks that the random policies use.
 pub fn any_address() -> impl Strategy<Value = Ipv4Addr> {
     let edges = [
         "192.168.1.20",
@@ -190,7 +190,7 @@ pub fn any_plan() -> impl Strategy<Value = NetworkPlan> {
         })
 }
 
-/// `VMID.fw` under this plan.
+/// Returns `VMID.fw` with the rules for this plan.
 pub fn with_guard(file: Option<&[u8]>, plan: &NetworkPlan) -> Vec<u8> {
     crate::render::firewall::with_guard(file, plan, &crate::model::mark::Mark::new(id(1), plan))
 }

@@ -1,4 +1,5 @@
-//! The secrets that 0.2.0 stored open whole, with today's limits. `tests/fixtures/0.2.0` has its files.
+//! Checks that secrets stored by version 0.2.0 load without loss, and get the current restrictions.
+//! The files are in `tests/fixtures/0.2.0`.
 
 use serde_json::Value;
 
@@ -60,7 +61,7 @@ fn built_in_secrets_get_the_rules_that_the_same_command_gives_today() {
                 ..Description::default()
             },
         ),
-        // Its --path /graphql and /repos/* are dropped.
+        // The stored `--path` values /graphql and /repos/* are dropped.
         (WIDENED, "github", github("me/app")),
     ] {
         let today = description.secret(&name(secret)).unwrap();

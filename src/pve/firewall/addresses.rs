@@ -1,4 +1,5 @@
-//! Sets of IP addresses as sorted ranges, so that a network is judged whole and not by samples.
+//! Sets of IP addresses, stored as sorted ranges so that a whole network can be evaluated without
+//! sampling.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -37,7 +38,7 @@ impl Family {
     }
 }
 
-/// Consecutive addresses, both ends included.
+/// An inclusive range of IP addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct Span {
     pub family: Family,
@@ -54,7 +55,8 @@ impl Span {
         }
     }
 
-    /// `None` if the ends are reversed or of different families.
+    /// Returns the range from `first` to `last`, or `None` if they are reversed or of different
+    /// families.
     pub fn between(first: IpAddr, last: IpAddr) -> Option<Self> {
         let first = Self::from(first);
         let last = Self::from(last);
@@ -73,7 +75,7 @@ impl Span {
         self.family == other.family && self.first <= other.last && other.first <= self.last
     }
 
-    /// The fewest networks that make it up.
+    /// Splits the range into the smallest possible number of CIDR networks.
     pub fn networks(self) -> impl Iterator<Item = Self> {
         let starting_at = move |first: u128| {
             let sizes = (0..=first.trailing_zeros().min(self.family.bits().into()) as u8).rev();
@@ -144,7 +146,8 @@ impl fmt::Display for Span {
     }
 }
 
-/// The network without host bits, and an IPv4-mapped one (as pveproxy logs its clients) as IPv4.
+/// Clears the host bits, and converts an IPv4-mapped network to IPv4. pveproxy logs its clients in
+/// the mapped form.
 pub fn canonical(network: IpNetwork) -> IpNetwork {
     let address = network.network();
     let plain = address.to_canonical();
@@ -152,11 +155,12 @@ pub fn canonical(network: IpNetwork) -> IpNetwork {
     IpNetwork::new(plain, network.prefix().saturating_sub(shortened)).unwrap_or(network)
 }
 
-/// As Proxmox writes it: a single address has no prefix length.
+/// Formats a network as Proxmox does, which omits the prefix length of a single address.
 pub fn spell(network: IpNetwork) -> String {
     Span::from(canonical(network)).to_string()
 }
 
+/// A set of IPv4 and IPv6 addresses, stored as sorted, disjoint ranges.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct AddressSet(Vec<Span>);
 
@@ -175,7 +179,7 @@ impl AddressSet {
             .is_some_and(|span| span.overlaps(network.into()))
     }
 
-    /// The first and last address of each range, ascending.
+    /// Returns the first and last address of each range, in ascending order.
     pub fn ranges(&self) -> impl Iterator<Item = (IpAddr, IpAddr)> {
         self.0.iter().map(|span| {
             (
@@ -214,6 +218,7 @@ impl AddressSet {
         Self(spans)
     }
 
+    /// Returns the first range that does not end before `wanted` starts.
     fn first_reaching(&self, wanted: Span) -> Option<&Span> {
         self.0.get(
             self.0
@@ -229,7 +234,7 @@ impl fmt::Display for AddressSet {
     }
 }
 
-/// Addresses that nothing has claimed yet, keyed by where each range ends.
+/// The addresses that have not been claimed yet, keyed by the last address of each range.
 pub(super) struct Pool(BTreeMap<(Family, u128), Span>);
 
 impl Pool {
@@ -246,7 +251,7 @@ impl Pool {
         self.0.is_empty()
     }
 
-    /// Removes and returns what is left of `wanted`.
+    /// Removes and returns the parts of `wanted` that are still in the pool.
     pub fn take(&mut self, wanted: Span) -> Vec<Span> {
         let mut taken = Vec::new();
         while let Some((&key, &span)) = self.0.range((wanted.family, wanted.first)..).next() {

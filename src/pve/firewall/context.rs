@@ -1,10 +1,10 @@
-//! What a parser needs to know besides the text of the file.
+//! The information that a parser needs in addition to the file's text.
 
 use super::file::{File, Kind};
 use super::names::Services;
 use super::release::Release;
 
-/// Which file is being read, and what it may refer to.
+/// Identifies the file being parsed, and holds the definitions that the file may refer to.
 #[derive(Clone, Copy)]
 pub(super) struct Context<'a> {
     pub kind: Kind,

@@ -1,4 +1,5 @@
-//! Where rules begin and cease to match. From one edge to the next, every packet has the same fate.
+//! The addresses and ports at which rules start or stop matching. All packets between two adjacent
+//! boundaries get the same verdict.
 
 use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
@@ -6,7 +7,7 @@ use std::ops::RangeInclusive;
 
 use super::rule::{Addresses, Step};
 
-/// Each is the first address or port of a stretch.
+/// The boundaries of a ruleset. Each value is the first address or port of an interval.
 #[derive(Clone, Debug, Default)]
 pub struct Edges {
     pub addresses: BTreeSet<Ipv4Addr>,

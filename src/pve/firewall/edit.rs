@@ -1,4 +1,4 @@
-//! The two changes that agentguard makes to `cluster.fw`. Every other byte stays as it is.
+//! The two edits that agentguard makes to `cluster.fw`. All other bytes of the file are preserved.
 
 use anyhow::{Result, bail, ensure};
 use ipnetwork::IpNetwork;
@@ -12,14 +12,14 @@ use super::parse::parse_file;
 use super::release::Release;
 use super::sets::{Entry, Names};
 
-/// pmxcfs truncates a larger file.
+/// The maximum file size. pmxcfs truncates larger files.
 const MAX_SIZE: usize = 1 << 20;
 
-/// What one back end makes of the file.
+/// `cluster.fw` as parsed by one back end.
 struct Reading {
     file: File,
     names: Names,
-    /// What is wrong with the sets.
+    /// The problems found while resolving the IP sets.
     faults: Vec<Skipped>,
 }
 
@@ -44,7 +44,7 @@ impl Reading {
         }
     }
 
-    /// The entries of the management set: line number, network, and whether it is an exception.
+    /// Returns the line number, network and `nomatch` flag of each entry in the management set.
     fn entries(&self) -> impl Iterator<Item = (usize, IpNetwork, bool)> {
         let members = self
             .file
@@ -65,8 +65,8 @@ impl Reading {
         AddressSet::of(self.entries().map(|(_, network, _)| network))
     }
 
-    /// The lines to add so that the set holds `wanted`. Addresses already in the set are left out, because
-    /// proxmox-firewall before 1.2.0 cannot load entries that overlap.
+    /// Returns the lines to add so that the set contains `wanted`. Addresses that are already in
+    /// the set are omitted, because proxmox-firewall before 1.2.0 cannot load overlapping entries.
     fn lines_for(&self, mut wanted: Vec<IpNetwork>) -> String {
         let alias = self
             .names
@@ -80,7 +80,8 @@ impl Reading {
         for network in wanted {
             let missing = AddressSet::of([network]).without(&listed);
             for part in missing.spans().iter().flat_map(|span| span.networks()) {
-                // pve-firewall adds the alias as written, and ipset refuses one network in two spellings.
+                // pve-firewall adds the alias as written, and ipset rejects a network that appears
+                // in two notations.
                 lines += &match with_host_bits {
                     Some(alias) if Span::from(alias) == part => format!("{alias}\n"),
                     _ => format!("{part}\n"),
@@ -92,6 +93,7 @@ impl Reading {
     }
 }
 
+/// Fails if a byte order mark or DOS line endings make Proxmox ignore sections of the file.
 fn check_form(bytes: &[u8]) -> Result<()> {
     ensure!(
         !bytes.starts_with("\u{feff}".as_bytes()),
@@ -140,20 +142,20 @@ fn append_section(bytes: &[u8], header: &str, body: &str) -> Vec<u8> {
     insert_after(bytes, usize::MAX, &format!("{gap}{header}\n\n{body}"))
 }
 
-/// Adds `address` to the `management` set. `None` if there is nothing to change.
+/// Adds `address` to the `management` set. Returns `None` if no change is needed.
 ///
-/// `local_network`, from `NodeFirewall::local_network`, goes in with it: to proxmox-firewall
-/// before 1.2.0, the set replaces the local network.
+/// `local_network`, from `NodeFirewall::local_network`, is added too, because in proxmox-firewall
+/// before 1.2.0 the set replaces the local network.
 pub fn add_management(
     cluster_fw: &[u8],
     address: IpNetwork,
     local_network: &[IpNetwork],
 ) -> Result<Option<Vec<u8>>> {
     let address = canonical(address);
-    let spelled = spell(address);
+    let formatted = spell(address);
     ensure!(
         address.prefix() > 0,
-        "a set cannot hold {spelled}; to allow every address, write a rule"
+        "a set cannot hold {formatted}; to allow every address, write a rule"
     );
     check_form(cluster_fw)?;
     let local_network: Vec<IpNetwork> = local_network.iter().copied().map(canonical).collect();
@@ -165,7 +167,7 @@ pub fn add_management(
     };
     if let Some((line, ..)) = before.entries().find(excludes) {
         bail!(
-            "line {line} of {CLUSTER_FW} keeps {spelled} out of the management set; remove or narrow that line"
+            "line {line} of {CLUSTER_FW} keeps {formatted} out of the management set; remove or narrow that line"
         );
     }
     let set = before.file.sets.get("management");
@@ -211,13 +213,14 @@ pub fn add_management(
     let after = read(Backend::Iptables, &edited);
     ensure!(
         after.names.management.covers(address) && after.faults.len() == before.faults.len(),
-        "Proxmox would not load the management set of {CLUSTER_FW} with {spelled} added; first correct the \
+        "Proxmox would not load the management set of {CLUSTER_FW} with {formatted} added; first correct the \
          lines that 'agentguard datacenter check' lists"
     );
     Ok(Some(edited))
 }
 
-/// The value of `enable` as pve-firewall reads it: 0, 1, or the time at which a trial began.
+/// Returns the value of `enable` as pve-firewall reads it: 0, 1, or the Unix time at which a trial
+/// began.
 pub fn enable_value(cluster_fw: &[u8]) -> Option<u64> {
     Reading::of(Backend::Iptables, cluster_fw, &[])
         .file
@@ -226,9 +229,10 @@ pub fn enable_value(cluster_fw: &[u8]) -> Option<u64> {
         .ok()
 }
 
-/// Sets `enable`, or removes it for `None`. Returns `None` if the file says so already.
+/// Sets `enable`, or removes it if `value` is `None`. Returns `None` if no change is needed.
 ///
-/// A Unix time makes pve-firewall run for 60 seconds from then. proxmox-firewall refuses such a file.
+/// If the value is a Unix time, pve-firewall runs for 60 seconds from that time. proxmox-firewall
+/// rejects such a file.
 pub fn set_enable(cluster_fw: &[u8], value: Option<u64>) -> Result<Option<Vec<u8>>> {
     check_form(cluster_fw)?;
     let mut in_options = false;
@@ -242,7 +246,7 @@ pub fn set_enable(cluster_fw: &[u8], value: Option<u64>) -> Result<Option<Vec<u8
                 header = Some(line.number);
             }
         } else if in_options && line.text.split_once(':').is_some_and(is_enable) {
-            // Malformed ones too: proxmox-firewall refuses a key that comes twice.
+            // Include malformed lines, because proxmox-firewall rejects a duplicate key.
             existing.push(line.number);
         }
     }

@@ -12,6 +12,8 @@ use super::rule::{Action, Direction, Service};
 
 pub const CLUSTER_FW: &str = "/etc/pve/firewall/cluster.fw";
 
+/// The implementation of the Proxmox firewall: pve-firewall (iptables) or proxmox-firewall
+/// (nftables).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Backend {
@@ -19,6 +21,7 @@ pub enum Backend {
     Nftables,
 }
 
+/// The type of a firewall file: `cluster.fw`, `host.fw` or `VMID.fw`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kind {
     Cluster,
@@ -36,19 +39,20 @@ pub(super) enum Section {
     Group(String),
 }
 
-/// A line that does not do what it says.
+/// A line that Proxmox skips, misinterprets or fails to load.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Skipped {
     pub file: String,
     pub line: usize,
     pub text: String,
     pub reason: String,
-    /// How to write it.
+    /// Advice on how to correct the line.
     pub fix: String,
-    /// Proxmox cannot be expected to load any rules at all until this line is corrected.
+    /// True if Proxmox may fail to load any rules at all until this line is corrected.
     pub stops_updates: bool,
 }
 
+/// An error in a line, without its location. [`Problem::at`] adds the location.
 #[derive(Clone, Debug)]
 pub(super) struct Problem {
     pub reason: String,
@@ -57,6 +61,7 @@ pub(super) struct Problem {
 }
 
 impl Problem {
+    /// Creates a problem that affects only its own line.
     pub fn skips(reason: impl Into<String>, fix: impl Into<String>) -> Self {
         Self {
             reason: reason.into(),
@@ -65,6 +70,7 @@ impl Problem {
         }
     }
 
+    /// Creates a problem that stops Proxmox from loading any rules.
     pub fn stops(reason: impl Into<String>, fix: impl Into<String>) -> Self {
         Self {
             stops_updates: true,
@@ -89,7 +95,7 @@ impl Problem {
     }
 }
 
-/// A line can be a mebibyte long, and is quoted in the task log.
+/// Truncates text to 200 characters for quoting in the task log. A line can be up to 1 MiB long.
 pub(super) fn excerpt(text: &str) -> String {
     match text.char_indices().nth(200) {
         Some((end, _)) => format!("{}...", &text[..end]),
@@ -111,6 +117,7 @@ pub(super) enum Scope {
     Sdn,
 }
 
+/// A reference to an alias or IP set, with its optional scope prefix such as `dc/`.
 #[derive(Clone, Debug)]
 pub(super) struct Name {
     pub scope: Scope,
@@ -131,7 +138,8 @@ impl Name {
         }
     }
 
-    /// Whether SDN could have generated a set of this name, for a VNet or for a guest's leases.
+    /// Returns whether SDN could have generated a set with this name, for a VNet or for a guest's
+    /// leases.
     pub fn suits_sdn(&self) -> bool {
         self.name.starts_with("guest-ipam-")
             || ["-all", "-gateway", "-dhcp"]
@@ -140,11 +148,13 @@ impl Name {
     }
 }
 
-/// An alias's or a set's network as written: host bits are kept, because they can make ipset fail.
+/// The network of an alias or a set entry, as written. Host bits are kept, because they can make
+/// ipset fail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Cidr {
     pub address: IpAddr,
-    /// `None` for a length that pve-firewall passes on and the kernel's tools misread or refuse.
+    /// `None` for a prefix length that pve-firewall accepts, but that iptables and ipset misread or
+    /// reject.
     pub prefix: Option<u8>,
 }
 
@@ -163,6 +173,7 @@ impl From<IpNetwork> for Cidr {
     }
 }
 
+/// The value of an IP set entry.
 #[derive(Clone, Debug)]
 pub(super) enum Target {
     Cidr(Cidr),
@@ -183,7 +194,8 @@ pub(super) struct Set {
 }
 
 impl Set {
-    /// pve-firewall can be led to parse a set in `host.fw`, and then compiles rules that name it.
+    /// Builds the report for a set in `host.fw`. pve-firewall can end up parsing such a set and
+    /// compiling rules that refer to it, but never creates the set.
     pub fn never_created(&self, name: &str, path: &str) -> Skipped {
         let line = Line {
             number: self.header,
@@ -197,7 +209,7 @@ impl Set {
     }
 }
 
-/// What follows `-source` or `-dest`.
+/// The value of `-source` or `-dest`.
 #[derive(Clone, Debug)]
 pub(super) enum Operand {
     Literal(Family, Arc<AddressSet>),
@@ -209,7 +221,7 @@ pub(super) enum Operand {
 pub(super) struct Filter {
     pub direction: Direction,
     pub action: Action,
-    /// Each service, with its address family if it is compiled for only one.
+    /// The services to match, each with its address family if it is compiled for only one.
     pub services: Vec<(Option<Family>, Service)>,
     pub source: Option<Operand>,
     pub destination: Option<Operand>,
@@ -224,20 +236,21 @@ pub(super) enum Body {
 /// A rule that the parser accepted. Its names are not resolved yet.
 #[derive(Clone, Debug)]
 pub(super) struct Draft {
-    /// Without the comment.
+    /// The line without its comment.
     pub line: Line,
     pub comment: Option<String>,
     pub enabled: bool,
     pub interface: Option<String>,
     pub body: Body,
-    /// What goes wrong only if the rule is compiled.
+    /// A problem that arises only if the rule is compiled.
     pub latent: Option<Problem>,
 }
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct File {
     pub path: Arc<str>,
-    /// Switches are `0` or `1`, policies upper case.
+    /// The line number and value of each option. Booleans are `0` or `1`, and policies are in upper
+    /// case.
     pub options: HashMap<String, (usize, String)>,
     pub aliases: HashMap<String, (Line, Cidr)>,
     pub sets: BTreeMap<String, Set>,

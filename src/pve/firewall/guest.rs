@@ -1,4 +1,4 @@
-//! A guest's `VMID.fw`, and what it lets through on a NIC that has `firewall=1`.
+//! Evaluates which traffic a guest's `VMID.fw` allows on a NIC that has `firewall=1`.
 
 use std::collections::HashSet;
 use std::net::IpAddr;
@@ -11,30 +11,33 @@ use super::node::NodeFirewall;
 use super::rule::{Cause, Direction, Protocol, Rule, Step};
 use super::walk::{Outcome, Packet, Reach};
 
+/// A guest's Proxmox firewall.
 #[derive(Clone, Debug)]
 pub struct GuestFirewall {
     chain: GuestChain,
-    /// The answer for every packet, if these rules may never be loaded.
+    /// The result for every packet, if Proxmox may be unable to load these rules.
     not_loaded: Option<Reach>,
 }
 
 impl GuestFirewall {
-    /// Its answers call the file `VMID.fw`.
+    /// Parses a guest's firewall file. Results refer to the file as `VMID.fw`.
     pub fn read(bytes: &[u8], node: &NodeFirewall) -> Self {
         Self::read_at("VMID.fw", bytes, node)
     }
 
+    /// Parses a guest's firewall file. Results refer to the file as `path`.
     pub fn read_at(path: &str, bytes: &[u8], node: &NodeFirewall) -> Self {
         let chain = GuestChain::build(path, bytes, node.datacenter());
-        let stopper = chain
+        let fatal_line = chain
             .stopper()
             .or(node.stopper())
             .or(chain.abandoned.as_ref());
-        let not_loaded = stopper.map(Reach::not_loaded);
+        let not_loaded = fatal_line.map(Reach::not_loaded);
         Self { chain, not_loaded }
     }
 
-    /// The file's own switch. The datacenter's and the NIC's have to be on as well.
+    /// Returns the file's `enable` option. For the rules to apply, the datacenter firewall must
+    /// also be enabled, and the NIC must have `firewall=1`.
     pub fn enabled(&self) -> bool {
         self.chain.enabled
     }
@@ -47,8 +50,8 @@ impl GuestFirewall {
         &self.chain.skipped
     }
 
-    /// The rules that Proxmox takes, in order, with `|` rules among them. A group's rules stand in place of
-    /// its call, once for each NIC that it is called for.
+    /// Returns the rules that Proxmox accepts, in order, including disabled (`|`) rules. A `GROUP`
+    /// line is replaced by the group's rules, once for each NIC that the group is called for.
     pub fn rules(&self) -> impl Iterator<Item = Rule> {
         let mut expanded = HashSet::new();
         self.chain.steps.iter().flat_map(move |step| {
@@ -73,7 +76,8 @@ impl GuestFirewall {
         })
     }
 
-    /// The first packet of a connection, with the datacenter firewall on. `nic` is a key such as `net0`.
+    /// Evaluates the first packet of a connection, assuming that the datacenter firewall is
+    /// enabled. `nic` is a config key such as `net0`.
     pub fn decide(
         &self,
         direction: Direction,

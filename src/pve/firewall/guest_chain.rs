@@ -1,4 +1,4 @@
-//! A guest's chain: the rules of its `VMID.fw` among Proxmox's built-in ones.
+//! Builds a guest's chain from the rules in its `VMID.fw` and Proxmox's built-in rules.
 
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ use super::resolve::{Groups, Resolved, Resolver};
 use super::rule::{Action, Addresses, Case, Cause, Direction, Rule, Service, Step, UDP};
 use super::sets::{Names, Scopes};
 
-/// What a guest's file depends on: the back end, and what `cluster.fw` defines.
+/// The context that a guest's file depends on: the back end, and the definitions in `cluster.fw`.
 #[derive(Clone, Copy)]
 pub(super) struct Datacenter<'a> {
     pub backend: Backend,
@@ -24,7 +24,7 @@ pub(super) struct Datacenter<'a> {
     pub groups: &'a Groups,
 }
 
-/// With Proxmox's defaults filled in.
+/// A guest's firewall options, with Proxmox's defaults applied.
 #[derive(Clone, Copy, Debug)]
 struct GuestOptions {
     enable: bool,
@@ -38,7 +38,8 @@ impl GuestOptions {
     fn of(file: &File) -> Self {
         Self {
             enable: file.switch("enable", false),
-            // The API's schema says off, but both back ends let DHCP through unless told not to.
+            // The API schema gives the default as off, but both back ends allow DHCP unless the
+            // option is 0.
             dhcp: file.switch("dhcp", true),
             ipfilter: file.switch("ipfilter", false),
             policy_in: file.policy("policy_in", Action::Drop),
@@ -53,7 +54,8 @@ pub(super) struct GuestChain {
     pub enabled: bool,
     pub steps: Vec<Step>,
     pub skipped: Vec<Skipped>,
-    /// The bad rule of a group that this guest calls, if pve-firewall stops compiling the group there.
+    /// The invalid rule in a group that this guest calls, if pve-firewall stops compiling the group
+    /// at that rule.
     pub abandoned: Option<Skipped>,
 }
 
@@ -100,7 +102,7 @@ impl GuestChain {
         }
         release.mark_fatal(&mut resolved.skipped);
         if !options.enable {
-            // A file that is switched off is parsed, but not compiled.
+            // Proxmox parses a disabled file, but does not compile it.
             for line in &mut resolved.skipped {
                 line.stops_updates = false;
             }
@@ -131,13 +133,13 @@ impl GuestChain {
         }
     }
 
-    /// The first line that keeps Proxmox from loading any rules.
+    /// Returns the first line that stops Proxmox from loading any rules.
     pub fn stopper(&self) -> Option<&Skipped> {
         self.skipped.iter().find(|line| line.stops_updates)
     }
 }
 
-/// The built-in rules that come before the admin's.
+/// Returns the built-in rules that precede the admin's rules.
 fn rules_before(
     datacenter: Datacenter<'_>,
     file: &File,
@@ -177,7 +179,8 @@ fn policy(file: &File, direction: Direction, key: &str, action: Action) -> Step 
     )
 }
 
-/// With `dhcp: 0`, iptables leaves DHCP to the rules, and nftables drops it.
+/// Returns the built-in DHCP rules. With `dhcp: 0`, the iptables back end leaves DHCP to the
+/// admin's rules, and the nftables back end drops it.
 fn dhcp(backend: Backend, options: GuestOptions) -> Vec<Rule> {
     let (action, text) = match (options.dhcp, backend) {
         (true, _) => (Action::Accept, "the dhcp option lets DHCP through"),
@@ -202,7 +205,8 @@ fn dhcp(backend: Backend, options: GuestOptions) -> Vec<Rule> {
     rules
 }
 
-/// Proxmox adds the addresses from the guest's config to these sets, so an unlisted source may still pass.
+/// Returns the built-in IP filter rules. They are uncertain matches: Proxmox adds the addresses
+/// from the guest's config to the `ipfilter-*` sets, so an unlisted source may still pass.
 fn ipfilter(backend: Backend, options: GuestOptions, names: &Names) -> Vec<Rule> {
     let rule = |action, source, interface: Option<&str>| Rule {
         interface: interface.map(Into::into),
@@ -220,7 +224,7 @@ fn ipfilter(backend: Backend, options: GuestOptions, names: &Names) -> Vec<Rule>
     if options.ipfilter {
         return vec![rule(Action::Drop, Addresses::Any, None)];
     }
-    // Under iptables the set alone switches the filter on.
+    // With the iptables back end, defining the set is enough to enable the filter.
     if backend != Backend::Iptables {
         return Vec::new();
     }

@@ -1,4 +1,5 @@
-//! The node's input chain: the admin's rules among Proxmox's own, in each back end's order.
+//! Builds the node's input chain from the admin's rules and Proxmox's built-in rules, in each back
+//! end's order.
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -10,7 +11,8 @@ use super::file::{Backend, CLUSTER_FW, File};
 use super::rule::{Action, Addresses, Case, Cause, Direction, Rule, Service, Step, TCP, UDP};
 use super::sets::Names;
 
-/// SSH, the SPICE proxy, VNC consoles and the web UI. They are fixed, wherever sshd listens.
+/// The ports of SSH, the SPICE proxy, VNC consoles and the web UI. They are fixed, even if sshd
+/// listens on another port.
 const MANAGEMENT_PORTS: [RangeInclusive<u16>; 4] = [22..=22, 3128..=3128, 5900..=5999, 8006..=8006];
 const MIGRATION_PORTS: RangeInclusive<u16> = 60000..=60050;
 
@@ -35,7 +37,8 @@ fn inbound_from(set: &Arc<AddressSet>, action: Action, text: &str, service: Serv
     Rule::built_in(Direction::In, action, text, case)
 }
 
-/// Under iptables it comes before every rule, and applies even to a guest whose own firewall is off.
+/// Returns the rule for the `blacklist` set. With the iptables back end it precedes all other
+/// rules, and applies even to a guest whose firewall is disabled.
 pub(super) fn blacklist(cluster: &File, names: &Names) -> Option<Rule> {
     let text = format!("the address is in [IPSET blacklist] of {CLUSTER_FW}");
     let rule = inbound_from(
@@ -62,7 +65,7 @@ pub(super) struct HostChain<'a> {
 }
 
 impl HostChain<'_> {
-    /// `rules` are those of `host.fw`, then those of `cluster.fw`.
+    /// Builds the chain. `rules` holds the rules of `host.fw`, followed by those of `cluster.fw`.
     pub fn build(&self, backend: Backend, rules: Vec<Step>) -> Vec<Step> {
         let mut chain = Vec::new();
         match backend {
@@ -145,7 +148,8 @@ impl HostChain<'_> {
         rules
     }
 
-    /// The kernel has one rule. We use two, to report whether the set or the local network allowed it.
+    /// Returns the rules that allow the management ports. The kernel has a single rule, but two are
+    /// used here in order to report whether the set or the local network allowed a connection.
     fn management(&self, ports: &[RangeInclusive<u16>]) -> Vec<Rule> {
         let service = Service::new(TCP, ports);
         let everyone = &self.names.management;
@@ -172,7 +176,8 @@ impl HostChain<'_> {
             .join(" and ")
     }
 
-    /// The input policy. The management ports get a rule of their own, with a more helpful reason.
+    /// Returns the rules for the input policy. The management ports get a separate rule with a more
+    /// helpful reason.
     fn policy(&self) -> Vec<Rule> {
         let action = self.cluster.policy("policy_in", Action::Drop);
         let general = format!(

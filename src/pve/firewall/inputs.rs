@@ -1,4 +1,5 @@
-//! What the node's firewall depends on, and what follows from the network alone.
+//! The inputs that determine the node's firewall, and the facts derived from its network
+//! configuration alone.
 
 use std::cmp::Reverse;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -12,7 +13,7 @@ use super::release::Release;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct InterfaceAddress {
     pub name: String,
-    /// With its host bits, such as 192.168.10.5/24.
+    /// The address with its host bits, such as 192.168.10.5/24.
     pub address: IpNetwork,
 }
 
@@ -22,6 +23,7 @@ pub struct Route {
     pub interface: String,
 }
 
+/// The files and node state needed to evaluate the Proxmox firewall.
 #[derive(Clone, Debug, Default)]
 pub struct Inputs {
     pub cluster_fw: Option<Vec<u8>>,
@@ -29,18 +31,21 @@ pub struct Inputs {
     pub host_fw_path: String,
     /// The text of `/etc/services`.
     pub services: String,
-    /// In the order that `getaddrinfo` gives them.
+    /// The addresses of the node's hostname, in the order that `getaddrinfo` returns them.
     pub hostname_addresses: Vec<IpAddr>,
     pub interfaces: Vec<InterfaceAddress>,
-    /// The main table, in any order.
+    /// The main routing table, in any order.
     pub routes: Vec<Route>,
-    /// Alternative interface names, each with the real one. Empty on PVE 8, which does not resolve them.
+    /// Pairs of an alternative interface name and the real name. Empty on PVE 8, which does not
+    /// resolve alternative names.
     pub altnames: Vec<(String, String)>,
     /// Whether `/usr/libexec/proxmox/proxmox-firewall` is executable.
     pub nftables_installed: bool,
-    /// The version of the proxmox-firewall package, which matters before 1.2.3. `None` counts as current.
+    /// The version of the proxmox-firewall package. Versions before 1.2.3 behave differently.
+    /// `None` is treated as the current version.
     pub nftables_version: Option<[u32; 3]>,
-    /// The path and content of each of this node's guests' files. Only the nftables back end needs them.
+    /// The path and content of the firewall file of each guest on this node. Only the nftables back
+    /// end needs them.
     pub guest_fws: Vec<(String, Vec<u8>)>,
     /// Seconds since the epoch.
     pub now: u64,
@@ -74,7 +79,7 @@ impl Inputs {
         }
     }
 
-    /// The local network when no alias sets it.
+    /// Returns the local network that Proxmox detects if there is no `local_network` alias.
     pub(super) fn detect_local_network(&self, backend: Backend) -> Vec<IpNetwork> {
         if backend == Backend::Iptables {
             return self
@@ -91,7 +96,7 @@ impl Inputs {
         let mut networks: Vec<_> = self
             .interfaces
             .iter()
-            .map(|own| canonical(own.address))
+            .map(|interface| canonical(interface.address))
             .filter(holds_hostname)
             .collect();
         networks.sort_unstable();
@@ -99,8 +104,9 @@ impl Inputs {
         networks
     }
 
-    /// The first route to the hostname's address that `/proc/net` lists. For IPv4 that is the route with
-    /// the lowest start, which can be a wide one through a gateway. For IPv6 it is the most specific.
+    /// Returns the first route to the hostname's address that `/proc/net` lists. For IPv4 that is
+    /// the route with the lowest start address, which can be a wide route through a gateway. For
+    /// IPv6 it is the most specific route.
     fn route_to_hostname(&self) -> Option<IpNetwork> {
         let address = *self
             .hostname_addresses
@@ -121,11 +127,12 @@ impl Inputs {
         }
     }
 
+    /// Returns whether `source` is a loopback address or one of the node's addresses.
     pub(super) fn is_own(&self, source: IpNetwork) -> bool {
         let own = self
             .interfaces
             .iter()
-            .map(|own| IpNetwork::from(own.address.ip()));
+            .map(|interface| IpNetwork::from(interface.address.ip()));
         let loopback = v4([127, 0, 0, 0], 8)
             .into_iter()
             .chain([IpAddr::from(Ipv6Addr::LOCALHOST).into()]);
@@ -134,10 +141,11 @@ impl Inputs {
     }
 
     pub(super) fn has_tailscale(&self) -> bool {
-        self.interfaces.iter().any(|own| is_tailscale(&own.name))
+        self.interfaces.iter().any(|interface| is_tailscale(&interface.name))
     }
 
-    /// Tailscale keeps its routes out of the main table, so its address ranges count as well.
+    /// Returns whether `source` may be a Tailscale peer. Tailscale keeps its routes out of the main
+    /// table, so its well-known address ranges are checked too.
     pub(super) fn may_be_tailnet(&self, source: IpNetwork) -> bool {
         let ranges = [v4([100, 64, 0, 0], 10), v6([0xfd7a, 0x115c, 0xa1e0], 48)];
         let routed = self
@@ -149,12 +157,12 @@ impl Inputs {
             && AddressSet::of(ranges.into_iter().flatten().chain(routed)).overlaps(source)
     }
 
-    /// The interfaces that a connection could arrive on.
+    /// Returns the interfaces that a connection could arrive on, except for loopback and Tailscale.
     pub(super) fn entrances(&self) -> Vec<&str> {
         let names = self
             .interfaces
             .iter()
-            .map(|own| &own.name)
+            .map(|interface| &interface.name)
             .chain(self.routes.iter().map(|r| &r.interface));
         let mut names: Vec<&str> = names
             .map(String::as_str)
@@ -165,9 +173,9 @@ impl Inputs {
         names
     }
 
-    /// The node's addresses that a peer of this family and scope could connect to.
+    /// Returns the node's addresses that a peer of this family and scope could connect to.
     pub(super) fn destinations(&self, family: Family, link_local: bool) -> Vec<IpAddr> {
-        let addresses = self.interfaces.iter().map(|own| own.address.ip());
+        let addresses = self.interfaces.iter().map(|interface| interface.address.ip());
         addresses
             .filter(|&ip| {
                 Family::of(ip) == family && !ip.is_loopback() && (link_local || !is_link_local(ip))
@@ -179,7 +187,7 @@ impl Inputs {
         self.destinations(Family::of(source.ip()), is_link_local(source.ip()))
     }
 
-    /// Every address that another machine could connect from.
+    /// Returns every address that another machine could connect from.
     pub(super) fn outsiders(&self, family: Family) -> AddressSet {
         let possible = if self.interfaces.is_empty() || !self.destinations(family, false).is_empty()
         {
@@ -196,7 +204,7 @@ impl Inputs {
             v6([0, 0, 0], 127),
             v6([0xff00, 0, 0], 8),
         ];
-        let own = self.interfaces.iter().map(|own| own.address.ip().into());
+        let own = self.interfaces.iter().map(|interface| interface.address.ip().into());
         possible.without(&AddressSet::of(special.into_iter().flatten().chain(own)))
     }
 }

@@ -1,12 +1,13 @@
-//! The services that Proxmox's rule macros stand for.
+//! The services that Proxmox's rule macros expand to.
 
 use super::file::Backend;
 
-/// One service of a macro, spelled as pve-firewall spells it: it compares a rule's options as text.
+/// One service of a macro. It uses pve-firewall's exact spelling, because pve-firewall compares a
+/// rule's options with it as text.
 #[derive(Clone, Copy)]
 pub(super) struct Part {
     pub protocol: &'static str,
-    /// For ICMP, the type.
+    /// The destination ports, or the type for ICMP.
     pub ports: Option<&'static str>,
     pub source_ports: Option<&'static str>,
 }
@@ -27,12 +28,12 @@ pub(super) fn find(name: &str, backend: Backend) -> Option<Vec<Part>> {
     parts.split(' ').map(part).collect()
 }
 
-/// pve-firewall compiles these for IPv6 alone.
+/// Returns whether pve-firewall compiles this macro for IPv6 only.
 pub(super) fn is_ipv6_only(name: &str) -> bool {
     name.eq_ignore_ascii_case("DHCPv6") || name.eq_ignore_ascii_case("NeighborDiscovery")
 }
 
-/// Each service is `PROTOCOL[/PORTS[/SOURCE PORTS]]`.
+/// The name and services of each macro. A service has the form `PROTOCOL[/PORTS[/SOURCE PORTS]]`.
 const MACROS: &[(&str, &str)] = &[
     ("Amanda", "udp/10080 tcp/10080"),
     ("Auth", "tcp/113"),

@@ -1,8 +1,9 @@
-//! The Proxmox firewall: what its files mean to each back end, and what they let through.
+//! A model of the Proxmox firewall: how each back end interprets its files, and which traffic they
+//! allow.
 //!
-//! `iptables` and `nftables` each parse a file into the same `file::File`. `resolve` turns its names
-//! into addresses, `host_chain` and `guest_chain` add Proxmox's built-in rules, and `walk` tests a packet
-//! against the result. `node` and `guest` are what the rest of agentguard calls.
+//! `iptables` and `nftables` each parse a file into the same `file::FirewallFile`. `resolve` turns
+//! its names into addresses, `host_chain` and `guest_chain` add Proxmox's built-in rules, and
+//! `walk` tests a packet against the result. The rest of agentguard uses `node` and `guest`.
 
 mod addresses;
 mod context;

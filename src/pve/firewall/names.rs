@@ -18,7 +18,7 @@ pub(super) const LOG_LEVELS: [&str; 9] = [
     "emerg", "alert", "crit", "err", "warning", "notice", "info", "debug", "nolog",
 ];
 
-/// `/etc/protocols`, which admins do not edit.
+/// A copy of `/etc/protocols`. It is built in because admins do not edit that file.
 const PROTOCOLS: &str = "ip=0 hopopt=0 icmp=1 igmp=2 ggp=3 ipencap=4 st=5 tcp=6 egp=8 igp=9 pup=12 udp=17 \
     hmp=20 xns-idp=22 rdp=27 iso-tp4=29 dccp=33 xtp=36 ddp=37 idpr-cmtp=38 ipv6=41 ipv6-route=43 \
     ipv6-frag=44 idrp=45 rsvp=46 gre=47 esp=50 ah=51 skip=57 ipv6-icmp=58 icmpv6=58 ipv6-nonxt=59 \
@@ -26,7 +26,7 @@ const PROTOCOLS: &str = "ip=0 hopopt=0 icmp=1 igmp=2 ggp=3 ipencap=4 st=5 tcp=6 
     vrrp=112 l2tp=115 isis=124 sctp=132 fc=133 mobility-header=135 udplite=136 mpls-in-ip=137 manet=138 \
     hip=139 shim6=140 wesp=141 rohc=142 ethernet=143";
 
-/// By name, or by a number that has a name.
+/// Returns the number of a known protocol, given its name or number.
 pub(super) fn protocol(word: &str) -> Option<u8> {
     let mut all = PROTOCOLS
         .split(' ')
@@ -37,7 +37,7 @@ pub(super) fn protocol(word: &str) -> Option<u8> {
         .ok()
 }
 
-/// The name, for a protocol that has ports.
+/// Returns the name of a protocol that has ports, given its name or number.
 pub(super) fn transport(word: &str) -> Option<&'static str> {
     let all = [
         ("tcp", "6"),
@@ -77,7 +77,7 @@ pub(super) fn is_icmpv6_type(word: &str) -> bool {
     )
 }
 
-/// nft's own names.
+/// Returns whether `word` is one of nft's names for an ICMP type.
 pub(super) fn is_nft_icmp_type(word: &str, v6: bool) -> bool {
     let names = if v6 {
         "ind-neighbor-advert ind-neighbor-solicit mld-listener-done mld-listener-query \
@@ -95,7 +95,7 @@ pub(super) fn is_nft_icmp_type(word: &str, v6: bool) -> bool {
         )
 }
 
-/// nft's names for the codes of `destination-unreachable`. The first is code 0.
+/// Returns nft's names for the codes of `destination-unreachable`. The first name is code 0.
 pub(super) fn nft_icmp_codes(v6: bool) -> impl Iterator<Item = &'static str> {
     let names = if v6 {
         "no-route addr-unreachable admin-prohibited policy-fail port-unreachable reject-route"
@@ -110,7 +110,7 @@ pub(super) fn includes_ping(icmp_type: &str, v6: bool) -> bool {
     icmp_type.eq_ignore_ascii_case("any")
         || icmp_type == "echo-request"
         || icmp_type == if v6 { "128" } else { "8" }
-        // To iptables, type 255 means any.
+        // In iptables, type 255 matches any type.
         || (!v6 && icmp_type == "255")
 }
 
@@ -125,7 +125,8 @@ struct Listing {
     is_alias: bool,
 }
 
-/// `/etc/services`. Each of its three readers sees it differently.
+/// The entries of `/etc/services`. pve-firewall, iptables and proxmox-firewall each interpret the
+/// file differently.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Services(HashMap<String, Vec<Listing>>);
 
@@ -157,20 +158,22 @@ impl Services {
         self.0.get(name).into_iter().flatten()
     }
 
-    /// pve-firewall knows only the first name on a line, and ignores the transport.
+    /// Returns whether pve-firewall knows this service. It reads only the first name on each line,
+    /// and ignores the rule's transport protocol.
     pub fn known_to_perl(&self, name: &str) -> bool {
         self.listings(name)
             .any(|entry| !entry.is_alias && listed("tcp udp sctp", &entry.transport))
     }
 
-    /// iptables asks libc, for the rule's transport.
+    /// Returns the port that iptables uses, which it looks up through libc for the rule's transport
+    /// protocol.
     pub fn for_iptables(&self, name: &str, transport: &str) -> Option<u16> {
         self.listings(name)
             .find(|entry| entry.transport == transport)
             .map(|entry| entry.port)
     }
 
-    /// proxmox-firewall keeps the last mention.
+    /// Returns the port that proxmox-firewall uses, which comes from the last entry with this name.
     pub fn for_nftables(&self, name: &str) -> Option<u16> {
         self.listings(name).next_back().map(|entry| entry.port)
     }

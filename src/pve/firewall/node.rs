@@ -1,4 +1,4 @@
-//! Who can reach this node, with the datacenter firewall on.
+//! Evaluates who can reach this node when the datacenter firewall is enabled.
 
 use std::net::IpAddr;
 
@@ -19,13 +19,14 @@ use super::sets::{self, Names, Scopes};
 use super::switches::NodeFiles;
 use super::walk::{Outcome, Packet, Reach, State};
 
-/// The most pairs of interface and destination address to try. With more, both are treated as unknown.
+/// The maximum number of (interface, destination address) pairs to try. Above this limit, both are
+/// treated as unknown.
 const MAX_APPROACHES: usize = 256;
 
 /// A new connection to the node. A field left as `None` is unknown.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Probe {
-    /// An address or a network, which is open or blocked only if all of it is.
+    /// An address or a network. A network is open or blocked only if all of its addresses are.
     pub source: IpNetwork,
     pub destination: Option<IpAddr>,
     pub interface: Option<String>,
@@ -33,7 +34,7 @@ pub struct Probe {
     pub port: u16,
 }
 
-/// Whether anyone at all can get in.
+/// Whether any other machine can connect to the node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Entry {
@@ -42,6 +43,7 @@ pub enum Entry {
     Unknown,
 }
 
+/// The node's Proxmox firewall, built from `cluster.fw` and `host.fw`.
 #[derive(Clone, Debug)]
 pub struct NodeFirewall {
     inputs: Inputs,
@@ -53,7 +55,7 @@ pub struct NodeFirewall {
     enabled: bool,
     local_network: Vec<IpNetwork>,
     chain: Vec<Step>,
-    /// The answer for every probe, if the node's own traffic is not filtered.
+    /// The result for every probe, if the node's own traffic is not filtered.
     unfiltered: Option<Reach>,
     skipped: Vec<Skipped>,
 }
@@ -113,7 +115,7 @@ impl NodeFirewall {
 
         let unfiltered = unfiltered(backend, &host);
         if unfiltered.is_none() {
-            // Sets of host.fw are never created, so only its aliases count.
+            // Proxmox never creates the sets of host.fw, so only its aliases are used.
             let own = Names {
                 sets: Default::default(),
                 ..Names::resolve(backend, &host, Some(&names), &[], &mut Vec::new())
@@ -137,7 +139,7 @@ impl NodeFirewall {
         }
         release.mark_fatal(&mut resolved.skipped);
         skipped.append(&mut resolved.skipped);
-        let let_in = if local.is_empty() {
+        let allowed_local = if local.is_empty() {
             &[][..]
         } else {
             &local_network
@@ -146,7 +148,7 @@ impl NodeFirewall {
             cluster: &cluster,
             host: &host,
             names: &names,
-            local_network: let_in,
+            local_network: allowed_local,
         }
         .build(backend, resolved.steps);
 
@@ -165,7 +167,8 @@ impl NodeFirewall {
             skipped,
         };
         let mut from_guests = node.stoppers_among_guests();
-        // proxmox-firewall reads the guests' files before the switch, and keeps what it has loaded if it cannot.
+        // proxmox-firewall reads the guests' files before it checks the `enable` option. If that
+        // fails, the loaded rules stay active.
         node.enabled |= is_handed_over && !from_guests.is_empty();
         node.skipped.append(&mut from_guests);
         node.skipped
@@ -173,17 +176,18 @@ impl NodeFirewall {
         node
     }
 
-    /// proxmox-firewall loads the node and all of its guests together, or nothing.
+    /// Returns the first fatal line of each guest's file. proxmox-firewall loads the rules of the
+    /// node and all of its guests together, or not at all.
     fn stoppers_among_guests(&self) -> Vec<Skipped> {
         if self.backend != Backend::Nftables {
             return Vec::new();
         }
-        let mut stoppers = Vec::new();
+        let mut fatal_lines = Vec::new();
         for (path, bytes) in &self.inputs.guest_fws {
             let guest = GuestChain::build(path, bytes, self.datacenter());
-            stoppers.extend(guest.stopper().cloned());
+            fatal_lines.extend(guest.stopper().cloned());
         }
-        stoppers
+        fatal_lines
     }
 
     pub(super) fn datacenter(&self) -> Datacenter<'_> {
@@ -197,7 +201,7 @@ impl NodeFirewall {
         }
     }
 
-    /// Whether the datacenter firewall is on now.
+    /// Returns whether the datacenter firewall is currently enabled.
     pub fn enabled(&self) -> bool {
         self.enabled
     }
@@ -210,7 +214,8 @@ impl NodeFirewall {
         self.backend
     }
 
-    /// Always one network under iptables: 127.0.0.0/8 if it finds none. Any number under nftables.
+    /// Returns the local network. The iptables back end always has exactly one, which is
+    /// 127.0.0.0/8 if detection fails. The nftables back end can have any number.
     pub fn local_network(&self) -> &[IpNetwork] {
         &self.local_network
     }
@@ -219,13 +224,14 @@ impl NodeFirewall {
         &self.skipped
     }
 
-    /// A network next to the node: the local network if that is a real one, else an interface's.
+    /// Returns a network attached to the node: the local network unless that is loopback, and
+    /// otherwise the network of an interface.
     pub fn neighbourhood(&self) -> Option<IpNetwork> {
         let attached = self
             .inputs
             .interfaces
             .iter()
-            .map(|own| canonical(own.address));
+            .map(|interface| canonical(interface.address));
         self.local_network
             .iter()
             .copied()
@@ -237,11 +243,13 @@ impl NodeFirewall {
         &self.inputs.host_fw_path
     }
 
+    /// Returns the first line that stops Proxmox from loading any rules.
     pub(super) fn stopper(&self) -> Option<&Skipped> {
         self.skipped.iter().find(|line| line.stops_updates)
     }
 
-    /// The firewall as it would be after [`edit::add_management`], if that can change it.
+    /// Returns the firewall as it would be after [`edit::add_management`], or `None` if that edit
+    /// fails or changes nothing.
     pub fn with_management(&self, address: IpNetwork) -> Option<Self> {
         let before = self.inputs.cluster_fw.as_deref().unwrap_or_default();
         let after = edit::add_management(before, address, &self.local_network).ok()??;
@@ -251,7 +259,7 @@ impl NodeFirewall {
         }))
     }
 
-    /// As if the datacenter firewall were on.
+    /// Evaluates a probe, assuming that the datacenter firewall is enabled.
     pub fn reach(&self, probe: &Probe) -> Reach {
         let source = canonical(probe.source);
         let interface = probe.interface.as_deref();
@@ -290,6 +298,8 @@ impl NodeFirewall {
         reach
     }
 
+    /// Evaluates a packet. If the result is unknown, tries every possible interface and destination
+    /// address, in case they all agree.
     fn reach_by_any_approach(&self, source: IpNetwork, packet: Packet<'_>) -> Reach {
         let sources = AddressSet::of([source]);
         let reach = Outcome::of(&self.chain, packet, &sources).reach();
@@ -306,7 +316,8 @@ impl NodeFirewall {
         }
     }
 
-    /// One copy of the packet for each interface and destination address that it could have on this node.
+    /// Returns one copy of the packet for each interface and destination address that it could have
+    /// on this node.
     fn approaches<'a>(&'a self, packet: Packet<'a>, destinations: &[IpAddr]) -> Vec<Packet<'a>> {
         fn choices<T: Copy>(given: Option<T>, possible: &[T]) -> Vec<Option<T>> {
             if given.is_some() || possible.is_empty() {
@@ -330,7 +341,8 @@ impl NodeFirewall {
         interfaces.into_iter().flat_map(on).collect()
     }
 
-    /// Whether any other machine could reach one of these TCP ports, with the datacenter firewall on.
+    /// Returns whether any other machine could reach one of these TCP ports, assuming that the
+    /// datacenter firewall is enabled.
     pub fn anyone_can_enter(&self, ports: &[u16]) -> Entry {
         if self.stopper().is_some() {
             return Entry::Unknown;

@@ -1,25 +1,27 @@
-//! Where older releases of proxmox-firewall differ from 1.2.3, which the parser follows.
+//! The differences between older releases of proxmox-firewall and 1.2.3, which the parser follows.
 
 use super::addresses::Span;
 use super::file::{Body, Draft, File, Member, Operand, Problem, Scope, Skipped, Target};
 use super::names;
 
-/// The package's version. `None` counts as current.
+/// The version of the proxmox-firewall package. `None` is treated as the current version.
 #[derive(Clone, Copy)]
 pub(super) struct Release(pub Option<[u32; 3]>);
 
 impl Release {
     fn is_before(self, version: [u32; 3]) -> bool {
-        self.0.is_some_and(|own| own < version)
+        self.0.is_some_and(|installed| installed < version)
     }
 
-    /// Before 1.2.0, so on all of PVE 8, a management set replaces the local network, and the
-    /// `local_network` alias means nothing.
+    /// Returns whether the local network is merged into the management set. Before 1.2.0, which
+    /// covers all of PVE 8, a management set replaces the local network, and the `local_network`
+    /// alias has no special meaning.
     pub fn merges_local_network(self) -> bool {
         !self.is_before([1, 2, 0])
     }
 
-    /// Before 1.2.3, a rule that names something missing is not skipped: nothing is loaded.
+    /// Marks the lines as fatal for releases before 1.2.3, which load nothing if a rule refers to
+    /// an undefined name.
     pub fn mark_fatal(self, skipped: &mut [Skipped]) {
         if self.is_before([1, 2, 3]) {
             for line in skipped {
@@ -28,18 +30,20 @@ impl Release {
         }
     }
 
-    /// Whether this `-icmp-type` matches a ping. `None` if the release refuses it.
+    /// Returns whether this `-icmp-type` matches an echo request, or `None` if the release rejects
+    /// the type.
     pub fn icmp_type_pings(self, text: &str, v6: bool) -> Option<bool> {
         let pings = text != "255" && names::includes_ping(text, v6);
         if pings || names::is_nft_icmp_type(text, v6) || text.parse::<u8>().is_ok() {
             Some(pings)
         } else if self.is_before([1, 2, 1]) {
-            // It knows none of iptables' names. A code's name matches that code in any type, and a ping's is 0.
+            // These releases know none of iptables' names. The name of a code matches that code in
+            // any type, and an echo request has code 0.
             names::nft_icmp_codes(v6)
                 .position(|code| code == text)
                 .map(|index| index == 0)
         } else {
-            // Its table of iptables' names misspells reject-route.
+            // The table of iptables' names in these releases misspells reject-route.
             let known = if v6 {
                 names::is_icmpv6_type
             } else {
@@ -49,7 +53,8 @@ impl Release {
         }
     }
 
-    /// Since 1.2.0, a guest's own set is never created if it is called `management`.
+    /// Returns the rules that use a guest's set named `management`. Since 1.2.0, proxmox-firewall
+    /// never creates that set.
     pub fn uses_of_uncreated_set(self, guest: &File) -> Vec<Skipped> {
         if !self.merges_local_network() || !guest.sets.contains_key("management") {
             return Vec::new();
@@ -83,7 +88,7 @@ impl Release {
             .collect()
     }
 
-    /// The lines that this release refuses and the current one accepts.
+    /// Returns the lines that this release rejects but the current release accepts.
     pub fn refused_lines(self, file: &File) -> Vec<Skipped> {
         let drafts = file.rules.iter().chain(file.groups.values().flatten());
         let mut found = Vec::new();
@@ -103,7 +108,7 @@ impl Release {
             }
             if let Some(member) = overlapping(&set.members, file) {
                 let reason =
-                    "it overlaps another entry, which proxmox-firewall before 1.2.0 cannot load";
+                    "the entry overlaps another entry, which proxmox-firewall before 1.2.0 cannot load";
                 found.push(
                     Problem::stops(reason, "remove the narrower one").at(&file.path, &member.line),
                 );
@@ -149,7 +154,8 @@ fn unscoped() -> Problem {
     )
 }
 
-/// Networks nest or are apart, so in sorted order any overlap shows between neighbours.
+/// Returns an entry that overlaps another. CIDR networks are either nested or disjoint, so it is
+/// enough to compare neighbours in sorted order.
 fn overlapping<'a>(members: &'a [Member], file: &File) -> Option<&'a Member> {
     let span = |member: &Member| {
         let cidr = match &member.target {
@@ -197,7 +203,7 @@ mod tests {
     }
 
     #[test]
-    fn each_release_takes_its_own_rules() {
+    fn releases_differ_in_the_rules_that_they_accept() {
         for (rule, old, current) in [
             (
                 "IN ACCEPT -p icmp -icmp-type source-quench",

@@ -1,4 +1,4 @@
-//! Parsed rules to the kernel rules that each back end compiles them to.
+//! Resolves parsed rules into the kernel rules that each back end would compile them to.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -8,16 +8,17 @@ use super::file::{Backend, Body, Draft, File, Filter, Operand, Problem, Scope, S
 use super::rule::{Addresses, Call, Case, Cause, Direction, Rule, Step};
 use super::sets::{Names, Scopes, bad_prefix};
 
-/// The kernel's limit on the name of an interface.
+/// The kernel's limit on the length of an interface name.
 const MAX_INTERFACE: usize = 15;
-/// What fits into the name of an iptables chain.
+/// The longest group name that fits into the name of an iptables chain.
 const MAX_GROUP: usize = 18;
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Group {
     rules: Arc<[Rule]>,
     skipped: Vec<Skipped>,
-    /// pve-firewall gives up on a group halfway if one of its rules does not compile.
+    /// True if one of the rules does not compile, which makes pve-firewall abandon the group
+    /// partway through.
     abandoned: bool,
 }
 
@@ -30,18 +31,19 @@ pub(super) struct Resolver<'a> {
     pub altnames: &'a [(String, String)],
 }
 
-/// What resolving the rules of one or more files has turned up.
+/// The result of resolving the rules of one or more files.
 #[derive(Default)]
 pub(super) struct Resolved {
     pub steps: Vec<Step>,
     pub skipped: Vec<Skipped>,
-    /// A rule of a group that was called, and that pve-firewall gave up on.
+    /// The rule that made pve-firewall abandon a called group.
     pub abandoned: Option<Skipped>,
     called: HashSet<String>,
 }
 
 impl Resolver<'_> {
-    /// pve-firewall compiles a group when it is called, proxmox-firewall always.
+    /// Resolves the security groups. pve-firewall compiles a group only when it is called, whereas
+    /// proxmox-firewall compiles all of them.
     pub fn groups(
         backend: Backend,
         file: &File,
@@ -75,7 +77,7 @@ impl Resolver<'_> {
             let rule = match &draft.body {
                 Body::Filter(filter) => self.rule(file, draft, filter),
                 Body::Group(_) => Err(Problem::stops(
-                    "it calls a group from a group",
+                    "a group cannot call a group",
                     "call both from [RULES]",
                 )),
             };
@@ -196,7 +198,7 @@ impl Resolver<'_> {
                     cases.push(case);
                 }
                 Backend::Iptables => {
-                    let reason = "its alias is redefined with an address of the other family";
+                    let reason = "the rule's alias is redefined with an address of the other family";
                     return Err(Problem::stops(reason, "define the alias once"));
                 }
             }
@@ -219,7 +221,8 @@ impl Resolver<'_> {
         })
     }
 
-    /// A set has no family: it may hold both.
+    /// Resolves a source or destination to its family and addresses. A set has no family, because
+    /// it may contain both.
     fn operand(&self, operand: Option<&Operand>) -> Result<(Option<Family>, Addresses), Problem> {
         Ok(match operand {
             None => (None, Addresses::Any),
@@ -246,16 +249,17 @@ impl Resolver<'_> {
     }
 }
 
-/// proxmox-firewall fixes a kernel rule's family by its protocol, else its source, else its destination;
-/// a set gives one rule for each family. It then leaves out, as if unwritten, an address of the other one.
+/// Splits a match by address family as proxmox-firewall does. A kernel rule gets its family from
+/// its protocol, else its source, else its destination, and a set produces one rule per family. An
+/// address of the other family is then omitted, as if the rule did not specify it.
 fn split_by_family(case: Case, source: Option<Family>, destination: Option<Family>) -> Vec<Case> {
     let source_is_set = source.is_none() && !matches!(case.source, Addresses::Any);
     let families = match case.family.or(source) {
         None if source_is_set && destination.is_some() => vec![Some(Family::V4), Some(Family::V6)],
         fixed => vec![fixed.or(destination)],
     };
-    let keep = |addresses: &Addresses, own: Option<Family>, family| {
-        if own.is_none() || own == family {
+    let keep = |addresses: &Addresses, address_family: Option<Family>, family| {
+        if address_family.is_none() || address_family == family {
             addresses.clone()
         } else {
             Addresses::Any

@@ -1,4 +1,4 @@
-//! A rule with its names resolved, the same for both back ends.
+//! Rules with their names resolved, in a form that both back ends share.
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -42,7 +42,7 @@ pub enum Action {
 }
 
 impl Action {
-    /// Upper case only.
+    /// Parses an action, which must be in upper case.
     pub(super) fn parse(word: &str) -> Option<Self> {
         [Self::Accept, Self::Drop, Self::Reject]
             .into_iter()
@@ -68,12 +68,13 @@ pub enum Protocol {
     Icmp,
 }
 
+/// The source or destination addresses that a rule matches.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Addresses {
     #[default]
     Any,
     Only(Arc<AddressSet>),
-    /// A set that is filled from outside the firewall's files, as SDN's are.
+    /// A set that is populated from outside the firewall's files, such as an SDN set.
     Unknown,
 }
 
@@ -86,7 +87,7 @@ pub struct Service {
     pub protocol: Option<u8>,
     pub ports: Option<Ports>,
     pub source_ports: Option<Ports>,
-    /// Limited to an ICMP type other than echo request.
+    /// True if the service is limited to an ICMP type other than echo request.
     pub excludes_ping: bool,
 }
 
@@ -107,16 +108,16 @@ impl Service {
     }
 }
 
-/// What allowed or blocked a packet.
+/// The kind of rule or condition that allowed or blocked a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cause {
     /// A rule that the admin wrote.
     Rule,
     Policy,
     Blacklist,
-    /// Another of Proxmox's own rules, or a switch that is off.
+    /// Any other built-in Proxmox rule, or a firewall that is disabled.
     BuiltIn,
-    /// Proxmox cannot load the files, so whatever it loaded before stays.
+    /// Proxmox cannot load the files, so the previously loaded rules stay active.
     NotLoaded,
 }
 
@@ -129,14 +130,15 @@ pub(super) struct Case {
     pub destination: Addresses,
 }
 
+/// A resolved rule, either written by the admin or built into Proxmox.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Rule {
     pub file: Arc<str>,
     pub line: usize,
-    /// As written, without the comment.
+    /// The rule as written, without its comment.
     pub text: String,
     pub comment: Option<String>,
-    /// False for a `|` line.
+    /// False for a disabled rule, whose line starts with `|`.
     pub enabled: bool,
     pub direction: Direction,
     pub action: Action,
@@ -152,12 +154,12 @@ pub struct Rule {
 }
 
 impl Rule {
-    /// The rule matches any of these. A macro gives several.
+    /// Returns the services that the rule matches. A macro can expand to several.
     pub fn services(&self) -> impl Iterator<Item = &Service> {
         self.cases.iter().map(|case| &case.service)
     }
 
-    /// One of Proxmox's own rules. It has no line, and `text` says what it does.
+    /// Creates a built-in Proxmox rule. It has no line number, and `text` describes its effect.
     pub(super) fn built_in(
         direction: Direction,
         action: Action,
@@ -182,7 +184,7 @@ impl Rule {
         }
     }
 
-    /// Names the line that configures a built-in rule, if there is one.
+    /// Records the file and line that configure a built-in rule, if there is such a line.
     pub(super) fn set_at(self, file: &Arc<str>, line: Option<usize>) -> Self {
         Self {
             file: file.clone(),
@@ -192,7 +194,8 @@ impl Rule {
     }
 }
 
-/// A `GROUP` line. Calls share the group's rules, so many calls of a large group stay cheap.
+/// A `GROUP` line. All calls share the group's rules, so that calling a large group many times
+/// stays cheap.
 #[derive(Clone, Debug)]
 pub(super) struct Call {
     pub line: usize,
@@ -201,6 +204,7 @@ pub(super) struct Call {
     pub rules: Arc<[Rule]>,
 }
 
+/// One element of a chain.
 #[derive(Clone, Debug)]
 pub(super) enum Step {
     Rule(Rule),

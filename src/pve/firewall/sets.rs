@@ -1,4 +1,4 @@
-//! The addresses that a file's aliases and sets stand for.
+//! Resolves a file's aliases and IP sets to addresses.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
@@ -9,15 +9,18 @@ use ipnetwork::IpNetwork;
 use super::addresses::{AddressSet, Pool, Span, canonical};
 use super::file::{Backend, Cidr, File, Line, Name, Problem, Scope, Skipped, Target};
 
+/// The resolved aliases and IP sets of one file.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Names {
     pub aliases: HashMap<String, Cidr>,
     pub sets: HashMap<String, Arc<AddressSet>>,
-    /// For `cluster.fw`: its `management` set and the local network, even if it defines no such set.
+    /// For `cluster.fw`, the `management` set merged with the local network. It is present even if
+    /// the file does not define the set.
     pub management: Arc<AddressSet>,
 }
 
-/// The names that a rule can see: those of its own guest or host first, then the datacenter's.
+/// The names visible to a rule. Those of the rule's guest or host take precedence over the
+/// datacenter's.
 #[derive(Clone, Copy)]
 pub(super) struct Scopes<'a> {
     pub own: Option<&'a Names>,
@@ -69,7 +72,7 @@ pub(super) fn bad_prefix(cidr: Cidr) -> Problem {
 pub(super) struct Entry<'a> {
     cidr: Cidr,
     nomatch: bool,
-    /// `None` for the detected local network, which is in no file.
+    /// `None` for the detected local network, which does not come from a file.
     line: Option<&'a Line>,
 }
 
@@ -85,7 +88,7 @@ impl<'a> Entry<'a> {
             .collect()
     }
 
-    /// The `local_network` alias, else what was detected.
+    /// Returns the `local_network` alias if it is defined, and the detected networks otherwise.
     pub fn local_network(cluster: &'a File, detected: &[IpNetwork]) -> Vec<Self> {
         match cluster.aliases.get("local_network") {
             Some((line, cidr)) => vec![Self {
@@ -103,7 +106,9 @@ impl<'a> Entry<'a> {
 }
 
 impl Names {
-    /// For `cluster.fw`, `local` joins the management set. For other files, `cluster` is given.
+    /// Resolves the names that `file` defines. For `cluster.fw`, pass `cluster` as `None`, and
+    /// `local` is added to the management set. For other files, `cluster` holds the datacenter's
+    /// names.
     pub fn resolve(
         backend: Backend,
         file: &File,
@@ -177,6 +182,7 @@ impl Names {
     }
 }
 
+/// Builds the set as proxmox-firewall does: a `nomatch` entry overrides all other entries.
 fn exceptions_win(entries: &[Entry<'_>]) -> AddressSet {
     let side = |nomatch| {
         AddressSet::of(
@@ -189,8 +195,8 @@ fn exceptions_win(entries: &[Entry<'_>]) -> AddressSet {
     side(false).without(&side(true))
 }
 
-/// Builds the set as ipset does. If an entry is repeated exactly, the last one counts.
-/// If one network is written in two ways, ipset refuses it.
+/// Builds the set as ipset does: the most specific entry wins. If an entry is repeated exactly, the
+/// last one wins. ipset rejects a network that appears in two notations.
 fn most_specific_wins(
     entries: &[Entry<'_>],
     report: &mut impl FnMut(Problem, &Line),
@@ -201,7 +207,7 @@ fn most_specific_wins(
         let problem = match entry.cidr.network() {
             None => Some(bad_prefix(entry.cidr)),
             Some(network) if network.prefix() == 0 => Some(Problem::stops(
-                "it puts a /0 into a set, which ipset refuses",
+                "the line adds a /0 network to a set, which ipset refuses",
                 "use a narrower network",
             )),
             Some(network) => {

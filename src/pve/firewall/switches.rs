@@ -1,4 +1,5 @@
-//! Which back end runs on this node, whether it is on, and its reading of the node's two files.
+//! Determines which back end runs on this node and whether it is enabled, and parses `cluster.fw`
+//! and `host.fw` with it.
 
 use super::context::Context;
 use super::file::{Backend, CLUSTER_FW, File, Kind, Skipped};
@@ -6,13 +7,14 @@ use super::inputs::Inputs;
 use super::names::Services;
 use super::parse::parse_file;
 
-/// How long `enable: UNIXTIME` keeps pve-firewall on.
+/// How long `enable: UNIXTIME` keeps pve-firewall enabled.
 const TRIAL_SECONDS: u64 = 60;
 
 pub(super) struct NodeFiles {
     pub backend: Backend,
     pub enabled: bool,
-    /// pve-firewall reads the switch as on, so proxmox-firewall runs if it is the back end.
+    /// True if pve-firewall considers the datacenter firewall enabled, which lets proxmox-firewall
+    /// run if that is the back end.
     pub is_handed_over: bool,
     pub cluster: File,
     pub host: File,
@@ -32,11 +34,12 @@ impl NodeFiles {
             let skipped_by_perl = std::mem::take(&mut cluster.skipped);
             (cluster, host) = parse(backend, inputs, services);
             let agrees = cluster.switch("enable", false) && host.switch("nftables", false);
-            // The firewall is off only because pve-firewall skips a line, so report the lines it skips.
+            // The firewall is disabled only because pve-firewall skips a line, so report the lines
+            // that it skips.
             if agrees && !enabled {
                 skipped = skipped_by_perl;
             }
-            // If proxmox-firewall cannot read the files, it keeps whatever it has loaded.
+            // If proxmox-firewall cannot parse the files, the previously loaded rules stay active.
             enabled &= agrees
                 || cluster
                     .skipped
@@ -57,7 +60,7 @@ impl NodeFiles {
     }
 }
 
-/// `cluster.fw` and `host.fw`.
+/// Parses `cluster.fw` and `host.fw`, and returns them in that order.
 fn parse(backend: Backend, inputs: &Inputs, services: &Services) -> (File, File) {
     let release = inputs.release(backend);
     let context = Context {

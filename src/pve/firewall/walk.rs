@@ -1,4 +1,4 @@
-//! Tries the first packet of a connection against a chain, from many source addresses at once.
+//! Evaluates the first packet of a connection against a chain, for many source addresses at once.
 //!
 //! Some rules may or may not match. So a chain is walked twice: in the worst case only the uncertain
 //! DROP and REJECT rules match, and in the best case only the uncertain ACCEPT rules. A connection is
@@ -16,6 +16,7 @@ use super::rule::{
     Action, Addresses, Case, Cause, Direction, ICMP, ICMPV6, Protocol, Rule, Step, TCP, UDP,
 };
 
+/// Whether the firewall allows a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum State {
@@ -24,7 +25,7 @@ pub enum State {
     Unknown,
 }
 
-/// Whether a connection gets through, and what decides it.
+/// Whether the firewall allows a connection, and which rule decides that.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Reach {
     pub state: State,
@@ -76,10 +77,12 @@ pub(super) struct Packet<'a> {
     pub port: u16,
     pub destination: Option<IpAddr>,
     pub interface: Option<&'a str>,
-    /// The interface is a guest's NIC, so it says nothing about an `-i` inside a group.
+    /// True if `interface` is a guest's NIC, which cannot be compared with an `-i` option inside a
+    /// group.
     pub on_nic: bool,
 }
 
+/// Whether a rule matches a packet. `Maybe` holds the reason for the uncertainty.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Fit {
     No,
@@ -106,7 +109,7 @@ fn fit_interface(wanted: Option<&str>, actual: Option<&str>) -> Fit {
     match (wanted, actual) {
         (None, _) => Fit::Yes,
         (Some(_), None) => Fit::Maybe("it depends on the interface that the connection arrives on"),
-        // Only proxmox-firewall lets a wildcard through.
+        // Only proxmox-firewall accepts a wildcard.
         (Some(wanted), Some(actual)) => Fit::when(
             wanted
                 .strip_suffix('*')
@@ -116,7 +119,7 @@ fn fit_interface(wanted: Option<&str>, actual: Option<&str>) -> Fit {
 }
 
 impl Packet<'_> {
-    /// Everything but the source address.
+    /// Matches the packet against every condition except the source address.
     fn fit(&self, case: &Case) -> Fit {
         let service = &case.service;
         let (number, is_ping) = match (self.protocol, self.family) {
@@ -162,7 +165,7 @@ impl Packet<'_> {
     }
 }
 
-/// Source addresses that one rule decides.
+/// A range of source addresses, and the rule that decides them.
 struct Share<'a> {
     span: Span,
     rule: &'a Rule,
@@ -185,14 +188,14 @@ impl Share<'_> {
         } = self.rule;
         let verb = action.name().to_ascii_lowercase();
         let because = match (cause, self.fit) {
-            (Cause::Rule, Fit::Maybe(doubt)) => {
+            (Cause::Rule, Fit::Maybe(caveat)) => {
                 format!(
-                    "'{}' on line {line} of {file} may {verb} it: {doubt}",
+                    "'{}' on line {line} of {file} may {verb} it: {caveat}",
                     excerpt(text)
                 )
             }
             (Cause::Rule, _) => format!("'{}' on line {line} of {file} {verb}s it", excerpt(text)),
-            (_, Fit::Maybe(doubt)) => format!("{text}: {doubt}"),
+            (_, Fit::Maybe(caveat)) => format!("{text}: {caveat}"),
             _ => text.clone(),
         };
         Reach {
@@ -207,7 +210,8 @@ struct Walk<'a> {
     best_case: bool,
     undecided: Pool,
     shares: Vec<Share<'a>>,
-    /// A second visit to a set or a group decides nothing new, and would make the walk quadratic.
+    /// The sets that were already applied. Visiting a set or group again decides nothing new, and
+    /// would make the walk quadratic.
     visited_sets: HashSet<*const AddressSet>,
 }
 
@@ -284,7 +288,8 @@ impl<'a> Walk<'a> {
     }
 }
 
-/// Both walks. A chain ends in its policy, so each of them decides every source.
+/// The results of the worst-case and best-case walks. A chain ends with its policy, so each walk
+/// decides every source.
 pub(super) struct Outcome<'a> {
     worst: Vec<Share<'a>>,
     best: Vec<Share<'a>>,
@@ -306,15 +311,15 @@ impl<'a> Outcome<'a> {
         self.best.iter().any(Share::is_open)
     }
 
-    /// Open or blocked only if that holds for every source.
+    /// Combines both walks. The result is open or blocked only if that holds for every source.
     pub fn reach(&self) -> Reach {
         let surely_blocked = self.best.iter().find(|share| !share.is_open());
-        let doubtful = self
+        let uncertain = self
             .best
             .iter()
             .chain(&self.worst)
             .find(|share| share.fit != Fit::Yes);
-        match (self.worst.first(), surely_blocked, doubtful) {
+        match (self.worst.first(), surely_blocked, uncertain) {
             (Some(share), ..) if self.worst.iter().all(Share::is_open) => {
                 share.explain(State::Open)
             }

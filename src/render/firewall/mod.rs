@@ -1,6 +1,8 @@
-//! Puts agentguard's rules into a `VMID.fw` and takes them out again, leaving the admin's bytes as they are.
+//! Adds agentguard's rules to a `VMID.fw` and removes them again, preserving the admin's content
+//! byte for byte.
 //!
-//! Our drops go before the admin's rules and our accepts after them, so the admin's can narrow but never widen.
+//! agentguard's drop rules precede the admin's rules and its accept rules follow them, so the
+//! admin's rules can block more but never allow more.
 
 mod rules;
 
@@ -14,7 +16,7 @@ type Line = Vec<u8>;
 const OPTIONS: &[u8] = b"[OPTIONS]";
 const RULES: &[u8] = b"[RULES]";
 
-/// A line as Proxmox sees it. A carriage return stays, and keeps a header from matching.
+/// Trims a line as Proxmox does. A carriage return is kept, and prevents a header from matching.
 fn content(line: &[u8]) -> &[u8] {
     let blank = |b: &u8| matches!(b, b' ' | b'\t' | b'\n');
     let start = line.iter().position(|b| !blank(b)).unwrap_or(line.len());
@@ -52,7 +54,8 @@ fn opens_section(line: &[u8]) -> bool {
         || named_set()
 }
 
-/// For each section with this header, the indexes of its lines, the header's first.
+/// Returns the range of line indexes of each section with this header. Each range starts at the
+/// header.
 fn sections(lines: &[Line], header: &[u8]) -> Vec<std::ops::Range<usize>> {
     let starts: Vec<_> = (0..lines.len())
         .filter(|&at| opens_section(&lines[at]))
@@ -65,7 +68,8 @@ fn sections(lines: &[Line], header: &[u8]) -> Vec<std::ops::Range<usize>> {
         .collect()
 }
 
-/// The line and column of the digit in the `enable` option that counts: the last valid one.
+/// Returns the line and column of the digit in the effective `enable` option, which is the last
+/// valid one.
 fn enable_digit(lines: &[Line]) -> Option<(usize, usize)> {
     let is_enable = |line: &Line| {
         let lower = content(line).to_ascii_lowercase();
@@ -86,7 +90,8 @@ fn split(file: &[u8]) -> Vec<Line> {
         .collect()
 }
 
-/// The file as it was before agentguard. None if there was none.
+/// Returns the file without agentguard's changes, or `None` if agentguard created the file and
+/// nothing else is in it.
 pub fn without_guard(file: &[u8]) -> Option<Vec<u8>> {
     let added = Mark::find(file)
         .ok()
@@ -118,14 +123,15 @@ pub fn without_guard(file: &[u8]) -> Option<Vec<u8>> {
     (!added.contains(&Added::File) || !is_blank(&file)).then_some(file)
 }
 
-/// The file with the firewall enabled, the mark, and the plan's rules in place of any earlier ones.
+/// Returns the file with the firewall enabled, the mark added, and the plan's rules replacing any
+/// earlier ones.
 pub fn with_guard(file: Option<&[u8]>, plan: &NetworkPlan, mark: &Mark) -> Vec<u8> {
-    let own = file.and_then(without_guard);
+    let original = file.and_then(without_guard);
     let mut added = BTreeSet::new();
-    if own.is_none() {
+    if original.is_none() {
         added.insert(Added::File);
     }
-    let mut lines = split(&own.unwrap_or_default());
+    let mut lines = split(&original.unwrap_or_default());
     if let Some(last) = lines.last_mut().filter(|last| !last.ends_with(b"\n")) {
         last.push(b'\n');
         added.insert(Added::Newline);
@@ -157,7 +163,8 @@ pub fn with_guard(file: Option<&[u8]>, plan: &NetworkPlan, mark: &Mark) -> Vec<u
     let as_lines = |rules: Vec<String>| rules.into_iter().map(|rule| (rule + "\n").into_bytes());
     let all = sections(&lines, RULES);
     if let (Some(first), Some(last)) = (all.first(), all.last()) {
-        // Inside the blank lines that the web UI puts around the rules, so that its rewrite changes nothing of ours.
+        // Insert the rules inside the blank lines that the web UI puts around the section's rules,
+        // so that agentguard's lines are unchanged when the UI rewrites the file.
         let end = last
             .clone()
             .rfind(|&at| !is_blank(&lines[at]))

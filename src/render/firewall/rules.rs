@@ -1,4 +1,5 @@
-//! A network plan as Proxmox firewall rules, in canonical spellings that both back ends read alike.
+//! Renders a network plan as Proxmox firewall rules, in a canonical syntax that both back ends
+//! interpret the same way.
 
 use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
@@ -8,14 +9,15 @@ use crate::model::mark::{Mark, TAG};
 use crate::model::net::{Net, Protocol};
 use crate::model::plan::{Egress, NetworkPlan};
 
-/// iptables takes 15 ports in one rule, and a range counts as two.
+/// iptables accepts 15 ports in one rule, and a range counts as two.
 const RANGES_PER_RULE: usize = 7;
 
 fn rule(head: &str, matches: &str, comment: &str) -> String {
     format!("{head}{matches} -log nolog # {TAG} {comment}")
 }
 
-/// `-source` or `-dest` for the addresses from `first` to `last`. Nothing for all of them.
+/// Returns the `-source` or `-dest` option for the range `first` to `last`, or an empty string for
+/// all addresses.
 fn addresses(option: &str, first: Ipv4Addr, last: Ipv4Addr) -> String {
     let net = Net::new(
         first,
@@ -56,11 +58,11 @@ fn accept(head: &str, option: &str, entry: AllowEntry, comment: &str) -> Vec<Str
         .collect()
 }
 
-/// The ports of one protocol that none of the entries allows.
+/// Returns the port ranges of one protocol that none of the entries allows.
 fn closed_ports(entries: &[AllowEntry], protocol: Protocol) -> Vec<(u16, u16)> {
     let of_protocol = entries
         .iter()
-        .filter(|entry| entry.protocols().any(|own| own == protocol));
+        .filter(|entry| entry.protocols().any(|allowed| allowed == protocol));
     let open: BTreeSet<_> = of_protocol
         .map(|entry| entry.ports.map_or((1, u16::MAX), |p| (p.first(), p.last())))
         .collect();
@@ -80,14 +82,14 @@ fn closed_ports(entries: &[AllowEntry], protocol: Protocol) -> Vec<(u16, u16)> {
     closed
 }
 
-/// Addresses to which the same `allow` or `inbound` entries apply.
+/// A range of addresses to which the same `allow` or `inbound` entries apply.
 struct Region {
     first: Ipv4Addr,
     last: Ipv4Addr,
     entries: Vec<AllowEntry>,
 }
 
-/// Cuts `closed` into regions, leaving out those where an entry allows every protocol.
+/// Splits `closed` into regions, omitting those in which an entry allows every protocol.
 fn regions(closed: &[Net], entries: &[AllowEntry]) -> Vec<Region> {
     let nets = closed
         .iter()
@@ -122,7 +124,8 @@ fn regions(closed: &[Net], entries: &[AllowEntry]) -> Vec<Region> {
     regions
 }
 
-/// Rules that drop whatever the region's entries do not allow. A rule cannot say "every other protocol".
+/// Returns rules that drop what the region's entries do not allow. TCP, UDP and ICMP are listed
+/// separately, because a rule cannot match "every other protocol".
 fn drops(head: &str, option: &str, region: &Region, comment: &str) -> Vec<String> {
     let peer = addresses(option, region.first, region.last);
     if region.entries.is_empty() {
@@ -143,9 +146,10 @@ fn drops(head: &str, option: &str, region: &Region, comment: &str) -> Vec<String
     rules
 }
 
-/// The rules that go before the admin's own, and those that go after.
+/// Returns the rules that go before the admin's rules, and those that go after them.
 ///
-/// Nothing accepts the internet: that is Proxmox's default, and an admin's `policy_out: DROP` should hold.
+/// No rule accepts internet traffic, because Proxmox does so by default and an admin's `policy_out:
+/// DROP` must keep its effect.
 pub fn of(plan: &NetworkPlan, mark: &Mark) -> (Vec<String>, Vec<String>) {
     let mut before = vec![
         rule("OUT DROP", " -dest ::/0", &mark.to_string()),
@@ -153,7 +157,8 @@ pub fn of(plan: &NetworkPlan, mark: &Mark) -> (Vec<String>, Vec<String>) {
     ];
     let mut after = Vec::new();
 
-    // Which host is the DHCP server is known only to the kernel rules.
+    // Allow DNS to the whole subnet, because only the kernel rules know which host is the DHCP
+    // server.
     let dhcp = Net::outermost(
         plan.nics
             .iter()
@@ -186,7 +191,8 @@ pub fn of(plan: &NetworkPlan, mark: &Mark) -> (Vec<String>, Vec<String>) {
     let (closed, why) = match plan.egress {
         _ if plan.nics.is_empty() => (vec![Net::ALL], "no network"),
         Egress::None => (vec![Net::ALL], "no internet and no local networks"),
-        // Which addresses the allowed names have is known only to the kernel rules.
+        // Block only local networks, because only the kernel rules know the addresses of the
+        // allowed names.
         _ => (Net::outermost(plan.local_nets()), "no local networks"),
     };
     for region in regions(&closed, &entries) {

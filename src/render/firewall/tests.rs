@@ -82,7 +82,8 @@ fn proxmox_lets(
         .state
 }
 
-/// With DHCP, any host on the subnet might be the server.
+/// Returns the verdict of the kernel rules. The peer is treated as the DHCP server, since any host
+/// on the subnet could be.
 fn kernel_lets(
     plan: &NetworkPlan,
     direction: Direction,
@@ -109,20 +110,22 @@ proptest! {
         prop_assert_eq!(without_guard(&guarded), file);
     }
 
-    /// It is never stricter than the kernel rules, and an admin's accepts do not make it looser.
+    /// `VMID.fw` is never stricter than the kernel rules, and an admin's accept rules do not make
+    /// it looser.
     #[test]
     fn both_renderings_agree(plan in any_plan(), nftables: bool, wide_open: bool, packets in prop::collection::vec((any_address(), any_service()), 30)) {
-        let own = wide_open.then_some(&b"[RULES]\nOUT ACCEPT\nIN ACCEPT\n"[..]);
-        let guest = GuestFirewall::read(&with_guard(own, &plan), &node(nftables));
+        let original = wide_open.then_some(&b"[RULES]\nOUT ACCEPT\nIN ACCEPT\n"[..]);
+        let guest = GuestFirewall::read(&with_guard(original, &plan), &node(nftables));
         prop_assert_eq!(guest.skipped(), []);
         for (peer, service) in packets {
             for direction in [Direction::Out, Direction::In] {
                 let (proxmox, kernel) = (proxmox_lets(&guest, direction, peer, service), kernel_lets(&plan, direction, peer, service));
-                // Only the kernel rules know which addresses the allowed names have, and they alone stop other resolvers.
-                let is_kernels = direction == Direction::Out && matches!(plan.decide(peer, service, &[]), Decision::ByName | Decision::OtherResolver);
-                if plan.decide(peer, service, &[]) == Decision::ByName && is_kernels {
+                // Only the kernel rules know the addresses of the allowed names, and only they
+                // block other resolvers.
+                let kernel_only = direction == Direction::Out && matches!(plan.decide(peer, service, &[]), Decision::ByName | Decision::OtherResolver);
+                if plan.decide(peer, service, &[]) == Decision::ByName && kernel_only {
                     prop_assert_eq!(proxmox, State::Open, "{} {:?}", peer, service);
-                } else if !is_kernels {
+                } else if !kernel_only {
                     prop_assert_eq!(proxmox, kernel, "{:?} {} {:?}", direction, peer, service);
                 }
             }
@@ -140,7 +143,7 @@ fn a_handwritten_file_keeps_its_rules_between_ours() {
 }
 
 #[test]
-fn the_admins_drop_narrows_a_door() {
+fn an_admin_drop_rule_overrides_an_allow_entry() {
     let plan = plan(STATIC, "[defaults]\nallow = ['192.168.1.20', '10.0.0.20']");
     let guest = GuestFirewall::read(&with_guard(Some(HANDWRITTEN), &plan), &node(false));
     let state = |peer: &str| {
@@ -163,9 +166,9 @@ fn the_admins_drop_narrows_a_door() {
 
 #[test]
 fn an_accept_that_cannot_take_effect_is_reported() {
-    let own = b"[RULES]\nOUT ACCEPT -dest 10.0.0.9\nOUT ACCEPT -dest 10.0.0.20\nOUT ACCEPT -p tcp -dport 443\nIN ACCEPT -p tcp -dport 80\n";
+    let original = b"[RULES]\nOUT ACCEPT -dest 10.0.0.9\nOUT ACCEPT -dest 10.0.0.20\nOUT ACCEPT -p tcp -dport 443\nIN ACCEPT -p tcp -dport 80\n";
     let plan = plan(STATIC, "[defaults]\nallow = ['10.0.0.20:80']");
-    let guest = GuestFirewall::read(&with_guard(Some(own), &plan), &node(false));
+    let guest = GuestFirewall::read(&with_guard(Some(original), &plan), &node(false));
     let findings = guest_firewall::judge(&plan, &Config::default().current, &guest, &node(false));
     let messages: Vec<_> = findings
         .iter()
@@ -181,7 +184,7 @@ fn an_accept_that_cannot_take_effect_is_reported() {
 }
 
 #[test]
-fn such_an_accept_is_offered_as_an_allow_only_if_that_opens_no_more() {
+fn an_allow_command_is_suggested_only_if_it_is_no_wider_than_the_rule() {
     let plan = plan(STATIC, "");
     for (rule, arguments) in [
         (

@@ -5,36 +5,39 @@ use super::names::{
 };
 use crate::model::plan::NetworkPlan;
 
+/// The nftables sets and chains of one container.
 #[derive(Default)]
 pub struct Objects {
-    /// Names and definitions.
+    /// The name and definition of each set.
     pub sets: Vec<(String, String)>,
-    /// Names and rules, each chain after those that it refers to.
+    /// The name and rules of each chain. A chain comes after the chains that it refers to.
     pub chains: Vec<(String, Vec<String>)>,
     pub entries: Vec<NicChains>,
 }
 
-/// The chains at which the filter of one planned NIC starts.
+/// The entry chains of the filter for one NIC in the plan.
 pub struct NicChains {
     pub nic: u8,
     pub from_guest: String,
     pub to_guest: String,
 }
 
+/// Builds the [`NftObjects`] for a network plan.
 pub struct Builder<'a> {
     pub plan: &'a NetworkPlan,
     pub objects: Objects,
 }
 
-/// The kernel caps a set without a size at 65535, and does not allocate for that many in advance.
+/// Returns the definition of a set. The kernel limits a set without a `size` to 65535 elements, and
+/// does not preallocate them.
 fn definition(set: GuestSet) -> String {
     let expiring = "flags dynamic,timeout; gc-interval 20s; timeout";
-    // An element that was deleted or has expired keeps its room until it is collected.
+    // A deleted or expired element counts towards the set's size until it is garbage-collected.
     let collected_soon = "flags dynamic,timeout; gc-interval 2s; timeout";
     let destination = "type ipv4_addr . inet_proto . inet_service";
     match set {
         GuestSet::Flows => format!("type ipv4_addr . inet_service . inet_service; {expiring} 3m"),
-        // Longer than the two hours after which TCP sends a keepalive.
+        // The timeout exceeds the two hours after which TCP sends a keepalive.
         GuestSet::Peers => format!("{destination} . inet_service; {collected_soon} 3h"),
         GuestSet::Recent => format!("{destination} . inet_service; {expiring} 30s"),
         GuestSet::Fragments => format!("type ipv4_addr; {expiring} 2s"),
@@ -59,14 +62,14 @@ fn definition(set: GuestSet) -> String {
 }
 
 impl Builder<'_> {
-    /// Returns its name.
+    /// Adds a set and returns its name.
     pub fn set(&mut self, set: GuestSet) -> String {
         let name = set.set(self.plan.vmid);
         self.objects.sets.push((name.clone(), definition(set)));
         name
     }
 
-    /// Returns its name.
+    /// Adds a chain and returns its name.
     pub fn chain(&mut self, suffix: &str, rules: impl IntoIterator<Item = String>) -> String {
         let name = prefix(self.plan.vmid) + suffix;
         self.objects

@@ -1,7 +1,8 @@
-//! The chains that decide about the packets of one container.
+//! Renders the chains that filter the packets of one container.
 //!
-//! The netdev family has no connection tracking, so the rules recognise replies by their TCP flags and with sets.
-//! Rules avoid anonymous sets: nft reads each of those back before every later transaction.
+//! The netdev family has no connection tracking, so the rules recognise replies by their TCP flags
+//! and with sets. The rules avoid anonymous sets, because nft reads each of those back before every
+//! later transaction.
 
 use super::builder::{Builder, NicChains, Objects};
 use super::dhcp::Lease;
@@ -25,9 +26,9 @@ struct Common {
     unsolicited: String,
     sessions: Sessions,
     flows: String,
-    /// The sets of admitted and of busy addresses.
+    /// The names of the `Admitted` and `InUse` sets, if egress is filtered by name.
     by_name: Option<[String; 2]>,
-    /// Only if an entry of `domains` names a port.
+    /// The name of the `AdmittedPorts` set, if an entry of `domains` specifies a port.
     admitted_ports: Option<String>,
 }
 
@@ -69,7 +70,8 @@ impl Builder<'_> {
             forged,
             unsolicited,
         } = self.drops();
-        // Each expression costs every packet, so the usual ones end at the first rule or match none.
+        // Every expression adds per-packet cost, so the rules are ordered to accept common packets
+        // early.
         let pass = [
             format!(
                 "udp dport != 67-68 update @{flows} {{ {} }} accept",
@@ -99,14 +101,16 @@ impl Builder<'_> {
         }
     }
 
-    /// Matches for an IP packet and for an ARP packet that come from this NIC's address.
+    /// Returns two matches for this NIC's source address: one for IP packets and one for ARP
+    /// packets.
     fn own_address(&self, nic: &NicPlan) -> [String; 2] {
         match nic.address {
             Some(address) => [
                 format!("ip saddr {address}"),
                 format!("arp saddr ip {address}"),
             ],
-            // `@ll` offsets, because nft lists `@nh` ones as text that it cannot load.
+            // Use `@ll` offsets, because nft lists `@nh` offsets in a form that it cannot load
+            // again.
             None => {
                 let set = GuestSet::Lease(nic.index).set(self.plan.vmid);
                 [format!("@ll,208,32 @{set}"), format!("@ll,224,32 @{set}")]
@@ -114,8 +118,11 @@ impl Builder<'_> {
         }
     }
 
-    /// Linux answers a caller by the shortest way, which may be another NIC than the one that was called.
-    /// It then asks for the caller's MAC address from the called address too.
+    /// Returns the rules that let this NIC reply on behalf of the container's other NICs.
+    ///
+    /// Linux replies to an inbound client over the shortest route, which may not be the NIC that
+    /// the client connected to. Its ARP request for the client then also uses the other NIC's
+    /// address as the source.
     fn answers_for_other_nics(&mut self, nic: &NicPlan, arp: &str, common: &Common) -> Vec<String> {
         let plan = self.plan;
         let others: Vec<_> = plan
@@ -205,7 +212,8 @@ impl Builder<'_> {
         });
     }
 
-    /// Matches for the peers that the container may connect to besides the internet.
+    /// Returns the matches for the peers that the container may connect to, other than the
+    /// internet.
     fn openings(&self, nic: &NicPlan, lease: Option<&Lease>, peer: Peer) -> Vec<String> {
         let mut matches: Vec<_> = self
             .plan
@@ -222,7 +230,8 @@ impl Builder<'_> {
         matches
     }
 
-    /// Rules that let later fragments of UDP pass for entries that allow only some ports.
+    /// Returns the rules that accept non-initial UDP fragments for entries that allow only some
+    /// ports.
     fn fragments(
         &self,
         entries: impl Iterator<Item = AllowEntry>,
@@ -239,7 +248,7 @@ impl Builder<'_> {
         })
     }
 
-    /// Matches what need not go through the proxy.
+    /// Returns a match for the ports that do not have to go through the proxy.
     fn unchecked_ports(&self) -> String {
         self.plan
             .checked_ports()
@@ -248,8 +257,9 @@ impl Builder<'_> {
             .collect()
     }
 
-    /// Under egress by name, a new connection needs an admitted address.
-    /// An open connection continues after the address expires.
+    /// Returns the rules for traffic to the internet. If egress is filtered by name, a new
+    /// connection requires an admitted address, but an established connection continues after the
+    /// address expires.
     fn to_internet(&self, common: &Common, next_hop: &str) -> Vec<String> {
         let Common {
             denied,
@@ -268,34 +278,36 @@ impl Builder<'_> {
         let resolvers = Protocol::BOTH.into_iter().flat_map(|protocol| {
             RESOLVER_PORTS.map(|port| format!("{protocol} dport {port} goto {denied}"))
         });
-        let go_on = format!("update @{busy} {{ ip daddr }} goto {pass}");
+        let refresh_and_pass = format!("update @{busy} {{ ip daddr }} goto {pass}");
         let unchecked = self.unchecked_ports();
         let open = [
             format!("{unchecked}{NOT_SYN}"),
             format!("{unchecked}{} @{flows}", TO.flow()),
             LATER_FRAGMENT.into(),
         ];
-        // The usual packet needs only this rule. It lets nothing pass that the later ones would not.
+        // This rule is a fast path for the common case. It accepts nothing that the later rules
+        // would not accept.
         let other_ports: String = RESOLVER_PORTS
             .map(|port| format!("th dport != {port} "))
             .concat();
         let mut rules = vec![format!(
-            "{other_ports}{unchecked}ip daddr @{admitted} {internet} {go_on}"
+            "{other_ports}{unchecked}ip daddr @{admitted} {internet} {refresh_and_pass}"
         )];
         rules.extend(resolvers);
         rules.push(format!(
-            "{unchecked}ip daddr @{admitted} {internet} {go_on}"
+            "{unchecked}ip daddr @{admitted} {internet} {refresh_and_pass}"
         ));
         rules.extend(
             common
                 .admitted_ports
                 .iter()
-                .map(|set| format!("ip daddr . tcp dport @{set} {internet} {go_on}")),
+                .map(|set| format!("ip daddr . tcp dport @{set} {internet} {refresh_and_pass}")),
         );
-        rules.extend(open.map(|open| format!("ip daddr @{busy} {open} {internet} {go_on}")));
+        rules.extend(open.map(|open| format!("ip daddr @{busy} {open} {internet} {refresh_and_pass}")));
         rules
     }
 
+    /// Adds the chain for the IPv4 packets that the NIC sends, and returns its name.
     fn sent(
         &mut self,
         nic: &NicPlan,
@@ -311,7 +323,8 @@ impl Builder<'_> {
             ..
         } = common;
         let plan = self.plan;
-        // A public address in a frame for a neighbour's MAC address would arrive at that neighbour.
+        // Require the gateway's MAC address. Otherwise a frame with a public IP address could be
+        // delivered to a LAN neighbour.
         let next_hop = gateway.map_or(UNICAST.into(), |set| format!("ether daddr @{set}"));
         let mut rules = self.to_internet(common, &next_hop);
         if let Some(Lease { ask, servers, .. }) = lease {
@@ -321,8 +334,8 @@ impl Builder<'_> {
         rules.push(format!("@ll,0,8 & 0x1 == 0x1 goto {denied}"));
         rules.push(format!("ip frag-off & 0x1fff == 1 goto {forged}"));
         rules.extend(sessions.sent.iter().cloned());
-        // An outgoing connection from an `inbound` port could later be taken for an incoming one,
-        // and so stay open after its `allow` entry is revoked.
+        // An outgoing connection from an `inbound` port could later be mistaken for an incoming
+        // one, and so stay open after its `allow` entry is revoked.
         for entry in &plan.inbound {
             if entry.protocol == Protocol::Tcp && entry.ports.last() < FIRST_EPHEMERAL_PORT {
                 rules.push(format!("tcp sport {} {SYN} goto {denied}", entry.ports));
@@ -332,7 +345,7 @@ impl Builder<'_> {
             rules.push(format!("{opening}goto {pass}"));
         }
         rules.extend(self.fragments(plan.allow.iter().copied(), TO));
-        // What is left of the internet went to the wrong MAC address.
+        // Any internet traffic that reaches this point was sent to the wrong MAC address.
         if let Some([admitted, _]) = &common.by_name {
             rules.push(format!(
                 "{}{}ip daddr @{admitted} goto {forged}",
@@ -346,6 +359,7 @@ impl Builder<'_> {
         self.chain(&format!("{}_sent", nic.index), rules)
     }
 
+    /// Adds the chain for the IPv4 packets that the NIC receives, and returns its name.
     fn received(&mut self, nic: &NicPlan, common: &Common, lease: Option<&Lease>) -> String {
         let Common {
             reply,

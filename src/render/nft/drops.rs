@@ -1,27 +1,29 @@
-//! The chains that count a packet and drop it.
+//! Renders the chains that count and drop packets.
 
 use super::builder::Builder;
 use super::matches::{FIRST_FRAGMENT, SYN, UNICAST};
 use super::names::{Dropped, GuestSet, Notice, PROOF_ETHERTYPE};
 
-/// What an ICMP error quotes of a packet: its IP header, and 8 bytes more.
+/// The number of bytes that an ICMP error quotes from a packet: the IP header and the next 8 bytes.
 const QUOTED: usize = 28;
 
+/// The names of the drop chains.
 pub struct Drops {
     pub denied: String,
     pub forged: String,
     pub unsolicited: String,
 }
 
-/// Counting is a rule of its own, because a full set ends the rule that updates it.
-fn count_and_drop(why: Dropped, interface: &str) -> [String; 2] {
+/// Returns the rules that count and drop a packet. They are separate because updating a full set
+/// aborts the rest of the rule.
+fn count_and_drop(reason: Dropped, interface: &str) -> [String; 2] {
     [
-        format!("update @{} {{ {interface} }}", why.set()),
+        format!("update @{} {{ {interface} }}", reason.set()),
         "drop".into(),
     ]
 }
 
-/// For each kind of packet, a match and the key of its destination.
+/// Returns a match and a destination set key for each of TCP, UDP and other protocols.
 fn destinations() -> [(String, &'static str); 3] {
     [
         (
@@ -32,7 +34,8 @@ fn destinations() -> [(String, &'static str); 3] {
             format!("{FIRST_FRAGMENT} ip protocol udp"),
             "ip daddr . ip protocol . udp dport",
         ),
-        // A key cannot hold a constant, so the port of a protocol without ports is a field masked to nothing.
+        // A key cannot contain a constant, so protocols without ports use a field that is masked to
+        // zero.
         (
             "ip protocol != tcp ip protocol != udp".into(),
             "ip daddr . ip protocol . th dport & 0",
@@ -50,7 +53,8 @@ impl Builder<'_> {
         }
     }
 
-    /// The probes of `verify`, and what an idle guest announces by itself: IGMP, mDNS and LLMNR.
+    /// Adds the chain that drops expected traffic without counting it as blocked: the probes of
+    /// `verify`, and the IGMP, mDNS and LLMNR packets of an idle guest.
     fn uncounted(&mut self) -> String {
         let probes = self.set(GuestSet::Probes);
         let mut rules: Vec<_> = destinations()
@@ -61,7 +65,7 @@ impl Builder<'_> {
             "ip daddr 224.0.0.0/4 ip protocol igmp drop".into(),
             "ip daddr 224.0.0.251 udp dport 5353 drop".into(),
             "ip daddr 224.0.0.252 udp dport 5355 drop".into(),
-            // LLMNR asks a host itself for its name.
+            // LLMNR uses TCP to ask a host directly for its name.
             "tcp dport 5355 drop".into(),
         ]);
         self.chain("probe", rules)
@@ -75,7 +79,8 @@ impl Builder<'_> {
         );
         if self.plan.rejects {
             let notice = Notice::Denial(self.plan.vmid).statement();
-            // Each has a limit of its own, so a program that floods UDP does not slow down the answers for TCP.
+            // Each protocol has its own rate limit, so that a UDP flood does not delay the
+            // rejection of TCP connections.
             for first in [SYN, "ip protocol udp", "icmp type echo-request"] {
                 rules.push(format!(
                     "{UNICAST} {FIRST_FRAGMENT} {first} limit rate 50/second burst 100 packets {notice} snaplen {QUOTED}"
@@ -91,7 +96,7 @@ impl Builder<'_> {
         let proof = format!("update @{} {{ iifname }} drop", Dropped::Proof.set());
         let mut rules = vec![
             format!("ether type {PROOF_ETHERTYPE:#x} {proof}"),
-            // The empty packet of `verify`.
+            // Match the empty packet that `verify` sends.
             format!("ip6 saddr :: ip6 nexthdr 59 {proof}"),
             format!(
                 "ether type ip6 update @{} {{ iifname }} drop",
@@ -113,7 +118,7 @@ impl Builder<'_> {
             format!(
                 "{FIRST_FRAGMENT} {SYN} update @{knocks} {{ ip saddr . ip protocol . tcp dport }}"
             ),
-            // From a low port, it is a server's late reply.
+            // A packet from a low port is a late reply from a server, so it is not recorded.
             format!(
                 "{FIRST_FRAGMENT} udp sport >= 1024 update @{knocks} {{ ip saddr . ip protocol . udp dport }}"
             ),

@@ -1,4 +1,4 @@
-//! The matches that rules are made of.
+//! The match expressions that the rules are built from.
 
 use super::names::PRIVATE_SET;
 use crate::model::entries::{AllowEntry, Inbound};
@@ -16,9 +16,10 @@ pub const UNICAST: &str = "@ll,0,8 & 0x1 == 0x0";
 pub const NOT_SYN: &str = "tcp flags & (syn | ack) != syn";
 pub const SYN: &str = "tcp flags & (syn | ack) == syn";
 pub const FIRST_FRAGMENT: &str = "ip frag-off & 0x1fff == 0";
-/// A later fragment has no ports. At offset 1 it could overwrite TCP's flags.
+/// Matches a non-initial fragment, which has no ports. Offset 1 is excluded, because it could
+/// overwrite the TCP flags.
 pub const LATER_FRAGMENT: &str = "ip frag-off & 0x1fff > 1";
-/// Linux picks source ports from here up.
+/// The lowest port that Linux picks as an ephemeral source port.
 pub const FIRST_EPHEMERAL_PORT: u16 = 32768;
 
 /// Matches a frame that is addressed to this MAC address.
@@ -37,7 +38,7 @@ pub fn hex(mac: Mac) -> String {
     mac.to_string().replace(':', "")
 }
 
-/// Which end of a packet the container's peer is.
+/// The packet fields that identify the container's peer in one direction.
 #[derive(Clone, Copy)]
 pub struct Peer {
     pub address: &'static str,
@@ -57,6 +58,7 @@ pub const FROM: Peer = Peer {
 };
 
 impl Peer {
+    /// Returns a match for a peer in `net`.
     pub fn within(self, net: Net) -> String {
         if net == Net::ALL {
             String::new()
@@ -65,6 +67,7 @@ impl Peer {
         }
     }
 
+    /// Returns the matches for the traffic that an `allow` entry covers.
     pub fn allowed_by(self, entry: AllowEntry) -> Vec<String> {
         let within = self.within(entry.net);
         let one = |protocol| match entry.ports {
@@ -78,6 +81,7 @@ impl Peer {
         }
     }
 
+    /// Returns a match for a peer outside all private and local networks.
     pub fn on_internet(self, plan: &NetworkPlan) -> String {
         let address = self.address;
         let outside = |nets: &[Net]| match nets.len() {
@@ -94,6 +98,7 @@ impl Peer {
         }
     }
 
+    /// Returns a match for the traffic of an `inbound` entry.
     pub fn inbound(self, entry: Inbound) -> String {
         format!(
             "{}{} {} {} ",
@@ -104,6 +109,7 @@ impl Peer {
         )
     }
 
+    /// Returns the set key of a UDP flow.
     pub fn flow(self) -> String {
         format!(
             "{} . udp {} . udp {}",
@@ -111,6 +117,7 @@ impl Peer {
         )
     }
 
+    /// Returns the set key of an inbound connection.
     pub fn session(self, protocol: Protocol) -> String {
         format!(
             "{} . ip protocol . {protocol} {} . {protocol} {}",

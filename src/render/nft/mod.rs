@@ -1,6 +1,8 @@
-//! A container's kernel rules: what their parts are called, and the transactions that load and remove them.
+//! Renders a container's nftables rules: the names of their objects, and the transactions that load
+//! and remove them.
 //!
-//! The syntax is what nft 1.0.6 accepts, and lists as text that it loads again.
+//! The rules use only syntax that nft 1.0.6 accepts, and that it lists in a form that it can load
+//! again.
 
 mod builder;
 mod chains;

@@ -11,38 +11,41 @@ pub const FAMILIES: [&str; 3] = ["bridge", "inet", "netdev"];
 pub const MAPS: [&str; 2] = ["from_ct", "to_ct"];
 pub const BASE_CHAINS: [&str; 3] = ["from_guest", "to_guest", "link_local"];
 pub const PRIVATE_SET: &str = "private";
-/// The set and the chain of the `inet` table.
+/// The names of the set and the chain in the `inet` table.
 pub const VETHS: &str = "veths";
 pub const UNBRIDGED: &str = "unbridged";
-/// The device group of a veth that has its netdev chains. The bridge hook lets frames to it pass.
+/// The device group of a veth that has its netdev chains. The bridge hook accepts frames to such a
+/// veth.
 pub const FILTERED_GROUP: u32 = 0x6167;
 /// The packet mark that tells the interlock and the bridge hook that a netdev chain has seen a frame.
 pub const FILTERED_MARK: i32 = 0x6167_0001;
 const EGRESS: &str = "_egress";
-/// The ethertype of the frame that proves the filter: IEEE's first for local experiments.
+/// The ethertype of the test frame that verifies the filter. It is IEEE's first local experimental
+/// ethertype.
 pub const PROOF_ETHERTYPE: u16 = 0x88b5;
-/// How many distinct blocked destinations the kernel remembers per container.
+/// The maximum number of distinct blocked destinations that the kernel records per container.
 pub const MAX_TRIED: usize = 1024;
 pub const MAX_KNOCKS: usize = 256;
 pub const MAX_FORGERIES: usize = 16;
-/// How many leased addresses and DHCP servers the rules of one NIC know at a time.
+/// The maximum numbers of leased addresses and DHCP servers that the rules track per NIC.
 pub const MAX_LEASES: usize = 8;
 pub const MAX_SERVERS: usize = 4;
-/// The nflog group of the notices. Proxmox's firewall logs to group 0.
+/// The nflog group for notifications to the service. Proxmox's firewall logs to group 0.
 pub const NOTICE_GROUP: u16 = 0x6167;
 
-/// What the rules tell the service, each with the packet that caused it.
+/// A notification that the rules send to the service over nflog, with the packet that caused it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Notice {
     /// A DHCP server has replied to this NIC.
     Lease(Vmid, u8),
-    /// Someone is connecting to an `inbound` port.
+    /// A client is connecting to an `inbound` port.
     Session(Vmid),
     /// The first packet of a connection was denied, under `blocked = "reject"`.
     Denial(Vmid),
 }
 
 impl Notice {
+    /// Returns the nft statement that sends this notification.
     pub fn statement(self) -> String {
         let prefix = match self {
             Self::Lease(vmid, nic) => format!("lease {vmid} {nic}"),
@@ -62,7 +65,7 @@ impl Notice {
     }
 }
 
-/// Why a packet was dropped. Each is a shared set that counts per veth.
+/// The reason that a packet was dropped. Each reason has a shared set that counts packets per veth.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Dropped {
@@ -93,32 +96,34 @@ impl Dropped {
     }
 }
 
-/// A set in which the rules remember something about a container.
+/// A per-container set in which the rules keep state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum GuestSet {
-    /// Outgoing UDP flows, whose replies may come in.
+    /// Outgoing UDP flows, whose replies are accepted.
     Flows,
-    /// Peers that connected to an `inbound` port, and may be answered.
+    /// Clients that connected to an `inbound` port, to which the container may reply.
     Peers,
     /// Inbound connections that are closing, or whose start was not seen.
     Recent,
-    /// Peers to which a reply in fragments is under way.
+    /// Peers to which a fragmented reply is being sent.
     Fragments,
-    /// The protocols for which `Flows` or `Peers` lately had no room.
+    /// The protocols for which `Flows` or `Peers` was recently full.
     Full,
-    /// Callers that were turned away, with the port that they asked for.
+    /// Inbound clients that were blocked, with the port that they tried to reach.
     Knocks,
     /// The addresses in forged frames.
     Forgeries,
     /// Destinations that were denied, with a count each.
     Tried,
-    /// Destinations that `verify` is trying. What is dropped on the way there is counted here, and nowhere else.
+    /// Destinations that `verify` is probing. Dropped packets to them are counted only in this set.
     Probes,
-    /// Addresses of allowed names, to which new connections may go. The service fills it.
+    /// The addresses of allowed names, to which new connections are accepted. The service populates
+    /// this set.
     Admitted,
-    /// The same, each with the one TCP port that its entry names.
+    /// Like `Admitted`, but each address is paired with the TCP port that its policy entry
+    /// specifies.
     AdmittedPorts,
-    /// Addresses that were admitted and then used, to which open connections may go on.
+    /// Addresses that were admitted and then used, to which established connections may continue.
     Busy,
     Lease(u8),
     DhcpServer(u8),
@@ -148,11 +153,12 @@ impl GuestSet {
     }
 }
 
-/// Starts the name of every chain and set that belongs to one container.
+/// Returns the name prefix of every chain and set that belongs to one container.
 pub fn prefix(vmid: Vmid) -> String {
     format!("c{vmid}_")
 }
 
+/// Returns the container that a chain or set belongs to, given its name.
 pub fn owner(name: &str) -> Option<Vmid> {
     name.strip_prefix('c')?.split_once('_')?.0.parse().ok()
 }

@@ -1,4 +1,4 @@
-//! The text of the transactions.
+//! Renders the nft transactions that load and remove a container's rules.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,7 +10,8 @@ use crate::model::learned::Remembered;
 use crate::model::plan::NetworkPlan;
 use crate::model::text::join;
 
-/// What the kernel holds of one container. nft cannot delete what is not there, nor replace a map's value.
+/// The objects of one container that are currently in the kernel. Scripts need to know them,
+/// because nft can neither delete a missing object nor replace a map's value.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Present {
     pub chains: BTreeSet<String>,
@@ -26,7 +27,8 @@ fn quoted<'a>(veths: impl IntoIterator<Item = &'a String>) -> String {
     join(veths.into_iter().map(|veth| format!("\"{veth}\"")))
 }
 
-/// Takes the container out of the shared maps and empties its chains, so that nothing refers to anything.
+/// Returns commands that remove the container from the shared maps and flush its chains, so that no
+/// references between its objects remain.
 fn detach(family: &str, present: &Present) -> Vec<String> {
     let mapped = MAPS
         .iter()
@@ -50,20 +52,21 @@ fn detach(family: &str, present: &Present) -> Vec<String> {
 }
 
 fn reset_counts(family: &str, present: &Present) -> impl Iterator<Item = String> {
-    present.counted.iter().map(move |(why, veth)| {
+    present.counted.iter().map(move |(reason, veth)| {
         format!(
             "delete element {family} {TABLE} {} {{ \"{veth}\" }}",
-            why.set()
+            reason.set()
         )
     })
 }
 
-/// Replaces whatever is `present` with the plan.
+/// A transaction that replaces the objects in `present` with the rules for `plan`.
 pub struct Load<'a> {
     pub layout: Layout,
     pub plan: &'a NetworkPlan,
     pub present: Present,
-    /// The plan that the running container has had so far. What its rules have learned stays.
+    /// The plan that the running container had until now. The state that its rules have learned is
+    /// preserved.
     pub earlier: Option<&'a NetworkPlan>,
     /// The NICs whose veths exist.
     pub plugged: Vec<u8>,
@@ -71,7 +74,7 @@ pub struct Load<'a> {
 }
 
 impl Load<'_> {
-    /// Whether the kernel has this set, and what is in it still holds.
+    /// Returns whether this set is in the kernel and its contents are still valid.
     fn keeps(&self, set: &str) -> bool {
         let vmid = self.plan.vmid;
         let mut stale = vec![GuestSet::Admitted, GuestSet::AdmittedPorts, GuestSet::Busy];
@@ -95,7 +98,7 @@ impl Load<'_> {
             && !stale.iter().any(|kind| kind.set(vmid) == set)
     }
 
-    /// What the lookups so far open under this plan.
+    /// Returns the set elements for the addresses that earlier DNS lookups admit under this plan.
     fn admitted(&self) -> [(GuestSet, String); 3] {
         let plan = self.plan;
         let mut left = BTreeMap::new();
@@ -133,7 +136,7 @@ impl Load<'_> {
         ]
     }
 
-    /// The elements to put back into each set that is created anew.
+    /// Returns the elements to restore in each set that is recreated.
     fn restored(&self) -> Vec<(GuestSet, String)> {
         let plan = self.plan;
         let mut sets = Vec::new();
@@ -162,12 +165,12 @@ impl Load<'_> {
             .filter(|session| plan.admits_session(**session));
         sets.push((
             GuestSet::Peers,
-            join(sessions.map(|it| {
+            join(sessions.map(|session| {
                 format!(
                     "{} . tcp . {} . {}",
-                    it.peer.ip(),
-                    it.peer.port(),
-                    it.own_port
+                    session.peer.ip(),
+                    session.peer.port(),
+                    session.own_port
                 )
             })),
         ));
@@ -176,7 +179,8 @@ impl Load<'_> {
         sets
     }
 
-    /// The script needs the objects of [`super::shared`], either earlier in its transaction or in the kernel.
+    /// Renders the transaction. It requires the objects of [`super::shared`], either earlier in the
+    /// same transaction or in the kernel.
     pub fn script(&self) -> String {
         let family = self.layout.family();
         let present = &self.present;
@@ -247,7 +251,7 @@ impl Load<'_> {
     }
 }
 
-/// One transaction that removes whatever is `present`.
+/// Returns a transaction that removes all objects in `present`.
 pub fn remove(layout: Layout, present: &Present) -> String {
     let family = layout.family();
     let mut script = detach(family, present);

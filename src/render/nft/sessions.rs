@@ -1,7 +1,8 @@
-//! The rules that let a container answer those who connect to its `inbound` ports.
+//! Renders the rules that let a container reply to clients that connect to its `inbound` ports.
 //!
-//! An open connection is in `peers`, where it may idle for hours. When it closes it moves to `recent`, which lets
-//! its last packets pass. Nothing depends on room in `recent`, so closed connections cannot crowd out a new one.
+//! An open connection is in `peers`, where it may idle for hours. When it closes it moves to
+//! `recent`, which lets its last packets pass. No new connection needs free space in `recent`, so
+//! closed connections cannot crowd one out.
 
 use super::builder::Builder;
 use super::matches::{FROM, LATER_FRAGMENT, NOT_SYN, SYN, TO};
@@ -11,11 +12,12 @@ use crate::model::net::Protocol;
 
 const RESET: &str = "tcp flags & rst == rst";
 
-/// Rules for the chains of each NIC.
+/// The inbound connection rules to insert into the chains of each NIC.
 #[derive(Default)]
 pub struct Sessions {
     pub sent: Vec<String>,
-    /// These go before the `allow` entries, which would accept a reset as a reply.
+    /// Rules for TCP resets. They precede the `allow` entries, which would accept a reset as a
+    /// reply.
     pub resets: Vec<String>,
     pub received: Vec<String>,
 }
@@ -91,12 +93,13 @@ impl Builder<'_> {
             format!("{RESET} accept"),
             format!("{NOT_SYN} {key} @{peers} update @{peers} {{ {key} }} accept"),
             format!("{SYN} limit rate 2/second burst 5 packets {notice}"),
-            // Made with the long timeout, then shortened: a saved ruleset does not load if an element outlasts its own.
+            // Add the element with the long timeout and then shorten it. A saved ruleset fails to
+            // load if an element's expiry exceeds its timeout.
             format!(
                 "{SYN} update @{peers} {{ {key} }} update @{peers} {{ {key} timeout 1m }} accept"
             ),
             format!("{SYN} update @{full} {{ ip protocol }}"),
-            // It is closing, or was opened before these rules were loaded.
+            // The connection is closing, or was opened before these rules were loaded.
             format!("update @{recent} {{ {key} }}"),
             "accept".into(),
         ];
@@ -112,9 +115,10 @@ impl Builder<'_> {
             ),
             format!("{closing} {key} @{peers} update @{recent} {{ {key} }}"),
             format!("{closing} {key} @{peers} delete @{peers} {{ {key} }} accept"),
-            // The second packet of a handshake, which may never be finished.
+            // Accept the SYN-ACK without extending the timeout, because the handshake may never
+            // complete.
             format!("{key} @{peers} accept"),
-            // It sends data, so it is open after all.
+            // The container is sending data, so the connection is still open.
             format!(
                 "tcp flags & (psh | fin | rst) == psh {key} @{recent} update @{peers} {{ {key} }}"
             ),
@@ -133,7 +137,8 @@ impl Builder<'_> {
         self.chain("udp_called", rules)
     }
 
-    /// Later fragments have no ports, so the first one announces them.
+    /// Adds the chain for UDP replies. Non-initial fragments have no ports, so the first fragment
+    /// records their destination in a set.
     fn udp_answered(&mut self, Sets { peers, .. }: &Sets, fragments: &str) -> String {
         let key = TO.session(Protocol::Udp);
         let rules = [

@@ -1,4 +1,4 @@
-//! The text of the kernel rules, one small case at a time.
+//! Snapshot tests of the rendered nftables rules.
 
 use crate::model::learned::{Admission, Remembered};
 use crate::model::plan::NetworkPlan;
@@ -6,7 +6,8 @@ use crate::render::nft::{self, Layout, Load, Present};
 use crate::tests::samples::{DHCP, STATIC, plan, vmid};
 use insta::assert_snapshot;
 
-/// The script of a first load. The lists of all 32 veth names are cut after the second name.
+/// Returns the script for a first load. Lists of all 32 veth names are truncated after the second
+/// name.
 fn script(plan: &NetworkPlan) -> String {
     script_in(Layout::Netdev, plan)
 }
@@ -27,7 +28,7 @@ fn script_in(layout: Layout, plan: &NetworkPlan) -> String {
     load.script().lines().map(shorten).collect()
 }
 
-/// The lines that a policy adds to the default rules (+), and those that it takes away (-).
+/// Returns the lines that a policy adds to (+) and removes from (-) the default rules.
 fn effect_of(config: &str, policy: &str) -> String {
     difference(
         &script(&plan(STATIC, "")),
@@ -125,7 +126,7 @@ fn second_nic() {
 }
 
 #[test]
-fn new_rules_are_told_only_the_public_addresses_of_names_that_are_still_allowed() {
+fn a_reload_restores_only_the_public_addresses_of_allowed_names() {
     let plan = plan(
         STATIC,
         "[defaults]\negress = 'allowlist'\ndomains = ['kept.example']\ndeny = ['203.0.113.4']",

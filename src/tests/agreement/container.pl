@@ -1,5 +1,5 @@
-# The truth about container configs: what Proxmox's parsers make of each file, and of its pending section.
-# Strings cross as one character for each byte.
+# The oracle for container configs: reports how Proxmox parses each file and applies its pending section.
+# Strings are transferred as one character per byte.
 
 use strict;
 use warnings;
@@ -7,7 +7,7 @@ use warnings;
 use Encode ();
 use POSIX ();
 
-# At run time, so that `perl -c` works without Proxmox.
+# Load these at run time, so that `perl -c` works without Proxmox.
 require JSON;
 require PVE::LXC;
 require PVE::LXC::Config;
@@ -15,7 +15,7 @@ require PVE::LXC::Config;
 my $CLASS = 'PVE::LXC::Config';
 my $VMID = 999_999_999;
 
-# Applying a pending section must reach no storage, address pool or file of this machine.
+# Applying a pending section must not touch any storage, address pool or file on this machine.
 {
     no warnings qw(redefine once);
     *PVE::Cluster::cfs_read_file = sub { {} };
@@ -25,7 +25,7 @@ my $VMID = 999_999_999;
 }
 POSIX::setuid(65534) or die "cannot give up root: $!\n";
 
-# Nothing if Proxmox refuses the value.
+# Returns the parsed properties, or nothing if Proxmox rejects the value.
 sub properties {
     my ($key, $value) = @_;
     return eval { $CLASS->parse_lxc_network($value) } if $key =~ /^net\d+$/;

@@ -1,4 +1,4 @@
-//! What agentguard reads in random container configs, against what Proxmox reads.
+//! Compares agentguard's parsing of random container configs with Proxmox's.
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
@@ -48,14 +48,14 @@ struct Truth {
     not_applied: BTreeSet<String>,
 }
 
-/// What became of the values of one kind.
+/// Counts how often each parser accepted the values of one kind.
 #[derive(Debug, Default)]
 struct Score {
     both_read: usize,
     both_refuse: usize,
-    /// Proxmox finds it invalid, so it cannot take effect.
+    /// Values that Proxmox rejects, which therefore cannot take effect.
     only_we_read: usize,
-    /// We refuse it on purpose, and with it the start.
+    /// Values that agentguard rejects on purpose, which causes the start to be refused.
     only_proxmox_reads: usize,
 }
 
@@ -69,7 +69,7 @@ struct Tally {
     nics: Score,
     mounts: Score,
     features: Score,
-    /// Of the current file.
+    /// The disagreements in the current file.
     faults: Vec<String>,
 }
 
@@ -77,7 +77,7 @@ fn differ<T: PartialEq + Debug>(what: &str, ours: T, theirs: T) -> Option<String
     (ours != theirs).then(|| format!("{what}: we read {ours:?}, Proxmox {theirs:?}"))
 }
 
-/// Proxmox respells switches and whole numbers.
+/// Returns whether two values are equivalent. Proxmox normalises booleans and integers.
 fn means(ours: &str, theirs: &str) -> bool {
     ours == theirs
         || boolean(ours).is_some_and(|on| theirs == if on { "1" } else { "0" })
@@ -123,13 +123,15 @@ fn true_nic(index: u8, nic: &Properties) -> Option<Nic> {
     })
 }
 
-/// The filter needs a NIC's name, bridge and MAC address to be known beforehand.
+/// Returns whether agentguard cannot filter the NIC. Its name, bridge and MAC address must be known
+/// in advance.
 fn is_unfilterable(entry: &Entry, nic: &Properties) -> bool {
     let is_defined = (0..32).any(|index| entry.key == format!("net{index}"));
     !is_defined || !entry.value.contains("hwaddr=") || true_nic(0, nic).is_none()
 }
 
-/// A volume on no storage cannot be mounted, and `volume=0` hides a second volume from Proxmox's own check.
+/// Returns whether the volume cannot be mounted because it has no storage, or because `volume=0`
+/// hides a second volume from Proxmox's own check.
 fn is_unmountable(entry: &Entry, mount: &Properties) -> bool {
     let is_nowhere = mount["type"].0 == "volume" && !mount["volume"].0.contains(':');
     is_nowhere || entry.value.split(',').any(|part| part == "volume=0")
@@ -178,7 +180,7 @@ impl Tally {
     fn section(&mut self, lines: &[Cow<str>], ours: &Section, theirs: &TrueSection, truth: &Truth) {
         self.sections += 1;
         self.keys += theirs.keys.len();
-        // A blank `description:` is a key to us, and Notes to the oracle.
+        // agentguard treats a blank `description:` as a key, but the oracle treats it as Notes.
         let keys = ours
             .keys
             .values()
@@ -201,7 +203,8 @@ impl Tally {
             unprivileged,
         ));
 
-        // We also keep the raw keys that this Proxmox drops, and the lines that only LXC sees.
+        // agentguard also keeps the raw keys that this Proxmox version drops, and the lines that
+        // only LXC sees.
         self.raw_lines += theirs.raw.len();
         let kept = ours
             .raw
@@ -263,7 +266,8 @@ impl Tally {
         }
     }
 
-    /// Proxmox also warns of lines in snapshots, and of raw keys that it does not know.
+    /// Compares the dropped lines. Proxmox also warns about lines in snapshots and about unknown
+    /// raw keys.
     fn dropped(&mut self, lines: &[Cow<str>], config: &Config, truth: &Truth) {
         let warned = truth
             .dropped
@@ -290,7 +294,8 @@ impl Tally {
         }
     }
 
-    /// Proxmox reprints the NICs and mounts that it applies, and lists the volumes that it detaches as unused.
+    /// Compares the configs after pending changes are applied. Proxmox reformats the NICs and
+    /// mounts that it applies, and lists detached volumes as unused.
     fn next_start(&mut self, config: &Config, truth: &Truth) {
         if !truth.not_applied.is_empty() {
             return;

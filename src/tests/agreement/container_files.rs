@@ -1,4 +1,5 @@
-//! Seeded container configs: some as `pct` writes them, most with the marks of an editor.
+//! Generates container configs from a seed. Some are as `pct` writes them, and most look
+//! hand-edited.
 
 use super::firewall_files::Dice;
 
@@ -27,7 +28,7 @@ const ODD_RAW_KEYS: &str = "lxc.nonesuch|lxc.aa_profile|lxc.id_map|lxc.network.t
 const RAW_VALUES: &str =
     "u 0 100000 65536|g 0 0 1|unconfined|c 10:200 rwm|/srv srv none bind 0 0|A=b|a: b|";
 
-/// A property: its key, in how many lists it appears out of ten, its usual values and its odd ones.
+/// A property's key, its frequency out of ten, its usual values and its unusual values.
 type Property = (&'static str, usize, &'static str, &'static str);
 
 const NIC: &[Property] = &[
@@ -88,7 +89,7 @@ const FEATURES: &[Property] = &[
 
 struct Author {
     dice: Dice,
-    /// One spelling in this many is unusual.
+    /// One in this many choices uses an unusual spelling.
     care: usize,
 }
 

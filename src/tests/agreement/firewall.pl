@@ -1,4 +1,4 @@
-# The truth about firewall files. Proxmox compiles them, the real ipset and iptables load the result
+# The oracle for firewall files. Proxmox compiles them, the real ipset and iptables load the result
 # into a throwaway network namespace, and packets are walked through what the kernel then holds.
 
 use strict;
@@ -14,7 +14,7 @@ use File::Temp;
 use POSIX ();
 use Socket qw(AF_INET AF_INET6 inet_pton);
 
-# At run time, so that `perl -c` works without Proxmox.
+# Load these at run time, so that `perl -c` works without Proxmox.
 require JSON;
 require PVE::Firewall;
 require PVE::LXC;
@@ -57,7 +57,7 @@ sub restore_input {
     return join("\n", '*filter', (map { ":$_ - [0:0]" } @names), (map { @{ $chains->{$_} } } @names), "COMMIT\n");
 }
 
-# What the kernel holds after loading, or nothing if one of the tools refuses.
+# Returns the rules and sets in the kernel after loading, or undef and the error if a tool rejects them.
 sub load {
     my ($rules4, $sets, $rules6) = @_;
     PVE::Tools::unshare(PVE::Tools::CLONE_NEWNET()) or die "cannot enter a new network namespace: $!\n";
@@ -90,7 +90,7 @@ sub bits {
     return unpack('B*', inet_pton($address =~ /:/ ? AF_INET6 : AF_INET, $address) // die "bad address $address\n");
 }
 
-# One more than the prefix length if the network holds the address, else 0.
+# Returns the prefix length plus one if the network contains the address, else 0.
 sub specificity {
     my ($network, $address) = @_;
     my ($base, $length) = split(m!/!, $network);
@@ -125,7 +125,7 @@ sub is_named {
     return $pattern =~ /^(.*)\+$/ ? index($name // '', $1) == 0 : $pattern eq ($name // '');
 }
 
-# Each takes the packet, the kernel's state and the option's values. The packet is a first one, and unicast.
+# Each matcher takes the packet, the kernel's state and the option's values. Packets are unicast and start a connection.
 my %MATCHES = (
     '-s' => sub { specificity($_[2], $_[0]->{source}) },
     '-d' => sub { specificity($_[2], $_[0]->{destination}) },
@@ -159,7 +159,7 @@ sub matches {
     return 1;
 }
 
-# 'open' or 'blocked', or nothing if the chain returns.
+# Returns 'open' or 'blocked', or undef if the chain returns.
 sub walk {
     my ($chain, $packet, $kernel) = @_;
     for my $rule (@{ $kernel->{ $packet->{source} =~ /:/ ? 6 : 4 }->{$chain} // [] }) {
@@ -179,7 +179,7 @@ sub walk {
     return undef;
 }
 
-# The guest's rules as Proxmox parsed them, and its file after an edit in the web UI.
+# Returns the guest's rules as Proxmox parsed them, and its file after an edit in the web UI.
 sub guest_file {
     # Saving must not reach a real guest's file.
     POSIX::setuid(65534) or die "cannot give up root: $!\n";
@@ -212,7 +212,7 @@ sub answer {
     };
 }
 
-# A process for each case: Proxmox caches the local network, and the namespace goes with the process.
+# Fork for each case, because Proxmox caches the local network, and so that the namespace is freed on exit.
 $| = 1;
 my @questions = do { no warnings 'once'; <DATA> };
 for my $question (@questions) {

@@ -1,4 +1,5 @@
-//! Seeded firewall files, mostly as the web UI writes them and often not, with a node to put them on.
+//! Generates firewall files and a matching node from a seed. The files mostly follow the web UI's
+//! format, with frequent deviations.
 
 use std::net::IpAddr;
 
@@ -6,7 +7,7 @@ use crate::pve::firewall::{Inputs, InterfaceAddress, Route};
 
 pub const NOW: u64 = 1_800_000_000;
 
-/// Lines that every Debian release has.
+/// Lines of `/etc/services` that every Debian release has.
 const SERVICES: &str = "ssh 22/tcp\ndomain 53/tcp\ndomain 53/udp\nhttp 80/tcp www\nntp 123/udp\n\
                         https 443/tcp\nhttps 443/udp\n";
 
@@ -28,6 +29,7 @@ const ODD_PORTS: &str = "0|8000-8010|8010:8000|22,|65536|SSH|www|ssh:https|:22|2
                          1,2,3,4,5,6,7,8,9,10,11,12,13,14,22|1:2,3:4,5:6,7:8,9:10,11:12,13:14,21:22";
 const MACROS: &str = "SSH|SSH|PMG|Web|DNS|Ping|HTTPS|VNC|ssh|Trcrt|SMB|GRE|DHCPv6|PBS|Nonesuch";
 
+/// A small deterministic random number generator.
 pub struct Dice(u64);
 
 impl Dice {
@@ -35,7 +37,7 @@ impl Dice {
         Self(seed.wrapping_mul(0xd134_2543_de82_ef95))
     }
 
-    /// SplitMix64.
+    /// Returns a number below `bound`, using SplitMix64.
     pub fn below(&mut self, bound: usize) -> usize {
         self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
         let z = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
@@ -66,9 +68,9 @@ enum Place {
 
 pub struct Author<'a> {
     dice: &'a mut Dice,
-    /// One spelling in this many is unusual.
+    /// One in this many choices uses an unusual spelling.
     care: usize,
-    /// Also writes what can make the whole ruleset fail to load.
+    /// Whether to also generate lines that can make the whole ruleset fail to load.
     reckless: bool,
 }
 
@@ -299,7 +301,8 @@ impl<'a> Author<'a> {
         lines
     }
 
-    /// Each option as its usual spellings, its odd ones, and the odds against writing it.
+    /// Generates an `[OPTIONS]` section. Each option has its usual spellings, its unusual
+    /// spellings, and N for a 1-in-N chance of being written.
     fn options(&mut self, options: &[(&'static str, &'static str, usize)]) -> Vec<String> {
         let mut lines = vec![
             self.spell("[OPTIONS]", "[options]|[Options]|[OPTIONS] # x")
@@ -427,7 +430,7 @@ impl<'a> Author<'a> {
         self.assemble(sections)
     }
 
-    /// Its routes are in the order in which the kernel lists them.
+    /// Generates a node. Its routes are in the order in which the kernel lists them.
     pub fn node(&mut self) -> Inputs {
         let interfaces = [
             ("vmbr0", "192.168.10.5/24"),

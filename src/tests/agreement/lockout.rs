@@ -1,6 +1,6 @@
-//! What agentguard says of random firewall files, against what Proxmox loads.
+//! Compares agentguard's evaluation of random firewall files with the rules that Proxmox loads.
 //!
-//! The tests here are of the iptables back end. `nftables` uses the same cases and tally.
+//! These tests cover the iptables back end. `nftables` reuses the cases and counters.
 
 use std::net::IpAddr;
 
@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 const ORACLE: &str = include_str!("firewall.pl");
 const PACKETS: usize = 12;
 
-/// A packet for the oracle, and our answer to a question that this packet is one instance of.
+/// A packet for the oracle, and agentguard's result for a probe that covers this packet.
 struct Claim {
     packet: Value,
     reach: Reach,
@@ -26,7 +26,7 @@ pub struct Case {
     inputs: Inputs,
     guest_fw: String,
     enabled: bool,
-    /// Our first warning that the ruleset may not load.
+    /// agentguard's first warning that the ruleset may not load.
     warning: Option<Skipped>,
     node: Vec<Claim>,
     guest: Vec<Claim>,
@@ -80,7 +80,7 @@ fn node_claim(dice: &mut Dice, firewall: &NodeFirewall) -> Claim {
 
 fn guest_claim(dice: &mut Dice, firewall: &GuestFirewall) -> Claim {
     let peer = dice.address(PEERS);
-    let own = dice.address(if peer.is_ipv4() {
+    let guest_ip = dice.address(if peer.is_ipv4() {
         "192.168.10.101"
     } else {
         "2001:db8:10::101"
@@ -90,9 +90,9 @@ fn guest_claim(dice: &mut Dice, firewall: &GuestFirewall) -> Claim {
     let guest_side = format!("veth101i{nic}");
     let far_side = format!("fwln101i{nic}");
     let (direction, source, destination, port_in, port_out) = if dice.one_in(2) {
-        (Direction::In, peer, own, far_side, guest_side)
+        (Direction::In, peer, guest_ip, far_side, guest_side)
     } else {
-        (Direction::Out, own, peer, guest_side, far_side)
+        (Direction::Out, guest_ip, peer, guest_side, far_side)
     };
     let reach = firewall.decide(
         direction,
@@ -110,7 +110,7 @@ fn guest_claim(dice: &mut Dice, firewall: &GuestFirewall) -> Claim {
 }
 
 impl Case {
-    /// `adapt` may change the node and the guest's file before they are read.
+    /// Generates a case. `adapt` may change the node and the guest's file before they are parsed.
     pub fn new(
         seed: u64,
         reckless: bool,
@@ -120,7 +120,7 @@ impl Case {
         let mut author = Author::new(dice, reckless);
         let mut inputs = author.node();
         let mut guest_fw = author.guest_fw();
-        // What our own edits write has to hold up as well.
+        // Also test the files that agentguard's own edits produce.
         if dice.one_in(5) {
             let before = inputs.cluster_fw.clone().unwrap_or_default();
             let address = dice
@@ -208,7 +208,8 @@ impl Score {
 pub struct Tally {
     pub node: Score,
     pub guest: Score,
-    /// Cases in which proxmox-firewall has nothing to load. The iptables oracle compiles them regardless.
+    /// The number of cases in which proxmox-firewall has nothing to load. The iptables oracle
+    /// compiles them regardless.
     switched_off: usize,
     pub refused: usize,
     pub warned_but_loaded: usize,

@@ -1,4 +1,4 @@
-# The truth about firewall files under the nftables back end. proxmox-firewall compiles them, nft loads
+# The oracle for firewall files under the nftables back end. proxmox-firewall compiles them, nft loads
 # the result into a throwaway network namespace, and real frames are sent through it.
 
 use strict;
@@ -14,7 +14,7 @@ BEGIN {
 use File::Path qw(make_path);
 use Socket qw(AF_INET AF_INET6 SOCK_RAW SOL_SOCKET inet_pton);
 
-# At run time, so that `perl -c` works without Proxmox.
+# Load these at run time, so that `perl -c` works without Proxmox.
 require JSON;
 require PVE::Firewall;
 require PVE::Tools;
@@ -48,7 +48,7 @@ sub put {
 
 sub get { PVE::Tools::file_get_contents($_[0], 1 << 24) }
 
-# Whether the command succeeded, its output, and its errors.
+# Returns whether the command succeeded, its output, and its errors.
 sub attempt {
     my ($command, $input) = @_;
     put('/etc/pve/input', $input // '');
@@ -63,7 +63,7 @@ sub run {
     return $output;
 }
 
-# From here on, the files, the host name and the network are the test's own.
+# Gives the test its own files, hostname and network in new namespaces.
 sub isolate {
     my $namespaces = PVE::Tools::CLONE_NEWNS() | PVE::Tools::CLONE_NEWUTS() | PVE::Tools::CLONE_NEWNET();
     PVE::Tools::unshare($namespaces) or die "cannot enter new namespaces: $!\n";
@@ -109,7 +109,7 @@ sub build_network {
     return { map { $_->{ifname} => $_->{ifindex} } @{ JSON::decode_json(run('ip -json link')) } };
 }
 
-# Notes each frame by its mark before and after Proxmox's chains. It then drops it, so that no connection begins.
+# Records each frame's mark before and after Proxmox's chains, then drops the frame so that no connection starts.
 my $OBSERVER = <<'NFT';
 table inet observer {
     set sent { type mark; flags dynamic; }
@@ -126,7 +126,7 @@ table bridge observer {
 NFT
 
 # Not every kernel can track connections, reject or name the bridge in a bridge table.
-# The first packet of a connection meets the same fate without these rules: a drop follows the rejects.
+# The first packet of a connection gets the same verdict without these rules, because a drop follows the rejects.
 sub portable_skeleton {
     my ($node, $guests) = split(/^(?=table bridge )/m, $_[0]);
     return $node . ($guests =~ s/^.*\b(ct state|reject with|ibrname)\b.*$//mgr);
@@ -143,7 +143,7 @@ sub checksum {
     return ~(unpack('%32n*', $bytes) % 0xffff) & 0xffff;
 }
 
-# A SYN, an empty datagram or a ping. The kernel is told not to check their checksums.
+# Builds a SYN, an empty datagram or a ping. The kernel is told not to check their checksums.
 sub frame {
     my ($packet) = @_;
     my @ports = ($packet->{source_port}, $packet->{port});
@@ -216,17 +216,17 @@ sub write_files {
     put('/etc/hosts', "$case->{node_address} pve\n");
 }
 
-# proxmox-firewall runs only while pve-firewall, too, reads the datacenter's switch as on.
-sub is_handed_over {
+# proxmox-firewall runs only if pve-firewall also considers the datacenter firewall enabled.
+sub enabled_in_pve_firewall {
     local $SIG{__WARN__} = sub { };
     return PVE::Firewall::load_clusterfw_conf()->{options}->{enable};
 }
 
-# Each returns the fixed rules, the commands for the case (none on failure), and the complaints.
+# Both compile functions return the fixed rules, the commands for the case (undef on failure), and the error output.
 sub compile_by_command {
     state $skeleton = run("$PROGRAM skeleton");
-    my ($compiled, $commands, $complaints) = attempt("$PROGRAM compile");
-    return ($skeleton, $compiled ? $commands : undef, $complaints);
+    my ($compiled, $commands, $diagnostics) = attempt("$PROGRAM compile");
+    return ($skeleton, $compiled ? $commands : undef, $diagnostics);
 }
 
 # Before 1.1 the program is only a daemon. It runs for one update, with an nft that records its input.
@@ -234,31 +234,31 @@ sub compile_by_daemon {
     unlink('/etc/pve/skeleton', '/etc/pve/commands');
     local @ENV{qw(PATH RUST_LOG)} = ("/etc/pve/bin:$ENV{PATH}", 'info');
     my $pid = open(my $log, '-|', "exec $PROGRAM 2>&1") or die "cannot run $PROGRAM: $!\n";
-    my ($complaints, $failed) = ('', 1);
+    my ($diagnostics, $failed) = ('', 1);
     while (my $line = <$log>) {
-        $complaints .= $line if $line !~ /^\[\S+ INFO /;
+        $diagnostics .= $line if $line !~ /^\[\S+ INFO /;
         next if $line !~ /update time/;
-        $failed = $complaints =~ /^\[\S+ ERROR /m;
+        $failed = $diagnostics =~ /^\[\S+ ERROR /m;
         last;
     }
     kill('KILL', $pid);
     close($log);
-    return (undef, undef, $complaints) if $failed;
-    return ('', '{"nftables": []}', $complaints) if !-e '/etc/pve/skeleton';
-    return (get('/etc/pve/skeleton'), get('/etc/pve/commands'), $complaints);
+    return (undef, undef, $diagnostics) if $failed;
+    return ('', '{"nftables": []}', $diagnostics) if !-e '/etc/pve/skeleton';
+    return (get('/etc/pve/skeleton'), get('/etc/pve/commands'), $diagnostics);
 }
 
 sub update {
     my $has_commands = ($version[0] <=> 1 || $version[1] <=> 1) >= 0;
-    my ($skeleton, $output, $complaints) = $has_commands ? compile_by_command() : compile_by_daemon();
-    return { refusal => $complaints } if !defined($output);
+    my ($skeleton, $output, $diagnostics) = $has_commands ? compile_by_command() : compile_by_daemon();
+    return { refusal => $diagnostics } if !defined($output);
 
     my @commands = grep { !sets_connection_mark($_) } @{ JSON::decode_json($output)->{nftables} };
     return { idle => JSON::true() } if !@commands;
 
     run('nft -f -', portable_skeleton($skeleton));
     my ($loaded, undef, $refusal) = attempt('nft --json -f -', JSON::encode_json({ nftables => \@commands }));
-    return $loaded ? { warnings => [split(/\n/, $complaints)] } : { refusal => $refusal };
+    return $loaded ? { warnings => [split(/\n/, $diagnostics)] } : { refusal => $refusal };
 }
 
 # The second update has to replace the first one's rules, which can fail by itself.
@@ -266,7 +266,7 @@ sub answer {
     return \@version if $case->{version};
     write_files();
     run('nft -f -', "flush ruleset\n$OBSERVER");
-    my $answer = is_handed_over() ? update() : { idle => JSON::true() };
+    my $answer = enabled_in_pve_firewall() ? update() : { idle => JSON::true() };
     $answer = update() if $answer->{warnings};
     $answer->{verdicts} = verdicts() if $answer->{warnings};
     return { %$answer, enabled => $answer->{idle} ? JSON::false() : JSON::true() };

@@ -1,4 +1,4 @@
-//! The cases of `lockout` and `written` under the nftables back end, in the hands of proxmox-firewall.
+//! Runs the cases of `lockout` and `written` through proxmox-firewall, the nftables back end.
 
 use super::firewall_files::{Dice, NOW};
 use super::lockout::{Case, Tally, compare};
@@ -10,7 +10,7 @@ const ORACLE: &str = include_str!("nftables.pl");
 const CHOICE: &str = "\n[OPTIONS]\nnftables: 1\n";
 const GUEST_FW: &str = "101.fw";
 
-/// Fails if proxmox-firewall is not installed.
+/// Returns the version of proxmox-firewall. Panics if it is not installed.
 fn installed_version() -> [u32; 3] {
     let answer = perl::ask(ORACLE, &[json!({"version": true})]).remove(0);
     println!("proxmox-firewall {answer}");
@@ -25,7 +25,7 @@ fn choose_nftables(dice: &mut Dice, inputs: &mut Inputs, guest_fw: &str, version
         .get_or_insert_default()
         .extend(CHOICE.bytes());
     inputs.guest_fws = vec![(GUEST_FW.into(), guest_fw.into())];
-    // proxmox-firewall compiles nothing while the firewall is off.
+    // proxmox-firewall compiles nothing while the firewall is disabled.
     if let Some(file) = &mut inputs.cluster_fw
         && !dice.one_in(10)
     {
@@ -36,27 +36,27 @@ fn choose_nftables(dice: &mut Dice, inputs: &mut Inputs, guest_fw: &str, version
     assert_eq!(NodeFirewall::read(inputs).backend(), Backend::Nftables);
 }
 
-/// Most random files have several lines that stop all updates, and each would hide the others.
-/// This deletes lines that we warn of, in random order, until at most `kept` are left.
+/// Deletes lines that agentguard reports as fatal, in random order, until at most `kept` remain.
+/// Most random files have several, and each would mask the others.
 fn heed_warnings(dice: &mut Dice, inputs: &mut Inputs, kept: usize) {
     loop {
         let firewall = NodeFirewall::read(inputs);
-        let stoppers: Vec<_> = firewall
+        let fatal_lines: Vec<_> = firewall
             .skipped()
             .iter()
             .filter(|line| line.stops_updates)
             .collect();
-        if stoppers.len() <= kept {
+        if fatal_lines.len() <= kept {
             return;
         }
-        let stopper = stoppers[dice.below(stoppers.len())];
-        let file = match stopper.file.as_str() {
+        let fatal_line = fatal_lines[dice.below(fatal_lines.len())];
+        let file = match fatal_line.file.as_str() {
             CLUSTER_FW => inputs.cluster_fw.as_mut().unwrap(),
             GUEST_FW => &mut inputs.guest_fws[0].1,
             _ => inputs.host_fw.as_mut().unwrap(),
         };
         let mut lines: Vec<_> = file.split_inclusive(|&byte| byte == b'\n').collect();
-        lines.remove(stopper.line - 1);
+        lines.remove(fatal_line.line - 1);
         *file = lines.concat();
     }
 }
@@ -115,7 +115,8 @@ fn what_we_write_loads_without_a_warning() {
     });
 }
 
-/// The model reads no guest's config. docs/agreement.md lists these as a known difference.
+/// The model does not read guest configs. docs/agreement.md lists these cases as a known
+/// difference.
 #[test]
 #[ignore = "needs proxmox-firewall"]
 fn some_guest_configs_stop_all_updates() {

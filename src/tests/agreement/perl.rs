@@ -5,8 +5,9 @@ use std::process::{Command, Stdio};
 
 use serde_json::Value;
 
-/// The script reads one JSON question for each line of `DATA`, and prints one JSON answer for each.
-/// Both go in on stdin, so the command may be a `chroot` or an `ssh`.
+/// Runs `script`, which reads one JSON question per line of `DATA` and prints one JSON answer for
+/// each. The script and the questions are both sent on stdin, so the command may be a `chroot` or
+/// an `ssh`.
 pub fn ask(script: &str, questions: &[Value]) -> Vec<Value> {
     let command = std::env::var("AGENTGUARD_PERL").unwrap_or_else(|_| "perl".into());
     let mut words = command.split_whitespace();
@@ -20,7 +21,7 @@ pub fn ask(script: &str, questions: &[Value]) -> Vec<Value> {
     let lines: Vec<String> = questions.iter().map(Value::to_string).collect();
     let input = format!("{script}\n__DATA__\n{}\n", lines.join("\n"));
     let mut stdin = child.stdin.take().unwrap();
-    // If Perl stops reading, its exit status says more than the broken pipe.
+    // If Perl stops reading, its exit status is more informative than the broken pipe.
     let feeder = std::thread::spawn(move || stdin.write_all(input.as_bytes()).is_ok());
     let output = child.wait_with_output().unwrap();
     assert!(
@@ -40,9 +41,9 @@ pub fn ask(script: &str, questions: &[Value]) -> Vec<Value> {
     answers
 }
 
-/// How many cases to try. `AGENTGUARD_CASES` overrides the usual number.
-pub fn case_count(usual: u64) -> u64 {
-    let count = std::env::var("AGENTGUARD_CASES").map_or(usual, |count| count.parse().unwrap());
+/// Returns the number of cases to run. `AGENTGUARD_CASES` overrides the default.
+pub fn case_count(default: u64) -> u64 {
+    let count = std::env::var("AGENTGUARD_CASES").map_or(default, |count| count.parse().unwrap());
     assert!(count > 0, "AGENTGUARD_CASES=0 would compare nothing");
     count
 }

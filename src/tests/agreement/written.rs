@@ -1,4 +1,5 @@
-//! Every `VMID.fw` that agentguard writes, in the hands of pve-firewall.
+//! Checks that pve-firewall loads the `VMID.fw` files that agentguard writes, and enforces the
+//! plan.
 
 use std::net::Ipv4Addr;
 
@@ -18,14 +19,14 @@ use serde_json::{Value, json};
 const OWN_ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 168, 1, 51);
 const PACKETS: usize = 24;
 
-/// What was in the file before.
+/// The content of the file before agentguard added its rules.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Before {
     Nothing,
-    /// Accepts everything, which must widen nothing.
+    /// Rules that accept everything, which must not allow more than the plan does.
     WideOpen,
     Handwritten,
-    /// Random, so Proxmox may well warn of the admin's lines.
+    /// Random content, which may cause Proxmox to warn about the admin's lines.
     Odd,
 }
 
@@ -54,13 +55,14 @@ struct Truth {
 #[derive(Deserialize)]
 struct GuestFile {
     enabled: u8,
-    /// Of the rules that Proxmox uses.
+    /// The comments of the rules that Proxmox uses.
     comments: Vec<String>,
-    /// None if the admin's lines keep Proxmox from saving it.
+    /// The file after Proxmox has saved it, or `None` if the admin's lines prevent saving.
     saved: Option<String>,
 }
 
-/// Every egress mode, a quarantine, and more ports than one iptables rule takes.
+/// Generates plans that cover every egress mode, a quarantine, and more ports than fit in one
+/// iptables rule.
 fn any_written_plan() -> impl Strategy<Value = NetworkPlan> {
     let ports: Vec<_> = (1..40).map(|port| port * 2).collect();
     let allowed: Vec<_> = ports
@@ -114,8 +116,8 @@ impl Packet {
         })
     }
 
-    /// With DHCP, any host on the subnet might be the server.
-    /// The file knows no names, so what only egress by name forbids is left to the kernel rules.
+    /// Returns whether `VMID.fw` should allow this packet. With DHCP, any host on the subnet could
+    /// be the server. The file cannot filter by domain name, so that is left to the kernel rules.
     fn passes(&self, plan: &NetworkPlan) -> bool {
         let egress = if plan.egress.is_by_name() {
             Egress::Internet
@@ -140,7 +142,7 @@ fn require(holds: bool, fault: &str) -> Result<(), String> {
 
 impl Case {
     fn new(seed: u64, plan: NetworkPlan, packets: Vec<Packet>) -> Self {
-        let (before, own) = match seed % 4 {
+        let (before, original) = match seed % 4 {
             0 => (Before::Nothing, None),
             1 => (
                 Before::WideOpen,
@@ -155,7 +157,7 @@ impl Case {
                 Some(Author::new(&mut Dice::new(seed), false).guest_fw()),
             ),
         };
-        let file = String::from_utf8(with_guard(own.as_deref().map(str::as_bytes), &plan)).unwrap();
+        let file = String::from_utf8(with_guard(original.as_deref().map(str::as_bytes), &plan)).unwrap();
         Self {
             before,
             plan,
@@ -176,13 +178,14 @@ impl Case {
         self.before == Before::Odd
     }
 
-    /// Other rules of the admin may narrow.
+    /// Returns whether the verdicts must equal the plan's. In the other cases, the admin's rules
+    /// may block more.
     fn must_match_the_plan(&self) -> bool {
         matches!(self.before, Before::Nothing | Before::WideOpen)
     }
 
     fn check(&self, truth: &Truth) -> Result<(), String> {
-        let ours: Vec<_> = self
+        let managed_rules: Vec<_> = self
             .file
             .lines()
             .zip(1..)
@@ -190,16 +193,16 @@ impl Case {
             .collect();
         let concerns_us = |warning: &&String| {
             self.before != Before::Odd
-                || ours
+                || managed_rules
                     .iter()
                     .any(|(number, _)| warning.contains(&format!("(line {number})")))
         };
-        if let Some(complaint) = truth
+        if let Some(problem) = truth
             .refusal
             .as_ref()
             .or(truth.warnings.iter().find(concerns_us))
         {
-            return Err(complaint.clone());
+            return Err(problem.clone());
         }
         require(truth.guest.enabled == 1, "the guest's firewall is off")?;
         let used = truth
@@ -209,7 +212,7 @@ impl Case {
             .filter_map(|comment| comment.strip_prefix(TAG));
         let all_used = used
             .map(|comment| comment.trim().as_bytes())
-            .eq(ours.iter().map(|(_, comment)| *comment));
+            .eq(managed_rules.iter().map(|(_, comment)| *comment));
         require(all_used, "Proxmox does not use all of our rules")?;
 
         match &truth.guest.saved {

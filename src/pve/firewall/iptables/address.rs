@@ -1,4 +1,5 @@
-//! Addresses, which pve-firewall checks with one parser and then hands, as written, to another.
+//! Parses addresses. pve-firewall validates them with Net::IP, and then passes them unchanged to
+//! iptables or ipset, which parse them differently.
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
@@ -16,12 +17,12 @@ fn not_an_address(text: &str) -> Problem {
     )
 }
 
-/// iptables and ipset read such a number as octal.
+/// Returns whether the number has a leading zero, which makes iptables and ipset read it as octal.
 pub(super) fn has_leading_zero(number: &str) -> bool {
     number.len() > 1 && number.starts_with('0')
 }
 
-/// The value of an alias, or an entry of a set. Host bits are allowed here.
+/// Parses the value of an alias or an entry of a set. Host bits are allowed here.
 pub(super) fn cidr(text: &str) -> Result<Cidr, Problem> {
     let (address, length) = text
         .split_once('/')
@@ -39,7 +40,8 @@ pub(super) fn cidr(text: &str) -> Result<Cidr, Problem> {
     Ok(Cidr { address, prefix })
 }
 
-/// An address as Net::IP reads it (`10.1` is 10.1.0.0), and whether iptables reads the same.
+/// Parses an address as Net::IP does (`10.1` is 10.1.0.0). Also returns whether iptables reads the
+/// same address.
 fn lenient(text: &str) -> Option<(IpAddr, bool)> {
     if text.contains(':') {
         return Some((text.parse().ok()?, true));
@@ -57,7 +59,8 @@ fn lenient(text: &str) -> Option<(IpAddr, bool)> {
     ))
 }
 
-/// The addresses of one list element, and whether iptables is sure to read the same.
+/// Parses one element of an address list. Also returns whether iptables is certain to read the same
+/// range.
 fn element(text: &str) -> Result<(Span, bool), Problem> {
     let bad = || not_an_address(text);
     if let Some((address, length)) = text
@@ -66,7 +69,8 @@ fn element(text: &str) -> Result<(Span, bool), Problem> {
     {
         let (address, plain) = lenient(address).ok_or_else(bad)?;
         if !is_digits(length) {
-            // Net::IP overlooks whatever is not a length. iptables takes a netmask there.
+            // Net::IP ignores a suffix that is not a prefix length, but iptables accepts a netmask
+            // there.
             let network = length
                 .parse()
                 .ok()
@@ -107,7 +111,7 @@ fn element(text: &str) -> Result<(Span, bool), Problem> {
     }
 }
 
-/// A rule's comma-separated addresses, or one range.
+/// Parses a rule's comma-separated addresses, or a single range.
 pub(super) fn list(text: &str, latent: &mut Option<Problem>) -> Result<Operand, Problem> {
     let elements = text
         .split(',')
@@ -140,5 +144,5 @@ pub(super) fn list(text: &str, latent: &mut Option<Problem>) -> Result<Operand, 
 }
 
 pub(super) fn mixed_families() -> Problem {
-    Problem::skips("it mixes IPv4 and IPv6", "write one rule for each")
+    Problem::skips("the rule mixes IPv4 and IPv6", "write one rule for each")
 }

@@ -1,4 +1,4 @@
-//! Files as pve-firewall reads them: in one pass, skipping each line that it cannot take.
+//! Parses firewall files as pve-firewall does: in one pass, skipping each invalid line.
 
 mod address;
 mod option;
@@ -67,7 +67,7 @@ impl Parser<'_> {
         }
         let result = match self.section.clone() {
             Section::None => Err(Problem::skips(
-                "it is in no section",
+                "the line is outside any section",
                 "put it under a header such as [OPTIONS] or [RULES]",
             )),
             Section::Options => {
@@ -92,6 +92,7 @@ impl Parser<'_> {
         result
     }
 
+    /// Returns whether this file can contain the section.
     fn takes(&self, section: &Section) -> bool {
         match section {
             Section::Aliases => self.state.takes_aliases,
@@ -141,8 +142,8 @@ impl Parser<'_> {
         self.section = section;
         if replaced {
             return Err(Problem::skips(
-                "it discards the earlier section of that name",
-                "merge the two",
+                "this header discards the earlier section with the same name",
+                "merge the two sections",
             ));
         }
         Ok(())

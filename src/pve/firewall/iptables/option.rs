@@ -1,4 +1,4 @@
-//! The `[OPTIONS]` that pve-firewall takes in each kind of file.
+//! The `[OPTIONS]` that pve-firewall accepts in each type of file.
 
 use crate::pve::firewall::file::{Kind, Problem};
 use crate::pve::firewall::names::{LOG_LEVELS, is_conntrack_helper, is_digits};
@@ -46,7 +46,7 @@ pub(super) fn parse(text: &str, kind: Kind) -> Result<(String, String), Problem>
     let text = text.to_ascii_lowercase();
     let Some((key, value)) = text.split_once(':') else {
         return Err(Problem::skips(
-            "it is not an option",
+            "the line is not an option",
             "write 'name: value', or move it to its section",
         ));
     };
@@ -87,7 +87,7 @@ pub(super) fn parse(text: &str, kind: Kind) -> Result<(String, String), Problem>
     if !valid {
         let fix = format!("write '{key}:' and {form}, with no comment after it");
         return Err(Problem::skips(
-            format!("'{value}' is not a value of {key}"),
+            format!("'{value}' is not a valid value for {key}"),
             fix,
         ));
     }

@@ -1,4 +1,4 @@
-//! One rule line, as pve-firewall parses and checks it.
+//! Parses and validates one rule line as pve-firewall does.
 
 use super::address;
 use super::service::{Written, given};
@@ -19,7 +19,8 @@ struct Options<'a> {
 }
 
 impl<'a> Options<'a> {
-    /// Exactly one space separates an option from its value. Of a repeated option, the last counts.
+    /// Parses a rule's options. Exactly one space must separate an option from its value. If an
+    /// option is repeated, the last value wins.
     fn parse(mut text: &'a str, is_call: bool) -> Result<Self, Problem> {
         let mut options = Self::default();
         while !text.is_empty() {
@@ -84,7 +85,8 @@ fn action(text: &str) -> Result<(Option<&str>, Action), Problem> {
     Ok((given(name), action))
 }
 
-/// `None` for a faulty rule that is switched off, which nobody expects to work.
+/// Parses a rule. Returns `None` for an invalid rule that is disabled, which is not worth
+/// reporting.
 pub(super) fn parse(
     state: &mut ParseState<'_>,
     line: &Line,
@@ -103,7 +105,7 @@ fn draft(state: &mut ParseState<'_>, line: &Line, in_group: bool) -> Result<Draf
     };
     let not_a_rule = || {
         Problem::skips(
-            "it is not a rule",
+            "the line is not a valid rule",
             "start it like 'IN ACCEPT' or 'GROUP name'",
         )
     };
@@ -144,6 +146,8 @@ fn draft(state: &mut ParseState<'_>, line: &Line, in_group: bool) -> Result<Draf
     })
 }
 
+/// Mirrors a side effect in pve-firewall: looking up a name can enable the alias or set sections of
+/// `host.fw`.
 fn note_lookups(state: &mut ParseState<'_>, options: &Options<'_>) {
     for text in options.source.iter().chain(&options.destination) {
         if let Some(set) = text.strip_prefix('+').map(Name::split) {
@@ -225,7 +229,8 @@ fn filter(
     })
 }
 
-/// A name is only checked to exist somewhere. Its scope matters later, when the rule is compiled.
+/// Parses the value of `-source` or `-dest`. A name only has to exist in some scope here. Its scope
+/// is checked when the rule is compiled.
 fn operand(
     state: &ParseState<'_>,
     text: &str,

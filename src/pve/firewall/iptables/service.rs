@@ -1,4 +1,5 @@
-//! A rule's protocol, ports and macro, as pve-firewall checks them and iptables reads them.
+//! Parses a rule's protocol, ports and macro, as pve-firewall validates them and iptables
+//! interprets them.
 
 use super::address::has_leading_zero;
 use crate::pve::firewall::addresses::Family;
@@ -7,14 +8,15 @@ use crate::pve::firewall::macros::{self, Part};
 use crate::pve::firewall::names::{self, Services, is_digits};
 use crate::pve::firewall::rule::{Ports, Service};
 
-/// iptables' limit for one list. A range counts as two.
+/// The maximum number of ports in one iptables list. A range counts as two.
 const MAX_PORTS: usize = 15;
 
-/// pve-firewall treats an option whose value is `0` as absent.
+/// Filters out the value `0`, because pve-firewall treats an option with that value as absent.
 pub(super) fn given(value: Option<&str>) -> Option<&str> {
     value.filter(|&value| value != "0")
 }
 
+/// A rule's protocol and port options, as written.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Written<'a> {
     pub protocol: Option<&'a str>,
@@ -24,7 +26,7 @@ pub(super) struct Written<'a> {
 }
 
 impl Written<'_> {
-    /// Only ICMP by name ties a rule to one family.
+    /// Returns the address family that the protocol implies. Only ICMP, given by name, implies one.
     pub fn family(&self) -> Option<Family> {
         match self.protocol? {
             "icmp" => Some(Family::V4),
@@ -43,7 +45,7 @@ impl Written<'_> {
         let Some(name) = given(self.protocol) else {
             return match ports.or(source_ports).or(given(self.icmp_type)) {
                 Some(_) => Err(Problem::skips(
-                    "it names no protocol",
+                    "the rule does not specify a protocol",
                     "add one, such as '-p tcp'",
                 )),
                 None => Ok(Service::default()),
@@ -55,7 +57,7 @@ impl Written<'_> {
                 "write it in lower case, such as '-p tcp'",
             )
         })?;
-        // To iptables, protocol 0 means any.
+        // In iptables, protocol 0 matches any protocol.
         let mut service = Service {
             protocol: Some(number).filter(|&n| n != 0),
             ..Service::default()
@@ -88,7 +90,8 @@ impl Written<'_> {
         Ok(service)
     }
 
-    /// The type may also stand in `-dport`, where old versions kept it.
+    /// Returns whether the ICMP type matches an echo request. The type may also be given in
+    /// `-dport`, where old versions stored it.
     fn takes_ping(
         &self,
         family: Family,
@@ -129,7 +132,8 @@ impl Written<'_> {
             .all(|text| names::includes_ping(text, v6)))
     }
 
-    /// A rule may add to a macro or repeat it, but not contradict it.
+    /// Expands a macro. The rule's options may extend or repeat the macro's values, but not
+    /// contradict them.
     pub fn with_macro(
         &self,
         name: &str,
@@ -167,14 +171,14 @@ impl Written<'_> {
             {
                 continue;
             }
-            let differs = |own: Option<&str>, theirs| own.is_some() && own != theirs;
+            let differs = |in_rule: Option<&str>, in_macro| in_rule.is_some() && in_rule != in_macro;
             if differs(self.protocol, part.protocol)
                 || differs(self.ports, part.ports)
                 || differs(self.source_ports, part.source_ports)
             {
                 let fix = "use either the macro, or -p with ports";
                 return Err(Problem::skips(
-                    format!("its protocol or ports contradict {name}"),
+                    format!("the rule's protocol or ports contradict the macro {name}"),
                     fix,
                 ));
             }
@@ -194,7 +198,7 @@ fn port_list(
     services: &Services,
     latent: &mut Option<Problem>,
 ) -> Result<Ports, Problem> {
-    let too_many = format!("iptables takes {MAX_PORTS} ports in a list, and a range counts as two");
+    let too_many = format!("iptables accepts at most {MAX_PORTS} ports in a list, and a range counts as two");
     let several = list.contains(',');
     let mut ports = Ports::new();
     let mut numbers = 0;
@@ -245,7 +249,7 @@ fn port_list(
             return Err(bad());
         }
     }
-    // pve-firewall forgets to count the names.
+    // pve-firewall does not count named ports towards the limit.
     if numbers > MAX_PORTS {
         return Err(Problem::skips(too_many, "split the rule"));
     } else if numbers + named > MAX_PORTS {

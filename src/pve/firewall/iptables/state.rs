@@ -1,4 +1,4 @@
-//! What pve-firewall has read so far. A line can only use names that are defined above it.
+//! The state of pve-firewall's parser. A line can only use names that are defined above it.
 
 use crate::pve::firewall::context::Context;
 use crate::pve::firewall::file::{Cidr, File, Kind, Name, Problem, Scope};
@@ -6,7 +6,8 @@ use crate::pve::firewall::file::{Cidr, File, Kind, Name, Problem, Scope};
 pub(super) struct ParseState<'a> {
     pub context: Context<'a>,
     pub file: File,
-    /// `host.fw` has neither section, until looking up a name there creates its table as a side effect.
+    /// Whether `[ALIASES]` is accepted, and likewise `[IPSET]` below. `host.fw` accepts neither
+    /// until a name lookup creates the corresponding table as a side effect.
     pub takes_aliases: bool,
     pub takes_sets: bool,
 }
@@ -24,7 +25,8 @@ impl<'a> ParseState<'a> {
         }
     }
 
-    /// While `cluster.fw` is being read, that is the part of it above the current line.
+    /// Returns `cluster.fw`. While that file is being parsed, this is the part above the current
+    /// line.
     pub fn cluster(&self) -> &File {
         self.context.cluster.unwrap_or(&self.file)
     }

@@ -1,4 +1,4 @@
-//! Lines, section headers, words and names, as pve-firewall splits them.
+//! Splits text into lines, section headers, words and names as pve-firewall does.
 
 use crate::pve::firewall::file::{Line, Name, Scope, Section};
 use crate::pve::firewall::names::is_name_char;
@@ -10,7 +10,7 @@ pub(super) fn is_name(text: &str) -> bool {
         && text.chars().all(is_name_char)
 }
 
-/// The next word, and what follows it directly.
+/// Returns the leading word and the text directly after it.
 pub(super) fn word(text: &str) -> Option<(&str, &str)> {
     let end = text.find(is_space).unwrap_or(text.len());
     (end > 0).then(|| text.split_at(end))
@@ -24,8 +24,8 @@ pub(super) fn alias_name(text: &str) -> Option<Name> {
     })
 }
 
-/// The lines that are neither empty nor comments. Spaces, tabs and Latin-1 no-break spaces around them
-/// are removed, but a carriage return is kept.
+/// Returns the lines that are neither empty nor comments. Surrounding spaces, tabs and Latin-1
+/// no-break spaces are removed, but a carriage return is kept.
 pub fn lines(bytes: &[u8]) -> impl Iterator<Item = Line> {
     bytes
         .split(|&byte| byte == b'\n')
@@ -38,7 +38,8 @@ pub fn lines(bytes: &[u8]) -> impl Iterator<Item = Line> {
         })
 }
 
-/// The section that this line opens in `cluster.fw`. Its name is not yet checked.
+/// Returns the section that this line would open in `cluster.fw`. The section's name is not
+/// validated.
 pub fn header(text: &str) -> Option<Section> {
     if !text.starts_with('[') {
         return None;

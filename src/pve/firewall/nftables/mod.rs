@@ -1,4 +1,4 @@
-//! Files as proxmox-firewall reads them: one line that it cannot take stops all of its updates.
+//! Parses firewall files as proxmox-firewall does: a single invalid line stops all ruleset updates.
 
 mod option;
 mod rule;
@@ -30,7 +30,7 @@ pub(super) fn parse(bytes: &[u8], context: Context<'_>) -> File {
             text: String::from_utf8_lossy(raw).trim().into(),
         };
         let result = if str::from_utf8(raw).is_err() {
-            Err(Problem::stops("it is not UTF-8", "save the file as UTF-8"))
+            Err(Problem::stops("the line is not valid UTF-8", "save the file as UTF-8"))
         } else if is_comment_or_empty(&line.text) {
             Ok(())
         } else if line.text.starts_with('[') {
@@ -38,7 +38,7 @@ pub(super) fn parse(bytes: &[u8], context: Context<'_>) -> File {
         } else {
             match &section {
                 Section::None => Err(Problem::stops(
-                    "it is in no section",
+                    "the line is outside any section",
                     "start the file with a header such as [OPTIONS], and no byte order mark",
                 )),
                 Section::Options => option::parse(&mut file, &mut keys, &line, context.kind),
@@ -68,12 +68,13 @@ pub(super) fn parse(bytes: &[u8], context: Context<'_>) -> File {
 }
 
 fn open(file: &mut File, line: &Line, kind: Kind) -> Result<Section, Problem> {
-    // A name is looked up for each line of its section, and nft takes no longer ones.
+    // Limit the length, because the name is looked up for each line of its section. nft rejects
+    // longer names too.
     let fits = |section: &Section| !matches!(section, Section::Set(name) | Section::Group(name) if name.len() > 255);
     let section = header(&line.text).filter(fits).ok_or_else(|| {
         let fix =
             "write [OPTIONS], [ALIASES] or [RULES] alone on its line, [IPSET name] or [group name]";
-        Problem::stops("it is not a section header", fix)
+        Problem::stops("the line is not a valid section header", fix)
     })?;
     match &section {
         Section::Set(_) if kind == Kind::Host => return Err(misplaced("a set")),
@@ -109,7 +110,7 @@ fn alias(file: &mut File, line: &Line, kind: Kind) -> Result<(), Problem> {
         Some((name, network(value)?))
     });
     let (name, value) = parsed.ok_or_else(|| {
-        Problem::stops("it is not an alias", "write it like 'office 192.0.2.0/24'")
+        Problem::stops("the line is not a valid alias", "write it like 'office 192.0.2.0/24'")
     })?;
     match file
         .aliases
@@ -133,7 +134,7 @@ fn member(line: &Line) -> Result<Member, Problem> {
     });
     let target = target.ok_or_else(|| {
         Problem::stops(
-            "it is not an entry of a set",
+            "the line is not a valid IP set entry",
             "write one address, network or alias on each line",
         )
     })?;

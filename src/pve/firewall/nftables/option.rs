@@ -1,4 +1,5 @@
-//! The `[OPTIONS]` that proxmox-firewall checks. It ignores any other, a key in another case included.
+//! The `[OPTIONS]` that proxmox-firewall validates. It ignores all other keys, including known keys
+//! in a different case.
 
 use std::collections::HashSet;
 
@@ -45,7 +46,7 @@ pub(super) fn parse(
         .map(|(key, value)| (key.trim(), value.trim()))
     else {
         return Err(Problem::stops(
-            "it is not an option",
+            "the line is not an option",
             "write 'name: value', or move it to its section",
         ));
     };
@@ -92,7 +93,7 @@ pub(super) fn parse(
     };
     let value = checked.ok_or_else(|| {
         let fix = format!("write '{key}:' and {form}, with no comment after it");
-        Problem::stops(format!("'{value}' is not a value of {key}"), fix)
+        Problem::stops(format!("'{value}' is not a valid value for {key}"), fix)
     })?;
     file.options.insert(key.into(), (line.number, value.into()));
     Ok(())

@@ -1,4 +1,4 @@
-//! One rule line, as proxmox-firewall parses it.
+//! Parses one rule line as proxmox-firewall does.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -19,12 +19,13 @@ type Options<'a> = HashMap<&'a str, &'a str>;
 
 fn not_a_rule() -> Problem {
     Problem::stops(
-        "it is not a rule",
+        "the line is not a valid rule",
         "start it like 'IN ACCEPT', 'IN SSH(ACCEPT)' or 'GROUP name'",
     )
 }
 
-/// A rule that is loaded without its ports is returned, and also reported in `skipped`.
+/// Parses a rule. If proxmox-firewall would load it without its ports, the rule is returned and
+/// also reported in `skipped`.
 pub(super) fn parse(
     line: &Line,
     context: Context<'_>,
@@ -70,9 +71,9 @@ pub(super) fn parse(
         let action = Action::parse(&verb.to_ascii_uppercase()).ok_or_else(not_a_rule)?;
         let options = options(rest)?;
         let (source, destination) = operands(&options)?;
-        let (family, own) = service(&options, context.services, context.release, &mut latent)?;
+        let (family, rule_service) = service(&options, context.services, context.release, &mut latent)?;
         let has_ports = options.contains_key("dport") || options.contains_key("sport");
-        if has_ports && own.ports.is_none() && own.source_ports.is_none() && !text.starts_with('|')
+        if has_ports && rule_service.ports.is_none() && rule_service.source_ports.is_none() && !text.starts_with('|')
         {
             let reason = "proxmox-firewall applies the rule without its ports";
             skipped.push(
@@ -81,8 +82,8 @@ pub(super) fn parse(
             );
         }
         let services = match macro_name {
-            Some(name) => with_macro(name, &own, context.services, &mut latent),
-            None => vec![(family, own)],
+            Some(name) => with_macro(name, &rule_service, context.services, &mut latent),
+            None => vec![(family, rule_service)],
         };
         if direction == Direction::Forward && options.contains_key("iface") {
             latent = Some(Problem::skips(
@@ -163,7 +164,7 @@ fn operands(options: &Options<'_>) -> Result<(Option<Operand>, Option<Operand>),
     let read = |key| options.get(key).map(|text| operand(text)).transpose();
     match (read("source")?, read("dest")?) {
         (Some(Operand::Literal(one, _)), Some(Operand::Literal(other, _))) if one != other => Err(
-            Problem::stops("it mixes IPv4 and IPv6", "write one rule for each"),
+            Problem::stops("the rule mixes IPv4 and IPv6", "write one rule for each"),
         ),
         both => Ok(both),
     }
@@ -192,7 +193,8 @@ fn operand(text: &str) -> Result<Operand, Problem> {
         })
 }
 
-/// Ports count only with a protocol that is known to have them. Otherwise the rule matches without them.
+/// Parses a rule's protocol and ports. The ports are ignored unless the protocol is known to have
+/// ports.
 fn service(
     options: &Options<'_>,
     services: &Services,
@@ -201,14 +203,14 @@ fn service(
 ) -> Result<(Option<Family>, Service), Problem> {
     if options.contains_key("dport") && options.contains_key("icmp-type") {
         return Err(Problem::stops(
-            "it has both -dport and -icmp-type",
+            "the rule has both -dport and -icmp-type",
             "remove -dport",
         ));
     }
     let Some(&name) = options.get("proto") else {
         return Ok((None, Service::default()));
     };
-    // nft looks other names up in /etc/protocols, which also has them in upper case.
+    // nft looks up other names in /etc/protocols, which also lists them in upper case.
     let upper = (!name.contains(char::is_lowercase)).then(|| name.to_ascii_lowercase());
     let protocol = name
         .parse()
@@ -272,10 +274,10 @@ fn port_list(list: &str, services: &Services) -> Result<Ports, Problem> {
     list.split(',').map(range).collect()
 }
 
-/// A packet has to match both the macro and the rule's own options.
+/// Expands a macro. A packet must match both the macro and the rule's own options.
 fn with_macro(
     name: &str,
-    own: &Service,
+    rule_service: &Service,
     services: &Services,
     latent: &mut Option<Problem>,
 ) -> Vec<(Option<Family>, Service)> {
@@ -299,32 +301,35 @@ fn with_macro(
             .into_iter()
             .filter_map(|(key, value)| Some((key, value?)))
             .collect();
-        // Our table has iptables' names for ICMP types, which only the current release reads.
-        let Ok((family, theirs)) = service(&options, services, Release(None), latent) else {
+        // The macro table uses iptables' names for ICMP types, which only the current release
+        // accepts.
+        let Ok((family, macro_service)) = service(&options, services, Release(None), latent) else {
             continue;
         };
-        if own.protocol.is_some() && own.protocol != theirs.protocol {
-            // nft loads a rule that asks for two protocols and never matches, unless it tests an ICMP type.
-            if is_icmp || matches!(own.protocol, Some(ICMP | ICMPV6)) {
+        if rule_service.protocol.is_some() && rule_service.protocol != macro_service.protocol {
+            // nft loads a rule with two conflicting protocols, which never matches, unless the rule
+            // tests an ICMP type.
+            if is_icmp || matches!(rule_service.protocol, Some(ICMP | ICMPV6)) {
                 let fix = "use either the macro, or -p with ports";
                 *latent = Some(Problem::stops(
-                    format!("its protocol contradicts {name}"),
+                    format!("the rule's protocol contradicts the macro {name}"),
                     fix,
                 ));
             }
             continue;
         }
         let both = Service {
-            protocol: theirs.protocol,
-            ports: common(&own.ports, &theirs.ports),
-            source_ports: common(&own.source_ports, &theirs.source_ports),
-            excludes_ping: own.excludes_ping || theirs.excludes_ping,
+            protocol: macro_service.protocol,
+            ports: common(&rule_service.ports, &macro_service.ports),
+            source_ports: common(&rule_service.source_ports, &macro_service.source_ports),
+            excludes_ping: rule_service.excludes_ping || macro_service.excludes_ping,
         };
         expanded.push((family, both));
     }
     expanded
 }
 
+/// Returns the intersection of two port lists, where `None` stands for all ports.
 fn common(one: &Option<Ports>, other: &Option<Ports>) -> Option<Ports> {
     let Some(one) = one else { return other.clone() };
     let Some(other) = other else {

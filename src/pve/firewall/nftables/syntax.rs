@@ -1,4 +1,4 @@
-//! Section headers, words, names and networks, as proxmox-firewall splits them.
+//! Splits text into section headers, words, names and networks as proxmox-firewall does.
 
 use std::net::IpAddr;
 
@@ -7,14 +7,14 @@ use ipnetwork::IpNetwork;
 use crate::pve::firewall::file::{Name, Problem, Scope, Section};
 use crate::pve::firewall::names::is_name_char;
 
-/// A leading name, and what follows it directly.
+/// Returns the leading name and the text directly after it.
 pub(super) fn name(text: &str) -> Option<(&str, &str)> {
     let end = text.find(|c| !is_name_char(c)).unwrap_or(text.len());
     text.starts_with(|c: char| c.is_ascii_alphabetic())
         .then(|| text.split_at(end))
 }
 
-/// A leading word, and what follows the blanks after it.
+/// Returns the leading word and the remaining text, without the whitespace between them.
 pub(super) fn word(text: &str) -> Option<(&str, &str)> {
     let (word, rest) = text
         .split_once(|c: char| c.is_ascii_whitespace())
@@ -33,7 +33,8 @@ pub(super) fn network(text: &str) -> Option<IpNetwork> {
     }
 }
 
-/// After a scope such as `dc/`, any text is accepted as a name.
+/// Parses a reference to an alias or set. After a scope such as `dc/`, any text is accepted as a
+/// name.
 pub(super) fn reference(text: &str) -> Option<Name> {
     let reference = Name::split(text);
     let valid = match reference.scope {

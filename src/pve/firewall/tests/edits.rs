@@ -1,10 +1,10 @@
-//! What the two edits of `cluster.fw` write, and what they refuse.
+//! Tests the output and the errors of the two `cluster.fw` edits.
 
 use super::node::{NEIGHBOUR, REMOTE, firewall, net};
 use crate::pve::firewall::Backend::Iptables;
 use crate::pve::firewall::edit::{add_management, enable_value, set_enable};
 
-fn shown(result: anyhow::Result<Option<Vec<u8>>>) -> String {
+fn describe(result: anyhow::Result<Option<Vec<u8>>>) -> String {
     match result {
         Ok(Some(bytes)) => String::from_utf8(bytes).unwrap(),
         Ok(None) => "unchanged".into(),
@@ -13,7 +13,7 @@ fn shown(result: anyhow::Result<Option<Vec<u8>>>) -> String {
 }
 
 fn allow(text: &str, address: &str) -> String {
-    shown(add_management(
+    describe(add_management(
         text.as_bytes(),
         net(address),
         firewall(Iptables, text).local_network(),
@@ -21,7 +21,7 @@ fn allow(text: &str, address: &str) -> String {
 }
 
 #[test]
-fn a_new_set_keeps_the_local_network_in() {
+fn a_new_set_includes_the_local_network() {
     assert_eq!(
         allow("", REMOTE),
         "[IPSET management]\n\n192.168.10.0/24\n192.168.20.30\n"
@@ -93,7 +93,7 @@ fn enable_is_set_and_removed_in_place() {
         ("[RULES]\n", None, "unchanged"),
     ];
     for (text, value, expected) in table {
-        assert_eq!(shown(set_enable(text.as_bytes(), value)), expected);
+        assert_eq!(describe(set_enable(text.as_bytes(), value)), expected);
     }
     assert!(set_enable(b"[OPTIONS]\r\n", Some(1)).is_err());
     assert_eq!(

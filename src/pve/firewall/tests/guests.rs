@@ -1,4 +1,4 @@
-//! A guest's own file.
+//! Tests for a guest's `VMID.fw`.
 
 use super::node::{BOTH, firewall, net};
 use crate::pve::firewall::State::{self, Blocked, Open, Unknown};
@@ -52,15 +52,15 @@ fn rules_groups_and_the_policy_decide_in_order() {
         );
 
         // The defaults: the dhcp option is on, and policy_in is DROP.
-        let own = net("192.168.10.101").ip();
+        let guest_ip = net("192.168.10.101").ip();
         let router = net("192.168.10.1").ip();
-        let dhcp = guest.decide(Direction::Out, "net0", Protocol::Udp, own, router, 67);
+        let dhcp = guest.decide(Direction::Out, "net0", Protocol::Udp, guest_ip, router, 67);
         assert!(
             dhcp.because
                 .starts_with("the dhcp option lets DHCP through"),
             "{dhcp:?}"
         );
-        let inbound = guest.decide(Direction::In, "net0", Protocol::Tcp, router, own, 22);
+        let inbound = guest.decide(Direction::In, "net0", Protocol::Tcp, router, guest_ip, 22);
         assert_eq!(inbound.because, "no rule matches, and policy_in is DROP");
 
         let rules: Vec<_> = guest.rules().collect();
@@ -88,7 +88,7 @@ fn rules_groups_and_the_policy_decide_in_order() {
 }
 
 #[test]
-fn a_guests_alias_hides_the_datacenters() {
+fn a_guest_alias_shadows_a_datacenter_alias() {
     let text = "[OPTIONS]\nenable: 1\n[ALIASES]\nnas 10.0.0.20\n[RULES]\nOUT DROP -dest nas\n";
     for guest in guests(text) {
         assert_eq!(

@@ -1,4 +1,4 @@
-//! The Proxmox firewall's files under both back ends.
+//! Tests the Proxmox firewall model with both back ends.
 
 mod edits;
 mod guests;

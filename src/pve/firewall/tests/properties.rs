@@ -1,4 +1,4 @@
-//! What holds for any file: generated ones, the same damaged at random, and the largest that fit.
+//! Property tests on generated files, randomly corrupted files and files of the maximum size.
 
 use super::node::{BOTH, REMOTE, inputs, net, probe, ssh};
 use crate::judge::lockout::{Admin, Admins, admin_reach, judge};
@@ -154,7 +154,7 @@ proptest! {
     }
 }
 
-/// At this size anything quadratic takes minutes.
+/// At this size, a quadratic algorithm would take minutes.
 #[test]
 fn the_largest_files_are_judged_without_a_panic() {
     let many = |line: &dyn Fn(u32) -> String| (0..20_000).map(line).collect::<String>();

@@ -1,4 +1,4 @@
-//! Who reaches the node, and where the back ends part ways.
+//! Tests who can reach the node, and where the back ends differ.
 
 use super::node::{BOTH, NEIGHBOUR, REMOTE, attach, firewall, inputs, net, probe, ssh};
 use crate::pve::firewall::Backend::{Iptables, Nftables};
@@ -62,7 +62,7 @@ fn ssh_from_another_subnet_under_iptables_and_nftables() {
 }
 
 #[test]
-fn a_known_interface_and_destination_settle_it() {
+fn a_known_interface_and_destination_give_a_definite_result() {
     let mut node = inputs(
         Iptables,
         "[RULES]\nIN ACCEPT -i enx0123456789abcdef -dest 10.0.0.5\n",
@@ -156,7 +156,7 @@ fn the_local_network_is_found_as_each_back_end_finds_it() {
 }
 
 #[test]
-fn what_switches_the_firewall_on() {
+fn back_ends_differ_in_how_they_parse_enable() {
     let on = |backend, line: &str| firewall(backend, &format!("[OPTIONS]\n{line}\n")).enabled();
     assert!(on(Iptables, "enable: 1799999940") && !on(Iptables, "enable: 1799999939"));
     assert!(on(Iptables, "ENABLE:1") && !on(Nftables, "ENABLE:1"));
@@ -173,7 +173,7 @@ fn what_switches_the_firewall_on() {
 }
 
 #[test]
-fn tailscale_can_only_open() {
+fn tailscale_turns_blocked_into_unknown_for_tailnet_sources() {
     let mut node = inputs(Iptables, "[IPSET management]\n100.64.0.2\n", "");
     assert_eq!(ssh(&NodeFirewall::read(&node), "100.64.0.3"), Blocked);
     attach(&mut node, "tailscale0", "100.64.0.1/32");
@@ -204,7 +204,7 @@ fn a_broken_guest_file_stops_nftables() {
 
 #[test]
 fn a_broken_guest_file_keeps_proxmox_firewall_from_seeing_that_it_is_off() {
-    // Only pve-firewall reads this as the switch.
+    // Only pve-firewall recognises this spelling of the `enable` option.
     let cluster_fw = Some(b"[OPTIONS]\nENABLE: 1\n".into());
     let enabled = ["[RULES]\n", "[RULES]\nnonsense\n"].map(|text| {
         let guest_fws = vec![("/etc/pve/firewall/200.fw".into(), text.into())];
@@ -251,7 +251,7 @@ fn older_releases_of_proxmox_firewall() {
 }
 
 #[test]
-fn whether_anyone_can_enter() {
+fn remote_access_depends_on_the_rules() {
     let table = [
         ("", Entry::Yes),
         ("IN DROP", Entry::No),
