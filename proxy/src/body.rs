@@ -1,4 +1,4 @@
-//! Bodies that stream through untouched, and the line of the log that counts them.
+//! Streaming bodies that pass through unmodified, and the log entry that counts their bytes.
 
 use std::io;
 use std::pin::Pin;
@@ -20,7 +20,8 @@ pub fn shorten(text: &str) -> String {
     text.chars().take(MAX_LOGGED).collect()
 }
 
-/// It is written when the last of the request's bodies has ended.
+/// The log entry for one request. It is sent to the supervisor when dropped, after the request and
+/// response bodies have ended.
 pub struct Line {
     keeper: Arc<Keeper>,
     request: Mutex<Request>,
@@ -28,15 +29,15 @@ pub struct Line {
 }
 
 impl Line {
-    pub fn new(keeper: Arc<Keeper>, request: Request) -> Arc<Self> {
+    pub fn new(supervisor: Arc<Keeper>, request: Request) -> Arc<Self> {
         Arc::new(Self {
-            keeper,
+            keeper: supervisor,
             request: Mutex::new(request),
             usage: Mutex::default(),
         })
     }
 
-    /// Makes the line include the token counts in the response.
+    /// Makes the entry include the token counts found in the response.
     pub fn count_tokens(&self, scanner: UsageScanner) {
         *self.usage.lock().unwrap_or_else(PoisonError::into_inner) = Some(scanner);
     }
@@ -45,8 +46,8 @@ impl Line {
         change(&mut self.request.lock().unwrap_or_else(PoisonError::into_inner));
     }
 
-    pub fn refuse(&self, why: &str) {
-        self.edit(|request| request.refused = Some(shorten(why)));
+    pub fn refuse(&self, reason: &str) {
+        self.edit(|request| request.refused = Some(shorten(reason)));
     }
 
     fn count(&self, direction: Direction, data: &[u8]) {
@@ -77,13 +78,14 @@ impl Drop for Line {
     }
 }
 
+/// The direction of a body, from the guest's point of view.
 #[derive(Clone, Copy)]
 pub enum Direction {
     Sent,
     Received,
 }
 
-/// Some bytes at hand, and then the rest of a body.
+/// An HTTP body made of bytes that were already read, followed by the rest of an incoming body.
 pub struct Stream {
     first: Bytes,
     rest: Option<Incoming>,
@@ -143,7 +145,7 @@ impl Body for Stream {
     }
 }
 
-/// One direction of a WebSocket.
+/// A reader that counts the bytes of one direction of a WebSocket.
 struct Counted<R>(R, Option<Arc<Line>>, Direction);
 
 impl<R: AsyncRead + Unpin> AsyncRead for Counted<R> {
@@ -162,7 +164,8 @@ impl<R: AsyncRead + Unpin> AsyncRead for Counted<R> {
     }
 }
 
-/// What is read from the socket counts at once, since a WebSocket seldom ends cleanly.
+/// Wraps a socket to count the bytes read from it. They are counted immediately, because a
+/// WebSocket rarely closes cleanly.
 pub fn counted(
     socket: impl AsyncRead + AsyncWrite,
     line: Option<Arc<Line>>,

@@ -1,4 +1,4 @@
-//! One connection of the guest's, from its first byte to its last.
+//! Handles one connection from the guest.
 
 use std::convert::Infallible;
 use std::io;
@@ -35,13 +35,14 @@ use crate::upstream::{
     BUFFER, CONNECTION_WINDOW, HANDSHAKE, STREAM_WINDOW, Upstream, is_untrusted,
 };
 
-/// How long a guest may be silent before the proxy also listens to the server, which may speak first.
+/// How long the guest may stay silent before the proxy connects to the server, in case the protocol
+/// has the server send first.
 const SERVER_FIRST_DELAY: Duration = Duration::from_secs(1);
-/// The wait for the next request's headers, and for a ClientHello where names are not checked.
+/// The timeout for the next request's headers, and for a ClientHello when names are not checked.
 const IDLE: Duration = Duration::from_secs(300);
 const MAX_STREAMS: u32 = 256;
 
-/// As of the keeper's last setup.
+/// The configuration shared by all connections, as of the supervisor's last setup message.
 pub struct Shared {
     pub keeper: Arc<Keeper>,
     pub clients: Arc<Clients>,
@@ -56,7 +57,8 @@ pub struct Shared {
 struct Terms {
     target: Target,
     has_secret: bool,
-    /// Whether it leads to a model API without inspection, which an allowlist does not permit.
+    /// Whether the connection goes to a model API without inspection, which is not permitted under
+    /// an allowlist.
     is_open_relay: bool,
 }
 
@@ -129,7 +131,8 @@ where
     Ok(())
 }
 
-/// The first request's `Host` chooses the server, and each later one must name it too.
+/// Serves plain HTTP. The first request's `Host` header selects the server, and every later request
+/// must name the same host.
 async fn plain_http(
     guest: Socket,
     target: Target,
@@ -143,11 +146,11 @@ async fn plain_http(
             name: rules::host(request.uri(), request.headers()).filter(|name| name.len() <= 253),
             ..target.clone()
         };
-        let keeper = shared.keeper.clone();
+        let supervisor = shared.keeper.clone();
         let upstream = held.clone();
         let allowed = allowed.clone();
         let connect = async move {
-            match keeper
+            match supervisor
                 .ask(Question::Connect(target.clone()))
                 .await
                 .map_err(Refusal::bad_gateway)?
@@ -158,19 +161,19 @@ async fn plain_http(
                         ..target
                     };
                     let _ = allowed.set(Terms::without_secret(target.clone()));
-                    let upstream = Upstream::new(keeper, target, None);
+                    let upstream = Upstream::new(supervisor, target, None);
                     upstream.adopt(socket).await.map_err(Refusal::bad_gateway)?;
                     Ok(upstream)
                 }
-                (Answer::Refused(why), _) => Err(Refusal::forbidden(format!(
-                    "this connection is refused: {why}"
+                (Answer::Refused(reason), _) => Err(Refusal::forbidden(format!(
+                    "this connection is refused: {reason}"
                 ))),
                 (Answer::Failed { why, .. }, _) => Err(Refusal::bad_gateway(why)),
-                _ => Err(Refusal::bad_gateway("the node gave no connection")),
+                _ => Err(Refusal::bad_gateway("the node did not provide a connection")),
             }
         };
         async move {
-            let pass_on = async {
+            let forwarded = async {
                 let upstream = upstream.get_or_try_init(|| connect).await?;
                 forward(
                     request.map(|body| Stream::new(Bytes::new(), Some(body))),
@@ -180,7 +183,7 @@ async fn plain_http(
                 )
                 .await
             };
-            pass_on.await.unwrap_or_else(Refusal::response)
+            forwarded.await.unwrap_or_else(Refusal::response)
         }
     };
     speak_http(guest, false, None, respond).await?;
@@ -190,13 +193,14 @@ async fn plain_http(
     Ok(())
 }
 
-/// Sends the last bytes of a connection that the proxy ends itself.
+/// Sends a final reply, and closes the connection.
 async fn reply_and_close(mut guest: Socket, reply: &[u8]) -> Result<()> {
     timeout(HANDSHAKE, guest.write_all(reply)).await??;
     Ok(guest.shutdown().await?)
 }
 
-/// Without a socket, or with a server that the node does not trust, each request is told why.
+/// Terminates TLS for a host that has a secret. If the server is unreachable or its certificate is
+/// untrusted, each request gets an error response with the reason.
 async fn end_tls(
     guest: Socket,
     target: Target,
@@ -205,8 +209,8 @@ async fn end_tls(
     shared: &Shared,
     allowed: Allowed,
 ) -> Result<()> {
-    let offers = |protocol: &[u8]| hello.protocols.iter().any(|own| own == protocol);
-    let name = target.name.clone().context("it has no name")?;
+    let offers = |protocol: &[u8]| hello.protocols.iter().any(|offered| offered == protocol);
+    let name = target.name.clone().context("the connection has no server name")?;
     let provider = Provider::of_host(&name);
     let is_open_relay = provider.is_some() && !shared.has_allowlist;
     let _ = allowed.set(Terms {
@@ -241,7 +245,7 @@ async fn end_tls(
         return reply_and_close(guest, reply).await;
     }
     let opened = opened.ok();
-    // The guest speaks whichever version the server does, so that nothing has to be translated.
+    // Use the same HTTP version as the server, so that nothing has to be translated.
     let is_http_2 = opened == Some(true);
     let upstream = match opened {
         Some(_) => upstream,
@@ -254,56 +258,58 @@ async fn end_tls(
     let config = shared
         .authority
         .config(&name, is_http_2)
-        .context("it has no certificate for that name")?;
+        .context("the proxy has no certificate for that name")?;
     let guest = timeout(
         HANDSHAKE,
         TlsAcceptor::from(config).accept(read_ahead(guest)),
     )
     .await??;
-    let keeper = shared.keeper.clone();
+    let supervisor = shared.keeper.clone();
     let held = upstream.clone();
     let held_inspector = inspector.clone();
     let respond = move |request, upgrades| {
-        let keeper = keeper.clone();
+        let supervisor = supervisor.clone();
         let upstream = held.clone();
         let inspector = held_inspector.clone();
-        async move { with_secret(request, &keeper, &upstream, inspector.as_ref(), &upgrades).await }
+        async move { with_secret(request, &supervisor, &upstream, inspector.as_ref(), &upgrades).await }
     };
     speak_http(guest, is_http_2, inspector, respond).await?;
     upstream.close().await;
     Ok(())
 }
 
-async fn is_allowed_without_secret(keeper: &Keeper, target: &Target) -> Result<bool> {
-    let (answer, _) = keeper.ask(Question::Check(target.clone())).await?;
+async fn is_allowed_without_secret(supervisor: &Keeper, target: &Target) -> Result<bool> {
+    let (answer, _) = supervisor.ask(Question::Check(target.clone())).await?;
     Ok(matches!(answer, Answer::Allowed { has_secret: false }))
 }
 
-/// Connects on behalf of a silent guest, and returns once the server speaks or closes.
-/// If a connection without a name is not allowed, or fails, only the guest can end the wait.
-async fn await_server(keeper: &Keeper, target: &Target, server: &mut Option<Socket>) -> Result<()> {
+/// Connects on behalf of a silent guest, and returns once the server sends data or closes. Never
+/// returns if a connection without a name is not allowed or fails, so the caller keeps waiting for
+/// the guest.
+async fn await_server(supervisor: &Keeper, target: &Target, server: &mut Option<Socket>) -> Result<()> {
     tokio::time::sleep(SERVER_FIRST_DELAY).await;
-    if is_allowed_without_secret(keeper, target).await?
+    if is_allowed_without_secret(supervisor, target).await?
         && let (Answer::Allowed { has_secret: false }, Some(socket)) =
-            keeper.ask(Question::Connect(target.clone())).await?
+            supervisor.ask(Question::Connect(target.clone())).await?
     {
         return Ok(server.insert(socket).await_input().await?);
     }
     std::future::pending().await
 }
 
-/// Waits for whichever side speaks first. Returns the guest's ClientHello, if it sent one, and the
-/// connection to the server, if one was made meanwhile. None of the guest's bytes are forwarded here.
+/// Waits for whichever side sends first. Returns the guest's ClientHello, if any, and the
+/// connection to the server, if one was opened in the meantime. None of the guest's bytes are
+/// forwarded here.
 async fn read_opening(
     guest: &mut Socket,
-    keeper: &Keeper,
+    supervisor: &Keeper,
     target: &Target,
 ) -> Result<(Hello, Option<Socket>)> {
     let mut server = None;
     tokio::select! {
         biased;
         outcome = guest.await_input() => outcome?,
-        outcome = await_server(keeper, target, &mut server) => {
+        outcome = await_server(supervisor, target, &mut server) => {
             outcome?;
             return Ok((Hello::default(), server));
         }
@@ -320,17 +326,17 @@ async fn tls(
     allowed: Allowed,
 ) -> Result<()> {
     let latest = || shared.borrow().clone();
-    let keeper = latest().keeper.clone();
+    let supervisor = latest().keeper.clone();
     let limit = if latest().checks_names {
         HANDSHAKE
     } else {
         IDLE
     };
-    let Ok(opening) = timeout(limit, read_opening(&mut guest, &keeper, &target)).await else {
-        // It is never forwarded, since a ClientHello for a secret's host could still follow.
-        // Asking to connect makes the keeper log a refusal.
-        if !is_allowed_without_secret(&keeper, &target).await? {
-            keeper.ask(Question::Connect(target)).await?;
+    let Ok(opening) = timeout(limit, read_opening(&mut guest, &supervisor, &target)).await else {
+        // The connection is never forwarded, because a ClientHello for a secret's host could still
+        // follow. The connect query only makes the supervisor log a refusal.
+        if !is_allowed_without_secret(&supervisor, &target).await? {
+            supervisor.ask(Question::Connect(target)).await?;
         }
         bail!("no ClientHello arrived in time");
     };
@@ -341,11 +347,11 @@ async fn tls(
         ..target.clone()
     };
     let (answer, socket) =
-        if early.is_some() && is_allowed_without_secret(&keeper, &early_target).await? {
+        if early.is_some() && is_allowed_without_secret(&supervisor, &early_target).await? {
             (Answer::Allowed { has_secret: false }, early)
         } else {
             drop(early);
-            keeper.ask(Question::Connect(target.clone())).await?
+            supervisor.ask(Question::Connect(target.clone())).await?
         };
     target.server = socket.as_ref().and_then(Socket::peer);
     match (answer, socket) {
@@ -369,14 +375,14 @@ async fn tls(
     }
 }
 
-/// Returns once a change of the policy no longer allows the connection as it is.
+/// Returns once a policy change no longer allows the connection on its current terms.
 async fn await_revocation(
     mut shared: watch::Receiver<Arc<Shared>>,
     allowed: &Allowed,
 ) -> Result<()> {
     loop {
         shared.changed().await?;
-        // A question that is under way may still be answered under the old policy.
+        // Wait for the terms, because a query in flight may still be answered under the old policy.
         let terms = allowed.wait().await.clone();
         let current = shared.borrow_and_update().clone();
         if terms.is_open_relay && current.has_allowlist {
@@ -407,11 +413,11 @@ pub async fn serve(
     mut shared: watch::Receiver<Arc<Shared>>,
 ) -> Result<()> {
     let current = shared.borrow_and_update().clone();
-    let keeper = current.keeper.clone();
+    let supervisor = current.keeper.clone();
     let mut guest = Socket::new(guest)?;
     let (keep_open, mut kept) = oneshot::channel();
     guest.on_drop = Some(Box::new(move |guest| {
-        keeper.tell_later(Report::Carried {
+        supervisor.tell_later(Report::Carried {
             sent: guest.bytes_read,
             received: guest.bytes_written,
         });
@@ -447,7 +453,7 @@ pub async fn serve_redirected(
     shared: watch::Receiver<Arc<Shared>>,
 ) -> Result<()> {
     let original = rustix::net::sockopt::ip_original_dst(&guest)?;
-    // Whoever connects to the proxy's own port was not sent by the container's table.
+    // A direct connection to the proxy's port was not redirected, so it has no real destination.
     if guest.local_addr()? == original.into() {
         return Ok(());
     }

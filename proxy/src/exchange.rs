@@ -1,4 +1,4 @@
-//! One request and its response.
+//! Forwards one HTTP request and its response, adding a secret if one applies.
 
 use std::sync::Arc;
 
@@ -24,7 +24,7 @@ use crate::rules;
 use crate::upstream::Upstream;
 use crate::usage::UsageScanner;
 
-/// Both sides of a WebSocket, and its line in the log.
+/// Both sides of a WebSocket upgrade, and its log entry.
 pub struct Upgrade {
     pub guest: OnUpgrade,
     pub server: OnUpgrade,
@@ -39,14 +39,16 @@ fn names_only_websocket(headers: &HeaderMap) -> bool {
         .eq([true])
 }
 
-/// After any other upgrade, the guest could send requests that nobody checks.
+/// Returns whether the request opens a WebSocket. No other upgrade is allowed, because the guest
+/// could then send unchecked requests.
 fn opens_websocket<B>(request: &Request<B>) -> bool {
     request.method() == Method::GET
         && request.version() == Version::HTTP_11
         && names_only_websocket(request.headers())
 }
 
-/// Passes it on, if it is for the connection's own host. A redirect goes back to the guest like any response.
+/// Forwards a request if it is for the connection's host. Redirects are not followed, but returned
+/// to the guest like any other response.
 pub async fn forward(
     mut request: Request<Stream>,
     upstream: &Upstream,
@@ -56,24 +58,24 @@ pub async fn forward(
     if rules::host(request.uri(), request.headers()) != upstream.target.name {
         return Err(Refusal::new(
             StatusCode::MISDIRECTED_REQUEST,
-            "the request names another host than its connection",
+            "the request names a different host than its connection",
         ));
     }
     if request.method() == Method::CONNECT {
-        return Err(Refusal::forbidden("this proxy makes no tunnels"));
+        return Err(Refusal::forbidden("this proxy does not support CONNECT tunnels"));
     }
     let is_websocket = opens_websocket(&request);
     if !is_websocket {
         request.headers_mut().remove(UPGRADE);
     }
-    let guests_side = is_websocket.then(|| hyper::upgrade::on(&mut request));
+    let guest_upgrade = is_websocket.then(|| hyper::upgrade::on(&mut request));
     let sent = upstream.send(request).await;
     let mut response = sent.map_err(|error| Refusal::bad_gateway(format!("{error:#}")))?;
     if response.status() == StatusCode::SWITCHING_PROTOCOLS {
-        let guest = guests_side
+        let guest = guest_upgrade
             .filter(|_| names_only_websocket(response.headers()))
             .ok_or(Refusal::bad_gateway(
-                "the server switched protocols unasked",
+                "the server switched protocols unexpectedly",
             ))?;
         let server = hyper::upgrade::on(&mut response);
         let _ = upgrades.try_send(Upgrade {
@@ -86,7 +88,7 @@ pub async fn forward(
         .map(|body| Stream::new(Bytes::new(), Some(body)).counted(line, Direction::Received)))
 }
 
-/// Reads a push as far as its commands go. Returns those bytes.
+/// Reads the commands of a git push and checks them against `branches`. Returns the bytes read.
 async fn check_push(
     request: &mut Request<Incoming>,
     branches: &[String],
@@ -105,33 +107,33 @@ async fn check_push(
             .frame()
             .await
             .and_then(Result::ok)
-            .ok_or(Refusal::forbidden("the push was cut short"))?;
+            .ok_or(Refusal::forbidden("the push is truncated"))?;
         seen.extend(frame.data_ref().into_iter().flatten());
     };
     // Look at what follows the commands too, in case a server reads options that were never announced.
     while seen.len() < reader.commands_length() + PACK_SIGNATURE.len()
         && let Some(frame) = request.body_mut().frame().await
     {
-        let frame = frame.map_err(|_| Refusal::forbidden("the push was cut short"))?;
+        let frame = frame.map_err(|_| Refusal::forbidden("the push is truncated"))?;
         seen.extend(frame.data_ref().into_iter().flatten());
     }
-    let Err(why) = push.check(branches, &seen[reader.commands_length()..]) else {
+    let Err(reason) = push.check(branches, &seen[reader.commands_length()..]) else {
         return Ok(seen);
     };
-    // Git reads no reply until it has sent its pack.
+    // Drain the body, because git reads no reply until it has sent its pack.
     while let Some(Ok(_)) = request.body_mut().frame().await {}
-    let refusal = Refusal::new(StatusCode::OK, why);
+    let refusal = Refusal::new(StatusCode::OK, reason);
     let report = push.rejection(&refusal.message());
     Err(refusal.with_body("application/x-git-receive-pack-result", report))
 }
 
 async fn add_secret(
     mut request: Request<Incoming>,
-    keeper: &Keeper,
+    supervisor: &Keeper,
     upstream: &Upstream,
     inspector: Option<&Inspector>,
 ) -> Result<Request<Stream>, Refusal> {
-    let grants = match keeper.ask(Question::Grants(upstream.target.clone())).await {
+    let grants = match supervisor.ask(Question::Grants(upstream.target.clone())).await {
         Ok((Answer::Grants(grants), _)) => grants,
         Ok((Answer::Refused(why), _)) => return Err(Refusal::forbidden(why)),
         Ok((Answer::Failed { why, .. }, _)) => return Err(Refusal::bad_gateway(why)),
@@ -153,7 +155,8 @@ async fn add_secret(
         .zip(HeaderValue::try_from(&permit.grant.value).ok());
     let (name, mut value) =
         header.ok_or(Refusal::forbidden("its secret does not fit into a header"))?;
-    // Or HTTP/2's compression would let the guest test guesses by the size of its own requests.
+    // Otherwise HPACK compression would let the guest test guesses by observing the size of its
+    // requests.
     value.set_sensitive(true);
     let is_websocket = opens_websocket(&request);
     let headers = request.headers_mut();
@@ -167,10 +170,11 @@ async fn add_secret(
     Ok(request)
 }
 
-/// For a host that has a secret.
+/// Handles a request to a host that has a secret: checks it, adds the secret, forwards it and logs
+/// it.
 pub async fn with_secret(
     request: Request<Incoming>,
-    keeper: &Arc<Keeper>,
+    supervisor: &Arc<Keeper>,
     upstream: &Upstream,
     inspector: Option<&Inspector>,
     upgrades: &mpsc::Sender<Upgrade>,
@@ -181,9 +185,9 @@ pub async fn with_secret(
         path: shorten(request.uri().path()),
         ..messages::Request::default()
     };
-    let line = Line::new(keeper.clone(), entry);
-    let pass_on = async {
-        let mut request = add_secret(request, keeper, upstream, inspector).await?;
+    let line = Line::new(supervisor.clone(), entry);
+    let forwarded = async {
+        let mut request = add_secret(request, supervisor, upstream, inspector).await?;
         let is_websocket = opens_websocket(&request);
         let is_model_api = upstream
             .target
@@ -192,7 +196,8 @@ pub async fn with_secret(
             .and_then(Provider::of_host)
             .is_some();
         if is_model_api && (is_websocket || request.method() == Method::POST) {
-            // Without these offers the server does not compress, which would hide the messages and the token counts.
+            // Remove these headers so that the server does not compress, which would hide the
+            // messages and the token counts.
             request.headers_mut().remove(SEC_WEBSOCKET_EXTENSIONS);
             request.headers_mut().remove(ACCEPT_ENCODING);
             line.count_tokens(UsageScanner::new(is_websocket));
@@ -201,7 +206,7 @@ pub async fn with_secret(
         let request = request.map(|body| body.counted(Some(line.clone()), Direction::Sent));
         forward(request, upstream, upgrades, Some(line.clone())).await
     };
-    let response = pass_on.await.unwrap_or_else(|refusal| {
+    let response = forwarded.await.unwrap_or_else(|refusal| {
         line.refuse(&refusal.why);
         refusal.response()
     });

@@ -1,4 +1,5 @@
-//! Git's smart HTTP protocol, as far as limits on repositories and branches need it. Pure.
+//! The parts of git's smart HTTP protocol needed to restrict repositories and branches. This module
+//! does no I/O.
 
 use hyper::{Method, Uri};
 use percent_encoding::percent_decode_str;
@@ -6,7 +7,7 @@ use percent_encoding::percent_decode_str;
 use crate::messages::GitAccess;
 use crate::pattern::{matches, matches_exactly};
 
-/// The most that a push may send before its pack.
+/// The maximum number of bytes that a push may send before its pack.
 pub const MAX_COMMANDS: usize = 1 << 20;
 
 pub const PACK_SIGNATURE: &[u8] = b"PACK";
@@ -15,7 +16,7 @@ const CASE_INSENSITIVE_HOSTS: [&str; 4] =
     ["github.com", "gitlab.com", "codeberg.org", "bitbucket.org"];
 
 fn covers(pattern: &str, repository: &str) -> bool {
-    // No wildcard stands for `api`, under which the forges serve their REST APIs.
+    // A wildcard never matches `api`, under which the forges serve their REST APIs.
     let is_api = |path: &str| {
         path.split('/')
             .next()
@@ -28,21 +29,25 @@ fn covers(pattern: &str, repository: &str) -> bool {
     matches_exactly(pattern, repository) || (pattern == "*" && matches_exactly("*/*", repository))
 }
 
-/// None if the path is not git's. For a push that is limited, the branches that it may change.
+/// Checks a request against a secret's git access. Returns `None` if the path is not a git path.
+///
+/// For an allowed push that is restricted to certain branches, the result holds those branches. An
+/// error is worded to follow "the secret NAME".
 pub fn judge<'a>(
     access: &'a GitAccess,
     host: &str,
     method: &Method,
     uri: &Uri,
 ) -> Option<Result<Option<&'a [String]>, String>> {
-    // Any spelling that a server might take for git's is judged here, but only the plain one is allowed.
+    // Match every spelling that a server might treat as a git path, but allow only the canonical
+    // one.
     let path = percent_decode_str(uri.path()).decode_utf8_lossy();
     let lower_case = path.to_ascii_lowercase();
     let endings = ["/info/refs", "/git-upload-pack", "/git-receive-pack"];
     let (repository, rest) =
         path.split_at(endings.iter().find_map(|ending| lower_case.find(ending))?);
     if uri.path().split('/').count() != path.split('/').count() {
-        return Some(Err("serves no git path with an encoded slash".into()));
+        return Some(Err("does not apply to git paths with an encoded slash".into()));
     }
     let ignores_case = CASE_INSENSITIVE_HOSTS.contains(&host);
     let fold = |text: &str| {
@@ -59,7 +64,7 @@ pub fn judge<'a>(
         | ("POST", "/git-upload-pack", None) => (false, false),
         ("GET", "/info/refs", Some("service=git-receive-pack")) => (true, false),
         ("POST", "/git-receive-pack", None) => (true, true),
-        _ => return Some(Err("serves only git's smart protocol there".into())),
+        _ => return Some(Err("applies only to git's smart HTTP protocol on that path".into())),
     };
     if !access
         .repositories
@@ -72,7 +77,7 @@ pub fn judge<'a>(
             ", in exactly this case"
         };
         return Some(Err(format!(
-            "serves only these repositories{spelling}: {}",
+            "applies only to these repositories{spelling}: {}",
             access.repositories.join(", ")
         )));
     }
@@ -84,6 +89,7 @@ pub fn judge<'a>(
     Some(Ok(access.branches.as_deref().filter(|_| has_commands)))
 }
 
+/// The refs and capabilities of a push.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Push {
     pub refs: Vec<String>,
@@ -94,7 +100,7 @@ pub struct Push {
 /// Reads the commands at the start of a push, as their bytes arrive.
 #[derive(Default)]
 pub struct PushReader {
-    /// Where the next line begins.
+    /// The offset of the next pkt-line.
     at: usize,
     push: Push,
 }
@@ -120,7 +126,7 @@ impl PushReader {
             {
                 self.push.refs.push(name.into());
             }
-            // Such as a signed push, which has its commands inside the certificate.
+            // For example a signed push, which has its commands inside the certificate.
             _ => return None,
         }
         Some(())
@@ -131,7 +137,8 @@ impl PushReader {
         self.at + 4
     }
 
-    /// `body` is all that has arrived. None while that is not enough.
+    /// Parses the commands from `body`, which is everything received so far. Returns `None` if more
+    /// input is needed.
     pub fn read(&mut self, body: &[u8]) -> Result<Option<Push>, &'static str> {
         const UNREADABLE: &str =
             "the commands of this push cannot be read; it must not be signed or compressed";
@@ -187,11 +194,11 @@ impl Push {
         Ok(())
     }
 
-    /// The reply with which git shows `[remote rejected]` and this reason for each ref.
-    pub fn rejection(&self, why: &str) -> Vec<u8> {
+    /// Builds the reply that makes git show `[remote rejected]` and `reason` for each ref.
+    pub fn rejection(&self, reason: &str) -> Vec<u8> {
         let mut report = packet(b"unpack ok\n");
         for name in &self.refs {
-            report.extend(packet(format!("ng {name} {why}\n").as_bytes()));
+            report.extend(packet(format!("ng {name} {reason}\n").as_bytes()));
         }
         report.extend(b"0000");
         if !self.has_side_band {

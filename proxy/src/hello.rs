@@ -9,11 +9,12 @@ const MAX_LENGTH: usize = 64 << 10;
 /// The first bytes of every TLS handshake record: its content type and its major version.
 const HANDSHAKE_RECORD: [u8; 2] = [22, 3];
 
+/// The fields of a ClientHello that the proxy uses.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Hello {
-    /// In lower case.
+    /// The server name (SNI), in lowercase.
     pub name: Option<String>,
-    /// Its ALPN.
+    /// The protocols offered through ALPN.
     pub protocols: Vec<Vec<u8>>,
 }
 
@@ -26,7 +27,7 @@ pub async fn read(guest: &mut (impl AsyncRead + Unpin)) -> io::Result<(Hello, Ve
         && seen
             .iter()
             .zip(HANDSHAKE_RECORD)
-            .all(|(byte, own)| *byte == own)
+            .all(|(byte, expected)| *byte == expected)
     {
         let start = seen.len();
         seen.reserve(2048);
@@ -71,14 +72,14 @@ mod tests {
     use crate::tls::probe_hello;
 
     fn read_in_pieces(bytes: &[u8], size: usize) -> (Hello, Vec<u8>) {
-        let (mut guest, mut ours) = tokio::io::duplex(size);
+        let (mut guest, mut proxy) = tokio::io::duplex(size);
         let bytes = bytes.to_vec();
         tokio::runtime::Builder::new_current_thread()
             .build()
             .unwrap()
             .block_on(async {
                 tokio::spawn(async move { guest.write_all(&bytes).await });
-                read(&mut ours).await.unwrap()
+                read(&mut proxy).await.unwrap()
             })
     }
 

@@ -1,4 +1,4 @@
-//! The conversation with the keeper.
+//! The proxy's channel to its supervisor.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -18,21 +18,22 @@ use crate::channel::{Channel, MAX_MESSAGE};
 use crate::messages::{Answer, Order, Question, Report, Setup};
 use crate::socket::Socket;
 
-/// Longer than a lookup and three attempts to connect.
+/// The timeout for a query, which is longer than a lookup plus three connection attempts.
 const PATIENCE: Duration = Duration::from_secs(60);
 
 type Reply = (Answer, Option<OwnedFd>);
 pub type Setups = mpsc::UnboundedReceiver<(Setup, Option<OwnedFd>)>;
 
+/// A client that sends queries and reports to the supervisor.
 pub struct Keeper {
-    /// A second descriptor for the channel, on which tokio waits.
+    /// A duplicate of the channel's descriptor, which tokio polls for readiness.
     readiness: UnixStream,
     channel: Channel,
     next_ticket: AtomicU64,
     waiting: Mutex<BTreeMap<u64, oneshot::Sender<Reply>>>,
 }
 
-/// Keeps "would block" recognisable, which tokio waits on.
+/// Converts to an I/O result, preserving `WouldBlock` so that tokio can wait on it.
 pub fn as_io<T>(result: Result<T>) -> io::Result<T> {
     result.map_err(|error| {
         error
@@ -42,31 +43,32 @@ pub fn as_io<T>(result: Result<T>) -> io::Result<T> {
 }
 
 impl Keeper {
-    /// The setups end when the keeper does.
+    /// Starts receiving from the supervisor. The returned stream of setup messages ends when the
+    /// supervisor exits.
     pub fn start(channel: Channel) -> Result<(Arc<Self>, Setups)> {
         rustix::io::ioctl_fionbio(&channel, true)?;
         let readiness = UnixStream::from_std(channel.0.try_clone()?.into())?;
-        let keeper = Arc::new(Self {
+        let supervisor = Arc::new(Self {
             readiness,
             channel,
             next_ticket: AtomicU64::new(0),
             waiting: Mutex::default(),
         });
         let (setups, received) = mpsc::unbounded_channel();
-        let listener = keeper.clone();
+        let listener = supervisor.clone();
         tokio::spawn(async move {
             let mut buffer = vec![0; MAX_MESSAGE];
             while let Ok((order, mut sockets)) = listener.receive(&mut buffer).await {
                 match order {
                     Order::Setup(setup) => drop(setups.send((setup, sockets.pop()))),
                     Order::Answer(ticket, answer) => {
-                        let asker = listener.waiting().remove(&ticket);
-                        asker.map(|asker| asker.send((answer, sockets.pop())));
+                        let reply_tx = listener.waiting().remove(&ticket);
+                        reply_tx.map(|reply_tx| reply_tx.send((answer, sockets.pop())));
                     }
                 }
             }
         });
-        Ok((keeper, received))
+        Ok((supervisor, received))
     }
 
     fn waiting(&self) -> MutexGuard<'_, BTreeMap<u64, oneshot::Sender<Reply>>> {
@@ -86,24 +88,27 @@ impl Keeper {
         Ok(timeout(PATIENCE, sending).await??)
     }
 
-    /// For a destructor, which cannot wait.
+    /// Sends a report without blocking, for use in destructors. If the channel is full, a task
+    /// sends it later.
     pub fn tell_later(self: &Arc<Self>, report: Report) {
         if self.channel.send(&report, &[]).is_err() {
-            let keeper = self.clone();
-            tokio::spawn(async move { keeper.tell(&report).await });
+            let supervisor = self.clone();
+            tokio::spawn(async move { supervisor.tell(&report).await });
         }
     }
 
-    /// For when the runtime ends. Its tasks are dropped then, and their last reports have to wait for room.
+    /// Makes the channel blocking. Called before the runtime shuts down, so that the final reports
+    /// of dropped tasks wait for buffer space.
     pub fn send_blocking(&self) -> Result<()> {
         Ok(rustix::io::ioctl_fionbio(&self.channel, false)?)
     }
 
-    /// The socket comes with the answer that allows a new connection.
+    /// Sends a query and waits for the answer. An answer that allows a new connection includes its
+    /// socket.
     pub async fn ask(&self, question: Question) -> Result<(Answer, Option<Socket>)> {
         let ticket = self.next_ticket.fetch_add(1, Ordering::Relaxed);
-        let (asker, reply) = oneshot::channel();
-        self.waiting().insert(ticket, asker);
+        let (reply_tx, reply) = oneshot::channel();
+        self.waiting().insert(ticket, reply_tx);
         self.tell(&Report::Question(ticket, question)).await?;
         let (answer, socket) = timeout(PATIENCE, reply).await??;
         let Some(socket) = socket.map(std::net::TcpStream::from) else {

@@ -1,13 +1,15 @@
-//! One container's proxy. It checks the name of each connection, and adds secrets to the requests that they serve.
+//! The proxy for one container. It checks the server name of each connection, and adds secrets to
+//! the requests that they apply to.
 //!
-//! It has no privilege, no files and no network of its own. Its keeper, on standard input, hands it each socket.
+//! The proxy has no privileges, files or network access. Its supervisor passes it each socket over
+//! standard input.
 
-#[allow(dead_code, reason = "the keeper uses the rest")]
+#[allow(dead_code, reason = "the supervisor uses the rest")]
 #[path = "../../src/sys/channel.rs"]
 mod channel;
 #[path = "../../src/model/proxy.rs"]
 mod messages;
-#[allow(dead_code, reason = "the keeper uses the rest")]
+#[allow(dead_code, reason = "the supervisor uses the rest")]
 #[path = "../../src/sys/sandbox.rs"]
 mod sandbox;
 #[path = "../../src/sys/seccomp.rs"]
@@ -51,37 +53,37 @@ use relay::buffer::MemoryBudget;
 use tls::{Authority, Clients};
 
 async fn accept(listener: TcpListener, shared: watch::Receiver<Arc<Shared>>) -> Result<()> {
-    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     loop {
-        let place = places.clone().acquire_owned().await?;
+        let slot = slots.clone().acquire_owned().await?;
         let Ok((guest, _)) = listener.accept().await else {
             tokio::time::sleep(Duration::from_millis(50)).await;
             continue;
         };
         let shared = shared.clone();
         tokio::spawn(async move {
-            // Whatever goes wrong concerns only this connection.
+            // An error affects only this connection.
             let _ = connection::serve_redirected(guest, shared).await;
-            drop(place);
+            drop(slot);
         });
     }
 }
 
 async fn set_up(
     setup: Setup,
-    keeper: &Arc<Keeper>,
+    supervisor: &Arc<Keeper>,
     clients: &Arc<Clients>,
     memory: &MemoryBudget,
 ) -> Result<Arc<Shared>> {
     let authority = Authority::new(setup.authority_key.as_deref(), &setup.names)?;
-    keeper
+    supervisor
         .tell(&Report::Authority {
             key: authority.key.clone(),
             certificate: authority.certificate.clone(),
         })
         .await?;
     Ok(Arc::new(Shared {
-        keeper: keeper.clone(),
+        keeper: supervisor.clone(),
         clients: clients.clone(),
         authority,
         checks_names: setup.checks_names,
@@ -91,17 +93,17 @@ async fn set_up(
 }
 
 async fn serve(channel: Channel, clients: Arc<Clients>) -> Result<()> {
-    let (keeper, mut setups) = Keeper::start(channel)?;
-    let (setup, listener) = setups.recv().await.context("the keeper has ended")?;
-    let listener = std::net::TcpListener::from(listener.context("the keeper sent no socket")?);
+    let (supervisor, mut setups) = Keeper::start(channel)?;
+    let (setup, listener) = setups.recv().await.context("the supervisor has exited")?;
+    let listener = std::net::TcpListener::from(listener.context("the supervisor sent no listening socket")?);
     listener.set_nonblocking(true)?;
     let memory = MemoryBudget::default();
-    let (publish, shared) = watch::channel(set_up(setup, &keeper, &clients, &memory).await?);
+    let (publish, shared) = watch::channel(set_up(setup, &supervisor, &clients, &memory).await?);
     tokio::spawn(accept(TcpListener::from_std(listener)?, shared));
     while let Some((setup, _)) = setups.recv().await {
-        publish.send_replace(set_up(setup, &keeper, &clients, &memory).await?);
+        publish.send_replace(set_up(setup, &supervisor, &clients, &memory).await?);
     }
-    keeper.send_blocking()
+    supervisor.send_blocking()
 }
 
 pub fn main() -> Result<()> {

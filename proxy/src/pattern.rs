@@ -21,10 +21,10 @@ fn matches_segment(pattern: &str, text: &str) -> bool {
 /// Returns whether the text starts with segments that match all of the pattern's.
 fn matches_leading_segments(pattern: &str, text: &str) -> bool {
     let mut segments = text.split('/');
-    pattern.split('/').all(|own| {
+    pattern.split('/').all(|pattern_segment| {
         segments
             .next()
-            .is_some_and(|segment| matches_segment(own, segment))
+            .is_some_and(|segment| matches_segment(pattern_segment, segment))
     })
 }
 

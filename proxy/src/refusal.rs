@@ -1,10 +1,11 @@
-//! Responses that the proxy makes itself, when it does not forward a request.
+//! Responses that the proxy generates when it does not forward a request.
 
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::{Response, StatusCode};
 
 use crate::body::Stream;
 
+/// An error response, with the reason for it.
 #[derive(Debug)]
 pub struct Refusal {
     pub status: StatusCode,
@@ -22,15 +23,15 @@ impl Refusal {
         }
     }
 
-    pub fn forbidden(why: impl ToString) -> Self {
-        Self::new(StatusCode::FORBIDDEN, why)
+    pub fn forbidden(reason: impl ToString) -> Self {
+        Self::new(StatusCode::FORBIDDEN, reason)
     }
 
-    pub fn bad_gateway(why: impl ToString) -> Self {
-        Self::new(StatusCode::BAD_GATEWAY, why)
+    pub fn bad_gateway(reason: impl ToString) -> Self {
+        Self::new(StatusCode::BAD_GATEWAY, reason)
     }
 
-    /// The reason as the guest sees it.
+    /// Returns the reason as shown to the guest.
     pub fn message(&self) -> String {
         format!("agentguard: {}", self.why)
     }

@@ -1,4 +1,4 @@
-//! Which requests does a secret serve? Pure.
+//! Decides which secret applies to a request. This module does no I/O.
 
 use hyper::header::{HOST, HeaderMap};
 use hyper::{Method, Uri};
@@ -8,7 +8,8 @@ use crate::git;
 use crate::messages::{Grant, Rule};
 use crate::pattern::matches;
 
-/// With any of these, the guest could act under an account of its own.
+/// Headers that are removed, because the guest could use them to act under its own account or to
+/// override the method.
 const CREDENTIAL_HEADERS: [&str; 12] = [
     "authorization",
     "proxy-authorization",
@@ -34,10 +35,12 @@ const CREDENTIAL_PARAMETERS: [&str; 8] = [
     "job_token",
 ];
 
-/// With these, a server would use another method or other headers than the proxy has checked.
+/// Query parameters that make a server use a different method or different headers than the proxy
+/// checked.
 const OVERRIDE_PARAMETERS: [&str; 3] = ["_method", "$httpmethod", "$httpheaders"];
 
-/// The one host that a request names, in lower case and without its port. None if it names none, or two.
+/// Returns the request's host, in lowercase and without the port. Returns `None` if the request
+/// names no host, or conflicting ones.
 pub fn host(uri: &Uri, headers: &HeaderMap) -> Option<String> {
     let in_headers = headers
         .get_all(HOST)
@@ -59,19 +62,19 @@ pub fn host(uri: &Uri, headers: &HeaderMap) -> Option<String> {
         .then_some(first)
 }
 
-/// Whether every server would read the path as we do.
+/// Returns whether every server would interpret the path the same way as the proxy.
 fn is_plain(path: &str) -> bool {
     let decoded = percent_decode_str(path).decode_utf8_lossy();
-    let climbs = decoded
+    let has_dot_segment = decoded
         .split(['/', ';'])
         .any(|part| part == "." || part == "..");
-    let is_odd = decoded.contains(['\\', '%', '#', '?'])
+    let is_ambiguous = decoded.contains(['\\', '%', '#', '?'])
         || decoded.contains("//")
         || decoded.contains(char::is_control);
-    path.starts_with('/') && !climbs && !is_odd
+    path.starts_with('/') && !has_dot_segment && !is_ambiguous
 }
 
-/// Lowers the case of the owner and the repository in a path of GitHub's API, which ignores it there.
+/// Lowercases the owner and the repository in a GitHub API path, where GitHub ignores case.
 fn fold_case(host: &str, path: &str) -> String {
     let mut segments: Vec<_> = path.split('/').map(String::from).collect();
     if host == "api.github.com" && path.starts_with("/repos/") {
@@ -91,6 +94,7 @@ fn path_matches(host: &str, pattern: &str, path: &str) -> bool {
         && matches(&decode(pattern), &decode(path))
 }
 
+/// Removes all credentials that the guest has put in the headers.
 pub fn remove_credentials(headers: &mut HeaderMap, grants: &[Grant]) {
     for name in CREDENTIAL_HEADERS
         .into_iter()
@@ -98,7 +102,7 @@ pub fn remove_credentials(headers: &mut HeaderMap, grants: &[Grant]) {
     {
         headers.remove(name);
     }
-    // OpenAI's realtime API takes a key there.
+    // OpenAI's realtime API accepts a key in this header.
     if headers
         .get_all("sec-websocket-protocol")
         .iter()
@@ -108,13 +112,14 @@ pub fn remove_credentials(headers: &mut HeaderMap, grants: &[Grant]) {
     }
 }
 
+/// The secret that applies to a request, and any restriction on its use.
 pub struct Permit<'a> {
     pub grant: &'a Grant,
     /// For a push, the only branches that it may change.
     pub branches: Option<&'a [String]>,
 }
 
-/// The first secret that serves the request, or why none does.
+/// Returns the first secret that applies to the request, or the reason why none does.
 pub fn permit<'a>(
     grants: &'a [Grant],
     host: &str,
@@ -140,36 +145,36 @@ pub fn permit<'a>(
             "its query carries a key or a token; send none, since the proxy adds the header".into(),
         );
     }
-    // TRACE would hand the header back.
+    // TRACE would echo the secret header back to the guest.
     if ["TRACE", "TRACK", "CONNECT"]
         .iter()
         .any(|name| method.as_str().eq_ignore_ascii_case(name))
         || !is_plain(path)
     {
-        return Err("no secret serves that method, or a path with dots or odd escapes".into());
+        return Err("no secret applies to that method, or to a path with dot segments or ambiguous escapes".into());
     }
     let mut refusal = match grants.first() {
         Some(grant) => format!(
-            "the secret {} does not serve that method and path",
+            "the secret {} does not apply to that method and path",
             grant.secret
         ),
         None => "that host's secret has been removed or changed".into(),
     };
     for grant in grants {
-        // A path that is git's is judged only as git's, so that no other rule opens a push.
+        // A git path is checked only against the git rules, so that no other rule can allow a push.
         let verdict = grant
             .git
             .as_ref()
             .and_then(|access| git::judge(access, host, method, uri));
-        let serves = |rule: &Rule| {
+        let applies = |rule: &Rule| {
             let is_method =
-                rule.methods.is_empty() || rule.methods.iter().any(|own| own == method.as_str());
+                rule.methods.is_empty() || rule.methods.iter().any(|allowed| allowed == method.as_str());
             is_method && path_matches(host, &rule.path, path)
         };
         match verdict {
             Some(Ok(branches)) => return Ok(Permit { grant, branches }),
-            Some(Err(why)) => refusal = format!("the secret {} {why}", grant.secret),
-            None if grant.rules.iter().any(serves) => {
+            Some(Err(reason)) => refusal = format!("the secret {} {reason}", grant.secret),
+            None if grant.rules.iter().any(applies) => {
                 return Ok(Permit {
                     grant,
                     branches: None,
@@ -268,7 +273,7 @@ mod tests {
     }
 
     #[test]
-    fn a_secret_serves_only_its_paths() {
+    fn a_secret_applies_only_to_its_paths() {
         for request in [
             "POST /v1/messages?beta=true",
             "GET /user",

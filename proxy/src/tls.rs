@@ -1,4 +1,4 @@
-//! The container's own certificate authority, and the node's trust in real servers.
+//! The container's certificate authority, and the TLS client configuration for upstream servers.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -21,14 +21,16 @@ const ROOTS: &str = "/etc/ssl/certs/ca-certificates.crt";
 const READ_AHEAD: usize = 32 << 10;
 pub const HTTP_1: &[u8] = b"http/1.1";
 pub const HTTP_2: &[u8] = b"h2";
-/// `agentguard verify` offers it. It is told of a failure by an alert or by silence, since it makes no request.
+/// The ALPN protocol that `agentguard verify` offers. It sends no request, so a failure is
+/// signalled by a TLS alert or by closing without a reply.
 pub const PROBE: &[u8] = b"agentguard-probe";
 
-/// By default rustls asks for P-384, which is slow, and costs a round trip since hardly any peer starts with it.
+/// The key exchange groups for upstream servers. By default rustls prefers P-384, which is slow and
+/// costs a round trip because few peers start with it.
 static TO_SERVERS: &[&dyn SupportedKxGroup] = &[X25519, SECP256R1, SECP384R1];
 static TO_THE_GUEST: &[&dyn SupportedKxGroup] = &[X25519, SECP256R1];
 
-/// The two are for HTTP/1.1 alone, and for HTTP/2 first.
+/// A pair of configurations: one for HTTP/1.1 only, and one that prefers HTTP/2.
 type ByProtocol<T> = [Arc<T>; 2];
 
 #[allow(
@@ -50,11 +52,13 @@ fn protocols(with_http_2: bool) -> Vec<Vec<u8>> {
     }
 }
 
-/// By itself, rustls makes a system call for every 4 KiB that it reads.
+/// Buffers reads from the socket, because rustls would otherwise make a system call for every 4
+/// KiB.
 pub fn read_ahead<S: AsyncRead>(socket: S) -> BufReader<S> {
     BufReader::with_capacity(READ_AHEAD, socket)
 }
 
+/// The TLS client configurations for connecting to upstream servers.
 pub struct Clients(ByProtocol<ClientConfig>);
 
 impl Clients {
@@ -85,7 +89,7 @@ impl Clients {
     }
 }
 
-/// The first bytes of a client that asks for this name.
+/// Returns the bytes of a ClientHello for `name`, for use by `agentguard verify`.
 pub fn probe_hello(name: &str) -> Result<Vec<u8>> {
     let mut config = ClientConfig::builder_with_provider(provider(TO_SERVERS))
         .with_safe_default_protocol_versions()?
@@ -97,9 +101,10 @@ pub fn probe_hello(name: &str) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// It can vouch only for the names that have a secret.
+/// The container's certificate authority. Name constraints restrict it to the hosts that have a
+/// secret.
 pub struct Authority {
-    /// Both in PEM.
+    /// The private key. Both the key and the certificate are in PEM format.
     pub key: String,
     pub certificate: Option<String>,
     servers: BTreeMap<String, ByProtocol<ServerConfig>>,
@@ -111,7 +116,7 @@ fn parameters(common_name: &str, names: Vec<String>) -> Result<CertificateParams
     parameters
         .distinguished_name
         .push(DnType::CommonName, common_name);
-    // The key goes when the container stops.
+    // The long validity is harmless, because the key is deleted when the container stops.
     parameters.not_before = OffsetDateTime::now_utc() - Duration::days(2);
     parameters.not_after = OffsetDateTime::now_utc() + Duration::days(3650);
     Ok(parameters)
@@ -120,7 +125,7 @@ fn parameters(common_name: &str, names: Vec<String>) -> Result<CertificateParams
 fn server(name: &str, issuer: &Issuer<KeyPair>) -> Result<ByProtocol<ServerConfig>> {
     let mut parameters = parameters(name, vec![name.into()])?;
     parameters.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
-    // Python 3.13 rejects a certificate without it.
+    // Python 3.13 rejects a certificate without this extension.
     parameters.use_authority_key_identifier_extension = true;
     let key = KeyPair::generate()?;
     let chain = vec![parameters.signed_by(&key, issuer)?.der().clone()];
@@ -139,7 +144,8 @@ impl Authority {
     pub fn new(key: Option<&str>, names: &[String]) -> Result<Self> {
         let key_pair = key.map_or_else(KeyPair::generate, KeyPair::from_pem)?;
         let key = key_pair.serialize_pem();
-        // A client finds the issuer by its name, and may still have the certificate of an earlier start.
+        // Make the name unique, because clients look up the issuer by name and may still have the
+        // certificate from an earlier start.
         let tag: String = key_pair
             .public_key_raw()
             .iter()
@@ -158,7 +164,7 @@ impl Authority {
             permitted_subtrees: names.iter().cloned().map(GeneralSubtree::DnsName).collect(),
             excluded_subtrees: every_address.map(GeneralSubtree::IpAddress).into(),
         });
-        // Without a name, the constraint would be none.
+        // With no names, the constraint would permit every name.
         let certificate = if names.is_empty() {
             None
         } else {

@@ -1,4 +1,4 @@
-//! The connection to the real server, behind one connection of the guest's.
+//! The upstream connection that belongs to one connection from the guest.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,7 +22,7 @@ use crate::socket::Socket;
 use crate::tls::{HTTP_2, read_ahead};
 
 pub const HANDSHAKE: Duration = Duration::from_secs(10);
-/// The most that a request's head may have, and what one direction of a stream holds at a time.
+/// The maximum size of a request's headers, and the buffer size for each direction of a stream.
 pub const BUFFER: usize = 64 << 10;
 pub const STREAM_WINDOW: u32 = 512 << 10;
 pub const CONNECTION_WINDOW: u32 = 1 << 20;
@@ -39,10 +39,11 @@ struct State {
     driver: JoinSet<hyper::Result<()>>,
 }
 
+/// An HTTP connection to the upstream server, which is reopened on demand.
 pub struct Upstream {
     keeper: Arc<Keeper>,
     pub target: Target,
-    /// None for plain HTTP.
+    /// The TLS configuration, or `None` for plain HTTP.
     tls: Option<Arc<ClientConfig>>,
     state: Mutex<State>,
 }
@@ -52,19 +53,20 @@ fn rejects_certificate(error: &std::io::Error) -> bool {
     matches!(inner, Some(rustls::Error::InvalidCertificate(_)))
 }
 
+/// Returns whether the error means that the server's certificate was rejected.
 pub fn is_untrusted(error: &anyhow::Error) -> bool {
     error.downcast_ref().is_some_and(rejects_certificate)
 }
 
 fn explain(name: &str, error: std::io::Error) -> anyhow::Error {
-    let what = if rejects_certificate(&error) {
+    let message = if rejects_certificate(&error) {
         format!(
             "the node does not trust the certificate of {name}; it must be for that name, and signed by a separate CA that the node has"
         )
     } else {
         format!("the TLS handshake with {name} failed")
     };
-    anyhow::Error::new(error).context(what)
+    anyhow::Error::new(error).context(message)
 }
 
 impl State {
@@ -97,21 +99,21 @@ impl State {
 }
 
 impl Upstream {
-    pub fn new(keeper: Arc<Keeper>, target: Target, tls: Option<Arc<ClientConfig>>) -> Self {
+    pub fn new(supervisor: Arc<Keeper>, target: Target, tls: Option<Arc<ClientConfig>>) -> Self {
         Self {
-            keeper,
+            keeper: supervisor,
             target,
             tls,
             state: Mutex::default(),
         }
     }
 
-    /// Returns whether it speaks HTTP/2.
+    /// Performs the TLS and HTTP handshakes on `socket`. Returns whether the server uses HTTP/2.
     async fn open(&self, state: &mut State, socket: Socket) -> Result<bool> {
         let Some(config) = &self.tls else {
             return state.speak(socket, false).await.map(|()| false);
         };
-        let name = self.target.name.clone().context("it has no name")?;
+        let name = self.target.name.clone().context("the connection has no server name")?;
         let handshake = TlsConnector::from(config.clone())
             .connect(name.clone().try_into()?, read_ahead(socket));
         let socket = timeout(HANDSHAKE, handshake)
@@ -121,12 +123,13 @@ impl Upstream {
         state.speak(socket, is_http_2).await.map(|()| is_http_2)
     }
 
-    /// Takes the first socket. Returns whether the server speaks HTTP/2.
+    /// Opens the connection on its initial socket. Returns whether the server uses HTTP/2.
     pub async fn adopt(&self, socket: Socket) -> Result<bool> {
         self.open(&mut *self.state.lock().await, socket).await
     }
 
-    /// A server closes idle connections, and the guest need not notice.
+    /// Reconnects after the server has closed an idle connection, without affecting the guest's
+    /// connection.
     async fn reopen(&self, state: &mut State) -> Result<()> {
         match self
             .keeper
@@ -141,7 +144,7 @@ impl Upstream {
         }
     }
 
-    /// Ends the connection cleanly, after the guest has ended its own cleanly.
+    /// Closes the connection cleanly. Called after the guest has closed its side cleanly.
     pub async fn close(&self) {
         let close = async {
             let mut state = self.state.lock().await;
@@ -161,7 +164,7 @@ impl Upstream {
         if !is_usable {
             self.reopen(&mut state).await?;
         }
-        match state.sender.as_mut().context("it is not connected")? {
+        match state.sender.as_mut().context("the proxy is not connected to the server")? {
             Sender::One(sender) => Ok(sender.send_request(request).await?),
             Sender::Two(sender) => {
                 let response = sender.send_request(request);

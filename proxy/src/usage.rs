@@ -106,6 +106,7 @@ fn parse(text: &[u8]) -> Parsed {
     }
 }
 
+/// Extracts token counts from a streamed response.
 pub struct UsageScanner {
     /// A WebSocket carries many responses, each with one usage object.
     is_websocket: bool,

@@ -1,6 +1,7 @@
-//! Gives its own id to a copy that Proxmox made and nobody starts, such as a template.
+//! Assigns a new id to clones that Proxmox created but that are never started, such as templates.
 //!
-//! Else its mark would keep its source's id, and hand that on to a clone which gets the source's old VMID.
+//! Otherwise the clone's mark would keep the source's id, and pass it on to a later clone that
+//! reuses the source's VMID.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -17,8 +18,9 @@ use crate::pve::id::Vmid;
 
 const POLL: Duration = Duration::from_secs(2);
 
-/// Not while Proxmox is still making or moving it. And not if its mark names this very VMID as the source,
-/// since only the foreign id then shows that it is a copy.
+/// Returns whether the container needs a new id. It does not while Proxmox is still creating or
+/// moving it. Nor does it if the mark already names this VMID, because the foreign id is then the
+/// only evidence that the container is a copy.
 fn needs_id(container: &Container) -> bool {
     let id = container
         .readable_mark()
@@ -28,7 +30,7 @@ fn needs_id(container: &Container) -> bool {
 }
 
 fn give_id(vmid: Vmid) -> Result<()> {
-    // A config that cannot be read now is being made or destroyed.
+    // An unreadable config means that the container is being created or destroyed.
     if !gather::container(vmid).is_ok_and(|container| needs_id(&container)) {
         return Ok(());
     }
@@ -40,8 +42,9 @@ fn give_id(vmid: Vmid) -> Result<()> {
     Ok(())
 }
 
-/// Looks at each container whose config has been written since the last time. `seen` has those versions.
-fn look(seen: &mut BTreeMap<Vmid, u64>, complaints: &mut Complaints) -> Result<()> {
+/// Checks each container whose config has changed since the last scan. `seen` holds the config
+/// versions already checked.
+fn look(seen: &mut BTreeMap<Vmid, u64>, error_log: &mut Complaints) -> Result<()> {
     let node = pmxcfs::node_name()?;
     let mut guests = pmxcfs::guests()?;
     guests.retain(|_, guest| guest.kind == "lxc" && guest.node == node);
@@ -52,19 +55,19 @@ fn look(seen: &mut BTreeMap<Vmid, u64>, complaints: &mut Complaints) -> Result<(
             if outcome.is_ok() {
                 seen.insert(vmid, guest.version);
             }
-            complaints.about(&format!("give CT {vmid} an id of its own"), outcome);
+            error_log.about(&format!("assign a new id to CT {vmid}"), outcome);
         }
     }
     Ok(())
 }
 
 pub fn run() -> Result<Infallible> {
-    let mut complaints = Complaints::default();
+    let mut error_log = Complaints::default();
     let mut seen = BTreeMap::new();
     loop {
-        // The planner tells when pmxcfs is away.
+        // The planner thread reports when pmxcfs is unavailable.
         if pmxcfs::has_quorum() {
-            let _ = look(&mut seen, &mut complaints);
+            let _ = look(&mut seen, &mut error_log);
         }
         std::thread::sleep(POLL);
     }

@@ -1,4 +1,5 @@
-//! Tells the cluster what only this node knows, and notices what the other nodes tell.
+//! Publishes this node's networks and quarantines to the cluster, and detects changes published by
+//! other nodes.
 
 use anyhow::{Result, ensure};
 
@@ -13,7 +14,7 @@ use crate::node::proxmox::{networks, pmxcfs};
 
 #[derive(Default)]
 pub struct ClusterWatch {
-    /// Kept until the node's network changes, because a router's tables are long.
+    /// This node's networks. Cached until the network changes, because routing tables can be large.
     own: Option<Published>,
     seen: Option<(Cluster, ClusterNetworks)>,
     complaints: Complaints,
@@ -25,12 +26,12 @@ impl ClusterWatch {
     }
 
     fn publish(&mut self, node: &str) -> Result<()> {
-        if let Some(own) = &self.own {
-            return networks::publish(node, own);
+        if let Some(published) = &self.own {
+            return networks::publish(node, published);
         }
         let mut network = Rtnetlink::open()?;
-        let (own, left_out) = publish::of_node(&network.addresses()?, &network.routes()?);
-        networks::publish(node, self.own.insert(own))?;
+        let (published, left_out) = publish::of_node(&network.addresses()?, &network.routes()?);
+        networks::publish(node, self.own.insert(published))?;
         ensure!(
             left_out == 0,
             "{left_out} public addresses are beyond the limit of {MAX_PUBLISHED}; \
@@ -39,7 +40,8 @@ impl ClusterWatch {
         Ok(())
     }
 
-    /// A flag stays on this node, so the container must not leave before its mark has the quarantine.
+    /// Writes pending quarantines into the containers' marks. A quarantine flag is local to this
+    /// node, so the mark must be updated before the container migrates.
     fn record_quarantines(&mut self, node: &str) -> Result<()> {
         let flagged = quarantine_flag::flagged();
         if flagged.is_empty() || !pmxcfs::has_quorum() {
@@ -60,7 +62,8 @@ impl ClusterWatch {
         Ok(())
     }
 
-    /// True if what counts as local may have changed.
+    /// Publishes this node's state and reads that of the other nodes. Returns true if the set of
+    /// local networks may have changed.
     pub fn exchange(&mut self) -> Result<bool> {
         let node = pmxcfs::node_name()?;
         self.record_quarantines(&node)?;
@@ -68,7 +71,7 @@ impl ClusterWatch {
         if !cluster.other_nodes.is_empty() {
             let outcome = self.publish(&node);
             self.complaints
-                .about("tell the other nodes all of this node's networks", outcome);
+                .about("publish all of this node's networks to the cluster", outcome);
         }
         let networks = networks::read(&cluster)?;
         let now = Some((cluster, networks));

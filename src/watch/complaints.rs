@@ -1,4 +1,4 @@
-//! The service's errors, in syslog.
+//! Rate-limited logging of the service's errors to syslog.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -8,21 +8,23 @@ use anyhow::Result;
 use crate::model::finding::Severity;
 use crate::node::log::syslog;
 
-/// Says each kind of trouble once in a while, however often it recurs.
+/// An error log that reports each failing operation at most once per [`Self::INTERVAL`].
 #[derive(Default)]
 pub struct Complaints(BTreeMap<String, Instant>);
 
 impl Complaints {
     const QUIET: Duration = Duration::from_secs(600);
 
-    pub fn about<T>(&mut self, what: &str, outcome: Result<T>) -> Option<T> {
+    /// Returns the value of `outcome`, or logs its error as "cannot `action`: ..." and returns
+    /// `None`.
+    pub fn about<T>(&mut self, action: &str, outcome: Result<T>) -> Option<T> {
         let error = match outcome {
             Ok(value) => return Some(value),
             Err(error) => error,
         };
-        self.0.retain(|_, said| said.elapsed() < Self::QUIET);
-        self.0.entry(what.into()).or_insert_with(|| {
-            syslog::write(Severity::Refuse, [format!("cannot {what}: {error:#}")]);
+        self.0.retain(|_, logged_at| logged_at.elapsed() < Self::QUIET);
+        self.0.entry(action.into()).or_insert_with(|| {
+            syslog::write(Severity::Refuse, [format!("cannot {action}: {error:#}")]);
             Instant::now()
         });
         None

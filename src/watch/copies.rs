@@ -1,4 +1,5 @@
-//! Notices what a killed command or a reboot has left unfinished, and copies whose source's policy was edited by hand.
+//! Detects work left unfinished by a killed command or a reboot, and copies whose source's policy
+//! was edited by hand.
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
@@ -14,16 +15,16 @@ use crate::node::proxmox::{cluster_lock, pmxcfs};
 use crate::node::{copies, runs};
 
 const POLL: Duration = Duration::from_secs(2);
-/// For a copy that cannot be removed yet, as during a backup.
+/// The longest delay between attempts to remove a copy that is busy, for example during a backup.
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
 const PRUNE_INTERVAL: Duration = Duration::from_secs(3600);
 
-/// The last try at removing abandoned copies.
+/// The last attempt to remove abandoned copies.
 struct Attempt {
     tokens: BTreeSet<String>,
     at: Instant,
-    /// Until the next try at the same copies.
+    /// The delay before the same copies are tried again.
     pause: Duration,
 }
 
@@ -36,7 +37,7 @@ impl Attempt {
         }
     }
 
-    /// The next try, if one is due. A copy that is newly abandoned does not wait.
+    /// Returns the next attempt if one is due. A newly abandoned copy is tried immediately.
     fn next(&self, tokens: BTreeSet<String>, now: Instant) -> Option<Self> {
         if !tokens.is_subset(&self.tokens) {
             return Some(Self {
@@ -54,11 +55,13 @@ impl Attempt {
     }
 }
 
-/// Finds out whether the copies have followed the policy. That is checked only after the file has changed.
+/// Detects copies that do not match the current policy. The check runs only after the policy file
+/// has changed.
 #[derive(Default)]
 struct PolicyWatch {
     followed: Option<PolicyFile>,
-    /// Counts the changes, so that a new one does not wait for the pause after an earlier failure.
+    /// Counts policy changes, so that a new change is not delayed by the backoff from an earlier
+    /// failure.
     generation: u64,
 }
 
@@ -81,7 +84,7 @@ impl PolicyWatch {
 }
 
 pub fn run() -> Result<Infallible> {
-    let mut complaints = Complaints::default();
+    let mut error_log = Complaints::default();
     let mut last = Attempt::at_nothing(Instant::now());
     let mut policy = PolicyWatch::default();
     let mut next_prune = Instant::now();
@@ -89,18 +92,18 @@ pub fn run() -> Result<Infallible> {
         if pmxcfs::has_quorum() {
             cluster_lock::clear_all_abandoned();
         }
-        // A dead run's copy is frozen even without quorum.
+        // This runs without quorum too, because the copy of a dead run must still be frozen.
         let mut work = reap::unfinished();
         work.extend(policy.outdated());
         if let Some(attempt) = last.next(work, Instant::now())
             && !systemd::is_active("agentguard-reap")
         {
             // `pct` cannot work inside the service's sandbox.
-            complaints.about("finish abandoned runs and copies", reap::start());
+            error_log.about("finish abandoned runs and copies", reap::start());
             last = attempt;
         }
         if Instant::now() >= next_prune {
-            complaints.about("prune the history of runs", runs::prune());
+            error_log.about("prune the history of runs", runs::prune());
             next_prune = Instant::now() + PRUNE_INTERVAL;
         }
         std::thread::sleep(POLL);

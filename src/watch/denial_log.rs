@@ -1,4 +1,4 @@
-//! Writes what containers were denied into their logs.
+//! Writes denied traffic and DNS lookups to each container's log.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -19,14 +19,16 @@ use crate::node::netlink::nftables::Nftables;
 use crate::pve::id::Vmid;
 use crate::render::nft::Dropped;
 
-/// More messages than this between two rounds are logged as a flood.
+/// The capacity of the message queue. More messages than this between two rounds are logged as a
+/// flood.
 pub const BACKLOG: usize = 8192;
 const ROUND: Duration = Duration::from_secs(1);
-/// Lookups come in bunches.
+/// How long to wait for further messages, because lookups arrive in bursts.
 const GATHER: Duration = Duration::from_millis(200);
-/// How often it looks whether a line that was held back is due.
+/// How often to check whether a deferred log line is due.
 const REVISIT: Duration = Duration::from_secs(10);
 
+/// A message from the DNS server about a query that it did not answer.
 pub enum News {
     Denied(Name, Arc<Naming>),
     NoHostName,
@@ -34,15 +36,16 @@ pub enum News {
     Failed(anyhow::Error),
 }
 
-pub fn run(news: &Receiver<(Vmid, News)>) -> Result<Infallible> {
+/// Runs the thread that logs DNS events and the filter's drop counters.
+pub fn run(messages: &Receiver<(Vmid, News)>) -> Result<Infallible> {
     let mut nftables = Nftables::open()?;
-    let mut complaints = Complaints::default();
+    let mut error_log = Complaints::default();
     let mut denied = DeniedLookups::default();
     let mut seen = BTreeMap::new();
     let mut waiting: BTreeMap<Vmid, Instant> = BTreeMap::new();
     loop {
-        let first = match news.recv_timeout(ROUND) {
-            Err(RecvTimeoutError::Disconnected) => bail!("the lookups have stopped"),
+        let first = match messages.recv_timeout(ROUND) {
+            Err(RecvTimeoutError::Disconnected) => bail!("the DNS server thread has stopped"),
             Err(RecvTimeoutError::Timeout) => None,
             Ok(first) => {
                 std::thread::sleep(GATHER);
@@ -50,7 +53,7 @@ pub fn run(news: &Receiver<(Vmid, News)>) -> Result<Infallible> {
             }
         };
         let mut round: BTreeMap<Vmid, Heard> = BTreeMap::new();
-        for (vmid, item) in first.into_iter().chain(news.try_iter().take(BACKLOG)) {
+        for (vmid, item) in first.into_iter().chain(messages.try_iter().take(BACKLOG)) {
             match item {
                 News::Denied(name, naming) => denied.add(vmid, name, naming),
                 News::NoHostName => {
@@ -63,7 +66,7 @@ pub fn run(news: &Receiver<(Vmid, News)>) -> Result<Infallible> {
                 }
                 News::Throttled => round.entry(vmid).or_default().throttled = true,
                 News::Failed(error) => {
-                    complaints.about::<()>(&format!("answer the DNS of CT {vmid}"), Err(error));
+                    error_log.about::<()>(&format!("answer DNS queries for CT {vmid}"), Err(error));
                 }
             }
         }
@@ -74,11 +77,11 @@ pub fn run(news: &Receiver<(Vmid, News)>) -> Result<Infallible> {
                 .lookups
                 .insert(Some(name), count);
         }
-        let mut drops = complaints
+        let mut drops = error_log
             .about("read the counters", counters::drops(&mut nftables))
             .unwrap_or_default();
         for counts in drops.values_mut() {
-            counts.retain(|why, _| *why != Dropped::Ipv6);
+            counts.retain(|reason, _| *reason != Dropped::Ipv6);
         }
         let counted = drops
             .iter()
@@ -92,8 +95,8 @@ pub fn run(news: &Receiver<(Vmid, News)>) -> Result<Infallible> {
             round.entry(vmid).or_default();
         }
         seen = drops;
-        for (vmid, heard) in round {
-            match complaints.about("write the log", catch_up(&mut nftables, vmid, heard, false)) {
+        for (vmid, activity) in round {
+            match error_log.about("write the log", catch_up(&mut nftables, vmid, activity, false)) {
                 Some(false) => waiting.remove(&vmid),
                 _ => waiting.insert(vmid, Instant::now()),
             };

@@ -1,4 +1,4 @@
-//! Gathers denied lookups for the log, with search-domain variants folded.
+//! Collects denied lookups for the log, and merges search-domain variants of the same name.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,12 +11,13 @@ use crate::pve::id::Vmid;
 use crate::sys::clock;
 
 struct Gathered {
-    /// Each start of the container has a new one.
+    /// The container's name resolution settings, which are replaced at each start.
     naming: Arc<Naming>,
     variants: Variants,
     lookups: BTreeMap<Name, u64>,
 }
 
+/// The denied lookups of each container that have not been logged yet.
 #[derive(Default)]
 pub struct DeniedLookups(BTreeMap<Vmid, Gathered>);
 
@@ -45,7 +46,7 @@ impl DeniedLookups {
         *gathered.lookups.entry(name).or_default() += 1;
     }
 
-    /// The names to log since the last call, each with its count.
+    /// Returns the names denied since the last call, each with its count.
     pub fn take(&mut self) -> Vec<(Vmid, Name, u64)> {
         let mut all = Vec::new();
         for (&vmid, gathered) in &mut self.0 {
@@ -59,7 +60,7 @@ impl DeniedLookups {
             }
             all.extend(lookups.into_iter().map(|(name, count)| (vmid, name, count)));
         }
-        // The lookups let go of it when the container stops.
+        // The lookup handler drops its reference to `naming` when the container stops.
         self.0
             .retain(|_, gathered| Arc::strong_count(&gathered.naming) > 1);
         all

@@ -1,7 +1,7 @@
-//! `agentguard watch`: the service that looks after containers between their starts.
+//! `agentguard watch`: the service that maintains containers' rules between starts.
 //!
-//! Each job has a thread, so that a hanging pmxcfs or a flooding guest cannot delay a repair. It keeps nothing
-//! that matters in memory, so it can be killed at any moment.
+//! Each job has its own thread, so that a hung pmxcfs or a flooding guest cannot delay a repair.
+//! The service keeps no essential state in memory, so it can be killed at any time.
 
 mod clones;
 mod cluster;
@@ -34,43 +34,43 @@ use crate::sys::run;
 use complaints::Complaints;
 
 fn carry_mail() -> Result<Infallible> {
-    let mut complaints = Complaints::default();
+    let mut error_log = Complaints::default();
     loop {
-        complaints.about("mail root", mail::deliver());
+        error_log.about("mail root", mail::deliver());
         std::thread::sleep(Duration::from_secs(2));
     }
 }
 
-/// Returns only when one of its jobs cannot go on. systemd then starts it again.
+/// Runs the service. Returns only if one of its jobs fails, after which systemd restarts it.
 pub fn run() -> Result<Infallible> {
     let _claim = service::claim()?;
-    let (cue, cues) = mpsc::channel();
-    let (tell, news) = mpsc::sync_channel(denial_log::BACKLOG);
-    let repairer = repair::Repairer::new(cue.clone())?;
-    let dns = dns::server::DnsServer::new(tell)?;
+    let (trigger_tx, trigger_rx) = mpsc::channel();
+    let (denial_tx, denial_rx) = mpsc::sync_channel(denial_log::BACKLOG);
+    let repairer = repair::Repairer::new(trigger_tx.clone())?;
+    let dns = dns::server::DnsServer::new(denial_tx)?;
     let jobs: [Box<dyn FnOnce() -> Result<Infallible> + Send>; 10] = [
         Box::new(shutter::run),
-        Box::new(move || notices::run(&cue)),
+        Box::new(move || notices::run(&trigger_tx)),
         Box::new(move || repairer.run()),
         Box::new(move || dns.run()),
-        Box::new(move || planner::run(&cues)),
-        Box::new(move || denial_log::run(&news)),
+        Box::new(move || planner::run(&trigger_rx)),
+        Box::new(move || denial_log::run(&denial_rx)),
         Box::new(thaws::run),
         Box::new(copies::run),
         Box::new(clones::run),
         Box::new(carry_mail),
     ];
-    let (end, ended) = mpsc::channel();
+    let (exit_tx, exit_rx) = mpsc::channel();
     for job in jobs {
-        let end = end.clone();
+        let exit_tx = exit_tx.clone();
         run::background(move || {
-            end.send(
+            exit_tx.send(
                 catch_unwind(AssertUnwindSafe(job))
                     .unwrap_or_else(|_| Err(anyhow!("a thread failed"))),
             )
             .is_ok()
         })?;
     }
-    sd_notify::notify(&[NotifyState::Ready]).context("cannot tell systemd that it is ready")?;
-    ended.recv()?
+    sd_notify::notify(&[NotifyState::Ready]).context("cannot notify systemd that the service is ready")?;
+    exit_rx.recv()?
 }

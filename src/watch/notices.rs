@@ -1,4 +1,5 @@
-//! Acts on what the rules report: a DHCP server's reply, a new inbound connection, or a denied one.
+//! Handles packets that the rules log through nflog: DHCP replies, new inbound connections and
+//! denied connections.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -26,10 +27,12 @@ use crate::sys::{run, sandbox};
 const RETRY: Duration = Duration::from_secs(1);
 const IDLE: Duration = Duration::from_secs(60);
 const PARSER_PATIENCE: Duration = Duration::from_secs(5);
-/// Sessions are copied soon after a notice, and once more for those that the rate limit kept quiet.
+/// Delays after a notice at which sessions are saved. The second save covers sessions whose notices
+/// were rate-limited.
 const COPY_AFTER: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(1)];
 
-/// `agentguard internal lease`: reads a packet and prints the reply in it, without any privilege.
+/// Implements `agentguard internal lease`, which parses a DHCP packet from stdin in an unprivileged
+/// sandbox and prints the reply.
 pub fn parse_in_sandbox() -> Result<()> {
     sandbox::enter(&private_dir(format!("{RUN}/empty"))?)?;
     let packet: Vec<u8> = serde_json::from_reader(std::io::stdin())?;
@@ -40,7 +43,7 @@ pub fn parse_in_sandbox() -> Result<()> {
 }
 
 fn parse(packet: &[u8]) -> Result<Option<Reply>> {
-    // Not by its path, where an upgrade may have put another version.
+    // Use /proc/self/exe, because an upgrade may have replaced the binary.
     let mut command = run::system("/proc/self/exe");
     command.arg0("agentguard").args(["internal", "lease"]);
     Ok(serde_json::from_str(&run::succeed(
@@ -50,7 +53,7 @@ fn parse(packet: &[u8]) -> Result<Option<Reply>> {
     )?)?)
 }
 
-/// True if the container's plan may have to change.
+/// Records a DHCP reply. Returns true if the container's plan may have to change.
 fn take_reply(nftables: &mut Nftables, vmid: Vmid, index: u8, packet: &[u8]) -> Result<bool> {
     let Some(reply) = parse(packet)? else {
         return Ok(false);
@@ -62,13 +65,14 @@ fn take_reply(nftables: &mut Nftables, vmid: Vmid, index: u8, packet: &[u8]) -> 
     let Some(nic) = record.plan.nics.iter().find(|nic| nic.index == index) else {
         return Ok(false);
     };
-    let is_news = leases::note(&ruleset, nftables, &record.plan, nic, reply)?;
+    let has_changed = leases::note(&ruleset, nftables, &record.plan, nic, reply)?;
     learned::copy_from_kernel(&ruleset, nftables, &record.plan)?;
-    Ok(is_news)
+    Ok(has_changed)
 }
 
 fn copy_sessions(nftables: &mut Nftables, vmid: Vmid) -> Result<()> {
-    // Before the lock, for which a quarantine would wait: the set can be large.
+    // The set can be large, so read it before taking the lock, which a quarantine may be waiting
+    // for.
     let open = counters::sessions(nftables, vmid)?;
     let ruleset = RulesetLock::take()?;
     if records::exists(vmid) {
@@ -78,7 +82,7 @@ fn copy_sessions(nftables: &mut Nftables, vmid: Vmid) -> Result<()> {
     }
 }
 
-/// For the leases that were given while nobody listened.
+/// Queries the DHCP servers for leases that were granted while the service was not listening.
 fn ask_for_missed_leases() {
     for record in records::recorded().into_iter().filter_map(records::running) {
         if let Some(init) = record.init
@@ -89,17 +93,18 @@ fn ask_for_missed_leases() {
     }
 }
 
+/// Runs the thread that handles nflog notices.
 pub fn run(planner: &Sender<Cue>) -> Result<Infallible> {
-    let mut complaints = Complaints::default();
+    let mut error_log = Complaints::default();
     let mut notices = loop {
-        match complaints.about("follow DHCP leases", Notices::listen()) {
+        match error_log.about("follow DHCP leases", Notices::listen()) {
             Some(notices) => break notices,
             None => std::thread::sleep(RETRY),
         }
     };
     let mut nftables = Nftables::open()?;
     ask_for_missed_leases();
-    // The times at which each container's sessions are yet to be copied, the next one last.
+    // The pending save times for each container's sessions, with the earliest last.
     let mut copies: BTreeMap<Vmid, Vec<Instant>> = BTreeMap::new();
     loop {
         let next = copies.values().filter_map(|times| times.last()).min();
@@ -112,13 +117,14 @@ pub fn run(planner: &Sender<Cue>) -> Result<Infallible> {
                         .entry(vmid)
                         .or_insert_with(|| records::running(vmid)?.init)
                     {
-                        // The guest can make this fail, and then only waits longer itself.
+                        // The guest can make this fail, but that only makes its own connection
+                        // attempt hang longer.
                         let _ = reject::send(init, &packet);
                     }
                 }
                 Notice::Lease(vmid, nic) => {
                     let outcome = take_reply(&mut nftables, vmid, nic, &packet);
-                    if complaints.about(&format!("read the lease of CT {vmid}"), outcome)
+                    if error_log.about(&format!("read the lease of CT {vmid}"), outcome)
                         == Some(true)
                     {
                         let _ = planner.send(Cue::Lease(vmid));
@@ -136,7 +142,7 @@ pub fn run(planner: &Sender<Cue>) -> Result<Infallible> {
         }
         for (&vmid, times) in &mut copies {
             if times.pop_if(|time| *time <= Instant::now()).is_some() {
-                complaints.about(
+                error_log.about(
                     "copy the inbound sessions",
                     copy_sessions(&mut nftables, vmid),
                 );

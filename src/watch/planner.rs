@@ -1,4 +1,5 @@
-//! Plans for running containers again when their config, the policy or the node's network changes.
+//! Recomputes the plans of running containers when their config, the policy or the node's network
+//! changes.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
@@ -31,13 +32,15 @@ const RETRY: Duration = Duration::from_secs(5);
 const LOCK_PATIENCE: Duration = Duration::from_millis(200);
 
 enum Visit {
-    /// With the reasons for which its rules are not all that its config and the policy ask for.
+    /// The container was reconciled. The findings explain where its rules fall short of its config
+    /// and the policy.
     Done(Vec<Finding>),
-    /// Something else is at work on it.
+    /// Another process is working on the container, so it must be retried.
     Later,
 }
 
-/// Brings a running container in line. One that was given the hookscript while it ran is confined now.
+/// Reconciles a running container with its config and the policy. A container that got the
+/// hookscript while running is confined here.
 fn visit(vmid: Vmid, node: &Node, policy: &PolicyFile, has_chains: bool) -> Result<Visit> {
     if records::readable(vmid).is_some_and(|record| !record.runs()) {
         return Ok(Visit::Later);
@@ -55,7 +58,8 @@ fn visit(vmid: Vmid, node: &Node, policy: &PolicyFile, has_chains: bool) -> Resu
         return Ok(Visit::Later);
     };
     if !facts.container().is_guarded() {
-        // With a record it started guarded, and stays confined until `disable` or its stop.
+        // A container with a record was guarded when it started, and stays confined until it stops
+        // or `disable` is run.
         if !records::exists(vmid) {
             apply::remove_rules(&locked)?;
         }
@@ -64,7 +68,7 @@ fn visit(vmid: Vmid, node: &Node, policy: &PolicyFile, has_chains: bool) -> Resu
     let mut findings = reconcile(&facts, &[])?.findings;
     findings.retain(Finding::refuses);
     if labels::has_stale_block(node, facts.container()) {
-        // Outside the service's sandbox, which `pct` would not fit in.
+        // Run outside the service's sandbox, where `pct` does not work.
         let _ = systemd::run_detached(
             &format!("notes-{vmid}"),
             &["internal", "notes", &vmid.to_string()],
@@ -73,7 +77,8 @@ fn visit(vmid: Vmid, node: &Node, policy: &PolicyFile, has_chains: bool) -> Resu
     Ok(Visit::Done(findings))
 }
 
-/// Removes the rules of a container whose `post-stop` did not. False if it is busy or runs after all.
+/// Removes rules that a container's `post-stop` left behind. Returns false if the container is
+/// locked or is running after all.
 fn retire(vmid: Vmid) -> Result<bool> {
     match Locked::within(vmid, Duration::ZERO)? {
         Some(locked) if locked.init.is_none() && !lxc::running().contains(&vmid) => {
@@ -83,7 +88,7 @@ fn retire(vmid: Vmid) -> Result<bool> {
     }
 }
 
-/// For the admin's mail. None if nothing is wrong.
+/// Summarizes the findings for the mail to the admin. Returns `None` if there are none.
 fn describe(findings: &[Finding]) -> Option<String> {
     let first = findings.first()?;
     let effect = if findings.iter().any(spoils_plan) {
@@ -91,19 +96,19 @@ fn describe(findings: &[Finding]) -> Option<String> {
     } else {
         "has a NIC that passes nothing"
     };
-    let place = match (&first.file, first.line) {
+    let location = match (&first.file, first.line) {
         (Some(file), Some(line)) => format!(" ({file}:{line})"),
         _ => String::new(),
     };
     Some(format!(
-        "it {effect}: {}{place}; see `agentguard check`",
+        "it {effect}: {}{location}; see `agentguard check`",
         reasons(findings)
     ))
 }
 
 struct Planner {
     schedule: Schedule<PolicyFile>,
-    /// What the admin was last told is wrong with each.
+    /// The last problem reported to the admin for each container.
     told: BTreeMap<Vmid, String>,
     cluster: ClusterWatch,
     complaints: Complaints,
@@ -112,7 +117,8 @@ struct Planner {
 impl Planner {
     fn poll(&mut self) -> Result<()> {
         let policy = PolicyFile::read();
-        // After the policy: while pmxcfs is away this fails, and what was read does not count.
+        // Read this after the policy. If pmxcfs is unavailable this fails, and the policy just read
+        // is discarded.
         let versions = pmxcfs::guests()?
             .into_iter()
             .map(|(vmid, guest)| (vmid, guest.version))
@@ -144,7 +150,7 @@ impl Planner {
         policy: &PolicyFile,
         loaded: &BTreeSet<Vmid>,
     ) {
-        let mut news: BTreeMap<String, Vec<Vmid>> = BTreeMap::new();
+        let mut alerts: BTreeMap<String, Vec<Vmid>> = BTreeMap::new();
         for &vmid in vmids {
             let outcome = visit(vmid, node, policy, loaded.contains(&vmid));
             match self
@@ -155,7 +161,7 @@ impl Planner {
                     Some(text) if self.told.get(&vmid) == Some(&text) => {}
                     Some(text) => {
                         self.told.insert(vmid, text.clone());
-                        news.entry(text).or_default().push(vmid);
+                        alerts.entry(text).or_default().push(vmid);
                     }
                     None => drop(self.told.remove(&vmid)),
                 },
@@ -163,7 +169,7 @@ impl Planner {
                 None => self.schedule.visit_by(vmid, Instant::now() + RETRY),
             }
         }
-        for (text, vmids) in news {
+        for (text, vmids) in alerts {
             mail::alert("policy", &vmids, Kind::Policy, &text);
         }
     }
@@ -192,11 +198,11 @@ impl Planner {
             }
         }
         vmids.retain(|vmid| running.contains(vmid));
-        let must_look_around = due.surroundings && !recorded.is_empty();
-        if vmids.is_empty() && !must_look_around {
+        let must_check_network = due.surroundings && !recorded.is_empty();
+        if vmids.is_empty() && !must_check_network {
             return Ok(());
         }
-        // Everything is due again once the policy has been read.
+        // Every container becomes due again once the policy has been read.
         let Some(policy) = self.schedule.policy().cloned() else {
             return Ok(());
         };
@@ -221,7 +227,8 @@ impl Planner {
         if due != Due::default() {
             let is_sweep = due.everything;
             let outcome = self.work(due);
-            // The rules come first, because recording may have to wait for the cluster's lock.
+            // Record the history after updating the rules, because it may have to wait for the
+            // cluster lock.
             if is_sweep && let Some(policy) = self.schedule.policy() {
                 self.complaints
                     .about("record the policy's history", policy.record_history());
@@ -232,7 +239,8 @@ impl Planner {
     }
 }
 
-pub fn run(cues: &Receiver<Cue>) -> Result<Infallible> {
+/// Runs the planner thread.
+pub fn run(triggers: &Receiver<Cue>) -> Result<Infallible> {
     let mut planner = Planner {
         schedule: Schedule::new(Instant::now()),
         told: BTreeMap::new(),
@@ -242,18 +250,18 @@ pub fn run(cues: &Receiver<Cue>) -> Result<Infallible> {
     loop {
         let outcome = planner.round();
         planner.complaints.about(
-            "follow the policy for now, and the rules stay as they are",
+            "apply the policy (the current rules stay loaded)",
             outcome,
         );
-        match cues.recv_timeout(
+        match triggers.recv_timeout(
             planner
                 .schedule
                 .next_wake()
                 .saturating_duration_since(Instant::now()),
         ) {
             Ok(first) => {
-                for cue in [first].into_iter().chain(cues.try_iter()) {
-                    planner.schedule.cue(cue, Instant::now());
+                for trigger in [first].into_iter().chain(triggers.try_iter()) {
+                    planner.schedule.cue(trigger, Instant::now());
                 }
             }
             Err(RecvTimeoutError::Timeout) => {}

@@ -1,4 +1,4 @@
-//! Keeps the kernel's rules what the records say. It never touches pmxcfs.
+//! Keeps the kernel's rules consistent with the records. This module never accesses pmxcfs.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
@@ -17,21 +17,23 @@ use crate::node::filter::records::{self, RulesetLock};
 use crate::node::netlink::nftables::Nftables;
 use crate::pve::id::Vmid;
 
-/// Events tell of every change, so this is only a second look.
+/// The interval between full checks. Events report every change, so this is only a fallback.
 const SWEEP: Duration = Duration::from_secs(300);
 const RETRY: Duration = Duration::from_secs(1);
-/// The rules learn a lease without an event. After a start it is looked for often, and later now and then.
+/// How long to poll quickly for learned leases after a start, because the rules learn a lease
+/// without an event. Later polls use [`SLOW_POLL`].
 const EAGER_FOR: Duration = Duration::from_secs(30);
 const EAGER: Duration = Duration::from_millis(100);
 const RECOPY: Duration = Duration::from_secs(60);
 
+/// The thread that restores missing or modified kernel rules.
 pub struct Repairer {
     events: Events,
     nftables: Nftables,
     planner: Sender<Cue>,
-    /// Since when each has had rules that have yet to learn something.
+    /// The containers whose rules have yet to learn a lease or gateway, and since when.
     learning: BTreeMap<Vmid, Instant>,
-    /// The last repair failed.
+    /// Whether the last repair failed.
     failed: bool,
     complaints: Complaints,
 }
@@ -80,24 +82,26 @@ impl Repairer {
         }
         self.learning
             .extend(changes.records.iter().map(|&vmid| (vmid, Instant::now())));
-        // Rules without a record, as from a saved ruleset, are the planner's to judge.
+        // Rules without a record, such as those from a saved ruleset, are left for the planner to
+        // evaluate.
         let strays = changes
             .rules
             .into_iter()
             .filter(|&vmid| records::readable(vmid).is_none());
-        let cues = moved.into_iter().chain(strays).map(Cue::Container);
-        for cue in cues.chain(changes.surroundings.then_some(Cue::Surroundings)) {
-            let _ = self.planner.send(cue);
+        let triggers = moved.into_iter().chain(strays).map(Cue::Container);
+        for trigger in triggers.chain(changes.surroundings.then_some(Cue::Surroundings)) {
+            let _ = self.planner.send(trigger);
         }
     }
 
-    /// True once its rules have learned all that they need, or it has stopped.
+    /// Saves what the container's rules have learned. Returns true once they have learned all they
+    /// need, or the container has stopped.
     fn copy_learned(&mut self, vmid: Vmid) -> Result<bool> {
         let ruleset = RulesetLock::take()?;
         let Some(record) = records::running(vmid) else {
             return Ok(true);
         };
-        // It fails while the rules are missing, which is the repair's to tell.
+        // This fails while the rules are missing, which the repair already reports.
         let _ = learned::seed_gateways(&mut self.nftables, &record.plan);
         learned::copy_from_kernel(&ruleset, &mut self.nftables, &record.plan)
     }
@@ -117,7 +121,7 @@ impl Repairer {
             lost: true,
             ..Changes::default()
         });
-        let [mut swept, mut recopied, mut looked] = [Instant::now(); 3];
+        let [mut last_sweep, mut last_slow_poll, mut last_fast_poll] = [Instant::now(); 3];
         loop {
             let limit = if !self.learning.is_empty() {
                 EAGER
@@ -128,16 +132,16 @@ impl Repairer {
             };
             let changes = self.events.wait(limit)?;
             self.handle(changes);
-            if swept.elapsed() >= SWEEP {
+            if last_sweep.elapsed() >= SWEEP {
                 self.mend(&records::recorded());
-                swept = Instant::now();
+                last_sweep = Instant::now();
             }
-            if recopied.elapsed() >= RECOPY {
+            if last_slow_poll.elapsed() >= RECOPY {
                 self.remember(records::recorded().into_iter().collect());
-                recopied = Instant::now();
-            } else if looked.elapsed() >= EAGER {
+                last_slow_poll = Instant::now();
+            } else if last_fast_poll.elapsed() >= EAGER {
                 self.remember(self.learning.keys().copied().collect());
-                looked = Instant::now();
+                last_fast_poll = Instant::now();
             }
         }
     }

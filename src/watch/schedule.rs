@@ -1,4 +1,5 @@
-//! Decides when to plan for which container. Pure: it is told the time and what was seen, and never waits.
+//! Decides when each container is planned again. This module is pure: callers pass in the time and
+//! their observations, and it never blocks.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -6,46 +7,51 @@ use std::time::{Duration, Instant};
 use crate::model::facts::Surroundings;
 use crate::pve::id::Vmid;
 
-/// pmxcfs has no events, so it is asked this often.
+/// The interval for polling pmxcfs, which has no change notifications.
 pub const POLL: Duration = Duration::from_secs(1);
-/// The other nodes' files and SDN's are many, and seldom change.
+/// The interval for polling the files of other nodes and of SDN, which are numerous and rarely
+/// change.
 const CLUSTER_POLL: Duration = Duration::from_secs(3);
-/// An editor empties a file before it fills it, and an empty policy is a looser one.
+/// How long the policy must stay unchanged before it is used. An editor truncates a file before
+/// writing it, and an empty policy is more permissive.
 pub const SETTLE: Duration = Duration::from_millis(500);
-/// Events come in bunches.
+/// How long to wait for further events, because they arrive in bursts.
 const GATHER: Duration = Duration::from_millis(200);
-/// For what no event tells of, such as a new resolver or an edited `VMID.fw`.
+/// The interval between full checks, which catch changes that raise no event, such as a new
+/// resolver or an edited `VMID.fw`.
 const SWEEP: Duration = Duration::from_secs(300);
-/// How long `post-stop` gets to remove the rules itself, and a start to follow its `pre-start`.
+/// How long `post-stop` has to remove the rules itself.
 pub const STOP_PATIENCE: Duration = Duration::from_secs(3);
+/// How long a start may take after its `pre-start`.
 const START_PATIENCE: Duration = Duration::from_secs(60);
 
+/// An event that causes replanning.
 pub enum Cue {
     Container(Vmid),
-    /// Its guest is about to use another router or resolver.
+    /// The container has a new lease, and is about to use a different router or resolver.
     Lease(Vmid),
     /// The node's addresses or routes may have changed.
     Surroundings,
 }
 
-/// What is to be done now.
+/// The work that is currently due.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Due {
     pub containers: BTreeSet<Vmid>,
-    /// Every container that runs or has rules.
+    /// Whether to check every container that is running or has rules.
     pub everything: bool,
-    /// Read the node's addresses and routes, even if no container is due.
+    /// Whether to read the node's addresses and routes, even if no container is due.
     pub surroundings: bool,
 }
 
-/// `Policy` is the content of the policy file.
+/// The planner's timers and pending work. `Policy` is the content of the policy file.
 pub struct Schedule<Policy> {
     /// The last content that stayed the same for [`SETTLE`].
     policy: Option<Policy>,
     /// Newer content, and when it was first seen.
     unsettled: Option<(Policy, Instant)>,
     versions: BTreeMap<Vmid, u64>,
-    /// What the last round planned with.
+    /// The network environment that the last round planned with.
     surroundings: Option<Surroundings>,
     next_poll: Instant,
     next_cluster_poll: Instant,
@@ -75,7 +81,7 @@ impl<Policy: PartialEq> Schedule<Policy> {
         self.policy.as_ref()
     }
 
-    /// No later than `time`.
+    /// Schedules the container to be reconciled no later than `time`.
     pub fn visit_by(&mut self, vmid: Vmid, time: Instant) {
         let due = self.due.entry(vmid).or_insert(time);
         *due = time.min(*due);
@@ -85,8 +91,8 @@ impl<Policy: PartialEq> Schedule<Policy> {
         self.next_sweep = time.min(self.next_sweep);
     }
 
-    pub fn cue(&mut self, cue: Cue, now: Instant) {
-        match cue {
+    pub fn cue(&mut self, trigger: Cue, now: Instant) {
+        match trigger {
             Cue::Container(vmid) => {
                 self.stopped_since.remove(&vmid);
                 self.visit_by(vmid, now + GATHER);
@@ -98,7 +104,8 @@ impl<Policy: PartialEq> Schedule<Policy> {
         }
     }
 
-    /// Whether to read pmxcfs now, and then call [`Self::saw_pmxcfs`].
+    /// Returns whether a poll is due. If so, the caller reads pmxcfs and calls
+    /// [`Self::observe_pmxcfs`].
     pub fn take_poll(&mut self, now: Instant) -> bool {
         let is_due = now >= self.next_poll;
         if is_due {
@@ -107,7 +114,7 @@ impl<Policy: PartialEq> Schedule<Policy> {
         is_due
     }
 
-    /// Whether this poll includes the cluster's files.
+    /// Returns whether this poll should include the cluster's files.
     pub fn take_cluster_poll(&mut self, now: Instant) -> bool {
         let is_due = now >= self.next_cluster_poll;
         if is_due {
@@ -116,7 +123,8 @@ impl<Policy: PartialEq> Schedule<Policy> {
         is_due
     }
 
-    /// `versions` has a number for each guest, which changes whenever its config is written.
+    /// Records the result of a poll. `versions` holds a number for each guest that changes whenever
+    /// its config is written.
     pub fn saw_pmxcfs(&mut self, versions: BTreeMap<Vmid, u64>, policy: Policy, now: Instant) {
         for (&vmid, version) in &versions {
             if self.versions.get(&vmid) != Some(version) {
@@ -139,9 +147,11 @@ impl<Policy: PartialEq> Schedule<Policy> {
         }
     }
 
-    /// Every round must tell what it plans with. True if that has changed, so that every container is due.
+    /// Records the network environment that a round plans with, and must be called by every round.
+    /// Returns true if it has changed, in which case every container is due.
     ///
-    /// A start plans by itself, but is always followed by a round. So no container keeps other surroundings.
+    /// A start computes its own plan, but is always followed by a round, so no container keeps a
+    /// plan for an outdated environment.
     #[must_use]
     pub fn saw_surroundings(&mut self, surroundings: &Surroundings) -> bool {
         self.surroundings.replace(surroundings.clone()).as_ref() != Some(surroundings)
@@ -169,7 +179,8 @@ impl<Policy: PartialEq> Schedule<Policy> {
         }
     }
 
-    /// For a container that has rules and does not run: whether its own hooks have had their time.
+    /// Returns whether the hooks of a stopped container that still has rules have had enough time
+    /// to remove them.
     pub fn may_retire(&mut self, vmid: Vmid, is_starting: bool, now: Instant) -> bool {
         let since = *self.stopped_since.entry(vmid).or_insert(now);
         now >= since
@@ -180,7 +191,7 @@ impl<Policy: PartialEq> Schedule<Policy> {
             }
     }
 
-    /// For a container that runs, or has no rules.
+    /// Cancels the pending cleanup for a container that is running or has no rules.
     pub fn keep(&mut self, vmid: Vmid) {
         self.stopped_since.remove(&vmid);
     }
@@ -197,7 +208,7 @@ mod tests {
     use crate::model::facts::Address;
     use crate::tests::samples::{home, vmid};
 
-    /// With the policy "old" in force and nothing due, and the time.
+    /// Returns a schedule with the policy "old" active and nothing due, and the current time.
     fn settled() -> (Schedule<&'static str>, Instant) {
         let start = Instant::now();
         let mut schedule = Schedule::new(start);
@@ -219,7 +230,7 @@ mod tests {
     }
 
     #[test]
-    fn a_policy_counts_only_once_it_has_stayed_the_same() {
+    fn a_policy_is_used_only_after_it_has_settled() {
         let (mut schedule, now) = settled();
         schedule.saw_pmxcfs(BTreeMap::new(), "", now);
         assert_eq!(schedule.next_wake(), now + SETTLE);
@@ -252,7 +263,7 @@ mod tests {
     }
 
     #[test]
-    fn a_stream_of_cues_cannot_put_the_work_off() {
+    fn a_stream_of_triggers_cannot_postpone_the_work() {
         let (mut schedule, now) = settled();
         for time in [now, now + GATHER / 2] {
             schedule.cue(Cue::Container(vmid()), time);

@@ -1,7 +1,7 @@
 //! Blocks all guarded traffic after a flush, until the rules are reloaded.
 //!
-//! This protects the nodes that cannot run the interlock.
-//! It takes no lock, runs no program and reads no plan, so that nothing can make it slow.
+//! This protects nodes that cannot run the interlock. To react quickly, it takes no lock, runs no
+//! program and reads no plan.
 
 use std::convert::Infallible;
 use std::os::fd::AsFd;
@@ -33,14 +33,15 @@ pub fn run() -> Result<Infallible> {
     let mut changes = events::rule_changes()?;
     let mut shutter = Shutter::open()?;
     let mut nftables = Nftables::open()?;
-    let mut complaints = Complaints::default();
+    let mut error_log = Complaints::default();
     loop {
         ready(&[(changes.as_fd(), PollFlags::POLLIN)], Duration::MAX)?;
-        // Before the events are read, as a flush makes thousands, and after, for what came meanwhile.
+        // Check before draining the events, because a flush generates thousands, and again
+        // afterwards for changes made in between.
         let first = close_if_unhooked(&mut shutter, &mut nftables);
         events::drain(&mut changes, |_| ());
         let second = close_if_unhooked(&mut shutter, &mut nftables);
-        complaints.about(
+        error_log.about(
             "stop guarded traffic until the rules are back",
             first.and(second),
         );

@@ -1,4 +1,5 @@
-//! Freezes a quarantined container again. Proxmox thaws it at the end of each snapshot, and so in each backup.
+//! Refreezes quarantined containers. Proxmox thaws a container at the end of each snapshot, and
+//! therefore during each backup.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -13,10 +14,10 @@ use crate::node::host::systemd;
 use crate::pve::id::Vmid;
 
 const POLL: Duration = Duration::from_secs(1);
-/// Proxmox waits until it sees its thaw, and must not miss it.
+/// The delay before refreezing. Proxmox waits until it observes the thaw, and must not miss it.
 const GRACE: Duration = Duration::from_millis(200);
 
-/// For those that 0.1.0 froze, which left no flag.
+/// Flags the containers that were frozen by version 0.1.0, which wrote no flag.
 fn adopt_frozen() -> Result<()> {
     for record in records::recorded().into_iter().filter_map(records::running) {
         if let Some(init) = record.init
@@ -37,7 +38,7 @@ fn look_after(vmid: Vmid, init: Init) -> Result<()> {
         return Ok(());
     }
     std::thread::sleep(GRACE);
-    // Outside the service's sandbox, in which cgroups are read-only.
+    // Run outside the service's sandbox, where cgroups are read-only.
     systemd::run_detached(
         &format!("freeze-{vmid}"),
         &["internal", "freeze", &vmid.to_string()],
@@ -45,11 +46,11 @@ fn look_after(vmid: Vmid, init: Init) -> Result<()> {
 }
 
 pub fn run() -> Result<Infallible> {
-    let mut complaints = Complaints::default();
-    complaints.about("find the frozen containers", adopt_frozen());
+    let mut error_log = Complaints::default();
+    error_log.about("find the frozen containers", adopt_frozen());
     loop {
         for (vmid, init) in freezer::kept_frozen() {
-            complaints.about(&format!("keep CT {vmid} frozen"), look_after(vmid, init));
+            error_log.about(&format!("keep CT {vmid} frozen"), look_after(vmid, init));
         }
         std::thread::sleep(POLL);
     }

@@ -1,4 +1,4 @@
-//! Takes a container's NICs down where the filter cannot confine them.
+//! Takes a container's NICs down when the filter cannot confine them.
 
 use anyhow::Result;
 
@@ -25,6 +25,8 @@ fn take_down(vmid: Vmid, which: impl Fn(&Link) -> bool) -> Result<Vec<Link>> {
     Ok(veths)
 }
 
+/// Takes down the container's veths that are attached where the filter cannot see their traffic,
+/// and alerts the admin.
 pub fn take_down_unfiltered(vmid: Vmid) -> Result<()> {
     if records::running(vmid).is_none() && !records::is_damaged(vmid) {
         return Ok(());
@@ -47,8 +49,9 @@ fn lacks_rules(vmid: Vmid) -> Result<bool> {
     })
 }
 
-/// For when the rules cannot be put back.
-pub fn unplug_unconfined(why: &anyhow::Error) -> Result<()> {
+/// Takes down the NICs of containers whose rules are missing. Called when a repair has failed with
+/// `error`.
+pub fn unplug_unconfined(error: &anyhow::Error) -> Result<()> {
     let mut vmids = Vec::new();
     let mut veths = records::unplugged();
     for vmid in records::recorded()
@@ -62,12 +65,13 @@ pub fn unplug_unconfined(why: &anyhow::Error) -> Result<()> {
         }
     }
     let text = format!(
-        "its kernel rules cannot be put back, so its NICs are down until they can: {why:#}"
+        "its kernel rules cannot be put back, so its NICs are down until they can: {error:#}"
     );
     mail::alert("unplugged", &vmids, Kind::Repair, &text);
     records::set_unplugged(&veths)
 }
 
+/// Brings up the NICs that [`unplug_unconfined`] took down.
 pub fn plug_in_again() -> Result<()> {
     let veths = records::unplugged();
     if veths.is_empty() {

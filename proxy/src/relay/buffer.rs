@@ -46,8 +46,9 @@ impl Buffer {
         }
     }
 
-    /// Makes room for more bytes. An exhausted budget gives an error that clients retry, because
-    /// half-received bodies that waited for each other's memory would deadlock.
+    /// Reserves space for more bytes. If the budget is exhausted, this returns an error that
+    /// clients retry, because partially received bodies that waited for each other's memory would
+    /// deadlock.
     pub fn reserve(&mut self, additional: u64) -> Result<(), Refusal> {
         if additional > (MAX_BODY - self.bytes.len()) as u64 {
             return Err(too_large());

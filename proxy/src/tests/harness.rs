@@ -1,4 +1,4 @@
-//! The proxy with a mock keeper. A test plays both the guest and the server.
+//! Runs the proxy with a mock supervisor. Each test plays both the guest and the server.
 
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::os::fd::AsFd;
@@ -27,7 +27,7 @@ use crate::tls::{Authority, Clients};
 pub const API: &str = "api.openai.com";
 pub const KEY: &str = "made-up-key";
 
-/// What the mock keeper decides by, and what it has been told.
+/// The mock supervisor's policy, and the reports that it has received.
 #[derive(Default)]
 pub struct KeeperState {
     pub is_revoked: bool,
@@ -96,15 +96,15 @@ async fn mock_keeper(
     }
 }
 
-/// One authority stands in for both the container's and the real server's.
-fn shared(keeper: Arc<Keeper>, has_allowlist: bool) -> Arc<Shared> {
+/// Builds the proxy's configuration. One CA signs for both the proxy and the mock server.
+fn shared(supervisor: Arc<Keeper>, has_allowlist: bool) -> Arc<Shared> {
     let authority = Authority::new(None, &[API.into()]).unwrap();
     let root =
         CertificateDer::from_pem_slice(authority.certificate.as_ref().unwrap().as_bytes()).unwrap();
     let clients = Arc::new(Clients::trusting([root]).unwrap());
     let memory = Default::default();
     Arc::new(Shared {
-        keeper,
+        keeper: supervisor,
         clients,
         authority,
         checks_names: false,
@@ -116,15 +116,15 @@ fn shared(keeper: Arc<Keeper>, has_allowlist: bool) -> Arc<Shared> {
 impl Proxy {
     pub async fn start(has_allowlist: bool) -> Self {
         let server = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let (keepers_end, proxys_end) = Channel::pair(Duration::from_secs(5)).unwrap();
+        let (supervisor_end, proxy_end) = Channel::pair(Duration::from_secs(5)).unwrap();
         let state = Arc::new(Mutex::default());
         tokio::spawn(mock_keeper(
-            keepers_end,
+            supervisor_end,
             server.local_addr().unwrap(),
             Arc::clone(&state),
         ));
-        let (keeper, _) = Keeper::start(proxys_end).unwrap();
-        let shared = watch::Sender::new(shared(keeper, has_allowlist));
+        let (supervisor, _) = Keeper::start(proxy_end).unwrap();
+        let shared = watch::Sender::new(shared(supervisor, has_allowlist));
         Self {
             keeper: state,
             connections: JoinSet::new(),
@@ -176,7 +176,7 @@ impl Proxy {
         self.handshake(guest, is_http_2).await
     }
 
-    /// Waits for the first line of the log.
+    /// Waits for the first logged request.
     pub async fn logged(&self) -> messages::Request {
         loop {
             if let Some(request) = self.keeper.lock().unwrap().log.first() {

@@ -176,7 +176,7 @@ fn a_websocket_forwards_messages_until_one_is_refused() {
 }
 
 #[test]
-fn a_new_allowlist_cuts_a_websocket_that_is_not_inspected() {
+fn a_new_allowlist_closes_a_websocket_that_is_not_inspected() {
     run(async {
         let mut proxy = Proxy::start(false).await;
         let (mut guest, mut server) = open_websocket(&mut proxy).await;

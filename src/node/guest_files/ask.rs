@@ -1,4 +1,4 @@
-//! The jobs of a worker, other than copying, as its caller sees them.
+//! The caller's interface to all worker jobs other than copying.
 
 use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
@@ -22,7 +22,7 @@ use crate::pve::id::Vmid;
 use crate::sys::files::private_dir;
 use crate::sys::run;
 
-/// More than the longest list that a worker sends.
+/// An upper bound on the size of any list that a worker sends.
 const MAX_LIST: u64 = 256 << 20;
 
 /// Parses the lines of JSON that a worker writes.
@@ -33,6 +33,7 @@ fn read_lines<T: DeserializeOwned, C: FromIterator<T>>(worker: &Worker) -> Resul
         .collect()
 }
 
+/// Returns the differences between two trees.
 pub fn changes(old: &Tree, new: &Tree, job: Compare) -> Result<Changes> {
     let worker = Worker::start(new, Job::Compare(old.root.clone(), job))?;
     let files = read_lines(&worker);
@@ -43,6 +44,7 @@ pub fn changes(old: &Tree, new: &Tree, job: Compare) -> Result<Changes> {
     })
 }
 
+/// Lists the entries at and below `path`. With `since`, lists only those changed after that time.
 pub fn listing(tree: &Tree, path: &Path, since: Option<Moment>) -> Result<Listing> {
     let worker = Worker::start(
         tree,
@@ -58,6 +60,7 @@ pub fn listing(tree: &Tree, path: &Path, since: Option<Moment>) -> Result<Listin
     listing
 }
 
+/// Returns the commits made in `repositories` since `since`, in seconds since the epoch.
 pub fn commits(tree: &Tree, repositories: Vec<String>, since: i64) -> Result<Vec<Commit>> {
     Worker::start(tree, Job::Commits(repositories, since))?.finish()
 }
@@ -67,7 +70,8 @@ pub fn transcripts(tree: &Tree, user: Option<&str>) -> Result<Vec<(String, PathB
     Worker::start(tree, Job::Transcripts(user.map(String::from)))?.finish()
 }
 
-/// Writes a patch of less than `limit` bytes. Returns the first path that it lacks, if it is incomplete.
+/// Writes a patch of less than `limit` bytes. If the patch is incomplete, returns the first path
+/// that it omits.
 pub fn patch(
     [old, new]: [&Tree; 2],
     path: &Path,
@@ -103,7 +107,8 @@ pub fn remove_host_keys(vmid: Vmid) {
     let _ = fs::remove_dir_all(key_directory(vmid));
 }
 
-/// New SSH host keys for a copy. There is none for RSA, which would take longer than all the rest of a clone.
+/// Generates SSH host keys for a copy. RSA is skipped, because it would take longer than the rest
+/// of the clone.
 pub fn new_host_keys(vmid: Vmid) -> Result<HostKeys> {
     remove_host_keys(vmid);
     let directory = private_dir(key_directory(vmid))?;
@@ -135,6 +140,7 @@ pub fn freshen(tree: &Tree, identity: &NewIdentity) -> Result<()> {
     Ok(sent?)
 }
 
+/// Installs or removes the proxy's CA certificate and the secret placeholders in a guest.
 pub fn trust(tree: &Tree, job: Trust) -> Result<()> {
     Worker::start(tree, Job::Trust(job))?.finish()
 }

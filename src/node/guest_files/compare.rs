@@ -1,4 +1,4 @@
-//! Compares two trees, and sorts the differences by how much they matter.
+//! Compares two trees, and classifies the differences by importance.
 
 use std::ffi::OsString;
 
@@ -13,21 +13,23 @@ use crate::model::text::display_path;
 use crate::sys::dir::{Dir, read_up_to};
 use serde_json::Value;
 
-/// The most text that the list of changes may have. That is about a million of them.
+/// The maximum size of the list of changes in bytes, which is about a million entries.
 const MAX_LISTED: usize = 64 << 20;
 
+/// The parameters of a comparison.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Compare {
     pub path: OsString,
-    /// List the logs, the caches and the packages' files too.
+    /// Whether to also list logs, caches and files that belong to packages.
     pub all: bool,
-    /// Only what has changed since then counts.
+    /// If set, only entries changed since this time are compared.
     pub since: Option<Moment>,
     /// The paths that the user has copied in. No change below them counts as a cache or a temporary file.
     pub inputs: Vec<OsString>,
 }
 
-/// The MCP servers in Claude Code's state, which it rewrites at each start.
+/// Returns the MCP servers in Claude Code's state file. The rest of that file is rewritten at every
+/// start.
 fn tools_in(side: Option<Side>) -> Result<Vec<Value>, ()> {
     let Some(side) = side else {
         return Ok(Vec::new());
@@ -50,7 +52,8 @@ fn tools_in(side: Option<Side>) -> Result<Vec<Value>, ()> {
         .collect())
 }
 
-/// Each change that is to be listed goes to `list`. The rest of the result is returned.
+/// Compares the trees, passing each change that should be listed to `list`. Returns the package
+/// changes and the counts.
 pub fn compare(
     job: &Compare,
     roots: [&Dir; 2],
@@ -78,7 +81,7 @@ pub fn compare(
                 .new
                 .or(difference.old)
                 .map_or(FileKind::File, |side| side.kind());
-            // dpkg says /bin and /lib for what is in /usr.
+            // dpkg lists files in /usr under /bin and /lib.
             let is_packaged = packaged.contains(&path)
                 || path
                     .strip_prefix("/usr")
@@ -100,7 +103,8 @@ pub fn compare(
                     .iter()
                     .any(|input| difference.path.starts_with(input)),
             });
-            // What could not be read may be anything. And the books of a package manager change only with a package.
+            // An unreadable entry could be anything, and a package manager's database should change
+            // only when a package does. Both are therefore listed.
             if difference.verb == Verb::Unread
                 || (area == Area::Package && changes.packages.is_empty())
             {

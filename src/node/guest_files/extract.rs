@@ -1,4 +1,5 @@
-//! Extracts any tar archive inside a guest. It runs in a worker, which cannot reach anything outside the guest.
+//! Extracts an arbitrary tar archive inside a guest. This runs in a worker, which cannot reach
+//! anything outside the guest.
 
 use std::ffi::OsString;
 use std::fs;
@@ -35,19 +36,20 @@ fn create_directories(path: &Path, (user, group): (u32, u32)) -> io::Result<()> 
     Ok(())
 }
 
-/// The new entries belong to `owner`, which is a user and a group. Directories that exist stay as they are.
+/// Extracts the archive from `input`. New entries belong to `owner`, a uid and gid. Existing
+/// directories are left unchanged.
 pub fn extract(job: &Extract, owner: (u32, u32), input: impl Read) -> Result<Tally> {
     let root = Path::new(&job.path);
-    let mut tally = Tally::default();
+    let mut stats = Tally::default();
     let mut archive = Archive::new(io::BufReader::with_capacity(256 << 10, Restarting(input)));
     for entry in archive.entries()? {
-        // The library's message would quote the input.
+        // Discard the library's error, because its message would quote the input.
         let mut entry = entry.ok().context(INVALID)?;
         let kind = entry.header().entry_type();
         if kind == EntryType::XGlobalHeader {
             continue;
         }
-        tally.add(entry.size(), job.limits)?;
+        stats.add(entry.size(), job.limits)?;
         let inner = entry.path()?.into_owned();
         let is_inside = !inner.components().any(|part| part == Component::ParentDir);
         ensure!(
@@ -60,7 +62,7 @@ pub fn extract(job: &Extract, owner: (u32, u32), input: impl Read) -> Result<Tal
             .filter(|part| matches!(part, Component::Normal(_)));
         let path: PathBuf = root.components().chain(names).collect();
         if matches!(kind, EntryType::Fifo | EntryType::Char | EntryType::Block) {
-            tally.note(&path, "was left out: it is a pipe or a device")?;
+            stats.note(&path, "was left out: it is a pipe or a device")?;
             continue;
         }
         if kind.is_dir() && path.is_dir() {
@@ -83,8 +85,8 @@ pub fn extract(job: &Extract, owner: (u32, u32), input: impl Read) -> Result<Tal
         };
         write().with_context(|| format!("cannot write {}", display_path(&path)))?;
     }
-    ensure!(tally.entries > 0, INVALID);
-    // The sender would fail if the archive's padding stayed unread.
+    ensure!(stats.entries > 0, INVALID);
+    // Drain the archive's padding, or the sender would fail with a broken pipe.
     io::copy(&mut archive.into_inner().take(16 << 20), &mut io::sink())?;
-    Ok(tally)
+    Ok(stats)
 }

@@ -1,4 +1,4 @@
-//! Takes from a new copy what would make it pass for its source. It runs inside the copy's tree.
+//! Resets the identity that a new copy inherited from its source. This runs inside the copy's tree.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -13,7 +13,8 @@ use crate::sys::dir::Dir;
 use crate::sys::random;
 
 const MACHINE_IDS: [&str; 2] = ["/etc/machine-id", "/var/lib/dbus/machine-id"];
-/// A DHCP client would ask for its source's address with these. The seed would repeat its random numbers.
+/// The files to delete, as directories and name suffixes. With them, a DHCP client would request
+/// the source's address, and the copy would reuse its random seed and host keys.
 const STALE: [(&str, &[&str]); 6] = [
     ("/var/lib/dhcp", &[".leases"]),
     ("/var/lib/dhclient", &[".leases", ".lease"]),
@@ -44,8 +45,9 @@ fn create(path: &Path, content: &str, mode: u32) -> io::Result<()> {
         .write_all(content.as_bytes())
 }
 
-/// Makes the DHCP clients derive their identifier from the MAC address. By default it depends on the time or on the
-/// machine id, so each copy would get a lease of its own even with a reused address.
+/// Makes the DHCP clients derive their identifier from the MAC address. By default the identifier
+/// depends on the time or the machine id, so each copy would get a new lease even with a reused MAC
+/// address.
 fn pin_dhcp_identifier(interfaces: &[(String, Mac)]) -> io::Result<()> {
     let Some((_, mac)) = interfaces.first() else {
         return Ok(());
@@ -78,11 +80,13 @@ fn pin_dhcp_identifier(interfaces: &[(String, Mac)]) -> io::Result<()> {
     Ok(())
 }
 
+/// Replaces the machine id, the DHCP state and the SSH host keys.
 pub fn freshen(identity: &NewIdentity) -> Result<()> {
     let failed = |path: &Path| format!("cannot renew {}", path.display());
     let id = format!("{:016x}{:016x}\n", random::number()?, random::number()?);
     for path in MACHINE_IDS.map(Path::new) {
-        // Any other text tells systemd that this is the first boot.
+        // Replace only an id or an empty line. Any other content tells systemd that this is the
+        // first boot.
         if path
             .symlink_metadata()
             .is_ok_and(|file| file.is_file() && [1, 33].contains(&file.len()))
@@ -92,9 +96,9 @@ pub fn freshen(identity: &NewIdentity) -> Result<()> {
                 .with_context(|| failed(path))?;
         }
     }
-    for (directory, endings) in STALE {
+    for (directory, suffixes) in STALE {
         for (_, path) in
-            files_in(directory).filter(|(name, _)| endings.iter().any(|end| name.ends_with(end)))
+            files_in(directory).filter(|(name, _)| suffixes.iter().any(|end| name.ends_with(end)))
         {
             fs::remove_file(&path).with_context(|| failed(&path))?;
         }

@@ -1,8 +1,9 @@
-//! Keeps git on the node from running what a guest has configured.
+//! Prevents git on the node from running commands that a guest has configured.
 //!
-//! The process that writes a tree to the node makes every decision, from the entries that it has received, so a
-//! guest gains nothing by changing its files during the copy. Git ignores a directory that has no `HEAD`. That file
-//! is therefore written under a temporary name, and put in place when the rest of its directory has been made safe.
+//! The process that writes a tree to the node makes every decision from the entries it has
+//! received, so a guest gains nothing by changing its files during the copy. Git ignores a
+//! directory that has no `HEAD`. That file is therefore written under a temporary name, and renamed
+//! once the rest of its directory has been sanitized.
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
@@ -21,7 +22,8 @@ use crate::sys::dir::{Dir, read_up_to};
 
 /// The entries of a git directory that make git run a program, or look for its configuration elsewhere.
 const CONFIGURATION: [&str; 4] = ["config", "config.worktree", "hooks", "commondir"];
-/// These can name programs too. They describe an operation in progress, so an older version is of no use.
+/// Entries that describe an operation in progress, and can also name programs. An older version
+/// would be useless, so they are never restored.
 const OPERATIONS: [&str; 3] = ["rebase-merge", "rebase-apply", "sequencer"];
 /// Git cannot read a repository without these extensions, and they cannot make it run anything.
 const FORMAT_EXTENSIONS: [(&str, &str); 2] =
@@ -29,6 +31,7 @@ const FORMAT_EXTENSIONS: [(&str, &str); 2] =
 const MAX_CONFIG: u64 = 1 << 20;
 const MAX_INDEX: u64 = 256 << 20;
 
+/// Returns whether an entry of this name in a git directory can make git run a program.
 pub fn is_control_file(name: &OsStr) -> bool {
     CONFIGURATION
         .iter()
@@ -50,7 +53,8 @@ pub fn has_head(directory: &Dir) -> bool {
     exists(directory, "HEAD".as_ref()) && directory.dir("HEAD".as_ref()).is_err()
 }
 
-/// Returns whether the outermost repository around a path of the tree at `root` names its objects by SHA-256.
+/// Returns whether the outermost repository containing `path`, in the tree at `root`, uses SHA-256
+/// object ids.
 pub fn uses_sha256(root: &Dir, path: &Path) -> bool {
     let config = path
         .ancestors()
@@ -103,7 +107,7 @@ fn remove(directory: &Dir, name: &OsStr) -> Result<()> {
 
 /// A directory on the node that has received an entry with a special meaning for git.
 pub struct GitDirectory {
-    /// Its path in the guest.
+    /// The directory's path in the guest.
     path: PathBuf,
     /// The prefix of the temporary names.
     prefix: OsString,
@@ -111,7 +115,7 @@ pub struct GitDirectory {
     heads: Vec<OsString>,
     /// The entries that were written under a temporary name.
     held: Vec<OsString>,
-    /// The new entries that are ordinary files, unless a `HEAD` arrives too.
+    /// New entries that are ordinary files, unless a `HEAD` also arrives.
     suspects: Vec<OsString>,
     indexes: Vec<OsString>,
 }
@@ -119,12 +123,14 @@ pub struct GitDirectory {
 /// What [`GitDirectory::finish`] needs to know about the rest of the copy.
 pub struct Surroundings<'a> {
     pub originals: &'a BTreeMap<PathBuf, Saved>,
-    /// Tells whether a relative target, resolved in a directory of the guest, is a directory of this copy.
+    /// Returns whether a relative target, resolved from a directory in the guest, is a directory in
+    /// this copy.
     pub leads_to_directory: &'a dyn Fn(&Path, &Path) -> bool,
 }
 
 impl GitDirectory {
-    /// `is_repository` says that the directory is known to be a git directory, whatever else arrives in it.
+    /// Creates the state for one directory. `is_repository` is true if it is already known to be a
+    /// git directory.
     pub fn new(path: PathBuf, prefix: &str, is_repository: bool) -> Self {
         let [heads, held, suspects, indexes] = Default::default();
         Self {
@@ -138,6 +144,7 @@ impl GitDirectory {
         }
     }
 
+    /// Returns whether an entry of this name has a special meaning for git.
     pub fn concerns(name: &OsStr, is_directory: bool) -> bool {
         is_control_file(name)
             || (!is_directory
@@ -152,7 +159,8 @@ impl GitDirectory {
         [&self.prefix, name].join(OsStr::new("."))
     }
 
-    /// Returns the name under which to write an entry. `is_protected` says that git reads it wherever it is.
+    /// Returns the name under which to write an entry. `is_protected` is true if git reads the
+    /// entry regardless of its location.
     pub fn admit(&mut self, directory: &Dir, name: &OsStr, is_protected: bool) -> OsString {
         if is_protected || is_dot_git(name) || (self.is_repository && is_control_file(name)) {
             self.held.push(name.into());
@@ -171,7 +179,7 @@ impl GitDirectory {
         self.temporary(name)
     }
 
-    /// Gives the guest's version of an entry a name that git ignores, and returns that name.
+    /// Renames the guest's version of an entry to a name that git ignores, and returns that name.
     fn set_aside(&self, directory: &Dir, name: &OsStr) -> Result<String> {
         let temporary = self.temporary(name);
         let mut aside = format!("{}.from-guest", name.display());
@@ -180,7 +188,7 @@ impl GitDirectory {
                 renameat(directory, &temporary, directory, &aside)?;
                 break;
             }
-            // An earlier copy into the same place has saved this version already.
+            // An earlier copy to the same destination has already saved this version.
             if number == 2
                 && read_saved(directory, aside.as_ref())
                     .is_some_and(|it| Some(it) == read_saved(directory, &temporary))
@@ -193,16 +201,18 @@ impl GitDirectory {
         Ok(aside)
     }
 
+    /// Accepts a withheld entry if it is safe. Otherwise sets it aside, and restores the original
+    /// if there is one.
     fn settle(
         &self,
         directory: &Dir,
         name: &OsStr,
-        around: &Surroundings,
-        tally: &mut Tally,
+        context: &Surroundings,
+        stats: &mut Tally,
     ) -> Result<()> {
         let path = self.path.join(name);
         let temporary = self.temporary(name);
-        let original = around.originals.get(&path);
+        let original = context.originals.get(&path);
         let is_compared = original.is_some() || directory.dir(&temporary).is_err();
         let received = if is_compared {
             read_saved(directory, &temporary)
@@ -212,7 +222,7 @@ impl GitDirectory {
         let is_safe = match &received {
             Some(received) if Some(received) == original => true,
             Some(Saved::File { content, .. }) if is_dot_git(name) => pointer_target(content)
-                .is_some_and(|target| (around.leads_to_directory)(&self.path, target)),
+                .is_some_and(|target| (context.leads_to_directory)(&self.path, target)),
             _ => false,
         };
         let is_free = !exists(directory, name);
@@ -233,19 +243,19 @@ impl GitDirectory {
         if exists(directory, &temporary) {
             let aside = self.set_aside(directory, name)?;
             let restored = if replacement.and(original).is_some() {
-                "; the one that went in was restored"
+                "; the original was restored"
             } else {
                 ""
             };
-            tally.note(
+            stats.note(
                 &path,
-                &format!("was renamed to {aside}, because git would obey it{restored}"),
+                &format!("was renamed to {aside}, because git could use it to run commands{restored}"),
             )?;
         }
         Ok(())
     }
 
-    /// Holds back the control files of a directory that has turned out to be a git directory.
+    /// Withholds the control files of a directory that has turned out to be a git directory.
     fn hold_suspects(&mut self, directory: &Dir) -> Result<()> {
         for name in std::mem::take(&mut self.suspects) {
             if exists(directory, &name) {
@@ -258,9 +268,9 @@ impl GitDirectory {
                 .iter()
                 .chain(&OPERATIONS)
                 .any(|control| exists(directory, control.as_ref())),
-            "git would obey the files that are in that directory already; copy into a new directory"
+            "the directory already contains files that git could use to run commands; copy into a new directory"
         );
-        // The guest may have deleted them.
+        // Include the missing ones, so that originals that the guest deleted are restored.
         let missing = CONFIGURATION
             .iter()
             .filter(|name| !self.held.iter().any(|held| held == **name));
@@ -269,7 +279,7 @@ impl GitDirectory {
         Ok(())
     }
 
-    fn settle_index(&self, directory: &Dir, name: &OsStr, tally: &mut Tally) -> Result<()> {
+    fn settle_index(&self, directory: &Dir, name: &OsStr, stats: &mut Tally) -> Result<()> {
         let temporary = self.temporary(name);
         let read = |directory: &Dir, name: &OsStr, limit| {
             directory
@@ -293,35 +303,35 @@ impl GitDirectory {
             read(directory, &temporary, MAX_INDEX)
                 .is_ok_and(|index| is_safe_index(&index, is_sha256))
         };
-        // A link is here only if it went in unchanged.
+        // A symlink can only be here if it is unchanged from the original.
         if !self.is_repository || directory.link_target(&temporary).is_ok() || is_safe() {
             return Ok(renameat(directory, &temporary, directory, name)?);
         }
         let aside = self.set_aside(directory, name)?;
-        let why = format!(
+        let note = format!(
             "was renamed to {aside}, because it is not a valid index; `git reset` builds a new one"
         );
-        tally.note(&self.path.join(name), &why)
+        stats.note(&self.path.join(name), &note)
     }
 
-    /// Makes the directory safe, and then puts its `HEAD` in place.
+    /// Sanitizes the directory, and then renames its `HEAD` into place.
     pub fn finish(
         mut self,
         directory: &Dir,
-        around: &Surroundings,
-        tally: &mut Tally,
+        context: &Surroundings,
+        stats: &mut Tally,
     ) -> Result<()> {
-        // The file system decides whether `head` is the same name.
+        // On a case-insensitive file system, `head` is the same name.
         if !self.heads.is_empty() && exists(directory, &self.temporary("HEAD".as_ref())) {
             self.is_repository = true;
             self.hold_suspects(directory)?;
         }
         for name in &self.held {
-            self.settle(directory, name, around, tally)?;
+            self.settle(directory, name, context, stats)?;
         }
         let has_arrived = |name: &&OsString| exists(directory, &self.temporary(name));
         for name in self.indexes.iter().filter(has_arrived) {
-            self.settle_index(directory, name, tally)?;
+            self.settle_index(directory, name, stats)?;
         }
         for name in self.heads.iter().filter(has_arrived) {
             renameat(directory, self.temporary(name), directory, name)?;

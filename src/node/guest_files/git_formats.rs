@@ -4,7 +4,8 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-/// Returns each `section.key` in lower case with its value. The name of a subsection is left out.
+/// Parses a git config into pairs of a lowercase `section.key` and its value. Subsection names are
+/// omitted.
 pub fn settings(config: &[u8]) -> Vec<(String, String)> {
     let mut section = String::new();
     let mut found = Vec::new();
@@ -40,7 +41,7 @@ pub fn settings(config: &[u8]) -> Vec<(String, String)> {
 pub fn has_setting(config: &[u8], key: &str, value: &str) -> bool {
     settings(config)
         .iter()
-        .any(|(own_key, own_value)| own_key == key && own_value == value)
+        .any(|(found_key, found_value)| found_key == key && found_value == value)
 }
 
 pub fn is_sha256(config: &[u8]) -> bool {
@@ -105,8 +106,8 @@ fn index_entry<'a>(
     )
 }
 
-/// Returns whether all paths in an index stay in the work tree. Git checks a path only when it is added, so a
-/// checkout would write wherever a forged index says.
+/// Returns whether all paths in an index stay inside the work tree. Git validates a path only when
+/// it is added, so a checkout would write to any path in a forged index.
 pub fn is_safe_index(index: &[u8], is_sha256: bool) -> bool {
     let check = || {
         let (version, rest) = index.strip_prefix(b"DIRC")?.split_first_chunk::<4>()?;
@@ -128,6 +129,6 @@ pub fn is_safe_index(index: &[u8], is_sha256: bool) -> bool {
         }
         Some(())
     };
-    // Git refuses a file that has no such signature.
+    // Git itself rejects a file without this signature.
     !index.starts_with(b"DIRC") || check().is_some()
 }

@@ -1,6 +1,7 @@
-//! The rules for a tree that arrives on the node from a guest.
+//! Sanitizes a tree that is copied from a guest to the node.
 //!
-//! Links and git's control files can be judged only when the whole tree is known, so they are finished last.
+//! Symlinks and git's control files can be evaluated only when the whole tree is known, so they are
+//! finalized last.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::{OsStr, OsString};
@@ -16,10 +17,13 @@ use super::originals::Originals;
 use crate::model::text::display_path;
 use crate::sys::dir::Dir;
 
-/// The memory for the paths of all directories and links.
+/// The memory limit for the paths of all directories and symlinks.
 const MAX_REMEMBERED: usize = 64 << 20;
 
-/// A "stored path" is relative to the directory on the node that holds the copy. Other paths are the guest's.
+/// The state of a tree that is being received.
+///
+/// A "stored path" is relative to the directory on the node that contains the copy. All other paths
+/// are paths in the guest.
 pub struct Intake<'a> {
     root: &'a Path,
     originals: &'a Originals,
@@ -28,14 +32,14 @@ pub struct Intake<'a> {
     /// The stored path of each directory.
     directories: HashMap<PathBuf, PathBuf>,
     link_targets: HashMap<PathBuf, OsString>,
-    /// Each link with its stored path, in the order of their arrival.
+    /// Each symlink's guest path and stored path, in the order received.
     links: Vec<(PathBuf, PathBuf)>,
-    /// Indexed by stored path.
+    /// The directories that contain git's special entries, by stored path.
     git: BTreeMap<PathBuf, GitDirectory>,
     remembered: usize,
 }
 
-fn open(holder: &Dir, stored: &Path) -> Result<Dir> {
+fn open(container_dir: &Dir, stored: &Path) -> Result<Dir> {
     Ok(stored
         .iter()
         .try_fold(holder.dir(".".as_ref())?, |parent, name| parent.dir(name))?)
@@ -55,7 +59,7 @@ impl<'a> Intake<'a> {
         }
     }
 
-    /// Returns the guest's path of an entry, given its path below the top of the tree.
+    /// Returns an entry's path in the guest, given its path relative to the top of the tree.
     pub fn guest_path(&self, inner: &Path) -> PathBuf {
         self.root.iter().chain(inner).collect()
     }
@@ -64,13 +68,14 @@ impl<'a> Intake<'a> {
         !self.originals.stale.is_empty() && self.originals.stale.contains(&display_path(path))
     }
 
-    /// Returns whether the entry is left out because only the base had it. A stale top was asked for by name.
-    pub fn leaves_out(&self, path: &Path, tally: &mut Tally) -> Result<bool> {
+    /// Returns whether to skip the entry because it comes unchanged from the base. Nothing is
+    /// skipped if the top of the tree is itself stale, because the user asked for it by name.
+    pub fn leaves_out(&self, path: &Path, stats: &mut Tally) -> Result<bool> {
         if !self.is_stale(path) || self.is_stale(self.root) {
             return Ok(false);
         }
         if !path.parent().is_some_and(|parent| self.is_stale(parent)) {
-            tally.note(
+            stats.note(
                 path,
                 "was left out: it comes from the base, and the command did not touch it",
             )?;
@@ -85,7 +90,7 @@ impl<'a> Intake<'a> {
             .modes
             .get(path)
             .filter(|original| *original & 0o777 == mode & 0o777)?;
-        // A file may have taken the place of a setgid directory.
+        // A file may have replaced a setgid directory.
         Some(if is_directory {
             *original
         } else {
@@ -162,7 +167,7 @@ impl<'a> Intake<'a> {
             || next_referenced.is_some_and(|it| it.starts_with(path))
     }
 
-    fn create_links(&self, holder: &Dir, tally: &mut Tally) -> Result<()> {
+    fn create_links(&self, container_dir: &Dir, stats: &mut Tally) -> Result<()> {
         let is_directory = |path: &Path| self.directories.contains_key(path);
         let resolver = Resolver::new(self.root, &self.link_targets, &is_directory);
         for (path, stored) in &self.links {
@@ -173,7 +178,7 @@ impl<'a> Intake<'a> {
             let received = Path::new(received);
             if !is_original && self.is_followed_by_git(path, stored) {
                 let target = display_path(received);
-                tally.note(
+                stats.note(
                     path,
                     &format!("was left out: it links to {target}, and git would follow it"),
                 )?;
@@ -187,12 +192,12 @@ impl<'a> Intake<'a> {
                 Verdict::Keep => received.to_owned(),
                 Verdict::Rewrite(target) => {
                     let (old, new) = (display_path(received), display_path(&target));
-                    tally.note(path, &format!("now links to {new} instead of {old}"))?;
+                    stats.note(path, &format!("now links to {new} instead of {old}"))?;
                     target
                 }
                 Verdict::Outside => {
                     let target = display_path(received);
-                    tally.note(
+                    stats.note(
                         path,
                         &format!("was left out: it links to {target}, which is not in the copy"),
                     )?;
@@ -200,7 +205,7 @@ impl<'a> Intake<'a> {
                 }
             };
             let create = || {
-                let parent = open(holder, stored.parent().unwrap_or(stored))?;
+                let parent = open(container_dir, stored.parent().unwrap_or(stored))?;
                 symlinkat(&target, &parent, &self.partial)?;
                 anyhow::Ok(renameat(
                     &parent,
@@ -214,20 +219,21 @@ impl<'a> Intake<'a> {
         Ok(())
     }
 
-    /// Completes the tree. `holder` is the directory that holds it.
-    pub fn finish(self, holder: &Dir, tally: &mut Tally) -> Result<()> {
-        self.create_links(holder, tally)?;
+    /// Creates the symlinks and sanitizes the git directories. `container_dir` is the directory
+    /// that contains the tree.
+    pub fn finish(self, container_dir: &Dir, stats: &mut Tally) -> Result<()> {
+        self.create_links(container_dir, stats)?;
         let is_directory = |path: &Path| self.directories.contains_key(path);
         let leads_to_directory =
             |from: &Path, to: &Path| passes_only_directories(from, to, &is_directory);
-        let around = Surroundings {
+        let context = Surroundings {
             originals: &self.originals.git,
             leads_to_directory: &leads_to_directory,
         };
         // Subdirectories come first, because finishing a directory may rename them.
         for (stored, directory) in self.git.into_iter().rev() {
             let finished =
-                open(holder, &stored).and_then(|opened| directory.finish(&opened, &around, tally));
+                open(container_dir, &stored).and_then(|opened| directory.finish(&opened, &context, stats));
             finished.with_context(|| {
                 format!("cannot write the git directory {}", display_path(&stored))
             })?;

@@ -1,4 +1,4 @@
-//! What a worker is asked to do.
+//! The jobs that a worker can run.
 
 use std::path::PathBuf;
 
@@ -13,46 +13,52 @@ use super::trust::Trust;
 use super::unpack::Unpack;
 use crate::pve::id::Mac;
 
-/// The user that `create --agent` makes. Where it exists, it runs the commands and owns the files copied in.
+/// The user that `create --agent` creates. If it exists, it runs commands and owns the files that
+/// are copied in.
 pub const AGENT: &str = "agent";
 
+/// The owner of the files that are unpacked in a guest.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum NewOwner {
-    /// None is [`AGENT`] if the guest has that user, and else root.
+    /// The named user. `None` means [`AGENT`] if the guest has that user, and root otherwise.
     User(Option<String>),
+    /// The owners recorded in the stream.
     Same,
 }
 
+/// A job for a worker.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Job {
-    /// Writes a stream.
+    /// Writes a tar stream.
     Pack(Pack),
-    /// Reads one.
+    /// Reads a tar stream written by `Pack`.
     Unpack(Unpack, NewOwner),
-    /// Compares an older tree with its own, and writes a line of JSON for each change.
+    /// Compares the older tree at this path with the worker's tree, and writes a line of JSON for
+    /// each change.
     Compare(PathBuf, Compare),
-    /// Likewise, but it writes a patch.
+    /// Like `Compare`, but writes a patch.
     Patch(PathBuf, Patch),
-    /// Reads any tar archive, for this user or else for the usual one.
+    /// Extracts an arbitrary tar archive as the given user, or the default user.
     Extract(Extract, Option<String>),
     /// Writes a line of JSON for each entry of a tree.
     List(List),
-    /// Finds the commits in these repositories since a time.
+    /// Finds the commits made in these repositories since the given time.
     Commits(Vec<String>, i64),
-    /// Finds the transcript directories of this user, or else of the usual one.
+    /// Finds the transcript directories of the given user, or the default user.
     Transcripts(Option<String>),
-    /// Gives a copy an identity of its own. It reads a [`NewIdentity`].
+    /// Gives a copy a new identity, which is read from the socket as a [`NewIdentity`].
     Freshen,
     Trust(Trust),
 }
 
-/// The worker's one argument.
+/// The request passed to a worker as its only argument.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Order {
     pub root: PathBuf,
     pub job: Job,
 }
 
+/// The host keys and network interfaces of a new copy.
 #[derive(Serialize, Deserialize)]
 pub struct NewIdentity {
     pub host_keys: HostKeys,

@@ -1,4 +1,4 @@
-//! How much a copy may move, and what it has moved.
+//! Size limits and statistics for file transfers.
 
 use std::path::Path;
 
@@ -8,34 +8,41 @@ use serde::{Deserialize, Serialize};
 use crate::model::text::display_path;
 
 pub const MAX_ENTRIES: u64 = 500_000;
-/// Each level holds a descriptor, and a comparison holds two.
+/// The maximum directory depth. Each level keeps one file descriptor open, or two in a comparison.
 pub const MAX_DEPTH: usize = 200;
 pub const MAX_PATH: usize = 4096;
-/// A copy fails rather than leave out an entry without saying so.
+/// The maximum total size of the notes. A transfer fails rather than skip an entry without
+/// reporting it.
 const MAX_NOTE_BYTES: usize = 6 << 20;
 
-/// What an entry may take beside its content: a block, and its share of ext4's inodes.
+/// The disk space that an entry may use besides its content: one block, and its share of ext4's
+/// inodes.
 const ENTRY_SIZE: u64 = 16 << 10;
 
+/// The size limits of a transfer.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Limits {
     pub max_bytes: u64,
-    /// What it may take of the node's file system. None for a copy into a guest.
+    /// The space that the transfer may use on the node's file system. `None` for a transfer into a
+    /// guest.
     pub room: Option<u64>,
 }
 
+/// The statistics of a transfer.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Tally {
     pub entries: u64,
-    /// With the holes of sparse files, and a file once for each of its names.
+    /// The total size, including holes in sparse files, and counting a file once for each hard
+    /// link.
     pub bytes: u64,
-    /// What was left out or renamed, and why. Safe to show.
+    /// Notes on the entries that were skipped or renamed. They are safe to print to a terminal.
     pub notes: Vec<String>,
     #[serde(skip)]
     note_bytes: usize,
 }
 
 impl Tally {
+    /// Counts an entry of `bytes` bytes, and fails if that exceeds a limit.
     pub fn add(&mut self, bytes: u64, Limits { max_bytes, room }: Limits) -> Result<()> {
         self.entries += 1;
         self.bytes = self.bytes.saturating_add(bytes);
@@ -52,6 +59,7 @@ impl Tally {
         Ok(())
     }
 
+    /// Fails if `more` additional entries would exceed [`MAX_ENTRIES`].
     pub fn require_room(&self, more: usize) -> Result<()> {
         ensure!(
             self.entries + more as u64 <= MAX_ENTRIES,

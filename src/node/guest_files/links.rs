@@ -9,22 +9,24 @@ use anyhow::{Result, ensure};
 
 use super::git;
 
-/// Linux follows no more links than this in one path.
+/// The maximum number of symlinks that Linux follows in one path.
 const MAX_HOPS: usize = 40;
-/// Bounds the time for all links together, in bytes of paths that are looked up.
+/// Bounds the total time spent resolving symlinks, measured in bytes of paths looked up.
 const MAX_WORK: u64 = 4 << 30;
 
+/// What to do with a symlink that is copied to the node.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Verdict {
     /// The target has the same meaning on the node, and stays inside the tree.
     Keep,
-    /// The link resolves inside the tree only in the guest. This relative target leads to the same entry.
+    /// The link resolves inside the tree only in the guest. This relative target points to the same
+    /// entry.
     Rewrite(PathBuf),
-    /// The link leads out of the tree, or into a loop.
+    /// The link points outside the tree, or is part of a loop.
     Outside,
 }
 
-/// All paths are absolute paths in the guest.
+/// Resolves the symlinks of one tree. All paths are absolute paths in the guest.
 pub struct Resolver<'a> {
     root: &'a Path,
     links: &'a HashMap<PathBuf, OsString>,
@@ -61,17 +63,19 @@ impl<'a> Resolver<'a> {
         }
     }
 
-    /// Returns where `target` leads from `directory`, and whether it is certain to mean the same on the node.
+    /// Resolves `target` from `directory`, and also returns whether it is certain to resolve the
+    /// same way on the node. Returns `None` if it leaves the tree or loops.
     fn resolve(&self, directory: &Path, target: &'a Path) -> Result<Option<(PathBuf, bool)>> {
         let mut current = directory.to_owned();
-        // The flag marks the components of `target` itself, as opposed to those of a link that it passes.
+        // The flag distinguishes the components of `target` from those of the symlinks it passes
+        // through.
         let mut remaining: Vec<_> = target.components().rev().map(|part| (part, true)).collect();
         let mut is_portable = true;
-        // A later copy can replace a link, and git's control files are replaced in this one. A `..` after either
-        // could then lead anywhere.
+        // A later transfer can replace a symlink, and this one replaces git's control files. A `..`
+        // after either could then resolve anywhere.
         let mut has_passed_replaceable = false;
         let mut hops = 0;
-        while let Some((part, is_own)) = remaining.pop() {
+        while let Some((part, is_from_target)) = remaining.pop() {
             self.work
                 .set(self.work.get() + current.as_os_str().len() as u64 + 16);
             ensure!(
@@ -87,7 +91,7 @@ impl<'a> Resolver<'a> {
                 Component::ParentDir => {
                     is_portable &= current != self.root
                         && (self.is_directory)(&current)
-                        && !(is_own && has_passed_replaceable);
+                        && !(is_from_target && has_passed_replaceable);
                     current.pop();
                 }
                 Component::Normal(name) => {
@@ -112,6 +116,7 @@ impl<'a> Resolver<'a> {
             .then_some((current, is_portable)))
     }
 
+    /// Decides what to do with the symlink at `link` that points to `target`.
     pub fn judge(&self, link: &Path, target: &'a Path) -> Result<Verdict> {
         let directory = link.parent().unwrap_or(link);
         Ok(match self.resolve(directory, target)? {
@@ -122,7 +127,8 @@ impl<'a> Resolver<'a> {
     }
 }
 
-/// Returns whether a relative target leads from `directory` through real directories of the tree only.
+/// Returns whether a relative target, resolved from `directory`, passes only through real
+/// directories of the tree.
 pub fn passes_only_directories(
     directory: &Path,
     target: &Path,

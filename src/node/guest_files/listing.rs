@@ -1,4 +1,4 @@
-//! Lists a guest's tree with enough of each inode to tell later whether anything has touched it.
+//! Lists a guest's tree with enough inode metadata to detect later modifications.
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
@@ -20,7 +20,7 @@ pub struct List {
     pub since: Option<Moment>,
 }
 
-/// Indexed by [`display_path`].
+/// The metadata of each entry, keyed by [`display_path`].
 pub type Listing = BTreeMap<String, Stamp>;
 
 struct Lister<'a> {
@@ -69,7 +69,8 @@ impl Lister<'_> {
     }
 }
 
-/// Reports the entry at the job's path and all entries below it. A missing path has none.
+/// Reports the entry at the job's path and all entries below it. Reports nothing if the path does
+/// not exist.
 pub fn list(job: &List, report: &mut dyn FnMut(String, Stamp) -> Result<()>) -> Result<()> {
     let path = Path::new(&job.path);
     let Ok(real) = path.canonicalize() else {

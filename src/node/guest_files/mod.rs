@@ -1,4 +1,5 @@
-//! A guest's files, which are hostile. Only a worker touches them, as the guest's own root and inside its tree.
+//! Access to a guest's files, which are untrusted. Only a worker process touches them, running as
+//! the guest's root user and confined to the guest's tree.
 
 pub mod ask;
 pub mod compare;

@@ -1,5 +1,6 @@
-//! Remembers the parts of a tree that went into a guest and that are not accepted from a guest: link targets,
-//! git's configuration and unusual modes. They come from the administrator, so they may come back unchanged.
+//! Records the parts of a tree copied into a guest that would not be accepted from a guest: symlink
+//! targets, git's configuration and unusual modes. They come from the administrator, so they may be
+//! copied back if unchanged.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
@@ -16,7 +17,8 @@ use super::saved::{MAX_GIT_BYTES, Saved};
 use crate::model::text::{display_path, shell_word};
 use crate::sys::dir::{Dir, type_of};
 
-/// Each collection is indexed by the path in the guest.
+/// The trusted originals of the trees copied into a guest. Each collection is keyed by the path in
+/// the guest.
 #[derive(Debug, Default)]
 pub struct Originals {
     pub links: BTreeMap<PathBuf, OsString>,
@@ -27,7 +29,8 @@ pub struct Originals {
     pub referenced: BTreeSet<PathBuf>,
     /// The modes that have bits outside 755.
     pub modes: BTreeMap<PathBuf, u32>,
-    /// The entries that only the base had, and that the command has not touched, as from [`display_path`].
+    /// The entries that come from the base and that the command has not touched, formatted by
+    /// [`display_path`].
     pub stale: BTreeSet<String>,
 }
 
@@ -100,7 +103,8 @@ impl Scanner<'_> {
         }
     }
 
-    /// Protects an entry of the tree that git reads as configuration or hooks, and whatever it leads to.
+    /// Protects an entry that git reads as configuration or hooks, and its target if it is a
+    /// symlink.
     fn protect(&mut self, path: &Path) -> Result<()> {
         // A restored `HEAD` could turn the guest's files beside it into a repository.
         let can_be_held = |path: &PathBuf| {
@@ -164,7 +168,7 @@ impl Scanner<'_> {
         Ok(())
     }
 
-    /// `path` is relative to the root of the tree.
+    /// Scans an entry recursively. `path` is relative to the root of the tree.
     fn entry(
         &mut self,
         parent: &Dir,
@@ -187,7 +191,7 @@ impl Scanner<'_> {
                 .git
                 .extend(saved.map(|saved| (in_guest.clone(), saved)));
         }
-        // A file never gets setuid or setgid back, because its content may have changed.
+        // Setuid and setgid are never restored on a file, because its content may have changed.
         let mode = stat.st_mode
             & if kind == FileType::Directory {
                 0o3777

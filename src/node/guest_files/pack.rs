@@ -1,4 +1,5 @@
-//! Turns a file or a tree into a tar stream. It follows no link but the one that it was given.
+//! Packs a file or a tree into a tar stream. Symlinks are not followed, except in the given path
+//! itself.
 
 use std::ffi::{OsStr, OsString};
 use std::io::{self, Read, Write};
@@ -16,11 +17,12 @@ use super::walk::{Moment, Side};
 use crate::model::text::display_path;
 use crate::sys::dir::{Dir, type_of};
 
-/// The name of the top entry in the stream. Whoever unpacks it chooses the real one.
+/// The name of the top entry in the stream. The receiver chooses the real name.
 pub const TOP: &str = "top";
 /// The longest link target that fits into a tar header.
 const MAX_SHORT_LINK: usize = 100;
 
+/// The parameters for packing a tree.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Pack {
     pub path: OsString,
@@ -44,12 +46,12 @@ impl Pack {
 
 struct Packer<'a, W: Write> {
     job: &'a Pack,
-    /// None while it only measures.
+    /// The output archive, or `None` when only measuring.
     archive: Option<Builder<W>>,
     tally: Tally,
 }
 
-/// An entry's path in the stream, and the one by which the admin knows it.
+/// An entry's path in the stream, and its source path for use in messages.
 struct Paths {
     packed: PathBuf,
     own: PathBuf,
@@ -159,7 +161,7 @@ impl<W: Write> Packer<'_, W> {
         match type_of(&stat) {
             FileType::Directory => match parent.dir(name) {
                 Ok(dir) => self.directory(&dir, &stat, paths),
-                // It belongs to the node's root.
+                // lost+found belongs to the node's root, so the guest cannot open it.
                 Err(_) if name == "lost+found" => Ok(()),
                 Err(error) => Err(error).with_context(failed),
             },
@@ -223,7 +225,7 @@ impl<W: Write> Packer<'_, W> {
     }
 }
 
-/// Fails if it is past a limit.
+/// Measures the tree without packing it. Fails if it exceeds a limit.
 pub fn measure(job: &Pack) -> Result<Tally> {
     let mut packer = Packer::<io::Sink> {
         job,
@@ -234,7 +236,7 @@ pub fn measure(job: &Pack) -> Result<Tally> {
     Ok(packer.tally)
 }
 
-/// Writes nothing if it is past a limit.
+/// Writes the tree to `output` as a tar stream. Writes nothing if it exceeds a limit.
 pub fn pack(job: &Pack, output: impl Write) -> Result<Tally> {
     measure(job)?;
     let archive = Builder::new(io::BufWriter::with_capacity(256 << 10, output));

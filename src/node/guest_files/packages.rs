@@ -1,4 +1,5 @@
-//! The packages in a tree, as its package managers' own files tell. The guest can forge those.
+//! Finds the installed packages in a tree by reading the package managers' databases, which the
+//! guest can forge.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
@@ -15,7 +16,8 @@ const NPM: [&str; 2] = ["/usr/lib/node_modules", "/usr/local/lib/node_modules"];
 /// Versions, by manager and name.
 type Installed = BTreeMap<(&'static str, String), String>;
 
-/// Empty if it cannot be read. Its change is then listed as that of a file.
+/// Reads a file as text. Returns an empty string if it is unreadable, so that the change is listed
+/// as an ordinary file change.
 fn text(root: &Dir, path: impl AsRef<Path>, limit: u64) -> String {
     let bytes = root
         .file_beneath(path)
@@ -75,7 +77,7 @@ fn installed(root: &Dir) -> Installed {
     };
     for package in NPM
         .into_iter()
-        .flat_map(|place| paths_in(root, place))
+        .flat_map(|prefix| paths_in(root, prefix))
         .flat_map(unscoped)
         .take(1000)
     {
@@ -106,6 +108,7 @@ fn installed(root: &Dir) -> Installed {
     all
 }
 
+/// Returns the packages that were installed, removed or changed between the two trees.
 pub fn changed(roots: [&Dir; 2]) -> Vec<PackageChange> {
     let [old, new] = roots.map(installed);
     let keys: BTreeSet<_> = old
@@ -125,6 +128,7 @@ pub fn changed(roots: [&Dir; 2]) -> Vec<PackageChange> {
     keys.into_iter().map(change).collect()
 }
 
+/// Returns the directories in which the npm packages among `packages` may be installed.
 pub fn npm_directories(packages: &[PackageChange]) -> Vec<PathBuf> {
     let names = packages.iter().filter(|package| {
         package.manager == "npm"
@@ -132,11 +136,11 @@ pub fn npm_directories(packages: &[PackageChange]) -> Vec<PathBuf> {
             && !package.name.starts_with(['/', '.'])
     });
     names
-        .flat_map(|package| NPM.map(|place| Path::new(place).join(&package.name)))
+        .flat_map(|package| NPM.map(|prefix| Path::new(prefix).join(&package.name)))
         .collect()
 }
 
-/// The paths that dpkg lists for these packages.
+/// Returns the paths that dpkg lists for these packages.
 pub fn files(roots: [&Dir; 2], packages: &[PackageChange]) -> HashSet<String> {
     let names: HashSet<_> = packages
         .iter()

@@ -1,7 +1,7 @@
 //! Writes the differences between two trees as a patch for `git apply`.
 //!
-//! The patch reproduces every byte, and yet has nothing that a terminal would interpret. A file with such bytes is
-//! shown as escaped comment lines, and is carried in git's binary format.
+//! The patch reproduces every byte, but contains nothing that a terminal would interpret. A file
+//! with such bytes is displayed as escaped comment lines, and encoded in git's binary format.
 
 use std::io::{self, Write};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -21,10 +21,12 @@ use crate::model::changes::{FileKind, Verb};
 use crate::model::text::{display_path, join, plain_line};
 use crate::sys::dir::{Dir, read_up_to};
 
-/// Larger files are carried in the binary format, without being compared line by line.
+/// The size above which a file is encoded in the binary format instead of being compared line by
+/// line.
 const MAX_TEXT: usize = 4 << 20;
 const MAX_FILE: u64 = 128 << 20;
-/// After this time the patch is still correct, but may not be the shortest one.
+/// The time limit for diffing one file. After it, the patch is still correct but may not be
+/// minimal.
 const DIFF_TIMEOUT: Duration = Duration::from_secs(2);
 const LINK_MODE: u32 = 0o120_000;
 const BASE85: &[u8; 85] =
@@ -33,7 +35,7 @@ const BASE85: &[u8; 85] =
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Patch {
     pub path: std::ffi::OsString,
-    /// Whether to include the data in the binary format, which is of no use to a reader.
+    /// Whether to include binary patch data, which is useless to a human reader.
     pub has_binary_data: bool,
 }
 
@@ -253,7 +255,8 @@ fn write_difference(
     Ok(true)
 }
 
-/// Returns the first path that the patch lacks, because it is unreadable or larger than 128 MiB.
+/// Writes the patch. Returns the first path omitted because it is unreadable or larger than 128
+/// MiB, if any.
 pub fn write(roots: [&Dir; 2], job: &Patch, mut output: impl Write) -> Result<Option<String>> {
     let mut missing = None;
     walk(roots, job.path.as_ref(), None, &mut |difference| {

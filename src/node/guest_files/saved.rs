@@ -12,7 +12,7 @@ use rustix::fs::{FileType, Mode, OFlags, fchmod, mkdirat, openat, symlinkat};
 use super::limits::MAX_ENTRIES;
 use crate::sys::dir::{Dir, read_up_to, type_of};
 
-/// The memory for git's configuration and hooks, in all repositories together.
+/// The memory limit for git's configuration and hooks, across all repositories.
 pub const MAX_GIT_BYTES: u64 = 64 << 20;
 
 /// A small file, link or directory tree in memory.
@@ -30,7 +30,8 @@ pub enum Saved {
 }
 
 impl Saved {
-    /// Returns None if the entry is missing or is a special file. Its size is subtracted from `budget`.
+    /// Reads an entry recursively, and subtracts its size from `budget`. Returns `None` if it is
+    /// missing or is a special file.
     pub fn read(parent: &Dir, name: &OsStr, budget: &mut u64) -> Result<Option<Self>> {
         let Some(stat) = parent.stat(name)? else {
             return Ok(None);
@@ -59,7 +60,7 @@ impl Saved {
         })
     }
 
-    /// Fails if the name exists.
+    /// Writes the entry as `name` in `parent`. Fails if that name exists.
     pub fn write(&self, parent: &Dir, name: &OsStr) -> Result<()> {
         match self {
             Self::File { mode, content } => {

@@ -1,4 +1,5 @@
-//! Holds output in a temporary file, so that a slow reader such as a pager keeps no volume mounted or locked.
+//! Buffers output in a temporary file, so that a slow reader such as a pager does not keep a volume
+//! mounted or locked.
 
 use std::fs::File;
 use std::io::{self, Seek, Write};
@@ -11,9 +12,9 @@ use crate::node::paths::LIB;
 use crate::sys::files::private_dir;
 
 pub struct Spool {
-    /// The file has no name, so it disappears however the process ends.
+    /// An unnamed file, which is deleted however the process exits.
     pub file: File,
-    /// How many bytes may be written to it.
+    /// The number of bytes that may be written to the file.
     pub room: u64,
 }
 
@@ -32,6 +33,7 @@ impl Spool {
         })
     }
 
+    /// Copies the buffered output to `output`.
     pub fn replay(mut self, output: &mut dyn Write) -> io::Result<()> {
         self.file.rewind()?;
         io::copy(

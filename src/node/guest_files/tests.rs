@@ -1,4 +1,5 @@
-//! Sends trees through the code that copies them in and out, in temporary directories and with the real git.
+//! Round-trip tests for copying trees in and out of a guest, using temporary directories and the
+//! real git.
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
@@ -25,10 +26,10 @@ const LIMITS: Limits = Limits {
     max_bytes: 1 << 30,
     room: None,
 };
-/// The path that the tree has in the imaginary guest.
+/// The tree's path in the simulated guest.
 const IN_GUEST: &str = "/srv/app";
 
-/// Holds the trees `in`, `guest` and `out`.
+/// A temporary directory with the trees `in`, `guest` and `out`.
 struct Trip {
     directory: TempDir,
     originals: Originals,
@@ -86,7 +87,7 @@ impl Trip {
         unpack(&self.job("guest"), owner, &stream(&self.path("in"))[..]).map(drop)
     }
 
-    /// Returns the notes.
+    /// Unpacks `stream` on the node, and returns the transfer's notes.
     fn receive(&self, stream: &[u8]) -> anyhow::Result<Vec<String>> {
         Ok(unpack_on_node(&self.job("out"), IN_GUEST.as_ref(), &self.originals, stream)?.notes)
     }
@@ -159,7 +160,7 @@ const GIT_NAMES: &[&[u8]] = &[
 ];
 const PLAIN_NAMES: &[&[u8]] = &[b"a", b"b", b"c d", b"\"q\\", b"\n\xe9\x1b"];
 
-/// Removes what a patch cannot carry: empty directories.
+/// Removes empty directories, which a patch cannot represent.
 fn without_empty_directories(tree: Saved) -> Option<Saved> {
     let Saved::Directory { mode, entries } = tree else {
         return Some(tree);
@@ -171,7 +172,8 @@ fn without_empty_directories(tree: Saved) -> Option<Saved> {
     (!entries.is_empty()).then_some(Saved::Directory { mode, entries })
 }
 
-/// Returns a path at which git would obey the tree, or a link that leads out of it.
+/// Returns the path of a control file that git would use, or of a symlink that points outside the
+/// tree.
 fn find_danger(path: &Path, root: &Path) -> Option<PathBuf> {
     let name = path.file_name().unwrap();
     let is_directory = path.symlink_metadata().unwrap().is_dir();
@@ -304,7 +306,7 @@ fn a_repository_that_needs_files_outside_the_tree_is_refused() {
 }
 
 #[test]
-fn the_order_of_the_stream_does_not_matter_for_disarming() {
+fn the_order_of_the_stream_does_not_matter_for_sanitizing() {
     for names in [["HEAD", "config"], ["config", "HEAD"]] {
         let trip = Trip::new();
         let mut archive = tar::Builder::new(Vec::new());

@@ -1,4 +1,4 @@
-//! Finds what an agent leaves behind besides its files: commits and transcripts. It runs in a worker.
+//! Finds an agent's commits and transcripts. This runs in a worker.
 
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};

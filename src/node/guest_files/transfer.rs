@@ -16,27 +16,32 @@ use super::unpack::{Unpack, unpack_on_node};
 use super::walk::Moment;
 use super::worker::{Tree, Worker};
 
-/// A path in a guest's tree, or with None on the node.
+/// The source or destination of a transfer: a path in a guest's tree, or on the node if `tree` is
+/// `None`.
 pub struct Place<'a> {
     pub tree: Option<&'a Tree>,
     pub path: &'a Path,
 }
 
+/// The parameters of a transfer.
 pub struct Transfer<'a> {
     pub from: Place<'a>,
     pub to: Place<'a>,
-    /// If `to` is a directory, the copy goes into it under this name. With None, `to` is the copy.
+    /// The name to create inside `to` if that is a directory. If `None`, `to` is the destination
+    /// itself.
     pub name: Option<OsString>,
-    /// Who owns what comes from the node. None is the guest's usual user.
+    /// The owner of files copied from the node. `None` means the guest's default user.
     pub user: Option<&'a str>,
-    /// That user also gets the files and directories that the guest has already.
+    /// Whether that user also becomes the owner of files and directories that already exist in the
+    /// guest.
     pub takes_over: bool,
     pub max_bytes: u64,
-    /// What may come back to the node unchanged.
+    /// The originals that may be copied back to the node if unchanged.
     pub originals: &'a Originals,
 }
 
-/// What may be written at this path of the node, so that a twentieth of the file system stays free.
+/// Returns the number of bytes that can be written at `path` on the node while keeping 5% of the
+/// file system free.
 pub fn room_at(path: &Path) -> Result<u64> {
     let path = std::path::absolute(path)?;
     let space = statvfs(
@@ -50,7 +55,8 @@ pub fn room_at(path: &Path) -> Result<u64> {
         .saturating_mul(space.f_frsize))
 }
 
-/// When one side fails, the other only finds the stream closed. So this picks the error that names the cause.
+/// Combines the results of the sender and the receiver. When one side fails, the other only sees a
+/// closed stream, so this picks the error that names the cause.
 fn both(sent: Result<Tally>, received: Result<Tally>) -> Result<Tally> {
     let is_closed = |error: &anyhow::Error| {
         let text = format!("{error:#}");
@@ -73,7 +79,8 @@ fn receive(tree: &Tree, sending: Pack, receiving: &Unpack, originals: &Originals
     both(sender.finish(), received)
 }
 
-/// Copies the files below `from` that have changed since a moment to the new directory `to` on the node.
+/// Copies the files below `from` that have changed since `since` to the new directory `to` on the
+/// node.
 pub fn fetch_recent(
     tree: &Tree,
     from: &Path,
@@ -121,7 +128,7 @@ pub fn export(
     sender.finish()
 }
 
-/// Extracts a tar archive into a guest's directory, for `user` or else for the guest's usual user.
+/// Extracts a tar archive into a guest's directory, owned by `user` or the guest's default user.
 pub fn import(
     tree: &Tree,
     path: &Path,
@@ -138,11 +145,12 @@ pub fn import(
     };
     let receiver = Worker::start(tree, Job::Extract(job, user.map(String::from)))?;
     let sent = io::copy(&mut input, &mut &receiver.socket);
-    let tally = receiver.finish()?;
+    let stats = receiver.finish()?;
     sent.context("cannot pass on the archive")?;
-    Ok(tally)
+    Ok(stats)
 }
 
+/// Copies a file or a tree. At least one side must be in a guest.
 pub fn transfer(job: Transfer) -> Result<Tally> {
     let Transfer {
         from,
@@ -176,10 +184,10 @@ pub fn transfer(job: Transfer) -> Result<Tally> {
         (Some(source), Some(target)) => {
             let sender = Worker::start(source, Job::Pack(sending))?;
             let receiver = Worker::start(target, Job::Unpack(receiving, NewOwner::Same))?;
-            let carried = io::copy(&mut &sender.socket, &mut &receiver.socket);
-            let tally = both(sender.finish(), receiver.finish())?;
-            carried?;
-            Ok(tally)
+            let copied = io::copy(&mut &sender.socket, &mut &receiver.socket);
+            let stats = both(sender.finish(), receiver.finish())?;
+            copied?;
+            Ok(stats)
         }
         (None, None) => bail!("one side must be in a container, as in 101:/srv/app"),
     }

@@ -1,4 +1,5 @@
-//! Gives a guest its placeholders, and makes it trust its proxy. It runs inside the guest's tree.
+//! Installs the secret placeholders and the proxy's CA certificate in a guest. This runs inside the
+//! guest's tree.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -12,7 +13,7 @@ use crate::sys::dir::{Dir, read_up_to};
 
 const BEGIN: &str = "# BEGIN agentguard\n";
 const END: &str = "# END agentguard\n";
-/// `update-ca-certificates` puts what is here into the bundle again.
+/// The certificate's path, from which `update-ca-certificates` adds it back to the bundle.
 pub const CERTIFICATE: &str = "/usr/local/share/ca-certificates/agentguard.crt";
 const BUNDLES: [&str; 2] = [
     "/etc/ssl/certs/ca-certificates.crt",
@@ -20,22 +21,25 @@ const BUNDLES: [&str; 2] = [
 ];
 const FOR_SERVICES: &str = "/etc/systemd/system.conf.d/agentguard.conf";
 
-/// Without a certificate, it takes out all that it has put in.
+/// The CA certificate and placeholder variables to install. The default value removes everything
+/// that was installed.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Trust {
     pub certificate: Option<String>,
     pub variables: Vec<String>,
 }
 
+/// Returns `old` with agentguard's marked block replaced by `block`, or removed if `block` is
+/// empty.
 fn with_block(old: &[u8], block: &str) -> Vec<u8> {
     let mut new = Vec::new();
-    let mut is_ours = false;
+    let mut is_in_block = false;
     for line in old.split_inclusive(|byte| *byte == b'\n') {
-        is_ours |= line == BEGIN.as_bytes();
-        if !is_ours {
+        is_in_block |= line == BEGIN.as_bytes();
+        if !is_in_block {
             new.extend(line);
         }
-        is_ours &= line != END.as_bytes();
+        is_in_block &= line != END.as_bytes();
     }
     if !block.is_empty() {
         if !new.is_empty() && !new.ends_with(b"\n") {
@@ -46,7 +50,7 @@ fn with_block(old: &[u8], block: &str) -> Vec<u8> {
     new
 }
 
-/// Empty if there is no such file.
+/// Reads a file. A missing file is treated as empty.
 fn read(path: &str) -> std::io::Result<Vec<u8>> {
     match Dir::open("/")?
         .file_beneath(path)
@@ -57,7 +61,8 @@ fn read(path: &str) -> std::io::Result<Vec<u8>> {
     }
 }
 
-/// A file of our own is removed when it becomes empty.
+/// Applies `change` to a file atomically. A file that agentguard created is removed if it becomes
+/// empty.
 fn edit(path: &str, change: impl FnOnce(&[u8]) -> Vec<u8>) -> Result<()> {
     let write = || {
         let old = read(path)?;
@@ -81,6 +86,7 @@ fn edit(path: &str, change: impl FnOnce(&[u8]) -> Vec<u8>) -> Result<()> {
     write().with_context(|| format!("cannot write {path} in the container"))
 }
 
+/// Updates the guest's CA bundle and environment to match `trust`.
 pub fn install(trust: &Trust) -> Result<()> {
     let bundle = BUNDLES
         .into_iter()
@@ -97,7 +103,8 @@ pub fn install(trust: &Trust) -> Result<()> {
         settings
             .extend(["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"].map(|name| format!("{name}={bundle}")));
     }
-    // `update-ca-certificates` may have copied the earlier one out of our block, where it would shadow the new one.
+    // `update-ca-certificates` may have copied the previous certificate outside agentguard's block,
+    // where it would shadow the new one.
     let earlier = String::from_utf8_lossy(&read(CERTIFICATE).unwrap_or_default()).into_owned();
     edit(bundle, |old| match str::from_utf8(old) {
         Ok(text) if !earlier.is_empty() => {
@@ -126,7 +133,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_our_block_changes() {
+    fn only_the_marked_block_changes() {
         let once = with_block(b"A=\xe9", "B=1\n");
         assert_eq!(with_block(&once, "B=1\n"), once);
         assert_eq!(

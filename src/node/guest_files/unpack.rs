@@ -1,4 +1,4 @@
-//! Turns the stream of [`super::pack`] into files. It follows no link inside the destination.
+//! Unpacks a stream written by [`super::pack`]. Symlinks inside the destination are never followed.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File, Permissions};
@@ -23,28 +23,32 @@ use crate::sys::dir::{Dir, type_of};
 use crate::sys::random;
 use crate::sys::restart::Restarting;
 
+/// The parameters for unpacking a stream.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Unpack {
     pub path: OsString,
-    /// If `path` is a directory, the copy goes into it under this name. With None, `path` is the copy.
+    /// The name to create inside `path` if that is a directory. If `None`, `path` is the
+    /// destination itself.
     pub name: Option<OsString>,
     pub limits: Limits,
-    /// What exists already gets the new owner too, and a `.git` directory is replaced instead of merged.
+    /// Whether existing entries also get the new owner, and a `.git` directory is replaced instead
+    /// of merged.
     pub takes_over: bool,
 }
 
-/// Whose the new files are, and how much of their modes they keep.
+/// Determines who owns the new files, and which mode bits they keep.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Owner {
-    /// The node's root. Nothing is setuid or writable by others, and no link leads out of the copy.
+    /// The node's root. Nothing is setuid or writable by others, and no symlink points outside the
+    /// copy.
     Node,
-    /// This user and group of a guest. A file that is replaced keeps its owner.
+    /// A uid and gid in a guest. A file that is replaced keeps its owner.
     Guest(u32, u32),
-    /// As in the stream.
+    /// The owners and modes recorded in the stream.
     Same,
 }
 
-/// Each new directory belongs to the owner of the one that it is in.
+/// Creates the missing parents of `path`. Each new directory gets the owner of its parent.
 fn make_parents(path: &Path) -> io::Result<()> {
     let missing: Vec<_> = path
         .ancestors()
@@ -52,17 +56,17 @@ fn make_parents(path: &Path) -> io::Result<()> {
         .take_while(|parent| !parent.exists())
         .collect();
     for directory in missing.into_iter().rev() {
-        let above = directory.parent().unwrap_or(directory).metadata()?;
+        let parent_metadata = directory.parent().unwrap_or(directory).metadata()?;
         fs::create_dir(directory)?;
-        chown(directory, Some(above.uid()), Some(above.gid()))?;
+        chown(directory, Some(parent_metadata.uid()), Some(parent_metadata.gid()))?;
     }
     Ok(())
 }
 
-/// The path of the copy, with the admin's own links resolved.
+/// Returns the destination path, with the symlinks in the admin's path resolved.
 fn destination(job: &Unpack, owner: Owner, is_directory: bool) -> Result<PathBuf> {
     let given = std::path::absolute(&job.path)?;
-    // A file that is restored takes the place of a link that the guest has put there.
+    // A restored file replaces a symlink that the guest has put in its place.
     if owner == Owner::Same && job.name.is_none() && !is_directory && given.is_symlink() {
         return Ok(given);
     }
@@ -94,16 +98,16 @@ struct Unpacker<'a> {
     owner: Owner,
     /// Set if the tree arrives on the node.
     intake: Option<Intake<'a>>,
-    /// The directory that holds the copy, and then each one down to the last entry.
+    /// The open directories, from the one that contains the copy down to the last entry.
     open: Vec<Dir>,
     top: PathBuf,
-    /// A file is written under this name, and then takes the place of the old one.
+    /// The temporary name under which a file is written before it replaces the old one.
     partial: String,
     tally: Tally,
 }
 
 impl Unpacker<'_> {
-    /// The user, the group and the mode of a new entry, which replaces `old`.
+    /// Returns the uid, gid and mode for a new entry that replaces `old`.
     fn attributes(&self, header: &tar::Header, old: Option<&Stat>) -> Result<(u32, u32, u32)> {
         let mode = header.mode()?;
         Ok(match (self.owner, old) {
@@ -112,7 +116,7 @@ impl Unpacker<'_> {
                 header.gid()?.try_into()?,
                 mode & 0o7777,
             ),
-            // A file that was private stays so.
+            // A private file stays private.
             (Owner::Node, Some(old)) => {
                 (old.st_uid, old.st_gid, mode & 0o755 & (old.st_mode | 0o711))
             }
@@ -158,12 +162,12 @@ impl Unpacker<'_> {
                 mkdirat(parent, name, Mode::RWXU)?;
             }
             let dir = parent.dir(name)?;
-            let is_ours = !was_directory || self.owner == Owner::Same;
-            if is_ours || self.job.takes_over {
+            let sets_attributes = !was_directory || self.owner == Owner::Same;
+            if sets_attributes || self.job.takes_over {
                 fchown(&dir, Some(user), Some(group))?;
             }
             // The top directory may be one such as /srv, whose mode the guest relies on.
-            if is_ours || (self.job.takes_over && inner.file_name().is_some()) {
+            if sets_attributes || (self.job.takes_over && inner.file_name().is_some()) {
                 fchmod(&dir, Mode::from_raw_mode(mode))?;
             }
             self.open.push(dir);
@@ -176,7 +180,7 @@ impl Unpacker<'_> {
                 let mut file = File::from(openat(parent, &self.partial, flags, Mode::RUSR)?);
                 ensure!(
                     io::copy(entry, &mut file)? == entry.size(),
-                    "the copy was cut short"
+                    "the stream is truncated"
                 );
                 fchown(&file, Some(user), Some(group))?;
                 file.set_permissions(Permissions::from_mode(mode))?;
@@ -263,7 +267,7 @@ impl<'a> Unpacker<'a> {
         for entry in archive.entries()? {
             self.entry(&mut entry?)?;
         }
-        // The sender would fail if the stream's last block stayed unread.
+        // Drain the stream's last block, or the sender would fail with a broken pipe.
         io::copy(&mut archive.into_inner().take(1 << 20), &mut io::sink())?;
         if let Some((intake, holder)) = self.intake.zip(self.open.first()) {
             intake.finish(holder, &mut self.tally)?;
@@ -272,7 +276,8 @@ impl<'a> Unpacker<'a> {
     }
 }
 
-/// Writes a tree in a guest. It adds to a directory that exists, and replaces the files that the stream has too.
+/// Unpacks a tree in a guest. It is merged into an existing directory, replacing files of the same
+/// name.
 pub fn unpack(job: &Unpack, owner: Owner, input: impl Read) -> Result<Tally> {
     Unpacker::new(job, owner)?.run(input)
 }

@@ -1,4 +1,4 @@
-//! Makes one state of a container's files reachable, for as long as the view lives.
+//! Provides access to the files of a container or one of its snapshots, for the lifetime of a view.
 //!
 //! Nothing is mounted in the node's own mount namespace.
 
@@ -27,9 +27,9 @@ use crate::sys::transcript::Transcript;
 const HELPER: &str = "/usr/share/agentguard/volume-helper";
 const UNMOUNTING: Duration = Duration::from_secs(330);
 
-/// The volume helper, while it keeps the volumes mounted.
+/// The volume helper process, which keeps the volumes mounted while it runs.
 struct Helper {
-    /// None once it has been waited for.
+    /// The process, or `None` once it has been reaped.
     child: Option<Child>,
     socket: UnixStream,
     transcript: Transcript,
@@ -62,11 +62,13 @@ pub struct NewCopy<'a> {
     pub source: Vmid,
     pub snapshot: Option<&'a str>,
     pub vmid: Vmid,
-    /// The addresses that Proxmox is to use instead of random ones.
+    /// The MAC addresses that Proxmox should use instead of random ones.
     pub macs: &'a [Mac],
     pub options: &'a [String],
 }
 
+/// An open view of a container's files. Any volumes mounted for it are unmounted when it is
+/// dropped.
 pub struct View {
     pub tree: Tree,
     helper: Option<Helper>,
@@ -90,7 +92,7 @@ fn subvolume_snapshot(section: &Section, name: &str) -> Option<PathBuf> {
 }
 
 impl View {
-    /// A running container's files as it sees them, with whatever it has mounted.
+    /// Opens a running container's files as the container sees them, including its own mounts.
     pub fn inside(init: Init, section: &Section) -> Result<Self> {
         Ok(Self {
             tree: Tree::new(init.proc_file("root"), section)?,
@@ -98,7 +100,8 @@ impl View {
         })
     }
 
-    /// A running container's volumes. No mount of the guest's can hide a file in them.
+    /// Opens a running container's volumes directly, so that a mount made by the guest cannot hide
+    /// files.
     pub fn volumes_in_use(vmid: Vmid, init: Init, section: &Section) -> Result<Self> {
         let root = format!("/proc/{}/root/var/lib/lxc/{vmid}/rootfs", init.monitor()?);
         Ok(Self {
@@ -107,7 +110,8 @@ impl View {
         })
     }
 
-    /// A snapshot, or with None a stopped container. `section` is the config of that state.
+    /// Mounts a snapshot, or a stopped container if `snapshot` is `None`. `section` is the matching
+    /// config section.
     pub fn mount(vmid: Vmid, snapshot: Option<&str>, section: &Section) -> Result<Self> {
         if let Some(directory) = snapshot.and_then(|name| subvolume_snapshot(section, name)) {
             return Ok(Self {
@@ -121,7 +125,7 @@ impl View {
         view.with_context(|| format!("cannot open the volumes of CT {vmid}"))
     }
 
-    /// Runs `pct clone`, and gives the copy's files, which may be written.
+    /// Runs `pct clone`, and returns a writable view of the new copy.
     pub fn of_new_copy(copy: &NewCopy, section: &Section, transcript: Transcript) -> Result<Self> {
         let ids = [copy.source, copy.vmid].map(|vmid| vmid.to_string());
         let macs = commas(copy.macs).to_uppercase();
@@ -142,13 +146,13 @@ impl View {
         transcript: Transcript,
     ) -> Result<Self> {
         let mut tree = Tree::new(private_dir(RUN)?, section)?;
-        let (socket, theirs) = UnixStream::pair()?;
+        let (socket, child_end) = UnixStream::pair()?;
         socket.set_read_timeout(Some(pct::SLOW))?;
         let mut command = run::system("unshare");
         command
             .args(["--mount", "--propagation", "slave", HELPER])
             .args(arguments)
-            .stdin(OwnedFd::from(theirs));
+            .stdin(OwnedFd::from(child_end));
         let child = transcript.spawn(&mut command)?;
         drop(command);
         tree.root = format!("/proc/{}/root{RUN}/view", child.id()).into();
@@ -172,7 +176,7 @@ impl View {
         self.helper.is_some()
     }
 
-    /// For a view that was written to. Dropping it does the same, but tells of no failure.
+    /// Closes a view that was written to. Dropping the view does the same, but ignores errors.
     pub fn close(self) -> Result<()> {
         self.helper.map_or(Ok(()), |mut helper| helper.end())
     }

@@ -33,6 +33,7 @@ pub struct Side<'a> {
     pub stat: Stat,
 }
 
+/// An entry that differs between the two trees.
 pub struct Difference<'a> {
     pub path: &'a Path,
     pub verb: Verb,
@@ -53,12 +54,14 @@ impl Side<'_> {
         }
     }
 
-    /// The kernel sets it at every change, and a guest can set neither it nor the clock.
+    /// Returns the ctime. The kernel updates it on every change, and a guest can set neither it nor
+    /// the clock.
     pub fn changed_at(&self) -> Moment {
         (self.stat.st_ctime, self.stat.st_ctime_nsec as i64)
     }
 
-    /// Whether it is the same inode, untouched. A file system that keeps only seconds cannot show that.
+    /// Returns whether this is the same inode as `old`, unmodified. Always false if the file
+    /// system's timestamps have only whole seconds.
     fn is_untouched(&self, old: &Self) -> bool {
         let key = |side: &Self| {
             (
@@ -82,7 +85,7 @@ impl Side<'_> {
         }
     }
 
-    /// What gives a program more rights than its caller has.
+    /// Returns the attributes that give the program more privileges than its caller.
     fn privileges(&self) -> io::Result<Vec<String>> {
         if self.kind() != FileKind::File {
             return Ok(Vec::new());
@@ -102,7 +105,8 @@ impl Side<'_> {
     }
 }
 
-/// Both have this size. It skips the holes that they share, so a sparse file costs only what it holds.
+/// Compares two files that both have `size` bytes. Shared holes are skipped, so a sparse file costs
+/// only as much as its data.
 fn has_same_content(old: &File, new: &File, size: u64) -> io::Result<bool> {
     let next_data = |file: &File, at| match seek(file, SeekFrom::Data(at)) {
         Err(Errno::NXIO) => size,
@@ -122,7 +126,7 @@ fn has_same_content(old: &File, new: &File, size: u64) -> io::Result<bool> {
             return Ok(false);
         }
         at += length as u64;
-        // Looking for a hole is slow on ZFS, so only zeros lead to it.
+        // Seeking over holes is slow on ZFS, so try it only after a chunk of zeros.
         if at < size && buffers[0].iter().all(|byte| *byte == 0) {
             at = next_data(old, at).min(next_data(new, at));
         }
@@ -130,7 +134,8 @@ fn has_same_content(old: &File, new: &File, size: u64) -> io::Result<bool> {
     Ok(true)
 }
 
-/// None if they are the same. Times alone make no difference.
+/// Describes how two entries differ, or returns `None` if they are the same. Timestamps are
+/// ignored.
 fn details(old: &Side, new: &Side) -> io::Result<Option<Vec<String>>> {
     if type_of(&old.stat) != type_of(&new.stat) {
         let was = match old.kind() {
@@ -173,19 +178,20 @@ fn details(old: &Side, new: &Side) -> io::Result<Option<Vec<String>>> {
 }
 
 struct Walker<'a> {
-    /// Only what has changed since then counts.
+    /// If set, only entries changed since this time are compared.
     since: Option<Moment>,
     report: &'a mut dyn FnMut(Difference) -> Result<()>,
     visited: usize,
 }
 
-/// What an entry takes over from the directories above it.
+/// The state that an entry inherits from its parent directories.
 #[derive(Clone, Copy)]
 struct Above<'a> {
     repository: Option<&'a Path>,
-    /// Its directory has gained or lost an entry since the moment that counts.
+    /// Whether the parent directory has gained or lost an entry since [`Walker::since`].
     is_touched: bool,
-    /// A directory above it is new or was moved since then, which leaves the times below as they were.
+    /// Whether an ancestor was created or moved since then. A move does not update the ctimes of
+    /// the entries below it.
     is_moved: bool,
     depth: usize,
 }
@@ -209,10 +215,10 @@ impl Walker<'_> {
         &mut self,
         path: &Path,
         sides: [Option<Side>; 2],
-        why: &dyn std::fmt::Display,
+        reason: &dyn std::fmt::Display,
     ) -> Result<()> {
         let [old, new] = sides;
-        let details = vec![why.to_string()];
+        let details = vec![reason.to_string()];
         (self.report)(Difference {
             path,
             verb: Verb::Unread,
@@ -229,7 +235,7 @@ impl Walker<'_> {
             .is_none_or(|since| side.is_some_and(|side| side.changed_at() >= since))
     }
 
-    fn compare(&mut self, path: &Path, sides: [Option<Side>; 2], above: Above) -> Result<()> {
+    fn compare(&mut self, path: &Path, sides: [Option<Side>; 2], inherited: Above) -> Result<()> {
         let [old, new] = sides;
         let difference = || {
             let (verb, mut found) = match (&old, &new) {
@@ -254,7 +260,7 @@ impl Walker<'_> {
                     plain_path(link.parent.link_target(link.name)?.as_bytes())
                 ));
             }
-            let repository = above.repository;
+            let repository = inherited.repository;
             io::Result::Ok(Some(Difference {
                 path,
                 verb,
@@ -268,7 +274,7 @@ impl Walker<'_> {
         match difference() {
             Ok(None) => Ok(()),
             Ok(Some(difference)) => (self.report)(difference),
-            // The running guest has just removed it.
+            // The running guest has just removed the entry.
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
             Err(error) => self.unread(path, sides, &error),
         }
@@ -279,7 +285,7 @@ impl Walker<'_> {
         path: &Path,
         parents: [Option<&Dir>; 2],
         name: &OsStr,
-        above: Above,
+        inherited: Above,
     ) -> Result<()> {
         self.visited += 1;
         ensure!(
@@ -297,10 +303,10 @@ impl Walker<'_> {
         let is_touched = if new.is_some() {
             self.is_recent(new)
         } else {
-            above.is_touched
+            inherited.is_touched
         };
-        if is_touched || above.is_moved {
-            self.compare(path, sides, above)?;
+        if is_touched || inherited.is_moved {
+            self.compare(path, sides, inherited)?;
         }
         if !sides
             .iter()
@@ -310,26 +316,27 @@ impl Walker<'_> {
             return Ok(());
         }
         let is_other_directory = old.map(|old| old.stat.st_ino) != new.map(|new| new.stat.st_ino);
-        let is_moved = above.is_moved || (is_other_directory && is_touched && above.is_touched);
+        let is_moved = inherited.is_moved || (is_other_directory && is_touched && inherited.is_touched);
         self.directory(
             path,
             sides,
             Above {
                 is_touched,
                 is_moved,
-                depth: above.depth + 1,
-                ..above
+                depth: inherited.depth + 1,
+                ..inherited
             },
         )
     }
 
-    fn directory(&mut self, path: &Path, sides: [Option<Side>; 2], above: Above) -> Result<()> {
-        if above.depth > MAX_DEPTH || path.as_os_str().len() > MAX_PATH {
+    fn directory(&mut self, path: &Path, sides: [Option<Side>; 2], inherited: Above) -> Result<()> {
+        if inherited.depth > MAX_DEPTH || path.as_os_str().len() > MAX_PATH {
             return self.unread(path, sides, &"it is too deep in the tree");
         }
         let ((old, mut names), (new, more)) = match sides.map(open) {
             [Ok(old), Ok(new)] => (old, new),
-            // Such as lost+found, which belongs to the node's root. The guest cannot write there either.
+            // This happens for lost+found, which belongs to the node's root. The guest cannot write
+            // there either.
             [Err(error), Err(_)] if error.kind() == io::ErrorKind::PermissionDenied => {
                 return Ok(());
             }
@@ -340,26 +347,26 @@ impl Walker<'_> {
             names.sort();
             names.dedup();
         }
-        let is_repository = above.depth > 1 && names.iter().any(|name| name == ".git");
-        let above = Above {
+        let is_repository = inherited.depth > 1 && names.iter().any(|name| name == ".git");
+        let inherited = Above {
             repository: if is_repository {
                 Some(path)
             } else {
-                above.repository
+                inherited.repository
             },
-            ..above
+            ..inherited
         };
         let mut inner = path.to_owned();
         for name in &names {
             inner.push(name);
-            self.entry(&inner, [old.as_ref(), new.as_ref()], name, above)?;
+            self.entry(&inner, [old.as_ref(), new.as_ref()], name, inherited)?;
             inner.pop();
         }
         Ok(())
     }
 }
 
-/// Reports what differs at `path` and below it.
+/// Reports the differences at and below `path`.
 pub fn walk(
     roots: [&Dir; 2],
     path: &Path,
@@ -369,7 +376,8 @@ pub fn walk(
     let path: PathBuf = path.components().collect();
     let itself = (&*path, OsStr::new("."));
     let (parent, name) = path.parent().zip(path.file_name()).unwrap_or(itself);
-    // Such as /bin. Whoever names it means the files in it.
+    // If the path is an unchanged symlink to a directory, such as /bin, compare the files in that
+    // directory.
     let [old, new] = roots.map(|root| {
         root.dir_beneath(&path)
             .and_then(|_| root.dir_beneath(parent)?.link_target(name))
@@ -391,7 +399,7 @@ pub fn walk(
             plain_path(path.as_os_str().as_bytes())
         );
     }
-    let above = Above {
+    let inherited = Above {
         repository: None,
         is_touched: true,
         is_moved: false,
@@ -402,5 +410,5 @@ pub fn walk(
         report,
         visited: 0,
     }
-    .entry(&path, [old.as_ref(), new.as_ref()], name, above)
+    .entry(&path, [old.as_ref(), new.as_ref()], name, inherited)
 }

@@ -1,6 +1,6 @@
-//! `agentguard internal files`: the worker's own side.
+//! `agentguard internal files`: the entry point of the worker process.
 //!
-//! Its standard input is a socket, which carries the job's data. Its result goes to standard error.
+//! Standard input is a socket that carries the job's data. The result is written to standard error.
 
 use std::fs::File;
 use std::io::{BufWriter, Read, Write};
@@ -23,7 +23,8 @@ struct Account {
     home: PathBuf,
 }
 
-/// Looks up a user by name or number. The default is [`AGENT`] if the guest has that user, and else root.
+/// Looks up a user by name or uid. The default is [`AGENT`] if the guest has that user, and root
+/// otherwise.
 fn account(root: &Dir, user: Option<&str>) -> Result<Account> {
     let passwd = root
         .file_beneath("/etc/passwd")
@@ -31,7 +32,7 @@ fn account(root: &Dir, user: Option<&str>) -> Result<Account> {
         .unwrap_or_default();
     let name = user.unwrap_or(AGENT);
     let parse = |line: &str| match line.split(':').collect::<Vec<_>>()[..] {
-        [own, _, user, group, _, home, ..] if own == name || user == name => Some(Account {
+        [login, _, user, group, _, home, ..] if login == name || user == name => Some(Account {
             ids: (user.parse().ok()?, group.parse().ok()?),
             home: home.into(),
         }),
@@ -61,8 +62,8 @@ fn write_line(output: &mut impl Write, value: &impl Serialize) -> Result<()> {
     Ok(writeln!(output)?)
 }
 
-fn work(order: &str) -> Result<Value> {
-    let Order { root, job } = serde_json::from_str(order)?;
+fn work(request: &str) -> Result<Value> {
+    let Order { root, job } = serde_json::from_str(request)?;
     let mut socket = File::from(std::io::stdin().as_fd().try_clone_to_owned()?);
     let root = Dir::open(root).context("cannot open the container's files")?;
     let older = match &job {
@@ -119,7 +120,8 @@ fn work(order: &str) -> Result<Value> {
     })
 }
 
-pub fn run(order: &str) -> Result<()> {
-    let result = work(order).map_err(|error| format!("{error:#}"));
+/// Runs the job in the JSON `request`, and writes its result to standard error.
+pub fn run(request: &str) -> Result<()> {
+    let result = work(request).map_err(|error| format!("{error:#}"));
     Ok(std::io::stderr().write_all(&serde_json::to_vec(&result)?)?)
 }

@@ -20,9 +20,9 @@ use crate::pve::container::Section;
 use crate::pve::property::IdRange;
 use crate::sys::{files, run};
 
-/// How long a copy may stand still. A guest can mount a file system that never answers.
+/// How long a transfer may make no progress. A guest can mount a file system that never responds.
 const STALLED: Duration = Duration::from_secs(120);
-/// A comparison is silent for as long as it finds nothing.
+/// The timeout for comparisons, which produce no output while they find no differences.
 const COMPARING: Duration = Duration::from_secs(3600);
 const STANDARD_MAP: IdRange = IdRange {
     inside: 0,
@@ -30,7 +30,7 @@ const STANDARD_MAP: IdRange = IdRange {
     count: 65_536,
 };
 
-/// The root of a guest's files, and its users and groups as the node knows them.
+/// The root directory of a guest's files, with the guest's uid and gid mappings.
 #[derive(Clone)]
 pub struct Tree {
     pub root: PathBuf,
@@ -44,13 +44,13 @@ impl Tree {
             let maps = section
                 .entries()
                 .filter(|entry| entry.key == "lxc.idmap" && entry.value.starts_with(kind));
-            let own: Vec<_> = maps
+            let configured: Vec<_> = maps
                 .filter_map(|entry| IdRange::from_idmap(&entry.value))
                 .collect();
-            if own.is_empty() {
+            if configured.is_empty() {
                 vec![STANDARD_MAP]
             } else {
-                own
+                configured
             }
         };
         let tree = Self {
@@ -71,6 +71,7 @@ impl Tree {
     }
 }
 
+/// A sandboxed process that runs one job in a guest's tree.
 pub struct Worker {
     child: Child,
     /// Carries the job's data.
@@ -80,9 +81,9 @@ pub struct Worker {
 }
 
 impl Worker {
-    /// The worker ends with the calling thread.
+    /// Starts a worker for `job`. The worker is killed when the calling thread exits.
     pub fn start(tree: &Tree, job: Job) -> Result<Self> {
-        let patience = if matches!(
+        let timeout = if matches!(
             job,
             Job::Compare(..) | Job::Patch(..) | Job::List(List { since: Some(_), .. })
         ) {
@@ -90,21 +91,21 @@ impl Worker {
         } else {
             STALLED
         };
-        let order = serde_json::to_string(&Order {
+        let request = serde_json::to_string(&Order {
             root: tree.root.clone(),
             job,
         })?;
-        let (socket, theirs) = UnixStream::pair()?;
-        socket.set_read_timeout(Some(patience))?;
-        socket.set_write_timeout(Some(patience))?;
-        // Not by its path, where an upgrade may have put another version.
+        let (socket, child_end) = UnixStream::pair()?;
+        socket.set_read_timeout(Some(timeout))?;
+        socket.set_write_timeout(Some(timeout))?;
+        // Use /proc/self/exe, because an upgrade may have replaced the binary.
         let mut command = run::system("/proc/self/exe");
         command
             .arg0("agentguard")
-            .args(["internal", "files", &order])
+            .args(["internal", "files", &request])
             .process_group(0);
         command
-            .stdin(OwnedFd::from(theirs))
+            .stdin(OwnedFd::from(child_end))
             .stdout(Stdio::null())
             .stderr(Stdio::piped());
         let mut child = command.spawn().context("cannot start a worker")?;
@@ -114,7 +115,7 @@ impl Worker {
             child,
             socket,
             result,
-            patience,
+            patience: timeout,
         };
         match worker.map_ids(tree) {
             Ok(()) => Ok(worker),
@@ -134,7 +135,7 @@ impl Worker {
         Ok(self.socket.write_all(b".")?)
     }
 
-    /// Ends the data in both directions, and returns what the job came to.
+    /// Shuts down the data socket, and returns the job's result.
     pub fn finish<T: DeserializeOwned>(self) -> Result<T> {
         let _ = self.socket.shutdown(Shutdown::Both);
         let text = self.result.recv_timeout(self.patience.min(STALLED));
@@ -148,7 +149,7 @@ impl Worker {
 impl Drop for Worker {
     fn drop(&mut self) {
         let _ = self.child.kill();
-        // Not for ever: a process that waits for a guest's FUSE server cannot be killed.
+        // Limit the wait, because a process blocked on a guest's FUSE server cannot be killed.
         let _ = files::poll(Duration::from_secs(2), || Ok(self.child.try_wait()?));
     }
 }

@@ -1,4 +1,5 @@
-//! What the service has admitted for one container. Times are seconds since the node's boot.
+//! Tracks the addresses that the service has admitted for one container. Times are in seconds since
+//! the node booted.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
@@ -6,20 +7,22 @@ use std::net::Ipv4Addr;
 use crate::model::learned::Admission;
 use crate::model::name::Name;
 
-/// Addresses at one time.
+/// The maximum number of addresses admitted at the same time.
 pub const MAX_ADMITTED: usize = 4096;
 const MAX_NOTED: usize = 4096;
 
 #[derive(Default)]
 pub struct Admitted {
-    /// Until when each public address counts against the limit.
+    /// The time until which each public address counts against the limit.
     addresses: BTreeMap<Ipv4Addr, u64>,
-    /// Until when, as the file of admissions has it. What is forgotten here is only written again.
+    /// A cache of the expiry times in the admissions file. An evicted entry is simply written to
+    /// the file again.
     noted: BTreeMap<(Ipv4Addr, Name), u64>,
 }
 
 impl Admitted {
-    /// Counts the addresses until then. If they do not all fit, it counts none and returns false.
+    /// Counts the addresses against the limit until `until`. If they do not all fit, reserves none
+    /// and returns false.
     pub fn reserve(&mut self, addresses: &BTreeSet<Ipv4Addr>, until: u64, now: u64) -> bool {
         self.addresses.retain(|_, until| *until > now);
         let new = addresses
@@ -59,7 +62,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_new_addresses_need_room_and_expired_ones_leave_it() {
+    fn only_new_and_unexpired_addresses_count_against_the_limit() {
         let range =
             |from: usize, to: usize| (from..to).map(|bits| Ipv4Addr::from(bits as u32)).collect();
         let mut admitted = Admitted::default();

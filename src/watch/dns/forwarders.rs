@@ -1,4 +1,5 @@
-//! Keeps track of which of a container's resolvers answer the node, so that lookups do not wait for the others.
+//! Tracks which of a container's resolvers respond to the node, so that lookups do not wait for
+//! unresponsive ones.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -13,12 +14,12 @@ use crate::node::filter::records;
 use crate::node::log::journal;
 use crate::sys::{clock, run};
 
-/// Milliseconds after which a lookup asks no further resolver.
+/// The time in milliseconds after which a lookup tries no further resolver.
 const PATIENCE: u64 = 5000;
 const MAX_ALIASES: usize = 4;
-/// Seconds between two tests of a resolver that is not known to answer.
+/// Seconds between health checks of a resolver that is not known to respond.
 const TEST_AFTER: u64 = 5;
-/// Seconds between two lines about one resolver.
+/// Seconds between log lines about the same resolver.
 const LOG_AFTER: u64 = 600;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -26,7 +27,8 @@ enum State {
     #[default]
     Unknown,
     Answers,
-    /// Only a test of our own shows this. A container could pick a name that no resolver answers in time.
+    /// Set only by the service's own health check, because a container could query a name that no
+    /// resolver answers in time.
     Silent,
 }
 
@@ -37,6 +39,7 @@ struct Health {
     next_line: u64,
 }
 
+/// The health of one container's upstream resolvers.
 #[derive(Clone, Default)]
 pub struct Forwarders(Arc<Mutex<BTreeMap<IpAddr, Health>>>);
 
@@ -60,7 +63,7 @@ impl Forwarders {
         health.next_line = clock::uptime() + LOG_AFTER;
         drop(all);
         if let Some(finding) = reach::unreachable_among(plan, &[resolver]) {
-            // The test takes seconds, in which the policy may have changed.
+            // The health check takes seconds, during which the policy may have changed.
             if records::readable(plan.vmid)
                 .is_none_or(|record| record.plan.forwarders != plan.forwarders)
             {
@@ -126,7 +129,8 @@ impl Forwarders {
         }
     }
 
-    /// Asks them in the plan's order, and the silent ones only if there is no other.
+    /// Queries the resolvers in the plan's order. Unresponsive resolvers are skipped unless all of
+    /// them are unresponsive.
     fn ask_in_turn(
         &self,
         plan: &NetworkPlan,
@@ -146,7 +150,7 @@ impl Forwarders {
         usable.find_map(|&resolver| self.ask(plan, resolver, name, kind))
     }
 
-    /// Follows a CNAME whose target the reply does not resolve.
+    /// Resolves `name`, following any CNAME whose target the reply does not resolve.
     pub fn resolve(&self, plan: &NetworkPlan, name: &Name, kind: u16) -> UpstreamReply {
         self.start_tests(plan);
         let deadline = clock::uptime_ms() + PATIENCE;

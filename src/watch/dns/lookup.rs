@@ -1,4 +1,5 @@
-//! Answers one question of a container under egress by name: judge it, ask upstream, admit the addresses.
+//! Answers a DNS query from a container with name-based egress: checks the policy, queries upstream
+//! and admits the addresses.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
@@ -28,27 +29,29 @@ use crate::pve::id::Vmid;
 use crate::render::nft::GuestSet;
 use crate::sys::clock;
 
-/// Seconds by which an admission outlasts its record, for clients that cache. It is renewed at half of this.
+/// Seconds by which an admission outlasts the record's TTL, for clients that cache. An admission is
+/// renewed when less than half of this margin is left.
 const GRACE: u64 = 60;
-/// Lookups that go upstream. They come from the node's address, which a resolver may limit for everyone.
+/// The rate limit for upstream lookups. They come from the node's address, so a resolver that
+/// throttles it would affect every guest.
 const FORWARDS: Rate = Rate {
     cost: 100,
     burst: 300,
 };
-/// Once half of that budget is spent, an earlier answer is given again for as long as it lives.
+/// Once half of the upstream budget is spent, cached answers are served until their TTL expires.
 const REPEATS: Rate = Rate {
     burst: FORWARDS.burst / 2,
     ..FORWARDS
 };
-/// For the address that is stored with a secret.
+/// The TTL for an address that is stored with a secret.
 const STORED_TTL: u32 = 5;
 const MAX_CACHED: usize = 256;
-/// Lines that say that the limit of addresses is reached.
+/// The rate limit for log lines reporting that the address limit was reached.
 const FULL_LINES: Rate = Rate {
     cost: 600_000,
     burst: 1,
 };
-/// Per container and start.
+/// The maximum number of learned names per container and start.
 const MAX_LEARNED: usize = 2048;
 
 #[derive(Default)]
@@ -56,31 +59,33 @@ struct LookupState {
     admitted: Admitted,
     full_lines: Budget,
     forwarders: Forwarders,
-    /// Read when it is first needed.
+    /// The container's name resolution settings, loaded on first use.
     naming: Option<Arc<Naming>>,
-    /// Each with whether it had records.
+    /// The names already logged in learn mode, each with whether it had records.
     learned: BTreeSet<(Name, bool)>,
-    /// By name and type, each with the time of its lookup.
+    /// Replies by name and record type, each with the time of its lookup.
     cache: BTreeMap<(Name, u16), (UpstreamReply, u64)>,
     budget: Budget,
 }
 
 struct Shared {
-    /// Kept open, because closing one after a transaction waits for the kernel's clean-up.
+    /// Kept open, because closing a netlink socket after a transaction blocks until the kernel has
+    /// cleaned up.
     nftables: Nftables,
     guests: BTreeMap<Vmid, LookupState>,
 }
 
 type Keys = BTreeMap<GuestSet, BTreeSet<Vec<u8>>>;
 
+/// Handles DNS lookups for all containers.
 pub struct Lookups(Mutex<Shared>);
 
-/// Why a question got no answer.
+/// The reason why a query was not answered.
 pub enum Unanswered {
     Denied,
-    /// It causes more lookups than it may.
+    /// The container exceeded its lookup rate limit.
     Throttled,
-    /// It has as many addresses as it may. The log says so.
+    /// The container reached its limit of admitted addresses. This has already been logged.
     Full,
     /// The container's NIC is disconnected.
     Disconnected,
@@ -88,7 +93,8 @@ pub enum Unanswered {
 }
 
 impl Shared {
-    /// For each set, the keys that the kernel would not admit for as long as the record lives.
+    /// Returns, for each set, the keys that are missing from the kernel or would expire before the
+    /// record does.
     fn lapsing(
         &mut self,
         plan: &NetworkPlan,
@@ -98,7 +104,7 @@ impl Shared {
     ) -> Result<Keys> {
         let opens_whole = plan.opens_whole(name);
         let ports = plan.opens_ports(name);
-        let mut lapsing = Keys::new();
+        let mut expiring = Keys::new();
         for address in addresses
             .iter()
             .filter(|address| plan.local_net_of(**address).is_none())
@@ -114,11 +120,11 @@ impl Shared {
             for (set, key) in whole.into_iter().chain(ports.iter().map(on_port)) {
                 let element = self.nftables.filter_element(&set.set(plan.vmid), &key)?;
                 if element.is_none_or(|element| element.left.as_secs() < ttl + GRACE / 2) {
-                    lapsing.entry(set).or_default().insert(key);
+                    expiring.entry(set).or_default().insert(key);
                 }
             }
         }
-        Ok(lapsing)
+        Ok(expiring)
     }
 
     fn is_settled(
@@ -130,10 +136,10 @@ impl Shared {
     ) -> Result<bool> {
         let admitted = &self.guests.entry(plan.vmid).or_default().admitted;
         let needed = clock::uptime() + ttl + GRACE / 2;
-        let are_noted = addresses
+        let are_recorded = addresses
             .iter()
             .all(|&address| admitted.is_noted(address, name, needed));
-        Ok(are_noted && self.lapsing(plan, name, addresses, ttl)?.is_empty())
+        Ok(are_recorded && self.lapsing(plan, name, addresses, ttl)?.is_empty())
     }
 }
 
@@ -172,8 +178,8 @@ impl Lookups {
             .clone()
     }
 
-    /// The name under which a denied lookup is logged. None if it is routine, `verify`'s, or only a step on the
-    /// way to a name that is allowed.
+    /// Returns the name under which to log a denied lookup. Returns `None` for routine lookups,
+    /// probes by `verify`, and intermediate lookups for an allowed name.
     pub fn name_to_log(&self, vmid: Vmid, name: &Name) -> Option<Name> {
         let naming = self.naming(vmid);
         let host = search::host_of_service(name).unwrap_or_else(|| name.clone());
@@ -181,10 +187,10 @@ impl Lookups {
             return None;
         }
         let plan = records::readable(vmid).map(|record| record.plan);
-        for meant in naming.original(&host).iter().chain([&host]) {
+        for intended in naming.original(&host).iter().chain([&host]) {
             let is_allowed =
-                meant != name && plan.as_ref().is_some_and(|plan| plan.allows_name(meant));
-            if is_allowed || is_probed(vmid, meant) {
+                intended != name && plan.as_ref().is_some_and(|plan| plan.allows_name(intended));
+            if is_allowed || is_probed(vmid, intended) {
                 return None;
             }
         }
@@ -221,11 +227,13 @@ impl Lookups {
         Err(Unanswered::Full)
     }
 
-    /// Local addresses are noted too, so that the log can name them, but never admitted.
+    /// Adds the addresses to the container's nftables sets. Local addresses are recorded so that
+    /// the log can name them, but are never admitted.
     fn admit(&self, vmid: Vmid, name: &Name, addresses: &[Ipv4Addr], ttl: u64) -> Result<()> {
         let ruleset = RulesetLock::within(Duration::from_secs(3))?;
-        // Again, under the lock: the name may have been revoked while the resolver answered.
-        let plan = records::readable(vmid).context("it has stopped")?.plan;
+        // Check again under the lock, because the name may have been revoked during the upstream
+        // query.
+        let plan = records::readable(vmid).context("the container has stopped")?.plan;
         ensure!(plan.allows_name(name), "{name} was revoked");
         let until = clock::uptime() + ttl + GRACE;
         let entries: Vec<_> = addresses
@@ -282,14 +290,15 @@ impl Lookups {
         if cache.len() >= MAX_CACHED {
             cache.clear();
         }
-        // Other types can be large.
+        // Only A records are cached, because other types can be large.
         if kind == ADDRESS {
             cache.insert(key, (reply.clone(), now));
         }
         Ok(reply)
     }
 
-    /// A name without records is no candidate for `domains`, but it did leave the node.
+    /// Logs a name in learn mode. A name without records is not a candidate for `domains`, but is
+    /// logged because the query left the node.
     fn learn(&self, vmid: Vmid, name: &Name, reply: &UpstreamReply) {
         let has_records = matches!(reply, UpstreamReply::Found(found) if !found.is_empty());
         let naming = self.naming(vmid);
@@ -297,7 +306,7 @@ impl Lookups {
         if original
             .iter()
             .chain([name])
-            .any(|meant| is_probed(vmid, meant))
+            .any(|intended| is_probed(vmid, intended))
         {
             return;
         }
@@ -316,7 +325,7 @@ impl Lookups {
             .then_some(learned.len())
         };
         if known.is_some() {
-            // `domains` lists only the names that have no text.
+            // `domains` lists only names whose event has no text.
             let text = if is_reverse {
                 Some("reverse lookup".into())
             } else if matches!(reply, UpstreamReply::Failed) {
@@ -340,7 +349,7 @@ impl Lookups {
         }
     }
 
-    /// When this returns addresses, the kernel already admits them.
+    /// Answers a query. Any addresses returned are already admitted in the kernel.
     pub fn answer(&self, vmid: Vmid, question: &Question) -> Result<Answer, Unanswered> {
         let plan = records::readable(vmid).ok_or(Unanswered::Denied)?.plan;
         let name = question
@@ -348,7 +357,8 @@ impl Lookups {
             .as_ref()
             .filter(|name| plan.allows_name(name))
             .ok_or(Unanswered::Denied)?;
-        // The node makes the lookup, so it would succeed even though the container's own packets cannot leave.
+        // The node performs the lookup, so it would succeed even though the container's own packets
+        // cannot leave.
         if !plan.has_uplink(&veths::connected(&plan).map_err(Unanswered::Failed)?) {
             return Err(Unanswered::Disconnected);
         }

@@ -1,4 +1,4 @@
-//! The service's DNS, for containers whose egress is by name.
+//! The service's DNS server for containers with name-based egress.
 
 mod admitted;
 pub mod forwarders;

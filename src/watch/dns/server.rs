@@ -1,5 +1,5 @@
-//! Puts sockets into the containers whose egress is by name, hands them to the [resolver](super::resolver),
-//! and answers the questions that it passes back.
+//! Opens DNS sockets inside containers with name-based egress, passes them to the
+//! [resolver](super::resolver) process, and answers the queries that it forwards.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
@@ -27,7 +27,8 @@ use crate::sys::run;
 use crate::watch::complaints::Complaints;
 use crate::watch::denial_log::News;
 
-/// Each is a thread. The resolver keeps every container far below this.
+/// The maximum number of concurrent lookups, each of which uses a thread. The resolver process
+/// limits each container to far fewer.
 const MAX_UNDER_WAY: usize = 1024;
 const RETRY: Duration = Duration::from_secs(2);
 const IDLE: Duration = Duration::from_secs(3600);
@@ -45,17 +46,17 @@ struct Resolver {
 
 impl Resolver {
     fn start() -> Result<Self> {
-        let (ours, theirs) = Channel::pair(RETRY)?;
-        // Not by its path, where an upgrade may have put another version.
+        let (parent_end, child_end) = Channel::pair(RETRY)?;
+        // Use /proc/self/exe, because an upgrade may have replaced the binary.
         let mut command = run::system("/proc/self/exe");
         command
             .arg0("agentguard")
             .args(["internal", "resolver"])
-            .stdin(theirs.0)
+            .stdin(child_end.0)
             .stdout(Stdio::null());
         Ok(Self {
             process: command.spawn().context("cannot start the resolver")?,
-            channel: Arc::new(ours),
+            channel: Arc::new(parent_end),
         })
     }
 
@@ -73,9 +74,9 @@ impl Drop for Resolver {
     }
 }
 
-/// What the log has yet to hear of a question that got no answer.
-fn news(lookups: &Lookups, vmid: Vmid, question: &Question, why: Unanswered) -> Option<News> {
-    match (why, &question.name) {
+/// Returns the message to log for an unanswered query, if one is needed.
+fn news(lookups: &Lookups, vmid: Vmid, question: &Question, reason: Unanswered) -> Option<News> {
+    match (reason, &question.name) {
         (Unanswered::Denied, Some(name)) => Some(News::Denied(
             lookups.name_to_log(vmid, name)?,
             lookups.naming(vmid),
@@ -87,13 +88,14 @@ fn news(lookups: &Lookups, vmid: Vmid, question: &Question, why: Unanswered) -> 
     }
 }
 
+/// The thread that manages the containers' DNS sockets and the resolver process.
 pub struct DnsServer {
     records: Records,
     served: BTreeMap<Vmid, Served>,
-    /// Those that could not be served.
+    /// The containers whose setup failed and will be retried.
     unserved: BTreeSet<Vmid>,
     last_retry: Instant,
-    /// It runs only while there is someone to serve.
+    /// The resolver process, which runs only while at least one container is served.
     resolver: Option<Resolver>,
     lookups: Arc<Lookups>,
     log: SyncSender<(Vmid, News)>,
@@ -119,11 +121,11 @@ impl DnsServer {
     fn leave(&mut self, vmid: Vmid) {
         if self.served.remove(&vmid).is_some() {
             self.lookups.forget(vmid);
-            let told = self
+            let sent = self
                 .resolver
                 .as_ref()
                 .map(|resolver| resolver.channel.send(&Order::Leave(vmid), &[]));
-            if self.served.is_empty() || told.is_some_and(|told| told.is_err()) {
+            if self.served.is_empty() || sent.is_some_and(|sent| sent.is_err()) {
                 self.resolver = None;
             }
         }
@@ -188,18 +190,18 @@ impl DnsServer {
         let log = self.log.clone();
         let reply = channel.clone();
         let work = move || {
-            let answer = lookups.answer(vmid, &question).unwrap_or_else(|why| {
-                let answer = if matches!(why, Unanswered::Denied) {
+            let answer = lookups.answer(vmid, &question).unwrap_or_else(|reason| {
+                let answer = if matches!(reason, Unanswered::Denied) {
                     Answer::Denied
                 } else {
                     Answer::Failed
                 };
-                if let Some(news) = news(&lookups, vmid, &question, why) {
-                    let _ = log.try_send((vmid, news));
+                if let Some(message) = news(&lookups, vmid, &question, reason) {
+                    let _ = log.try_send((vmid, message));
                 }
                 answer
             });
-            // The records may be too long for one message.
+            // The records may be too large for one message.
             if reply
                 .send(
                     &Order::Reply {
@@ -234,7 +236,8 @@ impl DnsServer {
         Ok(())
     }
 
-    /// The resolver is trusted with nothing: it can ask only what a container that it serves could ask.
+    /// Handles one request from the resolver process. That process is untrusted, and can only make
+    /// queries that a container it serves could make.
     fn listen(&self, buffer: &mut [u8]) -> Result<()> {
         let Some(Resolver { channel, .. }) = &self.resolver else {
             return Ok(());
@@ -269,9 +272,9 @@ impl DnsServer {
                     .iter()
                     .map(|resolver| (resolver.channel.as_fd(), PollFlags::POLLIN)),
             );
-            let is_behind =
+            let needs_retry =
                 !self.unserved.is_empty() || (self.resolver.is_none() && !self.served.is_empty());
-            let mut ready = ready(&all, if is_behind { RETRY } else { IDLE })?.into_iter();
+            let mut ready = ready(&all, if needs_retry { RETRY } else { IDLE })?.into_iter();
             let mut changed = if ready.next() == Some(true) {
                 self.records.changed()?
             } else {

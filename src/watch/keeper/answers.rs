@@ -1,4 +1,5 @@
-//! Answers the proxy's questions. The proxy is trusted with nothing: it gets only what its container may have.
+//! Answers the proxy's queries. The proxy is untrusted, and receives only what its container's
+//! policy allows.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{Ipv4Addr, SocketAddrV4, TcpStream};
@@ -30,9 +31,11 @@ use crate::watch::dns::forwarders::Forwarders;
 
 const MAX_ATTEMPTS: usize = 3;
 const MAX_CACHED: usize = 1024;
-/// Seconds for which an answer is used at least, so that a short TTL does not cost each connection a lookup.
+/// The minimum time in seconds to cache an answer, so that a short TTL does not cause a lookup for
+/// every connection.
 const LEAST_TTL: u64 = 5;
-/// Lookups and some connections leave from the node's address, whose reputation and ports all guests share.
+/// The rate limit for lookups. Lookups and some connections use the node's address, whose
+/// reputation and ports all guests share.
 const LOOKUPS: Rate = Rate {
     cost: 100,
     burst: 300,
@@ -56,7 +59,7 @@ pub struct Guest {
 
 #[derive(Default)]
 struct Memory {
-    /// Each with the second until which it holds.
+    /// Cached addresses by name, each with its expiry time in seconds since boot.
     addresses: BTreeMap<Name, (Vec<Ipv4Addr>, u64)>,
     lookups: Budget,
     connections: Budget,
@@ -74,11 +77,13 @@ struct GrantInputs {
     port: u16,
 }
 
+/// Handles the queries of one container's proxy.
 #[derive(Default)]
 pub struct Answerer {
     memory: Mutex<Memory>,
     forwarders: Forwarders,
-    /// The whole node shares pmxcfs, so the lock also lets only one request read from it at a time.
+    /// The most recently computed grants. The lock also serializes reads from pmxcfs, which the
+    /// whole node shares.
     last_grants: Mutex<Option<(GrantInputs, Vec<Grant>)>>,
 }
 
@@ -87,7 +92,7 @@ impl Answerer {
         self.memory.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// How many connections it has refused since the last call.
+    /// Returns the number of connections refused since the last call.
     pub fn take_refused(&self) -> u64 {
         std::mem::take(&mut self.memory().refused)
     }
@@ -119,7 +124,7 @@ impl Answerer {
         Ok(found.addresses())
     }
 
-    fn connect(&self, guest: &Guest, way: &Way, original: SocketAddrV4) -> Result<TcpStream> {
+    fn connect(&self, guest: &Guest, decision: &Way, original: SocketAddrV4) -> Result<TcpStream> {
         let plan = &guest.plan;
         let port = original.port();
         ensure!(
@@ -128,7 +133,7 @@ impl Answerer {
                 .spend(CONNECTIONS, clock::uptime_ms()),
             "the container opens too many connections"
         );
-        let mut addresses = match way {
+        let mut addresses = match decision {
             Way::WithSecret(_, Some(address)) | Way::ToAddress(address) => vec![*address],
             Way::WithSecret(name, None) | Way::ToName(name) => {
                 let (usable, local): (Vec<_>, Vec<_>) = self
@@ -143,12 +148,13 @@ impl Answerer {
                 usable
             }
         };
-        // A client that tries one address after another means to skip those that are down.
+        // Try the client's chosen address first, because a client that tries addresses in turn is
+        // skipping those that are down.
         addresses.sort_by_key(|address| address != original.ip());
-        let mut outcome = Err(anyhow!("it has no address"));
+        let mut outcome = Err(anyhow!("the host has no address"));
         for address in addresses.into_iter().take(MAX_ATTEMPTS) {
             outcome = dial::connect(
-                way.origin(plan, port),
+                decision.origin(plan, port),
                 guest.init,
                 SocketAddrV4::new(address, port),
             );
@@ -191,7 +197,8 @@ impl Answerer {
         let _ = journal::append(plan.vmid, &[event]);
     }
 
-    /// The file is read for each request, so that a rotation or a removal holds from the next.
+    /// Returns the secrets granted for a request. The file is read each time, so that a rotation or
+    /// removal applies from the next request.
     fn grants(&self, plan: &NetworkPlan, name: &Name, port: u16) -> Answer {
         if !self.memory().requests.spend(REQUESTS, clock::uptime_ms()) {
             return Answer::Failed {
@@ -225,12 +232,12 @@ impl Answerer {
         let Ok(store) = Store::parse(inputs.file.as_deref()) else {
             return unreadable();
         };
-        // A secret whose hosts have changed waits for the plan that knows them.
+        // A secret whose hosts have changed is withheld until the plan has been updated.
         let current = store.without_values();
-        let unchanged = plan.secrets.iter().filter(|own| {
+        let unchanged = plan.secrets.iter().filter(|planned| {
             current
-                .get(&own.name)
-                .is_some_and(|it| it.planned(&own.name).hosts == own.hosts)
+                .get(&planned.name)
+                .is_some_and(|stored| stored.planned(&planned.name).hosts == planned.hosts)
         });
         let grants: Vec<_> = unchanged
             .flat_map(|secret| store.grants(&secret.name, name, port))
@@ -259,12 +266,12 @@ impl Answerer {
             server,
         } = target;
         let name: Option<Name> = name.as_ref().and_then(|name| name.parse().ok());
-        let with_path = |way: Way| {
-            way.check_path(plan, &guest.connected, original.port())
-                .map(|()| way)
+        let with_path = |decision: Way| {
+            decision.check_path(plan, &guest.connected, original.port())
+                .map(|()| decision)
         };
-        let way = match way(plan, name.as_ref(), *original).and_then(with_path) {
-            Ok(way) => way,
+        let decision = match way(plan, name.as_ref(), *original).and_then(with_path) {
+            Ok(decision) => decision,
             Err(refusal) => {
                 let answer = Answer::Refused(refusal.why.clone());
                 if matches!(question, Question::Connect(_)) {
@@ -273,11 +280,11 @@ impl Answerer {
                 return (answer, None);
             }
         };
-        let has_secret = matches!(way, Way::WithSecret(..));
+        let has_secret = matches!(decision, Way::WithSecret(..));
         let is_stale = server
             .and_then(ipv4)
-            .is_some_and(|server| !way.may_lead_to(plan, server, original.port()));
-        match (question, &way) {
+            .is_some_and(|server| !decision.may_lead_to(plan, server, original.port()));
+        match (question, &decision) {
             (Question::Check(_) | Question::Grants(_), _) if is_stale => (
                 Answer::Refused(
                     "the policy no longer allows the address of this connection".into(),
@@ -289,7 +296,7 @@ impl Answerer {
                 (self.grants(plan, name, original.port()), None)
             }
             (Question::Grants(_), _) => (Answer::Grants(Vec::new()), None),
-            (Question::Connect(_), _) => match self.connect(guest, &way, *original) {
+            (Question::Connect(_), _) => match self.connect(guest, &decision, *original) {
                 Ok(socket) => (Answer::Allowed { has_secret }, Some(socket)),
                 Err(error) => {
                     self.log(

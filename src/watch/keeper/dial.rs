@@ -34,6 +34,7 @@ fn from_container(init: Init, server: SocketAddrV4) -> Result<TcpStream> {
     }
 }
 
+/// Connects to `server` from the container or from the node, depending on `origin`.
 pub fn connect(origin: Origin, init: Init, server: SocketAddrV4) -> Result<TcpStream> {
     match origin {
         Origin::Container => from_container(init, server)

@@ -1,6 +1,7 @@
-//! `agentguard-proxy@VMID.service`: the keeper of one container's proxy.
+//! `agentguard-proxy@VMID.service`: the supervisor of one container's proxy.
 //!
-//! It does for the proxy all that needs a privilege, and never reads a byte from the guest.
+//! The supervisor performs all privileged operations for the proxy, and never reads data from the
+//! guest.
 
 mod answers;
 mod dial;
@@ -44,9 +45,9 @@ const SAVE_EVERY: Duration = Duration::from_millis(100);
 const IDLE: Duration = Duration::from_secs(60);
 
 enum End {
-    /// The container has ended, or needs no proxy any more.
+    /// The container has stopped, or no longer needs a proxy.
     NotNeeded,
-    /// By systemd.
+    /// systemd stopped the service.
     Stopped,
 }
 
@@ -56,16 +57,17 @@ struct Keeper {
     links: LinkEvents,
     process: Child,
     channel: Arc<Channel>,
-    /// Until the proxy has it.
+    /// The listening socket, until it is passed to the proxy.
     listener: Option<TcpListener>,
     diversion: Diversion,
     answerer: Arc<Answerer>,
-    /// Setups that the proxy has not answered yet.
+    /// The number of setup messages that the proxy has not answered yet.
     unanswered: usize,
-    /// The authority's certificate, with the names that it is for.
+    /// The CA certificate, and the names that it covers.
     certificate: Option<(Vec<String>, String)>,
     requests: RequestLog,
-    /// Its table names the NICs, so it must follow one that is plugged again.
+    /// The interface indexes inside the container. The redirect table refers to them, so it must be
+    /// updated when a NIC is replugged.
     nics: Vec<u32>,
 }
 
@@ -87,17 +89,17 @@ impl Keeper {
         // Subscribe first, so that no change is missed.
         let links = LinkEvents::subscribe()?;
         let connected = veths::connected(&plan)?;
-        let (ours, theirs) = Channel::pair(SENDING)?;
+        let (parent_end, child_end) = Channel::pair(SENDING)?;
         let mut command = run::system(PROGRAM);
         command
             .arg("serve")
             .arg(private_dir(format!("{RUN}/empty"))?)
-            .stdin(theirs.0)
+            .stdin(child_end.0)
             .stdout(Stdio::null());
         let process = command
             .spawn()
             .with_context(|| format!("cannot run {PROGRAM}"))?;
-        let mut keeper = Self {
+        let mut supervisor = Self {
             vmid,
             guest: Arc::new(Guest {
                 init,
@@ -106,7 +108,7 @@ impl Keeper {
             }),
             links,
             process,
-            channel: Arc::new(ours),
+            channel: Arc::new(parent_end),
             listener: Some(listener),
             diversion,
             answerer: Arc::default(),
@@ -115,11 +117,11 @@ impl Keeper {
             requests: RequestLog::default(),
             nics: Vec::new(),
         };
-        keeper.set_up()?;
-        Ok(keeper)
+        supervisor.set_up()?;
+        Ok(supervisor)
     }
 
-    /// Those that have a secret.
+    /// Returns the host names that have a secret.
     fn names(&self) -> Vec<String> {
         let names: BTreeSet<_> = self
             .guest
@@ -130,7 +132,8 @@ impl Keeper {
         names.into_iter().collect()
     }
 
-    /// The old certificate stays while its names do. A new one in the guest would look like the agent's work.
+    /// Returns the certificate to install in the guest. The old one is kept while its names are
+    /// unchanged, because a new file would look like a change made by the agent.
     fn lasting(&mut self, new: Option<String>) -> Option<String> {
         let names = self.names();
         if self
@@ -162,7 +165,8 @@ impl Keeper {
         )
     }
 
-    /// Applies a change of the plan or of the NICs. The proxy then checks each of its open connections again.
+    /// Applies a change to the plan or the NICs. The proxy then rechecks each of its open
+    /// connections.
     fn follow(&mut self, plan: NetworkPlan) -> Result<()> {
         let connected = veths::connected(&plan)?;
         if plan == self.guest.plan
@@ -216,10 +220,10 @@ impl Keeper {
 
     fn listen(&mut self, buffer: &mut [u8], state: &mut ProxyState) -> Result<()> {
         let Ok((report, _)) = self.channel.receive(buffer) else {
-            let ending = files::poll(Duration::from_secs(1), || Ok(self.process.try_wait()?))?;
+            let exit_status = files::poll(Duration::from_secs(1), || Ok(self.process.try_wait()?))?;
             bail!(
                 "the proxy has ended ({})",
-                ending.map_or("it sent nonsense".into(), |status| status.to_string())
+                exit_status.map_or("it sent an invalid message".into(), |status| status.to_string())
             );
         };
         self.take(report, state)
@@ -234,7 +238,7 @@ impl Keeper {
                 state.totals.received = state.totals.received.saturating_add(received);
             }
             Report::Authority { .. } if self.unanswered == 0 => {
-                bail!("the proxy sent a certificate that nobody asked for")
+                bail!("the proxy sent an unsolicited certificate")
             }
             Report::Authority { key, certificate } => {
                 self.unanswered -= 1;
@@ -266,7 +270,7 @@ impl Keeper {
         Ok(())
     }
 
-    /// Has the proxy drop its connections, and logs the requests that this cuts short.
+    /// Makes the proxy close its connections, and logs the requests that this interrupts.
     fn wind_up(&mut self, state: &mut ProxyState) {
         let _ = rustix::net::shutdown(&self.channel, Shutdown::Write);
         let mut buffer = vec![0; MAX_MESSAGE];
@@ -274,7 +278,8 @@ impl Keeper {
         while let Some(left) = WINDING_UP.checked_sub(started.elapsed())
             && let Ok(has_report) = ready(&[(self.channel.as_fd(), PollFlags::POLLIN)], left)
         {
-            // A signal also ends the wait, and a quarantine sends SIGTERM at just this moment.
+            // A signal also interrupts the wait, and a quarantine sends SIGTERM at exactly this
+            // point.
             if has_report != [true] {
                 continue;
             }
@@ -302,13 +307,13 @@ impl Keeper {
                 self.channel.as_fd(),
             ]
             .map(|fd| (fd, PollFlags::POLLIN));
-            let patience = if saved.0 == state.totals && Arc::strong_count(&self.answerer) == 1 {
+            let timeout = if saved.0 == state.totals && Arc::strong_count(&self.answerer) == 1 {
                 IDLE
             } else {
                 SAVE_EVERY
             };
-            let [is_stopped, has_ended, has_news, has_link_events, has_report] =
-                ready(&all, patience)?[..]
+            let [is_stopped, has_ended, has_record_events, has_link_events, has_report] =
+                ready(&all, timeout)?[..]
             else {
                 continue;
             };
@@ -319,7 +324,7 @@ impl Keeper {
                 return Ok(End::NotNeeded);
             }
             // If the directory was removed, the record is missing until the service writes it again.
-            if has_news && records.changed()?.contains(&self.vmid) {
+            if has_record_events && records.changed()?.contains(&self.vmid) {
                 match wanted(self.vmid) {
                     Some((init, plan)) if init == self.guest.init => self.follow(plan)?,
                     _ => return Ok(End::NotNeeded),
@@ -333,7 +338,7 @@ impl Keeper {
             }
             state.totals.refused += self.answerer.take_refused();
             if saved.0 != state.totals && saved.1.elapsed() >= SAVE_EVERY {
-                // With /run full, only the figures are old.
+                // If /run is full, the only effect is stale counters.
                 let _ = state.write(self.vmid);
                 saved = (state.totals, Instant::now());
             }
@@ -352,7 +357,7 @@ fn wanted(vmid: Vmid) -> Option<(Init, NetworkPlan)> {
     Some((record.init?, record.plan))
 }
 
-/// After an error, systemd starts it again.
+/// Runs the supervisor for a container. After an error, systemd restarts it.
 pub fn run(vmid: Vmid) -> Result<()> {
     let records = Records::watch()?;
     let Some((init, plan)) = wanted(vmid) else {
@@ -368,11 +373,11 @@ pub fn run(vmid: Vmid) -> Result<()> {
     let mut state = ProxyState::read(vmid)
         .filter(|state| state.init == init)
         .unwrap_or(fresh);
-    // First, since this file is how a quarantine knows of the proxy.
+    // Write the state file first, because a quarantine uses it to find the proxy.
     state.write(vmid)?;
-    let outcome = Keeper::start(vmid, init, plan).and_then(|mut keeper| {
-        let outcome = keeper.serve(&records, &mut state);
-        keeper.wind_up(&mut state);
+    let outcome = Keeper::start(vmid, init, plan).and_then(|mut supervisor| {
+        let outcome = supervisor.serve(&records, &mut state);
+        supervisor.wind_up(&mut state);
         outcome
     });
     if !matches!(outcome, Ok(End::NotNeeded)) {

@@ -8,12 +8,14 @@ use crate::node::proxy::Totals;
 use crate::pve::id::Vmid;
 use crate::sys::clock;
 
-/// More than a secret is granted to, even if many end at once. So only a proxy that lies loses a line here.
+/// The rate limit for logging requests that used a secret. It exceeds the rate at which secrets are
+/// granted, even if many requests finish at once, so only a misbehaving proxy can reach it.
 const SERVED: Rate = Rate {
     cost: 5,
     burst: 20_000,
 };
-/// Refusals cost the guest nothing, and must not crowd out the requests that used a secret.
+/// The rate limit for logging refusals. They cost the guest nothing, and must not displace the
+/// requests that used a secret.
 const REFUSED: Rate = Rate {
     cost: 1000,
     burst: 300,
@@ -23,6 +25,7 @@ const FLOOD_LINES: Rate = Rate {
     burst: 1,
 };
 
+/// A rate-limited log of one container's proxied requests.
 #[derive(Default)]
 pub struct RequestLog {
     served: Budget,
@@ -35,12 +38,12 @@ impl RequestLog {
         totals.requests += 1;
         totals.refused += u64::from(request.is_denied());
         let now = clock::uptime_ms();
-        let has_room = if request.used_secret {
+        let is_within_limit = if request.used_secret {
             self.served.spend(SERVED, now)
         } else {
             self.refused.spend(REFUSED, now)
         };
-        if has_room {
+        if is_within_limit {
             let event = Event {
                 request: Some(request),
                 ..Event::new(clock::now(), Kind::Request)

@@ -1,4 +1,5 @@
-//! One container's sockets, and the limits on what it can make the resolver do. Times are in milliseconds.
+//! One container's DNS sockets, and the limits on the load that it can put on the resolver. Times
+//! are in milliseconds.
 
 use std::collections::BTreeMap;
 use std::io::{ErrorKind, IoSlice, IoSliceMut, Read, Write};
@@ -15,19 +16,21 @@ use crate::model::budget::{Budget, Rate};
 use crate::model::dns::{Answer, MAX_DATAGRAM, Query, frame, framed};
 use crate::pve::id::Vmid;
 
-/// Every packet, connection and read counts, whether it makes sense or not.
+/// The rate limit for reads. Every packet, connection and read counts, whether or not it is valid.
 const READS: Rate = Rate {
     cost: 2,
     burst: 4000,
 };
-/// Beyond either limit its sockets are left alone, and the kernel drops what does not fit in them.
+/// The maximum number of pending queries. Above this or the read limit, the container's sockets are
+/// not read, and the kernel drops what overflows their buffers.
 const MAX_UNANSWERED: usize = 32;
 const PAUSE: u64 = 100;
-/// One more closes the oldest.
+/// The maximum number of TCP connections. Accepting another closes the oldest.
 const MAX_CONNECTIONS: usize = 32;
-/// For a whole query to arrive over TCP, and for its answer.
+/// The time allowed for a complete query to arrive over TCP, and for a query to be answered.
 const PATIENCE: u64 = 10_000;
 
+/// A socket that is ready to be read.
 #[derive(Clone, Copy)]
 pub enum Source {
     Udp,
@@ -43,13 +46,13 @@ enum Route {
 struct Connection {
     stream: TcpStream,
     input: Vec<u8>,
-    /// It will send no more, but may still wait for answers.
+    /// Whether the client has finished sending. It may still be waiting for answers.
     is_done: bool,
     deadline: u64,
 }
 
 impl Connection {
-    /// Reads no further than the end of one query, so that `poll` reports the next.
+    /// Reads one query. Never reads past its end, so that `poll` reports the next one.
     fn read(&mut self) -> Option<Vec<u8>> {
         let mut buffer = [0; MAX_DATAGRAM];
         loop {
@@ -57,14 +60,14 @@ impl Connection {
                 self.input.clear();
                 return Some(query);
             }
-            let whole = self
+            let frame_length = self
                 .input
                 .first_chunk()
                 .map_or(0, |length| u16::from_be_bytes(*length).into())
                 + 2;
             match buffer
-                .get_mut(..whole - self.input.len())
-                .map(|room| self.stream.read(room))
+                .get_mut(..frame_length - self.input.len())
+                .map(|unfilled| self.stream.read(unfilled))
             {
                 Some(Ok(length @ 1..)) => self.input.extend(buffer.iter().take(length)),
                 Some(Err(error)) if error.kind() == ErrorKind::WouldBlock => return None,
@@ -77,12 +80,13 @@ impl Connection {
     }
 }
 
+/// The resolver's state for one container.
 pub struct Client {
     vmid: Vmid,
     udp: UdpSocket,
     listener: TcpListener,
     connections: BTreeMap<u64, Connection>,
-    /// By ticket, each with its deadline.
+    /// The pending queries by ticket, each with its deadline.
     unanswered: BTreeMap<u64, (Query, Route, u64)>,
     budget: Budget,
     paused_until: u64,
@@ -99,21 +103,22 @@ impl Client {
             unanswered: BTreeMap::new(),
             budget: Budget::default(),
             paused_until: 0,
-            // So that an answer from before the container restarted matches no new ticket.
+            // Start from the current time, so that an answer from before a container restart cannot
+            // match a new ticket.
             serial: now << 16,
         }
     }
 
-    /// Drops what is overdue, and returns when to look again.
+    /// Drops expired queries and connections, and returns the time of the next deadline.
     pub fn tidy(&mut self, now: u64) -> Option<u64> {
         self.unanswered.retain(|_, (.., deadline)| *deadline > now);
-        let is_owed = |id: &u64| {
+        let has_pending_query = |id: &u64| {
             self.unanswered
                 .values()
-                .any(|(_, route, _)| matches!(route, Route::Tcp(own) if own == id))
+                .any(|(_, route, _)| matches!(route, Route::Tcp(connection_id) if connection_id == id))
         };
         self.connections.retain(|id, connection| {
-            connection.deadline > now && (!connection.is_done || is_owed(id))
+            connection.deadline > now && (!connection.is_done || has_pending_query(id))
         });
         let deadlines = self.unanswered.values().map(|(.., deadline)| *deadline);
         let deadlines = deadlines.chain(
@@ -190,7 +195,8 @@ impl Client {
         Some(())
     }
 
-    /// Anything that is not a query is dropped silently.
+    /// Reads from `source` and returns the request to pass to the service, if any. Input that is
+    /// not a DNS query is dropped silently.
     pub fn read(&mut self, source: Source, now: u64) -> Option<Request> {
         if !self.is_reading(now) {
             return None;
@@ -230,7 +236,8 @@ impl Client {
         }
     }
 
-    /// It never waits: a client that does not read loses its connection.
+    /// Sends the answer to a pending query. Never blocks: a TCP client that does not read is
+    /// disconnected.
     pub fn reply(&mut self, ticket: u64, answer: &Answer) -> Option<()> {
         let (query, route, _) = self.unanswered.remove(&ticket)?;
         let reply = query.reply(answer, matches!(route, Route::Udp(..)))?;

@@ -5,10 +5,10 @@ use serde::{Deserialize, Serialize};
 use crate::model::dns::{Answer, Question};
 use crate::pve::id::Vmid;
 
-/// From the service.
+/// A message from the service to the resolver process.
 #[derive(Serialize, Deserialize)]
 pub enum Order {
-    /// With its UDP and its TCP socket.
+    /// Starts serving a container. The message carries its UDP and TCP sockets.
     Serve(Vmid),
     Leave(Vmid),
     Reply {
@@ -18,7 +18,7 @@ pub enum Order {
     },
 }
 
-/// To the service.
+/// A message from the resolver process to the service.
 #[derive(Serialize, Deserialize)]
 pub enum Request {
     Ask {

@@ -1,5 +1,6 @@
-//! The only code that reads guests' packets. It is a process of its own with no privilege, network or files,
-//! and knows no policy: it turns a query into a name and a type, and the service's answer into a reply.
+//! The resolver process, which is the only code that parses guests' DNS packets. It has no
+//! privileges, network access or files, and does not know the policy. It converts each query to a
+//! name and a type, and the service's answer to a reply.
 
 mod client;
 mod messages;
@@ -21,7 +22,8 @@ use crate::sys::{clock, sandbox};
 use client::Client;
 pub use messages::{Order, Request};
 
-/// Ends when the service does. Each round takes at most one packet from each socket, so no guest can crowd out another.
+/// Runs the resolver until the service exits. Each round reads at most one packet per socket, so
+/// that no guest can starve another.
 pub fn run() -> Result<Infallible> {
     let channel = Channel(std::io::stdin().as_fd().try_clone_to_owned()?);
     sandbox::enter(&private_dir(format!("{RUN}/empty"))?)?;
@@ -53,7 +55,7 @@ pub fn run() -> Result<Infallible> {
                 .get_mut(&vmid)
                 .and_then(|guest| guest.read(source, now))
             {
-                // If the service is behind, the guest asks again.
+                // If the service is overloaded, the query is dropped and the guest retries.
                 let _ = channel.send(&request, &[]);
             }
         }
