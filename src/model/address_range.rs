@@ -1,11 +1,12 @@
-//! The addresses from which a copy gets its own.
+//! The range of IP addresses from which each copy of a container is assigned one.
 
 use std::net::Ipv4Addr;
 use std::str::FromStr;
 
 use ipnetwork::Ipv4Network;
 
-/// Written `10.77.0.100-10.77.0.150/24`, or with one address `10.77.0.100/24`.
+/// An inclusive IPv4 range, written `10.77.0.100-10.77.0.150/24`, or `10.77.0.100/24` for a single
+/// address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct AddressRange {
     pub first: Ipv4Network,

@@ -9,7 +9,7 @@ pub enum Agent {
 }
 
 impl Agent {
-    /// The name of its program, and of the profile that ships for it.
+    /// Returns the name of the agent's executable, which is also the name of its built-in profile.
     pub fn name(self) -> &'static str {
         match self {
             Self::Claude => "claude",
@@ -17,7 +17,7 @@ impl Agent {
         }
     }
 
-    /// Its makers' package for npm.
+    /// Returns the name of the agent's official npm package.
     pub fn package(self) -> &'static str {
         match self {
             Self::Claude => "@anthropic-ai/claude-code",

@@ -1,30 +1,31 @@
-//! How often a guest may cause something.
+//! A token bucket that rate-limits the work a guest can cause.
 
 use serde::{Deserialize, Serialize};
 
+/// The parameters of a [`TokenBucket`].
 #[derive(Clone, Copy)]
 pub struct Rate {
-    /// Milliseconds that each use costs.
+    /// The time to refill one token, in milliseconds.
     pub cost: u64,
-    /// How many uses can be saved up.
+    /// The capacity of the bucket, in tokens.
     pub burst: u64,
 }
 
-/// A token bucket. Times are milliseconds on any clock that never runs backwards.
+/// A token bucket. Times are in milliseconds on any monotonic clock.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Budget {
     full_at: u64,
 }
 
 impl Budget {
-    /// Takes one use. If none is left, returns false and takes nothing.
+    /// Takes one token. Returns false, without changing the bucket, if it is empty.
     #[must_use]
     pub fn spend(&mut self, rate: Rate, now: u64) -> bool {
         let full_at = self.full_at.max(now) + rate.cost;
-        let is_left = full_at <= now + rate.cost * rate.burst;
-        if is_left {
+        let has_token = full_at <= now + rate.cost * rate.burst;
+        if has_token {
             self.full_at = full_at;
         }
-        is_left
+        has_token
     }
 }

@@ -1,14 +1,16 @@
-//! How two states of a container's files differ. Every text in here is safe to show.
+//! The differences between two states of a container's files. All strings are already escaped for
+//! display.
 
 use serde::{Deserialize, Serialize};
 
+/// How a file has changed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Verb {
     Added,
     Removed,
     Changed,
-    /// It could not be compared, so it may have changed.
+    /// The file could not be compared, so it may have changed.
     Unread,
 }
 
@@ -22,48 +24,51 @@ pub enum FileKind {
     Special,
 }
 
-/// What a change concerns, the most important first.
+/// The category of a changed file, in order of decreasing importance.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Area {
-    /// It runs by itself, or lets someone in.
+    /// A file that is executed automatically or grants access.
     Startup,
     Repository,
     Other,
-    /// A file of a package that is listed as changed.
+    /// A file that belongs to a package that is listed as changed.
     Package,
     /// Logs, caches and temporary files.
     Noise,
 }
 
 impl Area {
-    /// The others are only counted, unless the admin asks for all.
+    /// Returns whether changes in this category are listed by default. The others are only counted,
+    /// unless the admin asks for all changes.
     pub fn is_listed(self) -> bool {
         self <= Self::Other
     }
 }
 
+/// A change to one file.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Change {
     pub path: String,
     pub change: Verb,
     pub kind: FileKind,
     pub area: Area,
-    /// The working tree that it lies in.
+    /// The git working tree that contains the file.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub repository: Option<String>,
-    /// Such as `setuid` or `mode 644 to 755`.
+    /// Descriptions of the change, such as `setuid` or `mode 644 to 755`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub details: Vec<String>,
 }
 
-/// The parts of an inode that differ after any change to it.
+/// The inode metadata used to detect a change. Any modification of the inode changes at least one
+/// field.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stamp {
     pub kind: FileKind,
     pub mode: u32,
     pub inode: u64,
-    /// Seconds and nanoseconds since the epoch.
+    /// The ctime, in seconds and nanoseconds since the epoch.
     pub changed_at: (i64, i64),
 }
 
@@ -75,22 +80,25 @@ pub struct Commit {
     pub subject: String,
 }
 
+/// A package that was installed, removed or changed to another version.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PackageChange {
     /// `dpkg`, `apk`, `npm` or `pip`.
     pub manager: String,
     pub name: String,
-    /// Its versions. None where it is not installed.
+    /// The versions before and after the change. `None` means not installed.
     pub from: Option<String>,
     pub to: Option<String>,
 }
 
+/// All package and file changes between two states of a container.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Changes {
     pub packages: Vec<PackageChange>,
-    /// A directory comes before what is in it.
+    /// The changed files. A directory precedes its contents.
     pub files: Vec<Change>,
-    /// How many changes are in these two areas, listed or not.
+    /// The number of changes in [`ChangeCategory::Package`] and [`ChangeCategory::Noise`], whether
+    /// or not they are listed.
     pub files_of_packages: u64,
     pub logs_and_caches: u64,
 }

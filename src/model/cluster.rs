@@ -1,4 +1,5 @@
-//! What is local to the cluster though not to this node: the other nodes' networks, and SDN's.
+//! Networks that are local to the cluster but not to this node: those of the other nodes and of
+//! SDN.
 
 use std::fmt;
 use std::net::Ipv4Addr;
@@ -9,18 +10,21 @@ use super::net::Net;
 use super::text::plain;
 use crate::pve::sdn;
 
-/// Changes only if an older reader would misread the file. New fields are ignored.
+/// The file format version. It changes only if an older reader would misread the file, since
+/// unknown fields are ignored.
 const VERSION: u32 = 1;
-/// Each can become a rule in the firewall file of every guarded container.
+/// The maximum number of entries that a node publishes. Each can become a rule in the firewall file
+/// of every guarded container.
 pub const MAX_PUBLISHED: usize = 256;
-/// A larger subnet is a VPN's or a provider's, which the other nodes reach as the internet.
+/// The shortest prefix that a node publishes. A larger subnet belongs to a VPN or a provider, and
+/// the other nodes reach it as part of the internet.
 pub const SHORTEST_PUBLISHED_PREFIX: u8 = 16;
 
 pub fn published_file(node: &str) -> String {
     format!("/etc/pve/nodes/{node}/agentguard-networks.json")
 }
 
-/// What a node tells the others about itself.
+/// The addresses and networks that a node publishes to the rest of the cluster.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Published {
     version: u32,
@@ -65,7 +69,8 @@ impl Published {
     }
 }
 
-/// Why a network is local. It reads after "it is".
+/// The reason why a network is local. Its `Display` output completes a sentence that starts with
+/// "it is".
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Origin {
     NodeAddress(String),
@@ -86,6 +91,7 @@ impl fmt::Display for Origin {
     }
 }
 
+/// A file that lists cluster networks but could not be read.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DamagedFile {
     pub path: String,
@@ -94,9 +100,9 @@ pub struct DamagedFile {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ClusterNetworks {
-    /// Sorted.
+    /// The networks and their origins, sorted.
     pub nets: Vec<(Net, Origin)>,
-    /// What these files would add is missing from `nets`.
+    /// The unreadable files, whose networks are missing from `nets`.
     pub damaged: Vec<DamagedFile>,
 }
 
@@ -132,7 +138,7 @@ mod tests {
     }
 
     #[test]
-    fn a_later_format_is_named_as_such() {
+    fn a_newer_format_is_reported() {
         assert!(parse(2, "{}").unwrap_err().contains("another version"));
     }
 }

@@ -1,4 +1,4 @@
-//! What tells one container from every other, whatever its VMID and hostname.
+//! A container's unique id, which stays distinct even if a VMID or hostname is reused.
 
 use std::fmt;
 use std::str::FromStr;
@@ -9,7 +9,8 @@ use crate::pve::id::Vmid;
 
 const DIGITS: usize = 12;
 
-/// Written `101-5f0c9a7e31b2`. It holds the VMID, so a copy can tell that the id in its mark is not its own.
+/// A unique container id, written `101-5f0c9a7e31b2`. It includes the VMID, so a copy can detect
+/// that the id in its mark belongs to its source.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct ContainerId {

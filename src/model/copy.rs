@@ -1,6 +1,7 @@
-//! What proves that agentguard made a container, and so may destroy it.
+//! The proof that agentguard created a container, and may therefore destroy it.
 //!
-//! The proof has two halves: a record that only the node's root can write, and its token in the container's Notes.
+//! The proof has two parts: a record that only root on the node can write, and that record's token
+//! in the container's Notes.
 
 use serde::{Deserialize, Serialize};
 
@@ -8,7 +9,8 @@ use super::container_id::ContainerId;
 use crate::pve::container::Section;
 use crate::pve::id::Vmid;
 
-/// A record of version 1 does not say whether its container holds any work, so only its templates are ever removed.
+/// The record format version. A version 1 record does not say whether its container holds any work,
+/// so of those containers only templates are ever removed.
 pub const VERSION: u32 = 2;
 const TOKEN_PREFIX: &str = "agentguard copy ";
 
@@ -22,35 +24,39 @@ pub fn has_token(config: &Section, token: &str) -> bool {
         .any(|line| line.trim() == token_line(token))
 }
 
-/// Returns whether the Notes mark the container as any copy. This is a hint, and no proof.
+/// Returns whether the Notes contain any copy token. This is only a hint, not proof of ownership.
 pub fn is_copy(config: &Section) -> bool {
     String::from_utf8_lossy(&config.notes)
         .lines()
         .any(|line| line.starts_with(TOKEN_PREFIX))
 }
 
-/// One state of a container's base snapshot.
+/// Identifies one version of a container's base snapshot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Base {
     pub id: Option<ContainerId>,
     pub taken_at: Option<i64>,
 }
 
+/// The node's record of a container that agentguard is creating, or of a template that it has
+/// created.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CopyRecord {
     pub version: u32,
     pub vmid: Vmid,
-    /// What `pct clone` read, and so locked.
+    /// The container that `pct clone` read from, and therefore locked.
     pub source: Vmid,
     pub token: String,
-    /// Known before the copy gets a section in the policy.
+    /// The copy's id, which is recorded before the copy gets a section in the policy.
     pub id: Option<ContainerId>,
-    /// For a finished template, the base that it holds. Any other record exists only while its container is being made.
+    /// For a finished template, the base snapshot that it was created from. All other records exist
+    /// only while their container is being created.
     pub template_of: Option<Base>,
-    /// The position of its MAC addresses in the node's series, which no other copy may take.
+    /// The index of the copy's MAC addresses in the node's sequence. No other copy may use the same
+    /// index.
     #[serde(default)]
     pub slot: Option<u32>,
-    /// Whether `create` has opened the container's policy for an installation.
+    /// Whether `create` has relaxed the container's policy for an installation.
     #[serde(default)]
     pub is_installing: bool,
 }
@@ -74,11 +80,13 @@ impl CopyRecord {
         format!("{text}\n\n{}", token_line(&self.token))
     }
 
+    /// Returns whether the Notes in `config` contain this record's token.
     pub fn is_about(&self, config: &Section) -> bool {
         has_token(config, &self.token)
     }
 
-    /// Returns whether the container is to be removed if its maker has ended.
+    /// Returns whether the container must be removed if the process that was creating it has
+    /// exited.
     pub fn is_unfinished(&self) -> bool {
         self.version == VERSION && self.template_of.is_none()
     }

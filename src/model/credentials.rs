@@ -1,8 +1,9 @@
-//! Recognises API keys and passwords that were pasted in the wrong place, so that they are never repeated.
+//! Recognises API keys and passwords that were pasted in the wrong place, so that they are never
+//! printed or logged.
 
 use std::ops::Range;
 
-/// Replaces a credential in a message.
+/// The text that replaces a credential in a message.
 pub const REDACTED: &str = "[redacted]";
 
 /// Explains why a value is refused, without quoting it.
@@ -35,18 +36,20 @@ const DISTINCT_PREFIXES: &[&str] = &[
     "tskey-",
     "eyjhbgci",
 ];
-/// Prefixes that a name may have too. They count only before a long run of letters and digits.
+/// Prefixes that an ordinary name may also have. They match only if a long run of letters and
+/// digits follows.
 const SHORT_PREFIXES: &[&str] = &["sk-", "hf_", "npm_", "AIza", "AKIA", "ASIA", "eyJ"];
 /// The endings of variable names whose value is a credential, as in `DB_PASSWORD=...`.
 const VARIABLE_ENDINGS: &[&str] = &[
     "KEY", "TOKEN", "SECRET", "PASSWORD", "PASSWD", "_PASS", "_PAT",
 ];
-/// Shorter random text cannot be told from a name.
+/// The minimum length of random text. Anything shorter cannot be distinguished from a name.
 const MIN_RANDOM: usize = 20;
-/// The shortest word that any test here matches: a four-letter prefix and twelve characters.
+/// The length of the shortest word that any check in this module matches: a four-letter prefix and
+/// twelve characters.
 const MIN_KEY: usize = 16;
 
-/// How much evidence it takes for text to count as a credential.
+/// The level of evidence required for text to count as a credential.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Confidence {
     /// The text matches a provider's key format, is a password in a URL, or assigns a variable whose name or
@@ -80,7 +83,7 @@ fn class_changes(text: &str) -> usize {
     text.as_bytes().windows(2).filter(is_change).count()
 }
 
-/// Whether the word is a provider's prefix followed by a long body without dots.
+/// Returns whether the word is a provider's prefix followed by a long body without dots.
 fn is_key(word: &str) -> bool {
     let is_token = |body: &str| {
         body.bytes()
@@ -118,7 +121,8 @@ fn is_key(word: &str) -> bool {
         && (DISTINCT_PREFIXES.iter().any(is_distinct) || SHORT_PREFIXES.iter().any(is_short))
 }
 
-/// Whether the text contains a key in a provider's format. Nothing else justifies refusing valid input.
+/// Returns whether the text contains a key in a provider's format. Only this is strong enough
+/// evidence to reject otherwise valid input.
 pub fn has_key(text: &str) -> bool {
     runs(text, |c| c.is_ascii_alphanumeric() || "_-.".contains(c)).any(|(_, word)| {
         word.trim_end_matches('.')
@@ -193,7 +197,7 @@ fn userinfo(field: &str) -> Option<Range<usize>> {
         .then_some(start..start + userinfo.len())
 }
 
-/// Finds the value in `NAME=VALUE`, if the name says that it is a credential or the value is random.
+/// Finds the value in `NAME=VALUE`, if the name indicates a credential or the value is random.
 fn variable_value(field: &str) -> Option<Range<usize>> {
     let (name, value) = field.split_once('=')?;
     let upper = name.to_ascii_uppercase();
@@ -231,16 +235,16 @@ pub fn contains(text: &str, confidence: Confidence) -> bool {
 
 /// Replaces the ranges, which must be sorted by their start, with [`REDACTED`].
 pub fn replace(text: &str, ranges: &[Range<usize>]) -> String {
-    let mut shown = String::new();
+    let mut redacted = String::new();
     let mut end = 0;
     for range in ranges {
         if range.start >= end {
-            shown += &text[end..range.start];
-            shown += REDACTED;
+            redacted += &text[end..range.start];
+            redacted += REDACTED;
         }
         end = end.max(range.end);
     }
-    shown + &text[end..]
+    redacted + &text[end..]
 }
 
 pub fn redact(text: &str, confidence: Confidence) -> String {
@@ -255,12 +259,12 @@ mod tests {
     #[test]
     fn a_key_is_removed_and_the_text_around_it_stays() {
         for key in made_up_keys() {
-            let shown = redact(&format!("é `{key}` is wrong"), Confidence::Possible);
+            let redacted = redact(&format!("é `{key}` is wrong"), Confidence::Possible);
             assert!(
-                shown.starts_with("é `")
-                    && shown.ends_with("` is wrong")
-                    && shown.contains(REDACTED),
-                "{shown}"
+                redacted.starts_with("é `")
+                    && redacted.ends_with("` is wrong")
+                    && redacted.contains(REDACTED),
+                "{redacted}"
             );
         }
         assert_eq!(

@@ -1,6 +1,8 @@
-//! DNS messages: a guest's query, our own query upstream, and the reply that is made of its answer.
+//! DNS messages: a guest's query, agentguard's upstream query, and the reply built from the
+//! upstream answer.
 //!
-//! Nothing of a guest's message is passed on but the name and the type, so it cannot carry anything else out.
+//! Only the name and type of a guest's query are forwarded, so the rest of the message cannot be
+//! used to exfiltrate data.
 
 use std::net::Ipv4Addr;
 
@@ -14,28 +16,31 @@ use serde::{Deserialize, Serialize};
 
 use super::name::Name;
 
-/// No normal query is longer, and it is the largest reply that is sent over UDP.
+/// The maximum size of a UDP reply, in bytes. No normal query is longer.
 pub const MAX_DATAGRAM: usize = 1232;
-/// Seconds. A guest asks again at least this often.
+/// The maximum TTL in seconds, which makes a guest repeat its lookups at least this often.
 pub const MAX_TTL: u32 = 300;
 /// The type of an A record.
 pub const ADDRESS: u16 = 1;
 const MAX_RECORDS: usize = 64;
 const MAX_CHAIN: usize = 16;
-/// The text of the extended error (RFC 8914), which `dig` shows.
+/// The text of the extended DNS error (RFC 8914) for a denied name, which `dig` displays.
 const BLOCKED: &str = "agentguard: this name is not in `domains`";
-/// These ask for a transfer or for several types at once (RFC 6895).
+/// The query types that request a zone transfer or several record types at once (RFC 6895).
 const META_TYPES: std::ops::RangeInclusive<u16> = 128..=255;
 
+/// The name and record type of a DNS query.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Question {
-    /// None if it is not a host name.
+    /// The queried name, or `None` if it is not a valid host name.
     pub name: Option<Name>,
     pub kind: u16,
 }
 
 impl Question {
-    /// IPv6 is blocked, HTTPS and SVCB records carry addresses of their own, and the rest are not single record types.
+    /// Returns whether queries of this type are forwarded upstream. AAAA is not, because IPv6 is
+    /// blocked. HTTPS and SVCB records carry their own address hints, and the other excluded types
+    /// are not single record types.
     pub fn is_forwarded(&self) -> bool {
         let withheld = [
             Rtype::AAAA,
@@ -48,9 +53,10 @@ impl Question {
     }
 }
 
+/// The answer to send to a guest.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Answer {
-    /// The data of each record. Empty if the name has none of that type.
+    /// The RDATA of each record. Empty if the name has no records of the requested type.
     Records {
         data: Vec<Vec<u8>>,
         ttl: u32,
@@ -79,7 +85,7 @@ fn name_of(name: &impl ToLabelIter) -> Option<Name> {
 }
 
 impl Query {
-    /// None if it is too short for a query, or is a reply.
+    /// Parses a query. Returns `None` if the message is too short or is a reply.
     pub fn parse(bytes: &[u8]) -> Option<Self> {
         let message =
             Message::from_octets(bytes.get(..MAX_DATAGRAM).unwrap_or(bytes).to_vec()).ok()?;
@@ -90,7 +96,7 @@ impl Query {
         }
     }
 
-    /// The error for anything but one ordinary question.
+    /// Returns the error code for any message other than a standard query with a single question.
     fn error(&self) -> Option<OptRcode> {
         if self.0.header().opcode() != Opcode::QUERY {
             return Some(OptRcode::NOTIMP);
@@ -99,26 +105,29 @@ impl Query {
             return Some(OptRcode::BADVERS);
         }
         match self.0.sole_question() {
-            Ok(asked) if [Class::IN, Class::ANY].contains(&asked.qclass()) => None,
+            Ok(question) if [Class::IN, Class::ANY].contains(&question.qclass()) => None,
             Ok(_) => Some(OptRcode::REFUSED),
             Err(_) => Some(OptRcode::FORMERR),
         }
     }
 
-    /// None if there is nothing to judge, and [`Answer::EMPTY`] makes the reply: for an error, or for the root
-    /// zone, which resolvers ask about by themselves.
+    /// Returns the question to check against the policy.
+    ///
+    /// Returns `None` for an invalid query, and for the root zone, which resolvers query on their
+    /// own. The caller then replies with [`DnsAnswer::EMPTY`].
     pub fn question(&self) -> Option<Question> {
-        let asked = self.0.sole_question().ok()?;
-        if self.error().is_some() || asked.qname().is_root() {
+        let question = self.0.sole_question().ok()?;
+        if self.error().is_some() || question.qname().is_root() {
             return None;
         }
         Some(Question {
-            name: name_of(asked.qname()),
-            kind: asked.qtype().to_int(),
+            name: name_of(question.qname()),
+            kind: question.qtype().to_int(),
         })
     }
 
-    /// The records take the name that was asked for, so the guest never needs to look up a CNAME's target.
+    /// Builds the reply. The records use the queried name as their owner, so the guest never needs
+    /// to look up a CNAME target.
     fn build(&self, answer: &Answer, is_truncated: bool) -> Option<Vec<u8>> {
         let code = self.error().unwrap_or(match answer {
             Answer::Records { .. } => OptRcode::NOERROR,
@@ -136,15 +145,15 @@ impl Query {
         header.set_ra(true);
         header.set_tc(is_truncated);
         header.set_rcode(code.rcode());
-        let asked = self.0.sole_question().ok();
-        if let Some(asked) = &asked {
-            reply.push(asked).ok()?;
+        let question = self.0.sole_question().ok();
+        if let Some(question) = &question {
+            reply.push(question).ok()?;
         }
         let mut reply = reply.answer();
-        if let (Some(asked), Answer::Records { data, ttl }) = (&asked, answer) {
+        if let (Some(question), Answer::Records { data, ttl }) = (&question, answer) {
             for bytes in data {
-                let record = UnknownRecordData::from_octets(asked.qtype(), bytes).ok()?;
-                reply.push((asked.qname(), *ttl, record)).ok()?;
+                let record = UnknownRecordData::from_octets(question.qtype(), bytes).ok()?;
+                reply.push((question.qname(), *ttl, record)).ok()?;
             }
         }
         let mut reply = reply.additional();
@@ -165,6 +174,8 @@ impl Query {
         Some(reply.finish().into_target())
     }
 
+    /// Encodes the reply. If it is too large for UDP, returns an empty reply with the truncation
+    /// flag set.
     pub fn reply(&self, answer: &Answer, over_udp: bool) -> Option<Vec<u8>> {
         let whole = self.build(answer, false)?;
         let udp_size = self.0.opt().map_or(0, |opt| opt.udp_payload_size());
@@ -175,30 +186,31 @@ impl Query {
     }
 }
 
-/// A query of our own.
+/// A query that agentguard sends to an upstream resolver.
 pub struct Lookup {
     pub id: u16,
     pub name: Name,
     pub kind: u16,
 }
 
-/// A resolver's reply to a [`Lookup`].
+/// A resolver's reply to an [`UpstreamQuery`].
 #[derive(Clone, Debug)]
 pub enum UpstreamReply {
     Found(Found),
-    /// Only that the name is an alias of this one.
+    /// The reply says only that the queried name is an alias of this name.
     Alias(Name),
     NoSuchName,
     /// The resolver was agentguard itself, and the name is not allowed.
     Denied,
     Truncated,
-    /// The resolver does not serve the one who asked.
+    /// The resolver refuses queries from this client.
     Refused,
     Failed,
 }
 
 impl UpstreamReply {
-    /// The reply as it is `seconds` later, or None if it has expired. `NoSuchName` expires quickly.
+    /// Returns the reply with its TTL reduced by `seconds`, or `None` if it has expired.
+    /// `NoSuchName` expires after 5 seconds.
     pub fn aged(&self, seconds: u64) -> Option<Self> {
         match self {
             Self::Found(found) => {
@@ -218,13 +230,13 @@ impl UpstreamReply {
     }
 }
 
-/// The records at the end of a name's chain of aliases.
+/// The records at the end of a name's CNAME chain.
 #[derive(Clone, Debug, Default)]
 pub struct Found {
     kind: u16,
-    /// The data of each, with no name in it compressed.
+    /// The RDATA of each record, without name compression.
     records: Vec<Vec<u8>>,
-    /// The shortest along the chain.
+    /// The shortest TTL along the chain.
     pub ttl: u32,
 }
 
@@ -292,19 +304,20 @@ impl Lookup {
         Some(query.finish())
     }
 
-    /// None if this is no reply to it. Records about any other name are ignored.
+    /// Parses a reply, ignoring records for unrelated names. Returns `None` if the message is not a
+    /// reply to this query.
     pub fn read(&self, bytes: &[u8]) -> Option<UpstreamReply> {
         let reply = Message::from_slice(bytes).ok()?;
         let header = reply.header();
         if !header.qr() || header.id() != self.id {
             return None;
         }
-        // A refusal need not repeat the question.
+        // A REFUSED reply may omit the question section.
         if header.rcode() == Rcode::REFUSED {
             return Some(UpstreamReply::Refused);
         }
-        let asked = reply.sole_question().ok()?;
-        if name_of(asked.qname())? != self.name || asked.qtype().to_int() != self.kind {
+        let question = reply.sole_question().ok()?;
+        if name_of(question.qname())? != self.name || question.qtype().to_int() != self.kind {
             return None;
         }
         let reason = reply
@@ -327,15 +340,15 @@ impl Lookup {
         let mut name = self.name.clone();
         let mut ttl = MAX_TTL;
         for _ in 0..MAX_CHAIN {
-            let own = answers
+            let matching = answers
                 .iter()
                 .filter(|r| r.class() == Class::IN && name_of(&r.owner()).as_ref() == Some(&name));
             let (wanted, others): (Vec<_>, Vec<_>) =
-                own.partition(|r| r.rtype().to_int() == self.kind);
+                matching.partition(|r| r.rtype().to_int() == self.kind);
             match others.into_iter().find_map(alias_of) {
-                Some((target, own)) if wanted.is_empty() => {
+                Some((target, alias_ttl)) if wanted.is_empty() => {
                     name = target;
-                    ttl = ttl.min(own);
+                    ttl = ttl.min(alias_ttl);
                 }
                 None if wanted.is_empty() && name != self.name => {
                     return UpstreamReply::Alias(name);
@@ -362,12 +375,14 @@ impl Lookup {
     }
 }
 
-/// The first message of a TCP stream, once all of it is there. Two bytes of length stand before it.
+/// Returns the first message of a TCP stream, or `None` until it is complete. Each message has a
+/// two-byte length prefix.
 pub fn framed(stream: &[u8]) -> Option<&[u8]> {
     let (length, rest) = stream.split_first_chunk()?;
     rest.get(..u16::from_be_bytes(*length).into())
 }
 
+/// Adds the length prefix for DNS over TCP.
 pub fn frame(message: &[u8]) -> Vec<u8> {
     [&(message.len() as u16).to_be_bytes()[..], message].concat()
 }
@@ -387,7 +402,8 @@ mod tests {
         }
     }
 
-    /// Each record is an owner, a TTL, and an address or else an alias's target.
+    /// Builds a reply. Each record is an owner name, a TTL, and either an address or a CNAME
+    /// target.
     fn reply(records: &[(&str, u32, &str)]) -> Vec<u8> {
         let name = |text| domain::base::Name::vec_from_str(text).unwrap();
         let query = Message::from_octets(lookup().to_bytes().unwrap()).unwrap();

@@ -23,7 +23,7 @@ impl AllowEntry {
         }
     }
 
-    /// True if every protocol passes, ping included.
+    /// Returns whether the entry allows every port and protocol, including ICMP.
     pub fn is_whole(self) -> bool {
         self.ports.is_none() && self.protocol.is_none()
     }
@@ -38,8 +38,8 @@ impl AllowEntry {
         self.net.contains(address)
             && match service {
                 Service::Port(protocol, port) => {
-                    self.protocols().any(|own| own == protocol)
-                        && self.ports.is_none_or(|own| own.contains(port))
+                    self.protocols().any(|allowed| allowed == protocol)
+                        && self.ports.is_none_or(|ports| ports.contains(port))
                 }
                 Service::Other => self.is_whole(),
             }
@@ -58,14 +58,14 @@ impl AllowEntry {
     }
 
     pub fn covers(self, other: Self) -> bool {
-        let within = |own: Ports| {
+        let within = |ports: Ports| {
             other
                 .ports
-                .is_some_and(|p| own.contains(p.first()) && own.contains(p.last()))
+                .is_some_and(|p| ports.contains(p.first()) && ports.contains(p.last()))
         };
         self.net.covers(other.net)
             && self.ports.is_none_or(within)
-            && self.protocol.is_none_or(|own| other.protocol == Some(own))
+            && self.protocol.is_none_or(|protocol| other.protocol == Some(protocol))
     }
 }
 
@@ -126,7 +126,8 @@ impl Inbound {
         from: Net::ALL,
     };
 
-    /// The same opening, with the peer's address as the network and the container's ports as the ports.
+    /// Converts this entry to an [`AllowEntry`] whose network is the peer's and whose ports are the
+    /// container's.
     pub fn as_allow_entry(self) -> AllowEntry {
         AllowEntry {
             net: self.from,
@@ -195,7 +196,7 @@ mod tests {
     }
 
     #[test]
-    fn a_mistake_is_named_and_never_guessed_at() {
+    fn invalid_entries_are_rejected_with_an_explanation() {
         let error = |text: &str| text.parse::<AllowEntry>().unwrap_err();
         assert!(error("192.168.1.20/24").contains("192.168.1.0/24 for the network"));
         assert!(error("192.168.1.020").contains("not an IPv4 address"));

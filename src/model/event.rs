@@ -1,4 +1,5 @@
-//! What a container's log holds: one JSON object per line. A later version may add fields and kinds.
+//! The events in a container's log, stored as one JSON object per line. Later versions may add
+//! fields and kinds.
 
 use serde::{Deserialize, Serialize};
 
@@ -23,13 +24,13 @@ pub enum Kind {
     Verify,
     /// Packets that were dropped.
     Blocked,
-    /// Packets from a caller that were dropped.
+    /// Packets from an inbound client that were dropped.
     Inbound,
-    /// The rules had no room to remember a connection.
+    /// The rules could not track a connection because their set was full.
     Full,
     /// Lookups of a name that is not allowed.
     Lookup,
-    /// More was dropped than the log lists.
+    /// More packets or lookups were denied than the log lists.
     Flood,
     /// A name that resolved under `egress = "learn"`.
     Learned,
@@ -41,24 +42,26 @@ pub enum Kind {
     Run,
 }
 
+/// One line of a container's log.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Event {
     /// Seconds since the epoch.
     pub time: i64,
     pub kind: Kind,
-    /// Whose line it is. None if 0.1.0 wrote it, or if the container had no id yet.
+    /// The container that the event belongs to. `None` if 0.1.0 wrote the event, or if the
+    /// container had no id yet.
     pub id: Option<ContainerId>,
-    /// Raw. Whatever shows it escapes it.
+    /// Unescaped text, which must be escaped for display.
     pub text: Option<String>,
     pub destination: Option<Destination>,
     pub name: Option<String>,
-    /// Packets or lookups.
+    /// The number of packets or lookups.
     pub count: Option<u64>,
-    /// What `agentguard allow` would need in order to permit it.
+    /// The argument to `agentguard allow` that would permit the traffic.
     pub allow: Option<String>,
-    /// The port that a blocked caller asked for, and its address.
+    /// The address of a blocked inbound client, and the port that it tried to reach.
     pub inbound: Option<Inbound>,
-    /// A command that would permit it, where an `allow` entry would not.
+    /// A command that would permit the traffic, if an `allow` entry would not.
     pub fix: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub request: Option<Request>,
@@ -81,7 +84,8 @@ impl Event {
         }
     }
 
-    /// The name that `learn` recorded. A line with a text is about a lookup that no allowlist needs.
+    /// Returns the name that `learn` mode recorded. Events with `text` are skipped, because they
+    /// describe lookups that no allowlist needs.
     pub fn learned_name(&self) -> Option<Name> {
         if self.kind != Kind::Learned || self.text.is_some() {
             return None;
@@ -90,16 +94,19 @@ impl Event {
     }
 }
 
-/// The container that has a VMID now, as far as the log of that VMID is concerned.
+/// The container that currently has a VMID. It determines which lines of that VMID's log belong to
+/// the container.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LogOwner {
     pub id: Option<ContainerId>,
-    /// Lines without an id are this container's from this time on. Zero for one that 0.1.0 guarded.
+    /// The time from which lines without an id belong to this container. Zero for a container that
+    /// 0.1.0 guarded.
     since: i64,
 }
 
 impl LogOwner {
-    /// `predates_ids` says that 0.1.0 guarded the container, and so wrote its lines without an id.
+    /// Returns the log owner that succeeds `last`. `predates_ids` means that 0.1.0 guarded the
+    /// container, so its lines have no id.
     pub fn following(
         last: Option<Self>,
         id: Option<ContainerId>,
@@ -109,7 +116,7 @@ impl LogOwner {
         let since = match last {
             Some(last) if last.id.is_some() && last.id == id => last.since,
             None | Some(Self { id: None, .. }) if predates_ids => 0,
-            // Its starts have only been refused so far.
+            // The container has no id yet because every start so far was refused.
             Some(Self {
                 id: None,
                 since: since @ 1..,
@@ -127,7 +134,7 @@ impl LogOwner {
     }
 }
 
-/// The reasons of a refusal, in one line.
+/// Joins the messages of the findings that refuse a start into one line.
 pub fn reasons(findings: &[Finding]) -> String {
     let refusals = findings.iter().filter(|finding| finding.refuses());
     refusals

@@ -1,4 +1,4 @@
-//! What is known about the node and a container when they are judged.
+//! The facts about the node and a container that the checks evaluate.
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr};
@@ -23,27 +23,29 @@ pub fn firewall_file(vmid: Vmid) -> String {
     format!("/etc/pve/firewall/{vmid}.fw")
 }
 
-/// Whether a `hookscript` value names agentguard, on whichever storage.
+/// Returns whether a `hookscript` value refers to agentguard, on any storage.
 pub fn is_our_hookscript(volume: &str) -> bool {
     split_snippet(volume).is_some_and(|(_, name)| name == "agentguard")
 }
 
+/// An IP address on one of the node's interfaces.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Address {
     pub interface: String,
     pub network: IpNetwork,
 }
 
+/// A route in one of the node's routing tables.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Route {
     pub interface: String,
     pub to: IpNetwork,
     pub via: Option<IpAddr>,
-    /// False for a route in any table but `main`.
+    /// Whether the route is in the `main` table.
     pub main: bool,
 }
 
-/// The node's place in the network.
+/// The node's network configuration, and the hosts that the node depends on.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Surroundings {
     pub addresses: Vec<Address>,
@@ -59,23 +61,23 @@ pub struct Surroundings {
 
 impl Surroundings {
     pub fn is_own(&self, address: IpAddr) -> bool {
-        self.addresses.iter().any(|own| own.network.ip() == address)
+        self.addresses.iter().any(|local| local.network.ip() == address)
     }
 
-    /// Whether the address is of this node or a peer.
+    /// Returns whether the address belongs to this node or another cluster node.
     pub fn is_in_cluster(&self, address: IpAddr) -> bool {
         address.is_loopback() || self.is_own(address) || self.peers.contains(&address)
     }
 
-    /// The node's IPv4 addresses, without loopback.
+    /// Returns the node's IPv4 addresses, excluding loopback.
     pub fn own_ipv4(&self) -> impl Iterator<Item = Ipv4Addr> {
         self.addresses
             .iter()
-            .filter_map(|own| ipv4(own.network.ip()))
-            .filter(|own| !own.is_loopback())
+            .filter_map(|address| ipv4(address.network.ip()))
+            .filter(|address| !address.is_loopback())
     }
 
-    /// Every IPv4 address at which Proxmox may answer, on this node or another.
+    /// Returns every IPv4 address on which Proxmox may listen, on this node or another.
     pub fn node_addresses(&self) -> impl Iterator<Item = Ipv4Addr> {
         let peers = self.peers.iter().copied().filter_map(ipv4);
         self.own_ipv4()
@@ -83,12 +85,13 @@ impl Surroundings {
             .chain(self.cluster.node_addresses())
     }
 
-    /// Whether a name that did not resolve, or a damaged file, may hide something local.
+    /// Returns whether local addresses may be missing because of an unresolved name or a damaged
+    /// file.
     pub fn is_incomplete(&self) -> bool {
         !self.unresolved.is_empty() || !self.cluster.damaged.is_empty()
     }
 
-    /// The node's default gateway, if it is reached through this bridge.
+    /// Returns the node's default gateway, if it is reached through this bridge.
     pub fn gateway_on(&self, bridge: &str) -> Option<Ipv4Addr> {
         let defaults = self
             .routes
@@ -98,13 +101,13 @@ impl Surroundings {
     }
 }
 
-/// The rules that Proxmox's firewall has in the kernel.
+/// The rules that the Proxmox firewall has loaded into the kernel.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ProxmoxRules {
     Absent,
-    /// It has rules for these veths.
+    /// Rules are loaded for these veths.
     For(BTreeSet<String>),
-    /// Nobody looked for the container's own: it is not running, or on another node.
+    /// The container's rules were not checked, because it is stopped or on another node.
     Unchecked,
 }
 
@@ -115,6 +118,7 @@ pub fn ipv4(address: IpAddr) -> Option<Ipv4Addr> {
     }
 }
 
+/// A network interface, as reported by the kernel.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Link {
     pub index: u32,
@@ -129,20 +133,20 @@ pub struct Link {
     /// For a veth, the index of its other end.
     pub peer: Option<u32>,
     pub master: Option<u32>,
-    /// The kind of its master. Empty if it has none.
+    /// The kind of the master interface. Empty if there is no master.
     pub master_kind: String,
     /// For a bridge, whether it runs the spanning tree protocol.
     pub stp: bool,
 }
 
-/// A container's first process, as the kernel sees it.
+/// The kernel's view of a container's init process.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Process {
-    /// Its `uid_map` and `gid_map`.
+    /// The process's `uid_map` and `gid_map`.
     pub ids: Vec<IdRange>,
     pub shares_node_network: bool,
-    /// The links in its network namespace.
+    /// The interfaces in the process's network namespace.
     pub inside: Vec<Link>,
-    /// The node's ends of its veths.
+    /// The node-side ends of the container's veth pairs.
     pub outside: Vec<Link>,
 }

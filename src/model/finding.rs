@@ -1,10 +1,11 @@
-//! What a check has to say: what is wrong, where, and how to fix it.
+//! Findings, the results of checks: what is wrong, where, and how to fix it.
 
 use serde::{Deserialize, Serialize};
 
 pub use super::finding_id::Id;
 use super::text::plain;
 
+/// The severity of a finding, from highest to lowest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Severity {
@@ -13,12 +14,12 @@ pub enum Severity {
     Note,
 }
 
-/// Texts are raw here. Whatever shows them escapes them.
+/// One result of a check. The strings are unescaped, and must be escaped for display.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Finding {
     pub id: Id,
     pub severity: Severity,
-    /// The config or policy key that decides.
+    /// The config or policy key that the finding is about.
     pub key: Option<String>,
     pub file: Option<String>,
     pub line: Option<usize>,
@@ -88,6 +89,7 @@ impl Finding {
     }
 }
 
+/// Whether a set of findings allows the container to start.
 #[must_use]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -107,7 +109,8 @@ impl Verdict {
 }
 
 impl Finding {
-    /// The message, then the place, the cause and the fix, indented under it. Safe to show.
+    /// Formats the finding as its message, followed by the indented location, cause and fix. The
+    /// lines are escaped for display.
     pub fn lines(&self) -> Vec<String> {
         let prefix = match self.severity {
             Severity::Refuse => "",
@@ -130,7 +133,8 @@ impl Finding {
         if let Some(because) = &self.because {
             lines.push(format!("  because: {}", plain(because)));
         }
-        // Only a fix may have several lines. The indent keeps each from passing for anything else.
+        // Only a fix may span several lines. Each is indented so that it cannot be mistaken for
+        // other output.
         for (at, step) in self.fix.iter().flat_map(|fix| fix.split('\n')).enumerate() {
             let label = if at == 0 { "fix:" } else { "" };
             lines.push(format!("  {label:9}{}", plain(step)));
@@ -139,7 +143,7 @@ impl Finding {
     }
 }
 
-/// A headline with findings under it, the gravest first.
+/// Formats a headline followed by the findings, highest severity first.
 pub fn report(headline: &str, findings: &[Finding]) -> Vec<String> {
     let mut findings: Vec<_> = findings.iter().collect();
     findings.sort_by_key(|finding| finding.severity);

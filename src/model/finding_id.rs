@@ -1,8 +1,9 @@
-//! Every kind of finding.
+//! The identifiers of all findings.
 
 use serde::{Deserialize, Serialize};
 
-/// In JSON it is written in kebab case. Scripts rely on that text, so a variant keeps its name.
+/// The kind of a finding, serialized in kebab case. Scripts depend on these names, so variants must
+/// not be renamed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Id {

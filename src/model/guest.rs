@@ -1,15 +1,16 @@
-//! A guest's own view of its network. No rule may depend on it.
+//! The network configuration as seen from inside a guest. The guest controls it, so no rule may
+//! depend on it.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
 
-/// The C library reads no more.
+/// The number of `nameserver` lines that the C library uses.
 const MAX_NAMESERVERS: usize = 3;
 
-/// How it would reach the internet.
+/// The route that the guest would use to reach the internet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct GuestRoute {
-    /// None for an interface of its own making, such as a tunnel.
+    /// The NIC's index, or `None` for an interface that the guest created, such as a tunnel.
     pub nic: Option<u8>,
     pub via: Option<Ipv4Addr>,
     pub source: Option<Ipv4Addr>,
@@ -17,16 +18,16 @@ pub struct GuestRoute {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct GuestNetwork {
-    /// By NIC number.
+    /// The addresses of each NIC, by NIC index.
     pub addresses: BTreeMap<u8, Vec<Ipv4Addr>>,
     pub route: Option<GuestRoute>,
-    /// Those that its programs ask, in order.
+    /// The resolvers that the guest's programs query, in order.
     pub resolvers: Vec<IpAddr>,
-    /// Those that its stub on loopback asks, where that is known.
+    /// The upstream servers of the guest's stub resolver on loopback, if known.
     pub upstreams: Vec<IpAddr>,
 }
 
-/// The resolvers that a `resolv.conf` names.
+/// Parses the resolver addresses from a `resolv.conf`.
 pub fn nameservers(text: &str) -> Vec<IpAddr> {
     let words = text
         .lines()

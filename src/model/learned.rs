@@ -1,4 +1,5 @@
-//! What a container's rules have learned, kept outside the kernel so that it survives a reload.
+//! The state that a container's rules have learned. It is stored outside the kernel so that it
+//! survives a reload.
 
 use std::net::Ipv4Addr;
 
@@ -9,10 +10,11 @@ use super::net::Session;
 use super::plan::NicPlan;
 use crate::pve::id::Mac;
 
-/// What the rules of one NIC learned from the DHCP server's and the gateway's own replies.
+/// The addresses that one NIC's rules have learned from the replies of the DHCP server and the
+/// gateway.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Learned {
-    /// The NIC's plan at the time.
+    /// The NIC's plan at the time the addresses were learned.
     pub nic: NicPlan,
     pub leases: Vec<Ipv4Addr>,
     pub dhcp_servers: Vec<Ipv4Addr>,
@@ -20,26 +22,30 @@ pub struct Learned {
 }
 
 impl Learned {
+    /// Returns whether the NIC's address is known, and also its gateway's MAC address if it has a
+    /// gateway.
     pub fn are_complete(&self) -> bool {
         (self.nic.address.is_some() || !self.leases.is_empty())
             && (self.nic.gateway.is_none() || !self.gateway_macs.is_empty())
     }
 }
 
-/// An address that an allowed name had.
+/// An address that an allowed name resolved to.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Admission {
     pub address: Ipv4Addr,
     pub name: Name,
-    /// Until when new connections may go there, in seconds since the node's boot.
+    /// The time until which new connections to the address are allowed, in seconds since the node
+    /// booted.
     pub until: u64,
 }
 
+/// The learned state to restore when a container's rules are reloaded.
 #[derive(Clone, Debug, Default)]
 pub struct Remembered {
     pub nics: Vec<Learned>,
     pub admissions: Vec<Admission>,
     pub sessions: Vec<Session>,
-    /// Seconds since the node's boot.
+    /// The current time, in seconds since the node booted.
     pub now: u64,
 }

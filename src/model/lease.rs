@@ -1,4 +1,4 @@
-//! What a DHCP server has told a NIC.
+//! DHCP replies and leases.
 
 use std::net::Ipv4Addr;
 
@@ -7,11 +7,11 @@ use serde::{Deserialize, Serialize};
 use super::net::Net;
 use crate::pve::id::Mac;
 
-/// One offer or acknowledgement.
+/// A DHCPOFFER or DHCPACK.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reply {
     pub is_acknowledgement: bool,
-    /// The packet's source, which may be a relay.
+    /// The packet's source address, which may be that of a relay.
     pub sender: Ipv4Addr,
     pub address: Ipv4Addr,
     pub subnet: Option<Net>,
@@ -19,11 +19,12 @@ pub struct Reply {
     pub resolvers: Vec<Ipv4Addr>,
 }
 
-/// The reply that counts for a NIC. It outlives a restart, so that the next start has its router at once.
+/// A NIC's current DHCP reply. It persists across restarts, so that the router is known immediately
+/// at the next start.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Lease {
     pub mac: Mac,
-    /// As in the NIC's plan.
+    /// The NIC's bridge and VLAN, in the same format as in its plan.
     pub segment: String,
     pub reply: Reply,
 }
@@ -35,8 +36,11 @@ impl Lease {
 }
 
 impl Reply {
-    /// What counts once `new` has come. An offer counts before the guest has taken it, to save time.
-    /// But it leaves the guest its address, and a second server's offer changes nothing.
+    /// Returns the effective reply after `new` has arrived.
+    ///
+    /// To save time, an offer takes effect before the guest accepts it. However, an offer never
+    /// changes an acknowledged address, and an offer from a different server does not affect an
+    /// acknowledged lease at all.
     pub fn followed_by(&self, new: &Self) -> Self {
         if new.is_acknowledgement || !self.is_acknowledgement {
             new.clone()

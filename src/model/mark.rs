@@ -1,11 +1,13 @@
-//! The mark: one rule comment in `VMID.fw` that says the container is guarded.
+//! The mark: a rule comment in `VMID.fw` that records that the container is guarded.
 //!
 //! `# [agentguard] v1 vmid=101 id=101-5f0c9a7e31b2 egress=internet added=file,options,enable,rules`
 //!
-//! It is a comment on a rule because the web UI keeps those, and drops comment lines.
+//! The mark is a rule comment because the web UI preserves those but drops standalone comment
+//! lines.
 //!
-//! It starts with `v2` if it alone names the container's profile. Release 0.1.0 would ignore that profile and
-//! start the container under the defaults, but it refuses a `v2`.
+//! The mark starts with `v2` if it is the only place that names the container's profile. Release
+//! 0.1.0 would ignore that profile and start the container with the defaults, but it refuses a `v2`
+//! mark.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -15,19 +17,20 @@ use super::plan::{Egress, NetworkPlan};
 use super::profile::ProfileName;
 use crate::pve::id::Vmid;
 
-/// Starts the comment of every rule that agentguard owns.
+/// The prefix of the comment on every rule that agentguard manages.
 pub const TAG: &str = "[agentguard]";
 
-/// What agentguard changed in the file besides its rules, so that it can be undone.
+/// A change that agentguard made to the file besides adding its rules, recorded so that it can be
+/// undone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Added {
     File,
-    /// The line break that the admin's last line lacked.
+    /// A line break appended to the admin's last line.
     Newline,
     Options,
     /// The line `enable: 1`.
     Enable,
-    /// The `1` in what was `enable: 0`.
+    /// `enable: 0` was changed to `enable: 1`.
     One,
     Rules,
 }
@@ -41,23 +44,26 @@ const ADDED: [(Added, &str); 6] = [
     (Added::Rules, "rules"),
 ];
 
+/// The parsed contents of a mark.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mark {
-    /// The source's, in a clone or a restored backup that has not been accepted yet.
+    /// The VMID that the mark was written for. In a clone or restored backup that has not been
+    /// accepted yet, this is the source's VMID.
     pub vmid: Vmid,
-    /// None in a mark that 0.1.0 wrote.
+    /// The container's id, or `None` in a mark that 0.1.0 wrote.
     pub id: Option<ContainerId>,
     pub egress: Egress,
-    /// What a copy of the container inherits.
+    /// The profile that a copy of the container inherits.
     pub profile: Option<ProfileName>,
-    /// Whether no section of the policy names that profile.
+    /// Whether `profile` is set only by the mark, and not by the container's policy section.
     pub is_inherited: bool,
-    /// Written `quarantine=1`.
+    /// Whether the container is quarantined, written as `quarantine=1`.
     pub quarantined: bool,
     pub added: BTreeSet<Added>,
 }
 
-/// What follows the tag, if this line is a rule of ours. `hooks/start-host` must agree.
+/// Returns the comment text after the tag, if the line is a rule that agentguard manages.
+/// `hooks/start-host` must use the same logic.
 pub fn own_comment(line: &[u8]) -> Option<&[u8]> {
     let (rule, comment) = line.split_at(line.iter().position(|&b| b == b'#')?);
     let comment = comment
@@ -86,7 +92,8 @@ impl Mark {
         }
     }
 
-    /// An error means that the container is guarded, but how is unknown.
+    /// Finds and parses the mark in a firewall file. An error means that the container is guarded
+    /// but its settings are unknown.
     pub fn find(file: &[u8]) -> Result<Option<Self>, String> {
         let is_mark =
             |comment: &&[u8]| matches!(comment, [b'v', digit, ..] if digit.is_ascii_digit());

@@ -1,4 +1,4 @@
-//! Facts, findings and plans. Pure.
+//! The data types for facts, findings and plans. This module performs no I/O.
 
 pub mod address_range;
 pub mod agent;

@@ -5,12 +5,14 @@ use std::str::FromStr;
 
 use super::net::serde_as_text;
 
-/// A host name in lower case. It holds only letters, digits, `-`, `_` and dots, so it is safe anywhere.
+/// A lowercase host name. It contains only letters, digits, `-`, `_` and dots, so it never needs
+/// escaping.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Name(String);
 
 impl Name {
-    /// None unless each label is fit for a host name. On the wire a label may hold any byte, a dot included.
+    /// Builds a name from DNS labels. Returns `None` unless every label is valid in a host name; on
+    /// the wire, a label may contain any byte, including a dot.
     pub fn from_labels<'a>(labels: impl IntoIterator<Item = &'a [u8]>) -> Option<Self> {
         let text = |label: &[u8]| {
             let is_plain = label
@@ -20,7 +22,7 @@ impl Name {
                 .then(|| String::from_utf8_lossy(label).to_lowercase())
         };
         let labels = labels.into_iter().map(text).collect::<Option<Vec<_>>>()?;
-        // Else it could pass for an address, or for an option of a command.
+        // Reject names that could be mistaken for an IP address or a command-line option.
         let first = labels.first()?;
         let last = labels.last()?;
         let name = labels.join(".");
@@ -52,7 +54,7 @@ impl FromStr for Name {
             _ if text.contains([':', '/']) => {
                 format!("`{text}` has a path or a bad port; write NAME or NAME:PORT, or for a host on the LAN its ADDR:PORT")
             }
-            _ if text.contains('*') => format!("`{text}`: a wildcard stands first, as in *.example.org"),
+            _ if text.contains('*') => format!("`{text}`: a wildcard must be the first label, as in *.example.org"),
             _ if !text.is_ascii() => format!("`{text}` is not ASCII; write its xn-- form"),
             _ => format!("`{text}` is not a name such as api.example.org"),
         })
@@ -67,10 +69,11 @@ impl fmt::Display for Name {
 
 serde_as_text!(Name);
 
+/// A pattern in `domains` that matches host names.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Domain {
     Exact(Name),
-    /// `*.NAME`: every name below it at any depth, but not itself.
+    /// `*.NAME`: every subdomain of NAME at any depth, but not NAME itself.
     Below(Name),
     /// `NAME:PORT` or `*.NAME:PORT`: only that TCP port.
     OnPort(Box<Domain>, u16),
@@ -95,29 +98,30 @@ impl Domain {
 
     pub fn matches(&self, name: &Name) -> bool {
         match self {
-            Self::Exact(own) => own == name,
+            Self::Exact(exact) => exact == name,
             Self::Below(parent) => name.is_below(parent),
             Self::OnPort(names, _) => names.matches(name),
         }
     }
 
-    /// An entry without a port does not cover one with a port, since under `strict` it stands for only two.
+    /// Returns whether this entry allows everything that `other` does. An entry without a port does
+    /// not cover one with a port, because under `strict` it allows only ports 80 and 443.
     pub fn covers(&self, other: &Self) -> bool {
         match (self, other) {
-            (Self::OnPort(own, port), Self::OnPort(names, theirs)) => {
-                port == theirs && own.covers(names)
+            (Self::OnPort(base, port), Self::OnPort(names, other_port)) => {
+                port == other_port && base.covers(names)
             }
             (Self::OnPort(..), _) | (_, Self::OnPort(..)) => false,
             (_, Self::Exact(name)) => self.matches(name),
             (_, Self::Below(parent)) => {
-                self == other || matches!(self, Self::Below(own) if parent.is_below(own))
+                self == other || matches!(self, Self::Below(ancestor) if parent.is_below(ancestor))
             }
         }
     }
 
     pub fn shares_a_name_with(&self, other: &Self) -> bool {
-        let [own, other] = [self, other].map(Self::without_port);
-        own.covers(other) || other.covers(own)
+        let [this, other] = [self, other].map(Self::without_port);
+        this.covers(other) || other.covers(this)
     }
 }
 

@@ -8,7 +8,8 @@ use std::str::FromStr;
 use ipnetwork::Ipv4Network;
 use serde::{Deserialize, Serialize};
 
-/// Implements serde through `Display` and `FromStr`, so that JSON holds what the policy file holds.
+/// Implements serde through `Display` and `FromStr`, so that JSON uses the same syntax as the
+/// policy file.
 macro_rules! serde_as_text {
     ($type:ty) => {
         impl serde::Serialize for $type {
@@ -56,7 +57,7 @@ impl Protocol {
         }
     }
 
-    /// Takes a final `/tcp` or `/udp` off.
+    /// Splits off a trailing `/tcp` or `/udp`.
     pub fn split_off(text: &str) -> (&str, Option<Self>) {
         match text.rsplit_once('/') {
             Some((rest, name)) if name.eq_ignore_ascii_case("tcp") => (rest, Some(Self::Tcp)),
@@ -75,6 +76,7 @@ impl fmt::Display for Protocol {
     }
 }
 
+/// An inclusive range of ports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Ports {
     first: Port,
@@ -104,7 +106,7 @@ impl Ports {
         (self.first()..=self.last()).contains(&port)
     }
 
-    /// What is left below and above a range that overlaps it.
+    /// Returns the parts of this range below and above `other`, which must overlap it.
     pub fn without(self, other: Self) -> impl Iterator<Item = Self> {
         let below = Port::new(other.first() - 1).map(|last| Self { last, ..self });
         let above = other
@@ -154,7 +156,7 @@ pub struct Net {
 impl Net {
     pub const ALL: Self = Self::new(Ipv4Addr::UNSPECIFIED, 0);
 
-    /// The network around `address`.
+    /// Returns the network with the given prefix length that contains `address`.
     pub const fn new(address: Ipv4Addr, prefix: u8) -> Self {
         let prefix = if prefix > 32 { 32 } else { prefix };
         Self {
@@ -195,7 +197,8 @@ impl Net {
         1 << (32 - self.prefix)
     }
 
-    /// What is left of it, as few networks as can be.
+    /// Subtracts `holes` from this network, and returns the remainder as the fewest possible
+    /// networks.
     pub fn without(self, holes: &[Self]) -> Vec<Self> {
         if holes.iter().any(|hole| hole.covers(self)) {
             return Vec::new();
@@ -210,7 +213,8 @@ impl Net {
             .collect()
     }
 
-    /// Sorted, and without those that another covers. nft and Proxmox both reject overlaps.
+    /// Sorts the networks and removes those that another one contains, because nft and Proxmox both
+    /// reject overlaps.
     pub fn outermost(nets: impl IntoIterator<Item = Self>) -> Vec<Self> {
         let mut nets: Vec<_> = nets.into_iter().collect();
         nets.sort();
@@ -271,20 +275,20 @@ impl fmt::Display for Net {
 
 serde_as_text!(Net);
 
-/// What a connection asks for. `Other` is ping, or any protocol without ports.
+/// The protocol and port of a connection. `Other` is ICMP or any other protocol without ports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Service {
     Port(Protocol, u16),
     Other,
 }
 
-/// Where a packet was going.
+/// The destination of a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Destination {
     pub address: Ipv4Addr,
     /// The IP protocol number.
     pub protocol: u8,
-    /// Zero for a protocol without ports.
+    /// The port, or zero for a protocol without ports.
     pub port: u16,
 }
 
@@ -309,7 +313,7 @@ impl fmt::Display for Destination {
     }
 }
 
-/// A TCP connection that a peer has made to one of the container's ports.
+/// An inbound TCP connection from a peer to one of the container's ports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Session {
     pub peer: SocketAddrV4,

@@ -1,4 +1,5 @@
-//! The plan for one container: what its network may do, and which snapshots to take and delete.
+//! The plan for one container: which network traffic is allowed, and which snapshots to take and
+//! delete.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -18,7 +19,8 @@ const fn net(a: u8, b: u8, c: u8, prefix: u8) -> Net {
     Net::new(Ipv4Addr::new(a, b, c, 0), prefix)
 }
 
-/// Space that is local or reserved on every network. The documentation ranges count as internet.
+/// The address ranges that are local or reserved on every network. The documentation ranges count
+/// as internet.
 pub const PRIVATE: [Net; 10] = [
     net(0, 0, 0, 8),
     net(10, 0, 0, 8),
@@ -32,7 +34,7 @@ pub const PRIVATE: [Net; 10] = [
     net(224, 0, 0, 3),
 ];
 
-/// The part of [`PRIVATE`] that no policy can make `public`: it never leads through a router.
+/// The subset of [`PRIVATE`] that no policy can make `public`, because it is never routed.
 pub const NEVER_PUBLIC: [Net; 4] = [
     net(0, 0, 0, 8),
     net(127, 0, 0, 8),
@@ -40,16 +42,16 @@ pub const NEVER_PUBLIC: [Net; 4] = [
     net(224, 0, 0, 3),
 ];
 
-/// Routers with a transparent proxy answer every name with an address from here.
+/// The range from which routers with a transparent proxy answer every DNS query.
 pub const PROXY_RANGE: Net = net(198, 18, 0, 15);
 
-/// DNS, and DNS over TLS or QUIC.
+/// The ports for DNS, and for DNS over TLS or QUIC.
 pub const RESOLVER_PORTS: [u16; 2] = [53, 853];
 
 /// The ports on which the proxy checks the name of each connection.
 pub const WEB_PORTS: [u16; 2] = [80, 443];
 
-/// How much of the internet a container gets, from least to most.
+/// A container's level of internet access, from most to least restrictive.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Egress {
@@ -70,7 +72,8 @@ impl Egress {
         (Self::None, "none"),
     ];
 
-    /// Whether the service answers its DNS, and admits the addresses.
+    /// Returns whether the service answers the container's DNS queries and allows the resolved
+    /// addresses.
     pub fn is_by_name(self) -> bool {
         matches!(self, Self::Strict | Self::Allowlist | Self::Learn)
     }
@@ -103,25 +106,27 @@ impl fmt::Display for Egress {
     }
 }
 
+/// The plan for one NIC.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NicPlan {
     pub index: u8,
     pub mac: Mac,
-    /// None if it may use whatever address a DHCP server gives it.
+    /// The static address, or `None` if the NIC may use any address that a DHCP server assigns.
     pub address: Option<Ipv4Addr>,
-    /// The subnet that it sits on, where that is known.
+    /// The NIC's subnet, if known.
     pub subnet: Option<Net>,
-    /// Where known, frames for the internet must go to this host's MAC address.
+    /// The gateway, if known. Frames for the internet must be sent to its MAC address.
     pub gateway: Option<Ipv4Addr>,
-    /// Whether the gateway is the router of its DHCP lease.
+    /// Whether the gateway is the router from the NIC's DHCP lease.
     #[serde(default)]
     pub gateway_is_leased: bool,
-    /// Its bridge and VLAN, such as `vmbr0` or `vmbr0.30`. None in the records of 0.1.0.
+    /// The NIC's bridge and VLAN, such as `vmbr0` or `vmbr0.30`. `None` in records that 0.1.0
+    /// wrote.
     pub segment: Option<String>,
 }
 
 impl NicPlan {
-    /// Whether a DHCP lease that was learned under the `old` plan is still valid.
+    /// Returns whether a DHCP lease that was learned under the `old` plan is still valid.
     pub fn keeps_lease_of(&self, old: &Self) -> bool {
         let moved = match (&self.segment, &old.segment) {
             (Some(new), Some(old)) => new != old,
@@ -133,42 +138,48 @@ impl NicPlan {
         self.index == old.index && self.mac == old.mac && !moved
     }
 
-    /// Whether it may send answers from the other NIC's address. Not if that could be a neighbour's address here.
+    /// Returns whether this NIC may send replies from the other NIC's address. It may not if that
+    /// address could belong to a neighbour on this NIC's network.
     pub fn may_answer_for(&self, other: &Self) -> bool {
         let is_apart = self
             .subnet
             .zip(other.subnet)
-            .is_some_and(|(own, other)| !own.overlaps(other));
+            .is_some_and(|(this, other)| !this.overlaps(other));
         self.index != other.index && (is_apart || self.segment == other.segment)
     }
 
-    /// When a renewal names another router, dhclient keeps its route to the old one. So both stay.
+    /// Returns whether a gateway that was learned under the `old` plan is still valid. When a lease
+    /// renewal names a different router, dhclient keeps its route through the old one, so both
+    /// remain allowed.
     pub fn keeps_gateway_of(&self, old: &Self) -> bool {
         self.keeps_lease_of(old)
             && (self.gateway == old.gateway || (self.gateway_is_leased && old.gateway_is_leased))
     }
 }
 
+/// The network rules to enforce for one container.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NetworkPlan {
     pub vmid: Vmid,
     pub egress: Egress,
-    /// Whether the service tells it at once of each connection that is denied.
+    /// Whether the service rejects denied connections immediately, instead of letting them time
+    /// out.
     #[serde(default)]
     pub rejects: bool,
-    /// With presets spelt out. Empty unless egress is by name.
+    /// The allowed domains, with presets expanded. Empty unless egress is filtered by name.
     #[serde(default)]
     pub domains: Vec<Domain>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub secrets: Vec<PlannedSecret>,
-    /// The resolvers that the service asks for it, from the node.
+    /// The upstream resolvers that the service queries from the node on the container's behalf.
     #[serde(default)]
     pub forwarders: Vec<IpAddr>,
-    /// Any other NIC passes nothing.
+    /// The NICs that may pass traffic. All other NICs are blocked.
     pub nics: Vec<NicPlan>,
-    /// What counts as local here, although it is public space or in `public`.
+    /// Networks that count as local even though they are public address space or listed in
+    /// `public`.
     pub local: Vec<Net>,
-    /// Private space that counts as internet here.
+    /// Private ranges that count as internet.
     #[serde(default)]
     pub public: Vec<Net>,
     #[serde(rename = "doors")]
@@ -177,24 +188,24 @@ pub struct NetworkPlan {
     /// Whether the DHCP server is also allowed as a resolver.
     pub dhcp_resolver: bool,
     pub inbound: Vec<Inbound>,
-    /// The node's addresses and its gateways, which no DHCP reply can give to the container.
+    /// The node's addresses and gateways, which a DHCP reply must never assign to the container.
     pub never_leased: Vec<Ipv4Addr>,
-    /// A quarantined container's plan has no NICs.
+    /// Whether the container is quarantined, in which case the plan has no NICs.
     #[serde(default)]
     pub quarantined: bool,
 }
 
-/// Why the first packet of an outgoing connection passes or not.
+/// The reason why the first packet of an outgoing connection is allowed or denied.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Decision {
     Allowed(AllowEntry),
     Resolver,
     Internet,
-    /// A public address, which passes only while an allowed name has it.
+    /// A public address, which is allowed only while an allowed name resolves to it.
     ByName,
-    /// Only the proxy connects to that port, and only to an allowed name.
+    /// Only the proxy may connect to this port, and only to an allowed name.
     OnlyProxied,
-    /// Under egress by name, the service is the only resolver.
+    /// When egress is filtered by name, the service is the only allowed resolver.
     OtherResolver,
     NoInternet,
     Local(Net),
@@ -211,7 +222,7 @@ impl Decision {
 }
 
 impl NetworkPlan {
-    /// A plan under which nothing passes.
+    /// Returns a plan that blocks all traffic.
     pub fn cut_off(vmid: Vmid) -> Self {
         Self {
             vmid,
@@ -232,7 +243,7 @@ impl NetworkPlan {
         }
     }
 
-    /// Nothing passes, and the mark stays as it is.
+    /// Returns a plan that blocks all traffic but produces the same mark as this one.
     pub fn without_nics(&self) -> Self {
         Self {
             egress: self.egress,
@@ -241,14 +252,14 @@ impl NetworkPlan {
         }
     }
 
-    /// Whether the service answers its DNS.
+    /// Returns whether the service answers the container's DNS queries.
     pub fn is_served(&self) -> bool {
         self.egress.is_by_name() && !self.nics.is_empty()
     }
 
-    /// Returns true if a NIC that leads out of the container's own subnets is among the `connected` ones.
+    /// Returns whether any of the `connected` NICs has a route out of the container's subnets.
     ///
-    /// If no gateway is known, any NIC might lead out.
+    /// If no gateway is known, every NIC is assumed to have one.
     pub fn has_uplink(&self, connected: &BTreeSet<u8>) -> bool {
         let knows_gateway = self.nics.iter().any(|nic| nic.gateway.is_some());
         self.nics
@@ -256,7 +267,7 @@ impl NetworkPlan {
             .any(|nic| connected.contains(&nic.index) && (nic.gateway.is_some() || !knows_gateway))
     }
 
-    /// Whether the service may look this name up for it.
+    /// Returns whether the service may resolve this name for the container.
     pub fn allows_name(&self, name: &Name) -> bool {
         self.is_served()
             && (self.egress == Egress::Learn
@@ -272,21 +283,23 @@ impl NetworkPlan {
         self.secret_hosts().any(|host| host.name == *name)
     }
 
-    /// Whether it needs a proxy.
+    /// Returns whether the container needs a proxy.
     pub fn is_proxied(&self) -> bool {
         !self.nics.is_empty() && (self.egress == Egress::Strict || !self.secrets.is_empty())
     }
 
-    /// The ports of the internet that it reaches only through the proxy, by naming an allowed host.
+    /// Returns the internet ports that the container can reach only through the proxy, by naming an
+    /// allowed host.
     ///
-    /// Without that check, another allowed name at the same address would lead past the proxy to a secret's host.
+    /// Without this check, the container could bypass the proxy and reach a secret's host through
+    /// another allowed name with the same address.
     pub fn checked_ports(&self) -> BTreeSet<u16> {
         if !self.is_proxied() || !self.egress.is_by_name() {
             return BTreeSet::new();
         }
         let public = self.secret_hosts().filter(|host| {
             host.address
-                .is_none_or(|own| self.local_net_of(own).is_none())
+                .is_none_or(|address| self.local_net_of(address).is_none())
         });
         WEB_PORTS
             .into_iter()
@@ -294,7 +307,8 @@ impl NetworkPlan {
             .collect()
     }
 
-    /// Whether a lookup of this name opens its addresses on every port that is not checked.
+    /// Returns whether resolving this name allows its addresses on every port that the proxy does
+    /// not check.
     pub fn opens_whole(&self, name: &Name) -> bool {
         let is_listed = self
             .domains
@@ -305,7 +319,7 @@ impl NetworkPlan {
         self.is_served() && is_allowed && !self.has_secret_for(name)
     }
 
-    /// The ports that a lookup of this name opens through entries such as `NAME:22`.
+    /// Returns the ports that resolving this name allows through entries such as `NAME:22`.
     pub fn opens_ports(&self, name: &Name) -> BTreeSet<u16> {
         let named = self
             .domains
@@ -315,11 +329,11 @@ impl NetworkPlan {
         &named.collect() - &self.checked_ports()
     }
 
-    /// Whether the proxy may pass a connection on to this name, with its TLS untouched.
+    /// Returns whether the proxy may forward a connection to this name without terminating TLS.
     pub fn passes_on(&self, name: &Name, port: u16) -> bool {
         let is_usual = self.egress != Egress::Strict || WEB_PORTS.contains(&port);
         let allows = |domain: &Domain| {
-            domain.matches(name) && domain.port().map_or(is_usual, |own| own == port)
+            domain.matches(name) && domain.port().map_or(is_usual, |allowed| allowed == port)
         };
         !self.has_secret_for(name)
             && (self.egress == Egress::Learn || self.domains.iter().any(allows))
@@ -340,7 +354,7 @@ impl NetworkPlan {
         self.local_nets().find(|net| net.contains(address))
     }
 
-    /// The `allow` entries, then port 53 of each resolver.
+    /// Returns the `allow` entries, followed by an entry for port 53 of each resolver.
     pub fn openings(&self) -> impl Iterator<Item = AllowEntry> {
         self.allow.iter().copied().chain(
             self.resolvers
@@ -349,12 +363,13 @@ impl NetworkPlan {
         )
     }
 
-    /// Where a DHCP server must be for this NIC to use it as a resolver.
+    /// Returns the network that a DHCP server must be in for this NIC to use it as a resolver.
     pub fn dhcp_resolver_net(&self, nic: &NicPlan) -> Option<Net> {
         (self.dhcp_resolver && nic.address.is_none()).then(|| nic.subnet.unwrap_or(Net::ALL))
     }
 
-    /// What the kernel rules do with a new connection, given the DHCP servers that they have seen.
+    /// Predicts how the kernel rules treat a new connection, given the DHCP servers that they have
+    /// learned.
     pub fn decide(
         &self,
         address: Ipv4Addr,
@@ -372,14 +387,14 @@ impl NetworkPlan {
             .iter()
             .filter_map(|nic| nic.subnet)
             .filter(|subnet| subnet.prefix() < 31);
-        let is_for_many = address.is_multicast()
+        let is_not_unicast = address.is_multicast()
             || address.is_broadcast()
             || subnets.map(Net::last).any(|last| last == address);
         if self.nics.is_empty() {
             Decision::NoNic
         } else if matches!(service, Service::Port(Protocol::Udp, 67 | 68)) {
             Decision::DhcpPort
-        } else if is_for_many {
+        } else if is_not_unicast {
             Decision::NotUnicast
         } else if self.egress.is_by_name()
             && matches!(service, Service::Port(_, port) if RESOLVER_PORTS.contains(&port))
@@ -409,7 +424,7 @@ impl NetworkPlan {
         }
     }
 
-    /// The entry that lets a peer connect to the container, if one does.
+    /// Returns the `inbound` entry that allows a peer to connect to the container, if any.
     pub fn decide_inbound(&self, peer: Ipv4Addr, service: Service) -> Option<Inbound> {
         self.inbound
             .iter()
@@ -425,7 +440,7 @@ impl NetworkPlan {
         .is_some()
     }
 
-    /// What is enforced, in one line.
+    /// Summarizes the enforced rules in one line.
     pub fn summary(&self) -> String {
         if self.nics.is_empty() {
             return if self.quarantined {
@@ -485,6 +500,7 @@ impl NetworkPlan {
     }
 }
 
+/// The snapshot to take, and the snapshots to delete.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct SnapshotPlan {
     pub take: Option<String>,

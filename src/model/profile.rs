@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use serde::Serialize;
 
-/// Safe in a rule's comment, in TOML without quotes, and in a shell.
+/// A profile name. It needs no quoting in a rule comment, in TOML or in a shell.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct ProfileName(String);
 
@@ -18,7 +18,7 @@ impl FromStr for ProfileName {
             .all(|b| b.is_ascii_alphanumeric() || b"-_".contains(&b));
         if !is_plain || !text.starts_with(|c: char| c.is_ascii_alphanumeric()) || text.len() > 40 {
             return Err(format!(
-                "`{text}` is no name for a profile; use up to 40 letters, digits, - and _"
+                "`{text}` is not a valid profile name; use up to 40 letters, digits, - and _"
             ));
         }
         Ok(Self(text.into()))

@@ -1,32 +1,36 @@
-//! The messages between a container's proxy and its keeper. Both programs compile this file.
+//! The messages between a container's proxy and its supervisor. This file is compiled into both
+//! programs.
 //!
-//! The proxy reads the guest's bytes, and has no privilege. The keeper decides every connection, and makes it.
+//! The proxy parses the guest's traffic and runs unprivileged. The supervisor authorizes and opens
+//! every upstream connection.
 
 use std::net::{IpAddr, SocketAddrV4};
 
 use serde::{Deserialize, Serialize};
 
-/// Per container. More wait until one has closed.
+/// The maximum number of connections per container. Further connections wait until one closes.
 pub const MAX_CONNECTIONS: usize = 512;
-/// A TLS alert, `access_denied`.
+/// The TLS alert `access_denied`.
 pub const REFUSAL_ALERT: [u8; 7] = [21, 3, 3, 0, 2, 2, 49];
-/// `unknown_ca`. It tells `verify` that the node does not trust the server.
+/// The TLS alert `unknown_ca`, which tells `verify` that the node does not trust the server.
 pub const UNTRUSTED_ALERT: [u8; 7] = [21, 3, 3, 0, 2, 2, 48];
 
-/// One kind of request that a secret serves.
+/// A pattern for the requests that a secret applies to.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Rule {
-    /// Empty for any.
+    /// The allowed HTTP methods. Empty means any method.
     pub methods: Vec<String>,
-    /// A `*` matches within one segment, but at the very end it matches the rest of the path.
+    /// The path pattern. A `*` matches within one segment, except that a trailing `*` matches the
+    /// rest of the path.
     pub path: String,
 }
 
-/// Each entry is a pattern. A `*` matches within one segment, except at the very end of a branch.
+/// The repositories and branches that a git secret may access. Each entry is a pattern in which `*`
+/// matches within one segment, except at the end of a branch pattern.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct GitAccess {
     pub repositories: Vec<String>,
-    /// Those that may be pushed to. None for every ref.
+    /// The branches that may be pushed to. `None` allows every ref.
     pub branches: Option<Vec<String>>,
 }
 
@@ -38,7 +42,8 @@ impl GitAccess {
     }
 }
 
-/// One secret, as far as it concerns one host. It has no `Debug`, which could print the value.
+/// A secret's value and rules for one host. It does not implement `Debug`, which could print the
+/// value.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Grant {
     pub secret: String,
@@ -48,30 +53,34 @@ pub struct Grant {
     pub git: Option<GitAccess>,
 }
 
+/// The destination of a proxied connection.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Target {
-    /// From its ClientHello or its `Host`.
+    /// The host name from the TLS ClientHello or the `Host` header.
     pub name: Option<String>,
-    /// Where the guest sent it.
+    /// The original destination of the guest's connection.
     pub original: SocketAddrV4,
-    /// Where the keeper has connected it.
+    /// The address that the supervisor connected to.
     pub server: Option<IpAddr>,
 }
 
+/// A query from the proxy to the supervisor.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Question {
-    /// The answer comes with the connected socket.
+    /// Asks for an upstream connection. The connected socket is passed with the answer.
     Connect(Target),
-    /// Whether a connection may stay open.
+    /// Asks whether a connection may stay open.
     Check(Target),
     Grants(Target),
-    /// Whether a model API may contact these hosts for the container. Each is `NAME:PORT` or `*.NAME:PORT`.
+    /// Asks whether a model API may contact these hosts on the container's behalf. Each is
+    /// `NAME:PORT` or `*.NAME:PORT`.
     Relay(Vec<String>),
 }
 
+/// The supervisor's answer to a [`ProxyQuery`].
 #[derive(Serialize, Deserialize)]
 pub enum Answer {
-    /// `has_secret` says that the proxy is to end its TLS.
+    /// The connection is allowed. If `has_secret` is set, the proxy must terminate TLS.
     Allowed {
         has_secret: bool,
     },
@@ -83,21 +92,24 @@ pub enum Answer {
     Grants(Vec<Grant>),
 }
 
+/// The configuration that the supervisor sends to the proxy.
 #[derive(Serialize, Deserialize)]
 pub struct Setup {
-    /// In PEM. The proxy makes one if there is none.
+    /// The CA's private key in PEM format. The proxy generates one if this is `None`.
     pub authority_key: Option<String>,
     /// The names that have a secret.
     pub names: Vec<String>,
-    /// Whether a connection has to name its host.
+    /// Whether every connection must name its host.
     pub checks_names: bool,
     /// Whether requests to the model APIs are inspected for the hosts that they name.
     pub has_allowlist: bool,
 }
 
+/// A message from the supervisor to the proxy.
 #[derive(Serialize, Deserialize)]
 pub enum Order {
-    /// The first one comes with the listening socket. After a later one, each connection is checked again.
+    /// Configures the proxy. The listening socket is passed with the first setup message; each
+    /// later one makes the proxy recheck all connections.
     Setup(Setup),
     Answer(u64, Answer),
 }
@@ -105,7 +117,7 @@ pub enum Order {
 /// The token counts in a model API's responses.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Tokens {
-    /// This includes the tokens that were read from a cache or written to it.
+    /// The input tokens, including those read from or written to a cache.
     pub input: u64,
     pub cached_input: u64,
     pub output: u64,
@@ -121,19 +133,19 @@ impl Tokens {
     }
 }
 
-/// One line of the log. The guest chose its texts.
+/// The log entry for one HTTP request. The strings are controlled by the guest.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Request {
     pub method: String,
     pub host: String,
-    /// Without its query.
+    /// The path, without the query string.
     pub path: String,
-    /// 0 if the guest left before there was one.
+    /// The HTTP status, or 0 if the guest disconnected before a response arrived.
     pub status: u16,
-    /// The bytes of the two bodies.
+    /// The sizes of the request and response bodies, in bytes.
     pub sent: u64,
     pub received: u64,
-    /// Why the proxy did not pass it on.
+    /// The reason why the proxy did not forward the request.
     pub refused: Option<String>,
     /// Whether the proxy added the secret. The request may have failed after that.
     #[serde(default)]
@@ -143,23 +155,25 @@ pub struct Request {
 }
 
 impl Request {
-    /// As opposed to one that failed on its way.
-    #[allow(dead_code, reason = "only the keeper uses it")]
+    /// Returns whether the proxy denied the request, as opposed to failing to deliver it.
+    #[allow(dead_code, reason = "only the supervisor uses it")]
     pub fn is_denied(&self) -> bool {
         self.refused.is_some() && ![502, 503].contains(&self.status)
     }
 }
 
+/// A message from the proxy to the supervisor.
 #[derive(Serialize, Deserialize)]
 pub enum Report {
     Question(u64, Question),
-    /// The answer to a setup, in PEM. There is no certificate while there is no secret.
+    /// The reply to a setup message: the CA's key and certificate in PEM format. There is no
+    /// certificate unless the container has a secret.
     Authority {
         key: String,
         certificate: Option<String>,
     },
     Request(Request),
-    /// The bytes of a connection that has closed.
+    /// The byte counts of a closed connection.
     Carried {
         sent: u64,
         received: u64,

@@ -1,4 +1,5 @@
-//! The stored state of a run. Any process can read it and finish the run, so it is written before each step.
+//! The persistent state of a run. It is written before each step, so that any process can read it
+//! and finish the run.
 
 use std::ffi::OsString;
 use std::fmt;
@@ -42,10 +43,12 @@ impl fmt::Display for RunName {
     }
 }
 
+/// The current step of a run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Phase {
-    /// The copy is being made and started. The command has not begun, so the copy holds no work.
+    /// The copy is being created and started. The command has not started, so the copy holds no
+    /// work.
     Preparing,
     /// The command may be running.
     Running,
@@ -55,13 +58,14 @@ pub enum Phase {
     Delivering,
     /// The copy is being destroyed, because it holds nothing that is still needed.
     Removing,
-    /// The copy belongs to the administrator, and is being started again for `--keep`.
+    /// The copy has been handed over to the admin, and is being restarted for `--keep`.
     Restarting,
     /// The run has ended, and its copy still exists.
     Kept,
     Finished,
 }
 
+/// Whether an output has been copied to the node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Delivery {
@@ -70,7 +74,7 @@ pub enum Delivery {
     Failed,
 }
 
-/// One `--out`.
+/// The guest and node paths of one `--out` option.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RunOutput {
     pub guest: OsString,
@@ -78,6 +82,7 @@ pub struct RunOutput {
     pub delivery: Delivery,
 }
 
+/// The reason why a run's copy was not destroyed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum KeepReason {
@@ -106,11 +111,11 @@ impl fmt::Display for KeepReason {
 pub struct Deadline {
     /// Seconds since the epoch.
     pub time: i64,
-    /// The same moment in seconds since the boot, which a change of the clock does not move.
+    /// The same instant in seconds since boot, which is unaffected by clock changes.
     pub uptime: u64,
 }
 
-/// The `run` process. Its start time tells it from a later process with the same id.
+/// The `run` process. The start time distinguishes it from a later process with the same PID.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct OwnerProcess {
     pub pid: i32,
@@ -120,24 +125,25 @@ pub struct OwnerProcess {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RunCopy {
     pub id: ContainerId,
-    /// The random text in the copy's Notes.
+    /// The random token in the copy's Notes.
     pub token: String,
 }
 
-/// Times are in seconds since the epoch.
+/// The stored record of a run. Times are in seconds since the epoch.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RunRecord {
     pub version: u32,
     pub number: u64,
     pub name: RunName,
     pub source: ContainerId,
-    /// The command's words, without any key in them.
+    /// The command and its arguments, with credentials redacted.
     pub command: Vec<String>,
     /// The targets of `--allow`.
     pub allow: Vec<String>,
     pub owner: OwnerProcess,
     pub phase: Phase,
-    /// None until the copy is complete. Before that, the copy's own record lets the service remove it.
+    /// The run's copy, or `None` until it is complete. Until then, the service can remove it
+    /// through the copy's own record.
     pub copy: Option<RunCopy>,
     pub keep: bool,
     /// The paths of `--copy` in the guest.
@@ -155,7 +161,7 @@ pub struct RunRecord {
     /// Whether `run` itself has failed in any way.
     pub failed: bool,
     pub kept: Option<KeepReason>,
-    /// Whether the kept copy has work in its memory, so that it was frozen instead of stopped.
+    /// Whether the kept copy was frozen instead of stopped, because it holds work in memory.
     pub stays_frozen: bool,
 }
 
@@ -183,7 +189,7 @@ impl RunRecord {
             .join(" ")
     }
 
-    /// Says how the command ended, as the predicate of a sentence.
+    /// Describes how the command ended, as the predicate of a sentence.
     pub fn ending(&self) -> String {
         match self.status {
             Some(status) if self.timed_out => {

@@ -1,32 +1,35 @@
-//! Which of a container's denied lookups are routine, and which only repeat another with a search domain.
+//! Classifies denied DNS lookups: which are routine, and which only repeat another lookup with a
+//! search domain appended.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::name::Name;
 
-/// Milliseconds within which a C library goes through its search domains.
+/// The time, in milliseconds, within which a C library tries all of its search domains.
 const SEARCH_TIME: u64 = 5000;
 const MAX_RECENT: usize = 256;
-/// Search domains that only the container knows of, such as those of its DHCP lease.
+/// The maximum number of inferred search domains. These are known only to the container, for
+/// example from its DHCP lease.
 const MAX_INFERRED: usize = 6;
-/// Resolvers ask for these by themselves.
+/// Names that resolvers look up on their own.
 const ROUTINE: [&str; 4] = [
     "localhost",
     "localhost.localdomain",
     "_dns.resolver.arpa",
     "ipv4only.arpa",
 ];
-/// apt asks for these SRV records before it looks up a mirror.
+/// The prefixes of the SRV records that apt queries before it looks up a mirror.
 const SERVICES: [&str; 2] = ["_http._tcp.", "_https._tcp."];
 
-/// What Proxmox tells a container about names. Nothing of it comes from the container.
+/// The hostname and search domains that Proxmox configures for a container. None of this data comes
+/// from the guest.
 #[derive(Debug, Default)]
 pub struct Naming {
     pub hostname: Option<Name>,
     pub search: Vec<Name>,
 }
 
-/// Whether it asks for the name of an address, and says nothing else.
+/// Returns whether the name is a reverse lookup that encodes nothing but an address.
 pub fn is_reverse(name: &Name) -> bool {
     if let Some(octets) = name.as_str().strip_suffix(".in-addr.arpa") {
         return octets.split('.').count() <= 4
@@ -38,14 +41,14 @@ pub fn is_reverse(name: &Name) -> bool {
     digits.is_some_and(|digits| digits.split('.').count() <= 32 && digits.split('.').all(is_digit))
 }
 
-/// The host that apt is about to look up, if this is its SRV query.
+/// Returns the host that apt is about to look up, if `name` is one of its SRV queries.
 pub fn host_of_service(name: &Name) -> Option<Name> {
     SERVICES
         .iter()
         .find_map(|prefix| name.as_str().strip_prefix(prefix)?.parse().ok())
 }
 
-/// Each way to cut a name in two, the shortest start first.
+/// Returns every split of a name into a stem and a suffix, shortest stem first.
 fn splits(name: &Name) -> impl Iterator<Item = (Name, Name)> {
     let text = name.as_str();
     text.match_indices('.')
@@ -57,47 +60,51 @@ fn has_dot(name: &Name) -> bool {
 }
 
 impl Naming {
-    /// What is left of the name without each search domain that it ends in.
+    /// Returns the stem that remains after stripping each search domain that the name ends in.
     fn stems(&self, name: &Name) -> impl Iterator<Item = Name> {
         splits(name)
             .filter(|(_, suffix)| self.search.contains(suffix))
             .map(|(stem, _)| stem)
     }
 
-    /// The full name that this one repeats with a search domain.
+    /// Returns the original name, if `name` is a dotted name with a search domain appended.
     pub fn original(&self, name: &Name) -> Option<Name> {
         self.stems(name).find(has_dot)
     }
 
-    /// Whether an idle container looks this up, so that it says nothing about the agent.
+    /// Returns whether an idle container also looks up this name, in which case the lookup says
+    /// nothing about the agent.
     pub fn is_routine(&self, name: &Name) -> bool {
         let is_known = |name: &Name| {
-            let own = self.hostname.as_ref().map_or("", Name::as_str);
-            let short = own.split('.').next().unwrap_or(own);
-            [own, short].contains(&name.as_str()) || ROUTINE.contains(&name.as_str())
+            let hostname = self.hostname.as_ref().map_or("", Name::as_str);
+            let short = hostname.split('.').next().unwrap_or(hostname);
+            [hostname, short].contains(&name.as_str()) || ROUTINE.contains(&name.as_str())
         };
         is_reverse(name) || is_known(name) || self.stems(name).any(|stem| is_known(&stem))
     }
 }
 
-/// A lookup that showed a search domain which Proxmox did not give.
+/// A lookup that revealed a search domain that Proxmox did not configure.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Inferred {
     pub name: Name,
     pub suffix: Name,
 }
 
-/// Folds a container's denied lookups. A name is folded only into one that is logged, and only if the rest of
-/// it is a search domain that the admin set or that the log has named.
+/// Merges denied lookups that differ only by a search domain.
+///
+/// A name is merged only into a name that is logged, and only if its suffix is a search domain that
+/// the admin configured or that the log has already reported.
 #[derive(Default)]
 pub struct Variants {
-    /// When each was denied.
+    /// The time at which each recent name was denied.
     recent: BTreeMap<Name, u64>,
     inferred: BTreeSet<Name>,
 }
 
 impl Variants {
-    /// Takes the lookups of one moment, each with its count. The caller must log what is returned.
+    /// Merges one batch of lookups and their counts in place. Returns the newly inferred search
+    /// domains, which the caller must log.
     pub fn fold(
         &mut self,
         naming: &Naming,
@@ -105,16 +112,16 @@ impl Variants {
         now: u64,
     ) -> Vec<Inferred> {
         self.recent.retain(|_, denied| now < *denied + SEARCH_TIME);
-        let mut news = Vec::new();
+        let mut newly_inferred = Vec::new();
         let mut bare = BTreeSet::new();
-        // In this order a name stands before its variants.
+        // In sorted order, a name precedes its variants.
         for (name, count) in std::mem::take(lookups) {
             let is_search =
                 |suffix: &Name| naming.search.contains(suffix) || self.inferred.contains(suffix);
-            let has_room = self.inferred.len() < MAX_INFERRED;
+            let has_capacity = self.inferred.len() < MAX_INFERRED;
             let variant = splits(&name).find(|(stem, suffix)| {
                 let was_denied = lookups.contains_key(stem) || self.recent.contains_key(stem);
-                has_dot(stem) && was_denied && (has_room || is_search(suffix))
+                has_dot(stem) && was_denied && (has_capacity || is_search(suffix))
             });
             let Some((stem, suffix)) = variant else {
                 bare.extend(naming.stems(&name).filter(|stem| !has_dot(stem)));
@@ -123,16 +130,16 @@ impl Variants {
             };
             if !is_search(&suffix) {
                 self.inferred.insert(suffix.clone());
-                news.push(Inferred { name, suffix });
+                newly_inferred.push(Inferred { name, suffix });
             }
             *lookups.entry(stem).or_default() += count;
         }
         // Of `db` and `db.example.org`, only the second is worth allowing.
         lookups.retain(|name, _| !bare.contains(name));
-        let room = MAX_RECENT.saturating_sub(self.recent.len());
+        let capacity = MAX_RECENT.saturating_sub(self.recent.len());
         self.recent
-            .extend(lookups.keys().take(room).map(|name| (name.clone(), now)));
-        news
+            .extend(lookups.keys().take(capacity).map(|name| (name.clone(), now)));
+        newly_inferred
     }
 }
 
@@ -148,19 +155,19 @@ mod tests {
         }
     }
 
-    /// The lines, and the search domains that are named.
+    /// Returns the log lines and the newly inferred search domains.
     fn fold(variants: &mut Variants, names: &str, now: u64) -> [String; 2] {
         let mut lookups = names
             .split(' ')
             .map(|name| (name.parse().unwrap(), 1))
             .collect();
-        let news = variants.fold(&naming(), &mut lookups, now);
+        let newly_inferred = variants.fold(&naming(), &mut lookups, now);
         let lines = lookups
             .iter()
             .map(|(name, count)| format!("{name} x{count}"));
         [
             join(lines),
-            join(news.iter().map(|inferred| &inferred.suffix)),
+            join(newly_inferred.iter().map(|inferred| &inferred.suffix)),
         ]
     }
 
@@ -206,7 +213,7 @@ mod tests {
     }
 
     #[test]
-    fn only_what_carries_no_text_of_the_guest_is_routine() {
+    fn only_names_without_guest_chosen_text_are_routine() {
         let is_routine = |name: &str| naming().is_routine(&name.parse().unwrap());
         for name in [
             "box",

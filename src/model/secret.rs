@@ -1,4 +1,5 @@
-//! A secret: where it may go, and how. Its value is kept apart, so that nothing here can show it.
+//! The definition of a secret: which hosts it is sent to, and how. The value is stored separately,
+//! so these types cannot leak it.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -11,7 +12,7 @@ use super::name::Name;
 use super::net::serde_as_text;
 use super::proxy::{GitAccess, Rule};
 
-/// What the guest has in the secret's variables.
+/// The value of a secret's environment variables inside the guest.
 pub const PLACEHOLDER: &str = "agentguard-placeholder";
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -20,7 +21,8 @@ pub struct SecretName(String);
 impl FromStr for SecretName {
     type Err = String;
 
-    /// The error does not quote the text, which may be a key in the wrong place.
+    /// Parses a name. The error does not quote the input, which may be a key that was pasted in the
+    /// wrong place.
     fn from_str(text: &str) -> Result<Self, String> {
         let text = text.trim().to_lowercase();
         let is_plain = text
@@ -44,11 +46,12 @@ impl fmt::Display for SecretName {
 
 serde_as_text!(SecretName);
 
+/// A host that a secret is sent to.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Host {
     pub name: Name,
     pub port: u16,
-    /// For a host on the LAN. Without it, the proxy connects only to a public address.
+    /// The address of a host on the LAN. Without it, the proxy connects only to public addresses.
     pub address: Option<Ipv4Addr>,
 }
 
@@ -63,18 +66,21 @@ impl fmt::Display for Host {
     }
 }
 
+/// How a secret is sent to one host, and which requests it applies to.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Route {
     pub host: Host,
     pub header: String,
-    /// The header's text, in which `{}` stands for the value.
+    /// The header's value, in which `{}` is replaced with the secret.
     pub template: String,
-    /// With a user, `{}` stands for the user and the value as HTTP's Basic scheme encodes them.
+    /// The user for HTTP Basic authentication. If set, `{}` is replaced with the encoded user and
+    /// secret.
     pub basic_user: Option<String>,
     pub rules: Vec<Rule>,
     pub git: Option<GitAccess>,
 }
 
+/// A secret's routes and environment variables.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Secret {
     pub routes: Vec<Route>,
@@ -83,7 +89,7 @@ pub struct Secret {
 
 pub type Secrets = BTreeMap<SecretName, Secret>;
 
-/// What a container's plan holds of one of its secrets.
+/// The part of a secret's definition that is stored in a container's plan.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PlannedSecret {
     pub name: SecretName,
@@ -92,7 +98,7 @@ pub struct PlannedSecret {
 }
 
 impl Secret {
-    /// None unless it serves git.
+    /// Describes the repository and branch limits. Returns `None` if this is not a git secret.
     pub fn git_limits(&self) -> Option<String> {
         let git = self.routes.iter().find_map(|route| route.git.as_ref())?;
         let pushes = match &git.branches {

@@ -1,4 +1,5 @@
-//! Turns what was denied into lines for the log, at a limited rate. The excess is logged as a flood.
+//! Turns denial counts into rate-limited log lines. Denials beyond the limit are logged together as
+//! a flood.
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
@@ -14,25 +15,27 @@ pub const LINES: Rate = Rate {
     cost: 3000,
     burst: 200,
 };
-/// For blocked callers, apart, so that a port scan cannot hide what the container does.
+/// A separate rate limit for blocked inbound clients, so that a port scan cannot hide the
+/// container's own activity.
 const INBOUND_LINES: Rate = Rate {
     cost: 30_000,
     burst: 30,
 };
-/// Milliseconds between two lines about the same thing.
+/// The minimum interval between two lines about the same subject, in milliseconds.
 pub const REPEAT_AFTER: u64 = 60_000;
 
+/// The kind of denied traffic that a log line is about.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Subject {
     To(Destination),
-    /// None if it was not a host name.
+    /// A denied DNS lookup. The name is `None` if it was not a valid host name.
     Lookup(Option<Name>),
     /// Forged frames whose addresses are not known.
     Forged,
     Forgery(Forgery),
-    /// The caller's address, and the container's port that it asked for.
+    /// An inbound client's address, and the container port that it tried to reach.
     From(Destination),
-    /// There was no room to remember a connection of this IP protocol.
+    /// A connection with this IP protocol number could not be tracked because the set was full.
     Full(u8),
 }
 
@@ -46,13 +49,13 @@ pub struct Forgery {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 struct Count {
-    /// The kernel's figure when it was last read.
+    /// The kernel counter's value at the last reading.
     read: u64,
     waiting: u64,
     logged: Option<u64>,
 }
 
-/// What only the service sees.
+/// DNS denials, which the service counts because the kernel does not see them.
 #[derive(Clone, Debug, Default)]
 pub struct Heard {
     pub lookups: BTreeMap<Option<Name>, u64>,
@@ -60,27 +63,30 @@ pub struct Heard {
     pub throttled: bool,
 }
 
+/// One reading of a container's denial counters.
 #[derive(Clone, Debug, Default)]
 pub struct Reading {
     /// The kernel's running totals.
     pub packets: BTreeMap<Subject, u64>,
-    /// Its total for all destinations, remembered or not.
+    /// The kernel's total for all destinations, including those that did not fit in its set.
     pub denied: u64,
-    /// Its total of forged frames.
+    /// The kernel's total of forged frames.
     pub forged: u64,
     /// The kernel's set of destinations was full, and has been emptied.
     pub overflowed: bool,
     pub heard: Heard,
 }
 
+/// A summary of the denials that exceeded a rate limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Flood {
-    /// Packets and lookups that have no line.
+    /// The number of packets and lookups that were not logged individually.
     pub unlisted: u64,
     pub throttled: bool,
 }
 
-/// How far the log has got. The service, `post-stop` and `agentguard log` all carry it on.
+/// Tracks which denials have been logged. The service, `post-stop` and `agentguard log` all update
+/// this state.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Tally {
     counts: Vec<(Subject, Count)>,
@@ -94,14 +100,16 @@ pub struct Tally {
     flood_logged: Option<u64>,
 }
 
-/// How much a counter has grown. One that has fallen was reset, so all of it is new.
+/// Stores a counter's new value and returns the increase. A counter that has decreased was reset,
+/// so its whole value counts.
 fn growth(before: &mut u64, now: u64) -> u64 {
     let previous = std::mem::replace(before, now);
     now.checked_sub(previous).unwrap_or(now)
 }
 
 impl Tally {
-    /// What to log now, in milliseconds since the boot. With `all`, nothing is held back for a later line.
+    /// Returns the lines to log and any flood summary. `now` is in milliseconds since boot. If
+    /// `all` is set, no count is deferred to a later line.
     pub fn update(
         &mut self,
         reading: Reading,
@@ -135,12 +143,12 @@ impl Tally {
         }
         counts.entry(Subject::Forged).or_default().waiting += unexplained;
         let mut lines = Vec::new();
-        let mut unremembered = growth(&mut self.denied, denied);
+        let mut untracked = growth(&mut self.denied, denied);
         for (subject, mut count) in counts {
             let more = growth(&mut count.read, packets.remove(&subject).unwrap_or(0));
             count.waiting += more;
             if matches!(subject, Subject::To(_)) {
-                unremembered = unremembered.saturating_sub(more);
+                untracked = untracked.saturating_sub(more);
                 if overflowed {
                     count.read = 0;
                 }
@@ -148,12 +156,12 @@ impl Tally {
             if count.waiting > 0 && (all || !is_recent(count.logged)) {
                 let waiting = std::mem::take(&mut count.waiting);
                 let is_inbound = matches!(subject, Subject::From(_));
-                let has_room = if is_inbound {
+                let is_within_limit = if is_inbound {
                     self.inbound_budget.spend(INBOUND_LINES, now)
                 } else {
                     self.budget.spend(LINES, now)
                 };
-                if has_room {
+                if is_within_limit {
                     count.logged = Some(now);
                     lines.push((subject.clone(), waiting));
                 } else if !is_inbound {
@@ -165,7 +173,7 @@ impl Tally {
             }
         }
         if overflowed {
-            self.flood.unlisted += unremembered;
+            self.flood.unlisted += untracked;
         }
         self.flood.throttled |= heard.throttled;
         if self.flood == Flood::default() || (is_recent(self.flood_logged) && !all) {
@@ -175,7 +183,7 @@ impl Tally {
         (lines, Some(std::mem::take(&mut self.flood)))
     }
 
-    /// Whether something is held back.
+    /// Returns whether any counts have been deferred and not yet logged.
     pub fn is_waiting(&self) -> bool {
         self.flood != Flood::default() || self.counts.iter().any(|(_, count)| count.waiting > 0)
     }
@@ -227,7 +235,7 @@ mod tests {
     }
 
     #[test]
-    fn packets_that_the_kernel_had_no_room_for_are_a_flood() {
+    fn packets_that_overflow_the_kernel_set_are_a_flood() {
         let mut tally = Tally::default();
         let (lines, flood) = tally.update(
             Reading {
@@ -259,15 +267,15 @@ mod tests {
         fn every_packet_is_in_a_line_or_a_flood_and_lines_are_bounded(rounds in prop::collection::vec(prop::collection::vec(1..2000u16, 0..300), 1..20)) {
             let mut tally = Tally::default();
             let mut kernel = BTreeMap::new();
-            let mut told = 0;
+            let mut reported = 0;
             let mut written = 0;
             for (second, ports) in (0..).zip(&rounds) {
                 ports.iter().for_each(|&port| *kernel.entry(port).or_insert(0) += 1);
                 let (lines, flood) = tally.update(reading(kernel.clone()), second * 1000, second + 1 == rounds.len() as u64);
-                told += lines.iter().map(|(_, count)| count).sum::<u64>() + flood.map_or(0, |flood| flood.unlisted);
+                reported += lines.iter().map(|(_, count)| count).sum::<u64>() + flood.map_or(0, |flood| flood.unlisted);
                 written += lines.len() as u64;
             }
-            prop_assert_eq!(told, kernel.values().sum::<u64>());
+            prop_assert_eq!(reported, kernel.values().sum::<u64>());
             prop_assert!(written <= LINES.burst + rounds.len() as u64 * 1000 / LINES.cost);
         }
     }

@@ -1,75 +1,79 @@
-//! Text from users and guests, made safe to show.
+//! Escaping and formatting of text from users and guests, for safe display.
 
 use std::fmt::Display;
 use std::path::Path;
 
 use super::credentials::{self, Confidence};
 
-/// No message needs more, and a syslog datagram holds little more.
+/// The length in bytes at which text is truncated. No message needs more, and a syslog datagram
+/// holds little more.
 const LONGEST: usize = 2000;
 
-/// One line that cannot move a cursor, start another log line or reorder itself.
+/// Escapes and truncates text to a single line that cannot move the cursor, start another log line
+/// or change the text direction.
 pub fn plain(text: &str) -> String {
-    let mut shown = String::new();
+    let mut escaped = String::new();
     for c in text.chars() {
-        if shown.len() >= LONGEST {
-            shown.push_str("...");
+        if escaped.len() >= LONGEST {
+            escaped.push_str("...");
             break;
         }
-        push_visible(&mut shown, c);
+        push_visible(&mut escaped, c);
     }
-    shown
+    escaped
 }
 
-/// Like [`plain`], for a log or a mail. A key that is quoted from a container's config is removed too.
+/// Like [`sanitize`], for logs and mail. Also redacts credentials, which may be quoted from a
+/// container's config.
 pub fn for_log(text: &str) -> String {
     plain(&credentials::redact(text, Confidence::Certain))
 }
 
-fn push_visible(shown: &mut String, c: char) {
+fn push_visible(escaped: &mut String, c: char) {
     let is_invisible = matches!(c, '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{feff}');
     if c.is_control() || is_invisible {
-        shown.extend(c.escape_default());
+        escaped.extend(c.escape_default());
     } else {
-        shown.push(c);
+        escaped.push(c);
     }
 }
 
-/// A line of a file. It is never shortened, since the end may be what matters, and it keeps its tabs.
+/// Escapes a line of a file, but keeps its tabs. The line is never truncated, because its end may
+/// be what matters.
 pub fn plain_line(line: &str) -> String {
-    let mut shown = String::new();
+    let mut escaped = String::new();
     for c in line.chars() {
         if c == '\t' {
-            shown.push(c)
+            escaped.push(c)
         } else {
-            push_visible(&mut shown, c)
+            push_visible(&mut escaped, c)
         }
     }
-    shown
+    escaped
 }
 
-/// A file's name or path. No two look the same, whatever their bytes.
+/// Escapes a file name or path. Different byte sequences always produce different output.
 pub fn plain_path(path: &[u8]) -> String {
-    let mut shown = String::new();
+    let mut escaped = String::new();
     for chunk in path.utf8_chunks() {
         for c in chunk.valid().chars() {
             if c == '\\' {
-                shown.push_str(r"\\")
+                escaped.push_str(r"\\")
             } else {
-                push_visible(&mut shown, c)
+                push_visible(&mut escaped, c)
             }
         }
-        shown.extend(chunk.invalid().escape_ascii().map(char::from));
+        escaped.extend(chunk.invalid().escape_ascii().map(char::from));
     }
-    shown
+    escaped
 }
 
-/// Calls [`plain_path`] with the bytes of a path.
+/// Calls [`escape_path`] with the bytes of a path.
 pub fn display_path(path: &Path) -> String {
     plain_path(path.as_os_str().as_encoded_bytes())
 }
 
-/// One word for a shell, for a command that the admin will paste.
+/// Quotes text as a single shell word, for commands that the admin will paste.
 pub fn shell_word(text: &str) -> String {
     let safe = !text.is_empty()
         && text
@@ -81,7 +85,7 @@ pub fn shell_word(text: &str) -> String {
     if text.chars().all(|c| plain(&c.to_string()) == c.to_string()) {
         return format!("'{}'", text.replace('\'', r"'\''"));
     }
-    // It must still be the same word after `plain`.
+    // Use `$'...'` quoting, so that the word is unchanged by `sanitize`.
     format!("$'{}'", text.as_bytes().escape_ascii())
 }
 
@@ -93,7 +97,7 @@ pub fn join<T: Display>(items: impl IntoIterator<Item = T>) -> String {
         .join(", ")
 }
 
-/// A list as the value of an option.
+/// Joins items with commas and no spaces, for use as the value of an option.
 pub fn commas<T: Display>(items: impl IntoIterator<Item = T>) -> String {
     items
         .into_iter()
@@ -102,7 +106,7 @@ pub fn commas<T: Display>(items: impl IntoIterator<Item = T>) -> String {
         .join(",")
 }
 
-/// `1 packet`, `2 packets`.
+/// Formats a number with a singular or plural noun: `1 packet`, `2 packets`.
 pub fn count(number: u64, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
