@@ -1,4 +1,4 @@
-//! What `set` does to a policy.
+//! The changes that the `set` command makes to the policy.
 
 use std::fmt;
 
@@ -8,9 +8,10 @@ use super::settings::{Policy, Waiver};
 use crate::model::profile::ProfileName;
 use crate::model::text::{count, join};
 
-/// The keys that stand before any section, and have a value.
+/// The top-level keys that hold a value instead of a section.
 const TOP_VALUES: [&str; 2] = ["admins", "lockout"];
 
+/// A change to one policy key.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum KeyChange {
     Value(&'static str, String),
@@ -19,7 +20,7 @@ pub enum KeyChange {
     AddDomains(Vec<String>),
     /// Adds one line to `waive`.
     Waive(String),
-    /// Any key, since a misspelt one must be removable too.
+    /// Deletes a key. Any name is accepted, so that a misspelt key can be removed too.
     Delete(String),
 }
 
@@ -33,11 +34,12 @@ impl KeyChange {
         }
     }
 
-    /// Whether it gives a value to a key that no container has.
+    /// Returns whether this change sets a top-level key, which no container section can have.
     pub fn is_for_top(&self) -> bool {
         TOP_VALUES.contains(&self.key()) && !matches!(self, Self::Delete(_))
     }
 
+    /// Applies the change to the editor's section. Fails if the resulting value is invalid.
     pub fn apply(&self, editor: &mut Editor) -> Result<(), String> {
         match self {
             Self::Value(key, text) => editor.set(key, text)?,
@@ -63,14 +65,14 @@ impl KeyChange {
         editor.check(self.key())
     }
 
-    /// For `set profile.NAME`. Returns the file afterwards.
+    /// Applies the change for `set profile.NAME`, and returns the updated file.
     pub fn apply_to_profile(&self, file: &[u8], name: &ProfileName) -> Result<Vec<u8>, String> {
         let mut editor = Editor::open_at(file, Place::Profile(name.clone()))?;
         self.apply(&mut editor)?;
         Ok(editor.finish())
     }
 
-    /// For `set defaults`. Returns the file afterwards.
+    /// Applies the change for `set defaults`, and returns the updated file.
     pub fn apply_to_defaults(&self, file: &[u8]) -> Result<Vec<u8>, String> {
         let is_top = TOP_VALUES.contains(&self.key());
         let mut place = if is_top { Place::Top } else { Place::Defaults };
@@ -87,7 +89,7 @@ impl KeyChange {
             if ["container", "defaults", "presets"].contains(&&**key) {
                 return Err(format!("`{key}` is a whole section; name one key"));
             }
-            // A key that stands in the wrong place is the one to go.
+            // If the key also appears in the wrong section, delete that occurrence.
             let wrong = if is_top { Place::Defaults } else { Place::Top };
             if key != "profile" && Editor::open_at(file, wrong.clone())?.has(key) {
                 place = wrong;
@@ -111,7 +113,7 @@ fn delete(editor: &mut Editor, key: &str) -> Result<(), String> {
     Ok(())
 }
 
-/// Reads as an order, like every step.
+/// Describes the change in the imperative, like every other step of a command.
 impl fmt::Display for KeyChange {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
@@ -199,7 +201,7 @@ mod tests {
     }
 
     #[test]
-    fn only_a_mistake_in_the_key_itself_stops_a_change() {
+    fn only_an_error_in_the_changed_key_stops_a_change() {
         let broken = "alow = []\nkeep = 0\n";
         assert_eq!(
             changed(broken, &KeyChange::Delete("alow".into())).unwrap(),

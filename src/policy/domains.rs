@@ -1,4 +1,4 @@
-//! The entries of `domains`, and the presets that they can name.
+//! The entries of `domains`, and the presets that they can refer to.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -10,10 +10,11 @@ use crate::model::text::join;
 
 pub(super) const SHIPPED: &str = include_str!("../../packaging/presets.toml");
 
+/// An entry of `domains`: a domain pattern or a preset.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum DomainEntry {
     Domain(Domain),
-    /// Without its `@`.
+    /// A preset's name, without the leading `@`.
     Preset(String),
 }
 
@@ -23,14 +24,15 @@ pub(super) fn parse_preset_name(text: &str) -> Result<String, String> {
         .all(|b| b.is_ascii_alphanumeric() || b"-_".contains(&b));
     if !is_plain || !(1..=40).contains(&text.len()) {
         return Err(format!(
-            "`{text}` is no name for a preset; use up to 40 letters, digits, - and _"
+            "`{text}` is not a valid preset name; use up to 40 letters, digits, - and _"
         ));
     }
     Ok(text.into())
 }
 
 impl DomainEntry {
-    /// A name that would look like a mistake gets a final dot, which says that it is meant.
+    /// Returns the text to store in the policy file. A name that would trigger a lint gets a
+    /// trailing dot, which marks it as intentional.
     pub fn as_stored(&self) -> String {
         let text = self.to_string();
         if doubts::of_name(&text).is_some() {
@@ -61,7 +63,8 @@ impl fmt::Display for DomainEntry {
     }
 }
 
-/// The shipped ones, and the admin's. The admin's win, so that a new release cannot change their meaning.
+/// The built-in and admin-defined presets. The admin's take precedence, so that a new release
+/// cannot change their meaning.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(super) struct Presets(pub BTreeMap<String, Vec<Domain>>);
 
@@ -128,25 +131,25 @@ mod tests {
     }
 
     #[test]
-    fn a_label_with_a_dot_in_it_is_no_name() {
+    fn labels_with_invalid_characters_are_rejected() {
         assert_eq!(Name::from_labels([&b"a.example"[..], b"org"]), None);
         assert_eq!(Name::from_labels([&b"a\x1b[2J"[..], b"org"]), None);
         assert_eq!(Name::from_labels([&b"--inbound"[..], b"org"]), None);
     }
 
     #[test]
-    fn mistakes_in_a_domain_are_named() {
-        for (text, says) in [
+    fn errors_in_a_domain_are_explained() {
+        for (text, expected) in [
             ("https://example.org/x", "URL"),
             ("example.org:0", "port"),
             ("198.51.100.7", "belongs in `allow`"),
             ("*", "learn"),
-            ("a.*.org", "stands first"),
+            ("a.*.org", "must be the first label"),
             ("bücher.example", "xn--"),
             ("a..org", "not a name"),
             ("", "not a name"),
         ] {
-            assert!(text.parse::<Domain>().unwrap_err().contains(says), "{text}");
+            assert!(text.parse::<Domain>().unwrap_err().contains(expected), "{text}");
         }
         assert!(
             "192.168.1.300"
@@ -159,7 +162,7 @@ mod tests {
     }
 
     #[test]
-    fn presets_are_spelt_out_and_the_admins_win() {
+    fn presets_are_expanded_and_the_admins_take_precedence() {
         let domains = |presets: &str| {
             join(
                 plan(

@@ -1,4 +1,5 @@
-//! Entries that are well formed, but cannot be meant. In the file they get a warning, and never a refusal.
+//! Lints for entries that are well formed but almost certainly unintended. In the policy file they
+//! cause a warning, never a refusal.
 
 use std::net::Ipv4Addr;
 
@@ -17,7 +18,7 @@ pub(super) fn is_protocol(word: &str) -> bool {
     ["tcp", "udp"].contains(&&*word.to_lowercase())
 }
 
-/// Why text that starts like an address is none, if it is a range or has a wildcard.
+/// Returns an error message if the text is an address range or an address with a wildcard.
 pub(super) fn range_of_addresses(text: &str) -> Option<String> {
     let host = text.split([':', '/']).next()?;
     let is_numeric = host.starts_with(|c: char| c.is_ascii_digit())
@@ -33,7 +34,8 @@ pub(super) fn range_of_addresses(text: &str) -> Option<String> {
     })
 }
 
-/// A final dot says that a name is meant as it stands.
+/// Returns a warning if a name looks like a mistake. A trailing dot marks the name as intentional
+/// and disables this lint.
 pub(super) fn of_name(text: &str) -> Option<String> {
     let name = text.trim();
     if name.ends_with('.') || !matches!(name.parse(), Ok(Domain::Exact(_))) {
@@ -49,7 +51,7 @@ pub(super) fn of_name(text: &str) -> Option<String> {
         ))
     } else if name.parse::<Ports>().is_ok() {
         Some(format!(
-            "`{name}` is a range of ports; write ADDR:{name} for a way out, or --inbound {name} for a way in"
+            "`{name}` is a range of ports; write ADDR:{name} for outbound traffic, or --inbound {name} for inbound traffic"
         ))
     } else if let Some(problem) = range_of_addresses(name) {
         Some(problem)
@@ -67,7 +69,7 @@ pub(super) fn of_name(text: &str) -> Option<String> {
     }
 }
 
-/// Why no host has these addresses.
+/// Returns a warning if no reachable host can have these addresses.
 fn of_hosts(net: Net) -> Option<String> {
     if LOOPBACK.covers(net) {
         Some(format!(
@@ -79,7 +81,7 @@ fn of_hosts(net: Net) -> Option<String> {
         ))
     } else if net == Ipv4Addr::UNSPECIFIED.into() {
         Some(format!(
-            "{net} is no host's address; write the host's address on the LAN"
+            "{net} is not a host address; write the host's address on the LAN"
         ))
     } else {
         None
@@ -101,7 +103,7 @@ fn of_public(net: Net) -> Option<String> {
     }
 }
 
-/// Why this entry or value of the key cannot be meant.
+/// Returns a warning if this value or list entry of `key` looks like a mistake.
 pub(super) fn of_entry(key: &str, text: &str) -> Option<String> {
     let net = || text.trim().parse::<Net>().ok();
     match key {
@@ -113,7 +115,7 @@ pub(super) fn of_entry(key: &str, text: &str) -> Option<String> {
     }
 }
 
-/// The command that leaves only the `rest` in a list.
+/// Returns the command that reduces a list to the entries in `rest`.
 pub fn without_entry(place: &Place, key: &str, rest: &[String]) -> String {
     if rest.is_empty() {
         return format!("{} --delete {key}", place.set_command());
@@ -131,8 +133,8 @@ mod tests {
     use crate::tests::samples::vmid;
 
     #[test]
-    fn what_cannot_be_meant_gets_a_warning_and_a_command() {
-        for (text, says, fix) in [
+    fn a_suspicious_entry_gets_a_warning_and_a_fix() {
+        for (text, expected, fix) in [
             (
                 "[container.101]\ndomains = ['claude', 'nas.']",
                 "@claude",
@@ -155,7 +157,7 @@ mod tests {
             ),
             (
                 "[container.101]\ngateway = '0.0.0.0'",
-                "no host",
+                "not a host address",
                 "set 101 --delete gateway",
             ),
             (
@@ -181,7 +183,7 @@ mod tests {
                 panic!("{text}: {warnings:?}")
             };
             assert!(
-                warning.message.contains(says) && warning.line == Some(2),
+                warning.message.contains(expected) && warning.line == Some(2),
                 "{warning:?}"
             );
             assert!(warning.fix.as_ref().unwrap().ends_with(fix), "{warning:?}");

@@ -1,4 +1,4 @@
-//! Changes one section of the policy file, and keeps every comment and all the rest.
+//! Edits one section of the policy file, preserving all comments and the rest of the file.
 
 use std::fmt::Display;
 
@@ -13,10 +13,12 @@ use crate::pve::id::Vmid;
 
 const BOM: &str = "\u{feff}";
 
+/// A format-preserving editor for one section of the policy file.
 pub struct Editor {
     document: DocumentMut,
     place: Place,
-    /// Written into the section, so that a later container with this VMID does not inherit it.
+    /// The container id to write into the section, so that a later container with the same VMID
+    /// does not inherit the section.
     owner: Option<ContainerId>,
     bom: bool,
     crlf: bool,
@@ -30,14 +32,15 @@ fn starts_with_comment(text: &str) -> bool {
     text.trim_start_matches([' ', '\t']).starts_with('#')
 }
 
-/// A port is a number, and anything else is text.
+/// Converts an entry to a TOML value: an integer if it is numeric, such as a port, and otherwise a
+/// string.
 fn value_of(entry: impl Display) -> Value {
     let text = entry.to_string();
     text.parse::<i64>()
         .map_or_else(|_| text.into(), Value::from)
 }
 
-/// The table under `key`, made in its parent's style if there is none.
+/// Returns the table under `key`. A missing table is created, and is inline if its parent is.
 fn descend<'a>(parent: &'a mut Item, key: &str, new: Table) -> Result<&'a mut Item, String> {
     let new = if parent.is_value() {
         Item::Value(InlineTable::new().into())
@@ -46,7 +49,7 @@ fn descend<'a>(parent: &'a mut Item, key: &str, new: Table) -> Result<&'a mut It
     };
     let parent = parent
         .as_table_like_mut()
-        .ok_or(format!("what holds `{key}` is not a section"))?;
+        .ok_or(format!("the parent of `{key}` is not a section"))?;
     Ok(parent.entry(key).or_insert(new))
 }
 
@@ -57,7 +60,7 @@ pub(super) fn text_of(value: &Value) -> String {
     }
 }
 
-/// The table whose header is the first after `position`.
+/// Returns the table with the first header after `position`.
 fn next_header(table: &mut Table, position: Option<isize>) -> Option<&mut Table> {
     if table.position() > position && !table.is_implicit() && !table.is_dotted() {
         return Some(table);
@@ -92,7 +95,7 @@ impl Editor {
         })
     }
 
-    /// Makes the following changes apply to another section.
+    /// Selects the section that subsequent edits apply to.
     pub(super) fn move_to(&mut self, place: Place) {
         self.place = place;
     }
@@ -111,21 +114,22 @@ impl Editor {
 
     fn section(&mut self) -> Result<&mut dyn TableLike, String> {
         let path = self.place.path();
-        let mut own = Table::new();
+        let mut new_table = Table::new();
         let is_inline = path
             .first()
             .and_then(|key| self.document.get(key))
             .is_some_and(Item::is_value);
         if self.existing().is_none() && !is_inline {
-            // At the end, and after the comments there, which belong to what is above them.
+            // Append the new section after any trailing comments, which belong to the text above
+            // them.
             let comments = raw(Some(self.document.trailing())).trim_end().to_owned();
             let gap = match (comments.is_empty(), self.document.is_empty()) {
                 (true, true) => "",
                 (true, false) => "\n",
                 (false, _) => "\n\n",
             };
-            own.decor_mut().set_prefix(comments + gap);
-            own.set_position(Some(isize::MAX));
+            new_table.decor_mut().set_prefix(comments + gap);
+            new_table.set_position(Some(isize::MAX));
             self.document.set_trailing("");
         }
         if let Some((last, parents)) = path.split_last() {
@@ -135,18 +139,19 @@ impl Editor {
                 parent.set_implicit(true);
                 item = descend(item, key, parent)?;
             }
-            descend(item, last, own)?;
+            descend(item, last, new_table)?;
         }
         self.write_owner();
         self.existing().ok_or("it is not a section".into())
     }
 
-    /// Makes the section this container's, whoever it was written for.
+    /// Assigns the section to this container, even if it was written for another.
     pub fn adopt(&mut self, owner: ContainerId) {
         self.owner = Some(owner);
     }
 
-    /// `id` takes the place of `hostname`, and gets its comments.
+    /// Writes the owner's `id` into the section. It replaces `hostname` and takes over its
+    /// comments.
     fn write_owner(&mut self) {
         let Some(owner) = self.owner.map(|owner| owner.to_string()) else {
             return;
@@ -175,7 +180,8 @@ impl Editor {
             .or_insert(Item::Value(value));
     }
 
-    /// Removes the container's whole section, with the comments in it. Those above its header stay.
+    /// Removes the container's section, including the comments in it. Comments above its header are
+    /// kept.
     pub fn remove_section(&mut self) {
         let &Place::Container(vmid) = &self.place else {
             return;
@@ -196,13 +202,14 @@ impl Editor {
         }
     }
 
-    /// Gives the container the keys of another's section.
+    /// Copies the keys of another container's section, except `id` and `hostname`, into this
+    /// section.
     pub fn copy_section(&mut self, source: Vmid) -> Result<(), String> {
         let containers = self.document.get("container");
-        let theirs =
+        let source_section =
             containers.and_then(|containers| containers.get(source.to_string())?.as_table_like());
-        let theirs = theirs.ok_or(format!("there is no section [container.{source}]"))?;
-        let settings = theirs
+        let source_section = source_section.ok_or(format!("there is no section [container.{source}]"))?;
+        let settings = source_section
             .iter()
             .filter(|(key, _)| !["id", "hostname"].contains(key));
         let settings: Vec<_> = settings
@@ -219,7 +226,7 @@ impl Editor {
             .is_some_and(|section| section.contains_key(key))
     }
 
-    /// The comments above the key and beside its value stay.
+    /// Sets a value, keeping the comments above the key and beside the old value.
     fn put(&mut self, key: &str, mut value: Value) -> Result<(), String> {
         let section = self.section()?;
         match section.get_mut(key) {
@@ -243,7 +250,8 @@ impl Editor {
         )
     }
 
-    /// The entries of the section's own list, as written. None if the key is missing, or no list.
+    /// Returns the entries of a list in this section, as written. Returns `None` if the key is
+    /// missing or is not a list.
     pub fn entries(&mut self, key: &str) -> Option<Vec<String>> {
         Some(
             self.existing()?
@@ -255,7 +263,8 @@ impl Editor {
         )
     }
 
-    /// Replaces a list. An entry that keeps its place in the order keeps its comment beside it.
+    /// Replaces a list. An entry that keeps its position in the order also keeps its inline
+    /// comment.
     pub fn set_list(&mut self, key: &str, entries: &[String]) -> Result<(), String> {
         if self.entries(key).is_none() {
             self.put(key, Array::new().into())?;
@@ -276,7 +285,7 @@ impl Editor {
             .try_for_each(|entry| self.push(key, entry))
     }
 
-    /// Removes a key. Its comments stay where it was.
+    /// Removes a key, leaving its comments in place.
     pub fn unset(&mut self, key: &str) {
         self.remove(key, |_| true);
         let Some(section) = self.existing() else {
@@ -288,11 +297,11 @@ impl Editor {
             .map(|(name, _)| name.to_owned());
         let next = keys.skip_while(|name| name != key).nth(1);
         let above = raw(section.key(key).and_then(|key| key.leaf_decor().prefix()));
-        let Some(Item::Value(gone)) = section.remove(key) else {
+        let Some(Item::Value(removed)) = section.remove(key) else {
             return;
         };
-        let inside = raw(gone.as_array().map(Array::trailing));
-        let beside = raw(gone.decor().suffix());
+        let inside = raw(removed.as_array().map(Array::trailing));
+        let beside = raw(removed.decor().suffix());
         let lines = above
             .lines()
             .chain(inside.lines())
@@ -307,7 +316,8 @@ impl Editor {
         }
     }
 
-    /// Puts them above the key `next`, or else at the end of the section.
+    /// Inserts the comments above the key `next`, or at the end of the section if there is no such
+    /// key.
     fn keep_comments(&mut self, comments: String, next: Option<&str>) {
         let mut table = self.item().and_then(Item::as_table_mut);
         let position = table.as_ref().and_then(|table| table.position());
@@ -325,7 +335,7 @@ impl Editor {
         }
     }
 
-    /// Fails if the key is a mistake as it now stands. Mistakes in other keys do not matter.
+    /// Fails if the current value of `key` is invalid. Errors in other keys are ignored.
     pub fn check(&self, key: &str) -> Result<(), String> {
         let mut errors = Policy::parse(self.document.to_string().as_bytes())
             .errors_at(&self.place)
@@ -338,7 +348,7 @@ impl Editor {
         }
     }
 
-    /// Gives the container a list of its own with these entries, unless it has one.
+    /// Creates the list with these entries, unless the section already has it.
     pub fn seed(&mut self, key: &str, entries: &[impl Display]) -> Result<(), String> {
         self.section()?.entry(key).or_insert(toml_edit::value(
             entries.iter().map(value_of).collect::<Array>(),
@@ -346,6 +356,7 @@ impl Editor {
         Ok(())
     }
 
+    /// Appends an entry to a list, following the list's existing layout.
     pub fn push(&mut self, key: &str, entry: impl Display) -> Result<(), String> {
         let item = self
             .section()?
@@ -354,7 +365,7 @@ impl Editor {
         let array = item
             .as_array_mut()
             .ok_or(format!("`{key}` is not a list"))?;
-        // What stands before the closing bracket: the last entry's comment, and the line break.
+        // The text before the closing bracket: the last entry's comment and the line break.
         let mut tail = raw(Some(array.trailing()));
         let mut indent = "    ".to_owned();
         if let Some(last) = array.iter_mut().last() {
@@ -362,7 +373,7 @@ impl Editor {
             last.decor_mut().set_suffix("");
             indent = raw(last.decor().prefix())
                 .rsplit_once('\n')
-                .map_or(indent, |(_, own)| own.into());
+                .map_or(indent, |(_, last_indent)| last_indent.into());
         }
         let (prefix, trailing) = match tail.rsplit_once('\n') {
             Some((comment, rest)) => (format!("{comment}\n{indent}"), format!("\n{rest}")),
@@ -373,7 +384,8 @@ impl Editor {
         Ok(())
     }
 
-    /// Takes the entries for which `unwanted` holds out of the container's own list. Their comments stay.
+    /// Removes the entries that match `unwanted` from a list in this section, keeping their
+    /// comments.
     pub fn remove(&mut self, key: &str, unwanted: impl Fn(&str) -> bool) {
         let Some(array) = self
             .existing()
@@ -382,14 +394,15 @@ impl Editor {
             return;
         };
         while let Some(at) = { array.iter().position(|value| unwanted(&text_of(value))) } {
-            let gone = array.remove(at);
-            let before = raw(gone.decor().prefix()) + &raw(gone.decor().suffix());
+            let removed = array.remove(at);
+            let before = raw(removed.decor().prefix()) + &raw(removed.decor().suffix());
             let merged = |after: String| match (before.contains('#'), after.contains('\n')) {
                 (true, true) if after.trim_start_matches([' ', '\t']).starts_with('\n') => {
                     before.trim_end().to_owned() + &after
                 }
                 (true, true) => before.clone() + after.trim_start(),
-                // On a line of its own, or it would seem to describe the entry above.
+                // Put the comment on its own line, or it would appear to describe the previous
+                // entry.
                 (false, true) if before.contains('\n') && starts_with_comment(&after) => {
                     before.clone() + after.trim_start()
                 }
@@ -410,6 +423,7 @@ impl Editor {
         }
     }
 
+    /// Returns the edited file, with its original byte order mark and line endings.
     pub fn finish(mut self) -> Vec<u8> {
         self.write_owner();
         let text = self.document.to_string();

@@ -1,4 +1,4 @@
-//! Reads and writes the policy file as a flat list of its settings, in the order in which they are written.
+//! Reads and writes the policy file as a flat list of settings, in file order.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,7 +13,8 @@ struct Entry {
     offset: Option<usize>,
     place: Place,
     key: String,
-    /// None if the key or its value has an error. Either may be a pasted credential.
+    /// The value, or `None` if the key or the value is invalid, since either may be a pasted
+    /// credential.
     value: Option<SettingValue>,
 }
 
@@ -23,12 +24,12 @@ pub(super) struct Outline {
     entries: Vec<Entry>,
     /// The offset of each section's header.
     headers: BTreeMap<Place, usize>,
-    /// Whether nothing follows the last value, not even a line break.
+    /// Whether the file ends directly after a value, without even a line break.
     pub ends_in_value: bool,
 }
 
 impl Outline {
-    /// Returns None if the file is not valid TOML.
+    /// Parses the file. Returns `None` if it is not valid TOML.
     pub fn of(file: &[u8]) -> Option<Self> {
         let text = decode(file).ok()?;
         let document = Document::parse(text).ok()?;
@@ -84,7 +85,8 @@ impl Outline {
         self.entries.iter().any(|entry| entry.value.is_none())
     }
 
-    /// Lists the settings. One that has an error keeps its value from `previous`, or is left out.
+    /// Lists the settings. An invalid setting takes its value from `previous`, or is omitted if it
+    /// is not there.
     pub fn settings(&self, previous: &[Setting]) -> Vec<Setting> {
         let previous: BTreeMap<_, _> = previous
             .iter()
@@ -105,7 +107,7 @@ impl Outline {
         self.entries.iter().filter_map(setting).collect()
     }
 
-    /// Returns each `key = value` that is a comment line of its own, as a setting of the section that it stands in.
+    /// Returns each commented-out `key = value` line as a setting of the section that contains it.
     pub fn commented_settings(&self, file: &[u8]) -> Vec<Setting> {
         let sections: BTreeMap<_, _> = self
             .headers
@@ -134,7 +136,8 @@ impl Outline {
             .unwrap_or_default()
     }
 
-    /// Returns the sections that begin before the last key. Any other section may have been cut off.
+    /// Returns the sections that begin before the last key. Any other section may have been
+    /// truncated.
     pub fn sections(&self) -> BTreeSet<&Place> {
         let Some(last) = self.entries.last() else {
             return BTreeSet::new();

@@ -1,6 +1,7 @@
-//! Carries the changes in one container's section over to the section of a container that follows it.
+//! Propagates changes in one container's section to the section of a container that follows it.
 //!
-//! Only changes are carried over, so the follower keeps what it was given separately, such as `run --allow`.
+//! Only the changes are propagated, so the follower keeps its own additions, such as those from
+//! `run --allow`.
 
 use std::collections::BTreeMap;
 
@@ -12,9 +13,11 @@ use super::place::Place;
 use super::setting::SettingValue;
 use crate::pve::id::Vmid;
 
-/// These keys identify the container, or concern only its own snapshots.
+/// The keys that are not propagated, because they identify the container or concern only its own
+/// snapshots.
 const NOT_FOLLOWED: [&str; 3] = ["id", "hostname", "snapshots"];
-/// These lists replace the default list, whereas the others add to it. An empty one differs from a missing one.
+/// The lists that replace the default list instead of adding to it. For these, an empty list
+/// differs from a missing one.
 const REPLACING: [&str; 3] = ["inbound", "dns", "secrets"];
 
 /// The settings of a container's own section that its copies follow.
@@ -29,11 +32,12 @@ fn entries(value: Option<&SettingValue>) -> &[String] {
 }
 
 impl SectionSettings {
-    /// `section` is None for a container that has no section of its own. Returns None if the file is not TOML.
+    /// Reads a section's settings. `section` is `None` for a container without its own section.
+    /// Returns `None` if the file is not valid TOML.
     pub fn of(file: &[u8], section: Option<Vmid>) -> Option<Self> {
         let mut settings = Outline::of(file)?.settings(&[]);
-        settings.retain(|it| Some(&it.place) == section.map(Place::Container).as_ref());
-        settings.retain(|it| !NOT_FOLLOWED.contains(&it.key.as_str()));
+        settings.retain(|setting| Some(&setting.place) == section.map(Place::Container).as_ref());
+        settings.retain(|setting| !NOT_FOLLOWED.contains(&setting.key.as_str()));
         Some(Self(
             settings
                 .into_iter()
@@ -42,7 +46,7 @@ impl SectionSettings {
         ))
     }
 
-    /// Adds a profile that only the container's mark names. A mark grants no secret.
+    /// Adds a profile that is set only by the container's mark. A mark never grants secrets.
     pub fn with_inherited_profile(mut self, name: String, has_secrets: bool) -> Self {
         self.0
             .entry("profile".into())
@@ -55,7 +59,7 @@ impl SectionSettings {
         self
     }
 
-    /// Makes the changes that lead from `self` to `new` in the editor's section.
+    /// Applies the differences between `self` and `new` to the editor's section.
     pub fn apply_changes(&self, new: &Self, editor: &mut Editor) -> Result<(), String> {
         let added_keys = new.0.keys().filter(|key| !self.0.contains_key(*key));
         for key in self.0.keys().chain(added_keys) {
@@ -73,7 +77,7 @@ impl SectionSettings {
                 }
                 _ => {
                     let (before, after) = (entries(before), entries(after));
-                    let is_in = |list: &[String], entry: &str| list.iter().any(|own| own == entry);
+                    let is_in = |list: &[String], entry: &str| list.iter().any(|item| item == entry);
                     editor.remove(key, |entry| is_in(before, entry) && !is_in(after, entry));
                     let present = editor.entries(key).unwrap_or_default();
                     for entry in after

@@ -1,8 +1,9 @@
-//! Tells a truncated policy file from an edited one, by comparing it with the settings that it last had.
+//! Distinguishes a truncated policy file from an edited one by comparing it with its last known
+//! settings.
 //!
-//! A setting counts as lost if a cut could have removed it and the policy is looser without it. The write that was
-//! cut may have had its sections in any order. A setting stays lost, whatever else is written to the file, until it
-//! is set again or a command deletes it.
+//! A setting counts as lost if a truncation could have removed it and the policy is less
+//! restrictive without it. The interrupted write may have had its sections in any order. A setting
+//! stays lost, whatever else is written to the file, until it is set again or a command deletes it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -15,17 +16,18 @@ use super::settings::{Effective, LostSettings, Policy, Waiver};
 use crate::model::credentials::{self, Confidence};
 use crate::pve::id::Vmid;
 
+/// The last known settings of the policy file, and those lost to truncation.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct History {
-    /// The settings of the file when it was last valid TOML, in their order.
+    /// The settings of the file when it was last valid TOML, in file order.
     seen: Vec<Setting>,
     lost: Vec<Setting>,
 }
 
-/// The policy file together with its history, which is up to date with it.
+/// The policy file together with its up-to-date history.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TrackedPolicy {
-    /// None if there is no file.
+    /// The file's contents, or `None` if it does not exist.
     pub file: Option<Vec<u8>>,
     pub history: History,
 }
@@ -60,7 +62,8 @@ fn reassigned(lost: &[Setting], present: &[Setting]) -> BTreeSet<Place> {
         .collect()
 }
 
-/// Whether `is_looser` holds for the defaults, a profile or a container when the file lacks these settings.
+/// Returns whether `is_looser` holds for the defaults, any profile or any container when the file
+/// lacks these settings.
 fn is_loosened(
     file: &[u8],
     missing: &[Setting],
@@ -92,7 +95,8 @@ fn not_commented_out(mut vanished: Vec<Setting>, file: &[u8], outline: &Outline)
     vanished
 }
 
-/// Keeps the missing settings only while they matter, so that a restore cannot bring back an old `allow` entry.
+/// Returns the missing settings that still count as lost. They are kept only while their absence
+/// loosens the policy, so that a restore cannot bring back an old `allow` entry.
 fn still_lost(file: &[u8], present: &[Setting], mut missing: Vec<Setting>) -> Vec<Setting> {
     if !is_loosened(file, &missing, Effective::is_looser_than) {
         // Without its owner, a section would apply to a later container with the same VMID.
@@ -102,7 +106,8 @@ fn still_lost(file: &[u8], present: &[Setting], mut missing: Vec<Setting>) -> Ve
     missing
 }
 
-/// Returns the valid settings that the file has after a command's change, with `settings` written into it first.
+/// Writes `settings` into the file, applies a command's change, and returns the resulting valid
+/// settings.
 fn after_change<E>(
     file: &[u8],
     settings: &[Setting],
@@ -141,14 +146,14 @@ impl History {
         let positions: BTreeMap<_, _> = self.seen.iter().map(Setting::path).zip(0..).collect();
         let kept: Vec<usize> = present
             .iter()
-            .filter_map(|it| positions.get(&it.path()).copied())
+            .filter_map(|setting| positions.get(&setting.path()).copied())
             .collect();
         let sections = outline.sections();
         let has_lost_section = vanished
             .iter()
             .any(|setting| !sections.contains(&setting.place));
         let last = present.last();
-        // In a reordered file, any setting may have stood at the end.
+        // In a reordered file, any setting may have been at the end.
         if kept.is_sorted() {
             vanished.retain(|setting| {
                 let was_at_end = positions.get(&setting.path()) > kept.last();
@@ -164,8 +169,8 @@ impl History {
                 .any(|old| old == last || last.is_shortened_from(old))
         };
         let mut vanished = not_commented_out(vanished, file, outline);
-        // A file that ends in a new setting, or has an invalid one, was edited. It may have been cut as well, so
-        // egress is still protected.
+        // A file that ends in a new setting, or has an invalid one, was edited. It may also have
+        // been truncated, so a loosened `egress` still counts as a loss.
         let was_edited = outline.has_errors() || !last.is_none_or(is_unchanged);
         if was_edited && !is_loosened(file, &vanished, |now, before| now.egress > before.egress) {
             vanished.clear();
@@ -173,7 +178,7 @@ impl History {
         vanished
     }
 
-    /// Returns the whole setting, if the file ends in the middle of its number.
+    /// Returns the original setting, if the file was truncated in the middle of its number.
     fn shortened(&self, outline: &Outline, present: &[Setting]) -> Option<Setting> {
         let last = present.last().filter(|_| outline.ends_in_value)?;
         self.lost
@@ -183,7 +188,7 @@ impl History {
             .cloned()
     }
 
-    /// Returns the lost settings without those that are kept only as long as the file is empty.
+    /// Returns the lost settings, except those that are kept only while the file is empty.
     fn lasting_losses(&self) -> Vec<Setting> {
         if self.seen.is_empty() {
             still_lost(b"", &[], self.lost.clone())
@@ -192,21 +197,23 @@ impl History {
         }
     }
 
-    /// Returns the history after the file was changed by anything but a command of agentguard.
+    /// Returns the history after the file was changed by something other than an agentguard
+    /// command.
     fn after(&self, file: &[u8]) -> Self {
         let Some(outline) = Outline::of(file) else {
             return self.clone();
         };
         let present = outline.settings(&self.seen);
         if present.is_empty() {
-            // All of an emptied file can be restored, whether or not it restricted anything.
+            // Every setting of an emptied file can be restored, whether or not it restricted
+            // anything.
             let vanished = not_commented_out(absent_from(&self.lost, &self.seen), file, &outline);
             let lost = [vanished, self.lost.clone()].concat();
             return Self::new(present, lost);
         }
         let earlier = self.lasting_losses();
         let reassigned = reassigned(&earlier, &present);
-        // A shortened number is present, but stays lost until it changes.
+        // A truncated number is present in the file, but counts as lost until it changes.
         let seen: BTreeMap<_, _> = self
             .seen
             .iter()
@@ -214,18 +221,19 @@ impl History {
             .collect();
         let written: Vec<_> = present
             .iter()
-            .filter(|it| seen.get(&it.path()) != Some(it))
+            .filter(|setting| seen.get(&setting.path()) != Some(setting))
             .cloned()
             .collect();
         let mut missing = absent_from(&written, &earlier);
         missing.retain(|setting| !reassigned.contains(&setting.place));
-        let mut cut = self.cut_off(file, &outline, &present);
-        cut.extend(self.shortened(&outline, &present));
-        let cut = absent_from(&missing, &cut);
-        if !cut.is_empty() {
-            // The cut is judged by itself, so that an earlier loss does not make every later deletion a loss.
+        let mut truncated = self.cut_off(file, &outline, &present);
+        truncated.extend(self.shortened(&outline, &present));
+        let truncated = absent_from(&missing, &truncated);
+        if !truncated.is_empty() {
+            // Evaluate this truncation on its own, so that an earlier loss does not make every
+            // later deletion a loss.
             let restored = with_settings(file, &missing).unwrap_or_else(|_| file.into());
-            missing.splice(..0, still_lost(&restored, &present, cut));
+            missing.splice(..0, still_lost(&restored, &present, truncated));
         }
         let lost = still_lost(file, &present, missing);
         Self::new(present, lost)
@@ -239,10 +247,10 @@ impl History {
         }
     }
 
-    /// Drops the settings that cannot restrict, to make the history smaller.
+    /// Drops the settings that cannot restrict a container, to make the history smaller.
     pub fn only_restrictions(&self) -> Self {
         let restrictions =
-            |all: &[Setting]| all.iter().filter(|it| it.can_restrict()).cloned().collect();
+            |all: &[Setting]| all.iter().filter(|setting| setting.can_restrict()).cloned().collect();
         Self {
             seen: restrictions(&self.seen),
             lost: restrictions(&self.lost),
@@ -258,8 +266,8 @@ impl TrackedPolicy {
         }
     }
 
-    /// Drops the lost sections of containers that no longer exist, so that the next container with such a VMID
-    /// is neither held nor given their settings.
+    /// Drops the lost sections of containers that no longer exist, so that the next container with
+    /// the same VMID is neither blocked by them nor given their settings.
     pub fn forget_destroyed(&mut self, exists: impl Fn(Vmid) -> bool) {
         self.history
             .lost
@@ -274,7 +282,7 @@ impl TrackedPolicy {
         &self.history.lost
     }
 
-    /// Returns the file with the lost settings put back. Fails if the file is not valid TOML.
+    /// Returns the file with the lost settings restored. Fails if the file is not valid TOML.
     pub fn restored(&self) -> Result<Vec<u8>, String> {
         with_settings(self.bytes(), self.lost())
     }
@@ -293,7 +301,7 @@ impl TrackedPolicy {
         policy
     }
 
-    /// Applies a command's change. What the command removes is not lost.
+    /// Applies a command's change. Settings that the command removes do not count as lost.
     ///
     /// The change is applied to the lost settings too, so that they can be deleted, and so that a restore does not
     /// bring back an entry that was revoked.
@@ -308,7 +316,8 @@ impl TrackedPolicy {
                 history: self.history.clone(),
             });
         };
-        // A setting with an error keeps its previous value, without what the command has revoked.
+        // An invalid setting keeps its previous value, minus any entries that the command has
+        // revoked.
         let previous = outline
             .has_errors()
             .then(|| after_change(self.bytes(), &self.history.seen, &change));
@@ -327,7 +336,8 @@ impl TrackedPolicy {
         let reassigned = reassigned(&lost, &present);
         whole.retain(|setting| !reassigned.contains(&setting.place));
 
-        // A list that the command has started anew must continue the lost list, not the default.
+        // If the command has recreated a lost list, base it on the lost list instead of the
+        // default.
         let missing = absent_from(&present, &whole);
         let mut rewritten = also_in(&present, &also_in(&lost, &whole));
         rewritten.retain(|setting| !present.contains(setting));

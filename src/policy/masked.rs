@@ -1,4 +1,5 @@
-//! A policy file with its unreadable sections hidden, so that closing a port never waits for their repair.
+//! Hides the unparsable sections of a policy file, so that a port can be closed without repairing
+//! them first.
 
 use std::collections::BTreeSet;
 
@@ -7,9 +8,10 @@ use toml_edit::Document;
 use super::parse::decode;
 use crate::pve::id::Vmid;
 
-/// The comment that stands in for a hidden section, followed by its number.
+/// The prefix of the comment that replaces a hidden section. The section's index follows it.
 const PLACEHOLDER: &str = "# hidden by agentguard: ";
 
+/// A policy file whose unparsable sections are replaced with placeholder comments.
 pub struct Masked {
     /// The file, with a comment in place of each hidden section.
     pub readable: Vec<u8>,
@@ -20,7 +22,7 @@ fn lines(file: &[u8]) -> impl Iterator<Item = &[u8]> {
     file.split_inclusive(|&b| b == b'\n')
 }
 
-/// The lines before the first header, then each header with its lines.
+/// Splits the file into the lines before the first header, followed by each header with its lines.
 fn sections(file: &[u8]) -> Vec<Vec<u8>> {
     let mut sections: Vec<Vec<u8>> = Vec::new();
     for line in lines(file) {
@@ -68,12 +70,13 @@ impl Masked {
         masked
     }
 
-    /// Whether some of what is hidden may be this container's section, however that is spelt.
+    /// Returns whether a hidden section may contain this container's settings, in any TOML syntax.
     pub fn hides(&self, vmid: Vmid) -> bool {
         let vmid = vmid.to_string();
-        let names_it = |line: &[u8]| {
+        let names_container = |line: &[u8]| {
             let key = line.split(|b| b"=#".contains(b)).next().unwrap_or_default();
-            // An entry of a list, such as "192.168.1.101:80", has other numbers too.
+            // A list entry such as "192.168.1.101:80" does not match, because it contains other
+            // numbers too.
             let numbers = key
                 .split(|b| !b.is_ascii_digit())
                 .filter(|number| !number.is_empty());
@@ -82,10 +85,10 @@ impl Masked {
         self.hidden
             .iter()
             .flat_map(|section| lines(section))
-            .any(names_it)
+            .any(names_container)
     }
 
-    /// An edited copy of [`Self::readable`], with the hidden sections back as they were.
+    /// Restores the hidden sections, unchanged, into an edited copy of [`Self::readable`].
     pub fn restore(&self, edited: &[u8]) -> Vec<u8> {
         let hidden_at = |line: &[u8]| {
             let number = str::from_utf8(line)
@@ -114,9 +117,9 @@ mod tests {
     #[test]
     fn a_section_is_edited_between_broken_ones_which_stay_as_they_are() {
         let file = |entries: &str| {
-            let own = format!("[container.101]\nallow = [{entries}]\n");
+            let section = format!("[container.101]\nallow = [{entries}]\n");
             let before = b"admins = [\n[container.102]\nkeep = 1\n[container.102]\nkeep = 2\n";
-            [before, own.as_bytes(), b"[container.103]\n# caf\xe9"].concat()
+            [before, section.as_bytes(), b"[container.103]\n# caf\xe9"].concat()
         };
         let masked = Masked::of(&file("'10.0.0.1', '10.0.0.2'"));
         assert!(!masked.hides(vmid()) && masked.hides("102".parse().unwrap()));
@@ -131,7 +134,7 @@ mod tests {
     }
 
     #[test]
-    fn a_broken_section_is_known_in_any_spelling() {
+    fn a_broken_section_is_recognised_in_any_syntax() {
         for file in [
             "[container.101]\nallow = [",
             "container.101.allow = [",

@@ -1,4 +1,5 @@
-//! `agentguard.toml`, and the policy that it gives one container. Pure.
+//! Parses and edits `agentguard.toml`, and resolves the policy for each container. This module
+//! performs no I/O.
 
 mod change;
 mod domains;

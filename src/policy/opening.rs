@@ -1,4 +1,4 @@
-//! What `allow` and `revoke` do to a policy.
+//! The changes that the `allow` and `revoke` commands make to the policy.
 
 use std::fmt;
 use std::str::FromStr;
@@ -12,7 +12,7 @@ use crate::model::net::parse_port;
 use crate::model::plan::NetworkPlan;
 use crate::model::text::shell_word;
 
-/// One entry of a list that opens something.
+/// An entry of `allow`, `inbound` or `domains`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Opening {
     Allow(AllowEntry),
@@ -33,7 +33,7 @@ impl Opening {
         matches!(self, Self::Name(_))
     }
 
-    /// None for a wildcard or a preset too.
+    /// Returns the host name, or `None` for a wildcard, a preset or an entry that is not a name.
     pub fn exact_name(&self) -> Option<&Name> {
         let Self::Name(DomainEntry::Domain(domain)) = self else {
             return None;
@@ -56,7 +56,7 @@ impl Opening {
             .chain(names)
     }
 
-    /// Another entry of the same list.
+    /// Parses `text` as an entry of the same list as this one.
     fn sibling(&self, text: &str) -> Option<Self> {
         match self {
             Self::Allow(_) => text.parse().ok().map(Self::Allow),
@@ -67,9 +67,9 @@ impl Opening {
 
     fn relate(&self, other: &Self, holds: fn(AllowEntry, AllowEntry) -> bool) -> bool {
         match (self, other) {
-            (Self::Allow(own), Self::Allow(other)) => holds(*own, *other),
-            (Self::Inbound(own), Self::Inbound(other)) => {
-                holds(own.as_allow_entry(), other.as_allow_entry())
+            (Self::Allow(this), Self::Allow(other)) => holds(*this, *other),
+            (Self::Inbound(this), Self::Inbound(other)) => {
+                holds(this.as_allow_entry(), other.as_allow_entry())
             }
             _ => false,
         }
@@ -77,17 +77,18 @@ impl Opening {
 
     fn covers(&self, other: &Self) -> bool {
         match (self, other) {
-            (Self::Name(DomainEntry::Domain(own)), Self::Name(DomainEntry::Domain(other))) => {
-                own.covers(other)
+            (Self::Name(DomainEntry::Domain(this)), Self::Name(DomainEntry::Domain(other))) => {
+                this.covers(other)
             }
             _ => self == other || self.relate(other, AllowEntry::covers),
         }
     }
 
-    /// An entry that still opens some of this.
+    /// Returns an entry of the policy that still allows some of the traffic that this entry
+    /// describes.
     pub fn left_open_by(&self, policy: &Effective) -> Option<Self> {
-        if let Self::Name(DomainEntry::Domain(own)) = self {
-            let overlaps = |other: &Domain| own.shares_a_name_with(other);
+        if let Self::Name(DomainEntry::Domain(domain)) = self {
+            let overlaps = |other: &Domain| domain.shares_a_name_with(other);
             let found = policy
                 .domains
                 .iter()
@@ -105,7 +106,7 @@ impl Opening {
         }
     }
 
-    /// As `allow` and `revoke` take it in a shell.
+    /// Formats the entry as shell arguments for `allow` and `revoke`.
     pub fn arguments(&self) -> String {
         let flag = if matches!(self, Self::Inbound(_)) {
             "--inbound "
@@ -115,7 +116,8 @@ impl Opening {
         format!("{flag}{}", shell_word(&self.entry()))
     }
 
-    /// A container's `inbound` replaces the default, so it starts as a copy of that.
+    /// Prepares the list for editing. A container's `inbound` replaces the default list, so it
+    /// starts as a copy of the default.
     fn prepare(&self, editor: &mut Editor, policy: &Effective) -> Result<(), String> {
         if matches!(self, Self::Inbound(_)) {
             editor.seed(self.key(), &policy.inbound)
@@ -124,6 +126,7 @@ impl Opening {
         }
     }
 
+    /// Adds this entry, unless an existing one already covers it.
     pub fn add(&self, editor: &mut Editor, policy: &Effective) -> Result<(), String> {
         if Self::all_in(policy).any(|entry| entry.covers(self)) {
             return Ok(());
@@ -135,7 +138,8 @@ impl Opening {
         }
     }
 
-    /// Takes this entry and any narrower one out of a plan. `names` is what it stands for, if it is a name.
+    /// Removes this entry and any narrower one from a plan. For a `domains` entry, `names` is its
+    /// expansion.
     pub fn close_in(&self, plan: &mut NetworkPlan, names: &[Domain]) {
         plan.allow
             .retain(|entry| !self.covers(&Self::Allow(*entry)));
@@ -172,7 +176,7 @@ impl fmt::Display for Opening {
     }
 }
 
-/// An entry that leads out. One that leads in has a flag of its own.
+/// Parses an outbound entry. Inbound entries are given with a separate flag.
 impl FromStr for Opening {
     type Err = String;
 
@@ -184,10 +188,11 @@ impl FromStr for Opening {
         }
         if parse_port(text).is_ok() {
             return Err(format!(
-                "that is a port; write ADDR:{text} for a way out, or --inbound {text} for a way in"
+                "that is a port; write ADDR:{text} for outbound traffic, or --inbound {text} for inbound traffic"
             ));
         }
-        // What stands before a port or a prefix decides, so that a mistake is explained in the right terms.
+        // Choose the parser by the text before any port or prefix length, so that the error
+        // describes the right kind of entry.
         let host = text.split([':', '/']).next().unwrap_or_default();
         let is_address = text.matches(':').count() > 1
             || host.trim().chars().all(|c| c.is_ascii_digit() || c == '.');

@@ -1,4 +1,4 @@
-//! Reads the policy file, and finds every mistake in it with its line.
+//! Parses the policy file, and reports each error with its line number.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -22,7 +22,7 @@ use crate::model::text::{join, shell_word};
 use crate::pve::id::Vmid;
 use crate::pve::storage::split_snippet;
 
-/// More would only bury the first.
+/// The maximum number of errors reported per section. More would only obscure the first ones.
 const MAX_ERRORS: usize = 20;
 
 const REMOVE_CREDENTIAL: &str = "remove it from the file with an editor; to give a key to a container, see `agentguard secret set --help`";
@@ -37,7 +37,8 @@ static SHIPPED_PRESETS: LazyLock<Presets> = LazyLock::new(|| {
     presets
 });
 
-/// Every error about the file's text is made here, so that none repeats a key that was pasted into it.
+/// Builds a finding for an error in the file. All such errors go through this function, so that
+/// none repeats a pasted credential.
 fn mistake(message: String, line: Option<usize>) -> Finding {
     Finding::refuse(
         Id::Policy,
@@ -47,7 +48,7 @@ fn mistake(message: String, line: Option<usize>) -> Finding {
     .fix("correct it; `man agentguard.toml` lists every key")
 }
 
-/// The file as text, without the byte order mark that Windows editors add.
+/// Decodes the file as UTF-8, and strips the byte order mark that Windows editors add.
 pub(super) fn decode(bytes: &[u8]) -> Result<&str, Box<Finding>> {
     let text = str::from_utf8(bytes).map_err(|error| {
         let line = bytes
@@ -62,6 +63,7 @@ pub(super) fn decode(bytes: &[u8]) -> Result<&str, Box<Finding>> {
 }
 
 impl Policy {
+    /// Parses a policy file. Errors are recorded in the returned policy; see [`Self::errors`].
     pub fn parse(bytes: &[u8]) -> Self {
         let text = match decode(bytes) {
             Ok(text) => text,
@@ -79,14 +81,15 @@ impl Policy {
     }
 }
 
-/// Returns every key that has an error. A preset or a section header is listed under [`Place::Top`], with its
-/// dotted path as the key.
+/// Returns every key that has an error. A preset or a section header is listed under
+/// [`SectionPath::Top`], with its dotted path as the key.
 pub(super) fn invalid_keys(top: &dyn TableLike) -> BTreeSet<(Place, String)> {
     let mut reader = Reader::new(&[], Place::Top);
     reader.policy(top);
     reader.invalid
 }
 
+/// Parses an entry of `admins`.
 pub fn parse_admin(text: &str) -> Result<IpNetwork, String> {
     let network: IpNetwork = text
         .trim()
@@ -150,8 +153,9 @@ pub fn parse_profile(text: &str, policy: &Policy) -> Result<ProfileName, String>
     Ok(name)
 }
 
-/// Whether a value is a key in a provider's format. It is refused even if it is well formed, as a domain may
-/// be, because the status, the Notes and the logs repeat valid values.
+/// Returns whether a value is a credential in a provider's format. Such a value is rejected even if
+/// it is well formed, for example as a domain, because valid values appear in the status, the Notes
+/// and the logs.
 fn is_credential(key: &str, text: &str) -> bool {
     // A URL is neither a hostname nor a config line, although it parses as both.
     let is_url = text
@@ -170,7 +174,7 @@ fn parse_keep(text: &str) -> Result<usize, String> {
         .ok_or(format!("`{text}` is not a number from 1 to 1000"))
 }
 
-/// The commands that get rid of a mistake in this key. None for a mistake in a whole section.
+/// Returns the commands that fix an error in this key, or `None` for an error in a whole section.
 fn repair(place: &Place, key: &str) -> Option<String> {
     let set = place.set_command();
     let delete = format!("{set} --delete {}", shell_word(key));
@@ -194,12 +198,12 @@ fn repair(place: &Place, key: &str) -> Option<String> {
 }
 
 struct Reader<'a> {
-    /// Where the line breaks are.
+    /// The byte offsets of the line breaks.
     breaks: &'a [usize],
     place: Place,
     errors: Vec<Finding>,
     warnings: Vec<Finding>,
-    /// Unlike `errors`, this is complete.
+    /// Every invalid key. Unlike `errors`, this set has no size limit.
     invalid: BTreeSet<(Place, String)>,
 }
 
@@ -274,7 +278,7 @@ impl<'a> Reader<'a> {
                 continue;
             };
             let fix = match (&self.place, key) {
-                // The other command would be too long to show.
+                // A `set` command that repeats the remaining entries would be too long to display.
                 (Place::Container(vmid), "allow" | "domains") if rest.len() > 20 => {
                     format!("agentguard revoke {vmid} {}", shell_word(text.trim()))
                 }
@@ -435,7 +439,8 @@ impl<'a> Reader<'a> {
         policy
     }
 
-    /// One with the name of a shipped profile adds to that, so that setting one key cannot undo its allowlist.
+    /// Parses the profiles. A profile with the same name as a built-in one extends it, so that
+    /// setting one key cannot remove the built-in allowlist.
     fn profiles(&mut self, item: &Item, policy: &mut Policy) {
         let Some(table) = item.as_table_like() else {
             let problem = "write [profile.NAME] to define one; profile = \"NAME\" belongs in [container.VMID]";
@@ -455,9 +460,9 @@ impl<'a> Reader<'a> {
                     );
                 }
                 Ok(name) => {
-                    let own = self.section(Place::Profile(name.clone()), item, policy);
+                    let section = self.section(Place::Profile(name.clone()), item, policy);
                     let shipped = policy.profiles.remove(&name).unwrap_or_default();
-                    policy.profiles.insert(name, own.over(shipped));
+                    policy.profiles.insert(name, section.over(shipped));
                 }
                 Err(problem) => self.fail(&format!("profile.{name}"), span, &problem),
             }
@@ -522,14 +527,14 @@ impl<'a> Reader<'a> {
 
     fn section(&mut self, place: Place, item: &Item, policy: &Policy) -> Section {
         let name = place.path().join(".");
-        let mut own = Reader::new(self.breaks, place);
-        let section = own
+        let mut parser = Reader::new(self.breaks, place);
+        let section = parser
             .table(&name, item)
-            .map(|table| own.settings(table, policy));
-        self.invalid.extend(own.invalid);
+            .map(|table| parser.settings(table, policy));
+        self.invalid.extend(parser.invalid);
         Section {
-            errors: own.errors,
-            warnings: own.warnings,
+            errors: parser.errors,
+            warnings: parser.warnings,
             ..section.unwrap_or_default()
         }
     }

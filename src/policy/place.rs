@@ -1,4 +1,4 @@
-//! The parts of the policy file, and their keys.
+//! The sections of the policy file, and their keys.
 
 use std::fmt;
 use std::str::FromStr;
@@ -32,7 +32,7 @@ pub(super) const SECTION_KEYS: &[&str] = &[
     "chain",
 ];
 
-/// Where in the file a key stands.
+/// Identifies a section of the policy file, or its top level.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Place {
     Top,
@@ -43,7 +43,7 @@ pub enum Place {
 }
 
 impl Place {
-    /// The keys that lead to its table.
+    /// Returns the TOML key path of the section's table.
     pub(super) fn path(&self) -> Vec<String> {
         match self {
             Self::Top => Vec::new(),
@@ -54,7 +54,7 @@ impl Place {
         }
     }
 
-    /// The start of the command that changes it.
+    /// Returns the `set` command that changes this section, without options.
     pub fn set_command(&self) -> String {
         match self {
             Self::Container(vmid) => format!("agentguard set {vmid}"),
@@ -64,7 +64,7 @@ impl Place {
     }
 }
 
-/// As in a section header, without the brackets.
+/// Formats the path as in a section header, without the brackets.
 impl fmt::Display for Place {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(&self.path().join("."))

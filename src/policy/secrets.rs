@@ -1,4 +1,5 @@
-//! From what the admin says of a secret to where it may go. Some names know that themselves.
+//! Builds a secret's routes from the options of `secret set`. Built-in secret names have predefined
+//! routes.
 
 mod builtin;
 mod forge;
@@ -13,7 +14,8 @@ use builtin::{MODEL_APIS, ModelApi, github_rules};
 const MAX_ENTRIES: usize = 64;
 const MAX_TEXT: usize = 200;
 
-/// The options of `secret set`. No error quotes one of them, since it may be a key in the wrong place.
+/// The options of `secret set`. Errors never quote an option, since it may be a key that was pasted
+/// in the wrong place.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Description {
     pub hosts: Vec<String>,
@@ -63,13 +65,14 @@ fn host(text: &str, address: Option<Ipv4Addr>) -> Result<Host, String> {
     }
 }
 
-/// The error does not quote it, since the value may stand in place of `{}`.
+/// Parses `--header` into a name and a template. The error does not quote the input, which may
+/// contain the secret instead of `{}`.
 fn header(text: &str) -> Result<(String, String), String> {
     let parts = text
         .split_once(':')
         .map(|(name, template)| (name.trim().to_lowercase(), template.trim().to_owned()));
-    let is_sound = |(name, template): &(String, String)| {
-        let frames_the_request = [
+    let is_valid = |(name, template): &(String, String)| {
+        let is_reserved = [
             "host",
             "connection",
             "upgrade",
@@ -79,12 +82,12 @@ fn header(text: &str) -> Result<(String, String), String> {
         .contains(&&**name);
         let is_printable = template.bytes().all(|b| b == b' ' || b.is_ascii_graphic());
         is_word(name, b"-_")
-            && !frames_the_request
+            && !is_reserved
             && is_printable
             && template.matches("{}").count() == 1
     };
     parts
-        .filter(is_sound)
+        .filter(is_valid)
         .ok_or("write --header as 'Authorization: Bearer {}', with {} where the value goes".into())
 }
 
@@ -125,7 +128,7 @@ impl Description {
         let branches: Vec<_> = self
             .branches
             .iter()
-            .map(|it| it.trim().trim_start_matches("refs/heads/").to_owned())
+            .map(|branch| branch.trim().trim_start_matches("refs/heads/").to_owned())
             .collect();
         if !branches.iter().all(|branch| is_word(branch, b"-_./*+")) {
             return Err(
@@ -178,7 +181,7 @@ impl Description {
             .collect())
     }
 
-    /// Returns the rules that --path adds to a git secret, unless they would remove its limits.
+    /// Returns the rules that `--path` adds to a git secret. Fails if they would bypass its limits.
     fn rules_beside_git(&self, git: &GitAccess) -> Result<Vec<Rule>, String> {
         if self.paths.is_empty() && !self.methods.is_empty() {
             return Err(
@@ -259,7 +262,7 @@ impl Description {
             (None, Some(user)) if is_word(user, b"-_.@") => "Authorization: Basic {}",
             _ => {
                 return Err(
-                    "say how it is sent: either --header 'Authorization: Bearer {}', or --basic USER".into(),
+                    "specify how the secret is sent: either --header 'Authorization: Bearer {}', or --basic USER".into(),
                 );
             }
         };
@@ -301,11 +304,12 @@ impl Description {
         Ok(())
     }
 
+    /// Validates the options and builds the secret's definition.
     pub fn secret(&self, name: &SecretName) -> Result<Secret, String> {
         self.check_sizes()?;
         let name = name.to_string();
         let known = MODEL_APIS.iter().find(|known| known.name == name);
-        let (routes, usual_variables) = match known {
+        let (routes, default_variables) = match known {
             _ if !self.hosts.is_empty() => (self.custom()?, &[][..]),
             _ if self.header.is_some() || self.basic_user.is_some() || self.address.is_some() => {
                 return Err("--header, --basic and --address need --host".into());
@@ -316,13 +320,13 @@ impl Description {
             }
             Some(known) => (vec![self.model_api(known)?], known.variables),
             None => {
-                return Err("only anthropic, openai, gemini and github know their hosts; \
+                return Err("only anthropic, openai, gemini and github have built-in hosts; \
                             any other needs all of its options each time: --host NAME --header 'Authorization: Bearer {}' --env NAME"
                     .into());
             }
         };
         let variables = if self.variables.is_empty() {
-            texts(usual_variables)
+            texts(default_variables)
         } else {
             self.variables.clone()
         };
@@ -339,7 +343,8 @@ impl Description {
     }
 }
 
-/// The value as it was typed, pasted or saved. No error quotes it.
+/// Validates a secret's value, and strips surrounding whitespace and any byte order mark. Errors
+/// never quote the value.
 pub fn value(text: &str) -> Result<&str, &'static str> {
     let text = text.trim_start_matches('\u{feff}').trim();
     let is_assignment = text.split_once('=').is_some_and(|(name, rest)| {
@@ -365,7 +370,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_value_is_taken_as_people_save_it() {
+    fn a_value_is_trimmed_and_validated() {
         for text in ["made-up==", "made-up==\r\n", "\u{feff} made-up==\n\n"] {
             assert_eq!(value(text), Ok("made-up=="));
         }
@@ -384,7 +389,7 @@ mod tests {
     }
 
     #[test]
-    fn a_repository_is_read_as_people_paste_it() {
+    fn a_repository_is_accepted_as_a_path_or_url() {
         for text in [
             "me/app",
             "github.com/me/app",
@@ -425,7 +430,7 @@ mod tests {
     }
 
     #[test]
-    fn a_limit_that_cannot_hold_is_refused() {
+    fn an_unenforceable_limit_is_refused() {
         let problem = |name: &str, description: Description| {
             description.secret(&name.parse().unwrap()).unwrap_err()
         };
@@ -456,14 +461,14 @@ mod tests {
     #[test]
     fn no_error_quotes_what_may_be_a_key() {
         let setters: [fn(&mut Description, String); 8] = [
-            |it, text| it.hosts = vec![text],
-            |it, text| it.header = Some(text),
-            |it, text| it.basic_user = Some(text),
-            |it, text| it.variables = vec![text],
-            |it, text| it.paths = vec![text],
-            |it, text| it.methods = vec![text],
-            |it, text| it.repositories = vec![text],
-            |it, text| it.branches = vec![text],
+            |options, text| options.hosts = vec![text],
+            |options, text| options.header = Some(text),
+            |options, text| options.basic_user = Some(text),
+            |options, text| options.variables = vec![text],
+            |options, text| options.paths = vec![text],
+            |options, text| options.methods = vec![text],
+            |options, text| options.repositories = vec![text],
+            |options, text| options.branches = vec![text],
         ];
         let custom = Description {
             hosts: texts(&["api.example.org"]),

@@ -23,17 +23,17 @@ pub struct Setting {
 }
 
 impl Setting {
-    /// Identifies the setting, whatever its value is.
+    /// Returns the section and key, which identify the setting regardless of its value.
     pub(super) fn path(&self) -> (&Place, &str) {
         (&self.place, &self.key)
     }
 
-    /// Whether it says which container its section belongs to.
+    /// Returns whether the setting identifies the container that its section belongs to.
     pub fn names_owner(&self) -> bool {
         matches!(self.place, Place::Container(_)) && ["id", "hostname"].contains(&&*self.key)
     }
 
-    /// Whether this is what remains of `old` after a cut through its number.
+    /// Returns whether this setting is `old` with its number truncated.
     pub(super) fn is_shortened_from(&self, old: &Self) -> bool {
         let (SettingValue::One(number), SettingValue::One(whole)) = (&self.value, &old.value)
         else {
@@ -45,7 +45,7 @@ impl Setting {
             && whole.starts_with(number)
     }
 
-    /// Whether a container can be less protected when this setting is missing.
+    /// Returns whether a container can be less protected when this setting is missing.
     pub fn can_restrict(&self) -> bool {
         let keys = [
             "egress",

@@ -1,4 +1,4 @@
-//! What the policy file says, and what that comes to for one container.
+//! The parsed policy file, and the effective policy for one container.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
@@ -20,12 +20,12 @@ use crate::model::secret::{PlannedSecret, SecretName, Secrets};
 use crate::pve::container::{Entry, ordinary_line, raw_line};
 use crate::pve::id::Vmid;
 
-/// The most names that one `domains` list may come to, with its presets spelt out.
+/// The maximum number of names in one `domains` list after its presets are expanded.
 pub const MAX_DOMAINS: usize = 2048;
-/// The most entries that one list may have.
+/// The maximum number of entries in one list.
 pub const MAX_ENTRIES: usize = 512;
 
-/// Ordered from the strongest protection to the weakest.
+/// The `snapshots` setting, ordered from the strongest protection to the weakest.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Snapshots {
     #[default]
@@ -35,7 +35,7 @@ pub enum Snapshots {
 }
 
 impl Snapshots {
-    /// As in the policy file.
+    /// Returns the value as it is written in the policy file.
     pub fn word(self) -> &'static str {
         match self {
             Self::Required => "required",
@@ -45,7 +45,7 @@ impl Snapshots {
     }
 }
 
-/// One line of a container's config that the admin accepts.
+/// A line of a container's config that the admin has explicitly accepted.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Waiver {
     pub key: String,
@@ -65,7 +65,8 @@ impl Waiver {
         })
     }
 
-    /// Whether the line sets a variable of the container. Such a waiver has to repeat the value, even a key.
+    /// Returns whether the line sets an environment variable. Such a waiver has to repeat the
+    /// value, even if it is a credential.
     pub fn may_hold_credential(line: &str) -> bool {
         Self::parse(line)
             .is_ok_and(|waiver| waiver.key == "env" || waiver.key.starts_with("lxc.environment"))
@@ -97,14 +98,16 @@ pub(super) struct Section {
     pub snapshots: Option<Snapshots>,
     pub keep: Option<usize>,
     pub chain: Option<String>,
-    /// Mistakes in it, which refuse the containers that it applies to.
+    /// The errors in this section. They prevent every container that the section applies to from
+    /// starting.
     pub errors: Vec<Finding>,
-    /// Entries in it that cannot be meant.
+    /// The lint warnings for this section's entries.
     pub warnings: Vec<Finding>,
 }
 
 impl Section {
-    /// Its own values replace those of `base`, and its lists add to them, but for `inbound`, `dns` and `secrets`.
+    /// Merges this section over `base`. Single values replace those of `base`. Lists are appended,
+    /// except for `inbound`, `dns` and `secrets`, which also replace.
     pub fn over(self, base: Self) -> Self {
         Self {
             id: self.id,
@@ -130,27 +133,28 @@ impl Section {
     }
 }
 
-/// What applies to one container.
+/// The policy that applies to one container, after merging the defaults, its profile and its own
+/// section.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Effective {
     pub profile: Option<ProfileName>,
     pub egress: Egress,
-    /// Whether a denied connection is refused at once.
+    /// Whether a denied connection is rejected immediately instead of dropped.
     pub rejects: bool,
-    /// Each entry as written, and what it stands for.
+    /// Each entry as written, with the domains that it expands to.
     pub domains: Vec<(DomainEntry, Vec<Domain>)>,
     pub allow: Vec<AllowEntry>,
     pub deny: Vec<Net>,
-    /// Private or reserved space that counts as internet.
+    /// Private or reserved ranges that count as internet.
     pub public: Vec<Net>,
-    /// For a NIC whose gateway neither its config nor its lease names.
+    /// The fallback gateway for a NIC that has none in its config or its lease.
     pub gateway: Option<Ipv4Addr>,
     pub waive: Vec<Waiver>,
     pub secrets: Vec<PlannedSecret>,
-    /// Those that it lists, and that nobody has set.
+    /// The secrets that the policy lists but that have not been set.
     pub missing_secrets: Vec<SecretName>,
     pub inbound: Vec<Inbound>,
-    /// None means discovered.
+    /// The allowed resolvers. `None` means that they are discovered automatically.
     pub dns: Option<Vec<Ipv4Addr>>,
     pub snapshots: Snapshots,
     pub keep: usize,
@@ -158,7 +162,7 @@ pub struct Effective {
 }
 
 impl Effective {
-    /// Whether they are set or not.
+    /// Returns the names of all secrets that the policy lists, whether or not they have been set.
     pub fn listed_secrets(&self) -> Vec<SecretName> {
         self.secrets
             .iter()
@@ -177,19 +181,20 @@ impl Effective {
         sorted.into_iter().cloned().collect()
     }
 
-    /// Returns the first of `deny`, `inbound` and `dns` that restricts less here than in `other`.
+    /// Returns the first of `deny`, `inbound` and `dns` that is less restrictive here than in
+    /// `other`.
     pub fn weaker_restriction(&self, other: &Self) -> Option<&'static str> {
-        let is_denied = |net: &Net| self.deny.iter().any(|own| own.covers(*net));
-        let was_open = |own: &Inbound| {
+        let is_denied = |net: &Net| self.deny.iter().any(|denied| denied.covers(*net));
+        let was_open = |inbound: &Inbound| {
             other
                 .inbound
                 .iter()
-                .any(|entry| entry.as_allow_entry().covers(own.as_allow_entry()))
+                .any(|entry| entry.as_allow_entry().covers(inbound.as_allow_entry()))
         };
-        let has_fewer_resolvers = |theirs: &Vec<_>| {
+        let has_fewer_resolvers = |other_resolvers: &Vec<_>| {
             self.dns
                 .as_ref()
-                .is_some_and(|own| own.iter().all(|r| theirs.contains(r)))
+                .is_some_and(|resolvers| resolvers.iter().all(|r| other_resolvers.contains(r)))
         };
         let tests = [
             ("deny", other.deny.iter().all(is_denied)),
@@ -202,10 +207,11 @@ impl Effective {
             .map(|(key, _)| key)
     }
 
-    /// Whether this gives a container any access that `other` does not, fewer snapshots, or not its hookscript.
+    /// Returns whether this policy allows any access that `other` does not, keeps fewer snapshots,
+    /// or drops `other`'s chained hookscript.
     pub fn is_looser_than(&self, other: &Self) -> bool {
-        fn has_more<T: PartialEq>(own: &[T], other: &[T]) -> bool {
-            own.iter().any(|entry| !other.contains(entry))
+        fn has_more<T: PartialEq>(this: &[T], other: &[T]) -> bool {
+            this.iter().any(|entry| !other.contains(entry))
         }
         self.egress > other.egress
             || self.snapshots > other.snapshots
@@ -223,23 +229,24 @@ impl Effective {
     }
 }
 
-/// What a truncation has removed from the policy file.
+/// The settings that a truncation has removed from the policy file.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LostSettings {
     pub settings: Vec<Setting>,
-    /// The policy with those settings put back.
+    /// The policy with those settings restored.
     pub before: Policy,
 }
 
+/// The parsed policy file, including any errors found in it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Policy {
-    /// Empty means discovered.
+    /// The networks that admins connect from. Empty means that they are discovered automatically.
     pub admins: Vec<IpNetwork>,
     /// `lockout = "warn"`.
     pub lockout_only_warns: bool,
-    /// From a file of their own.
+    /// The secret definitions, which are stored in a separate file.
     pub secrets: Secrets,
-    /// Why that file cannot be read. It refuses only the containers that list a secret.
+    /// The error from reading the secrets file. It blocks only the containers that list a secret.
     pub secrets_error: Option<String>,
     pub lost: Option<Box<LostSettings>>,
     pub(super) presets: Presets,
@@ -249,7 +256,7 @@ pub struct Policy {
 }
 
 impl Policy {
-    /// A policy that refuses every guarded container for this reason.
+    /// Returns a policy that refuses every guarded container with this error.
     pub fn broken(error: Finding) -> Self {
         Self {
             defaults: Section {
@@ -260,35 +267,36 @@ impl Policy {
         }
     }
 
-    /// Returns the policy with the settings that a truncation has removed put back.
+    /// Returns the policy with any settings lost to truncation restored.
     pub fn intact(&self) -> &Self {
         self.lost.as_ref().map_or(self, |lost| &lost.before)
     }
 
-    /// Mistakes outside any profile and any `[container.N]`.
+    /// Returns the errors outside any profile or `[container.N]` section.
     pub fn global_errors(&self) -> &[Finding] {
         &self.defaults.errors
     }
 
-    /// The sections that apply, the weakest first. `section` is the VMID of the container's own, and
-    /// `inherited` is the profile to use if that names none.
+    /// Returns the sections that apply, lowest precedence first. `section` is the VMID of the
+    /// container's own section, and `inherited` is the profile to use if that section names none.
     fn layers(
         &self,
         section: Option<Vmid>,
         inherited: Option<&ProfileName>,
     ) -> impl Iterator<Item = &Section> {
-        let own = section.and_then(|vmid| self.containers.get(&vmid));
-        let name = own.and_then(|own| own.profile.as_ref()).or(inherited);
+        let container = section.and_then(|vmid| self.containers.get(&vmid));
+        let name = container.and_then(|container| container.profile.as_ref()).or(inherited);
         [
             Some(&self.defaults),
             name.and_then(|name| self.profiles.get(name)),
-            own,
+            container,
         ]
         .into_iter()
         .flatten()
     }
 
-    /// The mistakes that refuse a container that inherits no profile.
+    /// Returns the errors that prevent a container from starting, assuming that it inherits no
+    /// profile.
     pub fn errors(&self, vmid: Vmid) -> Vec<Finding> {
         self.layers(Some(vmid), None)
             .flat_map(|layer| layer.errors.clone())
@@ -305,16 +313,16 @@ impl Policy {
             .is_some_and(|profile| profile.secrets.is_some())
     }
 
-    /// None if there is no such profile.
+    /// Returns the errors in a profile, or `None` if there is no such profile.
     pub fn profile_errors(&self, name: &ProfileName) -> Option<&[Finding]> {
         Some(&self.profiles.get(name)?.errors)
     }
 
-    /// The mistakes that refuse a container because it inherits this profile.
+    /// Returns the errors that prevent a container from starting because it inherits this profile.
     pub fn inherited_errors(&self, vmid: Vmid, name: &ProfileName) -> Vec<Finding> {
         match self.profile_errors(name) {
             Some(errors) => errors.to_vec(),
-            // While the file is not TOML, nothing is known of its profiles.
+            // If the file is not valid TOML, its profiles are unknown.
             None if self.profiles.is_empty() => Vec::new(),
             None => {
                 let message = format!(
@@ -334,7 +342,7 @@ impl Policy {
         }
     }
 
-    /// Entries outside any `[container.N]` that cannot be meant.
+    /// Returns the lint warnings outside any profile or `[container.N]` section.
     pub fn global_warnings(&self) -> &[Finding] {
         &self.defaults.warnings
     }
@@ -360,7 +368,8 @@ impl Policy {
         self.containers.keys().copied()
     }
 
-    /// The container that `[container.VMID]` was written for, if a command wrote it.
+    /// Returns the id of the container that `[container.VMID]` was written for, if a command wrote
+    /// the section.
     pub fn section_id(&self, vmid: Vmid) -> Option<ContainerId> {
         self.containers.get(&vmid)?.id
     }
@@ -377,32 +386,36 @@ impl Policy {
         self.containers.contains_key(&vmid)
     }
 
-    /// The `chain` in the container's own section, which is the hookscript that it had before the guard.
+    /// Returns the `chain` in the container's own section, which is the hookscript that the
+    /// container had before it was guarded.
     pub fn own_chain(&self, vmid: Vmid) -> Option<&str> {
         self.containers.get(&vmid)?.chain.as_deref()
     }
 
-    /// Built from the entries that could be read, so check [`Self::errors`] before enforcing it.
+    /// Returns a container's effective policy. Invalid entries are skipped, so check
+    /// [`Self::errors`] before enforcing it.
     pub fn effective(&self, vmid: Vmid) -> Effective {
         self.resolve(Some(vmid), None)
     }
 
-    /// The names that an entry of `domains` stands for.
+    /// Returns the domains that an entry of `domains` expands to.
     pub fn expand(&self, entry: &DomainEntry) -> Vec<Domain> {
         self.presets.expand(entry)
     }
 
-    /// What applies to a container without a section.
+    /// Returns the effective policy of a container without a section.
     pub fn defaults(&self) -> Effective {
         self.resolve(None, None)
     }
 
-    /// `section` is the VMID of the container's own, and `inherited` is the profile to use if that names none.
+    /// Merges the applicable sections into an effective policy. `section` is the VMID of the
+    /// container's own section, and `inherited` is the profile to use if that section names none.
     pub fn resolve(&self, section: Option<Vmid>, inherited: Option<&ProfileName>) -> Effective {
         let layers = self.layers(section, inherited).cloned();
         let all = layers.fold(Section::default(), |base, layer| layer.over(base));
-        let spelt_out = |entry: DomainEntry| (entry.clone(), self.presets.expand(&entry));
-        // Only its own section grants a secret, never a mark.
+        let with_expansion = |entry: DomainEntry| (entry.clone(), self.presets.expand(&entry));
+        // Secrets are granted only through the container's own section, never by a profile
+        // inherited from a mark.
         let granted = self
             .layers(section, None)
             .filter_map(|layer| layer.secrets.clone())
@@ -421,7 +434,7 @@ impl Policy {
             profile: all.profile.or(inherited.cloned()),
             egress: all.egress.unwrap_or_default(),
             rejects: all.rejects.unwrap_or_default(),
-            domains: all.domains.into_iter().map(spelt_out).collect(),
+            domains: all.domains.into_iter().map(with_expansion).collect(),
             allow: all.allow,
             deny: all.deny,
             public: all.public,

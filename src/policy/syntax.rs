@@ -1,12 +1,12 @@
-//! Says in an admin's terms why a file is not TOML.
+//! Explains TOML syntax errors in terms that an admin can act on.
 
 use toml_edit::TomlError;
 
 use super::place::{SECTION_KEYS, TOP_KEYS};
 use crate::model::credentials::{self, Confidence, NOT_SHOWN};
 
-/// Whether a message may quote from this line. A line that is not recognisably part of a policy may be from an
-/// `.env` file, and a short password in it looks like any other word.
+/// Returns whether a message may quote from this line. A line that is not recognisably part of a
+/// policy may come from an `.env` file, where a short password looks like any other word.
 fn is_quotable(line: &str) -> bool {
     let line = line.trim();
     let Some((key, _)) = line.split_once('=') else {
@@ -22,7 +22,7 @@ fn is_quotable(line: &str) -> bool {
         && key != "secrets"
 }
 
-/// The word around `at`, if it stands in a value without quotes.
+/// Returns the word at offset `at`, if it is part of an unquoted value.
 fn bare_word(text: &str, at: usize) -> Option<&str> {
     let (before, after) = text.split_at_checked(at)?;
     let is_boundary = |c: char| "=[],#\r\n".contains(c);
@@ -73,7 +73,7 @@ pub(super) fn explain(text: &str, error: &TomlError) -> String {
     } else if line.trim_start().starts_with("```") {
         "it has a Markdown fence, as text copied from a chat may; delete each line with ```".into()
     } else if error.message().contains("duplicate key") {
-        "duplicate key; each section and each key may stand only once, so join the two".into()
+        "duplicate key; each section and each key may appear only once, so merge the two".into()
     } else if let Some(word) = at.and_then(|at| bare_word(text, at)) {
         if may_quote {
             return format!(
@@ -93,7 +93,7 @@ mod tests {
 
     #[test]
     fn the_cause_is_named() {
-        for (line, says) in [
+        for (line, expected) in [
             ("inbound = [22, 3000-3010]", "as in \"3000-3010\""),
             ("inbound = [53/udp]", "as in \"53/udp\""),
             ("allow = [192.168.10.20]", "as in \"192.168.10.20\""),
@@ -110,7 +110,7 @@ mod tests {
         ] {
             let policy = Policy::parse(format!("[defaults]\n{line}\n").as_bytes());
             let message = &policy.global_errors()[0].message;
-            assert!(message.contains(says), "{line}: {message}");
+            assert!(message.contains(expected), "{line}: {message}");
         }
     }
 }

@@ -1,4 +1,5 @@
-//! Entries as admins type them into a command. What has one meaning is accepted, and the rest is explained.
+//! Parses entries given on the command line. Unambiguous input is accepted, and anything else gets
+//! an explanatory error.
 
 use super::doubts::{self, is_protocol, range_of_addresses};
 use super::opening::Opening;
@@ -15,7 +16,7 @@ const SCHEMES: [(&str, &str); 7] = [
     ("udp", ""),
 ];
 
-/// `53 udp` as `53/udp`.
+/// Joins a protocol to the preceding word, so that `53 udp` becomes `53/udp`.
 fn with_protocol_joined(text: &str) -> String {
     let mut joined = String::new();
     for word in text.split_whitespace() {
@@ -27,21 +28,21 @@ fn with_protocol_joined(text: &str) -> String {
     joined
 }
 
-/// The entry that a URL stands for.
+/// Converts a URL to the equivalent policy entry.
 fn entry_of_url(url: &str, scheme: &str, rest: &str) -> Result<String, String> {
     let scheme = scheme.to_lowercase();
     let (authority, path) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
     if authority.contains(['@', '[']) || authority.is_empty() {
         return Err("write only the URL's host, as a NAME or an IPv4 ADDR:PORT".into());
     }
-    let usual = SCHEMES
+    let default_port = SCHEMES
         .iter()
         .find(|(name, _)| *name == scheme)
         .map_or("", |(_, port)| port);
-    let (host, port) = authority.split_once(':').unwrap_or((authority, usual));
+    let (host, port) = authority.split_once(':').unwrap_or((authority, default_port));
     let entry = if !host.chars().all(|c| c.is_ascii_digit() || c == '.') {
-        // Under `strict`, a name alone stands only for the web's ports.
-        if port == usual && scheme != "ssh" {
+        // Under `strict`, a name without a port allows only ports 80 and 443.
+        if port == default_port && scheme != "ssh" {
             host.into()
         } else {
             format!("{host}:{port}")
@@ -61,7 +62,8 @@ fn entry_of_url(url: &str, scheme: &str, rest: &str) -> Result<String, String> {
     Ok(entry)
 }
 
-/// A target of `revoke`. It may be a name that cannot be meant, since a policy can hold one.
+/// Parses a target of `revoke`. Lints are skipped, because the policy can contain a name that fails
+/// them.
 pub fn stored_target(text: &str) -> Result<Opening, String> {
     let text = with_protocol_joined(text);
     match text.split_once("://") {
@@ -72,7 +74,7 @@ pub fn stored_target(text: &str) -> Result<Opening, String> {
     }
 }
 
-/// A target of `allow` or `explain`.
+/// Parses a target of `allow` or `explain`.
 pub fn target(text: &str) -> Result<Opening, String> {
     let target = stored_target(text)?;
     match &target {
@@ -92,7 +94,7 @@ pub fn allow_entry(text: &str) -> Result<AllowEntry, String> {
     }
 }
 
-/// An entry of `domains`, as it is stored.
+/// Parses an entry of `domains`, and returns it in its stored form.
 pub fn domain(text: &str) -> Result<String, String> {
     match target(text)? {
         Opening::Name(entry) => Ok(entry.as_stored()),
@@ -112,7 +114,7 @@ pub fn inbound(text: &str) -> Result<Inbound, String> {
     })
 }
 
-/// One argument, with commas between its entries.
+/// Parses a comma-separated list of `inbound` entries.
 pub fn inbound_list(text: &str) -> Result<Vec<Inbound>, String> {
     let texts = text
         .split([',', ';'])
@@ -125,8 +127,8 @@ pub fn inbound_list(text: &str) -> Result<Vec<Inbound>, String> {
     {
         let from = limited.from;
         return Err(format!(
-            "`from` holds for one port only, so {open} would be open to all; write '{open} from {from},{limited}', \
-             or if that is meant: --inbound {open} --inbound '{limited}'"
+            "`from` applies to one port only, so {open} would be open to all; write '{open} from {from},{limited}', \
+             or if that is intended: --inbound {open} --inbound '{limited}'"
         ));
     }
     Ok(entries)
@@ -137,7 +139,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn what_has_one_meaning_is_accepted() {
+    fn unambiguous_input_is_accepted() {
         for (text, entry) in [
             ("http://192.168.1.20:11434", "192.168.1.20:11434/tcp"),
             ("HTTPS://192.168.1.20/", "192.168.1.20:443/tcp"),
@@ -160,8 +162,8 @@ mod tests {
     }
 
     #[test]
-    fn the_rest_is_explained() {
-        for (text, says) in [
+    fn invalid_input_is_explained() {
+        for (text, expected) in [
             ("udp", "is a protocol"),
             ("8000-8010", "range of ports"),
             ("192.168.1.30-40", "range of addresses"),
@@ -177,7 +179,7 @@ mod tests {
             ("http://example.org@192.168.1.20", "only the URL's host"),
         ] {
             let problem = target(text).unwrap_err();
-            assert!(problem.contains(says), "{text}: {problem}");
+            assert!(problem.contains(expected), "{text}: {problem}");
         }
         assert!(inbound("8080:80").unwrap_err().contains("own port"));
         assert!(

@@ -85,7 +85,7 @@ fn an_inbound_list_starts_as_the_default_that_it_replaces() {
 }
 
 #[test]
-fn a_wide_entry_stands_for_the_narrower_ones() {
+fn a_wide_entry_covers_narrower_ones() {
     let wide = allow("", "10.0.0.0/24");
     assert_eq!(allow(&wide, "10.0.0.1:80"), wide);
     let still = opening("10.0.0.1:80").left_open_by(&effective(&revoke(&wide, "10.0.0.1:80")));
@@ -125,7 +125,7 @@ fn a_section_is_copied_without_its_owner_and_removed_whole() {
     assert_eq!(removed, source);
 }
 
-/// One policy in each of TOML's spellings.
+/// Sample policies in each of TOML's syntaxes for tables and arrays.
 const FILES: &[&str] = &[
     "# top\n[container.101] # head\n# above\nallow = ['10.0.0.1', '10.0.0.2'] # beside\n# below\n[container.102]\nkeep = 2",
     "[container.101]\nallow = [ # open\n  # first\n  '10.0.0.1', # one\n  '10.0.0.2' # two\n  # last\n]\n[container.102]\nkeep = 2",

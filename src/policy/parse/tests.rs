@@ -12,27 +12,27 @@ fn the_shipped_example_means_what_it_says() {
             .containers()
             .all(|vmid| policy.errors(vmid).is_empty())
     );
-    let own = policy.effective(vmid());
+    let effective = policy.effective(vmid());
     let other = policy.defaults();
     assert_eq!(join(&policy.admins), "192.168.20.0/24");
     assert_eq!(
-        (own.egress.to_string(), own.all_domains().len()),
+        (effective.egress.to_string(), effective.all_domains().len()),
         ("allowlist".into(), 9)
     );
     assert_eq!(
-        join(&own.allow),
+        join(&effective.allow),
         "192.168.1.20:11434, 192.168.1.30:8000-8010/tcp"
     );
     assert_eq!(
-        join(&own.inbound),
+        join(&effective.inbound),
         "22, 3000 from 192.168.1.0/24, 60000-60010/udp"
     );
     assert_eq!(
-        (join(&other.inbound), join(&other.allow), join(&own.deny)),
+        (join(&other.inbound), join(&other.allow), join(&effective.deny)),
         ("22".into(), "".into(), "203.0.113.7".into())
     );
     assert_eq!(
-        (own.snapshots, own.keep, own.chain.as_deref()),
+        (effective.snapshots, effective.keep, effective.chain.as_deref()),
         (Snapshots::Required, 5, Some("local:snippets/mine.sh"))
     );
 }
@@ -49,15 +49,15 @@ fn a_bom_and_crlf_change_nothing() {
 #[test]
 fn lists_add_and_other_keys_replace() {
     let text = "[defaults]\nallow = ['10.0.0.1']\ninbound = [80]\nkeep = 2\n[container.101]\nallow = ['10.0.0.2']\ninbound = []\nkeep = 9";
-    let own = Policy::parse(text.as_bytes()).effective(vmid());
+    let effective = Policy::parse(text.as_bytes()).effective(vmid());
     assert_eq!(
-        (join(&own.allow), own.inbound.len(), own.keep),
+        (join(&effective.allow), effective.inbound.len(), effective.keep),
         ("10.0.0.1, 10.0.0.2".into(), 0, 9)
     );
 }
 
 #[test]
-fn a_mistake_in_one_section_refuses_only_that_container() {
+fn an_error_in_one_section_refuses_only_that_container() {
     let policy = Policy::parse(b"[container.101]\n\nalow = []\n[container.102]\nkeep = 3\n");
     let errors = policy.errors(vmid());
     assert_eq!(
@@ -68,9 +68,9 @@ fn a_mistake_in_one_section_refuses_only_that_container() {
 }
 
 #[test]
-fn every_mistake_is_named_with_its_line() {
+fn every_error_is_reported_with_its_line() {
     let too_many = format!("[defaults]\nallow = {:?}", vec!["10.0.0.1"; 513]);
-    for (text, line, says) in [
+    for (text, line, expected) in [
         (&b"\nadmins = ['10.0.0.1/8']"[..], 2, "host bits"),
         (b"lockout = true", 1, "not one of refuse, warn"),
         (b"lockout = 1.5", 1, "found float"),
@@ -108,8 +108,8 @@ fn every_mistake_is_named_with_its_line() {
     ] {
         let errors = Policy::parse(text).errors(vmid());
         assert!(
-            matches!(&errors[..], [one] if one.line == Some(line) && one.message.contains(says)),
-            "{says}: {errors:?}"
+            matches!(&errors[..], [one] if one.line == Some(line) && one.message.contains(expected)),
+            "{expected}: {errors:?}"
         );
     }
 }

@@ -3,6 +3,7 @@
 
 use crate::model::proxy::{GitAccess, Rule};
 
+/// The definition of a built-in secret for a model API.
 pub struct ModelApi {
     pub name: &'static str,
     pub host: &'static str,
@@ -52,7 +53,7 @@ pub const MODEL_APIS: [ModelApi; 3] = [
     },
 ];
 
-/// What may be read below `/repos/OWNER/NAME`: code, issues, pull requests and the results of CI.
+/// The readable paths below `/repos/OWNER/NAME`: code, issues, pull requests and CI results.
 #[rustfmt::skip]
 const GITHUB_READS: [&str; 22] = [
     "/branches*", "/tags", "/commits*", "/compare/*", "/contents*", "/readme*", "/git/*", "/languages", "/license",
@@ -68,15 +69,16 @@ pub fn rule(method: &str, path: impl Into<String>) -> Rule {
 }
 
 impl ModelApi {
-    /// Returns the default rules that use one of these methods, or all of them if there is no method.
+    /// Returns the default rules that use one of these methods, or all default rules if `methods`
+    /// is empty.
     pub fn rules(&self, methods: &[String]) -> Vec<Rule> {
         let mut rules = Vec::new();
         for (method, paths) in [("GET", self.get), ("POST", self.post)] {
-            if methods.is_empty() || methods.iter().any(|own| own == method) {
+            if methods.is_empty() || methods.iter().any(|allowed| allowed == method) {
                 rules.extend(paths.iter().map(|path| rule(method, *path)));
             }
         }
-        // Clients test their connection with it.
+        // Clients use this request to test their connection.
         if methods.is_empty() && self.get.contains(&"/api/hello") {
             rules.push(rule("HEAD", "/api/hello"));
         }

@@ -1,4 +1,4 @@
-//! Decides whether a `--path` keeps to the limits of `--repo` and `--branches`.
+//! Checks that a `--path` stays within the limits of `--repo` and `--branches`.
 //!
 //! A forge's API can read any repository and write any branch. So a path must name one of the secret's
 //! repositories, and may write only to the parts of it that hold no code.
@@ -8,7 +8,7 @@ use crate::model::proxy::{GitAccess, Rule};
 /// The prefixes under which GitHub, Gitea and Forgejo, and GitHub Enterprise serve a repository.
 const REPOSITORY_APIS: [&str; 3] = ["/repos/", "/api/v1/repos/", "/api/v3/repos/"];
 const GITLAB_API: &str = "/api/v4/projects/";
-/// These can be read without revealing anything about a repository.
+/// Paths that can be read without revealing anything about a repository.
 const ACCOUNT_PATHS: [&str; 6] = [
     "/user",
     "/rate_limit",
@@ -26,7 +26,8 @@ const WRITABLE_PARTS: [&str; 6] = [
     "check-runs",
 ];
 
-/// Returns whether a repository that a path names, possibly with wildcards, is within the secret's.
+/// Returns whether the secret's repository patterns cover `repository`, which may itself contain
+/// wildcards.
 fn is_covered(git: &GitAccess, repository: &str) -> bool {
     let covers = |(pattern, segment): (&str, &str)| match pattern.strip_suffix('*') {
         Some(prefix) => segment.to_lowercase().starts_with(&prefix.to_lowercase()),
@@ -71,19 +72,20 @@ fn cannot_change_branches(methods: &[String], below: &[&str]) -> bool {
             !methods.is_empty()
                 && methods
                     .iter()
-                    .all(|it| ["GET", "HEAD", "PATCH"].contains(&it.as_str()))
+                    .all(|method| ["GET", "HEAD", "PATCH"].contains(&method.as_str()))
         }
         [part, ..] => is_one_of(part, &WRITABLE_PARTS),
         [] => false,
     }
 }
 
+/// Returns whether the rule stays within the secret's repository and branch limits.
 pub fn keeps_limits(git: &GitAccess, rule: &Rule) -> bool {
     if git.branches.is_none() {
         return true;
     }
     let only_reads =
-        !rule.methods.is_empty() && rule.methods.iter().all(|it| it == "GET" || it == "HEAD");
+        !rule.methods.is_empty() && rule.methods.iter().all(|method| method == "GET" || method == "HEAD");
     if only_reads && (git.repositories == ["*"] || ACCOUNT_PATHS.contains(&rule.path.as_str())) {
         return true;
     }

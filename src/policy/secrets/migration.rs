@@ -35,14 +35,15 @@ fn old_github_rules(git: &GitAccess) -> Vec<Rule> {
     rules
 }
 
-/// Reduces each rule that breaks the git limits to reading, or drops it if that is still too much.
+/// Makes each rule that exceeds the git limits read-only, or drops it if it would still exceed
+/// them.
 fn within_limits(git: &GitAccess, rules: &[Rule]) -> Vec<Rule> {
-    let narrow = |own: &Rule| {
-        let allows_get = own.methods.is_empty() || own.methods.iter().any(|method| method == "GET");
-        let reading = allows_get.then(|| rule("GET", &own.path));
-        [own.clone()]
+    let narrow = |original: &Rule| {
+        let allows_get = original.methods.is_empty() || original.methods.iter().any(|method| method == "GET");
+        let read_only = allows_get.then(|| rule("GET", &original.path));
+        [original.clone()]
             .into_iter()
-            .chain(reading)
+            .chain(read_only)
             .find(|candidate| keeps_limits(git, candidate))
     };
     rules.iter().filter_map(narrow).collect()
@@ -60,7 +61,8 @@ fn migrate_route(route: &mut Route) {
     }
 }
 
-/// A secret that this release has stored is returned unchanged, unless its paths are exactly the old defaults.
+/// Narrows a stored secret to the current rules. A secret that this release stored is returned
+/// unchanged, unless its paths are exactly the old defaults.
 pub fn migrated(mut secret: Secret) -> Secret {
     secret.routes.iter_mut().for_each(migrate_route);
     // Only the built-in `github` secret has one route with git limits and one without.
