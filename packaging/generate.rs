@@ -1,4 +1,4 @@
-//! Writes the manual pages and shell completions of the command line into a directory.
+//! Generates the manual pages and shell completions, and writes them to a directory.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use clap::Command;
 use clap_complete::Shell;
 
+/// Writes the manual pages of `command` and, recursively, of its visible subcommands.
 fn manual(command: &Command, directory: &Path) -> Result<()> {
     let source = concat!("agentguard ", env!("CARGO_PKG_VERSION"));
     let page = clap_mangen::Man::new(command.clone())

@@ -1,7 +1,8 @@
 //! Confines AI coding agents in Proxmox VE containers.
 //!
-//! Lock a container, gather its facts, judge them, apply the plan. A module imports only from its own group and
-//! the groups below it.
+//! Every operation locks a container, gathers its facts, evaluates them into a plan, and applies
+//! the plan. The modules below are listed in layers: a module imports only from its own layer and
+//! the layers below it.
 
 mod cli;
 mod hook;
@@ -32,14 +33,16 @@ use std::process::ExitCode;
 
 use clap::CommandFactory;
 
-/// The whole program. Proxmox and LXC call it as `agentguard VMID PHASE`, and admins with a command.
+/// The program's entry point. Proxmox and LXC invoke it as `agentguard VMID PHASE`, and admins with
+/// a subcommand.
 pub fn main() -> ExitCode {
     let mut words = std::env::args_os()
         .skip(1)
         .map(|word| word.to_string_lossy().into_owned());
     let vmid = words.next().and_then(|word| word.parse().ok());
     let phase = words.next().filter(|word| hook::is_phase(word));
-    // A hook takes no option, and must not do its work under `--dry-run` or `--help`.
+    // A hook invocation has no options. With one, such as `--dry-run` or `--help`, the hook must
+    // not run.
     let has_option = words.any(|word| word.starts_with('-'));
     match (vmid, phase) {
         (Some(vmid), Some(phase)) if !has_option => hook::run(vmid, &phase),
@@ -47,7 +50,8 @@ pub fn main() -> ExitCode {
     }
 }
 
-/// The command line, from which the package's manual pages and completions are generated.
+/// Returns the command-line definition, from which the manual pages and shell completions are
+/// generated.
 pub fn command_line() -> clap::Command {
     cli::args::Cli::command()
 }

@@ -1,4 +1,5 @@
-//! The command line. Its comments are the help text and the manual page.
+//! Command-line definition. The doc comments on commands and arguments become the help text and the
+//! manual pages.
 
 use clap::{Args, Parser, Subcommand};
 use ipnetwork::IpNetwork;
@@ -23,15 +24,16 @@ use crate::pve::id::Vmid;
 
 const AFTER_HELP: &str = "\
 To guard a container:  pct set VMID --hookscript local:snippets/agentguard
-Wherever a command takes the VMID of a container, it takes its hostname too.
+An existing container can be specified by its VMID or by its hostname.
 The policy file, /etc/pve/agentguard.toml, is optional: see agentguard.toml(5).
-Exit status: 0 fine, 1 refused or failed a check, 2 could not run.
-`exec` and `run` exit with their command's status, or with 125 for a failure of their own.";
+Exit status: 0 on success, 1 if refused or a check failed, 2 on any other error.
+`exec` and `run` exit with the status of the command, or with 125 if agentguard itself fails.";
 
 /// Confine AI coding agents in Proxmox VE containers
 ///
-/// A guarded container starts only unprivileged, cut off from the LAN, checked for admin lockout, and
-/// snapshotted. Proxmox calls `agentguard VMID PHASE` as its hookscript.
+/// A guarded container must be unprivileged and is isolated from the LAN. Before each start,
+/// agentguard checks that no administrator would be locked out, and takes a snapshot. Proxmox VE
+/// runs `agentguard VMID PHASE` as the container's hookscript.
 #[derive(Parser)]
 #[command(name = "agentguard", version, after_help = AFTER_HELP, disable_help_subcommand = true)]
 pub struct Cli {
@@ -44,43 +46,48 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Make a guarded container, start it, and verify it
+    /// Create, start and verify a guarded container
     Create(Box<Create>),
-    /// Run a command in a throwaway copy of a container's base, and report what it did
+    /// Run a command in a temporary copy of a container, and report what it did
     ///
-    /// It clones, starts, copies in, runs the command, copies out, reports, and destroys the copy. The copy is kept if
-    /// its files were not copied out, or if it was quarantined. `agentguard runs` shows the run afterwards.
+    /// Clones the container's base snapshot, starts the copy, copies the input files in, runs the
+    /// command, copies the output files out, prints a report, and destroys the copy. The copy is
+    /// kept if its files could not be copied out, or if it was quarantined. Use `agentguard runs`
+    /// to inspect the run afterwards.
     Run(Box<RunArgs>),
     /// List, show, follow and stop runs
     #[command(subcommand)]
     Runs(RunsCommand),
-    /// Run a command or a shell in a running container, with a login's environment
+    /// Run a command or a shell in a running container, with a login environment
     Exec(ExecArgs),
-    /// Copy a file or a tree into a container, out of it, or out of a snapshot
+    /// Copy files or directories to or from a container, or from a snapshot
     ///
-    /// To restore one file: agentguard cp 101@base:/etc/hosts 101:/etc/hosts
+    /// For example, to restore one file: agentguard cp 101@base:/etc/hosts 101:/etc/hosts
     Cp(CpArgs),
-    /// Show what has changed in a container's files since its base, or between two snapshots
+    /// Show the file changes in a container since its base snapshot, or between two snapshots
     Diff(DiffArgs),
-    /// Make a guarded copy of a container's base, with its policy
+    /// Create a guarded copy of a container from its base snapshot, with the same policy
     Clone(CloneArgs),
-    /// Destroy a guarded container, and remove its section from the policy
+    /// Destroy a guarded container, and remove its section from the policy file
     Destroy(Change),
-    /// Guard a container or a template; a running container is confined at once
+    /// Guard a container or a template; a running container is confined immediately
     ///
-    /// Keeps an existing hookscript as `chain`, sets firewall=1 unless that would break hand-made NAT, and
-    /// takes the base snapshot. It can be repeated.
+    /// Preserves an existing hookscript in the `chain` policy key, sets firewall=1 unless that
+    /// would break manually configured NAT, and takes the base snapshot. It is safe to run this
+    /// command again.
     Enable {
+        /// The containers or templates to guard
         #[arg(value_name = "VMID", required = true)]
         vmids: Vec<Vmid>,
-        /// The profile whose keys it gets, such as claude or codex
+        /// The policy profile to apply, such as claude or codex
         #[arg(long, value_name = "NAME")]
         profile: Option<String>,
         #[command(flatten)]
         mode: Mode,
     },
-    /// Remove the guard and its rules at once; snapshots stay
+    /// Stop guarding a container and remove its rules immediately; snapshots are kept
     Disable {
+        /// The containers to stop guarding
         #[arg(value_name = "VMID", required = true)]
         vmids: Vec<Vmid>,
         #[command(flatten)]
@@ -88,51 +95,62 @@ pub enum Command {
     },
     /// Show what is enforced on each guarded container
     Status {
+        /// Show only this container, with more detail
         vmid: Option<Vmid>,
-        /// Print this node's figures for node_exporter's textfile collector
+        /// Print this node's metrics in the Prometheus text format, for node_exporter's textfile
+        /// collector
         #[arg(long, conflicts_with = "json")]
         prometheus: bool,
     },
-    /// Show what was blocked for a container, and its starts, snapshots and policy changes
+    /// Show a container's log: blocked traffic, starts, snapshots and policy changes
     Log {
         #[command(flatten)]
         history: History,
-        /// Keep printing new lines; with --json, one object per line
+        /// Print new entries as they are logged; with --json, one object per line
         #[arg(long, short)]
         follow: bool,
     },
-    /// Print the names that a container used under egress = "learn", or make them its allowlist
+    /// List the domain names that a container used with egress = "learn", or add them to its
+    /// allowlist
     Domains(DomainsArgs),
-    /// Tell whether a container would start, and why not; changes nothing
-    Check { vmid: Vmid },
+    /// Check whether a container would be allowed to start, without changing anything
+    Check {
+        /// The container's VMID or hostname
+        vmid: Vmid,
+    },
     /// Test the firewall rules from inside a running container
     Verify {
+        /// The container's VMID or hostname
         vmid: Vmid,
         #[command(flatten)]
         targets: TargetArgs,
     },
-    /// Allow an address, a port or a name, in the policy and in the running container
+    /// Allow an address, port or domain name, in the policy and in the running container
     Allow(OpeningArgs),
-    /// Block again what `allow` opened, and cut its connections
+    /// Remove an entry that `allow` added, and cut off the connections that use it
     #[command(mut_arg("targets", |arg| arg.value_parser(typed::stored_target)))]
     Revoke(OpeningArgs),
-    /// Change the policy of a container, or the defaults, and apply it
+    /// Change and apply the policy of a container, a profile or the defaults
     ///
-    /// A list is written with commas, and replaces the section's own list; '' is the empty list. The container
-    /// need not be guarded yet. Comments in the policy file stay.
+    /// A list is comma-separated and replaces the list in that section of the policy file; use ''
+    /// for an empty list. The container does not have to be guarded yet. Comments in the policy
+    /// file are preserved.
     Set(Box<SetArgs>),
-    /// Keep API keys on the node, where a container can use them and cannot read them
+    /// Manage API keys that are stored on the node, which containers can use but cannot read
     #[command(subcommand)]
     Secret(SecretCommand),
-    /// Tell whether a target would be reachable, and which rule decides; sends nothing
+    /// Show whether a target would be reachable and which rule decides, without sending packets
     ///
-    /// The exit status is 0 if it is open, and else 1.
+    /// The exit status is 0 if the target is reachable, and 1 otherwise.
     Explain {
+        /// The container's VMID or hostname
         vmid: Vmid,
-        /// ADDR:PORT, optionally with /udp; ADDR alone asks about ping; or a NAME or NAME:PORT
+        /// The destination: ADDR:PORT with an optional /udp, ADDR alone for ping, NAME, or
+        /// NAME:PORT
         #[arg(required_unless_present = "inbound", conflicts_with = "inbound", value_parser = typed::target)]
         target: Option<Opening>,
-        /// Ask about a connection to the container instead, such as '3000 from 192.168.1.20'
+        /// Evaluate an inbound connection to the container instead, such as '3000 from
+        /// 192.168.1.20'
         #[arg(long, value_name = "PORT from ADDR", value_parser = typed::inbound)]
         inbound: Option<Inbound>,
     },
@@ -140,10 +158,10 @@ pub enum Command {
     Snapshot {
         #[command(flatten)]
         change: Change,
-        /// Make the present state the base that `rollback` returns to
+        /// Make the current state the base snapshot, which `rollback` restores by default
         #[arg(long)]
         base: bool,
-        /// The snapshot's description in the web UI
+        /// The description of the snapshot, as shown in the web UI
         #[arg(long, value_name = "TEXT", conflicts_with = "base")]
         description: Option<String>,
     },
@@ -151,61 +169,71 @@ pub enum Command {
     Snapshots {
         #[command(flatten)]
         change: Change,
-        /// Delete agentguard's, as a migration from LVM-thin and `pct template` need
+        /// Delete agentguard's snapshots, as required before `pct template` or a migration from
+        /// LVM-thin
         #[arg(long)]
         clear: bool,
     },
-    /// Go back to a snapshot, still guarded, and running if it was
+    /// Roll a container back to a snapshot; it stays guarded, and is restarted if it was running
     Rollback {
         #[command(flatten)]
         change: Change,
-        /// The snapshot
+        /// The name of the snapshot
         #[arg(default_value = BASE)]
         name: String,
     },
-    /// Cut all of a container's traffic, freeze it, and snapshot it
+    /// Block all of a container's traffic, freeze it, and take a snapshot
     ///
-    /// It has no network until `release`, even after a restart. The snapshot is never pruned.
+    /// The container has no network access until `agentguard release`, even after a restart. The
+    /// snapshot is never pruned.
     Quarantine(Change),
-    /// End a quarantine
+    /// Release a container from quarantine
     Release(Change),
-    /// Switch on the datacenter firewall without locking yourself out
+    /// Enable the datacenter firewall without locking yourself out
     #[command(subcommand)]
     Datacenter(Datacenter),
-    /// Look for problems with the node and its guarded containers, and print a fix for each
+    /// Check the node and its guarded containers for problems, and suggest a fix for each
     Doctor,
-    /// The service: repairs the rules, applies policy edits, logs, mails, and answers DNS for allowlists
+    /// Run the agentguard service
     ///
-    /// systemd runs it as agentguard.service. Stopping it opens nothing.
+    /// The service repairs the firewall rules, applies edits to the policy file, writes the
+    /// container logs, sends mail notifications, and answers DNS queries for containers with an
+    /// allowlist. systemd runs it as agentguard.service. Stopping the service does not allow any
+    /// traffic that was blocked.
     Watch,
-    /// For the package's own scripts
+    /// Internal commands for the package's scripts and helper processes
     #[command(subcommand, hide = true)]
     Internal(Internal),
 }
 
 #[derive(Args)]
 pub struct Change {
+    /// The container's VMID or hostname
     pub vmid: Vmid,
     #[command(flatten)]
     pub mode: Mode,
 }
 
-/// One value of an option. Under this name, clap does not take it for several.
+/// The entries parsed from one `--inbound` value. The alias stops clap from treating the `Vec` as
+/// multiple values.
 type InboundList = Vec<Inbound>;
 
 #[derive(Args)]
 pub struct OpeningArgs {
     #[command(flatten)]
     pub change: Change,
-    /// ADDR or NET, then optionally :PORT or :FROM-TO, then /tcp or /udp; or a NAME, NAME:PORT, *.NAME or @PRESET; or a URL
+    /// A destination: ADDR or NET with an optional :PORT or :FROM-TO and an optional /tcp or /udp;
+    /// NAME, NAME:PORT, *.NAME or @PRESET; or a URL
     #[arg(value_name = "TARGET", required_unless_present = "inbound", value_delimiter = ',', value_parser = typed::target)]
     targets: Vec<Opening>,
-    /// A port of the container, such as 3000, 60000-60010/udp or '3000 from 192.168.1.0/24'
+    /// An inbound port of the container, such as 3000, 60000-60010/udp or '3000 from
+    /// 192.168.1.0/24'
     #[arg(long, value_name = "PORT", value_parser = typed::inbound_list)]
     inbound: Vec<InboundList>,
 }
 
 impl OpeningArgs {
+    /// Returns the targets, followed by the inbound entries.
     pub fn openings(&self) -> Vec<Opening> {
         self.targets
             .iter()
@@ -217,40 +245,45 @@ impl OpeningArgs {
 
 #[derive(Subcommand)]
 pub enum Datacenter {
-    /// Tell who could still reach this node with the datacenter firewall on
+    /// Check which administrators could still reach this node with the datacenter firewall enabled
     Check {
-        /// Judge this address or network instead of the admins; may be repeated
+        /// Check this address or network instead of the administrators' addresses; may be repeated
         #[arg(long, value_name = "ADDR", value_parser = parse_admin)]
         from: Vec<IpNetwork>,
     },
-    /// Add an address or network to the `management` set of cluster.fw
+    /// Add an address or network to the `management` IP set in cluster.fw
     Allow {
+        /// The address or network to add
         #[arg(value_name = "ADDR", value_parser = parse_admin)]
         address: IpNetwork,
         #[command(flatten)]
         mode: Mode,
     },
-    /// Switch the datacenter firewall on for a trial, unless that would lock the admin out of any node
+    /// Enable the datacenter firewall for a trial period, unless that would lock the administrator
+    /// out of any node
     ///
-    /// It goes off again by itself, even after a reboot, unless `confirm` arrives over a new connection.
+    /// The firewall is disabled again automatically, even after a reboot, unless you run
+    /// `agentguard datacenter confirm` over a new connection.
     Enable {
-        /// How long the trial lasts
+        /// The length of the trial period
         #[arg(long, value_name = "SECONDS", default_value_t = 120, value_parser = clap::value_parser!(u64).range(20..=3600))]
         timeout: u64,
         #[command(flatten)]
         mode: Mode,
     },
-    /// Keep the datacenter firewall on; run this over a connection that you opened after `enable`
+    /// Keep the datacenter firewall enabled; run this over a connection that you opened after
+    /// `enable`
     Confirm(Mode),
 }
 
 #[derive(Subcommand)]
 pub enum Internal {
-    /// Print the path at which local:snippets/agentguard resolves
+    /// Print the file path of local:snippets/agentguard
     Snippet,
     /// Print the VMIDs of this node's guarded containers
     Guarded {
-        /// Only those that nothing would stop from starting without the package
+        /// List only containers without the hookscript, which could start unconfined if the package
+        /// were removed
         #[arg(long)]
         without_hookscript: bool,
     },
@@ -258,24 +291,24 @@ pub enum Internal {
     Confine { vmid: Vmid },
     /// Freeze a quarantined container that was thawed
     Freeze { vmid: Vmid },
-    /// Work on a guest's files, as its root
+    /// Perform a file operation on a guest's files, as the guest's root user
     Files { order: String },
     /// Attach the interlock to a hot-plugged veth, for udev
     Interlock { veth: String },
     /// Run a container's proxy
     Proxy { vmid: Vmid },
-    /// Finish the runs and remove the copies whose processes have ended
+    /// Finish runs whose process has exited, and remove their copies
     Reap,
-    /// Read one DHCP reply, for the service
+    /// Parse one DHCP reply, for the service
     Lease,
-    /// Switch the datacenter firewall off again unless its trial is confirmed
+    /// Disable the datacenter firewall again unless the trial is confirmed
     Revert {
-        /// Without waiting for its time to run out
+        /// Do not wait for the trial period to expire
         #[arg(long)]
         now: bool,
     },
-    /// Bring the block in a container's Notes up to date
+    /// Update agentguard's block in a container's Notes
     Notes { vmid: Vmid },
-    /// Read guests' DNS packets for the service, without any privilege
+    /// Parse guests' DNS packets for the service, without privileges
     Resolver,
 }

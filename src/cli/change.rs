@@ -1,4 +1,4 @@
-//! What the commands that change something have in common: progress, questions and the report.
+//! Progress display, confirmation prompts and reporting, shared by the commands that make changes.
 
 use std::io::{BufRead, IsTerminal, Read, Write};
 use std::time::Duration;
@@ -19,34 +19,35 @@ const ANSWER_PATIENCE: Duration = Duration::from_secs(300);
 
 #[derive(Args, Clone, Copy)]
 pub struct Mode {
-    /// Say what would be done, and change nothing
+    /// Show what would be done, without changing anything
     #[arg(long)]
     pub dry_run: bool,
-    /// Do not ask before destroying anything
+    /// Do not ask for confirmation
     #[arg(long, short)]
     pub yes: bool,
 }
 
+/// An [`Operator`] that shows progress and asks for confirmation on the terminal.
 struct Terminal {
-    /// Draws nothing unless standard error is a terminal.
+    /// Hidden unless standard error is a terminal.
     spinner: ProgressBar,
     mode: Mode,
     out: Output,
 }
 
 impl Operator for Terminal {
-    fn show_progress(&self, what: &str) {
-        self.spinner.set_message(plain(what));
+    fn show_progress(&self, step: &str) {
+        self.spinner.set_message(plain(step));
         if !self.spinner.is_hidden() {
             self.spinner.enable_steady_tick(Duration::from_millis(100));
         }
     }
 
-    fn show_done(&self, what: &str) {
+    fn show_done(&self, step: &str) {
         if !self.out.json {
             let label = if self.mode.dry_run { "would" } else { "done:" };
             self.spinner
-                .suspend(|| print([format!("{label} {}", plain(what))]));
+                .suspend(|| print([format!("{label} {}", plain(step))]));
         }
     }
 
@@ -56,7 +57,7 @@ impl Operator for Terminal {
         }
         ensure!(
             std::io::stdin().is_terminal(),
-            "{question} Nothing was changed; add --yes to agree"
+            "{question} Nothing was changed; add --yes to confirm"
         );
         let answer = self.spinner.suspend(|| {
             let _ = write!(std::io::stderr(), "{} [y/N] ", plain(question));
@@ -76,7 +77,7 @@ impl Operator for Terminal {
     }
 }
 
-/// A change that was made, or would be.
+/// The result of a change or of a dry run, with its steps and findings.
 pub struct Outcome<T> {
     pub result: T,
     dry_run: bool,
@@ -85,6 +86,7 @@ pub struct Outcome<T> {
     fields: Map<String, Value>,
 }
 
+/// Runs `work` while showing its progress, and returns the outcome for the caller to report.
 pub fn make<T>(
     mode: Mode,
     out: Output,
@@ -108,10 +110,12 @@ pub fn make<T>(
 }
 
 impl<T> Outcome<T> {
+    /// Returns whether no finding refused the change.
     pub fn passed(&self) -> bool {
         Verdict::of(&self.findings) == Verdict::Start
     }
 
+    /// Builds the JSON report.
     pub fn json(&self, message: &str) -> Value {
         let mut report = json!({
             "ok": self.passed(),
@@ -127,11 +131,12 @@ impl<T> Outcome<T> {
         report
     }
 
-    /// What follows the steps, which were printed as they happened.
+    /// Returns the closing lines of the text report. The steps are omitted, because they were
+    /// printed as they completed.
     pub fn lines(&self, message: &str) -> Vec<String> {
-        let foreseen = self.dry_run && !self.steps.is_empty() && self.passed();
+        let would_change = self.dry_run && !self.steps.is_empty() && self.passed();
         let mut lines = report(
-            if foreseen {
+            if would_change {
                 "a dry run; nothing was changed"
             } else {
                 message
@@ -143,7 +148,7 @@ impl<T> Outcome<T> {
     }
 }
 
-/// For a change whose result is its message.
+/// Runs a change that returns its summary message, and prints the report.
 pub fn run(
     mode: Mode,
     out: Output,
@@ -157,7 +162,8 @@ pub fn run(
     Ok(Passed(outcome.passed()))
 }
 
-/// The same change to several containers. One that fails does not stop the rest.
+/// Applies the same change to several containers. A failure for one container does not stop the
+/// others.
 pub fn run_each(
     vmids: &[Vmid],
     mode: Mode,

@@ -24,7 +24,7 @@ pub fn run(vmid: Vmid, out: Output) -> Result<Passed> {
             Ok(usages) => assessment.foresee_room(&container, &section, &usages, start.now),
             Err(error) => {
                 let finding =
-                    Finding::warn(Id::Unchecked, "could not check the room for a snapshot");
+                    Finding::warn(Id::Unchecked, "could not check the free space for a snapshot");
                 let fix = "check the storage with `pvesm status`";
                 assessment
                     .findings

@@ -12,7 +12,8 @@ use crate::pve::id::Vmid;
 
 #[derive(Args)]
 pub struct CopyAddress {
-    /// A static address for the copy, or a range of which it gets the first that no container has [default: DHCP]
+    /// A static address for the copy, or a range from which the first address that no container
+    /// uses is assigned [default: DHCP]
     #[arg(long, value_name = "ADDR[-ADDR]/PREFIX")]
     pub ip: Option<AddressRange>,
 }
@@ -21,10 +22,10 @@ pub struct CopyAddress {
 pub struct CloneArgs {
     /// The container to copy
     vmid: Vmid,
-    /// The copy's VMID [default: the next free one]
+    /// The VMID of the copy [default: the next free VMID]
     #[arg(value_parser = str::parse::<Vmid>)]
     new_vmid: Option<Vmid>,
-    /// [default: the source's, and the copy's VMID]
+    /// The hostname of the copy [default: the source's hostname followed by the copy's VMID]
     #[arg(long)]
     hostname: Option<String>,
     #[command(flatten)]

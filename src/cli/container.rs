@@ -1,4 +1,4 @@
-//! Wherever the command line takes a VMID, it takes a container's hostname too.
+//! Parses container arguments, which may be a VMID or a hostname.
 
 use clap::builder::{ValueParser, ValueParserFactory};
 
@@ -8,6 +8,7 @@ use crate::pve::id::Vmid;
 
 pub const NEEDS_ROOT: &str = "this needs root, like pct; try again with sudo";
 
+/// Parses a VMID, or resolves a hostname to a VMID. Resolving a hostname requires root.
 pub fn parse(text: &str) -> Result<Vmid, String> {
     let text = text.trim();
     let not_a_vmid = match text.parse() {

@@ -18,18 +18,20 @@ use crate::sys::stdio::Blocking;
 
 #[derive(Args)]
 pub struct MaxSize {
-    /// Refuse to copy more than this
+    /// The maximum amount of data to copy, such as 500M or 20G
     #[arg(long, value_name = "SIZE", default_value = "10G", value_parser = values::size)]
     pub max_size: u64,
 }
 
 #[derive(Args)]
 pub struct CpArgs {
-    /// A path on the node, CT:PATH, CT@SNAPSHOT:PATH, or - for a tar archive on standard input
+    /// A path on the node, CT:PATH, CT@SNAPSHOT:PATH, or - to read a tar archive from standard
+    /// input
     source: OsString,
-    /// A path on the node, CT:PATH in a running container, or - for a tar archive on standard output
+    /// A path on the node, CT:PATH in a running container, or - to write a tar archive to standard
+    /// output
     destination: OsString,
-    /// Who owns the files that come from the node [default: agent if it exists, else root]
+    /// The owner of files copied from the node [default: agent if that user exists, otherwise root]
     #[arg(long, short)]
     user: Option<String>,
     /// Accepted for compatibility with cp; copies are always recursive
@@ -39,7 +41,7 @@ pub struct CpArgs {
     limit: MaxSize,
 }
 
-/// What stands before and after its first colon.
+/// Splits `text` at its first colon.
 pub fn split_at_colon(text: &OsStr) -> Option<(&OsStr, &OsStr)> {
     let bytes = text.as_bytes();
     let colon = bytes.iter().position(|byte| *byte == b':')?;
@@ -49,6 +51,7 @@ pub fn split_at_colon(text: &OsStr) -> Option<(&OsStr, &OsStr)> {
     ))
 }
 
+/// Parses a path in a container, which must be absolute.
 pub fn guest_path(text: &OsStr) -> Result<PathBuf> {
     let path = PathBuf::from(text);
     ensure!(
@@ -59,7 +62,8 @@ pub fn guest_path(text: &OsStr) -> Result<PathBuf> {
     Ok(path)
 }
 
-/// Expands a leading `~`, which a shell leaves alone after a colon or an equals sign.
+/// Parses a path on the node. Expands a leading `~`, because a shell does not do so after a colon
+/// or an equals sign.
 pub fn node_path(text: &OsStr) -> Result<PathBuf> {
     let path = Path::new(text);
     if !text.as_bytes().starts_with(b"~") {
@@ -72,11 +76,12 @@ pub fn node_path(text: &OsStr) -> Result<PathBuf> {
         )
     })?;
     Ok(std::env::home_dir()
-        .context("`~` has no meaning, because HOME is not set")?
+        .context("cannot expand `~`, because HOME is not set")?
         .join(rest))
 }
 
-/// As with scp, a slash before the colon makes it a path on the node.
+/// Parses a source or destination. As in scp, a slash before the first colon makes the argument a
+/// local path.
 fn location(text: &OsStr) -> Result<Location> {
     let Some((guest, path)) =
         split_at_colon(text).filter(|(guest, _)| !guest.as_bytes().contains(&b'/'))
@@ -100,7 +105,7 @@ pub fn run(args: &CpArgs, out: Output) -> Result<Passed> {
         max_bytes: args.limit.max_size,
     };
     let writes_archive = args.destination == "-";
-    let tally = if writes_archive {
+    let totals = if writes_archive {
         ensure!(
             !io::stdout().is_terminal(),
             "`-` writes a tar archive; redirect it to a file or a pipe"
@@ -125,11 +130,11 @@ pub fn run(args: &CpArgs, out: Output) -> Result<Passed> {
     };
     let mut lines = vec![format!(
         "copied {} ({})",
-        count(tally.entries, "item"),
-        HumanBytes(tally.bytes)
+        count(totals.entries, "item"),
+        HumanBytes(totals.bytes)
     )];
-    lines.extend(tally.notes.iter().map(|note| format!("  note: {note}")));
-    let mut report = json!(tally);
+    lines.extend(totals.notes.iter().map(|note| format!("  note: {note}")));
+    let mut report = json!(totals);
     report["ok"] = true.into();
     if writes_archive {
         print_to_stderr(if out.json {

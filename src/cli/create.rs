@@ -36,63 +36,67 @@ fn template(text: &str) -> Result<String, String> {
     let plausible = !text.starts_with('-') && (text.contains(":vztmpl/") || text.starts_with('/'));
     plausible
         .then(|| text.into())
-        .ok_or("write it as `pveam list local` does, such as local:vztmpl/NAME".into())
+        .ok_or("use a volume ID as listed by `pveam list local`, such as local:vztmpl/NAME".into())
 }
 
 #[derive(Args)]
 pub struct Create {
-    /// [default: the next free one]
+    /// The VMID of the new container [default: the next free VMID]
     #[arg(value_parser = str::parse::<Vmid>)]
     vmid: Option<Vmid>,
-    /// [default: agent-VMID]
+    /// The hostname of the new container [default: agent-VMID]
     #[arg(long)]
     hostname: Option<String>,
-    /// Install git and this agent, for a user `agent` who may use sudo
+    /// Install git and this coding agent, and create the user `agent` with sudo access
     #[arg(long, ignore_case = true)]
     agent: Option<Agent>,
-    /// A script to run in it as root, before its base snapshot; the names that it uses join the allowlist
+    /// A script to run as root in the container before the base snapshot is taken; the domain names
+    /// that it uses are added to the allowlist
     #[arg(long, value_name = "FILE")]
     setup: Option<PathBuf>,
-    /// The profile whose keys it gets [default: the agent's]
+    /// The policy profile to apply [default: the profile of the --agent]
     #[arg(long, value_name = "NAME")]
     profile: Option<String>,
-    /// A template as STORAGE:vztmpl/NAME [default: the newest Debian, downloaded if missing]
+    /// The container template, as STORAGE:vztmpl/NAME [default: the newest Debian template,
+    /// downloaded if missing]
     #[arg(long, value_name = "VOLUME", value_parser = template)]
     template: Option<String>,
-    /// Where its disk goes [default: the emptiest storage that can snapshot]
+    /// The storage for the root disk [default: the one with the most free space that supports
+    /// snapshots]
     #[arg(long)]
     storage: Option<String>,
-    /// The size of its disk; on ZFS and btrfs, 0 is a subvolume without a limit
+    /// The size of the root disk; on ZFS and btrfs, 0 creates a subvolume without a size limit
     #[arg(long, value_name = "GIB", default_value_t = 16)]
     disk: u32,
-    /// How many CPU cores it may use
+    /// The number of CPU cores
     #[arg(long, value_name = "N", default_value_t = 2, value_parser = clap::value_parser!(u32).range(1..=8192))]
     cores: u32,
-    /// How much memory it may use
+    /// The amount of memory
     #[arg(long, value_name = "MIB", default_value_t = 4096, value_parser = clap::value_parser!(u32).range(16..))]
     memory: u32,
-    /// As for pct; Docker needs nesting=1,keyctl=1
+    /// Container features, in the syntax of pct; Docker needs nesting=1,keyctl=1
     #[arg(long, default_value = "nesting=1")]
     features: String,
-    /// [default: the bridge of the node's default route]
+    /// The bridge to attach the NIC to [default: the bridge of the node's default route]
     #[arg(long)]
     bridge: Option<String>,
-    /// dhcp, or a static address with its prefix length
+    /// The IPv4 address: dhcp, or a static address with its prefix length
     #[arg(long, value_name = "ADDR/PREFIX", default_value = "dhcp", value_parser = addressing)]
     ip: Addressing,
-    /// Its gateway [default: the node's on that bridge, or the node]
+    /// The default gateway [default: the node's gateway on that bridge, or else the node itself]
     #[arg(long, value_name = "ADDR")]
     gw: Option<Ipv4Addr>,
-    /// Its resolver [default: the node's]
+    /// The DNS server [default: the node's DNS server]
     #[arg(long, value_name = "ADDR")]
     nameserver: Option<Ipv4Addr>,
-    /// The NIC's firewall switch [default: 1, unless that would break the node's NAT]
+    /// The NIC's `firewall` option [default: 1, unless that would break the node's NAT]
     #[arg(long, value_name = "0|1", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
     firewall: Option<bool>,
-    /// A file of public keys for its root [default: the node's /root/.ssh/authorized_keys]
+    /// A file of SSH public keys for the container's root user [default: the node's
+    /// /root/.ssh/authorized_keys]
     #[arg(long, value_name = "FILE", alias = "ssh-public-keys")]
     ssh_key: Option<PathBuf>,
-    /// Do not test the firewall rules from inside
+    /// Do not test the firewall rules from inside the container
     #[arg(long)]
     no_verify: bool,
     #[command(flatten)]

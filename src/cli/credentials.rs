@@ -1,7 +1,8 @@
-//! Keeps a key that was pasted onto the command line out of every message, log and file.
+//! Keeps an API key that was pasted onto the command line out of all messages, logs and files.
 //!
-//! A key in a provider's format is refused before any work is done, unless the argument may hold one. Text that
-//! only looks random may be a valid name, so it is accepted, and is removed from error messages.
+//! An argument in a known provider's key format is rejected before any work is done, unless that
+//! argument may legitimately contain a key. Text that only looks random may be a valid name, so it
+//! is accepted, but is redacted from error messages.
 
 use anyhow::{Error, Result, anyhow};
 use clap::error::{ContextKind, ContextValue};
@@ -11,7 +12,8 @@ use crate::commands::run::detach::command_line;
 use crate::model::credentials::{self, Confidence, NOT_SHOWN};
 use crate::policy::Waiver;
 
-/// Arguments that may hold anything: paths, the guest's variables, and those that `secret set` refuses itself.
+/// Arguments that are not checked for keys: paths, the guest's environment variables, and the extra
+/// arguments that `secret set` rejects itself.
 const UNCHECKED: &[&str] = &[
     "source",
     "destination",
@@ -34,9 +36,12 @@ fn refusal(argument: &str) -> Error {
     )
 }
 
+/// Returns whether `value`, at `position` among the values of the argument `id`, contains a key
+/// that must be rejected.
 fn is_misplaced(id: &str, position: usize, value: &str) -> bool {
     match id {
-        // The guest's shell would repeat a program name that it cannot find. Its arguments are its own business.
+        // Check only the program name, which the guest's shell would echo in a "not found" error.
+        // The program's arguments may contain anything.
         "command" => {
             let is_assignment =
                 value.contains('=') && credentials::contains(value, Confidence::Certain);
@@ -51,7 +56,7 @@ fn is_misplaced(id: &str, position: usize, value: &str) -> bool {
     }
 }
 
-/// Fails if an argument of the command or of its subcommand holds a key.
+/// Fails if an argument of the command or of its subcommands contains a key.
 pub fn refuse_misplaced(command: &Command, matches: &ArgMatches) -> Result<()> {
     for argument in command.get_arguments() {
         let id = argument.get_id().as_str();
@@ -78,7 +83,8 @@ pub fn refuse_misplaced(command: &Command, matches: &ArgMatches) -> Result<()> {
         .map_or(Ok(()), |command| refuse_misplaced(command, matches))
 }
 
-/// Replaces clap's error about a value that holds a key, because the value's parser may quote any part of it.
+/// Returns a replacement for clap's error if the invalid value may contain a key, because a value
+/// parser may quote any part of the value.
 pub fn refuse_invalid_value(error: &clap::Error) -> Option<Error> {
     let ContextValue::String(value) = error.get(ContextKind::InvalidValue)? else {
         return None;
@@ -87,7 +93,7 @@ pub fn refuse_invalid_value(error: &clap::Error) -> Option<Error> {
     credentials::contains(value, Confidence::Possible).then(|| refusal(&argument.to_string()))
 }
 
-/// Removes the keys on this process's command line from a message, in any letter case.
+/// Redacts from `message` all keys that appear on this process's command line, ignoring case.
 pub fn redact_arguments(message: &str) -> String {
     let lower = message.to_ascii_lowercase();
     let mut ranges = Vec::new();

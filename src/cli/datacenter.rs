@@ -28,6 +28,8 @@ pub fn run(command: Datacenter, out: Output) -> Result<Passed> {
     }
 }
 
+/// Evaluates whether each admin can reach the node. Returns one report per admin, and the lockout
+/// findings.
 fn judge(firewall: &NodeFirewall, admins: &AdminAccess) -> (Vec<AdminReport>, Vec<Finding>) {
     let reports = admins
         .list()
@@ -44,7 +46,7 @@ fn check(node: &Node, from: &[IpNetwork], out: Output) -> Result<Passed> {
     let firewall = gather::firewall(node)?;
     let admins = AdminAccess::discover(node, from)?;
     let (reports, mut findings) = judge(&firewall, &admins);
-    // A broken policy may have lost its `admins`.
+    // Report errors in the policy file, because its `admins` key may have been ignored as a result.
     if from.is_empty() {
         findings.extend_from_slice(node.policy.global_errors());
     }
@@ -60,17 +62,17 @@ fn check(node: &Node, from: &[IpNetwork], out: Output) -> Result<Passed> {
     );
     let mut lines = report(&headline, &findings);
     if reports.is_empty() {
-        lines.push("Nobody is logged in over the network; name an address with --from, or for good: agentguard set defaults --admins ADDRESS".into());
+        lines.push("Nobody is logged in over the network; specify an address with --from, or set one permanently: agentguard set defaults --admins ADDRESS".into());
     } else {
         let rows = reports.iter().flat_map(|admin| {
-            let ways = [
+            let services = [
                 (format!("ssh ({})", join(&admins.ssh_ports)), &admin.ssh),
                 ("web UI (8006)".into(), &admin.web),
             ];
-            ways.map(|(way, reach)| {
+            services.map(|(service, reach)| {
                 [
                     spell(admin.address),
-                    way,
+                    service,
                     word(reach.state),
                     reach.because.clone(),
                 ]

@@ -18,29 +18,32 @@ use crate::node::guest_files::spool::Spool;
 use crate::pve::id::Vmid;
 use crate::render::changes::{groups, unlisted};
 
-/// Only for JSON is a patch held in memory.
+/// The maximum size of a patch with `--json`, the only case in which the patch is held in memory.
 const MAX_JSON_PATCH: u64 = 32 << 20;
 
 #[derive(Args)]
 pub struct DiffArgs {
+    /// The container's VMID or hostname
     vmid: Vmid,
-    /// The earlier state: a snapshot, with or without its `agentguard-`
+    /// The earlier state: a snapshot name, with or without the `agentguard-` prefix
     #[arg(default_value = "base")]
     from: String,
-    /// The later state: a snapshot, or `now`
+    /// The later state: a snapshot name, or `now` for the current state
     #[arg(default_value = "now")]
     to: String,
-    /// List every change: logs, caches, packages' files, and each file in a new directory
+    /// List every change, including logs, caches, files that belong to packages, and each file in a
+    /// new directory
     #[arg(long)]
     all: bool,
     /// Compare only this file or directory
     #[arg(long, value_name = "PATH", default_value = "/")]
     path: OsString,
-    /// Print the changes of this file or directory as a patch, which `git apply` accepts
+    /// Print the changes to this file or directory as a patch for `git apply`
     #[arg(long, value_name = "PATH", conflicts_with_all = ["all", "path"])]
     patch: Option<OsString>,
 }
 
+/// The output of `diff --json`.
 #[derive(Serialize)]
 struct Document<'a> {
     vmid: Vmid,
@@ -57,11 +60,11 @@ pub fn run(args: &DiffArgs, out: Output) -> Result<Passed> {
     if args.patch.is_some() {
         let mut spool = Spool::new()?;
         let limit = if out.json { MAX_JSON_PATCH } else { spool.room };
-        let is_for_reading = !out.json && std::io::stdout().is_terminal();
+        let is_interactive = !out.json && std::io::stdout().is_terminal();
         let missing = ask::patch(
             [&old.tree, &new.tree],
             &path,
-            !is_for_reading,
+            !is_interactive,
             limit,
             &mut spool.file,
         )?;
@@ -92,7 +95,7 @@ pub fn run(args: &DiffArgs, out: Output) -> Result<Passed> {
         inputs: Vec::new(),
     };
     let changes = ask::changes(&old.tree, &new.tree, job)?;
-    // A pager must not keep the volumes mounted.
+    // Unmount the volumes before printing, because a pager can block the output indefinitely.
     drop((old, new));
     if out.json {
         write_json(

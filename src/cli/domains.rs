@@ -28,39 +28,43 @@ use crate::pve::id::Vmid;
 pub struct DomainsArgs {
     #[command(flatten)]
     history: History,
-    /// Add the names to its `domains`, and set its egress to "allowlist" unless it or its profile is "strict"
+    /// Add the names to the container's `domains`, and set its `egress` to "allowlist" unless the
+    /// container or its profile uses "strict"
     #[arg(long, conflicts_with = "earlier")]
     apply: bool,
-    /// With --apply: say what would be done, and change nothing
+    /// With --apply: show what would be done, without changing anything
     #[arg(long, requires = "apply")]
     dry_run: bool,
-    /// With --apply: do not ask
+    /// With --apply: do not ask for confirmation
     #[arg(long, short, requires = "apply")]
     yes: bool,
 }
 
+/// A comparison of the names that a container has used with its allowlist.
 struct Review {
     vmid: Vmid,
     has_records: bool,
-    /// The entries of `domains` that apply to it, those of `[defaults]` and its profile included.
+    /// The `domains` entries that apply to the container, including those from `[defaults]` and its
+    /// profile.
     entries: Vec<String>,
-    /// Those in its own section.
+    /// The entries in the container's own policy section.
     own_entries: Vec<String>,
-    /// The names that it used, and that no entry allows.
+    /// The names that the container used and that no entry allows.
     learned: Vec<Name>,
-    /// How many more names its own list can hold.
+    /// The number of names that can still be added to the container's own list.
     room: usize,
-    /// What `--apply` leaves it with.
+    /// The egress mode that `--apply` sets.
     egress: Egress,
     in_cluster: bool,
 }
 
+/// Formats a name as it is written in the policy file.
 fn stored(name: &Name) -> String {
     DomainEntry::Domain(Domain::Exact(name.clone())).as_stored()
 }
 
-/// Returns the learned names without those that the policy would refuse as pasted keys. The guest chooses the
-/// names, so one of them must not block the others.
+/// Returns the learned names, except those that the policy parser would reject as pasted keys. The
+/// guest chooses the names, so one invalid name must not prevent the others from being applied.
 fn usable_names(names: impl Iterator<Item = Name>) -> BTreeSet<Name> {
     names
         .filter(|name| !credentials::has_key(name.as_str()))
@@ -82,7 +86,7 @@ impl Review {
             .into_iter()
             .filter(|name| !listed.iter().any(|domain| domain.matches(name)))
             .collect();
-        // Names of one site stand together.
+        // Sort by reversed labels to group the names of each domain.
         learned.sort_by_cached_key(|name| {
             name.as_str()
                 .rsplit('.')
@@ -90,8 +94,9 @@ impl Review {
                 .collect::<Vec<_>>()
         });
         let shared = file.resolve(None, policy.profile.as_ref());
-        // Under a strict profile, `learn` is only a pause.
-        let is_meant_strict = policy.egress == Egress::Strict
+        // If the profile or the defaults are strict, treat `learn` as temporary and return to
+        // strict.
+        let use_strict = policy.egress == Egress::Strict
             || (policy.egress == Egress::Learn && shared.egress == Egress::Strict);
         let own: Vec<_> = policy
             .domains
@@ -112,7 +117,7 @@ impl Review {
             room: MAX_ENTRIES
                 .saturating_sub(own.len())
                 .min(MAX_DOMAINS.saturating_sub(own_names)),
-            egress: if is_meant_strict {
+            egress: if use_strict {
                 Egress::Strict
             } else {
                 Egress::Allowlist
@@ -128,13 +133,14 @@ impl Review {
         )
     }
 
-    /// The log does not move with a container.
+    /// Returns a hint about other cluster nodes, because the log is not migrated with a container.
     fn other_nodes(&self) -> Option<String> {
         let vmid = self.vmid;
-        self.in_cluster.then(|| format!("If it has run on other nodes, `agentguard domains {vmid}` there has the names that it used there."))
+        self.in_cluster.then(|| format!("If the container has run on other nodes, run `agentguard domains {vmid}` on each to see the names that it used there."))
     }
 
-    /// A wildcard allows more than was used, so it is only ever suggested.
+    /// Returns a finding if the learned names do not fit in the list. A wildcard allows more names
+    /// than were used, so one is only suggested and never applied.
     fn too_many(&self) -> Option<Finding> {
         if self.learned.len() <= self.room {
             return None;
@@ -150,14 +156,14 @@ impl Review {
         sites.retain(|parent, names| parent.contains('.') && *names > 1);
         let vmid = self.vmid;
         let mut fix =
-            format!("to take only recent names: agentguard domains {vmid} --since 1h --apply");
+            format!("to add only recent names: agentguard domains {vmid} --since 1h --apply");
         if let Some((parent, names)) = sites.into_iter().max_by_key(|(_, names)| *names) {
             fix = format!(
                 "if you trust every name below {parent} ({names} of them): agentguard allow {vmid} '*.{parent}'\n{fix}"
             );
         }
         let message = format!(
-            "it used {} new names, but `domains` has room for {}: a list holds {MAX_ENTRIES} entries, or {MAX_DOMAINS} names with its presets",
+            "the container used {} new names, but `domains` has room for {}: the limit is {MAX_ENTRIES} entries, or {MAX_DOMAINS} names with presets expanded",
             self.learned.len(),
             self.room
         );
@@ -168,7 +174,7 @@ impl Review {
         )
     }
 
-    /// Valid TOML, whatever was learned.
+    /// Formats the review as a policy section. The output is valid TOML for any learned names.
     fn lines(&self) -> Vec<String> {
         let vmid = self.vmid;
         let mut advice = match self.too_many() {
@@ -222,7 +228,7 @@ impl Review {
                 print(self.other_nodes());
                 if self.egress == Egress::Strict {
                     print([format!(
-                        "Under strict, a port other than 443 and 80 needs: agentguard allow {vmid} NAME:PORT"
+                        "In strict mode, allow a port other than 443 and 80 with: agentguard allow {vmid} NAME:PORT"
                     )]);
                 }
             }
@@ -264,7 +270,7 @@ mod tests {
     use crate::policy::Policy;
 
     #[test]
-    fn a_learned_name_that_resembles_a_key_does_not_spoil_the_list() {
+    fn a_learned_name_that_resembles_a_key_does_not_invalidate_the_list() {
         let key = format!("sk-ant-{}", "a".repeat(40));
         let hosts = [
             "a.example",

@@ -12,27 +12,30 @@ use crate::pve::id::Vmid;
 
 #[derive(Args)]
 pub struct Login {
-    /// Who runs it [default: agent if it exists, else root]
+    /// The user to run the command as [default: agent if that user exists, otherwise root]
     #[arg(long, short)]
     user: Option<String>,
-    /// The directory in which it starts
+    /// The working directory in the container
     #[arg(long, short, value_name = "PATH")]
     workdir: Option<OsString>,
-    /// Give it a variable; NAME alone passes on its value here, which keeps a key out of `ps`
+    /// Set an environment variable; NAME alone copies the value from the current environment, which
+    /// keeps a key out of `ps` output
     #[arg(long, short, value_name = "NAME[=VALUE]")]
     env: Vec<String>,
 }
 
 #[derive(Args)]
 pub struct ExecArgs {
+    /// The container's VMID or hostname
     vmid: Vmid,
     #[command(flatten)]
     login: Login,
-    /// [default: the user's shell]
+    /// The command and its arguments [default: the user's shell]
     #[arg(trailing_var_arg = true)]
     command: Vec<OsString>,
 }
 
+/// Parses an `--env` value into the variable's name and value.
 fn variable(text: &str) -> Result<(String, OsString)> {
     let (name, value) = match text.split_once('=') {
         Some((name, value)) => (name, Some(value.into())),
@@ -42,7 +45,7 @@ fn variable(text: &str) -> Result<(String, OsString)> {
         && name
             .bytes()
             .all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
-    // Not quoted in the message, since it may be a key that lacks its name.
+    // Do not quote the text in the error, because it may be a key that was given without `NAME=`.
     ensure!(
         is_name,
         "--env takes NAME or NAME=VALUE, and a name has only letters, digits and _"
@@ -56,8 +59,9 @@ fn variable(text: &str) -> Result<(String, OsString)> {
 }
 
 impl Login {
+    /// Builds the command to run in the guest from these options and the argument list.
     pub fn command(&self, words: &[OsString]) -> Result<GuestCommand> {
-        // The guest would repeat an unknown name, which may be a pasted key.
+        // The guest would echo an unknown user name, which may be a pasted key.
         let is_name = |user: &String| user.len() <= 32 && !user.contains([':', '/']);
         ensure!(
             self.user.iter().all(is_name),

@@ -18,11 +18,11 @@ fn layer_name(vmid: Vmid, layer: &Layer) -> String {
     match layer.layer {
         "guest" => format!("{vmid}.fw"),
         "host" => "host.fw".into(),
-        ours => ours.into(),
+        name => name.into(),
     }
 }
 
-/// One answer for all of the target.
+/// Prints a single verdict for the whole target, with one row per firewall layer.
 fn show_layers(
     vmid: Vmid,
     target: &Opening,
@@ -50,7 +50,7 @@ fn show_layers(
     Ok(Passed(is_open))
 }
 
-/// An example for each rule that decides some of the target.
+/// Prints one example flow for each rule that decides part of the target.
 fn show_parts(
     vmid: Vmid,
     target: &Opening,
@@ -112,7 +112,8 @@ fn show_parts(
     Ok(Passed(is_open))
 }
 
-/// An entry means TCP unless it says UDP, and a ping if it has neither a port nor a protocol.
+/// Explains `target`. An address entry is evaluated as TCP unless it specifies UDP, and as a ping
+/// if it has neither a port nor a protocol.
 pub fn run(vmid: Vmid, target: &Opening, out: Output) -> Result<Passed> {
     let situation = situation_of(vmid, None)?;
     let mut what = target.to_string();

@@ -28,16 +28,19 @@ use crate::sys::clock;
 
 #[derive(Args)]
 pub struct History {
+    /// The container's VMID or hostname
     pub vmid: Vmid,
-    /// An age such as 10m, 2h or 7d, or a time such as '2026-03-01 14:30'
+    /// Use only log entries since this time: an age such as 10m, 2h or 7d, or a local time such as
+    /// '2026-03-01 14:30'
     #[arg(long, value_name = "TIME", value_parser = parse_since)]
     since: Option<i64>,
-    /// Show the lines of earlier containers with this VMID instead
+    /// Use the log entries of earlier containers that had this VMID instead
     #[arg(long)]
     earlier: bool,
 }
 
-/// Seconds since the epoch, from an age such as `10m`, or from a date with or without a time of day.
+/// Parses an age such as `10m`, or a date with an optional time of day, into seconds since the
+/// epoch.
 fn parse_since(text: &str) -> Result<i64, String> {
     let age = values::seconds(text.trim_end_matches(" ago")).map(i64::from);
     let format = format_description!("[year]-[month]-[day] [hour]:[minute]:[second]");
@@ -68,9 +71,9 @@ fn request(request: &Request) -> String {
     } = request;
     let outcome = refused
         .as_ref()
-        .map_or(format!("sent {sent} B, received {received} B"), |why| {
+        .map_or(format!("sent {sent} B, received {received} B"), |reason| {
             format!(
-                "{}: {why}",
+                "{}: {reason}",
                 if request.is_denied() {
                     "refused"
                 } else {
@@ -98,17 +101,21 @@ fn line(vmid: Vmid, event: &Event) -> String {
             .as_ref()
             .map(|command| format!("to permit: {command}")),
     ];
-    let what = parts.into_iter().flatten().collect::<Vec<_>>().join("  ");
+    let details = parts.into_iter().flatten().collect::<Vec<_>>().join("  ");
     format!(
         "{}  {:10}  {}",
         local_time(event.time),
         word(event.kind),
-        plain(&what)
+        plain(&details)
     )
 }
 
 impl History {
-    /// A log outlives its container. Then it is that of the last container with this VMID.
+    /// Filters the events by container and time, and withdraws `allow` suggestions that would
+    /// expose a protected address.
+    ///
+    /// A log outlives its container. If the container no longer exists, the last one with this VMID
+    /// is selected.
     fn select(&self, mut events: Vec<Event>) -> Vec<Event> {
         if events.is_empty() {
             return events;
@@ -127,7 +134,8 @@ impl History {
         if !events.iter().any(suggests_an_address) {
             return events;
         }
-        // If the admins cannot be found out, any address could be theirs.
+        // If the admins' addresses cannot be determined, any address could be one of them, so
+        // suggest none.
         let protected = gather::node().and_then(|node| admins::protected(&node));
         let reconsider = |event: Event| match &protected {
             Ok(protected) => denials::reconsider(event, protected),
@@ -139,7 +147,8 @@ impl History {
         events.into_iter().map(reconsider).collect()
     }
 
-    /// Only an empty log needs the VMID to be a guarded container here.
+    /// Reads the selected events. If the log is empty, fails unless the VMID is a guarded container
+    /// on this node.
     pub fn read(&self, reader: &mut Reader) -> Result<Vec<Event>> {
         let events = reader.read();
         if events.is_empty() {
@@ -151,7 +160,7 @@ impl History {
 
 pub fn run(history: &History, follow: bool, out: Output) -> Result<Passed> {
     let vmid = history.vmid;
-    // What is on disk can be shown even if the rest cannot be written.
+    // Ignore errors: the existing log can be shown even if the pending entries cannot be written.
     let _ = settle(vmid);
     let mut reader = Reader::new(vmid, &Stream::ALL);
     let mut events = history.read(&mut reader)?;
@@ -170,7 +179,7 @@ pub fn run(history: &History, follow: bool, out: Output) -> Result<Passed> {
             } else {
                 line(vmid, event)
             };
-            // Any failure but a closed pipe is reported when the command has returned.
+            // Any write error other than a broken pipe is reported after the command returns.
             if Stdout.write_all((text + "\n").as_bytes()).is_err() {
                 return Ok(Passed(true));
             }

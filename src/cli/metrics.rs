@@ -1,25 +1,28 @@
-//! `agentguard status --prometheus`: the text format, for node_exporter's textfile collector.
+//! `agentguard status --prometheus`: metrics in the Prometheus text format, for node_exporter's
+//! textfile collector.
 
 use super::output::word;
 use crate::commands::status::{Kernel, State, Status};
 use crate::model::text::plain;
 use crate::render::nft::Dropped;
 
+/// Escapes a label value.
 fn label(text: &str) -> String {
     plain(text).replace('\\', r"\\").replace('"', "\\\"")
 }
 
+/// Formats a metric family: its `HELP` and `TYPE` lines, followed by its samples.
 fn family(name: &str, help: &str, samples: impl IntoIterator<Item = (String, i64)>) -> Vec<String> {
     let kind = if name.ends_with("_total") {
         "counter"
     } else {
         "gauge"
     };
-    let head = [
+    let header = [
         format!("# HELP agentguard_{name} {help}"),
         format!("# TYPE agentguard_{name} {kind}"),
     ];
-    head.into_iter()
+    header.into_iter()
         .chain(
             samples
                 .into_iter()
@@ -28,15 +31,16 @@ fn family(name: &str, help: &str, samples: impl IntoIterator<Item = (String, i64
         .collect()
 }
 
-/// Covers only this node's containers, since each node reports its own.
+/// Formats all metrics. Only this node's containers are included, because each node reports its
+/// own.
 pub fn lines(all: &[Status], service_is_up: bool) -> Vec<String> {
-    let here = || all.iter().filter(|status| status.state != State::Unknown);
+    let local = || all.iter().filter(|status| status.state != State::Unknown);
     let each = |value: fn(&Status) -> Option<i64>| {
-        here().filter_map(move |status| {
+        local().filter_map(move |status| {
             Some((format!("{{vmid=\"{}\"}}", status.vmid), value(status)?))
         })
     };
-    let info = here().map(|s| {
+    let info = local().map(|s| {
         (
             format!(
                 "{{vmid=\"{}\",name=\"{}\",egress=\"{}\"}}",
@@ -48,16 +52,16 @@ pub fn lines(all: &[Status], service_is_up: bool) -> Vec<String> {
         )
     });
     let mut blocked = Vec::new();
-    for status in here() {
+    for status in local() {
         let Some(drops) = &status.blocked else {
             continue;
         };
-        for why in Dropped::ALL
+        for reason in Dropped::ALL
             .into_iter()
-            .filter(|why| *why != Dropped::Proof)
+            .filter(|reason| *reason != Dropped::Proof)
         {
-            let labels = format!("{{vmid=\"{}\",reason=\"{}\"}}", status.vmid, word(why));
-            let packets = drops.get(&why).copied().unwrap_or(0);
+            let labels = format!("{{vmid=\"{}\",reason=\"{}\"}}", status.vmid, word(reason));
+            let packets = drops.get(&reason).copied().unwrap_or(0);
             blocked.push((labels, i64::try_from(packets).unwrap_or(i64::MAX)));
         }
     }
@@ -107,7 +111,7 @@ pub fn lines(all: &[Status], service_is_up: bool) -> Vec<String> {
         ),
         family(
             "proxy_refused_total",
-            "Connections and requests that the proxy did not pass on.",
+            "Connections and requests that the proxy did not forward.",
             each(|s| s.proxy?.refused.try_into().ok()),
         ),
         family(
@@ -117,7 +121,7 @@ pub fn lines(all: &[Status], service_is_up: bool) -> Vec<String> {
         ),
         family(
             "proxy_received_bytes_total",
-            "Bytes received over them.",
+            "Bytes received over the proxy's closed connections.",
             each(|s| s.proxy?.received.try_into().ok()),
         ),
         family(
@@ -127,7 +131,7 @@ pub fn lines(all: &[Status], service_is_up: bool) -> Vec<String> {
         ),
         family(
             "snapshot_bytes",
-            "The space that only the container's snapshots hold, where the storage can tell.",
+            "Space used only by the container's snapshots, if the storage reports it.",
             each(|s| s.snapshot_bytes?.try_into().ok()),
         ),
         family(

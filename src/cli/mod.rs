@@ -1,4 +1,4 @@
-//! The commands that an admin types.
+//! The command-line interface: argument parsing, dispatch and output.
 
 pub mod args;
 mod change;
@@ -56,10 +56,12 @@ use crate::watch;
 use args::{Change, Cli, Command, Internal};
 use output::{AlreadyShown, Output, Passed};
 
+/// The exit status that a shell reports for a process killed by SIGPIPE.
 const BROKEN_PIPE: u8 = 141;
 
+/// Parses the command line, runs the command, and reports any error.
 pub fn run() -> ExitCode {
-    // Looked for here, since a command line that cannot be parsed must get its error as JSON too.
+    // Detect `--json` before parsing, so that a parse error is also reported as JSON.
     let json = command_line()
         .into_iter()
         .take_while(|word| word != "--")
@@ -68,7 +70,8 @@ pub fn run() -> ExitCode {
     let outcome = parse(out).and_then(|cli| dispatch(cli.command, out));
     let outcome = match output::write_failure() {
         None => outcome,
-        // The reader, such as `head`, has left. A command whose output is its whole work ends as SIGPIPE would end it.
+        // The reader, such as `head`, closed the pipe. A command that failed only for that reason
+        // exits as if killed by SIGPIPE.
         Some(std::io::ErrorKind::BrokenPipe) => outcome.or_else(|error| {
             if output::is_broken_pipe(&error) {
                 Ok(BROKEN_PIPE)
@@ -90,7 +93,8 @@ pub fn run() -> ExitCode {
     }
 }
 
-/// `exec` and `run` leave the lower statuses to their command.
+/// Returns the exit status for an error. `exec` and `run` use 125, because lower values belong to
+/// the guest command.
 fn failure_status() -> u8 {
     let command = command_line()
         .into_iter()
@@ -103,7 +107,8 @@ fn failure_status() -> u8 {
     }
 }
 
-/// For `agentguard 101 quarantine`, and whatever else starts with a VMID and is no call of the hook.
+/// Returns an error message if the command line starts with a VMID, as in `agentguard 101
+/// quarantine`. Hook invocations never reach this function.
 fn misplaced_vmid() -> Option<String> {
     let words: Vec<_> = command_line()
         .into_iter()
@@ -128,7 +133,8 @@ fn misplaced_vmid() -> Option<String> {
     })
 }
 
-/// A bad value gets one line like any other error. Usage and help are clap's to print.
+/// Parses the command line. An invalid value is reported on one line like any other error; clap
+/// prints usage errors and help.
 fn parse(out: Output) -> Result<Cli> {
     if let Some(problem) = misplaced_vmid() {
         bail!(problem);
@@ -164,7 +170,9 @@ fn parse(out: Output) -> Result<Cli> {
     Ok(Cli::from_arg_matches(&matches)?)
 }
 
-/// A stray word would widen what is revoked, as `udp` does in `ADDR udp`. So it passes only if the policy has it.
+/// Rejects a name that is not a valid target, unless the policy already contains it.
+///
+/// A stray word would otherwise widen the revocation: `ADDR udp` would revoke all of `ADDR`.
 fn refuse_stray_words(vmid: Vmid, openings: &[Opening]) -> Result<()> {
     for opening in openings {
         if let Opening::Name(entry) = opening
@@ -180,7 +188,7 @@ fn refuse_stray_words(vmid: Vmid, openings: &[Opening]) -> Result<()> {
     Ok(())
 }
 
-/// Returns the exit status.
+/// Runs a command and returns its exit status.
 fn dispatch(command: Command, out: Output) -> Result<u8> {
     ensure!(nix::unistd::geteuid().is_root(), container::NEEDS_ROOT);
     let simple = |Change { vmid, mode }, work: fn(&mut Steps, _) -> _| {

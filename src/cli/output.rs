@@ -1,4 +1,4 @@
-//! Text or JSON on standard output. Colour only on a terminal.
+//! Writes text or JSON to standard output. Colour is used only on a terminal.
 
 use std::fmt::Display;
 use std::io::{self, BufWriter, IsTerminal, Write};
@@ -17,12 +17,14 @@ use crate::sys::stdio::Blocking;
 #[must_use]
 pub struct Passed(pub bool);
 
+/// The output format that the user selected.
 #[derive(Clone, Copy)]
 pub struct Output {
     pub json: bool,
 }
 
-/// An error that the command has reported in its own output. Only the exit status is left to do.
+/// An error that the command has already reported in its output. The caller only sets the exit
+/// status.
 #[derive(Debug)]
 pub struct AlreadyShown;
 
@@ -34,19 +36,22 @@ impl Display for AlreadyShown {
 
 impl std::error::Error for AlreadyShown {}
 
+/// Builds the JSON document for an error, with any keys from the command line redacted.
 pub fn error_json(message: &str) -> serde_json::Value {
     serde_json::json!({ "ok": false, "error": redact_arguments(message) })
 }
 
 impl Output {
-    /// On one line, so that it fits into the stream of `log --follow` too.
+    /// Prints an error as JSON, if JSON was selected. The error is one line, so that it also fits
+    /// the `log --follow` stream.
     pub fn show_error(self, message: &str) {
         if self.json {
             print([error_json(message)]);
         }
     }
 
-    /// The lines must be safe to show already.
+    /// Prints either `json` or `lines`. The caller must already have sanitized the lines for the
+    /// terminal.
     pub fn show(
         self,
         json: serde_json::Value,
@@ -61,10 +66,11 @@ impl Output {
     }
 }
 
-/// The first failure to write to standard output.
+/// The first error from writing to standard output.
 static FAILURE: OnceLock<io::ErrorKind> = OnceLock::new();
 
-/// Standard output, for a caller that needs to know when a write fails.
+/// An unbuffered standard output that returns write errors and records the first one for
+/// [`write_failure`].
 pub struct Stdout;
 
 impl Write for Stdout {
@@ -79,6 +85,7 @@ impl Write for Stdout {
     }
 }
 
+/// Returns the first error from writing to standard output, if any.
 pub fn write_failure() -> Option<io::ErrorKind> {
     FAILURE.get().copied()
 }
@@ -101,7 +108,8 @@ fn write_lines(
     output.flush()
 }
 
-/// Prints lines without interrupting the command's work. A failure is reported when the command has finished.
+/// Prints lines to standard output. A write error does not interrupt the command, and is reported
+/// after it finishes.
 pub fn print(lines: impl IntoIterator<Item = impl Display>) {
     let _ = write_lines(Stdout, lines);
 }
@@ -110,7 +118,7 @@ pub fn print_to_stderr(lines: impl IntoIterator<Item = impl Display>) {
     let _ = write_lines(Blocking(io::stderr()), lines);
 }
 
-/// Writes a document without holding its text in memory.
+/// Serializes a document to `output` without buffering all of its text in memory.
 pub fn write_json(document: &impl serde::Serialize, output: impl Write) -> Result<()> {
     let mut output = BufWriter::new(output);
     serde_json::to_writer_pretty(&mut output, document)?;
@@ -118,7 +126,7 @@ pub fn write_json(document: &impl serde::Serialize, output: impl Write) -> Resul
     Ok(output.flush()?)
 }
 
-/// One line on standard error.
+/// Prints an error as one line on standard error, with keys redacted.
 pub fn complain(error: &anyhow::Error) {
     print_to_stderr([format!(
         "agentguard: {}",
@@ -126,7 +134,7 @@ pub fn complain(error: &anyhow::Error) {
     )]);
 }
 
-/// To the second, in the node's time zone.
+/// Formats a Unix timestamp in the node's time zone, to the second.
 pub fn local_time(seconds: i64) -> String {
     let time = OffsetDateTime::from_unix_timestamp(seconds).unwrap_or(OffsetDateTime::UNIX_EPOCH);
     let local = UtcOffset::local_offset_at(time)
@@ -140,7 +148,8 @@ pub fn local_time(seconds: i64) -> String {
         .unwrap_or_default()
 }
 
-/// Green if good, else red.
+/// Colours a line green if `good` and red otherwise, unless standard output is not a terminal or
+/// `NO_COLOR` is set.
 pub fn coloured(line: String, good: bool) -> String {
     if std::io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none() {
         return format!("\x1b[{}m{line}\x1b[0m", if good { 32 } else { 31 });
@@ -148,7 +157,7 @@ pub fn coloured(line: String, good: bool) -> String {
     line
 }
 
-/// Aligned columns, one line per row after the header's.
+/// Formats a table with aligned columns. Returns the header line, followed by one line per row.
 pub fn table<const N: usize>(
     header: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
@@ -167,6 +176,7 @@ pub fn table<const N: usize>(
         .collect()
 }
 
+/// Returns the string that a value serializes to, such as the name of an enum variant.
 pub fn word(value: impl serde::Serialize) -> String {
     serde_json::to_value(value)
         .ok()

@@ -1,4 +1,5 @@
-//! `agentguard run`. Standard output is the command's, so all else goes to standard error.
+//! `agentguard run`. Standard output is reserved for the guest command, so agentguard's own
+//! messages go to standard error.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
@@ -29,37 +30,41 @@ use crate::policy::{Opening, typed};
 use crate::pve::id::Vmid;
 use crate::sys::stdio::Blocking;
 
-/// The exit status of `exec` and `run` for a failure of their own.
+/// The exit status of `exec` and `run` when agentguard itself fails.
 pub const OWN_FAILURE: u8 = 125;
-/// As if SIGTERM had ended it.
+/// The exit status that a shell reports for a process killed by SIGTERM.
 const TERMINATED: u8 = 143;
 
 #[derive(Args)]
 pub struct RunArgs {
-    /// The container whose base is copied
+    /// The container whose base snapshot is copied
     vmid: Vmid,
-    /// A name for `agentguard runs` [default: the container's hostname and the run's number]
+    /// The name of the run in `agentguard runs` [default: the container's hostname and the run's
+    /// number]
     #[arg(long)]
     name: Option<RunName>,
-    /// Return when the command has started, and leave the run in the background
+    /// Run in the background, and return as soon as the command has started
     #[arg(long, short)]
     detach: bool,
-    /// Allow this target for this run only, in any form that `agentguard allow` takes; may be repeated
+    /// Allow this target for this run only, in any form that `agentguard allow` accepts; may be
+    /// repeated
     #[arg(long, value_name = "TARGET", value_delimiter = ',', value_parser = typed::target)]
     allow: Vec<Opening>,
-    /// Copy this from the node before the command, which starts in the first such directory
+    /// Copy DIR on the node to PATH in the copy before the command starts; the first directory
+    /// copied is the default working directory; may be repeated
     #[arg(long, value_name = "DIR:PATH")]
     copy: Vec<OsString>,
-    /// Copy this to the node afterwards; DIR must be new or empty
+    /// Copy PATH in the copy to DIR on the node after the command ends; DIR must be new or empty;
+    /// may be repeated
     #[arg(long, value_name = "PATH:DIR")]
     out: Vec<OsString>,
-    /// End the command after this time, such as 30m or 2h
+    /// Terminate the command after this time, such as 30m or 2h
     #[arg(long = "for", value_name = "TIME", value_parser = values::duration)]
     limit: Option<Duration>,
-    /// Keep the copy; it is restarted when the command has ended
+    /// Keep the copy instead of destroying it; the copy is restarted after the command ends
     #[arg(long)]
     keep: bool,
-    /// Write the whole report there, as JSON
+    /// Write the full report to this file, as JSON
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
     #[command(flatten)]
@@ -68,10 +73,12 @@ pub struct RunArgs {
     address: CopyAddress,
     #[command(flatten)]
     size: MaxSize,
+    /// The command and its arguments
     #[arg(trailing_var_arg = true, required = true)]
     command: Vec<OsString>,
 }
 
+/// Splits a `--copy` or `--out` value into its two paths. `example` appears in error messages.
 fn two_paths<'a>(text: &'a OsStr, example: &str) -> Result<(&'a OsStr, &'a OsStr)> {
     let parts =
         split_at_colon(text).filter(|(first, second)| !first.is_empty() && !second.is_empty());
@@ -86,7 +93,8 @@ fn two_paths<'a>(text: &'a OsStr, example: &str) -> Result<(&'a OsStr, &'a OsStr
 }
 
 fn mapping(node: &OsStr, guest: &OsStr) -> Result<Mapping> {
-    // The guest's path is compared with others, so `/srv/app/` and `/srv/./app` become `/srv/app`.
+    // Normalize the guest path, because it is compared with others: `/srv/app/` and `/srv/./app`
+    // become `/srv/app`.
     Ok(Mapping {
         node: node_path(node)?,
         guest: guest_path(guest)?.components().collect(),
@@ -125,24 +133,25 @@ fn options(args: &RunArgs, out: Output) -> Result<RunOptions> {
     })
 }
 
-/// Empty from now on, so that an earlier report never passes for this run's. But our own output stays whole.
+/// Opens and truncates the report file, so that an earlier report is never mistaken for this run's.
+/// The file is not truncated if it is this process's standard output or standard error.
 fn open_report(path: &Path) -> std::io::Result<File> {
     let file = File::options().append(true).create(true).open(path)?;
-    let own = file.metadata()?;
-    let is_it = |stream| {
-        fs::metadata(stream).is_ok_and(|it| (it.dev(), it.ino()) == (own.dev(), own.ino()))
+    let report = file.metadata()?;
+    let is_same_file = |stream| {
+        fs::metadata(stream).is_ok_and(|other| (other.dev(), other.ino()) == (report.dev(), report.ino()))
     };
-    if own.is_file()
+    if report.is_file()
         && !["/proc/self/fd/1", "/proc/self/fd/2"]
             .into_iter()
-            .any(is_it)
+            .any(is_same_file)
     {
         file.set_len(0)?;
     }
     Ok(file)
 }
 
-/// Says that the command is about to start. A detached run then lets its caller return.
+/// Reports that the command is about to start. A detached run then lets the launching process exit.
 fn announce(record: &RunRecord, is_detached: bool, out: Output) -> Result<()> {
     let vmid = record.vmid().context("the run has no copy")?;
     let line = format!("{record} has started in CT {vmid}");
@@ -176,7 +185,8 @@ pub fn run(args: &RunArgs, out: Output) -> Result<u8> {
         .map(|path| node_path(path.as_os_str()))
         .transpose()?;
     let cannot_write = |path: &PathBuf| format!("cannot write the report to {}", path.display());
-    // Now, so that a wrong path costs no work, and so that no file from the guest can take its place.
+    // Open the file now, so that a bad path fails before any work is done, and so that a file from
+    // the guest cannot replace it.
     let open = |path: &PathBuf| open_report(path).with_context(|| cannot_write(path));
     let file = report_path.as_ref().map(open).transpose()?;
 
@@ -185,7 +195,7 @@ pub fn run(args: &RunArgs, out: Output) -> Result<u8> {
         dry_run: false,
         yes: true,
     };
-    // Under --json, no step is printed.
+    // Use JSON mode because it suppresses the progress lines.
     let quiet = Output { json: true };
     let prepared = change::make(mode, quiet, |steps| {
         Run::prepare(steps, &options).inspect_err(|error| {
@@ -214,7 +224,7 @@ pub fn run(args: &RunArgs, out: Output) -> Result<u8> {
     }
     let run = prepared.result;
     announce(run.record(), args.detach, out)?;
-    // The spinner would draw over the command's output.
+    // Show no progress, because the spinner would overwrite the command's output.
     let (record, report) = run.finish(&mut Steps::silent());
 
     let written = file

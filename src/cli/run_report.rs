@@ -1,4 +1,4 @@
-//! The brief report of a run, for `run` and `runs show`.
+//! The text summary of a run, for `run` and `runs show`.
 
 use std::path::Path;
 
@@ -10,9 +10,10 @@ use crate::model::run::{KeepReason, RunRecord};
 use crate::model::text::{count, display_path, join, shell_word};
 use crate::render::changes::{file_lines, groups, unlisted};
 
-/// How many entries of each list are shown.
+/// The number of entries shown from a long list.
 const BRIEF: usize = 10;
 
+/// Shortens a long list to its first entries, followed by "and N more".
 fn first_few(items: impl IntoIterator<Item = String>, indent: &str) -> Vec<String> {
     let mut items: Vec<_> = items.into_iter().collect();
     if items.len() > BRIEF + 1 {
@@ -31,10 +32,11 @@ fn is_dotfile(change: &Change) -> bool {
     change.area == Area::Other
         && in_home
             .or(change.path.strip_prefix("/root/"))
-            .is_some_and(|it| it.starts_with('.'))
+            .is_some_and(|path| path.starts_with('.'))
 }
 
-/// Returns whether the change is the work that the user asked for.
+/// Returns whether the change is to the user's files: in a repository, or under a `--copy` or
+/// `--out` path.
 fn is_users(record: &RunRecord, change: &Change) -> bool {
     let paths = record
         .inputs
@@ -44,15 +46,15 @@ fn is_users(record: &RunRecord, change: &Change) -> bool {
 }
 
 fn change_lines(record: &RunRecord, report: &Report, changes: &Changes) -> Vec<String> {
-    let (users, others): (Vec<_>, Vec<_>) = changes
+    let (user_changes, others): (Vec<_>, Vec<_>) = changes
         .files
         .iter()
         .partition(|change| is_users(record, change));
     let (dotfiles, others): (Vec<_>, Vec<_>) =
         others.into_iter().partition(|change| is_dotfile(change));
     let mut sections = Vec::new();
-    if !users.is_empty() {
-        sections.push(("Your files".into(), file_lines(&users, true)));
+    if !user_changes.is_empty() {
+        sections.push(("Your files".into(), file_lines(&user_changes, true)));
     }
     for commits in report
         .commits
@@ -93,7 +95,8 @@ fn change_lines(record: &RunRecord, report: &Report, changes: &Changes) -> Vec<S
     lines
 }
 
-/// Warns about lost changes that are the user's work. Without any `--out`, each listed change may be that.
+/// Returns a warning if changes to the user's files were discarded with the copy. Without any
+/// `--out`, every change outside the dotfiles counts.
 fn discard_warning(record: &RunRecord, report: &Report) -> Option<String> {
     let outputs = || record.outputs.iter().map(|output| &output.guest);
     let matters = |change: &&Change| {
@@ -173,8 +176,9 @@ fn network_lines(report: &Report) -> Vec<String> {
     lines
 }
 
+/// Explains why the copy was kept, and how to recover its files and remove it.
 fn kept_lines(record: &RunRecord, report: &Report) -> Vec<String> {
-    let Some((vmid, why)) = report.vmid.zip(report.kept.as_ref()) else {
+    let Some((vmid, reason)) = report.vmid.zip(report.kept.as_ref()) else {
         return Vec::new();
     };
     let first = match record.kept {
@@ -183,7 +187,7 @@ fn kept_lines(record: &RunRecord, report: &Report) -> Vec<String> {
         _ => String::new(),
     };
     let mut lines = vec![format!(
-        "agentguard: CT {vmid} is kept, because {why}; to remove it: {first}agentguard destroy {vmid}"
+        "agentguard: CT {vmid} is kept, because {reason}; to remove it: {first}agentguard destroy {vmid}"
     )];
     for (path, saved) in &report.salvaged {
         lines.push(format!(
@@ -215,7 +219,7 @@ fn kept_lines(record: &RunRecord, report: &Report) -> Vec<String> {
     lines
 }
 
-/// Returns all that follows the report's first line.
+/// Returns the lines of the summary that follow its headline.
 pub fn details(record: &RunRecord, report: &Report) -> Vec<String> {
     let mut lines = report
         .changes

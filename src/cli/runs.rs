@@ -27,33 +27,34 @@ const MAX_LISTED_COMMAND: usize = 50;
 
 #[derive(Subcommand)]
 pub enum RunsCommand {
-    /// List this node's runs, and the copies that they have kept
+    /// List the runs on this node, and the copies that were kept
     List {
-        /// Only the runs of this container
+        /// List only the runs of this container
         vmid: Option<Vmid>,
     },
     /// Show a run's command, times, status and report
     Show {
-        /// The run's number, or its name for the latest run with that name
+        /// The run's number or name; a name selects the latest run with that name
         run: String,
     },
     /// Print what a run's command wrote to standard output and standard error
     Logs {
-        /// The run's number, or its name for the latest run with that name
+        /// The run's number or name; a name selects the latest run with that name
         run: String,
-        /// Keep printing until the run has ended
+        /// Print new output until the run ends
         #[arg(long, short)]
         follow: bool,
     },
-    /// End a run's command, and wait until its work has been copied out
+    /// Terminate a run's command, and wait until its output files have been copied out
     Stop {
-        /// The run's number, or its name for the latest run with that name
+        /// The run's number or name; a name selects the latest run with that name
         run: String,
         #[command(flatten)]
         mode: Mode,
     },
 }
 
+/// Returns the run's duration so far, or `None` if its command has not started.
 fn seconds(record: &RunRecord) -> Option<i64> {
     Some(record.ended.unwrap_or_else(clock::now) - record.started?)
 }
@@ -139,7 +140,7 @@ fn show(record: &RunRecord, out: Output) -> Result<()> {
         record.state()
     )];
     let mut field =
-        |name: &str, value: Option<String>| lines.extend(value.map(|it| format!("  {name}: {it}")));
+        |name: &str, value: Option<String>| lines.extend(value.map(|text| format!("  {name}: {text}")));
     field("Command", Some(plain_line(&record.command_line())));
     field("Copy", record.vmid().map(|vmid| format!("CT {vmid}")));
     field(
@@ -170,10 +171,10 @@ fn show(record: &RunRecord, out: Output) -> Result<()> {
     out.show(document, lines)
 }
 
-/// Prints recorded output, whose frames may end in the middle of a character.
+/// Prints recorded output. A frame may end in the middle of a UTF-8 sequence.
 struct Printer {
     out: Output,
-    /// For each of the two streams, the beginning of a character whose end has not been read yet.
+    /// The incomplete UTF-8 sequence at the end of the previous frame, for stdout and for stderr.
     incomplete: [Vec<u8>; 2],
 }
 
@@ -201,7 +202,7 @@ impl Printer {
         if self.out.json {
             let name = if is_stdout { "stdout" } else { "stderr" };
             let line = json!({ "stream": name, "text": self.decode(stream, data) }).to_string();
-            // JSON escapes only the first block of control characters.
+            // JSON escapes only the C0 control characters, so escape DEL and the C1 range here.
             let escape = |c: char| {
                 if c.is_control() {
                     format!("\\u{:04x}", u32::from(c))
@@ -257,7 +258,7 @@ pub fn run(command: RunsCommand, out: Output) -> Result<Passed> {
                 if record.failed {
                     steps.findings.push(Finding::warn(
                         Id::Step,
-                        "a step of the run has failed; its report says which",
+                        "a step of the run has failed; see the run's report for details",
                     ));
                 }
                 steps.set_field("run", record.number);

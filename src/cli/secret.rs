@@ -21,15 +21,17 @@ const PATIENCE: Duration = Duration::from_secs(300);
 
 #[derive(Subcommand)]
 pub enum SecretCommand {
-    /// Store a key, which comes from a prompt or from standard input
+    /// Store an API key, read from a prompt or from standard input
     ///
-    /// anthropic, openai, gemini and github know their hosts, paths, header and variables. Any other needs --host,
-    /// and --header or --basic. Without options, a secret that exists gets only its new value.
+    /// The secrets anthropic, openai, gemini and github have built-in hosts, paths, headers and
+    /// environment variables. Any other secret requires --host, and either --header or --basic. If
+    /// the secret exists and no options are given, only its value is replaced.
     Set(Box<SetSecret>),
-    /// Show each secret's hosts and containers, and never its value
+    /// List the secrets with their hosts and containers; values are never shown
     List,
-    /// Remove a secret; it is refused from the next request on
+    /// Remove a secret; further requests that use it are refused
     Remove {
+        /// The name of the secret
         name: String,
         #[command(flatten)]
         mode: Mode,
@@ -38,35 +40,40 @@ pub enum SecretCommand {
 
 #[derive(Args)]
 pub struct SetSecret {
+    /// The name of the secret
     name: String,
-    /// Caught here, since the usual error would repeat it.
+    /// Collects extra arguments, because clap's error would print them and they may be a key.
     #[arg(hide = true)]
     stray: Vec<String>,
-    /// A server that may get it, over HTTPS
+    /// A host to which the secret may be sent, over HTTPS
     #[arg(long, value_name = "NAME[:PORT]", value_delimiter = ',')]
     host: Vec<String>,
-    /// The address of a host on the LAN [default: the one that its name has now]
+    /// The IP address of a host on the LAN [default: the address that its name currently resolves
+    /// to]
     #[arg(long, value_name = "ADDR")]
     address: Option<String>,
-    /// The header that carries it, such as 'Authorization: Bearer {}'
+    /// The HTTP header that carries the secret, such as 'Authorization: Bearer {}'
     #[arg(long, value_name = "NAME: TEXT")]
     header: Option<String>,
-    /// Send it as this user's password, with HTTP's Basic scheme
+    /// Send the secret as this user's password, using HTTP Basic authentication
     #[arg(long, value_name = "USER", conflicts_with = "header")]
     basic: Option<String>,
-    /// A variable in which the container gets a placeholder
+    /// An environment variable that is set to a placeholder for the secret in the container
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     env: Vec<String>,
-    /// A path that it serves, such as '/api/v1/*'; only a final * crosses a / [default: the known ones, or with --host all]
+    /// A URL path that the secret applies to, such as '/api/v1/*'; only a trailing * matches a /
+    /// [default: the built-in paths, or all paths with --host]
     #[arg(long, value_name = "PATH", value_delimiter = ',')]
     path: Vec<String>,
-    /// A method that it serves on those paths; a git secret needs --path with it [default: all]
+    /// An HTTP method that is allowed on those paths; for a git secret, this requires --path
+    /// [default: all]
     #[arg(long, value_name = "METHOD", value_delimiter = ',')]
     method: Vec<String>,
-    /// A git repository that it may clone and fetch
+    /// A git repository that the container may clone and fetch
     #[arg(long, value_name = "OWNER/NAME", value_delimiter = ',')]
     repo: Vec<String>,
-    /// The branches that it may push to, such as 'agent/*' [default: with --repo, none]
+    /// The branches that the container may push to, such as 'agent/*' [default: none if --repo is
+    /// given]
     #[arg(long, value_name = "PATTERN", value_delimiter = ',')]
     branches: Vec<String>,
     #[command(flatten)]
@@ -97,10 +104,10 @@ fn read_value(name: &SecretName) -> Result<String> {
 fn set(args: SetSecret, out: Output) -> Result<Passed> {
     ensure!(
         args.stray.is_empty(),
-        "it takes one name, and reads the value from a prompt or standard input; if you typed a key, it is now in your shell's history"
+        "this command takes one name, and reads the value from a prompt or standard input; if you typed a key, it is now in your shell's history"
     );
     let name = name(&args.name)?;
-    // It is parsed here because clap's error would quote the value, which may be a key.
+    // Parse the address here, because clap's error would quote the value, which may be a key.
     let address = args.address.map(|text| text.trim().parse()).transpose();
     let address =
         address.map_err(|_| anyhow!("write --address as an IPv4 address, such as 192.168.1.20"))?;

@@ -17,10 +17,11 @@ use crate::model::secret::SecretName;
 use crate::policy::{KeyChange, parse_admin, typed};
 use crate::pve::id::Vmid;
 
+/// The policy section that `set` changes.
 #[derive(Clone)]
 enum Subject {
     Container(Vmid),
-    /// A profile, or else the defaults.
+    /// A profile, or the defaults if `None`.
     Shared(Option<ProfileName>),
 }
 
@@ -39,12 +40,14 @@ fn subject(text: &str) -> Result<Subject, String> {
 #[derive(Args)]
 #[command(group = ArgGroup::new("section").conflicts_with("Keys"))]
 pub struct SetArgs {
-    /// A container; or `defaults` for all of them; or a profile, which is made if it is new
+    /// The policy section to change: a container, `defaults` for all containers, or a profile,
+    /// which is created if it does not exist
     #[arg(value_name = "VMID|defaults|profile.NAME", value_parser = subject)]
     subject: Subject,
     #[command(flatten)]
     keys: Keys,
-    /// Say that the section is this container's, whatever id or hostname it has
+    /// Assign the section to the container that now has this VMID, regardless of the id or hostname
+    /// recorded in the section
     #[arg(long, group = "section")]
     adopt: bool,
     /// Remove the section, even if the container no longer exists
@@ -53,7 +56,8 @@ pub struct SetArgs {
     /// Replace the section with a copy of another container's
     #[arg(long, group = "section", value_name = "VMID")]
     copy_from: Option<Vmid>,
-    /// Only for `defaults`: put back the settings that an emptied or truncated policy file has lost
+    /// Only for `defaults`: restore the settings that were lost when the policy file was emptied or
+    /// truncated
     #[arg(long, group = "section")]
     restore: bool,
     #[command(flatten)]
@@ -62,63 +66,69 @@ pub struct SetArgs {
 
 #[derive(Args)]
 struct Keys {
-    /// The profile whose keys it gets, such as claude or codex
+    /// The policy profile to apply, such as claude or codex
     #[arg(long, value_name = "NAME")]
     profile: Option<String>,
-    /// What it may reach on the internet
+    /// How outbound access to the internet is restricted
     #[arg(long, value_name = "MODE", value_parser = ["internet", "strict", "allowlist", "learn", "none"])]
     egress: Option<String>,
-    /// Whether a denied connection times out, or fails at once
+    /// Whether a blocked connection times out (drop) or fails immediately (reject)
     #[arg(long, value_name = "MODE", value_parser = ["drop", "reject"])]
     blocked: Option<String>,
-    /// The names, wildcards and presets that it may reach under an allowlist
+    /// The domain names, wildcards and presets in the allowlist
     #[arg(long, value_name = "NAME,...")]
     domains: Vec<String>,
-    /// The secrets that its proxy may use for it; see `agentguard secret`
+    /// The secrets that the proxy may add to the container's requests; see `agentguard secret`
     #[arg(long, value_name = "NAME,...")]
     secrets: Vec<String>,
-    /// The local destinations that it may reach; `agentguard allow` adds one
+    /// The local destinations that the container may reach; use `agentguard allow` to add a single
+    /// entry
     #[arg(long, value_name = "TARGET,...")]
     allow: Vec<String>,
-    /// More addresses and networks to block like the LAN
+    /// Additional addresses and networks to block in the same way as the LAN
     #[arg(long, value_name = "NET,...")]
     deny: Vec<String>,
-    /// Private or reserved networks to treat as internet, such as 198.18.0.0/15
+    /// Private or reserved networks to treat as part of the internet, such as 198.18.0.0/15
     #[arg(long, value_name = "NET,...")]
     public: Vec<String>,
-    /// The router, for a NIC whose config and DHCP lease name none
+    /// The gateway for a NIC that has none in its configuration or DHCP lease
     #[arg(long, value_name = "ADDR")]
     gateway: Option<String>,
-    /// The local DNS resolvers that it may use
+    /// The local DNS resolvers that the container may use
     #[arg(long, value_name = "ADDR,...")]
     dns: Vec<String>,
-    /// Its ports that other hosts may connect to
+    /// The container's ports that other hosts may connect to
     #[arg(long, value_name = "PORT,...")]
     inbound: Vec<String>,
-    /// Accept the risk of one more line of its config; may be repeated
+    /// Add a waiver for a line of the container's configuration that would otherwise be refused;
+    /// may be repeated
     #[arg(long, value_name = "LINE")]
     waive: Vec<String>,
-    /// Whether a start needs a snapshot
+    /// Whether a snapshot is taken at each start, and whether the start is refused without one
     #[arg(long, value_name = "MODE", value_parser = ["required", "best-effort", "off"])]
     snapshots: Option<String>,
-    /// How many of the newest snapshots to keep
+    /// The number of most recent snapshots to keep
     #[arg(long, value_name = "N")]
     keep: Option<String>,
-    /// Another hookscript to run too, such as local:snippets/mine.sh
+    /// An additional hookscript to run, such as local:snippets/mine.sh
     #[arg(long, value_name = "SCRIPT")]
     chain: Option<String>,
-    /// Only for `defaults`: who must stay able to reach the node
+    /// Only for `defaults`: the administrator addresses and networks that must remain able to reach
+    /// the node
     #[arg(long, value_name = "NET,...")]
     admins: Vec<String>,
-    /// Only for `defaults`: what a start does if an admin would be locked out
+    /// Only for `defaults`: whether to refuse a start or only warn if an administrator would be
+    /// locked out
     #[arg(long, value_name = "MODE", value_parser = ["refuse", "warn"])]
     lockout: Option<String>,
-    /// Remove keys, so that their defaults apply; a misspelt key can be removed too
+    /// Remove keys from the section so that their defaults apply; also accepts a misspelled key
+    /// that is in the file
     #[arg(long, value_name = "KEY,...", value_delimiter = ',')]
     delete: Vec<String>,
 }
 
-/// None if the option was not given.
+/// Parses the values of a list option, dropping duplicates. Returns `None` if the option was not
+/// given.
 fn list<T: Display>(
     key: &'static str,
     words: &[String],
@@ -169,7 +179,7 @@ impl Keys {
             })?,
             value("lockout", &self.lockout),
         ];
-        // First, so that `--delete waive --waive LINE` replaces that list.
+        // Deletions come first, so that `--delete waive --waive LINE` replaces the list of waivers.
         let mut changes: Vec<_> = self
             .delete
             .iter()
@@ -186,7 +196,7 @@ impl Keys {
         changes.extend(self.waive.iter().cloned().map(KeyChange::Waive));
         ensure!(
             !changes.is_empty(),
-            "say what to change, as in --egress allowlist; `agentguard set --help` lists the keys"
+            "specify what to change, as in --egress allowlist; `agentguard set --help` lists the keys"
         );
         Ok(changes)
     }

@@ -9,6 +9,7 @@ use crate::guard::gather;
 use crate::judge::snapshots::{Role, is_complete, taken_at};
 use crate::pve::id::Vmid;
 
+/// One snapshot in the output of `agentguard snapshots`.
 #[derive(Serialize)]
 struct Listed<'a> {
     name: &'a str,

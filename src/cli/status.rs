@@ -13,7 +13,7 @@ use crate::model::text::{join, plain};
 use crate::node::host::service;
 use crate::pve::id::Vmid;
 
-/// The table shortens a longer list. `status VMID` shows all of it.
+/// The maximum number of items in the table's ALLOWED column. `status VMID` shows the full list.
 const MAX_ALLOWED_SHOWN: usize = 3;
 
 fn or_dash(text: Option<String>) -> String {
@@ -91,7 +91,7 @@ fn details(status: &Status) -> impl Iterator<Item = String> {
         .blocked
         .iter()
         .flatten()
-        .map(|(why, packets)| format!("{packets} {}", word(why)));
+        .map(|(reason, packets)| format!("{packets} {}", word(reason)));
     let facts = [
         ("Proxmox's layer is off", join(&status.proxmox_layer_off)),
         ("domains", join(&status.domains)),
@@ -115,10 +115,11 @@ fn details(status: &Status) -> impl Iterator<Item = String> {
     facts
         .into_iter()
         .filter(|(_, text)| !text.is_empty())
-        .map(|(what, text)| format!("  {what}: {}", plain(&text)))
+        .map(|(label, text)| format!("  {label}: {}", plain(&text)))
 }
 
-/// Exits with 0 whatever it reports, so that a collector's `&& mv` always replaces the old figures.
+/// Prints the metrics. The exit status is 0 whatever they show, so that a collector's `&& mv`
+/// always replaces the old file.
 pub fn prometheus(only: Option<Vmid>) -> Result<Passed> {
     print(metrics::lines(&status(only)?, service::is_up()));
     Ok(Passed(true))
@@ -175,7 +176,7 @@ pub fn run(only: Option<Vmid>, out: Output) -> Result<Passed> {
     for Status { vmid, full, .. } in &all {
         lines.extend(
             full.iter()
-                .map(|what| format!("CT {vmid}: in the last ten minutes, {what}")),
+                .map(|message| format!("CT {vmid}: in the last ten minutes, {message}")),
         );
     }
     if !service_is_up && !all.is_empty() {

@@ -1,8 +1,9 @@
-//! Sizes and times, as an admin types them.
+//! Parsers for sizes and durations on the command line.
 
 use std::time::Duration;
 
-/// A whole number and its unit, which `units` gives in lower case.
+/// Parses a whole number followed by a unit. `units` maps each lower-case unit name to its
+/// multiplier.
 fn with_unit(text: &str, units: &[(&str, u64)]) -> Option<u64> {
     let text = text.trim().to_lowercase();
     let (number, unit) = text.split_at(
@@ -13,6 +14,7 @@ fn with_unit(text: &str, units: &[(&str, u64)]) -> Option<u64> {
     number.parse::<u64>().ok()?.checked_mul(*factor)
 }
 
+/// Parses a duration such as `90s` or `2h` into seconds.
 pub fn seconds(text: &str) -> Option<u32> {
     let units = [
         ("s", 1),
@@ -25,13 +27,15 @@ pub fn seconds(text: &str) -> Option<u32> {
     with_unit(text, &units)?.try_into().ok()
 }
 
+/// Parses a non-zero duration.
 pub fn duration(text: &str) -> Result<Duration, String> {
     let seconds = seconds(text).filter(|seconds| *seconds > 0);
     seconds
-        .map(|it| Duration::from_secs(it.into()))
+        .map(|seconds| Duration::from_secs(seconds.into()))
         .ok_or("write a whole number and a unit, as in 90s, 30m or 2h".into())
 }
 
+/// Parses a size such as `500M` or `20GiB` into bytes. All units are powers of 1024.
 pub fn size(text: &str) -> Result<u64, String> {
     let text = text.trim().to_lowercase();
     let text = text

@@ -22,27 +22,27 @@ fn host_and_port(text: &str) -> Result<SocketAddrV4, String> {
 }
 
 #[derive(Args)]
-#[command(next_help_heading = "What to try from inside")]
+#[command(next_help_heading = "Probe targets")]
 pub struct TargetArgs {
-    /// An internet address that answers ping
+    /// An internet address that responds to ping
     #[arg(long, value_name = "ADDR", default_value = "1.1.1.1")]
     ping: Ipv4Addr,
-    /// A name to look up and connect to
+    /// A domain name to resolve and connect to
     #[arg(long, default_value = "github.com")]
     name: Name,
-    /// The TCP port to connect to at that name
+    /// The TCP port to connect to on the --name host
     #[arg(long, value_name = "PORT", default_value = "443", value_parser = parse_port)]
     https_port: Port,
-    /// A resolver to ask as well as the container's own
+    /// A DNS resolver to query in addition to the container's own
     #[arg(long, value_name = "ADDR")]
     resolver: Option<Ipv4Addr>,
-    /// The router [default: the container's gateway, port 80]
+    /// The router to probe [default: the container's gateway, port 80]
     #[arg(long, value_name = "ADDR[:PORT]", value_parser = host_and_port)]
     router: Option<SocketAddrV4>,
-    /// A LAN host [default: a neighbour of the node, port 80]
+    /// The LAN host to probe [default: a neighbour of the node, port 80]
     #[arg(long, value_name = "ADDR[:PORT]", value_parser = host_and_port)]
     lan: Option<SocketAddrV4>,
-    /// The node's address [default: the one nearest to the container]
+    /// The node address to probe [default: the one nearest to the container]
     #[arg(long, value_name = "ADDR")]
     node: Option<Ipv4Addr>,
     /// The destination of the IPv6 test packet
@@ -76,6 +76,7 @@ impl From<TargetArgs> for Targets {
     }
 }
 
+/// Formats the probe results as a table, followed by a summary and the findings.
 pub fn lines(vmid: Vmid, verification: &Verification) -> Vec<String> {
     let Verification { probes, findings } = verification;
     let row = |probe: &ProbeResult| {

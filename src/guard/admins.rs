@@ -1,4 +1,4 @@
-//! Finds out who the admins are, and how they reach the node.
+//! Determines the admins' addresses, and how they connect to the node.
 
 use anyhow::Result;
 use ipnetwork::IpNetwork;
@@ -9,17 +9,19 @@ use crate::judge::lockout::{self, Admin};
 use crate::node::host::sessions::{self, Sockets};
 use crate::node::netlink::route::Rtnetlink;
 
+/// The admins who must not be locked out, and the node's SSH ports.
 pub struct AdminAccess {
     pub who: lockout::Admins,
     pub ssh_ports: Vec<u16>,
 }
 
 impl AdminAccess {
-    /// `named` if there are any, else the policy's, else those logged in.
+    /// Discovers the admins. Uses `named` if it is not empty, otherwise the policy's `admins`,
+    /// otherwise the sessions that are currently logged in.
     pub fn discover(node: &Node, named: &[IpNetwork]) -> Result<Self> {
         let sockets = Sockets::read();
         let mut network = Rtnetlink::open()?;
-        // Replies leave the way that requests come in, on all but the oddest networks.
+        // Assume symmetric routing: requests arrive on the interface through which replies leave.
         let mut locate = |address: IpNetwork, destination| Admin {
             address,
             interface: network.path_to(address.ip()).map(|path| path.interface),
@@ -55,7 +57,8 @@ impl AdminAccess {
         })
     }
 
-    /// The same people as another node sees them, which is on an interface and an address not known here.
+    /// Returns the same admins for checking another node, where their interface and destination
+    /// address are unknown.
     pub fn elsewhere(&self) -> lockout::Admins {
         let admins = self
             .list()
@@ -76,13 +79,13 @@ impl AdminAccess {
     }
 }
 
-/// The machines and ports that the log must not suggest opening.
+/// Returns the hosts and ports that the log must never suggest allowing.
 pub fn protected(node: &Node) -> Result<Protected> {
     let sockets = Sockets::read();
     let logged_in = sessions::logged_in(&sockets, &node.around)?
         .into_iter()
         .map(|session| session.from);
-    // A whole network in `admins` says nothing about any one host in it.
+    // Use only single addresses, because a network in `admins` does not identify an admin's host.
     let named = node
         .policy
         .admins

@@ -1,4 +1,5 @@
-//! The one path to the kernel's rules and to `VMID.fw`. Whatever could open something takes a [`Permit`].
+//! The only code path that changes the kernel rules and `VMID.fw`. Every function that could allow
+//! traffic requires a [`Permit`].
 
 use std::collections::BTreeSet;
 
@@ -20,9 +21,9 @@ use crate::pve::id::Vmid;
 use crate::render::firewall::{with_guard, without_guard};
 use crate::sys::files;
 
-const CANNOT_LOAD: &str = "cannot load its kernel rules";
+const CANNOT_LOAD: &str = "cannot load the container's kernel rules";
 
-/// Changes `VMID.fw` under Proxmox's lock for it.
+/// Edits `VMID.fw` while holding Proxmox's lock for that file.
 fn edit_firewall(locked: &Locked, change: impl Fn(Option<&[u8]>) -> Option<Vec<u8>>) -> Result<()> {
     let vmid = locked.lock.vmid;
     let is_changed = pmxcfs::edit(
@@ -30,13 +31,15 @@ fn edit_firewall(locked: &Locked, change: impl Fn(Option<&[u8]>) -> Option<Vec<u
         &format!("firewall-vm-{vmid}"),
         |old| Ok(change(old)),
     )?;
-    // `pct destroy` takes no lock on the file. If it has just removed it, our mark would guard the next container.
+    // `pct destroy` does not take that lock. If the container was just destroyed, remove the file
+    // again, or its mark would guard the next container with this VMID.
     if is_changed && pmxcfs::is_destroyed(vmid)? {
         files::remove(firewall_file(vmid))?;
     }
     Ok(())
 }
 
+/// Writes the approved rules and the mark to `VMID.fw`. Does nothing if the plan has no mark.
 pub fn write_firewall(permit: &Permit) -> Result<()> {
     let Some(mark) = permit.approved().mark() else {
         return Ok(());
@@ -52,21 +55,24 @@ pub fn write_firewall(permit: &Permit) -> Result<()> {
 pub fn load_for_start(permit: &Permit) -> Result<()> {
     journal::claim(permit.identity());
     let plan = permit.approved().network();
-    // Without the service, nothing would correct the lease of its last run.
+    // Discard the DHCP lease from the last run if the service is down, because nothing would update
+    // it.
     if !service::is_up() || leases::expire(plan.vmid).is_err() {
         leases::forget(plan.vmid)?;
     }
     load::for_start(&permit.locked().lock, permit.approved()).context(CANNOT_LOAD)?;
-    // On all but a few networks, the gateway's own answer does the same.
+    // Failure is harmless: on almost all networks, the rules also learn the MAC address from the
+    // gateway's ARP reply.
     let _ = learned::seed_gateways(&mut Nftables::open()?, plan);
     Ok(())
 }
 
-/// From here on the container counts as running under its rules.
+/// Records the container's init process and starts its proxy if it needs one. From then on, the
+/// container counts as running under its rules.
 pub fn record_init(permit: &Permit, init: Init) -> Result<()> {
     load::record_init(&permit.locked().lock, init)?;
     let plan = permit.approved().network();
-    // Without its proxy it is only offline, and the start warns of that.
+    // If the proxy fails to start, the container is only offline, and `start-host` warns about it.
     let _ = proxy::follow(plan, init);
     if !plan.is_proxied() && !plan.quarantined {
         placeholders::remove_stale(plan.vmid, init);
@@ -74,7 +80,8 @@ pub fn record_init(permit: &Permit, init: Init) -> Result<()> {
     Ok(())
 }
 
-/// Puts the plan in force, if the container runs.
+/// Applies the plan to the kernel rules and the proxy. Does nothing if the container is not
+/// running.
 pub fn enforce(permit: &Permit) -> Result<()> {
     let Locked {
         lock,
@@ -86,14 +93,15 @@ pub fn enforce(permit: &Permit) -> Result<()> {
     let plan = permit.approved().network();
     journal::claim(permit.identity());
     let loaded = load::for_running(lock, permit.approved(), *init).context(CANNOT_LOAD);
-    // The proxy follows the record. If that could not be written, it must not go on under the old one.
+    // The proxy takes its configuration from the record. If the record could not be written, stop
+    // the proxy so that it does not keep using the old one.
     let followed = if loaded.is_ok() {
         proxy::follow(plan, *init)
     } else {
         proxy::stop(plan.vmid)
     };
     let loaded = loaded?;
-    followed.context("cannot bring its proxy up to date")?;
+    followed.context("cannot update the container's proxy")?;
     if loaded == Loaded::NewPlan {
         journal::record(
             plan.vmid,
@@ -102,7 +110,8 @@ pub fn enforce(permit: &Permit) -> Result<()> {
         );
     }
     if loaded != Loaded::Nothing {
-        // The guest can make this fail, by taking its link down. Its own traffic then teaches the rules.
+        // The guest can make this fail by taking its link down. The rules then learn the addresses
+        // from its own traffic.
         let _ = relearn(plan, *init);
         await_dns(plan, *init);
     }
@@ -116,9 +125,10 @@ pub fn cut_off(vmid: Vmid, quarantined: bool) -> Result<()> {
         .and(proxy::stop(vmid))
 }
 
-/// Puts back what was recorded, for those of the suspects that have lost it. Needs no pmxcfs.
+/// Reloads the recorded rules of each container in `suspects` that has lost them. Does not need
+/// pmxcfs.
 pub fn repair(suspects: &BTreeSet<Vmid>) -> Result<()> {
-    // A second flush can come between the load and its check.
+    // Retry once, because another flush can happen between loading the rules and verifying them.
     for record in load::repair(suspects).or_else(|_| load::repair(suspects))? {
         if let Some(init) = record.init {
             let _ = relearn(&record.plan, init);
@@ -127,17 +137,17 @@ pub fn repair(suspects: &BTreeSet<Vmid>) -> Result<()> {
     Ok(())
 }
 
-/// For a container that has stopped, or is not guarded.
+/// Removes the kernel rules and the proxy of a container that has stopped or is not guarded.
 pub fn remove_rules(locked: &Locked) -> Result<()> {
     load::remove(&locked.lock)
-        .context("cannot remove its kernel rules")
+        .context("cannot remove the container's kernel rules")
         .and(proxy::remove(locked.lock.vmid))
 }
 
-/// Takes agentguard's rules out of `VMID.fw` and out of the kernel.
+/// Removes agentguard's rules from `VMID.fw` and from the kernel.
 pub fn remove_guard(locked: &Locked) -> Result<()> {
     edit_firewall(locked, |old| old.and_then(without_guard))?;
     leases::forget(locked.lock.vmid)?;
-    load::remove(&locked.lock).context("cannot remove its kernel rules")?;
+    load::remove(&locked.lock).context("cannot remove the container's kernel rules")?;
     proxy::await_end(locked.lock.vmid)
 }

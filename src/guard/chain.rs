@@ -1,4 +1,4 @@
-//! The hookscript that a container had before the guard.
+//! Runs the chained hookscript: the one that a container had before it was guarded.
 
 use std::process::Command;
 use std::time::Duration;
@@ -12,22 +12,27 @@ use crate::node::proxmox::{pmxcfs, policy_store};
 use crate::pve::id::Vmid;
 use crate::sys::{process, run};
 
-/// For the chained script: `VMID PHASE PID START-TIME` of the hook that runs it.
+/// The environment variable passed to the chained script. Its value is `VMID PHASE PID START-TIME`
+/// of the calling hook.
 const CHAINED: &str = "AGENTGUARD_CHAINED";
 
-/// The phase in which a hook of this container is waiting for us, through its chained script.
+/// Returns the phase of this container's hook if that hook is waiting for this process, which its
+/// chained script started.
 ///
-/// Whatever that script starts inherits the variable, and may outlive the hook. So the hook must still run.
+/// Every process that the script starts inherits the variable and may outlive the hook, so this
+/// also checks that the hook is still running.
 pub fn waiting_phase(vmid: Vmid) -> Option<String> {
     let value = std::env::var(CHAINED).ok()?;
-    let [own, phase, pid, started] = value.split(' ').collect::<Vec<_>>()[..] else {
+    let [hook_vmid, phase, pid, started] = value.split(' ').collect::<Vec<_>>()[..] else {
         return None;
     };
-    let is_waiting = own == vmid.to_string()
+    let is_waiting = hook_vmid == vmid.to_string()
         && process::start_time(pid.parse().ok()?)? == started.parse::<u64>().ok()?;
     is_waiting.then(|| phase.into())
 }
 
+/// Returns the chained script from the policy. Falls back to the last recorded one if the container
+/// cannot be read, or if the policy is broken and names none.
 fn script(vmid: Vmid) -> Option<String> {
     let last_good = || records::readable(vmid)?.chain;
     let Ok(container) = gather::container(vmid) else {
@@ -41,7 +46,7 @@ fn script(vmid: Vmid) -> Option<String> {
     }
 }
 
-/// Runs the admin's earlier hookscript, if the container has one.
+/// Runs the container's chained hookscript, if it has one.
 pub fn run(vmid: Vmid, phase: &str) -> Result<()> {
     let Some(chain) = script(vmid) else {
         return Ok(());
@@ -49,7 +54,7 @@ pub fn run(vmid: Vmid, phase: &str) -> Result<()> {
     let path = pmxcfs::storages()?
         .snippet(&chain)
         .with_context(|| format!("the storage of {chain} does not exist"))?;
-    let patience = Duration::from_secs(if phase == "pre-stop" { 60 } else { 300 });
+    let timeout = Duration::from_secs(if phase == "pre-stop" { 60 } else { 300 });
     let pid = nix::unistd::getpid().as_raw();
     let hook = format!(
         "{vmid} {phase} {pid} {}",
@@ -59,7 +64,7 @@ pub fn run(vmid: Vmid, phase: &str) -> Result<()> {
         Command::new(path)
             .args([&vmid.to_string(), phase])
             .env(CHAINED, hook),
-        patience,
+        timeout,
     )?;
     ensure!(
         status.success(),

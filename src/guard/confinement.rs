@@ -1,4 +1,4 @@
-//! Makes sure that a running container is confined before a command starts in it.
+//! Ensures that a running container is confined before a command is started in it.
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -18,7 +18,8 @@ use crate::node::netlink::nftables::Nftables;
 use crate::policy::Waiver;
 use crate::pve::id::Vmid;
 
-/// Whether the kernel holds the container's recorded rules, and they cover each of its NICs.
+/// Returns whether the container's recorded rules are loaded in the kernel and cover all of its
+/// NICs.
 fn has_rules(vmid: Vmid) -> Result<bool> {
     let _ruleset = RulesetLock::take()?;
     let Some(record) = records::running(vmid) else {
@@ -28,8 +29,9 @@ fn has_rules(vmid: Vmid) -> Result<bool> {
         && inspect::is_in_force(&mut Nftables::open()?, &record)?)
 }
 
-/// Returns the waivers for a running container. A broken policy does not say what the administrator has accepted,
-/// so whatever can be waived counts as waived while the last good rules are in force.
+/// Returns the waivers for a running container. If the policy is broken, the admin's waivers are
+/// unknown, so every setting that can be waived counts as waived while the last good rules are
+/// active.
 fn waivers(container: &Container, listed: Vec<Waiver>, policy_faults: &[Finding]) -> Vec<Waiver> {
     let is_broken = policy_faults
         .iter()
@@ -46,8 +48,10 @@ fn waivers(container: &Container, listed: Vec<Waiver>, policy_faults: &[Finding]
         .collect()
 }
 
-/// Returns the reasons why no rules can confine the container. One that was given the hookscript while it ran
-/// has not passed the checks of a start, and a device or a mount point can be added at any time.
+/// Returns the isolation findings that no firewall rule can compensate for.
+///
+/// A container that received the hookscript while running has not passed the start checks, and a
+/// device or a mount point can be added at any time.
 fn isolation_faults(facts: &Facts, init: Init, policy_faults: &[Finding]) -> Result<Vec<Finding>> {
     let container = facts.container();
     let waivers = waivers(
@@ -70,18 +74,20 @@ fn isolation_faults(facts: &Facts, init: Init, policy_faults: &[Finding]) -> Res
     Ok(findings)
 }
 
+/// Applies the current plan to a running container, and fails unless the container is then
+/// confined.
 fn confine(locked: &Locked, init: Init) -> Result<()> {
     let vmid = locked.lock.vmid;
     let facts = Facts::gather(locked)?;
     gather::require_guarded(facts.container())?;
-    ensure!(!facts.container().is_quarantined, "it is quarantined");
+    ensure!(!facts.container().is_quarantined, "the container is quarantined");
     let (mut findings, permit) = facts.judge_change(&[]);
     findings.retain(spoils_plan);
     apply::enforce(&permit)?;
     if facts.container().in_force.is_none() {
         ensure!(
             findings.is_empty(),
-            "it has no last good rules, and {}",
+            "the container has no last good rules, and {}",
             reasons(&findings)
         );
         apply::write_firewall(&permit)?;
@@ -99,15 +105,17 @@ fn confine(locked: &Locked, init: Init) -> Result<()> {
     }
     ensure!(
         has_rules(vmid)?,
-        "its kernel rules were changed or removed again right after they were loaded"
+        "the container's kernel rules were changed or removed again right after they were loaded"
     );
     Ok(())
 }
 
-/// Loads the container's rules if they are missing or outdated, and calls `start` only if it is then confined.
+/// Loads the container's rules if they are missing or outdated, and calls `start` only if the
+/// container is then confined.
 ///
-/// `start` runs under the container's lock, which is released when it returns. The command may not have begun by
-/// then, and the lock does not stop a flush, `pct set` or a later `disable`.
+/// `start` runs under the container's lock, which is released when `start` returns. The guest
+/// command may not have begun by then, and the lock does not prevent a ruleset flush, `pct set` or
+/// a later `disable`.
 pub fn when_confined<T>(vmid: Vmid, start: impl FnOnce(Init) -> Result<T>) -> Result<T> {
     let locked = Locked::take(vmid)?;
     let init = locked
@@ -121,7 +129,8 @@ pub fn when_confined<T>(vmid: Vmid, start: impl FnOnce(Init) -> Result<T>) -> Re
     start(init)
 }
 
-/// Loads the container's rules if they are missing. Without them, a wait for its network may never end.
+/// Loads the container's rules if they are missing. Without them, waiting for the container's
+/// network may never finish.
 pub fn restore_rules(vmid: Vmid) -> Result<()> {
     if has_rules(vmid)? {
         Ok(())

@@ -1,4 +1,4 @@
-//! Collects the facts. Changes nothing.
+//! Gathers facts about the node and its containers, without changing anything.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -25,10 +25,12 @@ use crate::pve::id::Vmid;
 use crate::pve::property::Nic;
 use crate::sys::{clock, files, random};
 
+/// Gathers the facts about this node, with the current policy.
 pub fn node() -> Result<Node> {
     node_with(policy_store::policy())
 }
 
+/// Gathers the facts about this node, with the given policy.
 pub fn node_with(policy: Policy) -> Result<Node> {
     let name = pmxcfs::node_name()?;
     let storages = pmxcfs::storages()?;
@@ -42,11 +44,12 @@ pub fn node_with(policy: Policy) -> Result<Node> {
     })
 }
 
+/// Gathers the facts about a container on this node.
 pub fn container(vmid: Vmid) -> Result<Container> {
     container_with(vmid, pmxcfs::container(vmid)?)
 }
 
-/// Returns the container with this VMID, whichever node has it.
+/// Returns the container with this VMID from any node in the cluster.
 pub fn container_in_cluster(vmid: Vmid) -> Result<Option<Container>> {
     let Some(guest) = pmxcfs::guests()?
         .remove(&vmid)
@@ -60,7 +63,7 @@ pub fn container_in_cluster(vmid: Vmid) -> Result<Option<Container>> {
         .transpose()
 }
 
-/// For the commands that make sense only under the guard.
+/// Like [`container`], but fails if the container is not guarded.
 pub fn guarded_container(vmid: Vmid) -> Result<Container> {
     let container = container(vmid)?;
     require_guarded(&container)?;
@@ -101,6 +104,7 @@ fn container_with(vmid: Vmid, config: Config) -> Result<Container> {
     Ok(container)
 }
 
+/// Returns the Open vSwitch bridges that the container's current and pending NICs use.
 fn ovs_bridges(config: &Config) -> Result<BTreeSet<String>> {
     let mut network = Rtnetlink::open()?;
     let mut found = BTreeSet::new();
@@ -115,7 +119,8 @@ fn ovs_bridges(config: &Config) -> Result<BTreeSet<String>> {
     Ok(found)
 }
 
-/// The containers on the `wanted` nodes, each with its node. One whose config cannot be read is left out.
+/// Returns the node, VMID and config of each container on the `wanted` nodes. Skips unreadable
+/// configs.
 fn configs(wanted: impl Fn(&str) -> bool) -> Result<impl Iterator<Item = (String, Vmid, Config)>> {
     let read = move |(vmid, Guest { node, kind, .. })| {
         if kind != "lxc" || !wanted(&node) {
@@ -127,14 +132,15 @@ fn configs(wanted: impl Fn(&str) -> bool) -> Result<impl Iterator<Item = (String
     Ok(pmxcfs::guests()?.into_iter().filter_map(read))
 }
 
-/// The configs of all containers in the cluster.
+/// Returns the configs of all containers in the cluster.
 pub fn all_configs() -> Result<Vec<(Vmid, Config)>> {
     Ok(configs(|_| true)?
         .map(|(_, vmid, config)| (vmid, config))
         .collect())
 }
 
-/// The guarded containers on the `wanted` nodes, each with its node. One whose files cannot be read is left out.
+/// Returns the guarded containers on the `wanted` nodes, each with its node's name. Skips
+/// containers whose files cannot be read.
 pub fn guarded_in_cluster(wanted: impl Fn(&str) -> bool) -> Result<Vec<(String, Container)>> {
     let read = |(node, vmid, config)| Some((node, container_with(vmid, config).ok()?));
     Ok(configs(wanted)?
@@ -143,7 +149,7 @@ pub fn guarded_in_cluster(wanted: impl Fn(&str) -> bool) -> Result<Vec<(String, 
         .collect())
 }
 
-/// The cluster's containers that have this hostname.
+/// Returns all containers in the cluster that have this hostname, ignoring case.
 pub fn named(hostname: &str) -> Result<Vec<Container>> {
     pmxcfs::node_name()?;
     let mut found = Vec::new();
@@ -151,7 +157,7 @@ pub fn named(hostname: &str) -> Result<Vec<Container>> {
         if config
             .current
             .get("hostname")
-            .is_some_and(|own| own.eq_ignore_ascii_case(hostname))
+            .is_some_and(|name| name.eq_ignore_ascii_case(hostname))
         {
             found.push(container_with(vmid, config)?);
         }
@@ -159,6 +165,7 @@ pub fn named(hostname: &str) -> Result<Vec<Container>> {
     Ok(found)
 }
 
+/// Returns the guarded containers on the named node.
 pub fn guarded_on(node: &str) -> Result<Vec<Container>> {
     Ok(guarded_in_cluster(|name| name == node)?
         .into_iter()
@@ -166,13 +173,15 @@ pub fn guarded_on(node: &str) -> Result<Vec<Container>> {
         .collect())
 }
 
+/// Gathers the additional facts that are needed to evaluate a start.
 pub fn start_facts(node: &Node, container: &Container) -> StartFacts {
     let mut facts = node_start_facts(node);
     add_start_facts(&mut facts, node, container);
     facts
 }
 
-/// Only those that are the same for every container.
+/// Gathers the start facts that are the same for every container. [`add_start_facts`] completes
+/// them.
 pub fn node_start_facts(node: &Node) -> StartFacts {
     StartFacts {
         missing_hook_file: lxc::missing_hook_file(),
@@ -184,7 +193,7 @@ pub fn node_start_facts(node: &Node) -> StartFacts {
     }
 }
 
-/// Replaces those that depend on the container.
+/// Overwrites the start facts that depend on the container.
 pub fn add_start_facts(facts: &mut StartFacts, node: &Node, container: &Container) {
     let chain = Identity::of(container, &node.policy).policy.chain;
     facts.chain_exists = chain.is_none_or(|chain| script_exists(node, &chain));
@@ -213,10 +222,12 @@ fn lockout_facts(node: &Node) -> Result<LockoutFacts> {
     })
 }
 
+/// Reads and parses the node's Proxmox firewall configuration.
 pub fn firewall(node: &Node) -> Result<NodeFirewall> {
     firewall_from(node, firewall_inputs(node)?)
 }
 
+/// Reads the files and host state that the node's Proxmox firewall configuration depends on.
 pub fn firewall_inputs(node: &Node) -> Result<Inputs> {
     let host_fw_path = format!("/etc/pve/nodes/{}/host.fw", node.name);
     let addresses = node.around.addresses.iter();
@@ -228,9 +239,9 @@ pub fn firewall_inputs(node: &Node) -> Result<Inputs> {
         services: files::read_text("/etc/services")?,
         hostname_addresses: surroundings::resolve([&*node.name])?.0,
         interfaces: addresses
-            .map(|own| InterfaceAddress {
-                name: own.interface.clone(),
-                address: own.network,
+            .map(|local| InterfaceAddress {
+                name: local.interface.clone(),
+                address: local.network,
             })
             .collect(),
         routes: routes
@@ -247,7 +258,8 @@ pub fn firewall_inputs(node: &Node) -> Result<Inputs> {
     })
 }
 
-/// PVE 9, which runs on Debian 13, is the first to resolve them in rules.
+/// Returns pairs of an alternative interface name and its interface. Returns none before PVE 9
+/// (Debian 13), the first version that resolves alternative names in rules.
 fn altnames(node: &Node) -> Result<Vec<(String, String)>> {
     if files::read_text("/etc/debian_version")?.starts_with("12.") {
         return Ok(Vec::new());
@@ -256,7 +268,7 @@ fn altnames(node: &Node) -> Result<Vec<(String, String)>> {
         .around
         .addresses
         .iter()
-        .map(|own| &own.interface)
+        .map(|local| &local.interface)
         .collect();
     let mut network = Rtnetlink::open()?;
     let mut names = Vec::new();
@@ -271,14 +283,15 @@ fn altnames(node: &Node) -> Result<Vec<(String, String)>> {
     Ok(names)
 }
 
-/// Adds what only the nftables back end depends on, if that is the one in use.
+/// Parses the firewall configuration from `inputs`. If the nftables back end is in use, also reads
+/// the inputs that only it depends on.
 pub fn firewall_from(node: &Node, mut inputs: Inputs) -> Result<NodeFirewall> {
     let firewall = NodeFirewall::read(&inputs);
     if firewall.backend() == Backend::Iptables {
         return Ok(firewall);
     }
     inputs.nftables_version = packages::version("proxmox-firewall")?;
-    // One guest's bad file stops the nftables back end for the whole node.
+    // An invalid firewall file of any one guest stops the nftables back end for the whole node.
     for (vmid, _) in pmxcfs::guests()?
         .into_iter()
         .filter(|(_, guest)| guest.node == node.name)

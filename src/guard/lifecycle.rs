@@ -1,4 +1,4 @@
-//! What happens at each moment of a guarded container's life.
+//! The work done in each hook phase of a guarded container.
 
 use std::time::Duration;
 
@@ -24,20 +24,24 @@ use crate::node::proxy;
 use crate::pve::id::Vmid;
 use crate::sys::files;
 
-/// Mounting a volume that was not cleanly unmounted can take a minute.
+/// How long `post-start` waits for a start in progress. Mounting a volume that was not cleanly
+/// unmounted can take a minute.
 const SLOWEST_START: Duration = Duration::from_secs(300);
 
-/// Judges, and unless it refuses: runs the chained script, snapshots, writes `VMID.fw` and loads the rules.
+/// Handles `pre-start`. Checks the container and, unless the start is refused, runs the chained
+/// script, takes the snapshot, writes `VMID.fw` and loads the rules.
 pub fn pre_start(vmid: Vmid) -> Result<Vec<Finding>> {
     if let Some(findings) = prepare_start(vmid, false)? {
         return Ok(findings);
     }
-    // Outside our lock, as it may call agentguard's commands. What it changed is judged too.
+    // Run the script without the lock, because it may call agentguard commands. Then check again,
+    // to cover its changes.
     chain::run(vmid, "pre-start")?;
     Ok(prepare_start(vmid, true)?.unwrap_or_default())
 }
 
-/// None if the container may start, but has a chained script that must run first.
+/// Checks and prepares a start under the lock. Returns `None` if the container may start but its
+/// chained script must run first.
 fn prepare_start(vmid: Vmid, chain_has_run: bool) -> Result<Option<Vec<Finding>>> {
     let locked = Locked::in_hook(vmid)?;
     let facts = Facts::gather(&locked)?;
@@ -48,14 +52,15 @@ fn prepare_start(vmid: Vmid, chain_has_run: bool) -> Result<Option<Vec<Finding>>
     };
     ensure!(
         locked.init.is_none(),
-        "it is already running; this phase is for Proxmox to call"
+        "the container is already running; only Proxmox should invoke this phase"
     );
     if permit.approved().chain().is_some() && !chain_has_run {
         return Ok(None);
     }
     findings.extend(snapshot::take(&permit, &facts));
     if !findings.iter().any(Finding::refuses) {
-        // The service may be stopped. It tries again when it runs, and reports a failure.
+        // Record the policy history here in case the service is stopped. Ignore errors: the service
+        // retries and reports them.
         let _ = policy_store::record_history();
         apply::write_firewall(&permit)?;
         apply::load_for_start(&permit)?;
@@ -63,8 +68,8 @@ fn prepare_start(vmid: Vmid, chain_has_run: bool) -> Result<Option<Vec<Finding>>
     Ok(Some(findings))
 }
 
-/// Runs on every kind of start, when the process and its NICs exist and init has not run.
-/// None for a container that is not guarded after all.
+/// Handles LXC's `start-host`, which runs on every kind of start, after the process and its NICs
+/// exist and before init runs. Returns `None` if the container turns out not to be guarded.
 pub fn start_host(vmid: Vmid, init: Init) -> Result<Option<Vec<Finding>>> {
     let locked = Locked::in_hook(vmid)?;
     let facts = Facts::gather(&locked)?;
@@ -79,10 +84,11 @@ pub fn start_host(vmid: Vmid, init: Init) -> Result<Option<Vec<Finding>>> {
     let plan = permit.approved().network();
 
     if records::is_starting(vmid) {
-        // `pre-start` has said the rest.
+        // `pre-start` has already reported these findings.
         findings.clear();
     } else {
-        // No `post-stop` comes before a reboot from inside, and the counts are about to be reset.
+        // A reboot from inside the container skips `post-stop`, so log the drop counters before
+        // they are reset.
         if records::exists(vmid)
             && let Ok(summary) = denial_log::sum_up(vmid)
         {
@@ -96,14 +102,15 @@ pub fn start_host(vmid: Vmid, init: Init) -> Result<Option<Vec<Finding>>> {
     apply::load_for_start(&permit)?;
     prove(plan, init)?;
     if let Some(task) = snapshots::fresh_rollback(vmid) {
-        // At worst a full disk costs one snapshot, which is no reason to refuse.
+        // Do not refuse the start if this fails, as on a full disk: at worst, one snapshot is
+        // skipped.
         let _ = snapshots::spend_rollback(vmid, &task);
     }
     apply::record_init(&permit, init)?;
     if !await_dns(plan, init) && service::is_up() {
         let finding = Finding::warn(
             Id::Dns,
-            "agentguard's service has not taken over its DNS yet, so no name resolves",
+            "the agentguard service has not taken over the container's DNS yet, so name resolution fails",
         );
         findings.push(finding.fix(format!("see `journalctl -u {SERVICE}`")));
     }
@@ -112,6 +119,8 @@ pub fn start_host(vmid: Vmid, init: Init) -> Result<Option<Vec<Finding>>> {
     Ok(Some(findings))
 }
 
+/// Sends a test frame from inside the container through each NIC, to confirm that the rules drop
+/// it.
 fn prove(plan: &NetworkPlan, init: Init) -> Result<()> {
     let mut links = Rtnetlink::open()?;
     for (index, veth) in veths::of(plan.vmid)? {
@@ -123,7 +132,8 @@ fn prove(plan: &NetworkPlan, init: Init) -> Result<()> {
             .map(|master| links.link_at(master))
             .transpose()?
             .flatten();
-        // A disconnected NIC carries no frame, nor does a port while the spanning tree makes it wait.
+        // Skip disconnected NICs, and bridges that run STP, where a new port does not forward
+        // frames yet.
         if veth.up && !bridge.is_some_and(|bridge| bridge.stp) {
             frames::prove(init, &veth, nic.mac)?;
         }
@@ -131,7 +141,8 @@ fn prove(plan: &NetworkPlan, init: Init) -> Result<()> {
     Ok(())
 }
 
-/// What is enforced on the running container, or None if it has stopped again. An error means "not confined".
+/// Returns the plan that is enforced on the running container, or `None` if the container has
+/// already stopped. An error means that it is not confined.
 fn confirm(vmid: Vmid, found: Result<Option<Init>>) -> Result<Option<NetworkPlan>> {
     let _ruleset = RulesetLock::take()?;
     let Some(record) = records::running(vmid) else {
@@ -143,20 +154,23 @@ fn confirm(vmid: Vmid, found: Result<Option<Init>>) -> Result<Option<NetworkPlan
     };
     ensure!(
         inspect::is_in_force(&mut Nftables::open()?, &record)?,
-        "its kernel rules were changed or removed during the start"
+        "the container's kernel rules were changed or removed during the start"
     );
     Ok(Some(record.plan))
 }
 
-/// Proxmox ignores this phase's exit status, so a container that is not confined is stopped here.
+/// Handles `post-start`. Proxmox ignores this phase's exit status, so this function itself stops a
+/// container that is not confined.
 pub fn post_start(vmid: Vmid) -> Result<Option<NetworkPlan>> {
-    // Proxmox does not wait for a start whose monitor it cannot hear, so `start-host` may yet need the lock.
+    // Wait for init before taking the lock. If Proxmox cannot listen to the LXC monitor, it does
+    // not wait for the start, so `start-host` may still need the lock.
     let found = if records::running(vmid).is_some() {
         Ok(None)
     } else {
         Init::find_within(vmid, SLOWEST_START)
     };
-    // After a reboot from inside, `start-host` may be at work again: the lock waits for it.
+    // After a reboot from inside the container, `start-host` may be running again. Taking the lock
+    // waits for it.
     let locked = Locked::in_hook(vmid);
     let error = match confirm(vmid, found) {
         Ok(plan) => return Ok(plan),
@@ -170,33 +184,36 @@ pub fn post_start(vmid: Vmid) -> Result<Option<NetworkPlan>> {
         &format!("stopped after its start: {error:#}"),
     );
     Err(error.context(match (lxc::kill(vmid), cut_off) {
-        (Ok(()), _) => "it was not confined, so it was stopped".to_owned(),
+        (Ok(()), _) => "the container was not confined, so it was stopped".to_owned(),
         (Err(kill), Ok(())) => {
-            format!("it was not confined, and is cut off, but still runs ({kill:#}); run `pct stop {vmid}`")
+            format!("the container was not confined; its traffic is blocked, but it is still running ({kill:#}); run `pct stop {vmid}`")
         }
         (Err(kill), Err(_)) => {
-            format!("it is NOT CONFINED and still runs ({kill:#}); run `pct stop {vmid}` now")
+            format!("the container is NOT CONFINED and is still running ({kill:#}); run `pct stop {vmid}` now")
         }
     }))
 }
 
-/// Removes the rules, and returns what they blocked. Needs no config.
+/// Handles `post-stop`. Removes the rules, and returns a summary of what they blocked. Does not
+/// need the container's config.
 pub fn post_stop(vmid: Vmid) -> Result<String> {
     tear_down(&Locked::in_hook(vmid)?)
 }
 
+/// Like [`post_stop`], for a caller that already holds the lock.
 pub fn tear_down(locked: &Locked) -> Result<String> {
     let vmid = locked.lock.vmid;
-    // The kernel takes a moment to tear a namespace down. A veth that stays can still carry frames.
+    // The kernel destroys a network namespace asynchronously. Keep the rules while a veth exists,
+    // because it can still carry frames.
     let gone = files::poll(Duration::from_secs(2), || {
         Ok(veths::of(vmid)?.is_empty().then_some(()))
     })?;
     ensure!(
         gone.is_some(),
-        "its network interfaces still exist, so its rules stay"
+        "the container's network interfaces still exist, so its rules were not removed"
     );
     let summary = denial_log::sum_up(vmid)
-        .unwrap_or_else(|error| format!("cannot tell what was blocked: {error:#}"));
+        .unwrap_or_else(|error| format!("cannot determine what was blocked: {error:#}"));
     if records::readable(vmid).is_some_and(|record| record.init.is_some()) {
         journal::record(vmid, Kind::Stop, &summary);
     }

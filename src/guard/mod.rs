@@ -1,4 +1,5 @@
-//! The core: lock a container, gather its facts, judge them, and apply the plan.
+//! The core workflow: lock a container, gather its facts, evaluate them into a plan, and apply the
+//! plan.
 
 pub mod admins;
 pub mod apply;

@@ -1,7 +1,8 @@
-//! From a container's lock to the permission to apply a plan.
+//! Types that enforce the order of locking, evaluating and applying.
 //!
-//! [`Facts`] can only be gathered under the lock, and a [`Permit`] only comes from judging them. Both borrow the
-//! lock. So code that applies a refused plan, or one from before the lock was taken, does not compile.
+//! [`Facts`] can only be gathered under a container's lock, and a [`Permit`] can only be obtained
+//! by evaluating them. Both borrow the lock, so code that applies a refused plan, or a plan
+//! computed before the lock was taken, does not compile.
 
 use std::time::Duration;
 
@@ -21,25 +22,27 @@ use crate::policy::Opening;
 use crate::pve::container::Section;
 use crate::pve::id::Vmid;
 
-/// A container's lock, and its first process if it runs.
+/// A container's lock, and its init process if the container is running.
 pub struct Locked {
     pub lock: ContainerLock,
     pub init: Option<Init>,
 }
 
 impl Locked {
+    /// Takes the container's lock, and finds its init process.
     pub fn take(vmid: Vmid) -> Result<Self> {
         let found = unrecorded_init(vmid)?;
         Ok(Self::new(ContainerLock::take(vmid)?, found))
     }
 
-    /// None if someone else held the lock all that time.
+    /// Like [`Self::take`], but returns `None` if the lock is still held after `limit`.
     pub fn within(vmid: Vmid, limit: Duration) -> Result<Option<Self>> {
         let found = unrecorded_init(vmid)?;
         Ok(ContainerLock::within(vmid, limit)?.map(|lock| Self::new(lock, found)))
     }
 
-    /// It does not ask LXC, which would wait for the very hook that asks.
+    /// Takes the lock from within a hook. Does not query LXC, which is waiting for the hook and
+    /// would deadlock.
     pub fn in_hook(vmid: Vmid) -> Result<Self> {
         Ok(Self::new(ContainerLock::take(vmid)?, None))
     }
@@ -53,7 +56,10 @@ impl Locked {
     }
 }
 
-/// Not under the lock: LXC's monitor may be waiting for a hook that is waiting for it.
+/// Asks LXC for the init process of a running container that has no record.
+///
+/// Call this before taking the lock: the LXC monitor may be waiting for a hook that is waiting for
+/// the lock.
 fn unrecorded_init(vmid: Vmid) -> Result<Option<Init>> {
     if records::running(vmid).is_none() && lxc::running().contains(&vmid) {
         Init::find(vmid)
@@ -62,14 +68,14 @@ fn unrecorded_init(vmid: Vmid) -> Result<Option<Init>> {
     }
 }
 
-/// The node and the container, as they were read under the container's lock.
+/// The facts about the node and a container, read while holding the container's lock.
 pub struct Facts<'lock> {
     locked: &'lock Locked,
     node: Node,
     container: Container,
 }
 
-/// An approved plan, and the lock under which it was judged.
+/// An approved plan, and the lock under which it was evaluated. Required to apply the plan.
 pub struct Permit<'lock> {
     locked: &'lock Locked,
     approved: Approved,
@@ -86,7 +92,8 @@ impl<'lock> Facts<'lock> {
         })
     }
 
-    /// For the service, which reads the node once for many containers. None if the policy has changed since.
+    /// Like [`Self::gather`], but reuses the node's facts, which the service reads once for many
+    /// containers. Returns `None` if the policy file has changed since then.
     pub fn gather_on(
         locked: &'lock Locked,
         node: &Node,
@@ -114,13 +121,13 @@ impl<'lock> Facts<'lock> {
         Identity::of(&self.container, &self.node.policy)
     }
 
-    /// As they will be once `quarantine` or `release` has done its work.
+    /// Returns the facts as they will be after `quarantine` or `release`.
     pub fn with_quarantine(mut self, is_quarantined: bool) -> Self {
         self.container.is_quarantined = is_quarantined;
         self
     }
 
-    /// As they will be once `set --reset` has done its work.
+    /// Returns the facts as they will be after `set --reset`.
     pub fn without_profile(mut self) -> Self {
         if let Ok(Some(mark)) = &mut self.container.mark {
             mark.profile = None;
@@ -139,18 +146,21 @@ impl<'lock> Facts<'lock> {
         }
     }
 
+    /// Evaluates a start in `pre-start`. Returns no permit if the start is refused.
     pub fn judge_start(&self) -> (Vec<Finding>, Option<Permit<'lock>>) {
         let start = gather::start_facts(&self.node, &self.container);
         let (findings, approved) = approve::start(&self.node, &self.container, &start);
         (findings, approved.map(|approved| self.permit(approved)))
     }
 
+    /// Evaluates a start in `start-host`, including the actual process. Returns no permit if the
+    /// start is refused.
     pub fn judge_boot(&self, process: &Process) -> (Vec<Finding>, Option<Permit<'lock>>) {
         let (findings, approved) = approve::boot(&self.node, &self.container, process);
         (findings, approved.map(|approved| self.permit(approved)))
     }
 
-    /// `attached` is the config as `enable` is about to make it.
+    /// Evaluates guarding the container. `attached` is the config that `enable` is about to write.
     pub fn judge_enable(
         &self,
         attached: Section,
@@ -162,15 +172,19 @@ impl<'lock> Facts<'lock> {
         (findings, approved.map(|approved| self.permit(approved)))
     }
 
-    /// For a command that is about to write the container's id into its section.
+    /// Returns a permit for a command that is about to write the container's id into its policy
+    /// section.
     pub fn judge_naming(&self) -> Permit<'lock> {
         self.permit(approve::naming(&self.node, &self.container))
     }
 
+    /// Returns a permit that only assigns an id to a copy, so its first start is still checked.
     pub fn judge_only_naming(&self) -> Permit<'lock> {
         self.permit(approve::only_naming(&self.node, &self.container))
     }
 
+    /// Evaluates a change between starts. Always returns a permit, which keeps the last good rules
+    /// if the new plan is invalid.
     pub fn judge_change(&self, revoked: &[Opening]) -> (Vec<Finding>, Permit<'lock>) {
         let (findings, approved) = approve::change(&self.node, &self.container, revoked);
         (findings, self.permit(approved))
@@ -186,7 +200,7 @@ impl Permit<'_> {
         &self.approved
     }
 
-    /// As it is once `VMID.fw` has been written.
+    /// Returns the container's identity as it will be after `VMID.fw` has been written.
     pub fn identity(&self) -> &Identity {
         &self.identity
     }

@@ -1,4 +1,4 @@
-//! Brings a container's rules in line with its config and the policy, between its starts.
+//! Updates a container's rules to match its config and the policy, between starts.
 
 use std::time::Duration;
 
@@ -13,14 +13,16 @@ use crate::node::container::quarantine_flag;
 use crate::policy::Opening;
 use crate::pve::id::Vmid;
 
+/// The result of [`reconcile`].
 pub struct Reconciled {
-    /// The plan that is in force, or would be.
+    /// The active plan, or the one that would be active if the container were running.
     pub plan: NetworkPlan,
-    /// With any that spoils the plan, the last good rules stayed.
+    /// If any of these findings invalidates the new plan, the last good rules were kept.
     pub findings: Vec<Finding>,
 }
 
-/// What is `revoked` is closed even if the policy cannot be trusted.
+/// Evaluates the facts and applies the plan to the kernel and `VMID.fw`. The `revoked` entries are
+/// blocked even if the policy cannot be trusted.
 pub fn reconcile(facts: &Facts, revoked: &[Opening]) -> Result<Reconciled> {
     let (findings, permit) = facts.judge_change(revoked);
     apply::enforce(&permit)?;
@@ -31,7 +33,8 @@ pub fn reconcile(facts: &Facts, revoked: &[Opening]) -> Result<Reconciled> {
     })
 }
 
-/// Moves a quarantine from this node's flag into the mark. Does nothing while the container is busy.
+/// Moves a quarantine from this node's flag into the mark. Does nothing if another process holds
+/// the container's lock.
 pub fn record_quarantine(vmid: Vmid) -> Result<()> {
     if !quarantine_flag::is_set(vmid, &known_ids(&gather::container(vmid)?)) {
         return Ok(());

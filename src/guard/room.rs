@@ -1,4 +1,4 @@
-//! Makes room on the storage before a snapshot.
+//! Checks and frees storage space before a snapshot or a new disk.
 
 use std::collections::BTreeSet;
 
@@ -11,9 +11,11 @@ use crate::node::proxmox::pools;
 use crate::pve::container::Config;
 use crate::pve::storage::Storages;
 
-/// Hands spare snapshots to `delete` until there is room for one more. Returns the shortage that is left.
+/// Passes expendable snapshots to `delete` until there is enough free space for a new one. Returns
+/// the remaining shortage, if any.
 ///
-/// `delete` answers whether that snapshot is gone. Those that are `expiring` anyway go first.
+/// `delete` returns whether it deleted the snapshot. The snapshots in `expiring`, which would be
+/// pruned anyway, are deleted first.
 pub fn make_room(
     config: &Config,
     storages: &Storages,
@@ -32,7 +34,8 @@ pub fn make_room(
         }
         let is_freed = pools::await_freed(section, storages);
         found = measure()?;
-        // To go on would delete all of them, while the first may have been enough.
+        // The storage has not released the space yet. Continuing would delete every snapshot,
+        // although one may have been enough.
         if !is_freed {
             break;
         }
@@ -40,7 +43,8 @@ pub fn make_room(
     Ok(found)
 }
 
-/// Fails if a new disk of this size, rewritten once, would not fit. `purpose` and `fix` are for the message.
+/// Fails unless the storage has space for a new disk of this size and one full rewrite of it.
+/// `purpose` and `fix` appear in the error message.
 pub fn require_room(
     storages: &Storages,
     id: &str,
@@ -52,7 +56,7 @@ pub fn require_room(
         .get(id)
         .with_context(|| format!("the storage `{id}` does not exist"))?;
     match shortage_for_new(&pools::usage(storage, &BTreeSet::new())?, bytes) {
-        Some(shortage) => bail!("there is no room for {purpose}: {}; {fix}", shortage.why()),
+        Some(shortage) => bail!("there is not enough free space for {purpose}: {}; {fix}", shortage.why()),
         None => Ok(()),
     }
 }

@@ -1,4 +1,4 @@
-//! The snapshot before a start.
+//! Takes the snapshot that precedes a start.
 
 use super::permit::{Facts, Permit};
 use super::room::make_room;
@@ -14,8 +14,8 @@ fn not_deleted(error: &str) -> Finding {
     Finding::warn(Id::Prune, format!("could not delete {error}")).fix("the next start tries again")
 }
 
-fn storage_fix(vmid: Vmid, name: &str, why: &str) -> String {
-    if why.contains("already exists") {
+fn storage_fix(vmid: Vmid, name: &str, reason: &str) -> String {
+    if reason.contains("already exists") {
         format!(
             "the storage has a snapshot {name} that the config lacks; remove it there, as with `zfs destroy`"
         )
@@ -24,7 +24,8 @@ fn storage_fix(vmid: Vmid, name: &str, why: &str) -> String {
     }
 }
 
-/// A finding that refuses means that the container must not start.
+/// Takes the planned snapshot and prunes old ones. If any returned finding is a refusal, the
+/// container must not start.
 pub fn take(permit: &Permit, facts: &Facts) -> Vec<Finding> {
     let vmid = facts.container().vmid;
     let config = &facts.container().config;
@@ -45,7 +46,7 @@ pub fn take(permit: &Permit, facts: &Facts) -> Vec<Finding> {
         Ok(outcome.is_ok())
     });
     if !deleted.is_empty() {
-        let message = format!("deleted {} to make room on the storage", join(&deleted));
+        let message = format!("deleted {} to free space on the storage", join(&deleted));
         journal::record(vmid, Kind::Snapshot, &message);
         findings.push(Finding::note(Id::RoomMade, message));
     }
@@ -57,11 +58,12 @@ pub fn take(permit: &Permit, facts: &Facts) -> Vec<Finding> {
             "check the storage with `pvesm status`".into(),
         )),
     };
-    if let Some((why, fix)) = obstacle {
-        // A start that only warns is easily overlooked, and nobody watches one at boot.
-        let text = format!("no snapshot was taken for its start: {why}; see `agentguard doctor`");
+    if let Some((reason, fix)) = obstacle {
+        // Send mail, because a warning in the task log is easily missed, especially when the node
+        // boots.
+        let text = format!("no snapshot was taken for this start: {reason}; see `agentguard doctor`");
         mail::alert(&format!("ct{vmid}-storage"), &[vmid], Kind::Snapshot, &text);
-        findings.push(missed(vmid, config, mode, &why, &fix, true));
+        findings.push(missed(vmid, config, mode, &reason, &fix, true));
         return findings;
     }
 

@@ -1,4 +1,5 @@
-//! Helps newly loaded rules to become useful: they need the gateway, the lease, and the service's DNS.
+//! Primes newly loaded rules, which need the gateway's MAC address, the DHCP lease and the
+//! service's DNS before traffic can flow.
 
 use std::time::Duration;
 
@@ -17,14 +18,16 @@ use crate::pve::property::Nic;
 use crate::render::nft::GuestSet;
 use crate::sys::files;
 
-/// Gives the service a moment to take over the container's DNS. False if it needs that and does not get it.
+/// Waits briefly for the service to intercept the container's DNS queries. Returns `false` if the
+/// plan requires interception and it is not in place.
 pub fn await_dns(plan: &NetworkPlan, init: Init) -> bool {
     !plan.is_served()
         || (service::is_up()
             && intercept::is_in_place(init, Duration::from_secs(2)).unwrap_or(false))
 }
 
-/// Asks for what the rules may not know yet: the gateway's MAC address, and the lease.
+/// Sends ARP and DHCP requests so that the rules learn the gateway's MAC address and the lease,
+/// which they may not have yet.
 pub fn relearn(plan: &NetworkPlan, init: Init) -> Result<()> {
     let mut nftables = Nftables::open()?;
     for (index, veth) in veths::of(plan.vmid)? {
@@ -49,7 +52,8 @@ pub fn relearn(plan: &NetworkPlan, init: Init) -> Result<()> {
     learned::seed_gateways(&mut nftables, plan)
 }
 
-/// For when a renewal may have gone unheard.
+/// Queries the DHCP server for each NIC that uses DHCP. Used when a lease renewal may have been
+/// missed.
 pub fn ask_for_leases(plan: &NetworkPlan, init: Init) -> Result<()> {
     for (index, veth) in veths::of(plan.vmid)? {
         if let Some(nic) = plan
@@ -64,7 +68,7 @@ pub fn ask_for_leases(plan: &NetworkPlan, init: Init) -> Result<()> {
     Ok(())
 }
 
-/// Waits until the address that each DHCP NIC uses is one that its rules accept. False if that took too long.
+/// Waits until the rules accept the current address of every DHCP NIC. Returns `false` on timeout.
 pub fn await_leases(plan: &NetworkPlan, init: Init, limit: Duration) -> Result<bool> {
     let mut nftables = Nftables::open()?;
     let mut dynamic = veths::of(plan.vmid)?;
@@ -87,10 +91,10 @@ pub fn await_leases(plan: &NetworkPlan, init: Init, limit: Duration) -> Result<b
     Ok(files::poll(limit, all_leased)?.is_some())
 }
 
-/// Waits until a container that has just started can use its network. False if that took too long.
+/// Waits until a container that has just started can use its network. Returns `false` on timeout.
 pub fn await_network(container: &Container, limit: Duration) -> Result<bool> {
     let vmid = container.vmid;
-    let stopped = || format!("it has stopped again; see `journalctl -u pve-container@{vmid}`");
+    let stopped = || format!("the container has stopped again; see `journalctl -u pve-container@{vmid}`");
     let record = records::running(vmid).with_context(stopped)?;
     let init = record.init.with_context(stopped)?;
     let nics = Nic::all_in(&container.config.current);

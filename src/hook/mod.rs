@@ -1,4 +1,4 @@
-//! `agentguard VMID PHASE`, as Proxmox and LXC call it.
+//! The hook entry point, `agentguard VMID PHASE`, which Proxmox and LXC invoke.
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -16,7 +16,8 @@ use crate::node::log::{journal, mail, syslog};
 use crate::node::proxmox::ha;
 use crate::pve::id::Vmid;
 
-/// Whether the word has the form of a phase, be it one that a later Proxmox adds.
+/// Returns whether `word` has the form of a hook phase, including phases that a later Proxmox
+/// version may add.
 pub fn is_phase(word: &str) -> bool {
     let event = word
         .strip_prefix("pre-")
@@ -26,9 +27,11 @@ pub fn is_phase(word: &str) -> bool {
         || (!event.is_empty() && event.bytes().all(|b| b.is_ascii_lowercase() || b == b'-'))
 }
 
+/// Runs one hook phase for a container, and returns the hook's exit status.
 pub fn run(vmid: Vmid, phase: &str) -> ExitCode {
-    let fine = match phase {
-        // The chained script has passed its own call on to us. The hook that runs it does the work.
+    let succeeded = match phase {
+        // The chained script has invoked agentguard with the same phase. The outer hook process
+        // does the work.
         _ if chain::waiting_phase(vmid).as_deref() == Some(phase) => true,
         "pre-start" => pre_start(vmid),
         "start-host" => start_host(vmid),
@@ -39,18 +42,18 @@ pub fn run(vmid: Vmid, phase: &str) -> ExitCode {
         _ => tell(
             vmid,
             Ok(format!(
-                "needs nothing in the phase {phase}, which this version does not know"
+                "needs no action in the phase {phase}, which this version does not know"
             )),
         ),
     };
-    if fine {
+    if succeeded {
         ExitCode::SUCCESS
     } else {
         ExitCode::FAILURE
     }
 }
 
-/// Writes to syslog, and returns the same for the task log.
+/// Writes a report to syslog, and returns it formatted for the task log.
 fn log(vmid: Vmid, severity: Severity, headline: &str, findings: &[Finding]) -> String {
     let lines: Vec<_> = report(headline, findings)
         .iter()
@@ -64,7 +67,8 @@ fn log(vmid: Vmid, severity: Severity, headline: &str, findings: &[Finding]) -> 
     format!("agentguard: {}\n", lines.join("\n"))
 }
 
-/// Proxmox copies a hookscript's output into the task log. If it has gone away, the work still goes on.
+/// Writes a report to syslog and to standard output, which Proxmox copies into the task log. Write
+/// errors are ignored, so that the hook finishes even if Proxmox has closed the pipe.
 fn say(vmid: Vmid, severity: Severity, headline: &str, findings: &[Finding]) {
     let _ = std::io::stdout().write_all(log(vmid, severity, headline, findings).as_bytes());
 }
@@ -77,11 +81,12 @@ fn gravest(findings: &[Finding]) -> Severity {
         .unwrap_or(Severity::Note)
 }
 
-/// Whatever keeps agentguard from judging refuses the start.
+/// Converts an error into a refusal. Any error that prevents the checks from running refuses the
+/// start.
 fn failure(vmid: Vmid, error: &anyhow::Error) -> Vec<Finding> {
     vec![
         Finding::refuse(Id::Error, format!("{error:#}"))
-            .fix(format!("fix that, then see `agentguard check {vmid}`")),
+            .fix(format!("fix this error, then run `agentguard check {vmid}`")),
     ]
 }
 
@@ -89,7 +94,8 @@ fn refusal(vmid: Vmid) -> String {
     format!("refusing to start CT {vmid}")
 }
 
-/// Nobody reads the task log of a start by HA, which tries again, moves the container, and then gives up.
+/// Mails a refusal if HA manages the container. Nobody reads the task log of an HA start: HA
+/// retries, relocates the container, and then gives up.
 fn mail_if_under_ha(vmid: Vmid, findings: &[Finding]) {
     if matches!(ha::resource(vmid), Ok(Some(_))) {
         let line = format!(
@@ -109,7 +115,7 @@ fn pre_start(vmid: Vmid) -> bool {
     } else {
         refusal(vmid)
     };
-    // Notes would bury the reasons.
+    // Omit notes from a refusal, so that its reasons stand out.
     let findings: Vec<_> = findings
         .into_iter()
         .filter(|finding| starts || finding.severity != Severity::Note)
@@ -134,7 +140,7 @@ fn start_host(vmid: Vmid) -> bool {
         .and_then(|pid| Init::of(pid.parse().ok()?));
     let has_task_log = records::is_starting(vmid);
     let outcome = init
-        .context("LXC did not name its first process")
+        .context("cannot find the container's init process from LXC_PID")
         .and_then(|init| lifecycle::start_host(vmid, init));
     let Some(mut findings) = outcome.unwrap_or_else(|error| Some(failure(vmid, &error))) else {
         return true;
@@ -181,6 +187,7 @@ fn start_host(vmid: Vmid) -> bool {
     true
 }
 
+/// Logs the outcome of a phase, and returns whether it succeeded.
 fn tell(vmid: Vmid, outcome: Result<String>) -> bool {
     match &outcome {
         Ok(text) => say(vmid, Severity::Note, &format!("CT {vmid} {text}"), &[]),
@@ -207,7 +214,8 @@ fn post_start(vmid: Vmid) -> bool {
 }
 
 fn post_stop(vmid: Vmid) -> bool {
-    // First, because a broken policy leaves only the saved state to name the script.
+    // Run the chained script before the teardown: if the policy is broken, only the saved state
+    // names the script.
     let chained = chain(vmid, "post-stop");
     tell(
         vmid,

@@ -1,4 +1,5 @@
-//! Messages between the service and its unprivileged child, with descriptors beside them.
+//! A message channel between the service and its unprivileged child process, which can also pass
+//! file descriptors.
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -14,10 +15,12 @@ use rustix::net::{
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-/// It fits a `github` secret with many repositories, and stays below the kernel's default socket buffer.
+/// The maximum message size. Large enough for a `github` secret with many repositories, and below
+/// the kernel's default socket buffer size.
 pub const MAX_MESSAGE: usize = 192 << 10;
 const SPACE: usize = rustix::cmsg_space!(ScmRights(2));
 
+/// One end of a `SOCK_SEQPACKET` socket pair that carries JSON messages.
 pub struct Channel(pub OwnedFd);
 
 impl AsFd for Channel {
@@ -27,15 +30,16 @@ impl AsFd for Channel {
 }
 
 impl Channel {
-    /// Sending waits this long at most on the first, and hardly at all on the second, so they cannot deadlock.
-    pub fn pair(patience: Duration) -> Result<(Self, Self)> {
+    /// Creates a connected pair. Sends time out after `timeout` on the first end and after 10 ms on
+    /// the second, so the two cannot deadlock.
+    pub fn pair(timeout: Duration) -> Result<(Self, Self)> {
         let (first, second) = socketpair(
             AddressFamily::UNIX,
             SocketType::SEQPACKET,
             SocketFlags::CLOEXEC,
             None,
         )?;
-        set_socket_timeout(&first, Timeout::Send, Some(patience))?;
+        set_socket_timeout(&first, Timeout::Send, Some(timeout))?;
         set_socket_timeout(&second, Timeout::Send, Some(Duration::from_millis(10)))?;
         Ok((Self(first), Self(second)))
     }
@@ -44,26 +48,27 @@ impl Channel {
         let bytes = serde_json::to_vec(message)?;
         let mut space = [MaybeUninit::uninit(); SPACE];
         ensure!(bytes.len() <= MAX_MESSAGE, "a message is too long");
-        let mut beside = SendAncillaryBuffer::new(&mut space);
+        let mut ancillary = SendAncillaryBuffer::new(&mut space);
         ensure!(
-            descriptors.is_empty() || beside.push(SendAncillaryMessage::ScmRights(descriptors)),
+            descriptors.is_empty() || ancillary.push(SendAncillaryMessage::ScmRights(descriptors)),
             "too many descriptors"
         );
         Ok(sendmsg(
             self,
             &[IoSlice::new(&bytes)],
-            &mut beside,
+            &mut ancillary,
             SendFlags::NOSIGNAL,
         )
         .map(drop)?)
     }
 
-    /// Call it once `poll` says so. It fails when the other end has gone.
+    /// Receives one message and its descriptors without blocking, so call this after `poll` reports
+    /// the socket readable. Fails if the peer has closed its end.
     pub fn receive<T: DeserializeOwned>(&self, buffer: &mut [u8]) -> Result<(T, Vec<OwnedFd>)> {
         let mut space = [MaybeUninit::uninit(); SPACE];
-        let mut beside = RecvAncillaryBuffer::new(&mut space);
+        let mut ancillary = RecvAncillaryBuffer::new(&mut space);
         let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
-        let length = recvmsg(self, &mut [IoSliceMut::new(buffer)], &mut beside, flags)?.bytes;
+        let length = recvmsg(self, &mut [IoSliceMut::new(buffer)], &mut ancillary, flags)?.bytes;
         ensure!(length > 0, "the other process has exited");
         let rights = |part| {
             if let RecvAncillaryMessage::ScmRights(all) = part {
@@ -72,7 +77,7 @@ impl Channel {
                 None
             }
         };
-        let descriptors = beside.drain().filter_map(rights).flatten().collect();
+        let descriptors = ancillary.drain().filter_map(rights).flatten().collect();
         Ok((
             serde_json::from_slice(buffer.get(..length).unwrap_or_default())?,
             descriptors,

@@ -1,16 +1,17 @@
-//! The time.
+//! Access to the system clocks.
 
 use std::time::Duration;
 
 use nix::time::{ClockId, clock_gettime};
 use time::OffsetDateTime;
 
-/// Seconds since the epoch.
+/// Returns the number of seconds since the Unix epoch.
 pub fn now() -> i64 {
     OffsetDateTime::now_utc().unix_timestamp()
 }
 
-/// Seconds since the boot, on the clock by which the kernel's sets expire.
+/// Returns the number of seconds since boot, on the monotonic clock by which nftables set elements
+/// expire.
 pub fn uptime() -> u64 {
     uptime_ms() / 1000
 }
@@ -20,7 +21,8 @@ pub fn uptime_ms() -> u64 {
         .map_or(0, |time| Duration::from(time).as_millis() as u64)
 }
 
-/// Seconds and nanoseconds since the epoch, on the clock that stamps files.
+/// Returns seconds and nanoseconds since the Unix epoch, on the coarse clock that the kernel uses
+/// for file timestamps.
 pub fn file_time() -> (i64, i64) {
     clock_gettime(ClockId::CLOCK_REALTIME_COARSE)
         .map_or((0, 0), |time| (time.tv_sec(), time.tv_nsec()))

@@ -1,4 +1,5 @@
-//! A directory that is used through its descriptor. No name in it is ever followed as a link.
+//! Directory access through file descriptors, without following symbolic links out of the
+//! directory.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
@@ -15,12 +16,13 @@ use rustix::io::Errno;
 const DIRECTORY: OFlags = OFlags::RDONLY
     .union(OFlags::DIRECTORY)
     .union(OFlags::CLOEXEC);
-/// Opening a pipe must not wait for its writer.
+/// Includes `O_NONBLOCK`, so that opening a FIFO does not wait for a writer.
 const FILE: OFlags = OFlags::RDONLY
     .union(OFlags::NONBLOCK)
     .union(OFlags::NOCTTY)
     .union(OFlags::CLOEXEC);
 
+/// An open directory. The methods that take a single name never follow a symbolic link.
 pub struct Dir(OwnedFd);
 
 impl AsFd for Dir {
@@ -42,7 +44,7 @@ fn regular(file: OwnedFd) -> io::Result<File> {
     }
 }
 
-/// All of it, or an error if that is more than `limit`.
+/// Reads the whole file, or fails if it is larger than `limit` bytes.
 pub fn read_up_to(file: File, limit: u64) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     file.take(limit + 1).read_to_end(&mut bytes)?;
@@ -54,14 +56,15 @@ pub fn read_up_to(file: File, limit: u64) -> io::Result<Vec<u8>> {
 }
 
 impl Dir {
-    /// Links in this path are followed.
+    /// Opens a directory, following symbolic links in `path`.
     pub fn open(path: impl AsRef<Path>) -> io::Result<Self> {
         Ok(Self(openat(CWD, path.as_ref(), DIRECTORY, Mode::empty())?))
     }
 
     fn beneath(&self, path: &Path, flags: OFlags) -> io::Result<OwnedFd> {
         let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
-        // The kernel gives up on a `..` whenever anything on the machine is renamed or mounted meanwhile.
+        // Retry, because `openat2` fails with EAGAIN on `..` if a rename or mount happens
+        // concurrently anywhere on the system.
         let mut attempts =
             std::iter::repeat_with(|| openat2(self, path, flags, Mode::empty(), resolve)).take(100);
         Ok(attempts
@@ -69,7 +72,8 @@ impl Dir {
             .unwrap_or(Err(Errno::AGAIN))?)
     }
 
-    /// Links are followed as if this directory were the root, so none leads out of it.
+    /// Opens a directory below this one. Symbolic links are resolved as if this directory were the
+    /// root, so they cannot escape it.
     pub fn dir_beneath(&self, path: impl AsRef<Path>) -> io::Result<Self> {
         self.beneath(path.as_ref(), DIRECTORY).map(Self)
     }
@@ -79,7 +83,8 @@ impl Dir {
         regular(self.beneath(path.as_ref(), FILE)?)
     }
 
-    /// Like [`Self::dir_beneath`], but it opens nothing.
+    /// Returns whether `path` exists, resolving it like [`Self::dir_beneath`] but without opening
+    /// it for I/O.
     pub fn has_beneath(&self, path: impl AsRef<Path>) -> bool {
         self.beneath(path.as_ref(), OFlags::PATH | OFlags::CLOEXEC)
             .is_ok()
@@ -98,7 +103,7 @@ impl Dir {
         regular(openat(self, name, FILE | OFlags::NOFOLLOW, Mode::empty())?)
     }
 
-    /// None if there is no such entry.
+    /// Returns the metadata of an entry, or `None` if it does not exist.
     pub fn stat(&self, name: &OsStr) -> io::Result<Option<Stat>> {
         match statat(self, name, AtFlags::SYMLINK_NOFOLLOW) {
             Err(Errno::NOENT) => Ok(None),
@@ -112,7 +117,8 @@ impl Dir {
         ))
     }
 
-    /// Sorted. It stops reading at one more than `limit`, which the caller can tell by the length.
+    /// Returns the sorted names of the entries. Stops after `limit + 1` names, so a result longer
+    /// than `limit` means that the limit was exceeded.
     pub fn names(&self, limit: usize) -> io::Result<Vec<OsString>> {
         let mut names = Vec::new();
         for entry in rustix::fs::Dir::read_from(self)? {

@@ -1,4 +1,4 @@
-//! Reading and replacing small files, and locking with them.
+//! Helpers for reading, atomically replacing and locking small files.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, BufReader, ErrorKind, Read, Seek, SeekFrom, Write};
@@ -12,17 +12,18 @@ use rustix::fs::{AtFlags, StatxFlags, statx};
 
 use super::run::within;
 
-/// The most that pmxcfs stores in a file. A larger write leaves a truncated one.
+/// The maximum file size on pmxcfs. A larger write leaves a truncated file.
 pub const MAX_SIZE: usize = 1 << 20;
 const PATIENCE: Duration = Duration::from_secs(10);
 const MAX_HANGING: usize = 16;
 
-/// Does something to a path that may lie on a pmxcfs that hangs.
+/// Runs a file operation with a timeout, because the path may be on pmxcfs, which can hang.
 pub fn bounded<T: Send + 'static>(
     path: &Path,
     work: impl FnOnce(&Path) -> io::Result<T> + Send + 'static,
 ) -> io::Result<T> {
-    // Each call that hangs leaves a thread behind, and the service needs its threads for repairs.
+    // Limit the pending calls: each one that hangs leaks a thread, and the service needs threads to
+    // repair rules.
     static ON_PMXCFS: LazyLock<Arc<()>> = LazyLock::new(Arc::default);
     let pending = path.starts_with("/etc/pve").then(|| ON_PMXCFS.clone());
     let path = path.to_owned();
@@ -49,13 +50,14 @@ fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
-/// None if there is no such file.
+/// Reads a file of at most [`MAX_SIZE`] bytes. Returns `None` if the file does not exist.
 pub fn read(path: impl AsRef<Path>) -> Result<Option<Vec<u8>>> {
     let path = path.as_ref();
     let content = bounded(path, |path| {
         let file = File::open(path)?;
-        // pmxcfs makes `.vmlist` and `.members` anew only when asked for their size, which the kernel caches for a
-        // second. Anyone may ask between two reads, so the first has room for all of it.
+        // pmxcfs regenerates `.vmlist` and `.members` only when their size is queried, and the
+        // kernel caches the size for a second. Another process may trigger that between two reads,
+        // so size the buffer to get the whole file in one read.
         let fresh = statx(
             &file,
             "",
@@ -76,12 +78,13 @@ pub fn read(path: impl AsRef<Path>) -> Result<Option<Vec<u8>>> {
     unless_missing(content).with_context(|| format!("cannot read {}", path.display()))
 }
 
-/// Empty if there is no such file.
+/// Reads a file as lossy UTF-8. Returns an empty string if the file does not exist.
 pub fn read_text(path: impl AsRef<Path>) -> Result<String> {
     Ok(String::from_utf8_lossy(&read(path)?.unwrap_or_default()).into_owned())
 }
 
-/// The last `length` bytes of a log, which may begin in the middle of a line. Empty if it cannot be read.
+/// Returns the last `length` bytes of a log, which may begin in the middle of a line. Returns an
+/// empty string on error.
 pub fn tail(path: &str, length: u64) -> String {
     let read = || {
         let mut file = File::open(path)?;
@@ -94,7 +97,7 @@ pub fn tail(path: &str, length: u64) -> String {
     String::from_utf8_lossy(&read().unwrap_or_default()).into_owned()
 }
 
-/// Readers see the old content or the new, never a part.
+/// Replaces a file atomically: readers see either the old content or the new.
 pub fn replace(path: impl AsRef<Path>, content: &[u8]) -> Result<()> {
     let path = path.as_ref();
     let content = content.to_owned();
@@ -105,7 +108,8 @@ pub fn replace(path: impl AsRef<Path>, content: &[u8]) -> Result<()> {
         );
     }
     let written = bounded(path, move |path| {
-        // Writers hold a lock, so one name will do, and the next write clears what a killed one left.
+        // A fixed temporary name is safe because writers hold a lock, and the next write replaces
+        // any file left by a killed one.
         let mut temporary = path.as_os_str().to_owned();
         temporary.push(".tmp.agentguard");
         let write = || {
@@ -119,6 +123,7 @@ pub fn replace(path: impl AsRef<Path>, content: &[u8]) -> Result<()> {
     written.with_context(|| format!("cannot write {}", path.display()))
 }
 
+/// Removes a file. A missing file is not an error.
 pub fn remove(path: impl AsRef<Path>) -> Result<()> {
     let path = path.as_ref();
     unless_missing(bounded(path, |path| fs::remove_file(path)))
@@ -126,7 +131,7 @@ pub fn remove(path: impl AsRef<Path>) -> Result<()> {
         .with_context(|| format!("cannot remove {}", path.display()))
 }
 
-/// Creates a directory that only root may enter.
+/// Creates a directory and its missing parents with mode 0700.
 pub fn private_dir(path: impl Into<PathBuf>) -> Result<PathBuf> {
     let path = path.into();
     DirBuilder::new()
@@ -137,7 +142,7 @@ pub fn private_dir(path: impl Into<PathBuf>) -> Result<PathBuf> {
     Ok(path)
 }
 
-/// Calls `attempt` until it gives something or `limit` has passed.
+/// Calls `attempt` repeatedly until it returns `Some` or `limit` has elapsed.
 pub fn poll<T>(
     limit: Duration,
     mut attempt: impl FnMut() -> Result<Option<T>>,
@@ -154,12 +159,14 @@ pub fn poll<T>(
     }
 }
 
-/// An `flock`, which the kernel releases however its holder ends.
+/// An exclusive `flock`. The kernel releases it when the holder exits, even if the holder is
+/// killed.
 #[must_use]
 pub struct Lock(pub File);
 
 impl Lock {
-    /// None if someone else held it all that time.
+    /// Takes the lock, creating the file if necessary. Returns `None` if the lock is still held
+    /// after `limit`.
     pub fn take(path: &Path, limit: Duration) -> Result<Option<Self>> {
         let failed = || format!("cannot lock {}", path.display());
         let open = || {
@@ -172,7 +179,8 @@ impl Lock {
         };
         let mut file = open()?;
         let attempt = || {
-            // A lock on a file that was removed meanwhile would keep nobody out.
+            // Reopen the file if it was removed in the meantime, because a lock on an unlinked file
+            // excludes nobody.
             if file.metadata()?.nlink() == 0 {
                 path.parent().map(private_dir).transpose()?;
                 file = open()?;

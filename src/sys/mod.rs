@@ -1,4 +1,4 @@
-//! Plumbing that knows nothing of agentguard. Every wait is bounded.
+//! Operating system helpers that are independent of agentguard's domain. Every wait has a timeout.
 
 pub mod channel;
 pub mod clock;

@@ -1,4 +1,4 @@
-//! Waiting for descriptors.
+//! A wrapper around `poll(2)`.
 
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
@@ -7,7 +7,8 @@ use anyhow::{Context, Result};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-/// For each descriptor, whether it is ready. All false once the limit has passed.
+/// Waits until any descriptor is ready, and returns whether each one is. All results are `false`
+/// after a timeout or a signal.
 pub fn ready(wanted: &[(BorrowedFd, PollFlags)], limit: Duration) -> Result<Vec<bool>> {
     let mut all: Vec<_> = wanted
         .iter()

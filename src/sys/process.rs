@@ -1,11 +1,12 @@
-//! Processes, as `/proc` shows them.
+//! Process information from `/proc`.
 
 use std::fs;
 use std::str::FromStr;
 
 const START_TIME: usize = 22;
 
-/// A field of `/proc/PID/stat`, counted as in proc(5). The name before them is the process's own text.
+/// Returns a field of `/proc/PID/stat`, numbered as in proc(5). Parsing starts after the last `)`,
+/// because the process controls the command name before it.
 pub fn stat_field<T: FromStr>(pid: i32, field: usize) -> Option<T> {
     let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
     let stat = String::from_utf8_lossy(&stat);
@@ -13,7 +14,8 @@ pub fn stat_field<T: FromStr>(pid: i32, field: usize) -> Option<T> {
     fields.split_whitespace().nth(field - 3)?.parse().ok()
 }
 
-/// In ticks since the boot. It tells a process from a later one with the same id. None if it has ended.
+/// Returns a process's start time in clock ticks since boot, or `None` if the process does not
+/// exist. The start time distinguishes processes that reuse a PID.
 pub fn start_time(pid: i32) -> Option<u64> {
     stat_field(pid, START_TIME)
 }

@@ -1,6 +1,6 @@
-//! A reader that goes on after a signal, for a library that takes an interrupted read for a failure.
+//! A reader that retries after `EINTR`, for libraries that treat an interrupted read as a failure.
 //!
-//! The kernel restarts no read on a socket that has a timeout, not even after Ctrl-Z and `fg`.
+//! The kernel never restarts a read on a socket that has a timeout, not even after Ctrl-Z and `fg`.
 
 use std::io::{self, ErrorKind, Read};
 

@@ -1,4 +1,4 @@
-//! Other programs and slow calls, each with a deadline.
+//! Runs external programs and blocking calls with a timeout.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -16,11 +16,11 @@ use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 
 const PATH: &str = "/usr/sbin:/usr/bin:/sbin:/bin";
-/// How long a program gets to clean up after SIGTERM.
+/// How long a program may take to clean up after SIGTERM.
 const GRACE: Duration = Duration::from_secs(5);
 const MAX_OUTPUT: u64 = 16 << 20;
 
-/// Starts `work` on a thread that is left behind if nobody waits for it.
+/// Runs `work` on a detached thread, and returns a receiver for its result.
 pub fn background<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<Receiver<T>> {
@@ -31,7 +31,8 @@ pub fn background<T: Send + 'static>(
     Ok(receiver)
 }
 
-/// For calls that take no timeout, such as any on pmxcfs.
+/// Runs `work` with a timeout, for blocking calls that have none, such as any access to pmxcfs.
+/// After a timeout, the thread keeps running.
 pub fn within<T: Send + 'static>(
     limit: Duration,
     work: impl FnOnce() -> T + Send + 'static,
@@ -41,7 +42,8 @@ pub fn within<T: Send + 'static>(
         .map_err(|_| anyhow!("no answer within {} s", limit.as_secs()))
 }
 
-/// A program of the system, whatever the caller's environment.
+/// Builds a command for a system program, with a fixed environment that is independent of the
+/// caller's.
 pub fn system(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
     command
@@ -52,6 +54,7 @@ pub fn system(program: impl AsRef<OsStr>) -> Command {
     command
 }
 
+/// The exit status and captured output of a program.
 pub struct Output {
     pub status: ExitStatus,
     pub stdout: String,
@@ -59,7 +62,8 @@ pub struct Output {
 }
 
 impl Output {
-    /// The last lines of its output, or else its exit status.
+    /// Summarizes a failure: the last lines of stderr, or of stdout if stderr is empty, or else the
+    /// exit status.
     pub fn complaint(&self) -> String {
         let text = if self.stderr.trim().is_empty() {
             &self.stdout
@@ -83,7 +87,7 @@ fn name(command: &Command) -> String {
     command.get_program().to_string_lossy().into_owned()
 }
 
-/// In a process group of its own, so that a timeout ends its children too.
+/// Spawns a command in its own process group, so that a timeout also terminates its children.
 pub fn spawn(command: &mut Command) -> Result<Child> {
     command
         .process_group(0)
@@ -91,7 +95,8 @@ pub fn spawn(command: &mut Command) -> Result<Child> {
         .with_context(|| format!("cannot run {}", name(command)))
 }
 
-/// For a child that [`spawn`] started.
+/// Waits for a child started by [`spawn`]. On timeout, sends SIGTERM and then SIGKILL to its
+/// process group, and fails.
 pub fn wait(name: &str, mut child: Child, limit: Duration) -> Result<ExitStatus> {
     let group = Pid::from_raw(child.id().try_into()?);
     let ended = background(move || child.wait())?;
@@ -103,12 +108,12 @@ pub fn wait(name: &str, mut child: Child, limit: Duration) -> Result<ExitStatus>
         let _ = ended.recv_timeout(GRACE);
     }
     bail!(
-        "{name} did not finish within {} s, and was ended",
+        "{name} did not finish within {} s, and was terminated",
         limit.as_secs()
     )
 }
 
-/// All that comes through the pipe, once it has been closed.
+/// Reads a pipe in the background. The receiver gets the content once the pipe is closed.
 pub fn collect(pipe: Option<impl Read + Send + 'static>) -> Result<Receiver<String>> {
     background(move || {
         let mut bytes = Vec::new();
@@ -117,9 +122,11 @@ pub fn collect(pipe: Option<impl Read + Send + 'static>) -> Result<Receiver<Stri
     })
 }
 
-/// Runs it with `input`, whatever its exit status.
+/// Runs a command with `input` on standard input, and captures its output. A non-zero exit status
+/// is not an error.
 pub fn capture(command: &mut Command, input: &str, limit: Duration) -> Result<Output> {
-    // Not a pipe: if we were killed while filling one, `nft` would carry out the first half of a transaction.
+    // Use a memfd instead of a pipe. If this process were killed while writing to a pipe, `nft`
+    // would apply half of a transaction.
     let stdin = File::from(memfd_create(c"input", MFdFlags::MFD_CLOEXEC)?);
     stdin.write_all_at(input.as_bytes(), 0)?;
     let mut child = spawn(
@@ -130,7 +137,7 @@ pub fn capture(command: &mut Command, input: &str, limit: Duration) -> Result<Ou
     )?;
     let pipes = [collect(child.stdout.take())?, collect(child.stderr.take())?];
     let status = wait(&name(command), child, limit)?;
-    // A daemon that it left behind may hold the pipes open.
+    // Limit the wait, because a daemon that the command started may keep the pipes open.
     let [stdout, stderr] = pipes.map(|pipe| {
         pipe.recv_timeout(Duration::from_secs(1))
             .unwrap_or_default()
@@ -142,7 +149,7 @@ pub fn capture(command: &mut Command, input: &str, limit: Duration) -> Result<Ou
     })
 }
 
-/// Its standard output, if it succeeds.
+/// Runs a command and returns its standard output. Fails if the exit status is not zero.
 pub fn succeed(command: &mut Command, input: &str, limit: Duration) -> Result<String> {
     let output = capture(command, input, limit)?;
     if !output.status.success() {
@@ -151,7 +158,7 @@ pub fn succeed(command: &mut Command, input: &str, limit: Duration) -> Result<St
     Ok(output.stdout)
 }
 
-/// Runs it with our own output.
+/// Runs a command that inherits this process's standard output and standard error.
 pub fn pass_through(command: &mut Command, limit: Duration) -> Result<ExitStatus> {
     let child = spawn(command.stdin(Stdio::null()))?;
     wait(&name(command), child, limit)

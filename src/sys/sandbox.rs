@@ -1,4 +1,4 @@
-//! Takes from the calling process all that its one job does not need.
+//! Drops the privileges of a single-purpose helper process.
 
 use std::os::fd::AsFd;
 use std::path::Path;
@@ -12,8 +12,10 @@ use rustix::process::{set_dumpable_behavior, set_parent_process_death_signal, se
 const NOBODY: u32 = 65534;
 const MAX_MEMORY: u64 = 256 << 20;
 
-/// No network, no files, no user, no capability, no new process, and few system calls. It must have one thread.
-/// The directory `empty` becomes its root.
+/// Sandboxes the calling process, which must be single-threaded.
+///
+/// The process gets an empty network namespace, is chrooted into the directory `empty`, and runs as
+/// `nobody` without capabilities. It cannot fork, and a seccomp filter restricts its system calls.
 pub fn enter(empty: &Path) -> Result<()> {
     let user = Uid::from_raw(NOBODY);
     let group = Gid::from_raw(NOBODY);
@@ -36,12 +38,14 @@ pub fn enter(empty: &Path) -> Result<()> {
         set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
         anyhow::Ok(rustix::thread::set_no_new_privs(true)?)
     };
-    steps().context("cannot give up its privileges")?;
+    steps().context("cannot drop privileges")?;
     super::seccomp::confine()
 }
 
-/// Makes it root of a user namespace of its own, inside `root`, with no network. It must have one thread.
-/// `await_maps` returns once its parent has written its `uid_map` and `gid_map`.
+/// Makes the calling process root in a new user namespace, chrooted into `root` and without network
+/// access. The process must be single-threaded.
+///
+/// `await_maps` must return once the parent has written this process's `uid_map` and `gid_map`.
 pub fn enter_as_mapped_root(
     root: impl AsFd,
     await_maps: impl FnOnce() -> std::io::Result<()>,
@@ -49,7 +53,7 @@ pub fn enter_as_mapped_root(
     let user = Uid::from_raw(0);
     let group = Gid::from_raw(0);
     let steps = || {
-        // First, so that the new user namespace has no power over it.
+        // Create the network namespace first, so that the new user namespace does not own it.
         unshare(CloneFlags::CLONE_NEWNET)?;
         unshare(CloneFlags::CLONE_NEWUSER)?;
         await_maps()?;

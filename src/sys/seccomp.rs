@@ -1,4 +1,5 @@
-//! A system call filter for a process that only moves bytes between descriptors that it has. Both programs compile this file.
+//! A seccomp filter for a process that only transfers data between its existing descriptors. This
+//! file is compiled into both agentguard and its proxy.
 
 use anyhow::{Context, Result};
 use nix::libc;
@@ -20,7 +21,8 @@ const ALLOWED: &[i64] = &[
     #[cfg(target_arch = "x86_64")] libc::SYS_epoll_wait,
 ];
 
-/// From now on it can open no file, make no socket and start no program. Such a call fails with EPERM.
+/// Installs the filter. Afterwards, opening a file, creating a socket or executing a program fails
+/// with EPERM.
 pub fn confine() -> Result<()> {
     let build = || {
         let mut rules: std::collections::BTreeMap<_, _> =
@@ -31,7 +33,7 @@ pub fn confine() -> Result<()> {
             libc::SYS_ioctl,
             vec![SeccompRule::new(vec![is_nonblocking])?],
         );
-        // With that flag, sending would connect a socket to a new address.
+        // Forbid `MSG_FASTOPEN`, with which a send would connect a socket to a new address.
         for (call, flags) in [(libc::SYS_sendto, 3), (libc::SYS_sendmsg, 2)] {
             let masked = SeccompCmpOp::MaskedEq(libc::MSG_FASTOPEN.try_into()?);
             let is_plain = SeccompCondition::new(flags, SeccompCmpArgLen::Dword, masked, 0)?;
@@ -46,5 +48,5 @@ pub fn confine() -> Result<()> {
         )?;
         anyhow::Ok(apply_filter(&BpfProgram::try_from(filter)?)?)
     };
-    build().context("cannot install its system call filter")
+    build().context("cannot install the system call filter")
 }

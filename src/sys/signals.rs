@@ -1,4 +1,5 @@
-//! The signals that would end this process, for a caller that has to pass them on or clean up first.
+//! Catches the signals that would terminate this process, for callers that must forward them or
+//! clean up first.
 
 use anyhow::Result;
 use nix::sys::signal::Signal;
@@ -15,7 +16,8 @@ fn is_ignored(signal: i32) -> bool {
 }
 
 impl Signals {
-    /// From now on none of them ends the process. Under `nohup`, SIGHUP stays ignored.
+    /// Installs the handlers, so that these signals no longer terminate the process. Under `nohup`,
+    /// SIGHUP stays ignored.
     pub fn catch() -> Result<Self> {
         let mut signals = vec![SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2];
         if !is_ignored(SIGHUP) {
@@ -24,7 +26,7 @@ impl Signals {
         Ok(Self(signal_hook::iterator::Signals::new(signals)?))
     }
 
-    /// Those that have arrived since the last call.
+    /// Returns the signals received since the last call.
     pub fn arrived(&mut self) -> Vec<Signal> {
         self.0
             .pending()
@@ -32,6 +34,7 @@ impl Signals {
             .collect()
     }
 
+    /// Consumes the pending signals, and returns whether any of them requests termination.
     pub fn was_interrupted(&mut self) -> bool {
         self.arrived().into_iter().any(asks_to_end)
     }

@@ -1,8 +1,9 @@
-//! The socket tables under `/proc/net`.
+//! Parses the socket tables in `/proc/net`.
 
 use std::net::{IpAddr, SocketAddr};
 
-/// `/proc/net/tcp` prints each 32 bits of an address in the machine's byte order.
+/// Parses an `ADDRESS:PORT` field. `/proc/net/tcp` prints each 32-bit word of an address in host
+/// byte order.
 pub fn endpoint(text: &str) -> Option<SocketAddr> {
     let (address, port) = text.split_once(':')?;
     let word = |at: usize| {
@@ -25,7 +26,7 @@ pub fn endpoint(text: &str) -> Option<SocketAddr> {
     ))
 }
 
-/// The local ends of the sockets in a table that have no peer.
+/// Returns the local addresses of the sockets in `table` that have no peer.
 pub fn unconnected(table: &str) -> impl Iterator<Item = SocketAddr> {
     table.lines().filter_map(|line| {
         let mut ends = line.split_whitespace().skip(1).map(endpoint);
@@ -35,7 +36,7 @@ pub fn unconnected(table: &str) -> impl Iterator<Item = SocketAddr> {
     })
 }
 
-/// The other ends of the connections in such a table, those that have just closed included.
+/// Returns the remote addresses of the connections in `table`, including recently closed ones.
 pub fn peers(table: &str) -> impl Iterator<Item = SocketAddr> {
     table
         .lines()

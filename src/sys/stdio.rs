@@ -9,7 +9,7 @@ use rustix::io::Errno;
 
 use super::poll;
 
-/// An unbuffered reader or writer that waits for its peer, whatever the descriptor's mode is.
+/// An unbuffered reader or writer that blocks even if the descriptor is in non-blocking mode.
 pub struct Blocking<F>(pub F);
 
 fn retry(

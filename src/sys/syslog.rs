@@ -1,4 +1,4 @@
-//! The system log.
+//! Writes to syslog.
 
 use std::time::Duration;
 
@@ -13,7 +13,8 @@ pub enum Level {
     Info,
 }
 
-/// It never fails, and a stuck syslog daemon holds it up for a second at most.
+/// Writes lines to syslog, ignoring errors. An unresponsive syslog daemon delays the caller by at
+/// most one second.
 pub fn write(program: &'static str, level: Level, lines: Vec<String>) {
     let _ = run::within(Duration::from_secs(1), move || {
         let format = Formatter3164 {

@@ -1,4 +1,5 @@
-//! A file that takes the output of other programs. Unlike a pipe, it lets them finish if we are killed.
+//! Captures the output of child processes in a file. Unlike a pipe, a file lets them finish if this
+//! process is killed.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -12,9 +13,10 @@ use super::run::{self, Output};
 
 const MAX_READ: u64 = 64 << 10;
 
+/// A file that receives a child's standard output and standard error.
 pub struct Transcript {
     file: File,
-    /// Where this program's output begins.
+    /// The offset at which the child's output begins.
     start: u64,
 }
 
@@ -26,7 +28,8 @@ impl Transcript {
         )?))
     }
 
-    /// The file must be open for reading and appending. The program shares its lock, for as long as it runs.
+    /// Appends to `file`, which must be open for reading and appending. The child inherits any
+    /// `flock` on the file, and holds it for as long as it runs.
     pub fn at_end_of(file: &File) -> Result<Self> {
         Ok(Self {
             file: file.try_clone()?,
@@ -42,7 +45,8 @@ impl Transcript {
         )
     }
 
-    /// Both of its outputs are in `stdout`.
+    /// Waits for the child, and returns the end of its output. Both streams are combined in
+    /// `stdout`.
     pub fn wait(&self, name: &str, child: Child, limit: Duration) -> Result<Output> {
         let status = run::wait(name, child, limit)?;
         let end = self.file.metadata()?.len();
