@@ -24,8 +24,10 @@ pub fn run(vmid: Vmid, out: Output) -> Result<Passed> {
         match pools::survey([&section], &node.storages) {
             Ok(usages) => assessment.foresee_room(&container, &section, &usages, start.now),
             Err(error) => {
-                let finding =
-                    Finding::warn(Id::Unchecked, "could not check the room for a snapshot");
+                let finding = Finding::warn(
+                    Id::Unchecked,
+                    "could not check the free space for a snapshot",
+                );
                 let fix = "check the storage with `pvesm status`";
                 assessment
                     .findings

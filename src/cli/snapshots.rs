@@ -10,6 +10,7 @@ use agentguard_pve::id::Vmid;
 
 use super::output::{Output, Passed, local_time, table, word};
 
+/// One snapshot in the output of `agentguard snapshots`.
 #[derive(Serialize)]
 struct Listed<'a> {
     name: &'a str,

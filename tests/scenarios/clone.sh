@@ -55,7 +55,7 @@ says 'CT 110 has the address' 'outside the subnet'
 step "A NIC that has changed since the base is told of"
 ok pct set 101 --net0 "$(setting 101 net0),mtu=1400"
 ok agentguard clone source --dry-run
-says 'another .net0. than its base' 'agentguard snapshot 101 --base'
+says 'different .net0. than its base' 'agentguard snapshot 101 --base'
 new_base 101
 ok agentguard clone source --dry-run
 omits 'than its base'

@@ -88,7 +88,7 @@ ok agentguard cp 101:/half/. halves
 same "the directory" "$(echo halves/x/*)" 'halves/x/HEAD halves/x/config.from-guest'
 ok agentguard cp 101:/half/. reversed
 in_guest 101 'mv /half/x/config /half/x/HEAD'
-one_line 'git would obey' agentguard cp 101:/half/. reversed
+one_line 'git could use to run commands' agentguard cp 101:/half/. reversed
 
 step "A device on the node stays one"
 mknod sink c 1 3

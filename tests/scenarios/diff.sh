@@ -24,7 +24,7 @@ in_guest 101 'printf "Package: tool\nVersion: 3\n\nPackage: newer\nVersion: 2\n"
     mkdir -p /opt/new/lib; touch /opt/new/lib/{a,b} "$(printf "/opt/\033[2J\nname")" /srv/sparse; printf "t\033[2Jwo\n" >/etc/motd'
 ok agentguard diff ct101
 same "its headings" "$(grep '^[A-Z]' <<<"$out" | sed '1d; $d' | paste -sd'|')" \
-    'Packages|Runs by itself, or lets someone in|Git repository /srv/app|Other files'
+    'Packages|Startup and access|Git repository /srv/app|Other files'
 says 'added +tool 3' 'changed +newer 1 to 2' 'removed +old' '/tmp/shell +\(setuid' '/opt/ +\(with 5 items' 'without --all: 3 changes in packages'
 omits $'noise|/usr/bin/tool|sparse|\033'
 ok agentguard diff 101 --json

@@ -91,7 +91,7 @@ ok agentguard snapshots 101 --json
 json '.snapshots | map(.role) | unique == ["base", "manual", "other", "start"]'
 json 'any(.snapshots[]; .description == "agentguard: a good day")'
 ok agentguard snapshots 101 --clear --yes
-says 'these stay.*before'
+says 'these snapshots remain.*before'
 same "its snapshots" "$(snapshots_of 101)" before
 
 step "A privileged container is refused untouched, and does not hold up the next"

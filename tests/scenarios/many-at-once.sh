@@ -34,7 +34,7 @@ all_at_once start
 same "task logs that say so" "$(grep -l 'is confined' /tmp/task.* | wc -l)" 30
 holds "the kernel confines all of them" all_confined
 flooding
-holds "nothing was taken for a repair" not in_syslog 'are back'
+holds "nothing was taken for a repair" not in_syslog 'have been restored'
 nothing_leaked
 
 step "A flush with so many"

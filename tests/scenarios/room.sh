@@ -39,11 +39,11 @@ same "snapshots of starts, while there is room" ${#old[@]} 4
 step "A start deletes the oldest, and no more than it must"
 leave_spare $((256 - 90))
 ok agentguard check 101
-says 'next start deletes its oldest'
+says 'next start deletes the oldest'
 live
-says "deleted ${old[0]}, ${old[1]} to make room" 'took snapshot'
+says "deleted ${old[0]}, ${old[1]} to free space" 'took snapshot'
 same "the oldest that are left" "$(of_starts | head -n 2 | paste -sd' ')" "${old[2]} ${old[3]}"
-log_shows 101 'to make room'
+log_shows 101 'to free space'
 holds "root got no mail" test ! -s /var/log/node/mail
 
 step "If that is not enough, the base and the newest stay, and everything says so"
@@ -55,7 +55,7 @@ same snapshots "$(snapshots_of 101)" "$newest agentguard-base my-own"
 mailed 'CT 101: no snapshot was taken.*10% to spare'
 exits 1 agentguard doctor --json
 found snapshot '.message | test("CT 101")'
-changes_nothing one_line 'no room for a snapshot' agentguard snapshot 101
+changes_nothing one_line 'not enough free space for a snapshot' agentguard snapshot 101
 nothing_locked 101
 
 step "Without an earlier snapshot the start is refused"
@@ -67,7 +67,7 @@ exits 1 agentguard check 102
 says 'less than 10% free'
 refused 102 'less than 10% free'
 authorize_admin
-changes_nothing one_line 'no room for its snapshots' "${create_sandbox[@]}"
+changes_nothing one_line 'not enough free space for its snapshots' "${create_sandbox[@]}"
 
 step "With room again, snapshots go on"
 rm /srv/pool/ballast

@@ -100,11 +100,11 @@ for subject in filesystem subvolume filesystem; do btrfs --quiet $subject sync /
 fallocate --length "$(($(mebibytes avail) - $(mebibytes size) / 10 - 380))MiB" /srv/pool/ballast
 begin --out /srv/work:/root/result
 exits 125 agentguard run 101 -- true
-says 'no room for another copy.*CT 100'
-one_line 'no room for another copy' agentguard clone 101
+says 'not enough free space for another copy.*CT 100'
+one_line 'not enough free space for another copy' agentguard clone 101
 fallocate --length 250MiB /srv/pool/more-ballast
 btrfs --quiet filesystem sync /srv/pool
-one_line 'no room for a snapshot' agentguard snapshot 101
+one_line 'not enough free space for a snapshot' agentguard snapshot 101
 
 step "Destroying the source does not fail the run, and the copy keeps its policy"
 ok agentguard destroy 101 --yes

@@ -33,7 +33,7 @@ git_in clone https://github.com/me/app.git
 same "git's status" $status 0
 server_saw "authorization: Basic $(printf x-access-token:made-up-token | base64)"
 git_in clone https://github.com/me/other.git
-says 'remote: agentguard: the secret github serves only these repositories: me/app'
+says 'remote: agentguard: the secret github applies only to these repositories: me/app'
 
 step "It pushes to its branches, and to no other ref"
 head -c "${PUSH_SIZE:-5M}" /dev/urandom >app/large

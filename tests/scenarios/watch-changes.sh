@@ -87,7 +87,7 @@ await_confined 101
 blocked 101 lan_ollama public_host
 rules=$(rule_lines) pid=$(service_pid)
 if [ "$NODE_KIND" = proxmox ]; then systemctl stop pve-cluster; else mount -t tmpfs empty /etc/pve; fi
-logged 'cannot follow the policy'
+logged 'cannot apply the policy'
 delete_rules
 eventually "the rules are back" rules_are "$rules"
 sleep 2

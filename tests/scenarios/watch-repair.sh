@@ -51,7 +51,7 @@ eventually "the rules are back" rules_are "$rules"
 confined 102
 confined 101
 ip netns exec router nft delete table ip mute
-log_shows 102 'repair .*are back'
+log_shows 102 'repair .*have been restored'
 
 step "Root gets one mail for all that"
 mailed 'CT 101: its kernel rules were changed'

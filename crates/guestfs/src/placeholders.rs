@@ -1,4 +1,4 @@
-//! Keeps a running guest's placeholders, and its trust in its proxy, up to date.
+//! Updates the secret placeholders and the proxy's CA certificate in a running guest.
 
 use std::time::Duration;
 
@@ -13,10 +13,12 @@ use crate::ask;
 use crate::trust::Trust;
 use crate::view::View;
 
-/// A guest can make its file system hang, and must not hold up a change of its policy that way.
+/// Limits the write, because a guest could otherwise stall a policy change by making its file
+/// system hang.
 const WRITING: Duration = Duration::from_secs(5);
 
-/// A guest with a full disk must still have its proxy, so a failure is only logged.
+/// Writes the placeholders and the certificate into the guest. A failure is only logged, because a
+/// guest with a full disk must still get its proxy.
 pub fn tell_guest(vmid: Vmid, init: Init, trust: Trust) {
     let write = move || {
         ask::trust(

@@ -26,7 +26,7 @@ churn() {
         step "Life $life"
         start 101
         says 'took snapshot'
-        if grep -q 'to make room' <<<"$out"; then deletions=$((deletions + 1)); fi
+        if grep -q 'to free space' <<<"$out"; then deletions=$((deletions + 1)); fi
         fills 101 /root/work 100
         fills 102 /data/work 16
         free=$("$2")

@@ -1,4 +1,4 @@
-//! The parts of the policy file, and their keys.
+//! The sections of the policy file, and their keys.
 
 use std::fmt;
 use std::str::FromStr;
@@ -33,7 +33,7 @@ pub(super) const SECTION_KEYS: &[&str] = &[
     "chain",
 ];
 
-/// Where in the file a key stands.
+/// Identifies a section of the policy file, or its top level.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Place {
     Top,
@@ -44,7 +44,7 @@ pub enum Place {
 }
 
 impl Place {
-    /// The keys that lead to its table.
+    /// Returns the TOML key path of the section's table.
     pub(super) fn path(&self) -> Vec<String> {
         match self {
             Self::Top => Vec::new(),
@@ -55,7 +55,7 @@ impl Place {
         }
     }
 
-    /// The start of the command that changes it.
+    /// Returns the `set` command that changes this section, without options.
     pub fn set_command(&self) -> String {
         match self {
             Self::Container(vmid) => format!("agentguard set {vmid}"),
@@ -65,7 +65,7 @@ impl Place {
     }
 }
 
-/// As in a section header, without the brackets.
+/// Formats the path as in a section header, without the brackets.
 impl fmt::Display for Place {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(&self.path().join("."))

@@ -1,4 +1,4 @@
-//! agentguard's lines in the system log.
+//! Writes to the system log.
 
 use agentguard_plan::model::finding::Severity;
 use agentguard_plan::model::text::for_log;

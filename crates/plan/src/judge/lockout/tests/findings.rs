@@ -1,4 +1,4 @@
-//! When a start is refused, and in what words.
+//! Tests when the lockout check refuses a start, and the text of its findings.
 
 use agentguard_pve::firewall::Backend::{Iptables, Nftables};
 use agentguard_pve::firewall::testing::{NEIGHBOUR, REMOTE, firewall, net};
