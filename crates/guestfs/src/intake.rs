@@ -43,7 +43,7 @@ pub struct Intake<'a> {
 fn open(container_dir: &Dir, stored: &Path) -> Result<Dir> {
     Ok(stored
         .iter()
-        .try_fold(holder.dir(".".as_ref())?, |parent, name| parent.dir(name))?)
+        .try_fold(container_dir.dir(".".as_ref())?, |parent, name| parent.dir(name))?)
 }
 
 impl<'a> Intake<'a> {
