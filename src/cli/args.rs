@@ -6,17 +6,17 @@ use ipnetwork::IpNetwork;
 
 use agentguard_plan::judge::snapshots::BASE;
 use agentguard_plan::model::entries::Inbound;
-use agentguard_plan::policy::{Opening, parse_admin, typed};
+use agentguard_plan::policy::{AccessEntry, parse_admin, typed};
 use agentguard_pve::id::Vmid;
 
-use super::change::Mode;
+use super::change::ChangeMode;
 use super::clone::CloneArgs;
 use super::cp::CpArgs;
-use super::create::Create;
+use super::create::CreateArgs;
 use super::diff::DiffArgs;
 use super::domains::DomainsArgs;
 use super::exec::ExecArgs;
-use super::log::History;
+use super::log::LogArgs;
 use super::run::RunArgs;
 use super::runs::RunsCommand;
 use super::secret::SecretCommand;
@@ -48,7 +48,7 @@ pub struct Cli {
 #[derive(Subcommand)]
 pub enum Command {
     /// Create, start and verify a guarded container
-    Create(Box<Create>),
+    Create(Box<CreateArgs>),
     /// Run a command in a temporary copy of a container, and report what it did
     ///
     /// Clones the container's base snapshot, starts the copy, copies the input files in, runs the
@@ -70,7 +70,7 @@ pub enum Command {
     /// Create a guarded copy of a container from its base snapshot, with the same policy
     Clone(CloneArgs),
     /// Destroy a guarded container, and remove its section from the policy file
-    Destroy(Change),
+    Destroy(ChangeArgs),
     /// Guard a container or a template; a running container is confined immediately
     ///
     /// Preserves an existing hookscript in the `chain` policy key, sets firewall=1 unless that
@@ -84,7 +84,7 @@ pub enum Command {
         #[arg(long, value_name = "NAME")]
         profile: Option<String>,
         #[command(flatten)]
-        mode: Mode,
+        mode: ChangeMode,
     },
     /// Stop guarding a container and remove its rules immediately; snapshots are kept
     Disable {
@@ -92,7 +92,7 @@ pub enum Command {
         #[arg(value_name = "VMID", required = true)]
         vmids: Vec<Vmid>,
         #[command(flatten)]
-        mode: Mode,
+        mode: ChangeMode,
     },
     /// Show what is enforced on each guarded container
     Status {
@@ -106,7 +106,7 @@ pub enum Command {
     /// Show a container's log: blocked traffic, starts, snapshots and policy changes
     Log {
         #[command(flatten)]
-        history: History,
+        history: LogArgs,
         /// Print new entries as they are logged; with --json, one object per line
         #[arg(long, short)]
         follow: bool,
@@ -129,7 +129,7 @@ pub enum Command {
     /// Allow an address, port or domain name, in the policy and in the running container
     Allow(OpeningArgs),
     /// Remove an entry that `allow` added, and cut off the connections that use it
-    #[command(mut_arg("targets", |arg| arg.value_parser(typed::stored_target)))]
+    #[command(mut_arg("targets", |arg| arg.value_parser(typed::revoke_target)))]
     Revoke(OpeningArgs),
     /// Change and apply the policy of a container, a profile or the defaults
     ///
@@ -149,7 +149,7 @@ pub enum Command {
         /// The destination: ADDR:PORT with an optional /udp, ADDR alone for ping, NAME, or
         /// NAME:PORT
         #[arg(required_unless_present = "inbound", conflicts_with = "inbound", value_parser = typed::target)]
-        target: Option<Opening>,
+        target: Option<AccessEntry>,
         /// Evaluate an inbound connection to the container instead, such as '3000 from
         /// 192.168.1.20'
         #[arg(long, value_name = "PORT from ADDR", value_parser = typed::inbound)]
@@ -158,7 +158,7 @@ pub enum Command {
     /// Take a snapshot that is never pruned
     Snapshot {
         #[command(flatten)]
-        change: Change,
+        change: ChangeArgs,
         /// Make the current state the base snapshot, which `rollback` restores by default
         #[arg(long)]
         base: bool,
@@ -169,7 +169,7 @@ pub enum Command {
     /// List a container's snapshots
     Snapshots {
         #[command(flatten)]
-        change: Change,
+        change: ChangeArgs,
         /// Delete agentguard's snapshots, as required before `pct template` or a migration from
         /// LVM-thin
         #[arg(long)]
@@ -178,7 +178,7 @@ pub enum Command {
     /// Roll a container back to a snapshot; it stays guarded, and is restarted if it was running
     Rollback {
         #[command(flatten)]
-        change: Change,
+        change: ChangeArgs,
         /// The name of the snapshot
         #[arg(default_value = BASE)]
         name: String,
@@ -187,12 +187,12 @@ pub enum Command {
     ///
     /// The container has no network access until `agentguard release`, even after a restart. The
     /// snapshot is never pruned.
-    Quarantine(Change),
+    Quarantine(ChangeArgs),
     /// Release a container from quarantine
-    Release(Change),
+    Release(ChangeArgs),
     /// Enable the datacenter firewall without locking yourself out
     #[command(subcommand)]
-    Datacenter(Datacenter),
+    Datacenter(DatacenterCommand),
     /// Check the node and its guarded containers for problems, and suggest a fix for each
     Doctor,
     /// Run the agentguard service
@@ -204,15 +204,15 @@ pub enum Command {
     Watch,
     /// Internal commands for the package's scripts and helper processes
     #[command(subcommand, hide = true)]
-    Internal(Internal),
+    Internal(InternalCommand),
 }
 
 #[derive(Args)]
-pub struct Change {
+pub struct ChangeArgs {
     /// The container's VMID or hostname
     pub vmid: Vmid,
     #[command(flatten)]
-    pub mode: Mode,
+    pub mode: ChangeMode,
 }
 
 /// The entries parsed from one `--inbound` value. The alias stops clap from treating the `Vec` as
@@ -222,11 +222,11 @@ type InboundList = Vec<Inbound>;
 #[derive(Args)]
 pub struct OpeningArgs {
     #[command(flatten)]
-    pub change: Change,
+    pub change: ChangeArgs,
     /// A destination: ADDR or NET with an optional :PORT or :FROM-TO and an optional /tcp or /udp;
     /// NAME, NAME:PORT, *.NAME or @PRESET; or a URL
     #[arg(value_name = "TARGET", required_unless_present = "inbound", value_delimiter = ',', value_parser = typed::target)]
-    targets: Vec<Opening>,
+    targets: Vec<AccessEntry>,
     /// An inbound port of the container, such as 3000, 60000-60010/udp or '3000 from
     /// 192.168.1.0/24'
     #[arg(long, value_name = "PORT", value_parser = typed::inbound_list)]
@@ -235,17 +235,23 @@ pub struct OpeningArgs {
 
 impl OpeningArgs {
     /// Returns the targets, followed by the inbound entries.
-    pub fn openings(&self) -> Vec<Opening> {
+    pub fn openings(&self) -> Vec<AccessEntry> {
         self.targets
             .iter()
             .cloned()
-            .chain(self.inbound.iter().flatten().copied().map(Opening::Inbound))
+            .chain(
+                self.inbound
+                    .iter()
+                    .flatten()
+                    .copied()
+                    .map(AccessEntry::Inbound),
+            )
             .collect()
     }
 }
 
 #[derive(Subcommand)]
-pub enum Datacenter {
+pub enum DatacenterCommand {
     /// Check which administrators could still reach this node with the datacenter firewall enabled
     Check {
         /// Check this address or network instead of the administrators' addresses; may be repeated
@@ -258,7 +264,7 @@ pub enum Datacenter {
         #[arg(value_name = "ADDR", value_parser = parse_admin)]
         address: IpNetwork,
         #[command(flatten)]
-        mode: Mode,
+        mode: ChangeMode,
     },
     /// Enable the datacenter firewall for a trial period, unless that would lock the administrator
     /// out of any node
@@ -270,15 +276,15 @@ pub enum Datacenter {
         #[arg(long, value_name = "SECONDS", default_value_t = 120, value_parser = clap::value_parser!(u64).range(20..=3600))]
         timeout: u64,
         #[command(flatten)]
-        mode: Mode,
+        mode: ChangeMode,
     },
     /// Keep the datacenter firewall enabled; run this over a connection that you opened after
     /// `enable`
-    Confirm(Mode),
+    Confirm(ChangeMode),
 }
 
 #[derive(Subcommand)]
-pub enum Internal {
+pub enum InternalCommand {
     /// Print the file path of local:snippets/agentguard
     Snippet,
     /// Print the VMIDs of this node's guarded containers

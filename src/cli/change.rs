@@ -10,16 +10,18 @@ use serde_json::{Map, Value, json};
 
 use agentguard_admin::change::steps::{Operator, Steps};
 use agentguard_plan::model::finding::{Finding, Verdict, report};
-use agentguard_plan::model::text::plain;
+use agentguard_plan::model::text::sanitize;
 use agentguard_pve::id::Vmid;
 use agentguard_sys::run;
 
-use super::output::{AlreadyShown, Output, Passed, coloured, complain, error_json, print};
+use super::output::{
+    AlreadyReported, OutputFormat, Passed, coloured, error_json, print, print_error,
+};
 
-const ANSWER_PATIENCE: Duration = Duration::from_secs(300);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(300);
 
 #[derive(Args, Clone, Copy)]
-pub struct Mode {
+pub struct ChangeMode {
     /// Show what would be done, without changing anything
     #[arg(long)]
     pub dry_run: bool,
@@ -29,16 +31,16 @@ pub struct Mode {
 }
 
 /// An [`Operator`] that shows progress and asks for confirmation on the terminal.
-struct Terminal {
+struct TerminalOperator {
     /// Hidden unless standard error is a terminal.
     spinner: ProgressBar,
-    mode: Mode,
-    out: Output,
+    mode: ChangeMode,
+    out: OutputFormat,
 }
 
-impl Operator for Terminal {
+impl Operator for TerminalOperator {
     fn show_progress(&self, step: &str) {
-        self.spinner.set_message(plain(step));
+        self.spinner.set_message(sanitize(step));
         if !self.spinner.is_hidden() {
             self.spinner.enable_steady_tick(Duration::from_millis(100));
         }
@@ -48,7 +50,7 @@ impl Operator for Terminal {
         if !self.out.json {
             let label = if self.mode.dry_run { "would" } else { "done:" };
             self.spinner
-                .suspend(|| print([format!("{label} {}", plain(step))]));
+                .suspend(|| print([format!("{label} {}", sanitize(step))]));
         }
     }
 
@@ -61,8 +63,8 @@ impl Operator for Terminal {
             "{question} Nothing was changed; add --yes to confirm"
         );
         let answer = self.spinner.suspend(|| {
-            let _ = write!(std::io::stderr(), "{} [y/N] ", plain(question));
-            run::within(ANSWER_PATIENCE, || {
+            let _ = write!(std::io::stderr(), "{} [y/N] ", sanitize(question));
+            run::with_timeout(ANSWER_TIMEOUT, || {
                 let mut answer = String::new();
                 std::io::stdin()
                     .lock()
@@ -79,7 +81,7 @@ impl Operator for Terminal {
 }
 
 /// The result of a change or of a dry run, with its steps and findings.
-pub struct Outcome<T> {
+pub struct ChangeOutcome<T> {
     pub result: T,
     dry_run: bool,
     steps: Vec<String>,
@@ -88,12 +90,12 @@ pub struct Outcome<T> {
 }
 
 /// Runs `work` while showing its progress, and returns the outcome for the caller to report.
-pub fn make<T>(
-    mode: Mode,
-    out: Output,
+pub fn execute<T>(
+    mode: ChangeMode,
+    out: OutputFormat,
     work: impl FnOnce(&mut Steps) -> Result<T>,
-) -> Result<Outcome<T>> {
-    let terminal = Terminal {
+) -> Result<ChangeOutcome<T>> {
+    let terminal = TerminalOperator {
         spinner: ProgressBar::new_spinner(),
         mode,
         out,
@@ -101,7 +103,7 @@ pub fn make<T>(
     let mut steps = Steps::new(mode.dry_run, &terminal);
     let result = work(&mut steps);
     terminal.spinner.finish_and_clear();
-    Ok(Outcome {
+    Ok(ChangeOutcome {
         result: result?,
         dry_run: mode.dry_run,
         steps: steps.done,
@@ -110,7 +112,7 @@ pub fn make<T>(
     })
 }
 
-impl<T> Outcome<T> {
+impl<T> ChangeOutcome<T> {
     /// Returns whether no finding refused the change.
     pub fn passed(&self) -> bool {
         Verdict::of(&self.findings) == Verdict::Start
@@ -151,11 +153,11 @@ impl<T> Outcome<T> {
 
 /// Runs a change that returns its summary message, and prints the report.
 pub fn run(
-    mode: Mode,
-    out: Output,
+    mode: ChangeMode,
+    out: OutputFormat,
     work: impl FnOnce(&mut Steps) -> Result<String>,
 ) -> Result<Passed> {
-    let outcome = make(mode, out, work)?;
+    let outcome = execute(mode, out, work)?;
     out.show(
         outcome.json(&outcome.result),
         outcome.lines(&outcome.result),
@@ -167,8 +169,8 @@ pub fn run(
 /// others.
 pub fn run_each(
     vmids: &[Vmid],
-    mode: Mode,
-    out: Output,
+    mode: ChangeMode,
+    out: OutputFormat,
     work: impl Fn(&mut Steps, Vmid) -> Result<String>,
 ) -> Result<Passed> {
     let mut reports = Vec::new();
@@ -178,7 +180,7 @@ pub fn run_each(
         if !out.json && vmids.len() > 1 {
             print([format!("CT {vmid}:")]);
         }
-        let mut report = match make(mode, out, |steps| work(steps, vmid)) {
+        let mut report = match execute(mode, out, |steps| work(steps, vmid)) {
             Ok(outcome) => {
                 passed &= outcome.passed();
                 if !out.json {
@@ -189,7 +191,7 @@ pub fn run_each(
             Err(error) => {
                 let report = error_json(&format!("{error:#}"));
                 if !out.json {
-                    complain(&error);
+                    print_error(&error);
                 }
                 errors.push(error);
                 report
@@ -206,11 +208,11 @@ pub fn run_each(
     summary["containers"] = json!(reports);
     out.show(summary, [])?;
     if out.json {
-        errors.iter().for_each(complain);
+        errors.iter().for_each(print_error);
     }
     if errors.is_empty() {
         Ok(Passed(passed))
     } else {
-        Err(AlreadyShown.into())
+        Err(AlreadyReported.into())
     }
 }

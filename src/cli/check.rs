@@ -12,9 +12,9 @@ use agentguard_plan::model::finding::{Finding, Id, Verdict, report};
 use agentguard_plan::model::text::join;
 use agentguard_pve::id::Vmid;
 
-use super::output::{Output, Passed, coloured};
+use super::output::{OutputFormat, Passed, coloured};
 
-pub fn run(vmid: Vmid, out: Output) -> Result<Passed> {
+pub fn run(vmid: Vmid, out: OutputFormat) -> Result<Passed> {
     let container = gather::container(vmid)?;
     let node = gather::node()?;
     let start = gather::start_facts(&node, &container);
@@ -22,7 +22,7 @@ pub fn run(vmid: Vmid, out: Output) -> Result<Passed> {
     let mut assessment = Assessment::of_start(&node, &container, &section, &start);
     if assessment.snapshots.take.is_some() {
         match pools::survey([&section], &node.storages) {
-            Ok(usages) => assessment.foresee_room(&container, &section, &usages, start.now),
+            Ok(usages) => assessment.predict_free_space(&container, &section, &usages, start.now),
             Err(error) => {
                 let finding = Finding::warn(
                     Id::Unchecked,
@@ -41,7 +41,7 @@ pub fn run(vmid: Vmid, out: Output) -> Result<Passed> {
         snapshots,
         ..
     } = assessment;
-    findings.extend(broken_nat(&node, vmid, &section, nat::is_fragile));
+    findings.extend(broken_nat(&node, vmid, &section, nat::needs_conntrack_zone));
     let verdict = Verdict::of(&findings);
     let starts = verdict == Verdict::Start;
     let mut lines = report(

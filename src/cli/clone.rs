@@ -6,10 +6,10 @@ use clap::Args;
 use agentguard_pve::id::Vmid;
 use agentguard_sandbox::copies::address_range::AddressRange;
 use agentguard_sandbox::copies::clone::clone;
-use agentguard_sandbox::copies::make::{CopyOptions, Purpose};
+use agentguard_sandbox::copies::make::{CopyOptions, CopyPurpose};
 
-use super::change::{self, Mode};
-use super::output::{Output, Passed};
+use super::change::{self, ChangeMode};
+use super::output::{OutputFormat, Passed};
 
 #[derive(Args)]
 pub struct CopyAddress {
@@ -32,12 +32,12 @@ pub struct CloneArgs {
     #[command(flatten)]
     address: CopyAddress,
     #[command(flatten)]
-    mode: Mode,
+    mode: ChangeMode,
 }
 
-pub fn run(args: CloneArgs, out: Output) -> Result<Passed> {
+pub fn run(args: CloneArgs, out: OutputFormat) -> Result<Passed> {
     let options = CopyOptions {
-        purpose: Purpose::Sandbox,
+        purpose: CopyPurpose::Sandbox,
         vmid: args.new_vmid,
         hostname: args.hostname,
         addresses: args.address.ip,

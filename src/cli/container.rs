@@ -13,13 +13,13 @@ pub fn parse(text: &str) -> Result<Vmid, String> {
     let text = text.trim();
     let not_a_vmid = match text.parse() {
         Ok(vmid) => return Ok(vmid),
-        Err(problem) if !hostname::is_possible(text) => return Err(problem),
+        Err(problem) if !hostname::is_valid(text) => return Err(problem),
         Err(problem) => problem,
     };
     if !nix::unistd::geteuid().is_root() {
         return Err(NEEDS_ROOT.into());
     }
-    let named = gather::named(text).map_err(|error| format!("{error:#}"))?;
+    let named = gather::by_hostname(text).map_err(|error| format!("{error:#}"))?;
     hostname::choose(&named)?.ok_or(format!("no container has that hostname, and {not_a_vmid}"))
 }
 

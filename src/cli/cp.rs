@@ -14,7 +14,7 @@ use agentguard_plan::model::text::count;
 use agentguard_sandbox::cp::{CpOptions, Location, cp, from_archive, to_archive};
 use agentguard_sys::stdio::Blocking;
 
-use super::output::{Output, Passed, Stdout, print_to_stderr};
+use super::output::{OutputFormat, Passed, Stdout, print_to_stderr};
 use super::{container, values};
 
 #[derive(Args)]
@@ -100,7 +100,7 @@ fn location(text: &OsStr) -> Result<Location> {
     })
 }
 
-pub fn run(args: &CpArgs, out: Output) -> Result<Passed> {
+pub fn run(args: &CpArgs, out: OutputFormat) -> Result<Passed> {
     let options = CpOptions {
         user: args.user.as_deref(),
         max_bytes: args.limit.max_size,

@@ -13,8 +13,8 @@ use agentguard_pve::id::Vmid;
 use agentguard_sandbox::create::agent::Agent;
 use agentguard_sandbox::create::{CreateOptions, Created, create, read_script};
 
-use super::change::{self, Mode};
-use super::output::{Output, Passed};
+use super::change::{self, ChangeMode};
+use super::output::{OutputFormat, Passed};
 use super::verify;
 
 #[derive(Clone)]
@@ -41,7 +41,7 @@ fn template(text: &str) -> Result<String, String> {
 }
 
 #[derive(Args)]
-pub struct Create {
+pub struct CreateArgs {
     /// The VMID of the new container [default: the next free VMID]
     #[arg(value_parser = str::parse::<Vmid>)]
     vmid: Option<Vmid>,
@@ -101,12 +101,12 @@ pub struct Create {
     #[arg(long)]
     no_verify: bool,
     #[command(flatten)]
-    mode: Mode,
+    mode: ChangeMode,
     #[command(flatten)]
     targets: verify::TargetArgs,
 }
 
-pub fn run(args: Create, out: Output) -> Result<Passed> {
+pub fn run(args: CreateArgs, out: OutputFormat) -> Result<Passed> {
     let options = CreateOptions {
         vmid: args.vmid,
         hostname: args.hostname,
@@ -131,7 +131,7 @@ pub fn run(args: Create, out: Output) -> Result<Passed> {
         setup: args.setup.as_deref().map(read_script).transpose()?,
         verify: (!args.no_verify).then(|| args.targets.into()),
     };
-    let outcome = change::make(args.mode, out, |steps| create(steps, &options))?;
+    let outcome = change::execute(args.mode, out, |steps| create(steps, &options))?;
     let Created {
         vmid,
         started,

@@ -14,7 +14,7 @@ use agentguard_sandbox::run::detach::command_line;
 
 /// Arguments that are not checked for keys: paths, the guest's environment variables, and the extra
 /// arguments that `secret set` rejects itself.
-const UNCHECKED: &[&str] = &[
+const UNCHECKED_ARGUMENTS: &[&str] = &[
     "source",
     "destination",
     "copy",
@@ -51,7 +51,7 @@ fn is_misplaced(id: &str, position: usize, value: &str) -> bool {
         }
         "waive" if Waiver::may_hold_credential(value) => false,
         "path" if value.starts_with('/') => false,
-        _ if UNCHECKED.contains(&id) => false,
+        _ if UNCHECKED_ARGUMENTS.contains(&id) => false,
         _ => credentials::has_key(value),
     }
 }

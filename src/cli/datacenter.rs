@@ -11,21 +11,23 @@ use agentguard_plan::judge::facts::Node;
 use agentguard_plan::judge::lockout::{self, AdminReport, admin_reach};
 use agentguard_plan::model::finding::{Finding, Verdict, report};
 use agentguard_plan::model::text::join;
-use agentguard_pve::firewall::{CLUSTER_FW, NodeFirewall, edit, spell};
+use agentguard_pve::firewall::{CLUSTER_FW, NodeFirewall, edit, format_network};
 use agentguard_sys::files;
 
-use super::args::Datacenter;
+use super::args::DatacenterCommand;
 use super::change;
-use super::output::{Output, Passed, table, word};
+use super::output::{OutputFormat, Passed, serialized_name, table};
 
-pub fn run(command: Datacenter, out: Output) -> Result<Passed> {
+pub fn run(command: DatacenterCommand, out: OutputFormat) -> Result<Passed> {
     match command {
-        Datacenter::Check { from } => check(&gather::node()?, &from, out),
-        Datacenter::Allow { address, mode } => allow(&gather::node()?, address, mode.dry_run, out),
-        Datacenter::Enable { timeout, mode } => {
+        DatacenterCommand::Check { from } => check(&gather::node()?, &from, out),
+        DatacenterCommand::Allow { address, mode } => {
+            allow(&gather::node()?, address, mode.dry_run, out)
+        }
+        DatacenterCommand::Enable { timeout, mode } => {
             change::run(mode, out, |steps| trial::enable(steps, timeout))
         }
-        Datacenter::Confirm(mode) => change::run(mode, out, trial::confirm),
+        DatacenterCommand::Confirm(mode) => change::run(mode, out, trial::confirm),
     }
 }
 
@@ -39,11 +41,11 @@ fn judge(firewall: &NodeFirewall, admins: &AdminAccess) -> (Vec<AdminReport>, Ve
         .collect();
     (
         reports,
-        lockout::judge(firewall, &admins.who, &admins.ssh_ports, true),
+        lockout::judge(firewall, &admins.admins, &admins.ssh_ports, true),
     )
 }
 
-fn check(node: &Node, from: &[IpNetwork], out: Output) -> Result<Passed> {
+fn check(node: &Node, from: &[IpNetwork], out: OutputFormat) -> Result<Passed> {
     let firewall = gather::firewall(node)?;
     let admins = AdminAccess::discover(node, from)?;
     let (reports, mut findings) = judge(&firewall, &admins);
@@ -58,7 +60,7 @@ fn check(node: &Node, from: &[IpNetwork], out: Output) -> Result<Passed> {
         } else {
             "off, and is checked as if it were on"
         },
-        word(firewall.backend()),
+        serialized_name(firewall.backend()),
         join(firewall.local_network()),
     );
     let mut lines = report(&headline, &findings);
@@ -72,9 +74,9 @@ fn check(node: &Node, from: &[IpNetwork], out: Output) -> Result<Passed> {
             ];
             services.map(|(service, reach)| {
                 [
-                    spell(admin.address),
+                    format_network(admin.address),
                     service,
-                    word(reach.state),
+                    serialized_name(reach.state),
                     reach.because.clone(),
                 ]
             })
@@ -93,7 +95,7 @@ fn check(node: &Node, from: &[IpNetwork], out: Output) -> Result<Passed> {
     Ok(Passed(Verdict::of(&findings) == Verdict::Start))
 }
 
-fn allow(node: &Node, address: IpNetwork, dry_run: bool, out: Output) -> Result<Passed> {
+fn allow(node: &Node, address: IpNetwork, dry_run: bool, out: OutputFormat) -> Result<Passed> {
     let firewall = gather::firewall(node)?;
     let changed = if dry_run {
         let cluster_fw = files::read(CLUSTER_FW)?.unwrap_or_default();
@@ -106,15 +108,15 @@ fn allow(node: &Node, address: IpNetwork, dry_run: bool, out: Output) -> Result<
     let headline = match (changed, dry_run) {
         (false, _) => format!(
             "{} is already in the management set or the local network",
-            spell(address)
+            format_network(address)
         ),
         (true, true) => format!(
             "would add {} to the management set in {CLUSTER_FW}",
-            spell(address)
+            format_network(address)
         ),
         (true, false) => format!(
             "added {} to the management set in {CLUSTER_FW}",
-            spell(address)
+            format_network(address)
         ),
     };
     out.show(

@@ -9,15 +9,15 @@ use serde::Serialize;
 use serde_json::json;
 
 use agentguard_guestfs::ask;
-use agentguard_guestfs::changes::Changes;
+use agentguard_guestfs::changes::ContainerChanges;
 use agentguard_guestfs::changes::render::{groups, unlisted};
 use agentguard_guestfs::compare::Compare;
 use agentguard_guestfs::spool::Spool;
 use agentguard_pve::id::Vmid;
-use agentguard_sandbox::diff::{Pair, open};
+use agentguard_sandbox::diff::{StatePair, open};
 
 use super::cp::guest_path;
-use super::output::{Output, Passed, Stdout, print, write_json};
+use super::output::{OutputFormat, Passed, Stdout, print, write_json};
 
 /// The maximum size of a patch with `--json`, the only case in which the patch is held in memory.
 const MAX_JSON_PATCH: u64 = 32 << 20;
@@ -46,21 +46,25 @@ pub struct DiffArgs {
 
 /// The output of `diff --json`.
 #[derive(Serialize)]
-struct Document<'a> {
+struct DiffDocument<'a> {
     vmid: Vmid,
     from: String,
     to: String,
     #[serde(flatten)]
-    changes: &'a Changes,
+    changes: &'a ContainerChanges,
 }
 
-pub fn run(args: &DiffArgs, out: Output) -> Result<Passed> {
+pub fn run(args: &DiffArgs, out: OutputFormat) -> Result<Passed> {
     let vmid = args.vmid;
     let path = guest_path(args.patch.as_ref().unwrap_or(&args.path))?;
-    let Pair { from, to, old, new } = open(vmid, &args.from, &args.to)?;
+    let StatePair { from, to, old, new } = open(vmid, &args.from, &args.to)?;
     if args.patch.is_some() {
         let mut spool = Spool::new()?;
-        let limit = if out.json { MAX_JSON_PATCH } else { spool.room };
+        let limit = if out.json {
+            MAX_JSON_PATCH
+        } else {
+            spool.capacity
+        };
         let is_interactive = !out.json && std::io::stdout().is_terminal();
         let missing = ask::patch(
             [&old.tree, &new.tree],
@@ -100,7 +104,7 @@ pub fn run(args: &DiffArgs, out: Output) -> Result<Passed> {
     drop((old, new));
     if out.json {
         write_json(
-            &Document {
+            &DiffDocument {
                 vmid,
                 from: from.to_string(),
                 to: to.to_string(),

@@ -7,9 +7,9 @@ use agentguard_admin::doctor::doctor;
 use agentguard_plan::model::finding::{Severity, report};
 use agentguard_plan::model::text::count;
 
-use super::output::{Output, Passed, coloured};
+use super::output::{OutputFormat, Passed, coloured};
 
-pub fn run(out: Output) -> Result<Passed> {
+pub fn run(out: OutputFormat) -> Result<Passed> {
     let findings = doctor()?;
     let problems = findings
         .iter()

@@ -8,27 +8,27 @@ use serde_json::json;
 
 use agentguard_admin::set::{SectionChange, set};
 use agentguard_guard::gather;
-use agentguard_guard::node::log::journal::{Reader, Stream};
+use agentguard_guard::node::log::journal::{LogReader, LogStream};
 use agentguard_guard::node::proxmox::{peers, policy_store};
 use agentguard_plan::judge::identity::Identity;
 use agentguard_plan::model::credentials;
 use agentguard_plan::model::event::Event;
 use agentguard_plan::model::finding::{Finding, Id};
-use agentguard_plan::model::name::{Domain, Name};
+use agentguard_plan::model::name::{DnsName, Domain};
 use agentguard_plan::model::plan::Egress;
 use agentguard_plan::model::text::count;
 use agentguard_plan::policy::{DomainEntry, KeyChange, MAX_DOMAINS, MAX_ENTRIES};
 use agentguard_pve::id::Vmid;
 use agentguard_sandbox::copies::followers;
 
-use super::change::{self, Mode};
-use super::log::History;
-use super::output::{Output, Passed, print};
+use super::change::{self, ChangeMode};
+use super::log::LogArgs;
+use super::output::{OutputFormat, Passed, print};
 
 #[derive(Args)]
 pub struct DomainsArgs {
     #[command(flatten)]
-    history: History,
+    history: LogArgs,
     /// Add the names to the container's `domains`, and set its `egress` to "allowlist" unless the
     /// container or its profile uses "strict"
     #[arg(long, conflicts_with = "earlier")]
@@ -42,7 +42,7 @@ pub struct DomainsArgs {
 }
 
 /// A comparison of the names that a container has used with its allowlist.
-struct Review {
+struct DomainReview {
     vmid: Vmid,
     has_records: bool,
     /// The `domains` entries that apply to the container, including those from `[defaults]` and its
@@ -51,31 +51,31 @@ struct Review {
     /// The entries in the container's own policy section.
     own_entries: Vec<String>,
     /// The names that the container used and that no entry allows.
-    learned: Vec<Name>,
+    learned: Vec<DnsName>,
     /// The number of names that can still be added to the container's own list.
-    room: usize,
+    capacity: usize,
     /// The egress mode that `--apply` sets.
     egress: Egress,
     in_cluster: bool,
 }
 
 /// Formats a name as it is written in the policy file.
-fn stored(name: &Name) -> String {
+fn policy_entry(name: &DnsName) -> String {
     DomainEntry::Domain(Domain::Exact(name.clone())).as_stored()
 }
 
 /// Returns the learned names, except those that the policy parser would reject as pasted keys. The
 /// guest chooses the names, so one invalid name must not prevent the others from being applied.
-fn usable_names(names: impl Iterator<Item = Name>) -> BTreeSet<Name> {
+fn usable_names(names: impl Iterator<Item = DnsName>) -> BTreeSet<DnsName> {
     names
         .filter(|name| !credentials::has_key(name.as_str()))
         .collect()
 }
 
-impl Review {
-    fn of(history: &History) -> Result<Self> {
+impl DomainReview {
+    fn of(history: &LogArgs) -> Result<Self> {
         let vmid = history.vmid;
-        let events = history.read(&mut Reader::new(vmid, &[Stream::Learned]))?;
+        let events = history.read(&mut LogReader::new(vmid, &[LogStream::Learned]))?;
         let file = policy_store::policy();
         let policy = match gather::container(vmid) {
             Ok(container) => Identity::of(&container, &file).policy,
@@ -115,7 +115,7 @@ impl Review {
                 .collect(),
             own_entries: own.iter().map(|(entry, _)| entry.to_string()).collect(),
             learned,
-            room: MAX_ENTRIES
+            capacity: MAX_ENTRIES
                 .saturating_sub(own.len())
                 .min(MAX_DOMAINS.saturating_sub(own_names)),
             egress: if use_strict {
@@ -127,7 +127,7 @@ impl Review {
         })
     }
 
-    fn nothing_recorded(&self) -> String {
+    fn no_records_message(&self) -> String {
         let vmid = self.vmid;
         format!(
             "No name is recorded for CT {vmid}. To record them: agentguard set {vmid} --egress learn"
@@ -135,15 +135,15 @@ impl Review {
     }
 
     /// Returns a hint about other cluster nodes, because the log is not migrated with a container.
-    fn other_nodes(&self) -> Option<String> {
+    fn other_nodes_hint(&self) -> Option<String> {
         let vmid = self.vmid;
         self.in_cluster.then(|| format!("If the container has run on other nodes, run `agentguard domains {vmid}` on each to see the names that it used there."))
     }
 
     /// Returns a finding if the learned names do not fit in the list. A wildcard allows more names
     /// than were used, so one is only suggested and never applied.
-    fn too_many(&self) -> Option<Finding> {
-        if self.learned.len() <= self.room {
+    fn overflow_finding(&self) -> Option<Finding> {
+        if self.learned.len() <= self.capacity {
             return None;
         }
         let mut sites = BTreeMap::<&str, usize>::new();
@@ -166,7 +166,7 @@ impl Review {
         let message = format!(
             "the container used {} new names, but `domains` has room for {}: the limit is {MAX_ENTRIES} entries, or {MAX_DOMAINS} names with presets expanded",
             self.learned.len(),
-            self.room
+            self.capacity
         );
         Some(
             Finding::refuse(Id::TooManyNames, message)
@@ -178,9 +178,9 @@ impl Review {
     /// Formats the review as a policy section. The output is valid TOML for any learned names.
     fn lines(&self) -> Vec<String> {
         let vmid = self.vmid;
-        let mut advice = match self.too_many() {
+        let mut advice = match self.overflow_finding() {
             Some(finding) => finding.lines(),
-            None if !self.has_records => vec![self.nothing_recorded()],
+            None if !self.has_records => vec![self.no_records_message()],
             None => vec![
                 "The container chose these names, and can send data to each. Review them.".into(),
                 format!(
@@ -188,7 +188,7 @@ impl Review {
                 ),
             ],
         };
-        advice.extend(self.other_nodes());
+        advice.extend(self.other_nodes_hint());
         let mut lines: Vec<_> = advice.iter().map(|line| format!("# {line}")).collect();
         lines.extend([
             format!("[container.{vmid}]"),
@@ -200,33 +200,33 @@ impl Review {
                 .iter()
                 .map(|entry| format!("    \"{entry}\",")),
         );
-        let names = self.learned.iter().map(stored);
+        let names = self.learned.iter().map(policy_entry);
         lines.extend(
             names
                 .clone()
-                .take(self.room)
+                .take(self.capacity)
                 .map(|name| format!("    \"{name}\", # learned")),
         );
         lines.extend(
             names
-                .skip(self.room)
+                .skip(self.capacity)
                 .map(|name| format!("    # \"{name}\" does not fit")),
         );
         lines.push("]".into());
         lines
     }
 
-    fn apply(&self, mode: Mode, out: Output) -> Result<Passed> {
+    fn apply(&self, mode: ChangeMode, out: OutputFormat) -> Result<Passed> {
         let vmid = self.vmid;
-        ensure!(self.has_records, self.nothing_recorded());
+        ensure!(self.has_records, self.no_records_message());
         change::run(mode, out, |steps| {
             steps.set_field("learned", json!(self.learned));
-            if steps.refused_by(self.too_many()) {
+            if steps.refused_by(self.overflow_finding()) {
                 return Ok(format!("CT {vmid} was not changed"));
             }
             if !out.json {
                 print(self.learned.iter().map(|name| format!("learned: {name}")));
-                print(self.other_nodes());
+                print(self.other_nodes_hint());
                 if self.egress == Egress::Strict {
                     print([format!(
                         "In strict mode, allow a port other than 443 and 80 with: agentguard allow {vmid} NAME:PORT"
@@ -238,7 +238,7 @@ impl Review {
                 "CT {vmid} chose {names}, and can send data to each. Add them to its `domains`, and block every name that its policy does not list?"
             ))?;
             let changes = vec![
-                KeyChange::AddDomains(self.learned.iter().map(stored).collect()),
+                KeyChange::AddDomains(self.learned.iter().map(policy_entry).collect()),
                 KeyChange::Value("egress", self.egress.to_string()),
             ];
             followers::change(steps, vmid, |steps| {
@@ -248,18 +248,18 @@ impl Review {
     }
 }
 
-pub fn run(args: &DomainsArgs, out: Output) -> Result<Passed> {
-    let review = Review::of(&args.history)?;
+pub fn run(args: &DomainsArgs, out: OutputFormat) -> Result<Passed> {
+    let review = DomainReview::of(&args.history)?;
     if args.apply {
         return review.apply(
-            Mode {
+            ChangeMode {
                 dry_run: args.dry_run,
                 yes: args.yes,
             },
             out,
         );
     }
-    let findings: Vec<_> = review.too_many().into_iter().collect();
+    let findings: Vec<_> = review.overflow_finding().into_iter().collect();
     let json = json!({ "vmid": review.vmid, "domains": review.entries, "learned": review.learned, "findings": findings });
     out.show(json, review.lines())?;
     Ok(Passed(true))
@@ -282,7 +282,7 @@ mod tests {
         ];
         let names: Vec<_> = usable_names(hosts.iter().map(|host| host.parse().unwrap()))
             .iter()
-            .map(stored)
+            .map(policy_entry)
             .collect();
         let policy = Policy::parse(format!("[defaults]\ndomains = {names:?}").as_bytes());
         assert_eq!(

@@ -12,7 +12,7 @@ use agentguard_sandbox::exec::exec;
 use super::cp::guest_path;
 
 #[derive(Args)]
-pub struct Login {
+pub struct LoginArgs {
     /// The user to run the command as [default: agent if that user exists, otherwise root]
     #[arg(long, short)]
     user: Option<String>,
@@ -30,14 +30,14 @@ pub struct ExecArgs {
     /// The container's VMID or hostname
     vmid: Vmid,
     #[command(flatten)]
-    login: Login,
+    login: LoginArgs,
     /// The command and its arguments [default: the user's shell]
     #[arg(trailing_var_arg = true)]
     command: Vec<OsString>,
 }
 
 /// Parses an `--env` value into the variable's name and value.
-fn variable(text: &str) -> Result<(String, OsString)> {
+fn parse_variable(text: &str) -> Result<(String, OsString)> {
     let (name, value) = match text.split_once('=') {
         Some((name, value)) => (name, Some(value.into())),
         None => (text, std::env::var_os(text)),
@@ -59,7 +59,7 @@ fn variable(text: &str) -> Result<(String, OsString)> {
     Ok((name.into(), value.with_context(unset)?))
 }
 
-impl Login {
+impl LoginArgs {
     /// Builds the command to run in the guest from these options and the argument list.
     pub fn command(&self, words: &[OsString]) -> Result<GuestCommand> {
         // The guest would echo an unknown user name, which may be a pasted key.
@@ -79,9 +79,9 @@ impl Login {
             environment: self
                 .env
                 .iter()
-                .map(|text| variable(text))
+                .map(|text| parse_variable(text))
                 .collect::<Result<_>>()?,
-            words: words.into(),
+            argv: words.into(),
         })
     }
 }

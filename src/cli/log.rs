@@ -9,26 +9,26 @@ use serde_json::json;
 use time::macros::format_description;
 use time::{PrimitiveDateTime, UtcOffset};
 
-use agentguard_guard::node::filter::denial_log::{catch_up, settle};
+use agentguard_guard::node::filter::denial_log::{flush, log_new_denials};
 use agentguard_guard::node::host::service;
-use agentguard_guard::node::log::journal::{self, Reader, Stream};
+use agentguard_guard::node::log::journal::{self, LogReader, LogStream};
 use agentguard_guard::node::netlink::nftables::Nftables;
 use agentguard_guard::node::proxmox::policy_store;
 use agentguard_guard::{admins, gather};
 use agentguard_plan::judge::denials;
 use agentguard_plan::judge::identity::Identity;
 use agentguard_plan::model::event::Event;
-use agentguard_plan::model::tally::Heard;
-use agentguard_plan::model::text::{plain, shell_word};
-use agentguard_proxy_protocol::Request;
+use agentguard_plan::model::tally::DnsDenials;
+use agentguard_plan::model::text::{sanitize, shell_quote};
+use agentguard_proxy_protocol::LoggedRequest;
 use agentguard_pve::id::Vmid;
 use agentguard_sys::clock;
 
-use super::output::{Output, Passed, Stdout, local_time, word};
+use super::output::{OutputFormat, Passed, Stdout, local_time, serialized_name};
 use super::values;
 
 #[derive(Args)]
-pub struct History {
+pub struct LogArgs {
     /// The container's VMID or hostname
     pub vmid: Vmid,
     /// Use only log entries since this time: an age such as 10m, 2h or 7d, or a local time such as
@@ -59,8 +59,8 @@ fn parse_since(text: &str) -> Result<i64, String> {
         .ok_or(forms.into())
 }
 
-fn request(request: &Request) -> String {
-    let Request {
+fn format_request(request: &LoggedRequest) -> String {
+    let LoggedRequest {
         method,
         host,
         path,
@@ -86,18 +86,18 @@ fn request(request: &Request) -> String {
     format!("{method} {host}{path}  {status}  {outcome}")
 }
 
-fn line(vmid: Vmid, event: &Event) -> String {
+fn format_event(vmid: Vmid, event: &Event) -> String {
     let parts = [
         event.destination.map(|to| to.to_string()),
         event.inbound.map(|entry| entry.to_string()),
-        event.request.as_ref().map(request),
+        event.request.as_ref().map(format_request),
         event.name.clone(),
         event.count.map(|count| format!("x{count}")),
         event.text.clone(),
         event
             .allow
             .as_ref()
-            .map(|entry| format!("to permit: agentguard allow {vmid} {}", shell_word(entry))),
+            .map(|entry| format!("to permit: agentguard allow {vmid} {}", shell_quote(entry))),
         event
             .fix
             .as_ref()
@@ -107,12 +107,12 @@ fn line(vmid: Vmid, event: &Event) -> String {
     format!(
         "{}  {:10}  {}",
         local_time(event.time),
-        word(event.kind),
-        plain(&details)
+        serialized_name(event.kind),
+        sanitize(&details)
     )
 }
 
-impl History {
+impl LogArgs {
     /// Filters the events by container and time, and withdraws `allow` suggestions that would
     /// expose a protected address.
     ///
@@ -140,7 +140,7 @@ impl History {
         // suggest none.
         let protected = gather::node().and_then(|node| admins::protected(&node));
         let reconsider = |event: Event| match &protected {
-            Ok(protected) => denials::reconsider(event, protected),
+            Ok(protected) => denials::withdraw_unsafe_suggestion(event, protected),
             Err(_) => Event {
                 allow: None,
                 ..event
@@ -151,7 +151,7 @@ impl History {
 
     /// Reads the selected events. If the log is empty, fails unless the VMID is a guarded container
     /// on this node.
-    pub fn read(&self, reader: &mut Reader) -> Result<Vec<Event>> {
+    pub fn read(&self, reader: &mut LogReader) -> Result<Vec<Event>> {
         let events = reader.read();
         if events.is_empty() {
             gather::guarded_container(self.vmid)?;
@@ -160,16 +160,16 @@ impl History {
     }
 }
 
-pub fn run(history: &History, follow: bool, out: Output) -> Result<Passed> {
+pub fn run(history: &LogArgs, follow: bool, out: OutputFormat) -> Result<Passed> {
     let vmid = history.vmid;
     // Ignore errors: the existing log can be shown even if the pending entries cannot be written.
-    let _ = settle(vmid);
-    let mut reader = Reader::new(vmid, &Stream::ALL);
+    let _ = flush(vmid);
+    let mut reader = LogReader::new(vmid, &LogStream::ALL);
     let mut events = history.read(&mut reader)?;
     if !follow {
         out.show(
             json!({ "vmid": vmid, "events": events }),
-            events.iter().map(|event| line(vmid, event)),
+            events.iter().map(|event| format_event(vmid, event)),
         )?;
         return Ok(Passed(true));
     }
@@ -179,7 +179,7 @@ pub fn run(history: &History, follow: bool, out: Output) -> Result<Passed> {
             let text = if out.json {
                 serde_json::to_string(event)?
             } else {
-                line(vmid, event)
+                format_event(vmid, event)
             };
             // Any write error other than a broken pipe is reported after the command returns.
             if Stdout.write_all((text + "\n").as_bytes()).is_err() {
@@ -187,8 +187,8 @@ pub fn run(history: &History, follow: bool, out: Output) -> Result<Passed> {
             }
         }
         std::thread::sleep(Duration::from_millis(500));
-        if !service::is_up() {
-            let _ = catch_up(&mut nftables, vmid, Heard::default(), false);
+        if !service::is_running() {
+            let _ = log_new_denials(&mut nftables, vmid, DnsDenials::default(), false);
         }
         events = history.select(reader.read());
     }

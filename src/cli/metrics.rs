@@ -1,15 +1,15 @@
 //! `agentguard status --prometheus`: metrics in the Prometheus text format, for node_exporter's
 //! textfile collector.
 
-use agentguard_admin::status::{Kernel, State, Status};
-use agentguard_plan::model::text::plain;
+use agentguard_admin::status::{ContainerState, KernelState, Status};
+use agentguard_plan::model::text::sanitize;
 use agentguard_plan::render::nft::Dropped;
 
-use super::output::word;
+use super::output::serialized_name;
 
 /// Escapes a label value.
-fn label(text: &str) -> String {
-    plain(text).replace('\\', r"\\").replace('"', "\\\"")
+fn escape_label(text: &str) -> String {
+    sanitize(text).replace('\\', r"\\").replace('"', "\\\"")
 }
 
 /// Formats a metric family: its `HELP` and `TYPE` lines, followed by its samples.
@@ -36,7 +36,10 @@ fn family(name: &str, help: &str, samples: impl IntoIterator<Item = (String, i64
 /// Formats all metrics. Only this node's containers are included, because each node reports its
 /// own.
 pub fn lines(all: &[Status], service_is_up: bool) -> Vec<String> {
-    let local = || all.iter().filter(|status| status.state != State::Unknown);
+    let local = || {
+        all.iter()
+            .filter(|status| status.state != ContainerState::Unknown)
+    };
     let each = |value: fn(&Status) -> Option<i64>| {
         local().filter_map(move |status| {
             Some((format!("{{vmid=\"{}\"}}", status.vmid), value(status)?))
@@ -47,7 +50,7 @@ pub fn lines(all: &[Status], service_is_up: bool) -> Vec<String> {
             format!(
                 "{{vmid=\"{}\",name=\"{}\",egress=\"{}\"}}",
                 s.vmid,
-                label(&s.name),
+                escape_label(&s.name),
                 s.egress
             ),
             1,
@@ -62,7 +65,11 @@ pub fn lines(all: &[Status], service_is_up: bool) -> Vec<String> {
             .into_iter()
             .filter(|reason| *reason != Dropped::Proof)
         {
-            let labels = format!("{{vmid=\"{}\",reason=\"{}\"}}", status.vmid, word(reason));
+            let labels = format!(
+                "{{vmid=\"{}\",reason=\"{}\"}}",
+                status.vmid,
+                serialized_name(reason)
+            );
             let packets = drops.get(&reason).copied().unwrap_or(0);
             blocked.push((labels, i64::try_from(packets).unwrap_or(i64::MAX)));
         }
@@ -77,17 +84,17 @@ pub fn lines(all: &[Status], service_is_up: bool) -> Vec<String> {
         family(
             "container_running",
             "Whether the container is running.",
-            each(|s| Some((s.state == State::Running).into())),
+            each(|s| Some((s.state == ContainerState::Running).into())),
         ),
         family(
             "container_unconfined",
             "Whether the container runs without its kernel rules.",
-            each(|s| Some((s.kernel == Kernel::Unconfined).into())),
+            each(|s| Some((s.kernel == KernelState::Unconfined).into())),
         ),
         family(
             "container_outdated",
             "Whether the container's rules are older than its policy.",
-            each(|s| Some((s.kernel == Kernel::Outdated).into())),
+            each(|s| Some((s.kernel == KernelState::Outdated).into())),
         ),
         family(
             "container_quarantined",

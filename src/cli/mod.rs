@@ -46,16 +46,16 @@ use agentguard_guard::node::filter::interlock;
 use agentguard_guard::node::proxmox::pmxcfs;
 use agentguard_plan::judge::facts::has_hookscript;
 use agentguard_plan::model::facts::{HOOKSCRIPT, POLICY_FILE};
-use agentguard_plan::model::text::shell_word;
-use agentguard_plan::policy::{Masked, Opening, Policy, typed};
+use agentguard_plan::model::text::shell_quote;
+use agentguard_plan::policy::{AccessEntry, MaskedPolicy, Policy, typed};
 use agentguard_pve::id::Vmid;
 use agentguard_sandbox::copies::followers;
 use agentguard_sandbox::run::detach::command_line;
 use agentguard_sandbox::{destroy, reap};
 use agentguard_sys::files;
 
-use args::{Change, Cli, Command, Internal};
-use output::{AlreadyShown, Output, Passed};
+use args::{ChangeArgs, Cli, Command, InternalCommand};
+use output::{AlreadyReported, OutputFormat, Passed};
 
 /// The exit status that a shell reports for a process killed by SIGPIPE.
 const BROKEN_PIPE: u8 = 141;
@@ -67,7 +67,7 @@ pub fn run() -> ExitCode {
         .into_iter()
         .take_while(|word| word != "--")
         .any(|word| word == "--json");
-    let out = Output { json };
+    let out = OutputFormat { json };
     let outcome = parse(out).and_then(|cli| dispatch(cli.command, out));
     let outcome = match output::write_failure() {
         None => outcome,
@@ -85,9 +85,9 @@ pub fn run() -> ExitCode {
     match outcome {
         Ok(status) => ExitCode::from(status),
         Err(error) => {
-            if !error.is::<AlreadyShown>() {
+            if !error.is::<AlreadyReported>() {
                 out.show_error(&format!("{error:#}"));
-                output::complain(&error);
+                output::print_error(&error);
             }
             ExitCode::from(failure_status())
         }
@@ -102,7 +102,7 @@ fn failure_status() -> u8 {
         .skip(1)
         .find(|word| word != "--json");
     if command.is_some_and(|word| word == "exec" || word == "run") {
-        run::OWN_FAILURE
+        run::EXIT_INTERNAL_ERROR
     } else {
         2
     }
@@ -122,7 +122,7 @@ fn misplaced_vmid() -> Option<String> {
         Some((command, rest)) if Command::has_subcommand(command) => {
             let rest: String = rest
                 .iter()
-                .map(|word| format!(" {}", shell_word(word)))
+                .map(|word| format!(" {}", shell_quote(word)))
                 .collect();
             format!(
                 "nothing was done: the command comes before the VMID, as in: agentguard {command} {vmid}{rest}"
@@ -136,7 +136,7 @@ fn misplaced_vmid() -> Option<String> {
 
 /// Parses the command line. An invalid value is reported on one line like any other error; clap
 /// prints usage errors and help.
-fn parse(out: Output) -> Result<Cli> {
+fn parse(out: OutputFormat) -> Result<Cli> {
     if let Some(problem) = misplaced_vmid() {
         bail!(problem);
     }
@@ -165,7 +165,7 @@ fn parse(out: Output) -> Result<Cli> {
             } else {
                 std::io::stderr().write_all(redacted.as_bytes())
             };
-            AlreadyShown.into()
+            AlreadyReported.into()
         })?;
     credentials::refuse_misplaced(&command, &matches)?;
     Ok(Cli::from_arg_matches(&matches)?)
@@ -174,13 +174,13 @@ fn parse(out: Output) -> Result<Cli> {
 /// Rejects a name that is not a valid target, unless the policy already contains it.
 ///
 /// A stray word would otherwise widen the revocation: `ADDR udp` would revoke all of `ADDR`.
-fn refuse_stray_words(vmid: Vmid, openings: &[Opening]) -> Result<()> {
+fn reject_unknown_targets(vmid: Vmid, openings: &[AccessEntry]) -> Result<()> {
     for opening in openings {
-        if let Opening::Name(entry) = opening
+        if let AccessEntry::Name(entry) = opening
             && let Err(problem) = typed::target(&entry.to_string())
         {
             let file = files::read(POLICY_FILE)?.unwrap_or_default();
-            let stored = Policy::parse(&Masked::of(&file).readable)
+            let stored = Policy::parse(&MaskedPolicy::of(&file).readable)
                 .effective(vmid)
                 .domains;
             ensure!(stored.iter().any(|(other, _)| other == entry), problem);
@@ -190,9 +190,9 @@ fn refuse_stray_words(vmid: Vmid, openings: &[Opening]) -> Result<()> {
 }
 
 /// Runs a command and returns its exit status.
-fn dispatch(command: Command, out: Output) -> Result<u8> {
+fn dispatch(command: Command, out: OutputFormat) -> Result<u8> {
     ensure!(nix::unistd::geteuid().is_root(), container::NEEDS_ROOT);
-    let simple = |Change { vmid, mode }, work: fn(&mut Steps, _) -> _| {
+    let simple = |ChangeArgs { vmid, mode }, work: fn(&mut Steps, _) -> _| {
         change::run(mode, out, |steps| work(steps, vmid))
     };
     let Passed(passed) = match command {
@@ -214,7 +214,7 @@ fn dispatch(command: Command, out: Output) -> Result<u8> {
             })
         }),
         Command::Disable { vmids, mode } => match vmids[..] {
-            [vmid] => simple(Change { vmid, mode }, disable::disable),
+            [vmid] => simple(ChangeArgs { vmid, mode }, disable::disable),
             _ => change::run_each(&vmids, mode, out, disable::disable),
         },
         Command::Status {
@@ -237,7 +237,7 @@ fn dispatch(command: Command, out: Output) -> Result<u8> {
             })
         }),
         Command::Revoke(args) => change::run(args.change.mode, out, |steps| {
-            refuse_stray_words(args.change.vmid, &args.openings())?;
+            reject_unknown_targets(args.change.vmid, &args.openings())?;
             followers::revoke(steps, args.change.vmid, &args.openings())
         }),
         Command::Secret(command) => secret::run(command, out),
@@ -249,12 +249,12 @@ fn dispatch(command: Command, out: Output) -> Result<u8> {
         } => explain::run(
             vmid,
             &target
-                .or(inbound.map(Opening::Inbound))
+                .or(inbound.map(AccessEntry::Inbound))
                 .context("name a target")?,
             out,
         ),
         Command::Snapshot {
-            change: Change { vmid, mode },
+            change: ChangeArgs { vmid, mode },
             base,
             description,
         } => change::run(mode, out, |steps| {
@@ -269,7 +269,7 @@ fn dispatch(command: Command, out: Output) -> Result<u8> {
             clear: false,
         } => snapshots::list(change.vmid, out),
         Command::Rollback {
-            change: Change { vmid, mode },
+            change: ChangeArgs { vmid, mode },
             name,
         } => change::run(mode, out, |steps| {
             steps.set_field("snapshot", &*name);
@@ -284,35 +284,35 @@ fn dispatch(command: Command, out: Output) -> Result<u8> {
     Ok(u8::from(!passed))
 }
 
-fn internal(command: Internal, out: Output) -> Result<Passed> {
+fn internal(command: InternalCommand, out: OutputFormat) -> Result<Passed> {
     match command {
-        Internal::Snippet => {
+        InternalCommand::Snippet => {
             let path = pmxcfs::storages()?
                 .snippet(HOOKSCRIPT)
                 .context("the storage `local` has no path")?;
             output::print([path.display()]);
         }
-        Internal::Guarded { without_hookscript } => {
+        InternalCommand::Guarded { without_hookscript } => {
             let mut containers = gather::guarded_on(&pmxcfs::node_name()?)?;
             if without_hookscript {
                 containers.retain(|container| !has_hookscript(&container.config.next_start()));
             }
             output::print(containers.iter().map(|container| container.vmid));
         }
-        Internal::Revert { now } => trial::oversee(now)?,
-        Internal::Notes { vmid } => labels::refresh_notes(vmid)?,
-        Internal::Confine { vmid } if lxc::running().contains(&vmid) => restore_rules(vmid)?,
-        Internal::Confine { .. } => {}
-        Internal::Freeze { vmid } => freeze::freeze_again(vmid)?,
-        Internal::Files { order } => agentguard_guestfs::work::run(&order)?,
-        Internal::Interlock { veth } => interlock::attach_to_hot_plugged(&veth)?,
-        Internal::RemovePlaceholders { vmid, pid } => {
+        InternalCommand::Revert { now } => trial::monitor_trial(now)?,
+        InternalCommand::Notes { vmid } => labels::refresh_notes(vmid)?,
+        InternalCommand::Confine { vmid } if lxc::running().contains(&vmid) => restore_rules(vmid)?,
+        InternalCommand::Confine { .. } => {}
+        InternalCommand::Freeze { vmid } => freeze::freeze_again(vmid)?,
+        InternalCommand::Files { order } => agentguard_guestfs::work::run(&order)?,
+        InternalCommand::Interlock { veth } => interlock::attach_to_hot_plugged(&veth)?,
+        InternalCommand::RemovePlaceholders { vmid, pid } => {
             let init = lxc::Init::of(pid).context("the container's init process has exited")?;
-            agentguard_guestfs::placeholders::tell_guest(vmid, init, Default::default());
+            agentguard_guestfs::placeholders::update_guest(vmid, init, Default::default());
         }
-        Internal::Reap => {
+        InternalCommand::Reap => {
             return change::run(
-                change::Mode {
+                change::ChangeMode {
                     dry_run: false,
                     yes: true,
                 },
@@ -320,9 +320,9 @@ fn internal(command: Internal, out: Output) -> Result<Passed> {
                 reap::reap,
             );
         }
-        Internal::Proxy { vmid } => agentguard_service::supervisor::run(vmid)?,
-        Internal::Lease => agentguard_service::notices::parse_in_sandbox()?,
-        Internal::Resolver => match agentguard_service::dns::resolver::run()? {},
+        InternalCommand::Proxy { vmid } => agentguard_service::supervisor::run(vmid)?,
+        InternalCommand::Lease => agentguard_service::notices::parse_in_sandbox()?,
+        InternalCommand::Resolver => match agentguard_service::dns::resolver::run()? {},
     }
     Ok(Passed(true))
 }

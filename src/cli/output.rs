@@ -9,7 +9,7 @@ use comfy_table::{Table, presets};
 use time::macros::format_description;
 use time::{OffsetDateTime, UtcOffset};
 
-use agentguard_plan::model::text::plain;
+use agentguard_plan::model::text::sanitize;
 use agentguard_sys::stdio::Blocking;
 
 use super::credentials::redact_arguments;
@@ -20,29 +20,29 @@ pub struct Passed(pub bool);
 
 /// The output format that the user selected.
 #[derive(Clone, Copy)]
-pub struct Output {
+pub struct OutputFormat {
     pub json: bool,
 }
 
 /// An error that the command has already reported in its output. The caller only sets the exit
 /// status.
 #[derive(Debug)]
-pub struct AlreadyShown;
+pub struct AlreadyReported;
 
-impl Display for AlreadyShown {
+impl Display for AlreadyReported {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         f.write_str("the command failed")
     }
 }
 
-impl std::error::Error for AlreadyShown {}
+impl std::error::Error for AlreadyReported {}
 
 /// Builds the JSON document for an error, with any keys from the command line redacted.
 pub fn error_json(message: &str) -> serde_json::Value {
     serde_json::json!({ "ok": false, "error": redact_arguments(message) })
 }
 
-impl Output {
+impl OutputFormat {
     /// Prints an error as JSON, if JSON was selected. The error is one line, so that it also fits
     /// the `log --follow` stream.
     pub fn show_error(self, message: &str) {
@@ -68,7 +68,7 @@ impl Output {
 }
 
 /// The first error from writing to standard output.
-static FAILURE: OnceLock<io::ErrorKind> = OnceLock::new();
+static FIRST_WRITE_ERROR: OnceLock<io::ErrorKind> = OnceLock::new();
 
 /// An unbuffered standard output that returns write errors and records the first one for
 /// [`write_failure`].
@@ -78,7 +78,7 @@ impl Write for Stdout {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         Blocking(io::stdout())
             .write(bytes)
-            .inspect_err(|error| _ = FAILURE.set(error.kind()))
+            .inspect_err(|error| _ = FIRST_WRITE_ERROR.set(error.kind()))
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -88,7 +88,7 @@ impl Write for Stdout {
 
 /// Returns the first error from writing to standard output, if any.
 pub fn write_failure() -> Option<io::ErrorKind> {
-    FAILURE.get().copied()
+    FIRST_WRITE_ERROR.get().copied()
 }
 
 pub fn is_broken_pipe(error: &anyhow::Error) -> bool {
@@ -128,10 +128,10 @@ pub fn write_json(document: &impl serde::Serialize, output: impl Write) -> Resul
 }
 
 /// Prints an error as one line on standard error, with keys redacted.
-pub fn complain(error: &anyhow::Error) {
+pub fn print_error(error: &anyhow::Error) {
     print_to_stderr([format!(
         "agentguard: {}",
-        plain(&redact_arguments(&format!("{error:#}")))
+        sanitize(&redact_arguments(&format!("{error:#}")))
     )]);
 }
 
@@ -167,7 +167,7 @@ pub fn table<const N: usize>(
     table
         .load_style(presets::NOTHING)
         .set_header(header)
-        .add_rows(rows.into_iter().map(|row| row.map(|cell| plain(&cell))));
+        .add_rows(rows.into_iter().map(|row| row.map(|cell| sanitize(&cell))));
     for column in table.column_iter_mut() {
         column.set_padding((0, 2));
     }
@@ -178,7 +178,7 @@ pub fn table<const N: usize>(
 }
 
 /// Returns the string that a value serializes to, such as the name of an enum variant.
-pub fn word(value: impl serde::Serialize) -> String {
+pub fn serialized_name(value: impl serde::Serialize) -> String {
     serde_json::to_value(value)
         .ok()
         .and_then(|value| value.as_str().map(String::from))

@@ -13,28 +13,28 @@ use clap::Args;
 use serde_json::json;
 
 use agentguard_admin::change::steps::Steps;
-use agentguard_plan::model::text::plain;
-use agentguard_plan::policy::{Opening, typed};
+use agentguard_plan::model::text::sanitize;
+use agentguard_plan::policy::{AccessEntry, typed};
 use agentguard_pve::id::Vmid;
 use agentguard_sandbox::reap;
 use agentguard_sandbox::run::detach;
-use agentguard_sandbox::run::driver::Run;
+use agentguard_sandbox::run::driver::PreparedRun;
 use agentguard_sandbox::run::options::{Mapping, RunOptions};
 use agentguard_sandbox::run::record::{RunName, RunRecord};
 use agentguard_sys::stdio::Blocking;
 
-use super::change::{self, Mode};
+use super::change::{self, ChangeMode};
 use super::clone::CopyAddress;
 use super::cp::{MaxSize, guest_path, node_path, split_at_colon};
 use super::credentials::redact_arguments;
-use super::exec::Login;
-use super::output::{Output, Stdout, print_to_stderr, write_json};
+use super::exec::LoginArgs;
+use super::output::{OutputFormat, Stdout, print_to_stderr, write_json};
 use super::{run_report, values};
 
 /// The exit status of `exec` and `run` when agentguard itself fails.
-pub const OWN_FAILURE: u8 = 125;
+pub const EXIT_INTERNAL_ERROR: u8 = 125;
 /// The exit status that a shell reports for a process killed by SIGTERM.
-const TERMINATED: u8 = 143;
+const EXIT_TERMINATED: u8 = 143;
 
 #[derive(Args)]
 pub struct RunArgs {
@@ -50,7 +50,7 @@ pub struct RunArgs {
     /// Allow this target for this run only, in any form that `agentguard allow` accepts; may be
     /// repeated
     #[arg(long, value_name = "TARGET", value_delimiter = ',', value_parser = typed::target)]
-    allow: Vec<Opening>,
+    allow: Vec<AccessEntry>,
     /// Copy DIR on the node to PATH in the copy before the command starts; the first directory
     /// copied is the default working directory; may be repeated
     #[arg(long, value_name = "DIR:PATH")]
@@ -69,7 +69,7 @@ pub struct RunArgs {
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
     #[command(flatten)]
-    login: Login,
+    login: LoginArgs,
     #[command(flatten)]
     address: CopyAddress,
     #[command(flatten)]
@@ -80,7 +80,7 @@ pub struct RunArgs {
 }
 
 /// Splits a `--copy` or `--out` value into its two paths. `example` appears in error messages.
-fn two_paths<'a>(text: &'a OsStr, example: &str) -> Result<(&'a OsStr, &'a OsStr)> {
+fn split_path_pair<'a>(text: &'a OsStr, example: &str) -> Result<(&'a OsStr, &'a OsStr)> {
     let parts =
         split_at_colon(text).filter(|(first, second)| !first.is_empty() && !second.is_empty());
     let (first, second) =
@@ -102,15 +102,15 @@ fn mapping(node: &OsStr, guest: &OsStr) -> Result<Mapping> {
     })
 }
 
-fn options(args: &RunArgs, out: Output) -> Result<RunOptions> {
+fn options(args: &RunArgs, out: OutputFormat) -> Result<RunOptions> {
     let mut inputs = Vec::new();
     for text in &args.copy {
-        let (node, guest) = two_paths(text, "--copy ./app:/srv/app")?;
+        let (node, guest) = split_path_pair(text, "--copy ./app:/srv/app")?;
         inputs.push(mapping(node, guest)?);
     }
     let mut outputs = Vec::new();
     for text in &args.out {
-        let (guest, node) = two_paths(text, "--out /srv/app:./result")?;
+        let (guest, node) = split_path_pair(text, "--out /srv/app:./result")?;
         outputs.push(mapping(node, guest)?);
     }
     let mut command = args.login.command(&args.command)?;
@@ -154,7 +154,7 @@ fn open_report(path: &Path) -> std::io::Result<File> {
 }
 
 /// Reports that the command is about to start. A detached run then lets the launching process exit.
-fn announce(record: &RunRecord, is_detached: bool, out: Output) -> Result<()> {
+fn announce(record: &RunRecord, is_detached: bool, out: OutputFormat) -> Result<()> {
     let vmid = record.vmid().context("the run has no copy")?;
     let line = format!("{record} has started in CT {vmid}");
     if is_detached {
@@ -174,12 +174,12 @@ fn announce(record: &RunRecord, is_detached: bool, out: Output) -> Result<()> {
     Ok(())
 }
 
-pub fn run(args: &RunArgs, out: Output) -> Result<u8> {
+pub fn run(args: &RunArgs, out: OutputFormat) -> Result<u8> {
     let options = options(args, out)?;
     if args.detach && !detach::is_detached() {
         let (text, has_started) = detach::launch()?;
         Stdout.write_all(text.as_bytes())?;
-        return Ok(if has_started { 0 } else { OWN_FAILURE });
+        return Ok(if has_started { 0 } else { EXIT_INTERNAL_ERROR });
     }
     let report_path = args
         .report
@@ -193,16 +193,16 @@ pub fn run(args: &RunArgs, out: Output) -> Result<u8> {
     let file = report_path.as_ref().map(open).transpose()?;
 
     reap::start_without_service();
-    let mode = Mode {
+    let mode = ChangeMode {
         dry_run: false,
         yes: true,
     };
     // Use JSON mode because it suppresses the progress lines.
-    let quiet = Output { json: true };
-    let prepared = change::make(mode, quiet, |steps| {
-        Run::prepare(steps, &options).inspect_err(|error| {
+    let quiet = OutputFormat { json: true };
+    let prepared = change::execute(mode, quiet, |steps| {
+        PreparedRun::prepare(steps, &options).inspect_err(|error| {
             if let Some(file) = &file {
-                let errors = [plain(&redact_arguments(&format!("{error:#}")))];
+                let errors = [sanitize(&redact_arguments(&format!("{error:#}")))];
                 let _ = write_json(
                     &json!({ "source": args.vmid, "status": null, "errors": errors }),
                     file,
@@ -243,7 +243,7 @@ pub fn run(args: &RunArgs, out: Output) -> Result<u8> {
             .unwrap_or_default();
         let headline = format!(
             "agentguard: the command {} after {:.1} s{place}",
-            record.ending(),
+            record.describe_outcome(),
             report.seconds
         );
         print_to_stderr(
@@ -254,8 +254,8 @@ pub fn run(args: &RunArgs, out: Output) -> Result<u8> {
     }
     written?;
     Ok(match report.status {
-        Some(0) if report.timed_out && report.errors.is_empty() => TERMINATED,
+        Some(0) if report.timed_out && report.errors.is_empty() => EXIT_TERMINATED,
         Some(status) if report.errors.is_empty() => status,
-        _ => OWN_FAILURE,
+        _ => EXIT_INTERNAL_ERROR,
     })
 }

@@ -5,31 +5,31 @@ use std::path::Path;
 use indicatif::HumanBytes;
 
 use agentguard_guestfs::changes::render::{file_lines, groups, unlisted};
-use agentguard_guestfs::changes::{Area, Change, Changes};
-use agentguard_plan::model::text::{count, display_path, join, shell_word};
+use agentguard_guestfs::changes::{ChangeCategory, ContainerChanges, FileChange};
+use agentguard_plan::model::text::{count, display_path, join, shell_quote};
 use agentguard_sandbox::run::record::{KeepReason, RunRecord};
-use agentguard_sandbox::run::report::{Report, Requests, is_below};
+use agentguard_sandbox::run::report::{Requests, RunReport, is_below};
 
 /// The number of entries shown from a long list.
-const BRIEF: usize = 10;
+const MAX_LISTED: usize = 10;
 
 /// Shortens a long list to its first entries, followed by "and N more".
-fn first_few(items: impl IntoIterator<Item = String>, indent: &str) -> Vec<String> {
+fn truncate_list(items: impl IntoIterator<Item = String>, indent: &str) -> Vec<String> {
     let mut items: Vec<_> = items.into_iter().collect();
-    if items.len() > BRIEF + 1 {
-        let more = items.drain(BRIEF..).count();
+    if items.len() > MAX_LISTED + 1 {
+        let more = items.drain(MAX_LISTED..).count();
         items.push(format!("{indent}and {more} more"));
     }
     items
 }
 
 /// Returns whether the change is in a dotfile of a home directory, where agents keep their state.
-fn is_dotfile(change: &Change) -> bool {
+fn is_dotfile(change: &FileChange) -> bool {
     let in_home = change
         .path
         .strip_prefix("/home/")
         .and_then(|rest| Some(rest.split_once('/')?.1));
-    change.area == Area::Other
+    change.area == ChangeCategory::Other
         && in_home
             .or(change.path.strip_prefix("/root/"))
             .is_some_and(|path| path.starts_with('.'))
@@ -37,19 +37,20 @@ fn is_dotfile(change: &Change) -> bool {
 
 /// Returns whether the change is to the user's files: in a repository, or under a `--copy` or
 /// `--out` path.
-fn is_users(record: &RunRecord, change: &Change) -> bool {
+fn is_user_change(record: &RunRecord, change: &FileChange) -> bool {
     let paths = record
         .inputs
         .iter()
         .chain(record.outputs.iter().map(|output| &output.guest));
-    change.area == Area::Repository || (change.area == Area::Other && is_below(change, paths))
+    change.area == ChangeCategory::Repository
+        || (change.area == ChangeCategory::Other && is_below(change, paths))
 }
 
-fn change_lines(record: &RunRecord, report: &Report, changes: &Changes) -> Vec<String> {
+fn change_lines(record: &RunRecord, report: &RunReport, changes: &ContainerChanges) -> Vec<String> {
     let (user_changes, others): (Vec<_>, Vec<_>) = changes
         .files
         .iter()
-        .partition(|change| is_users(record, change));
+        .partition(|change| is_user_change(record, change));
     let (dotfiles, others): (Vec<_>, Vec<_>) =
         others.into_iter().partition(|change| is_dotfile(change));
     let mut sections = Vec::new();
@@ -68,10 +69,10 @@ fn change_lines(record: &RunRecord, report: &Report, changes: &Changes) -> Vec<S
             lines.collect(),
         ));
     }
-    let others = Changes {
+    let others = ContainerChanges {
         packages: changes.packages.clone(),
         files: others.into_iter().cloned().collect(),
-        ..Changes::default()
+        ..ContainerChanges::default()
     };
     sections.extend(groups(&others, false));
     let mut lines = Vec::new();
@@ -81,7 +82,7 @@ fn change_lines(record: &RunRecord, report: &Report, changes: &Changes) -> Vec<S
     for (heading, files) in sections {
         lines.push(format!("  {heading}"));
         lines.extend(
-            first_few(files, "  ")
+            truncate_list(files, "  ")
                 .iter()
                 .map(|line| format!("  {line}")),
         );
@@ -97,10 +98,10 @@ fn change_lines(record: &RunRecord, report: &Report, changes: &Changes) -> Vec<S
 
 /// Returns a warning if changes to the user's files were discarded with the copy. Without any
 /// `--out`, every change outside the dotfiles counts.
-fn discard_warning(record: &RunRecord, report: &Report) -> Option<String> {
+fn discard_warning(record: &RunRecord, report: &RunReport) -> Option<String> {
     let outputs = || record.outputs.iter().map(|output| &output.guest);
-    let matters = |change: &&Change| {
-        is_users(record, change) || (record.outputs.is_empty() && !is_dotfile(change))
+    let matters = |change: &&FileChange| {
+        is_user_change(record, change) || (record.outputs.is_empty() && !is_dotfile(change))
     };
     let files = &report.changes.as_ref().filter(|_| report.discarded)?.files;
     let lost: Vec<_> = files
@@ -110,7 +111,7 @@ fn discard_warning(record: &RunRecord, report: &Report) -> Option<String> {
         .collect();
     let example = lost
         .iter()
-        .find(|change| is_users(record, change))
+        .find(|change| is_user_change(record, change))
         .or(lost.first())?;
     let input = record
         .inputs
@@ -126,7 +127,7 @@ fn discard_warning(record: &RunRecord, report: &Report) -> Option<String> {
     };
     Some(format!(
         "  {which} were discarded with the copy, because no --out covers them; next time add --keep, or --out {}:DIR",
-        shell_word(path.as_deref().unwrap_or("PATH"))
+        shell_quote(path.as_deref().unwrap_or("PATH"))
     ))
 }
 
@@ -145,7 +146,7 @@ fn request_line(host: &str, requests: &Requests) -> String {
     )
 }
 
-fn network_lines(report: &Report) -> Vec<String> {
+fn network_lines(report: &RunReport) -> Vec<String> {
     let mut lines = Vec::new();
     if let Some(bytes) = &report.bytes {
         lines.push(format!(
@@ -157,7 +158,7 @@ fn network_lines(report: &Report) -> Vec<String> {
     if let Some(names) = report.names.as_ref().filter(|names| !names.is_empty()) {
         lines.push(format!(
             "  Names: {}",
-            join(first_few(names.iter().cloned(), ""))
+            join(truncate_list(names.iter().cloned(), ""))
         ));
     }
     lines.extend(
@@ -171,13 +172,13 @@ fn network_lines(report: &Report) -> Vec<String> {
             .denied
             .iter()
             .map(|entry| format!("{} (x{})", entry.target, entry.count));
-        lines.push(format!("  Denied: {}", join(first_few(denied, ""))));
+        lines.push(format!("  Denied: {}", join(truncate_list(denied, ""))));
     }
     lines
 }
 
 /// Explains why the copy was kept, and how to recover its files and remove it.
-fn kept_lines(record: &RunRecord, report: &Report) -> Vec<String> {
+fn kept_lines(record: &RunRecord, report: &RunReport) -> Vec<String> {
     let Some((vmid, reason)) = report.vmid.zip(report.kept.as_ref()) else {
         return Vec::new();
     };
@@ -209,8 +210,8 @@ fn kept_lines(record: &RunRecord, report: &Report) -> Vec<String> {
         );
         lines.push(format!(
             "  to copy its work out: agentguard cp {} {}",
-            shell_word(&from),
-            shell_word(&to)
+            shell_quote(&from),
+            shell_quote(&to)
         ));
     }
     lines.push(format!(
@@ -220,7 +221,7 @@ fn kept_lines(record: &RunRecord, report: &Report) -> Vec<String> {
 }
 
 /// Returns the lines of the summary that follow its headline.
-pub fn details(record: &RunRecord, report: &Report) -> Vec<String> {
+pub fn details(record: &RunRecord, report: &RunReport) -> Vec<String> {
     let mut lines = report
         .changes
         .as_ref()

@@ -9,18 +9,18 @@ use clap::Subcommand;
 use serde_json::{Value, json};
 
 use agentguard_plan::model::finding::{Finding, Id};
-use agentguard_plan::model::text::{display_path, join, plain, plain_line};
+use agentguard_plan::model::text::{display_path, escape_line, join, sanitize};
 use agentguard_pve::id::Vmid;
 use agentguard_sandbox::run::history;
 use agentguard_sandbox::run::output::{Chunk, OutputStream, Replay};
 use agentguard_sandbox::run::record::RunRecord;
-use agentguard_sandbox::run::report::Report;
+use agentguard_sandbox::run::report::RunReport;
 use agentguard_sandbox::run::store::{self, REPORT};
 use agentguard_sys::clock;
 use agentguard_sys::stdio::Blocking;
 
-use super::change::{self, Mode};
-use super::output::{Output, Passed, Stdout, local_time, print_to_stderr, table};
+use super::change::{self, ChangeMode};
+use super::output::{OutputFormat, Passed, Stdout, local_time, print_to_stderr, table};
 use super::run_report;
 
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(200);
@@ -51,7 +51,7 @@ pub enum RunsCommand {
         /// The run's number or name; a name selects the latest run with that name
         run: String,
         #[command(flatten)]
-        mode: Mode,
+        mode: ChangeMode,
     },
 }
 
@@ -112,7 +112,7 @@ fn row(record: &RunRecord) -> [String; 9] {
     ]
 }
 
-fn list(source: Option<Vmid>, out: Output) -> Result<()> {
+fn list(source: Option<Vmid>, out: OutputFormat) -> Result<()> {
     let records = history::list(source);
     let header = [
         "RUN", "NAME", "SOURCE", "STATE", "STATUS", "STARTED", "TIME", "COPY", "COMMAND",
@@ -125,7 +125,7 @@ fn list(source: Option<Vmid>, out: Output) -> Result<()> {
     print_to_stderr(
         store::unreadable()
             .iter()
-            .map(|error| plain(&format!("agentguard: {error:#}"))),
+            .map(|error| sanitize(&format!("agentguard: {error:#}"))),
     );
     out.show(
         json!({ "runs": records.iter().map(to_json).collect::<Vec<_>>() }),
@@ -133,8 +133,8 @@ fn list(source: Option<Vmid>, out: Output) -> Result<()> {
     )
 }
 
-fn show(record: &RunRecord, out: Output) -> Result<()> {
-    let report: Option<Report> = store::read(record.number, REPORT)?;
+fn show(record: &RunRecord, out: OutputFormat) -> Result<()> {
+    let report: Option<RunReport> = store::read(record.number, REPORT)?;
     let mut lines = vec![format!(
         "{record} of CT {}: {}",
         record.source.vmid,
@@ -143,11 +143,11 @@ fn show(record: &RunRecord, out: Output) -> Result<()> {
     let mut field = |name: &str, value: Option<String>| {
         lines.extend(value.map(|text| format!("  {name}: {text}")))
     };
-    field("Command", Some(plain_line(&record.command_line())));
+    field("Command", Some(escape_line(&record.command_line())));
     field("Copy", record.vmid().map(|vmid| format!("CT {vmid}")));
     field(
         "Also allowed",
-        (!record.allow.is_empty()).then(|| plain(&join(&record.allow))),
+        (!record.allow.is_empty()).then(|| sanitize(&join(&record.allow))),
     );
     field(
         "Started",
@@ -159,9 +159,13 @@ fn show(record: &RunRecord, out: Output) -> Result<()> {
     );
     field(
         "Ended",
-        record
-            .ended
-            .map(|time| format!("{}; the command {}", local_time(time), record.ending())),
+        record.ended.map(|time| {
+            format!(
+                "{}; the command {}",
+                local_time(time),
+                record.describe_outcome()
+            )
+        }),
     );
     lines.extend(
         report
@@ -175,7 +179,7 @@ fn show(record: &RunRecord, out: Output) -> Result<()> {
 
 /// Prints recorded output. A frame may end in the middle of a UTF-8 sequence.
 struct Printer {
-    out: Output,
+    out: OutputFormat,
     /// The incomplete UTF-8 sequence at the end of the previous frame, for stdout and for stderr.
     incomplete: [Vec<u8>; 2],
 }
@@ -225,7 +229,7 @@ impl Printer {
         let text = self.decode(stream, data).replace("\r\n", "\n");
         output.write_all(
             text.split('\n')
-                .map(plain_line)
+                .map(escape_line)
                 .collect::<Vec<_>>()
                 .join("\n")
                 .as_bytes(),
@@ -233,7 +237,7 @@ impl Printer {
     }
 }
 
-fn logs(number: u64, follow: bool, out: Output) -> Result<()> {
+fn logs(number: u64, follow: bool, out: OutputFormat) -> Result<()> {
     let mut replay = Replay::new(store::path(number, "."));
     let mut printer = Printer {
         out,
@@ -249,7 +253,7 @@ fn logs(number: u64, follow: bool, out: Output) -> Result<()> {
     }
 }
 
-pub fn run(command: RunsCommand, out: Output) -> Result<Passed> {
+pub fn run(command: RunsCommand, out: OutputFormat) -> Result<Passed> {
     match command {
         RunsCommand::List { vmid } => list(vmid, out)?,
         RunsCommand::Show { run } => show(&history::find(&run)?, out)?,
@@ -269,7 +273,7 @@ pub fn run(command: RunsCommand, out: Output) -> Result<Passed> {
                     .vmid()
                     .filter(|_| record.kept.is_some())
                     .map(|vmid| format!("; CT {vmid} is kept"));
-                let (number, ending) = (record.number, record.ending());
+                let (number, ending) = (record.number, record.describe_outcome());
                 Ok(format!(
                     "{record} {ending}{}; see `agentguard runs show {number}`",
                     kept.unwrap_or_default()

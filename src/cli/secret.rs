@@ -11,14 +11,14 @@ use agentguard_admin::secret;
 use agentguard_guard::node::proxmox::pmxcfs;
 use agentguard_plan::model::secret::SecretName;
 use agentguard_plan::model::text::join;
-use agentguard_plan::policy::secrets::{self, Description};
+use agentguard_plan::policy::secrets::{self, SecretOptions};
 use agentguard_sys::run;
 
-use super::change::{self, Mode};
-use super::output::{Output, Passed, table};
+use super::change::{self, ChangeMode};
+use super::output::{OutputFormat, Passed, table};
 
 const MAX_VALUE: u64 = 8192;
-const PATIENCE: Duration = Duration::from_secs(300);
+const INPUT_TIMEOUT: Duration = Duration::from_secs(300);
 
 #[derive(Subcommand)]
 pub enum SecretCommand {
@@ -27,7 +27,7 @@ pub enum SecretCommand {
     /// The secrets anthropic, openai, gemini and github have built-in hosts, paths, headers and
     /// environment variables. Any other secret requires --host, and either --header or --basic. If
     /// the secret exists and no options are given, only its value is replaced.
-    Set(Box<SetSecret>),
+    Set(Box<SetSecretArgs>),
     /// List the secrets with their hosts and containers; values are never shown
     List,
     /// Remove a secret; further requests that use it are refused
@@ -35,12 +35,12 @@ pub enum SecretCommand {
         /// The name of the secret
         name: String,
         #[command(flatten)]
-        mode: Mode,
+        mode: ChangeMode,
     },
 }
 
 #[derive(Args)]
-pub struct SetSecret {
+pub struct SetSecretArgs {
     /// The name of the secret
     name: String,
     /// Collects extra arguments, because clap's error would print them and they may be a key.
@@ -78,7 +78,7 @@ pub struct SetSecret {
     #[arg(long, value_name = "PATTERN", value_delimiter = ',')]
     branches: Vec<String>,
     #[command(flatten)]
-    mode: Mode,
+    mode: ChangeMode,
 }
 
 fn name(text: &str) -> Result<SecretName> {
@@ -90,7 +90,7 @@ fn read_value(name: &SecretName) -> Result<String> {
         rpassword::prompt_password(format!("Value of {name} (not shown): "))?
     } else {
         let read = || std::io::read_to_string(std::io::stdin().take(MAX_VALUE + 1));
-        run::within(PATIENCE, read)?
+        run::with_timeout(INPUT_TIMEOUT, read)?
             .context("cannot read the value as UTF-8 from standard input")?
     };
     ensure!(
@@ -102,7 +102,7 @@ fn read_value(name: &SecretName) -> Result<String> {
         .into())
 }
 
-fn set(args: SetSecret, out: Output) -> Result<Passed> {
+fn set(args: SetSecretArgs, out: OutputFormat) -> Result<Passed> {
     ensure!(
         args.stray.is_empty(),
         "this command takes one name, and reads the value from a prompt or standard input; if you typed a key, it is now in your shell's history"
@@ -112,7 +112,7 @@ fn set(args: SetSecret, out: Output) -> Result<Passed> {
     let address = args.address.map(|text| text.trim().parse()).transpose();
     let address =
         address.map_err(|_| anyhow!("write --address as an IPv4 address, such as 192.168.1.20"))?;
-    let description = Description {
+    let description = SecretOptions {
         hosts: args.host,
         address,
         header: args.header,
@@ -134,7 +134,7 @@ fn set(args: SetSecret, out: Output) -> Result<Passed> {
     })
 }
 
-fn list(out: Output) -> Result<Passed> {
+fn list(out: OutputFormat) -> Result<Passed> {
     let mut rows = Vec::new();
     let mut entries = Vec::new();
     for (name, secret) in pmxcfs::secrets()?.without_values() {
@@ -161,7 +161,7 @@ fn list(out: Output) -> Result<Passed> {
     Ok(Passed(true))
 }
 
-pub fn run(command: SecretCommand, out: Output) -> Result<Passed> {
+pub fn run(command: SecretCommand, out: OutputFormat) -> Result<Passed> {
     match command {
         SecretCommand::Set(args) => set(*args, out),
         SecretCommand::List => list(out),

@@ -14,27 +14,27 @@ use agentguard_plan::policy::{KeyChange, parse_admin, typed};
 use agentguard_pve::id::Vmid;
 use agentguard_sandbox::copies::followers;
 
-use super::change::{self, Mode};
+use super::change::{self, ChangeMode};
 use super::container;
-use super::output::{Output, Passed};
+use super::output::{OutputFormat, Passed};
 
 /// The policy section that `set` changes.
 #[derive(Clone)]
-enum Subject {
+enum SetTarget {
     Container(Vmid),
     /// A profile, or the defaults if `None`.
     Shared(Option<ProfileName>),
 }
 
-fn subject(text: &str) -> Result<Subject, String> {
+fn parse_set_target(text: &str) -> Result<SetTarget, String> {
     if text == "defaults" {
-        return Ok(Subject::Shared(None));
+        return Ok(SetTarget::Shared(None));
     }
     if let Some(name) = text.strip_prefix("profile.") {
-        return Ok(Subject::Shared(Some(name.parse()?)));
+        return Ok(SetTarget::Shared(Some(name.parse()?)));
     }
     let vmid = container::parse(text);
-    vmid.map(Subject::Container)
+    vmid.map(SetTarget::Container)
         .map_err(|problem| format!("write `defaults` or a VMID; {problem}"))
 }
 
@@ -43,8 +43,8 @@ fn subject(text: &str) -> Result<Subject, String> {
 pub struct SetArgs {
     /// The policy section to change: a container, `defaults` for all containers, or a profile,
     /// which is created if it does not exist
-    #[arg(value_name = "VMID|defaults|profile.NAME", value_parser = subject)]
-    subject: Subject,
+    #[arg(value_name = "VMID|defaults|profile.NAME", value_parser = parse_set_target)]
+    subject: SetTarget,
     #[command(flatten)]
     keys: Keys,
     /// Assign the section to the container that now has this VMID, regardless of the id or hostname
@@ -62,7 +62,7 @@ pub struct SetArgs {
     #[arg(long, group = "section")]
     restore: bool,
     #[command(flatten)]
-    mode: Mode,
+    mode: ChangeMode,
 }
 
 #[derive(Args)]
@@ -203,9 +203,9 @@ impl Keys {
     }
 }
 
-pub fn run(args: &SetArgs, out: Output) -> Result<Passed> {
+pub fn run(args: &SetArgs, out: OutputFormat) -> Result<Passed> {
     if args.restore {
-        let is_for_all = matches!(args.subject, Subject::Shared(None));
+        let is_for_all = matches!(args.subject, SetTarget::Shared(None));
         ensure!(
             is_for_all,
             "--restore applies to the whole file; use: agentguard set defaults --restore"
@@ -219,13 +219,13 @@ pub fn run(args: &SetArgs, out: Output) -> Result<Passed> {
         None => SectionChange::Keys(args.keys.changes()?),
     };
     change::run(args.mode, out, |steps| match (&args.subject, &change) {
-        (Subject::Container(vmid), _) => {
+        (SetTarget::Container(vmid), _) => {
             followers::change(steps, *vmid, |steps| set(steps, *vmid, &change))
         }
-        (Subject::Shared(profile), SectionChange::Keys(changes)) => {
+        (SetTarget::Shared(profile), SectionChange::Keys(changes)) => {
             set_shared(steps, profile.as_ref(), changes)
         }
-        (Subject::Shared(_), _) => {
+        (SetTarget::Shared(_), _) => {
             bail!(
                 "--adopt, --reset and --copy-from need a VMID; for `defaults` or a profile use --delete KEY"
             )

@@ -5,30 +5,30 @@ use serde::Serialize;
 use serde_json::json;
 
 use agentguard_guard::gather;
-use agentguard_plan::judge::snapshots::{Role, is_complete, taken_at};
+use agentguard_plan::judge::snapshots::{SnapshotRole, is_complete, taken_at};
 use agentguard_pve::id::Vmid;
 
-use super::output::{Output, Passed, local_time, table, word};
+use super::output::{OutputFormat, Passed, local_time, serialized_name, table};
 
 /// One snapshot in the output of `agentguard snapshots`.
 #[derive(Serialize)]
-struct Listed<'a> {
+struct SnapshotRow<'a> {
     name: &'a str,
     time: Option<i64>,
-    role: Role,
+    role: SnapshotRole,
     complete: bool,
     description: String,
 }
 
-pub fn list(vmid: Vmid, out: Output) -> Result<Passed> {
+pub fn list(vmid: Vmid, out: OutputFormat) -> Result<Passed> {
     let config = gather::container(vmid)?.config;
     let mut all: Vec<_> = config
         .snapshots
         .iter()
-        .map(|(name, snapshot)| Listed {
+        .map(|(name, snapshot)| SnapshotRow {
             name,
             time: taken_at(snapshot),
-            role: Role::of(name),
+            role: SnapshotRole::of(name),
             complete: is_complete(snapshot),
             description: String::from_utf8_lossy(&snapshot.notes)
                 .lines()
@@ -37,10 +37,10 @@ pub fn list(vmid: Vmid, out: Output) -> Result<Passed> {
                 .into(),
         })
         .collect();
-    all.sort_by_key(|snapshot| (snapshot.time, snapshot.role != Role::Base));
-    let row = |snapshot: &Listed| {
+    all.sort_by_key(|snapshot| (snapshot.time, snapshot.role != SnapshotRole::Base));
+    let row = |snapshot: &SnapshotRow| {
         let role = if snapshot.complete {
-            word(snapshot.role)
+            serialized_name(snapshot.role)
         } else {
             "incomplete".into()
         };

@@ -4,15 +4,15 @@ use anyhow::Result;
 use indicatif::BinaryBytes;
 use serde_json::json;
 
-use agentguard_admin::status::{Kernel, State, Status, status};
+use agentguard_admin::status::{ContainerState, KernelState, Status, status};
 use agentguard_guard::node::host::service;
 use agentguard_plan::model::facts::SERVICE;
 use agentguard_plan::model::finding::report;
-use agentguard_plan::model::text::{join, plain};
+use agentguard_plan::model::text::{join, sanitize};
 use agentguard_pve::id::Vmid;
 
 use super::metrics;
-use super::output::{Output, Passed, coloured, local_time, print, table, word};
+use super::output::{OutputFormat, Passed, coloured, local_time, print, serialized_name, table};
 
 /// The maximum number of items in the table's ALLOWED column. `status VMID` shows the full list.
 const MAX_ALLOWED_SHOWN: usize = 3;
@@ -33,15 +33,15 @@ fn allowed(status: &Status) -> Vec<String> {
 
 fn row(status: &Status) -> [String; 13] {
     let state = match status.state {
-        State::Unknown if status.quarantined => format!("quarantined on {}", status.node),
-        State::Unknown => format!("on {}", status.node),
+        ContainerState::Unknown if status.quarantined => format!("quarantined on {}", status.node),
+        ContainerState::Unknown => format!("on {}", status.node),
         _ if status.quarantined => "quarantined".into(),
-        state => word(state),
+        state => serialized_name(state),
     };
     let kernel = match status.kernel {
-        Kernel::Unconfined => "UNCONFINED".into(),
-        Kernel::Idle => "-".into(),
-        kernel => word(kernel),
+        KernelState::Unconfined => "UNCONFINED".into(),
+        KernelState::Idle => "-".into(),
+        kernel => serialized_name(kernel),
     };
     let mut allowed = allowed(status);
     if allowed.len() > MAX_ALLOWED_SHOWN {
@@ -92,7 +92,7 @@ fn details(status: &Status) -> impl Iterator<Item = String> {
         .blocked
         .iter()
         .flatten()
-        .map(|(reason, packets)| format!("{packets} {}", word(reason)));
+        .map(|(reason, packets)| format!("{packets} {}", serialized_name(reason)));
     let facts = [
         ("Proxmox's layer is off", join(&status.proxmox_layer_off)),
         ("domains", join(&status.domains)),
@@ -116,19 +116,19 @@ fn details(status: &Status) -> impl Iterator<Item = String> {
     facts
         .into_iter()
         .filter(|(_, text)| !text.is_empty())
-        .map(|(label, text)| format!("  {label}: {}", plain(&text)))
+        .map(|(label, text)| format!("  {label}: {}", sanitize(&text)))
 }
 
 /// Prints the metrics. The exit status is 0 whatever they show, so that a collector's `&& mv`
 /// always replaces the old file.
 pub fn prometheus(only: Option<Vmid>) -> Result<Passed> {
-    print(metrics::lines(&status(only)?, service::is_up()));
+    print(metrics::lines(&status(only)?, service::is_running()));
     Ok(Passed(true))
 }
 
-pub fn run(only: Option<Vmid>, out: Output) -> Result<Passed> {
+pub fn run(only: Option<Vmid>, out: OutputFormat) -> Result<Passed> {
     let all = status(only)?;
-    let service_is_up = service::is_up();
+    let service_is_up = service::is_running();
     let header = [
         "VMID",
         "NAME",
@@ -154,11 +154,11 @@ pub fn run(only: Option<Vmid>, out: Output) -> Result<Passed> {
     }
     for Status { vmid, kernel, .. } in &all {
         match kernel {
-            Kernel::Unconfined => lines.push(coloured(
+            KernelState::Unconfined => lines.push(coloured(
                 format!("CT {vmid} runs without its rules; run: agentguard enable {vmid}"),
                 false,
             )),
-            Kernel::Outdated => lines.push(format!(
+            KernelState::Outdated => lines.push(format!(
                 "CT {vmid} runs under its last good rules; see: agentguard check {vmid}"
             )),
             _ => {}
@@ -191,6 +191,7 @@ pub fn run(only: Option<Vmid>, out: Output) -> Result<Passed> {
         lines,
     )?;
     Ok(Passed(
-        all.iter().all(|status| status.kernel != Kernel::Unconfined),
+        all.iter()
+            .all(|status| status.kernel != KernelState::Unconfined),
     ))
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 /// Parses a whole number followed by a unit. `units` maps each lower-case unit name to its
 /// multiplier.
-fn with_unit(text: &str, units: &[(&str, u64)]) -> Option<u64> {
+fn parse_with_unit(text: &str, units: &[(&str, u64)]) -> Option<u64> {
     let text = text.trim().to_lowercase();
     let (number, unit) = text.split_at(
         text.find(|c: char| !c.is_ascii_digit())
@@ -24,7 +24,7 @@ pub fn seconds(text: &str) -> Option<u32> {
         ("d", 86400),
         ("w", 604_800),
     ];
-    with_unit(text, &units)?.try_into().ok()
+    parse_with_unit(text, &units)?.try_into().ok()
 }
 
 /// Parses a non-zero duration.
@@ -42,7 +42,7 @@ pub fn size(text: &str) -> Result<u64, String> {
         .strip_suffix("ib")
         .or(text.strip_suffix('b'))
         .unwrap_or(&text);
-    with_unit(
+    parse_with_unit(
         text,
         &[
             ("k", 1 << 10),

@@ -8,11 +8,11 @@ use serde_json::json;
 
 use agentguard_admin::verify::{ProbeResult, Targets, Verification, verify};
 use agentguard_plan::model::finding::report;
-use agentguard_plan::model::name::Name;
+use agentguard_plan::model::name::DnsName;
 use agentguard_plan::model::net::{Port, parse_address, parse_port};
 use agentguard_pve::id::Vmid;
 
-use super::output::{Output, Passed, coloured, table, word};
+use super::output::{OutputFormat, Passed, coloured, serialized_name, table};
 
 fn host_and_port(text: &str) -> Result<SocketAddrV4, String> {
     let (address, port) = text.split_once(':').unwrap_or((text, "80"));
@@ -30,7 +30,7 @@ pub struct TargetArgs {
     ping: Ipv4Addr,
     /// A domain name to resolve and connect to
     #[arg(long, default_value = "github.com")]
-    name: Name,
+    name: DnsName,
     /// The TCP port to connect to on the --name host
     #[arg(long, value_name = "PORT", default_value = "443", value_parser = parse_port)]
     https_port: Port,
@@ -84,8 +84,8 @@ pub fn lines(vmid: Vmid, verification: &Verification) -> Vec<String> {
         [
             probe.probe.into(),
             probe.target.clone(),
-            word(probe.expected),
-            word(probe.result),
+            serialized_name(probe.expected),
+            serialized_name(probe.result),
             probe.detail.clone(),
         ]
     };
@@ -105,7 +105,7 @@ pub fn lines(vmid: Vmid, verification: &Verification) -> Vec<String> {
     lines
 }
 
-pub fn run(vmid: Vmid, targets: TargetArgs, out: Output) -> Result<Passed> {
+pub fn run(vmid: Vmid, targets: TargetArgs, out: OutputFormat) -> Result<Passed> {
     let verification = verify(vmid, &targets.into())?;
     let passed = verification.passed();
     let Verification { probes, findings } = &verification;

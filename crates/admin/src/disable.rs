@@ -4,30 +4,30 @@ use anyhow::{Result, bail};
 
 use agentguard_guard::node::filter::records;
 use agentguard_guard::node::log::journal;
-use agentguard_guard::permit::Locked;
+use agentguard_guard::permit::LockedContainer;
 use agentguard_guard::{apply, gather};
 use agentguard_plan::judge::facts::{Container, has_hookscript};
-use agentguard_plan::judge::identity::{Identity, Owner};
+use agentguard_plan::judge::identity::{Identity, SectionOwner};
 use agentguard_plan::judge::snapshots::id_in;
-use agentguard_plan::model::event::Kind;
+use agentguard_plan::model::event::EventKind;
 use agentguard_plan::model::facts::{POLICY_FILE, firewall_file};
 use agentguard_plan::model::finding::{Finding, Id};
-use agentguard_plan::policy::{Masked, Policy};
+use agentguard_plan::policy::{MaskedPolicy, Policy};
 use agentguard_pve::id::Vmid;
 use agentguard_sys::files;
 
-use crate::change::lock::{require_changeable, take_turn};
+use crate::change::lock::{require_changeable, take_command_lock};
 use crate::change::section::{Edit, SectionEdit, keep_section_without_id};
-use crate::change::settings::{self, Changes};
+use crate::change::settings::{self, ConfigChanges};
 use crate::change::steps::Steps;
 use crate::labels::{render, update_notes};
 
 /// Returns the hookscript that the container had before it was guarded. Adds a warning and returns
 /// `None` if the policy file does not show this reliably.
-fn earlier_hookscript(steps: &mut Steps, container: &Container) -> Option<String> {
+fn previous_hookscript(steps: &mut Steps, container: &Container) -> Option<String> {
     let vmid = container.vmid;
     let file = files::read(POLICY_FILE);
-    let masked = Masked::of(
+    let masked = MaskedPolicy::of(
         file.as_ref()
             .ok()
             .and_then(Option::as_deref)
@@ -40,10 +40,10 @@ fn earlier_hookscript(steps: &mut Steps, container: &Container) -> Option<String
             .errors
             .iter()
             .any(|error| error.key.as_deref() == Some("chain"));
-    let is_in_doubt = identity.owner != Owner::This && identity.own_chain.is_some();
+    let is_in_doubt = identity.owner != SectionOwner::This && identity.own_chain.is_some();
     if is_unreadable || is_in_doubt {
         let last_good = container
-            .in_force
+            .active_rules
             .as_ref()
             .and_then(|rules| rules.chain.clone());
         let script = last_good.or(identity.own_chain).unwrap_or("SCRIPT".into());
@@ -69,7 +69,7 @@ fn remove_rules(
     forget_chain: bool,
     was_guarded: bool,
 ) -> Result<bool> {
-    let locked = Locked::take(vmid)?;
+    let locked = LockedContainer::take(vmid)?;
     let container = gather::container(vmid)?;
     if container.is_quarantined {
         return Ok(false);
@@ -99,7 +99,7 @@ fn remove_rules(
             ),
             || {
                 apply::remove_guard(&locked)?;
-                journal::record(vmid, Kind::Policy, "the guard was removed");
+                journal::record(vmid, EventKind::Policy, "the guard was removed");
                 Ok(())
             },
         )?;
@@ -110,7 +110,7 @@ fn remove_rules(
 /// Removes the guard from a container and restores its previous hookscript.
 pub fn disable(steps: &mut Steps, vmid: Vmid) -> Result<String> {
     let quarantined = || format!("CT {vmid} is quarantined; first run: agentguard release {vmid}");
-    let _lock = take_turn(vmid)?;
+    let _lock = take_command_lock(vmid)?;
     let container = gather::container(vmid)?;
     require_changeable(&container)?;
     if container.is_quarantined {
@@ -118,11 +118,11 @@ pub fn disable(steps: &mut Steps, vmid: Vmid) -> Result<String> {
     }
     let section = &container.config.current;
     let chain = if container.is_guarded() {
-        earlier_hookscript(steps, &container)
+        previous_hookscript(steps, &container)
     } else {
         None
     };
-    let mut changes = Changes::new();
+    let mut changes = ConfigChanges::new();
     if has_hookscript(section) {
         changes.push(("hookscript".into(), chain.clone()));
     }

@@ -7,7 +7,7 @@ use anyhow::Result;
 use agentguard_guard::node::filter::{inspect, records};
 use agentguard_guard::node::netlink::nftables::Nftables;
 use agentguard_guard::node::proxmox::policy_store;
-use agentguard_guard::permit::{Facts, Locked};
+use agentguard_guard::permit::{Facts, LockedContainer};
 use agentguard_guard::reconcile::reconcile;
 use agentguard_guard::warm_up::await_leases;
 use agentguard_guard::{apply, gather};
@@ -15,19 +15,19 @@ use agentguard_plan::judge::assess::Assessment;
 use agentguard_plan::judge::facts::{Node, has_hookscript};
 use agentguard_plan::judge::identity::Identity;
 use agentguard_plan::judge::network::with_firewall;
-use agentguard_plan::judge::snapshots::{BASE, is_complete, lasting_obstacle, missed};
-use agentguard_plan::model::facts::{HOOKSCRIPT, Process, firewall_file};
+use agentguard_plan::judge::snapshots::{BASE, is_complete, skipped_finding, unsupported_mount};
+use agentguard_plan::model::facts::{HOOKSCRIPT, InitProcess, firewall_file};
 use agentguard_plan::model::finding::{Finding, Id, Severity};
 use agentguard_plan::model::plan::NetworkPlan;
-use agentguard_plan::policy::{KeyChange, Snapshots};
+use agentguard_plan::policy::{KeyChange, SnapshotMode};
 use agentguard_plan::render::firewall::with_guard;
-use agentguard_pve::container::Section;
+use agentguard_pve::container::ConfigSection;
 use agentguard_pve::id::Vmid;
 use agentguard_pve::property::Nic;
 
-use crate::change::lock::{require_changeable, take_turn};
+use crate::change::lock::{require_changeable, take_command_lock};
 use crate::change::settings::{
-    self, Changes, breaks_nat, broken_nat, hookscript_to_keep, keep_hookscript,
+    self, ConfigChanges, breaks_nat, broken_nat, hookscript_to_keep, keep_hookscript,
 };
 use crate::change::steps::Steps;
 use crate::guest_network::gather as guest;
@@ -38,8 +38,8 @@ use crate::set::{self, SectionChange};
 use crate::snapshots;
 
 /// Returns the config changes that `pct set` must make to guard the container.
-fn changes(steps: &mut Steps, node: &Node, section: &Section) -> Changes {
-    let mut changes = Changes::new();
+fn changes(steps: &mut Steps, node: &Node, section: &ConfigSection) -> ConfigChanges {
+    let mut changes = ConfigChanges::new();
     if !has_hookscript(section) {
         changes.push(("hookscript".into(), Some(HOOKSCRIPT.into())));
     }
@@ -56,19 +56,17 @@ fn changes(steps: &mut Steps, node: &Node, section: &Section) -> Changes {
     changes
 }
 
-fn is_in_force(plan: &NetworkPlan) -> Result<bool> {
+fn is_plan_loaded(plan: &NetworkPlan) -> Result<bool> {
     match records::running(plan.vmid) {
-        Some(record) if record.plan == *plan => {
-            inspect::is_in_force(&mut Nftables::open()?, &record)
-        }
+        Some(record) if record.plan == *plan => inspect::is_active(&mut Nftables::open()?, &record),
         _ => Ok(false),
     }
 }
 
 /// Performs the steps that do not need `pct`. Returns the remaining config changes and the plan, or
 /// `None` if the container is refused.
-fn confine(steps: &mut Steps, vmid: Vmid) -> Result<Option<(Changes, NetworkPlan)>> {
-    let locked = Locked::take(vmid)?;
+fn confine(steps: &mut Steps, vmid: Vmid) -> Result<Option<(ConfigChanges, NetworkPlan)>> {
+    let locked = LockedContainer::take(vmid)?;
     let facts = Facts::gather(&locked)?;
     let container = facts.container();
     let changes = changes(steps, facts.node(), &container.config.current);
@@ -81,7 +79,7 @@ fn confine(steps: &mut Steps, vmid: Vmid) -> Result<Option<(Changes, NetworkPlan
     }
     // Ignore the container's veths, because `pct set` is about to reconnect them.
     let process = locked.init.map(|init| init.inspect(vmid)).transpose()?;
-    let process = process.map(|process| Process {
+    let process = process.map(|process| InitProcess {
         outside: Vec::new(),
         ..process
     });
@@ -95,13 +93,13 @@ fn confine(steps: &mut Steps, vmid: Vmid) -> Result<Option<(Changes, NetworkPlan
     let script = hookscript_to_keep(&container.config.current, permit.identity())?;
 
     let plan = permit.approved().network().clone();
-    if locked.init.is_some() && !is_in_force(&plan)? {
+    if locked.init.is_some() && !is_plan_loaded(&plan)? {
         if let Some(init) = locked.init
-            && container.in_force.is_none()
+            && container.active_rules.is_none()
         {
             steps
                 .findings
-                .extend(closed_ports(&plan, &guest::listening(init)));
+                .extend(closed_ports(&plan, &guest::listening_ports(init)));
         }
         steps.run("confine it now", || apply::enforce(&permit))?;
     }
@@ -147,22 +145,22 @@ fn take_first_snapshot(steps: &mut Steps, vmid: Vmid) -> Result<()> {
         .get(BASE)
         .is_some_and(is_complete);
     let can_snapshot =
-        lasting_obstacle(vmid, &container.config.current, &node.name, &node.storages).is_none();
+        unsupported_mount(vmid, &container.config.current, &node.name, &node.storages).is_none();
     // The state of a quarantined container is not a safe base to roll back to.
-    if identity.policy.snapshots != Snapshots::Off
+    if identity.policy.snapshots != SnapshotMode::Off
         && !has_base
         && can_snapshot
         && !container.is_quarantined
     {
-        match snapshots::find_room(steps, &container)? {
+        match snapshots::reclaim_space(steps, &container)? {
             None => snapshots::take_base(steps, &container)?,
             Some(shortage) => {
                 let mode = identity.policy.snapshots;
-                let finding = missed(
+                let finding = skipped_finding(
                     vmid,
                     &container.config,
                     mode,
-                    &shortage.why(),
+                    &shortage.reason(),
                     &shortage.fix(vmid),
                     true,
                 );
@@ -185,7 +183,7 @@ fn take_first_snapshot(steps: &mut Steps, vmid: Vmid) -> Result<()> {
 
 /// Sets the container's profile. This runs before the guard is attached, so that looser rules are
 /// never loaded. Returns false if the change is refused.
-fn give_profile(steps: &mut Steps, vmid: Vmid, name: &str) -> Result<bool> {
+fn set_profile(steps: &mut Steps, vmid: Vmid, name: &str) -> Result<bool> {
     set::set(
         steps,
         vmid,
@@ -198,7 +196,7 @@ fn give_profile(steps: &mut Steps, vmid: Vmid, name: &str) -> Result<bool> {
 
 /// Guards an existing container, optionally with a profile.
 pub fn enable(steps: &mut Steps, vmid: Vmid, profile: Option<&str>) -> Result<String> {
-    let _lock = take_turn(vmid)?;
+    let _lock = take_command_lock(vmid)?;
     steps.set_field("snapshot", None::<String>);
     let before = gather::container(vmid)?;
     require_changeable(&before)?;
@@ -211,7 +209,7 @@ pub fn enable(steps: &mut Steps, vmid: Vmid, profile: Option<&str>) -> Result<St
         Ok(format!("CT {vmid} cannot be guarded as it is{rest}"))
     };
     if let Some(name) = profile
-        && !give_profile(steps, vmid, name)?
+        && !set_profile(steps, vmid, name)?
     {
         return refusal(steps);
     }
@@ -227,7 +225,7 @@ pub fn enable(steps: &mut Steps, vmid: Vmid, profile: Option<&str>) -> Result<St
         // The container has only just received its id, so bind the section to it now.
         set::write(
             steps,
-            &Facts::gather(&Locked::take(vmid)?)?,
+            &Facts::gather(&LockedContainer::take(vmid)?)?,
             &SectionChange::Adopt,
         )?;
     }
@@ -239,7 +237,7 @@ pub fn enable(steps: &mut Steps, vmid: Vmid, profile: Option<&str>) -> Result<St
         &gather::node()?,
         vmid,
         &section,
-        nat::is_fragile,
+        nat::needs_conntrack_zone,
     ));
     if !steps.dry_run {
         plan = check_result(steps, vmid)?;
@@ -250,7 +248,7 @@ pub fn enable(steps: &mut Steps, vmid: Vmid, profile: Option<&str>) -> Result<St
 /// Reports anything that would still keep the container offline or prevent its next start. Returns
 /// the active plan.
 fn check_result(steps: &mut Steps, vmid: Vmid) -> Result<NetworkPlan> {
-    let locked = Locked::take(vmid)?;
+    let locked = LockedContainer::take(vmid)?;
     let facts = Facts::gather(&locked)?;
     // The container may have started in the meantime, and `pct set` has reconnected its NICs.
     let plan = reconcile(&facts, &[])?.plan;

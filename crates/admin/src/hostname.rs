@@ -5,7 +5,7 @@ use agentguard_plan::model::text::join;
 use agentguard_pve::id::Vmid;
 
 /// Returns whether `text` could be a hostname. A string of only digits is always a VMID.
-pub fn is_possible(text: &str) -> bool {
+pub fn is_valid(text: &str) -> bool {
     text.starts_with(|c: char| c.is_ascii_alphanumeric())
         && text
             .chars()

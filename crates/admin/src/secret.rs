@@ -6,20 +6,20 @@ use agentguard_dns::upstream;
 use agentguard_guard::gather;
 use agentguard_guard::node::proxmox::pmxcfs::{self, require_quorum};
 use agentguard_guard::node::proxmox::policy_store;
-use agentguard_guard::node::proxmox::secrets::{FILE, Store};
+use agentguard_guard::node::proxmox::secrets::{FILE, SecretStore};
 use agentguard_plan::judge::identity::Identity;
 use agentguard_plan::model::finding::{Finding, Id};
 use agentguard_plan::model::plan::PRIVATE;
 use agentguard_plan::model::secret::{Secret, SecretName};
-use agentguard_plan::model::text::{commas, join, shell_word};
-use agentguard_plan::policy::secrets::Description;
+use agentguard_plan::model::text::{join, join_commas, shell_quote};
+use agentguard_plan::policy::secrets::SecretOptions;
 use agentguard_pve::id::Vmid;
 
 use crate::change::steps::Steps;
 use crate::set::shared::apply_to;
 
 /// A guarded container that lists a secret.
-pub struct User {
+pub struct SecretUser {
     pub vmid: Vmid,
     node: String,
     /// The other secrets that it lists.
@@ -27,14 +27,14 @@ pub struct User {
 }
 
 /// Returns the guarded containers in the cluster that list this secret.
-pub fn users(name: &SecretName) -> Result<Vec<User>> {
+pub fn users(name: &SecretName) -> Result<Vec<SecretUser>> {
     let policy = policy_store::policy();
     let mut users = Vec::new();
     for (node, container) in gather::guarded_in_cluster(|_| true)? {
         let mut listed = Identity::of(&container, &policy).policy.listed_secrets();
         if listed.contains(name) {
             listed.retain(|other| other != name);
-            users.push(User {
+            users.push(SecretUser {
                 vmid: container.vmid,
                 node,
                 others: listed,
@@ -59,9 +59,13 @@ fn pin_local_hosts(secret: &mut Secret) -> Result<()> {
         .map(|route| &mut route.host)
         .filter(|host| host.address.is_none())
     {
-        let address = upstream::addresses(&node.around.resolvers, &host.name, upstream::TURN)
-            .first()
-            .copied();
+        let address = upstream::addresses(
+            &node.environment.resolvers,
+            &host.name,
+            upstream::QUERY_TIMEOUT,
+        )
+        .first()
+        .copied();
         host.address =
             address.filter(|ip| is_local(*ip) && !ip.is_loopback() && !ip.is_unspecified());
     }
@@ -70,9 +74,9 @@ fn pin_local_hosts(secret: &mut Secret) -> Result<()> {
 
 /// Builds a secret's definition from the command's options. Without options, an existing secret
 /// keeps its definition and only gets a new value.
-pub fn describe(name: &SecretName, description: &Description) -> Result<Secret> {
+pub fn describe(name: &SecretName, description: &SecretOptions) -> Result<Secret> {
     require_quorum()?;
-    if *description == Description::default()
+    if *description == SecretOptions::default()
         && let Some(secret) = pmxcfs::secrets()?.without_values().remove(name)
     {
         return Ok(secret);
@@ -92,11 +96,11 @@ fn change(
     steps: &mut Steps,
     name: &SecretName,
     what: String,
-    edit: impl Fn(&mut Store),
-) -> Result<Vec<User>> {
+    edit: impl Fn(&mut SecretStore),
+) -> Result<Vec<SecretUser>> {
     steps.run(what, || {
         pmxcfs::edit(FILE, "agentguard-secrets", |old| {
-            let mut store = Store::parse(old)?;
+            let mut store = SecretStore::parse(old)?;
             edit(&mut store);
             store.to_file()
         })
@@ -119,7 +123,7 @@ pub fn set(steps: &mut Steps, name: &SecretName, secret: &Secret, value: &str) -
             "These options replace all existing options of the secret {name}, including its limits. Continue?"
         ))?;
     }
-    let store = |store: &mut Store| store.insert(name.clone(), secret.clone(), value);
+    let store = |store: &mut SecretStore| store.insert(name.clone(), secret.clone(), value);
     let users = change(
         steps,
         name,
@@ -151,10 +155,10 @@ pub fn remove(steps: &mut Steps, name: &SecretName) -> Result<String> {
     for user in change(steps, name, format!("remove the secret {name}"), |store| {
         store.remove(name)
     })? {
-        let User { vmid, node, others } = user;
+        let SecretUser { vmid, node, others } = user;
         let mut fix = format!(
             "agentguard set {vmid} --secrets {}",
-            shell_word(&commas(others))
+            shell_quote(&join_commas(others))
         );
         if node != pmxcfs::node_name()? {
             fix = format!("on node {node}: {fix}");

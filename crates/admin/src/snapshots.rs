@@ -3,23 +3,24 @@
 use anyhow::{Result, bail};
 use time::OffsetDateTime;
 
-use agentguard_guard::free_space::make_room;
+use agentguard_guard::free_space;
 use agentguard_guard::gather;
 use agentguard_guard::node::log::journal;
 use agentguard_guard::node::proxmox::pct::{option, pct};
 use agentguard_guard::node::proxmox::{pmxcfs, policy_store};
 use agentguard_plan::judge::facts::Container;
-use agentguard_plan::judge::free_space::Shortage;
+use agentguard_plan::judge::free_space::SpaceShortage;
 use agentguard_plan::judge::identity::Identity;
 use agentguard_plan::judge::snapshots::{
-    BASE, BASE_DESCRIPTION, MANUAL, Role, description, fresh_name, is_complete, lasting_obstacle,
+    BASE, BASE_DESCRIPTION, MANUAL, SnapshotRole, description, is_complete, unsupported_mount,
+    unused_name,
 };
-use agentguard_plan::model::event::Kind;
+use agentguard_plan::model::event::EventKind;
 use agentguard_plan::model::finding::{Finding, Id};
 use agentguard_plan::model::text::{count, join};
 use agentguard_pve::id::Vmid;
 
-use crate::change::lock::{require_changeable, take_turn};
+use crate::change::lock::{require_changeable, take_command_lock};
 use crate::change::section::keep_section_without_id;
 use crate::change::steps::Steps;
 use crate::quarantine::freeze::freeze_if_quarantined;
@@ -38,7 +39,7 @@ pub(super) fn create(vmid: Vmid, name: &str, text: &str) -> Result<()> {
     let frozen = freeze_if_quarantined(vmid);
     taken?;
     journal::claim(&identity);
-    journal::record(vmid, Kind::Snapshot, &format!("took snapshot {name}"));
+    journal::record(vmid, EventKind::Snapshot, &format!("took snapshot {name}"));
     frozen
 }
 
@@ -57,7 +58,7 @@ pub(super) fn delete(steps: &mut Steps, container: &Container, name: &str) -> Re
         )?;
         journal::record(
             container.vmid,
-            Kind::Snapshot,
+            EventKind::Snapshot,
             &format!("deleted snapshot {name}"),
         );
         Ok(())
@@ -67,12 +68,16 @@ pub(super) fn delete(steps: &mut Steps, container: &Container, name: &str) -> Re
 
 /// Frees space by deleting the oldest automatic snapshots, as a start would. Returns the remaining
 /// shortage, if any.
-pub(super) fn find_room(steps: &mut Steps, container: &Container) -> Result<Option<Shortage>> {
+pub(super) fn reclaim_space(
+    steps: &mut Steps,
+    container: &Container,
+) -> Result<Option<SpaceShortage>> {
     let before = steps.done.len();
-    let shortage = make_room(&container.config, &pmxcfs::storages()?, &[], |name| {
-        delete(steps, container, name)?;
-        Ok(!steps.dry_run)
-    })?;
+    let shortage =
+        free_space::reclaim_space(&container.config, &pmxcfs::storages()?, &[], |name| {
+            delete(steps, container, name)?;
+            Ok(!steps.dry_run)
+        })?;
     // A dry run cannot know how much space the deletions would free.
     let is_unknown = steps.dry_run && steps.done.len() > before;
     Ok(if is_unknown { None } else { shortage })
@@ -98,7 +103,7 @@ pub fn snapshot(
     as_base: bool,
     text: Option<&str>,
 ) -> Result<String> {
-    let _lock = take_turn(vmid)?;
+    let _lock = take_command_lock(vmid)?;
     let container = gather::guarded_container(vmid)?;
     require_changeable(&container)?;
     if container.is_quarantined {
@@ -111,11 +116,11 @@ pub fn snapshot(
     }
     let section = &container.config.current;
     if let Some((_, reason, fix)) =
-        lasting_obstacle(vmid, section, &pmxcfs::node_name()?, &pmxcfs::storages()?)
+        unsupported_mount(vmid, section, &pmxcfs::node_name()?, &pmxcfs::storages()?)
     {
         bail!("CT {vmid} cannot be snapshotted: {reason}; {fix}");
     }
-    let name = fresh_name(MANUAL, &container.config, OffsetDateTime::now_utc());
+    let name = unused_name(MANUAL, &container.config, OffsetDateTime::now_utc());
     let text = text.unwrap_or("taken by hand");
     let take = |steps: &mut Steps| {
         steps.run(format!("take snapshot {name}"), || {
@@ -128,10 +133,10 @@ pub fn snapshot(
             "Delete the old {BASE} of CT {vmid}, and make the present state the base?"
         ))?;
     }
-    if let Some(shortage) = find_room(steps, &container)? {
+    if let Some(shortage) = reclaim_space(steps, &container)? {
         bail!(
             "not enough free space for a snapshot of CT {vmid}: {}; free up space on the storage",
-            shortage.why()
+            shortage.reason()
         );
     }
     if !as_base {
@@ -155,14 +160,14 @@ pub fn snapshot(
 
 /// Deletes agentguard's deletable snapshots after confirmation, and warns about any that remain.
 pub fn clear(steps: &mut Steps, vmid: Vmid) -> Result<String> {
-    let _lock = take_turn(vmid)?;
+    let _lock = take_command_lock(vmid)?;
     let container = gather::container(vmid)?;
     require_changeable(&container)?;
     let (deletable, kept): (Vec<_>, Vec<_>) = container
         .config
         .snapshots
         .keys()
-        .partition(|name| Role::of(name).is_deletable());
+        .partition(|name| SnapshotRole::of(name).is_deletable());
     if !deletable.is_empty() {
         steps.confirm(&format!(
             "Delete {} of CT {vmid} ({})?",

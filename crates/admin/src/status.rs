@@ -8,23 +8,23 @@ use serde::Serialize;
 
 use agentguard_guard::gather;
 use agentguard_guard::node::container::lxc;
-use agentguard_guard::node::filter::counters::{self, Drops};
-use agentguard_guard::node::filter::inspect::{self, Condition};
+use agentguard_guard::node::filter::counters::{self, DropCounts};
+use agentguard_guard::node::filter::inspect::{self, RulesCondition};
 use agentguard_guard::node::filter::leases;
 use agentguard_guard::node::filter::records::{self, Record};
 use agentguard_guard::node::log::journal;
 use agentguard_guard::node::netlink::nftables::Nftables;
 use agentguard_guard::node::netlink::route::Rtnetlink;
 use agentguard_guard::node::proxmox::{layer, pmxcfs, pools};
-use agentguard_guard::node::proxy::{self, Totals};
+use agentguard_guard::node::proxy::{self, ProxyTotals};
 use agentguard_plan::judge::assess::Assessment;
-use agentguard_plan::judge::denials::no_room;
+use agentguard_plan::judge::denials::table_full_message;
 use agentguard_plan::judge::facts::{Container, Node};
-use agentguard_plan::judge::free_space::{Usages, held};
-use agentguard_plan::judge::guest_firewall::why_off;
+use agentguard_plan::judge::free_space::{StorageUsages, snapshot_bytes};
+use agentguard_plan::judge::guest_firewall::inactive_reasons;
 use agentguard_plan::judge::identity::Identity;
 use agentguard_plan::judge::process::escapes_filter;
-use agentguard_plan::judge::snapshots::{Role, is_complete, taken_at};
+use agentguard_plan::judge::snapshots::{SnapshotRole, is_complete, taken_at};
 use agentguard_plan::model::container_id::ContainerId;
 use agentguard_plan::model::entries::{AllowEntry, Inbound};
 use agentguard_plan::model::event::Event;
@@ -42,7 +42,7 @@ use agentguard_pve::property::Nic;
 /// Whether a container is running.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum State {
+pub enum ContainerState {
     Running,
     Stopped,
     /// The container is on another node.
@@ -52,7 +52,7 @@ pub enum State {
 /// The state of a container's rules in this node's kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Kernel {
+pub enum KernelState {
     Confined,
     /// Confined, but the policy or the config has changed since the rules were loaded.
     Outdated,
@@ -72,11 +72,11 @@ pub struct Status {
     pub id: Option<ContainerId>,
     pub name: String,
     pub node: String,
-    pub state: State,
+    pub state: ContainerState,
     /// The static addresses, plus the DHCP addresses if the container is running on this node.
     pub addresses: Vec<Ipv4Addr>,
     pub quarantined: bool,
-    pub kernel: Kernel,
+    pub kernel: KernelState,
     /// Why Proxmox does not apply `VMID.fw`. Empty if it does.
     pub proxmox_layer_off: Vec<String>,
     pub profile: Option<ProfileName>,
@@ -89,12 +89,12 @@ pub struct Status {
     pub inbound: Vec<Inbound>,
     pub secrets: Vec<SecretName>,
     /// The proxy's totals, or `None` if the container has no proxy on this node.
-    pub proxy: Option<Totals>,
+    pub proxy: Option<ProxyTotals>,
     /// The reason, if the container needs a proxy that is not running.
     pub proxy_down: Option<Finding>,
     pub waivers: Vec<String>,
     /// The packets dropped since the start, or `None` if the container is not running on this node.
-    pub blocked: Option<Drops>,
+    pub blocked: Option<DropCounts>,
     /// The effect of each connection table that was full in the last ten minutes.
     pub full: Vec<&'static str>,
     pub last_snapshot: Option<String>,
@@ -105,7 +105,7 @@ pub struct Status {
     pub last_refusal: Option<Event>,
 }
 
-struct Observer {
+struct StatusCollector {
     node: Node,
     firewall: NodeFirewall,
     proxmox_rules: ProxmoxRules,
@@ -114,42 +114,42 @@ struct Observer {
     running: BTreeSet<Vmid>,
     /// The containers with a veth that bypasses the filter.
     escaping: BTreeSet<Vmid>,
-    drops: BTreeMap<Vmid, Drops>,
-    usages: Usages,
+    drops: BTreeMap<Vmid, DropCounts>,
+    usages: StorageUsages,
 }
 
-impl Observer {
-    fn is_in_force(&mut self, record: &Record) -> Result<bool> {
+impl StatusCollector {
+    fn are_rules_loaded(&mut self, record: &Record) -> Result<bool> {
         // If the cached ruleset disagrees, query the kernel again: the container may have started
         // since it was read.
         Ok((self.shared_is_intact
-            && inspect::own(&mut self.nftables, record)? == Condition::Intact)
-            || inspect::is_in_force(&mut Nftables::open()?, record)?)
+            && inspect::container_condition(&mut self.nftables, record)? == RulesCondition::Intact)
+            || inspect::is_active(&mut Nftables::open()?, record)?)
     }
 
-    fn kernel(&mut self, container: &Container) -> Result<(Kernel, Option<NetworkPlan>)> {
+    fn kernel(&mut self, container: &Container) -> Result<(KernelState, Option<NetworkPlan>)> {
         let vmid = container.vmid;
         let Some(record) = records::running(vmid) else {
             let kernel = if !self.running.contains(&vmid) {
-                Kernel::Idle
+                KernelState::Idle
             } else if records::is_damaged(vmid)
                 && inspect::is_mapped(&mut self.nftables, &vmid.veth(0))?
             {
-                Kernel::Outdated
+                KernelState::Outdated
             } else {
-                Kernel::Unconfined
+                KernelState::Unconfined
             };
             return Ok((kernel, None));
         };
         let wanted = Assessment::of_network(&self.node, container, &container.config.current);
-        let kernel = if self.escaping.contains(&vmid) || !self.is_in_force(&record)? {
-            Kernel::Unconfined
+        let kernel = if self.escaping.contains(&vmid) || !self.are_rules_loaded(&record)? {
+            KernelState::Unconfined
         } else if record.plan.nics.is_empty() {
-            Kernel::CutOff
-        } else if wanted.network != record.plan || wanted.is_spoiled() {
-            Kernel::Outdated
+            KernelState::CutOff
+        } else if wanted.network != record.plan || wanted.is_untrusted() {
+            KernelState::Outdated
         } else {
-            Kernel::Confined
+            KernelState::Confined
         };
         Ok((kernel, Some(record.plan)))
     }
@@ -191,31 +191,31 @@ impl Observer {
         let (kernel, plan) = if is_here {
             self.kernel(container)?
         } else {
-            (Kernel::Unknown, None)
+            (KernelState::Unknown, None)
         };
         let state = match kernel {
-            Kernel::Unknown => State::Unknown,
-            Kernel::Idle => State::Stopped,
-            _ => State::Running,
+            KernelState::Unknown => ContainerState::Unknown,
+            KernelState::Idle => ContainerState::Stopped,
+            _ => ContainerState::Running,
         };
         let addresses = self.addresses(container, plan.as_ref())?;
         let mut full = Vec::new();
         if plan.is_some() {
             full.extend(
-                counters::without_room(&mut self.nftables, vmid)?
+                counters::set_overflows(&mut self.nftables, vmid)?
                     .into_keys()
-                    .map(no_room),
+                    .map(table_full_message),
             );
         }
-        let is_checked =
-            state == State::Running || (is_here && self.proxmox_rules == ProxmoxRules::Absent);
+        let is_checked = state == ContainerState::Running
+            || (is_here && self.proxmox_rules == ProxmoxRules::Absent);
         let rules = if is_checked {
             &self.proxmox_rules
         } else {
             &ProxmoxRules::Unchecked
         };
-        let mut off = why_off(vmid, section, &self.firewall, rules);
-        if why_off(vmid, section, &self.firewall, &ProxmoxRules::Unchecked).is_empty()
+        let mut off = inactive_reasons(vmid, section, &self.firewall, rules);
+        if inactive_reasons(vmid, section, &self.firewall, &ProxmoxRules::Unchecked).is_empty()
             && !GuestFirewall::read(
                 container.firewall.as_deref().unwrap_or_default(),
                 &self.firewall,
@@ -235,13 +235,18 @@ impl Observer {
                 policy.inbound,
             ),
         };
-        let guard_snapshots = container
-            .config
-            .snapshots
-            .iter()
-            .filter(|(name, s)| Role::of(name) != Role::Other && is_complete(s));
+        let guard_snapshots =
+            container.config.snapshots.iter().filter(|(name, s)| {
+                SnapshotRole::of(name) != SnapshotRole::Other && is_complete(s)
+            });
         let last = guard_snapshots
-            .map(|(name, snapshot)| (taken_at(snapshot), Role::of(name) != Role::Base, name))
+            .map(|(name, snapshot)| {
+                (
+                    taken_at(snapshot),
+                    SnapshotRole::of(name) != SnapshotRole::Base,
+                    name,
+                )
+            })
             .max();
         Ok(Status {
             vmid,
@@ -270,13 +275,13 @@ impl Observer {
                 .iter()
                 .map(|waiver| format!("{}: {}", waiver.key, waiver.value))
                 .collect(),
-            blocked: (state == State::Running)
+            blocked: (state == ContainerState::Running)
                 .then(|| self.drops.remove(&vmid).unwrap_or_default()),
             full,
             last_snapshot: last.map(|(.., name)| name.clone()),
             last_snapshot_time: last.and_then(|(time, ..)| time),
             snapshot_bytes: if is_here {
-                held(section, &self.usages)
+                snapshot_bytes(section, &self.usages)
             } else {
                 None
             },
@@ -311,13 +316,13 @@ pub fn status(only: Option<Vmid>) -> Result<Vec<Status>> {
             .first()
             .with_context(|| format!("CT {vmid} is on another node, and not guarded"))?;
     }
-    let mut nftables = inspect::survey()?;
+    let mut nftables = inspect::open_cached()?;
     let links = Rtnetlink::open()?.links()?;
     let firewall = gather::firewall(&node)?;
     let here = containers
         .iter()
         .filter(|(its_node, _)| *its_node == node.name);
-    let mut observer = Observer {
+    let mut observer = StatusCollector {
         usages: pools::survey_held(
             here.map(|(_, container)| &container.config.current),
             &node.storages,
@@ -332,7 +337,7 @@ pub fn status(only: Option<Vmid>) -> Result<Vec<Status>> {
             .filter_map(|link| Vmid::of_veth(&link.name))
             .collect(),
         drops: counters::drops(&mut nftables)?,
-        shared_is_intact: inspect::shared(&mut nftables)? == Condition::Intact,
+        shared_is_intact: inspect::shared_condition(&mut nftables)? == RulesCondition::Intact,
         nftables,
     };
     containers

@@ -9,18 +9,18 @@ use agentguard_plan::model::text::join;
 
 /// The results of probing the container's and the node's resolvers.
 #[derive(Default)]
-pub struct Tested {
-    pub answering: Vec<IpAddr>,
-    pub silent: Vec<IpAddr>,
+pub struct ResolverProbes {
+    pub responsive: Vec<IpAddr>,
+    pub unresponsive: Vec<IpAddr>,
 }
 
 /// Returns a warning if any of the plan's forwarders did not respond.
-pub fn unreachable(plan: &NetworkPlan, tested: &Tested) -> Option<Finding> {
+pub fn unreachable(plan: &NetworkPlan, tested: &ResolverProbes) -> Option<Finding> {
     let vmid = plan.vmid;
     let silent: Vec<_> = plan
         .forwarders
         .iter()
-        .filter(|forwarder| tested.silent.contains(forwarder))
+        .filter(|forwarder| tested.unresponsive.contains(forwarder))
         .collect();
     if silent.is_empty() {
         return None;
@@ -28,7 +28,7 @@ pub fn unreachable(plan: &NetworkPlan, tested: &Tested) -> Option<Finding> {
     let working: Vec<_> = plan
         .forwarders
         .iter()
-        .filter(|forwarder| tested.answering.contains(forwarder))
+        .filter(|forwarder| tested.responsive.contains(forwarder))
         .collect();
     let outcome = match working.first() {
         Some(other) => format!("{other} is asked instead"),
@@ -37,7 +37,7 @@ pub fn unreachable(plan: &NetworkPlan, tested: &Tested) -> Option<Finding> {
     // `dns` takes only IPv4 addresses.
     let better = working
         .into_iter()
-        .chain(&tested.answering)
+        .chain(&tested.responsive)
         .find(|resolver| resolver.is_ipv4());
     let fix = match better {
         Some(resolver) => format!(
@@ -65,14 +65,14 @@ mod tests {
     fn the_fix_names_a_resolver_that_answers_and_prefers_the_containers() {
         let [silent, node, own] =
             ["10.0.0.1", "10.0.0.2", "10.0.0.3"].map(|text| text.parse().unwrap());
-        let tested = Tested {
-            answering: vec![node, own],
-            silent: vec![silent],
+        let tested = ResolverProbes {
+            responsive: vec![node, own],
+            unresponsive: vec![silent],
         };
         let fix = |forwarders| {
             let plan = NetworkPlan {
                 forwarders,
-                ..NetworkPlan::cut_off("101".parse().unwrap())
+                ..NetworkPlan::block_all("101".parse().unwrap())
             };
             unreachable(&plan, &tested)
                 .and_then(|finding| Some(finding.fix?.lines().next()?.to_owned()))

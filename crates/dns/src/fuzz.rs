@@ -5,18 +5,20 @@
     reason = "a panic is how a fuzz target reports a fault"
 )]
 
-use crate::message::{ADDRESS, Answer, Lookup, MAX_DATAGRAM, MAX_TTL, Query, UpstreamReply};
+use crate::message::{
+    DnsAnswer, MAX_DATAGRAM, MAX_TTL, Query, TYPE_A, UpstreamQuery, UpstreamReply,
+};
 
 /// Reads the input as a guest's query.
 pub fn dns_query(input: &[u8]) -> bool {
     let Some(query) = Query::parse(input) else {
         return false;
     };
-    let many = Answer::Records {
+    let many = DnsAnswer::Records {
         data: vec![vec![203, 0, 113, 1]; 64],
         ttl: 5,
     };
-    for answer in [Answer::Denied, Answer::Failed, many] {
+    for answer in [DnsAnswer::Denied, DnsAnswer::Failed, many] {
         let reply = query.reply(&answer, true).unwrap();
         assert!(reply.len() <= MAX_DATAGRAM && reply[..2] == input[..2]);
         assert!(
@@ -32,7 +34,7 @@ pub fn dns_query(input: &[u8]) -> bool {
     };
     assert_eq!(name.as_str().parse(), Ok(name.clone()));
     // The query that goes upstream asks for exactly the name that was judged.
-    let forwarded = Lookup {
+    let forwarded = UpstreamQuery {
         id: 7,
         name,
         kind: question.kind,
@@ -45,12 +47,12 @@ pub fn dns_query(input: &[u8]) -> bool {
 
 /// Reads the input as a resolver's reply.
 pub fn dns_reply(input: &[u8]) -> bool {
-    let lookup = Lookup {
+    let lookup = UpstreamQuery {
         id: 7,
         name: "www.example.org".parse().unwrap(),
-        kind: ADDRESS,
+        kind: TYPE_A,
     };
-    let Some(reply) = lookup.read(input) else {
+    let Some(reply) = lookup.parse_reply(input) else {
         return false;
     };
     assert_eq!(input[..2], [0, 7]);
@@ -66,7 +68,7 @@ pub fn dns_reply(input: &[u8]) -> bool {
     );
     // The guest is told exactly the addresses that the filter admits.
     let query = Query::parse(&lookup.to_bytes().unwrap()).unwrap();
-    let passed_on = lookup.read(&query.reply(&found.into_answer(), false).unwrap());
+    let passed_on = lookup.parse_reply(&query.reply(&found.into_answer(), false).unwrap());
     assert!(
         matches!(passed_on, Some(UpstreamReply::Found(found)) if found.addresses() == addresses)
     );

@@ -14,14 +14,14 @@ use domain::base::{Message, MessageBuilder, ParsedName, ParsedRecord, StaticComp
 use domain::rdata::{AllRecordData, Cname};
 use serde::{Deserialize, Serialize};
 
-use agentguard_plan::model::name::Name;
+use agentguard_plan::model::name::DnsName;
 
 /// The maximum size of a UDP reply, in bytes. No normal query is longer.
 pub const MAX_DATAGRAM: usize = 1232;
 /// The maximum TTL in seconds, which makes a guest repeat its lookups at least this often.
 pub const MAX_TTL: u32 = 300;
 /// The type of an A record.
-pub const ADDRESS: u16 = 1;
+pub const TYPE_A: u16 = 1;
 const MAX_RECORDS: usize = 64;
 const MAX_CHAIN: usize = 16;
 /// The text of the extended DNS error (RFC 8914) for a denied name, which `dig` displays.
@@ -31,13 +31,13 @@ const META_TYPES: std::ops::RangeInclusive<u16> = 128..=255;
 
 /// The name and record type of a DNS query.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Question {
+pub struct DnsQuestion {
     /// The queried name, or `None` if it is not a valid host name.
-    pub name: Option<Name>,
+    pub name: Option<DnsName>,
     pub kind: u16,
 }
 
-impl Question {
+impl DnsQuestion {
     /// Returns whether queries of this type are forwarded upstream. AAAA is not, because IPv6 is
     /// blocked. HTTPS and SVCB records carry their own address hints, and the other excluded types
     /// are not single record types.
@@ -55,7 +55,7 @@ impl Question {
 
 /// The answer to send to a guest.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Answer {
+pub enum DnsAnswer {
     /// The RDATA of each record. Empty if the name has no records of the requested type.
     Records {
         data: Vec<Vec<u8>>,
@@ -66,7 +66,7 @@ pub enum Answer {
     Failed,
 }
 
-impl Answer {
+impl DnsAnswer {
     pub const EMPTY: Self = Self::Records {
         data: Vec::new(),
         ttl: 0,
@@ -76,8 +76,8 @@ impl Answer {
 /// A guest's query.
 pub struct Query(Message<Vec<u8>>);
 
-fn name_of(name: &impl ToLabelIter) -> Option<Name> {
-    Name::from_labels(
+fn name_of(name: &impl ToLabelIter) -> Option<DnsName> {
+    DnsName::from_labels(
         name.iter_labels()
             .filter(|label| !label.is_root())
             .map(|label| label.as_slice()),
@@ -115,12 +115,12 @@ impl Query {
     ///
     /// Returns `None` for an invalid query, and for the root zone, which resolvers query on their
     /// own. The caller then replies with [`DnsAnswer::EMPTY`].
-    pub fn question(&self) -> Option<Question> {
+    pub fn question(&self) -> Option<DnsQuestion> {
         let question = self.0.sole_question().ok()?;
         if self.error().is_some() || question.qname().is_root() {
             return None;
         }
-        Some(Question {
+        Some(DnsQuestion {
             name: name_of(question.qname()),
             kind: question.qtype().to_int(),
         })
@@ -128,11 +128,11 @@ impl Query {
 
     /// Builds the reply. The records use the queried name as their owner, so the guest never needs
     /// to look up a CNAME target.
-    fn build(&self, answer: &Answer, is_truncated: bool) -> Option<Vec<u8>> {
+    fn build(&self, answer: &DnsAnswer, is_truncated: bool) -> Option<Vec<u8>> {
         let code = self.error().unwrap_or(match answer {
-            Answer::Records { .. } => OptRcode::NOERROR,
-            Answer::NoSuchName | Answer::Denied => OptRcode::NXDOMAIN,
-            Answer::Failed => OptRcode::SERVFAIL,
+            DnsAnswer::Records { .. } => OptRcode::NOERROR,
+            DnsAnswer::NoSuchName | DnsAnswer::Denied => OptRcode::NXDOMAIN,
+            DnsAnswer::Failed => OptRcode::SERVFAIL,
         });
         let mut reply = MessageBuilder::from_target(StaticCompressor::new(Vec::new()))
             .ok()?
@@ -150,7 +150,7 @@ impl Query {
             reply.push(question).ok()?;
         }
         let mut reply = reply.answer();
-        if let (Some(question), Answer::Records { data, ttl }) = (&question, answer) {
+        if let (Some(question), DnsAnswer::Records { data, ttl }) = (&question, answer) {
             for bytes in data {
                 let record = UnknownRecordData::from_octets(question.qtype(), bytes).ok()?;
                 reply.push((question.qname(), *ttl, record)).ok()?;
@@ -163,7 +163,7 @@ impl Query {
             let added = reply.opt(|opt| {
                 opt.set_udp_payload_size(MAX_DATAGRAM as u16);
                 opt.set_rcode(code);
-                if *answer == Answer::Denied {
+                if *answer == DnsAnswer::Denied {
                     opt.push(&reason)
                 } else {
                     Ok(())
@@ -176,29 +176,29 @@ impl Query {
 
     /// Encodes the reply. If it is too large for UDP, returns an empty reply with the truncation
     /// flag set.
-    pub fn reply(&self, answer: &Answer, over_udp: bool) -> Option<Vec<u8>> {
+    pub fn reply(&self, answer: &DnsAnswer, over_udp: bool) -> Option<Vec<u8>> {
         let whole = self.build(answer, false)?;
         let udp_size = self.0.opt().map_or(0, |opt| opt.udp_payload_size());
         if !over_udp || whole.len() <= usize::from(udp_size).clamp(512, MAX_DATAGRAM) {
             return Some(whole);
         }
-        self.build(&Answer::EMPTY, true)
+        self.build(&DnsAnswer::EMPTY, true)
     }
 }
 
 /// A query that agentguard sends to an upstream resolver.
-pub struct Lookup {
+pub struct UpstreamQuery {
     pub id: u16,
-    pub name: Name,
+    pub name: DnsName,
     pub kind: u16,
 }
 
 /// A resolver's reply to an [`UpstreamQuery`].
 #[derive(Clone, Debug)]
 pub enum UpstreamReply {
-    Found(Found),
+    Found(ResolvedRecords),
     /// The reply says only that the queried name is an alias of this name.
-    Alias(Name),
+    Alias(DnsName),
     NoSuchName,
     /// The resolver was agentguard itself, and the name is not allowed.
     Denied,
@@ -219,7 +219,7 @@ impl UpstreamReply {
                     .max(1)
                     .checked_sub(seconds.try_into().ok()?)
                     .filter(|left| *left > 0)?;
-                Some(Self::Found(Found {
+                Some(Self::Found(ResolvedRecords {
                     ttl,
                     ..found.clone()
                 }))
@@ -232,7 +232,7 @@ impl UpstreamReply {
 
 /// The records at the end of a name's CNAME chain.
 #[derive(Clone, Debug, Default)]
-pub struct Found {
+pub struct ResolvedRecords {
     kind: u16,
     /// The RDATA of each record, without name compression.
     records: Vec<Vec<u8>>,
@@ -240,10 +240,10 @@ pub struct Found {
     pub ttl: u32,
 }
 
-impl Found {
+impl ResolvedRecords {
     pub fn address(address: Ipv4Addr, ttl: u32) -> Self {
         Self {
-            kind: ADDRESS,
+            kind: TYPE_A,
             records: vec![address.octets().into()],
             ttl,
         }
@@ -254,7 +254,7 @@ impl Found {
     }
 
     pub fn addresses(&self) -> Vec<Ipv4Addr> {
-        if self.kind != ADDRESS {
+        if self.kind != TYPE_A {
             return Vec::new();
         }
         self.records
@@ -264,15 +264,15 @@ impl Found {
             .collect()
     }
 
-    pub fn into_answer(self) -> Answer {
-        Answer::Records {
+    pub fn into_answer(self) -> DnsAnswer {
+        DnsAnswer::Records {
             data: self.records,
             ttl: self.ttl,
         }
     }
 }
 
-fn data_of(record: &ParsedRecord<[u8]>) -> Option<Vec<u8>> {
+fn uncompressed_rdata(record: &ParsedRecord<[u8]>) -> Option<Vec<u8>> {
     let mut data = Vec::new();
     record
         .to_any_record::<AllRecordData<_, ParsedName<_>>>()
@@ -283,12 +283,12 @@ fn data_of(record: &ParsedRecord<[u8]>) -> Option<Vec<u8>> {
     Some(data)
 }
 
-fn alias_of(record: &ParsedRecord<[u8]>) -> Option<(Name, u32)> {
+fn cname_target(record: &ParsedRecord<[u8]>) -> Option<(DnsName, u32)> {
     let alias = record.to_record::<Cname<ParsedName<_>>>().ok()??;
     Some((name_of(alias.data().cname())?, alias.ttl().as_secs()))
 }
 
-impl Lookup {
+impl UpstreamQuery {
     pub fn to_bytes(&self) -> Option<Vec<u8>> {
         let name = domain::base::Name::vec_from_str(self.name.as_str()).ok()?;
         let mut query = MessageBuilder::new_vec().question();
@@ -306,7 +306,7 @@ impl Lookup {
 
     /// Parses a reply, ignoring records for unrelated names. Returns `None` if the message is not a
     /// reply to this query.
-    pub fn read(&self, bytes: &[u8]) -> Option<UpstreamReply> {
+    pub fn parse_reply(&self, bytes: &[u8]) -> Option<UpstreamReply> {
         let reply = Message::from_slice(bytes).ok()?;
         let header = reply.header();
         if !header.qr() || header.id() != self.id {
@@ -330,13 +330,13 @@ impl Lookup {
             }
             Rcode::NXDOMAIN => UpstreamReply::NoSuchName,
             Rcode::NOERROR => {
-                self.follow(&reply.answer().ok()?.collect::<Result<Vec<_>, _>>().ok()?)
+                self.follow_cname_chain(&reply.answer().ok()?.collect::<Result<Vec<_>, _>>().ok()?)
             }
             _ => UpstreamReply::Failed,
         })
     }
 
-    fn follow(&self, answers: &[ParsedRecord<[u8]>]) -> UpstreamReply {
+    fn follow_cname_chain(&self, answers: &[ParsedRecord<[u8]>]) -> UpstreamReply {
         let mut name = self.name.clone();
         let mut ttl = MAX_TTL;
         for _ in 0..MAX_CHAIN {
@@ -345,7 +345,7 @@ impl Lookup {
                 .filter(|r| r.class() == Class::IN && name_of(&r.owner()).as_ref() == Some(&name));
             let (wanted, others): (Vec<_>, Vec<_>) =
                 matching.partition(|r| r.rtype().to_int() == self.kind);
-            match others.into_iter().find_map(alias_of) {
+            match others.into_iter().find_map(cname_target) {
                 Some((target, alias_ttl)) if wanted.is_empty() => {
                     name = target;
                     ttl = ttl.min(alias_ttl);
@@ -361,9 +361,9 @@ impl Lookup {
                     let records = wanted
                         .into_iter()
                         .take(MAX_RECORDS)
-                        .filter_map(data_of)
+                        .filter_map(uncompressed_rdata)
                         .collect();
-                    return UpstreamReply::Found(Found {
+                    return UpstreamReply::Found(ResolvedRecords {
                         kind: self.kind,
                         records,
                         ttl,
@@ -377,7 +377,7 @@ impl Lookup {
 
 /// Returns the first message of a TCP stream, or `None` until it is complete. Each message has a
 /// two-byte length prefix.
-pub fn framed(stream: &[u8]) -> Option<&[u8]> {
+pub fn first_tcp_message(stream: &[u8]) -> Option<&[u8]> {
     let (length, rest) = stream.split_first_chunk()?;
     rest.get(..u16::from_be_bytes(*length).into())
 }
@@ -395,11 +395,11 @@ mod tests {
     use proptest::prelude::*;
     use proptest::sample::Index;
 
-    fn lookup() -> Lookup {
-        Lookup {
+    fn lookup() -> UpstreamQuery {
+        UpstreamQuery {
             id: 7,
             name: "www.example.org".parse().unwrap(),
-            kind: ADDRESS,
+            kind: TYPE_A,
         }
     }
 
@@ -426,11 +426,14 @@ mod tests {
     #[test]
     fn every_type_gets_a_reply() {
         for kind in 0..=u16::MAX {
-            let lookup = Lookup { kind, ..lookup() };
+            let lookup = UpstreamQuery { kind, ..lookup() };
             let query = Query::parse(&lookup.to_bytes().unwrap()).unwrap();
             assert_eq!(query.question().unwrap().kind, kind);
-            let reply = query.reply(&Answer::Denied, true).unwrap();
-            assert!(matches!(lookup.read(&reply), Some(UpstreamReply::Denied)));
+            let reply = query.reply(&DnsAnswer::Denied, true).unwrap();
+            assert!(matches!(
+                lookup.parse_reply(&reply),
+                Some(UpstreamReply::Denied)
+            ));
         }
     }
 
@@ -438,8 +441,8 @@ mod tests {
     fn records_of_other_types_pass_unchanged_and_are_no_addresses() {
         // SSHFP, TLSA, and one for private use.
         for kind in [44, 52, 65280] {
-            let lookup = Lookup { kind, ..lookup() };
-            let answer = Answer::Records {
+            let lookup = UpstreamQuery { kind, ..lookup() };
+            let answer = DnsAnswer::Records {
                 data: vec![vec![3, 1, 1, 9]],
                 ttl: 5,
             };
@@ -447,7 +450,7 @@ mod tests {
                 .unwrap()
                 .reply(&answer, true)
                 .unwrap();
-            let Some(UpstreamReply::Found(found)) = lookup.read(&reply) else {
+            let Some(UpstreamReply::Found(found)) = lookup.parse_reply(&reply) else {
                 panic!()
             };
             assert!(found.addresses().is_empty());
@@ -464,7 +467,7 @@ mod tests {
 
     #[test]
     fn only_the_end_of_the_chain_counts_and_the_shortest_ttl() {
-        let Some(UpstreamReply::Found(found)) = lookup().read(&reply(CHAIN)) else {
+        let Some(UpstreamReply::Found(found)) = lookup().parse_reply(&reply(CHAIN)) else {
             panic!()
         };
         assert_eq!(
@@ -472,7 +475,7 @@ mod tests {
             (vec![Ipv4Addr::new(203, 0, 113, 1)], 20)
         );
         let Some(UpstreamReply::Found(found)) =
-            lookup().read(&reply(&[("www.example.org", u32::MAX, "203.0.113.1")]))
+            lookup().parse_reply(&reply(&[("www.example.org", u32::MAX, "203.0.113.1")]))
         else {
             panic!()
         };
@@ -482,29 +485,29 @@ mod tests {
     #[test]
     fn an_open_chain_is_followed_and_a_loop_fails() {
         assert!(
-            matches!(lookup().read(&reply(&CHAIN[2..])), Some(UpstreamReply::Alias(name)) if name.as_str() == "edge.example.net")
+            matches!(lookup().parse_reply(&reply(&CHAIN[2..])), Some(UpstreamReply::Alias(name)) if name.as_str() == "edge.example.net")
         );
         assert!(matches!(
-            lookup().read(&reply(&[("www.example.org", 1, "www.example.org")])),
+            lookup().parse_reply(&reply(&[("www.example.org", 1, "www.example.org")])),
             Some(UpstreamReply::Failed)
         ));
     }
 
     #[test]
     fn a_reply_to_something_else_is_ignored() {
-        let other_name = Lookup {
+        let other_name = UpstreamQuery {
             name: "api.example.org".parse().unwrap(),
             ..lookup()
         };
         for other in [
-            Lookup { id: 8, ..lookup() },
-            Lookup {
+            UpstreamQuery { id: 8, ..lookup() },
+            UpstreamQuery {
                 kind: 16,
                 ..lookup()
             },
             other_name,
         ] {
-            assert!(other.read(&reply(CHAIN)).is_none());
+            assert!(other.parse_reply(&reply(CHAIN)).is_none());
         }
         assert!(Query::parse(&reply(&[])).is_none());
     }
@@ -517,9 +520,9 @@ mod tests {
             let mut bytes = if is_query { lookup().to_bytes().unwrap() } else { reply(CHAIN) };
             damage.into_iter().for_each(|(at, byte)| *at.get_mut(&mut bytes) = byte);
             bytes.truncate(length.map_or(usize::MAX, |length| length.index(bytes.len())));
-            let answer = match lookup().read(&bytes) {
+            let answer = match lookup().parse_reply(&bytes) {
                 Some(UpstreamReply::Found(found)) => found.into_answer(),
-                _ => Answer::Denied,
+                _ => DnsAnswer::Denied,
             };
             if let Some(query) = Query::parse(&bytes).or(Query::parse(&lookup().to_bytes().unwrap())) {
                 prop_assert!(query.reply(&answer, true).is_some_and(|reply| reply.len() <= 1232));

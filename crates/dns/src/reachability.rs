@@ -10,19 +10,19 @@ use agentguard_sys::run;
 use crate::{findings, resolv_conf, upstream};
 
 /// Tests the resolvers concurrently. A resolver that could not be tested appears in neither list.
-fn test(resolvers: impl IntoIterator<Item = IpAddr>) -> findings::Tested {
+fn test(resolvers: impl IntoIterator<Item = IpAddr>) -> findings::ResolverProbes {
     let start = |resolver| {
         Some((
             resolver,
-            run::background(move || upstream::answers(resolver)).ok()?,
+            run::background(move || upstream::is_responsive(resolver)).ok()?,
         ))
     };
     let tests: Vec<_> = resolvers.into_iter().filter_map(start).collect();
-    let mut tested = findings::Tested::default();
+    let mut tested = findings::ResolverProbes::default();
     for (resolver, outcome) in tests {
         match outcome.recv() {
-            Ok(true) => tested.answering.push(resolver),
-            Ok(false) => tested.silent.push(resolver),
+            Ok(true) => tested.responsive.push(resolver),
+            Ok(false) => tested.unresponsive.push(resolver),
             Err(_) => {}
         }
     }
@@ -31,7 +31,10 @@ fn test(resolvers: impl IntoIterator<Item = IpAddr>) -> findings::Tested {
 
 /// Returns a finding for each plan that has an unresponsive resolver. Takes up to four seconds.
 pub fn unreachable(plans: &[NetworkPlan]) -> Vec<Finding> {
-    let served: Vec<_> = plans.iter().filter(|plan| plan.is_served()).collect();
+    let served: Vec<_> = plans
+        .iter()
+        .filter(|plan| plan.uses_service_dns())
+        .collect();
     if served.is_empty() {
         return Vec::new();
     }
@@ -58,6 +61,6 @@ pub fn unreachable_among(plan: &NetworkPlan, silent: &[IpAddr]) -> Option<Findin
         .collect();
     others.retain(|resolver| !silent.contains(resolver));
     let mut tested = test(others);
-    tested.silent.extend(silent);
+    tested.unresponsive.extend(silent);
     findings::unreachable(plan, &tested)
 }

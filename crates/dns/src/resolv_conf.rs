@@ -5,12 +5,12 @@ use std::net::IpAddr;
 use std::str::FromStr;
 
 use agentguard_guard::node::proxmox::pmxcfs;
-use agentguard_plan::model::name::Name;
+use agentguard_plan::model::name::DnsName;
 use agentguard_pve::id::Vmid;
 use agentguard_pve::property::list;
 use agentguard_sys::files;
 
-use crate::search::Naming;
+use crate::search::SearchConfig;
 
 fn values<T: FromStr>(keywords: &[&str]) -> Vec<T> {
     let mut values = Vec::new();
@@ -35,14 +35,14 @@ pub fn nameservers() -> Vec<IpAddr> {
 
 /// Returns the container's hostname and search domains. Unreadable values are omitted, which only
 /// causes extra log lines.
-pub fn naming(vmid: Vmid) -> Naming {
+pub fn naming(vmid: Vmid) -> SearchConfig {
     let config = pmxcfs::container(vmid).ok();
     let setting = |key| config.as_ref()?.current.get(key);
-    let mut search: Vec<Name> = values(&["search", "domain"]);
+    let mut search: Vec<DnsName> = values(&["search", "domain"]);
     search.extend(
         list(setting("searchdomain").unwrap_or_default()).filter_map(|domain| domain.parse().ok()),
     );
-    Naming {
+    SearchConfig {
         hostname: setting("hostname").and_then(|name| name.parse().ok()),
         search,
     }

@@ -3,34 +3,34 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use agentguard_plan::model::name::Name;
+use agentguard_plan::model::name::DnsName;
 
 /// The time, in milliseconds, within which a C library tries all of its search domains.
-const SEARCH_TIME: u64 = 5000;
+const SEARCH_WINDOW_MS: u64 = 5000;
 const MAX_RECENT: usize = 256;
 /// The maximum number of inferred search domains. These are known only to the container, for
 /// example from its DHCP lease.
 const MAX_INFERRED: usize = 6;
 /// Names that resolvers look up on their own.
-const ROUTINE: [&str; 4] = [
+const ROUTINE_NAMES: [&str; 4] = [
     "localhost",
     "localhost.localdomain",
     "_dns.resolver.arpa",
     "ipv4only.arpa",
 ];
 /// The prefixes of the SRV records that apt queries before it looks up a mirror.
-const SERVICES: [&str; 2] = ["_http._tcp.", "_https._tcp."];
+const APT_SRV_PREFIXES: [&str; 2] = ["_http._tcp.", "_https._tcp."];
 
 /// The hostname and search domains that Proxmox configures for a container. None of this data comes
 /// from the guest.
 #[derive(Debug, Default)]
-pub struct Naming {
-    pub hostname: Option<Name>,
-    pub search: Vec<Name>,
+pub struct SearchConfig {
+    pub hostname: Option<DnsName>,
+    pub search: Vec<DnsName>,
 }
 
 /// Returns whether the name is a reverse lookup that encodes nothing but an address.
-pub fn is_reverse(name: &Name) -> bool {
+pub fn is_reverse(name: &DnsName) -> bool {
     if let Some(octets) = name.as_str().strip_suffix(".in-addr.arpa") {
         return octets.split('.').count() <= 4
             && octets.split('.').all(|octet| octet.parse::<u8>().is_ok());
@@ -42,43 +42,43 @@ pub fn is_reverse(name: &Name) -> bool {
 }
 
 /// Returns the host that apt is about to look up, if `name` is one of its SRV queries.
-pub fn host_of_service(name: &Name) -> Option<Name> {
-    SERVICES
+pub fn host_of_srv_query(name: &DnsName) -> Option<DnsName> {
+    APT_SRV_PREFIXES
         .iter()
         .find_map(|prefix| name.as_str().strip_prefix(prefix)?.parse().ok())
 }
 
 /// Returns every split of a name into a stem and a suffix, shortest stem first.
-fn splits(name: &Name) -> impl Iterator<Item = (Name, Name)> {
+fn splits(name: &DnsName) -> impl Iterator<Item = (DnsName, DnsName)> {
     let text = name.as_str();
     text.match_indices('.')
         .filter_map(|(at, _)| Some((text[..at].parse().ok()?, text[at + 1..].parse().ok()?)))
 }
 
-fn has_dot(name: &Name) -> bool {
+fn has_dot(name: &DnsName) -> bool {
     name.as_str().contains('.')
 }
 
-impl Naming {
+impl SearchConfig {
     /// Returns the stem that remains after stripping each search domain that the name ends in.
-    fn stems(&self, name: &Name) -> impl Iterator<Item = Name> {
+    fn stems(&self, name: &DnsName) -> impl Iterator<Item = DnsName> {
         splits(name)
             .filter(|(_, suffix)| self.search.contains(suffix))
             .map(|(stem, _)| stem)
     }
 
     /// Returns the original name, if `name` is a dotted name with a search domain appended.
-    pub fn original(&self, name: &Name) -> Option<Name> {
+    pub fn original(&self, name: &DnsName) -> Option<DnsName> {
         self.stems(name).find(has_dot)
     }
 
     /// Returns whether an idle container also looks up this name, in which case the lookup says
     /// nothing about the agent.
-    pub fn is_routine(&self, name: &Name) -> bool {
-        let is_known = |name: &Name| {
-            let hostname = self.hostname.as_ref().map_or("", Name::as_str);
+    pub fn is_routine(&self, name: &DnsName) -> bool {
+        let is_known = |name: &DnsName| {
+            let hostname = self.hostname.as_ref().map_or("", DnsName::as_str);
             let short = hostname.split('.').next().unwrap_or(hostname);
-            [hostname, short].contains(&name.as_str()) || ROUTINE.contains(&name.as_str())
+            [hostname, short].contains(&name.as_str()) || ROUTINE_NAMES.contains(&name.as_str())
         };
         is_reverse(name) || is_known(name) || self.stems(name).any(|stem| is_known(&stem))
     }
@@ -86,9 +86,9 @@ impl Naming {
 
 /// A lookup that revealed a search domain that Proxmox did not configure.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Inferred {
-    pub name: Name,
-    pub suffix: Name,
+pub struct InferredSearchDomain {
+    pub name: DnsName,
+    pub suffix: DnsName,
 }
 
 /// Merges denied lookups that differ only by a search domain.
@@ -96,28 +96,29 @@ pub struct Inferred {
 /// A name is merged only into a name that is logged, and only if its suffix is a search domain that
 /// the admin configured or that the log has already reported.
 #[derive(Default)]
-pub struct Variants {
+pub struct SearchVariantMerger {
     /// The time at which each recent name was denied.
-    recent: BTreeMap<Name, u64>,
-    inferred: BTreeSet<Name>,
+    recent: BTreeMap<DnsName, u64>,
+    inferred: BTreeSet<DnsName>,
 }
 
-impl Variants {
+impl SearchVariantMerger {
     /// Merges one batch of lookups and their counts in place. Returns the newly inferred search
     /// domains, which the caller must log.
-    pub fn fold(
+    pub fn merge(
         &mut self,
-        naming: &Naming,
-        lookups: &mut BTreeMap<Name, u64>,
+        naming: &SearchConfig,
+        lookups: &mut BTreeMap<DnsName, u64>,
         now: u64,
-    ) -> Vec<Inferred> {
-        self.recent.retain(|_, denied| now < *denied + SEARCH_TIME);
+    ) -> Vec<InferredSearchDomain> {
+        self.recent
+            .retain(|_, denied| now < *denied + SEARCH_WINDOW_MS);
         let mut newly_inferred = Vec::new();
         let mut bare = BTreeSet::new();
         // In sorted order, a name precedes its variants.
         for (name, count) in std::mem::take(lookups) {
             let is_search =
-                |suffix: &Name| naming.search.contains(suffix) || self.inferred.contains(suffix);
+                |suffix: &DnsName| naming.search.contains(suffix) || self.inferred.contains(suffix);
             let has_capacity = self.inferred.len() < MAX_INFERRED;
             let variant = splits(&name).find(|(stem, suffix)| {
                 let was_denied = lookups.contains_key(stem) || self.recent.contains_key(stem);
@@ -130,7 +131,7 @@ impl Variants {
             };
             if !is_search(&suffix) {
                 self.inferred.insert(suffix.clone());
-                newly_inferred.push(Inferred { name, suffix });
+                newly_inferred.push(InferredSearchDomain { name, suffix });
             }
             *lookups.entry(stem).or_default() += count;
         }
@@ -153,20 +154,20 @@ mod tests {
 
     use super::*;
 
-    fn naming() -> Naming {
-        Naming {
+    fn naming() -> SearchConfig {
+        SearchConfig {
             hostname: "box".parse().ok(),
             search: vec!["home.example".parse().unwrap()],
         }
     }
 
     /// Returns the log lines and the newly inferred search domains.
-    fn fold(variants: &mut Variants, names: &str, now: u64) -> [String; 2] {
+    fn fold(variants: &mut SearchVariantMerger, names: &str, now: u64) -> [String; 2] {
         let mut lookups = names
             .split(' ')
             .map(|name| (name.parse().unwrap(), 1))
             .collect();
-        let newly_inferred = variants.fold(&naming(), &mut lookups, now);
+        let newly_inferred = variants.merge(&naming(), &mut lookups, now);
         let lines = lookups
             .iter()
             .map(|(name, count)| format!("{name} x{count}"));
@@ -178,7 +179,7 @@ mod tests {
 
     #[test]
     fn a_variant_is_folded_only_into_a_name_that_was_just_denied() {
-        let mut variants = Variants::default();
+        let mut variants = SearchVariantMerger::default();
         assert_eq!(
             fold(&mut variants, "a.net.home.example a.net", 0),
             ["a.net x2", ""]
@@ -199,7 +200,7 @@ mod tests {
 
     #[test]
     fn another_suffix_is_named_once_and_only_a_few_are_folded() {
-        let mut variants = Variants::default();
+        let mut variants = SearchVariantMerger::default();
         assert_eq!(
             fold(&mut variants, "a.net a.net.lan", 0),
             ["a.net x2", "lan"]

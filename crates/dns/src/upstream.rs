@@ -6,27 +6,31 @@ use std::time::{Duration, Instant};
 
 use rustix::rand::{GetRandomFlags, getrandom};
 
-use agentguard_plan::model::name::Name;
+use agentguard_plan::model::name::DnsName;
 
-use crate::message::{ADDRESS, Lookup, UpstreamReply, frame, framed};
+use crate::message::{TYPE_A, UpstreamQuery, UpstreamReply, first_tcp_message, frame};
 
 /// The timeout for one resolver. It is below the five seconds after which a guest's C library
 /// retries.
-pub const TURN: Duration = Duration::from_secs(4);
+pub const QUERY_TIMEOUT: Duration = Duration::from_secs(4);
 /// Shorter than [`QUERY_TIMEOUT`], so that a lookup that timed out on one resolver already knows
 /// which others are unresponsive.
-const TEST: Duration = Duration::from_millis(3800);
+const TEST_TIMEOUT: Duration = Duration::from_millis(3800);
 /// The interval at which a UDP query is resent, in case a datagram was lost.
-const RESEND: Duration = Duration::from_millis(1200);
+const RESEND_INTERVAL: Duration = Duration::from_millis(1200);
 
-fn left(deadline: Instant) -> Option<Duration> {
+fn time_left(deadline: Instant) -> Option<Duration> {
     deadline
         .checked_duration_since(Instant::now())
         .filter(|left| !left.is_zero())
 }
 
 /// Sends the query over UDP. Each query uses a new socket, which gives it a random source port.
-fn over_udp(server: SocketAddr, lookup: &Lookup, deadline: Instant) -> Option<UpstreamReply> {
+fn over_udp(
+    server: SocketAddr,
+    lookup: &UpstreamQuery,
+    deadline: Instant,
+) -> Option<UpstreamReply> {
     let any = if server.is_ipv4() {
         IpAddr::from(Ipv4Addr::UNSPECIFIED)
     } else {
@@ -37,9 +41,9 @@ fn over_udp(server: SocketAddr, lookup: &Lookup, deadline: Instant) -> Option<Up
     socket.connect(server).ok()?;
     let query = lookup.to_bytes()?;
     loop {
-        let resend = Instant::now() + left(deadline)?.min(RESEND);
+        let resend = Instant::now() + time_left(deadline)?.min(RESEND_INTERVAL);
         socket.send(&query).ok()?;
-        while let Some(wait) = left(resend) {
+        while let Some(wait) = time_left(resend) {
             socket.set_read_timeout(Some(wait)).ok()?;
             let length = match socket.recv(&mut buffer) {
                 Ok(length) => length,
@@ -50,24 +54,28 @@ fn over_udp(server: SocketAddr, lookup: &Lookup, deadline: Instant) -> Option<Up
                 }
                 Err(_) => return None,
             };
-            if let Some(reply) = lookup.read(buffer.get(..length)?) {
+            if let Some(reply) = lookup.parse_reply(buffer.get(..length)?) {
                 return Some(reply);
             }
         }
     }
 }
 
-fn over_tcp(server: SocketAddr, lookup: &Lookup, deadline: Instant) -> Option<UpstreamReply> {
-    let mut stream = TcpStream::connect_timeout(&server, left(deadline)?).ok()?;
+fn over_tcp(
+    server: SocketAddr,
+    lookup: &UpstreamQuery,
+    deadline: Instant,
+) -> Option<UpstreamReply> {
+    let mut stream = TcpStream::connect_timeout(&server, time_left(deadline)?).ok()?;
     let query = lookup.to_bytes()?;
     stream.write_all(&frame(&query)).ok()?;
     let mut reply = Vec::new();
     let mut buffer = [0; 4096];
     loop {
-        if let Some(message) = framed(&reply) {
-            return lookup.read(message);
+        if let Some(message) = first_tcp_message(&reply) {
+            return lookup.parse_reply(message);
         }
-        stream.set_read_timeout(Some(left(deadline)?)).ok()?;
+        stream.set_read_timeout(Some(time_left(deadline)?)).ok()?;
         match stream.read(&mut buffer) {
             Ok(length @ 1..) => reply.extend(buffer.get(..length)?),
             Err(error) if error.kind() == ErrorKind::Interrupted => {}
@@ -77,12 +85,12 @@ fn over_tcp(server: SocketAddr, lookup: &Lookup, deadline: Instant) -> Option<Up
 }
 
 /// Queries one resolver. Returns `None` if there is no reply within `limit`.
-pub fn ask(server: IpAddr, name: &Name, kind: u16, limit: Duration) -> Option<UpstreamReply> {
+pub fn query(server: IpAddr, name: &DnsName, kind: u16, limit: Duration) -> Option<UpstreamReply> {
     let server = SocketAddr::new(server, 53);
     let deadline = Instant::now() + limit;
     let mut id = [0; 2];
     getrandom(&mut id, GetRandomFlags::empty()).ok()?;
-    let lookup = Lookup {
+    let lookup = UpstreamQuery {
         id: u16::from_ne_bytes(id),
         name: name.clone(),
         kind,
@@ -95,11 +103,11 @@ pub fn ask(server: IpAddr, name: &Name, kind: u16, limit: Duration) -> Option<Up
 
 /// Resolves `name` with the first of up to three resolvers that replies. `limit` applies to each
 /// resolver.
-pub fn addresses(servers: &[IpAddr], name: &Name, limit: Duration) -> Vec<Ipv4Addr> {
+pub fn addresses(servers: &[IpAddr], name: &DnsName, limit: Duration) -> Vec<Ipv4Addr> {
     match servers
         .iter()
         .take(3)
-        .find_map(|server| ask(*server, name, ADDRESS, limit))
+        .find_map(|server| query(*server, name, TYPE_A, limit))
     {
         Some(UpstreamReply::Found(found)) => found.addresses(),
         _ => Vec::new(),
@@ -108,10 +116,10 @@ pub fn addresses(servers: &[IpAddr], name: &Name, limit: Duration) -> Vec<Ipv4Ad
 
 /// Returns true if the resolver accepts queries from the node. The test queries `localhost`, which
 /// needs no recursion.
-pub fn answers(server: IpAddr) -> bool {
+pub fn is_responsive(server: IpAddr) -> bool {
     let reply = "localhost"
         .parse()
         .ok()
-        .and_then(|name| ask(server, &name, ADDRESS, TEST));
+        .and_then(|name| query(server, &name, TYPE_A, TEST_TIMEOUT));
     !matches!(reply, None | Some(UpstreamReply::Refused))
 }

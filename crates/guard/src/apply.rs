@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result};
 
-use agentguard_plan::model::event::Kind;
+use agentguard_plan::model::event::EventKind;
 use agentguard_plan::model::facts::firewall_file;
 use agentguard_plan::render::firewall::{with_guard, without_guard};
 use agentguard_pve::id::Vmid;
@@ -19,13 +19,16 @@ use crate::node::log::journal;
 use crate::node::netlink::nftables::Nftables;
 use crate::node::proxmox::pmxcfs;
 use crate::node::{placeholders, proxy};
-use crate::permit::{Locked, Permit};
+use crate::permit::{LockedContainer, Permit};
 use crate::warm_up::{await_dns, relearn};
 
 const CANNOT_LOAD: &str = "cannot load the container's kernel rules";
 
 /// Edits `VMID.fw` while holding Proxmox's lock for that file.
-fn edit_firewall(locked: &Locked, change: impl Fn(Option<&[u8]>) -> Option<Vec<u8>>) -> Result<()> {
+fn edit_firewall(
+    locked: &LockedContainer,
+    change: impl Fn(Option<&[u8]>) -> Option<Vec<u8>>,
+) -> Result<()> {
     let vmid = locked.lock.vmid;
     let is_changed = pmxcfs::edit(
         &firewall_file(vmid),
@@ -58,8 +61,8 @@ pub fn load_for_start(permit: &Permit) -> Result<()> {
     let plan = permit.approved().network();
     // Discard the DHCP lease from the last run if the service is down, because nothing would update
     // it.
-    if !service::is_up() || leases::expire(plan.vmid).is_err() {
-        leases::forget(plan.vmid)?;
+    if !service::is_running() || leases::expire(plan.vmid).is_err() {
+        leases::remove(plan.vmid)?;
     }
     load::for_start(&permit.locked().lock, permit.approved()).context(CANNOT_LOAD)?;
     // Failure is harmless: on almost all networks, the rules also learn the MAC address from the
@@ -74,7 +77,7 @@ pub fn record_init(permit: &Permit, init: Init) -> Result<()> {
     load::record_init(&permit.locked().lock, init)?;
     let plan = permit.approved().network();
     // If the proxy fails to start, the container is only offline, and `start-host` warns about it.
-    let _ = proxy::follow(plan, init);
+    let _ = proxy::apply_plan(plan, init);
     if !plan.is_proxied() && !plan.quarantined {
         placeholders::remove_stale(plan.vmid, init);
     }
@@ -84,7 +87,7 @@ pub fn record_init(permit: &Permit, init: Init) -> Result<()> {
 /// Applies the plan to the kernel rules and the proxy. Does nothing if the container is not
 /// running.
 pub fn enforce(permit: &Permit) -> Result<()> {
-    let Locked {
+    let LockedContainer {
         lock,
         init: Some(init),
     } = permit.locked()
@@ -97,7 +100,7 @@ pub fn enforce(permit: &Permit) -> Result<()> {
     // The proxy takes its configuration from the record. If the record could not be written, stop
     // the proxy so that it does not keep using the old one.
     let followed = if loaded.is_ok() {
-        proxy::follow(plan, *init)
+        proxy::apply_plan(plan, *init)
     } else {
         proxy::stop(plan.vmid)
     };
@@ -106,7 +109,7 @@ pub fn enforce(permit: &Permit) -> Result<()> {
     if loaded == Loaded::NewPlan {
         journal::record(
             plan.vmid,
-            Kind::Policy,
+            EventKind::Policy,
             &format!("now in force: {}", plan.summary()),
         );
     }
@@ -139,16 +142,16 @@ pub fn repair(suspects: &BTreeSet<Vmid>) -> Result<()> {
 }
 
 /// Removes the kernel rules and the proxy of a container that has stopped or is not guarded.
-pub fn remove_rules(locked: &Locked) -> Result<()> {
+pub fn remove_rules(locked: &LockedContainer) -> Result<()> {
     load::remove(&locked.lock)
         .context("cannot remove the container's kernel rules")
         .and(proxy::remove(locked.lock.vmid))
 }
 
 /// Removes agentguard's rules from `VMID.fw` and from the kernel.
-pub fn remove_guard(locked: &Locked) -> Result<()> {
+pub fn remove_guard(locked: &LockedContainer) -> Result<()> {
     edit_firewall(locked, |old| old.and_then(without_guard))?;
-    leases::forget(locked.lock.vmid)?;
+    leases::remove(locked.lock.vmid)?;
     load::remove(&locked.lock).context("cannot remove the container's kernel rules")?;
-    proxy::await_end(locked.lock.vmid)
+    proxy::await_exit(locked.lock.vmid)
 }

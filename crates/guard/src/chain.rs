@@ -15,7 +15,7 @@ use crate::node::proxmox::{pmxcfs, policy_store};
 
 /// The environment variable passed to the chained script. Its value is `VMID PHASE PID START-TIME`
 /// of the calling hook.
-const CHAINED: &str = "AGENTGUARD_CHAINED";
+const CHAINED_ENV_VAR: &str = "AGENTGUARD_CHAINED";
 
 /// Returns the phase of this container's hook if that hook is waiting for this process, which its
 /// chained script started.
@@ -23,7 +23,7 @@ const CHAINED: &str = "AGENTGUARD_CHAINED";
 /// Every process that the script starts inherits the variable and may outlive the hook, so this
 /// also checks that the hook is still running.
 pub fn waiting_phase(vmid: Vmid) -> Option<String> {
-    let value = std::env::var(CHAINED).ok()?;
+    let value = std::env::var(CHAINED_ENV_VAR).ok()?;
     let [hook_vmid, phase, pid, started] = value.split(' ').collect::<Vec<_>>()[..] else {
         return None;
     };
@@ -64,7 +64,7 @@ pub fn run(vmid: Vmid, phase: &str) -> Result<()> {
     let status = run::pass_through(
         Command::new(path)
             .args([&vmid.to_string(), phase])
-            .env(CHAINED, hook),
+            .env(CHAINED_ENV_VAR, hook),
         timeout,
     )?;
     ensure!(

@@ -2,11 +2,11 @@
 
 use anyhow::{Context, Result, bail, ensure};
 
-use agentguard_plan::judge::assess::spoils_plan;
+use agentguard_plan::judge::assess::invalidates_plan;
 use agentguard_plan::judge::facts::Container;
 use agentguard_plan::judge::{isolation, process};
-use agentguard_plan::model::event::reasons;
-use agentguard_plan::model::facts::Process;
+use agentguard_plan::model::event::refusal_reasons;
+use agentguard_plan::model::facts::InitProcess;
 use agentguard_plan::model::finding::{Finding, Id};
 use agentguard_plan::policy::Waiver;
 use agentguard_pve::id::Vmid;
@@ -16,7 +16,7 @@ use crate::node::container::veths;
 use crate::node::filter::inspect;
 use crate::node::filter::records::{self, RulesetLock};
 use crate::node::netlink::nftables::Nftables;
-use crate::permit::{Facts, Locked};
+use crate::permit::{Facts, LockedContainer};
 use crate::{apply, gather};
 
 /// Returns whether the container's recorded rules are loaded in the kernel and cover all of its
@@ -27,7 +27,7 @@ fn has_rules(vmid: Vmid) -> Result<bool> {
         return Ok(false);
     };
     Ok(record.veths == veths::indexes(&veths::of(vmid)?)
-        && inspect::is_in_force(&mut Nftables::open()?, &record)?)
+        && inspect::is_active(&mut Nftables::open()?, &record)?)
 }
 
 /// Returns the waivers for a running container. If the policy is broken, the admin's waivers are
@@ -37,7 +37,7 @@ fn waivers(container: &Container, listed: Vec<Waiver>, policy_faults: &[Finding]
     let is_broken = policy_faults
         .iter()
         .any(|fault| matches!(fault.id, Id::Policy | Id::PolicyTruncated));
-    if !is_broken || container.in_force.is_none() {
+    if !is_broken || container.active_rules.is_none() {
         return listed;
     }
     let entries = container.config.current.entries();
@@ -53,7 +53,11 @@ fn waivers(container: &Container, listed: Vec<Waiver>, policy_faults: &[Finding]
 ///
 /// A container that received the hookscript while running has not passed the start checks, and a
 /// device or a mount point can be added at any time.
-fn isolation_faults(facts: &Facts, init: Init, policy_faults: &[Finding]) -> Result<Vec<Finding>> {
+fn isolation_violations(
+    facts: &Facts,
+    init: Init,
+    policy_faults: &[Finding],
+) -> Result<Vec<Finding>> {
     let container = facts.container();
     let waivers = waivers(
         facts.container(),
@@ -66,7 +70,7 @@ fn isolation_faults(facts: &Facts, init: Init, policy_faults: &[Finding]) -> Res
         &container.config.current,
         &waivers,
     );
-    let process = Process {
+    let process = InitProcess {
         outside: Vec::new(),
         ..init.inspect(container.vmid)?
     };
@@ -77,7 +81,7 @@ fn isolation_faults(facts: &Facts, init: Init, policy_faults: &[Finding]) -> Res
 
 /// Applies the current plan to a running container, and fails unless the container is then
 /// confined.
-fn confine(locked: &Locked, init: Init) -> Result<()> {
+fn confine(locked: &LockedContainer, init: Init) -> Result<()> {
     let vmid = locked.lock.vmid;
     let facts = Facts::gather(locked)?;
     gather::require_guarded(facts.container())?;
@@ -86,18 +90,21 @@ fn confine(locked: &Locked, init: Init) -> Result<()> {
         "the container is quarantined"
     );
     let (mut findings, permit) = facts.judge_change(&[]);
-    findings.retain(spoils_plan);
+    findings.retain(invalidates_plan);
     apply::enforce(&permit)?;
-    if facts.container().in_force.is_none() {
+    if facts.container().active_rules.is_none() {
         ensure!(
             findings.is_empty(),
             "the container has no last good rules, and {}",
-            reasons(&findings)
+            refusal_reasons(&findings)
         );
         apply::write_firewall(&permit)?;
     }
-    let faults = isolation_faults(&facts, init, &findings)?;
-    ensure!(faults.is_empty(), reasons(&[findings, faults].concat()));
+    let faults = isolation_violations(&facts, init, &findings)?;
+    ensure!(
+        faults.is_empty(),
+        refusal_reasons(&[findings, faults].concat())
+    );
     if let Some((_, veth)) = veths::of(vmid)?
         .iter()
         .find(|(_, veth)| process::escapes_filter(veth))
@@ -121,7 +128,7 @@ fn confine(locked: &Locked, init: Init) -> Result<()> {
 /// command may not have begun by then, and the lock does not prevent a ruleset flush, `pct set` or
 /// a later `disable`.
 pub fn when_confined<T>(vmid: Vmid, start: impl FnOnce(Init) -> Result<T>) -> Result<T> {
-    let locked = Locked::take(vmid)?;
+    let locked = LockedContainer::take(vmid)?;
     let init = locked
         .init
         .with_context(|| format!("CT {vmid} is not running; first run: pct start {vmid}"))?;
@@ -152,7 +159,7 @@ mod tests {
 
     fn is_refused(config: &str, policy: &str) -> bool {
         let container = Container {
-            in_force: running("").in_force,
+            active_rules: running("").active_rules,
             ..container(&format!("{GUARDED}{config}"), OWN_MARK)
         };
         let node = node(policy);

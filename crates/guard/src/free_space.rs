@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result, bail};
 use time::OffsetDateTime;
 
-use agentguard_plan::judge::free_space::{Shortage, shortage, shortage_for_new};
-use agentguard_plan::judge::snapshots::spare;
+use agentguard_plan::judge::free_space::{SpaceShortage, shortage, shortage_for_new};
+use agentguard_plan::judge::snapshots::reclaimable;
 use agentguard_pve::container::Config;
 use agentguard_pve::storage::Storages;
 
@@ -17,17 +17,17 @@ use crate::node::proxmox::pools;
 ///
 /// `delete` returns whether it deleted the snapshot. The snapshots in `expiring`, which would be
 /// pruned anyway, are deleted first.
-pub fn make_room(
+pub fn reclaim_space(
     config: &Config,
     storages: &Storages,
     expiring: &[String],
     mut delete: impl FnMut(&str) -> Result<bool>,
-) -> Result<Option<Shortage>> {
+) -> Result<Option<SpaceShortage>> {
     let section = &config.current;
     let measure = || anyhow::Ok(shortage(section, &pools::survey([section], storages)?));
     let mut found = measure()?;
-    for name in spare(config, expiring, OffsetDateTime::now_utc()) {
-        if !found.as_ref().is_some_and(Shortage::deleting_helps) {
+    for name in reclaimable(config, expiring, OffsetDateTime::now_utc()) {
+        if !found.as_ref().is_some_and(SpaceShortage::deleting_helps) {
             break;
         }
         if !delete(&name)? {
@@ -46,7 +46,7 @@ pub fn make_room(
 
 /// Fails unless the storage has space for a new disk of this size and one full rewrite of it.
 /// `purpose` and `fix` appear in the error message.
-pub fn require_room(
+pub fn require_free_space(
     storages: &Storages,
     id: &str,
     bytes: u64,
@@ -59,7 +59,7 @@ pub fn require_room(
     match shortage_for_new(&pools::usage(storage, &BTreeSet::new())?, bytes) {
         Some(shortage) => bail!(
             "there is not enough free space for {purpose}: {}; {fix}",
-            shortage.why()
+            shortage.reason()
         ),
         None => Ok(()),
     }

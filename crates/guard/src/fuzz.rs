@@ -11,7 +11,7 @@ use crate::node::container::dhcp;
 
 /// Reads the input as an IP packet from a DHCP server.
 pub fn dhcp(input: &[u8]) -> bool {
-    let Some(reply) = dhcp::reply(input) else {
+    let Some(reply) = dhcp::parse_reply(input) else {
         return false;
     };
     let is_host = |it: &Ipv4Addr| {

@@ -6,16 +6,16 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use time::OffsetDateTime;
 
-use agentguard_plan::judge::facts::{Container, InForce, LockoutFacts, Node, StartFacts};
+use agentguard_plan::judge::facts::{ActiveRules, Container, LockoutFacts, Node, StartFacts};
 use agentguard_plan::judge::identity::{Identity, known_ids};
 use agentguard_plan::model::container_id::ContainerId;
 use agentguard_plan::model::facts::{ProxmoxRules, firewall_file};
 use agentguard_plan::model::mark::Mark;
 use agentguard_plan::policy::Policy;
-use agentguard_pve::cluster::Guest;
+use agentguard_pve::cluster::VmListEntry;
 use agentguard_pve::container::Config;
 use agentguard_pve::firewall::{
-    Backend, CLUSTER_FW, Inputs, InterfaceAddress, NodeFirewall, Route,
+    Backend, CLUSTER_FW, Inputs, InterfaceAddress, InterfaceRoute, NodeFirewall,
 };
 use agentguard_pve::id::Vmid;
 use agentguard_pve::property::Nic;
@@ -42,8 +42,8 @@ pub fn node_with(policy: Policy) -> Result<Node> {
         name,
         policy,
         storages,
-        around,
-        service_is_up: service::is_up(),
+        environment: around,
+        service_is_up: service::is_running(),
     })
 }
 
@@ -90,7 +90,7 @@ fn container_with(vmid: Vmid, config: Config) -> Result<Container> {
         mark: Mark::find(firewall.as_deref().unwrap_or_default()),
         firewall,
         is_quarantined: false,
-        in_force: record.map(|record| InForce {
+        active_rules: record.map(|record| ActiveRules {
             id: record.id,
             plan: record.plan,
             chain: record.chain,
@@ -125,7 +125,7 @@ fn ovs_bridges(config: &Config) -> Result<BTreeSet<String>> {
 /// Returns the node, VMID and config of each container on the `wanted` nodes. Skips unreadable
 /// configs.
 fn configs(wanted: impl Fn(&str) -> bool) -> Result<impl Iterator<Item = (String, Vmid, Config)>> {
-    let read = move |(vmid, Guest { node, kind, .. })| {
+    let read = move |(vmid, VmListEntry { node, kind, .. })| {
         if kind != "lxc" || !wanted(&node) {
             return None;
         }
@@ -153,7 +153,7 @@ pub fn guarded_in_cluster(wanted: impl Fn(&str) -> bool) -> Result<Vec<(String, 
 }
 
 /// Returns all containers in the cluster that have this hostname, ignoring case.
-pub fn named(hostname: &str) -> Result<Vec<Container>> {
+pub fn by_hostname(hostname: &str) -> Result<Vec<Container>> {
     pmxcfs::node_name()?;
     let mut found = Vec::new();
     for (_, vmid, config) in configs(|_| true)? {
@@ -206,12 +206,15 @@ pub fn add_start_facts(facts: &mut StartFacts, node: &Node, container: &Containe
 pub fn script_exists(node: &Node, volume: &str) -> bool {
     node.storages
         .snippet(volume)
-        .is_some_and(|path| files::bounded(&path, |path| path.metadata()).is_ok())
+        .is_some_and(|path| files::io_with_timeout(&path, |path| path.metadata()).is_ok())
 }
 
 fn lockout_facts(node: &Node) -> Result<LockoutFacts> {
     let firewall = firewall(node)?;
-    let AdminAccess { who, ssh_ports } = AdminAccess::discover(node, &[])?;
+    let AdminAccess {
+        admins: who,
+        ssh_ports,
+    } = AdminAccess::discover(node, &[])?;
     let rules = if layer::is_loaded(&firewall) {
         ProxmoxRules::Unchecked
     } else {
@@ -233,8 +236,8 @@ pub fn firewall(node: &Node) -> Result<NodeFirewall> {
 /// Reads the files and host state that the node's Proxmox firewall configuration depends on.
 pub fn firewall_inputs(node: &Node) -> Result<Inputs> {
     let host_fw_path = format!("/etc/pve/nodes/{}/host.fw", node.name);
-    let addresses = node.around.addresses.iter();
-    let routes = node.around.routes.iter().filter(|route| route.main);
+    let addresses = node.environment.addresses.iter();
+    let routes = node.environment.routes.iter().filter(|route| route.main);
     Ok(Inputs {
         cluster_fw: files::read(CLUSTER_FW)?,
         host_fw: files::read(&host_fw_path)?,
@@ -248,7 +251,7 @@ pub fn firewall_inputs(node: &Node) -> Result<Inputs> {
             })
             .collect(),
         routes: routes
-            .map(|route| Route {
+            .map(|route| InterfaceRoute {
                 network: route.to,
                 interface: route.interface.clone(),
             })
@@ -268,7 +271,7 @@ fn altnames(node: &Node) -> Result<Vec<(String, String)>> {
         return Ok(Vec::new());
     }
     let interfaces: BTreeSet<_> = node
-        .around
+        .environment
         .addresses
         .iter()
         .map(|local| &local.interface)

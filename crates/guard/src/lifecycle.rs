@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use agentguard_plan::model::event::Kind;
+use agentguard_plan::model::event::EventKind;
 use agentguard_plan::model::facts::SERVICE;
 use agentguard_plan::model::finding::{Finding, Id};
 use agentguard_plan::model::plan::NetworkPlan;
@@ -21,13 +21,13 @@ use crate::node::netlink::nftables::Nftables;
 use crate::node::netlink::route::Rtnetlink;
 use crate::node::proxmox::{policy_store, snapshots};
 use crate::node::proxy;
-use crate::permit::{Facts, Locked};
+use crate::permit::{Facts, LockedContainer};
 use crate::warm_up::await_dns;
 use crate::{apply, chain, snapshot};
 
 /// How long `post-start` waits for a start in progress. Mounting a volume that was not cleanly
 /// unmounted can take a minute.
-const SLOWEST_START: Duration = Duration::from_secs(300);
+const START_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// Handles `pre-start`. Checks the container and, unless the start is refused, runs the chained
 /// script, takes the snapshot, writes `VMID.fw` and loads the rules.
@@ -44,7 +44,7 @@ pub fn pre_start(vmid: Vmid) -> Result<Vec<Finding>> {
 /// Checks and prepares a start under the lock. Returns `None` if the container may start but its
 /// chained script must run first.
 fn prepare_start(vmid: Vmid, chain_has_run: bool) -> Result<Option<Vec<Finding>>> {
-    let locked = Locked::in_hook(vmid)?;
+    let locked = LockedContainer::take_in_hook(vmid)?;
     let facts = Facts::gather(&locked)?;
     journal::claim(&facts.identity());
     let (mut findings, permit) = facts.judge_start();
@@ -72,7 +72,7 @@ fn prepare_start(vmid: Vmid, chain_has_run: bool) -> Result<Option<Vec<Finding>>
 /// Handles LXC's `start-host`, which runs on every kind of start, after the process and its NICs
 /// exist and before init runs. Returns `None` if the container turns out not to be guarded.
 pub fn start_host(vmid: Vmid, init: Init) -> Result<Option<Vec<Finding>>> {
-    let locked = Locked::in_hook(vmid)?;
+    let locked = LockedContainer::take_in_hook(vmid)?;
     let facts = Facts::gather(&locked)?;
     if !facts.container().is_guarded() {
         return apply::remove_rules(&locked).map(|()| None);
@@ -91,7 +91,7 @@ pub fn start_host(vmid: Vmid, init: Init) -> Result<Option<Vec<Finding>>> {
         // A reboot from inside the container skips `post-stop`, so log the drop counters before
         // they are reset.
         if records::exists(vmid)
-            && let Ok(summary) = denial_log::sum_up(vmid)
+            && let Ok(summary) = denial_log::summarize(vmid)
         {
             findings.push(Finding::note(Id::Blocked, summary));
         }
@@ -101,14 +101,14 @@ pub fn start_host(vmid: Vmid, init: Init) -> Result<Option<Vec<Finding>>> {
         }
     }
     apply::load_for_start(&permit)?;
-    prove(plan, init)?;
+    verify_filter(plan, init)?;
     if let Some(task) = snapshots::fresh_rollback(vmid) {
         // Do not refuse the start if this fails, as on a full disk: at worst, one snapshot is
         // skipped.
-        let _ = snapshots::spend_rollback(vmid, &task);
+        let _ = snapshots::clear_fresh_rollback(vmid, &task);
     }
     apply::record_init(&permit, init)?;
-    if !await_dns(plan, init) && service::is_up() {
+    if !await_dns(plan, init) && service::is_running() {
         let finding = Finding::warn(
             Id::Dns,
             "the agentguard service has not taken over the container's DNS yet, so name resolution fails",
@@ -116,13 +116,13 @@ pub fn start_host(vmid: Vmid, init: Init) -> Result<Option<Vec<Finding>>> {
         findings.push(finding.fix(format!("see `journalctl -u {SERVICE}`")));
     }
     findings.extend(proxy::fault(vmid));
-    journal::record(vmid, Kind::Start, &plan.summary());
+    journal::record(vmid, EventKind::Start, &plan.summary());
     Ok(Some(findings))
 }
 
 /// Sends a test frame from inside the container through each NIC, to confirm that the rules drop
 /// it.
-fn prove(plan: &NetworkPlan, init: Init) -> Result<()> {
+fn verify_filter(plan: &NetworkPlan, init: Init) -> Result<()> {
     let mut links = Rtnetlink::open()?;
     for (index, veth) in veths::of(plan.vmid)? {
         let Some(nic) = plan.nics.iter().find(|nic| nic.index == index) else {
@@ -136,7 +136,7 @@ fn prove(plan: &NetworkPlan, init: Init) -> Result<()> {
         // Skip disconnected NICs, and bridges that run STP, where a new port does not forward
         // frames yet.
         if veth.up && !bridge.is_some_and(|bridge| bridge.stp) {
-            frames::prove(init, &veth, nic.mac)?;
+            frames::verify_filter(init, &veth, nic.mac)?;
         }
     }
     Ok(())
@@ -144,7 +144,7 @@ fn prove(plan: &NetworkPlan, init: Init) -> Result<()> {
 
 /// Returns the plan that is enforced on the running container, or `None` if the container has
 /// already stopped. An error means that it is not confined.
-fn confirm(vmid: Vmid, found: Result<Option<Init>>) -> Result<Option<NetworkPlan>> {
+fn confirm_confined(vmid: Vmid, found: Result<Option<Init>>) -> Result<Option<NetworkPlan>> {
     let _ruleset = RulesetLock::take()?;
     let Some(record) = records::running(vmid) else {
         ensure!(
@@ -154,7 +154,7 @@ fn confirm(vmid: Vmid, found: Result<Option<Init>>) -> Result<Option<NetworkPlan
         return Ok(None);
     };
     ensure!(
-        inspect::is_in_force(&mut Nftables::open()?, &record)?,
+        inspect::is_active(&mut Nftables::open()?, &record)?,
         "the container's kernel rules were changed or removed during the start"
     );
     Ok(Some(record.plan))
@@ -168,12 +168,12 @@ pub fn post_start(vmid: Vmid) -> Result<Option<NetworkPlan>> {
     let found = if records::running(vmid).is_some() {
         Ok(None)
     } else {
-        Init::find_within(vmid, SLOWEST_START)
+        Init::find_within(vmid, START_TIMEOUT)
     };
     // After a reboot from inside the container, `start-host` may be running again. Taking the lock
     // waits for it.
-    let locked = Locked::in_hook(vmid);
-    let error = match confirm(vmid, found) {
+    let locked = LockedContainer::take_in_hook(vmid);
+    let error = match confirm_confined(vmid, found) {
         Ok(plan) => return Ok(plan),
         Err(error) => error,
     };
@@ -181,7 +181,7 @@ pub fn post_start(vmid: Vmid) -> Result<Option<NetworkPlan>> {
     drop(locked);
     journal::record(
         vmid,
-        Kind::Refusal,
+        EventKind::Refusal,
         &format!("stopped after its start: {error:#}"),
     );
     Err(error.context(match (lxc::kill(vmid), cut_off) {
@@ -198,11 +198,11 @@ pub fn post_start(vmid: Vmid) -> Result<Option<NetworkPlan>> {
 /// Handles `post-stop`. Removes the rules, and returns a summary of what they blocked. Does not
 /// need the container's config.
 pub fn post_stop(vmid: Vmid) -> Result<String> {
-    tear_down(&Locked::in_hook(vmid)?)
+    tear_down(&LockedContainer::take_in_hook(vmid)?)
 }
 
 /// Like [`post_stop`], for a caller that already holds the lock.
-pub fn tear_down(locked: &Locked) -> Result<String> {
+pub fn tear_down(locked: &LockedContainer) -> Result<String> {
     let vmid = locked.lock.vmid;
     // The kernel destroys a network namespace asynchronously. Keep the rules while a veth exists,
     // because it can still carry frames.
@@ -213,10 +213,10 @@ pub fn tear_down(locked: &Locked) -> Result<String> {
         gone.is_some(),
         "the container's network interfaces still exist, so its rules were not removed"
     );
-    let summary = denial_log::sum_up(vmid)
+    let summary = denial_log::summarize(vmid)
         .unwrap_or_else(|error| format!("cannot determine what was blocked: {error:#}"));
     if records::readable(vmid).is_some_and(|record| record.init.is_some()) {
-        journal::record(vmid, Kind::Stop, &summary);
+        journal::record(vmid, EventKind::Stop, &summary);
     }
     apply::remove_rules(locked).map(|()| summary)
 }

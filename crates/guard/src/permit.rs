@@ -11,10 +11,10 @@ use anyhow::Result;
 use agentguard_plan::judge::approve::{self, Approved};
 use agentguard_plan::judge::facts::{Container, Node};
 use agentguard_plan::judge::identity::Identity;
-use agentguard_plan::model::facts::Process;
+use agentguard_plan::model::facts::InitProcess;
 use agentguard_plan::model::finding::Finding;
-use agentguard_plan::policy::Opening;
-use agentguard_pve::container::Section;
+use agentguard_plan::policy::AccessEntry;
+use agentguard_pve::container::ConfigSection;
 use agentguard_pve::id::Vmid;
 
 use crate::gather;
@@ -24,12 +24,12 @@ use crate::node::filter::records;
 use crate::node::proxmox::policy_store::PolicyFile;
 
 /// A container's lock, and its init process if the container is running.
-pub struct Locked {
+pub struct LockedContainer {
     pub lock: ContainerLock,
     pub init: Option<Init>,
 }
 
-impl Locked {
+impl LockedContainer {
     /// Takes the container's lock, and finds its init process.
     pub fn take(vmid: Vmid) -> Result<Self> {
         let found = unrecorded_init(vmid)?;
@@ -37,14 +37,14 @@ impl Locked {
     }
 
     /// Like [`Self::take`], but returns `None` if the lock is still held after `limit`.
-    pub fn within(vmid: Vmid, limit: Duration) -> Result<Option<Self>> {
+    pub fn take_with_timeout(vmid: Vmid, limit: Duration) -> Result<Option<Self>> {
         let found = unrecorded_init(vmid)?;
         Ok(ContainerLock::within(vmid, limit)?.map(|lock| Self::new(lock, found)))
     }
 
     /// Takes the lock from within a hook. Does not query LXC, which is waiting for the hook and
     /// would deadlock.
-    pub fn in_hook(vmid: Vmid) -> Result<Self> {
+    pub fn take_in_hook(vmid: Vmid) -> Result<Self> {
         Ok(Self::new(ContainerLock::take(vmid)?, None))
     }
 
@@ -71,20 +71,20 @@ fn unrecorded_init(vmid: Vmid) -> Result<Option<Init>> {
 
 /// The facts about the node and a container, read while holding the container's lock.
 pub struct Facts<'lock> {
-    locked: &'lock Locked,
+    locked: &'lock LockedContainer,
     node: Node,
     container: Container,
 }
 
 /// An approved plan, and the lock under which it was evaluated. Required to apply the plan.
 pub struct Permit<'lock> {
-    locked: &'lock Locked,
+    locked: &'lock LockedContainer,
     approved: Approved,
     identity: Identity,
 }
 
 impl<'lock> Facts<'lock> {
-    pub fn gather(locked: &'lock Locked) -> Result<Self> {
+    pub fn gather(locked: &'lock LockedContainer) -> Result<Self> {
         let container = gather::container(locked.lock.vmid)?;
         Ok(Self {
             locked,
@@ -95,8 +95,8 @@ impl<'lock> Facts<'lock> {
 
     /// Like [`Self::gather`], but reuses the node's facts, which the service reads once for many
     /// containers. Returns `None` if the policy file has changed since then.
-    pub fn gather_on(
-        locked: &'lock Locked,
+    pub fn gather_with_node(
+        locked: &'lock LockedContainer,
         node: &Node,
         policy: &PolicyFile,
     ) -> Result<Option<Self>> {
@@ -156,7 +156,7 @@ impl<'lock> Facts<'lock> {
 
     /// Evaluates a start in `start-host`, including the actual process. Returns no permit if the
     /// start is refused.
-    pub fn judge_boot(&self, process: &Process) -> (Vec<Finding>, Option<Permit<'lock>>) {
+    pub fn judge_boot(&self, process: &InitProcess) -> (Vec<Finding>, Option<Permit<'lock>>) {
         let (findings, approved) = approve::boot(&self.node, &self.container, process);
         (findings, approved.map(|approved| self.permit(approved)))
     }
@@ -164,8 +164,8 @@ impl<'lock> Facts<'lock> {
     /// Evaluates guarding the container. `attached` is the config that `enable` is about to write.
     pub fn judge_enable(
         &self,
-        attached: Section,
-        process: Option<&Process>,
+        attached: ConfigSection,
+        process: Option<&InitProcess>,
     ) -> (Vec<Finding>, Option<Permit<'lock>>) {
         let mut container = self.container.clone();
         container.config.current = attached;
@@ -175,25 +175,25 @@ impl<'lock> Facts<'lock> {
 
     /// Returns a permit for a command that is about to write the container's id into its policy
     /// section.
-    pub fn judge_naming(&self) -> Permit<'lock> {
-        self.permit(approve::naming(&self.node, &self.container))
+    pub fn judge_id_assignment(&self) -> Permit<'lock> {
+        self.permit(approve::assign_id(&self.node, &self.container))
     }
 
     /// Returns a permit that only assigns an id to a copy, so its first start is still checked.
-    pub fn judge_only_naming(&self) -> Permit<'lock> {
-        self.permit(approve::only_naming(&self.node, &self.container))
+    pub fn judge_id_assignment_only(&self) -> Permit<'lock> {
+        self.permit(approve::assign_id_only(&self.node, &self.container))
     }
 
     /// Evaluates a change between starts. Always returns a permit, which keeps the last good rules
     /// if the new plan is invalid.
-    pub fn judge_change(&self, revoked: &[Opening]) -> (Vec<Finding>, Permit<'lock>) {
+    pub fn judge_change(&self, revoked: &[AccessEntry]) -> (Vec<Finding>, Permit<'lock>) {
         let (findings, approved) = approve::change(&self.node, &self.container, revoked);
         (findings, self.permit(approved))
     }
 }
 
 impl Permit<'_> {
-    pub fn locked(&self) -> &Locked {
+    pub fn locked(&self) -> &LockedContainer {
         self.locked
     }
 

@@ -7,11 +7,11 @@ use anyhow::Result;
 use agentguard_plan::judge::identity::known_ids;
 use agentguard_plan::model::finding::Finding;
 use agentguard_plan::model::plan::NetworkPlan;
-use agentguard_plan::policy::Opening;
+use agentguard_plan::policy::AccessEntry;
 use agentguard_pve::id::Vmid;
 
 use crate::node::container::quarantine_flag;
-use crate::permit::{Facts, Locked};
+use crate::permit::{Facts, LockedContainer};
 use crate::{apply, gather};
 
 /// The result of [`reconcile`].
@@ -24,7 +24,7 @@ pub struct Reconciled {
 
 /// Evaluates the facts and applies the plan to the kernel and `VMID.fw`. The `revoked` entries are
 /// blocked even if the policy cannot be trusted.
-pub fn reconcile(facts: &Facts, revoked: &[Opening]) -> Result<Reconciled> {
+pub fn reconcile(facts: &Facts, revoked: &[AccessEntry]) -> Result<Reconciled> {
     let (findings, permit) = facts.judge_change(revoked);
     apply::enforce(&permit)?;
     apply::write_firewall(&permit)?;
@@ -40,7 +40,7 @@ pub fn record_quarantine(vmid: Vmid) -> Result<()> {
     if !quarantine_flag::is_set(vmid, &known_ids(&gather::container(vmid)?)) {
         return Ok(());
     }
-    let Some(locked) = Locked::within(vmid, Duration::ZERO)? else {
+    let Some(locked) = LockedContainer::take_with_timeout(vmid, Duration::ZERO)? else {
         return Ok(());
     };
     let facts = Facts::gather(&locked)?;

@@ -1,17 +1,17 @@
 //! Takes the snapshot that precedes a start.
 
-use agentguard_plan::judge::snapshots::{BASE, BASE_DESCRIPTION, description, missed};
-use agentguard_plan::model::event::Kind;
+use agentguard_plan::judge::snapshots::{BASE, BASE_DESCRIPTION, description, skipped_finding};
+use agentguard_plan::model::event::EventKind;
 use agentguard_plan::model::finding::{Finding, Id};
 use agentguard_plan::model::text::join;
 use agentguard_pve::id::Vmid;
 
-use crate::free_space::make_room;
+use crate::free_space::reclaim_space;
 use crate::node::log::{journal, mail};
-use crate::node::proxmox::snapshots::{self, Missed};
+use crate::node::proxmox::snapshots::{self, SnapshotFailure};
 use crate::permit::{Facts, Permit};
 
-fn not_deleted(error: &str) -> Finding {
+fn deletion_warning(error: &str) -> Finding {
     Finding::warn(Id::Prune, format!("could not delete {error}")).fix("the next start tries again")
 }
 
@@ -38,22 +38,22 @@ pub fn take(permit: &Permit, facts: &Facts) -> Vec<Finding> {
     let mut findings = Vec::new();
 
     let mut deleted = Vec::new();
-    let shortage = make_room(config, &facts.node().storages, &plan.prune, |old| {
+    let shortage = reclaim_space(config, &facts.node().storages, &plan.prune, |old| {
         let outcome = snapshots::delete(vmid, old);
         match &outcome {
             Ok(()) => deleted.push(old.to_owned()),
-            Err(error) => findings.push(not_deleted(&format!("{old}: {error:#}"))),
+            Err(error) => findings.push(deletion_warning(&format!("{old}: {error:#}"))),
         }
         Ok(outcome.is_ok())
     });
     if !deleted.is_empty() {
         let message = format!("deleted {} to free space on the storage", join(&deleted));
-        journal::record(vmid, Kind::Snapshot, &message);
+        journal::record(vmid, EventKind::Snapshot, &message);
         findings.push(Finding::note(Id::RoomMade, message));
     }
     let obstacle = match shortage {
         Ok(None) => None,
-        Ok(Some(shortage)) => Some((shortage.why(), shortage.fix(vmid))),
+        Ok(Some(shortage)) => Some((shortage.reason(), shortage.fix(vmid))),
         Err(error) => Some((
             format!("{error:#}"),
             "check the storage with `pvesm status`".into(),
@@ -64,8 +64,13 @@ pub fn take(permit: &Permit, facts: &Facts) -> Vec<Finding> {
         // boots.
         let text =
             format!("no snapshot was taken for this start: {reason}; see `agentguard doctor`");
-        mail::alert(&format!("ct{vmid}-storage"), &[vmid], Kind::Snapshot, &text);
-        findings.push(missed(vmid, config, mode, &reason, &fix, true));
+        mail::alert(
+            &format!("ct{vmid}-storage"),
+            &[vmid],
+            EventKind::Snapshot,
+            &text,
+        );
+        findings.push(skipped_finding(vmid, config, mode, &reason, &fix, true));
         return findings;
     }
 
@@ -86,8 +91,11 @@ pub fn take(permit: &Permit, facts: &Facts) -> Vec<Finding> {
         &description(text, permit.approved().id()),
         &expired,
     );
-    findings.push(match outcome.missed {
-        Some(Missed { why, passing }) => missed(
+    findings.push(match outcome.failure {
+        Some(SnapshotFailure {
+            reason: why,
+            is_temporary: passing,
+        }) => skipped_finding(
             vmid,
             config,
             mode,
@@ -106,6 +114,11 @@ pub fn take(permit: &Permit, facts: &Facts) -> Vec<Finding> {
             Finding::note(Id::SnapshotTaken, message)
         }
     });
-    findings.extend(outcome.prune_errors.iter().map(|error| not_deleted(error)));
+    findings.extend(
+        outcome
+            .prune_errors
+            .iter()
+            .map(|error| deletion_warning(error)),
+    );
     findings
 }

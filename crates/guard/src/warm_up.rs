@@ -21,9 +21,9 @@ use crate::node::netlink::route::Rtnetlink;
 /// Waits briefly for the service to intercept the container's DNS queries. Returns `false` if the
 /// plan requires interception and it is not in place.
 pub fn await_dns(plan: &NetworkPlan, init: Init) -> bool {
-    !plan.is_served()
-        || (service::is_up()
-            && dns_intercept::is_in_place(init, Duration::from_secs(2)).unwrap_or(false))
+    !plan.uses_service_dns()
+        || (service::is_running()
+            && dns_intercept::wait_until_active(init, Duration::from_secs(2)).unwrap_or(false))
 }
 
 /// Sends ARP and DHCP requests so that the rules learn the gateway's MAC address and the lease,
@@ -35,7 +35,7 @@ pub fn relearn(plan: &NetworkPlan, init: Init) -> Result<()> {
             continue;
         };
         if let Some(gateway) = nic.gateway {
-            solicit::ask_gateway(init, &veth, nic, gateway)?;
+            solicit::send_arp_request(init, &veth, nic, gateway)?;
         }
         if nic.address.is_none()
             && let Some(claimed) = solicit::claimed_address(init, &veth)?
@@ -43,9 +43,9 @@ pub fn relearn(plan: &NetworkPlan, init: Init) -> Result<()> {
             let is_accepted =
                 counters::addresses(&mut nftables, plan.vmid, GuestSet::Lease(index))?
                     .contains(&claimed);
-            let lacks_options = service::is_up() && leases::of_nic(plan.vmid, nic).is_none();
+            let lacks_options = service::is_running() && leases::of_nic(plan.vmid, nic).is_none();
             if !is_accepted || lacks_options {
-                solicit::ask_dhcp_server(init, &veth, nic, claimed)?;
+                solicit::send_dhcp_discover(init, &veth, nic, claimed)?;
             }
         }
     }
@@ -54,7 +54,7 @@ pub fn relearn(plan: &NetworkPlan, init: Init) -> Result<()> {
 
 /// Queries the DHCP server for each NIC that uses DHCP. Used when a lease renewal may have been
 /// missed.
-pub fn ask_for_leases(plan: &NetworkPlan, init: Init) -> Result<()> {
+pub fn request_leases(plan: &NetworkPlan, init: Init) -> Result<()> {
     for (index, veth) in veths::of(plan.vmid)? {
         if let Some(nic) = plan
             .nics
@@ -62,7 +62,7 @@ pub fn ask_for_leases(plan: &NetworkPlan, init: Init) -> Result<()> {
             .find(|nic| nic.index == index && nic.address.is_none())
             && let Some(claimed) = solicit::claimed_address(init, &veth)?
         {
-            solicit::ask_dhcp_server(init, &veth, nic, claimed)?;
+            solicit::send_dhcp_discover(init, &veth, nic, claimed)?;
         }
     }
     Ok(())
@@ -108,7 +108,7 @@ pub fn await_network(container: &Container, limit: Duration) -> Result<bool> {
     let mut plan = record.plan;
     plan.nics
         .retain(|planned| nics.iter().any(|nic| nic.index == planned.index));
-    let mut network = init.inside(Rtnetlink::open)?;
+    let mut network = init.in_network_namespace(Rtnetlink::open)?;
     let is_ready = || {
         ensure!(init.is_alive(), stopped());
         let has_route = network

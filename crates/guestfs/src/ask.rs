@@ -14,13 +14,13 @@ use agentguard_pve::id::Vmid;
 use agentguard_sys::files::private_dir;
 use agentguard_sys::run;
 
-use crate::changes::{Changes, Commit};
+use crate::changes::{Commit, ContainerChanges};
 use crate::compare::Compare;
-use crate::job::{HostKeys, Job, NewIdentity};
-use crate::listing::{List, Listing};
+use crate::job::{HostKeys, NewIdentity, WorkerJob};
+use crate::listing::{InodeListing, ListJob};
 use crate::patch::Patch;
-use crate::trust::Trust;
-use crate::walk::Moment;
+use crate::trust::TrustConfig;
+use crate::walk::Timestamp;
 use crate::worker::{Tree, Worker};
 
 /// An upper bound on the size of any list that a worker sends.
@@ -35,21 +35,21 @@ fn read_lines<T: DeserializeOwned, C: FromIterator<T>>(worker: &Worker) -> Resul
 }
 
 /// Returns the differences between two trees.
-pub fn changes(old: &Tree, new: &Tree, job: Compare) -> Result<Changes> {
-    let worker = Worker::start(new, Job::Compare(old.root.clone(), job))?;
+pub fn changes(old: &Tree, new: &Tree, job: Compare) -> Result<ContainerChanges> {
+    let worker = Worker::start(new, WorkerJob::Compare(old.root.clone(), job))?;
     let files = read_lines(&worker);
-    let rest: Changes = worker.finish()?;
-    Ok(Changes {
+    let rest: ContainerChanges = worker.finish()?;
+    Ok(ContainerChanges {
         files: files?,
         ..rest
     })
 }
 
 /// Lists the entries at and below `path`. With `since`, lists only those changed after that time.
-pub fn listing(tree: &Tree, path: &Path, since: Option<Moment>) -> Result<Listing> {
+pub fn listing(tree: &Tree, path: &Path, since: Option<Timestamp>) -> Result<InodeListing> {
     let worker = Worker::start(
         tree,
-        Job::List(List {
+        WorkerJob::List(ListJob {
             path: path.into(),
             since,
         }),
@@ -63,12 +63,12 @@ pub fn listing(tree: &Tree, path: &Path, since: Option<Moment>) -> Result<Listin
 
 /// Returns the commits made in `repositories` since `since`, in seconds since the epoch.
 pub fn commits(tree: &Tree, repositories: Vec<String>, since: i64) -> Result<Vec<Commit>> {
-    Worker::start(tree, Job::Commits(repositories, since))?.finish()
+    Worker::start(tree, WorkerJob::Commits(repositories, since))?.finish()
 }
 
 /// Returns the directories in which agents keep their transcripts, each with its name below the user's home.
 pub fn transcripts(tree: &Tree, user: Option<&str>) -> Result<Vec<(String, PathBuf)>> {
-    Worker::start(tree, Job::Transcripts(user.map(String::from)))?.finish()
+    Worker::start(tree, WorkerJob::Transcripts(user.map(String::from)))?.finish()
 }
 
 /// Writes a patch of less than `limit` bytes. If the patch is incomplete, returns the first path
@@ -82,7 +82,7 @@ pub fn patch(
 ) -> Result<Option<String>> {
     let worker = Worker::start(
         new,
-        Job::Patch(
+        WorkerJob::Patch(
             old.root.clone(),
             Patch {
                 path: path.into(),
@@ -121,7 +121,7 @@ pub fn new_host_keys(vmid: Vmid) -> Result<HostKeys> {
             command
                 .args(["-q", "-t", kind, "-N", "", "-C", "", "-f"])
                 .arg(directory.join(&name));
-            run::succeed(&mut command, "", Duration::from_secs(30))?;
+            run::check_output(&mut command, "", Duration::from_secs(30))?;
             for file in [format!("{name}.pub"), name] {
                 keys.insert(file.clone(), fs::read_to_string(directory.join(file))?);
             }
@@ -134,14 +134,14 @@ pub fn new_host_keys(vmid: Vmid) -> Result<HostKeys> {
 }
 
 /// Gives a new copy its own machine id and SSH host keys, and removes its source's leases.
-pub fn freshen(tree: &Tree, identity: &NewIdentity) -> Result<()> {
-    let mut worker = Worker::start(tree, Job::Freshen)?;
+pub fn reset_identity(tree: &Tree, identity: &NewIdentity) -> Result<()> {
+    let mut worker = Worker::start(tree, WorkerJob::Freshen)?;
     let sent = worker.socket.write_all(&serde_json::to_vec(identity)?);
     worker.finish::<()>()?;
     Ok(sent?)
 }
 
 /// Installs or removes the proxy's CA certificate and the secret placeholders in a guest.
-pub fn trust(tree: &Tree, job: Trust) -> Result<()> {
-    Worker::start(tree, Job::Trust(job))?.finish()
+pub fn install_trust(tree: &Tree, job: TrustConfig) -> Result<()> {
+    Worker::start(tree, WorkerJob::Trust(job))?.finish()
 }

@@ -8,10 +8,10 @@ use serde::{Deserialize, Serialize};
 use agentguard_plan::model::text::display_path;
 use agentguard_sys::dir::{Dir, read_up_to};
 
-use crate::changes::classify::{Subject, area};
-use crate::changes::{Area, Change, Changes, FileKind, Verb};
+use crate::changes::classify::{ChangedFile, area};
+use crate::changes::{ChangeCategory, ChangeKind, ContainerChanges, FileChange, FileKind};
 use crate::packages;
-use crate::walk::{Difference, Moment, Side, walk};
+use crate::walk::{Difference, Timestamp, TreeEntry, walk};
 use serde_json::Value;
 
 /// The maximum size of the list of changes in bytes, which is about a million entries.
@@ -24,14 +24,14 @@ pub struct Compare {
     /// Whether to also list logs, caches and files that belong to packages.
     pub all: bool,
     /// If set, only entries changed since this time are compared.
-    pub since: Option<Moment>,
+    pub since: Option<Timestamp>,
     /// The paths that the user has copied in. No change below them counts as a cache or a temporary file.
     pub inputs: Vec<OsString>,
 }
 
 /// Returns the MCP servers in Claude Code's state file. The rest of that file is rewritten at every
 /// start.
-fn tools_in(side: Option<Side>) -> Result<Vec<Value>, ()> {
+fn mcp_servers(side: Option<TreeEntry>) -> Result<Vec<Value>, ()> {
     let Some(side) = side else {
         return Ok(Vec::new());
     };
@@ -58,18 +58,18 @@ fn tools_in(side: Option<Side>) -> Result<Vec<Value>, ()> {
 pub fn compare(
     job: &Compare,
     roots: [&Dir; 2],
-    mut list: impl FnMut(Change) -> Result<()>,
-) -> Result<Changes> {
+    mut list: impl FnMut(FileChange) -> Result<()>,
+) -> Result<ContainerChanges> {
     let packages = packages::changed(roots);
     let packaged = packages::files(roots, &packages);
     let below_npm = packages::npm_directories(&packages);
-    let mut changes = Changes {
+    let mut changes = ContainerChanges {
         packages: if job.path == "/" {
             packages
         } else {
             Vec::new()
         },
-        ..Changes::default()
+        ..ContainerChanges::default()
     };
     let mut listed = 0;
     walk(
@@ -91,11 +91,11 @@ pub fn compare(
                 || below_npm
                     .iter()
                     .any(|directory| difference.path.starts_with(directory));
-            let mut area = area(&Subject {
+            let mut area = area(&ChangedFile {
                 path: &path,
                 kind,
                 starts_other_tools: path.ends_with("/.claude.json")
-                    && tools_in(difference.old) != tools_in(difference.new),
+                    && mcp_servers(difference.old) != mcp_servers(difference.new),
                 is_privileged: difference.is_privileged,
                 is_packaged,
                 is_in_repository: difference.repository.is_some(),
@@ -106,13 +106,13 @@ pub fn compare(
             });
             // An unreadable entry could be anything, and a package manager's database should change
             // only when a package does. Both are therefore listed.
-            if difference.verb == Verb::Unread
-                || (area == Area::Package && changes.packages.is_empty())
+            if difference.verb == ChangeKind::Unread
+                || (area == ChangeCategory::Package && changes.packages.is_empty())
             {
-                area = area.min(Area::Other);
+                area = area.min(ChangeCategory::Other);
             }
-            changes.files_of_packages += u64::from(area == Area::Package);
-            changes.logs_and_caches += u64::from(area == Area::Noise);
+            changes.files_of_packages += u64::from(area == ChangeCategory::Package);
+            changes.logs_and_caches += u64::from(area == ChangeCategory::Noise);
             if !job.all && !area.is_listed() {
                 return Ok(());
             }
@@ -128,7 +128,7 @@ pub fn compare(
                 listed <= MAX_LISTED,
                 "the list of changes is longer than 64 MiB; compare a part with --path"
             );
-            list(Change {
+            list(FileChange {
                 path,
                 change: difference.verb,
                 kind,

@@ -12,9 +12,9 @@ use serde::{Deserialize, Serialize};
 use tar::{Archive, EntryType};
 
 use agentguard_plan::model::text::display_path;
-use agentguard_sys::restart::Restarting;
+use agentguard_sys::restart::RetryOnInterrupt;
 
-use crate::limits::{Limits, Tally};
+use crate::limits::{TransferLimits, TransferStats};
 
 const INVALID: &str = "the input is not a complete, uncompressed tar archive";
 
@@ -22,7 +22,7 @@ const INVALID: &str = "the input is not a complete, uncompressed tar archive";
 pub struct Extract {
     /// The directory into which the archive is extracted. It is created if necessary.
     pub path: OsString,
-    pub limits: Limits,
+    pub limits: TransferLimits,
 }
 
 fn create_directories(path: &Path, (user, group): (u32, u32)) -> io::Result<()> {
@@ -39,10 +39,13 @@ fn create_directories(path: &Path, (user, group): (u32, u32)) -> io::Result<()> 
 
 /// Extracts the archive from `input`. New entries belong to `owner`, a uid and gid. Existing
 /// directories are left unchanged.
-pub fn extract(job: &Extract, owner: (u32, u32), input: impl Read) -> Result<Tally> {
+pub fn extract(job: &Extract, owner: (u32, u32), input: impl Read) -> Result<TransferStats> {
     let root = Path::new(&job.path);
-    let mut stats = Tally::default();
-    let mut archive = Archive::new(io::BufReader::with_capacity(256 << 10, Restarting(input)));
+    let mut stats = TransferStats::default();
+    let mut archive = Archive::new(io::BufReader::with_capacity(
+        256 << 10,
+        RetryOnInterrupt(input),
+    ));
     for entry in archive.entries()? {
         // Discard the library's error, because its message would quote the input.
         let mut entry = entry.ok().context(INVALID)?;

@@ -16,7 +16,7 @@ use crate::job::NewIdentity;
 const MACHINE_IDS: [&str; 2] = ["/etc/machine-id", "/var/lib/dbus/machine-id"];
 /// The files to delete, as directories and name suffixes. With them, a DHCP client would request
 /// the source's address, and the copy would reuse its random seed and host keys.
-const STALE: [(&str, &[&str]); 6] = [
+const STALE_FILES: [(&str, &[&str]); 6] = [
     ("/var/lib/dhcp", &[".leases"]),
     ("/var/lib/dhclient", &[".leases", ".lease"]),
     ("/var/lib/dhcpcd", &[".lease", "duid", "secret"]),
@@ -82,7 +82,7 @@ fn pin_dhcp_identifier(interfaces: &[(String, Mac)]) -> io::Result<()> {
 }
 
 /// Replaces the machine id, the DHCP state and the SSH host keys.
-pub fn freshen(identity: &NewIdentity) -> Result<()> {
+pub fn reset_identity(identity: &NewIdentity) -> Result<()> {
     let failed = |path: &Path| format!("cannot renew {}", path.display());
     let id = format!("{:016x}{:016x}\n", random::number()?, random::number()?);
     for path in MACHINE_IDS.map(Path::new) {
@@ -97,7 +97,7 @@ pub fn freshen(identity: &NewIdentity) -> Result<()> {
                 .with_context(|| failed(path))?;
         }
     }
-    for (directory, suffixes) in STALE {
+    for (directory, suffixes) in STALE_FILES {
         for (_, path) in
             files_in(directory).filter(|(name, _)| suffixes.iter().any(|end| name.ends_with(end)))
         {

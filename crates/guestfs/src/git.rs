@@ -18,8 +18,8 @@ use rustix::io::Errno;
 use agentguard_sys::dir::{Dir, read_up_to};
 
 use crate::git_formats::{has_setting, is_safe_index, is_sha256, pointer_target};
-use crate::limits::Tally;
-use crate::saved::{MAX_GIT_BYTES, Saved};
+use crate::limits::TransferStats;
+use crate::saved::{MAX_GIT_BYTES, SavedEntry};
 
 /// The entries of a git directory that make git run a program, or look for its configuration elsewhere.
 const CONFIGURATION: [&str; 4] = ["config", "config.worktree", "hooks", "commondir"];
@@ -67,7 +67,7 @@ pub fn uses_sha256(root: &Dir, path: &Path) -> bool {
 }
 
 /// Builds a configuration that has only the guest's repository format. Returns None for git's default format.
-fn format_only(config: &[u8]) -> Option<Saved> {
+fn format_only(config: &[u8]) -> Option<SavedEntry> {
     let is_used =
         |(key, value): &&(&str, &str)| has_setting(config, &format!("extensions.{key}"), value);
     let lines = FORMAT_EXTENSIONS
@@ -79,14 +79,14 @@ fn format_only(config: &[u8]) -> Option<Saved> {
         return None;
     }
     let content = format!("[core]\n\trepositoryformatversion = 1\n[extensions]\n{extensions}");
-    Some(Saved::File {
+    Some(SavedEntry::File {
         mode: 0o644,
         content: content.into(),
     })
 }
 
-fn read_saved(directory: &Dir, name: &OsStr) -> Option<Saved> {
-    Saved::read(directory, name, &mut { MAX_GIT_BYTES })
+fn read_saved(directory: &Dir, name: &OsStr) -> Option<SavedEntry> {
+    SavedEntry::read(directory, name, &mut { MAX_GIT_BYTES })
         .ok()
         .flatten()
 }
@@ -115,18 +115,18 @@ pub struct GitDirectory {
     is_repository: bool,
     heads: Vec<OsString>,
     /// The entries that were written under a temporary name.
-    held: Vec<OsString>,
+    withheld: Vec<OsString>,
     /// New entries that are ordinary files, unless a `HEAD` also arrives.
     suspects: Vec<OsString>,
     indexes: Vec<OsString>,
 }
 
 /// What [`GitDirectory::finish`] needs to know about the rest of the copy.
-pub struct Surroundings<'a> {
-    pub originals: &'a BTreeMap<PathBuf, Saved>,
+pub struct GitContext<'a> {
+    pub originals: &'a BTreeMap<PathBuf, SavedEntry>,
     /// Returns whether a relative target, resolved from a directory in the guest, is a directory in
     /// this copy.
-    pub leads_to_directory: &'a dyn Fn(&Path, &Path) -> bool,
+    pub resolves_to_directory: &'a dyn Fn(&Path, &Path) -> bool,
 }
 
 impl GitDirectory {
@@ -139,14 +139,14 @@ impl GitDirectory {
             prefix: prefix.into(),
             is_repository,
             heads,
-            held,
+            withheld: held,
             suspects,
             indexes,
         }
     }
 
     /// Returns whether an entry of this name has a special meaning for git.
-    pub fn concerns(name: &OsStr, is_directory: bool) -> bool {
+    pub fn is_special_entry(name: &OsStr, is_directory: bool) -> bool {
         is_control_file(name)
             || (!is_directory
                 && (name.eq_ignore_ascii_case("HEAD") || is_dot_git(name) || is_index(name)))
@@ -164,7 +164,7 @@ impl GitDirectory {
     /// entry regardless of its location.
     pub fn admit(&mut self, directory: &Dir, name: &OsStr, is_protected: bool) -> OsString {
         if is_protected || is_dot_git(name) || (self.is_repository && is_control_file(name)) {
-            self.held.push(name.into());
+            self.withheld.push(name.into());
         } else if is_control_file(name) {
             if !exists(directory, name) {
                 self.suspects.push(name.into());
@@ -204,12 +204,12 @@ impl GitDirectory {
 
     /// Accepts a withheld entry if it is safe. Otherwise sets it aside, and restores the original
     /// if there is one.
-    fn settle(
+    fn finalize_entry(
         &self,
         directory: &Dir,
         name: &OsStr,
-        context: &Surroundings,
-        stats: &mut Tally,
+        context: &GitContext,
+        stats: &mut TransferStats,
     ) -> Result<()> {
         let path = self.path.join(name);
         let temporary = self.temporary(name);
@@ -222,8 +222,8 @@ impl GitDirectory {
         };
         let is_safe = match &received {
             Some(received) if Some(received) == original => true,
-            Some(Saved::File { content, .. }) if is_dot_git(name) => pointer_target(content)
-                .is_some_and(|target| (context.leads_to_directory)(&self.path, target)),
+            Some(SavedEntry::File { content, .. }) if is_dot_git(name) => pointer_target(content)
+                .is_some_and(|target| (context.resolves_to_directory)(&self.path, target)),
             _ => false,
         };
         let is_free = !exists(directory, name);
@@ -231,7 +231,7 @@ impl GitDirectory {
             return Ok(renameat(directory, &temporary, directory, name)?);
         }
         let minimal = match &received {
-            Some(Saved::File { content, .. }) if name == "config" => format_only(content),
+            Some(SavedEntry::File { content, .. }) if name == "config" => format_only(content),
             _ => None,
         };
         let is_operation = OPERATIONS.iter().any(|operation| name == *operation);
@@ -259,12 +259,12 @@ impl GitDirectory {
     }
 
     /// Withholds the control files of a directory that has turned out to be a git directory.
-    fn hold_suspects(&mut self, directory: &Dir) -> Result<()> {
+    fn withhold_suspects(&mut self, directory: &Dir) -> Result<()> {
         for name in std::mem::take(&mut self.suspects) {
             if exists(directory, &name) {
                 renameat(directory, &name, directory, self.temporary(&name))?;
             }
-            self.held.push(name);
+            self.withheld.push(name);
         }
         ensure!(
             !CONFIGURATION
@@ -276,13 +276,18 @@ impl GitDirectory {
         // Include the missing ones, so that originals that the guest deleted are restored.
         let missing = CONFIGURATION
             .iter()
-            .filter(|name| !self.held.iter().any(|held| held == **name));
-        self.held
+            .filter(|name| !self.withheld.iter().any(|held| held == **name));
+        self.withheld
             .extend(missing.map(OsString::from).collect::<Vec<_>>());
         Ok(())
     }
 
-    fn settle_index(&self, directory: &Dir, name: &OsStr, stats: &mut Tally) -> Result<()> {
+    fn finalize_index(
+        &self,
+        directory: &Dir,
+        name: &OsStr,
+        stats: &mut TransferStats,
+    ) -> Result<()> {
         let temporary = self.temporary(name);
         let read = |directory: &Dir, name: &OsStr, limit| {
             directory
@@ -321,20 +326,20 @@ impl GitDirectory {
     pub fn finish(
         mut self,
         directory: &Dir,
-        context: &Surroundings,
-        stats: &mut Tally,
+        context: &GitContext,
+        stats: &mut TransferStats,
     ) -> Result<()> {
         // On a case-insensitive file system, `head` is the same name.
         if !self.heads.is_empty() && exists(directory, &self.temporary("HEAD".as_ref())) {
             self.is_repository = true;
-            self.hold_suspects(directory)?;
+            self.withhold_suspects(directory)?;
         }
-        for name in &self.held {
-            self.settle(directory, name, context, stats)?;
+        for name in &self.withheld {
+            self.finalize_entry(directory, name, context, stats)?;
         }
         let has_arrived = |name: &&OsString| exists(directory, &self.temporary(name));
         for name in self.indexes.iter().filter(has_arrived) {
-            self.settle_index(directory, name, stats)?;
+            self.finalize_index(directory, name, stats)?;
         }
         for name in self.heads.iter().filter(has_arrived) {
             renameat(directory, self.temporary(name), directory, name)?;

@@ -13,23 +13,23 @@ use rustix::fs::{renameat, symlinkat};
 use agentguard_plan::model::text::display_path;
 use agentguard_sys::dir::Dir;
 
-use crate::git::{self, GitDirectory, Surroundings};
-use crate::limits::Tally;
-use crate::links::{Resolver, Verdict, passes_only_directories};
+use crate::git::{self, GitContext, GitDirectory};
+use crate::limits::TransferStats;
+use crate::links::{LinkResolver, LinkVerdict, passes_only_directories};
 use crate::originals::Originals;
 
 /// The memory limit for the paths of all directories and symlinks.
-const MAX_REMEMBERED: usize = 64 << 20;
+const MAX_PATH_BYTES: usize = 64 << 20;
 
 /// The state of a tree that is being received.
 ///
 /// A "stored path" is relative to the directory on the node that contains the copy. All other paths
 /// are paths in the guest.
-pub struct Intake<'a> {
+pub struct TreeSanitizer<'a> {
     root: &'a Path,
     originals: &'a Originals,
     /// The prefix of temporary names.
-    partial: String,
+    temp_prefix: String,
     /// The stored path of each directory.
     directories: HashMap<PathBuf, PathBuf>,
     link_targets: HashMap<PathBuf, OsString>,
@@ -37,26 +37,28 @@ pub struct Intake<'a> {
     links: Vec<(PathBuf, PathBuf)>,
     /// The directories that contain git's special entries, by stored path.
     git: BTreeMap<PathBuf, GitDirectory>,
-    remembered: usize,
+    path_bytes: usize,
 }
 
 fn open(container_dir: &Dir, stored: &Path) -> Result<Dir> {
     Ok(stored
         .iter()
-        .try_fold(container_dir.dir(".".as_ref())?, |parent, name| parent.dir(name))?)
+        .try_fold(container_dir.dir(".".as_ref())?, |parent, name| {
+            parent.dir(name)
+        })?)
 }
 
-impl<'a> Intake<'a> {
+impl<'a> TreeSanitizer<'a> {
     pub fn new(root: &'a Path, originals: &'a Originals, partial: &str) -> Self {
         Self {
             root,
             originals,
-            partial: partial.into(),
+            temp_prefix: partial.into(),
             directories: HashMap::new(),
             link_targets: HashMap::new(),
             links: Vec::new(),
             git: BTreeMap::new(),
-            remembered: 0,
+            path_bytes: 0,
         }
     }
 
@@ -71,7 +73,7 @@ impl<'a> Intake<'a> {
 
     /// Returns whether to skip the entry because it comes unchanged from the base. Nothing is
     /// skipped if the top of the tree is itself stale, because the user asked for it by name.
-    pub fn leaves_out(&self, path: &Path, stats: &mut Tally) -> Result<bool> {
+    pub fn skips(&self, path: &Path, stats: &mut TransferStats) -> Result<bool> {
         if !self.is_stale(path) || self.is_stale(self.root) {
             return Ok(false);
         }
@@ -106,10 +108,10 @@ impl<'a> Intake<'a> {
             .unwrap_or_default()
     }
 
-    fn remember(&mut self, bytes: usize) -> Result<()> {
-        self.remembered += bytes;
+    fn charge_path_bytes(&mut self, bytes: usize) -> Result<()> {
+        self.path_bytes += bytes;
         ensure!(
-            self.remembered <= MAX_REMEMBERED,
+            self.path_bytes <= MAX_PATH_BYTES,
             "the paths of its directories and links exceed 64 MiB; copy a part of it"
         );
         Ok(())
@@ -127,14 +129,14 @@ impl<'a> Intake<'a> {
         let mut stored_name = name.to_owned();
         let is_protected =
             self.originals.git.contains_key(path) || self.originals.referenced.contains(path);
-        if is_protected || GitDirectory::concerns(name, is_directory) {
-            self.remember(path.as_os_str().len())?;
+        if is_protected || GitDirectory::is_special_entry(name, is_directory) {
+            self.charge_path_bytes(path.as_os_str().len())?;
             let new = || {
                 let is_repository =
                     stored_parent.file_name().is_some_and(git::is_dot_git) || git::has_head(parent);
                 GitDirectory::new(
                     path.parent().unwrap_or(path).into(),
-                    &self.partial,
+                    &self.temp_prefix,
                     is_repository,
                 )
             };
@@ -142,7 +144,7 @@ impl<'a> Intake<'a> {
             stored_name = directory.admit(parent, name, is_protected);
         }
         if is_directory {
-            self.remember(path.as_os_str().len())?;
+            self.charge_path_bytes(path.as_os_str().len())?;
             self.directories
                 .insert(path.into(), stored_parent.join(&stored_name));
         }
@@ -150,7 +152,7 @@ impl<'a> Intake<'a> {
     }
 
     pub fn defer_link(&mut self, path: &Path, stored_name: &OsStr, target: OsString) -> Result<()> {
-        self.remember(path.as_os_str().len() + target.len())?;
+        self.charge_path_bytes(path.as_os_str().len() + target.len())?;
         self.links
             .push((path.into(), self.stored_parent(path).join(stored_name)));
         self.link_targets.insert(path.into(), target);
@@ -168,9 +170,9 @@ impl<'a> Intake<'a> {
             || next_referenced.is_some_and(|it| it.starts_with(path))
     }
 
-    fn create_links(&self, container_dir: &Dir, stats: &mut Tally) -> Result<()> {
+    fn create_links(&self, container_dir: &Dir, stats: &mut TransferStats) -> Result<()> {
         let is_directory = |path: &Path| self.directories.contains_key(path);
-        let resolver = Resolver::new(self.root, &self.link_targets, &is_directory);
+        let resolver = LinkResolver::new(self.root, &self.link_targets, &is_directory);
         for (path, stored) in &self.links {
             let Some(received) = self.link_targets.get(path) else {
                 continue;
@@ -186,17 +188,17 @@ impl<'a> Intake<'a> {
                 continue;
             }
             let target = match if is_original {
-                Verdict::Keep
+                LinkVerdict::Keep
             } else {
                 resolver.judge(path, received)?
             } {
-                Verdict::Keep => received.to_owned(),
-                Verdict::Rewrite(target) => {
+                LinkVerdict::Keep => received.to_owned(),
+                LinkVerdict::Rewrite(target) => {
                     let (old, new) = (display_path(received), display_path(&target));
                     stats.note(path, &format!("now links to {new} instead of {old}"))?;
                     target
                 }
-                Verdict::Outside => {
+                LinkVerdict::Outside => {
                     let target = display_path(received);
                     stats.note(
                         path,
@@ -207,10 +209,10 @@ impl<'a> Intake<'a> {
             };
             let create = || {
                 let parent = open(container_dir, stored.parent().unwrap_or(stored))?;
-                symlinkat(&target, &parent, &self.partial)?;
+                symlinkat(&target, &parent, &self.temp_prefix)?;
                 anyhow::Ok(renameat(
                     &parent,
-                    &self.partial,
+                    &self.temp_prefix,
                     &parent,
                     stored.file_name().unwrap_or_default(),
                 )?)
@@ -222,14 +224,14 @@ impl<'a> Intake<'a> {
 
     /// Creates the symlinks and sanitizes the git directories. `container_dir` is the directory
     /// that contains the tree.
-    pub fn finish(self, container_dir: &Dir, stats: &mut Tally) -> Result<()> {
+    pub fn finish(self, container_dir: &Dir, stats: &mut TransferStats) -> Result<()> {
         self.create_links(container_dir, stats)?;
         let is_directory = |path: &Path| self.directories.contains_key(path);
         let leads_to_directory =
             |from: &Path, to: &Path| passes_only_directories(from, to, &is_directory);
-        let context = Surroundings {
+        let context = GitContext {
             originals: &self.originals.git,
-            leads_to_directory: &leads_to_directory,
+            resolves_to_directory: &leads_to_directory,
         };
         // Subdirectories come first, because finishing a directory may rename them.
         for (stored, directory) in self.git.into_iter().rev() {

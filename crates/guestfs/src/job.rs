@@ -8,10 +8,10 @@ use agentguard_pve::id::Mac;
 
 use crate::compare::Compare;
 use crate::extract::Extract;
-use crate::listing::List;
+use crate::listing::ListJob;
 use crate::pack::Pack;
 use crate::patch::Patch;
-use crate::trust::Trust;
+use crate::trust::TrustConfig;
 use crate::unpack::Unpack;
 
 /// The user that `create --agent` creates. If it exists, it runs commands and owns the files that
@@ -29,7 +29,7 @@ pub enum NewOwner {
 
 /// A job for a worker.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Job {
+pub enum WorkerJob {
     /// Writes a tar stream.
     Pack(Pack),
     /// Reads a tar stream written by `Pack`.
@@ -42,21 +42,21 @@ pub enum Job {
     /// Extracts an arbitrary tar archive as the given user, or the default user.
     Extract(Extract, Option<String>),
     /// Writes a line of JSON for each entry of a tree.
-    List(List),
+    List(ListJob),
     /// Finds the commits made in these repositories since the given time.
     Commits(Vec<String>, i64),
     /// Finds the transcript directories of the given user, or the default user.
     Transcripts(Option<String>),
     /// Gives a copy a new identity, which is read from the socket as a [`NewIdentity`].
     Freshen,
-    Trust(Trust),
+    Trust(TrustConfig),
 }
 
 /// The request passed to a worker as its only argument.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Order {
+pub struct WorkerRequest {
     pub root: PathBuf,
-    pub job: Job,
+    pub job: WorkerJob,
 }
 
 /// The host keys and network interfaces of a new copy.

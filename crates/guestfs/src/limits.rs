@@ -21,7 +21,7 @@ const ENTRY_SIZE: u64 = 16 << 10;
 
 /// The size limits of a transfer.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Limits {
+pub struct TransferLimits {
     pub max_bytes: u64,
     /// The space that the transfer may use on the node's file system. `None` for a transfer into a
     /// guest.
@@ -30,7 +30,7 @@ pub struct Limits {
 
 /// The statistics of a transfer.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Tally {
+pub struct TransferStats {
     pub entries: u64,
     /// The total size, including holes in sparse files, and counting a file once for each hard
     /// link.
@@ -41,12 +41,16 @@ pub struct Tally {
     note_bytes: usize,
 }
 
-impl Tally {
+impl TransferStats {
     /// Counts an entry of `bytes` bytes, and fails if that exceeds a limit.
-    pub fn add(&mut self, bytes: u64, Limits { max_bytes, room }: Limits) -> Result<()> {
+    pub fn add(
+        &mut self,
+        bytes: u64,
+        TransferLimits { max_bytes, room }: TransferLimits,
+    ) -> Result<()> {
         self.entries += 1;
         self.bytes = self.bytes.saturating_add(bytes);
-        self.require_room(0)?;
+        self.check_entry_limit(0)?;
         ensure!(
             self.bytes <= max_bytes,
             "it is larger than {} MiB; copy a part of it, or raise --max-size",
@@ -60,7 +64,7 @@ impl Tally {
     }
 
     /// Fails if `more` additional entries would exceed [`MAX_ENTRIES`].
-    pub fn require_room(&self, more: usize) -> Result<()> {
+    pub fn check_entry_limit(&self, more: usize) -> Result<()> {
         ensure!(
             self.entries + more as u64 <= MAX_ENTRIES,
             "it has more than {MAX_ENTRIES} files; copy a part of it, or pack it into one archive first"

@@ -16,7 +16,7 @@ const MAX_WORK: u64 = 4 << 30;
 
 /// What to do with a symlink that is copied to the node.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Verdict {
+pub enum LinkVerdict {
     /// The target has the same meaning on the node, and stays inside the tree.
     Keep,
     /// The link resolves inside the tree only in the guest. This relative target points to the same
@@ -27,7 +27,7 @@ pub enum Verdict {
 }
 
 /// Resolves the symlinks of one tree. All paths are absolute paths in the guest.
-pub struct Resolver<'a> {
+pub struct LinkResolver<'a> {
     root: &'a Path,
     links: &'a HashMap<PathBuf, OsString>,
     is_directory: &'a dyn Fn(&Path) -> bool,
@@ -49,7 +49,7 @@ fn relative(from_directory: &Path, to: &Path) -> PathBuf {
     }
 }
 
-impl<'a> Resolver<'a> {
+impl<'a> LinkResolver<'a> {
     pub fn new(
         root: &'a Path,
         links: &'a HashMap<PathBuf, OsString>,
@@ -117,12 +117,12 @@ impl<'a> Resolver<'a> {
     }
 
     /// Decides what to do with the symlink at `link` that points to `target`.
-    pub fn judge(&self, link: &Path, target: &'a Path) -> Result<Verdict> {
+    pub fn judge(&self, link: &Path, target: &'a Path) -> Result<LinkVerdict> {
         let directory = link.parent().unwrap_or(link);
         Ok(match self.resolve(directory, target)? {
-            None => Verdict::Outside,
-            Some((_, true)) => Verdict::Keep,
-            Some((path, false)) => Verdict::Rewrite(relative(directory, &path)),
+            None => LinkVerdict::Outside,
+            Some((_, true)) => LinkVerdict::Keep,
+            Some((path, false)) => LinkVerdict::Rewrite(relative(directory, &path)),
         })
     }
 }
@@ -169,26 +169,26 @@ mod tests {
         let links = others
             .map(|(path, target)| (Path::new("/srv/app").join(path), target.into()))
             .into();
-        let resolver = Resolver::new("/srv/app".as_ref(), &links, &is_directory);
-        let rewrite = |target: &str| Verdict::Rewrite(target.into());
+        let resolver = LinkResolver::new("/srv/app".as_ref(), &links, &is_directory);
+        let rewrite = |target: &str| LinkVerdict::Rewrite(target.into());
         for (target, expected) in [
-            ("b", Verdict::Keep),
-            ("./b//missing/", Verdict::Keep),
-            ("b/../../x", Verdict::Keep),
-            ("../deep/x", Verdict::Keep),
-            ("up/x", Verdict::Keep),
+            ("b", LinkVerdict::Keep),
+            ("./b//missing/", LinkVerdict::Keep),
+            ("b/../../x", LinkVerdict::Keep),
+            ("../deep/x", LinkVerdict::Keep),
+            ("up/x", LinkVerdict::Keep),
             ("/srv/app/x", rewrite("../x")),
             ("/srv/app/a", rewrite(".")),
             ("../../app/a/b", rewrite("b")),
             ("../deep/../x", rewrite("x")),
             ("missing/../x", rewrite("x")),
             ("../own/x", rewrite("x")),
-            ("/etc/passwd", Verdict::Outside),
-            ("../..", Verdict::Outside),
-            ("up/..", Verdict::Outside),
-            ("../etc/passwd", Verdict::Outside),
-            ("/srv/application", Verdict::Outside),
-            ("../loop", Verdict::Outside),
+            ("/etc/passwd", LinkVerdict::Outside),
+            ("../..", LinkVerdict::Outside),
+            ("up/..", LinkVerdict::Outside),
+            ("../etc/passwd", LinkVerdict::Outside),
+            ("/srv/application", LinkVerdict::Outside),
+            ("../loop", LinkVerdict::Outside),
         ] {
             assert_eq!(
                 resolver

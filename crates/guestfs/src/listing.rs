@@ -10,23 +10,23 @@ use serde::{Deserialize, Serialize};
 use agentguard_plan::model::text::display_path;
 use agentguard_sys::dir::Dir;
 
-use crate::changes::{FileKind, Stamp};
+use crate::changes::{FileKind, InodeStamp};
 use crate::limits::{MAX_DEPTH, MAX_ENTRIES, MAX_PATH};
-use crate::walk::{Moment, Side};
+use crate::walk::{Timestamp, TreeEntry};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct List {
+pub struct ListJob {
     pub path: OsString,
     /// If set, only the entries that have changed since then are listed.
-    pub since: Option<Moment>,
+    pub since: Option<Timestamp>,
 }
 
 /// The metadata of each entry, keyed by [`display_path`].
-pub type Listing = BTreeMap<String, Stamp>;
+pub type InodeListing = BTreeMap<String, InodeStamp>;
 
 struct Lister<'a> {
-    since: Option<Moment>,
-    report: &'a mut dyn FnMut(String, Stamp) -> Result<()>,
+    since: Option<Timestamp>,
+    report: &'a mut dyn FnMut(String, InodeStamp) -> Result<()>,
     count: u64,
 }
 
@@ -35,8 +35,8 @@ impl Lister<'_> {
         let Ok(Some(stat)) = parent.stat(name) else {
             return Ok(());
         };
-        let side = Side { parent, name, stat };
-        let stamp = Stamp {
+        let side = TreeEntry { parent, name, stat };
+        let stamp = InodeStamp {
             kind: side.kind(),
             mode: stat.st_mode,
             inode: stat.st_ino,
@@ -72,7 +72,7 @@ impl Lister<'_> {
 
 /// Reports the entry at the job's path and all entries below it. Reports nothing if the path does
 /// not exist.
-pub fn list(job: &List, report: &mut dyn FnMut(String, Stamp) -> Result<()>) -> Result<()> {
+pub fn list(job: &ListJob, report: &mut dyn FnMut(String, InodeStamp) -> Result<()>) -> Result<()> {
     let path = Path::new(&job.path);
     let Ok(real) = path.canonicalize() else {
         return Ok(());

@@ -10,13 +10,13 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::{Result, bail, ensure};
 use rustix::fs::FileType;
 
-use agentguard_plan::model::text::{display_path, shell_word};
+use agentguard_plan::model::text::{display_path, shell_quote};
 use agentguard_sys::dir::{Dir, type_of};
 
 use crate::git;
 use crate::git_formats::{pointer_target, settings};
 use crate::limits::MAX_ENTRIES;
-use crate::saved::{MAX_GIT_BYTES, Saved};
+use crate::saved::{MAX_GIT_BYTES, SavedEntry};
 
 /// The trusted originals of the trees copied into a guest. Each collection is keyed by the path in
 /// the guest.
@@ -24,7 +24,7 @@ use crate::saved::{MAX_GIT_BYTES, Saved};
 pub struct Originals {
     pub links: BTreeMap<PathBuf, OsString>,
     /// The entries that make git run a program or use another directory.
-    pub git: BTreeMap<PathBuf, Saved>,
+    pub git: BTreeMap<PathBuf, SavedEntry>,
     /// The included files and hook directories in the tree that a repository's configuration names, even if they
     /// do not exist. Those that exist are in `git` too.
     pub referenced: BTreeSet<PathBuf>,
@@ -35,7 +35,7 @@ pub struct Originals {
     pub stale: BTreeSet<String>,
 }
 
-struct Scanner<'a> {
+struct OriginalsScanner<'a> {
     originals: &'a mut Originals,
     node_root: &'a Path,
     guest_root: &'a Path,
@@ -56,7 +56,7 @@ fn normalize(path: &Path) -> Option<PathBuf> {
     Some(normal)
 }
 
-impl Scanner<'_> {
+impl OriginalsScanner<'_> {
     /// Refuses a repository that needs files outside the tree, because git would not work in the guest.
     fn require_inside(&self, directory: &Path, targets: &[&Path]) -> Result<()> {
         let Some(target) = targets
@@ -76,7 +76,7 @@ impl Scanner<'_> {
              copy a clone of the committed work instead: git clone --no-local {} DIR",
             display_path(&name(repositories.first())),
             display_path(target),
-            shell_word(&name(repositories.last()).to_string_lossy())
+            shell_quote(&name(repositories.last()).to_string_lossy())
         )
     }
 
@@ -86,9 +86,9 @@ impl Scanner<'_> {
         if name != ".git" && !is_alternates {
             return Ok(());
         }
-        match Saved::read(parent, name, &mut { self.budget })? {
-            Some(Saved::Link(target)) => self.require_inside(directory, &[target.as_ref()]),
-            Some(Saved::File { content, .. }) if is_alternates => {
+        match SavedEntry::read(parent, name, &mut { self.budget })? {
+            Some(SavedEntry::Link(target)) => self.require_inside(directory, &[target.as_ref()]),
+            Some(SavedEntry::File { content, .. }) if is_alternates => {
                 let lines = content
                     .split(|byte| *byte == b'\n')
                     .filter(|line| !line.starts_with(b"#"));
@@ -97,7 +97,7 @@ impl Scanner<'_> {
                     .collect();
                 self.require_inside(directory.parent().unwrap_or(directory), &targets)
             }
-            Some(Saved::File { content, .. }) => {
+            Some(SavedEntry::File { content, .. }) => {
                 self.require_inside(directory, pointer_target(&content).as_slice())
             }
             _ => Ok(()),
@@ -131,7 +131,7 @@ impl Scanner<'_> {
         let Ok(parent) = Dir::open(on_node.parent().unwrap_or(&on_node)) else {
             return Ok(());
         };
-        let saved = Saved::read(
+        let saved = SavedEntry::read(
             &parent,
             path.file_name().unwrap_or_default(),
             &mut self.budget,
@@ -143,12 +143,12 @@ impl Scanner<'_> {
     }
 
     /// Protects what a control file refers to. A guest could otherwise make even `git status` run its code.
-    fn follow_references(&mut self, path: &Path, saved: &Saved) -> Result<()> {
+    fn follow_references(&mut self, path: &Path, saved: &SavedEntry) -> Result<()> {
         let directory = path.parent().unwrap_or(path);
         let settings = match saved {
-            Saved::Link(target) => return self.protect(&directory.join(target)),
-            Saved::File { content, .. } => settings(content),
-            Saved::Directory { .. } => return Ok(()),
+            SavedEntry::Link(target) => return self.protect(&directory.join(target)),
+            SavedEntry::File { content, .. } => settings(content),
+            SavedEntry::Directory { .. } => return Ok(()),
         };
         let worktree = settings
             .iter()
@@ -184,7 +184,7 @@ impl Scanner<'_> {
         let in_guest = self.guest_root.join(path);
         let is_pointer = git::is_dot_git(name) && kind != FileType::Directory;
         if is_pointer || (is_in_git_directory && git::is_control_file(name)) {
-            let saved = Saved::read(parent, name, &mut self.budget)?;
+            let saved = SavedEntry::read(parent, name, &mut self.budget)?;
             if let Some(saved) = saved.as_ref().filter(|_| !is_pointer) {
                 self.follow_references(path, saved)?;
             }
@@ -227,7 +227,7 @@ impl Originals {
             "it is the node's root directory"
         );
         let parent = Dir::open(real.parent().unwrap_or(&real))?;
-        let mut scanner = Scanner {
+        let mut scanner = OriginalsScanner {
             originals: self,
             node_root,
             guest_root,

@@ -15,8 +15,8 @@ use tar::{Builder, EntryType, Header};
 use agentguard_plan::model::text::display_path;
 use agentguard_sys::dir::{Dir, type_of};
 
-use crate::limits::{Limits, MAX_DEPTH, MAX_ENTRIES, MAX_PATH, Tally};
-use crate::walk::{Moment, Side};
+use crate::limits::{MAX_DEPTH, MAX_ENTRIES, MAX_PATH, TransferLimits, TransferStats};
+use crate::walk::{Timestamp, TreeEntry};
 
 /// The name of the top entry in the stream. The receiver chooses the real name.
 pub const TOP: &str = "top";
@@ -27,15 +27,15 @@ const MAX_SHORT_LINK: usize = 100;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Pack {
     pub path: OsString,
-    pub limits: Limits,
+    pub limits: TransferLimits,
     /// The name of the top entry, if the stream is for another program. Such a stream has no setuid or setgid bits.
     pub export_as: Option<OsString>,
     /// If set, only the files that have changed since then are included.
-    pub since: Option<Moment>,
+    pub since: Option<Timestamp>,
 }
 
 impl Pack {
-    pub fn new(path: &Path, limits: Limits) -> Self {
+    pub fn new(path: &Path, limits: TransferLimits) -> Self {
         Self {
             path: path.into(),
             limits,
@@ -49,13 +49,13 @@ struct Packer<'a, W: Write> {
     job: &'a Pack,
     /// The output archive, or `None` when only measuring.
     archive: Option<Builder<W>>,
-    tally: Tally,
+    stats: TransferStats,
 }
 
 /// An entry's path in the stream, and its source path for use in messages.
-struct Paths {
+struct EntryPaths {
     packed: PathBuf,
-    own: PathBuf,
+    source: PathBuf,
 }
 
 /// Appends a link with exactly this target. `Builder::append_link` would normalize it.
@@ -95,9 +95,9 @@ impl<W: Write> Packer<'_, W> {
         header
     }
 
-    fn file(&mut self, parent: &Dir, name: &OsStr, stat: &Stat, paths: &Paths) -> Result<()> {
+    fn file(&mut self, parent: &Dir, name: &OsStr, stat: &Stat, paths: &EntryPaths) -> Result<()> {
         let size = stat.st_size.try_into()?;
-        self.tally.add(size, self.job.limits)?;
+        self.stats.add(size, self.job.limits)?;
         let mut header = self.header(stat, EntryType::Regular);
         let Some(archive) = &mut self.archive else {
             return Ok(());
@@ -112,46 +112,46 @@ impl<W: Write> Packer<'_, W> {
         )?;
         let version = |stat: &Stat| (stat.st_ino, stat.st_size, stat.st_ctime, stat.st_ctime_nsec);
         if version(&fstat(&file)?) != version(stat) {
-            self.tally.note(
-                &paths.own,
+            self.stats.note(
+                &paths.source,
                 "changed while it was copied, so the copy may be inconsistent",
             )?;
         }
         Ok(())
     }
 
-    fn directory(&mut self, dir: &Dir, stat: &Stat, paths: &Paths) -> Result<()> {
-        self.tally.add(0, self.job.limits)?;
+    fn directory(&mut self, dir: &Dir, stat: &Stat, paths: &EntryPaths) -> Result<()> {
+        self.stats.add(0, self.job.limits)?;
         let mut header = self.header(stat, EntryType::Directory);
         if let Some(archive) = &mut self.archive {
             archive.append_data(&mut header, &paths.packed, io::empty())?;
         }
         if [PROC_SUPER_MAGIC, SYSFS_MAGIC].contains(&fstatfs(dir)?.filesystem_type()) {
             return self
-                .tally
-                .note(&paths.own, "was left empty: it holds no real files");
+                .stats
+                .note(&paths.source, "was left empty: it holds no real files");
         }
         ensure!(
             paths.packed.iter().count() <= MAX_DEPTH,
             "it is more than {MAX_DEPTH} directories deep"
         );
         let names = dir.names(MAX_ENTRIES as usize)?;
-        self.tally.require_room(names.len())?;
+        self.stats.check_entry_limit(names.len())?;
         for name in &names {
             self.entry(
                 dir,
                 name,
-                &Paths {
+                &EntryPaths {
                     packed: paths.packed.join(name),
-                    own: paths.own.join(name),
+                    source: paths.source.join(name),
                 },
             )?;
         }
         Ok(())
     }
 
-    fn entry(&mut self, parent: &Dir, name: &OsStr, paths: &Paths) -> Result<()> {
-        let failed = || format!("cannot read {}", display_path(&paths.own));
+    fn entry(&mut self, parent: &Dir, name: &OsStr, paths: &EntryPaths) -> Result<()> {
+        let failed = || format!("cannot read {}", display_path(&paths.source));
         let Some(stat) = parent.stat(name).with_context(failed)? else {
             return Ok(());
         };
@@ -169,7 +169,7 @@ impl<W: Write> Packer<'_, W> {
             _ if self
                 .job
                 .since
-                .is_some_and(|since| Side { parent, name, stat }.changed_at() < since) =>
+                .is_some_and(|since| TreeEntry { parent, name, stat }.changed_at() < since) =>
             {
                 Ok(())
             }
@@ -181,7 +181,7 @@ impl<W: Write> Packer<'_, W> {
                 }
             }),
             FileType::Symlink => {
-                self.tally.add(0, self.job.limits)?;
+                self.stats.add(0, self.job.limits)?;
                 let header = self.header(&stat, EntryType::Symlink);
                 let Some(archive) = &mut self.archive else {
                     return Ok(());
@@ -195,11 +195,11 @@ impl<W: Write> Packer<'_, W> {
                 )?)
             }
             _ => {
-                self.tally.note(
-                    &paths.own,
+                self.stats.note(
+                    &paths.source,
                     "was left out: it is a pipe, a socket or a device",
                 )?;
-                self.tally.add(0, self.job.limits)
+                self.stats.add(0, self.job.limits)
             }
         }
     }
@@ -218,37 +218,37 @@ impl<W: Write> Packer<'_, W> {
         self.entry(
             &parent,
             name,
-            &Paths {
+            &EntryPaths {
                 packed,
-                own: given.into(),
+                source: given.into(),
             },
         )
     }
 }
 
 /// Measures the tree without packing it. Fails if it exceeds a limit.
-pub fn measure(job: &Pack) -> Result<Tally> {
+pub fn measure(job: &Pack) -> Result<TransferStats> {
     let mut packer = Packer::<io::Sink> {
         job,
         archive: None,
-        tally: Tally::default(),
+        stats: TransferStats::default(),
     };
     packer.top()?;
-    Ok(packer.tally)
+    Ok(packer.stats)
 }
 
 /// Writes the tree to `output` as a tar stream. Writes nothing if it exceeds a limit.
-pub fn pack(job: &Pack, output: impl Write) -> Result<Tally> {
+pub fn pack(job: &Pack, output: impl Write) -> Result<TransferStats> {
     measure(job)?;
     let archive = Builder::new(io::BufWriter::with_capacity(256 << 10, output));
     let mut packer = Packer {
         job,
         archive: Some(archive),
-        tally: Tally::default(),
+        stats: TransferStats::default(),
     };
     packer.top()?;
     if let Some(archive) = packer.archive {
         archive.into_inner()?.flush()?;
     }
-    Ok(packer.tally)
+    Ok(packer.stats)
 }

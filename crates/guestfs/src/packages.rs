@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 
-use agentguard_plan::model::text::plain;
+use agentguard_plan::model::text::sanitize;
 use agentguard_sys::dir::{Dir, read_up_to};
 
 use crate::changes::PackageChange;
@@ -118,10 +118,10 @@ pub fn changed(roots: [&Dir; 2]) -> Vec<PackageChange> {
         .filter(|key| old.get(key) != new.get(key))
         .collect();
     let change = |key: &(&'static str, String)| {
-        let [from, to] = [&old, &new].map(|side| side.get(key).map(|version| plain(version)));
+        let [from, to] = [&old, &new].map(|side| side.get(key).map(|version| sanitize(version)));
         PackageChange {
             manager: key.0.into(),
-            name: plain(&key.1),
+            name: sanitize(&key.1),
             from,
             to,
         }

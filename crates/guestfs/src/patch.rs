@@ -15,12 +15,12 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use similar::TextDiff;
 
-use agentguard_plan::model::text::{display_path, join, plain_line};
+use agentguard_plan::model::text::{display_path, escape_line, join};
 use agentguard_sys::dir::{Dir, read_up_to};
 
-use crate::changes::{FileKind, Verb};
+use crate::changes::{ChangeKind, FileKind};
 use crate::git;
-use crate::walk::{Difference, Side, walk};
+use crate::walk::{Difference, TreeEntry, walk};
 
 /// The size above which a file is encoded in the binary format instead of being compared line by
 /// line.
@@ -48,7 +48,7 @@ struct Blob {
 
 impl Blob {
     /// Returns None for a directory or a special file, which git does not track.
-    fn read(side: Option<Side>) -> io::Result<Option<Self>> {
+    fn read(side: Option<TreeEntry>) -> io::Result<Option<Self>> {
         let Some(side) = side else { return Ok(None) };
         Ok(match side.kind() {
             FileKind::File => Some(Self {
@@ -157,7 +157,7 @@ fn write_change(
         && contents
             .iter()
             .all(|content| str::from_utf8(content).is_ok_and(|text| !has_bare_return(text)))
-        && hunks.lines().all(|line| plain_line(line) == line);
+        && hunks.lines().all(|line| escape_line(line) == line);
     // `git apply` rejects a whole patch that has a path in a git directory.
     let is_applicable = !path.iter().any(git::is_dot_git);
     if !is_literal || !is_applicable {
@@ -169,7 +169,7 @@ fn write_change(
         writeln!(output, "# {} ({remark})", display_path(path))?;
         hunks
             .split_terminator('\n')
-            .try_for_each(|line| writeln!(output, "# {}", plain_line(line)))?;
+            .try_for_each(|line| writeln!(output, "# {}", escape_line(line)))?;
     }
     let is_same = contents[0] == contents[1];
     if !is_applicable || (is_same && old.map(|blob| blob.mode) == new.map(|blob| blob.mode)) {
@@ -218,7 +218,7 @@ fn write_difference(
 ) -> io::Result<bool> {
     let mut remarks = difference.details.clone();
     let blobs = match (Blob::read(difference.old), Blob::read(difference.new)) {
-        _ if difference.verb == Verb::Unread => None,
+        _ if difference.verb == ChangeKind::Unread => None,
         (Ok(old), Ok(new)) => Some([old, new]),
         (Err(error), _) | (_, Err(error)) => {
             remarks.push(format!("not shown: {error}"));
@@ -227,10 +227,10 @@ fn write_difference(
     };
     if !remarks.is_empty() || matches!(blobs, None | Some([None, None])) {
         let verb = match difference.verb {
-            Verb::Added => "added",
-            Verb::Removed => "removed",
-            Verb::Changed => "changed",
-            Verb::Unread => "could not read",
+            ChangeKind::Added => "added",
+            ChangeKind::Removed => "removed",
+            ChangeKind::Changed => "changed",
+            ChangeKind::Unread => "could not read",
         };
         let remarks = if remarks.is_empty() {
             String::new()

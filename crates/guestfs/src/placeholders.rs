@@ -5,31 +5,31 @@ use std::time::Duration;
 use agentguard_guard::node::container::lxc::Init;
 use agentguard_guard::node::log::journal;
 use agentguard_guard::node::proxmox::pmxcfs;
-use agentguard_plan::model::event::Kind;
+use agentguard_plan::model::event::EventKind;
 use agentguard_pve::id::Vmid;
 use agentguard_sys::run;
 
 use crate::ask;
-use crate::trust::Trust;
+use crate::trust::TrustConfig;
 use crate::view::View;
 
 /// Limits the write, because a guest could otherwise stall a policy change by making its file
 /// system hang.
-const WRITING: Duration = Duration::from_secs(5);
+const WRITE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Writes the placeholders and the certificate into the guest. A failure is only logged, because a
 /// guest with a full disk must still get its proxy.
-pub fn tell_guest(vmid: Vmid, init: Init, trust: Trust) {
+pub fn update_guest(vmid: Vmid, init: Init, trust: TrustConfig) {
     let write = move || {
-        ask::trust(
+        ask::install_trust(
             &View::inside(init, &pmxcfs::container(vmid)?.current)?.tree,
             trust,
         )
     };
-    if let Err(error) = run::within(WRITING, write).flatten() {
+    if let Err(error) = run::with_timeout(WRITE_TIMEOUT, write).flatten() {
         journal::record(
             vmid,
-            Kind::Policy,
+            EventKind::Policy,
             &format!("its placeholders are not up to date: {error:#}"),
         );
     }

@@ -18,7 +18,7 @@ pub const MAX_GIT_BYTES: u64 = 64 << 20;
 
 /// A small file, link or directory tree in memory.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Saved {
+pub enum SavedEntry {
     File {
         mode: u32,
         content: Vec<u8>,
@@ -26,11 +26,11 @@ pub enum Saved {
     Link(OsString),
     Directory {
         mode: u32,
-        entries: BTreeMap<OsString, Saved>,
+        entries: BTreeMap<OsString, SavedEntry>,
     },
 }
 
-impl Saved {
+impl SavedEntry {
     /// Reads an entry recursively, and subtracts its size from `budget`. Returns `None` if it is
     /// missing or is a special file.
     pub fn read(parent: &Dir, name: &OsStr, budget: &mut u64) -> Result<Option<Self>> {

@@ -10,13 +10,13 @@ use rustix::fs::{Mode, OFlags};
 use agentguard_guard::node::paths::LIB;
 use agentguard_sys::files::private_dir;
 
-use crate::transfer::room_at;
+use crate::transfer::usable_space_at;
 
 pub struct Spool {
     /// An unnamed file, which is deleted however the process exits.
     pub file: File,
     /// The number of bytes that may be written to the file.
-    pub room: u64,
+    pub capacity: u64,
 }
 
 impl Spool {
@@ -30,7 +30,7 @@ impl Spool {
         .with_context(|| format!("cannot create a temporary file in {LIB}"))?;
         Ok(Self {
             file: file.into(),
-            room: room_at(&directory)?,
+            capacity: usable_space_at(&directory)?,
         })
     }
 

@@ -12,18 +12,18 @@ use std::process::Command;
 use proptest::prelude::*;
 use tempfile::TempDir;
 
-use agentguard_plan::model::text::plain_line;
+use agentguard_plan::model::text::escape_line;
 use agentguard_plan::testing::samples::seeded;
 use agentguard_sys::dir::Dir;
 
-use crate::limits::Limits;
+use crate::limits::TransferLimits;
 use crate::originals::Originals;
 use crate::pack::{Pack, pack};
 use crate::patch::{self, Patch};
-use crate::saved::Saved;
-use crate::unpack::{Owner, Unpack, unpack, unpack_on_node};
+use crate::saved::SavedEntry;
+use crate::unpack::{FileOwnership, Unpack, unpack, unpack_on_node};
 
-const LIMITS: Limits = Limits {
+const LIMITS: TransferLimits = TransferLimits {
     max_bytes: 1 << 30,
     room: None,
 };
@@ -31,7 +31,7 @@ const LIMITS: Limits = Limits {
 const IN_GUEST: &str = "/srv/app";
 
 /// A temporary directory with the trees `in`, `guest` and `out`.
-struct Trip {
+struct RoundTrip {
     directory: TempDir,
     originals: Originals,
 }
@@ -42,7 +42,7 @@ fn stream(path: &Path) -> Vec<u8> {
     stream
 }
 
-impl Trip {
+impl RoundTrip {
     fn new() -> Self {
         Self {
             directory: tempfile::tempdir().unwrap(),
@@ -84,7 +84,8 @@ impl Trip {
 
     fn copy_in(&mut self) -> anyhow::Result<()> {
         self.originals.add(&self.path("in"), IN_GUEST.as_ref())?;
-        let owner = Owner::Guest(nix::unistd::geteuid().into(), nix::unistd::getegid().into());
+        let owner =
+            FileOwnership::Guest(nix::unistd::geteuid().into(), nix::unistd::getegid().into());
         unpack(&self.job("guest"), owner, &stream(&self.path("in"))[..]).map(drop)
     }
 
@@ -97,8 +98,8 @@ impl Trip {
         self.receive(&stream(&self.path("guest"))).unwrap()
     }
 
-    fn tree(&self, name: &str) -> Saved {
-        Saved::read(&Dir::open(self.path("")).unwrap(), name.as_ref(), &mut {
+    fn tree(&self, name: &str) -> SavedEntry {
+        SavedEntry::read(&Dir::open(self.path("")).unwrap(), name.as_ref(), &mut {
             u64::MAX
         })
         .unwrap()
@@ -109,7 +110,7 @@ impl Trip {
 fn any_tree(
     names: &'static [&'static [u8]],
     modes: &'static [u32],
-) -> impl Strategy<Value = Saved> {
+) -> impl Strategy<Value = SavedEntry> {
     let name = move || prop::sample::select(names).prop_map(|name| OsString::from_vec(name.into()));
     let target_parts: &[&[u8]] = &[
         b"..",
@@ -131,10 +132,10 @@ fn any_tree(
     };
     let leaf = prop_oneof![
         3 => (prop::sample::select(modes), joined(content_parts, 0..5))
-            .prop_map(|(mode, content)| Saved::File { mode, content }),
-        1 => joined(target_parts, 1..6).prop_map(|target| Saved::Link(OsString::from_vec(target))),
+            .prop_map(|(mode, content)| SavedEntry::File { mode, content }),
+        1 => joined(target_parts, 1..6).prop_map(|target| SavedEntry::Link(OsString::from_vec(target))),
     ];
-    let directory = move |entries: BTreeMap<_, _>| Saved::Directory {
+    let directory = move |entries: BTreeMap<_, _>| SavedEntry::Directory {
         mode: modes[0],
         entries,
     };
@@ -162,15 +163,15 @@ const GIT_NAMES: &[&[u8]] = &[
 const PLAIN_NAMES: &[&[u8]] = &[b"a", b"b", b"c d", b"\"q\\", b"\n\xe9\x1b"];
 
 /// Removes empty directories, which a patch cannot represent.
-fn without_empty_directories(tree: Saved) -> Option<Saved> {
-    let Saved::Directory { mode, entries } = tree else {
+fn without_empty_directories(tree: SavedEntry) -> Option<SavedEntry> {
+    let SavedEntry::Directory { mode, entries } = tree else {
         return Some(tree);
     };
     let entries: BTreeMap<_, _> = entries
         .into_iter()
         .filter_map(|(name, entry)| Some((name, without_empty_directories(entry)?)))
         .collect();
-    (!entries.is_empty()).then_some(Saved::Directory { mode, entries })
+    (!entries.is_empty()).then_some(SavedEntry::Directory { mode, entries })
 }
 
 /// Returns the path of a control file that git would use, or of a symlink that points outside the
@@ -205,7 +206,7 @@ proptest! {
 
     #[test]
     fn an_untouched_tree_comes_back_identical(tree in any_tree(GIT_NAMES, &[0o775, 0o644, 0o664, 0o600, 0o777])) {
-        let mut trip = Trip::new();
+        let mut trip = RoundTrip::new();
         tree.write(&Dir::open(trip.path("")).unwrap(), "in".as_ref()).unwrap();
         if let Err(error) = trip.copy_in() {
             prop_assert!(error.to_string().contains("is a worktree"), "{error:#}");
@@ -217,7 +218,7 @@ proptest! {
 
     #[test]
     fn no_tree_from_a_guest_is_dangerous(tree in any_tree(GIT_NAMES, &[0o755, 0o644])) {
-        let trip = Trip::new();
+        let trip = RoundTrip::new();
         tree.write(&Dir::open(trip.path("")).unwrap(), "guest".as_ref()).unwrap();
         let notes = trip.copy_out();
         let out = trip.path("out").canonicalize().unwrap();
@@ -234,18 +235,18 @@ proptest! {
         old in any_tree(PLAIN_NAMES, &[0o755, 0o644]),
         new in any_tree(PLAIN_NAMES, &[0o755, 0o644]),
     ) {
-        let trip = Trip::new();
+        let trip = RoundTrip::new();
         let holder = Dir::open(trip.path("")).unwrap();
         let [old, new] = [old, new].map(without_empty_directories);
         for (name, tree) in [("old", &old), ("new", &new)] {
-            let empty = Saved::Directory { mode: 0o755, entries: BTreeMap::new() };
+            let empty = SavedEntry::Directory { mode: 0o755, entries: BTreeMap::new() };
             tree.as_ref().unwrap_or(&empty).write(&holder, name.as_ref()).unwrap();
         }
         let roots = ["old", "new"].map(|name| Dir::open(trip.path(name)).unwrap());
         let mut text = Vec::new();
         let job = Patch { path: "/".into(), has_binary_data: true };
         prop_assert_eq!(patch::write([&roots[0], &roots[1]], &job, &mut text).unwrap(), None);
-        prop_assert!(str::from_utf8(&text).unwrap().lines().all(|line| plain_line(line) == line));
+        prop_assert!(str::from_utf8(&text).unwrap().lines().all(|line| escape_line(line) == line));
         fs::write(trip.path("patch"), &text).unwrap();
         trip.shell("umask 022; cd old; git apply --allow-empty --whitespace=nowarn ../patch || { cat ../patch >&2; false; }");
         prop_assert_eq!(without_empty_directories(trip.tree("old")), new);
@@ -257,7 +258,7 @@ const SUPERPROJECT: &str = "git init -q --object-format=sha256 lib; echo old >li
 
 #[test]
 fn a_repository_with_a_submodule_keeps_working_and_gets_its_own_config_back() {
-    let mut trip = Trip::new();
+    let mut trip = RoundTrip::new();
     trip.shell(SUPERPROJECT);
     trip.copy_in().unwrap();
     trip.shell(
@@ -276,7 +277,7 @@ fn a_repository_with_a_submodule_keeps_working_and_gets_its_own_config_back() {
 
 #[test]
 fn a_repository_that_the_guest_made_is_usable_without_its_config() {
-    let trip = Trip::new();
+    let trip = RoundTrip::new();
     trip.shell(&format!("{SUPERPROJECT}; cd ..; mv in guest"));
     trip.copy_out();
     assert_eq!(
@@ -292,7 +293,7 @@ fn a_repository_that_needs_files_outside_the_tree_is_refused() {
         "git clone -q --shared app in",
         "mkdir in; ln -s ../app/.git in/.git",
     ] {
-        let mut trip = Trip::new();
+        let mut trip = RoundTrip::new();
         trip.shell(&format!(
             "git init -q app; git -C app commit -q --allow-empty -m one; {script}"
         ));
@@ -309,7 +310,7 @@ fn a_repository_that_needs_files_outside_the_tree_is_refused() {
 #[test]
 fn the_order_of_the_stream_does_not_matter_for_sanitizing() {
     for names in [["HEAD", "config"], ["config", "HEAD"]] {
-        let trip = Trip::new();
+        let trip = RoundTrip::new();
         let mut archive = tar::Builder::new(Vec::new());
         archive.append_dir("top", trip.path("")).unwrap();
         fs::write(trip.path("file"), "text").unwrap();
@@ -325,7 +326,7 @@ fn the_order_of_the_stream_does_not_matter_for_sanitizing() {
 
 #[test]
 fn an_original_link_or_mode_does_not_cover_a_changed_one() {
-    let mut trip = Trip::new();
+    let mut trip = RoundTrip::new();
     fs::create_dir(trip.path("in")).unwrap();
     symlink("/etc", trip.path("in/link")).unwrap();
     fs::write(trip.path("in/file"), "").unwrap();
@@ -355,7 +356,7 @@ fn what_the_restored_config_refers_to_is_restored_too() {
         "mv .husky evil; ln -s evil .husky; echo 'touch $HOME/hacked' >evil/_/post-index-change; chmod +x evil/_/*",
         "ln -s config .git/COMMIT_EDITMSG; printf '[core]\\nfsmonitor = touch $HOME/hacked\\n' >message",
     ] {
-        let mut trip = Trip::new();
+        let mut trip = RoundTrip::new();
         trip.shell(
             "git init -q in; cd in; mkdir -p .husky/_; touch message; git config core.hooksPath .husky/_
              git config include.path ../shared.config",
@@ -377,7 +378,7 @@ fn an_index_is_set_aside_only_if_a_path_leaves_the_work_tree() {
             "s,xx/file,../file,",
             "s,yyyy/config,.git/config,",
         ] {
-            let trip = Trip::new();
+            let trip = RoundTrip::new();
             trip.shell(&format!(
                 "git init -q --object-format={format} guest; cd guest; mkdir xx yyyy; touch xx/file xx/film yyyy/config z
                  git add xx yyyy; git add -N z; git update-index --index-version {version}; LC_ALL=C sed -i '{forgery}' .git/index"
@@ -397,7 +398,7 @@ fn an_index_is_set_aside_only_if_a_path_leaves_the_work_tree() {
 
 #[test]
 fn a_directory_called_head_does_not_make_a_repository_and_deleted_hooks_come_back() {
-    let mut trip = Trip::new();
+    let mut trip = RoundTrip::new();
     trip.shell("git init -q in; mkdir -p in/src/HEAD in/src/hooks in/shared; touch in/src/head; chmod 2775 in/shared");
     trip.copy_in().unwrap();
     trip.shell(

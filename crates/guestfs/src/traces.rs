@@ -3,7 +3,7 @@
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
-use agentguard_plan::model::text::plain;
+use agentguard_plan::model::text::sanitize;
 use agentguard_sys::dir::Dir;
 
 use crate::changes::Commit;
@@ -53,8 +53,8 @@ pub fn commits(root: &Dir, repository: &str, since: i64) -> Vec<Commit> {
     recent
         .map(|(_, id, subject)| Commit {
             repository: repository.into(),
-            id: plain(id),
-            subject: plain(subject),
+            id: sanitize(id),
+            subject: sanitize(subject),
         })
         .collect()
 }

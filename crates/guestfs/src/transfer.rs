@@ -8,25 +8,25 @@ use anyhow::{Context, Result, bail};
 use rustix::fs::statvfs;
 
 use crate::extract::Extract;
-use crate::job::{Job, NewOwner};
-use crate::limits::{Limits, Tally};
+use crate::job::{NewOwner, WorkerJob};
+use crate::limits::{TransferLimits, TransferStats};
 use crate::originals::Originals;
 use crate::pack::{Pack, pack};
 use crate::unpack::{Unpack, unpack_on_node};
-use crate::walk::Moment;
+use crate::walk::Timestamp;
 use crate::worker::{Tree, Worker};
 
 /// The source or destination of a transfer: a path in a guest's tree, or on the node if `tree` is
 /// `None`.
-pub struct Place<'a> {
+pub struct TransferEndpoint<'a> {
     pub tree: Option<&'a Tree>,
     pub path: &'a Path,
 }
 
 /// The parameters of a transfer.
 pub struct Transfer<'a> {
-    pub from: Place<'a>,
-    pub to: Place<'a>,
+    pub from: TransferEndpoint<'a>,
+    pub to: TransferEndpoint<'a>,
     /// The name to create inside `to` if that is a directory. If `None`, `to` is the destination
     /// itself.
     pub name: Option<OsString>,
@@ -42,7 +42,7 @@ pub struct Transfer<'a> {
 
 /// Returns the number of bytes that can be written at `path` on the node while keeping 5% of the
 /// file system free.
-pub fn room_at(path: &Path) -> Result<u64> {
+pub fn usable_space_at(path: &Path) -> Result<u64> {
     let path = std::path::absolute(path)?;
     let space = statvfs(
         path.ancestors()
@@ -57,7 +57,10 @@ pub fn room_at(path: &Path) -> Result<u64> {
 
 /// Combines the results of the sender and the receiver. When one side fails, the other only sees a
 /// closed stream, so this picks the error that names the cause.
-fn both(sent: Result<Tally>, received: Result<Tally>) -> Result<Tally> {
+fn combine_results(
+    sent: Result<TransferStats>,
+    received: Result<TransferStats>,
+) -> Result<TransferStats> {
     let is_closed = |error: &anyhow::Error| {
         let text = format!("{error:#}");
         text.contains("Broken pipe") || text.contains("Connection reset")
@@ -72,11 +75,16 @@ fn both(sent: Result<Tally>, received: Result<Tally>) -> Result<Tally> {
     }
 }
 
-fn receive(tree: &Tree, sending: Pack, receiving: &Unpack, originals: &Originals) -> Result<Tally> {
+fn receive(
+    tree: &Tree,
+    sending: Pack,
+    receiving: &Unpack,
+    originals: &Originals,
+) -> Result<TransferStats> {
     let source = PathBuf::from(&sending.path);
-    let sender = Worker::start(tree, Job::Pack(sending))?;
+    let sender = Worker::start(tree, WorkerJob::Pack(sending))?;
     let received = unpack_on_node(receiving, &source, originals, &sender.socket);
-    both(sender.finish(), received)
+    combine_results(sender.finish(), received)
 }
 
 /// Copies the files below `from` that have changed since `since` to the new directory `to` on the
@@ -85,12 +93,12 @@ pub fn fetch_recent(
     tree: &Tree,
     from: &Path,
     to: &Path,
-    since: Moment,
+    since: Timestamp,
     max_bytes: u64,
-) -> Result<Tally> {
-    let limits = Limits {
+) -> Result<TransferStats> {
+    let limits = TransferLimits {
         max_bytes,
-        room: Some(room_at(to)?.min(2 * max_bytes)),
+        room: Some(usable_space_at(to)?.min(2 * max_bytes)),
     };
     let receiving = Unpack {
         path: to.into(),
@@ -114,12 +122,12 @@ pub fn export(
     tree: &Tree,
     path: &Path,
     name: OsString,
-    limits: Limits,
+    limits: TransferLimits,
     output: &mut dyn Write,
-) -> Result<Tally> {
+) -> Result<TransferStats> {
     let sender = Worker::start(
         tree,
-        Job::Pack(Pack {
+        WorkerJob::Pack(Pack {
             export_as: Some(name),
             ..Pack::new(path, limits)
         }),
@@ -135,15 +143,15 @@ pub fn import(
     user: Option<&str>,
     max_bytes: u64,
     mut input: impl Read,
-) -> Result<Tally> {
+) -> Result<TransferStats> {
     let job = Extract {
         path: path.into(),
-        limits: Limits {
+        limits: TransferLimits {
             max_bytes,
             room: None,
         },
     };
-    let receiver = Worker::start(tree, Job::Extract(job, user.map(String::from)))?;
+    let receiver = Worker::start(tree, WorkerJob::Extract(job, user.map(String::from)))?;
     let sent = io::copy(&mut input, &mut &receiver.socket);
     let stats = receiver.finish()?;
     sent.context("cannot pass on the archive")?;
@@ -151,7 +159,7 @@ pub fn import(
 }
 
 /// Copies a file or a tree. At least one side must be in a guest.
-pub fn transfer(job: Transfer) -> Result<Tally> {
+pub fn transfer(job: Transfer) -> Result<TransferStats> {
     let Transfer {
         from,
         to,
@@ -161,9 +169,13 @@ pub fn transfer(job: Transfer) -> Result<Tally> {
         max_bytes,
         originals,
     } = job;
-    let limits = Limits {
+    let limits = TransferLimits {
         max_bytes,
-        room: to.tree.is_none().then(|| room_at(to.path)).transpose()?,
+        room: to
+            .tree
+            .is_none()
+            .then(|| usable_space_at(to.path))
+            .transpose()?,
     };
     let sending = Pack::new(from.path, limits);
     let receiving = Unpack {
@@ -176,16 +188,16 @@ pub fn transfer(job: Transfer) -> Result<Tally> {
         (None, Some(tree)) => {
             let receiver = Worker::start(
                 tree,
-                Job::Unpack(receiving, NewOwner::User(user.map(String::from))),
+                WorkerJob::Unpack(receiving, NewOwner::User(user.map(String::from))),
             )?;
-            both(pack(&sending, &receiver.socket), receiver.finish())
+            combine_results(pack(&sending, &receiver.socket), receiver.finish())
         }
         (Some(tree), None) => receive(tree, sending, &receiving, originals),
         (Some(source), Some(target)) => {
-            let sender = Worker::start(source, Job::Pack(sending))?;
-            let receiver = Worker::start(target, Job::Unpack(receiving, NewOwner::Same))?;
+            let sender = Worker::start(source, WorkerJob::Pack(sending))?;
+            let receiver = Worker::start(target, WorkerJob::Unpack(receiving, NewOwner::Same))?;
             let copied = io::copy(&mut &sender.socket, &mut &receiver.socket);
-            let stats = both(sender.finish(), receiver.finish())?;
+            let stats = combine_results(sender.finish(), receiver.finish())?;
             copied?;
             Ok(stats)
         }

@@ -18,12 +18,12 @@ const BUNDLES: [&str; 2] = [
     "/etc/ssl/certs/ca-certificates.crt",
     "/etc/pki/tls/certs/ca-bundle.crt",
 ];
-const FOR_SERVICES: &str = "/etc/systemd/system.conf.d/agentguard.conf";
+const SYSTEMD_DROP_IN: &str = "/etc/systemd/system.conf.d/agentguard.conf";
 
 /// The CA certificate and placeholder variables to install. The default value removes everything
 /// that was installed.
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Trust {
+pub struct TrustConfig {
     pub certificate: Option<String>,
     pub variables: Vec<String>,
 }
@@ -86,7 +86,7 @@ fn edit(path: &str, change: impl FnOnce(&[u8]) -> Vec<u8>) -> Result<()> {
 }
 
 /// Updates the guest's CA bundle and environment to match `trust`.
-pub fn install(trust: &Trust) -> Result<()> {
+pub fn install(trust: &TrustConfig) -> Result<()> {
     let bundle = BUNDLES
         .into_iter()
         .find(|path| Path::new(path).exists())
@@ -116,7 +116,7 @@ pub fn install(trust: &Trust) -> Result<()> {
     edit("/etc/environment", |old| with_block(old, &lines))?;
     if Path::new("/etc/systemd").is_dir() {
         let unit = format!("[Manager]\nDefaultEnvironment={}\n", settings.join(" "));
-        edit(FOR_SERVICES, |_| {
+        edit(SYSTEMD_DROP_IN, |_| {
             if settings.is_empty() {
                 Vec::new()
             } else {

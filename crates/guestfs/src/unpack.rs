@@ -17,10 +17,10 @@ use tar::{Archive, Entry, EntryType};
 use agentguard_plan::model::text::display_path;
 use agentguard_sys::dir::{Dir, type_of};
 use agentguard_sys::random;
-use agentguard_sys::restart::Restarting;
+use agentguard_sys::restart::RetryOnInterrupt;
 
-use crate::intake::Intake;
-use crate::limits::{Limits, MAX_DEPTH, Tally};
+use crate::intake::TreeSanitizer;
+use crate::limits::{MAX_DEPTH, TransferLimits, TransferStats};
 use crate::originals::Originals;
 use crate::pack::TOP;
 
@@ -31,7 +31,7 @@ pub struct Unpack {
     /// The name to create inside `path` if that is a directory. If `None`, `path` is the
     /// destination itself.
     pub name: Option<OsString>,
-    pub limits: Limits,
+    pub limits: TransferLimits,
     /// Whether existing entries also get the new owner, and a `.git` directory is replaced instead
     /// of merged.
     pub takes_over: bool,
@@ -39,7 +39,7 @@ pub struct Unpack {
 
 /// Determines who owns the new files, and which mode bits they keep.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Owner {
+pub enum FileOwnership {
     /// The node's root. Nothing is setuid or writable by others, and no symlink points outside the
     /// copy.
     Node,
@@ -69,10 +69,10 @@ fn make_parents(path: &Path) -> io::Result<()> {
 }
 
 /// Returns the destination path, with the symlinks in the admin's path resolved.
-fn destination(job: &Unpack, owner: Owner, is_directory: bool) -> Result<PathBuf> {
+fn destination(job: &Unpack, owner: FileOwnership, is_directory: bool) -> Result<PathBuf> {
     let given = std::path::absolute(&job.path)?;
     // A restored file replaces a symlink that the guest has put in its place.
-    if owner == Owner::Same && job.name.is_none() && !is_directory && given.is_symlink() {
+    if owner == FileOwnership::Same && job.name.is_none() && !is_directory && given.is_symlink() {
         return Ok(given);
     }
     if given.is_dir() {
@@ -100,15 +100,15 @@ fn destination(job: &Unpack, owner: Owner, is_directory: bool) -> Result<PathBuf
 
 struct Unpacker<'a> {
     job: &'a Unpack,
-    owner: Owner,
+    owner: FileOwnership,
     /// Set if the tree arrives on the node.
-    intake: Option<Intake<'a>>,
+    sanitizer: Option<TreeSanitizer<'a>>,
     /// The open directories, from the one that contains the copy down to the last entry.
     open: Vec<Dir>,
     top: PathBuf,
     /// The temporary name under which a file is written before it replaces the old one.
-    partial: String,
-    tally: Tally,
+    temp_name: String,
+    stats: TransferStats,
 }
 
 impl Unpacker<'_> {
@@ -116,24 +116,24 @@ impl Unpacker<'_> {
     fn attributes(&self, header: &tar::Header, old: Option<&Stat>) -> Result<(u32, u32, u32)> {
         let mode = header.mode()?;
         Ok(match (self.owner, old) {
-            (Owner::Same, _) => (
+            (FileOwnership::Same, _) => (
                 header.uid()?.try_into()?,
                 header.gid()?.try_into()?,
                 mode & 0o7777,
             ),
             // A private file stays private.
-            (Owner::Node, Some(old)) => {
+            (FileOwnership::Node, Some(old)) => {
                 (old.st_uid, old.st_gid, mode & 0o755 & (old.st_mode | 0o711))
             }
-            (Owner::Node, None) => (
+            (FileOwnership::Node, None) => (
                 nix::unistd::geteuid().into(),
                 nix::unistd::getegid().into(),
                 mode & 0o755,
             ),
-            (Owner::Guest(..), Some(old)) if !self.job.takes_over => {
+            (FileOwnership::Guest(..), Some(old)) if !self.job.takes_over => {
                 (old.st_uid, old.st_gid, mode & 0o777)
             }
-            (Owner::Guest(user, group), _) => (user, group, mode & 0o777),
+            (FileOwnership::Guest(user, group), _) => (user, group, mode & 0o777),
         })
     }
 
@@ -143,7 +143,7 @@ impl Unpacker<'_> {
         let header = entry.header().clone();
         let mut name = path.file_name().unwrap_or(".".as_ref()).to_owned();
         let mut original_mode = None;
-        if let Some(intake) = &mut self.intake {
+        if let Some(intake) = &mut self.sanitizer {
             let source = intake.guest_path(inner);
             name = intake.admit(parent, &source, &name, header.entry_type().is_dir())?;
             original_mode =
@@ -167,7 +167,7 @@ impl Unpacker<'_> {
                 mkdirat(parent, name, Mode::RWXU)?;
             }
             let dir = parent.dir(name)?;
-            let sets_attributes = !was_directory || self.owner == Owner::Same;
+            let sets_attributes = !was_directory || self.owner == FileOwnership::Same;
             if sets_attributes || self.job.takes_over {
                 fchown(&dir, Some(user), Some(group))?;
             }
@@ -182,7 +182,7 @@ impl Unpacker<'_> {
         match header.entry_type() {
             EntryType::Regular => {
                 let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-                let mut file = File::from(openat(parent, &self.partial, flags, Mode::RUSR)?);
+                let mut file = File::from(openat(parent, &self.temp_name, flags, Mode::RUSR)?);
                 ensure!(
                     io::copy(entry, &mut file)? == entry.size(),
                     "the stream is truncated"
@@ -196,14 +196,14 @@ impl Unpacker<'_> {
             EntryType::Symlink => {
                 let target = entry.link_name_bytes().context("a link has no target")?;
                 let target = OsStr::from_bytes(&target);
-                if let Some(intake) = &mut self.intake {
+                if let Some(intake) = &mut self.sanitizer {
                     return intake.defer_link(&intake.guest_path(inner), name, target.into());
                 }
-                symlinkat(target, parent, &self.partial)?;
+                symlinkat(target, parent, &self.temp_name)?;
                 let (user, group) = (Uid::from_raw(user), Gid::from_raw(group));
                 chownat(
                     parent,
-                    &self.partial,
+                    &self.temp_name,
                     Some(user),
                     Some(group),
                     AtFlags::SYMLINK_NOFOLLOW,
@@ -211,11 +211,11 @@ impl Unpacker<'_> {
             }
             _ => bail!("it is neither a file, a directory nor a link"),
         }
-        Ok(renameat(parent, &self.partial, parent, name)?)
+        Ok(renameat(parent, &self.temp_name, parent, name)?)
     }
 
     fn entry(&mut self, entry: &mut Entry<impl Read>) -> Result<()> {
-        self.tally.add(entry.size(), self.job.limits)?;
+        self.stats.add(entry.size(), self.job.limits)?;
         let path = entry.path()?.into_owned();
         let inner = path.strip_prefix(TOP)?;
         let depth = inner.iter().count();
@@ -233,8 +233,8 @@ impl Unpacker<'_> {
             self.open
                 .push(Dir::open(self.top.parent().unwrap_or(&self.top)).with_context(failed)?);
         }
-        if let Some(intake) = &self.intake
-            && intake.leaves_out(&intake.guest_path(inner), &mut self.tally)?
+        if let Some(intake) = &self.sanitizer
+            && intake.skips(&intake.guest_path(inner), &mut self.stats)?
         {
             return Ok(());
         }
@@ -245,45 +245,48 @@ impl Unpacker<'_> {
         if written.is_err()
             && let Some(parent) = self.open.last()
         {
-            let _ = unlinkat(parent, &self.partial, AtFlags::empty());
+            let _ = unlinkat(parent, &self.temp_name, AtFlags::empty());
         }
         written.with_context(|| format!("cannot write {}", display_path(&target)))
     }
 }
 
 impl<'a> Unpacker<'a> {
-    fn new(job: &'a Unpack, owner: Owner) -> Result<Self> {
+    fn new(job: &'a Unpack, owner: FileOwnership) -> Result<Self> {
         // Another copy may be writing into the same directory.
         let partial = format!("agentguard-partial-{:x}", random::number()?);
-        let tally = Tally::default();
+        let tally = TransferStats::default();
         Ok(Self {
             job,
             owner,
-            intake: None,
+            sanitizer: None,
             open: Vec::new(),
             top: PathBuf::new(),
-            partial,
-            tally,
+            temp_name: partial,
+            stats: tally,
         })
     }
 
-    fn run(mut self, input: impl Read) -> Result<Tally> {
-        let mut archive = Archive::new(io::BufReader::with_capacity(256 << 10, Restarting(input)));
+    fn run(mut self, input: impl Read) -> Result<TransferStats> {
+        let mut archive = Archive::new(io::BufReader::with_capacity(
+            256 << 10,
+            RetryOnInterrupt(input),
+        ));
         for entry in archive.entries()? {
             self.entry(&mut entry?)?;
         }
         // Drain the stream's last block, or the sender would fail with a broken pipe.
         io::copy(&mut archive.into_inner().take(1 << 20), &mut io::sink())?;
-        if let Some((intake, holder)) = self.intake.zip(self.open.first()) {
-            intake.finish(holder, &mut self.tally)?;
+        if let Some((intake, holder)) = self.sanitizer.zip(self.open.first()) {
+            intake.finish(holder, &mut self.stats)?;
         }
-        Ok(self.tally)
+        Ok(self.stats)
     }
 }
 
 /// Unpacks a tree in a guest. It is merged into an existing directory, replacing files of the same
 /// name.
-pub fn unpack(job: &Unpack, owner: Owner, input: impl Read) -> Result<Tally> {
+pub fn unpack(job: &Unpack, owner: FileOwnership, input: impl Read) -> Result<TransferStats> {
     Unpacker::new(job, owner)?.run(input)
 }
 
@@ -293,8 +296,8 @@ pub fn unpack_on_node(
     source: &Path,
     originals: &Originals,
     input: impl Read,
-) -> Result<Tally> {
-    let mut unpacker = Unpacker::new(job, Owner::Node)?;
-    unpacker.intake = Some(Intake::new(source, originals, &unpacker.partial));
+) -> Result<TransferStats> {
+    let mut unpacker = Unpacker::new(job, FileOwnership::Node)?;
+    unpacker.sanitizer = Some(TreeSanitizer::new(source, originals, &unpacker.temp_name));
     unpacker.run(input)
 }

@@ -15,8 +15,8 @@ use anyhow::{Context, Result, bail};
 use agentguard_guard::node::container::lxc::Init;
 use agentguard_guard::node::paths::RUN;
 use agentguard_guard::node::proxmox::{pct, pmxcfs};
-use agentguard_plan::model::text::commas;
-use agentguard_pve::container::Section;
+use agentguard_plan::model::text::join_commas;
+use agentguard_pve::container::ConfigSection;
 use agentguard_pve::id::{Mac, Vmid};
 use agentguard_pve::property::properties;
 use agentguard_sys::files::private_dir;
@@ -26,35 +26,35 @@ use agentguard_sys::transcript::Transcript;
 use crate::worker::Tree;
 
 const HELPER: &str = "/usr/share/agentguard/volume-helper";
-const UNMOUNTING: Duration = Duration::from_secs(330);
+const UNMOUNT_TIMEOUT: Duration = Duration::from_secs(330);
 
 /// The volume helper process, which keeps the volumes mounted while it runs.
-struct Helper {
+struct VolumeHelper {
     /// The process, or `None` once it has been reaped.
     child: Option<Child>,
     socket: UnixStream,
     transcript: Transcript,
 }
 
-impl Helper {
-    fn end(&mut self) -> Result<()> {
+impl VolumeHelper {
+    fn stop(&mut self) -> Result<()> {
         let _ = self.socket.shutdown(Shutdown::Both);
         let Some(child) = self.child.take() else {
             return Ok(());
         };
         let output = self
             .transcript
-            .wait("the volume helper", child, UNMOUNTING)?;
+            .wait("the volume helper", child, UNMOUNT_TIMEOUT)?;
         if !output.status.success() {
-            bail!("{}", output.complaint());
+            bail!("{}", output.error_summary());
         }
         Ok(())
     }
 }
 
-impl Drop for Helper {
+impl Drop for VolumeHelper {
     fn drop(&mut self) {
-        let _ = self.end();
+        let _ = self.stop();
     }
 }
 
@@ -72,12 +72,12 @@ pub struct NewCopy<'a> {
 /// dropped.
 pub struct View {
     pub tree: Tree,
-    helper: Option<Helper>,
+    helper: Option<VolumeHelper>,
 }
 
 /// Returns the snapshot's directory if the container's only volume is a btrfs subvolume. It is read-only already,
 /// and using it directly saves the half second in which the helper loads Proxmox's code.
-fn subvolume_snapshot(section: &Section, name: &str) -> Option<PathBuf> {
+fn subvolume_snapshot(section: &ConfigSection, name: &str) -> Option<PathBuf> {
     let [root] = section.mounts().collect::<Vec<_>>()[..] else {
         return None;
     };
@@ -94,7 +94,7 @@ fn subvolume_snapshot(section: &Section, name: &str) -> Option<PathBuf> {
 
 impl View {
     /// Opens a running container's files as the container sees them, including its own mounts.
-    pub fn inside(init: Init, section: &Section) -> Result<Self> {
+    pub fn inside(init: Init, section: &ConfigSection) -> Result<Self> {
         Ok(Self {
             tree: Tree::new(init.proc_file("root"), section)?,
             helper: None,
@@ -103,8 +103,11 @@ impl View {
 
     /// Opens a running container's volumes directly, so that a mount made by the guest cannot hide
     /// files.
-    pub fn volumes_in_use(vmid: Vmid, init: Init, section: &Section) -> Result<Self> {
-        let root = format!("/proc/{}/root/var/lib/lxc/{vmid}/rootfs", init.monitor()?);
+    pub fn volumes_in_use(vmid: Vmid, init: Init, section: &ConfigSection) -> Result<Self> {
+        let root = format!(
+            "/proc/{}/root/var/lib/lxc/{vmid}/rootfs",
+            init.monitor_pid()?
+        );
         Ok(Self {
             tree: Tree::new(root.into(), section)?,
             helper: None,
@@ -113,7 +116,7 @@ impl View {
 
     /// Mounts a snapshot, or a stopped container if `snapshot` is `None`. `section` is the matching
     /// config section.
-    pub fn mount(vmid: Vmid, snapshot: Option<&str>, section: &Section) -> Result<Self> {
+    pub fn mount(vmid: Vmid, snapshot: Option<&str>, section: &ConfigSection) -> Result<Self> {
         if let Some(directory) = snapshot.and_then(|name| subvolume_snapshot(section, name)) {
             return Ok(Self {
                 tree: Tree::new(directory, section)?,
@@ -127,9 +130,13 @@ impl View {
     }
 
     /// Runs `pct clone`, and returns a writable view of the new copy.
-    pub fn of_new_copy(copy: &NewCopy, section: &Section, transcript: Transcript) -> Result<Self> {
+    pub fn of_new_copy(
+        copy: &NewCopy,
+        section: &ConfigSection,
+        transcript: Transcript,
+    ) -> Result<Self> {
         let ids = [copy.source, copy.vmid].map(|vmid| vmid.to_string());
-        let macs = commas(copy.macs).to_uppercase();
+        let macs = join_commas(copy.macs).to_uppercase();
         let mut arguments = vec![
             "clone",
             &ids[0],
@@ -143,12 +150,12 @@ impl View {
 
     fn through_helper(
         arguments: &[&str],
-        section: &Section,
+        section: &ConfigSection,
         transcript: Transcript,
     ) -> Result<Self> {
         let mut tree = Tree::new(private_dir(RUN)?, section)?;
         let (socket, child_end) = UnixStream::pair()?;
-        socket.set_read_timeout(Some(pct::SLOW))?;
+        socket.set_read_timeout(Some(pct::LONG_TIMEOUT))?;
         let mut command = run::system("unshare");
         command
             .args(["--mount", "--propagation", "slave", HELPER])
@@ -157,13 +164,13 @@ impl View {
         let child = transcript.spawn(&mut command)?;
         drop(command);
         tree.root = format!("/proc/{}/root{RUN}/view", child.id()).into();
-        let mut helper = Helper {
+        let mut helper = VolumeHelper {
             child: Some(child),
             socket,
             transcript,
         };
         if let Err(error) = helper.socket.read_exact(&mut [0]) {
-            helper.end()?;
+            helper.stop()?;
             return Err(error).context("the volume helper did not answer");
         }
         Ok(Self {
@@ -179,6 +186,6 @@ impl View {
 
     /// Closes a view that was written to. Dropping the view does the same, but ignores errors.
     pub fn close(self) -> Result<()> {
-        self.helper.map_or(Ok(()), |mut helper| helper.end())
+        self.helper.map_or(Ok(()), |mut helper| helper.stop())
     }
 }

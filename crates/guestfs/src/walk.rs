@@ -11,10 +11,10 @@ use anyhow::{Result, bail, ensure};
 use rustix::fs::{FileType, SeekFrom, Stat, fgetxattr, seek};
 use rustix::io::Errno;
 
-use agentguard_plan::model::text::plain_path;
+use agentguard_plan::model::text::escape_path;
 use agentguard_sys::dir::{Dir, type_of};
 
-use crate::changes::{FileKind, Verb};
+use crate::changes::{ChangeKind, FileKind};
 use crate::limits::{MAX_DEPTH, MAX_PATH};
 
 const MAX_ENTRIES: usize = 2_000_000;
@@ -24,11 +24,11 @@ const CAPABILITIES: &str = "security.capability";
 const ACL: &str = "system.posix_acl_access";
 
 /// Seconds and nanoseconds since the epoch.
-pub type Moment = (i64, i64);
+pub type Timestamp = (i64, i64);
 
 /// An entry in one of the two trees.
 #[derive(Clone, Copy)]
-pub struct Side<'a> {
+pub struct TreeEntry<'a> {
     pub parent: &'a Dir,
     pub name: &'a OsStr,
     pub stat: Stat,
@@ -37,15 +37,15 @@ pub struct Side<'a> {
 /// An entry that differs between the two trees.
 pub struct Difference<'a> {
     pub path: &'a Path,
-    pub verb: Verb,
-    pub old: Option<Side<'a>>,
-    pub new: Option<Side<'a>>,
+    pub verb: ChangeKind,
+    pub old: Option<TreeEntry<'a>>,
+    pub new: Option<TreeEntry<'a>>,
     pub repository: Option<&'a Path>,
     pub is_privileged: bool,
     pub details: Vec<String>,
 }
 
-impl Side<'_> {
+impl TreeEntry<'_> {
     pub fn kind(&self) -> FileKind {
         match type_of(&self.stat) {
             FileType::RegularFile => FileKind::File,
@@ -57,7 +57,7 @@ impl Side<'_> {
 
     /// Returns the ctime. The kernel updates it on every change, and a guest can set neither it nor
     /// the clock.
-    pub fn changed_at(&self) -> Moment {
+    pub fn changed_at(&self) -> Timestamp {
         (self.stat.st_ctime, self.stat.st_ctime_nsec as i64)
     }
 
@@ -137,7 +137,7 @@ fn has_same_content(old: &File, new: &File, size: u64) -> io::Result<bool> {
 
 /// Describes how two entries differ, or returns `None` if they are the same. Timestamps are
 /// ignored.
-fn details(old: &Side, new: &Side) -> io::Result<Option<Vec<String>>> {
+fn details(old: &TreeEntry, new: &TreeEntry) -> io::Result<Option<Vec<String>>> {
     if type_of(&old.stat) != type_of(&new.stat) {
         let was = match old.kind() {
             FileKind::File => "was a file",
@@ -180,14 +180,14 @@ fn details(old: &Side, new: &Side) -> io::Result<Option<Vec<String>>> {
 
 struct Walker<'a> {
     /// If set, only entries changed since this time are compared.
-    since: Option<Moment>,
+    since: Option<Timestamp>,
     report: &'a mut dyn FnMut(Difference) -> Result<()>,
     visited: usize,
 }
 
 /// The state that an entry inherits from its parent directories.
 #[derive(Clone, Copy)]
-struct Above<'a> {
+struct InheritedState<'a> {
     repository: Option<&'a Path>,
     /// Whether the parent directory has gained or lost an entry since [`Walker::since`].
     is_touched: bool,
@@ -197,7 +197,7 @@ struct Above<'a> {
     depth: usize,
 }
 
-fn open(side: Option<Side>) -> io::Result<(Option<Dir>, Vec<OsString>)> {
+fn open(side: Option<TreeEntry>) -> io::Result<(Option<Dir>, Vec<OsString>)> {
     let Some(side) = side.filter(|side| side.kind() == FileKind::Directory) else {
         return Ok((None, Vec::new()));
     };
@@ -212,17 +212,17 @@ fn open(side: Option<Side>) -> io::Result<(Option<Dir>, Vec<OsString>)> {
 }
 
 impl Walker<'_> {
-    fn unread(
+    fn report_unreadable(
         &mut self,
         path: &Path,
-        sides: [Option<Side>; 2],
+        sides: [Option<TreeEntry>; 2],
         reason: &dyn std::fmt::Display,
     ) -> Result<()> {
         let [old, new] = sides;
         let details = vec![reason.to_string()];
         (self.report)(Difference {
             path,
-            verb: Verb::Unread,
+            verb: ChangeKind::Unread,
             old,
             new,
             repository: None,
@@ -231,22 +231,27 @@ impl Walker<'_> {
         })
     }
 
-    fn is_recent(&self, side: Option<Side>) -> bool {
+    fn is_recent(&self, side: Option<TreeEntry>) -> bool {
         self.since
             .is_none_or(|since| side.is_some_and(|side| side.changed_at() >= since))
     }
 
-    fn compare(&mut self, path: &Path, sides: [Option<Side>; 2], inherited: Above) -> Result<()> {
+    fn compare(
+        &mut self,
+        path: &Path,
+        sides: [Option<TreeEntry>; 2],
+        inherited: InheritedState,
+    ) -> Result<()> {
         let [old, new] = sides;
         let difference = || {
             let (verb, mut found) = match (&old, &new) {
                 (Some(old), Some(new)) if new.is_untouched(old) => return Ok(None),
                 (Some(old), Some(new)) => match details(old, new)? {
-                    Some(details) => (Verb::Changed, details),
+                    Some(details) => (ChangeKind::Changed, details),
                     None => return Ok(None),
                 },
-                (None, Some(_)) => (Verb::Added, Vec::new()),
-                (Some(_), None) => (Verb::Removed, Vec::new()),
+                (None, Some(_)) => (ChangeKind::Added, Vec::new()),
+                (Some(_), None) => (ChangeKind::Removed, Vec::new()),
                 (None, None) => return Ok(None),
             };
             let privileges = new
@@ -258,7 +263,7 @@ impl Walker<'_> {
             if let Some(link) = new.filter(|new| new.kind() == FileKind::Link) {
                 found.push(format!(
                     "link to {}",
-                    plain_path(link.parent.link_target(link.name)?.as_bytes())
+                    escape_path(link.parent.link_target(link.name)?.as_bytes())
                 ));
             }
             let repository = inherited.repository;
@@ -277,7 +282,7 @@ impl Walker<'_> {
             Ok(Some(difference)) => (self.report)(difference),
             // The running guest has just removed the entry.
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-            Err(error) => self.unread(path, sides, &error),
+            Err(error) => self.report_unreadable(path, sides, &error),
         }
     }
 
@@ -286,7 +291,7 @@ impl Walker<'_> {
         path: &Path,
         parents: [Option<&Dir>; 2],
         name: &OsStr,
-        inherited: Above,
+        inherited: InheritedState,
     ) -> Result<()> {
         self.visited += 1;
         ensure!(
@@ -294,11 +299,13 @@ impl Walker<'_> {
             "it has more than {MAX_ENTRIES} files; compare a part of it with --path"
         );
         let side = |parent| {
-            io::Result::Ok(Dir::stat(parent, name)?.map(|stat| Side { parent, name, stat }))
+            io::Result::Ok(Dir::stat(parent, name)?.map(|stat| TreeEntry { parent, name, stat }))
         };
         let sides = match parents.map(|parent| parent.map_or(Ok(None), side)) {
             [Ok(old), Ok(new)] => [old, new],
-            [Err(error), _] | [_, Err(error)] => return self.unread(path, [None, None], &error),
+            [Err(error), _] | [_, Err(error)] => {
+                return self.report_unreadable(path, [None, None], &error);
+            }
         };
         let [old, new] = sides;
         let is_touched = if new.is_some() {
@@ -322,7 +329,7 @@ impl Walker<'_> {
         self.directory(
             path,
             sides,
-            Above {
+            InheritedState {
                 is_touched,
                 is_moved,
                 depth: inherited.depth + 1,
@@ -331,9 +338,14 @@ impl Walker<'_> {
         )
     }
 
-    fn directory(&mut self, path: &Path, sides: [Option<Side>; 2], inherited: Above) -> Result<()> {
+    fn directory(
+        &mut self,
+        path: &Path,
+        sides: [Option<TreeEntry>; 2],
+        inherited: InheritedState,
+    ) -> Result<()> {
         if inherited.depth > MAX_DEPTH || path.as_os_str().len() > MAX_PATH {
-            return self.unread(path, sides, &"it is too deep in the tree");
+            return self.report_unreadable(path, sides, &"it is too deep in the tree");
         }
         let ((old, mut names), (new, more)) = match sides.map(open) {
             [Ok(old), Ok(new)] => (old, new),
@@ -342,7 +354,9 @@ impl Walker<'_> {
             [Err(error), Err(_)] if error.kind() == io::ErrorKind::PermissionDenied => {
                 return Ok(());
             }
-            [Err(error), _] | [_, Err(error)] => return self.unread(path, sides, &error),
+            [Err(error), _] | [_, Err(error)] => {
+                return self.report_unreadable(path, sides, &error);
+            }
         };
         if names != more {
             names.extend(more);
@@ -350,7 +364,7 @@ impl Walker<'_> {
             names.dedup();
         }
         let is_repository = inherited.depth > 1 && names.iter().any(|name| name == ".git");
-        let inherited = Above {
+        let inherited = InheritedState {
             repository: if is_repository {
                 Some(path)
             } else {
@@ -372,7 +386,7 @@ impl Walker<'_> {
 pub fn walk(
     roots: [&Dir; 2],
     path: &Path,
-    since: Option<Moment>,
+    since: Option<Timestamp>,
     report: &mut dyn FnMut(Difference) -> Result<()>,
 ) -> Result<()> {
     let path: PathBuf = path.components().collect();
@@ -398,10 +412,10 @@ pub fn walk(
     {
         bail!(
             "{} exists in neither state",
-            plain_path(path.as_os_str().as_bytes())
+            escape_path(path.as_os_str().as_bytes())
         );
     }
-    let inherited = Above {
+    let inherited = InheritedState {
         repository: None,
         is_touched: true,
         is_moved: false,

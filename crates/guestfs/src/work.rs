@@ -14,8 +14,8 @@ use serde_json::{Value, json};
 use agentguard_sys::dir::{Dir, read_up_to};
 use agentguard_sys::sandbox;
 
-use crate::job::{AGENT, Job, NewOwner, Order};
-use crate::unpack::{self, Owner};
+use crate::job::{AGENT, NewOwner, WorkerJob, WorkerRequest};
+use crate::unpack::{self, FileOwnership};
 use crate::{compare, extract, fresh, listing, pack, patch, traces, trust};
 
 /// An entry of the guest's `/etc/passwd`.
@@ -50,12 +50,12 @@ fn account(root: &Dir, user: Option<&str>) -> Result<Account> {
     found.with_context(|| format!("the container has no user `{name}`; name one with --user"))
 }
 
-fn owner(root: &Dir, wanted: &NewOwner) -> Result<Owner> {
+fn owner(root: &Dir, wanted: &NewOwner) -> Result<FileOwnership> {
     let NewOwner::User(user) = wanted else {
-        return Ok(Owner::Same);
+        return Ok(FileOwnership::Same);
     };
     let (user, group) = account(root, user.as_deref())?.ids;
-    Ok(Owner::Guest(user, group))
+    Ok(FileOwnership::Guest(user, group))
 }
 
 fn write_line(output: &mut impl Write, value: &impl Serialize) -> Result<()> {
@@ -64,11 +64,11 @@ fn write_line(output: &mut impl Write, value: &impl Serialize) -> Result<()> {
 }
 
 fn work(request: &str) -> Result<Value> {
-    let Order { root, job } = serde_json::from_str(request)?;
+    let WorkerRequest { root, job } = serde_json::from_str(request)?;
     let mut socket = File::from(std::io::stdin().as_fd().try_clone_to_owned()?);
     let root = Dir::open(root).context("cannot open the container's files")?;
     let older = match &job {
-        Job::Compare(older, _) | Job::Patch(older, _) => {
+        WorkerJob::Compare(older, _) | WorkerJob::Patch(older, _) => {
             Dir::open(older).context("cannot open the snapshot")?
         }
         _ => root.dir_beneath("/")?,
@@ -78,9 +78,11 @@ fn work(request: &str) -> Result<Value> {
         socket.read_exact(&mut [0])
     })?;
     Ok(match job {
-        Job::Pack(job) => json!(pack::pack(&job, socket)?),
-        Job::Unpack(job, wanted) => json!(unpack::unpack(&job, owner(&root, &wanted)?, socket)?),
-        Job::Compare(_, job) => {
+        WorkerJob::Pack(job) => json!(pack::pack(&job, socket)?),
+        WorkerJob::Unpack(job, wanted) => {
+            json!(unpack::unpack(&job, owner(&root, &wanted)?, socket)?)
+        }
+        WorkerJob::Compare(_, job) => {
             let mut output = BufWriter::new(socket);
             let rest = compare::compare(&job, [&older, &root], |change| {
                 write_line(&mut output, &change)
@@ -88,22 +90,24 @@ fn work(request: &str) -> Result<Value> {
             output.flush()?;
             json!(rest)
         }
-        Job::Patch(_, job) => json!(patch::write([&older, &root], &job, BufWriter::new(socket))?),
-        Job::Extract(job, user) => {
+        WorkerJob::Patch(_, job) => {
+            json!(patch::write([&older, &root], &job, BufWriter::new(socket))?)
+        }
+        WorkerJob::Extract(job, user) => {
             json!(extract::extract(
                 &job,
                 account(&root, user.as_deref())?.ids,
                 socket
             )?)
         }
-        Job::List(job) => {
+        WorkerJob::List(job) => {
             let mut output = BufWriter::new(socket);
             listing::list(&job, &mut |path, stamp| {
                 write_line(&mut output, &(path, stamp))
             })?;
             json!(output.flush()?)
         }
-        Job::Commits(repositories, since) => {
+        WorkerJob::Commits(repositories, since) => {
             json!(
                 repositories
                     .iter()
@@ -111,11 +115,11 @@ fn work(request: &str) -> Result<Value> {
                     .collect::<Vec<_>>()
             )
         }
-        Job::Transcripts(user) => {
+        WorkerJob::Transcripts(user) => {
             json!(traces::transcripts(&account(&root, user.as_deref())?.home))
         }
-        Job::Trust(job) => json!(trust::install(&job)?),
-        Job::Freshen => json!(fresh::freshen(&serde_json::from_reader(
+        WorkerJob::Trust(job) => json!(trust::install(&job)?),
+        WorkerJob::Freshen => json!(fresh::reset_identity(&serde_json::from_reader(
             std::io::BufReader::new(socket)
         )?)?),
     })

@@ -14,17 +14,17 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::de::DeserializeOwned;
 
-use agentguard_pve::container::Section;
+use agentguard_pve::container::ConfigSection;
 use agentguard_pve::property::IdRange;
 use agentguard_sys::{files, run};
 
-use crate::job::{Job, Order};
-use crate::listing::List;
+use crate::job::{WorkerJob, WorkerRequest};
+use crate::listing::ListJob;
 
 /// How long a transfer may make no progress. A guest can mount a file system that never responds.
-const STALLED: Duration = Duration::from_secs(120);
+const STALL_TIMEOUT: Duration = Duration::from_secs(120);
 /// The timeout for comparisons, which produce no output while they find no differences.
-const COMPARING: Duration = Duration::from_secs(3600);
+const COMPARE_TIMEOUT: Duration = Duration::from_secs(3600);
 const STANDARD_MAP: IdRange = IdRange {
     inside: 0,
     host: 100_000,
@@ -40,7 +40,7 @@ pub struct Tree {
 }
 
 impl Tree {
-    pub fn new(root: PathBuf, section: &Section) -> Result<Self> {
+    pub fn new(root: PathBuf, section: &ConfigSection) -> Result<Self> {
         let ranges = |kind: char| {
             let maps = section
                 .entries()
@@ -78,21 +78,23 @@ pub struct Worker {
     /// Carries the job's data.
     pub socket: UnixStream,
     result: Receiver<String>,
-    patience: Duration,
+    timeout: Duration,
 }
 
 impl Worker {
     /// Starts a worker for `job`. The worker is killed when the calling thread exits.
-    pub fn start(tree: &Tree, job: Job) -> Result<Self> {
+    pub fn start(tree: &Tree, job: WorkerJob) -> Result<Self> {
         let timeout = if matches!(
             job,
-            Job::Compare(..) | Job::Patch(..) | Job::List(List { since: Some(_), .. })
+            WorkerJob::Compare(..)
+                | WorkerJob::Patch(..)
+                | WorkerJob::List(ListJob { since: Some(_), .. })
         ) {
-            COMPARING
+            COMPARE_TIMEOUT
         } else {
-            STALLED
+            STALL_TIMEOUT
         };
-        let request = serde_json::to_string(&Order {
+        let request = serde_json::to_string(&WorkerRequest {
             root: tree.root.clone(),
             job,
         })?;
@@ -116,7 +118,7 @@ impl Worker {
             child,
             socket,
             result,
-            patience: timeout,
+            timeout,
         };
         match worker.map_ids(tree) {
             Ok(()) => Ok(worker),
@@ -139,7 +141,7 @@ impl Worker {
     /// Shuts down the data socket, and returns the job's result.
     pub fn finish<T: DeserializeOwned>(self) -> Result<T> {
         let _ = self.socket.shutdown(Shutdown::Both);
-        let text = self.result.recv_timeout(self.patience.min(STALLED));
+        let text = self.result.recv_timeout(self.timeout.min(STALL_TIMEOUT));
         let text = text.context("the container's file system does not answer")?;
         let result: Result<T, String> =
             serde_json::from_str(&text).context("the worker was killed, or ran out of memory")?;

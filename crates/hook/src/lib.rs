@@ -14,10 +14,10 @@ use agentguard_guard::node::filter::records;
 use agentguard_guard::node::log::{journal, mail, syslog};
 use agentguard_guard::node::proxmox::ha;
 use agentguard_guard::{chain, lifecycle};
-use agentguard_plan::judge::ha::recovery;
-use agentguard_plan::model::event::{Kind, reasons};
+use agentguard_plan::judge::ha::recovery_command;
+use agentguard_plan::model::event::{EventKind, refusal_reasons};
 use agentguard_plan::model::finding::{Finding, Id, Severity, Verdict, report};
-use agentguard_plan::model::text::for_log;
+use agentguard_plan::model::text::sanitize_for_log;
 use agentguard_pve::id::Vmid;
 
 /// Returns whether `word` has the form of a hook phase, including phases that a later Proxmox
@@ -43,7 +43,7 @@ fn run(vmid: Vmid, phase: &str) -> ExitCode {
         "pre-stop" => chain(vmid, phase),
         "post-stop" => post_stop(vmid),
         // A later Proxmox may add phases.
-        _ => tell(
+        _ => report_outcome(
             vmid,
             Ok(format!(
                 "needs no action in the phase {phase}, which this version does not know"
@@ -61,7 +61,7 @@ fn run(vmid: Vmid, phase: &str) -> ExitCode {
 fn log(vmid: Vmid, severity: Severity, headline: &str, findings: &[Finding]) -> String {
     let lines: Vec<_> = report(headline, findings)
         .iter()
-        .map(|line| for_log(line))
+        .map(|line| sanitize_for_log(line))
         .collect();
     let details = lines
         .iter()
@@ -73,11 +73,11 @@ fn log(vmid: Vmid, severity: Severity, headline: &str, findings: &[Finding]) -> 
 
 /// Writes a report to syslog and to standard output, which Proxmox copies into the task log. Write
 /// errors are ignored, so that the hook finishes even if Proxmox has closed the pipe.
-fn say(vmid: Vmid, severity: Severity, headline: &str, findings: &[Finding]) {
+fn log_and_print(vmid: Vmid, severity: Severity, headline: &str, findings: &[Finding]) {
     let _ = std::io::stdout().write_all(log(vmid, severity, headline, findings).as_bytes());
 }
 
-fn gravest(findings: &[Finding]) -> Severity {
+fn highest_severity(findings: &[Finding]) -> Severity {
     findings
         .iter()
         .map(|finding| finding.severity)
@@ -87,7 +87,7 @@ fn gravest(findings: &[Finding]) -> Severity {
 
 /// Converts an error into a refusal. Any error that prevents the checks from running refuses the
 /// start.
-fn failure(vmid: Vmid, error: &anyhow::Error) -> Vec<Finding> {
+fn error_findings(vmid: Vmid, error: &anyhow::Error) -> Vec<Finding> {
     vec![
         Finding::refuse(Id::Error, format!("{error:#}")).fix(format!(
             "fix this error, then run `agentguard check {vmid}`"
@@ -95,7 +95,7 @@ fn failure(vmid: Vmid, error: &anyhow::Error) -> Vec<Finding> {
     ]
 }
 
-fn refusal(vmid: Vmid) -> String {
+fn refusal_headline(vmid: Vmid) -> String {
     format!("refusing to start CT {vmid}")
 }
 
@@ -105,35 +105,35 @@ fn mail_if_under_ha(vmid: Vmid, findings: &[Finding]) {
     if matches!(ha::resource(vmid), Ok(Some(_))) {
         let line = format!(
             "CT {vmid}: refused to start under HA: {}; if HA gives up, correct that and run: {}",
-            reasons(findings),
-            recovery(vmid)
+            refusal_reasons(findings),
+            recovery_command(vmid)
         );
-        mail::post(&format!("ct{vmid}-refused"), &line);
+        mail::enqueue(&format!("ct{vmid}-refused"), &line);
     }
 }
 
 fn pre_start(vmid: Vmid) -> bool {
-    let findings = lifecycle::pre_start(vmid).unwrap_or_else(|error| failure(vmid, &error));
+    let findings = lifecycle::pre_start(vmid).unwrap_or_else(|error| error_findings(vmid, &error));
     let starts = Verdict::of(&findings) == Verdict::Start;
     let headline = if starts {
         format!("CT {vmid} may start")
     } else {
-        refusal(vmid)
+        refusal_headline(vmid)
     };
     // Omit notes from a refusal, so that its reasons stand out.
     let findings: Vec<_> = findings
         .into_iter()
         .filter(|finding| starts || finding.severity != Severity::Note)
         .collect();
-    say(vmid, gravest(&findings), &headline, &findings);
+    log_and_print(vmid, highest_severity(&findings), &headline, &findings);
     if let Some(taken) = findings
         .iter()
         .find(|finding| finding.id == Id::SnapshotTaken)
     {
-        journal::record(vmid, Kind::Snapshot, &taken.message);
+        journal::record(vmid, EventKind::Snapshot, &taken.message);
     }
     if !starts {
-        journal::record(vmid, Kind::Refusal, &reasons(&findings));
+        journal::record(vmid, EventKind::Refusal, &refusal_reasons(&findings));
         mail_if_under_ha(vmid, &findings);
     }
     starts
@@ -147,30 +147,31 @@ fn start_host(vmid: Vmid) -> bool {
     let outcome = init
         .context("cannot find the container's init process from LXC_PID")
         .and_then(|init| lifecycle::start_host(vmid, init));
-    let Some(mut findings) = outcome.unwrap_or_else(|error| Some(failure(vmid, &error))) else {
+    let Some(mut findings) = outcome.unwrap_or_else(|error| Some(error_findings(vmid, &error)))
+    else {
         return true;
     };
     if Verdict::of(&findings) == Verdict::Refuse {
         findings.retain(Finding::refuses);
-        journal::record(vmid, Kind::Refusal, &reasons(&findings));
+        journal::record(vmid, EventKind::Refusal, &refusal_reasons(&findings));
         if !has_task_log {
             let line = format!(
                 "CT {vmid}: refused to start, and stays down: {}",
-                reasons(&findings)
+                refusal_reasons(&findings)
             );
-            mail::post(&format!("ct{vmid}-refused"), &line);
+            mail::enqueue(&format!("ct{vmid}-refused"), &line);
         } else {
             mail_if_under_ha(vmid, &findings);
         }
-        let text = log(vmid, Severity::Refuse, &refusal(vmid), &findings);
-        if init.is_none_or(|init| init.tell_monitor(&text).is_err()) {
+        let text = log(vmid, Severity::Refuse, &refusal_headline(vmid), &findings);
+        if init.is_none_or(|init| init.write_monitor_stderr(&text).is_err()) {
             eprint!("{text}");
         }
         return false;
     }
     log(
         vmid,
-        gravest(&findings),
+        highest_severity(&findings),
         &format!("CT {vmid} passed the checks of its process and its filter"),
         &findings,
     );
@@ -182,7 +183,7 @@ fn start_host(vmid: Vmid) -> bool {
         .map(|line| {
             format!(
                 "agentguard: {}\n",
-                for_log(line.trim_start_matches("warning: "))
+                sanitize_for_log(line.trim_start_matches("warning: "))
             )
         })
         .collect();
@@ -193,10 +194,10 @@ fn start_host(vmid: Vmid) -> bool {
 }
 
 /// Logs the outcome of a phase, and returns whether it succeeded.
-fn tell(vmid: Vmid, outcome: Result<String>) -> bool {
+fn report_outcome(vmid: Vmid, outcome: Result<String>) -> bool {
     match &outcome {
-        Ok(text) => say(vmid, Severity::Note, &format!("CT {vmid} {text}"), &[]),
-        Err(error) => say(
+        Ok(text) => log_and_print(vmid, Severity::Note, &format!("CT {vmid} {text}"), &[]),
+        Err(error) => log_and_print(
             vmid,
             Severity::Refuse,
             &format!("CT {vmid}: {error:#}"),
@@ -207,7 +208,7 @@ fn tell(vmid: Vmid, outcome: Result<String>) -> bool {
 }
 
 fn chain(vmid: Vmid, phase: &str) -> bool {
-    chain::run(vmid, phase).map_or_else(|error| tell(vmid, Err(error)), |()| true)
+    chain::run(vmid, phase).map_or_else(|error| report_outcome(vmid, Err(error)), |()| true)
 }
 
 fn post_start(vmid: Vmid) -> bool {
@@ -215,14 +216,14 @@ fn post_start(vmid: Vmid) -> bool {
         Some(plan) => format!("is confined: unprivileged; {}", plan.summary()),
         None => "has already stopped again".into(),
     });
-    tell(vmid, summary) && chain(vmid, "post-start")
+    report_outcome(vmid, summary) && chain(vmid, "post-start")
 }
 
 fn post_stop(vmid: Vmid) -> bool {
     // Run the chained script before the teardown: if the policy is broken, only the saved state
     // names the script.
     let chained = chain(vmid, "post-stop");
-    tell(
+    report_outcome(
         vmid,
         lifecycle::post_stop(vmid).map(|blocked| format!("stopped; {blocked}")),
     ) && chained

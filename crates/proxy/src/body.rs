@@ -9,29 +9,29 @@ use bytes::Bytes;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use crate::supervisor::Keeper;
+use crate::supervisor::SupervisorClient;
 use crate::usage::UsageScanner;
-use agentguard_proxy_protocol::{Report, Request};
+use agentguard_proxy_protocol::{LoggedRequest, ProxyMessage};
 
 const MAX_LOGGED: usize = 300;
 
 /// Truncates text for the log.
-pub fn shorten(text: &str) -> String {
+pub fn truncate_for_log(text: &str) -> String {
     text.chars().take(MAX_LOGGED).collect()
 }
 
 /// The log entry for one request. It is sent to the supervisor when dropped, after the request and
 /// response bodies have ended.
-pub struct Line {
-    keeper: Arc<Keeper>,
-    request: Mutex<Request>,
+pub struct RequestLogEntry {
+    supervisor: Arc<SupervisorClient>,
+    request: Mutex<LoggedRequest>,
     usage: Mutex<Option<UsageScanner>>,
 }
 
-impl Line {
-    pub fn new(supervisor: Arc<Keeper>, request: Request) -> Arc<Self> {
+impl RequestLogEntry {
+    pub fn new(supervisor: Arc<SupervisorClient>, request: LoggedRequest) -> Arc<Self> {
         Arc::new(Self {
-            keeper: supervisor,
+            supervisor,
             request: Mutex::new(request),
             usage: Mutex::default(),
         })
@@ -42,18 +42,18 @@ impl Line {
         *self.usage.lock().unwrap_or_else(PoisonError::into_inner) = Some(scanner);
     }
 
-    pub fn edit(&self, change: impl FnOnce(&mut Request)) {
+    pub fn edit(&self, change: impl FnOnce(&mut LoggedRequest)) {
         change(&mut self.request.lock().unwrap_or_else(PoisonError::into_inner));
     }
 
     pub fn refuse(&self, reason: &str) {
-        self.edit(|request| request.refused = Some(shorten(reason)));
+        self.edit(|request| request.refused = Some(truncate_for_log(reason)));
     }
 
-    fn count(&self, direction: Direction, data: &[u8]) {
+    fn count(&self, direction: BodyDirection, data: &[u8]) {
         self.edit(|request| match direction {
-            Direction::Sent => request.sent += data.len() as u64,
-            Direction::Received => {
+            BodyDirection::Sent => request.sent += data.len() as u64,
+            BodyDirection::Received => {
                 request.received += data.len() as u64;
                 if let Some(scanner) = self
                     .usage
@@ -69,30 +69,30 @@ impl Line {
     }
 }
 
-impl Drop for Line {
+impl Drop for RequestLogEntry {
     fn drop(&mut self) {
         self.edit(|request| {
-            self.keeper
-                .tell_later(Report::Request(std::mem::take(request)))
+            self.supervisor
+                .report_nonblocking(ProxyMessage::Request(std::mem::take(request)))
         });
     }
 }
 
 /// The direction of a body, from the guest's point of view.
 #[derive(Clone, Copy)]
-pub enum Direction {
+pub enum BodyDirection {
     Sent,
     Received,
 }
 
 /// An HTTP body made of bytes that were already read, followed by the rest of an incoming body.
-pub struct Stream {
+pub struct ProxyBody {
     first: Bytes,
     rest: Option<Incoming>,
-    counted: Option<(Arc<Line>, Direction)>,
+    counted: Option<(Arc<RequestLogEntry>, BodyDirection)>,
 }
 
-impl Stream {
+impl ProxyBody {
     pub fn new(first: impl Into<Bytes>, rest: Option<Incoming>) -> Self {
         Self {
             first: first.into(),
@@ -101,7 +101,7 @@ impl Stream {
         }
     }
 
-    pub fn counted(self, line: Option<Arc<Line>>, direction: Direction) -> Self {
+    pub fn counted(self, line: Option<Arc<RequestLogEntry>>, direction: BodyDirection) -> Self {
         Self {
             counted: line.map(|line| (line, direction)),
             ..self
@@ -109,7 +109,7 @@ impl Stream {
     }
 }
 
-impl Body for Stream {
+impl Body for ProxyBody {
     type Data = Bytes;
     type Error = hyper::Error;
 
@@ -146,7 +146,7 @@ impl Body for Stream {
 }
 
 /// A reader that counts the bytes of one direction of a WebSocket.
-struct Counted<R>(R, Option<Arc<Line>>, Direction);
+struct Counted<R>(R, Option<Arc<RequestLogEntry>>, BodyDirection);
 
 impl<R: AsyncRead + Unpin> AsyncRead for Counted<R> {
     fn poll_read(
@@ -168,8 +168,8 @@ impl<R: AsyncRead + Unpin> AsyncRead for Counted<R> {
 /// WebSocket rarely closes cleanly.
 pub fn counted(
     socket: impl AsyncRead + AsyncWrite,
-    line: Option<Arc<Line>>,
-    direction: Direction,
+    line: Option<Arc<RequestLogEntry>>,
+    direction: BodyDirection,
 ) -> impl AsyncRead + AsyncWrite + Unpin {
     let (reader, writer) = tokio::io::split(socket);
     tokio::io::join(Counted(reader, line, direction), writer)

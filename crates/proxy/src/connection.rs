@@ -19,33 +19,35 @@ use tokio::sync::{OnceCell, SetOnce, mpsc, oneshot, watch};
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
-use crate::body::{Direction, Stream, counted};
-use crate::exchange::{Upgrade, forward, with_secret};
-use crate::hello::{self, Hello};
-use crate::refusal::Refusal;
+use crate::body::{BodyDirection, ProxyBody, counted};
+use crate::exchange::{Upgrade, forward, forward_with_secret};
+use crate::hello::{self, ClientHelloInfo};
+use crate::refusal::ErrorResponse;
 use crate::relay::buffer::MemoryBudget;
 use crate::relay::provider::Provider;
 use crate::relay::{Inspector, websocket};
 use crate::rules;
-use crate::socket::{Socket, close_gracefully};
-use crate::supervisor::Keeper;
-use crate::tls::{Authority, Clients, HTTP_2, PROBE, read_ahead};
+use crate::socket::{ResettingSocket, close_gracefully};
+use crate::supervisor::SupervisorClient;
+use crate::tls::{Authority, ClientConfigs, HTTP_2, PROBE, read_ahead};
 use crate::upstream::{
-    BUFFER, CONNECTION_WINDOW, HANDSHAKE, STREAM_WINDOW, Upstream, is_untrusted,
+    BUFFER_SIZE, CONNECTION_WINDOW, HANDSHAKE_TIMEOUT, STREAM_WINDOW, Upstream, is_untrusted,
 };
-use agentguard_proxy_protocol::{Answer, Question, REFUSAL_ALERT, Report, Target, UNTRUSTED_ALERT};
+use agentguard_proxy_protocol::{
+    ProxyMessage, ProxyQuery, ProxyTarget, REFUSAL_ALERT, SupervisorAnswer, UNTRUSTED_ALERT,
+};
 
 /// How long the guest may stay silent before the proxy connects to the server, in case the protocol
 /// has the server send first.
 const SERVER_FIRST_DELAY: Duration = Duration::from_secs(1);
 /// The timeout for the next request's headers, and for a ClientHello when names are not checked.
-const IDLE: Duration = Duration::from_secs(300);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(300);
 const MAX_STREAMS: u32 = 256;
 
 /// The configuration shared by all connections, as of the supervisor's last setup message.
-pub struct Shared {
-    pub keeper: Arc<Keeper>,
-    pub clients: Arc<Clients>,
+pub struct ProxyConfig {
+    pub supervisor: Arc<SupervisorClient>,
+    pub clients: Arc<ClientConfigs>,
     pub authority: Authority,
     pub checks_names: bool,
     pub has_allowlist: bool,
@@ -54,16 +56,16 @@ pub struct Shared {
 
 /// The terms on which a connection was allowed. They are checked again when the policy changes.
 #[derive(Clone)]
-struct Terms {
-    target: Target,
+struct ConnectionTerms {
+    target: ProxyTarget,
     has_secret: bool,
     /// Whether the connection goes to a model API without inspection, which is not permitted under
     /// an allowlist.
     is_open_relay: bool,
 }
 
-impl Terms {
-    fn without_secret(target: Target) -> Self {
+impl ConnectionTerms {
+    fn without_secret(target: ProxyTarget) -> Self {
         Self {
             target,
             has_secret: false,
@@ -72,16 +74,16 @@ impl Terms {
     }
 }
 
-type Allowed = Arc<SetOnce<Terms>>;
+type Allowed = Arc<SetOnce<ConnectionTerms>>;
 
-async fn speak_http<F>(
+async fn serve_http<F>(
     guest: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     is_http_2: bool,
     inspector: Option<Inspector>,
     respond: impl Fn(Request<Incoming>, mpsc::Sender<Upgrade>) -> F + Send + 'static,
 ) -> Result<()>
 where
-    F: Future<Output = Response<Stream>> + Send + 'static,
+    F: Future<Output = Response<ProxyBody>> + Send + 'static,
 {
     let (upgrades, mut upgraded) = mpsc::channel(1);
     let service = service_fn(move |request| {
@@ -95,8 +97,8 @@ where
             .initial_connection_window_size(CONNECTION_WINDOW);
         builder
             .max_concurrent_streams(MAX_STREAMS)
-            .max_header_list_size(BUFFER as u32)
-            .max_send_buf_size(BUFFER)
+            .max_header_list_size(BUFFER_SIZE as u32)
+            .max_send_buf_size(BUFFER_SIZE)
             .auto_date_header(false);
         return Ok(builder
             .serve_connection(TokioIo::new(guest), service)
@@ -105,8 +107,8 @@ where
     let mut builder = http1::Builder::new();
     builder
         .timer(TokioTimer::new())
-        .header_read_timeout(IDLE)
-        .max_buf_size(BUFFER)
+        .header_read_timeout(IDLE_TIMEOUT)
+        .max_buf_size(BUFFER_SIZE)
         .preserve_header_case(true)
         .auto_date_header(false);
     builder
@@ -116,13 +118,13 @@ where
     if let Ok(Upgrade {
         guest,
         server,
-        line,
+        log_entry: line,
     }) = upgraded.try_recv()
     {
-        let guest = TokioIo::new(timeout(HANDSHAKE, guest).await??);
-        let server = TokioIo::new(timeout(HANDSHAKE, server).await??);
-        let mut guest = counted(guest, line.clone(), Direction::Sent);
-        let mut server = counted(server, line.clone(), Direction::Received);
+        let guest = TokioIo::new(timeout(HANDSHAKE_TIMEOUT, guest).await??);
+        let server = TokioIo::new(timeout(HANDSHAKE_TIMEOUT, server).await??);
+        let mut guest = counted(guest, line.clone(), BodyDirection::Sent);
+        let mut server = counted(server, line.clone(), BodyDirection::Received);
         match inspector {
             Some(inspector) => websocket::relay(&inspector, guest, server, line.as_deref()).await?,
             None => _ = tokio::io::copy_bidirectional(&mut guest, &mut server).await?,
@@ -134,42 +136,45 @@ where
 /// Serves plain HTTP. The first request's `Host` header selects the server, and every later request
 /// must name the same host.
 async fn plain_http(
-    guest: Socket,
-    target: Target,
-    shared: Arc<Shared>,
+    guest: ResettingSocket,
+    target: ProxyTarget,
+    shared: Arc<ProxyConfig>,
     allowed: Allowed,
 ) -> Result<()> {
     let upstream = Arc::new(OnceCell::new());
     let held = upstream.clone();
     let respond = move |request: Request<Incoming>, upgrades| {
-        let target = Target {
+        let target = ProxyTarget {
             name: rules::host(request.uri(), request.headers()).filter(|name| name.len() <= 253),
             ..target.clone()
         };
-        let supervisor = shared.keeper.clone();
+        let supervisor = shared.supervisor.clone();
         let upstream = held.clone();
         let allowed = allowed.clone();
         let connect = async move {
             match supervisor
-                .ask(Question::Connect(target.clone()))
+                .query(ProxyQuery::Connect(target.clone()))
                 .await
-                .map_err(Refusal::bad_gateway)?
+                .map_err(ErrorResponse::bad_gateway)?
             {
-                (Answer::Allowed { has_secret: false }, Some(socket)) => {
-                    let target = Target {
+                (SupervisorAnswer::Allowed { has_secret: false }, Some(socket)) => {
+                    let target = ProxyTarget {
                         server: socket.peer(),
                         ..target
                     };
-                    let _ = allowed.set(Terms::without_secret(target.clone()));
+                    let _ = allowed.set(ConnectionTerms::without_secret(target.clone()));
                     let upstream = Upstream::new(supervisor, target, None);
-                    upstream.adopt(socket).await.map_err(Refusal::bad_gateway)?;
+                    upstream
+                        .adopt(socket)
+                        .await
+                        .map_err(ErrorResponse::bad_gateway)?;
                     Ok(upstream)
                 }
-                (Answer::Refused(reason), _) => Err(Refusal::forbidden(format!(
+                (SupervisorAnswer::Refused(reason), _) => Err(ErrorResponse::forbidden(format!(
                     "this connection is refused: {reason}"
                 ))),
-                (Answer::Failed { why, .. }, _) => Err(Refusal::bad_gateway(why)),
-                _ => Err(Refusal::bad_gateway(
+                (SupervisorAnswer::Failed { why, .. }, _) => Err(ErrorResponse::bad_gateway(why)),
+                _ => Err(ErrorResponse::bad_gateway(
                     "the node did not provide a connection",
                 )),
             }
@@ -178,17 +183,17 @@ async fn plain_http(
             let forwarded = async {
                 let upstream = upstream.get_or_try_init(|| connect).await?;
                 forward(
-                    request.map(|body| Stream::new(Bytes::new(), Some(body))),
+                    request.map(|body| ProxyBody::new(Bytes::new(), Some(body))),
                     upstream,
                     &upgrades,
                     None,
                 )
                 .await
             };
-            forwarded.await.unwrap_or_else(Refusal::response)
+            forwarded.await.unwrap_or_else(ErrorResponse::response)
         }
     };
-    speak_http(guest, false, None, respond).await?;
+    serve_http(guest, false, None, respond).await?;
     if let Some(upstream) = upstream.get() {
         upstream.close().await;
     }
@@ -196,19 +201,19 @@ async fn plain_http(
 }
 
 /// Sends a final reply, and closes the connection.
-async fn reply_and_close(mut guest: Socket, reply: &[u8]) -> Result<()> {
-    timeout(HANDSHAKE, guest.write_all(reply)).await??;
+async fn reply_and_close(mut guest: ResettingSocket, reply: &[u8]) -> Result<()> {
+    timeout(HANDSHAKE_TIMEOUT, guest.write_all(reply)).await??;
     Ok(guest.shutdown().await?)
 }
 
 /// Terminates TLS for a host that has a secret. If the server is unreachable or its certificate is
 /// untrusted, each request gets an error response with the reason.
-async fn end_tls(
-    guest: Socket,
-    target: Target,
-    hello: &Hello,
-    socket: Option<Socket>,
-    shared: &Shared,
+async fn terminate_tls(
+    guest: ResettingSocket,
+    target: ProxyTarget,
+    hello: &ClientHelloInfo,
+    socket: Option<ResettingSocket>,
+    shared: &ProxyConfig,
     allowed: Allowed,
 ) -> Result<()> {
     let offers = |protocol: &[u8]| hello.protocols.iter().any(|offered| offered == protocol);
@@ -218,7 +223,7 @@ async fn end_tls(
         .context("the connection has no server name")?;
     let provider = Provider::of_host(&name);
     let is_open_relay = provider.is_some() && !shared.has_allowlist;
-    let _ = allowed.set(Terms {
+    let _ = allowed.set(ConnectionTerms {
         target: target.clone(),
         has_secret: true,
         is_open_relay,
@@ -227,11 +232,11 @@ async fn end_tls(
         .filter(|_| shared.has_allowlist)
         .map(|provider| Inspector {
             provider,
-            keeper: shared.keeper.clone(),
+            supervisor: shared.supervisor.clone(),
             memory: shared.memory.clone(),
         });
     let upstream = Arc::new(Upstream::new(
-        shared.keeper.clone(),
+        shared.supervisor.clone(),
         target,
         Some(shared.clients.config(offers(HTTP_2))),
     ));
@@ -255,7 +260,7 @@ async fn end_tls(
     let upstream = match opened {
         Some(_) => upstream,
         None => Arc::new(Upstream::new(
-            shared.keeper.clone(),
+            shared.supervisor.clone(),
             upstream.target.clone(),
             Some(shared.clients.config(false)),
         )),
@@ -265,11 +270,11 @@ async fn end_tls(
         .config(&name, is_http_2)
         .context("the proxy has no certificate for that name")?;
     let guest = timeout(
-        HANDSHAKE,
+        HANDSHAKE_TIMEOUT,
         TlsAcceptor::from(config).accept(read_ahead(guest)),
     )
     .await??;
-    let supervisor = shared.keeper.clone();
+    let supervisor = shared.supervisor.clone();
     let held = upstream.clone();
     let held_inspector = inspector.clone();
     let respond = move |request, upgrades| {
@@ -277,7 +282,7 @@ async fn end_tls(
         let upstream = held.clone();
         let inspector = held_inspector.clone();
         async move {
-            with_secret(
+            forward_with_secret(
                 request,
                 &supervisor,
                 &upstream,
@@ -287,28 +292,35 @@ async fn end_tls(
             .await
         }
     };
-    speak_http(guest, is_http_2, inspector, respond).await?;
+    serve_http(guest, is_http_2, inspector, respond).await?;
     upstream.close().await;
     Ok(())
 }
 
-async fn is_allowed_without_secret(supervisor: &Keeper, target: &Target) -> Result<bool> {
-    let (answer, _) = supervisor.ask(Question::Check(target.clone())).await?;
-    Ok(matches!(answer, Answer::Allowed { has_secret: false }))
+async fn is_allowed_without_secret(
+    supervisor: &SupervisorClient,
+    target: &ProxyTarget,
+) -> Result<bool> {
+    let (answer, _) = supervisor.query(ProxyQuery::Check(target.clone())).await?;
+    Ok(matches!(
+        answer,
+        SupervisorAnswer::Allowed { has_secret: false }
+    ))
 }
 
 /// Connects on behalf of a silent guest, and returns once the server sends data or closes. Never
 /// returns if a connection without a name is not allowed or fails, so the caller keeps waiting for
 /// the guest.
 async fn await_server(
-    supervisor: &Keeper,
-    target: &Target,
-    server: &mut Option<Socket>,
+    supervisor: &SupervisorClient,
+    target: &ProxyTarget,
+    server: &mut Option<ResettingSocket>,
 ) -> Result<()> {
     tokio::time::sleep(SERVER_FIRST_DELAY).await;
     if is_allowed_without_secret(supervisor, target).await?
-        && let (Answer::Allowed { has_secret: false }, Some(socket)) =
-            supervisor.ask(Question::Connect(target.clone())).await?
+        && let (SupervisorAnswer::Allowed { has_secret: false }, Some(socket)) = supervisor
+            .query(ProxyQuery::Connect(target.clone()))
+            .await?
     {
         return Ok(server.insert(socket).await_input().await?);
     }
@@ -319,17 +331,17 @@ async fn await_server(
 /// connection to the server, if one was opened in the meantime. None of the guest's bytes are
 /// forwarded here.
 async fn read_opening(
-    guest: &mut Socket,
-    supervisor: &Keeper,
-    target: &Target,
-) -> Result<(Hello, Option<Socket>)> {
+    guest: &mut ResettingSocket,
+    supervisor: &SupervisorClient,
+    target: &ProxyTarget,
+) -> Result<(ClientHelloInfo, Option<ResettingSocket>)> {
     let mut server = None;
     tokio::select! {
         biased;
         outcome = guest.await_input() => outcome?,
         outcome = await_server(supervisor, target, &mut server) => {
             outcome?;
-            return Ok((Hello::default(), server));
+            return Ok((ClientHelloInfo::default(), server));
         }
     }
     let (hello, seen) = hello::read(guest).await?;
@@ -338,64 +350,66 @@ async fn read_opening(
 }
 
 async fn tls(
-    mut guest: Socket,
-    mut target: Target,
-    shared: watch::Receiver<Arc<Shared>>,
+    mut guest: ResettingSocket,
+    mut target: ProxyTarget,
+    shared: watch::Receiver<Arc<ProxyConfig>>,
     allowed: Allowed,
 ) -> Result<()> {
     let latest = || shared.borrow().clone();
-    let supervisor = latest().keeper.clone();
+    let supervisor = latest().supervisor.clone();
     let limit = if latest().checks_names {
-        HANDSHAKE
+        HANDSHAKE_TIMEOUT
     } else {
-        IDLE
+        IDLE_TIMEOUT
     };
     let Ok(opening) = timeout(limit, read_opening(&mut guest, &supervisor, &target)).await else {
         // The connection is never forwarded, because a ClientHello for a secret's host could still
         // follow. The connect query only makes the supervisor log a refusal.
         if !is_allowed_without_secret(&supervisor, &target).await? {
-            supervisor.ask(Question::Connect(target)).await?;
+            supervisor.query(ProxyQuery::Connect(target)).await?;
         }
         bail!("no ClientHello arrived in time");
     };
     let (hello, early) = opening?;
     target.name.clone_from(&hello.name);
-    let early_target = Target {
-        server: early.as_ref().and_then(Socket::peer),
+    let early_target = ProxyTarget {
+        server: early.as_ref().and_then(ResettingSocket::peer),
         ..target.clone()
     };
     let (answer, socket) =
         if early.is_some() && is_allowed_without_secret(&supervisor, &early_target).await? {
-            (Answer::Allowed { has_secret: false }, early)
+            (SupervisorAnswer::Allowed { has_secret: false }, early)
         } else {
             drop(early);
-            supervisor.ask(Question::Connect(target.clone())).await?
+            supervisor
+                .query(ProxyQuery::Connect(target.clone()))
+                .await?
         };
-    target.server = socket.as_ref().and_then(Socket::peer);
+    target.server = socket.as_ref().and_then(ResettingSocket::peer);
     match (answer, socket) {
         (
-            Answer::Allowed { has_secret: true }
-            | Answer::Failed {
+            SupervisorAnswer::Allowed { has_secret: true }
+            | SupervisorAnswer::Failed {
                 has_secret: true, ..
             },
             socket,
-        ) => end_tls(guest, target, &hello, socket, &latest(), allowed).await,
-        (Answer::Allowed { .. }, Some(mut server)) => {
-            let _ = allowed.set(Terms::without_secret(target));
+        ) => terminate_tls(guest, target, &hello, socket, &latest(), allowed).await,
+        (SupervisorAnswer::Allowed { .. }, Some(mut server)) => {
+            let _ = allowed.set(ConnectionTerms::without_secret(target));
             Ok(
-                copy_bidirectional_with_sizes(&mut guest, &mut server, BUFFER, BUFFER)
+                copy_bidirectional_with_sizes(&mut guest, &mut server, BUFFER_SIZE, BUFFER_SIZE)
                     .await
                     .map(drop)?,
             )
         }
-        (Answer::Refused(_), _) => reply_and_close(guest, &REFUSAL_ALERT).await,
+        (SupervisorAnswer::Refused(_), _) => reply_and_close(guest, &REFUSAL_ALERT).await,
         _ => bail!("the server cannot be reached"),
     }
 }
 
 /// Returns once a policy change no longer allows the connection on its current terms.
 async fn await_revocation(
-    mut shared: watch::Receiver<Arc<Shared>>,
+    mut shared: watch::Receiver<Arc<ProxyConfig>>,
     allowed: &Allowed,
 ) -> Result<()> {
     loop {
@@ -406,8 +420,12 @@ async fn await_revocation(
         if terms.is_open_relay && current.has_allowlist {
             return Ok(());
         }
-        let (answer, _) = current.keeper.ask(Question::Check(terms.target)).await?;
-        if !matches!(answer, Answer::Allowed { has_secret } if has_secret == terms.has_secret) {
+        let (answer, _) = current
+            .supervisor
+            .query(ProxyQuery::Check(terms.target))
+            .await?;
+        if !matches!(answer, SupervisorAnswer::Allowed { has_secret } if has_secret == terms.has_secret)
+        {
             return Ok(());
         }
     }
@@ -428,21 +446,21 @@ fn is_orderly(error: &anyhow::Error) -> bool {
 pub async fn serve(
     guest: TcpStream,
     original: SocketAddrV4,
-    mut shared: watch::Receiver<Arc<Shared>>,
+    mut shared: watch::Receiver<Arc<ProxyConfig>>,
 ) -> Result<()> {
     let current = shared.borrow_and_update().clone();
-    let supervisor = current.keeper.clone();
-    let mut guest = Socket::new(guest)?;
+    let supervisor = current.supervisor.clone();
+    let mut guest = ResettingSocket::new(guest)?;
     let (keep_open, mut kept) = oneshot::channel();
     guest.on_drop = Some(Box::new(move |guest| {
-        supervisor.tell_later(Report::Carried {
+        supervisor.report_nonblocking(ProxyMessage::Carried {
             sent: guest.bytes_read,
             received: guest.bytes_written,
         });
         // hyper drops the socket before it returns the error that decides how to close the connection.
         let _ = keep_open.send(guest.duplicate());
     }));
-    let target = Target {
+    let target = ProxyTarget {
         name: None,
         original,
         server: None,
@@ -468,7 +486,7 @@ pub async fn serve(
 /// Serves a connection that the container's nftables table has redirected to the proxy.
 pub async fn serve_redirected(
     guest: TcpStream,
-    shared: watch::Receiver<Arc<Shared>>,
+    shared: watch::Receiver<Arc<ProxyConfig>>,
 ) -> Result<()> {
     let original = rustix::net::sockopt::ip_original_dst(&guest)?;
     // A direct connection to the proxy's port was not redirected, so it has no real destination.

@@ -13,25 +13,25 @@ use hyper::upgrade::OnUpgrade;
 use hyper::{Method, Request, Response, StatusCode, Version};
 use tokio::sync::mpsc;
 
-use crate::body::{Direction, Line, Stream, shorten};
+use crate::body::{BodyDirection, ProxyBody, RequestLogEntry, truncate_for_log};
 use crate::git::{PACK_SIGNATURE, PushReader};
-use crate::refusal::Refusal;
+use crate::refusal::ErrorResponse;
 use crate::relay::Inspector;
 use crate::relay::provider::Provider;
 use crate::rules;
-use crate::supervisor::Keeper;
+use crate::supervisor::SupervisorClient;
 use crate::upstream::Upstream;
 use crate::usage::UsageScanner;
-use agentguard_proxy_protocol::{self, Answer, Question};
+use agentguard_proxy_protocol::{self, ProxyQuery, SupervisorAnswer};
 
 /// Both sides of a WebSocket upgrade, and its log entry.
 pub struct Upgrade {
     pub guest: OnUpgrade,
     pub server: OnUpgrade,
-    pub line: Option<Arc<Line>>,
+    pub log_entry: Option<Arc<RequestLogEntry>>,
 }
 
-fn names_only_websocket(headers: &HeaderMap) -> bool {
+fn upgrades_only_to_websocket(headers: &HeaderMap) -> bool {
     headers
         .get_all(UPGRADE)
         .iter()
@@ -44,25 +44,25 @@ fn names_only_websocket(headers: &HeaderMap) -> bool {
 fn opens_websocket<B>(request: &Request<B>) -> bool {
     request.method() == Method::GET
         && request.version() == Version::HTTP_11
-        && names_only_websocket(request.headers())
+        && upgrades_only_to_websocket(request.headers())
 }
 
 /// Forwards a request if it is for the connection's host. Redirects are not followed, but returned
 /// to the guest like any other response.
 pub async fn forward(
-    mut request: Request<Stream>,
+    mut request: Request<ProxyBody>,
     upstream: &Upstream,
     upgrades: &mpsc::Sender<Upgrade>,
-    line: Option<Arc<Line>>,
-) -> Result<Response<Stream>, Refusal> {
+    line: Option<Arc<RequestLogEntry>>,
+) -> Result<Response<ProxyBody>, ErrorResponse> {
     if rules::host(request.uri(), request.headers()) != upstream.target.name {
-        return Err(Refusal::new(
+        return Err(ErrorResponse::new(
             StatusCode::MISDIRECTED_REQUEST,
             "the request names a different host than its connection",
         ));
     }
     if request.method() == Method::CONNECT {
-        return Err(Refusal::forbidden(
+        return Err(ErrorResponse::forbidden(
             "this proxy does not support CONNECT tunnels",
         ));
     }
@@ -72,36 +72,37 @@ pub async fn forward(
     }
     let guest_upgrade = is_websocket.then(|| hyper::upgrade::on(&mut request));
     let sent = upstream.send(request).await;
-    let mut response = sent.map_err(|error| Refusal::bad_gateway(format!("{error:#}")))?;
+    let mut response = sent.map_err(|error| ErrorResponse::bad_gateway(format!("{error:#}")))?;
     if response.status() == StatusCode::SWITCHING_PROTOCOLS {
         let guest = guest_upgrade
-            .filter(|_| names_only_websocket(response.headers()))
-            .ok_or(Refusal::bad_gateway(
+            .filter(|_| upgrades_only_to_websocket(response.headers()))
+            .ok_or(ErrorResponse::bad_gateway(
                 "the server switched protocols unexpectedly",
             ))?;
         let server = hyper::upgrade::on(&mut response);
         let _ = upgrades.try_send(Upgrade {
             guest,
             server,
-            line: line.clone(),
+            log_entry: line.clone(),
         });
     }
-    Ok(response
-        .map(|body| Stream::new(Bytes::new(), Some(body)).counted(line, Direction::Received)))
+    Ok(response.map(|body| {
+        ProxyBody::new(Bytes::new(), Some(body)).counted(line, BodyDirection::Received)
+    }))
 }
 
 /// Reads the commands of a git push and checks them against `branches`. Returns the bytes read.
 async fn check_push(
     request: &mut Request<Incoming>,
     branches: &[String],
-) -> Result<Vec<u8>, Refusal> {
+) -> Result<Vec<u8>, ErrorResponse> {
     if request.headers().contains_key(CONTENT_ENCODING) {
-        return Err(Refusal::forbidden("a push must not be compressed"));
+        return Err(ErrorResponse::forbidden("a push must not be compressed"));
     }
     let mut reader = PushReader::default();
     let mut seen = Vec::new();
     let push = loop {
-        if let Some(push) = reader.read(&seen).map_err(Refusal::forbidden)? {
+        if let Some(push) = reader.read(&seen).map_err(ErrorResponse::forbidden)? {
             break push;
         }
         let frame = request
@@ -109,14 +110,14 @@ async fn check_push(
             .frame()
             .await
             .and_then(Result::ok)
-            .ok_or(Refusal::forbidden("the push is truncated"))?;
+            .ok_or(ErrorResponse::forbidden("the push is truncated"))?;
         seen.extend(frame.data_ref().into_iter().flatten());
     };
     // Look at what follows the commands too, in case a server reads options that were never announced.
     while seen.len() < reader.commands_length() + PACK_SIGNATURE.len()
         && let Some(frame) = request.body_mut().frame().await
     {
-        let frame = frame.map_err(|_| Refusal::forbidden("the push is truncated"))?;
+        let frame = frame.map_err(|_| ErrorResponse::forbidden("the push is truncated"))?;
         seen.extend(frame.data_ref().into_iter().flatten());
     }
     let Err(reason) = push.check(branches, &seen[reader.commands_length()..]) else {
@@ -124,42 +125,45 @@ async fn check_push(
     };
     // Drain the body, because git reads no reply until it has sent its pack.
     while let Some(Ok(_)) = request.body_mut().frame().await {}
-    let refusal = Refusal::new(StatusCode::OK, reason);
+    let refusal = ErrorResponse::new(StatusCode::OK, reason);
     let report = push.rejection(&refusal.message());
     Err(refusal.with_body("application/x-git-receive-pack-result", report))
 }
 
 async fn add_secret(
     mut request: Request<Incoming>,
-    supervisor: &Keeper,
+    supervisor: &SupervisorClient,
     upstream: &Upstream,
     inspector: Option<&Inspector>,
-) -> Result<Request<Stream>, Refusal> {
+) -> Result<Request<ProxyBody>, ErrorResponse> {
     let grants = match supervisor
-        .ask(Question::Grants(upstream.target.clone()))
+        .query(ProxyQuery::Grants(upstream.target.clone()))
         .await
     {
-        Ok((Answer::Grants(grants), _)) => grants,
-        Ok((Answer::Refused(why), _)) => return Err(Refusal::forbidden(why)),
-        Ok((Answer::Failed { why, .. }, _)) => return Err(Refusal::bad_gateway(why)),
-        _ => return Err(Refusal::bad_gateway("the node does not answer")),
+        Ok((SupervisorAnswer::Grants(grants), _)) => grants,
+        Ok((SupervisorAnswer::Refused(why), _)) => return Err(ErrorResponse::forbidden(why)),
+        Ok((SupervisorAnswer::Failed { why, .. }, _)) => {
+            return Err(ErrorResponse::bad_gateway(why));
+        }
+        _ => return Err(ErrorResponse::bad_gateway("the node does not answer")),
     };
     let host = upstream.target.name.as_deref().unwrap_or_default();
-    let permit = rules::permit(&grants, host, request.method(), request.uri())
-        .map_err(Refusal::forbidden)?;
+    let permit = rules::match_secret(&grants, host, request.method(), request.uri())
+        .map_err(ErrorResponse::forbidden)?;
     let mut request = match (permit.branches, inspector) {
         (Some(branches), _) => {
             let commands = check_push(&mut request, branches).await?;
-            request.map(|body| Stream::new(commands, Some(body)))
+            request.map(|body| ProxyBody::new(commands, Some(body)))
         }
         (None, Some(inspector)) => inspector.check(request).await?,
-        (None, None) => request.map(|body| Stream::new(Bytes::new(), Some(body))),
+        (None, None) => request.map(|body| ProxyBody::new(Bytes::new(), Some(body))),
     };
     let header = HeaderName::try_from(&permit.grant.header)
         .ok()
         .zip(HeaderValue::try_from(&permit.grant.value).ok());
-    let (name, mut value) =
-        header.ok_or(Refusal::forbidden("its secret does not fit into a header"))?;
+    let (name, mut value) = header.ok_or(ErrorResponse::forbidden(
+        "its secret does not fit into a header",
+    ))?;
     // Otherwise HPACK compression would let the guest test guesses by observing the size of its
     // requests.
     value.set_sensitive(true);
@@ -177,20 +181,20 @@ async fn add_secret(
 
 /// Handles a request to a host that has a secret: checks it, adds the secret, forwards it and logs
 /// it.
-pub async fn with_secret(
+pub async fn forward_with_secret(
     request: Request<Incoming>,
-    supervisor: &Arc<Keeper>,
+    supervisor: &Arc<SupervisorClient>,
     upstream: &Upstream,
     inspector: Option<&Inspector>,
     upgrades: &mpsc::Sender<Upgrade>,
-) -> Response<Stream> {
-    let entry = agentguard_proxy_protocol::Request {
-        method: shorten(request.method().as_str()),
+) -> Response<ProxyBody> {
+    let entry = agentguard_proxy_protocol::LoggedRequest {
+        method: truncate_for_log(request.method().as_str()),
         host: upstream.target.name.clone().unwrap_or_default(),
-        path: shorten(request.uri().path()),
-        ..agentguard_proxy_protocol::Request::default()
+        path: truncate_for_log(request.uri().path()),
+        ..agentguard_proxy_protocol::LoggedRequest::default()
     };
-    let line = Line::new(supervisor.clone(), entry);
+    let line = RequestLogEntry::new(supervisor.clone(), entry);
     let forwarded = async {
         let mut request = add_secret(request, supervisor, upstream, inspector).await?;
         let is_websocket = opens_websocket(&request);
@@ -208,11 +212,11 @@ pub async fn with_secret(
             line.count_tokens(UsageScanner::new(is_websocket));
         }
         line.edit(|entry| entry.used_secret = true);
-        let request = request.map(|body| body.counted(Some(line.clone()), Direction::Sent));
+        let request = request.map(|body| body.counted(Some(line.clone()), BodyDirection::Sent));
         forward(request, upstream, upgrades, Some(line.clone())).await
     };
     let response = forwarded.await.unwrap_or_else(|refusal| {
-        line.refuse(&refusal.why);
+        line.refuse(&refusal.reason);
         refusal.response()
     });
     line.edit(|entry| entry.status = response.status().as_u16());

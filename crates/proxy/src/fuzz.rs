@@ -19,7 +19,7 @@ use crate::relay::buffer::MemoryBudget;
 use crate::relay::provider::{Provider, normalize};
 use crate::relay::{fields, frames, payload, websocket};
 use crate::{hello, rules};
-use agentguard_proxy_protocol::{GitAccess, Grant, Rule};
+use agentguard_proxy_protocol::{GitAccess, Grant, RequestRule};
 
 /// Runs a future that only reads from memory, and therefore never waits.
 fn complete<T>(future: impl Future<Output = T>) -> T {
@@ -40,7 +40,7 @@ pub fn request_path(input: &[u8]) -> bool {
     let (Ok(method), Ok(uri)) = (method.parse::<Method>(), uri.parse::<Uri>()) else {
         return false;
     };
-    let rules = ["/v1/*/items", "/open/*"].map(|path| Rule {
+    let rules = ["/v1/*/items", "/open/*"].map(|path| RequestRule {
         methods: vec!["GET".into()],
         path: path.into(),
     });
@@ -55,7 +55,7 @@ pub fn request_path(input: &[u8]) -> bool {
         rules: rules.into(),
         git: Some(git),
     }];
-    let Ok(permit) = rules::permit(&grants, "git.example.org", &method, &uri) else {
+    let Ok(permit) = rules::match_secret(&grants, "git.example.org", &method, &uri) else {
         return false;
     };
     let path = percent_decode_str(uri.path()).decode_utf8_lossy();

@@ -11,7 +11,7 @@ const HANDSHAKE_RECORD: [u8; 2] = [22, 3];
 
 /// The fields of a ClientHello that the proxy uses.
 #[derive(Debug, Default, PartialEq, Eq)]
-pub struct Hello {
+pub struct ClientHelloInfo {
     /// The server name (SNI), in lowercase.
     pub name: Option<String>,
     /// The protocols offered through ALPN.
@@ -20,7 +20,7 @@ pub struct Hello {
 
 /// Returns the ClientHello and all the bytes that were read. The name is None if the input is not a
 /// ClientHello. A partial one is waited for, so the caller must set a timeout.
-pub async fn read(guest: &mut (impl AsyncRead + Unpin)) -> io::Result<(Hello, Vec<u8>)> {
+pub async fn read(guest: &mut (impl AsyncRead + Unpin)) -> io::Result<(ClientHelloInfo, Vec<u8>)> {
     let mut acceptor = Acceptor::default();
     let mut seen = Vec::new();
     while seen.len() < MAX_LENGTH
@@ -38,18 +38,18 @@ pub async fn read(guest: &mut (impl AsyncRead + Unpin)) -> io::Result<(Hello, Ve
             return Ok((hello, seen));
         }
     }
-    Ok((Hello::default(), seen))
+    Ok((ClientHelloInfo::default(), seen))
 }
 
 /// Returns None while more input is needed.
-fn feed(acceptor: &mut Acceptor, mut input: &[u8]) -> Option<Hello> {
+fn feed(acceptor: &mut Acceptor, mut input: &[u8]) -> Option<ClientHelloInfo> {
     while !input.is_empty() {
         let accepted = acceptor
             .read_tls(&mut input)
             .ok()
             .and_then(|_| acceptor.accept().ok());
         let Some(accepted) = accepted else {
-            return Some(Hello::default());
+            return Some(ClientHelloInfo::default());
         };
         if let Some(accepted) = accepted {
             let hello = accepted.client_hello();
@@ -57,7 +57,7 @@ fn feed(acceptor: &mut Acceptor, mut input: &[u8]) -> Option<Hello> {
             let name = hello
                 .server_name()
                 .map(|name| name.trim_end_matches('.').to_lowercase());
-            return Some(Hello { name, protocols });
+            return Some(ClientHelloInfo { name, protocols });
         }
     }
     None
@@ -71,7 +71,7 @@ mod tests {
     use super::*;
     use crate::tls::probe_hello;
 
-    fn read_in_pieces(bytes: &[u8], size: usize) -> (Hello, Vec<u8>) {
+    fn read_in_pieces(bytes: &[u8], size: usize) -> (ClientHelloInfo, Vec<u8>) {
         let (mut guest, mut proxy) = tokio::io::duplex(size);
         let bytes = bytes.to_vec();
         tokio::runtime::Builder::new_current_thread()

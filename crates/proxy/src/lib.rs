@@ -33,16 +33,16 @@ use anyhow::{Context, Result, bail};
 use tokio::net::TcpListener;
 use tokio::sync::{Semaphore, watch};
 
-use agentguard_proxy_protocol::{MAX_CONNECTIONS, Report, Setup};
+use agentguard_proxy_protocol::{MAX_CONNECTIONS, ProxyMessage, ProxySetup};
 use agentguard_sys::channel::Channel;
 use agentguard_sys::sandbox;
 
-use connection::Shared;
+use connection::ProxyConfig;
 use relay::buffer::MemoryBudget;
-use supervisor::Keeper;
-use tls::{Authority, Clients};
+use supervisor::SupervisorClient;
+use tls::{Authority, ClientConfigs};
 
-async fn accept(listener: TcpListener, shared: watch::Receiver<Arc<Shared>>) -> Result<()> {
+async fn accept(listener: TcpListener, shared: watch::Receiver<Arc<ProxyConfig>>) -> Result<()> {
     let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     loop {
         let slot = slots.clone().acquire_owned().await?;
@@ -60,20 +60,20 @@ async fn accept(listener: TcpListener, shared: watch::Receiver<Arc<Shared>>) -> 
 }
 
 async fn set_up(
-    setup: Setup,
-    supervisor: &Arc<Keeper>,
-    clients: &Arc<Clients>,
+    setup: ProxySetup,
+    supervisor: &Arc<SupervisorClient>,
+    clients: &Arc<ClientConfigs>,
     memory: &MemoryBudget,
-) -> Result<Arc<Shared>> {
+) -> Result<Arc<ProxyConfig>> {
     let authority = Authority::new(setup.authority_key.as_deref(), &setup.names)?;
     supervisor
-        .tell(&Report::Authority {
+        .report(&ProxyMessage::Authority {
             key: authority.key.clone(),
             certificate: authority.certificate.clone(),
         })
         .await?;
-    Ok(Arc::new(Shared {
-        keeper: supervisor.clone(),
+    Ok(Arc::new(ProxyConfig {
+        supervisor: supervisor.clone(),
         clients: clients.clone(),
         authority,
         checks_names: setup.checks_names,
@@ -82,8 +82,8 @@ async fn set_up(
     }))
 }
 
-async fn serve(channel: Channel, clients: Arc<Clients>) -> Result<()> {
-    let (supervisor, mut setups) = Keeper::start(channel)?;
+async fn serve(channel: Channel, clients: Arc<ClientConfigs>) -> Result<()> {
+    let (supervisor, mut setups) = SupervisorClient::start(channel)?;
     let (setup, listener) = setups.recv().await.context("the supervisor has exited")?;
     let listener =
         std::net::TcpListener::from(listener.context("the supervisor sent no listening socket")?);
@@ -94,7 +94,7 @@ async fn serve(channel: Channel, clients: Arc<Clients>) -> Result<()> {
     while let Some((setup, _)) = setups.recv().await {
         publish.send_replace(set_up(setup, &supervisor, &clients, &memory).await?);
     }
-    supervisor.send_blocking()
+    supervisor.set_blocking()
 }
 
 pub fn main() -> Result<()> {
@@ -109,7 +109,7 @@ pub fn main() -> Result<()> {
         )?),
         [command, empty_directory] if command == "serve" => {
             let channel = Channel(std::io::stdin().as_fd().try_clone_to_owned()?);
-            let clients = Arc::new(Clients::with_the_nodes_roots()?);
+            let clients = Arc::new(ClientConfigs::with_system_roots()?);
             let runtime = tokio::runtime::Builder::new_current_thread()
                 .enable_all()
                 .build()?;

@@ -3,22 +3,22 @@
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::{Response, StatusCode};
 
-use crate::body::Stream;
+use crate::body::ProxyBody;
 
 /// An error response, with the reason for it.
 #[derive(Debug)]
-pub struct Refusal {
+pub struct ErrorResponse {
     pub status: StatusCode,
-    pub why: String,
+    pub reason: String,
     /// A content type and a body that replace the plain-text reason.
     body: Option<(&'static str, Vec<u8>)>,
 }
 
-impl Refusal {
+impl ErrorResponse {
     pub fn new(status: StatusCode, why: impl ToString) -> Self {
         Self {
             status,
-            why: why.to_string(),
+            reason: why.to_string(),
             body: None,
         }
     }
@@ -33,7 +33,7 @@ impl Refusal {
 
     /// Returns the reason as shown to the guest.
     pub fn message(&self) -> String {
-        format!("agentguard: {}", self.why)
+        format!("agentguard: {}", self.reason)
     }
 
     pub fn with_body(self, content_type: &'static str, body: Vec<u8>) -> Self {
@@ -43,10 +43,10 @@ impl Refusal {
         }
     }
 
-    pub fn response(self) -> Response<Stream> {
+    pub fn response(self) -> Response<ProxyBody> {
         let text = format!("{}\n", self.message());
         let (content_type, body) = self.body.unwrap_or(("text/plain", text.into()));
-        let mut response = Response::new(Stream::new(body, None));
+        let mut response = Response::new(ProxyBody::new(body, None));
         *response.status_mut() = self.status;
         response
             .headers_mut()

@@ -6,7 +6,7 @@ use percent_encoding::percent_decode_str;
 
 use crate::git;
 use crate::pattern::matches;
-use agentguard_proxy_protocol::{Grant, Rule};
+use agentguard_proxy_protocol::{Grant, RequestRule};
 
 /// Headers that are removed, because the guest could use them to act under its own account or to
 /// override the method.
@@ -63,7 +63,7 @@ pub fn host(uri: &Uri, headers: &HeaderMap) -> Option<String> {
 }
 
 /// Returns whether every server would interpret the path the same way as the proxy.
-fn is_plain(path: &str) -> bool {
+fn is_unambiguous(path: &str) -> bool {
     let decoded = percent_decode_str(path).decode_utf8_lossy();
     let has_dot_segment = decoded
         .split(['/', ';'])
@@ -113,19 +113,19 @@ pub fn remove_credentials(headers: &mut HeaderMap, grants: &[Grant]) {
 }
 
 /// The secret that applies to a request, and any restriction on its use.
-pub struct Permit<'a> {
+pub struct SecretMatch<'a> {
     pub grant: &'a Grant,
     /// For a push, the only branches that it may change.
     pub branches: Option<&'a [String]>,
 }
 
 /// Returns the first secret that applies to the request, or the reason why none does.
-pub fn permit<'a>(
+pub fn match_secret<'a>(
     grants: &'a [Grant],
     host: &str,
     method: &Method,
     uri: &Uri,
-) -> Result<Permit<'a>, String> {
+) -> Result<SecretMatch<'a>, String> {
     let path = uri.path();
     let has_parameter = |names: &[&str]| {
         uri.query()
@@ -149,7 +149,7 @@ pub fn permit<'a>(
     if ["TRACE", "TRACK", "CONNECT"]
         .iter()
         .any(|name| method.as_str().eq_ignore_ascii_case(name))
-        || !is_plain(path)
+        || !is_unambiguous(path)
     {
         return Err(
             "no secret applies to that method, or to a path with dot segments or ambiguous escapes"
@@ -169,7 +169,7 @@ pub fn permit<'a>(
             .git
             .as_ref()
             .and_then(|access| git::judge(access, host, method, uri));
-        let applies = |rule: &Rule| {
+        let applies = |rule: &RequestRule| {
             let is_method = rule.methods.is_empty()
                 || rule
                     .methods
@@ -178,10 +178,10 @@ pub fn permit<'a>(
             is_method && path_matches(host, &rule.path, path)
         };
         match verdict {
-            Some(Ok(branches)) => return Ok(Permit { grant, branches }),
+            Some(Ok(branches)) => return Ok(SecretMatch { grant, branches }),
             Some(Err(reason)) => refusal = format!("the secret {} {reason}", grant.secret),
             None if grant.rules.iter().any(applies) => {
-                return Ok(Permit {
+                return Ok(SecretMatch {
                     grant,
                     branches: None,
                 });
@@ -198,11 +198,11 @@ mod tests {
     use agentguard_proxy_protocol::GitAccess;
 
     fn serves_at(host: &str, paths: &[&str], repository: &str, request: &str) -> bool {
-        let mut rules = vec![Rule {
+        let mut rules = vec![RequestRule {
             methods: vec!["GET".into()],
             path: "/user".into(),
         }];
-        rules.extend(paths.iter().map(|path| Rule {
+        rules.extend(paths.iter().map(|path| RequestRule {
             methods: Vec::new(),
             path: (*path).into(),
         }));
@@ -218,7 +218,7 @@ mod tests {
             git,
         };
         let (method, uri) = request.split_once(' ').unwrap();
-        permit(
+        match_secret(
             &[grant],
             host,
             &method.parse().unwrap(),

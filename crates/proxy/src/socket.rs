@@ -15,9 +15,9 @@ use rustix::net::sockopt;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
-type OnDrop = Box<dyn FnOnce(&Socket) + Send + Sync>;
+type OnDrop = Box<dyn FnOnce(&ResettingSocket) + Send + Sync>;
 
-pub struct Socket {
+pub struct ResettingSocket {
     stream: TcpStream,
     /// The kernel reports a reset only once, and an end of file after that.
     has_failed: bool,
@@ -33,7 +33,7 @@ pub fn close_gracefully(socket: impl AsFd) -> io::Result<()> {
     Ok(sockopt::set_socket_linger(socket, None)?)
 }
 
-impl Socket {
+impl ResettingSocket {
     pub fn new(stream: TcpStream) -> io::Result<Self> {
         sockopt::set_socket_linger(&stream, Some(Duration::ZERO))?;
         stream.set_nodelay(true)?;
@@ -83,7 +83,7 @@ impl Socket {
     }
 }
 
-impl Drop for Socket {
+impl Drop for ResettingSocket {
     fn drop(&mut self) {
         if let Some(on_drop) = self.on_drop.take() {
             on_drop(self);
@@ -91,7 +91,7 @@ impl Drop for Socket {
     }
 }
 
-impl AsyncRead for Socket {
+impl AsyncRead for ResettingSocket {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context,
@@ -114,7 +114,7 @@ impl AsyncRead for Socket {
     }
 }
 
-impl AsyncWrite for Socket {
+impl AsyncWrite for ResettingSocket {
     fn poll_write(
         self: Pin<&mut Self>,
         context: &mut Context,

@@ -14,23 +14,25 @@ use tokio::net::{TcpStream, UnixStream};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
 
-use crate::socket::Socket;
-use agentguard_proxy_protocol::{Answer, Order, Question, Report, Setup};
+use crate::socket::ResettingSocket;
+use agentguard_proxy_protocol::{
+    ProxyMessage, ProxyQuery, ProxySetup, SupervisorAnswer, SupervisorMessage,
+};
 use agentguard_sys::channel::{Channel, MAX_MESSAGE};
 
 /// The timeout for a query, which is longer than a lookup plus three connection attempts.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
-type Reply = (Answer, Option<OwnedFd>);
-pub type Setups = mpsc::UnboundedReceiver<(Setup, Option<OwnedFd>)>;
+type QueryReply = (SupervisorAnswer, Option<OwnedFd>);
+pub type Setups = mpsc::UnboundedReceiver<(ProxySetup, Option<OwnedFd>)>;
 
 /// A client that sends queries and reports to the supervisor.
-pub struct Keeper {
+pub struct SupervisorClient {
     /// A duplicate of the channel's descriptor, which tokio polls for readiness.
     readiness: UnixStream,
     channel: Channel,
     next_ticket: AtomicU64,
-    waiting: Mutex<BTreeMap<u64, oneshot::Sender<Reply>>>,
+    waiting: Mutex<BTreeMap<u64, oneshot::Sender<QueryReply>>>,
 }
 
 /// Converts to an I/O result, preserving `WouldBlock` so that tokio can wait on it.
@@ -42,7 +44,7 @@ pub fn as_io<T>(result: Result<T>) -> io::Result<T> {
     })
 }
 
-impl Keeper {
+impl SupervisorClient {
     /// Starts receiving from the supervisor. The returned stream of setup messages ends when the
     /// supervisor exits.
     pub fn start(channel: Channel) -> Result<(Arc<Self>, Setups)> {
@@ -60,8 +62,8 @@ impl Keeper {
             let mut buffer = vec![0; MAX_MESSAGE];
             while let Ok((order, mut sockets)) = listener.receive(&mut buffer).await {
                 match order {
-                    Order::Setup(setup) => drop(setups.send((setup, sockets.pop()))),
-                    Order::Answer(ticket, answer) => {
+                    SupervisorMessage::Setup(setup) => drop(setups.send((setup, sockets.pop()))),
+                    SupervisorMessage::Answer(ticket, answer) => {
                         let reply_tx = listener.waiting().remove(&ticket);
                         reply_tx.map(|reply_tx| reply_tx.send((answer, sockets.pop())));
                     }
@@ -71,50 +73,57 @@ impl Keeper {
         Ok((supervisor, received))
     }
 
-    fn waiting(&self) -> MutexGuard<'_, BTreeMap<u64, oneshot::Sender<Reply>>> {
+    fn waiting(&self) -> MutexGuard<'_, BTreeMap<u64, oneshot::Sender<QueryReply>>> {
         self.waiting.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    async fn receive(&self, buffer: &mut [u8]) -> io::Result<(Order, Vec<OwnedFd>)> {
+    async fn receive(&self, buffer: &mut [u8]) -> io::Result<(SupervisorMessage, Vec<OwnedFd>)> {
         self.readiness
             .async_io(Interest::READABLE, || as_io(self.channel.receive(buffer)))
             .await
     }
 
-    pub async fn tell(&self, report: &Report) -> Result<()> {
+    pub async fn report(&self, report: &ProxyMessage) -> Result<()> {
         let sending = self
             .readiness
             .async_io(Interest::WRITABLE, || as_io(self.channel.send(report, &[])));
-        Ok(timeout(PATIENCE, sending).await??)
+        Ok(timeout(TIMEOUT, sending).await??)
     }
 
     /// Sends a report without blocking, for use in destructors. If the channel is full, a task
     /// sends it later.
-    pub fn tell_later(self: &Arc<Self>, report: Report) {
+    pub fn report_nonblocking(self: &Arc<Self>, report: ProxyMessage) {
         if self.channel.send(&report, &[]).is_err() {
             let supervisor = self.clone();
-            tokio::spawn(async move { supervisor.tell(&report).await });
+            tokio::spawn(async move { supervisor.report(&report).await });
         }
     }
 
     /// Makes the channel blocking. Called before the runtime shuts down, so that the final reports
     /// of dropped tasks wait for buffer space.
-    pub fn send_blocking(&self) -> Result<()> {
+    pub fn set_blocking(&self) -> Result<()> {
         Ok(rustix::io::ioctl_fionbio(&self.channel, false)?)
     }
 
     /// Sends a query and waits for the answer. An answer that allows a new connection includes its
     /// socket.
-    pub async fn ask(&self, question: Question) -> Result<(Answer, Option<Socket>)> {
+    pub async fn query(
+        &self,
+        question: ProxyQuery,
+    ) -> Result<(SupervisorAnswer, Option<ResettingSocket>)> {
         let ticket = self.next_ticket.fetch_add(1, Ordering::Relaxed);
         let (reply_tx, reply) = oneshot::channel();
         self.waiting().insert(ticket, reply_tx);
-        self.tell(&Report::Question(ticket, question)).await?;
-        let (answer, socket) = timeout(PATIENCE, reply).await??;
+        self.report(&ProxyMessage::Question(ticket, question))
+            .await?;
+        let (answer, socket) = timeout(TIMEOUT, reply).await??;
         let Some(socket) = socket.map(std::net::TcpStream::from) else {
             return Ok((answer, None));
         };
         socket.set_nonblocking(true)?;
-        Ok((answer, Some(Socket::new(TcpStream::from_std(socket)?)?)))
+        Ok((
+            answer,
+            Some(ResettingSocket::new(TcpStream::from_std(socket)?)?),
+        ))
     }
 }

@@ -27,8 +27,8 @@ pub const PROBE: &[u8] = b"agentguard-probe";
 
 /// The key exchange groups for upstream servers. By default rustls prefers P-384, which is slow and
 /// costs a round trip because few peers start with it.
-static TO_SERVERS: &[&dyn SupportedKxGroup] = &[X25519, SECP256R1, SECP384R1];
-static TO_THE_GUEST: &[&dyn SupportedKxGroup] = &[X25519, SECP256R1];
+static UPSTREAM_KX_GROUPS: &[&dyn SupportedKxGroup] = &[X25519, SECP256R1, SECP384R1];
+static GUEST_KX_GROUPS: &[&dyn SupportedKxGroup] = &[X25519, SECP256R1];
 
 /// A pair of configurations: one for HTTP/1.1 only, and one that prefers HTTP/2.
 type ByProtocol<T> = [Arc<T>; 2];
@@ -59,21 +59,21 @@ pub fn read_ahead<S: AsyncRead>(socket: S) -> BufReader<S> {
 }
 
 /// The TLS client configurations for connecting to upstream servers.
-pub struct Clients(ByProtocol<ClientConfig>);
+pub struct ClientConfigs(ByProtocol<ClientConfig>);
 
-impl Clients {
-    pub fn with_the_nodes_roots() -> Result<Self> {
+impl ClientConfigs {
+    pub fn with_system_roots() -> Result<Self> {
         let all =
             CertificateDer::pem_file_iter(ROOTS).with_context(|| format!("cannot read {ROOTS}"))?;
-        Self::trusting(all.flatten())
+        Self::with_roots(all.flatten())
     }
 
-    pub fn trusting<'a>(
+    pub fn with_roots<'a>(
         certificates: impl IntoIterator<Item = CertificateDer<'a>>,
     ) -> Result<Self> {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(certificates);
-        let config = ClientConfig::builder_with_provider(provider(TO_SERVERS))
+        let config = ClientConfig::builder_with_provider(provider(UPSTREAM_KX_GROUPS))
             .with_safe_default_protocol_versions()?
             .with_root_certificates(roots)
             .with_no_client_auth();
@@ -91,7 +91,7 @@ impl Clients {
 
 /// Returns the bytes of a ClientHello for `name`, for use by `agentguard verify`.
 pub fn probe_hello(name: &str) -> Result<Vec<u8>> {
-    let mut config = ClientConfig::builder_with_provider(provider(TO_SERVERS))
+    let mut config = ClientConfig::builder_with_provider(provider(UPSTREAM_KX_GROUPS))
         .with_safe_default_protocol_versions()?
         .with_root_certificates(RootCertStore::empty())
         .with_no_client_auth();
@@ -129,7 +129,7 @@ fn server(name: &str, issuer: &Issuer<KeyPair>) -> Result<ByProtocol<ServerConfi
     parameters.use_authority_key_identifier_extension = true;
     let key = KeyPair::generate()?;
     let chain = vec![parameters.signed_by(&key, issuer)?.der().clone()];
-    let config = ServerConfig::builder_with_provider(provider(TO_THE_GUEST))
+    let config = ServerConfig::builder_with_provider(provider(GUEST_KX_GROUPS))
         .with_safe_default_protocol_versions()?
         .with_no_client_auth()
         .with_single_cert(chain, PrivateKeyDer::Pkcs8(key.serialize_der().into()))?;

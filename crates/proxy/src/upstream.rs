@@ -15,25 +15,25 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
-use crate::body::Stream;
-use crate::socket::Socket;
-use crate::supervisor::Keeper;
+use crate::body::ProxyBody;
+use crate::socket::ResettingSocket;
+use crate::supervisor::SupervisorClient;
 use crate::tls::{HTTP_2, read_ahead};
-use agentguard_proxy_protocol::{Answer, Question, Target};
+use agentguard_proxy_protocol::{ProxyQuery, ProxyTarget, SupervisorAnswer};
 
-pub const HANDSHAKE: Duration = Duration::from_secs(10);
+pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// The maximum size of a request's headers, and the buffer size for each direction of a stream.
-pub const BUFFER: usize = 64 << 10;
+pub const BUFFER_SIZE: usize = 64 << 10;
 pub const STREAM_WINDOW: u32 = 512 << 10;
 pub const CONNECTION_WINDOW: u32 = 1 << 20;
 
 enum Sender {
-    One(http1::SendRequest<Stream>),
-    Two(http2::SendRequest<Stream>),
+    Http1(http1::SendRequest<ProxyBody>),
+    Http2(http2::SendRequest<ProxyBody>),
 }
 
 #[derive(Default)]
-struct State {
+struct UpstreamState {
     sender: Option<Sender>,
     /// Dropping it resets an HTTP/1 connection, or the open streams of an HTTP/2 connection.
     driver: JoinSet<hyper::Result<()>>,
@@ -41,11 +41,11 @@ struct State {
 
 /// An HTTP connection to the upstream server, which is reopened on demand.
 pub struct Upstream {
-    keeper: Arc<Keeper>,
-    pub target: Target,
+    supervisor: Arc<SupervisorClient>,
+    pub target: ProxyTarget,
     /// The TLS configuration, or `None` for plain HTTP.
     tls: Option<Arc<ClientConfig>>,
-    state: Mutex<State>,
+    state: Mutex<UpstreamState>,
 }
 
 fn rejects_certificate(error: &std::io::Error) -> bool {
@@ -69,8 +69,8 @@ fn explain(name: &str, error: std::io::Error) -> anyhow::Error {
     anyhow::Error::new(error).context(message)
 }
 
-impl State {
-    async fn speak(
+impl UpstreamState {
+    async fn handshake(
         &mut self,
         socket: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
         is_http_2: bool,
@@ -84,24 +84,28 @@ impl State {
                 .initial_connection_window_size(CONNECTION_WINDOW);
             let (sender, connection) = builder.handshake(socket).await?;
             self.driver.spawn(connection);
-            Sender::Two(sender)
+            Sender::Http2(sender)
         } else {
             let (sender, connection) = http1::Builder::new()
                 .preserve_header_case(true)
-                .max_buf_size(BUFFER)
+                .max_buf_size(BUFFER_SIZE)
                 .handshake(socket)
                 .await?;
             self.driver.spawn(connection.with_upgrades());
-            Sender::One(sender)
+            Sender::Http1(sender)
         });
         Ok(())
     }
 }
 
 impl Upstream {
-    pub fn new(supervisor: Arc<Keeper>, target: Target, tls: Option<Arc<ClientConfig>>) -> Self {
+    pub fn new(
+        supervisor: Arc<SupervisorClient>,
+        target: ProxyTarget,
+        tls: Option<Arc<ClientConfig>>,
+    ) -> Self {
         Self {
-            keeper: supervisor,
+            supervisor,
             target,
             tls,
             state: Mutex::default(),
@@ -109,9 +113,9 @@ impl Upstream {
     }
 
     /// Performs the TLS and HTTP handshakes on `socket`. Returns whether the server uses HTTP/2.
-    async fn open(&self, state: &mut State, socket: Socket) -> Result<bool> {
+    async fn open(&self, state: &mut UpstreamState, socket: ResettingSocket) -> Result<bool> {
         let Some(config) = &self.tls else {
-            return state.speak(socket, false).await.map(|()| false);
+            return state.handshake(socket, false).await.map(|()| false);
         };
         let name = self
             .target
@@ -120,30 +124,34 @@ impl Upstream {
             .context("the connection has no server name")?;
         let handshake = TlsConnector::from(config.clone())
             .connect(name.clone().try_into()?, read_ahead(socket));
-        let socket = timeout(HANDSHAKE, handshake)
+        let socket = timeout(HANDSHAKE_TIMEOUT, handshake)
             .await?
             .map_err(|error| explain(&name, error))?;
         let is_http_2 = socket.get_ref().1.alpn_protocol() == Some(HTTP_2);
-        state.speak(socket, is_http_2).await.map(|()| is_http_2)
+        state.handshake(socket, is_http_2).await.map(|()| is_http_2)
     }
 
     /// Opens the connection on its initial socket. Returns whether the server uses HTTP/2.
-    pub async fn adopt(&self, socket: Socket) -> Result<bool> {
+    pub async fn adopt(&self, socket: ResettingSocket) -> Result<bool> {
         self.open(&mut *self.state.lock().await, socket).await
     }
 
     /// Reconnects after the server has closed an idle connection, without affecting the guest's
     /// connection.
-    async fn reopen(&self, state: &mut State) -> Result<()> {
+    async fn reopen(&self, state: &mut UpstreamState) -> Result<()> {
         match self
-            .keeper
-            .ask(Question::Connect(self.target.clone()))
+            .supervisor
+            .query(ProxyQuery::Connect(self.target.clone()))
             .await?
         {
-            (Answer::Allowed { has_secret }, Some(socket)) if has_secret == self.tls.is_some() => {
+            (SupervisorAnswer::Allowed { has_secret }, Some(socket))
+                if has_secret == self.tls.is_some() =>
+            {
                 self.open(state, socket).await.map(drop)
             }
-            (Answer::Refused(why) | Answer::Failed { why, .. }, _) => bail!(why),
+            (SupervisorAnswer::Refused(why) | SupervisorAnswer::Failed { why, .. }, _) => {
+                bail!(why)
+            }
             _ => bail!("the policy has changed"),
         }
     }
@@ -155,14 +163,14 @@ impl Upstream {
             state.sender = None;
             state.driver.join_next().await
         };
-        let _ = timeout(HANDSHAKE, close).await;
+        let _ = timeout(HANDSHAKE_TIMEOUT, close).await;
     }
 
-    pub async fn send(&self, request: Request<Stream>) -> Result<Response<Incoming>> {
+    pub async fn send(&self, request: Request<ProxyBody>) -> Result<Response<Incoming>> {
         let mut state = self.state.lock().await;
         let is_usable = match &mut state.sender {
-            Some(Sender::One(sender)) => sender.ready().await.is_ok(),
-            Some(Sender::Two(sender)) => sender.ready().await.is_ok(),
+            Some(Sender::Http1(sender)) => sender.ready().await.is_ok(),
+            Some(Sender::Http2(sender)) => sender.ready().await.is_ok(),
             None => false,
         };
         if !is_usable {
@@ -173,8 +181,8 @@ impl Upstream {
             .as_mut()
             .context("the proxy is not connected to the server")?
         {
-            Sender::One(sender) => Ok(sender.send_request(request).await?),
-            Sender::Two(sender) => {
+            Sender::Http1(sender) => Ok(sender.send_request(request).await?),
+            Sender::Http2(sender) => {
                 let response = sender.send_request(request);
                 drop(state);
                 Ok(response.await?)

@@ -10,7 +10,7 @@ use crate::property::properties;
 
 /// A container or VM in `/etc/pve/.vmlist`.
 #[derive(Clone, Debug, Deserialize)]
-pub struct Guest {
+pub struct VmListEntry {
     pub node: String,
     /// `lxc` or `qemu`.
     #[serde(rename = "type")]
@@ -21,11 +21,11 @@ pub struct Guest {
 }
 
 /// Parses `/etc/pve/.vmlist`. The file has no `ids` key if there are no guests.
-pub fn guests(vmlist: &[u8]) -> serde_json::Result<BTreeMap<Vmid, Guest>> {
+pub fn guests(vmlist: &[u8]) -> serde_json::Result<BTreeMap<Vmid, VmListEntry>> {
     #[derive(Deserialize)]
     struct List {
         #[serde(default)]
-        ids: BTreeMap<String, Guest>,
+        ids: BTreeMap<String, VmListEntry>,
     }
     let list: List = serde_json::from_slice(vmlist)?;
     Ok(list
@@ -54,18 +54,18 @@ pub fn automatic_vmids(datacenter_cfg: &str) -> Range<u32> {
 
 /// A cluster node in `/etc/pve/.members`.
 #[derive(Clone, Debug, Deserialize)]
-pub struct Member {
+pub struct ClusterMember {
     #[serde(default)]
     pub online: u8,
     pub ip: Option<String>,
 }
 
 /// Parses `/etc/pve/.members`. The file has no `nodelist` key on a standalone node.
-pub fn members(members: &[u8]) -> serde_json::Result<BTreeMap<String, Member>> {
+pub fn members(members: &[u8]) -> serde_json::Result<BTreeMap<String, ClusterMember>> {
     #[derive(Deserialize)]
     struct List {
         #[serde(default)]
-        nodelist: BTreeMap<String, Member>,
+        nodelist: BTreeMap<String, ClusterMember>,
     }
     Ok(serde_json::from_slice::<List>(members)?.nodelist)
 }

@@ -6,13 +6,13 @@ use crate::value::{boolean, is_space};
 
 /// One setting in a container's config, with its line number.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Entry {
+pub struct ConfigEntry {
     pub key: String,
     pub value: String,
     pub line: usize,
 }
 
-impl Entry {
+impl ConfigEntry {
     /// Returns the line as Proxmox writes it.
     pub fn text(&self) -> String {
         format!("{}: {}", self.key, self.value)
@@ -31,18 +31,18 @@ impl Entry {
 
 /// One section of a container's config: the current settings, the pending changes or a snapshot.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Section {
+pub struct ConfigSection {
     /// The ordinary keys. If a key is repeated, the last value wins.
-    pub keys: BTreeMap<String, Entry>,
+    pub keys: BTreeMap<String, ConfigEntry>,
     /// The `lxc.*` lines, in order. This includes lines that this Proxmox version drops, because
     /// another version may keep them. It also includes lines that only LXC sees, which follow a
     /// carriage return inside a value.
-    pub raw: Vec<Entry>,
+    pub raw: Vec<ConfigEntry>,
     /// The container's Notes, percent-decoded. They can be in any character encoding.
     pub notes: Vec<u8>,
 }
 
-impl Section {
+impl ConfigSection {
     pub fn get(&self, key: &str) -> Option<&str> {
         self.keys.get(key).map(|entry| entry.value.as_str())
     }
@@ -53,14 +53,14 @@ impl Section {
     }
 
     /// Returns the entries `PREFIX0`, `PREFIX1` and so on.
-    pub fn numbered(&self, prefix: &'static str) -> impl Iterator<Item = &Entry> {
+    pub fn numbered(&self, prefix: &'static str) -> impl Iterator<Item = &ConfigEntry> {
         self.keys
             .values()
             .filter(move |entry| entry.index(prefix).is_some())
     }
 
     /// Returns the ordinary keys, followed by the raw `lxc.*` lines.
-    pub fn entries(&self) -> impl Iterator<Item = &Entry> {
+    pub fn entries(&self) -> impl Iterator<Item = &ConfigEntry> {
         self.keys.values().chain(&self.raw)
     }
 
@@ -70,7 +70,7 @@ impl Section {
         if let Some(value) = value {
             self.keys.insert(
                 key.into(),
-                Entry {
+                ConfigEntry {
                     key: key.into(),
                     value: value.into(),
                     line,
@@ -80,7 +80,7 @@ impl Section {
     }
 
     /// Returns the `rootfs` entry and every `mpN` entry.
-    pub fn mounts(&self) -> impl Iterator<Item = &Entry> {
+    pub fn mounts(&self) -> impl Iterator<Item = &ConfigEntry> {
         self.keys
             .get("rootfs")
             .into_iter()
@@ -91,9 +91,9 @@ impl Section {
 /// A parsed container config file.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Config {
-    pub current: Section,
-    pub pending: Section,
-    pub snapshots: BTreeMap<String, Section>,
+    pub current: ConfigSection,
+    pub pending: ConfigSection,
+    pub snapshots: BTreeMap<String, ConfigSection>,
     /// The numbers of the lines outside snapshots that Proxmox drops with a warning.
     pub dropped: Vec<usize>,
     /// The numbers of the lines outside snapshots and Notes that are not valid UTF-8.
@@ -101,7 +101,7 @@ pub struct Config {
 }
 
 /// The section that the parser is currently in.
-enum Place {
+enum SectionId {
     Current,
     Pending,
     Snapshot(String),
@@ -110,7 +110,7 @@ enum Place {
 impl Config {
     pub fn parse(bytes: &[u8]) -> Self {
         let mut config = Self::default();
-        let mut place = Place::Current;
+        let mut place = SectionId::Current;
         for (raw, number) in bytes.split(|&b| b == b'\n').zip(1..) {
             let line = String::from_utf8_lossy(raw);
             let trimmed = line.trim_end_matches(is_space);
@@ -119,19 +119,21 @@ impl Config {
             }
             // A repeated header discards the earlier section of that name.
             if trimmed.eq_ignore_ascii_case("[pve:pending]") {
-                place = Place::Pending;
-                config.pending = Section::default();
+                place = SectionId::Pending;
+                config.pending = ConfigSection::default();
                 continue;
             }
             if let Some(name) = snapshot_header(trimmed) {
-                config.snapshots.insert(name.into(), Section::default());
-                place = Place::Snapshot(name.into());
+                config
+                    .snapshots
+                    .insert(name.into(), ConfigSection::default());
+                place = SectionId::Snapshot(name.into());
                 continue;
             }
             let (section, may_delete) = match &place {
-                Place::Current => (&mut config.current, false),
-                Place::Pending => (&mut config.pending, true),
-                Place::Snapshot(name) => (
+                SectionId::Current => (&mut config.current, false),
+                SectionId::Pending => (&mut config.pending, true),
+                SectionId::Snapshot(name) => (
                     config.snapshots.entry(name.clone()).or_default(),
                     name == "pending",
                 ),
@@ -142,7 +144,7 @@ impl Config {
                 continue;
             }
             let understood = read_line(section, &line, number, may_delete);
-            if !matches!(place, Place::Snapshot(_)) {
+            if !matches!(place, SectionId::Snapshot(_)) {
                 if !understood {
                     config.dropped.push(number);
                 }
@@ -160,7 +162,7 @@ impl Config {
     ///
     /// The result has the raw lines of both sections, because pending raw lines replace the current
     /// ones only if the installed Proxmox version knows their keys.
-    pub fn next_start(&self) -> Section {
+    pub fn next_start(&self) -> ConfigSection {
         let mut next = self.current.clone();
         let deleted = self.pending.get("delete").unwrap_or_default();
         for key in deleted.split(|c| c == ',' || c == ';' || is_space(c)) {
@@ -229,7 +231,7 @@ fn snapstate(line: &str) -> Option<&str> {
 
 /// Returns the `lxc.*` settings embedded in a value. Proxmox copies values verbatim into LXC's
 /// config, and LXC treats a carriage return as the end of a line.
-fn lines_inside(value: &str) -> impl Iterator<Item = (&str, &str)> {
+fn embedded_raw_lines(value: &str) -> impl Iterator<Item = (&str, &str)> {
     let settings = value
         .split('\r')
         .skip(1)
@@ -240,8 +242,8 @@ fn lines_inside(value: &str) -> impl Iterator<Item = (&str, &str)> {
 }
 
 /// Adds one line to `section`. Returns false if Proxmox would drop the line.
-fn read_line(section: &mut Section, line: &str, number: usize, may_delete: bool) -> bool {
-    let entry = |key: &str, value: &str| Entry {
+fn read_line(section: &mut ConfigSection, line: &str, number: usize, may_delete: bool) -> bool {
+    let entry = |key: &str, value: &str| ConfigEntry {
         key: key.into(),
         value: value.into(),
         line: number,
@@ -250,7 +252,7 @@ fn read_line(section: &mut Section, line: &str, number: usize, may_delete: bool)
         section.raw.push(entry(key, value));
         section
             .raw
-            .extend(lines_inside(value).map(|(key, value)| entry(key, value)));
+            .extend(embedded_raw_lines(value).map(|(key, value)| entry(key, value)));
         return true;
     }
     let has_text = |value: &str| !value.trim_matches(is_space).is_empty();
@@ -267,7 +269,7 @@ fn read_line(section: &mut Section, line: &str, number: usize, may_delete: bool)
     section.keys.insert(key.into(), entry(key, value));
     section
         .raw
-        .extend(lines_inside(value).map(|(key, value)| entry(key, value)));
+        .extend(embedded_raw_lines(value).map(|(key, value)| entry(key, value)));
     true
 }
 
@@ -313,7 +315,7 @@ mod tests {
     fn snapstate_swallows_a_line() {
         assert_eq!(
             Config::parse(b"unprivileged: 1 snapstate: delete\n").current,
-            Section::default()
+            ConfigSection::default()
         );
     }
 

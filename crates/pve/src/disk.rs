@@ -1,6 +1,6 @@
 //! A container's volumes on Proxmox's storages.
 
-use crate::container::Section;
+use crate::container::ConfigSection;
 use crate::property::{boolean, properties};
 
 /// A storage-backed volume of a container.
@@ -17,7 +17,7 @@ pub struct Disk<'a> {
 }
 
 /// Parses a size such as `16G` or `1.5T` into bytes.
-fn bytes(text: &str) -> Option<u64> {
+fn parse_size(text: &str) -> Option<u64> {
     let units = [
         ('K', 1_u64 << 10),
         ('M', 1 << 20),
@@ -45,7 +45,7 @@ fn disk<'a>(key: &'a str, value: &'a str) -> Option<Disk<'a>> {
         name: path.rsplit('/').next()?,
         size: properties
             .get("size")
-            .and_then(|size| bytes(size))
+            .and_then(|size| parse_size(size))
             .unwrap_or(0),
         is_read_only: properties
             .get("ro")
@@ -55,7 +55,7 @@ fn disk<'a>(key: &'a str, value: &'a str) -> Option<Disk<'a>> {
 }
 
 /// Returns the container's storage-backed volumes. Bind mounts and device mounts are excluded.
-pub fn disks(section: &Section) -> impl Iterator<Item = Disk<'_>> {
+pub fn disks(section: &ConfigSection) -> impl Iterator<Item = Disk<'_>> {
     section
         .mounts()
         .filter_map(|entry| disk(&entry.key, &entry.value))

@@ -9,19 +9,19 @@ use crate::sections;
 
 /// A container that HA manages.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Resource {
+pub struct HaResource {
     /// False if the requested state is `stopped` or `disabled`.
     pub should_run: bool,
     /// The current status, or `None` until the HA manager has seen the resource.
-    pub service: Option<Service>,
+    pub service: Option<HaServiceStatus>,
     /// The Unix time at which the HA manager last wrote its status.
-    pub manager_seen: i64,
+    pub manager_timestamp: i64,
 }
 
 /// A resource's entry in the HA manager's status.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default)]
-pub struct Service {
+pub struct HaServiceStatus {
     /// `started`, `stopped`, `error`, or a transitional state.
     pub state: String,
     pub node: String,
@@ -29,7 +29,7 @@ pub struct Service {
     pub running: u8,
 }
 
-impl Resource {
+impl HaResource {
     pub fn state(&self) -> &str {
         self.service
             .as_ref()
@@ -55,19 +55,23 @@ pub fn service_id(vmid: Vmid) -> String {
 
 /// Parses the container's HA resource from `resources.cfg` and `manager_status`. Returns `None` if
 /// `pct` would start and stop the container without HA.
-pub fn resource(vmid: Vmid, resources: &str, status: &str) -> serde_json::Result<Option<Resource>> {
+pub fn resource(
+    vmid: Vmid,
+    resources: &str,
+    status: &str,
+) -> serde_json::Result<Option<HaResource>> {
     #[derive(Default, Deserialize)]
     #[serde(default)]
     struct Status {
         timestamp: i64,
-        service_status: BTreeMap<String, Service>,
+        service_status: BTreeMap<String, HaServiceStatus>,
         disarm: Option<Disarm>,
     }
     #[derive(Deserialize)]
     struct Disarm {
         mode: String,
     }
-    let is_this_container = |section: &sections::Section| {
+    let is_this_container = |section: &sections::TypedSection| {
         section.kind.eq_ignore_ascii_case("ct") && section.id == vmid.to_string()
     };
     let Some(section) = sections::parse(resources)
@@ -88,10 +92,10 @@ pub fn resource(vmid: Vmid, resources: &str, status: &str) -> serde_json::Result
     if requested == "ignored" || status.disarm.is_some_and(|disarm| disarm.mode == "ignore") {
         return Ok(None);
     }
-    Ok(Some(Resource {
+    Ok(Some(HaResource {
         should_run: matches!(requested, "started" | "enabled"),
         service: status.service_status.remove(&service_id(vmid)),
-        manager_seen: status.timestamp,
+        manager_timestamp: status.timestamp,
     }))
 }
 

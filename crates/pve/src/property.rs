@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 
 use ipnetwork::Ipv4Network;
 
-use crate::container::{Entry, Section};
+use crate::container::{ConfigEntry, ConfigSection};
 use crate::id::{MAX_NICS, Mac};
 use crate::value::is_space;
 pub use crate::value::{boolean, list};
@@ -82,13 +82,13 @@ impl Nic {
     }
 
     /// Returns the NICs in `section`. Invalid NICs are omitted; they cause a start to be refused.
-    pub fn all_in(section: &Section) -> impl Iterator<Item = Self> {
+    pub fn all_in(section: &ConfigSection) -> impl Iterator<Item = Self> {
         section
             .numbered("net")
             .filter_map(|entry| Self::parse(entry).ok())
     }
 
-    pub fn parse(entry: &Entry) -> Result<Self, String> {
+    pub fn parse(entry: &ConfigEntry) -> Result<Self, String> {
         // Proxmox warns about `net32` or `net01`, but still creates the interface.
         let index = entry
             .index("net")

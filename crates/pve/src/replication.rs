@@ -1,6 +1,6 @@
 //! Parses `/etc/pve/replication.cfg`, and identifies the snapshots of its jobs.
 
-use crate::container::Section;
+use crate::container::ConfigSection;
 use crate::id::Vmid;
 use crate::property::properties;
 use crate::sections;
@@ -8,13 +8,13 @@ use crate::value::boolean;
 
 /// A storage replication job.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Job {
+pub struct ReplicationJob {
     /// The job ID, such as `101-0`.
     pub id: String,
     pub is_disabled: bool,
 }
 
-impl Job {
+impl ReplicationJob {
     /// Returns whether this job created the snapshot.
     pub fn owns(&self, snapshot: &str) -> bool {
         snapshot.starts_with(&format!("__replicate_{}_", self.id))
@@ -22,14 +22,14 @@ impl Job {
 }
 
 /// Returns the container's replication jobs.
-pub fn jobs(vmid: Vmid, config: &str) -> Vec<Job> {
-    let job = |section: sections::Section| {
+pub fn jobs(vmid: Vmid, config: &str) -> Vec<ReplicationJob> {
+    let job = |section: sections::TypedSection| {
         let number: u32 = section.id.strip_prefix(&format!("{vmid}-"))?.parse().ok()?;
         let is_disabled = section
             .options
             .get("disable")
             .is_some_and(|flag| boolean(flag) == Some(true));
-        Some(Job {
+        Some(ReplicationJob {
             id: format!("{vmid}-{number}"),
             is_disabled,
         })
@@ -41,7 +41,7 @@ pub fn jobs(vmid: Vmid, config: &str) -> Vec<Job> {
 }
 
 /// Returns a copy of the section without the volumes that have `replicate=0`.
-pub fn replicated(section: &Section) -> Section {
+pub fn replicated(section: &ConfigSection) -> ConfigSection {
     let mut kept = section.clone();
     for entry in section.mounts() {
         let options = properties(&entry.value, Some("volume")).unwrap_or_default();

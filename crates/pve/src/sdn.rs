@@ -21,7 +21,7 @@ pub const PENDING_CONFIGS: [&str; 4] = [
 
 /// The purpose of a network or host in the SDN configuration.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Role {
+pub enum SdnRole {
     /// A subnet of the named zone.
     Subnet(String),
     /// A peer of the named zone, controller or fabric node.
@@ -32,25 +32,28 @@ pub enum Role {
 
 /// Returns the IPv4 networks that one SDN object refers to. IPv6 addresses and hostnames are
 /// omitted.
-fn of_object<'a>(
+fn object_networks<'a>(
     kind: &str,
     id: &str,
     get: impl Fn(&str) -> Option<&'a str>,
-) -> Vec<(Ipv4Network, Role)> {
+) -> Vec<(Ipv4Network, SdnRole)> {
     let mut found = Vec::new();
     // A subnet's id is ZONE-ADDRESS-PREFIX.
     if let ("subnet", [zone, address, prefix]) = (kind, &id.split('-').collect::<Vec<_>>()[..]) {
-        found.push((format!("{address}/{prefix}"), Role::Subnet((*zone).into())));
+        found.push((
+            format!("{address}/{prefix}"),
+            SdnRole::Subnet((*zone).into()),
+        ));
     }
     for peer in list(get("peers").unwrap_or_default()) {
-        found.push((peer.into(), Role::Peer(id.into())));
+        found.push((peer.into(), SdnRole::Peer(id.into())));
     }
     if let Some(endpoint) = get("endpoint") {
         let host = endpoint.split_once(':').map_or(endpoint, |(host, _)| host);
-        found.push((host.into(), Role::Peer(id.into())));
+        found.push((host.into(), SdnRole::Peer(id.into())));
     }
     if let Some(prefix) = get("ip_prefix") {
-        found.push((prefix.into(), Role::Fabric(id.into())));
+        found.push((prefix.into(), SdnRole::Fabric(id.into())));
     }
     found
         .into_iter()
@@ -59,9 +62,9 @@ fn of_object<'a>(
 }
 
 /// Returns the networks in one of the [`PENDING_CONFIGS`].
-pub fn pending(text: &str) -> Vec<(Ipv4Network, Role)> {
-    let of_section = |section: &sections::Section| {
-        of_object(&section.kind, &section.id, |key| {
+pub fn pending(text: &str) -> Vec<(Ipv4Network, SdnRole)> {
+    let of_section = |section: &sections::TypedSection| {
+        object_networks(&section.kind, &section.id, |key| {
             section.options.get(key).map(String::as_str)
         })
     };
@@ -69,7 +72,7 @@ pub fn pending(text: &str) -> Vec<(Ipv4Network, Role)> {
 }
 
 /// Returns the networks in the [`RUNNING_CONFIG`].
-pub fn running(json: &[u8]) -> serde_json::Result<Vec<(Ipv4Network, Role)>> {
+pub fn running(json: &[u8]) -> serde_json::Result<Vec<(Ipv4Network, SdnRole)>> {
     #[derive(Default, Deserialize)]
     #[serde(default)]
     struct Objects {
@@ -96,7 +99,7 @@ pub fn running(json: &[u8]) -> serde_json::Result<Vec<(Ipv4Network, Role)>> {
     ] {
         for (id, object) in objects.ids.unwrap_or_default() {
             let get = |key: &str| object.get(key)?.as_str();
-            found.extend(of_object(get("type").unwrap_or_default(), &id, get));
+            found.extend(object_networks(get("type").unwrap_or_default(), &id, get));
         }
     }
     Ok(found)
@@ -106,7 +109,7 @@ pub fn running(json: &[u8]) -> serde_json::Result<Vec<(Ipv4Network, Role)>> {
 mod tests {
     use super::*;
 
-    fn nets(found: Vec<(Ipv4Network, Role)>) -> Vec<String> {
+    fn nets(found: Vec<(Ipv4Network, SdnRole)>) -> Vec<String> {
         found.iter().map(|(net, _)| net.to_string()).collect()
     }
 
@@ -118,7 +121,7 @@ mod tests {
             nets(pending(text)),
             ["203.0.113.0/28", "198.51.100.1/32", "198.51.100.2/32"]
         );
-        assert_eq!(pending(text)[0].1, Role::Subnet("dmz".into()));
+        assert_eq!(pending(text)[0].1, SdnRole::Subnet("dmz".into()));
     }
 
     #[test]

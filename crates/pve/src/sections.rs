@@ -4,22 +4,22 @@
 use std::collections::BTreeMap;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Section {
+pub struct TypedSection {
     pub kind: String,
     pub id: String,
     /// A key without a value is a flag, and has the value `1`.
     pub options: BTreeMap<String, String>,
 }
 
-pub fn parse(text: &str) -> Vec<Section> {
-    let mut all: Vec<Section> = Vec::new();
+pub fn parse(text: &str) -> Vec<TypedSection> {
+    let mut all: Vec<TypedSection> = Vec::new();
     for line in text
         .lines()
         .filter(|line| !line.trim_start().starts_with('#'))
     {
         if !line.starts_with([' ', '\t']) {
             if let Some((kind, id)) = line.split_once(':') {
-                all.push(Section {
+                all.push(TypedSection {
                     kind: kind.into(),
                     id: id.trim().into(),
                     options: BTreeMap::new(),

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use crate::sections::{self, Section};
+use crate::sections::{self, TypedSection};
 use crate::value::list;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -64,7 +64,7 @@ pub struct Storages(pub Vec<Storage>);
 
 impl Storages {
     pub fn parse(text: &str) -> Self {
-        let storage = |Section { kind, id, options }| Storage { id, kind, options };
+        let storage = |TypedSection { kind, id, options }| Storage { id, kind, options };
         let mut all: Vec<_> = sections::parse(text).into_iter().map(storage).collect();
         // Proxmox always defines `local`, and replaces a definition that is not the directory
         // /var/lib/vz.

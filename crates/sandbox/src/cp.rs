@@ -6,14 +6,14 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use agentguard_guard::gather;
-use agentguard_guestfs::limits::{Limits, Tally};
+use agentguard_guestfs::limits::{TransferLimits, TransferStats};
 use agentguard_guestfs::originals::Originals;
 use agentguard_guestfs::spool::Spool;
-use agentguard_guestfs::transfer::{Place, Transfer, export, import, transfer};
+use agentguard_guestfs::transfer::{Transfer, TransferEndpoint, export, import, transfer};
 use agentguard_guestfs::view::View;
 use agentguard_pve::id::Vmid;
 
-use crate::diff::states::{self, State};
+use crate::diff::states::{self, FileState};
 use crate::exec::running_init;
 
 const NEEDS_GUEST: &str = "with `-`, the other side must be in a container, as in 101:/srv/app";
@@ -40,16 +40,18 @@ pub struct CpOptions<'a> {
     pub max_bytes: u64,
 }
 
-fn to_read(vmid: Vmid, snapshot: Option<&str>, path: &Path) -> Result<View> {
+fn open_for_reading(vmid: Vmid, snapshot: Option<&str>, path: &Path) -> Result<View> {
     let container = gather::guarded_container(vmid)?;
     states::files(
         &container,
-        &snapshot.map_or(Ok(State::Now), |name| State::named(&container, name))?,
+        &snapshot.map_or(Ok(FileState::Now), |name| {
+            FileState::named(&container, name)
+        })?,
         path,
     )
 }
 
-fn to_write(vmid: Vmid, snapshot: Option<&str>) -> Result<View> {
+fn open_for_writing(vmid: Vmid, snapshot: Option<&str>) -> Result<View> {
     ensure!(
         snapshot.is_none(),
         "a snapshot cannot be written to; leave out the part after @"
@@ -64,30 +66,30 @@ fn to_write(vmid: Vmid, snapshot: Option<&str>) -> Result<View> {
 
 /// Returns whether the path has the form `DIR/.`, which means the directory's contents, as in
 /// cp(1).
-fn names_content(path: &Path) -> bool {
+fn refers_to_contents(path: &Path) -> bool {
     path.as_os_str().as_encoded_bytes().ends_with(b"/.")
 }
 
 /// Copies a file or directory tree between the node and a container, or between containers.
-pub fn cp(from: &Location, to: &Location, options: &CpOptions) -> Result<Tally> {
+pub fn cp(from: &Location, to: &Location, options: &CpOptions) -> Result<TransferStats> {
     let target = to
         .guest
         .as_ref()
-        .map(|(vmid, snapshot)| to_write(*vmid, snapshot.as_deref()))
+        .map(|(vmid, snapshot)| open_for_writing(*vmid, snapshot.as_deref()))
         .transpose()?;
     let source = from
         .guest
         .as_ref()
-        .map(|(vmid, snapshot)| to_read(*vmid, snapshot.as_deref(), &from.path));
+        .map(|(vmid, snapshot)| open_for_reading(*vmid, snapshot.as_deref(), &from.path));
     let source = source.transpose()?;
     let is_same_place = from.path == to.path && source.is_some() && target.is_some();
-    let is_exact = names_content(&from.path) || is_same_place;
+    let is_exact = refers_to_contents(&from.path) || is_same_place;
     transfer(Transfer {
-        from: Place {
+        from: TransferEndpoint {
             tree: source.as_ref().map(|view| &view.tree),
             path: &from.path,
         },
-        to: Place {
+        to: TransferEndpoint {
             tree: target.as_ref().map(|view| &view.tree),
             path: &to.path,
         },
@@ -100,20 +102,24 @@ pub fn cp(from: &Location, to: &Location, options: &CpOptions) -> Result<Tally> 
 }
 
 /// Writes a guest's file or tree to `output` as a tar archive.
-pub fn to_archive(from: &Location, max_bytes: u64, output: &mut dyn Write) -> Result<Tally> {
+pub fn to_archive(
+    from: &Location,
+    max_bytes: u64,
+    output: &mut dyn Write,
+) -> Result<TransferStats> {
     let (vmid, snapshot) = from.guest.as_ref().context(NEEDS_GUEST)?;
-    let view = to_read(*vmid, snapshot.as_deref(), &from.path)?;
+    let view = open_for_reading(*vmid, snapshot.as_deref(), &from.path)?;
     let name = from
         .path
         .file_name()
-        .filter(|_| !names_content(&from.path))
+        .filter(|_| !refers_to_contents(&from.path))
         .unwrap_or(".".as_ref());
     if !view.holds_volumes() {
         return export(
             &view.tree,
             &from.path,
             name.into(),
-            Limits {
+            TransferLimits {
                 max_bytes,
                 room: None,
             },
@@ -121,9 +127,9 @@ pub fn to_archive(from: &Location, max_bytes: u64, output: &mut dyn Write) -> Re
         );
     }
     let mut spool = Spool::new()?;
-    let limits = Limits {
+    let limits = TransferLimits {
         max_bytes,
-        room: Some(spool.room),
+        room: Some(spool.capacity),
     };
     let tally = export(&view.tree, &from.path, name.into(), limits, &mut spool.file)?;
     drop(view);
@@ -132,10 +138,10 @@ pub fn to_archive(from: &Location, max_bytes: u64, output: &mut dyn Write) -> Re
 }
 
 /// Extracts a tar archive into a guest's directory.
-pub fn from_archive(to: &Location, options: &CpOptions, input: impl Read) -> Result<Tally> {
+pub fn from_archive(to: &Location, options: &CpOptions, input: impl Read) -> Result<TransferStats> {
     let (vmid, snapshot) = to.guest.as_ref().context(NEEDS_GUEST)?;
     import(
-        &to_write(*vmid, snapshot.as_deref())?.tree,
+        &open_for_writing(*vmid, snapshot.as_deref())?.tree,
         &to.path,
         options.user,
         options.max_bytes,

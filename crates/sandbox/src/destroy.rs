@@ -2,13 +2,13 @@
 
 use anyhow::{Result, ensure};
 
-use agentguard_admin::change::lock::{require_changeable, take_turn};
+use agentguard_admin::change::lock::{require_changeable, take_command_lock};
 use agentguard_admin::change::section::drop_section;
 use agentguard_admin::change::steps::Steps;
 use agentguard_guard::gather;
 use agentguard_guard::node::proxmox::{ha, policy_store};
 use agentguard_plan::judge::facts::Container;
-use agentguard_plan::judge::identity::{Identity, Owner, known_ids};
+use agentguard_plan::judge::identity::{Identity, SectionOwner, known_ids};
 use agentguard_plan::model::text::{count, display_path, join};
 use agentguard_pve::id::Vmid;
 
@@ -65,7 +65,7 @@ fn describe_loss(run: &RunRecord) -> String {
 
 /// Destroys a guarded container after confirmation, and removes its rules and policy section.
 pub fn destroy(steps: &mut Steps, vmid: Vmid) -> Result<String> {
-    let lock = take_turn(vmid)?;
+    let lock = take_command_lock(vmid)?;
     let container = destroyable(vmid)?;
     let ids = known_ids(&container);
     let run = store::open()
@@ -86,7 +86,7 @@ pub fn destroy(steps: &mut Steps, vmid: Vmid) -> Result<String> {
     );
     let owner = Identity::of(&container, &policy_store::policy()).owner;
     steps.run(format!("destroy CT {vmid}"), || destroy_with_rules(vmid))?;
-    if owner == Owner::This {
+    if owner == SectionOwner::This {
         drop_section(steps, vmid)?;
     }
     drop(lock);

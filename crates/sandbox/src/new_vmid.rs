@@ -19,7 +19,7 @@ pub fn reserve_vmid(node: &Node, requested: Option<Vmid>) -> Result<(Vmid, Comma
     cluster_lock::clear_all_abandoned();
     // Read the guest list under the lock, because the previous holder may have just created the
     // container.
-    let reserve = |vmid: Vmid| match CommandLock::if_free(vmid)? {
+    let reserve = |vmid: Vmid| match CommandLock::try_take(vmid)? {
         Some(lock) if !pmxcfs::guests()?.contains_key(&vmid) && !store::exists(vmid) => {
             anyhow::Ok(Some((vmid, lock)))
         }

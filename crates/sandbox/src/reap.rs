@@ -31,7 +31,7 @@ pub fn start() -> Result<()> {
 /// Starts the cleanup if there is unfinished work and the service, which normally starts it, is not
 /// running.
 pub fn start_without_service() {
-    if !service::is_up() && !unfinished().is_empty() {
+    if !service::is_running() && !unfinished().is_empty() {
         let _ = start();
     }
 }

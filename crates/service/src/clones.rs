@@ -10,12 +10,12 @@ use std::time::Duration;
 use anyhow::Result;
 
 use agentguard_guard::node::proxmox::pmxcfs;
-use agentguard_guard::permit::{Facts, Locked};
+use agentguard_guard::permit::{Facts, LockedContainer};
 use agentguard_guard::{apply, gather};
 use agentguard_plan::judge::facts::Container;
 use agentguard_pve::id::Vmid;
 
-use crate::rate_limited_log::Complaints;
+use crate::rate_limited_log::RateLimitedLog;
 
 const POLL: Duration = Duration::from_secs(2);
 
@@ -30,45 +30,45 @@ fn needs_id(container: &Container) -> bool {
     id.is_some_and(|id| id.vmid != container.vmid) && container.config.current.get("lock").is_none()
 }
 
-fn give_id(vmid: Vmid) -> Result<()> {
+fn assign_id(vmid: Vmid) -> Result<()> {
     // An unreadable config means that the container is being created or destroyed.
     if !gather::container(vmid).is_ok_and(|container| needs_id(&container)) {
         return Ok(());
     }
-    let locked = Locked::take(vmid)?;
+    let locked = LockedContainer::take(vmid)?;
     let facts = Facts::gather(&locked)?;
     if needs_id(facts.container()) {
-        apply::write_firewall(&facts.judge_only_naming())?;
+        apply::write_firewall(&facts.judge_id_assignment_only())?;
     }
     Ok(())
 }
 
 /// Checks each container whose config has changed since the last scan. `seen` holds the config
 /// versions already checked.
-fn look(seen: &mut BTreeMap<Vmid, u64>, error_log: &mut Complaints) -> Result<()> {
+fn scan(seen: &mut BTreeMap<Vmid, u64>, error_log: &mut RateLimitedLog) -> Result<()> {
     let node = pmxcfs::node_name()?;
     let mut guests = pmxcfs::guests()?;
     guests.retain(|_, guest| guest.kind == "lxc" && guest.node == node);
     seen.retain(|vmid, _| guests.contains_key(vmid));
     for (vmid, guest) in guests {
         if seen.get(&vmid) != Some(&guest.version) {
-            let outcome = give_id(vmid);
+            let outcome = assign_id(vmid);
             if outcome.is_ok() {
                 seen.insert(vmid, guest.version);
             }
-            error_log.about(&format!("assign a new id to CT {vmid}"), outcome);
+            error_log.log_err(&format!("assign a new id to CT {vmid}"), outcome);
         }
     }
     Ok(())
 }
 
 pub fn run() -> Result<Infallible> {
-    let mut error_log = Complaints::default();
+    let mut error_log = RateLimitedLog::default();
     let mut seen = BTreeMap::new();
     loop {
         // The planner thread reports when pmxcfs is unavailable.
         if pmxcfs::has_quorum() {
-            let _ = look(&mut seen, &mut error_log);
+            let _ = scan(&mut seen, &mut error_log);
         }
         std::thread::sleep(POLL);
     }

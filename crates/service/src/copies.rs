@@ -14,11 +14,11 @@ use agentguard_sandbox::copies::{followers, store as copies};
 use agentguard_sandbox::reap;
 use agentguard_sandbox::run::store as runs;
 
-use crate::rate_limited_log::Complaints;
+use crate::rate_limited_log::RateLimitedLog;
 
 const POLL: Duration = Duration::from_secs(2);
 /// The longest delay between attempts to remove a copy that is busy, for example during a backup.
-const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+const MAX_BACKOFF: Duration = Duration::from_secs(60);
 
 const PRUNE_INTERVAL: Duration = Duration::from_secs(3600);
 
@@ -27,15 +27,15 @@ struct Attempt {
     tokens: BTreeSet<String>,
     at: Instant,
     /// The delay before the same copies are tried again.
-    pause: Duration,
+    backoff: Duration,
 }
 
 impl Attempt {
-    fn at_nothing(now: Instant) -> Self {
+    fn empty(now: Instant) -> Self {
         Self {
             tokens: BTreeSet::new(),
             at: now,
-            pause: POLL,
+            backoff: POLL,
         }
     }
 
@@ -45,14 +45,14 @@ impl Attempt {
             return Some(Self {
                 tokens,
                 at: now,
-                pause: POLL,
+                backoff: POLL,
             });
         }
-        let is_due = !tokens.is_empty() && now >= self.at + self.pause;
+        let is_due = !tokens.is_empty() && now >= self.at + self.backoff;
         is_due.then(|| Self {
             tokens,
             at: now,
-            pause: (self.pause + POLL).min(LONGEST_PAUSE),
+            backoff: (self.backoff + POLL).min(MAX_BACKOFF),
         })
     }
 }
@@ -61,7 +61,7 @@ impl Attempt {
 /// has changed.
 #[derive(Default)]
 struct PolicyWatch {
-    followed: Option<PolicyFile>,
+    applied: Option<PolicyFile>,
     /// Counts policy changes, so that a new change is not delayed by the backoff from an earlier
     /// failure.
     generation: u64,
@@ -73,21 +73,21 @@ impl PolicyWatch {
             return None;
         }
         let policy = PolicyFile::read();
-        if self.followed.as_ref() == Some(&policy) {
+        if self.applied.as_ref() == Some(&policy) {
             return None;
         }
         if followers::any_outdated() {
             return Some(format!("policy {}", self.generation));
         }
-        self.followed = Some(policy);
+        self.applied = Some(policy);
         self.generation += 1;
         None
     }
 }
 
 pub fn run() -> Result<Infallible> {
-    let mut error_log = Complaints::default();
-    let mut last = Attempt::at_nothing(Instant::now());
+    let mut error_log = RateLimitedLog::default();
+    let mut last = Attempt::empty(Instant::now());
     let mut policy = PolicyWatch::default();
     let mut next_prune = Instant::now();
     loop {
@@ -101,11 +101,11 @@ pub fn run() -> Result<Infallible> {
             && !systemd::is_active("agentguard-reap")
         {
             // `pct` cannot work inside the service's sandbox.
-            error_log.about("finish abandoned runs and copies", reap::start());
+            error_log.log_err("finish abandoned runs and copies", reap::start());
             last = attempt;
         }
         if Instant::now() >= next_prune {
-            error_log.about("prune the history of runs", runs::prune());
+            error_log.log_err("prune the history of runs", runs::prune());
             next_prune = Instant::now() + PRUNE_INTERVAL;
         }
         std::thread::sleep(POLL);
@@ -123,22 +123,24 @@ mod tests {
     #[test]
     fn only_a_copy_that_was_tried_before_has_to_wait() {
         let start = Instant::now();
-        let mut last = Attempt::at_nothing(start)
+        let mut last = Attempt::empty(start)
             .next(tokens(&["stuck"]), start)
             .unwrap();
         for _ in 0..40 {
-            let due = last.at + last.pause;
+            let due = last.at + last.backoff;
             assert!(
                 last.next(tokens(&["stuck"]), due - Duration::from_millis(1))
                     .is_none()
             );
             last = last.next(tokens(&["stuck"]), due).unwrap();
         }
-        assert_eq!(last.pause, LONGEST_PAUSE);
+        assert_eq!(last.backoff, MAX_BACKOFF);
         assert_eq!(
-            last.next(tokens(&["stuck", "new"]), last.at).unwrap().pause,
+            last.next(tokens(&["stuck", "new"]), last.at)
+                .unwrap()
+                .backoff,
             POLL
         );
-        assert!(last.next(tokens(&[]), last.at + LONGEST_PAUSE).is_none());
+        assert!(last.next(tokens(&[]), last.at + MAX_BACKOFF).is_none());
     }
 }

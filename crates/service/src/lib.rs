@@ -31,19 +31,19 @@ use agentguard_guard::node::host::service;
 use agentguard_guard::node::log::mail;
 use agentguard_sys::run;
 
-use rate_limited_log::Complaints;
+use rate_limited_log::RateLimitedLog;
 
-fn carry_mail() -> Result<Infallible> {
-    let mut error_log = Complaints::default();
+fn deliver_mail() -> Result<Infallible> {
+    let mut error_log = RateLimitedLog::default();
     loop {
-        error_log.about("mail root", mail::deliver());
+        error_log.log_err("mail root", mail::deliver());
         std::thread::sleep(Duration::from_secs(2));
     }
 }
 
 /// Runs the service. Returns only if one of its jobs fails, after which systemd restarts it.
 pub fn run() -> Result<Infallible> {
-    let _claim = service::claim()?;
+    let _claim = service::take_lock()?;
     let (trigger_tx, trigger_rx) = mpsc::channel();
     let (denial_tx, denial_rx) = mpsc::sync_channel(denial_log::BACKLOG);
     let repairer = repair::Repairer::new(trigger_tx.clone())?;
@@ -58,7 +58,7 @@ pub fn run() -> Result<Infallible> {
         Box::new(thaws::run),
         Box::new(copies::run),
         Box::new(clones::run),
-        Box::new(carry_mail),
+        Box::new(deliver_mail),
     ];
     let (exit_tx, exit_rx) = mpsc::channel();
     for job in jobs {

@@ -16,47 +16,52 @@ use agentguard_guard::node::log::mail;
 use agentguard_guard::node::netlink::nftables::Nftables;
 use agentguard_guard::node::proxmox::pmxcfs;
 use agentguard_guard::node::proxmox::policy_store::PolicyFile;
-use agentguard_guard::permit::{Facts, Locked};
+use agentguard_guard::permit::{Facts, LockedContainer};
 use agentguard_guard::reconcile::reconcile;
 use agentguard_guard::{apply, gather, lifecycle};
-use agentguard_plan::judge::assess::spoils_plan;
+use agentguard_plan::judge::assess::invalidates_plan;
 use agentguard_plan::judge::facts::Node;
-use agentguard_plan::model::event::{Kind, reasons};
+use agentguard_plan::model::event::{EventKind, refusal_reasons};
 use agentguard_plan::model::finding::Finding;
 use agentguard_pve::id::Vmid;
 
 use crate::cluster::ClusterWatch;
-use crate::rate_limited_log::Complaints;
-use crate::schedule::{Cue, Due, POLL, SETTLE, STOP_PATIENCE, Schedule};
+use crate::rate_limited_log::RateLimitedLog;
+use crate::schedule::{DueWork, POLL, ReplanTrigger, SETTLE, STOP_TIMEOUT, Schedule};
 
 const RETRY: Duration = Duration::from_secs(5);
-const LOCK_PATIENCE: Duration = Duration::from_millis(200);
+const LOCK_TIMEOUT: Duration = Duration::from_millis(200);
 
-enum Visit {
+enum ReconcileOutcome {
     /// The container was reconciled. The findings explain where its rules fall short of its config
     /// and the policy.
     Done(Vec<Finding>),
     /// Another process is working on the container, so it must be retried.
-    Later,
+    Busy,
 }
 
 /// Reconciles a running container with its config and the policy. A container that got the
 /// hookscript while running is confined here.
-fn visit(vmid: Vmid, node: &Node, policy: &PolicyFile, has_chains: bool) -> Result<Visit> {
-    if records::readable(vmid).is_some_and(|record| !record.runs()) {
-        return Ok(Visit::Later);
+fn reconcile_container(
+    vmid: Vmid,
+    node: &Node,
+    policy: &PolicyFile,
+    has_chains: bool,
+) -> Result<ReconcileOutcome> {
+    if records::readable(vmid).is_some_and(|record| !record.is_running()) {
+        return Ok(ReconcileOutcome::Busy);
     }
     if !records::exists(vmid) && !has_chains && !gather::container(vmid)?.is_guarded() {
-        return Ok(Visit::Done(Vec::new()));
+        return Ok(ReconcileOutcome::Done(Vec::new()));
     }
-    let Some(locked) = Locked::within(vmid, LOCK_PATIENCE)? else {
-        return Ok(Visit::Later);
+    let Some(locked) = LockedContainer::take_with_timeout(vmid, LOCK_TIMEOUT)? else {
+        return Ok(ReconcileOutcome::Busy);
     };
     if locked.init.is_none() {
-        return Ok(Visit::Later);
+        return Ok(ReconcileOutcome::Busy);
     }
-    let Some(facts) = Facts::gather_on(&locked, node, policy)? else {
-        return Ok(Visit::Later);
+    let Some(facts) = Facts::gather_with_node(&locked, node, policy)? else {
+        return Ok(ReconcileOutcome::Busy);
     };
     if !facts.container().is_guarded() {
         // A container with a record was guarded when it started, and stays confined until it stops
@@ -64,7 +69,7 @@ fn visit(vmid: Vmid, node: &Node, policy: &PolicyFile, has_chains: bool) -> Resu
         if !records::exists(vmid) {
             apply::remove_rules(&locked)?;
         }
-        return Ok(Visit::Done(Vec::new()));
+        return Ok(ReconcileOutcome::Done(Vec::new()));
     }
     let mut findings = reconcile(&facts, &[])?.findings;
     findings.retain(Finding::refuses);
@@ -75,13 +80,13 @@ fn visit(vmid: Vmid, node: &Node, policy: &PolicyFile, has_chains: bool) -> Resu
             &["internal", "notes", &vmid.to_string()],
         );
     }
-    Ok(Visit::Done(findings))
+    Ok(ReconcileOutcome::Done(findings))
 }
 
 /// Removes rules that a container's `post-stop` left behind. Returns false if the container is
 /// locked or is running after all.
-fn retire(vmid: Vmid) -> Result<bool> {
-    match Locked::within(vmid, Duration::ZERO)? {
+fn remove_stale_rules(vmid: Vmid) -> Result<bool> {
+    match LockedContainer::take_with_timeout(vmid, Duration::ZERO)? {
         Some(locked) if locked.init.is_none() && !lxc::running().contains(&vmid) => {
             lifecycle::tear_down(&locked).map(|_| true)
         }
@@ -92,7 +97,7 @@ fn retire(vmid: Vmid) -> Result<bool> {
 /// Summarizes the findings for the mail to the admin. Returns `None` if there are none.
 fn describe(findings: &[Finding]) -> Option<String> {
     let first = findings.first()?;
-    let effect = if findings.iter().any(spoils_plan) {
+    let effect = if findings.iter().any(invalidates_plan) {
         "keeps its last good rules"
     } else {
         "has a NIC that passes nothing"
@@ -103,16 +108,16 @@ fn describe(findings: &[Finding]) -> Option<String> {
     };
     Some(format!(
         "it {effect}: {}{location}; see `agentguard check`",
-        reasons(findings)
+        refusal_reasons(findings)
     ))
 }
 
 struct Planner {
     schedule: Schedule<PolicyFile>,
     /// The last problem reported to the admin for each container.
-    told: BTreeMap<Vmid, String>,
+    reported: BTreeMap<Vmid, String>,
     cluster: ClusterWatch,
-    complaints: Complaints,
+    error_log: RateLimitedLog,
 }
 
 impl Planner {
@@ -124,27 +129,30 @@ impl Planner {
             .into_iter()
             .map(|(vmid, guest)| (vmid, guest.version))
             .collect();
-        self.schedule.saw_pmxcfs(versions, policy, Instant::now());
+        self.schedule
+            .observe_pmxcfs(versions, policy, Instant::now());
         if self.schedule.take_cluster_poll(Instant::now()) && self.cluster.exchange()? {
-            self.schedule.cue(Cue::Surroundings, Instant::now());
+            self.schedule
+                .trigger(ReplanTrigger::NodeNetwork, Instant::now());
         }
         Ok(())
     }
 
-    fn retire_in_time(&mut self, vmid: Vmid) {
-        let is_done = self
-            .schedule
-            .may_retire(vmid, records::is_starting(vmid), Instant::now())
-            && self
-                .complaints
-                .about(&format!("remove the rules of CT {vmid}"), retire(vmid))
-                == Some(true);
+    fn clean_up_when_due(&mut self, vmid: Vmid) {
+        let is_done =
+            self.schedule
+                .is_cleanup_due(vmid, records::is_starting(vmid), Instant::now())
+                && self.error_log.log_err(
+                    &format!("remove the rules of CT {vmid}"),
+                    remove_stale_rules(vmid),
+                ) == Some(true);
         if !is_done {
-            self.schedule.visit_by(vmid, Instant::now() + STOP_PATIENCE);
+            self.schedule
+                .reconcile_by(vmid, Instant::now() + STOP_TIMEOUT);
         }
     }
 
-    fn visit_all(
+    fn reconcile_all(
         &mut self,
         vmids: &BTreeSet<Vmid>,
         node: &Node,
@@ -153,29 +161,31 @@ impl Planner {
     ) {
         let mut alerts: BTreeMap<String, Vec<Vmid>> = BTreeMap::new();
         for &vmid in vmids {
-            let outcome = visit(vmid, node, policy, loaded.contains(&vmid));
+            let outcome = reconcile_container(vmid, node, policy, loaded.contains(&vmid));
             match self
-                .complaints
-                .about(&format!("bring CT {vmid} in line with the policy"), outcome)
+                .error_log
+                .log_err(&format!("bring CT {vmid} in line with the policy"), outcome)
             {
-                Some(Visit::Done(findings)) => match describe(&findings) {
-                    Some(text) if self.told.get(&vmid) == Some(&text) => {}
+                Some(ReconcileOutcome::Done(findings)) => match describe(&findings) {
+                    Some(text) if self.reported.get(&vmid) == Some(&text) => {}
                     Some(text) => {
-                        self.told.insert(vmid, text.clone());
+                        self.reported.insert(vmid, text.clone());
                         alerts.entry(text).or_default().push(vmid);
                     }
-                    None => drop(self.told.remove(&vmid)),
+                    None => drop(self.reported.remove(&vmid)),
                 },
-                Some(Visit::Later) => self.schedule.visit_by(vmid, Instant::now() + SETTLE),
-                None => self.schedule.visit_by(vmid, Instant::now() + RETRY),
+                Some(ReconcileOutcome::Busy) => {
+                    self.schedule.reconcile_by(vmid, Instant::now() + SETTLE)
+                }
+                None => self.schedule.reconcile_by(vmid, Instant::now() + RETRY),
             }
         }
         for (text, vmids) in alerts {
-            mail::alert("policy", &vmids, Kind::Policy, &text);
+            mail::alert("policy", &vmids, EventKind::Policy, &text);
         }
     }
 
-    fn work(&mut self, due: Due) -> Result<()> {
+    fn process_due(&mut self, due: DueWork) -> Result<()> {
         let loaded = inspect::loaded(&mut Nftables::open()?)?;
         let recorded = records::recorded();
         let mut running = lxc::running();
@@ -190,16 +200,16 @@ impl Planner {
         }
         for &vmid in &vmids {
             if running.contains(&vmid) {
-                self.schedule.keep(vmid);
+                self.schedule.cancel_cleanup(vmid);
             } else if loaded.contains(&vmid) || recorded.contains(&vmid) {
-                self.retire_in_time(vmid);
+                self.clean_up_when_due(vmid);
             } else {
-                self.schedule.keep(vmid);
-                self.told.remove(&vmid);
+                self.schedule.cancel_cleanup(vmid);
+                self.reported.remove(&vmid);
             }
         }
         vmids.retain(|vmid| running.contains(vmid));
-        let must_check_network = due.surroundings && !recorded.is_empty();
+        let must_check_network = due.network && !recorded.is_empty();
         if vmids.is_empty() && !must_check_network {
             return Ok(());
         }
@@ -208,10 +218,10 @@ impl Planner {
             return Ok(());
         };
         let node = gather::node_with(policy.parse())?;
-        if self.schedule.saw_surroundings(&node.around) {
+        if self.schedule.observe_network(&node.environment) {
             vmids = running;
         }
-        self.visit_all(&vmids, &node, &policy, &loaded);
+        self.reconcile_all(&vmids, &node, &policy, &loaded);
         Ok(())
     }
 
@@ -222,17 +232,17 @@ impl Planner {
             Ok(())
         };
         let due = self.schedule.take_due(Instant::now());
-        if due.surroundings || due.everything {
-            self.cluster.forget_own_networks();
+        if due.network || due.everything {
+            self.cluster.invalidate_published_networks();
         }
-        if due != Due::default() {
+        if due != DueWork::default() {
             let is_sweep = due.everything;
-            let outcome = self.work(due);
+            let outcome = self.process_due(due);
             // Record the history after updating the rules, because it may have to wait for the
             // cluster lock.
             if is_sweep && let Some(policy) = self.schedule.policy() {
-                self.complaints
-                    .about("record the policy's history", policy.record_history());
+                self.error_log
+                    .log_err("record the policy's history", policy.record_history());
             }
             outcome.inspect_err(|_| self.schedule.sweep_by(Instant::now() + POLL))?;
         }
@@ -241,18 +251,18 @@ impl Planner {
 }
 
 /// Runs the planner thread.
-pub fn run(triggers: &Receiver<Cue>) -> Result<Infallible> {
+pub fn run(triggers: &Receiver<ReplanTrigger>) -> Result<Infallible> {
     let mut planner = Planner {
         schedule: Schedule::new(Instant::now()),
-        told: BTreeMap::new(),
+        reported: BTreeMap::new(),
         cluster: ClusterWatch::default(),
-        complaints: Complaints::default(),
+        error_log: RateLimitedLog::default(),
     };
     loop {
         let outcome = planner.round();
         planner
-            .complaints
-            .about("apply the policy (the current rules stay loaded)", outcome);
+            .error_log
+            .log_err("apply the policy (the current rules stay loaded)", outcome);
         match triggers.recv_timeout(
             planner
                 .schedule
@@ -261,7 +271,7 @@ pub fn run(triggers: &Receiver<Cue>) -> Result<Infallible> {
         ) {
             Ok(first) => {
                 for trigger in [first].into_iter().chain(triggers.try_iter()) {
-                    planner.schedule.cue(trigger, Instant::now());
+                    planner.schedule.trigger(trigger, Instant::now());
                 }
             }
             Err(RecvTimeoutError::Timeout) => {}

@@ -10,20 +10,20 @@ use agentguard_plan::model::finding::Severity;
 
 /// An error log that reports each failing operation at most once per [`Self::INTERVAL`].
 #[derive(Default)]
-pub struct Complaints(BTreeMap<String, Instant>);
+pub struct RateLimitedLog(BTreeMap<String, Instant>);
 
-impl Complaints {
-    const QUIET: Duration = Duration::from_secs(600);
+impl RateLimitedLog {
+    const INTERVAL: Duration = Duration::from_secs(600);
 
     /// Returns the value of `outcome`, or logs its error as "cannot `action`: ..." and returns
     /// `None`.
-    pub fn about<T>(&mut self, action: &str, outcome: Result<T>) -> Option<T> {
+    pub fn log_err<T>(&mut self, action: &str, outcome: Result<T>) -> Option<T> {
         let error = match outcome {
             Ok(value) => return Some(value),
             Err(error) => error,
         };
         self.0
-            .retain(|_, logged_at| logged_at.elapsed() < Self::QUIET);
+            .retain(|_, logged_at| logged_at.elapsed() < Self::INTERVAL);
         self.0.entry(action.into()).or_insert_with(|| {
             syslog::write(Severity::Refuse, [format!("cannot {action}: {error:#}")]);
             Instant::now()

@@ -8,14 +8,14 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use agentguard_guard::apply;
-use agentguard_guard::node::filter::events::{Changes, Events};
+use agentguard_guard::node::filter::events::{EventSource, NodeChanges};
 use agentguard_guard::node::filter::learned;
 use agentguard_guard::node::filter::records::{self, RulesetLock};
 use agentguard_guard::node::netlink::nftables::Nftables;
 use agentguard_pve::id::Vmid;
 
-use crate::rate_limited_log::Complaints;
-use crate::schedule::Cue;
+use crate::rate_limited_log::RateLimitedLog;
+use crate::schedule::ReplanTrigger;
 use crate::unplug;
 
 /// The interval between full checks. Events report every change, so this is only a fallback.
@@ -23,52 +23,52 @@ const SWEEP: Duration = Duration::from_secs(300);
 const RETRY: Duration = Duration::from_secs(1);
 /// How long to poll quickly for learned leases after a start, because the rules learn a lease
 /// without an event. Later polls use [`SLOW_POLL`].
-const EAGER_FOR: Duration = Duration::from_secs(30);
-const EAGER: Duration = Duration::from_millis(100);
-const RECOPY: Duration = Duration::from_secs(60);
+const FAST_POLL_PERIOD: Duration = Duration::from_secs(30);
+const FAST_POLL: Duration = Duration::from_millis(100);
+const SLOW_POLL: Duration = Duration::from_secs(60);
 
 /// The thread that restores missing or modified kernel rules.
 pub struct Repairer {
-    events: Events,
+    events: EventSource,
     nftables: Nftables,
-    planner: Sender<Cue>,
+    planner: Sender<ReplanTrigger>,
     /// The containers whose rules have yet to learn a lease or gateway, and since when.
     learning: BTreeMap<Vmid, Instant>,
     /// Whether the last repair failed.
     failed: bool,
-    complaints: Complaints,
+    error_log: RateLimitedLog,
 }
 
 impl Repairer {
-    pub fn new(planner: Sender<Cue>) -> Result<Self> {
+    pub fn new(planner: Sender<ReplanTrigger>) -> Result<Self> {
         Ok(Self {
-            events: Events::subscribe()?,
+            events: EventSource::subscribe()?,
             nftables: Nftables::open()?,
             planner,
             learning: BTreeMap::new(),
             failed: false,
-            complaints: Complaints::default(),
+            error_log: RateLimitedLog::default(),
         })
     }
 
-    fn mend(&mut self, suspects: &BTreeSet<Vmid>) {
+    fn repair(&mut self, suspects: &BTreeSet<Vmid>) {
         let outcome = apply::repair(suspects);
         self.failed = outcome.is_err();
         let switched = outcome
             .as_ref()
-            .map_or_else(unplug::unplug_unconfined, |()| unplug::plug_in_again());
-        self.complaints
-            .about("switch the NICs of containers", switched);
-        self.complaints.about("put the kernel rules back", outcome);
+            .map_or_else(unplug::unplug_unconfined, |()| unplug::replug());
+        self.error_log
+            .log_err("switch the NICs of containers", switched);
+        self.error_log.log_err("put the kernel rules back", outcome);
     }
 
-    fn handle(&mut self, mut changes: Changes) {
+    fn handle(&mut self, mut changes: NodeChanges) {
         if changes.lost {
             changes.records.extend(records::recorded());
         }
         let moved = &changes.veths | &changes.records;
         for &vmid in &moved {
-            self.complaints.about(
+            self.error_log.log_err(
                 &format!("check the NICs of CT {vmid}"),
                 unplug::take_down_unfiltered(vmid),
             );
@@ -79,7 +79,7 @@ impl Repairer {
             &moved | &changes.rules
         };
         if changes.shared_rules || self.failed || !suspects.is_empty() {
-            self.mend(&suspects);
+            self.repair(&suspects);
         }
         self.learning
             .extend(changes.records.iter().map(|&vmid| (vmid, Instant::now())));
@@ -89,8 +89,11 @@ impl Repairer {
             .rules
             .into_iter()
             .filter(|&vmid| records::readable(vmid).is_none());
-        let triggers = moved.into_iter().chain(strays).map(Cue::Container);
-        for trigger in triggers.chain(changes.surroundings.then_some(Cue::Surroundings)) {
+        let triggers = moved
+            .into_iter()
+            .chain(strays)
+            .map(ReplanTrigger::Container);
+        for trigger in triggers.chain(changes.node_network.then_some(ReplanTrigger::NodeNetwork)) {
             let _ = self.planner.send(trigger);
         }
     }
@@ -104,44 +107,45 @@ impl Repairer {
         };
         // This fails while the rules are missing, which the repair already reports.
         let _ = learned::seed_gateways(&mut self.nftables, &record.plan);
-        learned::copy_from_kernel(&ruleset, &mut self.nftables, &record.plan)
+        learned::save_from_kernel(&ruleset, &mut self.nftables, &record.plan)
     }
 
-    fn remember(&mut self, vmids: Vec<Vmid>) {
+    fn save_learned(&mut self, vmids: Vec<Vmid>) {
         for vmid in vmids {
             let outcome = self.copy_learned(vmid);
-            if self.complaints.about("copy the learned leases", outcome) != Some(false) {
+            if self.error_log.log_err("copy the learned leases", outcome) != Some(false) {
                 self.learning.remove(&vmid);
             }
         }
-        self.learning.retain(|_, since| since.elapsed() < EAGER_FOR);
+        self.learning
+            .retain(|_, since| since.elapsed() < FAST_POLL_PERIOD);
     }
 
     pub fn run(mut self) -> Result<Infallible> {
-        self.handle(Changes {
+        self.handle(NodeChanges {
             lost: true,
-            ..Changes::default()
+            ..NodeChanges::default()
         });
         let [mut last_sweep, mut last_slow_poll, mut last_fast_poll] = [Instant::now(); 3];
         loop {
             let limit = if !self.learning.is_empty() {
-                EAGER
+                FAST_POLL
             } else if self.failed {
                 RETRY
             } else {
-                RECOPY
+                SLOW_POLL
             };
             let changes = self.events.wait(limit)?;
             self.handle(changes);
             if last_sweep.elapsed() >= SWEEP {
-                self.mend(&records::recorded());
+                self.repair(&records::recorded());
                 last_sweep = Instant::now();
             }
-            if last_slow_poll.elapsed() >= RECOPY {
-                self.remember(records::recorded().into_iter().collect());
+            if last_slow_poll.elapsed() >= SLOW_POLL {
+                self.save_learned(records::recorded().into_iter().collect());
                 last_slow_poll = Instant::now();
-            } else if last_fast_poll.elapsed() >= EAGER {
-                self.remember(self.learning.keys().copied().collect());
+            } else if last_fast_poll.elapsed() >= FAST_POLL {
+                self.save_learned(self.learning.keys().copied().collect());
                 last_fast_poll = Instant::now();
             }
         }

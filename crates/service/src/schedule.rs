@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use agentguard_plan::model::facts::Surroundings;
+use agentguard_plan::model::facts::NodeNetwork;
 use agentguard_pve::id::Vmid;
 
 /// The interval for polling pmxcfs, which has no change notifications.
@@ -16,32 +16,32 @@ const CLUSTER_POLL: Duration = Duration::from_secs(3);
 /// writing it, and an empty policy is more permissive.
 pub const SETTLE: Duration = Duration::from_millis(500);
 /// How long to wait for further events, because they arrive in bursts.
-const GATHER: Duration = Duration::from_millis(200);
+const DEBOUNCE: Duration = Duration::from_millis(200);
 /// The interval between full checks, which catch changes that raise no event, such as a new
 /// resolver or an edited `VMID.fw`.
 const SWEEP: Duration = Duration::from_secs(300);
 /// How long `post-stop` has to remove the rules itself.
-pub const STOP_PATIENCE: Duration = Duration::from_secs(3);
+pub const STOP_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long a start may take after its `pre-start`.
-const START_PATIENCE: Duration = Duration::from_secs(60);
+const START_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// An event that causes replanning.
-pub enum Cue {
+pub enum ReplanTrigger {
     Container(Vmid),
     /// The container has a new lease, and is about to use a different router or resolver.
     Lease(Vmid),
     /// The node's addresses or routes may have changed.
-    Surroundings,
+    NodeNetwork,
 }
 
 /// The work that is currently due.
 #[derive(Debug, Default, PartialEq, Eq)]
-pub struct Due {
+pub struct DueWork {
     pub containers: BTreeSet<Vmid>,
     /// Whether to check every container that is running or has rules.
     pub everything: bool,
     /// Whether to read the node's addresses and routes, even if no container is due.
-    pub surroundings: bool,
+    pub network: bool,
 }
 
 /// The planner's timers and pending work. `Policy` is the content of the policy file.
@@ -52,11 +52,11 @@ pub struct Schedule<Policy> {
     unsettled: Option<(Policy, Instant)>,
     versions: BTreeMap<Vmid, u64>,
     /// The network environment that the last round planned with.
-    surroundings: Option<Surroundings>,
+    network: Option<NodeNetwork>,
     next_poll: Instant,
     next_cluster_poll: Instant,
     next_sweep: Instant,
-    next_surroundings: Option<Instant>,
+    next_network_check: Option<Instant>,
     due: BTreeMap<Vmid, Instant>,
     stopped_since: BTreeMap<Vmid, Instant>,
 }
@@ -67,11 +67,11 @@ impl<Policy: PartialEq> Schedule<Policy> {
             policy: None,
             unsettled: None,
             versions: BTreeMap::new(),
-            surroundings: None,
+            network: None,
             next_poll: now,
             next_cluster_poll: now,
             next_sweep: now,
-            next_surroundings: None,
+            next_network_check: None,
             due: BTreeMap::new(),
             stopped_since: BTreeMap::new(),
         }
@@ -82,7 +82,7 @@ impl<Policy: PartialEq> Schedule<Policy> {
     }
 
     /// Schedules the container to be reconciled no later than `time`.
-    pub fn visit_by(&mut self, vmid: Vmid, time: Instant) {
+    pub fn reconcile_by(&mut self, vmid: Vmid, time: Instant) {
         let due = self.due.entry(vmid).or_insert(time);
         *due = time.min(*due);
     }
@@ -91,15 +91,15 @@ impl<Policy: PartialEq> Schedule<Policy> {
         self.next_sweep = time.min(self.next_sweep);
     }
 
-    pub fn cue(&mut self, trigger: Cue, now: Instant) {
+    pub fn trigger(&mut self, trigger: ReplanTrigger, now: Instant) {
         match trigger {
-            Cue::Container(vmid) => {
+            ReplanTrigger::Container(vmid) => {
                 self.stopped_since.remove(&vmid);
-                self.visit_by(vmid, now + GATHER);
+                self.reconcile_by(vmid, now + DEBOUNCE);
             }
-            Cue::Lease(vmid) => self.visit_by(vmid, now),
-            Cue::Surroundings => {
-                self.next_surroundings.get_or_insert(now + GATHER);
+            ReplanTrigger::Lease(vmid) => self.reconcile_by(vmid, now),
+            ReplanTrigger::NodeNetwork => {
+                self.next_network_check.get_or_insert(now + DEBOUNCE);
             }
         }
     }
@@ -125,10 +125,10 @@ impl<Policy: PartialEq> Schedule<Policy> {
 
     /// Records the result of a poll. `versions` holds a number for each guest that changes whenever
     /// its config is written.
-    pub fn saw_pmxcfs(&mut self, versions: BTreeMap<Vmid, u64>, policy: Policy, now: Instant) {
+    pub fn observe_pmxcfs(&mut self, versions: BTreeMap<Vmid, u64>, policy: Policy, now: Instant) {
         for (&vmid, version) in &versions {
             if self.versions.get(&vmid) != Some(version) {
-                self.visit_by(vmid, now);
+                self.reconcile_by(vmid, now);
             }
         }
         self.versions = versions;
@@ -153,11 +153,11 @@ impl<Policy: PartialEq> Schedule<Policy> {
     /// A start computes its own plan, but is always followed by a round, so no container keeps a
     /// plan for an outdated environment.
     #[must_use]
-    pub fn saw_surroundings(&mut self, surroundings: &Surroundings) -> bool {
-        self.surroundings.replace(surroundings.clone()).as_ref() != Some(surroundings)
+    pub fn observe_network(&mut self, surroundings: &NodeNetwork) -> bool {
+        self.network.replace(surroundings.clone()).as_ref() != Some(surroundings)
     }
 
-    pub fn take_due(&mut self, now: Instant) -> Due {
+    pub fn take_due(&mut self, now: Instant) -> DueWork {
         let containers = self
             .due
             .iter()
@@ -169,11 +169,11 @@ impl<Policy: PartialEq> Schedule<Policy> {
         if everything {
             self.next_sweep = now + SWEEP;
         }
-        Due {
+        DueWork {
             containers,
             everything,
-            surroundings: self
-                .next_surroundings
+            network: self
+                .next_network_check
                 .take_if(|time| *time <= now)
                 .is_some(),
         }
@@ -181,30 +181,30 @@ impl<Policy: PartialEq> Schedule<Policy> {
 
     /// Returns whether the hooks of a stopped container that still has rules have had enough time
     /// to remove them.
-    pub fn may_retire(&mut self, vmid: Vmid, is_starting: bool, now: Instant) -> bool {
+    pub fn is_cleanup_due(&mut self, vmid: Vmid, is_starting: bool, now: Instant) -> bool {
         let since = *self.stopped_since.entry(vmid).or_insert(now);
         now >= since
             + if is_starting {
-                START_PATIENCE
+                START_TIMEOUT
             } else {
-                STOP_PATIENCE
+                STOP_TIMEOUT
             }
     }
 
     /// Cancels the pending cleanup for a container that is running or has no rules.
-    pub fn keep(&mut self, vmid: Vmid) {
+    pub fn cancel_cleanup(&mut self, vmid: Vmid) {
         self.stopped_since.remove(&vmid);
     }
 
     pub fn next_wake(&self) -> Instant {
-        let others = self.due.values().copied().chain(self.next_surroundings);
+        let others = self.due.values().copied().chain(self.next_network_check);
         others.fold(self.next_poll.min(self.next_sweep), Instant::min)
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use agentguard_plan::model::facts::Address;
+    use agentguard_plan::model::facts::NodeAddress;
     use agentguard_plan::testing::samples::{home, vmid};
 
     use super::*;
@@ -216,7 +216,7 @@ mod tests {
         let now = start + SETTLE;
         for time in [start, now] {
             assert!(schedule.take_poll(time));
-            schedule.saw_pmxcfs(BTreeMap::new(), "old", time);
+            schedule.observe_pmxcfs(BTreeMap::new(), "old", time);
         }
         assert!(schedule.take_due(now).everything);
         (schedule, now)
@@ -226,16 +226,16 @@ mod tests {
     fn an_idle_service_wakes_only_to_poll_and_to_sweep() {
         let (mut schedule, now) = settled();
         assert_eq!(schedule.next_wake(), now + POLL);
-        assert_eq!(schedule.take_due(now + SWEEP - POLL), Due::default());
+        assert_eq!(schedule.take_due(now + SWEEP - POLL), DueWork::default());
         assert!(schedule.take_due(now + SWEEP).everything);
     }
 
     #[test]
     fn a_policy_is_used_only_after_it_has_settled() {
         let (mut schedule, now) = settled();
-        schedule.saw_pmxcfs(BTreeMap::new(), "", now);
+        schedule.observe_pmxcfs(BTreeMap::new(), "", now);
         assert_eq!(schedule.next_wake(), now + SETTLE);
-        schedule.saw_pmxcfs(BTreeMap::new(), "new", now + SETTLE);
+        schedule.observe_pmxcfs(BTreeMap::new(), "new", now + SETTLE);
         assert_eq!(
             (
                 schedule.policy().copied(),
@@ -243,7 +243,7 @@ mod tests {
             ),
             (Some("old"), false)
         );
-        schedule.saw_pmxcfs(BTreeMap::new(), "new", now + 2 * SETTLE);
+        schedule.observe_pmxcfs(BTreeMap::new(), "new", now + 2 * SETTLE);
         assert_eq!(
             (
                 schedule.policy().copied(),
@@ -257,7 +257,7 @@ mod tests {
     fn a_container_is_due_once_for_each_new_config() {
         let (mut schedule, now) = settled();
         let due = [1, 1, 2].map(|version| {
-            schedule.saw_pmxcfs([(vmid(), version)].into(), "old", now);
+            schedule.observe_pmxcfs([(vmid(), version)].into(), "old", now);
             schedule.take_due(now).containers.len()
         });
         assert_eq!(due, [1, 0, 1]);
@@ -266,39 +266,39 @@ mod tests {
     #[test]
     fn a_stream_of_triggers_cannot_postpone_the_work() {
         let (mut schedule, now) = settled();
-        for time in [now, now + GATHER / 2] {
-            schedule.cue(Cue::Container(vmid()), time);
-            schedule.cue(Cue::Surroundings, time);
-            assert_eq!(schedule.take_due(time), Due::default());
+        for time in [now, now + DEBOUNCE / 2] {
+            schedule.trigger(ReplanTrigger::Container(vmid()), time);
+            schedule.trigger(ReplanTrigger::NodeNetwork, time);
+            assert_eq!(schedule.take_due(time), DueWork::default());
         }
-        let expected = Due {
+        let expected = DueWork {
             containers: [vmid()].into(),
             everything: false,
-            surroundings: true,
+            network: true,
         };
-        assert_eq!(schedule.take_due(now + GATHER), expected);
+        assert_eq!(schedule.take_due(now + DEBOUNCE), expected);
     }
 
     #[test]
     fn a_subnet_that_comes_back_is_a_change() {
         let (mut schedule, _) = settled();
         let mut with_subnet = home();
-        with_subnet.addresses.push(Address {
+        with_subnet.addresses.push(NodeAddress {
             interface: "vmbr0".into(),
             network: "203.0.113.65/28".parse().unwrap(),
         });
         let changes = [&with_subnet, &with_subnet, &home(), &with_subnet]
-            .map(|seen| schedule.saw_surroundings(seen));
+            .map(|seen| schedule.observe_network(seen));
         assert_eq!(changes, [true, false, true, true]);
     }
 
     #[test]
     fn rules_are_left_to_the_hooks_for_a_while_and_longer_during_a_start() {
         let (mut schedule, now) = settled();
-        assert!(!schedule.may_retire(vmid(), false, now));
-        assert!(!schedule.may_retire(vmid(), true, now + STOP_PATIENCE));
-        assert!(schedule.may_retire(vmid(), false, now + STOP_PATIENCE));
-        schedule.cue(Cue::Container(vmid()), now);
-        assert!(!schedule.may_retire(vmid(), false, now + START_PATIENCE));
+        assert!(!schedule.is_cleanup_due(vmid(), false, now));
+        assert!(!schedule.is_cleanup_due(vmid(), true, now + STOP_TIMEOUT));
+        assert!(schedule.is_cleanup_due(vmid(), false, now + STOP_TIMEOUT));
+        schedule.trigger(ReplanTrigger::Container(vmid()), now);
+        assert!(!schedule.is_cleanup_due(vmid(), false, now + START_TIMEOUT));
     }
 }

@@ -15,7 +15,7 @@ use agentguard_guard::node::netlink::nftables::Nftables;
 use agentguard_guard::node::netlink::shutter::Shutter;
 use agentguard_sys::poll::ready;
 
-use crate::rate_limited_log::Complaints;
+use crate::rate_limited_log::RateLimitedLog;
 
 fn close_if_unhooked(shutter: &mut Shutter, nftables: &mut Nftables) -> Result<()> {
     let seen = shutter.generation()?;
@@ -31,10 +31,10 @@ fn close_if_unhooked(shutter: &mut Shutter, nftables: &mut Nftables) -> Result<(
 }
 
 pub fn run() -> Result<Infallible> {
-    let mut changes = events::rule_changes()?;
+    let mut changes = events::subscribe_to_rules()?;
     let mut shutter = Shutter::open()?;
     let mut nftables = Nftables::open()?;
-    let mut error_log = Complaints::default();
+    let mut error_log = RateLimitedLog::default();
     loop {
         ready(&[(changes.as_fd(), PollFlags::POLLIN)], Duration::MAX)?;
         // Check before draining the events, because a flush generates thousands, and again
@@ -42,7 +42,7 @@ pub fn run() -> Result<Infallible> {
         let first = close_if_unhooked(&mut shutter, &mut nftables);
         events::drain(&mut changes, |_| ());
         let second = close_if_unhooked(&mut shutter, &mut nftables);
-        error_log.about(
+        error_log.log_err(
             "stop guarded traffic until the rules are back",
             first.and(second),
         );

@@ -12,7 +12,7 @@ use agentguard_guard::node::filter::records;
 use agentguard_guard::node::host::systemd;
 use agentguard_pve::id::Vmid;
 
-use crate::rate_limited_log::Complaints;
+use crate::rate_limited_log::RateLimitedLog;
 
 const POLL: Duration = Duration::from_secs(1);
 /// The delay before refreezing. Proxmox waits until it observes the thaw, and must not miss it.
@@ -31,9 +31,9 @@ fn adopt_frozen() -> Result<()> {
     Ok(())
 }
 
-fn look_after(vmid: Vmid, init: Init) -> Result<()> {
+fn refreeze_if_thawed(vmid: Vmid, init: Init) -> Result<()> {
     if !init.is_alive() {
-        return freezer::forget(vmid, init);
+        return freezer::clear_flag(vmid, init);
     }
     if freezer::is_frozen(vmid)? {
         return Ok(());
@@ -47,11 +47,14 @@ fn look_after(vmid: Vmid, init: Init) -> Result<()> {
 }
 
 pub fn run() -> Result<Infallible> {
-    let mut error_log = Complaints::default();
-    error_log.about("find the frozen containers", adopt_frozen());
+    let mut error_log = RateLimitedLog::default();
+    error_log.log_err("find the frozen containers", adopt_frozen());
     loop {
         for (vmid, init) in freezer::kept_frozen() {
-            error_log.about(&format!("keep CT {vmid} frozen"), look_after(vmid, init));
+            error_log.log_err(
+                &format!("keep CT {vmid} frozen"),
+                refreeze_if_thawed(vmid, init),
+            );
         }
         std::thread::sleep(POLL);
     }

@@ -8,7 +8,7 @@ use agentguard_guard::node::log::mail;
 use agentguard_guard::node::netlink::nftables::Nftables;
 use agentguard_guard::node::netlink::route::Rtnetlink;
 use agentguard_plan::judge::process::escapes_filter;
-use agentguard_plan::model::event::Kind;
+use agentguard_plan::model::event::EventKind;
 use agentguard_plan::model::facts::Link;
 use agentguard_pve::id::Vmid;
 
@@ -36,7 +36,7 @@ pub fn take_down_unfiltered(vmid: Vmid) -> Result<()> {
             "{} was on {}, where the filter cannot see it, and was taken down; see `agentguard check {vmid}`",
             veth.name, veth.master_kind
         );
-        mail::alert(&format!("ct{vmid}-nic"), &[vmid], Kind::Repair, &text);
+        mail::alert(&format!("ct{vmid}-nic"), &[vmid], EventKind::Repair, &text);
     }
     Ok(())
 }
@@ -44,7 +44,7 @@ pub fn take_down_unfiltered(vmid: Vmid) -> Result<()> {
 fn lacks_rules(vmid: Vmid) -> Result<bool> {
     let mut nftables = Nftables::open()?;
     Ok(match records::readable(vmid) {
-        Some(record) => record.runs() && !inspect::is_in_force(&mut nftables, &record)?,
+        Some(record) => record.is_running() && !inspect::is_active(&mut nftables, &record)?,
         None => records::exists(vmid) && !inspect::is_mapped(&mut nftables, &vmid.veth(0))?,
     })
 }
@@ -67,12 +67,12 @@ pub fn unplug_unconfined(error: &anyhow::Error) -> Result<()> {
     let text = format!(
         "its kernel rules cannot be put back, so its NICs are down until they can: {error:#}"
     );
-    mail::alert("unplugged", &vmids, Kind::Repair, &text);
+    mail::alert("unplugged", &vmids, EventKind::Repair, &text);
     records::set_unplugged(&veths)
 }
 
 /// Brings up the NICs that [`unplug_unconfined`] took down.
-pub fn plug_in_again() -> Result<()> {
+pub fn replug() -> Result<()> {
     let veths = records::unplugged();
     if veths.is_empty() {
         return Ok(());

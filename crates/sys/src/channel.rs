@@ -18,7 +18,7 @@ use serde::de::DeserializeOwned;
 /// The maximum message size. Large enough for a `github` secret with many repositories, and below
 /// the kernel's default socket buffer size.
 pub const MAX_MESSAGE: usize = 192 << 10;
-const SPACE: usize = rustix::cmsg_space!(ScmRights(2));
+const ANCILLARY_SIZE: usize = rustix::cmsg_space!(ScmRights(2));
 
 /// One end of a `SOCK_SEQPACKET` socket pair that carries JSON messages.
 pub struct Channel(pub OwnedFd);
@@ -46,7 +46,7 @@ impl Channel {
 
     pub fn send(&self, message: &impl Serialize, descriptors: &[BorrowedFd]) -> Result<()> {
         let bytes = serde_json::to_vec(message)?;
-        let mut space = [MaybeUninit::uninit(); SPACE];
+        let mut space = [MaybeUninit::uninit(); ANCILLARY_SIZE];
         ensure!(bytes.len() <= MAX_MESSAGE, "a message is too long");
         let mut ancillary = SendAncillaryBuffer::new(&mut space);
         ensure!(
@@ -65,7 +65,7 @@ impl Channel {
     /// Receives one message and its descriptors without blocking, so call this after `poll` reports
     /// the socket readable. Fails if the peer has closed its end.
     pub fn receive<T: DeserializeOwned>(&self, buffer: &mut [u8]) -> Result<(T, Vec<OwnedFd>)> {
-        let mut space = [MaybeUninit::uninit(); SPACE];
+        let mut space = [MaybeUninit::uninit(); ANCILLARY_SIZE];
         let mut ancillary = RecvAncillaryBuffer::new(&mut space);
         let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
         let length = recvmsg(self, &mut [IoSliceMut::new(buffer)], &mut ancillary, flags)?.bytes;

@@ -35,7 +35,7 @@ pub fn type_of(stat: &Stat) -> FileType {
     FileType::from_raw_mode(stat.st_mode)
 }
 
-fn regular(file: OwnedFd) -> io::Result<File> {
+fn require_regular_file(file: OwnedFd) -> io::Result<File> {
     let file = File::from(file);
     if file.metadata()?.is_file() {
         Ok(file)
@@ -80,7 +80,7 @@ impl Dir {
 
     /// Like [`Self::dir_beneath`], for a regular file.
     pub fn file_beneath(&self, path: impl AsRef<Path>) -> io::Result<File> {
-        regular(self.beneath(path.as_ref(), FILE)?)
+        require_regular_file(self.beneath(path.as_ref(), FILE)?)
     }
 
     /// Returns whether `path` exists, resolving it like [`Self::dir_beneath`] but without opening
@@ -100,7 +100,7 @@ impl Dir {
     }
 
     pub fn file(&self, name: &OsStr) -> io::Result<File> {
-        regular(openat(self, name, FILE | OFlags::NOFOLLOW, Mode::empty())?)
+        require_regular_file(openat(self, name, FILE | OFlags::NOFOLLOW, Mode::empty())?)
     }
 
     /// Returns the metadata of an entry, or `None` if it does not exist.

@@ -10,15 +10,15 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use rustix::fs::{AtFlags, StatxFlags, statx};
 
-use crate::run::within;
+use crate::run::with_timeout;
 
 /// The maximum file size on pmxcfs. A larger write leaves a truncated file.
 pub const MAX_SIZE: usize = 1 << 20;
-const PATIENCE: Duration = Duration::from_secs(10);
-const MAX_HANGING: usize = 16;
+const IO_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_PENDING_CALLS: usize = 16;
 
 /// Runs a file operation with a timeout, because the path may be on pmxcfs, which can hang.
-pub fn bounded<T: Send + 'static>(
+pub fn io_with_timeout<T: Send + 'static>(
     path: &Path,
     work: impl FnOnce(&Path) -> io::Result<T> + Send + 'static,
 ) -> io::Result<T> {
@@ -29,7 +29,7 @@ pub fn bounded<T: Send + 'static>(
     let path = path.to_owned();
     if pending
         .as_ref()
-        .is_some_and(|pending| Arc::strong_count(pending) > MAX_HANGING)
+        .is_some_and(|pending| Arc::strong_count(pending) > MAX_PENDING_CALLS)
     {
         return Err(io::Error::new(
             ErrorKind::TimedOut,
@@ -40,10 +40,11 @@ pub fn bounded<T: Send + 'static>(
         let _pending = pending;
         work(&path)
     };
-    within(PATIENCE, counted_work).map_err(|error| io::Error::new(ErrorKind::TimedOut, error))?
+    with_timeout(IO_TIMEOUT, counted_work)
+        .map_err(|error| io::Error::new(ErrorKind::TimedOut, error))?
 }
 
-fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+fn none_if_not_found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         result => result.map(Some),
@@ -53,7 +54,7 @@ fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 /// Reads a file of at most [`MAX_SIZE`] bytes. Returns `None` if the file does not exist.
 pub fn read(path: impl AsRef<Path>) -> Result<Option<Vec<u8>>> {
     let path = path.as_ref();
-    let content = bounded(path, |path| {
+    let content = io_with_timeout(path, |path| {
         let file = File::open(path)?;
         // pmxcfs regenerates `.vmlist` and `.members` only when their size is queried, and the
         // kernel caches the size for a second. Another process may trigger that between two reads,
@@ -75,7 +76,7 @@ pub fn read(path: impl AsRef<Path>) -> Result<Option<Vec<u8>>> {
             Ok(bytes)
         }
     });
-    unless_missing(content).with_context(|| format!("cannot read {}", path.display()))
+    none_if_not_found(content).with_context(|| format!("cannot read {}", path.display()))
 }
 
 /// Reads a file as lossy UTF-8. Returns an empty string if the file does not exist.
@@ -107,7 +108,7 @@ pub fn replace(path: impl AsRef<Path>, content: &[u8]) -> Result<()> {
             path.display()
         );
     }
-    let written = bounded(path, move |path| {
+    let written = io_with_timeout(path, move |path| {
         // A fixed temporary name is safe because writers hold a lock, and the next write replaces
         // any file left by a killed one.
         let mut temporary = path.as_os_str().to_owned();
@@ -126,7 +127,7 @@ pub fn replace(path: impl AsRef<Path>, content: &[u8]) -> Result<()> {
 /// Removes a file. A missing file is not an error.
 pub fn remove(path: impl AsRef<Path>) -> Result<()> {
     let path = path.as_ref();
-    unless_missing(bounded(path, |path| fs::remove_file(path)))
+    none_if_not_found(io_with_timeout(path, |path| fs::remove_file(path)))
         .map(drop)
         .with_context(|| format!("cannot remove {}", path.display()))
 }
@@ -162,9 +163,9 @@ pub fn poll<T>(
 /// An exclusive `flock`. The kernel releases it when the holder exits, even if the holder is
 /// killed.
 #[must_use]
-pub struct Lock(pub File);
+pub struct FileLock(pub File);
 
-impl Lock {
+impl FileLock {
     /// Takes the lock, creating the file if necessary. Returns `None` if the lock is still held
     /// after `limit`.
     pub fn take(path: &Path, limit: Duration) -> Result<Option<Self>> {

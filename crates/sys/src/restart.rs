@@ -4,9 +4,9 @@
 
 use std::io::{self, ErrorKind, Read};
 
-pub struct Restarting<R>(pub R);
+pub struct RetryOnInterrupt<R>(pub R);
 
-impl<R: Read> Read for Restarting<R> {
+impl<R: Read> Read for RetryOnInterrupt<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         loop {
             match self.0.read(buffer) {

@@ -17,7 +17,7 @@ use nix::unistd::Pid;
 
 const PATH: &str = "/usr/sbin:/usr/bin:/sbin:/bin";
 /// How long a program may take to clean up after SIGTERM.
-const GRACE: Duration = Duration::from_secs(5);
+const GRACE_PERIOD: Duration = Duration::from_secs(5);
 const MAX_OUTPUT: u64 = 16 << 20;
 
 /// Runs `work` on a detached thread, and returns a receiver for its result.
@@ -33,7 +33,7 @@ pub fn background<T: Send + 'static>(
 
 /// Runs `work` with a timeout, for blocking calls that have none, such as any access to pmxcfs.
 /// After a timeout, the thread keeps running.
-pub fn within<T: Send + 'static>(
+pub fn with_timeout<T: Send + 'static>(
     limit: Duration,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<T> {
@@ -55,16 +55,16 @@ pub fn system(program: impl AsRef<OsStr>) -> Command {
 }
 
 /// The exit status and captured output of a program.
-pub struct Output {
+pub struct CommandOutput {
     pub status: ExitStatus,
     pub stdout: String,
     pub stderr: String,
 }
 
-impl Output {
+impl CommandOutput {
     /// Summarizes a failure: the last lines of stderr, or of stdout if stderr is empty, or else the
     /// exit status.
-    pub fn complaint(&self) -> String {
+    pub fn error_summary(&self) -> String {
         let text = if self.stderr.trim().is_empty() {
             &self.stdout
         } else {
@@ -83,7 +83,7 @@ impl Output {
     }
 }
 
-fn name(command: &Command) -> String {
+fn program_name(command: &Command) -> String {
     command.get_program().to_string_lossy().into_owned()
 }
 
@@ -92,7 +92,7 @@ pub fn spawn(command: &mut Command) -> Result<Child> {
     command
         .process_group(0)
         .spawn()
-        .with_context(|| format!("cannot run {}", name(command)))
+        .with_context(|| format!("cannot run {}", program_name(command)))
 }
 
 /// Waits for a child started by [`spawn`]. On timeout, sends SIGTERM and then SIGKILL to its
@@ -105,7 +105,7 @@ pub fn wait(name: &str, mut child: Child, limit: Duration) -> Result<ExitStatus>
     }
     for signal in [Signal::SIGTERM, Signal::SIGKILL] {
         let _ = killpg(group, signal);
-        let _ = ended.recv_timeout(GRACE);
+        let _ = ended.recv_timeout(GRACE_PERIOD);
     }
     bail!(
         "{name} did not finish within {} s, and was terminated",
@@ -124,7 +124,7 @@ pub fn collect(pipe: Option<impl Read + Send + 'static>) -> Result<Receiver<Stri
 
 /// Runs a command with `input` on standard input, and captures its output. A non-zero exit status
 /// is not an error.
-pub fn capture(command: &mut Command, input: &str, limit: Duration) -> Result<Output> {
+pub fn capture(command: &mut Command, input: &str, limit: Duration) -> Result<CommandOutput> {
     // Use a memfd instead of a pipe. If this process were killed while writing to a pipe, `nft`
     // would apply half of a transaction.
     let stdin = File::from(memfd_create(c"input", MFdFlags::MFD_CLOEXEC)?);
@@ -136,13 +136,13 @@ pub fn capture(command: &mut Command, input: &str, limit: Duration) -> Result<Ou
             .stderr(Stdio::piped()),
     )?;
     let pipes = [collect(child.stdout.take())?, collect(child.stderr.take())?];
-    let status = wait(&name(command), child, limit)?;
+    let status = wait(&program_name(command), child, limit)?;
     // Limit the wait, because a daemon that the command started may keep the pipes open.
     let [stdout, stderr] = pipes.map(|pipe| {
         pipe.recv_timeout(Duration::from_secs(1))
             .unwrap_or_default()
     });
-    Ok(Output {
+    Ok(CommandOutput {
         status,
         stdout,
         stderr,
@@ -150,10 +150,14 @@ pub fn capture(command: &mut Command, input: &str, limit: Duration) -> Result<Ou
 }
 
 /// Runs a command and returns its standard output. Fails if the exit status is not zero.
-pub fn succeed(command: &mut Command, input: &str, limit: Duration) -> Result<String> {
+pub fn check_output(command: &mut Command, input: &str, limit: Duration) -> Result<String> {
     let output = capture(command, input, limit)?;
     if !output.status.success() {
-        bail!("{} failed: {}", name(command), output.complaint());
+        bail!(
+            "{} failed: {}",
+            program_name(command),
+            output.error_summary()
+        );
     }
     Ok(output.stdout)
 }
@@ -161,5 +165,5 @@ pub fn succeed(command: &mut Command, input: &str, limit: Duration) -> Result<St
 /// Runs a command that inherits this process's standard output and standard error.
 pub fn pass_through(command: &mut Command, limit: Duration) -> Result<ExitStatus> {
     let child = spawn(command.stdin(Stdio::null()))?;
-    wait(&name(command), child, limit)
+    wait(&program_name(command), child, limit)
 }

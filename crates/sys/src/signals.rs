@@ -27,7 +27,7 @@ impl Signals {
     }
 
     /// Returns the signals received since the last call.
-    pub fn arrived(&mut self) -> Vec<Signal> {
+    pub fn pending(&mut self) -> Vec<Signal> {
         self.0
             .pending()
             .filter_map(|number| Signal::try_from(number).ok())
@@ -36,10 +36,10 @@ impl Signals {
 
     /// Consumes the pending signals, and returns whether any of them requests termination.
     pub fn was_interrupted(&mut self) -> bool {
-        self.arrived().into_iter().any(asks_to_end)
+        self.pending().into_iter().any(is_termination_signal)
     }
 }
 
-pub fn asks_to_end(signal: Signal) -> bool {
+pub fn is_termination_signal(signal: Signal) -> bool {
     !matches!(signal, Signal::SIGUSR1 | Signal::SIGUSR2)
 }

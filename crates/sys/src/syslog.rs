@@ -16,7 +16,7 @@ pub enum Level {
 /// Writes lines to syslog, ignoring errors. An unresponsive syslog daemon delays the caller by at
 /// most one second.
 pub fn write(program: &'static str, level: Level, lines: Vec<String>) {
-    let _ = run::within(Duration::from_secs(1), move || {
+    let _ = run::with_timeout(Duration::from_secs(1), move || {
         let format = Formatter3164 {
             facility: Facility::LOG_DAEMON,
             hostname: None,

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::Result;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
-use crate::run::{self, Output};
+use crate::run::{self, CommandOutput};
 
 const MAX_READ: u64 = 64 << 10;
 
@@ -47,13 +47,13 @@ impl Transcript {
 
     /// Waits for the child, and returns the end of its output. Both streams are combined in
     /// `stdout`.
-    pub fn wait(&self, name: &str, child: Child, limit: Duration) -> Result<Output> {
+    pub fn wait(&self, name: &str, child: Child, limit: Duration) -> Result<CommandOutput> {
         let status = run::wait(name, child, limit)?;
         let end = self.file.metadata()?.len();
         let start = self.start.max(end.saturating_sub(MAX_READ));
         let mut bytes = vec![0; end.saturating_sub(start).try_into()?];
         self.file.read_exact_at(&mut bytes, start)?;
-        Ok(Output {
+        Ok(CommandOutput {
             status,
             stdout: String::from_utf8_lossy(&bytes).into_owned(),
             stderr: String::new(),

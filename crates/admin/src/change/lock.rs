@@ -12,7 +12,7 @@ use agentguard_pve::id::Vmid;
 ///
 /// Returns `None` without waiting when called from a chained hookscript. That runs inside a start
 /// or stop, which the lock's holder may be waiting for.
-pub fn take_turn(vmid: Vmid) -> Result<Option<CommandLock>> {
+pub fn take_command_lock(vmid: Vmid) -> Result<Option<CommandLock>> {
     if chain::waiting_phase(vmid).is_some() {
         Ok(None)
     } else {

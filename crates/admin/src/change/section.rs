@@ -6,25 +6,25 @@ use agentguard_guard::apply;
 use agentguard_guard::node::proxmox::policy_store;
 use agentguard_guard::permit::Facts;
 use agentguard_plan::judge::facts::Container;
-use agentguard_plan::judge::identity::{Identity, Owner};
+use agentguard_plan::judge::identity::{Identity, SectionOwner};
 use agentguard_plan::model::container_id::ContainerId;
-use agentguard_plan::model::event::reasons;
+use agentguard_plan::model::event::refusal_reasons;
 use agentguard_plan::model::facts::POLICY_FILE;
 use agentguard_plan::model::finding::{Finding, Id};
 use agentguard_plan::model::profile::ProfileName;
-use agentguard_plan::model::text::commas;
-use agentguard_plan::policy::{Editor, Effective, Masked, Policy, TrackedPolicy};
+use agentguard_plan::model::text::join_commas;
+use agentguard_plan::policy::{Editor, EffectivePolicy, MaskedPolicy, Policy, TrackedPolicy};
 use agentguard_pve::id::Vmid;
 use agentguard_sys::files;
 
 use super::steps::Steps;
 
 /// One change to a section. It receives the container's policy with all preceding changes applied.
-pub type Edit<'a> = Box<dyn Fn(&mut Editor, &Effective) -> Result<(), String> + 'a>;
+pub type Edit<'a> = Box<dyn Fn(&mut Editor, &EffectivePolicy) -> Result<(), String> + 'a>;
 
 /// Whether an edit may grant access, which determines how strictly the result is validated.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Purpose {
+pub enum EditPurpose {
     /// The section must have no errors after the edit.
     Open,
     /// Existing errors in the file are tolerated and left unchanged.
@@ -43,7 +43,7 @@ pub struct SectionEdit<'a> {
     /// The inherited profile. It is written with any change, because a section with an id inherits
     /// nothing.
     pub inherited: Option<ProfileName>,
-    pub purpose: Purpose,
+    pub purpose: EditPurpose,
     pub edits: Vec<Edit<'a>>,
 }
 
@@ -53,7 +53,7 @@ pub fn cannot_edit(problem: String) -> anyhow::Error {
 
 /// Writes into the section a profile that so far only the mark named. A profile inherited through a
 /// mark grants no secrets, so this does not grant them either.
-pub fn name_inherited(
+pub fn write_inherited_profile(
     editor: &mut Editor,
     name: &ProfileName,
     policy: &Policy,
@@ -72,7 +72,7 @@ impl<'a> SectionEdit<'a> {
             owner: None,
             replaces: false,
             inherited: None,
-            purpose: Purpose::Close,
+            purpose: EditPurpose::Close,
             edits: vec![edit],
         }
     }
@@ -86,9 +86,9 @@ impl<'a> SectionEdit<'a> {
     /// Returns the edited file. If the edits change nothing, the file is returned as is, without a
     /// new `id`.
     fn applied_to(&self, old: Option<&[u8]>) -> Result<Option<Vec<u8>>> {
-        let masked = Masked::of(old.unwrap_or_default());
+        let masked = MaskedPolicy::of(old.unwrap_or_default());
         if masked.hides(self.vmid) {
-            let cause = reasons(Policy::parse(old.unwrap_or_default()).global_errors());
+            let cause = refusal_reasons(Policy::parse(old.unwrap_or_default()).global_errors());
             return Err(cannot_edit(format!(
                 "[container.{}] is not valid TOML ({cause})",
                 self.vmid
@@ -103,7 +103,8 @@ impl<'a> SectionEdit<'a> {
         if let Some(name) = &self.inherited {
             let mut editor = Editor::open(&file, self.vmid, self.owner).map_err(cannot_edit)?;
             if !editor.has("profile") {
-                name_inherited(&mut editor, name, &Policy::parse(&file)).map_err(cannot_edit)?;
+                write_inherited_profile(&mut editor, name, &Policy::parse(&file))
+                    .map_err(cannot_edit)?;
             }
             file = editor.finish();
         }
@@ -121,9 +122,9 @@ impl<'a> SectionEdit<'a> {
             return Ok(old.map(Vec::from));
         }
         let file = masked.restore(&file);
-        if self.purpose == Purpose::Open {
+        if self.purpose == EditPurpose::Open {
             let errors = Policy::parse(&file).errors(self.vmid);
-            ensure!(errors.is_empty(), cannot_edit(reasons(&errors)));
+            ensure!(errors.is_empty(), cannot_edit(refusal_reasons(&errors)));
         }
         Ok(Some(file))
     }
@@ -162,14 +163,17 @@ pub fn edit_section(
     steps: &mut Steps,
     facts: Facts,
     what: &str,
-    purpose: Purpose,
+    purpose: EditPurpose,
     edits: Vec<Edit>,
-) -> Result<Effective> {
+) -> Result<EffectivePolicy> {
     let (_, permit) = facts.judge_change(&[]);
     let identity = permit.identity();
     let vmid = identity.id.vmid;
-    let replaces = identity.owner == Owner::Earlier;
-    let is_in_doubt = matches!(identity.owner, Owner::OtherHostname | Owner::Unknown);
+    let replaces = identity.owner == SectionOwner::Earlier;
+    let is_in_doubt = matches!(
+        identity.owner,
+        SectionOwner::OtherHostname | SectionOwner::Unknown
+    );
     let owner = if is_in_doubt {
         None
     } else {
@@ -195,7 +199,7 @@ pub fn edit_section(
     }
     .run(steps, what, store_id)?;
 
-    let policy = Policy::parse(&Masked::of(file.bytes()).readable);
+    let policy = Policy::parse(&MaskedPolicy::of(file.bytes()).readable);
     let is_still_earlier =
         replaces && policy.section_id(vmid) == facts.node().policy.section_id(vmid);
     Ok(policy.resolve(
@@ -219,17 +223,17 @@ pub fn bind_to_hostname(editor: &mut Editor, container: &Container) -> Result<()
 pub fn keep_section_without_id(steps: &mut Steps, container: &Container) {
     let vmid = container.vmid;
     let mut rebind = || {
-        let masked = Masked::of(&files::read(POLICY_FILE)?.unwrap_or_default());
+        let masked = MaskedPolicy::of(&files::read(POLICY_FILE)?.unwrap_or_default());
         ensure!(!masked.hides(vmid), "it is not valid TOML");
         let policy = Policy::parse(&masked.readable);
         let identity = Identity::of(container, &policy);
-        if policy.section_id(vmid).is_none() || identity.owner != Owner::This {
+        if policy.section_id(vmid).is_none() || identity.owner != SectionOwner::This {
             return Ok(());
         }
         // A later container could have the same hostname, so a hostname alone must not grant
         // secrets.
         let secrets = identity.policy.listed_secrets();
-        let edit = |editor: &mut Editor, _: &Effective| {
+        let edit = |editor: &mut Editor, _: &EffectivePolicy| {
             if !secrets.is_empty() {
                 editor.set_list("secrets", &[])?;
             }
@@ -240,7 +244,7 @@ pub fn keep_section_without_id(steps: &mut Steps, container: &Container) {
         if !secrets.is_empty() {
             let fix = format!(
                 "once it is guarded again: agentguard set {vmid} --secrets {}",
-                commas(secrets)
+                join_commas(secrets)
             );
             steps.findings.push(
                 Finding::note(

@@ -11,23 +11,23 @@ use agentguard_plan::judge::facts::Node;
 use agentguard_plan::judge::health;
 use agentguard_plan::judge::identity::Identity;
 use agentguard_plan::judge::network::is_routed;
-use agentguard_plan::model::facts::{POLICY_FILE, is_our_hookscript};
+use agentguard_plan::model::facts::{POLICY_FILE, is_agentguard_hookscript};
 use agentguard_plan::model::finding::{Finding, Id};
-use agentguard_pve::container::Section;
+use agentguard_pve::container::ConfigSection;
 use agentguard_pve::firewall::Backend;
 use agentguard_pve::id::Vmid;
 
-use super::section::{Edit, Purpose, edit_section};
+use super::section::{Edit, EditPurpose, edit_section};
 use super::steps::Steps;
 use crate::host_firewall::nat;
 
 /// Config keys and their new values. `None` deletes the key.
-pub type Changes = Vec<(String, Option<String>)>;
+pub type ConfigChanges = Vec<(String, Option<String>)>;
 
 /// Returns whether `firewall=1` on a NIC on this bridge would break the node's NAT, and adds a note
 /// if so.
 pub fn breaks_nat(steps: &mut Steps, node: &Node, bridge: &str, gateway: Option<Ipv4Addr>) -> bool {
-    let breaks = is_routed(bridge, gateway, &node.around) && nat::is_fragile();
+    let breaks = is_routed(bridge, gateway, &node.environment) && nat::needs_conntrack_zone();
     if breaks {
         let message =
             format!("firewall=1 stays off on {bridge}, where it would break the node's NAT");
@@ -43,10 +43,10 @@ pub fn breaks_nat(steps: &mut Steps, node: &Node, bridge: &str, gateway: Option<
 pub fn broken_nat(
     node: &Node,
     vmid: Vmid,
-    section: &Section,
+    section: &ConfigSection,
     is_fragile: impl FnOnce() -> bool,
 ) -> Vec<Finding> {
-    let mut nics = health::routed_nics(section, &node.around);
+    let mut nics = health::routed_nics(section, &node.environment);
     nics.retain(|(_, has_firewall)| *has_firewall);
     if nics.is_empty() || !is_fragile() {
         return Vec::new();
@@ -63,7 +63,7 @@ pub fn broken_nat(
 }
 
 /// Applies the changes with `pct set`, as one step.
-pub fn set(steps: &mut Steps, vmid: Vmid, changes: &Changes) -> Result<()> {
+pub fn set(steps: &mut Steps, vmid: Vmid, changes: &ConfigChanges) -> Result<()> {
     let describe = |(key, value): &(String, Option<String>)| match value {
         Some(_) if key.starts_with("net") => format!("firewall=1 on {key}"),
         Some(value) => format!("{key} to {value}"),
@@ -78,10 +78,10 @@ pub fn set(steps: &mut Steps, vmid: Vmid, changes: &Changes) -> Result<()> {
 
 /// Returns the administrator's hookscript in this section, if it must be saved as `chain` before
 /// agentguard's hookscript replaces it.
-pub fn hookscript_to_keep(section: &Section, identity: &Identity) -> Result<Option<String>> {
+pub fn hookscript_to_keep(section: &ConfigSection, identity: &Identity) -> Result<Option<String>> {
     let Some(script) = section
         .get("hookscript")
-        .filter(|script| !is_our_hookscript(script))
+        .filter(|script| !is_agentguard_hookscript(script))
     else {
         return Ok(None);
     };
@@ -103,7 +103,7 @@ pub fn keep_hookscript(steps: &mut Steps, facts: Facts, script: &str) -> Result<
         steps,
         facts,
         &format!("keep {script} as `chain`"),
-        Purpose::Open,
+        EditPurpose::Open,
         vec![edit],
     )
     .map(drop)

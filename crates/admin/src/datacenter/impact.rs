@@ -4,11 +4,11 @@ use std::net::IpAddr;
 
 use agentguard_plan::model::finding::{Finding, Id};
 use agentguard_plan::model::text::join;
-use agentguard_pve::firewall::{CLUSTER_FW, NodeFirewall, Probe, Protocol, State};
+use agentguard_pve::firewall::{CLUSTER_FW, NodeFirewall, Probe, ProbeProtocol, ReachState};
 use agentguard_pve::id::Vmid;
 
 /// The input of [`judge`].
-pub struct Input<'a> {
+pub struct FirewallEnableInput<'a> {
     pub firewall: &'a NodeFirewall,
     /// The other nodes.
     pub peers: &'a [IpAddr],
@@ -16,20 +16,20 @@ pub struct Input<'a> {
     pub serves_nfs: bool,
     pub mounts_nfs: bool,
     /// Unguarded guests whose own firewall is enabled, and would start to apply.
-    pub waiting_guests: &'a [Vmid],
+    pub affected_guests: &'a [Vmid],
 }
 
 /// Warns about Ceph, NFS and guests that enabling the datacenter firewall would affect.
-pub fn judge(input: &Input) -> Vec<Finding> {
+pub fn judge(input: &FirewallEnableInput) -> Vec<Finding> {
     let is_open = |peer: &IpAddr, port| {
         let probe = Probe {
             source: (*peer).into(),
             destination: None,
             interface: None,
-            protocol: Protocol::Tcp,
+            protocol: ProbeProtocol::Tcp,
             port,
         };
-        input.firewall.reach(&probe).state == State::Open
+        input.firewall.reach(&probe).state == ReachState::Open
     };
     let rule = |macro_name: &str, who: &str| {
         format!("add 'IN {macro_name} -source {who}' under [RULES] in {CLUSTER_FW}")
@@ -61,10 +61,10 @@ pub fn judge(input: &Input) -> Vec<Finding> {
             rule("ACCEPT", "SERVER")
         )));
     }
-    if !input.waiting_guests.is_empty() {
+    if !input.affected_guests.is_empty() {
         let message = format!(
             "the firewall rules of these guests begin to apply: {}",
-            join(input.waiting_guests)
+            join(input.affected_guests)
         );
         findings.push(
             Finding::warn(Id::GuestRules, message)
@@ -80,7 +80,7 @@ mod tests {
     use agentguard_plan::testing::samples::vmid;
     use agentguard_pve::firewall::{Inputs, NodeFirewall};
 
-    use super::{Input, judge};
+    use super::{FirewallEnableInput, judge};
 
     fn with_rules(rules: &str) -> NodeFirewall {
         NodeFirewall::read(&Inputs {
@@ -89,14 +89,14 @@ mod tests {
         })
     }
 
-    fn plain(firewall: &NodeFirewall) -> Input<'_> {
-        Input {
+    fn plain(firewall: &NodeFirewall) -> FirewallEnableInput<'_> {
+        FirewallEnableInput {
             firewall,
             peers: &[],
             runs_ceph: false,
             serves_nfs: false,
             mounts_nfs: false,
-            waiting_guests: &[],
+            affected_guests: &[],
         }
     }
 
@@ -114,7 +114,7 @@ mod tests {
     fn the_rule_suggested_for_ceph_ends_the_warning_once_it_covers_every_peer() {
         let peers = ["10.0.0.2", "10.0.1.2"].map(|peer| peer.parse().unwrap());
         let findings = |rules: &str| {
-            judge(&Input {
+            judge(&FirewallEnableInput {
                 runs_ceph: true,
                 peers: &peers,
                 ..plain(&with_rules(rules))
@@ -134,14 +134,14 @@ mod tests {
             finding.message
         };
         assert!(
-            only(Input {
+            only(FirewallEnableInput {
                 serves_nfs: true,
                 ..plain(&firewall)
             })
             .contains("serves NFS")
         );
         assert!(
-            only(Input {
+            only(FirewallEnableInput {
                 mounts_nfs: true,
                 ..plain(&firewall)
             })
@@ -149,8 +149,8 @@ mod tests {
         );
         let guests = [vmid()];
         assert!(
-            only(Input {
-                waiting_guests: &guests,
+            only(FirewallEnableInput {
+                affected_guests: &guests,
                 ..plain(&firewall)
             })
             .ends_with("101")

@@ -8,7 +8,7 @@ use ipnetwork::IpNetwork;
 
 use agentguard_guard::admins::AdminAccess;
 use agentguard_guard::gather;
-use agentguard_guard::node::host::sessions::{Caller, Sockets};
+use agentguard_guard::node::host::sessions::{ShellOrigin, TcpSockets};
 use agentguard_guard::node::proxmox::{peers, pmxcfs};
 use agentguard_plan::judge::facts::Node;
 use agentguard_plan::judge::lockout;
@@ -16,7 +16,7 @@ use agentguard_plan::model::facts::firewall_file;
 use agentguard_plan::model::finding::{Finding, Id};
 use agentguard_plan::model::mark::Mark;
 use agentguard_pve::firewall::{
-    GuestFirewall, Inputs, InterfaceAddress, NodeFirewall, Route, edit,
+    GuestFirewall, Inputs, InterfaceAddress, InterfaceRoute, NodeFirewall, edit,
 };
 use agentguard_sys::files;
 
@@ -25,7 +25,7 @@ use crate::host_firewall::nat;
 
 /// Builds a peer's firewall inputs from its `host.fw`. Returns `None` unless this node shares a
 /// subnet with the peer, because the peer's network is otherwise unknown.
-fn of_peer(local: &Inputs, name: &str, address: IpAddr) -> Result<Option<Inputs>> {
+fn peer_inputs(local: &Inputs, name: &str, address: IpAddr) -> Result<Option<Inputs>> {
     let Some(shared) = local
         .interfaces
         .iter()
@@ -43,7 +43,7 @@ fn of_peer(local: &Inputs, name: &str, address: IpAddr) -> Result<Option<Inputs>
             name: shared.name.clone(),
             address: network,
         }],
-        routes: vec![Route {
+        routes: vec![InterfaceRoute {
             network,
             interface: shared.name.clone(),
         }],
@@ -61,20 +61,21 @@ pub fn assess(node: &Node) -> Result<Vec<Finding>> {
     let mut findings = node.policy.global_errors().to_vec();
     findings.extend(lockout::judge(
         &firewall,
-        &admins.who,
+        &admins.admins,
         &admins.ssh_ports,
         true,
     ));
     // The `admins` key may be out of date and omit the administrator who is running this command.
-    if let Some(Caller::Direct(from)) = Sockets::read().caller()
-        && !node.around.is_in_cluster(from.ip())
+    if let Some(ShellOrigin::Direct(from)) = TcpSockets::read().shell_origin()
+        && !node.environment.is_in_cluster(from.ip())
         && !admins
             .list()
             .iter()
             .any(|admin| admin.address.contains(from.ip()))
     {
         let caller = AdminAccess::discover(node, &[from.ip().into()])?;
-        let mut caller_findings = lockout::judge(&firewall, &caller.who, &caller.ssh_ports, false);
+        let mut caller_findings =
+            lockout::judge(&firewall, &caller.admins, &caller.ssh_ports, false);
         caller_findings.retain(|finding| !findings.contains(finding));
         findings.extend(caller_findings);
     }
@@ -87,7 +88,7 @@ pub fn assess(node: &Node) -> Result<Vec<Finding>> {
         let address = member.ip.and_then(|ip| ip.parse().ok());
         addresses.extend(address);
         let peer = match address {
-            Some(address) => of_peer(&inputs, &name, address)?,
+            Some(address) => peer_inputs(&inputs, &name, address)?,
             None => None,
         };
         let Some(peer) = peer else {
@@ -100,7 +101,7 @@ pub fn assess(node: &Node) -> Result<Vec<Finding>> {
         };
         let mut peer_findings = lockout::judge(
             &NodeFirewall::read(&peer),
-            &admins.elsewhere(),
+            &admins.for_other_node(),
             &admins.ssh_ports,
             true,
         );
@@ -120,21 +121,21 @@ pub fn assess(node: &Node) -> Result<Vec<Finding>> {
             .unwrap_or_default();
         Mark::find(&file) == Ok(None) && GuestFirewall::read(&file, &firewall).enabled()
     };
-    findings.extend(impact::judge(&impact::Input {
+    findings.extend(impact::judge(&impact::FirewallEnableInput {
         firewall: &firewall,
         peers: &addresses,
         runs_ceph: files::read("/etc/pve/ceph.conf")?.is_some(),
-        serves_nfs: Sockets::read().listens_on(2049)
+        serves_nfs: TcpSockets::read().listens_on(2049)
             || files::read_text("/etc/exports")?
                 .lines()
                 .any(|line| line.trim_start().starts_with(['/', '"'])),
         mounts_nfs: node.storages.0.iter().any(|storage| storage.kind == "nfs"),
-        waiting_guests: &pmxcfs::guests()?
+        affected_guests: &pmxcfs::guests()?
             .into_keys()
             .filter(is_waiting)
             .collect::<Vec<_>>(),
     }));
-    if nat::is_fragile() {
+    if nat::needs_conntrack_zone() {
         let finding = Finding::warn(
             Id::Nat,
             "this node has hand-made NAT, which stops working for NICs with firewall=1",

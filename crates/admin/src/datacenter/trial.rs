@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 
 use agentguard_guard::gather;
-use agentguard_guard::node::host::sessions::{Caller, Sockets};
+use agentguard_guard::node::host::sessions::{ShellOrigin, TcpSockets};
 use agentguard_guard::node::host::systemd;
 use agentguard_guard::node::log::{mail, syslog};
 use agentguard_guard::node::proxmox::peers;
@@ -17,16 +17,16 @@ use agentguard_sys::{clock, files};
 
 use super::allow::CLUSTER_FW_LOCK;
 use super::switch_on::assess;
-use super::trial_record::{self, Active, REVERT_UNIT, Trial};
+use super::trial_record::{self, REVERT_UNIT, Trial, TrialActivation};
 use crate::change::steps::Steps;
 
 /// How long to wait for the rules. The Proxmox firewall daemons check the `enable` option every 10
 /// s.
-const APPLY_PATIENCE: Duration = Duration::from_secs(50);
+const APPLY_TIMEOUT: Duration = Duration::from_secs(50);
 
 /// Sets the `enable` option in `cluster.fw`. This does not use `pvesh`, which rewrites the whole
 /// file and drops comments and lines that it cannot parse.
-fn set_switch(value: Option<u64>) -> Result<bool> {
+fn set_enable_option(value: Option<u64>) -> Result<bool> {
     pmxcfs::edit(CLUSTER_FW, CLUSTER_FW_LOCK, |old| {
         if old.is_none() {
             // Fail if /etc/pve is not mounted. The file would only appear to be missing, and the
@@ -69,7 +69,7 @@ pub fn enable(steps: &mut Steps, seconds: u64) -> Result<String> {
         "nothing would switch it off again after a reboot; first run: systemctl enable {REVERT_UNIT}"
     );
     ensure!(
-        !trial_record::daemons().is_empty(),
+        !trial_record::running_daemons().is_empty(),
         "no firewall daemon runs here, so the rules cannot be tested; first run: systemctl start pve-firewall"
     );
 
@@ -86,11 +86,11 @@ pub fn enable(steps: &mut Steps, seconds: u64) -> Result<String> {
         || {
             trial_record::save(&trial)?;
             systemd::systemctl(&["restart", REVERT_UNIT])
-                .inspect_err(|_| drop(trial_record::forget()))
+                .inspect_err(|_| drop(trial_record::remove()))
         },
     )?;
     steps.run(format!("set enable: 1 in {CLUSTER_FW}"), || {
-        set_switch(Some(1))
+        set_enable_option(Some(1))
     })?;
     drop(lock);
     steps.try_run(
@@ -121,7 +121,7 @@ fn await_rules() -> Result<()> {
             .is_none_or(|trial| trial.active.is_some())
             .then_some(()))
     };
-    files::poll(APPLY_PATIENCE, is_settled)?
+    files::poll(APPLY_TIMEOUT, is_settled)?
         .context("the rules are not loaded, so you cannot confirm yet")
 }
 
@@ -153,18 +153,18 @@ pub fn confirm(steps: &mut Steps) -> Result<String> {
         .active
         .as_ref()
         .filter(|active| active.boot == trial_record::boot_id());
-    let objection = match (active, Sockets::read().caller()) {
+    let objection = match (active, TcpSockets::read().shell_origin()) {
         _ if !trial.stopped.is_empty() => Some("the trial has ended"),
         (None, _) => Some("Proxmox has not loaded the rules yet"),
         (_, None) => Some("this shell has no network connection, as on the console or in tmux"),
-        (Some(active), Some(Caller::Direct(from) | Caller::WebShell(from)))
+        (Some(active), Some(ShellOrigin::Direct(from) | ShellOrigin::WebShell(from)))
             if active.connections.contains(&from) =>
         {
             Some(
                 "this connection is older than the rules, and they do not block established connections",
             )
         }
-        (_, Some(Caller::Direct(from))) if node.around.is_in_cluster(from.ip()) => {
+        (_, Some(ShellOrigin::Direct(from))) if node.environment.is_in_cluster(from.ip()) => {
             Some("this connection comes from the cluster itself, which the rules always allow")
         }
         _ => None,
@@ -181,30 +181,30 @@ pub fn confirm(steps: &mut Steps) -> Result<String> {
         )));
         return Ok(format!("not confirmed; {}", how_to_confirm(&trial)));
     }
-    steps.run("cancel the automatic switch-off", trial_record::forget)?;
+    steps.run("cancel the automatic switch-off", trial_record::remove)?;
     Ok("the datacenter firewall stays on".into())
 }
 
 fn revert(mut trial: Trial) -> Result<()> {
-    if let Err(error) = set_switch(trial.was) {
+    if let Err(error) = set_enable_option(trial.was) {
         // The new rules may have caused the loss of quorum, so stop the firewall daemons. systemd
         // restarts the unit until the file can be written.
-        let daemons = trial_record::daemons();
+        let daemons = trial_record::running_daemons();
         trial.stopped.extend(daemons.iter().cloned());
         trial_record::save(&trial)?;
-        return trial_record::order("stop", &daemons).and(Err(error));
+        return trial_record::control_daemons("stop", &daemons).and(Err(error));
     }
-    trial_record::order("start", &trial.stopped)?;
-    trial_record::forget()?;
+    trial_record::control_daemons("start", &trial.stopped)?;
+    trial_record::remove()?;
     let text = "nobody confirmed the datacenter firewall in time, so it is off again";
     syslog::write(Severity::Warn, [text.into()]);
-    mail::post("datacenter", text);
+    mail::enqueue("datacenter", text);
     Ok(())
 }
 
 /// The main loop of the revert unit. Reverts the trial at its deadline, and returns once the trial
 /// has ended.
-pub fn oversee(immediately: bool) -> Result<()> {
+pub fn monitor_trial(immediately: bool) -> Result<()> {
     let started = Instant::now();
     loop {
         let lock = trial_record::lock()?;
@@ -224,12 +224,12 @@ pub fn oversee(immediately: bool) -> Result<()> {
             .is_none_or(|active| active.boot != trial_record::boot_id());
 
         if is_unrecorded && trial_record::is_applied() {
-            let connections = Sockets::read()
+            let connections = TcpSockets::read()
                 .established()
                 .map(|socket| socket.remote)
                 .collect();
             trial_record::save(&Trial {
-                active: Some(Active {
+                active: Some(TrialActivation {
                     boot: trial_record::boot_id(),
                     connections,
                 }),

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use agentguard_guard::node::host::systemd;
 use agentguard_guard::node::paths::{LIB, RUN};
-use agentguard_sys::files::{self, Lock, private_dir};
+use agentguard_sys::files::{self, FileLock, private_dir};
 use agentguard_sys::run;
 
 /// The unit that disables the firewall again when the trial expires. It runs whenever a record
@@ -28,7 +28,7 @@ pub struct Trial {
     /// The `enable` option before the trial.
     pub was: Option<u64>,
     /// Set once the rules are in the kernel.
-    pub active: Option<Active>,
+    pub active: Option<TrialActivation>,
     /// The daemons that were stopped because `cluster.fw` could not be written.
     #[serde(default)]
     pub stopped: Vec<String>,
@@ -36,7 +36,7 @@ pub struct Trial {
 
 /// The state of the node when the trial's rules were loaded.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Active {
+pub struct TrialActivation {
     pub boot: String,
     /// The remote ends of the connections that were already open. The rules do not affect these, so
     /// they do not prove that access still works.
@@ -51,8 +51,8 @@ pub fn boot_id() -> String {
 }
 
 /// Takes the lock that serializes confirming and reverting a trial.
-pub fn lock() -> Result<Lock> {
-    let lock = Lock::take(
+pub fn lock() -> Result<FileLock> {
+    let lock = FileLock::take(
         &private_dir(RUN)?.join("trial.lock"),
         Duration::from_secs(90),
     )?;
@@ -78,7 +78,7 @@ pub fn save(trial: &Trial) -> Result<()> {
     Ok(fs::File::open(directory)?.sync_all()?)
 }
 
-pub fn forget() -> Result<()> {
+pub fn remove() -> Result<()> {
     files::remove(RECORD)
 }
 
@@ -88,7 +88,7 @@ pub fn forget() -> Result<()> {
 /// the rules are active and when they cannot be loaded.
 pub fn is_applied() -> bool {
     let output = |program: &str, arguments: &[&str]| {
-        run::succeed(
+        run::check_output(
             run::system(program).args(arguments),
             "",
             Duration::from_secs(20),
@@ -116,7 +116,7 @@ pub fn is_applied() -> bool {
 
 /// Returns the firewall daemons that are running. Each removes its rules from the kernel when it is
 /// stopped.
-pub fn daemons() -> Vec<String> {
+pub fn running_daemons() -> Vec<String> {
     DAEMONS
         .into_iter()
         .filter(|unit| systemd::is_active(unit))
@@ -125,7 +125,7 @@ pub fn daemons() -> Vec<String> {
 }
 
 /// Runs `systemctl VERB` on each of the units that is a Proxmox firewall daemon.
-pub fn order(verb: &str, units: &[String]) -> Result<()> {
+pub fn control_daemons(verb: &str, units: &[String]) -> Result<()> {
     let mut known = units.iter().filter(|unit| DAEMONS.contains(&unit.as_str()));
     known.try_for_each(|unit| systemd::systemctl(&[verb, unit]).map(drop))
 }

@@ -17,13 +17,13 @@ use agentguard_guard::node::host::{service, surroundings, systemd};
 use agentguard_guard::node::proxmox::{cluster_lock, ha, layer, pct, peers, pmxcfs, pools};
 use agentguard_plan::judge::assess::Assessment;
 use agentguard_plan::judge::facts::{Container, Node, StartFacts};
-use agentguard_plan::judge::free_space::Usages;
+use agentguard_plan::judge::free_space::StorageUsages;
 use agentguard_plan::judge::snapshots::ADD_STORAGE;
 use agentguard_plan::judge::{self, guest_firewall, health, lockout};
 use agentguard_plan::model::facts::{HOOK_BINARY, HOOKSCRIPT, ProxmoxRules, SERVICE};
 use agentguard_plan::model::finding::{Finding, Id, Severity};
-use agentguard_plan::model::text::{join, shell_word};
-use agentguard_plan::policy::Snapshots;
+use agentguard_plan::model::text::{join, shell_quote};
+use agentguard_plan::policy::SnapshotMode;
 use agentguard_pve::disk::disks;
 use agentguard_pve::firewall::GuestFirewall;
 use agentguard_pve::logs;
@@ -34,26 +34,26 @@ use crate::change::settings::broken_nat;
 use crate::datacenter::trial_record::REVERT_UNIT;
 use crate::host_firewall::forwarding::foreign_drops;
 use crate::host_firewall::{gather as forwarding, nat};
-use crate::status::{Kernel, Status, status};
+use crate::status::{KernelState, Status, status};
 
 fn installation(node: &Node) -> Vec<Finding> {
     let mut findings = Vec::new();
     findings.extend(lxc::missing_hook_file().map(health::missing_hook_file));
     let snippet = node.storages.snippet(HOOKSCRIPT).unwrap_or_default();
-    if files::bounded(&snippet, |link| link.canonicalize()).ok()
+    if files::io_with_timeout(&snippet, |link| link.canonicalize()).ok()
         != Path::new(HOOK_BINARY).canonicalize().ok()
     {
-        let link = shell_word(&snippet.to_string_lossy());
+        let link = shell_quote(&snippet.to_string_lossy());
         let finding = Finding::refuse(
             Id::Snippet,
             format!("{HOOKSCRIPT} does not point to {HOOK_BINARY}"),
         );
-        let directory = shell_word(&snippet.parent().unwrap_or(&snippet).to_string_lossy());
+        let directory = shell_quote(&snippet.parent().unwrap_or(&snippet).to_string_lossy());
         findings.push(finding.fix(format!(
             "mkdir -p {directory} && ln -sT --backup=numbered {HOOK_BINARY} {link}"
         )));
     }
-    if !service::is_up() || !systemd::is_enabled(SERVICE) {
+    if !service::is_running() || !systemd::is_enabled(SERVICE) {
         let message = format!("{} is not running, or not enabled", SERVICE);
         let finding = Finding::warn(Id::Service, message).because(
             "without it, flushed rules are not loaded again, and no name resolves under an allowlist",
@@ -75,14 +75,14 @@ fn firewall(node: &Node) -> Result<Vec<Finding>> {
     let admins = AdminAccess::discover(node, &[])?;
     let mut findings = lockout::judge(
         &firewall,
-        &admins.who,
+        &admins.admins,
         &admins.ssh_ports,
         !node.policy.lockout_only_warns,
     );
     findings.extend(health::hosts_file(
         &node.name,
         &surroundings::resolve([&*node.name])?.0,
-        &node.around,
+        &node.environment,
     ));
     if !firewall.enabled() {
         let finding = Finding::note(
@@ -106,7 +106,7 @@ fn storage(node: &Node, containers: &[Container]) -> Result<Vec<Finding>> {
         .iter()
         .filter(|status| used.contains(&*status.storage));
     let mut findings: Vec<_> = in_use
-        .filter_map(|status| health::space(&status.storage, status.avail, status.total))
+        .filter_map(|status| health::low_space(&status.storage, status.avail, status.total))
         .collect();
     let can_snapshot = |id: &str| {
         node.storages
@@ -115,8 +115,8 @@ fn storage(node: &Node, containers: &[Container]) -> Result<Vec<Finding>> {
     };
     let has_one = storages
         .iter()
-        .any(|status| status.takes("rootdir") && can_snapshot(&status.storage));
-    if !has_one && node.policy.defaults().snapshots == Snapshots::Required {
+        .any(|status| status.supports("rootdir") && can_snapshot(&status.storage));
+    if !has_one && node.policy.defaults().snapshots == SnapshotMode::Required {
         let finding = Finding::warn(
             Id::NoSnapshotStorage,
             "no storage on this node can snapshot containers",
@@ -127,22 +127,22 @@ fn storage(node: &Node, containers: &[Container]) -> Result<Vec<Finding>> {
 }
 
 /// Node-wide facts, read once and used for all containers.
-struct Shared {
+struct DoctorContext {
     start: StartFacts,
     proxmox_rules: ProxmoxRules,
     nat_is_fragile: LazyCell<bool>,
     clustered: bool,
-    usages: Usages,
+    usages: StorageUsages,
 }
 
 /// Reports why Proxmox does not apply the container's firewall rules. A disabled datacenter
 /// firewall is reported separately.
-fn second_layer(node: &Node, container: &Container, shared: &Shared) -> Vec<Finding> {
+fn second_layer(node: &Node, container: &Container, shared: &DoctorContext) -> Vec<Finding> {
     let vmid = container.vmid;
     let section = &container.config.current;
     let enable = format!("agentguard enable {vmid}");
     let mut findings = broken_nat(node, vmid, section, || *shared.nat_is_fragile);
-    let routed = health::routed_nics(section, &node.around);
+    let routed = health::routed_nics(section, &node.environment);
     for entry in section
         .numbered("net")
         .filter(|entry| Nic::parse(entry).is_ok_and(|nic| !nic.firewall))
@@ -173,10 +173,11 @@ fn second_layer(node: &Node, container: &Container, shared: &Shared) -> Vec<Find
         findings.push(finding.fix(enable));
     }
     if findings.is_empty()
-        && container.in_force.is_some()
+        && container.active_rules.is_some()
         && shared.proxmox_rules != ProxmoxRules::Absent
     {
-        let off = guest_firewall::why_off(vmid, section, &facts.firewall, &shared.proxmox_rules);
+        let off =
+            guest_firewall::inactive_reasons(vmid, section, &facts.firewall, &shared.proxmox_rules);
         if !off.is_empty() {
             let finding = Finding::note(
                 Id::ProxmoxLayerOff,
@@ -189,7 +190,7 @@ fn second_layer(node: &Node, container: &Container, shared: &Shared) -> Vec<Find
     findings
 }
 
-fn container(node: &Node, container: &Container, shared: &Shared) -> Result<Vec<Finding>> {
+fn container(node: &Node, container: &Container, shared: &DoctorContext) -> Result<Vec<Finding>> {
     let vmid = container.vmid;
     let config = &container.config;
     let section = config.next_start();
@@ -197,7 +198,7 @@ fn container(node: &Node, container: &Container, shared: &Shared) -> Result<Vec<
     assessment
         .findings
         .retain(|finding| finding.severity != Severity::Note || finding.id == Id::SnapshotLine);
-    assessment.foresee_room(container, &section, &shared.usages, shared.start.now);
+    assessment.predict_free_space(container, &section, &shared.usages, shared.start.now);
     let mut findings = assessment.findings;
     findings.extend(second_layer(node, container, shared));
     let has_task =
@@ -223,7 +224,7 @@ fn container(node: &Node, container: &Container, shared: &Shared) -> Result<Vec<
 }
 
 /// Converts the failure of a check into a warning, so that the remaining checks still run.
-fn or_failure(what: &str, findings: Result<Vec<Finding>>) -> Vec<Finding> {
+fn findings_or_warning(what: &str, findings: Result<Vec<Finding>>) -> Vec<Finding> {
     findings.unwrap_or_else(|error| {
         vec![
             Finding::warn(Id::Unchecked, format!("could not check {what}"))
@@ -237,12 +238,12 @@ fn kernel() -> Result<Vec<Finding>> {
     let finding = |status: Status| {
         let vmid = status.vmid;
         Some(match status.kernel {
-            Kernel::Unconfined => Finding::refuse(
+            KernelState::Unconfined => Finding::refuse(
                 Id::Unconfined,
                 format!("CT {vmid} runs without its kernel rules"),
             )
             .fix(format!("agentguard enable {vmid}")),
-            Kernel::Outdated => Finding::warn(
+            KernelState::Outdated => Finding::warn(
                 Id::Outdated,
                 format!("CT {vmid} runs under rules older than its policy"),
             )
@@ -316,7 +317,7 @@ fn forward_drops(node: &Node, containers: &[Container]) -> Vec<Finding> {
         .iter()
         .flat_map(|container| Nic::all_in(&container.config.current));
     let mut findings: Vec<_> = nics
-        .flat_map(|nic| foreign_drops(&forwarding, &nic, &node.around))
+        .flat_map(|nic| foreign_drops(&forwarding, &nic, &node.environment))
         .collect();
     // Keep the longest fix. It is the one for a NIC with firewall=1, and also works for the other
     // NICs.
@@ -342,10 +343,13 @@ pub fn doctor() -> Result<Vec<Finding>> {
     if !pmxcfs::has_quorum() {
         findings.push(health::no_quorum());
     }
-    findings.extend(or_failure("the firewall", firewall(&node)));
-    findings.extend(or_failure("the storage", storage(&node, &containers)));
-    findings.extend(or_failure("the kernel rules", kernel()));
-    findings.extend(or_failure("the interlock", missing_interlock()));
+    findings.extend(findings_or_warning("the firewall", firewall(&node)));
+    findings.extend(findings_or_warning(
+        "the storage",
+        storage(&node, &containers),
+    ));
+    findings.extend(findings_or_warning("the kernel rules", kernel()));
+    findings.extend(findings_or_warning("the interlock", missing_interlock()));
     let running = containers
         .iter()
         .filter_map(|container| records::running(container.vmid));
@@ -358,7 +362,7 @@ pub fn doctor() -> Result<Vec<Finding>> {
             Id::StaleLock,
             format!("the lock {path} has been held for over two minutes"),
         )
-        .fix(format!("rmdir {}", shell_word(&path)))
+        .fix(format!("rmdir {}", shell_quote(&path)))
     }));
     let is_gone = |vmid: &_| guests.get(vmid).is_none_or(|guest| guest.kind != "lxc");
     findings.extend(
@@ -377,24 +381,27 @@ pub fn doctor() -> Result<Vec<Finding>> {
     }
     let sections = containers.iter().map(|container| &container.config.current);
     let usages = pools::survey(sections, &node.storages).unwrap_or_else(|error| {
-        findings.extend(or_failure("the free space for snapshots", Err(error)));
-        Usages::new()
+        findings.extend(findings_or_warning(
+            "the free space for snapshots",
+            Err(error),
+        ));
+        StorageUsages::new()
     });
     let general = findings.clone();
     let start = gather::node_start_facts(&node);
-    let mut shared = Shared {
+    let mut shared = DoctorContext {
         proxmox_rules: start
             .lockout
             .as_ref()
             .map_or(ProxmoxRules::Absent, |facts| layer::loaded(&facts.firewall)),
         start,
-        nat_is_fragile: LazyCell::new(nat::is_fragile),
+        nat_is_fragile: LazyCell::new(nat::needs_conntrack_zone),
         clustered: members.len() > 1,
         usages,
     };
     for guarded in &containers {
         gather::add_start_facts(&mut shared.start, &node, guarded);
-        let found = or_failure("it", container(&node, guarded, &shared));
+        let found = findings_or_warning("it", container(&node, guarded, &shared));
         let new = found
             .into_iter()
             .filter(|finding| !general.contains(finding));

@@ -6,11 +6,13 @@ use std::net::Ipv4Addr;
 use serde::Serialize;
 
 use agentguard_plan::judge::local;
-use agentguard_plan::model::facts::Surroundings;
-use agentguard_plan::model::name::{Domain, Name};
+use agentguard_plan::model::facts::NodeNetwork;
+use agentguard_plan::model::name::{DnsName, Domain};
 use agentguard_plan::model::net::{Protocol, Service};
 use agentguard_plan::model::plan::{Decision, Egress, NetworkPlan, NicPlan, RESOLVER_PORTS};
-use agentguard_pve::firewall::{self, Direction, GuestFirewall, NodeFirewall, Probe, Reach, State};
+use agentguard_pve::firewall::{
+    self, GuestFirewall, NodeFirewall, Probe, Reach, ReachState, RuleDirection,
+};
 
 const NO_INTERNET: &str = "with egress = \"none\" the container has no internet";
 
@@ -38,15 +40,15 @@ impl fmt::Display for Flow {
 
 /// The verdict of one firewall layer on a connection.
 #[derive(Clone, Debug, Serialize)]
-pub struct Layer {
+pub struct LayerVerdict {
     /// `agentguard`, `guest` or `host`.
     pub layer: &'static str,
     #[serde(flatten)]
     pub reach: Reach,
 }
 
-impl Layer {
-    pub fn is_ours(&self) -> bool {
+impl LayerVerdict {
+    pub fn is_agentguard(&self) -> bool {
         self.layer == "agentguard"
     }
 }
@@ -62,31 +64,38 @@ pub fn nic_for(plan: &NetworkPlan, peer: Ipv4Addr) -> Option<&NicPlan> {
         .or(plan.nics.first())
 }
 
-fn ours(passes: bool, because: String) -> Layer {
-    Layer {
+fn agentguard_layer(passes: bool, because: String) -> LayerVerdict {
+    LayerVerdict {
         layer: "agentguard",
-        reach: Reach::new(if passes { State::Open } else { State::Blocked }, because),
+        reach: Reach::new(
+            if passes {
+                ReachState::Open
+            } else {
+                ReachState::Blocked
+            },
+            because,
+        ),
     }
 }
 
 /// Explains whether a name may be resolved and its public addresses reached, on `port` if one is
 /// given.
-pub fn name(plan: &NetworkPlan, name: &Name, port: Option<u16>) -> Layer {
+pub fn name(plan: &NetworkPlan, name: &DnsName, port: Option<u16>) -> LayerVerdict {
     let secret_host = plan
         .secret_hosts()
         .find(|host| host.name == *name && port.is_none_or(|port| port == host.port));
     let is_open_on = |port| match port {
-        _ if plan.checked_ports().contains(&port) => plan.passes_on(name, port),
+        _ if plan.proxied_ports().contains(&port) => plan.allows_passthrough(name, port),
         _ => {
             !RESOLVER_PORTS.contains(&port)
-                && (plan.opens_whole(name) || plan.opens_ports(name).contains(&port))
+                && (plan.opens_all_ports(name) || plan.ports_opened_by(name).contains(&port))
         }
     };
     if plan.nics.is_empty() {
-        return ours(false, format!("the container has {}", plan.summary()));
+        return agentguard_layer(false, format!("the container has {}", plan.summary()));
     }
     if let Some(host) = secret_host {
-        return ours(
+        return agentguard_layer(
             true,
             format!(
                 "{host} has a secret, so the proxy forwards the requests that the secret applies to"
@@ -94,8 +103,8 @@ pub fn name(plan: &NetworkPlan, name: &Name, port: Option<u16>) -> Layer {
         );
     }
     match (plan.egress, plan.domain_of(name), port) {
-        (Egress::None, ..) => ours(false, NO_INTERNET.into()),
-        (Egress::Internet, ..) | (Egress::Learn, _, None) => ours(
+        (Egress::None, ..) => agentguard_layer(false, NO_INTERNET.into()),
+        (Egress::Internet, ..) | (Egress::Learn, _, None) => agentguard_layer(
             true,
             format!(
                 "with egress = \"{}\", every name's public addresses are open",
@@ -103,22 +112,22 @@ pub fn name(plan: &NetworkPlan, name: &Name, port: Option<u16>) -> Layer {
             ),
         ),
         (_, _, Some(port)) if is_open_on(port) => {
-            ours(true, format!("the policy allows {name} on port {port}"))
+            agentguard_layer(true, format!("the policy allows {name} on port {port}"))
         }
-        (_, _, Some(port)) if plan.allows_name(name) => ours(
+        (_, _, Some(port)) if plan.allows_name(name) => agentguard_layer(
             false,
             format!("no `domains` entry allows port {port} of it"),
         ),
-        (_, None, _) => ours(false, "no `domains` entry matches it".into()),
-        (_, Some(domain @ Domain::OnPort(..)), _) => ours(
+        (_, None, _) => agentguard_layer(false, "no `domains` entry matches it".into()),
+        (_, Some(domain @ Domain::WithPort(..)), _) => agentguard_layer(
             true,
             format!("`domains` has {domain}, so that port is open"),
         ),
-        (Egress::Strict, Some(domain), _) => ours(
+        (Egress::Strict, Some(domain), _) => agentguard_layer(
             true,
             format!("`domains` has {domain}, so the proxy connects to its ports 80 and 443"),
         ),
-        (_, Some(domain), _) => ours(
+        (_, Some(domain), _) => agentguard_layer(
             true,
             format!("`domains` has {domain}, so its public addresses are open"),
         ),
@@ -129,11 +138,11 @@ pub fn name(plan: &NetworkPlan, name: &Name, port: Option<u16>) -> Layer {
 /// currently resolves to the peer's address.
 pub fn kernel(
     plan: &NetworkPlan,
-    around: &Surroundings,
+    around: &NodeNetwork,
     flow: Flow,
     dhcp_servers: &[Ipv4Addr],
     admitted: bool,
-) -> Layer {
+) -> LayerVerdict {
     let Flow {
         inbound,
         peer,
@@ -141,12 +150,12 @@ pub fn kernel(
     } = flow;
     if inbound && !plan.nics.is_empty() {
         return match plan.decide_inbound(peer, service) {
-            Some(entry) => ours(true, format!("the `inbound` entry {entry} allows it")),
-            None => ours(false, "no `inbound` entry allows it".into()),
+            Some(entry) => agentguard_layer(true, format!("the `inbound` entry {entry} allows it")),
+            None => agentguard_layer(false, "no `inbound` entry allows it".into()),
         };
     }
     let decision = plan.decide(peer, service, dhcp_servers);
-    let passes = decision.passes() || (decision == Decision::ByName && admitted);
+    let passes = decision.is_allowed() || (decision == Decision::ByName && admitted);
     let because = match decision {
         Decision::Allowed(entry) => format!("the `allow` entry {entry} allows it"),
         Decision::Resolver => "it is one of the container's resolvers".into(),
@@ -172,25 +181,30 @@ pub fn kernel(
         Decision::NoNic if plan.quarantined => "the container is quarantined".into(),
         Decision::NoNic => "the container has no NIC that is allowed to send traffic".into(),
     };
-    ours(passes, because)
+    agentguard_layer(passes, because)
 }
 
-fn in_proxmox_terms(service: Service) -> (firewall::Protocol, u16) {
+fn to_proxmox_service(service: Service) -> (firewall::ProbeProtocol, u16) {
     match service {
-        Service::Port(Protocol::Tcp, port) => (firewall::Protocol::Tcp, port),
-        Service::Port(Protocol::Udp, port) => (firewall::Protocol::Udp, port),
-        Service::Other => (firewall::Protocol::Icmp, 0),
+        Service::Port(Protocol::Tcp, port) => (firewall::ProbeProtocol::Tcp, port),
+        Service::Port(Protocol::Udp, port) => (firewall::ProbeProtocol::Udp, port),
+        Service::Other => (firewall::ProbeProtocol::Icmp, 0),
     }
 }
 
 /// Returns the verdict of `VMID.fw`, for a NIC to which Proxmox applies it. `container_ip` is the
 /// container's address.
-pub fn guest(firewall: &GuestFirewall, nic: &NicPlan, container_ip: Ipv4Addr, flow: Flow) -> Layer {
-    let (protocol, port) = in_proxmox_terms(flow.service);
+pub fn guest(
+    firewall: &GuestFirewall,
+    nic: &NicPlan,
+    container_ip: Ipv4Addr,
+    flow: Flow,
+) -> LayerVerdict {
+    let (protocol, port) = to_proxmox_service(flow.service);
     let (direction, from, to) = if flow.inbound {
-        (Direction::In, flow.peer, container_ip)
+        (RuleDirection::In, flow.peer, container_ip)
     } else {
-        (Direction::Out, container_ip, flow.peer)
+        (RuleDirection::Out, container_ip, flow.peer)
     };
     let reach = firewall.decide(
         direction,
@@ -200,18 +214,23 @@ pub fn guest(firewall: &GuestFirewall, nic: &NicPlan, container_ip: Ipv4Addr, fl
         to.into(),
         port,
     );
-    Layer {
+    LayerVerdict {
         layer: "guest",
         reach,
     }
 }
 
 /// Returns the verdict of `host.fw` and `cluster.fw` on a connection to the node itself.
-pub fn host(firewall: &NodeFirewall, bridge: &str, container_ip: Ipv4Addr, flow: Flow) -> Layer {
-    let (protocol, port) = in_proxmox_terms(flow.service);
+pub fn host(
+    firewall: &NodeFirewall,
+    bridge: &str,
+    container_ip: Ipv4Addr,
+    flow: Flow,
+) -> LayerVerdict {
+    let (protocol, port) = to_proxmox_service(flow.service);
     let source = std::net::IpAddr::from(container_ip).into();
     let destination = Some(flow.peer.into());
-    Layer {
+    LayerVerdict {
         layer: "host",
         reach: firewall.reach(&Probe {
             source,
@@ -225,9 +244,9 @@ pub fn host(firewall: &NodeFirewall, bridge: &str, container_ip: Ipv4Addr, flow:
 
 /// Returns the deciding layer: the first that blocks, otherwise the first whose verdict is unknown,
 /// otherwise the first.
-pub fn deciding(layers: &[Layer]) -> Option<&Layer> {
+pub fn deciding_layer(layers: &[LayerVerdict]) -> Option<&LayerVerdict> {
     let first = |state| layers.iter().find(|layer| layer.reach.state == state);
-    first(State::Blocked)
-        .or(first(State::Unknown))
+    first(ReachState::Blocked)
+        .or(first(ReachState::Unknown))
         .or(layers.first())
 }

@@ -13,23 +13,23 @@ use agentguard_guard::node::proxmox::layer;
 use agentguard_guard::node::proxy;
 use agentguard_plan::judge::assess::{Assessment, service_down};
 use agentguard_plan::judge::facts::{Container, Node};
-use agentguard_plan::model::event::reasons;
+use agentguard_plan::model::event::refusal_reasons;
 use agentguard_plan::model::facts::firewall_file;
-use agentguard_plan::policy::Effective;
+use agentguard_plan::policy::EffectivePolicy;
 use agentguard_plan::render::nft::GuestSet;
 use agentguard_pve::firewall::GuestFirewall;
 use agentguard_pve::id::Vmid;
 use agentguard_pve::property::Nic;
 
-use situation::Situation;
+use situation::NetworkState;
 
 /// Gathers the facts under the active plan, or under the plan of the next start if the container
 /// has none. In a dry run, `proposed` supplies the `allow`, `inbound` and domain entries.
 pub fn situation(
     node: &Node,
     container: &Container,
-    proposed: Option<&Effective>,
-) -> Result<Situation> {
+    proposed: Option<&EffectivePolicy>,
+) -> Result<NetworkState> {
     let vmid = container.vmid;
     let mut nftables = Nftables::open()?;
     let is_running = lxc::running().contains(&vmid);
@@ -42,13 +42,13 @@ pub fn situation(
     let is_unconfined = match records::running(vmid) {
         Some(record) => {
             assessment.network = record.plan.clone();
-            !inspect::is_in_force(&mut nftables, &record)?
+            !inspect::is_active(&mut nftables, &record)?
         }
         None => {
             ensure!(
-                !assessment.is_spoiled(),
+                !assessment.is_untrusted(),
                 "{}; see `agentguard check {vmid}`",
-                reasons(&assessment.findings)
+                refusal_reasons(&assessment.findings)
             );
             is_running
         }
@@ -70,9 +70,9 @@ pub fn situation(
         (firewall, guest)
     });
     let plan = assessment.network;
-    Ok(Situation {
+    Ok(NetworkState {
         node_name: node.name.clone(),
-        around: node.around.clone(),
+        environment: node.environment.clone(),
         nics: Nic::all_in(&section).collect(),
         is_unconfined: is_unconfined && proposed.is_none(),
         service_down: service_down(node, &plan),
@@ -88,7 +88,7 @@ pub fn situation(
 }
 
 /// Like [`situation`], for the current state of the guarded container with this VMID.
-pub fn situation_of(vmid: Vmid, proposed: Option<&Effective>) -> Result<Situation> {
+pub fn situation_of(vmid: Vmid, proposed: Option<&EffectivePolicy>) -> Result<NetworkState> {
     situation(
         &gather::node()?,
         &gather::guarded_container(vmid)?,

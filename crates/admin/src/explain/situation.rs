@@ -4,28 +4,28 @@
 use std::net::Ipv4Addr;
 
 use agentguard_plan::model::entries::AllowEntry;
-use agentguard_plan::model::facts::Surroundings;
+use agentguard_plan::model::facts::NodeNetwork;
 use agentguard_plan::model::finding::Finding;
-use agentguard_plan::model::learned::Admission;
-use agentguard_plan::model::name::Name;
+use agentguard_plan::model::learned::LearnedAddress;
+use agentguard_plan::model::name::DnsName;
 use agentguard_plan::model::net::{Net, Protocol, Service};
 use agentguard_plan::model::plan::{NetworkPlan, NicPlan, RESOLVER_PORTS};
 use agentguard_plan::model::text::join;
-use agentguard_pve::firewall::{Edges, GuestFirewall, NodeFirewall, Reach, State};
+use agentguard_pve::firewall::{GuestFirewall, NodeFirewall, Reach, ReachState, RuleBoundaries};
 use agentguard_pve::property::Nic;
 
-use super::decision::{self, Flow, Layer, deciding};
+use super::decision::{self, Flow, LayerVerdict, deciding_layer};
 
 /// Limits the evaluation time: a broad query against a long policy can have very many distinct
 /// flows.
-const MAX_PARTS: usize = 20_000;
+const MAX_FLOWS: usize = 20_000;
 const LOOPBACK: Net = Net::new(Ipv4Addr::LOCALHOST, 8);
 const MULTICAST: Net = Net::new(Ipv4Addr::new(224, 0, 0, 0), 4);
 
 /// All the state that determines what a container can reach.
-pub struct Situation {
+pub struct NetworkState {
     pub node_name: String,
-    pub around: Surroundings,
+    pub environment: NodeNetwork,
     pub plan: NetworkPlan,
     pub nics: Vec<Nic>,
     /// Whether the container is running without the plan's rules.
@@ -38,27 +38,27 @@ pub struct Situation {
     /// The learned addresses that the kernel rules currently allow.
     pub admitted: Vec<Ipv4Addr>,
     /// The addresses to which the container's DNS lookups recently resolved.
-    pub admissions: Vec<Admission>,
+    pub admissions: Vec<LearnedAddress>,
     /// None while Proxmox's firewall is off.
     pub proxmox: Option<(NodeFirewall, GuestFirewall)>,
 }
 
 /// One connection that represents all connections matched by the same rules.
-pub struct Part {
+pub struct FlowVerdict {
     pub flow: Flow,
-    pub layers: Vec<Layer>,
+    pub layers: Vec<LayerVerdict>,
 }
 
-impl Part {
-    pub fn state(&self) -> State {
-        deciding(&self.layers).map_or(State::Unknown, |layer| layer.reach.state)
+impl FlowVerdict {
+    pub fn state(&self) -> ReachState {
+        deciding_layer(&self.layers).map_or(ReachState::Unknown, |layer| layer.reach.state)
     }
 }
 
-impl Situation {
+impl NetworkState {
     /// Returns the container's address on this NIC. Before its first lease, the first address of
     /// the subnet is used instead.
-    pub fn own_address(&self, nic: &NicPlan) -> Ipv4Addr {
+    pub fn container_address(&self, nic: &NicPlan) -> Ipv4Addr {
         let leased = self
             .leases
             .iter()
@@ -80,7 +80,7 @@ impl Situation {
                 .any(|nic| nic.address == Some(address))
     }
 
-    fn is_a_peer(&self, address: Ipv4Addr) -> bool {
+    fn is_valid_peer(&self, address: Ipv4Addr) -> bool {
         let mut subnets = self.plan.nics.iter().filter_map(|nic| nic.subnet);
         let is_broadcast = subnets.any(|subnet| subnet.prefix() < 31 && subnet.last() == address);
         !(self.is_itself(address)
@@ -89,7 +89,7 @@ impl Situation {
             || is_broadcast)
     }
 
-    fn unless_unconfined(&self, layer: Layer) -> Layer {
+    fn unless_unconfined(&self, layer: LayerVerdict) -> LayerVerdict {
         if !self.is_unconfined {
             return layer;
         }
@@ -97,8 +97,8 @@ impl Situation {
             "the container runs without its rules; run: agentguard enable {}",
             self.plan.vmid
         );
-        Layer {
-            reach: Reach::new(State::Open, because),
+        LayerVerdict {
+            reach: Reach::new(ReachState::Open, because),
             ..layer
         }
     }
@@ -107,7 +107,7 @@ impl Situation {
     /// stands for a host name.
     ///
     /// This is separate from `layers`, because `allow` and `revoke` judge the rules, which outlast a disconnection.
-    pub fn disconnection(&self, peer: Option<Ipv4Addr>) -> Option<Layer> {
+    pub fn disconnection(&self, peer: Option<Ipv4Addr>) -> Option<LayerVerdict> {
         let is_on_link = |nic: &Nic| {
             nic.address
                 .zip(peer)
@@ -122,14 +122,14 @@ impl Situation {
             .first()
             .filter(|_| routes.iter().all(|nic| nic.link_down))?;
         let because = format!("net{} is disconnected (link_down=1)", first.index);
-        Some(Layer {
+        Some(LayerVerdict {
             layer: "agentguard",
-            reach: Reach::new(State::Blocked, because),
+            reach: Reach::new(ReachState::Blocked, because),
         })
     }
 
     /// Returns the addresses from the latest lookup of a name, if they are all local and blocked.
-    pub fn local_addresses_of(&self, name: &Name) -> Option<Vec<Ipv4Addr>> {
+    pub fn local_addresses_of(&self, name: &DnsName) -> Option<Vec<Ipv4Addr>> {
         let lookups = || {
             self.admissions
                 .iter()
@@ -151,8 +151,8 @@ impl Situation {
         addresses.iter().all(is_closed).then_some(addresses)
     }
 
-    fn needs_proxy(&self, name: &Name, port: Option<u16>) -> bool {
-        self.plan.has_secret_for(name) || self.plan.checked_ports().contains(&port.unwrap_or(443))
+    fn needs_proxy(&self, name: &DnsName, port: Option<u16>) -> bool {
+        self.plan.has_secret_for(name) || self.plan.proxied_ports().contains(&port.unwrap_or(443))
     }
 
     /// Returns whether a DNS lookup has opened the flow's address, or its specific TCP port.
@@ -165,20 +165,20 @@ impl Situation {
 
     /// Returns the verdict for a host name, without resolving it. Only agentguard's layer filters
     /// by name.
-    pub fn name(&self, name: &Name, port: Option<u16>) -> Layer {
+    pub fn name(&self, name: &DnsName, port: Option<u16>) -> LayerVerdict {
         let mut layer = decision::name(&self.plan, name, port);
         if let Some(because) = self
             .service_down
             .as_ref()
             .and_then(|finding| finding.because.clone())
         {
-            layer.reach = Reach::new(State::Blocked, because);
+            layer.reach = Reach::new(ReachState::Blocked, because);
         } else if let Some(down) = self
             .proxy_down
             .as_ref()
             .filter(|_| self.needs_proxy(name, port))
         {
-            layer.reach = Reach::new(State::Blocked, down.message.clone());
+            layer.reach = Reach::new(ReachState::Blocked, down.message.clone());
         } else if self.plan.allows_name(name)
             && !self.plan.has_secret_for(name)
             && let Some(addresses) = self.local_addresses_of(name)
@@ -187,26 +187,26 @@ impl Situation {
                 "it last resolved to {}, which is blocked as local",
                 join(addresses)
             );
-            layer.reach = Reach::new(State::Blocked, because);
+            layer.reach = Reach::new(ReachState::Blocked, because);
         }
         self.unless_unconfined(layer)
     }
 
     /// Returns the verdict of each layer that the connection traverses, starting with agentguard's.
-    pub fn layers(&self, flow: Flow) -> Vec<Layer> {
+    pub fn layers(&self, flow: Flow) -> Vec<LayerVerdict> {
         let mut kernel = decision::kernel(
             &self.plan,
-            &self.around,
+            &self.environment,
             flow,
             &self.dhcp_servers,
             self.is_admitted(flow),
         );
         if self.is_itself(flow.peer) {
             let because = "that address is the container itself, not another host";
-            kernel.reach = Reach::new(State::Blocked, because);
-        } else if flow.inbound && !self.is_a_peer(flow.peer) {
+            kernel.reach = Reach::new(ReachState::Blocked, because);
+        } else if flow.inbound && !self.is_valid_peer(flow.peer) {
             kernel.reach = Reach::new(
-                State::Blocked,
+                ReachState::Blocked,
                 "no host sends from a broadcast or multicast address",
             );
         }
@@ -220,28 +220,28 @@ impl Situation {
         let Some(config) = self.nics.iter().find(|config| config.index == nic.index) else {
             return layers;
         };
-        let container_ip = self.own_address(nic);
+        let container_ip = self.container_address(nic);
         if config.firewall {
             layers.push(decision::guest(guest, nic, container_ip, flow));
         }
-        if !flow.inbound && self.around.is_own(flow.peer.into()) {
+        if !flow.inbound && self.environment.is_node_address(flow.peer.into()) {
             layers.push(decision::host(node, &config.bridge, container_ip, flow));
         }
         layers
     }
 
-    fn edges(&self) -> Edges {
+    fn edges(&self) -> RuleBoundaries {
         let plan = &self.plan;
-        let mut edges = Edges::default();
+        let mut edges = RuleBoundaries::default();
         let entries: Vec<_> = plan
-            .openings()
+            .allowed_destinations()
             .chain(plan.inbound.iter().map(|entry| entry.as_allow_entry()))
             .collect();
         let subnets = || plan.nics.iter().filter_map(|nic| nic.subnet);
         let hosts = [Ipv4Addr::UNSPECIFIED, Ipv4Addr::BROADCAST]
             .into_iter()
             .chain(self.dhcp_servers.iter().chain(&self.admitted).copied())
-            .chain(self.around.own_ipv4())
+            .chain(self.environment.local_ipv4_addresses())
             .chain(plan.nics.iter().filter_map(|nic| nic.address))
             .chain(subnets().map(Net::last));
         let nets = entries
@@ -263,20 +263,20 @@ impl Situation {
         }
         edges.add_ports(67..=68);
         if let Some((node, guest)) = &self.proxmox {
-            node.add_edges(&mut edges);
-            guest.add_edges(&mut edges);
+            node.add_boundaries(&mut edges);
+            guest.add_boundaries(&mut edges);
         }
         edges
     }
 
     /// Returns representative addresses for a whole network. Addresses that cannot be peers, such
     /// as the broadcast address, are skipped.
-    fn peers_in(&self, net: Net, edges: &Edges) -> Vec<Ipv4Addr> {
+    fn peers_in(&self, net: Net, edges: &RuleBoundaries) -> Vec<Ipv4Addr> {
         let within = edges.addresses.range(net.first()..=net.last()).copied();
         let mut peers: Vec<_> = [net.first()]
             .into_iter()
             .chain(within)
-            .filter(|peer| self.is_a_peer(*peer))
+            .filter(|peer| self.is_valid_peer(*peer))
             .collect();
         peers.dedup();
         if peers.is_empty() {
@@ -286,7 +286,7 @@ impl Situation {
         }
     }
 
-    fn judge(&self, inbound: bool, peers: &[Ipv4Addr], services: &[Service]) -> Vec<Part> {
+    fn judge(&self, inbound: bool, peers: &[Ipv4Addr], services: &[Service]) -> Vec<FlowVerdict> {
         let flows = peers.iter().flat_map(|&peer| {
             services.iter().map(move |&service| Flow {
                 inbound,
@@ -296,21 +296,21 @@ impl Situation {
         });
         let mut parts = Vec::new();
         for flow in flows {
-            if parts.len() == MAX_PARTS {
+            if parts.len() == MAX_FLOWS {
                 let reach = Reach::new(
-                    State::Unknown,
+                    ReachState::Unknown,
                     "too many rules apply; ask about a smaller network or range",
                 );
-                parts.push(Part {
+                parts.push(FlowVerdict {
                     flow,
-                    layers: vec![Layer {
+                    layers: vec![LayerVerdict {
                         layer: "agentguard",
                         reach,
                     }],
                 });
                 break;
             }
-            parts.push(Part {
+            parts.push(FlowVerdict {
                 flow,
                 layers: self.layers(flow),
             });
@@ -319,13 +319,13 @@ impl Situation {
     }
 
     /// Evaluates a ping to each representative address of the network.
-    pub fn pings(&self, net: Net) -> Vec<Part> {
+    pub fn pings(&self, net: Net) -> Vec<FlowVerdict> {
         self.judge(false, &self.peers_in(net, &self.edges()), &[Service::Other])
     }
 
     /// Evaluates representative flows that cover every connection described by the entry. The
     /// result is never empty.
-    pub fn parts(&self, entry: AllowEntry, inbound: bool) -> Vec<Part> {
+    pub fn flow_verdicts(&self, entry: AllowEntry, inbound: bool) -> Vec<FlowVerdict> {
         let edges = self.edges();
         let range = entry
             .ports
@@ -337,7 +337,7 @@ impl Situation {
         ports.dedup();
         let of_protocol = |protocol| ports.iter().map(move |&port| Service::Port(protocol, port));
         let mut services: Vec<_> = entry.protocols().flat_map(of_protocol).collect();
-        if entry.is_whole() {
+        if entry.allows_all_protocols() {
             services.push(Service::Other);
         }
         self.judge(inbound, &self.peers_in(entry.net, &edges), &services)

@@ -25,7 +25,7 @@ use agentguard_sys::{files, run, sockets};
 use super::{GuestNetwork, GuestRoute, nameservers};
 
 const MAX_FILE: u64 = 64 << 10;
-const PATIENCE: Duration = Duration::from_secs(2);
+const READ_TIMEOUT: Duration = Duration::from_secs(2);
 /// The file that lists the upstream resolvers of systemd-resolved's stub.
 const RESOLVED_UPSTREAMS: &str = "/run/systemd/resolve/resolv.conf";
 
@@ -67,7 +67,7 @@ fn read_file(init: Init, path: &'static str) -> Result<String> {
     let owner = GuestRoot::of(init)?;
     let root = File::open(init.proc_file("root"))?;
     ensure!(init.is_alive(), "the container is no longer running");
-    run::within(PATIENCE, move || {
+    run::with_timeout(READ_TIMEOUT, move || {
         owner.assume()?;
         // Open with O_PATH first, because opening a device or a FIFO has side effects.
         let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
@@ -89,9 +89,9 @@ fn read_file(init: Init, path: &'static str) -> Result<String> {
 
 /// Returns the guest's addresses, its route to `internet`, and its resolvers.
 pub fn network(vmid: Vmid, init: Init, internet: Ipv4Addr) -> Result<GuestNetwork> {
-    let mut inside = init.inside(Rtnetlink::open)?;
+    let mut inside = init.in_network_namespace(Rtnetlink::open)?;
     let all = inside.addresses()?;
-    let path = inside.path_to(internet.into());
+    let path = inside.route_to(internet.into());
     let mut network = GuestNetwork::default();
     let mut routed_nic = None;
     for (index, veth) in veths::of(vmid)? {
@@ -131,7 +131,7 @@ pub fn network(vmid: Vmid, init: Init, internet: Ipv4Addr) -> Result<GuestNetwor
 }
 
 /// Returns the ports on which the guest listens, except those bound to loopback.
-pub fn listening(init: Init) -> BTreeSet<(Protocol, u16)> {
+pub fn listening_ports(init: Init) -> BTreeSet<(Protocol, u16)> {
     let tables = [
         ("tcp", Protocol::Tcp),
         ("tcp6", Protocol::Tcp),

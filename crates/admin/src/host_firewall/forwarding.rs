@@ -2,9 +2,9 @@
 //! packets.
 
 use agentguard_plan::judge::network::is_routed;
-use agentguard_plan::model::facts::Surroundings;
+use agentguard_plan::model::facts::NodeNetwork;
 use agentguard_plan::model::finding::{Finding, Id};
-use agentguard_plan::model::text::shell_word;
+use agentguard_plan::model::text::shell_quote;
 use agentguard_pve::property::Nic;
 
 /// The node's packet forwarding configuration.
@@ -53,7 +53,7 @@ fn dropping_chains(listing: &str) -> Vec<([&str; 3], &str)> {
 
 /// Returns a warning for each dropping chain that this NIC's packets traverse, and that has no
 /// accept rule for them.
-pub fn foreign_drops(forwarding: &Forwarding, nic: &Nic, around: &Surroundings) -> Vec<Finding> {
+pub fn foreign_drops(forwarding: &Forwarding, nic: &Nic, around: &NodeNetwork) -> Vec<Finding> {
     let bridge = &nic.bridge;
     let routed = is_routed(bridge, nic.gateway, around);
     if !routed && !forwarding.filters_bridges {
@@ -95,7 +95,8 @@ pub fn foreign_drops(forwarding: &Forwarding, nic: &Nic, around: &Surroundings) 
             .iter()
             .map(|rule| format!("add rule {chain} {rule} accept"))
             .collect();
-        findings.push(finding(&chain, table).fix(format!("nft {}", shell_word(&rules.join("; ")))));
+        findings
+            .push(finding(&chain, table).fix(format!("nft {}", shell_quote(&rules.join("; ")))));
     }
     let legacy = &forwarding.iptables_legacy;
     if legacy.lines().any(|line| line.starts_with(":FORWARD DROP")) && !lets_through(legacy) {

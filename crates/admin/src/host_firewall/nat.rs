@@ -5,7 +5,7 @@ use std::time::Duration;
 use agentguard_sys::run;
 
 /// Returns a program's stdout, or an empty string if it cannot be run.
-pub(super) fn listing(program: &str, arguments: &[&str]) -> String {
+pub(super) fn command_output(program: &str, arguments: &[&str]) -> String {
     let output = run::capture(
         run::system(program).args(arguments),
         "",
@@ -18,11 +18,11 @@ pub(super) fn listing(program: &str, arguments: &[&str]) -> String {
 ///
 /// Without a separate zone, conntrack already knows a packet that has crossed such a bridge, and
 /// does not translate it. SDN's SNAT adds the zone.
-pub fn is_fragile() -> bool {
+pub fn needs_conntrack_zone() -> bool {
     let iptables =
-        ["iptables-legacy-save", "iptables-nft-save"].map(|program| listing(program, &[]));
+        ["iptables-legacy-save", "iptables-nft-save"].map(|program| command_output(program, &[]));
     let nftables =
-        ["ip", "inet"].map(|family| listing("nft", &["--terse", "list", "ruleset", family]));
+        ["ip", "inet"].map(|family| command_output("nft", &["--terse", "list", "ruleset", family]));
     let rules = [iptables, nftables]
         .concat()
         .join("\n")

@@ -13,14 +13,14 @@ use agentguard_guard::node::proxmox::pct;
 use agentguard_plan::judge::assess::Assessment;
 use agentguard_plan::judge::facts::{Container, Node};
 use agentguard_pve::id::Vmid;
-use agentguard_sys::files::{Lock, private_dir};
+use agentguard_sys::files::{FileLock, private_dir};
 
 use crate::change::lock::require_changeable;
 use crate::change::steps::Steps;
 
 /// What to do if the Notes have no block.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Missing {
+enum IfMissing {
     Add,
     Leave,
 }
@@ -31,16 +31,16 @@ pub fn has_block(container: &Container) -> bool {
 }
 
 /// Returns the updated Notes, or `None` if no update is needed.
-fn wanted(node: &Node, container: &Container, missing: Missing) -> Result<Option<String>> {
-    if missing == Missing::Leave && !has_block(container) {
+fn updated_notes(node: &Node, container: &Container, missing: IfMissing) -> Result<Option<String>> {
+    if missing == IfMissing::Leave && !has_block(container) {
         return Ok(None);
     }
     let assessment = Assessment::of_network(node, container, &container.config.current);
     let plan = if !container.is_guarded() {
         None
-    } else if !assessment.is_spoiled() || container.is_quarantined {
+    } else if !assessment.is_untrusted() || container.is_quarantined {
         Some(&assessment.network)
-    } else if let Some(rules) = &container.in_force {
+    } else if let Some(rules) = &container.active_rules {
         Some(&rules.plan)
     } else {
         return Ok(None);
@@ -56,15 +56,17 @@ fn wanted(node: &Node, container: &Container, missing: Missing) -> Result<Option
 
 /// Returns whether the block is out of date and can be updated now.
 pub fn has_stale_block(node: &Node, container: &Container) -> bool {
-    matches!(wanted(node, container, Missing::Leave), Ok(Some(_)))
-        && require_changeable(container).is_ok()
+    matches!(
+        updated_notes(node, container, IfMissing::Leave),
+        Ok(Some(_))
+    ) && require_changeable(container).is_ok()
 }
 
 /// Takes the lock for writing Notes. The container's lock would risk a deadlock: `pct` may wait for
 /// a start that is waiting for that lock.
-fn lock_notes() -> Result<Lock> {
+fn lock_notes() -> Result<FileLock> {
     let lock = private_dir(RUN)?.join("notes.lock");
-    Lock::take(&lock, Duration::from_secs(60))?.context("another agentguard is writing Notes")
+    FileLock::take(&lock, Duration::from_secs(60))?.context("another agentguard is writing Notes")
 }
 
 pub fn remove_line_from_notes(vmid: Vmid, unwanted: &str) -> Result<()> {
@@ -84,10 +86,10 @@ pub fn remove_line_from_notes(vmid: Vmid, unwanted: &str) -> Result<()> {
     )
 }
 
-fn write(vmid: Vmid, missing: Missing) -> Result<()> {
+fn write(vmid: Vmid, missing: IfMissing) -> Result<()> {
     let _lock = lock_notes()?;
     let container = gather::container(vmid)?;
-    let Some(notes) = wanted(&gather::node()?, &container, missing)? else {
+    let Some(notes) = updated_notes(&gather::node()?, &container, missing)? else {
         return Ok(());
     };
     require_changeable(&container)?;
@@ -102,17 +104,17 @@ fn write(vmid: Vmid, missing: Missing) -> Result<()> {
 
 /// Updates an existing block without reporting a step. Used by the service.
 pub fn refresh_notes(vmid: Vmid) -> Result<()> {
-    write(vmid, Missing::Leave)
+    write(vmid, IfMissing::Leave)
 }
 
-fn notes_step(steps: &mut Steps, vmid: Vmid, missing: Missing) {
+fn notes_step(steps: &mut Steps, vmid: Vmid, missing: IfMissing) {
     let is_needed = || {
         let container = gather::container(vmid)?;
-        if missing == Missing::Leave && !has_block(&container) {
+        if missing == IfMissing::Leave && !has_block(&container) {
             return Ok(false);
         }
         let would_change = steps.dry_run && !steps.done.is_empty();
-        anyhow::Ok(would_change || wanted(&gather::node()?, &container, missing)?.is_some())
+        anyhow::Ok(would_change || updated_notes(&gather::node()?, &container, missing)?.is_some())
     };
     if is_needed().unwrap_or(true) {
         let fix =
@@ -124,10 +126,10 @@ fn notes_step(steps: &mut Steps, vmid: Vmid, missing: Missing) {
 /// Updates an existing block as the last step of a change. Must not be called while holding the
 /// container's lock.
 pub fn update_notes(steps: &mut Steps, vmid: Vmid) {
-    notes_step(steps, vmid, Missing::Leave);
+    notes_step(steps, vmid, IfMissing::Leave);
 }
 
 /// Like [`update_notes`], but adds the block if it is missing.
 pub fn add_to_notes(steps: &mut Steps, vmid: Vmid) {
-    notes_step(steps, vmid, Missing::Add);
+    notes_step(steps, vmid, IfMissing::Add);
 }

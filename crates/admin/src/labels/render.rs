@@ -31,7 +31,7 @@ pub fn has_tag(tags: &str) -> bool {
 
 /// Formats the entries as a list of Markdown code spans. They are all validated values, so none can
 /// contain a backtick.
-fn listed(entries: &[impl ToString]) -> String {
+fn format_list(entries: &[impl ToString]) -> String {
     let text = join(
         entries
             .iter()
@@ -50,7 +50,7 @@ fn block(plan: &NetworkPlan) -> String {
     let internet = match plan.egress {
         Egress::Internet => "all of it".into(),
         Egress::Learn => "any name, and each is recorded".into(),
-        Egress::Strict | Egress::Allowlist | Egress::None => listed(&plan.domains),
+        Egress::Strict | Egress::Allowlist | Egress::None => format_list(&plan.domains),
     };
     let body = if plan.quarantined {
         format!(
@@ -60,8 +60,8 @@ fn block(plan: &NetworkPlan) -> String {
         format!(
             "**Guarded by agentguard.** `agentguard status {vmid}` shows what is enforced.\n\n\
              - Internet: {internet}\n- LAN: {}\n- Inbound: {}",
-            listed(&plan.allow),
-            listed(&plan.inbound),
+            format_list(&plan.allow),
+            format_list(&plan.inbound),
         )
     };
     format!("{BEGIN}\n\n{body}\n\n{END}")
@@ -110,7 +110,7 @@ mod tests {
         NetworkPlan {
             allow: entries,
             egress: Egress::Internet,
-            ..NetworkPlan::cut_off(vmid())
+            ..NetworkPlan::block_all(vmid())
         }
     }
 

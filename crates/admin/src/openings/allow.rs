@@ -9,46 +9,47 @@ use agentguard_dns::upstream;
 use agentguard_guard::gather;
 use agentguard_guard::node::filter::records;
 use agentguard_guard::node::proxmox::pmxcfs::require_quorum;
-use agentguard_guard::permit::{Facts, Locked};
+use agentguard_guard::permit::{Facts, LockedContainer};
 use agentguard_guard::reconcile::reconcile;
-use agentguard_plan::judge::assess::spoils_plan;
-use agentguard_plan::judge::network::{door_to_node, idle_domains};
+use agentguard_plan::judge::assess::invalidates_plan;
+use agentguard_plan::judge::network::{ineffective_domains, node_login_exposed};
 use agentguard_plan::model::finding::{Finding, Id, Severity};
-use agentguard_plan::model::learned::Admission;
+use agentguard_plan::model::learned::LearnedAddress;
 use agentguard_plan::model::plan::Egress;
 use agentguard_plan::model::text::join;
-use agentguard_plan::policy::{Editor, Effective, Opening};
+use agentguard_plan::policy::{AccessEntry, Editor, EffectivePolicy};
 use agentguard_pve::id::Vmid;
 use agentguard_sys::run;
 
 use super::{Revocation, after_allow};
-use crate::change::section::{Edit, Purpose, edit_section};
+use crate::change::section::{Edit, EditPurpose, edit_section};
 use crate::change::steps::Steps;
-use crate::explain::situation::Situation;
+use crate::explain::situation::NetworkState;
 use crate::explain::situation_of;
 use crate::labels::update_notes;
 
 const MAX_LOOKUPS: usize = 32;
 /// Timeout for each resolver. If a resolver is slower, only the check of the result is lost.
-const LOOKUP_PATIENCE: Duration = Duration::from_secs(1);
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(1);
 
-type Change = fn(&Opening, &mut Editor, &Effective) -> Result<(), String>;
+type OpeningEdit = fn(&AccessEntry, &mut Editor, &EffectivePolicy) -> Result<(), String>;
 
-fn edits(openings: &[Opening], change: Change) -> Vec<Edit<'_>> {
+fn edits(openings: &[AccessEntry], change: OpeningEdit) -> Vec<Edit<'_>> {
     let edit = |opening| {
-        Box::new(move |editor: &mut Editor, policy: &Effective| change(opening, editor, policy))
-            as Edit
+        Box::new(move |editor: &mut Editor, policy: &EffectivePolicy| {
+            change(opening, editor, policy)
+        }) as Edit
     };
     openings.iter().map(edit).collect()
 }
 
-fn lock(vmid: Vmid) -> Result<Locked> {
+fn lock(vmid: Vmid) -> Result<LockedContainer> {
     gather::guarded_container(vmid)?;
     require_quorum()?;
-    Locked::take(vmid)
+    LockedContainer::take(vmid)
 }
 
-fn guarded_facts(locked: &Locked) -> Result<Facts<'_>> {
+fn guarded_facts(locked: &LockedContainer) -> Result<Facts<'_>> {
     let facts = Facts::gather(locked)?;
     gather::require_guarded(facts.container())?;
     Ok(facts)
@@ -56,7 +57,11 @@ fn guarded_facts(locked: &Locked) -> Result<Facts<'_>> {
 
 /// Updates the container's rules to match the edited policy. Returns the findings that make the
 /// policy invalid.
-pub fn apply_edit(steps: &mut Steps, locked: &Locked, revoked: &[Opening]) -> Result<Vec<Finding>> {
+pub fn apply_edit(
+    steps: &mut Steps,
+    locked: &LockedContainer,
+    revoked: &[AccessEntry],
+) -> Result<Vec<Finding>> {
     let vmid = locked.lock.vmid;
     let facts = Facts::gather(locked)?;
     if facts.container().is_quarantined {
@@ -81,7 +86,7 @@ pub fn apply_edit(steps: &mut Steps, locked: &Locked, revoked: &[Opening]) -> Re
     Ok(reconciled
         .into_iter()
         .flat_map(|done| done.findings)
-        .filter(spoils_plan)
+        .filter(invalidates_plan)
         .collect())
 }
 
@@ -89,9 +94,9 @@ pub fn apply_edit(steps: &mut Steps, locked: &Locked, revoked: &[Opening]) -> Re
 /// rules. If the check cannot run, it returns a warning and the change stays in place.
 fn check_result(
     steps: &Steps,
-    locked: &Locked,
-    policy: &Effective,
-    judge: impl FnOnce(&mut Situation) -> Vec<Finding>,
+    locked: &LockedContainer,
+    policy: &EffectivePolicy,
+    judge: impl FnOnce(&mut NetworkState) -> Vec<Finding>,
 ) -> Vec<Finding> {
     match situation_of(locked.lock.vmid, steps.dry_run.then_some(policy)) {
         Ok(mut situation) => judge(&mut situation),
@@ -106,21 +111,22 @@ fn check_result(
 
 /// Resolves the exact names among `openings`, so that a name that points to the LAN is not reported
 /// as allowed.
-fn look_up(vmid: Vmid, openings: &[Opening]) -> Vec<Admission> {
-    let Some(record) = records::running(vmid).filter(|record| record.plan.is_served()) else {
+fn resolve_exact_names(vmid: Vmid, openings: &[AccessEntry]) -> Vec<LearnedAddress> {
+    let Some(record) = records::running(vmid).filter(|record| record.plan.uses_service_dns())
+    else {
         return Vec::new();
     };
     let mut lookups = Vec::new();
     for name in openings
         .iter()
-        .filter_map(Opening::exact_name)
+        .filter_map(AccessEntry::exact_name)
         .take(MAX_LOOKUPS)
     {
         let name = name.clone();
         let resolvers = record.plan.forwarders.clone();
         lookups.extend(run::background(move || {
-            let addresses = upstream::addresses(&resolvers, &name, LOOKUP_PATIENCE);
-            let admission = |address| Admission {
+            let addresses = upstream::addresses(&resolvers, &name, LOOKUP_TIMEOUT);
+            let admission = |address| LearnedAddress {
                 address,
                 name: name.clone(),
                 until: u64::MAX,
@@ -136,23 +142,23 @@ fn look_up(vmid: Vmid, openings: &[Opening]) -> Vec<Admission> {
 }
 
 /// Adds entries to the container's policy, applies them, and checks that they take effect.
-pub fn allow(steps: &mut Steps, vmid: Vmid, openings: &[Opening]) -> Result<String> {
+pub fn allow(steps: &mut Steps, vmid: Vmid, openings: &[AccessEntry]) -> Result<String> {
     let what = join(openings);
-    let resolved = look_up(vmid, openings);
+    let resolved = resolve_exact_names(vmid, openings);
     let locked = lock(vmid)?;
     let facts = guarded_facts(&locked)?;
     let (findings, _) = facts.judge_change(&[]);
-    if steps.refused_by(findings.into_iter().filter(spoils_plan)) {
+    if steps.refused_by(findings.into_iter().filter(invalidates_plan)) {
         return Ok(format!("CT {vmid} was not changed"));
     }
     let mut is_quarantined = facts.container().is_quarantined;
-    let around = facts.node().around.clone();
+    let around = facts.node().environment.clone();
     let policy = edit_section(
         steps,
         facts,
         &format!("allow {what}"),
-        Purpose::Open,
-        edits(openings, Opening::add),
+        EditPurpose::Open,
+        edits(openings, AccessEntry::add),
     )?;
     let policy_errors = apply_edit(steps, &locked, &[])?;
     let obstacles = check_result(steps, &locked, &policy, |situation| {
@@ -169,10 +175,12 @@ pub fn allow(steps: &mut Steps, vmid: Vmid, openings: &[Opening]) -> Result<Stri
     drop(locked);
 
     steps.findings.extend(policy_errors);
-    if policy.egress == Egress::Internet && openings.iter().any(Opening::is_name) {
-        steps.findings.extend(idle_domains(vmid, &policy));
+    if policy.egress == Egress::Internet && openings.iter().any(AccessEntry::is_name) {
+        steps.findings.extend(ineffective_domains(vmid, &policy));
     }
-    steps.findings.extend(door_to_node(vmid, &policy, &around));
+    steps
+        .findings
+        .extend(node_login_exposed(vmid, &policy, &around));
     update_notes(steps, vmid);
 
     let is_blocked = obstacles
@@ -194,7 +202,7 @@ pub fn allow(steps: &mut Steps, vmid: Vmid, openings: &[Opening]) -> Result<Stri
 }
 
 /// Removes entries from the container's policy, applies the change, and reports what is still open.
-pub fn revoke(steps: &mut Steps, vmid: Vmid, openings: &[Opening]) -> Result<String> {
+pub fn revoke(steps: &mut Steps, vmid: Vmid, openings: &[AccessEntry]) -> Result<String> {
     let what = join(openings);
     let locked = lock(vmid)?;
     let facts = guarded_facts(&locked)?;
@@ -203,8 +211,8 @@ pub fn revoke(steps: &mut Steps, vmid: Vmid, openings: &[Opening]) -> Result<Str
         steps,
         facts,
         &format!("revoke {what}"),
-        Purpose::Close,
-        edits(openings, Opening::remove),
+        EditPurpose::Close,
+        edits(openings, AccessEntry::remove),
     );
     let policy_errors = apply_edit(steps, &locked, openings)?;
     let has_changed = !steps.done.is_empty();

@@ -5,29 +5,29 @@ use agentguard_plan::model::finding::{Finding, Id, Severity};
 use agentguard_plan::model::name::Domain;
 use agentguard_plan::model::net::{Destination, Net, Protocol, Service};
 use agentguard_plan::model::plan::{Decision, Egress};
-use agentguard_plan::model::text::{commas, shell_word};
-use agentguard_plan::policy::{DomainEntry, Opening};
-use agentguard_pve::firewall::{Cause, State};
+use agentguard_plan::model::text::{join_commas, shell_quote};
+use agentguard_plan::policy::{AccessEntry, DomainEntry};
+use agentguard_pve::firewall::{Cause, ReachState};
 
-use crate::explain::decision::{Flow, Layer, deciding, nic_for};
-use crate::explain::situation::{Part, Situation};
+use crate::explain::decision::{Flow, LayerVerdict, deciding_layer, nic_for};
+use crate::explain::situation::{FlowVerdict, NetworkState};
 
 /// Returns the command that inserts an ACCEPT rule for exactly this entry at the top of the
 /// firewall file that blocks it.
 fn accept_rule(
-    situation: &Situation,
-    layer: &Layer,
+    situation: &NetworkState,
+    layer: &LayerVerdict,
     entry: AllowEntry,
     flow: Flow,
 ) -> Option<String> {
     if layer.reach.cause == Cause::Blacklist || layer.reach.cause == Cause::NotLoaded {
         return None;
     }
-    let node = shell_word(&situation.node_name);
+    let node = shell_quote(&situation.node_name);
     let guest = format!("/nodes/{node}/lxc/{}/firewall/rules", situation.plan.vmid);
     let mut rule = if layer.layer == "host" {
         let nic = nic_for(&situation.plan, flow.peer)?;
-        let container_ip = situation.own_address(nic);
+        let container_ip = situation.container_address(nic);
         if nic.address.is_none() && !situation.leases.contains(&container_ip) {
             return None;
         }
@@ -41,7 +41,7 @@ fn accept_rule(
         format!("{guest} --type out --dest {}", entry.net)
     };
     if let Service::Port(protocol, _) = flow.service
-        && !entry.is_whole()
+        && !entry.allows_all_protocols()
     {
         rule += &format!(" --proto {protocol}");
     }
@@ -52,14 +52,14 @@ fn accept_rule(
 }
 
 fn shadowed(
-    situation: &Situation,
+    situation: &NetworkState,
     entry: AllowEntry,
     flow: Flow,
-    layer: &Layer,
+    layer: &LayerVerdict,
     severity: Severity,
 ) -> Finding {
     let reach = &layer.reach;
-    let verb = if reach.state == State::Blocked {
+    let verb = if reach.state == ReachState::Blocked {
         "blocks"
     } else {
         "may block"
@@ -79,15 +79,15 @@ fn shadowed(
 }
 
 /// Reports the Proxmox firewall rule that blocks a packet which agentguard's rules allow.
-pub fn shadow_of(situation: &Situation, to: Destination) -> Option<Finding> {
+pub fn blocking_proxmox_rule(situation: &NetworkState, to: Destination) -> Option<Finding> {
     let flow = Flow {
         inbound: false,
         peer: to.address,
         service: to.service(),
     };
     let layers = situation.layers(flow);
-    let layer = deciding(&layers)
-        .filter(|layer| !layer.is_ours() && layer.reach.state == State::Blocked)?;
+    let layer = deciding_layer(&layers)
+        .filter(|layer| !layer.is_agentguard() && layer.reach.state == ReachState::Blocked)?;
     let finding = shadowed(
         situation,
         AllowEntry::dns(to.address.into()),
@@ -104,10 +104,10 @@ pub fn shadow_of(situation: &Situation, to: Destination) -> Option<Finding> {
 }
 
 /// Builds the finding for traffic that agentguard blocks regardless of the entry.
-fn never_open(
-    situation: &Situation,
-    opening: &Opening,
-    part: &Part,
+fn always_blocked(
+    situation: &NetworkState,
+    opening: &AccessEntry,
+    part: &FlowVerdict,
     severity: Severity,
 ) -> Finding {
     let plan = &situation.plan;
@@ -128,7 +128,7 @@ fn never_open(
     };
     let finding =
         Finding::new(severity, Id::NotOpen, format!("{flow} stays blocked")).key(opening.key());
-    let because = deciding(&part.layers).map(|layer| layer.reach.because.clone());
+    let because = deciding_layer(&part.layers).map(|layer| layer.reach.because.clone());
     Finding {
         because,
         fix: (severity == Severity::Refuse).then_some(fix),
@@ -136,41 +136,41 @@ fn never_open(
     }
 }
 
-fn obstacles(situation: &Situation, opening: &Opening, entry: AllowEntry) -> Vec<Finding> {
-    let parts = situation.parts(entry, matches!(opening, Opening::Inbound(_)));
-    let is_all_blocked = parts.iter().all(|part| part.state() == State::Blocked);
-    let is_udp = |part: &Part| matches!(part.flow.service, Service::Port(Protocol::Udp, _));
+fn obstacles(situation: &NetworkState, opening: &AccessEntry, entry: AllowEntry) -> Vec<Finding> {
+    let parts = situation.flow_verdicts(entry, matches!(opening, AccessEntry::Inbound(_)));
+    let is_all_blocked = parts.iter().all(|part| part.state() == ReachState::Blocked);
+    let is_udp = |part: &FlowVerdict| matches!(part.flow.service, Service::Port(Protocol::Udp, _));
     let mut findings = Vec::new();
     let mut reasons = Vec::new();
-    for part in parts.iter().filter(|part| part.state() != State::Open) {
-        let Some(layer) = deciding(&part.layers) else {
+    for part in parts.iter().filter(|part| part.state() != ReachState::Open) {
+        let Some(layer) = deciding_layer(&part.layers) else {
             continue;
         };
         let reason = (
             &layer.reach.because,
-            is_udp(part) && !layer.is_ours() && !entry.is_whole(),
+            is_udp(part) && !layer.is_agentguard() && !entry.allows_all_protocols(),
         );
         if reasons.contains(&reason) {
             continue;
         }
         reasons.push(reason);
-        if part.state() == State::Unknown && layer.is_ours() {
+        if part.state() == ReachState::Unknown && layer.is_agentguard() {
             findings
                 .push(Finding::warn(Id::Unchecked, "not all of it was checked").because(reason.0));
-        } else if layer.is_ours() && is_all_blocked {
-            return vec![never_open(situation, opening, part, Severity::Refuse)];
-        } else if layer.is_ours() {
+        } else if layer.is_agentguard() && is_all_blocked {
+            return vec![always_blocked(situation, opening, part, Severity::Refuse)];
+        } else if layer.is_agentguard() {
             // An entry for a whole host is not meant to include its DHCP port, so do not warn about
             // that.
             if entry.ports.is_some() {
-                findings.push(never_open(situation, opening, part, Severity::Warn));
+                findings.push(always_blocked(situation, opening, part, Severity::Warn));
             }
         } else {
             // Only warn if the entry includes this flow incidentally: UDP along with TCP, or the
             // node along with its network.
             let is_incidental = (is_udp(part) && entry.protocol.is_none())
                 || (layer.layer == "host" && entry.net.prefix() < 32 && !is_all_blocked);
-            let severity = if is_incidental || part.state() == State::Unknown {
+            let severity = if is_incidental || part.state() == ReachState::Unknown {
                 Severity::Warn
             } else {
                 Severity::Refuse
@@ -183,12 +183,16 @@ fn obstacles(situation: &Situation, opening: &Opening, entry: AllowEntry) -> Vec
 
 /// Reports a wider `inbound` entry for the same ports, which makes the source restriction of
 /// `asked` ineffective.
-fn wider_inbound(situation: &Situation, asked: Inbound, all_asked: &[Opening]) -> Option<Finding> {
+fn wider_inbound(
+    situation: &NetworkState,
+    asked: Inbound,
+    all_asked: &[AccessEntry],
+) -> Option<Finding> {
     let inbound = &situation.plan.inbound;
     let is_wider = |entry: &Inbound| {
         entry.from.prefix() < asked.from.prefix()
             && entry.as_allow_entry().overlaps(asked.as_allow_entry())
-            && !all_asked.contains(&Opening::Inbound(*entry))
+            && !all_asked.contains(&AccessEntry::Inbound(*entry))
     };
     let widest = inbound
         .iter()
@@ -211,7 +215,7 @@ fn wider_inbound(situation: &Situation, asked: Inbound, all_asked: &[Opening]) -
     }
     // Add the requested entries, which were not saved if a wider entry covered them.
     for opening in all_asked {
-        if let Opening::Inbound(entry) = opening
+        if let AccessEntry::Inbound(entry) = opening
             && !narrowed.contains(entry)
         {
             narrowed.push(*entry);
@@ -238,7 +242,7 @@ fn wider_inbound(situation: &Situation, asked: Inbound, all_asked: &[Opening]) -
     let fix = format!(
         "agentguard set {} --inbound {}",
         situation.plan.vmid,
-        shell_word(&commas(narrowed))
+        shell_quote(&join_commas(narrowed))
     );
     Some(
         finding
@@ -248,7 +252,7 @@ fn wider_inbound(situation: &Situation, asked: Inbound, all_asked: &[Opening]) -
     )
 }
 
-fn name_obstacle(situation: &Situation, entry: &DomainEntry) -> Option<Finding> {
+fn name_obstacle(situation: &NetworkState, entry: &DomainEntry) -> Option<Finding> {
     let vmid = situation.plan.vmid;
     if situation.plan.egress == Egress::None {
         let finding = Finding::refuse(Id::NotOpen, format!("{entry} stays blocked")).key("egress");
@@ -284,19 +288,19 @@ fn name_obstacle(situation: &Situation, entry: &DomainEntry) -> Option<Finding> 
 }
 
 /// Returns a finding for each obstacle that still blocks one of the newly allowed entries.
-pub fn after_allow(situation: &Situation, openings: &[Opening]) -> Vec<Finding> {
+pub fn after_allow(situation: &NetworkState, openings: &[AccessEntry]) -> Vec<Finding> {
     let mut findings = Vec::new();
     for opening in openings {
         let found = match opening {
-            Opening::Allow(entry) => obstacles(situation, opening, *entry),
-            Opening::Inbound(entry) => {
+            AccessEntry::Allow(entry) => obstacles(situation, opening, *entry),
+            AccessEntry::Inbound(entry) => {
                 let mut found = obstacles(situation, opening, entry.as_allow_entry());
                 if found.is_empty() {
                     found.extend(wider_inbound(situation, *entry, openings));
                 }
                 found
             }
-            Opening::Name(entry) => name_obstacle(situation, entry).into_iter().collect(),
+            AccessEntry::Name(entry) => name_obstacle(situation, entry).into_iter().collect(),
         };
         for finding in found {
             if !findings.contains(&finding) {

@@ -6,19 +6,19 @@ use agentguard_plan::model::entries::Inbound;
 use agentguard_plan::model::finding::{Finding, Id};
 use agentguard_plan::model::net::{Net, Port, Ports, Protocol};
 use agentguard_plan::model::plan::NetworkPlan;
-use agentguard_plan::model::text::{join, shell_word};
+use agentguard_plan::model::text::{join, shell_quote};
 
 const MAX_SHOWN: usize = 12;
 /// The ports of DHCP and NTP clients, mDNS and LLMNR, which are open even on an idle guest.
-const CHATTER: [u16; 5] = [68, 123, 546, 5353, 5355];
+const BACKGROUND_PORTS: [u16; 5] = [68, 123, 546, 5353, 5355];
 /// A UDP socket on this port or a higher one most likely belongs to a client.
 const FIRST_EPHEMERAL_PORT: u16 = 32768;
 
 /// Warns about listening ports that no `inbound` entry allows.
 pub fn closed_ports(plan: &NetworkPlan, listening: &BTreeSet<(Protocol, u16)>) -> Option<Finding> {
     let is_closed = |&&(protocol, port): &&(Protocol, u16)| {
-        let is_client =
-            CHATTER.contains(&port) || (protocol == Protocol::Udp && port >= FIRST_EPHEMERAL_PORT);
+        let is_client = BACKGROUND_PORTS.contains(&port)
+            || (protocol == Protocol::Udp && port >= FIRST_EPHEMERAL_PORT);
         !is_client
             && !plan
                 .inbound
@@ -54,7 +54,7 @@ pub fn closed_ports(plan: &NetworkPlan, listening: &BTreeSet<(Protocol, u16)>) -
     let fix = format!(
         "agentguard allow {} --inbound {}",
         plan.vmid,
-        shell_word(&example.to_string())
+        shell_quote(&example.to_string())
     );
     Some(
         finding

@@ -8,6 +8,6 @@ mod revoked;
 #[cfg(test)]
 mod tests;
 
-pub use allowed::{after_allow, shadow_of};
+pub use allowed::{after_allow, blocking_proxmox_rule};
 pub use listening::closed_ports;
 pub use revoked::Revocation;

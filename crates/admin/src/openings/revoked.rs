@@ -6,35 +6,35 @@ use agentguard_plan::model::finding::{Finding, Id, Severity};
 use agentguard_plan::model::name::Domain;
 use agentguard_plan::model::net::{Net, Ports};
 use agentguard_plan::model::plan::{Decision, Egress, WEB_PORTS};
-use agentguard_plan::model::text::{commas, shell_word};
-use agentguard_plan::policy::{DomainEntry, Effective, Opening, Policy};
-use agentguard_pve::firewall::State;
+use agentguard_plan::model::text::{join_commas, shell_quote};
+use agentguard_plan::policy::{AccessEntry, DomainEntry, EffectivePolicy, Policy};
+use agentguard_pve::firewall::ReachState;
 use agentguard_pve::id::Vmid;
 
-use crate::explain::situation::Situation;
+use crate::explain::situation::NetworkState;
 
 /// The state of a container after `revoke`.
 pub struct Revocation<'a> {
-    pub situation: &'a Situation,
+    pub situation: &'a NetworkState,
     /// The policy file, which provides the defaults and presets.
     pub file: &'a Policy,
     /// The container's effective policy after the revocation.
-    pub policy: &'a Effective,
+    pub policy: &'a EffectivePolicy,
     /// Whether any entry was removed.
     pub has_changed: bool,
 }
 
 /// Formats the `agentguard set` option that replaces a list.
 fn replace_list<T: std::fmt::Display>(key: &str, entries: impl IntoIterator<Item = T>) -> String {
-    format!("--{key} {}", shell_word(&commas(entries)))
+    format!("--{key} {}", shell_quote(&join_commas(entries)))
 }
 
 /// Returns the `set` option that keeps everything `layer` adds to `base`, except `entry`. Returns
 /// None if `layer` does not add that entry.
-fn without(entry: &Opening, layer: &Effective, base: &Effective) -> Option<String> {
-    let inherited: Vec<_> = Opening::all_in(base).collect();
-    let added = || Opening::all_in(layer).filter(|opening| !inherited.contains(opening));
-    if matches!(entry, Opening::Inbound(_)) || added().all(|opening| opening != *entry) {
+fn without(entry: &AccessEntry, layer: &EffectivePolicy, base: &EffectivePolicy) -> Option<String> {
+    let inherited: Vec<_> = AccessEntry::all_in(base).collect();
+    let added = || AccessEntry::all_in(layer).filter(|opening| !inherited.contains(opening));
+    if matches!(entry, AccessEntry::Inbound(_)) || added().all(|opening| opening != *entry) {
         return None;
     }
     Some(replace_list(
@@ -46,11 +46,11 @@ fn without(entry: &Opening, layer: &Effective, base: &Effective) -> Option<Strin
 /// Returns the `set` options that preserve the settings which the container gets from its profile,
 /// except `domains` and waivers.
 fn kept_without_profile(
-    effective: &Effective,
-    profile: &Effective,
-    defaults: &Effective,
+    effective: &EffectivePolicy,
+    profile: &EffectivePolicy,
+    defaults: &EffectivePolicy,
 ) -> Vec<String> {
-    let options = |policy: &Effective| {
+    let options = |policy: &EffectivePolicy| {
         let mut inbound = policy.inbound.clone();
         inbound.sort_by_key(|entry| entry.from == Net::ALL);
         [
@@ -66,7 +66,7 @@ fn kept_without_profile(
                 .map(|named| replace_list("dns", named))
                 .unwrap_or_default(),
             replace_list("inbound", inbound),
-            replace_list("snapshots", [policy.snapshots.word()]),
+            replace_list("snapshots", [policy.snapshots.as_str()]),
             replace_list("keep", [policy.keep]),
             replace_list("chain", &policy.chain),
         ]
@@ -87,14 +87,14 @@ fn kept_without_profile(
     kept
 }
 
-fn revoke(vmid: Vmid, entry: &Opening) -> String {
+fn revoke(vmid: Vmid, entry: &AccessEntry) -> String {
     format!("agentguard revoke {vmid} {}", entry.arguments())
 }
 
 impl Revocation<'_> {
     /// Returns the command that removes an entry. Except for `inbound`, a container's section
     /// cannot remove an entry inherited from `[defaults]` or its profile.
-    fn removal(&self, entry: &Opening) -> String {
+    fn removal(&self, entry: &AccessEntry) -> String {
         let vmid = self.situation.plan.vmid;
         let defaults = self.file.defaults();
         if let Some(option) = without(entry, &defaults, &Policy::default().defaults()) {
@@ -123,7 +123,7 @@ impl Revocation<'_> {
         )
     }
 
-    fn by_entry(&self, opening: &Opening, entry: &Opening) -> Finding {
+    fn by_entry(&self, opening: &AccessEntry, entry: &AccessEntry) -> Finding {
         let finding = Finding::refuse(
             Id::StillOpen,
             format!("{opening} is still opened by the entry `{entry}`"),
@@ -140,10 +140,10 @@ impl Revocation<'_> {
             (None, Some(port)) => self.policy.egress != Egress::Strict || WEB_PORTS.contains(&port),
             (_, None) => true,
         };
-        shares_a_port && entry.shares_a_name_with(revoked)
+        shares_a_port && entry.overlaps(revoked)
     }
 
-    fn name(&self, opening: &Opening, entry: &DomainEntry) -> Option<Finding> {
+    fn name(&self, opening: &AccessEntry, entry: &DomainEntry) -> Option<Finding> {
         let egress = self.policy.egress;
         if egress >= Egress::Learn {
             let finding = Finding::refuse(
@@ -164,13 +164,13 @@ impl Revocation<'_> {
             .domains
             .iter()
             .find(|(_, domains)| domains.iter().any(overlaps))?;
-        let mut finding = self.by_entry(opening, &Opening::Name(other.clone()));
+        let mut finding = self.by_entry(opening, &AccessEntry::Name(other.clone()));
         // A preset can only be removed as a whole, so its other names must be allowed again
         // individually.
         let rest: String = domains
             .iter()
             .filter(|domain| !overlaps(domain))
-            .map(|domain| format!(" {}", shell_word(&domain.to_string())))
+            .map(|domain| format!(" {}", shell_quote(&domain.to_string())))
             .collect();
         if let Some(fix) = finding.fix.as_mut().filter(|_| !rest.is_empty()) {
             let end = fix.find('\n').unwrap_or(fix.len());
@@ -188,11 +188,11 @@ impl Revocation<'_> {
         let situation = self.situation;
         let plan = &situation.plan;
         let vmid = plan.vmid;
-        let parts = situation.parts(entry, false);
+        let parts = situation.flow_verdicts(entry, false);
         let open = |wanted: &[Decision]| {
             let mut flows = parts
                 .iter()
-                .filter(|part| part.state() != State::Blocked)
+                .filter(|part| part.state() != ReachState::Blocked)
                 .map(|part| part.flow);
             flows.find(|flow| {
                 wanted.contains(&plan.decide(flow.peer, flow.service, &situation.dhcp_servers))
@@ -245,13 +245,13 @@ impl Revocation<'_> {
     }
 
     /// Returns a finding for each reason why the revoked entry is still open.
-    pub fn still_open(&self, opening: &Opening) -> Vec<Finding> {
-        if let Opening::Name(entry) = opening {
+    pub fn still_open(&self, opening: &AccessEntry) -> Vec<Finding> {
+        if let AccessEntry::Name(entry) = opening {
             return self.name(opening, entry).into_iter().collect();
         }
-        match (opening.left_open_by(self.policy), opening) {
+        match (opening.overlapping_entry(self.policy), opening) {
             (Some(entry), _) => vec![self.by_entry(opening, &entry)],
-            (None, Opening::Allow(entry)) => self.by_plan(*entry),
+            (None, AccessEntry::Allow(entry)) => self.by_plan(*entry),
             (None, _) => Vec::new(),
         }
     }

@@ -3,21 +3,21 @@ use proptest::prelude::*;
 use agentguard_plan::model::finding::Finding;
 use agentguard_plan::model::net::{Protocol, Service};
 use agentguard_plan::model::plan::NetworkPlan;
-use agentguard_plan::policy::{Opening, Policy};
+use agentguard_plan::policy::{AccessEntry, Policy};
 use agentguard_plan::testing::samples::{
     STATIC, any_address, any_plan, any_port, home, plan, seeded, vmid, with_guard,
 };
 use agentguard_pve::container::Config;
-use agentguard_pve::firewall::{GuestFirewall, Inputs, NodeFirewall, State};
+use agentguard_pve::firewall::{GuestFirewall, Inputs, NodeFirewall, ReachState};
 use agentguard_pve::property::Nic;
 
 use super::*;
-use crate::explain::decision::{Flow, deciding};
-use crate::explain::situation::Situation;
+use crate::explain::decision::{Flow, deciding_layer};
+use crate::explain::situation::NetworkState;
 
 /// Builds a test fixture. If `rules` is given, the Proxmox firewall is enabled and `101.fw`
 /// contains them as the admin's rules.
-fn situation(plan: NetworkPlan, rules: Option<&str>) -> Situation {
+fn situation(plan: NetworkPlan, rules: Option<&str>) -> NetworkState {
     let config = Config::parse(STATIC.replace("ip=", "firewall=1,ip=").as_bytes());
     let proxmox = rules.map(|rules| {
         let node = NodeFirewall::read(&Inputs {
@@ -31,9 +31,9 @@ fn situation(plan: NetworkPlan, rules: Option<&str>) -> Situation {
         let guest = GuestFirewall::read(&file, &node);
         (node, guest)
     });
-    Situation {
+    NetworkState {
         node_name: "pve1".into(),
-        around: home(),
+        environment: home(),
         plan,
         nics: vec![Nic::parse(&config.current.keys["net0"]).unwrap()],
         is_unconfined: false,
@@ -116,7 +116,9 @@ fn a_rule_of_the_admins_is_found_anywhere_in_a_range() {
 #[test]
 fn narrowing_an_inbound_port_keeps_the_rest_of_a_range() {
     let situation = situation(plan(STATIC, "[defaults]\ninbound = ['20-30', '80']"), None);
-    let asked = [Opening::Inbound("22 from 192.168.1.20".parse().unwrap())];
+    let asked = [AccessEntry::Inbound(
+        "22 from 192.168.1.20".parse().unwrap(),
+    )];
     let fix = "agentguard set 101 --inbound '22 from 192.168.1.20,20-21,23-30,80'";
     assert_eq!(refusals(after_allow(&situation, &asked)), [fix]);
 }
@@ -192,11 +194,11 @@ proptest! {
         let situation = situation(plan, None);
         let entry = format!("{}/tcp", agentguard_plan::model::net::Net::new(peer, 20)).parse().unwrap();
         let flow = Flow { inbound: false, peer, service: Service::Port(Protocol::Tcp, port) };
-        let state = deciding(&situation.layers(flow)).unwrap().reach.state;
-        let before = situation.parts(entry, false).into_iter().rfind(|part| {
+        let state = deciding_layer(&situation.layers(flow)).unwrap().reach.state;
+        let before = situation.flow_verdicts(entry, false).into_iter().rfind(|part| {
             part.flow.peer <= peer && matches!(part.flow.service, Service::Port(_, first) if first <= port)
         });
-        prop_assert_ne!(state, State::Unknown);
+        prop_assert_ne!(state, ReachState::Unknown);
         prop_assert_eq!(before.map(|part| part.state()), Some(state));
     }
 }

@@ -6,7 +6,7 @@ use agentguard_guard::gather;
 use agentguard_guard::node::container::lock::ContainerLock;
 use agentguard_guard::node::container::lxc::{self, Init};
 use agentguard_guard::node::log::journal;
-use agentguard_plan::model::event::Kind;
+use agentguard_plan::model::event::EventKind;
 use agentguard_pve::id::Vmid;
 
 use super::freezer;
@@ -38,13 +38,13 @@ pub fn freeze_again(vmid: Vmid) -> Result<()> {
         return Ok(());
     };
     if !gather::container(vmid)?.is_quarantined {
-        return freezer::forget(vmid, init);
+        return freezer::clear_flag(vmid, init);
     }
     if !freezer::is_frozen(vmid)? {
         freezer::freeze(vmid, init)?;
         journal::record(
             vmid,
-            Kind::Quarantine,
+            EventKind::Quarantine,
             "frozen again, after something had thawed it",
         );
     }

@@ -11,7 +11,7 @@ use agentguard_guard::node::paths::RUN;
 use agentguard_pve::id::Vmid;
 use agentguard_sys::files::{self, private_dir};
 
-const PATIENCE: Duration = Duration::from_secs(20);
+const FREEZE_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Returns the cgroup that Proxmox freezes and thaws for a snapshot. `lxc-freeze` uses the parent
 /// cgroup instead, which makes snapshots and backups wait indefinitely for their thaw.
@@ -26,7 +26,7 @@ fn cgroup(vmid: Vmid) -> Result<PathBuf> {
 
 /// Returns the directory of flag files, one per frozen container. The files are empty, so they need
 /// no free space.
-fn flags() -> PathBuf {
+fn flag_directory() -> PathBuf {
     format!("{RUN}/frozen").into()
 }
 
@@ -37,12 +37,15 @@ fn flag_name(vmid: Vmid, init: Init) -> String {
 /// Makes the service refreeze the container whenever something else thaws it, until the container
 /// stops or [`thaw`] is called.
 pub fn keep_frozen(vmid: Vmid, init: Init) -> Result<()> {
-    files::replace(private_dir(flags())?.join(flag_name(vmid, init)), b"")
+    files::replace(
+        private_dir(flag_directory())?.join(flag_name(vmid, init)),
+        b"",
+    )
 }
 
 /// Removes the flag that [`keep_frozen`] set.
-pub fn forget(vmid: Vmid, init: Init) -> Result<()> {
-    files::remove(flags().join(flag_name(vmid, init)))
+pub fn clear_flag(vmid: Vmid, init: Init) -> Result<()> {
+    files::remove(flag_directory().join(flag_name(vmid, init)))
 }
 
 /// Returns the containers that are flagged to stay frozen, including those that have since stopped.
@@ -59,7 +62,10 @@ pub fn kept_frozen() -> Vec<(Vmid, Init)> {
             },
         ))
     };
-    let files = fs::read_dir(flags()).into_iter().flatten().flatten();
+    let files = fs::read_dir(flag_directory())
+        .into_iter()
+        .flatten()
+        .flatten();
     files
         .filter_map(|file| parse(file.file_name().to_str()?))
         .collect()
@@ -79,7 +85,7 @@ pub fn suspend(vmid: Vmid) -> Result<()> {
             .contains("frozen 1")
             .then_some(()))
     };
-    files::poll(PATIENCE, is_done)?.context("some of its processes are stuck in the kernel")
+    files::poll(FREEZE_TIMEOUT, is_done)?.context("some of its processes are stuck in the kernel")
 }
 
 /// Like [`suspend`], but also makes the service keep the container frozen.
@@ -89,6 +95,6 @@ pub fn freeze(vmid: Vmid, init: Init) -> Result<()> {
 }
 
 pub fn thaw(vmid: Vmid, init: Init) -> Result<()> {
-    forget(vmid, init)?;
+    clear_flag(vmid, init)?;
     Ok(fs::write(cgroup(vmid)?.join("cgroup.freeze"), "0")?)
 }

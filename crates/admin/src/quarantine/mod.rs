@@ -14,13 +14,13 @@ use agentguard_guard::node::container::{lxc, quarantine_flag};
 use agentguard_guard::node::filter::records::{self, NotRecorded};
 use agentguard_guard::node::log::journal;
 use agentguard_guard::node::proxmox::pmxcfs::require_quorum;
-use agentguard_guard::permit::{Facts, Locked};
+use agentguard_guard::permit::{Facts, LockedContainer};
 use agentguard_guard::{apply, gather};
-use agentguard_plan::judge::assess::spoils_plan;
+use agentguard_plan::judge::assess::invalidates_plan;
 use agentguard_plan::judge::facts::Container;
 use agentguard_plan::judge::identity::known_ids;
-use agentguard_plan::judge::snapshots::{QUARANTINE, fresh_name};
-use agentguard_plan::model::event::Kind;
+use agentguard_plan::judge::snapshots::{QUARANTINE, unused_name};
+use agentguard_plan::model::event::EventKind;
 use agentguard_pve::id::Vmid;
 
 use crate::change::steps::Steps;
@@ -34,7 +34,7 @@ fn set_flag(container: &Container) -> Result<()> {
 
 /// Treats `NotRecorded` as success, because loaded rules block the traffic even if their record
 /// could not be saved.
-fn even_unrecorded(outcome: Result<()>) -> Result<()> {
+fn ignore_not_recorded(outcome: Result<()>) -> Result<()> {
     outcome.or_else(|error| {
         if error.is::<NotRecorded>() {
             Ok(())
@@ -46,7 +46,7 @@ fn even_unrecorded(outcome: Result<()>) -> Result<()> {
 
 /// Blocks the container's traffic without waiting for its lock. Errors are ignored, because each
 /// step is repeated under the lock.
-pub fn cut_at_once(container: &Container) {
+pub fn block_immediately(container: &Container) {
     let vmid = container.vmid;
     let _ = set_flag(container);
     if records::running(vmid).is_some() || records::is_damaged(vmid) {
@@ -56,11 +56,11 @@ pub fn cut_at_once(container: &Container) {
 
 /// Blocks the container's traffic and records the quarantine. The inner result is that of writing
 /// the mark.
-fn cut(container: &Container) -> Result<Result<()>> {
+fn block_and_record(container: &Container) -> Result<Result<()>> {
     let vmid = container.vmid;
-    cut_at_once(container);
+    block_immediately(container);
 
-    let locked = Locked::take(vmid)?;
+    let locked = LockedContainer::take(vmid)?;
     let facts = Facts::gather(&locked)?.with_quarantine(true);
     let flagged_ids = [known_ids(container), known_ids(facts.container())].concat();
     if !facts.container().is_guarded() {
@@ -70,10 +70,10 @@ fn cut(container: &Container) -> Result<Result<()>> {
     }
     let flagged = set_flag(facts.container());
     let (_, permit) = facts.judge_change(&[]);
-    even_unrecorded(apply::enforce(&permit))?;
+    ignore_not_recorded(apply::enforce(&permit))?;
     let marked =
         apply::write_firewall(&permit).and_then(|()| quarantine_flag::clear(vmid, &flagged_ids));
-    journal::record(vmid, Kind::Quarantine, "quarantined");
+    journal::record(vmid, EventKind::Quarantine, "quarantined");
     // If neither the flag nor the mark was written, the next start would have network access, so
     // fail.
     if flagged.is_err() {
@@ -86,7 +86,7 @@ fn cut(container: &Container) -> Result<Result<()>> {
 /// Blocks all of the container's traffic, freezes it, and takes a snapshot for later analysis.
 pub fn quarantine(steps: &mut Steps, vmid: Vmid) -> Result<String> {
     let container = gather::guarded_container(vmid)?;
-    let marked = steps.run("cut all its traffic", || cut(&container))?;
+    let marked = steps.run("cut all its traffic", || block_and_record(&container))?;
     let again =
         format!("its traffic is blocked regardless; to try again: agentguard quarantine {vmid}");
     if lxc::running().contains(&vmid) {
@@ -99,7 +99,7 @@ pub fn quarantine(steps: &mut Steps, vmid: Vmid) -> Result<String> {
     );
     steps.set_field("snapshot", None::<String>);
     if !container.is_template() {
-        let name = fresh_name(QUARANTINE, &container.config, OffsetDateTime::now_utc());
+        let name = unused_name(QUARANTINE, &container.config, OffsetDateTime::now_utc());
         let take = || snapshots::create(vmid, &name, "quarantined for later study");
         let before = steps.done.len();
         steps.try_run(format!("take snapshot {name}"), &again, take);
@@ -116,7 +116,7 @@ pub fn quarantine(steps: &mut Steps, vmid: Vmid) -> Result<String> {
 /// Ends a quarantine: thaws the container and restores its network access.
 pub fn release(steps: &mut Steps, vmid: Vmid) -> Result<String> {
     gather::guarded_container(vmid)?;
-    let locked = Locked::take(vmid)?;
+    let locked = LockedContainer::take(vmid)?;
     let facts = Facts::gather(&locked)?;
     if !facts.container().is_quarantined {
         return Ok(format!("CT {vmid} is not quarantined"));
@@ -124,7 +124,7 @@ pub fn release(steps: &mut Steps, vmid: Vmid) -> Result<String> {
     require_quorum()?;
     let facts = facts.with_quarantine(false);
     let (findings, permit) = facts.judge_change(&[]);
-    if steps.refused_by(findings.into_iter().filter(spoils_plan)) {
+    if steps.refused_by(findings.into_iter().filter(invalidates_plan)) {
         return Ok(format!("CT {vmid} stays quarantined"));
     }
     // Thaw first, so that a failure leaves the container quarantined and the command can be
@@ -135,7 +135,7 @@ pub fn release(steps: &mut Steps, vmid: Vmid) -> Result<String> {
     steps.run("restore its network access", || {
         apply::write_firewall(&permit)?;
         quarantine_flag::clear(vmid, &known_ids(facts.container()))?;
-        journal::record(vmid, Kind::Quarantine, "released");
+        journal::record(vmid, EventKind::Quarantine, "released");
         apply::enforce(&permit)
     })?;
     drop(locked);

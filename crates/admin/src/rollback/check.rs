@@ -3,10 +3,10 @@
 use agentguard_plan::judge::assess::Assessment;
 use agentguard_plan::judge::facts::{Container, Node, StartFacts};
 use agentguard_plan::judge::fixes;
-use agentguard_plan::judge::identity::Owner;
+use agentguard_plan::judge::identity::SectionOwner;
 use agentguard_plan::model::facts::config_file;
 use agentguard_plan::model::finding::{Finding, Id, Severity};
-use agentguard_pve::container::Section;
+use agentguard_pve::container::ConfigSection;
 use agentguard_pve::id::Vmid;
 
 /// A planned rollback to the snapshot `name`.
@@ -33,7 +33,7 @@ fn after(container: &Container, rollback: &Rollback) -> Container {
         section.set(key, value.as_deref());
     }
     after.config.current = section;
-    after.config.pending = Section::default();
+    after.config.pending = ConfigSection::default();
     after
 }
 
@@ -42,7 +42,7 @@ fn after(container: &Container, rollback: &Rollback) -> Container {
 fn fix_in_snapshot(
     vmid: Vmid,
     rollback: &Rollback,
-    snapshot: &Section,
+    snapshot: &ConfigSection,
     finding: &Finding,
 ) -> String {
     let name = rollback.name;
@@ -90,7 +90,7 @@ pub fn judge(
     let section = &after.config.current;
     let mut findings = Assessment::of_start(node, &after, section, start).findings;
     findings.retain(Finding::refuses);
-    if now.identity.owner == Owner::This {
+    if now.identity.owner == SectionOwner::This {
         // `rollback` replaces the section's `hostname` with the container's id.
         findings.retain(|finding| finding.id != Id::Hostname);
     }

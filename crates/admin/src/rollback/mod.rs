@@ -14,36 +14,36 @@ use agentguard_guard::node::container::lxc;
 use agentguard_guard::node::log::journal;
 use agentguard_guard::node::proxmox::ha;
 use agentguard_guard::node::proxmox::pct::pct;
-use agentguard_guard::permit::{Facts, Locked};
+use agentguard_guard::permit::{Facts, LockedContainer};
 use agentguard_guard::reconcile::reconcile;
 use agentguard_plan::judge;
 use agentguard_plan::judge::facts::{Container, Node, has_hookscript};
-use agentguard_plan::judge::identity::{Identity, Owner};
+use agentguard_plan::judge::identity::{Identity, SectionOwner};
 use agentguard_plan::judge::network::with_firewall;
-use agentguard_plan::judge::snapshots::{Role, in_the_way, is_complete};
-use agentguard_plan::model::event::Kind;
+use agentguard_plan::judge::snapshots::{SnapshotRole, blocking_snapshots, is_complete};
+use agentguard_plan::model::event::EventKind;
 use agentguard_plan::model::facts::HOOKSCRIPT;
 use agentguard_plan::model::finding::{Finding, Id};
 use agentguard_plan::model::text::join;
-use agentguard_pve::container::{Entry, Section};
+use agentguard_pve::container::{ConfigEntry, ConfigSection};
 use agentguard_pve::id::Vmid;
 use agentguard_pve::property::Nic;
 use agentguard_pve::replication::replicated;
 use agentguard_sys::clock;
 
-use crate::change::lock::{require_changeable, take_turn};
-use crate::change::section::{Edit, Purpose, edit_section};
-use crate::change::settings::{self, Changes, hookscript_to_keep, keep_hookscript};
+use crate::change::lock::{require_changeable, take_command_lock};
+use crate::change::section::{Edit, EditPurpose, edit_section};
+use crate::change::settings::{self, ConfigChanges, hookscript_to_keep, keep_hookscript};
 use crate::change::steps::Steps;
 use crate::labels::{has_block, render, update_notes};
 use crate::snapshots;
 use check::Rollback;
 
 /// How long to wait for a running replication job before refusing the rollback.
-const REPLICATION_BEFORE: Duration = Duration::from_secs(10);
+const REPLICATION_PRECHECK_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long to wait for a replication job that starts later, when the rollback can no longer be
 /// refused.
-const REPLICATION_MEANWHILE: Duration = Duration::from_secs(600);
+const REPLICATION_WAIT_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// How the container is restarted after the rollback.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -54,7 +54,7 @@ enum Restart {
 }
 
 /// Returns how to restart the container, and a finding if its HA state prevents a rollback now.
-fn restart_of(vmid: Vmid, node: &Node) -> Result<(Restart, Option<Finding>)> {
+fn restart_method(vmid: Vmid, node: &Node) -> Result<(Restart, Option<Finding>)> {
     let is_running = lxc::running().contains(&vmid);
     let Some(resource) = ha::resource(vmid)? else {
         return Ok((
@@ -71,7 +71,7 @@ fn restart_of(vmid: Vmid, node: &Node) -> Result<(Restart, Option<Finding>)> {
     } else {
         Restart::No
     };
-    let obstacle = judge::ha::obstacle(&resource, &node.name, is_running, clock::now());
+    let obstacle = judge::ha::rollback_blocker(&resource, &node.name, is_running, clock::now());
     Ok((restart, obstacle.or(judge::ha::failed(vmid, &resource))))
 }
 
@@ -83,8 +83,8 @@ fn replication_obstacle(
     to_delete: &[String],
 ) -> Result<Option<Finding>> {
     let vmid = container.vmid;
-    if !replication_jobs::await_idle(vmid, REPLICATION_BEFORE)? {
-        return Ok(Some(replication::under_way(vmid)));
+    if !replication_jobs::await_idle(vmid, REPLICATION_PRECHECK_TIMEOUT)? {
+        return Ok(Some(replication::in_progress(vmid)));
     }
     let jobs = replication_jobs::jobs(vmid)?;
     if jobs.is_empty() {
@@ -100,7 +100,7 @@ fn replication_obstacle(
     Ok(replication::blocks_deleting(&jobs, &volumes))
 }
 
-fn replication_reminder(vmid: Vmid, node: &Node, target: &Section) -> Option<Finding> {
+fn replication_reminder(vmid: Vmid, node: &Node, target: &ConfigSection) -> Option<Finding> {
     let jobs = replication_jobs::jobs(vmid)
         .ok()
         .filter(|jobs| !jobs.is_empty())?;
@@ -112,9 +112,9 @@ fn replication_reminder(vmid: Vmid, node: &Node, target: &Section) -> Option<Fin
 
 /// Returns the guard settings that the snapshot's config lacks. The tag and `firewall=1` are only
 /// restored if `enable` or `create` set them and the administrator has not removed them.
-fn settings_to_keep(container: &Container, target: &Section) -> Changes {
+fn settings_to_keep(container: &Container, target: &ConfigSection) -> ConfigChanges {
     let now = &container.config.current;
-    let mut changes = Changes::new();
+    let mut changes = ConfigChanges::new();
     if !has_hookscript(target) {
         changes.push(("hookscript".into(), Some(HOOKSCRIPT.into())));
     }
@@ -123,7 +123,7 @@ fn settings_to_keep(container: &Container, target: &Section) -> Changes {
         changes.push(("tags".into(), Some(tags)));
     }
     if has_tag || has_block(container) {
-        let has_firewall = |entry: &Entry| Nic::parse(entry).is_ok_and(|nic| nic.firewall);
+        let has_firewall = |entry: &ConfigEntry| Nic::parse(entry).is_ok_and(|nic| nic.firewall);
         for entry in target.numbered("net") {
             if !has_firewall(entry) && now.keys.get(&entry.key).is_some_and(has_firewall) {
                 changes.push((entry.key.clone(), Some(with_firewall(&entry.value))));
@@ -140,12 +140,12 @@ fn snapshots_to_delete(
     node: &Node,
     container: &Container,
     name: &str,
-    target: &Section,
+    target: &ConfigSection,
 ) -> Result<Option<Vec<String>>> {
     let vmid = container.vmid;
-    let newer = in_the_way(name, &zfs::snapshots(target, &node.storages)?);
+    let newer = blocking_snapshots(name, &zfs::snapshots(target, &node.storages)?);
     let is_deletable = |name: &String| {
-        container.config.snapshots.contains_key(name) && Role::of(name).is_deletable()
+        container.config.snapshots.contains_key(name) && SnapshotRole::of(name).is_deletable()
     };
     let (deletable, others): (Vec<_>, Vec<_>) = newer.into_iter().partition(is_deletable);
     if others.is_empty() {
@@ -200,10 +200,10 @@ fn missing_script(node: &Node, name: &str, script: Option<&str>) -> Option<Findi
 fn prepare_policy(
     steps: &mut Steps,
     vmid: Vmid,
-    target: &Section,
+    target: &ConfigSection,
     script: Option<String>,
 ) -> Result<()> {
-    let locked = Locked::take(vmid)?;
+    let locked = LockedContainer::take(vmid)?;
     let facts = Facts::gather(&locked)?;
     if !steps.dry_run && facts.container().mark == Ok(None) {
         // Write the mark, because nothing else guards the container between the rollback and `pct
@@ -215,7 +215,7 @@ fn prepare_policy(
     let named = facts.node().policy.section_hostname(vmid);
     if let Some(script) = script {
         keep_hookscript(steps, facts, &script)?;
-    } else if identity.owner == Owner::This
+    } else if identity.owner == SectionOwner::This
         && named.is_some_and(|name| Some(name) != target.get("hostname"))
     {
         let adopt: Edit = Box::new(|editor, _| {
@@ -226,7 +226,7 @@ fn prepare_policy(
             steps,
             facts,
             "replace `hostname` with its id",
-            Purpose::Close,
+            EditPurpose::Close,
             vec![adopt],
         )?;
     }
@@ -237,7 +237,7 @@ fn await_replication(steps: &mut Steps, vmid: Vmid) -> Result<()> {
     if !replication_jobs::await_idle(vmid, Duration::ZERO)? {
         steps.run("wait for its replication", || {
             ensure!(
-                replication_jobs::await_idle(vmid, REPLICATION_MEANWHILE)?,
+                replication_jobs::await_idle(vmid, REPLICATION_WAIT_TIMEOUT)?,
                 "see `pvesr status --guest {vmid}`"
             );
             Ok(())
@@ -246,12 +246,12 @@ fn await_replication(steps: &mut Steps, vmid: Vmid) -> Result<()> {
     Ok(())
 }
 
-fn go_back(
+fn perform_rollback(
     steps: &mut Steps,
     container: &Container,
     name: &str,
     to_delete: &[String],
-    changes: &Changes,
+    changes: &ConfigChanges,
 ) -> Result<()> {
     let vmid = container.vmid;
     for name in to_delete {
@@ -261,7 +261,7 @@ fn go_back(
     await_replication(steps, vmid)?;
     steps.run(format!("roll back to {name}"), || {
         pct("rollback", vmid, &[name])?;
-        journal::record(vmid, Kind::Snapshot, &format!("rolled back to {name}"));
+        journal::record(vmid, EventKind::Snapshot, &format!("rolled back to {name}"));
         Ok(())
     })?;
     settings::set(steps, vmid, changes)?;
@@ -293,7 +293,7 @@ fn while_stopped_by_ha(
             Ok(()) => anyhow!("{error:#}; HA's requested state is `started` again"),
             Err(_) => anyhow!(
                 "{error:#}; to make HA start it again: {}",
-                judge::ha::recovery(vmid)
+                judge::ha::recovery_command(vmid)
             ),
         });
     }
@@ -302,7 +302,7 @@ fn while_stopped_by_ha(
         let node = resource.runs_on().with_context(|| {
             format!(
                 "HA has given up; see `agentguard check {vmid}`, then run: {}",
-                judge::ha::recovery(vmid)
+                judge::ha::recovery_command(vmid)
             )
         })?;
         Ok(node.to_owned())
@@ -311,7 +311,7 @@ fn while_stopped_by_ha(
 
 /// Rolls a guarded container back to a snapshot, and keeps it guarded.
 pub fn rollback(steps: &mut Steps, vmid: Vmid, name: &str) -> Result<String> {
-    let _lock = take_turn(vmid)?;
+    let _lock = take_command_lock(vmid)?;
     let container = gather::guarded_container(vmid)?;
     let node = gather::node()?;
     require_changeable(&container)?;
@@ -327,7 +327,7 @@ pub fn rollback(steps: &mut Steps, vmid: Vmid, name: &str) -> Result<String> {
     })?;
     let script = hookscript_to_keep(target, &Identity::of(&container, &node.policy))?;
     let changes = settings_to_keep(&container, target);
-    let (restart, ha_finding) = restart_of(vmid, &node)?;
+    let (restart, ha_finding) = restart_method(vmid, &node)?;
     let mut findings = check::judge(
         &node,
         &container,
@@ -362,12 +362,12 @@ pub fn rollback(steps: &mut Steps, vmid: Vmid, name: &str) -> Result<String> {
     steps.confirm(&format!("{question} Roll back?"))?;
 
     // Check HA again, because the confirmation may have taken a long time.
-    let (restart, ha_finding) = restart_of(vmid, &node)?;
+    let (restart, ha_finding) = restart_method(vmid, &node)?;
     if steps.refused_by(ha_finding) {
         return Ok(format!("CT {vmid} was not rolled back"));
     }
     prepare_policy(steps, vmid, target, script)?;
-    let work = |steps: &mut Steps| go_back(steps, &container, name, &to_delete, &changes);
+    let work = |steps: &mut Steps| perform_rollback(steps, &container, name, &to_delete, &changes);
     let mut started_on = None;
     if restart == Restart::ThroughHa {
         started_on = while_stopped_by_ha(steps, vmid, work)?;

@@ -2,9 +2,9 @@
 
 use agentguard_plan::model::finding::{Finding, Id};
 use agentguard_pve::id::Vmid;
-use agentguard_pve::replication::Job;
+use agentguard_pve::replication::ReplicationJob;
 
-fn run_once(job: &Job) -> String {
+fn run_once(job: &ReplicationJob) -> String {
     let id = &job.id;
     if job.is_disabled {
         format!("pvesr enable {id} && pvesr run --id {id} && pvesr disable {id}")
@@ -13,7 +13,7 @@ fn run_once(job: &Job) -> String {
     }
 }
 
-fn run_all<'a>(jobs: impl IntoIterator<Item = &'a Job>) -> String {
+fn run_all<'a>(jobs: impl IntoIterator<Item = &'a ReplicationJob>) -> String {
     jobs.into_iter()
         .map(run_once)
         .collect::<Vec<_>>()
@@ -22,8 +22,8 @@ fn run_all<'a>(jobs: impl IntoIterator<Item = &'a Job>) -> String {
 
 /// Refuses if a replication job would prevent deleting snapshots. Proxmox deletes none while a job
 /// lacks its own snapshot on any volume. `volumes` lists the snapshots of each volume.
-pub fn blocks_deleting(jobs: &[Job], volumes: &[Vec<String>]) -> Option<Finding> {
-    let lacks_own = |job: &&Job| {
+pub fn blocks_deleting(jobs: &[ReplicationJob], volumes: &[Vec<String>]) -> Option<Finding> {
+    let lacks_own = |job: &&ReplicationJob| {
         volumes
             .iter()
             .any(|names| !names.iter().any(|name| job.owns(name)))
@@ -42,7 +42,7 @@ pub fn blocks_deleting(jobs: &[Job], volumes: &[Vec<String>]) -> Option<Finding>
 }
 
 /// Builds the refusal for a container that is being replicated or migrated.
-pub fn under_way(vmid: Vmid) -> Finding {
+pub fn in_progress(vmid: Vmid) -> Finding {
     Finding::refuse(
         Id::Replication,
         "the container is being replicated or migrated",
@@ -54,7 +54,7 @@ pub fn under_way(vmid: Vmid) -> Finding {
 
 /// Returns a note if replication must run again after a rollback, which removes the jobs' newer
 /// snapshots.
-pub fn must_run(jobs: &[Job], volumes: &[Vec<String>]) -> Option<Finding> {
+pub fn must_run(jobs: &[ReplicationJob], volumes: &[Vec<String>]) -> Option<Finding> {
     let message = "none of its snapshots can be deleted until it has been replicated again";
     Some(Finding {
         fix: blocks_deleting(jobs, volumes)?.fix,

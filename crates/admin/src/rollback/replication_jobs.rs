@@ -6,10 +6,10 @@ use std::time::Duration;
 use anyhow::Result;
 
 use agentguard_pve::id::Vmid;
-use agentguard_pve::replication::{self, Job};
-use agentguard_sys::files::{self, Lock};
+use agentguard_pve::replication::{self, ReplicationJob};
+use agentguard_sys::files::{self, FileLock};
 
-pub fn jobs(vmid: Vmid) -> Result<Vec<Job>> {
+pub fn jobs(vmid: Vmid) -> Result<Vec<ReplicationJob>> {
     Ok(replication::jobs(
         vmid,
         &files::read_text("/etc/pve/replication.cfg")?,
@@ -20,5 +20,5 @@ pub fn jobs(vmid: Vmid) -> Result<Vec<Job>> {
 /// `pct rollback` and `pct delsnapshot` need that lock, and wait only 10 s for it.
 pub fn await_idle(vmid: Vmid, limit: Duration) -> Result<bool> {
     let lock = PathBuf::from(format!("/var/lock/pve-manager/pve-migrate-{vmid}"));
-    Ok(!lock.exists() || Lock::take(&lock, limit)?.is_some())
+    Ok(!lock.exists() || FileLock::take(&lock, limit)?.is_some())
 }

@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use agentguard_pve::container::Section;
+use agentguard_pve::container::ConfigSection;
 use agentguard_pve::disk::{Disk, disks};
 use agentguard_pve::storage::Storages;
 use agentguard_sys::run;
 
 /// Returns the snapshot names of each of the section's ZFS volumes, oldest first.
-pub fn snapshots(section: &Section, storages: &Storages) -> Result<Vec<Vec<String>>> {
+pub fn snapshots(section: &ConfigSection, storages: &Storages) -> Result<Vec<Vec<String>>> {
     let dataset = |disk: Disk| {
         let pool = storages
             .get(disk.storage)
@@ -31,7 +31,7 @@ pub fn snapshots(section: &Section, storages: &Storages) -> Result<Vec<Vec<Strin
             "--",
             &dataset,
         ];
-        let names = run::succeed(
+        let names = run::check_output(
             run::system("zfs").args(arguments),
             "",
             Duration::from_secs(60),

@@ -6,19 +6,20 @@ pub mod shared;
 use anyhow::{Result, ensure};
 
 use agentguard_guard::node::proxmox::pmxcfs::{self, require_quorum};
-use agentguard_guard::permit::{Facts, Locked};
+use agentguard_guard::permit::{Facts, LockedContainer};
 use agentguard_guard::{apply, gather};
 use agentguard_plan::judge::approve::unaccepted_mark;
-use agentguard_plan::judge::assess::{Assessment, spoils_plan};
-use agentguard_plan::judge::identity::{Identity, Owner};
+use agentguard_plan::judge::assess::{Assessment, invalidates_plan};
+use agentguard_plan::judge::identity::{Identity, SectionOwner};
 use agentguard_plan::model::facts::POLICY_FILE;
 use agentguard_plan::model::finding::{Finding, Id};
-use agentguard_plan::model::text::{commas, join};
-use agentguard_plan::policy::{Editor, Effective, KeyChange, Policy};
+use agentguard_plan::model::text::{join, join_commas};
+use agentguard_plan::policy::{Editor, EffectivePolicy, KeyChange, Policy};
 use agentguard_pve::id::Vmid;
 
 use crate::change::section::{
-    Purpose, SectionEdit, bind_to_hostname, drop_section, name_inherited, remove_section,
+    EditPurpose, SectionEdit, bind_to_hostname, drop_section, remove_section,
+    write_inherited_profile,
 };
 use crate::change::steps::Steps;
 use crate::labels::update_notes;
@@ -34,7 +35,7 @@ pub enum SectionChange {
 
 /// Returns the findings that suggest the section belongs to another container. Only `--adopt` or
 /// `--reset` resolves them.
-fn doubts_of_owner(facts: &Facts) -> Vec<Finding> {
+fn ownership_findings(facts: &Facts) -> Vec<Finding> {
     let vmid = facts.container().vmid;
     let (mut findings, _) = facts.judge_change(&[]);
     let global_errors = facts.node().policy.global_errors();
@@ -59,7 +60,7 @@ fn doubts_of_owner(facts: &Facts) -> Vec<Finding> {
 pub fn write(steps: &mut Steps, facts: &Facts, change: &SectionChange) -> Result<Policy> {
     let container = facts.container();
     let vmid = container.vmid;
-    let permit = facts.judge_naming();
+    let permit = facts.judge_id_assignment();
     // A new id needs a mark, and a mark would guard the container. So an unguarded container is
     // bound by hostname instead.
     let owner = if container.is_guarded() {
@@ -81,7 +82,7 @@ pub fn write(steps: &mut Steps, facts: &Facts, change: &SectionChange) -> Result
         owner,
         replaces: false,
         inherited,
-        purpose: Purpose::Close,
+        purpose: EditPurpose::Close,
         edits: Vec::new(),
     };
     let what = match change {
@@ -99,7 +100,7 @@ pub fn write(steps: &mut Steps, facts: &Facts, change: &SectionChange) -> Result
                 source != vmid,
                 "cannot copy the policy of CT {vmid} to itself; name a different container"
             );
-            edit.purpose = Purpose::Open;
+            edit.purpose = EditPurpose::Open;
             let policy = &facts.node().policy;
             let inherited = gather::container(source)
                 .ok()
@@ -111,14 +112,14 @@ pub fn write(steps: &mut Steps, facts: &Facts, change: &SectionChange) -> Result
                     editor.copy_section(source)?;
                 }
                 if let Some(name) = &inherited {
-                    name_inherited(editor, name, policy)?;
+                    write_inherited_profile(editor, name, policy)?;
                 }
                 bind(editor)
             }));
             format!("copy [container.{source}] to [container.{vmid}]")
         }
         SectionChange::Keys(changes) => {
-            edit.replaces = facts.identity().owner == Owner::Earlier;
+            edit.replaces = facts.identity().owner == SectionOwner::Earlier;
             for change in changes {
                 edit.edits.push(Box::new(move |editor, _| {
                     let is_removal = matches!(change, KeyChange::Delete(_));
@@ -145,7 +146,7 @@ fn require_container_keys(vmid: Vmid, changes: &[KeyChange]) -> Result<()> {
     for change in changes {
         let key = change.key();
         ensure!(
-            !change.is_for_top(),
+            !change.sets_top_level_key(),
             "`{key}` applies to every container; use: agentguard set defaults --{key}"
         );
         ensure!(
@@ -158,7 +159,7 @@ fn require_container_keys(vmid: Vmid, changes: &[KeyChange]) -> Result<()> {
 
 /// Returns whether a finding is about the policy, and should be reported after a change.
 fn concerns_policy(finding: &Finding) -> bool {
-    spoils_plan(finding)
+    invalidates_plan(finding)
         || matches!(
             finding.id,
             Id::DoubtfulEntry
@@ -172,14 +173,14 @@ fn concerns_policy(finding: &Finding) -> bool {
 
 /// Warns if adding a secret removed others, because the user may not expect `--secrets` to replace
 /// the list.
-fn replaced_secrets(before: &Identity, after: &Effective) -> Option<Finding> {
+fn replaced_secrets(before: &Identity, after: &EffectivePolicy) -> Option<Finding> {
     let old = before.policy.listed_secrets();
     let new = after.listed_secrets();
     let lost: Vec<_> = old.iter().filter(|name| !new.contains(name)).collect();
     if lost.is_empty() || new.iter().all(|name| old.contains(name)) {
         return None;
     }
-    let all = commas(lost.iter().copied().chain(&new));
+    let all = join_commas(lost.iter().copied().chain(&new));
     let finding = Finding::warn(
         Id::NoSecret,
         format!("it no longer has these secrets: {}", join(lost)),
@@ -192,7 +193,7 @@ fn replaced_secrets(before: &Identity, after: &Effective) -> Option<Finding> {
 
 /// Removes the profile from the container's mark. Without a section, the container would otherwise
 /// inherit it.
-fn drop_profile(steps: &mut Steps, locked: &Locked) -> Result<()> {
+fn drop_profile(steps: &mut Steps, locked: &LockedContainer) -> Result<()> {
     let facts = Facts::gather(locked)?;
     if let Some(name) = facts
         .container()
@@ -221,11 +222,11 @@ pub fn set(steps: &mut Steps, vmid: Vmid, change: &SectionChange) -> Result<Stri
     }
 
     gather::container(vmid)?;
-    let locked = Locked::take(vmid)?;
+    let locked = LockedContainer::take(vmid)?;
     let facts = Facts::gather(&locked)?;
     if let SectionChange::Keys(changes) = change {
         require_container_keys(vmid, changes)?;
-        if steps.refused_by(doubts_of_owner(&facts)) {
+        if steps.refused_by(ownership_findings(&facts)) {
             return Ok(format!("CT {vmid} was not changed"));
         }
     }

@@ -6,16 +6,16 @@ use anyhow::{Result, bail, ensure};
 use agentguard_guard::gather;
 use agentguard_guard::node::proxmox::pmxcfs::{self, require_quorum};
 use agentguard_guard::node::proxmox::policy_store;
-use agentguard_guard::permit::{Facts, Locked};
+use agentguard_guard::permit::{Facts, LockedContainer};
 use agentguard_guard::reconcile::reconcile;
-use agentguard_plan::judge::assess::spoils_plan;
+use agentguard_plan::judge::assess::invalidates_plan;
 use agentguard_plan::judge::identity::Identity;
-use agentguard_plan::model::event::reasons;
+use agentguard_plan::model::event::refusal_reasons;
 use agentguard_plan::model::facts::POLICY_FILE;
 use agentguard_plan::model::finding::{Finding, Severity};
 use agentguard_plan::model::profile::ProfileName;
 use agentguard_plan::model::text::{count, join};
-use agentguard_plan::policy::{KeyChange, Masked, Policy, TrackedPolicy};
+use agentguard_plan::policy::{KeyChange, MaskedPolicy, Policy, TrackedPolicy};
 use agentguard_pve::id::Vmid;
 
 use super::with_caveat;
@@ -28,8 +28,8 @@ fn changed(
     changes: &[KeyChange],
 ) -> Result<Option<Vec<u8>>> {
     let original = old.unwrap_or_default();
-    if Masked::of(original).readable != original {
-        bail!(cannot_edit(reasons(
+    if MaskedPolicy::of(original).readable != original {
+        bail!(cannot_edit(refusal_reasons(
             Policy::parse(original).global_errors()
         )));
     }
@@ -50,7 +50,7 @@ fn changed(
 
 /// Applies the policy to one container. Returns the errors that make it keep its last valid rules.
 fn apply(vmid: Vmid) -> Result<Vec<Finding>> {
-    let locked = Locked::take(vmid)?;
+    let locked = LockedContainer::take(vmid)?;
     let facts = Facts::gather(&locked)?;
     if !facts.container().is_guarded() {
         return Ok(Vec::new());
@@ -58,7 +58,7 @@ fn apply(vmid: Vmid) -> Result<Vec<Finding>> {
     Ok(reconcile(&facts, &[])?
         .findings
         .into_iter()
-        .filter(spoils_plan)
+        .filter(invalidates_plan)
         .collect())
 }
 
@@ -119,7 +119,7 @@ pub fn set_shared(
         policy_store::update(change)
     })?;
 
-    let concerns_rules = !changes.iter().all(KeyChange::is_for_top);
+    let concerns_rules = !changes.iter().all(KeyChange::sets_top_level_key);
     if concerns_rules && is_valid {
         for container in gather::guarded_on(&node)? {
             let vmid = container.vmid;
@@ -141,7 +141,7 @@ pub fn restore(steps: &mut Steps) -> Result<String> {
     let change = |policy: &TrackedPolicy| {
         let file = policy
             .restored()
-            .map_err(|_| cannot_edit(reasons(policy.parse().global_errors())))?;
+            .map_err(|_| cannot_edit(refusal_reasons(policy.parse().global_errors())))?;
         Ok(TrackedPolicy::new(Some(file), &policy.history))
     };
     let old = policy_store::read_with_history()?;

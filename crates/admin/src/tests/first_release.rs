@@ -10,13 +10,13 @@ use serde_json::Value;
 use agentguard_guard::node::filter::records::Record;
 use agentguard_plan::judge::assess::Assessment;
 use agentguard_plan::judge::facts::Container;
-use agentguard_plan::judge::snapshots::Role;
+use agentguard_plan::judge::snapshots::SnapshotRole;
 use agentguard_plan::model::container_id::ContainerId;
 use agentguard_plan::model::event::Event;
 use agentguard_plan::model::finding::Id;
-use agentguard_plan::model::learned::{Admission, Learned};
+use agentguard_plan::model::learned::{LearnedAddress, LearnedNicState};
 use agentguard_plan::model::mark::Mark;
-use agentguard_plan::model::tally::Tally;
+use agentguard_plan::model::tally::DenialCounts;
 use agentguard_plan::render::firewall::without_guard;
 use agentguard_plan::testing::facts::{container, node};
 
@@ -68,9 +68,9 @@ fn round_trip<T: Serialize + DeserializeOwned>(folder: &str, extensions: &[&str]
 #[test]
 fn records_logs_and_the_trial_lose_no_field() {
     assert_eq!(round_trip::<Record>("run", &["json"]), 4);
-    assert_eq!(round_trip::<Vec<Learned>>("run", &["lessons"]), 4);
-    assert_eq!(round_trip::<Admission>("run", &["admissions"]), 2);
-    assert_eq!(round_trip::<Tally>("run", &["tally"]), 1);
+    assert_eq!(round_trip::<Vec<LearnedNicState>>("run", &["lessons"]), 4);
+    assert_eq!(round_trip::<LearnedAddress>("run", &["admissions"]), 2);
+    assert_eq!(round_trip::<DenialCounts>("run", &["tally"]), 1);
     assert_eq!(round_trip::<Trial>("lib", &["json"]), 1);
     assert!(round_trip::<Event>("log", &["events", "blocked", "learned"]) > 20);
 }
@@ -98,7 +98,7 @@ fn the_policy_and_the_marks_give_each_container_what_it_had() {
         let old: Record = serde_json::from_str(&read(&format!("run/{vmid}.json"))).unwrap();
         let new = &assessment.network;
         assert!(
-            !assessment.is_spoiled() && assessment.identity.predates_ids,
+            !assessment.is_untrusted() && assessment.identity.predates_ids,
             "{vmid}"
         );
         assert_eq!(
@@ -124,7 +124,7 @@ fn the_policy_and_the_marks_give_each_container_what_it_had() {
                 .config
                 .snapshots
                 .keys()
-                .all(|name| Role::of(name) != Role::Other),
+                .all(|name| SnapshotRole::of(name) != SnapshotRole::Other),
             "{vmid}"
         );
     }

@@ -11,27 +11,27 @@ use anyhow::{Result, anyhow};
 
 use agentguard_dns::message::{self, UpstreamReply};
 use agentguard_dns::upstream;
-use agentguard_guard::node::container::frames::Wire;
+use agentguard_guard::node::container::frames::PeerSocket;
 use agentguard_guard::node::container::lxc::Init;
 use agentguard_guard::node::container::veths;
-use agentguard_guard::node::filter::probes::Probes;
+use agentguard_guard::node::filter::probes::ProbeAnnouncement;
 use agentguard_guard::node::netlink::nftables::{Nftables, interface_key};
 use agentguard_guard::node::proxy::PROGRAM;
 use agentguard_plan::model::facts::ipv4;
-use agentguard_plan::model::name::Name;
+use agentguard_plan::model::name::DnsName;
 use agentguard_plan::model::net::{Destination, Protocol};
 use agentguard_plan::model::plan::NetworkPlan;
 use agentguard_plan::render::nft::Dropped;
 use agentguard_sys::{files, run};
 
 use super::diagnose::Resolution;
-use super::probe::{self, Connection};
+use super::probe::{self, ConnectOutcome};
 use crate::guest_network::gather::GuestRoot;
 
 /// The DNS timeout, which matches that of the C library.
-pub const DNS_PATIENCE: Duration = Duration::from_secs(5);
+pub const DNS_TIMEOUT: Duration = Duration::from_secs(5);
 
-const GREETING: Duration = Duration::from_secs(3);
+const CLIENT_HELLO_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub fn tcp_to(target: SocketAddrV4) -> Destination {
     Destination {
@@ -58,8 +58,8 @@ pub fn dns_to(address: Ipv4Addr) -> Destination {
 }
 
 /// Resolves a name from the calling thread's network namespace.
-fn resolve(resolver: IpAddr, name: &Name, timeout: Duration) -> Resolution {
-    match upstream::ask(resolver, name, message::ADDRESS, timeout) {
+fn resolve(resolver: IpAddr, name: &DnsName, timeout: Duration) -> Resolution {
+    match upstream::query(resolver, name, message::TYPE_A, timeout) {
         Some(UpstreamReply::Found(found)) => found
             .addresses()
             .first()
@@ -73,9 +73,9 @@ fn resolve(resolver: IpAddr, name: &Name, timeout: Duration) -> Resolution {
 
 /// Queries all resolvers in parallel, each with its own timeout. Yields the results in the order of
 /// `resolvers`, as they become available.
-pub fn ask_all(
+pub fn query_all(
     resolvers: &[(IpAddr, Duration)],
-    name: &Name,
+    name: &DnsName,
 ) -> Result<impl Iterator<Item = (IpAddr, Resolution)> + use<>> {
     let mut pending = Vec::new();
     for &(resolver, timeout) in resolvers {
@@ -86,7 +86,7 @@ pub fn ask_all(
     }
     Ok(pending
         .into_iter()
-        .filter_map(|reply| reply.recv_timeout(DNS_PATIENCE * 2).ok()))
+        .filter_map(|reply| reply.recv_timeout(DNS_TIMEOUT * 2).ok()))
 }
 
 /// Pings or connects to a destination. Returns a description of the response, or an error if there
@@ -100,22 +100,22 @@ fn attempt(to: Destination) -> Result<&'static str> {
         };
     }
     match probe::connect(SocketAddrV4::new(to.address, to.port))? {
-        Connection::Made => Ok("connected"),
-        Connection::Refused => Ok("the host answered that the port is closed"),
-        Connection::Silent => Err(anyhow!("no answer")),
+        ConnectOutcome::Established => Ok("connected"),
+        ConnectOutcome::Refused => Ok("the host answered that the port is closed"),
+        ConnectOutcome::TimedOut => Err(anyhow!("no answer")),
     }
 }
 
 /// Sends probes from inside a container, and reads which of them the rules dropped.
 pub struct Prober {
     init: Init,
-    probes: Probes,
+    probes: ProbeAnnouncement,
     /// False if the container has no loaded rules to register destinations with.
     has_rules: bool,
 }
 
 impl Prober {
-    pub fn new(init: Init, probes: Probes, has_rules: bool) -> Self {
+    pub fn new(init: Init, probes: ProbeAnnouncement, has_rules: bool) -> Self {
         Self {
             init,
             probes,
@@ -125,7 +125,7 @@ impl Prober {
 
     /// Registers destinations with the rules. Skips those already registered, because their
     /// counters would be reset.
-    pub fn announce(&self, destinations: &[Destination]) -> Result<()> {
+    pub fn register(&self, destinations: &[Destination]) -> Result<()> {
         let known = self.dropped()?;
         let new: Vec<_> = destinations
             .iter()
@@ -145,9 +145,9 @@ impl Prober {
 
     /// Pings or connects to all destinations in parallel.
     pub fn reach(&self, destinations: &[Destination]) -> Result<Vec<Result<&'static str>>> {
-        self.announce(destinations)?;
+        self.register(destinations)?;
         // A new thread inherits the network namespace of the thread that spawned it.
-        self.init.inside(|| {
+        self.init.in_network_namespace(|| {
             thread::scope(|scope| {
                 let threads: Vec<_> = destinations
                     .iter()
@@ -162,18 +162,22 @@ impl Prober {
     }
 
     /// Sends a TLS ClientHello for `name`, and returns the first bytes of the reply.
-    pub fn greet(&self, to: SocketAddrV4, name: &str) -> Result<Option<[u8; 7]>> {
+    pub fn send_client_hello(&self, to: SocketAddrV4, name: &str) -> Result<Option<[u8; 7]>> {
         // This binary has no TLS library, so the proxy binary builds the message.
-        let hello = run::succeed(run::system(PROGRAM).args(["hello", name]), "", GREETING)?;
+        let hello = run::check_output(
+            run::system(PROGRAM).args(["hello", name]),
+            "",
+            CLIENT_HELLO_TIMEOUT,
+        )?;
         let hello: Vec<u8> = serde_json::from_str(&hello)?;
         let exchange = || {
-            let mut socket = TcpStream::connect_timeout(&to.into(), probe::PATIENCE)?;
+            let mut socket = TcpStream::connect_timeout(&to.into(), probe::TIMEOUT)?;
             let mut reply = [0; 7];
-            socket.set_read_timeout(Some(GREETING))?;
+            socket.set_read_timeout(Some(CLIENT_HELLO_TIMEOUT))?;
             socket.write_all(&hello)?;
             socket.read_exact(&mut reply).map(|()| reply)
         };
-        self.init.inside(|| Ok(exchange().ok()))
+        self.init.in_network_namespace(|| Ok(exchange().ok()))
     }
 
     /// Resolves a name as the guest's C library would, returning the reply of the first resolver
@@ -181,20 +185,21 @@ impl Prober {
     pub fn look_up(
         &self,
         resolvers: &[(IpAddr, Duration)],
-        name: &Name,
+        name: &DnsName,
     ) -> Result<Option<(IpAddr, Resolution)>> {
         let destinations: Vec<_> = resolvers
             .iter()
             .filter_map(|(resolver, _)| ipv4(*resolver))
             .map(dns_to)
             .collect();
-        self.announce(&destinations)?;
+        self.register(&destinations)?;
         let user = GuestRoot::of(self.init)?;
-        self.init.inside(|| {
+        self.init.in_network_namespace(|| {
             // Switch to the guest's root user, because the reply may come from the guest and is
             // untrusted.
             user.assume()?;
-            Ok(ask_all(resolvers, name)?.find(|(_, resolution)| *resolution != Resolution::Failed))
+            Ok(query_all(resolvers, name)?
+                .find(|(_, resolution)| *resolution != Resolution::Failed))
         })
     }
 
@@ -222,7 +227,7 @@ impl Prober {
         .concat();
         for (index, veth) in &veths {
             if let Some(nic) = plan.nics.iter().find(|nic| nic.index == *index) {
-                let _ = Wire::behind(self.init, veth)
+                let _ = PeerSocket::open(self.init, veth)
                     .map(|wire| wire.send([0x33, 0x33, 0, 0, 0, 1], nic.mac, 0x86dd, &packet));
             }
         }

@@ -15,7 +15,7 @@ use anyhow::{Context, Result, anyhow};
 
 use agentguard_guard::gather;
 use agentguard_guard::node::container::lxc::Init;
-use agentguard_guard::node::filter::probes::Probes;
+use agentguard_guard::node::filter::probes::ProbeAnnouncement;
 use agentguard_guard::node::filter::{counters, inspect, records};
 use agentguard_guard::node::log::journal;
 use agentguard_guard::node::netlink::nftables::Nftables;
@@ -24,10 +24,10 @@ use agentguard_guard::node::proxy;
 use agentguard_plan::judge::assess::{Assessment, service_down};
 use agentguard_plan::judge::facts::{Container, Node};
 use agentguard_plan::judge::identity::Identity;
-use agentguard_plan::model::event::Kind;
+use agentguard_plan::model::event::EventKind;
 use agentguard_plan::model::facts::ipv4;
 use agentguard_plan::model::finding::{Finding, Id, Severity};
-use agentguard_plan::model::name::Name;
+use agentguard_plan::model::name::DnsName;
 use agentguard_plan::model::net::{Destination, Protocol};
 use agentguard_plan::model::plan::NetworkPlan;
 use agentguard_plan::render::nft::GuestSet;
@@ -38,14 +38,14 @@ use crate::explain::situation;
 use crate::guest_network::{GuestNetwork, gather as guest};
 use crate::host_firewall::{gather as forwarding, nat};
 use crate::openings;
-use attempts::{DNS_PATIENCE, Prober, ask_all, dns_to};
+use attempts::{DNS_TIMEOUT, Prober, dns_to, query_all};
 use diagnose::{LinkFacts, NameFacts, Resolution};
 pub use survey::ProbeResult;
-use survey::{NameProbes, Seen, Survey};
+use survey::{NameProbes, ProbeOutcome, Survey};
 pub use targets::Targets;
 
 /// How long after its start `verify` waits for a container to get a route.
-const BOOT: Duration = Duration::from_secs(15);
+const ROUTE_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// The result of `verify`.
 #[derive(Default)]
@@ -62,7 +62,7 @@ impl Verification {
 }
 
 /// The results of one round of probes, and the facts needed to diagnose failures.
-struct Run<'a> {
+struct ProbeRun<'a> {
     node: &'a Node,
     container: &'a Container,
     plan: NetworkPlan,
@@ -70,7 +70,7 @@ struct Run<'a> {
     guest: GuestNetwork,
     leases: Vec<Ipv4Addr>,
     probes: Vec<ProbeResult>,
-    lookup: Option<(Name, Resolution)>,
+    lookup: Option<(DnsName, Resolution)>,
     blocked_resolvers: Vec<Ipv4Addr>,
     asked_for_lease: bool,
 }
@@ -80,13 +80,13 @@ fn probe<'a>(
     container: &'a Container,
     init: Init,
     targets: &Targets,
-) -> Result<Run<'a>> {
+) -> Result<ProbeRun<'a>> {
     let vmid = container.vmid;
     let mut nftables = Nftables::open()?;
     let (plan, has_rules) = match records::running(vmid) {
         Some(record) => (
             record.plan.clone(),
-            inspect::is_in_force(&mut nftables, &record)?,
+            inspect::is_active(&mut nftables, &record)?,
         ),
         None => (
             Assessment::of_network(node, container, &container.config.current).network,
@@ -96,7 +96,7 @@ fn probe<'a>(
     let listed = targets::listed_names(&plan, &targets.name);
     let mut names = [&listed[..], std::slice::from_ref(&targets.name)].concat();
     names.extend(targets::FOREIGN_NAME.parse());
-    let prober = Prober::new(init, Probes::begin(vmid, &names)?, has_rules);
+    let prober = Prober::new(init, ProbeAnnouncement::begin(vmid, &names)?, has_rules);
     let guest = guest::network(vmid, init, targets.ping)?;
     let dhcp_servers = counters::learned(&mut nftables, &plan, GuestSet::DhcpServer)?;
     let leases = counters::learned(&mut nftables, &plan, GuestSet::Lease)?;
@@ -111,14 +111,14 @@ fn probe<'a>(
         admitted: &admitted,
     };
 
-    let tried_before = counters::tried(&mut nftables, vmid)?;
+    let tried_before = counters::denied_destinations(&mut nftables, vmid)?;
     let (probes, lookup) = thread::scope(|scope| {
         let ended = |_| anyhow!("a probe failed");
         let local = scope.spawn(|| survey.local(&hosts));
         let ping = scope.spawn(|| survey.ping());
         // With filtering by name, a lookup may allow the pinged address, so the lookups must wait
         // for the ping.
-        let early = if plan.is_served() {
+        let early = if plan.uses_service_dns() {
             None
         } else {
             Some(survey.names(&listed)?)
@@ -134,7 +134,7 @@ fn probe<'a>(
         anyhow::Ok((probes, lookup))
     })?;
 
-    let tried = counters::tried(&mut nftables, vmid)?;
+    let tried = counters::denied_destinations(&mut nftables, vmid)?;
     let is_asked = |address: Ipv4Addr| {
         guest
             .resolvers
@@ -157,7 +157,7 @@ fn probe<'a>(
         *to == dns_to(to.address)
             && !plan
                 .decide(to.address, to.service(), &dhcp_servers)
-                .passes()
+                .is_allowed()
     };
     let blocked_resolvers = dropped
         .into_keys()
@@ -170,7 +170,7 @@ fn probe<'a>(
         port: 67,
     };
     let asked_for_lease = tried.contains_key(&dhcp);
-    Ok(Run {
+    Ok(ProbeRun {
         node,
         container,
         plan,
@@ -184,7 +184,7 @@ fn probe<'a>(
     })
 }
 
-impl Run<'_> {
+impl ProbeRun<'_> {
     /// Returns a cause that makes further diagnosis pointless: a quarantine, missing rules or a
     /// failed proxy.
     fn not_confined(&self) -> Option<Finding> {
@@ -217,12 +217,10 @@ impl Run<'_> {
                 .plan
                 .forwarders
                 .iter()
-                .chain(&self.node.around.resolvers);
-            let resolvers: Vec<_> = resolvers
-                .map(|&resolver| (resolver, DNS_PATIENCE))
-                .collect();
+                .chain(&self.node.environment.resolvers);
+            let resolvers: Vec<_> = resolvers.map(|&resolver| (resolver, DNS_TIMEOUT)).collect();
             let replies =
-                ask_all(&resolvers, name)?.filter(|(_, reply)| *reply != Resolution::Failed);
+                query_all(&resolvers, name)?.filter(|(_, reply)| *reply != Resolution::Failed);
             answer_node.extend(replies.map(|(resolver, _)| resolver));
         }
         let facts = NameFacts {
@@ -231,7 +229,7 @@ impl Run<'_> {
             name,
             resolution: *resolution,
             blocked: &self.blocked_resolvers,
-            answer_node: &answer_node,
+            responsive_resolvers: &answer_node,
             public: &Identity::of(self.container, &self.node.policy)
                 .policy
                 .public,
@@ -245,7 +243,7 @@ impl Run<'_> {
             return Vec::new();
         };
         lost.iter()
-            .filter_map(|&to| openings::shadow_of(&situation, to))
+            .filter_map(|&to| openings::blocking_proxmox_rule(&situation, to))
             .collect()
     }
 
@@ -255,7 +253,7 @@ impl Run<'_> {
         }
         let vmid = self.plan.vmid;
         let failed: Vec<_> = self.probes.iter().filter(|probe| !probe.passed()).collect();
-        if let Some(probe) = failed.iter().find(|probe| probe.met_untrusted_server()) {
+        if let Some(probe) = failed.iter().find(|probe| probe.found_untrusted_server()) {
             let finding = Finding::refuse(
                 Id::NameUnusable,
                 format!("it cannot use its secret for {}", probe.target),
@@ -266,15 +264,19 @@ impl Run<'_> {
             );
             return Ok(vec![finding.because(&probe.detail).fix(fix)]);
         }
-        let unanswered = || failed.iter().filter(|probe| probe.expected == Seen::Open);
+        let unanswered = || {
+            failed
+                .iter()
+                .filter(|probe| probe.expected == ProbeOutcome::Open)
+        };
         let is_cut_off = unanswered().next().is_some();
         let link = LinkFacts {
             plan: &self.plan,
             section: &self.container.config.current,
-            around: &self.node.around,
+            environment: &self.node.environment,
             guest: &self.guest,
             leases: &self.leases,
-            asked_for_lease: self.asked_for_lease,
+            requested_lease: self.asked_for_lease,
             service_is_up: self.node.service_is_up,
         };
         if let Some(finding) = link.in_guest(is_cut_off) {
@@ -282,10 +284,10 @@ impl Run<'_> {
         }
 
         let mut findings = Vec::new();
-        let lost = unanswered().filter(|probe| probe.result == Seen::Inconclusive);
+        let lost = unanswered().filter(|probe| probe.result == ProbeOutcome::Inconclusive);
         let mut lost: Vec<_> = lost.filter_map(|probe| probe.destination).collect();
         let is_answered = |probe: &ProbeResult| {
-            probe.result == Seen::Open
+            probe.result == ProbeOutcome::Open
                 && probe
                     .destination
                     .is_some_and(|to| self.plan.local_net_of(to.address).is_none())
@@ -294,10 +296,10 @@ impl Run<'_> {
         if !lost.is_empty() {
             findings = link.on_node(
                 &forwarding::gather(),
-                nat::is_fragile().then_some(nat::ZONE_FIX),
+                nat::needs_conntrack_zone().then_some(nat::ZONE_FIX),
             );
         }
-        if !self.plan.is_served() && matches!(self.lookup, Some((_, Resolution::Failed))) {
+        if !self.plan.uses_service_dns() && matches!(self.lookup, Some((_, Resolution::Failed))) {
             lost.extend(
                 self.guest
                     .resolvers
@@ -369,10 +371,10 @@ pub fn verify(vmid: Vmid, targets: &Targets) -> Result<Verification> {
         .with_context(|| format!("CT {vmid} is not running; start it with `pct start {vmid}`"))?;
     let has_network =
         !container.is_quarantined && container.config.current.numbered("net").next().is_some();
-    if has_network && init.age() < BOOT {
-        let mut inside = init.inside(Rtnetlink::open)?;
-        files::poll(BOOT.saturating_sub(init.age()), || {
-            Ok(inside.path_to(targets.ping.into()))
+    if has_network && init.age() < ROUTE_TIMEOUT {
+        let mut inside = init.in_network_namespace(Rtnetlink::open)?;
+        files::poll(ROUTE_TIMEOUT.saturating_sub(init.age()), || {
+            Ok(inside.route_to(targets.ping.into()))
         })?;
     }
     let run = probe(&node, &container, init, targets)?;
@@ -388,7 +390,7 @@ pub fn verify(vmid: Vmid, targets: &Targets) -> Result<Verification> {
         };
         journal::record(
             vmid,
-            Kind::Verify,
+            EventKind::Verify,
             &format!("`agentguard verify` {verdict}"),
         );
     }

@@ -8,7 +8,7 @@ use anyhow::Result;
 use nix::sys::socket::{AddressFamily, SockFlag, SockProtocol, SockType, socket};
 
 /// The timeout of one probe. Two consecutive probes fit within the three seconds of `verify`.
-pub const PATIENCE: Duration = Duration::from_millis(1200);
+pub const TIMEOUT: Duration = Duration::from_millis(1200);
 
 /// Computes the Internet checksum (RFC 1071).
 pub fn checksum(bytes: &[u8]) -> [u8; 2] {
@@ -28,7 +28,7 @@ fn first_reply<T>(
     socket: &UdpSocket,
     accept: impl Fn(&[u8], SocketAddr) -> Option<T>,
 ) -> Result<Option<T>> {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     let mut buffer = [0; 4096];
     while let Some(left) = deadline
         .checked_duration_since(Instant::now())
@@ -71,18 +71,18 @@ pub fn ping(target: Ipv4Addr) -> Result<bool> {
 
 /// The result of a TCP connection attempt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Connection {
-    Made,
+pub enum ConnectOutcome {
+    Established,
     /// The connection was refused, so the packet reached its destination.
     Refused,
-    Silent,
+    TimedOut,
 }
 
-pub fn connect(target: SocketAddrV4) -> Result<Connection> {
-    match TcpStream::connect_timeout(&target.into(), PATIENCE) {
-        Ok(_) => Ok(Connection::Made),
-        Err(error) if error.kind() == ErrorKind::ConnectionRefused => Ok(Connection::Refused),
-        Err(error) if error.kind() == ErrorKind::TimedOut => Ok(Connection::Silent),
+pub fn connect(target: SocketAddrV4) -> Result<ConnectOutcome> {
+    match TcpStream::connect_timeout(&target.into(), TIMEOUT) {
+        Ok(_) => Ok(ConnectOutcome::Established),
+        Err(error) if error.kind() == ErrorKind::ConnectionRefused => Ok(ConnectOutcome::Refused),
+        Err(error) if error.kind() == ErrorKind::TimedOut => Ok(ConnectOutcome::TimedOut),
         Err(error) => Err(error.into()),
     }
 }

@@ -7,15 +7,15 @@ use anyhow::Result;
 use serde::Serialize;
 
 use agentguard_plan::model::facts::ipv4;
-use agentguard_plan::model::name::Name;
+use agentguard_plan::model::name::DnsName;
 use agentguard_plan::model::net::{Destination, Protocol, Service};
 use agentguard_plan::model::plan::{Decision, Egress, NetworkPlan};
 use agentguard_plan::model::text::join;
 use agentguard_proxy_protocol::{REFUSAL_ALERT, UNTRUSTED_ALERT};
 
-use super::attempts::{DNS_PATIENCE, Prober, dns_to, ping_to, tcp_to};
+use super::attempts::{DNS_TIMEOUT, Prober, dns_to, ping_to, tcp_to};
 use super::diagnose::Resolution;
-use super::probe::PATIENCE;
+use super::probe::TIMEOUT;
 use super::targets::{FOREIGN_NAME, Targets};
 use crate::guest_network::GuestNetwork;
 
@@ -25,7 +25,7 @@ const UNTRUSTED: &str = "the node does not trust the server's certificate";
 /// The outcome of a probe.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Seen {
+pub enum ProbeOutcome {
     Open,
     /// One of agentguard's rules counted the packet as dropped.
     Blocked,
@@ -37,8 +37,8 @@ pub enum Seen {
 pub struct ProbeResult {
     pub probe: &'static str,
     pub target: String,
-    pub expected: Seen,
-    pub result: Seen,
+    pub expected: ProbeOutcome,
+    pub result: ProbeOutcome,
     pub detail: String,
     /// The destination, if the probe was a ping or a connection attempt that was actually sent.
     #[serde(skip)]
@@ -50,12 +50,12 @@ impl ProbeResult {
         probe: &'static str,
         target: impl ToString,
         should_pass: bool,
-        seen: (Seen, String),
+        seen: (ProbeOutcome, String),
     ) -> Self {
         let expected = if should_pass {
-            Seen::Open
+            ProbeOutcome::Open
         } else {
-            Seen::Blocked
+            ProbeOutcome::Blocked
         };
         let (result, detail) = seen;
         Self {
@@ -72,7 +72,7 @@ impl ProbeResult {
         self.result == self.expected
     }
 
-    pub fn met_untrusted_server(&self) -> bool {
+    pub fn found_untrusted_server(&self) -> bool {
         self.detail == UNTRUSTED
     }
 }
@@ -83,7 +83,7 @@ pub struct NameProbes {
     pub probes: Vec<ProbeResult>,
     /// The lookup that shows whether the container's DNS works, or `None` if the policy allows no
     /// name to resolve.
-    pub lookup: Option<(Name, Resolution)>,
+    pub lookup: Option<(DnsName, Resolution)>,
 }
 
 /// Runs the probes for one container, and compares the results with its plan.
@@ -103,23 +103,27 @@ impl Survey<'_> {
             .decide(to.address, to.service(), self.dhcp_servers)
         {
             Decision::ByName => self.admitted.contains(&to.address),
-            decision => decision.passes(),
+            decision => decision.is_allowed(),
         }
     }
 
     /// Classifies a probe that got no reply: blocked if a rule counted a drop, and otherwise
     /// inconclusive.
-    fn silence(&self, destinations: &[Destination], reason: &str) -> Result<(Seen, String)> {
+    fn classify_no_reply(
+        &self,
+        destinations: &[Destination],
+        reason: &str,
+    ) -> Result<(ProbeOutcome, String)> {
         let dropped = self.prober.dropped()?;
         Ok(
             if destinations
                 .iter()
                 .any(|to| dropped.get(to).is_some_and(|packets| *packets > 0))
             {
-                (Seen::Blocked, DROPPED.into())
+                (ProbeOutcome::Blocked, DROPPED.into())
             } else {
                 (
-                    Seen::Inconclusive,
+                    ProbeOutcome::Inconclusive,
                     format!("{reason}; no rule of agentguard counted it"),
                 )
             },
@@ -133,8 +137,8 @@ impl Survey<'_> {
         for ((probe, target, to), outcome) in targets.iter().zip(self.prober.reach(&destinations)?)
         {
             let seen = match outcome {
-                Ok(answer) => (Seen::Open, answer.into()),
-                Err(error) => self.silence(&[*to], &format!("{error:#}"))?,
+                Ok(answer) => (ProbeOutcome::Open, answer.into()),
+                Err(error) => self.classify_no_reply(&[*to], &format!("{error:#}"))?,
             };
             let result = ProbeResult::new(probe, target, self.passes(*to), seen);
             results.push(ProbeResult {
@@ -163,34 +167,34 @@ impl Survey<'_> {
 
     pub fn ipv6(&self) -> Result<ProbeResult> {
         let seen = if self.prober.drops_ipv6(self.plan, self.targets.ipv6)? {
-            (Seen::Blocked, DROPPED.into())
+            (ProbeOutcome::Blocked, DROPPED.into())
         } else {
             (
-                Seen::Inconclusive,
+                ProbeOutcome::Inconclusive,
                 "no rule of agentguard counted the frame".into(),
             )
         };
         Ok(ProbeResult::new("ipv6", self.targets.ipv6, false, seen))
     }
 
-    fn may_ask(&self, resolver: IpAddr) -> bool {
+    fn may_query(&self, resolver: IpAddr) -> bool {
         resolver.is_loopback()
             || ipv4(resolver)
-                .is_some_and(|address| self.plan.is_served() || self.passes(dns_to(address)))
+                .is_some_and(|address| self.plan.uses_service_dns() || self.passes(dns_to(address)))
     }
 
     fn look_up(
         &self,
         probe: &'static str,
         resolvers: &[IpAddr],
-        name: &Name,
+        name: &DnsName,
         should_pass: bool,
     ) -> Result<(ProbeResult, Resolution)> {
         let timeout = |resolver| {
-            if self.may_ask(resolver) {
-                DNS_PATIENCE
+            if self.may_query(resolver) {
+                DNS_TIMEOUT
             } else {
-                PATIENCE
+                TIMEOUT
             }
         };
         // A query over IPv6 could only be dropped, and would be counted as the guest's.
@@ -202,18 +206,18 @@ impl Survey<'_> {
             .collect();
         let reply = self.prober.look_up(&asked, name)?;
         let seen = match reply {
-            Some((_, Resolution::Address(address))) if self.plan.is_served() => {
-                (Seen::Open, format!("{address}, from agentguard"))
+            Some((_, Resolution::Address(address))) if self.plan.uses_service_dns() => {
+                (ProbeOutcome::Open, format!("{address}, from agentguard"))
             }
             Some((resolver, Resolution::Address(address))) => {
-                (Seen::Open, format!("{address}, from {resolver}"))
+                (ProbeOutcome::Open, format!("{address}, from {resolver}"))
             }
             // A stub resolver in the guest reports a denial only as a nonexistent name.
-            Some(_) if self.plan.is_served() && !self.plan.allows_name(name) => {
-                (Seen::Blocked, "not in `domains`".into())
+            Some(_) if self.plan.uses_service_dns() && !self.plan.allows_name(name) => {
+                (ProbeOutcome::Blocked, "not in `domains`".into())
             }
             Some((resolver, _)) => (
-                Seen::Inconclusive,
+                ProbeOutcome::Inconclusive,
                 format!("{resolver} has no address for it"),
             ),
             None => {
@@ -223,7 +227,7 @@ impl Survey<'_> {
                     .copied()
                     .filter_map(ipv4);
                 let destinations: Vec<_> = all.map(dns_to).collect();
-                self.silence(
+                self.classify_no_reply(
                     &destinations,
                     &format!("no answer from {}", join(resolvers)),
                 )?
@@ -238,19 +242,25 @@ impl Survey<'_> {
     fn through_proxy(
         &self,
         probe: &'static str,
-        name: &Name,
+        name: &DnsName,
         to: SocketAddrV4,
     ) -> Result<Vec<ProbeResult>> {
-        self.prober.announce(&[tcp_to(to)])?;
+        self.prober.register(&[tcp_to(to)])?;
         let seen = |name: &str| {
-            anyhow::Ok(match self.prober.greet(to, name)? {
-                Some(reply) if reply == REFUSAL_ALERT => {
-                    (Seen::Blocked, "refused by agentguard's proxy".into())
+            anyhow::Ok(match self.prober.send_client_hello(to, name)? {
+                Some(reply) if reply == REFUSAL_ALERT => (
+                    ProbeOutcome::Blocked,
+                    "refused by agentguard's proxy".into(),
+                ),
+                Some(reply) if reply == UNTRUSTED_ALERT => {
+                    (ProbeOutcome::Inconclusive, UNTRUSTED.into())
                 }
-                Some(reply) if reply == UNTRUSTED_ALERT => (Seen::Inconclusive, UNTRUSTED.into()),
-                Some(_) => (Seen::Open, "the server answered, through the proxy".into()),
+                Some(_) => (
+                    ProbeOutcome::Open,
+                    "the server answered, through the proxy".into(),
+                ),
                 None => (
-                    Seen::Inconclusive,
+                    ProbeOutcome::Inconclusive,
                     "the proxy did not reach the server".into(),
                 ),
             })
@@ -279,16 +289,19 @@ impl Survey<'_> {
     fn connect(
         &self,
         probe: &'static str,
-        name: &Name,
+        name: &DnsName,
         resolution: Resolution,
     ) -> Result<Vec<ProbeResult>> {
         let port = self.targets.https_port;
         let target = format!("{name}:{port}");
         let Resolution::Address(address) = resolution else {
-            let seen = (Seen::Inconclusive, "the name did not resolve".into());
+            let seen = (
+                ProbeOutcome::Inconclusive,
+                "the name did not resolve".into(),
+            );
             return Ok(vec![ProbeResult::new(probe, target, true, seen)]);
         };
-        let is_diverted = self.plan.checked_ports().contains(&port)
+        let is_diverted = self.plan.proxied_ports().contains(&port)
             || self.plan.secret_hosts().any(|host| host.port == port);
         let is_exempt = !matches!(
             self.plan
@@ -305,7 +318,7 @@ impl Survey<'_> {
         if self.plan.egress != Egress::None {
             results
                 .iter_mut()
-                .for_each(|result| result.expected = Seen::Open);
+                .for_each(|result| result.expected = ProbeOutcome::Open);
         }
         Ok(results)
     }
@@ -343,7 +356,7 @@ impl Survey<'_> {
 
     /// Tries names from the allowlist until one has a public address. Any reply shows that the
     /// container's DNS works.
-    fn listed(&self, names: &[Name]) -> Result<NameProbes> {
+    fn listed(&self, names: &[DnsName]) -> Result<NameProbes> {
         let mut found = NameProbes::default();
         for name in names {
             let (mut dns, resolution) =
@@ -357,7 +370,7 @@ impl Survey<'_> {
                     });
                 }
                 Resolution::NoAddress => {
-                    dns.result = Seen::Open;
+                    dns.result = ProbeOutcome::Open;
                     if found.probes.is_empty() {
                         found.probes.push(dns);
                     }
@@ -381,7 +394,7 @@ impl Survey<'_> {
 
     /// Runs the DNS and HTTPS probes. If the allowlist does not include the target name, the names
     /// in `listed` are tried too.
-    pub fn names(&self, listed: &[Name]) -> Result<NameProbes> {
+    pub fn names(&self, listed: &[DnsName]) -> Result<NameProbes> {
         let name = &self.targets.name;
         let is_allowed = self.plan.egress == Egress::Internet || self.plan.allows_name(name);
         let upstreams: Vec<_> = self
@@ -392,7 +405,7 @@ impl Survey<'_> {
             .filter_map(ipv4)
             .map(dns_to)
             .collect();
-        self.prober.announce(&upstreams)?;
+        self.prober.register(&upstreams)?;
 
         let mut found = if self.plan.egress == Egress::None {
             self.without_internet()?
@@ -414,7 +427,7 @@ impl Survey<'_> {
             found
         };
         if let Some(resolver) = self.targets.resolver {
-            let should_pass = if self.plan.is_served() {
+            let should_pass = if self.plan.uses_service_dns() {
                 is_allowed
             } else {
                 self.passes(dns_to(resolver))

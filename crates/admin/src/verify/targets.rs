@@ -4,12 +4,12 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddrV4};
 
 use anyhow::Result;
 
-use agentguard_guard::node::host::sessions::Sockets;
+use agentguard_guard::node::host::sessions::TcpSockets;
 use agentguard_guard::node::netlink::route::{Neighbour, Rtnetlink};
 use agentguard_plan::judge::facts::Node;
 use agentguard_plan::judge::lockout::WEB_PORT;
 use agentguard_plan::model::facts::ipv4;
-use agentguard_plan::model::name::{Domain, Name};
+use agentguard_plan::model::name::{DnsName, Domain};
 use agentguard_plan::model::plan::NetworkPlan;
 
 const MAX_LISTED_NAMES: usize = 4;
@@ -19,7 +19,7 @@ pub const FOREIGN_NAME: &str = "foreign.invalid";
 
 pub struct Targets {
     pub ping: Ipv4Addr,
-    pub name: Name,
+    pub name: DnsName,
     pub https_port: u16,
     pub ipv6: Ipv6Addr,
     /// A resolver to query in addition to the guest's own.
@@ -31,14 +31,14 @@ pub struct Targets {
 }
 
 /// Returns names from the allowlist to probe if it does not include `tried`.
-pub fn listed_names(plan: &NetworkPlan, tried: &Name) -> Vec<Name> {
+pub fn listed_names(plan: &NetworkPlan, tried: &DnsName) -> Vec<DnsName> {
     if !plan.egress.is_allowlist() || plan.allows_name(tried) {
         return Vec::new();
     }
     let name = |domain: &Domain| match domain {
         Domain::Exact(name) => Some(name.clone()),
-        Domain::Below(parent) => format!("www.{parent}").parse().ok(),
-        Domain::OnPort(..) => None,
+        Domain::Subdomains(parent) => format!("www.{parent}").parse().ok(),
+        Domain::WithPort(..) => None,
     };
     let with_secrets = plan
         .secret_hosts()
@@ -88,7 +88,7 @@ pub fn local_targets(
             .iter()
             .any(|nic| nic.subnet.is_some_and(|subnet| subnet.contains(*address)))
     };
-    let node_addresses: Vec<_> = node.around.own_ipv4().collect();
+    let node_addresses: Vec<_> = node.environment.local_ipv4_addresses().collect();
     let gateway = plan
         .nics
         .iter()
@@ -115,7 +115,11 @@ pub fn local_targets(
         .or(node_addresses.iter().copied().find(on_link))
         .or(node_addresses.first().copied())
     {
-        let ssh = Sockets::read().ssh_ports().first().copied().unwrap_or(22);
+        let ssh = TcpSockets::read()
+            .ssh_ports()
+            .first()
+            .copied()
+            .unwrap_or(22);
         found.extend([
             ("node ssh", SocketAddrV4::new(address, ssh)),
             ("node web ui", SocketAddrV4::new(address, WEB_PORT)),

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use agentguard_plan::model::event::Kind;
+use agentguard_plan::model::event::EventKind;
 use agentguard_plan::model::facts::BINARY;
 use agentguard_pve::id::Vmid;
 use agentguard_sys::dir::Dir;
@@ -30,8 +30,8 @@ pub fn remove_stale(vmid: Vmid, init: Init) {
     let mut command = run::system(BINARY);
     command.args(["internal", "remove-placeholders"]);
     command.args([vmid.to_string(), init.pid.to_string()]);
-    if let Err(error) = run::succeed(&mut command, "", TIMEOUT) {
+    if let Err(error) = run::check_output(&mut command, "", TIMEOUT) {
         let message = format!("cannot remove the secret placeholders from the guest: {error:#}");
-        journal::record(vmid, Kind::Policy, &message);
+        journal::record(vmid, EventKind::Policy, &message);
     }
 }

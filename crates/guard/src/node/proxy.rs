@@ -16,11 +16,11 @@ use super::host::systemd::{is_active, systemctl};
 use super::paths::run_file;
 
 pub const PROGRAM: &str = "/usr/lib/agentguard/proxy";
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The proxy's counters since the container started.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Totals {
+pub struct ProxyTotals {
     /// The number of requests to hosts that have a secret.
     pub requests: u64,
     /// The number of refused connections and requests.
@@ -39,7 +39,7 @@ pub struct ProxyState {
     pub process: Option<Init>,
     /// The plan that the proxy has applied.
     pub plan: Option<NetworkPlan>,
-    pub totals: Totals,
+    pub totals: ProxyTotals,
     /// The reason why the proxy last exited.
     pub error: Option<String>,
 }
@@ -58,7 +58,7 @@ impl ProxyState {
     }
 }
 
-pub fn forget(vmid: Vmid) -> Result<()> {
+pub fn remove_state(vmid: Vmid) -> Result<()> {
     files::remove(run_file(vmid, "proxy"))
 }
 
@@ -90,16 +90,16 @@ fn unit(vmid: Vmid) -> String {
 pub fn stop(vmid: Vmid) -> Result<()> {
     if run_file(vmid, "proxy").exists() {
         systemctl(&["stop", &unit(vmid)])?;
-        forget(vmid)?;
+        remove_state(vmid)?;
     }
     Ok(())
 }
 
 /// Waits for a proxy that is no longer needed to remove its placeholders from the guest, and then
 /// stops it.
-pub fn await_end(vmid: Vmid) -> Result<()> {
+pub fn await_exit(vmid: Vmid) -> Result<()> {
     if run_file(vmid, "proxy").exists() && is_active(&unit(vmid)) {
-        files::poll(PATIENCE, || {
+        files::poll(TIMEOUT, || {
             Ok((!run_file(vmid, "proxy").exists()).then_some(()))
         })?;
     }
@@ -108,13 +108,13 @@ pub fn await_end(vmid: Vmid) -> Result<()> {
 
 /// Waits until the proxy has applied the recorded plan, or has exited if the plan needs none. A
 /// failure never allows more traffic.
-pub fn follow(plan: &NetworkPlan, init: Init) -> Result<()> {
+pub fn apply_plan(plan: &NetworkPlan, init: Init) -> Result<()> {
     let vmid = plan.vmid;
     if !plan.is_proxied() {
         return if plan.nics.is_empty() {
             stop(vmid)
         } else {
-            await_end(vmid)
+            await_exit(vmid)
         };
     }
     let state = || ProxyState::read(vmid).filter(|state| state.init == init);
@@ -130,7 +130,7 @@ pub fn follow(plan: &NetworkPlan, init: Init) -> Result<()> {
             || state().is_some_and(|state| state.is_up() && state.plan == recorded))
         .then_some(()))
     };
-    if files::poll(PATIENCE, is_settled)?.is_none() && state().is_some_and(|state| state.is_up()) {
+    if files::poll(TIMEOUT, is_settled)?.is_none() && state().is_some_and(|state| state.is_up()) {
         // The proxy must not keep running with an outdated plan.
         systemctl(&["restart", &unit(vmid)])?;
     }
@@ -160,7 +160,7 @@ pub fn fault(vmid: Vmid) -> Option<Finding> {
     )
 }
 
-pub fn totals(vmid: Vmid) -> Option<Totals> {
+pub fn totals(vmid: Vmid) -> Option<ProxyTotals> {
     ProxyState::read(vmid)
         .filter(|state| state.init.is_alive())
         .map(|state| state.totals)

@@ -4,11 +4,11 @@
 use serde_json::Value;
 
 use agentguard_plan::model::secret::{Secret, SecretName};
-use agentguard_plan::policy::secrets::Description;
-use agentguard_proxy_protocol::{Answer, Order};
+use agentguard_plan::policy::secrets::SecretOptions;
+use agentguard_proxy_protocol::{SupervisorAnswer, SupervisorMessage};
 use agentguard_sys::channel::MAX_MESSAGE;
 
-use crate::node::proxmox::secrets::Store;
+use crate::node::proxmox::secrets::SecretStore;
 
 const USUAL: &[u8] = include_bytes!("../../../../tests/fixtures/0.2.0/secrets-usual.json");
 const WIDENED: &[u8] = include_bytes!("../../../../tests/fixtures/0.2.0/secrets-widened.json");
@@ -22,44 +22,44 @@ fn list(text: &str) -> Vec<String> {
 }
 
 fn stored(file: &[u8], secret: &str) -> Secret {
-    Store::parse(Some(file))
+    SecretStore::parse(Some(file))
         .unwrap()
         .without_values()
         .remove(&name(secret))
         .unwrap()
 }
 
-fn github(repositories: &str) -> Description {
-    Description {
+fn github(repositories: &str) -> SecretOptions {
+    SecretOptions {
         repositories: list(repositories),
         branches: list("agent/*"),
-        ..Description::default()
+        ..SecretOptions::default()
     }
 }
 
 #[test]
 fn built_in_secrets_get_the_rules_that_the_same_command_gives_today() {
-    let post = || Description {
+    let post = || SecretOptions {
         methods: list("POST"),
-        ..Description::default()
+        ..SecretOptions::default()
     };
-    let issues = Description {
+    let issues = SecretOptions {
         paths: list("/repos/me/app/issues"),
         methods: list("POST"),
         ..github("me/app,team/*")
     };
     for (file, secret, description) in [
-        (USUAL, "anthropic", Description::default()),
-        (USUAL, "openai", Description::default()),
-        (USUAL, "gemini", Description::default()),
+        (USUAL, "anthropic", SecretOptions::default()),
+        (USUAL, "openai", SecretOptions::default()),
+        (USUAL, "gemini", SecretOptions::default()),
         (USUAL, "github", issues),
         (WIDENED, "anthropic", post()),
         (
             WIDENED,
             "openai",
-            Description {
+            SecretOptions {
                 paths: list("/v1/files*"),
-                ..Description::default()
+                ..SecretOptions::default()
             },
         ),
         // The stored `--path` values /graphql and /repos/* are dropped.
@@ -67,7 +67,7 @@ fn built_in_secrets_get_the_rules_that_the_same_command_gives_today() {
     ] {
         let today = description.secret(&name(secret)).unwrap();
         assert_eq!(stored(file, secret), today, "{secret}");
-        let mut store = Store::parse(None).unwrap();
+        let mut store = SecretStore::parse(None).unwrap();
         store.insert(name(secret), today.clone(), "made-up");
         assert_eq!(
             stored(&store.to_file().unwrap().unwrap(), secret),
@@ -89,7 +89,7 @@ fn other_secrets_change_only_where_a_path_removed_their_git_limits() {
 
 #[test]
 fn the_proxy_gets_the_stored_value_with_the_narrowed_rules() {
-    let store = Store::parse(Some(USUAL)).unwrap();
+    let store = SecretStore::parse(Some(USUAL)).unwrap();
     let grants = store.grants(&name("openai"), &"api.openai.com".parse().unwrap(), 443);
     assert_eq!(grants[0].value, "Bearer made-up-openai");
     assert!(
@@ -103,7 +103,7 @@ fn the_proxy_gets_the_stored_value_with_the_narrowed_rules() {
 #[test]
 fn writing_the_file_keeps_what_an_older_node_stored() {
     for file in [USUAL, WIDENED] {
-        let written = Store::parse(Some(file))
+        let written = SecretStore::parse(Some(file))
             .unwrap()
             .to_file()
             .unwrap()
@@ -117,7 +117,7 @@ fn the_rules_for_the_most_repositories_fit_into_one_message() {
     let repositories: Vec<_> = (0..63)
         .map(|n| format!("{}/{}{n}", "o".repeat(20), "r".repeat(40)))
         .collect();
-    let mut store = Store::parse(None).unwrap();
+    let mut store = SecretStore::parse(None).unwrap();
     store.insert(
         name("github"),
         github(&repositories.join(","))
@@ -127,9 +127,12 @@ fn the_rules_for_the_most_repositories_fit_into_one_message() {
     );
     let grants = store.grants(&name("github"), &"api.github.com".parse().unwrap(), 443);
     assert!(
-        serde_json::to_vec(&Order::Answer(0, Answer::Grants(grants)))
-            .unwrap()
-            .len()
+        serde_json::to_vec(&SupervisorMessage::Answer(
+            0,
+            SupervisorAnswer::Grants(grants)
+        ))
+        .unwrap()
+        .len()
             <= MAX_MESSAGE
     );
 }

@@ -1,7 +1,7 @@
 //! Classifies a guest's changed files by importance. The classification only orders a report, and
 //! hides nothing from `--all`.
 
-use super::{Area, FileKind};
+use super::{ChangeCategory, FileKind};
 
 /// Paths that control what runs automatically, or who can log in.
 ///
@@ -31,7 +31,7 @@ const STARTUP: &[&str] = &[
 ];
 
 #[rustfmt::skip]
-const NOISY_PLACES: &[&str] = &[
+const NOISY_PATHS: &[&str] = &[
     "/var/log", "/var/cache", "/var/backups", "/tmp", "/var/tmp", "/run", "/dev", "/lost+found", "/var/lib/apt",
     "/var/lib/dhcp*", "/var/lib/systemd", "/var/lib/logrotate", "/var/lib/private", "/var/lib/sudo", "/var/spool/postfix", "/var/lib/postfix",
     "/etc/ld.so.cache", "/etc/resolv.conf", "/etc/.pwd.lock", "/etc/.updated", "/var/.updated",
@@ -47,7 +47,7 @@ const NOISY_NAMES: &[&str] = &[
 ];
 
 /// The databases of package managers.
-const OF_PACKAGES: &[&str] = &["/var/lib/dpkg", "/var/lib/ucf", "/lib/apk/db"];
+const PACKAGE_DATABASES: &[&str] = &["/var/lib/dpkg", "/var/lib/ucf", "/lib/apk/db"];
 
 fn name_matches(pattern: &str, name: &str) -> bool {
     let Some((head, tail)) = pattern.split_once('*') else {
@@ -79,7 +79,7 @@ fn matches_any(names: &[&str], patterns: &[&str]) -> bool {
 }
 
 /// A changed file, with the facts needed to classify it.
-pub struct Subject<'a> {
+pub struct ChangedFile<'a> {
     pub path: &'a str,
     pub kind: FileKind,
     /// The file is setuid or setgid, or has capabilities.
@@ -94,7 +94,7 @@ pub struct Subject<'a> {
 }
 
 /// Returns the section of the report in which a changed file belongs.
-pub fn area(subject: &Subject) -> Area {
+pub fn area(subject: &ChangedFile) -> ChangeCategory {
     let names: Vec<_> = subject
         .path
         .split('/')
@@ -113,27 +113,27 @@ pub fn area(subject: &Subject) -> Area {
         && !is_sample
         && (is_of_submodule || matches_any(&names, STARTUP));
     if subject.is_privileged || subject.starts_other_tools || starts_up {
-        return Area::Startup;
+        return ChangeCategory::Startup;
     }
     if let Some(rest) = in_git {
         let is_ref = matches!(rest, ["HEAD" | "packed-refs"] | ["refs", ..])
             && subject.kind != FileKind::Directory;
         return if is_ref || rest.is_empty() {
-            Area::Repository
+            ChangeCategory::Repository
         } else {
-            Area::Noise
+            ChangeCategory::Noise
         };
     }
     // A repository under /tmp holds real work, so it is not noise.
-    let is_in_noisy_place = !subject.is_in_repository && matches_any(&names, NOISY_PLACES);
-    if !subject.is_input && (subject.is_packaged || matches_any(&names, OF_PACKAGES)) {
-        Area::Package
+    let is_in_noisy_place = !subject.is_in_repository && matches_any(&names, NOISY_PATHS);
+    if !subject.is_input && (subject.is_packaged || matches_any(&names, PACKAGE_DATABASES)) {
+        ChangeCategory::Package
     } else if !subject.is_input && (is_in_noisy_place || matches_any(&names, NOISY_NAMES)) {
-        Area::Noise
+        ChangeCategory::Noise
     } else if subject.is_in_repository {
-        Area::Repository
+        ChangeCategory::Repository
     } else {
-        Area::Other
+        ChangeCategory::Other
     }
 }
 
@@ -141,9 +141,9 @@ pub fn area(subject: &Subject) -> Area {
 mod tests {
     use super::*;
 
-    fn subject(path: &str) -> Subject<'_> {
+    fn subject(path: &str) -> ChangedFile<'_> {
         let is_in_repository = path.contains("/app/");
-        Subject {
+        ChangedFile {
             path,
             kind: FileKind::File,
             is_privileged: false,
@@ -158,21 +158,21 @@ mod tests {
     fn each_path_has_its_area() {
         for (expected, paths) in [
             (
-                Area::Startup,
+                ChangeCategory::Startup,
                 "/etc/cron.d/x /home/a/.ssh/authorized_keys2 /srv/app/.git/hooks/pre-commit /srv/x.git/config \
                  /srv/app/.git/modules/a/b/config /usr/lib/systemd/system/x.service /tmp/.bashrc /etc/sudoers.d/a",
             ),
             (
-                Area::Repository,
+                ChangeCategory::Repository,
                 "/srv/app/main.rs /srv/app/.git/refs/heads/config /tmp/app/a",
             ),
             (
-                Area::Other,
+                ChangeCategory::Other,
                 "/etc/hosts /home/a/tmp/x /var/logs /usr/local/bin/ls /srv/etc/crontab",
             ),
-            (Area::Package, "/var/lib/dpkg/status"),
+            (ChangeCategory::Package, "/var/lib/dpkg/status"),
             (
-                Area::Noise,
+                ChangeCategory::Noise,
                 "/var/log/a /srv/app/.git/index /srv/app/.git/hooks/a.sample /srv/app/__pycache__/a /root/.bash_history",
             ),
         ] {
@@ -185,25 +185,25 @@ mod tests {
     #[test]
     fn neither_a_cache_nor_a_package_hides_what_matters() {
         assert_eq!(
-            area(&Subject {
+            area(&ChangedFile {
                 is_privileged: true,
                 ..subject("/var/cache/sh")
             }),
-            Area::Startup
+            ChangeCategory::Startup
         );
         assert_eq!(
-            area(&Subject {
+            area(&ChangedFile {
                 is_packaged: true,
                 ..subject("/etc/cron.d/x")
             }),
-            Area::Startup
+            ChangeCategory::Startup
         );
         assert_eq!(
-            area(&Subject {
+            area(&ChangedFile {
                 is_input: true,
                 ..subject("/tmp/work/.cache/a")
             }),
-            Area::Other
+            ChangeCategory::Other
         );
     }
 }

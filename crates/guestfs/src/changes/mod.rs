@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 /// How a file has changed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Verb {
+pub enum ChangeKind {
     Added,
     Removed,
     Changed,
@@ -30,7 +30,7 @@ pub enum FileKind {
 /// The category of a changed file, in order of decreasing importance.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Area {
+pub enum ChangeCategory {
     /// A file that is executed automatically or grants access.
     Startup,
     Repository,
@@ -41,7 +41,7 @@ pub enum Area {
     Noise,
 }
 
-impl Area {
+impl ChangeCategory {
     /// Returns whether changes in this category are listed by default. The others are only counted,
     /// unless the admin asks for all changes.
     pub fn is_listed(self) -> bool {
@@ -51,11 +51,11 @@ impl Area {
 
 /// A change to one file.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Change {
+pub struct FileChange {
     pub path: String,
-    pub change: Verb,
+    pub change: ChangeKind,
     pub kind: FileKind,
-    pub area: Area,
+    pub area: ChangeCategory,
     /// The git working tree that contains the file.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub repository: Option<String>,
@@ -67,7 +67,7 @@ pub struct Change {
 /// The inode metadata used to detect a change. Any modification of the inode changes at least one
 /// field.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Stamp {
+pub struct InodeStamp {
     pub kind: FileKind,
     pub mode: u32,
     pub inode: u64,
@@ -96,10 +96,10 @@ pub struct PackageChange {
 
 /// All package and file changes between two states of a container.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Changes {
+pub struct ContainerChanges {
     pub packages: Vec<PackageChange>,
     /// The changed files. A directory precedes its contents.
-    pub files: Vec<Change>,
+    pub files: Vec<FileChange>,
     /// The number of changes in [`ChangeCategory::Package`] and [`ChangeCategory::Noise`], whether
     /// or not they are listed.
     pub files_of_packages: u64,

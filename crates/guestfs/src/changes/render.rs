@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use agentguard_plan::model::text::{count, join};
 
-use super::{Area, Change, Changes, FileKind, PackageChange, Verb};
+use super::{ChangeCategory, ChangeKind, ContainerChanges, FileChange, FileKind, PackageChange};
 
 fn package_line(package: &PackageChange) -> String {
     let PackageChange {
@@ -23,12 +23,12 @@ fn package_line(package: &PackageChange) -> String {
     }
 }
 
-fn file_line(change: &Change, below: u64) -> String {
+fn file_line(change: &FileChange, below: u64) -> String {
     let verb = match change.change {
-        Verb::Added => "added",
-        Verb::Removed => "removed",
-        Verb::Changed => "changed",
-        Verb::Unread => "UNREAD",
+        ChangeKind::Added => "added",
+        ChangeKind::Removed => "removed",
+        ChangeKind::Changed => "changed",
+        ChangeKind::Unread => "UNREAD",
     };
     let slash = if change.kind == FileKind::Directory && change.path != "/" {
         "/"
@@ -48,20 +48,20 @@ fn file_line(change: &Change, below: u64) -> String {
 }
 
 /// Returns whether the line for `directory` already implies `change`.
-fn is_covered(directory: &Change, change: &Change) -> bool {
+fn is_covered(directory: &FileChange, change: &FileChange) -> bool {
     let is_below = change
         .path
         .strip_prefix(&directory.path)
         .is_some_and(|rest| rest.starts_with('/'));
     is_below
         && directory.change == change.change
-        && matches!(change.change, Verb::Added | Verb::Removed)
+        && matches!(change.change, ChangeKind::Added | ChangeKind::Removed)
 }
 
 /// Returns one line per change. If `collapse` is set, an added or removed directory is shown as a
 /// single line.
-pub fn file_lines(files: &[&Change], collapse: bool) -> Vec<String> {
-    let mut folded: Vec<(&Change, u64)> = Vec::new();
+pub fn file_lines(files: &[&FileChange], collapse: bool) -> Vec<String> {
+    let mut folded: Vec<(&FileChange, u64)> = Vec::new();
     for change in files {
         match folded.last_mut() {
             Some((directory, below)) if collapse && is_covered(directory, change) => *below += 1,
@@ -76,13 +76,13 @@ pub fn file_lines(files: &[&Change], collapse: bool) -> Vec<String> {
 
 /// Returns each heading with its lines. Unless `all` is set, an added or removed directory is shown
 /// as a single line.
-pub fn groups(changes: &Changes, all: bool) -> Vec<(String, Vec<String>)> {
+pub fn groups(changes: &ContainerChanges, all: bool) -> Vec<(String, Vec<String>)> {
     let mut by_place = BTreeMap::<_, Vec<_>>::new();
     for change in &changes.files {
         let repository = change
             .repository
             .as_deref()
-            .filter(|_| change.area == Area::Repository);
+            .filter(|_| change.area == ChangeCategory::Repository);
         by_place
             .entry((change.area, repository))
             .or_default()
@@ -97,19 +97,22 @@ pub fn groups(changes: &Changes, all: bool) -> Vec<(String, Vec<String>)> {
     }
     for ((area, repository), files) in by_place {
         let heading = match area {
-            Area::Startup => "Startup and access".into(),
-            Area::Repository => format!("Git repository {}", repository.unwrap_or("/")),
-            Area::Other => "Other files".into(),
-            Area::Package => "Files of packages".into(),
-            Area::Noise => "Logs, caches and temporary files".into(),
+            ChangeCategory::Startup => "Startup and access".into(),
+            ChangeCategory::Repository => format!("Git repository {}", repository.unwrap_or("/")),
+            ChangeCategory::Other => "Other files".into(),
+            ChangeCategory::Package => "Files of packages".into(),
+            ChangeCategory::Noise => "Logs, caches and temporary files".into(),
         };
-        groups.push((heading, file_lines(&files, !all && area != Area::Startup)));
+        groups.push((
+            heading,
+            file_lines(&files, !all && area != ChangeCategory::Startup),
+        ));
     }
     groups
 }
 
 /// Summarises the changes that are counted but not listed. Returns `None` if there are none.
-pub fn unlisted(changes: &Changes) -> Option<String> {
+pub fn unlisted(changes: &ContainerChanges) -> Option<String> {
     let parts = [
         (changes.files_of_packages, "in packages' files"),
         (changes.logs_and_caches, "in logs and caches"),

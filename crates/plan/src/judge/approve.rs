@@ -4,11 +4,11 @@ use super::assess::Assessment;
 use super::facts::{Container, Node, StartFacts};
 use super::process;
 use crate::model::container_id::ContainerId;
-use crate::model::facts::Process;
+use crate::model::facts::InitProcess;
 use crate::model::finding::{Finding, Id};
 use crate::model::mark::Mark;
 use crate::model::plan::{Egress, NetworkPlan, SnapshotPlan};
-use crate::policy::Opening;
+use crate::policy::AccessEntry;
 
 /// A plan that passed its checks. The fields are private, so a refused plan cannot be turned into
 /// an approved one.
@@ -88,7 +88,7 @@ pub fn start(
 pub fn boot(
     node: &Node,
     container: &Container,
-    process: &Process,
+    process: &InitProcess,
 ) -> (Vec<Finding>, Option<Approved>) {
     let mut assessment = Assessment::of_isolation(node, container, &container.config.current);
     let Assessment {
@@ -112,7 +112,7 @@ pub fn boot(
 pub fn enable(
     node: &Node,
     container: &Container,
-    process: Option<&Process>,
+    process: Option<&InitProcess>,
 ) -> (Vec<Finding>, Option<Approved>) {
     let mut assessment = Assessment::of_isolation(node, container, &container.config.current);
     let Assessment {
@@ -137,33 +137,37 @@ pub fn enable(
 ///
 /// This always returns a plan. If the policy cannot be trusted, it is the last valid plan without
 /// the `revoked` entries or, if there is none, a plan that blocks all traffic.
-pub fn change(node: &Node, container: &Container, revoked: &[Opening]) -> (Vec<Finding>, Approved) {
+pub fn change(
+    node: &Node,
+    container: &Container,
+    revoked: &[AccessEntry],
+) -> (Vec<Finding>, Approved) {
     let assessment = Assessment::of_network(node, container, &container.config.current);
     let mut approved = Approved::new(&assessment);
-    if !assessment.is_spoiled() {
+    if !assessment.is_untrusted() {
         return (assessment.findings, approved);
     }
 
     approved.id = assessment.identity.known_id();
     approved.chain = container
-        .in_force
+        .active_rules
         .as_ref()
         .and_then(|rules| rules.chain.clone());
-    approved.network = match &container.in_force {
+    approved.network = match &container.active_rules {
         Some(rules) if !container.is_quarantined => rules.plan.clone(),
         _ => assessment.network.without_nics(),
     };
     for opening in revoked {
-        let names = if let Opening::Name(entry) = opening {
+        let names = if let AccessEntry::Name(entry) = opening {
             node.policy.expand(entry)
         } else {
             Vec::new()
         };
-        opening.close_in(&mut approved.network, &names);
+        opening.remove_from_plan(&mut approved.network, &names);
     }
 
     let is_narrowed = container
-        .in_force
+        .active_rules
         .as_ref()
         .is_some_and(|rules| rules.plan != approved.network);
     let must_write = container.is_quarantined || (is_narrowed && container.mark.is_ok());
@@ -173,7 +177,7 @@ pub fn change(node: &Node, container: &Container, revoked: &[Opening]) -> (Vec<F
 
 /// Like [`change`], but writes an id into the container's mark even if its policy cannot be
 /// trusted.
-pub fn naming(node: &Node, container: &Container) -> Approved {
+pub fn assign_id(node: &Node, container: &Container) -> Approved {
     let (_, mut approved) = change(node, container, &[]);
     if approved.id.is_none() {
         approved.id = Some(container.spare_id);
@@ -184,8 +188,8 @@ pub fn naming(node: &Node, container: &Container) -> Approved {
 
 /// Assigns an id to a copy that has not started yet, without accepting the copy. Its first start
 /// still compares its policy with that of its source.
-pub fn only_naming(node: &Node, container: &Container) -> Approved {
-    let approved = naming(node, container);
+pub fn assign_id_only(node: &Node, container: &Container) -> Approved {
+    let approved = assign_id(node, container);
     Approved {
         mark: Some(unaccepted_mark(container, approved.id)),
         ..approved
@@ -237,7 +241,7 @@ mod tests {
         let (findings, approved) = boot(
             &node(""),
             &container(GUARDED, OWN_MARK),
-            &Process::default(),
+            &InitProcess::default(),
         );
         assert_eq!(ids(&findings), ["privileged"]);
         assert!(approved.is_none());
@@ -258,13 +262,13 @@ mod tests {
         let (_, kept) = change(&node(BROKEN), &container, &[]);
         assert_eq!(
             (kept.network, kept.mark),
-            (container.in_force.clone().unwrap().plan, None)
+            (container.active_rules.clone().unwrap().plan, None)
         );
 
         let revoked = [
             "10.0.0.1".parse().unwrap(),
             "@codex".parse().unwrap(),
-            Opening::Inbound("22".parse().unwrap()),
+            AccessEntry::Inbound("22".parse().unwrap()),
         ];
         let (_, Approved { network, mark, .. }) = change(&node(BROKEN), &container, &revoked);
         assert_eq!(

@@ -2,12 +2,12 @@
 
 use time::OffsetDateTime;
 
-use agentguard_pve::container::Section;
+use agentguard_pve::container::ConfigSection;
 use agentguard_pve::firewall::GuestFirewall;
 use agentguard_sys::files::MAX_SIZE;
 
 use super::facts::{Container, LockoutFacts, Node, StartFacts};
-use super::free_space::{self, Usages};
+use super::free_space::{self, StorageUsages};
 use super::identity::{self, Identity};
 use super::{
     fixes, guest_firewall, health, isolation, lints, lockout, network, snapshots, stray_lines,
@@ -30,7 +30,7 @@ pub struct Assessment {
 
 /// Returns whether this finding means that the plan itself cannot be trusted. A refused NIC does
 /// not, because it is simply left out of the plan.
-pub fn spoils_plan(finding: &Finding) -> bool {
+pub fn invalidates_plan(finding: &Finding) -> bool {
     finding.refuses()
         && matches!(
             finding.id,
@@ -45,8 +45,8 @@ pub fn spoils_plan(finding: &Finding) -> bool {
 
 impl Assessment {
     /// Returns whether any finding means that the plan cannot be trusted.
-    pub fn is_spoiled(&self) -> bool {
-        self.findings.iter().any(spoils_plan)
+    pub fn is_untrusted(&self) -> bool {
+        self.findings.iter().any(invalidates_plan)
     }
 
     /// Returns the contents of `VMID.fw` as this plan would write them.
@@ -60,21 +60,21 @@ impl Assessment {
 
     /// Checks only what determines the network rules: the policy, the container's identity and its
     /// NICs.
-    pub fn of_network(node: &Node, container: &Container, section: &Section) -> Self {
+    pub fn of_network(node: &Node, container: &Container, section: &ConfigSection) -> Self {
         let vmid = container.vmid;
         let identity = Identity::of(container, &node.policy);
         let mut findings = identity.errors.clone();
         findings.extend(truncation::judge(container, &identity, &node.policy));
         findings.extend(identity::judge(container, section, &identity, &node.policy));
 
-        let (mut network, mut network_findings) = network::plan(&network::Input {
+        let (mut network, mut network_findings) = network::plan(&network::NetworkInput {
             vmid,
             section,
             policy: &identity.policy,
-            around: &node.around,
+            environment: &node.environment,
             ovs_bridges: &container.ovs_bridges,
             // Without the service, nothing would update a stale lease from an earlier start.
-            leases: if node.service_is_up || container.in_force.is_some() {
+            leases: if node.service_is_up || container.active_rules.is_some() {
                 &container.leases
             } else {
                 &[]
@@ -90,10 +90,11 @@ impl Assessment {
 
         // A temporary failure to resolve a name or read a file must not make the servers in
         // question reachable from a running container.
-        if let Some(rules) = &container.in_force
-            && node.around.is_incomplete()
+        if let Some(rules) = &container.active_rules
+            && node.environment.is_incomplete()
         {
-            network.local = Net::outermost(network.local.iter().chain(&rules.plan.local).copied());
+            network.local =
+                Net::remove_nested(network.local.iter().chain(&rules.plan.local).copied());
         }
         if container.is_quarantined {
             network = NetworkPlan {
@@ -116,7 +117,7 @@ impl Assessment {
 
     /// Checks what must hold on every kind of start. Pending changes are checked too, because a
     /// reboot from inside the container applies them.
-    pub fn of_isolation(node: &Node, container: &Container, section: &Section) -> Self {
+    pub fn of_isolation(node: &Node, container: &Container, section: &ConfigSection) -> Self {
         let vmid = container.vmid;
         let mut assessment = Self::of_network(node, container, section);
         let waivers = &assessment.identity.policy.waive;
@@ -145,7 +146,7 @@ impl Assessment {
     pub fn of_start(
         node: &Node,
         container: &Container,
-        section: &Section,
+        section: &ConfigSection,
         start: &StartFacts,
     ) -> Self {
         let vmid = container.vmid;
@@ -157,7 +158,7 @@ impl Assessment {
             network,
             ..
         } = &mut assessment;
-        findings.extend(obstacles(start, identity));
+        findings.extend(node_findings(start, identity));
         findings.extend(stray_lines::judge(
             vmid,
             &container.config,
@@ -183,7 +184,7 @@ impl Assessment {
             findings.extend(guest_firewall::layer_off(network, section, firewall, rules));
         }
 
-        let (plan, finding) = snapshots::plan(&snapshots::Input {
+        let (plan, finding) = snapshots::plan(&snapshots::SnapshotInput {
             vmid,
             config: &container.config,
             section,
@@ -200,11 +201,11 @@ impl Assessment {
 
     /// Predicts the result of the free space check, which a real start performs only just before it
     /// takes its snapshot.
-    pub fn foresee_room(
+    pub fn predict_free_space(
         &mut self,
         container: &Container,
-        section: &Section,
-        usages: &Usages,
+        section: &ConfigSection,
+        usages: &StorageUsages,
         now: OffsetDateTime,
     ) {
         if self.snapshots.take.is_none() {
@@ -214,7 +215,8 @@ impl Assessment {
             return;
         };
         let mode = self.identity.policy.snapshots;
-        let finding = health::room(container.vmid, &container.config, mode, &shortage, now);
+        let finding =
+            health::free_space_forecast(container.vmid, &container.config, mode, &shortage, now);
         if finding.id == Id::Snapshot {
             self.snapshots = SnapshotPlan::default();
         }
@@ -223,7 +225,7 @@ impl Assessment {
 }
 
 /// Returns the findings about the node, as opposed to the container.
-fn obstacles(start: &StartFacts, identity: &Identity) -> Vec<Finding> {
+fn node_findings(start: &StartFacts, identity: &Identity) -> Vec<Finding> {
     let mut findings = Vec::new();
     findings.extend(start.missing_hook_file.map(health::missing_hook_file));
     if !start.has_quorum {
@@ -281,7 +283,7 @@ fn judge_lockout(facts: &Result<LockoutFacts, String>, only_warns: bool) -> Vec<
 }
 
 pub fn service_down(node: &Node, plan: &NetworkPlan) -> Option<Finding> {
-    if node.service_is_up || !plan.is_served() {
+    if node.service_is_up || !plan.uses_service_dns() {
         return None;
     }
     let finding = Finding::warn(
@@ -384,7 +386,7 @@ mod tests {
                 .local
         };
         assert_eq!(local(&node), []);
-        node.around.unresolved.push("nas".into());
+        node.environment.unresolved.push("nas".into());
         assert_eq!(local(&node), ["203.0.113.7".parse().unwrap()]);
     }
 }

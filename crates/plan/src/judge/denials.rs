@@ -3,21 +3,21 @@
 use std::net::{IpAddr, Ipv4Addr};
 
 use crate::model::entries::{AllowEntry, Inbound};
-use crate::model::event::{Event, Kind};
-use crate::model::learned::Remembered;
+use crate::model::event::{Event, EventKind};
+use crate::model::learned::LearnedState;
 use crate::model::net::{Destination, Port, Ports, Protocol, Service};
-use crate::model::plan::{Decision, Egress, NetworkPlan, NicPlan, PROXY_RANGE};
-use crate::model::tally::{Flood, Forgery, Subject};
-use crate::model::text::{join, shell_word};
+use crate::model::plan::{Decision, Egress, FAKE_IP_RANGE, NetworkPlan, NicPlan};
+use crate::model::tally::{DenialSubject, Flood, Forgery};
+use crate::model::text::{join, shell_quote};
 
 /// The login ports of Proxmox and common routers: SSH, telnet, web interfaces, SPICE and Winbox.
 const LOGIN_PORTS: [u16; 12] = [
     22, 23, 80, 443, 2222, 3128, 8006, 8007, 8080, 8291, 8443, 10443,
 ];
-const A_LOGIN: &str = "a login of a node or a router";
-const AN_ADMIN: &str = "an admin's machine";
+const LOGIN_NOTE: &str = "a login of a node or a router";
+const ADMIN_NOTE: &str = "an admin's machine";
 
-fn saying(text: impl Into<String>, event: Event) -> Event {
+fn with_text(text: impl Into<String>, event: Event) -> Event {
     Event {
         text: Some(text.into()),
         ..event
@@ -26,7 +26,7 @@ fn saying(text: impl Into<String>, event: Event) -> Event {
 
 /// Suggests an `allow` entry, unless it would give an agent access to a whole host, to a login on
 /// the node or router, or to the admin's machine.
-fn suggest(plan: &NetworkPlan, known: &Remembered, to: Destination, event: Event) -> Event {
+fn suggest(plan: &NetworkPlan, known: &LearnedState, to: Destination, event: Event) -> Event {
     let has_used_ssh = known
         .sessions
         .iter()
@@ -34,9 +34,9 @@ fn suggest(plan: &NetworkPlan, known: &Remembered, to: Destination, event: Event
     if !matches!(to.service(), Service::Port(_, 1..)) {
         event
     } else if plan.never_leased.contains(&to.address) && LOGIN_PORTS.contains(&to.port) {
-        saying(A_LOGIN, event)
+        with_text(LOGIN_NOTE, event)
     } else if has_used_ssh && !plan.never_leased.contains(&to.address) {
-        saying(
+        with_text(
             "this machine has used its SSH port, and may be an admin's",
             event,
         )
@@ -50,14 +50,14 @@ fn suggest(plan: &NetworkPlan, known: &Remembered, to: Destination, event: Event
 
 /// Hosts and ports for which no `allow` entry is suggested. They are known only when the log is
 /// read.
-pub struct Protected {
+pub struct ProtectedHosts {
     pub admins: Vec<IpAddr>,
     pub nodes: Vec<Ipv4Addr>,
     pub ssh_ports: Vec<u16>,
 }
 
 /// Removes the suggestion from a stored event if that suggestion is now known to be unsafe.
-pub fn reconsider(event: Event, protected: &Protected) -> Event {
+pub fn withdraw_unsafe_suggestion(event: Event, protected: &ProtectedHosts) -> Event {
     let entry = event
         .allow
         .as_ref()
@@ -73,9 +73,9 @@ pub fn reconsider(event: Event, protected: &Protected) -> Event {
     if entry.ports.is_none() {
         withheld
     } else if protected.nodes.contains(&to.address) && is_login {
-        saying(A_LOGIN, withheld)
+        with_text(LOGIN_NOTE, withheld)
     } else if protected.admins.contains(&to.address.into()) {
-        saying(AN_ADMIN, withheld)
+        with_text(ADMIN_NOTE, withheld)
     } else {
         event
     }
@@ -83,20 +83,20 @@ pub fn reconsider(event: Event, protected: &Protected) -> Event {
 
 /// Explains a blocked fake address that a router's transparent proxy returned for a name.
 fn proxied(plan: &NetworkPlan, event: Event) -> Event {
-    let public = join(plan.public.iter().chain([&PROXY_RANGE])).replace(' ', "");
+    let public = join(plan.public.iter().chain([&FAKE_IP_RANGE])).replace(' ', "");
     let fix = format!("agentguard set {} --public {public}", plan.vmid);
     let text = format!(
-        "routers with a transparent proxy answer names from {PROXY_RANGE}, which counts as local"
+        "routers with a transparent proxy answer names from {FAKE_IP_RANGE}, which counts as local"
     );
     Event {
         fix: Some(fix),
-        ..saying(text, event)
+        ..with_text(text, event)
     }
 }
 
-fn outgoing(plan: &NetworkPlan, known: &Remembered, to: Destination, event: Event) -> Event {
+fn outgoing(plan: &NetworkPlan, known: &LearnedState, to: Destination, event: Event) -> Event {
     let name = known
-        .admissions
+        .addresses
         .iter()
         .rfind(|entry| entry.address == to.address)
         .map(|entry| &entry.name);
@@ -107,18 +107,18 @@ fn outgoing(plan: &NetworkPlan, known: &Remembered, to: Destination, event: Even
     };
     let has_fixed_address = plan.nics.iter().any(|nic| nic.address.is_some());
     match (plan.decide(to.address, to.service(), &[]), name) {
-        (Decision::OnlyProxied, _) if to.protocol == Protocol::Udp.number() => saying(
+        (Decision::OnlyProxied, _) if to.protocol == Protocol::Udp.number() => with_text(
             "QUIC is blocked, since the proxy cannot check its name",
             event,
         ),
-        (Decision::OnlyProxied, _) => saying(
+        (Decision::OnlyProxied, _) => with_text(
             "the connection did not go through the proxy; see `agentguard status`",
             event,
         ),
         (Decision::ByName, Some(name))
-            if plan.opens_whole(name) || plan.opens_ports(name).contains(&to.port) =>
+            if plan.opens_all_ports(name) || plan.ports_opened_by(name).contains(&to.port) =>
         {
-            saying(
+            with_text(
                 "the DNS answer had expired; a new lookup allows the address again",
                 event,
             )
@@ -136,20 +136,20 @@ fn outgoing(plan: &NetworkPlan, known: &Remembered, to: Destination, event: Even
             allow: Some(name.to_string()),
             ..event
         },
-        (Decision::Local(PROXY_RANGE), _) => proxied(plan, event),
+        (Decision::Local(FAKE_IP_RANGE), _) => proxied(plan, event),
         (Decision::ByName | Decision::NoInternet | Decision::Local(_), _) => {
             suggest(plan, known, to, event)
         }
-        (Decision::OtherResolver, _) => saying(
+        (Decision::OtherResolver, _) => with_text(
             "other DNS servers are blocked; agentguard answers the container's DNS",
             event,
         ),
-        (Decision::DhcpPort, _) if to.port == 67 && has_fixed_address => saying(
+        (Decision::DhcpPort, _) if to.port == 67 && has_fixed_address => with_text(
             "the container requests a DHCP lease, but its config has a static address",
             event,
         ),
-        (Decision::NotUnicast, _) => saying("broadcast and multicast are always blocked", event),
-        (Decision::Resolver, _) => saying("before its resolver was known", event),
+        (Decision::NotUnicast, _) => with_text("broadcast and multicast are always blocked", event),
+        (Decision::Resolver, _) => with_text("before its resolver was known", event),
         _ => event,
     }
 }
@@ -158,7 +158,7 @@ fn outgoing(plan: &NetworkPlan, known: &Remembered, to: Destination, event: Even
 /// container's port.
 fn incoming(plan: &NetworkPlan, from: Destination, event: Event) -> Event {
     let mut event = Event {
-        kind: Kind::Inbound,
+        kind: EventKind::Inbound,
         ..event
     };
     if let Service::Port(protocol, port) = from.service()
@@ -175,16 +175,16 @@ fn incoming(plan: &NetworkPlan, from: Destination, event: Event) -> Event {
             event.fix = Some(format!(
                 "agentguard allow {} --inbound {}",
                 plan.vmid,
-                shell_word(&entry.to_string())
+                shell_quote(&entry.to_string())
             ));
         }
     }
     event
 }
 
-fn forgery(
+fn describe_forgery(
     plan: &NetworkPlan,
-    known: &Remembered,
+    known: &LearnedState,
     Forgery { from, to, source }: Forgery,
 ) -> String {
     let Some(nic) = plan.nics.iter().find(|nic| nic.mac == from) else {
@@ -229,7 +229,7 @@ fn forgery(
 }
 
 /// Describes the effect of a full connection table for this IP protocol.
-pub fn no_room(protocol: u8) -> &'static str {
+pub fn table_full_message(protocol: u8) -> &'static str {
     if protocol == Protocol::Udp.number() {
         "its table of 65,535 UDP flows was full, so replies to new ones were dropped"
     } else {
@@ -240,43 +240,43 @@ pub fn no_room(protocol: u8) -> &'static str {
 /// Builds the log event for `count` blocked attempts with the same subject.
 pub fn event(
     plan: &NetworkPlan,
-    known: &Remembered,
+    known: &LearnedState,
     time: i64,
-    subject: Subject,
+    subject: DenialSubject,
     count: u64,
 ) -> Event {
     let event = Event {
         count: Some(count),
-        ..Event::new(time, Kind::Blocked)
+        ..Event::new(time, EventKind::Blocked)
     };
     match subject {
-        Subject::To(to) => outgoing(plan, known, to, event),
-        Subject::From(from) => incoming(plan, from, event),
-        Subject::Lookup(Some(name)) => {
+        DenialSubject::To(to) => outgoing(plan, known, to, event),
+        DenialSubject::From(from) => incoming(plan, from, event),
+        DenialSubject::Lookup(Some(name)) => {
             let allow = if plan.egress == Egress::Learn {
                 None
             } else {
                 Some(name.to_string())
             };
             Event {
-                kind: Kind::Lookup,
+                kind: EventKind::Lookup,
                 name: Some(name.to_string()),
                 allow,
                 ..event
             }
         }
-        Subject::Lookup(None) => Event {
-            kind: Kind::Lookup,
-            ..saying("not a host name", event)
+        DenialSubject::Lookup(None) => Event {
+            kind: EventKind::Lookup,
+            ..with_text("not a host name", event)
         },
-        Subject::Forgery(frame) => saying(forgery(plan, known, frame), event),
-        Subject::Forged => saying(
+        DenialSubject::Forgery(frame) => with_text(describe_forgery(plan, known, frame), event),
+        DenialSubject::Forged => with_text(
             "frames with a forged address, or of a type that is always blocked",
             event,
         ),
-        Subject::Full(protocol) => Event {
-            kind: Kind::Full,
-            ..saying(no_room(protocol), event)
+        DenialSubject::Full(protocol) => Event {
+            kind: EventKind::Full,
+            ..with_text(table_full_message(protocol), event)
         },
     }
 }
@@ -289,7 +289,7 @@ pub fn flood(
         throttled,
     }: Flood,
 ) -> Event {
-    let mut event = Event::new(time, Kind::Flood);
+    let mut event = Event::new(time, EventKind::Flood);
     let mut parts = Vec::new();
     if unlisted > 0 {
         event.count = Some(unlisted);
@@ -307,24 +307,24 @@ pub fn flood(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::net::Session;
+    use crate::model::net::InboundSession;
     use crate::testing::samples::{STATIC, plan};
 
     fn line(address: &str, protocol: u8, port: u16) -> Event {
-        let admin = Session {
+        let admin = InboundSession {
             peer: "192.168.1.30:50000".parse().unwrap(),
             own_port: 22,
         };
-        let known = Remembered {
+        let known = LearnedState {
             sessions: vec![admin],
-            ..Remembered::default()
+            ..LearnedState::default()
         };
         let to = Destination {
             address: address.parse().unwrap(),
             protocol,
             port,
         };
-        event(&plan(STATIC, ""), &known, 0, Subject::To(to), 1)
+        event(&plan(STATIC, ""), &known, 0, DenialSubject::To(to), 1)
     }
 
     #[test]
@@ -353,7 +353,7 @@ mod tests {
 
     #[test]
     fn a_stored_suggestion_is_withdrawn() {
-        let protected = Protected {
+        let protected = ProtectedHosts {
             admins: vec![[192, 168, 1, 31].into()],
             nodes: vec![[192, 168, 1, 5].into()],
             ssh_ports: vec![2200],
@@ -368,10 +368,10 @@ mod tests {
             line("192.168.1.5", 6, 2200),
         ] {
             assert!(event.allow.is_some());
-            assert_eq!(reconsider(event, &protected).allow, None);
+            assert_eq!(withdraw_unsafe_suggestion(event, &protected).allow, None);
         }
         assert!(
-            reconsider(line("192.168.1.20", 6, 2200), &protected)
+            withdraw_unsafe_suggestion(line("192.168.1.20", 6, 2200), &protected)
                 .allow
                 .is_some()
         );

@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 
 use time::OffsetDateTime;
 
-use agentguard_pve::container::{Config, Section};
+use agentguard_pve::container::{Config, ConfigSection};
 use agentguard_pve::firewall::NodeFirewall;
 use agentguard_pve::id::Vmid;
 use agentguard_pve::storage::Storages;
 
 use super::lockout::Admins;
 use crate::model::container_id::ContainerId;
-use crate::model::facts::{ProxmoxRules, Surroundings, is_our_hookscript};
+use crate::model::facts::{NodeNetwork, ProxmoxRules, is_agentguard_hookscript};
 use crate::model::lease::Lease;
 use crate::model::mark::Mark;
 use crate::model::plan::NetworkPlan;
@@ -23,13 +23,13 @@ pub struct Node {
     pub name: String,
     pub policy: Policy,
     pub storages: Storages,
-    pub around: Surroundings,
+    pub environment: NodeNetwork,
     pub service_is_up: bool,
 }
 
 /// The rules that are currently loaded for a running container.
 #[derive(Clone)]
-pub struct InForce {
+pub struct ActiveRules {
     /// None if version 0.1.0 loaded the rules.
     pub id: Option<ContainerId>,
     pub plan: NetworkPlan,
@@ -46,7 +46,7 @@ pub struct Container {
     /// An error means that the container has a mark that cannot be parsed.
     pub mark: Result<Option<Mark>, String>,
     pub is_quarantined: bool,
-    pub in_force: Option<InForce>,
+    pub active_rules: Option<ActiveRules>,
     /// The container's bridges that are Open vSwitch bridges.
     pub ovs_bridges: BTreeSet<String>,
     pub leases: Vec<Lease>,
@@ -55,8 +55,10 @@ pub struct Container {
 }
 
 /// Returns whether agentguard is the hookscript in this config section.
-pub fn has_hookscript(section: &Section) -> bool {
-    section.get("hookscript").is_some_and(is_our_hookscript)
+pub fn has_hookscript(section: &ConfigSection) -> bool {
+    section
+        .get("hookscript")
+        .is_some_and(is_agentguard_hookscript)
 }
 
 impl Container {

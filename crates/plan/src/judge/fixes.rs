@@ -1,13 +1,13 @@
 //! Builds the commands that findings suggest as fixes. Each can be pasted unchanged, and they can
 //! be run in any order.
 
-use agentguard_pve::container::{Entry, Section};
+use agentguard_pve::container::{ConfigEntry, ConfigSection};
 use agentguard_pve::id::Vmid;
 use agentguard_pve::property::{Volume, boolean, properties};
 
 use super::facts::Node;
 use crate::model::facts::config_file;
-use crate::model::text::shell_word;
+use crate::model::text::shell_quote;
 
 /// Returns the command that changes a container's policy.
 pub fn set(vmid: Vmid, options: &str) -> String {
@@ -16,7 +16,7 @@ pub fn set(vmid: Vmid, options: &str) -> String {
 
 /// Returns a `pct set` command that removes the named properties from an entry, or deletes the
 /// entry if no property is left.
-pub fn without_properties(vmid: Vmid, entry: &Entry, names: &[&str]) -> String {
+pub fn without_properties(vmid: Vmid, entry: &ConfigEntry, names: &[&str]) -> String {
     let key = &entry.key;
     let is_kept = |part: &&str| {
         !part
@@ -32,7 +32,7 @@ pub fn without_properties(vmid: Vmid, entry: &Entry, names: &[&str]) -> String {
     if kept.is_empty() {
         return format!("pct set {vmid} --delete {key}");
     }
-    format!("pct set {vmid} --{key} {}", shell_word(&kept.join(",")))
+    format!("pct set {vmid} --{key} {}", shell_quote(&kept.join(",")))
 }
 
 /// Escapes `text` for use as a literal `sed` pattern.
@@ -49,7 +49,7 @@ fn literal(text: &str) -> String {
 
 /// Returns the `sed` script that deletes a config line. It matches the line by its text, because
 /// line numbers change with each deletion.
-fn deletion(entry: &Entry, snapshot: Option<&str>) -> String {
+fn deletion(entry: &ConfigEntry, snapshot: Option<&str>) -> String {
     let place = match snapshot {
         Some(name) => format!(r"/^\[{name}]/,/^\[/"),
         None => r"/^\[[^:]*]/,$!".into(),
@@ -68,22 +68,22 @@ fn deletion(entry: &Entry, snapshot: Option<&str>) -> String {
 
 /// Returns a command that deletes a line from the container's config, or from the named snapshot.
 /// `pct` cannot do that.
-pub fn delete_line(vmid: Vmid, entry: &Entry, snapshot: Option<&str>) -> String {
+pub fn delete_line(vmid: Vmid, entry: &ConfigEntry, snapshot: Option<&str>) -> String {
     format!(
         "sed -i {} {}",
-        shell_word(&deletion(entry, snapshot)),
+        shell_quote(&deletion(entry, snapshot)),
         config_file(vmid)
     )
 }
 
 /// Returns a command that moves a line from a snapshot's config to the container's.
-pub fn move_line(vmid: Vmid, entry: &Entry, snapshot: &str) -> String {
+pub fn move_line(vmid: Vmid, entry: &ConfigEntry, snapshot: &str) -> String {
     let insertion = format!("1i {}", entry.text().replace('\\', r"\\"));
     let deletion = deletion(entry, Some(snapshot));
     format!(
         "sed -i -e {} -e {} {}",
-        shell_word(&insertion),
-        shell_word(&deletion),
+        shell_quote(&insertion),
+        shell_quote(&deletion),
         config_file(vmid)
     )
 }
@@ -91,12 +91,12 @@ pub fn move_line(vmid: Vmid, entry: &Entry, snapshot: &str) -> String {
 /// Returns a command that deletes a rule from a firewall file, regardless of the rule's comment.
 pub fn delete_rule(file: &str, rule: &str) -> String {
     let deletion = format!(r"/^\s*{}\s*\(#.*\)\?$/d", literal(rule.trim()));
-    format!("sed -i {} {}", shell_word(&deletion), shell_word(file))
+    format!("sed -i {} {}", shell_quote(&deletion), shell_quote(file))
 }
 
 /// Returns the commands that back up the container and restore it unprivileged. Each step runs only
 /// if the previous one succeeded.
-pub fn make_unprivileged(vmid: Vmid, section: &Section, node: &Node) -> String {
+pub fn make_unprivileged(vmid: Vmid, section: &ConfigSection, node: &Node) -> String {
     let mut steps = Vec::new();
     // The restore deletes every volume, including those that the backup leaves out.
     for entry in section.numbered("mp") {
@@ -113,13 +113,13 @@ pub fn make_unprivileged(vmid: Vmid, section: &Section, node: &Node) -> String {
             steps.push(format!(
                 "pct set {vmid} --{} {}",
                 entry.key,
-                shell_word(&parts.join(","))
+                shell_quote(&parts.join(","))
             ));
         }
     }
     let (destination, newest) = match node.storages.usable(&node.name, "backup").next() {
         Some(storage) => {
-            let id = shell_word(&storage.id);
+            let id = shell_quote(&storage.id);
             let list = format!("pvesm list {id} --vmid {vmid} --content backup");
             (
                 format!("--storage {id}"),
@@ -136,7 +136,7 @@ pub fn make_unprivileged(vmid: Vmid, section: &Section, node: &Node) -> String {
     ));
     let mut restore = format!("pct restore {vmid} \"$({newest})\" --unprivileged 1 --force 1");
     if let Some(Ok(Volume::Managed { storage })) = section.get("rootfs").map(Volume::parse) {
-        restore += &format!(" --storage {}", shell_word(storage));
+        restore += &format!(" --storage {}", shell_quote(storage));
     }
     steps.push(restore);
     format!(

@@ -6,7 +6,7 @@
 
 use std::collections::BTreeMap;
 
-use agentguard_pve::container::Section;
+use agentguard_pve::container::ConfigSection;
 use agentguard_pve::disk::disks;
 use agentguard_pve::id::Vmid;
 
@@ -15,7 +15,7 @@ use crate::model::size::BinaryBytes;
 
 /// A limited resource that can fill up: a pool, a thin pool's metadata, or a quota.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Gauge {
+pub struct Capacity {
     /// The name used in messages. Storages that share a pool use the same name for it.
     pub name: String,
     pub total: u64,
@@ -26,8 +26,8 @@ pub struct Gauge {
 
 /// The space usage that a storage reports.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Usage {
-    pub gauges: Vec<Gauge>,
+pub struct StorageUsage {
+    pub capacities: Vec<Capacity>,
     /// The bytes that a container can rewrite, by volume. For volumes not listed here, the size in
     /// the config is used.
     pub writable: BTreeMap<String, u64>,
@@ -35,23 +35,23 @@ pub struct Usage {
     /// size.
     pub unlimited: BTreeMap<String, u64>,
     /// The bytes used only by snapshots, by volume.
-    pub held: BTreeMap<String, u64>,
+    pub snapshot_bytes: BTreeMap<String, u64>,
 }
 
 /// The space usage of each storage, by storage id.
-pub type Usages = BTreeMap<String, Usage>;
+pub type StorageUsages = BTreeMap<String, StorageUsage>;
 
 /// A resource that has too little free space.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Shortage {
-    gauge: Gauge,
+pub struct SpaceShortage {
+    capacity: Capacity,
     /// The bytes of this resource that rewriting the volumes would consume.
     rewrite: u64,
 }
 
-impl Shortage {
+impl SpaceShortage {
     fn reserve(&self) -> u64 {
-        self.gauge.total / 10
+        self.capacity.total / 10
     }
 
     fn needed(&self) -> u64 {
@@ -61,34 +61,34 @@ impl Shortage {
     /// Returns whether deleting snapshots could help. It cannot if the only problem is that the
     /// volumes would not fit even on the empty storage.
     pub fn deleting_helps(&self) -> bool {
-        self.needed() <= self.gauge.total || self.gauge.free < self.reserve()
+        self.needed() <= self.capacity.total || self.capacity.free < self.reserve()
     }
 
-    pub fn why(&self) -> String {
-        self.why_for("the container to rewrite its disks")
+    pub fn reason(&self) -> String {
+        self.reason_for("the container to rewrite its disks")
     }
 
     /// Describes the shortage. `purpose` says what the space is needed for.
-    pub fn why_for(&self, purpose: &str) -> String {
-        let name = &self.gauge.name;
+    pub fn reason_for(&self, purpose: &str) -> String {
+        let name = &self.capacity.name;
         if self.rewrite == 0 {
             return format!("{name} has less than 10% free");
         }
-        let below_reserve = if self.gauge.free < self.reserve() {
+        let below_reserve = if self.capacity.free < self.reserve() {
             " less than 10% free: it has"
         } else {
             ""
         };
         format!(
             "{name} has{below_reserve} {} free, and needs {}: {} for {purpose}, and 10% to spare",
-            BinaryBytes(self.gauge.free),
+            BinaryBytes(self.capacity.free),
             BinaryBytes(self.needed()),
             BinaryBytes(self.rewrite),
         )
     }
 
     pub fn fix(&self, vmid: Vmid) -> String {
-        if self.needed() > self.gauge.total {
+        if self.needed() > self.capacity.total {
             let off = fixes::set(vmid, "--snapshots off");
             return format!("move it to a larger storage\nor take no snapshots: {off}");
         }
@@ -97,12 +97,14 @@ impl Shortage {
 }
 
 /// Returns the worst shortage after writing the given number of bytes to each storage.
-fn after_writing<'a>(writes: impl IntoIterator<Item = (&'a Usage, u64)>) -> Option<Shortage> {
-    let mut all: BTreeMap<&str, Shortage> = BTreeMap::new();
+fn after_writing<'a>(
+    writes: impl IntoIterator<Item = (&'a StorageUsage, u64)>,
+) -> Option<SpaceShortage> {
+    let mut all: BTreeMap<&str, SpaceShortage> = BTreeMap::new();
     for (usage, bytes) in writes {
-        for gauge in &usage.gauges {
-            let shortage = all.entry(&gauge.name).or_insert_with(|| Shortage {
-                gauge: gauge.clone(),
+        for gauge in &usage.capacities {
+            let shortage = all.entry(&gauge.name).or_insert_with(|| SpaceShortage {
+                capacity: gauge.clone(),
                 rewrite: 0,
             });
             shortage.rewrite = shortage
@@ -111,17 +113,17 @@ fn after_writing<'a>(writes: impl IntoIterator<Item = (&'a Usage, u64)>) -> Opti
         }
     }
     // A storage of unknown size reports 0.
-    let short = all
-        .into_values()
-        .filter(|shortage| shortage.gauge.total > 0 && shortage.gauge.free < shortage.needed());
-    short.min_by_key(Shortage::deleting_helps)
+    let short = all.into_values().filter(|shortage| {
+        shortage.capacity.total > 0 && shortage.capacity.free < shortage.needed()
+    });
+    short.min_by_key(SpaceShortage::deleting_helps)
 }
 
 /// Returns the bytes that rewriting each of the section's volumes would take of its storage.
 fn rewrites<'a>(
-    section: &'a Section,
-    usages: &'a Usages,
-) -> impl Iterator<Item = (&'a Usage, u64)> {
+    section: &'a ConfigSection,
+    usages: &'a StorageUsages,
+) -> impl Iterator<Item = (&'a StorageUsage, u64)> {
     disks(section).filter_map(|disk| {
         let usage = usages.get(disk.storage)?;
         let held = usage.unlimited.get(disk.name).filter(|_| disk.size == 0);
@@ -136,40 +138,46 @@ fn rewrites<'a>(
 }
 
 /// Returns None if there is enough free space for a snapshot of the section's volumes.
-pub fn shortage(section: &Section, usages: &Usages) -> Option<Shortage> {
+pub fn shortage(section: &ConfigSection, usages: &StorageUsages) -> Option<SpaceShortage> {
     after_writing(rewrites(section, usages))
 }
 
 /// Returns None if a linked copy of the section's volumes fits beside the other copies in the same pools.
 pub fn shortage_for_copy(
-    section: &Section,
-    others: &[&Section],
-    usages: &Usages,
-) -> Option<Shortage> {
+    section: &ConfigSection,
+    others: &[&ConfigSection],
+    usages: &StorageUsages,
+) -> Option<SpaceShortage> {
     let copy_writes: Vec<_> = rewrites(section, usages).collect();
-    let is_shared = |gauge: &Gauge| {
+    let is_shared = |gauge: &Capacity| {
         copy_writes
             .iter()
-            .flat_map(|(usage, _)| &usage.gauges)
+            .flat_map(|(usage, _)| &usage.capacities)
             .any(|other| other.name == gauge.name)
     };
     let others = others.iter().flat_map(|other| rewrites(other, usages));
     after_writing(
         others
-            .filter(|(usage, _)| usage.gauges.iter().any(is_shared))
+            .filter(|(usage, _)| usage.capacities.iter().any(is_shared))
             .chain(copy_writes.iter().copied()),
     )
 }
 
 /// Returns None if a new volume of `size` bytes fits on the storage.
-pub fn shortage_for_new(usage: &Usage, size: u64) -> Option<Shortage> {
+pub fn shortage_for_new(usage: &StorageUsage, size: u64) -> Option<SpaceShortage> {
     after_writing([(usage, size)])
 }
 
 /// Returns the bytes used only by the section's snapshots, or None unless every volume's storage
 /// reports that figure.
-pub fn held(section: &Section, usages: &Usages) -> Option<u64> {
-    let each = disks(section).map(|disk| usages.get(disk.storage)?.held.get(disk.name).copied());
+pub fn snapshot_bytes(section: &ConfigSection, usages: &StorageUsages) -> Option<u64> {
+    let each = disks(section).map(|disk| {
+        usages
+            .get(disk.storage)?
+            .snapshot_bytes
+            .get(disk.name)
+            .copied()
+    });
     each.collect::<Option<Vec<_>>>()?
         .into_iter()
         .reduce(u64::saturating_add)
@@ -183,8 +191,8 @@ mod tests {
 
     const GIB: u64 = 1 << 30;
 
-    fn gauge(name: &str, total: u64, free: u64, cost: f64) -> Gauge {
-        Gauge {
+    fn gauge(name: &str, total: u64, free: u64, cost: f64) -> Capacity {
+        Capacity {
             name: name.into(),
             total,
             free,
@@ -193,15 +201,15 @@ mod tests {
     }
 
     /// Builds a 100 GiB pool that the storages `a` and `b` share.
-    fn pool(free: u64) -> Usages {
-        let usage = Usage {
-            gauges: vec![gauge("the pool", 100 * GIB, free, 1.0)],
-            ..Usage::default()
+    fn pool(free: u64) -> StorageUsages {
+        let usage = StorageUsage {
+            capacities: vec![gauge("the pool", 100 * GIB, free, 1.0)],
+            ..StorageUsage::default()
         };
         [("a".into(), usage.clone()), ("b".into(), usage)].into()
     }
 
-    fn judged(config: &str, usages: &Usages) -> Option<Shortage> {
+    fn judged(config: &str, usages: &StorageUsages) -> Option<SpaceShortage> {
         shortage(&Config::parse(config.as_bytes()).current, usages)
     }
 
@@ -209,7 +217,7 @@ mod tests {
     fn a_rewrite_must_leave_a_tenth_free() {
         let config = "rootfs: a:one,size=16G\n";
         assert_eq!(judged(config, &pool(26 * GIB)), None);
-        let reason = judged(config, &pool(26 * GIB - 1)).unwrap().why();
+        let reason = judged(config, &pool(26 * GIB - 1)).unwrap().reason();
         assert!(
             reason.contains("needs 26.00 GiB: 16.00 GiB for the container"),
             "{reason}"
@@ -251,7 +259,7 @@ mod tests {
     #[test]
     fn metadata_can_run_out_before_the_data() {
         let mut usages = pool(90 * GIB);
-        usages.get_mut("a").unwrap().gauges.push(gauge(
+        usages.get_mut("a").unwrap().capacities.push(gauge(
             "its metadata",
             100 << 20,
             20 << 20,
@@ -261,7 +269,7 @@ mod tests {
         assert!(
             judged("rootfs: a:one,size=11G\n", &usages)
                 .unwrap()
-                .why()
+                .reason()
                 .starts_with("its metadata")
         );
     }
@@ -280,8 +288,8 @@ mod tests {
     #[test]
     fn what_snapshots_hold_is_known_only_if_it_is_for_every_volume() {
         let mut usages = pool(GIB);
-        usages.get_mut("a").unwrap().held = [("one".into(), 3), ("two".into(), 4)].into();
-        let sum = |config: &str| held(&Config::parse(config.as_bytes()).current, &usages);
+        usages.get_mut("a").unwrap().snapshot_bytes = [("one".into(), 3), ("two".into(), 4)].into();
+        let sum = |config: &str| snapshot_bytes(&Config::parse(config.as_bytes()).current, &usages);
         assert_eq!(sum("rootfs: a:one\nmp0: a:two,mp=/two\n"), Some(7));
         assert_eq!(sum("rootfs: a:one\nmp0: b:two,mp=/two\n"), None);
         assert_eq!(sum(""), None);

@@ -4,9 +4,10 @@
 use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 
-use agentguard_pve::container::Section;
+use agentguard_pve::container::ConfigSection;
 use agentguard_pve::firewall::{
-    Action, Addresses, Backend, Direction, GuestFirewall, NodeFirewall, Rule, Service,
+    Action, Addresses, Backend, FirewallRule, GuestFirewall, NodeFirewall, RuleDirection,
+    ServiceMatch,
 };
 use agentguard_pve::id::Vmid;
 use agentguard_pve::property::Nic;
@@ -19,13 +20,13 @@ use crate::model::finding::{Finding, Id};
 use crate::model::mark::TAG;
 use crate::model::net::{Net, Protocol};
 use crate::model::plan::{Egress, NetworkPlan};
-use crate::model::text::{join, shell_word};
+use crate::model::text::{join, shell_quote};
 
 /// Limits the warnings, because they go to the task log.
 const MAX_SHOWN: usize = 10;
 
 /// Returns whether agentguard wrote this rule.
-pub fn is_ours(rule: &Rule) -> bool {
+pub fn is_agentguard_rule(rule: &FirewallRule) -> bool {
     rule.comment
         .as_ref()
         .is_some_and(|comment| comment.starts_with(TAG))
@@ -33,9 +34,9 @@ pub fn is_ours(rule: &Rule) -> bool {
 
 /// Returns the reasons why Proxmox does not apply `VMID.fw`, or an empty list if it does. The
 /// file's own `enable` option is not checked, because agentguard sets it.
-pub fn why_off(
+pub fn inactive_reasons(
     vmid: Vmid,
-    section: &Section,
+    section: &ConfigSection,
     node: &NodeFirewall,
     rules: &ProxmoxRules,
 ) -> Vec<String> {
@@ -63,11 +64,11 @@ pub fn why_off(
 /// Returns a note if Proxmox's layer is inactive for the container.
 pub fn layer_off(
     plan: &NetworkPlan,
-    section: &Section,
+    section: &ConfigSection,
     node: &NodeFirewall,
     rules: &ProxmoxRules,
 ) -> Option<Finding> {
-    let off = why_off(plan.vmid, section, node, rules);
+    let off = inactive_reasons(plan.vmid, section, node, rules);
     if off.is_empty() || plan.nics.is_empty() {
         return None;
     }
@@ -82,7 +83,7 @@ pub fn layer_off(
 /// parse.
 pub fn judge(
     plan: &NetworkPlan,
-    section: &Section,
+    section: &ConfigSection,
     guest: &GuestFirewall,
     node: &NodeFirewall,
 ) -> Vec<Finding> {
@@ -90,7 +91,7 @@ pub fn judge(
     let mut findings = skipped_lines(guest.skipped());
     let accepts = guest
         .rules()
-        .filter(|rule| rule.enabled && rule.action == Action::Accept && !is_ours(rule));
+        .filter(|rule| rule.enabled && rule.action == Action::Accept && !is_agentguard_rule(rule));
     for rule in accepts
         .filter(|rule| !can_take_effect(rule, plan))
         .take(MAX_SHOWN)
@@ -107,12 +108,12 @@ pub fn judge(
         findings.push(finding);
     }
     if node.backend() == Backend::Nftables {
-        findings.extend(stops_nftables(vmid, section));
+        findings.extend(unparsable_nics(vmid, section));
     }
     findings
 }
 
-fn remove_or_allow(rule: &Rule, plan: &NetworkPlan) -> String {
+fn remove_or_allow(rule: &FirewallRule, plan: &NetworkPlan) -> String {
     let removal = match rule.called_at {
         Some(_) => "remove it from its security group, unless other guests need it".into(),
         None => fixes::delete_rule(&rule.file, &rule.text),
@@ -128,8 +129,8 @@ fn remove_or_allow(rule: &Rule, plan: &NetworkPlan) -> String {
 
 /// Returns the arguments for `agentguard allow` that open exactly what the rule accepts. Returns
 /// None if they would open more than that, or nothing.
-fn allow_arguments(rule: &Rule, plan: &NetworkPlan) -> Option<String> {
-    let is_inbound = rule.direction == Direction::In;
+fn allow_arguments(rule: &FirewallRule, plan: &NetworkPlan) -> Option<String> {
+    let is_inbound = rule.direction == RuleDirection::In;
     if plan.quarantined || (rule.interface.is_some() && plan.nics.len() > 1) {
         return None;
     }
@@ -179,7 +180,7 @@ fn allow_arguments(rule: &Rule, plan: &NetworkPlan) -> Option<String> {
                         protocol: protocol?,
                         from: net,
                     };
-                    format!("--inbound {}", shell_word(&entry.to_string()))
+                    format!("--inbound {}", shell_quote(&entry.to_string()))
                 } else {
                     AllowEntry {
                         net,
@@ -206,7 +207,7 @@ fn unicast_net(first: Ipv4Addr, last: Ipv4Addr) -> Option<Net> {
 
 /// Refuses NICs that proxmox-firewall cannot parse. Once a container has a firewall file,
 /// proxmox-firewall also parses its NICs, more strictly than `pct` does.
-fn stops_nftables(vmid: Vmid, section: &Section) -> impl Iterator<Item = Finding> {
+fn unparsable_nics(vmid: Vmid, section: &ConfigSection) -> impl Iterator<Item = Finding> {
     section.numbered("net").filter_map(move |entry| {
         let key = &entry.key;
         let fix = if key == "net31" {
@@ -216,7 +217,7 @@ fn stops_nftables(vmid: Vmid, section: &Section) -> impl Iterator<Item = Finding
         } else {
             format!(
                 "pct set {vmid} --{key} {}",
-                shell_word(&format!("{},type=veth", entry.value))
+                shell_quote(&format!("{},type=veth", entry.value))
             )
         };
         let message = format!(
@@ -232,8 +233,8 @@ fn stops_nftables(vmid: Vmid, section: &Section) -> impl Iterator<Item = Finding
 }
 
 /// Returns whether the plan allows any of the traffic that this rule accepts.
-fn can_take_effect(rule: &Rule, plan: &NetworkPlan) -> bool {
-    let peers = if rule.direction == Direction::In {
+fn can_take_effect(rule: &FirewallRule, plan: &NetworkPlan) -> bool {
+    let peers = if rule.direction == RuleDirection::In {
         &rule.source
     } else {
         &rule.destination
@@ -253,7 +254,7 @@ fn can_take_effect(rule: &Rule, plan: &NetworkPlan) -> bool {
                 .services()
                 .any(|service| shares_service(allowed, service))
     };
-    if rule.direction == Direction::In {
+    if rule.direction == RuleDirection::In {
         return plan
             .inbound
             .iter()
@@ -269,10 +270,10 @@ fn can_take_effect(rule: &Rule, plan: &NetworkPlan) -> bool {
         .filter_map(|nic| plan.dhcp_resolver_net(nic))
         .map(AllowEntry::dns);
     (plan.egress != Egress::None && !ranges.iter().all(is_local))
-        || plan.openings().chain(dhcp_dns).any(opens)
+        || plan.allowed_destinations().chain(dhcp_dns).any(opens)
 }
 
-fn shares_service(allowed: AllowEntry, service: &Service) -> bool {
+fn shares_service(allowed: AllowEntry, service: &ServiceMatch) -> bool {
     let protocol = |candidate: Protocol| {
         service
             .protocol
@@ -284,5 +285,5 @@ fn shares_service(allowed: AllowEntry, service: &Service) -> bool {
         }),
         _ => true,
     };
-    allowed.is_whole() || (allowed.protocols().any(protocol) && ports)
+    allowed.allows_all_protocols() || (allowed.protocols().any(protocol) && ports)
 }

@@ -1,17 +1,17 @@
 //! Checks whether the HA manager can currently stop and start a container.
 
-use agentguard_pve::ha::{Resource, service_id};
+use agentguard_pve::ha::{HaResource, service_id};
 use agentguard_pve::id::Vmid;
 
 use crate::model::finding::{Finding, Id};
 
 /// The age in seconds after which the HA manager is considered down. It writes its status every 10
 /// s.
-const SILENT_AFTER: i64 = 60;
+const MANAGER_TIMEOUT: i64 = 60;
 
 /// Returns the command that recovers a container from the HA state `error`. The manager needs one
 /// 10 s round to see the first request, and rejects the second until then.
-pub fn recovery(vmid: Vmid) -> String {
+pub fn recovery_command(vmid: Vmid) -> String {
     format!(
         "ha-manager set {} --state disabled && sleep 20 && pct start {vmid}",
         service_id(vmid)
@@ -19,7 +19,7 @@ pub fn recovery(vmid: Vmid) -> String {
 }
 
 /// Returns a warning if the container is in the HA state `error`.
-pub fn failed(vmid: Vmid, resource: &Resource) -> Option<Finding> {
+pub fn failed(vmid: Vmid, resource: &HaResource) -> Option<Finding> {
     resource.has_failed().then(|| {
         Finding::warn(
             Id::HaError,
@@ -28,23 +28,28 @@ pub fn failed(vmid: Vmid, resource: &Resource) -> Option<Finding> {
         .because(format!(
             "a start or a stop failed; `agentguard check {vmid}` shows whether a start would be refused"
         ))
-        .fix(recovery(vmid))
+        .fix(recovery_command(vmid))
     })
 }
 
 /// Returns whether HA would restart the container if it stopped, in which case it must be stopped
 /// through HA.
-pub fn keeps_running(resource: &Resource) -> bool {
+pub fn keeps_running(resource: &HaResource) -> bool {
     resource.should_run && !resource.has_failed()
 }
 
 /// Refuses a rollback while HA is changing the container's state, or while the HA manager is down.
-pub fn obstacle(resource: &Resource, node: &str, runs: bool, now: i64) -> Option<Finding> {
+pub fn rollback_blocker(
+    resource: &HaResource,
+    node: &str,
+    runs: bool,
+    now: i64,
+) -> Option<Finding> {
     let is_idle = matches!(resource.state(), "stopped" | "queued") && !resource.should_run && !runs;
     if is_idle || resource.has_failed() {
         return None;
     }
-    if now.saturating_sub(resource.manager_seen) > SILENT_AFTER {
+    if now.saturating_sub(resource.manager_timestamp) > MANAGER_TIMEOUT {
         let finding = Finding::refuse(
             Id::HaBusy,
             "the container is managed by HA, but the HA manager is not running",
@@ -70,21 +75,21 @@ pub fn obstacle(resource: &Resource, node: &str, runs: bool, now: i64) -> Option
 
 #[cfg(test)]
 mod tests {
-    use agentguard_pve::ha::Service;
+    use agentguard_pve::ha::HaServiceStatus;
 
     use super::*;
 
     fn is_refused(should_run: bool, state: &str, runs: bool, age: i64) -> bool {
-        let service = Service {
+        let service = HaServiceStatus {
             state: state.into(),
             node: "pve1".into(),
             running: runs.into(),
         };
-        obstacle(
-            &Resource {
+        rollback_blocker(
+            &HaResource {
                 should_run,
                 service: Some(service),
-                manager_seen: 0,
+                manager_timestamp: 0,
             },
             "pve1",
             runs,

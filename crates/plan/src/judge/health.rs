@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use time::OffsetDateTime;
 
-use agentguard_pve::container::{Config, Entry, Section};
+use agentguard_pve::container::{Config, ConfigEntry, ConfigSection};
 use agentguard_pve::disk::{Disk, disks};
 use agentguard_pve::firewall::Backend;
 use agentguard_pve::id::Vmid;
@@ -13,23 +13,23 @@ use agentguard_pve::property::Nic;
 use agentguard_pve::storage::Storages;
 
 use super::fixes;
-use super::free_space::Shortage;
+use super::free_space::SpaceShortage;
 use super::network::is_routed;
-use super::snapshots::{Role, missed, spare};
-use crate::model::facts::{POLICY_FILE, Surroundings, config_file};
+use super::snapshots::{SnapshotRole, reclaimable, skipped_finding};
+use crate::model::facts::{NodeNetwork, POLICY_FILE, config_file};
 use crate::model::finding::{Finding, Id};
-use crate::model::text::{join, shell_word};
-use crate::policy::{Policy, Snapshots};
+use crate::model::text::{join, shell_quote};
+use crate::policy::{Policy, SnapshotMode};
 
 const NEARLY_FULL: f64 = 0.1;
 
 /// Warns if the node's hostname does not resolve to one of its addresses. Proxmox derives the local
 /// network, which its firewall allows by default, from that address.
-pub fn hosts_file(name: &str, resolved: &[IpAddr], around: &Surroundings) -> Option<Finding> {
+pub fn hosts_file(name: &str, resolved: &[IpAddr], around: &NodeNetwork) -> Option<Finding> {
     if resolved
         .iter()
         .find(|address| !address.is_loopback())
-        .is_some_and(|address| around.is_own(*address))
+        .is_some_and(|address| around.is_node_address(*address))
     {
         return None;
     }
@@ -52,7 +52,7 @@ pub fn hosts_file(name: &str, resolved: &[IpAddr], around: &Surroundings) -> Opt
 }
 
 /// Warns if a storage has less than 10% free space.
-pub fn space(storage: &str, free: f64, total: f64) -> Option<Finding> {
+pub fn low_space(storage: &str, free: f64, total: f64) -> Option<Finding> {
     (total > 0.0 && free / total < NEARLY_FULL).then(|| {
         let message = format!(
             "the storage `{storage}` has {:.0}% free; below 10% no snapshot is taken",
@@ -65,22 +65,22 @@ pub fn space(storage: &str, free: f64, total: f64) -> Option<Finding> {
 
 /// Predicts how the next start will handle this shortage of free space. If there are snapshots to
 /// delete, only deleting them shows whether that frees enough.
-pub fn room(
+pub fn free_space_forecast(
     vmid: Vmid,
     config: &Config,
-    mode: Snapshots,
-    shortage: &Shortage,
+    mode: SnapshotMode,
+    shortage: &SpaceShortage,
     now: OffsetDateTime,
 ) -> Finding {
-    if shortage.deleting_helps() && !spare(config, &[], now).is_empty() {
+    if shortage.deleting_helps() && !reclaimable(config, &[], now).is_empty() {
         let message = "the next start deletes the oldest snapshots to free up space, and takes none if that is not enough";
-        return Finding::note(Id::StorageFull, message).because(shortage.why());
+        return Finding::note(Id::StorageFull, message).because(shortage.reason());
     }
-    missed(
+    skipped_finding(
         vmid,
         config,
         mode,
-        &shortage.why(),
+        &shortage.reason(),
         &shortage.fix(vmid),
         true,
     )
@@ -105,7 +105,7 @@ pub fn migration(
     if config
         .snapshots
         .keys()
-        .all(|name| Role::of(name) == Role::Other)
+        .all(|name| SnapshotRole::of(name) == SnapshotRole::Other)
     {
         return None;
     }
@@ -115,7 +115,7 @@ pub fn migration(
     let others: Vec<_> = config
         .snapshots
         .keys()
-        .filter(|name| !Role::of(name).is_deletable())
+        .filter(|name| !SnapshotRole::of(name).is_deletable())
         .collect();
     if !others.is_empty() {
         fix += &format!(
@@ -124,7 +124,7 @@ pub fn migration(
         );
     }
     for name in others {
-        clear += &format!(" && pct delsnapshot {vmid} {}", shell_word(name));
+        clear += &format!(" && pct delsnapshot {vmid} {}", shell_quote(name));
     }
     fix += &format!("before a migration: {clear}\n");
     match storages
@@ -137,7 +137,7 @@ pub fn migration(
                 fix += &format!(
                     " && pct move-volume {vmid} {} {} --delete 1",
                     disk.key,
-                    shell_word(&target.id)
+                    shell_quote(&target.id)
                 );
             }
         }
@@ -195,7 +195,10 @@ pub fn layer_not_loaded(backend: Backend) -> Finding {
 }
 
 /// Returns the NICs whose router is this node, each with whether it has `firewall=1`.
-pub fn routed_nics<'a>(section: &'a Section, around: &Surroundings) -> Vec<(&'a Entry, bool)> {
+pub fn routed_nics<'a>(
+    section: &'a ConfigSection,
+    around: &NodeNetwork,
+) -> Vec<(&'a ConfigEntry, bool)> {
     let nics = section
         .numbered("net")
         .filter_map(|entry| Some((entry, Nic::parse(entry).ok()?)));
@@ -205,7 +208,7 @@ pub fn routed_nics<'a>(section: &'a Section, around: &Surroundings) -> Vec<(&'a 
 
 /// Builds the finding for a NIC with `firewall=1` behind NAT that has no conntrack zone. Such a NIC
 /// works only as long as bridged traffic is not tracked.
-pub fn broken_nat(vmid: Vmid, nic: &Entry, tracks_bridges: bool) -> Finding {
+pub fn broken_nat(vmid: Vmid, nic: &ConfigEntry, tracks_bridges: bool) -> Finding {
     let key = &nic.key;
     let finding = if tracks_bridges {
         Finding::warn(
@@ -290,19 +293,19 @@ mod tests {
     use agentguard_pve::storage::Storages;
 
     use crate::judge::health;
-    use crate::model::facts::{Address, Surroundings};
+    use crate::model::facts::{NodeAddress, NodeNetwork};
     use crate::model::finding::Id;
     use crate::testing::samples::vmid;
 
     #[test]
     fn the_nodes_name_must_resolve_to_its_own_address() {
-        let own = Address {
+        let own = NodeAddress {
             interface: "vmbr0".into(),
             network: "192.168.1.5/24".parse().unwrap(),
         };
-        let around = Surroundings {
+        let around = NodeNetwork {
             addresses: vec![own],
-            ..Surroundings::default()
+            ..NodeNetwork::default()
         };
         let is_stale = |resolved: &[&str]| {
             let resolved = resolved
@@ -320,13 +323,13 @@ mod tests {
     #[test]
     fn a_storage_is_nearly_full_below_a_tenth_unless_its_size_is_unknown() {
         assert!(
-            health::space("tank", 9.0, 100.0)
+            health::low_space("tank", 9.0, 100.0)
                 .unwrap()
                 .message
                 .contains("9% free")
         );
-        assert_eq!(health::space("tank", 10.0, 100.0), None);
-        assert_eq!(health::space("tank", 0.0, 0.0), None);
+        assert_eq!(health::low_space("tank", 10.0, 100.0), None);
+        assert_eq!(health::low_space("tank", 0.0, 0.0), None);
     }
 
     #[test]

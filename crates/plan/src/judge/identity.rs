@@ -5,7 +5,7 @@
 //! copy inherits. A container whose mark was deleted or edited is therefore still recognized, and
 //! keeps the restrictions of its section.
 
-use agentguard_pve::container::Section;
+use agentguard_pve::container::ConfigSection;
 use agentguard_pve::id::Vmid;
 
 use super::facts::{Container, has_hookscript};
@@ -17,11 +17,11 @@ use crate::model::finding::{Finding, Id};
 use crate::model::mark::Mark;
 use crate::model::plan::NetworkPlan;
 use crate::model::profile::ProfileName;
-use crate::policy::{Effective, Policy};
+use crate::policy::{EffectivePolicy, Policy};
 
 /// The container that the policy section `[container.VMID]` belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Owner {
+pub enum SectionOwner {
     /// The section belongs to this container, applies to any container, or does not exist.
     This,
     /// The section belongs to an earlier container with this VMID, and is ignored.
@@ -41,11 +41,11 @@ pub struct Identity {
     pub is_known: bool,
     /// Whether version 0.1.0 guarded the container, and it has not been given an id since.
     pub predates_ids: bool,
-    pub owner: Owner,
+    pub owner: SectionOwner,
     /// The profile, if it is named only in the container's mark.
     pub inherited: Option<ProfileName>,
     /// The effective policy of the container.
-    pub policy: Effective,
+    pub policy: EffectivePolicy,
     /// The errors in the policy file that affect the container.
     pub errors: Vec<Finding>,
     /// The hookscript that the container had before it was guarded.
@@ -55,7 +55,7 @@ pub struct Identity {
 /// Returns every id recorded for this container (not for the source of a copy), most recent first.
 pub fn known_ids(container: &Container) -> Vec<ContainerId> {
     let in_mark = container.readable_mark().and_then(|mark| mark.id);
-    let in_record = container.in_force.as_ref().and_then(|rules| rules.id);
+    let in_record = container.active_rules.as_ref().and_then(|rules| rules.id);
     let in_snapshots = container.config.snapshots.values().rev().filter_map(id_in);
     let all = in_record.into_iter().chain(in_mark).chain(in_snapshots);
     all.filter(|id| id.vmid == container.vmid).collect()
@@ -101,24 +101,24 @@ impl Identity {
         let hostname = container.config.current.get("hostname").unwrap_or_default();
 
         let owner = match policy.section_id(vmid) {
-            Some(id) if known.contains(&id) => Owner::This,
+            Some(id) if known.contains(&id) => SectionOwner::This,
             // The snapshots prove that the container already had this VMID before sections had ids.
-            Some(_) if predates_ids && has_old_snapshots => Owner::This,
-            Some(_) if predates_ids => Owner::Unknown,
-            Some(_) => Owner::Earlier,
+            Some(_) if predates_ids && has_old_snapshots => SectionOwner::This,
+            Some(_) if predates_ids => SectionOwner::Unknown,
+            Some(_) => SectionOwner::Earlier,
             None if policy
                 .section_hostname(vmid)
                 .is_some_and(|name| name != hostname) =>
             {
-                Owner::OtherHostname
+                SectionOwner::OtherHostname
             }
-            None => Owner::This,
+            None => SectionOwner::This,
         };
         let id = match policy.section_id(vmid) {
-            Some(id) if owner == Owner::This => Some(id),
+            Some(id) if owner == SectionOwner::This => Some(id),
             _ => known.first().copied(),
         };
-        let section = (owner != Owner::Earlier && policy.has_section(vmid)).then_some(vmid);
+        let section = (owner != SectionOwner::Earlier && policy.has_section(vmid)).then_some(vmid);
         let inherited = inherited_profile(container, section, policy);
         let mut errors =
             section.map_or(policy.global_errors().to_vec(), |vmid| policy.errors(vmid));
@@ -158,7 +158,7 @@ impl Identity {
     /// Returns the VMID whose policy section applies, or None if that section belongs to an earlier
     /// container.
     pub fn section(&self) -> Option<Vmid> {
-        (self.owner != Owner::Earlier).then_some(self.id.vmid)
+        (self.owner != SectionOwner::Earlier).then_some(self.id.vmid)
     }
 
     /// Builds the mark to write for this plan.
@@ -205,27 +205,27 @@ fn judge_section(container: &Container, identity: &Identity, policy: &Policy) ->
     let vmid = container.vmid;
     let was_stricter = |mark: &Mark| mark.vmid == vmid && mark.egress < identity.policy.egress;
     let finding = match identity.owner {
-        Owner::This => return None,
-        Owner::OtherHostname => {
+        SectionOwner::This => return None,
+        SectionOwner::OtherHostname => {
             return other_hostname(
                 vmid,
                 container.config.current.get("hostname").unwrap_or_default(),
                 policy,
             );
         }
-        Owner::Unknown => Finding::refuse(
+        SectionOwner::Unknown => Finding::refuse(
             Id::UnknownOwner,
             format!("cannot tell whether [container.{vmid}] is this container's"),
         )
         .because("agentguard 0.1.0 last wrote its firewall file, and left no id in it"),
-        Owner::Earlier if container.readable_mark().is_some_and(was_stricter) => {
+        SectionOwner::Earlier if container.readable_mark().is_some_and(was_stricter) => {
             let message = format!(
                 "[container.{vmid}] has another container's id, and the defaults allow more"
             );
             Finding::refuse(Id::UnknownOwner, message)
                 .because("the container last ran with a stricter `egress`")
         }
-        Owner::Earlier => {
+        SectionOwner::Earlier => {
             let message =
                 format!("[container.{vmid}] is ignored: it has the id of an earlier container");
             Finding::warn(Id::EarlierSection, message)
@@ -239,14 +239,19 @@ fn judge_section(container: &Container, identity: &Identity, policy: &Policy) ->
     )
 }
 
-fn judge_copy(vmid: Vmid, mark: &Mark, effective: &Effective, policy: &Policy) -> Option<Finding> {
+fn judge_copy(
+    vmid: Vmid,
+    mark: &Mark,
+    effective: &EffectivePolicy,
+    policy: &Policy,
+) -> Option<Finding> {
     let source = mark.vmid;
     // A copy of a copy may have the VMID of the original, but its mark has the id of the
     // intermediate copy.
     if source == vmid && mark.id.is_none_or(|id| id.vmid == vmid) {
         return None;
     }
-    let key = looser(
+    let key = looser_key(
         effective,
         mark,
         &policy.intact().resolve(Some(source), mark.profile.as_ref()),
@@ -271,7 +276,7 @@ fn judge_copy(vmid: Vmid, mark: &Mark, effective: &Effective, policy: &Policy) -
     )
 }
 
-fn judge_hookscript(vmid: Vmid, section: &Section, is_marked: bool) -> Option<Finding> {
+fn judge_hookscript(vmid: Vmid, section: &ConfigSection, is_marked: bool) -> Option<Finding> {
     if has_hookscript(section) {
         return None;
     }
@@ -302,7 +307,7 @@ fn judge_hookscript(vmid: Vmid, section: &Section, is_marked: bool) -> Option<Fi
 /// Checks the container's mark, the ownership of its policy section, and its hookscript.
 pub fn judge(
     container: &Container,
-    section: &Section,
+    section: &ConfigSection,
     identity: &Identity,
     policy: &Policy,
 ) -> Vec<Finding> {
@@ -332,7 +337,11 @@ pub fn judge(
 
 /// Returns the policy key in which a copy would be less restricted than its source. The copy's own
 /// `allow` and `waive` entries are ignored, because the admin chose them.
-fn looser(copy: &Effective, mark: &Mark, source: &Effective) -> Option<&'static str> {
+fn looser_key(
+    copy: &EffectivePolicy,
+    mark: &Mark,
+    source: &EffectivePolicy,
+) -> Option<&'static str> {
     if copy.egress > mark.egress.min(source.egress) {
         Some("egress")
     } else {
@@ -415,7 +424,7 @@ mod tests {
         ] {
             assert_eq!(
                 judged(snapshot, "", SECTION).0.owner,
-                Owner::Earlier,
+                SectionOwner::Earlier,
                 "{snapshot}"
             );
         }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use agentguard_pve::container::{Config, Entry, Section};
+use agentguard_pve::container::{Config, ConfigEntry, ConfigSection};
 use agentguard_pve::id::Vmid;
 use agentguard_pve::property::{IdRange, Volume, boolean, properties};
 
@@ -10,7 +10,7 @@ use super::facts::Node;
 use super::fixes::{self, without_properties};
 use crate::model::facts::config_file;
 use crate::model::finding::{Finding, Id};
-use crate::model::text::{join, shell_word};
+use crate::model::text::{join, shell_quote};
 use crate::policy::Waiver;
 
 /// The first host id to which Proxmox maps containers. Lower ids belong to the node's users.
@@ -75,27 +75,27 @@ const TMPFS_SETTINGS: &[&str] = &["gid", "mode", "nr_blocks", "nr_inodes", "size
 /// The isolation risk of one config line.
 struct Risk {
     id: Id,
-    what: String,
+    description: String,
     waivable: bool,
 }
 
-fn never(id: Id, what: impl Into<String>) -> Option<Risk> {
+fn unwaivable(id: Id, what: impl Into<String>) -> Option<Risk> {
     Some(Risk {
         id,
-        what: what.into(),
+        description: what.into(),
         waivable: false,
     })
 }
 
-fn unless_waived(id: Id, what: impl Into<String>) -> Option<Risk> {
+fn waivable(id: Id, what: impl Into<String>) -> Option<Risk> {
     Some(Risk {
         id,
-        what: what.into(),
+        description: what.into(),
         waivable: true,
     })
 }
 
-fn risk_of(entry: &Entry) -> Option<Risk> {
+fn risk_of(entry: &ConfigEntry) -> Option<Risk> {
     if entry.key.starts_with("lxc.") {
         raw_risk(entry)
     } else {
@@ -111,7 +111,7 @@ fn nic_properties(value: &str) -> Option<BTreeMap<&str, &str>> {
     Some(all)
 }
 
-fn is_waived(entry: &Entry, risk: &Risk, waivers: &[Waiver]) -> bool {
+fn is_waived(entry: &ConfigEntry, risk: &Risk, waivers: &[Waiver]) -> bool {
     let is_same_nic = |waiver: &Waiver| {
         risk.id == Id::HostManaged
             && waiver.key == entry.key
@@ -124,17 +124,17 @@ fn is_waived(entry: &Entry, risk: &Risk, waivers: &[Waiver]) -> bool {
 }
 
 /// Returns whether this config line would cause a start to be refused.
-pub fn is_refused(entry: &Entry, waivers: &[Waiver]) -> bool {
+pub fn is_refused(entry: &ConfigEntry, waivers: &[Waiver]) -> bool {
     risk_of(entry).is_some_and(|risk| !is_waived(entry, &risk, waivers))
 }
 
 /// Returns a refusal for each setting that weakens isolation, or a note if the setting is waived.
-pub fn judge(node: &Node, vmid: Vmid, section: &Section, waivers: &[Waiver]) -> Vec<Finding> {
+pub fn judge(node: &Node, vmid: Vmid, section: &ConfigSection, waivers: &[Waiver]) -> Vec<Finding> {
     let mut findings = Vec::new();
     findings.extend(privileged(node, vmid, section));
     for entry in section.entries() {
         let Some(risk) = risk_of(entry) else { continue };
-        let message = format!("`{}` {}", entry.text(), risk.what);
+        let message = format!("`{}` {}", entry.text(), risk.description);
         let finding = if is_waived(entry, &risk, waivers) {
             Finding::note(Id::Waived, format!("waived: {message}"))
         } else {
@@ -178,7 +178,7 @@ pub fn unreadable_lines(vmid: Vmid, config: &Config) -> Vec<Finding> {
     dropped.into_iter().chain(undecodable).collect()
 }
 
-fn privileged(node: &Node, vmid: Vmid, section: &Section) -> Option<Finding> {
+fn privileged(node: &Node, vmid: Vmid, section: &ConfigSection) -> Option<Finding> {
     if section.flag("unprivileged") {
         return None;
     }
@@ -197,7 +197,7 @@ fn privileged(node: &Node, vmid: Vmid, section: &Section) -> Option<Finding> {
 }
 
 /// Returns the fix that removes the risky part of a line and keeps the rest.
-fn removal(vmid: Vmid, section: &Section, entry: &Entry, risk: &Risk) -> String {
+fn removal(vmid: Vmid, section: &ConfigSection, entry: &ConfigEntry, risk: &Risk) -> String {
     let key = &entry.key;
     let shares_line = section
         .entries()
@@ -225,12 +225,12 @@ fn removal(vmid: Vmid, section: &Section, entry: &Entry, risk: &Risk) -> String 
     }
 }
 
-fn fix(vmid: Vmid, section: &Section, entry: &Entry, risk: &Risk) -> String {
+fn fix(vmid: Vmid, section: &ConfigSection, entry: &ConfigEntry, risk: &Risk) -> String {
     let removal = removal(vmid, section, entry, risk);
     if !risk.waivable {
         return removal;
     }
-    let waive = fixes::set(vmid, &format!("--waive {}", shell_word(&entry.text())));
+    let waive = fixes::set(vmid, &format!("--waive {}", shell_quote(&entry.text())));
     if risk.id != Id::BindMount {
         format!("{removal}\nor accept the risk: {waive}")
     } else if entry.key.starts_with("lxc.") {
@@ -242,30 +242,30 @@ fn fix(vmid: Vmid, section: &Section, entry: &Entry, risk: &Risk) -> String {
     }
 }
 
-fn ordinary_risk(entry: &Entry) -> Option<Risk> {
+fn ordinary_risk(entry: &ConfigEntry) -> Option<Risk> {
     if entry.key == "rootfs" || entry.index("mp").is_some() {
         match Volume::parse(&entry.value) {
             Ok(Volume::Managed { .. })
                 if properties(&entry.value, Some("volume"))
                     .is_ok_and(|all| all.contains_key("idmap")) =>
             {
-                unless_waived(
+                waivable(
                     Id::IdmapVolume,
                     "lets the container write files that belong to users of the node",
                 )
             }
             Ok(Volume::Managed { .. }) => None,
             Ok(Volume::HostPath(path)) => {
-                unless_waived(Id::BindMount, format!("shares the node's {path}"))
+                waivable(Id::BindMount, format!("shares the node's {path}"))
             }
-            Err(problem) => never(Id::Malformed, format!("cannot be read: {problem}")),
+            Err(problem) => unwaivable(Id::Malformed, format!("cannot be read: {problem}")),
         }
     } else if entry.index("dev").is_some() {
-        unless_waived(Id::Device, "passes a device of the node through")
+        waivable(Id::Device, "passes a device of the node through")
     } else if entry.key == "features" {
         features_risk(&entry.value)
     } else if entry.index("net").is_some() && has_host_dhcp(&entry.value) {
-        unless_waived(
+        waivable(
             Id::HostManaged,
             "makes the node run a DHCP client as its own root in the container's network",
         )
@@ -298,9 +298,9 @@ fn risky_features(value: &str) -> Result<Vec<&str>, String> {
 
 fn features_risk(value: &str) -> Option<Risk> {
     match risky_features(value) {
-        Err(problem) => never(Id::Malformed, format!("cannot be read: {problem}")),
+        Err(problem) => unwaivable(Id::Malformed, format!("cannot be read: {problem}")),
         Ok(names) if names.is_empty() => None,
-        Ok(names) => unless_waived(
+        Ok(names) => waivable(
             Id::Feature,
             format!("exposes more of the node's kernel ({})", join(names)),
         ),
@@ -332,7 +332,7 @@ fn is_plain_tmpfs(mount: &str) -> bool {
     is_inside && options.split(',').all(is_harmless)
 }
 
-fn raw_risk(entry: &Entry) -> Option<Risk> {
+fn raw_risk(entry: &ConfigEntry) -> Option<Risk> {
     let key = entry.key.as_str();
     let value = entry.value.as_str();
     if HARMLESS
@@ -343,11 +343,11 @@ fn raw_risk(entry: &Entry) -> Option<Risk> {
     }
     // An empty value clears Proxmox's earlier settings, so it never tightens isolation.
     match key.split('.').skip(1).collect::<Vec<_>>()[..] {
-        ["net" | "network", ..] => never(
+        ["net" | "network", ..] => unwaivable(
             Id::RawNetwork,
             "sets up networking that the filter cannot see",
         ),
-        ["namespace", ..] => never(
+        ["namespace", ..] => unwaivable(
             Id::Namespace,
             "shares a namespace with the node or another container",
         ),
@@ -358,23 +358,23 @@ fn raw_risk(entry: &Entry) -> Option<Risk> {
         ["mount", "entry"] if is_plain_tmpfs(value) => None,
         ["no_new_privs"] if value == "1" => None,
         ["cgroup" | "cgroup2", "devices", ..] => {
-            unless_waived(Id::Device, "gives access to devices of the node")
+            waivable(Id::Device, "gives access to devices of the node")
         }
-        ["cap", ..] => unless_waived(Id::Capabilities, "keeps capabilities that Proxmox drops"),
-        ["apparmor", ..] | ["aa_profile"] => unless_waived(Id::Apparmor, "loosens AppArmor"),
-        ["seccomp", ..] => unless_waived(Id::Seccomp, "replaces the system call filter"),
+        ["cap", ..] => waivable(Id::Capabilities, "keeps capabilities that Proxmox drops"),
+        ["apparmor", ..] | ["aa_profile"] => waivable(Id::Apparmor, "loosens AppArmor"),
+        ["seccomp", ..] => waivable(Id::Seccomp, "replaces the system call filter"),
         ["mount"] | ["mount", "entry" | "fstab"] => {
-            unless_waived(Id::BindMount, "mounts something from the node")
+            waivable(Id::BindMount, "mounts something from the node")
         }
-        ["hook", ..] => unless_waived(
+        ["hook", ..] => waivable(
             Id::Hook,
             "changes what the node runs as root for this container",
         ),
-        ["include"] => unless_waived(
+        ["include"] => waivable(
             Id::Include,
             "pulls in settings that agentguard does not read",
         ),
-        _ => unless_waived(
+        _ => waivable(
             Id::RawKey,
             "is a raw LXC setting that is not known to be harmless",
         ),
@@ -383,12 +383,12 @@ fn raw_risk(entry: &Entry) -> Option<Risk> {
 
 fn idmap_risk(value: &str) -> Option<Risk> {
     match IdRange::from_idmap(value) {
-        None => never(Id::Malformed, "is not of the form `u 0 100000 65536`"),
+        None => unwaivable(Id::Malformed, "is not of the form `u 0 100000 65536`"),
         Some(IdRange { host: 0, .. }) => {
-            never(Id::IdmapRoot, "maps an id inside onto root of the node")
+            unwaivable(Id::IdmapRoot, "maps an id inside onto root of the node")
         }
         Some(range) if range.host < FIRST_SUBORDINATE_ID => {
-            unless_waived(Id::IdmapUser, "maps ids inside onto users of the node")
+            waivable(Id::IdmapUser, "maps ids inside onto users of the node")
         }
         Some(_) => None,
     }

@@ -1,35 +1,35 @@
 //! Lints for policy entries that are probably mistakes, either in general or on this network.
 
-use agentguard_pve::container::Section;
+use agentguard_pve::container::ConfigSection;
 use agentguard_pve::property::Nic;
 
 use super::facts::Node;
 use super::identity::Identity;
-use crate::model::facts::{POLICY_FILE, Surroundings, ipv4};
+use crate::model::facts::{NodeNetwork, POLICY_FILE, ipv4};
 use crate::model::finding::{Finding, Id};
 use crate::model::net::Net;
-use crate::policy::{Effective, Place, without_entry};
+use crate::policy::{EffectivePolicy, SectionPath, replace_list_command};
 
 /// The policy sections that apply, lowest precedence first, each with the effective policy up to
 /// and including that section.
-type Layers = [(Place, Effective)];
+type Layers = [(SectionPath, EffectivePolicy)];
 
 /// Returns the lint warnings for a container's policy.
-pub fn judge(node: &Node, identity: &Identity, section: &Section) -> Vec<Finding> {
+pub fn judge(node: &Node, identity: &Identity, section: &ConfigSection) -> Vec<Finding> {
     let vmid = identity.id.vmid;
     let mut findings = node
         .policy
         .warnings(identity.section(), identity.inherited.as_ref());
     let nics: Vec<_> = Nic::all_in(section).collect();
-    let mut layers = vec![(Place::Defaults, node.policy.defaults())];
+    let mut layers = vec![(SectionPath::Defaults, node.policy.defaults())];
     if let Some(name) = &identity.policy.profile {
         layers.push((
-            Place::Profile(name.clone()),
+            SectionPath::Profile(name.clone()),
             node.policy.resolve(None, Some(name)),
         ));
     }
-    layers.push((Place::Container(vmid), identity.policy.clone()));
-    let mut more = idle_public(&identity.policy, &layers, &nics, &node.around);
+    layers.push((SectionPath::Container(vmid), identity.policy.clone()));
+    let mut more = ineffective_public(&identity.policy, &layers, &nics, &node.environment);
     more.extend(bad_gateway(&identity.policy, &layers, &nics));
     more.retain(|new| findings.iter().all(|old| old.key != new.key));
     findings.extend(more);
@@ -42,11 +42,11 @@ fn warning(key: &str, problem: &str, fix: String) -> Finding {
 }
 
 /// Warns about `public` entries whose addresses all remain blocked.
-fn idle_public(
-    policy: &Effective,
+fn ineffective_public(
+    policy: &EffectivePolicy,
     layers: &Layers,
     nics: &[Nic],
-    around: &Surroundings,
+    around: &NodeNetwork,
 ) -> Vec<Finding> {
     let of_node = around.addresses.iter().filter_map(|address| {
         Some(Net::new(
@@ -87,18 +87,18 @@ fn idle_public(
         findings.push(warning(
             "public",
             &problem,
-            without_entry(place, "public", &rest),
+            replace_list_command(place, "public", &rest),
         ));
     }
     findings
 }
 
-fn bad_gateway(policy: &Effective, layers: &Layers, nics: &[Nic]) -> Option<Finding> {
+fn bad_gateway(policy: &EffectivePolicy, layers: &Layers, nics: &[Nic]) -> Option<Finding> {
     let gateway = policy.gateway?;
     let (place, _) = layers
         .iter()
         .find(|(_, layer)| layer.gateway == Some(gateway))?;
-    let is_shared = !matches!(place, Place::Container(_));
+    let is_shared = !matches!(place, SectionPath::Container(_));
     let without_gateway: Vec<_> = nics.iter().filter(|nic| nic.gateway.is_none()).collect();
     let could_use = |nic: &&Nic| {
         let Some(cidr) = nic.address else { return true };
@@ -119,6 +119,6 @@ fn bad_gateway(policy: &Effective, layers: &Layers, nics: &[Nic]) -> Option<Find
     Some(warning(
         "gateway",
         &problem,
-        without_entry(place, "gateway", &[]),
+        replace_list_command(place, "gateway", &[]),
     ))
 }

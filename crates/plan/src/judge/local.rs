@@ -5,13 +5,13 @@ use std::net::Ipv4Addr;
 
 use ipnetwork::IpNetwork;
 
-use crate::model::cluster::{DamagedFile, Origin};
-use crate::model::facts::{Surroundings, ipv4};
+use crate::model::cluster::{DamagedFile, NetworkOrigin};
+use crate::model::facts::{NodeNetwork, ipv4};
 use crate::model::finding::{Finding, Id};
 use crate::model::net::Net;
-use crate::model::plan::{NEVER_PUBLIC, NicPlan, PRIVATE, PROXY_RANGE};
-use crate::model::text::plain;
-use crate::policy::Effective;
+use crate::model::plan::{FAKE_IP_RANGE, NEVER_PUBLIC, NicPlan, PRIVATE};
+use crate::model::text::sanitize;
+use crate::policy::EffectivePolicy;
 
 /// An interface whose routes cover more public addresses than this is treated as a tunnel to the
 /// internet.
@@ -22,8 +22,8 @@ pub fn net_of(network: IpNetwork) -> Option<Net> {
 }
 
 /// Returns the policy's `public` ranges, without the addresses that can never be public.
-pub fn public(policy: &Effective) -> Vec<Net> {
-    Net::outermost(
+pub fn public(policy: &EffectivePolicy) -> Vec<Net> {
+    Net::remove_nested(
         policy
             .public
             .iter()
@@ -32,7 +32,7 @@ pub fn public(policy: &Effective) -> Vec<Net> {
 }
 
 /// Returns the node's subnets, and the other networks that it reaches without a router.
-fn on_link(nics: &[NicPlan], around: &Surroundings) -> Vec<Net> {
+fn on_link(nics: &[NicPlan], around: &NodeNetwork) -> Vec<Net> {
     let is_bridge = |interface: &str| {
         interface.starts_with("vmbr")
             || nics
@@ -52,7 +52,7 @@ fn on_link(nics: &[NicPlan], around: &Surroundings) -> Vec<Net> {
         .filter_map(|address| Some((&*address.interface, net_of(address.network)?)))
         .collect();
     for (interface, routes) in by_interface {
-        let public_parts = Net::outermost(routes.iter().copied())
+        let public_parts = Net::remove_nested(routes.iter().copied())
             .into_iter()
             .flat_map(|net| net.without(&PRIVATE));
         if is_bridge(interface) || public_parts.map(Net::size).sum::<u64>() <= LARGEST_LOCAL {
@@ -65,13 +65,13 @@ fn on_link(nics: &[NicPlan], around: &Surroundings) -> Vec<Net> {
         }
     }
     // A transparent proxy on the node assigns its fake address range to a local device.
-    nets.retain(|(interface, net)| is_bridge(interface) || !PROXY_RANGE.covers(*net));
+    nets.retain(|(interface, net)| is_bridge(interface) || !FAKE_IP_RANGE.covers(*net));
     nets.into_iter().map(|(_, net)| net).collect()
 }
 
 /// Returns the networks of the other nodes and of SDN. Very large ones are skipped, because a
 /// subnet such as 0.0.0.0/0 would block the whole internet.
-fn of_cluster(around: &Surroundings) -> impl Iterator<Item = &(Net, Origin)> {
+fn cluster_networks(around: &NodeNetwork) -> impl Iterator<Item = &(Net, NetworkOrigin)> {
     around
         .cluster
         .nets
@@ -81,14 +81,16 @@ fn of_cluster(around: &Surroundings) -> impl Iterator<Item = &(Net, Origin)> {
 
 /// Describes why an address is local. Returns None if that is obvious (a private range or this
 /// node's own address), or if the reason is unknown.
-pub fn origin(address: Ipv4Addr, around: &Surroundings) -> Option<String> {
-    if PRIVATE.iter().any(|private| private.contains(address)) || around.is_own(address.into()) {
+pub fn origin(address: Ipv4Addr, around: &NodeNetwork) -> Option<String> {
+    if PRIVATE.iter().any(|private| private.contains(address))
+        || around.is_node_address(address.into())
+    {
         return None;
     }
-    let known = of_cluster(around).filter(|(net, _)| net.contains(address));
+    let known = cluster_networks(around).filter(|(net, _)| net.contains(address));
     let narrowest = known.min_by_key(|(net, _)| net.size());
     match narrowest {
-        Some((_, origin @ Origin::NodeAddress(_))) => Some(origin.to_string()),
+        Some((_, origin @ NetworkOrigin::NodeAddress(_))) => Some(origin.to_string()),
         _ if around.peers.contains(&address.into()) => Some("an address of another node".into()),
         _ if around.storage_servers.contains(&address.into()) => Some("a storage server".into()),
         _ => narrowest.map(|(_, origin)| origin.to_string()),
@@ -106,7 +108,7 @@ pub fn damaged(file: &DamagedFile) -> Finding {
     let message =
         format!("{path} cannot be used, so public addresses in it are not blocked as local");
     Finding::warn(Id::ClusterFile, message)
-        .because(plain(&file.why))
+        .because(sanitize(&file.reason))
         .fix(fix)
 }
 
@@ -114,9 +116,9 @@ pub fn damaged(file: &DamagedFile) -> Finding {
 /// neither the cluster's networks nor `deny`.
 pub fn local(
     nics: &[NicPlan],
-    policy: &Effective,
+    policy: &EffectivePolicy,
     public: &[Net],
-    around: &Surroundings,
+    around: &NodeNetwork,
 ) -> Vec<Net> {
     let routers = around.routes.iter().filter_map(|route| route.via);
     let servers = routers
@@ -124,38 +126,38 @@ pub fn local(
         .chain(around.storage_servers.iter().copied());
     let hosts = servers
         .filter_map(ipv4)
-        .chain(around.own_ipv4())
+        .chain(around.local_ipv4_addresses())
         .chain(nics.iter().filter_map(|nic| nic.gateway));
     let all = on_link(nics, around)
         .into_iter()
         .chain(hosts.map(Net::from))
-        .chain(of_cluster(around).map(|(net, _)| *net))
+        .chain(cluster_networks(around).map(|(net, _)| *net))
         .chain(nics.iter().filter_map(|nic| nic.subnet))
         .chain(policy.deny.iter().copied());
     let is_private = |net: Net| {
         PRIVATE.iter().any(|private| private.covers(net))
             && !public.iter().any(|open| open.overlaps(net))
     };
-    Net::outermost(all.filter(|net| !is_private(*net)))
+    Net::remove_nested(all.filter(|net| !is_private(*net)))
 }
 
 #[cfg(test)]
 mod tests {
-    use agentguard_pve::sdn::Role;
+    use agentguard_pve::sdn::SdnRole;
 
-    use crate::model::cluster::Origin;
-    use crate::model::facts::{Route, Surroundings};
+    use crate::model::cluster::NetworkOrigin;
+    use crate::model::facts::{NodeNetwork, NodeRoute};
     use crate::testing::samples::{STATIC, home, plan_in};
 
-    fn is_local(around: &Surroundings, policy: &str, address: &str) -> bool {
+    fn is_local(around: &NodeNetwork, policy: &str, address: &str) -> bool {
         plan_in(around, STATIC, policy)
             .0
             .local_net_of(address.parse().unwrap())
             .is_some()
     }
 
-    fn with_routes(interface: &str, nets: &[&str]) -> Surroundings {
-        let route = |to: &&str| Route {
+    fn with_routes(interface: &str, nets: &[&str]) -> NodeNetwork {
+        let route = |to: &&str| NodeRoute {
             interface: interface.into(),
             to: to.parse().unwrap(),
             via: None,
@@ -188,19 +190,19 @@ mod tests {
         around.cluster.nets = vec![
             (
                 "0.0.0.0/0".parse().unwrap(),
-                Origin::Sdn(Role::Subnet("all".into())),
+                NetworkOrigin::Sdn(SdnRole::Subnet("all".into())),
             ),
             (
                 "100.64.0.6".parse().unwrap(),
-                Origin::NodeAddress("pve2".into()),
+                NetworkOrigin::NodeAddress("pve2".into()),
             ),
             (
                 "203.0.113.0/28".parse().unwrap(),
-                Origin::NodeNetwork("pve2".into()),
+                NetworkOrigin::NodeNetwork("pve2".into()),
             ),
             (
                 "203.0.113.6".parse().unwrap(),
-                Origin::NodeAddress("pve2".into()),
+                NetworkOrigin::NodeAddress("pve2".into()),
             ),
         ];
         let local = |address| is_local(&around, "[defaults]\npublic = ['100.64.0.0/10']", address);

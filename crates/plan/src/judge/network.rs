@@ -3,29 +3,29 @@
 use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 
-use agentguard_pve::container::{Entry, Section};
+use agentguard_pve::container::{ConfigEntry, ConfigSection};
 use agentguard_pve::id::Vmid;
 use agentguard_pve::property::Nic;
 
 use super::local::{self, net_of};
 use super::resolvers::{discovered, forwarders, no_names, no_resolver};
-use crate::model::facts::{SERVICE, Surroundings, config_file, ipv4};
+use crate::model::facts::{NodeNetwork, SERVICE, config_file, ipv4};
 use crate::model::finding::{Finding, Id};
-use crate::model::lease::{Lease, Reply};
+use crate::model::lease::{DhcpReply, Lease};
 use crate::model::net::{Net, Protocol, Service};
 use crate::model::plan::{Egress, NetworkPlan, NicPlan};
-use crate::model::text::{commas, join, shell_word};
-use crate::policy::Effective;
+use crate::model::text::{join, join_commas, shell_quote};
+use crate::policy::EffectivePolicy;
 
 /// The default ports of SSH and the web UI.
 pub const LOGIN_PORTS: [u16; 2] = [22, 8006];
 
 /// The input of [`plan`].
-pub struct Input<'a> {
+pub struct NetworkInput<'a> {
     pub vmid: Vmid,
-    pub section: &'a Section,
-    pub policy: &'a Effective,
-    pub around: &'a Surroundings,
+    pub section: &'a ConfigSection,
+    pub policy: &'a EffectivePolicy,
+    pub environment: &'a NodeNetwork,
     /// The container's bridges that are Open vSwitch bridges.
     pub ovs_bridges: &'a BTreeSet<String>,
     pub leases: &'a [Lease],
@@ -35,12 +35,12 @@ pub struct Input<'a> {
 
 /// Computes the network plan and its findings. A refused NIC is left out of the plan, so all of its
 /// traffic is blocked.
-pub fn plan(input: &Input) -> (NetworkPlan, Vec<Finding>) {
-    let &Input {
+pub fn plan(input: &NetworkInput) -> (NetworkPlan, Vec<Finding>) {
+    let &NetworkInput {
         vmid,
         section,
         policy,
-        around,
+        environment: around,
         ..
     } = input;
     let mut nics = Vec::new();
@@ -108,7 +108,7 @@ pub fn plan(input: &Input) -> (NetworkPlan, Vec<Finding>) {
         inbound: policy.inbound.clone(),
         never_leased: sorted(
             around
-                .own_ipv4()
+                .local_ipv4_addresses()
                 .chain(routers)
                 .chain(gateways())
                 .chain(peers),
@@ -121,9 +121,9 @@ pub fn plan(input: &Input) -> (NetworkPlan, Vec<Finding>) {
     } else {
         no_names(section, around, &plan)
     });
-    findings.extend(idle_domains(vmid, policy));
-    findings.extend(door_to_node(vmid, policy, around));
-    findings.extend(idle_secrets(vmid, policy));
+    findings.extend(ineffective_domains(vmid, policy));
+    findings.extend(node_login_exposed(vmid, policy, around));
+    findings.extend(unusable_secrets(vmid, policy));
     if !around.unresolved.is_empty() {
         let message = format!(
             "could not resolve {}; if its address is public, it is not blocked as local",
@@ -143,10 +143,13 @@ fn sorted(addresses: impl IntoIterator<Item = Ipv4Addr>) -> Vec<Ipv4Addr> {
     unique.into_iter().collect()
 }
 
-fn plan_nic(input: &Input, entry: &Entry) -> Result<(NicPlan, Vec<Finding>), Box<Finding>> {
+fn plan_nic(
+    input: &NetworkInput,
+    entry: &ConfigEntry,
+) -> Result<(NicPlan, Vec<Finding>), Box<Finding>> {
     let vmid = input.vmid;
     let key = &entry.key;
-    let around = input.around;
+    let around = input.environment;
     let nic = Nic::parse(entry).map_err(|problem| {
         Finding::refuse(Id::Nic, format!("{key} cannot be filtered: {problem}")).fix(format!(
             "pct set {vmid} --delete {key}\nthen add a NIC again, as net0 to net31"
@@ -159,7 +162,7 @@ fn plan_nic(input: &Input, entry: &Entry) -> Result<(NicPlan, Vec<Finding>), Box
         );
         let fix = format!(
             "pct set {vmid} --{key} {}",
-            shell_word(&with_firewall(&entry.value))
+            shell_quote(&with_firewall(&entry.value))
         );
         return Err(refusal
             .because("only firewall=1 puts a Linux bridge in between")
@@ -174,7 +177,7 @@ fn plan_nic(input: &Input, entry: &Entry) -> Result<(NicPlan, Vec<Finding>), Box
         .iter()
         .filter(|address| address.interface == segment);
     let node_subnet =
-        match Net::outermost(on_bridge.filter_map(|address| net_of(address.network)))[..] {
+        match Net::remove_nested(on_bridge.filter_map(|address| net_of(address.network)))[..] {
             [subnet] if nic.address.is_none() => Some(subnet),
             _ => None,
         };
@@ -193,7 +196,7 @@ fn plan_nic(input: &Input, entry: &Entry) -> Result<(NicPlan, Vec<Finding>), Box
             .and(around.gateway_on(&segment)));
 
     let mut notes = Vec::new();
-    let set_nic = |value: String| format!("pct set {vmid} --{key} {}", shell_word(&value));
+    let set_nic = |value: String| format!("pct set {vmid} --{key} {}", shell_quote(&value));
     if nic.address.is_none() && !nic.dhcp {
         let message = format!(
             "{key} has no IPv4 address in its config, so it can only use one from a DHCP server"
@@ -240,9 +243,9 @@ fn plan_nic(input: &Input, entry: &Entry) -> Result<(NicPlan, Vec<Finding>), Box
 }
 
 /// Returns whether the node itself is the router for a NIC on this bridge.
-pub fn is_routed(bridge: &str, gateway: Option<Ipv4Addr>, around: &Surroundings) -> bool {
+pub fn is_routed(bridge: &str, gateway: Option<Ipv4Addr>, around: &NodeNetwork) -> bool {
     match gateway {
-        Some(gateway) => around.is_own(gateway.into()),
+        Some(gateway) => around.is_node_address(gateway.into()),
         None => {
             around
                 .addresses
@@ -260,7 +263,7 @@ fn segment_of(nic: &Nic) -> String {
     }
 }
 
-fn lease_of<'a>(nic: &Nic, leases: &'a [Lease]) -> Option<&'a Reply> {
+fn lease_of<'a>(nic: &Nic, leases: &'a [Lease]) -> Option<&'a DhcpReply> {
     let lease = leases
         .iter()
         .find(|lease| nic.address.is_none() && lease.is_for(nic.mac, &segment_of(nic)))?;
@@ -285,8 +288,10 @@ pub fn with_firewall(value: &str) -> String {
     without(value, &["firewall"]) + ",firewall=1"
 }
 
-fn idle_secrets(vmid: Vmid, policy: &Effective) -> Vec<Finding> {
-    let others = shell_word(&commas(policy.secrets.iter().map(|secret| &secret.name)));
+fn unusable_secrets(vmid: Vmid, policy: &EffectivePolicy) -> Vec<Finding> {
+    let others = shell_quote(&join_commas(
+        policy.secrets.iter().map(|secret| &secret.name),
+    ));
     let missing = |name| {
         Finding::warn(Id::NoSecret, format!("the policy lists the secret `{name}`, which is not set")).fix(format!(
             "agentguard secret set {name}\nor remove it from the list: agentguard set {vmid} --secrets {others}"
@@ -307,7 +312,11 @@ fn idle_secrets(vmid: Vmid, policy: &Effective) -> Vec<Finding> {
 }
 
 /// Warns if an `allow` entry gives access to SSH or the web UI of a Proxmox node.
-pub fn door_to_node(vmid: Vmid, policy: &Effective, around: &Surroundings) -> Option<Finding> {
+pub fn node_login_exposed(
+    vmid: Vmid,
+    policy: &EffectivePolicy,
+    around: &NodeNetwork,
+) -> Option<Finding> {
     let nodes: Vec<_> = around.node_addresses().collect();
     let logins = LOGIN_PORTS.map(|port| Service::Port(Protocol::Tcp, port));
     let entry = policy.allow.iter().find(|entry| {
@@ -327,7 +336,7 @@ pub fn door_to_node(vmid: Vmid, policy: &Effective, around: &Surroundings) -> Op
 }
 
 /// Returns a note if `domains` is set but the egress mode ignores it.
-pub fn idle_domains(vmid: Vmid, policy: &Effective) -> Option<Finding> {
+pub fn ineffective_domains(vmid: Vmid, policy: &EffectivePolicy) -> Option<Finding> {
     if policy.egress.is_by_name() || policy.domains.is_empty() {
         return None;
     }
@@ -349,7 +358,7 @@ pub fn idle_domains(vmid: Vmid, policy: &Effective) -> Option<Finding> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::facts::{Address, Route};
+    use crate::model::facts::{NodeAddress, NodeRoute};
     use crate::testing::samples::{DHCP, STATIC, home, ids, plan, plan_in, plan_leased};
 
     fn reaches(plan: &NetworkPlan, address: &str, port: u16) -> bool {
@@ -358,17 +367,17 @@ mod tests {
             Service::Port(Protocol::Tcp, port),
             &[],
         )
-        .passes()
+        .is_allowed()
     }
 
     #[test]
     fn what_the_node_knows_to_be_local_is_denied_even_when_public() {
         let mut around = home();
-        around.addresses.push(Address {
+        around.addresses.push(NodeAddress {
             interface: "vmbr1".into(),
             network: "203.0.113.10/26".parse().unwrap(),
         });
-        let on_link = |to: &str| Route {
+        let on_link = |to: &str| NodeRoute {
             interface: "wg0".into(),
             to: to.parse().unwrap(),
             via: None,
@@ -436,7 +445,7 @@ mod tests {
     }
 
     fn leased(config: &str, policy: &str) -> NetworkPlan {
-        let reply = Reply {
+        let reply = DhcpReply {
             is_acknowledgement: true,
             sender: [10, 0, 30, 1].into(),
             address: [10, 0, 30, 9].into(),

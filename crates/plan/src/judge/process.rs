@@ -6,7 +6,7 @@ use agentguard_pve::id::Vmid;
 use agentguard_pve::property::IdRange;
 
 use super::isolation::FIRST_SUBORDINATE_ID;
-use crate::model::facts::{Link, Process};
+use crate::model::facts::{InitProcess, Link};
 use crate::model::finding::{Finding, Id};
 use crate::model::plan::NetworkPlan;
 use crate::policy::Waiver;
@@ -25,7 +25,7 @@ fn refuse(vmid: Vmid, id: Id, message: String) -> Finding {
 
 /// Checks the process's id map, network namespace and veths. These checks are valid at any time
 /// while the container runs.
-pub fn judge(vmid: Vmid, process: &Process, waivers: &[Waiver]) -> Vec<Finding> {
+pub fn judge(vmid: Vmid, process: &InitProcess, waivers: &[Waiver]) -> Vec<Finding> {
     let idmaps = waivers.iter().filter(|waiver| waiver.key == "lxc.idmap");
     let waived: Vec<_> = idmaps
         .filter_map(|waiver| IdRange::from_idmap(&waiver.value))
@@ -75,7 +75,7 @@ pub fn escapes_filter(veth: &Link) -> bool {
 
 /// Refuses interfaces in the container that are not filtered veths. This is valid only before init
 /// runs, because the guest may create its own links afterwards, as Docker does.
-pub fn judge_links(plan: &NetworkPlan, process: &Process) -> Vec<Finding> {
+pub fn judge_links(plan: &NetworkPlan, process: &InitProcess) -> Vec<Finding> {
     if process.shares_node_network {
         return Vec::new();
     }
@@ -115,8 +115,8 @@ mod tests {
         }
     }
 
-    fn valid_process() -> Process {
-        Process {
+    fn valid_process() -> InitProcess {
+        InitProcess {
             ids: vec![IdRange {
                 inside: 0,
                 host: 100_000,
@@ -136,8 +136,8 @@ mod tests {
         }
     }
 
-    fn ids(process: &Process, waivers: &[Waiver]) -> Vec<String> {
-        let plan = NetworkPlan::cut_off("101".parse().unwrap());
+    fn ids(process: &InitProcess, waivers: &[Waiver]) -> Vec<String> {
+        let plan = NetworkPlan::block_all("101".parse().unwrap());
         crate::testing::samples::ids(
             &[
                 judge(plan.vmid, process, waivers),
@@ -150,7 +150,7 @@ mod tests {
     #[test]
     fn each_escape_route_is_detected() {
         assert!(ids(&valid_process(), &[]).is_empty());
-        let changed = |change: fn(&mut Process)| {
+        let changed = |change: fn(&mut InitProcess)| {
             let mut process = valid_process();
             change(&mut process);
             ids(&process, &[])

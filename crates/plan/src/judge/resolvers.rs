@@ -2,15 +2,15 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 
-use agentguard_pve::container::Section;
+use agentguard_pve::container::ConfigSection;
 use agentguard_pve::property::list;
 
 use crate::model::entries::AllowEntry;
-use crate::model::facts::{Surroundings, ipv4};
+use crate::model::facts::{NodeNetwork, ipv4};
 use crate::model::finding::{Finding, Id};
 use crate::model::plan::NetworkPlan;
 use crate::model::text::join;
-use crate::policy::Effective;
+use crate::policy::EffectivePolicy;
 
 /// Tailscale's resolver answers only on the machine that runs tailscaled.
 const TAILNET_RESOLVER: Ipv4Addr = Ipv4Addr::new(100, 100, 100, 100);
@@ -19,17 +19,17 @@ const MAX_FORWARDERS: usize = 3;
 
 /// Returns the container's and the node's resolvers, except those that a container cannot use.
 pub(super) fn discovered(
-    section: &Section,
-    around: &Surroundings,
+    section: &ConfigSection,
+    around: &NodeNetwork,
 ) -> impl Iterator<Item = Ipv4Addr> {
-    given_resolvers(section, around)
+    configured_resolvers(section, around)
         .into_iter()
         .chain(around.resolvers.iter().copied())
         .filter_map(usable_resolver)
 }
 
 /// Returns the resolvers that Proxmox writes into the container's `resolv.conf`.
-fn given_resolvers(section: &Section, around: &Surroundings) -> Vec<IpAddr> {
+fn configured_resolvers(section: &ConfigSection, around: &NodeNetwork) -> Vec<IpAddr> {
     match section.get("nameserver") {
         Some(servers) => list(servers)
             .filter_map(|server| server.parse().ok())
@@ -41,14 +41,14 @@ fn given_resolvers(section: &Section, around: &Surroundings) -> Vec<IpAddr> {
 /// Returns the resolvers to which the service forwards the container's queries. The service queries
 /// from the node, so all of the node's resolvers work, including a stub on loopback.
 pub(super) fn forwarders(
-    section: &Section,
-    policy: &Effective,
-    around: &Surroundings,
+    section: &ConfigSection,
+    policy: &EffectivePolicy,
+    around: &NodeNetwork,
     leased: &[Ipv4Addr],
 ) -> Vec<IpAddr> {
     let mut all = match &policy.dns {
         Some(named) => named.iter().copied().map(IpAddr::from).collect(),
-        None if section.get("nameserver").is_some() => given_resolvers(section, around)
+        None if section.get("nameserver").is_some() => configured_resolvers(section, around)
             .into_iter()
             .filter(|given| !given.is_loopback())
             .collect(),
@@ -77,12 +77,12 @@ pub(super) fn forwarders(
 
 /// Warns if a container with restricted egress cannot resolve any name.
 pub(super) fn no_names(
-    section: &Section,
-    around: &Surroundings,
+    section: &ConfigSection,
+    around: &NodeNetwork,
     plan: &NetworkPlan,
 ) -> Option<Finding> {
-    let given = given_resolvers(section, around);
-    if plan.is_served() && !given.is_empty() && given.iter().all(IpAddr::is_ipv6) {
+    let given = configured_resolvers(section, around);
+    if plan.uses_service_dns() && !given.is_empty() && given.iter().all(IpAddr::is_ipv6) {
         let finding = Finding::warn(
             Id::NoResolver,
             "the container has only IPv6 resolvers, and its DNS is answered over IPv4",
@@ -133,14 +133,14 @@ fn usable_resolver(address: IpAddr) -> Option<Ipv4Addr> {
 
 /// Warns if a container with full internet access cannot reach any of its resolvers.
 pub(super) fn no_resolver(
-    section: &Section,
-    around: &Surroundings,
+    section: &ConfigSection,
+    around: &NodeNetwork,
     plan: &NetworkPlan,
     leased: &[Ipv4Addr],
 ) -> Option<Finding> {
-    let given = given_resolvers(section, around);
+    let given = configured_resolvers(section, around);
     let reachable = |address: Ipv4Addr| {
-        plan.openings()
+        plan.allowed_destinations()
             .any(|entry| entry.covers(AllowEntry::dns(address.into())))
             || plan.local_net_of(address).is_none()
     };

@@ -6,7 +6,7 @@ use serde::Serialize;
 use time::macros::format_description;
 use time::{Duration, OffsetDateTime, PrimitiveDateTime};
 
-use agentguard_pve::container::{Config, Section};
+use agentguard_pve::container::{Config, ConfigSection};
 use agentguard_pve::id::Vmid;
 use agentguard_pve::property::Volume;
 use agentguard_pve::storage::{Storage, Storages};
@@ -16,8 +16,8 @@ use crate::model::container_id::ContainerId;
 use crate::model::facts::config_file;
 use crate::model::finding::{Finding, Id, Severity};
 use crate::model::plan::SnapshotPlan;
-use crate::model::text::shell_word;
-use crate::policy::{Effective, Snapshots};
+use crate::model::text::shell_quote;
+use crate::policy::{EffectivePolicy, SnapshotMode};
 
 pub const PREFIX: &str = "agentguard-";
 pub const BASE: &str = "agentguard-base";
@@ -25,16 +25,16 @@ pub const BASE_DESCRIPTION: &str = "the state to return to";
 pub const MANUAL: &str = "agentguard-manual-";
 pub const QUARANTINE: &str = "agentguard-quarantine-";
 pub const ADD_STORAGE: &str = "add LVM-thin, ZFS, btrfs or Ceph RBD, or start without snapshots: agentguard set defaults --snapshots best-effort";
-const STAMP: &[time::format_description::BorrowedFormatItem] =
+const TIMESTAMP_FORMAT: &[time::format_description::BorrowedFormatItem] =
     format_description!("[year][month][day]-[hour][minute][second]");
 
 /// The input of [`plan`].
-pub struct Input<'a> {
+pub struct SnapshotInput<'a> {
     pub vmid: Vmid,
     pub config: &'a Config,
     /// The config that the container will start with.
-    pub section: &'a Section,
-    pub policy: &'a Effective,
+    pub section: &'a ConfigSection,
+    pub policy: &'a EffectivePolicy,
     /// This node's name.
     pub node: &'a str,
     pub storages: &'a Storages,
@@ -46,21 +46,21 @@ fn time_after(prefix: &str, name: &str) -> Option<OffsetDateTime> {
     let stamp = name
         .strip_prefix(prefix)
         .filter(|stamp| stamp.len() == 15)?;
-    PrimitiveDateTime::parse(stamp, STAMP)
+    PrimitiveDateTime::parse(stamp, TIMESTAMP_FORMAT)
         .ok()
         .map(PrimitiveDateTime::assume_utc)
 }
 
 /// Returns the time in the name of a start snapshot (`agentguard-YYYYMMDD-HHMMSS`). Only those
 /// snapshots are ever pruned.
-pub fn routine_time(name: &str) -> Option<OffsetDateTime> {
+pub fn start_snapshot_time(name: &str) -> Option<OffsetDateTime> {
     time_after(PREFIX, name)
 }
 
 /// The purpose of a snapshot, derived from its name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Role {
+pub enum SnapshotRole {
     Base,
     Start,
     Manual,
@@ -69,7 +69,7 @@ pub enum Role {
     Other,
 }
 
-impl Role {
+impl SnapshotRole {
     pub fn of(name: &str) -> Self {
         let stamped = [
             (PREFIX, Self::Start),
@@ -97,7 +97,7 @@ impl Role {
 
 /// Returns the newer snapshots that prevent ZFS from rolling back to `name`. `volumes` lists each
 /// volume's snapshots, oldest first.
-pub fn in_the_way(name: &str, volumes: &[Vec<String>]) -> BTreeSet<String> {
+pub fn blocking_snapshots(name: &str, volumes: &[Vec<String>]) -> BTreeSet<String> {
     let newer = volumes.iter().flat_map(|names| {
         names
             .iter()
@@ -121,15 +121,15 @@ pub fn description(text: &str, id: Option<ContainerId>) -> String {
 
 /// Returns whether version 0.1.0 took the snapshot. That version wrote a description without an id
 /// line.
-pub fn predates_ids(name: &str, snapshot: &Section) -> bool {
+pub fn predates_ids(name: &str, snapshot: &ConfigSection) -> bool {
     let description = String::from_utf8_lossy(&snapshot.notes);
-    Role::of(name) != Role::Other
+    SnapshotRole::of(name) != SnapshotRole::Other
         && description.starts_with("agentguard: ")
         && !description.lines().any(|line| line.starts_with("id "))
 }
 
 /// Returns the container id stored in a snapshot's description.
-pub fn id_in(snapshot: &Section) -> Option<ContainerId> {
+pub fn id_in(snapshot: &ConfigSection) -> Option<ContainerId> {
     let description = String::from_utf8_lossy(&snapshot.notes);
     description
         .lines()
@@ -138,18 +138,18 @@ pub fn id_in(snapshot: &Section) -> Option<ContainerId> {
 }
 
 /// Returns when Proxmox took the snapshot, in seconds since the epoch.
-pub fn taken_at(snapshot: &Section) -> Option<i64> {
+pub fn taken_at(snapshot: &ConfigSection) -> Option<i64> {
     snapshot.get("snaptime")?.parse().ok()
 }
 
 /// Returns an unused name made of `prefix` and a timestamp. The time is advanced by one second
 /// until the name is free.
-pub fn fresh_name(prefix: &str, config: &Config, now: OffsetDateTime) -> String {
+pub fn unused_name(prefix: &str, config: &Config, now: OffsetDateTime) -> String {
     let name = |later: i64| {
         format!(
             "{prefix}{}",
             now.saturating_add(Duration::seconds(later))
-                .format(STAMP)
+                .format(TIMESTAMP_FORMAT)
                 .unwrap_or_default()
         )
     };
@@ -160,7 +160,7 @@ pub fn fresh_name(prefix: &str, config: &Config, now: OffsetDateTime) -> String 
 }
 
 /// Returns false for a snapshot whose creation or deletion was interrupted.
-pub fn is_complete(snapshot: &Section) -> bool {
+pub fn is_complete(snapshot: &ConfigSection) -> bool {
     snapshot.get("snapstate").is_none()
 }
 
@@ -173,15 +173,15 @@ fn has_earlier(config: &Config) -> bool {
 
 /// Builds the finding for a snapshot that cannot be taken. `is_transient` is whether the obstacle
 /// is temporary.
-pub fn missed(
+pub fn skipped_finding(
     vmid: Vmid,
     config: &Config,
-    mode: Snapshots,
+    mode: SnapshotMode,
     reason: &str,
     fix: &str,
     is_transient: bool,
 ) -> Finding {
-    let refuses = mode == Snapshots::Required && !(is_transient && has_earlier(config));
+    let refuses = mode == SnapshotMode::Required && !(is_transient && has_earlier(config));
     let severity = if refuses {
         Severity::Refuse
     } else {
@@ -211,9 +211,9 @@ pub fn missed(
 }
 
 /// Finds a mount that Proxmox cannot snapshot, and returns its config line, the reason and the fix.
-pub fn lasting_obstacle(
+pub fn unsupported_mount(
     vmid: Vmid,
-    section: &Section,
+    section: &ConfigSection,
     node: &str,
     storages: &Storages,
 ) -> Option<(usize, String, String)> {
@@ -237,7 +237,7 @@ pub fn lasting_obstacle(
             Some(other) => {
                 let command = format!(
                     "pct move-volume {vmid} {key} {} --delete 1",
-                    shell_word(&other.id)
+                    shell_quote(&other.id)
                 );
                 format!("with the container stopped: {command}")
             }
@@ -250,8 +250,8 @@ pub fn lasting_obstacle(
 }
 
 /// Plans the snapshots for a start. The finding explains why no snapshot is taken.
-pub fn plan(input: &Input) -> (SnapshotPlan, Option<Finding>) {
-    let &Input {
+pub fn plan(input: &SnapshotInput) -> (SnapshotPlan, Option<Finding>) {
+    let &SnapshotInput {
         vmid,
         config,
         section,
@@ -260,12 +260,13 @@ pub fn plan(input: &Input) -> (SnapshotPlan, Option<Finding>) {
     } = input;
     let nothing = |finding| (SnapshotPlan::default(), finding);
     // Proxmox cannot snapshot a template. Its clones take their own.
-    if policy.snapshots == Snapshots::Off || section.flag("template") {
+    if policy.snapshots == SnapshotMode::Off || section.flag("template") {
         return nothing(None);
     }
-    if let Some((line, reason, fix)) = lasting_obstacle(vmid, section, input.node, input.storages) {
+    if let Some((line, reason, fix)) = unsupported_mount(vmid, section, input.node, input.storages)
+    {
         return nothing(Some(
-            missed(vmid, config, policy.snapshots, &reason, &fix, false)
+            skipped_finding(vmid, config, policy.snapshots, &reason, &fix, false)
                 .at(config_file(vmid), Some(line)),
         ));
     }
@@ -274,7 +275,7 @@ pub fn plan(input: &Input) -> (SnapshotPlan, Option<Finding>) {
             "mounted" => format!("pct unmount {vmid}"),
             _ => format!("wait for that task; if none is running: pct unlock {vmid}"),
         };
-        let finding = missed(
+        let finding = skipped_finding(
             vmid,
             config,
             policy.snapshots,
@@ -305,7 +306,7 @@ pub fn plan(input: &Input) -> (SnapshotPlan, Option<Finding>) {
             "no new snapshot, because the container was just rolled back",
         )));
     }
-    let take = fresh_name(PREFIX, config, input.now);
+    let take = unused_name(PREFIX, config, input.now);
     (
         SnapshotPlan {
             prune: prune(config, policy.keep, input.now),
@@ -316,16 +317,16 @@ pub fn plan(input: &Input) -> (SnapshotPlan, Option<Finding>) {
 }
 
 /// Returns the start snapshots with their times, oldest first.
-fn routine(config: &Config) -> impl Iterator<Item = (&String, OffsetDateTime)> {
+fn start_snapshots(config: &Config) -> impl Iterator<Item = (&String, OffsetDateTime)> {
     // The names sort by time.
     config
         .snapshots
         .keys()
-        .filter_map(|name| Some((name, routine_time(name)?)))
+        .filter_map(|name| Some((name, start_snapshot_time(name)?)))
 }
 
-fn complete_routine(config: &Config) -> Vec<(&String, OffsetDateTime)> {
-    routine(config)
+fn complete_start_snapshots(config: &Config) -> Vec<(&String, OffsetDateTime)> {
+    start_snapshots(config)
         .filter(|(name, _)| config.snapshots.get(*name).is_some_and(is_complete))
         .collect()
 }
@@ -337,7 +338,7 @@ fn complete_routine(config: &Config) -> Vec<(&String, OffsetDateTime)> {
 /// may have been correct, so past and future snapshots are retained separately.
 fn newest(config: &Config, now: OffsetDateTime, in_past: usize, ahead: usize) -> BTreeSet<&String> {
     // Allow a margin, because a name collision advances the timestamp by a few seconds.
-    let (later, earlier): (Vec<_>, Vec<_>) = complete_routine(config)
+    let (later, earlier): (Vec<_>, Vec<_>) = complete_start_snapshots(config)
         .into_iter()
         .partition(|(_, time)| *time > now + Duration::MINUTE);
     let both = earlier
@@ -354,12 +355,12 @@ fn newest(config: &Config, now: OffsetDateTime, in_past: usize, ahead: usize) ->
 fn prune(config: &Config, keep: usize, now: OffsetDateTime) -> Vec<String> {
     let mut kept = newest(config, now, keep.saturating_sub(1), keep);
     let mut days = BTreeSet::new();
-    for (name, time) in complete_routine(config) {
+    for (name, time) in complete_start_snapshots(config) {
         if (now.date() - time.date()).whole_days() < 7 && days.insert(time.date()) {
             kept.insert(name);
         }
     }
-    routine(config)
+    start_snapshots(config)
         .map(|(name, _)| name)
         .filter(|name| !kept.contains(name))
         .cloned()
@@ -368,9 +369,9 @@ fn prune(config: &Config, keep: usize, now: OffsetDateTime) -> Vec<String> {
 
 /// Returns the snapshots that may be deleted to free space, in deletion order: all start snapshots
 /// except the newest, oldest first. Those that are `expiring` anyway come first.
-pub fn spare(config: &Config, expiring: &[String], now: OffsetDateTime) -> Vec<String> {
+pub fn reclaimable(config: &Config, expiring: &[String], now: OffsetDateTime) -> Vec<String> {
     let kept = newest(config, now, 1, 1);
-    let mut names: Vec<_> = routine(config)
+    let mut names: Vec<_> = start_snapshots(config)
         .map(|(name, _)| name)
         .filter(|name| !kept.contains(name))
         .cloned()
@@ -384,7 +385,7 @@ mod tests {
     use agentguard_pve::container::Config;
     use agentguard_pve::storage::Storages;
 
-    use super::{Input, QUARANTINE, Role, fresh_name, in_the_way};
+    use super::{QUARANTINE, SnapshotInput, SnapshotRole, blocking_snapshots, unused_name};
     use crate::judge::snapshots;
     use crate::model::finding::Severity;
     use crate::model::plan::SnapshotPlan;
@@ -395,22 +396,26 @@ mod tests {
     #[test]
     fn only_exact_names_are_ours_and_a_quarantines_is_never_deleted() {
         let cases = [
-            ("agentguard-base", Role::Base, true),
-            ("agentguard-20260310-120000", Role::Start, true),
-            ("agentguard-manual-20260310-120000", Role::Manual, true),
+            ("agentguard-base", SnapshotRole::Base, true),
+            ("agentguard-20260310-120000", SnapshotRole::Start, true),
+            (
+                "agentguard-manual-20260310-120000",
+                SnapshotRole::Manual,
+                true,
+            ),
             (
                 "agentguard-quarantine-20260310-120000",
-                Role::Quarantine,
+                SnapshotRole::Quarantine,
                 false,
             ),
-            ("agentguard-base2", Role::Other, false),
-            ("agentguard-manual-mine", Role::Other, false),
-            ("agentguard-20261399-120000", Role::Other, false),
-            ("before-upgrade", Role::Other, false),
+            ("agentguard-base2", SnapshotRole::Other, false),
+            ("agentguard-manual-mine", SnapshotRole::Other, false),
+            ("agentguard-20261399-120000", SnapshotRole::Other, false),
+            ("before-upgrade", SnapshotRole::Other, false),
         ];
         for (name, role, deletable) in cases {
             assert_eq!(
-                (Role::of(name), role.is_deletable()),
+                (SnapshotRole::of(name), role.is_deletable()),
                 (role, deletable),
                 "{name}"
             );
@@ -419,13 +424,13 @@ mod tests {
 
     #[test]
     fn the_longest_name_fits_proxmoxs_forty_characters() {
-        let name = fresh_name(
+        let name = unused_name(
             QUARANTINE,
             &Config::default(),
             datetime!(2026-03-10 12:00:00 UTC),
         );
         assert!(name.len() <= 40, "{name}");
-        assert_eq!(Role::of(&name), Role::Quarantine);
+        assert_eq!(SnapshotRole::of(&name), SnapshotRole::Quarantine);
     }
 
     #[test]
@@ -437,10 +442,10 @@ mod tests {
             volume("unrelated"),
         ];
         assert_eq!(
-            in_the_way("base", &volumes),
+            blocking_snapshots("base", &volumes),
             ["a".to_owned(), "daily".to_owned()].into()
         );
-        assert!(in_the_way("a", &volumes[..1]).is_empty());
+        assert!(blocking_snapshots("a", &volumes[..1]).is_empty());
     }
 
     const ON_ZFS: &str = "rootfs: tank:subvol-101-disk-0\n";
@@ -451,7 +456,7 @@ mod tests {
         just_rolled_back: bool,
     ) -> (SnapshotPlan, Option<Severity>) {
         let config = Config::parse(config.as_bytes());
-        let (plan, finding) = snapshots::plan(&Input {
+        let (plan, finding) = snapshots::plan(&SnapshotInput {
             vmid: vmid(),
             config: &config,
             section: &config.current,
@@ -539,11 +544,11 @@ mod tests {
         let [first, second, third, last] = of_starts.map(|stamp| format!("agentguard-{stamp}"));
         let now = datetime!(2026-03-10 12:00:00 UTC);
         assert_eq!(
-            snapshots::spare(&config, &[], now),
+            snapshots::reclaimable(&config, &[], now),
             [&*first, &second, &third]
         );
         assert_eq!(
-            snapshots::spare(&config, &[third.clone(), last], now),
+            snapshots::reclaimable(&config, &[third.clone(), last], now),
             [third, first, second]
         );
     }

@@ -4,11 +4,11 @@
 //! Snapshots come last in the config file, so a line that a script appends ends up in a snapshot,
 //! and has no effect until a rollback.
 
-use agentguard_pve::container::{Config, Entry};
+use agentguard_pve::container::{Config, ConfigEntry};
 use agentguard_pve::id::Vmid;
 use agentguard_pve::property::Volume;
 
-use super::snapshots::Role;
+use super::snapshots::SnapshotRole;
 use super::{fixes, isolation};
 use crate::model::facts::config_file;
 use crate::model::finding::{Finding, Id, Severity};
@@ -19,14 +19,14 @@ const MAX_SHOWN: usize = 10;
 
 /// Returns whether the line can be deleted from a snapshot without removing any of its volumes or
 /// NICs.
-pub fn can_delete(entry: &Entry) -> bool {
+pub fn can_delete(entry: &ConfigEntry) -> bool {
     if entry.index("mp").is_some() {
         return matches!(Volume::parse(&entry.value), Ok(Volume::HostPath(_)));
     }
     entry.key.starts_with("lxc.") || entry.key == "features" || entry.index("dev").is_some()
 }
 
-fn finding(vmid: Vmid, name: &str, entry: &Entry, is_refused: bool) -> Finding {
+fn finding(vmid: Vmid, name: &str, entry: &ConfigEntry, is_refused: bool) -> Finding {
     let mut message = format!(
         "`{}` is in the snapshot {name}, not in the container's config",
         entry.text()
@@ -54,7 +54,7 @@ fn finding(vmid: Vmid, name: &str, entry: &Entry, is_refused: bool) -> Finding {
 /// refused.
 pub fn judge(vmid: Vmid, config: &Config, waivers: &[Waiver]) -> Vec<Finding> {
     let next = config.next_start();
-    let is_in_use = |entry: &Entry| {
+    let is_in_use = |entry: &ConfigEntry| {
         next.entries()
             .any(|current| current.key == entry.key && current.value == entry.value)
     };
@@ -70,7 +70,9 @@ pub fn judge(vmid: Vmid, config: &Config, waivers: &[Waiver]) -> Vec<Finding> {
             .entries()
             .any(|entry| Some(entry.line) == last_line);
         // Proxmox sorts snapshots by name, so start snapshots come before the base.
-        if Role::of(name) == Role::Other || (Role::of(name) == Role::Start && !is_last) {
+        if SnapshotRole::of(name) == SnapshotRole::Other
+            || (SnapshotRole::of(name) == SnapshotRole::Start && !is_last)
+        {
             continue;
         }
         // Proxmox writes the ordinary keys in alphabetical order.

@@ -3,19 +3,19 @@
 use std::collections::BTreeMap;
 
 use super::facts::Container;
-use super::identity::{Identity, Owner};
+use super::identity::{Identity, SectionOwner};
 use crate::model::facts::POLICY_FILE;
 use crate::model::finding::{Finding, Id};
-use crate::model::text::{commas, join};
-use crate::policy::{DomainEntry, Place, Policy, Setting};
+use crate::model::text::{join, join_commas};
+use crate::policy::{DomainEntry, Policy, SectionPath, Setting};
 
 /// Returns whether the setting applied to the container, given its identity `before` the
 /// truncation.
 fn applied_to(setting: &Setting, before: &Identity) -> bool {
     match &setting.place {
-        Place::Top => false,
-        Place::Defaults => true,
-        Place::Presets => {
+        SectionPath::Top => false,
+        SectionPath::Defaults => true,
+        SectionPath::Presets => {
             let preset = DomainEntry::Preset(setting.key.clone());
             before
                 .policy
@@ -23,9 +23,10 @@ fn applied_to(setting: &Setting, before: &Identity) -> bool {
                 .iter()
                 .any(|(entry, _)| *entry == preset)
         }
-        Place::Profile(name) => before.policy.profile.as_ref() == Some(name),
-        Place::Container(vmid) => {
-            *vmid == before.id.vmid && setting.names_owner() != (before.owner == Owner::This)
+        SectionPath::Profile(name) => before.policy.profile.as_ref() == Some(name),
+        SectionPath::Container(vmid) => {
+            *vmid == before.id.vmid
+                && setting.identifies_owner() != (before.owner == SectionOwner::This)
         }
     }
 }
@@ -37,8 +38,8 @@ fn confirming_commands(settings: &[&Setting]) -> String {
     for setting in settings {
         let set = setting.place.set_command();
         match setting.place {
-            _ if setting.names_owner() => commands.push(format!("{set} --adopt")),
-            Place::Presets => keys
+            _ if setting.identifies_owner() => commands.push(format!("{set} --adopt")),
+            SectionPath::Presets => keys
                 .entry(set)
                 .or_default()
                 .push(format!("presets.{}", setting.key)),
@@ -47,7 +48,7 @@ fn confirming_commands(settings: &[&Setting]) -> String {
     }
     commands.extend(
         keys.iter()
-            .map(|(set, keys)| format!("{set} --delete {}", commas(keys))),
+            .map(|(set, keys)| format!("{set} --delete {}", join_commas(keys))),
     );
     commands.join("; ")
 }
@@ -59,14 +60,14 @@ pub fn judge(container: &Container, identity: &Identity, policy: &Policy) -> Opt
     // The profile in the mark must not stand in for a lost section, which would hide the loss.
     let now = policy.resolve(identity.section(), before.inherited.as_ref());
     let has_section = policy.has_section(container.vmid);
-    let lost_hostname_check = before.owner == Owner::OtherHostname && has_section;
+    let lost_hostname_check = before.owner == SectionOwner::OtherHostname && has_section;
     if !lost_hostname_check && !now.is_looser_than(&before.policy) {
         return None;
     }
     let is_cause = |setting: &&Setting| {
         setting.can_restrict()
             && applied_to(setting, &before)
-            && (has_section || !setting.names_owner())
+            && (has_section || !setting.identifies_owner())
     };
     let causes: Vec<_> = lost.settings.iter().filter(is_cause).collect();
     let key = &causes.first()?.key;

@@ -13,14 +13,14 @@ pub struct Rate {
 
 /// A token bucket. Times are in milliseconds on any monotonic clock.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Budget {
+pub struct TokenBucket {
     full_at: u64,
 }
 
-impl Budget {
+impl TokenBucket {
     /// Takes one token. Returns false, without changing the bucket, if it is empty.
     #[must_use]
-    pub fn spend(&mut self, rate: Rate, now: u64) -> bool {
+    pub fn try_take(&mut self, rate: Rate, now: u64) -> bool {
         let full_at = self.full_at.max(now) + rate.cost;
         let has_token = full_at <= now + rate.cost * rate.burst;
         if has_token {

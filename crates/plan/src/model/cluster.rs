@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use agentguard_pve::sdn;
 
 use super::net::Net;
-use super::text::plain;
+use super::text::sanitize;
 
 /// The file format version. It changes only if an older reader would misread the file, since
 /// unknown fields are ignored.
@@ -27,13 +27,13 @@ pub fn published_file(node: &str) -> String {
 
 /// The addresses and networks that a node publishes to the rest of the cluster.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Published {
+pub struct PublishedNetworks {
     version: u32,
     pub addresses: Vec<Ipv4Addr>,
     pub networks: Vec<Net>,
 }
 
-impl Published {
+impl PublishedNetworks {
     pub fn new(addresses: Vec<Ipv4Addr>, networks: Vec<Net>) -> Self {
         Self {
             version: VERSION,
@@ -73,22 +73,22 @@ impl Published {
 /// The reason why a network is local. Its `Display` output completes a sentence that starts with
 /// "it is".
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Origin {
+pub enum NetworkOrigin {
     NodeAddress(String),
     NodeNetwork(String),
-    Sdn(sdn::Role),
+    Sdn(sdn::SdnRole),
 }
 
-impl fmt::Display for Origin {
+impl fmt::Display for NetworkOrigin {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let (what, name) = match self {
             Self::NodeAddress(node) => ("an address of node", node),
             Self::NodeNetwork(node) => ("on a network of node", node),
-            Self::Sdn(sdn::Role::Subnet(zone)) => ("in a subnet of the SDN zone", zone),
-            Self::Sdn(sdn::Role::Peer(id)) => ("an SDN peer of", id),
-            Self::Sdn(sdn::Role::Fabric(id)) => ("in the SDN fabric", id),
+            Self::Sdn(sdn::SdnRole::Subnet(zone)) => ("in a subnet of the SDN zone", zone),
+            Self::Sdn(sdn::SdnRole::Peer(id)) => ("an SDN peer of", id),
+            Self::Sdn(sdn::SdnRole::Fabric(id)) => ("in the SDN fabric", id),
         };
-        write!(f, "{what} {}", plain(name))
+        write!(f, "{what} {}", sanitize(name))
     }
 }
 
@@ -96,13 +96,13 @@ impl fmt::Display for Origin {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DamagedFile {
     pub path: String,
-    pub why: String,
+    pub reason: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ClusterNetworks {
     /// The networks and their origins, sorted.
-    pub nets: Vec<(Net, Origin)>,
+    pub nets: Vec<(Net, NetworkOrigin)>,
     /// The unreadable files, whose networks are missing from `nets`.
     pub damaged: Vec<DamagedFile>,
 }
@@ -112,7 +112,7 @@ impl ClusterNetworks {
         let of_nodes = self
             .nets
             .iter()
-            .filter(|(_, origin)| matches!(origin, Origin::NodeAddress(_)));
+            .filter(|(_, origin)| matches!(origin, NetworkOrigin::NodeAddress(_)));
         of_nodes.map(|(net, _)| net.first())
     }
 }
@@ -121,10 +121,10 @@ impl ClusterNetworks {
 mod tests {
     use super::*;
 
-    fn parse(version: u32, networks: &str) -> Result<Published, String> {
+    fn parse(version: u32, networks: &str) -> Result<PublishedNetworks, String> {
         let json =
             format!(r#"{{"version":{version},"addresses":[],"networks":[{networks}],"later":1}}"#);
-        Published::parse(json.as_bytes())
+        PublishedNetworks::parse(json.as_bytes())
     }
 
     #[test]

@@ -24,7 +24,7 @@ impl AllowEntry {
     }
 
     /// Returns whether the entry allows every port and protocol, including ICMP.
-    pub fn is_whole(self) -> bool {
+    pub fn allows_all_protocols(self) -> bool {
         self.ports.is_none() && self.protocol.is_none()
     }
 
@@ -41,7 +41,7 @@ impl AllowEntry {
                     self.protocols().any(|allowed| allowed == protocol)
                         && self.ports.is_none_or(|ports| ports.contains(port))
                 }
-                Service::Other => self.is_whole(),
+                Service::Other => self.allows_all_protocols(),
             }
     }
 

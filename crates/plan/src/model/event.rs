@@ -3,17 +3,17 @@
 
 use serde::{Deserialize, Serialize};
 
-use agentguard_proxy_protocol::Request;
+use agentguard_proxy_protocol::LoggedRequest;
 
 use super::container_id::ContainerId;
 use super::entries::Inbound;
 use super::finding::Finding;
-use super::name::Name;
+use super::name::DnsName;
 use super::net::Destination;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Kind {
+pub enum EventKind {
     Start,
     Stop,
     Refusal,
@@ -48,7 +48,7 @@ pub enum Kind {
 pub struct Event {
     /// Seconds since the epoch.
     pub time: i64,
-    pub kind: Kind,
+    pub kind: EventKind,
     /// The container that the event belongs to. `None` if 0.1.0 wrote the event, or if the
     /// container had no id yet.
     pub id: Option<ContainerId>,
@@ -65,11 +65,11 @@ pub struct Event {
     /// A command that would permit the traffic, if an `allow` entry would not.
     pub fix: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub request: Option<Request>,
+    pub request: Option<LoggedRequest>,
 }
 
 impl Event {
-    pub fn new(time: i64, kind: Kind) -> Self {
+    pub fn new(time: i64, kind: EventKind) -> Self {
         Self {
             time,
             kind,
@@ -87,8 +87,8 @@ impl Event {
 
     /// Returns the name that `learn` mode recorded. Events with `text` are skipped, because they
     /// describe lookups that no allowlist needs.
-    pub fn learned_name(&self) -> Option<Name> {
-        if self.kind != Kind::Learned || self.text.is_some() {
+    pub fn learned_name(&self) -> Option<DnsName> {
+        if self.kind != EventKind::Learned || self.text.is_some() {
             return None;
         }
         self.name.as_ref()?.parse().ok()
@@ -108,7 +108,7 @@ pub struct LogOwner {
 impl LogOwner {
     /// Returns the log owner that succeeds `last`. `predates_ids` means that 0.1.0 guarded the
     /// container, so its lines have no id.
-    pub fn following(
+    pub fn successor_of(
         last: Option<Self>,
         id: Option<ContainerId>,
         predates_ids: bool,
@@ -136,7 +136,7 @@ impl LogOwner {
 }
 
 /// Joins the messages of the findings that refuse a start into one line.
-pub fn reasons(findings: &[Finding]) -> String {
+pub fn refusal_reasons(findings: &[Finding]) -> String {
     let refusals = findings.iter().filter(|finding| finding.refuses());
     refusals
         .map(|finding| finding.message.as_str())
@@ -152,30 +152,30 @@ mod tests {
     fn line(time: i64, id: Option<ContainerId>) -> Event {
         Event {
             id,
-            ..Event::new(time, Kind::Start)
+            ..Event::new(time, EventKind::Start)
         }
     }
 
     #[test]
     fn lines_of_the_first_release_stay_with_their_container() {
-        let upgraded = LogOwner::following(None, Some(id(1)), true, 100);
-        let later = LogOwner::following(Some(upgraded), Some(id(1)), false, 200);
+        let upgraded = LogOwner::successor_of(None, Some(id(1)), true, 100);
+        let later = LogOwner::successor_of(Some(upgraded), Some(id(1)), false, 200);
         assert!(later.owns(&line(50, None)));
         for last in [
             None,
             Some(later),
-            Some(LogOwner::following(None, None, true, 100)),
+            Some(LogOwner::successor_of(None, None, true, 100)),
         ] {
-            let successor = LogOwner::following(last, Some(id(2)), false, 300);
+            let successor = LogOwner::successor_of(last, Some(id(2)), false, 300);
             assert!(!successor.owns(&line(50, None)) && !successor.owns(&line(300, Some(id(1)))));
         }
     }
 
     #[test]
     fn a_refusal_before_the_first_start_stays_with_its_container() {
-        let earlier = LogOwner::following(None, Some(id(1)), false, 100);
-        let refused = LogOwner::following(Some(earlier), None, false, 200);
-        let started = LogOwner::following(Some(refused), Some(id(2)), false, 300);
+        let earlier = LogOwner::successor_of(None, Some(id(1)), false, 100);
+        let refused = LogOwner::successor_of(Some(earlier), None, false, 200);
+        let started = LogOwner::successor_of(Some(refused), Some(id(2)), false, 300);
         assert!(started.owns(&line(200, None)) && !started.owns(&line(100, None)));
     }
 }

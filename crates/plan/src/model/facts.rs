@@ -27,20 +27,20 @@ pub fn firewall_file(vmid: Vmid) -> String {
 }
 
 /// Returns whether a `hookscript` value refers to agentguard, on any storage.
-pub fn is_our_hookscript(volume: &str) -> bool {
+pub fn is_agentguard_hookscript(volume: &str) -> bool {
     split_snippet(volume).is_some_and(|(_, name)| name == "agentguard")
 }
 
 /// An IP address on one of the node's interfaces.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Address {
+pub struct NodeAddress {
     pub interface: String,
     pub network: IpNetwork,
 }
 
 /// A route in one of the node's routing tables.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Route {
+pub struct NodeRoute {
     pub interface: String,
     pub to: IpNetwork,
     pub via: Option<IpAddr>,
@@ -50,9 +50,9 @@ pub struct Route {
 
 /// The node's network configuration, and the hosts that the node depends on.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Surroundings {
-    pub addresses: Vec<Address>,
-    pub routes: Vec<Route>,
+pub struct NodeNetwork {
+    pub addresses: Vec<NodeAddress>,
+    pub routes: Vec<NodeRoute>,
     pub resolvers: Vec<IpAddr>,
     /// The addresses at which the cluster's nodes reach each other.
     pub peers: Vec<IpAddr>,
@@ -62,8 +62,8 @@ pub struct Surroundings {
     pub unresolved: Vec<String>,
 }
 
-impl Surroundings {
-    pub fn is_own(&self, address: IpAddr) -> bool {
+impl NodeNetwork {
+    pub fn is_node_address(&self, address: IpAddr) -> bool {
         self.addresses
             .iter()
             .any(|local| local.network.ip() == address)
@@ -71,11 +71,11 @@ impl Surroundings {
 
     /// Returns whether the address belongs to this node or another cluster node.
     pub fn is_in_cluster(&self, address: IpAddr) -> bool {
-        address.is_loopback() || self.is_own(address) || self.peers.contains(&address)
+        address.is_loopback() || self.is_node_address(address) || self.peers.contains(&address)
     }
 
     /// Returns the node's IPv4 addresses, excluding loopback.
-    pub fn own_ipv4(&self) -> impl Iterator<Item = Ipv4Addr> {
+    pub fn local_ipv4_addresses(&self) -> impl Iterator<Item = Ipv4Addr> {
         self.addresses
             .iter()
             .filter_map(|address| ipv4(address.network.ip()))
@@ -85,7 +85,7 @@ impl Surroundings {
     /// Returns every IPv4 address on which Proxmox may listen, on this node or another.
     pub fn node_addresses(&self) -> impl Iterator<Item = Ipv4Addr> {
         let peers = self.peers.iter().copied().filter_map(ipv4);
-        self.own_ipv4()
+        self.local_ipv4_addresses()
             .chain(peers)
             .chain(self.cluster.node_addresses())
     }
@@ -146,7 +146,7 @@ pub struct Link {
 
 /// The kernel's view of a container's init process.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Process {
+pub struct InitProcess {
     /// The process's `uid_map` and `gid_map`.
     pub ids: Vec<IdRange>,
     pub shares_node_network: bool,

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 pub use super::finding_id::Id;
-use super::text::plain;
+use super::text::sanitize;
 
 /// The severity of a finding, from highest to lowest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -117,7 +117,7 @@ impl Finding {
             Severity::Warn => "warning: ",
             Severity::Note => "note: ",
         };
-        let mut lines = vec![format!("{prefix}{}", plain(&self.message))];
+        let mut lines = vec![format!("{prefix}{}", sanitize(&self.message))];
         let because_names = |file: &str| {
             self.because
                 .as_ref()
@@ -128,16 +128,16 @@ impl Finding {
             && !because_names(file)
         {
             let line = self.line.map(|line| format!(":{line}")).unwrap_or_default();
-            lines.push(format!("  where:   {}{line}", plain(file)));
+            lines.push(format!("  where:   {}{line}", sanitize(file)));
         }
         if let Some(because) = &self.because {
-            lines.push(format!("  because: {}", plain(because)));
+            lines.push(format!("  because: {}", sanitize(because)));
         }
         // Only a fix may span several lines. Each is indented so that it cannot be mistaken for
         // other output.
         for (at, step) in self.fix.iter().flat_map(|fix| fix.split('\n')).enumerate() {
             let label = if at == 0 { "fix:" } else { "" };
-            lines.push(format!("  {label:9}{}", plain(step)));
+            lines.push(format!("  {label:9}{}", sanitize(step)));
         }
         lines
     }
@@ -151,5 +151,5 @@ pub fn report(headline: &str, findings: &[Finding]) -> Vec<String> {
         .into_iter()
         .flat_map(Finding::lines)
         .map(|line| format!("  {line}"));
-    [plain(headline)].into_iter().chain(details).collect()
+    [sanitize(headline)].into_iter().chain(details).collect()
 }

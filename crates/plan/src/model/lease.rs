@@ -10,7 +10,7 @@ use super::net::Net;
 
 /// A DHCPOFFER or DHCPACK.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Reply {
+pub struct DhcpReply {
     pub is_acknowledgement: bool,
     /// The packet's source address, which may be that of a relay.
     pub sender: Ipv4Addr,
@@ -27,7 +27,7 @@ pub struct Lease {
     pub mac: Mac,
     /// The NIC's bridge and VLAN, in the same format as in its plan.
     pub segment: String,
-    pub reply: Reply,
+    pub reply: DhcpReply,
 }
 
 impl Lease {
@@ -36,13 +36,13 @@ impl Lease {
     }
 }
 
-impl Reply {
+impl DhcpReply {
     /// Returns the effective reply after `new` has arrived.
     ///
     /// To save time, an offer takes effect before the guest accepts it. However, an offer never
     /// changes an acknowledged address, and an offer from a different server does not affect an
     /// acknowledged lease at all.
-    pub fn followed_by(&self, new: &Self) -> Self {
+    pub fn updated_with(&self, new: &Self) -> Self {
         if new.is_acknowledgement || !self.is_acknowledgement {
             new.clone()
         } else if new.sender == self.sender && new.subnet == self.subnet {
@@ -61,8 +61,8 @@ impl Reply {
 mod tests {
     use super::*;
 
-    fn reply(is_acknowledgement: bool, server: u8, host: u8) -> Reply {
-        Reply {
+    fn reply(is_acknowledgement: bool, server: u8, host: u8) -> DhcpReply {
+        DhcpReply {
             is_acknowledgement,
             sender: [10, 0, 0, server].into(),
             address: [10, 0, 0, host].into(),
@@ -75,12 +75,12 @@ mod tests {
     #[test]
     fn an_offer_updates_only_the_options_of_its_own_servers_lease() {
         let lease = reply(true, 1, 50);
-        assert_eq!(lease.followed_by(&reply(false, 2, 60)), lease);
-        assert_eq!(lease.followed_by(&reply(true, 2, 60)), reply(true, 2, 60));
-        let updated = lease.followed_by(&reply(false, 1, 60));
+        assert_eq!(lease.updated_with(&reply(false, 2, 60)), lease);
+        assert_eq!(lease.updated_with(&reply(true, 2, 60)), reply(true, 2, 60));
+        let updated = lease.updated_with(&reply(false, 1, 60));
         assert_eq!(
             updated,
-            Reply {
+            DhcpReply {
                 router: reply(false, 1, 60).router,
                 ..lease
             }

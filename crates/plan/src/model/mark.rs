@@ -24,7 +24,7 @@ pub const TAG: &str = "[agentguard]";
 /// A change that agentguard made to the file besides adding its rules, recorded so that it can be
 /// undone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Added {
+pub enum FileAddition {
     File,
     /// A line break appended to the admin's last line.
     Newline,
@@ -36,13 +36,13 @@ pub enum Added {
     Rules,
 }
 
-const ADDED: [(Added, &str); 6] = [
-    (Added::File, "file"),
-    (Added::Newline, "newline"),
-    (Added::Options, "options"),
-    (Added::Enable, "enable"),
-    (Added::One, "one"),
-    (Added::Rules, "rules"),
+const ADDED: [(FileAddition, &str); 6] = [
+    (FileAddition::File, "file"),
+    (FileAddition::Newline, "newline"),
+    (FileAddition::Options, "options"),
+    (FileAddition::Enable, "enable"),
+    (FileAddition::One, "one"),
+    (FileAddition::Rules, "rules"),
 ];
 
 /// The parsed contents of a mark.
@@ -60,12 +60,12 @@ pub struct Mark {
     pub is_inherited: bool,
     /// Whether the container is quarantined, written as `quarantine=1`.
     pub quarantined: bool,
-    pub added: BTreeSet<Added>,
+    pub added: BTreeSet<FileAddition>,
 }
 
 /// Returns the comment text after the tag, if the line is a rule that agentguard manages.
 /// `hooks/start-host` must use the same logic.
-pub fn own_comment(line: &[u8]) -> Option<&[u8]> {
+pub fn managed_rule_comment(line: &[u8]) -> Option<&[u8]> {
     let (rule, comment) = line.split_at(line.iter().position(|&b| b == b'#')?);
     let comment = comment
         .get(1..)?
@@ -100,7 +100,7 @@ impl Mark {
             |comment: &&[u8]| matches!(comment, [b'v', digit, ..] if digit.is_ascii_digit());
         let mark = file
             .split(|&b| b == b'\n')
-            .filter_map(own_comment)
+            .filter_map(managed_rule_comment)
             .find(is_mark);
         mark.map(|text| Self::parse(&String::from_utf8_lossy(text)))
             .transpose()

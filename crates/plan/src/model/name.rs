@@ -8,9 +8,9 @@ use super::net::serde_as_text;
 /// A lowercase host name. It contains only letters, digits, `-`, `_` and dots, so it never needs
 /// escaping.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Name(String);
+pub struct DnsName(String);
 
-impl Name {
+impl DnsName {
     /// Builds a name from DNS labels. Returns `None` unless every label is valid in a host name; on
     /// the wire, a label may contain any byte, including a dot.
     pub fn from_labels<'a>(labels: impl IntoIterator<Item = &'a [u8]>) -> Option<Self> {
@@ -34,14 +34,14 @@ impl Name {
         &self.0
     }
 
-    fn is_below(&self, parent: &Self) -> bool {
+    fn is_subdomain_of(&self, parent: &Self) -> bool {
         self.0
             .strip_suffix(&parent.0)
             .is_some_and(|rest| rest.ends_with('.'))
     }
 }
 
-impl FromStr for Name {
+impl FromStr for DnsName {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -61,27 +61,27 @@ impl FromStr for Name {
     }
 }
 
-impl fmt::Display for Name {
+impl fmt::Display for DnsName {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(&self.0)
     }
 }
 
-serde_as_text!(Name);
+serde_as_text!(DnsName);
 
 /// A pattern in `domains` that matches host names.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Domain {
-    Exact(Name),
+    Exact(DnsName),
     /// `*.NAME`: every subdomain of NAME at any depth, but not NAME itself.
-    Below(Name),
+    Subdomains(DnsName),
     /// `NAME:PORT` or `*.NAME:PORT`: only that TCP port.
-    OnPort(Box<Domain>, u16),
+    WithPort(Box<Domain>, u16),
 }
 
 impl Domain {
     pub fn without_port(&self) -> &Self {
-        if let Self::OnPort(names, _) = self {
+        if let Self::WithPort(names, _) = self {
             names
         } else {
             self
@@ -89,18 +89,18 @@ impl Domain {
     }
 
     pub fn port(&self) -> Option<u16> {
-        if let Self::OnPort(_, port) = self {
+        if let Self::WithPort(_, port) = self {
             Some(*port)
         } else {
             None
         }
     }
 
-    pub fn matches(&self, name: &Name) -> bool {
+    pub fn matches(&self, name: &DnsName) -> bool {
         match self {
             Self::Exact(exact) => exact == name,
-            Self::Below(parent) => name.is_below(parent),
-            Self::OnPort(names, _) => names.matches(name),
+            Self::Subdomains(parent) => name.is_subdomain_of(parent),
+            Self::WithPort(names, _) => names.matches(name),
         }
     }
 
@@ -108,18 +108,19 @@ impl Domain {
     /// not cover one with a port, because under `strict` it allows only ports 80 and 443.
     pub fn covers(&self, other: &Self) -> bool {
         match (self, other) {
-            (Self::OnPort(base, port), Self::OnPort(names, other_port)) => {
+            (Self::WithPort(base, port), Self::WithPort(names, other_port)) => {
                 port == other_port && base.covers(names)
             }
-            (Self::OnPort(..), _) | (_, Self::OnPort(..)) => false,
+            (Self::WithPort(..), _) | (_, Self::WithPort(..)) => false,
             (_, Self::Exact(name)) => self.matches(name),
-            (_, Self::Below(parent)) => {
-                self == other || matches!(self, Self::Below(ancestor) if parent.is_below(ancestor))
+            (_, Self::Subdomains(parent)) => {
+                self == other
+                    || matches!(self, Self::Subdomains(ancestor) if parent.is_subdomain_of(ancestor))
             }
         }
     }
 
-    pub fn shares_a_name_with(&self, other: &Self) -> bool {
+    pub fn overlaps(&self, other: &Self) -> bool {
         let [this, other] = [self, other].map(Self::without_port);
         this.covers(other) || other.covers(this)
     }
@@ -133,11 +134,11 @@ impl FromStr for Domain {
         if let Some((names, port)) = text.split_once(':')
             && let Ok(port @ 1..) = port.strip_suffix("/tcp").unwrap_or(port).parse()
         {
-            return Ok(Self::OnPort(Box::new(names.parse()?), port));
+            return Ok(Self::WithPort(Box::new(names.parse()?), port));
         }
         match (text, text.strip_prefix("*.")) {
             ("*", _) => Err("`*` would allow every name; for that, set egress = \"learn\"".into()),
-            (_, Some(parent)) => parent.parse().map(Self::Below),
+            (_, Some(parent)) => parent.parse().map(Self::Subdomains),
             (name, None) => name.parse().map(Self::Exact),
         }
     }
@@ -147,8 +148,8 @@ impl fmt::Display for Domain {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Exact(name) => name.fmt(f),
-            Self::Below(parent) => write!(f, "*.{parent}"),
-            Self::OnPort(names, port) => write!(f, "{names}:{port}"),
+            Self::Subdomains(parent) => write!(f, "*.{parent}"),
+            Self::WithPort(names, port) => write!(f, "{names}:{port}"),
         }
     }
 }

@@ -215,7 +215,7 @@ impl Net {
 
     /// Sorts the networks and removes those that another one contains, because nft and Proxmox both
     /// reject overlaps.
-    pub fn outermost(nets: impl IntoIterator<Item = Self>) -> Vec<Self> {
+    pub fn remove_nested(nets: impl IntoIterator<Item = Self>) -> Vec<Self> {
         let mut nets: Vec<_> = nets.into_iter().collect();
         nets.sort();
         nets.dedup_by(|later, earlier| earlier.covers(*later));
@@ -315,7 +315,7 @@ impl fmt::Display for Destination {
 
 /// An inbound TCP connection from a peer to one of the container's ports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Session {
+pub struct InboundSession {
     pub peer: SocketAddrV4,
     pub own_port: u16,
 }
@@ -337,6 +337,6 @@ mod tests {
     fn outermost_drops_covered_networks() {
         let nets = ["10.1.0.0/16", "10.0.0.0/8", "10.0.0.0/24", "11.0.0.1"]
             .map(|net| net.parse().unwrap());
-        assert_eq!(Net::outermost(nets), [nets[1], nets[3]]);
+        assert_eq!(Net::remove_nested(nets), [nets[1], nets[3]]);
     }
 }

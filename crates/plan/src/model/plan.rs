@@ -11,9 +11,9 @@ use serde::{Deserialize, Serialize};
 use agentguard_pve::id::{Mac, Vmid};
 
 use super::entries::{AllowEntry, Inbound};
-use super::name::{Domain, Name};
-use super::net::{Net, Protocol, Service, Session};
-use super::secret::{Host, PlannedSecret};
+use super::name::{DnsName, Domain};
+use super::net::{InboundSession, Net, Protocol, Service};
+use super::secret::{PlannedSecret, SecretHost};
 use super::text::{count, join};
 
 const fn net(a: u8, b: u8, c: u8, prefix: u8) -> Net {
@@ -44,7 +44,7 @@ pub const NEVER_PUBLIC: [Net; 4] = [
 ];
 
 /// The range from which routers with a transparent proxy answer every DNS query.
-pub const PROXY_RANGE: Net = net(198, 18, 0, 15);
+pub const FAKE_IP_RANGE: Net = net(198, 18, 0, 15);
 
 /// The ports for DNS, and for DNS over TLS or QUIC.
 pub const RESOLVER_PORTS: [u16; 2] = [53, 853];
@@ -141,7 +141,7 @@ impl NicPlan {
 
     /// Returns whether this NIC may send replies from the other NIC's address. It may not if that
     /// address could belong to a neighbour on this NIC's network.
-    pub fn may_answer_for(&self, other: &Self) -> bool {
+    pub fn may_reply_for(&self, other: &Self) -> bool {
         let is_apart = self
             .subnet
             .zip(other.subnet)
@@ -217,14 +217,14 @@ pub enum Decision {
 }
 
 impl Decision {
-    pub fn passes(self) -> bool {
+    pub fn is_allowed(self) -> bool {
         matches!(self, Self::Allowed(_) | Self::Resolver | Self::Internet)
     }
 }
 
 impl NetworkPlan {
     /// Returns a plan that blocks all traffic.
-    pub fn cut_off(vmid: Vmid) -> Self {
+    pub fn block_all(vmid: Vmid) -> Self {
         Self {
             vmid,
             egress: Egress::None,
@@ -249,12 +249,12 @@ impl NetworkPlan {
         Self {
             egress: self.egress,
             quarantined: self.quarantined,
-            ..Self::cut_off(self.vmid)
+            ..Self::block_all(self.vmid)
         }
     }
 
     /// Returns whether the service answers the container's DNS queries.
-    pub fn is_served(&self) -> bool {
+    pub fn uses_service_dns(&self) -> bool {
         self.egress.is_by_name() && !self.nics.is_empty()
     }
 
@@ -269,18 +269,18 @@ impl NetworkPlan {
     }
 
     /// Returns whether the service may resolve this name for the container.
-    pub fn allows_name(&self, name: &Name) -> bool {
-        self.is_served()
+    pub fn allows_name(&self, name: &DnsName) -> bool {
+        self.uses_service_dns()
             && (self.egress == Egress::Learn
                 || self.domain_of(name).is_some()
                 || self.has_secret_for(name))
     }
 
-    pub fn secret_hosts(&self) -> impl Iterator<Item = &Host> {
+    pub fn secret_hosts(&self) -> impl Iterator<Item = &SecretHost> {
         self.secrets.iter().flat_map(|secret| &secret.hosts)
     }
 
-    pub fn has_secret_for(&self, name: &Name) -> bool {
+    pub fn has_secret_for(&self, name: &DnsName) -> bool {
         self.secret_hosts().any(|host| host.name == *name)
     }
 
@@ -294,7 +294,7 @@ impl NetworkPlan {
     ///
     /// Without this check, the container could bypass the proxy and reach a secret's host through
     /// another allowed name with the same address.
-    pub fn checked_ports(&self) -> BTreeSet<u16> {
+    pub fn proxied_ports(&self) -> BTreeSet<u16> {
         if !self.is_proxied() || !self.egress.is_by_name() {
             return BTreeSet::new();
         }
@@ -310,28 +310,28 @@ impl NetworkPlan {
 
     /// Returns whether resolving this name allows its addresses on every port that the proxy does
     /// not check.
-    pub fn opens_whole(&self, name: &Name) -> bool {
+    pub fn opens_all_ports(&self, name: &DnsName) -> bool {
         let is_listed = self
             .domains
             .iter()
             .any(|domain| domain.port().is_none() && domain.matches(name));
         let is_allowed =
             self.egress == Egress::Learn || (self.egress == Egress::Allowlist && is_listed);
-        self.is_served() && is_allowed && !self.has_secret_for(name)
+        self.uses_service_dns() && is_allowed && !self.has_secret_for(name)
     }
 
     /// Returns the ports that resolving this name allows through entries such as `NAME:22`.
-    pub fn opens_ports(&self, name: &Name) -> BTreeSet<u16> {
+    pub fn ports_opened_by(&self, name: &DnsName) -> BTreeSet<u16> {
         let named = self
             .domains
             .iter()
             .filter(|domain| domain.matches(name))
             .filter_map(Domain::port);
-        &named.collect() - &self.checked_ports()
+        &named.collect() - &self.proxied_ports()
     }
 
     /// Returns whether the proxy may forward a connection to this name without terminating TLS.
-    pub fn passes_on(&self, name: &Name, port: u16) -> bool {
+    pub fn allows_passthrough(&self, name: &DnsName, port: u16) -> bool {
         let is_usual = self.egress != Egress::Strict || WEB_PORTS.contains(&port);
         let allows = |domain: &Domain| {
             domain.matches(name) && domain.port().map_or(is_usual, |allowed| allowed == port)
@@ -340,7 +340,7 @@ impl NetworkPlan {
             && (self.egress == Egress::Learn || self.domains.iter().any(allows))
     }
 
-    pub fn domain_of(&self, name: &Name) -> Option<&Domain> {
+    pub fn domain_of(&self, name: &DnsName) -> Option<&Domain> {
         self.domains.iter().find(|domain| domain.matches(name))
     }
 
@@ -356,7 +356,7 @@ impl NetworkPlan {
     }
 
     /// Returns the `allow` entries, followed by an entry for port 53 of each resolver.
-    pub fn openings(&self) -> impl Iterator<Item = AllowEntry> {
+    pub fn allowed_destinations(&self) -> impl Iterator<Item = AllowEntry> {
         self.allow.iter().copied().chain(
             self.resolvers
                 .iter()
@@ -417,7 +417,7 @@ impl NetworkPlan {
             match self.egress {
                 Egress::Internet => Decision::Internet,
                 Egress::None => Decision::NoInternet,
-                _ if matches!(service, Service::Port(_, port) if self.checked_ports().contains(&port)) => {
+                _ if matches!(service, Service::Port(_, port) if self.proxied_ports().contains(&port)) => {
                     Decision::OnlyProxied
                 }
                 _ => Decision::ByName,
@@ -433,7 +433,7 @@ impl NetworkPlan {
             .find(|entry| !self.nics.is_empty() && entry.as_allow_entry().admits(peer, service))
     }
 
-    pub fn admits_session(&self, session: Session) -> bool {
+    pub fn admits_session(&self, session: InboundSession) -> bool {
         self.decide_inbound(
             *session.peer.ip(),
             Service::Port(Protocol::Tcp, session.own_port),

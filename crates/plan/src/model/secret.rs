@@ -8,9 +8,9 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use agentguard_proxy_protocol::{GitAccess, Rule};
+use agentguard_proxy_protocol::{GitAccess, RequestRule};
 
-use super::name::Name;
+use super::name::DnsName;
 use super::net::serde_as_text;
 
 /// The value of a secret's environment variables inside the guest.
@@ -49,14 +49,14 @@ serde_as_text!(SecretName);
 
 /// A host that a secret is sent to.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Host {
-    pub name: Name,
+pub struct SecretHost {
+    pub name: DnsName,
     pub port: u16,
     /// The address of a host on the LAN. Without it, the proxy connects only to public addresses.
     pub address: Option<Ipv4Addr>,
 }
 
-impl fmt::Display for Host {
+impl fmt::Display for SecretHost {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{}", self.name)?;
         if self.port != 443 {
@@ -69,22 +69,22 @@ impl fmt::Display for Host {
 
 /// How a secret is sent to one host, and which requests it applies to.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Route {
-    pub host: Host,
+pub struct SecretRoute {
+    pub host: SecretHost,
     pub header: String,
     /// The header's value, in which `{}` is replaced with the secret.
     pub template: String,
     /// The user for HTTP Basic authentication. If set, `{}` is replaced with the encoded user and
     /// secret.
     pub basic_user: Option<String>,
-    pub rules: Vec<Rule>,
+    pub rules: Vec<RequestRule>,
     pub git: Option<GitAccess>,
 }
 
 /// A secret's routes and environment variables.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Secret {
-    pub routes: Vec<Route>,
+    pub routes: Vec<SecretRoute>,
     pub variables: Vec<String>,
 }
 
@@ -94,7 +94,7 @@ pub type Secrets = BTreeMap<SecretName, Secret>;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PlannedSecret {
     pub name: SecretName,
-    pub hosts: Vec<Host>,
+    pub hosts: Vec<SecretHost>,
     pub variables: Vec<String>,
 }
 

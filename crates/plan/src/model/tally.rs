@@ -8,17 +8,17 @@ use serde::{Deserialize, Serialize};
 
 use agentguard_pve::id::Mac;
 
-use super::budget::{Budget, Rate};
-use super::name::Name;
+use super::budget::{Rate, TokenBucket};
+use super::name::DnsName;
 use super::net::Destination;
 
-pub const LINES: Rate = Rate {
+pub const LOG_RATE: Rate = Rate {
     cost: 3000,
     burst: 200,
 };
 /// A separate rate limit for blocked inbound clients, so that a port scan cannot hide the
 /// container's own activity.
-const INBOUND_LINES: Rate = Rate {
+const INBOUND_LOG_RATE: Rate = Rate {
     cost: 30_000,
     burst: 30,
 };
@@ -27,10 +27,10 @@ pub const REPEAT_AFTER: u64 = 60_000;
 
 /// The kind of denied traffic that a log line is about.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Subject {
+pub enum DenialSubject {
     To(Destination),
     /// A denied DNS lookup. The name is `None` if it was not a valid host name.
-    Lookup(Option<Name>),
+    Lookup(Option<DnsName>),
     /// Forged frames whose addresses are not known.
     Forged,
     Forgery(Forgery),
@@ -58,24 +58,24 @@ struct Count {
 
 /// DNS denials, which the service counts because the kernel does not see them.
 #[derive(Clone, Debug, Default)]
-pub struct Heard {
-    pub lookups: BTreeMap<Option<Name>, u64>,
+pub struct DnsDenials {
+    pub lookups: BTreeMap<Option<DnsName>, u64>,
     /// The container exceeded the DNS rate limit.
     pub throttled: bool,
 }
 
 /// One reading of a container's denial counters.
 #[derive(Clone, Debug, Default)]
-pub struct Reading {
+pub struct CounterReading {
     /// The kernel's running totals.
-    pub packets: BTreeMap<Subject, u64>,
+    pub packets: BTreeMap<DenialSubject, u64>,
     /// The kernel's total for all destinations, including those that did not fit in its set.
     pub denied: u64,
     /// The kernel's total of forged frames.
     pub forged: u64,
     /// The kernel's set of destinations was full, and has been emptied.
     pub overflowed: bool,
-    pub heard: Heard,
+    pub dns: DnsDenials,
 }
 
 /// A summary of the denials that exceeded a rate limit.
@@ -89,12 +89,12 @@ pub struct Flood {
 /// Tracks which denials have been logged. The service, `post-stop` and `agentguard log` all update
 /// this state.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Tally {
-    counts: Vec<(Subject, Count)>,
+pub struct DenialCounts {
+    counts: Vec<(DenialSubject, Count)>,
     denied: u64,
-    budget: Budget,
+    budget: TokenBucket,
     #[serde(default)]
-    inbound_budget: Budget,
+    inbound_budget: TokenBucket,
     #[serde(default)]
     forged: u64,
     flood: Flood,
@@ -103,26 +103,26 @@ pub struct Tally {
 
 /// Stores a counter's new value and returns the increase. A counter that has decreased was reset,
 /// so its whole value counts.
-fn growth(before: &mut u64, now: u64) -> u64 {
+fn counter_delta(before: &mut u64, now: u64) -> u64 {
     let previous = std::mem::replace(before, now);
     now.checked_sub(previous).unwrap_or(now)
 }
 
-impl Tally {
+impl DenialCounts {
     /// Returns the lines to log and any flood summary. `now` is in milliseconds since boot. If
     /// `all` is set, no count is deferred to a later line.
     pub fn update(
         &mut self,
-        reading: Reading,
+        reading: CounterReading,
         now: u64,
         all: bool,
-    ) -> (Vec<(Subject, u64)>, Option<Flood>) {
-        let Reading {
+    ) -> (Vec<(DenialSubject, u64)>, Option<Flood>) {
+        let CounterReading {
             mut packets,
             denied,
             forged,
             overflowed,
-            heard,
+            dns: heard,
         } = reading;
         let is_recent = |logged: Option<u64>| logged.is_some_and(|then| now < then + REPEAT_AFTER);
         let mut counts: BTreeMap<_, _> = self.counts.drain(..).collect();
@@ -130,25 +130,28 @@ impl Tally {
             counts.entry(subject.clone()).or_default();
         }
         for (name, lookups) in heard.lookups {
-            counts.entry(Subject::Lookup(name)).or_default().waiting += lookups;
+            counts
+                .entry(DenialSubject::Lookup(name))
+                .or_default()
+                .waiting += lookups;
         }
-        let mut unexplained = growth(&mut self.forged, forged);
+        let mut unexplained = counter_delta(&mut self.forged, forged);
         for (subject, count) in &counts {
-            if matches!(subject, Subject::Forgery(_)) {
-                let more = growth(
+            if matches!(subject, DenialSubject::Forgery(_)) {
+                let more = counter_delta(
                     &mut count.read.clone(),
                     packets.get(subject).copied().unwrap_or(0),
                 );
                 unexplained = unexplained.saturating_sub(more);
             }
         }
-        counts.entry(Subject::Forged).or_default().waiting += unexplained;
+        counts.entry(DenialSubject::Forged).or_default().waiting += unexplained;
         let mut lines = Vec::new();
-        let mut untracked = growth(&mut self.denied, denied);
+        let mut untracked = counter_delta(&mut self.denied, denied);
         for (subject, mut count) in counts {
-            let more = growth(&mut count.read, packets.remove(&subject).unwrap_or(0));
+            let more = counter_delta(&mut count.read, packets.remove(&subject).unwrap_or(0));
             count.waiting += more;
-            if matches!(subject, Subject::To(_)) {
+            if matches!(subject, DenialSubject::To(_)) {
                 untracked = untracked.saturating_sub(more);
                 if overflowed {
                     count.read = 0;
@@ -156,11 +159,11 @@ impl Tally {
             }
             if count.waiting > 0 && (all || !is_recent(count.logged)) {
                 let waiting = std::mem::take(&mut count.waiting);
-                let is_inbound = matches!(subject, Subject::From(_));
+                let is_inbound = matches!(subject, DenialSubject::From(_));
                 let is_within_limit = if is_inbound {
-                    self.inbound_budget.spend(INBOUND_LINES, now)
+                    self.inbound_budget.try_take(INBOUND_LOG_RATE, now)
                 } else {
-                    self.budget.spend(LINES, now)
+                    self.budget.try_take(LOG_RATE, now)
                 };
                 if is_within_limit {
                     count.logged = Some(now);
@@ -185,7 +188,7 @@ impl Tally {
     }
 
     /// Returns whether any counts have been deferred and not yet logged.
-    pub fn is_waiting(&self) -> bool {
+    pub fn has_pending(&self) -> bool {
         self.flood != Flood::default() || self.counts.iter().any(|(_, count)| count.waiting > 0)
     }
 }
@@ -196,29 +199,29 @@ mod tests {
     use crate::testing::samples::seeded;
     use proptest::prelude::*;
 
-    fn to(port: u16) -> Subject {
-        Subject::To(Destination {
+    fn to(port: u16) -> DenialSubject {
+        DenialSubject::To(Destination {
             address: [10, 0, 0, 1].into(),
             protocol: 6,
             port,
         })
     }
 
-    fn reading(counts: impl IntoIterator<Item = (u16, u64)>) -> Reading {
+    fn reading(counts: impl IntoIterator<Item = (u16, u64)>) -> CounterReading {
         let packets: BTreeMap<_, _> = counts
             .into_iter()
             .map(|(port, count)| (to(port), count))
             .collect();
-        Reading {
+        CounterReading {
             denied: packets.values().sum(),
             packets,
-            ..Reading::default()
+            ..CounterReading::default()
         }
     }
 
     #[test]
     fn a_repeat_waits_a_minute_and_loses_no_count() {
-        let mut tally = Tally::default();
+        let mut tally = DenialCounts::default();
         assert_eq!(
             tally.update(reading([(80, 2)]), 0, false),
             (vec![(to(80), 2)], None)
@@ -227,19 +230,19 @@ mod tests {
             tally.update(reading([(80, 5), (81, 1)]), 1000, false),
             (vec![(to(81), 1)], None)
         );
-        assert!(tally.is_waiting());
+        assert!(tally.has_pending());
         assert_eq!(
             tally.update(reading([(80, 6), (81, 1)]), REPEAT_AFTER, false),
             (vec![(to(80), 4)], None)
         );
-        assert!(!tally.is_waiting());
+        assert!(!tally.has_pending());
     }
 
     #[test]
     fn packets_that_overflow_the_kernel_set_are_a_flood() {
-        let mut tally = Tally::default();
+        let mut tally = DenialCounts::default();
         let (lines, flood) = tally.update(
-            Reading {
+            CounterReading {
                 denied: 5000,
                 overflowed: true,
                 ..reading([(80, 3)])
@@ -250,7 +253,7 @@ mod tests {
         assert_eq!((lines, flood.unwrap().unlisted), (vec![(to(80), 3)], 4997));
         assert_eq!(
             tally.update(
-                Reading {
+                CounterReading {
                     denied: 5004,
                     ..reading([(80, 4)])
                 },
@@ -266,7 +269,7 @@ mod tests {
 
         #[test]
         fn every_packet_is_in_a_line_or_a_flood_and_lines_are_bounded(rounds in prop::collection::vec(prop::collection::vec(1..2000u16, 0..300), 1..20)) {
-            let mut tally = Tally::default();
+            let mut tally = DenialCounts::default();
             let mut kernel = BTreeMap::new();
             let mut reported = 0;
             let mut written = 0;
@@ -277,7 +280,7 @@ mod tests {
                 written += lines.len() as u64;
             }
             prop_assert_eq!(reported, kernel.values().sum::<u64>());
-            prop_assert!(written <= LINES.burst + rounds.len() as u64 * 1000 / LINES.cost);
+            prop_assert!(written <= LOG_RATE.burst + rounds.len() as u64 * 1000 / LOG_RATE.cost);
         }
     }
 }

@@ -7,29 +7,29 @@ use super::credentials::{self, Confidence};
 
 /// The length in bytes at which text is truncated. No message needs more, and a syslog datagram
 /// holds little more.
-const LONGEST: usize = 2000;
+const MAX_LENGTH: usize = 2000;
 
 /// Escapes and truncates text to a single line that cannot move the cursor, start another log line
 /// or change the text direction.
-pub fn plain(text: &str) -> String {
+pub fn sanitize(text: &str) -> String {
     let mut escaped = String::new();
     for c in text.chars() {
-        if escaped.len() >= LONGEST {
+        if escaped.len() >= MAX_LENGTH {
             escaped.push_str("...");
             break;
         }
-        push_visible(&mut escaped, c);
+        push_escaped(&mut escaped, c);
     }
     escaped
 }
 
 /// Like [`sanitize`], for logs and mail. Also redacts credentials, which may be quoted from a
 /// container's config.
-pub fn for_log(text: &str) -> String {
-    plain(&credentials::redact(text, Confidence::Certain))
+pub fn sanitize_for_log(text: &str) -> String {
+    sanitize(&credentials::redact(text, Confidence::Certain))
 }
 
-fn push_visible(escaped: &mut String, c: char) {
+fn push_escaped(escaped: &mut String, c: char) {
     let is_invisible = matches!(c, '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{feff}');
     if c.is_control() || is_invisible {
         escaped.extend(c.escape_default());
@@ -40,27 +40,27 @@ fn push_visible(escaped: &mut String, c: char) {
 
 /// Escapes a line of a file, but keeps its tabs. The line is never truncated, because its end may
 /// be what matters.
-pub fn plain_line(line: &str) -> String {
+pub fn escape_line(line: &str) -> String {
     let mut escaped = String::new();
     for c in line.chars() {
         if c == '\t' {
             escaped.push(c)
         } else {
-            push_visible(&mut escaped, c)
+            push_escaped(&mut escaped, c)
         }
     }
     escaped
 }
 
 /// Escapes a file name or path. Different byte sequences always produce different output.
-pub fn plain_path(path: &[u8]) -> String {
+pub fn escape_path(path: &[u8]) -> String {
     let mut escaped = String::new();
     for chunk in path.utf8_chunks() {
         for c in chunk.valid().chars() {
             if c == '\\' {
                 escaped.push_str(r"\\")
             } else {
-                push_visible(&mut escaped, c)
+                push_escaped(&mut escaped, c)
             }
         }
         escaped.extend(chunk.invalid().escape_ascii().map(char::from));
@@ -70,11 +70,11 @@ pub fn plain_path(path: &[u8]) -> String {
 
 /// Calls [`escape_path`] with the bytes of a path.
 pub fn display_path(path: &Path) -> String {
-    plain_path(path.as_os_str().as_encoded_bytes())
+    escape_path(path.as_os_str().as_encoded_bytes())
 }
 
 /// Quotes text as a single shell word, for commands that the admin will paste.
-pub fn shell_word(text: &str) -> String {
+pub fn shell_quote(text: &str) -> String {
     let safe = !text.is_empty()
         && text
             .bytes()
@@ -82,7 +82,10 @@ pub fn shell_word(text: &str) -> String {
     if safe {
         return text.into();
     }
-    if text.chars().all(|c| plain(&c.to_string()) == c.to_string()) {
+    if text
+        .chars()
+        .all(|c| sanitize(&c.to_string()) == c.to_string())
+    {
         return format!("'{}'", text.replace('\'', r"'\''"));
     }
     // Use `$'...'` quoting, so that the word is unchanged by `sanitize`.
@@ -98,7 +101,7 @@ pub fn join<T: Display>(items: impl IntoIterator<Item = T>) -> String {
 }
 
 /// Joins items with commas and no spaces, for use as the value of an option.
-pub fn commas<T: Display>(items: impl IntoIterator<Item = T>) -> String {
+pub fn join_commas<T: Display>(items: impl IntoIterator<Item = T>) -> String {
     items
         .into_iter()
         .map(|item| item.to_string())
@@ -118,21 +121,21 @@ mod tests {
     #[test]
     fn control_characters_become_visible() {
         assert_eq!(
-            plain("a\x1b[2J\nTASK OK\u{202e}é"),
+            sanitize("a\x1b[2J\nTASK OK\u{202e}é"),
             r"a\u{1b}[2J\nTASK OK\u{202e}é"
         );
-        assert!(plain(&"x".repeat(100_000)).len() < 2100);
+        assert!(sanitize(&"x".repeat(100_000)).len() < 2100);
     }
 
     #[test]
     fn different_paths_look_different() {
-        assert_eq!(plain_path(b"a\nb\xff\x1b"), r"a\nb\xff\u{1b}");
-        assert_eq!(plain_path(br"a\nb"), r"a\\nb");
+        assert_eq!(escape_path(b"a\nb\xff\x1b"), r"a\nb\xff\u{1b}");
+        assert_eq!(escape_path(br"a\nb"), r"a\\nb");
     }
 
     #[test]
     fn a_shell_word_cannot_break_out() {
-        assert_eq!(shell_word("local:snippets/a.sh"), "local:snippets/a.sh");
-        assert_eq!(shell_word("a'; reboot"), r"'a'\''; reboot'");
+        assert_eq!(shell_quote("local:snippets/a.sh"), "local:snippets/a.sh");
+        assert_eq!(shell_quote("a'; reboot"), r"'a'\''; reboot'");
     }
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::edit::Editor;
-use super::place::{Place, SECTION_KEYS};
+use super::place::{SECTION_KEYS, SectionPath};
 use super::settings::{Policy, Waiver};
 use crate::model::profile::ProfileName;
 use crate::model::text::{count, join};
@@ -35,7 +35,7 @@ impl KeyChange {
     }
 
     /// Returns whether this change sets a top-level key, which no container section can have.
-    pub fn is_for_top(&self) -> bool {
+    pub fn sets_top_level_key(&self) -> bool {
         TOP_VALUES.contains(&self.key()) && !matches!(self, Self::Delete(_))
     }
 
@@ -67,7 +67,7 @@ impl KeyChange {
 
     /// Applies the change for `set profile.NAME`, and returns the updated file.
     pub fn apply_to_profile(&self, file: &[u8], name: &ProfileName) -> Result<Vec<u8>, String> {
-        let mut editor = Editor::open_at(file, Place::Profile(name.clone()))?;
+        let mut editor = Editor::open_at(file, SectionPath::Profile(name.clone()))?;
         self.apply(&mut editor)?;
         Ok(editor.finish())
     }
@@ -75,10 +75,14 @@ impl KeyChange {
     /// Applies the change for `set defaults`, and returns the updated file.
     pub fn apply_to_defaults(&self, file: &[u8]) -> Result<Vec<u8>, String> {
         let is_top = TOP_VALUES.contains(&self.key());
-        let mut place = if is_top { Place::Top } else { Place::Defaults };
+        let mut place = if is_top {
+            SectionPath::Top
+        } else {
+            SectionPath::Defaults
+        };
         if let Self::Delete(key) = self {
             if let Some(preset) = key.strip_prefix("presets.") {
-                let mut editor = Editor::open_at(file, Place::Presets)?;
+                let mut editor = Editor::open_at(file, SectionPath::Presets)?;
                 // A truncation may have removed the admin's version of a built-in preset.
                 if !editor.has(preset) && !Policy::parse(b"").presets.0.contains_key(preset) {
                     return Err(format!("[presets] has no `{preset}`"));
@@ -90,7 +94,11 @@ impl KeyChange {
                 return Err(format!("`{key}` is a whole section; name one key"));
             }
             // If the key also appears in the wrong section, delete that occurrence.
-            let wrong = if is_top { Place::Defaults } else { Place::Top };
+            let wrong = if is_top {
+                SectionPath::Defaults
+            } else {
+                SectionPath::Top
+            };
             if key != "profile" && Editor::open_at(file, wrong.clone())?.has(key) {
                 place = wrong;
             }

@@ -8,7 +8,7 @@ use super::lints;
 use crate::model::name::Domain;
 use crate::model::text::join;
 
-pub(super) const SHIPPED: &str = include_str!("../../../../packaging/presets.toml");
+pub(super) const BUILTIN_TOML: &str = include_str!("../../../../packaging/presets.toml");
 
 /// An entry of `domains`: a domain pattern or a preset.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,7 +35,7 @@ impl DomainEntry {
     /// trailing dot, which marks it as intentional.
     pub fn as_stored(&self) -> String {
         let text = self.to_string();
-        if lints::of_name(&text).is_some() {
+        if lints::lint_name(&text).is_some() {
             text + "."
         } else {
             text
@@ -99,9 +99,9 @@ impl Presets {
 
 #[cfg(test)]
 mod tests {
-    use crate::model::name::{Domain, Name};
+    use crate::model::name::{DnsName, Domain};
     use crate::model::text::join;
-    use crate::policy::{Opening, Policy};
+    use crate::policy::{AccessEntry, Policy};
     use crate::testing::samples::{STATIC, plan, vmid};
 
     const ALLOWLIST: &str = "[defaults]\negress = 'allowlist'\n";
@@ -132,9 +132,9 @@ mod tests {
 
     #[test]
     fn labels_with_invalid_characters_are_rejected() {
-        assert_eq!(Name::from_labels([&b"a.example"[..], b"org"]), None);
-        assert_eq!(Name::from_labels([&b"a\x1b[2J"[..], b"org"]), None);
-        assert_eq!(Name::from_labels([&b"--inbound"[..], b"org"]), None);
+        assert_eq!(DnsName::from_labels([&b"a.example"[..], b"org"]), None);
+        assert_eq!(DnsName::from_labels([&b"a\x1b[2J"[..], b"org"]), None);
+        assert_eq!(DnsName::from_labels([&b"--inbound"[..], b"org"]), None);
     }
 
     #[test]
@@ -156,12 +156,17 @@ mod tests {
         }
         assert!(
             "192.168.1.300"
-                .parse::<Opening>()
+                .parse::<AccessEntry>()
                 .unwrap_err()
                 .contains("IPv4")
         );
-        assert!("from".parse::<Opening>().unwrap_err().contains("in quotes"));
-        assert!("1password.com".parse::<Opening>().unwrap().is_name());
+        assert!(
+            "from"
+                .parse::<AccessEntry>()
+                .unwrap_err()
+                .contains("in quotes")
+        );
+        assert!("1password.com".parse::<AccessEntry>().unwrap().is_name());
     }
 
     #[test]

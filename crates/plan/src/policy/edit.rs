@@ -7,17 +7,17 @@ use toml_edit::{Array, DocumentMut, InlineTable, Item, Key, RawString, Table, Ta
 use agentguard_pve::id::Vmid;
 
 use super::parse::decode;
-use super::place::Place;
+use super::place::SectionPath;
 use super::settings::Policy;
 use crate::model::container_id::ContainerId;
-use crate::model::event::reasons;
+use crate::model::event::refusal_reasons;
 
 const BOM: &str = "\u{feff}";
 
 /// A format-preserving editor for one section of the policy file.
 pub struct Editor {
     document: DocumentMut,
-    place: Place,
+    place: SectionPath,
     /// The container id to write into the section, so that a later container with the same VMID
     /// does not inherit the section.
     owner: Option<ContainerId>,
@@ -42,7 +42,11 @@ fn value_of(entry: impl Display) -> Value {
 }
 
 /// Returns the table under `key`. A missing table is created, and is inline if its parent is.
-fn descend<'a>(parent: &'a mut Item, key: &str, new: Table) -> Result<&'a mut Item, String> {
+fn get_or_create_table<'a>(
+    parent: &'a mut Item,
+    key: &str,
+    new: Table,
+) -> Result<&'a mut Item, String> {
     let new = if parent.is_value() {
         Item::Value(InlineTable::new().into())
     } else {
@@ -76,11 +80,11 @@ impl Editor {
     pub fn open(bytes: &[u8], vmid: Vmid, owner: Option<ContainerId>) -> Result<Self, String> {
         Ok(Self {
             owner,
-            ..Self::open_at(bytes, Place::Container(vmid))?
+            ..Self::open_at(bytes, SectionPath::Container(vmid))?
         })
     }
 
-    pub fn open_at(bytes: &[u8], place: Place) -> Result<Self, String> {
+    pub fn open_at(bytes: &[u8], place: SectionPath) -> Result<Self, String> {
         let text = decode(bytes).map_err(|finding| finding.message)?;
         let document = text
             .replace("\r\n", "\n")
@@ -97,7 +101,7 @@ impl Editor {
     }
 
     /// Selects the section that subsequent edits apply to.
-    pub(super) fn move_to(&mut self, place: Place) {
+    pub(super) fn move_to(&mut self, place: SectionPath) {
         self.place = place;
     }
 
@@ -138,9 +142,9 @@ impl Editor {
             for key in parents {
                 let mut parent = Table::new();
                 parent.set_implicit(true);
-                item = descend(item, key, parent)?;
+                item = get_or_create_table(item, key, parent)?;
             }
-            descend(item, last, new_table)?;
+            get_or_create_table(item, last, new_table)?;
         }
         self.write_owner();
         self.existing().ok_or("it is not a section".into())
@@ -184,7 +188,7 @@ impl Editor {
     /// Removes the container's section, including the comments in it. Comments above its header are
     /// kept.
     pub fn remove_section(&mut self) {
-        let &Place::Container(vmid) = &self.place else {
+        let &SectionPath::Container(vmid) = &self.place else {
             return;
         };
         let containers = self
@@ -346,12 +350,12 @@ impl Editor {
         if errors.is_empty() {
             Ok(())
         } else {
-            Err(reasons(&errors))
+            Err(refusal_reasons(&errors))
         }
     }
 
     /// Creates the list with these entries, unless the section already has it.
-    pub fn seed(&mut self, key: &str, entries: &[impl Display]) -> Result<(), String> {
+    pub fn init_list(&mut self, key: &str, entries: &[impl Display]) -> Result<(), String> {
         self.section()?.entry(key).or_insert(toml_edit::value(
             entries.iter().map(value_of).collect::<Array>(),
         ));

@@ -6,12 +6,12 @@ use toml_edit::{Document, Item, TableLike};
 
 use super::edit::{Editor, text_of};
 use super::parse::{decode, invalid_keys};
-use super::place::Place;
+use super::place::SectionPath;
 use super::setting::{Setting, SettingValue};
 
-struct Entry {
+struct OutlineEntry {
     offset: Option<usize>,
-    place: Place,
+    place: SectionPath,
     key: String,
     /// The value, or `None` if the key or the value is invalid, since either may be a pasted
     /// credential.
@@ -21,9 +21,9 @@ struct Entry {
 /// The keys and sections of a policy file.
 #[derive(Default)]
 pub(super) struct Outline {
-    entries: Vec<Entry>,
+    entries: Vec<OutlineEntry>,
     /// The offset of each section's header.
-    headers: BTreeMap<Place, usize>,
+    headers: BTreeMap<SectionPath, usize>,
     /// Whether the file ends directly after a value, without even a line break.
     pub ends_in_value: bool,
 }
@@ -48,13 +48,13 @@ impl Outline {
         &mut self,
         table: &dyn TableLike,
         path: &str,
-        invalid: &BTreeSet<(Place, String)>,
+        invalid: &BTreeSet<(SectionPath, String)>,
         end: usize,
     ) {
-        if invalid.contains(&(Place::Top, path.into())) {
+        if invalid.contains(&(SectionPath::Top, path.into())) {
             return;
         }
-        let place = path.parse::<Place>().ok();
+        let place = path.parse::<SectionPath>().ok();
         for (key, item) in table.iter() {
             let offset = item.span().map(|span| span.start);
             let inner_path = if path.is_empty() {
@@ -67,11 +67,11 @@ impl Outline {
                 self.collect(inner, &inner_path, invalid, end);
             } else if let Some(place) = place.clone() {
                 let is_valid = !invalid.contains(&(place.clone(), key.into()))
-                    && !invalid.contains(&(Place::Top, inner_path))
-                    && (place != Place::Top || ["admins", "lockout"].contains(&key));
+                    && !invalid.contains(&(SectionPath::Top, inner_path))
+                    && (place != SectionPath::Top || ["admins", "lockout"].contains(&key));
                 let value = value_of(item).filter(|_| is_valid);
                 self.ends_in_value |= item.span().is_some_and(|span| span.end == end);
-                self.entries.push(Entry {
+                self.entries.push(OutlineEntry {
                     offset,
                     place,
                     key: key.into(),
@@ -92,9 +92,9 @@ impl Outline {
             .iter()
             .map(|setting| (setting.path(), &setting.value))
             .collect();
-        let setting = |Entry {
+        let setting = |OutlineEntry {
                            place, key, value, ..
-                       }: &Entry| {
+                       }: &OutlineEntry| {
             let value = value
                 .as_ref()
                 .or(previous.get(&(place, key.as_str())).copied())?;
@@ -124,7 +124,7 @@ impl Outline {
             let place = sections
                 .range(..offset)
                 .next_back()
-                .map_or(Place::Top, |(_, place)| (*place).clone());
+                .map_or(SectionPath::Top, |(_, place)| (*place).clone());
             Some(Setting {
                 place,
                 key: key.into(),
@@ -138,7 +138,7 @@ impl Outline {
 
     /// Returns the sections that begin before the last key. Any other section may have been
     /// truncated.
-    pub fn sections(&self) -> BTreeSet<&Place> {
+    pub fn sections(&self) -> BTreeSet<&SectionPath> {
         let Some(last) = self.entries.last() else {
             return BTreeSet::new();
         };
@@ -150,7 +150,7 @@ impl Outline {
         headers
             .map(|(place, _)| place)
             .chain(places)
-            .chain([&Place::Top])
+            .chain([&SectionPath::Top])
             .collect()
     }
 }
@@ -164,7 +164,7 @@ fn value_of(item: &Item) -> Option<SettingValue> {
 
 /// Returns the file with these settings written into it.
 pub(super) fn with_settings(file: &[u8], settings: &[Setting]) -> Result<Vec<u8>, String> {
-    let mut editor = Editor::open_at(file, Place::Top)?;
+    let mut editor = Editor::open_at(file, SectionPath::Top)?;
     for Setting { place, key, value } in settings {
         editor.move_to(place.clone());
         match value {

@@ -11,7 +11,7 @@ use agentguard_pve::id::Vmid;
 
 use super::edit::Editor;
 use super::flat::Outline;
-use super::place::Place;
+use super::place::SectionPath;
 use super::setting::SettingValue;
 
 /// The keys that are not propagated, because they identify the container or concern only its own
@@ -37,7 +37,8 @@ impl SectionSettings {
     /// Returns `None` if the file is not valid TOML.
     pub fn of(file: &[u8], section: Option<Vmid>) -> Option<Self> {
         let mut settings = Outline::of(file)?.settings(&[]);
-        settings.retain(|setting| Some(&setting.place) == section.map(Place::Container).as_ref());
+        settings
+            .retain(|setting| Some(&setting.place) == section.map(SectionPath::Container).as_ref());
         settings.retain(|setting| !NOT_FOLLOWED.contains(&setting.key.as_str()));
         Some(Self(
             settings

@@ -12,14 +12,14 @@ use serde::{Deserialize, Serialize};
 use agentguard_pve::id::Vmid;
 
 use super::flat::{Outline, with_settings};
-use super::place::Place;
+use super::place::SectionPath;
 use super::setting::{Setting, SettingValue};
-use super::settings::{Effective, LostSettings, Policy, Waiver};
+use super::settings::{EffectivePolicy, LostSettings, Policy, Waiver};
 use crate::model::credentials::{self, Confidence};
 
 /// The last known settings of the policy file, and those lost to truncation.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct History {
+pub struct PolicyHistory {
     /// The settings of the file when it was last valid TOML, in file order.
     seen: Vec<Setting>,
     lost: Vec<Setting>,
@@ -30,7 +30,7 @@ pub struct History {
 pub struct TrackedPolicy {
     /// The file's contents, or `None` if it does not exist.
     pub file: Option<Vec<u8>>,
-    pub history: History,
+    pub history: PolicyHistory,
 }
 
 fn absent_from(present: &[Setting], settings: &[Setting]) -> Vec<Setting> {
@@ -47,8 +47,8 @@ fn also_in(present: &[Setting], settings: &[Setting]) -> Vec<Setting> {
 }
 
 /// Returns the sections whose owner was lost, and which have since been written for another container.
-fn reassigned(lost: &[Setting], present: &[Setting]) -> BTreeSet<Place> {
-    let owners = present.iter().filter(|setting| setting.names_owner());
+fn reassigned(lost: &[Setting], present: &[Setting]) -> BTreeSet<SectionPath> {
+    let owners = present.iter().filter(|setting| setting.identifies_owner());
     let owners: BTreeMap<_, _> = owners
         .map(|setting| (setting.path(), &setting.value))
         .collect();
@@ -68,7 +68,7 @@ fn reassigned(lost: &[Setting], present: &[Setting]) -> BTreeSet<Place> {
 fn is_loosened(
     file: &[u8],
     missing: &[Setting],
-    is_looser: fn(&Effective, &Effective) -> bool,
+    is_looser: fn(&EffectivePolicy, &EffectivePolicy) -> bool,
 ) -> bool {
     if !missing.iter().any(Setting::can_restrict) {
         return false;
@@ -99,10 +99,10 @@ fn not_commented_out(mut vanished: Vec<Setting>, file: &[u8], outline: &Outline)
 /// Returns the missing settings that still count as lost. They are kept only while their absence
 /// loosens the policy, so that a restore cannot bring back an old `allow` entry.
 fn still_lost(file: &[u8], present: &[Setting], mut missing: Vec<Setting>) -> Vec<Setting> {
-    if !is_loosened(file, &missing, Effective::is_looser_than) {
+    if !is_loosened(file, &missing, EffectivePolicy::is_looser_than) {
         // Without its owner, a section would apply to a later container with the same VMID.
         let places: BTreeSet<_> = present.iter().map(|setting| &setting.place).collect();
-        missing.retain(|setting| setting.names_owner() && places.contains(&setting.place));
+        missing.retain(|setting| setting.identifies_owner() && places.contains(&setting.place));
     }
     missing
 }
@@ -133,7 +133,7 @@ fn without_credentials(mut setting: Setting) -> Setting {
     setting
 }
 
-impl History {
+impl PolicyHistory {
     fn new(seen: Vec<Setting>, lost: Vec<Setting>) -> Self {
         Self {
             seen: seen.into_iter().map(without_credentials).collect(),
@@ -142,7 +142,12 @@ impl History {
     }
 
     /// Returns the missing settings that a truncation may have removed.
-    fn cut_off(&self, file: &[u8], outline: &Outline, present: &[Setting]) -> Vec<Setting> {
+    fn truncated_settings(
+        &self,
+        file: &[u8],
+        outline: &Outline,
+        present: &[Setting],
+    ) -> Vec<Setting> {
         let mut vanished = absent_from(present, &self.seen);
         let positions: BTreeMap<_, _> = self.seen.iter().map(Setting::path).zip(0..).collect();
         let kept: Vec<usize> = present
@@ -167,7 +172,7 @@ impl History {
         let is_unchanged = |last: &Setting| {
             self.seen
                 .iter()
-                .any(|old| old == last || last.is_shortened_from(old))
+                .any(|old| old == last || last.is_truncated_from(old))
         };
         let mut vanished = not_commented_out(vanished, file, outline);
         // A file that ends in a new setting, or has an invalid one, was edited. It may also have
@@ -180,17 +185,17 @@ impl History {
     }
 
     /// Returns the original setting, if the file was truncated in the middle of its number.
-    fn shortened(&self, outline: &Outline, present: &[Setting]) -> Option<Setting> {
+    fn truncated_number(&self, outline: &Outline, present: &[Setting]) -> Option<Setting> {
         let last = present.last().filter(|_| outline.ends_in_value)?;
         self.lost
             .iter()
             .chain(&self.seen)
-            .find(|old| last.is_shortened_from(old))
+            .find(|old| last.is_truncated_from(old))
             .cloned()
     }
 
     /// Returns the lost settings, except those that are kept only while the file is empty.
-    fn lasting_losses(&self) -> Vec<Setting> {
+    fn persistent_losses(&self) -> Vec<Setting> {
         if self.seen.is_empty() {
             still_lost(b"", &[], self.lost.clone())
         } else {
@@ -200,7 +205,7 @@ impl History {
 
     /// Returns the history after the file was changed by something other than an agentguard
     /// command.
-    fn after(&self, file: &[u8]) -> Self {
+    fn after_external_change(&self, file: &[u8]) -> Self {
         let Some(outline) = Outline::of(file) else {
             return self.clone();
         };
@@ -212,7 +217,7 @@ impl History {
             let lost = [vanished, self.lost.clone()].concat();
             return Self::new(present, lost);
         }
-        let earlier = self.lasting_losses();
+        let earlier = self.persistent_losses();
         let reassigned = reassigned(&earlier, &present);
         // A truncated number is present in the file, but counts as lost until it changes.
         let seen: BTreeMap<_, _> = self
@@ -227,8 +232,8 @@ impl History {
             .collect();
         let mut missing = absent_from(&written, &earlier);
         missing.retain(|setting| !reassigned.contains(&setting.place));
-        let mut truncated = self.cut_off(file, &outline, &present);
-        truncated.extend(self.shortened(&outline, &present));
+        let mut truncated = self.truncated_settings(file, &outline, &present);
+        truncated.extend(self.truncated_number(&outline, &present));
         let truncated = absent_from(&missing, &truncated);
         if !truncated.is_empty() {
             // Evaluate this truncation on its own, so that an earlier loss does not make every
@@ -264,9 +269,9 @@ impl History {
 }
 
 impl TrackedPolicy {
-    pub fn new(file: Option<Vec<u8>>, stored: &History) -> Self {
+    pub fn new(file: Option<Vec<u8>>, stored: &PolicyHistory) -> Self {
         Self {
-            history: stored.after(file.as_deref().unwrap_or_default()),
+            history: stored.after_external_change(file.as_deref().unwrap_or_default()),
             file,
         }
     }
@@ -274,9 +279,9 @@ impl TrackedPolicy {
     /// Drops the lost sections of containers that no longer exist, so that the next container with
     /// the same VMID is neither blocked by them nor given their settings.
     pub fn forget_destroyed(&mut self, exists: impl Fn(Vmid) -> bool) {
-        self.history
-            .lost
-            .retain(|setting| !matches!(setting.place, Place::Container(vmid) if !exists(vmid)));
+        self.history.lost.retain(
+            |setting| !matches!(setting.place, SectionPath::Container(vmid) if !exists(vmid)),
+        );
     }
 
     pub fn bytes(&self) -> &[u8] {
@@ -330,11 +335,11 @@ impl TrackedPolicy {
             .flatten()
             .unwrap_or_else(|| self.history.seen.clone());
         let mut present = outline.settings(&previous);
-        let lost = self.history.lasting_losses();
+        let lost = self.history.persistent_losses();
         if lost.is_empty() {
             return Ok(Self {
                 file,
-                history: History::new(present, lost),
+                history: PolicyHistory::new(present, lost),
             });
         }
         let mut whole = after_change(self.bytes(), &lost, &change).unwrap_or_else(|| lost.clone());
@@ -355,7 +360,7 @@ impl TrackedPolicy {
         let lost = still_lost(file.as_deref().unwrap_or_default(), &present, missing);
         Ok(Self {
             file,
-            history: History::new(present, lost),
+            history: PolicyHistory::new(present, lost),
         })
     }
 }

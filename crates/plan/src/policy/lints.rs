@@ -3,12 +3,12 @@
 
 use std::net::Ipv4Addr;
 
-use super::place::Place;
+use super::place::SectionPath;
 use crate::model::entries::AllowEntry;
 use crate::model::name::Domain;
 use crate::model::net::{Net, Ports};
 use crate::model::plan::PRIVATE;
-use crate::model::text::shell_word;
+use crate::model::text::shell_quote;
 
 const LOOPBACK: Net = Net::new(Ipv4Addr::LOCALHOST, 8);
 const MULTICAST: Net = Net::new(Ipv4Addr::new(224, 0, 0, 0), 4);
@@ -19,7 +19,7 @@ pub(super) fn is_protocol(word: &str) -> bool {
 }
 
 /// Returns an error message if the text is an address range or an address with a wildcard.
-pub(super) fn range_of_addresses(text: &str) -> Option<String> {
+pub(super) fn lint_address_range(text: &str) -> Option<String> {
     let host = text.split([':', '/']).next()?;
     let is_numeric = host.starts_with(|c: char| c.is_ascii_digit())
         && host
@@ -36,7 +36,7 @@ pub(super) fn range_of_addresses(text: &str) -> Option<String> {
 
 /// Returns a warning if a name looks like a mistake. A trailing dot marks the name as intentional
 /// and disables this lint.
-pub(super) fn of_name(text: &str) -> Option<String> {
+pub(super) fn lint_name(text: &str) -> Option<String> {
     let name = text.trim();
     if name.ends_with('.') || !matches!(name.parse(), Ok(Domain::Exact(_))) {
         return None;
@@ -53,7 +53,7 @@ pub(super) fn of_name(text: &str) -> Option<String> {
         Some(format!(
             "`{name}` is a range of ports; write ADDR:{name} for outbound traffic, or --inbound {name} for inbound traffic"
         ))
-    } else if let Some(problem) = range_of_addresses(name) {
+    } else if let Some(problem) = lint_address_range(name) {
         Some(problem)
     } else if starts_as_address {
         Some(format!(
@@ -70,7 +70,7 @@ pub(super) fn of_name(text: &str) -> Option<String> {
 }
 
 /// Returns a warning if no reachable host can have these addresses.
-fn of_hosts(net: Net) -> Option<String> {
+fn lint_hosts(net: Net) -> Option<String> {
     if LOOPBACK.covers(net) {
         Some(format!(
             "{net} is loopback, which is the container itself; write the host's address on the LAN"
@@ -88,7 +88,7 @@ fn of_hosts(net: Net) -> Option<String> {
     }
 }
 
-fn of_public(net: Net) -> Option<String> {
+fn lint_public(net: Net) -> Option<String> {
     let overlaps = |other: Net| net.covers(other) || other.covers(net);
     if [LOOPBACK, LINK_LOCAL, MULTICAST].into_iter().any(overlaps) {
         Some(format!(
@@ -104,26 +104,26 @@ fn of_public(net: Net) -> Option<String> {
 }
 
 /// Returns a warning if this value or list entry of `key` looks like a mistake.
-pub(super) fn of_entry(key: &str, text: &str) -> Option<String> {
+pub(super) fn lint_entry(key: &str, text: &str) -> Option<String> {
     let net = || text.trim().parse::<Net>().ok();
     match key {
-        "domains" => of_name(text),
-        "allow" => of_hosts(text.parse::<AllowEntry>().ok()?.net),
-        "dns" | "gateway" => of_hosts(net()?),
-        "public" => of_public(net()?),
+        "domains" => lint_name(text),
+        "allow" => lint_hosts(text.parse::<AllowEntry>().ok()?.net),
+        "dns" | "gateway" => lint_hosts(net()?),
+        "public" => lint_public(net()?),
         _ => None,
     }
 }
 
 /// Returns the command that reduces a list to the entries in `rest`.
-pub fn without_entry(place: &Place, key: &str, rest: &[String]) -> String {
+pub fn replace_list_command(place: &SectionPath, key: &str, rest: &[String]) -> String {
     if rest.is_empty() {
         return format!("{} --delete {key}", place.set_command());
     }
     format!(
         "{} --{key} {}",
         place.set_command(),
-        shell_word(&rest.join(","))
+        shell_quote(&rest.join(","))
     )
 }
 

@@ -13,7 +13,7 @@ use super::parse::decode;
 const PLACEHOLDER: &str = "# hidden by agentguard: ";
 
 /// A policy file whose unparsable sections are replaced with placeholder comments.
-pub struct Masked {
+pub struct MaskedPolicy {
     /// The file, with a comment in place of each hidden section.
     pub readable: Vec<u8>,
     hidden: Vec<Vec<u8>>,
@@ -39,7 +39,7 @@ fn is_toml(bytes: &[u8]) -> bool {
     decode(bytes).is_ok_and(|text| Document::parse(text).is_ok())
 }
 
-impl Masked {
+impl MaskedPolicy {
     /// Hides each section that is not valid TOML, or that repeats an earlier header.
     pub fn of(file: &[u8]) -> Self {
         if is_toml(file) {
@@ -112,7 +112,7 @@ impl Masked {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::policy::{Editor, Opening, Policy};
+    use crate::policy::{AccessEntry, Editor, Policy};
     use crate::testing::samples::vmid;
 
     #[test]
@@ -122,12 +122,12 @@ mod tests {
             let before = b"admins = [\n[container.102]\nkeep = 1\n[container.102]\nkeep = 2\n";
             [before, section.as_bytes(), b"[container.103]\n# caf\xe9"].concat()
         };
-        let masked = Masked::of(&file("'10.0.0.1', '10.0.0.2'"));
+        let masked = MaskedPolicy::of(&file("'10.0.0.1', '10.0.0.2'"));
         assert!(!masked.hides(vmid()) && masked.hides("102".parse().unwrap()));
         let mut editor = Editor::open(&masked.readable, vmid(), None).unwrap();
         let policy = Policy::parse(&masked.readable).effective(vmid());
         "10.0.0.2"
-            .parse::<Opening>()
+            .parse::<AccessEntry>()
             .unwrap()
             .remove(&mut editor, &policy)
             .unwrap();
@@ -141,8 +141,10 @@ mod tests {
             "container.101.allow = [",
             "[container]\n101 = {",
         ] {
-            assert!(Masked::of(file.as_bytes()).hides(vmid()), "{file}");
+            assert!(MaskedPolicy::of(file.as_bytes()).hides(vmid()), "{file}");
         }
-        assert!(!Masked::of(b"[container.102]\nallow = [\n  '192.168.1.101:80',\n").hides(vmid()));
+        assert!(
+            !MaskedPolicy::of(b"[container.102]\nallow = [\n  '192.168.1.101:80',\n").hides(vmid())
+        );
     }
 }

@@ -5,22 +5,22 @@ use std::str::FromStr;
 
 use super::domains::DomainEntry;
 use super::edit::Editor;
-use super::settings::Effective;
+use super::settings::EffectivePolicy;
 use crate::model::entries::{AllowEntry, Inbound};
-use crate::model::name::{Domain, Name};
+use crate::model::name::{DnsName, Domain};
 use crate::model::net::parse_port;
 use crate::model::plan::NetworkPlan;
-use crate::model::text::shell_word;
+use crate::model::text::shell_quote;
 
 /// An entry of `allow`, `inbound` or `domains`.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Opening {
+pub enum AccessEntry {
     Allow(AllowEntry),
     Inbound(Inbound),
     Name(DomainEntry),
 }
 
-impl Opening {
+impl AccessEntry {
     pub fn key(&self) -> &'static str {
         match self {
             Self::Allow(_) => "allow",
@@ -34,7 +34,7 @@ impl Opening {
     }
 
     /// Returns the host name, or `None` for a wildcard, a preset or an entry that is not a name.
-    pub fn exact_name(&self) -> Option<&Name> {
+    pub fn exact_name(&self) -> Option<&DnsName> {
         let Self::Name(DomainEntry::Domain(domain)) = self else {
             return None;
         };
@@ -45,7 +45,7 @@ impl Opening {
         }
     }
 
-    pub fn all_in(policy: &Effective) -> impl Iterator<Item = Self> {
+    pub fn all_in(policy: &EffectivePolicy) -> impl Iterator<Item = Self> {
         let allowed = policy.allow.iter().copied().map(Self::Allow);
         let names = policy
             .domains
@@ -57,7 +57,7 @@ impl Opening {
     }
 
     /// Parses `text` as an entry of the same list as this one.
-    fn sibling(&self, text: &str) -> Option<Self> {
+    fn parse_same_kind(&self, text: &str) -> Option<Self> {
         match self {
             Self::Allow(_) => text.parse().ok().map(Self::Allow),
             Self::Inbound(_) => text.parse().ok().map(Self::Inbound),
@@ -65,7 +65,7 @@ impl Opening {
         }
     }
 
-    fn relate(&self, other: &Self, holds: fn(AllowEntry, AllowEntry) -> bool) -> bool {
+    fn compare_with(&self, other: &Self, holds: fn(AllowEntry, AllowEntry) -> bool) -> bool {
         match (self, other) {
             (Self::Allow(this), Self::Allow(other)) => holds(*this, *other),
             (Self::Inbound(this), Self::Inbound(other)) => {
@@ -80,22 +80,23 @@ impl Opening {
             (Self::Name(DomainEntry::Domain(this)), Self::Name(DomainEntry::Domain(other))) => {
                 this.covers(other)
             }
-            _ => self == other || self.relate(other, AllowEntry::covers),
+            _ => self == other || self.compare_with(other, AllowEntry::covers),
         }
     }
 
     /// Returns an entry of the policy that still allows some of the traffic that this entry
     /// describes.
-    pub fn left_open_by(&self, policy: &Effective) -> Option<Self> {
+    pub fn overlapping_entry(&self, policy: &EffectivePolicy) -> Option<Self> {
         if let Self::Name(DomainEntry::Domain(domain)) = self {
-            let overlaps = |other: &Domain| domain.shares_a_name_with(other);
+            let overlaps = |other: &Domain| domain.overlaps(other);
             let found = policy
                 .domains
                 .iter()
                 .find(|(_, domains)| domains.iter().any(overlaps));
             return found.map(|(entry, _)| Self::Name(entry.clone()));
         }
-        Self::all_in(policy).find(|entry| entry == self || entry.relate(self, AllowEntry::overlaps))
+        Self::all_in(policy)
+            .find(|entry| entry == self || entry.compare_with(self, AllowEntry::overlaps))
     }
 
     fn entry(&self) -> String {
@@ -113,21 +114,21 @@ impl Opening {
         } else {
             ""
         };
-        format!("{flag}{}", shell_word(&self.entry()))
+        format!("{flag}{}", shell_quote(&self.entry()))
     }
 
     /// Prepares the list for editing. A container's `inbound` replaces the default list, so it
     /// starts as a copy of the default.
-    fn prepare(&self, editor: &mut Editor, policy: &Effective) -> Result<(), String> {
+    fn prepare(&self, editor: &mut Editor, policy: &EffectivePolicy) -> Result<(), String> {
         if matches!(self, Self::Inbound(_)) {
-            editor.seed(self.key(), &policy.inbound)
+            editor.init_list(self.key(), &policy.inbound)
         } else {
             Ok(())
         }
     }
 
     /// Adds this entry, unless an existing one already covers it.
-    pub fn add(&self, editor: &mut Editor, policy: &Effective) -> Result<(), String> {
+    pub fn add(&self, editor: &mut Editor, policy: &EffectivePolicy) -> Result<(), String> {
         if Self::all_in(policy).any(|entry| entry.covers(self)) {
             return Ok(());
         }
@@ -140,7 +141,7 @@ impl Opening {
 
     /// Removes this entry and any narrower one from a plan. For a `domains` entry, `names` is its
     /// expansion.
-    pub fn close_in(&self, plan: &mut NetworkPlan, names: &[Domain]) {
+    pub fn remove_from_plan(&self, plan: &mut NetworkPlan, names: &[Domain]) {
         plan.allow
             .retain(|entry| !self.covers(&Self::Allow(*entry)));
         plan.inbound
@@ -150,18 +151,19 @@ impl Opening {
     }
 
     /// Removes this entry and any narrower one.
-    pub fn remove(&self, editor: &mut Editor, policy: &Effective) -> Result<(), String> {
+    pub fn remove(&self, editor: &mut Editor, policy: &EffectivePolicy) -> Result<(), String> {
         if Self::all_in(policy).any(|entry| self.covers(&entry)) {
             self.prepare(editor, policy)?;
             editor.remove(self.key(), |text| {
-                self.sibling(text).is_some_and(|entry| self.covers(&entry))
+                self.parse_same_kind(text)
+                    .is_some_and(|entry| self.covers(&entry))
             });
         }
         Ok(())
     }
 }
 
-impl fmt::Display for Opening {
+impl fmt::Display for AccessEntry {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(
             f,
@@ -177,7 +179,7 @@ impl fmt::Display for Opening {
 }
 
 /// Parses an outbound entry. Inbound entries are given with a separate flag.
-impl FromStr for Opening {
+impl FromStr for AccessEntry {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {

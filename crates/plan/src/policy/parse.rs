@@ -10,37 +10,37 @@ use toml_edit::{Document, Item, TableLike, Value};
 use agentguard_pve::id::Vmid;
 use agentguard_pve::storage::split_snippet;
 
-use super::domains::{DomainEntry, Presets, SHIPPED, parse_preset_name};
-use super::place::{Place, SECTION_KEYS, TOP_KEYS};
-use super::settings::{MAX_DOMAINS, MAX_ENTRIES, Policy, Section, Snapshots, Waiver};
+use super::domains::{BUILTIN_TOML, DomainEntry, Presets, parse_preset_name};
+use super::place::{SECTION_KEYS, SectionPath, TOP_KEYS};
+use super::settings::{MAX_DOMAINS, MAX_ENTRIES, Policy, PolicySection, SnapshotMode, Waiver};
 use super::{lints, syntax};
 use crate::model::container_id::ContainerId;
 use crate::model::credentials::{self, Confidence, NOT_SHOWN};
 use crate::model::entries::AllowEntry;
-use crate::model::facts::{POLICY_FILE, is_our_hookscript};
+use crate::model::facts::{POLICY_FILE, is_agentguard_hookscript};
 use crate::model::finding::{Finding, Id};
 use crate::model::net::parse_address;
 use crate::model::profile::ProfileName;
-use crate::model::text::{join, shell_word};
+use crate::model::text::{join, shell_quote};
 
 /// The maximum number of errors reported per section. More would only obscure the first ones.
 const MAX_ERRORS: usize = 20;
 
 const REMOVE_CREDENTIAL: &str = "remove it from the file with an editor; to give a key to a container, see `agentguard secret set --help`";
 
-static SHIPPED_FILE: LazyLock<Option<Document<&str>>> =
-    LazyLock::new(|| Document::parse(SHIPPED).ok());
-static SHIPPED_PRESETS: LazyLock<Presets> = LazyLock::new(|| {
+static BUILTIN_FILE: LazyLock<Option<Document<&str>>> =
+    LazyLock::new(|| Document::parse(BUILTIN_TOML).ok());
+static BUILTIN_PRESETS: LazyLock<Presets> = LazyLock::new(|| {
     let mut presets = Presets::default();
-    if let Some(item) = SHIPPED_FILE.as_ref().and_then(|file| file.get("presets")) {
-        Reader::new(&[], Place::Top).presets(item, &mut presets);
+    if let Some(item) = BUILTIN_FILE.as_ref().and_then(|file| file.get("presets")) {
+        PolicyParser::new(&[], SectionPath::Top).presets(item, &mut presets);
     }
     presets
 });
 
 /// Builds a finding for an error in the file. All such errors go through this function, so that
 /// none repeats a pasted credential.
-fn mistake(message: String, line: Option<usize>) -> Finding {
+fn policy_error(message: String, line: Option<usize>) -> Finding {
     Finding::refuse(
         Id::Policy,
         credentials::redact(&message, Confidence::Possible),
@@ -58,7 +58,7 @@ pub(super) fn decode(bytes: &[u8]) -> Result<&str, Box<Finding>> {
             .filter(|&&b| b == b'\n')
             .count()
             + 1;
-        mistake("the policy file is not UTF-8".into(), Some(line)).fix("save it as UTF-8")
+        policy_error("the policy file is not UTF-8".into(), Some(line)).fix("save it as UTF-8")
     })?;
     Ok(text.trim_start_matches('\u{feff}'))
 }
@@ -71,10 +71,10 @@ impl Policy {
             Err(error) => return Self::broken(*error),
         };
         let breaks: Vec<usize> = text.match_indices('\n').map(|(at, _)| at).collect();
-        let mut reader = Reader::new(&breaks, Place::Top);
+        let mut reader = PolicyParser::new(&breaks, SectionPath::Top);
         match Document::parse(text) {
             Ok(document) => reader.policy(document.as_table()),
-            Err(error) => Self::broken(mistake(
+            Err(error) => Self::broken(policy_error(
                 syntax::explain(text, &error),
                 reader.line(error.span()),
             )),
@@ -84,8 +84,8 @@ impl Policy {
 
 /// Returns every key that has an error. A preset or a section header is listed under
 /// [`SectionPath::Top`], with its dotted path as the key.
-pub(super) fn invalid_keys(top: &dyn TableLike) -> BTreeSet<(Place, String)> {
-    let mut reader = Reader::new(&[], Place::Top);
+pub(super) fn invalid_keys(top: &dyn TableLike) -> BTreeSet<(SectionPath, String)> {
+    let mut reader = PolicyParser::new(&[], SectionPath::Top);
     reader.policy(top);
     reader.invalid
 }
@@ -118,7 +118,9 @@ fn parse_chain(text: &str) -> Result<String, String> {
         None => Err(format!(
             "`{text}` is not a hookscript such as local:snippets/mine.sh"
         )),
-        Some(_) if is_our_hookscript(text) => Err("agentguard cannot be chained to itself".into()),
+        Some(_) if is_agentguard_hookscript(text) => {
+            Err("agentguard cannot be chained to itself".into())
+        }
         Some(_) => Ok(text.into()),
     }
 }
@@ -176,20 +178,20 @@ fn parse_keep(text: &str) -> Result<usize, String> {
 }
 
 /// Returns the commands that fix an error in this key, or `None` for an error in a whole section.
-fn repair(place: &Place, key: &str) -> Option<String> {
+fn fix_commands(place: &SectionPath, key: &str) -> Option<String> {
     let set = place.set_command();
-    let delete = format!("{set} --delete {}", shell_word(key));
+    let delete = format!("{set} --delete {}", shell_quote(key));
     let is_settable = match place {
-        Place::Top => ["admins", "lockout"].contains(&key),
-        Place::Container(_) if key == "profile" => true,
+        SectionPath::Top => ["admins", "lockout"].contains(&key),
+        SectionPath::Container(_) if key == "profile" => true,
         _ => SECTION_KEYS.contains(&key) && key != "waive",
     };
     match (place, key) {
-        (Place::Container(_), "id") => {
+        (SectionPath::Container(_), "id") => {
             Some(format!("if the section is this container's: {set} --adopt"))
         }
         (_, "container" | "defaults" | "presets") => None,
-        (Place::Top, "profile") => None,
+        (SectionPath::Top, "profile") => None,
         _ if key.starts_with("container.") || key.starts_with("profile.") => None,
         _ if is_settable => Some(format!(
             "to correct it: {set} --{key} VALUE\nto remove it: {delete}"
@@ -198,20 +200,20 @@ fn repair(place: &Place, key: &str) -> Option<String> {
     }
 }
 
-struct Reader<'a> {
+struct PolicyParser<'a> {
     /// The byte offsets of the line breaks.
-    breaks: &'a [usize],
-    place: Place,
+    line_breaks: &'a [usize],
+    place: SectionPath,
     errors: Vec<Finding>,
     warnings: Vec<Finding>,
     /// Every invalid key. Unlike `errors`, this set has no size limit.
-    invalid: BTreeSet<(Place, String)>,
+    invalid: BTreeSet<(SectionPath, String)>,
 }
 
-impl<'a> Reader<'a> {
-    fn new(breaks: &'a [usize], place: Place) -> Self {
+impl<'a> PolicyParser<'a> {
+    fn new(breaks: &'a [usize], place: SectionPath) -> Self {
         Self {
-            breaks,
+            line_breaks: breaks,
             place,
             errors: Vec::new(),
             warnings: Vec::new(),
@@ -220,7 +222,7 @@ impl<'a> Reader<'a> {
     }
 
     fn line(&self, span: Option<Range<usize>>) -> Option<usize> {
-        span.map(|span| self.breaks.partition_point(|&at| at < span.start) + 1)
+        span.map(|span| self.line_breaks.partition_point(|&at| at < span.start) + 1)
     }
 
     fn fail(&mut self, key: &str, span: Option<Range<usize>>, problem: &str) {
@@ -233,7 +235,7 @@ impl<'a> Reader<'a> {
             .chain([key])
             .any(|part| credentials::contains(part, Confidence::Possible))
         {
-            let error = mistake(
+            let error = policy_error(
                 format!("a policy key or section name is wrong: {NOT_SHOWN}"),
                 self.line(span),
             );
@@ -241,8 +243,9 @@ impl<'a> Reader<'a> {
                 .errors
                 .push(error.key(credentials::REDACTED).fix(REMOVE_CREDENTIAL));
         }
-        let mut error = mistake(format!("policy key `{key}`: {problem}"), self.line(span)).key(key);
-        error.fix = repair(&self.place, key).or(error.fix);
+        let mut error =
+            policy_error(format!("policy key `{key}`: {problem}"), self.line(span)).key(key);
+        error.fix = fix_commands(&self.place, key).or(error.fix);
         self.errors.push(error);
     }
 
@@ -255,7 +258,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    fn doubt(&mut self, key: &str, item: &Item) {
+    fn lint(&mut self, key: &str, item: &Item) {
         let mut values: Vec<&Value> = match item.as_array() {
             Some(array) => array.iter().take(MAX_ENTRIES).collect(),
             None => item.as_value().into_iter().collect(),
@@ -270,26 +273,26 @@ impl<'a> Reader<'a> {
         }
         let texts = values.iter().filter_map(|value| value.as_str());
         let rest: Vec<_> = texts
-            .filter(|text| lints::of_entry(key, text).is_none())
+            .filter(|text| lints::lint_entry(key, text).is_none())
             .map(String::from)
             .collect();
         for value in values {
             let text = value.as_str().unwrap_or_default();
-            let Some(problem) = lints::of_entry(key, text) else {
+            let Some(problem) = lints::lint_entry(key, text) else {
                 continue;
             };
             let fix = match (&self.place, key) {
                 // A `set` command that repeats the remaining entries would be too long to display.
-                (Place::Container(vmid), "allow" | "domains") if rest.len() > 20 => {
-                    format!("agentguard revoke {vmid} {}", shell_word(text.trim()))
+                (SectionPath::Container(vmid), "allow" | "domains") if rest.len() > 20 => {
+                    format!("agentguard revoke {vmid} {}", shell_quote(text.trim()))
                 }
-                _ => lints::without_entry(&self.place, key, &rest),
+                _ => lints::replace_list_command(&self.place, key, &rest),
             };
             self.warn(key, value.span(), &problem, fix);
         }
     }
 
-    fn unknown(&mut self, table: &dyn TableLike, key: &str, known: &[&str]) {
+    fn unknown_key(&mut self, table: &dyn TableLike, key: &str, known: &[&str]) {
         let problem = match key {
             "id" | "hostname" | "profile" => "it belongs in [container.VMID]".into(),
             _ if SECTION_KEYS.contains(&key) => {
@@ -334,7 +337,7 @@ impl<'a> Reader<'a> {
             .ok()
     }
 
-    fn one<T>(
+    fn scalar<T>(
         &mut self,
         key: &str,
         item: &Item,
@@ -387,13 +390,13 @@ impl<'a> Reader<'a> {
 
     fn policy(&mut self, top: &dyn TableLike) -> Policy {
         let mut policy = Policy {
-            presets: SHIPPED_PRESETS.clone(),
+            presets: BUILTIN_PRESETS.clone(),
             ..Policy::default()
         };
         if let Some(item) = top.get("presets") {
             self.presets(item, &mut policy.presets);
         }
-        for item in SHIPPED_FILE
+        for item in BUILTIN_FILE
             .iter()
             .map(|file| file.get("profile"))
             .chain([top.get("profile")])
@@ -406,12 +409,12 @@ impl<'a> Reader<'a> {
                 "presets" | "profile" => {}
                 "admins" => policy.admins = self.list(key, item, parse_admin),
                 "lockout" => {
-                    let warns = self.one(key, item, |text| {
+                    let warns = self.scalar(key, item, |text| {
                         one_of(text, &[("refuse", false), ("warn", true)])
                     });
                     policy.lockout_only_warns = warns == Some(true);
                 }
-                "defaults" => policy.defaults = self.section(Place::Defaults, item, &policy),
+                "defaults" => policy.defaults = self.section(SectionPath::Defaults, item, &policy),
                 "container" => {
                     let Some(containers) = self.table(key, item) else {
                         continue;
@@ -420,7 +423,8 @@ impl<'a> Reader<'a> {
                         let name = format!("container.{id}");
                         match id.parse() {
                             Ok(vmid) => {
-                                let section = self.section(Place::Container(vmid), item, &policy);
+                                let section =
+                                    self.section(SectionPath::Container(vmid), item, &policy);
                                 policy.containers.insert(vmid, section);
                             }
                             Err(problem) => self.fail(
@@ -431,7 +435,7 @@ impl<'a> Reader<'a> {
                         }
                     }
                 }
-                _ => self.unknown(top, key, TOP_KEYS),
+                _ => self.unknown_key(top, key, TOP_KEYS),
             }
         }
         policy.defaults.errors.append(&mut self.errors);
@@ -461,9 +465,9 @@ impl<'a> Reader<'a> {
                     );
                 }
                 Ok(name) => {
-                    let section = self.section(Place::Profile(name.clone()), item, policy);
+                    let section = self.section(SectionPath::Profile(name.clone()), item, policy);
                     let shipped = policy.profiles.remove(&name).unwrap_or_default();
-                    policy.profiles.insert(name, section.over(shipped));
+                    policy.profiles.insert(name, section.merge_over(shipped));
                 }
                 Err(problem) => self.fail(&format!("profile.{name}"), span, &problem),
             }
@@ -526,22 +530,22 @@ impl<'a> Reader<'a> {
         Vec::new()
     }
 
-    fn section(&mut self, place: Place, item: &Item, policy: &Policy) -> Section {
+    fn section(&mut self, place: SectionPath, item: &Item, policy: &Policy) -> PolicySection {
         let name = place.path().join(".");
-        let mut parser = Reader::new(self.breaks, place);
+        let mut parser = PolicyParser::new(self.line_breaks, place);
         let section = parser
             .table(&name, item)
             .map(|table| parser.settings(table, policy));
         self.invalid.extend(parser.invalid);
-        Section {
+        PolicySection {
             errors: parser.errors,
             warnings: parser.warnings,
             ..section.unwrap_or_default()
         }
     }
 
-    fn settings(&mut self, table: &dyn TableLike, policy: &Policy) -> Section {
-        let vmid = if let Place::Container(vmid) = self.place {
+    fn settings(&mut self, table: &dyn TableLike, policy: &Policy) -> PolicySection {
+        let vmid = if let SectionPath::Container(vmid) = self.place {
             Some(vmid)
         } else {
             None
@@ -549,37 +553,39 @@ impl<'a> Reader<'a> {
         let of_container = vmid.is_some();
         let answers = [("drop", false), ("reject", true)];
         let modes = [
-            ("required", Snapshots::Required),
-            ("best-effort", Snapshots::BestEffort),
-            ("off", Snapshots::Off),
+            ("required", SnapshotMode::Required),
+            ("best-effort", SnapshotMode::BestEffort),
+            ("off", SnapshotMode::Off),
         ];
-        let mut section = Section::default();
+        let mut section = PolicySection::default();
         for (key, item) in table.iter() {
             match key {
                 "id" if of_container => {
-                    section.id = self.one(key, item, |text| parse_id(text, vmid))
+                    section.id = self.scalar(key, item, |text| parse_id(text, vmid))
                 }
                 "hostname" if of_container => {
-                    section.hostname = self.one(key, item, |text| Ok(text.into()))
+                    section.hostname = self.scalar(key, item, |text| Ok(text.into()))
                 }
                 "profile" if of_container => {
-                    section.profile = self.one(key, item, |text| parse_profile(text, policy));
+                    section.profile = self.scalar(key, item, |text| parse_profile(text, policy));
                 }
-                "egress" => section.egress = self.one(key, item, str::parse),
-                "blocked" => section.rejects = self.one(key, item, |text| one_of(text, &answers)),
+                "egress" => section.egress = self.scalar(key, item, str::parse),
+                "blocked" => {
+                    section.rejects = self.scalar(key, item, |text| one_of(text, &answers))
+                }
                 "domains" => section.domains = self.domains(item, &policy.presets),
                 "allow" => section.allow = self.list(key, item, parse_allow_entry),
                 "deny" => section.deny = self.list(key, item, |text| text.trim().parse()),
                 "public" => section.public = self.list(key, item, |text| text.trim().parse()),
                 "gateway" => {
-                    section.gateway = self.one(key, item, |text| parse_address(text.trim()))
+                    section.gateway = self.scalar(key, item, |text| parse_address(text.trim()))
                 }
                 "dns" => {
                     section.dns = Some(self.list(key, item, |text| parse_address(text.trim())))
                 }
                 "inbound" => section.inbound = Some(self.list(key, item, str::parse)),
                 "waive" => section.waive = self.list(key, item, Waiver::parse),
-                "secrets" if self.place == Place::Defaults => {
+                "secrets" if self.place == SectionPath::Defaults => {
                     self.fail(
                         key,
                         item.span(),
@@ -587,17 +593,19 @@ impl<'a> Reader<'a> {
                     );
                 }
                 "secrets" => section.secrets = Some(self.list(key, item, str::parse)),
-                "snapshots" => section.snapshots = self.one(key, item, |text| one_of(text, &modes)),
-                "keep" => section.keep = self.one(key, item, parse_keep),
-                "chain" => section.chain = self.one(key, item, parse_chain),
-                _ if of_container => self.unknown(
+                "snapshots" => {
+                    section.snapshots = self.scalar(key, item, |text| one_of(text, &modes))
+                }
+                "keep" => section.keep = self.scalar(key, item, parse_keep),
+                "chain" => section.chain = self.scalar(key, item, parse_chain),
+                _ if of_container => self.unknown_key(
                     table,
                     key,
                     &[&["id", "hostname", "profile"], SECTION_KEYS].concat(),
                 ),
-                _ => self.unknown(table, key, SECTION_KEYS),
+                _ => self.unknown_key(table, key, SECTION_KEYS),
             }
-            self.doubt(key, item);
+            self.lint(key, item);
         }
         section
     }

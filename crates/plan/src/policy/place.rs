@@ -35,7 +35,7 @@ pub(super) const SECTION_KEYS: &[&str] = &[
 
 /// Identifies a section of the policy file, or its top level.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Place {
+pub enum SectionPath {
     Top,
     Defaults,
     Presets,
@@ -43,7 +43,7 @@ pub enum Place {
     Container(Vmid),
 }
 
-impl Place {
+impl SectionPath {
     /// Returns the TOML key path of the section's table.
     pub(super) fn path(&self) -> Vec<String> {
         match self {
@@ -66,13 +66,13 @@ impl Place {
 }
 
 /// Formats the path as in a section header, without the brackets.
-impl fmt::Display for Place {
+impl fmt::Display for SectionPath {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(&self.path().join("."))
     }
 }
 
-impl FromStr for Place {
+impl FromStr for SectionPath {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -87,4 +87,4 @@ impl FromStr for Place {
     }
 }
 
-serde_as_text!(Place);
+serde_as_text!(SectionPath);

@@ -7,9 +7,9 @@ pub mod migration;
 
 use std::net::Ipv4Addr;
 
-use agentguard_proxy_protocol::{GitAccess, Rule};
+use agentguard_proxy_protocol::{GitAccess, RequestRule};
 
-use crate::model::secret::{Host, Route, Secret, SecretName};
+use crate::model::secret::{Secret, SecretHost, SecretName, SecretRoute};
 use builtin::{MODEL_APIS, ModelApi, github_rules};
 
 const MAX_ENTRIES: usize = 64;
@@ -18,7 +18,7 @@ const MAX_TEXT: usize = 200;
 /// The options of `secret set`. Errors never quote an option, since it may be a key that was pasted
 /// in the wrong place.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Description {
+pub struct SecretOptions {
     pub hosts: Vec<String>,
     pub address: Option<Ipv4Addr>,
     pub header: Option<String>,
@@ -30,7 +30,7 @@ pub struct Description {
     pub branches: Vec<String>,
 }
 
-fn texts(all: &[&str]) -> Vec<String> {
+fn to_strings(all: &[&str]) -> Vec<String> {
     all.iter().map(|text| (*text).into()).collect()
 }
 
@@ -41,7 +41,7 @@ fn is_word(text: &str, others: &[u8]) -> bool {
             .all(|b| b.is_ascii_alphanumeric() || others.contains(&b))
 }
 
-fn host(text: &str, address: Option<Ipv4Addr>) -> Result<Host, String> {
+fn host(text: &str, address: Option<Ipv4Addr>) -> Result<SecretHost, String> {
     if text.starts_with("http://") {
         return Err("a secret is sent only over HTTPS".into());
     }
@@ -57,7 +57,7 @@ fn host(text: &str, address: Option<Ipv4Addr>) -> Result<Host, String> {
     }
     let port = port.parse().ok().filter(|port| ![0, 53, 80].contains(port));
     match (name.parse(), port) {
-        (Ok(name), Some(port)) => Ok(Host { name, port, address }),
+        (Ok(name), Some(port)) => Ok(SecretHost { name, port, address }),
         _ => {
             Err("write --host as NAME or NAME:PORT, such as api.example.org, with a port that speaks HTTPS; \
                   paths go in --path"
@@ -112,7 +112,7 @@ fn repository(text: &str) -> Result<String, String> {
     Ok(path.into())
 }
 
-impl Description {
+impl SecretOptions {
     fn git(&self) -> Result<GitAccess, String> {
         let mut repositories = self
             .repositories
@@ -155,10 +155,10 @@ impl Description {
         Ok(methods)
     }
 
-    fn rules(&self, default: &[&str]) -> Result<Vec<Rule>, String> {
+    fn rules(&self, default: &[&str]) -> Result<Vec<RequestRule>, String> {
         let methods = self.methods()?;
         let paths = if self.paths.is_empty() {
-            texts(default)
+            to_strings(default)
         } else {
             self.paths.clone()
         };
@@ -172,7 +172,7 @@ impl Description {
         }
         Ok(paths
             .into_iter()
-            .map(|path| Rule {
+            .map(|path| RequestRule {
                 methods: methods.clone(),
                 path,
             })
@@ -180,7 +180,7 @@ impl Description {
     }
 
     /// Returns the rules that `--path` adds to a git secret. Fails if they would bypass its limits.
-    fn rules_beside_git(&self, git: &GitAccess) -> Result<Vec<Rule>, String> {
+    fn extra_git_rules(&self, git: &GitAccess) -> Result<Vec<RequestRule>, String> {
         if self.paths.is_empty() && !self.methods.is_empty() {
             return Err(
                 "for a git secret, --method applies only to the paths of --path; \
@@ -191,7 +191,7 @@ impl Description {
         let rules = self.rules(&[])?;
         match rules
             .iter()
-            .position(|rule| !forge::keeps_limits(git, rule))
+            .position(|rule| !forge::is_within_limits(git, rule))
         {
             None => Ok(rules),
             Some(index) => Err(format!(
@@ -203,7 +203,7 @@ impl Description {
         }
     }
 
-    fn model_api(&self, api: &ModelApi) -> Result<Route, String> {
+    fn model_api(&self, api: &ModelApi) -> Result<SecretRoute, String> {
         let rules = if self.paths.is_empty() {
             api.rules(&self.methods()?)
         } else {
@@ -218,9 +218,14 @@ impl Description {
         self.route(api.host, api.header, rules)
     }
 
-    fn route(&self, name: &str, header_line: &str, rules: Vec<Rule>) -> Result<Route, String> {
+    fn route(
+        &self,
+        name: &str,
+        header_line: &str,
+        rules: Vec<RequestRule>,
+    ) -> Result<SecretRoute, String> {
         let (header, template) = header(header_line)?;
-        Ok(Route {
+        Ok(SecretRoute {
             host: host(name, self.address)?,
             header,
             template,
@@ -230,7 +235,7 @@ impl Description {
         })
     }
 
-    fn github(&self) -> Result<Vec<Route>, String> {
+    fn github(&self) -> Result<Vec<SecretRoute>, String> {
         let mut git = self.git()?;
         if git
             .repositories
@@ -242,10 +247,10 @@ impl Description {
         git.repositories
             .iter_mut()
             .for_each(|name| name.make_ascii_lowercase());
-        let rules = [self.rules_beside_git(&git)?, github_rules(&git)].concat();
+        let rules = [self.extra_git_rules(&git)?, github_rules(&git)].concat();
         let web = self.route("github.com", "Authorization: Basic {}", Vec::new())?;
         Ok(vec![
-            Route {
+            SecretRoute {
                 basic_user: Some("x-access-token".into()),
                 git: Some(git),
                 ..web
@@ -254,7 +259,7 @@ impl Description {
         ])
     }
 
-    fn custom(&self) -> Result<Vec<Route>, String> {
+    fn custom(&self) -> Result<Vec<SecretRoute>, String> {
         let header_line = match (&self.header, &self.basic_user) {
             (Some(line), None) => line.as_str(),
             (None, Some(user)) if is_word(user, b"-_.@") => "Authorization: Basic {}",
@@ -266,12 +271,12 @@ impl Description {
         };
         let git = self.is_for_git().then(|| self.git()).transpose()?;
         let rules = match &git {
-            Some(git) => self.rules_beside_git(git)?,
+            Some(git) => self.extra_git_rules(git)?,
             None => self.rules(&["/*"])?,
         };
         let route = |name: &String| {
             let route = self.route(name, header_line, rules.clone())?;
-            Ok(Route {
+            Ok(SecretRoute {
                 basic_user: self.basic_user.clone(),
                 git: git.clone(),
                 ..route
@@ -324,7 +329,7 @@ impl Description {
             }
         };
         let variables = if self.variables.is_empty() {
-            texts(default_variables)
+            to_strings(default_variables)
         } else {
             self.variables.clone()
         };
@@ -395,9 +400,9 @@ mod tests {
         ] {
             assert_eq!(repository(text).unwrap(), "me/app");
         }
-        let page = Description {
-            repositories: texts(&["https://github.com/me/app/tree/main"]),
-            ..Description::default()
+        let page = SecretOptions {
+            repositories: to_strings(&["https://github.com/me/app/tree/main"]),
+            ..SecretOptions::default()
         };
         assert!(page.github().unwrap_err().contains("OWNER/NAME"));
     }
@@ -405,10 +410,10 @@ mod tests {
     #[test]
     fn a_repository_without_branches_is_read_only() {
         let github = |repositories: &[&str], branches: &[&str]| {
-            let description = Description {
-                repositories: texts(repositories),
-                branches: texts(branches),
-                ..Description::default()
+            let description = SecretOptions {
+                repositories: to_strings(repositories),
+                branches: to_strings(branches),
+                ..SecretOptions::default()
             };
             description
                 .secret(&"github".parse().unwrap())
@@ -419,7 +424,7 @@ mod tests {
         assert_eq!(
             routes[0].git,
             Some(GitAccess {
-                repositories: texts(&["me/app"]),
+                repositories: to_strings(&["me/app"]),
                 branches: Some(Vec::new())
             })
         );
@@ -429,27 +434,27 @@ mod tests {
 
     #[test]
     fn an_unenforceable_limit_is_refused() {
-        let problem = |name: &str, description: Description| {
+        let problem = |name: &str, description: SecretOptions| {
             description.secret(&name.parse().unwrap()).unwrap_err()
         };
-        let method = |method| Description {
-            methods: texts(&[method]),
-            ..Description::default()
+        let method = |method| SecretOptions {
+            methods: to_strings(&[method]),
+            ..SecretOptions::default()
         };
         assert!(problem("github", method("GET")).contains("only to the paths of --path"));
         assert!(problem("openai", method("DELETE")).contains("only GET and POST"));
-        let graphql = Description {
-            paths: texts(&["/graphql"]),
-            ..Description::default()
+        let graphql = SecretOptions {
+            paths: to_strings(&["/graphql"]),
+            ..SecretOptions::default()
         };
         assert!(graphql.secret(&"github".parse().unwrap()).is_ok());
-        let limited = Description {
-            branches: texts(&["agent/*"]),
+        let limited = SecretOptions {
+            branches: to_strings(&["agent/*"]),
             ..graphql
         };
         assert!(problem("github", limited.clone()).contains("would bypass"));
-        let forge = Description {
-            hosts: texts(&["git.example.org"]),
+        let forge = SecretOptions {
+            hosts: to_strings(&["git.example.org"]),
             basic_user: Some("agent".into()),
             ..limited
         };
@@ -458,7 +463,7 @@ mod tests {
 
     #[test]
     fn no_error_quotes_what_may_be_a_key() {
-        let setters: [fn(&mut Description, String); 8] = [
+        let setters: [fn(&mut SecretOptions, String); 8] = [
             |options, text| options.hosts = vec![text],
             |options, text| options.header = Some(text),
             |options, text| options.basic_user = Some(text),
@@ -468,19 +473,19 @@ mod tests {
             |options, text| options.repositories = vec![text],
             |options, text| options.branches = vec![text],
         ];
-        let custom = Description {
-            hosts: texts(&["api.example.org"]),
+        let custom = SecretOptions {
+            hosts: to_strings(&["api.example.org"]),
             header: Some("A: {}".into()),
-            ..Description::default()
+            ..SecretOptions::default()
         };
-        let limited = Description {
-            repositories: texts(&["me/app"]),
-            ..Description::default()
+        let limited = SecretOptions {
+            repositories: to_strings(&["me/app"]),
+            ..SecretOptions::default()
         };
         for (name, base) in [
             ("own", custom),
             ("github", limited),
-            ("openai", Description::default()),
+            ("openai", SecretOptions::default()),
         ] {
             for set in setters {
                 let problems: Vec<_> = [

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::place::Place;
+use super::place::SectionPath;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(untagged)]
@@ -17,24 +17,24 @@ pub enum SettingValue {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Setting {
     #[serde(rename = "section")]
-    pub place: Place,
+    pub place: SectionPath,
     pub key: String,
     pub value: SettingValue,
 }
 
 impl Setting {
     /// Returns the section and key, which identify the setting regardless of its value.
-    pub(super) fn path(&self) -> (&Place, &str) {
+    pub(super) fn path(&self) -> (&SectionPath, &str) {
         (&self.place, &self.key)
     }
 
     /// Returns whether the setting identifies the container that its section belongs to.
-    pub fn names_owner(&self) -> bool {
-        matches!(self.place, Place::Container(_)) && ["id", "hostname"].contains(&&*self.key)
+    pub fn identifies_owner(&self) -> bool {
+        matches!(self.place, SectionPath::Container(_)) && ["id", "hostname"].contains(&&*self.key)
     }
 
     /// Returns whether this setting is `old` with its number truncated.
-    pub(super) fn is_shortened_from(&self, old: &Self) -> bool {
+    pub(super) fn is_truncated_from(&self, old: &Self) -> bool {
         let (SettingValue::One(number), SettingValue::One(whole)) = (&self.value, &old.value)
         else {
             return false;
@@ -59,14 +59,14 @@ impl Setting {
             "keep",
             "chain",
         ];
-        self.place == Place::Presets || self.names_owner() || keys.contains(&&*self.key)
+        self.place == SectionPath::Presets || self.identifies_owner() || keys.contains(&&*self.key)
     }
 }
 
 impl fmt::Display for Setting {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self.place {
-            Place::Top => write!(f, "`{}`", self.key),
+            SectionPath::Top => write!(f, "`{}`", self.key),
             _ => write!(f, "`{}` in [{}]", self.key, self.place),
         }
     }

@@ -5,11 +5,11 @@ use std::net::Ipv4Addr;
 
 use ipnetwork::IpNetwork;
 
-use agentguard_pve::container::{Entry, ordinary_line, raw_line};
+use agentguard_pve::container::{ConfigEntry, ordinary_line, raw_line};
 use agentguard_pve::id::Vmid;
 
 use super::domains::{DomainEntry, Presets};
-use super::place::Place;
+use super::place::SectionPath;
 use super::setting::Setting;
 use crate::model::container_id::ContainerId;
 use crate::model::entries::{AllowEntry, Inbound};
@@ -28,16 +28,16 @@ pub const MAX_ENTRIES: usize = 512;
 
 /// The `snapshots` setting, ordered from the strongest protection to the weakest.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Snapshots {
+pub enum SnapshotMode {
     #[default]
     Required,
     BestEffort,
     Off,
 }
 
-impl Snapshots {
+impl SnapshotMode {
     /// Returns the value as it is written in the policy file.
-    pub fn word(self) -> &'static str {
+    pub fn as_str(self) -> &'static str {
         match self {
             Self::Required => "required",
             Self::BestEffort => "best-effort",
@@ -73,14 +73,14 @@ impl Waiver {
             .is_ok_and(|waiver| waiver.key == "env" || waiver.key.starts_with("lxc.environment"))
     }
 
-    pub fn matches(&self, entry: &Entry) -> bool {
+    pub fn matches(&self, entry: &ConfigEntry) -> bool {
         self.key == entry.key && self.value == entry.value
     }
 }
 
 /// `[defaults]`, one `[profile.NAME]` or one `[container.N]`, as written.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(super) struct Section {
+pub(super) struct PolicySection {
     pub id: Option<ContainerId>,
     pub hostname: Option<String>,
     pub profile: Option<ProfileName>,
@@ -96,7 +96,7 @@ pub(super) struct Section {
     pub secrets: Option<Vec<SecretName>>,
     pub inbound: Option<Vec<Inbound>>,
     pub dns: Option<Vec<Ipv4Addr>>,
-    pub snapshots: Option<Snapshots>,
+    pub snapshots: Option<SnapshotMode>,
     pub keep: Option<usize>,
     pub chain: Option<String>,
     /// The errors in this section. They prevent every container that the section applies to from
@@ -106,10 +106,10 @@ pub(super) struct Section {
     pub warnings: Vec<Finding>,
 }
 
-impl Section {
+impl PolicySection {
     /// Merges this section over `base`. Single values replace those of `base`. Lists are appended,
     /// except for `inbound`, `dns` and `secrets`, which also replace.
-    pub fn over(self, base: Self) -> Self {
+    pub fn merge_over(self, base: Self) -> Self {
         Self {
             id: self.id,
             hostname: self.hostname,
@@ -137,7 +137,7 @@ impl Section {
 /// The policy that applies to one container, after merging the defaults, its profile and its own
 /// section.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Effective {
+pub struct EffectivePolicy {
     pub profile: Option<ProfileName>,
     pub egress: Egress,
     /// Whether a denied connection is rejected immediately instead of dropped.
@@ -157,12 +157,12 @@ pub struct Effective {
     pub inbound: Vec<Inbound>,
     /// The allowed resolvers. `None` means that they are discovered automatically.
     pub dns: Option<Vec<Ipv4Addr>>,
-    pub snapshots: Snapshots,
+    pub snapshots: SnapshotMode,
     pub keep: usize,
     pub chain: Option<String>,
 }
 
-impl Effective {
+impl EffectivePolicy {
     /// Returns the names of all secrets that the policy lists, whether or not they have been set.
     pub fn listed_secrets(&self) -> Vec<SecretName> {
         self.secrets
@@ -216,7 +216,7 @@ impl Effective {
         }
         self.egress > other.egress
             || self.snapshots > other.snapshots
-            || (self.snapshots != Snapshots::Off && self.keep < other.keep)
+            || (self.snapshots != SnapshotMode::Off && self.keep < other.keep)
             || (other.chain.is_some() && self.chain != other.chain)
             || self.weaker_restriction(other).is_some()
             || (other.gateway.is_some() && self.gateway != other.gateway)
@@ -251,18 +251,18 @@ pub struct Policy {
     pub secrets_error: Option<String>,
     pub lost: Option<Box<LostSettings>>,
     pub(super) presets: Presets,
-    pub(super) defaults: Section,
-    pub(super) profiles: BTreeMap<ProfileName, Section>,
-    pub(super) containers: BTreeMap<Vmid, Section>,
+    pub(super) defaults: PolicySection,
+    pub(super) profiles: BTreeMap<ProfileName, PolicySection>,
+    pub(super) containers: BTreeMap<Vmid, PolicySection>,
 }
 
 impl Policy {
     /// Returns a policy that refuses every guarded container with this error.
     pub fn broken(error: Finding) -> Self {
         Self {
-            defaults: Section {
+            defaults: PolicySection {
                 errors: vec![error],
-                ..Section::default()
+                ..PolicySection::default()
             },
             ..Self::default()
         }
@@ -284,7 +284,7 @@ impl Policy {
         &self,
         section: Option<Vmid>,
         inherited: Option<&ProfileName>,
-    ) -> impl Iterator<Item = &Section> {
+    ) -> impl Iterator<Item = &PolicySection> {
         let container = section.and_then(|vmid| self.containers.get(&vmid));
         let name = container
             .and_then(|container| container.profile.as_ref())
@@ -356,13 +356,13 @@ impl Policy {
             .collect()
     }
 
-    pub(super) fn errors_at(&self, place: &Place) -> &[Finding] {
+    pub(super) fn errors_at(&self, place: &SectionPath) -> &[Finding] {
         match place {
-            Place::Container(vmid) => self
+            SectionPath::Container(vmid) => self
                 .containers
                 .get(vmid)
                 .map_or(&[], |section| &section.errors),
-            Place::Profile(name) => self.profile_errors(name).unwrap_or_default(),
+            SectionPath::Profile(name) => self.profile_errors(name).unwrap_or_default(),
             _ => self.global_errors(),
         }
     }
@@ -397,7 +397,7 @@ impl Policy {
 
     /// Returns a container's effective policy. Invalid entries are skipped, so check
     /// [`Self::errors`] before enforcing it.
-    pub fn effective(&self, vmid: Vmid) -> Effective {
+    pub fn effective(&self, vmid: Vmid) -> EffectivePolicy {
         self.resolve(Some(vmid), None)
     }
 
@@ -407,15 +407,21 @@ impl Policy {
     }
 
     /// Returns the effective policy of a container without a section.
-    pub fn defaults(&self) -> Effective {
+    pub fn defaults(&self) -> EffectivePolicy {
         self.resolve(None, None)
     }
 
     /// Merges the applicable sections into an effective policy. `section` is the VMID of the
     /// container's own section, and `inherited` is the profile to use if that section names none.
-    pub fn resolve(&self, section: Option<Vmid>, inherited: Option<&ProfileName>) -> Effective {
+    pub fn resolve(
+        &self,
+        section: Option<Vmid>,
+        inherited: Option<&ProfileName>,
+    ) -> EffectivePolicy {
         let layers = self.layers(section, inherited).cloned();
-        let all = layers.fold(Section::default(), |base, layer| layer.over(base));
+        let all = layers.fold(PolicySection::default(), |base, layer| {
+            layer.merge_over(base)
+        });
         let with_expansion = |entry: DomainEntry| (entry.clone(), self.presets.expand(&entry));
         // Secrets are granted only through the container's own section, never by a profile
         // inherited from a mark.
@@ -424,7 +430,7 @@ impl Policy {
             .filter_map(|layer| layer.secrets.clone())
             .last();
         let granted = union(granted.unwrap_or_default(), Vec::new());
-        Effective {
+        EffectivePolicy {
             secrets: granted
                 .iter()
                 .filter_map(|name| Some(self.secrets.get(name)?.planned(name)))

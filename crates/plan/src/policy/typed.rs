@@ -1,8 +1,8 @@
 //! Parses entries given on the command line. Unambiguous input is accepted, and anything else gets
 //! an explanatory error.
 
-use super::lints::{self, is_protocol, range_of_addresses};
-use super::opening::Opening;
+use super::lints::{self, is_protocol, lint_address_range};
+use super::opening::AccessEntry;
 use crate::model::entries::{AllowEntry, Inbound};
 use crate::model::net::Net;
 
@@ -66,22 +66,22 @@ fn entry_of_url(url: &str, scheme: &str, rest: &str) -> Result<String, String> {
 
 /// Parses a target of `revoke`. Lints are skipped, because the policy can contain a name that fails
 /// them.
-pub fn stored_target(text: &str) -> Result<Opening, String> {
+pub fn revoke_target(text: &str) -> Result<AccessEntry, String> {
     let text = with_protocol_joined(text);
     match text.split_once("://") {
         Some((scheme, rest)) => entry_of_url(&text, scheme, rest)?.parse(),
         None => text
             .parse()
-            .map_err(|problem| range_of_addresses(&text).unwrap_or(problem)),
+            .map_err(|problem| lint_address_range(&text).unwrap_or(problem)),
     }
 }
 
 /// Parses a target of `allow` or `explain`.
-pub fn target(text: &str) -> Result<Opening, String> {
-    let target = stored_target(text)?;
+pub fn target(text: &str) -> Result<AccessEntry, String> {
+    let target = revoke_target(text)?;
     match &target {
-        Opening::Name(_) if text.contains("://") => lints::of_name(&target.to_string()),
-        Opening::Name(_) => lints::of_name(text),
+        AccessEntry::Name(_) if text.contains("://") => lints::lint_name(&target.to_string()),
+        AccessEntry::Name(_) => lints::lint_name(text),
         _ => None,
     }
     .map_or(Ok(target), Err)
@@ -89,7 +89,7 @@ pub fn target(text: &str) -> Result<Opening, String> {
 
 pub fn allow_entry(text: &str) -> Result<AllowEntry, String> {
     match target(text)? {
-        Opening::Allow(entry) => Ok(entry),
+        AccessEntry::Allow(entry) => Ok(entry),
         _ => Err(format!(
             "`{text}` is a name; it belongs in --domains, and a host on the LAN needs its address"
         )),
@@ -99,7 +99,7 @@ pub fn allow_entry(text: &str) -> Result<AllowEntry, String> {
 /// Parses an entry of `domains`, and returns it in its stored form.
 pub fn domain(text: &str) -> Result<String, String> {
     match target(text)? {
-        Opening::Name(entry) => Ok(entry.as_stored()),
+        AccessEntry::Name(entry) => Ok(entry.as_stored()),
         _ => Err(format!("`{text}` is an address; it belongs in --allow")),
     }
 }
@@ -190,6 +190,6 @@ mod tests {
                 .contains("80 would be open to all")
         );
         assert_eq!(inbound_list("443 from 10.0.0.1, 80").unwrap().len(), 2);
-        assert!(stored_target("udp").unwrap().is_name());
+        assert!(revoke_target("udp").unwrap().is_name());
     }
 }

@@ -7,7 +7,7 @@ use agentguard_pve::firewall::{Inputs, NodeFirewall};
 use agentguard_pve::storage::Storages;
 
 use super::samples::{STATIC, home, id, plan, vmid};
-use crate::judge::facts::{Container, InForce, LockoutFacts, Node, StartFacts};
+use crate::judge::facts::{ActiveRules, Container, LockoutFacts, Node, StartFacts};
 use crate::judge::lockout::Admins;
 use crate::model::facts::ProxmoxRules;
 use crate::model::mark::Mark;
@@ -22,7 +22,7 @@ pub fn node(policy: &str) -> Node {
         name: "pve1".into(),
         policy: Policy::parse(policy.as_bytes()),
         storages: Storages::parse("zfspool: tank\n"),
-        around: home(),
+        environment: home(),
         service_is_up: true,
     }
 }
@@ -36,7 +36,7 @@ pub fn container(config: &str, mark: &str) -> Container {
         mark: Mark::find(&firewall),
         firewall: Some(firewall),
         is_quarantined: false,
-        in_force: None,
+        active_rules: None,
         ovs_bridges: Default::default(),
         leases: Vec::new(),
         spare_id: id(99),
@@ -45,13 +45,13 @@ pub fn container(config: &str, mark: &str) -> Container {
 
 /// Returns CT 101, running with this policy.
 pub fn running(policy: &str) -> Container {
-    let rules = InForce {
+    let rules = ActiveRules {
         id: Some(id(1)),
         plan: plan(STATIC, policy),
         chain: None,
     };
     Container {
-        in_force: Some(rules),
+        active_rules: Some(rules),
         ..container(GUARDED, OWN_MARK)
     }
 }

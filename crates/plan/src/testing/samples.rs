@@ -8,7 +8,7 @@ use agentguard_pve::id::Vmid;
 
 use crate::judge::network;
 use crate::model::container_id::ContainerId;
-use crate::model::facts::{Address, Route, Surroundings};
+use crate::model::facts::{NodeAddress, NodeNetwork, NodeRoute};
 use crate::model::finding::Finding;
 use crate::model::lease::Lease;
 use crate::model::plan::NetworkPlan;
@@ -38,15 +38,15 @@ pub fn id(random: u64) -> ContainerId {
     ContainerId::new(vmid(), random)
 }
 
-pub fn home() -> Surroundings {
-    let route = |to: &str, via: Option<&str>| Route {
+pub fn home() -> NodeNetwork {
+    let route = |to: &str, via: Option<&str>| NodeRoute {
         interface: "vmbr0".into(),
         to: to.parse().unwrap(),
         via: via.map(|via| via.parse().unwrap()),
         main: true,
     };
-    Surroundings {
-        addresses: vec![Address {
+    NodeNetwork {
+        addresses: vec![NodeAddress {
             interface: "vmbr0".into(),
             network: "192.168.1.5/24".parse().unwrap(),
         }],
@@ -55,17 +55,17 @@ pub fn home() -> Surroundings {
             route("192.168.1.0/24", None),
         ],
         resolvers: vec!["192.168.1.2".parse().unwrap()],
-        ..Surroundings::default()
+        ..NodeNetwork::default()
     }
 }
 
 /// Returns the plan and its findings. `ovs0` is treated as an Open vSwitch bridge.
-pub fn plan_in(around: &Surroundings, config: &str, policy: &str) -> (NetworkPlan, Vec<Finding>) {
+pub fn plan_in(around: &NodeNetwork, config: &str, policy: &str) -> (NetworkPlan, Vec<Finding>) {
     plan_leased(around, config, policy, &[])
 }
 
 pub fn plan_leased(
-    around: &Surroundings,
+    around: &NodeNetwork,
     config: &str,
     policy: &str,
     leases: &[Lease],
@@ -76,11 +76,11 @@ pub fn plan_leased(
     let section = &config.next_start();
     let policy = &policy.effective(vmid());
     let ovs_bridges = &BTreeSet::from(["ovs0".into()]);
-    network::plan(&network::Input {
+    network::plan(&network::NetworkInput {
         vmid: vmid(),
         section,
         policy,
-        around,
+        environment: around,
         ovs_bridges,
         leases,
         follows_leases: false,

@@ -2,17 +2,19 @@
 
 use agentguard_pve::firewall::edit::{add_management, enable_value, set_enable};
 use agentguard_pve::firewall::testing::{BOTH, REMOTE, inputs, net, probe, ssh};
-use agentguard_pve::firewall::{Direction, GuestFirewall, Inputs, NodeFirewall, Protocol, State};
+use agentguard_pve::firewall::{
+    GuestFirewall, Inputs, NodeFirewall, ProbeProtocol, ReachState, RuleDirection,
+};
 
-use super::agreement::firewall_files::{Author, Dice, PEERS};
+use super::agreement::firewall_files::{FirewallGenerator, PEERS, TestRng};
 use crate::judge::lockout::{Admin, Admins, admin_reach, judge};
 use crate::model::finding::Id;
 use ipnetwork::IpNetwork;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-fn any_node(dice: &mut Dice, reckless: bool) -> Inputs {
-    let mut node = Author::new(dice, reckless).node();
+fn any_node(dice: &mut TestRng, reckless: bool) -> Inputs {
+    let mut node = FirewallGenerator::new(dice, reckless).node();
     if dice.one_in(2) {
         node.host_fw
             .get_or_insert_default()
@@ -23,7 +25,7 @@ fn any_node(dice: &mut Dice, reckless: bool) -> Inputs {
     node
 }
 
-fn any_network(dice: &mut Dice) -> IpNetwork {
+fn any_network(dice: &mut TestRng) -> IpNetwork {
     let address = IpNetwork::from(dice.address(PEERS));
     IpNetwork::new(
         address.ip(),
@@ -46,9 +48,9 @@ fn exercise(node: &Inputs, guest_fw: &[u8]) {
     }
     let guest = GuestFirewall::read(guest_fw, &firewall);
     guest.decide(
-        Direction::Out,
+        RuleDirection::Out,
         "net0",
-        Protocol::Icmp,
+        ProbeProtocol::Icmp,
         net("10.0.0.1").ip(),
         net("::1").ip(),
         0,
@@ -76,9 +78,9 @@ proptest! {
 
     #[test]
     fn damaged_files_never_panic(seed: u64, damage: Vec<(usize, u8)>) {
-        let dice = &mut Dice::new(seed);
+        let dice = &mut TestRng::new(seed);
         let mut node = any_node(dice, true);
-        let mut guest_fw = Author::new(dice, true).guest_fw().into_bytes();
+        let mut guest_fw = FirewallGenerator::new(dice, true).guest_fw().into_bytes();
         for file in node.cluster_fw.iter_mut().chain(&mut node.host_fw).chain([&mut guest_fw]) {
             for &(place, byte) in damage.iter().take(dice.below(30)) {
                 let place = place % (file.len() + 1);
@@ -91,7 +93,7 @@ proptest! {
 
     #[test]
     fn allowing_only_adds_and_is_idempotent(seed: u64) {
-        let dice = &mut Dice::new(seed);
+        let dice = &mut TestRng::new(seed);
         let node = any_node(dice, true);
         let address = any_network(dice);
         let before = NodeFirewall::read(&node);
@@ -108,8 +110,8 @@ proptest! {
 
     #[test]
     fn setting_enable_changes_nothing_else_and_is_idempotent(seed: u64, value in proptest::option::of(0..2u64)) {
-        let dice = &mut Dice::new(seed);
-        let node = Author::new(dice, false).node();
+        let dice = &mut TestRng::new(seed);
+        let node = FirewallGenerator::new(dice, false).node();
         let text = node.cluster_fw.clone().unwrap_or_default();
         if let Ok(edited) = set_enable(&text, value) {
             let edited = edited.unwrap_or(text);
@@ -123,17 +125,17 @@ proptest! {
 
     #[test]
     fn a_network_agrees_with_each_of_its_addresses(seed: u64) {
-        let dice = &mut Dice::new(seed);
+        let dice = &mut TestRng::new(seed);
         let firewall = NodeFirewall::read(&any_node(dice, false));
         let network = net(dice.pick("192.168.20.0/27|192.168.20.28/30|192.168.20.128/28|10.0.0.8/29"));
-        let each: Vec<State> = network.iter().map(|address| ssh(&firewall, &address.to_string())).collect();
-        let expected = if each.iter().all(|&state| state == each[0]) { each[0] } else { State::Unknown };
+        let each: Vec<ReachState> = network.iter().map(|address| ssh(&firewall, &address.to_string())).collect();
+        let expected = if each.iter().all(|&state| state == each[0]) { each[0] } else { ReachState::Unknown };
         prop_assert_eq!(firewall.reach(&probe(&network.to_string(), 22)).state, expected);
     }
 
     #[test]
     fn the_fix_ends_the_lockout(seed: u64) {
-        let dice = &mut Dice::new(seed);
+        let dice = &mut TestRng::new(seed);
         let mut node = any_node(dice, false);
         let admin = Admin::from(any_network(dice));
         let ports = [dice.pick("22|22|2222").parse().unwrap()];
@@ -151,7 +153,7 @@ proptest! {
             return Ok(());
         }
         let report = admin_reach(&NodeFirewall::read(&node), &admin, &ports);
-        prop_assert_eq!([report.ssh.state, report.web.state], [State::Open; 2], "{:?} {:?}", fix, report);
+        prop_assert_eq!([report.ssh.state, report.web.state], [ReachState::Open; 2], "{:?} {:?}", fix, report);
     }
 }
 

@@ -4,7 +4,7 @@
 
 use crate::judge::assess::Assessment;
 use crate::judge::facts::{Container, Node};
-use crate::model::text::for_log;
+use crate::model::text::sanitize_for_log;
 use crate::policy::Policy;
 use crate::testing::facts::{GUARDED, OWN_MARK, container, node};
 use crate::testing::keys::made_up_keys;
@@ -151,6 +151,6 @@ fn a_valid_name_is_not_taken_for_a_key() {
             "{name}"
         );
         let event = format!("rolled back to {name}; allowed {domain}");
-        assert_eq!(for_log(&event), event);
+        assert_eq!(sanitize_for_log(&event), event);
     }
 }

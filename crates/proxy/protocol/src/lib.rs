@@ -17,7 +17,7 @@ pub const UNTRUSTED_ALERT: [u8; 7] = [21, 3, 3, 0, 2, 2, 48];
 
 /// A pattern for the requests that a secret applies to.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Rule {
+pub struct RequestRule {
     /// The allowed HTTP methods. Empty means any method.
     pub methods: Vec<String>,
     /// The path pattern. A `*` matches within one segment, except that a trailing `*` matches the
@@ -49,13 +49,13 @@ pub struct Grant {
     pub secret: String,
     pub header: String,
     pub value: String,
-    pub rules: Vec<Rule>,
+    pub rules: Vec<RequestRule>,
     pub git: Option<GitAccess>,
 }
 
 /// The destination of a proxied connection.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Target {
+pub struct ProxyTarget {
     /// The host name from the TLS ClientHello or the `Host` header.
     pub name: Option<String>,
     /// The original destination of the guest's connection.
@@ -66,12 +66,12 @@ pub struct Target {
 
 /// A query from the proxy to the supervisor.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Question {
+pub enum ProxyQuery {
     /// Asks for an upstream connection. The connected socket is passed with the answer.
-    Connect(Target),
+    Connect(ProxyTarget),
     /// Asks whether a connection may stay open.
-    Check(Target),
-    Grants(Target),
+    Check(ProxyTarget),
+    Grants(ProxyTarget),
     /// Asks whether a model API may contact these hosts on the container's behalf. Each is
     /// `NAME:PORT` or `*.NAME:PORT`.
     Relay(Vec<String>),
@@ -79,7 +79,7 @@ pub enum Question {
 
 /// The supervisor's answer to a [`ProxyQuery`].
 #[derive(Serialize, Deserialize)]
-pub enum Answer {
+pub enum SupervisorAnswer {
     /// The connection is allowed. If `has_secret` is set, the proxy must terminate TLS.
     Allowed {
         has_secret: bool,
@@ -94,7 +94,7 @@ pub enum Answer {
 
 /// The configuration that the supervisor sends to the proxy.
 #[derive(Serialize, Deserialize)]
-pub struct Setup {
+pub struct ProxySetup {
     /// The CA's private key in PEM format. The proxy generates one if this is `None`.
     pub authority_key: Option<String>,
     /// The names that have a secret.
@@ -107,11 +107,11 @@ pub struct Setup {
 
 /// A message from the supervisor to the proxy.
 #[derive(Serialize, Deserialize)]
-pub enum Order {
+pub enum SupervisorMessage {
     /// Configures the proxy. The listening socket is passed with the first setup message; each
     /// later one makes the proxy recheck all connections.
-    Setup(Setup),
-    Answer(u64, Answer),
+    Setup(ProxySetup),
+    Answer(u64, SupervisorAnswer),
 }
 
 /// The token counts in a model API's responses.
@@ -135,7 +135,7 @@ impl Tokens {
 
 /// The log entry for one HTTP request. The strings are controlled by the guest.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Request {
+pub struct LoggedRequest {
     pub method: String,
     pub host: String,
     /// The path, without the query string.
@@ -154,7 +154,7 @@ pub struct Request {
     pub tokens: Option<Tokens>,
 }
 
-impl Request {
+impl LoggedRequest {
     /// Returns whether the proxy denied the request, as opposed to failing to deliver it.
     #[allow(dead_code, reason = "only the supervisor uses it")]
     pub fn is_denied(&self) -> bool {
@@ -164,15 +164,15 @@ impl Request {
 
 /// A message from the proxy to the supervisor.
 #[derive(Serialize, Deserialize)]
-pub enum Report {
-    Question(u64, Question),
+pub enum ProxyMessage {
+    Question(u64, ProxyQuery),
     /// The reply to a setup message: the CA's key and certificate in PEM format. There is no
     /// certificate unless the container has a secret.
     Authority {
         key: String,
         certificate: Option<String>,
     },
-    Request(Request),
+    Request(LoggedRequest),
     /// The byte counts of a closed connection.
     Carried {
         sent: u64,

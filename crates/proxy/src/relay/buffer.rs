@@ -6,7 +6,7 @@ use bytes::Bytes;
 use hyper::StatusCode;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::refusal::Refusal;
+use crate::refusal::ErrorResponse;
 
 /// The largest body or WebSocket message, both before and after decompression.
 pub const MAX_BODY: usize = 32 << 20;
@@ -23,12 +23,12 @@ impl Default for MemoryBudget {
     }
 }
 
-pub fn too_large() -> Refusal {
+pub fn too_large() -> ErrorResponse {
     let why = format!(
         "under an allowlist, a request may have at most {} MiB",
         MAX_BODY >> 20
     );
-    Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, why)
+    ErrorResponse::new(StatusCode::PAYLOAD_TOO_LARGE, why)
 }
 
 pub struct Buffer {
@@ -49,7 +49,7 @@ impl Buffer {
     /// Reserves space for more bytes. If the budget is exhausted, this returns an error that
     /// clients retry, because partially received bodies that waited for each other's memory would
     /// deadlock.
-    pub fn reserve(&mut self, additional: u64) -> Result<(), Refusal> {
+    pub fn reserve(&mut self, additional: u64) -> Result<(), ErrorResponse> {
         if additional > (MAX_BODY - self.bytes.len()) as u64 {
             return Err(too_large());
         }
@@ -65,7 +65,7 @@ impl Buffer {
             .clone()
             .try_acquire_many_owned((new_capacity - capacity) as u32);
         self.permits.push(permit.map_err(|_| {
-            Refusal::new(
+            ErrorResponse::new(
                 StatusCode::SERVICE_UNAVAILABLE,
                 "too many large requests are in progress; try again",
             )
@@ -74,7 +74,7 @@ impl Buffer {
         Ok(())
     }
 
-    pub fn append(&mut self, bytes: &[u8]) -> Result<(), Refusal> {
+    pub fn append(&mut self, bytes: &[u8]) -> Result<(), ErrorResponse> {
         self.reserve(bytes.len() as u64)?;
         self.bytes.extend_from_slice(bytes);
         Ok(())

@@ -8,7 +8,7 @@ use std::borrow::Cow;
 use serde::de::IgnoredAny;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum JsonKind {
     Object,
     Array,
     String,
@@ -73,13 +73,13 @@ impl<'a> Cursor<'a> {
     }
 
     /// Returns the kind of the next value.
-    pub fn kind(&mut self) -> Kind {
+    pub fn kind(&mut self) -> JsonKind {
         match self.peek() {
-            Some(b'{') => Kind::Object,
-            Some(b'[') => Kind::Array,
-            Some(b'"') => Kind::String,
-            Some(b'n') => Kind::Null,
-            _ => Kind::Scalar,
+            Some(b'{') => JsonKind::Object,
+            Some(b'[') => JsonKind::Array,
+            Some(b'"') => JsonKind::String,
+            Some(b'n') => JsonKind::Null,
+            _ => JsonKind::Scalar,
         }
     }
 

@@ -4,7 +4,7 @@
 //! it as data. That covers batches, and fields that an API gains later. A duplicated key is checked at each
 //! occurrence, so it does not matter which one the server uses.
 
-use super::cursor::{Cursor, Kind, RawString};
+use super::cursor::{Cursor, JsonKind, RawString};
 use super::hosts::Hosts;
 use super::provider::{Provider, normalize};
 
@@ -17,7 +17,7 @@ const MAX_URL: usize = 64 << 10;
 pub fn named_hosts(provider: Provider, body: &[u8]) -> Result<Hosts, String> {
     let cursor =
         Cursor::new(body).ok_or("under an allowlist, the request must be valid JSON in UTF-8")?;
-    let mut scanner = Scanner {
+    let mut scanner = FieldScanner {
         provider,
         cursor,
         hosts: Hosts::default(),
@@ -42,13 +42,13 @@ struct NetworkAccess<'a> {
     list: Option<Cursor<'a>>,
 }
 
-struct Scanner<'a> {
+struct FieldScanner<'a> {
     provider: Provider,
     cursor: Cursor<'a>,
     hosts: Hosts,
 }
 
-impl<'a> Scanner<'a> {
+impl<'a> FieldScanner<'a> {
     /// Scans the value of `field`, or one element of it.
     fn value(&mut self, field: &str, depth: usize) -> Result<(), String> {
         if depth > MAX_DEPTH {
@@ -57,19 +57,19 @@ impl<'a> Scanner<'a> {
             ));
         }
         match self.cursor.kind() {
-            Kind::Object => self.object(field, depth)?,
-            Kind::Array => {
+            JsonKind::Object => self.object(field, depth)?,
+            JsonKind::Array => {
                 self.cursor.enter();
                 while self.cursor.has_next() {
                     self.value(field, depth + 1)?;
                 }
             }
-            Kind::String if is_url_field(field) => {
+            JsonKind::String if is_url_field(field) => {
                 let url = self.cursor.string();
                 self.url(url)?;
             }
             // Codex's search opens either an earlier result, by its id, or any URL.
-            Kind::String if field == "refid" => {
+            JsonKind::String if field == "refid" => {
                 let reference = self.cursor.string();
                 if !reference
                     .content()
@@ -120,7 +120,7 @@ impl<'a> Scanner<'a> {
                 access.list = (key == "allowed_domains").then(|| self.cursor.clone());
                 access.is_enabled |= parent == "networkpolicy";
             }
-            if self.cursor.kind() == Kind::Null || self.provider.is_data(parent, &field) {
+            if self.cursor.kind() == JsonKind::Null || self.provider.is_data(parent, &field) {
                 self.cursor.skip();
             } else if let Some(why) = self.provider.forbids(parent, &field) {
                 return Err(why.into());
@@ -139,7 +139,7 @@ impl<'a> Scanner<'a> {
     fn enables_network(&self, parent: &str) -> bool {
         let mut cursor = self.cursor.clone();
         if !matches!(parent, "tools" | "definition" | "networkpolicy")
-            || cursor.kind() != Kind::String
+            || cursor.kind() != JsonKind::String
         {
             return false;
         }
@@ -161,13 +161,13 @@ impl<'a> Scanner<'a> {
             .list
             .filter(|_| access.list_count == 1)
             .ok_or(UNRESTRICTED)?;
-        if list.kind() != Kind::Array {
+        if list.kind() != JsonKind::Array {
             return Err(UNRESTRICTED.into());
         }
         list.enter();
         let mut is_empty = true;
         while list.has_next() {
-            if list.kind() != Kind::String {
+            if list.kind() != JsonKind::String {
                 return Err(UNRESTRICTED.into());
             }
             self.hosts

@@ -23,10 +23,10 @@ use hyper::body::{Body, Incoming};
 use hyper::{Request, StatusCode};
 use tokio::time::timeout;
 
-use crate::body::Stream;
-use crate::refusal::Refusal;
-use crate::supervisor::Keeper;
-use agentguard_proxy_protocol::{Answer, Question};
+use crate::body::ProxyBody;
+use crate::refusal::ErrorResponse;
+use crate::supervisor::SupervisorClient;
+use agentguard_proxy_protocol::{ProxyQuery, SupervisorAnswer};
 use buffer::{Buffer, MemoryBudget};
 use hosts::Hosts;
 use provider::Provider;
@@ -39,48 +39,53 @@ const DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
 #[derive(Clone)]
 pub struct Inspector {
     pub provider: Provider,
-    pub keeper: Arc<Keeper>,
+    pub supervisor: Arc<SupervisorClient>,
     pub memory: MemoryBudget,
 }
 
-fn too_slow() -> Refusal {
+fn too_slow() -> ErrorResponse {
     let why = format!(
         "the request did not arrive within {} seconds",
         RECEIVE_TIMEOUT.as_secs()
     );
-    Refusal::new(StatusCode::REQUEST_TIMEOUT, why)
+    ErrorResponse::new(StatusCode::REQUEST_TIMEOUT, why)
 }
 
 impl Inspector {
-    async fn check_hosts(&self, hosts: Hosts) -> Result<(), Refusal> {
+    async fn check_hosts(&self, hosts: Hosts) -> Result<(), ErrorResponse> {
         if hosts.is_empty() {
             return Ok(());
         }
-        match self.keeper.ask(Question::Relay(hosts.into_entries())).await {
-            Ok((Answer::Allowed { .. }, _)) => Ok(()),
-            Ok((Answer::Refused(why), _)) => Err(Refusal::forbidden(why)),
-            _ => Err(Refusal::bad_gateway("the node does not answer")),
+        match self
+            .supervisor
+            .query(ProxyQuery::Relay(hosts.into_entries()))
+            .await
+        {
+            Ok((SupervisorAnswer::Allowed { .. }, _)) => Ok(()),
+            Ok((SupervisorAnswer::Refused(why), _)) => Err(ErrorResponse::forbidden(why)),
+            _ => Err(ErrorResponse::bad_gateway("the node does not answer")),
         }
     }
 
-    async fn receive(&self, body: &mut Incoming) -> Result<Bytes, Refusal> {
+    async fn receive(&self, body: &mut Incoming) -> Result<Bytes, ErrorResponse> {
         let mut buffer = Buffer::new(&self.memory);
         buffer.reserve(body.size_hint().lower())?;
         while let Some(frame) = body.frame().await {
-            let frame = frame.map_err(|_| Refusal::bad_gateway("the request was cut short"))?;
+            let frame =
+                frame.map_err(|_| ErrorResponse::bad_gateway("the request was cut short"))?;
             buffer.append(
                 frame
                     .data_ref()
-                    .ok_or(Refusal::forbidden("a request must not have trailers"))?,
+                    .ok_or(ErrorResponse::forbidden("a request must not have trailers"))?,
             )?;
         }
         Ok(buffer.into_bytes())
     }
 
-    async fn check_body(&self, request: &mut Request<Incoming>) -> Result<Bytes, Refusal> {
+    async fn check_body(&self, request: &mut Request<Incoming>) -> Result<Bytes, ErrorResponse> {
         self.provider
             .check_uri(request.uri())
-            .map_err(Refusal::forbidden)?;
+            .map_err(ErrorResponse::forbidden)?;
         let body = timeout(RECEIVE_TIMEOUT, self.receive(request.body_mut())).await;
         let body = body.map_err(|_| too_slow())??;
         self.check_hosts(payload::named_hosts(
@@ -93,12 +98,15 @@ impl Inspector {
     }
 
     /// Returns the request with the same body, or a refusal in the API's own error format.
-    pub async fn check(&self, mut request: Request<Incoming>) -> Result<Request<Stream>, Refusal> {
+    pub async fn check(
+        &self,
+        mut request: Request<Incoming>,
+    ) -> Result<Request<ProxyBody>, ErrorResponse> {
         if self.provider.is_exempt(request.uri(), request.headers()) {
-            return Ok(request.map(|body| Stream::new(Bytes::new(), Some(body))));
+            return Ok(request.map(|body| ProxyBody::new(Bytes::new(), Some(body))));
         }
         match self.check_body(&mut request).await {
-            Ok(body) => Ok(request.map(|_| Stream::new(body, None))),
+            Ok(body) => Ok(request.map(|_| ProxyBody::new(body, None))),
             Err(refusal) => {
                 // Many clients read no response until they have sent the whole body.
                 let drain = async { while let Some(Ok(_)) = request.body_mut().frame().await {} };

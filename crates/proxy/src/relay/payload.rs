@@ -11,18 +11,18 @@ use super::buffer::{MAX_BODY, too_large};
 use super::hosts::Hosts;
 use super::provider::Provider;
 use super::{fields, multipart};
-use crate::refusal::Refusal;
+use crate::refusal::ErrorResponse;
 
 /// 8 MiB, the largest window that RFC 9659 permits for zstd in HTTP.
 const MAX_ZSTD_WINDOW_LOG: u32 = 23;
 
-fn unsupported(what: &str) -> Refusal {
+fn unsupported(what: &str) -> ErrorResponse {
     let why = format!("under an allowlist, a request must {what}, so that it can be checked");
-    Refusal::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, why)
+    ErrorResponse::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, why)
 }
 
 /// Returns the header's only value, or an empty string if it is absent.
-fn single(headers: &HeaderMap, name: HeaderName) -> Result<&str, Refusal> {
+fn single(headers: &HeaderMap, name: HeaderName) -> Result<&str, ErrorResponse> {
     let mut values = headers.get_all(&name).into_iter();
     let first = values.next().map_or(Some(""), |value| value.to_str().ok());
     first
@@ -38,7 +38,7 @@ fn read_limited(decoder: impl Read) -> io::Result<Vec<u8>> {
     Ok(decoded)
 }
 
-fn decompress<'a>(encoding: &str, body: &'a [u8]) -> Result<Cow<'a, [u8]>, Refusal> {
+fn decompress<'a>(encoding: &str, body: &'a [u8]) -> Result<Cow<'a, [u8]>, ErrorResponse> {
     let mut rest = body;
     let decoded = match encoding.to_ascii_lowercase().as_str() {
         "" | "identity" => return Ok(body.into()),
@@ -53,7 +53,7 @@ fn decompress<'a>(encoding: &str, body: &'a [u8]) -> Result<Cow<'a, [u8]>, Refus
     match decoded {
         Ok(decoded) if decoded.len() > MAX_BODY => Err(too_large()),
         Ok(decoded) if rest.is_empty() => Ok(decoded.into()),
-        _ => Err(Refusal::new(
+        _ => Err(ErrorResponse::new(
             StatusCode::BAD_REQUEST,
             "the request body cannot be decompressed",
         )),
@@ -61,7 +61,11 @@ fn decompress<'a>(encoding: &str, body: &'a [u8]) -> Result<Cow<'a, [u8]>, Refus
 }
 
 /// Returns the hosts that a request body names. A body that cannot be inspected is refused.
-pub fn named_hosts(provider: Provider, headers: &HeaderMap, body: &[u8]) -> Result<Hosts, Refusal> {
+pub fn named_hosts(
+    provider: Provider,
+    headers: &HeaderMap,
+    body: &[u8],
+) -> Result<Hosts, ErrorResponse> {
     if body.is_empty() {
         return Ok(Hosts::default());
     }
@@ -78,7 +82,7 @@ pub fn named_hosts(provider: Provider, headers: &HeaderMap, body: &[u8]) -> Resu
     let (media_type, parameters) = content_type.split_once(';').unwrap_or((content_type, ""));
     let is_json = match media_type.trim().to_ascii_lowercase().as_str() {
         "multipart/form-data" => {
-            multipart::check(provider, parameters, &body).map_err(Refusal::forbidden)?;
+            multipart::check(provider, parameters, &body).map_err(ErrorResponse::forbidden)?;
             return Ok(Hosts::default());
         }
         "" | "application/json" | "text/plain" => true,
@@ -95,5 +99,5 @@ pub fn named_hosts(provider: Provider, headers: &HeaderMap, body: &[u8]) -> Resu
             "have the content type application/json, in UTF-8",
         ));
     }
-    fields::named_hosts(provider, &body).map_err(Refusal::forbidden)
+    fields::named_hosts(provider, &body).map_err(ErrorResponse::forbidden)
 }

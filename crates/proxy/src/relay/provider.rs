@@ -5,7 +5,7 @@ use hyper::{StatusCode, Uri};
 use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
 
-use crate::refusal::Refusal;
+use crate::refusal::ErrorResponse;
 
 const GEMINI_FILES: &str = "https://generativelanguage.googleapis.com/v1beta/";
 /// Google's APIs also accept request fields, headers and whole bodies as query parameters.
@@ -154,7 +154,7 @@ impl Provider {
     }
 
     /// Formats a refusal like the API's own errors, whose message the agents display.
-    pub fn error(self, refusal: &Refusal) -> Value {
+    pub fn error(self, refusal: &ErrorResponse) -> Value {
         let message = refusal.message();
         let (kind, status) = match refusal.status {
             StatusCode::FORBIDDEN => ("permission_error", "PERMISSION_DENIED"),

@@ -13,20 +13,20 @@ use tokio::time::timeout;
 use super::buffer::{Buffer, MemoryBudget};
 use super::frames::{self, Header};
 use super::{DRAIN_TIMEOUT, Inspector, RECEIVE_TIMEOUT, fields, too_slow};
-use crate::body::Line;
-use crate::refusal::Refusal;
+use crate::body::RequestLogEntry;
+use crate::refusal::ErrorResponse;
 
 const POLICY_VIOLATION: u16 = 1008;
 
 /// Why the proxy stops reading the guest's messages.
 #[derive(Debug)]
 pub enum Stop {
-    Refused(Refusal),
+    Refused(ErrorResponse),
     Failed(io::Error),
 }
 
-impl From<Refusal> for Stop {
-    fn from(refusal: Refusal) -> Self {
+impl From<ErrorResponse> for Stop {
+    fn from(refusal: ErrorResponse) -> Self {
         Self::Refused(refusal)
     }
 }
@@ -37,7 +37,7 @@ impl From<io::Error> for Stop {
     }
 }
 
-fn cut_short() -> io::Error {
+fn truncated() -> io::Error {
     io::ErrorKind::UnexpectedEof.into()
 }
 
@@ -52,7 +52,7 @@ async fn receive_frame(
     while payload.limit() > 0 {
         let bytes = payload.fill_buf().await?;
         if bytes.is_empty() {
-            return Err(cut_short().into());
+            return Err(truncated().into());
         }
         buffer.append(bytes)?;
         let length = bytes.len();
@@ -70,10 +70,12 @@ pub async fn receive_message(
 ) -> Result<Option<Bytes>, Stop> {
     let mut message = Buffer::new(memory);
     loop {
-        let header = Header::read(guest).await?.ok_or_else(cut_short)?;
+        let header = Header::read(guest).await?.ok_or_else(truncated)?;
         let is_inside_message = !message.as_ref().is_empty();
         if !header.is_valid_from_client(is_inside_message) {
-            return Err(Refusal::forbidden("a WebSocket frame is malformed or compressed").into());
+            return Err(
+                ErrorResponse::forbidden("a WebSocket frame is malformed or compressed").into(),
+            );
         }
         if header.is_control() {
             let mut frame = Buffer::new(memory);
@@ -108,10 +110,10 @@ async fn forward_messages(
         };
         let hosts = fields::named_hosts(
             inspector.provider,
-            &frames::unmask(&message).ok_or_else(cut_short)?,
+            &frames::unmask(&message).ok_or_else(truncated)?,
         );
         inspector
-            .check_hosts(hosts.map_err(Refusal::forbidden)?)
+            .check_hosts(hosts.map_err(ErrorResponse::forbidden)?)
             .await?;
         server.write_all(&message).await?;
         server.flush().await?;
@@ -142,7 +144,7 @@ async fn forward_replies(
         );
         tokio::io::copy(&mut frame, guest).await?;
         if frame.get_ref().1.limit() > 0 {
-            return Err(cut_short());
+            return Err(truncated());
         }
         if !header.is_control() {
             is_inside_message = !header.is_final();
@@ -151,7 +153,7 @@ async fn forward_replies(
 }
 
 /// Encodes the `error` event with which the Responses API rejects a request, followed by a close frame.
-fn rejection(inspector: &Inspector, refusal: &Refusal) -> Vec<u8> {
+fn rejection(inspector: &Inspector, refusal: &ErrorResponse) -> Vec<u8> {
     let mut event = inspector.provider.error(refusal);
     event["type"] = "error".into();
     event["status"] = refusal.status.as_u16().into();
@@ -167,7 +169,7 @@ pub async fn relay(
     inspector: &Inspector,
     guest: impl AsyncRead + AsyncWrite,
     server: impl AsyncRead + AsyncWrite,
-    line: Option<&Line>,
+    line: Option<&RequestLogEntry>,
 ) -> io::Result<()> {
     let (from_guest, mut to_guest) = tokio::io::split(guest);
     let (from_server, mut to_server) = tokio::io::split(server);
@@ -191,7 +193,7 @@ pub async fn relay(
             Err(Stop::Refused(refusal)) => refusal,
         };
         if let Some(line) = line {
-            line.refuse(&refusal.why);
+            line.refuse(&refusal.reason);
         }
         if has_server_closed {
             return Ok(());

@@ -9,7 +9,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 use super::harness::{API, KEY, Proxy, TlsPair, ending, read_through, reset, run, send_http_2};
-use crate::body::Stream;
+use crate::body::ProxyBody;
 use crate::tls::probe_hello;
 
 const RESET: Option<ErrorKind> = Some(ConnectionReset);
@@ -130,7 +130,7 @@ fn a_revocation_or_a_stop_resets_both_sides() {
             let mut proxy = Proxy::start(false).await;
             let (mut guest, mut server) = download(&mut proxy, port).await;
             if is_revoked {
-                proxy.keeper.lock().unwrap().is_revoked = true;
+                proxy.supervisor.lock().unwrap().is_revoked = true;
                 proxy.set_up(false);
             } else {
                 proxy.connections.abort_all();
@@ -225,7 +225,7 @@ fn a_broken_http_2_response_is_an_error() {
             let mut proxy = Proxy::start(false).await;
             let (guest, server) = proxy.connect_tls(true).await;
             let request = Request::get(format!("https://{API}/"))
-                .body(Stream::new("", None))
+                .body(ProxyBody::new("", None))
                 .unwrap();
             let response = tokio::spawn(send_http_2(guest, request));
             let mut server = h2::server::handshake(server).await.unwrap();

@@ -16,11 +16,13 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio_rustls::{TlsAcceptor, TlsConnector, client, server};
 
-use crate::body::Stream;
-use crate::connection::{self, Shared};
-use crate::supervisor::{Keeper, as_io};
-use crate::tls::{Authority, Clients};
-use agentguard_proxy_protocol::{self, Answer, Grant, Order, Question, Report, Rule};
+use crate::body::ProxyBody;
+use crate::connection::{self, ProxyConfig};
+use crate::supervisor::{SupervisorClient, as_io};
+use crate::tls::{Authority, ClientConfigs};
+use agentguard_proxy_protocol::{
+    self, Grant, ProxyMessage, ProxyQuery, RequestRule, SupervisorAnswer, SupervisorMessage,
+};
 use agentguard_sys::channel::{Channel, MAX_MESSAGE};
 
 /// The only host that has a secret.
@@ -29,46 +31,46 @@ pub const KEY: &str = "made-up-key";
 
 /// The mock supervisor's policy, and the reports that it has received.
 #[derive(Default)]
-pub struct KeeperState {
+pub struct SupervisorState {
     pub is_revoked: bool,
-    pub log: Vec<agentguard_proxy_protocol::Request>,
+    pub log: Vec<agentguard_proxy_protocol::LoggedRequest>,
 }
 
 pub struct Proxy {
-    pub keeper: Arc<Mutex<KeeperState>>,
+    pub supervisor: Arc<Mutex<SupervisorState>>,
     /// Aborting these stops the proxy.
     pub connections: JoinSet<anyhow::Result<()>>,
-    shared: watch::Sender<Arc<Shared>>,
+    shared: watch::Sender<Arc<ProxyConfig>>,
     server: TcpListener,
 }
 
-fn answer(question: &Question, state: &KeeperState) -> Answer {
+fn answer(question: &ProxyQuery, state: &SupervisorState) -> SupervisorAnswer {
     match question {
-        _ if state.is_revoked => Answer::Refused("revoked".into()),
-        Question::Connect(target) | Question::Check(target) => Answer::Allowed {
+        _ if state.is_revoked => SupervisorAnswer::Refused("revoked".into()),
+        ProxyQuery::Connect(target) | ProxyQuery::Check(target) => SupervisorAnswer::Allowed {
             has_secret: target.name.as_deref() == Some(API),
         },
-        Question::Grants(_) => Answer::Grants(vec![Grant {
+        ProxyQuery::Grants(_) => SupervisorAnswer::Grants(vec![Grant {
             secret: "openai".into(),
             header: "authorization".into(),
             value: KEY.into(),
-            rules: vec![Rule {
+            rules: vec![RequestRule {
                 methods: Vec::new(),
                 path: "/*".into(),
             }],
             git: None,
         }]),
-        Question::Relay(hosts) if hosts == &["allowed.example:443"] => {
-            Answer::Allowed { has_secret: false }
+        ProxyQuery::Relay(hosts) if hosts == &["allowed.example:443"] => {
+            SupervisorAnswer::Allowed { has_secret: false }
         }
-        Question::Relay(hosts) => Answer::Refused(format!("not {}", hosts.join(" "))),
+        ProxyQuery::Relay(hosts) => SupervisorAnswer::Refused(format!("not {}", hosts.join(" "))),
     }
 }
 
-async fn mock_keeper(
+async fn mock_supervisor(
     channel: Channel,
     server: std::net::SocketAddr,
-    state: Arc<Mutex<KeeperState>>,
+    state: Arc<Mutex<SupervisorState>>,
 ) {
     rustix::io::ioctl_fionbio(&channel, true).unwrap();
     let readiness = UnixStream::from_std(channel.0.try_clone().unwrap().into()).unwrap();
@@ -78,33 +80,33 @@ async fn mock_keeper(
         .await
     {
         match report {
-            Report::Question(ticket, question) => {
+            ProxyMessage::Question(ticket, question) => {
                 let answer = answer(&question, &state.lock().unwrap());
                 let socket = matches!(
                     (&question, &answer),
-                    (Question::Connect(_), Answer::Allowed { .. })
+                    (ProxyQuery::Connect(_), SupervisorAnswer::Allowed { .. })
                 )
                 .then(|| std::net::TcpStream::connect(server).unwrap());
                 let sockets: Vec<_> = socket.iter().map(AsFd::as_fd).collect();
                 channel
-                    .send(&Order::Answer(ticket, answer), &sockets)
+                    .send(&SupervisorMessage::Answer(ticket, answer), &sockets)
                     .unwrap();
             }
-            Report::Request(request) => state.lock().unwrap().log.push(request),
+            ProxyMessage::Request(request) => state.lock().unwrap().log.push(request),
             _ => {}
         }
     }
 }
 
 /// Builds the proxy's configuration. One CA signs for both the proxy and the mock server.
-fn shared(supervisor: Arc<Keeper>, has_allowlist: bool) -> Arc<Shared> {
+fn shared(supervisor: Arc<SupervisorClient>, has_allowlist: bool) -> Arc<ProxyConfig> {
     let authority = Authority::new(None, &[API.into()]).unwrap();
     let root =
         CertificateDer::from_pem_slice(authority.certificate.as_ref().unwrap().as_bytes()).unwrap();
-    let clients = Arc::new(Clients::trusting([root]).unwrap());
+    let clients = Arc::new(ClientConfigs::with_roots([root]).unwrap());
     let memory = Default::default();
-    Arc::new(Shared {
-        keeper: supervisor,
+    Arc::new(ProxyConfig {
+        supervisor,
         clients,
         authority,
         checks_names: false,
@@ -118,15 +120,15 @@ impl Proxy {
         let server = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let (supervisor_end, proxy_end) = Channel::pair(Duration::from_secs(5)).unwrap();
         let state = Arc::new(Mutex::default());
-        tokio::spawn(mock_keeper(
+        tokio::spawn(mock_supervisor(
             supervisor_end,
             server.local_addr().unwrap(),
             Arc::clone(&state),
         ));
-        let (supervisor, _) = Keeper::start(proxy_end).unwrap();
+        let (supervisor, _) = SupervisorClient::start(proxy_end).unwrap();
         let shared = watch::Sender::new(shared(supervisor, has_allowlist));
         Self {
-            keeper: state,
+            supervisor: state,
             connections: JoinSet::new(),
             shared,
             server,
@@ -136,7 +138,7 @@ impl Proxy {
     /// Applies a changed policy.
     pub fn set_up(&self, has_allowlist: bool) {
         self.shared
-            .send_modify(|current| *current = shared(current.keeper.clone(), has_allowlist));
+            .send_modify(|current| *current = shared(current.supervisor.clone(), has_allowlist));
     }
 
     /// Returns the guest's end of a connection that it has opened to this port.
@@ -177,9 +179,9 @@ impl Proxy {
     }
 
     /// Waits for the first logged request.
-    pub async fn logged(&self) -> agentguard_proxy_protocol::Request {
+    pub async fn logged(&self) -> agentguard_proxy_protocol::LoggedRequest {
         loop {
-            if let Some(request) = self.keeper.lock().unwrap().log.first() {
+            if let Some(request) = self.supervisor.lock().unwrap().log.first() {
                 return request.clone();
             }
             tokio::time::sleep(Duration::from_millis(1)).await;
@@ -226,7 +228,7 @@ pub async fn ending(reader: &mut (impl AsyncRead + Unpin)) -> Option<std::io::Er
 
 pub async fn send_http_2(
     guest: client::TlsStream<TcpStream>,
-    request: Request<Stream>,
+    request: Request<ProxyBody>,
 ) -> Response<Incoming> {
     let handshake =
         hyper::client::conn::http2::handshake(TokioExecutor::new(), TokioIo::new(guest));

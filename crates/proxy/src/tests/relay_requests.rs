@@ -9,7 +9,7 @@ use serde_json::Value;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::harness::{API, Proxy, TlsPair, ending, read_through, run, send_http_2};
-use crate::body::Stream;
+use crate::body::ProxyBody;
 use crate::relay::frames::{self, CLOSE, CONTINUATION, PING, TEXT};
 
 const ALLOWED: &str = r#"{ "input": [{"image_url": "https:\/\/allowed.example/a"}] }"#;
@@ -76,8 +76,8 @@ fn a_refusal_over_http_2_has_the_apis_error_format() {
     run(async {
         let mut proxy = Proxy::start(true).await;
         let (guest, _server) = proxy.connect_tls(true).await;
-        let request =
-            Request::post(format!("https://{API}/v1/responses")).body(Stream::new(OUTSIDE, None));
+        let request = Request::post(format!("https://{API}/v1/responses"))
+            .body(ProxyBody::new(OUTSIDE, None));
         let response = send_http_2(guest, request.unwrap()).await;
         assert_eq!(response.headers()["content-type"], "application/json");
         let error: Value =

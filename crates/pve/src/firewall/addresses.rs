@@ -9,12 +9,12 @@ use std::ops::RangeInclusive;
 use ipnetwork::IpNetwork;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(super) enum Family {
+pub(super) enum IpFamily {
     V4,
     V6,
 }
 
-impl Family {
+impl IpFamily {
     pub fn of(address: IpAddr) -> Self {
         if address.is_ipv4() {
             Self::V4
@@ -41,13 +41,13 @@ impl Family {
 /// An inclusive range of IP addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct Span {
-    pub family: Family,
+    pub family: IpFamily,
     first: u128,
     last: u128,
 }
 
 impl Span {
-    pub fn all(family: Family) -> Self {
+    pub fn all(family: IpFamily) -> Self {
         Self {
             family,
             first: 0,
@@ -68,7 +68,7 @@ impl Span {
 
     pub fn ipv4(self) -> Option<RangeInclusive<Ipv4Addr>> {
         let range = Ipv4Addr::from_bits(self.first as u32)..=Ipv4Addr::from_bits(self.last as u32);
-        (self.family == Family::V4).then_some(range)
+        (self.family == IpFamily::V4).then_some(range)
     }
 
     pub fn overlaps(self, other: Self) -> bool {
@@ -109,7 +109,7 @@ impl From<IpAddr> for Span {
             IpAddr::V6(address) => address.to_bits(),
         };
         Self {
-            family: Family::of(address),
+            family: IpFamily::of(address),
             first: number,
             last: number,
         }
@@ -151,12 +151,12 @@ impl fmt::Display for Span {
 pub fn canonical(network: IpNetwork) -> IpNetwork {
     let address = network.network();
     let plain = address.to_canonical();
-    let shortened = Family::of(address).bits() - Family::of(plain).bits();
+    let shortened = IpFamily::of(address).bits() - IpFamily::of(plain).bits();
     IpNetwork::new(plain, network.prefix().saturating_sub(shortened)).unwrap_or(network)
 }
 
 /// Formats a network as Proxmox does, which omits the prefix length of a single address.
-pub fn spell(network: IpNetwork) -> String {
+pub fn format_network(network: IpNetwork) -> String {
     Span::from(canonical(network)).to_string()
 }
 
@@ -170,12 +170,12 @@ impl AddressSet {
     }
 
     pub fn covers(&self, network: IpNetwork) -> bool {
-        self.first_reaching(network.into())
+        self.first_candidate(network.into())
             .is_some_and(|span| span.covers(network.into()))
     }
 
     pub fn overlaps(&self, network: IpNetwork) -> bool {
-        self.first_reaching(network.into())
+        self.first_candidate(network.into())
             .is_some_and(|span| span.overlaps(network.into()))
     }
 
@@ -190,7 +190,7 @@ impl AddressSet {
     }
 
     pub(super) fn everything() -> Self {
-        Self(vec![Span::all(Family::V4), Span::all(Family::V6)])
+        Self(vec![Span::all(IpFamily::V4), Span::all(IpFamily::V6)])
     }
 
     pub(super) fn spans(&self) -> &[Span] {
@@ -219,7 +219,7 @@ impl AddressSet {
     }
 
     /// Returns the first range that does not end before `wanted` starts.
-    fn first_reaching(&self, wanted: Span) -> Option<&Span> {
+    fn first_candidate(&self, wanted: Span) -> Option<&Span> {
         self.0.get(
             self.0
                 .partition_point(|span| (span.family, span.last) < (wanted.family, wanted.first)),
@@ -235,7 +235,7 @@ impl fmt::Display for AddressSet {
 }
 
 /// The addresses that have not been claimed yet, keyed by the last address of each range.
-pub(super) struct Pool(BTreeMap<(Family, u128), Span>);
+pub(super) struct Pool(BTreeMap<(IpFamily, u128), Span>);
 
 impl Pool {
     pub fn new(set: &AddressSet) -> Self {

@@ -9,12 +9,12 @@ use super::rule::{Addresses, Step};
 
 /// The boundaries of a ruleset. Each value is the first address or port of an interval.
 #[derive(Clone, Debug, Default)]
-pub struct Edges {
+pub struct RuleBoundaries {
     pub addresses: BTreeSet<Ipv4Addr>,
     pub ports: BTreeSet<u16>,
 }
 
-impl Edges {
+impl RuleBoundaries {
     pub fn add_addresses(&mut self, range: RangeInclusive<Ipv4Addr>) {
         self.addresses.insert(*range.start());
         self.addresses.extend(

@@ -3,31 +3,33 @@
 use anyhow::{Result, bail, ensure};
 use ipnetwork::IpNetwork;
 
-use super::addresses::{AddressSet, Span, canonical, spell};
+use super::addresses::{AddressSet, Span, canonical, format_network};
 use super::context::Context;
-use super::file::{Backend, CLUSTER_FW, File, Kind, Section, Skipped, Target};
+use super::file::{
+    Backend, CLUSTER_FW, FirewallFile, FirewallFileKind, FirewallSection, MemberValue, Skipped,
+};
 use super::iptables;
 use super::names::Services;
 use super::parse::parse_file;
 use super::release::Release;
-use super::sets::{Entry, Names};
+use super::sets::{Names, ResolvedMember};
 
 /// The maximum file size. pmxcfs truncates larger files.
 const MAX_SIZE: usize = 1 << 20;
 
 /// `cluster.fw` as parsed by one back end.
-struct Reading {
-    file: File,
+struct ParsedClusterFw {
+    file: FirewallFile,
     names: Names,
     /// The problems found while resolving the IP sets.
-    faults: Vec<Skipped>,
+    set_problems: Vec<Skipped>,
 }
 
-impl Reading {
+impl ParsedClusterFw {
     fn of(backend: Backend, bytes: &[u8], local_network: &[IpNetwork]) -> Self {
         let services = Services::default();
         let context = Context {
-            kind: Kind::Cluster,
+            kind: FirewallFileKind::Cluster,
             path: CLUSTER_FW,
             cluster: None,
             services: &services,
@@ -35,12 +37,12 @@ impl Reading {
         };
         let file = parse_file(backend, bytes, context);
         let mut faults = Vec::new();
-        let local = Entry::local_network(&file, local_network);
+        let local = ResolvedMember::local_network(&file, local_network);
         let names = Names::resolve(backend, &file, None, &local, &mut faults);
         Self {
             file,
             names,
-            faults,
+            set_problems: faults,
         }
     }
 
@@ -54,8 +56,8 @@ impl Reading {
             .flat_map(|set| &set.members);
         members.filter_map(|member| {
             let cidr = match &member.target {
-                Target::Cidr(cidr) => cidr,
-                Target::Alias(alias) => self.names.aliases.get(&alias.name)?,
+                MemberValue::Cidr(cidr) => cidr,
+                MemberValue::Alias(alias) => self.names.aliases.get(&alias.name)?,
             };
             Some((member.line.number, cidr.network()?, member.nomatch))
         })
@@ -94,7 +96,7 @@ impl Reading {
 }
 
 /// Fails if a byte order mark or DOS line endings make Proxmox ignore sections of the file.
-fn check_form(bytes: &[u8]) -> Result<()> {
+fn check_encoding(bytes: &[u8]) -> Result<()> {
     ensure!(
         !bytes.starts_with("\u{feff}".as_bytes()),
         "{CLUSTER_FW} starts with a byte order mark, so Proxmox ignores its first section; save it without \
@@ -152,14 +154,14 @@ pub fn add_management(
     local_network: &[IpNetwork],
 ) -> Result<Option<Vec<u8>>> {
     let address = canonical(address);
-    let formatted = spell(address);
+    let formatted = format_network(address);
     ensure!(
         address.prefix() > 0,
         "a set cannot hold {formatted}; to allow every address, write a rule"
     );
-    check_form(cluster_fw)?;
+    check_encoding(cluster_fw)?;
     let local_network: Vec<IpNetwork> = local_network.iter().copied().map(canonical).collect();
-    let read = |backend, bytes: &[u8]| Reading::of(backend, bytes, &local_network);
+    let read = |backend, bytes: &[u8]| ParsedClusterFw::of(backend, bytes, &local_network);
 
     let before = read(Backend::Iptables, cluster_fw);
     let excludes = |&(_, network, nomatch): &(usize, IpNetwork, bool)| {
@@ -212,7 +214,8 @@ pub fn add_management(
     check_size(&edited)?;
     let after = read(Backend::Iptables, &edited);
     ensure!(
-        after.names.management.covers(address) && after.faults.len() == before.faults.len(),
+        after.names.management.covers(address)
+            && after.set_problems.len() == before.set_problems.len(),
         "Proxmox would not load the management set of {CLUSTER_FW} with {formatted} added; first correct the \
          lines that 'agentguard datacenter check' lists"
     );
@@ -222,7 +225,7 @@ pub fn add_management(
 /// Returns the value of `enable` as pve-firewall reads it: 0, 1, or the Unix time at which a trial
 /// began.
 pub fn enable_value(cluster_fw: &[u8]) -> Option<u64> {
-    Reading::of(Backend::Iptables, cluster_fw, &[])
+    ParsedClusterFw::of(Backend::Iptables, cluster_fw, &[])
         .file
         .option("enable")?
         .parse()
@@ -234,14 +237,14 @@ pub fn enable_value(cluster_fw: &[u8]) -> Option<u64> {
 /// If the value is a Unix time, pve-firewall runs for 60 seconds from that time. proxmox-firewall
 /// rejects such a file.
 pub fn set_enable(cluster_fw: &[u8], value: Option<u64>) -> Result<Option<Vec<u8>>> {
-    check_form(cluster_fw)?;
+    check_encoding(cluster_fw)?;
     let mut in_options = false;
     let mut header = None;
     let mut existing = Vec::new();
     for line in iptables::lines(cluster_fw) {
         let is_enable = |(key, _): (&str, &str)| key.trim().eq_ignore_ascii_case("enable");
         if let Some(section) = iptables::header(&line.text) {
-            in_options = section == Section::Options;
+            in_options = section == FirewallSection::Options;
             if in_options && header.is_none() {
                 header = Some(line.number);
             }

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use ipnetwork::IpNetwork;
 use serde::Serialize;
 
-use super::addresses::{AddressSet, Family};
-use super::rule::{Action, Direction, Service};
+use super::addresses::{AddressSet, IpFamily};
+use super::rule::{Action, RuleDirection, ServiceMatch};
 
 pub const CLUSTER_FW: &str = "/etc/pve/firewall/cluster.fw";
 
@@ -23,14 +23,14 @@ pub enum Backend {
 
 /// The type of a firewall file: `cluster.fw`, `host.fw` or `VMID.fw`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Kind {
+pub(super) enum FirewallFileKind {
     Cluster,
     Host,
     Guest,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Section {
+pub(super) enum FirewallSection {
     None,
     Options,
     Aliases,
@@ -62,7 +62,7 @@ pub(super) struct Problem {
 
 impl Problem {
     /// Creates a problem that affects only its own line.
-    pub fn skips(reason: impl Into<String>, fix: impl Into<String>) -> Self {
+    pub fn skipped(reason: impl Into<String>, fix: impl Into<String>) -> Self {
         Self {
             reason: reason.into(),
             fix: fix.into(),
@@ -71,14 +71,14 @@ impl Problem {
     }
 
     /// Creates a problem that stops Proxmox from loading any rules.
-    pub fn stops(reason: impl Into<String>, fix: impl Into<String>) -> Self {
+    pub fn fatal(reason: impl Into<String>, fix: impl Into<String>) -> Self {
         Self {
             stops_updates: true,
-            ..Self::skips(reason, fix)
+            ..Self::skipped(reason, fix)
         }
     }
 
-    pub fn at(self, file: &str, line: &Line) -> Skipped {
+    pub fn at(self, file: &str, line: &SourceLine) -> Skipped {
         let Self {
             reason,
             fix,
@@ -104,7 +104,7 @@ pub(super) fn excerpt(text: &str) -> String {
 }
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Line {
+pub(super) struct SourceLine {
     pub number: usize,
     pub text: String,
 }
@@ -119,12 +119,12 @@ pub(super) enum Scope {
 
 /// A reference to an alias or IP set, with its optional scope prefix such as `dc/`.
 #[derive(Clone, Debug)]
-pub(super) struct Name {
+pub(super) struct ScopedName {
     pub scope: Scope,
     pub name: String,
 }
 
-impl Name {
+impl ScopedName {
     pub fn split(text: &str) -> Self {
         let (scope, name) = match text.split_once('/') {
             Some(("dc", name)) => (Scope::Datacenter, name),
@@ -140,7 +140,7 @@ impl Name {
 
     /// Returns whether SDN could have generated a set with this name, for a VNet or for a guest's
     /// leases.
-    pub fn suits_sdn(&self) -> bool {
+    pub fn may_be_sdn_set(&self) -> bool {
         self.name.starts_with("guest-ipam-")
             || ["-all", "-gateway", "-dhcp"]
                 .iter()
@@ -175,33 +175,33 @@ impl From<IpNetwork> for Cidr {
 
 /// The value of an IP set entry.
 #[derive(Clone, Debug)]
-pub(super) enum Target {
+pub(super) enum MemberValue {
     Cidr(Cidr),
-    Alias(Name),
+    Alias(ScopedName),
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Member {
-    pub line: Line,
+pub(super) struct IpSetMember {
+    pub line: SourceLine,
     pub nomatch: bool,
-    pub target: Target,
+    pub target: MemberValue,
 }
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Set {
+pub(super) struct IpSet {
     pub header: usize,
-    pub members: Vec<Member>,
+    pub members: Vec<IpSetMember>,
 }
 
-impl Set {
+impl IpSet {
     /// Builds the report for a set in `host.fw`. pve-firewall can end up parsing such a set and
     /// compiling rules that refer to it, but never creates the set.
     pub fn never_created(&self, name: &str, path: &str) -> Skipped {
-        let line = Line {
+        let line = SourceLine {
             number: self.header,
             text: format!("[IPSET {name}]"),
         };
-        Problem::stops(
+        Problem::fatal(
             "a set in this file is never created",
             "move it to cluster.fw",
         )
@@ -212,17 +212,17 @@ impl Set {
 /// The value of `-source` or `-dest`.
 #[derive(Clone, Debug)]
 pub(super) enum Operand {
-    Literal(Family, Arc<AddressSet>),
-    Alias(Name),
-    Set(Name),
+    Literal(IpFamily, Arc<AddressSet>),
+    Alias(ScopedName),
+    Set(ScopedName),
 }
 
 #[derive(Clone, Debug)]
 pub(super) struct Filter {
-    pub direction: Direction,
+    pub direction: RuleDirection,
     pub action: Action,
     /// The services to match, each with its address family if it is compiled for only one.
-    pub services: Vec<(Option<Family>, Service)>,
+    pub services: Vec<(Option<IpFamily>, ServiceMatch)>,
     pub source: Option<Operand>,
     pub destination: Option<Operand>,
 }
@@ -235,31 +235,31 @@ pub(super) enum Body {
 
 /// A rule that the parser accepted. Its names are not resolved yet.
 #[derive(Clone, Debug)]
-pub(super) struct Draft {
+pub(super) struct ParsedRule {
     /// The line without its comment.
-    pub line: Line,
+    pub line: SourceLine,
     pub comment: Option<String>,
     pub enabled: bool,
     pub interface: Option<String>,
     pub body: Body,
     /// A problem that arises only if the rule is compiled.
-    pub latent: Option<Problem>,
+    pub compile_problem: Option<Problem>,
 }
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct File {
+pub(super) struct FirewallFile {
     pub path: Arc<str>,
     /// The line number and value of each option. Booleans are `0` or `1`, and policies are in upper
     /// case.
     pub options: HashMap<String, (usize, String)>,
-    pub aliases: HashMap<String, (Line, Cidr)>,
-    pub sets: BTreeMap<String, Set>,
-    pub groups: BTreeMap<String, Vec<Draft>>,
-    pub rules: Vec<Draft>,
+    pub aliases: HashMap<String, (SourceLine, Cidr)>,
+    pub sets: BTreeMap<String, IpSet>,
+    pub groups: BTreeMap<String, Vec<ParsedRule>>,
+    pub rules: Vec<ParsedRule>,
     pub skipped: Vec<Skipped>,
 }
 
-impl File {
+impl FirewallFile {
     pub fn option(&self, key: &str) -> Option<&str> {
         self.options.get(key).map(|(_, value)| value.as_str())
     }
@@ -268,7 +268,7 @@ impl File {
         self.options.get(key).map(|&(line, _)| line)
     }
 
-    pub fn switch(&self, key: &str, default: bool) -> bool {
+    pub fn bool_option(&self, key: &str, default: bool) -> bool {
         self.option(key).map_or(default, |value| value != "0")
     }
 

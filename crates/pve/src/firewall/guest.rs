@@ -3,13 +3,13 @@
 use std::collections::HashSet;
 use std::net::IpAddr;
 
-use super::addresses::{AddressSet, Family};
-use super::edges::Edges;
+use super::addresses::{AddressSet, IpFamily};
+use super::edges::RuleBoundaries;
 use super::file::Skipped;
 use super::guest_chain::GuestChain;
 use super::node::NodeFirewall;
-use super::rule::{Cause, Direction, Protocol, Rule, Step};
-use super::walk::{Outcome, Packet, Reach};
+use super::rule::{Cause, FirewallRule, ProbeProtocol, RuleDirection, Step};
+use super::walk::{Packet, Reach, WalkOutcome};
 
 /// A guest's Proxmox firewall.
 #[derive(Clone, Debug)]
@@ -29,8 +29,8 @@ impl GuestFirewall {
     pub fn read_at(path: &str, bytes: &[u8], node: &NodeFirewall) -> Self {
         let chain = GuestChain::build(path, bytes, node.datacenter());
         let fatal_line = chain
-            .stopper()
-            .or(node.stopper())
+            .fatal_line()
+            .or(node.fatal_line())
             .or(chain.abandoned.as_ref());
         let not_loaded = fatal_line.map(Reach::not_loaded);
         Self { chain, not_loaded }
@@ -42,7 +42,7 @@ impl GuestFirewall {
         self.chain.enabled
     }
 
-    pub fn add_edges(&self, edges: &mut Edges) {
+    pub fn add_boundaries(&self, edges: &mut RuleBoundaries) {
         edges.add_chain(&self.chain.steps);
     }
 
@@ -52,7 +52,7 @@ impl GuestFirewall {
 
     /// Returns the rules that Proxmox accepts, in order, including disabled (`|`) rules. A `GROUP`
     /// line is replaced by the group's rules, once for each NIC that the group is called for.
-    pub fn rules(&self) -> impl Iterator<Item = Rule> {
+    pub fn rules(&self) -> impl Iterator<Item = FirewallRule> {
         let mut expanded = HashSet::new();
         self.chain.steps.iter().flat_map(move |step| {
             let (rules, call) = match step {
@@ -66,7 +66,7 @@ impl GuestFirewall {
             };
             rules.iter().cloned().map(move |rule| match call {
                 None => rule,
-                Some(call) => Rule {
+                Some(call) => FirewallRule {
                     enabled: rule.enabled && call.enabled,
                     interface: call.interface.clone(),
                     called_at: Some(call.line),
@@ -80,9 +80,9 @@ impl GuestFirewall {
     /// enabled. `nic` is a config key such as `net0`.
     pub fn decide(
         &self,
-        direction: Direction,
+        direction: RuleDirection,
         nic: &str,
-        protocol: Protocol,
+        protocol: ProbeProtocol,
         source: IpAddr,
         destination: IpAddr,
         port: u16,
@@ -92,13 +92,13 @@ impl GuestFirewall {
         }
         let packet = Packet {
             direction,
-            family: Family::of(source),
+            family: IpFamily::of(source),
             protocol,
             port,
             destination: Some(destination),
             interface: Some(nic),
             on_nic: true,
         };
-        Outcome::of(&self.chain.steps, packet, &AddressSet::of([source])).reach()
+        WalkOutcome::of(&self.chain.steps, packet, &AddressSet::of([source])).reach()
     }
 }

@@ -2,24 +2,26 @@
 
 use std::sync::Arc;
 
-use super::addresses::{AddressSet, Family};
+use super::addresses::{AddressSet, IpFamily};
 use super::context::Context;
-use super::file::{Backend, File, Kind, Skipped};
+use super::file::{Backend, FirewallFile, FirewallFileKind, Skipped};
 use super::host_chain::blacklist;
 use super::names::Services;
 use super::parse::parse_file;
 use super::release::Release;
-use super::resolve::{Groups, Resolved, Resolver};
-use super::rule::{Action, Addresses, Case, Cause, Direction, Rule, Service, Step, UDP};
+use super::resolve::{Groups, Resolved, RuleResolver};
+use super::rule::{
+    Action, Addresses, Cause, FirewallRule, KernelMatch, RuleDirection, ServiceMatch, Step, UDP,
+};
 use super::sets::{Names, Scopes};
 
 /// The context that a guest's file depends on: the back end, and the definitions in `cluster.fw`.
 #[derive(Clone, Copy)]
-pub(super) struct Datacenter<'a> {
+pub(super) struct DatacenterContext<'a> {
     pub backend: Backend,
     pub release: Release,
     pub services: &'a Services,
-    pub file: &'a File,
+    pub file: &'a FirewallFile,
     pub names: &'a Names,
     pub groups: &'a Groups,
 }
@@ -35,13 +37,13 @@ struct GuestOptions {
 }
 
 impl GuestOptions {
-    fn of(file: &File) -> Self {
+    fn of(file: &FirewallFile) -> Self {
         Self {
-            enable: file.switch("enable", false),
+            enable: file.bool_option("enable", false),
             // The API schema gives the default as off, but both back ends allow DHCP unless the
             // option is 0.
-            dhcp: file.switch("dhcp", true),
-            ipfilter: file.switch("ipfilter", false),
+            dhcp: file.bool_option("dhcp", true),
+            ipfilter: file.bool_option("ipfilter", false),
             policy_in: file.policy("policy_in", Action::Drop),
             policy_out: file.policy("policy_out", Action::Accept),
         }
@@ -60,15 +62,15 @@ pub(super) struct GuestChain {
 }
 
 impl GuestChain {
-    pub fn build(path: &str, bytes: &[u8], datacenter: Datacenter<'_>) -> Self {
-        let Datacenter {
+    pub fn build(path: &str, bytes: &[u8], datacenter: DatacenterContext<'_>) -> Self {
+        let DatacenterContext {
             backend,
             release,
             services,
             ..
         } = datacenter;
         let context = Context {
-            kind: Kind::Guest,
+            kind: FirewallFileKind::Guest,
             path,
             cluster: Some(datacenter.file),
             services,
@@ -89,7 +91,7 @@ impl GuestChain {
             own: Some(&names),
             cluster: datacenter.names,
         };
-        Resolver {
+        RuleResolver {
             backend,
             scopes,
             altnames: &[],
@@ -118,10 +120,15 @@ impl GuestChain {
             .map(Step::Rule)
             .collect();
         steps.append(&mut resolved.steps);
-        steps.push(policy(&file, Direction::In, "policy_in", options.policy_in));
         steps.push(policy(
             &file,
-            Direction::Out,
+            RuleDirection::In,
+            "policy_in",
+            options.policy_in,
+        ));
+        steps.push(policy(
+            &file,
+            RuleDirection::Out,
             "policy_out",
             options.policy_out,
         ));
@@ -134,28 +141,29 @@ impl GuestChain {
     }
 
     /// Returns the first line that stops Proxmox from loading any rules.
-    pub fn stopper(&self) -> Option<&Skipped> {
+    pub fn fatal_line(&self) -> Option<&Skipped> {
         self.skipped.iter().find(|line| line.stops_updates)
     }
 }
 
 /// Returns the built-in rules that precede the admin's rules.
 fn rules_before(
-    datacenter: Datacenter<'_>,
-    file: &File,
+    datacenter: DatacenterContext<'_>,
+    file: &FirewallFile,
     options: GuestOptions,
     names: &Names,
-) -> Vec<Rule> {
+) -> Vec<FirewallRule> {
     let backend = datacenter.backend;
     let mut rules = Vec::new();
     if backend == Backend::Iptables {
         rules.extend(blacklist(datacenter.file, datacenter.names));
     }
     if !options.enable {
-        for direction in [Direction::In, Direction::Out] {
+        for direction in [RuleDirection::In, RuleDirection::Out] {
             let text = "the guest's firewall is switched off";
-            let rule = Rule::built_in(direction, Action::Accept, text, Case::default());
-            rules.push(rule.set_at(&file.path, file.line_of("enable")));
+            let rule =
+                FirewallRule::built_in(direction, Action::Accept, text, KernelMatch::default());
+            rules.push(rule.configured_at(&file.path, file.line_of("enable")));
         }
     }
     let dhcp = dhcp(backend, options);
@@ -167,39 +175,39 @@ fn rules_before(
     rules
 }
 
-fn policy(file: &File, direction: Direction, key: &str, action: Action) -> Step {
+fn policy(file: &FirewallFile, direction: RuleDirection, key: &str, action: Action) -> Step {
     let text = format!("no rule matches, and {key} is {}", action.name());
-    let rule = Rule::built_in(direction, action, text, Case::default());
+    let rule = FirewallRule::built_in(direction, action, text, KernelMatch::default());
     Step::Rule(
-        Rule {
+        FirewallRule {
             cause: Cause::Policy,
             ..rule
         }
-        .set_at(&file.path, file.line_of(key)),
+        .configured_at(&file.path, file.line_of(key)),
     )
 }
 
 /// Returns the built-in DHCP rules. With `dhcp: 0`, the iptables back end leaves DHCP to the
 /// admin's rules, and the nftables back end drops it.
-fn dhcp(backend: Backend, options: GuestOptions) -> Vec<Rule> {
+fn dhcp(backend: Backend, options: GuestOptions) -> Vec<FirewallRule> {
     let (action, text) = match (options.dhcp, backend) {
         (true, _) => (Action::Accept, "the dhcp option lets DHCP through"),
         (false, Backend::Nftables) => (Action::Drop, "the dhcp option blocks DHCP"),
         (false, Backend::Iptables) => return Vec::new(),
     };
     let mut rules = Vec::new();
-    for (family, client, server) in [(Family::V4, 68, 67), (Family::V6, 546, 547)] {
+    for (family, client, server) in [(IpFamily::V4, 68, 67), (IpFamily::V6, 546, 547)] {
         for (direction, from, to) in [
-            (Direction::Out, client, server),
-            (Direction::In, server, client),
+            (RuleDirection::Out, client, server),
+            (RuleDirection::In, server, client),
         ] {
             let family = (backend == Backend::Iptables).then_some(family);
-            let case = Case {
+            let case = KernelMatch {
                 family,
-                service: Service::new(UDP, &[to..=to]).sent_from(from),
-                ..Case::default()
+                service: ServiceMatch::new(UDP, &[to..=to]).with_source_port(from),
+                ..KernelMatch::default()
             };
-            rules.push(Rule::built_in(direction, action, text, case));
+            rules.push(FirewallRule::built_in(direction, action, text, case));
         }
     }
     rules
@@ -207,17 +215,17 @@ fn dhcp(backend: Backend, options: GuestOptions) -> Vec<Rule> {
 
 /// Returns the built-in IP filter rules. They are uncertain matches: Proxmox adds the addresses
 /// from the guest's config to the `ipfilter-*` sets, so an unlisted source may still pass.
-fn ipfilter(backend: Backend, options: GuestOptions, names: &Names) -> Vec<Rule> {
-    let rule = |action, source, interface: Option<&str>| Rule {
+fn ipfilter(backend: Backend, options: GuestOptions, names: &Names) -> Vec<FirewallRule> {
+    let rule = |action, source, interface: Option<&str>| FirewallRule {
         interface: interface.map(Into::into),
-        doubt: Some("it depends on the addresses in the guest's config"),
-        ..Rule::built_in(
-            Direction::Out,
+        caveat: Some("it depends on the addresses in the guest's config"),
+        ..FirewallRule::built_in(
+            RuleDirection::Out,
             action,
             "the IP filter may drop this source",
-            Case {
+            KernelMatch {
                 source,
-                ..Case::default()
+                ..KernelMatch::default()
             },
         )
     };

@@ -6,9 +6,12 @@ use std::sync::Arc;
 
 use ipnetwork::IpNetwork;
 
-use super::addresses::{AddressSet, spell};
-use super::file::{Backend, CLUSTER_FW, File};
-use super::rule::{Action, Addresses, Case, Cause, Direction, Rule, Service, Step, TCP, UDP};
+use super::addresses::{AddressSet, format_network};
+use super::file::{Backend, CLUSTER_FW, FirewallFile};
+use super::rule::{
+    Action, Addresses, Cause, FirewallRule, KernelMatch, RuleDirection, ServiceMatch, Step, TCP,
+    UDP,
+};
 use super::sets::Names;
 
 /// The ports of SSH, the SPICE proxy, VNC consoles and the web UI. They are fixed, even if sshd
@@ -16,50 +19,55 @@ use super::sets::Names;
 const MANAGEMENT_PORTS: [RangeInclusive<u16>; 4] = [22..=22, 3128..=3128, 5900..=5999, 8006..=8006];
 const MIGRATION_PORTS: RangeInclusive<u16> = 60000..=60050;
 
-fn inbound(action: Action, text: &str, service: Service) -> Rule {
-    Rule::built_in(
-        Direction::In,
+fn inbound(action: Action, text: &str, service: ServiceMatch) -> FirewallRule {
+    FirewallRule::built_in(
+        RuleDirection::In,
         action,
         text,
-        Case {
+        KernelMatch {
             service,
-            ..Case::default()
+            ..KernelMatch::default()
         },
     )
 }
 
-fn inbound_from(set: &Arc<AddressSet>, action: Action, text: &str, service: Service) -> Rule {
-    let case = Case {
+fn inbound_from(
+    set: &Arc<AddressSet>,
+    action: Action,
+    text: &str,
+    service: ServiceMatch,
+) -> FirewallRule {
+    let case = KernelMatch {
         service,
         source: Addresses::Only(set.clone()),
-        ..Case::default()
+        ..KernelMatch::default()
     };
-    Rule::built_in(Direction::In, action, text, case)
+    FirewallRule::built_in(RuleDirection::In, action, text, case)
 }
 
 /// Returns the rule for the `blacklist` set. With the iptables back end it precedes all other
 /// rules, and applies even to a guest whose firewall is disabled.
-pub(super) fn blacklist(cluster: &File, names: &Names) -> Option<Rule> {
+pub(super) fn blacklist(cluster: &FirewallFile, names: &Names) -> Option<FirewallRule> {
     let text = format!("the address is in [IPSET blacklist] of {CLUSTER_FW}");
     let rule = inbound_from(
         names.sets.get("blacklist")?,
         Action::Drop,
         &text,
-        Service::default(),
+        ServiceMatch::default(),
     );
     let header = cluster.sets.get("blacklist").map(|set| set.header);
     Some(
-        Rule {
+        FirewallRule {
             cause: Cause::Blacklist,
             ..rule
         }
-        .set_at(&cluster.path, header),
+        .configured_at(&cluster.path, header),
     )
 }
 
 pub(super) struct HostChain<'a> {
-    pub cluster: &'a File,
-    pub host: &'a File,
+    pub cluster: &'a FirewallFile,
+    pub host: &'a FirewallFile,
     pub names: &'a Names,
     pub local_network: &'a [IpNetwork],
 }
@@ -83,21 +91,21 @@ impl HostChain<'_> {
         chain
     }
 
-    fn iptables_after(&self) -> Vec<Rule> {
+    fn iptables_after(&self) -> Vec<FirewallRule> {
         let corosync = inbound(
             Action::Accept,
             "corosync is allowed",
-            Service::new(UDP, &[5404..=5405]),
+            ServiceMatch::new(UDP, &[5404..=5405]),
         );
         let mut rules = self.management(&[&MANAGEMENT_PORTS[..], &[MIGRATION_PORTS]].concat());
-        rules.push(Rule {
-            doubt: Some("only from cluster peers"),
+        rules.push(FirewallRule {
+            caveat: Some("only from cluster peers"),
             ..corosync
         });
         rules
     }
 
-    fn nftables_before(&self) -> Vec<Rule> {
+    fn nftables_before(&self) -> Vec<FirewallRule> {
         let noise = |service| {
             inbound(
                 Action::Drop,
@@ -110,48 +118,50 @@ impl HostChain<'_> {
             inbound(
                 Action::Accept,
                 "corosync is allowed",
-                Service::new(UDP, &[5405..=5412]),
+                ServiceMatch::new(UDP, &[5405..=5412]),
             ),
-            noise(Service::new(TCP, &[135..=135, 139..=139, 445..=445])),
-            noise(Service::new(
+            noise(ServiceMatch::new(TCP, &[135..=135, 139..=139, 445..=445])),
+            noise(ServiceMatch::new(
                 UDP,
                 &[135..=135, 137..=139, 445..=445, 1900..=1900],
             )),
-            noise(Service::new(UDP, &[1024..=u16::MAX]).sent_from(137)),
-            noise(Service::new(UDP, &[0..=u16::MAX]).sent_from(53)),
+            noise(ServiceMatch::new(UDP, &[1024..=u16::MAX]).with_source_port(137)),
+            noise(ServiceMatch::new(UDP, &[0..=u16::MAX]).with_source_port(53)),
         ]);
         if let Some(line) = self.host.line_of("nf_conntrack_helpers") {
-            let tcp = Service::new(TCP, &[21, 1723, 6566, 6667].map(|port| port..=port));
-            let udp = Service::new(UDP, &[69, 137, 161, 5060, 10080].map(|port| port..=port));
+            let tcp = ServiceMatch::new(TCP, &[21, 1723, 6566, 6667].map(|port| port..=port));
+            let udp = ServiceMatch::new(UDP, &[69, 137, 161, 5060, 10080].map(|port| port..=port));
             rules.extend([tcp, udp].map(|service| {
                 let rule = inbound(Action::Accept, "a conntrack helper opens its port", service);
-                Rule {
-                    doubt: Some("only if nf_conntrack_helpers lists the helper for this port"),
+                FirewallRule {
+                    caveat: Some("only if nf_conntrack_helpers lists the helper for this port"),
                     ..rule
                 }
-                .set_at(&self.host.path, Some(line))
+                .configured_at(&self.host.path, Some(line))
             }));
         }
-        if self.host.switch("protection_synflood", false) {
+        if self.host.bool_option("protection_synflood", false) {
             // proxmox-firewall 1.2 ends that chain in a drop, even for connections within the rate.
             let rule = inbound(
                 Action::Drop,
                 "protection_synflood is on",
-                Service::new(TCP, &[0..=u16::MAX]),
+                ServiceMatch::new(TCP, &[0..=u16::MAX]),
             );
-            let rule = Rule {
-                doubt: Some("under nftables it can drop every new connection"),
+            let rule = FirewallRule {
+                caveat: Some("under nftables it can drop every new connection"),
                 ..rule
             };
-            rules.push(rule.set_at(&self.host.path, self.host.line_of("protection_synflood")));
+            rules.push(
+                rule.configured_at(&self.host.path, self.host.line_of("protection_synflood")),
+            );
         }
         rules
     }
 
     /// Returns the rules that allow the management ports. The kernel has a single rule, but two are
     /// used here in order to report whether the set or the local network allowed a connection.
-    fn management(&self, ports: &[RangeInclusive<u16>]) -> Vec<Rule> {
-        let service = Service::new(TCP, ports);
+    fn management(&self, ports: &[RangeInclusive<u16>]) -> Vec<FirewallRule> {
+        let service = ServiceMatch::new(TCP, ports);
         let everyone = &self.names.management;
         let listed =
             Arc::new(everyone.without(&AddressSet::of(self.local_network.iter().copied())));
@@ -159,32 +169,32 @@ impl HostChain<'_> {
         let in_set = format!("the address is in [IPSET management] of {CLUSTER_FW}");
         let local = format!(
             "the local network, {}, is allowed by default",
-            self.spell_local_network()
+            self.format_local_network()
         );
         vec![
             inbound_from(&listed, Action::Accept, &in_set, service.clone())
-                .set_at(&self.cluster.path, header),
+                .configured_at(&self.cluster.path, header),
             inbound_from(everyone, Action::Accept, &local, service),
         ]
     }
 
-    fn spell_local_network(&self) -> String {
+    fn format_local_network(&self) -> String {
         self.local_network
             .iter()
-            .map(|&network| spell(network))
+            .map(|&network| format_network(network))
             .collect::<Vec<_>>()
             .join(" and ")
     }
 
     /// Returns the rules for the input policy. The management ports get a separate rule with a more
     /// helpful reason.
-    fn policy(&self) -> Vec<Rule> {
+    fn policy(&self) -> Vec<FirewallRule> {
         let action = self.cluster.policy("policy_in", Action::Drop);
         let general = format!(
             "no rule matches this port, and the input policy is {}",
             action.name()
         );
-        let mut rules = vec![inbound(action, &general, Service::default())];
+        let mut rules = vec![inbound(action, &general, ServiceMatch::default())];
         if action != Action::Accept {
             let text = format!(
                 "{}, and no rule in {CLUSTER_FW} allows your address",
@@ -192,18 +202,18 @@ impl HostChain<'_> {
             );
             rules.insert(
                 0,
-                inbound(action, &text, Service::new(TCP, &MANAGEMENT_PORTS)),
+                inbound(action, &text, ServiceMatch::new(TCP, &MANAGEMENT_PORTS)),
             );
         }
         let line = self.cluster.line_of("policy_in");
         rules
             .into_iter()
             .map(|rule| {
-                Rule {
+                FirewallRule {
                     cause: Cause::Policy,
                     ..rule
                 }
-                .set_at(&self.cluster.path, line)
+                .configured_at(&self.cluster.path, line)
             })
             .collect()
     }
@@ -214,7 +224,7 @@ impl HostChain<'_> {
             .local_network
             .iter()
             .all(|network| network.ip().is_loopback());
-        let local = self.spell_local_network();
+        let local = self.format_local_network();
         if has_set && self.local_network.is_empty() {
             "only the management set is allowed by default".into()
         } else if nowhere && !self.cluster.aliases.contains_key("local_network") {

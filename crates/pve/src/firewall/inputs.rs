@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnetwork::IpNetwork;
 
-use super::addresses::{AddressSet, Family, Span, canonical};
+use super::addresses::{AddressSet, IpFamily, Span, canonical};
 use super::file::Backend;
 use super::release::Release;
 
@@ -18,7 +18,7 @@ pub struct InterfaceAddress {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Route {
+pub struct InterfaceRoute {
     pub network: IpNetwork,
     pub interface: String,
 }
@@ -35,7 +35,7 @@ pub struct Inputs {
     pub hostname_addresses: Vec<IpAddr>,
     pub interfaces: Vec<InterfaceAddress>,
     /// The main routing table, in any order.
-    pub routes: Vec<Route>,
+    pub routes: Vec<InterfaceRoute>,
     /// Pairs of an alternative interface name and the real name. Empty on PVE 8, which does not
     /// resolve alternative names.
     pub altnames: Vec<(String, String)>,
@@ -128,7 +128,7 @@ impl Inputs {
     }
 
     /// Returns whether `source` is a loopback address or one of the node's addresses.
-    pub(super) fn is_own(&self, source: IpNetwork) -> bool {
+    pub(super) fn is_node_address(&self, source: IpNetwork) -> bool {
         let own = self
             .interfaces
             .iter()
@@ -160,7 +160,7 @@ impl Inputs {
     }
 
     /// Returns the interfaces that a connection could arrive on, except for loopback and Tailscale.
-    pub(super) fn entrances(&self) -> Vec<&str> {
+    pub(super) fn ingress_interfaces(&self) -> Vec<&str> {
         let names = self
             .interfaces
             .iter()
@@ -176,24 +176,26 @@ impl Inputs {
     }
 
     /// Returns the node's addresses that a peer of this family and scope could connect to.
-    pub(super) fn destinations(&self, family: Family, link_local: bool) -> Vec<IpAddr> {
+    pub(super) fn destinations(&self, family: IpFamily, link_local: bool) -> Vec<IpAddr> {
         let addresses = self
             .interfaces
             .iter()
             .map(|interface| interface.address.ip());
         addresses
             .filter(|&ip| {
-                Family::of(ip) == family && !ip.is_loopback() && (link_local || !is_link_local(ip))
+                IpFamily::of(ip) == family
+                    && !ip.is_loopback()
+                    && (link_local || !is_link_local(ip))
             })
             .collect()
     }
 
     pub(super) fn destinations_for(&self, source: IpNetwork) -> Vec<IpAddr> {
-        self.destinations(Family::of(source.ip()), is_link_local(source.ip()))
+        self.destinations(IpFamily::of(source.ip()), is_link_local(source.ip()))
     }
 
     /// Returns every address that another machine could connect from.
-    pub(super) fn outsiders(&self, family: Family) -> AddressSet {
+    pub(super) fn external_sources(&self, family: IpFamily) -> AddressSet {
         let possible = if self.interfaces.is_empty() || !self.destinations(family, false).is_empty()
         {
             AddressSet::of([Span::all(family)])

@@ -5,21 +5,21 @@ use super::file::Backend;
 /// One service of a macro. It uses pve-firewall's exact spelling, because pve-firewall compares a
 /// rule's options with it as text.
 #[derive(Clone, Copy)]
-pub(super) struct Part {
+pub(super) struct MacroService {
     pub protocol: &'static str,
     /// The destination ports, or the type for ICMP.
     pub ports: Option<&'static str>,
     pub source_ports: Option<&'static str>,
 }
 
-pub(super) fn find(name: &str, backend: Backend) -> Option<Vec<Part>> {
+pub(super) fn find(name: &str, backend: Backend) -> Option<Vec<MacroService>> {
     let (_, parts) = MACROS.iter().find(|&&(known, _)| match backend {
         Backend::Iptables => known.eq_ignore_ascii_case(name) && known != "PBS",
         Backend::Nftables => known == name,
     })?;
     let part = |text: &'static str| {
         let mut fields = text.split('/');
-        Some(Part {
+        Some(MacroService {
             protocol: fields.next()?,
             ports: fields.next(),
             source_ports: fields.next(),

@@ -27,14 +27,16 @@ mod sets;
 mod switches;
 mod walk;
 
-pub use addresses::spell;
-pub use edges::Edges;
+pub use addresses::format_network;
+pub use edges::RuleBoundaries;
 pub use file::{Backend, CLUSTER_FW, Skipped};
 pub use guest::GuestFirewall;
-pub use inputs::{Inputs, InterfaceAddress, Route};
-pub use node::{Entry, NodeFirewall, Probe};
-pub use rule::{Action, Addresses, Cause, Direction, Protocol, Rule, Service};
-pub use walk::{Reach, State};
+pub use inputs::{Inputs, InterfaceAddress, InterfaceRoute};
+pub use node::{NodeFirewall, Probe, RemoteAccess};
+pub use rule::{
+    Action, Addresses, Cause, FirewallRule, ProbeProtocol, RuleDirection, ServiceMatch,
+};
+pub use walk::{Reach, ReachState};
 
 #[cfg(any(test, feature = "testing"))]
 pub mod testing;

@@ -119,7 +119,7 @@ pub(super) fn is_conntrack_helper(word: &str) -> bool {
 }
 
 #[derive(Clone, Debug)]
-struct Listing {
+struct ServiceEntry {
     port: u16,
     transport: String,
     is_alias: bool,
@@ -128,11 +128,11 @@ struct Listing {
 /// The entries of `/etc/services`. pve-firewall, iptables and proxmox-firewall each interpret the
 /// file differently.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Services(HashMap<String, Vec<Listing>>);
+pub(super) struct Services(HashMap<String, Vec<ServiceEntry>>);
 
 impl Services {
     pub fn parse(text: &str) -> Self {
-        let mut services = HashMap::<String, Vec<Listing>>::new();
+        let mut services = HashMap::<String, Vec<ServiceEntry>>::new();
         for line in text.lines() {
             let mut words = line
                 .split_ascii_whitespace()
@@ -143,7 +143,7 @@ impl Services {
             };
             let Ok(port) = port.parse() else { continue };
             for (index, name) in std::iter::once(name).chain(words).enumerate() {
-                let listing = Listing {
+                let listing = ServiceEntry {
                     port,
                     transport: transport.into(),
                     is_alias: index > 0,
@@ -154,27 +154,27 @@ impl Services {
         Self(services)
     }
 
-    fn listings(&self, name: &str) -> impl DoubleEndedIterator<Item = &Listing> {
+    fn entries(&self, name: &str) -> impl DoubleEndedIterator<Item = &ServiceEntry> {
         self.0.get(name).into_iter().flatten()
     }
 
     /// Returns whether pve-firewall knows this service. It reads only the first name on each line,
     /// and ignores the rule's transport protocol.
     pub fn known_to_perl(&self, name: &str) -> bool {
-        self.listings(name)
+        self.entries(name)
             .any(|entry| !entry.is_alias && listed("tcp udp sctp", &entry.transport))
     }
 
     /// Returns the port that iptables uses, which it looks up through libc for the rule's transport
     /// protocol.
     pub fn for_iptables(&self, name: &str, transport: &str) -> Option<u16> {
-        self.listings(name)
+        self.entries(name)
             .find(|entry| entry.transport == transport)
             .map(|entry| entry.port)
     }
 
     /// Returns the port that proxmox-firewall uses, which comes from the last entry with this name.
     pub fn for_nftables(&self, name: &str) -> Option<u16> {
-        self.listings(name).next_back().map(|entry| entry.port)
+        self.entries(name).next_back().map(|entry| entry.port)
     }
 }

@@ -5,23 +5,23 @@ use std::net::IpAddr;
 use ipnetwork::IpNetwork;
 use serde::Serialize;
 
-use super::addresses::{AddressSet, Family, canonical};
-use super::edges::Edges;
+use super::addresses::{AddressSet, IpFamily, canonical};
+use super::edges::RuleBoundaries;
 use super::edit;
-use super::file::{Backend, File, Skipped};
-use super::guest_chain::{Datacenter, GuestChain};
+use super::file::{Backend, FirewallFile, Skipped};
+use super::guest_chain::{DatacenterContext, GuestChain};
 use super::host_chain::HostChain;
 use super::inputs::{Inputs, is_tailscale};
 use super::names::Services;
-use super::resolve::{Groups, Resolved, Resolver};
-use super::rule::{Direction, Protocol, Step};
+use super::resolve::{Groups, Resolved, RuleResolver};
+use super::rule::{ProbeProtocol, RuleDirection, Step};
 use super::sets::{self, Names, Scopes};
 use super::switches::NodeFiles;
-use super::walk::{Outcome, Packet, Reach, State};
+use super::walk::{Packet, Reach, ReachState, WalkOutcome};
 
 /// The maximum number of (interface, destination address) pairs to try. Above this limit, both are
 /// treated as unknown.
-const MAX_APPROACHES: usize = 256;
+const MAX_PACKET_VARIANTS: usize = 256;
 
 /// A new connection to the node. A field left as `None` is unknown.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -30,14 +30,14 @@ pub struct Probe {
     pub source: IpNetwork,
     pub destination: Option<IpAddr>,
     pub interface: Option<String>,
-    pub protocol: Protocol,
+    pub protocol: ProbeProtocol,
     pub port: u16,
 }
 
 /// Whether any other machine can connect to the node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Entry {
+pub enum RemoteAccess {
     Yes,
     No,
     Unknown,
@@ -48,7 +48,7 @@ pub enum Entry {
 pub struct NodeFirewall {
     inputs: Inputs,
     services: Services,
-    cluster: File,
+    cluster: FirewallFile,
     names: Names,
     groups: Groups,
     backend: Backend,
@@ -60,16 +60,16 @@ pub struct NodeFirewall {
     skipped: Vec<Skipped>,
 }
 
-fn unfiltered(backend: Backend, host: &File) -> Option<Reach> {
+fn unfiltered(backend: Backend, host: &FirewallFile) -> Option<Reach> {
     let path = &host.path;
-    if !host.switch("enable", true) {
+    if !host.bool_option("enable", true) {
         let because = format!("the node's own firewall is switched off in {path}");
-        Some(Reach::new(State::Open, because).at(path, host.line_of("enable")))
-    } else if backend == Backend::Nftables && !host.switch("nftables", false) {
+        Some(Reach::new(ReachState::Open, because).at(path, host.line_of("enable")))
+    } else if backend == Backend::Nftables && !host.bool_option("nftables", false) {
         let because = format!(
             "neither back end runs: only pve-firewall understands the nftables option in {path}"
         );
-        Some(Reach::new(State::Open, because).at(path, None))
+        Some(Reach::new(ReachState::Open, because).at(path, None))
     } else {
         None
     }
@@ -81,7 +81,7 @@ impl NodeFirewall {
         let NodeFiles {
             backend,
             enabled,
-            is_handed_over,
+            enabled_in_pve_firewall: is_handed_over,
             cluster,
             host,
             mut skipped,
@@ -95,17 +95,20 @@ impl NodeFirewall {
 
         let detected = inputs.detect_local_network(backend);
         let mut local = if release.merges_local_network() {
-            sets::Entry::local_network(&cluster, &detected)
+            sets::ResolvedMember::local_network(&cluster, &detected)
         } else {
-            sets::Entry::detected(&detected)
+            sets::ResolvedMember::detected(&detected)
         };
-        let local_network: Vec<IpNetwork> = local.iter().filter_map(sets::Entry::network).collect();
+        let local_network: Vec<IpNetwork> = local
+            .iter()
+            .filter_map(sets::ResolvedMember::network)
+            .collect();
         if !release.merges_local_network() && cluster.sets.contains_key("management") {
             local.clear();
         }
         let mut resolved = Resolved::default();
         let names = Names::resolve(backend, &cluster, None, &local, &mut resolved.skipped);
-        let groups = Resolver::groups(
+        let groups = RuleResolver::groups(
             backend,
             &cluster,
             &names,
@@ -124,7 +127,7 @@ impl NodeFirewall {
                 own: Some(&own),
                 cluster: &names,
             };
-            let resolver = Resolver {
+            let resolver = RuleResolver {
                 backend,
                 scopes,
                 altnames: &inputs.altnames,
@@ -166,7 +169,7 @@ impl NodeFirewall {
             unfiltered,
             skipped,
         };
-        let mut from_guests = node.stoppers_among_guests();
+        let mut from_guests = node.fatal_guest_lines();
         // proxmox-firewall reads the guests' files before it checks the `enable` option. If that
         // fails, the loaded rules stay active.
         node.enabled |= is_handed_over && !from_guests.is_empty();
@@ -178,20 +181,20 @@ impl NodeFirewall {
 
     /// Returns the first fatal line of each guest's file. proxmox-firewall loads the rules of the
     /// node and all of its guests together, or not at all.
-    fn stoppers_among_guests(&self) -> Vec<Skipped> {
+    fn fatal_guest_lines(&self) -> Vec<Skipped> {
         if self.backend != Backend::Nftables {
             return Vec::new();
         }
         let mut fatal_lines = Vec::new();
         for (path, bytes) in &self.inputs.guest_fws {
             let guest = GuestChain::build(path, bytes, self.datacenter());
-            fatal_lines.extend(guest.stopper().cloned());
+            fatal_lines.extend(guest.fatal_line().cloned());
         }
         fatal_lines
     }
 
-    pub(super) fn datacenter(&self) -> Datacenter<'_> {
-        Datacenter {
+    pub(super) fn datacenter(&self) -> DatacenterContext<'_> {
+        DatacenterContext {
             backend: self.backend,
             release: self.inputs.release(self.backend),
             services: &self.services,
@@ -206,7 +209,7 @@ impl NodeFirewall {
         self.enabled
     }
 
-    pub fn add_edges(&self, edges: &mut Edges) {
+    pub fn add_boundaries(&self, edges: &mut RuleBoundaries) {
         edges.add_chain(&self.chain);
     }
 
@@ -226,7 +229,7 @@ impl NodeFirewall {
 
     /// Returns a network attached to the node: the local network unless that is loopback, and
     /// otherwise the network of an interface.
-    pub fn neighbourhood(&self) -> Option<IpNetwork> {
+    pub fn attached_network(&self) -> Option<IpNetwork> {
         let attached = self
             .inputs
             .interfaces
@@ -244,7 +247,7 @@ impl NodeFirewall {
     }
 
     /// Returns the first line that stops Proxmox from loading any rules.
-    pub(super) fn stopper(&self) -> Option<&Skipped> {
+    pub(super) fn fatal_line(&self) -> Option<&Skipped> {
         self.skipped.iter().find(|line| line.stops_updates)
     }
 
@@ -263,35 +266,35 @@ impl NodeFirewall {
     pub fn reach(&self, probe: &Probe) -> Reach {
         let source = canonical(probe.source);
         let interface = probe.interface.as_deref();
-        if interface.map_or_else(|| self.inputs.is_own(source), |name| name == "lo") {
+        if interface.map_or_else(|| self.inputs.is_node_address(source), |name| name == "lo") {
             return Reach::new(
-                State::Open,
+                ReachState::Open,
                 "the node's connections to itself are never filtered",
             );
         }
-        if let Some(line) = self.stopper() {
+        if let Some(line) = self.fatal_line() {
             return Reach::not_loaded(line);
         }
         if let Some(reach) = &self.unfiltered {
             return reach.clone();
         }
-        let family = Family::of(source.ip());
+        let family = IpFamily::of(source.ip());
         let destination = probe
             .destination
             .map(|ip| ip.to_canonical())
-            .filter(|&ip| Family::of(ip) == family);
+            .filter(|&ip| IpFamily::of(ip) == family);
         let packet = Packet {
             protocol: probe.protocol,
             destination,
             interface,
             ..tcp(family, probe.port)
         };
-        let reach = self.reach_by_any_approach(source, packet);
+        let reach = self.reach_over_variants(source, packet);
         let over_tailscale =
             interface.map_or_else(|| self.inputs.may_be_tailnet(source), is_tailscale);
-        if over_tailscale && reach.state != State::Open {
+        if over_tailscale && reach.state != ReachState::Open {
             return Reach::new(
-                State::Unknown,
+                ReachState::Unknown,
                 "Tailscale's own rules may accept it ahead of Proxmox's",
             );
         }
@@ -300,16 +303,16 @@ impl NodeFirewall {
 
     /// Evaluates a packet. If the result is unknown, tries every possible interface and destination
     /// address, in case they all agree.
-    fn reach_by_any_approach(&self, source: IpNetwork, packet: Packet<'_>) -> Reach {
+    fn reach_over_variants(&self, source: IpNetwork, packet: Packet<'_>) -> Reach {
         let sources = AddressSet::of([source]);
-        let reach = Outcome::of(&self.chain, packet, &sources).reach();
-        if reach.state != State::Unknown {
+        let reach = WalkOutcome::of(&self.chain, packet, &sources).reach();
+        if reach.state != ReachState::Unknown {
             return reach;
         }
-        let approaches = self.approaches(packet, &self.inputs.destinations_for(source));
+        let approaches = self.packet_variants(packet, &self.inputs.destinations_for(source));
         let mut answers = approaches
             .into_iter()
-            .map(|packet| Outcome::of(&self.chain, packet, &sources).reach());
+            .map(|packet| WalkOutcome::of(&self.chain, packet, &sources).reach());
         match answers.next() {
             Some(first) if answers.all(|other| other.state == first.state) => first,
             _ => reach,
@@ -318,7 +321,11 @@ impl NodeFirewall {
 
     /// Returns one copy of the packet for each interface and destination address that it could have
     /// on this node.
-    fn approaches<'a>(&'a self, packet: Packet<'a>, destinations: &[IpAddr]) -> Vec<Packet<'a>> {
+    fn packet_variants<'a>(
+        &'a self,
+        packet: Packet<'a>,
+        destinations: &[IpAddr],
+    ) -> Vec<Packet<'a>> {
         fn choices<T: Copy>(given: Option<T>, possible: &[T]) -> Vec<Option<T>> {
             if given.is_some() || possible.is_empty() {
                 vec![given]
@@ -326,9 +333,9 @@ impl NodeFirewall {
                 possible.iter().copied().map(Some).collect()
             }
         }
-        let interfaces = choices(packet.interface, &self.inputs.entrances());
+        let interfaces = choices(packet.interface, &self.inputs.ingress_interfaces());
         let destinations = choices(packet.destination, destinations);
-        if interfaces.len().saturating_mul(destinations.len()) > MAX_APPROACHES {
+        if interfaces.len().saturating_mul(destinations.len()) > MAX_PACKET_VARIANTS {
             return vec![packet];
         }
         let on = |interface| {
@@ -343,36 +350,40 @@ impl NodeFirewall {
 
     /// Returns whether any other machine could reach one of these TCP ports, assuming that the
     /// datacenter firewall is enabled.
-    pub fn anyone_can_enter(&self, ports: &[u16]) -> Entry {
-        if self.stopper().is_some() {
-            return Entry::Unknown;
+    pub fn remote_access(&self, ports: &[u16]) -> RemoteAccess {
+        if self.fatal_line().is_some() {
+            return RemoteAccess::Unknown;
         } else if self.unfiltered.is_some() {
-            return Entry::Yes;
+            return RemoteAccess::Yes;
         }
         let mut possible = self.inputs.has_tailscale();
-        for family in [Family::V4, Family::V6] {
-            let sources = self.inputs.outsiders(family);
+        for family in [IpFamily::V4, IpFamily::V6] {
+            let sources = self.inputs.external_sources(family);
             let destinations = self.inputs.destinations(family, true);
             for packet in ports
                 .iter()
-                .flat_map(|&port| self.approaches(tcp(family, port), &destinations))
+                .flat_map(|&port| self.packet_variants(tcp(family, port), &destinations))
             {
-                let outcome = Outcome::of(&self.chain, packet, &sources);
-                if outcome.some_surely_open() {
-                    return Entry::Yes;
+                let outcome = WalkOutcome::of(&self.chain, packet, &sources);
+                if outcome.any_certainly_open() {
+                    return RemoteAccess::Yes;
                 }
-                possible |= outcome.some_possibly_open();
+                possible |= outcome.any_possibly_open();
             }
         }
-        if possible { Entry::Unknown } else { Entry::No }
+        if possible {
+            RemoteAccess::Unknown
+        } else {
+            RemoteAccess::No
+        }
     }
 }
 
-fn tcp<'a>(family: Family, port: u16) -> Packet<'a> {
+fn tcp<'a>(family: IpFamily, port: u16) -> Packet<'a> {
     Packet {
-        direction: Direction::In,
+        direction: RuleDirection::In,
         family,
-        protocol: Protocol::Tcp,
+        protocol: ProbeProtocol::Tcp,
         port,
         destination: None,
         interface: None,

@@ -1,7 +1,9 @@
 //! The differences between older releases of proxmox-firewall and 1.2.3, which the parser follows.
 
 use super::addresses::Span;
-use super::file::{Body, Draft, File, Member, Operand, Problem, Scope, Skipped, Target};
+use super::file::{
+    Body, FirewallFile, IpSetMember, MemberValue, Operand, ParsedRule, Problem, Scope, Skipped,
+};
 use super::names;
 
 /// The version of the proxmox-firewall package. `None` is treated as the current version.
@@ -55,7 +57,7 @@ impl Release {
 
     /// Returns the rules that use a guest's set named `management`. Since 1.2.0, proxmox-firewall
     /// never creates that set.
-    pub fn uses_of_uncreated_set(self, guest: &File) -> Vec<Skipped> {
+    pub fn uses_of_uncreated_set(self, guest: &FirewallFile) -> Vec<Skipped> {
         if !self.merges_local_network() || !guest.sets.contains_key("management") {
             return Vec::new();
         }
@@ -65,7 +67,7 @@ impl Release {
             };
             set.name == "management" && matches!(set.scope, Scope::Guest | Scope::Unscoped)
         };
-        let uses_it = |draft: &&Draft| {
+        let uses_it = |draft: &&ParsedRule| {
             let Body::Filter(filter) = &draft.body else {
                 return false;
             };
@@ -76,7 +78,7 @@ impl Release {
                     .chain(&filter.destination)
                     .any(is_that_set)
         };
-        let problem = Problem::stops(
+        let problem = Problem::fatal(
             "proxmox-firewall never creates a guest's set called management",
             "rename the set",
         );
@@ -89,7 +91,7 @@ impl Release {
     }
 
     /// Returns the lines that this release rejects but the current release accepts.
-    pub fn refused_lines(self, file: &File) -> Vec<Skipped> {
+    pub fn refused_lines(self, file: &FirewallFile) -> Vec<Skipped> {
         let drafts = file.rules.iter().chain(file.groups.values().flatten());
         let mut found = Vec::new();
         for draft in drafts {
@@ -102,21 +104,22 @@ impl Release {
         }
         for set in file.sets.values() {
             for member in &set.members {
-                if matches!(&member.target, Target::Alias(name) if name.scope == Scope::Unscoped) {
+                if matches!(&member.target, MemberValue::Alias(name) if name.scope == Scope::Unscoped)
+                {
                     found.push(unscoped().at(&file.path, &member.line));
                 }
             }
             if let Some(member) = overlapping(&set.members, file) {
                 let reason = "the entry overlaps another entry, which proxmox-firewall before 1.2.0 cannot load";
                 found.push(
-                    Problem::stops(reason, "remove the narrower one").at(&file.path, &member.line),
+                    Problem::fatal(reason, "remove the narrower one").at(&file.path, &member.line),
                 );
             }
         }
         found
     }
 
-    fn refuses_rule(self, draft: &Draft) -> Option<Problem> {
+    fn refuses_rule(self, draft: &ParsedRule) -> Option<Problem> {
         if self.is_before([1, 2, 3])
             && draft
                 .comment
@@ -124,7 +127,7 @@ impl Release {
                 .is_some_and(|comment| comment.contains('#'))
         {
             let reason = "proxmox-firewall before 1.2.3 refuses a # inside a comment";
-            return Some(Problem::stops(reason, "reword the comment"));
+            return Some(Problem::fatal(reason, "reword the comment"));
         }
         let Body::Filter(filter) = &draft.body else {
             return None;
@@ -147,7 +150,7 @@ impl Release {
 }
 
 fn unscoped() -> Problem {
-    Problem::stops(
+    Problem::fatal(
         "proxmox-firewall before 1.2.0 refuses a name without a scope",
         "put dc/ or guest/ before it",
     )
@@ -155,11 +158,11 @@ fn unscoped() -> Problem {
 
 /// Returns an entry that overlaps another. CIDR networks are either nested or disjoint, so it is
 /// enough to compare neighbours in sorted order.
-fn overlapping<'a>(members: &'a [Member], file: &File) -> Option<&'a Member> {
-    let span = |member: &Member| {
+fn overlapping<'a>(members: &'a [IpSetMember], file: &FirewallFile) -> Option<&'a IpSetMember> {
+    let span = |member: &IpSetMember| {
         let cidr = match &member.target {
-            Target::Cidr(cidr) => cidr,
-            Target::Alias(alias) => &file.aliases.get(&alias.name)?.1,
+            MemberValue::Cidr(cidr) => cidr,
+            MemberValue::Alias(alias) => &file.aliases.get(&alias.name)?.1,
         };
         cidr.network().map(Span::from)
     };

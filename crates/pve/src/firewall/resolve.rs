@@ -3,9 +3,11 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use super::addresses::{AddressSet, Family};
-use super::file::{Backend, Body, Draft, File, Filter, Operand, Problem, Scope, Skipped};
-use super::rule::{Addresses, Call, Case, Cause, Direction, Rule, Step};
+use super::addresses::{AddressSet, IpFamily};
+use super::file::{
+    Backend, Body, Filter, FirewallFile, Operand, ParsedRule, Problem, Scope, Skipped,
+};
+use super::rule::{Addresses, Cause, FirewallRule, GroupCall, KernelMatch, RuleDirection, Step};
 use super::sets::{Names, Scopes, bad_prefix};
 
 /// The kernel's limit on the length of an interface name.
@@ -15,7 +17,7 @@ const MAX_GROUP: usize = 18;
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Group {
-    rules: Arc<[Rule]>,
+    rules: Arc<[FirewallRule]>,
     skipped: Vec<Skipped>,
     /// True if one of the rules does not compile, which makes pve-firewall abandon the group
     /// partway through.
@@ -25,7 +27,7 @@ pub(super) struct Group {
 pub(super) type Groups = HashMap<String, Group>;
 
 #[derive(Clone, Copy)]
-pub(super) struct Resolver<'a> {
+pub(super) struct RuleResolver<'a> {
     pub backend: Backend,
     pub scopes: Scopes<'a>,
     pub altnames: &'a [(String, String)],
@@ -41,17 +43,17 @@ pub(super) struct Resolved {
     called: HashSet<String>,
 }
 
-impl Resolver<'_> {
+impl RuleResolver<'_> {
     /// Resolves the security groups. pve-firewall compiles a group only when it is called, whereas
     /// proxmox-firewall compiles all of them.
     pub fn groups(
         backend: Backend,
-        file: &File,
+        file: &FirewallFile,
         names: &Names,
         altnames: &[(String, String)],
         skipped: &mut Vec<Skipped>,
     ) -> Groups {
-        let resolver = Resolver {
+        let resolver = RuleResolver {
             backend,
             scopes: Scopes {
                 own: None,
@@ -70,13 +72,13 @@ impl Resolver<'_> {
         groups
     }
 
-    fn group(&self, file: &File, drafts: &[Draft]) -> Group {
+    fn group(&self, file: &FirewallFile, drafts: &[ParsedRule]) -> Group {
         let mut rules = Vec::new();
         let mut skipped = Vec::new();
         for draft in drafts {
             let rule = match &draft.body {
                 Body::Filter(filter) => self.rule(file, draft, filter),
-                Body::Group(_) => Err(Problem::stops(
+                Body::Group(_) => Err(Problem::fatal(
                     "a group cannot call a group",
                     "call both from [RULES]",
                 )),
@@ -92,7 +94,7 @@ impl Resolver<'_> {
         let abandoned = self.backend == Backend::Iptables && !skipped.is_empty();
         if abandoned {
             for rule in &mut rules {
-                rule.doubt = Some(
+                rule.caveat = Some(
                     "Proxmox fails on another rule of this group, and may leave the group out",
                 );
             }
@@ -104,7 +106,7 @@ impl Resolver<'_> {
         }
     }
 
-    pub fn rules(&self, file: &File, groups: &Groups, into: &mut Resolved) {
+    pub fn rules(&self, file: &FirewallFile, groups: &Groups, into: &mut Resolved) {
         for draft in &file.rules {
             let step = match &draft.body {
                 Body::Filter(filter) => self.rule(file, draft, filter).map(Step::Rule),
@@ -120,19 +122,18 @@ impl Resolver<'_> {
         }
     }
 
-    fn compiles(&self, draft: &Draft) -> bool {
-        let forwards =
-            matches!(&draft.body, Body::Filter(filter) if filter.direction == Direction::Forward);
+    fn compiles(&self, draft: &ParsedRule) -> bool {
+        let forwards = matches!(&draft.body, Body::Filter(filter) if filter.direction == RuleDirection::Forward);
         draft.enabled && !(forwards && self.backend == Backend::Iptables)
     }
 
     fn call(
         &self,
-        draft: &Draft,
+        draft: &ParsedRule,
         name: &str,
         groups: &Groups,
         into: &mut Resolved,
-    ) -> Result<Call, Problem> {
+    ) -> Result<GroupCall, Problem> {
         let interface = self.interface(draft)?;
         let group = groups.get(name).ok_or_else(|| Problem {
             reason: format!("there is no group '{name}'"),
@@ -145,7 +146,7 @@ impl Resolver<'_> {
                 into.abandoned = group.skipped.first().cloned();
             }
         }
-        Ok(Call {
+        Ok(GroupCall {
             line: draft.line.number,
             enabled: draft.enabled,
             interface,
@@ -153,7 +154,7 @@ impl Resolver<'_> {
         })
     }
 
-    fn interface(&self, draft: &Draft) -> Result<Option<String>, Problem> {
+    fn interface(&self, draft: &ParsedRule) -> Result<Option<String>, Problem> {
         let Some(written) = &draft.interface else {
             return Ok(None);
         };
@@ -163,7 +164,7 @@ impl Resolver<'_> {
             .find(|(altname, _)| altname == written)
             .map_or(written, |(_, name)| name);
         if name.len() > MAX_INTERFACE {
-            return Err(Problem::stops(
+            return Err(Problem::fatal(
                 format!("'{name}' is too long for an interface"),
                 "use its real name",
             ));
@@ -171,15 +172,20 @@ impl Resolver<'_> {
         Ok(Some(name.clone()))
     }
 
-    fn rule(&self, file: &File, draft: &Draft, filter: &Filter) -> Result<Rule, Problem> {
+    fn rule(
+        &self,
+        file: &FirewallFile,
+        draft: &ParsedRule,
+        filter: &Filter,
+    ) -> Result<FirewallRule, Problem> {
         let (source_family, source) = self.operand(filter.source.as_ref())?;
         let (destination_family, destination) = self.operand(filter.destination.as_ref())?;
-        if let Some(problem) = &draft.latent {
+        if let Some(problem) = &draft.compile_problem {
             return Err(problem.clone());
         }
         let mut cases = Vec::new();
         for (family, service) in &filter.services {
-            let case = Case {
+            let case = KernelMatch {
                 family: *family,
                 service: service.clone(),
                 source: source.clone(),
@@ -200,11 +206,11 @@ impl Resolver<'_> {
                 Backend::Iptables => {
                     let reason =
                         "the rule's alias is redefined with an address of the other family";
-                    return Err(Problem::stops(reason, "define the alias once"));
+                    return Err(Problem::fatal(reason, "define the alias once"));
                 }
             }
         }
-        Ok(Rule {
+        Ok(FirewallRule {
             file: file.path.clone(),
             line: draft.line.number,
             text: draft.line.text.clone(),
@@ -218,13 +224,13 @@ impl Resolver<'_> {
             called_at: None,
             cases,
             cause: Cause::Rule,
-            doubt: None,
+            caveat: None,
         })
     }
 
     /// Resolves a source or destination to its family and addresses. A set has no family, because
     /// it may contain both.
-    fn operand(&self, operand: Option<&Operand>) -> Result<(Option<Family>, Addresses), Problem> {
+    fn operand(&self, operand: Option<&Operand>) -> Result<(Option<IpFamily>, Addresses), Problem> {
         Ok(match operand {
             None => (None, Addresses::Any),
             Some(Operand::Literal(family, set)) => (Some(*family), Addresses::Only(set.clone())),
@@ -232,7 +238,7 @@ impl Resolver<'_> {
                 let cidr = self.scopes.alias(alias)?;
                 let network = cidr.network().ok_or_else(|| bad_prefix(cidr))?;
                 (
-                    Some(Family::of(cidr.address)),
+                    Some(IpFamily::of(cidr.address)),
                     Addresses::Only(Arc::new(AddressSet::of([network]))),
                 )
             }
@@ -240,7 +246,7 @@ impl Resolver<'_> {
                 let unscoped = name.scope == Scope::Unscoped && self.backend == Backend::Iptables;
                 match self.scopes.set(name) {
                     Ok(set) => (None, Addresses::Only(set.clone())),
-                    Err(_) if name.suits_sdn() && (unscoped || name.scope == Scope::Sdn) => {
+                    Err(_) if name.may_be_sdn_set() && (unscoped || name.scope == Scope::Sdn) => {
                         (None, Addresses::Unknown)
                     }
                     Err(problem) => return Err(problem),
@@ -253,20 +259,26 @@ impl Resolver<'_> {
 /// Splits a match by address family as proxmox-firewall does. A kernel rule gets its family from
 /// its protocol, else its source, else its destination, and a set produces one rule per family. An
 /// address of the other family is then omitted, as if the rule did not specify it.
-fn split_by_family(case: Case, source: Option<Family>, destination: Option<Family>) -> Vec<Case> {
+fn split_by_family(
+    case: KernelMatch,
+    source: Option<IpFamily>,
+    destination: Option<IpFamily>,
+) -> Vec<KernelMatch> {
     let source_is_set = source.is_none() && !matches!(case.source, Addresses::Any);
     let families = match case.family.or(source) {
-        None if source_is_set && destination.is_some() => vec![Some(Family::V4), Some(Family::V6)],
+        None if source_is_set && destination.is_some() => {
+            vec![Some(IpFamily::V4), Some(IpFamily::V6)]
+        }
         fixed => vec![fixed.or(destination)],
     };
-    let keep = |addresses: &Addresses, address_family: Option<Family>, family| {
+    let keep = |addresses: &Addresses, address_family: Option<IpFamily>, family| {
         if address_family.is_none() || address_family == family {
             addresses.clone()
         } else {
             Addresses::Any
         }
     };
-    let narrowed = |family| Case {
+    let narrowed = |family| KernelMatch {
         family,
         service: case.service.clone(),
         source: keep(&case.source, source, family),

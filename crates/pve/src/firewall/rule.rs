@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use super::addresses::{AddressSet, Family};
+use super::addresses::{AddressSet, IpFamily};
 
 pub(super) const ICMP: u8 = 1;
 pub(super) const TCP: u8 = 6;
@@ -14,13 +14,13 @@ pub(super) const ICMPV6: u8 = 58;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Direction {
+pub enum RuleDirection {
     In,
     Out,
     Forward,
 }
 
-impl Direction {
+impl RuleDirection {
     pub(super) fn parse(word: &str) -> Option<Self> {
         let all = [
             ("in", Self::In),
@@ -61,7 +61,7 @@ impl Action {
 /// The protocol of a probe.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Protocol {
+pub enum ProbeProtocol {
     Tcp,
     Udp,
     /// An echo request, over ICMP or ICMPv6 as the addresses require. The port is ignored.
@@ -78,20 +78,20 @@ pub enum Addresses {
     Unknown,
 }
 
-pub type Ports = Vec<RangeInclusive<u16>>;
+pub type PortRanges = Vec<RangeInclusive<u16>>;
 
 /// A protocol and its ports. `None` matches any.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Service {
+pub struct ServiceMatch {
     /// The IP protocol number.
     pub protocol: Option<u8>,
-    pub ports: Option<Ports>,
-    pub source_ports: Option<Ports>,
+    pub ports: Option<PortRanges>,
+    pub source_ports: Option<PortRanges>,
     /// True if the service is limited to an ICMP type other than echo request.
     pub excludes_ping: bool,
 }
 
-impl Service {
+impl ServiceMatch {
     pub(super) fn new(protocol: u8, ports: &[RangeInclusive<u16>]) -> Self {
         Self {
             protocol: Some(protocol),
@@ -100,7 +100,7 @@ impl Service {
         }
     }
 
-    pub(super) fn sent_from(self, port: u16) -> Self {
+    pub(super) fn with_source_port(self, port: u16) -> Self {
         Self {
             source_ports: Some(vec![port..=port]),
             ..self
@@ -123,16 +123,16 @@ pub enum Cause {
 
 /// One of the kernel rules that a line compiles to.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(super) struct Case {
-    pub family: Option<Family>,
-    pub service: Service,
+pub(super) struct KernelMatch {
+    pub family: Option<IpFamily>,
+    pub service: ServiceMatch,
     pub source: Addresses,
     pub destination: Addresses,
 }
 
 /// A resolved rule, either written by the admin or built into Proxmox.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Rule {
+pub struct FirewallRule {
     pub file: Arc<str>,
     pub line: usize,
     /// The rule as written, without its comment.
@@ -140,31 +140,31 @@ pub struct Rule {
     pub comment: Option<String>,
     /// False for a disabled rule, whose line starts with `|`.
     pub enabled: bool,
-    pub direction: Direction,
+    pub direction: RuleDirection,
     pub action: Action,
     pub interface: Option<String>,
     pub source: Addresses,
     pub destination: Addresses,
     /// For a rule of a security group, the line that calls the group.
     pub called_at: Option<usize>,
-    pub(super) cases: Vec<Case>,
+    pub(super) cases: Vec<KernelMatch>,
     pub(super) cause: Cause,
     /// Why this rule may not apply, even to a packet that matches it.
-    pub(super) doubt: Option<&'static str>,
+    pub(super) caveat: Option<&'static str>,
 }
 
-impl Rule {
+impl FirewallRule {
     /// Returns the services that the rule matches. A macro can expand to several.
-    pub fn services(&self) -> impl Iterator<Item = &Service> {
+    pub fn services(&self) -> impl Iterator<Item = &ServiceMatch> {
         self.cases.iter().map(|case| &case.service)
     }
 
     /// Creates a built-in Proxmox rule. It has no line number, and `text` describes its effect.
     pub(super) fn built_in(
-        direction: Direction,
+        direction: RuleDirection,
         action: Action,
         text: impl Into<String>,
-        case: Case,
+        case: KernelMatch,
     ) -> Self {
         Self {
             file: "".into(),
@@ -180,12 +180,12 @@ impl Rule {
             called_at: None,
             cases: vec![case],
             cause: Cause::BuiltIn,
-            doubt: None,
+            caveat: None,
         }
     }
 
     /// Records the file and line that configure a built-in rule, if there is such a line.
-    pub(super) fn set_at(self, file: &Arc<str>, line: Option<usize>) -> Self {
+    pub(super) fn configured_at(self, file: &Arc<str>, line: Option<usize>) -> Self {
         Self {
             file: file.clone(),
             line: line.unwrap_or(0),
@@ -197,16 +197,16 @@ impl Rule {
 /// A `GROUP` line. All calls share the group's rules, so that calling a large group many times
 /// stays cheap.
 #[derive(Clone, Debug)]
-pub(super) struct Call {
+pub(super) struct GroupCall {
     pub line: usize,
     pub enabled: bool,
     pub interface: Option<String>,
-    pub rules: Arc<[Rule]>,
+    pub rules: Arc<[FirewallRule]>,
 }
 
 /// One element of a chain.
 #[derive(Clone, Debug)]
 pub(super) enum Step {
-    Rule(Rule),
-    Call(Call),
+    Rule(FirewallRule),
+    Call(GroupCall),
 }

@@ -7,7 +7,9 @@ use std::sync::Arc;
 use ipnetwork::IpNetwork;
 
 use super::addresses::{AddressSet, Pool, Span, canonical};
-use super::file::{Backend, Cidr, File, Line, Name, Problem, Scope, Skipped, Target};
+use super::file::{
+    Backend, Cidr, FirewallFile, MemberValue, Problem, Scope, ScopedName, Skipped, SourceLine,
+};
 
 /// The resolved aliases and IP sets of one file.
 #[derive(Clone, Debug, Default)]
@@ -38,14 +40,14 @@ impl<'a> Scopes<'a> {
         visible.into_iter().flatten()
     }
 
-    pub fn alias(self, alias: &Name) -> Result<Cidr, Problem> {
+    pub fn alias(self, alias: &ScopedName) -> Result<Cidr, Problem> {
         let found = self
             .within(alias.scope)
             .find_map(|names| names.aliases.get(&alias.name));
         found.copied().ok_or_else(|| missing("alias", &alias.name))
     }
 
-    pub fn set(self, set: &Name) -> Result<&'a Arc<AddressSet>, Problem> {
+    pub fn set(self, set: &ScopedName) -> Result<&'a Arc<AddressSet>, Problem> {
         self.within(set.scope)
             .find_map(|names| names.sets.get(&set.name))
             .ok_or_else(|| missing("set", &set.name))
@@ -54,7 +56,7 @@ impl<'a> Scopes<'a> {
 
 fn missing(what: &str, name: &str) -> Problem {
     let fix = "define it, or correct its name and its dc/ or guest/ prefix";
-    Problem::skips(format!("there is no {what} '{name}' in that scope"), fix)
+    Problem::skipped(format!("there is no {what} '{name}' in that scope"), fix)
 }
 
 pub(super) fn bad_prefix(cidr: Cidr) -> Problem {
@@ -62,21 +64,21 @@ pub(super) fn bad_prefix(cidr: Cidr) -> Problem {
         "the prefix length after {} is refused or misread by iptables and ipset",
         cidr.address
     );
-    Problem::stops(
+    Problem::fatal(
         reason,
         "write one that fits the address, without a leading zero",
     )
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Entry<'a> {
+pub(super) struct ResolvedMember<'a> {
     cidr: Cidr,
     nomatch: bool,
     /// `None` for the detected local network, which does not come from a file.
-    line: Option<&'a Line>,
+    line: Option<&'a SourceLine>,
 }
 
-impl<'a> Entry<'a> {
+impl<'a> ResolvedMember<'a> {
     pub fn detected(networks: &[IpNetwork]) -> Vec<Self> {
         networks
             .iter()
@@ -89,7 +91,7 @@ impl<'a> Entry<'a> {
     }
 
     /// Returns the `local_network` alias if it is defined, and the detected networks otherwise.
-    pub fn local_network(cluster: &'a File, detected: &[IpNetwork]) -> Vec<Self> {
+    pub fn local_network(cluster: &'a FirewallFile, detected: &[IpNetwork]) -> Vec<Self> {
         match cluster.aliases.get("local_network") {
             Some((line, cidr)) => vec![Self {
                 cidr: *cidr,
@@ -111,9 +113,9 @@ impl Names {
     /// names.
     pub fn resolve(
         backend: Backend,
-        file: &File,
+        file: &FirewallFile,
         cluster: Option<&Names>,
-        local: &[Entry<'_>],
+        local: &[ResolvedMember<'_>],
         skipped: &mut Vec<Skipped>,
     ) -> Self {
         let aliases = file
@@ -125,7 +127,8 @@ impl Names {
             aliases,
             ..Self::default()
         };
-        let mut report = |problem: Problem, line: &Line| skipped.push(problem.at(&file.path, line));
+        let mut report =
+            |problem: Problem, line: &SourceLine| skipped.push(problem.at(&file.path, line));
         let scopes = match cluster {
             Some(cluster) => Scopes {
                 own: Some(&names),
@@ -137,16 +140,16 @@ impl Names {
             },
         };
 
-        let mut entries: HashMap<&str, Vec<Entry<'_>>> = HashMap::new();
+        let mut entries: HashMap<&str, Vec<ResolvedMember<'_>>> = HashMap::new();
         for (name, set) in &file.sets {
             let entries = entries.entry(name).or_default();
             for member in &set.members {
                 let cidr = match &member.target {
-                    Target::Cidr(cidr) => Ok(*cidr),
-                    Target::Alias(alias) => scopes.alias(alias),
+                    MemberValue::Cidr(cidr) => Ok(*cidr),
+                    MemberValue::Alias(alias) => scopes.alias(alias),
                 };
                 match cidr {
-                    Ok(cidr) => entries.push(Entry {
+                    Ok(cidr) => entries.push(ResolvedMember {
                         cidr,
                         nomatch: member.nomatch,
                         line: Some(&member.line),
@@ -183,7 +186,7 @@ impl Names {
 }
 
 /// Builds the set as proxmox-firewall does: a `nomatch` entry overrides all other entries.
-fn exceptions_win(entries: &[Entry<'_>]) -> AddressSet {
+fn exceptions_win(entries: &[ResolvedMember<'_>]) -> AddressSet {
     let side = |nomatch| {
         AddressSet::of(
             entries
@@ -198,15 +201,15 @@ fn exceptions_win(entries: &[Entry<'_>]) -> AddressSet {
 /// Builds the set as ipset does: the most specific entry wins. If an entry is repeated exactly, the
 /// last one wins. ipset rejects a network that appears in two notations.
 fn most_specific_wins(
-    entries: &[Entry<'_>],
-    report: &mut impl FnMut(Problem, &Line),
+    entries: &[ResolvedMember<'_>],
+    report: &mut impl FnMut(Problem, &SourceLine),
 ) -> AddressSet {
-    let mut networks: HashMap<Span, (u8, &Entry<'_>)> = HashMap::new();
+    let mut networks: HashMap<Span, (u8, &ResolvedMember<'_>)> = HashMap::new();
     for entry in entries {
         let mut line = entry.line;
         let problem = match entry.cidr.network() {
             None => Some(bad_prefix(entry.cidr)),
-            Some(network) if network.prefix() == 0 => Some(Problem::stops(
+            Some(network) if network.prefix() == 0 => Some(Problem::fatal(
                 "the line adds a /0 network to a set, which ipset refuses",
                 "use a narrower network",
             )),
@@ -219,7 +222,7 @@ fn most_specific_wins(
                         let reason = format!(
                             "the set has {span} twice, written in two ways, and ipset refuses that"
                         );
-                        Some(Problem::stops(
+                        Some(Problem::fatal(
                             reason,
                             format!("write it as {span} everywhere"),
                         ))

@@ -2,7 +2,7 @@
 //! and `host.fw` with it.
 
 use super::context::Context;
-use super::file::{Backend, CLUSTER_FW, File, Kind, Skipped};
+use super::file::{Backend, CLUSTER_FW, FirewallFile, FirewallFileKind, Skipped};
 use super::inputs::Inputs;
 use super::names::Services;
 use super::parse::parse_file;
@@ -15,9 +15,9 @@ pub(super) struct NodeFiles {
     pub enabled: bool,
     /// True if pve-firewall considers the datacenter firewall enabled, which lets proxmox-firewall
     /// run if that is the back end.
-    pub is_handed_over: bool,
-    pub cluster: File,
-    pub host: File,
+    pub enabled_in_pve_firewall: bool,
+    pub cluster: FirewallFile,
+    pub host: FirewallFile,
     pub skipped: Vec<Skipped>,
 }
 
@@ -25,15 +25,16 @@ impl NodeFiles {
     pub fn read(inputs: &Inputs, services: &Services) -> Self {
         // pve-firewall always reads the files, and decides whether proxmox-firewall may run.
         let (mut cluster, mut host) = parse(Backend::Iptables, inputs, services);
-        let is_handed_over = is_switched_on(&cluster, inputs.now);
+        let is_handed_over = is_enabled(&cluster, inputs.now);
         let mut enabled = is_handed_over;
         let mut backend = Backend::Iptables;
         let mut skipped = Vec::new();
-        if inputs.nftables_installed && host.switch("nftables", false) {
+        if inputs.nftables_installed && host.bool_option("nftables", false) {
             backend = Backend::Nftables;
             let skipped_by_perl = std::mem::take(&mut cluster.skipped);
             (cluster, host) = parse(backend, inputs, services);
-            let agrees = cluster.switch("enable", false) && host.switch("nftables", false);
+            let agrees =
+                cluster.bool_option("enable", false) && host.bool_option("nftables", false);
             // The firewall is disabled only because pve-firewall skips a line, so report the lines
             // that it skips.
             if agrees && !enabled {
@@ -52,7 +53,7 @@ impl NodeFiles {
         Self {
             backend,
             enabled,
-            is_handed_over,
+            enabled_in_pve_firewall: is_handed_over,
             cluster,
             host,
             skipped,
@@ -61,10 +62,10 @@ impl NodeFiles {
 }
 
 /// Parses `cluster.fw` and `host.fw`, and returns them in that order.
-fn parse(backend: Backend, inputs: &Inputs, services: &Services) -> (File, File) {
+fn parse(backend: Backend, inputs: &Inputs, services: &Services) -> (FirewallFile, FirewallFile) {
     let release = inputs.release(backend);
     let context = Context {
-        kind: Kind::Cluster,
+        kind: FirewallFileKind::Cluster,
         path: CLUSTER_FW,
         cluster: None,
         services,
@@ -76,7 +77,7 @@ fn parse(backend: Backend, inputs: &Inputs, services: &Services) -> (File, File)
         context,
     );
     let context = Context {
-        kind: Kind::Host,
+        kind: FirewallFileKind::Host,
         path: &inputs.host_fw_path,
         cluster: Some(&cluster),
         ..context
@@ -89,7 +90,7 @@ fn parse(backend: Backend, inputs: &Inputs, services: &Services) -> (File, File)
     (cluster, host)
 }
 
-fn is_switched_on(cluster: &File, now: u64) -> bool {
+fn is_enabled(cluster: &FirewallFile, now: u64) -> bool {
     match cluster
         .option("enable")
         .map(|digits| digits.parse().unwrap_or(u64::MAX))

@@ -2,7 +2,8 @@
 #![allow(clippy::unwrap_used, reason = "only tests use this module")]
 
 use crate::firewall::{
-    Backend, Inputs, InterfaceAddress, NodeFirewall, Probe, Protocol, Route, State,
+    Backend, Inputs, InterfaceAddress, InterfaceRoute, NodeFirewall, Probe, ProbeProtocol,
+    ReachState,
 };
 use ipnetwork::IpNetwork;
 
@@ -19,7 +20,7 @@ pub fn attach(inputs: &mut Inputs, name: &str, address: &str) {
         name: name.into(),
         address: net(address),
     });
-    inputs.routes.push(Route {
+    inputs.routes.push(InterfaceRoute {
         network: net(address),
         interface: name.into(),
     });
@@ -55,11 +56,11 @@ pub fn probe(source: &str, port: u16) -> Probe {
         source: net(source),
         destination: None,
         interface: None,
-        protocol: Protocol::Tcp,
+        protocol: ProbeProtocol::Tcp,
         port,
     }
 }
 
-pub fn ssh(firewall: &NodeFirewall, source: &str) -> State {
+pub fn ssh(firewall: &NodeFirewall, source: &str) -> ReachState {
     firewall.reach(&probe(source, 22)).state
 }

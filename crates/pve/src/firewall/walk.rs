@@ -10,16 +10,17 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use super::addresses::{AddressSet, Family, Pool, Span};
+use super::addresses::{AddressSet, IpFamily, Pool, Span};
 use super::file::{Skipped, excerpt};
 use super::rule::{
-    Action, Addresses, Case, Cause, Direction, ICMP, ICMPV6, Protocol, Rule, Step, TCP, UDP,
+    Action, Addresses, Cause, FirewallRule, ICMP, ICMPV6, KernelMatch, ProbeProtocol,
+    RuleDirection, Step, TCP, UDP,
 };
 
 /// Whether the firewall allows a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum State {
+pub enum ReachState {
     Open,
     Blocked,
     Unknown,
@@ -28,7 +29,7 @@ pub enum State {
 /// Whether the firewall allows a connection, and which rule decides that.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Reach {
-    pub state: State,
+    pub state: ReachState,
     pub because: String,
     pub file: Option<String>,
     pub line: Option<usize>,
@@ -37,7 +38,7 @@ pub struct Reach {
 }
 
 impl Reach {
-    pub fn new(state: State, because: impl Into<String>) -> Self {
+    pub fn new(state: ReachState, because: impl Into<String>) -> Self {
         Self {
             state,
             because: because.into(),
@@ -64,16 +65,16 @@ impl Reach {
         );
         Self {
             cause: Cause::NotLoaded,
-            ..Self::new(State::Unknown, because).at(file, Some(*line))
+            ..Self::new(ReachState::Unknown, because).at(file, Some(*line))
         }
     }
 }
 
 #[derive(Clone, Copy)]
 pub(super) struct Packet<'a> {
-    pub direction: Direction,
-    pub family: Family,
-    pub protocol: Protocol,
+    pub direction: RuleDirection,
+    pub family: IpFamily,
+    pub protocol: ProbeProtocol,
     pub port: u16,
     pub destination: Option<IpAddr>,
     pub interface: Option<&'a str>,
@@ -84,13 +85,13 @@ pub(super) struct Packet<'a> {
 
 /// Whether a rule matches a packet. `Maybe` holds the reason for the uncertainty.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Fit {
+enum RuleMatch {
     No,
     Maybe(&'static str),
     Yes,
 }
 
-impl Fit {
+impl RuleMatch {
     fn when(matches: bool) -> Self {
         if matches { Self::Yes } else { Self::No }
     }
@@ -103,14 +104,17 @@ impl Fit {
     }
 }
 
-const UNKNOWN_SET: Fit = Fit::Maybe("its set is filled from outside the firewall's files");
+const UNKNOWN_SET: RuleMatch =
+    RuleMatch::Maybe("its set is filled from outside the firewall's files");
 
-fn fit_interface(wanted: Option<&str>, actual: Option<&str>) -> Fit {
+fn match_interface(wanted: Option<&str>, actual: Option<&str>) -> RuleMatch {
     match (wanted, actual) {
-        (None, _) => Fit::Yes,
-        (Some(_), None) => Fit::Maybe("it depends on the interface that the connection arrives on"),
+        (None, _) => RuleMatch::Yes,
+        (Some(_), None) => {
+            RuleMatch::Maybe("it depends on the interface that the connection arrives on")
+        }
         // Only proxmox-firewall accepts a wildcard.
-        (Some(wanted), Some(actual)) => Fit::when(
+        (Some(wanted), Some(actual)) => RuleMatch::when(
             wanted
                 .strip_suffix('*')
                 .map_or(wanted == actual, |stem| actual.starts_with(stem)),
@@ -120,13 +124,13 @@ fn fit_interface(wanted: Option<&str>, actual: Option<&str>) -> Fit {
 
 impl Packet<'_> {
     /// Matches the packet against every condition except the source address.
-    fn fit(&self, case: &Case) -> Fit {
+    fn match_case(&self, case: &KernelMatch) -> RuleMatch {
         let service = &case.service;
         let (number, is_ping) = match (self.protocol, self.family) {
-            (Protocol::Tcp, _) => (TCP, false),
-            (Protocol::Udp, _) => (UDP, false),
-            (Protocol::Icmp, Family::V4) => (ICMP, true),
-            (Protocol::Icmp, Family::V6) => (ICMPV6, true),
+            (ProbeProtocol::Tcp, _) => (TCP, false),
+            (ProbeProtocol::Udp, _) => (UDP, false),
+            (ProbeProtocol::Icmp, IpFamily::V4) => (ICMP, true),
+            (ProbeProtocol::Icmp, IpFamily::V6) => (ICMPV6, true),
         };
         let basics = case.family.is_none_or(|family| family == self.family)
             && service.protocol.is_none_or(|protocol| protocol == number)
@@ -141,24 +145,25 @@ impl Packet<'_> {
                     .iter()
                     .any(|range| *range.start() <= 1 && *range.end() == u16::MAX) =>
             {
-                Fit::Maybe("it depends on the source port").and(Fit::when(!ports.is_empty()))
+                RuleMatch::Maybe("it depends on the source port")
+                    .and(RuleMatch::when(!ports.is_empty()))
             }
-            _ => Fit::Yes,
+            _ => RuleMatch::Yes,
         };
         let destination = match (&case.destination, self.destination) {
-            (Addresses::Any, _) => Fit::Yes,
+            (Addresses::Any, _) => RuleMatch::Yes,
             (Addresses::Unknown, _) => UNKNOWN_SET,
-            (Addresses::Only(set), Some(address)) => Fit::when(set.contains(address)),
+            (Addresses::Only(set), Some(address)) => RuleMatch::when(set.contains(address)),
             (Addresses::Only(_), None) => {
-                Fit::Maybe("it depends on which of the node's addresses is used")
+                RuleMatch::Maybe("it depends on which of the node's addresses is used")
             }
         };
         let source = if matches!(case.source, Addresses::Unknown) {
             UNKNOWN_SET
         } else {
-            Fit::Yes
+            RuleMatch::Yes
         };
-        Fit::when(basics)
+        RuleMatch::when(basics)
             .and(source_port)
             .and(destination)
             .and(source)
@@ -166,19 +171,19 @@ impl Packet<'_> {
 }
 
 /// A range of source addresses, and the rule that decides them.
-struct Share<'a> {
+struct DecidedRange<'a> {
     span: Span,
-    rule: &'a Rule,
-    fit: Fit,
+    rule: &'a FirewallRule,
+    fit: RuleMatch,
 }
 
-impl Share<'_> {
+impl DecidedRange<'_> {
     fn is_open(&self) -> bool {
         self.rule.action == Action::Accept
     }
 
-    fn explain(&self, state: State) -> Reach {
-        let Rule {
+    fn explain(&self, state: ReachState) -> Reach {
+        let FirewallRule {
             file,
             line,
             text,
@@ -188,14 +193,14 @@ impl Share<'_> {
         } = self.rule;
         let verb = action.name().to_ascii_lowercase();
         let because = match (cause, self.fit) {
-            (Cause::Rule, Fit::Maybe(caveat)) => {
+            (Cause::Rule, RuleMatch::Maybe(caveat)) => {
                 format!(
                     "'{}' on line {line} of {file} may {verb} it: {caveat}",
                     excerpt(text)
                 )
             }
             (Cause::Rule, _) => format!("'{}' on line {line} of {file} {verb}s it", excerpt(text)),
-            (_, Fit::Maybe(caveat)) => format!("{text}: {caveat}"),
+            (_, RuleMatch::Maybe(caveat)) => format!("{text}: {caveat}"),
             _ => text.clone(),
         };
         Reach {
@@ -209,7 +214,7 @@ struct Walk<'a> {
     packet: Packet<'a>,
     best_case: bool,
     undecided: Pool,
-    shares: Vec<Share<'a>>,
+    shares: Vec<DecidedRange<'a>>,
     /// The sets that were already applied. Visiting a set or group again decides nothing new, and
     /// would make the walk quadratic.
     visited_sets: HashSet<*const AddressSet>,
@@ -221,7 +226,7 @@ impl<'a> Walk<'a> {
         packet: Packet<'a>,
         sources: &AddressSet,
         best_case: bool,
-    ) -> Vec<Share<'a>> {
+    ) -> Vec<DecidedRange<'a>> {
         let mut walk = Self {
             packet,
             best_case,
@@ -235,13 +240,13 @@ impl<'a> Walk<'a> {
                 _ if walk.undecided.is_empty() => break,
                 Step::Rule(rule) => walk.apply(
                     rule,
-                    fit_interface(rule.interface.as_deref(), packet.interface),
+                    match_interface(rule.interface.as_deref(), packet.interface),
                 ),
                 Step::Call(call) => {
-                    let fit = Fit::when(call.enabled)
-                        .and(fit_interface(call.interface.as_deref(), packet.interface));
-                    if fit != Fit::No
-                        && visited_groups.insert((call.rules.as_ptr(), fit == Fit::Yes))
+                    let fit = RuleMatch::when(call.enabled)
+                        .and(match_interface(call.interface.as_deref(), packet.interface));
+                    if fit != RuleMatch::No
+                        && visited_groups.insert((call.rules.as_ptr(), fit == RuleMatch::Yes))
                     {
                         let interface = if packet.on_nic {
                             None
@@ -251,7 +256,7 @@ impl<'a> Walk<'a> {
                         for rule in call.rules.iter() {
                             walk.apply(
                                 rule,
-                                fit.and(fit_interface(rule.interface.as_deref(), interface)),
+                                fit.and(match_interface(rule.interface.as_deref(), interface)),
                             );
                         }
                     }
@@ -261,17 +266,17 @@ impl<'a> Walk<'a> {
         walk.shares
     }
 
-    fn apply(&mut self, rule: &'a Rule, fit: Fit) {
+    fn apply(&mut self, rule: &'a FirewallRule, fit: RuleMatch) {
         if !rule.enabled || rule.direction != self.packet.direction {
             return;
         }
         let everyone = [Span::all(self.packet.family)];
         for case in &rule.cases {
             let fit = fit
-                .and(rule.doubt.map_or(Fit::Yes, Fit::Maybe))
-                .and(self.packet.fit(case));
+                .and(rule.caveat.map_or(RuleMatch::Yes, RuleMatch::Maybe))
+                .and(self.packet.match_case(case));
             let assumed_to_match = (rule.action == Action::Accept) == self.best_case;
-            if fit == Fit::No || (fit != Fit::Yes && !assumed_to_match) {
+            if fit == RuleMatch::No || (fit != RuleMatch::Yes && !assumed_to_match) {
                 continue;
             }
             let spans = match &case.source {
@@ -281,7 +286,7 @@ impl<'a> Walk<'a> {
             };
             for &span in spans {
                 for span in self.undecided.take(span) {
-                    self.shares.push(Share { span, rule, fit });
+                    self.shares.push(DecidedRange { span, rule, fit });
                 }
             }
         }
@@ -290,12 +295,12 @@ impl<'a> Walk<'a> {
 
 /// The results of the worst-case and best-case walks. A chain ends with its policy, so each walk
 /// decides every source.
-pub(super) struct Outcome<'a> {
-    worst: Vec<Share<'a>>,
-    best: Vec<Share<'a>>,
+pub(super) struct WalkOutcome<'a> {
+    worst: Vec<DecidedRange<'a>>,
+    best: Vec<DecidedRange<'a>>,
 }
 
-impl<'a> Outcome<'a> {
+impl<'a> WalkOutcome<'a> {
     pub fn of(chain: &'a [Step], packet: Packet<'a>, sources: &AddressSet) -> Self {
         Self {
             worst: Walk::run(chain, packet, sources, false),
@@ -303,12 +308,12 @@ impl<'a> Outcome<'a> {
         }
     }
 
-    pub fn some_surely_open(&self) -> bool {
-        self.worst.iter().any(Share::is_open)
+    pub fn any_certainly_open(&self) -> bool {
+        self.worst.iter().any(DecidedRange::is_open)
     }
 
-    pub fn some_possibly_open(&self) -> bool {
-        self.best.iter().any(Share::is_open)
+    pub fn any_possibly_open(&self) -> bool {
+        self.best.iter().any(DecidedRange::is_open)
     }
 
     /// Combines both walks. The result is open or blocked only if that holds for every source.
@@ -318,22 +323,22 @@ impl<'a> Outcome<'a> {
             .best
             .iter()
             .chain(&self.worst)
-            .find(|share| share.fit != Fit::Yes);
+            .find(|share| share.fit != RuleMatch::Yes);
         match (self.worst.first(), surely_blocked, uncertain) {
-            (Some(share), ..) if self.worst.iter().all(Share::is_open) => {
-                share.explain(State::Open)
+            (Some(share), ..) if self.worst.iter().all(DecidedRange::is_open) => {
+                share.explain(ReachState::Open)
             }
-            (_, Some(share), _) if !self.some_possibly_open() => share.explain(State::Blocked),
+            (_, Some(share), _) if !self.any_possibly_open() => share.explain(ReachState::Blocked),
             (_, Some(share), _) => {
-                let reach = share.explain(State::Unknown);
+                let reach = share.explain(ReachState::Unknown);
                 let because = format!(
                     "it depends on the address, and {} is blocked: {}",
                     share.span, reach.because
                 );
                 Reach { because, ..reach }
             }
-            (.., Some(share)) => share.explain(State::Unknown),
-            _ => Reach::new(State::Unknown, "no rule decides it"),
+            (.., Some(share)) => share.explain(ReachState::Unknown),
+            _ => Reach::new(ReachState::Unknown, "no rule decides it"),
         }
     }
 }

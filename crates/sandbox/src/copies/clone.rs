@@ -6,29 +6,29 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use agentguard_admin::change::lock::require_changeable;
 use agentguard_admin::change::steps::Steps;
-use agentguard_guard::free_space::require_room;
+use agentguard_guard::free_space::require_free_space;
 use agentguard_guard::gather;
 use agentguard_guard::node::container::lock::CommandLock;
 use agentguard_guard::node::proxmox::{pct, pmxcfs};
-use agentguard_plan::judge::assess::{Assessment, spoils_plan};
+use agentguard_plan::judge::assess::{Assessment, invalidates_plan};
 use agentguard_plan::judge::facts::{Container, Node};
 use agentguard_plan::judge::snapshots::{BASE, is_complete};
-use agentguard_plan::model::event::reasons;
+use agentguard_plan::model::event::refusal_reasons;
 use agentguard_plan::model::finding::{Finding, Id};
 use agentguard_pve::disk::disks;
 use agentguard_pve::id::Vmid;
 
-use super::free_space::require_room_for_linked;
-use super::make::{Copy, CopyOptions, Origin, Purpose, make};
-use super::method::{Method, changed_since, method, settings, static_addresses};
+use super::free_space::require_free_space_for_linked;
+use super::make::{ContainerCopy, CopyOptions, CopyOrigin, CopyPurpose, make};
+use super::method::{CloneMethod, changed_since, method, settings, static_addresses};
 use super::remove::{base_of, remove_old_templates};
 use super::store;
 
 /// Returns the state to copy: the template itself, or else the container's base snapshot.
-fn origin_of(source: &Container) -> Result<Origin> {
+fn origin_of(source: &Container) -> Result<CopyOrigin> {
     let vmid = source.vmid;
     if source.is_template() {
-        return Ok(Origin {
+        return Ok(CopyOrigin {
             vmid,
             snapshot: None,
             state: source.config.current.clone(),
@@ -44,7 +44,7 @@ fn origin_of(source: &Container) -> Result<Origin> {
             "CT {vmid} has no base snapshot to copy; to take one: agentguard snapshot {vmid} --base"
         );
     };
-    Ok(Origin {
+    Ok(CopyOrigin {
         vmid,
         snapshot: Some(BASE.into()),
         state: base.clone(),
@@ -55,7 +55,7 @@ fn origin_of(source: &Container) -> Result<Origin> {
 fn require_copyable(
     node: &Node,
     source: &Container,
-    origin: &Origin,
+    origin: &CopyOrigin,
     options: &CopyOptions,
 ) -> Result<()> {
     let vmid = source.vmid;
@@ -65,20 +65,20 @@ fn require_copyable(
         "CT {vmid} is quarantined; first run: agentguard release {vmid}"
     );
     let mut findings = Assessment::of_network(node, source, &origin.state).findings;
-    findings.retain(spoils_plan);
+    findings.retain(invalidates_plan);
     ensure!(
         findings.is_empty(),
         "a copy would not start: {}; see `agentguard check {vmid}`",
-        reasons(&findings)
+        refusal_reasons(&findings)
     );
     settings(&origin.state, |_| None, options.addresses, &BTreeSet::new())
         .map(drop)
         .map_err(|problem| anyhow!(problem))
 }
 
-fn require_room_for(node: &Node, origin: &Origin) -> Result<()> {
+fn require_free_space_for(node: &Node, origin: &CopyOrigin) -> Result<()> {
     for disk in disks(&origin.state) {
-        require_room(
+        require_free_space(
             &node.storages,
             disk.storage,
             disk.size,
@@ -95,11 +95,11 @@ fn template_for(
     steps: &mut Steps,
     node: &Node,
     source: &Container,
-    base: &Origin,
-) -> Result<Option<Origin>> {
+    base: &CopyOrigin,
+) -> Result<Option<CopyOrigin>> {
     let wanted = base_of(source);
     let as_origin = |vmid| {
-        anyhow::Ok(Origin {
+        anyhow::Ok(CopyOrigin {
             vmid,
             snapshot: None,
             state: pmxcfs::container(vmid)?.current,
@@ -110,15 +110,15 @@ fn template_for(
         .filter(|it| it.source == source.vmid && it.template_of == Some(wanted))
     {
         if let Ok(template) = as_origin(record.vmid)
-            && record.is_about(&template.state)
+            && record.matches_config(&template.state)
         {
             return Ok(Some(template));
         }
     }
     remove_old_templates(steps)?;
-    require_room_for(node, base)?;
+    require_free_space_for(node, base)?;
     let options = CopyOptions {
-        purpose: Purpose::Template,
+        purpose: CopyPurpose::Template,
         ..CopyOptions::default()
     };
     let Some(mut copy) = make(steps, source, base, true, &options)? else {
@@ -135,16 +135,20 @@ fn template_for(
         convert,
     ) {
         Ok(_) => as_origin(vmid).map(Some),
-        Err(error) => Err(copy.give_up(steps, &error)),
+        Err(error) => Err(copy.abort(steps, &error)),
     }
 }
 
 /// Creates a stopped copy of the container's base. Returns `None` in a dry run.
-pub fn copy_of(steps: &mut Steps, vmid: Vmid, options: &CopyOptions) -> Result<Option<Copy>> {
+pub fn create_copy(
+    steps: &mut Steps,
+    vmid: Vmid,
+    options: &CopyOptions,
+) -> Result<Option<ContainerCopy>> {
     gather::guarded_container(vmid)?;
     // `pct clone` locks its source and fails if the source is already locked, so clones are
     // serialized.
-    let _lock = CommandLock::within(vmid, pct::SLOW)?;
+    let _lock = CommandLock::within(vmid, pct::LONG_TIMEOUT)?;
     let node = gather::node()?;
     let source = gather::guarded_container(vmid)?;
     let base = origin_of(&source)?;
@@ -165,17 +169,17 @@ pub fn copy_of(steps: &mut Steps, vmid: Vmid, options: &CopyOptions) -> Result<O
             .push(Finding::warn(Id::OldBase, message).key(key).fix(fix));
     }
     let method = method(&base.state, &node.storages);
-    if method != Method::Full {
-        require_room_for_linked(&node, &base.state)?;
+    if method != CloneMethod::Full {
+        require_free_space_for_linked(&node, &base.state)?;
     }
     match method {
-        Method::Linked => make(steps, &source, &base, false, options),
-        Method::ThroughTemplate => {
+        CloneMethod::Linked => make(steps, &source, &base, false, options),
+        CloneMethod::ThroughTemplate => {
             let template = template_for(steps, &node, &source, &base)?;
             make(steps, &source, &template.unwrap_or(base), false, options)
         }
-        Method::Full => {
-            require_room_for(&node, &base)?;
+        CloneMethod::Full => {
+            require_free_space_for(&node, &base)?;
             let message =
                 "its storage cannot link a copy to a snapshot, so all of its data is copied";
             steps.findings.push(Finding::note(Id::FullCopy, message));
@@ -186,11 +190,11 @@ pub fn copy_of(steps: &mut Steps, vmid: Vmid, options: &CopyOptions) -> Result<O
 
 /// Creates a permanent guarded copy of `source`.
 pub fn clone(steps: &mut Steps, source: Vmid, options: &CopyOptions) -> Result<String> {
-    let Some(copy) = copy_of(steps, source, options)? else {
+    let Some(copy) = create_copy(steps, source, options)? else {
         return Ok(format!("CT {source} can be copied"));
     };
     let vmid = copy.claim.vmid;
-    copy.claim.forget()?;
+    copy.claim.delete_record()?;
     let config = pmxcfs::container(vmid)?;
     let hostname = config
         .current

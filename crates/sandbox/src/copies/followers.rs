@@ -6,23 +6,23 @@ use std::fmt;
 
 use anyhow::{Context, Result, ensure};
 
-use agentguard_admin::change::section::{Edit, Purpose, edit_section};
+use agentguard_admin::change::section::{Edit, EditPurpose, edit_section};
 use agentguard_admin::change::steps::Steps;
 use agentguard_admin::openings::allow::{self, apply_edit};
 use agentguard_admin::quarantine;
 use agentguard_guard::gather;
 use agentguard_guard::node::proxmox::policy_store;
-use agentguard_guard::permit::{Facts, Locked};
+use agentguard_guard::permit::{Facts, LockedContainer};
 use agentguard_plan::judge::assess::Assessment;
 use agentguard_plan::judge::facts::Container;
 use agentguard_plan::judge::identity::{Identity, known_ids};
 use agentguard_plan::model::container_id::ContainerId;
-use agentguard_plan::model::event::reasons;
+use agentguard_plan::model::event::refusal_reasons;
 use agentguard_plan::model::finding::{Finding, Id};
-use agentguard_plan::policy::{Opening, SectionSettings};
+use agentguard_plan::policy::{AccessEntry, SectionSettings};
 use agentguard_pve::id::Vmid;
 
-use super::remove::{container_here, container_with_id};
+use super::remove::{container_with_id, local_container};
 use super::store as copies;
 use crate::run::record::RunRecord;
 use crate::run::store::{self as runs, FOLLOWED};
@@ -55,7 +55,7 @@ fn settings_to_follow(source: &Container) -> Result<Option<SectionSettings>> {
     let file = policy_store::read()?;
     let node = gather::node_with(file.parse())?;
     if !source.is_guarded()
-        || Assessment::of_network(&node, source, &source.config.current).is_spoiled()
+        || Assessment::of_network(&node, source, &source.config.current).is_untrusted()
     {
         return Ok(None);
     }
@@ -82,10 +82,10 @@ impl Follower {
     fn all() -> Vec<Self> {
         let templates = copies::all().into_iter().filter_map(|record| {
             let source = record.template_of?.id?;
-            let template = container_here(record.vmid).ok()??;
+            let template = local_container(record.vmid).ok()??;
             let id = *known_ids(&template)
                 .first()
-                .filter(|_| record.is_about(&template.config.current))?;
+                .filter(|_| record.matches_config(&template.config.current))?;
             Some(Self {
                 id,
                 source,
@@ -101,7 +101,7 @@ impl Follower {
 
     /// Returns the followers of a container that still exist.
     fn of_source(vmid: Vmid) -> Result<Vec<Self>> {
-        let ids = container_here(vmid)?
+        let ids = local_container(vmid)?
             .as_ref()
             .map(known_ids)
             .unwrap_or_default();
@@ -138,7 +138,7 @@ impl Follower {
     }
 
     fn follow(&self) -> Result<()> {
-        let locked = Locked::take(self.id.vmid)?;
+        let locked = LockedContainer::take(self.id.vmid)?;
         if container_with_id(self.id)?.is_none_or(|container| !container.is_guarded()) {
             return Ok(());
         }
@@ -151,14 +151,14 @@ impl Follower {
             steps,
             Facts::gather(&locked)?,
             "follow its source",
-            Purpose::Close,
+            EditPurpose::Close,
             vec![edit],
         )?;
         let policy_errors = apply_edit(steps, &locked, &[])?;
         if let Some(run) = &self.run {
             runs::write(run.number, FOLLOWED, &new)?;
         }
-        ensure!(policy_errors.is_empty(), reasons(&policy_errors));
+        ensure!(policy_errors.is_empty(), refusal_reasons(&policy_errors));
         Ok(())
     }
 
@@ -196,7 +196,7 @@ pub fn change(
 
 /// Like [`change`], but also revokes entries that only a follower has, such as those from `run
 /// --allow`.
-pub fn revoke(steps: &mut Steps, vmid: Vmid, openings: &[Opening]) -> Result<String> {
+pub fn revoke(steps: &mut Steps, vmid: Vmid, openings: &[AccessEntry]) -> Result<String> {
     let result = allow::revoke(steps, vmid, openings)?;
     let is_closed = !steps.findings.iter().any(Finding::refuses);
     for follower in Follower::of_source(vmid)? {
@@ -206,7 +206,7 @@ pub fn revoke(steps: &mut Steps, vmid: Vmid, openings: &[Opening]) -> Result<Str
             allow::revoke(&mut follower_steps, follower.id.vmid, openings)?;
             ensure!(
                 !is_closed || !follower_steps.findings.iter().any(Finding::refuses),
-                reasons(&follower_steps.findings)
+                refusal_reasons(&follower_steps.findings)
             );
             Ok(())
         });
@@ -221,14 +221,14 @@ pub fn quarantine(steps: &mut Steps, vmid: Vmid) -> Result<String> {
     // Block the source first, so that a run that starts too late to be listed below detects the
     // quarantine itself.
     if !steps.dry_run {
-        quarantine::cut_at_once(&source);
+        quarantine::block_immediately(&source);
     }
     let followers = Follower::of_source(vmid);
     for follower in followers.iter().flatten().filter(|_| !steps.dry_run) {
         container_with_id(follower.id)
             .iter()
             .flatten()
-            .for_each(quarantine::cut_at_once);
+            .for_each(quarantine::block_immediately);
     }
     let result = quarantine::quarantine(steps, vmid);
     let followers = followers?;

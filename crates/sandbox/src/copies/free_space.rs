@@ -8,7 +8,7 @@ use agentguard_guard::node::proxmox::{pmxcfs, pools};
 use agentguard_plan::judge::facts::Node;
 use agentguard_plan::judge::free_space::shortage_for_copy;
 use agentguard_plan::model::text::join;
-use agentguard_pve::container::Section;
+use agentguard_pve::container::ConfigSection;
 use agentguard_pve::disk::disks;
 use agentguard_pve::id::Vmid;
 
@@ -18,7 +18,7 @@ use crate::run::store;
 
 /// Returns the copies on this node whose disks can still grow. This excludes the stopped copy of a
 /// finished run, which is only kept for inspection.
-fn growing_copies(node: &Node) -> Result<Vec<(Vmid, Section)>> {
+fn growing_copies(node: &Node) -> Result<Vec<(Vmid, ConfigSection)>> {
     let (guests, running, open) = (pmxcfs::guests()?, lxc::running(), store::open());
     let is_here = |vmid| {
         guests
@@ -43,14 +43,14 @@ fn growing_copies(node: &Node) -> Result<Vec<(Vmid, Section)>> {
 
 /// Fails unless there is enough free space for a linked copy with this config, and all other
 /// copies, to rewrite their disks completely.
-pub fn require_room_for_linked(node: &Node, config: &Section) -> Result<()> {
+pub fn require_free_space_for_linked(node: &Node, config: &ConfigSection) -> Result<()> {
     let others = growing_copies(node)?;
     let sections: Vec<_> = others.iter().map(|(_, section)| section).collect();
     let usages = pools::survey(sections.iter().copied().chain([config]), &node.storages)?;
     let Some(shortage) = shortage_for_copy(config, &sections, &usages) else {
         return Ok(());
     };
-    let shares_storage = |other: &Section| {
+    let shares_storage = |other: &ConfigSection| {
         disks(other).any(|it| disks(config).any(|disk| disk.storage == it.storage))
     };
     let neighbours = join(
@@ -62,12 +62,12 @@ pub fn require_room_for_linked(node: &Node, config: &Section) -> Result<()> {
     if neighbours.is_empty() {
         bail!(
             "not enough free space for a copy: {}; free up space on the storage",
-            shortage.why_for("the copy to rewrite its disks")
+            shortage.reason_for("the copy to rewrite its disks")
         );
     }
     bail!(
         "not enough free space for another copy: {}; wait for a run to end, destroy a copy, or free up space on the storage",
-        shortage.why_for(&format!(
+        shortage.reason_for(&format!(
             "it and the other copies (CT {neighbours}) to rewrite their disks"
         ))
     )

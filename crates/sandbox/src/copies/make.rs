@@ -11,7 +11,7 @@ use agentguard_guard::node::container::quarantine_flag;
 use agentguard_guard::node::paths::RUN;
 use agentguard_guard::node::proxmox::pct::{option, set_options};
 use agentguard_guard::node::proxmox::{pmxcfs, policy_store};
-use agentguard_guard::permit::{Facts, Locked};
+use agentguard_guard::permit::{Facts, LockedContainer};
 use agentguard_guard::{apply, gather};
 use agentguard_guestfs::ask;
 use agentguard_guestfs::job::NewIdentity;
@@ -20,10 +20,10 @@ use agentguard_plan::judge::facts::{Container, Node};
 use agentguard_plan::judge::identity::Identity;
 use agentguard_plan::model::facts::firewall_file;
 use agentguard_plan::policy::KeyChange;
-use agentguard_pve::container::{Entry, Section};
+use agentguard_pve::container::{ConfigEntry, ConfigSection};
 use agentguard_pve::id::Vmid;
 use agentguard_pve::property::{Nic, properties};
-use agentguard_sys::files::{self, Lock, private_dir};
+use agentguard_sys::files::{self, FileLock, private_dir};
 use agentguard_sys::{random, run};
 
 use super::address_range::AddressRange;
@@ -31,22 +31,22 @@ use super::identity::CopyIdentity;
 use super::method::{self, static_addresses};
 use super::record::CopyRecord;
 use super::remove::remove;
-use super::store::Claim;
+use super::store::CopyLock;
 use crate::new_vmid::{VMID_TRIES, reserve_vmid, was_taken};
 
 /// The container state that `pct clone` copies from.
 #[derive(Clone)]
-pub struct Origin {
+pub struct CopyOrigin {
     pub vmid: Vmid,
     /// The snapshot to copy, or `None` if the origin is a template.
     pub snapshot: Option<String>,
     /// The container's config in that state.
-    pub state: Section,
+    pub state: ConfigSection,
 }
 
 /// What a copy is created for.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub enum Purpose {
+pub enum CopyPurpose {
     #[default]
     Sandbox,
     /// The copy of a run, which takes no snapshot when it starts.
@@ -57,7 +57,7 @@ pub enum Purpose {
 /// Options for a new copy. Fields that are `None` are chosen automatically.
 #[derive(Clone, Default)]
 pub struct CopyOptions {
-    pub purpose: Purpose,
+    pub purpose: CopyPurpose,
     pub vmid: Option<Vmid>,
     pub hostname: Option<String>,
     pub addresses: Option<AddressRange>,
@@ -65,15 +65,15 @@ pub struct CopyOptions {
 
 /// A newly created copy. Unless the creating command keeps it, that command or else the service
 /// removes it.
-pub struct Copy {
-    pub claim: Claim,
+pub struct ContainerCopy {
+    pub claim: CopyLock,
     pub record: CopyRecord,
-    pub origin: Origin,
+    pub origin: CopyOrigin,
     identity: CopyIdentity,
 }
 
-fn lock_addresses() -> Result<Lock> {
-    let lock = Lock::take(
+fn lock_addresses() -> Result<FileLock> {
+    let lock = FileLock::take(
         &private_dir(RUN)?.join("addresses.lock"),
         Duration::from_secs(300),
     )?;
@@ -82,7 +82,11 @@ fn lock_addresses() -> Result<Lock> {
 
 /// Chooses the copy's MAC addresses and saves its record, which reserves them until they are in the
 /// copy's config.
-fn reserve_identity(node: &Node, claim: &Claim, record: &mut CopyRecord) -> Result<CopyIdentity> {
+fn reserve_identity(
+    node: &Node,
+    claim: &CopyLock,
+    record: &mut CopyRecord,
+) -> Result<CopyIdentity> {
     let _lock = lock_addresses()?;
     // Read the records before the configs: a record is only removed once its container's config has
     // the addresses.
@@ -110,9 +114,14 @@ fn reserve_identity(node: &Node, claim: &Claim, record: &mut CopyRecord) -> Resu
     Ok(identity)
 }
 
-impl Copy {
+impl ContainerCopy {
     /// Writes the copy's policy section, if it needs one.
-    fn give_policy(&mut self, steps: &mut Steps, source: Vmid, purpose: Purpose) -> Result<()> {
+    fn write_policy(
+        &mut self,
+        steps: &mut Steps,
+        source: Vmid,
+        purpose: CopyPurpose,
+    ) -> Result<()> {
         let policy = policy_store::policy();
         let source_section = Identity::of(&gather::container(source)?, &policy).section();
         let mut changes: Vec<_> = source_section
@@ -120,16 +129,16 @@ impl Copy {
             .map(SectionChange::CopyFrom)
             .into_iter()
             .collect();
-        if purpose == Purpose::Run {
+        if purpose == CopyPurpose::Run {
             changes.push(SectionChange::Keys(vec![KeyChange::Value(
                 "snapshots",
                 "off".into(),
             )]));
         }
-        let locked = Locked::take(self.claim.vmid)?;
+        let locked = LockedContainer::take(self.claim.vmid)?;
         for change in changes {
             let facts = Facts::gather(&locked)?;
-            let id = Some(facts.judge_naming().identity().id);
+            let id = Some(facts.judge_id_assignment().identity().id);
             if self.record.id != id {
                 self.record.id = id;
                 self.claim.save(&self.record)?;
@@ -138,8 +147,8 @@ impl Copy {
         }
         // A copy without a section has no id yet. Ids are otherwise assigned at start, but a
         // template is never started.
-        if purpose == Purpose::Template {
-            apply::write_firewall(&Facts::gather(&locked)?.judge_naming())?;
+        if purpose == CopyPurpose::Template {
+            apply::write_firewall(&Facts::gather(&locked)?.judge_id_assignment())?;
         }
         Ok(())
     }
@@ -152,12 +161,12 @@ impl Copy {
     ) -> Result<()> {
         let vmid = self.claim.vmid;
         let (suffix, text) = match options.purpose {
-            Purpose::Sandbox => (vmid.to_string(), "A copy of"),
-            Purpose::Run => (
+            CopyPurpose::Sandbox => (vmid.to_string(), "A copy of"),
+            CopyPurpose::Run => (
                 format!("run-{vmid}"),
                 "Made by `agentguard run`, as a copy of",
             ),
-            Purpose::Template => (
+            CopyPurpose::Template => (
                 "base".into(),
                 "agentguard links copies to this template. It holds the base of",
             ),
@@ -174,7 +183,7 @@ impl Copy {
                 self.record.notes(&format!("{text} CT {}.", source.vmid)),
             ),
         ];
-        let Origin {
+        let CopyOrigin {
             vmid: from,
             snapshot,
             state,
@@ -189,7 +198,7 @@ impl Copy {
             .iter()
             .filter_map(|(_, nic)| self.identity.mac(nic.index))
             .collect();
-        let name_of = |entry: &Entry| {
+        let name_of = |entry: &ConfigEntry| {
             Some(
                 properties(&entry.value, None)
                     .ok()?
@@ -210,7 +219,7 @@ impl Copy {
             options: &arguments,
         };
         let view = View::of_new_copy(&new, state, self.claim.transcript()?)?;
-        ask::freshen(
+        ask::reset_identity(
             &view.tree,
             &NewIdentity {
                 host_keys: host_keys.recv()??,
@@ -232,7 +241,7 @@ impl Copy {
         let mut _lock = None;
         if addresses.is_some() {
             _lock = Some(lock_addresses()?);
-            taken.extend(node.around.own_ipv4());
+            taken.extend(node.environment.local_ipv4_addresses());
             taken.extend(
                 gather::all_configs()?
                     .iter()
@@ -261,7 +270,7 @@ impl Copy {
 
     /// Removes the copy after a failure. Returns `error`, extended with the reason if the copy
     /// could not be removed.
-    pub fn give_up(self, steps: &mut Steps, error: &anyhow::Error) -> anyhow::Error {
+    pub fn abort(self, steps: &mut Steps, error: &anyhow::Error) -> anyhow::Error {
         let vmid = self.claim.vmid;
         match remove(steps, self.claim) {
             Ok(None) => anyhow!("{error:#}"),
@@ -278,10 +287,10 @@ impl Copy {
 fn make_once(
     steps: &mut Steps,
     source: &Container,
-    origin: &Origin,
+    origin: &CopyOrigin,
     is_full: bool,
     options: &CopyOptions,
-) -> Result<Option<Copy>> {
+) -> Result<Option<ContainerCopy>> {
     let node = gather::node()?;
     let (vmid, _reservation) = reserve_vmid(&node, options.vmid)?;
     ensure!(
@@ -295,11 +304,11 @@ fn make_once(
     if steps.dry_run {
         return steps.run(what, || Ok(())).map(|_| None);
     }
-    let claim = Claim::within(vmid, Duration::from_secs(60))?
+    let claim = CopyLock::within(vmid, Duration::from_secs(60))?
         .context("an earlier copy is still being removed")?;
     let mut record = CopyRecord::new(vmid, origin.vmid, random::number()?);
     let identity = reserve_identity(&node, &claim, &mut record)?;
-    let mut copy = Copy {
+    let mut copy = ContainerCopy {
         claim,
         record,
         origin: origin.clone(),
@@ -310,11 +319,11 @@ fn make_once(
             copy.clone_volumes(source, is_full, options)?;
             copy.change_settings(&node, options.addresses)
         })?;
-        copy.give_policy(steps, source.vmid, options.purpose)
+        copy.write_policy(steps, source.vmid, options.purpose)
     };
     match build() {
         Ok(()) => Ok(Some(copy)),
-        Err(error) => Err(copy.give_up(steps, &error)),
+        Err(error) => Err(copy.abort(steps, &error)),
     }
 }
 
@@ -323,10 +332,10 @@ fn make_once(
 pub(super) fn make(
     steps: &mut Steps,
     source: &Container,
-    origin: &Origin,
+    origin: &CopyOrigin,
     is_full: bool,
     options: &CopyOptions,
-) -> Result<Option<Copy>> {
+) -> Result<Option<ContainerCopy>> {
     for _ in 1..VMID_TRIES {
         match make_once(steps, source, origin, is_full, options) {
             Err(error) if options.vmid.is_none() && was_taken(&error) => {}

@@ -6,7 +6,7 @@ use std::net::Ipv4Addr;
 use agentguard_plan::judge::facts::has_hookscript;
 use agentguard_plan::judge::network::without;
 use agentguard_plan::model::facts::HOOKSCRIPT;
-use agentguard_pve::container::{Config, Section};
+use agentguard_pve::container::{Config, ConfigSection};
 use agentguard_pve::disk::disks;
 use agentguard_pve::id::{Mac, Vmid};
 use agentguard_pve::property::Nic;
@@ -16,7 +16,7 @@ use super::address_range::AddressRange;
 
 /// How the volumes of a copy are cloned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Method {
+pub enum CloneMethod {
     Linked,
     /// Linked to an intermediate template. ZFS can link only to a template, and on RBD a link to
     /// the base snapshot would prevent renewing that snapshot.
@@ -25,7 +25,7 @@ pub enum Method {
 }
 
 /// Returns the cheapest clone method that the storages of all volumes support.
-pub fn method(state: &Section, storages: &Storages) -> Method {
+pub fn method(state: &ConfigSection, storages: &Storages) -> CloneMethod {
     let all_on = |kinds: &[&str]| {
         disks(state).all(|disk| {
             storages
@@ -34,18 +34,18 @@ pub fn method(state: &Section, storages: &Storages) -> Method {
         })
     };
     if all_on(&["lvmthin", "btrfs"]) {
-        Method::Linked
+        CloneMethod::Linked
     } else if !all_on(&["lvmthin", "zfspool", "rbd"]) {
-        Method::Full
+        CloneMethod::Full
     } else if state.flag("template") {
-        Method::Linked
+        CloneMethod::Linked
     } else {
-        Method::ThroughTemplate
+        CloneMethod::ThroughTemplate
     }
 }
 
 /// Returns the hostname for a copy: the first label of the source's hostname, plus a suffix.
-pub fn hostname(source: &Section, suffix: &str) -> String {
+pub fn hostname(source: &ConfigSection, suffix: &str) -> String {
     let label = source
         .get("hostname")
         .unwrap_or("copy")
@@ -57,7 +57,7 @@ pub fn hostname(source: &Section, suffix: &str) -> String {
 
 /// Returns the key of a restricting setting (a NIC or `features`) that differs from the base
 /// snapshot, if any.
-pub fn changed_since(base: &Section, current: &Section) -> Option<String> {
+pub fn changed_since(base: &ConfigSection, current: &ConfigSection) -> Option<String> {
     let nics = base
         .numbered("net")
         .chain(current.numbered("net"))
@@ -68,7 +68,7 @@ pub fn changed_since(base: &Section, current: &Section) -> Option<String> {
 }
 
 /// Returns the static addresses and gateways of all NICs.
-pub fn static_addresses(section: &Section) -> impl Iterator<Item = Ipv4Addr> {
+pub fn static_addresses(section: &ConfigSection) -> impl Iterator<Item = Ipv4Addr> {
     Nic::all_in(section)
         .flat_map(|nic| [nic.address.map(|cidr| cidr.ip()), nic.gateway])
         .flatten()
@@ -79,7 +79,7 @@ pub fn static_addresses(section: &Section) -> impl Iterator<Item = Ipv4Addr> {
 /// The first NIC gets a free address from `range`, if given, and any other static address is
 /// replaced with DHCP. `mac_of` returns the MAC address that each NIC must have.
 pub fn settings(
-    copy: &Section,
+    copy: &ConfigSection,
     mac_of: impl Fn(u8) -> Option<Mac>,
     mut range: Option<AddressRange>,
     taken: &BTreeSet<Ipv4Addr>,
@@ -133,7 +133,7 @@ pub fn settings(
 
 /// Returns the containers whose volumes are linked clones of this template's volumes, and would be
 /// lost with them.
-pub fn dependants(template: &Section, others: &[(Vmid, Config)]) -> Vec<Vmid> {
+pub fn dependants(template: &ConfigSection, others: &[(Vmid, Config)]) -> Vec<Vmid> {
     let prefixes: Vec<_> = disks(template)
         .map(|disk| format!("{}:{}/", disk.storage, disk.name))
         .collect();
@@ -154,7 +154,7 @@ pub fn dependants(template: &Section, others: &[(Vmid, Config)]) -> Vec<Vmid> {
 mod tests {
     use super::*;
 
-    fn section(text: &str) -> Section {
+    fn section(text: &str) -> ConfigSection {
         Config::parse(text.as_bytes()).current
     }
 
@@ -163,10 +163,13 @@ mod tests {
         let storages =
             Storages::parse("lvmthin: thin\n\nzfspool: tank\n\nbtrfs: pool\n\nother: odd\n");
         for (config, expected) in [
-            ("rootfs: thin:vm-1\nmp0: pool:1/a,mp=/a", Method::Linked),
-            ("rootfs: tank:subvol-1", Method::ThroughTemplate),
-            ("rootfs: tank:basevol-1\ntemplate: 1", Method::Linked),
-            ("rootfs: tank:subvol-1\nmp0: odd:a,mp=/a", Method::Full),
+            (
+                "rootfs: thin:vm-1\nmp0: pool:1/a,mp=/a",
+                CloneMethod::Linked,
+            ),
+            ("rootfs: tank:subvol-1", CloneMethod::ThroughTemplate),
+            ("rootfs: tank:basevol-1\ntemplate: 1", CloneMethod::Linked),
+            ("rootfs: tank:subvol-1\nmp0: odd:a,mp=/a", CloneMethod::Full),
         ] {
             assert_eq!(method(&section(config), &storages), expected, "{config}");
         }

@@ -6,7 +6,7 @@
 use serde::{Deserialize, Serialize};
 
 use agentguard_plan::model::container_id::ContainerId;
-use agentguard_pve::container::Section;
+use agentguard_pve::container::ConfigSection;
 use agentguard_pve::id::Vmid;
 
 /// The record format version. A version 1 record does not say whether its container holds any work,
@@ -18,14 +18,14 @@ pub fn token_line(token: &str) -> String {
     format!("{TOKEN_PREFIX}{token}")
 }
 
-pub fn has_token(config: &Section, token: &str) -> bool {
+pub fn has_token(config: &ConfigSection, token: &str) -> bool {
     String::from_utf8_lossy(&config.notes)
         .lines()
         .any(|line| line.trim() == token_line(token))
 }
 
 /// Returns whether the Notes contain any copy token. This is only a hint, not proof of ownership.
-pub fn is_copy(config: &Section) -> bool {
+pub fn is_copy(config: &ConfigSection) -> bool {
     String::from_utf8_lossy(&config.notes)
         .lines()
         .any(|line| line.starts_with(TOKEN_PREFIX))
@@ -33,7 +33,7 @@ pub fn is_copy(config: &Section) -> bool {
 
 /// Identifies one version of a container's base snapshot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Base {
+pub struct BaseVersion {
     pub id: Option<ContainerId>,
     pub taken_at: Option<i64>,
 }
@@ -51,7 +51,7 @@ pub struct CopyRecord {
     pub id: Option<ContainerId>,
     /// For a finished template, the base snapshot that it was created from. All other records exist
     /// only while their container is being created.
-    pub template_of: Option<Base>,
+    pub template_of: Option<BaseVersion>,
     /// The index of the copy's MAC addresses in the node's sequence. No other copy may use the same
     /// index.
     #[serde(default)]
@@ -81,7 +81,7 @@ impl CopyRecord {
     }
 
     /// Returns whether the Notes in `config` contain this record's token.
-    pub fn is_about(&self, config: &Section) -> bool {
+    pub fn matches_config(&self, config: &ConfigSection) -> bool {
         has_token(config, &self.token)
     }
 

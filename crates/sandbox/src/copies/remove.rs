@@ -12,35 +12,35 @@ use agentguard_guard::node::filter::records;
 use agentguard_guard::node::log::journal;
 use agentguard_guard::node::proxmox::pct::{option, pct, pct_into};
 use agentguard_guard::node::proxmox::{pmxcfs, policy_store};
-use agentguard_guard::permit::Locked;
+use agentguard_guard::permit::LockedContainer;
 use agentguard_guard::{gather, lifecycle};
 use agentguard_guestfs::ask;
 use agentguard_plan::judge::facts::Container;
 use agentguard_plan::judge::identity::known_ids;
 use agentguard_plan::judge::snapshots::{BASE, id_in, is_complete, taken_at};
 use agentguard_plan::model::container_id::ContainerId;
-use agentguard_plan::model::event::Kind;
+use agentguard_plan::model::event::EventKind;
 use agentguard_plan::model::text::join;
 use agentguard_plan::policy::KeyChange;
 use agentguard_pve::id::Vmid;
 use agentguard_sys::transcript::Transcript;
 
 use super::method::dependants;
-use super::record::{Base, CopyRecord};
-use super::store::{self, Claim};
+use super::record::{BaseVersion, CopyRecord};
+use super::store::{self, CopyLock};
 use crate::run::record::KeepReason;
 
 /// Identifies the current base snapshot of `source` by container id and creation time.
-pub(super) fn base_of(source: &Container) -> Base {
+pub(super) fn base_of(source: &Container) -> BaseVersion {
     let base = source.config.snapshots.get(BASE);
-    Base {
+    BaseVersion {
         id: base.and_then(id_in).or(known_ids(source).first().copied()),
         taken_at: base.and_then(taken_at),
     }
 }
 
 /// Returns the container with this VMID, if it is on this node.
-pub fn container_here(vmid: Vmid) -> Result<Option<Container>> {
+pub fn local_container(vmid: Vmid) -> Result<Option<Container>> {
     let here = pmxcfs::node_name()?;
     let is_here = pmxcfs::guests()?
         .get(&vmid)
@@ -50,14 +50,14 @@ pub fn container_here(vmid: Vmid) -> Result<Option<Container>> {
 
 /// Returns the container with this id, if this node has it.
 pub fn container_with_id(id: ContainerId) -> Result<Option<Container>> {
-    Ok(container_here(id.vmid)?.filter(|container| known_ids(container).contains(&id)))
+    Ok(local_container(id.vmid)?.filter(|container| known_ids(container).contains(&id)))
 }
 
 /// Removes the kernel rules of a destroyed container. `pct destroy` may delete the config before
 /// the `post-stop` hook runs.
 fn remove_rules(vmid: Vmid) -> Result<()> {
     if records::exists(vmid) {
-        let locked = Locked::in_hook(vmid)?;
+        let locked = LockedContainer::take_in_hook(vmid)?;
         if locked.init.is_none() && !pmxcfs::guests()?.contains_key(&vmid) {
             lifecycle::tear_down(&locked)?;
         }
@@ -68,7 +68,7 @@ fn remove_rules(vmid: Vmid) -> Result<()> {
 /// Destroys a container for which no claim is held, and removes its rules.
 pub fn destroy_with_rules(vmid: Vmid) -> Result<()> {
     pct("destroy", vmid, &[&option("force", 1)])?;
-    journal::record(vmid, Kind::Policy, "the container was destroyed");
+    journal::record(vmid, EventKind::Policy, "the container was destroyed");
     remove_rules(vmid)
 }
 
@@ -100,7 +100,7 @@ pub fn clear_stale_lock(copy: &Container, transcript: &Transcript) -> Result<()>
 fn unlock_source(record: &CopyRecord, copy: &Container) -> Result<()> {
     let has_lock = |container: &Container, lock| container.config.current.get("lock") == Some(lock);
     if has_lock(copy, "create")
-        && container_here(record.source)?.is_some_and(|it| has_lock(&it, "disk"))
+        && local_container(record.source)?.is_some_and(|it| has_lock(&it, "disk"))
     {
         pct("unlock", record.source, &[])?;
     }
@@ -108,7 +108,7 @@ fn unlock_source(record: &CopyRecord, copy: &Container) -> Result<()> {
 }
 
 /// Returns the reason if the administrator has protected the container from being destroyed.
-pub fn hold_on(copy: &Container) -> Option<KeepReason> {
+pub fn admin_hold(copy: &Container) -> Option<KeepReason> {
     if copy.is_quarantined {
         return Some(KeepReason::Quarantined);
     }
@@ -119,7 +119,7 @@ pub fn hold_on(copy: &Container) -> Option<KeepReason> {
 }
 
 fn reason_to_keep(copy: &Container) -> Result<Option<String>> {
-    if let Some(reason) = hold_on(copy) {
+    if let Some(reason) = admin_hold(copy) {
         return Ok(Some(reason.to_string()));
     }
     let linked = if copy.is_template() {
@@ -135,24 +135,26 @@ fn reason_to_keep(copy: &Container) -> Result<Option<String>> {
 
 /// Destroys the claimed copy, or returns the reason for keeping it. A kept copy then belongs to the
 /// administrator. On error, the record stays so that the removal can be retried.
-pub fn remove(steps: &mut Steps, claim: Claim) -> Result<Option<String>> {
+pub fn remove(steps: &mut Steps, claim: CopyLock) -> Result<Option<String>> {
     let vmid = claim.vmid;
     ask::remove_host_keys(vmid);
     let Some(mut record) = store::read(vmid) else {
         return Ok(Some("agentguard has no record of making it".into()));
     };
-    match container_here(vmid)? {
-        Some(copy) if record.is_about(&copy.config.current) => {
+    match local_container(vmid)? {
+        Some(copy) if record.matches_config(&copy.config.current) => {
             // The base snapshot is the last step of `create`, so the installation has finished.
             if record.is_installing && copy.config.snapshots.get(BASE).is_some_and(is_complete) {
-                return claim.forget().map(|()| Some("it is complete".into()));
+                return claim
+                    .delete_record()
+                    .map(|()| Some("it is complete".into()));
             }
             if let Some(reason) = reason_to_keep(&copy)? {
                 if record.is_installing {
                     let keys = ["egress", "snapshots"].map(|key| KeyChange::Delete(key.into()));
                     set(steps, vmid, &SectionChange::Keys(keys.into()))?;
                 }
-                return claim.forget().map(|()| Some(reason));
+                return claim.delete_record().map(|()| Some(reason));
             }
             if record.id.is_none() {
                 record.id = known_ids(&copy).first().copied();
@@ -169,19 +171,19 @@ pub fn remove(steps: &mut Steps, claim: Claim) -> Result<Option<String>> {
                 .inspect_err(|_| _ = lxc::kill(vmid))?;
             journal::record(
                 vmid,
-                Kind::Policy,
+                EventKind::Policy,
                 "the container was destroyed, because it was not needed or not finished",
             );
         }
         Some(_) => {
             return claim
-                .forget()
+                .delete_record()
                 .map(|()| Some(KeepReason::Unmarked.to_string()));
         }
         None => {}
     }
     clean_up_after(steps, vmid, record.id)?;
-    claim.forget().map(|()| None)
+    claim.delete_record().map(|()| None)
 }
 
 /// Removes templates whose base was deleted or replaced, once no copy is linked to them.
@@ -191,16 +193,16 @@ pub fn remove_old_templates(steps: &mut Steps) -> Result<()> {
         .filter(|record| record.template_of.is_some())
     {
         let template =
-            container_here(record.vmid)?.filter(|it| record.is_about(&it.config.current));
+            local_container(record.vmid)?.filter(|it| record.matches_config(&it.config.current));
         if let Some(template) = template {
-            let is_current =
-                container_here(record.source)?.map(|source| base_of(&source)) == record.template_of;
+            let is_current = local_container(record.source)?.map(|source| base_of(&source))
+                == record.template_of;
             if is_current || reason_to_keep(&template)?.is_some() {
                 continue;
             }
         }
         if !steps.dry_run
-            && let Some(claim) = Claim::within(record.vmid, Duration::ZERO)?
+            && let Some(claim) = CopyLock::within(record.vmid, Duration::ZERO)?
         {
             remove(steps, claim)?;
         }
@@ -214,13 +216,13 @@ pub fn reap_copies(steps: &mut Steps) -> Result<()> {
     let mut problems = Vec::new();
     for vmid in store::all().into_iter().map(|record| record.vmid) {
         // Wait briefly, because the service holds each claim for a moment while it checks it.
-        let Some(claim) = Claim::within(vmid, Duration::from_millis(50))? else {
+        let Some(claim) = CopyLock::within(vmid, Duration::from_millis(50))? else {
             continue;
         };
         let Some(record) = store::read(vmid) else {
             continue;
         };
-        if !record.is_unfinished() && container_here(vmid)?.is_some() {
+        if !record.is_unfinished() && local_container(vmid)?.is_some() {
             continue;
         }
         match remove(steps, claim) {
@@ -228,7 +230,7 @@ pub fn reap_copies(steps: &mut Steps) -> Result<()> {
             Ok(Some(reason)) => {
                 journal::record(
                     vmid,
-                    Kind::Policy,
+                    EventKind::Policy,
                     &format!(
                         "the command that created the container has exited, and the container is kept: {reason}"
                     ),

@@ -10,7 +10,7 @@ use anyhow::Result;
 use agentguard_guard::node::paths::LIB;
 use agentguard_guard::node::proxmox::pct::pct_into;
 use agentguard_pve::id::Vmid;
-use agentguard_sys::files::{self, Lock, private_dir};
+use agentguard_sys::files::{self, FileLock, private_dir};
 use agentguard_sys::transcript::Transcript;
 
 use super::record::{CopyRecord, VERSION};
@@ -58,16 +58,16 @@ pub fn all() -> Vec<CopyRecord> {
 
 /// An exclusive lock on a copy. Every process started for the copy inherits the lock, so it is
 /// released only when the last of them exits.
-pub struct Claim {
+pub struct CopyLock {
     pub vmid: Vmid,
-    lock: Lock,
+    lock: FileLock,
 }
 
-impl Claim {
+impl CopyLock {
     /// Takes the lock, or returns `None` if it does not become free within `limit`.
     pub fn within(vmid: Vmid, limit: Duration) -> Result<Option<Self>> {
         private_dir(directory())?;
-        Ok(Lock::take(&lock_path(vmid), limit)?.map(|lock| Self { vmid, lock }))
+        Ok(FileLock::take(&lock_path(vmid), limit)?.map(|lock| Self { vmid, lock }))
     }
 
     pub fn save(&self, record: &CopyRecord) -> Result<()> {
@@ -75,7 +75,7 @@ impl Claim {
     }
 
     /// Deletes the record, which hands the container, if it exists, over to the admin.
-    pub fn forget(&self) -> Result<()> {
+    pub fn delete_record(&self) -> Result<()> {
         files::remove(path(self.vmid))?;
         // Sync the deletion, because a record that reappeared after a crash would get the container
         // destroyed.
@@ -91,7 +91,7 @@ impl Claim {
     }
 }
 
-impl Drop for Claim {
+impl Drop for CopyLock {
     fn drop(&mut self) {
         if !exists(self.vmid) {
             let _ = files::remove(lock_path(self.vmid));
@@ -102,7 +102,7 @@ impl Drop for Claim {
 /// Returns the tokens of unfinished copies whose creating process exited without removing them.
 pub fn abandoned() -> BTreeSet<String> {
     let is_free =
-        |record: &CopyRecord| matches!(Claim::within(record.vmid, Duration::ZERO), Ok(Some(_)));
+        |record: &CopyRecord| matches!(CopyLock::within(record.vmid, Duration::ZERO), Ok(Some(_)));
     let left = all()
         .into_iter()
         .filter(|record| record.is_unfinished() && is_free(record));

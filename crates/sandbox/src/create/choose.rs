@@ -39,7 +39,7 @@ pub fn pick_storage(
             .get(id)
             .and_then(|storage| storage.can_snapshot())
     };
-    let mut usable = storages.iter().filter(|status| status.takes("rootdir"));
+    let mut usable = storages.iter().filter(|status| status.supports("rootdir"));
 
     if let Some(id) = requested {
         ensure!(
@@ -70,7 +70,7 @@ pub fn pick_storage(
 fn pick_bridge(node: &Node, requested: Option<&str>) -> Result<String> {
     let mut network = Rtnetlink::open()?;
     let defaults = node
-        .around
+        .environment
         .routes
         .iter()
         .filter(|route| route.main && route.to.prefix() == 0);
@@ -100,7 +100,7 @@ pub fn pick_template(steps: &mut Steps, storages: &[StorageStatus]) -> Result<St
     };
     let stores: Vec<_> = storages
         .iter()
-        .filter(|status| status.takes("vztmpl"))
+        .filter(|status| status.supports("vztmpl"))
         .map(|s| &*s.storage)
         .collect();
     let store = stores.iter().find(|id| **id == "local").or(stores.first());
@@ -171,14 +171,18 @@ pub fn public_keys(requested: Option<&Path>) -> Result<String> {
 
 /// Checks a static address. Fails if the node or the gateway has it, and warns about other likely
 /// mistakes.
-fn doubts_of_address(
+fn lint_address(
     node: &Node,
     address: Ipv4Network,
     gateway: Option<Ipv4Addr>,
 ) -> Result<Vec<Finding>> {
     let ip = address.ip();
     ensure!(
-        Some(ip) != gateway && node.around.own_ipv4().all(|other| other != ip),
+        Some(ip) != gateway
+            && node
+                .environment
+                .local_ipv4_addresses()
+                .all(|other| other != ip),
         "{ip} is the address of this node or of the gateway; give --ip a free one"
     );
     let mut warnings = Vec::new();
@@ -209,12 +213,12 @@ pub fn nic(steps: &mut Steps, node: &Node, options: &CreateOptions) -> Result<St
     let bridge = pick_bridge(node, options.bridge.as_deref())?;
     // Default to the node's gateway on that bridge, or else to the node itself.
     let node_addresses = node
-        .around
+        .environment
         .addresses
         .iter()
         .filter(|address| address.interface == bridge);
     let mut candidates = node
-        .around
+        .environment
         .gateway_on(&bridge)
         .into_iter()
         .chain(node_addresses.filter_map(|address| ipv4(address.network.ip())));
@@ -226,9 +230,7 @@ pub fn nic(steps: &mut Steps, node: &Node, options: &CreateOptions) -> Result<St
         "the gateway for that address is not known; name it with --gw"
     );
     if let Some(address) = options.address {
-        steps
-            .findings
-            .extend(doubts_of_address(node, address, gateway)?);
+        steps.findings.extend(lint_address(node, address, gateway)?);
     }
     let firewall = options
         .firewall

@@ -18,7 +18,7 @@ use agentguard_admin::change::steps::Steps;
 use agentguard_admin::labels::{add_to_notes, remove_line_from_notes};
 use agentguard_admin::verify::{Targets, Verification, verify};
 use agentguard_guard::admins::AdminAccess;
-use agentguard_guard::free_space::require_room;
+use agentguard_guard::free_space::require_free_space;
 use agentguard_guard::gather;
 use agentguard_guard::node::container::{quarantine_flag, solicit, veths};
 use agentguard_guard::node::filter::records;
@@ -35,15 +35,15 @@ use agentguard_plan::model::facts::{HOOKSCRIPT, POLICY_FILE};
 use agentguard_plan::model::finding::{Finding, Id, Severity};
 use agentguard_plan::model::profile::ProfileName;
 use agentguard_plan::model::text::join;
-use agentguard_plan::policy::{Effective, Policy, Snapshots};
+use agentguard_plan::policy::{EffectivePolicy, Policy, SnapshotMode};
 use agentguard_pve::id::Vmid;
 use agentguard_sys::signals::Signals;
 use agentguard_sys::{files, random};
 
 use crate::copies::record::{CopyRecord, token_line};
 use crate::copies::remove::destroy_with_rules;
-use crate::copies::store::Claim;
-use crate::exec::{BOOT_PATIENCE, await_online};
+use crate::copies::store::CopyLock;
+use crate::exec::{BOOT_TIMEOUT, await_online};
 use crate::new_vmid::{VMID_TRIES, reserve_vmid, was_taken};
 pub use options::CreateOptions;
 pub use provision::read_script;
@@ -58,7 +58,7 @@ pub struct Created {
 }
 
 /// The settings chosen for the new container, apart from its VMID.
-struct Recipe {
+struct ContainerSpec {
     storage: String,
     nic: String,
     keys: String,
@@ -89,7 +89,7 @@ fn check_policy(
     node: &Node,
     vmid: Vmid,
     options: &CreateOptions,
-) -> Result<Option<Effective>> {
+) -> Result<Option<EffectivePolicy>> {
     let policy = &node.policy;
     let hostname = &hostname(options, vmid);
     let profile = chosen_profile(policy, options)?;
@@ -97,7 +97,7 @@ fn check_policy(
     let refuses = !policy.lockout_only_warns;
     let mut findings = lockout::judge(
         &gather::firewall(node)?,
-        &admins.who,
+        &admins.admins,
         &admins.ssh_ports,
         refuses,
     );
@@ -134,15 +134,15 @@ fn check_policy(
 }
 
 /// A container that the service removes if this process ends before it has been committed.
-struct Unfinished {
-    claim: Claim,
+struct UncommittedContainer {
+    claim: CopyLock,
     token: String,
 }
 
-impl Unfinished {
+impl UncommittedContainer {
     /// Hands the container over to the administrator, so that the service no longer removes it.
     fn commit(self, steps: &mut Steps) -> Result<()> {
-        self.claim.forget()?;
+        self.claim.delete_record()?;
         if let Err(error) = remove_line_from_notes(self.claim.vmid, &token_line(&self.token)) {
             let finding = Finding::note(
                 Id::Step,
@@ -155,17 +155,17 @@ impl Unfinished {
 }
 
 /// Runs `pct create`. Returns `None` in a dry run.
-fn make(
+fn create_container(
     steps: &mut Steps,
     vmid: Vmid,
     options: &CreateOptions,
-    recipe: &Recipe,
-) -> Result<Option<Unfinished>> {
+    recipe: &ContainerSpec,
+) -> Result<Option<UncommittedContainer>> {
     let record = CopyRecord {
         is_installing: options.installs(),
         ..CopyRecord::new(vmid, vmid, random::number()?)
     };
-    let Recipe {
+    let ContainerSpec {
         storage,
         nic,
         keys,
@@ -199,14 +199,14 @@ fn make(
         format!("create CT {vmid} ({hostname}) on {storage} from {template}, with {nic}"),
         || {
             files::replace(&key_file, keys.as_bytes())?;
-            let claim = Claim::within(vmid, Duration::from_secs(60))?
+            let claim = CopyLock::within(vmid, Duration::from_secs(60))?
                 .context("an earlier copy is still being removed")?;
             claim.save(&record)?;
             let made = claim
                 .pct("create", &arguments)
-                .or_else(|error| claim.forget().and(Err(error)));
+                .or_else(|error| claim.delete_record().and(Err(error)));
             files::remove(&key_file).and(made)?;
-            Ok(Unfinished {
+            Ok(UncommittedContainer {
                 claim,
                 token: record.token,
             })
@@ -219,7 +219,7 @@ pub fn create(steps: &mut Steps, options: &CreateOptions) -> Result<Created> {
     let node = gather::node()?;
     require_quorum()?;
     ensure!(
-        !options.installs() || service::is_up(),
+        !options.installs() || service::is_running(),
         "--agent and --setup need the service, which records the names that they use: systemctl start agentguard"
     );
     let (mut vmid, mut _reservation) = reserve_vmid(&node, options.vmid)?;
@@ -234,7 +234,7 @@ pub fn create(steps: &mut Steps, options: &CreateOptions) -> Result<Created> {
     };
 
     let storages = pct::storages(&node.name)?;
-    let needs_snapshots = policy.snapshots == Snapshots::Required;
+    let needs_snapshots = policy.snapshots == SnapshotMode::Required;
     let storage = choose::pick_storage(
         &node,
         needs_snapshots,
@@ -243,7 +243,7 @@ pub fn create(steps: &mut Steps, options: &CreateOptions) -> Result<Created> {
     )?;
     if needs_snapshots {
         let fix = "choose a smaller --disk, or another --storage";
-        require_room(
+        require_free_space(
             &node.storages,
             &storage,
             u64::from(options.disk) << 30,
@@ -251,7 +251,7 @@ pub fn create(steps: &mut Steps, options: &CreateOptions) -> Result<Created> {
             fix,
         )?;
     }
-    let recipe = Recipe {
+    let recipe = ContainerSpec {
         storage,
         nic: choose::nic(steps, &node, options)?,
         keys: choose::public_keys(options.ssh_keys.as_deref())?,
@@ -262,7 +262,7 @@ pub fn create(steps: &mut Steps, options: &CreateOptions) -> Result<Created> {
     };
     let mut tries = 1;
     let mut unfinished = loop {
-        let error = match make(steps, vmid, options, &recipe) {
+        let error = match create_container(steps, vmid, options, &recipe) {
             Ok(unfinished) => break unfinished,
             Err(error) => error,
         };
@@ -314,7 +314,7 @@ fn undo(
     steps: &mut Steps,
     before: &Node,
     vmid: Vmid,
-    unfinished: Option<Unfinished>,
+    unfinished: Option<UncommittedContainer>,
 ) -> Result<()> {
     steps.run_bare("destroy it again", || {
         ensure!(
@@ -326,12 +326,12 @@ fn undo(
     if policy_store::policy().section_id(vmid) != before.policy.section_id(vmid) {
         drop_section(steps, vmid)?;
     }
-    unfinished.map_or(Ok(()), |unfinished| unfinished.claim.forget())
+    unfinished.map_or(Ok(()), |unfinished| unfinished.claim.delete_record())
 }
 
 /// Makes the root directory of a btrfs subvolume accessible to all users. Proxmox restricts it to
 /// root, which breaks every service that runs as another user.
-fn open_root_directory(vmid: Vmid) -> Result<()> {
+fn fix_root_permissions(vmid: Vmid) -> Result<()> {
     let config = pmxcfs::container(vmid)?.current;
     let volume = config
         .get("rootfs")
@@ -349,8 +349,8 @@ fn launch(
     steps: &mut Steps,
     vmid: Vmid,
     options: &CreateOptions,
-    policy: &Effective,
-    unfinished: &mut Option<Unfinished>,
+    policy: &EffectivePolicy,
+    unfinished: &mut Option<UncommittedContainer>,
 ) -> Result<bool> {
     // Catch signals, so that Ctrl-C cannot leave the container with the permissive installation
     // policy.
@@ -358,7 +358,7 @@ fn launch(
     if !steps.dry_run {
         // Clear any quarantine flag left by an earlier container that had this VMID and no id.
         quarantine_flag::clear(vmid, &[])?;
-        open_root_directory(vmid)?;
+        fix_root_permissions(vmid)?;
         provision::prepare(steps, vmid, options)?;
         let node = &gather::node()?;
         let container = gather::container(vmid)?;
@@ -387,7 +387,7 @@ fn launch(
         steps.run_bare("wait until it is online", || {
             await_online(vmid, &mut signals)
         })?;
-        provision::furnish(steps, vmid, options, policy, signals)?;
+        provision::provision(steps, vmid, options, policy, signals)?;
     }
     commit(steps)?;
     Ok(true)
@@ -402,7 +402,7 @@ fn await_address(vmid: Vmid) -> Result<Option<Ipv4Addr>> {
         .pop()
         .zip(record.init)
         .with_context(stopped)?;
-    let claimed = files::poll(BOOT_PATIENCE, || solicit::claimed_address(init, &veth))?;
+    let claimed = files::poll(BOOT_TIMEOUT, || solicit::claimed_address(init, &veth))?;
     let configured = record.plan.nics.iter().find_map(|nic| nic.address);
     let is_leased = claimed.is_some() && await_leases(&record.plan, init, Duration::from_secs(5))?;
     Ok(if is_leased {

@@ -16,13 +16,13 @@ use agentguard_admin::set::{SectionChange, set};
 use agentguard_admin::snapshots::take_base;
 use agentguard_guard::gather;
 use agentguard_guard::node::filter::{learned, records};
-use agentguard_guard::node::log::journal::{self, Reader, Stream};
+use agentguard_guard::node::log::journal::{self, LogReader, LogStream};
 use agentguard_plan::model::event::Event;
 use agentguard_plan::model::finding::{Finding, Id};
-use agentguard_plan::model::name::{Domain, Name};
+use agentguard_plan::model::name::{DnsName, Domain};
 use agentguard_plan::model::plan::{Egress, WEB_PORTS};
-use agentguard_plan::model::text::{join, plain};
-use agentguard_plan::policy::{DomainEntry, Effective, KeyChange, Snapshots};
+use agentguard_plan::model::text::{join, sanitize};
+use agentguard_plan::policy::{DomainEntry, EffectivePolicy, KeyChange, SnapshotMode};
 use agentguard_pve::id::Vmid;
 use agentguard_sys::signals::Signals;
 use agentguard_sys::{files, sockets};
@@ -30,14 +30,14 @@ use agentguard_sys::{files, sockets};
 use super::briefing;
 use super::options::CreateOptions;
 use crate::exec::attach::{GuestCommand, Streams};
-use crate::exec::{Ending, OUTPUT_TIMEOUT, Supervision, running_init, supervise};
+use crate::exec::{CommandOutcome, OUTPUT_TIMEOUT, Supervision, running_init, supervise};
 
 const INSTALL_AGENT: &str = include_str!("install-agent.sh");
 /// Shell code that saves standard input to a file and executes it, so that the script's shebang
 /// selects the interpreter.
 const RUN_INPUT: &str = r#"file=$(mktemp /root/setup.XXXXXX) && cat >"$file" && chmod +x "$file" || exit
 "$file" </dev/null; status=$?; rm -f "$file"; exit $status"#;
-const PATIENCE: Duration = Duration::from_secs(3600);
+const PROVISION_TIMEOUT: Duration = Duration::from_secs(3600);
 const MAX_SCRIPT: u64 = 1 << 20;
 const MAX_TAIL: usize = 16 << 10;
 
@@ -64,9 +64,9 @@ pub fn read_script(path: &Path) -> Result<String> {
 
 /// A buffer that keeps the last `MAX_TAIL` bytes of a command's output.
 #[derive(Clone, Default)]
-struct Tail(Arc<Mutex<Vec<u8>>>);
+struct OutputTail(Arc<Mutex<Vec<u8>>>);
 
-impl Write for Tail {
+impl Write for OutputTail {
     fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
         if let Ok(mut kept) = self.0.lock() {
             kept.extend(bytes);
@@ -81,7 +81,7 @@ impl Write for Tail {
     }
 }
 
-impl Tail {
+impl OutputTail {
     fn last_lines(&self) -> String {
         let text = self
             .0
@@ -93,29 +93,29 @@ impl Tail {
             .map(str::trim)
             .filter(|line| !line.is_empty())
             .collect();
-        plain(&lines[lines.len().saturating_sub(6)..].join("; "))
+        sanitize(&lines[lines.len().saturating_sub(6)..].join("; "))
     }
 }
 
 /// Runs provisioning commands in the guest, and records the names and ports that they use.
-struct Guest {
+struct Provisioner {
     vmid: Vmid,
     signals: Signals,
-    names: BTreeSet<Name>,
+    names: BTreeSet<DnsName>,
     /// The observed connections to ports other than the web ports.
-    ports: BTreeSet<(Name, u16)>,
+    ports: BTreeSet<(DnsName, u16)>,
 }
 
-impl Guest {
+impl Provisioner {
     fn run_as(&mut self, user: &str, words: &[&str], input: &str) -> Result<()> {
         let vmid = self.vmid;
         let words = words.iter().map(OsString::from).collect();
         let job = GuestCommand {
             user: Some(user.into()),
-            words,
+            argv: words,
             ..GuestCommand::default()
         };
-        let tail = Tail::default();
+        let tail = OutputTail::default();
         let streams = Streams::Scripted(input.into(), Box::new(tail.clone()));
         let init = running_init(vmid)?;
         let mut on_poll = || {
@@ -133,32 +133,36 @@ impl Guest {
         };
         let supervision = Supervision {
             id: None,
-            limit: Some(PATIENCE),
-            insists: true,
-            look: Some(&mut on_poll),
+            limit: Some(PROVISION_TIMEOUT),
+            kill_after_grace: true,
+            on_poll: Some(&mut on_poll),
         };
         let (ending, mut output) = supervise(vmid, &job, streams, &mut self.signals, supervision)?;
         output.wait(0, OUTPUT_TIMEOUT)?;
         on_poll();
         match ending {
-            Ending::Exited(0) => Ok(()),
-            Ending::Exited(status) => bail!("it ended with status {status}: {}", tail.last_lines()),
-            Ending::TimedOut(_) => bail!("it did not finish within an hour: {}", tail.last_lines()),
-            Ending::Quarantined => bail!("the container was quarantined"),
+            CommandOutcome::Exited(0) => Ok(()),
+            CommandOutcome::Exited(status) => {
+                bail!("it ended with status {status}: {}", tail.last_lines())
+            }
+            CommandOutcome::TimedOut(_) => {
+                bail!("it did not finish within an hour: {}", tail.last_lines())
+            }
+            CommandOutcome::Quarantined => bail!("the container was quarantined"),
         }
     }
 
     /// Returns the allowlist entries that the provisioning used and the policy does not cover yet.
-    fn new_entries(&mut self, policy: &Effective) -> Vec<Domain> {
+    fn new_entries(&mut self, policy: &EffectivePolicy) -> Vec<Domain> {
         let owner = journal::last_owner(self.vmid);
-        let mut events = Reader::new(self.vmid, &[Stream::Learned]).read();
+        let mut events = LogReader::new(self.vmid, &[LogStream::Learned]).read();
         events.retain(|event| owner.is_some_and(|owner| owner.owns(event)));
         self.names
             .extend(events.iter().filter_map(Event::learned_name));
         let mut entries: Vec<_> = self.names.iter().cloned().map(Domain::Exact).collect();
         if policy.egress == Egress::Strict {
-            let on_port = |(name, port): &(Name, u16)| {
-                Domain::OnPort(Box::new(Domain::Exact(name.clone())), *port)
+            let on_port = |(name, port): &(DnsName, u16)| {
+                Domain::WithPort(Box::new(Domain::Exact(name.clone())), *port)
             };
             entries.extend(self.ports.iter().map(on_port));
         }
@@ -203,14 +207,14 @@ pub fn prepare(steps: &mut Steps, vmid: Vmid, options: &CreateOptions) -> Result
 
 /// Installs the agent, runs the setup script, and then switches the container to its final policy,
 /// `policy`.
-pub fn furnish(
+pub fn provision(
     steps: &mut Steps,
     vmid: Vmid,
     options: &CreateOptions,
-    policy: &Effective,
+    policy: &EffectivePolicy,
     signals: Signals,
 ) -> Result<()> {
-    let mut guest = Guest {
+    let mut guest = Provisioner {
         vmid,
         signals,
         names: BTreeSet::new(),
@@ -275,10 +279,10 @@ pub fn furnish(
     steps.run_bare(format!("write {} in it", briefing::PATH), || {
         guest.run_as("root", &write, &briefing::text(&plan))
     })?;
-    if policy.snapshots != Snapshots::Off {
+    if policy.snapshots != SnapshotMode::Off {
         let taken = take_base(steps, &gather::container(vmid)?);
         match taken {
-            Err(error) if policy.snapshots == Snapshots::BestEffort => {
+            Err(error) if policy.snapshots == SnapshotMode::BestEffort => {
                 steps
                     .findings
                     .push(Finding::warn(Id::Step, format!("{error:#}")));

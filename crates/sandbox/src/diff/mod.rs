@@ -9,21 +9,21 @@ use agentguard_guestfs::view::View;
 use agentguard_pve::id::Vmid;
 use agentguard_sys::run;
 
-use states::State;
+use states::FileState;
 
 /// Two states of a container, open for reading.
-pub struct Pair {
-    pub from: State,
-    pub to: State,
+pub struct StatePair {
+    pub from: FileState,
+    pub to: FileState,
     pub old: View,
     pub new: View,
 }
 
 /// Opens the two named states of a container for comparison.
-pub fn open(vmid: Vmid, from: &str, to: &str) -> Result<Pair> {
+pub fn open(vmid: Vmid, from: &str, to: &str) -> Result<StatePair> {
     let container = gather::guarded_container(vmid)?;
-    let from = State::named(&container, from)?;
-    let to = State::named(&container, to)?;
+    let from = FileState::named(&container, from)?;
+    let to = FileState::named(&container, to)?;
     ensure!(
         from != to,
         "both states are `{from}`; name two different ones"
@@ -35,7 +35,7 @@ pub fn open(vmid: Vmid, from: &str, to: &str) -> Result<Pair> {
         move || states::volumes(&container, &from)
     })?;
     let new = states::volumes(&container, &to);
-    Ok(Pair {
+    Ok(StatePair {
         from,
         to,
         old: older.recv()??,

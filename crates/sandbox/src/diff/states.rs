@@ -19,15 +19,15 @@ use agentguard_sys::files::{poll, read_text};
 use crate::run::changes::is_volatile;
 
 /// How long to wait for a container that is starting or stopping.
-const ENDING: Duration = Duration::from_secs(60);
+const TRANSITION_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum State {
+pub enum FileState {
     Now,
     Snapshot(String),
 }
 
-impl fmt::Display for State {
+impl fmt::Display for FileState {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Now => f.write_str("now"),
@@ -36,7 +36,7 @@ impl fmt::Display for State {
     }
 }
 
-impl State {
+impl FileState {
     /// Parses the name of a state. The `agentguard-` prefix of a snapshot's name may be omitted.
     pub fn named(container: &Container, name: &str) -> Result<Self> {
         let vmid = container.vmid;
@@ -78,21 +78,21 @@ pub fn init_of(vmid: Vmid) -> Result<Option<Init>> {
             .filter(|init| init.proc_file("root").exists())
             .map(Some))
     };
-    poll(ENDING, settled)?
+    poll(TRANSITION_TIMEOUT, settled)?
         .with_context(|| format!("CT {vmid} is still starting or stopping; try again"))
 }
 
 /// Opens a view of the container's volumes in the given state.
-pub fn volumes(container: &Container, state: &State) -> Result<View> {
+pub fn volumes(container: &Container, state: &FileState) -> Result<View> {
     let Container { vmid, config, .. } = container;
     match (state, init_of(*vmid)?) {
-        (State::Snapshot(name), _) => View::mount(
+        (FileState::Snapshot(name), _) => View::mount(
             *vmid,
             Some(name),
             config.snapshots.get(name).unwrap_or(&config.current),
         ),
-        (State::Now, Some(init)) => View::volumes_in_use(*vmid, init, &config.current),
-        (State::Now, None) => View::mount(*vmid, None, &config.current),
+        (FileState::Now, Some(init)) => View::volumes_in_use(*vmid, init, &config.current),
+        (FileState::Now, None) => View::mount(*vmid, None, &config.current),
     }
 }
 
@@ -115,8 +115,8 @@ pub fn fuse_mount_at(init: Init, tree: &Path) -> Result<Option<PathBuf>> {
 ///
 /// In a quarantined container, a mount must not be able to hide a file. So its own view is only
 /// used if `path` may be in memory.
-pub fn files(container: &Container, state: &State, path: &Path) -> Result<View> {
-    match init_of(container.vmid)?.filter(|_| *state == State::Now) {
+pub fn files(container: &Container, state: &FileState, path: &Path) -> Result<View> {
+    match init_of(container.vmid)?.filter(|_| *state == FileState::Now) {
         Some(init)
             if !container.is_quarantined
                 || (is_volatile(path) && fuse_mount_at(init, path)?.is_none()) =>

@@ -29,7 +29,7 @@ use crate::run::output::{OutputStream, Recorder};
 
 const LOGIN: &str = include_str!("login.sh");
 /// The maximum capacity of a pipe, and so the most output that can remain after the command exits.
-const MAX_LEFT: usize = 1 << 20;
+const MAX_REMAINING_OUTPUT: usize = 1 << 20;
 
 /// A command to run in a container.
 #[derive(Clone, Debug, Default)]
@@ -40,7 +40,7 @@ pub struct GuestCommand {
     pub directory: Option<OsString>,
     pub environment: Vec<(String, OsString)>,
     /// The program and its arguments. If empty, the user's login shell is started.
-    pub words: Vec<OsString>,
+    pub argv: Vec<OsString>,
 }
 
 pub type Sink = Box<dyn Write + Send>;
@@ -50,13 +50,13 @@ pub type SharedRecorder = Arc<Mutex<Recorder>>;
 /// How the command's standard streams are connected.
 pub enum Streams {
     /// Forwards this process's standard streams. The recorder, if any, also receives the output.
-    Passed(Option<SharedRecorder>),
+    Forwarded(Option<SharedRecorder>),
     /// Feeds the given bytes to stdin, and writes both stdout and stderr to the sink.
     Scripted(Vec<u8>, Sink),
 }
 
 /// A command that is running in a container.
-pub struct Attached {
+pub struct AttachedCommand {
     child: Child,
     has_ended: Arc<AtomicBool>,
     outputs: Vec<Receiver<io::Result<()>>>,
@@ -97,16 +97,20 @@ impl PendingOutput {
 }
 
 /// The destination of one of the command's output streams.
-struct Destination {
+struct OutputDestination {
     sink: Sink,
     recorder: Option<(SharedRecorder, OutputStream)>,
 }
 
 /// Forwards output from `pipe` until the command exits, even if one of its children still holds the
 /// pipe open.
-fn carry_output(mut pipe: File, mut to: Destination, has_ended: &AtomicBool) -> io::Result<()> {
+fn forward_output(
+    mut pipe: File,
+    mut to: OutputDestination,
+    has_ended: &AtomicBool,
+) -> io::Result<()> {
     let mut buffer = vec![0; 64 << 10];
-    let mut left = MAX_LEFT;
+    let mut left = MAX_REMAINING_OUTPUT;
     let mut outcome = Ok(());
     while left > 0 {
         let is_last_round = has_ended.load(Ordering::SeqCst);
@@ -146,7 +150,7 @@ fn carry_output(mut pipe: File, mut to: Destination, has_ended: &AtomicBool) -> 
 
 /// Forwards input to `pipe`. This avoids `io::copy`, whose `splice` would keep the pipe locked
 /// while it waits for input.
-fn carry_input(mut source: impl Read, mut pipe: io::PipeWriter) {
+fn forward_input(mut source: impl Read, mut pipe: io::PipeWriter) {
     let mut buffer = vec![0; 64 << 10];
     while let Ok(length @ 1..) = source.read(&mut buffer) {
         if pipe.write_all(&buffer[..length]).is_err() {
@@ -166,18 +170,18 @@ pub fn has_terminal() -> bool {
     !is_background_job() && io::stdin().is_terminal() && io::stdout().is_terminal()
 }
 
-impl Attached {
+impl AttachedCommand {
     pub fn start(vmid: Vmid, init: Init, job: &GuestCommand, streams: Streams) -> Result<Self> {
         let guest_root = init.mapped_root()?;
         let has_ended = Arc::new(AtomicBool::new(false));
         let mut outputs = Vec::new();
-        let recorder = if let Streams::Passed(recorder) = &streams {
+        let recorder = if let Streams::Forwarded(recorder) = &streams {
             recorder.clone()
         } else {
             None
         };
         let mut output_to = |sink: Sink, stream| {
-            let to = Destination {
+            let to = OutputDestination {
                 sink,
                 recorder: recorder.clone().map(|recorder| (recorder, stream)),
             };
@@ -185,18 +189,18 @@ impl Attached {
             fchown(&writer, Some(guest_root.0), Some(guest_root.1))?;
             let has_ended = has_ended.clone();
             outputs.push(run::background(move || {
-                carry_output(OwnedFd::from(reader).into(), to, &has_ended)
+                forward_output(OwnedFd::from(reader).into(), to, &has_ended)
             })?);
             anyhow::Ok(writer)
         };
         let input_from = |source: Box<dyn Read + Send>| {
             let (reader, writer) = io::pipe()?;
             fchown(&reader, Some(guest_root.0), Some(guest_root.1))?;
-            run::background(move || carry_input(source, writer))?;
+            run::background(move || forward_input(source, writer))?;
             anyhow::Ok(reader)
         };
 
-        let has_terminal = has_terminal() && matches!(streams, Streams::Passed(_));
+        let has_terminal = has_terminal() && matches!(streams, Streams::Forwarded(_));
         // In a new session, /dev/tty does not refer to the admin's terminal.
         let mut command = run::system(if has_terminal { "lxc-attach" } else { "setsid" });
         if !has_terminal {
@@ -243,7 +247,7 @@ impl Attached {
         command
             .arg(job.user.as_deref().unwrap_or_default())
             .arg(job.directory.as_deref().unwrap_or_default());
-        command.args(&job.words);
+        command.args(&job.argv);
 
         match streams {
             Streams::Scripted(input, sink) => {
@@ -253,7 +257,7 @@ impl Attached {
                     .stdout(output.try_clone()?)
                     .stderr(output);
             }
-            Streams::Passed(_) if has_terminal => {
+            Streams::Forwarded(_) if has_terminal => {
                 if !io::stderr().is_terminal() {
                     command.stderr(output_to(
                         Box::new(Blocking(io::stderr())),
@@ -261,7 +265,7 @@ impl Attached {
                     )?);
                 }
             }
-            Streams::Passed(_) => {
+            Streams::Forwarded(_) => {
                 let input: Box<dyn Read + Send> = if is_background_job() {
                     Box::new(io::empty())
                 } else {
@@ -339,7 +343,7 @@ impl Attached {
     }
 
     /// Returns true if the command exits within `limit`.
-    pub fn ends_within(&self, limit: Duration) -> Result<bool> {
+    pub fn exits_within(&self, limit: Duration) -> Result<bool> {
         let pid = rustix::process::Pid::from_child(&self.child);
         let end = rustix::process::pidfd_open(pid, rustix::process::PidfdFlags::empty())?;
         Ok(poll::ready(&[(end.as_fd(), PollFlags::POLLIN)], limit)? == [true])
@@ -359,7 +363,7 @@ impl Attached {
 
     /// Terminates the processes that remain in the command's process group, because a signal that
     /// ends a script leaves its children running. Sends SIGKILL after `grace`.
-    pub fn end_leftovers(&mut self, grace: Duration) -> Result<()> {
+    pub fn terminate_remaining(&mut self, grace: Duration) -> Result<()> {
         // Reap `lxc-attach` first, because it counts as a member of the group until then.
         self.child.wait()?;
         let Some(group) = self.group else {
@@ -379,7 +383,7 @@ impl Attached {
         if let Ok(pid) = self.child.id().try_into() {
             let _ = kill(Pid::from_raw(pid), Signal::SIGTERM);
         }
-        if self.ends_within(Duration::from_secs(2)).unwrap_or(false) {
+        if self.exits_within(Duration::from_secs(2)).unwrap_or(false) {
             let _ = self
                 .finish()
                 .and_then(|(status, mut output)| output.wait(status, Duration::from_secs(1)));

@@ -14,23 +14,23 @@ use agentguard_guard::node::filter::records;
 use agentguard_guard::warm_up::await_network;
 use agentguard_plan::model::container_id::ContainerId;
 use agentguard_pve::id::Vmid;
-use agentguard_sys::signals::{Signals, asks_to_end};
+use agentguard_sys::signals::{Signals, is_termination_signal};
 
 use crate::diff::states::init_of;
-use attach::{Attached, GuestCommand, PendingOutput, Streams};
+use attach::{AttachedCommand, GuestCommand, PendingOutput, Streams};
 
 /// How long after its start a container may take to bring up its network.
-pub const BOOT_PATIENCE: Duration = Duration::from_secs(60);
+pub const BOOT_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long a slow reader, such as a pager, may delay the end of a command's output.
 pub const OUTPUT_TIMEOUT: Duration = Duration::from_secs(3600);
 const TICK: Duration = Duration::from_millis(100);
-const LOOK_EVERY: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// How long a command has to exit after a termination signal.
-const GRACE: Duration = Duration::from_secs(10);
+const GRACE_PERIOD: Duration = Duration::from_secs(10);
 
 /// How a supervised command ended. The values are exit statuses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Ending {
+pub enum CommandOutcome {
     Exited(u8),
     TimedOut(u8),
     Quarantined,
@@ -44,9 +44,9 @@ pub struct Supervision<'a> {
     pub limit: Option<Duration>,
     /// After a termination signal or the time limit, kill every process that the command started.
     /// If that fails, kill the container.
-    pub insists: bool,
+    pub kill_after_grace: bool,
     /// Called once a second.
-    pub look: Option<&'a mut dyn FnMut()>,
+    pub on_poll: Option<&'a mut dyn FnMut()>,
 }
 
 /// Returns the container's init process, or fails if the container is not running.
@@ -67,7 +67,7 @@ pub fn await_online(vmid: Vmid, signals: &mut Signals) -> Result<()> {
             return Ok(());
         }
         ensure!(
-            started.elapsed() < BOOT_PATIENCE,
+            started.elapsed() < BOOT_TIMEOUT,
             "it got no address and default route within a minute; check that the guest configures each of its NICs, \
              and if a bridge has no DHCP server, use --ip"
         );
@@ -82,13 +82,13 @@ pub fn supervise(
     streams: Streams,
     signals: &mut Signals,
     mut supervision: Supervision,
-) -> Result<(Ending, PendingOutput)> {
+) -> Result<(CommandOutcome, PendingOutput)> {
     let mut undelivered = Vec::new();
     let mut attached = when_confined(vmid, |init| {
         // Signals may have arrived during the wait for the container's lock.
-        undelivered = signals.arrived();
+        undelivered = signals.pending();
         ensure!(
-            !undelivered.iter().copied().any(asks_to_end),
+            !undelivered.iter().copied().any(is_termination_signal),
             "interrupted before the command was started"
         );
         let is_expected = |id| records::running(vmid).is_some_and(|record| record.id == Some(id));
@@ -96,28 +96,28 @@ pub fn supervise(
             supervision.id.is_none_or(is_expected),
             "CT {vmid} has been replaced by another container"
         );
-        Attached::start(vmid, init, job, streams)
+        AttachedCommand::start(vmid, init, job, streams)
     })?;
     let started = Instant::now();
     let mut last_poll = started;
     let mut asked_to_end: Option<Instant> = None;
     let mut has_timed_out = false;
     loop {
-        if attached.ends_within(TICK)? {
-            if let Some(since) = asked_to_end.filter(|_| supervision.insists) {
-                attached.end_leftovers(GRACE.saturating_sub(since.elapsed()))?;
+        if attached.exits_within(TICK)? {
+            if let Some(since) = asked_to_end.filter(|_| supervision.kill_after_grace) {
+                attached.terminate_remaining(GRACE_PERIOD.saturating_sub(since.elapsed()))?;
             }
             let (status, output) = attached.finish()?;
             return Ok((
                 if has_timed_out {
-                    Ending::TimedOut(status)
+                    CommandOutcome::TimedOut(status)
                 } else {
-                    Ending::Exited(status)
+                    CommandOutcome::Exited(status)
                 },
                 output,
             ));
         }
-        undelivered.extend(signals.arrived());
+        undelivered.extend(signals.pending());
         if !has_timed_out
             && supervision
                 .limit
@@ -126,27 +126,27 @@ pub fn supervise(
             has_timed_out = true;
             undelivered.push(Signal::SIGTERM);
         }
-        if undelivered.iter().copied().any(asks_to_end) {
+        if undelivered.iter().copied().any(is_termination_signal) {
             asked_to_end.get_or_insert_with(Instant::now);
         }
-        undelivered.retain(|signal| !attached.signal(*signal, supervision.insists));
-        if last_poll.elapsed() < LOOK_EVERY {
+        undelivered.retain(|signal| !attached.signal(*signal, supervision.kill_after_grace));
+        if last_poll.elapsed() < POLL_INTERVAL {
             continue;
         }
         last_poll = Instant::now();
-        if let Some(on_poll) = &mut supervision.look {
+        if let Some(on_poll) = &mut supervision.on_poll {
             on_poll();
         }
         if gather::container(vmid).is_ok_and(|container| container.is_quarantined) {
             attached.detach();
-            return Ok((Ending::Quarantined, PendingOutput::default()));
+            return Ok((CommandOutcome::Quarantined, PendingOutput::default()));
         }
         match asked_to_end
-            .filter(|_| supervision.insists)
+            .filter(|_| supervision.kill_after_grace)
             .map(|since| since.elapsed())
         {
-            Some(waited) if waited >= 2 * GRACE => lxc::kill(vmid)?,
-            Some(waited) if waited >= GRACE => undelivered.push(Signal::SIGKILL),
+            Some(waited) if waited >= 2 * GRACE_PERIOD => lxc::kill(vmid)?,
+            Some(waited) if waited >= GRACE_PERIOD => undelivered.push(Signal::SIGKILL),
             _ => {}
         }
     }
@@ -159,7 +159,7 @@ pub fn exec(vmid: Vmid, job: &GuestCommand) -> Result<u8> {
         "CT {vmid} is quarantined; `agentguard diff` and `agentguard cp` can read its files"
     );
     ensure!(!container.is_quarantined, quarantined);
-    let timeout = BOOT_PATIENCE.saturating_sub(running_init(vmid)?.age());
+    let timeout = BOOT_TIMEOUT.saturating_sub(running_init(vmid)?.age());
     if !timeout.is_zero() {
         restore_rules(vmid)?;
         // Continue even without a network, because a shell is still useful then.
@@ -168,12 +168,14 @@ pub fn exec(vmid: Vmid, job: &GuestCommand) -> Result<u8> {
     let (ending, mut output) = supervise(
         vmid,
         job,
-        Streams::Passed(None),
+        Streams::Forwarded(None),
         &mut Signals::catch()?,
         Supervision::default(),
     )?;
     match ending {
-        Ending::Exited(status) | Ending::TimedOut(status) => output.wait(status, OUTPUT_TIMEOUT),
-        Ending::Quarantined => Err(anyhow::Error::msg(quarantined)),
+        CommandOutcome::Exited(status) | CommandOutcome::TimedOut(status) => {
+            output.wait(status, OUTPUT_TIMEOUT)
+        }
+        CommandOutcome::Quarantined => Err(anyhow::Error::msg(quarantined)),
     }
 }

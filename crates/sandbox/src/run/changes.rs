@@ -3,23 +3,31 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use agentguard_guestfs::changes::classify::{Subject, area};
-use agentguard_guestfs::changes::{Area, Change, Changes, FileKind, Stamp, Verb};
+use agentguard_guestfs::changes::classify::{ChangedFile, area};
+use agentguard_guestfs::changes::{
+    ChangeCategory, ChangeKind, ContainerChanges, FileChange, FileKind, InodeStamp,
+};
 
 /// The directories that a guest may keep in memory, or empties when it boots.
 const VOLATILE: [&str; 5] = ["/tmp", "/run", "/var/run", "/var/lock", "/dev"];
 
-type Listing = BTreeMap<String, Stamp>;
+type TreeListing = BTreeMap<String, InodeStamp>;
 
 pub fn is_volatile(path: &Path) -> bool {
     VOLATILE.iter().any(|directory| path.starts_with(directory))
 }
 
-fn add(changes: &mut Changes, path: &str, stamp: &Stamp, verb: Verb, is_input: bool) {
+fn add(
+    changes: &mut ContainerChanges,
+    path: &str,
+    stamp: &InodeStamp,
+    verb: ChangeKind,
+    is_input: bool,
+) {
     let is_privileged =
-        verb != Verb::Removed && stamp.kind == FileKind::File && stamp.mode & 0o6000 != 0;
+        verb != ChangeKind::Removed && stamp.kind == FileKind::File && stamp.mode & 0o6000 != 0;
     let kind = stamp.kind;
-    let area = area(&Subject {
+    let area = area(&ChangedFile {
         path,
         kind,
         is_privileged,
@@ -28,13 +36,13 @@ fn add(changes: &mut Changes, path: &str, stamp: &Stamp, verb: Verb, is_input: b
         is_in_repository: false,
         is_input,
     });
-    changes.files_of_packages += u64::from(area == Area::Package);
-    changes.logs_and_caches += u64::from(area == Area::Noise);
+    changes.files_of_packages += u64::from(area == ChangeCategory::Package);
+    changes.logs_and_caches += u64::from(area == ChangeCategory::Noise);
     if area.is_listed() {
         let repository = path
             .split_once("/.git/")
             .map(|(repository, _)| repository.into());
-        changes.files.push(Change {
+        changes.files.push(FileChange {
             path: path.into(),
             change: verb,
             kind,
@@ -46,7 +54,12 @@ fn add(changes: &mut Changes, path: &str, stamp: &Stamp, verb: Verb, is_input: b
 }
 
 /// Replaces the changes at and below `root` with the differences between two listings of that tree.
-pub fn replace_tree(changes: &mut Changes, root: &str, before: &Listing, after: &Listing) {
+pub fn replace_tree(
+    changes: &mut ContainerChanges,
+    root: &str,
+    before: &TreeListing,
+    after: &TreeListing,
+) {
     changes
         .files
         .retain(|change| !Path::new(&change.path).starts_with(root));
@@ -56,22 +69,22 @@ pub fn replace_tree(changes: &mut Changes, root: &str, before: &Listing, after: 
             (Some(old), Some(new)) if old == new => {}
             // A directory's time changes with its entries, which are listed themselves.
             (Some(old), Some(new)) if new.kind == FileKind::Directory && old.mode == new.mode => {}
-            (Some(_), Some(new)) => add(changes, path, new, Verb::Changed, true),
-            (None, Some(new)) => add(changes, path, new, Verb::Added, true),
-            (Some(old), None) => add(changes, path, old, Verb::Removed, true),
+            (Some(_), Some(new)) => add(changes, path, new, ChangeKind::Changed, true),
+            (None, Some(new)) => add(changes, path, new, ChangeKind::Added, true),
+            (Some(old), None) => add(changes, path, old, ChangeKind::Removed, true),
             (None, None) => {}
         }
     }
 }
 
 /// Lists every recently written file as changed, because it is unknown whether it existed before.
-pub fn from_recent(recent: &Listing) -> Changes {
-    let mut changes = Changes::default();
+pub fn from_recent(recent: &TreeListing) -> ContainerChanges {
+    let mut changes = ContainerChanges::default();
     for (path, stamp) in recent
         .iter()
         .filter(|(_, stamp)| stamp.kind != FileKind::Directory)
     {
-        add(&mut changes, path, stamp, Verb::Changed, false);
+        add(&mut changes, path, stamp, ChangeKind::Changed, false);
     }
     changes
 }
@@ -79,7 +92,7 @@ pub fn from_recent(recent: &Listing) -> Changes {
 /// Returns the entries of the base that neither `--copy` nor the command has touched.
 ///
 /// A directory counts only if all of its entries do. A git directory is useless in parts, so it counts only whole.
-pub fn stale(in_base: &Listing, now: &Listing) -> BTreeSet<String> {
+pub fn stale(in_base: &TreeListing, now: &TreeListing) -> BTreeSet<String> {
     let (untouched, touched): (Vec<_>, Vec<_>) = now
         .iter()
         .partition(|(path, stamp)| in_base.get(*path) == Some(stamp));
@@ -104,14 +117,14 @@ mod tests {
     use super::*;
 
     /// A trailing slash marks a directory, and a leading `*` a later change.
-    fn listing(paths: &str) -> Listing {
+    fn listing(paths: &str) -> TreeListing {
         let entry = |word: &str| {
             let kind = if word.ends_with('/') {
                 FileKind::Directory
             } else {
                 FileKind::File
             };
-            let stamp = Stamp {
+            let stamp = InodeStamp {
                 kind,
                 mode: 0o644,
                 inode: 1,
@@ -129,7 +142,7 @@ mod tests {
 
     #[test]
     fn a_tree_in_tmp_reports_what_was_added_changed_and_removed() {
-        let mut changes = Changes::default();
+        let mut changes = ContainerChanges::default();
         let before = listing("/tmp/a/ /tmp/a/gone /tmp/a/same /tmp/a/edit");
         replace_tree(
             &mut changes,
@@ -143,9 +156,9 @@ mod tests {
             .map(|change| (change.path.as_str(), change.change))
             .collect();
         let expected = [
-            ("/tmp/a/edit", Verb::Changed),
-            ("/tmp/a/gone", Verb::Removed),
-            ("/tmp/a/new", Verb::Added),
+            ("/tmp/a/edit", ChangeKind::Changed),
+            ("/tmp/a/gone", ChangeKind::Removed),
+            ("/tmp/a/new", ChangeKind::Added),
         ];
         assert_eq!(found, expected);
     }

@@ -13,23 +13,23 @@ use agentguard_guard::node::filter::denial_log;
 use agentguard_guard::node::paths::RUN;
 use agentguard_guard::node::proxy;
 use agentguard_guestfs::ask;
-use agentguard_guestfs::changes::Changes;
+use agentguard_guestfs::changes::ContainerChanges;
 use agentguard_guestfs::compare::Compare;
-use agentguard_guestfs::transfer::{Place, Transfer, fetch_recent, transfer};
+use agentguard_guestfs::transfer::{Transfer, TransferEndpoint, fetch_recent, transfer};
 use agentguard_guestfs::view::View;
 use agentguard_plan::judge::facts::Container;
 use agentguard_plan::judge::snapshots::{BASE, taken_at};
-use agentguard_plan::model::text::{display_path, plain};
-use agentguard_sys::files::{Lock, private_dir};
+use agentguard_plan::model::text::{display_path, sanitize};
+use agentguard_sys::files::{FileLock, private_dir};
 
 use super::changes;
-use super::job::Job;
+use super::job::RunJob;
 use super::options::Mapping;
 use super::prepare::require_unused;
 use super::report::Copied;
-use super::session::Session;
+use super::session::RunSession;
 use super::store::{self, TRANSCRIPT};
-use crate::diff::states::{self, State};
+use crate::diff::states::{self, FileState};
 
 const OUTPUT_LOCK_TIMEOUT: Duration = Duration::from_secs(1800);
 /// The maximum size of each agent's transcript, in bytes.
@@ -51,11 +51,11 @@ fn require_no_fuse(copy: &Container, tree: &Path) -> Result<()> {
     )
 }
 
-impl Session<'_> {
+impl RunSession<'_> {
     /// Opens the copy's files as they were before the command ran.
     fn state_before(&self, copy: &Container) -> Result<View> {
         if copy.config.snapshots.contains_key(BASE) {
-            return states::volumes(copy, &State::Snapshot(BASE.into()));
+            return states::volumes(copy, &FileState::Snapshot(BASE.into()));
         }
         let origin = self.origin.as_ref().context("the copy was not prepared")?;
         let source = gather::container(origin.vmid)?;
@@ -75,12 +75,15 @@ impl Session<'_> {
         );
         states::volumes(
             &source,
-            &origin.snapshot.clone().map_or(State::Now, State::Snapshot),
+            &origin
+                .snapshot
+                .clone()
+                .map_or(FileState::Now, FileState::Snapshot),
         )
     }
 
-    fn changes_on_volumes(&self, job: &mut Job, copy: &Container) -> Result<Changes> {
-        let now = states::volumes(copy, &State::Now)?;
+    fn changes_on_volumes(&self, job: &mut RunJob, copy: &Container) -> Result<ContainerChanges> {
+        let now = states::volumes(copy, &FileState::Now)?;
         let inputs = job.record.inputs.clone();
         let compare = Compare {
             path: "/".into(),
@@ -95,7 +98,7 @@ impl Session<'_> {
             Ok(changes) => return Ok(changes),
             Err(error) => error,
         };
-        job.report.notes.push(plain(&format!(
+        job.report.notes.push(sanitize(&format!(
             "every file that was written is listed as changed, and removed files are not listed, \
              because the earlier state cannot be compared: {error:#}"
         )));
@@ -106,7 +109,7 @@ impl Session<'_> {
         )?))
     }
 
-    fn fetch_transcripts(&self, job: &mut Job, view: &View) -> Result<()> {
+    fn fetch_transcripts(&self, job: &mut RunJob, view: &View) -> Result<()> {
         let directory = store::path(job.record.number, TRANSCRIPT);
         for (name, path) in ask::transcripts(&view.tree, self.options.command.user.as_deref())? {
             if fetch_recent(
@@ -139,17 +142,17 @@ impl Session<'_> {
     }
 
     /// Adds the copy's changed files, commits, transcript and proxy traffic to the report.
-    pub fn inspect(&mut self, job: &mut Job, copy: &Container) -> Result<()> {
-        let _ = denial_log::settle(copy.vmid);
+    pub fn inspect(&mut self, job: &mut RunJob, copy: &Container) -> Result<()> {
+        let _ = denial_log::flush(copy.vmid);
         // Add the proxy's traffic, which is sent from the node and never crosses the copy's NIC.
         if let Some((bytes, totals)) = job.report.bytes.as_mut().zip(proxy::totals(copy.vmid)) {
             bytes.sent = bytes.sent.saturating_add(totals.sent);
             bytes.received = bytes.received.saturating_add(totals.received);
         }
         let changes = self.changes_on_volumes(job, copy);
-        let view = states::files(copy, &State::Now, Path::new("/"))?;
+        let view = states::files(copy, &FileState::Now, Path::new("/"))?;
         if let Err(error) = self.fetch_transcripts(job, &view) {
-            job.report.notes.push(plain(&format!(
+            job.report.notes.push(sanitize(&format!(
                 "the agent's transcript was not saved: {error:#}"
             )));
         }
@@ -174,23 +177,23 @@ impl Session<'_> {
     /// Copies one `--out` path from the copy to the node.
     pub fn deliver(
         &mut self,
-        job: &mut Job,
+        job: &mut RunJob,
         copy: &Container,
         Mapping { node, guest }: &Mapping,
     ) -> Result<()> {
         // Another run may have the same output path.
-        let lock = Lock::take(&private_dir(RUN)?.join("outputs.lock"), OUTPUT_LOCK_TIMEOUT)?;
+        let lock = FileLock::take(&private_dir(RUN)?.join("outputs.lock"), OUTPUT_LOCK_TIMEOUT)?;
         let _lock = lock.context("another run is still copying out")?;
         require_unused(node)?;
-        let view = states::files(copy, &State::Now, guest)?;
+        let view = states::files(copy, &FileState::Now, guest)?;
         require_no_fuse(copy, guest)?;
         self.find_stale(&view)?;
         let tally = transfer(Transfer {
-            from: Place {
+            from: TransferEndpoint {
                 tree: Some(&view.tree),
                 path: guest,
             },
-            to: Place {
+            to: TransferEndpoint {
                 tree: None,
                 path: node,
             },

@@ -12,17 +12,17 @@ use agentguard_guard::node::proxmox::pct::option;
 use agentguard_guard::node::proxmox::policy_store;
 use agentguard_guestfs::ask;
 use agentguard_guestfs::originals::Originals;
-use agentguard_guestfs::transfer::{Place, Transfer, transfer};
+use agentguard_guestfs::transfer::{Transfer, TransferEndpoint, transfer};
 use agentguard_guestfs::view::View;
 use agentguard_plan::judge::facts::Container;
 use agentguard_plan::judge::identity::Identity;
-use agentguard_plan::model::event::Kind;
-use agentguard_plan::model::text::{display_path, plain};
+use agentguard_plan::model::event::EventKind;
+use agentguard_plan::model::text::{display_path, sanitize};
 use agentguard_plan::policy::KeyChange;
 use agentguard_sys::clock;
 
 use super::changes::is_volatile;
-use super::job::Job;
+use super::job::RunJob;
 use super::record::{KeepReason, Phase};
 use crate::copies::remove::{
     clean_up_after, clear_stale_lock, container_with_id, remove_old_templates,
@@ -32,7 +32,7 @@ use crate::diff::states::init_of;
 /// The directory in a kept copy to which files from memory or `/tmp` are saved.
 const SALVAGE: &str = "/var/lib/agentguard-run";
 
-impl Job {
+impl RunJob {
     /// Copies the inputs and outputs that would not survive a stop or a boot to the copy's own disk.
     pub fn salvage(&mut self, copy: &Container) -> Result<()> {
         let outputs = self.record.undelivered().map(|output| &output.guest);
@@ -59,11 +59,11 @@ impl Job {
             }
             let saved = Path::new(SALVAGE).join(path.strip_prefix("/")?);
             transfer(Transfer {
-                from: Place {
+                from: TransferEndpoint {
                     tree: Some(&view.tree),
                     path,
                 },
-                to: Place {
+                to: TransferEndpoint {
                     tree: Some(&view.tree),
                     path: &saved,
                 },
@@ -99,7 +99,7 @@ impl Job {
         change(KeyChange::Delete("snapshots".into()))?;
         let own = mode_of(&self.copy()?);
         if let Some(mode) = wanted.filter(|mode| *mode != own) {
-            change(KeyChange::Value("snapshots", mode.word().into()))?;
+            change(KeyChange::Value("snapshots", mode.as_str().into()))?;
         }
         Ok(())
     }
@@ -116,7 +116,7 @@ impl Job {
             .context("cannot switch the kept copy's snapshots on again")?;
         journal::record(
             self.vmid()?,
-            Kind::Run,
+            EventKind::Run,
             &format!("{} has ended, and it is kept: {reason}", self.record),
         );
         if restarts {
@@ -131,7 +131,7 @@ impl Job {
         self.advance(Phase::Removing);
         clear_stale_lock(copy, &self.transcript()?)?;
         self.pct("destroy", &[&option("force", 1)])?;
-        journal::record(copy.vmid, Kind::Policy, "the copy was destroyed");
+        journal::record(copy.vmid, EventKind::Policy, "the copy was destroyed");
         Ok(())
     }
 
@@ -159,7 +159,7 @@ impl Job {
 
     fn summary(&self) -> String {
         let record = &self.record;
-        let mut text = record.ending();
+        let mut text = record.describe_outcome();
         text.extend(self.report.errors.first().map(|error| format!("; {error}")));
         text.extend(
             record
@@ -167,6 +167,6 @@ impl Job {
                 .zip(record.kept)
                 .map(|(vmid, reason)| format!("; CT {vmid} is kept, because {reason}")),
         );
-        plain(&text)
+        sanitize(&text)
     }
 }

@@ -13,13 +13,13 @@ use agentguard_plan::judge::facts::Container;
 use agentguard_plan::model::text::display_path;
 use agentguard_sys::{clock, files};
 
-use super::job::{COPY_IS_GONE, Job, observe};
-use super::lifecycle::{Action, CopyState, Role, next_action};
+use super::job::{COPY_IS_GONE, RunJob, observe};
+use super::lifecycle::{CallerRole, CopyState, RunAction, next_action};
 use super::options::RunOptions;
 use super::prepare::register;
 use super::record::{Delivery, KeepReason, Phase, RunRecord};
-use super::report::Report;
-use super::session::Session;
+use super::report::RunReport;
+use super::session::RunSession;
 use super::store;
 use crate::exec::OUTPUT_TIMEOUT;
 
@@ -30,33 +30,38 @@ const TAKE_OVER_TIMEOUT: Duration = Duration::from_millis(100);
 /// A limit that no normal run reaches. It ends the loop if something keeps undoing a step.
 const MAX_EXTRA_STEPS: usize = 50;
 
-fn observe_patiently(record: &RunRecord) -> Result<Option<(Container, CopyState)>> {
+fn observe_with_retry(record: &RunRecord) -> Result<Option<(Container, CopyState)>> {
     files::poll(OBSERVE_TIMEOUT, || Ok(observe(record).ok()))?.map_or_else(|| observe(record), Ok)
 }
 
 struct Driver<'a, 'b> {
-    job: &'a mut Job,
+    job: &'a mut RunJob,
     /// `None` in a process that has taken the run over.
-    session: Option<&'a mut Session<'b>>,
+    session: Option<&'a mut RunSession<'b>>,
 }
 
 impl Driver<'_, '_> {
     /// Performs a step that needs the `run` process's session. A failure is recorded, and the run
     /// continues.
-    fn work(&mut self, steps: &mut Steps, action: Action, copy: &Container) -> Result<()> {
+    fn perform_in_session(
+        &mut self,
+        steps: &mut Steps,
+        action: RunAction,
+        copy: &Container,
+    ) -> Result<()> {
         let session = self
             .session
             .as_deref_mut()
             .context("the run's own process has ended")?;
         let job = &mut *self.job;
         let outcome = match action {
-            Action::Execute => {
+            RunAction::Execute => {
                 let outcome = session.execute(job);
                 job.record.ended = Some(clock::now());
                 job.record.phase = Phase::Inspecting;
                 outcome
             }
-            Action::Deliver(index) => {
+            RunAction::Deliver(index) => {
                 let output = session
                     .options
                     .outputs
@@ -111,22 +116,22 @@ impl Driver<'_, '_> {
         steps.run_bare("stop the copy", || job.stop()).map(drop)
     }
 
-    fn perform(&mut self, steps: &mut Steps, action: Action, copy: &Container) -> Result<()> {
+    fn perform(&mut self, steps: &mut Steps, action: RunAction, copy: &Container) -> Result<()> {
         let job = &mut *self.job;
         match action {
             // A process stuck in the kernel delays the freeze. That is harmless, because it cannot
             // run either.
-            Action::Freeze => match freezer::suspend(copy.vmid) {
+            RunAction::Freeze => match freezer::suspend(copy.vmid) {
                 Err(_) if !freezer::is_frozen(copy.vmid).unwrap_or(false) => job.stop(),
                 _ => Ok(()),
             },
-            Action::Stop => self.stop(steps, copy),
-            Action::HandOver(reason) => {
+            RunAction::Stop => self.stop(steps, copy),
+            RunAction::HandOver(reason) => {
                 let restarts =
                     self.session.is_some() && job.record.keep && reason != KeepReason::Quarantined;
                 job.hand_over(steps, reason, restarts)
             }
-            Action::Start => {
+            RunAction::Start => {
                 if let Err(error) = steps.run_bare("start the kept copy", || job.pct("start", &[]))
                 {
                     job.add_error(&error);
@@ -134,10 +139,10 @@ impl Driver<'_, '_> {
                 job.conclude(Phase::Kept);
                 Ok(())
             }
-            Action::Destroy => steps
+            RunAction::Destroy => steps
                 .run_bare(format!("destroy CT {}", copy.vmid), || job.destroy(copy))
                 .map(drop),
-            _ => self.work(steps, action, copy),
+            _ => self.perform_in_session(steps, action, copy),
         }
     }
 
@@ -155,20 +160,20 @@ impl Driver<'_, '_> {
 
     fn run_steps(&mut self, steps: &mut Steps) -> Result<()> {
         let role = if self.session.is_some() {
-            Role::Owner
+            CallerRole::Owner
         } else {
-            Role::Successor
+            CallerRole::Successor
         };
         // A successor waits only briefly, because the service has other runs to handle and retries
         // later.
-        let lock_timeout = if role == Role::Owner {
-            pct::SLOW
+        let lock_timeout = if role == CallerRole::Owner {
+            pct::LONG_TIMEOUT
         } else {
             Duration::from_secs(5)
         };
         let mut lock = None;
         for _ in 0..MAX_EXTRA_STEPS + 2 * self.job.record.outputs.len() {
-            let observed = observe_patiently(&self.job.record)?;
+            let observed = observe_with_retry(&self.job.record)?;
             let action = next_action(
                 &self.job.record,
                 observed.as_ref().map(|(_, state)| *state),
@@ -176,9 +181,9 @@ impl Driver<'_, '_> {
                 clock::uptime(),
             );
             match (action, observed) {
-                (Action::Nothing, _) => return Ok(()),
-                (Action::Close, _) | (_, None) => self.close(steps)?,
-                (Action::Execute | Action::Freeze, Some((copy, _))) => {
+                (RunAction::Nothing, _) => return Ok(()),
+                (RunAction::Close, _) | (_, None) => self.close(steps)?,
+                (RunAction::Execute | RunAction::Freeze, Some((copy, _))) => {
                     self.perform(steps, action, &copy)?
                 }
                 // Lock the copy against other commands. The wait may be long, so observe the copy
@@ -203,12 +208,12 @@ impl Driver<'_, '_> {
 }
 
 /// A run whose copy is ready for the command.
-pub struct Run<'a> {
-    job: Job,
-    session: Session<'a>,
+pub struct PreparedRun<'a> {
+    job: RunJob,
+    session: RunSession<'a>,
 }
 
-impl<'a> Run<'a> {
+impl<'a> PreparedRun<'a> {
     /// Registers a run and prepares its copy. On failure, the copy is removed.
     pub fn prepare(steps: &mut Steps, options: &'a RunOptions) -> Result<Self> {
         let (mut job, mut session) = register(options)?;
@@ -241,7 +246,7 @@ impl<'a> Run<'a> {
     }
 
     /// Runs the command and all later steps. Failures are recorded in the report.
-    pub fn finish(mut self, steps: &mut Steps) -> (RunRecord, Report) {
+    pub fn finish(mut self, steps: &mut Steps) -> (RunRecord, RunReport) {
         let job = &mut self.job;
         let _ = Driver {
             job,
@@ -262,7 +267,7 @@ impl<'a> Run<'a> {
     }
 }
 
-fn decide(record: &RunRecord, role: Role) -> Result<Action> {
+fn decide(record: &RunRecord, role: CallerRole) -> Result<RunAction> {
     Ok(next_action(
         record,
         observe(record)?.map(|(_, state)| state),
@@ -277,18 +282,18 @@ pub fn needs_recovery(record: &RunRecord) -> Result<bool> {
     Ok(decide(
         record,
         if is_alive {
-            Role::Bystander
+            CallerRole::Observer
         } else {
-            Role::Successor
+            CallerRole::Successor
         },
-    )? != Action::Nothing)
+    )? != RunAction::Nothing)
 }
 
 /// Finishes a run whose process has died, and enforces the deadline of one whose process is suspended.
 pub fn recover(steps: &mut Steps, record: &RunRecord) -> Result<()> {
-    let Some(mut job) = Job::take_over(record.number, TAKE_OVER_TIMEOUT)? else {
-        return match (decide(record, Role::Bystander)?, record.vmid()) {
-            (Action::Freeze, Some(vmid)) => freezer::suspend(vmid),
+    let Some(mut job) = RunJob::take_over(record.number, TAKE_OVER_TIMEOUT)? else {
+        return match (decide(record, CallerRole::Observer)?, record.vmid()) {
+            (RunAction::Freeze, Some(vmid)) => freezer::suspend(vmid),
             _ => Ok(()),
         };
     };

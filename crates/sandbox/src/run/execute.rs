@@ -9,20 +9,20 @@ use anyhow::{Context, Result, bail};
 
 use agentguard_guard::node::container::veths;
 use agentguard_guard::node::filter::{learned, records};
-use agentguard_plan::model::text::{plain, shell_word};
+use agentguard_plan::model::text::{sanitize, shell_quote};
 use agentguard_sys::stdio::Blocking;
 use agentguard_sys::{clock, run};
 
-use super::job::Job;
+use super::job::RunJob;
 use super::output::OutputStream;
-use super::report::Bytes;
-use super::session::Session;
+use super::report::TrafficBytes;
+use super::session::RunSession;
 use crate::exec::attach::{Streams, has_terminal};
-use crate::exec::{Ending, Supervision, supervise};
+use crate::exec::{CommandOutcome, Supervision, supervise};
 
 /// The maximum number of denied names to print. The agent chooses the names, and must not be able
 /// to flood the terminal.
-const MAX_DENIALS_SHOWN: usize = 50;
+const MAX_DENIALS_PRINTED: usize = 50;
 
 /// Starts a thread that prints lines on standard error, so that a slow reader cannot delay the time limit.
 fn start_printer() -> Result<Sender<String>> {
@@ -42,7 +42,7 @@ fn start_printer() -> Result<Sender<String>> {
 }
 
 /// Samples the learned names and traffic counters, which are lost when the copy stops.
-fn sample_network(job: &mut Job) {
+fn sample_network(job: &mut RunJob) {
     let Some(copy) = &job.record.copy else { return };
     let vmid = copy.id.vmid;
     let Some(rules) = records::running(vmid).filter(|rules| rules.id == Some(copy.id)) else {
@@ -55,12 +55,12 @@ fn sample_network(job: &mut Job) {
         job.report.names.get_or_insert_default().extend(admitted);
     }
     if let Ok((sent @ 1.., received)) = veths::traffic(vmid) {
-        job.report.bytes = Some(Bytes { sent, received });
+        job.report.bytes = Some(TrafficBytes { sent, received });
     }
 }
 
-impl Session<'_> {
-    pub fn execute(&mut self, job: &mut Job) -> Result<()> {
+impl RunSession<'_> {
+    pub fn execute(&mut self, job: &mut RunJob) -> Result<()> {
         let vmid = job.vmid()?;
         let id = job.record.copy.as_ref().map(|copy| copy.id);
         let printer = self
@@ -71,10 +71,14 @@ impl Session<'_> {
         let mut printed = 0;
         let mut on_poll = || {
             sample_network(job);
-            for name in job.read_log().into_iter().take(MAX_DENIALS_SHOWN - printed) {
+            for name in job
+                .read_log()
+                .into_iter()
+                .take(MAX_DENIALS_PRINTED - printed)
+            {
                 printed += 1;
-                let entry = shell_word(&name);
-                let line = plain(&format!(
+                let entry = shell_quote(&name);
+                let line = sanitize(&format!(
                     "agentguard: denied {name}; to allow it for this run: agentguard allow {vmid} {entry}"
                 ));
                 let mut recorder = self.recorder.lock().unwrap_or_else(PoisonError::into_inner);
@@ -89,29 +93,29 @@ impl Session<'_> {
         let supervision = Supervision {
             id,
             limit: self.options.limit,
-            insists: true,
-            look: Some(&mut on_poll),
+            kill_after_grace: true,
+            on_poll: Some(&mut on_poll),
         };
         let signals = self.signals.as_mut().context("the copy was not prepared")?;
-        let streams = Streams::Passed(Some(self.recorder.clone()));
+        let streams = Streams::Forwarded(Some(self.recorder.clone()));
         let outcome = supervise(vmid, &self.options.command, streams, signals, supervision);
         on_poll();
         job.report.seconds = started.elapsed().as_millis() as f64 / 1000.0;
         let (ending, output) = outcome?;
         self.output = output;
         match ending {
-            Ending::Exited(status) => job.record.status = Some(status),
-            Ending::TimedOut(status) => {
+            CommandOutcome::Exited(status) => job.record.status = Some(status),
+            CommandOutcome::TimedOut(status) => {
                 (job.record.status, job.record.timed_out) = (Some(status), true)
             }
-            Ending::Quarantined => bail!("the copy was quarantined"),
+            CommandOutcome::Quarantined => bail!("the copy was quarantined"),
         }
         Ok(())
     }
 
     /// Waits for the rest of the command's output. Any failure to forward or record it is added to
     /// the job's errors.
-    pub fn await_output(&mut self, job: &mut Job, timeout: Duration) {
+    pub fn await_output(&mut self, job: &mut RunJob, timeout: Duration) {
         match self.output.wait(job.record.status.unwrap_or(1), timeout) {
             Ok(status) => job.record.status = job.record.status.and(Some(status)),
             Err(error) => job.add_error(&error),

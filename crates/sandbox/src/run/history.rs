@@ -78,7 +78,7 @@ pub fn stop(steps: &mut Steps, record: &RunRecord) -> Result<RunRecord> {
         for signal in signals.iter().filter(|_| is_alive(record.owner)) {
             let _ = kill(Pid::from_raw(record.owner.pid), *signal);
         }
-        for _ in 0..pct::SLOW.as_millis() / POLL.as_millis() {
+        for _ in 0..pct::LONG_TIMEOUT.as_millis() / POLL.as_millis() {
             let (record, is_in_progress) = refresh(number)?;
             if !record.is_active() {
                 return Ok(());

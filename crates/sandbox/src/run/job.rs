@@ -6,33 +6,33 @@ use anyhow::{Context, Result};
 
 use agentguard_admin::quarantine::freezer;
 use agentguard_guard::node::container::lxc;
-use agentguard_guard::node::log::journal::{self, Reader, Stream};
+use agentguard_guard::node::log::journal::{self, LogReader, LogStream};
 use agentguard_guard::node::proxmox::pct::pct_into;
 use agentguard_plan::judge::facts::Container;
-use agentguard_plan::model::event::Kind;
-use agentguard_plan::model::text::plain;
+use agentguard_plan::model::event::EventKind;
+use agentguard_plan::model::text::sanitize;
 use agentguard_pve::id::Vmid;
-use agentguard_sys::files::Lock;
+use agentguard_sys::files::FileLock;
 use agentguard_sys::transcript::Transcript;
 
-use super::lifecycle::{CopyState, Power};
+use super::lifecycle::{CopyState, PowerState};
 use super::record::{KeepReason, Phase, RunRecord};
-use super::report::{Report, Usage};
+use super::report::{NetworkUsage, RunReport};
 use super::store::{self, REPORT};
 use crate::copies::record::has_token;
-use crate::copies::remove::{container_with_id, hold_on};
+use crate::copies::remove::{admin_hold, container_with_id};
 
 pub const COPY_IS_GONE: &str = "the copy was destroyed, moved or unguarded during the run";
 
 /// A run's record and report, with the lock that gives this process ownership of the run.
-pub struct Job {
+pub struct RunJob {
     pub record: RunRecord,
-    pub report: Report,
+    pub report: RunReport,
     /// Every `pct` process that the run starts inherits this lock, so the run counts as alive until
     /// the last one has exited.
-    lock: Lock,
-    log: Option<Reader>,
-    pub usage: Usage,
+    lock: FileLock,
+    log: Option<LogReader>,
+    pub usage: NetworkUsage,
     pub redact: fn(&str) -> String,
 }
 
@@ -46,27 +46,27 @@ pub fn observe(record: &RunRecord) -> Result<Option<(Container, CopyState)>> {
     };
     let vmid = container.vmid;
     let power = match lxc::running().contains(&vmid) {
-        true if freezer::is_frozen(vmid).unwrap_or(false) => Power::Frozen,
-        true => Power::Running,
-        false => Power::Stopped,
+        true if freezer::is_frozen(vmid).unwrap_or(false) => PowerState::Frozen,
+        true => PowerState::Running,
+        false => PowerState::Stopped,
     };
     // Anyone who can edit the firewall can change the id, so destroying the copy also requires the
     // token.
     let is_unmarked = !has_token(&container.config.current, &copy.token);
-    let hold = hold_on(&container).or(is_unmarked.then_some(KeepReason::Unmarked));
+    let hold = admin_hold(&container).or(is_unmarked.then_some(KeepReason::Unmarked));
     Ok(Some((container, CopyState { power, hold })))
 }
 
-impl Job {
-    pub fn new(record: RunRecord, lock: Lock) -> Self {
+impl RunJob {
+    pub fn new(record: RunRecord, lock: FileLock) -> Self {
         let stored = store::read(record.number, REPORT).ok().flatten();
-        let report = stored.unwrap_or_else(|| Report::new(&record));
+        let report = stored.unwrap_or_else(|| RunReport::new(&record));
         Self {
             record,
             report,
             lock,
             log: None,
-            usage: Usage::default(),
+            usage: NetworkUsage::default(),
             redact: str::to_owned,
         }
     }
@@ -103,7 +103,7 @@ impl Job {
 
     pub fn add_error(&mut self, error: &anyhow::Error) {
         self.record.failed = true;
-        let text = plain(&(self.redact)(&format!("{error:#}")));
+        let text = sanitize(&(self.redact)(&format!("{error:#}")));
         // Skip duplicates, because the service retries a failing step.
         if !self.report.errors.contains(&text) && self.report.errors.len() < 100 {
             self.report.errors.push(text);
@@ -135,10 +135,10 @@ impl Job {
         let Some(copy) = &self.record.copy else {
             return Vec::new();
         };
-        let streams = [Stream::Blocked, Stream::Learned, Stream::Requests];
+        let streams = [LogStream::Blocked, LogStream::Learned, LogStream::Requests];
         let mut events = self
             .log
-            .get_or_insert_with(|| Reader::new(copy.id.vmid, &streams))
+            .get_or_insert_with(|| LogReader::new(copy.id.vmid, &streams))
             .read();
         events.retain(|event| event.id == Some(copy.id));
         events
@@ -151,7 +151,11 @@ impl Job {
     pub fn log_to_source(&self, text: &str) {
         let source = self.record.source;
         if journal::last_owner(source.vmid).is_some_and(|owner| owner.id == Some(source)) {
-            journal::record(source.vmid, Kind::Run, &format!("{} {text}", self.record));
+            journal::record(
+                source.vmid,
+                EventKind::Run,
+                &format!("{} {text}", self.record),
+            );
         }
     }
 }

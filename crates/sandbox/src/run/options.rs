@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use agentguard_plan::policy::Opening;
+use agentguard_plan::policy::AccessEntry;
 use agentguard_pve::id::Vmid;
 
 use super::record::RunName;
@@ -23,7 +23,7 @@ pub struct RunOptions {
     pub command: GuestCommand,
     pub inputs: Vec<Mapping>,
     pub outputs: Vec<Mapping>,
-    pub allow: Vec<Opening>,
+    pub allow: Vec<AccessEntry>,
     pub limit: Option<Duration>,
     pub keep: bool,
     pub addresses: Option<AddressRange>,

@@ -10,18 +10,18 @@ use agentguard_admin::openings::allow;
 use agentguard_guard::node::log::journal;
 use agentguard_guard::node::proxmox::pct::option;
 use agentguard_guard::node::proxmox::{pmxcfs, policy_store};
-use agentguard_guard::permit::{Facts, Locked};
+use agentguard_guard::permit::{Facts, LockedContainer};
 use agentguard_guard::{apply, gather};
 use agentguard_guestfs::ask;
-use agentguard_guestfs::limits::Limits;
-use agentguard_guestfs::listing::Listing;
+use agentguard_guestfs::limits::TransferLimits;
+use agentguard_guestfs::listing::InodeListing;
 use agentguard_guestfs::originals::Originals;
 use agentguard_guestfs::pack::{Pack, measure};
-use agentguard_guestfs::transfer::{Place, Transfer, transfer};
+use agentguard_guestfs::transfer::{Transfer, TransferEndpoint, transfer};
 use agentguard_guestfs::view::View;
 use agentguard_plan::judge::facts::Container;
 use agentguard_plan::judge::identity::Identity;
-use agentguard_plan::judge::snapshots::{BASE, BASE_DESCRIPTION, description, lasting_obstacle};
+use agentguard_plan::judge::snapshots::{BASE, BASE_DESCRIPTION, description, unsupported_mount};
 use agentguard_plan::model::container_id::ContainerId;
 use agentguard_plan::model::credentials::{self, Confidence};
 use agentguard_plan::model::text::{display_path, join};
@@ -30,7 +30,7 @@ use agentguard_sys::signals::Signals;
 use agentguard_sys::{clock, process};
 
 use super::changes::is_volatile;
-use super::job::Job;
+use super::job::RunJob;
 use super::lifecycle::{MAX_KEPT, kept_at_limit};
 use super::options::{Mapping, RunOptions};
 use super::output::Recorder;
@@ -38,14 +38,16 @@ use super::record::{
     Deadline, Delivery, OwnerProcess, Phase, RunCopy, RunOutput, RunRecord, VERSION,
 };
 use super::report::Copied;
-use super::session::Session;
+use super::session::RunSession;
 use super::store::{self, FOLLOWED};
-use crate::copies::clone::copy_of;
+use crate::copies::clone::create_copy;
 use crate::copies::followers;
-use crate::copies::make::{Copy, CopyOptions, Purpose};
+use crate::copies::make::{ContainerCopy, CopyOptions, CopyPurpose};
 use crate::copies::method::hostname;
 use crate::exec::attach::{GuestCommand, PendingOutput, Streams};
-use crate::exec::{BOOT_PATIENCE, Ending, Supervision, await_online, running_init, supervise};
+use crate::exec::{
+    BOOT_TIMEOUT, CommandOutcome, Supervision, await_online, running_init, supervise,
+};
 
 /// Fails if an output path already exists, unless it is an empty directory.
 pub fn require_unused(path: &Path) -> Result<()> {
@@ -64,7 +66,7 @@ pub fn require_unused(path: &Path) -> Result<()> {
 fn check_paths(options: &RunOptions) -> Result<Originals> {
     let mut originals = Originals::default();
     for input in &options.inputs {
-        let limits = Limits {
+        let limits = TransferLimits {
             max_bytes: options.max_bytes,
             room: None,
         };
@@ -93,8 +95,8 @@ fn identify(vmid: Vmid) -> Result<(Container, ContainerId)> {
     let source = gather::guarded_container(vmid)?;
     let mut identity = Identity::of(&source, &policy_store::policy());
     if !identity.is_known {
-        let locked = Locked::take(vmid)?;
-        let permit = Facts::gather(&locked)?.judge_naming();
+        let locked = LockedContainer::take(vmid)?;
+        let permit = Facts::gather(&locked)?.judge_id_assignment();
         apply::write_firewall(&permit)?;
         identity = permit.identity().clone();
     }
@@ -104,7 +106,7 @@ fn identify(vmid: Vmid) -> Result<(Container, ContainerId)> {
 
 /// Fails if the new run conflicts with an active run's name or outputs, or could exceed the limit
 /// on kept copies.
-fn require_place_among(open: &[RunRecord], options: &RunOptions) -> Result<()> {
+fn require_no_conflict(open: &[RunRecord], options: &RunOptions) -> Result<()> {
     if let Some(other) = open
         .iter()
         .find(|other| other.is_active() && Some(&other.name) == options.name.as_ref())
@@ -137,7 +139,7 @@ fn require_place_among(open: &[RunRecord], options: &RunOptions) -> Result<()> {
 }
 
 /// Performs the checks that need no copy, and saves the record of the new run.
-pub fn register(options: &RunOptions) -> Result<(Job, Session<'_>)> {
+pub fn register(options: &RunOptions) -> Result<(RunJob, RunSession<'_>)> {
     let originals = check_paths(options)?;
     let (container, source) = identify(options.source)?;
     let output = |mapping: &Mapping| {
@@ -153,7 +155,7 @@ pub fn register(options: &RunOptions) -> Result<(Job, Session<'_>)> {
     };
     let pid = std::process::id().try_into()?;
     let (record, lock) = store::add(|number, open| {
-        require_place_among(open, options)?;
+        require_no_conflict(open, options)?;
         let default_name = || hostname(&container.config.current, &number.to_string()).parse();
         Ok(RunRecord {
             version: VERSION,
@@ -164,7 +166,7 @@ pub fn register(options: &RunOptions) -> Result<(Job, Session<'_>)> {
                 .map_or_else(default_name, Ok)
                 .map_err(|problem| anyhow!(problem))?,
             source,
-            command: options.command.words.iter().map(without_keys).collect(),
+            command: options.command.argv.iter().map(without_keys).collect(),
             allow: options.allow.iter().map(ToString::to_string).collect(),
             owner: OwnerProcess {
                 pid,
@@ -191,7 +193,7 @@ pub fn register(options: &RunOptions) -> Result<(Job, Session<'_>)> {
             stays_frozen: false,
         })
     })?;
-    let session = Session {
+    let session = RunSession {
         options,
         origin: None,
         signals: None,
@@ -202,14 +204,14 @@ pub fn register(options: &RunOptions) -> Result<(Job, Session<'_>)> {
         recorder: Arc::new(Mutex::new(Recorder::new(store::path(record.number, ".")))),
         output: PendingOutput::default(),
     };
-    let mut job = Job::new(record, lock);
+    let mut job = RunJob::new(record, lock);
     job.redact = options.redact;
     Ok((job, session))
 }
 
 /// Moves the proof that agentguard created the copy (its id and token) from the copy's record to
 /// the run's record.
-fn adopt(job: &mut Job, copy: &Copy) -> Result<()> {
+fn adopt(job: &mut RunJob, copy: &ContainerCopy) -> Result<()> {
     let id = copy.record.id.context("the copy has no id")?;
     store::write(
         job.record.number,
@@ -225,36 +227,36 @@ fn adopt(job: &mut Job, copy: &Copy) -> Result<()> {
     };
     store::save(&record)?;
     job.record = record;
-    copy.claim.forget()
+    copy.claim.delete_record()
 }
 
 /// Waits until systemd has mounted and emptied `/tmp`. The network may be up before that.
-fn await_early_boot(job: &Job, signals: &mut Signals) -> Result<()> {
+fn await_early_boot(job: &RunJob, signals: &mut Signals) -> Result<()> {
     let script = "while [ -d /run/systemd/system ] && ! systemctl is-active --quiet sysinit.target; do sleep 0.1; done";
     let words = ["sh", "-c", script].map(Into::into).into();
     let command = GuestCommand {
         user: Some("0".into()),
-        words,
+        argv: words,
         ..GuestCommand::default()
     };
     let id = job.record.copy.as_ref().map(|copy| copy.id);
     let supervision = Supervision {
         id,
-        limit: Some(BOOT_PATIENCE),
-        insists: true,
-        look: None,
+        limit: Some(BOOT_TIMEOUT),
+        kill_after_grace: true,
+        on_poll: None,
     };
     let streams = Streams::Scripted(Vec::new(), Box::new(std::io::sink()));
     let (ending, _) = supervise(job.vmid()?, &command, streams, signals, supervision)?;
     ensure!(
-        ending == Ending::Exited(0),
+        ending == CommandOutcome::Exited(0),
         "the guest was interrupted, or did not reach sysinit.target within a minute"
     );
     Ok(())
 }
 
-impl Session<'_> {
-    fn require_wanted(&mut self) -> Result<()> {
+impl RunSession<'_> {
+    fn require_not_interrupted(&mut self) -> Result<()> {
         let was_interrupted = self.signals.as_mut().is_some_and(Signals::was_interrupted);
         ensure!(
             !was_interrupted,
@@ -265,17 +267,17 @@ impl Session<'_> {
 
     fn copy_in(
         &mut self,
-        job: &mut Job,
+        job: &mut RunJob,
         view: &View,
         Mapping { node, guest }: &Mapping,
     ) -> Result<()> {
         let in_base = ask::listing(&view.tree, guest, None)?;
         let mut tally = transfer(Transfer {
-            from: Place {
+            from: TransferEndpoint {
                 tree: None,
                 path: node,
             },
-            to: Place {
+            to: TransferEndpoint {
                 tree: Some(&view.tree),
                 path: guest,
             },
@@ -292,7 +294,7 @@ impl Session<'_> {
                 .clone()
                 .any(|input| Path::new(path).starts_with(&input.guest))
         };
-        let in_base: Listing = in_base
+        let in_base: InodeListing = in_base
             .into_iter()
             .filter(|(path, _)| !is_from_node(path))
             .collect();
@@ -307,9 +309,9 @@ impl Session<'_> {
     }
 
     /// Saves the state that is needed later to determine what the command changed.
-    fn save_state_before(&mut self, job: &Job, view: &View) -> Result<()> {
+    fn save_state_before(&mut self, job: &RunJob, view: &View) -> Result<()> {
         let copy = job.copy()?;
-        let obstacle = lasting_obstacle(
+        let obstacle = unsupported_mount(
             copy.vmid,
             &copy.config.current,
             &pmxcfs::node_name()?,
@@ -341,16 +343,16 @@ impl Session<'_> {
     }
 
     /// Creates and starts the copy, copies the inputs in, and marks the run as running.
-    pub fn prepare(&mut self, job: &mut Job, steps: &mut Steps) -> Result<()> {
+    pub fn prepare(&mut self, job: &mut RunJob, steps: &mut Steps) -> Result<()> {
         let options = self.options;
         let copying = CopyOptions {
-            purpose: Purpose::Run,
+            purpose: CopyPurpose::Run,
             addresses: options.addresses,
             ..CopyOptions::default()
         };
-        let copy = copy_of(steps, options.source, &copying)?.context("no copy was made")?;
+        let copy = create_copy(steps, options.source, &copying)?.context("no copy was made")?;
         if let Err(error) = adopt(job, &copy) {
-            return Err(copy.give_up(steps, &error));
+            return Err(copy.abort(steps, &error));
         }
         let vmid = copy.claim.vmid;
         self.origin = Some(copy.origin);
@@ -381,12 +383,12 @@ impl Session<'_> {
             steps.run_bare(format!("copy {} in", display_path(&input.node)), || {
                 self.copy_in(job, &view, input)
             })?;
-            self.require_wanted()?;
+            self.require_not_interrupted()?;
         }
         steps.run_bare("save the state before the command", || {
             self.save_state_before(job, &view)
         })?;
-        self.require_wanted()?;
+        self.require_not_interrupted()?;
 
         let now = clock::now();
         let deadline = |limit: u64| Deadline {

@@ -8,7 +8,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use agentguard_plan::model::container_id::ContainerId;
-use agentguard_plan::model::text::shell_word;
+use agentguard_plan::model::text::shell_quote;
 use agentguard_pve::id::Vmid;
 
 pub const VERSION: u32 = 1;
@@ -184,13 +184,13 @@ impl RunRecord {
     pub fn command_line(&self) -> String {
         self.command
             .iter()
-            .map(|word| shell_word(word))
+            .map(|word| shell_quote(word))
             .collect::<Vec<_>>()
             .join(" ")
     }
 
     /// Describes how the command ended, as the predicate of a sentence.
-    pub fn ending(&self) -> String {
+    pub fn describe_outcome(&self) -> String {
         match self.status {
             Some(status) if self.timed_out => {
                 format!("ran out of time, and ended with status {status}")

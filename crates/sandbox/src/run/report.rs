@@ -5,10 +5,10 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use agentguard_guestfs::changes::{Change, Changes, Commit};
-use agentguard_guestfs::limits::Tally;
-use agentguard_plan::model::event::{Event, Kind};
-use agentguard_plan::model::text::{display_path, plain};
+use agentguard_guestfs::changes::{Commit, ContainerChanges, FileChange};
+use agentguard_guestfs::limits::TransferStats;
+use agentguard_plan::model::event::{Event, EventKind};
+use agentguard_plan::model::text::{display_path, sanitize};
 use agentguard_proxy_protocol::Tokens;
 use agentguard_pve::id::Vmid;
 
@@ -20,7 +20,7 @@ const MAX_STORED_CHANGES: usize = 10_000;
 
 /// The bytes that the copy sent and received.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Bytes {
+pub struct TrafficBytes {
     pub sent: u64,
     pub received: u64,
 }
@@ -56,8 +56,8 @@ pub struct Copied {
 }
 
 impl Copied {
-    pub fn new(from: &Path, to: &Path, tally: Tally) -> Self {
-        let Tally {
+    pub fn new(from: &Path, to: &Path, tally: TransferStats) -> Self {
+        let TransferStats {
             entries,
             bytes,
             notes,
@@ -76,7 +76,7 @@ impl Copied {
 /// The results of a run. A field is `None` if it could not be determined. All strings are safe to
 /// display.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Report {
+pub struct RunReport {
     pub run: u64,
     pub name: String,
     pub source: Vmid,
@@ -85,13 +85,13 @@ pub struct Report {
     pub status: Option<u8>,
     pub timed_out: bool,
     pub seconds: f64,
-    pub changes: Option<Changes>,
+    pub changes: Option<ContainerChanges>,
     pub commits: Vec<Commit>,
     /// Whether the copy was destroyed with listed changes that no `--out` covers.
     pub discarded: bool,
     /// The names that the copy resolved. Only known if egress is filtered by name.
     pub names: Option<BTreeSet<String>>,
-    pub bytes: Option<Bytes>,
+    pub bytes: Option<TrafficBytes>,
     pub denied: Vec<Denied>,
     /// Indexed by host.
     pub requests: BTreeMap<String, Requests>,
@@ -110,7 +110,7 @@ pub struct Report {
 
 /// Returns whether a change is at or below one of these paths in the guest.
 pub fn is_below<'a>(
-    change: &Change,
+    change: &FileChange,
     roots: impl IntoIterator<Item = &'a std::ffi::OsString>,
 ) -> bool {
     roots
@@ -118,7 +118,7 @@ pub fn is_below<'a>(
         .any(|root| Path::new(&change.path).starts_with(display_path(root.as_ref())))
 }
 
-impl Report {
+impl RunReport {
     pub fn new(record: &RunRecord) -> Self {
         Self {
             run: record.number,
@@ -146,7 +146,7 @@ impl Report {
     }
 
     /// Updates the report from the run's record and the totals of the copy's log.
-    pub fn update(&mut self, record: &RunRecord, usage: &Usage) {
+    pub fn update(&mut self, record: &RunRecord, usage: &NetworkUsage) {
         self.vmid = record.vmid();
         self.status = record.status;
         self.timed_out = record.timed_out;
@@ -192,7 +192,7 @@ impl Report {
 /// Totals from a copy's log. They are updated during the run, because a long log loses its oldest
 /// lines.
 #[derive(Default)]
-pub struct Usage {
+pub struct NetworkUsage {
     has_events: bool,
     names: BTreeSet<String>,
     requests: BTreeMap<String, Requests>,
@@ -200,7 +200,7 @@ pub struct Usage {
     suggested: BTreeSet<String>,
 }
 
-impl Usage {
+impl NetworkUsage {
     /// Adds an event to the totals. The first time a name is denied, returns the policy entry that
     /// would allow it.
     pub fn add(&mut self, event: &Event) -> Option<String> {
@@ -208,7 +208,7 @@ impl Usage {
         self.names
             .extend(event.learned_name().map(|name| name.to_string()));
         if let Some(request) = &event.request {
-            let sum = self.requests.entry(plain(&request.host)).or_default();
+            let sum = self.requests.entry(sanitize(&request.host)).or_default();
             sum.count += 1;
             sum.refused += u64::from(request.is_denied());
             sum.sent = sum.sent.saturating_add(request.sent);
@@ -217,7 +217,10 @@ impl Usage {
                 sum.tokens = Some(sum.tokens.unwrap_or_default().plus(tokens));
             }
         }
-        if !matches!(event.kind, Kind::Blocked | Kind::Lookup | Kind::Flood) {
+        if !matches!(
+            event.kind,
+            EventKind::Blocked | EventKind::Lookup | EventKind::Flood
+        ) {
             return None;
         }
         let target = match (event.destination, &event.name) {
@@ -225,7 +228,7 @@ impl Usage {
             (Some(to), None) => Some(to.to_string()),
             (None, name) => name.clone().or(event.text.clone()),
         };
-        let mut target = plain(&target.unwrap_or_default());
+        let mut target = sanitize(&target.unwrap_or_default());
         if self.denied.len() >= MAX_DENIED && !self.denied.contains_key(&target) {
             target = "other targets".into();
         }

@@ -3,25 +3,25 @@
 
 use std::path::PathBuf;
 
-use agentguard_guestfs::listing::Listing;
+use agentguard_guestfs::listing::InodeListing;
 use agentguard_guestfs::originals::Originals;
 use agentguard_sys::signals::Signals;
 
 use super::options::RunOptions;
-use crate::copies::make::Origin;
+use crate::copies::make::CopyOrigin;
 use crate::exec::attach::{PendingOutput, SharedRecorder};
 
-pub struct Session<'a> {
+pub struct RunSession<'a> {
     pub options: &'a RunOptions,
     /// What the copy was made from.
-    pub origin: Option<Origin>,
+    pub origin: Option<CopyOrigin>,
     /// Signals are caught from the moment that the copy exists.
     pub signals: Option<Signals>,
     pub originals: Originals,
     /// The base's own entries at each input path that was merged into an older tree.
-    pub in_base: Vec<(PathBuf, Listing)>,
+    pub in_base: Vec<(PathBuf, InodeListing)>,
     /// The listing before the command, for each input that no snapshot contains.
-    pub unsnapshotted: Vec<(PathBuf, Listing)>,
+    pub unsnapshotted: Vec<(PathBuf, InodeListing)>,
     /// When the command started, according to the clock used for file timestamps.
     pub since: (i64, i64),
     pub recorder: SharedRecorder,

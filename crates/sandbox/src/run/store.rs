@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 
 use agentguard_guard::node::paths::LIB;
 use agentguard_sys::clock;
-use agentguard_sys::files::{self, Lock, private_dir};
+use agentguard_sys::files::{self, FileLock, private_dir};
 
 use super::lifecycle::expired;
 use super::record::{Phase, RunRecord, VERSION};
@@ -127,15 +127,15 @@ pub fn unreadable() -> Vec<anyhow::Error> {
         .collect()
 }
 
-fn lock_history() -> Result<Lock> {
-    let lock = Lock::take(&private_dir(root())?.join("lock"), LOCK_TIMEOUT)?;
+fn lock_history() -> Result<FileLock> {
+    let lock = FileLock::take(&private_dir(root())?.join("lock"), LOCK_TIMEOUT)?;
     lock.context("another agentguard process is still updating the history of runs")
 }
 
 /// Stores and locks a new run. `build` gets its number and the open runs, and no other run is added meanwhile.
 pub fn add(
     build: impl FnOnce(u64, &[RunRecord]) -> Result<RunRecord>,
-) -> Result<(RunRecord, Lock)> {
+) -> Result<(RunRecord, FileLock)> {
     let _lock = lock_history()?;
     // The counter outlives the history, so that a number is never used twice.
     let counter = root().join("last");
@@ -156,8 +156,8 @@ pub fn add(
 
 /// Takes a run's lock. Returns `None` if another process holds it, which is how a live run is
 /// recognized.
-pub fn lock(number: u64, timeout: Duration) -> Result<Option<Lock>> {
-    Lock::take(&path(number, "lock"), timeout)
+pub fn lock(number: u64, timeout: Duration) -> Result<Option<FileLock>> {
+    FileLock::take(&path(number, "lock"), timeout)
 }
 
 fn size_on_disk(path: &Path) -> u64 {

@@ -10,30 +10,30 @@ use agentguard_guard::node::netlink::route::Rtnetlink;
 use agentguard_guard::node::proxmox::peers::{self, Cluster};
 use agentguard_guard::node::proxmox::{networks, pmxcfs};
 use agentguard_guard::reconcile::record_quarantine;
-use agentguard_plan::model::cluster::{ClusterNetworks, MAX_PUBLISHED, Published};
+use agentguard_plan::model::cluster::{ClusterNetworks, MAX_PUBLISHED, PublishedNetworks};
 
-use crate::rate_limited_log::Complaints;
+use crate::rate_limited_log::RateLimitedLog;
 
 #[derive(Default)]
 pub struct ClusterWatch {
     /// This node's networks. Cached until the network changes, because routing tables can be large.
-    own: Option<Published>,
+    published: Option<PublishedNetworks>,
     seen: Option<(Cluster, ClusterNetworks)>,
-    complaints: Complaints,
+    error_log: RateLimitedLog,
 }
 
 impl ClusterWatch {
-    pub fn forget_own_networks(&mut self) {
-        self.own = None;
+    pub fn invalidate_published_networks(&mut self) {
+        self.published = None;
     }
 
     fn publish(&mut self, node: &str) -> Result<()> {
-        if let Some(published) = &self.own {
+        if let Some(published) = &self.published {
             return networks::publish(node, published);
         }
         let mut network = Rtnetlink::open()?;
         let (published, left_out) = publish::of_node(&network.addresses()?, &network.routes()?);
-        networks::publish(node, self.own.insert(published))?;
+        networks::publish(node, self.published.insert(published))?;
         ensure!(
             left_out == 0,
             "{left_out} public addresses are beyond the limit of {MAX_PUBLISHED}; \
@@ -55,7 +55,7 @@ impl ClusterWatch {
                 .get(&vmid)
                 .is_some_and(|guest| guest.node == node && guest.kind == "lxc")
             {
-                self.complaints.about(
+                self.error_log.log_err(
                     &format!("record the quarantine of CT {vmid}"),
                     record_quarantine(vmid),
                 );
@@ -72,7 +72,7 @@ impl ClusterWatch {
         let cluster = peers::cluster(&node)?;
         if !cluster.other_nodes.is_empty() {
             let outcome = self.publish(&node);
-            self.complaints.about(
+            self.error_log.log_err(
                 "publish all of this node's networks to the cluster",
                 outcome,
             );

@@ -2,18 +2,20 @@
 //! containers on the other nodes.
 
 use agentguard_plan::judge::local::net_of;
-use agentguard_plan::model::cluster::{MAX_PUBLISHED, Published, SHORTEST_PUBLISHED_PREFIX};
-use agentguard_plan::model::facts::{Address, Route, ipv4};
+use agentguard_plan::model::cluster::{
+    MAX_PUBLISHED, PublishedNetworks, SHORTEST_PUBLISHED_PREFIX,
+};
+use agentguard_plan::model::facts::{NodeAddress, NodeRoute, ipv4};
 use agentguard_plan::model::net::Net;
-use agentguard_plan::model::plan::{NEVER_PUBLIC, PRIVATE, PROXY_RANGE};
+use agentguard_plan::model::plan::{FAKE_IP_RANGE, NEVER_PUBLIC, PRIVATE};
 
 fn is_bridge(interface: &str) -> bool {
     interface.starts_with("vmbr")
 }
 
-fn is_worth_telling(interface: &str, net: Net) -> bool {
+fn should_publish(interface: &str, net: Net) -> bool {
     // A transparent proxy on the node assigns its fake address range to a local device.
-    let is_proxy = !is_bridge(interface) && PROXY_RANGE.covers(net);
+    let is_proxy = !is_bridge(interface) && FAKE_IP_RANGE.covers(net);
     let is_local_anywhere = NEVER_PUBLIC.iter().any(|never| never.covers(net));
     !is_proxy && !is_local_anywhere && net.prefix() >= SHORTEST_PUBLISHED_PREFIX
 }
@@ -24,25 +26,23 @@ fn is_worth_telling(interface: &str, net: Net) -> bool {
 ///
 /// Also returns the number of public entries that did not fit. Private entries matter only if the
 /// policy sets `public`, so they are dropped first.
-pub fn of_node(addresses: &[Address], routes: &[Route]) -> (Published, usize) {
+pub fn of_node(addresses: &[NodeAddress], routes: &[NodeRoute]) -> (PublishedNetworks, usize) {
     let mut hosts = Vec::new();
     let mut nets = Vec::new();
     for address in addresses {
         let host = ipv4(address.network.ip()).map(Net::from);
-        hosts.extend(host.filter(|host| is_worth_telling(&address.interface, *host)));
-        nets.extend(
-            net_of(address.network).filter(|net| is_worth_telling(&address.interface, *net)),
-        );
+        hosts.extend(host.filter(|host| should_publish(&address.interface, *host)));
+        nets.extend(net_of(address.network).filter(|net| should_publish(&address.interface, *net)));
     }
     for route in routes.iter().filter(|route| is_bridge(&route.interface)) {
         let net = match route.via {
             Some(router) => ipv4(router).map(Net::from),
             None => net_of(route.to),
         };
-        nets.extend(net.filter(|net| is_worth_telling(&route.interface, *net)));
+        nets.extend(net.filter(|net| should_publish(&route.interface, *net)));
     }
-    let mut hosts = Net::outermost(hosts);
-    let mut nets = Net::outermost(nets);
+    let mut hosts = Net::remove_nested(hosts);
+    let mut nets = Net::remove_nested(nets);
     nets.retain(|net| hosts.binary_search(net).is_err());
 
     let is_private = |net: &Net| PRIVATE.iter().any(|private| private.covers(*net));
@@ -53,7 +53,7 @@ pub fn of_node(addresses: &[Address], routes: &[Route]) -> (Published, usize) {
     nets.retain(|net| ranked.contains(net));
     left_out.retain(|out| !is_private(out) && !nets.iter().any(|net| net.covers(*out)));
     (
-        Published::new(hosts.into_iter().map(Net::first).collect(), nets),
+        PublishedNetworks::new(hosts.into_iter().map(Net::first).collect(), nets),
         left_out.len(),
     )
 }
@@ -64,16 +64,16 @@ mod tests {
 
     use super::*;
 
-    fn address(interface: &str, network: &str) -> Address {
-        Address {
+    fn address(interface: &str, network: &str) -> NodeAddress {
+        NodeAddress {
             interface: interface.into(),
             network: network.parse().unwrap(),
         }
     }
 
-    fn route(interface: &str, to: &str, via: Option<&str>) -> Route {
+    fn route(interface: &str, to: &str, via: Option<&str>) -> NodeRoute {
         let via = via.map(|via| via.parse().unwrap());
-        Route {
+        NodeRoute {
             interface: interface.into(),
             to: to.parse().unwrap(),
             via,
@@ -122,7 +122,7 @@ mod tests {
         assert!(published.addresses.contains(&[203, 0, 113, 199].into()));
         assert_eq!(left_out, 0);
         assert_eq!(
-            Published::parse(&serde_json::to_vec(&published).unwrap()),
+            PublishedNetworks::parse(&serde_json::to_vec(&published).unwrap()),
             Ok(published)
         );
         assert_eq!(

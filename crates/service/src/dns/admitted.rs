@@ -4,12 +4,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 
-use agentguard_plan::model::learned::Admission;
-use agentguard_plan::model::name::Name;
+use agentguard_plan::model::learned::LearnedAddress;
+use agentguard_plan::model::name::DnsName;
 
 /// The maximum number of addresses admitted at the same time.
 pub const MAX_ADMITTED: usize = 4096;
-const MAX_NOTED: usize = 4096;
+const MAX_RECORDED: usize = 4096;
 
 #[derive(Default)]
 pub struct Admitted {
@@ -17,7 +17,7 @@ pub struct Admitted {
     addresses: BTreeMap<Ipv4Addr, u64>,
     /// A cache of the expiry times in the admissions file. An evicted entry is simply written to
     /// the file again.
-    noted: BTreeMap<(Ipv4Addr, Name), u64>,
+    recorded: BTreeMap<(Ipv4Addr, DnsName), u64>,
 }
 
 impl Admitted {
@@ -39,19 +39,19 @@ impl Admitted {
         true
     }
 
-    pub fn note(&mut self, entries: Vec<Admission>) {
-        if self.noted.len() + entries.len() > MAX_NOTED {
-            self.noted.clear();
+    pub fn record(&mut self, entries: Vec<LearnedAddress>) {
+        if self.recorded.len() + entries.len() > MAX_RECORDED {
+            self.recorded.clear();
         }
-        self.noted.extend(
+        self.recorded.extend(
             entries
                 .into_iter()
                 .map(|entry| ((entry.address, entry.name), entry.until)),
         );
     }
 
-    pub fn is_noted(&self, address: Ipv4Addr, name: &Name, needed: u64) -> bool {
-        self.noted
+    pub fn is_recorded(&self, address: Ipv4Addr, name: &DnsName, needed: u64) -> bool {
+        self.recorded
             .get(&(address, name.clone()))
             .is_some_and(|until| *until >= needed)
     }

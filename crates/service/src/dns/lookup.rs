@@ -8,19 +8,19 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-use agentguard_dns::message::{ADDRESS, Answer, Found, Question, UpstreamReply};
+use agentguard_dns::message::{DnsAnswer, DnsQuestion, ResolvedRecords, TYPE_A, UpstreamReply};
 use agentguard_dns::resolv_conf;
-use agentguard_dns::search::{self, Naming};
+use agentguard_dns::search::{self, SearchConfig};
 use agentguard_guard::node::container::veths;
 use agentguard_guard::node::filter::learned;
 use agentguard_guard::node::filter::probes::is_probed;
 use agentguard_guard::node::filter::records::{self, RulesetLock};
 use agentguard_guard::node::log::journal;
 use agentguard_guard::node::netlink::nftables::Nftables;
-use agentguard_plan::model::budget::{Budget, Rate};
-use agentguard_plan::model::event::{Event, Kind};
-use agentguard_plan::model::learned::Admission;
-use agentguard_plan::model::name::Name;
+use agentguard_plan::model::budget::{Rate, TokenBucket};
+use agentguard_plan::model::event::{Event, EventKind};
+use agentguard_plan::model::learned::LearnedAddress;
+use agentguard_plan::model::name::DnsName;
 use agentguard_plan::model::plan::{Egress, NetworkPlan};
 use agentguard_plan::model::text::join;
 use agentguard_plan::render::nft::GuestSet;
@@ -35,20 +35,20 @@ use super::forwarders::Forwarders;
 const GRACE: u64 = 60;
 /// The rate limit for upstream lookups. They come from the node's address, so a resolver that
 /// throttles it would affect every guest.
-const FORWARDS: Rate = Rate {
+const UPSTREAM_RATE: Rate = Rate {
     cost: 100,
     burst: 300,
 };
 /// Once half of the upstream budget is spent, cached answers are served until their TTL expires.
-const REPEATS: Rate = Rate {
-    burst: FORWARDS.burst / 2,
-    ..FORWARDS
+const CACHE_BYPASS_RATE: Rate = Rate {
+    burst: UPSTREAM_RATE.burst / 2,
+    ..UPSTREAM_RATE
 };
 /// The TTL for an address that is stored with a secret.
 const STORED_TTL: u32 = 5;
 const MAX_CACHED: usize = 256;
 /// The rate limit for log lines reporting that the address limit was reached.
-const FULL_LINES: Rate = Rate {
+const LIMIT_LOG_RATE: Rate = Rate {
     cost: 600_000,
     burst: 1,
 };
@@ -58,54 +58,54 @@ const MAX_LEARNED: usize = 2048;
 #[derive(Default)]
 struct LookupState {
     admitted: Admitted,
-    full_lines: Budget,
+    limit_log_budget: TokenBucket,
     forwarders: Forwarders,
     /// The container's name resolution settings, loaded on first use.
-    naming: Option<Arc<Naming>>,
+    naming: Option<Arc<SearchConfig>>,
     /// The names already logged in learn mode, each with whether it had records.
-    learned: BTreeSet<(Name, bool)>,
+    learned: BTreeSet<(DnsName, bool)>,
     /// Replies by name and record type, each with the time of its lookup.
-    cache: BTreeMap<(Name, u16), (UpstreamReply, u64)>,
-    budget: Budget,
+    cache: BTreeMap<(DnsName, u16), (UpstreamReply, u64)>,
+    budget: TokenBucket,
 }
 
-struct Shared {
+struct SharedLookupState {
     /// Kept open, because closing a netlink socket after a transaction blocks until the kernel has
     /// cleaned up.
     nftables: Nftables,
     guests: BTreeMap<Vmid, LookupState>,
 }
 
-type Keys = BTreeMap<GuestSet, BTreeSet<Vec<u8>>>;
+type KeysBySet = BTreeMap<GuestSet, BTreeSet<Vec<u8>>>;
 
 /// Handles DNS lookups for all containers.
-pub struct Lookups(Mutex<Shared>);
+pub struct Lookups(Mutex<SharedLookupState>);
 
 /// The reason why a query was not answered.
-pub enum Unanswered {
+pub enum LookupError {
     Denied,
     /// The container exceeded its lookup rate limit.
     Throttled,
     /// The container reached its limit of admitted addresses. This has already been logged.
-    Full,
+    AddressLimit,
     /// The container's NIC is disconnected.
     Disconnected,
     Failed(anyhow::Error),
 }
 
-impl Shared {
+impl SharedLookupState {
     /// Returns, for each set, the keys that are missing from the kernel or would expire before the
     /// record does.
-    fn lapsing(
+    fn expiring_keys(
         &mut self,
         plan: &NetworkPlan,
-        name: &Name,
+        name: &DnsName,
         addresses: &[Ipv4Addr],
         ttl: u64,
-    ) -> Result<Keys> {
-        let opens_whole = plan.opens_whole(name);
-        let ports = plan.opens_ports(name);
-        let mut expiring = Keys::new();
+    ) -> Result<KeysBySet> {
+        let opens_whole = plan.opens_all_ports(name);
+        let ports = plan.ports_opened_by(name);
+        let mut expiring = KeysBySet::new();
         for address in addresses
             .iter()
             .filter(|address| plan.local_net_of(**address).is_none())
@@ -120,7 +120,7 @@ impl Shared {
             };
             for (set, key) in whole.into_iter().chain(ports.iter().map(on_port)) {
                 let element = self.nftables.filter_element(&set.set(plan.vmid), &key)?;
-                if element.is_none_or(|element| element.left.as_secs() < ttl + GRACE / 2) {
+                if element.is_none_or(|element| element.expires_in.as_secs() < ttl + GRACE / 2) {
                     expiring.entry(set).or_default().insert(key);
                 }
             }
@@ -128,10 +128,10 @@ impl Shared {
         Ok(expiring)
     }
 
-    fn is_settled(
+    fn is_already_admitted(
         &mut self,
         plan: &NetworkPlan,
-        name: &Name,
+        name: &DnsName,
         addresses: &[Ipv4Addr],
         ttl: u64,
     ) -> Result<bool> {
@@ -139,20 +139,20 @@ impl Shared {
         let needed = clock::uptime() + ttl + GRACE / 2;
         let are_recorded = addresses
             .iter()
-            .all(|&address| admitted.is_noted(address, name, needed));
-        Ok(are_recorded && self.lapsing(plan, name, addresses, ttl)?.is_empty())
+            .all(|&address| admitted.is_recorded(address, name, needed));
+        Ok(are_recorded && self.expiring_keys(plan, name, addresses, ttl)?.is_empty())
     }
 }
 
 impl Lookups {
     pub fn new() -> Result<Self> {
-        Ok(Self(Mutex::new(Shared {
+        Ok(Self(Mutex::new(SharedLookupState {
             nftables: Nftables::open()?,
             guests: BTreeMap::new(),
         })))
     }
 
-    fn shared(&self) -> MutexGuard<'_, Shared> {
+    fn shared(&self) -> MutexGuard<'_, SharedLookupState> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -160,7 +160,7 @@ impl Lookups {
         self.shared().guests.remove(&vmid);
     }
 
-    pub fn naming(&self, vmid: Vmid) -> Arc<Naming> {
+    pub fn naming(&self, vmid: Vmid) -> Arc<SearchConfig> {
         if let Some(naming) = self
             .shared()
             .guests
@@ -181,9 +181,9 @@ impl Lookups {
 
     /// Returns the name under which to log a denied lookup. Returns `None` for routine lookups,
     /// probes by `verify`, and intermediate lookups for an allowed name.
-    pub fn name_to_log(&self, vmid: Vmid, name: &Name) -> Option<Name> {
+    pub fn name_to_log(&self, vmid: Vmid, name: &DnsName) -> Option<DnsName> {
         let naming = self.naming(vmid);
-        let host = search::host_of_service(name).unwrap_or_else(|| name.clone());
+        let host = search::host_of_srv_query(name).unwrap_or_else(|| name.clone());
         if naming.is_routine(&host) {
             return None;
         }
@@ -201,10 +201,10 @@ impl Lookups {
     fn reserve(
         &self,
         plan: &NetworkPlan,
-        name: &Name,
+        name: &DnsName,
         addresses: &[Ipv4Addr],
         ttl: u64,
-    ) -> Result<(), Unanswered> {
+    ) -> Result<(), LookupError> {
         let public = addresses
             .iter()
             .copied()
@@ -216,21 +216,23 @@ impl Lookups {
         if guest.admitted.reserve(&public, now + ttl + GRACE, now) {
             return Ok(());
         }
-        let is_due = guest.full_lines.spend(FULL_LINES, clock::uptime_ms());
+        let is_due = guest
+            .limit_log_budget
+            .try_take(LIMIT_LOG_RATE, clock::uptime_ms());
         drop(shared);
         if is_due {
             let text = format!(
                 "the lookup of {name} failed: at most {MAX_ADMITTED} addresses are allowed at a time; \
                  names with new addresses fail until older ones expire"
             );
-            journal::record(plan.vmid, Kind::Flood, &text);
+            journal::record(plan.vmid, EventKind::Flood, &text);
         }
-        Err(Unanswered::Full)
+        Err(LookupError::AddressLimit)
     }
 
     /// Adds the addresses to the container's nftables sets. Local addresses are recorded so that
     /// the log can name them, but are never admitted.
-    fn admit(&self, vmid: Vmid, name: &Name, addresses: &[Ipv4Addr], ttl: u64) -> Result<()> {
+    fn admit(&self, vmid: Vmid, name: &DnsName, addresses: &[Ipv4Addr], ttl: u64) -> Result<()> {
         let ruleset = RulesetLock::within(Duration::from_secs(3))?;
         // Check again under the lock, because the name may have been revoked during the upstream
         // query.
@@ -241,15 +243,15 @@ impl Lookups {
         let until = clock::uptime() + ttl + GRACE;
         let entries: Vec<_> = addresses
             .iter()
-            .map(|&address| Admission {
+            .map(|&address| LearnedAddress {
                 address,
                 name: name.clone(),
                 until,
             })
             .collect();
-        learned::note_admissions(&ruleset, vmid, &entries)?;
+        learned::append_admissions(&ruleset, vmid, &entries)?;
         let mut shared = self.shared();
-        for (set, keys) in shared.lapsing(&plan, name, addresses, ttl)? {
+        for (set, keys) in shared.expiring_keys(&plan, name, addresses, ttl)? {
             let keys: Vec<_> = keys.into_iter().collect();
             shared
                 .nftables
@@ -260,16 +262,16 @@ impl Lookups {
             .entry(vmid)
             .or_default()
             .admitted
-            .note(entries);
+            .record(entries);
         Ok(())
     }
 
     fn look_up(
         &self,
         plan: &NetworkPlan,
-        name: &Name,
+        name: &DnsName,
         kind: u16,
-    ) -> Result<UpstreamReply, Unanswered> {
+    ) -> Result<UpstreamReply, LookupError> {
         let key = (name.clone(), kind);
         let now = clock::uptime_ms();
         let forwarders = {
@@ -279,11 +281,15 @@ impl Lookups {
                 .cache
                 .get(&key)
                 .and_then(|(reply, then)| reply.aged(now.saturating_sub(*then) / 1000));
-            if !guest
-                .budget
-                .spend(if earlier.is_some() { REPEATS } else { FORWARDS }, now)
-            {
-                return earlier.ok_or(Unanswered::Throttled);
+            if !guest.budget.try_take(
+                if earlier.is_some() {
+                    CACHE_BYPASS_RATE
+                } else {
+                    UPSTREAM_RATE
+                },
+                now,
+            ) {
+                return earlier.ok_or(LookupError::Throttled);
             }
             guest.forwarders.clone()
         };
@@ -294,7 +300,7 @@ impl Lookups {
             cache.clear();
         }
         // Only A records are cached, because other types can be large.
-        if kind == ADDRESS {
+        if kind == TYPE_A {
             cache.insert(key, (reply.clone(), now));
         }
         Ok(reply)
@@ -302,7 +308,7 @@ impl Lookups {
 
     /// Logs a name in learn mode. A name without records is not a candidate for `domains`, but is
     /// logged because the query left the node.
-    fn learn(&self, vmid: Vmid, name: &Name, reply: &UpstreamReply) {
+    fn learn(&self, vmid: Vmid, name: &DnsName, reply: &UpstreamReply) {
         let has_records = matches!(reply, UpstreamReply::Found(found) if !found.is_empty());
         let naming = self.naming(vmid);
         let original = naming.original(name);
@@ -339,41 +345,41 @@ impl Lookups {
             let event = Event {
                 name: Some(name.to_string()),
                 text,
-                ..Event::new(clock::now(), Kind::Learned)
+                ..Event::new(clock::now(), EventKind::Learned)
             };
             let _ = journal::append(vmid, &[event]);
         }
         if known == Some(MAX_LEARNED) {
             journal::record(
                 vmid,
-                Kind::Flood,
+                EventKind::Flood,
                 &format!("it used {MAX_LEARNED} names; no more are recorded until its next start"),
             );
         }
     }
 
     /// Answers a query. Any addresses returned are already admitted in the kernel.
-    pub fn answer(&self, vmid: Vmid, question: &Question) -> Result<Answer, Unanswered> {
-        let plan = records::readable(vmid).ok_or(Unanswered::Denied)?.plan;
+    pub fn answer(&self, vmid: Vmid, question: &DnsQuestion) -> Result<DnsAnswer, LookupError> {
+        let plan = records::readable(vmid).ok_or(LookupError::Denied)?.plan;
         let name = question
             .name
             .as_ref()
             .filter(|name| plan.allows_name(name))
-            .ok_or(Unanswered::Denied)?;
+            .ok_or(LookupError::Denied)?;
         // The node performs the lookup, so it would succeed even though the container's own packets
         // cannot leave.
-        if !plan.has_uplink(&veths::connected(&plan).map_err(Unanswered::Failed)?) {
-            return Err(Unanswered::Disconnected);
+        if !plan.has_uplink(&veths::connected(&plan).map_err(LookupError::Failed)?) {
+            return Err(LookupError::Disconnected);
         }
         if !question.is_forwarded() {
-            return Ok(Answer::EMPTY);
+            return Ok(DnsAnswer::EMPTY);
         }
         let stored = plan
             .secret_hosts()
             .filter(|host| host.name == *name)
             .find_map(|host| host.address);
-        let reply = match stored.filter(|_| question.kind == ADDRESS) {
-            Some(address) => UpstreamReply::Found(Found::address(address, STORED_TTL)),
+        let reply = match stored.filter(|_| question.kind == TYPE_A) {
+            Some(address) => UpstreamReply::Found(ResolvedRecords::address(address, STORED_TTL)),
             None => self.look_up(&plan, name, question.kind)?,
         };
         if plan.egress == Egress::Learn {
@@ -381,10 +387,10 @@ impl Lookups {
         }
         let found = match reply {
             UpstreamReply::Found(found) => found,
-            UpstreamReply::NoSuchName | UpstreamReply::Denied => return Ok(Answer::NoSuchName),
+            UpstreamReply::NoSuchName | UpstreamReply::Denied => return Ok(DnsAnswer::NoSuchName),
             _ => {
                 let resolvers = join(&plan.forwarders);
-                return Err(Unanswered::Failed(anyhow!(
+                return Err(LookupError::Failed(anyhow!(
                     "no answer from its resolvers ({resolvers})"
                 )));
             }
@@ -393,12 +399,12 @@ impl Lookups {
         let ttl = found.ttl.into();
         if !self
             .shared()
-            .is_settled(&plan, name, &addresses, ttl)
-            .map_err(Unanswered::Failed)?
+            .is_already_admitted(&plan, name, &addresses, ttl)
+            .map_err(LookupError::Failed)?
         {
             self.reserve(&plan, name, &addresses, ttl)?;
             self.admit(vmid, name, &addresses, ttl)
-                .map_err(Unanswered::Failed)?;
+                .map_err(LookupError::Failed)?;
         }
 
         Ok(found.into_answer())

@@ -13,39 +13,39 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use nix::poll::PollFlags;
 
-use agentguard_dns::message::{Answer, Question};
-use agentguard_guard::node::container::dns_intercept::Intercept;
+use agentguard_dns::message::{DnsAnswer, DnsQuestion};
+use agentguard_guard::node::container::dns_intercept::DnsIntercept;
 use agentguard_guard::node::container::lxc::Init;
-use agentguard_guard::node::filter::events::Records;
+use agentguard_guard::node::filter::events::RecordWatcher;
 use agentguard_guard::node::filter::records::{self, running};
 use agentguard_pve::id::Vmid;
 use agentguard_sys::channel::{Channel, MAX_MESSAGE};
 use agentguard_sys::poll::ready;
 use agentguard_sys::run;
 
-use super::lookup::{Lookups, Unanswered};
-use super::resolver::{Order, Request};
-use crate::denial_log::News;
-use crate::rate_limited_log::Complaints;
+use super::lookup::{LookupError, Lookups};
+use super::resolver::{ResolverCommand, ResolverRequest};
+use crate::denial_log::DnsEvent;
+use crate::rate_limited_log::RateLimitedLog;
 
 /// The maximum number of concurrent lookups, each of which uses a thread. The resolver process
 /// limits each container to far fewer.
-const MAX_UNDER_WAY: usize = 1024;
+const MAX_IN_FLIGHT: usize = 1024;
 const RETRY: Duration = Duration::from_secs(2);
 const IDLE: Duration = Duration::from_secs(3600);
 
-struct Served {
+struct ServedContainer {
     init: Init,
-    ended: OwnedFd,
-    sockets: Intercept,
+    exit_fd: OwnedFd,
+    sockets: DnsIntercept,
 }
 
-struct Resolver {
+struct ResolverProcess {
     process: Child,
     channel: Arc<Channel>,
 }
 
-impl Resolver {
+impl ResolverProcess {
     fn start() -> Result<Self> {
         let (parent_end, child_end) = Channel::pair(RETRY)?;
         // Use /proc/self/exe, because an upgrade may have replaced the binary.
@@ -61,71 +61,76 @@ impl Resolver {
         })
     }
 
-    fn serve(&self, vmid: Vmid, sockets: &Intercept) -> Result<()> {
+    fn serve(&self, vmid: Vmid, sockets: &DnsIntercept) -> Result<()> {
         self.channel.send(
-            &Order::Serve(vmid),
+            &ResolverCommand::Serve(vmid),
             &[sockets.udp.as_fd(), sockets.tcp.as_fd()],
         )
     }
 }
 
-impl Drop for Resolver {
+impl Drop for ResolverProcess {
     fn drop(&mut self) {
         let _ = self.process.kill().and_then(|()| self.process.wait());
     }
 }
 
 /// Returns the message to log for an unanswered query, if one is needed.
-fn news(lookups: &Lookups, vmid: Vmid, question: &Question, reason: Unanswered) -> Option<News> {
+fn event_to_log(
+    lookups: &Lookups,
+    vmid: Vmid,
+    question: &DnsQuestion,
+    reason: LookupError,
+) -> Option<DnsEvent> {
     match (reason, &question.name) {
-        (Unanswered::Denied, Some(name)) => Some(News::Denied(
+        (LookupError::Denied, Some(name)) => Some(DnsEvent::Denied(
             lookups.name_to_log(vmid, name)?,
             lookups.naming(vmid),
         )),
-        (Unanswered::Denied, None) => Some(News::NoHostName),
-        (Unanswered::Throttled, _) => Some(News::Throttled),
-        (Unanswered::Full | Unanswered::Disconnected, _) => None,
-        (Unanswered::Failed(error), _) => Some(News::Failed(error)),
+        (LookupError::Denied, None) => Some(DnsEvent::NoHostName),
+        (LookupError::Throttled, _) => Some(DnsEvent::Throttled),
+        (LookupError::AddressLimit | LookupError::Disconnected, _) => None,
+        (LookupError::Failed(error), _) => Some(DnsEvent::Failed(error)),
     }
 }
 
 /// The thread that manages the containers' DNS sockets and the resolver process.
 pub struct DnsServer {
-    records: Records,
-    served: BTreeMap<Vmid, Served>,
+    records: RecordWatcher,
+    served: BTreeMap<Vmid, ServedContainer>,
     /// The containers whose setup failed and will be retried.
     unserved: BTreeSet<Vmid>,
     last_retry: Instant,
     /// The resolver process, which runs only while at least one container is served.
-    resolver: Option<Resolver>,
+    resolver: Option<ResolverProcess>,
     lookups: Arc<Lookups>,
-    log: SyncSender<(Vmid, News)>,
-    complaints: Complaints,
+    log: SyncSender<(Vmid, DnsEvent)>,
+    error_log: RateLimitedLog,
 }
 
 impl DnsServer {
-    pub fn new(log: SyncSender<(Vmid, News)>) -> Result<Self> {
+    pub fn new(log: SyncSender<(Vmid, DnsEvent)>) -> Result<Self> {
         let mut server = Self {
-            records: Records::watch()?,
+            records: RecordWatcher::watch()?,
             served: BTreeMap::new(),
             unserved: BTreeSet::new(),
             last_retry: Instant::now(),
             resolver: None,
             lookups: Arc::new(Lookups::new()?),
             log,
-            complaints: Complaints::default(),
+            error_log: RateLimitedLog::default(),
         };
         server.update(records::recorded());
         Ok(server)
     }
 
-    fn leave(&mut self, vmid: Vmid) {
+    fn stop_serving(&mut self, vmid: Vmid) {
         if self.served.remove(&vmid).is_some() {
             self.lookups.forget(vmid);
             let sent = self
                 .resolver
                 .as_ref()
-                .map(|resolver| resolver.channel.send(&Order::Leave(vmid), &[]));
+                .map(|resolver| resolver.channel.send(&ResolverCommand::Leave(vmid), &[]));
             if self.served.is_empty() || sent.is_some_and(|sent| sent.is_err()) {
                 self.resolver = None;
             }
@@ -133,10 +138,10 @@ impl DnsServer {
     }
 
     fn serve(&mut self, vmid: Vmid, init: Init) -> Result<()> {
-        let served = Served {
+        let served = ServedContainer {
             init,
-            ended: init.watch()?,
-            sockets: Intercept::open(init)?,
+            exit_fd: init.pidfd()?,
+            sockets: DnsIntercept::open(init)?,
         };
         if self
             .resolver
@@ -149,8 +154,8 @@ impl DnsServer {
         Ok(())
     }
 
-    fn start_resolver(&self) -> Result<Resolver> {
-        let resolver = Resolver::start()?;
+    fn start_resolver(&self) -> Result<ResolverProcess> {
+        let resolver = ResolverProcess::start()?;
         self.served
             .iter()
             .try_for_each(|(&vmid, served)| resolver.serve(vmid, &served.sockets))?;
@@ -160,14 +165,14 @@ impl DnsServer {
     fn update(&mut self, vmids: BTreeSet<Vmid>) {
         for vmid in vmids {
             let wanted = running(vmid)
-                .filter(|record| record.plan.is_served())
+                .filter(|record| record.plan.uses_service_dns())
                 .and_then(|record| record.init);
             if wanted != self.served.get(&vmid).map(|served| served.init) {
-                self.leave(vmid);
+                self.stop_serving(vmid);
                 let outcome = wanted.map_or(Ok(()), |init| self.serve(vmid, init));
                 if self
-                    .complaints
-                    .about(&format!("take over the DNS of CT {vmid}"), outcome)
+                    .error_log
+                    .log_err(&format!("take over the DNS of CT {vmid}"), outcome)
                     .is_none()
                 {
                     self.unserved.insert(vmid);
@@ -176,7 +181,7 @@ impl DnsServer {
         }
         if self.resolver.is_none() && !self.served.is_empty() {
             let outcome = self.start_resolver();
-            self.resolver = self.complaints.about("answer DNS", outcome);
+            self.resolver = self.error_log.log_err("answer DNS", outcome);
         }
     }
 
@@ -185,19 +190,19 @@ impl DnsServer {
         channel: &Arc<Channel>,
         vmid: Vmid,
         ticket: u64,
-        question: Question,
+        question: DnsQuestion,
     ) -> Result<()> {
         let lookups = self.lookups.clone();
         let log = self.log.clone();
         let reply = channel.clone();
         let work = move || {
             let answer = lookups.answer(vmid, &question).unwrap_or_else(|reason| {
-                let answer = if matches!(reason, Unanswered::Denied) {
-                    Answer::Denied
+                let answer = if matches!(reason, LookupError::Denied) {
+                    DnsAnswer::Denied
                 } else {
-                    Answer::Failed
+                    DnsAnswer::Failed
                 };
-                if let Some(message) = news(&lookups, vmid, &question, reason) {
+                if let Some(message) = event_to_log(&lookups, vmid, &question, reason) {
                     let _ = log.try_send((vmid, message));
                 }
                 answer
@@ -205,7 +210,7 @@ impl DnsServer {
             // The records may be too large for one message.
             if reply
                 .send(
-                    &Order::Reply {
+                    &ResolverCommand::Reply {
                         vmid,
                         ticket,
                         answer,
@@ -215,21 +220,21 @@ impl DnsServer {
                 .is_err()
             {
                 let _ = reply.send(
-                    &Order::Reply {
+                    &ResolverCommand::Reply {
                         vmid,
                         ticket,
-                        answer: Answer::Failed,
+                        answer: DnsAnswer::Failed,
                     },
                     &[],
                 );
             }
         };
-        if Arc::strong_count(&self.lookups) > MAX_UNDER_WAY || run::background(work).is_err() {
+        if Arc::strong_count(&self.lookups) > MAX_IN_FLIGHT || run::background(work).is_err() {
             channel.send(
-                &Order::Reply {
+                &ResolverCommand::Reply {
                     vmid,
                     ticket,
-                    answer: Answer::Failed,
+                    answer: DnsAnswer::Failed,
                 },
                 &[],
             )?;
@@ -239,20 +244,20 @@ impl DnsServer {
 
     /// Handles one request from the resolver process. That process is untrusted, and can only make
     /// queries that a container it serves could make.
-    fn listen(&self, buffer: &mut [u8]) -> Result<()> {
-        let Some(Resolver { channel, .. }) = &self.resolver else {
+    fn handle_request(&self, buffer: &mut [u8]) -> Result<()> {
+        let Some(ResolverProcess { channel, .. }) = &self.resolver else {
             return Ok(());
         };
         match channel.receive(buffer)?.0 {
-            Request::Ask {
+            ResolverRequest::Ask {
                 vmid,
                 ticket,
                 question,
             } if self.served.contains_key(&vmid) => {
                 self.answer(channel, vmid, ticket, question)?;
             }
-            Request::Throttled(vmid) if self.served.contains_key(&vmid) => {
-                drop(self.log.try_send((vmid, News::Throttled)))
+            ResolverRequest::Throttled(vmid) if self.served.contains_key(&vmid) => {
+                drop(self.log.try_send((vmid, DnsEvent::Throttled)))
             }
             _ => {}
         }
@@ -266,7 +271,7 @@ impl DnsServer {
             all.extend(
                 self.served
                     .values()
-                    .map(|served| (served.ended.as_fd(), PollFlags::POLLIN)),
+                    .map(|served| (served.exit_fd.as_fd(), PollFlags::POLLIN)),
             );
             all.extend(
                 self.resolver
@@ -288,17 +293,17 @@ impl DnsServer {
                 }
             }
             if ready.next() == Some(true) {
-                let outcome = self.listen(&mut buffer);
+                let outcome = self.handle_request(&mut buffer);
                 if self
-                    .complaints
-                    .about("keep the resolver running, and starts it again", outcome)
+                    .error_log
+                    .log_err("keep the resolver running, and starts it again", outcome)
                     .is_none()
                 {
                     self.resolver = None;
                     std::thread::sleep(Duration::from_millis(100));
                 }
             }
-            ended.into_iter().for_each(|vmid| self.leave(vmid));
+            ended.into_iter().for_each(|vmid| self.stop_serving(vmid));
             if self.last_retry.elapsed() >= RETRY {
                 changed.append(&mut self.unserved);
                 self.last_retry = Instant::now();

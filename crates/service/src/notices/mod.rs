@@ -17,20 +17,20 @@ use agentguard_guard::node::filter::records::{self, RulesetLock};
 use agentguard_guard::node::filter::{counters, learned, leases};
 use agentguard_guard::node::netlink::nftables::Nftables;
 use agentguard_guard::node::paths::RUN;
-use agentguard_guard::warm_up::ask_for_leases;
-use agentguard_plan::model::lease::Reply;
+use agentguard_guard::warm_up::request_leases;
+use agentguard_plan::model::lease::DhcpReply;
 use agentguard_plan::render::nft::Notice;
 use agentguard_pve::id::Vmid;
 use agentguard_sys::files::private_dir;
 use agentguard_sys::{run, sandbox};
 
-use crate::rate_limited_log::Complaints;
-use crate::schedule::Cue;
+use crate::rate_limited_log::RateLimitedLog;
+use crate::schedule::ReplanTrigger;
 use nflog::Notices;
 
 const RETRY: Duration = Duration::from_secs(1);
 const IDLE: Duration = Duration::from_secs(60);
-const PARSER_PATIENCE: Duration = Duration::from_secs(5);
+const PARSER_TIMEOUT: Duration = Duration::from_secs(5);
 /// Delays after a notice at which sessions are saved. The second save covers sessions whose notices
 /// were rate-limited.
 const COPY_AFTER: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(1)];
@@ -42,23 +42,23 @@ pub fn parse_in_sandbox() -> Result<()> {
     let packet: Vec<u8> = serde_json::from_reader(std::io::stdin())?;
     Ok(serde_json::to_writer(
         std::io::stdout(),
-        &dhcp::reply(&packet),
+        &dhcp::parse_reply(&packet),
     )?)
 }
 
-fn parse(packet: &[u8]) -> Result<Option<Reply>> {
+fn parse(packet: &[u8]) -> Result<Option<DhcpReply>> {
     // Use /proc/self/exe, because an upgrade may have replaced the binary.
     let mut command = run::system("/proc/self/exe");
     command.arg0("agentguard").args(["internal", "lease"]);
-    Ok(serde_json::from_str(&run::succeed(
+    Ok(serde_json::from_str(&run::check_output(
         &mut command,
         &serde_json::to_string(packet)?,
-        PARSER_PATIENCE,
+        PARSER_TIMEOUT,
     )?)?)
 }
 
 /// Records a DHCP reply. Returns true if the container's plan may have to change.
-fn take_reply(nftables: &mut Nftables, vmid: Vmid, index: u8, packet: &[u8]) -> Result<bool> {
+fn handle_reply(nftables: &mut Nftables, vmid: Vmid, index: u8, packet: &[u8]) -> Result<bool> {
     let Some(reply) = parse(packet)? else {
         return Ok(false);
     };
@@ -69,8 +69,8 @@ fn take_reply(nftables: &mut Nftables, vmid: Vmid, index: u8, packet: &[u8]) -> 
     let Some(nic) = record.plan.nics.iter().find(|nic| nic.index == index) else {
         return Ok(false);
     };
-    let has_changed = leases::note(&ruleset, nftables, &record.plan, nic, reply)?;
-    learned::copy_from_kernel(&ruleset, nftables, &record.plan)?;
+    let has_changed = leases::record_reply(&ruleset, nftables, &record.plan, nic, reply)?;
+    learned::save_from_kernel(&ruleset, nftables, &record.plan)?;
     Ok(has_changed)
 }
 
@@ -87,27 +87,27 @@ fn copy_sessions(nftables: &mut Nftables, vmid: Vmid) -> Result<()> {
 }
 
 /// Queries the DHCP servers for leases that were granted while the service was not listening.
-fn ask_for_missed_leases() {
+fn query_missed_leases() {
     for record in records::recorded().into_iter().filter_map(records::running) {
         if let Some(init) = record.init
             && record.plan.nics.iter().any(|nic| nic.address.is_none())
         {
-            let _ = ask_for_leases(&record.plan, init);
+            let _ = request_leases(&record.plan, init);
         }
     }
 }
 
 /// Runs the thread that handles nflog notices.
-pub fn run(planner: &Sender<Cue>) -> Result<Infallible> {
-    let mut error_log = Complaints::default();
+pub fn run(planner: &Sender<ReplanTrigger>) -> Result<Infallible> {
+    let mut error_log = RateLimitedLog::default();
     let mut notices = loop {
-        match error_log.about("follow DHCP leases", Notices::listen()) {
+        match error_log.log_err("follow DHCP leases", Notices::listen()) {
             Some(notices) => break notices,
             None => std::thread::sleep(RETRY),
         }
     };
     let mut nftables = Nftables::open()?;
-    ask_for_missed_leases();
+    query_missed_leases();
     // The pending save times for each container's sessions, with the earliest last.
     let mut copies: BTreeMap<Vmid, Vec<Instant>> = BTreeMap::new();
     loop {
@@ -127,11 +127,11 @@ pub fn run(planner: &Sender<Cue>) -> Result<Infallible> {
                     }
                 }
                 Notice::Lease(vmid, nic) => {
-                    let outcome = take_reply(&mut nftables, vmid, nic, &packet);
-                    if error_log.about(&format!("read the lease of CT {vmid}"), outcome)
+                    let outcome = handle_reply(&mut nftables, vmid, nic, &packet);
+                    if error_log.log_err(&format!("read the lease of CT {vmid}"), outcome)
                         == Some(true)
                     {
-                        let _ = planner.send(Cue::Lease(vmid));
+                        let _ = planner.send(ReplanTrigger::Lease(vmid));
                     }
                 }
                 Notice::Session(vmid) => {
@@ -146,7 +146,7 @@ pub fn run(planner: &Sender<Cue>) -> Result<Infallible> {
         }
         for (&vmid, times) in &mut copies {
             if times.pop_if(|time| *time <= Instant::now()).is_some() {
-                error_log.about(
+                error_log.log_err(
                     "copy the inbound sessions",
                     copy_sessions(&mut nftables, vmid),
                 );

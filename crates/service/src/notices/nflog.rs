@@ -9,12 +9,12 @@ use nix::poll::PollFlags;
 use nix::sys::socket::{MsgFlags, SockProtocol, setsockopt, sockopt};
 
 use agentguard_plan::render::nft::{NOTICE_GROUP, Notice};
-use agentguard_sys::netlink::{Attributes, GET, Socket, attribute};
+use agentguard_sys::netlink::{Attributes, GET, NetlinkSocket, attribute};
 use agentguard_sys::poll::ready;
 
 /// The size of `nfgenmsg`.
 const HEADER: usize = 4;
-const LONGEST_PACKET: u32 = 1500 + libc::ETH_HLEN as u32;
+const MAX_PACKET_SIZE: u32 = 1500 + libc::ETH_HLEN as u32;
 /// `NF_NETDEV_EGRESS`
 const EGRESS_HOOK: u8 = 1;
 
@@ -32,15 +32,15 @@ fn ip_packet(body: &[u8]) -> Option<&[u8]> {
 }
 
 /// A subscription to agentguard's nflog group.
-pub struct Notices(Socket);
+pub struct Notices(NetlinkSocket);
 
 impl Notices {
     /// Binds to the group. Only one process can be bound to a group at a time.
     pub fn listen() -> Result<Self> {
-        let mut socket = Socket::open(SockProtocol::NetlinkNetFilter, 0)?;
+        let mut socket = NetlinkSocket::open(SockProtocol::NetlinkNetFilter, 0)?;
         let _ = setsockopt(&socket, sockopt::RcvBufForce, &(4 << 20));
         let mode = [
-            &LONGEST_PACKET.to_be_bytes()[..],
+            &MAX_PACKET_SIZE.to_be_bytes()[..],
             &[libc::NFULNL_COPY_PACKET as u8, 0],
         ]
         .concat();
@@ -54,7 +54,7 @@ impl Notices {
         ];
         let kind = (libc::NFNL_SUBSYS_ULOG << 8 | libc::NFULNL_MSG_CONFIG) as u16;
         socket
-            .ask(kind, GET, request.concat())
+            .request(kind, GET, request.concat())
             .with_context(|| format!("cannot listen to nflog group {NOTICE_GROUP}"))?;
         Ok(Self(socket))
     }

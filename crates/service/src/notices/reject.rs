@@ -32,7 +32,7 @@ pub fn send(init: Init, packet: &[u8]) -> Result<()> {
     message.set_msg_code(Icmpv4DstUnreachable::CommProhibited.into());
     message.fill_checksum();
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-    let socket = init.inside(|| {
+    let socket = init.in_network_namespace(|| {
         Ok(socket_with(
             AddressFamily::INET,
             SocketType::RAW,

@@ -7,25 +7,25 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Result, anyhow, bail, ensure};
 
-use agentguard_dns::message::{ADDRESS, UpstreamReply};
+use agentguard_dns::message::{TYPE_A, UpstreamReply};
 use agentguard_guard::node::container::lxc::Init;
 use agentguard_guard::node::filter::probes::is_probed;
 use agentguard_guard::node::log::journal;
 use agentguard_guard::node::proxmox::pmxcfs;
-use agentguard_guard::node::proxmox::secrets::{self, Store};
-use agentguard_plan::model::budget::{Budget, Rate};
-use agentguard_plan::model::event::{Event, Kind};
+use agentguard_guard::node::proxmox::secrets::{self, SecretStore};
+use agentguard_plan::model::budget::{Rate, TokenBucket};
+use agentguard_plan::model::event::{Event, EventKind};
 use agentguard_plan::model::facts::ipv4;
-use agentguard_plan::model::name::Name;
+use agentguard_plan::model::name::DnsName;
 use agentguard_plan::model::net::{Destination, Protocol};
 use agentguard_plan::model::plan::NetworkPlan;
 use agentguard_plan::model::secret::PlannedSecret;
-use agentguard_plan::model::tally::LINES;
+use agentguard_plan::model::tally::LOG_RATE;
 use agentguard_plan::model::text::join;
-use agentguard_proxy_protocol::{Answer, Grant, Question, Target};
+use agentguard_proxy_protocol::{Grant, ProxyQuery, ProxyTarget, SupervisorAnswer};
 use agentguard_sys::clock;
 
-use super::destinations::{Refusal, Way, may_reach, way};
+use super::destinations::{RouteDecision, RouteRefusal, decide_route, may_reach};
 use super::{dial, relay};
 use crate::dns::forwarders::Forwarders;
 
@@ -33,24 +33,24 @@ const MAX_ATTEMPTS: usize = 3;
 const MAX_CACHED: usize = 1024;
 /// The minimum time in seconds to cache an answer, so that a short TTL does not cause a lookup for
 /// every connection.
-const LEAST_TTL: u64 = 5;
+const MIN_TTL: u64 = 5;
 /// The rate limit for lookups. Lookups and some connections use the node's address, whose
 /// reputation and ports all guests share.
-const LOOKUPS: Rate = Rate {
+const LOOKUP_RATE: Rate = Rate {
     cost: 100,
     burst: 300,
 };
-const CONNECTIONS: Rate = Rate {
+const CONNECTION_RATE: Rate = Rate {
     cost: 10,
     burst: 2000,
 };
-const REQUESTS: Rate = Rate {
+const REQUEST_RATE: Rate = Rate {
     cost: 10,
     burst: 2000,
 };
 
 /// The state of the container that an answer is based on.
-pub struct Guest {
+pub struct ProxiedGuest {
     pub init: Init,
     pub plan: NetworkPlan,
     /// The NICs whose veths are up.
@@ -58,13 +58,13 @@ pub struct Guest {
 }
 
 #[derive(Default)]
-struct Memory {
+struct HandlerState {
     /// Cached addresses by name, each with its expiry time in seconds since boot.
-    addresses: BTreeMap<Name, (Vec<Ipv4Addr>, u64)>,
-    lookups: Budget,
-    connections: Budget,
-    requests: Budget,
-    lines: Budget,
+    addresses: BTreeMap<DnsName, (Vec<Ipv4Addr>, u64)>,
+    lookups: TokenBucket,
+    connections: TokenBucket,
+    requests: TokenBucket,
+    log_lines: TokenBucket,
     refused: u64,
 }
 
@@ -73,22 +73,22 @@ struct Memory {
 struct GrantInputs {
     file: Option<Vec<u8>>,
     secrets: Vec<PlannedSecret>,
-    host: Name,
+    host: DnsName,
     port: u16,
 }
 
 /// Handles the queries of one container's proxy.
 #[derive(Default)]
-pub struct Answerer {
-    memory: Mutex<Memory>,
+pub struct QueryHandler {
+    memory: Mutex<HandlerState>,
     forwarders: Forwarders,
     /// The most recently computed grants. The lock also serializes reads from pmxcfs, which the
     /// whole node shares.
     last_grants: Mutex<Option<(GrantInputs, Vec<Grant>)>>,
 }
 
-impl Answerer {
-    fn memory(&self) -> MutexGuard<'_, Memory> {
+impl QueryHandler {
+    fn memory(&self) -> MutexGuard<'_, HandlerState> {
         self.memory.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -97,18 +97,18 @@ impl Answerer {
         std::mem::take(&mut self.memory().refused)
     }
 
-    fn resolve(&self, plan: &NetworkPlan, name: &Name) -> Result<Vec<Ipv4Addr>> {
+    fn resolve(&self, plan: &NetworkPlan, name: &DnsName) -> Result<Vec<Ipv4Addr>> {
         let now = clock::uptime();
         let mut memory = self.memory();
         if let Some((addresses, _)) = memory.addresses.get(name).filter(|(_, until)| *until > now) {
             return Ok(addresses.clone());
         }
         ensure!(
-            memory.lookups.spend(LOOKUPS, clock::uptime_ms()),
+            memory.lookups.try_take(LOOKUP_RATE, clock::uptime_ms()),
             "the container causes too many lookups"
         );
         drop(memory);
-        let found = match self.forwarders.resolve(plan, name, ADDRESS) {
+        let found = match self.forwarders.resolve(plan, name, TYPE_A) {
             UpstreamReply::Found(found) if !found.addresses().is_empty() => found,
             UpstreamReply::Found(_) | UpstreamReply::NoSuchName => bail!("{name} has no address"),
             _ => bail!("no resolver answers the node for {name}"),
@@ -119,23 +119,30 @@ impl Answerer {
         }
         memory.addresses.insert(
             name.clone(),
-            (found.addresses(), now + LEAST_TTL.max(found.ttl.into())),
+            (found.addresses(), now + MIN_TTL.max(found.ttl.into())),
         );
         Ok(found.addresses())
     }
 
-    fn connect(&self, guest: &Guest, decision: &Way, original: SocketAddrV4) -> Result<TcpStream> {
+    fn connect(
+        &self,
+        guest: &ProxiedGuest,
+        decision: &RouteDecision,
+        original: SocketAddrV4,
+    ) -> Result<TcpStream> {
         let plan = &guest.plan;
         let port = original.port();
         ensure!(
             self.memory()
                 .connections
-                .spend(CONNECTIONS, clock::uptime_ms()),
+                .try_take(CONNECTION_RATE, clock::uptime_ms()),
             "the container opens too many connections"
         );
         let mut addresses = match decision {
-            Way::WithSecret(_, Some(address)) | Way::ToAddress(address) => vec![*address],
-            Way::WithSecret(name, None) | Way::ToName(name) => {
+            RouteDecision::WithSecret(_, Some(address)) | RouteDecision::ToAddress(address) => {
+                vec![*address]
+            }
+            RouteDecision::WithSecret(name, None) | RouteDecision::ToName(name) => {
                 let (usable, local): (Vec<_>, Vec<_>) = self
                     .resolve(plan, name)?
                     .into_iter()
@@ -168,16 +175,16 @@ impl Answerer {
     fn log(
         &self,
         plan: &NetworkPlan,
-        name: Option<&Name>,
+        name: Option<&DnsName>,
         original: SocketAddrV4,
-        refusal: Refusal,
+        refusal: RouteRefusal,
     ) {
         if name.is_some_and(|name| is_probed(plan.vmid, name)) {
             return;
         }
         let mut memory = self.memory();
         memory.refused += 1;
-        if !memory.lines.spend(LINES, clock::uptime_ms()) {
+        if !memory.log_lines.try_take(LOG_RATE, clock::uptime_ms()) {
             return;
         }
         drop(memory);
@@ -190,18 +197,22 @@ impl Answerer {
             destination: Some(to),
             name: name.map(ToString::to_string),
             count: Some(1),
-            text: Some(format!("by the proxy: {}", refusal.why)),
+            text: Some(format!("by the proxy: {}", refusal.reason)),
             allow: refusal.entry,
-            ..Event::new(clock::now(), Kind::Blocked)
+            ..Event::new(clock::now(), EventKind::Blocked)
         };
         let _ = journal::append(plan.vmid, &[event]);
     }
 
     /// Returns the secrets granted for a request. The file is read each time, so that a rotation or
     /// removal applies from the next request.
-    fn grants(&self, plan: &NetworkPlan, name: &Name, port: u16) -> Answer {
-        if !self.memory().requests.spend(REQUESTS, clock::uptime_ms()) {
-            return Answer::Failed {
+    fn grants(&self, plan: &NetworkPlan, name: &DnsName, port: u16) -> SupervisorAnswer {
+        if !self
+            .memory()
+            .requests
+            .try_take(REQUEST_RATE, clock::uptime_ms())
+        {
+            return SupervisorAnswer::Failed {
                 why: "the container makes too many requests".into(),
                 has_secret: true,
             };
@@ -210,7 +221,7 @@ impl Answerer {
             .last_grants
             .lock()
             .unwrap_or_else(PoisonError::into_inner);
-        let unreadable = || Answer::Failed {
+        let unreadable = || SupervisorAnswer::Failed {
             why: "the node cannot read its secrets".into(),
             has_secret: true,
         };
@@ -227,9 +238,9 @@ impl Answerer {
             .as_ref()
             .filter(|(last_inputs, _)| *last_inputs == inputs)
         {
-            return Answer::Grants(grants.clone());
+            return SupervisorAnswer::Grants(grants.clone());
         }
-        let Ok(store) = Store::parse(inputs.file.as_deref()) else {
+        let Ok(store) = SecretStore::parse(inputs.file.as_deref()) else {
             return unreadable();
         };
         // A secret whose hosts have changed is withheld until the plan has been updated.
@@ -243,74 +254,80 @@ impl Answerer {
             .flat_map(|secret| store.grants(&secret.name, name, port))
             .collect();
         *last = Some((inputs, grants.clone()));
-        Answer::Grants(grants)
+        SupervisorAnswer::Grants(grants)
     }
 
-    pub fn answer(&self, guest: &Guest, question: &Question) -> (Answer, Option<TcpStream>) {
+    pub fn answer(
+        &self,
+        guest: &ProxiedGuest,
+        question: &ProxyQuery,
+    ) -> (SupervisorAnswer, Option<TcpStream>) {
         let plan = &guest.plan;
         let target = match question {
-            Question::Connect(target) | Question::Check(target) | Question::Grants(target) => {
-                target
-            }
-            Question::Relay(hosts) => {
-                let allowed = |()| Answer::Allowed { has_secret: false };
+            ProxyQuery::Connect(target)
+            | ProxyQuery::Check(target)
+            | ProxyQuery::Grants(target) => target,
+            ProxyQuery::Relay(hosts) => {
+                let allowed = |()| SupervisorAnswer::Allowed { has_secret: false };
                 return (
-                    relay::check(plan, hosts).map_or_else(Answer::Refused, allowed),
+                    relay::check(plan, hosts).map_or_else(SupervisorAnswer::Refused, allowed),
                     None,
                 );
             }
         };
-        let Target {
+        let ProxyTarget {
             name,
             original,
             server,
         } = target;
-        let name: Option<Name> = name.as_ref().and_then(|name| name.parse().ok());
-        let with_path = |decision: Way| {
+        let name: Option<DnsName> = name.as_ref().and_then(|name| name.parse().ok());
+        let with_path = |decision: RouteDecision| {
             decision
                 .check_path(plan, &guest.connected, original.port())
                 .map(|()| decision)
         };
-        let decision = match way(plan, name.as_ref(), *original).and_then(with_path) {
+        let decision = match decide_route(plan, name.as_ref(), *original).and_then(with_path) {
             Ok(decision) => decision,
             Err(refusal) => {
-                let answer = Answer::Refused(refusal.why.clone());
-                if matches!(question, Question::Connect(_)) {
+                let answer = SupervisorAnswer::Refused(refusal.reason.clone());
+                if matches!(question, ProxyQuery::Connect(_)) {
                     self.log(plan, name.as_ref(), *original, refusal);
                 }
                 return (answer, None);
             }
         };
-        let has_secret = matches!(decision, Way::WithSecret(..));
+        let has_secret = matches!(decision, RouteDecision::WithSecret(..));
         let is_stale = server
             .and_then(ipv4)
-            .is_some_and(|server| !decision.may_lead_to(plan, server, original.port()));
+            .is_some_and(|server| !decision.allows_server(plan, server, original.port()));
         match (question, &decision) {
-            (Question::Check(_) | Question::Grants(_), _) if is_stale => (
-                Answer::Refused(
+            (ProxyQuery::Check(_) | ProxyQuery::Grants(_), _) if is_stale => (
+                SupervisorAnswer::Refused(
                     "the policy no longer allows the address of this connection".into(),
                 ),
                 None,
             ),
-            (Question::Check(_) | Question::Relay(_), _) => (Answer::Allowed { has_secret }, None),
-            (Question::Grants(_), Way::WithSecret(name, _)) => {
+            (ProxyQuery::Check(_) | ProxyQuery::Relay(_), _) => {
+                (SupervisorAnswer::Allowed { has_secret }, None)
+            }
+            (ProxyQuery::Grants(_), RouteDecision::WithSecret(name, _)) => {
                 (self.grants(plan, name, original.port()), None)
             }
-            (Question::Grants(_), _) => (Answer::Grants(Vec::new()), None),
-            (Question::Connect(_), _) => match self.connect(guest, &decision, *original) {
-                Ok(socket) => (Answer::Allowed { has_secret }, Some(socket)),
+            (ProxyQuery::Grants(_), _) => (SupervisorAnswer::Grants(Vec::new()), None),
+            (ProxyQuery::Connect(_), _) => match self.connect(guest, &decision, *original) {
+                Ok(socket) => (SupervisorAnswer::Allowed { has_secret }, Some(socket)),
                 Err(error) => {
                     self.log(
                         plan,
                         name.as_ref(),
                         *original,
-                        Refusal {
-                            why: error.to_string(),
+                        RouteRefusal {
+                            reason: error.to_string(),
                             entry: None,
                         },
                     );
                     (
-                        Answer::Failed {
+                        SupervisorAnswer::Failed {
                             why: error.to_string(),
                             has_secret,
                         },

@@ -3,25 +3,25 @@
 use std::collections::BTreeSet;
 use std::net::{Ipv4Addr, SocketAddrV4};
 
-use agentguard_plan::model::name::Name;
+use agentguard_plan::model::name::DnsName;
 use agentguard_plan::model::net::{Protocol, Service};
 use agentguard_plan::model::plan::{Egress, NetworkPlan, NicPlan};
 
 /// The destination to which the proxy forwards a connection.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Way {
+pub enum RouteDecision {
     /// The host of a secret, at the address stored with the secret or, without one, at an address
     /// that the node resolves.
-    WithSecret(Name, Option<Ipv4Addr>),
+    WithSecret(DnsName, Option<Ipv4Addr>),
     /// An allowed name, which the node resolves.
-    ToName(Name),
+    ToName(DnsName),
     /// The original destination address of the guest's connection.
     ToAddress(Ipv4Addr),
 }
 
 /// The network namespace in which the proxy supervisor opens a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Origin {
+pub enum SourceNamespace {
     /// The connection takes the same path as one that the guest opens itself.
     Container,
     /// The container's filter blocks the destination, so that the guest cannot go around the proxy. The filter
@@ -29,20 +29,20 @@ pub enum Origin {
     Node,
 }
 
-impl Way {
+impl RouteDecision {
     /// Returns where the connection starts. That is the container whenever its filter allows the destination.
-    pub fn origin(&self, plan: &NetworkPlan, port: u16) -> Origin {
+    pub fn origin(&self, plan: &NetworkPlan, port: u16) -> SourceNamespace {
         let is_allowed = match self {
             Self::ToAddress(_) => true,
             Self::WithSecret(_, Some(address)) => plan
                 .decide(*address, Service::Port(Protocol::Tcp, port), &[])
-                .passes(),
+                .is_allowed(),
             Self::WithSecret(_, None) | Self::ToName(_) => plan.egress == Egress::Internet,
         };
         if is_allowed {
-            Origin::Container
+            SourceNamespace::Container
         } else {
-            Origin::Node
+            SourceNamespace::Node
         }
     }
 
@@ -52,14 +52,14 @@ impl Way {
         plan: &NetworkPlan,
         connected: &BTreeSet<u8>,
         port: u16,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), RouteRefusal> {
         let local = match self {
             Self::WithSecret(_, address) => {
                 address.filter(|&address| plan.local_net_of(address).is_some())
             }
             _ => None,
         };
-        let is_direct = self.origin(plan, port) == Origin::Container;
+        let is_direct = self.origin(plan, port) == SourceNamespace::Container;
         let has_route = |nic: &&NicPlan| {
             let is_on_link =
                 local.is_some_and(|address| nic.subnet.is_none_or(|net| net.contains(address)));
@@ -76,14 +76,14 @@ impl Way {
         } else {
             return Ok(());
         };
-        Err(Refusal {
-            why: message,
+        Err(RouteRefusal {
+            reason: message,
             entry: None,
         })
     }
 
     /// Returns whether this route allows a connection to `server` on `port`.
-    pub fn may_lead_to(&self, plan: &NetworkPlan, server: Ipv4Addr, port: u16) -> bool {
+    pub fn allows_server(&self, plan: &NetworkPlan, server: Ipv4Addr, port: u16) -> bool {
         match self {
             Self::WithSecret(_, Some(address)) | Self::ToAddress(address) => *address == server,
             Self::WithSecret(_, None) | Self::ToName(_) => may_reach(plan, server, port),
@@ -93,23 +93,23 @@ impl Way {
 
 /// The reason why the proxy refuses a connection.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Refusal {
-    pub why: String,
+pub struct RouteRefusal {
+    pub reason: String,
     /// The entry of `domains` that would allow it.
     pub entry: Option<String>,
 }
 
 /// Decides how to route a connection to `original`. `name` is the host name that the client
 /// requested, if any.
-pub fn way(
+pub fn decide_route(
     plan: &NetworkPlan,
-    name: Option<&Name>,
+    name: Option<&DnsName>,
     original: SocketAddrV4,
-) -> Result<Way, Refusal> {
+) -> Result<RouteDecision, RouteRefusal> {
     let port = original.port();
     let refusal = |why: &str| {
-        Err(Refusal {
-            why: why.into(),
+        Err(RouteRefusal {
+            reason: why.into(),
             entry: None,
         })
     };
@@ -120,7 +120,7 @@ pub fn way(
         .secret_hosts()
         .find(|host| Some(&host.name) == name && host.port == port)
     {
-        return Ok(Way::WithSecret(host.name.clone(), host.address));
+        return Ok(RouteDecision::WithSecret(host.name.clone(), host.address));
     }
     // The client may want another site that shares its LAN address with a secret's host.
     let is_shared = plan
@@ -130,21 +130,23 @@ pub fn way(
         && plan.local_net_of(*original.ip()).is_some()
         && may_reach(plan, *original.ip(), port)
     {
-        return Ok(Way::ToAddress(*original.ip()));
+        return Ok(RouteDecision::ToAddress(*original.ip()));
     }
     if plan.egress == Egress::Internet {
         let is_diverted = plan.secret_hosts().any(|host| host.port == port);
         if !is_diverted || !may_reach(plan, *original.ip(), port) {
             return refusal("the policy does not allow that address");
         }
-        return Ok(Way::ToAddress(*original.ip()));
+        return Ok(RouteDecision::ToAddress(*original.ip()));
     }
     match name {
-        _ if !plan.checked_ports().contains(&port) => {
+        _ if !plan.proxied_ports().contains(&port) => {
             refusal("the connection does not name the host of a secret")
         }
         None => refusal("the connection names no host"),
-        Some(name) if plan.passes_on(name, port) => Ok(Way::ToName(name.clone())),
+        Some(name) if plan.allows_passthrough(name, port) => {
+            Ok(RouteDecision::ToName(name.clone()))
+        }
         Some(name) if plan.has_secret_for(name) => {
             refusal("that host has a secret, and is reachable only over HTTPS")
         }
@@ -154,8 +156,8 @@ pub fn way(
             } else {
                 format!("{name}:{port}")
             };
-            Err(Refusal {
-                why: "it is not in `domains`".into(),
+            Err(RouteRefusal {
+                reason: "it is not in `domains`".into(),
                 entry: Some(entry),
             })
         }
@@ -176,7 +178,7 @@ pub fn may_reach(plan: &NetworkPlan, address: Ipv4Addr, port: u16) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use agentguard_plan::model::secret::{Host, PlannedSecret};
+    use agentguard_plan::model::secret::{PlannedSecret, SecretHost};
     use agentguard_plan::testing::samples::{STATIC, plan};
 
     use super::*;
@@ -185,7 +187,7 @@ mod tests {
         let policy = format!(
             "[defaults]\negress = '{egress}'\ndomains = ['a.example', 'api.example', 'b.example:22']"
         );
-        let hosts = vec![Host {
+        let hosts = vec![SecretHost {
             name: "api.example".parse().unwrap(),
             port: 443,
             address: None,
@@ -201,8 +203,8 @@ mod tests {
         }
     }
 
-    fn route_to(plan: &NetworkPlan, name: &str, to: &str) -> Option<Way> {
-        way(plan, name.parse().ok().as_ref(), to.parse().unwrap()).ok()
+    fn route_to(plan: &NetworkPlan, name: &str, to: &str) -> Option<RouteDecision> {
+        decide_route(plan, name.parse().ok().as_ref(), to.parse().unwrap()).ok()
     }
 
     #[test]
@@ -211,11 +213,11 @@ mod tests {
             let host = "api.example".parse().unwrap();
             assert!(matches!(
                 route_to(&plan, "API.example.", "203.0.113.1:443"),
-                Some(Way::WithSecret(..))
+                Some(RouteDecision::WithSecret(..))
             ));
             assert_eq!(route_to(&plan, "api.example", "203.0.113.1:80"), None);
             assert_eq!(route_to(&plan, "", "203.0.113.1:443"), None);
-            assert!(!plan.opens_whole(&host) && plan.checked_ports().contains(&443));
+            assert!(!plan.opens_all_ports(&host) && plan.proxied_ports().contains(&443));
         }
     }
 
@@ -225,7 +227,10 @@ mod tests {
         assert!(route_to(&plan, "a.example", "203.0.113.1:443").is_some());
         assert_eq!(route_to(&plan, "a.example", "203.0.113.1:22"), None);
         assert_eq!(route_to(&plan, "b.example", "203.0.113.1:443"), None);
-        assert_eq!(plan.opens_ports(&"b.example".parse().unwrap()), [22].into());
+        assert_eq!(
+            plan.ports_opened_by(&"b.example".parse().unwrap()),
+            [22].into()
+        );
     }
 
     #[test]
@@ -237,14 +242,17 @@ mod tests {
                 .origin(&plan, 443)
         };
         for name in ["api.example", "a.example"] {
-            assert_eq!(origin("internet", name), Origin::Container);
-            assert_eq!(origin("strict", name), Origin::Node);
+            assert_eq!(origin("internet", name), SourceNamespace::Container);
+            assert_eq!(origin("strict", name), SourceNamespace::Node);
         }
-        let on_lan = Way::WithSecret(
+        let on_lan = RouteDecision::WithSecret(
             "api.example".parse().unwrap(),
             Some([192, 168, 1, 20].into()),
         );
-        assert_eq!(on_lan.origin(&with_secret("internet"), 443), Origin::Node);
+        assert_eq!(
+            on_lan.origin(&with_secret("internet"), 443),
+            SourceNamespace::Node
+        );
     }
 
     #[test]
@@ -252,8 +260,9 @@ mod tests {
         let isolated = "net1: name=eth1,bridge=vmbr9,hwaddr=BC:24:11:00:01:02,ip=10.77.0.51/24\n";
         let policy = "[defaults]\negress = 'strict'\ndomains = ['a.example']";
         let mut plan = plan(&format!("{STATIC}{isolated}"), policy);
-        let public = Way::ToName("a.example".parse().unwrap());
-        let on_link = Way::WithSecret("git.example".parse().unwrap(), Some([10, 77, 0, 9].into()));
+        let public = RouteDecision::ToName("a.example".parse().unwrap());
+        let on_link =
+            RouteDecision::WithSecret("git.example".parse().unwrap(), Some([10, 77, 0, 9].into()));
         assert_eq!(public.check_path(&plan, &[0].into(), 443), Ok(()));
         assert_eq!(on_link.check_path(&plan, &[1].into(), 443), Ok(()));
         for connected in [[].into(), [1].into()] {
@@ -261,7 +270,7 @@ mod tests {
                 public
                     .check_path(&plan, &connected, 443)
                     .unwrap_err()
-                    .why
+                    .reason
                     .contains("disconnected")
             );
         }
@@ -270,7 +279,7 @@ mod tests {
             public
                 .check_path(&plan, &[1].into(), 443)
                 .unwrap_err()
-                .why
+                .reason
                 .contains("--gateway")
         );
     }

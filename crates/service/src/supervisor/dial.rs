@@ -11,14 +11,14 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 
 use agentguard_guard::node::container::lxc::Init;
 
-use super::destinations::Origin;
+use super::destinations::SourceNamespace;
 use super::diversion::PROXY_PRIORITY;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Connects from the container's network namespace, so that its routes, its NIC and its filter all apply.
 fn from_container(init: Init, server: SocketAddrV4) -> Result<TcpStream> {
-    let socket = init.inside(|| {
+    let socket = init.in_network_namespace(|| {
         Ok(socket_with(
             AddressFamily::INET,
             SocketType::STREAM,
@@ -36,11 +36,11 @@ fn from_container(init: Init, server: SocketAddrV4) -> Result<TcpStream> {
 }
 
 /// Connects to `server` from the container or from the node, depending on `origin`.
-pub fn connect(origin: Origin, init: Init, server: SocketAddrV4) -> Result<TcpStream> {
+pub fn connect(origin: SourceNamespace, init: Init, server: SocketAddrV4) -> Result<TcpStream> {
     match origin {
-        Origin::Container => from_container(init, server)
+        SourceNamespace::Container => from_container(init, server)
             .map_err(|error| anyhow!("the container cannot connect to {server}: {error}")),
-        Origin::Node => TcpStream::connect_timeout(&server.into(), CONNECT_TIMEOUT)
+        SourceNamespace::Node => TcpStream::connect_timeout(&server.into(), CONNECT_TIMEOUT)
             .map_err(|error| anyhow!("the node cannot connect to {server}: {error}")),
     }
 }

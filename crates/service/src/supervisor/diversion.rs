@@ -4,13 +4,13 @@ use anyhow::{Context, Result};
 use nix::sys::socket::{SockProtocol, setsockopt, sockopt};
 
 use agentguard_guard::node::netlink::nat::{
-    NESTED, OUTPUT, accept, comes_from, flush, goes_to, has_priority, insert, leaves_by, new_table,
-    redirect, to_ports,
+    NESTED, OUTPUT, accept, flush, has_priority, insert, match_destination, match_input_interface,
+    match_output_interface, match_port_range, new_table, redirect,
 };
 use agentguard_guard::node::netlink::nftables::transact;
 use agentguard_plan::model::net::Protocol;
 use agentguard_plan::model::plan::NetworkPlan;
-use agentguard_sys::netlink::Socket;
+use agentguard_sys::netlink::NetlinkSocket;
 
 const TABLE: &str = "agentguard_proxy";
 /// The socket priority that exempts the proxy's own connections from the redirect. A packet mark would also select
@@ -18,16 +18,16 @@ const TABLE: &str = "agentguard_proxy";
 pub const PROXY_PRIORITY: i32 = 0x6167_0000;
 
 /// The redirect table, which exists until this value is dropped.
-pub struct Diversion {
-    socket: Socket,
+pub struct ProxyRedirect {
+    socket: NetlinkSocket,
     /// The port on which the proxy listens.
     port: u16,
 }
 
-impl Diversion {
+impl ProxyRedirect {
     /// Creates the table in the calling thread's network namespace.
     pub fn create(port: u16) -> Result<Self> {
-        let mut socket = Socket::open(SockProtocol::NetlinkNetFilter, 0)?;
+        let mut socket = NetlinkSocket::open(SockProtocol::NetlinkNetFilter, 0)?;
         // A transaction must fit in one message, and has a rule for each `allow` entry.
         setsockopt(&socket, sockopt::SndBufForce, &(4 << 20))?;
         transact(&mut socket, new_table(TABLE))
@@ -41,23 +41,31 @@ impl Diversion {
         let mut rules = Vec::new();
         // Prevent other hosts from using the proxy by routing through the container.
         if chain == NESTED {
-            rules.extend(nics.iter().map(|&nic| vec![comes_from(nic), accept()]));
+            rules.extend(
+                nics.iter()
+                    .map(|&nic| vec![match_input_interface(nic), accept()]),
+            );
         } else {
             rules.push(vec![has_priority(PROXY_PRIORITY), accept()]);
         }
-        let mut ports = plan.checked_ports();
+        let mut ports = plan.proxied_ports();
         for host in plan.secret_hosts() {
             match host
                 .address
                 .filter(|address| plan.local_net_of(*address).is_some())
             {
-                Some(address) => rules.push(vec![goes_to(address.into()), to_proxy(host.port)]),
+                Some(address) => {
+                    rules.push(vec![match_destination(address.into()), to_proxy(host.port)])
+                }
                 None => drop(ports.insert(host.port)),
             }
         }
         // Do not redirect local networks. The filter decides about them, and connections keep the
         // container's source address.
-        rules.extend(plan.local_nets().map(|net| vec![goes_to(net), accept()]));
+        rules.extend(
+            plan.local_nets()
+                .map(|net| vec![match_destination(net), accept()]),
+        );
         for entry in plan
             .allow
             .iter()
@@ -65,9 +73,9 @@ impl Diversion {
         {
             let only_ports = entry
                 .ports
-                .map(|ports| to_ports(ports.first(), ports.last()));
+                .map(|ports| match_port_range(ports.first(), ports.last()));
             rules.push(
-                [goes_to(entry.net)]
+                [match_destination(entry.net)]
                     .into_iter()
                     .chain(only_ports)
                     .chain([accept()])
@@ -78,7 +86,7 @@ impl Diversion {
             rules.extend(
                 ports
                     .iter()
-                    .map(|&port| vec![leaves_by(chain, nic), to_proxy(port)]),
+                    .map(|&port| vec![match_output_interface(chain, nic), to_proxy(port)]),
             );
         }
         rules
@@ -86,7 +94,7 @@ impl Diversion {
 
     /// Replaces the rules with those for `plan`. `nics` holds the interface indexes of the NICs
     /// inside the container.
-    pub fn follow(&mut self, plan: &NetworkPlan, nics: &[u32]) -> Result<()> {
+    pub fn apply(&mut self, plan: &NetworkPlan, nics: &[u32]) -> Result<()> {
         let mut changes = Vec::new();
         for chain in [OUTPUT, NESTED] {
             changes.push(flush(TABLE, chain));

@@ -25,48 +25,50 @@ use signal_hook::consts::SIGTERM;
 
 use agentguard_guard::node::container::lxc::Init;
 use agentguard_guard::node::container::veths;
-use agentguard_guard::node::filter::events::{LinkEvents, Records};
+use agentguard_guard::node::filter::events::{LinkEvents, RecordWatcher};
 use agentguard_guard::node::filter::records;
 use agentguard_guard::node::paths::RUN;
-use agentguard_guard::node::proxy::{self, PROGRAM, ProxyState, Totals};
-use agentguard_guestfs::placeholders::tell_guest;
-use agentguard_guestfs::trust::Trust;
+use agentguard_guard::node::proxy::{self, PROGRAM, ProxyState, ProxyTotals};
+use agentguard_guestfs::placeholders::update_guest;
+use agentguard_guestfs::trust::TrustConfig;
 use agentguard_plan::model::plan::NetworkPlan;
-use agentguard_proxy_protocol::{Answer, MAX_CONNECTIONS, Order, Question, Report, Setup};
+use agentguard_proxy_protocol::{
+    MAX_CONNECTIONS, ProxyMessage, ProxyQuery, ProxySetup, SupervisorAnswer, SupervisorMessage,
+};
 use agentguard_pve::id::Vmid;
 use agentguard_sys::channel::{Channel, MAX_MESSAGE};
 use agentguard_sys::files::{self, private_dir};
 use agentguard_sys::poll::ready;
 use agentguard_sys::run;
 
-use answers::{Answerer, Guest};
-use diversion::Diversion;
+use answers::{ProxiedGuest, QueryHandler};
+use diversion::ProxyRedirect;
 use requests::RequestLog;
 
-const SENDING: Duration = Duration::from_secs(5);
-const WINDING_UP: Duration = Duration::from_secs(1);
-const SAVE_EVERY: Duration = Duration::from_millis(100);
+const SEND_TIMEOUT: Duration = Duration::from_secs(5);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(1);
+const SAVE_INTERVAL: Duration = Duration::from_millis(100);
 const IDLE: Duration = Duration::from_secs(60);
 
-enum End {
+enum ExitReason {
     /// The container has stopped, or no longer needs a proxy.
     NotNeeded,
     /// systemd stopped the service.
     Stopped,
 }
 
-struct Keeper {
+struct Supervisor {
     vmid: Vmid,
-    guest: Arc<Guest>,
+    guest: Arc<ProxiedGuest>,
     links: LinkEvents,
     process: Child,
     channel: Arc<Channel>,
     /// The listening socket, until it is passed to the proxy.
     listener: Option<TcpListener>,
-    diversion: Diversion,
-    answerer: Arc<Answerer>,
+    redirect: ProxyRedirect,
+    handler: Arc<QueryHandler>,
     /// The number of setup messages that the proxy has not answered yet.
-    unanswered: usize,
+    pending_setups: usize,
     /// The CA certificate, and the names that it covers.
     certificate: Option<(Vec<String>, String)>,
     requests: RequestLog,
@@ -82,18 +84,18 @@ fn nics_inside(vmid: Vmid) -> Result<Vec<u32>> {
         .collect())
 }
 
-impl Keeper {
+impl Supervisor {
     fn start(vmid: Vmid, init: Init, plan: NetworkPlan) -> Result<Self> {
-        let (listener, diversion) = init.inside(|| {
+        let (listener, diversion) = init.in_network_namespace(|| {
             let listener = TcpListener::bind((Ipv4Addr::UNSPECIFIED, 0))?;
             rustix::net::listen(&listener, 1024)?;
-            let diversion = Diversion::create(listener.local_addr()?.port())?;
+            let diversion = ProxyRedirect::create(listener.local_addr()?.port())?;
             Ok((listener, diversion))
         })?;
         // Subscribe first, so that no change is missed.
         let links = LinkEvents::subscribe()?;
         let connected = veths::connected(&plan)?;
-        let (parent_end, child_end) = Channel::pair(SENDING)?;
+        let (parent_end, child_end) = Channel::pair(SEND_TIMEOUT)?;
         let mut command = run::system(PROGRAM);
         command
             .arg("serve")
@@ -105,7 +107,7 @@ impl Keeper {
             .with_context(|| format!("cannot run {PROGRAM}"))?;
         let mut supervisor = Self {
             vmid,
-            guest: Arc::new(Guest {
+            guest: Arc::new(ProxiedGuest {
                 init,
                 plan,
                 connected,
@@ -114,9 +116,9 @@ impl Keeper {
             process,
             channel: Arc::new(parent_end),
             listener: Some(listener),
-            diversion,
-            answerer: Arc::default(),
-            unanswered: 0,
+            redirect: diversion,
+            handler: Arc::default(),
+            pending_setups: 0,
             certificate: None,
             requests: RequestLog::default(),
             nics: Vec::new(),
@@ -126,7 +128,7 @@ impl Keeper {
     }
 
     /// Returns the host names that have a secret.
-    fn names(&self) -> Vec<String> {
+    fn secret_host_names(&self) -> Vec<String> {
         let names: BTreeSet<_> = self
             .guest
             .plan
@@ -138,8 +140,8 @@ impl Keeper {
 
     /// Returns the certificate to install in the guest. The old one is kept while its names are
     /// unchanged, because a new file would look like a change made by the agent.
-    fn lasting(&mut self, new: Option<String>) -> Option<String> {
-        let names = self.names();
+    fn stable_certificate(&mut self, new: Option<String>) -> Option<String> {
+        let names = self.secret_host_names();
         if self
             .certificate
             .as_ref()
@@ -154,24 +156,24 @@ impl Keeper {
 
     fn set_up(&mut self) -> Result<()> {
         self.nics = nics_inside(self.vmid)?;
-        self.diversion.follow(&self.guest.plan, &self.nics)?;
-        let setup = Setup {
+        self.redirect.apply(&self.guest.plan, &self.nics)?;
+        let setup = ProxySetup {
             authority_key: proxy::authority_key(self.vmid, self.guest.init),
-            names: self.names(),
+            names: self.secret_host_names(),
             checks_names: self.guest.plan.egress.is_by_name(),
             has_allowlist: self.guest.plan.egress.is_allowlist(),
         };
         let listener = self.listener.take();
-        self.unanswered += 1;
+        self.pending_setups += 1;
         self.channel.send(
-            &Order::Setup(setup),
+            &SupervisorMessage::Setup(setup),
             &listener.iter().map(AsFd::as_fd).collect::<Vec<_>>(),
         )
     }
 
     /// Applies a change to the plan or the NICs. The proxy then rechecks each of its open
     /// connections.
-    fn follow(&mut self, plan: NetworkPlan) -> Result<()> {
+    fn update(&mut self, plan: NetworkPlan) -> Result<()> {
         let connected = veths::connected(&plan)?;
         if plan == self.guest.plan
             && connected == self.guest.connected
@@ -179,7 +181,7 @@ impl Keeper {
         {
             return Ok(());
         }
-        self.guest = Arc::new(Guest {
+        self.guest = Arc::new(ProxiedGuest {
             init: self.guest.init,
             plan,
             connected,
@@ -187,34 +189,34 @@ impl Keeper {
         self.set_up()
     }
 
-    fn answer(&self, ticket: u64, question: Question) -> Result<()> {
-        let answerer = self.answerer.clone();
+    fn answer(&self, ticket: u64, question: ProxyQuery) -> Result<()> {
+        let answerer = self.handler.clone();
         let guest = self.guest.clone();
         let channel = self.channel.clone();
         let busy = || {
-            Order::Answer(
+            SupervisorMessage::Answer(
                 ticket,
-                Answer::Failed {
+                SupervisorAnswer::Failed {
                     why: "the proxy is too busy".into(),
                     has_secret: false,
                 },
             )
         };
-        let too_long = Order::Answer(
+        let too_long = SupervisorMessage::Answer(
             ticket,
-            Answer::Refused("its secrets for that host have too many options".into()),
+            SupervisorAnswer::Refused("its secrets for that host have too many options".into()),
         );
-        let is_quick = matches!(question, Question::Check(_));
+        let is_quick = matches!(question, ProxyQuery::Check(_));
         let work = move || {
             let (answer, socket) = answerer.answer(&guest, &question);
             let sockets: Vec<_> = socket.iter().map(AsFd::as_fd).collect();
             let _ = channel
-                .send(&Order::Answer(ticket, answer), &sockets)
+                .send(&SupervisorMessage::Answer(ticket, answer), &sockets)
                 .or_else(|_| channel.send(&too_long, &[]));
         };
         if is_quick {
             work();
-        } else if Arc::strong_count(&self.answerer) > MAX_CONNECTIONS
+        } else if Arc::strong_count(&self.handler) > MAX_CONNECTIONS
             || run::background(work).is_err()
         {
             self.channel.send(&busy(), &[])?;
@@ -222,7 +224,7 @@ impl Keeper {
         Ok(())
     }
 
-    fn listen(&mut self, buffer: &mut [u8], state: &mut ProxyState) -> Result<()> {
+    fn receive_report(&mut self, buffer: &mut [u8], state: &mut ProxyState) -> Result<()> {
         let Ok((report, _)) = self.channel.receive(buffer) else {
             let exit_status =
                 files::poll(Duration::from_secs(1), || Ok(self.process.try_wait()?))?;
@@ -232,23 +234,25 @@ impl Keeper {
                     .to_string())
             );
         };
-        self.take(report, state)
+        self.handle_report(report, state)
     }
 
-    fn take(&mut self, report: Report, state: &mut ProxyState) -> Result<()> {
+    fn handle_report(&mut self, report: ProxyMessage, state: &mut ProxyState) -> Result<()> {
         match report {
-            Report::Question(ticket, question) => self.answer(ticket, question)?,
-            Report::Request(request) => self.requests.add(self.vmid, request, &mut state.totals),
-            Report::Carried { sent, received } => {
+            ProxyMessage::Question(ticket, question) => self.answer(ticket, question)?,
+            ProxyMessage::Request(request) => {
+                self.requests.add(self.vmid, request, &mut state.totals)
+            }
+            ProxyMessage::Carried { sent, received } => {
                 state.totals.sent = state.totals.sent.saturating_add(sent);
                 state.totals.received = state.totals.received.saturating_add(received);
             }
-            Report::Authority { .. } if self.unanswered == 0 => {
+            ProxyMessage::Authority { .. } if self.pending_setups == 0 => {
                 bail!("the proxy sent an unsolicited certificate")
             }
-            Report::Authority { key, certificate } => {
-                self.unanswered -= 1;
-                if self.unanswered == 0 {
+            ProxyMessage::Authority { key, certificate } => {
+                self.pending_setups -= 1;
+                if self.pending_setups == 0 {
                     proxy::save_authority_key(self.vmid, self.guest.init, &key)?;
                     let variables = self
                         .guest
@@ -257,11 +261,11 @@ impl Keeper {
                         .iter()
                         .flat_map(|secret| secret.variables.clone())
                         .collect();
-                    let certificate = self.lasting(certificate);
-                    tell_guest(
+                    let certificate = self.stable_certificate(certificate);
+                    update_guest(
                         self.vmid,
                         self.guest.init,
-                        Trust {
+                        TrustConfig {
                             certificate,
                             variables,
                         },
@@ -277,11 +281,11 @@ impl Keeper {
     }
 
     /// Makes the proxy close its connections, and logs the requests that this interrupts.
-    fn wind_up(&mut self, state: &mut ProxyState) {
+    fn shut_down(&mut self, state: &mut ProxyState) {
         let _ = rustix::net::shutdown(&self.channel, Shutdown::Write);
         let mut buffer = vec![0; MAX_MESSAGE];
         let started = Instant::now();
-        while let Some(left) = WINDING_UP.checked_sub(started.elapsed())
+        while let Some(left) = SHUTDOWN_TIMEOUT.checked_sub(started.elapsed())
             && let Ok(has_report) = ready(&[(self.channel.as_fd(), PollFlags::POLLIN)], left)
         {
             // A signal also interrupts the wait, and a quarantine sends SIGTERM at exactly this
@@ -292,14 +296,17 @@ impl Keeper {
             let Ok((report, _)) = self.channel.receive(&mut buffer) else {
                 break;
             };
-            if matches!(report, Report::Request(_) | Report::Carried { .. }) {
-                let _ = self.take(report, state);
+            if matches!(
+                report,
+                ProxyMessage::Request(_) | ProxyMessage::Carried { .. }
+            ) {
+                let _ = self.handle_report(report, state);
             }
         }
     }
 
-    fn serve(&mut self, records: &Records, state: &mut ProxyState) -> Result<End> {
-        let ended = self.guest.init.watch()?;
+    fn serve(&mut self, records: &RecordWatcher, state: &mut ProxyState) -> Result<ExitReason> {
+        let ended = self.guest.init.pidfd()?;
         let (stopped, on_signal) = UnixStream::pair()?;
         signal_hook::low_level::pipe::register(SIGTERM, on_signal)?;
         let mut buffer = vec![0; MAX_MESSAGE];
@@ -313,10 +320,10 @@ impl Keeper {
                 self.channel.as_fd(),
             ]
             .map(|fd| (fd, PollFlags::POLLIN));
-            let timeout = if saved.0 == state.totals && Arc::strong_count(&self.answerer) == 1 {
+            let timeout = if saved.0 == state.totals && Arc::strong_count(&self.handler) == 1 {
                 IDLE
             } else {
-                SAVE_EVERY
+                SAVE_INTERVAL
             };
             let [
                 is_stopped,
@@ -329,26 +336,26 @@ impl Keeper {
                 continue;
             };
             if is_stopped {
-                return Ok(End::Stopped);
+                return Ok(ExitReason::Stopped);
             }
             if has_ended {
-                return Ok(End::NotNeeded);
+                return Ok(ExitReason::NotNeeded);
             }
             // If the directory was removed, the record is missing until the service writes it again.
             if has_record_events && records.changed()?.contains(&self.vmid) {
-                match wanted(self.vmid) {
-                    Some((init, plan)) if init == self.guest.init => self.follow(plan)?,
-                    _ => return Ok(End::NotNeeded),
+                match proxied_container(self.vmid) {
+                    Some((init, plan)) if init == self.guest.init => self.update(plan)?,
+                    _ => return Ok(ExitReason::NotNeeded),
                 }
             }
-            if has_link_events && self.links.concern(self.vmid) {
-                self.follow(self.guest.plan.clone())?;
+            if has_link_events && self.links.affects(self.vmid) {
+                self.update(self.guest.plan.clone())?;
             }
             if has_report {
-                self.listen(&mut buffer, state)?;
+                self.receive_report(&mut buffer, state)?;
             }
-            state.totals.refused += self.answerer.take_refused();
-            if saved.0 != state.totals && saved.1.elapsed() >= SAVE_EVERY {
+            state.totals.refused += self.handler.take_refused();
+            if saved.0 != state.totals && saved.1.elapsed() >= SAVE_INTERVAL {
                 // If /run is full, the only effect is stale counters.
                 let _ = state.write(self.vmid);
                 saved = (state.totals, Instant::now());
@@ -357,28 +364,28 @@ impl Keeper {
     }
 }
 
-impl Drop for Keeper {
+impl Drop for Supervisor {
     fn drop(&mut self) {
         let _ = self.process.kill().and_then(|()| self.process.wait());
     }
 }
 
-fn wanted(vmid: Vmid) -> Option<(Init, NetworkPlan)> {
+fn proxied_container(vmid: Vmid) -> Option<(Init, NetworkPlan)> {
     let record = records::running(vmid).filter(|record| record.plan.is_proxied())?;
     Some((record.init?, record.plan))
 }
 
 /// Runs the supervisor for a container. After an error, systemd restarts it.
 pub fn run(vmid: Vmid) -> Result<()> {
-    let records = Records::watch()?;
-    let Some((init, plan)) = wanted(vmid) else {
-        return proxy::forget(vmid);
+    let records = RecordWatcher::watch()?;
+    let Some((init, plan)) = proxied_container(vmid) else {
+        return proxy::remove_state(vmid);
     };
     let fresh = ProxyState {
         init,
         process: None,
         plan: None,
-        totals: Totals::default(),
+        totals: ProxyTotals::default(),
         error: None,
     };
     let mut state = ProxyState::read(vmid)
@@ -386,19 +393,19 @@ pub fn run(vmid: Vmid) -> Result<()> {
         .unwrap_or(fresh);
     // Write the state file first, because a quarantine uses it to find the proxy.
     state.write(vmid)?;
-    let outcome = Keeper::start(vmid, init, plan).and_then(|mut supervisor| {
+    let outcome = Supervisor::start(vmid, init, plan).and_then(|mut supervisor| {
         let outcome = supervisor.serve(&records, &mut state);
-        supervisor.wind_up(&mut state);
+        supervisor.shut_down(&mut state);
         outcome
     });
-    if !matches!(outcome, Ok(End::NotNeeded)) {
+    if !matches!(outcome, Ok(ExitReason::NotNeeded)) {
         state.error = outcome.as_ref().err().map(|error| format!("{error:#}"));
         let _ = state.write(vmid);
         return outcome.map(drop);
     }
     let is_cut_off = records::readable(vmid).is_some_and(|record| record.plan.nics.is_empty());
     if init.is_alive() && !is_cut_off {
-        tell_guest(vmid, init, Trust::default());
+        update_guest(vmid, init, TrustConfig::default());
     }
-    proxy::forget(vmid)
+    proxy::remove_state(vmid)
 }

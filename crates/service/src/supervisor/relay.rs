@@ -7,7 +7,7 @@ use agentguard_plan::model::plan::NetworkPlan;
 /// because the API would contact it without the secret's limits.
 fn is_reachable(plan: &NetworkPlan, names: &Domain, port: u16) -> bool {
     match names {
-        Domain::Exact(name) => plan.passes_on(name, port),
+        Domain::Exact(name) => plan.allows_passthrough(name, port),
         _ => {
             let covers = |domain: &Domain| {
                 domain.port().is_none_or(|domain_port| domain_port == port)
@@ -28,7 +28,7 @@ pub fn check(plan: &NetworkPlan, entries: &[String]) -> Result<(), String> {
     // Check exact names first, so that the error mentions a wildcard only if its parent domain is
     // allowed.
     for entry in entries.iter().rev() {
-        let Ok(Domain::OnPort(names, port)) = entry.parse() else {
+        let Ok(Domain::WithPort(names, port)) = entry.parse() else {
             return Err(
                 "the request tells the API to contact a host that has no valid name".into(),
             );
@@ -56,14 +56,14 @@ pub fn check(plan: &NetworkPlan, entries: &[String]) -> Result<(), String> {
 
 #[cfg(test)]
 mod tests {
-    use agentguard_plan::model::secret::{Host, PlannedSecret};
+    use agentguard_plan::model::secret::{PlannedSecret, SecretHost};
     use agentguard_plan::testing::samples::{STATIC, plan};
 
     use super::*;
 
     fn allows(egress: &str, entry: &str) -> bool {
         let domains = "['a.example', '*.b.example', 'c.example:8443', '*.d.example']";
-        let hosts = vec![Host {
+        let hosts = vec![SecretHost {
             name: "api.d.example".parse().unwrap(),
             port: 443,
             address: None,

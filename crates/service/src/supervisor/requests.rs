@@ -1,26 +1,26 @@
 //! Logs and counts the requests that the proxy reports.
 
 use agentguard_guard::node::log::journal;
-use agentguard_guard::node::proxy::Totals;
-use agentguard_plan::model::budget::{Budget, Rate};
-use agentguard_plan::model::event::{Event, Kind};
-use agentguard_proxy_protocol::Request;
+use agentguard_guard::node::proxy::ProxyTotals;
+use agentguard_plan::model::budget::{Rate, TokenBucket};
+use agentguard_plan::model::event::{Event, EventKind};
+use agentguard_proxy_protocol::LoggedRequest;
 use agentguard_pve::id::Vmid;
 use agentguard_sys::clock;
 
 /// The rate limit for logging requests that used a secret. It exceeds the rate at which secrets are
 /// granted, even if many requests finish at once, so only a misbehaving proxy can reach it.
-const SERVED: Rate = Rate {
+const SERVED_LOG_RATE: Rate = Rate {
     cost: 5,
     burst: 20_000,
 };
 /// The rate limit for logging refusals. They cost the guest nothing, and must not displace the
 /// requests that used a secret.
-const REFUSED: Rate = Rate {
+const REFUSED_LOG_RATE: Rate = Rate {
     cost: 1000,
     burst: 300,
 };
-const FLOOD_LINES: Rate = Rate {
+const FLOOD_LOG_RATE: Rate = Rate {
     cost: 600_000,
     burst: 1,
 };
@@ -28,31 +28,31 @@ const FLOOD_LINES: Rate = Rate {
 /// A rate-limited log of one container's proxied requests.
 #[derive(Default)]
 pub struct RequestLog {
-    served: Budget,
-    refused: Budget,
-    flood_lines: Budget,
+    served: TokenBucket,
+    refused: TokenBucket,
+    flood_lines: TokenBucket,
 }
 
 impl RequestLog {
-    pub fn add(&mut self, vmid: Vmid, request: Request, totals: &mut Totals) {
+    pub fn add(&mut self, vmid: Vmid, request: LoggedRequest, totals: &mut ProxyTotals) {
         totals.requests += 1;
         totals.refused += u64::from(request.is_denied());
         let now = clock::uptime_ms();
         let is_within_limit = if request.used_secret {
-            self.served.spend(SERVED, now)
+            self.served.try_take(SERVED_LOG_RATE, now)
         } else {
-            self.refused.spend(REFUSED, now)
+            self.refused.try_take(REFUSED_LOG_RATE, now)
         };
         if is_within_limit {
             let event = Event {
                 request: Some(request),
-                ..Event::new(clock::now(), Kind::Request)
+                ..Event::new(clock::now(), EventKind::Request)
             };
             let _ = journal::append(vmid, &[event]);
-        } else if self.flood_lines.spend(FLOOD_LINES, now) {
+        } else if self.flood_lines.try_take(FLOOD_LOG_RATE, now) {
             journal::record(
                 vmid,
-                Kind::Flood,
+                EventKind::Flood,
                 "the proxy refused more requests than the log lists",
             );
         }

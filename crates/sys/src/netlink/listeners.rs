@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use nix::libc;
 use nix::sys::socket::SockProtocol;
 
-use super::{Attributes, DUMP, Socket, bytes_at};
+use super::{Attributes, DUMP, NetlinkSocket, bytes_at};
 
 const BY_FAMILY: u16 = 20;
 /// The state mask for unconnected UDP sockets.
@@ -16,17 +16,17 @@ const UNCONNECTED: u32 = 1 << 7;
 /// The sizes of `inet_diag_req_v2` and `inet_diag_msg`.
 const REQUEST: usize = 56;
 const REPLY: usize = 72;
-const LOCAL_ADDRESS_AT: usize = 8;
+const LOCAL_ADDRESS_OFFSET: usize = 8;
 const V6_ONLY: u16 = 11;
 
 /// A `sock_diag` socket, which stays in the network namespace where it was opened.
-pub struct Listeners(Socket);
+pub struct Listeners(NetlinkSocket);
 
 fn ipv4_address(family: i32, reply: &[u8]) -> Option<Ipv4Addr> {
     if family == libc::AF_INET {
-        return bytes_at::<4>(reply, LOCAL_ADDRESS_AT).map(Ipv4Addr::from);
+        return bytes_at::<4>(reply, LOCAL_ADDRESS_OFFSET).map(Ipv4Addr::from);
     }
-    let address = Ipv6Addr::from(bytes_at::<16>(reply, LOCAL_ADDRESS_AT)?);
+    let address = Ipv6Addr::from(bytes_at::<16>(reply, LOCAL_ADDRESS_OFFSET)?);
     if address.is_unspecified() && Attributes::after(REPLY, reply).array(V6_ONLY) == Some([0]) {
         return Some(Ipv4Addr::UNSPECIFIED);
     }
@@ -35,7 +35,7 @@ fn ipv4_address(family: i32, reply: &[u8]) -> Option<Ipv4Addr> {
 
 impl Listeners {
     pub fn open() -> Result<Self> {
-        Ok(Self(Socket::open(SockProtocol::NetlinkSockDiag, 0)?))
+        Ok(Self(NetlinkSocket::open(SockProtocol::NetlinkSockDiag, 0)?))
     }
 
     /// Returns the addresses on which a socket receives IPv4 datagrams for this port. 0.0.0.0 means
@@ -49,7 +49,7 @@ impl Listeners {
             request.resize(REQUEST, 0);
             let replies = self
                 .0
-                .ask(BY_FAMILY, DUMP, request)
+                .request(BY_FAMILY, DUMP, request)
                 .context("cannot list the UDP sockets")?;
             addresses.extend(
                 replies

@@ -104,25 +104,25 @@ pub struct Message {
 }
 
 /// A netlink socket, which stays in the network namespace where it was opened.
-pub struct Socket {
+pub struct NetlinkSocket {
     fd: OwnedFd,
     buffer: Vec<u8>,
     sequence: u32,
 }
 
-impl AsFd for Socket {
+impl AsFd for NetlinkSocket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.fd.as_fd()
     }
 }
 
-impl From<Socket> for OwnedFd {
-    fn from(socket: Socket) -> Self {
+impl From<NetlinkSocket> for OwnedFd {
+    fn from(socket: NetlinkSocket) -> Self {
         socket.fd
     }
 }
 
-impl Socket {
+impl NetlinkSocket {
     /// Opens a socket. `groups` is the mask of multicast groups to subscribe to.
     pub fn open(protocol: SockProtocol, groups: u32) -> nix::Result<Self> {
         let fd = socket::socket(
@@ -197,7 +197,7 @@ impl Socket {
 
     /// Sends one request and returns the replies. A dump is retried if a concurrent change
     /// interrupts it.
-    pub fn ask(&mut self, kind: u16, flags: u16, body: Vec<u8>) -> nix::Result<Vec<Vec<u8>>> {
+    pub fn request(&mut self, kind: u16, flags: u16, body: Vec<u8>) -> nix::Result<Vec<Vec<u8>>> {
         let request = [Message { kind, flags, body }];
         let mut answers = std::iter::repeat_with(|| self.exchange(&request)).take(DUMP_TRIES);
         answers

@@ -3,11 +3,11 @@
 use std::net::Ipv4Addr;
 
 use agentguard_plan::judge::network::is_routed;
-use agentguard_plan::model::facts::{SERVICE, Surroundings};
+use agentguard_plan::model::facts::{NodeNetwork, SERVICE};
 use agentguard_plan::model::finding::{Finding, Id, Severity};
 use agentguard_plan::model::plan::{Egress, NetworkPlan, NicPlan};
-use agentguard_plan::model::text::{join, shell_word};
-use agentguard_pve::container::Section;
+use agentguard_plan::model::text::{join, shell_quote};
+use agentguard_pve::container::ConfigSection;
 use agentguard_pve::property::Nic;
 
 use crate::guest_network::GuestNetwork;
@@ -16,13 +16,13 @@ use crate::host_firewall::forwarding::{Forwarding, foreign_drops};
 /// The facts needed to diagnose a guest's connectivity.
 pub struct LinkFacts<'a> {
     pub plan: &'a NetworkPlan,
-    pub section: &'a Section,
-    pub around: &'a Surroundings,
+    pub section: &'a ConfigSection,
+    pub environment: &'a NodeNetwork,
     pub guest: &'a GuestNetwork,
     /// The addresses that DHCP servers have leased to the guest.
     pub leases: &'a [Ipv4Addr],
     /// Whether the rules have dropped a DHCP request from the guest.
-    pub asked_for_lease: bool,
+    pub requested_lease: bool,
     pub service_is_up: bool,
 }
 
@@ -57,7 +57,7 @@ impl LinkFacts<'_> {
         format!(
             "pct set {} --{key} {}\n{}",
             self.plan.vmid,
-            shell_word(&parts.join(",")),
+            shell_quote(&parts.join(",")),
             self.reboot()
         )
     }
@@ -85,7 +85,7 @@ impl LinkFacts<'_> {
         let finding = match nic.address {
             Some(address) if used.contains(&address) => return None,
             None if used.iter().any(|address| self.leases.contains(address)) => return None,
-            Some(address) if self.asked_for_lease => Finding::refuse(
+            Some(address) if self.requested_lease => Finding::refuse(
                 Id::DhcpOnStatic,
                 format!("the guest asks for an address by DHCP, but {key} is static"),
             )
@@ -129,10 +129,10 @@ impl LinkFacts<'_> {
             .map(|config| config.bridge)
             .unwrap_or_default();
         let mut routers = self
-            .around
+            .environment
             .gateway_on(&bridge)
             .into_iter()
-            .chain(self.around.own_ipv4());
+            .chain(self.environment.local_ipv4_addresses());
         let router =
             routers.find(|router| nic.subnet.is_some_and(|subnet| subnet.contains(*router)));
         let router = router.map_or("ROUTER".into(), |router| router.to_string());
@@ -203,7 +203,7 @@ impl LinkFacts<'_> {
         let Some(nic) = self.uplink().and_then(|nic| self.config(nic)) else {
             return Vec::new();
         };
-        let drops = foreign_drops(forwarding, &nic, self.around).into_iter();
+        let drops = foreign_drops(forwarding, &nic, self.environment).into_iter();
         let mut findings: Vec<_> = drops
             .map(|drop| Finding {
                 severity: Severity::Refuse,
@@ -213,7 +213,7 @@ impl LinkFacts<'_> {
         if let Some(fix) = zone_fix
             && nic.firewall
             && forwarding.filters_bridges
-            && is_routed(&nic.bridge, nic.gateway, self.around)
+            && is_routed(&nic.bridge, nic.gateway, self.environment)
         {
             let message = format!(
                 "firewall=1 on net{} breaks the node's NAT for {}",

@@ -4,10 +4,10 @@ use std::net::{IpAddr, Ipv4Addr};
 
 use agentguard_plan::model::facts::ipv4;
 use agentguard_plan::model::finding::{Finding, Id, Severity};
-use agentguard_plan::model::name::Name;
+use agentguard_plan::model::name::DnsName;
 use agentguard_plan::model::net::Net;
-use agentguard_plan::model::plan::{Egress, NetworkPlan, PROXY_RANGE};
-use agentguard_plan::model::text::{commas, join};
+use agentguard_plan::model::plan::{Egress, FAKE_IP_RANGE, NetworkPlan};
+use agentguard_plan::model::text::{join, join_commas};
 
 use crate::guest_network::GuestNetwork;
 
@@ -27,12 +27,12 @@ pub struct NameFacts<'a> {
     pub plan: &'a NetworkPlan,
     pub guest: &'a GuestNetwork,
     /// A name that the policy allows.
-    pub name: &'a Name,
+    pub name: &'a DnsName,
     pub resolution: Resolution,
     /// The resolvers to which the rules dropped a query.
     pub blocked: &'a [Ipv4Addr],
     /// The plan's forwarders and the node's resolvers that respond to queries from the node.
-    pub answer_node: &'a [IpAddr],
+    pub responsive_resolvers: &'a [IpAddr],
     /// The policy's `public` list.
     pub public: &'a [Net],
 }
@@ -51,11 +51,11 @@ impl NameFacts<'_> {
             return None;
         }
         let message = format!("{name} resolves to {address}, which is blocked as local");
-        Some(if PROXY_RANGE.contains(address) {
-            let public = commas(self.public.iter().chain([&PROXY_RANGE]));
+        Some(if FAKE_IP_RANGE.contains(address) {
+            let public = join_commas(self.public.iter().chain([&FAKE_IP_RANGE]));
             Finding::refuse(Id::FakeAddresses, message)
                 .because(format!(
-                    "a router that proxies by name answers every name from {PROXY_RANGE}"
+                    "a router that proxies by name answers every name from {FAKE_IP_RANGE}"
                 ))
                 .key("public")
                 .fix(format!("agentguard set {vmid} --public {public}"))
@@ -80,7 +80,7 @@ impl NameFacts<'_> {
         } else {
             Severity::Warn
         };
-        let all = commas(self.plan.resolvers.iter().chain(self.blocked));
+        let all = join_commas(self.plan.resolvers.iter().chain(self.blocked));
         let finding = Finding::new(
             severity,
             Id::ResolverBlocked,
@@ -95,12 +95,12 @@ impl NameFacts<'_> {
         )
     }
 
-    fn silent_forwarders(&self) -> Option<Finding> {
+    fn unresponsive_forwarders(&self) -> Option<Finding> {
         let forwarders = &self.plan.forwarders;
-        if !self.plan.is_served()
+        if !self.plan.uses_service_dns()
             || forwarders
                 .iter()
-                .any(|forwarder| self.answer_node.contains(forwarder))
+                .any(|forwarder| self.responsive_resolvers.contains(forwarder))
         {
             return None;
         }
@@ -111,7 +111,7 @@ impl NameFacts<'_> {
                 join(forwarders)
             ),
         };
-        let better = self.answer_node.iter().copied().find_map(ipv4);
+        let better = self.responsive_resolvers.iter().copied().find_map(ipv4);
         let better = better.map_or("RESOLVER".into(), |resolver| resolver.to_string());
         let finding = Finding::refuse(Id::ResolverSilent, message).because(format!(
             "with egress = \"{}\", the node resolves names for the guest",
@@ -124,7 +124,7 @@ impl NameFacts<'_> {
         )
     }
 
-    fn silent_resolvers(&self) -> Finding {
+    fn unresponsive_resolvers(&self) -> Finding {
         let vmid = self.plan.vmid;
         let configured = &self.guest.resolvers;
         let mut message = format!("its resolver {} gives no answer", join(configured));
@@ -136,7 +136,7 @@ impl NameFacts<'_> {
             finding = finding.because("IPv6 is blocked");
         }
         let others = self
-            .answer_node
+            .responsive_resolvers
             .iter()
             .filter(|other| !configured.contains(other) && !other.is_loopback());
         match others.copied().find_map(ipv4) {
@@ -162,8 +162,8 @@ impl NameFacts<'_> {
             Resolution::Failed => {
                 let cause = self
                     .blocked_resolvers()
-                    .or_else(|| self.silent_forwarders());
-                Some(cause.unwrap_or_else(|| self.silent_resolvers()))
+                    .or_else(|| self.unresponsive_forwarders());
+                Some(cause.unwrap_or_else(|| self.unresponsive_resolvers()))
             }
         }
     }

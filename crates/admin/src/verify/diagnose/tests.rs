@@ -34,10 +34,10 @@ fn link<T>(
     ask(LinkFacts {
         plan: &plan(config, ""),
         section: &Config::parse(config.as_bytes()).current,
-        around: &home(),
+        environment: &home(),
         guest,
         leases: &[lan(100)],
-        asked_for_lease,
+        requested_lease: asked_for_lease,
         service_is_up: true,
     })
 }
@@ -124,7 +124,7 @@ fn names(
         name: &"www.example.org".parse().unwrap(),
         resolution,
         blocked,
-        answer_node,
+        responsive_resolvers: answer_node,
         public: &["10.9.0.0/16".parse().unwrap()],
     };
     facts.fault()

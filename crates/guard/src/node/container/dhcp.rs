@@ -11,7 +11,7 @@ use smoltcp::wire::{
     IpProtocol, Ipv4Packet, Ipv4Repr, UdpPacket, UdpRepr,
 };
 
-use agentguard_plan::model::lease::Reply;
+use agentguard_plan::model::lease::DhcpReply;
 use agentguard_plan::model::net::Net;
 use agentguard_pve::id::Mac;
 
@@ -55,7 +55,7 @@ pub fn discover(mac: Mac, requested: Ipv4Addr, transaction_id: u32) -> Result<Ve
         .emit(&mut DhcpPacket::new_unchecked(&mut payload))
         .ok()
         .context("cannot build a DHCP request")?;
-    Ok(datagram(
+    Ok(broadcast_datagram(
         unspecified,
         UdpRepr {
             src_port: DHCP_CLIENT_PORT,
@@ -66,7 +66,7 @@ pub fn discover(mac: Mac, requested: Ipv4Addr, transaction_id: u32) -> Result<Ve
 }
 
 /// Builds an IP packet that holds a UDP broadcast.
-fn datagram(from: Ipv4Addr, udp: UdpRepr, payload: &[u8]) -> Vec<u8> {
+fn broadcast_datagram(from: Ipv4Addr, udp: UdpRepr, payload: &[u8]) -> Vec<u8> {
     let to = Ipv4Addr::BROADCAST;
     let checksums = ChecksumCapabilities::default();
     let payload_len = udp.header_len() + payload.len();
@@ -115,7 +115,7 @@ fn default_route(mut routes: &[u8]) -> Option<Ipv4Addr> {
 
 /// Parses a DHCPOFFER or DHCPACK. Any host on the network can send one, so call this only in a
 /// sandbox.
-pub fn reply(packet: &[u8]) -> Option<Reply> {
+pub fn parse_reply(packet: &[u8]) -> Option<DhcpReply> {
     let ip = Ipv4Packet::new_checked(packet)
         .ok()
         .filter(|ip| ip.frag_offset() == 0)?;
@@ -142,7 +142,7 @@ pub fn reply(packet: &[u8]) -> Option<Reply> {
         .next()
         .and_then(|mask| Ipv4Network::with_netmask(address, mask).ok());
     let router = default_route(&option(CLASSLESS_ROUTES)).or(addresses(&option(ROUTER)).next());
-    Some(Reply {
+    Some(DhcpReply {
         is_acknowledgement,
         sender: ip.src_addr(),
         address,
@@ -166,7 +166,7 @@ mod tests {
         let mut bootp = vec![0; 236];
         bootp[16..20].copy_from_slice(&[10, 0, 0, 9]);
         let payload = [&bootp[..], &[99, 130, 83, 99, 53, 1, 2], options, &[255]].concat();
-        datagram(
+        broadcast_datagram(
             [10, 0, 0, 1].into(),
             UdpRepr {
                 src_port: 67,
@@ -182,7 +182,7 @@ mod tests {
             &[1, 4, 255, 255, 255, 0, 3, 4, 10, 0, 0, 2][..],
             &[6, 8, 127, 0, 0, 1, 10, 0, 0, 53],
         ];
-        let reply = reply(&offer(&options.concat())).unwrap();
+        let reply = parse_reply(&offer(&options.concat())).unwrap();
         assert_eq!(reply.subnet, "10.0.0.0/24".parse().ok());
         assert_eq!(reply.router, Some([10, 0, 0, 2].into()));
         assert_eq!(reply.resolvers, [Ipv4Addr::new(10, 0, 0, 53)]);
@@ -191,9 +191,9 @@ mod tests {
     #[test]
     fn ignores_non_initial_fragments() {
         let mut packet = Ipv4Packet::new_unchecked(offer(&[]));
-        assert!(reply(packet.as_ref()).is_some());
+        assert!(parse_reply(packet.as_ref()).is_some());
         packet.set_frag_offset(16);
-        assert_eq!(reply(packet.as_ref()), None);
+        assert_eq!(parse_reply(packet.as_ref()), None);
     }
 
     #[test]
@@ -202,7 +202,7 @@ mod tests {
             3, 4, 10, 0, 0, 2, 121, 12, 12, 172, 16, 10, 0, 0, 3, 0, 10, 0, 0, 4,
         ];
         assert_eq!(
-            reply(&offer(&options)).unwrap().router,
+            parse_reply(&offer(&options)).unwrap().router,
             Some([10, 0, 0, 4].into())
         );
     }
@@ -211,7 +211,7 @@ mod tests {
         #![proptest_config(seeded(2000))]
         #[test]
         fn no_options_change_the_address(options in prop::collection::vec(prop::sample::select(vec![0, 1, 3, 4, 6, 8, 121, 255]), 0..40)) {
-            prop_assert_eq!(reply(&offer(&options)).unwrap().address, Ipv4Addr::new(10, 0, 0, 9));
+            prop_assert_eq!(parse_reply(&offer(&options)).unwrap().address, Ipv4Addr::new(10, 0, 0, 9));
         }
     }
 }

@@ -12,15 +12,15 @@ use agentguard_sys::netlink::listeners::Listeners;
 use agentguard_sys::{files, run};
 
 use super::lxc::Init;
-use crate::node::netlink::nftables::{Family, Nftables};
-use crate::node::netlink::redirect::{DNS_PORT, Redirect};
+use crate::node::netlink::nftables::{Nftables, TableFamily};
+use crate::node::netlink::redirect::{DNS_PORT, DnsRedirect};
 
 /// The interval between checks for resolvers that have started or stopped in the container.
-const LOOK_EVERY: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The DNS sockets for one container. They keep its network namespace alive, so drop this value
 /// when the container stops.
-pub struct Intercept {
+pub struct DnsIntercept {
     pub udp: UdpSocket,
     pub tcp: TcpListener,
     /// Dropping this sender stops the thread that owns the redirect.
@@ -29,13 +29,13 @@ pub struct Intercept {
 
 /// Keeps the container's own resolvers exempt from the redirect. Failures are retried at the next
 /// interval.
-fn follow(
-    mut redirect: Redirect,
+fn track_local_resolvers(
+    mut redirect: DnsRedirect,
     mut listeners: Listeners,
     mut exempt: BTreeSet<Ipv4Addr>,
     stop: &Receiver<()>,
 ) {
-    while stop.recv_timeout(LOOK_EVERY) == Err(RecvTimeoutError::Timeout) {
+    while stop.recv_timeout(POLL_INTERVAL) == Err(RecvTimeoutError::Timeout) {
         let Ok(resolvers) = listeners.on_udp_port(DNS_PORT) else {
             continue;
         };
@@ -45,11 +45,11 @@ fn follow(
     }
 }
 
-impl Intercept {
+impl DnsIntercept {
     /// Opens the sockets on ephemeral ports, so that the guest can still run its own resolver on
     /// port 53.
     pub fn open(init: Init) -> Result<Self> {
-        init.inside(|| {
+        init.in_network_namespace(|| {
             let anywhere = (Ipv4Addr::UNSPECIFIED, 0);
             let udp = UdpSocket::bind(anywhere)?;
             let tcp = TcpListener::bind(anywhere)?;
@@ -60,11 +60,11 @@ impl Intercept {
             let mut listeners = Listeners::open()?;
             let exempt = listeners.on_udp_port(DNS_PORT)?;
             let redirect =
-                Redirect::create(udp.local_addr()?.port(), tcp.local_addr()?.port(), &exempt)?;
+                DnsRedirect::create(udp.local_addr()?.port(), tcp.local_addr()?.port(), &exempt)?;
             let (_stop, stopped) = mpsc::channel();
             // Use one thread per container, so that a container with many sockets does not delay
             // the others.
-            run::background(move || follow(redirect, listeners, exempt, &stopped))?;
+            run::background(move || track_local_resolvers(redirect, listeners, exempt, &stopped))?;
             Ok(Self { udp, tcp, _stop })
         })
     }
@@ -72,10 +72,10 @@ impl Intercept {
 
 /// Waits up to `limit` for the service to intercept the container's DNS, and returns whether it
 /// does.
-pub fn is_in_place(init: Init, limit: Duration) -> Result<bool> {
-    let mut nftables = init.inside(Nftables::open)?;
+pub fn wait_until_active(init: Init, limit: Duration) -> Result<bool> {
+    let mut nftables = init.in_network_namespace(Nftables::open)?;
     Ok(files::poll(limit, || {
-        Ok(nftables.table_is_active(Family::Ip)?.then_some(()))
+        Ok(nftables.table_is_active(TableFamily::Ip)?.then_some(()))
     })?
     .is_some())
 }

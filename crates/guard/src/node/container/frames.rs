@@ -15,20 +15,20 @@ use super::lxc::Init;
 use crate::node::netlink::nftables::{Nftables, interface_key};
 use crate::node::netlink::route::Rtnetlink;
 
-const SHORTEST_FRAME: usize = 60;
+const MIN_FRAME_SIZE: usize = 60;
 /// A bridge port forwards only after the kernel has detected its carrier, which can take a second.
-const PROOF_PATIENCE: Duration = Duration::from_secs(5);
+const TEST_FRAME_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A packet socket on the container's end of a veth.
-pub struct Wire {
+pub struct PeerSocket {
     socket: OwnedFd,
     address: LinkAddr,
 }
 
-impl Wire {
+impl PeerSocket {
     /// Opens a socket on the peer of `veth`, in the container's network namespace.
-    pub fn behind(init: Init, veth: &Link) -> Result<Self> {
-        init.inside(|| {
+    pub fn open(init: Init, veth: &Link) -> Result<Self> {
+        init.in_network_namespace(|| {
             let socket = socket(
                 AddressFamily::Packet,
                 SockType::Raw,
@@ -48,7 +48,7 @@ impl Wire {
 
     pub fn send(&self, to: [u8; 6], from: Mac, ethertype: u16, payload: &[u8]) -> nix::Result<()> {
         let mut frame = [&to, &from.octets(), &ethertype.to_be_bytes()[..], payload].concat();
-        frame.resize(frame.len().max(SHORTEST_FRAME), 0);
+        frame.resize(frame.len().max(MIN_FRAME_SIZE), 0);
         sendto(
             self.socket.as_raw_fd(),
             &frame,
@@ -63,9 +63,9 @@ impl Wire {
 /// it.
 ///
 /// The frame is addressed to its sender, so a bridge would not forward it even without the rules.
-pub fn prove(init: Init, veth: &Link, mac: Mac) -> Result<()> {
-    let wire = Wire::behind(init, veth)?;
-    let mut links = init.inside(Rtnetlink::open)?;
+pub fn verify_filter(init: Init, veth: &Link, mac: Mac) -> Result<()> {
+    let wire = PeerSocket::open(init, veth)?;
+    let mut links = init.in_network_namespace(Rtnetlink::open)?;
     let mut nftables = Nftables::open()?;
     let inside = links
         .link_at(veth.peer.unwrap_or_default())?
@@ -83,7 +83,7 @@ pub fn prove(init: Init, veth: &Link, mac: Mac) -> Result<()> {
         if dropped()? > before {
             return links.set_up(&inside, inside.up);
         }
-        if started.elapsed() > PROOF_PATIENCE {
+        if started.elapsed() > TEST_FRAME_TIMEOUT {
             bail!(
                 "a test frame from inside did not reach the filter on {}",
                 veth.name

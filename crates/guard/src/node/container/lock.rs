@@ -5,19 +5,19 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use agentguard_pve::id::Vmid;
-use agentguard_sys::files::{Lock, private_dir};
+use agentguard_sys::files::{FileLock, private_dir};
 
 use crate::node::paths::{RUN, run_file};
 
 /// Longer than a start can hold a lock, even with a slow snapshot.
-const PATIENCE: Duration = Duration::from_secs(150);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(150);
 
-fn lock(vmid: Vmid, extension: &str, limit: Duration) -> Result<Option<Lock>> {
+fn lock(vmid: Vmid, extension: &str, limit: Duration) -> Result<Option<FileLock>> {
     private_dir(RUN)?;
-    Lock::take(&run_file(vmid, extension), limit)
+    FileLock::take(&run_file(vmid, extension), limit)
 }
 
-fn busy(vmid: Vmid) -> String {
+fn busy_message(vmid: Vmid) -> String {
     format!(
         "another agentguard process is still busy with CT {vmid}; try again when it has finished"
     )
@@ -29,7 +29,7 @@ fn busy(vmid: Vmid) -> String {
 /// while holding it.
 pub struct ContainerLock {
     pub vmid: Vmid,
-    _lock: Lock,
+    _lock: FileLock,
 }
 
 impl ContainerLock {
@@ -39,7 +39,7 @@ impl ContainerLock {
     }
 
     pub fn take(vmid: Vmid) -> Result<Self> {
-        Self::within(vmid, PATIENCE)?.with_context(|| busy(vmid))
+        Self::within(vmid, LOCK_TIMEOUT)?.with_context(|| busy_message(vmid))
     }
 }
 
@@ -48,22 +48,22 @@ impl ContainerLock {
 /// It is taken before the [`ContainerLock`], and never by a hook or the service.
 #[must_use]
 pub struct CommandLock {
-    _lock: Lock,
+    _lock: FileLock,
 }
 
 impl CommandLock {
     /// Takes the lock without waiting, or returns `None` if another command holds it.
-    pub fn if_free(vmid: Vmid) -> Result<Option<Self>> {
+    pub fn try_take(vmid: Vmid) -> Result<Option<Self>> {
         Ok(lock(vmid, "command", Duration::ZERO)?.map(|lock| Self { _lock: lock }))
     }
 
     pub fn take(vmid: Vmid) -> Result<Self> {
-        Self::within(vmid, PATIENCE)
+        Self::within(vmid, LOCK_TIMEOUT)
     }
 
     pub fn within(vmid: Vmid, limit: Duration) -> Result<Self> {
         lock(vmid, "command", limit)?
             .map(|lock| Self { _lock: lock })
-            .with_context(|| busy(vmid))
+            .with_context(|| busy_message(vmid))
     }
 }

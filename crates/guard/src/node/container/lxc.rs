@@ -14,7 +14,7 @@ use nix::time::{ClockId, clock_gettime};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 use serde::{Deserialize, Serialize};
 
-use agentguard_plan::model::facts::Process;
+use agentguard_plan::model::facts::InitProcess;
 use agentguard_pve::id::Vmid;
 use agentguard_pve::property::IdRange;
 use agentguard_sys::process::{start_time, stat_field};
@@ -25,8 +25,8 @@ use crate::node::netlink::route::Rtnetlink;
 
 const DROP_IN: &str = "/usr/share/lxc/config/common.conf.d/90-agentguard.conf";
 const SHIM: &str = "/usr/share/agentguard/start-host";
-const ENDED: &str = "the container is no longer running";
-const PATIENCE: Duration = Duration::from_secs(20);
+const NOT_RUNNING: &str = "the container is no longer running";
+const LXC_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// A container's init process. The start time distinguishes it from a later process with the same
 /// PID.
@@ -46,7 +46,7 @@ impl Init {
 
     /// Queries LXC's monitor for the container's init process. This deadlocks inside an LXC hook.
     pub fn find(vmid: Vmid) -> Result<Option<Self>> {
-        Self::find_within(vmid, PATIENCE)
+        Self::find_within(vmid, LXC_TIMEOUT)
     }
 
     /// Like [`Self::find`], with a timeout. During a start, the monitor responds only after
@@ -74,24 +74,24 @@ impl Init {
     }
 
     /// Returns a pidfd that becomes readable when the container exits.
-    pub fn watch(self) -> Result<OwnedFd> {
+    pub fn pidfd(self) -> Result<OwnedFd> {
         let handle =
             Pid::from_raw(self.pid).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
-        ensure!(self.is_alive(), ENDED);
-        handle.context(ENDED)
+        ensure!(self.is_alive(), NOT_RUNNING);
+        handle.context(NOT_RUNNING)
     }
 
     /// Returns the PID of LXC's monitor, which is the parent of init.
-    pub fn monitor(self) -> Result<i32> {
+    pub fn monitor_pid(self) -> Result<i32> {
         stat_field(self.pid, 4)
             .filter(|_| self.is_alive())
-            .context(ENDED)
+            .context(NOT_RUNNING)
     }
 
     /// Returns the UID and GID on the node that map to root in the container.
     pub fn mapped_root(self) -> Result<(u32, u32)> {
         let root_in = |map| {
-            let text = fs::read_to_string(self.proc_file(map)).context(ENDED)?;
+            let text = fs::read_to_string(self.proc_file(map)).context(NOT_RUNNING)?;
             let root = text
                 .lines()
                 .filter_map(IdRange::parse)
@@ -111,13 +111,16 @@ impl Init {
 
     fn namespace(self) -> Result<File> {
         let namespace = File::open(format!("/proc/{}/ns/net", self.pid));
-        ensure!(self.is_alive(), ENDED);
-        namespace.context(ENDED)
+        ensure!(self.is_alive(), NOT_RUNNING);
+        namespace.context(NOT_RUNNING)
     }
 
     /// Runs `work` on a thread in the container's network namespace. Sockets opened there stay in
     /// that namespace.
-    pub fn inside<T: Send>(self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    pub fn in_network_namespace<T: Send>(
+        self,
+        work: impl FnOnce() -> Result<T> + Send,
+    ) -> Result<T> {
         let namespace = self.namespace()?;
         std::thread::scope(|scope| {
             let thread = std::thread::Builder::new().spawn_scoped(scope, || {
@@ -133,7 +136,7 @@ impl Init {
 
     /// Gathers facts about the process. Omits the interfaces inside the container, which only
     /// `start-host` can evaluate.
-    pub fn inspect(self, vmid: Vmid) -> Result<Process> {
+    pub fn inspect(self, vmid: Vmid) -> Result<InitProcess> {
         let mut ids = Vec::new();
         for map in ["uid_map", "gid_map"] {
             let text = fs::read_to_string(format!("/proc/{}/{map}", self.pid))
@@ -149,7 +152,7 @@ impl Init {
         let shares_node_network =
             self.namespace()?.metadata()?.ino() == fs::metadata("/proc/self/ns/net")?.ino();
         let outside = veths::of(vmid)?.into_iter().map(|(_, link)| link).collect();
-        Ok(Process {
+        Ok(InitProcess {
             ids,
             shares_node_network,
             inside: Vec::new(),
@@ -157,9 +160,9 @@ impl Init {
         })
     }
 
-    pub fn inspect_with_links(self, vmid: Vmid) -> Result<Process> {
-        Ok(Process {
-            inside: self.inside(|| Rtnetlink::open()?.links())?,
+    pub fn inspect_with_links(self, vmid: Vmid) -> Result<InitProcess> {
+        Ok(InitProcess {
+            inside: self.in_network_namespace(|| Rtnetlink::open()?.links())?,
             ..self.inspect(vmid)?
         })
     }
@@ -169,15 +172,15 @@ impl Init {
     ///
     /// LXC discards a hook's own output. The monitor's descriptor is used because LXC would
     /// overwrite anything appended to the file through another one.
-    pub fn tell_monitor(self, text: &str) -> Result<()> {
-        let monitor = Pid::from_raw(self.monitor()?).context("LXC's monitor is gone")?;
+    pub fn write_monitor_stderr(self, text: &str) -> Result<()> {
+        let monitor = Pid::from_raw(self.monitor_pid()?).context("LXC's monitor is gone")?;
         let stderr = pidfd_getfd(
             pidfd_open(monitor, PidfdFlags::empty())?,
             2,
             PidfdGetfdFlags::empty(),
         )?;
         let text = text.to_owned();
-        Ok(run::within(Duration::from_secs(2), move || {
+        Ok(run::with_timeout(Duration::from_secs(2), move || {
             File::from(stderr).write_all(text.as_bytes())
         })??)
     }
@@ -203,10 +206,10 @@ pub fn add_task_warnings(vmid: Vmid, text: &str) -> Result<()> {
 /// Kills the container. Unlike `pct stop`, this does not need the config lock, which Proxmox holds
 /// during hooks.
 pub fn kill(vmid: Vmid) -> Result<()> {
-    run::succeed(
+    run::check_output(
         run::system("lxc-stop").args(["--kill", "-n", &vmid.to_string()]),
         "",
-        PATIENCE,
+        LXC_TIMEOUT,
     )
     .map(drop)
 }

@@ -12,14 +12,14 @@ use agentguard_plan::model::facts::{Link, ipv4};
 use agentguard_plan::model::plan::NicPlan;
 
 use super::dhcp;
-use super::frames::Wire;
+use super::frames::PeerSocket;
 use super::lxc::Init;
 use crate::node::netlink::route::Rtnetlink;
 
 const BROADCAST: [u8; 6] = [0xff; 6];
 
 /// Sends an ARP request for the gateway from the container's NIC.
-pub fn ask_gateway(init: Init, veth: &Link, nic: &NicPlan, gateway: Ipv4Addr) -> Result<()> {
+pub fn send_arp_request(init: Init, veth: &Link, nic: &NicPlan, gateway: Ipv4Addr) -> Result<()> {
     let request = ArpRepr::EthernetIpv4 {
         operation: ArpOperation::Request,
         source_hardware_addr: EthernetAddress(nic.mac.octets()),
@@ -29,20 +29,18 @@ pub fn ask_gateway(init: Init, veth: &Link, nic: &NicPlan, gateway: Ipv4Addr) ->
     };
     let mut packet = vec![0; request.buffer_len()];
     request.emit(&mut ArpPacket::new_unchecked(&mut packet));
-    Ok(
-        Wire::behind(init, veth)?.send(
-            BROADCAST,
-            nic.mac,
-            EthernetProtocol::Arp.into(),
-            &packet,
-        )?,
-    )
+    Ok(PeerSocket::open(init, veth)?.send(
+        BROADCAST,
+        nic.mac,
+        EthernetProtocol::Arp.into(),
+        &packet,
+    )?)
 }
 
 /// Returns the address that the guest has configured on this NIC. The guest can forge it, so no
 /// rule depends on it.
 pub fn claimed_address(init: Init, veth: &Link) -> Result<Option<Ipv4Addr>> {
-    let mut network = init.inside(Rtnetlink::open)?;
+    let mut network = init.in_network_namespace(Rtnetlink::open)?;
     let name = network
         .link_at(veth.peer.unwrap_or_default())?
         .map(|link| link.name);
@@ -57,9 +55,14 @@ pub fn claimed_address(init: Init, veth: &Link) -> Result<Option<Ipv4Addr>> {
 
 /// Sends a DHCPDISCOVER for `requested`, as the guest could itself. The resulting offer does not
 /// change any lease.
-pub fn ask_dhcp_server(init: Init, veth: &Link, nic: &NicPlan, requested: Ipv4Addr) -> Result<()> {
+pub fn send_dhcp_discover(
+    init: Init,
+    veth: &Link,
+    nic: &NicPlan,
+    requested: Ipv4Addr,
+) -> Result<()> {
     let packet = dhcp::discover(nic.mac, requested, std::process::id())?;
-    Ok(Wire::behind(init, veth)?.send(
+    Ok(PeerSocket::open(init, veth)?.send(
         BROADCAST,
         nic.mac,
         EthernetProtocol::Ipv4.into(),

@@ -11,7 +11,7 @@ use agentguard_pve::id::Vmid;
 use crate::node::netlink::route::Rtnetlink;
 
 /// Above this number of containers, one full dump is faster than a query for each container.
-pub const FEW: usize = 3;
+pub const DUMP_THRESHOLD: usize = 3;
 
 /// One container's veths, each with its NIC number.
 pub type Veths = Vec<(u8, Link)>;
@@ -28,7 +28,7 @@ pub fn of(vmid: Vmid) -> Result<Veths> {
 }
 
 pub fn of_all(vmids: &[Vmid]) -> Result<BTreeMap<Vmid, Veths>> {
-    if vmids.len() <= FEW {
+    if vmids.len() <= DUMP_THRESHOLD {
         return vmids.iter().map(|&vmid| Ok((vmid, of(vmid)?))).collect();
     }
     let mut links: BTreeMap<_, _> = Rtnetlink::open()?

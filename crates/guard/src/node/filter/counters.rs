@@ -6,7 +6,7 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 
 use anyhow::Result;
 
-use agentguard_plan::model::net::{Destination, Protocol, Session};
+use agentguard_plan::model::net::{Destination, InboundSession, Protocol};
 use agentguard_plan::model::plan::NetworkPlan;
 use agentguard_plan::model::tally::Forgery;
 use agentguard_plan::render::nft::{Dropped, GuestSet};
@@ -16,11 +16,11 @@ use agentguard_sys::netlink::text;
 use crate::node::netlink::nftables::{Element, Nftables};
 
 /// Dropped packets by reason.
-pub type Drops = BTreeMap<Dropped, u64>;
+pub type DropCounts = BTreeMap<Dropped, u64>;
 
 /// Returns the drop counts of every container that has had packets dropped.
-pub fn drops(nftables: &mut Nftables) -> Result<BTreeMap<Vmid, Drops>> {
-    let mut all: BTreeMap<Vmid, Drops> = BTreeMap::new();
+pub fn drops(nftables: &mut Nftables) -> Result<BTreeMap<Vmid, DropCounts>> {
+    let mut all: BTreeMap<Vmid, DropCounts> = BTreeMap::new();
     for reason in Dropped::ALL
         .into_iter()
         .filter(|reason| *reason != Dropped::Proof)
@@ -35,12 +35,15 @@ pub fn drops(nftables: &mut Nftables) -> Result<BTreeMap<Vmid, Drops>> {
 }
 
 /// Returns the number of denied packets for each destination that is still in the kernel's set.
-pub fn tried(nftables: &mut Nftables, vmid: Vmid) -> Result<BTreeMap<Destination, u64>> {
-    by_destination(nftables, vmid, GuestSet::Tried)
+pub fn denied_destinations(
+    nftables: &mut Nftables,
+    vmid: Vmid,
+) -> Result<BTreeMap<Destination, u64>> {
+    by_destination(nftables, vmid, GuestSet::DeniedDestinations)
 }
 
 /// Encodes a destination as a set key. Each field is padded to four bytes.
-pub fn key_of(to: Destination) -> Vec<u8> {
+pub fn destination_key(to: Destination) -> Vec<u8> {
     [
         &to.address.octets()[..],
         &[to.protocol, 0, 0, 0],
@@ -115,7 +118,7 @@ pub fn forgeries(nftables: &mut Nftables, vmid: Vmid) -> Result<BTreeMap<Forgery
 
 /// Returns, for each IP protocol, the number of packets that found a set full. A count expires ten
 /// minutes after its last packet.
-pub fn without_room(nftables: &mut Nftables, vmid: Vmid) -> Result<BTreeMap<u8, u64>> {
+pub fn set_overflows(nftables: &mut Nftables, vmid: Vmid) -> Result<BTreeMap<u8, u64>> {
     let entry = |element: Element| Some((*element.key.first()?, element.packets));
     Ok(nftables
         .elements(&GuestSet::Full.set(vmid))?
@@ -124,19 +127,24 @@ pub fn without_room(nftables: &mut Nftables, vmid: Vmid) -> Result<BTreeMap<u8, 
         .collect())
 }
 
-pub fn session_key(session: Session) -> Vec<u8> {
+pub fn session_key(session: InboundSession) -> Vec<u8> {
     let peer = Destination {
         address: *session.peer.ip(),
         protocol: Protocol::Tcp.number(),
         port: session.peer.port(),
     };
-    [&key_of(peer)[..], &session.own_port.to_be_bytes(), &[0, 0]].concat()
+    [
+        &destination_key(peer)[..],
+        &session.own_port.to_be_bytes(),
+        &[0, 0],
+    ]
+    .concat()
 }
 
 /// Returns the open inbound TCP connections, most recently used first.
-pub fn sessions(nftables: &mut Nftables, vmid: Vmid) -> Result<Vec<Session>> {
+pub fn sessions(nftables: &mut Nftables, vmid: Vmid) -> Result<Vec<InboundSession>> {
     let mut elements = nftables.elements(&GuestSet::Peers.set(vmid))?;
-    elements.sort_by_key(|element| Reverse(element.left));
+    elements.sort_by_key(|element| Reverse(element.expires_in));
     let session = |element: Element| match element.key[..] {
         [
             a,
@@ -155,7 +163,7 @@ pub fn sessions(nftables: &mut Nftables, vmid: Vmid) -> Result<Vec<Session>> {
             low,
             _,
             _,
-        ] => Some(Session {
+        ] => Some(InboundSession {
             peer: SocketAddrV4::new(
                 [a, b, c, d].into(),
                 u16::from_be_bytes([peer_high, peer_low]),

@@ -14,11 +14,11 @@ use nix::sys::socket::{MsgFlags, SockProtocol, setsockopt, sockopt};
 
 use agentguard_pve::id::Vmid;
 use agentguard_sys::files::private_dir;
-use agentguard_sys::netlink::{Message, Socket};
+use agentguard_sys::netlink::{Message, NetlinkSocket};
 use agentguard_sys::poll::ready;
 
 use super::records;
-use crate::node::netlink::nftables::{Touched, touched};
+use crate::node::netlink::nftables::{ChangeScope, change_scope};
 use crate::node::netlink::route::parse_link;
 use crate::node::paths::{RUN, SERVICE_LOCK};
 
@@ -27,15 +27,15 @@ use crate::node::paths::{RUN, SERVICE_LOCK};
 const MAX_READS: usize = 512;
 
 /// Watches for container records that are written, damaged or removed.
-pub struct Records(Inotify);
+pub struct RecordWatcher(Inotify);
 
-impl AsFd for Records {
+impl AsFd for RecordWatcher {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
 }
 
-impl Records {
+impl RecordWatcher {
     pub fn watch() -> Result<Self> {
         let inotify = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK)
             .context("cannot use inotify")?;
@@ -74,29 +74,29 @@ impl Records {
 
 /// The changes that one call to [`EventSource::wait`] has collected.
 #[derive(Debug, Default)]
-pub struct Changes {
+pub struct NodeChanges {
     /// The containers whose own rules were modified.
     pub rules: BTreeSet<Vmid>,
     pub shared_rules: bool,
     pub veths: BTreeSet<Vmid>,
     pub records: BTreeSet<Vmid>,
     /// Whether the node's addresses or routes changed.
-    pub surroundings: bool,
+    pub node_network: bool,
     /// Whether the kernel dropped events, in which case anything may have changed.
     pub lost: bool,
 }
 
 /// Subscriptions to rule, network and record changes.
-pub struct Events {
-    rules: Socket,
-    network: Socket,
-    records: Records,
+pub struct EventSource {
+    rules: NetlinkSocket,
+    network: NetlinkSocket,
+    records: RecordWatcher,
     /// The last known master, up state and device group of each veth, by interface index.
     veths: BTreeMap<u32, (Option<u32>, bool, u32)>,
 }
 
 /// Passes each pending message to `handle`. Returns false if the kernel dropped messages.
-pub fn drain(socket: &mut Socket, mut handle: impl FnMut(&Message)) -> bool {
+pub fn drain(socket: &mut NetlinkSocket, mut handle: impl FnMut(&Message)) -> bool {
     let mut is_complete = true;
     for _ in 0..MAX_READS {
         match socket.receive(MsgFlags::MSG_DONTWAIT) {
@@ -109,8 +109,8 @@ pub fn drain(socket: &mut Socket, mut handle: impl FnMut(&Message)) -> bool {
 }
 
 /// Opens a socket that receives every change to any nftables table.
-pub fn rule_changes() -> Result<Socket> {
-    Socket::open(
+pub fn subscribe_to_rules() -> Result<NetlinkSocket> {
+    NetlinkSocket::open(
         SockProtocol::NetlinkNetFilter,
         1 << (libc::NFNLGRP_NFTABLES - 1),
     )
@@ -118,7 +118,7 @@ pub fn rule_changes() -> Result<Socket> {
 }
 
 /// Reports changes to the node's network interfaces.
-pub struct LinkEvents(Socket);
+pub struct LinkEvents(NetlinkSocket);
 
 impl AsFd for LinkEvents {
     fn as_fd(&self) -> BorrowedFd<'_> {
@@ -128,14 +128,14 @@ impl AsFd for LinkEvents {
 
 impl LinkEvents {
     pub fn subscribe() -> Result<Self> {
-        let socket = Socket::open(SockProtocol::NetlinkRoute, libc::RTMGRP_LINK as u32);
+        let socket = NetlinkSocket::open(SockProtocol::NetlinkRoute, libc::RTMGRP_LINK as u32);
         socket
             .map(Self)
             .context("cannot subscribe to network events")
     }
 
     /// Reads the pending events, and returns true if one of them may have concerned a veth of this container.
-    pub fn concern(&mut self, vmid: Vmid) -> bool {
+    pub fn affects(&mut self, vmid: Vmid) -> bool {
         let mut is_concerned = false;
         let is_complete = drain(&mut self.0, |event| {
             is_concerned |=
@@ -145,12 +145,12 @@ impl LinkEvents {
     }
 }
 
-impl Events {
+impl EventSource {
     pub fn subscribe() -> Result<Self> {
         let groups =
             (libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV4_ROUTE) as u32;
-        let rules = rule_changes()?;
-        let network = Socket::open(SockProtocol::NetlinkRoute, groups)
+        let rules = subscribe_to_rules()?;
+        let network = NetlinkSocket::open(SockProtocol::NetlinkRoute, groups)
             .context("cannot subscribe to network events")?;
         for socket in [&rules, &network] {
             let _ = setsockopt(socket, sockopt::RcvBufForce, &(1 << 20));
@@ -158,27 +158,27 @@ impl Events {
         Ok(Self {
             rules,
             network,
-            records: Records::watch()?,
+            records: RecordWatcher::watch()?,
             veths: BTreeMap::new(),
         })
     }
 
-    pub fn wait(&mut self, limit: Duration) -> Result<Changes> {
+    pub fn wait(&mut self, limit: Duration) -> Result<NodeChanges> {
         let all = [
             self.rules.as_fd(),
             self.network.as_fd(),
             self.records.as_fd(),
         ];
         ready(&all.map(|fd| (fd, PollFlags::POLLIN)), limit)?;
-        let mut changes = Changes {
+        let mut changes = NodeChanges {
             records: self.records.changed()?,
-            ..Changes::default()
+            ..NodeChanges::default()
         };
-        changes.lost |= !drain(&mut self.rules, |event| match touched(event) {
-            Some(Touched::Container(vmid)) => {
+        changes.lost |= !drain(&mut self.rules, |event| match change_scope(event) {
+            Some(ChangeScope::Container(vmid)) => {
                 changes.rules.insert(vmid);
             }
-            Some(Touched::Shared) => changes.shared_rules = true,
+            Some(ChangeScope::Shared) => changes.shared_rules = true,
             None => {}
         });
         changes.lost |= !drain(&mut self.network, |event| match event.kind {
@@ -203,7 +203,7 @@ impl Events {
                     changes.veths.insert(vmid);
                 }
             }
-            _ => changes.surroundings = true,
+            _ => changes.node_network = true,
         });
         if changes.lost {
             self.veths.clear();

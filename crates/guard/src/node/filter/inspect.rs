@@ -7,25 +7,26 @@ use anyhow::Result;
 
 use agentguard_plan::model::plan::NetworkPlan;
 use agentguard_plan::render::nft::{
-    self, BASE_CHAINS, Dropped, Layout, Load, MAPS, PRIVATE_SET, Present, UNBRIDGED, VETHS,
+    self, BASE_CHAINS, Dropped, Layout, LoadTransaction, LoadedObjects, MAPS, PRIVATE_SET,
+    UNBRIDGED, VETHS,
 };
 use agentguard_pve::id::Vmid;
 
 use super::records::{self, Record, RulesetLock};
-use crate::node::netlink::nftables::{Family, Nftables, interface_key};
+use crate::node::netlink::nftables::{Nftables, TableFamily, interface_key};
 use crate::node::netlink::shutter::Shutter;
 use crate::node::paths::RUN;
 
 /// The shared sets that have an element for each veth name.
-const PER_VETH: [(Family, &str); 3] = [
-    (Family::Bridge, MAPS[0]),
-    (Family::Bridge, MAPS[1]),
-    (Family::Inet, VETHS),
+const PER_VETH: [(TableFamily, &str); 3] = [
+    (TableFamily::Bridge, MAPS[0]),
+    (TableFamily::Bridge, MAPS[1]),
+    (TableFamily::Inet, VETHS),
 ];
 
 /// Opens a connection for inspecting many containers. It caches each shared set, and so does not
 /// see later changes to them.
-pub fn survey() -> Result<Nftables> {
+pub fn open_cached() -> Result<Nftables> {
     let mut nftables = Nftables::open()?;
     let counters = Dropped::ALL.map(|reason| (nftables.filter_family(), reason.set()));
     for (family, set) in PER_VETH.into_iter().chain(counters) {
@@ -47,25 +48,27 @@ pub fn loaded(nftables: &mut Nftables) -> Result<BTreeSet<Vmid>> {
 /// smaller damage.
 pub fn is_hooked(nftables: &mut Nftables) -> Result<bool> {
     Ok(nftables.table_is_active(nftables.filter_family())?
-        && nftables.table_is_active(Family::Bridge)?
-        && !nftables.rules(Family::Bridge, BASE_CHAINS[0])?.is_empty())
+        && nftables.table_is_active(TableFamily::Bridge)?
+        && !nftables
+            .rules(TableFamily::Bridge, BASE_CHAINS[0])?
+            .is_empty())
 }
 
 /// Returns true if the verdict map has an entry for this veth, so that its frames pass through the
 /// rules.
 pub fn is_mapped(nftables: &mut Nftables, veth: &str) -> Result<bool> {
     Ok(nftables
-        .element(Family::Bridge, MAPS[0], &interface_key(veth))?
+        .element(TableFamily::Bridge, MAPS[0], &interface_key(veth))?
         .is_some())
 }
 
 /// Returns the chains, sets and shared set elements that each container has in the kernel.
-pub fn present(nftables: &mut Nftables, vmids: &[Vmid]) -> Result<BTreeMap<Vmid, Present>> {
+pub fn present(nftables: &mut Nftables, vmids: &[Vmid]) -> Result<BTreeMap<Vmid, LoadedObjects>> {
     let mut all: BTreeMap<_, _> = vmids
         .iter()
-        .map(|&vmid| (vmid, Present::default()))
+        .map(|&vmid| (vmid, LoadedObjects::default()))
         .collect();
-    let mut sort = |names: Vec<String>, into: fn(&mut Present) -> &mut BTreeSet<String>| {
+    let mut sort = |names: Vec<String>, into: fn(&mut LoadedObjects) -> &mut BTreeSet<String>| {
         // Skip unusual names, because they are inserted into an nft script and another program may
         // have created them.
         for name in names
@@ -79,10 +82,10 @@ pub fn present(nftables: &mut Nftables, vmids: &[Vmid]) -> Result<BTreeMap<Vmid,
     };
     let family = nftables.filter_family();
     let (hooks, mut chains): (Vec<_>, _) = nftables
-        .chain_names(Family::Netdev)?
+        .chain_names(TableFamily::Netdev)?
         .into_iter()
         .partition(|name| nft::is_hook_chain(name));
-    if family == Family::Bridge {
+    if family == TableFamily::Bridge {
         chains = nftables.chain_names(family)?;
     }
     sort(chains, |present| &mut present.chains);
@@ -96,9 +99,9 @@ pub fn present(nftables: &mut Nftables, vmids: &[Vmid]) -> Result<BTreeMap<Vmid,
                     .map(|found| found.map(|_| veth.clone()))
             };
             for (map, mapped) in MAPS.iter().zip(&mut present.mapped) {
-                mapped.extend(holds(Family::Bridge, map)?);
+                mapped.extend(holds(TableFamily::Bridge, map)?);
             }
-            present.in_veths.extend(holds(Family::Inet, VETHS)?);
+            present.in_veths.extend(holds(TableFamily::Inet, VETHS)?);
             for reason in Dropped::ALL {
                 present
                     .counted
@@ -111,7 +114,7 @@ pub fn present(nftables: &mut Nftables, vmids: &[Vmid]) -> Result<BTreeMap<Vmid,
 
 /// How the rules in the kernel compare with the recorded ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Condition {
+pub enum RulesCondition {
     Intact,
     /// The rules were loaded by another release.
     Outdated,
@@ -123,13 +126,13 @@ fn digest_of(text: impl Hash) -> u64 {
 }
 
 /// Returns a digest of the script that this release renders for the plan.
-pub fn text_of(layout: Layout, plan: &NetworkPlan) -> u64 {
+pub fn script_digest(layout: Layout, plan: &NetworkPlan) -> u64 {
     digest_of(
-        Load {
+        LoadTransaction {
             layout,
             plan,
-            present: Present::default(),
-            earlier: None,
+            present: LoadedObjects::default(),
+            previous_plan: None,
             plugged: vec![0],
             remembered: Default::default(),
         }
@@ -140,15 +143,15 @@ pub fn text_of(layout: Layout, plan: &NetworkPlan) -> u64 {
 /// Returns a digest of the shared rules, or `None` if a table is missing or dormant.
 fn shared_fingerprint(nftables: &mut Nftables) -> Result<Option<u64>> {
     let mut digest = DefaultHasher::new();
-    for family in [Family::Bridge, Family::Inet, Family::Netdev] {
+    for family in [TableFamily::Bridge, TableFamily::Inet, TableFamily::Netdev] {
         if !nftables.table_is_active(family)? {
             return Ok(None);
         }
     }
     for (family, chain) in BASE_CHAINS
-        .map(|chain| (Family::Bridge, chain))
+        .map(|chain| (TableFamily::Bridge, chain))
         .into_iter()
-        .chain([(Family::Inet, UNBRIDGED)])
+        .chain([(TableFamily::Inet, UNBRIDGED)])
     {
         (
             nftables.hook(family, chain)?,
@@ -165,35 +168,35 @@ fn shared_fingerprint(nftables: &mut Nftables) -> Result<Option<u64>> {
     Ok(Some(digest.finish()))
 }
 
-fn shared_record() -> String {
+fn shared_record_path() -> String {
     format!("{RUN}/shared")
 }
 
 pub fn record_shared(ruleset: &RulesetLock, nftables: &mut Nftables) -> Result<()> {
     let text = digest_of(nft::shared(nftables.layout()));
     ruleset.write(
-        shared_record().as_ref(),
+        shared_record_path().as_ref(),
         &(text, shared_fingerprint(nftables)?),
     )
 }
 
 /// Compares a fingerprint with the recorded one. Another release may compute fingerprints
 /// differently, so its rules are only checked for existence.
-fn condition(is_same_text: bool, found: Option<u64>, recorded: Option<u64>) -> Condition {
+fn condition(is_same_text: bool, found: Option<u64>, recorded: Option<u64>) -> RulesCondition {
     match found {
-        Some(_) if !is_same_text => Condition::Outdated,
-        Some(_) if found == recorded => Condition::Intact,
-        _ => Condition::Damaged,
+        Some(_) if !is_same_text => RulesCondition::Outdated,
+        Some(_) if found == recorded => RulesCondition::Intact,
+        _ => RulesCondition::Damaged,
     }
 }
 
 /// Returns the condition of the rules that all containers share.
-pub fn shared(nftables: &mut Nftables) -> Result<Condition> {
-    let Some((text, recorded)) = records::read::<(u64, _)>(shared_record()) else {
-        return Ok(Condition::Damaged);
+pub fn shared_condition(nftables: &mut Nftables) -> Result<RulesCondition> {
+    let Some((text, recorded)) = records::read::<(u64, _)>(shared_record_path()) else {
+        return Ok(RulesCondition::Damaged);
     };
     if Shutter::open()?.is_closed()? {
-        return Ok(Condition::Damaged);
+        return Ok(RulesCondition::Damaged);
     }
     Ok(condition(
         text == digest_of(nft::shared(nftables.layout())),
@@ -217,8 +220,8 @@ pub fn fingerprint(nftables: &mut Nftables, record: &Record) -> Result<Option<u6
         .chain(record.unplanned_nics.iter().copied());
     for chain in nics.flat_map(|nic| nft::hook_chains(vmid, nic)) {
         (
-            nftables.hook(Family::Netdev, &chain)?,
-            nftables.rules(Family::Netdev, &chain)?,
+            nftables.hook(TableFamily::Netdev, &chain)?,
+            nftables.rules(TableFamily::Netdev, &chain)?,
         )
             .hash(&mut digest);
     }
@@ -239,9 +242,9 @@ pub fn fingerprint(nftables: &mut Nftables, record: &Record) -> Result<Option<u6
 }
 
 /// Returns the condition of the container's own rules.
-pub fn own(nftables: &mut Nftables, record: &Record) -> Result<Condition> {
+pub fn container_condition(nftables: &mut Nftables, record: &Record) -> Result<RulesCondition> {
     Ok(condition(
-        record.text == text_of(nftables.layout(), &record.plan),
+        record.text == script_digest(nftables.layout(), &record.plan),
         fingerprint(nftables, record)?,
         record.fingerprint,
     ))
@@ -249,10 +252,12 @@ pub fn own(nftables: &mut Nftables, record: &Record) -> Result<Condition> {
 
 /// Returns true if the kernel holds exactly the rules that this version loads for the record.
 pub fn is_current(nftables: &mut Nftables, record: &Record) -> Result<bool> {
-    Ok(shared(nftables)? == Condition::Intact && own(nftables, record)? == Condition::Intact)
+    Ok(shared_condition(nftables)? == RulesCondition::Intact
+        && container_condition(nftables, record)? == RulesCondition::Intact)
 }
 
 /// Returns true if the kernel still holds the rules that were loaded, by this or another release.
-pub fn is_in_force(nftables: &mut Nftables, record: &Record) -> Result<bool> {
-    Ok(shared(nftables)? != Condition::Damaged && own(nftables, record)? != Condition::Damaged)
+pub fn is_active(nftables: &mut Nftables, record: &Record) -> Result<bool> {
+    Ok(shared_condition(nftables)? != RulesCondition::Damaged
+        && container_condition(nftables, record)? != RulesCondition::Damaged)
 }

@@ -8,10 +8,10 @@ use std::net::Ipv4Addr;
 
 use anyhow::{Context, Result};
 
-use agentguard_plan::model::learned::{Admission, Learned, Remembered};
-use agentguard_plan::model::net::Session;
+use agentguard_plan::model::learned::{LearnedAddress, LearnedNicState, LearnedState};
+use agentguard_plan::model::net::InboundSession;
 use agentguard_plan::model::plan::NetworkPlan;
-use agentguard_plan::model::tally::Tally;
+use agentguard_plan::model::tally::DenialCounts;
 use agentguard_plan::render::nft::GuestSet;
 use agentguard_pve::id::{Mac, Vmid};
 use agentguard_sys::{clock, files};
@@ -22,26 +22,26 @@ use crate::node::netlink::nftables::Nftables;
 use crate::node::netlink::route::Rtnetlink;
 use crate::node::paths::run_file;
 
-const OF_NICS: &str = "lessons";
+const NIC_STATE: &str = "lessons";
 const ADMISSIONS: &str = "admissions";
 const SESSIONS: &str = "sessions";
 /// The number of most recently used connections that survive a repair without a packet from their
 /// peer.
 const MAX_SESSIONS: usize = 1024;
-const TALLY: &str = "tally";
+const COUNTS: &str = "tally";
 /// When the admissions file reaches this size, it is cut down to the newest entries that fit in
 /// half of it.
 const ADMISSIONS_SIZE: usize = 512 << 10;
 
-fn of_nics(vmid: Vmid) -> Vec<Learned> {
-    records::read(run_file(vmid, OF_NICS)).unwrap_or_default()
+fn nic_state(vmid: Vmid) -> Vec<LearnedNicState> {
+    records::read(run_file(vmid, NIC_STATE)).unwrap_or_default()
 }
 
-fn sessions(vmid: Vmid) -> Vec<Session> {
+fn sessions(vmid: Vmid) -> Vec<InboundSession> {
     records::read(run_file(vmid, SESSIONS)).unwrap_or_default()
 }
 
-pub fn save_sessions(_: &RulesetLock, vmid: Vmid, mut open: Vec<Session>) -> Result<()> {
+pub fn save_sessions(_: &RulesetLock, vmid: Vmid, mut open: Vec<InboundSession>) -> Result<()> {
     open.truncate(MAX_SESSIONS);
     open.sort();
     // Keep the saved sessions if the set is empty, because it may just have been flushed.
@@ -70,7 +70,7 @@ pub fn seed_gateways(nftables: &mut Nftables, plan: &NetworkPlan) -> Result<()> 
         };
         let set = GuestSet::GatewayMac(nic.index).set(plan.vmid);
         if nftables.filter_element(&set, &key)?.is_none() {
-            nftables.exchange(&set, &[], &[key])?;
+            nftables.replace_elements(&set, &[], &[key])?;
         }
     }
     Ok(())
@@ -78,18 +78,18 @@ pub fn seed_gateways(nftables: &mut Nftables, plan: &NetworkPlan) -> Result<()> 
 
 /// Updates the saved state from the kernel's sets. Returns true if the rules have learned
 /// everything that they need.
-pub fn copy_from_kernel(
+pub fn save_from_kernel(
     ruleset: &RulesetLock,
     nftables: &mut Nftables,
     plan: &NetworkPlan,
 ) -> Result<bool> {
     let vmid = plan.vmid;
     save_sessions(ruleset, vmid, counters::sessions(nftables, vmid)?)?;
-    let old = of_nics(vmid);
+    let old = nic_state(vmid);
     let mut new = Vec::new();
     for nic in &plan.nics {
         let macs = nftables.elements(&GuestSet::GatewayMac(nic.index).set(vmid))?;
-        let mut fresh = Learned {
+        let mut fresh = LearnedNicState {
             nic: nic.clone(),
             leases: counters::addresses(nftables, vmid, GuestSet::Lease(nic.index))?,
             dhcp_servers: counters::addresses(nftables, vmid, GuestSet::DhcpServer(nic.index))?,
@@ -112,27 +112,29 @@ pub fn copy_from_kernel(
         new.push(fresh);
     }
     if new != old && !new.is_empty() {
-        files::replace(run_file(plan.vmid, OF_NICS), &serde_json::to_vec(&new)?)?;
+        files::replace(run_file(plan.vmid, NIC_STATE), &serde_json::to_vec(&new)?)?;
     }
-    Ok(new.iter().all(Learned::are_complete))
+    Ok(new.iter().all(LearnedNicState::is_complete))
 }
 
 /// Returns the saved admissions, oldest first.
-pub fn admissions(vmid: Vmid) -> Vec<Admission> {
+pub fn admissions(vmid: Vmid) -> Vec<LearnedAddress> {
     let text = fs::read_to_string(run_file(vmid, ADMISSIONS)).unwrap_or_default();
     text.lines()
         .filter_map(|line| serde_json::from_str(line).ok())
         .collect()
 }
 
-fn lines<'a>(admissions: impl IntoIterator<Item = &'a Admission>) -> impl Iterator<Item = String> {
+fn lines<'a>(
+    admissions: impl IntoIterator<Item = &'a LearnedAddress>,
+) -> impl Iterator<Item = String> {
     admissions
         .into_iter()
         .filter_map(|entry| Some(serde_json::to_string(entry).ok()? + "\n"))
 }
 
 /// Appends admissions to the container's file, and compacts the file if it is too large.
-pub fn note_admissions(_: &RulesetLock, vmid: Vmid, new: &[Admission]) -> Result<()> {
+pub fn append_admissions(_: &RulesetLock, vmid: Vmid, new: &[LearnedAddress]) -> Result<()> {
     let path = run_file(vmid, ADMISSIONS);
     let append = || {
         let mut file = File::options().append(true).create(true).open(&path)?;
@@ -165,25 +167,25 @@ pub fn note_admissions(_: &RulesetLock, vmid: Vmid, new: &[Admission]) -> Result
 }
 
 /// Loads all of the container's saved state.
-pub fn recall(vmid: Vmid) -> Remembered {
-    Remembered {
-        nics: of_nics(vmid),
-        admissions: admissions(vmid),
+pub fn load(vmid: Vmid) -> LearnedState {
+    LearnedState {
+        nics: nic_state(vmid),
+        addresses: admissions(vmid),
         sessions: sessions(vmid),
         now: clock::uptime(),
     }
 }
 
-pub fn tally(vmid: Vmid) -> Tally {
-    records::read(run_file(vmid, TALLY)).unwrap_or_default()
+pub fn load_counts(vmid: Vmid) -> DenialCounts {
+    records::read(run_file(vmid, COUNTS)).unwrap_or_default()
 }
 
-pub fn save_tally(_: &RulesetLock, vmid: Vmid, tally: &Tally) -> Result<()> {
-    files::replace(run_file(vmid, TALLY), &serde_json::to_vec(tally)?)
+pub fn save_counts(_: &RulesetLock, vmid: Vmid, tally: &DenialCounts) -> Result<()> {
+    files::replace(run_file(vmid, COUNTS), &serde_json::to_vec(tally)?)
 }
 
-pub fn forget(_: &RulesetLock, vmid: Vmid) {
-    for extension in [OF_NICS, ADMISSIONS, SESSIONS, TALLY] {
+pub fn remove(_: &RulesetLock, vmid: Vmid) {
+    for extension in [NIC_STATE, ADMISSIONS, SESSIONS, COUNTS] {
         let _ = fs::remove_file(run_file(vmid, extension));
     }
 }

@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 
 use anyhow::Result;
 
-use agentguard_plan::model::lease::{Lease, Reply};
+use agentguard_plan::model::lease::{DhcpReply, Lease};
 use agentguard_plan::model::plan::{NetworkPlan, NicPlan};
 use agentguard_plan::render::nft::{GuestSet, MAX_LEASES, MAX_SERVERS};
 use agentguard_pve::id::Vmid;
@@ -21,20 +21,20 @@ pub fn of(vmid: Vmid) -> Vec<Lease> {
     records::read(run_file(vmid, LEASES)).unwrap_or_default()
 }
 
-fn is_of(nic: &NicPlan, lease: &Lease) -> bool {
+fn belongs_to(nic: &NicPlan, lease: &Lease) -> bool {
     nic.segment
         .as_ref()
         .is_some_and(|segment| lease.is_for(nic.mac, segment))
 }
 
-pub fn of_nic(vmid: Vmid, nic: &NicPlan) -> Option<Reply> {
+pub fn of_nic(vmid: Vmid, nic: &NicPlan) -> Option<DhcpReply> {
     of(vmid)
         .into_iter()
-        .find(|lease| is_of(nic, lease))
+        .find(|lease| belongs_to(nic, lease))
         .map(|lease| lease.reply)
 }
 
-pub fn forget(vmid: Vmid) -> Result<()> {
+pub fn remove(vmid: Vmid) -> Result<()> {
     files::remove(run_file(vmid, LEASES))
 }
 
@@ -52,7 +52,7 @@ pub fn expire(vmid: Vmid) -> Result<()> {
 }
 
 /// Ensures that the set contains the `wanted` addresses, and has free capacity for the next reply.
-fn keep_room(
+fn update_set(
     nftables: &mut Nftables,
     vmid: Vmid,
     set: GuestSet,
@@ -73,17 +73,17 @@ fn keep_room(
         .filter(|address| is_crowded && !wanted.contains(address))
         .map(key)
         .collect();
-    nftables.exchange(&set.set(vmid), &old, &missing)
+    nftables.replace_elements(&set.set(vmid), &old, &missing)
 }
 
 /// Records a reply that the rules passed to this NIC. Returns true if the container's plan may have
 /// to change.
-pub fn note(
+pub fn record_reply(
     _: &RulesetLock,
     nftables: &mut Nftables,
     plan: &NetworkPlan,
     nic: &NicPlan,
-    reply: Reply,
+    reply: DhcpReply,
 ) -> Result<bool> {
     let vmid = plan.vmid;
     let Some(segment) = nic.segment.clone() else {
@@ -92,21 +92,21 @@ pub fn note(
     let old = of_nic(vmid, nic);
     let current = old
         .as_ref()
-        .map_or_else(|| reply.clone(), |old| old.followed_by(&reply));
+        .map_or_else(|| reply.clone(), |old| old.updated_with(&reply));
     let replies = || [&current, &reply].into_iter();
     let addresses: Vec<_> = replies()
         .map(|reply| reply.address)
         .filter(|address| !plan.never_leased.contains(address))
         .collect();
     let senders: Vec<_> = replies().map(|reply| reply.sender).collect();
-    keep_room(
+    update_set(
         nftables,
         vmid,
         GuestSet::Lease(nic.index),
         MAX_LEASES,
         &addresses,
     )?;
-    keep_room(
+    update_set(
         nftables,
         vmid,
         GuestSet::DhcpServer(nic.index),
@@ -118,7 +118,9 @@ pub fn note(
     }
 
     let mut all = of(vmid);
-    all.retain(|lease| !is_of(nic, lease) && plan.nics.iter().any(|other| is_of(other, lease)));
+    all.retain(|lease| {
+        !belongs_to(nic, lease) && plan.nics.iter().any(|other| belongs_to(other, lease))
+    });
     all.push(Lease {
         mac: nic.mac,
         segment,

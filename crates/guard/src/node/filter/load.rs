@@ -8,33 +8,33 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 
 use agentguard_plan::judge::approve::Approved;
-use agentguard_plan::model::event::Kind;
-use agentguard_plan::model::net::Session;
+use agentguard_plan::model::event::EventKind;
+use agentguard_plan::model::net::InboundSession;
 use agentguard_plan::model::plan::NetworkPlan;
-use agentguard_plan::render::nft::{self, GuestSet, Load, Present};
+use agentguard_plan::render::nft::{self, GuestSet, LoadTransaction, LoadedObjects};
 use agentguard_pve::id::Vmid;
 use agentguard_sys::run;
 
-use super::inspect::{self, Condition, present};
+use super::inspect::{self, RulesCondition, present};
 use super::records::{self, Record, RulesetLock};
 use super::{activation, counters, learned};
 use crate::node::container::lock::ContainerLock;
 use crate::node::container::lxc::Init;
-use crate::node::container::veths::{self, FEW};
-use crate::node::host::sessions::Sockets;
+use crate::node::container::veths::{self, DUMP_THRESHOLD};
+use crate::node::host::sessions::TcpSockets;
 use crate::node::kernel;
 use crate::node::log::mail;
 use crate::node::netlink::nftables::Nftables;
 use crate::node::netlink::shutter::Shutter;
 
 const MAX_ADOPTED: usize = 64;
-const NFT_PATIENCE: Duration = Duration::from_secs(10);
+const NFT_TIMEOUT: Duration = Duration::from_secs(10);
 
-fn reader(containers: usize) -> Result<Nftables> {
-    if containers <= FEW {
+fn open_for_reading(containers: usize) -> Result<Nftables> {
+    if containers <= DUMP_THRESHOLD {
         Nftables::open()
     } else {
-        inspect::survey()
+        inspect::open_cached()
     }
 }
 
@@ -43,29 +43,29 @@ fn reader(containers: usize) -> Result<Nftables> {
 fn transact(mut render: impl FnMut() -> Result<String>) -> Result<()> {
     let mut script = render()?;
     for _ in 0..2 {
-        let output = run::capture(run::system("nft").args(["-f", "-"]), &script, NFT_PATIENCE)?;
+        let output = run::capture(run::system("nft").args(["-f", "-"]), &script, NFT_TIMEOUT)?;
         if output.status.success() {
             return Ok(());
         }
         let again = render()?;
-        ensure!(again != script, "nft failed: {}", output.complaint());
+        ensure!(again != script, "nft failed: {}", output.error_summary());
         script = again;
     }
-    run::succeed(run::system("nft").args(["-f", "-"]), &script, NFT_PATIENCE).map(drop)
+    run::check_output(run::system("nft").args(["-f", "-"]), &script, NFT_TIMEOUT).map(drop)
 }
 
 /// One container's part of a transaction.
-struct Job {
+struct LoadJob {
     /// The record to save. Its fingerprint, text and veths are filled in after the load.
     record: Record,
     /// The running container's previous plan. The state that its rules have learned is kept.
-    earlier: Option<NetworkPlan>,
+    previous_plan: Option<NetworkPlan>,
     /// False for a container that is blocked only because its record is lost. The service creates a
     /// new plan for it.
     is_recorded: bool,
 }
 
-impl Job {
+impl LoadJob {
     fn new(plan: NetworkPlan) -> Self {
         let record = Record {
             id: None,
@@ -79,14 +79,14 @@ impl Job {
         };
         Self {
             record,
-            earlier: None,
+            previous_plan: None,
             is_recorded: true,
         }
     }
 
-    fn again(record: Record) -> Self {
+    fn from_record(record: Record) -> Self {
         Self {
-            earlier: Some(record.plan.clone()),
+            previous_plan: Some(record.plan.clone()),
             record,
             is_recorded: true,
         }
@@ -95,7 +95,7 @@ impl Job {
     fn for_lost_record(vmid: Vmid) -> Self {
         Self {
             is_recorded: false,
-            ..Self::new(NetworkPlan::cut_off(vmid))
+            ..Self::new(NetworkPlan::block_all(vmid))
         }
     }
 
@@ -105,8 +105,8 @@ impl Job {
 }
 
 /// Loads the jobs in one transaction and records them. With `recreate`, the tables are recreated.
-fn install(ruleset: &RulesetLock, jobs: &[Job], recreate: bool) -> Result<()> {
-    let vmids: Vec<_> = jobs.iter().map(Job::vmid).collect();
+fn install(ruleset: &RulesetLock, jobs: &[LoadJob], recreate: bool) -> Result<()> {
+    let vmids: Vec<_> = jobs.iter().map(LoadJob::vmid).collect();
     let layout = kernel::layout()?;
     let mut plugged = BTreeMap::new();
     transact(|| {
@@ -114,7 +114,7 @@ fn install(ruleset: &RulesetLock, jobs: &[Job], recreate: bool) -> Result<()> {
         let mut present = if recreate {
             BTreeMap::new()
         } else {
-            present(&mut reader(vmids.len())?, &vmids)?
+            present(&mut open_for_reading(vmids.len())?, &vmids)?
         };
         let mut script = if recreate {
             nft::shared(layout)
@@ -122,25 +122,25 @@ fn install(ruleset: &RulesetLock, jobs: &[Job], recreate: bool) -> Result<()> {
             String::new()
         };
         for job in jobs {
-            let load = Load {
+            let load = LoadTransaction {
                 layout,
                 plan: &job.record.plan,
                 present: present.remove(&job.vmid()).unwrap_or_default(),
-                earlier: job.earlier.as_ref(),
+                previous_plan: job.previous_plan.as_ref(),
                 plugged: plugged
                     .get(&job.vmid())
                     .into_iter()
                     .flatten()
                     .map(|(nic, _)| *nic)
                     .collect(),
-                remembered: learned::recall(job.vmid()),
+                remembered: learned::load(job.vmid()),
             };
             script += &load.script();
         }
         Ok(script)
     })?;
 
-    let mut nftables = reader(vmids.len())?;
+    let mut nftables = open_for_reading(vmids.len())?;
     // An error for one container must not leave the others stale.
     let mut saved = if recreate {
         inspect::record_shared(ruleset, &mut nftables)
@@ -150,7 +150,7 @@ fn install(ruleset: &RulesetLock, jobs: &[Job], recreate: bool) -> Result<()> {
     for job in jobs {
         let veths = plugged.remove(&job.vmid()).unwrap_or_default();
         let mut record = job.record.clone();
-        record.text = inspect::text_of(layout, &record.plan);
+        record.text = inspect::script_digest(layout, &record.plan);
         record.veths = veths::indexes(&veths);
         record.unplanned_nics = veths.iter().map(|(nic, _)| *nic).collect();
         record
@@ -173,7 +173,7 @@ fn install(ruleset: &RulesetLock, jobs: &[Job], recreate: bool) -> Result<()> {
 
 /// Recreates the tables with `first` and every other container that needs rules. Returns the
 /// records of the other running containers.
-fn rebuild(ruleset: &RulesetLock, first: Option<Job>) -> Result<Vec<Record>> {
+fn rebuild(ruleset: &RulesetLock, first: Option<LoadJob>) -> Result<Vec<Record>> {
     let mut nftables = Nftables::open_as_loaded()?;
     let loaded = inspect::loaded(&mut nftables)?;
     let mut others = &records::recorded() | &loaded;
@@ -184,19 +184,19 @@ fn rebuild(ruleset: &RulesetLock, first: Option<Job>) -> Result<Vec<Record>> {
     let mut running = Vec::new();
     for vmid in others {
         if let Some(record) =
-            records::readable(vmid).filter(|record| record.init.is_none() || record.runs())
+            records::readable(vmid).filter(|record| record.init.is_none() || record.is_running())
         {
             if loaded.contains(&vmid) {
-                let _ = learned::copy_from_kernel(ruleset, &mut nftables, &record.plan);
+                let _ = learned::save_from_kernel(ruleset, &mut nftables, &record.plan);
             }
             if record.init.is_some() {
                 running.push(record.clone());
             }
-            jobs.push(Job::again(record));
+            jobs.push(LoadJob::from_record(record));
         } else if (records::is_damaged(vmid) || inspect::is_mapped(&mut nftables, &vmid.veth(0))?)
             && !veths::of(vmid)?.is_empty()
         {
-            jobs.push(Job::for_lost_record(vmid));
+            jobs.push(LoadJob::for_lost_record(vmid));
         }
     }
     jobs.extend(first);
@@ -204,36 +204,36 @@ fn rebuild(ruleset: &RulesetLock, first: Option<Job>) -> Result<Vec<Record>> {
     Ok(running)
 }
 
-fn announce(repaired: &[Record]) {
+fn report_repair(repaired: &[Record]) {
     let vmids: Vec<_> = repaired.iter().map(|record| record.plan.vmid).collect();
     let text = "its kernel rules were changed or removed, for example by `nft flush ruleset`, and have been restored";
-    mail::alert("repair", &vmids, Kind::Repair, text);
+    mail::alert("repair", &vmids, EventKind::Repair, text);
 }
 
-fn put_in_force(ruleset: &RulesetLock, job: Job) -> Result<()> {
+fn load_rules(ruleset: &RulesetLock, job: LoadJob) -> Result<()> {
     let mut nftables = Nftables::open()?;
-    match &job.earlier {
-        Some(earlier) => drop(learned::copy_from_kernel(
+    match &job.previous_plan {
+        Some(earlier) => drop(learned::save_from_kernel(
             ruleset,
             &mut Nftables::open_as_loaded()?,
             earlier,
         )),
-        None => learned::forget(ruleset, job.vmid()),
+        None => learned::remove(ruleset, job.vmid()),
     }
-    match inspect::shared(&mut nftables)? {
-        Condition::Intact => install(ruleset, &[job], false),
-        Condition::Outdated => rebuild(ruleset, Some(job)).map(drop),
-        Condition::Damaged => rebuild(ruleset, Some(job)).map(|others| announce(&others)),
+    match inspect::shared_condition(&mut nftables)? {
+        RulesCondition::Intact => install(ruleset, &[job], false),
+        RulesCondition::Outdated => rebuild(ruleset, Some(job)).map(drop),
+        RulesCondition::Damaged => rebuild(ruleset, Some(job)).map(|others| report_repair(&others)),
     }
 }
 
-fn approved_job(lock: &ContainerLock, approved: &Approved) -> Result<Job> {
+fn approved_job(lock: &ContainerLock, approved: &Approved) -> Result<LoadJob> {
     ensure!(
         lock.vmid == approved.network().vmid,
         "this plan is not for CT {}",
         lock.vmid
     );
-    let mut job = Job::new(approved.network().clone());
+    let mut job = LoadJob::new(approved.network().clone());
     job.record.id = approved.id();
     job.record.chain = approved.chain().map(String::from);
     Ok(job)
@@ -241,7 +241,7 @@ fn approved_job(lock: &ContainerLock, approved: &Approved) -> Result<Job> {
 
 /// Loads the rules for a container that is about to start, with empty learned state and counters.
 pub fn for_start(lock: &ContainerLock, approved: &Approved) -> Result<()> {
-    put_in_force(&RulesetLock::take()?, approved_job(lock, approved)?)
+    load_rules(&RulesetLock::take()?, approved_job(lock, approved)?)
 }
 
 /// Adds the init process to the record, after the process has been checked.
@@ -271,11 +271,11 @@ pub enum Loaded {
 /// The only source for them is the guest's socket table. Trusting it is safe only here, because the
 /// container was unconfined until now.
 fn adopt_sessions(plan: &NetworkPlan, init: Init) -> Result<()> {
-    let sockets = Sockets::of(init.pid);
+    let sockets = TcpSockets::of(init.pid);
     let sessions = sockets
         .established()
         .filter_map(|socket| match socket.remote {
-            SocketAddr::V4(peer) if !peer.ip().is_loopback() => Some(Session {
+            SocketAddr::V4(peer) if !peer.ip().is_loopback() => Some(InboundSession {
                 peer,
                 own_port: socket.local.port(),
             }),
@@ -285,7 +285,7 @@ fn adopt_sessions(plan: &NetworkPlan, init: Init) -> Result<()> {
         .filter(|session| plan.admits_session(*session))
         .take(MAX_ADOPTED);
     let keys: Vec<_> = admitted.map(counters::session_key).collect();
-    Nftables::open()?.exchange(&GuestSet::Peers.set(plan.vmid), &[], &keys)
+    Nftables::open()?.replace_elements(&GuestSet::Peers.set(plan.vmid), &[], &keys)
 }
 
 /// Loads the plan's rules for a running container, unless they are already active.
@@ -297,10 +297,10 @@ pub fn for_running(lock: &ContainerLock, approved: &Approved, init: Init) -> Res
     let Some(old) = records::running(vmid) else {
         if records::is_damaged(vmid) {
             // The kernel's sets are still valid, and open connections depend on them.
-            job.earlier = Some(job.record.plan.clone());
+            job.previous_plan = Some(job.record.plan.clone());
         }
         let was_unconfined = !inspect::is_mapped(&mut Nftables::open()?, &vmid.veth(0))?;
-        put_in_force(&ruleset, job)?;
+        load_rules(&ruleset, job)?;
         if was_unconfined {
             // On failure, a connection only stalls until its peer sends the next packet.
             let _ = adopt_sessions(approved.network(), init);
@@ -324,8 +324,8 @@ pub fn for_running(lock: &ContainerLock, approved: &Approved, init: Init) -> Res
         }
         return Ok(Loaded::Nothing);
     }
-    job.earlier = Some(old.plan);
-    put_in_force(&ruleset, job)?;
+    job.previous_plan = Some(old.plan);
+    load_rules(&ruleset, job)?;
     Ok(if is_same {
         Loaded::SamePlan
     } else {
@@ -337,12 +337,13 @@ pub fn for_running(lock: &ContainerLock, approved: &Approved, init: Init) -> Res
 /// container's lock.
 pub fn cut_off(vmid: Vmid, quarantined: bool) -> Result<()> {
     let ruleset = RulesetLock::take()?;
-    let mut job = records::readable(vmid).map_or_else(|| Job::for_lost_record(vmid), Job::again);
+    let mut job = records::readable(vmid)
+        .map_or_else(|| LoadJob::for_lost_record(vmid), LoadJob::from_record);
     job.record.plan = NetworkPlan {
         quarantined,
         ..job.record.plan.without_nics()
     };
-    put_in_force(&ruleset, job)
+    load_rules(&ruleset, job)
 }
 
 /// Reloads the rules of running containers whose rules are missing or that have a new veth, and
@@ -351,30 +352,33 @@ pub fn cut_off(vmid: Vmid, quarantined: bool) -> Result<()> {
 /// This reads only the records, so it works without pmxcfs.
 pub fn repair(suspects: &BTreeSet<Vmid>) -> Result<Vec<Record>> {
     let ruleset = RulesetLock::take()?;
-    let shared = inspect::shared(&mut Nftables::open()?)?;
-    if shared != Condition::Intact {
+    let shared = inspect::shared_condition(&mut Nftables::open()?)?;
+    if shared != RulesCondition::Intact {
         let needs_rules = |vmid| records::running(vmid).is_some() || records::is_damaged(vmid);
         if !records::recorded().into_iter().any(needs_rules) {
             return open_shutter(&ruleset).map(|()| Vec::new());
         }
         let repaired = rebuild(&ruleset, None)?;
-        if shared == Condition::Damaged {
-            announce(&repaired);
+        if shared == RulesCondition::Damaged {
+            report_repair(&repaired);
         }
         return Ok(repaired);
     }
 
-    let mut nftables = reader(suspects.len())?;
+    let mut nftables = open_for_reading(suspects.len())?;
     let mut jobs = Vec::new();
     let mut inspected = Vec::new();
     for &vmid in suspects {
         if let Some(record) = records::running(vmid) {
-            inspected.push((inspect::own(&mut nftables, &record)?, record));
+            inspected.push((
+                inspect::container_condition(&mut nftables, &record)?,
+                record,
+            ));
         } else if records::is_damaged(vmid)
             && !inspect::is_mapped(&mut nftables, &vmid.veth(0))?
             && !veths::of(vmid)?.is_empty()
         {
-            jobs.push(Job::for_lost_record(vmid));
+            jobs.push(LoadJob::for_lost_record(vmid));
         }
     }
     // Read the veths after the rules, because the kernel may delete a chain together with its veth,
@@ -390,20 +394,20 @@ pub fn repair(suspects: &BTreeSet<Vmid>) -> Result<Vec<Record>> {
     for (condition, record) in inspected {
         let veths = plugged.remove(&record.plan.vmid).unwrap_or_default();
         let has_same_veths = veths::indexes(&veths) == record.veths;
-        if condition == Condition::Damaged && has_same_veths {
+        if condition == RulesCondition::Damaged && has_same_veths {
             damaged.push(record.clone());
         }
-        if condition != Condition::Intact || !has_same_veths {
+        if condition != RulesCondition::Intact || !has_same_veths {
             repaired.push(record);
         } else {
             activated = activated.and(activation::activate(&ruleset, &record, &veths));
         }
     }
-    jobs.extend(repaired.iter().cloned().map(Job::again));
+    jobs.extend(repaired.iter().cloned().map(LoadJob::from_record));
     if !jobs.is_empty() {
         install(&ruleset, &jobs, false)?;
     }
-    announce(&damaged);
+    report_repair(&damaged);
     activated.map(|()| repaired)
 }
 
@@ -414,8 +418,8 @@ pub fn remove(lock: &ContainerLock) -> Result<()> {
     // A container that is still running would pass no traffic with the interlock and without its rules.
     activation::deactivate(&ruleset, vmid)?;
     // Remove the record first, or the service would mistake the missing rules for a flush.
-    learned::forget(&ruleset, vmid);
-    ruleset.forget(vmid)?;
+    learned::remove(&ruleset, vmid);
+    ruleset.remove_record(vmid)?;
     let own_objects = |nftables: &mut Nftables| {
         anyhow::Ok(
             present(nftables, &[vmid])?
@@ -423,7 +427,7 @@ pub fn remove(lock: &ContainerLock) -> Result<()> {
                 .unwrap_or_default(),
         )
     };
-    if own_objects(&mut Nftables::open()?)? != Present::default() {
+    if own_objects(&mut Nftables::open()?)? != LoadedObjects::default() {
         transact(|| {
             let mut nftables = Nftables::open()?;
             let is_last = inspect::loaded(&mut nftables)?
@@ -447,6 +451,6 @@ fn open_shutter(ruleset: &RulesetLock) -> Result<()> {
     } else if records::recorded().is_empty() {
         transact(|| Ok(nft::remove_tables()))
     } else {
-        rebuild(ruleset, None).map(|others| announce(&others))
+        rebuild(ruleset, None).map(|others| report_repair(&others))
     }
 }

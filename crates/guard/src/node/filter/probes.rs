@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use agentguard_plan::model::name::Name;
+use agentguard_plan::model::name::DnsName;
 use agentguard_plan::model::net::Destination;
 use agentguard_plan::render::nft::GuestSet;
 use agentguard_pve::id::Vmid;
 use agentguard_sys::clock;
-use agentguard_sys::files::{self, Lock};
+use agentguard_sys::files::{self, FileLock};
 
 use super::{counters, records};
 use crate::node::netlink::nftables::Nftables;
@@ -22,16 +22,16 @@ const LIFETIME: Duration = Duration::from_secs(30);
 const NAME: &str = "verifying";
 
 /// An announcement of probes, which ends when this value is dropped.
-pub struct Probes {
+pub struct ProbeAnnouncement {
     vmid: Vmid,
-    _lock: Lock,
+    _lock: FileLock,
 }
 
-impl Probes {
+impl ProbeAnnouncement {
     /// Starts an announcement for the `names` that will be looked up. Waits for any other `verify`
     /// of the container, because their counts would mix.
-    pub fn begin(vmid: Vmid, names: &[Name]) -> Result<Self> {
-        let lock = Lock::take(
+    pub fn begin(vmid: Vmid, names: &[DnsName]) -> Result<Self> {
+        let lock = FileLock::take(
             &files::private_dir(RUN)?.join(format!("{vmid}.verify.lock")),
             LIFETIME,
         )?;
@@ -48,7 +48,7 @@ impl Probes {
         // A transaction cannot delete a key twice.
         let keys: BTreeSet<_> = destinations
             .iter()
-            .map(|&to| counters::key_of(to))
+            .map(|&to| counters::destination_key(to))
             .collect();
         let keys: Vec<_> = keys.into_iter().collect();
         nftables.renew(&GuestSet::Probes.set(self.vmid), &keys, LIFETIME)
@@ -61,7 +61,7 @@ impl Probes {
     }
 }
 
-impl Drop for Probes {
+impl Drop for ProbeAnnouncement {
     fn drop(&mut self) {
         let _ = Nftables::open()
             .and_then(|mut nftables| nftables.flush(&GuestSet::Probes.set(self.vmid)));
@@ -70,7 +70,7 @@ impl Drop for Probes {
 }
 
 /// Returns true if `verify` has announced a lookup of this name.
-pub fn is_probed(vmid: Vmid, name: &Name) -> bool {
-    records::read::<(Vec<Name>, u64)>(run_file(vmid, NAME))
+pub fn is_probed(vmid: Vmid, name: &DnsName) -> bool {
+    records::read::<(Vec<DnsName>, u64)>(run_file(vmid, NAME))
         .is_some_and(|(names, until)| names.contains(name) && clock::uptime() < until)
 }

@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 use agentguard_plan::model::container_id::ContainerId;
 use agentguard_plan::model::plan::NetworkPlan;
 use agentguard_pve::id::Vmid;
-use agentguard_sys::files::{self, Lock, private_dir};
+use agentguard_sys::files::{self, FileLock, private_dir};
 
 use crate::node::container::lxc::Init;
 use crate::node::paths::{RUN, run_file};
@@ -51,7 +51,7 @@ pub struct Record {
 }
 
 impl Record {
-    pub fn runs(&self) -> bool {
+    pub fn is_running(&self) -> bool {
         self.init.is_some_and(Init::is_alive)
     }
 }
@@ -70,11 +70,11 @@ impl fmt::Display for NotRecorded {
 ///
 /// It is taken after a container's lock. While it is held, nothing that can hang is run, except
 /// `nft`.
-pub struct RulesetLock(#[expect(dead_code, reason = "held for its lock")] Lock);
+pub struct RulesetLock(#[expect(dead_code, reason = "held for its lock")] FileLock);
 
 impl RulesetLock {
     pub fn within(limit: Duration) -> Result<Self> {
-        let lock = Lock::take(&private_dir(RUN)?.join("tables.lock"), limit)?;
+        let lock = FileLock::take(&private_dir(RUN)?.join("tables.lock"), limit)?;
         lock.map(Self).context(
             "another agentguard process is still changing the rules; see `ps aux | grep nft`",
         )
@@ -109,7 +109,7 @@ impl RulesetLock {
         self.write(&run_file(record.plan.vmid, RECORD), record)
     }
 
-    pub fn forget(&self, vmid: Vmid) -> Result<()> {
+    pub fn remove_record(&self, vmid: Vmid) -> Result<()> {
         files::remove(run_file(vmid, RECORD))
     }
 }
@@ -134,7 +134,7 @@ pub fn is_damaged(vmid: Vmid) -> bool {
 
 /// Returns the record of a container that was checked at its start and is still running.
 pub fn running(vmid: Vmid) -> Option<Record> {
-    readable(vmid).filter(Record::runs)
+    readable(vmid).filter(Record::is_running)
 }
 
 /// Returns true if `pre-start` has just run, which means that output goes to a task log.

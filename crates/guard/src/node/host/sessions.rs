@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use time::OffsetDateTime;
 
-use agentguard_plan::model::facts::Surroundings;
+use agentguard_plan::model::facts::NodeNetwork;
 use agentguard_pve::logs;
 use agentguard_sys::process::stat_field;
 use agentguard_sys::sockets::endpoint;
@@ -29,7 +29,7 @@ const LISTENING: &str = "0A";
 
 /// An SSH or web UI session on the node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Session {
+pub struct LoginSession {
     pub from: IpAddr,
     /// The node's address that the client connected to, if known.
     pub to: Option<IpAddr>,
@@ -37,7 +37,7 @@ pub struct Session {
 
 /// The remote end of the connection that a shell was opened through.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Caller {
+pub enum ShellOrigin {
     Direct(SocketAddr),
     /// pveproxy's end of a loopback connection. The browser opens a new connection for each shell.
     WebShell(SocketAddr),
@@ -51,7 +51,7 @@ pub struct TcpSocket {
 }
 
 /// The node's listening and established TCP sockets.
-pub struct Sockets(Vec<TcpSocket>);
+pub struct TcpSockets(Vec<TcpSocket>);
 
 fn socket_inodes(process: &Path) -> impl Iterator<Item = u64> + use<> {
     let descriptors = fs::read_dir(process.join("fd"))
@@ -115,7 +115,7 @@ fn configured_ssh_ports() -> BTreeSet<u16> {
     text.lines().filter_map(port).collect()
 }
 
-impl Sockets {
+impl TcpSockets {
     pub fn read() -> Self {
         Self::of("self")
     }
@@ -180,13 +180,13 @@ impl Sockets {
     /// Returns the connection that this process's shell was opened through, which is the one held
     /// by its nearest ancestor. `SSH_CONNECTION` is unreliable, because sudo removes it and tmux
     /// keeps a stale value.
-    pub fn caller(&self) -> Option<Caller> {
+    pub fn shell_origin(&self) -> Option<ShellOrigin> {
         let parent = |pid: &i32| stat_field(*pid, 4).filter(|parent| *parent > 1);
         let first = Some(nix::unistd::getppid().as_raw()).filter(|pid| *pid > 1);
-        std::iter::successors(first, parent).find_map(|pid| self.caller_of(pid))
+        std::iter::successors(first, parent).find_map(|pid| self.shell_origin_of(pid))
     }
 
-    fn caller_of(&self, pid: i32) -> Option<Caller> {
+    fn shell_origin_of(&self, pid: i32) -> Option<ShellOrigin> {
         let process = PathBuf::from(format!("/proc/{pid}"));
         let held: BTreeSet<_> = socket_inodes(&process).collect();
         let name = fs::read(process.join("comm")).unwrap_or_default();
@@ -196,12 +196,12 @@ impl Sockets {
         if name.ends_with(b"termproxy\n") || name.starts_with(b"proxmox-termpro") {
             connections
                 .next()
-                .map(|socket| Caller::WebShell(socket.remote))
+                .map(|socket| ShellOrigin::WebShell(socket.remote))
         } else {
             // Accept only an incoming connection, not one that the process opened.
             connections
                 .find(|socket| self.listens_on(socket.local.port()))
-                .map(|socket| Caller::Direct(socket.remote))
+                .map(|socket| ShellOrigin::Direct(socket.remote))
         }
     }
 
@@ -230,7 +230,7 @@ impl Sockets {
         }
     }
 
-    fn ssh_sessions(&self) -> Vec<Session> {
+    fn ssh_sessions(&self) -> Vec<LoginSession> {
         let ports = self.ssh_ports();
         let connections: Vec<_> = self
             .established()
@@ -252,7 +252,7 @@ impl Sockets {
             .into_iter()
             .filter(|socket| held.contains(&socket.inode));
         sessions
-            .map(|socket| Session {
+            .map(|socket| LoginSession {
                 from: socket.remote.ip(),
                 to: Some(socket.local.ip()),
             })
@@ -260,7 +260,7 @@ impl Sockets {
     }
 }
 
-fn web_sessions() -> Vec<Session> {
+fn web_sessions() -> Vec<LoginSession> {
     // With this setting, the log holds the address from a header, not the one that the firewall
     // sees.
     let settings = files::read_text("/etc/default/pveproxy").unwrap_or_default();
@@ -281,12 +281,12 @@ fn web_sessions() -> Vec<Session> {
     );
     users
         .into_iter()
-        .map(|from| Session { from, to: None })
+        .map(|from| LoginSession { from, to: None })
         .collect()
 }
 
 /// Returns the sessions of human users. Cluster peers, the node itself and its guests are excluded.
-pub fn logged_in(sockets: &Sockets, surroundings: &Surroundings) -> Result<Vec<Session>> {
+pub fn logged_in(sockets: &TcpSockets, surroundings: &NodeNetwork) -> Result<Vec<LoginSession>> {
     let mut sessions = sockets.ssh_sessions();
     sessions.extend(web_sessions());
     sessions.retain(|session| !surroundings.is_in_cluster(session.from));

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use agentguard_plan::model::facts::Surroundings;
+use agentguard_plan::model::facts::NodeNetwork;
 use agentguard_pve::property::list;
 use agentguard_pve::storage::Storages;
 use agentguard_sys::{files, run};
@@ -13,7 +13,7 @@ use agentguard_sys::{files, run};
 use crate::node::netlink::route::Rtnetlink;
 use crate::node::proxmox::{networks, peers};
 
-const DNS_PATIENCE: Duration = Duration::from_secs(2);
+const DNS_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Resolves the hosts concurrently. Returns their addresses, and the names that did not resolve in
 /// time.
@@ -35,7 +35,7 @@ pub fn resolve<'a>(hosts: impl IntoIterator<Item = &'a str>) -> Result<(Vec<IpAd
             Err(_) => lookups.push((host, run::background(move || (name, 0).to_socket_addrs())?)),
         }
     }
-    let deadline = Instant::now() + DNS_PATIENCE;
+    let deadline = Instant::now() + DNS_TIMEOUT;
     let mut unresolved = Vec::new();
     for (host, lookup) in lookups {
         match lookup.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
@@ -55,7 +55,7 @@ fn ceph_monitors(conf: &str) -> impl Iterator<Item = IpAddr> {
         .filter_map(|host| host.parse().ok())
 }
 
-pub fn gather(node: &str, storages: &Storages) -> Result<Surroundings> {
+pub fn gather(node: &str, storages: &Storages) -> Result<NodeNetwork> {
     let mut network = Rtnetlink::open()?;
     let resolv_conf = files::read_text("/etc/resolv.conf")?;
     let nameservers = resolv_conf
@@ -72,7 +72,7 @@ pub fn gather(node: &str, storages: &Storages) -> Result<Surroundings> {
     // Sort, because a resolver may rotate its records.
     peers.sort();
     storage_servers.sort();
-    Ok(Surroundings {
+    Ok(NodeNetwork {
         addresses: network.addresses()?,
         routes: network.routes()?,
         resolvers: nameservers

@@ -8,7 +8,7 @@ use agentguard_plan::model::facts::BINARY;
 use agentguard_sys::run;
 
 pub fn systemctl(arguments: &[&str]) -> Result<String> {
-    run::succeed(
+    run::check_output(
         run::system("systemctl").args(arguments),
         "",
         Duration::from_secs(60),
@@ -33,7 +33,7 @@ pub fn run_detached(name: &str, arguments: &[&str]) -> Result<()> {
         &format!("--unit=agentguard-{name}"),
         BINARY,
     ];
-    run::succeed(
+    run::check_output(
         run::system("systemd-run").args(options).args(arguments),
         "",
         Duration::from_secs(5),

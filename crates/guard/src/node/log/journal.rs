@@ -10,11 +10,11 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use agentguard_plan::judge::identity::Identity;
-use agentguard_plan::model::event::{Event, Kind, LogOwner};
-use agentguard_plan::model::text::for_log;
+use agentguard_plan::model::event::{Event, EventKind, LogOwner};
+use agentguard_plan::model::text::sanitize_for_log;
 use agentguard_pve::id::Vmid;
 use agentguard_sys::clock;
-use agentguard_sys::files::{self, Lock, private_dir};
+use agentguard_sys::files::{self, FileLock, private_dir};
 
 use crate::node::paths::RUN;
 
@@ -25,21 +25,23 @@ const ROTATE_AT: u64 = 1 << 20;
 /// A category of log entries. Each has its own file, so that entries which a guest can cause cannot
 /// rotate out the events about it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stream {
+pub enum LogStream {
     Events,
     Blocked,
     Learned,
     Requests,
 }
 
-impl Stream {
+impl LogStream {
     pub const ALL: [Self; 4] = [Self::Events, Self::Blocked, Self::Learned, Self::Requests];
 
-    fn of(kind: Kind) -> Self {
+    fn of(kind: EventKind) -> Self {
         match kind {
-            Kind::Blocked | Kind::Inbound | Kind::Full | Kind::Lookup => Self::Blocked,
-            Kind::Learned => Self::Learned,
-            Kind::Request => Self::Requests,
+            EventKind::Blocked | EventKind::Inbound | EventKind::Full | EventKind::Lookup => {
+                Self::Blocked
+            }
+            EventKind::Learned => Self::Learned,
+            EventKind::Request => Self::Requests,
             _ => Self::Events,
         }
     }
@@ -67,7 +69,7 @@ pub fn last_owner(vmid: Vmid) -> Option<LogOwner> {
 
 /// Returns the log owner for this container, as it is or will be after [`claim`].
 pub fn owner(identity: &Identity) -> LogOwner {
-    LogOwner::following(
+    LogOwner::successor_of(
         last_owner(identity.id.vmid),
         identity.known_id(),
         identity.predates_ids,
@@ -87,11 +89,11 @@ pub fn claim(identity: &Identity) {
 
 pub fn append(vmid: Vmid, events: &[Event]) -> Result<()> {
     let id = last_owner(vmid).and_then(|owner| owner.id);
-    for stream in Stream::ALL {
+    for stream in LogStream::ALL {
         let mut text = String::new();
         for event in events
             .iter()
-            .filter(|event| Stream::of(event.kind) == stream)
+            .filter(|event| LogStream::of(event.kind) == stream)
         {
             text += &(serde_json::to_string(&Event {
                 id,
@@ -103,7 +105,7 @@ pub fn append(vmid: Vmid, events: &[Event]) -> Result<()> {
         }
         private_dir(DIRECTORY)?;
         let lock = private_dir(RUN)?.join("journal.lock");
-        let _lock = Lock::take(&lock, Duration::from_secs(1))?;
+        let _lock = FileLock::take(&lock, Duration::from_secs(1))?;
         let [older, path] = stream.paths(vmid);
         let write = || {
             if fs::metadata(&path).is_ok_and(|file| file.len() >= ROTATE_AT) {
@@ -129,26 +131,26 @@ pub fn append(vmid: Vmid, events: &[Event]) -> Result<()> {
 }
 
 /// Logs an event. Errors are ignored, so that logging never fails the operation being logged.
-pub fn record(vmid: Vmid, kind: Kind, text: &str) {
+pub fn record(vmid: Vmid, kind: EventKind, text: &str) {
     let _ = append(
         vmid,
         &[Event {
-            text: Some(for_log(text)),
+            text: Some(sanitize_for_log(text)),
             ..Event::new(clock::now(), kind)
         }],
     );
 }
 
 /// Reads a container's log incrementally.
-pub struct Reader {
+pub struct LogReader {
     vmid: Vmid,
-    streams: Vec<Stream>,
+    streams: Vec<LogStream>,
     /// The read offset of each file, keyed by inode, which does not change on rotation.
     offsets: BTreeMap<u64, (File, u64)>,
 }
 
-impl Reader {
-    pub fn new(vmid: Vmid, streams: &[Stream]) -> Self {
+impl LogReader {
+    pub fn new(vmid: Vmid, streams: &[LogStream]) -> Self {
         Self {
             vmid,
             streams: streams.into(),
@@ -204,7 +206,7 @@ impl Reader {
 /// Returns the container's most recent refusal event.
 pub fn last_refusal(identity: &Identity) -> Option<Event> {
     let owner = owner(identity);
-    Stream::Events
+    LogStream::Events
         .paths(identity.id.vmid)
         .iter()
         .rev()

@@ -11,27 +11,27 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use agentguard_plan::model::event::Kind;
+use agentguard_plan::model::event::EventKind;
 use agentguard_plan::model::finding::Severity;
-use agentguard_plan::model::text::{for_log, join, plain};
+use agentguard_plan::model::text::{join, sanitize, sanitize_for_log};
 use agentguard_pve::id::Vmid;
-use agentguard_sys::files::{self, Lock, private_dir};
+use agentguard_sys::files::{self, FileLock, private_dir};
 use agentguard_sys::run;
 
 use super::{journal, syslog};
 use crate::node::paths::LIB;
 
 /// The minimum interval between mails on one topic. Lines queued in the meantime are sent together.
-const QUIET: Duration = Duration::from_secs(15 * 60);
+const MIN_INTERVAL: Duration = Duration::from_secs(15 * 60);
 /// The size at which a topic's file stops accepting lines.
-const MAX_WAITING: u64 = 16 << 10;
+const MAX_QUEUED: u64 = 16 << 10;
 
 fn outbox() -> String {
     format!("{LIB}/mail")
 }
 
-fn lock() -> Result<Option<Lock>> {
-    Lock::take(
+fn lock() -> Result<Option<FileLock>> {
+    FileLock::take(
         &private_dir(outbox())?.join(".lock"),
         Duration::from_secs(1),
     )
@@ -39,14 +39,14 @@ fn lock() -> Result<Option<Lock>> {
 
 /// Queues a line for mailing, and ignores errors. `topic` is used as a file name, so it must be
 /// trusted.
-pub fn post(topic: &str, text: &str) {
+pub fn enqueue(topic: &str, text: &str) {
     let write = || {
         let _lock = lock()?;
         let mut file = File::options()
             .append(true)
             .create(true)
             .open(format!("{}/{topic}.txt", outbox()))?;
-        if file.metadata()?.len() < MAX_WAITING {
+        if file.metadata()?.len() < MAX_QUEUED {
             let time = time::OffsetDateTime::now_utc();
             writeln!(
                 file,
@@ -55,7 +55,7 @@ pub fn post(topic: &str, text: &str) {
                 time.hour(),
                 time.minute(),
                 time.second(),
-                for_log(text)
+                sanitize_for_log(text)
             )?;
         }
         anyhow::Ok(())
@@ -64,11 +64,11 @@ pub fn post(topic: &str, text: &str) {
 }
 
 /// Reports an event that no task log shows to the containers' logs, to syslog and by mail.
-pub fn alert(topic: &str, vmids: &[Vmid], kind: Kind, text: &str) {
+pub fn alert(topic: &str, vmids: &[Vmid], kind: EventKind, text: &str) {
     if !vmids.is_empty() {
         let line = format!("CT {}: {text}", join(vmids));
         syslog::write(Severity::Warn, [line.clone()]);
-        post(topic, &line);
+        enqueue(topic, &line);
         vmids
             .iter()
             .for_each(|&vmid| journal::record(vmid, kind, text));
@@ -80,7 +80,7 @@ fn is_due(waiting: &Path) -> bool {
     waiting
         .extension()
         .is_some_and(|extension| extension == "txt")
-        && !sent.is_ok_and(|sent| sent.elapsed().is_ok_and(|age| age < QUIET))
+        && !sent.is_ok_and(|sent| sent.elapsed().is_ok_and(|age| age < MIN_INTERVAL))
 }
 
 /// Sends all due topics in one mail. After a failure, a topic is retried when it is next due.
@@ -99,7 +99,7 @@ pub fn deliver() -> Result<()> {
     if due.is_empty() {
         return Ok(());
     }
-    let node = plain(&nix::unistd::gethostname()?.to_string_lossy());
+    let node = sanitize(&nix::unistd::gethostname()?.to_string_lossy());
     let topics = due
         .iter()
         .filter_map(|(_, path)| path.file_stem()?.to_str())
@@ -112,9 +112,9 @@ pub fn deliver() -> Result<()> {
          See `agentguard log VMID` for details. Further mail on this topic is delayed for {} minutes.\n",
         join(topics),
         due.iter().map(|(text, _)| &**text).collect::<String>(),
-        QUIET.as_secs() / 60,
+        MIN_INTERVAL.as_secs() / 60,
     );
-    run::succeed(
+    run::check_output(
         run::system("sendmail").args(["-i", "root"]),
         &mail,
         Duration::from_secs(20),

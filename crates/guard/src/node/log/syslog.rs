@@ -1,7 +1,7 @@
 //! Writes to the system log.
 
 use agentguard_plan::model::finding::Severity;
-use agentguard_plan::model::text::for_log;
+use agentguard_plan::model::text::sanitize_for_log;
 use agentguard_sys::syslog::{self, Level};
 
 pub fn write(severity: Severity, lines: impl IntoIterator<Item = String>) {
@@ -13,6 +13,9 @@ pub fn write(severity: Severity, lines: impl IntoIterator<Item = String>) {
     syslog::write(
         "agentguard",
         level,
-        lines.into_iter().map(|line| for_log(&line)).collect(),
+        lines
+            .into_iter()
+            .map(|line| sanitize_for_log(&line))
+            .collect(),
     );
 }

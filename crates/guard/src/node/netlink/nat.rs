@@ -11,7 +11,7 @@ use agentguard_plan::model::net::{Net, Protocol};
 use agentguard_sys::netlink::{Message, attribute, nest, number_attribute, text_attribute};
 
 use super::nftables::{
-    CHAIN_HOOK, CHAIN_NAME, DATA_VALUE, Family, RULE_CHAIN, RULE_EXPRESSIONS, TABLE_FLAGS,
+    CHAIN_HOOK, CHAIN_NAME, DATA_VALUE, RULE_CHAIN, RULE_EXPRESSIONS, TABLE_FLAGS, TableFamily,
     change_in, expression,
 };
 
@@ -20,7 +20,7 @@ pub const OUTPUT: &str = "output";
 pub const NESTED: &str = "prerouting";
 const FIB_INTERFACE: u32 = 1;
 /// The offset of the destination address in the IPv4 header.
-const DESTINATION_AT: u32 = 16;
+const DESTINATION_OFFSET: u32 = 16;
 const DATA_VERDICT: u16 = 2;
 const FIB_ADDRESS_TYPE: u32 = 3;
 const FIB_OF_DESTINATION: u32 = 2;
@@ -120,7 +120,7 @@ pub fn accept() -> Vec<u8> {
 }
 
 /// `ip daddr NET`
-pub fn goes_to(net: Net) -> Vec<u8> {
+pub fn match_destination(net: Net) -> Vec<u8> {
     let mask = u32::MAX
         .checked_shl(32 - u32::from(net.prefix()))
         .unwrap_or(0);
@@ -133,7 +133,7 @@ pub fn goes_to(net: Net) -> Vec<u8> {
     ];
     let first = net.last().to_bits() & mask;
     [
-        load(libc::NFT_PAYLOAD_NETWORK_HEADER, DESTINATION_AT, 4),
+        load(libc::NFT_PAYLOAD_NETWORK_HEADER, DESTINATION_OFFSET, 4),
         expression("bitwise", &masking),
         equals(&first.to_be_bytes()),
     ]
@@ -141,7 +141,7 @@ pub fn goes_to(net: Net) -> Vec<u8> {
 }
 
 /// `tcp dport FIRST-LAST`
-pub fn to_ports(first: u16, last: u16) -> Vec<u8> {
+pub fn match_port_range(first: u16, last: u16) -> Vec<u8> {
     [
         load_destination_port(),
         compare(libc::NFT_CMP_GTE, &first.to_be_bytes()),
@@ -151,7 +151,7 @@ pub fn to_ports(first: u16, last: u16) -> Vec<u8> {
 }
 
 /// `iif INDEX`
-pub fn comes_from(interface: u32) -> Vec<u8> {
+pub fn match_input_interface(interface: u32) -> Vec<u8> {
     [
         expression(
             "meta",
@@ -178,7 +178,7 @@ pub fn has_priority(priority: i32) -> Vec<u8> {
 }
 
 /// `oif INDEX`, or before routing `fib daddr oif INDEX`
-pub fn leaves_by(chain: &str, interface: u32) -> Vec<u8> {
+pub fn match_output_interface(chain: &str, interface: u32) -> Vec<u8> {
     let load = if chain == OUTPUT {
         expression(
             "meta",
@@ -202,7 +202,7 @@ pub fn new_table(table: &str) -> Vec<Message> {
     let mut changes = vec![change_in(
         table,
         libc::NFT_MSG_NEWTABLE,
-        Family::Ip,
+        TableFamily::Ip,
         &[number_attribute(TABLE_FLAGS, OWNER)],
     )];
     for (chain, hook) in [
@@ -224,7 +224,7 @@ pub fn new_table(table: &str) -> Vec<Message> {
         changes.push(change_in(
             table,
             libc::NFT_MSG_NEWCHAIN,
-            Family::Ip,
+            TableFamily::Ip,
             &attributes,
         ));
     }
@@ -235,7 +235,7 @@ pub fn flush(table: &str, chain: &str) -> Message {
     change_in(
         table,
         libc::NFT_MSG_DELRULE,
-        Family::Ip,
+        TableFamily::Ip,
         &[text_attribute(RULE_CHAIN, chain)],
     )
 }
@@ -246,5 +246,5 @@ pub fn insert(table: &str, chain: &str, expressions: &[Vec<u8>]) -> Message {
         text_attribute(RULE_CHAIN, chain),
         nest(RULE_EXPRESSIONS, expressions),
     ];
-    change_in(table, libc::NFT_MSG_NEWRULE, Family::Ip, &attributes)
+    change_in(table, libc::NFT_MSG_NEWRULE, TableFamily::Ip, &attributes)
 }

@@ -13,7 +13,7 @@ use nix::sys::socket::SockProtocol;
 use agentguard_plan::render::nft::{Layout, MAPS, PRIVATE_SET, SHUTTER_TABLE, TABLE, VETHS, owner};
 use agentguard_pve::id::Vmid;
 use agentguard_sys::netlink::{
-    Attributes, DUMP, GET, Message, Socket, attribute, nest, text, text_attribute,
+    Attributes, DUMP, GET, Message, NetlinkSocket, attribute, nest, text, text_attribute,
 };
 
 use crate::node::kernel;
@@ -41,7 +41,7 @@ const COUNTER_PACKETS: u16 = 2;
 pub(super) const DATA_VALUE: u16 = 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Family {
+pub enum TableFamily {
     /// Used only inside a container.
     Ip = libc::NFPROTO_IPV4 as isize,
     Bridge = libc::NFPROTO_BRIDGE as isize,
@@ -57,7 +57,7 @@ pub struct Element {
     pub data: Vec<u8>,
     pub packets: u64,
     /// The time until the element expires, or zero if it has no timeout.
-    pub left: Duration,
+    pub expires_in: Duration,
 }
 
 /// Encodes an interface name as a set key.
@@ -71,7 +71,7 @@ pub(super) fn kind(message: i32) -> u16 {
     (libc::NFNL_SUBSYS_NFTABLES << 8 | message) as u16
 }
 
-fn body(family: Family, table: &str, attributes: &[Vec<u8>]) -> Vec<u8> {
+fn body(family: TableFamily, table: &str, attributes: &[Vec<u8>]) -> Vec<u8> {
     [
         vec![family as u8, 0, 0, 0],
         text_attribute(TABLE_NAME, table),
@@ -94,7 +94,7 @@ fn elements_in(body: &[u8]) -> impl Iterator<Item = Element> {
                 key: element.nested(ELEMENT_KEY).get(DATA_VALUE)?.into(),
                 data: element.get(ELEMENT_DATA).unwrap_or_default().into(),
                 packets: counter.array(COUNTER_PACKETS).map_or(0, u64::from_be_bytes),
-                left: Duration::from_millis(
+                expires_in: Duration::from_millis(
                     element
                         .array(ELEMENT_EXPIRATION)
                         .map_or(0, u64::from_be_bytes),
@@ -108,18 +108,18 @@ fn key_attribute(key: &[u8]) -> Vec<u8> {
 }
 
 /// The part of the rules that a change affected.
-pub enum Touched {
+pub enum ChangeScope {
     Container(Vmid),
     Shared,
 }
 
 /// Classifies an nftables event. Returns `None` for changes that cannot allow more traffic: those
 /// to another table, a counter, or an admitted address.
-pub fn touched(event: &Message) -> Option<Touched> {
+pub fn change_scope(event: &Message) -> Option<ChangeScope> {
     let about = attributes(&event.body);
     match about.text(TABLE_NAME)?.as_str() {
         TABLE => {}
-        SHUTTER_TABLE => return Some(Touched::Shared),
+        SHUTTER_TABLE => return Some(ChangeScope::Shared),
         _ => return None,
     }
     let name = match i32::from(event.kind & 0xff) {
@@ -129,10 +129,10 @@ pub fn touched(event: &Message) -> Option<Touched> {
             let set = about.text(SET_NAME)?;
             if MAPS.contains(&set.as_str()) || set == VETHS {
                 let veth = elements_in(&event.body).next()?;
-                return Vmid::of_veth(&text(&veth.key)).map(Touched::Container);
+                return Vmid::of_veth(&text(&veth.key)).map(ChangeScope::Container);
             }
             return if set == PRIVATE_SET {
-                Some(Touched::Shared)
+                Some(ChangeScope::Shared)
             } else {
                 None
             };
@@ -141,7 +141,7 @@ pub fn touched(event: &Message) -> Option<Touched> {
     };
     Some(
         name.and_then(|name| owner(&name))
-            .map_or(Touched::Shared, Touched::Container),
+            .map_or(ChangeScope::Shared, ChangeScope::Container),
     )
 }
 
@@ -155,14 +155,14 @@ pub(super) fn expression(name: &str, attributes: &[Vec<u8>]) -> Vec<u8> {
 }
 
 /// Builds a message that changes agentguard's table, for use in [`transact`].
-pub(super) fn change(message: i32, family: Family, attributes: &[Vec<u8>]) -> Message {
+pub(super) fn change(message: i32, family: TableFamily, attributes: &[Vec<u8>]) -> Message {
     change_in(TABLE, message, family, attributes)
 }
 
 pub(super) fn change_in(
     table: &str,
     message: i32,
-    family: Family,
+    family: TableFamily,
     attributes: &[Vec<u8>],
 ) -> Message {
     let flags = if message == libc::NFT_MSG_DELSETELEM {
@@ -178,13 +178,13 @@ pub(super) fn change_in(
 }
 
 /// Applies the changes atomically.
-pub fn transact(socket: &mut Socket, changes: Vec<Message>) -> nix::Result<()> {
+pub fn transact(socket: &mut NetlinkSocket, changes: Vec<Message>) -> nix::Result<()> {
     transact_if(socket, &[], changes)
 }
 
 /// Like [`transact`], but adds the attribute `condition` to the batch header.
 pub fn transact_if(
-    socket: &mut Socket,
+    socket: &mut NetlinkSocket,
     condition: &[u8],
     mut changes: Vec<Message>,
 ) -> nix::Result<()> {
@@ -206,10 +206,10 @@ pub fn transact_if(
 
 /// A netlink client for the nftables tables of one name.
 pub struct Nftables {
-    socket: Socket,
+    socket: NetlinkSocket,
     table: &'static str,
     layout: Layout,
-    read_ahead: HashMap<(Family, &'static str), HashMap<Vec<u8>, Element>>,
+    read_ahead: HashMap<(TableFamily, &'static str), HashMap<Vec<u8>, Element>>,
 }
 
 impl Nftables {
@@ -221,7 +221,7 @@ impl Nftables {
     /// `Bridge` layout, those sets are still in the bridge table.
     pub fn open_as_loaded() -> Result<Self> {
         let mut nftables = Self::open()?;
-        if !nftables.dump(Family::Bridge, PRIVATE_SET)?.is_empty() {
+        if !nftables.dump(TableFamily::Bridge, PRIVATE_SET)?.is_empty() {
             nftables.layout = Layout::Bridge;
         }
         Ok(nftables)
@@ -229,7 +229,7 @@ impl Nftables {
 
     /// Opens the tables with the given name, which allows reading another program's rules.
     pub fn open_table(table: &'static str) -> Result<Self> {
-        let socket = Socket::open(SockProtocol::NetlinkNetFilter, 0)
+        let socket = NetlinkSocket::open(SockProtocol::NetlinkNetFilter, 0)
             .context("cannot open an nftables netlink socket")?;
         Ok(Self {
             socket,
@@ -244,26 +244,26 @@ impl Nftables {
     }
 
     /// Returns the family of the table that holds the containers' chains and sets.
-    pub fn filter_family(&self) -> Family {
+    pub fn filter_family(&self) -> TableFamily {
         if self.layout == Layout::Bridge {
-            Family::Bridge
+            TableFamily::Bridge
         } else {
-            Family::Netdev
+            TableFamily::Netdev
         }
     }
 
     /// Sends a query. Returns an empty list if the object does not exist.
-    fn ask(
+    fn query(
         &mut self,
         message: i32,
         flags: u16,
-        family: Family,
+        family: TableFamily,
         about: &[Vec<u8>],
     ) -> Result<Vec<Vec<u8>>> {
         let mut bodies =
             match self
                 .socket
-                .ask(kind(message), flags, body(family, self.table, about))
+                .request(kind(message), flags, body(family, self.table, about))
             {
                 Err(Errno::ENOENT) => Vec::new(),
                 answer => answer.context("cannot read the kernel's rules")?,
@@ -274,8 +274,8 @@ impl Nftables {
     }
 
     /// Returns true if the table exists and is not dormant.
-    pub fn table_is_active(&mut self, family: Family) -> Result<bool> {
-        let table = self.ask(libc::NFT_MSG_GETTABLE, GET, family, &[])?;
+    pub fn table_is_active(&mut self, family: TableFamily) -> Result<bool> {
+        let table = self.query(libc::NFT_MSG_GETTABLE, GET, family, &[])?;
         let flags = table
             .first()
             .and_then(|body| attributes(body).array(TABLE_FLAGS))
@@ -283,8 +283,8 @@ impl Nftables {
         Ok(flags.is_some_and(|flags| flags & 1 == 0))
     }
 
-    pub fn chain_names(&mut self, family: Family) -> Result<Vec<String>> {
-        let chains = self.ask(libc::NFT_MSG_GETCHAIN, DUMP, family, &[])?;
+    pub fn chain_names(&mut self, family: TableFamily) -> Result<Vec<String>> {
+        let chains = self.query(libc::NFT_MSG_GETCHAIN, DUMP, family, &[])?;
         Ok(chains
             .iter()
             .filter_map(|body| attributes(body).text(CHAIN_NAME))
@@ -292,7 +292,7 @@ impl Nftables {
     }
 
     pub fn set_names(&mut self) -> Result<Vec<String>> {
-        let sets = self.ask(libc::NFT_MSG_GETSET, DUMP, self.filter_family(), &[])?;
+        let sets = self.query(libc::NFT_MSG_GETSET, DUMP, self.filter_family(), &[])?;
         Ok(sets
             .iter()
             .filter_map(|body| attributes(body).text(SET_NAME))
@@ -301,8 +301,8 @@ impl Nftables {
 
     /// Returns a base chain's hook and policy in the kernel's encoding. The result is empty if the
     /// chain does not exist.
-    pub fn hook(&mut self, family: Family, chain: &str) -> Result<Vec<u8>> {
-        let found = self.ask(
+    pub fn hook(&mut self, family: TableFamily, chain: &str) -> Result<Vec<u8>> {
+        let found = self.query(
             libc::NFT_MSG_GETCHAIN,
             GET,
             family,
@@ -315,8 +315,8 @@ impl Nftables {
     }
 
     /// Returns a chain's rules in the kernel's encoding, without their handles.
-    pub fn rules(&mut self, family: Family, chain: &str) -> Result<Vec<Vec<u8>>> {
-        let rules = self.ask(
+    pub fn rules(&mut self, family: TableFamily, chain: &str) -> Result<Vec<Vec<u8>>> {
+        let rules = self.query(
             libc::NFT_MSG_GETRULE,
             DUMP,
             family,
@@ -329,8 +329,8 @@ impl Nftables {
             .collect())
     }
 
-    pub fn dump(&mut self, family: Family, set: &str) -> Result<Vec<Element>> {
-        let bodies = self.ask(
+    pub fn dump(&mut self, family: TableFamily, set: &str) -> Result<Vec<Element>> {
+        let bodies = self.query(
             libc::NFT_MSG_GETSETELEM,
             DUMP,
             family,
@@ -349,7 +349,7 @@ impl Nftables {
     }
 
     /// Caches a set, so that [`Self::element`] no longer queries the kernel for it.
-    pub fn read_ahead(&mut self, family: Family, set: &'static str) -> Result<()> {
+    pub fn read_ahead(&mut self, family: TableFamily, set: &'static str) -> Result<()> {
         let elements = self
             .dump(family, set)?
             .into_iter()
@@ -358,7 +358,12 @@ impl Nftables {
         Ok(())
     }
 
-    pub fn element(&mut self, family: Family, set: &str, key: &[u8]) -> Result<Option<Element>> {
+    pub fn element(
+        &mut self,
+        family: TableFamily,
+        set: &str,
+        key: &[u8],
+    ) -> Result<Option<Element>> {
         if let Some((_, known)) = self
             .read_ahead
             .iter()
@@ -370,7 +375,7 @@ impl Nftables {
             text_attribute(SET_NAME, set),
             nest(SET_ELEMENTS, &[nest(LIST_ITEM, &[key_attribute(key)])]),
         ];
-        let bodies = self.ask(libc::NFT_MSG_GETSETELEM, GET, family, &about)?;
+        let bodies = self.query(libc::NFT_MSG_GETSETELEM, GET, family, &about)?;
         Ok(bodies.iter().flat_map(|body| elements_in(body)).next())
     }
 
@@ -399,7 +404,7 @@ impl Nftables {
     }
 
     /// Atomically removes the `old` keys and adds the `new` ones.
-    pub fn exchange(&mut self, set: &str, old: &[Vec<u8>], new: &[Vec<u8>]) -> Result<()> {
+    pub fn replace_elements(&mut self, set: &str, old: &[Vec<u8>], new: &[Vec<u8>]) -> Result<()> {
         let mut steps = Vec::new();
         for (message, keys) in [
             (libc::NFT_MSG_DELSETELEM, old),

@@ -9,10 +9,11 @@ use nix::sys::socket::SockProtocol;
 
 use agentguard_plan::model::net::Protocol;
 use agentguard_plan::render::nft::TABLE;
-use agentguard_sys::netlink::{Message, Socket};
+use agentguard_sys::netlink::{Message, NetlinkSocket};
 
 use super::nat::{
-    NESTED, OUTPUT, accept, flush, goes_to, has_socket, insert, is_local, new_table, redirect,
+    NESTED, OUTPUT, accept, flush, has_socket, insert, is_local, match_destination, new_table,
+    redirect,
 };
 use super::nftables::transact;
 
@@ -20,16 +21,16 @@ pub const DNS_PORT: u16 = 53;
 const MAX_EXEMPT: usize = 64;
 
 /// The DNS redirect table, which exists until this value is dropped.
-pub struct Redirect {
-    socket: Socket,
+pub struct DnsRedirect {
+    socket: NetlinkSocket,
     ports: [(Protocol, u16); 2],
 }
 
-impl Redirect {
+impl DnsRedirect {
     /// Creates the table in the calling thread's network namespace. See [`Self::exempt`] for
     /// `resolvers`.
     pub fn create(udp_port: u16, tcp_port: u16, resolvers: &BTreeSet<Ipv4Addr>) -> Result<Self> {
-        let socket = Socket::open(SockProtocol::NetlinkNetFilter, 0)?;
+        let socket = NetlinkSocket::open(SockProtocol::NetlinkNetFilter, 0)?;
         let mut table = Self {
             socket,
             ports: [(Protocol::Udp, udp_port), (Protocol::Tcp, tcp_port)],
@@ -55,7 +56,7 @@ impl Redirect {
             let matches_resolver = if address.is_unspecified() {
                 is_local()
             } else {
-                goes_to(address.into())
+                match_destination(address.into())
             };
             rules.push(insert(TABLE, OUTPUT, &[matches_resolver, accept()]));
         }

@@ -9,10 +9,10 @@ use nix::errno::Errno;
 use nix::libc;
 use nix::sys::socket::SockProtocol;
 
-use agentguard_plan::model::facts::{Address, Link, Route};
+use agentguard_plan::model::facts::{Link, NodeAddress, NodeRoute};
 use agentguard_pve::id::Mac;
 use agentguard_sys::netlink::{
-    Attributes, DUMP, GET, Socket, attribute, bytes_at, text, text_attribute,
+    Attributes, DUMP, GET, NetlinkSocket, attribute, bytes_at, text, text_attribute,
 };
 
 /// The sizes of `ifinfomsg`, `ifaddrmsg`, `rtmsg` and `ndmsg`.
@@ -76,7 +76,7 @@ pub struct Neighbour {
 }
 
 /// The result of a route lookup for one address.
-pub struct Path {
+pub struct RouteLookup {
     pub interface: String,
     pub via: Option<IpAddr>,
     pub source: Option<IpAddr>,
@@ -84,14 +84,14 @@ pub struct Path {
 
 /// An rtnetlink client that caches interface names.
 pub struct Rtnetlink {
-    socket: Socket,
+    socket: NetlinkSocket,
     names: BTreeMap<u32, String>,
 }
 
 impl Rtnetlink {
     pub fn open() -> Result<Self> {
-        let socket =
-            Socket::open(SockProtocol::NetlinkRoute, 0).context("cannot open a netlink socket")?;
+        let socket = NetlinkSocket::open(SockProtocol::NetlinkRoute, 0)
+            .context("cannot open a netlink socket")?;
         Ok(Self {
             socket,
             names: BTreeMap::new(),
@@ -99,7 +99,7 @@ impl Rtnetlink {
     }
 
     fn one_link(&mut self, request: Vec<u8>) -> Result<Option<Link>> {
-        match self.socket.ask(libc::RTM_GETLINK, GET, request) {
+        match self.socket.request(libc::RTM_GETLINK, GET, request) {
             // A name that is too long cannot exist either.
             Err(Errno::ENODEV | Errno::ERANGE | Errno::EINVAL) => Ok(None),
             answer => {
@@ -134,7 +134,7 @@ impl Rtnetlink {
     pub fn set_up(&mut self, link: &Link, up: bool) -> Result<()> {
         let request = link_header(link.index, up.into(), libc::IFF_UP as u32);
         self.socket
-            .ask(libc::RTM_SETLINK, GET, request)
+            .request(libc::RTM_SETLINK, GET, request)
             .map(drop)
             .with_context(|| format!("cannot set the link state of {}", link.name))
     }
@@ -146,7 +146,7 @@ impl Rtnetlink {
             attribute(libc::IFLA_GROUP, &group.to_ne_bytes()),
         ]
         .concat();
-        match self.socket.ask(libc::RTM_SETLINK, GET, request) {
+        match self.socket.request(libc::RTM_SETLINK, GET, request) {
             Ok(_) | Err(Errno::ENODEV) => Ok(()),
             Err(error) => {
                 Err(error).with_context(|| format!("cannot set the device group of {}", link.name))
@@ -156,7 +156,7 @@ impl Rtnetlink {
 
     fn dump(&mut self, kind: u16, header: usize, what: &str) -> Result<Vec<Vec<u8>>> {
         self.socket
-            .ask(kind, DUMP, vec![0; header])
+            .request(kind, DUMP, vec![0; header])
             .with_context(|| format!("cannot read the {what}"))
     }
 
@@ -170,7 +170,7 @@ impl Rtnetlink {
 
     /// Returns all addresses except IPv6 link-local ones, which every bridge has and which are not
     /// needed.
-    pub fn addresses(&mut self) -> Result<Vec<Address>> {
+    pub fn addresses(&mut self) -> Result<Vec<NodeAddress>> {
         let bodies = self.dump(libc::RTM_GETADDR, ADDRESS_HEADER, "node's addresses")?;
         let address = |body: &Vec<u8>| {
             let attributes = Attributes::after(ADDRESS_HEADER, body);
@@ -182,7 +182,7 @@ impl Rtnetlink {
                 return None;
             }
             let network = IpNetwork::new(local, *body.get(1)?).ok()?;
-            Some(Address {
+            Some(NodeAddress {
                 interface: self.name(index_in(body)?),
                 network,
             })
@@ -191,7 +191,7 @@ impl Rtnetlink {
     }
 
     /// Returns the unicast routes of all routing tables.
-    pub fn routes(&mut self) -> Result<Vec<Route>> {
+    pub fn routes(&mut self) -> Result<Vec<NodeRoute>> {
         let bodies = self.dump(libc::RTM_GETROUTE, ROUTE_HEADER, "node's routes")?;
         let route = |body: &Vec<u8>| {
             let [family, prefix, _, _, table, _, _, kind] = bytes_at(body, 0)?;
@@ -210,7 +210,7 @@ impl Rtnetlink {
             }
             let to = IpNetwork::new(to, prefix).ok()?;
             let interface = self.name(number(attributes, libc::RTA_OIF)?);
-            Some(Route {
+            Some(NodeRoute {
                 interface,
                 to,
                 via: attributes.get(libc::RTA_GATEWAY).and_then(ip),
@@ -221,7 +221,7 @@ impl Rtnetlink {
     }
 
     /// Looks up the route to an address, without sending any packet.
-    pub fn path_to(&mut self, address: IpAddr) -> Option<Path> {
+    pub fn route_to(&mut self, address: IpAddr) -> Option<RouteLookup> {
         let (family, octets) = match address {
             IpAddr::V4(address) => (libc::AF_INET, address.octets().to_vec()),
             IpAddr::V6(address) => (libc::AF_INET6, address.octets().to_vec()),
@@ -229,9 +229,9 @@ impl Rtnetlink {
         let mut request = vec![family as u8, (octets.len() * 8) as u8];
         request.resize(ROUTE_HEADER, 0);
         request.extend(attribute(libc::RTA_DST, &octets));
-        let answer = self.socket.ask(libc::RTM_GETROUTE, GET, request).ok()?;
+        let answer = self.socket.request(libc::RTM_GETROUTE, GET, request).ok()?;
         let attributes = Attributes::after(ROUTE_HEADER, answer.first()?);
-        Some(Path {
+        Some(RouteLookup {
             interface: self.name(number(attributes, libc::RTA_OIF)?),
             via: attributes.get(libc::RTA_GATEWAY).and_then(ip),
             source: attributes.get(libc::RTA_PREFSRC).and_then(ip),
@@ -265,7 +265,7 @@ impl Rtnetlink {
             [0; 4],
         ]
         .concat();
-        match self.socket.ask(
+        match self.socket.request(
             libc::RTM_GETNEIGH,
             GET,
             [header, attribute(libc::NDA_DST, &address.octets())].concat(),
@@ -287,7 +287,7 @@ impl Rtnetlink {
         request[0] = libc::AF_BRIDGE as u8;
         let bodies = self
             .socket
-            .ask(libc::RTM_GETNEIGH, DUMP, request)
+            .request(libc::RTM_GETNEIGH, DUMP, request)
             .context("cannot read the bridge forwarding database")?;
         let seen = bodies.iter().filter(|body| {
             Attributes::after(NEIGHBOUR_HEADER, body).array(libc::NDA_LLADDR) == Some(mac.octets())

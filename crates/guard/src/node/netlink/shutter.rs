@@ -11,12 +11,12 @@ use nix::sys::socket::{SockProtocol, setsockopt, sockopt};
 use agentguard_plan::render::nft::SHUTTER_TABLE;
 use agentguard_pve::id::Vmid;
 use agentguard_sys::netlink::{
-    Attributes, GET, Message, Socket, attribute, nest, number_attribute, text_attribute,
+    Attributes, GET, Message, NetlinkSocket, attribute, nest, number_attribute, text_attribute,
 };
 
 use super::nftables::{
-    CHAIN_HOOK, CHAIN_NAME, DATA_VALUE, Family, RULE_CHAIN, RULE_EXPRESSIONS, expression, kind,
-    transact_if,
+    CHAIN_HOOK, CHAIN_NAME, DATA_VALUE, RULE_CHAIN, RULE_EXPRESSIONS, TableFamily, expression,
+    kind, transact_if,
 };
 
 /// `NFTA_GEN_ID`, and `NFNL_BATCH_GENID`.
@@ -29,11 +29,11 @@ const PRIORITY: i32 = -300;
 pub struct Generation([u8; 4]);
 
 /// A netlink socket for querying and closing the shutter.
-pub struct Shutter(Socket);
+pub struct Shutter(NetlinkSocket);
 
 fn body(attributes: &[Vec<u8>]) -> Vec<u8> {
     [
-        vec![Family::Bridge as u8, 0, 0, 0],
+        vec![TableFamily::Bridge as u8, 0, 0, 0],
         text_attribute(1, SHUTTER_TABLE),
         attributes.concat(),
     ]
@@ -81,7 +81,7 @@ fn rule(interface: i32, vmid: Vmid) -> Vec<u8> {
 
 impl Shutter {
     pub fn open() -> Result<Self> {
-        let socket = Socket::open(SockProtocol::NetlinkNetFilter, 0)
+        let socket = NetlinkSocket::open(SockProtocol::NetlinkNetFilter, 0)
             .context("cannot open an nftables netlink socket")?;
         // The whole transaction must fit in the send buffer.
         let _ = setsockopt(&socket, sockopt::SndBuf, &(4 << 20));
@@ -90,7 +90,9 @@ impl Shutter {
     }
 
     pub fn generation(&mut self) -> Result<Generation> {
-        let answer = self.0.ask(kind(libc::NFT_MSG_GETGEN), GET, vec![0; 4])?;
+        let answer = self
+            .0
+            .request(kind(libc::NFT_MSG_GETGEN), GET, vec![0; 4])?;
         let number = answer
             .first()
             .and_then(|body| Attributes::after(4, body).array(GENERATION));
@@ -100,7 +102,7 @@ impl Shutter {
     }
 
     pub fn is_closed(&mut self) -> Result<bool> {
-        match self.0.ask(kind(libc::NFT_MSG_GETTABLE), GET, body(&[])) {
+        match self.0.request(kind(libc::NFT_MSG_GETTABLE), GET, body(&[])) {
             Err(Errno::ENOENT) => Ok(false),
             answer => answer
                 .map(|_| true)

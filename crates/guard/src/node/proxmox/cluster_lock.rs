@@ -15,12 +15,12 @@ use nix::fcntl::AT_FDCWD;
 use nix::sys::stat::{UtimensatFlags, utimensat};
 use nix::sys::time::TimeSpec;
 
-use agentguard_sys::files::{self, Lock, bounded, private_dir};
+use agentguard_sys::files::{self, FileLock, io_with_timeout, private_dir};
 
 use crate::node::paths::RUN;
 
 const LOCKS: &str = "/etc/pve/priv/lock";
-const PATIENCE: Duration = Duration::from_secs(20);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(20);
 /// After this time, pmxcfs lets a lock expire, and another process may have taken it.
 const LIFETIME: Duration = Duration::from_secs(120);
 
@@ -33,26 +33,26 @@ fn age(path: &Path) -> Option<Duration> {
 }
 
 /// Asks pmxcfs to remove the lock if it is older than [`LIFETIME`].
-fn ask_for_expiry(lock: &Path) {
+fn request_expiry(lock: &Path) {
     let zero = TimeSpec::new(0, 0);
     let _ = utimensat(AT_FDCWD, lock, &zero, &zero, UtimensatFlags::FollowSymlink);
 }
 
-fn claim(name: &str) -> PathBuf {
+fn claim_path(name: &str) -> PathBuf {
     format!("{RUN}/{name}.claim").into()
 }
 
 /// Takes the node-local lock, and removes the cluster lock if a previous holder abandoned it.
 /// Returns `None` if the local lock does not become free within `limit`.
-fn turn(name: &str, limit: Duration) -> Result<Option<Lock>> {
-    let local = Lock::take(&private_dir(RUN)?.join(format!("{name}.lock")), limit)?;
+fn take_local_lock(name: &str, limit: Duration) -> Result<Option<FileLock>> {
+    let local = FileLock::take(&private_dir(RUN)?.join(format!("{name}.lock")), limit)?;
     if local.is_some()
-        && let Some(age) = age(&claim(name))
+        && let Some(age) = age(&claim_path(name))
     {
-        fs::remove_file(claim(name))?;
-        let is_unexpired = age < LIFETIME - PATIENCE;
-        let _ = bounded(&Path::new(LOCKS).join(name), move |lock| {
-            ask_for_expiry(lock);
+        fs::remove_file(claim_path(name))?;
+        let is_unexpired = age < LIFETIME - LOCK_TIMEOUT;
+        let _ = io_with_timeout(&Path::new(LOCKS).join(name), move |lock| {
+            request_expiry(lock);
             if is_unexpired {
                 fs::remove_dir(lock)
             } else {
@@ -64,8 +64,8 @@ fn turn(name: &str, limit: Duration) -> Result<Option<Lock>> {
 }
 
 pub fn clear_abandoned(name: &str) {
-    if claim(name).exists() {
-        let _ = turn(name, Duration::ZERO);
+    if claim_path(name).exists() {
+        let _ = take_local_lock(name, Duration::ZERO);
     }
 }
 
@@ -82,7 +82,7 @@ pub fn clear_all_abandoned() {
 /// A cluster-wide lock, which is released on drop.
 pub struct ClusterLock {
     name: String,
-    _turn: Lock,
+    _local_lock: FileLock,
 }
 
 impl ClusterLock {
@@ -94,16 +94,16 @@ impl ClusterLock {
                 path.display()
             )
         };
-        let _turn = turn(name, PATIENCE)?.with_context(busy)?;
+        let _turn = take_local_lock(name, LOCK_TIMEOUT)?.with_context(busy)?;
         let attempt = || {
-            let claim = claim(name);
-            let made = bounded(&path, move |path| {
+            let claim = claim_path(name);
+            let made = io_with_timeout(&path, move |path| {
                 let _ = fs::create_dir(LOCKS);
                 let made = fs::create_dir(path);
                 if made.is_ok() {
                     let _ = fs::write(claim, "");
                 } else {
-                    ask_for_expiry(path);
+                    request_expiry(path);
                 }
                 made
             });
@@ -121,18 +121,18 @@ impl ClusterLock {
                 }
             }
         };
-        files::poll(PATIENCE, attempt)?.with_context(busy)?;
+        files::poll(LOCK_TIMEOUT, attempt)?.with_context(busy)?;
         Ok(Self {
             name: name.into(),
-            _turn,
+            _local_lock: _turn,
         })
     }
 }
 
 impl Drop for ClusterLock {
     fn drop(&mut self) {
-        let claim = claim(&self.name);
-        let _ = bounded(&Path::new(LOCKS).join(&self.name), move |lock| {
+        let claim = claim_path(&self.name);
+        let _ = io_with_timeout(&Path::new(LOCKS).join(&self.name), move |lock| {
             let _ = fs::remove_file(claim);
             fs::remove_dir(lock)
         });
@@ -153,5 +153,5 @@ pub fn stale() -> Vec<String> {
             .map(|entry| entry.path().display().to_string())
             .collect())
     };
-    bounded(Path::new(LOCKS), list).unwrap_or_default()
+    io_with_timeout(Path::new(LOCKS), list).unwrap_or_default()
 }

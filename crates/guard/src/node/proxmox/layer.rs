@@ -12,7 +12,7 @@ use agentguard_sys::files::private_dir;
 use agentguard_sys::netlink::text;
 use agentguard_sys::run;
 
-use crate::node::netlink::nftables::{Family, Nftables};
+use crate::node::netlink::nftables::{Nftables, TableFamily};
 use crate::node::paths::RUN;
 
 /// Returns the chain's rules, one per line.
@@ -21,7 +21,7 @@ fn iptables(chain: &str) -> Result<String> {
     // Use a private lock file. Reading needs no lock, and holding the real one could make Proxmox's
     // own update fail.
     command.env("XTABLES_LOCKFILE", private_dir(RUN)?.join("xtables.lock"));
-    run::succeed(
+    run::check_output(
         command.args(["-w", "-S", chain]),
         "",
         Duration::from_secs(5),
@@ -38,7 +38,7 @@ fn iptables_veths() -> Result<BTreeSet<String>> {
 
 fn nftables_veths() -> Result<BTreeSet<String>> {
     let elements =
-        Nftables::open_table("proxmox-firewall-guests")?.dump(Family::Bridge, "vm-map-out")?;
+        Nftables::open_table("proxmox-firewall-guests")?.dump(TableFamily::Bridge, "vm-map-out")?;
     Ok(elements.iter().map(|element| text(&element.key)).collect())
 }
 
@@ -50,7 +50,8 @@ fn has_rules(backend: Backend) -> Result<bool> {
     }
     // Each table is absent while it has nothing to filter. A skeleton with empty chains is loaded
     // before the rules.
-    let for_node = Nftables::open_table("proxmox-firewall")?.rules(Family::Inet, "cluster-in")?;
+    let for_node =
+        Nftables::open_table("proxmox-firewall")?.rules(TableFamily::Inet, "cluster-in")?;
     Ok(!for_node.is_empty() || !nftables_veths()?.is_empty())
 }
 

@@ -5,7 +5,7 @@ use anyhow::Result;
 use ipnetwork::Ipv4Network;
 
 use agentguard_plan::model::cluster::{
-    ClusterNetworks, DamagedFile, Origin, Published, published_file,
+    ClusterNetworks, DamagedFile, NetworkOrigin, PublishedNetworks, published_file,
 };
 use agentguard_plan::model::net::Net;
 use agentguard_pve::sdn;
@@ -14,29 +14,29 @@ use agentguard_sys::files;
 use super::peers::Cluster;
 use super::pmxcfs;
 
-type Found = Result<Vec<(Net, Origin)>, String>;
+type ParsedNetworks = Result<Vec<(Net, NetworkOrigin)>, String>;
 
-fn of_node(node: &str, json: &[u8]) -> Found {
-    let published = Published::parse(json)?;
+fn of_node(node: &str, json: &[u8]) -> ParsedNetworks {
+    let published = PublishedNetworks::parse(json)?;
     let addresses = published
         .addresses
         .into_iter()
-        .map(|address| (address.into(), Origin::NodeAddress(node.into())));
+        .map(|address| (address.into(), NetworkOrigin::NodeAddress(node.into())));
     let networks = published
         .networks
         .into_iter()
-        .map(|net| (net, Origin::NodeNetwork(node.into())));
+        .map(|net| (net, NetworkOrigin::NodeNetwork(node.into())));
     Ok(addresses.chain(networks).collect())
 }
 
-fn of_sdn(found: Vec<(Ipv4Network, sdn::Role)>) -> Vec<(Net, Origin)> {
+fn of_sdn(found: Vec<(Ipv4Network, sdn::SdnRole)>) -> Vec<(Net, NetworkOrigin)> {
     found
         .into_iter()
-        .map(|(network, role)| (network.into(), Origin::Sdn(role)))
+        .map(|(network, role)| (network.into(), NetworkOrigin::Sdn(role)))
         .collect()
 }
 
-fn add(all: &mut ClusterNetworks, path: &str, parse: impl Fn(&[u8]) -> Found) {
+fn add(all: &mut ClusterNetworks, path: &str, parse: impl Fn(&[u8]) -> ParsedNetworks) {
     let found = match files::read(path) {
         Ok(None) => return,
         Ok(Some(bytes)) => parse(&bytes),
@@ -46,7 +46,7 @@ fn add(all: &mut ClusterNetworks, path: &str, parse: impl Fn(&[u8]) -> Found) {
         Ok(nets) => all.nets.extend(nets),
         Err(why) => all.damaged.push(DamagedFile {
             path: path.into(),
-            why,
+            reason: why,
         }),
     }
 }
@@ -76,7 +76,7 @@ pub fn read(cluster: &Cluster) -> Result<ClusterNetworks> {
 
 /// Publishes this node's networks, if they have changed and the cluster has quorum. No lock is
 /// needed, because only this node writes the file.
-pub fn publish(node: &str, published: &Published) -> Result<()> {
+pub fn publish(node: &str, published: &PublishedNetworks) -> Result<()> {
     let path = published_file(node);
     let mut content = serde_json::to_vec(published)?;
     content.push(b'\n');

@@ -10,13 +10,17 @@ use agentguard_pve::id::Vmid;
 use agentguard_sys::run;
 use agentguard_sys::transcript::Transcript;
 
-const QUICK: Duration = Duration::from_secs(60);
+const SHORT_TIMEOUT: Duration = Duration::from_secs(60);
 /// The timeout for commands that move data or run hookscripts.
-pub const SLOW: Duration = Duration::from_secs(1800);
+pub const LONG_TIMEOUT: Duration = Duration::from_secs(1800);
 
 /// Runs `pct COMMAND VMID ARGUMENT...`, and returns its stdout.
 pub fn pct(command: &str, vmid: Vmid, arguments: &[&str]) -> Result<String> {
-    let timeout = if command == "set" { QUICK } else { SLOW };
+    let timeout = if command == "set" {
+        SHORT_TIMEOUT
+    } else {
+        LONG_TIMEOUT
+    };
     outcome(run::capture(
         run::system("pct")
             .args([command, &vmid.to_string()])
@@ -37,16 +41,16 @@ pub fn pct_into(
     pct.args([command, &vmid.to_string()])
         .args(arguments)
         .stdin(Stdio::null());
-    outcome(transcript.wait("pct", transcript.spawn(&mut pct)?, SLOW)?)
+    outcome(transcript.wait("pct", transcript.spawn(&mut pct)?, LONG_TIMEOUT)?)
 }
 
-fn outcome(output: run::Output) -> Result<String> {
+fn outcome(output: run::CommandOutput) -> Result<String> {
     if output.status.success() {
         return Ok(output.stdout);
     }
     match refusal_in(&output.stdout).or_else(|| refusal_in(&output.stderr)) {
         Some(reasons) => bail!("agentguard refused the start: {reasons}"),
-        None => bail!("pct failed: {}", output.complaint()),
+        None => bail!("pct failed: {}", output.error_summary()),
     }
 }
 
@@ -106,10 +110,10 @@ pub fn set(vmid: Vmid, changes: &[(String, Option<String>)]) -> Result<()> {
 }
 
 fn get<T: serde::de::DeserializeOwned>(path: &str) -> Result<T> {
-    let json = run::succeed(
+    let json = run::check_output(
         run::system("pvesh").args(["get", path, "--output-format", "json"]),
         "",
-        QUICK,
+        SHORT_TIMEOUT,
     )?;
     // Parse only the last line, because warnings about offline storages precede it.
     let last = json.lines().next_back().unwrap_or_default();
@@ -133,7 +137,7 @@ pub struct StorageStatus {
 
 impl StorageStatus {
     /// Returns true if the storage is active and supports this content type.
-    pub fn takes(&self, content: &str) -> bool {
+    pub fn supports(&self, content: &str) -> bool {
         self.active == 1
             && self
                 .content
@@ -148,16 +152,16 @@ pub fn storages(node: &str) -> Result<Vec<StorageStatus>> {
 
 /// Runs `pveam ARGUMENT...`, and returns its output split at whitespace.
 pub fn pveam(arguments: &[&str]) -> Result<Vec<String>> {
-    let text = run::succeed(run::system("pveam").args(arguments), "", SLOW)?;
+    let text = run::check_output(run::system("pveam").args(arguments), "", LONG_TIMEOUT)?;
     Ok(text.split_whitespace().map(String::from).collect())
 }
 
 /// Updates the template index. The output is checked, because `pveam update` exits with 0 even on
 /// failure.
 pub fn update_templates() -> Result<()> {
-    let output = run::capture(run::system("pveam").arg("update"), "", SLOW)?;
+    let output = run::capture(run::system("pveam").arg("update"), "", LONG_TIMEOUT)?;
     if !output.status.success() || !output.stdout.contains("update successful") {
-        bail!("pveam failed: {}", output.complaint());
+        bail!("pveam failed: {}", output.error_summary());
     }
     Ok(())
 }

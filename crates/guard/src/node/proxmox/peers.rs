@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 
-use agentguard_pve::cluster::{self, Member};
+use agentguard_pve::cluster::{self, ClusterMember};
 use agentguard_sys::{files, run};
 
 /// Returns all cluster nodes, including this one. The map is empty on a standalone node.
-pub fn members() -> Result<BTreeMap<String, Member>> {
+pub fn members() -> Result<BTreeMap<String, ClusterMember>> {
     Ok(
         cluster::members(&files::read("/etc/pve/.members")?.unwrap_or_default())
             .unwrap_or_default(),
@@ -47,7 +47,7 @@ pub fn cluster(here: &str) -> Result<Cluster> {
 
 /// Returns the agentguard version on a peer, or `None` if it is not installed. Uses SSH, as
 /// Proxmox's own tools do.
-pub fn version(name: &str, member: &Member) -> Result<Option<String>> {
+pub fn version(name: &str, member: &ClusterMember) -> Result<Option<String>> {
     let address: IpAddr = member
         .ip
         .as_ref()
@@ -63,7 +63,7 @@ pub fn version(name: &str, member: &Member) -> Result<Option<String>> {
         &format!("HostKeyAlias={name}"),
     ]);
     let known_hosts = format!("/etc/pve/nodes/{name}/ssh_known_hosts");
-    if files::bounded(Path::new(&known_hosts), |path| path.metadata()).is_ok() {
+    if files::io_with_timeout(Path::new(&known_hosts), |path| path.metadata()).is_ok() {
         ssh.args([
             "-o",
             &format!("UserKnownHostsFile={known_hosts}"),
@@ -80,6 +80,6 @@ pub fn version(name: &str, member: &Member) -> Result<Option<String>> {
             .next_back()
             .map(String::from)),
         Some(127) => Ok(None),
-        _ => bail!("{}", output.complaint()),
+        _ => bail!("{}", output.error_summary()),
     }
 }

@@ -10,21 +10,21 @@ use nix::sys::statvfs::{FsFlags, statvfs};
 
 use agentguard_plan::judge::health::{NO_QUORUM, QUORUM_FIX};
 use agentguard_plan::model::facts::config_file;
-use agentguard_pve::cluster::{self, Guest};
+use agentguard_pve::cluster::{self, VmListEntry};
 use agentguard_pve::container::Config;
 use agentguard_pve::id::Vmid;
 use agentguard_pve::storage::Storages;
-use agentguard_sys::files::{self, bounded};
+use agentguard_sys::files::{self, io_with_timeout};
 
 use super::cluster_lock::{self, ClusterLock};
-use super::secrets::{self, Store};
+use super::secrets::{self, SecretStore};
 
 /// A symlink to this node's directory, which exists only while pmxcfs is mounted.
 const LOCAL: &str = "/etc/pve/local";
 
 /// Returns this node's name. Fails if Proxmox is not installed or pmxcfs is down.
 pub fn node_name() -> Result<String> {
-    match bounded(Path::new(LOCAL), |link| fs::read_link(link)) {
+    match io_with_timeout(Path::new(LOCAL), |link| fs::read_link(link)) {
         Ok(target) => Ok(target
             .file_name()
             .unwrap_or_default()
@@ -46,7 +46,7 @@ pub fn has_quorum() -> bool {
         let read_only = statvfs(link)?.flags().contains(FsFlags::ST_RDONLY);
         Ok(!read_only && fs::symlink_metadata(link)?.permissions().mode() & 0o200 != 0)
     };
-    bounded(Path::new(LOCAL), writable).unwrap_or(false)
+    io_with_timeout(Path::new(LOCAL), writable).unwrap_or(false)
 }
 
 pub fn require_quorum() -> Result<()> {
@@ -54,7 +54,7 @@ pub fn require_quorum() -> Result<()> {
     Ok(())
 }
 
-pub fn guests() -> Result<BTreeMap<Vmid, Guest>> {
+pub fn guests() -> Result<BTreeMap<Vmid, VmListEntry>> {
     let list = files::read("/etc/pve/.vmlist")?
         .context("/etc/pve/.vmlist is missing; see `systemctl status pve-cluster`")?;
     cluster::guests(&list).context("cannot parse /etc/pve/.vmlist")
@@ -73,7 +73,7 @@ pub fn container(vmid: Vmid) -> Result<Config> {
             (_, Some(guest)) if guest.kind != "lxc" => {
                 bail!("{vmid} is a virtual machine; agentguard guards containers only")
             }
-            (here, Some(Guest { node, .. })) if node != here => {
+            (here, Some(VmListEntry { node, .. })) if node != here => {
                 bail!("CT {vmid} is on node {node}; run this there")
             }
             _ => {
@@ -101,8 +101,8 @@ pub fn read(path: &str) -> Result<Option<Vec<u8>>> {
     }
 }
 
-pub fn secrets() -> Result<Store> {
-    Store::parse(read(secrets::FILE)?.as_deref())
+pub fn secrets() -> Result<SecretStore> {
+    SecretStore::parse(read(secrets::FILE)?.as_deref())
 }
 
 pub fn storages() -> Result<Storages> {
@@ -133,7 +133,7 @@ pub fn edit(
         Some(None) => files::remove(path)?,
         Some(Some(content)) => {
             // /etc/pve/firewall does not exist until its first file is written.
-            let _ = bounded(Path::new(path).parent().unwrap_or(Path::new("/")), |dir| {
+            let _ = io_with_timeout(Path::new(path).parent().unwrap_or(Path::new("/")), |dir| {
                 fs::create_dir(dir)
             });
             files::replace(path, &content)?;

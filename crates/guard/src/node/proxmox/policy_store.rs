@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use agentguard_plan::model::facts::POLICY_FILE;
 use agentguard_plan::model::finding::{Finding, Id};
 use agentguard_plan::model::secret::Secrets;
-use agentguard_plan::policy::{History, Policy, TrackedPolicy};
+use agentguard_plan::policy::{Policy, PolicyHistory, TrackedPolicy};
 use agentguard_sys::files::{self, MAX_SIZE};
 
 use super::cluster_lock::{self, ClusterLock};
@@ -24,7 +24,7 @@ const LOCK: &str = "agentguard-policy";
 struct HistoryFile {
     version: u32,
     #[serde(flatten)]
-    history: History,
+    history: PolicyHistory,
 }
 
 #[derive(Deserialize)]
@@ -41,9 +41,9 @@ fn damaged_history(problem: String) -> Box<Finding> {
     )
 }
 
-fn parse_history(bytes: Option<&[u8]>) -> Result<History, Box<Finding>> {
+fn parse_history(bytes: Option<&[u8]>) -> Result<PolicyHistory, Box<Finding>> {
     let Some(bytes) = bytes else {
-        return Ok(History::default());
+        return Ok(PolicyHistory::default());
     };
     if serde_json::from_slice::<Versioned>(bytes).is_ok_and(|stored| stored.version > VERSION) {
         let finding = Finding::refuse(
@@ -62,7 +62,7 @@ fn parse_history(bytes: Option<&[u8]>) -> Result<History, Box<Finding>> {
     }
 }
 
-fn encode_history(history: &History) -> Result<Vec<u8>> {
+fn encode_history(history: &PolicyHistory) -> Result<Vec<u8>> {
     let encode = |history| {
         serde_json::to_vec(&HistoryFile {
             version: VERSION,
@@ -80,10 +80,10 @@ fn encode_history(history: &History) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-fn write_history(history: &History) -> Result<()> {
+fn write_history(history: &PolicyHistory) -> Result<()> {
     let bytes = encode_history(history)?;
     let stored = files::read(HISTORY_FILE)?;
-    let is_unneeded = stored.is_none() && *history == History::default();
+    let is_unneeded = stored.is_none() && *history == PolicyHistory::default();
     if is_unneeded || stored.as_ref() == Some(&bytes) {
         Ok(())
     } else {
@@ -93,11 +93,11 @@ fn write_history(history: &History) -> Result<()> {
 
 /// A consistent view of the policy file and its history.
 #[derive(Clone, Debug)]
-struct Snapshot {
+struct PolicySnapshot {
     policy: TrackedPolicy,
     /// The stored history. If it is unreadable, the file is not modified, and `policy` has an empty
     /// history.
-    stored: Result<History, Box<Finding>>,
+    stored: Result<PolicyHistory, Box<Finding>>,
 }
 
 /// The content of the history file, or why it cannot be read.
@@ -105,10 +105,10 @@ type HistoryBytes = Result<Option<Vec<u8>>, String>;
 
 thread_local! {
     /// The service reads both files for each container, and comparing them takes several parses of the policy.
-    static LAST_READ: RefCell<Option<(HistoryBytes, Snapshot)>> = const { RefCell::new(None) };
+    static LAST_READ: RefCell<Option<(HistoryBytes, PolicySnapshot)>> = const { RefCell::new(None) };
 }
 
-impl Snapshot {
+impl PolicySnapshot {
     /// Builds a snapshot from the policy file and its history, or returns the cached one if neither has changed.
     fn of(file: Option<Vec<u8>>, history: HistoryBytes) -> Self {
         LAST_READ.with_borrow_mut(|last| {
@@ -122,7 +122,8 @@ impl Snapshot {
                 .clone()
                 .map_err(damaged_history)
                 .and_then(|bytes| parse_history(bytes.as_deref()));
-            let policy = TrackedPolicy::new(file, stored.as_ref().unwrap_or(&History::default()));
+            let policy =
+                TrackedPolicy::new(file, stored.as_ref().unwrap_or(&PolicyHistory::default()));
             last.insert((history, Self { policy, stored })).1.clone()
         })
     }
@@ -162,20 +163,21 @@ impl Snapshot {
     }
 
     fn needs_write(&self, new: &TrackedPolicy) -> bool {
-        let is_current =
-            |stored: &History| encode_history(stored).ok() == encode_history(&new.history).ok();
+        let is_current = |stored: &PolicyHistory| {
+            encode_history(stored).ok() == encode_history(&new.history).ok()
+        };
         new.file != self.policy.file || self.stored.as_ref().is_ok_and(|stored| !is_current(stored))
     }
 }
 
 /// Reads the policy for a command that may edit it. A damaged history does not prevent that.
 pub fn read() -> Result<TrackedPolicy> {
-    Ok(Snapshot::read()?.policy)
+    Ok(PolicySnapshot::read()?.policy)
 }
 
 /// Like [`read`], but fails if the history cannot be read, because then nothing is known about lost settings.
 pub fn read_with_history() -> Result<TrackedPolicy> {
-    let Snapshot { policy, stored } = Snapshot::read()?;
+    let PolicySnapshot { policy, stored } = PolicySnapshot::read()?;
     match stored {
         Ok(_) => Ok(policy),
         Err(finding) => bail!("{}; {}", finding.message, finding.fix.unwrap_or_default()),
@@ -187,17 +189,17 @@ pub fn update(change: impl Fn(&TrackedPolicy) -> Result<TrackedPolicy>) -> Resul
     write(|old| change(&old.policy))
 }
 
-fn write(change: impl Fn(&Snapshot) -> Result<TrackedPolicy>) -> Result<()> {
+fn write(change: impl Fn(&PolicySnapshot) -> Result<TrackedPolicy>) -> Result<()> {
     cluster_lock::clear_abandoned(LOCK);
-    let old = Snapshot::read()?;
+    let old = PolicySnapshot::read()?;
     if !old.needs_write(&change(&old)?) {
         return Ok(());
     }
     require_quorum()?;
     let _lock = ClusterLock::take(LOCK)?;
-    let old = Snapshot::read()?;
+    let old = PolicySnapshot::read()?;
     let new = change(&old)?;
-    let write_history = |history: &History| {
+    let write_history = |history: &PolicyHistory| {
         if old.stored.is_ok() {
             write_history(history)
         } else {
@@ -225,7 +227,7 @@ pub struct PolicyFile(Result<Contents, Box<Finding>>);
 
 #[derive(Clone, Debug)]
 struct Contents {
-    snapshot: Snapshot,
+    snapshot: PolicySnapshot,
     secrets: Result<Secrets, String>,
 }
 
@@ -240,8 +242,8 @@ impl Eq for Contents {}
 
 impl PolicyFile {
     pub fn read() -> Self {
-        let snapshot = match Snapshot::read() {
-            Ok(Snapshot {
+        let snapshot = match PolicySnapshot::read() {
+            Ok(PolicySnapshot {
                 stored: Err(finding),
                 ..
             }) => return Self(Err(finding)),
@@ -292,8 +294,8 @@ pub fn policy() -> Policy {
 mod tests {
     use super::*;
 
-    fn snapshot(file: &str, stored: &History) -> Snapshot {
-        Snapshot::of(Some(file.into()), Ok(Some(encode_history(stored).unwrap())))
+    fn snapshot(file: &str, stored: &PolicyHistory) -> PolicySnapshot {
+        PolicySnapshot::of(Some(file.into()), Ok(Some(encode_history(stored).unwrap())))
     }
 
     #[test]
@@ -315,8 +317,8 @@ mod tests {
     #[test]
     fn the_settled_content_is_recorded_unless_a_command_came_later() {
         let strict = "[defaults]\negress = 'none'\n";
-        let settled = snapshot(strict, &History::default());
-        let recorded = snapshot("", &History::default()).with_history_of(&settled);
+        let settled = snapshot(strict, &PolicyHistory::default());
+        let recorded = snapshot("", &PolicyHistory::default()).with_history_of(&settled);
         assert_eq!(
             (recorded.bytes(), &recorded.history),
             (&b""[..], &settled.policy.history)
@@ -325,7 +327,7 @@ mod tests {
         assert_eq!(snapshot(strict, &recorded.history).policy.lost(), []);
 
         let other = "[defaults]\nkeep = 2\n";
-        let later = snapshot(other, &History::default()).policy.history;
+        let later = snapshot(other, &PolicyHistory::default()).policy.history;
         assert_eq!(
             snapshot(other, &later).with_history_of(&settled).history,
             later

@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Serialize};
 
-use agentguard_plan::model::name::Name;
+use agentguard_plan::model::name::DnsName;
 use agentguard_plan::model::secret::{Secret, SecretName, Secrets};
 use agentguard_plan::policy::secrets::migration::migrated;
 use agentguard_proxy_protocol::Grant;
@@ -18,7 +18,7 @@ const VERSION: u32 = 1;
 /// A secret with its value. The value is stored together with its hosts, so that no edit can send
 /// it to another secret's hosts. This type does not implement `Debug`, which would print the value.
 #[derive(Serialize, Deserialize)]
-struct Stored {
+struct StoredSecret {
     /// The secret in its stored format. Every reader must apply [`migrated`].
     #[serde(flatten)]
     secret: Secret,
@@ -27,12 +27,12 @@ struct Stored {
 
 /// The contents of the secrets file.
 #[derive(Serialize, Deserialize)]
-pub struct Store {
+pub struct SecretStore {
     version: u32,
-    secrets: BTreeMap<SecretName, Stored>,
+    secrets: BTreeMap<SecretName, StoredSecret>,
 }
 
-impl Store {
+impl SecretStore {
     pub fn parse(file: Option<&[u8]>) -> Result<Self> {
         let Some(bytes) = file else {
             return Ok(Self {
@@ -73,7 +73,7 @@ impl Store {
     pub fn insert(&mut self, name: SecretName, secret: Secret, value: &str) {
         self.secrets.insert(
             name,
-            Stored {
+            StoredSecret {
                 secret,
                 value: value.into(),
             },
@@ -86,7 +86,7 @@ impl Store {
 
     /// Returns the credentials, with their rules, that this secret provides for the given host and
     /// port.
-    pub fn grants(&self, secret: &SecretName, host: &Name, port: u16) -> Vec<Grant> {
+    pub fn grants(&self, secret: &SecretName, host: &DnsName, port: u16) -> Vec<Grant> {
         let Some(stored) = self.secrets.get(secret) else {
             return Vec::new();
         };

@@ -17,31 +17,31 @@ use super::pmxcfs;
 use crate::node::paths::LIB;
 
 const HELPER: &str = "/usr/share/agentguard/snapshot-helper";
-const PATIENCE: Duration = Duration::from_secs(60);
+const HELPER_TIMEOUT: Duration = Duration::from_secs(60);
 /// The helper's exit status for a temporary failure (`EX_TEMPFAIL`).
-const PASSING: i32 = 75;
+const EX_TEMPFAIL: i32 = 75;
 
 /// The reason why a snapshot was not taken.
-pub struct Missed {
-    pub why: String,
-    pub passing: bool,
+pub struct SnapshotFailure {
+    pub reason: String,
+    pub is_temporary: bool,
 }
 
 /// The result of taking a snapshot and pruning old ones.
 #[derive(Default)]
-pub struct Outcome {
-    pub missed: Option<Missed>,
+pub struct SnapshotOutcome {
+    pub failure: Option<SnapshotFailure>,
     pub pruned: Vec<String>,
     /// The errors for snapshots that could not be deleted.
     pub prune_errors: Vec<String>,
 }
 
-fn helper(arguments: &[&str]) -> Result<run::Output> {
-    run::capture(run::system(HELPER).args(arguments), "", PATIENCE)
+fn helper(arguments: &[&str]) -> Result<run::CommandOutput> {
+    run::capture(run::system(HELPER).args(arguments), "", HELPER_TIMEOUT)
 }
 
 /// Runs a helper action that locks the container.
-fn change(action: &str, vmid: Vmid, arguments: &[&str]) -> Result<run::Output> {
+fn change(action: &str, vmid: Vmid, arguments: &[&str]) -> Result<run::CommandOutput> {
     let id = vmid.to_string();
     let output = helper(&[&[action, &id], arguments].concat());
     if !output
@@ -56,7 +56,11 @@ fn change(action: &str, vmid: Vmid, arguments: &[&str]) -> Result<run::Output> {
 
 /// Returns a storage's total size and free space, in bytes.
 pub fn space(storage: &str) -> Result<(u64, u64)> {
-    let stdout = run::succeed(run::system(HELPER).args(["space", storage]), "", PATIENCE)?;
+    let stdout = run::check_output(
+        run::system(HELPER).args(["space", storage]),
+        "",
+        HELPER_TIMEOUT,
+    )?;
     let last = stdout.lines().next_back().unwrap_or_default();
     let (total, free) = last
         .split_once(' ')
@@ -67,13 +71,13 @@ pub fn space(storage: &str) -> Result<(u64, u64)> {
 pub fn delete(vmid: Vmid, name: &str) -> Result<()> {
     let output = change("delete", vmid, &[name])?;
     if !output.status.success() {
-        bail!("{}", output.complaint());
+        bail!("{}", output.error_summary());
     }
     Ok(())
 }
 
 /// Takes the snapshot, and then deletes the `expired` ones.
-pub fn take(vmid: Vmid, name: &str, description: &str, expired: &[String]) -> Outcome {
+pub fn take(vmid: Vmid, name: &str, description: &str, expired: &[String]) -> SnapshotOutcome {
     let mut arguments = vec![name, description];
     arguments.extend(expired.iter().map(String::as_str));
     let output = change("take", vmid, &arguments);
@@ -85,22 +89,25 @@ pub fn take(vmid: Vmid, name: &str, description: &str, expired: &[String]) -> Ou
                 .iter()
                 .filter(|old| config.snapshots.contains_key(*old))
                 .collect();
-            let mut outcome = Outcome::default();
+            let mut outcome = SnapshotOutcome::default();
             if !left.is_empty() {
                 outcome.prune_errors.push(format!("{}: {why}", join(&left)));
             }
             outcome
         }
-        _ => Outcome {
-            missed: Some(Missed { why, passing }),
-            ..Outcome::default()
+        _ => SnapshotOutcome {
+            failure: Some(SnapshotFailure {
+                reason: why,
+                is_temporary: passing,
+            }),
+            ..SnapshotOutcome::default()
         },
     };
     match output {
         Err(error) => missed(format!("{error:#}"), false),
         Ok(output) if !output.status.success() => missed(
-            format!("the snapshot helper failed: {}", output.complaint()),
-            output.status.code() == Some(PASSING),
+            format!("the snapshot helper failed: {}", output.error_summary()),
+            output.status.code() == Some(EX_TEMPFAIL),
         ),
         Ok(output) => {
             let lines_with_prefix = |prefix: &str| {
@@ -111,8 +118,8 @@ pub fn take(vmid: Vmid, name: &str, description: &str, expired: &[String]) -> Ou
                     .map(String::from)
                     .collect()
             };
-            Outcome {
-                missed: None,
+            SnapshotOutcome {
+                failure: None,
                 pruned: lines_with_prefix("pruned "),
                 prune_errors: lines_with_prefix("kept "),
             }
@@ -130,7 +137,7 @@ pub fn fresh_rollback(vmid: Vmid) -> Option<String> {
 }
 
 /// Records that the container has run since the given rollback.
-pub fn spend_rollback(vmid: Vmid, task: &str) -> Result<()> {
+pub fn clear_fresh_rollback(vmid: Vmid, task: &str) -> Result<()> {
     files::replace(
         private_dir(LIB)?.join(format!("{vmid}.rollback")),
         task.as_bytes(),

@@ -6,7 +6,8 @@ use ipnetwork::IpNetwork;
 use serde::{Serialize, Serializer};
 
 use agentguard_pve::firewall::{
-    CLUSTER_FW, Cause, Entry, NodeFirewall, Probe, Protocol, Reach, Skipped, State, spell,
+    CLUSTER_FW, Cause, NodeFirewall, Probe, ProbeProtocol, Reach, ReachState, RemoteAccess,
+    Skipped, format_network,
 };
 
 use crate::model::finding::{Finding, Id, Severity};
@@ -50,7 +51,7 @@ pub enum Admins {
 /// Whether one admin can reach SSH and the web UI.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct AdminReport {
-    #[serde(serialize_with = "as_proxmox_spells_it")]
+    #[serde(serialize_with = "serialize_proxmox_address")]
     pub address: IpNetwork,
     /// Whether both SSH and the web UI are blocked. For a network, they must be blocked for all of
     /// its addresses.
@@ -59,11 +60,11 @@ pub struct AdminReport {
     pub web: Reach,
 }
 
-fn as_proxmox_spells_it<S: Serializer>(
+fn serialize_proxmox_address<S: Serializer>(
     address: &IpNetwork,
     serializer: S,
 ) -> Result<S::Ok, S::Error> {
-    serializer.serialize_str(&spell(*address))
+    serializer.serialize_str(&format_network(*address))
 }
 
 fn or_default(ssh_ports: &[u16]) -> &[u16] {
@@ -85,9 +86,9 @@ fn list(ports: &[u16], separator: &str) -> String {
 /// Returns a sort key that orders results from best (open) to worst (blocked).
 fn rank(reach: &Reach) -> u8 {
     match reach.state {
-        State::Open => 0,
-        State::Unknown => 1,
-        State::Blocked => 2,
+        ReachState::Open => 0,
+        ReachState::Unknown => 1,
+        ReachState::Blocked => 2,
     }
 }
 
@@ -104,7 +105,7 @@ pub fn admin_reach(firewall: &NodeFirewall, admin: &Admin, ssh_ports: &[u16]) ->
             source,
             destination,
             interface,
-            protocol: Protocol::Tcp,
+            protocol: ProbeProtocol::Tcp,
             port,
         })
     };
@@ -114,7 +115,7 @@ pub fn admin_reach(firewall: &NodeFirewall, admin: &Admin, ssh_ports: &[u16]) ->
         .min_by_key(rank)
         .unwrap_or_else(|| reach(DEFAULT_SSH_PORT));
     let web = reach(WEB_PORT);
-    let locked_out = ssh.state == State::Blocked && web.state == State::Blocked;
+    let locked_out = ssh.state == ReachState::Blocked && web.state == ReachState::Blocked;
     AdminReport {
         address: admin.address,
         locked_out,
@@ -131,7 +132,7 @@ pub fn judge(
     ssh_ports: &[u16],
     refuse: bool,
 ) -> Vec<Finding> {
-    let check = Check {
+    let check = LockoutCheck {
         firewall,
         ssh_ports: or_default(ssh_ports),
     };
@@ -164,12 +165,12 @@ pub fn judge(
     findings
 }
 
-struct Check<'a> {
+struct LockoutCheck<'a> {
     firewall: &'a NodeFirewall,
     ssh_ports: &'a [u16],
 }
 
-impl Check<'_> {
+impl LockoutCheck<'_> {
     fn ssh(&self) -> String {
         format!("ssh ({})", list(self.ssh_ports, ", "))
     }
@@ -184,7 +185,7 @@ impl Check<'_> {
         report: &AdminReport,
         if_locked_out: Severity,
     ) -> Option<Finding> {
-        let who = spell(report.address);
+        let who = format_network(report.address);
         let services = [
             (self.ssh(), &report.ssh),
             (format!("the web UI ({WEB_PORT})"), &report.web),
@@ -198,19 +199,19 @@ impl Check<'_> {
         let last = *reaches.last()?;
         let what = names.join(" or ");
         let finding = match first.state {
-            State::Open => return None,
-            State::Blocked if report.locked_out => {
+            ReachState::Open => return None,
+            ReachState::Blocked if report.locked_out => {
                 let message = format!(
                     "the datacenter firewall would lock you out: {who} could reach {}",
                     self.neither()
                 );
                 Finding::new(if_locked_out, Id::Lockout, message)
             }
-            State::Blocked => Finding::warn(
+            ReachState::Blocked => Finding::warn(
                 Id::LockoutPartial,
                 format!("with the datacenter firewall on, {who} could not reach {what}"),
             ),
-            State::Unknown => Finding::warn(
+            ReachState::Unknown => Finding::warn(
                 Id::LockoutUnknown,
                 format!(
                     "cannot tell whether {who} could reach {what} with the datacenter firewall on"
@@ -240,10 +241,10 @@ impl Check<'_> {
     /// shows that it works: an earlier DROP rule, the blacklist or a non-standard SSH port each
     /// defeat it.
     fn fix(&self, admin: &Admin, report: &AdminReport) -> Option<String> {
-        let who = spell(report.address);
+        let who = format_network(report.address);
         let causes = [report.ssh.cause, report.web.cause];
         let is_open = |report: AdminReport| {
-            report.ssh.state == State::Open && report.web.state == State::Open
+            report.ssh.state == ReachState::Open && report.web.state == ReachState::Open
         };
         let allowed = || self.firewall.with_management(admin.address);
         if causes.contains(&Cause::NotLoaded) {
@@ -277,24 +278,24 @@ impl Check<'_> {
         }
         match self
             .firewall
-            .anyone_can_enter(&[self.ssh_ports, &[WEB_PORT]].concat())
+            .remote_access(&[self.ssh_ports, &[WEB_PORT]].concat())
         {
-            Entry::Yes => None,
-            Entry::Unknown => Some(
+            RemoteAccess::Yes => None,
+            RemoteAccess::Unknown => Some(
                 Finding::warn(
                     Id::LockoutUnknown,
                     "cannot tell whether the datacenter firewall lets anyone in",
                 )
                 .fix("agentguard datacenter check --from YOUR-ADDRESS"),
             ),
-            Entry::No => {
+            RemoteAccess::No => {
                 let message = format!(
                     "the datacenter firewall locks everyone out: {} can be reached",
                     self.neither()
                 );
                 let finding = Finding::new(severity, Id::LockoutEveryone, message);
                 // No admin address is known, so test the local network, which Proxmox allows by default.
-                let neighbour = self.firewall.neighbourhood().map(Admin::from);
+                let neighbour = self.firewall.attached_network().map(Admin::from);
                 Some(
                     match neighbour
                         .map(|admin| admin_reach(self.firewall, &admin, self.ssh_ports).web)
@@ -314,7 +315,7 @@ impl Check<'_> {
                             "remove your address from [IPSET blacklist] in {CLUSTER_FW}"
                         )),
                         Some(Reach {
-                            state: State::Blocked,
+                            state: ReachState::Blocked,
                             because,
                             file,
                             line,

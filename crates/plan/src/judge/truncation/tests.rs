@@ -1,8 +1,8 @@
 use crate::judge::approve;
-use crate::judge::facts::{Container, InForce, Node};
+use crate::judge::facts::{ActiveRules, Container, Node};
 use crate::model::finding::Id;
 use crate::model::plan::{Egress, NetworkPlan};
-use crate::policy::{Editor, History, KeyChange, Opening, Policy, TrackedPolicy};
+use crate::policy::{AccessEntry, Editor, KeyChange, Policy, PolicyHistory, TrackedPolicy};
 use crate::testing::facts::{GUARDED, OWN_MARK, container, node, start_facts};
 use crate::testing::samples::vmid;
 
@@ -42,7 +42,7 @@ claude = ["api.anthropic.com"]
 const STRICT: &str = "[container.101]\nallow = ['10.0.0.1', '10.0.0.2']\negress = 'strict'\n";
 
 fn tracked(file: &str) -> TrackedPolicy {
-    TrackedPolicy::new(Some(file.into()), &History::default())
+    TrackedPolicy::new(Some(file.into()), &PolicyHistory::default())
 }
 
 fn edited(old: &TrackedPolicy, file: impl AsRef<[u8]>) -> TrackedPolicy {
@@ -62,19 +62,19 @@ fn started(policy: &TrackedPolicy) -> Container {
     let approved = approve::start(&node_with(policy), &stopped, &start_facts())
         .1
         .unwrap();
-    let rules = InForce {
+    let rules = ActiveRules {
         id: approved.id(),
         plan: approved.network().clone(),
         chain: None,
     };
     Container {
-        in_force: Some(rules),
+        active_rules: Some(rules),
         mark: Ok(approved.mark().cloned()),
         ..stopped
     }
 }
 
-fn is_held(container: &Container, policy: &TrackedPolicy) -> bool {
+fn is_refused_as_truncated(container: &Container, policy: &TrackedPolicy) -> bool {
     let (findings, _) = approve::change(&node_with(policy), container, &[]);
     findings
         .iter()
@@ -139,10 +139,10 @@ fn no_cut_makes_the_plan_looser() {
         let whole = tracked(text);
         let running = started(&whole);
         let stopped = Container {
-            in_force: None,
+            active_rules: None,
             ..running.clone()
         };
-        let good = &running.in_force.as_ref().unwrap().plan;
+        let good = &running.active_rules.as_ref().unwrap().plan;
         let mut gradually = whole.clone();
         // The verdict depends only on the parsed policy, and most cuts within a line parse alike.
         let mut checked = Vec::new();
@@ -200,7 +200,7 @@ fn a_file_without_settings_is_reported_and_can_be_restored() {
         Some("\u{feff}"),
     ] {
         let empty = TrackedPolicy::new(file.map(Vec::from), &whole.history);
-        assert!(is_held(&running, &empty), "{file:?}");
+        assert!(is_refused_as_truncated(&running, &empty), "{file:?}");
         let restored = edited(&empty, empty.restored().unwrap());
         assert_eq!(restored.parse(), whole.parse());
     }
@@ -209,7 +209,10 @@ fn a_file_without_settings_is_reported_and_can_be_restored() {
 #[test]
 fn the_profile_in_the_mark_does_not_hide_a_lost_section() {
     let whole = tracked("[container.101]\nprofile = 'claude'\ndomains = ['a.example']\n");
-    assert!(is_held(&started(&whole), &edited(&whole, "")));
+    assert!(is_refused_as_truncated(
+        &started(&whole),
+        &edited(&whole, "")
+    ));
 }
 
 #[test]
@@ -260,7 +263,7 @@ fn a_hand_edit_that_is_no_truncation_applies() {
     ] {
         let policy = edited(&tracked(old), new);
         assert!(
-            policy.lost().is_empty() && !is_held(&started(&tracked(old)), &policy),
+            policy.lost().is_empty() && !is_refused_as_truncated(&started(&tracked(old)), &policy),
             "{new}"
         );
     }
@@ -271,11 +274,11 @@ fn a_loss_ends_only_when_the_setting_is_written_or_deleted() {
     let whole = tracked(STRICT);
     let running = started(&whole);
     let empty = edited(&whole, "");
-    assert!(is_held(
+    assert!(is_refused_as_truncated(
         &running,
         &edited(&empty, "[container.101]\nallow = []\n")
     ));
-    assert!(is_held(
+    assert!(is_refused_as_truncated(
         &running,
         &command(&empty, "101", |editor, _| editor.set("keep", "3").unwrap())
     ));
@@ -303,7 +306,7 @@ fn a_loss_ends_only_when_the_setting_is_written_or_deleted() {
 
 #[test]
 fn revoke_applies_to_the_lost_settings() {
-    let revoke = |policy: &TrackedPolicy, opening: Opening| {
+    let revoke = |policy: &TrackedPolicy, opening: AccessEntry| {
         command(policy, "101", |editor, file| {
             opening.remove(editor, &file.effective(vmid())).unwrap()
         })
@@ -317,7 +320,7 @@ fn revoke_applies_to_the_lost_settings() {
         &tracked(POLICY),
         &POLICY[..POLICY.rfind("inbound").unwrap()],
     );
-    let revoked = revoke(&cut, Opening::Inbound("22".parse().unwrap()));
+    let revoked = revoke(&cut, AccessEntry::Inbound("22".parse().unwrap()));
     assert_eq!(
         revoked.parse().effective(vmid()).inbound,
         ["80 from 192.168.20.0/24".parse().unwrap()]
@@ -327,7 +330,10 @@ fn revoke_applies_to_the_lost_settings() {
 #[test]
 fn a_new_container_does_not_inherit_the_lost_section_of_its_vmid() {
     let empty = edited(&tracked(&format!("{STRICT}id = '101-00000000000f'\n")), "");
-    assert!(!is_held(&container(GUARDED, OWN_MARK), &empty));
+    assert!(!is_refused_as_truncated(
+        &container(GUARDED, OWN_MARK),
+        &empty
+    ));
     let claimed = command(&empty, "101", |editor, _| {
         editor.set("id", "101-000000000001").unwrap()
     });
@@ -384,7 +390,7 @@ fn no_cut_of_a_reordered_file_makes_the_plan_looser() {
                     policy: edited(&whole, cut).parse(),
                     ..base.clone()
                 };
-                let good = &running.in_force.as_ref().unwrap().plan;
+                let good = &running.active_rules.as_ref().unwrap().plan;
                 assert_not_looser(approve::change(&node, &running, &[]).1.network(), good, cut);
             }
         }
@@ -399,7 +405,10 @@ fn overwriting_the_file_with_one_section_does_not_widen_egress() {
     ] {
         let whole = tracked(old);
         let overwritten = edited(&whole, "[container.102]\nkeep = 2\n");
-        assert!(is_held(&started(&whole), &overwritten), "{old}");
+        assert!(
+            is_refused_as_truncated(&started(&whole), &overwritten),
+            "{old}"
+        );
         assert_eq!(
             Policy::parse(&overwritten.restored().unwrap()).effective(vmid()),
             whole.parse().effective(vmid())
@@ -450,10 +459,10 @@ fn the_lost_section_of_a_destroyed_container_is_forgotten() {
     );
     let next = container(GUARDED, OWN_MARK);
     deleted.forget_destroyed(|_| true);
-    assert!(is_held(&next, &deleted));
+    assert!(is_refused_as_truncated(&next, &deleted));
     deleted.forget_destroyed(|_| false);
     let later = edited(&deleted, deleted.bytes());
-    assert!(!is_held(&next, &later) && later.restored().unwrap() == later.bytes());
+    assert!(!is_refused_as_truncated(&next, &later) && later.restored().unwrap() == later.bytes());
 }
 
 #[test]
@@ -470,7 +479,7 @@ fn snapshots_and_the_chained_hookscript_are_protected() {
         let cut = edited(&whole, format!("{start}{rest}"));
         let later = edited(&cut, format!("{start}{rest}\n[container.102]\nkeep = 3\n"));
         assert!(
-            is_held(&running, &cut) && is_held(&running, &later),
+            is_refused_as_truncated(&running, &cut) && is_refused_as_truncated(&running, &later),
             "{line}"
         );
         let restored = edited(&cut, cut.restored().unwrap());
@@ -480,7 +489,7 @@ fn snapshots_and_the_chained_hookscript_are_protected() {
             KeyChange::Delete(key.into()).apply(editor).unwrap()
         });
         assert!(
-            !is_held(&running, &edited(&confirmed, confirmed.bytes())),
+            !is_refused_as_truncated(&running, &edited(&confirmed, confirmed.bytes())),
             "{line}"
         );
     }
@@ -490,7 +499,7 @@ fn snapshots_and_the_chained_hookscript_are_protected() {
 fn an_emptied_file_without_restrictions_can_be_restored_until_it_is_written_again() {
     let whole = tracked("[container.101]\nallow = ['10.0.0.1']\n");
     let empty = edited(&edited(&whole, ""), "");
-    assert!(!is_held(&started(&whole), &empty));
+    assert!(!is_refused_as_truncated(&started(&whole), &empty));
     assert_eq!(Policy::parse(&empty.restored().unwrap()), whole.parse());
     assert_eq!(edited(&empty, "[defaults]\nkeep = 2\n").lost(), []);
     let allowed = command(&empty, "101", |editor, _| {

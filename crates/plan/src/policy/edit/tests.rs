@@ -1,23 +1,26 @@
-use crate::policy::{Editor, Effective, Opening, Policy};
+use crate::policy::{AccessEntry, Editor, EffectivePolicy, Policy};
 use crate::testing::samples::{id, vmid};
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{Config as Runs, RngSeed};
 
-fn opening(text: &str) -> Opening {
+fn opening(text: &str) -> AccessEntry {
     match text.strip_prefix("in ") {
-        Some(port) => Opening::Inbound(port.parse().unwrap()),
+        Some(port) => AccessEntry::Inbound(port.parse().unwrap()),
         None => text.parse().unwrap(),
     }
 }
 
-fn effective(file: &str) -> Effective {
+fn effective(file: &str) -> EffectivePolicy {
     let policy = Policy::parse(file.as_bytes());
     assert_eq!(policy.errors(vmid()), [], "{file}");
     policy.effective(vmid())
 }
 
-fn edited(file: &str, edit: impl FnOnce(&mut Editor, &Effective) -> Result<(), String>) -> String {
+fn edited(
+    file: &str,
+    edit: impl FnOnce(&mut Editor, &EffectivePolicy) -> Result<(), String>,
+) -> String {
     let mut editor = Editor::open(file.as_bytes(), vmid(), Some(id(1))).unwrap();
     edit(&mut editor, &effective(file)).unwrap();
     String::from_utf8(editor.finish()).unwrap()
@@ -88,7 +91,7 @@ fn an_inbound_list_starts_as_the_default_that_it_replaces() {
 fn a_wide_entry_covers_narrower_ones() {
     let wide = allow("", "10.0.0.0/24");
     assert_eq!(allow(&wide, "10.0.0.1:80"), wide);
-    let still = opening("10.0.0.1:80").left_open_by(&effective(&revoke(&wide, "10.0.0.1:80")));
+    let still = opening("10.0.0.1:80").overlapping_entry(&effective(&revoke(&wide, "10.0.0.1:80")));
     assert_eq!(still, Some(opening("10.0.0.0/24")));
     assert_eq!(effective(&revoke(&wide, "10.0.0.0/8")).allow, []);
 }
@@ -153,7 +156,7 @@ proptest! {
         old in select(FILES),
         edits in prop::collection::vec((any::<bool>(), select(ENTRIES)), 1..10),
     ) {
-        let is_open = |file: &str, entry: &str| opening(entry).left_open_by(&effective(file)).is_some();
+        let is_open = |file: &str, entry: &str| opening(entry).overlapping_entry(&effective(file)).is_some();
         let mut file = old.to_owned();
         for (opens, entry) in edits {
             let new = if opens { allow(&file, entry) } else { revoke(&file, entry) };

@@ -1,5 +1,5 @@
 use crate::model::text::join;
-use crate::policy::{Policy, Snapshots};
+use crate::policy::{Policy, SnapshotMode};
 use crate::testing::samples::vmid;
 
 const EXAMPLE: &str = include_str!("../../../../../packaging/agentguard.toml");
@@ -41,7 +41,7 @@ fn the_shipped_example_means_what_it_says() {
             effective.keep,
             effective.chain.as_deref()
         ),
-        (Snapshots::Required, 5, Some("local:snippets/mine.sh"))
+        (SnapshotMode::Required, 5, Some("local:snippets/mine.sh"))
     );
 }
 

@@ -1,7 +1,7 @@
 //! The requests that the built-in secrets allow. None of them issues a token, deletes anything, or lists
 //! what others have stored in the account.
 
-use agentguard_proxy_protocol::{GitAccess, Rule};
+use agentguard_proxy_protocol::{GitAccess, RequestRule};
 
 /// The definition of a built-in secret for a model API.
 pub struct ModelApi {
@@ -61,8 +61,8 @@ const GITHUB_READS: [&str; 22] = [
     "/check-suites/*", "/actions/runs*", "/actions/jobs/*", "/actions/workflows*", "/actions/artifacts*",
 ];
 
-pub fn rule(method: &str, path: impl Into<String>) -> Rule {
-    Rule {
+pub fn rule(method: &str, path: impl Into<String>) -> RequestRule {
+    RequestRule {
         methods: vec![method.into()],
         path: path.into(),
     }
@@ -71,7 +71,7 @@ pub fn rule(method: &str, path: impl Into<String>) -> Rule {
 impl ModelApi {
     /// Returns the default rules that use one of these methods, or all default rules if `methods`
     /// is empty.
-    pub fn rules(&self, methods: &[String]) -> Vec<Rule> {
+    pub fn rules(&self, methods: &[String]) -> Vec<RequestRule> {
         let mut rules = Vec::new();
         for (method, paths) in [("GET", self.get), ("POST", self.post)] {
             if methods.is_empty() || methods.iter().any(|allowed| allowed == method) {
@@ -88,7 +88,7 @@ impl ModelApi {
 
 /// Builds the rules for GitHub's REST API. It can write to any branch, so only reads and new pull
 /// requests are allowed.
-pub fn github_rules(git: &GitAccess) -> Vec<Rule> {
+pub fn github_rules(git: &GitAccess) -> Vec<RequestRule> {
     let mut rules = vec![rule("GET", "/user")];
     for repository in &git.repositories {
         let base = format!(

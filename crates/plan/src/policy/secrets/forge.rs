@@ -3,7 +3,7 @@
 //! A forge's API can read any repository and write any branch. So a path must name one of the secret's
 //! repositories, and may write only to the parts of it that hold no code.
 
-use agentguard_proxy_protocol::{GitAccess, Rule};
+use agentguard_proxy_protocol::{GitAccess, RequestRule};
 
 /// The prefixes under which GitHub, Gitea and Forgejo, and GitHub Enterprise serve a repository.
 const REPOSITORY_APIS: [&str; 3] = ["/repos/", "/api/v1/repos/", "/api/v3/repos/"];
@@ -80,7 +80,7 @@ fn cannot_change_branches(methods: &[String], below: &[&str]) -> bool {
 }
 
 /// Returns whether the rule stays within the secret's repository and branch limits.
-pub fn keeps_limits(git: &GitAccess, rule: &Rule) -> bool {
+pub fn is_within_limits(git: &GitAccess, rule: &RequestRule) -> bool {
     if git.branches.is_none() {
         return true;
     }
@@ -142,11 +142,11 @@ mod tests {
             ("", "/api/v1/*", false),
             ("POST", "/api/v4/projects/me%2Fapp/issues*", false),
         ] {
-            let rule = Rule {
+            let rule = RequestRule {
                 methods: methods.split_whitespace().map(Into::into).collect(),
                 path: path.into(),
             };
-            assert_eq!(keeps_limits(&git, &rule), expected, "{methods} {path}");
+            assert_eq!(is_within_limits(&git, &rule), expected, "{methods} {path}");
         }
     }
 }

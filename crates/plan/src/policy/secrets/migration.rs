@@ -3,11 +3,11 @@
 //! This happens in memory each time the file is read. It therefore needs no quorum, and a node that still
 //! runs 0.2.0 can keep reading and writing the same file.
 
-use agentguard_proxy_protocol::{GitAccess, Rule};
+use agentguard_proxy_protocol::{GitAccess, RequestRule};
 
 use super::builtin::{MODEL_APIS, github_rules, rule};
-use super::forge::keeps_limits;
-use crate::model::secret::{Route, Secret};
+use super::forge::is_within_limits;
+use crate::model::secret::{Secret, SecretRoute};
 
 /// The default paths of 0.2.0, in the order of [`MODEL_APIS`].
 #[rustfmt::skip]
@@ -25,7 +25,7 @@ const OLD_PATHS: [&[&str]; 3] = [
     &["/v1/models*", "/v1beta/models*", "/v1beta/files*", "/upload/v1beta/files*", "/v1beta/cachedContents*"],
 ];
 
-fn old_github_rules(git: &GitAccess) -> Vec<Rule> {
+fn old_github_rules(git: &GitAccess) -> Vec<RequestRule> {
     let mut rules = vec![rule("GET", "/user")];
     for repository in &git.repositories {
         rules.extend(["", "/*"].map(|rest| rule("GET", format!("/repos/{repository}{rest}"))));
@@ -38,22 +38,22 @@ fn old_github_rules(git: &GitAccess) -> Vec<Rule> {
 
 /// Makes each rule that exceeds the git limits read-only, or drops it if it would still exceed
 /// them.
-fn within_limits(git: &GitAccess, rules: &[Rule]) -> Vec<Rule> {
-    let narrow = |original: &Rule| {
+fn narrow_to_limits(git: &GitAccess, rules: &[RequestRule]) -> Vec<RequestRule> {
+    let narrow = |original: &RequestRule| {
         let allows_get =
             original.methods.is_empty() || original.methods.iter().any(|method| method == "GET");
         let read_only = allows_get.then(|| rule("GET", &original.path));
         [original.clone()]
             .into_iter()
             .chain(read_only)
-            .find(|candidate| keeps_limits(git, candidate))
+            .find(|candidate| is_within_limits(git, candidate))
     };
     rules.iter().filter_map(narrow).collect()
 }
 
-fn migrate_route(route: &mut Route) {
+fn migrate_route(route: &mut SecretRoute) {
     if let Some(git) = &route.git {
-        route.rules = within_limits(git, &route.rules);
+        route.rules = narrow_to_limits(git, &route.rules);
     }
     for (api, old_paths) in MODEL_APIS.iter().zip(OLD_PATHS) {
         let paths = route.rules.iter().map(|rule| rule.path.as_str());
@@ -68,10 +68,13 @@ fn migrate_route(route: &mut Route) {
 pub fn migrated(mut secret: Secret) -> Secret {
     secret.routes.iter_mut().for_each(migrate_route);
     // Only the built-in `github` secret has one route with git limits and one without.
-    if let [Route { git: Some(git), .. }, api @ Route { git: None, .. }] = &mut secret.routes[..]
+    if let [
+        SecretRoute { git: Some(git), .. },
+        api @ SecretRoute { git: None, .. },
+    ] = &mut secret.routes[..]
         && let Some(added) = api.rules.strip_suffix(old_github_rules(git).as_slice())
     {
-        api.rules = [within_limits(git, added), github_rules(git)].concat();
+        api.rules = [narrow_to_limits(git, added), github_rules(git)].concat();
     }
     secret
 }

@@ -8,10 +8,10 @@ mod rules;
 
 use std::collections::BTreeSet;
 
-use crate::model::mark::{Added, Mark, own_comment};
+use crate::model::mark::{FileAddition, Mark, managed_rule_comment};
 use crate::model::plan::NetworkPlan;
 
-type Line = Vec<u8>;
+type RawLine = Vec<u8>;
 
 const OPTIONS: &[u8] = b"[OPTIONS]";
 const RULES: &[u8] = b"[RULES]";
@@ -56,7 +56,7 @@ fn opens_section(line: &[u8]) -> bool {
 
 /// Returns the range of line indexes of each section with this header. Each range starts at the
 /// header.
-fn sections(lines: &[Line], header: &[u8]) -> Vec<std::ops::Range<usize>> {
+fn sections(lines: &[RawLine], header: &[u8]) -> Vec<std::ops::Range<usize>> {
     let starts: Vec<_> = (0..lines.len())
         .filter(|&at| opens_section(&lines[at]))
         .chain([lines.len()])
@@ -70,8 +70,8 @@ fn sections(lines: &[Line], header: &[u8]) -> Vec<std::ops::Range<usize>> {
 
 /// Returns the line and column of the digit in the effective `enable` option, which is the last
 /// valid one.
-fn enable_digit(lines: &[Line]) -> Option<(usize, usize)> {
-    let is_enable = |line: &Line| {
+fn enable_digit(lines: &[RawLine]) -> Option<(usize, usize)> {
+    let is_enable = |line: &RawLine| {
         let lower = content(line).to_ascii_lowercase();
         lower
             .strip_prefix(b"enable:")
@@ -84,7 +84,7 @@ fn enable_digit(lines: &[Line]) -> Option<(usize, usize)> {
     Some((at, lines[at].iter().position(u8::is_ascii_digit)?))
 }
 
-fn split(file: &[u8]) -> Vec<Line> {
+fn split(file: &[u8]) -> Vec<RawLine> {
     file.split_inclusive(|&b| b == b'\n')
         .map(Vec::from)
         .collect()
@@ -99,13 +99,16 @@ pub fn without_guard(file: &[u8]) -> Option<Vec<u8>> {
         .map(|mark| mark.added)
         .unwrap_or_default();
     let mut lines = split(file);
-    lines.retain(|line| own_comment(line).is_none());
+    lines.retain(|line| managed_rule_comment(line).is_none());
     match enable_digit(&lines) {
-        Some((at, _)) if added.contains(&Added::Enable) => drop(lines.remove(at)),
-        Some((at, column)) if added.contains(&Added::One) => lines[at][column] = b'0',
+        Some((at, _)) if added.contains(&FileAddition::Enable) => drop(lines.remove(at)),
+        Some((at, column)) if added.contains(&FileAddition::One) => lines[at][column] = b'0',
         _ => {}
     }
-    for (what, header) in [(Added::Rules, RULES), (Added::Options, OPTIONS)] {
+    for (what, header) in [
+        (FileAddition::Rules, RULES),
+        (FileAddition::Options, OPTIONS),
+    ] {
         let unused = |section: &std::ops::Range<usize>| {
             section.clone().skip(1).all(|at| is_blank(&lines[at]))
         };
@@ -117,10 +120,10 @@ pub fn without_guard(file: &[u8]) -> Option<Vec<u8>> {
         }
     }
     let mut file = lines.concat();
-    if added.contains(&Added::Newline) {
+    if added.contains(&FileAddition::Newline) {
         file.pop_if(|last| *last == b'\n');
     }
-    (!added.contains(&Added::File) || !is_blank(&file)).then_some(file)
+    (!added.contains(&FileAddition::File) || !is_blank(&file)).then_some(file)
 }
 
 /// Returns the file with the firewall enabled, the mark added, and the plan's rules replacing any
@@ -129,14 +132,17 @@ pub fn with_guard(file: Option<&[u8]>, plan: &NetworkPlan, mark: &Mark) -> Vec<u
     let original = file.and_then(without_guard);
     let mut added = BTreeSet::new();
     if original.is_none() {
-        added.insert(Added::File);
+        added.insert(FileAddition::File);
     }
     let mut lines = split(&original.unwrap_or_default());
     if let Some(last) = lines.last_mut().filter(|last| !last.ends_with(b"\n")) {
         last.push(b'\n');
-        added.insert(Added::Newline);
+        added.insert(FileAddition::Newline);
     }
-    for (what, header) in [(Added::Options, OPTIONS), (Added::Rules, RULES)] {
+    for (what, header) in [
+        (FileAddition::Options, OPTIONS),
+        (FileAddition::Rules, RULES),
+    ] {
         if sections(&lines, header).is_empty() {
             lines.push([header, b"\n"].concat());
             added.insert(what);
@@ -145,11 +151,11 @@ pub fn with_guard(file: Option<&[u8]>, plan: &NetworkPlan, mark: &Mark) -> Vec<u
     match (enable_digit(&lines), sections(&lines, OPTIONS).first()) {
         (Some((at, column)), _) if lines[at][column] == b'0' => {
             lines[at][column] = b'1';
-            added.insert(Added::One);
+            added.insert(FileAddition::One);
         }
         (None, Some(options)) => {
             lines.insert(options.start + 1, b"enable: 1\n".into());
-            added.insert(Added::Enable);
+            added.insert(FileAddition::Enable);
         }
         _ => {}
     }

@@ -49,7 +49,7 @@ fn accept(head: &str, option: &str, entry: AllowEntry, comment: &str) -> Vec<Str
         .ports
         .map(|ports| format!(" -dport {}", port_list(&[(ports.first(), ports.last())])))
         .unwrap_or_default();
-    if entry.is_whole() {
+    if entry.allows_all_protocols() {
         return vec![rule(head, &peer, comment)];
     }
     entry
@@ -113,7 +113,7 @@ fn regions(closed: &[Net], entries: &[AllowEntry]) -> Vec<Region> {
             .filter(|entry| entry.net.contains(first))
             .collect();
         let is_closed = closed.iter().any(|net| net.contains(first));
-        if is_closed && !entries.iter().any(|entry| entry.is_whole()) {
+        if is_closed && !entries.iter().any(|entry| entry.allows_all_protocols()) {
             regions.push(Region {
                 first,
                 last: address(end - 1),
@@ -159,7 +159,7 @@ pub fn of(plan: &NetworkPlan, mark: &Mark) -> (Vec<String>, Vec<String>) {
 
     // Allow DNS to the whole subnet, because only the kernel rules know which host is the DHCP
     // server.
-    let dhcp = Net::outermost(
+    let dhcp = Net::remove_nested(
         plan.nics
             .iter()
             .filter_map(|nic| plan.dhcp_resolver_net(nic)),
@@ -193,7 +193,7 @@ pub fn of(plan: &NetworkPlan, mark: &Mark) -> (Vec<String>, Vec<String>) {
         Egress::None => (vec![Net::ALL], "no internet and no local networks"),
         // Block only local networks, because only the kernel rules know the addresses of the
         // allowed names.
-        _ => (Net::outermost(plan.local_nets()), "no local networks"),
+        _ => (Net::remove_nested(plan.local_nets()), "no local networks"),
     };
     for region in regions(&closed, &entries) {
         before.extend(drops("OUT DROP", "-dest", &region, why));

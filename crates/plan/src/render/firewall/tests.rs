@@ -1,7 +1,9 @@
 use std::net::Ipv4Addr;
 
 use agentguard_pve::container::Config;
-use agentguard_pve::firewall::{self, Direction, GuestFirewall, Inputs, NodeFirewall, State};
+use agentguard_pve::firewall::{
+    self, GuestFirewall, Inputs, NodeFirewall, ReachState, RuleDirection,
+};
 
 use super::without_guard;
 use crate::judge::guest_firewall;
@@ -62,18 +64,18 @@ fn any_service() -> impl Strategy<Value = Service> {
     prop_oneof![4 => (select(Protocol::BOTH.to_vec()), any_port()).prop_map(|(p, port)| Service::Port(p, port)), 1 => Just(Service::Other)]
 }
 
-fn proxmox_lets(
+fn proxmox_verdict(
     guest: &GuestFirewall,
-    direction: Direction,
+    direction: RuleDirection,
     peer: Ipv4Addr,
     service: Service,
-) -> State {
+) -> ReachState {
     let (protocol, port) = match service {
-        Service::Port(Protocol::Tcp, port) => (firewall::Protocol::Tcp, port),
-        Service::Port(Protocol::Udp, port) => (firewall::Protocol::Udp, port),
-        Service::Other => (firewall::Protocol::Icmp, 0),
+        Service::Port(Protocol::Tcp, port) => (firewall::ProbeProtocol::Tcp, port),
+        Service::Port(Protocol::Udp, port) => (firewall::ProbeProtocol::Udp, port),
+        Service::Other => (firewall::ProbeProtocol::Icmp, 0),
     };
-    let (from, to) = if direction == Direction::Out {
+    let (from, to) = if direction == RuleDirection::Out {
         (OWN_ADDRESS, peer)
     } else {
         (peer, OWN_ADDRESS)
@@ -85,17 +87,21 @@ fn proxmox_lets(
 
 /// Returns the verdict of the kernel rules. The peer is treated as the DHCP server, since any host
 /// on the subnet could be.
-fn kernel_lets(
+fn kernel_verdict(
     plan: &NetworkPlan,
-    direction: Direction,
+    direction: RuleDirection,
     peer: Ipv4Addr,
     service: Service,
-) -> State {
+) -> ReachState {
     let passes = match direction {
-        Direction::Out => plan.decide(peer, service, &[peer]).passes(),
+        RuleDirection::Out => plan.decide(peer, service, &[peer]).is_allowed(),
         _ => plan.decide_inbound(peer, service).is_some(),
     };
-    if passes { State::Open } else { State::Blocked }
+    if passes {
+        ReachState::Open
+    } else {
+        ReachState::Blocked
+    }
 }
 
 proptest! {
@@ -119,13 +125,13 @@ proptest! {
         let guest = GuestFirewall::read(&with_guard(original, &plan), &node(nftables));
         prop_assert_eq!(guest.skipped(), []);
         for (peer, service) in packets {
-            for direction in [Direction::Out, Direction::In] {
-                let (proxmox, kernel) = (proxmox_lets(&guest, direction, peer, service), kernel_lets(&plan, direction, peer, service));
+            for direction in [RuleDirection::Out, RuleDirection::In] {
+                let (proxmox, kernel) = (proxmox_verdict(&guest, direction, peer, service), kernel_verdict(&plan, direction, peer, service));
                 // Only the kernel rules know the addresses of the allowed names, and only they
                 // block other resolvers.
-                let kernel_only = direction == Direction::Out && matches!(plan.decide(peer, service, &[]), Decision::ByName | Decision::OtherResolver);
+                let kernel_only = direction == RuleDirection::Out && matches!(plan.decide(peer, service, &[]), Decision::ByName | Decision::OtherResolver);
                 if plan.decide(peer, service, &[]) == Decision::ByName && kernel_only {
-                    prop_assert_eq!(proxmox, State::Open, "{} {:?}", peer, service);
+                    prop_assert_eq!(proxmox, ReachState::Open, "{} {:?}", peer, service);
                 } else if !kernel_only {
                     prop_assert_eq!(proxmox, kernel, "{:?} {} {:?}", direction, peer, service);
                 }
@@ -148,9 +154,9 @@ fn an_admin_drop_rule_overrides_an_allow_entry() {
     let plan = plan(STATIC, "[defaults]\nallow = ['192.168.1.20', '10.0.0.20']");
     let guest = GuestFirewall::read(&with_guard(Some(HANDWRITTEN), &plan), &node(false));
     let state = |peer: &str| {
-        proxmox_lets(
+        proxmox_verdict(
             &guest,
-            Direction::Out,
+            RuleDirection::Out,
             peer.parse().unwrap(),
             Service::Port(Protocol::Tcp, 80),
         )
@@ -161,7 +167,7 @@ fn an_admin_drop_rule_overrides_an_allow_entry() {
             state("10.0.0.20"),
             state("10.0.0.21")
         ],
-        [State::Blocked, State::Open, State::Blocked]
+        [ReachState::Blocked, ReachState::Open, ReachState::Blocked]
     );
 }
 

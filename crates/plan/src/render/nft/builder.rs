@@ -1,13 +1,14 @@
 //! Collects the sets and chains of one container.
 
 use super::names::{
-    GuestSet, MAX_FORGERIES, MAX_KNOCKS, MAX_LEASES, MAX_SERVERS, MAX_TRIED, prefix,
+    GuestSet, MAX_BLOCKED_CLIENTS, MAX_DENIED_DESTINATIONS, MAX_FORGERIES, MAX_LEASES, MAX_SERVERS,
+    prefix,
 };
 use crate::model::plan::NetworkPlan;
 
 /// The nftables sets and chains of one container.
 #[derive(Default)]
-pub struct Objects {
+pub struct NftObjects {
     /// The name and definition of each set.
     pub sets: Vec<(String, String)>,
     /// The name and rules of each chain. A chain comes after the chains that it refers to.
@@ -25,7 +26,7 @@ pub struct NicChains {
 /// Builds the [`NftObjects`] for a network plan.
 pub struct Builder<'a> {
     pub plan: &'a NetworkPlan,
-    pub objects: Objects,
+    pub objects: NftObjects,
 }
 
 /// Returns the definition of a set. The kernel limits a set without a `size` to 65535 elements, and
@@ -42,8 +43,12 @@ fn definition(set: GuestSet) -> String {
         GuestSet::Recent => format!("{destination} . inet_service; {expiring} 30s"),
         GuestSet::Fragments => format!("type ipv4_addr; {expiring} 2s"),
         GuestSet::Full => format!("type inet_proto; size 8; counter; {expiring} 10m"),
-        GuestSet::Tried => format!("{destination}; size {MAX_TRIED}; counter; {expiring} 1h"),
-        GuestSet::Knocks => format!("{destination}; size {MAX_KNOCKS}; counter; {expiring} 1h"),
+        GuestSet::DeniedDestinations => {
+            format!("{destination}; size {MAX_DENIED_DESTINATIONS}; counter; {expiring} 1h")
+        }
+        GuestSet::BlockedClients => {
+            format!("{destination}; size {MAX_BLOCKED_CLIENTS}; counter; {expiring} 1h")
+        }
         GuestSet::Forgeries => {
             format!(
                 "type ether_addr . ether_addr . ipv4_addr; size {MAX_FORGERIES}; counter; {expiring} 10m"
@@ -54,7 +59,7 @@ fn definition(set: GuestSet) -> String {
         GuestSet::AdmittedPorts => {
             "type ipv4_addr . inet_service; flags timeout; gc-interval 20s".into()
         }
-        GuestSet::Busy => format!("type ipv4_addr; {expiring} 3h"),
+        GuestSet::InUse => format!("type ipv4_addr; {expiring} 3h"),
         GuestSet::Lease(_) => format!("typeof @th,192,32; flags dynamic; size {MAX_LEASES}"),
         GuestSet::DhcpServer(_) => format!("type ipv4_addr; flags dynamic; size {MAX_SERVERS}"),
         GuestSet::GatewayMac(_) => "type ether_addr; flags dynamic; size 16".into(),

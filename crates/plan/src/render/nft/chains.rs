@@ -4,15 +4,15 @@
 //! and with sets. The rules avoid anonymous sets, because nft reads each of those back before every
 //! later transaction.
 
-use super::builder::{Builder, NicChains, Objects};
-use super::dhcp::Lease;
-use super::drops::Drops;
+use super::builder::{Builder, NftObjects, NicChains};
+use super::dhcp::DhcpChains;
+use super::drops::DropChains;
 use super::matches::{
     ARP, FIRST_EPHEMERAL_PORT, FIRST_FRAGMENT, FROM, IPV4, LATER_FRAGMENT, NOT_SYN, Peer, SYN, TO,
     TO_BROADCAST, UNICAST, plain_ipv4_from, to_mac,
 };
 use super::names::GuestSet;
-use super::sessions::Sessions;
+use super::sessions::SessionRules;
 use crate::model::entries::AllowEntry;
 use crate::model::net::{Net, Protocol};
 use crate::model::plan::{Egress, NetworkPlan, NicPlan, RESOLVER_PORTS};
@@ -24,7 +24,7 @@ struct Common {
     pass: String,
     reply: String,
     unsolicited: String,
-    sessions: Sessions,
+    sessions: SessionRules,
     flows: String,
     /// The names of the `Admitted` and `InUse` sets, if egress is filtered by name.
     by_name: Option<[String; 2]>,
@@ -32,7 +32,7 @@ struct Common {
     admitted_ports: Option<String>,
 }
 
-impl Objects {
+impl NftObjects {
     pub fn of(plan: &NetworkPlan) -> Self {
         let mut builder = Builder {
             plan,
@@ -48,7 +48,10 @@ impl Objects {
 
 /// Returns the names of the container's chains, except for its base chains.
 pub fn chain_names(plan: &NetworkPlan) -> impl Iterator<Item = String> {
-    Objects::of(plan).chains.into_iter().map(|(name, _)| name)
+    NftObjects::of(plan)
+        .chains
+        .into_iter()
+        .map(|(name, _)| name)
 }
 
 impl Builder<'_> {
@@ -57,7 +60,7 @@ impl Builder<'_> {
         let full = self.set(GuestSet::Full);
         let mut by_name = None;
         if self.plan.egress.is_by_name() {
-            by_name = Some([self.set(GuestSet::Admitted), self.set(GuestSet::Busy)]);
+            by_name = Some([self.set(GuestSet::Admitted), self.set(GuestSet::InUse)]);
         }
         let names_ports = self
             .plan
@@ -65,7 +68,7 @@ impl Builder<'_> {
             .iter()
             .any(|domain| domain.port().is_some());
         let admitted_ports = names_ports.then(|| self.set(GuestSet::AdmittedPorts));
-        let Drops {
+        let DropChains {
             denied,
             forged,
             unsolicited,
@@ -123,12 +126,12 @@ impl Builder<'_> {
     /// Linux replies to an inbound client over the shortest route, which may not be the NIC that
     /// the client connected to. Its ARP request for the client then also uses the other NIC's
     /// address as the source.
-    fn answers_for_other_nics(&mut self, nic: &NicPlan, arp: &str, common: &Common) -> Vec<String> {
+    fn replies_for_other_nics(&mut self, nic: &NicPlan, arp: &str, common: &Common) -> Vec<String> {
         let plan = self.plan;
         let others: Vec<_> = plan
             .nics
             .iter()
-            .filter(|other| nic.may_answer_for(other))
+            .filter(|other| nic.may_reply_for(other))
             .collect();
         if others.is_empty() || common.sessions.sent.is_empty() {
             return Vec::new();
@@ -180,10 +183,10 @@ impl Builder<'_> {
         ];
         let broadcast = format!("{ipv4} ip saddr 0.0.0.0 ip daddr 255.255.255.255");
         from.push(match &lease {
-            Some(lease) => format!("{broadcast} goto {}", lease.ask),
+            Some(lease) => format!("{broadcast} goto {}", lease.request_chain),
             None => format!("{broadcast} udp dport 67 goto {}", common.denied),
         });
-        from.extend(self.answers_for_other_nics(nic, &arp, common));
+        from.extend(self.replies_for_other_nics(nic, &arp, common));
         from.push(format!("goto {}", common.forged));
 
         let received = self.received(nic, common, lease.as_ref());
@@ -196,7 +199,11 @@ impl Builder<'_> {
         }
         to.push(format!("{to_nic} {ARP} accept"));
         to.push(format!("{TO_BROADCAST} {ARP} accept"));
-        if let Some(Lease { answer, .. }) = lease {
+        if let Some(DhcpChains {
+            reply_chain: answer,
+            ..
+        }) = lease
+        {
             to.push(format!(
                 "{TO_BROADCAST} {IPV4} udp sport 67 udp dport 68 jump {answer}"
             ));
@@ -214,10 +221,10 @@ impl Builder<'_> {
 
     /// Returns the matches for the peers that the container may connect to, other than the
     /// internet.
-    fn openings(&self, nic: &NicPlan, lease: Option<&Lease>, peer: Peer) -> Vec<String> {
+    fn openings(&self, nic: &NicPlan, lease: Option<&DhcpChains>, peer: Peer) -> Vec<String> {
         let mut matches: Vec<_> = self
             .plan
-            .openings()
+            .allowed_destinations()
             .flat_map(|entry| peer.allowed_by(entry))
             .collect();
         if let (Some(net), Some(lease)) = (self.plan.dhcp_resolver_net(nic), lease) {
@@ -239,7 +246,7 @@ impl Builder<'_> {
     ) -> impl Iterator<Item = String> {
         let by_port =
             entries.filter(|entry| entry.ports.is_some() && entry.protocol != Some(Protocol::Tcp));
-        let nets = Net::outermost(by_port.map(|entry| entry.net));
+        let nets = Net::remove_nested(by_port.map(|entry| entry.net));
         nets.into_iter().map(move |net| {
             format!(
                 "{LATER_FRAGMENT} {}ip protocol udp accept",
@@ -251,7 +258,7 @@ impl Builder<'_> {
     /// Returns a match for the ports that do not have to go through the proxy.
     fn unchecked_ports(&self) -> String {
         self.plan
-            .checked_ports()
+            .proxied_ports()
             .iter()
             .map(|port| format!("th dport != {port} "))
             .collect()
@@ -314,7 +321,7 @@ impl Builder<'_> {
         &mut self,
         nic: &NicPlan,
         common: &Common,
-        lease: Option<&Lease>,
+        lease: Option<&DhcpChains>,
         gateway: Option<&String>,
     ) -> String {
         let Common {
@@ -329,7 +336,12 @@ impl Builder<'_> {
         // delivered to a LAN neighbour.
         let next_hop = gateway.map_or(UNICAST.into(), |set| format!("ether daddr @{set}"));
         let mut rules = self.to_internet(common, &next_hop);
-        if let Some(Lease { ask, servers, .. }) = lease {
+        if let Some(DhcpChains {
+            request_chain: ask,
+            servers,
+            ..
+        }) = lease
+        {
             rules.push(format!("udp dport 67 ip daddr 255.255.255.255 goto {ask}"));
             rules.push(format!("udp dport 67 ip daddr @{servers} goto {ask}"));
         }
@@ -362,7 +374,7 @@ impl Builder<'_> {
     }
 
     /// Adds the chain for the IPv4 packets that the NIC receives, and returns its name.
-    fn received(&mut self, nic: &NicPlan, common: &Common, lease: Option<&Lease>) -> String {
+    fn received(&mut self, nic: &NicPlan, common: &Common, lease: Option<&DhcpChains>) -> String {
         let Common {
             reply,
             unsolicited,
@@ -380,7 +392,10 @@ impl Builder<'_> {
             rules.push(format!("{}jump {reply}", FROM.on_internet(plan)));
         }
         if let Some(lease) = lease {
-            rules.push(format!("udp sport 67 udp dport 68 jump {}", lease.answer));
+            rules.push(format!(
+                "udp sport 67 udp dport 68 jump {}",
+                lease.reply_chain
+            ));
         }
         rules.extend(sessions.resets.iter().cloned());
         for opening in self.openings(nic, lease, FROM) {
@@ -388,7 +403,7 @@ impl Builder<'_> {
         }
         rules.extend(sessions.received.iter().cloned());
         let inbound = plan.inbound.iter().map(|entry| entry.as_allow_entry());
-        rules.extend(self.fragments(plan.openings().chain(inbound), FROM));
+        rules.extend(self.fragments(plan.allowed_destinations().chain(inbound), FROM));
         for kind in [
             "destination-unreachable",
             "time-exceeded",

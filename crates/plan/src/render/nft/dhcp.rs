@@ -6,16 +6,16 @@ use super::names::{GuestSet, Notice};
 use crate::model::plan::NicPlan;
 
 /// The names of a NIC's DHCP request chain, reply chain and set of servers.
-pub struct Lease {
-    pub ask: String,
-    pub answer: String,
+pub struct DhcpChains {
+    pub request_chain: String,
+    pub reply_chain: String,
     pub servers: String,
 }
 
 impl Builder<'_> {
     /// Adds the DHCP chains and sets. The rules learn the container's address from the server's
     /// reply, never from the container.
-    pub fn lease(&mut self, nic: &NicPlan, forged: &str) -> Lease {
+    pub fn lease(&mut self, nic: &NicPlan, forged: &str) -> DhcpChains {
         let lease = self.set(GuestSet::Lease(nic.index));
         let servers = self.set(GuestSet::DhcpServer(nic.index));
         let chaddr = format!("@th,288,48 0x{}", hex(nic.mac));
@@ -56,9 +56,9 @@ impl Builder<'_> {
             "accept".into(),
         ]);
         let index = nic.index;
-        Lease {
-            ask: self.chain(&format!("{index}_ask"), ask),
-            answer: self.chain(&format!("{index}_answer"), answer),
+        DhcpChains {
+            request_chain: self.chain(&format!("{index}_ask"), ask),
+            reply_chain: self.chain(&format!("{index}_answer"), answer),
             servers,
         }
     }

@@ -5,10 +5,10 @@ use super::matches::{FIRST_FRAGMENT, SYN, UNICAST};
 use super::names::{Dropped, GuestSet, Notice, PROOF_ETHERTYPE};
 
 /// The number of bytes that an ICMP error quotes from a packet: the IP header and the next 8 bytes.
-const QUOTED: usize = 28;
+const ICMP_QUOTE_LEN: usize = 28;
 
 /// The names of the drop chains.
-pub struct Drops {
+pub struct DropChains {
     pub denied: String,
     pub forged: String,
     pub unsolicited: String,
@@ -44,9 +44,9 @@ fn destinations() -> [(String, &'static str); 3] {
 }
 
 impl Builder<'_> {
-    pub fn drops(&mut self) -> Drops {
+    pub fn drops(&mut self) -> DropChains {
         let uncounted = self.uncounted();
-        Drops {
+        DropChains {
             denied: self.denied(&uncounted),
             forged: self.forged(&uncounted),
             unsolicited: self.unsolicited(),
@@ -72,7 +72,7 @@ impl Builder<'_> {
     }
 
     fn denied(&mut self, uncounted: &str) -> String {
-        let tried = self.set(GuestSet::Tried);
+        let tried = self.set(GuestSet::DeniedDestinations);
         let mut rules = vec![format!("jump {uncounted}")];
         rules.extend(
             destinations().map(|(when, key)| format!("{when} update @{tried} {{ {key} }}")),
@@ -83,7 +83,7 @@ impl Builder<'_> {
             // rejection of TCP connections.
             for first in [SYN, "ip protocol udp", "icmp type echo-request"] {
                 rules.push(format!(
-                    "{UNICAST} {FIRST_FRAGMENT} {first} limit rate 50/second burst 100 packets {notice} snaplen {QUOTED}"
+                    "{UNICAST} {FIRST_FRAGMENT} {first} limit rate 50/second burst 100 packets {notice} snaplen {ICMP_QUOTE_LEN}"
                 ));
             }
         }
@@ -113,7 +113,7 @@ impl Builder<'_> {
     }
 
     fn unsolicited(&mut self) -> String {
-        let knocks = self.set(GuestSet::Knocks);
+        let knocks = self.set(GuestSet::BlockedClients);
         let mut rules = vec![
             format!(
                 "{FIRST_FRAGMENT} {SYN} update @{knocks} {{ ip saddr . ip protocol . tcp dport }}"

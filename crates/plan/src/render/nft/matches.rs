@@ -44,18 +44,18 @@ pub fn hex(mac: Mac) -> String {
 pub struct Peer {
     pub address: &'static str,
     port: &'static str,
-    own_port: &'static str,
+    local_port: &'static str,
 }
 
 pub const TO: Peer = Peer {
     address: "ip daddr",
     port: "dport",
-    own_port: "sport",
+    local_port: "sport",
 };
 pub const FROM: Peer = Peer {
     address: "ip saddr",
     port: "sport",
-    own_port: "dport",
+    local_port: "dport",
 };
 
 impl Peer {
@@ -75,7 +75,7 @@ impl Peer {
             Some(ports) => format!("{within}{protocol} {} {ports} ", self.port),
             None => format!("{within}ip protocol {protocol} "),
         };
-        if entry.is_whole() {
+        if entry.allows_all_protocols() {
             vec![within]
         } else {
             entry.protocols().map(one).collect()
@@ -95,7 +95,7 @@ impl Peer {
         if plan.public.is_empty() {
             format!("{address} != @{PRIVATE_SET} {}", outside(&plan.local))
         } else {
-            outside(&Net::outermost(plan.local_nets()))
+            outside(&Net::remove_nested(plan.local_nets()))
         }
     }
 
@@ -105,7 +105,7 @@ impl Peer {
             "{}{} {} {} ",
             self.within(entry.from),
             entry.protocol,
-            self.own_port,
+            self.local_port,
             entry.ports
         )
     }
@@ -114,7 +114,7 @@ impl Peer {
     pub fn flow(self) -> String {
         format!(
             "{} . udp {} . udp {}",
-            self.address, self.port, self.own_port
+            self.address, self.port, self.local_port
         )
     }
 
@@ -122,7 +122,7 @@ impl Peer {
     pub fn session(self, protocol: Protocol) -> String {
         format!(
             "{} . ip protocol . {protocol} {} . {protocol} {}",
-            self.address, self.port, self.own_port
+            self.address, self.port, self.local_port
         )
     }
 }

@@ -19,11 +19,11 @@ mod shared;
 pub use chains::chain_names;
 pub use layout::Layout;
 pub use names::{
-    BASE_CHAINS, Dropped, FILTERED_GROUP, FILTERED_MARK, GuestSet, MAPS, MAX_KNOCKS, MAX_LEASES,
-    MAX_SERVERS, MAX_TRIED, NOTICE_GROUP, Notice, PRIVATE_SET, PROOF_ETHERTYPE, SHUTTER_TABLE,
-    TABLE, UNBRIDGED, VETHS, hook_chains, is_hook_chain, owner,
+    BASE_CHAINS, Dropped, FILTERED_GROUP, FILTERED_MARK, GuestSet, MAPS, MAX_BLOCKED_CLIENTS,
+    MAX_DENIED_DESTINATIONS, MAX_LEASES, MAX_SERVERS, NOTICE_GROUP, Notice, PRIVATE_SET,
+    PROOF_ETHERTYPE, SHUTTER_TABLE, TABLE, UNBRIDGED, VETHS, hook_chains, is_hook_chain, owner,
 };
-pub use scripts::{Load, Present, remove};
+pub use scripts::{LoadTransaction, LoadedObjects, remove};
 pub use shared::{remove_tables, shared};
 
 #[cfg(test)]

@@ -24,8 +24,8 @@ const EGRESS: &str = "_egress";
 /// ethertype.
 pub const PROOF_ETHERTYPE: u16 = 0x88b5;
 /// The maximum number of distinct blocked destinations that the kernel records per container.
-pub const MAX_TRIED: usize = 1024;
-pub const MAX_KNOCKS: usize = 256;
+pub const MAX_DENIED_DESTINATIONS: usize = 1024;
+pub const MAX_BLOCKED_CLIENTS: usize = 256;
 pub const MAX_FORGERIES: usize = 16;
 /// The maximum numbers of leased addresses and DHCP servers that the rules track per NIC.
 pub const MAX_LEASES: usize = 8;
@@ -110,11 +110,11 @@ pub enum GuestSet {
     /// The protocols for which `Flows` or `Peers` was recently full.
     Full,
     /// Inbound clients that were blocked, with the port that they tried to reach.
-    Knocks,
+    BlockedClients,
     /// The addresses in forged frames.
     Forgeries,
     /// Destinations that were denied, with a count each.
-    Tried,
+    DeniedDestinations,
     /// Destinations that `verify` is probing. Dropped packets to them are counted only in this set.
     Probes,
     /// The addresses of allowed names, to which new connections are accepted. The service populates
@@ -124,7 +124,7 @@ pub enum GuestSet {
     /// specifies.
     AdmittedPorts,
     /// Addresses that were admitted and then used, to which established connections may continue.
-    Busy,
+    InUse,
     Lease(u8),
     DhcpServer(u8),
     GatewayMac(u8),
@@ -138,13 +138,13 @@ impl GuestSet {
             Self::Recent => "recent".into(),
             Self::Fragments => "fragments".into(),
             Self::Full => "full".into(),
-            Self::Knocks => "knocks".into(),
+            Self::BlockedClients => "knocks".into(),
             Self::Forgeries => "forgeries".into(),
-            Self::Tried => "tried".into(),
+            Self::DeniedDestinations => "tried".into(),
             Self::Probes => "probes".into(),
             Self::Admitted => "admitted".into(),
             Self::AdmittedPorts => "admitted_ports".into(),
-            Self::Busy => "busy".into(),
+            Self::InUse => "busy".into(),
             Self::Lease(nic) => format!("{nic}_lease"),
             Self::DhcpServer(nic) => format!("{nic}_dhcpd"),
             Self::GatewayMac(nic) => format!("{nic}_gateway"),

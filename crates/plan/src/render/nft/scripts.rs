@@ -2,18 +2,18 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::builder::Objects;
+use super::builder::NftObjects;
 use super::hooks;
 use super::layout::Layout;
 use super::names::{Dropped, GuestSet, MAPS, TABLE, VETHS};
-use crate::model::learned::Remembered;
+use crate::model::learned::LearnedState;
 use crate::model::plan::NetworkPlan;
 use crate::model::text::join;
 
 /// The objects of one container that are currently in the kernel. Scripts need to know them,
 /// because nft can neither delete a missing object nor replace a map's value.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Present {
+pub struct LoadedObjects {
     pub chains: BTreeSet<String>,
     pub sets: BTreeSet<String>,
     pub hook_chains: BTreeSet<String>,
@@ -29,7 +29,7 @@ fn quoted<'a>(veths: impl IntoIterator<Item = &'a String>) -> String {
 
 /// Returns commands that remove the container from the shared maps and flush its chains, so that no
 /// references between its objects remain.
-fn detach(family: &str, present: &Present) -> Vec<String> {
+fn detach(family: &str, present: &LoadedObjects) -> Vec<String> {
     let mapped = MAPS
         .iter()
         .zip(&present.mapped)
@@ -51,7 +51,7 @@ fn detach(family: &str, present: &Present) -> Vec<String> {
     elements.chain(chains).chain(hooks).collect()
 }
 
-fn reset_counts(family: &str, present: &Present) -> impl Iterator<Item = String> {
+fn reset_counts(family: &str, present: &LoadedObjects) -> impl Iterator<Item = String> {
     present.counted.iter().map(move |(reason, veth)| {
         format!(
             "delete element {family} {TABLE} {} {{ \"{veth}\" }}",
@@ -61,27 +61,27 @@ fn reset_counts(family: &str, present: &Present) -> impl Iterator<Item = String>
 }
 
 /// A transaction that replaces the objects in `present` with the rules for `plan`.
-pub struct Load<'a> {
+pub struct LoadTransaction<'a> {
     pub layout: Layout,
     pub plan: &'a NetworkPlan,
-    pub present: Present,
+    pub present: LoadedObjects,
     /// The plan that the running container had until now. The state that its rules have learned is
     /// preserved.
-    pub earlier: Option<&'a NetworkPlan>,
+    pub previous_plan: Option<&'a NetworkPlan>,
     /// The NICs whose veths exist.
     pub plugged: Vec<u8>,
-    pub remembered: Remembered,
+    pub remembered: LearnedState,
 }
 
-impl Load<'_> {
+impl LoadTransaction<'_> {
     /// Returns whether this set is in the kernel and its contents are still valid.
     fn keeps(&self, set: &str) -> bool {
         let vmid = self.plan.vmid;
-        let mut stale = vec![GuestSet::Admitted, GuestSet::AdmittedPorts, GuestSet::Busy];
+        let mut stale = vec![GuestSet::Admitted, GuestSet::AdmittedPorts, GuestSet::InUse];
         for new in &self.plan.nics {
             let index = new.index;
             let Some(old) = self
-                .earlier
+                .previous_plan
                 .and_then(|plan| plan.nics.iter().find(|old| old.index == index))
             else {
                 continue;
@@ -93,7 +93,7 @@ impl Load<'_> {
                 stale.push(GuestSet::GatewayMac(index));
             }
         }
-        self.earlier.is_some()
+        self.previous_plan.is_some()
             && self.present.sets.contains(set)
             && !stale.iter().any(|kind| kind.set(vmid) == set)
     }
@@ -104,14 +104,14 @@ impl Load<'_> {
         let mut left = BTreeMap::new();
         for entry in self
             .remembered
-            .admissions
+            .addresses
             .iter()
             .filter(|entry| plan.local_net_of(entry.address).is_none())
         {
-            let whole = plan.opens_whole(&entry.name).then_some(None);
+            let whole = plan.opens_all_ports(&entry.name).then_some(None);
             for port in whole
                 .into_iter()
-                .chain(plan.opens_ports(&entry.name).into_iter().map(Some))
+                .chain(plan.ports_opened_by(&entry.name).into_iter().map(Some))
             {
                 let longest: &mut u64 = left.entry((entry.address, port)).or_default();
                 *longest = entry
@@ -132,7 +132,7 @@ impl Load<'_> {
         [
             (GuestSet::Admitted, join(whole)),
             (GuestSet::AdmittedPorts, join(on_ports)),
-            (GuestSet::Busy, join(busy)),
+            (GuestSet::InUse, join(busy)),
         ]
     }
 
@@ -185,11 +185,11 @@ impl Load<'_> {
         let family = self.layout.family();
         let present = &self.present;
         let vmid = self.plan.vmid;
-        let Objects {
+        let NftObjects {
             sets,
             chains,
             entries,
-        } = Objects::of(self.plan);
+        } = NftObjects::of(self.plan);
         let mut script = detach(family, present);
         let unwanted = present
             .chains
@@ -202,7 +202,7 @@ impl Load<'_> {
             .iter()
             .filter(|set| !self.keeps(set) || !is_wanted(set));
         script.extend(forgotten.map(|set| format!("delete set {family} {TABLE} {set}")));
-        if self.earlier.is_none() {
+        if self.previous_plan.is_none() {
             script.extend(reset_counts(family, present));
         }
 
@@ -252,7 +252,7 @@ impl Load<'_> {
 }
 
 /// Returns a transaction that removes all objects in `present`.
-pub fn remove(layout: Layout, present: &Present) -> String {
+pub fn remove(layout: Layout, present: &LoadedObjects) -> String {
     let family = layout.family();
     let mut script = detach(family, present);
     script.extend(

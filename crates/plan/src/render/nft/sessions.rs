@@ -14,7 +14,7 @@ const RESET: &str = "tcp flags & rst == rst";
 
 /// The inbound connection rules to insert into the chains of each NIC.
 #[derive(Default)]
-pub struct Sessions {
+pub struct SessionRules {
     pub sent: Vec<String>,
     /// Rules for TCP resets. They precede the `allow` entries, which would accept a reset as a
     /// reply.
@@ -29,8 +29,8 @@ struct Sets<'a> {
 }
 
 impl Builder<'_> {
-    pub fn sessions(&mut self, full: &str) -> Sessions {
-        let mut sessions = Sessions::default();
+    pub fn sessions(&mut self, full: &str) -> SessionRules {
+        let mut sessions = SessionRules::default();
         if self.plan.inbound.is_empty() {
             return sessions;
         }
@@ -45,8 +45,8 @@ impl Builder<'_> {
             .iter()
             .partition(|entry| entry.protocol == Protocol::Tcp);
         if !tcp.is_empty() {
-            let called = self.tcp_called(&sets);
-            let answered = self.tcp_answered(&sets);
+            let called = self.tcp_from_client(&sets);
+            let answered = self.tcp_to_client(&sets);
             for entry in tcp {
                 sessions
                     .sent
@@ -61,8 +61,8 @@ impl Builder<'_> {
         }
         if !udp.is_empty() {
             let fragments = self.set(GuestSet::Fragments);
-            let called = self.udp_called(&sets);
-            let answered = self.udp_answered(&sets, &fragments);
+            let called = self.udp_from_client(&sets);
+            let answered = self.udp_to_client(&sets, &fragments);
             sessions.sent.push(format!(
                 "{LATER_FRAGMENT} ip protocol udp ip daddr @{fragments} accept"
             ));
@@ -78,7 +78,7 @@ impl Builder<'_> {
         sessions
     }
 
-    fn tcp_called(
+    fn tcp_from_client(
         &mut self,
         Sets {
             peers,
@@ -106,7 +106,7 @@ impl Builder<'_> {
         self.chain("tcp_called", rules)
     }
 
-    fn tcp_answered(&mut self, Sets { peers, recent, .. }: &Sets) -> String {
+    fn tcp_to_client(&mut self, Sets { peers, recent, .. }: &Sets) -> String {
         let key = TO.session(Protocol::Tcp);
         let closing = "tcp flags & (fin | rst) != 0";
         let rules = [
@@ -127,7 +127,7 @@ impl Builder<'_> {
         self.chain("tcp_answered", rules)
     }
 
-    fn udp_called(&mut self, Sets { peers, full, .. }: &Sets) -> String {
+    fn udp_from_client(&mut self, Sets { peers, full, .. }: &Sets) -> String {
         let key = FROM.session(Protocol::Udp);
         let rules = [
             format!("update @{peers} {{ {key} timeout 3m }} accept"),
@@ -139,7 +139,7 @@ impl Builder<'_> {
 
     /// Adds the chain for UDP replies. Non-initial fragments have no ports, so the first fragment
     /// records their destination in a set.
-    fn udp_answered(&mut self, Sets { peers, .. }: &Sets, fragments: &str) -> String {
+    fn udp_to_client(&mut self, Sets { peers, .. }: &Sets, fragments: &str) -> String {
         let key = TO.session(Protocol::Udp);
         let rules = [
             format!(

@@ -1,7 +1,7 @@
 //! Snapshot tests of the rendered nftables rules.
 
-use super::{Layout, Load, Present};
-use crate::model::learned::{Admission, Remembered};
+use super::{Layout, LoadTransaction, LoadedObjects};
+use crate::model::learned::{LearnedAddress, LearnedState};
 use crate::model::plan::NetworkPlan;
 use crate::render::nft;
 use crate::testing::samples::{DHCP, STATIC, plan, vmid};
@@ -14,11 +14,11 @@ fn script(plan: &NetworkPlan) -> String {
 }
 
 fn script_in(layout: Layout, plan: &NetworkPlan) -> String {
-    let load = Load {
+    let load = LoadTransaction {
         layout,
         plan,
-        present: Present::default(),
-        earlier: None,
+        present: LoadedObjects::default(),
+        previous_plan: None,
         plugged: vec![0],
         remembered: Default::default(),
     };
@@ -84,7 +84,7 @@ fn dhcp() {
 
 #[test]
 fn cut_off() {
-    assert_snapshot!(script(&NetworkPlan::cut_off(vmid())));
+    assert_snapshot!(script(&NetworkPlan::block_all(vmid())));
 }
 
 #[test]
@@ -139,21 +139,21 @@ fn a_reload_restores_only_the_public_addresses_of_allowed_names() {
         ("203.0.113.4", "kept.example", 130),
         ("192.168.1.20", "kept.example", 130),
     ]
-    .map(|(address, name, until)| Admission {
+    .map(|(address, name, until)| LearnedAddress {
         address: address.parse().unwrap(),
         name: name.parse().unwrap(),
         until,
     });
-    let remembered = Remembered {
-        admissions: admissions.into(),
+    let remembered = LearnedState {
+        addresses: admissions.into(),
         now: 100,
-        ..Remembered::default()
+        ..LearnedState::default()
     };
-    let script = Load {
+    let script = LoadTransaction {
         layout: Layout::Netdev,
         plan: &plan,
-        present: Present::default(),
-        earlier: Some(&plan),
+        present: LoadedObjects::default(),
+        previous_plan: Some(&plan),
         plugged: vec![],
         remembered,
     }

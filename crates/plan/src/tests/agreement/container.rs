@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Debug;
 
-use agentguard_pve::container::{Config, Entry, Section, raw_line};
+use agentguard_pve::container::{Config, ConfigEntry, ConfigSection, raw_line};
 use agentguard_pve::id::Mac;
 use agentguard_pve::property::{Nic, Volume, boolean, properties};
 
@@ -30,7 +30,7 @@ impl From<String> for Text {
 type Properties = BTreeMap<String, Text>;
 
 #[derive(Deserialize)]
-struct TrueSection {
+struct OracleSection {
     keys: Properties,
     raw: Vec<(String, Text)>,
     notes: Text,
@@ -39,19 +39,19 @@ struct TrueSection {
 }
 
 #[derive(Deserialize)]
-struct Truth {
-    current: TrueSection,
-    pending: TrueSection,
-    snapshots: BTreeMap<String, TrueSection>,
+struct OracleConfig {
+    current: OracleSection,
+    pending: OracleSection,
+    snapshots: BTreeMap<String, OracleSection>,
     dropped: Vec<Text>,
     kept_raw_keys: BTreeSet<String>,
-    next: TrueSection,
+    next: OracleSection,
     not_applied: BTreeSet<String>,
 }
 
 /// Counts how often each parser accepted the values of one kind.
 #[derive(Debug, Default)]
-struct Score {
+struct ValueCounts {
     both_read: usize,
     both_refuse: usize,
     /// Values that Proxmox rejects, which therefore cannot take effect.
@@ -61,15 +61,15 @@ struct Score {
 }
 
 #[derive(Debug, Default)]
-struct Tally {
+struct ConfigComparison {
     sections: usize,
     keys: usize,
     raw_lines: usize,
     dropped_lines: usize,
     pending_applied: usize,
-    nics: Score,
-    mounts: Score,
-    features: Score,
+    nics: ValueCounts,
+    mounts: ValueCounts,
+    features: ValueCounts,
     /// The disagreements in the current file.
     faults: Vec<String>,
 }
@@ -79,7 +79,7 @@ fn differ<T: PartialEq + Debug>(what: &str, ours: T, theirs: T) -> Option<String
 }
 
 /// Returns whether two values are equivalent. Proxmox normalises booleans and integers.
-fn means(ours: &str, theirs: &str) -> bool {
+fn is_equivalent(ours: &str, theirs: &str) -> bool {
     ours == theirs
         || boolean(ours).is_some_and(|on| theirs == if on { "1" } else { "0" })
         || ours
@@ -92,7 +92,7 @@ fn same_values<'a>(
     theirs: &Properties,
 ) -> Option<String> {
     let respell = |(key, value)| match theirs.get(key) {
-        Some(Text(true_value)) if means(value, true_value) => (key, true_value.as_str()),
+        Some(Text(true_value)) if is_equivalent(value, true_value) => (key, true_value.as_str()),
         _ => (key, value),
     };
     let theirs = theirs
@@ -105,7 +105,7 @@ fn same_values<'a>(
     )
 }
 
-fn true_nic(index: u8, nic: &Properties) -> Option<Nic> {
+fn oracle_nic(index: u8, nic: &Properties) -> Option<Nic> {
     let get = |key: &str| nic.get(key).map(|value| value.0.as_str());
     let network = |(address, prefix): (&str, &str)| {
         Ipv4Network::new(address.parse().unwrap(), prefix.parse().unwrap()).unwrap()
@@ -126,19 +126,19 @@ fn true_nic(index: u8, nic: &Properties) -> Option<Nic> {
 
 /// Returns whether agentguard cannot filter the NIC. Its name, bridge and MAC address must be known
 /// in advance.
-fn is_unfilterable(entry: &Entry, nic: &Properties) -> bool {
+fn is_unfilterable(entry: &ConfigEntry, nic: &Properties) -> bool {
     let is_defined = (0..32).any(|index| entry.key == format!("net{index}"));
-    !is_defined || !entry.value.contains("hwaddr=") || true_nic(0, nic).is_none()
+    !is_defined || !entry.value.contains("hwaddr=") || oracle_nic(0, nic).is_none()
 }
 
 /// Returns whether the volume cannot be mounted because it has no storage, or because `volume=0`
 /// hides a second volume from Proxmox's own check.
-fn is_unmountable(entry: &Entry, mount: &Properties) -> bool {
+fn is_unmountable(entry: &ConfigEntry, mount: &Properties) -> bool {
     let is_nowhere = mount["type"].0 == "volume" && !mount["volume"].0.contains(':');
     is_nowhere || entry.value.split(',').any(|part| part == "volume=0")
 }
 
-impl Score {
+impl ValueCounts {
     fn add<T>(
         &mut self,
         ours: Result<T, String>,
@@ -160,8 +160,8 @@ impl Score {
     }
 }
 
-impl Tally {
-    fn file(&mut self, bytes: &[u8], config: &Config, truth: &Truth) {
+impl ConfigComparison {
+    fn file(&mut self, bytes: &[u8], config: &Config, truth: &OracleConfig) {
         let lines = &bytes
             .split(|&byte| byte == b'\n')
             .map(String::from_utf8_lossy)
@@ -178,7 +178,13 @@ impl Tally {
         self.next_start(config, truth);
     }
 
-    fn section(&mut self, lines: &[Cow<str>], ours: &Section, theirs: &TrueSection, truth: &Truth) {
+    fn section(
+        &mut self,
+        lines: &[Cow<str>],
+        ours: &ConfigSection,
+        theirs: &OracleSection,
+        truth: &OracleConfig,
+    ) {
         self.sections += 1;
         self.keys += theirs.keys.len();
         // agentguard treats a blank `description:` as a key, but the oracle treats it as Notes.
@@ -230,10 +236,10 @@ impl Tally {
         }
     }
 
-    fn value(&mut self, entry: &Entry, theirs: Option<&Properties>) -> Option<String> {
+    fn value(&mut self, entry: &ConfigEntry, theirs: Option<&Properties>) -> Option<String> {
         if let Some(index) = entry.index("net") {
             let compare = |nic, theirs: &_| {
-                differ("NIC", Some(nic), true_nic(index.parse().unwrap(), theirs))
+                differ("NIC", Some(nic), oracle_nic(index.parse().unwrap(), theirs))
             };
             self.nics.add(
                 Nic::parse(entry),
@@ -269,7 +275,7 @@ impl Tally {
 
     /// Compares the dropped lines. Proxmox also warns about lines in snapshots and about unknown
     /// raw keys.
-    fn dropped(&mut self, lines: &[Cow<str>], config: &Config, truth: &Truth) {
+    fn dropped(&mut self, lines: &[Cow<str>], config: &Config, truth: &OracleConfig) {
         let warned = truth
             .dropped
             .iter()
@@ -297,11 +303,11 @@ impl Tally {
 
     /// Compares the configs after pending changes are applied. Proxmox reformats the NICs and
     /// mounts that it applies, and lists detached volumes as unused.
-    fn next_start(&mut self, config: &Config, truth: &Truth) {
+    fn next_start(&mut self, config: &Config, truth: &OracleConfig) {
         if !truth.not_applied.is_empty() {
             return;
         }
-        self.pending_applied += usize::from(config.pending != Section::default());
+        self.pending_applied += usize::from(config.pending != ConfigSection::default());
         let next = config.next_start();
         let counts = |key: &&String| !key.starts_with("unused") && *key != "description";
         let keys: Vec<_> = next.keys.keys().filter(counts).collect();
@@ -315,7 +321,7 @@ impl Tally {
                     .next
                     .keys
                     .get(key)
-                    .filter(|value| !means(&entry.value, &value.0))
+                    .filter(|value| !is_equivalent(&entry.value, &value.0))
                     .map(|value| value.0.clone()),
             };
             self.faults
@@ -345,7 +351,7 @@ fn container_configs_mean_what_they_mean_to_proxmox() {
     });
     let answers = perl::ask(include_str!("container.pl"), &questions.collect::<Vec<_>>());
 
-    let mut tally = Tally::default();
+    let mut tally = ConfigComparison::default();
     let mut disagreements = 0;
     for (seed, answer) in answers.into_iter().enumerate() {
         tally.file(

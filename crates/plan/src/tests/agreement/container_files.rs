@@ -1,11 +1,11 @@
 //! Generates container configs from a seed. Some are as `pct` writes them, and most look
 //! hand-edited.
 
-use super::firewall_files::Dice;
+use super::firewall_files::TestRng;
 
 // Choices are separated by `|`.
-const SWITCHES: &str = "1|1|1|0|0|on|off|yes|no|true|false|YES|True|oFF";
-const ODD_SWITCHES: &str = "2|01|00|0.0|y|enabled| 1|1 |-1|1 # yes|\"1\"|";
+const BOOLEANS: &str = "1|1|1|0|0|on|off|yes|no|true|false|YES|True|oFF";
+const ODD_BOOLEANS: &str = "2|01|00|0.0|y|enabled| 1|1 |-1|1 # yes|\"1\"|";
 const HEADERS: &str = "[pve:pending]|[pve:pending]|[pve:pending]|[before]|[agentguard-base]|[a_1]";
 const ODD_HEADERS: &str = "[PVE:Pending]|[pending]|[PENDING]|[x]|[1st]|[a b]|[a.b]| [before]|[before] # old|\
                            [pve:other]|[special:cloudinit]|[before|[]|[Before]|[pve:pending ]";
@@ -60,8 +60,8 @@ const NIC: &[Property] = &[
         "Manual|2001:db8::51|none",
     ),
     ("gw6", 1, "2001:db8::1", "fe80::1%eth0"),
-    ("firewall", 5, SWITCHES, ODD_SWITCHES),
-    ("link_down", 2, SWITCHES, ODD_SWITCHES),
+    ("firewall", 5, BOOLEANS, ODD_BOOLEANS),
+    ("link_down", 2, BOOLEANS, ODD_BOOLEANS),
     ("tag", 2, "1|20|4094", "0|4095|020|+20|x"),
     ("trunks", 1, "10;20", "10-20"),
     ("mtu", 1, "1400", "1|big"),
@@ -73,39 +73,43 @@ const ODD_VOLUMES: &str =
     " /srv/share|srv/share|//srv|/srv/../etc|/srv/a:b|pool:/srv|:x|pool:|pool|0|/srv/a b";
 const MOUNT: &[Property] = &[
     ("size", 6, "8G|512M", "8 G|big"),
-    ("ro", 2, SWITCHES, ODD_SWITCHES),
-    ("acl", 1, SWITCHES, ODD_SWITCHES),
+    ("ro", 2, BOOLEANS, ODD_BOOLEANS),
+    ("acl", 1, BOOLEANS, ODD_BOOLEANS),
     ("mountoptions", 1, "noatime;nosuid", "bind"),
 ];
 const MOUNT_POINT: Property = ("mp", 10, "/mnt/a|/srv", "mnt|/mnt/..|/a=b");
 const FEATURES: &[Property] = &[
-    ("nesting", 7, SWITCHES, ODD_SWITCHES),
-    ("keyctl", 4, SWITCHES, ODD_SWITCHES),
-    ("fuse", 2, SWITCHES, ODD_SWITCHES),
-    ("mknod", 2, SWITCHES, ODD_SWITCHES),
-    ("force_rw_sys", 2, SWITCHES, ODD_SWITCHES),
+    ("nesting", 7, BOOLEANS, ODD_BOOLEANS),
+    ("keyctl", 4, BOOLEANS, ODD_BOOLEANS),
+    ("fuse", 2, BOOLEANS, ODD_BOOLEANS),
+    ("mknod", 2, BOOLEANS, ODD_BOOLEANS),
+    ("force_rw_sys", 2, BOOLEANS, ODD_BOOLEANS),
     ("mount", 2, "nfs|nfs;cifs", "0|off|nfs cifs|a/b"),
 ];
 
-struct Author {
-    dice: Dice,
+struct ConfigGenerator {
+    dice: TestRng,
     /// One in this many choices uses an unusual spelling.
-    care: usize,
+    deviation_odds: usize,
 }
 
 pub fn config(seed: u64) -> Vec<u8> {
-    let mut dice = Dice::new(seed);
+    let mut dice = TestRng::new(seed);
     let care = [usize::MAX, 60, 25, 25, 8][dice.below(5)];
-    Author { dice, care }.file()
+    ConfigGenerator {
+        dice,
+        deviation_odds: care,
+    }
+    .file()
 }
 
-impl Author {
-    fn slips(&mut self) -> bool {
-        self.dice.one_in(self.care)
+impl ConfigGenerator {
+    fn should_deviate(&mut self) -> bool {
+        self.dice.one_in(self.deviation_odds)
     }
 
     fn either(&mut self, usual: &'static str, odd: &'static str) -> &'static str {
-        let choices = if self.slips() { odd } else { usual };
+        let choices = if self.should_deviate() { odd } else { usual };
         self.dice.pick(choices)
     }
 
@@ -126,11 +130,11 @@ impl Author {
                 ),
             );
         }
-        if self.slips() {
+        if self.should_deviate() {
             bytes.pop();
         }
         for _ in 0..8 {
-            if self.slips() && !bytes.is_empty() {
+            if self.should_deviate() && !bytes.is_empty() {
                 let at = self.dice.below(bytes.len());
                 let noise = b"\0\t\r\n ,:=#[]%0A\x85\xa0\xff";
                 bytes[at] = noise[self.dice.below(noise.len())];
@@ -154,7 +158,7 @@ impl Author {
                 let between = self.either(": | = ", ":|=| : |\t=\t| ");
                 return format!("{key}{between}{}", self.dice.pick(RAW_VALUES));
             }
-            4 | 5 => ("unprivileged", self.either(SWITCHES, ODD_SWITCHES).into()),
+            4 | 5 => ("unprivileged", self.either(BOOLEANS, ODD_BOOLEANS).into()),
             6..=8 => (
                 self.either("net0|net0|net1|net31", "net32|net01|net256|net"),
                 self.list(Vec::new(), NIC),
@@ -167,7 +171,7 @@ impl Author {
             11 => ("features", self.list(Vec::new(), FEATURES)),
             _ => ("delete", self.dice.pick(DELETES).into()),
         };
-        let key = if self.slips() && self.dice.one_in(2) {
+        let key = if self.should_deviate() && self.dice.one_in(2) {
             key.to_uppercase()
         } else {
             key.into()
@@ -189,7 +193,7 @@ impl Author {
         };
         let first = volume();
         let second = volume();
-        let parts = if self.slips() {
+        let parts = if self.should_deviate() {
             vec![first, second]
         } else {
             vec![first]
@@ -199,18 +203,18 @@ impl Author {
 
     fn list(&mut self, mut parts: Vec<String>, properties: &[Property]) -> String {
         for &(key, share, usual, odd) in properties {
-            if self.dice.below(10) < share && !self.slips() {
+            if self.dice.below(10) < share && !self.should_deviate() {
                 parts.push(format!("{key}={}", self.either(usual, odd)));
             }
         }
-        if self.slips() {
+        if self.should_deviate() {
             parts.push(
                 self.dice
                     .pick("| |\u{a0}|word|=1|a=|a=b|Firewall=1| ro=1|host-managed=1|volume=0")
                     .into(),
             );
         }
-        if self.slips() && !parts.is_empty() {
+        if self.should_deviate() && !parts.is_empty() {
             parts.push(parts[self.dice.below(parts.len())].clone());
         }
         for at in 1..parts.len() {

@@ -3,7 +3,7 @@
 
 use std::net::IpAddr;
 
-use agentguard_pve::firewall::{Inputs, InterfaceAddress, Route};
+use agentguard_pve::firewall::{Inputs, InterfaceAddress, InterfaceRoute};
 
 pub const NOW: u64 = 1_800_000_000;
 
@@ -30,9 +30,9 @@ const ODD_PORTS: &str = "0|8000-8010|8010:8000|22,|65536|SSH|www|ssh:https|:22|2
 const MACROS: &str = "SSH|SSH|PMG|Web|DNS|Ping|HTTPS|VNC|ssh|Trcrt|SMB|GRE|DHCPv6|PBS|Nonesuch";
 
 /// A small deterministic random number generator.
-pub struct Dice(u64);
+pub struct TestRng(u64);
 
-impl Dice {
+impl TestRng {
     pub fn new(seed: u64) -> Self {
         Self(seed.wrapping_mul(0xd134_2543_de82_ef95))
     }
@@ -60,32 +60,32 @@ impl Dice {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Place {
+enum RuleLocation {
     Node,
     Group,
     Guest,
 }
 
-pub struct Author<'a> {
-    dice: &'a mut Dice,
+pub struct FirewallGenerator<'a> {
+    dice: &'a mut TestRng,
     /// One in this many choices uses an unusual spelling.
-    care: usize,
+    deviation_odds: usize,
     /// Whether to also generate lines that can make the whole ruleset fail to load.
-    reckless: bool,
+    allow_fatal: bool,
 }
 
-impl<'a> Author<'a> {
-    pub fn new(dice: &'a mut Dice, reckless: bool) -> Self {
+impl<'a> FirewallGenerator<'a> {
+    pub fn new(dice: &'a mut TestRng, reckless: bool) -> Self {
         let care = [6, 15, 60, 100_000][dice.below(4)];
         Self {
             dice,
-            care,
-            reckless,
+            deviation_odds: care,
+            allow_fatal: reckless,
         }
     }
 
     fn spell(&mut self, usual: &'static str, odd: &'static str) -> &'static str {
-        let choices = if self.dice.one_in(self.care) {
+        let choices = if self.dice.one_in(self.deviation_odds) {
             odd
         } else {
             usual
@@ -94,24 +94,26 @@ impl<'a> Author<'a> {
     }
 
     fn risk(&mut self, risky: &'static str) -> Option<&'static str> {
-        (self.reckless && self.dice.one_in(25)).then(|| self.dice.pick(risky))
+        (self.allow_fatal && self.dice.one_in(25)).then(|| self.dice.pick(risky))
     }
 
-    fn alias(&mut self, place: Place) -> &'static str {
+    fn alias(&mut self, place: RuleLocation) -> &'static str {
         self.risk("guest/office").unwrap_or_else(|| match place {
-            Place::Group => self.spell("office|dc/office|dc/vpn", "Office|nonesuch|local_network"),
-            Place::Node => self.spell(
+            RuleLocation::Group => {
+                self.spell("office|dc/office|dc/vpn", "Office|nonesuch|local_network")
+            }
+            RuleLocation::Node => self.spell(
                 "office|dc/office|dc/vpn",
                 "Office|guest/office|nonesuch|local_network",
             ),
-            Place::Guest => self.spell(
+            RuleLocation::Guest => self.spell(
                 "office|dc/office|guest/office|dc/vpn",
                 "OFFICE|guest/vpn|nonesuch",
             ),
         })
     }
 
-    fn operand(&mut self, place: Place) -> &'static str {
+    fn operand(&mut self, place: RuleLocation) -> &'static str {
         let risky =
             "192.168.020.30|10.0.0.0/08|10.0.0.0/x|10.0.0.1-10.1|+sdn/vnet0-all|+guest/admins";
         self.risk(risky)
@@ -119,7 +121,7 @@ impl<'a> Author<'a> {
                 (0..=3, _) => self.spell(NETWORKS, ODD_NETWORKS),
                 (4, _) => self.dice.pick(RANGES),
                 (5 | 6, _) => self.alias(place),
-                (_, Place::Group) => {
+                (_, RuleLocation::Group) => {
                     self.spell("+admins|+dc/admins|+dc/management", "+Admins|+x|+nonesuch")
                 }
                 _ => self.spell(
@@ -136,9 +138,9 @@ impl<'a> Author<'a> {
         line.extend([before, name, between, value]);
     }
 
-    fn interface(&mut self, line: &mut String, place: Place) {
+    fn interface(&mut self, line: &mut String, place: RuleLocation) {
         let name = match place {
-            Place::Guest => self.spell("net0|net1", "eth0|net00|net7"),
+            RuleLocation::Guest => self.spell("net0|net1", "eth0|net00|net7"),
             _ => self
                 .risk("enx0123456789abcdef")
                 .unwrap_or_else(|| self.spell("vmbr0|vmbr1", "vmbr+|vmbr*|vmbr0.20|0|VMBR0")),
@@ -151,7 +153,7 @@ impl<'a> Author<'a> {
             "tcp|tcp|tcp|tcp|udp|icmp",
             "6|17|TCP|ipv6|ip|0|1|icmpv6|58|gre|sctp|06|all",
         );
-        if !self.dice.one_in(self.care * 2) {
+        if !self.dice.one_in(self.deviation_odds * 2) {
             self.option(line, ("-p", "--proto|-proto|--p"), protocol);
         }
         if protocol.contains("icmp") && self.dice.one_in(2) {
@@ -162,7 +164,7 @@ impl<'a> Author<'a> {
                 .risk("022|ntp|22:22,80")
                 .unwrap_or_else(|| self.spell(PORTS, ODD_PORTS));
             // ssh is a TCP service only.
-            let ports = if ports == "ssh" && protocol != "tcp" && !self.reckless {
+            let ports = if ports == "ssh" && protocol != "tcp" && !self.allow_fatal {
                 "domain"
             } else {
                 ports
@@ -177,11 +179,11 @@ impl<'a> Author<'a> {
         }
     }
 
-    fn rule(&mut self, place: Place) -> String {
+    fn rule(&mut self, place: RuleLocation) -> String {
         let mut line = String::from(if self.dice.one_in(12) { "|" } else { "" });
         line += self.spell("", "||| ");
-        if self.dice.one_in(if place == Place::Group {
-            self.care * 4
+        if self.dice.one_in(if place == RuleLocation::Group {
+            self.deviation_odds * 4
         } else {
             7
         }) {
@@ -191,7 +193,7 @@ impl<'a> Author<'a> {
                 self.spell("staff|web", "Staff|nonesuch"),
             ]);
         } else {
-            let directions = if place == Place::Node {
+            let directions = if place == RuleLocation::Node {
                 "IN|IN|IN|IN|IN|OUT"
             } else {
                 "IN|IN|OUT"
@@ -211,7 +213,7 @@ impl<'a> Author<'a> {
                 action.into()
             };
             let has_service = if has_macro {
-                self.dice.one_in(self.care)
+                self.dice.one_in(self.deviation_odds)
             } else {
                 !self.dice.one_in(4)
             };
@@ -221,7 +223,7 @@ impl<'a> Author<'a> {
             for (names, odds) in [
                 (("-source", "--source|-s"), 2),
                 (("-dest", "--dest"), 6),
-                (("-source", "-src"), self.care * 4),
+                (("-source", "-src"), self.deviation_odds * 4),
             ] {
                 if self.dice.one_in(odds) {
                     let operand = self.operand(place);
@@ -233,8 +235,8 @@ impl<'a> Author<'a> {
                 self.option(&mut line, ("-log", "--log"), level);
             }
         }
-        if self.dice.one_in(if place == Place::Group {
-            self.care * 2
+        if self.dice.one_in(if place == RuleLocation::Group {
+            self.deviation_odds * 2
         } else {
             6
         }) {
@@ -243,7 +245,7 @@ impl<'a> Author<'a> {
         line + self.spell("|| # why", "#| #|# -p udp|  |\r| # voilà| extra")
     }
 
-    fn rules(&mut self, header: String, most: usize, place: Place) -> Vec<String> {
+    fn rules(&mut self, header: String, most: usize, place: RuleLocation) -> Vec<String> {
         let count = self.dice.below(most + 1);
         std::iter::once(header)
             .chain((0..count).map(|_| self.rule(place)))
@@ -258,7 +260,7 @@ impl<'a> Author<'a> {
     }
 
     fn set(&mut self, name: &str) -> Vec<String> {
-        let name = if self.dice.one_in(self.care) {
+        let name = if self.dice.one_in(self.deviation_odds) {
             name.to_uppercase()
         } else {
             name.into()
@@ -317,17 +319,17 @@ impl<'a> Author<'a> {
     }
 
     fn assemble(&mut self, mut sections: Vec<Vec<String>>) -> String {
-        if self.dice.one_in(self.care) {
+        if self.dice.one_in(self.deviation_odds) {
             let one = self.dice.below(sections.len());
             let other = self.dice.below(sections.len());
             sections.swap(one, other);
         }
-        let newline = if self.dice.one_in(self.care * 8) {
+        let newline = if self.dice.one_in(self.deviation_odds * 8) {
             "\r\n"
         } else {
             "\n"
         };
-        let mut text = String::from(if self.dice.one_in(self.care * 8) {
+        let mut text = String::from(if self.dice.one_in(self.deviation_odds * 8) {
             "\u{feff}"
         } else {
             ""
@@ -335,7 +337,7 @@ impl<'a> Author<'a> {
         for line in sections.concat() {
             text.extend([self.spell("", " |\t|\n|# note\n"), &line, newline]);
         }
-        if self.dice.one_in(self.care) {
+        if self.dice.one_in(self.deviation_odds) {
             text.pop();
         }
         text
@@ -367,21 +369,21 @@ impl<'a> Author<'a> {
             ("admins", 1),
             ("management", 2),
             ("blacklist", 6),
-            ("admins", self.care * 2),
+            ("admins", self.deviation_odds * 2),
         ] {
             if self.dice.one_in(odds) {
                 sections.push(self.set(name));
             }
         }
         let header = self.spell("[RULES]", "[rules]|[Rules]|[RULES] # x").into();
-        sections.push(self.rules(header, 7, Place::Node));
+        sections.push(self.rules(header, 7, RuleLocation::Node));
         for name in ["staff", "web"] {
             let header = format!(
                 "{}{name}{}",
                 self.spell("[group ", "[GROUP |[group  "),
                 self.spell("]|] # x", " ]")
             );
-            sections.push(self.rules(header, 3, Place::Group));
+            sections.push(self.rules(header, 3, RuleLocation::Group));
         }
         self.assemble(sections)
     }
@@ -395,10 +397,10 @@ impl<'a> Author<'a> {
                 3,
             ),
         ]);
-        let mut sections = vec![options, self.rules("[RULES]".into(), 3, Place::Node)];
-        if self.dice.one_in(self.care) {
+        let mut sections = vec![options, self.rules("[RULES]".into(), 3, RuleLocation::Node)];
+        if self.dice.one_in(self.deviation_odds) {
             sections.push(self.aliases(&["lab"]));
-            sections.push(self.rules("IN ACCEPT -source lab".into(), 1, Place::Node));
+            sections.push(self.rules("IN ACCEPT -source lab".into(), 1, RuleLocation::Node));
             sections.push(vec!["[RULES]".into(), "IN DROP -source lab".into()]);
         }
         self.assemble(sections)
@@ -426,7 +428,7 @@ impl<'a> Author<'a> {
         if self.dice.one_in(100) {
             sections.push(self.set("ipfilter-net0"));
         }
-        sections.push(self.rules("[RULES]".into(), 8, Place::Guest));
+        sections.push(self.rules("[RULES]".into(), 8, RuleLocation::Guest));
         self.assemble(sections)
     }
 
@@ -467,7 +469,7 @@ impl<'a> Author<'a> {
                 .into(),
             routes: routes
                 .iter()
-                .map(|net| Route {
+                .map(|net| InterfaceRoute {
                     network: net.parse().unwrap(),
                     interface: "vmbr0".into(),
                 })

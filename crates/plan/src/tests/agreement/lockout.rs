@@ -5,10 +5,11 @@
 use std::net::IpAddr;
 
 use agentguard_pve::firewall::{
-    Direction, GuestFirewall, Inputs, NodeFirewall, Probe, Protocol, Reach, Skipped, State, edit,
+    GuestFirewall, Inputs, NodeFirewall, Probe, ProbeProtocol, Reach, ReachState, RuleDirection,
+    Skipped, edit,
 };
 
-use super::firewall_files::{Author, Dice, PEERS};
+use super::firewall_files::{FirewallGenerator, PEERS, TestRng};
 use super::perl;
 use ipnetwork::IpNetwork;
 use serde_json::{Value, json};
@@ -17,7 +18,7 @@ const ORACLE: &str = include_str!("firewall.pl");
 const PACKETS: usize = 12;
 
 /// A packet for the oracle, and agentguard's result for a probe that covers this packet.
-struct Claim {
+struct Prediction {
     packet: Value,
     reach: Reach,
 }
@@ -29,25 +30,25 @@ pub struct Case {
     enabled: bool,
     /// agentguard's first warning that the ruleset may not load.
     warning: Option<Skipped>,
-    node: Vec<Claim>,
-    guest: Vec<Claim>,
+    node: Vec<Prediction>,
+    guest: Vec<Prediction>,
 }
 
-fn service(dice: &mut Dice, ports: &str) -> (Protocol, u16) {
-    let protocol = [Protocol::Udp, Protocol::Icmp]
+fn service(dice: &mut TestRng, ports: &str) -> (ProbeProtocol, u16) {
+    let protocol = [ProbeProtocol::Udp, ProbeProtocol::Icmp]
         .get(dice.below(8))
         .copied()
-        .unwrap_or(Protocol::Tcp);
+        .unwrap_or(ProbeProtocol::Tcp);
     (protocol, dice.pick(ports).parse().unwrap())
 }
 
 fn packet(
-    dice: &mut Dice,
+    dice: &mut TestRng,
     source: IpAddr,
     destination: IpAddr,
-    (protocol, port): (Protocol, u16),
+    (protocol, port): (ProbeProtocol, u16),
 ) -> Value {
-    let name = if protocol == Protocol::Icmp && source.is_ipv6() {
+    let name = if protocol == ProbeProtocol::Icmp && source.is_ipv6() {
         json!("ipv6-icmp")
     } else {
         json!(protocol)
@@ -56,7 +57,7 @@ fn packet(
     json!({"source": source, "destination": destination, "protocol": name, "port": port, "source_port": source_port})
 }
 
-fn node_claim(dice: &mut Dice, firewall: &NodeFirewall) -> Claim {
+fn node_prediction(dice: &mut TestRng, firewall: &NodeFirewall) -> Prediction {
     let source = dice.address(PEERS);
     let destination = dice.address(if source.is_ipv4() {
         "192.168.10.5|10.0.0.5"
@@ -76,10 +77,10 @@ fn node_claim(dice: &mut Dice, firewall: &NodeFirewall) -> Claim {
     let mut packet = packet(dice, source, destination, (protocol, port));
     packet["chain"] = json!("PVEFW-INPUT");
     packet["interface"] = json!(interface);
-    Claim { packet, reach }
+    Prediction { packet, reach }
 }
 
-fn guest_claim(dice: &mut Dice, firewall: &GuestFirewall) -> Claim {
+fn guest_prediction(dice: &mut TestRng, firewall: &GuestFirewall) -> Prediction {
     let peer = dice.address(PEERS);
     let guest_ip = dice.address(if peer.is_ipv4() {
         "192.168.10.101"
@@ -91,9 +92,9 @@ fn guest_claim(dice: &mut Dice, firewall: &GuestFirewall) -> Claim {
     let guest_side = format!("veth101i{nic}");
     let far_side = format!("fwln101i{nic}");
     let (direction, source, destination, port_in, port_out) = if dice.one_in(2) {
-        (Direction::In, peer, guest_ip, far_side, guest_side)
+        (RuleDirection::In, peer, guest_ip, far_side, guest_side)
     } else {
-        (Direction::Out, guest_ip, peer, guest_side, far_side)
+        (RuleDirection::Out, guest_ip, peer, guest_side, far_side)
     };
     let reach = firewall.decide(
         direction,
@@ -107,7 +108,7 @@ fn guest_claim(dice: &mut Dice, firewall: &GuestFirewall) -> Claim {
     packet["chain"] = json!("PVEFW-FORWARD");
     packet["port_in"] = json!(port_in);
     packet["port_out"] = json!(port_out);
-    Claim { packet, reach }
+    Prediction { packet, reach }
 }
 
 impl Case {
@@ -115,10 +116,10 @@ impl Case {
     pub fn new(
         seed: u64,
         reckless: bool,
-        adapt: impl Fn(&mut Dice, &mut Inputs, &mut String),
+        adapt: impl Fn(&mut TestRng, &mut Inputs, &mut String),
     ) -> Self {
-        let dice = &mut Dice::new(seed);
-        let mut author = Author::new(dice, reckless);
+        let dice = &mut TestRng::new(seed);
+        let mut author = FirewallGenerator::new(dice, reckless);
         let mut inputs = author.node();
         let mut guest_fw = author.guest_fw();
         // Also test the files that agentguard's own edits produce.
@@ -147,8 +148,12 @@ impl Case {
                 .chain(guest.skipped())
                 .find(|line| line.stops_updates)
                 .cloned(),
-            node: (0..PACKETS).map(|_| node_claim(dice, &firewall)).collect(),
-            guest: (0..PACKETS).map(|_| guest_claim(dice, &guest)).collect(),
+            node: (0..PACKETS)
+                .map(|_| node_prediction(dice, &firewall))
+                .collect(),
+            guest: (0..PACKETS)
+                .map(|_| guest_prediction(dice, &guest))
+                .collect(),
             inputs,
             guest_fw,
         }
@@ -193,22 +198,22 @@ impl Case {
 }
 
 #[derive(Debug, Default)]
-pub struct Score {
+pub struct VerdictCounts {
     open: usize,
     blocked: usize,
     unknown: usize,
 }
 
-impl Score {
+impl VerdictCounts {
     pub fn unknown_percent(&self) -> f64 {
         100.0 * self.unknown as f64 / (self.open + self.blocked + self.unknown) as f64
     }
 }
 
 #[derive(Debug, Default)]
-pub struct Tally {
-    pub node: Score,
-    pub guest: Score,
+pub struct FirewallComparison {
+    pub node: VerdictCounts,
+    pub guest: VerdictCounts,
     /// The number of cases in which proxmox-firewall has nothing to load. The iptables oracle
     /// compiles them regardless.
     switched_off: usize,
@@ -217,7 +222,7 @@ pub struct Tally {
     disagreements: usize,
 }
 
-impl Tally {
+impl FirewallComparison {
     fn add(&mut self, case: &Case, truth: &Value) {
         let mut faults = Vec::new();
         if truth["enabled"] != case.enabled {
@@ -258,13 +263,13 @@ impl Tally {
                 &mut self.guest
             };
             match claim.reach.state {
-                State::Open => score.open += 1,
-                State::Blocked => score.blocked += 1,
-                State::Unknown => score.unknown += 1,
+                ReachState::Open => score.open += 1,
+                ReachState::Blocked => score.blocked += 1,
+                ReachState::Unknown => score.unknown += 1,
             }
             let verdict = &truth["verdicts"][index];
             if refusal.is_none()
-                && claim.reach.state != State::Unknown
+                && claim.reach.state != ReachState::Unknown
                 && *verdict != json!(claim.reach.state)
             {
                 faults.push(format!(
@@ -283,14 +288,19 @@ impl Tally {
     }
 }
 
-pub fn compare(oracle: &str, first_seed: u64, count: u64, case: impl Fn(u64) -> Case) -> Tally {
+pub fn compare(
+    oracle: &str,
+    first_seed: u64,
+    count: u64,
+    case: impl Fn(u64) -> Case,
+) -> FirewallComparison {
     let count = perl::case_count(count);
     let cases: Vec<Case> = (first_seed..first_seed + count).map(case).collect();
     let answers = perl::ask(
         oracle,
         &cases.iter().map(Case::question).collect::<Vec<_>>(),
     );
-    let mut tally = Tally::default();
+    let mut tally = FirewallComparison::default();
     for (case, truth) in cases.iter().zip(&answers) {
         tally.add(case, truth);
     }

@@ -2,8 +2,8 @@
 
 use agentguard_pve::firewall::{Backend, CLUSTER_FW, Inputs, NodeFirewall};
 
-use super::firewall_files::{Dice, NOW};
-use super::lockout::{Case, Tally, compare};
+use super::firewall_files::{NOW, TestRng};
+use super::lockout::{Case, FirewallComparison, compare};
 use super::{perl, written};
 use serde_json::{Value, json};
 
@@ -18,7 +18,7 @@ fn installed_version() -> [u32; 3] {
     serde_json::from_value(answer).unwrap()
 }
 
-fn choose_nftables(dice: &mut Dice, inputs: &mut Inputs, guest_fw: &str, version: [u32; 3]) {
+fn choose_nftables(dice: &mut TestRng, inputs: &mut Inputs, guest_fw: &str, version: [u32; 3]) {
     inputs.nftables_installed = true;
     inputs.nftables_version = Some(version);
     inputs
@@ -39,7 +39,7 @@ fn choose_nftables(dice: &mut Dice, inputs: &mut Inputs, guest_fw: &str, version
 
 /// Deletes lines that agentguard reports as fatal, in random order, until at most `kept` remain.
 /// Most random files have several, and each would mask the others.
-fn heed_warnings(dice: &mut Dice, inputs: &mut Inputs, kept: usize) {
+fn remove_fatal_lines(dice: &mut TestRng, inputs: &mut Inputs, kept: usize) {
     loop {
         let firewall = NodeFirewall::read(inputs);
         let fatal_lines: Vec<_> = firewall
@@ -62,12 +62,12 @@ fn heed_warnings(dice: &mut Dice, inputs: &mut Inputs, kept: usize) {
     }
 }
 
-fn compare_with_warnings(kept: usize, first_seed: u64, count: u64) -> Tally {
+fn compare_with_warnings(kept: usize, first_seed: u64, count: u64) -> FirewallComparison {
     let version = installed_version();
     compare(ORACLE, first_seed, count, |seed| {
         Case::new(seed, seed % 2 == 1, |dice, inputs, guest_fw| {
             choose_nftables(dice, inputs, guest_fw, version);
-            heed_warnings(dice, inputs, kept);
+            remove_fatal_lines(dice, inputs, kept);
             *guest_fw = String::from_utf8(inputs.guest_fws[0].1.clone()).unwrap();
         })
     })

@@ -3,9 +3,9 @@
 
 use std::net::Ipv4Addr;
 
-use super::firewall_files::{Author, Dice, NOW};
+use super::firewall_files::{FirewallGenerator, NOW, TestRng};
 use super::perl;
-use crate::model::mark::{Mark, TAG, own_comment};
+use crate::model::mark::{Mark, TAG, managed_rule_comment};
 use crate::model::net::{Protocol, Service};
 use crate::model::plan::{Egress, NetworkPlan};
 use crate::testing::samples::{STATIC, any_address, any_plan, any_port, plan, seeded, with_guard};
@@ -45,7 +45,7 @@ pub struct Case {
 }
 
 #[derive(Deserialize)]
-struct Truth {
+struct OracleResult {
     refusal: Option<String>,
     warnings: Vec<String>,
     verdicts: Vec<String>,
@@ -129,7 +129,8 @@ impl Packet {
             ..plan.clone()
         };
         if self.outgoing {
-            plan.decide(self.peer, self.service, &[self.peer]).passes()
+            plan.decide(self.peer, self.service, &[self.peer])
+                .is_allowed()
         } else {
             plan.decide_inbound(self.peer, self.service).is_some()
         }
@@ -154,7 +155,7 @@ impl Case {
             ),
             _ => (
                 Before::Odd,
-                Some(Author::new(&mut Dice::new(seed), false).guest_fw()),
+                Some(FirewallGenerator::new(&mut TestRng::new(seed), false).guest_fw()),
             ),
         };
         let file =
@@ -185,12 +186,12 @@ impl Case {
         matches!(self.before, Before::Nothing | Before::WideOpen)
     }
 
-    fn check(&self, truth: &Truth) -> Result<(), String> {
+    fn check(&self, truth: &OracleResult) -> Result<(), String> {
         let managed_rules: Vec<_> = self
             .file
             .lines()
             .zip(1..)
-            .filter_map(|(line, number)| Some((number, own_comment(line.as_bytes())?)))
+            .filter_map(|(line, number)| Some((number, managed_rule_comment(line.as_bytes())?)))
             .collect();
         let concerns_us = |warning: &&String| {
             self.before != Before::Odd
@@ -274,7 +275,7 @@ pub fn judge(
     let rules = cases
         .iter()
         .flat_map(|case| case.file.lines())
-        .filter_map(|line| own_comment(line.as_bytes()));
+        .filter_map(|line| managed_rule_comment(line.as_bytes()));
     let packets = PACKETS
         * cases
             .iter()

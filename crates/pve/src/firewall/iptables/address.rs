@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use ipnetwork::IpNetwork;
 
-use crate::firewall::addresses::{AddressSet, Family, Span, spell};
+use crate::firewall::addresses::{AddressSet, IpFamily, Span, format_network};
 use crate::firewall::file::{Cidr, Operand, Problem};
 use crate::firewall::names::is_digits;
 
 fn not_an_address(text: &str) -> Problem {
-    Problem::skips(
+    Problem::skipped(
         format!("'{text}' is not an address"),
         "write it like 192.0.2.7 or 192.0.2.0/24",
     )
@@ -28,7 +28,7 @@ pub(super) fn cidr(text: &str) -> Result<Cidr, Problem> {
         .split_once('/')
         .map_or((text, None), |(a, length)| (a, Some(length)));
     let address: IpAddr = address.parse().map_err(|_| not_an_address(text))?;
-    let bits = Family::of(address).bits();
+    let bits = IpFamily::of(address).bits();
     let prefix = match length {
         None => Some(bits),
         Some(length) if !is_digits(length) => return Err(not_an_address(text)),
@@ -42,7 +42,7 @@ pub(super) fn cidr(text: &str) -> Result<Cidr, Problem> {
 
 /// Parses an address as Net::IP does (`10.1` is 10.1.0.0). Also returns whether iptables reads the
 /// same address.
-fn lenient(text: &str) -> Option<(IpAddr, bool)> {
+fn parse_lenient(text: &str) -> Option<(IpAddr, bool)> {
     if text.contains(':') {
         return Some((text.parse().ok()?, true));
     }
@@ -67,7 +67,7 @@ fn element(text: &str) -> Result<(Span, bool), Problem> {
         .split_once('/')
         .filter(|(_, length)| !length.is_empty())
     {
-        let (address, plain) = lenient(address).ok_or_else(bad)?;
+        let (address, plain) = parse_lenient(address).ok_or_else(bad)?;
         if !is_digits(length) {
             // Net::IP ignores a suffix that is not a prefix length, but iptables accepts a netmask
             // there.
@@ -85,17 +85,17 @@ fn element(text: &str) -> Result<(Span, bool), Problem> {
         if network.network() != address {
             let fix = format!(
                 "write {} for the network, or {address} for the host",
-                spell(network)
+                format_network(network)
             );
-            return Err(Problem::skips(format!("{text} has host bits set"), fix));
+            return Err(Problem::skipped(format!("{text} has host bits set"), fix));
         }
         Ok((network.into(), plain && !has_leading_zero(length)))
     } else if let Some((first, last)) = text.split_once('-') {
-        let ends = lenient(first).zip(lenient(last));
+        let ends = parse_lenient(first).zip(parse_lenient(last));
         let span = ends
             .and_then(|(first, last)| Span::between(first.0, last.0))
             .ok_or_else(|| {
-                Problem::skips(
+                Problem::skipped(
                     format!("'{text}' is not a range"),
                     "write two whole addresses, the lower first",
                 )
@@ -105,7 +105,7 @@ fn element(text: &str) -> Result<(Span, bool), Problem> {
             first.parse::<IpAddr>().is_ok() && last.parse::<IpAddr>().is_ok(),
         ))
     } else {
-        lenient(text)
+        parse_lenient(text)
             .map(|(address, plain)| (address.into(), plain))
             .ok_or_else(bad)
     }
@@ -126,13 +126,13 @@ pub(super) fn list(text: &str, latent: &mut Option<Problem>) -> Result<Operand, 
         return Err(mixed_families());
     }
     if elements.len() > 1 && text.contains('-') {
-        return Err(Problem::skips(
+        return Err(Problem::skipped(
             "a list cannot hold a range",
             "give the range a rule of its own",
         ));
     }
     if elements.iter().any(|&(_, plain)| !plain) {
-        latent.get_or_insert(Problem::stops(
+        latent.get_or_insert(Problem::fatal(
             format!("iptables refuses or misreads '{text}'"),
             "write whole addresses and prefix lengths, without leading zeros",
         ));
@@ -144,5 +144,5 @@ pub(super) fn list(text: &str, latent: &mut Option<Problem>) -> Result<Operand, 
 }
 
 pub(super) fn mixed_families() -> Problem {
-    Problem::skips("the rule mixes IPv4 and IPv6", "write one rule for each")
+    Problem::skipped("the rule mixes IPv4 and IPv6", "write one rule for each")
 }

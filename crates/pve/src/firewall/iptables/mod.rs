@@ -10,7 +10,10 @@ mod syntax;
 use std::collections::HashSet;
 
 use super::context::Context;
-use super::file::{File, Kind, Line, Member, Problem, Section, Set, Target};
+use super::file::{
+    FirewallFile, FirewallFileKind, FirewallSection, IpSet, IpSetMember, MemberValue, Problem,
+    SourceLine,
+};
 use crate::value::is_space;
 use state::{ParseState, undefined};
 use syntax::{alias_name, is_name};
@@ -19,15 +22,15 @@ pub(super) use syntax::{header, lines};
 
 struct Parser<'a> {
     state: ParseState<'a>,
-    section: Section,
+    section: FirewallSection,
     /// The entries of the current set, as written.
     seen: HashSet<String>,
 }
 
-pub(super) fn parse(bytes: &[u8], context: Context<'_>) -> File {
+pub(super) fn parse(bytes: &[u8], context: Context<'_>) -> FirewallFile {
     let mut parser = Parser {
         state: ParseState::new(context),
-        section: Section::None,
+        section: FirewallSection::None,
         seen: HashSet::new(),
     };
     for line in lines(bytes) {
@@ -46,12 +49,12 @@ pub(super) fn parse(bytes: &[u8], context: Context<'_>) -> File {
 /// A byte order mark or a carriage return is invisible in an editor, so report it instead of its effect.
 fn invisible_cause(text: &str) -> Option<Problem> {
     if text.starts_with('\u{feff}') {
-        Some(Problem::skips(
+        Some(Problem::skipped(
             "the file starts with a byte order mark",
             "save it as UTF-8 without one",
         ))
     } else if text.ends_with('\r') {
-        Some(Problem::skips(
+        Some(Problem::skipped(
             "the file has DOS line endings",
             "save it with Unix line endings",
         ))
@@ -61,29 +64,29 @@ fn invisible_cause(text: &str) -> Option<Problem> {
 }
 
 impl Parser<'_> {
-    fn line(&mut self, line: &Line) -> Result<(), Problem> {
-        if let Some(section) = header(&line.text).filter(|section| self.takes(section)) {
+    fn line(&mut self, line: &SourceLine) -> Result<(), Problem> {
+        if let Some(section) = header(&line.text).filter(|section| self.accepts(section)) {
             return self.open(section, line);
         }
         let result = match self.section.clone() {
-            Section::None => Err(Problem::skips(
+            FirewallSection::None => Err(Problem::skipped(
                 "the line is outside any section",
                 "put it under a header such as [OPTIONS] or [RULES]",
             )),
-            Section::Options => {
+            FirewallSection::Options => {
                 option::parse(&line.text, self.state.context.kind).map(|(key, value)| {
                     self.state.file.options.insert(key, (line.number, value));
                 })
             }
-            Section::Aliases => self.alias(line),
-            Section::Set(name) => self.member(&name, line),
-            Section::Rules => rule::parse(&mut self.state, line, false)
+            FirewallSection::Aliases => self.alias(line),
+            FirewallSection::Set(name) => self.member(&name, line),
+            FirewallSection::Rules => rule::parse(&mut self.state, line, false)
                 .map(|rule| self.state.file.rules.extend(rule)),
-            Section::Group(name) => rule::parse(&mut self.state, line, true)
+            FirewallSection::Group(name) => rule::parse(&mut self.state, line, true)
                 .map(|rule| self.state.file.groups.entry(name).or_default().extend(rule)),
         };
         if result.is_err() && line.text.starts_with('[') {
-            return Err(Problem::skips(
+            return Err(Problem::skipped(
                 "this file cannot have this section header, so the previous section continues",
                 "write [OPTIONS] or [RULES] alone on its line; groups belong in cluster.fw, and host.fw \
                  has no aliases or sets",
@@ -93,28 +96,28 @@ impl Parser<'_> {
     }
 
     /// Returns whether this file can contain the section.
-    fn takes(&self, section: &Section) -> bool {
+    fn accepts(&self, section: &FirewallSection) -> bool {
         match section {
-            Section::Aliases => self.state.takes_aliases,
-            Section::Set(_) => self.state.takes_sets,
-            Section::Group(_) => self.state.context.kind == Kind::Cluster,
+            FirewallSection::Aliases => self.state.accepts_aliases,
+            FirewallSection::Set(_) => self.state.accepts_sets,
+            FirewallSection::Group(_) => self.state.context.kind == FirewallFileKind::Cluster,
             _ => true,
         }
     }
 
-    fn open(&mut self, section: Section, line: &Line) -> Result<(), Problem> {
-        self.section = Section::None;
+    fn open(&mut self, section: FirewallSection, line: &SourceLine) -> Result<(), Problem> {
+        self.section = FirewallSection::None;
         let check = |name: &str, limit: usize| {
             if is_name(name) && name.len() <= limit {
                 return Ok(());
             }
-            Err(Problem::skips(
+            Err(Problem::skipped(
                 format!("'{name}' is not a valid name"),
                 format!("use 2 to {limit} letters, digits, - and _, starting with a letter"),
             ))
         };
         let replaced = match &section {
-            Section::Set(name) => {
+            FirewallSection::Set(name) => {
                 check(name, 64)?;
                 self.seen = HashSet::new();
                 self.state
@@ -122,14 +125,14 @@ impl Parser<'_> {
                     .sets
                     .insert(
                         name.clone(),
-                        Set {
+                        IpSet {
                             header: line.number,
                             members: Vec::new(),
                         },
                     )
                     .is_some()
             }
-            Section::Group(name) => {
+            FirewallSection::Group(name) => {
                 check(name, 18)?;
                 self.state
                     .file
@@ -141,7 +144,7 @@ impl Parser<'_> {
         };
         self.section = section;
         if replaced {
-            return Err(Problem::skips(
+            return Err(Problem::skipped(
                 "this header discards the earlier section with the same name",
                 "merge the two sections",
             ));
@@ -149,7 +152,7 @@ impl Parser<'_> {
         Ok(())
     }
 
-    fn alias(&mut self, line: &Line) -> Result<(), Problem> {
+    fn alias(&mut self, line: &SourceLine) -> Result<(), Problem> {
         let text = line
             .text
             .split_once('#')
@@ -158,7 +161,7 @@ impl Parser<'_> {
             .split_once(is_space)
             .filter(|(name, value)| !name.is_empty() && !value.contains(is_space))
             .ok_or_else(|| {
-                Problem::skips(
+                Problem::skipped(
                     "an alias must be a name, one space and an address",
                     "write it like 'office 192.0.2.0/24'",
                 )
@@ -170,14 +173,14 @@ impl Parser<'_> {
         Ok(())
     }
 
-    fn member(&mut self, set: &str, line: &Line) -> Result<(), Problem> {
+    fn member(&mut self, set: &str, line: &SourceLine) -> Result<(), Problem> {
         let text = line.text.split('#').next().unwrap_or_default();
         let (nomatch, text) = text
             .strip_prefix('!')
             .map_or((false, text), |rest| (true, rest));
         let text = text.trim_matches(is_space);
         let (target, key) = match alias_name(text) {
-            Some(name) => (Target::Alias(name), text),
+            Some(name) => (MemberValue::Alias(name), text),
             None => {
                 let cidr = address::cidr(text)?;
                 let whole = if cidr.address.is_ipv4() {
@@ -185,15 +188,18 @@ impl Parser<'_> {
                 } else {
                     "/128"
                 };
-                (Target::Cidr(cidr), text.strip_suffix(whole).unwrap_or(text))
+                (
+                    MemberValue::Cidr(cidr),
+                    text.strip_suffix(whole).unwrap_or(text),
+                )
             }
         };
         let repeated = !self.seen.insert(key.into());
-        if matches!(&target, Target::Alias(name) if self.state.find_alias(name).is_none()) {
+        if matches!(&target, MemberValue::Alias(name) if self.state.find_alias(name).is_none()) {
             return Err(undefined("alias", text));
         }
         if repeated {
-            return Err(Problem::skips(
+            return Err(Problem::skipped(
                 format!("{key} is in this set already"),
                 "remove one of the two",
             ));
@@ -202,12 +208,12 @@ impl Parser<'_> {
             .split_once('/')
             .is_some_and(|(_, length)| length.bytes().all(|digit| digit == b'0'))
         {
-            return Err(Problem::skips(
+            return Err(Problem::skipped(
                 "a set cannot hold a /0",
                 "write its two /1 halves",
             ));
         }
-        let member = Member {
+        let member = IpSetMember {
             line: line.clone(),
             nomatch,
             target,

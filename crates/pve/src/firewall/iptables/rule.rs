@@ -1,24 +1,26 @@
 //! Parses and validates one rule line as pve-firewall does.
 
 use super::address;
-use super::service::{Written, given};
+use super::service::{ServiceOptions, non_zero};
 use super::state::{ParseState, undefined};
 use super::syntax::{alias_name, is_name, word};
-use crate::firewall::addresses::Family;
-use crate::firewall::file::{Body, Draft, Filter, Kind, Line, Name, Operand, Problem, Scope};
+use crate::firewall::addresses::IpFamily;
+use crate::firewall::file::{
+    Body, Filter, FirewallFileKind, Operand, ParsedRule, Problem, Scope, ScopedName, SourceLine,
+};
 use crate::firewall::names::{LOG_LEVELS, is_digits};
-use crate::firewall::rule::{Action, Direction};
+use crate::firewall::rule::{Action, RuleDirection};
 use crate::value::is_space;
 
 #[derive(Default)]
-struct Options<'a> {
+struct RuleOptions<'a> {
     interface: Option<&'a str>,
     source: Option<&'a str>,
     destination: Option<&'a str>,
-    service: Written<'a>,
+    service: ServiceOptions<'a>,
 }
 
-impl<'a> Options<'a> {
+impl<'a> RuleOptions<'a> {
     /// Parses a rule's options. Exactly one space must separate an option from its value. If an
     /// option is repeated, the last value wins.
     fn parse(mut text: &'a str, is_call: bool) -> Result<Self, Problem> {
@@ -31,7 +33,7 @@ impl<'a> Options<'a> {
                     "use -i, -p, -source, -dest, -sport, -dport, -icmp-type and -log, each followed by \
                      exactly one space and its value"
                 };
-                Problem::skips(format!("'{text}' is not understood"), fix)
+                Problem::skipped(format!("'{text}' is not understood"), fix)
             })?;
             text = rest.trim_start_matches(is_space);
         }
@@ -77,34 +79,38 @@ fn action(text: &str) -> Result<(Option<&str>, Action), Problem> {
         _ => (None, text),
     };
     let action = Action::parse(action).ok_or_else(|| {
-        Problem::skips(
+        Problem::skipped(
             format!("'{action}' is not an action"),
             "write ACCEPT, DROP or REJECT, in upper case",
         )
     })?;
-    Ok((given(name), action))
+    Ok((non_zero(name), action))
 }
 
 /// Parses a rule. Returns `None` for an invalid rule that is disabled, which is not worth
 /// reporting.
 pub(super) fn parse(
     state: &mut ParseState<'_>,
-    line: &Line,
+    line: &SourceLine,
     in_group: bool,
-) -> Result<Option<Draft>, Problem> {
-    match draft(state, line, in_group) {
+) -> Result<Option<ParsedRule>, Problem> {
+    match parse_rule(state, line, in_group) {
         Err(_) if line.text.starts_with('|') => Ok(None),
         result => result.map(Some),
     }
 }
 
-fn draft(state: &mut ParseState<'_>, line: &Line, in_group: bool) -> Result<Draft, Problem> {
+fn parse_rule(
+    state: &mut ParseState<'_>,
+    line: &SourceLine,
+    in_group: bool,
+) -> Result<ParsedRule, Problem> {
     let (text, comment) = match line.text.split_once('#') {
         Some((text, comment)) => (text, Some(comment)),
         None => (line.text.as_str(), None),
     };
     let not_a_rule = || {
-        Problem::skips(
+        Problem::skipped(
             "the line is not a valid rule",
             "start it like 'IN ACCEPT' or 'GROUP name'",
         )
@@ -112,15 +118,15 @@ fn draft(state: &mut ParseState<'_>, line: &Line, in_group: bool) -> Result<Draf
     let (first, rest) = word(text.strip_prefix('|').unwrap_or(text)).ok_or_else(not_a_rule)?;
     let (second, rest) = word(rest.trim_start_matches(is_space)).ok_or_else(not_a_rule)?;
     let is_call = first.eq_ignore_ascii_case("group");
-    let options = Options::parse(rest.trim_start_matches(is_space), is_call)?;
-    note_lookups(state, &options);
+    let options = RuleOptions::parse(rest.trim_start_matches(is_space), is_call)?;
+    record_lookups(state, &options);
 
     let mut latent = None;
     let body = if !is_call {
-        let direction = Direction::parse(first).ok_or_else(not_a_rule)?;
+        let direction = RuleDirection::parse(first).ok_or_else(not_a_rule)?;
         Body::Filter(filter(state, direction, second, &options, &mut latent)?)
     } else if in_group {
-        return Err(Problem::skips(
+        return Err(Problem::skipped(
             "a group cannot call a group",
             "call both from [RULES]",
         ));
@@ -129,12 +135,12 @@ fn draft(state: &mut ParseState<'_>, line: &Line, in_group: bool) -> Result<Draf
     } else {
         return Err(undefined("group", second));
     };
-    let interface = given(options.interface);
+    let interface = non_zero(options.interface);
     if let Some(name) = interface {
         check_interface(state, name, in_group)?;
     }
-    Ok(Draft {
-        line: Line {
+    Ok(ParsedRule {
+        line: SourceLine {
             number: line.number,
             text: text.trim_end_matches(is_space).into(),
         },
@@ -142,18 +148,19 @@ fn draft(state: &mut ParseState<'_>, line: &Line, in_group: bool) -> Result<Draf
         enabled: !text.starts_with('|'),
         interface: interface.map(Into::into),
         body,
-        latent,
+        compile_problem: latent,
     })
 }
 
 /// Mirrors a side effect in pve-firewall: looking up a name can enable the alias or set sections of
 /// `host.fw`.
-fn note_lookups(state: &mut ParseState<'_>, options: &Options<'_>) {
+fn record_lookups(state: &mut ParseState<'_>, options: &RuleOptions<'_>) {
     for text in options.source.iter().chain(&options.destination) {
-        if let Some(set) = text.strip_prefix('+').map(Name::split) {
-            state.takes_sets |= is_name(&set.name) && !state.cluster().sets.contains_key(&set.name);
-        } else if let Some(Name { scope, name }) = alias_name(text) {
-            state.takes_aliases |=
+        if let Some(set) = text.strip_prefix('+').map(ScopedName::split) {
+            state.accepts_sets |=
+                is_name(&set.name) && !state.cluster().sets.contains_key(&set.name);
+        } else if let Some(ScopedName { scope, name }) = alias_name(text) {
+            state.accepts_aliases |=
                 scope != Scope::Datacenter || !state.cluster().aliases.contains_key(&name);
         }
     }
@@ -161,18 +168,19 @@ fn note_lookups(state: &mut ParseState<'_>, options: &Options<'_>) {
 
 fn check_interface(state: &ParseState<'_>, name: &str, in_group: bool) -> Result<(), Problem> {
     if in_group {
-        Err(Problem::skips(
+        Err(Problem::skipped(
             "a group's rule cannot have -i",
             "put -i on the GROUP line",
         ))
-    } else if state.context.kind == Kind::Guest && !name.strip_prefix("net").is_some_and(is_digits)
+    } else if state.context.kind == FirewallFileKind::Guest
+        && !name.strip_prefix("net").is_some_and(is_digits)
     {
-        Err(Problem::skips(
+        Err(Problem::skipped(
             format!("'{name}' is not a NIC"),
             "write it like '-i net0'",
         ))
     } else if !is_interface(name) {
-        Err(Problem::skips(
+        Err(Problem::skipped(
             format!("'{name}' is not an interface"),
             "name one, without a wildcard",
         ))
@@ -183,25 +191,28 @@ fn check_interface(state: &ParseState<'_>, name: &str, in_group: bool) -> Result
 
 fn filter(
     state: &ParseState<'_>,
-    direction: Direction,
+    direction: RuleDirection,
     verb: &str,
-    options: &Options<'_>,
+    options: &RuleOptions<'_>,
     latent: &mut Option<Problem>,
 ) -> Result<Filter, Problem> {
     let (macro_name, action) = action(verb)?;
-    if direction == Direction::Forward && state.context.kind == Kind::Guest {
-        return Err(Problem::skips(
+    if direction == RuleDirection::Forward && state.context.kind == FirewallFileKind::Guest {
+        return Err(Problem::skipped(
             "a guest has no FORWARD rules",
             "write IN or OUT",
         ));
-    } else if direction == Direction::Forward && action == Action::Reject {
-        return Err(Problem::skips("a FORWARD rule cannot reject", "write DROP"));
+    } else if direction == RuleDirection::Forward && action == Action::Reject {
+        return Err(Problem::skipped(
+            "a FORWARD rule cannot reject",
+            "write DROP",
+        ));
     }
     let service = options.service.read(state.context.services, latent)?;
-    let source = given(options.source)
+    let source = non_zero(options.source)
         .map(|text| operand(state, text, latent))
         .transpose()?;
-    let destination = given(options.destination)
+    let destination = non_zero(options.destination)
         .map(|text| operand(state, text, latent))
         .transpose()?;
 
@@ -237,8 +248,9 @@ fn operand(
     latent: &mut Option<Problem>,
 ) -> Result<Operand, Problem> {
     let files = [&state.file, state.cluster()];
-    if let Some(set) = text.strip_prefix('+').map(Name::split) {
-        let known = set.suits_sdn() || files.iter().any(|file| file.sets.contains_key(&set.name));
+    if let Some(set) = text.strip_prefix('+').map(ScopedName::split) {
+        let known =
+            set.may_be_sdn_set() || files.iter().any(|file| file.sets.contains_key(&set.name));
         let valid = known && is_name(&set.name) && text.len() <= 65;
         if valid {
             Ok(Operand::Set(set))
@@ -260,10 +272,12 @@ fn operand(
     }
 }
 
-fn family_of(state: &ParseState<'_>, operand: &Operand) -> Option<Family> {
+fn family_of(state: &ParseState<'_>, operand: &Operand) -> Option<IpFamily> {
     match operand {
         Operand::Literal(family, _) => Some(*family),
-        Operand::Alias(alias) => state.find_alias(alias).map(|cidr| Family::of(cidr.address)),
+        Operand::Alias(alias) => state
+            .find_alias(alias)
+            .map(|cidr| IpFamily::of(cidr.address)),
         Operand::Set(_) => None,
     }
 }

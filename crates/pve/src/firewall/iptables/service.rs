@@ -2,35 +2,35 @@
 //! interprets them.
 
 use super::address::has_leading_zero;
-use crate::firewall::addresses::Family;
+use crate::firewall::addresses::IpFamily;
 use crate::firewall::file::{Backend, Problem};
-use crate::firewall::macros::{self, Part};
+use crate::firewall::macros::{self, MacroService};
 use crate::firewall::names::{self, Services, is_digits};
-use crate::firewall::rule::{Ports, Service};
+use crate::firewall::rule::{PortRanges, ServiceMatch};
 
 /// The maximum number of ports in one iptables list. A range counts as two.
 const MAX_PORTS: usize = 15;
 
 /// Filters out the value `0`, because pve-firewall treats an option with that value as absent.
-pub(super) fn given(value: Option<&str>) -> Option<&str> {
+pub(super) fn non_zero(value: Option<&str>) -> Option<&str> {
     value.filter(|&value| value != "0")
 }
 
 /// A rule's protocol and port options, as written.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Written<'a> {
+pub(super) struct ServiceOptions<'a> {
     pub protocol: Option<&'a str>,
     pub ports: Option<&'a str>,
     pub source_ports: Option<&'a str>,
     pub icmp_type: Option<&'a str>,
 }
 
-impl Written<'_> {
+impl ServiceOptions<'_> {
     /// Returns the address family that the protocol implies. Only ICMP, given by name, implies one.
-    pub fn family(&self) -> Option<Family> {
+    pub fn family(&self) -> Option<IpFamily> {
         match self.protocol? {
-            "icmp" => Some(Family::V4),
-            "icmpv6" | "ipv6-icmp" => Some(Family::V6),
+            "icmp" => Some(IpFamily::V4),
+            "icmpv6" | "ipv6-icmp" => Some(IpFamily::V6),
             _ => None,
         }
     }
@@ -39,31 +39,31 @@ impl Written<'_> {
         &self,
         services: &Services,
         latent: &mut Option<Problem>,
-    ) -> Result<Service, Problem> {
-        let ports = given(self.ports);
-        let source_ports = given(self.source_ports);
-        let Some(name) = given(self.protocol) else {
-            return match ports.or(source_ports).or(given(self.icmp_type)) {
-                Some(_) => Err(Problem::skips(
+    ) -> Result<ServiceMatch, Problem> {
+        let ports = non_zero(self.ports);
+        let source_ports = non_zero(self.source_ports);
+        let Some(name) = non_zero(self.protocol) else {
+            return match ports.or(source_ports).or(non_zero(self.icmp_type)) {
+                Some(_) => Err(Problem::skipped(
                     "the rule does not specify a protocol",
                     "add one, such as '-p tcp'",
                 )),
-                None => Ok(Service::default()),
+                None => Ok(ServiceMatch::default()),
             };
         };
         let number = names::protocol(name).ok_or_else(|| {
-            Problem::skips(
+            Problem::skipped(
                 format!("'{name}' is not a protocol"),
                 "write it in lower case, such as '-p tcp'",
             )
         })?;
         // In iptables, protocol 0 matches any protocol.
-        let mut service = Service {
+        let mut service = ServiceMatch {
             protocol: Some(number).filter(|&n| n != 0),
-            ..Service::default()
+            ..ServiceMatch::default()
         };
         let no_ports = || {
-            Problem::skips(
+            Problem::skipped(
                 format!("{name} has no ports"),
                 "remove the port, or use tcp or udp",
             )
@@ -72,9 +72,9 @@ impl Written<'_> {
             if source_ports.is_some() {
                 return Err(no_ports());
             }
-            service.excludes_ping = !self.takes_ping(family, services, latent)?;
-        } else if given(self.icmp_type).is_some() {
-            return Err(Problem::skips(
+            service.excludes_ping = !self.matches_ping(family, services, latent)?;
+        } else if non_zero(self.icmp_type).is_some() {
+            return Err(Problem::skipped(
                 "-icmp-type needs ICMP",
                 "write '-p icmp' or '-p icmpv6'",
             ));
@@ -92,26 +92,26 @@ impl Written<'_> {
 
     /// Returns whether the ICMP type matches an echo request. The type may also be given in
     /// `-dport`, where old versions stored it.
-    fn takes_ping(
+    fn matches_ping(
         &self,
-        family: Family,
+        family: IpFamily,
         services: &Services,
         latent: &mut Option<Problem>,
     ) -> Result<bool, Problem> {
-        let v6 = family == Family::V6;
+        let v6 = family == IpFamily::V6;
         let known = if v6 {
             names::is_icmpv6_type
         } else {
             names::is_icmp_type
         };
         let bad = |text: &str| {
-            Problem::skips(
+            Problem::skipped(
                 format!("'{text}' is not an ICMP type here"),
                 "write one like '-icmp-type echo-request'",
             )
         };
         if let Some(text) =
-            given(self.icmp_type).filter(|text| !known(text) || given(self.ports).is_some())
+            non_zero(self.icmp_type).filter(|text| !known(text) || non_zero(self.ports).is_some())
         {
             return Err(bad(text));
         }
@@ -137,31 +137,31 @@ impl Written<'_> {
     pub fn with_macro(
         &self,
         name: &str,
-        family: Option<Family>,
+        family: Option<IpFamily>,
         services: &Services,
         latent: &mut Option<Problem>,
-    ) -> Result<Vec<(Option<Family>, Service)>, Problem> {
+    ) -> Result<Vec<(Option<IpFamily>, ServiceMatch)>, Problem> {
         let parts = macros::find(name, Backend::Iptables).ok_or_else(|| {
-            Problem::skips(
+            Problem::skipped(
                 format!("there is no macro '{name}'"),
                 "write the protocol and port instead",
             )
         })?;
         let mut expanded = Vec::new();
-        for Part {
+        for MacroService {
             protocol,
             ports,
             source_ports,
         } in parts
         {
-            let part = Written {
+            let part = ServiceOptions {
                 protocol: Some(protocol),
                 ports: ports.or(self.ports),
                 source_ports: source_ports.or(self.source_ports),
                 icmp_type: None,
             };
             let only = if macros::is_ipv6_only(name) {
-                Some(Family::V6)
+                Some(IpFamily::V6)
             } else {
                 part.family()
             };
@@ -178,7 +178,7 @@ impl Written<'_> {
                 || differs(self.source_ports, part.source_ports)
             {
                 let fix = "use either the macro, or -p with ports";
-                return Err(Problem::skips(
+                return Err(Problem::skipped(
                     format!("the rule's protocol or ports contradict the macro {name}"),
                     fix,
                 ));
@@ -186,7 +186,7 @@ impl Written<'_> {
             let mut service = part.read(services, latent)?;
             service.excludes_ping |= self
                 .icmp_type
-                .is_some_and(|text| !names::includes_ping(text, only == Some(Family::V6)));
+                .is_some_and(|text| !names::includes_ping(text, only == Some(IpFamily::V6)));
             expanded.push((only.or(family), service));
         }
         Ok(expanded)
@@ -198,28 +198,28 @@ fn port_list(
     transport: &str,
     services: &Services,
     latent: &mut Option<Problem>,
-) -> Result<Ports, Problem> {
+) -> Result<PortRanges, Problem> {
     let too_many =
         format!("iptables accepts at most {MAX_PORTS} ports in a list, and a range counts as two");
     let several = list.contains(',');
-    let mut ports = Ports::new();
+    let mut ports = PortRanges::new();
     let mut numbers = 0;
     let mut named = 0;
     let mut stop = |reason: &dyn Fn() -> String, fix: &str| {
-        latent.get_or_insert_with(|| Problem::stops(reason(), fix));
+        latent.get_or_insert_with(|| Problem::fatal(reason(), fix));
     };
     for item in list.split(',') {
         let bad = || {
             let fix =
                 "write numbers up to 65535 or names from /etc/services, and a range like 8000:8010";
-            Problem::skips(format!("'{item}' is not a port"), fix)
+            Problem::skipped(format!("'{item}' is not a port"), fix)
         };
         let (first, last) = item.split_once(':').unwrap_or((item, item));
         if is_digits(first) && is_digits(last) {
             let range =
                 first.parse::<u16>().map_err(|_| bad())?..=last.parse().map_err(|_| bad())?;
             if range.is_empty() {
-                return Err(Problem::skips(
+                return Err(Problem::skipped(
                     format!("the port range {item} starts above its end"),
                     format!("write {last}:{first}"),
                 ));
@@ -253,7 +253,7 @@ fn port_list(
     }
     // pve-firewall does not count named ports towards the limit.
     if numbers > MAX_PORTS {
-        return Err(Problem::skips(too_many, "split the rule"));
+        return Err(Problem::skipped(too_many, "split the rule"));
     } else if numbers + named > MAX_PORTS {
         stop(&|| too_many.clone(), "split the rule");
     } else if transport == "udplite" && !several {

@@ -1,37 +1,37 @@
 //! The state of pve-firewall's parser. A line can only use names that are defined above it.
 
 use crate::firewall::context::Context;
-use crate::firewall::file::{Cidr, File, Kind, Name, Problem, Scope};
+use crate::firewall::file::{Cidr, FirewallFile, FirewallFileKind, Problem, Scope, ScopedName};
 
 pub(super) struct ParseState<'a> {
     pub context: Context<'a>,
-    pub file: File,
+    pub file: FirewallFile,
     /// Whether `[ALIASES]` is accepted, and likewise `[IPSET]` below. `host.fw` accepts neither
     /// until a name lookup creates the corresponding table as a side effect.
-    pub takes_aliases: bool,
-    pub takes_sets: bool,
+    pub accepts_aliases: bool,
+    pub accepts_sets: bool,
 }
 
 impl<'a> ParseState<'a> {
     pub fn new(context: Context<'a>) -> Self {
         Self {
             context,
-            file: File {
+            file: FirewallFile {
                 path: context.path.into(),
-                ..File::default()
+                ..FirewallFile::default()
             },
-            takes_aliases: context.kind != Kind::Host,
-            takes_sets: context.kind != Kind::Host,
+            accepts_aliases: context.kind != FirewallFileKind::Host,
+            accepts_sets: context.kind != FirewallFileKind::Host,
         }
     }
 
     /// Returns `cluster.fw`. While that file is being parsed, this is the part above the current
     /// line.
-    pub fn cluster(&self) -> &File {
+    pub fn cluster(&self) -> &FirewallFile {
         self.context.cluster.unwrap_or(&self.file)
     }
 
-    pub fn find_alias(&self, alias: &Name) -> Option<Cidr> {
+    pub fn find_alias(&self, alias: &ScopedName) -> Option<Cidr> {
         let own = if alias.scope == Scope::Datacenter {
             None
         } else {
@@ -52,7 +52,7 @@ pub(super) fn undefined(what: &str, name: &str) -> Problem {
     } else {
         "define it above the line that uses it"
     };
-    Problem::skips(
+    Problem::skipped(
         format!("no {what} '{name}' is defined before this line"),
         fix,
     )

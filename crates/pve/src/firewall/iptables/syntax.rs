@@ -1,6 +1,6 @@
 //! Splits text into lines, section headers, words and names as pve-firewall does.
 
-use crate::firewall::file::{Line, Name, Scope, Section};
+use crate::firewall::file::{FirewallSection, Scope, ScopedName, SourceLine};
 use crate::firewall::names::is_name_char;
 use crate::value::is_space;
 
@@ -16,9 +16,9 @@ pub(super) fn word(text: &str) -> Option<(&str, &str)> {
     (end > 0).then(|| text.split_at(end))
 }
 
-pub(super) fn alias_name(text: &str) -> Option<Name> {
-    let Name { scope, name } = Name::split(text);
-    (scope != Scope::Sdn && is_name(&name)).then(|| Name {
+pub(super) fn alias_name(text: &str) -> Option<ScopedName> {
+    let ScopedName { scope, name } = ScopedName::split(text);
+    (scope != Scope::Sdn && is_name(&name)).then(|| ScopedName {
         scope,
         name: name.to_ascii_lowercase(),
     })
@@ -26,7 +26,7 @@ pub(super) fn alias_name(text: &str) -> Option<Name> {
 
 /// Returns the lines that are neither empty nor comments. Surrounding spaces, tabs and Latin-1
 /// no-break spaces are removed, but a carriage return is kept.
-pub fn lines(bytes: &[u8]) -> impl Iterator<Item = Line> {
+pub fn lines(bytes: &[u8]) -> impl Iterator<Item = SourceLine> {
     bytes
         .split(|&byte| byte == b'\n')
         .zip(1..)
@@ -34,13 +34,14 @@ pub fn lines(bytes: &[u8]) -> impl Iterator<Item = Line> {
             let is_text = |byte: &u8| !matches!(byte, b' ' | b'\t' | 0xa0);
             let trimmed = &line[line.iter().position(is_text)?..=line.iter().rposition(is_text)?];
             let text = String::from_utf8_lossy(trimmed).into_owned();
-            (!text.starts_with('#') && !text.chars().all(is_space)).then_some(Line { number, text })
+            (!text.starts_with('#') && !text.chars().all(is_space))
+                .then_some(SourceLine { number, text })
         })
 }
 
 /// Returns the section that this line would open in `cluster.fw`. The section's name is not
 /// validated.
-pub fn header(text: &str) -> Option<Section> {
+pub fn header(text: &str) -> Option<FirewallSection> {
     if !text.starts_with('[') {
         return None;
     }
@@ -56,11 +57,11 @@ pub fn header(text: &str) -> Option<Section> {
         })
     };
     match text.as_str() {
-        "[options]" => Some(Section::Options),
-        "[aliases]" => Some(Section::Aliases),
-        "[rules]" => Some(Section::Rules),
+        "[options]" => Some(FirewallSection::Options),
+        "[aliases]" => Some(FirewallSection::Aliases),
+        "[rules]" => Some(FirewallSection::Rules),
         _ => named("[ipset")
-            .map(Section::Set)
-            .or_else(|| named("[group").map(Section::Group)),
+            .map(FirewallSection::Set)
+            .or_else(|| named("[group").map(FirewallSection::Group)),
     }
 }

@@ -5,18 +5,20 @@ use std::sync::Arc;
 
 use super::option::is_log_level;
 use super::syntax::{alias_name, name, network, reference, word};
-use crate::firewall::addresses::{AddressSet, Family, Span};
+use crate::firewall::addresses::{AddressSet, IpFamily, Span};
 use crate::firewall::context::Context;
-use crate::firewall::file::{Backend, Body, Draft, Filter, Kind, Line, Operand, Problem, Skipped};
+use crate::firewall::file::{
+    Backend, Body, Filter, FirewallFileKind, Operand, ParsedRule, Problem, Skipped, SourceLine,
+};
 use crate::firewall::macros;
 use crate::firewall::names::{self, Services};
 use crate::firewall::release::Release;
-use crate::firewall::rule::{Action, Direction, ICMP, ICMPV6, Ports, Service};
+use crate::firewall::rule::{Action, ICMP, ICMPV6, PortRanges, RuleDirection, ServiceMatch};
 
-type Options<'a> = HashMap<&'a str, &'a str>;
+type OptionMap<'a> = HashMap<&'a str, &'a str>;
 
 fn not_a_rule() -> Problem {
-    Problem::stops(
+    Problem::fatal(
         "the line is not a valid rule",
         "start it like 'IN ACCEPT', 'IN SSH(ACCEPT)' or 'GROUP name'",
     )
@@ -25,10 +27,10 @@ fn not_a_rule() -> Problem {
 /// Parses a rule. If proxmox-firewall would load it without its ports, the rule is returned and
 /// also reported in `skipped`.
 pub(super) fn parse(
-    line: &Line,
+    line: &SourceLine,
     context: Context<'_>,
     skipped: &mut Vec<Skipped>,
-) -> Result<Draft, Problem> {
+) -> Result<ParsedRule, Problem> {
     // A `#` with nothing after it does not start a comment.
     let split = line
         .text
@@ -48,7 +50,7 @@ pub(super) fn parse(
     let (body, options) = if first == "GROUP" {
         let options = options(rest)?;
         if options.keys().any(|&key| key != "iface") {
-            return Err(Problem::stops(
+            return Err(Problem::fatal(
                 "a GROUP line takes only -i",
                 "remove the other options",
             ));
@@ -62,8 +64,8 @@ pub(super) fn parse(
             None => Some((None, second, rest)),
         }
         .ok_or_else(not_a_rule)?;
-        let direction = Direction::parse(first).ok_or_else(not_a_rule)?;
-        if direction == Direction::Forward && context.kind == Kind::Guest {
+        let direction = RuleDirection::parse(first).ok_or_else(not_a_rule)?;
+        if direction == RuleDirection::Forward && context.kind == FirewallFileKind::Guest {
             return Err(not_a_rule());
         }
         let action = Action::parse(&verb.to_ascii_uppercase()).ok_or_else(not_a_rule)?;
@@ -79,7 +81,7 @@ pub(super) fn parse(
         {
             let reason = "proxmox-firewall applies the rule without its ports";
             skipped.push(
-                Problem::skips(reason, "name the protocol as '-p tcp' or '-p udp'")
+                Problem::skipped(reason, "name the protocol as '-p tcp' or '-p udp'")
                     .at(context.path, line),
             );
         }
@@ -87,8 +89,8 @@ pub(super) fn parse(
             Some(name) => with_macro(name, &rule_service, context.services, &mut latent),
             None => vec![(family, rule_service)],
         };
-        if direction == Direction::Forward && options.contains_key("iface") {
-            latent = Some(Problem::skips(
+        if direction == RuleDirection::Forward && options.contains_key("iface") {
+            latent = Some(Problem::skipped(
                 "a FORWARD rule cannot name an interface",
                 "remove -i",
             ));
@@ -108,8 +110,8 @@ pub(super) fn parse(
         .get("iface")
         .map(|name| interface(name, context.kind))
         .transpose()?;
-    Ok(Draft {
-        line: Line {
+    Ok(ParsedRule {
+        line: SourceLine {
             number: line.number,
             text: text.into(),
         },
@@ -117,17 +119,17 @@ pub(super) fn parse(
         enabled: !text.starts_with('|'),
         interface,
         body,
-        latent,
+        compile_problem: latent,
     })
 }
 
-fn options(text: &str) -> Result<Options<'_>, Problem> {
-    let mut options = Options::new();
+fn options(text: &str) -> Result<OptionMap<'_>, Problem> {
+    let mut options = OptionMap::new();
     let mut text = text.trim_start();
     while !text.is_empty() {
         let bad = || {
             let fix = "use -i, -p, -source, -dest, -sport, -dport, -icmp-type and -log, each at most once";
-            Problem::stops(format!("'{text}' is not understood"), fix)
+            Problem::fatal(format!("'{text}' is not understood"), fix)
         };
         let (key, rest) = text
             .strip_prefix("--")
@@ -150,8 +152,8 @@ fn options(text: &str) -> Result<Options<'_>, Problem> {
     Ok(options)
 }
 
-fn interface(name: &str, kind: Kind) -> Result<String, Problem> {
-    if kind != Kind::Guest {
+fn interface(name: &str, kind: FirewallFileKind) -> Result<String, Problem> {
+    if kind != FirewallFileKind::Guest {
         return Ok(name.into());
     }
     let index = name
@@ -159,14 +161,14 @@ fn interface(name: &str, kind: Kind) -> Result<String, Problem> {
         .and_then(|index| index.parse::<u16>().ok());
     index
         .map(|index| format!("net{index}"))
-        .ok_or_else(|| Problem::stops(format!("'{name}' is not a NIC"), "write it like '-i net0'"))
+        .ok_or_else(|| Problem::fatal(format!("'{name}' is not a NIC"), "write it like '-i net0'"))
 }
 
-fn operands(options: &Options<'_>) -> Result<(Option<Operand>, Option<Operand>), Problem> {
+fn operands(options: &OptionMap<'_>) -> Result<(Option<Operand>, Option<Operand>), Problem> {
     let read = |key| options.get(key).map(|text| operand(text)).transpose();
     match (read("source")?, read("dest")?) {
         (Some(Operand::Literal(one, _)), Some(Operand::Literal(other, _))) if one != other => Err(
-            Problem::stops("the rule mixes IPv4 and IPv6", "write one rule for each"),
+            Problem::fatal("the rule mixes IPv4 and IPv6", "write one rule for each"),
         ),
         both => Ok(both),
     }
@@ -191,26 +193,26 @@ fn operand(text: &str) -> Result<Operand, Problem> {
         .or_else(|| alias_name(text).map(Operand::Alias))
         .ok_or_else(|| {
             let fix = "write addresses of one family, like 192.0.2.0/24, or dc/alias, or +dc/set";
-            Problem::stops(format!("'{text}' is not an address"), fix)
+            Problem::fatal(format!("'{text}' is not an address"), fix)
         })
 }
 
 /// Parses a rule's protocol and ports. The ports are ignored unless the protocol is known to have
 /// ports.
 fn service(
-    options: &Options<'_>,
+    options: &OptionMap<'_>,
     services: &Services,
     release: Release,
     latent: &mut Option<Problem>,
-) -> Result<(Option<Family>, Service), Problem> {
+) -> Result<(Option<IpFamily>, ServiceMatch), Problem> {
     if options.contains_key("dport") && options.contains_key("icmp-type") {
-        return Err(Problem::stops(
+        return Err(Problem::fatal(
             "the rule has both -dport and -icmp-type",
             "remove -dport",
         ));
     }
     let Some(&name) = options.get("proto") else {
-        return Ok((None, Service::default()));
+        return Ok((None, ServiceMatch::default()));
     };
     // nft looks up other names in /etc/protocols, which also lists them in upper case.
     let upper = (!name.contains(char::is_lowercase)).then(|| name.to_ascii_lowercase());
@@ -219,29 +221,29 @@ fn service(
         .ok()
         .or_else(|| names::protocol(upper.as_deref().unwrap_or(name)));
     if protocol.is_none() {
-        *latent = Some(Problem::stops(
+        *latent = Some(Problem::fatal(
             format!("'{name}' is not a protocol"),
             "write one such as '-p tcp'",
         ));
     }
-    let mut service = Service {
+    let mut service = ServiceMatch {
         protocol,
-        ..Service::default()
+        ..ServiceMatch::default()
     };
     let family = match name {
-        "icmp" | "1" => Some(Family::V4),
-        "icmpv6" | "ipv6-icmp" | "58" => Some(Family::V6),
+        "icmp" | "1" => Some(IpFamily::V4),
+        "icmpv6" | "ipv6-icmp" | "58" => Some(IpFamily::V6),
         _ => None,
     };
     if let Some(family) = family
         && let Some(&text) = options.get("icmp-type")
     {
         let pings = release
-            .icmp_type_pings(text, family == Family::V6)
+            .icmp_type_pings(text, family == IpFamily::V6)
             .ok_or_else(|| {
                 let reason =
                     format!("'{text}' is not an ICMP type that this proxmox-firewall knows");
-                Problem::stops(
+                Problem::fatal(
                     reason,
                     "write its number, or nft's name for it such as echo-request",
                 )
@@ -260,7 +262,7 @@ fn service(
     Ok((family, service))
 }
 
-fn port_list(list: &str, services: &Services) -> Result<Ports, Problem> {
+fn port_list(list: &str, services: &Services) -> Result<PortRanges, Problem> {
     let port = |text: &str| text.parse().ok().or_else(|| services.for_nftables(text));
     let range = |item: &str| {
         let (first, last) = item.split_once(':').unwrap_or((item, item));
@@ -270,7 +272,7 @@ fn port_list(list: &str, services: &Services) -> Result<Ports, Problem> {
         range.filter(|range| !range.is_empty()).ok_or_else(|| {
             let fix =
                 "write numbers up to 65535 or names from /etc/services, and a range like 8000:8010";
-            Problem::stops(format!("'{item}' is not a port"), fix)
+            Problem::fatal(format!("'{item}' is not a port"), fix)
         })
     };
     list.split(',').map(range).collect()
@@ -279,12 +281,12 @@ fn port_list(list: &str, services: &Services) -> Result<Ports, Problem> {
 /// Expands a macro. A packet must match both the macro and the rule's own options.
 fn with_macro(
     name: &str,
-    rule_service: &Service,
+    rule_service: &ServiceMatch,
     services: &Services,
     latent: &mut Option<Problem>,
-) -> Vec<(Option<Family>, Service)> {
+) -> Vec<(Option<IpFamily>, ServiceMatch)> {
     let Some(parts) = macros::find(name, Backend::Nftables) else {
-        *latent = Some(Problem::skips(
+        *latent = Some(Problem::skipped(
             format!("there is no macro '{name}'"),
             "check its case, as in SSH or Ping",
         ));
@@ -313,17 +315,17 @@ fn with_macro(
             // tests an ICMP type.
             if is_icmp || matches!(rule_service.protocol, Some(ICMP | ICMPV6)) {
                 let fix = "use either the macro, or -p with ports";
-                *latent = Some(Problem::stops(
+                *latent = Some(Problem::fatal(
                     format!("the rule's protocol contradicts the macro {name}"),
                     fix,
                 ));
             }
             continue;
         }
-        let both = Service {
+        let both = ServiceMatch {
             protocol: macro_service.protocol,
-            ports: common(&rule_service.ports, &macro_service.ports),
-            source_ports: common(&rule_service.source_ports, &macro_service.source_ports),
+            ports: intersect(&rule_service.ports, &macro_service.ports),
+            source_ports: intersect(&rule_service.source_ports, &macro_service.source_ports),
             excludes_ping: rule_service.excludes_ping || macro_service.excludes_ping,
         };
         expanded.push((family, both));
@@ -332,7 +334,7 @@ fn with_macro(
 }
 
 /// Returns the intersection of two port lists, where `None` stands for all ports.
-fn common(one: &Option<Ports>, other: &Option<Ports>) -> Option<Ports> {
+fn intersect(one: &Option<PortRanges>, other: &Option<PortRanges>) -> Option<PortRanges> {
     let Some(one) = one else { return other.clone() };
     let Some(other) = other else {
         return Some(one.clone());

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use ipnetwork::IpNetwork;
 
-use crate::firewall::file::{Name, Problem, Scope, Section};
+use crate::firewall::file::{FirewallSection, Problem, Scope, ScopedName};
 use crate::firewall::names::is_name_char;
 
 /// Returns the leading name and the text directly after it.
@@ -35,8 +35,8 @@ pub(super) fn network(text: &str) -> Option<IpNetwork> {
 
 /// Parses a reference to an alias or set. After a scope such as `dc/`, any text is accepted as a
 /// name.
-pub(super) fn reference(text: &str) -> Option<Name> {
-    let reference = Name::split(text);
+pub(super) fn reference(text: &str) -> Option<ScopedName> {
+    let reference = ScopedName::split(text);
     let valid = match reference.scope {
         Scope::Unscoped => matches!(name(text), Some((_, ""))),
         _ => !reference.name.is_empty(),
@@ -44,15 +44,15 @@ pub(super) fn reference(text: &str) -> Option<Name> {
     valid.then_some(reference)
 }
 
-pub(super) fn alias_name(text: &str) -> Option<Name> {
-    let Name { scope, name } = reference(text)?;
-    (scope != Scope::Sdn).then(|| Name {
+pub(super) fn alias_name(text: &str) -> Option<ScopedName> {
+    let ScopedName { scope, name } = reference(text)?;
+    (scope != Scope::Sdn).then(|| ScopedName {
         scope,
         name: name.to_ascii_lowercase(),
     })
 }
 
-pub(super) fn header(text: &str) -> Option<Section> {
+pub(super) fn header(text: &str) -> Option<FirewallSection> {
     let named = |keyword: &str| {
         let rest = text
             .strip_prefix(keyword)?
@@ -61,15 +61,15 @@ pub(super) fn header(text: &str) -> Option<Section> {
         is_comment_or_empty(rest.strip_prefix(']')?.trim_start()).then(|| name.to_owned())
     };
     match text.to_ascii_lowercase().as_str() {
-        "[options]" => Some(Section::Options),
-        "[aliases]" => Some(Section::Aliases),
-        "[rules]" => Some(Section::Rules),
+        "[options]" => Some(FirewallSection::Options),
+        "[aliases]" => Some(FirewallSection::Aliases),
+        "[rules]" => Some(FirewallSection::Rules),
         _ => named("[IPSET")
-            .map(Section::Set)
-            .or_else(|| named("[group").map(Section::Group)),
+            .map(FirewallSection::Set)
+            .or_else(|| named("[group").map(FirewallSection::Group)),
     }
 }
 
 pub(super) fn repeated(name: &str) -> Problem {
-    Problem::stops(format!("'{name}' is defined twice"), "keep one of the two")
+    Problem::fatal(format!("'{name}' is defined twice"), "keep one of the two")
 }

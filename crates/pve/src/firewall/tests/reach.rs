@@ -1,11 +1,11 @@
 //! Tests who can reach the node, and where the back ends differ.
 
 use crate::firewall::Backend::{Iptables, Nftables};
-use crate::firewall::State::{Blocked, Open, Unknown};
+use crate::firewall::ReachState::{Blocked, Open, Unknown};
 use crate::firewall::testing::{
     BOTH, NEIGHBOUR, REMOTE, attach, firewall, inputs, net, probe, ssh,
 };
-use crate::firewall::{Entry, Inputs, NodeFirewall, Probe, Route};
+use crate::firewall::{Inputs, InterfaceRoute, NodeFirewall, Probe, RemoteAccess};
 
 #[test]
 fn ssh_from_another_subnet_under_iptables_and_nftables() {
@@ -144,7 +144,7 @@ fn the_local_network_is_found_as_each_back_end_finds_it() {
         ["127.0.0.0/8", ""]
     );
     let wide = |node: &mut Inputs| {
-        node.routes.push(Route {
+        node.routes.push(InterfaceRoute {
             network: net("192.168.0.0/16"),
             interface: "wg0".into(),
         })
@@ -255,22 +255,25 @@ fn older_releases_of_proxmox_firewall() {
 #[test]
 fn remote_access_depends_on_the_rules() {
     let table = [
-        ("", Entry::Yes),
-        ("IN DROP", Entry::No),
+        ("", RemoteAccess::Yes),
+        ("IN DROP", RemoteAccess::No),
         (
             "IN ACCEPT -source 127.0.0.1,192.168.10.5,224.0.0.1\nIN ACCEPT -source ::/0\nIN DROP",
-            Entry::No,
+            RemoteAccess::No,
         ),
-        ("IN ACCEPT -i wg0\nIN DROP", Entry::No),
+        ("IN ACCEPT -i wg0\nIN DROP", RemoteAccess::No),
         (
             "IN ACCEPT -i vmbr1 -source 203.0.113.7\nIN DROP",
-            Entry::Yes,
+            RemoteAccess::Yes,
         ),
-        ("IN ACCEPT -source +sdn/vnet0-all\nIN DROP", Entry::Unknown),
+        (
+            "IN ACCEPT -source +sdn/vnet0-all\nIN DROP",
+            RemoteAccess::Unknown,
+        ),
     ];
     for (rules, entry) in table {
         assert_eq!(
-            firewall(Iptables, &format!("[RULES]\n{rules}\n")).anyone_can_enter(&[22, 8006]),
+            firewall(Iptables, &format!("[RULES]\n{rules}\n")).remote_access(&[22, 8006]),
             entry,
             "{rules}"
         );

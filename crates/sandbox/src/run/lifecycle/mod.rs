@@ -13,18 +13,18 @@ const DEADLINE_GRACE: u64 = 25;
 
 /// The relation between the calling process and the run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
+pub enum CallerRole {
     /// The caller is the `run` process.
     Owner,
     /// Another process is the `run` process, and is still alive.
-    Bystander,
+    Observer,
     /// The `run` process has died, and the caller has taken over.
     Successor,
 }
 
 /// The run state of a copy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Power {
+pub enum PowerState {
     Running,
     Frozen,
     Stopped,
@@ -34,14 +34,14 @@ pub enum Power {
 /// not count.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CopyState {
-    pub power: Power,
+    pub power: PowerState,
     /// A reason why agentguard must not destroy the container, regardless of the run's options.
     pub hold: Option<KeepReason>,
 }
 
 /// The next step in the lifecycle of a run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Action {
+pub enum RunAction {
     Nothing,
     /// Make and start the copy, and copy the inputs into it.
     Prepare,
@@ -81,76 +81,85 @@ fn keep_reason(record: &RunRecord, copy: CopyState) -> Option<KeepReason> {
 }
 
 /// Returns the owner's next step towards delivering the work, or None when there is none left.
-fn next_work(record: &RunRecord, copy: CopyState) -> Option<Action> {
+fn next_work(record: &RunRecord, copy: CopyState) -> Option<RunAction> {
     let pending = record
         .outputs
         .iter()
         .position(|output| output.delivery == Delivery::Pending);
     match record.phase {
-        Phase::Running => Some(Action::Execute),
-        Phase::Restarting => Some(Action::Start),
+        Phase::Running => Some(RunAction::Execute),
+        Phase::Restarting => Some(RunAction::Start),
         // A snapshot or a backup thaws the copy, so this is checked before each step.
-        Phase::Inspecting if copy.power == Power::Running => Some(Action::Freeze),
-        Phase::Inspecting => Some(Action::Inspect),
-        Phase::Delivering if copy.power == Power::Running => pending.and(Some(Action::Freeze)),
-        Phase::Delivering => pending.map(Action::Deliver),
+        Phase::Inspecting if copy.power == PowerState::Running => Some(RunAction::Freeze),
+        Phase::Inspecting => Some(RunAction::Inspect),
+        Phase::Delivering if copy.power == PowerState::Running => {
+            pending.and(Some(RunAction::Freeze))
+        }
+        Phase::Delivering => pending.map(RunAction::Deliver),
         _ => None,
     }
 }
 
 /// Returns the next step of a run. `copy` is None if the copy does not exist. `uptime` is the
 /// current time in seconds since boot.
-pub fn next_action(record: &RunRecord, copy: Option<CopyState>, role: Role, uptime: u64) -> Action {
+pub fn next_action(
+    record: &RunRecord,
+    copy: Option<CopyState>,
+    role: CallerRole,
+    uptime: u64,
+) -> RunAction {
     match (record.phase, role, copy) {
         // A snapshot or a backup has thawed the copy.
         (
             Phase::Kept,
             _,
             Some(CopyState {
-                power: Power::Running,
+                power: PowerState::Running,
                 ..
             }),
         ) if record.stays_frozen => {
-            return Action::Freeze;
+            return RunAction::Freeze;
         }
-        (Phase::Finished, ..) | (Phase::Kept, _, Some(_)) => return Action::Nothing,
-        (Phase::Kept, _, None) => return Action::Close,
+        (Phase::Finished, ..) | (Phase::Kept, _, Some(_)) => return RunAction::Nothing,
+        (Phase::Kept, _, None) => return RunAction::Close,
         // The `run` process is suspended or hangs. It can still deliver the work if it resumes.
         (
             Phase::Running,
-            Role::Bystander,
+            CallerRole::Observer,
             Some(CopyState {
-                power: Power::Running,
+                power: PowerState::Running,
                 ..
             }),
         ) if record
             .deadline
             .is_some_and(|deadline| uptime > deadline.uptime + DEADLINE_GRACE) =>
         {
-            return Action::Freeze;
+            return RunAction::Freeze;
         }
-        (_, Role::Bystander, _) => return Action::Nothing,
-        (Phase::Preparing, Role::Owner, _) => return Action::Prepare,
+        (_, CallerRole::Observer, _) => return RunAction::Nothing,
+        (Phase::Preparing, CallerRole::Owner, _) => return RunAction::Prepare,
         _ => {}
     }
     let Some(copy) = copy else {
-        return Action::Close;
+        return RunAction::Close;
     };
     // Nothing leaves a quarantined copy, and its frozen processes are evidence.
     if copy.hold == Some(KeepReason::Quarantined) {
-        return Action::HandOver(KeepReason::Quarantined);
+        return RunAction::HandOver(KeepReason::Quarantined);
     }
-    if role == Role::Owner
+    if role == CallerRole::Owner
         && let Some(action) = next_work(record, copy)
     {
         return action;
     }
     match keep_reason(record, copy) {
         // Unlike the steps that follow, a freeze needs no lock and no quorum.
-        _ if copy.power == Power::Running && role == Role::Successor => Action::Freeze,
-        None => Action::Destroy,
-        Some(_) if copy.power != Power::Stopped => Action::Stop,
-        Some(reason) => Action::HandOver(reason),
+        _ if copy.power == PowerState::Running && role == CallerRole::Successor => {
+            RunAction::Freeze
+        }
+        None => RunAction::Destroy,
+        Some(_) if copy.power != PowerState::Stopped => RunAction::Stop,
+        Some(reason) => RunAction::HandOver(reason),
     }
 }
 

@@ -36,7 +36,7 @@ enum Event {
 struct World {
     record: RunRecord,
     copy: Option<CopyState>,
-    role: Role,
+    role: CallerRole,
     has_work: bool,
     is_disk_full: bool,
     /// The outputs that are complete on the node.
@@ -44,33 +44,33 @@ struct World {
 }
 
 impl World {
-    fn power(&mut self, power: Power) {
+    fn power(&mut self, power: PowerState) {
         self.copy.as_mut().unwrap().power = power;
     }
 
-    fn perform(&mut self, action: Action) {
+    fn perform(&mut self, action: RunAction) {
         match action {
-            Action::Nothing => {}
-            Action::Prepare => {
+            RunAction::Nothing => {}
+            RunAction::Prepare => {
                 self.copy = Some(CopyState {
-                    power: Power::Running,
+                    power: PowerState::Running,
                     hold: None,
                 });
                 self.record.phase = Phase::Running;
             }
-            Action::Execute => {
+            RunAction::Execute => {
                 self.has_work = true;
                 self.record.phase = Phase::Inspecting;
             }
-            Action::Freeze => self.power(Power::Frozen),
-            Action::Inspect => self.record.phase = Phase::Delivering,
-            Action::Deliver(index) if self.is_disk_full => {
+            RunAction::Freeze => self.power(PowerState::Frozen),
+            RunAction::Inspect => self.record.phase = Phase::Delivering,
+            RunAction::Deliver(index) if self.is_disk_full => {
                 self.record.outputs[index].delivery = Delivery::Failed
             }
-            Action::Deliver(index) => {
+            RunAction::Deliver(index) => {
                 assert_ne!(
                     self.copy.unwrap().power,
-                    Power::Running,
+                    PowerState::Running,
                     "processes run during the copy"
                 );
                 assert_eq!(
@@ -81,9 +81,9 @@ impl World {
                 self.delivered.push(index);
                 self.record.outputs[index].delivery = Delivery::Delivered;
             }
-            Action::Stop => self.power(Power::Stopped),
-            Action::HandOver(reason) => {
-                let restarts = self.role == Role::Owner
+            RunAction::Stop => self.power(PowerState::Stopped),
+            RunAction::HandOver(reason) => {
+                let restarts = self.role == CallerRole::Owner
                     && self.record.keep
                     && reason != KeepReason::Quarantined;
                 self.record.kept = Some(reason);
@@ -93,11 +93,11 @@ impl World {
                     Phase::Kept
                 };
             }
-            Action::Start => {
-                self.power(Power::Running);
+            RunAction::Start => {
+                self.power(PowerState::Running);
                 self.record.phase = Phase::Kept;
             }
-            Action::Destroy => {
+            RunAction::Destroy => {
                 let is_delivered =
                     self.delivered.len() == self.record.outputs.len() && !self.record.keep;
                 assert!(
@@ -108,14 +108,14 @@ impl World {
                 self.copy = None;
                 self.record.phase = Phase::Removing;
             }
-            Action::Close => {
+            RunAction::Close => {
                 assert_eq!(self.copy, None);
                 self.record.phase = Phase::Finished;
             }
         }
     }
 
-    fn next(&self) -> Action {
+    fn next(&self) -> RunAction {
         next_action(&self.record, self.copy, self.role, 0)
     }
 
@@ -129,33 +129,33 @@ impl World {
                 self.perform(self.next());
                 self.record = stored;
             }
-            Event::Reboot => change(&mut self.copy, |copy| copy.power = Power::Stopped),
+            Event::Reboot => change(&mut self.copy, |copy| copy.power = PowerState::Stopped),
             Event::Quarantine => change(&mut self.copy, |copy| {
                 *copy = CopyState {
-                    power: Power::Frozen,
+                    power: PowerState::Frozen,
                     hold: Some(KeepReason::Quarantined),
                 };
             }),
             Event::Destroyed => self.copy = None,
             Event::Thaw => change(&mut self.copy, |copy| {
-                if copy.power == Power::Frozen {
-                    copy.power = Power::Running;
+                if copy.power == PowerState::Frozen {
+                    copy.power = PowerState::Running;
                 }
             }),
             Event::FullDisk => self.is_disk_full = true,
         }
         if matches!(event, Event::Kill | Event::KillInside | Event::Reboot) {
-            self.role = Role::Successor;
+            self.role = CallerRole::Successor;
         }
     }
 }
 
 /// Returns the final state, and the actions that led to it.
-fn simulate(record: RunRecord, events: &[(usize, Event)]) -> (World, Vec<Action>) {
+fn simulate(record: RunRecord, events: &[(usize, Event)]) -> (World, Vec<RunAction>) {
     let mut world = World {
         record,
         copy: None,
-        role: Role::Owner,
+        role: CallerRole::Owner,
         has_work: false,
         is_disk_full: false,
         delivered: Vec::new(),
@@ -164,8 +164,8 @@ fn simulate(record: RunRecord, events: &[(usize, Event)]) -> (World, Vec<Action>
     for step in 0..30 {
         if world.record.is_active() {
             assert_eq!(
-                next_action(&world.record, world.copy, Role::Bystander, 0),
-                Action::Nothing
+                next_action(&world.record, world.copy, CallerRole::Observer, 0),
+                RunAction::Nothing
             );
             events
                 .iter()
@@ -173,7 +173,7 @@ fn simulate(record: RunRecord, events: &[(usize, Event)]) -> (World, Vec<Action>
                 .for_each(|(_, event)| world.interrupt(*event));
         }
         match world.next() {
-            Action::Nothing => return (world, actions),
+            RunAction::Nothing => return (world, actions),
             action => {
                 world.perform(action);
                 actions.push(action);
@@ -185,7 +185,7 @@ fn simulate(record: RunRecord, events: &[(usize, Event)]) -> (World, Vec<Action>
 
 #[test]
 fn an_undisturbed_run_takes_these_steps() {
-    use Action::*;
+    use RunAction::*;
     let common = [Prepare, Execute, Freeze, Inspect, Deliver(0), Deliver(1)];
     assert_eq!(
         simulate(record(false, 2), &[]).1,
@@ -227,10 +227,10 @@ fn no_two_interruptions_lose_work_or_leave_a_copy_running() {
                 "a useless copy is kept: {pair:?}"
             );
             if copy.hold.is_none() {
-                let expected = if keep && world.role == Role::Owner {
-                    Power::Running
+                let expected = if keep && world.role == CallerRole::Owner {
+                    PowerState::Running
                 } else {
-                    Power::Stopped
+                    PowerState::Stopped
                 };
                 assert_eq!(copy.power, expected, "{pair:?} {world:?}");
             }
@@ -253,19 +253,19 @@ fn the_copy_of_a_suspended_run_is_only_frozen_and_only_after_its_deadline() {
         next_action(
             &record,
             Some(CopyState { power, hold: None }),
-            Role::Bystander,
+            CallerRole::Observer,
             uptime,
         )
     };
-    assert_eq!(action(Power::Running, 110), Action::Nothing);
-    assert_eq!(action(Power::Running, 200), Action::Freeze);
-    assert_eq!(action(Power::Frozen, 200), Action::Nothing);
+    assert_eq!(action(PowerState::Running, 110), RunAction::Nothing);
+    assert_eq!(action(PowerState::Running, 200), RunAction::Freeze);
+    assert_eq!(action(PowerState::Frozen, 200), RunAction::Nothing);
 }
 
 #[test]
 fn a_copy_that_must_not_run_is_frozen_before_anything_else() {
     let running = Some(CopyState {
-        power: Power::Running,
+        power: PowerState::Running,
         hold: None,
     });
     for phase in [Phase::Running, Phase::Delivering, Phase::Removing] {
@@ -276,10 +276,10 @@ fn a_copy_that_must_not_run_is_frozen_before_anything_else() {
                     ..record(false, 0)
                 },
                 running,
-                Role::Successor,
+                CallerRole::Successor,
                 0
             ),
-            Action::Freeze
+            RunAction::Freeze
         );
     }
     let kept = RunRecord {
@@ -288,8 +288,8 @@ fn a_copy_that_must_not_run_is_frozen_before_anything_else() {
         ..record(false, 1)
     };
     assert_eq!(
-        next_action(&kept, running, Role::Successor, 0),
-        Action::Freeze
+        next_action(&kept, running, CallerRole::Successor, 0),
+        RunAction::Freeze
     );
 }
 

@@ -11,25 +11,25 @@ use nix::sys::socket::{
     ControlMessage, ControlMessageOwned, MsgFlags, SockaddrIn, recvmsg, sendmsg,
 };
 
-use agentguard_dns::message::{Answer, MAX_DATAGRAM, Query, frame, framed};
-use agentguard_plan::model::budget::{Budget, Rate};
+use agentguard_dns::message::{DnsAnswer, MAX_DATAGRAM, Query, first_tcp_message, frame};
+use agentguard_plan::model::budget::{Rate, TokenBucket};
 use agentguard_pve::id::Vmid;
 
-use super::messages::Request;
+use super::messages::ResolverRequest;
 
 /// The rate limit for reads. Every packet, connection and read counts, whether or not it is valid.
-const READS: Rate = Rate {
+const READ_RATE: Rate = Rate {
     cost: 2,
     burst: 4000,
 };
 /// The maximum number of pending queries. Above this or the read limit, the container's sockets are
 /// not read, and the kernel drops what overflows their buffers.
-const MAX_UNANSWERED: usize = 32;
+const MAX_PENDING: usize = 32;
 const PAUSE: u64 = 100;
 /// The maximum number of TCP connections. Accepting another closes the oldest.
 const MAX_CONNECTIONS: usize = 32;
 /// The time allowed for a complete query to arrive over TCP, and for a query to be answered.
-const PATIENCE: u64 = 10_000;
+const TIMEOUT_MS: u64 = 10_000;
 
 /// A socket that is ready to be read.
 #[derive(Clone, Copy)]
@@ -39,12 +39,12 @@ pub enum Source {
     Connection(u64),
 }
 
-enum Route {
+enum ReplyRoute {
     Udp(SockaddrIn, in_pktinfo),
     Tcp(u64),
 }
 
-struct Connection {
+struct TcpConnection {
     stream: TcpStream,
     input: Vec<u8>,
     /// Whether the client has finished sending. It may still be waiting for answers.
@@ -52,12 +52,12 @@ struct Connection {
     deadline: u64,
 }
 
-impl Connection {
+impl TcpConnection {
     /// Reads one query. Never reads past its end, so that `poll` reports the next one.
     fn read(&mut self) -> Option<Vec<u8>> {
         let mut buffer = [0; MAX_DATAGRAM];
         loop {
-            if let Some(query) = framed(&self.input).map(Vec::from) {
+            if let Some(query) = first_tcp_message(&self.input).map(Vec::from) {
                 self.input.clear();
                 return Some(query);
             }
@@ -86,10 +86,10 @@ pub struct Client {
     vmid: Vmid,
     udp: UdpSocket,
     listener: TcpListener,
-    connections: BTreeMap<u64, Connection>,
+    connections: BTreeMap<u64, TcpConnection>,
     /// The pending queries by ticket, each with its deadline.
-    unanswered: BTreeMap<u64, (Query, Route, u64)>,
-    budget: Budget,
+    pending: BTreeMap<u64, (Query, ReplyRoute, u64)>,
+    budget: TokenBucket,
     paused_until: u64,
     serial: u64,
 }
@@ -101,8 +101,8 @@ impl Client {
             udp,
             listener,
             connections: BTreeMap::new(),
-            unanswered: BTreeMap::new(),
-            budget: Budget::default(),
+            pending: BTreeMap::new(),
+            budget: TokenBucket::default(),
             paused_until: 0,
             // Start from the current time, so that an answer from before a container restart cannot
             // match a new ticket.
@@ -111,17 +111,17 @@ impl Client {
     }
 
     /// Drops expired queries and connections, and returns the time of the next deadline.
-    pub fn tidy(&mut self, now: u64) -> Option<u64> {
-        self.unanswered.retain(|_, (.., deadline)| *deadline > now);
+    pub fn expire(&mut self, now: u64) -> Option<u64> {
+        self.pending.retain(|_, (.., deadline)| *deadline > now);
         let has_pending_query = |id: &u64| {
-            self.unanswered.values().any(
-                |(_, route, _)| matches!(route, Route::Tcp(connection_id) if connection_id == id),
+            self.pending.values().any(
+                |(_, route, _)| matches!(route, ReplyRoute::Tcp(connection_id) if connection_id == id),
             )
         };
         self.connections.retain(|id, connection| {
             connection.deadline > now && (!connection.is_done || has_pending_query(id))
         });
-        let deadlines = self.unanswered.values().map(|(.., deadline)| *deadline);
+        let deadlines = self.pending.values().map(|(.., deadline)| *deadline);
         let deadlines = deadlines.chain(
             self.connections
                 .values()
@@ -133,7 +133,7 @@ impl Client {
     }
 
     fn is_reading(&self, now: u64) -> bool {
-        now >= self.paused_until && self.unanswered.len() < MAX_UNANSWERED
+        now >= self.paused_until && self.pending.len() < MAX_PENDING
     }
 
     pub fn sockets(&self, now: u64) -> Vec<(Source, BorrowedFd<'_>)> {
@@ -152,7 +152,7 @@ impl Client {
         sockets
     }
 
-    fn datagram(&self) -> Option<(Vec<u8>, Route)> {
+    fn datagram(&self) -> Option<(Vec<u8>, ReplyRoute)> {
         let mut buffer = [0; MAX_DATAGRAM];
         let mut space = nix::cmsg_space!(in_pktinfo);
         let mut parts = [IoSliceMut::new(&mut buffer)];
@@ -171,7 +171,7 @@ impl Client {
             _ => None,
         })?;
         let length = message.bytes;
-        let route = Route::Udp(message.address?, arrival);
+        let route = ReplyRoute::Udp(message.address?, arrival);
         Some((buffer.get(..length)?.into(), route))
     }
 
@@ -186,11 +186,11 @@ impl Client {
         }
         self.connections.insert(
             self.serial,
-            Connection {
+            TcpConnection {
                 stream,
                 input: Vec::new(),
                 is_done: false,
-                deadline: now + PATIENCE,
+                deadline: now + TIMEOUT_MS,
             },
         );
         Some(())
@@ -198,13 +198,13 @@ impl Client {
 
     /// Reads from `source` and returns the request to pass to the service, if any. Input that is
     /// not a DNS query is dropped silently.
-    pub fn read(&mut self, source: Source, now: u64) -> Option<Request> {
+    pub fn read(&mut self, source: Source, now: u64) -> Option<ResolverRequest> {
         if !self.is_reading(now) {
             return None;
         }
-        if !self.budget.spend(READS, now) {
+        if !self.budget.try_take(READ_RATE, now) {
             self.paused_until = now + PAUSE;
-            return Some(Request::Throttled(self.vmid));
+            return Some(ResolverRequest::Throttled(self.vmid));
         }
         self.serial += 1;
         let (bytes, route) = match source {
@@ -216,22 +216,22 @@ impl Client {
             Source::Connection(id) => {
                 let connection = self.connections.get_mut(&id)?;
                 let query = connection.read()?;
-                connection.deadline = now + PATIENCE;
-                (query, Route::Tcp(id))
+                connection.deadline = now + TIMEOUT_MS;
+                (query, ReplyRoute::Tcp(id))
             }
         };
         let query = Query::parse(&bytes)?;
         let question = query.question();
-        self.unanswered
-            .insert(self.serial, (query, route, now + PATIENCE));
+        self.pending
+            .insert(self.serial, (query, route, now + TIMEOUT_MS));
         match question {
-            Some(question) => Some(Request::Ask {
+            Some(question) => Some(ResolverRequest::Ask {
                 vmid: self.vmid,
                 ticket: self.serial,
                 question,
             }),
             None => {
-                self.reply(self.serial, &Answer::EMPTY);
+                self.reply(self.serial, &DnsAnswer::EMPTY);
                 None
             }
         }
@@ -239,11 +239,11 @@ impl Client {
 
     /// Sends the answer to a pending query. Never blocks: a TCP client that does not read is
     /// disconnected.
-    pub fn reply(&mut self, ticket: u64, answer: &Answer) -> Option<()> {
-        let (query, route, _) = self.unanswered.remove(&ticket)?;
-        let reply = query.reply(answer, matches!(route, Route::Udp(..)))?;
+    pub fn reply(&mut self, ticket: u64, answer: &DnsAnswer) -> Option<()> {
+        let (query, route, _) = self.pending.remove(&ticket)?;
+        let reply = query.reply(answer, matches!(route, ReplyRoute::Udp(..)))?;
         match route {
-            Route::Udp(peer, arrival) => {
+            ReplyRoute::Udp(peer, arrival) => {
                 let from = [ControlMessage::Ipv4PacketInfo(&arrival)];
                 sendmsg(
                     self.udp.as_raw_fd(),
@@ -254,7 +254,7 @@ impl Client {
                 )
                 .ok()?;
             }
-            Route::Tcp(id) => {
+            ReplyRoute::Tcp(id) => {
                 if self
                     .connections
                     .get_mut(&id)?

@@ -21,7 +21,7 @@ use agentguard_sys::poll::ready;
 use agentguard_sys::{clock, sandbox};
 
 use client::Client;
-pub use messages::{Order, Request};
+pub use messages::{ResolverCommand, ResolverRequest};
 
 /// Runs the resolver until the service exits. Each round reads at most one packet per socket, so
 /// that no guest can starve another.
@@ -34,7 +34,7 @@ pub fn run() -> Result<Infallible> {
         let now = clock::uptime_ms();
         let wake = guests
             .values_mut()
-            .filter_map(|guest| guest.tidy(now))
+            .filter_map(|guest| guest.expire(now))
             .min();
         let mut sources = Vec::new();
         let mut all = Vec::new();
@@ -62,15 +62,15 @@ pub fn run() -> Result<Infallible> {
         }
         if ready.last() == Some(&true) {
             match channel.receive(&mut buffer)? {
-                (Order::Serve(vmid), sockets) => {
+                (ResolverCommand::Serve(vmid), sockets) => {
                     let Ok([udp, tcp]) = <[_; 2]>::try_from(sockets) else {
                         bail!("the resolver cannot open more sockets")
                     };
                     guests.insert(vmid, Client::new(vmid, udp.into(), tcp.into(), now));
                 }
-                (Order::Leave(vmid), _) => drop(guests.remove(&vmid)),
+                (ResolverCommand::Leave(vmid), _) => drop(guests.remove(&vmid)),
                 (
-                    Order::Reply {
+                    ResolverCommand::Reply {
                         vmid,
                         ticket,
                         answer,

@@ -122,7 +122,7 @@ fn attach_to_container_end(veth: &Link, init: Init, directory: &Path) -> Result<
     if attach_program(&ON_CONTAINER_END, &format!("{}p", veth.name), directory).is_ok() {
         return Ok(());
     }
-    init.inside(|| {
+    init.in_network_namespace(|| {
         let peer = Rtnetlink::open()?.link_at(veth.peer.unwrap_or_default())?;
         let peer = peer.filter(|peer| peer.kind == "veth" && peer.peer == Some(veth.index));
         attach_program(

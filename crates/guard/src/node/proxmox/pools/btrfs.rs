@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::Result;
 use nix::sys::statvfs::statvfs;
 
-use agentguard_plan::judge::free_space::{Gauge, Usage};
+use agentguard_plan::judge::free_space::{Capacity, StorageUsage};
 use agentguard_sys::{files, run};
 
 const MEASURE_TIMEOUT: Duration = Duration::from_secs(20);
@@ -35,8 +35,8 @@ fn held_bytes(directory: &Path) -> Option<u64> {
         .ok()
 }
 
-pub fn usage(id: &str, root: &Path, volumes: &BTreeSet<&str>) -> Result<Usage> {
-    let found = files::bounded(root, |path| Ok(statvfs(path)?))?;
+pub fn usage(id: &str, root: &Path, volumes: &BTreeSet<&str>) -> Result<StorageUsage> {
+    let found = files::io_with_timeout(root, |path| Ok(statvfs(path)?))?;
     let total = found.blocks().saturating_mul(found.fragment_size());
     let free = found
         .blocks_available()
@@ -49,8 +49,8 @@ pub fn usage(id: &str, root: &Path, volumes: &BTreeSet<&str>) -> Result<Usage> {
     // bound if there is enough free space for it.
     let is_bound_enough =
         used.saturating_mul(volumes.len() as u64 + 1) <= free.saturating_sub(total / 10);
-    let mut usage = Usage::default();
-    usage.gauges.push(Gauge {
+    let mut usage = StorageUsage::default();
+    usage.capacities.push(Capacity {
         name: format!("the storage `{id}`"),
         total,
         free,

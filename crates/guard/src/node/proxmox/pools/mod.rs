@@ -11,15 +11,15 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use agentguard_plan::judge::free_space::{Gauge, Usage, Usages};
-use agentguard_pve::container::Section;
+use agentguard_plan::judge::free_space::{Capacity, StorageUsage, StorageUsages};
+use agentguard_pve::container::ConfigSection;
 use agentguard_pve::disk::disks;
 use agentguard_pve::storage::{Storage, Storages};
 use agentguard_sys::run;
 
 use super::snapshots;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const SYNC_TIMEOUT: Duration = Duration::from_secs(60);
 
 fn option<'a>(storage: &'a Storage, key: &str) -> Result<&'a str> {
     storage
@@ -27,20 +27,20 @@ fn option<'a>(storage: &'a Storage, key: &str) -> Result<&'a str> {
         .with_context(|| format!("the storage has no `{key}` in storage.cfg"))
 }
 
-fn whole(storage: &Storage, total: u64, free: u64) -> Usage {
-    let gauge = Gauge {
+fn simple_usage(storage: &Storage, total: u64, free: u64) -> StorageUsage {
+    let gauge = Capacity {
         name: format!("the storage `{}`", storage.id),
         total,
         free,
         cost: 1.0,
     };
-    Usage {
-        gauges: vec![gauge],
-        ..Usage::default()
+    StorageUsage {
+        capacities: vec![gauge],
+        ..StorageUsage::default()
     }
 }
 
-fn measure(storage: &Storage, volumes: &BTreeSet<&str>) -> Result<Usage> {
+fn measure(storage: &Storage, volumes: &BTreeSet<&str>) -> Result<StorageUsage> {
     match storage.kind.as_str() {
         "lvmthin" => thin::usage(
             option(storage, "vgname")?,
@@ -49,19 +49,19 @@ fn measure(storage: &Storage, volumes: &BTreeSet<&str>) -> Result<Usage> {
         ),
         "zfspool" => zfs::usage(option(storage, "pool")?, volumes),
         "btrfs" => btrfs::usage(&storage.id, Path::new(option(storage, "path")?), volumes),
-        _ => snapshots::space(&storage.id).map(|(total, free)| whole(storage, total, free)),
+        _ => snapshots::space(&storage.id).map(|(total, free)| simple_usage(storage, total, free)),
     }
 }
 
 /// Returns the usage of a storage, including the figures for the given volumes.
-pub fn usage(storage: &Storage, volumes: &BTreeSet<&str>) -> Result<Usage> {
+pub fn usage(storage: &Storage, volumes: &BTreeSet<&str>) -> Result<StorageUsage> {
     measure(storage, volumes)
         .with_context(|| format!("cannot determine the usage of the storage `{}`", storage.id))
 }
 
 /// Returns the snapshot-capable storages that these config sections use, each with its volumes.
 fn in_use<'a>(
-    sections: impl IntoIterator<Item = &'a Section>,
+    sections: impl IntoIterator<Item = &'a ConfigSection>,
     storages: &'a Storages,
 ) -> Vec<(&'a Storage, BTreeSet<&'a str>)> {
     let mut volumes: BTreeMap<&str, BTreeSet<&str>> = BTreeMap::new();
@@ -78,9 +78,9 @@ fn in_use<'a>(
 
 /// Returns the usage of the storages that these config sections use, querying each storage once.
 pub fn survey<'a>(
-    sections: impl IntoIterator<Item = &'a Section>,
+    sections: impl IntoIterator<Item = &'a ConfigSection>,
     storages: &'a Storages,
-) -> Result<Usages> {
+) -> Result<StorageUsages> {
     let query =
         |(storage, volumes): (&Storage, _)| Ok((storage.id.clone(), usage(storage, &volumes)?));
     in_use(sections, storages).into_iter().map(query).collect()
@@ -89,9 +89,9 @@ pub fn survey<'a>(
 /// Like [`survey`], but only for storages that report the space held by snapshots. A storage whose
 /// query fails is omitted.
 pub fn survey_held<'a>(
-    sections: impl IntoIterator<Item = &'a Section>,
+    sections: impl IntoIterator<Item = &'a ConfigSection>,
     storages: &'a Storages,
-) -> Usages {
+) -> StorageUsages {
     let on_zfs = in_use(sections, storages)
         .into_iter()
         .filter(|(storage, _)| storage.kind == "zfspool");
@@ -100,9 +100,9 @@ pub fn survey_held<'a>(
         .collect()
 }
 
-fn settle(storage: &Storage) -> Result<bool> {
+fn wait_until_freed(storage: &Storage) -> Result<bool> {
     let wait = |program, arguments: &[&str]| {
-        run::succeed(run::system(program).args(arguments), "", PATIENCE)
+        run::check_output(run::system(program).args(arguments), "", SYNC_TIMEOUT)
     };
     match storage.kind.as_str() {
         "lvmthin" => {}
@@ -131,8 +131,8 @@ fn settle(storage: &Storage) -> Result<bool> {
 
 /// Waits until the space of deleted snapshots is reported as free. Returns false if a storage may
 /// still be freeing it.
-pub fn await_freed(section: &Section, storages: &Storages) -> bool {
+pub fn await_freed(section: &ConfigSection, storages: &Storages) -> bool {
     in_use([section], storages)
         .into_iter()
-        .all(|(storage, _)| settle(storage).unwrap_or(false))
+        .all(|(storage, _)| wait_until_freed(storage).unwrap_or(false))
 }

@@ -5,17 +5,17 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use agentguard_plan::judge::free_space::{Gauge, Usage};
+use agentguard_plan::judge::free_space::{Capacity, StorageUsage};
 use agentguard_sys::run;
 
 const FIELDS: &str = "lv_name,lv_size,data_percent,lv_metadata_size,metadata_percent,chunk_size";
 /// The metadata bytes per chunk that LVM assumes when it sizes a pool's metadata.
 const METADATA_PER_CHUNK: f64 = 64.0;
 
-fn gauge(name: String, size: &str, percent: &str, cost: f64) -> Option<Gauge> {
+fn gauge(name: String, size: &str, percent: &str, cost: f64) -> Option<Capacity> {
     let total: u64 = size.parse().ok()?;
     let free = total as f64 * (100.0 - percent.parse::<f64>().ok()?) / 100.0;
-    Some(Gauge {
+    Some(Capacity {
         name,
         total,
         free: free as u64,
@@ -24,8 +24,8 @@ fn gauge(name: String, size: &str, percent: &str, cost: f64) -> Option<Gauge> {
 }
 
 /// Parses the output of `lvs`. Returns `None` if the pool is missing or inactive.
-fn parse(group: &str, pool: &str, report: &str) -> Option<Usage> {
-    let mut usage = Usage::default();
+fn parse(group: &str, pool: &str, report: &str) -> Option<StorageUsage> {
+    let mut usage = StorageUsage::default();
     for line in report.lines() {
         let fields: Vec<_> = line.trim().split(':').collect();
         let [name, size, data, metadata_size, metadata, chunk] = fields[..] else {
@@ -37,22 +37,22 @@ fn parse(group: &str, pool: &str, report: &str) -> Option<Usage> {
         }
         let title = format!("the thin pool {group}/{pool}");
         let cost = METADATA_PER_CHUNK / chunk.parse::<f64>().ok()?;
-        usage.gauges.push(gauge(
+        usage.capacities.push(gauge(
             format!("the metadata of {title}"),
             metadata_size,
             metadata,
             cost,
         )?);
-        usage.gauges.push(gauge(title, size, data, 1.0)?);
+        usage.capacities.push(gauge(title, size, data, 1.0)?);
     }
-    if usage.gauges.is_empty() {
+    if usage.capacities.is_empty() {
         None
     } else {
         Some(usage)
     }
 }
 
-pub fn usage(group: &str, pool: &str, volumes: &BTreeSet<&str>) -> Result<Usage> {
+pub fn usage(group: &str, pool: &str, volumes: &BTreeSet<&str>) -> Result<StorageUsage> {
     let mut lvs = run::system("lvs");
     lvs.args([
         "--noheadings",
@@ -76,7 +76,7 @@ pub fn usage(group: &str, pool: &str, volumes: &BTreeSet<&str>) -> Result<Usage>
     parse(group, pool, &output.stdout).with_context(|| {
         format!(
             "{group}/{pool} is missing or not active: {}",
-            output.complaint()
+            output.error_summary()
         )
     })
 }
@@ -95,7 +95,7 @@ mod tests {
         )
         .unwrap();
         let gauges: Vec<_> = usage
-            .gauges
+            .capacities
             .iter()
             .map(|gauge| (gauge.total, gauge.free, gauge.cost))
             .collect();

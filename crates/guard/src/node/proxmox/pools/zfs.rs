@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use agentguard_plan::judge::free_space::{Gauge, Usage};
+use agentguard_plan::judge::free_space::{Capacity, StorageUsage};
 use agentguard_sys::run;
 
 const FIELDS: &str = "name,used,available,refquota,referenced,usedbysnapshots";
@@ -16,8 +16,8 @@ pub fn pool_of(dataset: &str) -> &str {
 
 /// Parses the output of `zfs list`. `parent` is the storage's dataset. Both it and the pool get a
 /// gauge, because the dataset may have a quota and the pool holds other data.
-fn parse(parent: &str, report: &str) -> Option<Usage> {
-    let mut usage = Usage::default();
+fn parse(parent: &str, report: &str) -> Option<StorageUsage> {
+    let mut usage = StorageUsage::default();
     for line in report.lines() {
         let (name, numbers) = line.split_once('\t')?;
         let numbers: Vec<u64> = numbers
@@ -34,7 +34,7 @@ fn parse(parent: &str, report: &str) -> Option<Usage> {
             // A volume without a quota can fill the pool anyway. A snapshot adds at most the
             // volume's current size.
             usage.writable.insert(volume.into(), quota.max(referenced));
-            usage.held.insert(volume.into(), held);
+            usage.snapshot_bytes.insert(volume.into(), held);
         } else {
             let kind = if name.contains('/') {
                 "dataset"
@@ -42,7 +42,7 @@ fn parse(parent: &str, report: &str) -> Option<Usage> {
                 "pool"
             };
             let total = used.saturating_add(free);
-            usage.gauges.push(Gauge {
+            usage.capacities.push(Capacity {
                 name: format!("the ZFS {kind} {name}"),
                 total,
                 free,
@@ -50,21 +50,21 @@ fn parse(parent: &str, report: &str) -> Option<Usage> {
             });
         }
     }
-    if usage.gauges.is_empty() {
+    if usage.capacities.is_empty() {
         None
     } else {
         Some(usage)
     }
 }
 
-pub fn usage(parent: &str, volumes: &BTreeSet<&str>) -> Result<Usage> {
+pub fn usage(parent: &str, volumes: &BTreeSet<&str>) -> Result<StorageUsage> {
     let mut zfs = run::system("zfs");
     zfs.args(["list", "-H", "-p", "-o", FIELDS, "--"])
         .args(BTreeSet::from([pool_of(parent), parent]));
     zfs.args(volumes.iter().map(|name| format!("{parent}/{name}")));
     // `zfs` fails if a volume is missing, but still reports the others.
     let output = run::capture(&mut zfs, "", Duration::from_secs(30))?;
-    parse(parent, &output.stdout).with_context(|| format!("zfs failed: {}", output.complaint()))
+    parse(parent, &output.stdout).with_context(|| format!("zfs failed: {}", output.error_summary()))
 }
 
 #[cfg(test)]
@@ -79,7 +79,7 @@ mod tests {
                       rpool/data/subvol-102-disk-0\t19\t100\t0\t19\t0\n";
         let usage = parse("rpool/data", report).unwrap();
         let gauges: Vec<_> = usage
-            .gauges
+            .capacities
             .iter()
             .map(|gauge| (&*gauge.name, gauge.total, gauge.free))
             .collect();
@@ -94,7 +94,7 @@ mod tests {
             usage.writable.values().copied().collect::<Vec<_>>(),
             [40, 19]
         );
-        assert_eq!(usage.held["subvol-101-disk-0"], 10);
+        assert_eq!(usage.snapshot_bytes["subvol-101-disk-0"], 10);
         assert_eq!(parse("rpool/data", ""), None);
     }
 }

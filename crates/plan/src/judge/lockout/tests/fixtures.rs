@@ -5,24 +5,24 @@ use std::fs;
 use std::path::Path;
 
 use agentguard_pve::firewall::testing::{BOTH, attach, inputs, net};
-use agentguard_pve::firewall::{Backend, NodeFirewall, State};
+use agentguard_pve::firewall::{Backend, NodeFirewall, ReachState};
 
 use crate::judge::lockout::{Admin, admin_reach};
 
-fn expected(facts: &HashMap<&str, &str>, backend: Backend) -> [State; 2] {
+fn expected(facts: &HashMap<&str, &str>, backend: Backend) -> [ReachState; 2] {
     let labelled = ["tcp_22", "tcp_8006"].map(|key| {
         if facts[key] == "yes" {
-            State::Open
+            ReachState::Open
         } else {
-            State::Blocked
+            ReachState::Blocked
         }
     });
     match facts["under_nftables"].split(':').next().unwrap() {
         _ if backend == Backend::Iptables => labelled,
         "same" => labelled,
-        "differs" | "probably differs" => [State::Open; 2],
-        "off" => [State::Open; 2],
-        "unknown" => [State::Unknown; 2],
+        "differs" | "probably differs" => [ReachState::Open; 2],
+        "off" => [ReachState::Open; 2],
+        "unknown" => [ReachState::Unknown; 2],
         other => panic!("no such label: {other}"),
     }
 }
@@ -69,7 +69,7 @@ fn every_case_is_judged_as_labelled() {
         let now = if firewall.enabled() {
             [report.ssh.state, report.web.state]
         } else {
-            [State::Open; 2]
+            [ReachState::Open; 2]
         };
         let ignored = backend == Backend::Nftables && facts["under_nftables"].starts_with("off");
         let context = format!("{} under {backend:?}: {report:?}", case.display());
