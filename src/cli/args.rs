@@ -6,7 +6,7 @@ use ipnetwork::IpNetwork;
 
 use agentguard_plan::judge::snapshots::BASE;
 use agentguard_plan::model::entries::Inbound;
-use agentguard_plan::policy::{AccessEntry, parse_admin, typed};
+use agentguard_plan::policy::{AccessEntry, arguments, parse_admin};
 use agentguard_pve::id::Vmid;
 
 use super::change::ChangeMode;
@@ -129,7 +129,7 @@ pub enum Command {
     /// Allow an address, port or domain name, in the policy and in the running container
     Allow(OpeningArgs),
     /// Remove an entry that `allow` added, and cut off the connections that use it
-    #[command(mut_arg("targets", |arg| arg.value_parser(typed::revoke_target)))]
+    #[command(mut_arg("targets", |arg| arg.value_parser(arguments::revoke_target)))]
     Revoke(OpeningArgs),
     /// Change and apply the policy of a container, a profile or the defaults
     ///
@@ -148,11 +148,11 @@ pub enum Command {
         vmid: Vmid,
         /// The destination: ADDR:PORT with an optional /udp, ADDR alone for ping, NAME, or
         /// NAME:PORT
-        #[arg(required_unless_present = "inbound", conflicts_with = "inbound", value_parser = typed::target)]
+        #[arg(required_unless_present = "inbound", conflicts_with = "inbound", value_parser = arguments::target)]
         target: Option<AccessEntry>,
         /// Evaluate an inbound connection to the container instead, such as '3000 from
         /// 192.168.1.20'
-        #[arg(long, value_name = "PORT from ADDR", value_parser = typed::inbound)]
+        #[arg(long, value_name = "PORT from ADDR", value_parser = arguments::inbound)]
         inbound: Option<Inbound>,
     },
     /// Take a snapshot that is never pruned
@@ -225,11 +225,11 @@ pub struct OpeningArgs {
     pub change: ChangeArgs,
     /// A destination: ADDR or NET with an optional :PORT or :FROM-TO and an optional /tcp or /udp;
     /// NAME, NAME:PORT, *.NAME or @PRESET; or a URL
-    #[arg(value_name = "TARGET", required_unless_present = "inbound", value_delimiter = ',', value_parser = typed::target)]
+    #[arg(value_name = "TARGET", required_unless_present = "inbound", value_delimiter = ',', value_parser = arguments::target)]
     targets: Vec<AccessEntry>,
     /// An inbound port of the container, such as 3000, 60000-60010/udp or '3000 from
     /// 192.168.1.0/24'
-    #[arg(long, value_name = "PORT", value_parser = typed::inbound_list)]
+    #[arg(long, value_name = "PORT", value_parser = arguments::inbound_list)]
     inbound: Vec<InboundList>,
 }
 

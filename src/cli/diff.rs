@@ -8,9 +8,9 @@ use clap::Args;
 use serde::Serialize;
 use serde_json::json;
 
-use agentguard_guestfs::ask;
 use agentguard_guestfs::changes::ContainerChanges;
 use agentguard_guestfs::changes::render::{groups, unlisted};
+use agentguard_guestfs::client;
 use agentguard_guestfs::compare::Compare;
 use agentguard_guestfs::spool::Spool;
 use agentguard_pve::id::Vmid;
@@ -66,7 +66,7 @@ pub fn run(args: &DiffArgs, out: OutputFormat) -> Result<Passed> {
             spool.capacity
         };
         let is_interactive = !out.json && std::io::stdout().is_terminal();
-        let missing = ask::patch(
+        let missing = client::patch(
             [&old.tree, &new.tree],
             &path,
             !is_interactive,
@@ -99,7 +99,7 @@ pub fn run(args: &DiffArgs, out: OutputFormat) -> Result<Passed> {
         since: None,
         inputs: Vec::new(),
     };
-    let changes = ask::changes(&old.tree, &new.tree, job)?;
+    let changes = client::changes(&old.tree, &new.tree, job)?;
     // Unmount the volumes before printing, because a pager can block the output indefinitely.
     drop((old, new));
     if out.json {

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail};
 use serde_json::json;
 
 use agentguard_admin::explain::decision::{LayerVerdict, deciding_layer};
-use agentguard_admin::explain::situation::FlowVerdict;
+use agentguard_admin::explain::network_state::FlowVerdict;
 use agentguard_admin::explain::situation_of;
 use agentguard_plan::model::entries::AllowEntry;
 use agentguard_plan::model::name::Domain;

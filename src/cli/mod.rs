@@ -34,9 +34,9 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::error::ErrorKind;
 use clap::{CommandFactory, FromArgMatches, Subcommand};
 
+use agentguard_admin::access::allow;
 use agentguard_admin::change::steps::Steps;
 use agentguard_admin::datacenter::trial;
-use agentguard_admin::openings::allow;
 use agentguard_admin::quarantine::freeze;
 use agentguard_admin::{disable, enable, labels, rollback};
 use agentguard_guard::confinement::restore_rules;
@@ -47,7 +47,7 @@ use agentguard_guard::node::proxmox::pmxcfs;
 use agentguard_plan::judge::facts::has_hookscript;
 use agentguard_plan::model::facts::{HOOKSCRIPT, POLICY_FILE};
 use agentguard_plan::model::text::shell_quote;
-use agentguard_plan::policy::{AccessEntry, MaskedPolicy, Policy, typed};
+use agentguard_plan::policy::{AccessEntry, MaskedPolicy, Policy, arguments};
 use agentguard_pve::id::Vmid;
 use agentguard_sandbox::copies::followers;
 use agentguard_sandbox::run::detach::command_line;
@@ -177,7 +177,7 @@ fn parse(out: OutputFormat) -> Result<Cli> {
 fn reject_unknown_targets(vmid: Vmid, openings: &[AccessEntry]) -> Result<()> {
     for opening in openings {
         if let AccessEntry::Name(entry) = opening
-            && let Err(problem) = typed::target(&entry.to_string())
+            && let Err(problem) = arguments::target(&entry.to_string())
         {
             let file = files::read(POLICY_FILE)?.unwrap_or_default();
             let stored = Policy::parse(&MaskedPolicy::of(&file).readable)
@@ -304,7 +304,7 @@ fn internal(command: InternalCommand, out: OutputFormat) -> Result<Passed> {
         InternalCommand::Confine { vmid } if lxc::running().contains(&vmid) => restore_rules(vmid)?,
         InternalCommand::Confine { .. } => {}
         InternalCommand::Freeze { vmid } => freeze::freeze_again(vmid)?,
-        InternalCommand::Files { order } => agentguard_guestfs::work::run(&order)?,
+        InternalCommand::Files { order } => agentguard_guestfs::worker_main::run(&order)?,
         InternalCommand::Interlock { veth } => interlock::attach_to_hot_plugged(&veth)?,
         InternalCommand::RemovePlaceholders { vmid, pid } => {
             let init = lxc::Init::of(pid).context("the container's init process has exited")?;

@@ -14,7 +14,7 @@ use serde_json::json;
 
 use agentguard_admin::change::steps::Steps;
 use agentguard_plan::model::text::sanitize;
-use agentguard_plan::policy::{AccessEntry, typed};
+use agentguard_plan::policy::{AccessEntry, arguments};
 use agentguard_pve::id::Vmid;
 use agentguard_sandbox::reap;
 use agentguard_sandbox::run::detach;
@@ -49,7 +49,7 @@ pub struct RunArgs {
     detach: bool,
     /// Allow this target for this run only, in any form that `agentguard allow` accepts; may be
     /// repeated
-    #[arg(long, value_name = "TARGET", value_delimiter = ',', value_parser = typed::target)]
+    #[arg(long, value_name = "TARGET", value_delimiter = ',', value_parser = arguments::target)]
     allow: Vec<AccessEntry>,
     /// Copy DIR on the node to PATH in the copy before the command starts; the first directory
     /// copied is the default working directory; may be repeated

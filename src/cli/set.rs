@@ -10,7 +10,7 @@ use agentguard_admin::set::{SectionChange, set};
 use agentguard_plan::model::net::{Net, parse_address};
 use agentguard_plan::model::profile::ProfileName;
 use agentguard_plan::model::secret::SecretName;
-use agentguard_plan::policy::{KeyChange, parse_admin, typed};
+use agentguard_plan::policy::{KeyChange, arguments, parse_admin};
 use agentguard_pve::id::Vmid;
 use agentguard_sandbox::copies::followers;
 
@@ -154,7 +154,7 @@ fn list<T: Display>(
 impl Keys {
     fn changes(&self) -> Result<Vec<KeyChange>> {
         for word in &self.inbound {
-            typed::inbound_list(word).map_err(|problem| anyhow!("--inbound: {problem}"))?;
+            arguments::inbound_list(word).map_err(|problem| anyhow!("--inbound: {problem}"))?;
         }
         let value = |key, text: &Option<String>| {
             text.as_ref()
@@ -164,14 +164,14 @@ impl Keys {
             value("profile", &self.profile),
             value("egress", &self.egress),
             value("blocked", &self.blocked),
-            list("domains", &self.domains, typed::domain)?,
+            list("domains", &self.domains, arguments::domain)?,
             list("secrets", &self.secrets, str::parse::<SecretName>)?,
-            list("allow", &self.allow, typed::allow_entry)?,
+            list("allow", &self.allow, arguments::allow_entry)?,
             list("deny", &self.deny, str::parse::<Net>)?,
             list("public", &self.public, str::parse::<Net>)?,
             value("gateway", &self.gateway),
             list("dns", &self.dns, parse_address)?,
-            list("inbound", &self.inbound, typed::inbound)?,
+            list("inbound", &self.inbound, arguments::inbound)?,
             value("snapshots", &self.snapshots),
             value("keep", &self.keep),
             value("chain", &self.chain),

@@ -25,6 +25,7 @@ use agentguard_pve::container::ConfigSection;
 use agentguard_pve::id::Vmid;
 use agentguard_pve::property::Nic;
 
+use crate::access::closed_ports;
 use crate::change::lock::{require_changeable, take_command_lock};
 use crate::change::settings::{
     self, ConfigChanges, breaks_nat, broken_nat, hookscript_to_keep, keep_hookscript,
@@ -33,7 +34,6 @@ use crate::change::steps::Steps;
 use crate::guest_network::gather as guest;
 use crate::host_firewall::nat;
 use crate::labels::{add_to_notes, render};
-use crate::openings::closed_ports;
 use crate::set::{self, SectionChange};
 use crate::snapshots;
 

@@ -1,5 +1,6 @@
 //! The implementations of the commands, one module each, and their shared helpers.
 
+pub mod access;
 pub mod change;
 pub mod datacenter;
 pub mod disable;
@@ -10,7 +11,6 @@ pub mod guest_network;
 pub mod host_firewall;
 pub mod hostname;
 pub mod labels;
-pub mod openings;
 pub mod quarantine;
 pub mod rollback;
 pub mod secret;

@@ -1,14 +1,13 @@
 //! Access to a guest's files, which are untrusted. Only a worker process touches them, running as
 //! the guest's root user and confined to the guest's tree.
 
-pub mod ask;
 pub mod changes;
+pub mod client;
 pub mod compare;
 mod extract;
-mod fresh;
 mod git;
 mod git_formats;
-mod intake;
+mod identity;
 pub mod job;
 pub mod limits;
 mod links;
@@ -18,6 +17,7 @@ pub mod pack;
 mod packages;
 mod patch;
 pub mod placeholders;
+mod sanitize;
 mod saved;
 pub mod spool;
 #[cfg(test)]
@@ -28,5 +28,5 @@ pub mod trust;
 mod unpack;
 pub mod view;
 mod walk;
-pub mod work;
 pub mod worker;
+pub mod worker_main;

@@ -9,7 +9,7 @@ use agentguard_plan::model::event::EventKind;
 use agentguard_pve::id::Vmid;
 use agentguard_sys::run;
 
-use crate::ask;
+use crate::client;
 use crate::trust::TrustConfig;
 use crate::view::View;
 
@@ -21,7 +21,7 @@ const WRITE_TIMEOUT: Duration = Duration::from_secs(5);
 /// guest with a full disk must still get its proxy.
 pub fn update_guest(vmid: Vmid, init: Init, trust: TrustConfig) {
     let write = move || {
-        ask::install_trust(
+        client::install_trust(
             &View::inside(init, &pmxcfs::container(vmid)?.current)?.tree,
             trust,
         )

@@ -19,10 +19,10 @@ use agentguard_sys::dir::{Dir, type_of};
 use agentguard_sys::random;
 use agentguard_sys::restart::RetryOnInterrupt;
 
-use crate::intake::TreeSanitizer;
 use crate::limits::{MAX_DEPTH, TransferLimits, TransferStats};
 use crate::originals::Originals;
 use crate::pack::TOP;
+use crate::sanitize::TreeSanitizer;
 
 /// The parameters for unpacking a stream.
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -12,8 +12,8 @@ use agentguard_dns::search::SearchConfig;
 use agentguard_guard::node::filter::counters;
 use agentguard_guard::node::filter::denial_log::log_new_denials;
 use agentguard_guard::node::netlink::nftables::Nftables;
+use agentguard_plan::model::denial_counts::DnsDenials;
 use agentguard_plan::model::name::DnsName;
-use agentguard_plan::model::tally::DnsDenials;
 use agentguard_plan::render::nft::Dropped;
 use agentguard_pve::id::Vmid;
 

@@ -12,11 +12,11 @@ pub mod dns;
 pub mod notices;
 mod planner;
 pub mod rate_limited_log;
+mod refreeze;
 mod repair;
 mod schedule;
 mod shutter;
 pub mod supervisor;
-mod thaws;
 mod unplug;
 
 use std::convert::Infallible;
@@ -55,7 +55,7 @@ pub fn run() -> Result<Infallible> {
         Box::new(move || dns.run()),
         Box::new(move || planner::run(&trigger_rx)),
         Box::new(move || denial_log::run(&denial_rx)),
-        Box::new(thaws::run),
+        Box::new(refreeze::run),
         Box::new(copies::run),
         Box::new(clones::run),
         Box::new(deliver_mail),

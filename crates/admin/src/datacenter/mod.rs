@@ -2,6 +2,6 @@
 
 pub mod allow;
 pub mod impact;
-pub mod switch_on;
+pub mod preflight;
 pub mod trial;
 pub mod trial_record;

@@ -16,7 +16,7 @@ use agentguard_pve::firewall::{CLUSTER_FW, edit};
 use agentguard_sys::{clock, files};
 
 use super::allow::CLUSTER_FW_LOCK;
-use super::switch_on::assess;
+use super::preflight::assess;
 use super::trial_record::{self, REVERT_UNIT, Trial, TrialActivation};
 use crate::change::steps::Steps;
 

@@ -1,7 +1,7 @@
 //! Gathers the facts that determine whether a connection is allowed. No packets are sent.
 
 pub mod decision;
-pub mod situation;
+pub mod network_state;
 
 use anyhow::{Result, ensure};
 
@@ -21,7 +21,7 @@ use agentguard_pve::firewall::GuestFirewall;
 use agentguard_pve::id::Vmid;
 use agentguard_pve::property::Nic;
 
-use situation::NetworkState;
+use network_state::NetworkState;
 
 /// Gathers the facts under the active plan, or under the plan of the next start if the container
 /// has none. In a dry run, `proposed` supplies the `allow`, `inbound` and domain entries.

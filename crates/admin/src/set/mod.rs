@@ -17,13 +17,13 @@ use agentguard_plan::model::text::{join, join_commas};
 use agentguard_plan::policy::{Editor, EffectivePolicy, KeyChange, Policy};
 use agentguard_pve::id::Vmid;
 
+use crate::access::allow::apply_edit;
 use crate::change::section::{
     EditPurpose, SectionEdit, bind_to_hostname, drop_section, remove_section,
     write_inherited_profile,
 };
 use crate::change::steps::Steps;
 use crate::labels::update_notes;
-use crate::openings::allow::apply_edit;
 
 /// The change that `set` makes to a container's section.
 pub enum SectionChange {

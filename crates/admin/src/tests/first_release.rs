@@ -12,11 +12,11 @@ use agentguard_plan::judge::assess::Assessment;
 use agentguard_plan::judge::facts::Container;
 use agentguard_plan::judge::snapshots::SnapshotRole;
 use agentguard_plan::model::container_id::ContainerId;
+use agentguard_plan::model::denial_counts::DenialCounts;
 use agentguard_plan::model::event::Event;
 use agentguard_plan::model::finding::Id;
 use agentguard_plan::model::learned::{LearnedAddress, LearnedNicState};
 use agentguard_plan::model::mark::Mark;
-use agentguard_plan::model::tally::DenialCounts;
 use agentguard_plan::render::firewall::without_guard;
 use agentguard_plan::testing::facts::{container, node};
 

@@ -1,9 +1,9 @@
 //! The `verify` command. Tests the policy from inside a running container, using the guest's
 //! network path but none of its code.
 
-mod attempts;
+pub mod connect;
 pub mod diagnose;
-pub mod probe;
+mod prober;
 mod survey;
 mod targets;
 
@@ -34,14 +34,15 @@ use agentguard_plan::render::nft::GuestSet;
 use agentguard_pve::id::Vmid;
 use agentguard_sys::files;
 
+use crate::access;
 use crate::explain::situation;
 use crate::guest_network::{GuestNetwork, gather as guest};
 use crate::host_firewall::{gather as forwarding, nat};
-use crate::openings;
-use attempts::{DNS_TIMEOUT, Prober, dns_to, query_all};
 use diagnose::{LinkFacts, NameFacts, Resolution};
-pub use survey::ProbeResult;
+use prober::{DNS_TIMEOUT, Prober, dns_to, query_all};
 use survey::{NameProbes, ProbeOutcome, Survey};
+
+pub use survey::ProbeResult;
 pub use targets::Targets;
 
 /// How long after its start `verify` waits for a container to get a route.
@@ -243,7 +244,7 @@ impl ProbeRun<'_> {
             return Vec::new();
         };
         lost.iter()
-            .filter_map(|&to| openings::blocking_proxmox_rule(&situation, to))
+            .filter_map(|&to| access::blocking_proxmox_rule(&situation, to))
             .collect()
     }
 

@@ -13,9 +13,9 @@ use agentguard_plan::model::plan::{Decision, Egress, NetworkPlan};
 use agentguard_plan::model::text::join;
 use agentguard_proxy_protocol::{REFUSAL_ALERT, UNTRUSTED_ALERT};
 
-use super::attempts::{DNS_TIMEOUT, Prober, dns_to, ping_to, tcp_to};
+use super::connect::TIMEOUT;
 use super::diagnose::Resolution;
-use super::probe::TIMEOUT;
+use super::prober::{DNS_TIMEOUT, Prober, dns_to, ping_to, tcp_to};
 use super::targets::{FOREIGN_NAME, Targets};
 use crate::guest_network::GuestNetwork;
 

@@ -2,12 +2,12 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 
+use crate::model::denial_counts::{DenialSubject, Flood, Forgery};
 use crate::model::entries::{AllowEntry, Inbound};
 use crate::model::event::{Event, EventKind};
 use crate::model::learned::LearnedState;
 use crate::model::net::{Destination, Port, Ports, Protocol, Service};
 use crate::model::plan::{Decision, Egress, FAKE_IP_RANGE, NetworkPlan, NicPlan};
-use crate::model::tally::{DenialSubject, Flood, Forgery};
 use crate::model::text::{join, shell_quote};
 
 /// The login ports of Proxmox and common routers: SSH, telnet, web interfaces, SPICE and Winbox.

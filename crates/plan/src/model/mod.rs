@@ -1,9 +1,9 @@
 //! The data types for facts, findings and plans. This module performs no I/O.
 
-pub mod budget;
 pub mod cluster;
 pub mod container_id;
 pub mod credentials;
+pub mod denial_counts;
 pub mod entries;
 pub mod event;
 pub mod facts;
@@ -18,5 +18,5 @@ pub mod plan;
 pub mod profile;
 pub mod secret;
 pub mod size;
-pub mod tally;
 pub mod text;
+pub mod token_bucket;

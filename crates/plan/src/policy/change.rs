@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::edit::Editor;
-use super::place::{SECTION_KEYS, SectionPath};
+use super::section_path::{SECTION_KEYS, SectionPath};
 use super::settings::{Policy, Waiver};
 use crate::model::profile::ProfileName;
 use crate::model::text::{count, join};

@@ -7,7 +7,7 @@ use toml_edit::{Array, DocumentMut, InlineTable, Item, Key, RawString, Table, Ta
 use agentguard_pve::id::Vmid;
 
 use super::parse::decode;
-use super::place::SectionPath;
+use super::section_path::SectionPath;
 use super::settings::Policy;
 use crate::model::container_id::ContainerId;
 use crate::model::event::refusal_reasons;

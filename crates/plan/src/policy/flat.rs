@@ -6,7 +6,7 @@ use toml_edit::{Document, Item, TableLike};
 
 use super::edit::{Editor, text_of};
 use super::parse::{decode, invalid_keys};
-use super::place::SectionPath;
+use super::section_path::SectionPath;
 use super::setting::{Setting, SettingValue};
 
 struct OutlineEntry {

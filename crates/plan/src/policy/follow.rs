@@ -11,7 +11,7 @@ use agentguard_pve::id::Vmid;
 
 use super::edit::Editor;
 use super::flat::Outline;
-use super::place::SectionPath;
+use super::section_path::SectionPath;
 use super::setting::SettingValue;
 
 /// The keys that are not propagated, because they identify the container or concern only its own

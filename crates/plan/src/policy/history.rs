@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use agentguard_pve::id::Vmid;
 
 use super::flat::{Outline, with_settings};
-use super::place::SectionPath;
+use super::section_path::SectionPath;
 use super::setting::{Setting, SettingValue};
 use super::settings::{EffectivePolicy, LostSettings, Policy, Waiver};
 use crate::model::credentials::{self, Confidence};

@@ -3,7 +3,7 @@
 
 use std::net::Ipv4Addr;
 
-use super::place::SectionPath;
+use super::section_path::SectionPath;
 use crate::model::entries::AllowEntry;
 use crate::model::name::Domain;
 use crate::model::net::{Net, Ports};

@@ -1,6 +1,8 @@
 //! Parses and edits `agentguard.toml`, and resolves the policy for each container. This module
 //! performs no I/O.
 
+mod access_entry;
+pub mod arguments;
 mod change;
 mod domains;
 mod edit;
@@ -9,15 +11,14 @@ mod follow;
 mod history;
 pub mod lints;
 mod masked;
-mod opening;
 mod parse;
-mod place;
 pub mod secrets;
+mod section_path;
 mod setting;
 mod settings;
 mod syntax;
-pub mod typed;
 
+pub use access_entry::AccessEntry;
 pub use change::KeyChange;
 pub use domains::DomainEntry;
 pub use edit::Editor;
@@ -25,8 +26,7 @@ pub use follow::SectionSettings;
 pub use history::{PolicyHistory, TrackedPolicy};
 pub use lints::replace_list_command;
 pub use masked::MaskedPolicy;
-pub use opening::AccessEntry;
 pub use parse::parse_admin;
-pub use place::SectionPath;
+pub use section_path::SectionPath;
 pub use setting::Setting;
 pub use settings::{EffectivePolicy, MAX_DOMAINS, MAX_ENTRIES, Policy, SnapshotMode, Waiver};

@@ -11,7 +11,7 @@ use agentguard_pve::id::Vmid;
 use agentguard_pve::storage::split_snippet;
 
 use super::domains::{BUILTIN_TOML, DomainEntry, Presets, parse_preset_name};
-use super::place::{SECTION_KEYS, SectionPath, TOP_KEYS};
+use super::section_path::{SECTION_KEYS, SectionPath, TOP_KEYS};
 use super::settings::{MAX_DOMAINS, MAX_ENTRIES, Policy, PolicySection, SnapshotMode, Waiver};
 use super::{lints, syntax};
 use crate::model::container_id::ContainerId;

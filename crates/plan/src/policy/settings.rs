@@ -9,7 +9,7 @@ use agentguard_pve::container::{ConfigEntry, ordinary_line, raw_line};
 use agentguard_pve::id::Vmid;
 
 use super::domains::{DomainEntry, Presets};
-use super::place::SectionPath;
+use super::section_path::SectionPath;
 use super::setting::Setting;
 use crate::model::container_id::ContainerId;
 use crate::model::entries::{AllowEntry, Inbound};

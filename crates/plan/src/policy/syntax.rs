@@ -2,7 +2,7 @@
 
 use toml_edit::TomlError;
 
-use super::place::{SECTION_KEYS, TOP_KEYS};
+use super::section_path::{SECTION_KEYS, TOP_KEYS};
 use crate::model::credentials::{self, Confidence, NOT_SHOWN};
 
 /// Returns whether a message may quote from this line. A line that is not recognisably part of a

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::net::IpAddr;
 
 use super::addresses::{AddressSet, IpFamily};
-use super::edges::RuleBoundaries;
+use super::boundaries::RuleBoundaries;
 use super::file::Skipped;
 use super::guest_chain::GuestChain;
 use super::node::NodeFirewall;

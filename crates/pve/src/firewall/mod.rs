@@ -6,8 +6,8 @@
 //! `walk` tests a packet against the result. The rest of agentguard uses `node` and `guest`.
 
 mod addresses;
+mod boundaries;
 mod context;
-mod edges;
 pub mod edit;
 mod file;
 mod guest;
@@ -19,16 +19,16 @@ mod macros;
 mod names;
 mod nftables;
 mod node;
+mod node_files;
 mod parse;
 mod release;
 mod resolve;
 mod rule;
 mod sets;
-mod switches;
 mod walk;
 
 pub use addresses::format_network;
-pub use edges::RuleBoundaries;
+pub use boundaries::RuleBoundaries;
 pub use file::{Backend, CLUSTER_FW, Skipped};
 pub use guest::GuestFirewall;
 pub use inputs::{Inputs, InterfaceAddress, InterfaceRoute};

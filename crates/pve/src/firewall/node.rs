@@ -6,17 +6,17 @@ use ipnetwork::IpNetwork;
 use serde::Serialize;
 
 use super::addresses::{AddressSet, IpFamily, canonical};
-use super::edges::RuleBoundaries;
+use super::boundaries::RuleBoundaries;
 use super::edit;
 use super::file::{Backend, FirewallFile, Skipped};
 use super::guest_chain::{DatacenterContext, GuestChain};
 use super::host_chain::HostChain;
 use super::inputs::{Inputs, is_tailscale};
 use super::names::Services;
+use super::node_files::NodeFiles;
 use super::resolve::{Groups, Resolved, RuleResolver};
 use super::rule::{ProbeProtocol, RuleDirection, Step};
 use super::sets::{self, Names, Scopes};
-use super::switches::NodeFiles;
 use super::walk::{Packet, Reach, ReachState, WalkOutcome};
 
 /// The maximum number of (interface, destination address) pairs to try. Above this limit, both are

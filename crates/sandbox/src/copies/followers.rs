@@ -6,9 +6,9 @@ use std::fmt;
 
 use anyhow::{Context, Result, ensure};
 
+use agentguard_admin::access::allow::{self, apply_edit};
 use agentguard_admin::change::section::{Edit, EditPurpose, edit_section};
 use agentguard_admin::change::steps::Steps;
-use agentguard_admin::openings::allow::{self, apply_edit};
 use agentguard_admin::quarantine;
 use agentguard_guard::gather;
 use agentguard_guard::node::proxmox::policy_store;

@@ -13,7 +13,7 @@ use agentguard_guard::node::proxmox::pct::{option, set_options};
 use agentguard_guard::node::proxmox::{pmxcfs, policy_store};
 use agentguard_guard::permit::{Facts, LockedContainer};
 use agentguard_guard::{apply, gather};
-use agentguard_guestfs::ask;
+use agentguard_guestfs::client;
 use agentguard_guestfs::job::NewIdentity;
 use agentguard_guestfs::view::{NewCopy, View};
 use agentguard_plan::judge::facts::{Container, Node};
@@ -210,7 +210,7 @@ impl ContainerCopy {
             .iter()
             .filter_map(|(entry, nic)| Some((name_of(entry)?, self.identity.mac(nic.index)?)));
 
-        let host_keys = run::background(move || ask::new_host_keys(vmid))?;
+        let host_keys = run::background(move || client::new_host_keys(vmid))?;
         let new = NewCopy {
             source: *from,
             snapshot: snapshot.as_deref(),
@@ -219,7 +219,7 @@ impl ContainerCopy {
             options: &arguments,
         };
         let view = View::of_new_copy(&new, state, self.claim.transcript()?)?;
-        ask::reset_identity(
+        client::reset_identity(
             &view.tree,
             &NewIdentity {
                 host_keys: host_keys.recv()??,

@@ -14,7 +14,7 @@ use agentguard_guard::node::proxmox::pct::{option, pct, pct_into};
 use agentguard_guard::node::proxmox::{pmxcfs, policy_store};
 use agentguard_guard::permit::LockedContainer;
 use agentguard_guard::{gather, lifecycle};
-use agentguard_guestfs::ask;
+use agentguard_guestfs::client;
 use agentguard_plan::judge::facts::Container;
 use agentguard_plan::judge::identity::known_ids;
 use agentguard_plan::judge::snapshots::{BASE, id_in, is_complete, taken_at};
@@ -137,7 +137,7 @@ fn reason_to_keep(copy: &Container) -> Result<Option<String>> {
 /// administrator. On error, the record stays so that the removal can be retried.
 pub fn remove(steps: &mut Steps, claim: CopyLock) -> Result<Option<String>> {
     let vmid = claim.vmid;
-    ask::remove_host_keys(vmid);
+    client::remove_host_keys(vmid);
     let Some(mut record) = store::read(vmid) else {
         return Ok(Some("agentguard has no record of making it".into()));
     };

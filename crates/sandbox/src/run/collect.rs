@@ -12,8 +12,8 @@ use agentguard_guard::gather;
 use agentguard_guard::node::filter::denial_log;
 use agentguard_guard::node::paths::RUN;
 use agentguard_guard::node::proxy;
-use agentguard_guestfs::ask;
 use agentguard_guestfs::changes::ContainerChanges;
+use agentguard_guestfs::client;
 use agentguard_guestfs::compare::Compare;
 use agentguard_guestfs::transfer::{Transfer, TransferEndpoint, fetch_recent, transfer};
 use agentguard_guestfs::view::View;
@@ -93,7 +93,7 @@ impl RunSession<'_> {
         };
         let error = match self
             .state_before(copy)
-            .and_then(|old| ask::changes(&old.tree, &now.tree, compare))
+            .and_then(|old| client::changes(&old.tree, &now.tree, compare))
         {
             Ok(changes) => return Ok(changes),
             Err(error) => error,
@@ -102,7 +102,7 @@ impl RunSession<'_> {
             "every file that was written is listed as changed, and removed files are not listed, \
              because the earlier state cannot be compared: {error:#}"
         )));
-        Ok(changes::from_recent(&ask::listing(
+        Ok(changes::from_recent(&client::listing(
             &now.tree,
             Path::new("/"),
             Some(self.since),
@@ -111,7 +111,7 @@ impl RunSession<'_> {
 
     fn fetch_transcripts(&self, job: &mut RunJob, view: &View) -> Result<()> {
         let directory = store::path(job.record.number, TRANSCRIPT);
-        for (name, path) in ask::transcripts(&view.tree, self.options.command.user.as_deref())? {
+        for (name, path) in client::transcripts(&view.tree, self.options.command.user.as_deref())? {
             if fetch_recent(
                 &view.tree,
                 &path,
@@ -134,7 +134,7 @@ impl RunSession<'_> {
         while let Some((path, in_base)) = self.in_base.last() {
             self.originals.stale.extend(changes::stale(
                 in_base,
-                &ask::listing(&view.tree, path, None)?,
+                &client::listing(&view.tree, path, None)?,
             ));
             self.in_base.pop();
         }
@@ -158,7 +158,7 @@ impl RunSession<'_> {
         }
         let mut changes = changes?;
         for (path, before) in &self.unsnapshotted {
-            let after = ask::listing(&view.tree, path, None)?;
+            let after = client::listing(&view.tree, path, None)?;
             changes::replace_tree(&mut changes, &display_path(path), before, &after);
         }
         let repositories: BTreeSet<_> = changes
@@ -169,7 +169,7 @@ impl RunSession<'_> {
         job.report.changes = Some(changes);
         if !repositories.is_empty() {
             let repositories = repositories.into_iter().take(MAX_REPOSITORIES).collect();
-            job.report.commits = ask::commits(&view.tree, repositories, self.since.0)?;
+            job.report.commits = client::commits(&view.tree, repositories, self.since.0)?;
         }
         Ok(())
     }

@@ -10,7 +10,7 @@ use agentguard_guard::node::container::lxc;
 use agentguard_guard::node::log::journal;
 use agentguard_guard::node::proxmox::pct::option;
 use agentguard_guard::node::proxmox::policy_store;
-use agentguard_guestfs::ask;
+use agentguard_guestfs::client;
 use agentguard_guestfs::originals::Originals;
 use agentguard_guestfs::transfer::{Transfer, TransferEndpoint, transfer};
 use agentguard_guestfs::view::View;
@@ -54,7 +54,7 @@ impl RunJob {
         };
         let view = View::inside(init, &copy.config.current)?;
         for path in paths {
-            if ask::listing(&view.tree, path, None)?.is_empty() {
+            if client::listing(&view.tree, path, None)?.is_empty() {
                 continue;
             }
             let saved = Path::new(SALVAGE).join(path.strip_prefix("/")?);

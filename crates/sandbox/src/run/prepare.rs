@@ -5,14 +5,14 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
+use agentguard_admin::access::allow;
 use agentguard_admin::change::steps::Steps;
-use agentguard_admin::openings::allow;
 use agentguard_guard::node::log::journal;
 use agentguard_guard::node::proxmox::pct::option;
 use agentguard_guard::node::proxmox::{pmxcfs, policy_store};
 use agentguard_guard::permit::{Facts, LockedContainer};
 use agentguard_guard::{apply, gather};
-use agentguard_guestfs::ask;
+use agentguard_guestfs::client;
 use agentguard_guestfs::limits::TransferLimits;
 use agentguard_guestfs::listing::InodeListing;
 use agentguard_guestfs::originals::Originals;
@@ -271,7 +271,7 @@ impl RunSession<'_> {
         view: &View,
         Mapping { node, guest }: &Mapping,
     ) -> Result<()> {
-        let in_base = ask::listing(&view.tree, guest, None)?;
+        let in_base = client::listing(&view.tree, guest, None)?;
         let mut tally = transfer(Transfer {
             from: TransferEndpoint {
                 tree: None,
@@ -325,7 +325,7 @@ impl RunSession<'_> {
         {
             self.unsnapshotted.push((
                 input.guest.clone(),
-                ask::listing(&view.tree, &input.guest, None)?,
+                client::listing(&view.tree, &input.guest, None)?,
             ));
         }
         // Without inputs, the source's base serves as the earlier state, which saves the time of a snapshot.

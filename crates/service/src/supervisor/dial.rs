@@ -12,7 +12,7 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use agentguard_guard::node::container::lxc::Init;
 
 use super::destinations::SourceNamespace;
-use super::diversion::PROXY_PRIORITY;
+use super::proxy_redirect::PROXY_PRIORITY;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 

@@ -3,10 +3,10 @@
 //! The supervisor performs all privileged operations for the proxy, and never reads data from the
 //! guest.
 
-mod answers;
 pub mod destinations;
 mod dial;
-pub mod diversion;
+pub mod proxy_redirect;
+mod queries;
 pub mod relay;
 mod requests;
 
@@ -41,8 +41,8 @@ use agentguard_sys::files::{self, private_dir};
 use agentguard_sys::poll::ready;
 use agentguard_sys::run;
 
-use answers::{ProxiedGuest, QueryHandler};
-use diversion::ProxyRedirect;
+use proxy_redirect::ProxyRedirect;
+use queries::{ProxiedGuest, QueryHandler};
 use requests::RequestLog;
 
 const SEND_TIMEOUT: Duration = Duration::from_secs(5);

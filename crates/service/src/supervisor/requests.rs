@@ -2,8 +2,8 @@
 
 use agentguard_guard::node::log::journal;
 use agentguard_guard::node::proxy::ProxyTotals;
-use agentguard_plan::model::budget::{Rate, TokenBucket};
 use agentguard_plan::model::event::{Event, EventKind};
+use agentguard_plan::model::token_bucket::{Rate, TokenBucket};
 use agentguard_proxy_protocol::LoggedRequest;
 use agentguard_pve::id::Vmid;
 use agentguard_sys::clock;

@@ -6,9 +6,9 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 
 use anyhow::Result;
 
+use agentguard_plan::model::denial_counts::Forgery;
 use agentguard_plan::model::net::{Destination, InboundSession, Protocol};
 use agentguard_plan::model::plan::NetworkPlan;
-use agentguard_plan::model::tally::Forgery;
 use agentguard_plan::render::nft::{Dropped, GuestSet};
 use agentguard_pve::id::{Mac, Vmid};
 use agentguard_sys::netlink::text;

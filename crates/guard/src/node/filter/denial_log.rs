@@ -7,9 +7,9 @@ use std::time::Duration;
 use anyhow::Result;
 
 use agentguard_plan::judge::denials;
+use agentguard_plan::model::denial_counts::{CounterReading, DenialSubject, DnsDenials};
 use agentguard_plan::model::learned::LearnedState;
 use agentguard_plan::model::plan::NetworkPlan;
-use agentguard_plan::model::tally::{CounterReading, DenialSubject, DnsDenials};
 use agentguard_plan::model::text::{count, join};
 use agentguard_plan::render::nft::{
     Dropped, GuestSet, MAX_BLOCKED_CLIENTS, MAX_DENIED_DESTINATIONS,

@@ -8,10 +8,10 @@ use std::net::Ipv4Addr;
 
 use anyhow::{Context, Result};
 
+use agentguard_plan::model::denial_counts::DenialCounts;
 use agentguard_plan::model::learned::{LearnedAddress, LearnedNicState, LearnedState};
 use agentguard_plan::model::net::InboundSession;
 use agentguard_plan::model::plan::NetworkPlan;
-use agentguard_plan::model::tally::DenialCounts;
 use agentguard_plan::render::nft::GuestSet;
 use agentguard_pve::id::{Mac, Vmid};
 use agentguard_sys::{clock, files};

@@ -12,7 +12,7 @@ use nix::sys::socket::{
 };
 
 use agentguard_dns::message::{DnsAnswer, MAX_DATAGRAM, Query, first_tcp_message, frame};
-use agentguard_plan::model::budget::{Rate, TokenBucket};
+use agentguard_plan::model::token_bucket::{Rate, TokenBucket};
 use agentguard_pve::id::Vmid;
 
 use super::messages::ResolverRequest;

@@ -13,15 +13,15 @@ use agentguard_guard::node::filter::probes::is_probed;
 use agentguard_guard::node::log::journal;
 use agentguard_guard::node::proxmox::pmxcfs;
 use agentguard_guard::node::proxmox::secrets::{self, SecretStore};
-use agentguard_plan::model::budget::{Rate, TokenBucket};
+use agentguard_plan::model::denial_counts::LOG_RATE;
 use agentguard_plan::model::event::{Event, EventKind};
 use agentguard_plan::model::facts::ipv4;
 use agentguard_plan::model::name::DnsName;
 use agentguard_plan::model::net::{Destination, Protocol};
 use agentguard_plan::model::plan::NetworkPlan;
 use agentguard_plan::model::secret::PlannedSecret;
-use agentguard_plan::model::tally::LOG_RATE;
 use agentguard_plan::model::text::join;
+use agentguard_plan::model::token_bucket::{Rate, TokenBucket};
 use agentguard_proxy_protocol::{Grant, ProxyQuery, ProxyTarget, SupervisorAnswer};
 use agentguard_sys::clock;
 

@@ -24,8 +24,8 @@ use agentguard_plan::model::plan::NetworkPlan;
 use agentguard_plan::render::nft::Dropped;
 use agentguard_sys::{files, run};
 
+use super::connect::{self, ConnectOutcome};
 use super::diagnose::Resolution;
-use super::probe::{self, ConnectOutcome};
 use crate::guest_network::gather::GuestRoot;
 
 /// The DNS timeout, which matches that of the C library.
@@ -93,13 +93,13 @@ pub fn query_all(
 /// was none.
 fn attempt(to: Destination) -> Result<&'static str> {
     if to.port == 0 {
-        return if probe::ping(to.address)? {
+        return if connect::ping(to.address)? {
             Ok("answered")
         } else {
             Err(anyhow!("no answer"))
         };
     }
-    match probe::connect(SocketAddrV4::new(to.address, to.port))? {
+    match connect::connect(SocketAddrV4::new(to.address, to.port))? {
         ConnectOutcome::Established => Ok("connected"),
         ConnectOutcome::Refused => Ok("the host answered that the port is closed"),
         ConnectOutcome::TimedOut => Err(anyhow!("no answer")),
@@ -171,7 +171,7 @@ impl Prober {
         )?;
         let hello: Vec<u8> = serde_json::from_str(&hello)?;
         let exchange = || {
-            let mut socket = TcpStream::connect_timeout(&to.into(), probe::TIMEOUT)?;
+            let mut socket = TcpStream::connect_timeout(&to.into(), connect::TIMEOUT)?;
             let mut reply = [0; 7];
             socket.set_read_timeout(Some(CLIENT_HELLO_TIMEOUT))?;
             socket.write_all(&hello)?;

@@ -10,7 +10,7 @@ use agentguard_plan::policy::{AccessEntry, DomainEntry};
 use agentguard_pve::firewall::{Cause, ReachState};
 
 use crate::explain::decision::{Flow, LayerVerdict, deciding_layer, nic_for};
-use crate::explain::situation::{FlowVerdict, NetworkState};
+use crate::explain::network_state::{FlowVerdict, NetworkState};
 
 /// Returns the command that inserts an ACCEPT rule for exactly this entry at the top of the
 /// firewall file that blocks it.

@@ -16,7 +16,7 @@ use agentguard_sys::sandbox;
 
 use crate::job::{AGENT, NewOwner, WorkerJob, WorkerRequest};
 use crate::unpack::{self, FileOwnership};
-use crate::{compare, extract, fresh, listing, pack, patch, traces, trust};
+use crate::{compare, extract, identity, listing, pack, patch, traces, trust};
 
 /// An entry of the guest's `/etc/passwd`.
 struct Account {
@@ -119,7 +119,7 @@ fn work(request: &str) -> Result<Value> {
             json!(traces::transcripts(&account(&root, user.as_deref())?.home))
         }
         WorkerJob::Trust(job) => json!(trust::install(&job)?),
-        WorkerJob::Freshen => json!(fresh::reset_identity(&serde_json::from_reader(
+        WorkerJob::Freshen => json!(identity::reset_identity(&serde_json::from_reader(
             std::io::BufReader::new(socket)
         )?)?),
     })

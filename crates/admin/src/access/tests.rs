@@ -13,7 +13,7 @@ use agentguard_pve::property::Nic;
 
 use super::*;
 use crate::explain::decision::{Flow, deciding_layer};
-use crate::explain::situation::NetworkState;
+use crate::explain::network_state::NetworkState;
 
 /// Builds a test fixture. If `rules` is given, the Proxmox firewall is enabled and `101.fw`
 /// contains them as the admin's rules.

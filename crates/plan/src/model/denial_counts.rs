@@ -8,9 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use agentguard_pve::id::Mac;
 
-use super::budget::{Rate, TokenBucket};
 use super::name::DnsName;
 use super::net::Destination;
+use super::token_bucket::{Rate, TokenBucket};
 
 pub const LOG_RATE: Rate = Rate {
     cost: 3000,

@@ -11,7 +11,7 @@ use agentguard_plan::policy::{AccessEntry, DomainEntry, EffectivePolicy, Policy}
 use agentguard_pve::firewall::ReachState;
 use agentguard_pve::id::Vmid;
 
-use crate::explain::situation::NetworkState;
+use crate::explain::network_state::NetworkState;
 
 /// The state of a container after `revoke`.
 pub struct Revocation<'a> {

@@ -24,7 +24,7 @@ use agentguard_sys::run;
 use super::{Revocation, after_allow};
 use crate::change::section::{Edit, EditPurpose, edit_section};
 use crate::change::steps::Steps;
-use crate::explain::situation::NetworkState;
+use crate::explain::network_state::NetworkState;
 use crate::explain::situation_of;
 use crate::labels::update_notes;
 

@@ -1,8 +1,8 @@
 //! Parses entries given on the command line. Unambiguous input is accepted, and anything else gets
 //! an explanatory error.
 
+use super::access_entry::AccessEntry;
 use super::lints::{self, is_protocol, lint_address_range};
-use super::opening::AccessEntry;
 use crate::model::entries::{AllowEntry, Inbound};
 use crate::model::net::Net;
 
