@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 pub use super::finding_id::Id;
+use super::fix::Fix;
 use super::text::sanitize;
 
 /// The severity of a finding, from highest to lowest.
@@ -77,9 +78,9 @@ impl Finding {
         }
     }
 
-    pub fn fix(self, fix: impl Into<String>) -> Self {
+    pub fn fix(self, fix: impl Into<Fix>) -> Self {
         Self {
-            fix: Some(fix.into()),
+            fix: Some(fix.into().to_string()),
             ..self
         }
     }

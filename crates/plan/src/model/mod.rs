@@ -9,6 +9,7 @@ pub mod event;
 pub mod facts;
 pub mod finding;
 mod finding_id;
+pub mod fix;
 pub mod learned;
 pub mod lease;
 pub mod mark;
