@@ -16,7 +16,7 @@ pub fn parse(text: &str) -> Result<Vmid, String> {
         Err(problem) if !hostname::is_valid(text) => return Err(problem),
         Err(problem) => problem,
     };
-    if !nix::unistd::geteuid().is_root() {
+    if !agentguard_sys::process::is_root() {
         return Err(NEEDS_ROOT.into());
     }
     let named = gather::by_hostname(text).map_err(|error| format!("{error:#}"))?;

@@ -191,7 +191,7 @@ fn reject_unknown_targets(vmid: Vmid, openings: &[AccessEntry]) -> Result<()> {
 
 /// Runs a command and returns its exit status.
 fn dispatch(command: Command, out: OutputFormat) -> Result<u8> {
-    ensure!(nix::unistd::geteuid().is_root(), container::NEEDS_ROOT);
+    ensure!(agentguard_sys::process::is_root(), container::NEEDS_ROOT);
     let simple = |ChangeArgs { vmid, mode }, work: fn(&mut Steps, _) -> _| {
         change::run(mode, out, |steps| work(steps, vmid))
     };

@@ -4,6 +4,8 @@ pub mod channel;
 pub mod clock;
 pub mod dir;
 pub mod files;
+pub mod fs;
+pub mod job_control;
 pub mod netlink;
 pub mod poll;
 pub mod process;

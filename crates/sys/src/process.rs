@@ -19,3 +19,8 @@ pub fn stat_field<T: FromStr>(pid: i32, field: usize) -> Option<T> {
 pub fn start_time(pid: i32) -> Option<u64> {
     stat_field(pid, START_TIME)
 }
+
+/// Returns whether this process runs as root.
+pub fn is_root() -> bool {
+    rustix::process::geteuid().is_root()
+}

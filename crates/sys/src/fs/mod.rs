@@ -1,0 +1,1 @@
+//! File system calls that work on descriptors and never follow symbolic links.
