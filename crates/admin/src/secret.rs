@@ -6,7 +6,8 @@ use agentguard_dns::upstream;
 use agentguard_guard::gather;
 use agentguard_guard::node::proxmox::pmxcfs::{self, require_quorum};
 use agentguard_guard::node::proxmox::policy_store;
-use agentguard_guard::node::proxmox::secrets::{FILE, SecretStore};
+use agentguard_guard::node::proxmox::secrets::SecretStore;
+use agentguard_guard::state::SECRETS_FILE;
 use agentguard_plan::judge::identity::Identity;
 use agentguard_plan::model::finding::{Finding, Id};
 use agentguard_plan::model::plan::PRIVATE;
@@ -98,13 +99,7 @@ fn change(
     what: String,
     edit: impl Fn(&mut SecretStore),
 ) -> Result<Vec<SecretUser>> {
-    steps.run(what, || {
-        pmxcfs::edit(FILE, "agentguard-secrets", |old| {
-            let mut store = SecretStore::parse(old)?;
-            edit(&mut store);
-            store.to_file()
-        })
-    })?;
+    steps.run(what, || pmxcfs::edit_secrets(edit))?;
     let here = pmxcfs::node_name()?;
     let users = users(name)?;
     for user in users.iter().filter(|user| user.node == here) {
@@ -127,7 +122,7 @@ pub fn set(steps: &mut Steps, name: &SecretName, secret: &Secret, value: &str) -
     let users = change(
         steps,
         name,
-        format!("store the secret {name} in {FILE}"),
+        format!("store the secret {name} in {SECRETS_FILE}"),
         store,
     )?;
     let hosts = join(secret.routes.iter().map(|route| &route.host));

@@ -14,6 +14,7 @@ pub mod node;
 pub mod permit;
 pub mod reconcile;
 pub mod snapshot;
+pub mod state;
 #[cfg(test)]
 mod tests;
 pub mod warm_up;

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use serde::de::DeserializeOwned;
 
-use agentguard_guard::node::paths::RUN;
+use agentguard_guard::state::Location;
 use agentguard_plan::model::text::display_path;
 use agentguard_pve::id::Vmid;
 use agentguard_sys::files::private_dir;
@@ -99,20 +99,16 @@ pub fn patch(
     worker.finish()
 }
 
-fn key_directory(vmid: Vmid) -> String {
-    format!("{RUN}/keys-{vmid}")
-}
-
 /// Removes the keys of a command that was killed while it generated them.
 pub fn remove_host_keys(vmid: Vmid) {
-    let _ = fs::remove_dir_all(key_directory(vmid));
+    let _ = fs::remove_dir_all(Location::HostKeysDir(vmid).path());
 }
 
 /// Generates SSH host keys for a copy. RSA is skipped, because it would take longer than the rest
 /// of the clone.
 pub fn new_host_keys(vmid: Vmid) -> Result<HostKeys> {
     remove_host_keys(vmid);
-    let directory = private_dir(key_directory(vmid))?;
+    let directory = private_dir(Location::HostKeysDir(vmid).path())?;
     let generate = || {
         let mut keys = HostKeys::new();
         for kind in ["ed25519", "ecdsa"] {

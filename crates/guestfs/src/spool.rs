@@ -7,8 +7,7 @@ use std::io::{self, Seek, Write};
 use anyhow::{Context, Result};
 use rustix::fs::{Mode, OFlags};
 
-use agentguard_guard::node::paths::LIB;
-use agentguard_sys::files::private_dir;
+use agentguard_guard::state::Location;
 
 use crate::transfer::usable_space_at;
 
@@ -21,13 +20,18 @@ pub struct Spool {
 
 impl Spool {
     pub fn new() -> Result<Self> {
-        let directory = private_dir(LIB)?;
+        let directory = Location::PersistentDir.create_dir()?;
         let file = rustix::fs::open(
             &directory,
             OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC,
             Mode::RUSR,
         )
-        .with_context(|| format!("cannot create a temporary file in {LIB}"))?;
+        .with_context(|| {
+            format!(
+                "cannot create a temporary file in {}",
+                Location::PersistentDir
+            )
+        })?;
         Ok(Self {
             file: file.into(),
             capacity: usable_space_at(&directory)?,

@@ -13,13 +13,12 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 
 use agentguard_guard::node::container::lxc::Init;
-use agentguard_guard::node::paths::RUN;
 use agentguard_guard::node::proxmox::{pct, pmxcfs};
+use agentguard_guard::state::Location;
 use agentguard_plan::model::text::join_commas;
 use agentguard_pve::container::ConfigSection;
 use agentguard_pve::id::{Mac, Vmid};
 use agentguard_pve::property::properties;
-use agentguard_sys::files::private_dir;
 use agentguard_sys::run;
 use agentguard_sys::transcript::Transcript;
 
@@ -153,7 +152,7 @@ impl View {
         section: &ConfigSection,
         transcript: Transcript,
     ) -> Result<Self> {
-        let mut tree = Tree::new(private_dir(RUN)?, section)?;
+        let mut tree = Tree::new(Location::RuntimeDir.create_dir()?, section)?;
         let (socket, child_end) = UnixStream::pair()?;
         socket.set_read_timeout(Some(pct::LONG_TIMEOUT))?;
         let mut command = run::system("unshare");
@@ -163,7 +162,7 @@ impl View {
             .stdin(OwnedFd::from(child_end));
         let child = transcript.spawn(&mut command)?;
         drop(command);
-        tree.root = format!("/proc/{}/root{RUN}/view", child.id()).into();
+        tree.root = format!("/proc/{}/root{}", child.id(), Location::ViewDir).into();
         let mut helper = VolumeHelper {
             child: Some(child),
             socket,

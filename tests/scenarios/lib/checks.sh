@@ -99,6 +99,8 @@ reboot_node() {
 
 conclude() {
     local ending=$?
+    ! journalctl --no-pager --identifier agentguard --output cat | grep 'lock order violation' ||
+        fail "agentguard took its locks in the wrong order"
     if [ $ending != 0 ] && [ $failures = 0 ]; then
         echo "FAILED: status $ending from: $BASH_COMMAND"
     elif [ $checks = 0 ]; then

@@ -8,14 +8,13 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use agentguard_guard::node::host::systemd;
-use agentguard_guard::node::paths::{LIB, RUN};
-use agentguard_sys::files::{self, FileLock, private_dir};
+use agentguard_guard::state::{Location, Lock, LockGuard};
 use agentguard_sys::run;
 
 /// The unit that disables the firewall again when the trial expires. It runs whenever a record
 /// exists, including at boot.
 pub const REVERT_UNIT: &str = "agentguard-revert.service";
-const RECORD: &str = "/var/lib/agentguard/trial.json";
+
 const DAEMONS: [&str; 2] = ["pve-firewall.service", "proxmox-firewall.service"];
 
 /// The record of a trial, during which the datacenter firewall is enabled until confirmed or
@@ -51,11 +50,8 @@ pub fn boot_id() -> String {
 }
 
 /// Takes the lock that serializes confirming and reverting a trial.
-pub fn lock() -> Result<FileLock> {
-    let lock = FileLock::take(
-        &private_dir(RUN)?.join("trial.lock"),
-        Duration::from_secs(90),
-    )?;
+pub fn lock() -> Result<LockGuard> {
+    let lock = Lock::Trial.take(Duration::from_secs(90))?;
     lock.context("another agentguard process is still switching the datacenter firewall; try again")
 }
 
@@ -68,18 +64,20 @@ pub fn trial() -> Result<Option<Trial>> {
         active: None,
         stopped: Vec::new(),
     };
-    Ok(files::read(RECORD)?.map(|bytes| serde_json::from_slice(&bytes).unwrap_or(expired)))
+    Ok(Location::Trial
+        .read_or_report()
+        .or_else(|| Location::Trial.exists().then_some(expired)))
 }
 
 pub fn save(trial: &Trial) -> Result<()> {
-    let directory = private_dir(LIB)?;
-    files::replace(RECORD, &serde_json::to_vec(trial)?)?;
+    let directory = Location::PersistentDir.create_dir()?;
+    Location::Trial.write(trial)?;
     // The record must survive a power failure, because the firewall's `enable` option will.
     Ok(fs::File::open(directory)?.sync_all()?)
 }
 
 pub fn remove() -> Result<()> {
-    files::remove(RECORD)
+    Location::Trial.remove()
 }
 
 /// Returns true if a firewall daemon has loaded the rules.

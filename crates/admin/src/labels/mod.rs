@@ -8,12 +8,11 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 
 use agentguard_guard::gather;
-use agentguard_guard::node::paths::RUN;
 use agentguard_guard::node::proxmox::pct;
+use agentguard_guard::state::{Lock, LockGuard};
 use agentguard_plan::judge::assess::Assessment;
 use agentguard_plan::judge::facts::{Container, Node};
 use agentguard_pve::id::Vmid;
-use agentguard_sys::files::{FileLock, private_dir};
 
 use crate::change::lock::require_changeable;
 use crate::change::steps::Steps;
@@ -64,9 +63,10 @@ pub fn has_stale_block(node: &Node, container: &Container) -> bool {
 
 /// Takes the lock for writing Notes. The container's lock would risk a deadlock: `pct` may wait for
 /// a start that is waiting for that lock.
-fn lock_notes() -> Result<FileLock> {
-    let lock = private_dir(RUN)?.join("notes.lock");
-    FileLock::take(&lock, Duration::from_secs(60))?.context("another agentguard is writing Notes")
+fn lock_notes() -> Result<LockGuard> {
+    Lock::Notes
+        .take(Duration::from_secs(60))?
+        .context("another agentguard is writing Notes")
 }
 
 pub fn remove_line_from_notes(vmid: Vmid, unwanted: &str) -> Result<()> {

@@ -7,9 +7,9 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use agentguard_guard::node::container::lxc::Init;
-use agentguard_guard::node::paths::RUN;
+use agentguard_guard::state::Location;
 use agentguard_pve::id::Vmid;
-use agentguard_sys::files::{self, private_dir};
+use agentguard_sys::files::{self};
 
 const FREEZE_TIMEOUT: Duration = Duration::from_secs(20);
 
@@ -24,12 +24,7 @@ fn cgroup(vmid: Vmid) -> Result<PathBuf> {
         .context("the container has no cgroup v2 directory")
 }
 
-/// Returns the directory of flag files, one per frozen container. The files are empty, so they need
-/// no free space.
-fn flag_directory() -> PathBuf {
-    format!("{RUN}/frozen").into()
-}
-
+/// Returns the name of the flag file. The file is empty, so it needs no free space.
 fn flag_name(vmid: Vmid, init: Init) -> String {
     format!("{vmid}.{}.{}", init.pid, init.started)
 }
@@ -38,14 +33,16 @@ fn flag_name(vmid: Vmid, init: Init) -> String {
 /// stops or [`thaw`] is called.
 pub fn keep_frozen(vmid: Vmid, init: Init) -> Result<()> {
     files::replace(
-        private_dir(flag_directory())?.join(flag_name(vmid, init)),
+        Location::FrozenDir
+            .create_dir()?
+            .join(flag_name(vmid, init)),
         b"",
     )
 }
 
 /// Removes the flag that [`keep_frozen`] set.
 pub fn clear_flag(vmid: Vmid, init: Init) -> Result<()> {
-    files::remove(flag_directory().join(flag_name(vmid, init)))
+    files::remove(Location::FrozenDir.path().join(flag_name(vmid, init)))
 }
 
 /// Returns the containers that are flagged to stay frozen, including those that have since stopped.
@@ -62,12 +59,9 @@ pub fn kept_frozen() -> Vec<(Vmid, Init)> {
             },
         ))
     };
-    let files = fs::read_dir(flag_directory())
-        .into_iter()
-        .flatten()
-        .flatten();
-    files
-        .filter_map(|file| parse(file.file_name().to_str()?))
+    Location::FrozenDir
+        .entries()
+        .filter_map(|name| parse(&name))
         .collect()
 }
 

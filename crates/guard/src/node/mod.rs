@@ -6,7 +6,7 @@ pub mod host;
 pub mod kernel;
 pub mod log;
 pub mod netlink;
-pub mod paths;
+
 pub mod placeholders;
 pub mod proxmox;
 pub mod proxy;

@@ -13,7 +13,7 @@ use agentguard_sys::files;
 use super::container::lxc::Init;
 use super::filter::records;
 use super::host::systemd::{is_active, systemctl};
-use super::paths::run_file;
+use crate::state::Location;
 
 pub const PROGRAM: &str = "/usr/lib/agentguard/proxy";
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -46,11 +46,11 @@ pub struct ProxyState {
 
 impl ProxyState {
     pub fn read(vmid: Vmid) -> Option<Self> {
-        records::read(run_file(vmid, "proxy"))
+        Location::Proxy(vmid).read_or_report()
     }
 
     pub fn write(&self, vmid: Vmid) -> Result<()> {
-        files::replace(run_file(vmid, "proxy"), &serde_json::to_vec(self)?)
+        Location::Proxy(vmid).write(self)
     }
 
     fn is_up(&self) -> bool {
@@ -59,26 +59,23 @@ impl ProxyState {
 }
 
 pub fn remove_state(vmid: Vmid) -> Result<()> {
-    files::remove(run_file(vmid, "proxy"))
+    Location::Proxy(vmid).remove()
 }
 
 /// Returns the saved key of the proxy's CA. The key is kept until the container stops, so that
 /// programs which have loaded the certificate keep working.
 pub fn authority_key(vmid: Vmid, init: Init) -> Option<String> {
-    let (owner, key): (Init, String) = records::read(run_file(vmid, "proxy-key"))?;
+    let (owner, key): (Init, String) = Location::ProxyKey(vmid).read_or_report()?;
     (owner == init).then_some(key)
 }
 
 pub fn save_authority_key(vmid: Vmid, init: Init, key: &str) -> Result<()> {
-    files::replace(
-        run_file(vmid, "proxy-key"),
-        &serde_json::to_vec(&(init, key))?,
-    )
+    Location::ProxyKey(vmid).write(&(init, key))
 }
 
 /// Stops the proxy of a stopped container, and deletes its CA key.
 pub fn remove(vmid: Vmid) -> Result<()> {
-    stop(vmid).and(files::remove(run_file(vmid, "proxy-key")))
+    stop(vmid).and(Location::ProxyKey(vmid).remove())
 }
 
 fn unit(vmid: Vmid) -> String {
@@ -88,7 +85,7 @@ fn unit(vmid: Vmid) -> String {
 /// Stops the proxy, which closes its connections. For a container without a proxy, this only checks
 /// for a file.
 pub fn stop(vmid: Vmid) -> Result<()> {
-    if run_file(vmid, "proxy").exists() {
+    if Location::Proxy(vmid).exists() {
         systemctl(&["stop", &unit(vmid)])?;
         remove_state(vmid)?;
     }
@@ -98,9 +95,9 @@ pub fn stop(vmid: Vmid) -> Result<()> {
 /// Waits for a proxy that is no longer needed to remove its placeholders from the guest, and then
 /// stops it.
 pub fn await_exit(vmid: Vmid) -> Result<()> {
-    if run_file(vmid, "proxy").exists() && is_active(&unit(vmid)) {
+    if Location::Proxy(vmid).exists() && is_active(&unit(vmid)) {
         files::poll(TIMEOUT, || {
-            Ok((!run_file(vmid, "proxy").exists()).then_some(()))
+            Ok((!Location::Proxy(vmid).exists()).then_some(()))
         })?;
     }
     stop(vmid)

@@ -8,10 +8,10 @@ use anyhow::{Context, Result, anyhow, ensure};
 use agentguard_admin::change::steps::Steps;
 use agentguard_admin::set::{self, SectionChange};
 use agentguard_guard::node::container::quarantine_flag;
-use agentguard_guard::node::paths::RUN;
 use agentguard_guard::node::proxmox::pct::{option, set_options};
 use agentguard_guard::node::proxmox::{pmxcfs, policy_store};
 use agentguard_guard::permit::{Facts, LockedContainer};
+use agentguard_guard::state::{Lock, LockGuard};
 use agentguard_guard::{apply, gather};
 use agentguard_guestfs::client;
 use agentguard_guestfs::job::NewIdentity;
@@ -23,7 +23,7 @@ use agentguard_plan::policy::KeyChange;
 use agentguard_pve::container::{ConfigEntry, ConfigSection};
 use agentguard_pve::id::Vmid;
 use agentguard_pve::property::{Nic, properties};
-use agentguard_sys::files::{self, FileLock, private_dir};
+use agentguard_sys::files::{self};
 use agentguard_sys::{random, run};
 
 use super::address_range::AddressRange;
@@ -72,11 +72,8 @@ pub struct ContainerCopy {
     identity: CopyIdentity,
 }
 
-fn lock_addresses() -> Result<FileLock> {
-    let lock = FileLock::take(
-        &private_dir(RUN)?.join("addresses.lock"),
-        Duration::from_secs(300),
-    )?;
+fn lock_addresses() -> Result<LockGuard> {
+    let lock = Lock::Addresses.take(Duration::from_secs(300))?;
     lock.context("another agentguard is still choosing an address")
 }
 

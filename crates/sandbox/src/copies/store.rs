@@ -2,56 +2,32 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
 
-use agentguard_guard::node::paths::LIB;
 use agentguard_guard::node::proxmox::pct::pct_into;
+use agentguard_guard::state::{Location, Lock, LockGuard};
 use agentguard_pve::id::Vmid;
-use agentguard_sys::files::{self, FileLock, private_dir};
+use agentguard_sys::files::{self};
 use agentguard_sys::transcript::Transcript;
 
 use super::record::{CopyRecord, VERSION};
 
-fn directory() -> PathBuf {
-    format!("{LIB}/copies").into()
-}
-
-fn path(vmid: Vmid) -> PathBuf {
-    directory().join(format!("{vmid}.json"))
-}
-
-/// Returns the path of the copy's lock file. It is not under `/run`, where deleting the directory
-/// would make a running command look dead.
-fn lock_path(vmid: Vmid) -> PathBuf {
-    path(vmid).with_extension("lock")
-}
-
 pub fn exists(vmid: Vmid) -> bool {
-    path(vmid).exists()
+    Location::CopyRecord(vmid).exists()
 }
 
 /// Returns the record, or `None` if it is unreadable, has a newer version, or names another VMID.
 pub fn read(vmid: Vmid) -> Option<CopyRecord> {
-    let record: CopyRecord = serde_json::from_slice(&fs::read(path(vmid)).ok()?).ok()?;
+    let record: CopyRecord = Location::CopyRecord(vmid).read_or_report()?;
     (record.version <= VERSION && record.vmid == vmid).then_some(record)
 }
 
 pub fn all() -> Vec<CopyRecord> {
-    let vmid_of = |file: fs::DirEntry| {
-        file.file_name()
-            .to_str()?
-            .strip_suffix(".json")?
-            .parse()
-            .ok()
-    };
-    fs::read_dir(directory())
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter_map(vmid_of)
+    Location::CopiesDir
+        .entries()
+        .filter_map(|name| Location::vmid_of_record(name.as_ref()))
         .filter_map(read)
         .collect()
 }
@@ -60,30 +36,31 @@ pub fn all() -> Vec<CopyRecord> {
 /// released only when the last of them exits.
 pub struct CopyLock {
     pub vmid: Vmid,
-    lock: FileLock,
+    lock: LockGuard,
 }
 
 impl CopyLock {
     /// Takes the lock, or returns `None` if it does not become free within `limit`.
     pub fn within(vmid: Vmid, limit: Duration) -> Result<Option<Self>> {
-        private_dir(directory())?;
-        Ok(FileLock::take(&lock_path(vmid), limit)?.map(|lock| Self { vmid, lock }))
+        Ok(Lock::Copy(vmid)
+            .take(limit)?
+            .map(|lock| Self { vmid, lock }))
     }
 
     pub fn save(&self, record: &CopyRecord) -> Result<()> {
-        files::replace(path(self.vmid), &serde_json::to_vec(record)?)
+        Location::CopyRecord(self.vmid).write(record)
     }
 
     /// Deletes the record, which hands the container, if it exists, over to the admin.
     pub fn delete_record(&self) -> Result<()> {
-        files::remove(path(self.vmid))?;
+        Location::CopyRecord(self.vmid).remove()?;
         // Sync the deletion, because a record that reappeared after a crash would get the container
         // destroyed.
-        Ok(fs::File::open(directory())?.sync_all()?)
+        Ok(fs::File::open(Location::CopiesDir.path())?.sync_all()?)
     }
 
     pub fn transcript(&self) -> Result<Transcript> {
-        Transcript::at_end_of(&self.lock.0)
+        Transcript::at_end_of(self.lock.file())
     }
 
     pub fn pct(&self, command: &str, arguments: &[&str]) -> Result<()> {
@@ -94,7 +71,7 @@ impl CopyLock {
 impl Drop for CopyLock {
     fn drop(&mut self) {
         if !exists(self.vmid) {
-            let _ = files::remove(lock_path(self.vmid));
+            let _ = files::remove(Lock::Copy(self.vmid).path());
         }
     }
 }

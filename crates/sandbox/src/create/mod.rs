@@ -23,10 +23,10 @@ use agentguard_guard::gather;
 use agentguard_guard::node::container::{quarantine_flag, solicit, veths};
 use agentguard_guard::node::filter::records;
 use agentguard_guard::node::host::service;
-use agentguard_guard::node::paths::run_file;
 use agentguard_guard::node::proxmox::pct::{self, option};
 use agentguard_guard::node::proxmox::pmxcfs::{self, require_quorum};
 use agentguard_guard::node::proxmox::policy_store;
+use agentguard_guard::state::Location;
 use agentguard_guard::warm_up::await_leases;
 use agentguard_plan::judge::assess::Assessment;
 use agentguard_plan::judge::facts::Node;
@@ -172,7 +172,7 @@ fn create_container(
         template,
     } = recipe;
     let hostname = hostname(options, vmid);
-    let key_file = run_file(vmid, "keys");
+    let key_file = Location::AuthorizedKeys(vmid).path();
     let mut arguments = vec![
         template.clone(),
         option("unprivileged", 1),

@@ -10,8 +10,8 @@ use anyhow::{Context, Result, bail, ensure};
 
 use agentguard_guard::gather;
 use agentguard_guard::node::filter::denial_log;
-use agentguard_guard::node::paths::RUN;
 use agentguard_guard::node::proxy;
+use agentguard_guard::state::Lock;
 use agentguard_guestfs::changes::ContainerChanges;
 use agentguard_guestfs::client;
 use agentguard_guestfs::compare::Compare;
@@ -20,7 +20,6 @@ use agentguard_guestfs::view::View;
 use agentguard_plan::judge::facts::Container;
 use agentguard_plan::judge::snapshots::{BASE, taken_at};
 use agentguard_plan::model::text::{display_path, sanitize};
-use agentguard_sys::files::{FileLock, private_dir};
 
 use super::changes;
 use super::job::RunJob;
@@ -182,7 +181,7 @@ impl RunSession<'_> {
         Mapping { node, guest }: &Mapping,
     ) -> Result<()> {
         // Another run may have the same output path.
-        let lock = FileLock::take(&private_dir(RUN)?.join("outputs.lock"), OUTPUT_LOCK_TIMEOUT)?;
+        let lock = Lock::Outputs.take(OUTPUT_LOCK_TIMEOUT)?;
         let _lock = lock.context("another run is still copying out")?;
         require_unused(node)?;
         let view = states::files(copy, &FileState::Now, guest)?;

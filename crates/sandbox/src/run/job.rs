@@ -12,7 +12,8 @@ use agentguard_plan::judge::facts::Container;
 use agentguard_plan::model::event::EventKind;
 use agentguard_plan::model::text::sanitize;
 use agentguard_pve::id::Vmid;
-use agentguard_sys::files::FileLock;
+
+use agentguard_guard::state::LockGuard;
 use agentguard_sys::transcript::Transcript;
 
 use super::lifecycle::{CopyState, PowerState};
@@ -30,7 +31,7 @@ pub struct RunJob {
     pub report: RunReport,
     /// Every `pct` process that the run starts inherits this lock, so the run counts as alive until
     /// the last one has exited.
-    lock: FileLock,
+    lock: LockGuard,
     log: Option<LogReader>,
     pub usage: NetworkUsage,
     pub redact: fn(&str) -> String,
@@ -58,7 +59,7 @@ pub fn observe(record: &RunRecord) -> Result<Option<(Container, CopyState)>> {
 }
 
 impl RunJob {
-    pub fn new(record: RunRecord, lock: FileLock) -> Self {
+    pub fn new(record: RunRecord, lock: LockGuard) -> Self {
         let stored = store::read(record.number, REPORT).ok().flatten();
         let report = stored.unwrap_or_else(|| RunReport::new(&record));
         Self {
@@ -81,7 +82,7 @@ impl RunJob {
 
     /// Lets other processes take the run over. Nothing may be stored afterwards.
     pub fn unlock(&self) {
-        let _ = self.lock.0.unlock();
+        let _ = self.lock.file().unlock();
     }
 
     pub fn vmid(&self) -> Result<Vmid> {
@@ -93,7 +94,7 @@ impl RunJob {
     }
 
     pub fn transcript(&self) -> Result<Transcript> {
-        Transcript::at_end_of(&self.lock.0)
+        Transcript::at_end_of(self.lock.file())
     }
 
     /// Runs `pct` on the copy, after checking its id.

@@ -4,7 +4,7 @@
 //! read the whole history.
 
 use std::fs::{self, File};
-use std::io::{BufReader, BufWriter, ErrorKind};
+use std::io::{BufWriter, ErrorKind};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -13,9 +13,9 @@ use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use agentguard_guard::node::paths::LIB;
+use agentguard_guard::state::{self, Location, Lock, LockGuard};
 use agentguard_sys::clock;
-use agentguard_sys::files::{self, FileLock, private_dir};
+use agentguard_sys::files::{self, private_dir};
 
 use super::lifecycle::expired;
 use super::record::{Phase, RunRecord, VERSION};
@@ -28,7 +28,7 @@ pub const TRANSCRIPT: &str = "transcript";
 const LOCK_TIMEOUT: Duration = Duration::from_secs(60);
 
 fn root() -> PathBuf {
-    Path::new(LIB).join("runs")
+    Location::RunsDir.path()
 }
 
 pub fn path(number: u64, name: &str) -> PathBuf {
@@ -69,12 +69,7 @@ pub fn write(number: u64, name: &str, value: &impl Serialize) -> Result<()> {
 
 /// Returns None if the run has no such file.
 pub fn read<T: DeserializeOwned>(number: u64, name: &str) -> Result<Option<T>> {
-    let path = path(number, name);
-    let value = match File::open(&path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-        file => file.and_then(|file| Ok(serde_json::from_reader(BufReader::new(file))?)),
-    };
-    value.with_context(|| format!("cannot read {}", path.display()))
+    state::read_json(&path(number, name))
 }
 
 pub fn load(number: u64) -> Result<Option<RunRecord>> {
@@ -127,15 +122,15 @@ pub fn unreadable() -> Vec<anyhow::Error> {
         .collect()
 }
 
-fn lock_history() -> Result<FileLock> {
-    let lock = FileLock::take(&private_dir(root())?.join("lock"), LOCK_TIMEOUT)?;
+fn lock_history() -> Result<LockGuard> {
+    let lock = Lock::RunHistory.take(LOCK_TIMEOUT)?;
     lock.context("another agentguard process is still updating the history of runs")
 }
 
 /// Stores and locks a new run. `build` gets its number and the open runs, and no other run is added meanwhile.
 pub fn add(
     build: impl FnOnce(u64, &[RunRecord]) -> Result<RunRecord>,
-) -> Result<(RunRecord, FileLock)> {
+) -> Result<(RunRecord, LockGuard)> {
     let _lock = lock_history()?;
     // The counter outlives the history, so that a number is never used twice.
     let counter = root().join("last");
@@ -149,15 +144,16 @@ pub fn add(
     private_dir(root().join("open"))?;
     File::create(open_marker(number))?;
     private_dir(root().join(number.to_string()))?;
-    let lock = lock(number, LOCK_TIMEOUT)?.context("cannot lock the new run")?;
+    // No other process knows of the run until its record is saved, so the lock is free.
+    let lock = lock(number, Duration::ZERO)?.context("cannot lock the new run")?;
     save(&record)?;
     Ok((record, lock))
 }
 
 /// Takes a run's lock. Returns `None` if another process holds it, which is how a live run is
 /// recognized.
-pub fn lock(number: u64, timeout: Duration) -> Result<Option<FileLock>> {
-    FileLock::take(&path(number, "lock"), timeout)
+pub fn lock(number: u64, timeout: Duration) -> Result<Option<LockGuard>> {
+    Lock::Run(number).take(timeout)
 }
 
 fn size_on_disk(path: &Path) -> u64 {

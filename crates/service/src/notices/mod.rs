@@ -16,12 +16,11 @@ use agentguard_guard::node::container::dhcp;
 use agentguard_guard::node::filter::records::{self, RulesetLock};
 use agentguard_guard::node::filter::{counters, learned, leases};
 use agentguard_guard::node::netlink::nftables::Nftables;
-use agentguard_guard::node::paths::RUN;
+use agentguard_guard::state::Location;
 use agentguard_guard::warm_up::request_leases;
 use agentguard_plan::model::lease::DhcpReply;
 use agentguard_plan::render::nft::Notice;
 use agentguard_pve::id::Vmid;
-use agentguard_sys::files::private_dir;
 use agentguard_sys::{run, sandbox};
 
 use crate::rate_limited_log::RateLimitedLog;
@@ -38,7 +37,7 @@ const COPY_AFTER: [Duration; 2] = [Duration::from_millis(100), Duration::from_se
 /// Implements `agentguard internal lease`, which parses a DHCP packet from stdin in an unprivileged
 /// sandbox and prints the reply.
 pub fn parse_in_sandbox() -> Result<()> {
-    sandbox::enter(&private_dir(format!("{RUN}/empty"))?)?;
+    sandbox::enter(&Location::EmptyDir.create_dir()?)?;
     let packet: Vec<u8> = serde_json::from_reader(std::io::stdin())?;
     Ok(serde_json::to_writer(
         std::io::stdout(),

@@ -27,8 +27,8 @@ use agentguard_guard::node::container::lxc::Init;
 use agentguard_guard::node::container::veths;
 use agentguard_guard::node::filter::events::{LinkEvents, RecordWatcher};
 use agentguard_guard::node::filter::records;
-use agentguard_guard::node::paths::RUN;
 use agentguard_guard::node::proxy::{self, PROGRAM, ProxyState, ProxyTotals};
+use agentguard_guard::state::Location;
 use agentguard_guestfs::placeholders::update_guest;
 use agentguard_guestfs::trust::TrustConfig;
 use agentguard_plan::model::plan::NetworkPlan;
@@ -37,7 +37,7 @@ use agentguard_proxy_protocol::{
 };
 use agentguard_pve::id::Vmid;
 use agentguard_sys::channel::{Channel, MAX_MESSAGE};
-use agentguard_sys::files::{self, private_dir};
+use agentguard_sys::files::{self};
 use agentguard_sys::poll::ready;
 use agentguard_sys::run;
 
@@ -99,7 +99,7 @@ impl Supervisor {
         let mut command = run::system(PROGRAM);
         command
             .arg("serve")
-            .arg(private_dir(format!("{RUN}/empty"))?)
+            .arg(Location::EmptyDir.create_dir()?)
             .stdin(child_end.0)
             .stdout(Stdio::null());
         let process = command

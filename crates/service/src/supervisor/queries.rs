@@ -12,7 +12,8 @@ use agentguard_guard::node::container::lxc::Init;
 use agentguard_guard::node::filter::probes::is_probed;
 use agentguard_guard::node::log::journal;
 use agentguard_guard::node::proxmox::pmxcfs;
-use agentguard_guard::node::proxmox::secrets::{self, SecretStore};
+use agentguard_guard::node::proxmox::secrets::SecretStore;
+use agentguard_guard::state::SECRETS_FILE;
 use agentguard_plan::model::denial_counts::LOG_RATE;
 use agentguard_plan::model::event::{Event, EventKind};
 use agentguard_plan::model::facts::ipv4;
@@ -225,7 +226,7 @@ impl QueryHandler {
             why: "the node cannot read its secrets".into(),
             has_secret: true,
         };
-        let Ok(file) = pmxcfs::read(secrets::FILE) else {
+        let Ok(file) = pmxcfs::read(SECRETS_FILE) else {
             return unreadable();
         };
         let inputs = GrantInputs {

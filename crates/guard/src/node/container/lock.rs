@@ -5,17 +5,11 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use agentguard_pve::id::Vmid;
-use agentguard_sys::files::{FileLock, private_dir};
 
-use crate::node::paths::{RUN, run_file};
+use crate::state::{Lock, LockGuard};
 
 /// Longer than a start can hold a lock, even with a slow snapshot.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(150);
-
-fn lock(vmid: Vmid, extension: &str, limit: Duration) -> Result<Option<FileLock>> {
-    private_dir(RUN)?;
-    FileLock::take(&run_file(vmid, extension), limit)
-}
 
 fn busy_message(vmid: Vmid) -> String {
     format!(
@@ -29,13 +23,15 @@ fn busy_message(vmid: Vmid) -> String {
 /// while holding it.
 pub struct ContainerLock {
     pub vmid: Vmid,
-    _lock: FileLock,
+    _lock: LockGuard,
 }
 
 impl ContainerLock {
     /// Takes the lock, or returns `None` if it does not become free within `limit`.
     pub fn within(vmid: Vmid, limit: Duration) -> Result<Option<Self>> {
-        Ok(lock(vmid, "lock", limit)?.map(|lock| Self { vmid, _lock: lock }))
+        Ok(Lock::Container(vmid)
+            .take(limit)?
+            .map(|lock| Self { vmid, _lock: lock }))
     }
 
     pub fn take(vmid: Vmid) -> Result<Self> {
@@ -48,13 +44,15 @@ impl ContainerLock {
 /// It is taken before the [`ContainerLock`], and never by a hook or the service.
 #[must_use]
 pub struct CommandLock {
-    _lock: FileLock,
+    _lock: LockGuard,
 }
 
 impl CommandLock {
     /// Takes the lock without waiting, or returns `None` if another command holds it.
     pub fn try_take(vmid: Vmid) -> Result<Option<Self>> {
-        Ok(lock(vmid, "command", Duration::ZERO)?.map(|lock| Self { _lock: lock }))
+        Ok(Lock::Command(vmid)
+            .take(Duration::ZERO)?
+            .map(|lock| Self { _lock: lock }))
     }
 
     pub fn take(vmid: Vmid) -> Result<Self> {
@@ -62,7 +60,8 @@ impl CommandLock {
     }
 
     pub fn within(vmid: Vmid, limit: Duration) -> Result<Self> {
-        lock(vmid, "command", limit)?
+        Lock::Command(vmid)
+            .take(limit)?
             .map(|lock| Self { _lock: lock })
             .with_context(|| busy_message(vmid))
     }

@@ -4,28 +4,29 @@
 //! survives a reboot.
 
 use std::collections::BTreeSet;
-use std::fs;
 use std::path::Path;
 
 use anyhow::Result;
 
 use agentguard_plan::model::container_id::ContainerId;
 use agentguard_pve::id::Vmid;
-use agentguard_sys::files::{self, private_dir};
+use agentguard_sys::files::{self};
 
-use crate::node::paths::{LIB, RUN};
+use crate::state::Location;
+
+const DIRECTORIES: [Location; 2] = [Location::RuntimeDir, Location::PersistentDir];
 
 /// Sets the flag. It is named after the container id, so that a later container with the same VMID
 /// does not inherit it.
 pub fn set(vmid: Vmid, id: Option<ContainerId>) -> Result<()> {
     let name = id.map_or(vmid.to_string(), |id| id.to_string());
-    let write = |directory| {
+    let write = |directory: Location| {
         files::replace(
-            private_dir(directory)?.join(format!("{name}.quarantine")),
+            directory.create_dir()?.join(format!("{name}.quarantine")),
             b"",
         )
     };
-    [RUN, LIB].map(write).into_iter().collect()
+    DIRECTORIES.map(write).into_iter().collect()
 }
 
 fn paths(vmid: Vmid, ids: &[ContainerId]) -> impl Iterator<Item = String> {
@@ -33,7 +34,7 @@ fn paths(vmid: Vmid, ids: &[ContainerId]) -> impl Iterator<Item = String> {
         .iter()
         .map(ToString::to_string)
         .chain([vmid.to_string()]);
-    names.flat_map(|name| [RUN, LIB].map(|directory| format!("{directory}/{name}.quarantine")))
+    names.flat_map(|name| DIRECTORIES.map(|directory| format!("{directory}/{name}.quarantine")))
 }
 
 pub fn is_set(vmid: Vmid, ids: &[ContainerId]) -> bool {
@@ -42,18 +43,15 @@ pub fn is_set(vmid: Vmid, ids: &[ContainerId]) -> bool {
 
 /// Returns the VMIDs that have a flag. A flag may belong to an earlier container with that VMID.
 pub fn flagged() -> BTreeSet<Vmid> {
-    let vmid_of = |file: fs::DirEntry| {
-        let name = file.file_name();
-        let name = name.to_str()?.strip_suffix(".quarantine")?;
+    let vmid_of = |name: String| {
+        let name = name.strip_suffix(".quarantine")?;
         name.parse()
             .ok()
             .or_else(|| name.parse::<ContainerId>().ok().map(|id| id.vmid))
     };
-    [RUN, LIB]
+    DIRECTORIES
         .into_iter()
-        .flat_map(fs::read_dir)
-        .flatten()
-        .flatten()
+        .flat_map(Location::entries)
         .filter_map(vmid_of)
         .collect()
 }

@@ -13,14 +13,13 @@ use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 use nix::sys::socket::{MsgFlags, SockProtocol, setsockopt, sockopt};
 
 use agentguard_pve::id::Vmid;
-use agentguard_sys::files::private_dir;
 use agentguard_sys::netlink::{Message, NetlinkSocket};
 use agentguard_sys::poll::ready;
 
 use super::records;
 use crate::node::netlink::nftables::{ChangeScope, change_scope};
 use crate::node::netlink::route::parse_link;
-use crate::node::paths::{RUN, SERVICE_LOCK};
+use crate::state::{Location, Lock};
 
 /// Limits the reads per call, so that continuous rule changes on the node cannot cause an endless
 /// loop.
@@ -44,7 +43,7 @@ impl RecordWatcher {
             | AddWatchFlags::IN_MODIFY
             | AddWatchFlags::IN_DELETE
             | AddWatchFlags::IN_MOVE_SELF;
-        inotify.add_watch(&private_dir(RUN)?, changes)?;
+        inotify.add_watch(&Location::RuntimeDir.create_dir()?, changes)?;
         Ok(Self(inotify))
     }
 
@@ -61,10 +60,10 @@ impl RecordWatcher {
             let is_gone = event
                 .mask
                 .intersects(AddWatchFlags::IN_IGNORED | AddWatchFlags::IN_MOVE_SELF)
-                || event.name.as_ref().is_some_and(|name| name == SERVICE_LOCK);
-            anyhow::ensure!(!is_gone, "{RUN} was removed or emptied");
+                || event.name.as_deref() == Lock::Service.path().file_name();
+            anyhow::ensure!(!is_gone, "{} was removed or emptied", Location::RuntimeDir);
             match event.name {
-                Some(name) => vmids.extend(records::record_of(&name)),
+                Some(name) => vmids.extend(Location::vmid_of_record(&name)),
                 None => vmids.extend(records::recorded()),
             }
         }

@@ -12,10 +12,10 @@ use agentguard_plan::render::nft::{
 };
 use agentguard_pve::id::Vmid;
 
-use super::records::{self, Record, RulesetLock};
+use super::records::{Record, RulesetLock};
 use crate::node::netlink::nftables::{Nftables, TableFamily, interface_key};
 use crate::node::netlink::shutter::Shutter;
-use crate::node::paths::RUN;
+use crate::state::Location;
 
 /// The shared sets that have an element for each veth name.
 const PER_VETH: [(TableFamily, &str); 3] = [
@@ -168,14 +168,10 @@ fn shared_fingerprint(nftables: &mut Nftables) -> Result<Option<u64>> {
     Ok(Some(digest.finish()))
 }
 
-fn shared_record_path() -> String {
-    format!("{RUN}/shared")
-}
-
 pub fn record_shared(ruleset: &RulesetLock, nftables: &mut Nftables) -> Result<()> {
     let text = digest_of(nft::shared(nftables.layout()));
     ruleset.write(
-        shared_record_path().as_ref(),
+        Location::SharedRules,
         &(text, shared_fingerprint(nftables)?),
     )
 }
@@ -192,7 +188,7 @@ fn condition(is_same_text: bool, found: Option<u64>, recorded: Option<u64>) -> R
 
 /// Returns the condition of the rules that all containers share.
 pub fn shared_condition(nftables: &mut Nftables) -> Result<RulesCondition> {
-    let Some((text, recorded)) = records::read::<(u64, _)>(shared_record_path()) else {
+    let Some((text, recorded)) = Location::SharedRules.read_or_report::<(u64, _)>() else {
         return Ok(RulesCondition::Damaged);
     };
     if Shutter::open()?.is_closed()? {

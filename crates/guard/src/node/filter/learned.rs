@@ -17,28 +17,29 @@ use agentguard_pve::id::{Mac, Vmid};
 use agentguard_sys::{clock, files};
 
 use super::counters;
-use super::records::{self, RulesetLock};
+use super::records::RulesetLock;
 use crate::node::netlink::nftables::Nftables;
 use crate::node::netlink::route::Rtnetlink;
-use crate::node::paths::run_file;
+use crate::state::{self, Location};
 
-const NIC_STATE: &str = "lessons";
-const ADMISSIONS: &str = "admissions";
-const SESSIONS: &str = "sessions";
 /// The number of most recently used connections that survive a repair without a packet from their
 /// peer.
 const MAX_SESSIONS: usize = 1024;
-const COUNTS: &str = "tally";
+
 /// When the admissions file reaches this size, it is cut down to the newest entries that fit in
 /// half of it.
 const ADMISSIONS_SIZE: usize = 512 << 10;
 
 fn nic_state(vmid: Vmid) -> Vec<LearnedNicState> {
-    records::read(run_file(vmid, NIC_STATE)).unwrap_or_default()
+    Location::NicState(vmid)
+        .read_or_report()
+        .unwrap_or_default()
 }
 
 fn sessions(vmid: Vmid) -> Vec<InboundSession> {
-    records::read(run_file(vmid, SESSIONS)).unwrap_or_default()
+    Location::Sessions(vmid)
+        .read_or_report()
+        .unwrap_or_default()
 }
 
 pub fn save_sessions(_: &RulesetLock, vmid: Vmid, mut open: Vec<InboundSession>) -> Result<()> {
@@ -48,7 +49,7 @@ pub fn save_sessions(_: &RulesetLock, vmid: Vmid, mut open: Vec<InboundSession>)
     if open.is_empty() || open == sessions(vmid) {
         return Ok(());
     }
-    files::replace(run_file(vmid, SESSIONS), &serde_json::to_vec(&open)?)
+    Location::Sessions(vmid).write(&open)
 }
 
 /// Adds each gateway's MAC address from the node's neighbour table to the rules.
@@ -112,14 +113,14 @@ pub fn save_from_kernel(
         new.push(fresh);
     }
     if new != old && !new.is_empty() {
-        files::replace(run_file(plan.vmid, NIC_STATE), &serde_json::to_vec(&new)?)?;
+        Location::NicState(vmid).write(&new)?;
     }
     Ok(new.iter().all(LearnedNicState::is_complete))
 }
 
-/// Returns the saved admissions, oldest first.
+/// Returns the saved admissions, oldest first. A line that a full disk has cut short is skipped.
 pub fn admissions(vmid: Vmid) -> Vec<LearnedAddress> {
-    let text = fs::read_to_string(run_file(vmid, ADMISSIONS)).unwrap_or_default();
+    let text = fs::read_to_string(Location::Admissions(vmid).path()).unwrap_or_default();
     text.lines()
         .filter_map(|line| serde_json::from_str(line).ok())
         .collect()
@@ -135,7 +136,7 @@ fn lines<'a>(
 
 /// Appends admissions to the container's file, and compacts the file if it is too large.
 pub fn append_admissions(_: &RulesetLock, vmid: Vmid, new: &[LearnedAddress]) -> Result<()> {
-    let path = run_file(vmid, ADMISSIONS);
+    let path = Location::Admissions(vmid).path();
     let append = || {
         let mut file = File::options().append(true).create(true).open(&path)?;
         file.write_all(lines(new).collect::<String>().as_bytes())?;
@@ -177,15 +178,15 @@ pub fn load(vmid: Vmid) -> LearnedState {
 }
 
 pub fn load_counts(vmid: Vmid) -> DenialCounts {
-    records::read(run_file(vmid, COUNTS)).unwrap_or_default()
+    Location::DenialCounts(vmid)
+        .read_or_report()
+        .unwrap_or_default()
 }
 
 pub fn save_counts(_: &RulesetLock, vmid: Vmid, tally: &DenialCounts) -> Result<()> {
-    files::replace(run_file(vmid, COUNTS), &serde_json::to_vec(tally)?)
+    Location::DenialCounts(vmid).write(tally)
 }
 
 pub fn remove(_: &RulesetLock, vmid: Vmid) {
-    for extension in [NIC_STATE, ADMISSIONS, SESSIONS, COUNTS] {
-        let _ = fs::remove_file(run_file(vmid, extension));
-    }
+    state::remove_rule_state(vmid);
 }

@@ -8,17 +8,14 @@ use agentguard_plan::model::lease::{DhcpReply, Lease};
 use agentguard_plan::model::plan::{NetworkPlan, NicPlan};
 use agentguard_plan::render::nft::{GuestSet, MAX_LEASES, MAX_SERVERS};
 use agentguard_pve::id::Vmid;
-use agentguard_sys::files;
 
 use super::counters;
-use super::records::{self, RulesetLock};
+use super::records::RulesetLock;
 use crate::node::netlink::nftables::Nftables;
-use crate::node::paths::run_file;
-
-const LEASES: &str = "leases";
+use crate::state::Location;
 
 pub fn of(vmid: Vmid) -> Vec<Lease> {
-    records::read(run_file(vmid, LEASES)).unwrap_or_default()
+    Location::Leases(vmid).read_or_report().unwrap_or_default()
 }
 
 fn belongs_to(nic: &NicPlan, lease: &Lease) -> bool {
@@ -35,7 +32,7 @@ pub fn of_nic(vmid: Vmid, nic: &NicPlan) -> Option<DhcpReply> {
 }
 
 pub fn remove(vmid: Vmid) -> Result<()> {
-    files::remove(run_file(vmid, LEASES))
+    Location::Leases(vmid).remove()
 }
 
 /// Downgrades the stored leases to offers for a new start. The router and resolvers are probably
@@ -48,7 +45,7 @@ pub fn expire(vmid: Vmid) -> Result<()> {
     for lease in &mut all {
         lease.reply.is_acknowledgement = false;
     }
-    files::replace(run_file(vmid, LEASES), &serde_json::to_vec(&all)?)
+    Location::Leases(vmid).write(&all)
 }
 
 /// Ensures that the set contains the `wanted` addresses, and has free capacity for the next reply.
@@ -126,6 +123,6 @@ pub fn record_reply(
         segment,
         reply: current,
     });
-    files::replace(run_file(vmid, LEASES), &serde_json::to_vec(&all)?)?;
+    Location::Leases(vmid).write(&all)?;
     Ok(true)
 }

@@ -11,34 +11,29 @@ use agentguard_plan::model::net::Destination;
 use agentguard_plan::render::nft::GuestSet;
 use agentguard_pve::id::Vmid;
 use agentguard_sys::clock;
-use agentguard_sys::files::{self, FileLock};
 
-use super::{counters, records};
+use super::counters;
 use crate::node::netlink::nftables::Nftables;
-use crate::node::paths::{RUN, run_file};
+use crate::state::{Location, Lock, LockGuard};
 
 /// An announcement expires after this time, in case `verify` is killed.
 const LIFETIME: Duration = Duration::from_secs(30);
-const NAME: &str = "verifying";
 
 /// An announcement of probes, which ends when this value is dropped.
 pub struct ProbeAnnouncement {
     vmid: Vmid,
-    _lock: FileLock,
+    _lock: LockGuard,
 }
 
 impl ProbeAnnouncement {
     /// Starts an announcement for the `names` that will be looked up. Waits for any other `verify`
     /// of the container, because their counts would mix.
     pub fn begin(vmid: Vmid, names: &[DnsName]) -> Result<Self> {
-        let lock = FileLock::take(
-            &files::private_dir(RUN)?.join(format!("{vmid}.verify.lock")),
-            LIFETIME,
-        )?;
+        let lock = Lock::Verify(vmid).take(LIFETIME)?;
         let lock =
             lock.with_context(|| format!("another `agentguard verify {vmid}` is still running"))?;
         let until = clock::uptime() + LIFETIME.as_secs();
-        files::replace(run_file(vmid, NAME), &serde_json::to_vec(&(names, until))?)?;
+        Location::Probes(vmid).write(&(names, until))?;
         Ok(Self { vmid, _lock: lock })
     }
 
@@ -65,12 +60,13 @@ impl Drop for ProbeAnnouncement {
     fn drop(&mut self) {
         let _ = Nftables::open()
             .and_then(|mut nftables| nftables.flush(&GuestSet::Probes.set(self.vmid)));
-        let _ = files::remove(run_file(self.vmid, NAME));
+        let _ = Location::Probes(self.vmid).remove();
     }
 }
 
 /// Returns true if `verify` has announced a lookup of this name.
 pub fn is_probed(vmid: Vmid, name: &DnsName) -> bool {
-    records::read::<(Vec<DnsName>, u64)>(run_file(vmid, NAME))
+    Location::Probes(vmid)
+        .read_or_report::<(Vec<DnsName>, u64)>()
         .is_some_and(|(names, until)| names.contains(name) && clock::uptime() < until)
 }

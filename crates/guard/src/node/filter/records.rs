@@ -4,26 +4,21 @@
 //! is unreadable.
 
 use std::collections::BTreeSet;
-use std::ffi::OsStr;
 use std::fmt;
-use std::fs::{self, File};
+use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use agentguard_plan::model::container_id::ContainerId;
 use agentguard_plan::model::plan::NetworkPlan;
 use agentguard_pve::id::Vmid;
-use agentguard_sys::files::{self, FileLock, private_dir};
+use agentguard_sys::files::{self};
 
 use crate::node::container::lxc::Init;
-use crate::node::paths::{RUN, run_file};
-
-const RECORD: &str = "json";
+use crate::state::{Location, Lock, LockGuard};
 
 /// The active rules of a container. Later versions may add fields, and must be able to read this
 /// format.
@@ -70,11 +65,11 @@ impl fmt::Display for NotRecorded {
 ///
 /// It is taken after a container's lock. While it is held, nothing that can hang is run, except
 /// `nft`.
-pub struct RulesetLock(#[expect(dead_code, reason = "held for its lock")] FileLock);
+pub struct RulesetLock(#[expect(dead_code, reason = "held for its lock")] LockGuard);
 
 impl RulesetLock {
     pub fn within(limit: Duration) -> Result<Self> {
-        let lock = FileLock::take(&private_dir(RUN)?.join("tables.lock"), limit)?;
+        let lock = Lock::Ruleset.take(limit)?;
         lock.map(Self).context(
             "another agentguard process is still changing the rules; see `ps aux | grep nft`",
         )
@@ -87,7 +82,8 @@ impl RulesetLock {
     /// Writes `value` as JSON. If `/run` is too full for a new file, the old file is overwritten in
     /// place. If that fails too, the file is truncated, because its old content would restore the
     /// old rules.
-    pub fn write(&self, path: &Path, value: &impl Serialize) -> Result<()> {
+    pub fn write(&self, location: Location, value: &impl Serialize) -> Result<()> {
+        let path = &location.path();
         let mut content = serde_json::to_vec(value)?;
         let Err(error) = files::replace(path, &content) else {
             return Ok(());
@@ -106,26 +102,22 @@ impl RulesetLock {
     }
 
     pub fn save(&self, record: &Record) -> Result<()> {
-        self.write(&run_file(record.plan.vmid, RECORD), record)
+        self.write(Location::Record(record.plan.vmid), record)
     }
 
     pub fn remove_record(&self, vmid: Vmid) -> Result<()> {
-        files::remove(run_file(vmid, RECORD))
+        Location::Record(vmid).remove()
     }
-}
-
-pub fn read<T: DeserializeOwned>(path: impl AsRef<Path>) -> Option<T> {
-    serde_json::from_slice(&fs::read(path).ok()?).ok()
 }
 
 /// Returns true if the container must have rules. Check this, not [`readable`], before allowing any
 /// traffic.
 pub fn exists(vmid: Vmid) -> bool {
-    run_file(vmid, RECORD).exists()
+    Location::Record(vmid).exists()
 }
 
 pub fn readable(vmid: Vmid) -> Option<Record> {
-    read(run_file(vmid, RECORD))
+    Location::Record(vmid).read_or_report()
 }
 
 pub fn is_damaged(vmid: Vmid) -> bool {
@@ -142,29 +134,20 @@ pub fn is_starting(vmid: Vmid) -> bool {
     readable(vmid).is_some_and(|record| record.init.is_none())
 }
 
-/// Returns the VMID if the named file in [`RUN`] is a record.
-pub fn record_of(file: &OsStr) -> Option<Vmid> {
-    file.to_str()?
-        .strip_suffix(RECORD)?
-        .strip_suffix('.')?
-        .parse()
-        .ok()
-}
-
 /// Returns the containers that have a record, readable or not.
 pub fn recorded() -> BTreeSet<Vmid> {
-    let files = fs::read_dir(RUN).into_iter().flatten().flatten();
-    files
-        .filter_map(|file| record_of(&file.file_name()))
+    Location::RuntimeDir
+        .entries()
+        .filter_map(|name| Location::vmid_of_record(name.as_ref()))
         .collect()
 }
 
 /// Returns the interface indexes of the veths that were set down because their rules could not be
 /// restored.
 pub fn unplugged() -> Vec<u32> {
-    read(format!("{RUN}/unplugged")).unwrap_or_default()
+    Location::Unplugged.read_or_report().unwrap_or_default()
 }
 
 pub fn set_unplugged(veths: &[u32]) -> Result<()> {
-    files::replace(format!("{RUN}/unplugged"), &serde_json::to_vec(veths)?)
+    Location::Unplugged.write(&veths)
 }

@@ -14,11 +14,10 @@ use agentguard_plan::model::event::{Event, EventKind, LogOwner};
 use agentguard_plan::model::text::sanitize_for_log;
 use agentguard_pve::id::Vmid;
 use agentguard_sys::clock;
-use agentguard_sys::files::{self, FileLock, private_dir};
+use agentguard_sys::files::{self};
 
-use crate::node::paths::RUN;
+use crate::state::{Location, Lock};
 
-const DIRECTORY: &str = "/var/log/agentguard";
 /// At this size, a file is rotated to `NAME.1`, replacing the previous one.
 const ROTATE_AT: u64 = 1 << 20;
 
@@ -54,17 +53,13 @@ impl LogStream {
             Self::Learned => "learned",
             Self::Requests => "requests",
         };
-        [".1", ""].map(|suffix| format!("{DIRECTORY}/{vmid}.{name}{suffix}"))
+        [".1", ""].map(|suffix| format!("{}/{vmid}.{name}{suffix}", Location::LogDir))
     }
-}
-
-fn owner_file(vmid: Vmid) -> String {
-    format!("{DIRECTORY}/{vmid}.owner")
 }
 
 /// Returns the container that last had this VMID on this node.
 pub fn last_owner(vmid: Vmid) -> Option<LogOwner> {
-    serde_json::from_slice(&fs::read(owner_file(vmid)).ok()?).ok()
+    Location::LogOwner(vmid).read_or_report()
 }
 
 /// Returns the log owner for this container, as it is or will be after [`claim`].
@@ -82,8 +77,9 @@ pub fn claim(identity: &Identity) {
     let vmid = identity.id.vmid;
     let owner = owner(identity);
     if last_owner(vmid) != Some(owner) {
-        let _ = private_dir(DIRECTORY)
-            .and_then(|_| files::replace(owner_file(vmid), &serde_json::to_vec(&owner)?));
+        let _ = Location::LogDir
+            .create_dir()
+            .and_then(|_| Location::LogOwner(vmid).write(&owner));
     }
 }
 
@@ -103,12 +99,12 @@ pub fn append(vmid: Vmid, events: &[Event]) -> Result<()> {
         if text.is_empty() {
             continue;
         }
-        private_dir(DIRECTORY)?;
-        let lock = private_dir(RUN)?.join("journal.lock");
-        let _lock = FileLock::take(&lock, Duration::from_secs(1))?;
+        Location::LogDir.create_dir()?;
+        // If the lock stays busy, the lines are appended without it. Only rotation needs the lock.
+        let lock = Lock::Journal.take(Duration::from_secs(1))?;
         let [older, path] = stream.paths(vmid);
         let write = || {
-            if fs::metadata(&path).is_ok_and(|file| file.len() >= ROTATE_AT) {
+            if lock.is_some() && fs::metadata(&path).is_ok_and(|file| file.len() >= ROTATE_AT) {
                 fs::rename(&path, older)?;
             }
             let mut file = File::options()

@@ -9,43 +9,41 @@ use std::io::Write;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use agentguard_plan::model::event::EventKind;
 use agentguard_plan::model::finding::Severity;
 use agentguard_plan::model::text::{join, sanitize, sanitize_for_log};
 use agentguard_pve::id::Vmid;
-use agentguard_sys::files::{self, FileLock, private_dir};
+use agentguard_sys::files::{self};
 use agentguard_sys::run;
 
 use super::{journal, syslog};
-use crate::node::paths::LIB;
+use crate::state::{Location, Lock, LockGuard};
 
 /// The minimum interval between mails on one topic. Lines queued in the meantime are sent together.
 const MIN_INTERVAL: Duration = Duration::from_secs(15 * 60);
 /// The size at which a topic's file stops accepting lines.
 const MAX_QUEUED: u64 = 16 << 10;
 
-fn outbox() -> String {
-    format!("{LIB}/mail")
-}
+const LOCK_TIMEOUT: Duration = Duration::from_secs(1);
 
-fn lock() -> Result<Option<FileLock>> {
-    FileLock::take(
-        &private_dir(outbox())?.join(".lock"),
-        Duration::from_secs(1),
-    )
+fn lock() -> Result<LockGuard> {
+    Lock::Mail
+        .take(LOCK_TIMEOUT)?
+        .context("another agentguard process is still changing the mail queue")
 }
 
 /// Queues a line for mailing, and ignores errors. `topic` is used as a file name, so it must be
 /// trusted.
 pub fn enqueue(topic: &str, text: &str) {
     let write = || {
-        let _lock = lock()?;
+        // If the lock stays busy, appending without it is better than dropping the line.
+        let _lock = Lock::Mail.take(LOCK_TIMEOUT)?;
         let mut file = File::options()
             .append(true)
             .create(true)
-            .open(format!("{}/{topic}.txt", outbox()))?;
+            .open(format!("{}/{topic}.txt", Location::MailDir))?;
         if file.metadata()?.len() < MAX_QUEUED {
             let time = time::OffsetDateTime::now_utc();
             writeln!(
@@ -85,7 +83,7 @@ fn is_due(waiting: &Path) -> bool {
 
 /// Sends all due topics in one mail. After a failure, a topic is retried when it is next due.
 pub fn deliver() -> Result<()> {
-    let files = fs::read_dir(outbox())
+    let files = fs::read_dir(Location::MailDir.path())
         .into_iter()
         .flatten()
         .flatten()

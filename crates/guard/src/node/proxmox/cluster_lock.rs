@@ -15,9 +15,9 @@ use nix::fcntl::AT_FDCWD;
 use nix::sys::stat::{UtimensatFlags, utimensat};
 use nix::sys::time::TimeSpec;
 
-use agentguard_sys::files::{self, FileLock, io_with_timeout, private_dir};
+use agentguard_sys::files::{self, io_with_timeout};
 
-use crate::node::paths::RUN;
+use crate::state::{Location, Lock, LockGuard};
 
 const LOCKS: &str = "/etc/pve/priv/lock";
 const LOCK_TIMEOUT: Duration = Duration::from_secs(20);
@@ -39,13 +39,13 @@ fn request_expiry(lock: &Path) {
 }
 
 fn claim_path(name: &str) -> PathBuf {
-    format!("{RUN}/{name}.claim").into()
+    Location::RuntimeDir.path().join(format!("{name}.claim"))
 }
 
 /// Takes the node-local lock, and removes the cluster lock if a previous holder abandoned it.
 /// Returns `None` if the local lock does not become free within `limit`.
-fn take_local_lock(name: &str, limit: Duration) -> Result<Option<FileLock>> {
-    let local = FileLock::take(&private_dir(RUN)?.join(format!("{name}.lock")), limit)?;
+fn take_local_lock(name: &str, limit: Duration) -> Result<Option<LockGuard>> {
+    let local = Lock::Cluster(name.into()).take(limit)?;
     if local.is_some()
         && let Some(age) = age(&claim_path(name))
     {
@@ -72,8 +72,8 @@ pub fn clear_abandoned(name: &str) {
 /// Removes all cluster locks that killed agentguard processes left behind. Proxmox would wait two
 /// minutes for such a lock, and clones and edits would fail meanwhile.
 pub fn clear_all_abandoned() {
-    for entry in fs::read_dir(RUN).into_iter().flatten().flatten() {
-        if let Some(name) = entry.file_name().to_string_lossy().strip_suffix(".claim") {
+    for entry in Location::RuntimeDir.entries() {
+        if let Some(name) = entry.strip_suffix(".claim") {
             clear_abandoned(name);
         }
     }
@@ -82,7 +82,7 @@ pub fn clear_all_abandoned() {
 /// A cluster-wide lock, which is released on drop.
 pub struct ClusterLock {
     name: String,
-    _local_lock: FileLock,
+    _local_lock: LockGuard,
 }
 
 impl ClusterLock {
@@ -94,7 +94,7 @@ impl ClusterLock {
                 path.display()
             )
         };
-        let _turn = take_local_lock(name, LOCK_TIMEOUT)?.with_context(busy)?;
+        let local_lock = take_local_lock(name, LOCK_TIMEOUT)?.with_context(busy)?;
         let attempt = || {
             let claim = claim_path(name);
             let made = io_with_timeout(&path, move |path| {
@@ -124,7 +124,7 @@ impl ClusterLock {
         files::poll(LOCK_TIMEOUT, attempt)?.with_context(busy)?;
         Ok(Self {
             name: name.into(),
-            _local_lock: _turn,
+            _local_lock: local_lock,
         })
     }
 }

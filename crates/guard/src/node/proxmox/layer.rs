@@ -8,19 +8,19 @@ use anyhow::Result;
 
 use agentguard_plan::model::facts::ProxmoxRules;
 use agentguard_pve::firewall::{Backend, NodeFirewall};
-use agentguard_sys::files::private_dir;
 use agentguard_sys::netlink::text;
 use agentguard_sys::run;
 
 use crate::node::netlink::nftables::{Nftables, TableFamily};
-use crate::node::paths::RUN;
+use crate::state::Location;
 
 /// Returns the chain's rules, one per line.
 fn iptables(chain: &str) -> Result<String> {
     let mut command = run::system("iptables");
     // Use a private lock file. Reading needs no lock, and holding the real one could make Proxmox's
     // own update fail.
-    command.env("XTABLES_LOCKFILE", private_dir(RUN)?.join("xtables.lock"));
+    Location::RuntimeDir.create_dir()?;
+    command.env("XTABLES_LOCKFILE", Location::XtablesLock.path());
     run::check_output(
         command.args(["-w", "-S", chain]),
         "",

@@ -17,7 +17,8 @@ use agentguard_pve::storage::Storages;
 use agentguard_sys::files::{self, io_with_timeout};
 
 use super::cluster_lock::{self, ClusterLock};
-use super::secrets::{self, SecretStore};
+use super::secrets::SecretStore;
+use crate::state::SECRETS_FILE;
 
 /// A symlink to this node's directory, which exists only while pmxcfs is mounted.
 const LOCAL: &str = "/etc/pve/local";
@@ -102,7 +103,17 @@ pub fn read(path: &str) -> Result<Option<Vec<u8>>> {
 }
 
 pub fn secrets() -> Result<SecretStore> {
-    SecretStore::parse(read(secrets::FILE)?.as_deref())
+    SecretStore::parse(read(SECRETS_FILE)?.as_deref())
+}
+
+/// Changes the secrets under their cluster lock.
+pub fn edit_secrets(change: impl Fn(&mut SecretStore)) -> Result<()> {
+    edit(SECRETS_FILE, "agentguard-secrets", |old| {
+        let mut store = SecretStore::parse(old)?;
+        change(&mut store);
+        store.to_file()
+    })
+    .map(drop)
 }
 
 pub fn storages() -> Result<Storages> {

@@ -13,10 +13,11 @@ use agentguard_sys::files::{self, MAX_SIZE};
 
 use super::cluster_lock::{self, ClusterLock};
 use super::pmxcfs::{self, require_quorum};
+use crate::state::POLICY_HISTORY_FILE;
 
 /// The history is shared by the cluster, so that a command on one node is not mistaken for a
 /// truncation on another.
-const HISTORY_FILE: &str = "/etc/pve/priv/agentguard-policy-history.json";
+
 const VERSION: u32 = 1;
 const LOCK: &str = "agentguard-policy";
 
@@ -33,10 +34,10 @@ struct Versioned {
 }
 
 fn damaged_history(problem: String) -> Box<Finding> {
-    let fix = format!("check that {POLICY_FILE} is complete, then: rm {HISTORY_FILE}");
+    let fix = format!("check that {POLICY_FILE} is complete, then: rm {POLICY_HISTORY_FILE}");
     Box::new(
         Finding::refuse(Id::Policy, problem)
-            .at(HISTORY_FILE, None)
+            .at(POLICY_HISTORY_FILE, None)
             .fix(fix),
     )
 }
@@ -48,17 +49,17 @@ fn parse_history(bytes: Option<&[u8]>) -> Result<PolicyHistory, Box<Finding>> {
     if serde_json::from_slice::<Versioned>(bytes).is_ok_and(|stored| stored.version > VERSION) {
         let finding = Finding::refuse(
             Id::Policy,
-            format!("a newer agentguard wrote {HISTORY_FILE}"),
+            format!("a newer agentguard wrote {POLICY_HISTORY_FILE}"),
         );
         return Err(Box::new(
             finding
-                .at(HISTORY_FILE, None)
+                .at(POLICY_HISTORY_FILE, None)
                 .fix("upgrade this node to that version of agentguard"),
         ));
     }
     match serde_json::from_slice::<HistoryFile>(bytes) {
         Ok(stored) if stored.version == VERSION => Ok(stored.history),
-        _ => Err(damaged_history(format!("{HISTORY_FILE} is damaged"))),
+        _ => Err(damaged_history(format!("{POLICY_HISTORY_FILE} is damaged"))),
     }
 }
 
@@ -75,19 +76,19 @@ fn encode_history(history: &PolicyHistory) -> Result<Vec<u8>> {
     }
     ensure!(
         bytes.len() <= MAX_SIZE,
-        "{HISTORY_FILE} would be larger than 1 MiB; shorten the policy's lists"
+        "{POLICY_HISTORY_FILE} would be larger than 1 MiB; shorten the policy's lists"
     );
     Ok(bytes)
 }
 
 fn write_history(history: &PolicyHistory) -> Result<()> {
     let bytes = encode_history(history)?;
-    let stored = files::read(HISTORY_FILE)?;
+    let stored = files::read(POLICY_HISTORY_FILE)?;
     let is_unneeded = stored.is_none() && *history == PolicyHistory::default();
     if is_unneeded || stored.as_ref() == Some(&bytes) {
         Ok(())
     } else {
-        files::replace(HISTORY_FILE, &bytes)
+        files::replace(POLICY_HISTORY_FILE, &bytes)
     }
 }
 
@@ -129,12 +130,12 @@ impl PolicySnapshot {
     }
 
     fn read() -> Result<Self> {
-        let mut history = files::read(HISTORY_FILE);
+        let mut history = files::read(POLICY_HISTORY_FILE);
         let mut file = None;
         // Readers take no lock, so a command may write both files between the two reads.
         for _ in 0..5 {
             file = pmxcfs::read(POLICY_FILE)?;
-            let earlier = std::mem::replace(&mut history, files::read(HISTORY_FILE));
+            let earlier = std::mem::replace(&mut history, files::read(POLICY_HISTORY_FILE));
             if earlier.ok().as_ref() == history.as_ref().ok() {
                 break;
             }

@@ -12,14 +12,15 @@ use agentguard_plan::model::secret::{Secret, SecretName, Secrets};
 use agentguard_plan::policy::secrets::migration::migrated;
 use agentguard_proxy_protocol::Grant;
 
-pub const FILE: &str = "/etc/pve/priv/agentguard-secrets.json";
+use crate::state::SECRETS_FILE;
+
 const VERSION: u32 = 1;
+const REVISION: u32 = 1;
 
 /// A secret with its value. The value is stored together with its hosts, so that no edit can send
 /// it to another secret's hosts. This type does not implement `Debug`, which would print the value.
 #[derive(Serialize, Deserialize)]
 struct StoredSecret {
-    /// The secret in its stored format. Every reader must apply [`migrated`].
     #[serde(flatten)]
     secret: Secret,
     value: String,
@@ -29,6 +30,10 @@ struct StoredSecret {
 #[derive(Serialize, Deserialize)]
 pub struct SecretStore {
     version: u32,
+    /// The revision of the rules that the secrets comply with. It is 0 in a file that was last written
+    /// by a release before 0.4.0.
+    #[serde(default)]
+    revision: u32,
     secrets: BTreeMap<SecretName, StoredSecret>,
 }
 
@@ -37,21 +42,34 @@ impl SecretStore {
         let Some(bytes) = file else {
             return Ok(Self {
                 version: VERSION,
+                revision: REVISION,
                 secrets: BTreeMap::new(),
             });
         };
         // Omit the parser's message, which may quote a secret value.
-        let store: Self = serde_json::from_slice(bytes).map_err(|error| {
+        let mut store: Self = serde_json::from_slice(bytes).map_err(|error| {
             anyhow!(
-                "{FILE} is damaged at line {}; remove it, and set the secrets again",
+                "{SECRETS_FILE} is damaged at line {}; remove it, and set the secrets again",
                 error.line()
             )
         })?;
         ensure!(
             store.version == VERSION,
-            "{FILE} was written by a newer agentguard; upgrade this node"
+            "{SECRETS_FILE} was written by a newer agentguard; upgrade this node"
         );
+        if store.revision < REVISION {
+            store.migrate();
+        }
         Ok(store)
+    }
+
+    /// Narrows the secrets that release 0.2.0 stored. The package's upgrade saves the result. A node
+    /// without quorum cannot, and repeats this in memory until the file is next written.
+    fn migrate(&mut self) {
+        for stored in self.secrets.values_mut() {
+            stored.secret = migrated(stored.secret.clone());
+        }
+        self.revision = REVISION;
     }
 
     /// Serializes the store, or returns `None` if it is empty.
@@ -66,7 +84,7 @@ impl SecretStore {
     pub fn without_values(&self) -> Secrets {
         self.secrets
             .iter()
-            .map(|(name, stored)| (name.clone(), migrated(stored.secret.clone())))
+            .map(|(name, stored)| (name.clone(), stored.secret.clone()))
             .collect()
     }
 
@@ -90,8 +108,9 @@ impl SecretStore {
         let Some(stored) = self.secrets.get(secret) else {
             return Vec::new();
         };
-        let routes = migrated(stored.secret.clone()).routes;
-        let routes = routes
+        let routes = stored
+            .secret
+            .routes
             .iter()
             .filter(|route| route.host.name == *host && route.host.port == port);
         let grants = routes.map(|route| {

@@ -10,11 +10,11 @@ use agentguard_plan::judge::snapshots::is_complete;
 use agentguard_plan::model::text::join;
 use agentguard_pve::id::Vmid;
 use agentguard_pve::logs;
-use agentguard_sys::files::{self, private_dir};
+use agentguard_sys::files::{self};
 use agentguard_sys::run;
 
 use super::pmxcfs;
-use crate::node::paths::LIB;
+use crate::state::Location;
 
 const HELPER: &str = "/usr/share/agentguard/snapshot-helper";
 const HELPER_TIMEOUT: Duration = Duration::from_secs(60);
@@ -132,14 +132,12 @@ pub fn fresh_rollback(vmid: Vmid) -> Option<String> {
     let tasks = ["active", "index"]
         .map(|list| files::tail(&format!("/var/log/pve/tasks/{list}"), 64 << 10))
         .join("\n");
-    let spent = fs::read_to_string(format!("{LIB}/{vmid}.rollback")).ok();
+    let spent = fs::read_to_string(Location::SeenRollback(vmid).path()).ok();
     logs::last_was_rollback(&tasks, vmid).filter(|task| spent.as_ref() != Some(task))
 }
 
 /// Records that the container has run since the given rollback.
 pub fn clear_fresh_rollback(vmid: Vmid, task: &str) -> Result<()> {
-    files::replace(
-        private_dir(LIB)?.join(format!("{vmid}.rollback")),
-        task.as_bytes(),
-    )
+    Location::PersistentDir.create_dir()?;
+    files::replace(Location::SeenRollback(vmid).path(), task.as_bytes())
 }

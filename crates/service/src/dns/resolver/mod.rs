@@ -13,10 +13,9 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use nix::poll::PollFlags;
 
-use agentguard_guard::node::paths::RUN;
+use agentguard_guard::state::Location;
 use agentguard_pve::id::Vmid;
 use agentguard_sys::channel::{Channel, MAX_MESSAGE};
-use agentguard_sys::files::private_dir;
 use agentguard_sys::poll::ready;
 use agentguard_sys::{clock, sandbox};
 
@@ -27,7 +26,7 @@ pub use messages::{ResolverCommand, ResolverRequest};
 /// that no guest can starve another.
 pub fn run() -> Result<Infallible> {
     let channel = Channel(std::io::stdin().as_fd().try_clone_to_owned()?);
-    sandbox::enter(&private_dir(format!("{RUN}/empty"))?)?;
+    sandbox::enter(&Location::EmptyDir.create_dir()?)?;
     let mut guests: BTreeMap<Vmid, Client> = BTreeMap::new();
     let mut buffer = vec![0; MAX_MESSAGE];
     loop {

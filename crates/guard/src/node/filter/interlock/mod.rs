@@ -29,11 +29,12 @@ use crate::node::container::lxc::Init;
 use crate::node::container::veths::{self, Veths};
 use crate::node::kernel;
 use crate::node::netlink::route::Rtnetlink;
+use crate::state::Location;
 use programs::{ON_CONTAINER_END, ON_NODE_END, Program};
 
 pub const BPF_FILE_SYSTEM: &str = "/sys/fs/bpf";
 /// `debian/postrm` and `hooks/start-host` also remove pins from this directory.
-const PINS: &str = "/sys/fs/bpf/agentguard";
+
 const DETACH_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The reason why a node cannot use the interlock.
@@ -68,11 +69,11 @@ fn all_programs() -> impl Iterator<Item = &'static Program> {
 }
 
 fn program_pin(program: &Program) -> PathBuf {
-    Path::new(PINS).join(program.name)
+    Location::BpfPinsDir.path().join(program.name)
 }
 
 fn container_directory(vmid: Vmid) -> PathBuf {
-    Path::new(PINS).join(vmid.to_string())
+    Location::BpfPinsDir.path().join(vmid.to_string())
 }
 
 /// The name includes the interface index, because a link stays pinned after its device has been deleted.
@@ -134,7 +135,7 @@ fn attach_to_container_end(veth: &Link, init: Init, directory: &Path) -> Result<
 }
 
 fn attach_to_veth(vmid: Vmid, veth: &Link, init: Option<Init>) -> Result<()> {
-    private_dir(PINS)?;
+    Location::BpfPinsDir.create_dir()?;
     private_dir(container_directory(vmid))?;
     let directory = private_dir(veth_directory(vmid, veth))?;
     for program in &ON_NODE_END {
