@@ -318,6 +318,8 @@ pub enum InternalCommand {
     Notes { vmid: Vmid },
     /// Parse guests' DNS packets for the service, without privileges
     Resolver,
+    /// Update the state that an earlier release stored, for the package's upgrade
+    Migrate,
     /// Remove stale secret placeholders from a starting container, for the hookscript
     RemovePlaceholders { vmid: Vmid, pid: i32 },
 }

@@ -306,6 +306,7 @@ fn internal(command: InternalCommand, out: OutputFormat) -> Result<Passed> {
         InternalCommand::Freeze { vmid } => freeze::freeze_again(vmid)?,
         InternalCommand::Files { order } => agentguard_guestfs::worker_main::run(&order)?,
         InternalCommand::Interlock { veth } => interlock::attach_to_hot_plugged(&veth)?,
+        InternalCommand::Migrate => agentguard_admin::migration::migrate()?,
         InternalCommand::RemovePlaceholders { vmid, pid } => {
             let init = lxc::Init::of(pid).context("the container's init process has exited")?;
             agentguard_guestfs::placeholders::update_guest(vmid, init, Default::default());

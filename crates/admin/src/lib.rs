@@ -11,6 +11,7 @@ pub mod guest_network;
 pub mod host_firewall;
 pub mod hostname;
 pub mod labels;
+pub mod migration;
 pub mod quarantine;
 pub mod rollback;
 pub mod secret;

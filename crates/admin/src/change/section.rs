@@ -169,16 +169,11 @@ pub fn edit_section(
     let (_, permit) = facts.judge_change(&[]);
     let identity = permit.identity();
     let vmid = identity.id.vmid;
-    let replaces = identity.owner == SectionOwner::Earlier;
-    let is_in_doubt = matches!(
-        identity.owner,
-        SectionOwner::OtherHostname | SectionOwner::Unknown
-    );
-    let owner = if is_in_doubt {
-        None
-    } else {
-        identity.known_id()
-    };
+    // A container whose mark has no id, such as one restored from an old backup, may still own the
+    // section. That section is neither replaced nor claimed until the administrator decides.
+    let replaces = identity.owner == SectionOwner::Earlier && !identity.predates_ids;
+    let is_owner = replaces || identity.owner == SectionOwner::This;
+    let owner = identity.known_id().filter(|_| is_owner);
     // Write the mark first, because a section must never name an id that the container does not
     // have.
     let store_id = || {

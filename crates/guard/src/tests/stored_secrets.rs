@@ -101,15 +101,32 @@ fn the_proxy_gets_the_stored_value_with_the_narrowed_rules() {
 }
 
 #[test]
-fn writing_the_file_keeps_what_an_older_node_stored() {
-    for file in [USUAL, WIDENED] {
-        let written = SecretStore::parse(Some(file))
+fn the_migrated_file_keeps_every_value_and_is_not_migrated_again() {
+    let rewrite = |file: &[u8]| {
+        SecretStore::parse(Some(file))
             .unwrap()
             .to_file()
             .unwrap()
-            .unwrap();
-        assert_eq!(written, file.trim_ascii_end());
+            .unwrap()
+    };
+    for file in [USUAL, WIDENED] {
+        let written = rewrite(file);
+        assert_eq!(rewrite(&written), written);
+        let old: Value = serde_json::from_slice(file).unwrap();
+        let new: Value = serde_json::from_slice(&written).unwrap();
+        assert_eq!((&new["version"], &new["revision"]), (&1.into(), &1.into()));
+        for (secret, before) in old["secrets"].as_object().unwrap() {
+            assert_eq!(new["secrets"][secret]["value"], before["value"]);
+            assert_eq!(stored(&written, secret), stored(file, secret));
+        }
     }
+
+    // A file of the current revision is taken as it is, even where it resembles old defaults.
+    let mut current: Value = serde_json::from_slice(USUAL).unwrap();
+    current["revision"] = 1.into();
+    let secret = stored(current.to_string().as_bytes(), "openai");
+    let routes = serde_json::to_value(secret.routes).unwrap();
+    assert_eq!(routes, current["secrets"]["openai"]["routes"]);
 }
 
 #[test]

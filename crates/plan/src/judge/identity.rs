@@ -28,9 +28,6 @@ pub enum SectionOwner {
     Earlier,
     /// The section has no id, and names a different hostname.
     OtherHostname,
-    /// The section has an id, but the container's mark was written by version 0.1.0, which drops
-    /// the id.
-    Unknown,
 }
 
 /// A container's id, and the policy that applies to it.
@@ -104,7 +101,7 @@ impl Identity {
             Some(id) if known.contains(&id) => SectionOwner::This,
             // The snapshots prove that the container already had this VMID before sections had ids.
             Some(_) if predates_ids && has_old_snapshots => SectionOwner::This,
-            Some(_) if predates_ids => SectionOwner::Unknown,
+
             Some(_) => SectionOwner::Earlier,
             None if policy
                 .section_hostname(vmid)
@@ -213,11 +210,11 @@ fn judge_section(container: &Container, identity: &Identity, policy: &Policy) ->
                 policy,
             );
         }
-        SectionOwner::Unknown => Finding::refuse(
+        SectionOwner::Earlier if identity.predates_ids => Finding::refuse(
             Id::UnknownOwner,
             format!("cannot tell whether [container.{vmid}] is this container's"),
         )
-        .because("agentguard 0.1.0 last wrote its firewall file, and left no id in it"),
+        .because("the mark in the container's firewall file has no id"),
         SectionOwner::Earlier if container.readable_mark().is_some_and(was_stricter) => {
             let message = format!(
                 "[container.{vmid}] has another container's id, and the defaults allow more"

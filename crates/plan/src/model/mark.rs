@@ -4,10 +4,6 @@
 //!
 //! The mark is a rule comment because the web UI preserves those but drops standalone comment
 //! lines.
-//!
-//! The mark starts with `v2` if it is the only place that names the container's profile. Release
-//! 0.1.0 would ignore that profile and start the container with the defaults, but it refuses a `v2`
-//! mark.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -57,6 +53,7 @@ pub struct Mark {
     /// The profile that a copy of the container inherits.
     pub profile: Option<ProfileName>,
     /// Whether `profile` is set only by the mark, and not by the container's policy section.
+    /// Written as `inherited=1`.
     pub is_inherited: bool,
     /// Whether the container is quarantined, written as `quarantine=1`.
     pub quarantined: bool,
@@ -108,7 +105,9 @@ impl Mark {
 
     fn parse(text: &str) -> Result<Self, String> {
         let mut words = text.split_ascii_whitespace();
-        let is_inherited = match words.next() {
+        // `v2` is how releases 0.2.0 and 0.3.0 wrote `inherited=1`. It is still read, because backups
+        // contain the firewall file.
+        let is_v2 = match words.next() {
             Some("v1") => false,
             Some("v2") => true,
             _ => {
@@ -124,6 +123,7 @@ impl Mark {
                 .find(|(key, _)| *key == name)
                 .map_or("", |(_, value)| value)
         };
+        let is_inherited = is_v2 || field("inherited") == "1";
         let damaged = |_| format!("the mark `{text}` is damaged");
         let is_added = |name: &str| field("added").split(',').any(|word| word == name);
         let id = match field("id") {
@@ -152,18 +152,16 @@ impl Mark {
 
 impl fmt::Display for Mark {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(
-            f,
-            "v{} vmid={}",
-            if self.is_inherited { 2 } else { 1 },
-            self.vmid
-        )?;
+        write!(f, "v1 vmid={}", self.vmid)?;
         if let Some(id) = self.id {
             write!(f, " id={id}")?;
         }
         write!(f, " egress={}", self.egress)?;
         if let Some(profile) = &self.profile {
             write!(f, " profile={profile}")?;
+        }
+        if self.is_inherited {
+            f.write_str(" inherited=1")?;
         }
         if self.quarantined {
             f.write_str(" quarantine=1")?;
@@ -178,5 +176,23 @@ impl fmt::Display for Mark {
         } else {
             write!(f, " added={}", added.join(","))
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Mark;
+
+    #[test]
+    fn a_v2_mark_is_rewritten_as_v1_and_keeps_its_inherited_profile() {
+        let fields = "vmid=101 id=101-000000000001 egress=allowlist profile=coding";
+        let old = Mark::parse(&format!("v2 {fields} quarantine=1")).unwrap();
+        assert!(old.is_inherited);
+        assert_eq!(
+            old.to_string(),
+            format!("v1 {fields} inherited=1 quarantine=1")
+        );
+        assert_eq!(Mark::parse(&old.to_string()).unwrap(), old);
+        assert!(!Mark::parse(&format!("v1 {fields}")).unwrap().is_inherited);
     }
 }

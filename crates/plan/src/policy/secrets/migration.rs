@@ -1,7 +1,4 @@
 //! Narrows the secrets that 0.2.0 stored to what `secret set` allows today.
-//!
-//! This happens in memory each time the file is read. It therefore needs no quorum, and a node that still
-//! runs 0.2.0 can keep reading and writing the same file.
 
 use agentguard_proxy_protocol::{GitAccess, RequestRule};
 
