@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use tar::{Archive, EntryType};
 
 use agentguard_plan::model::text::display_path;
+use agentguard_sys::fs::Owner;
 use agentguard_sys::restart::RetryOnInterrupt;
 
 use crate::limits::{TransferLimits, TransferStats};
@@ -25,21 +26,21 @@ pub struct Extract {
     pub limits: TransferLimits,
 }
 
-fn create_directories(path: &Path, (user, group): (u32, u32)) -> io::Result<()> {
+fn create_directories(path: &Path, owner: Owner) -> io::Result<()> {
     let missing: Vec<_> = path
         .ancestors()
         .take_while(|directory| !directory.exists())
         .collect();
     for directory in missing.into_iter().rev() {
         fs::create_dir(directory)?;
-        lchown(directory, Some(user), Some(group))?;
+        lchown(directory, Some(owner.uid), Some(owner.gid))?;
     }
     Ok(())
 }
 
-/// Extracts the archive from `input`. New entries belong to `owner`, a uid and gid. Existing
-/// directories are left unchanged.
-pub fn extract(job: &Extract, owner: (u32, u32), input: impl Read) -> Result<TransferStats> {
+/// Extracts the archive from `input`. New entries belong to `owner`. Existing directories are
+/// left unchanged.
+pub fn extract(job: &Extract, owner: Owner, input: impl Read) -> Result<TransferStats> {
     let root = Path::new(&job.path);
     let mut stats = TransferStats::default();
     let mut archive = Archive::new(io::BufReader::with_capacity(
@@ -85,7 +86,7 @@ pub fn extract(job: &Extract, owner: (u32, u32), input: impl Read) -> Result<Tra
                 fs::remove_file(&path)?;
             }
             entry.unpack_in(root)?;
-            lchown(&path, Some(owner.0), Some(owner.1))
+            lchown(&path, Some(owner.uid), Some(owner.gid))
         };
         write().with_context(|| format!("cannot write {}", display_path(&path)))?;
     }

@@ -7,13 +7,10 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
-use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use rustix::fs::{AtFlags, renameat, unlinkat};
-use rustix::io::Errno;
 
 use agentguard_sys::dir::{Dir, read_up_to};
 
@@ -93,17 +90,6 @@ fn read_saved(directory: &Dir, name: &OsStr) -> Option<SavedEntry> {
 
 fn exists(directory: &Dir, name: &OsStr) -> bool {
     !matches!(directory.stat(name), Ok(None))
-}
-
-fn remove(directory: &Dir, name: &OsStr) -> Result<()> {
-    match unlinkat(directory, name, AtFlags::empty()) {
-        Err(Errno::ISDIR) => {
-            let path =
-                Path::new(&format!("/proc/self/fd/{}", directory.as_fd().as_raw_fd())).join(name);
-            Ok(std::fs::remove_dir_all(path)?)
-        }
-        result => Ok(result?),
-    }
 }
 
 /// A directory on the node that has received an entry with a special meaning for git.
@@ -186,7 +172,7 @@ impl GitDirectory {
         let mut aside = format!("{}.from-guest", name.display());
         for number in 2.. {
             if !exists(directory, aside.as_ref()) {
-                renameat(directory, &temporary, directory, &aside)?;
+                directory.rename(&temporary, &aside)?;
                 break;
             }
             // An earlier copy to the same destination has already saved this version.
@@ -194,7 +180,7 @@ impl GitDirectory {
                 && read_saved(directory, aside.as_ref())
                     .is_some_and(|it| Some(it) == read_saved(directory, &temporary))
             {
-                remove(directory, &temporary)?;
+                directory.remove_all(&temporary)?;
                 break;
             }
             aside = format!("{}.from-guest-{number}", name.display());
@@ -228,7 +214,7 @@ impl GitDirectory {
         };
         let is_free = !exists(directory, name);
         if is_safe && is_free {
-            return Ok(renameat(directory, &temporary, directory, name)?);
+            return Ok(directory.rename(&temporary, name)?);
         }
         let minimal = match &received {
             Some(SavedEntry::File { content, .. }) if name == "config" => format_only(content),
@@ -262,7 +248,7 @@ impl GitDirectory {
     fn withhold_suspects(&mut self, directory: &Dir) -> Result<()> {
         for name in std::mem::take(&mut self.suspects) {
             if exists(directory, &name) {
-                renameat(directory, &name, directory, self.temporary(&name))?;
+                directory.rename(&name, self.temporary(&name))?;
             }
             self.withheld.push(name);
         }
@@ -313,7 +299,7 @@ impl GitDirectory {
         };
         // A symlink can only be here if it is unchanged from the original.
         if !self.is_repository || directory.link_target(&temporary).is_ok() || is_safe() {
-            return Ok(renameat(directory, &temporary, directory, name)?);
+            return Ok(directory.rename(&temporary, name)?);
         }
         let aside = self.set_aside(directory, name)?;
         let note = format!(
@@ -342,7 +328,7 @@ impl GitDirectory {
             self.finalize_index(directory, name, stats)?;
         }
         for name in self.heads.iter().filter(has_arrived) {
-            renameat(directory, self.temporary(name), directory, name)?;
+            directory.rename(self.temporary(name), name)?;
         }
         Ok(())
     }

@@ -38,8 +38,8 @@ impl Lister<'_> {
         let side = TreeEntry { parent, name, stat };
         let stamp = InodeStamp {
             kind: side.kind(),
-            mode: stat.st_mode,
-            inode: stat.st_ino,
+            mode: stat.mode.raw(),
+            inode: stat.inode,
             changed_at: side.changed_at(),
         };
         if self.since.is_none_or(|since| stamp.changed_at >= since) {

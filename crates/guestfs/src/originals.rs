@@ -8,10 +8,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
-use rustix::fs::FileType;
 
 use agentguard_plan::model::text::{display_path, shell_quote};
-use agentguard_sys::dir::{Dir, type_of};
+use agentguard_sys::dir::Dir;
+use agentguard_sys::fs::FileType;
 
 use crate::git;
 use crate::git_formats::{pointer_target, settings};
@@ -180,7 +180,7 @@ impl OriginalsScanner<'_> {
         let Some(stat) = parent.stat(name)? else {
             return Ok(());
         };
-        let kind = type_of(&stat);
+        let kind = stat.file_type();
         let in_guest = self.guest_root.join(path);
         let is_pointer = git::is_dot_git(name) && kind != FileType::Directory;
         if is_pointer || (is_in_git_directory && git::is_control_file(name)) {
@@ -193,7 +193,7 @@ impl OriginalsScanner<'_> {
                 .extend(saved.map(|saved| (in_guest.clone(), saved)));
         }
         // Setuid and setgid are never restored on a file, because its content may have changed.
-        let mode = stat.st_mode
+        let mode = stat.mode.permissions()
             & if kind == FileType::Directory {
                 0o3777
             } else {

@@ -7,13 +7,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use nix::sys::statfs::{PROC_SUPER_MAGIC, SYSFS_MAGIC, fstatfs};
-use rustix::fs::{FileType, Stat, fstat};
 use serde::{Deserialize, Serialize};
 use tar::{Builder, EntryType, Header};
 
 use agentguard_plan::model::text::display_path;
-use agentguard_sys::dir::{Dir, type_of};
+use agentguard_sys::dir::Dir;
+use agentguard_sys::fs::{FileType, Metadata};
 
 use crate::limits::{MAX_DEPTH, MAX_ENTRIES, MAX_PATH, TransferLimits, TransferStats};
 use crate::walk::{Timestamp, TreeEntry};
@@ -77,26 +76,32 @@ fn append_link(
 }
 
 impl<W: Write> Packer<'_, W> {
-    fn header(&self, stat: &Stat, kind: EntryType) -> Header {
+    fn header(&self, stat: &Metadata, kind: EntryType) -> Header {
         let mut header = Header::new_gnu();
         header.set_entry_type(kind);
         header.set_mode(
-            stat.st_mode
+            stat.mode.permissions()
                 & if self.job.export_as.is_some() {
                     0o1777
                 } else {
                     0o7777
                 },
         );
-        header.set_uid(stat.st_uid.into());
-        header.set_gid(stat.st_gid.into());
-        header.set_mtime(stat.st_mtime.try_into().unwrap_or(0));
+        header.set_uid(stat.owner.uid.into());
+        header.set_gid(stat.owner.gid.into());
+        header.set_mtime(stat.modified.seconds.try_into().unwrap_or(0));
         header.set_size(0);
         header
     }
 
-    fn file(&mut self, parent: &Dir, name: &OsStr, stat: &Stat, paths: &EntryPaths) -> Result<()> {
-        let size = stat.st_size.try_into()?;
+    fn file(
+        &mut self,
+        parent: &Dir,
+        name: &OsStr,
+        stat: &Metadata,
+        paths: &EntryPaths,
+    ) -> Result<()> {
+        let size = stat.size;
         self.stats.add(size, self.job.limits)?;
         let mut header = self.header(stat, EntryType::Regular);
         let Some(archive) = &mut self.archive else {
@@ -110,8 +115,8 @@ impl<W: Write> Packer<'_, W> {
             &paths.packed,
             (&file).chain(io::repeat(0)).take(size),
         )?;
-        let version = |stat: &Stat| (stat.st_ino, stat.st_size, stat.st_ctime, stat.st_ctime_nsec);
-        if version(&fstat(&file)?) != version(stat) {
+        let version = |stat: &Metadata| (stat.inode, stat.size, stat.changed);
+        if version(&Metadata::of(&file)?) != version(stat) {
             self.stats.note(
                 &paths.source,
                 "changed while it was copied, so the copy may be inconsistent",
@@ -120,13 +125,13 @@ impl<W: Write> Packer<'_, W> {
         Ok(())
     }
 
-    fn directory(&mut self, dir: &Dir, stat: &Stat, paths: &EntryPaths) -> Result<()> {
+    fn directory(&mut self, dir: &Dir, stat: &Metadata, paths: &EntryPaths) -> Result<()> {
         self.stats.add(0, self.job.limits)?;
         let mut header = self.header(stat, EntryType::Directory);
         if let Some(archive) = &mut self.archive {
             archive.append_data(&mut header, &paths.packed, io::empty())?;
         }
-        if [PROC_SUPER_MAGIC, SYSFS_MAGIC].contains(&fstatfs(dir)?.filesystem_type()) {
+        if dir.is_on_proc_or_sysfs()? {
             return self
                 .stats
                 .note(&paths.source, "was left empty: it holds no real files");
@@ -159,7 +164,7 @@ impl<W: Write> Packer<'_, W> {
             paths.packed.as_os_str().len() < MAX_PATH,
             "it has a path of more than {MAX_PATH} bytes"
         );
-        match type_of(&stat) {
+        match stat.file_type() {
             FileType::Directory => match parent.dir(name) {
                 Ok(dir) => self.directory(&dir, &stat, paths),
                 // lost+found belongs to the node's root, so the guest cannot open it.
@@ -210,7 +215,7 @@ impl<W: Write> Packer<'_, W> {
         let real = given.canonicalize().with_context(failed)?;
         let parent = Dir::open(real.parent().unwrap_or(&real)).with_context(failed)?;
         let name = real.file_name().unwrap_or(".".as_ref());
-        let kind = parent.stat(name)?.as_ref().map(type_of);
+        let kind = parent.stat(name)?.as_ref().map(Metadata::file_type);
         if !matches!(kind, Some(FileType::Directory | FileType::RegularFile)) {
             bail!("{}: it is neither a file nor a directory", failed());
         }

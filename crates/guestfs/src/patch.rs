@@ -52,7 +52,7 @@ impl Blob {
         let Some(side) = side else { return Ok(None) };
         Ok(match side.kind() {
             FileKind::File => Some(Self {
-                mode: if side.stat.st_mode & 0o100 == 0 {
+                mode: if side.stat.mode.permissions() & 0o100 == 0 {
                     0o100_644
                 } else {
                     0o100_755

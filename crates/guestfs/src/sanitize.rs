@@ -8,7 +8,6 @@ use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use rustix::fs::{renameat, symlinkat};
 
 use agentguard_plan::model::text::display_path;
 use agentguard_sys::dir::Dir;
@@ -209,13 +208,10 @@ impl<'a> TreeSanitizer<'a> {
             };
             let create = || {
                 let parent = open(container_dir, stored.parent().unwrap_or(stored))?;
-                symlinkat(&target, &parent, &self.temp_prefix)?;
-                anyhow::Ok(renameat(
-                    &parent,
-                    &self.temp_prefix,
-                    &parent,
-                    stored.file_name().unwrap_or_default(),
-                )?)
+                parent.create_symlink(&self.temp_prefix, &target)?;
+                anyhow::Ok(
+                    parent.rename(&self.temp_prefix, stored.file_name().unwrap_or_default())?,
+                )
             };
             create().with_context(|| format!("cannot write the link {}", display_path(path)))?;
         }

@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
-use std::fs::{File, Permissions};
+use std::fs::Permissions;
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 
 use anyhow::{Context, Result};
-use rustix::fs::{FileType, Mode, OFlags, fchmod, mkdirat, openat, symlinkat};
 
-use agentguard_sys::dir::{Dir, read_up_to, type_of};
+use agentguard_sys::dir::{Dir, read_up_to};
+use agentguard_sys::fs::FileType;
 
 use crate::limits::MAX_ENTRIES;
 
@@ -37,12 +37,12 @@ impl SavedEntry {
         let Some(stat) = parent.stat(name)? else {
             return Ok(None);
         };
-        let size = u64::try_from(stat.st_size)?;
+        let size = stat.size;
         *budget = budget
-            .checked_sub(size + 256)
+            .checked_sub(size.saturating_add(256))
             .context("git's hooks and configuration exceed 64 MiB")?;
-        let mode = stat.st_mode & 0o777;
-        Ok(match type_of(&stat) {
+        let mode = stat.mode.permissions() & 0o777;
+        Ok(match stat.file_type() {
             FileType::RegularFile => Some(Self::File {
                 mode,
                 content: read_up_to(parent.file(name)?, size)?,
@@ -65,19 +65,18 @@ impl SavedEntry {
     pub fn write(&self, parent: &Dir, name: &OsStr) -> Result<()> {
         match self {
             Self::File { mode, content } => {
-                let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-                let mut file = File::from(openat(parent, name, flags, Mode::RUSR)?);
+                let mut file = parent.create_file(name)?;
                 file.write_all(content)?;
                 file.set_permissions(Permissions::from_mode(*mode))?;
             }
-            Self::Link(target) => symlinkat(target, parent, name)?,
+            Self::Link(target) => parent.create_symlink(name, target.as_ref())?,
             Self::Directory { mode, entries } => {
-                mkdirat(parent, name, Mode::RWXU)?;
+                parent.create_dir(name)?;
                 let directory = parent.dir(name)?;
                 entries
                     .iter()
                     .try_for_each(|(name, entry)| entry.write(&directory, name))?;
-                fchmod(&directory, Mode::from_raw_mode(*mode))?;
+                directory.set_permissions(*mode)?;
             }
         }
         Ok(())

@@ -5,10 +5,10 @@ use std::fs::File;
 use std::io::{self, Seek, Write};
 
 use anyhow::{Context, Result};
-use rustix::fs::{Mode, OFlags};
 
 use agentguard_guard::node::paths::LIB;
 use agentguard_sys::files::private_dir;
+use agentguard_sys::fs::create_unnamed_file;
 
 use crate::transfer::usable_space_at;
 
@@ -22,14 +22,10 @@ pub struct Spool {
 impl Spool {
     pub fn new() -> Result<Self> {
         let directory = private_dir(LIB)?;
-        let file = rustix::fs::open(
-            &directory,
-            OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC,
-            Mode::RUSR,
-        )
-        .with_context(|| format!("cannot create a temporary file in {LIB}"))?;
+        let file = create_unnamed_file(&directory)
+            .with_context(|| format!("cannot create a temporary file in {LIB}"))?;
         Ok(Self {
-            file: file.into(),
+            file,
             capacity: usable_space_at(&directory)?,
         })
     }

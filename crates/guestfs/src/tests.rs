@@ -15,6 +15,7 @@ use tempfile::TempDir;
 use agentguard_plan::model::text::escape_line;
 use agentguard_plan::testing::samples::seeded;
 use agentguard_sys::dir::Dir;
+use agentguard_sys::fs::Owner;
 
 use crate::limits::TransferLimits;
 use crate::originals::Originals;
@@ -84,8 +85,7 @@ impl RoundTrip {
 
     fn copy_in(&mut self) -> anyhow::Result<()> {
         self.originals.add(&self.path("in"), IN_GUEST.as_ref())?;
-        let owner =
-            FileOwnership::Guest(nix::unistd::geteuid().into(), nix::unistd::getegid().into());
+        let owner = FileOwnership::Guest(Owner::effective());
         unpack(&self.job("guest"), owner, &stream(&self.path("in"))[..]).map(drop)
     }
 

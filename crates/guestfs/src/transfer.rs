@@ -5,7 +5,8 @@ use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use rustix::fs::statvfs;
+
+use agentguard_sys::fs::DiskSpace;
 
 use crate::extract::Extract;
 use crate::job::{NewOwner, WorkerJob};
@@ -44,15 +45,15 @@ pub struct Transfer<'a> {
 /// file system free.
 pub fn usable_space_at(path: &Path) -> Result<u64> {
     let path = std::path::absolute(path)?;
-    let space = statvfs(
+    let space = DiskSpace::at(
         path.ancestors()
             .find(|above| above.exists())
             .unwrap_or(&path),
     )?;
     Ok(space
-        .f_bavail
-        .saturating_sub(space.f_blocks / 20)
-        .saturating_mul(space.f_frsize))
+        .available_blocks
+        .saturating_sub(space.total_blocks / 20)
+        .saturating_mul(space.block_size))
 }
 
 /// Combines the results of the sender and the receiver. When one side fails, the other only sees a

@@ -1,7 +1,7 @@
 //! Unpacks a stream written by [`crate::pack`]. Symlinks inside the destination are never followed.
 
 use std::ffi::{OsStr, OsString};
-use std::fs::{self, File, Permissions};
+use std::fs::{self, Permissions};
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, fchown};
@@ -9,13 +9,12 @@ use std::path::{Component, Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result, bail, ensure};
-use rustix::fs::{AtFlags, FileType, Gid, Mode, OFlags, Stat, Uid};
-use rustix::fs::{chownat, fchmod, mkdirat, openat, renameat, symlinkat, unlinkat};
 use serde::{Deserialize, Serialize};
 use tar::{Archive, Entry, EntryType};
 
 use agentguard_plan::model::text::display_path;
-use agentguard_sys::dir::{Dir, type_of};
+use agentguard_sys::dir::Dir;
+use agentguard_sys::fs::{FileType, Metadata, Owner};
 use agentguard_sys::random;
 use agentguard_sys::restart::RetryOnInterrupt;
 
@@ -43,8 +42,8 @@ pub enum FileOwnership {
     /// The node's root. Nothing is setuid or writable by others, and no symlink points outside the
     /// copy.
     Node,
-    /// A uid and gid in a guest. A file that is replaced keeps its owner.
-    Guest(u32, u32),
+    /// A user in a guest. A file that is replaced keeps its owner.
+    Guest(Owner),
     /// The owners and modes recorded in the stream.
     Same,
 }
@@ -112,28 +111,26 @@ struct Unpacker<'a> {
 }
 
 impl Unpacker<'_> {
-    /// Returns the uid, gid and mode for a new entry that replaces `old`.
-    fn attributes(&self, header: &tar::Header, old: Option<&Stat>) -> Result<(u32, u32, u32)> {
+    /// Returns the owner and the permissions for a new entry that replaces `old`.
+    fn attributes(&self, header: &tar::Header, old: Option<&Metadata>) -> Result<(Owner, u32)> {
         let mode = header.mode()?;
         Ok(match (self.owner, old) {
-            (FileOwnership::Same, _) => (
-                header.uid()?.try_into()?,
-                header.gid()?.try_into()?,
-                mode & 0o7777,
-            ),
+            (FileOwnership::Same, _) => {
+                let owner = Owner {
+                    uid: header.uid()?.try_into()?,
+                    gid: header.gid()?.try_into()?,
+                };
+                (owner, mode & 0o7777)
+            }
             // A private file stays private.
             (FileOwnership::Node, Some(old)) => {
-                (old.st_uid, old.st_gid, mode & 0o755 & (old.st_mode | 0o711))
+                (old.owner, mode & 0o755 & (old.mode.permissions() | 0o711))
             }
-            (FileOwnership::Node, None) => (
-                nix::unistd::geteuid().into(),
-                nix::unistd::getegid().into(),
-                mode & 0o755,
-            ),
-            (FileOwnership::Guest(..), Some(old)) if !self.job.takes_over => {
-                (old.st_uid, old.st_gid, mode & 0o777)
+            (FileOwnership::Node, None) => (Owner::effective(), mode & 0o755),
+            (FileOwnership::Guest(_), Some(old)) if !self.job.takes_over => {
+                (old.owner, mode & 0o777)
             }
-            (FileOwnership::Guest(user, group), _) => (user, group, mode & 0o777),
+            (FileOwnership::Guest(owner), _) => (owner, mode & 0o777),
         })
     }
 
@@ -155,8 +152,8 @@ impl Unpacker<'_> {
             fs::remove_dir_all(path)?;
         }
         let old = parent.stat(name)?;
-        let was_directory = old.as_ref().map(type_of) == Some(FileType::Directory);
-        let (user, group, mode) = self.attributes(&header, old.as_ref())?;
+        let was_directory = old.as_ref().map(Metadata::file_type) == Some(FileType::Directory);
+        let (owner, mode) = self.attributes(&header, old.as_ref())?;
         let mode = original_mode.unwrap_or(mode);
         if header.entry_type() == EntryType::Directory {
             ensure!(
@@ -164,16 +161,16 @@ impl Unpacker<'_> {
                 "it exists, and is not a directory"
             );
             if !was_directory {
-                mkdirat(parent, name, Mode::RWXU)?;
+                parent.create_dir(name)?;
             }
             let dir = parent.dir(name)?;
             let sets_attributes = !was_directory || self.owner == FileOwnership::Same;
             if sets_attributes || self.job.takes_over {
-                fchown(&dir, Some(user), Some(group))?;
+                fchown(&dir, Some(owner.uid), Some(owner.gid))?;
             }
             // The top directory may be one such as /srv, whose mode the guest relies on.
             if sets_attributes || (self.job.takes_over && inner.file_name().is_some()) {
-                fchmod(&dir, Mode::from_raw_mode(mode))?;
+                dir.set_permissions(mode)?;
             }
             self.open.push(dir);
             return Ok(());
@@ -181,13 +178,12 @@ impl Unpacker<'_> {
         ensure!(!was_directory, "it exists, and is a directory");
         match header.entry_type() {
             EntryType::Regular => {
-                let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-                let mut file = File::from(openat(parent, &self.temp_name, flags, Mode::RUSR)?);
+                let mut file = parent.create_file(&self.temp_name)?;
                 ensure!(
                     io::copy(entry, &mut file)? == entry.size(),
                     "the stream is truncated"
                 );
-                fchown(&file, Some(user), Some(group))?;
+                fchown(&file, Some(owner.uid), Some(owner.gid))?;
                 file.set_permissions(Permissions::from_mode(mode))?;
                 if let Some(time) = UNIX_EPOCH.checked_add(Duration::from_secs(header.mtime()?)) {
                     file.set_modified(time)?;
@@ -199,19 +195,12 @@ impl Unpacker<'_> {
                 if let Some(intake) = &mut self.sanitizer {
                     return intake.defer_link(&intake.guest_path(inner), name, target.into());
                 }
-                symlinkat(target, parent, &self.temp_name)?;
-                let (user, group) = (Uid::from_raw(user), Gid::from_raw(group));
-                chownat(
-                    parent,
-                    &self.temp_name,
-                    Some(user),
-                    Some(group),
-                    AtFlags::SYMLINK_NOFOLLOW,
-                )?;
+                parent.create_symlink(&self.temp_name, target.as_ref())?;
+                parent.set_entry_owner(&self.temp_name, owner)?;
             }
             _ => bail!("it is neither a file, a directory nor a link"),
         }
-        Ok(renameat(parent, &self.temp_name, parent, name)?)
+        Ok(parent.rename(&self.temp_name, name)?)
     }
 
     fn entry(&mut self, entry: &mut Entry<impl Read>) -> Result<()> {
@@ -245,7 +234,7 @@ impl Unpacker<'_> {
         if written.is_err()
             && let Some(parent) = self.open.last()
         {
-            let _ = unlinkat(parent, &self.temp_name, AtFlags::empty());
+            let _ = parent.remove_file(&self.temp_name);
         }
         written.with_context(|| format!("cannot write {}", display_path(&target)))
     }

@@ -8,11 +8,10 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
-use rustix::fs::{FileType, SeekFrom, Stat, fgetxattr, seek};
-use rustix::io::Errno;
 
 use agentguard_plan::model::text::escape_path;
-use agentguard_sys::dir::{Dir, type_of};
+use agentguard_sys::dir::Dir;
+use agentguard_sys::fs::{FileType, Metadata, extended_attribute, seek_data};
 
 use crate::changes::{ChangeKind, FileKind};
 use crate::limits::{MAX_DEPTH, MAX_PATH};
@@ -31,7 +30,7 @@ pub type Timestamp = (i64, i64);
 pub struct TreeEntry<'a> {
     pub parent: &'a Dir,
     pub name: &'a OsStr,
-    pub stat: Stat,
+    pub stat: Metadata,
 }
 
 /// An entry that differs between the two trees.
@@ -47,7 +46,7 @@ pub struct Difference<'a> {
 
 impl TreeEntry<'_> {
     pub fn kind(&self) -> FileKind {
-        match type_of(&self.stat) {
+        match self.stat.file_type() {
             FileType::RegularFile => FileKind::File,
             FileType::Directory => FileKind::Directory,
             FileType::Symlink => FileKind::Link,
@@ -58,7 +57,7 @@ impl TreeEntry<'_> {
     /// Returns the ctime. The kernel updates it on every change, and a guest can set neither it nor
     /// the clock.
     pub fn changed_at(&self) -> Timestamp {
-        (self.stat.st_ctime, self.stat.st_ctime_nsec as i64)
+        (self.stat.changed.seconds, self.stat.changed.nanoseconds)
     }
 
     /// Returns whether this is the same inode as `old`, unmodified. Always false if the file
@@ -66,24 +65,21 @@ impl TreeEntry<'_> {
     fn is_untouched(&self, old: &Self) -> bool {
         let key = |side: &Self| {
             (
-                side.stat.st_ino,
-                side.stat.st_size,
-                side.stat.st_mode,
-                side.changed_at(),
+                side.stat.inode,
+                side.stat.size,
+                side.stat.mode,
+                side.stat.changed,
             )
         };
-        key(self) == key(old) && self.changed_at().1 != 0
+        key(self) == key(old) && self.stat.changed.nanoseconds != 0
     }
 
     fn attribute(&self, name: &str) -> io::Result<Vec<u8>> {
         if self.kind() != FileKind::File {
             return Ok(Vec::new());
         }
-        let mut value = [0; 4096];
-        match fgetxattr(self.parent.file(self.name)?, name, &mut value[..]) {
-            Err(Errno::NODATA | Errno::NOTSUP) => Ok(Vec::new()),
-            length => Ok(value[..length?].into()),
-        }
+        let file = self.parent.file(self.name)?;
+        Ok(extended_attribute(&file, name)?.unwrap_or_default())
     }
 
     /// Returns the attributes that give the program more privileges than its caller.
@@ -91,11 +87,11 @@ impl TreeEntry<'_> {
         if self.kind() != FileKind::File {
             return Ok(Vec::new());
         }
-        let mode = self.stat.st_mode;
-        let has_capabilities = mode & 0o111 != 0 && !self.attribute(CAPABILITIES)?.is_empty();
+        let mode = self.stat.mode;
+        let has_capabilities = mode.is_executable() && !self.attribute(CAPABILITIES)?.is_empty();
         let all = [
-            (mode & 0o4000 != 0, "setuid"),
-            (mode & 0o2000 != 0, "setgid"),
+            (mode.is_setuid(), "setuid"),
+            (mode.is_setgid(), "setgid"),
             (has_capabilities, "has capabilities"),
         ];
         Ok(all
@@ -109,9 +105,9 @@ impl TreeEntry<'_> {
 /// Compares two files that both have `size` bytes. Shared holes are skipped, so a sparse file costs
 /// only as much as its data.
 fn has_same_content(old: &File, new: &File, size: u64) -> io::Result<bool> {
-    let next_data = |file: &File, at| match seek(file, SeekFrom::Data(at)) {
-        Err(Errno::NXIO) => size,
-        found => found.unwrap_or(at),
+    let next_data = |file: &File, at| match seek_data(file, at) {
+        Ok(found) => found.unwrap_or(size),
+        Err(_) => at,
     };
     let mut buffers = [0, 1].map(|_| vec![0; size.min(CHUNK as u64) as usize]);
     let mut at = 0;
@@ -138,7 +134,7 @@ fn has_same_content(old: &File, new: &File, size: u64) -> io::Result<bool> {
 /// Describes how two entries differ, or returns `None` if they are the same. Timestamps are
 /// ignored.
 fn details(old: &TreeEntry, new: &TreeEntry) -> io::Result<Option<Vec<String>>> {
-    if type_of(&old.stat) != type_of(&new.stat) {
+    if old.stat.file_type() != new.stat.file_type() {
         let was = match old.kind() {
             FileKind::File => "was a file",
             FileKind::Directory => "was a directory",
@@ -148,12 +144,12 @@ fn details(old: &TreeEntry, new: &TreeEntry) -> io::Result<Option<Vec<String>>> 
         return Ok(Some(vec![was.into()]));
     }
     let mut details = Vec::new();
-    let [old_mode, new_mode] = [old, new].map(|side| side.stat.st_mode & 0o7777);
+    let [old_mode, new_mode] = [old, new].map(|side| side.stat.mode.permissions());
     if old_mode != new_mode {
         details.push(format!("mode {old_mode:o} to {new_mode:o}"));
     }
     let [old_owner, new_owner] =
-        [old, new].map(|side| format!("{}:{}", side.stat.st_uid, side.stat.st_gid));
+        [old, new].map(|side| format!("{}:{}", side.stat.owner.uid, side.stat.owner.gid));
     if old_owner != new_owner {
         details.push(format!("owner {old_owner} to {new_owner}"));
     }
@@ -163,11 +159,11 @@ fn details(old: &TreeEntry, new: &TreeEntry) -> io::Result<Option<Vec<String>>> 
         }
     }
     let is_same = match new.kind() {
-        FileKind::File if old.stat.st_size != new.stat.st_size => false,
+        FileKind::File if old.stat.size != new.stat.size => false,
         FileKind::File => has_same_content(
             &old.parent.file(old.name)?,
             &new.parent.file(new.name)?,
-            new.stat.st_size as u64,
+            new.stat.size,
         )?,
         FileKind::Link => old.parent.link_target(old.name)? == new.parent.link_target(new.name)?,
         FileKind::Directory | FileKind::Special => true,
@@ -323,7 +319,7 @@ impl Walker<'_> {
         {
             return Ok(());
         }
-        let is_other_directory = old.map(|old| old.stat.st_ino) != new.map(|new| new.stat.st_ino);
+        let is_other_directory = old.map(|old| old.stat.inode) != new.map(|new| new.stat.inode);
         let is_moved =
             inherited.is_moved || (is_other_directory && is_touched && inherited.is_touched);
         self.directory(

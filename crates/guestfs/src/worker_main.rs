@@ -12,6 +12,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use agentguard_sys::dir::{Dir, read_up_to};
+use agentguard_sys::fs::Owner;
 use agentguard_sys::sandbox;
 
 use crate::job::{AGENT, NewOwner, WorkerJob, WorkerRequest};
@@ -20,7 +21,7 @@ use crate::{compare, extract, identity, listing, pack, patch, traces, trust};
 
 /// An entry of the guest's `/etc/passwd`.
 struct Account {
-    ids: (u32, u32),
+    owner: Owner,
     home: PathBuf,
 }
 
@@ -34,13 +35,16 @@ fn account(root: &Dir, user: Option<&str>) -> Result<Account> {
     let name = user.unwrap_or(AGENT);
     let parse = |line: &str| match line.split(':').collect::<Vec<_>>()[..] {
         [login, _, user, group, _, home, ..] if login == name || user == name => Some(Account {
-            ids: (user.parse().ok()?, group.parse().ok()?),
+            owner: Owner {
+                uid: user.parse().ok()?,
+                gid: group.parse().ok()?,
+            },
             home: home.into(),
         }),
         _ => None,
     };
     let fallback = user.is_none().then(|| Account {
-        ids: (0, 0),
+        owner: Owner::ROOT,
         home: "/root".into(),
     });
     let found = String::from_utf8_lossy(&passwd)
@@ -54,8 +58,7 @@ fn owner(root: &Dir, wanted: &NewOwner) -> Result<FileOwnership> {
     let NewOwner::User(user) = wanted else {
         return Ok(FileOwnership::Same);
     };
-    let (user, group) = account(root, user.as_deref())?.ids;
-    Ok(FileOwnership::Guest(user, group))
+    Ok(FileOwnership::Guest(account(root, user.as_deref())?.owner))
 }
 
 fn write_line(output: &mut impl Write, value: &impl Serialize) -> Result<()> {
@@ -96,7 +99,7 @@ fn work(request: &str) -> Result<Value> {
         WorkerJob::Extract(job, user) => {
             json!(extract::extract(
                 &job,
-                account(&root, user.as_deref())?.ids,
+                account(&root, user.as_deref())?.owner,
                 socket
             )?)
         }

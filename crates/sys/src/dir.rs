@@ -4,14 +4,18 @@
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 
+use nix::sys::statfs::{PROC_SUPER_MAGIC, SYSFS_MAGIC, fstatfs};
 use rustix::fs::{
-    AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags, Stat, openat, openat2, readlinkat, statat,
+    AtFlags, CWD, Gid, Mode, OFlags, ResolveFlags, Uid, chownat, fchmod, mkdirat, openat, openat2,
+    readlinkat, renameat, statat, symlinkat, unlinkat,
 };
 use rustix::io::Errno;
+
+use crate::fs::{Metadata, Owner};
 
 const DIRECTORY: OFlags = OFlags::RDONLY
     .union(OFlags::DIRECTORY)
@@ -29,10 +33,6 @@ impl AsFd for Dir {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
-}
-
-pub fn type_of(stat: &Stat) -> FileType {
-    FileType::from_raw_mode(stat.st_mode)
 }
 
 fn require_regular_file(file: OwnedFd) -> io::Result<File> {
@@ -90,6 +90,7 @@ impl Dir {
             .is_ok()
     }
 
+    /// Opens a subdirectory.
     pub fn dir(&self, name: &OsStr) -> io::Result<Self> {
         Ok(Self(openat(
             self,
@@ -99,15 +100,16 @@ impl Dir {
         )?))
     }
 
+    /// Opens a regular file for reading.
     pub fn file(&self, name: &OsStr) -> io::Result<File> {
         require_regular_file(openat(self, name, FILE | OFlags::NOFOLLOW, Mode::empty())?)
     }
 
     /// Returns the metadata of an entry, or `None` if it does not exist.
-    pub fn stat(&self, name: &OsStr) -> io::Result<Option<Stat>> {
+    pub fn stat(&self, name: &OsStr) -> io::Result<Option<Metadata>> {
         match statat(self, name, AtFlags::SYMLINK_NOFOLLOW) {
             Err(Errno::NOENT) => Ok(None),
-            found => Ok(Some(found?)),
+            found => Ok(Some(Metadata::from_stat(&found?))),
         }
     }
 
@@ -133,5 +135,67 @@ impl Dir {
         }
         names.sort_unstable();
         Ok(names)
+    }
+
+    /// Returns whether this directory is on procfs or sysfs, whose files the kernel generates.
+    pub fn is_on_proc_or_sysfs(&self) -> io::Result<bool> {
+        Ok([PROC_SUPER_MAGIC, SYSFS_MAGIC].contains(&fstatfs(self)?.filesystem_type()))
+    }
+
+    /// Creates a subdirectory with mode 700, so that it is private until the caller sets its
+    /// permissions.
+    pub fn create_dir(&self, name: impl AsRef<OsStr>) -> io::Result<()> {
+        Ok(mkdirat(self, name.as_ref(), Mode::RWXU)?)
+    }
+
+    /// Creates a file with mode 400 and opens it for writing. Fails if the name exists, even as a
+    /// dangling symbolic link.
+    pub fn create_file(&self, name: impl AsRef<OsStr>) -> io::Result<File> {
+        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+        Ok(openat(self, name.as_ref(), flags, Mode::RUSR)?.into())
+    }
+
+    /// Creates the symbolic link `name`, which points to `target`.
+    pub fn create_symlink(&self, name: impl AsRef<OsStr>, target: &Path) -> io::Result<()> {
+        Ok(symlinkat(target, self, name.as_ref())?)
+    }
+
+    /// Renames an entry within this directory, atomically replacing any entry called `to`.
+    pub fn rename(&self, from: impl AsRef<OsStr>, to: impl AsRef<OsStr>) -> io::Result<()> {
+        Ok(renameat(self, from.as_ref(), self, to.as_ref())?)
+    }
+
+    /// Removes an entry that is not a directory.
+    pub fn remove_file(&self, name: impl AsRef<OsStr>) -> io::Result<()> {
+        Ok(unlinkat(self, name.as_ref(), AtFlags::empty())?)
+    }
+
+    /// Removes an entry of any type, with everything below it. Removing a directory requires
+    /// `/proc`.
+    pub fn remove_all(&self, name: &OsStr) -> io::Result<()> {
+        match self.remove_file(name) {
+            Err(error) if error.kind() == io::ErrorKind::IsADirectory => {
+                let own_path = format!("/proc/self/fd/{}", self.0.as_raw_fd());
+                std::fs::remove_dir_all(Path::new(&own_path).join(name))
+            }
+            result => result,
+        }
+    }
+
+    /// Changes the owner of an entry. For a symbolic link, this changes the link itself.
+    pub fn set_entry_owner(&self, name: impl AsRef<OsStr>, owner: Owner) -> io::Result<()> {
+        let (uid, gid) = (Uid::from_raw(owner.uid), Gid::from_raw(owner.gid));
+        Ok(chownat(
+            self,
+            name.as_ref(),
+            Some(uid),
+            Some(gid),
+            AtFlags::SYMLINK_NOFOLLOW,
+        )?)
+    }
+
+    /// Sets the permission bits of this directory.
+    pub fn set_permissions(&self, permissions: u32) -> io::Result<()> {
+        Ok(fchmod(self, Mode::from_raw_mode(permissions))?)
     }
 }

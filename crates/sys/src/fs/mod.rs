@@ -1,1 +1,11 @@
-//! File system calls that work on descriptors and never follow symbolic links.
+//! File metadata, and the file system calls that the standard library lacks.
+//!
+//! [`crate::dir::Dir`] has the calls that address an entry of a directory.
+
+mod file;
+mod metadata;
+mod space;
+
+pub use file::{create_unnamed_file, extended_attribute, seek_data};
+pub use metadata::{FileMode, FileTime, FileType, Metadata, Owner};
+pub use space::DiskSpace;
