@@ -29,4 +29,5 @@ mod unpack;
 pub mod view;
 mod walk;
 pub mod worker;
+mod worker_error;
 pub mod worker_main;

@@ -16,6 +16,7 @@ use crate::pack::{Pack, pack};
 use crate::unpack::{Unpack, unpack_on_node};
 use crate::walk::Timestamp;
 use crate::worker::{Tree, Worker};
+use crate::worker_error::FailureKind;
 
 /// The source or destination of a transfer: a path in a guest's tree, or on the node if `tree` is
 /// `None`.
@@ -62,12 +63,10 @@ fn combine_results(
     sent: Result<TransferStats>,
     received: Result<TransferStats>,
 ) -> Result<TransferStats> {
-    let is_closed = |error: &anyhow::Error| {
-        let text = format!("{error:#}");
-        text.contains("Broken pipe") || text.contains("Connection reset")
-    };
     match (sent, received) {
-        (Err(sender), Err(receiver)) if is_closed(&sender) => Err(receiver),
+        (Err(sender), Err(receiver)) if FailureKind::of(&sender) == FailureKind::StreamClosed => {
+            Err(receiver)
+        }
         (Err(error), _) | (_, Err(error)) => Err(error),
         (Ok(mut sent), Ok(received)) => {
             sent.notes.extend(received.notes);
@@ -203,5 +202,66 @@ pub fn transfer(job: Transfer) -> Result<TransferStats> {
             Ok(stats)
         }
         (None, None) => bail!("one side must be in a container, as in 101:/srv/app"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixStream;
+
+    use super::*;
+    use crate::worker_error::WorkerError;
+
+    const LIMITS: TransferLimits = TransferLimits {
+        max_bytes: 1 << 30,
+        room: None,
+    };
+
+    /// Passes an error through the worker's reply format.
+    fn from_worker(error: &anyhow::Error) -> anyhow::Error {
+        let reply = serde_json::to_string(&WorkerError::new(error)).unwrap();
+        serde_json::from_str::<WorkerError>(&reply).unwrap().into()
+    }
+
+    fn reported_with_failed_receiver(sender: anyhow::Error) -> String {
+        let receiver = anyhow::anyhow!("the disk is full");
+        format!(
+            "{:#}",
+            combine_results(Err(sender), Err(receiver)).unwrap_err()
+        )
+    }
+
+    #[test]
+    fn the_receivers_error_is_reported_if_it_closed_the_stream() {
+        // The small file fails when the buffer is flushed, and the large one while it is read.
+        for size in [1, 1 << 20] {
+            let file = tempfile::NamedTempFile::new().unwrap();
+            file.as_file().set_len(size).unwrap();
+            let (socket, peer) = UnixStream::pair().unwrap();
+            peer.shutdown(std::net::Shutdown::Both).unwrap();
+            let error = pack(&Pack::new(file.path(), LIMITS), socket).unwrap_err();
+            for error in [from_worker(&error), error] {
+                assert_eq!(reported_with_failed_receiver(error), "the disk is full");
+            }
+        }
+        let reset = io::Error::from(io::ErrorKind::ConnectionReset).into();
+        assert_eq!(
+            reported_with_failed_receiver(from_worker(&reset)),
+            "the disk is full"
+        );
+    }
+
+    #[test]
+    fn a_file_name_does_not_decide_which_error_is_reported() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("Broken pipe");
+        let error = pack(&Pack::new(&path, LIMITS), io::sink()).unwrap_err();
+        let expected = format!(
+            "cannot read {}: No such file or directory (os error 2)",
+            path.display()
+        );
+        for error in [from_worker(&error), error] {
+            assert_eq!(reported_with_failed_receiver(error), expected);
+        }
     }
 }

@@ -11,7 +11,7 @@ use std::process::{Child, Stdio};
 use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::de::DeserializeOwned;
 
 use agentguard_pve::container::ConfigSection;
@@ -20,6 +20,7 @@ use agentguard_sys::{files, run};
 
 use crate::job::{WorkerJob, WorkerRequest};
 use crate::listing::ListJob;
+use crate::worker_error::WorkerError;
 
 /// How long a transfer may make no progress. A guest can mount a file system that never responds.
 const STALL_TIMEOUT: Duration = Duration::from_secs(120);
@@ -143,9 +144,9 @@ impl Worker {
         let _ = self.socket.shutdown(Shutdown::Both);
         let text = self.result.recv_timeout(self.timeout.min(STALL_TIMEOUT));
         let text = text.context("the container's file system does not answer")?;
-        let result: Result<T, String> =
+        let result: Result<T, WorkerError> =
             serde_json::from_str(&text).context("the worker was killed, or ran out of memory")?;
-        result.map_err(|error| anyhow!(error))
+        Ok(result?)
     }
 }
 

@@ -17,6 +17,7 @@ use agentguard_sys::sandbox;
 
 use crate::job::{AGENT, NewOwner, WorkerJob, WorkerRequest};
 use crate::unpack::{self, FileOwnership};
+use crate::worker_error::WorkerError;
 use crate::{compare, extract, identity, listing, pack, patch, traces, trust};
 
 /// An entry of the guest's `/etc/passwd`.
@@ -130,6 +131,6 @@ fn work(request: &str) -> Result<Value> {
 
 /// Runs the job in the JSON `request`, and writes its result to standard error.
 pub fn run(request: &str) -> Result<()> {
-    let result = work(request).map_err(|error| format!("{error:#}"));
+    let result = work(request).map_err(|error| WorkerError::new(&error));
     Ok(std::io::stderr().write_all(&serde_json::to_vec(&result)?)?)
 }
