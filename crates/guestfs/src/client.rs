@@ -135,7 +135,7 @@ pub fn new_host_keys(vmid: Vmid) -> Result<HostKeys> {
 
 /// Gives a new copy its own machine id and SSH host keys, and removes its source's leases.
 pub fn reset_identity(tree: &Tree, identity: &NewIdentity) -> Result<()> {
-    let mut worker = Worker::start(tree, WorkerJob::Freshen)?;
+    let mut worker = Worker::start(tree, WorkerJob::ResetIdentity)?;
     let sent = worker.socket.write_all(&serde_json::to_vec(identity)?);
     worker.finish::<()>()?;
     Ok(sent?)
@@ -143,5 +143,5 @@ pub fn reset_identity(tree: &Tree, identity: &NewIdentity) -> Result<()> {
 
 /// Installs or removes the proxy's CA certificate and the secret placeholders in a guest.
 pub fn install_trust(tree: &Tree, job: TrustConfig) -> Result<()> {
-    Worker::start(tree, WorkerJob::Trust(job))?.finish()
+    Worker::start(tree, WorkerJob::InstallTrust(job))?.finish()
 }

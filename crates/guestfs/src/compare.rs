@@ -4,6 +4,7 @@ use std::ffi::OsString;
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use agentguard_plan::model::text::display_path;
 use agentguard_sys::dir::{Dir, read_up_to};
@@ -12,7 +13,6 @@ use crate::changes::classify::{ChangedFile, area};
 use crate::changes::{ChangeCategory, ChangeKind, ContainerChanges, FileChange, FileKind};
 use crate::packages;
 use crate::walk::{Difference, Timestamp, TreeEntry, walk};
-use serde_json::Value;
 
 /// The maximum size of the list of changes in bytes, which is about a million entries.
 const MAX_LISTED: usize = 64 << 20;
@@ -106,7 +106,7 @@ pub fn compare(
             });
             // An unreadable entry could be anything, and a package manager's database should change
             // only when a package does. Both are therefore listed.
-            if difference.verb == ChangeKind::Unread
+            if difference.change == ChangeKind::Unread
                 || (area == ChangeCategory::Package && changes.packages.is_empty())
             {
                 area = area.min(ChangeCategory::Other);
@@ -130,7 +130,7 @@ pub fn compare(
             );
             list(FileChange {
                 path,
-                change: difference.verb,
+                change: difference.change,
                 kind,
                 area,
                 repository,

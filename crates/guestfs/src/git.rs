@@ -119,13 +119,13 @@ impl GitDirectory {
     /// Creates the state for one directory. `is_repository` is true if it is already known to be a
     /// git directory.
     pub fn new(path: PathBuf, prefix: &str, is_repository: bool) -> Self {
-        let [heads, held, suspects, indexes] = Default::default();
+        let [heads, withheld, suspects, indexes] = Default::default();
         Self {
             path,
             prefix: prefix.into(),
             is_repository,
             heads,
-            withheld: held,
+            withheld,
             suspects,
             indexes,
         }

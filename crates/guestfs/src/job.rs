@@ -24,7 +24,7 @@ pub enum NewOwner {
     /// The named user. `None` means [`AGENT`] if the guest has that user, and root otherwise.
     User(Option<String>),
     /// The owners recorded in the stream.
-    Same,
+    Preserve,
 }
 
 /// A job for a worker.
@@ -48,8 +48,9 @@ pub enum WorkerJob {
     /// Finds the transcript directories of the given user, or the default user.
     Transcripts(Option<String>),
     /// Gives a copy a new identity, which is read from the socket as a [`NewIdentity`].
-    Freshen,
-    Trust(TrustConfig),
+    ResetIdentity,
+    /// Installs or removes the proxy's CA certificate and the secret placeholders.
+    InstallTrust(TrustConfig),
 }
 
 /// The request passed to a worker as its only argument.

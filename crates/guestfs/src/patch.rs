@@ -218,7 +218,7 @@ fn write_difference(
 ) -> io::Result<bool> {
     let mut remarks = difference.details.clone();
     let blobs = match (Blob::read(difference.old), Blob::read(difference.new)) {
-        _ if difference.verb == ChangeKind::Unread => None,
+        _ if difference.change == ChangeKind::Unread => None,
         (Ok(old), Ok(new)) => Some([old, new]),
         (Err(error), _) | (_, Err(error)) => {
             remarks.push(format!("not shown: {error}"));
@@ -226,7 +226,7 @@ fn write_difference(
         }
     };
     if !remarks.is_empty() || matches!(blobs, None | Some([None, None])) {
-        let verb = match difference.verb {
+        let verb = match difference.change {
             ChangeKind::Added => "added",
             ChangeKind::Removed => "removed",
             ChangeKind::Changed => "changed",

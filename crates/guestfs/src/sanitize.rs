@@ -48,11 +48,11 @@ fn open(container_dir: &Dir, stored: &Path) -> Result<Dir> {
 }
 
 impl<'a> TreeSanitizer<'a> {
-    pub fn new(root: &'a Path, originals: &'a Originals, partial: &str) -> Self {
+    pub fn new(root: &'a Path, originals: &'a Originals, temp_prefix: &str) -> Self {
         Self {
             root,
             originals,
-            temp_prefix: partial.into(),
+            temp_prefix: temp_prefix.into(),
             directories: HashMap::new(),
             link_targets: HashMap::new(),
             links: Vec::new(),

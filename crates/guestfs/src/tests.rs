@@ -60,7 +60,7 @@ impl RoundTrip {
             path: self.path(name).into(),
             name: None,
             limits: LIMITS,
-            takes_over: false,
+            take_ownership: false,
         }
     }
 

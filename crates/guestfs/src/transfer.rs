@@ -104,7 +104,7 @@ pub fn fetch_recent(
         path: to.into(),
         name: None,
         limits,
-        takes_over: false,
+        take_ownership: false,
     };
     receive(
         tree,
@@ -182,7 +182,7 @@ pub fn transfer(job: Transfer) -> Result<TransferStats> {
         path: to.path.into(),
         name,
         limits,
-        takes_over: takes_over && to.tree.is_some(),
+        take_ownership: takes_over && to.tree.is_some(),
     };
     match (from.tree, to.tree) {
         (None, Some(tree)) => {
@@ -195,7 +195,7 @@ pub fn transfer(job: Transfer) -> Result<TransferStats> {
         (Some(tree), None) => receive(tree, sending, &receiving, originals),
         (Some(source), Some(target)) => {
             let sender = Worker::start(source, WorkerJob::Pack(sending))?;
-            let receiver = Worker::start(target, WorkerJob::Unpack(receiving, NewOwner::Same))?;
+            let receiver = Worker::start(target, WorkerJob::Unpack(receiving, NewOwner::Preserve))?;
             let copied = io::copy(&mut &sender.socket, &mut &receiver.socket);
             let stats = combine_results(sender.finish(), receiver.finish())?;
             copied?;

@@ -33,7 +33,7 @@ pub struct Unpack {
     pub limits: TransferLimits,
     /// Whether existing entries also get the new owner, and a `.git` directory is replaced instead
     /// of merged.
-    pub takes_over: bool,
+    pub take_ownership: bool,
 }
 
 /// Determines who owns the new files, and which mode bits they keep.
@@ -45,7 +45,7 @@ pub enum FileOwnership {
     /// A user in a guest. A file that is replaced keeps its owner.
     Guest(Owner),
     /// The owners and modes recorded in the stream.
-    Same,
+    Preserve,
 }
 
 /// Creates the missing parents of `path`. Each new directory gets the owner of its parent.
@@ -71,7 +71,8 @@ fn make_parents(path: &Path) -> io::Result<()> {
 fn destination(job: &Unpack, owner: FileOwnership, is_directory: bool) -> Result<PathBuf> {
     let given = std::path::absolute(&job.path)?;
     // A restored file replaces a symlink that the guest has put in its place.
-    if owner == FileOwnership::Same && job.name.is_none() && !is_directory && given.is_symlink() {
+    if owner == FileOwnership::Preserve && job.name.is_none() && !is_directory && given.is_symlink()
+    {
         return Ok(given);
     }
     if given.is_dir() {
@@ -115,7 +116,7 @@ impl Unpacker<'_> {
     fn attributes(&self, header: &tar::Header, old: Option<&Metadata>) -> Result<(Owner, u32)> {
         let mode = header.mode()?;
         Ok(match (self.owner, old) {
-            (FileOwnership::Same, _) => {
+            (FileOwnership::Preserve, _) => {
                 let owner = Owner {
                     uid: header.uid()?.try_into()?,
                     gid: header.gid()?.try_into()?,
@@ -127,7 +128,7 @@ impl Unpacker<'_> {
                 (old.owner, mode & 0o755 & (old.mode.permissions() | 0o711))
             }
             (FileOwnership::Node, None) => (Owner::effective(), mode & 0o755),
-            (FileOwnership::Guest(_), Some(old)) if !self.job.takes_over => {
+            (FileOwnership::Guest(_), Some(old)) if !self.job.take_ownership => {
                 (old.owner, mode & 0o777)
             }
             (FileOwnership::Guest(owner), _) => (owner, mode & 0o777),
@@ -140,15 +141,15 @@ impl Unpacker<'_> {
         let header = entry.header().clone();
         let mut name = path.file_name().unwrap_or(".".as_ref()).to_owned();
         let mut original_mode = None;
-        if let Some(intake) = &mut self.sanitizer {
-            let source = intake.guest_path(inner);
-            name = intake.admit(parent, &source, &name, header.entry_type().is_dir())?;
+        if let Some(sanitizer) = &mut self.sanitizer {
+            let source = sanitizer.guest_path(inner);
+            name = sanitizer.admit(parent, &source, &name, header.entry_type().is_dir())?;
             original_mode =
-                intake.original_mode(&source, header.mode()?, header.entry_type().is_dir());
+                sanitizer.original_mode(&source, header.mode()?, header.entry_type().is_dir());
         }
         let name = name.as_os_str();
         // The old refs of a merged repository would hide the new ones.
-        if self.job.takes_over && name == ".git" && parent.dir(name).is_ok() {
+        if self.job.take_ownership && name == ".git" && parent.dir(name).is_ok() {
             fs::remove_dir_all(path)?;
         }
         let old = parent.stat(name)?;
@@ -164,12 +165,12 @@ impl Unpacker<'_> {
                 parent.create_dir(name)?;
             }
             let dir = parent.dir(name)?;
-            let sets_attributes = !was_directory || self.owner == FileOwnership::Same;
-            if sets_attributes || self.job.takes_over {
+            let sets_attributes = !was_directory || self.owner == FileOwnership::Preserve;
+            if sets_attributes || self.job.take_ownership {
                 fchown(&dir, Some(owner.uid), Some(owner.gid))?;
             }
             // The top directory may be one such as /srv, whose mode the guest relies on.
-            if sets_attributes || (self.job.takes_over && inner.file_name().is_some()) {
+            if sets_attributes || (self.job.take_ownership && inner.file_name().is_some()) {
                 dir.set_permissions(mode)?;
             }
             self.open.push(dir);
@@ -192,8 +193,8 @@ impl Unpacker<'_> {
             EntryType::Symlink => {
                 let target = entry.link_name_bytes().context("a link has no target")?;
                 let target = OsStr::from_bytes(&target);
-                if let Some(intake) = &mut self.sanitizer {
-                    return intake.defer_link(&intake.guest_path(inner), name, target.into());
+                if let Some(sanitizer) = &mut self.sanitizer {
+                    return sanitizer.defer_link(&sanitizer.guest_path(inner), name, target.into());
                 }
                 parent.create_symlink(&self.temp_name, target.as_ref())?;
                 parent.set_entry_owner(&self.temp_name, owner)?;
@@ -222,8 +223,8 @@ impl Unpacker<'_> {
             self.open
                 .push(Dir::open(self.top.parent().unwrap_or(&self.top)).with_context(failed)?);
         }
-        if let Some(intake) = &self.sanitizer
-            && intake.skips(&intake.guest_path(inner), &mut self.stats)?
+        if let Some(sanitizer) = &self.sanitizer
+            && sanitizer.skips(&sanitizer.guest_path(inner), &mut self.stats)?
         {
             return Ok(());
         }
@@ -243,16 +244,16 @@ impl Unpacker<'_> {
 impl<'a> Unpacker<'a> {
     fn new(job: &'a Unpack, owner: FileOwnership) -> Result<Self> {
         // Another copy may be writing into the same directory.
-        let partial = format!("agentguard-partial-{:x}", random::number()?);
-        let tally = TransferStats::default();
+        let temp_name = format!("agentguard-partial-{:x}", random::number()?);
+
         Ok(Self {
             job,
             owner,
             sanitizer: None,
             open: Vec::new(),
             top: PathBuf::new(),
-            temp_name: partial,
-            stats: tally,
+            temp_name,
+            stats: TransferStats::default(),
         })
     }
 
@@ -266,8 +267,8 @@ impl<'a> Unpacker<'a> {
         }
         // Drain the stream's last block, or the sender would fail with a broken pipe.
         io::copy(&mut archive.into_inner().take(1 << 20), &mut io::sink())?;
-        if let Some((intake, holder)) = self.sanitizer.zip(self.open.first()) {
-            intake.finish(holder, &mut self.stats)?;
+        if let Some((sanitizer, container_dir)) = self.sanitizer.zip(self.open.first()) {
+            sanitizer.finish(container_dir, &mut self.stats)?;
         }
         Ok(self.stats)
     }

@@ -36,7 +36,7 @@ pub struct TreeEntry<'a> {
 /// An entry that differs between the two trees.
 pub struct Difference<'a> {
     pub path: &'a Path,
-    pub verb: ChangeKind,
+    pub change: ChangeKind,
     pub old: Option<TreeEntry<'a>>,
     pub new: Option<TreeEntry<'a>>,
     pub repository: Option<&'a Path>,
@@ -218,7 +218,7 @@ impl Walker<'_> {
         let details = vec![reason.to_string()];
         (self.report)(Difference {
             path,
-            verb: ChangeKind::Unread,
+            change: ChangeKind::Unread,
             old,
             new,
             repository: None,
@@ -240,7 +240,7 @@ impl Walker<'_> {
     ) -> Result<()> {
         let [old, new] = sides;
         let difference = || {
-            let (verb, mut found) = match (&old, &new) {
+            let (change, mut found) = match (&old, &new) {
                 (Some(old), Some(new)) if new.is_untouched(old) => return Ok(None),
                 (Some(old), Some(new)) => match details(old, new)? {
                     Some(details) => (ChangeKind::Changed, details),
@@ -265,7 +265,7 @@ impl Walker<'_> {
             let repository = inherited.repository;
             io::Result::Ok(Some(Difference {
                 path,
-                verb,
+                change,
                 old,
                 new,
                 repository,

@@ -57,7 +57,7 @@ fn account(root: &Dir, user: Option<&str>) -> Result<Account> {
 
 fn owner(root: &Dir, wanted: &NewOwner) -> Result<FileOwnership> {
     let NewOwner::User(user) = wanted else {
-        return Ok(FileOwnership::Same);
+        return Ok(FileOwnership::Preserve);
     };
     Ok(FileOwnership::Guest(account(root, user.as_deref())?.owner))
 }
@@ -122,8 +122,8 @@ fn work(request: &str) -> Result<Value> {
         WorkerJob::Transcripts(user) => {
             json!(traces::transcripts(&account(&root, user.as_deref())?.home))
         }
-        WorkerJob::Trust(job) => json!(trust::install(&job)?),
-        WorkerJob::Freshen => json!(identity::reset_identity(&serde_json::from_reader(
+        WorkerJob::InstallTrust(job) => json!(trust::install(&job)?),
+        WorkerJob::ResetIdentity => json!(identity::reset_identity(&serde_json::from_reader(
             std::io::BufReader::new(socket)
         )?)?),
     })
