@@ -1,5 +1,30 @@
-//! Access to a guest's files, which are untrusted. Only a worker process touches them, running as
-//! the guest's root user and confined to the guest's tree.
+//! Access to a guest's files, which are untrusted.
+//!
+//! # The worker model
+//!
+//! The calling process runs as the node's root, so it never reads or writes a guest's files
+//! itself. For each job it starts a worker, which is the same binary, run as
+//! `agentguard internal files`. The worker confines itself to the guest's tree and becomes the
+//! guest's mapped root user before it starts the job. A hostile symlink can therefore reach only
+//! what the guest could reach anyway.
+//!
+//! The job is passed as a JSON argument, bulk data flows through a socket, and the result comes
+//! back as JSON on standard error. Both ends are the same binary, so this protocol is not a stable
+//! interface. A tree that is copied to the node is written by the calling process, which treats
+//! the worker's stream as untrusted input.
+//!
+//! # Where to start
+//!
+//! Open a [`view::View`] of a container or a snapshot to get its [`Tree`]. Pass that to
+//! [`transfer`] to copy files, or to [`client`] for any other job.
+//!
+//! | Group | Modules |
+//! |---|---|
+//! | Running a worker | [`view`], [`client`], [`job`], `worker`, `worker_error`, [`worker_main`] |
+//! | Copying | [`transfer`], [`pack`], `unpack`, `extract`, [`limits`], [`spool`] |
+//! | Making a copy safe for the node | `sanitize`, `links`, `git`, `git_formats`, [`originals`], `saved` |
+//! | Finding changes | [`changes`], [`compare`], `walk`, `patch`, `packages`, [`listing`], `traces` |
+//! | Configuring a guest | `identity`, [`trust`], [`placeholders`] |
 
 pub mod changes;
 pub mod client;
@@ -28,6 +53,8 @@ pub mod trust;
 mod unpack;
 pub mod view;
 mod walk;
-pub mod worker;
+mod worker;
 mod worker_error;
 pub mod worker_main;
+
+pub use worker::Tree;
