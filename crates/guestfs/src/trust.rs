@@ -19,6 +19,8 @@ const BUNDLES: [&str; 2] = [
     "/etc/pki/tls/certs/ca-bundle.crt",
 ];
 const SYSTEMD_DROP_IN: &str = "/etc/systemd/system.conf.d/agentguard.conf";
+/// The files that agentguard creates, as opposed to those that it only edits.
+const OWN_FILES: [&str; 2] = [CERTIFICATE, SYSTEMD_DROP_IN];
 
 /// The CA certificate and placeholder variables to install. The default value removes everything
 /// that was installed.
@@ -69,7 +71,7 @@ fn edit(path: &str, change: impl FnOnce(&[u8]) -> Vec<u8>) -> Result<()> {
         if new == old {
             return Ok(());
         }
-        if new.is_empty() && path.contains("agentguard") {
+        if new.is_empty() && OWN_FILES.contains(&path) {
             return fs::remove_file(path);
         }
         let real = fs::canonicalize(path).unwrap_or(path.into());
