@@ -220,6 +220,8 @@ impl Push {
 
 #[cfg(test)]
 mod tests {
+    use std::process::Command;
+
     use proptest::prelude::*;
 
     use super::*;
@@ -280,19 +282,88 @@ mod tests {
         );
     }
 
+    /// Returns the bytes that the real git sends for `git push ARGUMENTS` from a shallow clone.
+    fn sent_by_git(object_format: &str, arguments: &str) -> Vec<u8> {
+        let script = format!(
+            r#"directory=$(mktemp -d); trap 'rm -rf "$directory"' EXIT; cd "$directory"
+            commit() {{ git -C "$1" -c user.name=a -c user.email=a@example.org commit -q --allow-empty -m "$2"; }}
+            git init -q -b main --object-format={object_format} remote
+            commit remote one; commit remote two
+            git -C remote branch agent/old; git -C remote config receive.advertisePushOptions true
+            git clone -q --depth 1 "file://$directory/remote" clone; commit clone three
+            git -C clone push -q --receive-pack='tee ../sent | git receive-pack' origin {arguments}
+            cat sent"#
+        );
+        let output = Command::new("timeout")
+            .args(["60", "sh", "-ec", &script])
+            .env_clear()
+            .env("PATH", "/usr/bin:/bin")
+            .env("GIT_CONFIG_NOSYSTEM", "1")
+            .output()
+            .unwrap();
+        assert!(output.status.success(), "{output:?}");
+        output.stdout
+    }
+
+    /// Feeds `body` to a reader, `size` bytes at a time, until it returns a result.
+    fn read_in_pieces(body: &[u8], size: usize) -> Option<Result<Push, &'static str>> {
+        let mut reader = PushReader::default();
+        let mut ends = (0..body.len()).step_by(size).chain([body.len()]);
+        ends.find_map(|end| reader.read(&body[..end]).transpose())
+    }
+
+    #[test]
+    fn a_push_from_the_real_git_is_read_in_pieces_of_any_size() {
+        for object_format in ["sha1", "sha256"] {
+            let body = sent_by_git(object_format, ":agent/old HEAD:refs/heads/agent/new");
+            let expected = Some(Ok(Push {
+                refs: vec!["refs/heads/agent/old".into(), "refs/heads/agent/new".into()],
+                has_side_band: true,
+                has_options: false,
+            }));
+            for size in 1..=body.len() {
+                assert_eq!(
+                    read_in_pieces(&body, size),
+                    expected,
+                    "{object_format} {size}"
+                );
+            }
+            assert!(passes(&body), "{object_format}");
+        }
+    }
+
+    #[test]
+    fn tags_and_push_options_from_the_real_git_are_refused() {
+        for (arguments, name, has_options) in [
+            ("HEAD:refs/tags/agent/a", "refs/tags/agent/a", false),
+            (
+                "-o ci.skip HEAD:refs/heads/agent/a",
+                "refs/heads/agent/a",
+                true,
+            ),
+        ] {
+            let body = sent_by_git("sha1", arguments);
+            let expected = Push {
+                refs: vec![name.into()],
+                has_side_band: true,
+                has_options,
+            };
+            assert_eq!(read_in_pieces(&body, 1), Some(Ok(expected)));
+            assert!(!passes(&body), "{arguments}");
+        }
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { cases: 2000, rng_seed: prop::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
         #[test]
-        fn a_damaged_push_reads_the_same_in_any_pieces(damage: Vec<(prop::sample::Index, u8)>, count in 0..3_usize, size in 1..50_usize) {
-            let mut body = push_of(&["refs/heads/agent/a", "refs/heads/main"]);
-            for (at, byte) in damage.iter().take(count) {
-                *at.get_mut(&mut body) = *byte;
-            }
-            let mut reader = PushReader::default();
-            let mut ends = (0..body.len()).step_by(size).chain([body.len()]);
-            let in_pieces = ends.find_map(|end| reader.read(&body[..end]).transpose());
-            prop_assert_eq!(in_pieces, PushReader::default().read(&body).transpose());
+        fn a_damaged_length_or_object_id_is_refused_in_any_pieces(at in 0..86_usize, byte: u8, size in 1..50_usize) {
+            prop_assume!(!byte.is_ascii_hexdigit() && byte != b' ');
+            let id = "a".repeat(40);
+            let mut body = format!("0069{id} {id} refs/heads/agent/a\n0000PACK").into_bytes();
+            prop_assert!(passes(&body));
+            body[at] = byte;
+            prop_assert!(matches!(read_in_pieces(&body, size), Some(Err(_))));
         }
     }
 }
