@@ -52,7 +52,7 @@ impl Blob {
         let Some(side) = side else { return Ok(None) };
         Ok(match side.kind() {
             FileKind::File => Some(Self {
-                mode: if side.stat.st_mode & 0o100 == 0 {
+                mode: if side.stat.mode.permissions() & 0o100 == 0 {
                     0o100_644
                 } else {
                     0o100_755
@@ -218,7 +218,7 @@ fn write_difference(
 ) -> io::Result<bool> {
     let mut remarks = difference.details.clone();
     let blobs = match (Blob::read(difference.old), Blob::read(difference.new)) {
-        _ if difference.verb == ChangeKind::Unread => None,
+        _ if difference.change == ChangeKind::Unread => None,
         (Ok(old), Ok(new)) => Some([old, new]),
         (Err(error), _) | (_, Err(error)) => {
             remarks.push(format!("not shown: {error}"));
@@ -226,7 +226,7 @@ fn write_difference(
         }
     };
     if !remarks.is_empty() || matches!(blobs, None | Some([None, None])) {
-        let verb = match difference.verb {
+        let verb = match difference.change {
             ChangeKind::Added => "added",
             ChangeKind::Removed => "removed",
             ChangeKind::Changed => "changed",

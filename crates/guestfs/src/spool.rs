@@ -5,9 +5,9 @@ use std::fs::File;
 use std::io::{self, Seek, Write};
 
 use anyhow::{Context, Result};
-use rustix::fs::{Mode, OFlags};
 
 use agentguard_guard::state::Location;
+use agentguard_sys::fs::create_unnamed_file;
 
 use crate::transfer::usable_space_at;
 
@@ -21,19 +21,15 @@ pub struct Spool {
 impl Spool {
     pub fn new() -> Result<Self> {
         let directory = Location::PersistentDir.create_dir()?;
-        let file = rustix::fs::open(
-            &directory,
-            OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC,
-            Mode::RUSR,
-        )
-        .with_context(|| {
+        let file = create_unnamed_file(&directory)
+            .with_context(|| {
             format!(
                 "cannot create a temporary file in {}",
                 Location::PersistentDir
             )
         })?;
         Ok(Self {
-            file: file.into(),
+            file,
             capacity: usable_space_at(&directory)?,
         })
     }

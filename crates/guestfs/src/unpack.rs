@@ -1,7 +1,7 @@
 //! Unpacks a stream written by [`crate::pack`]. Symlinks inside the destination are never followed.
 
 use std::ffi::{OsStr, OsString};
-use std::fs::{self, File, Permissions};
+use std::fs::{self, Permissions};
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, fchown};
@@ -9,13 +9,12 @@ use std::path::{Component, Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result, bail, ensure};
-use rustix::fs::{AtFlags, FileType, Gid, Mode, OFlags, Stat, Uid};
-use rustix::fs::{chownat, fchmod, mkdirat, openat, renameat, symlinkat, unlinkat};
 use serde::{Deserialize, Serialize};
 use tar::{Archive, Entry, EntryType};
 
 use agentguard_plan::model::text::display_path;
-use agentguard_sys::dir::{Dir, type_of};
+use agentguard_sys::dir::Dir;
+use agentguard_sys::fs::{FileType, Metadata, Owner};
 use agentguard_sys::random;
 use agentguard_sys::restart::RetryOnInterrupt;
 
@@ -34,7 +33,7 @@ pub struct Unpack {
     pub limits: TransferLimits,
     /// Whether existing entries also get the new owner, and a `.git` directory is replaced instead
     /// of merged.
-    pub takes_over: bool,
+    pub take_ownership: bool,
 }
 
 /// Determines who owns the new files, and which mode bits they keep.
@@ -43,10 +42,10 @@ pub enum FileOwnership {
     /// The node's root. Nothing is setuid or writable by others, and no symlink points outside the
     /// copy.
     Node,
-    /// A uid and gid in a guest. A file that is replaced keeps its owner.
-    Guest(u32, u32),
+    /// A user in a guest. A file that is replaced keeps its owner.
+    Guest(Owner),
     /// The owners and modes recorded in the stream.
-    Same,
+    Preserve,
 }
 
 /// Creates the missing parents of `path`. Each new directory gets the owner of its parent.
@@ -72,7 +71,8 @@ fn make_parents(path: &Path) -> io::Result<()> {
 fn destination(job: &Unpack, owner: FileOwnership, is_directory: bool) -> Result<PathBuf> {
     let given = std::path::absolute(&job.path)?;
     // A restored file replaces a symlink that the guest has put in its place.
-    if owner == FileOwnership::Same && job.name.is_none() && !is_directory && given.is_symlink() {
+    if owner == FileOwnership::Preserve && job.name.is_none() && !is_directory && given.is_symlink()
+    {
         return Ok(given);
     }
     if given.is_dir() {
@@ -112,28 +112,26 @@ struct Unpacker<'a> {
 }
 
 impl Unpacker<'_> {
-    /// Returns the uid, gid and mode for a new entry that replaces `old`.
-    fn attributes(&self, header: &tar::Header, old: Option<&Stat>) -> Result<(u32, u32, u32)> {
+    /// Returns the owner and the permissions for a new entry that replaces `old`.
+    fn attributes(&self, header: &tar::Header, old: Option<&Metadata>) -> Result<(Owner, u32)> {
         let mode = header.mode()?;
         Ok(match (self.owner, old) {
-            (FileOwnership::Same, _) => (
-                header.uid()?.try_into()?,
-                header.gid()?.try_into()?,
-                mode & 0o7777,
-            ),
+            (FileOwnership::Preserve, _) => {
+                let owner = Owner {
+                    uid: header.uid()?.try_into()?,
+                    gid: header.gid()?.try_into()?,
+                };
+                (owner, mode & 0o7777)
+            }
             // A private file stays private.
             (FileOwnership::Node, Some(old)) => {
-                (old.st_uid, old.st_gid, mode & 0o755 & (old.st_mode | 0o711))
+                (old.owner, mode & 0o755 & (old.mode.permissions() | 0o711))
             }
-            (FileOwnership::Node, None) => (
-                nix::unistd::geteuid().into(),
-                nix::unistd::getegid().into(),
-                mode & 0o755,
-            ),
-            (FileOwnership::Guest(..), Some(old)) if !self.job.takes_over => {
-                (old.st_uid, old.st_gid, mode & 0o777)
+            (FileOwnership::Node, None) => (Owner::effective(), mode & 0o755),
+            (FileOwnership::Guest(_), Some(old)) if !self.job.take_ownership => {
+                (old.owner, mode & 0o777)
             }
-            (FileOwnership::Guest(user, group), _) => (user, group, mode & 0o777),
+            (FileOwnership::Guest(owner), _) => (owner, mode & 0o777),
         })
     }
 
@@ -143,20 +141,20 @@ impl Unpacker<'_> {
         let header = entry.header().clone();
         let mut name = path.file_name().unwrap_or(".".as_ref()).to_owned();
         let mut original_mode = None;
-        if let Some(intake) = &mut self.sanitizer {
-            let source = intake.guest_path(inner);
-            name = intake.admit(parent, &source, &name, header.entry_type().is_dir())?;
+        if let Some(sanitizer) = &mut self.sanitizer {
+            let source = sanitizer.guest_path(inner);
+            name = sanitizer.admit(parent, &source, &name, header.entry_type().is_dir())?;
             original_mode =
-                intake.original_mode(&source, header.mode()?, header.entry_type().is_dir());
+                sanitizer.original_mode(&source, header.mode()?, header.entry_type().is_dir());
         }
         let name = name.as_os_str();
         // The old refs of a merged repository would hide the new ones.
-        if self.job.takes_over && name == ".git" && parent.dir(name).is_ok() {
+        if self.job.take_ownership && name == ".git" && parent.dir(name).is_ok() {
             fs::remove_dir_all(path)?;
         }
         let old = parent.stat(name)?;
-        let was_directory = old.as_ref().map(type_of) == Some(FileType::Directory);
-        let (user, group, mode) = self.attributes(&header, old.as_ref())?;
+        let was_directory = old.as_ref().map(Metadata::file_type) == Some(FileType::Directory);
+        let (owner, mode) = self.attributes(&header, old.as_ref())?;
         let mode = original_mode.unwrap_or(mode);
         if header.entry_type() == EntryType::Directory {
             ensure!(
@@ -164,16 +162,16 @@ impl Unpacker<'_> {
                 "it exists, and is not a directory"
             );
             if !was_directory {
-                mkdirat(parent, name, Mode::RWXU)?;
+                parent.create_dir(name)?;
             }
             let dir = parent.dir(name)?;
-            let sets_attributes = !was_directory || self.owner == FileOwnership::Same;
-            if sets_attributes || self.job.takes_over {
-                fchown(&dir, Some(user), Some(group))?;
+            let sets_attributes = !was_directory || self.owner == FileOwnership::Preserve;
+            if sets_attributes || self.job.take_ownership {
+                fchown(&dir, Some(owner.uid), Some(owner.gid))?;
             }
             // The top directory may be one such as /srv, whose mode the guest relies on.
-            if sets_attributes || (self.job.takes_over && inner.file_name().is_some()) {
-                fchmod(&dir, Mode::from_raw_mode(mode))?;
+            if sets_attributes || (self.job.take_ownership && inner.file_name().is_some()) {
+                dir.set_permissions(mode)?;
             }
             self.open.push(dir);
             return Ok(());
@@ -181,13 +179,12 @@ impl Unpacker<'_> {
         ensure!(!was_directory, "it exists, and is a directory");
         match header.entry_type() {
             EntryType::Regular => {
-                let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-                let mut file = File::from(openat(parent, &self.temp_name, flags, Mode::RUSR)?);
+                let mut file = parent.create_file(&self.temp_name)?;
                 ensure!(
                     io::copy(entry, &mut file)? == entry.size(),
                     "the stream is truncated"
                 );
-                fchown(&file, Some(user), Some(group))?;
+                fchown(&file, Some(owner.uid), Some(owner.gid))?;
                 file.set_permissions(Permissions::from_mode(mode))?;
                 if let Some(time) = UNIX_EPOCH.checked_add(Duration::from_secs(header.mtime()?)) {
                     file.set_modified(time)?;
@@ -196,22 +193,15 @@ impl Unpacker<'_> {
             EntryType::Symlink => {
                 let target = entry.link_name_bytes().context("a link has no target")?;
                 let target = OsStr::from_bytes(&target);
-                if let Some(intake) = &mut self.sanitizer {
-                    return intake.defer_link(&intake.guest_path(inner), name, target.into());
+                if let Some(sanitizer) = &mut self.sanitizer {
+                    return sanitizer.defer_link(&sanitizer.guest_path(inner), name, target.into());
                 }
-                symlinkat(target, parent, &self.temp_name)?;
-                let (user, group) = (Uid::from_raw(user), Gid::from_raw(group));
-                chownat(
-                    parent,
-                    &self.temp_name,
-                    Some(user),
-                    Some(group),
-                    AtFlags::SYMLINK_NOFOLLOW,
-                )?;
+                parent.create_symlink(&self.temp_name, target.as_ref())?;
+                parent.set_entry_owner(&self.temp_name, owner)?;
             }
             _ => bail!("it is neither a file, a directory nor a link"),
         }
-        Ok(renameat(parent, &self.temp_name, parent, name)?)
+        Ok(parent.rename(&self.temp_name, name)?)
     }
 
     fn entry(&mut self, entry: &mut Entry<impl Read>) -> Result<()> {
@@ -233,8 +223,8 @@ impl Unpacker<'_> {
             self.open
                 .push(Dir::open(self.top.parent().unwrap_or(&self.top)).with_context(failed)?);
         }
-        if let Some(intake) = &self.sanitizer
-            && intake.skips(&intake.guest_path(inner), &mut self.stats)?
+        if let Some(sanitizer) = &self.sanitizer
+            && sanitizer.skips(&sanitizer.guest_path(inner), &mut self.stats)?
         {
             return Ok(());
         }
@@ -245,7 +235,7 @@ impl Unpacker<'_> {
         if written.is_err()
             && let Some(parent) = self.open.last()
         {
-            let _ = unlinkat(parent, &self.temp_name, AtFlags::empty());
+            let _ = parent.remove_file(&self.temp_name);
         }
         written.with_context(|| format!("cannot write {}", display_path(&target)))
     }
@@ -254,16 +244,16 @@ impl Unpacker<'_> {
 impl<'a> Unpacker<'a> {
     fn new(job: &'a Unpack, owner: FileOwnership) -> Result<Self> {
         // Another copy may be writing into the same directory.
-        let partial = format!("agentguard-partial-{:x}", random::number()?);
-        let tally = TransferStats::default();
+        let temp_name = format!("agentguard-partial-{:x}", random::number()?);
+
         Ok(Self {
             job,
             owner,
             sanitizer: None,
             open: Vec::new(),
             top: PathBuf::new(),
-            temp_name: partial,
-            stats: tally,
+            temp_name,
+            stats: TransferStats::default(),
         })
     }
 
@@ -277,8 +267,8 @@ impl<'a> Unpacker<'a> {
         }
         // Drain the stream's last block, or the sender would fail with a broken pipe.
         io::copy(&mut archive.into_inner().take(1 << 20), &mut io::sink())?;
-        if let Some((intake, holder)) = self.sanitizer.zip(self.open.first()) {
-            intake.finish(holder, &mut self.stats)?;
+        if let Some((sanitizer, container_dir)) = self.sanitizer.zip(self.open.first()) {
+            sanitizer.finish(container_dir, &mut self.stats)?;
         }
         Ok(self.stats)
     }

@@ -12,15 +12,17 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use agentguard_sys::dir::{Dir, read_up_to};
+use agentguard_sys::fs::Owner;
 use agentguard_sys::sandbox;
 
 use crate::job::{AGENT, NewOwner, WorkerJob, WorkerRequest};
 use crate::unpack::{self, FileOwnership};
+use crate::worker_error::WorkerError;
 use crate::{compare, extract, identity, listing, pack, patch, traces, trust};
 
 /// An entry of the guest's `/etc/passwd`.
 struct Account {
-    ids: (u32, u32),
+    owner: Owner,
     home: PathBuf,
 }
 
@@ -34,13 +36,16 @@ fn account(root: &Dir, user: Option<&str>) -> Result<Account> {
     let name = user.unwrap_or(AGENT);
     let parse = |line: &str| match line.split(':').collect::<Vec<_>>()[..] {
         [login, _, user, group, _, home, ..] if login == name || user == name => Some(Account {
-            ids: (user.parse().ok()?, group.parse().ok()?),
+            owner: Owner {
+                uid: user.parse().ok()?,
+                gid: group.parse().ok()?,
+            },
             home: home.into(),
         }),
         _ => None,
     };
     let fallback = user.is_none().then(|| Account {
-        ids: (0, 0),
+        owner: Owner::ROOT,
         home: "/root".into(),
     });
     let found = String::from_utf8_lossy(&passwd)
@@ -52,10 +57,9 @@ fn account(root: &Dir, user: Option<&str>) -> Result<Account> {
 
 fn owner(root: &Dir, wanted: &NewOwner) -> Result<FileOwnership> {
     let NewOwner::User(user) = wanted else {
-        return Ok(FileOwnership::Same);
+        return Ok(FileOwnership::Preserve);
     };
-    let (user, group) = account(root, user.as_deref())?.ids;
-    Ok(FileOwnership::Guest(user, group))
+    Ok(FileOwnership::Guest(account(root, user.as_deref())?.owner))
 }
 
 fn write_line(output: &mut impl Write, value: &impl Serialize) -> Result<()> {
@@ -96,7 +100,7 @@ fn work(request: &str) -> Result<Value> {
         WorkerJob::Extract(job, user) => {
             json!(extract::extract(
                 &job,
-                account(&root, user.as_deref())?.ids,
+                account(&root, user.as_deref())?.owner,
                 socket
             )?)
         }
@@ -118,8 +122,8 @@ fn work(request: &str) -> Result<Value> {
         WorkerJob::Transcripts(user) => {
             json!(traces::transcripts(&account(&root, user.as_deref())?.home))
         }
-        WorkerJob::Trust(job) => json!(trust::install(&job)?),
-        WorkerJob::Freshen => json!(identity::reset_identity(&serde_json::from_reader(
+        WorkerJob::InstallTrust(job) => json!(trust::install(&job)?),
+        WorkerJob::ResetIdentity => json!(identity::reset_identity(&serde_json::from_reader(
             std::io::BufReader::new(socket)
         )?)?),
     })
@@ -127,6 +131,6 @@ fn work(request: &str) -> Result<Value> {
 
 /// Runs the job in the JSON `request`, and writes its result to standard error.
 pub fn run(request: &str) -> Result<()> {
-    let result = work(request).map_err(|error| format!("{error:#}"));
+    let result = work(request).map_err(|error| WorkerError::new(&error));
     Ok(std::io::stderr().write_all(&serde_json::to_vec(&result)?)?)
 }
