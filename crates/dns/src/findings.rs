@@ -3,7 +3,9 @@
 
 use std::net::IpAddr;
 
+use agentguard_plan::judge::fixes;
 use agentguard_plan::model::finding::{Finding, Id};
+use agentguard_plan::model::fix::Fix;
 use agentguard_plan::model::plan::NetworkPlan;
 use agentguard_plan::model::text::join;
 
@@ -40,13 +42,8 @@ pub fn unreachable(plan: &NetworkPlan, tested: &ResolverProbes) -> Option<Findin
         .chain(&tested.responsive)
         .find(|resolver| resolver.is_ipv4());
     let fix = match better {
-        Some(resolver) => format!(
-            "agentguard set {vmid} --dns {resolver}\n\
-             names that only the original resolver knows will no longer resolve, and `dns` also limits egress = \"internet\""
-        ),
-        None => {
-            format!("find a resolver that answers the node, then: agentguard set {vmid} --dns ADDR")
-        }
+        Some(resolver) => Fix::from(fixes::set(vmid, ["--dns"]).args([resolver])).and("names that only the original resolver knows will no longer resolve, and `dns` also limits egress = \"internet\""),
+    None => Fix::run("find a resolver that answers the node, then", fixes::set(vmid, ["--dns", "ADDR"])),
     };
     let message = format!(
         "CT {vmid}'s resolver {} does not answer the node, so {outcome}",
@@ -75,7 +72,7 @@ mod tests {
                 ..NetworkPlan::block_all("101".parse().unwrap())
             };
             unreachable(&plan, &tested)
-                .and_then(|finding| Some(finding.fix?.lines().next()?.to_owned()))
+                .and_then(|finding| Some(finding.fix?.commands().next()?.to_string()))
         };
         assert_eq!(fix(vec![own]), None);
         assert_eq!(

@@ -70,7 +70,7 @@ pub fn take(permit: &Permit, facts: &Facts) -> Vec<Finding> {
             EventKind::Snapshot,
             &text,
         );
-        findings.push(skipped_finding(vmid, config, mode, &reason, &fix, true));
+        findings.push(skipped_finding(vmid, config, mode, &reason, fix, true));
         return findings;
     }
 

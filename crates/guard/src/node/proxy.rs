@@ -5,6 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
+use agentguard_plan::command;
 use agentguard_plan::model::finding::{Finding, Id};
 use agentguard_plan::model::plan::NetworkPlan;
 use agentguard_pve::id::Vmid;
@@ -156,7 +157,7 @@ pub fn fault(vmid: Vmid) -> Option<Finding> {
     Some(
         finding
             .because(cause)
-            .fix(format!("systemctl restart {}", unit(vmid))),
+            .fix(command!["systemctl", "restart", unit(vmid)]),
     )
 }
 

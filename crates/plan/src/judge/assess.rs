@@ -13,8 +13,10 @@ use super::{
     fixes, guest_firewall, health, isolation, lints, lockout, network, snapshots, stray_lines,
     truncation,
 };
+use crate::command;
 use crate::model::facts::{SERVICE, firewall_file};
 use crate::model::finding::{Finding, Id};
+use crate::model::fix::Fix;
 use crate::model::net::Net;
 use crate::model::plan::{NetworkPlan, SnapshotPlan};
 use crate::render::firewall::with_guard;
@@ -105,7 +107,7 @@ impl Assessment {
                 Id::Quarantined,
                 "the container is quarantined, so it has no network",
             );
-            findings.push(finding.fix(format!("agentguard release {vmid}")));
+            findings.push(finding.fix(command!["agentguard", "release", vmid]));
         }
         Self {
             findings,
@@ -239,12 +241,14 @@ fn node_findings(start: &StartFacts, identity: &Identity) -> Vec<Finding> {
             format!("the chained hookscript {chain} does not exist"),
         );
         let command = match identity.own_chain {
-            Some(_) => fixes::set(identity.id.vmid, "--delete chain"),
-            None => "agentguard set defaults --delete chain".into(),
+            Some(_) => fixes::set(identity.id.vmid, ["--delete", "chain"]),
+            None => command!["agentguard", "set", "defaults", "--delete", "chain"],
         };
-        findings.push(finding.key("chain").fix(format!(
-            "restore the file, or remove the setting: {command}"
-        )));
+        findings.push(
+            finding
+                .key("chain")
+                .fix(Fix::run("restore the file, or remove the setting", command)),
+        );
     }
     findings
 }
@@ -294,7 +298,7 @@ pub fn service_down(node: &Node, plan: &NetworkPlan) -> Option<Finding> {
         "egress = \"{}\" needs {SERVICE}, which is not running",
         plan.egress
     ));
-    Some(finding.fix(format!("systemctl start {SERVICE}")))
+    Some(finding.fix(command!["systemctl", "start", SERVICE]))
 }
 
 #[cfg(test)]

@@ -2,13 +2,15 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 
+use super::fixes;
+use crate::command;
 use crate::model::denial_counts::{DenialSubject, Flood, Forgery};
 use crate::model::entries::{AllowEntry, Inbound};
 use crate::model::event::{Event, EventKind};
 use crate::model::learned::LearnedState;
 use crate::model::net::{Destination, Port, Ports, Protocol, Service};
 use crate::model::plan::{Decision, Egress, FAKE_IP_RANGE, NetworkPlan, NicPlan};
-use crate::model::text::{join, shell_quote};
+use crate::model::text::join;
 
 /// The login ports of Proxmox and common routers: SSH, telnet, web interfaces, SPICE and Winbox.
 const LOGIN_PORTS: [u16; 12] = [
@@ -84,7 +86,7 @@ pub fn withdraw_unsafe_suggestion(event: Event, protected: &ProtectedHosts) -> E
 /// Explains a blocked fake address that a router's transparent proxy returned for a name.
 fn proxied(plan: &NetworkPlan, event: Event) -> Event {
     let public = join(plan.public.iter().chain([&FAKE_IP_RANGE])).replace(' ', "");
-    let fix = format!("agentguard set {} --public {public}", plan.vmid);
+    let fix = fixes::set(plan.vmid, ["--public", &public]).to_string();
     let text = format!(
         "routers with a transparent proxy answer names from {FAKE_IP_RANGE}, which counts as local"
     );
@@ -172,11 +174,8 @@ fn incoming(plan: &NetworkPlan, from: Destination, event: Event) -> Event {
         event.inbound = Some(entry);
         // A client on the internet is most likely a port scanner, so no fix is suggested for it.
         if !plan.nics.is_empty() && plan.local_net_of(from.address).is_some() {
-            event.fix = Some(format!(
-                "agentguard allow {} --inbound {}",
-                plan.vmid,
-                shell_quote(&entry.to_string())
-            ));
+            event.fix =
+                Some(command!["agentguard", "allow", plan.vmid, "--inbound", entry].to_string());
         }
     }
     event

@@ -6,17 +6,34 @@ use agentguard_pve::id::Vmid;
 use agentguard_pve::property::{Volume, boolean, properties};
 
 use super::facts::Node;
+use crate::command;
 use crate::model::facts::config_file;
+use crate::model::fix::{CommandLine, Fix};
 use crate::model::text::shell_quote;
 
 /// Returns the command that changes a container's policy.
-pub fn set(vmid: Vmid, options: &str) -> String {
-    format!("agentguard set {vmid} {options}")
+pub fn set<T: ToString>(vmid: Vmid, options: impl IntoIterator<Item = T>) -> CommandLine {
+    command!["agentguard", "set", vmid].args(options)
+}
+
+/// Returns the command that sets one key of a container's config.
+pub fn set_config(vmid: Vmid, key: &str, value: impl ToString) -> CommandLine {
+    command!["pct", "set", vmid, format!("--{key}"), value]
+}
+
+/// Returns the command that deletes one key of a container's config.
+pub fn delete_config(vmid: Vmid, key: &str) -> CommandLine {
+    command!["pct", "set", vmid, "--delete", key]
+}
+
+/// Returns the command that moves a volume to another storage, and deletes the original.
+pub fn move_volume(vmid: Vmid, key: &str, storage: &str) -> CommandLine {
+    command!["pct", "move-volume", vmid, key, storage, "--delete", 1]
 }
 
 /// Returns a `pct set` command that removes the named properties from an entry, or deletes the
 /// entry if no property is left.
-pub fn without_properties(vmid: Vmid, entry: &ConfigEntry, names: &[&str]) -> String {
+pub fn without_properties(vmid: Vmid, entry: &ConfigEntry, names: &[&str]) -> CommandLine {
     let key = &entry.key;
     let is_kept = |part: &&str| {
         !part
@@ -30,9 +47,9 @@ pub fn without_properties(vmid: Vmid, entry: &ConfigEntry, names: &[&str]) -> St
         .filter(is_kept)
         .collect();
     if kept.is_empty() {
-        return format!("pct set {vmid} --delete {key}");
+        return delete_config(vmid, key);
     }
-    format!("pct set {vmid} --{key} {}", shell_quote(&kept.join(",")))
+    set_config(vmid, key, kept.join(","))
 }
 
 /// Escapes `text` for use as a literal `sed` pattern.
@@ -68,35 +85,34 @@ fn deletion(entry: &ConfigEntry, snapshot: Option<&str>) -> String {
 
 /// Returns a command that deletes a line from the container's config, or from the named snapshot.
 /// `pct` cannot do that.
-pub fn delete_line(vmid: Vmid, entry: &ConfigEntry, snapshot: Option<&str>) -> String {
-    format!(
-        "sed -i {} {}",
-        shell_quote(&deletion(entry, snapshot)),
-        config_file(vmid)
-    )
+pub fn delete_line(vmid: Vmid, entry: &ConfigEntry, snapshot: Option<&str>) -> CommandLine {
+    command!["sed", "-i", deletion(entry, snapshot), config_file(vmid)]
 }
 
 /// Returns a command that moves a line from a snapshot's config to the container's.
-pub fn move_line(vmid: Vmid, entry: &ConfigEntry, snapshot: &str) -> String {
+pub fn move_line(vmid: Vmid, entry: &ConfigEntry, snapshot: &str) -> CommandLine {
     let insertion = format!("1i {}", entry.text().replace('\\', r"\\"));
     let deletion = deletion(entry, Some(snapshot));
-    format!(
-        "sed -i -e {} -e {} {}",
-        shell_quote(&insertion),
-        shell_quote(&deletion),
+    command![
+        "sed",
+        "-i",
+        "-e",
+        insertion,
+        "-e",
+        deletion,
         config_file(vmid)
-    )
+    ]
 }
 
 /// Returns a command that deletes a rule from a firewall file, regardless of the rule's comment.
-pub fn delete_rule(file: &str, rule: &str) -> String {
+pub fn delete_rule(file: &str, rule: &str) -> CommandLine {
     let deletion = format!(r"/^\s*{}\s*\(#.*\)\?$/d", literal(rule.trim()));
-    format!("sed -i {} {}", shell_quote(&deletion), shell_quote(file))
+    command!["sed", "-i", deletion, file]
 }
 
 /// Returns the commands that back up the container and restore it unprivileged. Each step runs only
-/// if the previous one succeeded.
-pub fn make_unprivileged(vmid: Vmid, section: &ConfigSection, node: &Node) -> String {
+/// if the previous one succeeded. The result is advice, because the shell must find the backup's name.
+pub fn make_unprivileged(vmid: Vmid, section: &ConfigSection, node: &Node) -> Fix {
     let mut steps = Vec::new();
     // The restore deletes every volume, including those that the backup leaves out.
     for entry in section.numbered("mp") {
@@ -110,11 +126,7 @@ pub fn make_unprivileged(vmid: Vmid, section: &ConfigSection, node: &Node) -> St
                 .split(',')
                 .filter(|part| !part.starts_with("backup="));
             let parts: Vec<_> = others.chain(["backup=1"]).collect();
-            steps.push(format!(
-                "pct set {vmid} --{} {}",
-                entry.key,
-                shell_quote(&parts.join(","))
-            ));
+            steps.push(set_config(vmid, &entry.key, parts.join(",")).to_string());
         }
     }
     let (destination, newest) = match node.storages.usable(&node.name, "backup").next() {
@@ -139,11 +151,7 @@ pub fn make_unprivileged(vmid: Vmid, section: &ConfigSection, node: &Node) -> St
         restore += &format!(" --storage {}", shell_quote(storage));
     }
     steps.push(restore);
-    format!(
-        "the flag cannot be changed in place; restoring a backup sets it, and deletes the snapshots\n\
-         with the container stopped: {}",
-        steps.join(" && ")
-    )
+    Fix::advice("the flag cannot be changed in place; restoring a backup sets it, and deletes the snapshots").and(format!("with the container stopped: {}", steps.join(" && ")))
 }
 
 #[cfg(test)]
@@ -158,8 +166,9 @@ mod tests {
     use crate::testing::samples::vmid;
 
     /// Returns the config that results from running the command on `config`.
-    fn after(command: &str, config: &str) -> String {
+    fn after(command: &CommandLine, config: &str) -> String {
         let filter = command
+            .to_string()
             .replace("sed -i", "sed")
             .replace(&config_file(vmid()), "");
         let script = format!("printf %s \"$0\" | {filter}");
@@ -205,7 +214,7 @@ mod tests {
                 storages: Storages::parse(storages),
                 ..node("")
             };
-            make_unprivileged(vmid(), &config.current, &node)
+            make_unprivileged(vmid(), &config.current, &node).to_string()
         };
         let unusable =
             "dir: local\n\tdisable\n\tcontent backup\nnfs: far\n\tcontent backup\n\tnodes pve2\n";

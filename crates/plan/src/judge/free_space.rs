@@ -11,6 +11,7 @@ use agentguard_pve::disk::disks;
 use agentguard_pve::id::Vmid;
 
 use super::fixes;
+use crate::model::fix::Fix;
 use crate::model::size::BinaryBytes;
 
 /// A limited resource that can fill up: a pool, a thin pool's metadata, or a quota.
@@ -87,12 +88,14 @@ impl SpaceShortage {
         )
     }
 
-    pub fn fix(&self, vmid: Vmid) -> String {
+    pub fn fix(&self, vmid: Vmid) -> Fix {
         if self.needed() > self.capacity.total {
-            let off = fixes::set(vmid, "--snapshots off");
-            return format!("move it to a larger storage\nor take no snapshots: {off}");
+            let off = fixes::set(vmid, ["--snapshots", "off"]);
+            return Fix::advice("move it to a larger storage")
+                .and(Fix::run("or take no snapshots", off));
         }
         format!("free up space on the storage; `agentguard snapshots {vmid}` lists its snapshots")
+            .into()
     }
 }
 

@@ -14,13 +14,15 @@ use agentguard_pve::property::Nic;
 
 use super::fixes;
 use super::lockout::skipped_lines;
+use crate::command;
 use crate::model::entries::{AllowEntry, Inbound};
 use crate::model::facts::{ProxmoxRules, config_file, firewall_file, ipv4};
 use crate::model::finding::{Finding, Id};
+use crate::model::fix::Fix;
 use crate::model::mark::TAG;
 use crate::model::net::{Net, Protocol};
 use crate::model::plan::{Egress, NetworkPlan};
-use crate::model::text::{join, shell_quote};
+use crate::model::text::join;
 
 /// Limits the warnings, because they go to the task log.
 const MAX_SHOWN: usize = 10;
@@ -113,23 +115,23 @@ pub fn judge(
     findings
 }
 
-fn remove_or_allow(rule: &FirewallRule, plan: &NetworkPlan) -> String {
-    let removal = match rule.called_at {
+fn remove_or_allow(rule: &FirewallRule, plan: &NetworkPlan) -> Fix {
+    let removal: Fix = match rule.called_at {
         Some(_) => "remove it from its security group, unless other guests need it".into(),
-        None => fixes::delete_rule(&rule.file, &rule.text),
+        None => fixes::delete_rule(&rule.file, &rule.text).into(),
     };
     match allow_arguments(rule, plan) {
-        Some(arguments) => format!(
-            "{removal}\nor allow it: agentguard allow {} {arguments}",
-            plan.vmid
-        ),
+        Some(arguments) => removal.and(Fix::run(
+            "or allow it",
+            command!["agentguard", "allow", plan.vmid].args(arguments),
+        )),
         None => removal,
     }
 }
 
 /// Returns the arguments for `agentguard allow` that open exactly what the rule accepts. Returns
 /// None if they would open more than that, or nothing.
-fn allow_arguments(rule: &FirewallRule, plan: &NetworkPlan) -> Option<String> {
+fn allow_arguments(rule: &FirewallRule, plan: &NetworkPlan) -> Option<Vec<String>> {
     let is_inbound = rule.direction == RuleDirection::In;
     if plan.quarantined || (rule.interface.is_some() && plan.nics.len() > 1) {
         return None;
@@ -180,14 +182,14 @@ fn allow_arguments(rule: &FirewallRule, plan: &NetworkPlan) -> Option<String> {
                         protocol: protocol?,
                         from: net,
                     };
-                    format!("--inbound {}", shell_quote(&entry.to_string()))
+                    vec!["--inbound".to_owned(), entry.to_string()]
                 } else {
-                    AllowEntry {
+                    let entry = AllowEntry {
                         net,
                         ports,
                         protocol,
-                    }
-                    .to_string()
+                    };
+                    vec![entry.to_string()]
                 });
             }
         }
@@ -195,7 +197,7 @@ fn allow_arguments(rule: &FirewallRule, plan: &NetworkPlan) -> Option<String> {
     let arguments: Vec<_> = arguments.into_iter().collect();
     (1..=MAX_SHOWN)
         .contains(&arguments.len())
-        .then(|| arguments.join(" "))
+        .then(|| arguments.concat())
 }
 
 fn unicast_net(first: Ipv4Addr, last: Ipv4Addr) -> Option<Net> {
@@ -210,15 +212,12 @@ fn unicast_net(first: Ipv4Addr, last: Ipv4Addr) -> Option<Net> {
 fn unparsable_nics(vmid: Vmid, section: &ConfigSection) -> impl Iterator<Item = Finding> {
     section.numbered("net").filter_map(move |entry| {
         let key = &entry.key;
-        let fix = if key == "net31" {
+        let fix: Fix = if key == "net31" {
             "give the NIC a number from 0 to 30".into()
         } else if entry.value.split(',').any(|part| part == "type=veth") {
             return None;
         } else {
-            format!(
-                "pct set {vmid} --{key} {}",
-                shell_quote(&format!("{},type=veth", entry.value))
-            )
+            fixes::set_config(vmid, key, format!("{},type=veth", entry.value)).into()
         };
         let message = format!(
             "proxmox-firewall cannot read {key}, and would stop updating this node's firewall"

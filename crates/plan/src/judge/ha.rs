@@ -3,18 +3,25 @@
 use agentguard_pve::ha::{HaResource, service_id};
 use agentguard_pve::id::Vmid;
 
+use crate::command;
 use crate::model::finding::{Finding, Id};
+use crate::model::fix::Fix;
 
 /// The age in seconds after which the HA manager is considered down. It writes its status every 10
 /// s.
 const MANAGER_TIMEOUT: i64 = 60;
 
-/// Returns the command that recovers a container from the HA state `error`. The manager needs one
+/// Returns the commands that recover a container from the HA state `error`. The manager needs one
 /// 10 s round to see the first request, and rejects the second until then.
-pub fn recovery_command(vmid: Vmid) -> String {
-    format!(
-        "ha-manager set {} --state disabled && sleep 20 && pct start {vmid}",
-        service_id(vmid)
+pub fn recovery_command(vmid: Vmid) -> Fix {
+    let disable = command!["ha-manager", "set", service_id(vmid), "--state", "disabled"];
+    Fix::run_all(
+        "",
+        [
+            disable,
+            command!["sleep", 20],
+            command!["pct", "start", vmid],
+        ],
     )
 }
 
@@ -54,9 +61,9 @@ pub fn rollback_blocker(
             Id::HaBusy,
             "the container is managed by HA, but the HA manager is not running",
         );
-        return Some(
-            finding.fix("systemctl start pve-ha-crm pve-ha-lrm\nthen see: ha-manager status"),
-        );
+        let start = command!["systemctl", "start", "pve-ha-crm", "pve-ha-lrm"];
+        let status = Fix::run("then see", command!["ha-manager", "status"]);
+        return Some(finding.fix(Fix::from(start).and(status)));
     }
     if resource.should_run && resource.runs_on() == Some(node) && runs {
         return None;
@@ -70,7 +77,10 @@ pub fn rollback_blocker(
         Id::HaBusy,
         format!("HA is {goal} the container (state `{}`)", resource.state()),
     );
-    Some(finding.fix("try again when HA has finished; to see its progress: ha-manager status"))
+    Some(finding.fix(Fix::run(
+        "try again when HA has finished; to see its progress",
+        command!["ha-manager", "status"],
+    )))
 }
 
 #[cfg(test)]

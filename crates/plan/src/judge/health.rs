@@ -16,9 +16,11 @@ use super::fixes;
 use super::free_space::SpaceShortage;
 use super::network::is_routed;
 use super::snapshots::{SnapshotRole, reclaimable, skipped_finding};
+use crate::command;
 use crate::model::facts::{NodeNetwork, POLICY_FILE, config_file};
 use crate::model::finding::{Finding, Id};
-use crate::model::text::{join, shell_quote};
+use crate::model::fix::Fix;
+use crate::model::text::join;
 use crate::policy::{Policy, SnapshotMode};
 
 const NEARLY_FULL: f64 = 0.1;
@@ -58,8 +60,10 @@ pub fn low_space(storage: &str, free: f64, total: f64) -> Option<Finding> {
             "the storage `{storage}` has {:.0}% free; below 10% no snapshot is taken",
             (100.0 * free / total).floor()
         );
-        Finding::warn(Id::StorageFull, message)
-            .fix("free up space; to keep fewer start snapshots: agentguard set defaults --keep 2")
+        Finding::warn(Id::StorageFull, message).fix(Fix::run(
+            "free up space; to keep fewer start snapshots",
+            command!["agentguard", "set", "defaults", "--keep", 2],
+        ))
     })
 }
 
@@ -81,7 +85,7 @@ pub fn free_space_forecast(
         config,
         mode,
         &shortage.reason(),
-        &shortage.fix(vmid),
+        shortage.fix(vmid),
         true,
     )
 }
@@ -110,46 +114,49 @@ pub fn migration(
         return None;
     }
     // Proxmox neither migrates nor moves a volume while any snapshot refers to it.
-    let mut clear = format!("agentguard snapshots {vmid} --clear");
-    let mut fix = String::new();
+    let mut clear = vec![command!["agentguard", "snapshots", vmid, "--clear"]];
+    let mut fix = Fix::default();
     let others: Vec<_> = config
         .snapshots
         .keys()
         .filter(|name| !SnapshotRole::of(name).is_deletable())
         .collect();
     if !others.is_empty() {
-        fix += &format!(
-            "each of these commands also deletes {}, so first save what you need\n",
+        fix = fix.and(format!(
+            "each of these commands also deletes {}, so first save what you need",
             join(&others)
-        );
+        ));
     }
-    for name in others {
-        clear += &format!(" && pct delsnapshot {vmid} {}", shell_quote(name));
-    }
-    fix += &format!("before a migration: {clear}\n");
-    match storages
-        .usable(node, "rootdir")
-        .find(|other| matches!(&*other.kind, "zfspool" | "rbd"))
-    {
-        Some(target) => {
-            fix += &format!("as a permanent fix, with the container stopped: {clear}");
-            for disk in &thin {
-                fix += &format!(
-                    " && pct move-volume {vmid} {} {} --delete 1",
-                    disk.key,
-                    shell_quote(&target.id)
-                );
-            }
-        }
-        None => {
-            fix +=
-                "as a permanent fix, add ZFS or Ceph RBD storage, and run `agentguard doctor` again"
-        }
-    }
-    fix += &format!(
-        "\nor take no snapshots: {} && {clear}",
-        fixes::set(vmid, "--snapshots off")
+    clear.extend(
+        others
+            .iter()
+            .map(|name| command!["pct", "delsnapshot", vmid, name]),
     );
+    let target = storages
+        .usable(node, "rootdir")
+        .find(|other| matches!(&*other.kind, "zfspool" | "rbd"));
+    let permanent = match target {
+        Some(target) => {
+            let moves = thin
+                .iter()
+                .map(|disk| fixes::move_volume(vmid, &disk.key, &target.id));
+            Fix::run_all(
+                "as a permanent fix, with the container stopped",
+                clear.iter().cloned().chain(moves),
+            )
+        }
+        None => Fix::advice(
+            "as a permanent fix, add ZFS or Ceph RBD storage, and run `agentguard doctor` again",
+        ),
+    };
+    let off = fixes::set(vmid, ["--snapshots", "off"]);
+    let fix = fix
+        .and(Fix::run_all("before a migration", clear.clone()))
+        .and(permanent)
+        .and(Fix::run_all(
+            "or take no snapshots",
+            [off].into_iter().chain(clear),
+        ));
     let what = if under_ha {
         "HA from moving it"
     } else {
@@ -176,22 +183,22 @@ pub fn stale_lock(vmid: Vmid, config: &Config, has_task: bool) -> Option<Finding
     Some(
         finding
             .at(config_file(vmid), Some(lock.line))
-            .fix(format!("pct unlock {vmid}")),
+            .fix(command!["pct", "unlock", vmid]),
     )
 }
 
 /// Builds the warning for a datacenter firewall that is enabled but has no rules loaded.
 pub fn layer_not_loaded(backend: Backend) -> Finding {
-    let daemons = match backend {
-        Backend::Iptables => "pve-firewall",
-        Backend::Nftables => "pve-firewall proxmox-firewall",
+    let daemons: &[&str] = match backend {
+        Backend::Iptables => &["pve-firewall"],
+        Backend::Nftables => &["pve-firewall", "proxmox-firewall"],
     };
     Finding::warn(
         Id::LayerNotLoaded,
         "the datacenter firewall is on, but its rules are not loaded, so there is no second layer",
     )
     .because("the firewall daemon is stopped, cannot load the rules, or has not run its next update yet (every 10 s)")
-    .fix(format!("systemctl restart {daemons}"))
+    .fix(command!["systemctl", "restart"].args(daemons))
 }
 
 /// Returns the NICs whose router is this node, each with whether it has `firewall=1`.
@@ -243,7 +250,7 @@ pub fn orphaned_policy(vmid: Vmid, policy: &Policy) -> Finding {
     };
     finding
         .at(POLICY_FILE, None)
-        .fix(format!("agentguard set {vmid} --reset"))
+        .fix(fixes::set(vmid, ["--reset"]))
 }
 
 pub const NO_QUORUM: &str = "/etc/pve is read-only, as it is while the cluster has no quorum";
@@ -363,7 +370,8 @@ mod tests {
         let fix = health::migration(vmid(), &config, "pve1", &storages, false)
             .unwrap()
             .fix
-            .unwrap();
+            .unwrap()
+            .to_string();
         let command = "agentguard snapshots 101 --clear && pct delsnapshot 101 mine && \
                        pct move-volume 101 rootfs tank --delete 1";
         assert!(

@@ -9,11 +9,14 @@ use agentguard_pve::container::ConfigSection;
 use agentguard_pve::id::Vmid;
 
 use super::facts::{Container, has_hookscript};
+use super::fixes;
 use super::snapshots::{self, id_in};
+use crate::command;
 use crate::model::container_id::ContainerId;
 use crate::model::credentials::{self, Confidence};
 use crate::model::facts::{HOOKSCRIPT, POLICY_FILE, config_file, firewall_file};
 use crate::model::finding::{Finding, Id};
+use crate::model::fix::Fix;
 use crate::model::mark::Mark;
 use crate::model::plan::NetworkPlan;
 use crate::model::profile::ProfileName;
@@ -136,8 +139,9 @@ impl Identity {
             errors.push(
                 Finding::refuse(Id::Policy, error)
                     .key("secrets")
-                    .fix(format!(
-                        "or remove its secrets: agentguard set {vmid} --secrets ''"
+                    .fix(Fix::run(
+                        "or remove its secrets",
+                        fixes::set(vmid, ["--secrets", ""]),
                     )),
             );
         }
@@ -176,11 +180,15 @@ impl Identity {
     }
 }
 
-fn adopt_or_reset(vmid: Vmid) -> String {
-    format!(
-        "if the section is this container's: agentguard set {vmid} --adopt\n\
-         if it is an earlier container's: agentguard set {vmid} --reset"
+fn adopt_or_reset(vmid: Vmid) -> Fix {
+    Fix::run(
+        "if the section is this container's",
+        fixes::set(vmid, ["--adopt"]),
     )
+    .and(Fix::run(
+        "if it is an earlier container's",
+        fixes::set(vmid, ["--reset"]),
+    ))
 }
 
 /// Refuses a section that has no id and was written for a different hostname.
@@ -259,14 +267,14 @@ fn judge_copy(
     let message = format!(
         "the container is a copy of CT {source}, and its `{key}` would be looser than the source's"
     );
-    let mut fix = format!("to accept that: agentguard enable {vmid}");
+    let mut fix = Fix::run("to accept that", command!["agentguard", "enable", vmid]);
     if policy.has_section(source) {
-        let option = if source == vmid {
-            "--adopt".into()
+        let command = if source == vmid {
+            fixes::set(vmid, ["--adopt"])
         } else {
-            format!("--copy-from {source}")
+            fixes::set(vmid, ["--copy-from"]).args([source])
         };
-        fix = format!("to give it the same policy: agentguard set {vmid} {option}\n{fix}");
+        fix = Fix::run("to give it the same policy", command).and(fix);
     }
     Some(
         Finding::refuse(Id::Clone, message)
@@ -286,14 +294,17 @@ fn judge_hookscript(vmid: Vmid, section: &ConfigSection, is_marked: bool) -> Opt
             .because(format!(
                 "a rollback to an older snapshot removes the hookscript, but not {vmid}.fw"
             ))
-            .fix(format!(
-                "agentguard enable {vmid}\nor remove the guard: agentguard disable {vmid}"
-            ))
+            .fix(
+                Fix::from(command!["agentguard", "enable", vmid]).and(Fix::run(
+                    "or remove the guard",
+                    command!["agentguard", "disable", vmid],
+                )),
+            )
     } else {
         // Unlike `pct set`, `enable` preserves an existing hookscript by chaining it.
         let fix = match section.get("hookscript") {
-            Some(_) => format!("agentguard enable {vmid}"),
-            None => format!("pct set {vmid} --hookscript {HOOKSCRIPT}"),
+            Some(_) => command!["agentguard", "enable", vmid],
+            None => fixes::set_config(vmid, "hookscript", HOOKSCRIPT),
         };
         Finding::note(
             Id::Unguarded,
@@ -314,8 +325,9 @@ pub fn judge(
     let vmid = container.vmid;
     let mut findings = Vec::new();
     if let Err(problem) = &container.mark {
-        let fix = format!(
-            "upgrade agentguard on this node, or write its rules again: agentguard enable {vmid}"
+        let fix = Fix::run(
+            "upgrade agentguard on this node, or write its rules again",
+            command!["agentguard", "enable", vmid],
         );
         findings.push(
             Finding::refuse(Id::Mark, problem)

@@ -10,7 +10,8 @@ use super::facts::Node;
 use super::fixes::{self, without_properties};
 use crate::model::facts::config_file;
 use crate::model::finding::{Finding, Id};
-use crate::model::text::{join, shell_quote};
+use crate::model::fix::Fix;
+use crate::model::text::join;
 use crate::policy::Waiver;
 
 /// The first host id to which Proxmox maps containers. Lower ids belong to the node's users.
@@ -197,7 +198,7 @@ fn privileged(node: &Node, vmid: Vmid, section: &ConfigSection) -> Option<Findin
 }
 
 /// Returns the fix that removes the risky part of a line and keeps the rest.
-fn removal(vmid: Vmid, section: &ConfigSection, entry: &ConfigEntry, risk: &Risk) -> String {
+fn removal(vmid: Vmid, section: &ConfigSection, entry: &ConfigEntry, risk: &Risk) -> Fix {
     let key = &entry.key;
     let shares_line = section
         .entries()
@@ -209,37 +210,39 @@ fn removal(vmid: Vmid, section: &ConfigSection, entry: &ConfigEntry, risk: &Risk
             vmid,
             entry,
             &risky_features(&entry.value).unwrap_or_default(),
+        )
+        .into(),
+        Id::IdmapVolume => without_properties(vmid, entry, &["idmap"]).into(),
+        Id::HostManaged if entry.value.split(',').any(|part| part == "ip=dhcp") => Fix::run(
+            format!("give {key} a static address, or if the guest has a DHCP client of its own"),
+            without_properties(vmid, entry, &["host-managed"]),
         ),
-        Id::IdmapVolume => without_properties(vmid, entry, &["idmap"]),
-        Id::HostManaged if entry.value.split(',').any(|part| part == "ip=dhcp") => format!(
-            "give {key} a static address, or if the guest has a DHCP client of its own: {}",
-            without_properties(vmid, entry, &["host-managed"])
-        ),
-        Id::HostManaged => without_properties(vmid, entry, &["ip6"]),
+        Id::HostManaged => without_properties(vmid, entry, &["ip6"]).into(),
         _ if key == "rootfs" => {
             "copy its files into a container whose rootfs is on a storage".into()
         }
-        _ if !key.starts_with("lxc.") => format!("pct set {vmid} --delete {key}"),
+        _ if !key.starts_with("lxc.") => fixes::delete_config(vmid, key).into(),
         _ if shares_line => "retype that line without the carriage return in it".into(),
-        _ => fixes::delete_line(vmid, entry, None),
+        _ => fixes::delete_line(vmid, entry, None).into(),
     }
 }
 
-fn fix(vmid: Vmid, section: &ConfigSection, entry: &ConfigEntry, risk: &Risk) -> String {
+fn fix(vmid: Vmid, section: &ConfigSection, entry: &ConfigEntry, risk: &Risk) -> Fix {
     let removal = removal(vmid, section, entry, risk);
     if !risk.waivable {
         return removal;
     }
-    let waive = fixes::set(vmid, &format!("--waive {}", shell_quote(&entry.text())));
-    if risk.id != Id::BindMount {
-        format!("{removal}\nor accept the risk: {waive}")
+    let waive = fixes::set(vmid, ["--waive", &entry.text()]);
+    removal.and(if risk.id != Id::BindMount {
+        Fix::run("or accept the risk", waive)
     } else if entry.key.starts_with("lxc.") {
-        format!("{removal}\nor accept the risk, and that no snapshot covers it: {waive}")
+        Fix::run("or accept the risk, and that no snapshot covers it", waive)
     } else {
-        format!(
-            "{removal}\nor accept the risk, and that Proxmox cannot snapshot it: {waive} --snapshots off"
+        Fix::run(
+            "or accept the risk, and that Proxmox cannot snapshot it",
+            waive.args(["--snapshots", "off"]),
         )
-    }
+    })
 }
 
 fn ordinary_risk(entry: &ConfigEntry) -> Option<Risk> {
@@ -582,8 +585,8 @@ mod tests {
             ),
         ] {
             assert_eq!(
-                with(line, &[])[0].fix.as_ref().unwrap().lines().next(),
-                Some(command)
+                with(line, &[])[0].fix.as_ref().unwrap().steps[0].to_string(),
+                command
             );
         }
     }

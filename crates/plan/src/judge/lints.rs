@@ -7,6 +7,7 @@ use super::facts::Node;
 use super::identity::Identity;
 use crate::model::facts::{NodeNetwork, POLICY_FILE, ipv4};
 use crate::model::finding::{Finding, Id};
+use crate::model::fix::CommandLine;
 use crate::model::net::Net;
 use crate::policy::{EffectivePolicy, SectionPath, replace_list_command};
 
@@ -36,7 +37,7 @@ pub fn judge(node: &Node, identity: &Identity, section: &ConfigSection) -> Vec<F
     findings
 }
 
-fn warning(key: &str, problem: &str, fix: String) -> Finding {
+fn warning(key: &str, problem: &str, fix: CommandLine) -> Finding {
     let finding = Finding::warn(Id::DoubtfulEntry, format!("policy key `{key}`: {problem}"));
     finding.key(key).at(POLICY_FILE, None).fix(fix)
 }

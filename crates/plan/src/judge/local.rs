@@ -5,9 +5,11 @@ use std::net::Ipv4Addr;
 
 use ipnetwork::IpNetwork;
 
+use crate::command;
 use crate::model::cluster::{DamagedFile, NetworkOrigin};
 use crate::model::facts::{NodeNetwork, ipv4};
 use crate::model::finding::{Finding, Id};
+use crate::model::fix::Fix;
 use crate::model::net::Net;
 use crate::model::plan::{FAKE_IP_RANGE, NEVER_PUBLIC, NicPlan, PRIVATE};
 use crate::model::text::sanitize;
@@ -101,9 +103,15 @@ pub fn origin(address: Ipv4Addr, around: &NodeNetwork) -> Option<String> {
 pub fn damaged(file: &DamagedFile) -> Finding {
     let path = &file.path;
     let fix = if path.starts_with("/etc/pve/sdn/") {
-        "apply the SDN config again: pvesh set /cluster/sdn".into()
+        Fix::run(
+            "apply the SDN config again",
+            command!["pvesh", "set", "/cluster/sdn"],
+        )
     } else {
-        format!("delete it, and agentguard on that node writes it again: rm {path}")
+        Fix::run(
+            "delete it, and agentguard on that node writes it again",
+            command!["rm", path],
+        )
     };
     let message =
         format!("{path} cannot be used, so public addresses in it are not blocked as local");

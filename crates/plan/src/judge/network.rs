@@ -7,14 +7,18 @@ use agentguard_pve::container::{ConfigEntry, ConfigSection};
 use agentguard_pve::id::Vmid;
 use agentguard_pve::property::Nic;
 
+use super::fixes;
 use super::local::{self, net_of};
 use super::resolvers::{discovered, forwarders, no_names, no_resolver};
+use crate::command;
 use crate::model::facts::{NodeNetwork, SERVICE, config_file, ipv4};
 use crate::model::finding::{Finding, Id};
+use crate::model::fix::Fix;
 use crate::model::lease::{DhcpReply, Lease};
 use crate::model::net::{Net, Protocol, Service};
 use crate::model::plan::{Egress, NetworkPlan, NicPlan};
-use crate::model::text::{join, join_commas, shell_quote};
+use crate::model::secret::SecretName;
+use crate::model::text::{join, join_commas};
 use crate::policy::EffectivePolicy;
 
 /// The default ports of SSH and the web UI.
@@ -129,10 +133,10 @@ pub fn plan(input: &NetworkInput) -> (NetworkPlan, Vec<Finding>) {
             "could not resolve {}; if its address is public, it is not blocked as local",
             join(&around.unresolved)
         );
-        findings.push(
-            Finding::warn(Id::Unresolved, message)
-                .fix("make the name resolve on this node; or, with its address: agentguard set defaults --deny ADDRESS"),
-        );
+        findings.push(Finding::warn(Id::Unresolved, message).fix(Fix::run(
+            "make the name resolve on this node; or, with its address",
+            command!["agentguard", "set", "defaults", "--deny", "ADDRESS"],
+        )));
     }
     findings.extend(around.cluster.damaged.iter().map(local::damaged));
     (plan, findings)
@@ -151,19 +155,17 @@ fn plan_nic(
     let key = &entry.key;
     let around = input.environment;
     let nic = Nic::parse(entry).map_err(|problem| {
-        Finding::refuse(Id::Nic, format!("{key} cannot be filtered: {problem}")).fix(format!(
-            "pct set {vmid} --delete {key}\nthen add a NIC again, as net0 to net31"
-        ))
+        Finding::refuse(Id::Nic, format!("{key} cannot be filtered: {problem}")).fix(
+            Fix::from(fixes::delete_config(vmid, key))
+                .and("then add a NIC again, as net0 to net31"),
+        )
     })?;
     if input.ovs_bridges.contains(&nic.bridge) && !nic.firewall {
         let refusal = Finding::refuse(
             Id::UnfilteredNic,
             format!("{key} is on Open vSwitch, where the filter cannot see it"),
         );
-        let fix = format!(
-            "pct set {vmid} --{key} {}",
-            shell_quote(&with_firewall(&entry.value))
-        );
+        let fix = fixes::set_config(vmid, key, with_firewall(&entry.value));
         return Err(refusal
             .because("only firewall=1 puts a Linux bridge in between")
             .fix(fix)
@@ -196,7 +198,7 @@ fn plan_nic(
             .and(around.gateway_on(&segment)));
 
     let mut notes = Vec::new();
-    let set_nic = |value: String| format!("pct set {vmid} --{key} {}", shell_quote(&value));
+    let set_nic = |value: String| fixes::set_config(vmid, key, value);
     if nic.address.is_none() && !nic.dhcp {
         let message = format!(
             "{key} has no IPv4 address in its config, so it can only use one from a DHCP server"
@@ -210,8 +212,8 @@ fn plan_nic(
             "the gateway of {key} is not known, so packets for the internet can be sent to a neighbour"
         );
         let fix = match lease {
-            Some(_) => format!("if it has one: agentguard set {vmid} --gateway ADDRESS"),
-            None => format!("systemctl start {SERVICE}"),
+            Some(_) => Fix::run("if it has one", fixes::set(vmid, ["--gateway", "ADDRESS"])),
+            None => command!["systemctl", "start", SERVICE].into(),
         };
         notes.push(Finding::note(Id::GatewayUnknown, message).fix(fix));
     }
@@ -289,13 +291,15 @@ pub fn with_firewall(value: &str) -> String {
 }
 
 fn unusable_secrets(vmid: Vmid, policy: &EffectivePolicy) -> Vec<Finding> {
-    let others = shell_quote(&join_commas(
-        policy.secrets.iter().map(|secret| &secret.name),
-    ));
-    let missing = |name| {
-        Finding::warn(Id::NoSecret, format!("the policy lists the secret `{name}`, which is not set")).fix(format!(
-            "agentguard secret set {name}\nor remove it from the list: agentguard set {vmid} --secrets {others}"
-        ))
+    let others = join_commas(policy.secrets.iter().map(|secret| &secret.name));
+    let missing = |name: &SecretName| {
+        let message = format!("the policy lists the secret `{name}`, which is not set");
+        let removal = Fix::run(
+            "or remove it from the list",
+            fixes::set(vmid, ["--secrets", &others]),
+        );
+        Finding::warn(Id::NoSecret, message)
+            .fix(Fix::from(command!["agentguard", "secret", "set", name]).and(removal))
     };
     let mut findings: Vec<_> = policy.missing_secrets.iter().map(missing).collect();
     if policy.egress == Egress::None && !policy.secrets.is_empty() {
@@ -303,7 +307,7 @@ fn unusable_secrets(vmid: Vmid, policy: &EffectivePolicy) -> Vec<Finding> {
             Id::SecretsIdle,
             "with egress = \"none\", the container cannot use its secrets",
         );
-        findings.push(finding.fix(format!("agentguard set {vmid} --egress strict")));
+        findings.push(finding.fix(fixes::set(vmid, ["--egress", "strict"])));
     }
     findings
         .into_iter()
@@ -330,8 +334,9 @@ pub fn node_login_exposed(
             "the `allow` entry {entry} lets the container reach SSH or the web UI of Proxmox itself"
         ),
     );
-    Some(finding.key("allow").fix(format!(
-        "if that is not intended: agentguard revoke {vmid} {entry}"
+    Some(finding.key("allow").fix(Fix::run(
+        "if that is not intended",
+        command!["agentguard", "revoke", vmid, entry],
     )))
 }
 
@@ -344,10 +349,10 @@ pub fn ineffective_domains(vmid: Vmid, policy: &EffectivePolicy) -> Option<Findi
         "`domains` has no effect while its egress is \"{}\"",
         policy.egress
     );
-    let fix = format!(
-        "for a host on the LAN, allow its ADDR:PORT instead\n\
-         to block all of the internet but these names: agentguard set {vmid} --egress allowlist"
-    );
+    let fix = Fix::advice("for a host on the LAN, allow its ADDR:PORT instead").and(Fix::run(
+        "to block all of the internet but these names",
+        fixes::set(vmid, ["--egress", "allowlist"]),
+    ));
     Some(
         Finding::note(Id::DomainsIdle, message)
             .key("egress")
@@ -425,8 +430,8 @@ mod tests {
             let (_, findings) = plan_in(&around, STATIC, "");
             assert_eq!(ids(&findings), ["no-resolver"]);
             assert_eq!(
-                findings[0].fix.as_deref(),
-                Some("pct set 101 --nameserver 192.168.1.1")
+                findings[0].fix,
+                Some(command!["pct", "set", 101, "--nameserver", "192.168.1.1"].into())
             );
         }
     }

@@ -5,6 +5,8 @@ use std::net::{IpAddr, Ipv4Addr};
 use agentguard_pve::container::ConfigSection;
 use agentguard_pve::property::list;
 
+use super::fixes;
+use crate::command;
 use crate::model::entries::AllowEntry;
 use crate::model::facts::{NodeNetwork, ipv4};
 use crate::model::finding::{Finding, Id};
@@ -87,33 +89,34 @@ pub(super) fn no_names(
             Id::NoResolver,
             "the container has only IPv6 resolvers, and its DNS is answered over IPv4",
         );
-        return Some(
-            finding
-                .key("nameserver")
-                .fix(format!("pct set {} --nameserver 127.0.0.1", plan.vmid)),
-        );
+        return Some(finding.key("nameserver").fix(fixes::set_config(
+            plan.vmid,
+            "nameserver",
+            "127.0.0.1",
+        )));
     }
     if plan.egress.is_by_name() && plan.forwarders.is_empty() {
         let finding = Finding::warn(
             Id::NoResolver,
             "agentguard has no resolver to forward its DNS queries to, so no name will resolve",
         );
-        return Some(finding.key("dns").fix(format!(
-            "agentguard set {} --dns {}",
-            plan.vmid,
-            router_or("RESOLVER", plan)
-        )));
+        return Some(
+            finding
+                .key("dns")
+                .fix(fixes::set(plan.vmid, ["--dns"]).args([router_or("RESOLVER", plan)])),
+        );
     }
     if plan.egress.is_allowlist() && plan.domains.is_empty() && plan.secrets.is_empty() {
         let finding = Finding::warn(
             Id::NoDomains,
             "the `domains` list is empty, so the container has no internet",
         );
-        return Some(
-            finding
-                .key("domains")
-                .fix(format!("agentguard allow {} NAME", plan.vmid)),
-        );
+        return Some(finding.key("domains").fix(command![
+            "agentguard",
+            "allow",
+            plan.vmid,
+            "NAME"
+        ]));
     }
     None
 }
@@ -155,7 +158,7 @@ pub(super) fn no_resolver(
             join(leased)
         );
         let all = join(plan.resolvers.iter().chain([first])).replace(' ', "");
-        let fix = format!("agentguard set {} --dns {all}", plan.vmid);
+        let fix = fixes::set(plan.vmid, ["--dns", &all]);
         return Some(Finding::warn(Id::NoResolver, message).key("dns").fix(fix));
     }
     if plan.nics.is_empty()
@@ -188,7 +191,7 @@ pub(super) fn no_resolver(
     Some(
         finding
             .key("nameserver")
-            .fix(format!("pct set {} --nameserver {better}", plan.vmid)),
+            .fix(fixes::set_config(plan.vmid, "nameserver", better)),
     )
 }
 

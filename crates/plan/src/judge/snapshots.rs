@@ -12,11 +12,12 @@ use agentguard_pve::property::Volume;
 use agentguard_pve::storage::{Storage, Storages};
 
 use super::fixes;
+use crate::command;
 use crate::model::container_id::ContainerId;
 use crate::model::facts::config_file;
 use crate::model::finding::{Finding, Id, Severity};
+use crate::model::fix::Fix;
 use crate::model::plan::SnapshotPlan;
-use crate::model::text::shell_quote;
 use crate::policy::{EffectivePolicy, SnapshotMode};
 
 pub const PREFIX: &str = "agentguard-";
@@ -24,9 +25,22 @@ pub const BASE: &str = "agentguard-base";
 pub const BASE_DESCRIPTION: &str = "the state to return to";
 pub const MANUAL: &str = "agentguard-manual-";
 pub const QUARANTINE: &str = "agentguard-quarantine-";
-pub const ADD_STORAGE: &str = "add LVM-thin, ZFS, btrfs or Ceph RBD, or start without snapshots: agentguard set defaults --snapshots best-effort";
 const TIMESTAMP_FORMAT: &[time::format_description::BorrowedFormatItem] =
     format_description!("[year][month][day]-[hour][minute][second]");
+
+/// Returns the fix for a node on which no storage can snapshot containers.
+pub fn add_storage() -> Fix {
+    Fix::run(
+        "add LVM-thin, ZFS, btrfs or Ceph RBD, or start without snapshots",
+        command![
+            "agentguard",
+            "set",
+            "defaults",
+            "--snapshots",
+            "best-effort"
+        ],
+    )
+}
 
 /// The input of [`plan`].
 pub struct SnapshotInput<'a> {
@@ -178,7 +192,7 @@ pub fn skipped_finding(
     config: &Config,
     mode: SnapshotMode,
     reason: &str,
-    fix: &str,
+    fix: impl Into<Fix>,
     is_transient: bool,
 ) -> Finding {
     let refuses = mode == SnapshotMode::Required && !(is_transient && has_earlier(config));
@@ -187,18 +201,18 @@ pub fn skipped_finding(
     } else {
         Severity::Warn
     };
-    let mut fix = fix.to_owned();
+    let mut fix = fix.into();
     if refuses {
-        fix += &format!(
-            "\nor start with a warning: {}",
-            fixes::set(vmid, "--snapshots best-effort")
-        );
+        fix = fix.and(Fix::run(
+            "or start with a warning",
+            fixes::set(vmid, ["--snapshots", "best-effort"]),
+        ));
     }
     if !is_transient {
-        fix += &format!(
-            "\nor take no snapshots: {}",
-            fixes::set(vmid, "--snapshots off")
-        );
+        fix = fix.and(Fix::run(
+            "or take no snapshots",
+            fixes::set(vmid, ["--snapshots", "off"]),
+        ));
     }
     Finding::new(
         severity,
@@ -216,13 +230,13 @@ pub fn unsupported_mount(
     section: &ConfigSection,
     node: &str,
     storages: &Storages,
-) -> Option<(usize, String, String)> {
+) -> Option<(usize, String, Fix)> {
     section.mounts().find_map(|entry| {
         let key = &entry.key;
         let Volume::Managed { storage } = Volume::parse(&entry.value).ok()? else {
             let fix = match key.as_str() {
                 "rootfs" => "copy its files into a container whose rootfs is on a storage".into(),
-                _ => format!("pct set {vmid} --delete {key}"),
+                _ => fixes::delete_config(vmid, key).into(),
             };
             return Some((entry.line, format!("{key} is a path on the node"), fix));
         };
@@ -234,13 +248,10 @@ pub fn unsupported_mount(
             .usable(node, "rootdir")
             .find(|other| other.can_snapshot() == Some(true))
         {
-            Some(other) => {
-                let command = format!(
-                    "pct move-volume {vmid} {key} {} --delete 1",
-                    shell_quote(&other.id)
-                );
-                format!("with the container stopped: {command}")
-            }
+            Some(other) => Fix::run(
+                "with the container stopped",
+                fixes::move_volume(vmid, key, &other.id),
+            ),
             None => {
                 "add LVM-thin, ZFS, btrfs or Ceph RBD storage, and move the volume there".into()
             }
@@ -266,21 +277,24 @@ pub fn plan(input: &SnapshotInput) -> (SnapshotPlan, Option<Finding>) {
     if let Some((line, reason, fix)) = unsupported_mount(vmid, section, input.node, input.storages)
     {
         return nothing(Some(
-            skipped_finding(vmid, config, policy.snapshots, &reason, &fix, false)
+            skipped_finding(vmid, config, policy.snapshots, &reason, fix, false)
                 .at(config_file(vmid), Some(line)),
         ));
     }
     if let Some(lock) = section.keys.get("lock") {
         let fix = match lock.value.as_str() {
-            "mounted" => format!("pct unmount {vmid}"),
-            _ => format!("wait for that task; if none is running: pct unlock {vmid}"),
+            "mounted" => command!["pct", "unmount", vmid].into(),
+            _ => Fix::run(
+                "wait for that task; if none is running",
+                command!["pct", "unlock", vmid],
+            ),
         };
         let finding = skipped_finding(
             vmid,
             config,
             policy.snapshots,
             &format!("the container is locked ({})", lock.value),
-            &fix,
+            fix,
             true,
         );
         return nothing(Some(finding.at(config_file(vmid), Some(lock.line))));

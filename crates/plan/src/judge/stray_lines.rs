@@ -12,6 +12,7 @@ use super::snapshots::SnapshotRole;
 use super::{fixes, isolation};
 use crate::model::facts::config_file;
 use crate::model::finding::{Finding, Id, Severity};
+use crate::model::fix::Fix;
 use crate::policy::Waiver;
 
 /// Limits the findings, because they go to the task log.
@@ -36,11 +37,10 @@ fn finding(vmid: Vmid, name: &str, entry: &ConfigEntry, is_refused: bool) -> Fin
         message += "; a rollback to that snapshot would be refused";
         severity = Severity::Warn;
     }
-    let fix = format!(
-        "{}\nor move it to the container's config: {}",
-        fixes::delete_line(vmid, entry, Some(name)),
-        fixes::move_line(vmid, entry, name)
-    );
+    let fix = Fix::from(fixes::delete_line(vmid, entry, Some(name))).and(Fix::run(
+        "or move it to the container's config",
+        fixes::move_line(vmid, entry, name),
+    ));
     Finding::new(severity, Id::SnapshotLine, message)
         .key(&entry.key)
         .at(config_file(vmid), Some(entry.line))

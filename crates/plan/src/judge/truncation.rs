@@ -4,8 +4,10 @@ use std::collections::BTreeMap;
 
 use super::facts::Container;
 use super::identity::{Identity, SectionOwner};
+use crate::command;
 use crate::model::facts::POLICY_FILE;
 use crate::model::finding::{Finding, Id};
+use crate::model::fix::{CommandLine, Fix};
 use crate::model::text::{join, join_commas};
 use crate::policy::{DomainEntry, Policy, SectionPath, Setting};
 
@@ -32,13 +34,13 @@ fn applied_to(setting: &Setting, before: &Identity) -> bool {
 }
 
 /// Returns the commands that confirm the removal of these settings.
-fn confirming_commands(settings: &[&Setting]) -> String {
+fn confirming_commands(settings: &[&Setting]) -> Vec<CommandLine> {
     let mut commands = Vec::new();
     let mut keys: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for setting in settings {
         let set = setting.place.set_command();
         match setting.place {
-            _ if setting.identifies_owner() => commands.push(format!("{set} --adopt")),
+            _ if setting.identifies_owner() => commands.push(set.args(["--adopt"])),
             SectionPath::Presets => keys
                 .entry(set)
                 .or_default()
@@ -47,10 +49,10 @@ fn confirming_commands(settings: &[&Setting]) -> String {
         }
     }
     commands.extend(
-        keys.iter()
-            .map(|(set, keys)| format!("{set} --delete {}", join_commas(keys))),
+        keys.into_iter()
+            .map(|(set, keys)| set.args(["--delete", &join_commas(keys)])),
     );
-    commands.join("; ")
+    commands
 }
 
 /// Refuses if settings lost from the policy file would leave the container less restricted.
@@ -75,11 +77,11 @@ pub fn judge(container: &Container, identity: &Identity, policy: &Policy) -> Opt
         "the policy file was emptied or truncated, and has lost {}",
         join(&causes)
     );
-    let fix = format!(
-        "to put back all lost settings: agentguard set defaults --restore\n\
-         if you removed them on purpose: {}",
-        confirming_commands(&causes)
-    );
+    let restore = command!["agentguard", "set", "defaults", "--restore"];
+    let fix = Fix::run("to put back all lost settings", restore).and(Fix::run_each(
+        "if you removed them on purpose",
+        confirming_commands(&causes),
+    ));
     let finding = Finding::refuse(Id::PolicyTruncated, message)
         .key(key)
         .at(POLICY_FILE, None);

@@ -26,7 +26,7 @@ pub struct Finding {
     pub line: Option<usize>,
     pub message: String,
     pub because: Option<String>,
-    pub fix: Option<String>,
+    pub fix: Option<Fix>,
 }
 
 impl Finding {
@@ -80,7 +80,7 @@ impl Finding {
 
     pub fn fix(self, fix: impl Into<Fix>) -> Self {
         Self {
-            fix: Some(fix.into().to_string()),
+            fix: Some(fix.into()),
             ..self
         }
     }
@@ -136,9 +136,9 @@ impl Finding {
         }
         // Only a fix may span several lines. Each is indented so that it cannot be mistaken for
         // other output.
-        for (at, step) in self.fix.iter().flat_map(|fix| fix.split('\n')).enumerate() {
+        for (at, step) in self.fix.iter().flat_map(|fix| &fix.steps).enumerate() {
             let label = if at == 0 { "fix:" } else { "" };
-            lines.push(format!("  {label:9}{}", sanitize(step)));
+            lines.push(format!("  {label:9}{}", sanitize(&step.to_string())));
         }
         lines
     }

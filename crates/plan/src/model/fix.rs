@@ -42,8 +42,11 @@ impl fmt::Display for CommandLine {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct FixStep {
     pub label: String,
-    /// The commands to run in order, each only if the previous one succeeded.
+    /// The commands to run, in order.
     pub commands: Vec<CommandLine>,
+    /// Whether each command runs only if the previous one succeeded. If not, the commands are
+    /// displayed with `;` between them.
+    pub stops_on_failure: bool,
 }
 
 impl fmt::Display for FixStep {
@@ -53,7 +56,8 @@ impl fmt::Display for FixStep {
             let separator = match index {
                 0 if self.label.is_empty() => "",
                 0 => ": ",
-                _ => " && ",
+                _ if self.stops_on_failure => " && ",
+                _ => "; ",
             };
             write!(f, "{separator}{command}")?;
         }
@@ -87,6 +91,17 @@ impl Fix {
         let step = FixStep {
             label: label.into(),
             commands: commands.into_iter().collect(),
+            stops_on_failure: true,
+        };
+        Self { steps: vec![step] }
+    }
+
+    /// Returns a fix whose commands all run, even if one of them fails.
+    pub fn run_each(label: impl Into<String>, commands: Vec<CommandLine>) -> Self {
+        let step = FixStep {
+            label: label.into(),
+            commands,
+            stops_on_failure: false,
         };
         Self { steps: vec![step] }
     }

@@ -5,10 +5,10 @@ use std::net::Ipv4Addr;
 
 use super::section_path::SectionPath;
 use crate::model::entries::AllowEntry;
+use crate::model::fix::CommandLine;
 use crate::model::name::Domain;
 use crate::model::net::{Net, Ports};
 use crate::model::plan::PRIVATE;
-use crate::model::text::shell_quote;
 
 const LOOPBACK: Net = Net::new(Ipv4Addr::LOCALHOST, 8);
 const MULTICAST: Net = Net::new(Ipv4Addr::new(224, 0, 0, 0), 4);
@@ -116,15 +116,13 @@ pub(super) fn lint_entry(key: &str, text: &str) -> Option<String> {
 }
 
 /// Returns the command that reduces a list to the entries in `rest`.
-pub fn replace_list_command(place: &SectionPath, key: &str, rest: &[String]) -> String {
+pub fn replace_list_command(place: &SectionPath, key: &str, rest: &[String]) -> CommandLine {
     if rest.is_empty() {
-        return format!("{} --delete {key}", place.set_command());
+        return place.set_command().args(["--delete", key]);
     }
-    format!(
-        "{} --{key} {}",
-        place.set_command(),
-        shell_quote(&rest.join(","))
-    )
+    place
+        .set_command()
+        .args([format!("--{key}"), rest.join(",")])
 }
 
 #[cfg(test)]
@@ -168,12 +166,12 @@ mod tests {
             (
                 "[defaults]\npublic = ['203.0.113.0/24', '198.18.0.0/15']",
                 "no effect",
-                "--public 198.18.0.0/15",
+                "set defaults --public 198.18.0.0/15",
             ),
             (
                 "[presets]\ndomains = ['a.example']",
                 "defines a preset",
-                "--delete presets.domains",
+                "set defaults --delete presets.domains",
             ),
         ] {
             let policy = Policy::parse(text.as_bytes());
@@ -186,7 +184,8 @@ mod tests {
                 warning.message.contains(expected) && warning.line == Some(2),
                 "{warning:?}"
             );
-            assert!(warning.fix.as_ref().unwrap().ends_with(fix), "{warning:?}");
+            let expected = crate::command!["agentguard"].args(fix.split(' '));
+            assert_eq!(warning.fix, Some(expected.into()));
         }
     }
 }

@@ -14,14 +14,16 @@ use super::domains::{BUILTIN_TOML, DomainEntry, Presets, parse_preset_name};
 use super::section_path::{SECTION_KEYS, SectionPath, TOP_KEYS};
 use super::settings::{MAX_DOMAINS, MAX_ENTRIES, Policy, PolicySection, SnapshotMode, Waiver};
 use super::{lints, syntax};
+use crate::command;
 use crate::model::container_id::ContainerId;
 use crate::model::credentials::{self, Confidence, NOT_SHOWN};
 use crate::model::entries::AllowEntry;
 use crate::model::facts::{POLICY_FILE, is_agentguard_hookscript};
 use crate::model::finding::{Finding, Id};
+use crate::model::fix::{CommandLine, Fix};
 use crate::model::net::parse_address;
 use crate::model::profile::ProfileName;
-use crate::model::text::{join, shell_quote};
+use crate::model::text::join;
 
 /// The maximum number of errors reported per section. More would only obscure the first ones.
 const MAX_ERRORS: usize = 20;
@@ -178,25 +180,26 @@ fn parse_keep(text: &str) -> Result<usize, String> {
 }
 
 /// Returns the commands that fix an error in this key, or `None` for an error in a whole section.
-fn fix_commands(place: &SectionPath, key: &str) -> Option<String> {
+fn fix_commands(place: &SectionPath, key: &str) -> Option<Fix> {
     let set = place.set_command();
-    let delete = format!("{set} --delete {}", shell_quote(key));
+    let delete = Fix::run("to remove it", set.clone().args(["--delete", key]));
     let is_settable = match place {
         SectionPath::Top => ["admins", "lockout"].contains(&key),
         SectionPath::Container(_) if key == "profile" => true,
         _ => SECTION_KEYS.contains(&key) && key != "waive",
     };
     match (place, key) {
-        (SectionPath::Container(_), "id") => {
-            Some(format!("if the section is this container's: {set} --adopt"))
-        }
+        (SectionPath::Container(_), "id") => Some(Fix::run(
+            "if the section is this container's",
+            set.args(["--adopt"]),
+        )),
         (_, "container" | "defaults" | "presets") => None,
         (SectionPath::Top, "profile") => None,
         _ if key.starts_with("container.") || key.starts_with("profile.") => None,
-        _ if is_settable => Some(format!(
-            "to correct it: {set} --{key} VALUE\nto remove it: {delete}"
-        )),
-        _ => Some(format!("to remove it: {delete}")),
+        _ if is_settable => {
+            Some(Fix::run("to correct it", set.args([&format!("--{key}"), "VALUE"])).and(delete))
+        }
+        _ => Some(delete),
     }
 }
 
@@ -249,7 +252,7 @@ impl<'a> PolicyParser<'a> {
         self.errors.push(error);
     }
 
-    fn warn(&mut self, key: &str, span: Option<Range<usize>>, problem: &str, fix: String) {
+    fn warn(&mut self, key: &str, span: Option<Range<usize>>, problem: &str, fix: CommandLine) {
         if self.warnings.len() < MAX_ERRORS {
             let warning =
                 Finding::warn(Id::DoubtfulEntry, format!("policy key `{key}`: {problem}"));
@@ -284,7 +287,7 @@ impl<'a> PolicyParser<'a> {
             let fix = match (&self.place, key) {
                 // A `set` command that repeats the remaining entries would be too long to display.
                 (SectionPath::Container(vmid), "allow" | "domains") if rest.len() > 20 => {
-                    format!("agentguard revoke {vmid} {}", shell_quote(text.trim()))
+                    command!["agentguard", "revoke", vmid, text.trim()]
                 }
                 _ => lints::replace_list_command(&self.place, key, &rest),
             };
@@ -492,7 +495,7 @@ impl<'a> PolicyParser<'a> {
                 let problem = format!(
                     "below [presets], this line defines a preset @{name}, and sets no policy key"
                 );
-                let fix = format!("agentguard set defaults --delete {key}");
+                let fix = command!["agentguard", "set", "defaults", "--delete", key];
                 self.warn(
                     &key,
                     table.key(name).and_then(|key| key.span()),

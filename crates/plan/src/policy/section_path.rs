@@ -5,6 +5,8 @@ use std::str::FromStr;
 
 use agentguard_pve::id::Vmid;
 
+use crate::command;
+use crate::model::fix::CommandLine;
 use crate::model::net::serde_as_text;
 use crate::model::profile::ProfileName;
 
@@ -56,11 +58,11 @@ impl SectionPath {
     }
 
     /// Returns the `set` command that changes this section, without options.
-    pub fn set_command(&self) -> String {
+    pub fn set_command(&self) -> CommandLine {
         match self {
-            Self::Container(vmid) => format!("agentguard set {vmid}"),
-            Self::Profile(name) => format!("agentguard set profile.{name}"),
-            _ => "agentguard set defaults".into(),
+            Self::Container(vmid) => command!["agentguard", "set", vmid],
+            Self::Profile(name) => command!["agentguard", "set", format!("profile.{name}")],
+            _ => command!["agentguard", "set", "defaults"],
         }
     }
 }

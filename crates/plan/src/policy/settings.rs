@@ -15,6 +15,7 @@ use crate::model::container_id::ContainerId;
 use crate::model::entries::{AllowEntry, Inbound};
 use crate::model::facts::firewall_file;
 use crate::model::finding::{Finding, Id};
+use crate::model::fix::Fix;
 use crate::model::name::Domain;
 use crate::model::net::Net;
 use crate::model::plan::Egress;
@@ -331,10 +332,15 @@ impl Policy {
                 let message = format!(
                     "it has inherited the profile `{name}`, which the policy does not have"
                 );
-                let fix = format!(
-                    "to give it another: agentguard set {vmid} --profile NAME\n\
-                     to give it the defaults: agentguard set {vmid} --delete profile"
-                );
+                let set = SectionPath::Container(vmid).set_command();
+                let fix = Fix::run(
+                    "to give it another",
+                    set.clone().args(["--profile", "NAME"]),
+                )
+                .and(Fix::run(
+                    "to give it the defaults",
+                    set.args(["--delete", "profile"]),
+                ));
                 vec![
                     Finding::refuse(Id::Policy, message)
                         .key("profile")

@@ -143,11 +143,13 @@ proptest! {
         let findings = judge(&firewall, &Admins::Configured(vec![admin.clone()]), &ports, true);
         let lockouts = [Id::Lockout, Id::LockoutPartial, Id::LockoutUnknown, Id::LockoutEveryone];
         let lockout = findings.iter().find(|finding| lockouts.contains(&finding.id));
-        let fix = lockout.and_then(|finding| finding.fix.as_deref());
-        if let Some(address) = fix.and_then(|fix| fix.strip_prefix("agentguard datacenter allow ")) {
+        let fix = lockout.and_then(|finding| finding.fix.as_ref());
+        let mut commands = fix.into_iter().flat_map(|fix| fix.commands());
+        if let Some(allow) = commands.find(|command| command.starts_with(&["agentguard", "datacenter", "allow"])) {
+            let address = &allow.0[3];
             let text = node.cluster_fw.unwrap_or_default();
             node.cluster_fw = add_management(&text, net(address), firewall.local_network()).unwrap();
-        } else if let Some(rule) = fix.and_then(|fix| fix.split('\'').nth(1)) {
+        } else if let Some(rule) = fix.and_then(|fix| fix.steps[0].label.split('\'').nth(1)) {
             node.host_fw = Some([format!("[RULES]\n{rule}\n").into_bytes(), node.host_fw.unwrap_or_default()].concat());
         } else {
             return Ok(());

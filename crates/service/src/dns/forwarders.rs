@@ -73,7 +73,10 @@ impl Forwarders {
             let text = format!(
                 "{}; to fix: {}",
                 finding.message,
-                fix.lines().next().unwrap_or_default()
+                fix.steps
+                    .first()
+                    .map(ToString::to_string)
+                    .unwrap_or_default()
             );
             journal::record(plan.vmid, EventKind::Resolver, &text);
         }

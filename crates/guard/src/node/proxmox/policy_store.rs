@@ -305,6 +305,7 @@ mod tests {
                 .unwrap_err()
                 .fix
                 .unwrap()
+                .to_string()
         };
         assert!(fix("{").contains("rm /") && fix(r#"{"version":1}"#).contains("rm /"));
         let newer = fix(r#"{"version":2,"seen":{}}"#);

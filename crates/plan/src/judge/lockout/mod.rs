@@ -10,7 +10,9 @@ use agentguard_pve::firewall::{
     Skipped, format_network,
 };
 
+use crate::command;
 use crate::model::finding::{Finding, Id, Severity};
+use crate::model::fix::Fix;
 
 pub const WEB_PORT: u16 = 8006;
 const DEFAULT_SSH_PORT: u16 = 22;
@@ -240,7 +242,7 @@ impl LockoutCheck<'_> {
     /// Returns the fix for a blocked admin. `datacenter allow` is suggested only if a simulation
     /// shows that it works: an earlier DROP rule, the blacklist or a non-standard SSH port each
     /// defeat it.
-    fn fix(&self, admin: &Admin, report: &AdminReport) -> Option<String> {
+    fn fix(&self, admin: &Admin, report: &AdminReport) -> Option<Fix> {
         let who = format_network(report.address);
         let causes = [report.ssh.cause, report.web.cause];
         let is_open = |report: AdminReport| {
@@ -251,14 +253,15 @@ impl LockoutCheck<'_> {
             // The faulty line is reported in a separate finding.
             None
         } else if causes.contains(&Cause::Blacklist) {
-            Some(format!(
-                "remove {who} from [IPSET blacklist] in {CLUSTER_FW}, then run: agentguard datacenter check --from {who}"
+            Some(Fix::run(
+                format!("remove {who} from [IPSET blacklist] in {CLUSTER_FW}, then run"),
+                command!["agentguard", "datacenter", "check", "--from", who],
             ))
         } else if allowed().is_some_and(|after| is_open(admin_reach(&after, admin, self.ssh_ports)))
         {
-            Some(format!("agentguard datacenter allow {who}"))
+            Some(command!["agentguard", "datacenter", "allow", who].into())
         } else {
-            Some(self.first_rule(&who))
+            Some(self.first_rule(&who).into())
         }
     }
 
@@ -286,7 +289,13 @@ impl LockoutCheck<'_> {
                     Id::LockoutUnknown,
                     "cannot tell whether the datacenter firewall lets anyone in",
                 )
-                .fix("agentguard datacenter check --from YOUR-ADDRESS"),
+                .fix(command![
+                    "agentguard",
+                    "datacenter",
+                    "check",
+                    "--from",
+                    "YOUR-ADDRESS"
+                ]),
             ),
             RemoteAccess::No => {
                 let message = format!(

@@ -209,12 +209,13 @@ fn an_allow_command_is_suggested_only_if_it_is_no_wider_than_the_rule() {
         let guest = GuestFirewall::read(format!("[RULES]\n{rule}\n").as_bytes(), &node(false));
         let findings =
             guest_firewall::judge(&plan, &Config::default().current, &guest, &node(false));
-        let offered = findings[0]
-            .fix
-            .as_ref()
-            .unwrap()
-            .split_once("agentguard allow 101 ");
-        assert_eq!(offered.map(|(_, arguments)| arguments), arguments, "{rule}");
+        let mut commands = findings[0].fix.iter().flat_map(|fix| fix.commands());
+        let offered = commands.find(|command| command.starts_with(&["agentguard", "allow"]));
+        assert_eq!(
+            offered.map(ToString::to_string),
+            arguments.map(|arguments| format!("agentguard allow 101 {arguments}")),
+            "{rule}"
+        );
     }
 }
 

@@ -3,6 +3,7 @@
 use agentguard_pve::firewall::Backend::{Iptables, Nftables};
 use agentguard_pve::firewall::testing::{NEIGHBOUR, REMOTE, firewall, net};
 
+use crate::command;
 use crate::judge::lockout::{Admin, Admins, admin_reach, judge};
 use crate::model::finding::{Finding, Id, Severity};
 use serde_json::json;
@@ -33,7 +34,7 @@ fn an_admin_on_another_subnet_is_told_what_to_run() {
     )
     .at("/etc/pve/firewall/cluster.fw", None)
     .because("only 192.168.10.0/24 is allowed by default, and no rule in /etc/pve/firewall/cluster.fw allows your address")
-    .fix("agentguard datacenter allow 192.168.20.30");
+    .fix(command!["agentguard", "datacenter", "allow", "192.168.20.30"]);
     assert_eq!(
         findings("", &Admins::LoggedIn(admins(&[REMOTE, REMOTE]))),
         [expected]
@@ -84,8 +85,8 @@ fn one_way_in_or_part_of_a_network_only_warns() {
     let wide = findings("", &Admins::Configured(admins(&["192.168.0.0/16"])));
     assert_eq!(kinds(&wide), [(Id::LockoutUnknown, Severity::Warn)]);
     assert_eq!(
-        wide[0].fix.as_deref(),
-        Some("agentguard datacenter allow 192.168.0.0/16")
+        wide[0].fix,
+        Some(command!["agentguard", "datacenter", "allow", "192.168.0.0/16"].into())
     );
 }
 
@@ -101,6 +102,7 @@ fn allow_is_offered_only_where_it_helps() {
         .fix
         .clone()
         .unwrap()
+        .to_string()
     };
     assert!(
         fix(Iptables, "[RULES]\nIN DROP\n", &[22])
@@ -124,8 +126,8 @@ fn skipped_lines_say_how_to_write_them_and_do_not_flood_the_log() {
         (vec![(Id::FirewallLineSkipped, Severity::Warn)], Some(2))
     );
     assert_eq!(
-        found[0].fix.as_deref(),
-        Some("write 192.168.20.0/24 for the network, or 192.168.20.1 for the host")
+        found[0].fix,
+        Some("write 192.168.20.0/24 for the network, or 192.168.20.1 for the host".into())
     );
 
     let dos = findings("[OPTIONS]\r\nenable: 1\r\n[RULES]\r\n", &Admins::Nobody);
