@@ -16,6 +16,7 @@ fn deletion_warning(error: &str) -> Finding {
 }
 
 fn storage_fix(vmid: Vmid, name: &str, reason: &str) -> String {
+    // The storage tools report a name conflict only in their error text.
     if reason.contains("already exists") {
         format!(
             "the storage has a snapshot {name} that the config lacks; remove it there, as with `zfs destroy`"
@@ -93,15 +94,15 @@ pub fn take(permit: &Permit, facts: &Facts) -> Vec<Finding> {
     );
     findings.push(match outcome.failure {
         Some(SnapshotFailure {
-            reason: why,
-            is_temporary: passing,
+            reason,
+            is_temporary,
         }) => skipped_finding(
             vmid,
             config,
             mode,
-            &why,
-            &storage_fix(vmid, name, &why),
-            passing,
+            &reason,
+            storage_fix(vmid, name, &reason),
+            is_temporary,
         ),
         None if outcome.pruned.is_empty() => {
             Finding::note(Id::SnapshotTaken, format!("took snapshot {name}"))

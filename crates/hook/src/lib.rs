@@ -10,6 +10,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 
 use agentguard_guard::node::container::lxc::{self, Init};
+use agentguard_guard::node::container::refusal;
 use agentguard_guard::node::filter::records;
 use agentguard_guard::node::log::{journal, mail, syslog};
 use agentguard_guard::node::proxmox::ha;
@@ -17,7 +18,7 @@ use agentguard_guard::{chain, lifecycle};
 use agentguard_plan::judge::ha::recovery_command;
 use agentguard_plan::model::event::{EventKind, refusal_reasons};
 use agentguard_plan::model::finding::{Finding, Id, Severity, Verdict, report};
-use agentguard_plan::model::text::sanitize_for_log;
+use agentguard_plan::model::text::{sanitize, sanitize_for_log};
 use agentguard_pve::id::Vmid;
 
 /// Returns whether `word` has the form of a hook phase, including phases that a later Proxmox
@@ -99,6 +100,13 @@ fn refusal_headline(vmid: Vmid) -> String {
     format!("refusing to start CT {vmid}")
 }
 
+/// Records a refusal in the container's log, and for the command that requested the start.
+fn record_refusal(vmid: Vmid, findings: &[Finding]) {
+    journal::record(vmid, EventKind::Refusal, &refusal_reasons(findings));
+    // If this fails, the start is still refused, and the command reports the error from `pct`.
+    let _ = refusal::store(vmid, findings);
+}
+
 /// Mails a refusal if HA manages the container. Nobody reads the task log of an HA start: HA
 /// retries, relocates the container, and then gives up.
 fn mail_if_under_ha(vmid: Vmid, findings: &[Finding]) {
@@ -133,7 +141,7 @@ fn pre_start(vmid: Vmid) -> bool {
         journal::record(vmid, EventKind::Snapshot, &taken.message);
     }
     if !starts {
-        journal::record(vmid, EventKind::Refusal, &refusal_reasons(&findings));
+        record_refusal(vmid, &findings);
         mail_if_under_ha(vmid, &findings);
     }
     starts
@@ -153,7 +161,7 @@ fn start_host(vmid: Vmid) -> bool {
     };
     if Verdict::of(&findings) == Verdict::Refuse {
         findings.retain(Finding::refuses);
-        journal::record(vmid, EventKind::Refusal, &refusal_reasons(&findings));
+        record_refusal(vmid, &findings);
         if !has_task_log {
             let line = format!(
                 "CT {vmid}: refused to start, and stays down: {}",
@@ -169,6 +177,7 @@ fn start_host(vmid: Vmid) -> bool {
         }
         return false;
     }
+    let _ = refusal::clear(vmid);
     log(
         vmid,
         highest_severity(&findings),
@@ -178,14 +187,13 @@ fn start_host(vmid: Vmid) -> bool {
     let warnings = findings
         .iter()
         .filter(|finding| finding.severity == Severity::Warn)
-        .flat_map(Finding::lines);
+        .flat_map(|finding| {
+            [sanitize(&finding.message)]
+                .into_iter()
+                .chain(finding.details())
+        });
     let text: String = warnings
-        .map(|line| {
-            format!(
-                "agentguard: {}\n",
-                sanitize_for_log(line.trim_start_matches("warning: "))
-            )
-        })
+        .map(|line| format!("agentguard: {}\n", sanitize_for_log(&line)))
         .collect();
     if !text.is_empty() {
         let _ = lxc::add_task_warnings(vmid, &text);

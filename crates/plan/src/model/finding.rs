@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 pub use super::finding_id::Id;
 use super::fix::Fix;
-use super::text::sanitize;
+use super::text::{sanitize, sanitize_for_log};
 
 /// The severity of a finding, from highest to lowest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -119,17 +119,30 @@ impl Finding {
             Severity::Note => "note: ",
         };
         let mut lines = vec![format!("{prefix}{}", sanitize(&self.message))];
-        let because_names = |file: &str| {
-            self.because
-                .as_ref()
-                .is_some_and(|text| text.contains(file))
-        };
-        if self.severity != Severity::Note
-            && let Some(file) = &self.file
-            && !because_names(file)
-        {
-            let line = self.line.map(|line| format!(":{line}")).unwrap_or_default();
-            lines.push(format!("  where:   {}{line}", sanitize(file)));
+        lines.extend(self.details());
+        lines
+    }
+
+    /// Returns `file:line`, unless the finding is a note or its cause already contains the path.
+    /// This is derived from the fields, because a finding that is read back from JSON has no others.
+    fn location(&self) -> Option<String> {
+        let file = self.file.as_ref()?;
+        let is_repeated = self
+            .because
+            .as_ref()
+            .is_some_and(|text| text.contains(file));
+        if self.severity == Severity::Note || is_repeated {
+            return None;
+        }
+        let line = self.line.map(|line| format!(":{line}")).unwrap_or_default();
+        Some(format!("{file}{line}"))
+    }
+
+    /// Formats the indented location, cause and fix. The lines are escaped for display.
+    pub fn details(&self) -> Vec<String> {
+        let mut lines = Vec::new();
+        if let Some(location) = self.location() {
+            lines.push(format!("  where:   {}", sanitize(&location)));
         }
         if let Some(because) = &self.because {
             lines.push(format!("  because: {}", sanitize(because)));
@@ -153,4 +166,49 @@ pub fn report(headline: &str, findings: &[Finding]) -> Vec<String> {
         .flat_map(Finding::lines)
         .map(|line| format!("  {line}"));
     [sanitize(headline)].into_iter().chain(details).collect()
+}
+
+/// Formats the refusals, with their causes and fixes, as one line that is safe to log.
+pub fn refusal_summary(findings: &[Finding]) -> String {
+    let mut parts = Vec::new();
+    for finding in findings.iter().filter(|finding| finding.refuses()) {
+        parts.push(finding.message.clone());
+        parts.extend(
+            finding
+                .because
+                .iter()
+                .map(|text| format!("because: {text}")),
+        );
+        for (at, step) in finding.fix.iter().flat_map(|fix| &fix.steps).enumerate() {
+            let label = if at == 0 { "fix: " } else { "" };
+            parts.push(format!("{label}{step}"));
+        }
+    }
+    let parts: Vec<_> = parts
+        .iter()
+        .map(|part| sanitize_for_log(sanitize(part).trim()))
+        .collect();
+    parts.join("; ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::command;
+
+    #[test]
+    fn a_summary_has_the_cause_and_fix_of_refusals_only() {
+        let findings = [
+            Finding::warn(Id::Ipv6, "harmless").fix("ignore it"),
+            Finding::refuse(Id::Policy, "first")
+                .at("/file", Some(1))
+                .because("a cause")
+                .fix(Fix::from(command!["true"]).and("or wait")),
+            Finding::refuse(Id::Error, "warning: second"),
+        ];
+        assert_eq!(
+            refusal_summary(&findings),
+            "first; because: a cause; fix: true; or wait; warning: second"
+        );
+    }
 }

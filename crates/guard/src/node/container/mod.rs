@@ -7,5 +7,6 @@ pub mod frames;
 pub mod lock;
 pub mod lxc;
 pub mod quarantine_flag;
+pub mod refusal;
 pub mod solicit;
 pub mod veths;

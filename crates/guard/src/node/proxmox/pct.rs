@@ -1,7 +1,7 @@
 //! Wrappers for Proxmox's command-line tools, through which all changes to a container are made.
 
 use std::process::Stdio;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail};
 use serde::Deserialize;
@@ -9,6 +9,8 @@ use serde::Deserialize;
 use agentguard_pve::id::Vmid;
 use agentguard_sys::run;
 use agentguard_sys::transcript::Transcript;
+
+use crate::node::container::refusal;
 
 const SHORT_TIMEOUT: Duration = Duration::from_secs(60);
 /// The timeout for commands that move data or run hookscripts.
@@ -21,13 +23,9 @@ pub fn pct(command: &str, vmid: Vmid, arguments: &[&str]) -> Result<String> {
     } else {
         LONG_TIMEOUT
     };
-    outcome(run::capture(
-        run::system("pct")
-            .args([command, &vmid.to_string()])
-            .args(arguments),
-        "",
-        timeout,
-    )?)
+    let mut pct = run::system("pct");
+    pct.args([command, &vmid.to_string()]).args(arguments);
+    stdout_of(command, vmid, || run::capture(&mut pct, "", timeout))
 }
 
 /// Like [`pct`], but the command runs to completion even if agentguard is killed.
@@ -41,40 +39,28 @@ pub fn pct_into(
     pct.args([command, &vmid.to_string()])
         .args(arguments)
         .stdin(Stdio::null());
-    outcome(transcript.wait("pct", transcript.spawn(&mut pct)?, LONG_TIMEOUT)?)
+    stdout_of(command, vmid, || {
+        transcript.wait("pct", transcript.spawn(&mut pct)?, LONG_TIMEOUT)
+    })
 }
 
-fn outcome(output: run::CommandOutput) -> Result<String> {
+/// Runs a `pct` command through `execute`. If the hook refuses a start, the error has its reasons.
+fn stdout_of(
+    command: &str,
+    vmid: Vmid,
+    execute: impl FnOnce() -> Result<run::CommandOutput>,
+) -> Result<String> {
+    let start = SystemTime::now();
+    let output = execute()?;
     if output.status.success() {
         return Ok(output.stdout);
     }
-    match refusal_in(&output.stdout).or_else(|| refusal_in(&output.stderr)) {
-        Some(reasons) => bail!("agentguard refused the start: {reasons}"),
-        None => bail!("pct failed: {}", output.error_summary()),
-    }
-}
-
-/// Extracts the hook's refusal reasons and their fixes as one line. The error from `pct` itself
-/// gives only the hook's exit code.
-fn refusal_in(output: &str) -> Option<String> {
-    let report = output
-        .lines()
-        .skip_while(|line| !line.contains("agentguard: refusing to start"))
-        .skip(1);
-    // The warnings come last.
-    let refusals =
-        report.take_while(|line| line.starts_with(' ') && !line.starts_with("  warning: "));
-    let mut parts = Vec::new();
-    for line in refusals
-        .map(str::trim)
-        .filter(|line| !line.starts_with("where: "))
+    if matches!(command, "start" | "reboot")
+        && let Some(reasons) = refusal::take_since(vmid, start)
     {
-        match line.strip_prefix("fix: ") {
-            Some(fix) => parts.push(format!("fix: {}", fix.trim_start())),
-            None => parts.push(line.into()),
-        }
+        bail!("agentguard refused the start: {reasons}");
     }
-    (!parts.is_empty()).then(|| parts.join("; "))
+    bail!("pct failed: {}", output.error_summary())
 }
 
 /// Formats an option as a single argument, so that its value cannot be parsed as another option.

@@ -20,6 +20,11 @@ const HELPER: &str = "/usr/share/agentguard/snapshot-helper";
 const HELPER_TIMEOUT: Duration = Duration::from_secs(60);
 /// The helper's exit status for a temporary failure (`EX_TEMPFAIL`).
 const EX_TEMPFAIL: i32 = 75;
+/// The helper's `take` action prints one line for each expired snapshot: `pruned NAME` if it was
+/// deleted, or `kept NAME: ERROR` if not. These prefixes are a protocol that is shared with
+/// `hooks/snapshot-helper`, and are not messages.
+const PRUNED_PREFIX: &str = "pruned ";
+const KEPT_PREFIX: &str = "kept ";
 
 /// The reason why a snapshot was not taken.
 pub struct SnapshotFailure {
@@ -83,7 +88,7 @@ pub fn take(vmid: Vmid, name: &str, description: &str, expired: &[String]) -> Sn
     let output = change("take", vmid, &arguments);
     // The helper prunes after taking the snapshot, and a failure at that stage must not block the
     // start.
-    let missed = |why, passing| match pmxcfs::container(vmid) {
+    let missed = |reason, is_temporary| match pmxcfs::container(vmid) {
         Ok(config) if config.snapshots.get(name).is_some_and(is_complete) => {
             let left: Vec<_> = expired
                 .iter()
@@ -91,14 +96,16 @@ pub fn take(vmid: Vmid, name: &str, description: &str, expired: &[String]) -> Sn
                 .collect();
             let mut outcome = SnapshotOutcome::default();
             if !left.is_empty() {
-                outcome.prune_errors.push(format!("{}: {why}", join(&left)));
+                outcome
+                    .prune_errors
+                    .push(format!("{}: {reason}", join(&left)));
             }
             outcome
         }
         _ => SnapshotOutcome {
             failure: Some(SnapshotFailure {
-                reason: why,
-                is_temporary: passing,
+                reason,
+                is_temporary,
             }),
             ..SnapshotOutcome::default()
         },
@@ -120,8 +127,8 @@ pub fn take(vmid: Vmid, name: &str, description: &str, expired: &[String]) -> Sn
             };
             SnapshotOutcome {
                 failure: None,
-                pruned: lines_with_prefix("pruned "),
-                prune_errors: lines_with_prefix("kept "),
+                pruned: lines_with_prefix(PRUNED_PREFIX),
+                prune_errors: lines_with_prefix(KEPT_PREFIX),
             }
         }
     }

@@ -153,16 +153,21 @@ pub fn judge(
                 .collect();
             let refuses = matches!(admins, Admins::Configured(_))
                 || reports.iter().all(|report| report.locked_out);
-            let judged = list.iter().zip(&reports);
-            judged
+            // One admin often has several sessions, which usually have the same outcome.
+            let mut seen = std::collections::HashSet::new();
+            list.iter()
+                .zip(&reports)
+                .filter(|(_, report)| {
+                    let (ssh, web) = (rank(&report.ssh), rank(&report.web));
+                    let (worst_state, worst_service) = (ssh.max(web), ssh.cmp(&web));
+                    seen.insert((report.address, worst_state, worst_service))
+                })
                 .filter_map(|(admin, report)| check.admin(admin, report, severity(refuses)))
                 .collect()
         }
         _ => check.anyone(severity(true)).into_iter().collect(),
     };
-    // One admin often has several sessions.
-    let mut seen = std::collections::HashSet::new();
-    findings.retain(|finding| seen.insert(finding.message.clone()));
+
     findings.extend(skipped_lines(firewall.skipped()));
     findings
 }
