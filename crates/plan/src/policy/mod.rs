@@ -17,6 +17,7 @@ mod section_path;
 mod setting;
 mod settings;
 mod syntax;
+mod values;
 
 pub use access_entry::AccessEntry;
 pub use change::KeyChange;
@@ -26,7 +27,7 @@ pub use follow::SectionSettings;
 pub use history::{PolicyHistory, TrackedPolicy};
 pub use lints::replace_list_command;
 pub use masked::MaskedPolicy;
-pub use parse::parse_admin;
 pub use section_path::SectionPath;
 pub use setting::Setting;
 pub use settings::{EffectivePolicy, MAX_DOMAINS, MAX_ENTRIES, Policy, SnapshotMode, Waiver};
+pub use values::parse_admin;
