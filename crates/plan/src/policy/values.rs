@@ -5,6 +5,7 @@ use ipnetwork::IpNetwork;
 use agentguard_pve::id::Vmid;
 use agentguard_pve::storage::split_snippet;
 
+use super::domains::DomainEntry;
 use super::settings::{Policy, Waiver};
 use crate::model::container_id::ContainerId;
 use crate::model::credentials::{self, Confidence};
