@@ -4,4 +4,5 @@ mod advice;
 pub mod agreement;
 mod damaged_files;
 pub mod firewall_properties;
+mod fix_coverage;
 mod pasted_keys;
