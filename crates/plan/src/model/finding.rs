@@ -124,7 +124,7 @@ impl Finding {
     }
 
     /// Returns `file:line`, unless the finding is a note or its cause already contains the path.
-    /// This is derived from the fields, because a finding that is read back from JSON has no others.
+    /// Only the path is compared, so the result does not depend on the wording of the cause.
     fn location(&self) -> Option<String> {
         let file = self.file.as_ref()?;
         let is_repeated = self
