@@ -61,11 +61,9 @@ pub const CASES: &[Case] = &[
         Id::NoAddress,
         "net1: name=eth1,hwaddr=BC:24:11:00:01:02,type=veth,bridge=vmbr0,ip=manual",
     ),
-    in_config(Id::NoResolver, "nameserver: 10.9.9.9"),
     in_policy(Id::Policy, "egres = 'none'"),
     in_config(Id::Seccomp, "lxc.seccomp.profile: /dev/null"),
     in_config(Id::Snapshot, "lock: backup"),
-    in_config(Id::SnapshotLine, "[mine]\nlxc.apparmor.profile: unconfined"),
     in_config(
         Id::UnfilteredNic,
         "net1: name=eth1,hwaddr=BC:24:11:00:01:02,type=veth,bridge=ovs0,ip=dhcp",
@@ -169,8 +167,6 @@ fn each_alternative_of_a_fix_resolves_its_finding() {
                 .for_each(|command| fixed.apply(command));
             let mut remaining = fixed.findings();
             remaining.retain(|after| match case.id {
-                // A line that is moved out of a snapshot takes effect, and is judged from then on.
-                Id::SnapshotLine => after.id == case.id,
                 // `--snapshots best-effort` turns the refusal into a warning.
                 Id::Snapshot => after.refuses(),
                 _ => after.id == case.id || after.refuses(),

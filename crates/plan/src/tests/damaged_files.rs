@@ -45,7 +45,7 @@ fn damaged() -> impl Strategy<Value = Vec<u8>> {
 /// A policy in which every setting is stricter than its default.
 const STRICT: &str = "[defaults]\ninbound = []\ndeny = ['203.0.113.7']\n\
     [profile.offline]\negress = 'none'\n\
-    [container.101]\nid = '101-000000000001'\nprofile = 'offline'\ndns = ['192.168.1.2']\n";
+    [container.101]\nid = '101-000000000001'\nprofile = 'offline'\ndns = ['1.1.1.1']\n";
 
 fn assess(config: &[u8], policy: &[u8]) -> Assessment {
     let node = Node {

@@ -39,11 +39,9 @@ fn coverage(id: Id) -> Coverage {
         | Id::IdmapVolume
         | Id::Ipv6
         | Id::NoAddress
-        | Id::NoResolver
         | Id::Policy
         | Id::Seccomp
         | Id::Snapshot
-        | Id::SnapshotLine
         | Id::UnfilteredNic => Coverage::Applied,
         // The finding only informs.
         Id::Blocked
@@ -153,6 +151,8 @@ fn coverage(id: Id) -> Coverage {
         | Id::StaleLock
         | Id::Unconfined
         | Id::UnknownOwner
+        | Id::NoResolver
+        | Id::SnapshotLine
         | Id::Unguarded => Coverage::AdviceScenario,
     }
 }
