@@ -10,7 +10,9 @@ use agentguard_pve::firewall::{
     Skipped, format_network,
 };
 
+use crate::command;
 use crate::model::finding::{Finding, Id, Severity};
+use crate::model::fix::Fix;
 
 pub const WEB_PORT: u16 = 8006;
 const DEFAULT_SSH_PORT: u16 = 22;
@@ -151,16 +153,21 @@ pub fn judge(
                 .collect();
             let refuses = matches!(admins, Admins::Configured(_))
                 || reports.iter().all(|report| report.locked_out);
-            let judged = list.iter().zip(&reports);
-            judged
+            // One admin often has several sessions, which usually have the same outcome.
+            let mut seen = std::collections::HashSet::new();
+            list.iter()
+                .zip(&reports)
+                .filter(|(_, report)| {
+                    let (ssh, web) = (rank(&report.ssh), rank(&report.web));
+                    let (worst_state, worst_service) = (ssh.max(web), ssh.cmp(&web));
+                    seen.insert((report.address, worst_state, worst_service))
+                })
                 .filter_map(|(admin, report)| check.admin(admin, report, severity(refuses)))
                 .collect()
         }
         _ => check.anyone(severity(true)).into_iter().collect(),
     };
-    // One admin often has several sessions.
-    let mut seen = std::collections::HashSet::new();
-    findings.retain(|finding| seen.insert(finding.message.clone()));
+
     findings.extend(skipped_lines(firewall.skipped()));
     findings
 }
@@ -240,7 +247,7 @@ impl LockoutCheck<'_> {
     /// Returns the fix for a blocked admin. `datacenter allow` is suggested only if a simulation
     /// shows that it works: an earlier DROP rule, the blacklist or a non-standard SSH port each
     /// defeat it.
-    fn fix(&self, admin: &Admin, report: &AdminReport) -> Option<String> {
+    fn fix(&self, admin: &Admin, report: &AdminReport) -> Option<Fix> {
         let who = format_network(report.address);
         let causes = [report.ssh.cause, report.web.cause];
         let is_open = |report: AdminReport| {
@@ -251,14 +258,15 @@ impl LockoutCheck<'_> {
             // The faulty line is reported in a separate finding.
             None
         } else if causes.contains(&Cause::Blacklist) {
-            Some(format!(
-                "remove {who} from [IPSET blacklist] in {CLUSTER_FW}, then run: agentguard datacenter check --from {who}"
+            Some(Fix::run(
+                format!("remove {who} from [IPSET blacklist] in {CLUSTER_FW}, then run"),
+                command!["agentguard", "datacenter", "check", "--from", who],
             ))
         } else if allowed().is_some_and(|after| is_open(admin_reach(&after, admin, self.ssh_ports)))
         {
-            Some(format!("agentguard datacenter allow {who}"))
+            Some(command!["agentguard", "datacenter", "allow", who].into())
         } else {
-            Some(self.first_rule(&who))
+            Some(self.first_rule(&who).into())
         }
     }
 
@@ -286,7 +294,13 @@ impl LockoutCheck<'_> {
                     Id::LockoutUnknown,
                     "cannot tell whether the datacenter firewall lets anyone in",
                 )
-                .fix("agentguard datacenter check --from YOUR-ADDRESS"),
+                .fix(command![
+                    "agentguard",
+                    "datacenter",
+                    "check",
+                    "--from",
+                    "YOUR-ADDRESS"
+                ]),
             ),
             RemoteAccess::No => {
                 let message = format!(
