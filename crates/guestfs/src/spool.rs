@@ -21,8 +21,7 @@ pub struct Spool {
 impl Spool {
     pub fn new() -> Result<Self> {
         let directory = Location::PersistentDir.create_dir()?;
-        let file = create_unnamed_file(&directory)
-            .with_context(|| {
+        let file = create_unnamed_file(&directory).with_context(|| {
             format!(
                 "cannot create a temporary file in {}",
                 Location::PersistentDir

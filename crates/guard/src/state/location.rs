@@ -69,6 +69,8 @@ pub enum Location {
     Leases(Vmid),
     /// The names that a running `verify` looks up.
     Probes(Vmid),
+    /// The reasons for the last refused start, for the command that ran `pct start`.
+    Refusal(Vmid),
     /// The state of a container's proxy.
     Proxy(Vmid),
     /// The private key of the proxy's CA, which lasts until the container stops.
@@ -112,6 +114,7 @@ impl fmt::Display for Location {
             Self::DenialCounts(vmid) => write!(f, "{RUN}/{vmid}.tally"),
             Self::Leases(vmid) => write!(f, "{RUN}/{vmid}.leases"),
             Self::Probes(vmid) => write!(f, "{RUN}/{vmid}.verifying"),
+            Self::Refusal(vmid) => write!(f, "{RUN}/{vmid}.refusal"),
             Self::Proxy(vmid) => write!(f, "{RUN}/{vmid}.proxy"),
             Self::ProxyKey(vmid) => write!(f, "{RUN}/{vmid}.proxy-key"),
             Self::FrozenDir => write!(f, "{RUN}/frozen"),

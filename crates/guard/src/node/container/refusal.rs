@@ -8,11 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use agentguard_plan::model::finding::{Finding, refusal_summary};
 use agentguard_pve::id::Vmid;
-use agentguard_sys::files;
 
-use crate::node::paths::{RUN, run_file};
-
-const EXTENSION: &str = "refusal";
+use crate::state::Location;
 
 #[derive(Serialize, Deserialize)]
 struct StoredRefusal {
@@ -26,20 +23,20 @@ pub fn store(vmid: Vmid, findings: &[Finding]) -> Result<()> {
         time: SystemTime::now(),
         summary: refusal_summary(findings),
     };
-    files::private_dir(RUN)?;
-    files::replace(run_file(vmid, EXTENSION), &serde_json::to_vec(&refusal)?)
+    Location::RuntimeDir.create_dir()?;
+    Location::Refusal(vmid).write(&refusal)
 }
 
 /// Removes the stored refusal, if there is one.
 pub fn clear(vmid: Vmid) -> Result<()> {
-    files::remove(run_file(vmid, EXTENSION))
+    Location::Refusal(vmid).remove()
 }
 
 /// Removes the stored refusal, and returns its summary unless it was stored before `start`.
 pub fn take_since(vmid: Vmid, start: SystemTime) -> Option<String> {
-    let bytes = files::read(run_file(vmid, EXTENSION)).ok()??;
+    let refusal: StoredRefusal = Location::Refusal(vmid).read_or_report()?;
     // A file that stays behind is harmless, because it predates every later start.
     let _ = clear(vmid);
-    let refusal: StoredRefusal = serde_json::from_slice(&bytes).ok()?;
+
     (refusal.time >= start).then_some(refusal.summary)
 }
