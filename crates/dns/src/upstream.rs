@@ -4,9 +4,8 @@ use std::io::{ErrorKind, Read, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream, UdpSocket};
 use std::time::{Duration, Instant};
 
-use rustix::rand::{GetRandomFlags, getrandom};
-
 use agentguard_plan::model::name::DnsName;
+use agentguard_sys::random;
 
 use crate::message::{TYPE_A, UpstreamQuery, UpstreamReply, first_tcp_message, frame};
 
@@ -88,10 +87,8 @@ fn over_tcp(
 pub fn query(server: IpAddr, name: &DnsName, kind: u16, limit: Duration) -> Option<UpstreamReply> {
     let server = SocketAddr::new(server, 53);
     let deadline = Instant::now() + limit;
-    let mut id = [0; 2];
-    getrandom(&mut id, GetRandomFlags::empty()).ok()?;
     let lookup = UpstreamQuery {
-        id: u16::from_ne_bytes(id),
+        id: random::number().ok()? as u16,
         name: name.clone(),
         kind,
     };

@@ -56,7 +56,7 @@ pub fn run(vmid: Vmid, phase: &str) -> Result<()> {
         .snippet(&chain)
         .with_context(|| format!("the storage of {chain} does not exist"))?;
     let timeout = Duration::from_secs(if phase == "pre-stop" { 60 } else { 300 });
-    let pid = nix::unistd::getpid().as_raw();
+    let pid = std::process::id().try_into()?;
     let hook = format!(
         "{vmid} {phase} {pid} {}",
         process::start_time(pid).unwrap_or(0)

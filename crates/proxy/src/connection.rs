@@ -27,7 +27,7 @@ use crate::relay::buffer::MemoryBudget;
 use crate::relay::provider::Provider;
 use crate::relay::{Inspector, websocket};
 use crate::rules;
-use crate::socket::{ResettingSocket, close_gracefully};
+use crate::socket::ResettingSocket;
 use crate::supervisor::SupervisorClient;
 use crate::tls::{Authority, ClientConfigs, HTTP_2, PROBE, read_ahead};
 use crate::upstream::{
@@ -36,6 +36,7 @@ use crate::upstream::{
 use agentguard_proxy_protocol::{
     ProxyMessage, ProxyQuery, ProxyTarget, REFUSAL_ALERT, SupervisorAnswer, UNTRUSTED_ALERT,
 };
+use agentguard_sys::net;
 
 /// How long the guest may stay silent before the proxy connects to the server, in case the protocol
 /// has the server send first.
@@ -478,7 +479,7 @@ pub async fn serve(
         outcome = await_revocation(shared.clone(), &allowed) => outcome,
     };
     if outcome.as_ref().is_err_and(is_orderly) {
-        close_gracefully(kept.try_recv()??)?;
+        net::close_gracefully(kept.try_recv()??)?;
     }
     outcome
 }
@@ -488,7 +489,7 @@ pub async fn serve_redirected(
     guest: TcpStream,
     shared: watch::Receiver<Arc<ProxyConfig>>,
 ) -> Result<()> {
-    let original = rustix::net::sockopt::ip_original_dst(&guest)?;
+    let original = net::original_destination(&guest)?;
     // A direct connection to the proxy's port was not redirected, so it has no real destination.
     if guest.local_addr()? == original.into() {
         return Ok(());

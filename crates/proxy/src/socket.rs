@@ -11,9 +11,13 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
-use rustix::net::sockopt;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
+
+use agentguard_sys::net;
+
+const KEEPALIVE_IDLE: Duration = Duration::from_secs(60);
+const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(15);
 
 type OnDrop = Box<dyn FnOnce(&ResettingSocket) + Send + Sync>;
 
@@ -28,19 +32,12 @@ pub struct ResettingSocket {
     pub bytes_written: u64,
 }
 
-/// Makes the socket deliver its queued data and a FIN when it is closed, instead of a reset.
-pub fn close_gracefully(socket: impl AsFd) -> io::Result<()> {
-    Ok(sockopt::set_socket_linger(socket, None)?)
-}
-
 impl ResettingSocket {
     pub fn new(stream: TcpStream) -> io::Result<Self> {
-        sockopt::set_socket_linger(&stream, Some(Duration::ZERO))?;
+        net::reset_on_close(&stream)?;
         stream.set_nodelay(true)?;
         // A peer that has vanished frees its connection slot after a few minutes.
-        sockopt::set_socket_keepalive(&stream, true)?;
-        sockopt::set_tcp_keepidle(&stream, Duration::from_secs(60))?;
-        sockopt::set_tcp_keepintvl(&stream, Duration::from_secs(15))?;
+        net::enable_keepalive(&stream, KEEPALIVE_IDLE, KEEPALIVE_INTERVAL)?;
         Ok(Self {
             stream,
             has_failed: false,
@@ -143,7 +140,7 @@ impl AsyncWrite for ResettingSocket {
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
         self.check_not_failed()?;
-        close_gracefully(&self.stream)?;
+        net::close_gracefully(&self.stream)?;
         self.poll_io(|stream| stream.poll_shutdown(context))
     }
 }

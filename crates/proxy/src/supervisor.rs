@@ -8,7 +8,6 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::Result;
-use rustix::io::Errno;
 use tokio::io::Interest;
 use tokio::net::{TcpStream, UnixStream};
 use tokio::sync::{mpsc, oneshot};
@@ -37,18 +36,14 @@ pub struct SupervisorClient {
 
 /// Converts to an I/O result, preserving `WouldBlock` so that tokio can wait on it.
 pub fn as_io<T>(result: Result<T>) -> io::Result<T> {
-    result.map_err(|error| {
-        error
-            .downcast::<Errno>()
-            .map_or_else(io::Error::other, io::Error::from)
-    })
+    result.map_err(|error| error.downcast().unwrap_or_else(io::Error::other))
 }
 
 impl SupervisorClient {
     /// Starts receiving from the supervisor. The returned stream of setup messages ends when the
     /// supervisor exits.
     pub fn start(channel: Channel) -> Result<(Arc<Self>, Setups)> {
-        rustix::io::ioctl_fionbio(&channel, true)?;
+        channel.set_nonblocking(true)?;
         let readiness = UnixStream::from_std(channel.0.try_clone()?.into())?;
         let supervisor = Arc::new(Self {
             readiness,
@@ -102,7 +97,7 @@ impl SupervisorClient {
     /// Makes the channel blocking. Called before the runtime shuts down, so that the final reports
     /// of dropped tasks wait for buffer space.
     pub fn set_blocking(&self) -> Result<()> {
-        Ok(rustix::io::ioctl_fionbio(&self.channel, false)?)
+        Ok(self.channel.set_nonblocking(false)?)
     }
 
     /// Sends a query and waits for the answer. An answer that allows a new connection includes its

@@ -1,7 +1,7 @@
 //! A message channel between the service and its unprivileged child process, which can also pass
 //! file descriptors.
 
-use std::io::{IoSlice, IoSliceMut};
+use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
@@ -10,7 +10,8 @@ use anyhow::{Result, ensure};
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{
     AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, SocketFlags, SocketType, recvmsg, sendmsg, socketpair,
+    SendAncillaryMessage, SendFlags, Shutdown, SocketFlags, SocketType, recvmsg, sendmsg,
+    socketpair,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -21,6 +22,8 @@ pub const MAX_MESSAGE: usize = 192 << 10;
 const ANCILLARY_SIZE: usize = rustix::cmsg_space!(ScmRights(2));
 
 /// One end of a `SOCK_SEQPACKET` socket pair that carries JSON messages.
+///
+/// When a send or a receive fails in the kernel, the error can be downcast to [`io::Error`].
 pub struct Channel(pub OwnedFd);
 
 impl AsFd for Channel {
@@ -44,6 +47,15 @@ impl Channel {
         Ok((Self(first), Self(second)))
     }
 
+    pub fn set_nonblocking(&self, nonblocking: bool) -> io::Result<()> {
+        Ok(rustix::io::ioctl_fionbio(self, nonblocking)?)
+    }
+
+    /// Signals the end of the stream to the peer. Its messages can still be received.
+    pub fn shut_down_sending(&self) -> io::Result<()> {
+        Ok(rustix::net::shutdown(self, Shutdown::Write)?)
+    }
+
     pub fn send(&self, message: &impl Serialize, descriptors: &[BorrowedFd]) -> Result<()> {
         let bytes = serde_json::to_vec(message)?;
         let mut space = [MaybeUninit::uninit(); ANCILLARY_SIZE];
@@ -53,13 +65,14 @@ impl Channel {
             descriptors.is_empty() || ancillary.push(SendAncillaryMessage::ScmRights(descriptors)),
             "too many descriptors"
         );
-        Ok(sendmsg(
+        sendmsg(
             self,
             &[IoSlice::new(&bytes)],
             &mut ancillary,
             SendFlags::NOSIGNAL,
         )
-        .map(drop)?)
+        .map_err(io::Error::from)?;
+        Ok(())
     }
 
     /// Receives one message and its descriptors without blocking, so call this after `poll` reports
@@ -68,7 +81,9 @@ impl Channel {
         let mut space = [MaybeUninit::uninit(); ANCILLARY_SIZE];
         let mut ancillary = RecvAncillaryBuffer::new(&mut space);
         let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
-        let length = recvmsg(self, &mut [IoSliceMut::new(buffer)], &mut ancillary, flags)?.bytes;
+        let length = recvmsg(self, &mut [IoSliceMut::new(buffer)], &mut ancillary, flags)
+            .map_err(io::Error::from)?
+            .bytes;
         ensure!(length > 0, "the other process has exited");
         let rights = |part| {
             if let RecvAncillaryMessage::ScmRights(all) = part {

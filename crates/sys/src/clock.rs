@@ -21,6 +21,12 @@ pub fn uptime_ms() -> u64 {
         .map_or(0, |time| Duration::from(time).as_millis() as u64)
 }
 
+/// Returns the time since boot including any suspension, which is the clock that process start
+/// times refer to.
+pub fn boot_time() -> Duration {
+    clock_gettime(ClockId::CLOCK_BOOTTIME).map_or(Duration::ZERO, Duration::from)
+}
+
 /// Returns seconds and nanoseconds since the Unix epoch, on the coarse clock that the kernel uses
 /// for file timestamps.
 pub fn file_time() -> (i64, i64) {

@@ -2,13 +2,17 @@
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, BufReader, ErrorKind, Read, Seek, SeekFrom, Write};
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
-use rustix::fs::{AtFlags, StatxFlags, statx};
+use anyhow::{Context, Result, bail, ensure};
+use nix::fcntl::AT_FDCWD;
+use nix::sys::stat::{UtimensatFlags, utimensat};
+use nix::sys::time::TimeSpec;
+use rustix::fs::{AtFlags, Mode, OFlags, ResolveFlags, StatxFlags, openat2, statx};
 
 use crate::run::with_timeout;
 
@@ -84,6 +88,17 @@ pub fn read_text(path: impl AsRef<Path>) -> Result<String> {
     Ok(String::from_utf8_lossy(&read(path)?.unwrap_or_default()).into_owned())
 }
 
+/// Opens a regular file in an untrusted directory tree for reading. Symlinks are resolved as if
+/// `root` were the root directory, so they cannot escape it.
+pub fn open_in_root(root: impl AsFd, path: &str) -> Result<File> {
+    // Open with O_PATH first, because opening a device or a FIFO has side effects.
+    let flags = OFlags::PATH | OFlags::CLOEXEC;
+    let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
+    let handle = File::from(openat2(root, path, flags, Mode::empty(), resolve)?);
+    ensure!(handle.metadata()?.is_file(), "{path} is not a regular file");
+    Ok(File::open(format!("/proc/self/fd/{}", handle.as_raw_fd()))?)
+}
+
 /// Returns the last `length` bytes of a log, which may begin in the middle of a line. Returns an
 /// empty string on error.
 pub fn tail(path: &str, length: u64) -> String {
@@ -130,6 +145,18 @@ pub fn remove(path: impl AsRef<Path>) -> Result<()> {
     none_if_not_found(io_with_timeout(path, |path| fs::remove_file(path)))
         .map(drop)
         .with_context(|| format!("cannot remove {}", path.display()))
+}
+
+/// Sets the access and modification times of `path` to the Unix epoch, without opening it.
+pub fn reset_times(path: &Path) -> io::Result<()> {
+    let epoch = TimeSpec::new(0, 0);
+    Ok(utimensat(
+        AT_FDCWD,
+        path,
+        &epoch,
+        &epoch,
+        UtimensatFlags::FollowSymlink,
+    )?)
 }
 
 /// Creates a directory and its missing parents with mode 0700.

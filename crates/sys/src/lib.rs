@@ -2,10 +2,16 @@
 
 pub mod channel;
 pub mod clock;
+pub mod credentials;
+pub mod datagram;
 pub mod dir;
 pub mod files;
 pub mod fs;
+pub mod host;
 pub mod job_control;
+pub mod mounts;
+pub mod namespace;
+pub mod net;
 pub mod netlink;
 pub mod poll;
 pub mod process;

@@ -1,5 +1,4 @@
-//! A seccomp filter for a process that only transfers data between its existing descriptors. This
-//! file is compiled into both agentguard and its proxy.
+//! A seccomp filter for a process that only transfers data between its existing descriptors.
 
 use anyhow::{Context, Result};
 use nix::libc;

@@ -2,8 +2,9 @@
 //! clean up first.
 
 use anyhow::Result;
-use nix::sys::signal::Signal;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+
+pub use nix::sys::signal::Signal;
 
 pub struct Signals(signal_hook::iterator::Signals);
 

@@ -5,13 +5,9 @@ use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::Read;
 use std::net::{IpAddr, Ipv4Addr};
-use std::os::fd::AsRawFd;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
-use rustix::process::{Gid, Uid};
-use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
+use anyhow::{Result, ensure};
 
 use agentguard_guard::node::container::lxc::Init;
 use agentguard_guard::node::container::veths;
@@ -19,8 +15,7 @@ use agentguard_guard::node::netlink::route::Rtnetlink;
 use agentguard_plan::model::facts::ipv4;
 use agentguard_plan::model::net::Protocol;
 use agentguard_pve::id::Vmid;
-use agentguard_pve::property::IdRange;
-use agentguard_sys::{files, run, sockets};
+use agentguard_sys::{credentials, files, run, sockets};
 
 use super::{GuestNetwork, GuestRoute, nameservers};
 
@@ -32,32 +27,19 @@ const RESOLVED_UPSTREAMS: &str = "/run/systemd/resolve/resolv.conf";
 /// The UID and GID on the node that map to root in the container.
 #[derive(Clone, Copy)]
 pub struct GuestRoot {
-    user: Uid,
-    group: Gid,
+    uid: u32,
+    gid: u32,
 }
 
 impl GuestRoot {
     pub fn of(init: Init) -> Result<Self> {
-        let mapped = |map| {
-            let text = files::read_text(init.proc_file(map))?;
-            let root = text
-                .lines()
-                .filter_map(IdRange::parse)
-                .find(|range| range.inside == 0);
-            root.map(|range| range.host)
-                .with_context(|| format!("the container's {map} has no root"))
-        };
-        Ok(Self {
-            user: Uid::from_raw(mapped("uid_map")?),
-            group: Gid::from_raw(mapped("gid_map")?),
-        })
+        let (uid, gid) = init.mapped_root()?;
+        Ok(Self { uid, gid })
     }
 
     /// Permanently switches the calling thread, and any threads that it starts, to these ids.
     pub fn assume(self) -> Result<()> {
-        set_thread_groups(&[])?;
-        set_thread_res_gid(self.group, self.group, self.group)?;
-        Ok(set_thread_res_uid(self.user, self.user, self.user)?)
+        Ok(credentials::switch_thread_to(self.uid, self.gid)?)
     }
 }
 
@@ -69,18 +51,8 @@ fn read_file(init: Init, path: &'static str) -> Result<String> {
     ensure!(init.is_alive(), "the container is no longer running");
     run::with_timeout(READ_TIMEOUT, move || {
         owner.assume()?;
-        // Open with O_PATH first, because opening a device or a FIFO has side effects.
-        let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
-        let handle = File::from(openat2(
-            &root,
-            path,
-            OFlags::PATH | OFlags::CLOEXEC,
-            Mode::empty(),
-            resolve,
-        )?);
-        ensure!(handle.metadata()?.is_file(), "{path} is not a regular file");
         let mut bytes = Vec::new();
-        File::open(format!("/proc/self/fd/{}", handle.as_raw_fd()))?
+        files::open_in_root(&root, path)?
             .take(MAX_FILE)
             .read_to_end(&mut bytes)?;
         Ok(String::from_utf8_lossy(&bytes).into_owned())

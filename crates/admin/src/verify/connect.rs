@@ -5,7 +5,8 @@ use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4, TcpStream, UdpSocket};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use nix::sys::socket::{AddressFamily, SockFlag, SockProtocol, SockType, socket};
+
+use agentguard_sys::net;
 
 /// The timeout of one probe. Two consecutive probes fit within the three seconds of `verify`.
 pub const TIMEOUT: Duration = Duration::from_millis(1200);
@@ -49,13 +50,7 @@ fn first_reply<T>(
 
 /// Sends an ICMP echo request, and returns true if `target` replies in time.
 pub fn ping(target: Ipv4Addr) -> Result<bool> {
-    let raw = socket(
-        AddressFamily::Inet,
-        SockType::Raw,
-        SockFlag::SOCK_CLOEXEC,
-        SockProtocol::Icmp,
-    )?;
-    let socket = UdpSocket::from(raw);
+    let socket = net::icmp_socket()?;
     let [.., high, low] = std::process::id().to_be_bytes();
     let mut request = [8, 0, 0, 0, high, low, 0, 1];
     let sum = checksum(&request);

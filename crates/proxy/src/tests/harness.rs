@@ -72,7 +72,7 @@ async fn mock_supervisor(
     server: std::net::SocketAddr,
     state: Arc<Mutex<SupervisorState>>,
 ) {
-    rustix::io::ioctl_fionbio(&channel, true).unwrap();
+    channel.set_nonblocking(true).unwrap();
     let readiness = UnixStream::from_std(channel.0.try_clone().unwrap().into()).unwrap();
     let mut buffer = vec![0; MAX_MESSAGE];
     while let Ok((report, _)) = readiness
@@ -214,7 +214,7 @@ pub async fn read_through(reader: &mut (impl AsyncRead + Unpin), end: &str) -> S
 }
 
 pub fn reset(socket: TcpStream) {
-    rustix::net::sockopt::set_socket_linger(&socket, Some(Duration::ZERO)).unwrap();
+    agentguard_sys::net::reset_on_close(&socket).unwrap();
 }
 
 /// Returns how the stream ends: None for a clean end, or the kind of the error.

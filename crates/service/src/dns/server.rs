@@ -11,7 +11,6 @@ use std::sync::mpsc::SyncSender;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use nix::poll::PollFlags;
 
 use agentguard_dns::message::{DnsAnswer, DnsQuestion};
 use agentguard_guard::node::container::dns_intercept::DnsIntercept;
@@ -20,7 +19,7 @@ use agentguard_guard::node::filter::events::RecordWatcher;
 use agentguard_guard::node::filter::records::{self, running};
 use agentguard_pve::id::Vmid;
 use agentguard_sys::channel::{Channel, MAX_MESSAGE};
-use agentguard_sys::poll::ready;
+use agentguard_sys::poll::{PollFlags, ready};
 use agentguard_sys::run;
 
 use super::lookup::{LookupError, Lookups};

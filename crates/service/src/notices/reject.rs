@@ -7,12 +7,10 @@
 use std::net::{Ipv4Addr, SocketAddrV4};
 
 use anyhow::{Context, Result};
-use rustix::net::{
-    AddressFamily, SendFlags, SocketFlags, SocketType, ipproto, sendto, socket_with,
-};
 use smoltcp::wire::{Icmpv4DstUnreachable, Icmpv4Message, Icmpv4Packet};
 
 use agentguard_guard::node::container::lxc::Init;
+use agentguard_sys::net;
 
 const ICMP_HEADER: usize = 8;
 /// The offset of the source address in an IP header. The rules have verified that the address is
@@ -31,15 +29,8 @@ pub fn send(init: Init, packet: &[u8]) -> Result<()> {
     message.set_msg_type(Icmpv4Message::DstUnreachable);
     message.set_msg_code(Icmpv4DstUnreachable::CommProhibited.into());
     message.fill_checksum();
-    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-    let socket = init.in_network_namespace(|| {
-        Ok(socket_with(
-            AddressFamily::INET,
-            SocketType::RAW,
-            flags,
-            Some(ipproto::ICMP),
-        )?)
-    })?;
-    sendto(socket, &message.into_inner(), SendFlags::empty(), &sender)?;
+    let socket = init.in_network_namespace(net::icmp_socket)?;
+    socket.set_nonblocking(true)?;
+    socket.send_to(&message.into_inner(), sender)?;
     Ok(())
 }

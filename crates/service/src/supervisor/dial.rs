@@ -4,35 +4,21 @@ use std::net::{SocketAddrV4, TcpStream};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use nix::sys::socket::{setsockopt, sockopt};
-use rustix::io::Errno;
-use rustix::net::sockopt::{Timeout, set_socket_timeout};
-use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 
 use agentguard_guard::node::container::lxc::Init;
+use agentguard_sys::net::UnconnectedTcpSocket;
 
 use super::destinations::SourceNamespace;
 use super::proxy_redirect::PROXY_PRIORITY;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Connects from the container's network namespace, so that its routes, its NIC and its filter all apply.
+/// Connects from the container's network namespace, so that its routes, its NIC and its filter all
+/// apply.
 fn from_container(init: Init, server: SocketAddrV4) -> Result<TcpStream> {
-    let socket = init.in_network_namespace(|| {
-        Ok(socket_with(
-            AddressFamily::INET,
-            SocketType::STREAM,
-            SocketFlags::CLOEXEC,
-            None,
-        )?)
-    })?;
-    setsockopt(&socket, sockopt::Priority, &PROXY_PRIORITY)?;
-    set_socket_timeout(&socket, Timeout::Send, Some(CONNECT_TIMEOUT))?;
-    match rustix::net::connect(&socket, &server) {
-        Ok(()) => Ok(socket.into()),
-        Err(Errno::INPROGRESS) => Err(Errno::TIMEDOUT.into()),
-        Err(error) => Err(error.into()),
-    }
+    let socket = init.in_network_namespace(UnconnectedTcpSocket::open)?;
+    socket.set_priority(PROXY_PRIORITY)?;
+    socket.connect(server, CONNECT_TIMEOUT)
 }
 
 /// Connects to `server` from the container or from the node, depending on `origin`.

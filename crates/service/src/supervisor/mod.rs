@@ -19,8 +19,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use nix::poll::PollFlags;
-use rustix::net::Shutdown;
 use signal_hook::consts::SIGTERM;
 
 use agentguard_guard::node::container::lxc::Init;
@@ -38,8 +36,8 @@ use agentguard_proxy_protocol::{
 use agentguard_pve::id::Vmid;
 use agentguard_sys::channel::{Channel, MAX_MESSAGE};
 use agentguard_sys::files::{self, private_dir};
-use agentguard_sys::poll::ready;
-use agentguard_sys::run;
+use agentguard_sys::poll::{PollFlags, ready};
+use agentguard_sys::{net, run};
 
 use proxy_redirect::ProxyRedirect;
 use queries::{ProxiedGuest, QueryHandler};
@@ -86,11 +84,11 @@ fn nics_inside(vmid: Vmid) -> Result<Vec<u32>> {
 
 impl Supervisor {
     fn start(vmid: Vmid, init: Init, plan: NetworkPlan) -> Result<Self> {
-        let (listener, diversion) = init.in_network_namespace(|| {
+        let (listener, redirect) = init.in_network_namespace(|| {
             let listener = TcpListener::bind((Ipv4Addr::UNSPECIFIED, 0))?;
-            rustix::net::listen(&listener, 1024)?;
-            let diversion = ProxyRedirect::create(listener.local_addr()?.port())?;
-            Ok((listener, diversion))
+            net::set_backlog(&listener, 1024)?;
+            let redirect = ProxyRedirect::create(listener.local_addr()?.port())?;
+            Ok((listener, redirect))
         })?;
         // Subscribe first, so that no change is missed.
         let links = LinkEvents::subscribe()?;
@@ -116,7 +114,7 @@ impl Supervisor {
             process,
             channel: Arc::new(parent_end),
             listener: Some(listener),
-            redirect: diversion,
+            redirect,
             handler: Arc::default(),
             pending_setups: 0,
             certificate: None,
@@ -282,7 +280,7 @@ impl Supervisor {
 
     /// Makes the proxy close its connections, and logs the requests that this interrupts.
     fn shut_down(&mut self, state: &mut ProxyState) {
-        let _ = rustix::net::shutdown(&self.channel, Shutdown::Write);
+        let _ = self.channel.shut_down_sending();
         let mut buffer = vec![0; MAX_MESSAGE];
         let started = Instant::now();
         while let Some(left) = SHUTDOWN_TIMEOUT.checked_sub(started.elapsed())

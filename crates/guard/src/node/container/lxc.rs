@@ -9,16 +9,13 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use nix::sched::{CloneFlags, setns};
-use nix::time::{ClockId, clock_gettime};
-use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 use serde::{Deserialize, Serialize};
 
 use agentguard_plan::model::facts::InitProcess;
 use agentguard_pve::id::Vmid;
 use agentguard_pve::property::IdRange;
-use agentguard_sys::process::{start_time, stat_field};
-use agentguard_sys::run;
+use agentguard_sys::process::{self, start_time, stat_field};
+use agentguard_sys::{clock, namespace, run};
 
 use super::veths;
 use crate::node::netlink::route::Rtnetlink;
@@ -67,16 +64,12 @@ impl Init {
     pub fn age(self) -> Duration {
         // The start time is in hundredths of a second since boot on every architecture that Proxmox
         // supports.
-        let now = clock_gettime(ClockId::CLOCK_BOOTTIME)
-            .map(Duration::from)
-            .unwrap_or_default();
-        now.saturating_sub(Duration::from_millis(self.started.saturating_mul(10)))
+        clock::boot_time().saturating_sub(Duration::from_millis(self.started.saturating_mul(10)))
     }
 
     /// Returns a pidfd that becomes readable when the container exits.
     pub fn pidfd(self) -> Result<OwnedFd> {
-        let handle =
-            Pid::from_raw(self.pid).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
+        let handle = process::pidfd(self.pid).ok();
         ensure!(self.is_alive(), NOT_RUNNING);
         handle.context(NOT_RUNNING)
     }
@@ -121,10 +114,10 @@ impl Init {
         self,
         work: impl FnOnce() -> Result<T> + Send,
     ) -> Result<T> {
-        let namespace = self.namespace()?;
+        let target = self.namespace()?;
         std::thread::scope(|scope| {
             let thread = std::thread::Builder::new().spawn_scoped(scope, || {
-                setns(namespace, CloneFlags::CLONE_NEWNET)
+                namespace::enter_network(target)
                     .context("cannot enter the container's network namespace")?;
                 work()
             });
@@ -173,15 +166,12 @@ impl Init {
     /// LXC discards a hook's own output. The monitor's descriptor is used because LXC would
     /// overwrite anything appended to the file through another one.
     pub fn write_monitor_stderr(self, text: &str) -> Result<()> {
-        let monitor = Pid::from_raw(self.monitor_pid()?).context("LXC's monitor is gone")?;
-        let stderr = pidfd_getfd(
-            pidfd_open(monitor, PidfdFlags::empty())?,
-            2,
-            PidfdGetfdFlags::empty(),
-        )?;
+        let monitor = self.monitor_pid()?;
+        ensure!(monitor > 0, "LXC's monitor is gone");
+        let mut stderr = process::duplicate_stderr(monitor)?;
         let text = text.to_owned();
         Ok(run::with_timeout(Duration::from_secs(2), move || {
-            File::from(stderr).write_all(text.as_bytes())
+            stderr.write_all(text.as_bytes())
         })??)
     }
 }

@@ -7,6 +7,7 @@ use std::fmt::Display;
 use std::fs;
 use std::io::Read;
 use std::net::{IpAddr, SocketAddr};
+use std::os::unix::process::parent_id;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -182,7 +183,7 @@ impl TcpSockets {
     /// keeps a stale value.
     pub fn shell_origin(&self) -> Option<ShellOrigin> {
         let parent = |pid: &i32| stat_field(*pid, 4).filter(|parent| *parent > 1);
-        let first = Some(nix::unistd::getppid().as_raw()).filter(|pid| *pid > 1);
+        let first = i32::try_from(parent_id()).ok().filter(|pid| *pid > 1);
         std::iter::successors(first, parent).find_map(|pid| self.shell_origin_of(pid))
     }
 

@@ -16,7 +16,7 @@ use agentguard_plan::model::finding::Severity;
 use agentguard_plan::model::text::{join, sanitize, sanitize_for_log};
 use agentguard_pve::id::Vmid;
 use agentguard_sys::files::{self, FileLock, private_dir};
-use agentguard_sys::run;
+use agentguard_sys::{host, run};
 
 use super::{journal, syslog};
 use crate::node::paths::LIB;
@@ -99,7 +99,7 @@ pub fn deliver() -> Result<()> {
     if due.is_empty() {
         return Ok(());
     }
-    let node = sanitize(&nix::unistd::gethostname()?.to_string_lossy());
+    let node = sanitize(&host::name()?);
     let topics = due
         .iter()
         .filter_map(|(_, path)| path.file_stem()?.to_str())

@@ -11,9 +11,6 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use nix::fcntl::AT_FDCWD;
-use nix::sys::stat::{UtimensatFlags, utimensat};
-use nix::sys::time::TimeSpec;
 
 use agentguard_sys::files::{self, FileLock, io_with_timeout, private_dir};
 
@@ -34,8 +31,7 @@ fn age(path: &Path) -> Option<Duration> {
 
 /// Asks pmxcfs to remove the lock if it is older than [`LIFETIME`].
 fn request_expiry(lock: &Path) {
-    let zero = TimeSpec::new(0, 0);
-    let _ = utimensat(AT_FDCWD, lock, &zero, &zero, UtimensatFlags::FollowSymlink);
+    let _ = files::reset_times(lock);
 }
 
 fn claim_path(name: &str) -> PathBuf {

@@ -6,7 +6,6 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use nix::sys::statvfs::{FsFlags, statvfs};
 
 use agentguard_plan::judge::health::{NO_QUORUM, QUORUM_FIX};
 use agentguard_plan::model::facts::config_file;
@@ -15,6 +14,7 @@ use agentguard_pve::container::Config;
 use agentguard_pve::id::Vmid;
 use agentguard_pve::storage::Storages;
 use agentguard_sys::files::{self, io_with_timeout};
+use agentguard_sys::mounts;
 
 use super::cluster_lock::{self, ClusterLock};
 use super::secrets::{self, SecretStore};
@@ -43,7 +43,7 @@ pub fn node_name() -> Result<String> {
 /// entry, including [`LOCAL`].
 pub fn has_quorum() -> bool {
     let writable = |link: &Path| {
-        let read_only = statvfs(link)?.flags().contains(FsFlags::ST_RDONLY);
+        let read_only = mounts::is_read_only(link)?;
         Ok(!read_only && fs::symlink_metadata(link)?.permissions().mode() & 0o200 != 0)
     };
     io_with_timeout(Path::new(LOCAL), writable).unwrap_or(false)

@@ -2,18 +2,14 @@
 //! are in milliseconds.
 
 use std::collections::BTreeMap;
-use std::io::{ErrorKind, IoSlice, IoSliceMut, Read, Write};
+use std::io::{ErrorKind, Read, Write};
 use std::net::{TcpListener, TcpStream, UdpSocket};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-
-use nix::libc::in_pktinfo;
-use nix::sys::socket::{
-    ControlMessage, ControlMessageOwned, MsgFlags, SockaddrIn, recvmsg, sendmsg,
-};
+use std::os::fd::{AsFd, BorrowedFd};
 
 use agentguard_dns::message::{DnsAnswer, MAX_DATAGRAM, Query, first_tcp_message, frame};
 use agentguard_plan::model::token_bucket::{Rate, TokenBucket};
 use agentguard_pve::id::Vmid;
+use agentguard_sys::datagram::{self, ReturnPath};
 
 use super::messages::ResolverRequest;
 
@@ -40,7 +36,7 @@ pub enum Source {
 }
 
 enum ReplyRoute {
-    Udp(SockaddrIn, in_pktinfo),
+    Udp(ReturnPath),
     Tcp(u64),
 }
 
@@ -154,25 +150,8 @@ impl Client {
 
     fn datagram(&self) -> Option<(Vec<u8>, ReplyRoute)> {
         let mut buffer = [0; MAX_DATAGRAM];
-        let mut space = nix::cmsg_space!(in_pktinfo);
-        let mut parts = [IoSliceMut::new(&mut buffer)];
-        let message = recvmsg::<SockaddrIn>(
-            self.udp.as_raw_fd(),
-            &mut parts,
-            Some(&mut space),
-            MsgFlags::empty(),
-        )
-        .ok()?;
-        let arrival = message.cmsgs().ok()?.find_map(|part| match part {
-            ControlMessageOwned::Ipv4PacketInfo(arrival) => Some(in_pktinfo {
-                ipi_ifindex: 0,
-                ..arrival
-            }),
-            _ => None,
-        })?;
-        let length = message.bytes;
-        let route = ReplyRoute::Udp(message.address?, arrival);
-        Some((buffer.get(..length)?.into(), route))
+        let (length, path) = datagram::receive(&self.udp, &mut buffer).ok()?;
+        Some((buffer.get(..length)?.into(), ReplyRoute::Udp(path)))
     }
 
     fn accept(&mut self, now: u64) -> Option<()> {
@@ -243,17 +222,7 @@ impl Client {
         let (query, route, _) = self.pending.remove(&ticket)?;
         let reply = query.reply(answer, matches!(route, ReplyRoute::Udp(..)))?;
         match route {
-            ReplyRoute::Udp(peer, arrival) => {
-                let from = [ControlMessage::Ipv4PacketInfo(&arrival)];
-                sendmsg(
-                    self.udp.as_raw_fd(),
-                    &[IoSlice::new(&reply)],
-                    &from,
-                    MsgFlags::empty(),
-                    Some(&peer),
-                )
-                .ok()?;
-            }
+            ReplyRoute::Udp(path) => datagram::reply(&self.udp, &path, &reply).ok()?,
             ReplyRoute::Tcp(id) => {
                 if self
                     .connections

@@ -11,13 +11,12 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use nix::poll::PollFlags;
 
 use agentguard_guard::node::paths::RUN;
 use agentguard_pve::id::Vmid;
 use agentguard_sys::channel::{Channel, MAX_MESSAGE};
 use agentguard_sys::files::private_dir;
-use agentguard_sys::poll::ready;
+use agentguard_sys::poll::{PollFlags, ready};
 use agentguard_sys::{clock, sandbox};
 
 use client::Client;

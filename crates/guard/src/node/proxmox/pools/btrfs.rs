@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Result;
-use nix::sys::statvfs::statvfs;
 
 use agentguard_plan::judge::free_space::{Capacity, StorageUsage};
+use agentguard_sys::mounts::{self, DiskSpace};
 use agentguard_sys::{files, run};
 
 const MEASURE_TIMEOUT: Duration = Duration::from_secs(20);
@@ -36,15 +36,11 @@ fn held_bytes(directory: &Path) -> Option<u64> {
 }
 
 pub fn usage(id: &str, root: &Path, volumes: &BTreeSet<&str>) -> Result<StorageUsage> {
-    let found = files::io_with_timeout(root, |path| Ok(statvfs(path)?))?;
-    let total = found.blocks().saturating_mul(found.fragment_size());
-    let free = found
-        .blocks_available()
-        .saturating_mul(found.fragment_size());
-    let used = found
-        .blocks()
-        .saturating_sub(found.blocks_free())
-        .saturating_mul(found.fragment_size());
+    let DiskSpace {
+        total,
+        used,
+        available: free,
+    } = files::io_with_timeout(root, mounts::disk_space)?;
     // The file system's usage is an upper bound for each subvolume. Measuring is slow, so use that
     // bound if there is enough free space for it.
     let is_bound_enough =
