@@ -1,7 +1,7 @@
 //! Collects denied lookups for the log, and merges search-domain variants of the same name.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use agentguard_dns::search::{InferredSearchDomain, SearchConfig, SearchVariantMerger};
 use agentguard_guard::node::log::journal;
@@ -10,9 +10,13 @@ use agentguard_plan::model::name::DnsName;
 use agentguard_pve::id::Vmid;
 use agentguard_sys::clock;
 
+#[derive(Default)]
 struct PendingLookups {
-    /// The container's name resolution settings, which are replaced at each start.
-    naming: Arc<SearchConfig>,
+    /// The container's name resolution settings, which are replaced at each start. The lookup
+    /// handler owns them, and drops them when the container stops.
+    naming: Weak<SearchConfig>,
+    /// Keeps the settings alive until `lookups` have been taken, in case the container stops first.
+    pending_naming: Option<Arc<SearchConfig>>,
     variants: SearchVariantMerger,
     lookups: BTreeMap<DnsName, u64>,
 }
@@ -34,15 +38,13 @@ fn event(InferredSearchDomain { name, suffix }: InferredSearchDomain) -> Event {
 
 impl DeniedLookups {
     pub fn add(&mut self, vmid: Vmid, name: DnsName, naming: Arc<SearchConfig>) {
-        let gathered = self.0.entry(vmid).or_insert_with(|| PendingLookups {
-            naming: naming.clone(),
-            variants: SearchVariantMerger::default(),
-            lookups: BTreeMap::new(),
-        });
-        if !Arc::ptr_eq(&gathered.naming, &naming) {
-            gathered.naming = naming;
+        let gathered = self.0.entry(vmid).or_default();
+        let current = Arc::downgrade(&naming);
+        if !gathered.naming.ptr_eq(&current) {
+            gathered.naming = current;
             gathered.variants = SearchVariantMerger::default();
         }
+        gathered.pending_naming = Some(naming);
         *gathered.lookups.entry(name).or_default() += 1;
     }
 
@@ -50,19 +52,45 @@ impl DeniedLookups {
     pub fn take(&mut self) -> Vec<(Vmid, DnsName, u64)> {
         let mut all = Vec::new();
         for (&vmid, gathered) in &mut self.0 {
+            let Some(naming) = gathered
+                .pending_naming
+                .take()
+                .or_else(|| gathered.naming.upgrade())
+            else {
+                continue;
+            };
             let mut lookups = std::mem::take(&mut gathered.lookups);
-            for inferred in
-                gathered
-                    .variants
-                    .merge(&gathered.naming, &mut lookups, clock::uptime_ms())
+            for inferred in gathered
+                .variants
+                .merge(&naming, &mut lookups, clock::uptime_ms())
             {
                 let _ = journal::append(vmid, &[event(inferred)]);
             }
             all.extend(lookups.into_iter().map(|(name, count)| (vmid, name, count)));
         }
-        // The lookup handler drops its reference to `naming` when the container stops.
+        // Forget the containers that have stopped.
         self.0
-            .retain(|_, gathered| Arc::strong_count(&gathered.naming) > 1);
+            .retain(|_, gathered| gathered.naming.upgrade().is_some());
         all
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stopped_container_is_forgotten_after_its_last_lookups_are_taken() {
+        let vmid: Vmid = "101".parse().unwrap();
+        let name: DnsName = "a.example".parse().unwrap();
+        let naming = Arc::new(SearchConfig::default());
+        let mut denied = DeniedLookups::default();
+        denied.add(vmid, name.clone(), naming.clone());
+        assert_eq!(denied.take(), [(vmid, name.clone(), 1)]);
+        assert!(denied.0.contains_key(&vmid));
+
+        denied.add(vmid, name.clone(), naming);
+        assert_eq!(denied.take(), [(vmid, name, 1)]);
+        assert!(denied.0.is_empty());
     }
 }

@@ -5,7 +5,7 @@ use std::io::{self, BufReader, ErrorKind, Read, Seek, SeekFrom, Write};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -14,12 +14,13 @@ use nix::sys::stat::{UtimensatFlags, utimensat};
 use nix::sys::time::TimeSpec;
 use rustix::fs::{AtFlags, Mode, OFlags, ResolveFlags, StatxFlags, openat2, statx};
 
+use crate::pool::JobPool;
 use crate::run::with_timeout;
 
 /// The maximum file size on pmxcfs. A larger write leaves a truncated file.
 pub const MAX_SIZE: usize = 1 << 20;
 const IO_TIMEOUT: Duration = Duration::from_secs(10);
-const MAX_PENDING_CALLS: usize = 16;
+const MAX_PENDING_CALLS: usize = 15;
 
 /// Runs a file operation with a timeout, because the path may be on pmxcfs, which can hang.
 pub fn io_with_timeout<T: Send + 'static>(
@@ -28,20 +29,16 @@ pub fn io_with_timeout<T: Send + 'static>(
 ) -> io::Result<T> {
     // Limit the pending calls: each one that hangs leaks a thread, and the service needs threads to
     // repair rules.
-    static ON_PMXCFS: LazyLock<Arc<()>> = LazyLock::new(Arc::default);
-    let pending = path.starts_with("/etc/pve").then(|| ON_PMXCFS.clone());
+    static ON_PMXCFS: LazyLock<JobPool> = LazyLock::new(|| JobPool::new(MAX_PENDING_CALLS));
+    let slot = if path.starts_with("/etc/pve") {
+        let stalled = || io::Error::new(ErrorKind::TimedOut, "pmxcfs has stopped answering");
+        Some(ON_PMXCFS.reserve().ok_or_else(stalled)?)
+    } else {
+        None
+    };
     let path = path.to_owned();
-    if pending
-        .as_ref()
-        .is_some_and(|pending| Arc::strong_count(pending) > MAX_PENDING_CALLS)
-    {
-        return Err(io::Error::new(
-            ErrorKind::TimedOut,
-            "pmxcfs has stopped answering",
-        ));
-    }
     let counted_work = move || {
-        let _pending = pending;
+        let _slot = slot;
         work(&path)
     };
     with_timeout(IO_TIMEOUT, counted_work)

@@ -14,6 +14,7 @@ pub mod namespace;
 pub mod net;
 pub mod netlink;
 pub mod poll;
+pub mod pool;
 pub mod process;
 pub mod random;
 pub mod restart;

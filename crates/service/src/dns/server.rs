@@ -20,6 +20,7 @@ use agentguard_guard::node::filter::records::{self, running};
 use agentguard_pve::id::Vmid;
 use agentguard_sys::channel::{Channel, MAX_MESSAGE};
 use agentguard_sys::poll::{PollFlags, ready};
+use agentguard_sys::pool::JobPool;
 use agentguard_sys::run;
 
 use super::lookup::{LookupError, Lookups};
@@ -29,7 +30,7 @@ use crate::rate_limited_log::RateLimitedLog;
 
 /// The maximum number of concurrent lookups, each of which uses a thread. The resolver process
 /// limits each container to far fewer.
-const MAX_IN_FLIGHT: usize = 1024;
+const MAX_IN_FLIGHT: usize = 1023;
 const RETRY: Duration = Duration::from_secs(2);
 const IDLE: Duration = Duration::from_secs(3600);
 
@@ -103,6 +104,7 @@ pub struct DnsServer {
     /// The resolver process, which runs only while at least one container is served.
     resolver: Option<ResolverProcess>,
     lookups: Arc<Lookups>,
+    jobs: JobPool,
     log: SyncSender<(Vmid, DnsEvent)>,
     error_log: RateLimitedLog,
 }
@@ -116,6 +118,7 @@ impl DnsServer {
             last_retry: Instant::now(),
             resolver: None,
             lookups: Arc::new(Lookups::new()?),
+            jobs: JobPool::new(MAX_IN_FLIGHT),
             log,
             error_log: RateLimitedLog::default(),
         };
@@ -228,7 +231,7 @@ impl DnsServer {
                 );
             }
         };
-        if Arc::strong_count(&self.lookups) > MAX_IN_FLIGHT || run::background(work).is_err() {
+        if self.jobs.spawn(work).is_err() {
             channel.send(
                 &ResolverCommand::Reply {
                     vmid,

@@ -37,6 +37,7 @@ use agentguard_pve::id::Vmid;
 use agentguard_sys::channel::{Channel, MAX_MESSAGE};
 use agentguard_sys::files::{self, private_dir};
 use agentguard_sys::poll::{PollFlags, ready};
+use agentguard_sys::pool::JobPool;
 use agentguard_sys::{net, run};
 
 use proxy_redirect::ProxyRedirect;
@@ -47,6 +48,8 @@ const SEND_TIMEOUT: Duration = Duration::from_secs(5);
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(1);
 const SAVE_INTERVAL: Duration = Duration::from_millis(100);
 const IDLE: Duration = Duration::from_secs(60);
+/// The maximum number of queries that are answered at the same time, each on its own thread.
+const MAX_PENDING_QUERIES: usize = MAX_CONNECTIONS - 1;
 
 enum ExitReason {
     /// The container has stopped, or no longer needs a proxy.
@@ -65,6 +68,7 @@ struct Supervisor {
     listener: Option<TcpListener>,
     redirect: ProxyRedirect,
     handler: Arc<QueryHandler>,
+    jobs: JobPool,
     /// The number of setup messages that the proxy has not answered yet.
     pending_setups: usize,
     /// The CA certificate, and the names that it covers.
@@ -116,6 +120,7 @@ impl Supervisor {
             listener: Some(listener),
             redirect,
             handler: Arc::default(),
+            jobs: JobPool::new(MAX_PENDING_QUERIES),
             pending_setups: 0,
             certificate: None,
             requests: RequestLog::default(),
@@ -188,7 +193,7 @@ impl Supervisor {
     }
 
     fn answer(&self, ticket: u64, question: ProxyQuery) -> Result<()> {
-        let answerer = self.handler.clone();
+        let handler = self.handler.clone();
         let guest = self.guest.clone();
         let channel = self.channel.clone();
         let busy = || {
@@ -206,7 +211,7 @@ impl Supervisor {
         );
         let is_quick = matches!(question, ProxyQuery::Check(_));
         let work = move || {
-            let (answer, socket) = answerer.answer(&guest, &question);
+            let (answer, socket) = handler.answer(&guest, &question);
             let sockets: Vec<_> = socket.iter().map(AsFd::as_fd).collect();
             let _ = channel
                 .send(&SupervisorMessage::Answer(ticket, answer), &sockets)
@@ -214,9 +219,7 @@ impl Supervisor {
         };
         if is_quick {
             work();
-        } else if Arc::strong_count(&self.handler) > MAX_CONNECTIONS
-            || run::background(work).is_err()
-        {
+        } else if self.jobs.spawn(work).is_err() {
             self.channel.send(&busy(), &[])?;
         }
         Ok(())
@@ -318,7 +321,7 @@ impl Supervisor {
                 self.channel.as_fd(),
             ]
             .map(|fd| (fd, PollFlags::POLLIN));
-            let timeout = if saved.0 == state.totals && Arc::strong_count(&self.handler) == 1 {
+            let timeout = if saved.0 == state.totals && self.jobs.is_idle() {
                 IDLE
             } else {
                 SAVE_INTERVAL
