@@ -14,7 +14,7 @@ use agentguard_dns::search::{self, SearchConfig};
 use agentguard_guard::node::container::veths;
 use agentguard_guard::node::filter::learned;
 use agentguard_guard::node::filter::probes::is_probed;
-use agentguard_guard::node::filter::records::{self, RulesetLock};
+use agentguard_guard::node::filter::records::RulesetLock;
 use agentguard_guard::node::log::journal;
 use agentguard_guard::node::netlink::nftables::Nftables;
 use agentguard_plan::model::event::{Event, EventKind};
@@ -29,6 +29,7 @@ use agentguard_sys::clock;
 
 use super::admitted::{Admitted, MAX_ADMITTED};
 use super::forwarders::Forwarders;
+use super::plan_cache::PlanCache;
 
 /// Seconds by which an admission outlasts the record's TTL, for clients that cache. An admission is
 /// renewed when less than half of this margin is left.
@@ -79,7 +80,10 @@ struct SharedLookupState {
 type KeysBySet = BTreeMap<GuestSet, BTreeSet<Vec<u8>>>;
 
 /// Handles DNS lookups for all containers.
-pub struct Lookups(Mutex<SharedLookupState>);
+pub struct Lookups {
+    shared: Mutex<SharedLookupState>,
+    plans: PlanCache,
+}
 
 /// The reason why a query was not answered.
 pub enum LookupError {
@@ -146,18 +150,23 @@ impl SharedLookupState {
 
 impl Lookups {
     pub fn new() -> Result<Self> {
-        Ok(Self(Mutex::new(SharedLookupState {
+        let shared = SharedLookupState {
             nftables: Nftables::open()?,
             guests: BTreeMap::new(),
-        })))
+        };
+        Ok(Self {
+            shared: Mutex::new(shared),
+            plans: PlanCache::default(),
+        })
     }
 
     fn shared(&self) -> MutexGuard<'_, SharedLookupState> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.shared.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn forget(&self, vmid: Vmid) {
         self.shared().guests.remove(&vmid);
+        self.plans.forget(vmid);
     }
 
     pub fn naming(&self, vmid: Vmid) -> Arc<SearchConfig> {
@@ -187,7 +196,7 @@ impl Lookups {
         if naming.is_routine(&host) {
             return None;
         }
-        let plan = records::readable(vmid).map(|record| record.plan);
+        let plan = self.plans.current(vmid);
         for intended in naming.original(&host).iter().chain([&host]) {
             let is_allowed =
                 intended != name && plan.as_ref().is_some_and(|plan| plan.allows_name(intended));
@@ -236,9 +245,10 @@ impl Lookups {
         let ruleset = RulesetLock::within(Duration::from_secs(3))?;
         // Check again under the lock, because the name may have been revoked during the upstream
         // query.
-        let plan = records::readable(vmid)
-            .context("the container has stopped")?
-            .plan;
+        let plan = self
+            .plans
+            .current(vmid)
+            .context("the container has stopped")?;
         ensure!(plan.allows_name(name), "{name} was revoked");
         let until = clock::uptime() + ttl + GRACE;
         let entries: Vec<_> = addresses
@@ -360,7 +370,7 @@ impl Lookups {
 
     /// Answers a query. Any addresses returned are already admitted in the kernel.
     pub fn answer(&self, vmid: Vmid, question: &DnsQuestion) -> Result<DnsAnswer, LookupError> {
-        let plan = records::readable(vmid).ok_or(LookupError::Denied)?.plan;
+        let plan = self.plans.current(vmid).ok_or(LookupError::Denied)?;
         let name = question
             .name
             .as_ref()

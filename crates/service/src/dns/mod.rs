@@ -3,5 +3,6 @@
 mod admitted;
 pub mod forwarders;
 pub mod lookup;
+mod plan_cache;
 pub mod resolver;
 pub mod server;
