@@ -2,20 +2,25 @@
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, BufReader, ErrorKind, Read, Seek, SeekFrom, Write};
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
-use rustix::fs::{AtFlags, StatxFlags, statx};
+use anyhow::{Context, Result, bail, ensure};
+use nix::fcntl::AT_FDCWD;
+use nix::sys::stat::{UtimensatFlags, utimensat};
+use nix::sys::time::TimeSpec;
+use rustix::fs::{AtFlags, Mode, OFlags, ResolveFlags, StatxFlags, openat2, statx};
 
+use crate::pool::JobPool;
 use crate::run::with_timeout;
 
 /// The maximum file size on pmxcfs. A larger write leaves a truncated file.
 pub const MAX_SIZE: usize = 1 << 20;
 const IO_TIMEOUT: Duration = Duration::from_secs(10);
-const MAX_PENDING_CALLS: usize = 16;
+const MAX_PENDING_CALLS: usize = 15;
 
 /// Runs a file operation with a timeout, because the path may be on pmxcfs, which can hang.
 pub fn io_with_timeout<T: Send + 'static>(
@@ -24,20 +29,16 @@ pub fn io_with_timeout<T: Send + 'static>(
 ) -> io::Result<T> {
     // Limit the pending calls: each one that hangs leaks a thread, and the service needs threads to
     // repair rules.
-    static ON_PMXCFS: LazyLock<Arc<()>> = LazyLock::new(Arc::default);
-    let pending = path.starts_with("/etc/pve").then(|| ON_PMXCFS.clone());
+    static ON_PMXCFS: LazyLock<JobPool> = LazyLock::new(|| JobPool::new(MAX_PENDING_CALLS));
+    let slot = if path.starts_with("/etc/pve") {
+        let stalled = || io::Error::new(ErrorKind::TimedOut, "pmxcfs has stopped answering");
+        Some(ON_PMXCFS.reserve().ok_or_else(stalled)?)
+    } else {
+        None
+    };
     let path = path.to_owned();
-    if pending
-        .as_ref()
-        .is_some_and(|pending| Arc::strong_count(pending) > MAX_PENDING_CALLS)
-    {
-        return Err(io::Error::new(
-            ErrorKind::TimedOut,
-            "pmxcfs has stopped answering",
-        ));
-    }
     let counted_work = move || {
-        let _pending = pending;
+        let _slot = slot;
         work(&path)
     };
     with_timeout(IO_TIMEOUT, counted_work)
@@ -82,6 +83,17 @@ pub fn read(path: impl AsRef<Path>) -> Result<Option<Vec<u8>>> {
 /// Reads a file as lossy UTF-8. Returns an empty string if the file does not exist.
 pub fn read_text(path: impl AsRef<Path>) -> Result<String> {
     Ok(String::from_utf8_lossy(&read(path)?.unwrap_or_default()).into_owned())
+}
+
+/// Opens a regular file in an untrusted directory tree for reading. Symlinks are resolved as if
+/// `root` were the root directory, so they cannot escape it.
+pub fn open_in_root(root: impl AsFd, path: &str) -> Result<File> {
+    // Open with O_PATH first, because opening a device or a FIFO has side effects.
+    let flags = OFlags::PATH | OFlags::CLOEXEC;
+    let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
+    let handle = File::from(openat2(root, path, flags, Mode::empty(), resolve)?);
+    ensure!(handle.metadata()?.is_file(), "{path} is not a regular file");
+    Ok(File::open(format!("/proc/self/fd/{}", handle.as_raw_fd()))?)
 }
 
 /// Returns the last `length` bytes of a log, which may begin in the middle of a line. Returns an
@@ -130,6 +142,18 @@ pub fn remove(path: impl AsRef<Path>) -> Result<()> {
     none_if_not_found(io_with_timeout(path, |path| fs::remove_file(path)))
         .map(drop)
         .with_context(|| format!("cannot remove {}", path.display()))
+}
+
+/// Sets the access and modification times of `path` to the Unix epoch, without opening it.
+pub fn reset_times(path: &Path) -> io::Result<()> {
+    let epoch = TimeSpec::new(0, 0);
+    Ok(utimensat(
+        AT_FDCWD,
+        path,
+        &epoch,
+        &epoch,
+        UtimensatFlags::FollowSymlink,
+    )?)
 }
 
 /// Creates a directory and its missing parents with mode 0700.

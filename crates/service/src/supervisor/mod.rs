@@ -19,8 +19,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use nix::poll::PollFlags;
-use rustix::net::Shutdown;
 use signal_hook::consts::SIGTERM;
 
 use agentguard_guard::node::container::lxc::Init;
@@ -38,8 +36,9 @@ use agentguard_proxy_protocol::{
 use agentguard_pve::id::Vmid;
 use agentguard_sys::channel::{Channel, MAX_MESSAGE};
 use agentguard_sys::files::{self};
-use agentguard_sys::poll::ready;
-use agentguard_sys::run;
+use agentguard_sys::poll::{PollFlags, ready};
+use agentguard_sys::pool::JobPool;
+use agentguard_sys::{net, run};
 
 use proxy_redirect::ProxyRedirect;
 use queries::{ProxiedGuest, QueryHandler};
@@ -49,6 +48,8 @@ const SEND_TIMEOUT: Duration = Duration::from_secs(5);
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(1);
 const SAVE_INTERVAL: Duration = Duration::from_millis(100);
 const IDLE: Duration = Duration::from_secs(60);
+/// The maximum number of queries that are answered at the same time, each on its own thread.
+const MAX_PENDING_QUERIES: usize = MAX_CONNECTIONS - 1;
 
 enum ExitReason {
     /// The container has stopped, or no longer needs a proxy.
@@ -67,6 +68,7 @@ struct Supervisor {
     listener: Option<TcpListener>,
     redirect: ProxyRedirect,
     handler: Arc<QueryHandler>,
+    jobs: JobPool,
     /// The number of setup messages that the proxy has not answered yet.
     pending_setups: usize,
     /// The CA certificate, and the names that it covers.
@@ -86,11 +88,11 @@ fn nics_inside(vmid: Vmid) -> Result<Vec<u32>> {
 
 impl Supervisor {
     fn start(vmid: Vmid, init: Init, plan: NetworkPlan) -> Result<Self> {
-        let (listener, diversion) = init.in_network_namespace(|| {
+        let (listener, redirect) = init.in_network_namespace(|| {
             let listener = TcpListener::bind((Ipv4Addr::UNSPECIFIED, 0))?;
-            rustix::net::listen(&listener, 1024)?;
-            let diversion = ProxyRedirect::create(listener.local_addr()?.port())?;
-            Ok((listener, diversion))
+            net::set_backlog(&listener, 1024)?;
+            let redirect = ProxyRedirect::create(listener.local_addr()?.port())?;
+            Ok((listener, redirect))
         })?;
         // Subscribe first, so that no change is missed.
         let links = LinkEvents::subscribe()?;
@@ -116,8 +118,9 @@ impl Supervisor {
             process,
             channel: Arc::new(parent_end),
             listener: Some(listener),
-            redirect: diversion,
+            redirect,
             handler: Arc::default(),
+            jobs: JobPool::new(MAX_PENDING_QUERIES),
             pending_setups: 0,
             certificate: None,
             requests: RequestLog::default(),
@@ -190,7 +193,7 @@ impl Supervisor {
     }
 
     fn answer(&self, ticket: u64, question: ProxyQuery) -> Result<()> {
-        let answerer = self.handler.clone();
+        let handler = self.handler.clone();
         let guest = self.guest.clone();
         let channel = self.channel.clone();
         let busy = || {
@@ -208,7 +211,7 @@ impl Supervisor {
         );
         let is_quick = matches!(question, ProxyQuery::Check(_));
         let work = move || {
-            let (answer, socket) = answerer.answer(&guest, &question);
+            let (answer, socket) = handler.answer(&guest, &question);
             let sockets: Vec<_> = socket.iter().map(AsFd::as_fd).collect();
             let _ = channel
                 .send(&SupervisorMessage::Answer(ticket, answer), &sockets)
@@ -216,9 +219,7 @@ impl Supervisor {
         };
         if is_quick {
             work();
-        } else if Arc::strong_count(&self.handler) > MAX_CONNECTIONS
-            || run::background(work).is_err()
-        {
+        } else if self.jobs.spawn(work).is_err() {
             self.channel.send(&busy(), &[])?;
         }
         Ok(())
@@ -282,7 +283,7 @@ impl Supervisor {
 
     /// Makes the proxy close its connections, and logs the requests that this interrupts.
     fn shut_down(&mut self, state: &mut ProxyState) {
-        let _ = rustix::net::shutdown(&self.channel, Shutdown::Write);
+        let _ = self.channel.shut_down_sending();
         let mut buffer = vec![0; MAX_MESSAGE];
         let started = Instant::now();
         while let Some(left) = SHUTDOWN_TIMEOUT.checked_sub(started.elapsed())
@@ -320,7 +321,7 @@ impl Supervisor {
                 self.channel.as_fd(),
             ]
             .map(|fd| (fd, PollFlags::POLLIN));
-            let timeout = if saved.0 == state.totals && Arc::strong_count(&self.handler) == 1 {
+            let timeout = if saved.0 == state.totals && self.jobs.is_idle() {
                 IDLE
             } else {
                 SAVE_INTERVAL

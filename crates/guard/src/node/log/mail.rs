@@ -16,7 +16,7 @@ use agentguard_plan::model::finding::Severity;
 use agentguard_plan::model::text::{join, sanitize, sanitize_for_log};
 use agentguard_pve::id::Vmid;
 use agentguard_sys::files::{self};
-use agentguard_sys::run;
+use agentguard_sys::{host, run};
 
 use super::{journal, syslog};
 use crate::state::{Location, Lock, LockGuard};
@@ -97,7 +97,7 @@ pub fn deliver() -> Result<()> {
     if due.is_empty() {
         return Ok(());
     }
-    let node = sanitize(&nix::unistd::gethostname()?.to_string_lossy());
+    let node = sanitize(&host::name()?);
     let topics = due
         .iter()
         .filter_map(|(_, path)| path.file_stem()?.to_str())
