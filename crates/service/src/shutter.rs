@@ -8,12 +8,11 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use anyhow::Result;
-use nix::poll::PollFlags;
 
 use agentguard_guard::node::filter::{events, inspect, records};
 use agentguard_guard::node::netlink::nftables::Nftables;
 use agentguard_guard::node::netlink::shutter::Shutter;
-use agentguard_sys::poll::ready;
+use agentguard_sys::poll::{PollFlags, ready};
 
 use crate::rate_limited_log::RateLimitedLog;
 

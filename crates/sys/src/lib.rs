@@ -1,12 +1,16 @@
 //! Operating system helpers that are independent of agentguard's domain. Every wait has a timeout.
 
+pub mod bpffs;
 pub mod channel;
 pub mod clock;
 pub mod dir;
 pub mod files;
 pub mod fs;
+pub mod inotify;
 pub mod job_control;
 pub mod netlink;
+pub mod packet_info;
+pub mod packet_socket;
 pub mod poll;
 pub mod process;
 pub mod random;

@@ -15,7 +15,8 @@ use agentguard_guard::node::container::frames::PeerSocket;
 use agentguard_guard::node::container::lxc::Init;
 use agentguard_guard::node::container::veths;
 use agentguard_guard::node::filter::probes::ProbeAnnouncement;
-use agentguard_guard::node::netlink::nftables::{Nftables, interface_key};
+use agentguard_guard::node::netlink::nftables::Nftables;
+use agentguard_guard::node::netlink::set_key::SetKey;
 use agentguard_guard::node::proxy::PROGRAM;
 use agentguard_plan::model::facts::ipv4;
 use agentguard_plan::model::name::DnsName;
@@ -212,8 +213,8 @@ impl Prober {
         let mut dropped = || {
             let mut packets = 0;
             for (_, veth) in &veths {
-                let element =
-                    nftables.filter_element(Dropped::Proof.set(), &interface_key(&veth.name))?;
+                let element = nftables
+                    .filter_element(Dropped::Proof.set(), &SetKey::interface(&veth.name))?;
                 packets += element.map_or(0, |element| element.packets);
             }
             anyhow::Ok(packets)

@@ -17,6 +17,7 @@ use agentguard_guard::node::filter::probes::is_probed;
 use agentguard_guard::node::filter::records::{self, RulesetLock};
 use agentguard_guard::node::log::journal;
 use agentguard_guard::node::netlink::nftables::Nftables;
+use agentguard_guard::node::netlink::set_key::SetKey;
 use agentguard_plan::model::event::{Event, EventKind};
 use agentguard_plan::model::learned::LearnedAddress;
 use agentguard_plan::model::name::DnsName;
@@ -76,7 +77,7 @@ struct SharedLookupState {
     guests: BTreeMap<Vmid, LookupState>,
 }
 
-type KeysBySet = BTreeMap<GuestSet, BTreeSet<Vec<u8>>>;
+type KeysBySet = BTreeMap<GuestSet, BTreeSet<SetKey>>;
 
 /// Handles DNS lookups for all containers.
 pub struct Lookups(Mutex<SharedLookupState>);
@@ -110,14 +111,8 @@ impl SharedLookupState {
             .iter()
             .filter(|address| plan.local_net_of(**address).is_none())
         {
-            let whole = opens_whole.then(|| (GuestSet::Admitted, address.octets().to_vec()));
-            // Each part of a key is padded to four bytes.
-            let on_port = |port: &u16| {
-                (
-                    GuestSet::AdmittedPorts,
-                    [&address.octets()[..], &port.to_be_bytes(), &[0, 0]].concat(),
-                )
-            };
+            let whole = opens_whole.then(|| (GuestSet::Admitted, SetKey::new(*address)));
+            let on_port = |port: &u16| (GuestSet::AdmittedPorts, SetKey::new((*address, *port)));
             for (set, key) in whole.into_iter().chain(ports.iter().map(on_port)) {
                 let element = self.nftables.filter_element(&set.set(plan.vmid), &key)?;
                 if element.is_none_or(|element| element.expires_in.as_secs() < ttl + GRACE / 2) {

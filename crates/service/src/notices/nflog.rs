@@ -4,31 +4,32 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use nix::libc;
-use nix::poll::PollFlags;
-use nix::sys::socket::{MsgFlags, SockProtocol, setsockopt, sockopt};
 
 use agentguard_plan::render::nft::{NOTICE_GROUP, Notice};
-use agentguard_sys::netlink::{Attributes, GET, NetlinkSocket, attribute};
-use agentguard_sys::poll::ready;
+use agentguard_sys::netlink::{
+    Attributes, GET, NetlinkProtocol, NetlinkSocket, SocketBuffer, attribute, constants,
+};
+use agentguard_sys::poll::{PollFlags, ready};
 
 /// The size of `nfgenmsg`.
 const HEADER: usize = 4;
-const MAX_PACKET_SIZE: u32 = 1500 + libc::ETH_HLEN as u32;
+const MAX_PACKET_SIZE: u32 = 1500 + constants::ETH_HLEN as u32;
 /// `NF_NETDEV_EGRESS`
 const EGRESS_HOOK: u8 = 1;
 
 /// Returns the logged packet from its IP header on. The netdev egress hook logs the Ethernet header as well.
 fn ip_packet(body: &[u8]) -> Option<&[u8]> {
     let attributes = Attributes::after(HEADER, body);
-    let [_, _, hook, _] = attributes.array(libc::NFULA_PACKET_HDR as u16)?;
-    let is_egress = i32::from(*body.first()?) == libc::NFPROTO_NETDEV && hook == EGRESS_HOOK;
+    let [_, _, hook, _] = attributes.array(constants::NFULA_PACKET_HDR as u16)?;
+    let is_egress = i32::from(*body.first()?) == constants::NFPROTO_NETDEV && hook == EGRESS_HOOK;
     let start = if is_egress {
-        libc::ETH_HLEN as usize
+        constants::ETH_HLEN as usize
     } else {
         0
     };
-    attributes.get(libc::NFULA_PAYLOAD as u16)?.get(start..)
+    attributes
+        .get(constants::NFULA_PAYLOAD as u16)?
+        .get(start..)
 }
 
 /// A subscription to agentguard's nflog group.
@@ -37,22 +38,22 @@ pub struct Notices(NetlinkSocket);
 impl Notices {
     /// Binds to the group. Only one process can be bound to a group at a time.
     pub fn listen() -> Result<Self> {
-        let mut socket = NetlinkSocket::open(SockProtocol::NetlinkNetFilter, 0)?;
-        let _ = setsockopt(&socket, sockopt::RcvBufForce, &(4 << 20));
+        let mut socket = NetlinkSocket::open(NetlinkProtocol::Netfilter)?;
+        let _ = socket.set_buffer_size(SocketBuffer::Receive, 4 << 20);
         let mode = [
             &MAX_PACKET_SIZE.to_be_bytes()[..],
-            &[libc::NFULNL_COPY_PACKET as u8, 0],
+            &[constants::NFULNL_COPY_PACKET as u8, 0],
         ]
         .concat();
         let request = [
             [[0, 0], NOTICE_GROUP.to_be_bytes()].concat(),
             attribute(
-                libc::NFULA_CFG_CMD as u16,
-                &[libc::NFULNL_CFG_CMD_BIND as u8],
+                constants::NFULA_CFG_CMD as u16,
+                &[constants::NFULNL_CFG_CMD_BIND as u8],
             ),
-            attribute(libc::NFULA_CFG_MODE as u16, &mode),
+            attribute(constants::NFULA_CFG_MODE as u16, &mode),
         ];
-        let kind = (libc::NFNL_SUBSYS_ULOG << 8 | libc::NFULNL_MSG_CONFIG) as u16;
+        let kind = (constants::NFNL_SUBSYS_ULOG << 8 | constants::NFULNL_MSG_CONFIG) as u16;
         socket
             .request(kind, GET, request.concat())
             .with_context(|| format!("cannot listen to nflog group {NOTICE_GROUP}"))?;
@@ -66,10 +67,10 @@ impl Notices {
         let mut notices = Vec::new();
         // Notices that overflow the socket buffer are lost. DHCP retransmits, and sessions are also
         // saved every minute.
-        for (_, message) in self.0.receive(MsgFlags::MSG_DONTWAIT).unwrap_or_default() {
+        for message in self.0.try_receive().unwrap_or_default() {
             let attributes = Attributes::after(HEADER, &message.body);
             let prefix = attributes
-                .text(libc::NFULA_PREFIX as u16)
+                .text(constants::NFULA_PREFIX as u16)
                 .unwrap_or_default();
             let packet = ip_packet(&message.body).unwrap_or_default();
             notices.extend(Notice::from_prefix(&prefix).map(|notice| (notice, packet.to_vec())));

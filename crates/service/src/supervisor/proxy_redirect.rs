@@ -1,7 +1,6 @@
 //! The [NAT table](agentguard_guard::node::netlink::nat) inside a container that redirects its connections to its proxy.
 
 use anyhow::{Context, Result};
-use nix::sys::socket::{SockProtocol, setsockopt, sockopt};
 
 use agentguard_guard::node::netlink::nat::{
     NESTED, OUTPUT, accept, flush, has_priority, insert, match_destination, match_input_interface,
@@ -10,7 +9,7 @@ use agentguard_guard::node::netlink::nat::{
 use agentguard_guard::node::netlink::nftables::transact;
 use agentguard_plan::model::net::Protocol;
 use agentguard_plan::model::plan::NetworkPlan;
-use agentguard_sys::netlink::NetlinkSocket;
+use agentguard_sys::netlink::{NetlinkProtocol, NetlinkSocket, SocketBuffer};
 
 const TABLE: &str = "agentguard_proxy";
 /// The socket priority that exempts the proxy's own connections from the redirect. A packet mark would also select
@@ -27,9 +26,9 @@ pub struct ProxyRedirect {
 impl ProxyRedirect {
     /// Creates the table in the calling thread's network namespace.
     pub fn create(port: u16) -> Result<Self> {
-        let mut socket = NetlinkSocket::open(SockProtocol::NetlinkNetFilter, 0)?;
+        let mut socket = NetlinkSocket::open(NetlinkProtocol::Netfilter)?;
         // A transaction must fit in one message, and has a rule for each `allow` entry.
-        setsockopt(&socket, sockopt::SndBufForce, &(4 << 20))?;
+        socket.set_buffer_size(SocketBuffer::Send, 4 << 20)?;
         transact(&mut socket, new_table(TABLE))
             .context("cannot create the proxy's NAT table in the container")?;
         Ok(Self { socket, port })

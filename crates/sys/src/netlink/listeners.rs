@@ -6,9 +6,8 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 
 use anyhow::{Context, Result};
 use nix::libc;
-use nix::sys::socket::SockProtocol;
 
-use super::{Attributes, DUMP, NetlinkSocket, bytes_at};
+use super::{Attributes, DUMP, NetlinkProtocol, NetlinkSocket, bytes_at};
 
 const BY_FAMILY: u16 = 20;
 /// The state mask for unconnected UDP sockets.
@@ -35,7 +34,7 @@ fn ipv4_address(family: i32, reply: &[u8]) -> Option<Ipv4Addr> {
 
 impl Listeners {
     pub fn open() -> Result<Self> {
-        Ok(Self(NetlinkSocket::open(SockProtocol::NetlinkSockDiag, 0)?))
+        Ok(Self(NetlinkSocket::open(NetlinkProtocol::SockDiag)?))
     }
 
     /// Returns the addresses on which a socket receives IPv4 datagrams for this port. 0.0.0.0 means

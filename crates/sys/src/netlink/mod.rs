@@ -5,11 +5,13 @@
 //! takes longer than a whole start should. Only the requested attributes are decoded, so attributes
 //! added by newer kernels are harmless.
 
+pub mod constants;
 pub mod listeners;
+pub mod route;
 
+use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
-use nix::errno::Errno;
 use nix::libc;
 use nix::sys::socket::{
     self, AddressFamily, MsgFlags, NetlinkAddr, SockFlag, SockProtocol, SockType, sockopt,
@@ -23,6 +25,7 @@ const DUMP_TRIES: usize = 20;
 
 pub const GET: u16 = libc::NLM_F_ACK as u16;
 pub const DUMP: u16 = libc::NLM_F_DUMP as u16;
+pub const CREATE: u16 = libc::NLM_F_CREATE as u16;
 
 pub fn bytes_at<const N: usize>(bytes: &[u8], at: usize) -> Option<[u8; N]> {
     bytes.get(at..at + N)?.try_into().ok()
@@ -103,6 +106,32 @@ pub struct Message {
     pub body: Vec<u8>,
 }
 
+/// The kernel subsystem to which a socket sends its requests.
+#[derive(Clone, Copy)]
+pub enum NetlinkProtocol {
+    Route,
+    Netfilter,
+    SockDiag,
+}
+
+/// The notifications that a socket receives.
+#[derive(Clone, Copy)]
+pub enum Subscription {
+    /// Changes to any nftables table.
+    Nftables,
+    /// Changes to network interfaces.
+    Links,
+    /// Changes to network interfaces, IPv4 addresses, IPv4 routes and nexthop objects.
+    Ipv4Network,
+}
+
+/// One of a socket's two kernel buffers.
+#[derive(Clone, Copy)]
+pub enum SocketBuffer {
+    Send,
+    Receive,
+}
+
 /// A netlink socket, which stays in the network namespace where it was opened.
 pub struct NetlinkSocket {
     fd: OwnedFd,
@@ -123,8 +152,34 @@ impl From<NetlinkSocket> for OwnedFd {
 }
 
 impl NetlinkSocket {
-    /// Opens a socket. `groups` is the mask of multicast groups to subscribe to.
-    pub fn open(protocol: SockProtocol, groups: u32) -> nix::Result<Self> {
+    /// Opens a socket for requests.
+    pub fn open(protocol: NetlinkProtocol) -> io::Result<Self> {
+        Self::bind(protocol, 0)
+    }
+
+    /// Opens a socket that receives notifications.
+    pub fn subscribe(subscription: Subscription) -> io::Result<Self> {
+        match subscription {
+            Subscription::Nftables => Self::bind(
+                NetlinkProtocol::Netfilter,
+                1 << (libc::NFNLGRP_NFTABLES - 1),
+            ),
+            Subscription::Links => Self::bind(NetlinkProtocol::Route, libc::RTMGRP_LINK as u32),
+            Subscription::Ipv4Network => {
+                let groups = libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV4_ROUTE;
+                let nexthops = 1 << (libc::RTNLGRP_NEXTHOP - 1);
+                Self::bind(NetlinkProtocol::Route, groups as u32 | nexthops)
+            }
+        }
+    }
+
+    /// Opens a socket that is subscribed to the multicast groups in the mask `groups`.
+    fn bind(protocol: NetlinkProtocol, groups: u32) -> io::Result<Self> {
+        let protocol = match protocol {
+            NetlinkProtocol::Route => SockProtocol::NetlinkRoute,
+            NetlinkProtocol::Netfilter => SockProtocol::NetlinkNetFilter,
+            NetlinkProtocol::SockDiag => SockProtocol::NetlinkSockDiag,
+        };
         let fd = socket::socket(
             AddressFamily::Netlink,
             SockType::Raw,
@@ -140,8 +195,30 @@ impl NetlinkSocket {
         })
     }
 
+    /// Sets the size of a buffer. Exceeding the system's limit requires `CAP_NET_ADMIN`. Without
+    /// it, the buffer is enlarged as far as the limit allows, and an error is returned.
+    pub fn set_buffer_size(&self, buffer: SocketBuffer, size: usize) -> io::Result<()> {
+        match buffer {
+            SocketBuffer::Send => {
+                socket::setsockopt(self, sockopt::SndBuf, &size)?;
+                socket::setsockopt(self, sockopt::SndBufForce, &size)?;
+            }
+            SocketBuffer::Receive => {
+                socket::setsockopt(self, sockopt::RcvBuf, &size)?;
+                socket::setsockopt(self, sockopt::RcvBufForce, &size)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads once without blocking. Fails with [`ErrorKind::WouldBlock`] if nothing is pending.
+    pub fn try_receive(&mut self) -> io::Result<Vec<Message>> {
+        let messages = self.receive(MsgFlags::MSG_DONTWAIT)?;
+        Ok(messages.into_iter().map(|(_, message)| message).collect())
+    }
+
     /// Reads once, and returns the messages with their sequence numbers.
-    pub fn receive(&mut self, flags: MsgFlags) -> nix::Result<Vec<(u32, Message)>> {
+    fn receive(&mut self, flags: MsgFlags) -> io::Result<Vec<(u32, Message)>> {
         let length = socket::recv(self.fd.as_raw_fd(), &mut self.buffer, flags)?;
         let mut rest = self.buffer.get(..length).unwrap_or_default();
         let next = || {
@@ -158,7 +235,7 @@ impl NetlinkSocket {
 
     /// Sends the messages and returns the bodies of the replies. Exactly one message must request
     /// an acknowledgement or a dump.
-    pub fn exchange(&mut self, messages: &[Message]) -> nix::Result<Vec<Vec<u8>>> {
+    pub fn exchange(&mut self, messages: &[Message]) -> io::Result<Vec<Vec<u8>>> {
         self.sequence = self.sequence.wrapping_add(1);
         let mut request = Vec::new();
         for Message { kind, flags, body } in messages {
@@ -187,8 +264,8 @@ impl NetlinkSocket {
                     continue;
                 }
                 return match bytes_at(&message.body, 0).map_or(0, i32::from_ne_bytes) {
-                    code @ ..0 => Err(Errno::from_raw(code.saturating_neg())),
-                    _ if interrupted => Err(Errno::EINTR),
+                    code @ ..0 => Err(io::Error::from_raw_os_error(code.saturating_neg())),
+                    _ if interrupted => Err(ErrorKind::Interrupted.into()),
                     _ => Ok(bodies),
                 };
             }
@@ -197,11 +274,14 @@ impl NetlinkSocket {
 
     /// Sends one request and returns the replies. A dump is retried if a concurrent change
     /// interrupts it.
-    pub fn request(&mut self, kind: u16, flags: u16, body: Vec<u8>) -> nix::Result<Vec<Vec<u8>>> {
+    pub fn request(&mut self, kind: u16, flags: u16, body: Vec<u8>) -> io::Result<Vec<Vec<u8>>> {
         let request = [Message { kind, flags, body }];
-        let mut answers = std::iter::repeat_with(|| self.exchange(&request)).take(DUMP_TRIES);
-        answers
-            .find(|answer| *answer != Err(Errno::EINTR))
-            .unwrap_or(Err(Errno::EINTR))
+        for _ in 1..DUMP_TRIES {
+            match self.exchange(&request) {
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                answer => return answer,
+            }
+        }
+        self.exchange(&request)
     }
 }

@@ -6,10 +6,9 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::Duration;
 
 use anyhow::Result;
-use nix::sys::socket::{setsockopt, sockopt};
 
 use agentguard_sys::netlink::listeners::Listeners;
-use agentguard_sys::{files, run};
+use agentguard_sys::{files, packet_info, run};
 
 use super::lxc::Init;
 use crate::node::netlink::nftables::{Nftables, TableFamily};
@@ -56,7 +55,7 @@ impl DnsIntercept {
             udp.set_nonblocking(true)?;
             tcp.set_nonblocking(true)?;
             // A reply has to come from the address that the query was redirected to.
-            setsockopt(&udp, sockopt::Ipv4PacketInfo, &true)?;
+            packet_info::enable(&udp)?;
             let mut listeners = Listeners::open()?;
             let exempt = listeners.on_udp_port(DNS_PORT)?;
             let redirect =

@@ -1,61 +1,41 @@
 //! Sends raw Ethernet frames from a container's network namespace, without involving the guest.
 
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::io;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use nix::ifaddrs::getifaddrs;
-use nix::sys::socket::{AddressFamily, LinkAddr, MsgFlags, SockFlag, SockType, sendto, socket};
 
 use agentguard_plan::model::facts::Link;
 use agentguard_plan::render::nft::{Dropped, PROOF_ETHERTYPE};
 use agentguard_pve::id::Mac;
+use agentguard_sys::packet_socket::PacketSocket;
 
 use super::lxc::Init;
-use crate::node::netlink::nftables::{Nftables, interface_key};
+use crate::node::netlink::nftables::Nftables;
 use crate::node::netlink::route::Rtnetlink;
+use crate::node::netlink::set_key::SetKey;
 
 const MIN_FRAME_SIZE: usize = 60;
 /// A bridge port forwards only after the kernel has detected its carrier, which can take a second.
 const TEST_FRAME_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A packet socket on the container's end of a veth.
-pub struct PeerSocket {
-    socket: OwnedFd,
-    address: LinkAddr,
-}
+pub struct PeerSocket(PacketSocket);
 
 impl PeerSocket {
     /// Opens a socket on the peer of `veth`, in the container's network namespace.
     pub fn open(init: Init, veth: &Link) -> Result<Self> {
         init.in_network_namespace(|| {
-            let socket = socket(
-                AddressFamily::Packet,
-                SockType::Raw,
-                SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK,
-                None,
-            )?;
-            let mut addresses =
-                getifaddrs()?.filter_map(|interface| interface.address?.as_link_addr().copied());
-            let address = addresses
-                .find(|address| u32::try_from(address.ifindex()).ok() == veth.peer)
-                .with_context(|| {
-                    format!("the other end of {} is not in the container", veth.name)
-                })?;
-            Ok(Self { socket, address })
+            PacketSocket::open(veth.peer.unwrap_or_default())?
+                .map(Self)
+                .with_context(|| format!("the other end of {} is not in the container", veth.name))
         })
     }
 
-    pub fn send(&self, to: [u8; 6], from: Mac, ethertype: u16, payload: &[u8]) -> nix::Result<()> {
+    pub fn send(&self, to: [u8; 6], from: Mac, ethertype: u16, payload: &[u8]) -> io::Result<()> {
         let mut frame = [&to, &from.octets(), &ethertype.to_be_bytes()[..], payload].concat();
         frame.resize(frame.len().max(MIN_FRAME_SIZE), 0);
-        sendto(
-            self.socket.as_raw_fd(),
-            &frame,
-            &self.address,
-            MsgFlags::empty(),
-        )
-        .map(drop)
+        self.0.send(&frame)
     }
 }
 
@@ -71,7 +51,8 @@ pub fn verify_filter(init: Init, veth: &Link, mac: Mac) -> Result<()> {
         .link_at(veth.peer.unwrap_or_default())?
         .context("the container's interface is gone")?;
     let mut dropped = || {
-        let element = nftables.filter_element(Dropped::Proof.set(), &interface_key(&veth.name))?;
+        let element =
+            nftables.filter_element(Dropped::Proof.set(), &SetKey::interface(&veth.name))?;
         anyhow::Ok(element.map_or(0, |element| element.packets))
     };
     let before = dropped()?;

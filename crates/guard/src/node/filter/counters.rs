@@ -2,18 +2,18 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::Ipv4Addr;
 
 use anyhow::Result;
 
 use agentguard_plan::model::denial_counts::Forgery;
-use agentguard_plan::model::net::{Destination, InboundSession, Protocol};
+use agentguard_plan::model::net::{Destination, InboundSession};
 use agentguard_plan::model::plan::NetworkPlan;
 use agentguard_plan::render::nft::{Dropped, GuestSet};
-use agentguard_pve::id::{Mac, Vmid};
-use agentguard_sys::netlink::text;
+use agentguard_pve::id::Vmid;
 
 use crate::node::netlink::nftables::{Element, Nftables};
+use crate::node::netlink::set_key::KeyType;
 
 /// Dropped packets by reason.
 pub type DropCounts = BTreeMap<Dropped, u64>;
@@ -26,7 +26,7 @@ pub fn drops(nftables: &mut Nftables) -> Result<BTreeMap<Vmid, DropCounts>> {
         .filter(|reason| *reason != Dropped::Proof)
     {
         for element in nftables.elements(reason.set())? {
-            if let Some(vmid) = Vmid::of_veth(&text(&element.key)) {
+            if let Some(vmid) = Vmid::of_veth(&element.key.interface_name()) {
                 *all.entry(vmid).or_default().entry(reason).or_default() += element.packets;
             }
         }
@@ -39,51 +39,32 @@ pub fn denied_destinations(
     nftables: &mut Nftables,
     vmid: Vmid,
 ) -> Result<BTreeMap<Destination, u64>> {
-    by_destination(nftables, vmid, GuestSet::DeniedDestinations)
+    packets_by_key(nftables, vmid, GuestSet::DeniedDestinations)
 }
 
-/// Encodes a destination as a set key. Each field is padded to four bytes.
-pub fn destination_key(to: Destination) -> Vec<u8> {
-    [
-        &to.address.octets()[..],
-        &[to.protocol, 0, 0, 0],
-        &to.port.to_be_bytes(),
-        &[0, 0],
-    ]
-    .concat()
+/// Returns the keys of the elements, skipping any that are not of the type `K`.
+fn keys<K: KeyType>(elements: Vec<Element>) -> impl Iterator<Item = K> {
+    elements
+        .into_iter()
+        .filter_map(|element| element.key.decode())
 }
 
-/// Returns the packet count of each element in a set that is keyed by destination.
-pub fn by_destination(
+/// Returns the packet count for each key in one of the container's sets.
+pub fn packets_by_key<K: KeyType + Ord>(
     nftables: &mut Nftables,
     vmid: Vmid,
     set: GuestSet,
-) -> Result<BTreeMap<Destination, u64>> {
-    let entry = |element: Element| match element.key[..] {
-        [a, b, c, d, protocol, _, _, _, high, low, _, _] => Some((
-            Destination {
-                address: [a, b, c, d].into(),
-                protocol,
-                port: u16::from_be_bytes([high, low]),
-            },
-            element.packets,
-        )),
-        _ => None,
-    };
+) -> Result<BTreeMap<K, u64>> {
     Ok(nftables
         .elements(&set.set(vmid))?
         .into_iter()
-        .filter_map(entry)
+        .filter_map(|element| Some((element.key.decode()?, element.packets)))
         .collect())
 }
 
 /// Returns the sorted addresses in one of the container's sets.
 pub fn addresses(nftables: &mut Nftables, vmid: Vmid, set: GuestSet) -> Result<Vec<Ipv4Addr>> {
-    let keys = nftables
-        .elements(&set.set(vmid))?
-        .into_iter()
-        .filter_map(|e| <[u8; 4]>::try_from(e.key).ok());
-    let sorted: BTreeSet<_> = keys.map(Ipv4Addr::from).collect();
+    let sorted: BTreeSet<_> = keys(nftables.elements(&set.set(vmid))?).collect();
     Ok(sorted.into_iter().collect())
 }
 
@@ -100,91 +81,25 @@ pub fn learned(
     Ok(all)
 }
 
-/// Returns the packet counts of forged frames, by their addresses. In the key, each MAC address is
-/// padded to eight bytes.
+/// Returns the packet counts of forged frames, by their addresses.
 pub fn forgeries(nftables: &mut Nftables, vmid: Vmid) -> Result<BTreeMap<Forgery, u64>> {
-    let entry = |element: Element| {
-        let from = Mac::from_bytes(element.key.get(0..6)?)?;
-        let to = Mac::from_bytes(element.key.get(8..14)?)?;
-        let source = <[u8; 4]>::try_from(element.key.get(16..)?).ok()?.into();
-        Some((Forgery { from, to, source }, element.packets))
-    };
-    Ok(nftables
-        .elements(&GuestSet::Forgeries.set(vmid))?
-        .into_iter()
-        .filter_map(entry)
-        .collect())
+    packets_by_key(nftables, vmid, GuestSet::Forgeries)
 }
 
 /// Returns, for each IP protocol, the number of packets that found a set full. A count expires ten
 /// minutes after its last packet.
 pub fn set_overflows(nftables: &mut Nftables, vmid: Vmid) -> Result<BTreeMap<u8, u64>> {
-    let entry = |element: Element| Some((*element.key.first()?, element.packets));
-    Ok(nftables
-        .elements(&GuestSet::Full.set(vmid))?
-        .into_iter()
-        .filter_map(entry)
-        .collect())
-}
-
-pub fn session_key(session: InboundSession) -> Vec<u8> {
-    let peer = Destination {
-        address: *session.peer.ip(),
-        protocol: Protocol::Tcp.number(),
-        port: session.peer.port(),
-    };
-    [
-        &destination_key(peer)[..],
-        &session.own_port.to_be_bytes(),
-        &[0, 0],
-    ]
-    .concat()
+    packets_by_key(nftables, vmid, GuestSet::Full)
 }
 
 /// Returns the open inbound TCP connections, most recently used first.
 pub fn sessions(nftables: &mut Nftables, vmid: Vmid) -> Result<Vec<InboundSession>> {
     let mut elements = nftables.elements(&GuestSet::Peers.set(vmid))?;
     elements.sort_by_key(|element| Reverse(element.expires_in));
-    let session = |element: Element| match element.key[..] {
-        [
-            a,
-            b,
-            c,
-            d,
-            6,
-            _,
-            _,
-            _,
-            peer_high,
-            peer_low,
-            _,
-            _,
-            high,
-            low,
-            _,
-            _,
-        ] => Some(InboundSession {
-            peer: SocketAddrV4::new(
-                [a, b, c, d].into(),
-                u16::from_be_bytes([peer_high, peer_low]),
-            ),
-            own_port: u16::from_be_bytes([high, low]),
-        }),
-        _ => None,
-    };
-    Ok(elements.into_iter().filter_map(session).collect())
+    Ok(keys(elements).collect())
 }
 
+/// Returns the addresses that are admitted only on certain ports, with each of those ports.
 pub fn admitted_ports(nftables: &mut Nftables, vmid: Vmid) -> Result<Vec<(Ipv4Addr, u16)>> {
-    let entry = |element: Element| match element.key[..] {
-        [a, b, c, d, high, low, _, _] => {
-            Some(([a, b, c, d].into(), u16::from_be_bytes([high, low])))
-        }
-        _ => None,
-    };
-    Ok(nftables
-        .elements(&GuestSet::AdmittedPorts.set(vmid))?
-        .into_iter()
-        .filter_map(entry)
-        .collect())
+    Ok(keys(nftables.elements(&GuestSet::AdmittedPorts.set(vmid))?).collect())
 }

@@ -32,7 +32,7 @@ fn read_kernel(nftables: &mut Nftables, vmid: Vmid, heard: DnsDenials) -> Result
     if overflowed {
         nftables.flush(&GuestSet::DeniedDestinations.set(vmid))?;
     }
-    let knocks = counters::by_destination(nftables, vmid, GuestSet::BlockedClients)?;
+    let knocks = counters::packets_by_key(nftables, vmid, GuestSet::BlockedClients)?;
     if knocks.len() >= MAX_BLOCKED_CLIENTS {
         nftables.flush(&GuestSet::BlockedClients.set(vmid))?;
     }

@@ -2,24 +2,21 @@
 //! records.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::io::ErrorKind;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use nix::errno::Errno;
-use nix::libc;
-use nix::poll::PollFlags;
-use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
-use nix::sys::socket::{MsgFlags, SockProtocol, setsockopt, sockopt};
 
 use agentguard_pve::id::Vmid;
 use agentguard_sys::files::private_dir;
-use agentguard_sys::netlink::{Message, NetlinkSocket};
-use agentguard_sys::poll::ready;
+use agentguard_sys::inotify::{DirectoryEvent, DirectoryWatcher};
+use agentguard_sys::netlink::route::LinkEvent;
+use agentguard_sys::netlink::{Message, NetlinkSocket, SocketBuffer, Subscription};
+use agentguard_sys::poll::{PollFlags, ready};
 
 use super::records;
 use crate::node::netlink::nftables::{ChangeScope, change_scope};
-use crate::node::netlink::route::parse_link;
 use crate::node::paths::{RUN, SERVICE_LOCK};
 
 /// Limits the reads per call, so that continuous rule changes on the node cannot cause an endless
@@ -27,7 +24,7 @@ use crate::node::paths::{RUN, SERVICE_LOCK};
 const MAX_READS: usize = 512;
 
 /// Watches for container records that are written, damaged or removed.
-pub struct RecordWatcher(Inotify);
+pub struct RecordWatcher(DirectoryWatcher);
 
 impl AsFd for RecordWatcher {
     fn as_fd(&self) -> BorrowedFd<'_> {
@@ -37,15 +34,8 @@ impl AsFd for RecordWatcher {
 
 impl RecordWatcher {
     pub fn watch() -> Result<Self> {
-        let inotify = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK)
-            .context("cannot use inotify")?;
-        let changes = AddWatchFlags::IN_MOVED_TO
-            | AddWatchFlags::IN_MOVED_FROM
-            | AddWatchFlags::IN_MODIFY
-            | AddWatchFlags::IN_DELETE
-            | AddWatchFlags::IN_MOVE_SELF;
-        inotify.add_watch(&private_dir(RUN)?, changes)?;
-        Ok(Self(inotify))
+        let watcher = DirectoryWatcher::watch(&private_dir(RUN)?).context("cannot use inotify")?;
+        Ok(Self(watcher))
     }
 
     /// Returns the containers whose records have changed. Fails if the directory was removed,
@@ -56,16 +46,16 @@ impl RecordWatcher {
             .take(MAX_READS)
             .flatten()
         {
-            // The service holds its lock file open, which keeps the kernel from reporting the
-            // directory's removal. Watch for that file's removal too.
-            let is_gone = event
-                .mask
-                .intersects(AddWatchFlags::IN_IGNORED | AddWatchFlags::IN_MOVE_SELF)
-                || event.name.as_ref().is_some_and(|name| name == SERVICE_LOCK);
-            anyhow::ensure!(!is_gone, "{RUN} was removed or emptied");
-            match event.name {
-                Some(name) => vmids.extend(records::record_of(&name)),
-                None => vmids.extend(records::recorded()),
+            match event {
+                DirectoryEvent::Changed(name) if name != SERVICE_LOCK => {
+                    vmids.extend(records::record_of(&name));
+                }
+                DirectoryEvent::Overflow => vmids.extend(records::recorded()),
+                // The service holds its lock file open, which keeps the kernel from reporting the
+                // directory's removal. Watch for that file's removal too.
+                DirectoryEvent::Changed(_) | DirectoryEvent::Gone => {
+                    anyhow::bail!("{RUN} was removed or emptied")
+                }
             }
         }
         Ok(vmids)
@@ -82,7 +72,7 @@ pub struct NodeChanges {
     pub records: BTreeSet<Vmid>,
     /// Whether the node's addresses or routes changed.
     pub node_network: bool,
-    /// Whether the kernel dropped events, in which case anything may have changed.
+    /// Whether events were dropped or unreadable, in which case anything may have changed.
     pub lost: bool,
 }
 
@@ -99,9 +89,9 @@ pub struct EventSource {
 pub fn drain(socket: &mut NetlinkSocket, mut handle: impl FnMut(&Message)) -> bool {
     let mut is_complete = true;
     for _ in 0..MAX_READS {
-        match socket.receive(MsgFlags::MSG_DONTWAIT) {
-            Ok(messages) => messages.iter().for_each(|(_, message)| handle(message)),
-            Err(Errno::EAGAIN) => break,
+        match socket.try_receive() {
+            Ok(messages) => messages.iter().for_each(&mut handle),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => break,
             Err(_) => is_complete = false,
         }
     }
@@ -110,11 +100,7 @@ pub fn drain(socket: &mut NetlinkSocket, mut handle: impl FnMut(&Message)) -> bo
 
 /// Opens a socket that receives every change to any nftables table.
 pub fn subscribe_to_rules() -> Result<NetlinkSocket> {
-    NetlinkSocket::open(
-        SockProtocol::NetlinkNetFilter,
-        1 << (libc::NFNLGRP_NFTABLES - 1),
-    )
-    .context("cannot subscribe to nftables events")
+    NetlinkSocket::subscribe(Subscription::Nftables).context("cannot subscribe to nftables events")
 }
 
 /// Reports changes to the node's network interfaces.
@@ -128,8 +114,7 @@ impl AsFd for LinkEvents {
 
 impl LinkEvents {
     pub fn subscribe() -> Result<Self> {
-        let socket = NetlinkSocket::open(SockProtocol::NetlinkRoute, libc::RTMGRP_LINK as u32);
-        socket
+        NetlinkSocket::subscribe(Subscription::Links)
             .map(Self)
             .context("cannot subscribe to network events")
     }
@@ -138,8 +123,12 @@ impl LinkEvents {
     pub fn affects(&mut self, vmid: Vmid) -> bool {
         let mut is_concerned = false;
         let is_complete = drain(&mut self.0, |event| {
-            is_concerned |=
-                parse_link(&event.body).is_some_and(|link| Vmid::of_veth(&link.name) == Some(vmid));
+            is_concerned |= match LinkEvent::parse(event) {
+                Ok(event) => {
+                    event.is_some_and(|event| Vmid::of_veth(&event.interface.name) == Some(vmid))
+                }
+                Err(_) => true,
+            };
         });
         is_concerned || !is_complete
     }
@@ -147,13 +136,11 @@ impl LinkEvents {
 
 impl EventSource {
     pub fn subscribe() -> Result<Self> {
-        let groups =
-            (libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV4_ROUTE) as u32;
         let rules = subscribe_to_rules()?;
-        let network = NetlinkSocket::open(SockProtocol::NetlinkRoute, groups)
+        let network = NetlinkSocket::subscribe(Subscription::Ipv4Network)
             .context("cannot subscribe to network events")?;
         for socket in [&rules, &network] {
-            let _ = setsockopt(socket, sockopt::RcvBufForce, &(1 << 20));
+            let _ = socket.set_buffer_size(SocketBuffer::Receive, 1 << 20);
         }
         Ok(Self {
             rules,
@@ -181,30 +168,26 @@ impl EventSource {
             Some(ChangeScope::Shared) => changes.shared_rules = true,
             None => {}
         });
-        changes.lost |= !drain(&mut self.network, |event| match event.kind {
-            libc::RTM_NEWLINK | libc::RTM_DELLINK => {
-                // Skip the notifications that a bridge sends about its ports, which use another
-                // address family.
-                if event.body.first() != Some(&0) {
-                    return;
-                }
-                let Some(link) = parse_link(&event.body) else {
-                    return;
-                };
+        let is_complete = drain(&mut self.network, |event| match LinkEvent::parse(event) {
+            Ok(Some(event)) if event.is_from_bridge => {}
+            Ok(Some(event)) => {
+                let link = event.interface;
                 let Some(vmid) = Vmid::of_veth(&link.name) else {
                     return;
                 };
                 // Ignore the carrier state, which a guest can toggle at will.
                 let state = (link.master, link.up, link.group);
-                if event.kind == libc::RTM_DELLINK {
+                if event.is_removal {
                     self.veths.remove(&link.index);
                     changes.veths.insert(vmid);
                 } else if self.veths.insert(link.index, state) != Some(state) {
                     changes.veths.insert(vmid);
                 }
             }
-            _ => changes.node_network = true,
+            Ok(None) => changes.node_network = true,
+            Err(_) => changes.lost = true,
         });
+        changes.lost |= !is_complete;
         if changes.lost {
             self.veths.clear();
         }

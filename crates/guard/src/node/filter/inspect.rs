@@ -13,7 +13,8 @@ use agentguard_plan::render::nft::{
 use agentguard_pve::id::Vmid;
 
 use super::records::{self, Record, RulesetLock};
-use crate::node::netlink::nftables::{Nftables, TableFamily, interface_key};
+use crate::node::netlink::nftables::{Nftables, TableFamily};
+use crate::node::netlink::set_key::SetKey;
 use crate::node::netlink::shutter::Shutter;
 use crate::node::paths::RUN;
 
@@ -58,7 +59,7 @@ pub fn is_hooked(nftables: &mut Nftables) -> Result<bool> {
 /// rules.
 pub fn is_mapped(nftables: &mut Nftables, veth: &str) -> Result<bool> {
     Ok(nftables
-        .element(TableFamily::Bridge, MAPS[0], &interface_key(veth))?
+        .element(TableFamily::Bridge, MAPS[0], &SetKey::interface(veth))?
         .is_some())
 }
 
@@ -95,7 +96,7 @@ pub fn present(nftables: &mut Nftables, vmids: &[Vmid]) -> Result<BTreeMap<Vmid,
         for veth in vmid.veths() {
             let mut holds = |family, set| {
                 nftables
-                    .element(family, set, &interface_key(&veth))
+                    .element(family, set, &SetKey::interface(&veth))
                     .map(|found| found.map(|_| veth.clone()))
             };
             for (map, mapped) in MAPS.iter().zip(&mut present.mapped) {
@@ -230,7 +231,7 @@ pub fn fingerprint(nftables: &mut Nftables, record: &Record) -> Result<Option<u6
             .rules(nftables.filter_family(), &chain)?
             .hash(&mut digest);
     }
-    for key in vmid.veths().map(|veth| interface_key(&veth)) {
+    for key in vmid.veths().map(|veth| SetKey::interface(&veth)) {
         for (family, set) in PER_VETH {
             nftables
                 .element(family, set, &key)?

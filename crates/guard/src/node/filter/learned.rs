@@ -13,13 +13,14 @@ use agentguard_plan::model::learned::{LearnedAddress, LearnedNicState, LearnedSt
 use agentguard_plan::model::net::InboundSession;
 use agentguard_plan::model::plan::NetworkPlan;
 use agentguard_plan::render::nft::GuestSet;
-use agentguard_pve::id::{Mac, Vmid};
+use agentguard_pve::id::Vmid;
 use agentguard_sys::{clock, files};
 
 use super::counters;
 use super::records::{self, RulesetLock};
 use crate::node::netlink::nftables::Nftables;
 use crate::node::netlink::route::Rtnetlink;
+use crate::node::netlink::set_key::SetKey;
 use crate::node::paths::run_file;
 
 const NIC_STATE: &str = "lessons";
@@ -65,7 +66,7 @@ pub fn seed_gateways(nftables: &mut Nftables, plan: &NetworkPlan) -> Result<()> 
         let known = network
             .mac_of(gateway, segment)?
             .or(network.mac_of(gateway, &segment.replace('.', "v"))?);
-        let Some(key) = known.map(|mac| mac.octets().to_vec()) else {
+        let Some(key) = known.map(SetKey::new) else {
             continue;
         };
         let set = GuestSet::GatewayMac(nic.index).set(plan.vmid);
@@ -95,7 +96,7 @@ pub fn save_from_kernel(
             dhcp_servers: counters::addresses(nftables, vmid, GuestSet::DhcpServer(nic.index))?,
             gateway_macs: macs
                 .iter()
-                .filter_map(|element| Mac::from_bytes(&element.key))
+                .filter_map(|element| element.key.decode())
                 .collect(),
         };
         fresh.gateway_macs.sort();

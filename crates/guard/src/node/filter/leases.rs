@@ -13,6 +13,7 @@ use agentguard_sys::files;
 use super::counters;
 use super::records::{self, RulesetLock};
 use crate::node::netlink::nftables::Nftables;
+use crate::node::netlink::set_key::SetKey;
 use crate::node::paths::run_file;
 
 const LEASES: &str = "leases";
@@ -60,7 +61,7 @@ fn update_set(
     wanted: &[Ipv4Addr],
 ) -> Result<()> {
     let held = counters::addresses(nftables, vmid, set)?;
-    let key = |address: &Ipv4Addr| address.octets().to_vec();
+    let key = |address: &Ipv4Addr| SetKey::new(*address);
     let mut missing: Vec<_> = wanted
         .iter()
         .filter(|address| !held.contains(address))

@@ -17,7 +17,7 @@ use agentguard_sys::run;
 
 use super::inspect::{self, RulesCondition, present};
 use super::records::{self, Record, RulesetLock};
-use super::{activation, counters, learned};
+use super::{activation, learned};
 use crate::node::container::lock::ContainerLock;
 use crate::node::container::lxc::Init;
 use crate::node::container::veths::{self, DUMP_THRESHOLD};
@@ -25,6 +25,7 @@ use crate::node::host::sessions::TcpSockets;
 use crate::node::kernel;
 use crate::node::log::mail;
 use crate::node::netlink::nftables::Nftables;
+use crate::node::netlink::set_key::SetKey;
 use crate::node::netlink::shutter::Shutter;
 
 const MAX_ADOPTED: usize = 64;
@@ -284,7 +285,7 @@ fn adopt_sessions(plan: &NetworkPlan, init: Init) -> Result<()> {
     let admitted = sessions
         .filter(|session| plan.admits_session(*session))
         .take(MAX_ADOPTED);
-    let keys: Vec<_> = admitted.map(counters::session_key).collect();
+    let keys: Vec<_> = admitted.map(SetKey::new).collect();
     Nftables::open()?.replace_elements(&GuestSet::Peers.set(plan.vmid), &[], &keys)
 }
 

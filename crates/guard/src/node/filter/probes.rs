@@ -15,6 +15,7 @@ use agentguard_sys::files::{self, FileLock};
 
 use super::{counters, records};
 use crate::node::netlink::nftables::Nftables;
+use crate::node::netlink::set_key::SetKey;
 use crate::node::paths::{RUN, run_file};
 
 /// An announcement expires after this time, in case `verify` is killed.
@@ -46,10 +47,7 @@ impl ProbeAnnouncement {
     /// namespace.
     pub fn announce(&self, nftables: &mut Nftables, destinations: &[Destination]) -> Result<()> {
         // A transaction cannot delete a key twice.
-        let keys: BTreeSet<_> = destinations
-            .iter()
-            .map(|&to| counters::destination_key(to))
-            .collect();
+        let keys: BTreeSet<_> = destinations.iter().map(|&to| SetKey::new(to)).collect();
         let keys: Vec<_> = keys.into_iter().collect();
         nftables.renew(&GuestSet::Probes.set(self.vmid), &keys, LIFETIME)
     }
@@ -57,7 +55,7 @@ impl ProbeAnnouncement {
     /// Returns the number of packets that the rules have dropped for each destination since it was
     /// announced.
     pub fn dropped(&self, nftables: &mut Nftables) -> Result<BTreeMap<Destination, u64>> {
-        counters::by_destination(nftables, self.vmid, GuestSet::Probes)
+        counters::packets_by_key(nftables, self.vmid, GuestSet::Probes)
     }
 }
 

@@ -4,4 +4,5 @@ pub mod nat;
 pub mod nftables;
 pub mod redirect;
 pub mod route;
+pub mod set_key;
 pub mod shutter;

@@ -5,10 +5,10 @@
 //! exits immediately. The tables are only a convenience: the filter outside the container enforces
 //! the policy.
 
-use nix::libc;
-
 use agentguard_plan::model::net::{Net, Protocol};
-use agentguard_sys::netlink::{Message, attribute, nest, number_attribute, text_attribute};
+use agentguard_sys::netlink::{
+    Message, attribute, constants, nest, number_attribute, text_attribute,
+};
 
 use super::nftables::{
     CHAIN_HOOK, CHAIN_NAME, DATA_VALUE, RULE_CHAIN, RULE_EXPRESSIONS, TABLE_FLAGS, TableFamily,
@@ -27,7 +27,7 @@ const FIB_OF_DESTINATION: u32 = 2;
 const SOCKET_TRANSPARENT: u32 = 0;
 const OWNER: u32 = 2;
 const CHAIN_TYPE: u16 = 7;
-const REGISTER: u32 = libc::NFT_REG_1 as u32;
+const REGISTER: u32 = constants::NFT_REG_1 as u32;
 /// The chain priority, which precedes the guest's own NAT rules, such as Docker's.
 const PRIORITY: i32 = -150;
 
@@ -47,7 +47,7 @@ fn compare(how: i32, bytes: &[u8]) -> Vec<u8> {
 }
 
 fn equals(bytes: &[u8]) -> Vec<u8> {
-    compare(libc::NFT_CMP_EQ, bytes)
+    compare(constants::NFT_CMP_EQ, bytes)
 }
 
 /// Reads `length` bytes of a header into the register.
@@ -60,7 +60,7 @@ fn load(header: i32, offset: u32, length: u32) -> Vec<u8> {
 }
 
 fn load_destination_port() -> Vec<u8> {
-    load(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 2, 2)
+    load(constants::NFT_PAYLOAD_TRANSPORT_HEADER, 2, 2)
 }
 
 /// `PROTOCOL dport FROM redirect to :PORT`
@@ -70,7 +70,7 @@ pub fn redirect(protocol: Protocol, from: u16, port: u16) -> Vec<u8> {
             "meta",
             &[
                 register(),
-                number_attribute(2, libc::NFT_META_L4PROTO as u32),
+                number_attribute(2, constants::NFT_META_L4PROTO as u32),
             ],
         ),
         equals(&[protocol.number()]),
@@ -91,7 +91,7 @@ pub fn is_local() -> Vec<u8> {
     ];
     [
         expression("fib", &attributes),
-        equals(&u32::from(libc::RTN_LOCAL).to_ne_bytes()),
+        equals(&u32::from(constants::RTN_LOCAL).to_ne_bytes()),
     ]
     .concat()
 }
@@ -109,11 +109,14 @@ pub fn has_socket() -> Vec<u8> {
 }
 
 pub fn accept() -> Vec<u8> {
-    let verdict = nest(DATA_VERDICT, &[number_attribute(1, libc::NF_ACCEPT as u32)]);
+    let verdict = nest(
+        DATA_VERDICT,
+        &[number_attribute(1, constants::NF_ACCEPT as u32)],
+    );
     expression(
         "immediate",
         &[
-            number_attribute(1, libc::NFT_REG_VERDICT as u32),
+            number_attribute(1, constants::NFT_REG_VERDICT as u32),
             nest(2, &[verdict]),
         ],
     )
@@ -133,7 +136,7 @@ pub fn match_destination(net: Net) -> Vec<u8> {
     ];
     let first = net.last().to_bits() & mask;
     [
-        load(libc::NFT_PAYLOAD_NETWORK_HEADER, DESTINATION_OFFSET, 4),
+        load(constants::NFT_PAYLOAD_NETWORK_HEADER, DESTINATION_OFFSET, 4),
         expression("bitwise", &masking),
         equals(&first.to_be_bytes()),
     ]
@@ -144,8 +147,8 @@ pub fn match_destination(net: Net) -> Vec<u8> {
 pub fn match_port_range(first: u16, last: u16) -> Vec<u8> {
     [
         load_destination_port(),
-        compare(libc::NFT_CMP_GTE, &first.to_be_bytes()),
-        compare(libc::NFT_CMP_LTE, &last.to_be_bytes()),
+        compare(constants::NFT_CMP_GTE, &first.to_be_bytes()),
+        compare(constants::NFT_CMP_LTE, &last.to_be_bytes()),
     ]
     .concat()
 }
@@ -155,7 +158,10 @@ pub fn match_input_interface(interface: u32) -> Vec<u8> {
     [
         expression(
             "meta",
-            &[register(), number_attribute(2, libc::NFT_META_IIF as u32)],
+            &[
+                register(),
+                number_attribute(2, constants::NFT_META_IIF as u32),
+            ],
         ),
         equals(&interface.to_ne_bytes()),
     ]
@@ -169,7 +175,7 @@ pub fn has_priority(priority: i32) -> Vec<u8> {
             "meta",
             &[
                 register(),
-                number_attribute(2, libc::NFT_META_PRIORITY as u32),
+                number_attribute(2, constants::NFT_META_PRIORITY as u32),
             ],
         ),
         equals(&priority.to_ne_bytes()),
@@ -182,7 +188,10 @@ pub fn match_output_interface(chain: &str, interface: u32) -> Vec<u8> {
     let load = if chain == OUTPUT {
         expression(
             "meta",
-            &[register(), number_attribute(2, libc::NFT_META_OIF as u32)],
+            &[
+                register(),
+                number_attribute(2, constants::NFT_META_OIF as u32),
+            ],
         )
     } else {
         expression(
@@ -201,13 +210,13 @@ pub fn match_output_interface(chain: &str, interface: u32) -> Vec<u8> {
 pub fn new_table(table: &str) -> Vec<Message> {
     let mut changes = vec![change_in(
         table,
-        libc::NFT_MSG_NEWTABLE,
+        constants::NFT_MSG_NEWTABLE,
         TableFamily::Ip,
         &[number_attribute(TABLE_FLAGS, OWNER)],
     )];
     for (chain, hook) in [
-        (OUTPUT, libc::NF_INET_LOCAL_OUT),
-        (NESTED, libc::NF_INET_PRE_ROUTING),
+        (OUTPUT, constants::NF_INET_LOCAL_OUT),
+        (NESTED, constants::NF_INET_PRE_ROUTING),
     ] {
         let hook = nest(
             CHAIN_HOOK,
@@ -223,7 +232,7 @@ pub fn new_table(table: &str) -> Vec<Message> {
         ];
         changes.push(change_in(
             table,
-            libc::NFT_MSG_NEWCHAIN,
+            constants::NFT_MSG_NEWCHAIN,
             TableFamily::Ip,
             &attributes,
         ));
@@ -234,7 +243,7 @@ pub fn new_table(table: &str) -> Vec<Message> {
 pub fn flush(table: &str, chain: &str) -> Message {
     change_in(
         table,
-        libc::NFT_MSG_DELRULE,
+        constants::NFT_MSG_DELRULE,
         TableFamily::Ip,
         &[text_attribute(RULE_CHAIN, chain)],
     )
@@ -246,5 +255,10 @@ pub fn insert(table: &str, chain: &str, expressions: &[Vec<u8>]) -> Message {
         text_attribute(RULE_CHAIN, chain),
         nest(RULE_EXPRESSIONS, expressions),
     ];
-    change_in(table, libc::NFT_MSG_NEWRULE, TableFamily::Ip, &attributes)
+    change_in(
+        table,
+        constants::NFT_MSG_NEWRULE,
+        TableFamily::Ip,
+        &attributes,
+    )
 }

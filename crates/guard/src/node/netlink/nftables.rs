@@ -3,19 +3,19 @@
 //! The constants are from `linux/netfilter/nf_tables.h`.
 
 use std::collections::HashMap;
+use std::io::{self, ErrorKind};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use nix::errno::Errno;
-use nix::libc;
-use nix::sys::socket::SockProtocol;
 
 use agentguard_plan::render::nft::{Layout, MAPS, PRIVATE_SET, SHUTTER_TABLE, TABLE, VETHS, owner};
 use agentguard_pve::id::Vmid;
 use agentguard_sys::netlink::{
-    Attributes, DUMP, GET, Message, NetlinkSocket, attribute, nest, text, text_attribute,
+    Attributes, CREATE, DUMP, GET, Message, NetlinkProtocol, NetlinkSocket, attribute, constants,
+    nest, text_attribute,
 };
 
+use super::set_key::SetKey;
 use crate::node::kernel;
 
 /// The size of `nfgenmsg`.
@@ -43,16 +43,16 @@ pub(super) const DATA_VALUE: u16 = 1;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum TableFamily {
     /// Used only inside a container.
-    Ip = libc::NFPROTO_IPV4 as isize,
-    Bridge = libc::NFPROTO_BRIDGE as isize,
-    Inet = libc::NFPROTO_INET as isize,
-    Netdev = libc::NFPROTO_NETDEV as isize,
+    Ip = constants::NFPROTO_IPV4 as isize,
+    Bridge = constants::NFPROTO_BRIDGE as isize,
+    Inet = constants::NFPROTO_INET as isize,
+    Netdev = constants::NFPROTO_NETDEV as isize,
 }
 
 /// An element of a set or map.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Element {
-    pub key: Vec<u8>,
+    pub key: SetKey,
     /// A map's verdict, as the kernel encodes it.
     pub data: Vec<u8>,
     pub packets: u64,
@@ -60,15 +60,8 @@ pub struct Element {
     pub expires_in: Duration,
 }
 
-/// Encodes an interface name as a set key.
-pub fn interface_key(name: &str) -> Vec<u8> {
-    let mut key = Vec::from(name);
-    key.resize(libc::IFNAMSIZ, 0);
-    key
-}
-
 pub(super) fn kind(message: i32) -> u16 {
-    (libc::NFNL_SUBSYS_NFTABLES << 8 | message) as u16
+    (constants::NFNL_SUBSYS_NFTABLES << 8 | message) as u16
 }
 
 fn body(family: TableFamily, table: &str, attributes: &[Vec<u8>]) -> Vec<u8> {
@@ -91,7 +84,7 @@ fn elements_in(body: &[u8]) -> impl Iterator<Item = Element> {
             let element = Attributes(element);
             let counter = element.nested(ELEMENT_EXPRESSION).nested(EXPRESSION_DATA);
             Some(Element {
-                key: element.nested(ELEMENT_KEY).get(DATA_VALUE)?.into(),
+                key: SetKey::from_bytes(element.nested(ELEMENT_KEY).get(DATA_VALUE)?),
                 data: element.get(ELEMENT_DATA).unwrap_or_default().into(),
                 packets: counter.array(COUNTER_PACKETS).map_or(0, u64::from_be_bytes),
                 expires_in: Duration::from_millis(
@@ -103,8 +96,8 @@ fn elements_in(body: &[u8]) -> impl Iterator<Item = Element> {
         })
 }
 
-fn key_attribute(key: &[u8]) -> Vec<u8> {
-    nest(ELEMENT_KEY, &[attribute(DATA_VALUE, key)])
+fn key_attribute(key: &SetKey) -> Vec<u8> {
+    nest(ELEMENT_KEY, &[attribute(DATA_VALUE, key.as_bytes())])
 }
 
 /// The part of the rules that a change affected.
@@ -123,13 +116,13 @@ pub fn change_scope(event: &Message) -> Option<ChangeScope> {
         _ => return None,
     }
     let name = match i32::from(event.kind & 0xff) {
-        libc::NFT_MSG_NEWCHAIN | libc::NFT_MSG_DELCHAIN => about.text(CHAIN_NAME),
-        libc::NFT_MSG_NEWRULE | libc::NFT_MSG_DELRULE => about.text(RULE_CHAIN),
-        libc::NFT_MSG_NEWSETELEM | libc::NFT_MSG_DELSETELEM => {
+        constants::NFT_MSG_NEWCHAIN | constants::NFT_MSG_DELCHAIN => about.text(CHAIN_NAME),
+        constants::NFT_MSG_NEWRULE | constants::NFT_MSG_DELRULE => about.text(RULE_CHAIN),
+        constants::NFT_MSG_NEWSETELEM | constants::NFT_MSG_DELSETELEM => {
             let set = about.text(SET_NAME)?;
             if MAPS.contains(&set.as_str()) || set == VETHS {
                 let veth = elements_in(&event.body).next()?;
-                return Vmid::of_veth(&text(&veth.key)).map(ChangeScope::Container);
+                return Vmid::of_veth(&veth.key.interface_name()).map(ChangeScope::Container);
             }
             return if set == PRIVATE_SET {
                 Some(ChangeScope::Shared)
@@ -165,10 +158,10 @@ pub(super) fn change_in(
     family: TableFamily,
     attributes: &[Vec<u8>],
 ) -> Message {
-    let flags = if message == libc::NFT_MSG_DELSETELEM {
+    let flags = if message == constants::NFT_MSG_DELSETELEM {
         0
     } else {
-        libc::NLM_F_CREATE as u16
+        CREATE
     };
     Message {
         kind: kind(message),
@@ -178,7 +171,7 @@ pub(super) fn change_in(
 }
 
 /// Applies the changes atomically.
-pub fn transact(socket: &mut NetlinkSocket, changes: Vec<Message>) -> nix::Result<()> {
+pub fn transact(socket: &mut NetlinkSocket, changes: Vec<Message>) -> io::Result<()> {
     transact_if(socket, &[], changes)
 }
 
@@ -187,9 +180,9 @@ pub fn transact_if(
     socket: &mut NetlinkSocket,
     condition: &[u8],
     mut changes: Vec<Message>,
-) -> nix::Result<()> {
+) -> io::Result<()> {
     let edge = |kind: i32, attributes: &[u8]| {
-        let subsystem = (libc::NFNL_SUBSYS_NFTABLES as u16).to_be_bytes();
+        let subsystem = (constants::NFNL_SUBSYS_NFTABLES as u16).to_be_bytes();
         Message {
             kind: kind as u16,
             flags: 0,
@@ -199,8 +192,8 @@ pub fn transact_if(
     if let Some(last) = changes.last_mut() {
         last.flags |= GET;
     }
-    changes.insert(0, edge(libc::NFNL_MSG_BATCH_BEGIN, condition));
-    changes.push(edge(libc::NFNL_MSG_BATCH_END, &[]));
+    changes.insert(0, edge(constants::NFNL_MSG_BATCH_BEGIN, condition));
+    changes.push(edge(constants::NFNL_MSG_BATCH_END, &[]));
     socket.exchange(&changes).map(drop)
 }
 
@@ -209,7 +202,7 @@ pub struct Nftables {
     socket: NetlinkSocket,
     table: &'static str,
     layout: Layout,
-    read_ahead: HashMap<(TableFamily, &'static str), HashMap<Vec<u8>, Element>>,
+    read_ahead: HashMap<(TableFamily, &'static str), HashMap<SetKey, Element>>,
 }
 
 impl Nftables {
@@ -229,7 +222,7 @@ impl Nftables {
 
     /// Opens the tables with the given name, which allows reading another program's rules.
     pub fn open_table(table: &'static str) -> Result<Self> {
-        let socket = NetlinkSocket::open(SockProtocol::NetlinkNetFilter, 0)
+        let socket = NetlinkSocket::open(NetlinkProtocol::Netfilter)
             .context("cannot open an nftables netlink socket")?;
         Ok(Self {
             socket,
@@ -265,7 +258,7 @@ impl Nftables {
                 .socket
                 .request(kind(message), flags, body(family, self.table, about))
             {
-                Err(Errno::ENOENT) => Vec::new(),
+                Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
                 answer => answer.context("cannot read the kernel's rules")?,
             };
         // Some dumps ignore the requested table name.
@@ -275,7 +268,7 @@ impl Nftables {
 
     /// Returns true if the table exists and is not dormant.
     pub fn table_is_active(&mut self, family: TableFamily) -> Result<bool> {
-        let table = self.query(libc::NFT_MSG_GETTABLE, GET, family, &[])?;
+        let table = self.query(constants::NFT_MSG_GETTABLE, GET, family, &[])?;
         let flags = table
             .first()
             .and_then(|body| attributes(body).array(TABLE_FLAGS))
@@ -284,7 +277,7 @@ impl Nftables {
     }
 
     pub fn chain_names(&mut self, family: TableFamily) -> Result<Vec<String>> {
-        let chains = self.query(libc::NFT_MSG_GETCHAIN, DUMP, family, &[])?;
+        let chains = self.query(constants::NFT_MSG_GETCHAIN, DUMP, family, &[])?;
         Ok(chains
             .iter()
             .filter_map(|body| attributes(body).text(CHAIN_NAME))
@@ -292,7 +285,7 @@ impl Nftables {
     }
 
     pub fn set_names(&mut self) -> Result<Vec<String>> {
-        let sets = self.query(libc::NFT_MSG_GETSET, DUMP, self.filter_family(), &[])?;
+        let sets = self.query(constants::NFT_MSG_GETSET, DUMP, self.filter_family(), &[])?;
         Ok(sets
             .iter()
             .filter_map(|body| attributes(body).text(SET_NAME))
@@ -303,7 +296,7 @@ impl Nftables {
     /// chain does not exist.
     pub fn hook(&mut self, family: TableFamily, chain: &str) -> Result<Vec<u8>> {
         let found = self.query(
-            libc::NFT_MSG_GETCHAIN,
+            constants::NFT_MSG_GETCHAIN,
             GET,
             family,
             &[text_attribute(CHAIN_NAME, chain)],
@@ -317,7 +310,7 @@ impl Nftables {
     /// Returns a chain's rules in the kernel's encoding, without their handles.
     pub fn rules(&mut self, family: TableFamily, chain: &str) -> Result<Vec<Vec<u8>>> {
         let rules = self.query(
-            libc::NFT_MSG_GETRULE,
+            constants::NFT_MSG_GETRULE,
             DUMP,
             family,
             &[text_attribute(RULE_CHAIN, chain)],
@@ -331,7 +324,7 @@ impl Nftables {
 
     pub fn dump(&mut self, family: TableFamily, set: &str) -> Result<Vec<Element>> {
         let bodies = self.query(
-            libc::NFT_MSG_GETSETELEM,
+            constants::NFT_MSG_GETSETELEM,
             DUMP,
             family,
             &[text_attribute(SET_NAME, set)],
@@ -344,7 +337,7 @@ impl Nftables {
     }
 
     /// Looks up a key in a set of the table that holds the containers' chains.
-    pub fn filter_element(&mut self, set: &str, key: &[u8]) -> Result<Option<Element>> {
+    pub fn filter_element(&mut self, set: &str, key: &SetKey) -> Result<Option<Element>> {
         self.element(self.filter_family(), set, key)
     }
 
@@ -362,7 +355,7 @@ impl Nftables {
         &mut self,
         family: TableFamily,
         set: &str,
-        key: &[u8],
+        key: &SetKey,
     ) -> Result<Option<Element>> {
         if let Some((_, known)) = self
             .read_ahead
@@ -375,7 +368,7 @@ impl Nftables {
             text_attribute(SET_NAME, set),
             nest(SET_ELEMENTS, &[nest(LIST_ITEM, &[key_attribute(key)])]),
         ];
-        let bodies = self.query(libc::NFT_MSG_GETSETELEM, GET, family, &about)?;
+        let bodies = self.query(constants::NFT_MSG_GETSETELEM, GET, family, &about)?;
         Ok(bodies.iter().flat_map(|body| elements_in(body)).next())
     }
 
@@ -383,17 +376,17 @@ impl Nftables {
     ///
     /// Before Linux 6.12, an element must be deleted to renew it, and deleting a missing element
     /// fails. Each key is therefore added, deleted and added again.
-    pub fn renew(&mut self, set: &str, keys: &[impl AsRef<[u8]>], timeout: Duration) -> Result<()> {
+    pub fn renew(&mut self, set: &str, keys: &[SetKey], timeout: Duration) -> Result<()> {
         let timeout = attribute(ELEMENT_TIMEOUT, &(timeout.as_millis() as u64).to_be_bytes());
         let items: Vec<_> = keys
             .iter()
-            .map(|key| nest(LIST_ITEM, &[key_attribute(key.as_ref()), timeout.clone()]))
+            .map(|key| nest(LIST_ITEM, &[key_attribute(key), timeout.clone()]))
             .collect();
         let about = [text_attribute(SET_NAME, set), nest(SET_ELEMENTS, &items)];
         let steps = [
-            libc::NFT_MSG_NEWSETELEM,
-            libc::NFT_MSG_DELSETELEM,
-            libc::NFT_MSG_NEWSETELEM,
+            constants::NFT_MSG_NEWSETELEM,
+            constants::NFT_MSG_DELSETELEM,
+            constants::NFT_MSG_NEWSETELEM,
         ];
         let family = self.filter_family();
         transact(
@@ -404,11 +397,11 @@ impl Nftables {
     }
 
     /// Atomically removes the `old` keys and adds the `new` ones.
-    pub fn replace_elements(&mut self, set: &str, old: &[Vec<u8>], new: &[Vec<u8>]) -> Result<()> {
+    pub fn replace_elements(&mut self, set: &str, old: &[SetKey], new: &[SetKey]) -> Result<()> {
         let mut steps = Vec::new();
         for (message, keys) in [
-            (libc::NFT_MSG_DELSETELEM, old),
-            (libc::NFT_MSG_NEWSETELEM, new),
+            (constants::NFT_MSG_DELSETELEM, old),
+            (constants::NFT_MSG_NEWSETELEM, new),
         ] {
             let items: Vec<_> = keys
                 .iter()
@@ -430,7 +423,7 @@ impl Nftables {
 
     pub fn flush(&mut self, set: &str) -> Result<()> {
         let step = change(
-            libc::NFT_MSG_DELSETELEM,
+            constants::NFT_MSG_DELSETELEM,
             self.filter_family(),
             &[text_attribute(SET_NAME, set)],
         );

@@ -5,11 +5,10 @@ use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 
 use anyhow::{Context, Result};
-use nix::sys::socket::SockProtocol;
 
 use agentguard_plan::model::net::Protocol;
 use agentguard_plan::render::nft::TABLE;
-use agentguard_sys::netlink::{Message, NetlinkSocket};
+use agentguard_sys::netlink::{Message, NetlinkProtocol, NetlinkSocket};
 
 use super::nat::{
     NESTED, OUTPUT, accept, flush, has_socket, insert, is_local, match_destination, new_table,
@@ -30,7 +29,7 @@ impl DnsRedirect {
     /// Creates the table in the calling thread's network namespace. See [`Self::exempt`] for
     /// `resolvers`.
     pub fn create(udp_port: u16, tcp_port: u16, resolvers: &BTreeSet<Ipv4Addr>) -> Result<Self> {
-        let socket = NetlinkSocket::open(SockProtocol::NetlinkNetFilter, 0)?;
+        let socket = NetlinkSocket::open(NetlinkProtocol::Netfilter)?;
         let mut table = Self {
             socket,
             ports: [(Protocol::Udp, udp_port), (Protocol::Tcp, tcp_port)],

@@ -1,69 +1,29 @@
-//! Links, addresses, routes and neighbours, over rtnetlink.
+//! Converts the kernel's links, addresses, routes and neighbours to the facts that the checks use.
 
 use std::collections::BTreeMap;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr};
 
 use anyhow::{Context, Result};
 use ipnetwork::IpNetwork;
-use nix::errno::Errno;
-use nix::libc;
-use nix::sys::socket::SockProtocol;
 
 use agentguard_plan::model::facts::{Link, NodeAddress, NodeRoute};
 use agentguard_pve::id::Mac;
-use agentguard_sys::netlink::{
-    Attributes, DUMP, GET, NetlinkSocket, attribute, bytes_at, text, text_attribute,
-};
+use agentguard_sys::netlink::route::{Interface, RouteSocket};
 
-/// The sizes of `ifinfomsg`, `ifaddrmsg`, `rtmsg` and `ndmsg`.
-const LINK_HEADER: usize = 16;
-const ADDRESS_HEADER: usize = 8;
-const ROUTE_HEADER: usize = 12;
-const NEIGHBOUR_HEADER: usize = 12;
-const IFLA_BR_STP_STATE: u16 = 5;
-
-fn ip(bytes: &[u8]) -> Option<IpAddr> {
-    <[u8; 4]>::try_from(bytes)
-        .map(IpAddr::from)
-        .or(<[u8; 16]>::try_from(bytes).map(IpAddr::from))
-        .ok()
-}
-
-fn number(attributes: Attributes, kind: u16) -> Option<u32> {
-    attributes.array(kind).map(u32::from_ne_bytes)
-}
-
-/// Returns the interface index, which is at the same offset in every header except `rtmsg`.
-fn index_in(body: &[u8]) -> Option<u32> {
-    bytes_at(body, 4).map(u32::from_ne_bytes)
-}
-
-fn link_header(index: u32, flags: u32, change: u32) -> Vec<u8> {
-    [0, index, flags, change].map(u32::to_ne_bytes).concat()
-}
-
-pub fn parse_link(body: &[u8]) -> Option<Link> {
-    let attributes = Attributes::after(LINK_HEADER, body);
-    let info = attributes.nested(libc::IFLA_LINKINFO);
-    let kind = info.text(libc::IFLA_INFO_KIND).unwrap_or_default();
-    Some(Link {
-        index: index_in(body)?,
-        name: attributes.text(libc::IFLA_IFNAME)?,
-        altnames: attributes
-            .nested(libc::IFLA_PROP_LIST)
-            .map(|(_, name)| text(name))
-            .collect(),
-        mac: attributes.get(libc::IFLA_ADDRESS).and_then(Mac::from_bytes),
-        up: u32::from_ne_bytes(bytes_at(body, 8)?) & libc::IFF_UP as u32 != 0,
-        group: number(attributes, libc::IFLA_GROUP).unwrap_or_default(),
-        peer: number(attributes, libc::IFLA_LINK),
-        master: number(attributes, libc::IFLA_MASTER),
-        master_kind: info.text(libc::IFLA_INFO_SLAVE_KIND).unwrap_or_default(),
-        stp: kind == "bridge"
-            && number(info.nested(libc::IFLA_INFO_DATA), IFLA_BR_STP_STATE)
-                .is_some_and(|state| state != 0),
-        kind,
-    })
+fn to_link(interface: Interface) -> Link {
+    Link {
+        index: interface.index,
+        name: interface.name,
+        altnames: interface.altnames,
+        kind: interface.kind,
+        mac: Mac::from_bytes(&interface.hardware_address),
+        up: interface.up,
+        group: interface.group,
+        peer: interface.peer,
+        master: interface.master,
+        master_kind: interface.master_kind,
+        stp: interface.stp,
+    }
 }
 
 /// An entry in the neighbour table.
@@ -84,80 +44,54 @@ pub struct RouteLookup {
 
 /// An rtnetlink client that caches interface names.
 pub struct Rtnetlink {
-    socket: NetlinkSocket,
+    socket: RouteSocket,
     names: BTreeMap<u32, String>,
 }
 
 impl Rtnetlink {
     pub fn open() -> Result<Self> {
-        let socket = NetlinkSocket::open(SockProtocol::NetlinkRoute, 0)
-            .context("cannot open a netlink socket")?;
+        let socket = RouteSocket::open().context("cannot open a netlink socket")?;
         Ok(Self {
             socket,
             names: BTreeMap::new(),
         })
     }
 
-    fn one_link(&mut self, request: Vec<u8>) -> Result<Option<Link>> {
-        match self.socket.request(libc::RTM_GETLINK, GET, request) {
-            // A name that is too long cannot exist either.
-            Err(Errno::ENODEV | Errno::ERANGE | Errno::EINVAL) => Ok(None),
-            answer => {
-                let bodies = answer.context("cannot read a network interface")?;
-                Ok(bodies.first().and_then(|body| parse_link(body)))
-            }
-        }
-    }
-
     pub fn link(&mut self, name: &str) -> Result<Option<Link>> {
-        if name.len() >= libc::IFNAMSIZ {
-            return Ok(None);
-        }
-        self.one_link(
-            [
-                link_header(0, 0, 0),
-                text_attribute(libc::IFLA_IFNAME, name),
-            ]
-            .concat(),
-        )
+        let interface = self
+            .socket
+            .interface_named(name)
+            .context("cannot read a network interface")?;
+        Ok(interface.map(to_link))
     }
 
     pub fn link_at(&mut self, index: u32) -> Result<Option<Link>> {
-        self.one_link(link_header(index, 0, 0))
+        let interface = self
+            .socket
+            .interface_at(index)
+            .context("cannot read a network interface")?;
+        Ok(interface.map(to_link))
     }
 
     pub fn links(&mut self) -> Result<Vec<Link>> {
-        let bodies = self.dump(libc::RTM_GETLINK, LINK_HEADER, "network interfaces")?;
-        Ok(bodies.iter().filter_map(|body| parse_link(body)).collect())
+        let interfaces = self
+            .socket
+            .interfaces()
+            .context("cannot read the network interfaces")?;
+        Ok(interfaces.into_iter().map(to_link).collect())
     }
 
     pub fn set_up(&mut self, link: &Link, up: bool) -> Result<()> {
-        let request = link_header(link.index, up.into(), libc::IFF_UP as u32);
         self.socket
-            .request(libc::RTM_SETLINK, GET, request)
-            .map(drop)
+            .set_up(link.index, up)
             .with_context(|| format!("cannot set the link state of {}", link.name))
     }
 
     /// Moves a link into a device group. It is not an error if the link has been deleted.
     pub fn set_group(&mut self, link: &Link, group: u32) -> Result<()> {
-        let request = [
-            link_header(link.index, 0, 0),
-            attribute(libc::IFLA_GROUP, &group.to_ne_bytes()),
-        ]
-        .concat();
-        match self.socket.request(libc::RTM_SETLINK, GET, request) {
-            Ok(_) | Err(Errno::ENODEV) => Ok(()),
-            Err(error) => {
-                Err(error).with_context(|| format!("cannot set the device group of {}", link.name))
-            }
-        }
-    }
-
-    fn dump(&mut self, kind: u16, header: usize, what: &str) -> Result<Vec<Vec<u8>>> {
         self.socket
-            .request(kind, DUMP, vec![0; header])
-            .with_context(|| format!("cannot read the {what}"))
+            .set_group(link.index, group)
+            .with_context(|| format!("cannot set the device group of {}", link.name))
     }
 
     fn name(&mut self, index: u32) -> String {
@@ -171,87 +105,70 @@ impl Rtnetlink {
     /// Returns all addresses except IPv6 link-local ones, which every bridge has and which are not
     /// needed.
     pub fn addresses(&mut self) -> Result<Vec<NodeAddress>> {
-        let bodies = self.dump(libc::RTM_GETADDR, ADDRESS_HEADER, "node's addresses")?;
-        let address = |body: &Vec<u8>| {
-            let attributes = Attributes::after(ADDRESS_HEADER, body);
-            let local = attributes
-                .get(libc::IFA_LOCAL)
-                .or(attributes.get(libc::IFA_ADDRESS))
-                .and_then(ip)?;
-            if is_link_local(local) {
-                return None;
+        let entries = self
+            .socket
+            .addresses()
+            .context("cannot read the node's addresses")?;
+        let mut addresses = Vec::new();
+        for entry in entries {
+            if is_link_local(entry.address) {
+                continue;
             }
-            let network = IpNetwork::new(local, *body.get(1)?).ok()?;
-            Some(NodeAddress {
-                interface: self.name(index_in(body)?),
-                network,
-            })
-        };
-        Ok(bodies.iter().filter_map(address).collect())
+            addresses.push(NodeAddress {
+                interface: self.name(entry.interface),
+                network: IpNetwork::new(entry.address, entry.prefix)?,
+            });
+        }
+        Ok(addresses)
     }
 
-    /// Returns the unicast routes of all routing tables.
+    /// Returns the unicast routes of all routing tables. A multipath route yields one route for
+    /// each next hop.
     pub fn routes(&mut self) -> Result<Vec<NodeRoute>> {
-        let bodies = self.dump(libc::RTM_GETROUTE, ROUTE_HEADER, "node's routes")?;
-        let route = |body: &Vec<u8>| {
-            let [family, prefix, _, _, table, _, _, kind] = bytes_at(body, 0)?;
-            let attributes = Attributes::after(ROUTE_HEADER, body);
-            let default = match family.into() {
-                libc::AF_INET => Ipv4Addr::UNSPECIFIED.into(),
-                libc::AF_INET6 => Ipv6Addr::UNSPECIFIED.into(),
-                _ => return None,
-            };
-            let to = attributes
-                .get(libc::RTA_DST)
-                .and_then(ip)
-                .unwrap_or(default);
-            if kind != libc::RTN_UNICAST || is_link_local(to) {
-                return None;
+        let entries = self
+            .socket
+            .routes()
+            .context("cannot read the node's routes")?;
+        let mut routes = Vec::new();
+        for entry in entries {
+            if is_link_local(entry.destination) {
+                continue;
             }
-            let to = IpNetwork::new(to, prefix).ok()?;
-            let interface = self.name(number(attributes, libc::RTA_OIF)?);
-            Some(NodeRoute {
-                interface,
+            let to = IpNetwork::new(entry.destination, entry.prefix)?;
+            routes.extend(entry.next_hops.iter().map(|hop| NodeRoute {
+                interface: self.name(hop.interface),
                 to,
-                via: attributes.get(libc::RTA_GATEWAY).and_then(ip),
-                main: table == libc::RT_TABLE_MAIN,
-            })
-        };
-        Ok(bodies.iter().filter_map(route).collect())
+                via: hop.gateway,
+                main: entry.is_in_main_table,
+            }));
+        }
+        Ok(routes)
     }
 
     /// Looks up the route to an address, without sending any packet.
     pub fn route_to(&mut self, address: IpAddr) -> Option<RouteLookup> {
-        let (family, octets) = match address {
-            IpAddr::V4(address) => (libc::AF_INET, address.octets().to_vec()),
-            IpAddr::V6(address) => (libc::AF_INET6, address.octets().to_vec()),
-        };
-        let mut request = vec![family as u8, (octets.len() * 8) as u8];
-        request.resize(ROUTE_HEADER, 0);
-        request.extend(attribute(libc::RTA_DST, &octets));
-        let answer = self.socket.request(libc::RTM_GETROUTE, GET, request).ok()?;
-        let attributes = Attributes::after(ROUTE_HEADER, answer.first()?);
+        let route = self.socket.route_to(address).ok()??;
+        let hop = route.next_hops.first()?;
         Some(RouteLookup {
-            interface: self.name(number(attributes, libc::RTA_OIF)?),
-            via: attributes.get(libc::RTA_GATEWAY).and_then(ip),
-            source: attributes.get(libc::RTA_PREFSRC).and_then(ip),
+            interface: self.name(hop.interface),
+            via: hop.gateway,
+            source: route.source,
         })
     }
 
     pub fn neighbours(&mut self) -> Result<Vec<Neighbour>> {
-        let neighbour = |body: &Vec<u8>| {
-            let attributes = Attributes::after(NEIGHBOUR_HEADER, body);
-            let address = ip(attributes.get(libc::NDA_DST)?)?;
-            let mac = Mac::from_bytes(attributes.get(libc::NDA_LLADDR)?)?;
-            let reachable = u16::from_ne_bytes(bytes_at(body, 8)?) & libc::NUD_REACHABLE != 0;
+        let entries = self
+            .socket
+            .neighbours()
+            .context("cannot read the node's neighbours")?;
+        let neighbours = entries.into_iter().filter_map(|entry| {
             Some(Neighbour {
-                address,
-                mac,
-                reachable,
+                address: entry.address?,
+                mac: Mac::from_bytes(&entry.hardware_address)?,
+                reachable: entry.reachable,
             })
-        };
-        let bodies = self.dump(libc::RTM_GETNEIGH, NEIGHBOUR_HEADER, "node's neighbours")?;
-        Ok(bodies.iter().filter_map(neighbour).collect())
+        });
+        Ok(neighbours.collect())
     }
 
     /// Returns a neighbour's MAC address from the neighbour table of this interface.
@@ -259,42 +176,23 @@ impl Rtnetlink {
         let Some(link) = self.link(interface)? else {
             return Ok(None);
         };
-        let header = [
-            [libc::AF_INET as u8, 0, 0, 0],
-            link.index.to_ne_bytes(),
-            [0; 4],
-        ]
-        .concat();
-        match self.socket.request(
-            libc::RTM_GETNEIGH,
-            GET,
-            [header, attribute(libc::NDA_DST, &address.octets())].concat(),
-        ) {
-            Err(Errno::ENOENT) => Ok(None),
-            answer => {
-                let bodies = answer.context("cannot read the node's neighbours")?;
-                let mac = bodies.first().and_then(|body| {
-                    Attributes::after(NEIGHBOUR_HEADER, body).get(libc::NDA_LLADDR)
-                });
-                Ok(mac.and_then(Mac::from_bytes))
-            }
-        }
+        let entry = self
+            .socket
+            .neighbour(link.index, address)
+            .context("cannot read the node's neighbours")?;
+        Ok(entry.and_then(|entry| Mac::from_bytes(&entry.hardware_address)))
     }
 
     /// Returns the names of the bridge ports on which the MAC address was learned.
     pub fn ports_of(&mut self, mac: Mac) -> Result<Vec<String>> {
-        let mut request = vec![0; NEIGHBOUR_HEADER];
-        request[0] = libc::AF_BRIDGE as u8;
-        let bodies = self
+        let entries = self
             .socket
-            .request(libc::RTM_GETNEIGH, DUMP, request)
+            .forwarding_database()
             .context("cannot read the bridge forwarding database")?;
-        let seen = bodies.iter().filter(|body| {
-            Attributes::after(NEIGHBOUR_HEADER, body).array(libc::NDA_LLADDR) == Some(mac.octets())
-        });
-        Ok(seen
-            .filter_map(|body| index_in(body))
-            .map(|index| self.name(index))
+        Ok(entries
+            .iter()
+            .filter(|entry| entry.hardware_address == mac.octets())
+            .map(|entry| self.name(entry.interface))
             .collect())
     }
 }

@@ -3,15 +3,15 @@
 //! The table is created over netlink, because starting `nft` would leave the LAN reachable for too
 //! long. The transaction that restores the real rules deletes it.
 
+use std::io::ErrorKind;
+
 use anyhow::{Context, Result};
-use nix::errno::Errno;
-use nix::libc;
-use nix::sys::socket::{SockProtocol, setsockopt, sockopt};
 
 use agentguard_plan::render::nft::SHUTTER_TABLE;
 use agentguard_pve::id::Vmid;
 use agentguard_sys::netlink::{
-    Attributes, GET, Message, NetlinkSocket, attribute, nest, number_attribute, text_attribute,
+    Attributes, CREATE, GET, Message, NetlinkProtocol, NetlinkSocket, SocketBuffer, attribute,
+    constants, nest, number_attribute, text_attribute,
 };
 
 use super::nftables::{
@@ -43,14 +43,14 @@ fn body(attributes: &[Vec<u8>]) -> Vec<u8> {
 fn create(message: i32, attributes: &[Vec<u8>]) -> Message {
     Message {
         kind: kind(message),
-        flags: libc::NLM_F_CREATE as u16,
+        flags: CREATE,
         body: body(attributes),
     }
 }
 
 /// `iifname "vethVMIDi*" drop`, or the same with `oifname`.
 fn rule(interface: i32, vmid: Vmid) -> Vec<u8> {
-    let register = number_attribute(1, libc::NFT_REG_1 as u32);
+    let register = number_attribute(1, constants::NFT_REG_1 as u32);
     let name = nest(
         3,
         &[attribute(DATA_VALUE, format!("veth{vmid}i").as_bytes())],
@@ -59,7 +59,7 @@ fn rule(interface: i32, vmid: Vmid) -> Vec<u8> {
         2,
         &[nest(
             DATA_VERDICT,
-            &[number_attribute(1, libc::NF_DROP as u32)],
+            &[number_attribute(1, constants::NF_DROP as u32)],
         )],
     );
     let steps = [
@@ -69,11 +69,15 @@ fn rule(interface: i32, vmid: Vmid) -> Vec<u8> {
         ),
         expression(
             "cmp",
-            &[register, number_attribute(2, libc::NFT_CMP_EQ as u32), name],
+            &[
+                register,
+                number_attribute(2, constants::NFT_CMP_EQ as u32),
+                name,
+            ],
         ),
         expression(
             "immediate",
-            &[number_attribute(1, libc::NFT_REG_VERDICT as u32), drop],
+            &[number_attribute(1, constants::NFT_REG_VERDICT as u32), drop],
         ),
     ];
     nest(RULE_EXPRESSIONS, &steps)
@@ -81,18 +85,17 @@ fn rule(interface: i32, vmid: Vmid) -> Vec<u8> {
 
 impl Shutter {
     pub fn open() -> Result<Self> {
-        let socket = NetlinkSocket::open(SockProtocol::NetlinkNetFilter, 0)
+        let socket = NetlinkSocket::open(NetlinkProtocol::Netfilter)
             .context("cannot open an nftables netlink socket")?;
         // The whole transaction must fit in the send buffer.
-        let _ = setsockopt(&socket, sockopt::SndBuf, &(4 << 20));
-        let _ = setsockopt(&socket, sockopt::SndBufForce, &(4 << 20));
+        let _ = socket.set_buffer_size(SocketBuffer::Send, 4 << 20);
         Ok(Self(socket))
     }
 
     pub fn generation(&mut self) -> Result<Generation> {
         let answer = self
             .0
-            .request(kind(libc::NFT_MSG_GETGEN), GET, vec![0; 4])?;
+            .request(kind(constants::NFT_MSG_GETGEN), GET, vec![0; 4])?;
         let number = answer
             .first()
             .and_then(|body| Attributes::after(4, body).array(GENERATION));
@@ -102,8 +105,11 @@ impl Shutter {
     }
 
     pub fn is_closed(&mut self) -> Result<bool> {
-        match self.0.request(kind(libc::NFT_MSG_GETTABLE), GET, body(&[])) {
-            Err(Errno::ENOENT) => Ok(false),
+        match self
+            .0
+            .request(kind(constants::NFT_MSG_GETTABLE), GET, body(&[]))
+        {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
             answer => answer
                 .map(|_| true)
                 .context("cannot read the kernel's rules"),
@@ -113,14 +119,18 @@ impl Shutter {
     /// Blocks the containers' traffic. Does nothing if the ruleset has changed since `seen`,
     /// because the real rules may have been restored.
     pub fn close(&mut self, seen: Generation, vmids: &[Vmid]) -> Result<()> {
-        let mut changes = vec![create(libc::NFT_MSG_NEWTABLE, &[])];
+        let mut changes = vec![create(constants::NFT_MSG_NEWTABLE, &[])];
         for (chain, hook, interface) in [
             (
                 "from_guest",
-                libc::NF_BR_PRE_ROUTING,
-                libc::NFT_META_IIFNAME,
+                constants::NF_BR_PRE_ROUTING,
+                constants::NFT_META_IIFNAME,
             ),
-            ("to_guest", libc::NF_BR_POST_ROUTING, libc::NFT_META_OIFNAME),
+            (
+                "to_guest",
+                constants::NF_BR_POST_ROUTING,
+                constants::NFT_META_OIFNAME,
+            ),
         ] {
             let hook = nest(
                 CHAIN_HOOK,
@@ -130,18 +140,18 @@ impl Shutter {
                 ],
             );
             changes.push(create(
-                libc::NFT_MSG_NEWCHAIN,
+                constants::NFT_MSG_NEWCHAIN,
                 &[text_attribute(CHAIN_NAME, chain), hook],
             ));
             for &vmid in vmids {
                 changes.push(create(
-                    libc::NFT_MSG_NEWRULE,
+                    constants::NFT_MSG_NEWRULE,
                     &[text_attribute(RULE_CHAIN, chain), rule(interface, vmid)],
                 ));
             }
         }
         match transact_if(&mut self.0, &attribute(GENERATION, &seen.0), changes) {
-            Err(Errno::ERESTART) => Ok(()),
+            Err(error) if error.raw_os_error() == Some(constants::ERESTART) => Ok(()),
             outcome => outcome.context("the kernel refused the rules"),
         }
     }

@@ -9,7 +9,6 @@ use anyhow::Result;
 use agentguard_plan::model::facts::ProxmoxRules;
 use agentguard_pve::firewall::{Backend, NodeFirewall};
 use agentguard_sys::files::private_dir;
-use agentguard_sys::netlink::text;
 use agentguard_sys::run;
 
 use crate::node::netlink::nftables::{Nftables, TableFamily};
@@ -39,7 +38,10 @@ fn iptables_veths() -> Result<BTreeSet<String>> {
 fn nftables_veths() -> Result<BTreeSet<String>> {
     let elements =
         Nftables::open_table("proxmox-firewall-guests")?.dump(TableFamily::Bridge, "vm-map-out")?;
-    Ok(elements.iter().map(|element| text(&element.key)).collect())
+    Ok(elements
+        .iter()
+        .map(|element| element.key.interface_name())
+        .collect())
 }
 
 fn has_rules(backend: Backend) -> Result<bool> {

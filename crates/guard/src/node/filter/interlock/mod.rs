@@ -17,11 +17,11 @@ use aya::Ebpf;
 use aya::programs::links::FdLink;
 use aya::programs::tc::TcAttachOptions;
 use aya::programs::{LinkOrder, SchedClassifier};
-use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
 
 use agentguard_plan::model::facts::Link;
 use agentguard_plan::render::nft::Layout;
 use agentguard_pve::id::Vmid;
+use agentguard_sys::bpffs;
 use agentguard_sys::files::{self, private_dir};
 
 use super::records::{self, RulesetLock};
@@ -48,10 +48,10 @@ fn check_platform() -> Result<(), Unsupported> {
     if kernel::layout().map_err(Unsupported::CannotLoad)? == Layout::Bridge {
         return Err(Unsupported::KernelTooOld);
     }
-    match statfs(BPF_FILE_SYSTEM) {
-        Ok(found) if found.filesystem_type() == BPF_FS_MAGIC => Ok(()),
-        _ => Err(Unsupported::NoBpfFileSystem),
+    if !bpffs::is_mounted_at(BPF_FILE_SYSTEM) {
+        return Err(Unsupported::NoBpfFileSystem);
     }
+    Ok(())
 }
 
 /// Checks that the node can run all of the programs. This attaches and pins nothing.
