@@ -6,7 +6,7 @@ use std::net::UdpSocket;
 use std::os::fd::AsRawFd;
 
 use nix::libc::in_pktinfo;
-use nix::sys::socket::{
+use nix::sys::socket::{setsockopt, sockopt, 
     ControlMessage, ControlMessageOwned, MsgFlags, SockaddrIn, recvmsg, sendmsg,
 };
 
@@ -51,4 +51,9 @@ pub fn reply(socket: &UdpSocket, path: &ReturnPath, payload: &[u8]) -> io::Resul
         Some(&path.peer),
     )?;
     Ok(())
+}
+
+/// Sets `IP_PKTINFO`, so that [`receive`] learns the local address at which each datagram arrived.
+pub fn report_destinations(socket: &UdpSocket) -> io::Result<()> {
+    Ok(setsockopt(socket, sockopt::Ipv4PacketInfo, &true)?)
 }

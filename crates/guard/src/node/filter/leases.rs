@@ -13,6 +13,8 @@ use super::counters;
 use super::records::RulesetLock;
 use crate::node::netlink::nftables::Nftables;
 use crate::state::Location;
+use crate::node::netlink::set_key::SetKey;
+
 
 pub fn of(vmid: Vmid) -> Vec<Lease> {
     Location::Leases(vmid).read_or_report().unwrap_or_default()
@@ -57,7 +59,7 @@ fn update_set(
     wanted: &[Ipv4Addr],
 ) -> Result<()> {
     let held = counters::addresses(nftables, vmid, set)?;
-    let key = |address: &Ipv4Addr| address.octets().to_vec();
+    let key = |address: &Ipv4Addr| SetKey::new(*address);
     let mut missing: Vec<_> = wanted
         .iter()
         .filter(|address| !held.contains(address))

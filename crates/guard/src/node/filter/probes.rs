@@ -15,6 +15,7 @@ use agentguard_sys::clock;
 use super::counters;
 use crate::node::netlink::nftables::Nftables;
 use crate::state::{Location, Lock, LockGuard};
+use crate::node::netlink::set_key::SetKey;
 
 /// An announcement expires after this time, in case `verify` is killed.
 const LIFETIME: Duration = Duration::from_secs(30);
@@ -41,10 +42,7 @@ impl ProbeAnnouncement {
     /// namespace.
     pub fn announce(&self, nftables: &mut Nftables, destinations: &[Destination]) -> Result<()> {
         // A transaction cannot delete a key twice.
-        let keys: BTreeSet<_> = destinations
-            .iter()
-            .map(|&to| counters::destination_key(to))
-            .collect();
+        let keys: BTreeSet<_> = destinations.iter().map(|&to| SetKey::new(to)).collect();
         let keys: Vec<_> = keys.into_iter().collect();
         nftables.renew(&GuestSet::Probes.set(self.vmid), &keys, LIFETIME)
     }
@@ -52,7 +50,7 @@ impl ProbeAnnouncement {
     /// Returns the number of packets that the rules have dropped for each destination since it was
     /// announced.
     pub fn dropped(&self, nftables: &mut Nftables) -> Result<BTreeMap<Destination, u64>> {
-        counters::by_destination(nftables, self.vmid, GuestSet::Probes)
+        counters::packets_by_key(nftables, self.vmid, GuestSet::Probes)
     }
 }
 
