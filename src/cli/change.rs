@@ -6,16 +6,18 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use clap::Args;
 use indicatif::ProgressBar;
-use serde_json::{Map, Value, json};
+use serde::Serialize;
 
 use agentguard_admin::change::steps::{Operator, Steps};
+use agentguard_admin::change::summary::Summary;
 use agentguard_plan::model::finding::{Finding, Verdict, report};
 use agentguard_plan::model::text::sanitize;
 use agentguard_pve::id::Vmid;
 use agentguard_sys::run;
 
+use super::credentials::redact_arguments;
 use super::output::{
-    AlreadyReported, OutputFormat, Passed, coloured, error_json, print, print_error,
+    AlreadyReported, ErrorReport, OutputFormat, Passed, coloured, print, print_error,
 };
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(300);
@@ -86,7 +88,38 @@ pub struct ChangeOutcome<T> {
     dry_run: bool,
     steps: Vec<String>,
     pub findings: Vec<Finding>,
-    fields: Map<String, Value>,
+}
+
+/// The JSON document for a change.
+#[derive(Serialize)]
+pub struct ChangeReport<'a, T> {
+    pub ok: bool,
+    dry_run: bool,
+    changed: bool,
+    message: String,
+    steps: &'a [String],
+    pub findings: Vec<Finding>,
+    #[serde(flatten)]
+    result: &'a T,
+}
+
+/// The JSON document for one of several containers.
+#[derive(Serialize)]
+struct ContainerReport<'a, T> {
+    vmid: Vmid,
+    #[serde(flatten)]
+    change: Option<ChangeReport<'a, T>>,
+    #[serde(flatten)]
+    error: Option<ErrorReport>,
+}
+
+/// The JSON document for a change to several containers.
+#[derive(Serialize)]
+struct BatchReport<'a, T> {
+    ok: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error: Option<String>,
+    containers: Vec<ContainerReport<'a, T>>,
 }
 
 /// Runs `work` while showing its progress, and returns the outcome for the caller to report.
@@ -108,35 +141,32 @@ pub fn execute<T>(
         dry_run: mode.dry_run,
         steps: steps.done,
         findings: steps.findings,
-        fields: steps.fields,
     })
 }
 
-impl<T> ChangeOutcome<T> {
+impl<T: Summary> ChangeOutcome<T> {
     /// Returns whether no finding refused the change.
     pub fn passed(&self) -> bool {
         Verdict::of(&self.findings) == Verdict::Start
     }
 
     /// Builds the JSON report.
-    pub fn json(&self, message: &str) -> Value {
-        let mut report = json!({
-            "ok": self.passed(),
-            "dry_run": self.dry_run,
-            "changed": !self.steps.is_empty(),
-            "message": message,
-            "steps": self.steps,
-            "findings": self.findings,
-        });
-        for (key, value) in &self.fields {
-            report[key] = value.clone();
+    pub fn report(&self) -> ChangeReport<'_, T> {
+        ChangeReport {
+            ok: self.passed(),
+            dry_run: self.dry_run,
+            changed: !self.steps.is_empty(),
+            message: self.result.summary(),
+            steps: &self.steps,
+            findings: self.findings.clone(),
+            result: &self.result,
         }
-        report
     }
 
     /// Returns the closing lines of the text report. The steps are omitted, because they were
     /// printed as they completed.
-    pub fn lines(&self, message: &str) -> Vec<String> {
+    pub fn lines(&self) -> Vec<String> {
+        let message = &self.result.summary();
         let would_change = self.dry_run && !self.steps.is_empty() && self.passed();
         let mut lines = report(
             if would_change {
@@ -151,64 +181,65 @@ impl<T> ChangeOutcome<T> {
     }
 }
 
-/// Runs a change that returns its summary message, and prints the report.
-pub fn run(
+/// Runs a change, and prints the report.
+pub fn run<T: Summary>(
     mode: ChangeMode,
     out: OutputFormat,
-    work: impl FnOnce(&mut Steps) -> Result<String>,
+    work: impl FnOnce(&mut Steps) -> Result<T>,
 ) -> Result<Passed> {
     let outcome = execute(mode, out, work)?;
-    out.show(
-        outcome.json(&outcome.result),
-        outcome.lines(&outcome.result),
-    )?;
+    out.show(&outcome.report(), outcome.lines())?;
     Ok(Passed(outcome.passed()))
 }
 
 /// Applies the same change to several containers. A failure for one container does not stop the
 /// others.
-pub fn run_each(
+pub fn run_each<T: Summary>(
     vmids: &[Vmid],
     mode: ChangeMode,
     out: OutputFormat,
-    work: impl Fn(&mut Steps, Vmid) -> Result<String>,
+    work: impl Fn(&mut Steps, Vmid) -> Result<T>,
 ) -> Result<Passed> {
-    let mut reports = Vec::new();
-    let mut errors = Vec::new();
-    let mut passed = true;
+    let mut outcomes = Vec::new();
     for &vmid in vmids {
         if !out.json && vmids.len() > 1 {
             print([format!("CT {vmid}:")]);
         }
-        let mut report = match execute(mode, out, |steps| work(steps, vmid)) {
-            Ok(outcome) => {
-                passed &= outcome.passed();
-                if !out.json {
-                    print(outcome.lines(&outcome.result));
-                }
-                outcome.json(&outcome.result)
-            }
-            Err(error) => {
-                let report = error_json(&format!("{error:#}"));
-                if !out.json {
-                    print_error(&error);
-                }
-                errors.push(error);
-                report
-            }
-        };
-        report["vmid"] = json!(vmid);
-        reports.push(report);
+        let outcome = execute(mode, out, |steps| work(steps, vmid));
+        match &outcome {
+            _ if out.json => {}
+            Ok(outcome) => print(outcome.lines()),
+            Err(error) => print_error(error),
+        }
+        outcomes.push(outcome);
     }
-    let mut summary = json!({ "ok": passed });
-    if !errors.is_empty() {
-        let causes: Vec<_> = errors.iter().map(|error| format!("{error:#}")).collect();
-        summary = error_json(&causes.join("; "));
-    }
-    summary["containers"] = json!(reports);
-    out.show(summary, [])?;
+    let errors: Vec<_> = outcomes
+        .iter()
+        .filter_map(|outcome| outcome.as_ref().err())
+        .collect();
+    let causes: Vec<_> = errors.iter().map(|error| format!("{error:#}")).collect();
+    let passed = outcomes
+        .iter()
+        .all(|outcome| outcome.as_ref().is_ok_and(ChangeOutcome::passed));
+    let containers = vmids
+        .iter()
+        .zip(&outcomes)
+        .map(|(&vmid, outcome)| ContainerReport {
+            vmid,
+            change: outcome.as_ref().ok().map(ChangeOutcome::report),
+            error: outcome
+                .as_ref()
+                .err()
+                .map(|error| ErrorReport::new(&format!("{error:#}"))),
+        });
+    let report = BatchReport {
+        ok: passed,
+        error: (!causes.is_empty()).then(|| redact_arguments(&causes.join("; "))),
+        containers: containers.collect(),
+    };
+    out.show(&report, [])?;
     if out.json {
-        errors.iter().for_each(print_error);
+        errors.iter().copied().for_each(print_error);
     }
     if errors.is_empty() {
         Ok(Passed(passed))

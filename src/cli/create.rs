@@ -5,13 +5,12 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::Args;
-use clap::builder::BoolishValueParser;
+use clap::builder::{BoolishValueParser, PossibleValue, PossibleValuesParser, TypedValueParser};
 use ipnetwork::Ipv4Network;
-use serde_json::json;
 
 use agentguard_pve::id::Vmid;
 use agentguard_sandbox::create::agent::Agent;
-use agentguard_sandbox::create::{CreateOptions, Created, create, read_script};
+use agentguard_sandbox::create::{CreateOptions, CreateResult, create, read_script};
 
 use super::change::{self, ChangeMode};
 use super::output::{OutputFormat, Passed};
@@ -40,6 +39,11 @@ fn template(text: &str) -> Result<String, String> {
         .ok_or("use a volume ID as listed by `pveam list local`, such as local:vztmpl/NAME".into())
 }
 
+fn agent_parser() -> impl TypedValueParser<Value = Agent> {
+    let values = Agent::ALL.map(|agent| PossibleValue::new(agent.name()).help(agent.title()));
+    PossibleValuesParser::new(values).try_map(|name| Agent::named(&name).ok_or("unknown agent"))
+}
+
 #[derive(Args)]
 pub struct CreateArgs {
     /// The VMID of the new container [default: the next free VMID]
@@ -49,7 +53,7 @@ pub struct CreateArgs {
     #[arg(long)]
     hostname: Option<String>,
     /// Install git and this coding agent, and create the user `agent` with sudo access
-    #[arg(long, ignore_case = true)]
+    #[arg(long, ignore_case = true, value_parser = agent_parser())]
     agent: Option<Agent>,
     /// A script to run as root in the container before the base snapshot is taken; the domain names
     /// that it uses are added to the allowlist
@@ -132,45 +136,20 @@ pub fn run(args: CreateArgs, out: OutputFormat) -> Result<Passed> {
         verify: (!args.no_verify).then(|| args.targets.into()),
     };
     let outcome = change::execute(args.mode, out, |steps| create(steps, &options))?;
-    let Created {
+    let CreateResult {
         vmid,
-        started,
-        address,
+        ssh,
         verification,
+        ..
     } = &outcome.result;
-    let probes = &verification.probes;
-    let passed = outcome.passed() && verification.passed();
-    let message = match (outcome.passed(), started) {
-        (true, true) => format!("CT {vmid} is running, and guarded"),
-        (true, false) => format!("CT {vmid} can be created"),
-        (false, true) => format!("CT {vmid} is guarded, but not ready"),
-        (false, false) => format!("CT {vmid} was refused, and does not exist"),
-    };
-    let user = if options.agent.is_some() {
-        "agent"
-    } else {
-        "root"
-    };
-    let ssh = address.map(|address| format!("ssh {user}@{address}"));
-
-    let mut lines = outcome.lines(&message);
-    if !probes.is_empty() {
+    let mut lines = outcome.lines();
+    if !verification.probes.is_empty() {
         lines.extend(verify::lines(*vmid, verification));
     }
     lines.extend(ssh.clone());
-    let mut report = outcome.json(&message);
-    let more = [
-        ("ok", json!(passed)),
-        ("vmid", json!(vmid)),
-        ("address", json!(address)),
-        ("ssh", json!(ssh)),
-        ("probes", json!(probes)),
-    ];
-    more.into_iter()
-        .for_each(|(key, value)| report[key] = value);
-    if let Some(findings) = report["findings"].as_array_mut() {
-        findings.extend(verification.findings.iter().map(|finding| json!(finding)));
-    }
-    out.show(report, lines)?;
-    Ok(Passed(passed))
+    let mut report = outcome.report();
+    report.ok &= verification.passed();
+    report.findings.extend_from_slice(&verification.findings);
+    out.show(&report, lines)?;
+    Ok(Passed(report.ok))
 }

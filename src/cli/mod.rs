@@ -36,6 +36,7 @@ use clap::{CommandFactory, FromArgMatches, Subcommand};
 
 use agentguard_admin::access::allow;
 use agentguard_admin::change::steps::Steps;
+use agentguard_admin::change::summary::Summary;
 use agentguard_admin::datacenter::trial;
 use agentguard_admin::quarantine::freeze;
 use agentguard_admin::{disable, enable, labels, rollback};
@@ -45,14 +46,13 @@ use agentguard_guard::node::container::lxc;
 use agentguard_guard::node::filter::interlock;
 use agentguard_guard::node::proxmox::pmxcfs;
 use agentguard_plan::judge::facts::has_hookscript;
-use agentguard_plan::model::facts::{HOOKSCRIPT, POLICY_FILE};
+use agentguard_plan::model::facts::HOOKSCRIPT;
 use agentguard_plan::model::text::shell_quote;
-use agentguard_plan::policy::{AccessEntry, MaskedPolicy, Policy, arguments};
+use agentguard_plan::policy::AccessEntry;
 use agentguard_pve::id::Vmid;
 use agentguard_sandbox::copies::followers;
 use agentguard_sandbox::run::detach::command_line;
 use agentguard_sandbox::{destroy, reap};
-use agentguard_sys::files;
 
 use args::{ChangeArgs, Cli, Command, InternalCommand};
 use output::{AlreadyReported, OutputFormat, Passed};
@@ -171,30 +171,19 @@ fn parse(out: OutputFormat) -> Result<Cli> {
     Ok(Cli::from_arg_matches(&matches)?)
 }
 
-/// Rejects a name that is not a valid target, unless the policy already contains it.
-///
-/// A stray word would otherwise widen the revocation: `ADDR udp` would revoke all of `ADDR`.
-fn reject_unknown_targets(vmid: Vmid, openings: &[AccessEntry]) -> Result<()> {
-    for opening in openings {
-        if let AccessEntry::Name(entry) = opening
-            && let Err(problem) = arguments::target(&entry.to_string())
-        {
-            let file = files::read(POLICY_FILE)?.unwrap_or_default();
-            let stored = Policy::parse(&MaskedPolicy::of(&file).readable)
-                .effective(vmid)
-                .domains;
-            ensure!(stored.iter().any(|(other, _)| other == entry), problem);
-        }
-    }
-    Ok(())
+/// Runs a change whose only argument is the container.
+fn change_one<T: Summary>(
+    args: ChangeArgs,
+    out: OutputFormat,
+    work: fn(&mut Steps, Vmid) -> Result<T>,
+) -> Result<Passed> {
+    change::run(args.mode, out, |steps| work(steps, args.vmid))
 }
 
 /// Runs a command and returns its exit status.
 fn dispatch(command: Command, out: OutputFormat) -> Result<u8> {
     ensure!(agentguard_sys::process::is_root(), container::NEEDS_ROOT);
-    let simple = |ChangeArgs { vmid, mode }, work: fn(&mut Steps, _) -> _| {
-        change::run(mode, out, |steps| work(steps, vmid))
-    };
+
     let Passed(passed) = match command {
         Command::Run(args) => return run::run(&args, out),
         Command::Exec(args) => return exec::run(&args),
@@ -202,7 +191,7 @@ fn dispatch(command: Command, out: OutputFormat) -> Result<u8> {
         Command::Cp(args) => cp::run(&args, out),
         Command::Diff(args) => diff::run(&args, out),
         Command::Clone(args) => clone::run(args, out),
-        Command::Destroy(args) => simple(args, destroy::destroy),
+        Command::Destroy(args) => change_one(args, out, destroy::destroy),
         Command::Create(args) => create::run(*args, out),
         Command::Enable {
             vmids,
@@ -214,7 +203,7 @@ fn dispatch(command: Command, out: OutputFormat) -> Result<u8> {
             })
         }),
         Command::Disable { vmids, mode } => match vmids[..] {
-            [vmid] => simple(ChangeArgs { vmid, mode }, disable::disable),
+            [vmid] => change_one(ChangeArgs { vmid, mode }, out, disable::disable),
             _ => change::run_each(&vmids, mode, out, disable::disable),
         },
         Command::Status {
@@ -237,7 +226,6 @@ fn dispatch(command: Command, out: OutputFormat) -> Result<u8> {
             })
         }),
         Command::Revoke(args) => change::run(args.change.mode, out, |steps| {
-            reject_unknown_targets(args.change.vmid, &args.openings())?;
             followers::revoke(steps, args.change.vmid, &args.openings())
         }),
         Command::Secret(command) => secret::run(command, out),
@@ -263,7 +251,7 @@ fn dispatch(command: Command, out: OutputFormat) -> Result<u8> {
         Command::Snapshots {
             change,
             clear: true,
-        } => simple(change, agentguard_admin::snapshots::clear),
+        } => change_one(change, out, agentguard_admin::snapshots::clear),
         Command::Snapshots {
             change,
             clear: false,
@@ -271,12 +259,9 @@ fn dispatch(command: Command, out: OutputFormat) -> Result<u8> {
         Command::Rollback {
             change: ChangeArgs { vmid, mode },
             name,
-        } => change::run(mode, out, |steps| {
-            steps.set_field("snapshot", &*name);
-            rollback::rollback(steps, vmid, &name)
-        }),
-        Command::Quarantine(args) => simple(args, followers::quarantine),
-        Command::Release(args) => simple(args, followers::release),
+        } => change::run(mode, out, |steps| rollback::rollback(steps, vmid, &name)),
+        Command::Quarantine(args) => change_one(args, out, followers::quarantine),
+        Command::Release(args) => change_one(args, out, followers::release),
         Command::Datacenter(command) => datacenter::run(command, out),
         Command::Doctor => doctor::run(out),
         Command::Internal(command) => internal(command, out),

@@ -6,6 +6,7 @@ use std::sync::OnceLock;
 
 use anyhow::Result;
 use comfy_table::{Table, presets};
+use serde::Serialize;
 use time::macros::format_description;
 use time::{OffsetDateTime, UtcOffset};
 
@@ -37,9 +38,21 @@ impl Display for AlreadyReported {
 
 impl std::error::Error for AlreadyReported {}
 
-/// Builds the JSON document for an error, with any keys from the command line redacted.
-pub fn error_json(message: &str) -> serde_json::Value {
-    serde_json::json!({ "ok": false, "error": redact_arguments(message) })
+/// The JSON document for an error.
+#[derive(Serialize)]
+pub struct ErrorReport {
+    error: String,
+    ok: bool,
+}
+
+impl ErrorReport {
+    /// Builds the document, with any keys from the command line redacted.
+    pub fn new(message: &str) -> Self {
+        Self {
+            error: redact_arguments(message),
+            ok: false,
+        }
+    }
 }
 
 impl OutputFormat {
@@ -47,7 +60,7 @@ impl OutputFormat {
     /// the `log --follow` stream.
     pub fn show_error(self, message: &str) {
         if self.json {
-            print([error_json(message)]);
+            print(serde_json::to_string(&ErrorReport::new(message)).ok());
         }
     }
 
@@ -55,11 +68,12 @@ impl OutputFormat {
     /// terminal.
     pub fn show(
         self,
-        json: serde_json::Value,
+        json: &impl Serialize,
         lines: impl IntoIterator<Item = String>,
     ) -> Result<()> {
         if self.json {
-            print([serde_json::to_string_pretty(&json)?])
+            // The conversion to a `Value` sorts the keys.
+            print([serde_json::to_string_pretty(&serde_json::to_value(json)?)?])
         } else {
             print(lines)
         }
@@ -120,7 +134,7 @@ pub fn print_to_stderr(lines: impl IntoIterator<Item = impl Display>) {
 }
 
 /// Serializes a document to `output` without buffering all of its text in memory.
-pub fn write_json(document: &impl serde::Serialize, output: impl Write) -> Result<()> {
+pub fn write_json(document: &impl Serialize, output: impl Write) -> Result<()> {
     let mut output = BufWriter::new(output);
     serde_json::to_writer_pretty(&mut output, document)?;
     writeln!(output)?;
@@ -178,7 +192,7 @@ pub fn table<const N: usize>(
 }
 
 /// Returns the string that a value serializes to, such as the name of an enum variant.
-pub fn serialized_name(value: impl serde::Serialize) -> String {
+pub fn serialized_name(value: impl Serialize) -> String {
     serde_json::to_value(value)
         .ok()
         .and_then(|value| value.as_str().map(String::from))

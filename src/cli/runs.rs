@@ -8,7 +8,6 @@ use anyhow::Result;
 use clap::Subcommand;
 use serde_json::{Value, json};
 
-use agentguard_plan::model::finding::{Finding, Id};
 use agentguard_plan::model::text::{display_path, escape_line, join, sanitize};
 use agentguard_pve::id::Vmid;
 use agentguard_sandbox::run::history;
@@ -259,26 +258,7 @@ pub fn run(command: RunsCommand, out: OutputFormat) -> Result<Passed> {
         RunsCommand::Show { run } => show(&history::find(&run)?, out)?,
         RunsCommand::Logs { run, follow } => logs(history::find(&run)?.number, follow, out)?,
         RunsCommand::Stop { run, mode } => {
-            return change::run(mode, out, |steps| {
-                let record = history::stop(steps, &history::find(&run)?)?;
-                if record.failed {
-                    steps.findings.push(Finding::warn(
-                        Id::Step,
-                        "a step of the run has failed; see the run's report for details",
-                    ));
-                }
-                steps.set_field("run", record.number);
-                steps.set_field("status", record.status);
-                let kept = record
-                    .vmid()
-                    .filter(|_| record.kept.is_some())
-                    .map(|vmid| format!("; CT {vmid} is kept"));
-                let (number, ending) = (record.number, record.describe_outcome());
-                Ok(format!(
-                    "{record} {ending}{}; see `agentguard runs show {number}`",
-                    kept.unwrap_or_default()
-                ))
-            });
+            return change::run(mode, out, |steps| history::stop(steps, &run));
         }
     }
     Ok(Passed(true))

@@ -1,6 +1,7 @@
 //! The `disable` command. It works even if the policy file is invalid.
 
 use anyhow::{Result, bail};
+use serde::Serialize;
 
 use agentguard_guard::node::filter::records;
 use agentguard_guard::node::log::journal;
@@ -20,6 +21,7 @@ use crate::change::lock::{require_changeable, take_command_lock};
 use crate::change::section::{Edit, SectionEdit, keep_section_without_id};
 use crate::change::settings::{self, ConfigChanges};
 use crate::change::steps::Steps;
+use crate::change::summary::Summary;
 use crate::labels::{render, update_notes};
 
 /// Returns the hookscript that the container had before it was guarded. Adds a warning and returns
@@ -107,8 +109,22 @@ fn remove_rules(
     Ok(true)
 }
 
+/// The result of `disable`.
+#[derive(Serialize)]
+pub struct DisableResult {
+    #[serde(skip)]
+    pub vmid: Vmid,
+}
+
+impl Summary for DisableResult {
+    fn summary(&self) -> String {
+        let vmid = &self.vmid;
+        format!("CT {vmid} is not guarded; its snapshots stay")
+    }
+}
+
 /// Removes the guard from a container and restores its previous hookscript.
-pub fn disable(steps: &mut Steps, vmid: Vmid) -> Result<String> {
+pub fn disable(steps: &mut Steps, vmid: Vmid) -> Result<DisableResult> {
     let quarantined = || format!("CT {vmid} is quarantined; first run: agentguard release {vmid}");
     let _lock = take_command_lock(vmid)?;
     let container = gather::container(vmid)?;
@@ -142,5 +158,5 @@ pub fn disable(steps: &mut Steps, vmid: Vmid) -> Result<String> {
         bail!(quarantined());
     }
     update_notes(steps, vmid);
-    Ok(format!("CT {vmid} is not guarded; its snapshots stay"))
+    Ok(DisableResult { vmid })
 }

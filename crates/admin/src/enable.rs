@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use serde::Serialize;
 
 use agentguard_guard::node::filter::{inspect, records};
 use agentguard_guard::node::netlink::nftables::Nftables;
@@ -31,11 +32,43 @@ use crate::change::settings::{
     self, ConfigChanges, breaks_nat, broken_nat, hookscript_to_keep, keep_hookscript,
 };
 use crate::change::steps::Steps;
+use crate::change::summary::Summary;
 use crate::guest_network::gather as guest;
 use crate::host_firewall::nat;
 use crate::labels::{add_to_notes, render};
 use crate::set::{self, SectionChange};
 use crate::snapshots;
+
+/// Whether `enable` guarded the container.
+pub enum EnableOutcome {
+    Guarded(Box<NetworkPlan>),
+    Refused { has_changed: bool },
+}
+
+/// The result of `enable`.
+#[derive(Serialize)]
+pub struct EnableResult {
+    #[serde(skip)]
+    pub vmid: Vmid,
+    pub snapshot: Option<&'static str>,
+    #[serde(skip)]
+    pub outcome: EnableOutcome,
+}
+
+impl Summary for EnableResult {
+    fn summary(&self) -> String {
+        let vmid = self.vmid;
+        match &self.outcome {
+            EnableOutcome::Guarded(plan) => format!("CT {vmid} is guarded: {}", plan.summary()),
+            EnableOutcome::Refused { has_changed: true } => {
+                format!("CT {vmid} cannot be guarded as it is")
+            }
+            EnableOutcome::Refused { has_changed: false } => {
+                format!("CT {vmid} cannot be guarded as it is, and was not changed")
+            }
+        }
+    }
+}
 
 /// Returns the config changes that `pct set` must make to guard the container.
 fn changes(steps: &mut Steps, node: &Node, section: &ConfigSection) -> ConfigChanges {
@@ -119,7 +152,8 @@ fn confine(steps: &mut Steps, vmid: Vmid) -> Result<Option<(ConfigChanges, Netwo
     Ok(Some((changes, plan)))
 }
 
-fn take_first_snapshot(steps: &mut Steps, vmid: Vmid) -> Result<()> {
+/// Takes the base snapshot if the container needs one, and returns its name.
+fn take_first_snapshot(steps: &mut Steps, vmid: Vmid) -> Result<Option<&'static str>> {
     let node = gather::node()?;
     let container = gather::container(vmid)?;
     let identity = Identity::of(&container, &node.policy);
@@ -137,7 +171,7 @@ fn take_first_snapshot(steps: &mut Steps, vmid: Vmid) -> Result<()> {
             };
         }
         steps.findings.push(Finding::note(Id::Template, message));
-        return Ok(());
+        return Ok(None);
     }
     let has_base = container
         .config
@@ -153,7 +187,7 @@ fn take_first_snapshot(steps: &mut Steps, vmid: Vmid) -> Result<()> {
         && !container.is_quarantined
     {
         match snapshots::reclaim_space(steps, &container)? {
-            None => snapshots::take_base(steps, &container)?,
+            None => return snapshots::take_base(steps, &container).map(|()| Some(BASE)),
             Some(shortage) => {
                 let mode = identity.policy.snapshots;
                 let finding = skipped_finding(
@@ -178,7 +212,7 @@ fn take_first_snapshot(steps: &mut Steps, vmid: Vmid) -> Result<()> {
             }
         }
     }
-    Ok(())
+    Ok(None)
 }
 
 /// Sets the container's profile. This runs before the guard is attached, so that looser rules are
@@ -195,18 +229,19 @@ fn set_profile(steps: &mut Steps, vmid: Vmid, name: &str) -> Result<bool> {
 }
 
 /// Guards an existing container, optionally with a profile.
-pub fn enable(steps: &mut Steps, vmid: Vmid, profile: Option<&str>) -> Result<String> {
+pub fn enable(steps: &mut Steps, vmid: Vmid, profile: Option<&str>) -> Result<EnableResult> {
     let _lock = take_command_lock(vmid)?;
-    steps.set_field("snapshot", None::<String>);
+
     let before = gather::container(vmid)?;
     require_changeable(&before)?;
     let refusal = |steps: &Steps| {
-        let rest = if steps.done.is_empty() {
-            ", and was not changed"
-        } else {
-            ""
-        };
-        Ok(format!("CT {vmid} cannot be guarded as it is{rest}"))
+        Ok(EnableResult {
+            vmid,
+            snapshot: None,
+            outcome: EnableOutcome::Refused {
+                has_changed: !steps.done.is_empty(),
+            },
+        })
     };
     if let Some(name) = profile
         && !set_profile(steps, vmid, name)?
@@ -231,7 +266,7 @@ pub fn enable(steps: &mut Steps, vmid: Vmid, profile: Option<&str>) -> Result<St
     }
     settings::set(steps, vmid, &changes)?;
     add_to_notes(steps, vmid);
-    take_first_snapshot(steps, vmid)?;
+    let snapshot = take_first_snapshot(steps, vmid)?;
     let section = gather::container(vmid)?.config.next_start();
     steps.findings.extend(broken_nat(
         &gather::node()?,
@@ -242,7 +277,11 @@ pub fn enable(steps: &mut Steps, vmid: Vmid, profile: Option<&str>) -> Result<St
     if !steps.dry_run {
         plan = check_result(steps, vmid)?;
     }
-    Ok(format!("CT {vmid} is guarded: {}", plan.summary()))
+    Ok(EnableResult {
+        vmid,
+        snapshot,
+        outcome: EnableOutcome::Guarded(Box::new(plan)),
+    })
 }
 
 /// Reports anything that would still keep the container offline or prevent its next start. Returns

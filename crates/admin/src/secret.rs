@@ -1,6 +1,7 @@
 //! The `secret set`, `secret list` and `secret remove` commands.
 
 use anyhow::{Result, anyhow, ensure};
+use serde::Serialize;
 
 use agentguard_dns::upstream;
 use agentguard_guard::gather;
@@ -16,6 +17,7 @@ use agentguard_plan::policy::secrets::SecretOptions;
 use agentguard_pve::id::Vmid;
 
 use crate::change::steps::Steps;
+use crate::change::summary::Summary;
 use crate::set::shared::apply_to;
 
 /// A guarded container that lists a secret.
@@ -113,7 +115,44 @@ fn change(
     Ok(users)
 }
 
-pub fn set(steps: &mut Steps, name: &SecretName, secret: &Secret, value: &str) -> Result<String> {
+/// The result of `secret set`. It does not contain the value.
+#[derive(Serialize)]
+pub struct SecretStored {
+    #[serde(skip)]
+    pub name: SecretName,
+    #[serde(skip)]
+    pub secret: Secret,
+    #[serde(skip)]
+    pub has_users: bool,
+}
+
+impl Summary for SecretStored {
+    fn summary(&self) -> String {
+        let Self {
+            name,
+            secret,
+            has_users,
+        } = self;
+        let hosts = join(secret.routes.iter().map(|route| &route.host));
+        let hint = if !has_users {
+            format!("; to give it to a container: agentguard set CT --secrets {name}")
+        } else {
+            String::new()
+        };
+        let git = secret
+            .git_limits()
+            .map(|limits| format!(" (git: {limits})"))
+            .unwrap_or_default();
+        format!("the secret {name} is set, for {hosts}{git}{hint}")
+    }
+}
+
+pub fn set(
+    steps: &mut Steps,
+    name: &SecretName,
+    secret: &Secret,
+    value: &str,
+) -> Result<SecretStored> {
     if pmxcfs::secrets()?
         .without_values()
         .get(name)
@@ -130,20 +169,28 @@ pub fn set(steps: &mut Steps, name: &SecretName, secret: &Secret, value: &str) -
         format!("store the secret {name} in {FILE}"),
         store,
     )?;
-    let hosts = join(secret.routes.iter().map(|route| &route.host));
-    let hint = if users.is_empty() {
-        format!("; to give it to a container: agentguard set CT --secrets {name}")
-    } else {
-        String::new()
-    };
-    let git = secret
-        .git_limits()
-        .map(|limits| format!(" (git: {limits})"))
-        .unwrap_or_default();
-    Ok(format!("the secret {name} is set, for {hosts}{git}{hint}"))
+    Ok(SecretStored {
+        name: name.clone(),
+        secret: secret.clone(),
+        has_users: !users.is_empty(),
+    })
 }
 
-pub fn remove(steps: &mut Steps, name: &SecretName) -> Result<String> {
+/// The result of `secret remove`.
+#[derive(Serialize)]
+pub struct SecretRemoved {
+    #[serde(skip)]
+    pub name: SecretName,
+}
+
+impl Summary for SecretRemoved {
+    fn summary(&self) -> String {
+        let name = &self.name;
+        format!("the secret {name} is removed")
+    }
+}
+
+pub fn remove(steps: &mut Steps, name: &SecretName) -> Result<SecretRemoved> {
     require_quorum()?;
     ensure!(
         pmxcfs::secrets()?.without_values().contains_key(name),
@@ -167,5 +214,5 @@ pub fn remove(steps: &mut Steps, name: &SecretName) -> Result<String> {
             .findings
             .push(Finding::warn(Id::NoSecret, format!("CT {vmid} still lists it")).fix(fix));
     }
-    Ok(format!("the secret {name} is removed"))
+    Ok(SecretRemoved { name: name.clone() })
 }

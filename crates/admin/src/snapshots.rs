@@ -1,6 +1,7 @@
 //! The `snapshot` and `snapshots --clear` commands.
 
 use anyhow::{Result, bail};
+use serde::Serialize;
 use time::OffsetDateTime;
 
 use agentguard_guard::free_space;
@@ -23,6 +24,7 @@ use agentguard_pve::id::Vmid;
 use crate::change::lock::{require_changeable, take_command_lock};
 use crate::change::section::keep_section_without_id;
 use crate::change::steps::Steps;
+use crate::change::summary::Summary;
 use crate::quarantine::freeze::freeze_if_quarantined;
 
 /// Takes a snapshot. A quarantined container is frozen again afterwards, because Proxmox thaws it.
@@ -88,12 +90,31 @@ pub fn take_base(steps: &mut Steps, container: &Container) -> Result<()> {
     if container.config.snapshots.contains_key(BASE) {
         delete(steps, container, BASE)?;
     }
-    steps.set_field("snapshot", BASE);
+
     steps
         .run(format!("take snapshot {BASE}"), || {
             create(container.vmid, BASE, BASE_DESCRIPTION)
         })
         .map(drop)
+}
+
+/// The result of `snapshot`.
+#[derive(Serialize)]
+pub struct SnapshotResult {
+    #[serde(skip)]
+    pub vmid: Vmid,
+    pub snapshot: String,
+}
+
+impl Summary for SnapshotResult {
+    fn summary(&self) -> String {
+        let Self { vmid, snapshot } = self;
+        if snapshot == BASE {
+            format!("the present state of CT {vmid} is its base")
+        } else {
+            format!("CT {vmid} has snapshot {snapshot}, which is never pruned")
+        }
+    }
 }
 
 /// Takes a manual snapshot or, with `as_base`, makes the current state the base.
@@ -102,7 +123,7 @@ pub fn snapshot(
     vmid: Vmid,
     as_base: bool,
     text: Option<&str>,
-) -> Result<String> {
+) -> Result<SnapshotResult> {
     let _lock = take_command_lock(vmid)?;
     let container = gather::guarded_container(vmid)?;
     require_changeable(&container)?;
@@ -141,10 +162,10 @@ pub fn snapshot(
     }
     if !as_base {
         take(steps)?;
-        steps.set_field("snapshot", &*name);
-        return Ok(format!(
-            "CT {vmid} has snapshot {name}, which is never pruned"
-        ));
+        return Ok(SnapshotResult {
+            vmid,
+            snapshot: name,
+        });
     }
     // Snapshots cannot be renamed. Take a temporary one to prove that the storage works before the
     // old base is deleted.
@@ -155,11 +176,31 @@ pub fn snapshot(
     if replaces {
         delete(steps, &container, &name)?;
     }
-    Ok(format!("the present state of CT {vmid} is its base"))
+    Ok(SnapshotResult {
+        vmid,
+        snapshot: BASE.into(),
+    })
+}
+
+/// The result of `snapshots --clear`.
+#[derive(Serialize)]
+pub struct ClearResult {
+    #[serde(skip)]
+    pub vmid: Vmid,
+    pub deleted: Vec<String>,
+}
+
+impl Summary for ClearResult {
+    fn summary(&self) -> String {
+        format!(
+            "CT {} is cleared of agentguard's snapshots; a guarded start takes a new base",
+            self.vmid
+        )
+    }
 }
 
 /// Deletes agentguard's deletable snapshots after confirmation, and warns about any that remain.
-pub fn clear(steps: &mut Steps, vmid: Vmid) -> Result<String> {
+pub fn clear(steps: &mut Steps, vmid: Vmid) -> Result<ClearResult> {
     let _lock = take_command_lock(vmid)?;
     let container = gather::container(vmid)?;
     require_changeable(&container)?;
@@ -178,14 +219,7 @@ pub fn clear(steps: &mut Steps, vmid: Vmid) -> Result<String> {
     if !container.is_guarded() && !deletable.is_empty() {
         keep_section_without_id(steps, &container);
     }
-    steps.set_field(
-        "deleted",
-        deletable
-            .iter()
-            .map(|name| name.as_str())
-            .collect::<Vec<_>>(),
-    );
-    for name in deletable {
+    for name in &deletable {
         delete(steps, &container, name)?;
     }
     if !kept.is_empty() {
@@ -202,7 +236,8 @@ pub fn clear(steps: &mut Steps, vmid: Vmid) -> Result<String> {
             .findings
             .push(Finding::warn(Id::OtherSnapshots, message).fix(fix));
     }
-    Ok(format!(
-        "CT {vmid} is cleared of agentguard's snapshots; a guarded start takes a new base"
-    ))
+    Ok(ClearResult {
+        vmid,
+        deleted: deletable.into_iter().cloned().collect(),
+    })
 }

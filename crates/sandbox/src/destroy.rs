@@ -1,10 +1,12 @@
 //! The `destroy` command.
 
 use anyhow::{Result, ensure};
+use serde::Serialize;
 
 use agentguard_admin::change::lock::{require_changeable, take_command_lock};
 use agentguard_admin::change::section::drop_section;
 use agentguard_admin::change::steps::Steps;
+use agentguard_admin::change::summary::Summary;
 use agentguard_guard::gather;
 use agentguard_guard::node::proxmox::{ha, policy_store};
 use agentguard_plan::judge::facts::Container;
@@ -63,8 +65,22 @@ fn describe_loss(run: &RunRecord) -> String {
     format!("It is the copy of the {state} {run}{loss}. ")
 }
 
+/// The result of `destroy`.
+#[derive(Serialize)]
+pub struct DestroyResult {
+    #[serde(skip)]
+    pub vmid: Vmid,
+}
+
+impl Summary for DestroyResult {
+    fn summary(&self) -> String {
+        let vmid = &self.vmid;
+        format!("CT {vmid} is destroyed; `agentguard log {vmid}` still shows its log")
+    }
+}
+
 /// Destroys a guarded container after confirmation, and removes its rules and policy section.
-pub fn destroy(steps: &mut Steps, vmid: Vmid) -> Result<String> {
+pub fn destroy(steps: &mut Steps, vmid: Vmid) -> Result<DestroyResult> {
     let lock = take_command_lock(vmid)?;
     let container = destroyable(vmid)?;
     let ids = known_ids(&container);
@@ -94,7 +110,5 @@ pub fn destroy(steps: &mut Steps, vmid: Vmid) -> Result<String> {
         recover(steps, &run)?;
     }
     remove_old_templates(steps)?;
-    Ok(format!(
-        "CT {vmid} is destroyed; `agentguard log {vmid}` still shows its log"
-    ))
+    Ok(DestroyResult { vmid })
 }

@@ -4,8 +4,10 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
+use serde::Serialize;
 
 use agentguard_admin::change::steps::Steps;
+use agentguard_admin::change::summary::Summary;
 use agentguard_guard::node::host::{service, systemd};
 
 use crate::copies::remove::{reap_copies, remove_old_templates};
@@ -36,9 +38,19 @@ pub fn start_without_service() {
     }
 }
 
+/// The result of `internal reap`.
+#[derive(Serialize)]
+pub struct ReapResult {}
+
+impl Summary for ReapResult {
+    fn summary(&self) -> String {
+        "no unfinished work is left".into()
+    }
+}
+
 /// Updates followers, recovers runs, removes abandoned copies and old templates, and prunes the run
 /// history.
-pub fn reap(steps: &mut Steps) -> Result<String> {
+pub fn reap(steps: &mut Steps) -> Result<ReapResult> {
     let mut errors = followers::follow_all();
     errors.extend(
         runs::open()
@@ -56,5 +68,5 @@ pub fn reap(steps: &mut Steps) -> Result<String> {
             .collect::<Vec<_>>()
             .join("; ")
     );
-    Ok("no unfinished work is left".into())
+    Ok(ReapResult {})
 }

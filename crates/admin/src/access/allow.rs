@@ -3,7 +3,8 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use serde::Serialize;
 
 use agentguard_dns::upstream;
 use agentguard_guard::gather;
@@ -13,17 +14,22 @@ use agentguard_guard::permit::{Facts, LockedContainer};
 use agentguard_guard::reconcile::reconcile;
 use agentguard_plan::judge::assess::invalidates_plan;
 use agentguard_plan::judge::network::{ineffective_domains, node_login_exposed};
+use agentguard_plan::model::facts::POLICY_FILE;
 use agentguard_plan::model::finding::{Finding, Id, Severity};
 use agentguard_plan::model::learned::LearnedAddress;
 use agentguard_plan::model::plan::Egress;
 use agentguard_plan::model::text::join;
-use agentguard_plan::policy::{AccessEntry, Editor, EffectivePolicy};
+use agentguard_plan::policy::{
+    AccessEntry, Editor, EffectivePolicy, MaskedPolicy, Policy, arguments,
+};
 use agentguard_pve::id::Vmid;
+use agentguard_sys::files;
 use agentguard_sys::run;
 
 use super::{Revocation, after_allow};
 use crate::change::section::{Edit, EditPurpose, edit_section};
 use crate::change::steps::Steps;
+use crate::change::summary::Summary;
 use crate::explain::network_state::NetworkState;
 use crate::explain::situation_of;
 use crate::labels::update_notes;
@@ -33,6 +39,64 @@ const MAX_LOOKUPS: usize = 32;
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(1);
 
 type OpeningEdit = fn(&AccessEntry, &mut Editor, &EffectivePolicy) -> Result<(), String>;
+
+/// The effect of `allow` or `revoke`, as checked against the active rules.
+pub enum AccessOutcome {
+    Refused,
+    AllowedAfterRelease,
+    StillBlocked,
+    AllowedForOtherSources,
+    Allowed,
+    PartlyAllowed,
+    ClosedButNotSaved,
+    PartlyClosed,
+    NoMatch,
+    ClosedExceptDns,
+    Closed,
+}
+
+/// The result of `allow` or `revoke`.
+#[derive(Serialize)]
+pub struct AccessResult {
+    #[serde(skip)]
+    pub vmid: Vmid,
+    #[serde(skip)]
+    pub entries: Vec<AccessEntry>,
+    #[serde(skip)]
+    pub outcome: AccessOutcome,
+}
+
+impl Summary for AccessResult {
+    fn summary(&self) -> String {
+        let vmid = self.vmid;
+        let what = join(&self.entries);
+        match self.outcome {
+            AccessOutcome::Refused => format!("CT {vmid} was not changed"),
+            AccessOutcome::AllowedAfterRelease => {
+                format!("CT {vmid}: {what} is allowed once it is released")
+            }
+            AccessOutcome::StillBlocked => {
+                format!("CT {vmid}: {what} is in its policy, but not open")
+            }
+            AccessOutcome::AllowedForOtherSources => {
+                format!("CT {vmid}: {what} is allowed, and so are other sources")
+            }
+            AccessOutcome::Allowed => format!("CT {vmid}: {what} is allowed"),
+            AccessOutcome::PartlyAllowed => {
+                format!("CT {vmid}: {what} is allowed, but not all of it may be open")
+            }
+            AccessOutcome::ClosedButNotSaved => format!("CT {vmid}: {what} is closed only for now"),
+            AccessOutcome::PartlyClosed => format!("CT {vmid}: not all of {what} is closed"),
+            AccessOutcome::NoMatch => format!(
+                "CT {vmid}: no entry matched {what}; `agentguard status {vmid}` lists what is open"
+            ),
+            AccessOutcome::ClosedExceptDns => {
+                format!("CT {vmid}: {what} is closed, except for DNS")
+            }
+            AccessOutcome::Closed => format!("CT {vmid}: {what} is closed"),
+        }
+    }
+}
 
 fn edits(openings: &[AccessEntry], change: OpeningEdit) -> Vec<Edit<'_>> {
     let edit = |opening| {
@@ -142,14 +206,19 @@ fn resolve_exact_names(vmid: Vmid, openings: &[AccessEntry]) -> Vec<LearnedAddre
 }
 
 /// Adds entries to the container's policy, applies them, and checks that they take effect.
-pub fn allow(steps: &mut Steps, vmid: Vmid, openings: &[AccessEntry]) -> Result<String> {
+pub fn allow(steps: &mut Steps, vmid: Vmid, openings: &[AccessEntry]) -> Result<AccessResult> {
     let what = join(openings);
+    let result = |outcome| AccessResult {
+        vmid,
+        entries: openings.to_vec(),
+        outcome,
+    };
     let resolved = resolve_exact_names(vmid, openings);
     let locked = lock(vmid)?;
     let facts = guarded_facts(&locked)?;
     let (findings, _) = facts.judge_change(&[]);
     if steps.refused_by(findings.into_iter().filter(invalidates_plan)) {
-        return Ok(format!("CT {vmid} was not changed"));
+        return Ok(result(AccessOutcome::Refused));
     }
     let mut is_quarantined = facts.container().is_quarantined;
     let around = facts.node().environment.clone();
@@ -187,23 +256,28 @@ pub fn allow(steps: &mut Steps, vmid: Vmid, openings: &[AccessEntry]) -> Result<
         .iter()
         .any(|finding| finding.refuses() && finding.id != Id::StillOpen);
     let verdict = if is_quarantined {
-        "is allowed once it is released"
+        AccessOutcome::AllowedAfterRelease
     } else if is_blocked {
-        "is in its policy, but not open"
+        AccessOutcome::StillBlocked
     } else if obstacles.iter().any(|finding| finding.id == Id::StillOpen) {
-        "is allowed, and so are other sources"
+        AccessOutcome::AllowedForOtherSources
     } else if obstacles.is_empty() {
-        "is allowed"
+        AccessOutcome::Allowed
     } else {
-        "is allowed, but not all of it may be open"
+        AccessOutcome::PartlyAllowed
     };
     steps.findings.extend(obstacles);
-    Ok(format!("CT {vmid}: {what} {verdict}"))
+    Ok(result(verdict))
 }
 
 /// Removes entries from the container's policy, applies the change, and reports what is still open.
-pub fn revoke(steps: &mut Steps, vmid: Vmid, openings: &[AccessEntry]) -> Result<String> {
+pub fn revoke(steps: &mut Steps, vmid: Vmid, openings: &[AccessEntry]) -> Result<AccessResult> {
     let what = join(openings);
+    let result = |outcome| AccessResult {
+        vmid,
+        entries: openings.to_vec(),
+        outcome,
+    };
     let locked = lock(vmid)?;
     let facts = guarded_facts(&locked)?;
     let file = facts.node().policy.clone();
@@ -252,25 +326,43 @@ pub fn revoke(steps: &mut Steps, vmid: Vmid, openings: &[AccessEntry]) -> Result
             steps
                 .findings
                 .push(finding.because(format!("{error:#}")).fix(fix));
-            return Ok(format!("CT {vmid}: {what} is closed only for now"));
+            return Ok(result(AccessOutcome::ClosedButNotSaved));
         }
         Err(error) => return Err(error),
     }
     update_notes(steps, vmid);
 
-    let message = if still_open.iter().any(Finding::refuses) {
-        format!("CT {vmid}: not all of {what} is closed")
+    let outcome = if still_open.iter().any(Finding::refuses) {
+        AccessOutcome::PartlyClosed
     } else if !has_changed {
-        format!("CT {vmid}: no entry matched {what}; `agentguard status {vmid}` lists what is open")
+        AccessOutcome::NoMatch
     } else if still_open.iter().any(|finding| finding.id == Id::StillOpen) {
-        format!("CT {vmid}: {what} is closed, except for DNS")
+        AccessOutcome::ClosedExceptDns
     } else {
-        format!("CT {vmid}: {what} is closed")
+        AccessOutcome::Closed
     };
     for finding in still_open {
         if !steps.findings.contains(&finding) {
             steps.findings.push(finding);
         }
     }
-    Ok(message)
+    Ok(result(outcome))
+}
+
+/// Rejects a name that is not a valid target, unless the policy already contains it.
+///
+/// A stray word would otherwise widen the revocation: `ADDR udp` would revoke all of `ADDR`.
+pub fn reject_unknown_targets(vmid: Vmid, openings: &[AccessEntry]) -> Result<()> {
+    for opening in openings {
+        if let AccessEntry::Name(entry) = opening
+            && let Err(problem) = arguments::target(&entry.to_string())
+        {
+            let file = files::read(POLICY_FILE)?.unwrap_or_default();
+            let stored = Policy::parse(&MaskedPolicy::of(&file).readable)
+                .effective(vmid)
+                .domains;
+            ensure!(stored.iter().any(|(other, _)| other == entry), problem);
+        }
+    }
+    Ok(())
 }

@@ -4,3 +4,4 @@ pub mod lock;
 pub mod section;
 pub mod settings;
 pub mod steps;
+pub mod summary;

@@ -2,7 +2,6 @@
 //! completed.
 
 use anyhow::{Result, anyhow};
-use serde_json::{Map, Value};
 
 use agentguard_plan::model::finding::{Finding, Id};
 
@@ -28,7 +27,7 @@ impl Operator for Unattended {
     }
 }
 
-/// Runs the steps of a command, and collects its findings and report fields.
+/// Runs the steps of a command, and collects its findings.
 pub struct Steps<'a> {
     pub dry_run: bool,
     operator: &'a dyn Operator,
@@ -37,8 +36,6 @@ pub struct Steps<'a> {
     pub done: Vec<String>,
     /// The findings to report. Any refusal makes the exit status 1.
     pub findings: Vec<Finding>,
-    /// Additional fields of the JSON report, such as the name of a new snapshot.
-    pub fields: Map<String, Value>,
 }
 
 impl<'a> Steps<'a> {
@@ -48,17 +45,12 @@ impl<'a> Steps<'a> {
             operator,
             done: Vec::new(),
             findings: Vec::new(),
-            fields: Map::new(),
         }
     }
 
     /// Returns steps for work whose details are not shown.
     pub fn silent() -> Self {
         Self::new(false, &Unattended)
-    }
-
-    pub fn set_field(&mut self, key: &str, value: impl Into<Value>) {
-        self.fields.insert(key.into(), value.into());
     }
 
     fn finish(&mut self, what: String) {

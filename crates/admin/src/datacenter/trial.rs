@@ -4,6 +4,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use serde::Serialize;
 
 use agentguard_guard::gather;
 use agentguard_guard::node::host::sessions::{ShellOrigin, TcpSockets};
@@ -19,6 +20,7 @@ use super::allow::CLUSTER_FW_LOCK;
 use super::preflight::assess;
 use super::trial_record::{self, REVERT_UNIT, Trial, TrialActivation};
 use crate::change::steps::Steps;
+use crate::change::summary::Summary;
 
 /// How long to wait for the rules. The Proxmox firewall daemons check the `enable` option every 10
 /// s.
@@ -37,8 +39,64 @@ fn set_enable_option(value: Option<u64>) -> Result<bool> {
     })
 }
 
-fn how_to_confirm(trial: &Trial) -> String {
-    let left = (trial.deadline - clock::now()).max(0);
+/// The state in which a command left the datacenter firewall.
+pub enum TrialOutcome {
+    AlreadyOn,
+    Refused,
+    ConfirmedMeanwhile,
+    Expired,
+    OffWithoutTrial,
+    Confirmed,
+    OnTrial { deadline: i64 },
+    NotConfirmed { deadline: i64 },
+    OnWithoutTrial { in_cluster: bool },
+}
+
+/// The result of `datacenter enable` or `datacenter confirm`.
+#[derive(Serialize)]
+pub struct TrialResult {
+    #[serde(skip)]
+    pub outcome: TrialOutcome,
+}
+
+impl Summary for TrialResult {
+    fn summary(&self) -> String {
+        match self.outcome {
+            TrialOutcome::AlreadyOn => "the datacenter firewall is on already".into(),
+            TrialOutcome::Refused => "the datacenter firewall stays off".into(),
+            TrialOutcome::ConfirmedMeanwhile => {
+                "the datacenter firewall is on, and confirmed".into()
+            }
+            TrialOutcome::Expired => "the datacenter firewall is off again".into(),
+            TrialOutcome::OffWithoutTrial => "the datacenter firewall is not on trial".into(),
+            TrialOutcome::Confirmed => "the datacenter firewall stays on".into(),
+            TrialOutcome::OnTrial { deadline } => format!(
+                "the datacenter firewall is on; {}",
+                how_to_confirm(deadline)
+            ),
+            TrialOutcome::NotConfirmed { deadline } => {
+                format!("not confirmed; {}", how_to_confirm(deadline))
+            }
+            TrialOutcome::OnWithoutTrial { in_cluster: false } => {
+                "the datacenter firewall is on, and not on trial".into()
+            }
+            TrialOutcome::OnWithoutTrial { in_cluster: true } => {
+                "the datacenter firewall is on, and not on trial on this node; \
+                 if you began a trial on another node, confirm it there"
+                    .into()
+            }
+        }
+    }
+}
+
+impl From<TrialOutcome> for TrialResult {
+    fn from(outcome: TrialOutcome) -> Self {
+        Self { outcome }
+    }
+}
+
+fn how_to_confirm(deadline: i64) -> String {
+    let left = (deadline - clock::now()).max(0);
     format!(
         "it goes off again in {left} s, unless you open a NEW connection and run: agentguard datacenter confirm"
     )
@@ -46,23 +104,23 @@ fn how_to_confirm(trial: &Trial) -> String {
 
 /// Enables the datacenter firewall on trial. It is disabled again unless confirmed within
 /// `seconds`.
-pub fn enable(steps: &mut Steps, seconds: u64) -> Result<String> {
+pub fn enable(steps: &mut Steps, seconds: u64) -> Result<TrialResult> {
     let node = gather::node()?;
     require_quorum()?;
     let lock = trial_record::lock()?;
     if let Some(trial) = trial_record::trial()? {
         bail!(
             "the datacenter firewall is on trial already; {}",
-            how_to_confirm(&trial)
+            how_to_confirm(trial.deadline)
         );
     }
     let was = edit::enable_value(&files::read(CLUSTER_FW)?.unwrap_or_default());
     if was == Some(1) {
-        return Ok("the datacenter firewall is on already".into());
+        return Ok(TrialOutcome::AlreadyOn.into());
     }
     steps.findings.extend(assess(&node)?);
     if steps.findings.iter().any(Finding::refuses) {
-        return Ok("the datacenter firewall stays off".into());
+        return Ok(TrialOutcome::Refused.into());
     }
     ensure!(
         systemd::is_enabled(REVERT_UNIT),
@@ -100,18 +158,15 @@ pub fn enable(steps: &mut Steps, seconds: u64) -> Result<String> {
     );
     if !steps.dry_run && trial_record::trial()?.is_none() {
         if gather::firewall(&node)?.enabled() {
-            return Ok("the datacenter firewall is on, and confirmed".into());
+            return Ok(TrialOutcome::ConfirmedMeanwhile.into());
         }
         let finding = Finding::refuse(Id::NoTrial, "the trial ended before it could be confirmed");
         steps
             .findings
             .push(finding.fix("see `pve-firewall status`, or give it a longer --timeout"));
-        return Ok("the datacenter firewall is off again".into());
+        return Ok(TrialOutcome::Expired.into());
     }
-    Ok(format!(
-        "the datacenter firewall is on; {}",
-        how_to_confirm(&trial)
-    ))
+    Ok(TrialOutcome::OnTrial { deadline }.into())
 }
 
 /// Waits until Proxmox has loaded the rules or the trial has ended.
@@ -127,18 +182,15 @@ fn await_rules() -> Result<()> {
 
 /// Ends the trial and keeps the firewall enabled, if the caller's connection proves that the node
 /// is still reachable.
-pub fn confirm(steps: &mut Steps) -> Result<String> {
+pub fn confirm(steps: &mut Steps) -> Result<TrialResult> {
     let node = gather::node()?;
     let _lock = trial_record::lock()?;
     let Some(trial) = trial_record::trial()? else {
         if gather::firewall(&node)?.enabled() {
-            return Ok(if peers::members()?.len() > 1 {
-                "the datacenter firewall is on, and not on trial on this node; \
-                 if you began a trial on another node, confirm it there"
-                    .into()
-            } else {
-                "the datacenter firewall is on, and not on trial".into()
-            });
+            return Ok(TrialOutcome::OnWithoutTrial {
+                in_cluster: peers::members()?.len() > 1,
+            }
+            .into());
         }
         let finding = Finding::refuse(
             Id::NoTrial,
@@ -147,7 +199,7 @@ pub fn confirm(steps: &mut Steps) -> Result<String> {
         steps
             .findings
             .push(finding.fix("agentguard datacenter enable"));
-        return Ok("the datacenter firewall is not on trial".into());
+        return Ok(TrialOutcome::OffWithoutTrial.into());
     };
     let active = trial
         .active
@@ -179,10 +231,13 @@ pub fn confirm(steps: &mut Steps) -> Result<String> {
             "from your own machine: ssh root@{} agentguard datacenter confirm",
             node.name
         )));
-        return Ok(format!("not confirmed; {}", how_to_confirm(&trial)));
+        return Ok(TrialOutcome::NotConfirmed {
+            deadline: trial.deadline,
+        }
+        .into());
     }
     steps.run("cancel the automatic switch-off", trial_record::remove)?;
-    Ok("the datacenter firewall stays on".into())
+    Ok(TrialOutcome::Confirmed.into())
 }
 
 fn revert(mut trial: Trial) -> Result<()> {

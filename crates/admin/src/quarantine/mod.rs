@@ -8,6 +8,7 @@ pub mod freeze;
 pub mod freezer;
 
 use anyhow::{Result, bail};
+use serde::Serialize;
 use time::OffsetDateTime;
 
 use agentguard_guard::node::container::{lxc, quarantine_flag};
@@ -24,6 +25,7 @@ use agentguard_plan::model::event::EventKind;
 use agentguard_pve::id::Vmid;
 
 use crate::change::steps::Steps;
+use crate::change::summary::Summary;
 use crate::labels::update_notes;
 use crate::snapshots;
 use freeze::freeze_if_quarantined;
@@ -83,8 +85,23 @@ fn block_and_record(container: &Container) -> Result<Result<()>> {
     }
 }
 
+/// The result of `quarantine`.
+#[derive(Serialize)]
+pub struct QuarantineResult {
+    #[serde(skip)]
+    pub vmid: Vmid,
+    pub snapshot: Option<String>,
+}
+
+impl Summary for QuarantineResult {
+    fn summary(&self) -> String {
+        let vmid = self.vmid;
+        format!("CT {vmid} is quarantined until `agentguard release {vmid}`")
+    }
+}
+
 /// Blocks all of the container's traffic, freezes it, and takes a snapshot for later analysis.
-pub fn quarantine(steps: &mut Steps, vmid: Vmid) -> Result<String> {
+pub fn quarantine(steps: &mut Steps, vmid: Vmid) -> Result<QuarantineResult> {
     let container = gather::guarded_container(vmid)?;
     let marked = steps.run("cut all its traffic", || block_and_record(&container))?;
     let again =
@@ -97,35 +114,68 @@ pub fn quarantine(steps: &mut Steps, vmid: Vmid) -> Result<String> {
         &again,
         || marked.unwrap_or(Ok(())),
     );
-    steps.set_field("snapshot", None::<String>);
+    let mut snapshot = None;
     if !container.is_template() {
         let name = unused_name(QUARANTINE, &container.config, OffsetDateTime::now_utc());
         let take = || snapshots::create(vmid, &name, "quarantined for later study");
         let before = steps.done.len();
         steps.try_run(format!("take snapshot {name}"), &again, take);
         if steps.done.len() > before {
-            steps.set_field("snapshot", name);
+            snapshot = Some(name);
         }
     }
     update_notes(steps, vmid);
-    Ok(format!(
-        "CT {vmid} is quarantined until `agentguard release {vmid}`"
-    ))
+    Ok(QuarantineResult { vmid, snapshot })
+}
+
+/// Whether `release` ended a quarantine.
+pub enum ReleaseOutcome {
+    NotQuarantined,
+    Refused,
+    Released,
+}
+
+/// The result of `release`.
+#[derive(Serialize)]
+pub struct ReleaseResult {
+    #[serde(skip)]
+    pub vmid: Vmid,
+    #[serde(skip)]
+    pub outcome: ReleaseOutcome,
+}
+
+impl Summary for ReleaseResult {
+    fn summary(&self) -> String {
+        let vmid = self.vmid;
+        match self.outcome {
+            ReleaseOutcome::NotQuarantined => format!("CT {vmid} is not quarantined"),
+            ReleaseOutcome::Refused => format!("CT {vmid} stays quarantined"),
+            ReleaseOutcome::Released => {
+                format!("CT {vmid} is released; the snapshot of its quarantine stays")
+            }
+        }
+    }
 }
 
 /// Ends a quarantine: thaws the container and restores its network access.
-pub fn release(steps: &mut Steps, vmid: Vmid) -> Result<String> {
+pub fn release(steps: &mut Steps, vmid: Vmid) -> Result<ReleaseResult> {
     gather::guarded_container(vmid)?;
     let locked = LockedContainer::take(vmid)?;
     let facts = Facts::gather(&locked)?;
     if !facts.container().is_quarantined {
-        return Ok(format!("CT {vmid} is not quarantined"));
+        return Ok(ReleaseResult {
+            vmid,
+            outcome: ReleaseOutcome::NotQuarantined,
+        });
     }
     require_quorum()?;
     let facts = facts.with_quarantine(false);
     let (findings, permit) = facts.judge_change(&[]);
     if steps.refused_by(findings.into_iter().filter(invalidates_plan)) {
-        return Ok(format!("CT {vmid} stays quarantined"));
+        return Ok(ReleaseResult {
+            vmid,
+            outcome: ReleaseOutcome::Refused,
+        });
     }
     // Thaw first, so that a failure leaves the container quarantined and the command can be
     // repeated.
@@ -140,7 +190,8 @@ pub fn release(steps: &mut Steps, vmid: Vmid) -> Result<String> {
     })?;
     drop(locked);
     update_notes(steps, vmid);
-    Ok(format!(
-        "CT {vmid} is released; the snapshot of its quarantine stays"
-    ))
+    Ok(ReleaseResult {
+        vmid,
+        outcome: ReleaseOutcome::Released,
+    })
 }

@@ -8,6 +8,7 @@ pub mod zfs;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use serde::Serialize;
 
 use agentguard_guard::gather;
 use agentguard_guard::node::container::lxc;
@@ -35,6 +36,7 @@ use crate::change::lock::{require_changeable, take_command_lock};
 use crate::change::section::{Edit, EditPurpose, edit_section};
 use crate::change::settings::{self, ConfigChanges, hookscript_to_keep, keep_hookscript};
 use crate::change::steps::Steps;
+use crate::change::summary::Summary;
 use crate::labels::{has_block, render, update_notes};
 use crate::snapshots;
 use check::Rollback;
@@ -309,8 +311,50 @@ fn while_stopped_by_ha(
     })
 }
 
+/// Whether the container was rolled back.
+pub enum RollbackOutcome {
+    Refused,
+    RolledBack,
+    /// The container was rolled back, and HA started it on another node.
+    Relocated {
+        node: String,
+    },
+}
+
+/// The result of `rollback`.
+#[derive(Serialize)]
+pub struct RollbackResult {
+    #[serde(skip)]
+    pub vmid: Vmid,
+    pub snapshot: String,
+    #[serde(skip)]
+    pub outcome: RollbackOutcome,
+}
+
+impl Summary for RollbackResult {
+    fn summary(&self) -> String {
+        let Self {
+            vmid,
+            snapshot,
+            outcome,
+        } = self;
+        match outcome {
+            RollbackOutcome::Refused => format!("CT {vmid} was not rolled back"),
+            RollbackOutcome::RolledBack => format!("CT {vmid} is back at {snapshot}, and guarded"),
+            RollbackOutcome::Relocated { node } => {
+                format!("CT {vmid} is back at {snapshot}, and HA has started it on node {node}")
+            }
+        }
+    }
+}
+
 /// Rolls a guarded container back to a snapshot, and keeps it guarded.
-pub fn rollback(steps: &mut Steps, vmid: Vmid, name: &str) -> Result<String> {
+pub fn rollback(steps: &mut Steps, vmid: Vmid, name: &str) -> Result<RollbackResult> {
+    let result = |outcome| RollbackResult {
+        vmid,
+        snapshot: name.into(),
+        outcome,
+    };
     let _lock = take_command_lock(vmid)?;
     let container = gather::guarded_container(vmid)?;
     let node = gather::node()?;
@@ -344,13 +388,13 @@ pub fn rollback(steps: &mut Steps, vmid: Vmid, name: &str) -> Result<String> {
     let is_refused = findings.iter().any(Finding::refuses);
     steps.findings.extend(findings);
     if is_refused {
-        return Ok(format!("CT {vmid} was not rolled back"));
+        return Ok(result(RollbackOutcome::Refused));
     }
     let Some(to_delete) = snapshots_to_delete(steps, &node, &container, name, target)? else {
-        return Ok(format!("CT {vmid} was not rolled back"));
+        return Ok(result(RollbackOutcome::Refused));
     };
     if steps.refused_by(replication_obstacle(&node, &container, &to_delete)?) {
-        return Ok(format!("CT {vmid} was not rolled back"));
+        return Ok(result(RollbackOutcome::Refused));
     }
     let mut question = format!("Everything in CT {vmid} since {name} will be lost.");
     if !to_delete.is_empty() {
@@ -364,7 +408,7 @@ pub fn rollback(steps: &mut Steps, vmid: Vmid, name: &str) -> Result<String> {
     // Check HA again, because the confirmation may have taken a long time.
     let (restart, ha_finding) = restart_method(vmid, &node)?;
     if steps.refused_by(ha_finding) {
-        return Ok(format!("CT {vmid} was not rolled back"));
+        return Ok(result(RollbackOutcome::Refused));
     }
     prepare_policy(steps, vmid, target, script)?;
     let work = |steps: &mut Steps| perform_rollback(steps, &container, name, &to_delete, &changes);
@@ -382,10 +426,8 @@ pub fn rollback(steps: &mut Steps, vmid: Vmid, name: &str) -> Result<String> {
             .findings
             .extend(replication_reminder(vmid, &node, target));
     }
-    Ok(match started_on {
-        Some(other) if other != node.name => {
-            format!("CT {vmid} is back at {name}, and HA has started it on node {other}")
-        }
-        _ => format!("CT {vmid} is back at {name}, and guarded"),
-    })
+    Ok(result(match started_on {
+        Some(other) if other != node.name => RollbackOutcome::Relocated { node: other },
+        _ => RollbackOutcome::RolledBack,
+    }))
 }

@@ -1,6 +1,7 @@
 //! The `set` command. Changes keys in a container's policy section, or adopts, resets or copies the
 //! section.
 
+pub mod result;
 pub mod shared;
 
 use anyhow::{Result, ensure};
@@ -24,6 +25,7 @@ use crate::change::section::{
 };
 use crate::change::steps::Steps;
 use crate::labels::update_notes;
+use result::{SetOutcome, SetResult, SetTarget};
 
 /// The change that `set` makes to a container's section.
 pub enum SectionChange {
@@ -209,7 +211,7 @@ fn drop_profile(steps: &mut Steps, locked: &LockedContainer) -> Result<()> {
 }
 
 /// Changes a container's policy section, and applies the result if the container is guarded.
-pub fn set(steps: &mut Steps, vmid: Vmid, change: &SectionChange) -> Result<String> {
+pub fn set(steps: &mut Steps, vmid: Vmid, change: &SectionChange) -> Result<SetResult> {
     pmxcfs::node_name()?;
     require_quorum()?;
     let exists = pmxcfs::guests()?
@@ -218,7 +220,7 @@ pub fn set(steps: &mut Steps, vmid: Vmid, change: &SectionChange) -> Result<Stri
     if matches!(change, SectionChange::Reset) && !(exists && gather::container(vmid)?.is_guarded())
     {
         drop_section(steps, vmid)?;
-        return Ok(format!("the policy has no section for CT {vmid}"));
+        return Ok(SetOutcome::SectionRemoved(vmid).into());
     }
 
     gather::container(vmid)?;
@@ -227,7 +229,7 @@ pub fn set(steps: &mut Steps, vmid: Vmid, change: &SectionChange) -> Result<Stri
     if let SectionChange::Keys(changes) = change {
         require_container_keys(vmid, changes)?;
         if steps.refused_by(ownership_findings(&facts)) {
-            return Ok(format!("CT {vmid} was not changed"));
+            return Ok(SetOutcome::Refused(vmid).into());
         }
     }
     let mut node = facts.node().clone();
@@ -272,21 +274,12 @@ pub fn set(steps: &mut Steps, vmid: Vmid, change: &SectionChange) -> Result<Stri
     steps
         .findings
         .extend(findings.into_iter().filter(concerns_policy));
-    let result = match change {
-        SectionChange::Reset => format!("CT {vmid} has the default policy"),
-        SectionChange::Adopt => format!("[container.{vmid}] belongs to CT {vmid}"),
-        SectionChange::CopyFrom(source) => format!("CT {vmid} has the policy of CT {source}"),
-        SectionChange::Keys(_) if is_changed => format!("the policy of CT {vmid} is changed"),
-        SectionChange::Keys(_) => format!("the policy of CT {vmid} already says that"),
+    let outcome = match *change {
+        SectionChange::Reset => SetOutcome::Reset(vmid),
+        SectionChange::Adopt => SetOutcome::Adopted(vmid),
+        SectionChange::CopyFrom(source) => SetOutcome::Copied { vmid, source },
+        SectionChange::Keys(_) if is_changed => SetOutcome::Changed(SetTarget::Container(vmid)),
+        SectionChange::Keys(_) => SetOutcome::Unchanged(SetTarget::Container(vmid)),
     };
-    Ok(with_caveat(steps, result))
-}
-
-/// Qualifies the result message if a finding prevents the change from taking effect.
-pub(super) fn with_caveat(steps: &Steps, result: String) -> String {
-    match (steps.findings.iter().any(Finding::refuses), steps.dry_run) {
-        (false, _) => result,
-        (true, false) => format!("{result}, but it does not take effect until this is also fixed:"),
-        (true, true) => "a dry run; nothing was changed, and this would remain to be fixed:".into(),
-    }
+    Ok(SetResult::checked(steps, outcome))
 }

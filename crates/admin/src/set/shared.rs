@@ -14,11 +14,11 @@ use agentguard_plan::model::event::refusal_reasons;
 use agentguard_plan::model::facts::POLICY_FILE;
 use agentguard_plan::model::finding::{Finding, Severity};
 use agentguard_plan::model::profile::ProfileName;
-use agentguard_plan::model::text::{count, join};
+use agentguard_plan::model::text::join;
 use agentguard_plan::policy::{KeyChange, MaskedPolicy, Policy, TrackedPolicy};
 use agentguard_pve::id::Vmid;
 
-use super::with_caveat;
+use super::result::{SetOutcome, SetResult, SetTarget};
 use crate::change::section::cannot_edit;
 use crate::change::steps::Steps;
 
@@ -89,7 +89,7 @@ pub fn set_shared(
     steps: &mut Steps,
     profile: Option<&ProfileName>,
     changes: &[KeyChange],
-) -> Result<String> {
+) -> Result<SetResult> {
     let node = pmxcfs::node_name()?;
     require_quorum()?;
     let sets_profile = |change: &KeyChange| matches!(change, KeyChange::Value("profile", _));
@@ -97,9 +97,7 @@ pub fn set_shared(
         !changes.iter().any(sets_profile),
         "--profile is for one container; name its VMID"
     );
-    let subject = profile.map_or("the default policy".into(), |name| {
-        format!("the profile {name}")
-    });
+    let target = SetTarget::Shared(profile.cloned());
     let change = |policy: &TrackedPolicy| policy.edit(|file| changed(file, profile, changes));
     let old = policy_store::read()?;
     let new = change(&old)?;
@@ -113,7 +111,7 @@ pub fn set_shared(
     let is_valid = steps.findings.is_empty();
     steps.findings.extend(policy.warnings(None, profile));
     if new == old {
-        return Ok(with_caveat(steps, format!("{subject} already says that")));
+        return Ok(SetResult::checked(steps, SetOutcome::Unchanged(target)));
     }
     steps.run(format!("{} in {POLICY_FILE}", join(changes)), || {
         policy_store::update(change)
@@ -131,11 +129,11 @@ pub fn set_shared(
             apply_to(steps, vmid);
         }
     }
-    Ok(with_caveat(steps, format!("{subject} is changed")))
+    Ok(SetResult::checked(steps, SetOutcome::Changed(target)))
 }
 
 /// `set defaults --restore`: writes the settings that a truncation has removed back into the policy file.
-pub fn restore(steps: &mut Steps) -> Result<String> {
+pub fn restore(steps: &mut Steps) -> Result<SetResult> {
     let node = pmxcfs::node_name()?;
     require_quorum()?;
     let change = |policy: &TrackedPolicy| {
@@ -147,7 +145,7 @@ pub fn restore(steps: &mut Steps) -> Result<String> {
     let old = policy_store::read_with_history()?;
     change(&old)?;
     if old.lost().is_empty() {
-        return Ok("the policy has lost no settings".into());
+        return Ok(SetOutcome::Restored { settings: 0 }.into());
     }
     steps.run(
         format!("put back {} in {POLICY_FILE}", join(old.lost())),
@@ -156,8 +154,8 @@ pub fn restore(steps: &mut Steps) -> Result<String> {
     for container in gather::guarded_on(&node)? {
         apply_to(steps, container.vmid);
     }
-    Ok(format!(
-        "restored {} of the policy",
-        count(old.lost().len() as u64, "setting")
-    ))
+    Ok(SetOutcome::Restored {
+        settings: old.lost().len(),
+    }
+    .into())
 }

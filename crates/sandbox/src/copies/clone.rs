@@ -3,9 +3,11 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use serde::Serialize;
 
 use agentguard_admin::change::lock::require_changeable;
 use agentguard_admin::change::steps::Steps;
+use agentguard_admin::change::summary::Summary;
 use agentguard_guard::free_space::require_free_space;
 use agentguard_guard::gather;
 use agentguard_guard::node::container::lock::CommandLock;
@@ -19,7 +21,7 @@ use agentguard_pve::disk::disks;
 use agentguard_pve::id::Vmid;
 
 use super::free_space::require_free_space_for_linked;
-use super::make::{ContainerCopy, CopyOptions, CopyOrigin, CopyPurpose, make};
+use super::make::{CopyOptions, CopyOrigin, CopyPurpose, NewCopy, make};
 use super::method::{CloneMethod, changed_since, method, settings, static_addresses};
 use super::remove::{base_of, remove_old_templates};
 use super::store;
@@ -121,7 +123,7 @@ fn template_for(
         purpose: CopyPurpose::Template,
         ..CopyOptions::default()
     };
-    let Some(mut copy) = make(steps, source, base, true, &options)? else {
+    let Some(mut copy) = make(steps, source, base, true, &options)?.copy else {
         return Ok(None);
     };
     let vmid = copy.claim.vmid;
@@ -139,12 +141,8 @@ fn template_for(
     }
 }
 
-/// Creates a stopped copy of the container's base. Returns `None` in a dry run.
-pub fn create_copy(
-    steps: &mut Steps,
-    vmid: Vmid,
-    options: &CopyOptions,
-) -> Result<Option<ContainerCopy>> {
+/// Creates a stopped copy of the container's base.
+pub fn create_copy(steps: &mut Steps, vmid: Vmid, options: &CopyOptions) -> Result<NewCopy> {
     gather::guarded_container(vmid)?;
     // `pct clone` locks its source and fails if the source is already locked, so clones are
     // serialized.
@@ -188,25 +186,63 @@ pub fn create_copy(
     }
 }
 
+/// The result of `clone`.
+#[derive(Serialize)]
+pub struct CloneResult {
+    pub vmid: Vmid,
+    pub linked: bool,
+    /// `None` in a dry run.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hostname: Option<String>,
+    #[serde(skip)]
+    pub source: Vmid,
+    #[serde(skip)]
+    pub is_from_template: bool,
+}
+
+impl Summary for CloneResult {
+    fn summary(&self) -> String {
+        let Self { vmid, source, .. } = self;
+        let Some(hostname) = &self.hostname else {
+            return format!("CT {source} can be copied");
+        };
+        let what = if self.is_from_template {
+            "the template"
+        } else {
+            "the base of"
+        };
+        format!(
+            "CT {vmid} ({hostname}) is a guarded copy of {what} CT {source}; to start it: pct start {vmid}"
+        )
+    }
+}
+
 /// Creates a permanent guarded copy of `source`.
-pub fn clone(steps: &mut Steps, source: Vmid, options: &CopyOptions) -> Result<String> {
-    let Some(copy) = create_copy(steps, source, options)? else {
-        return Ok(format!("CT {source} can be copied"));
+pub fn clone(steps: &mut Steps, source: Vmid, options: &CopyOptions) -> Result<CloneResult> {
+    let NewCopy {
+        vmid,
+        is_linked,
+        copy,
+    } = create_copy(steps, source, options)?;
+    let planned = CloneResult {
+        vmid,
+        linked: is_linked,
+        hostname: None,
+        source,
+        is_from_template: false,
     };
-    let vmid = copy.claim.vmid;
+    let Some(copy) = copy else {
+        return Ok(planned);
+    };
     copy.claim.delete_record()?;
     let config = pmxcfs::container(vmid)?;
     let hostname = config
         .current
         .get("hostname")
         .context("the copy has no hostname")?;
-    steps.set_field("hostname", hostname);
-    let what = if gather::container(source)?.is_template() {
-        "the template"
-    } else {
-        "the base of"
-    };
-    Ok(format!(
-        "CT {vmid} ({hostname}) is a guarded copy of {what} CT {source}; to start it: pct start {vmid}"
-    ))
+    Ok(CloneResult {
+        hostname: Some(hostname.into()),
+        is_from_template: gather::container(source)?.is_template(),
+        ..planned
+    })
 }

@@ -6,10 +6,10 @@ use std::fmt;
 
 use anyhow::{Context, Result, ensure};
 
-use agentguard_admin::access::allow::{self, apply_edit};
+use agentguard_admin::access::allow::{self, AccessResult, apply_edit};
 use agentguard_admin::change::section::{Edit, EditPurpose, edit_section};
 use agentguard_admin::change::steps::Steps;
-use agentguard_admin::quarantine;
+use agentguard_admin::quarantine::{self, QuarantineResult, ReleaseResult};
 use agentguard_guard::gather;
 use agentguard_guard::node::proxmox::policy_store;
 use agentguard_guard::permit::{Facts, LockedContainer};
@@ -179,11 +179,11 @@ impl Follower {
 }
 
 /// Runs a command that changes the policy of a container, and then applies the change to its followers.
-pub fn change(
+pub fn change<T>(
     steps: &mut Steps,
     vmid: Vmid,
-    command: impl FnOnce(&mut Steps) -> Result<String>,
-) -> Result<String> {
+    command: impl FnOnce(&mut Steps) -> Result<T>,
+) -> Result<T> {
     let result = command(steps)?;
     let has_changed = !steps.done.is_empty();
     for follower in Follower::of_source(vmid)? {
@@ -196,7 +196,8 @@ pub fn change(
 
 /// Like [`change`], but also revokes entries that only a follower has, such as those from `run
 /// --allow`.
-pub fn revoke(steps: &mut Steps, vmid: Vmid, openings: &[AccessEntry]) -> Result<String> {
+pub fn revoke(steps: &mut Steps, vmid: Vmid, openings: &[AccessEntry]) -> Result<AccessResult> {
+    allow::reject_unknown_targets(vmid, openings)?;
     let result = allow::revoke(steps, vmid, openings)?;
     let is_closed = !steps.findings.iter().any(Finding::refuses);
     for follower in Follower::of_source(vmid)? {
@@ -216,7 +217,7 @@ pub fn revoke(steps: &mut Steps, vmid: Vmid, openings: &[AccessEntry]) -> Result
 
 /// Quarantines a container and its followers. All traffic is blocked before the first snapshot is
 /// taken, because snapshots are slow.
-pub fn quarantine(steps: &mut Steps, vmid: Vmid) -> Result<String> {
+pub fn quarantine(steps: &mut Steps, vmid: Vmid) -> Result<QuarantineResult> {
     let source = gather::guarded_container(vmid)?;
     // Block the source first, so that a run that starts too late to be listed below detects the
     // quarantine itself.
@@ -250,7 +251,7 @@ pub fn quarantine(steps: &mut Steps, vmid: Vmid) -> Result<String> {
 
 /// Releases a container and its template. The copy of a run contains the suspect agent, so it stays
 /// quarantined.
-pub fn release(steps: &mut Steps, vmid: Vmid) -> Result<String> {
+pub fn release(steps: &mut Steps, vmid: Vmid) -> Result<ReleaseResult> {
     let result = quarantine::release(steps, vmid)?;
     if steps.findings.iter().any(Finding::refuses) {
         return Ok(result);

@@ -72,6 +72,14 @@ pub struct ContainerCopy {
     identity: CopyIdentity,
 }
 
+/// A copy that was created, or that a dry run would create.
+pub struct NewCopy {
+    pub vmid: Vmid,
+    pub is_linked: bool,
+    /// `None` in a dry run.
+    pub copy: Option<ContainerCopy>,
+}
+
 fn lock_addresses() -> Result<FileLock> {
     let lock = FileLock::take(
         &private_dir(RUN)?.join("addresses.lock"),
@@ -290,7 +298,7 @@ fn make_once(
     origin: &CopyOrigin,
     is_full: bool,
     options: &CopyOptions,
-) -> Result<Option<ContainerCopy>> {
+) -> Result<NewCopy> {
     let node = gather::node()?;
     let (vmid, _reservation) = reserve_vmid(&node, options.vmid)?;
     ensure!(
@@ -299,10 +307,13 @@ fn make_once(
     );
     let kind = if is_full { "full" } else { "linked" };
     let what = format!("make CT {vmid}, a {kind} copy of CT {}", origin.vmid);
-    steps.set_field("vmid", u32::from(vmid));
-    steps.set_field("linked", !is_full);
+    let new_copy = |copy| NewCopy {
+        vmid,
+        is_linked: !is_full,
+        copy,
+    };
     if steps.dry_run {
-        return steps.run(what, || Ok(())).map(|_| None);
+        return steps.run(what, || Ok(())).map(|_| new_copy(None));
     }
     let claim = CopyLock::within(vmid, Duration::from_secs(60))?
         .context("an earlier copy is still being removed")?;
@@ -322,12 +333,12 @@ fn make_once(
         copy.write_policy(steps, source.vmid, options.purpose)
     };
     match build() {
-        Ok(()) => Ok(Some(copy)),
+        Ok(()) => Ok(new_copy(Some(copy))),
         Err(error) => Err(copy.abort(steps, &error)),
     }
 }
 
-/// Creates a copy, retrying if an automatically chosen VMID is taken. Returns `None` in a dry run.
+/// Creates a copy, retrying if an automatically chosen VMID is taken.
 /// On failure, the partial copy is removed.
 pub(super) fn make(
     steps: &mut Steps,
@@ -335,7 +346,7 @@ pub(super) fn make(
     origin: &CopyOrigin,
     is_full: bool,
     options: &CopyOptions,
-) -> Result<Option<ContainerCopy>> {
+) -> Result<NewCopy> {
     for _ in 1..VMID_TRIES {
         match make_once(steps, source, origin, is_full, options) {
             Err(error) if options.vmid.is_none() && was_taken(&error) => {}

@@ -5,6 +5,7 @@ pub mod briefing;
 mod choose;
 mod options;
 pub mod provision;
+mod result;
 
 use std::fs::{self, Permissions};
 use std::net::Ipv4Addr;
@@ -33,6 +34,7 @@ use agentguard_plan::judge::facts::Node;
 use agentguard_plan::judge::{identity, lockout};
 use agentguard_plan::model::facts::{HOOKSCRIPT, POLICY_FILE};
 use agentguard_plan::model::finding::{Finding, Id, Severity};
+use agentguard_plan::model::name::Domain;
 use agentguard_plan::model::profile::ProfileName;
 use agentguard_plan::model::text::join;
 use agentguard_plan::policy::{EffectivePolicy, Policy, SnapshotMode};
@@ -47,15 +49,7 @@ use crate::exec::{BOOT_TIMEOUT, await_online};
 use crate::new_vmid::{VMID_TRIES, reserve_vmid, was_taken};
 pub use options::CreateOptions;
 pub use provision::read_script;
-
-/// The result of `create`.
-pub struct Created {
-    pub vmid: Vmid,
-    /// False if the start was refused, or in a dry run.
-    pub started: bool,
-    pub address: Option<Ipv4Addr>,
-    pub verification: Verification,
-}
+pub use result::{CreateResult, CreatedContainer};
 
 /// The settings chosen for the new container, apart from its VMID.
 struct ContainerSpec {
@@ -215,7 +209,7 @@ fn create_container(
 }
 
 /// Creates a guarded container, starts it, provisions it and verifies its confinement.
-pub fn create(steps: &mut Steps, options: &CreateOptions) -> Result<Created> {
+pub fn create(steps: &mut Steps, options: &CreateOptions) -> Result<CreateResult> {
     let node = gather::node()?;
     require_quorum()?;
     ensure!(
@@ -223,10 +217,13 @@ pub fn create(steps: &mut Steps, options: &CreateOptions) -> Result<Created> {
         "--agent and --setup need the service, which records the names that they use: systemctl start agentguard"
     );
     let (mut vmid, mut _reservation) = reserve_vmid(&node, options.vmid)?;
-    let unstarted = |vmid| Created {
+    let unstarted = |vmid| CreateResult {
         vmid,
         started: false,
+        is_refused: true,
+        container: None,
         address: None,
+        ssh: None,
         verification: Verification::default(),
     };
     let Some(policy) = check_policy(steps, &node, vmid, options)? else {
@@ -275,21 +272,25 @@ pub fn create(steps: &mut Steps, options: &CreateOptions) -> Result<Created> {
     };
 
     let mut created = unstarted(vmid);
-    match launch(steps, vmid, options, &policy, &mut unfinished) {
-        Ok(true) => created.started = !steps.dry_run,
-        Ok(false) => return undo(steps, &node, vmid, unfinished).map(|()| created),
+    let learned = match launch(steps, vmid, options, &policy, &mut unfinished) {
+        Ok(Launch::Started { learned }) => learned,
+        Ok(Launch::Refused) => return undo(steps, &node, vmid, unfinished).map(|()| created),
         Err(error) if undo(steps, &node, vmid, unfinished.take()).is_ok() => {
             bail!("{error:#}; CT {vmid} was destroyed again")
         }
         Err(error) => bail!("{error:#}; CT {vmid} remains, until `pct destroy {vmid}`"),
-    }
-    steps.set_field("hostname", hostname(options, vmid));
-    steps.set_field("storage", &*recipe.storage);
-    steps.set_field("template", &*recipe.template);
+    };
+    created.started = !steps.dry_run;
     let snapshots = gather::container(vmid)
         .map(|container| container.config.snapshots)
         .unwrap_or_default();
-    steps.set_field("snapshot", snapshots.into_keys().next());
+    created.container = Some(CreatedContainer {
+        hostname: hostname(options, vmid),
+        storage: recipe.storage,
+        template: recipe.template,
+        snapshot: snapshots.into_keys().next(),
+        learned: learned.map(|names| names.iter().map(Domain::to_string).collect()),
+    });
     created.address = steps
         .run("wait for its network", || await_address(vmid))?
         .flatten();
@@ -305,6 +306,15 @@ pub fn create(steps: &mut Steps, options: &CreateOptions) -> Result<Created> {
             .run("verify it from inside", || verify_after_boot(vmid, targets))?
             .unwrap_or_default();
     }
+    let user = if options.agent.is_some() {
+        "agent"
+    } else {
+        "root"
+    };
+    created.ssh = created
+        .address
+        .map(|address| format!("ssh {user}@{address}"));
+    created.is_refused = steps.findings.iter().any(Finding::refuses);
     Ok(created)
 }
 
@@ -344,14 +354,23 @@ fn fix_root_permissions(vmid: Vmid) -> Result<()> {
         .with_context(|| format!("cannot change the mode of {}", root.display()))
 }
 
-/// Starts and provisions the new container. Returns false if the start is refused.
+/// The outcome of the first start.
+enum Launch {
+    Refused,
+    Started {
+        /// The names that the installation used, if there was one.
+        learned: Option<Vec<Domain>>,
+    },
+}
+
+/// Starts and provisions the new container.
 fn launch(
     steps: &mut Steps,
     vmid: Vmid,
     options: &CreateOptions,
     policy: &EffectivePolicy,
     unfinished: &mut Option<UncommittedContainer>,
-) -> Result<bool> {
+) -> Result<Launch> {
     // Catch signals, so that Ctrl-C cannot leave the container with the permissive installation
     // policy.
     let signals = options.installs().then(Signals::catch).transpose()?;
@@ -368,7 +387,7 @@ fn launch(
         let matters = |finding: &Finding| finding.severity != Severity::Note;
         steps.findings.extend(findings.into_iter().filter(matters));
         if steps.findings.iter().any(Finding::refuses) {
-            return Ok(false);
+            return Ok(Launch::Refused);
         }
         add_to_notes(steps, vmid);
     }
@@ -383,14 +402,15 @@ fn launch(
         commit(steps)?;
     }
     steps.run_bare("start it", || pct::pct("start", vmid, &[]))?;
+    let mut learned = None;
     if let Some(mut signals) = signals {
         steps.run_bare("wait until it is online", || {
             await_online(vmid, &mut signals)
         })?;
-        provision::provision(steps, vmid, options, policy, signals)?;
+        learned = provision::provision(steps, vmid, options, policy, signals)?;
     }
     commit(steps)?;
-    Ok(true)
+    Ok(Launch::Started { learned })
 }
 
 /// Waits until the guest uses an address on its NIC, and returns that address.

@@ -206,14 +206,14 @@ pub fn prepare(steps: &mut Steps, vmid: Vmid, options: &CreateOptions) -> Result
 }
 
 /// Installs the agent, runs the setup script, and then switches the container to its final policy,
-/// `policy`.
+/// `policy`. Returns the names that the installation used, or `None` in a dry run.
 pub fn provision(
     steps: &mut Steps,
     vmid: Vmid,
     options: &CreateOptions,
     policy: &EffectivePolicy,
     signals: Signals,
-) -> Result<()> {
+) -> Result<Option<Vec<Domain>>> {
     let mut guest = Provisioner {
         vmid,
         signals,
@@ -250,14 +250,10 @@ pub fn provision(
         })?;
     }
     if steps.dry_run {
-        return Ok(());
+        return Ok(None);
     }
 
     let names = guest.new_entries(policy);
-    steps.set_field(
-        "learned",
-        names.iter().map(Domain::to_string).collect::<Vec<_>>(),
-    );
     let mut changes = vec![
         KeyChange::Delete("egress".into()),
         KeyChange::Delete("snapshots".into()),
@@ -290,5 +286,5 @@ pub fn provision(
             other => other?,
         }
     }
-    Ok(())
+    Ok(Some(names))
 }

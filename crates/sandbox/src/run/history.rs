@@ -5,11 +5,13 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+use serde::Serialize;
 
 use agentguard_admin::change::steps::Steps;
+use agentguard_admin::change::summary::Summary;
 use agentguard_guard::gather;
-use agentguard_guard::node::proxmox::pct;
 use agentguard_plan::judge::identity::known_ids;
+use agentguard_plan::model::finding::{Finding, Id};
 use agentguard_pve::id::Vmid;
 use agentguard_sys::process;
 
@@ -63,7 +65,7 @@ pub fn refresh(number: u64) -> Result<(RunRecord, bool)> {
 }
 
 /// Terminates the run's command as Ctrl-C would, and waits until its outputs have been delivered.
-pub fn stop(steps: &mut Steps, record: &RunRecord) -> Result<RunRecord> {
+fn terminate(steps: &mut Steps, record: &RunRecord) -> Result<RunRecord> {
     let number = record.number;
     if !record.is_active() {
         return Ok(record.clone());
@@ -91,4 +93,40 @@ pub fn stop(steps: &mut Steps, record: &RunRecord) -> Result<RunRecord> {
         bail!("it has not finished within 30 minutes; see `agentguard runs show {number}`")
     })?;
     Ok(refresh(number)?.0)
+}
+
+/// The result of `runs stop`.
+#[derive(Serialize)]
+pub struct StopResult {
+    pub run: u64,
+    pub status: Option<u8>,
+    #[serde(skip)]
+    pub record: RunRecord,
+}
+
+impl Summary for StopResult {
+    fn summary(&self) -> String {
+        let Self { run, record, .. } = self;
+        let kept = record
+            .vmid()
+            .filter(|_| record.kept.is_some())
+            .map(|vmid| format!("; CT {vmid} is kept"))
+            .unwrap_or_default();
+        let ending = record.describe_outcome();
+        format!("{record} {ending}{kept}; see `agentguard runs show {run}`")
+    }
+}
+
+/// Stops the run with this number or name.
+pub fn stop(steps: &mut Steps, run: &str) -> Result<StopResult> {
+    let record = terminate(steps, &find(run)?)?;
+    if record.failed {
+        let message = "a step of the run has failed; see the run's report for details";
+        steps.findings.push(Finding::warn(Id::Step, message));
+    }
+    Ok(StopResult {
+        run: record.number,
+        status: record.status,
+        record,
+    })
 }

@@ -350,7 +350,9 @@ impl RunSession<'_> {
             addresses: options.addresses,
             ..CopyOptions::default()
         };
-        let copy = create_copy(steps, options.source, &copying)?.context("no copy was made")?;
+        let copy = create_copy(steps, options.source, &copying)?
+            .copy
+            .context("no copy was made")?;
         if let Err(error) = adopt(job, &copy) {
             return Err(copy.abort(steps, &error));
         }
