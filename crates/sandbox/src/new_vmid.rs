@@ -45,7 +45,36 @@ pub fn reserve_vmid(node: &Node, requested: Option<Vmid>) -> Result<(Vmid, Comma
     bail!("no VMID is free; see `next-id` in /etc/pve/datacenter.cfg")
 }
 
-/// Returns whether `pct` failed because the VMID was already taken.
+/// Returns whether `pct` failed because the VMID was already taken. Proxmox reports this as "CT 101
+/// already exists on node 'pve1'", or with "VM" for a virtual machine.
 pub fn was_taken(error: &anyhow::Error) -> bool {
-    format!("{error:#}").contains("already exists")
+    let text = format!("{error:#}");
+    let words: Vec<_> = text.split_whitespace().collect();
+    words.windows(6).any(|words| { matches!(words, ["CT" | "VM", vmid, "already", "exists", "on", "node"] if vmid.parse::<Vmid>().is_ok()) })
+}
+
+#[cfg(test)]
+mod tests {
+    use anyhow::anyhow;
+
+    use super::*;
+
+    #[test]
+    fn only_a_taken_vmid_is_retried() {
+        for text in [
+            "CT 101 already exists on node 'pve1'",
+            "unable to create CT 101 - VM 101 already exists on node 'pve2'",
+        ] {
+            assert!(
+                was_taken(&anyhow!(text).context("cannot create it")),
+                "{text}"
+            );
+        }
+        for text in [
+            "cannot create snapshot: dataset already exists",
+            "volume group with name 'pve' already exists on node 'pve1'",
+        ] {
+            assert!(!was_taken(&anyhow!(text)), "{text}");
+        }
+    }
 }

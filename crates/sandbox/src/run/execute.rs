@@ -62,7 +62,7 @@ fn sample_network(job: &mut RunJob) {
 impl RunSession<'_> {
     pub fn execute(&mut self, job: &mut RunJob) -> Result<()> {
         let vmid = job.vmid()?;
-        let id = job.record.copy.as_ref().map(|copy| copy.id);
+        let id = job.record.copy_id();
         let printer = self
             .options
             .prints_denials

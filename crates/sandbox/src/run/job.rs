@@ -110,6 +110,13 @@ impl RunJob {
         }
     }
 
+    /// Saves `record` and then makes it the current one, so that a failure changes nothing.
+    pub fn replace_record(&mut self, record: RunRecord) -> Result<()> {
+        store::save(&record)?;
+        self.record = record;
+        Ok(())
+    }
+
     /// Saves the record. A failure is only reported: the older record that remains never causes
     /// more to be destroyed.
     pub fn save(&mut self) {

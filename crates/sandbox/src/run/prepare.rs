@@ -225,8 +225,7 @@ fn adopt(job: &mut RunJob, copy: &ContainerCopy) -> Result<()> {
         }),
         ..job.record.clone()
     };
-    store::save(&record)?;
-    job.record = record;
+    job.replace_record(record)?;
     copy.claim.delete_record()
 }
 
@@ -239,7 +238,7 @@ fn await_early_boot(job: &RunJob, signals: &mut Signals) -> Result<()> {
         argv: words,
         ..GuestCommand::default()
     };
-    let id = job.record.copy.as_ref().map(|copy| copy.id);
+    let id = job.record.copy_id();
     let supervision = Supervision {
         id,
         limit: Some(BOOT_TIMEOUT),
@@ -330,7 +329,7 @@ impl RunSession<'_> {
         }
         // Without inputs, the source's base serves as the earlier state, which saves the time of a snapshot.
         if obstacle.is_none() && (!self.options.inputs.is_empty() || self.options.keep) {
-            let id = job.record.copy.as_ref().map(|copy| copy.id);
+            let id = job.record.copy_id();
             job.pct(
                 "snapshot",
                 &[
@@ -406,8 +405,7 @@ impl RunSession<'_> {
             deadline,
             ..job.record.clone()
         };
-        store::save(&record)?;
-        job.record = record;
+        job.replace_record(record)?;
         job.log_to_source(&format!(
             "started in CT {vmid}: {}",
             job.record.command_line()

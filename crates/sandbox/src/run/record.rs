@@ -170,6 +170,11 @@ impl RunRecord {
         self.copy.as_ref().map(|copy| copy.id.vmid)
     }
 
+    /// Returns the id of the copy, once the copy is complete.
+    pub fn copy_id(&self) -> Option<ContainerId> {
+        self.copy.as_ref().map(|copy| copy.id)
+    }
+
     pub fn is_active(&self) -> bool {
         !matches!(self.phase, Phase::Kept | Phase::Finished)
     }
