@@ -195,3 +195,8 @@ impl FileLock {
         Ok(poll(limit, attempt)?.map(|()| Self(file)))
     }
 }
+
+/// Writes all pending data of the file system that contains `path` to its disk.
+pub fn sync_file_system(path: &std::path::Path) -> std::io::Result<()> {
+    Ok(rustix::fs::syncfs(std::fs::File::open(path)?)?)
+}

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use nix::errno::Errno;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+pub use nix::poll::PollFlags;
+use nix::poll::{PollFd, PollTimeout, poll};
 
 /// Waits until any descriptor is ready, and returns whether each one is. All results are `false`
 /// after a timeout or a signal.

@@ -2,7 +2,7 @@
 //! clean up first.
 
 use anyhow::Result;
-use nix::sys::signal::Signal;
+pub use nix::sys::signal::Signal;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 
 pub struct Signals(signal_hook::iterator::Signals);

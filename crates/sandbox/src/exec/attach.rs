@@ -16,12 +16,12 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use nix::poll::PollFlags;
-use nix::sys::signal::{Signal, kill, killpg};
-use nix::unistd::{Pid, getpgid, getpgrp, tcgetpgrp};
 
 use agentguard_guard::node::container::lxc::Init;
 use agentguard_pve::id::Vmid;
+use agentguard_sys::job_control::{self, ProcessGroup, is_background_job, signal_process};
+use agentguard_sys::poll::PollFlags;
+use agentguard_sys::signals::Signal;
 use agentguard_sys::stdio::Blocking;
 use agentguard_sys::{files, poll, run};
 
@@ -63,7 +63,7 @@ pub struct AttachedCommand {
     /// `lxc-attach` opens this pipe by its path, to log the terminal's output.
     _terminal_log: Option<io::PipeWriter>,
     /// The command's process group, once it has been sent a signal.
-    group: Option<Pid>,
+    group: Option<ProcessGroup>,
     has_signalled_group: bool,
 }
 
@@ -157,12 +157,6 @@ fn forward_input(mut source: impl Read, mut pipe: io::PipeWriter) {
             return;
         }
     }
-}
-
-/// Returns true if this process is a background job. Reading the terminal would then stop the
-/// process, and leave the command unsupervised.
-fn is_background_job() -> bool {
-    tcgetpgrp(io::stdin()).is_ok_and(|foreground| foreground != getpgrp())
 }
 
 /// Returns whether a command that uses this process's standard streams gets a terminal.
@@ -295,19 +289,11 @@ impl AttachedCommand {
 
     /// Signals every process in the group except `lxc-attach`, which would exit immediately and
     /// hide the command's exit status.
-    fn signal_group(&mut self, group: Pid, signal: Signal) {
+    fn signal_group(&mut self, group: ProcessGroup, signal: Signal) {
         self.has_signalled_group = true;
-        let names = fs::read_dir("/proc")
-            .into_iter()
-            .flatten()
-            .flatten()
-            .map(|entry| entry.file_name());
-        for pid in names
-            .filter_map(|name| name.to_str()?.parse().ok())
-            .map(Pid::from_raw)
-        {
-            if getpgid(Some(pid)) == Ok(group) && pid.as_raw().unsigned_abs() != self.child.id() {
-                let _ = kill(pid, signal);
+        for pid in group.members() {
+            if pid.unsigned_abs() != self.child.id() {
+                let _ = signal_process(pid, signal);
             }
         }
     }
@@ -322,31 +308,27 @@ impl AttachedCommand {
             .split_whitespace()
             .last()
             .and_then(|pid| pid.parse().ok())
-            .map(Pid::from_raw)
         else {
             return false;
         };
         // Like a terminal, send SIGINT and SIGQUIT to the whole process group. `lxc-attach` ignores
         // both.
-        self.group = getpgid(Some(pid))
-            .ok()
-            .filter(|group| *group != getpgrp())
+        self.group = ProcessGroup::of(pid)
+            .filter(|group| *group != ProcessGroup::current())
             .or(self.group);
         match (signal, self.group) {
-            (Signal::SIGINT | Signal::SIGQUIT, Some(group)) => killpg(group, signal).is_ok(),
+            (Signal::SIGINT | Signal::SIGQUIT, Some(group)) => group.signal(signal).is_ok(),
             (Signal::SIGTERM, Some(group)) if to_all => {
                 self.signal_group(group, signal);
                 true
             }
-            _ => kill(pid, signal).is_ok(),
+            _ => signal_process(pid, signal).is_ok(),
         }
     }
 
     /// Returns true if the command exits within `limit`.
     pub fn exits_within(&self, limit: Duration) -> Result<bool> {
-        let pid = rustix::process::Pid::from_child(&self.child);
-        let end = rustix::process::pidfd_open(pid, rustix::process::PidfdFlags::empty())?;
-        Ok(poll::ready(&[(end.as_fd(), PollFlags::POLLIN)], limit)? == [true])
+        job_control::exits_within(&self.child, limit)
     }
 
     /// Collects a finished command. Returns its exit status as a shell would report it, and its
@@ -372,8 +354,8 @@ impl AttachedCommand {
         if !self.has_signalled_group {
             self.signal_group(group, Signal::SIGTERM);
         }
-        if files::poll(grace, || Ok(killpg(group, None).err()))?.is_none() {
-            let _ = killpg(group, Signal::SIGKILL);
+        if files::poll(grace, || Ok((!group.exists()).then_some(())))?.is_none() {
+            let _ = group.signal(Signal::SIGKILL);
         }
         Ok(())
     }
@@ -381,7 +363,7 @@ impl AttachedCommand {
     /// Detaches from a command that cannot exit, such as a frozen one, and releases the terminal.
     pub fn detach(mut self) {
         if let Ok(pid) = self.child.id().try_into() {
-            let _ = kill(Pid::from_raw(pid), Signal::SIGTERM);
+            let _ = signal_process(pid, Signal::SIGTERM);
         }
         if self.exits_within(Duration::from_secs(2)).unwrap_or(false) {
             let _ = self

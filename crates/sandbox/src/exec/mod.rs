@@ -5,7 +5,6 @@ pub mod attach;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use nix::sys::signal::Signal;
 
 use agentguard_guard::confinement::{restore_rules, when_confined};
 use agentguard_guard::gather;
@@ -14,7 +13,7 @@ use agentguard_guard::node::filter::records;
 use agentguard_guard::warm_up::await_network;
 use agentguard_plan::model::container_id::ContainerId;
 use agentguard_pve::id::Vmid;
-use agentguard_sys::signals::{Signals, is_termination_signal};
+use agentguard_sys::signals::{Signal, Signals, is_termination_signal};
 
 use crate::diff::states::init_of;
 use attach::{AttachedCommand, GuestCommand, PendingOutput, Streams};

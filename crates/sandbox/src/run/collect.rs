@@ -2,7 +2,6 @@
 //! the outputs.
 
 use std::collections::BTreeSet;
-use std::fs::File;
 use std::path::Path;
 use std::time::Duration;
 
@@ -20,6 +19,7 @@ use agentguard_guestfs::view::View;
 use agentguard_plan::judge::facts::Container;
 use agentguard_plan::judge::snapshots::{BASE, taken_at};
 use agentguard_plan::model::text::{display_path, sanitize};
+use agentguard_sys::files;
 use agentguard_sys::files::{FileLock, private_dir};
 
 use super::changes;
@@ -204,7 +204,7 @@ impl RunSession<'_> {
             originals: &self.originals,
         })?;
         // The copy is destroyed next, so the result must survive a crash of the node.
-        rustix::fs::syncfs(File::open(node)?).context("cannot write the result to the disk")?;
+        files::sync_file_system(node).context("cannot write the result to the disk")?;
         job.report.copied_out.push(Copied::new(guest, node, tally));
         Ok(())
     }

@@ -3,14 +3,13 @@
 //! The same command line is executed again there. It inherits the environment, so the values of `--env` are never
 //! written to a file or into a unit.
 
-use std::fs::File;
 use std::io::{self, IsTerminal, Read};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
-use nix::unistd::{dup2_stderr, dup2_stdout, setsid};
 
 use agentguard_plan::model::facts::BINARY;
+use agentguard_sys::job_control;
 use agentguard_sys::stdio::Blocking;
 use agentguard_sys::{random, run};
 
@@ -77,9 +76,7 @@ pub fn command_line() -> Vec<std::ffi::OsString> {
 /// Notifies [`launch`] that the command is starting, and leaves the caller's session. Called in the
 /// detached process.
 pub fn release() -> Result<()> {
-    setsid().context("cannot start a new session")?;
+    job_control::start_session()?;
     let _ = io::Write::write_all(&mut Blocking(io::stdout()), b"\0");
-    let null = File::options().write(true).open("/dev/null")?;
-    dup2_stdout(&null)?;
-    Ok(dup2_stderr(&null)?)
+    job_control::discard_output()
 }

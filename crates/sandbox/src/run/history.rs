@@ -3,8 +3,6 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
 use serde::Serialize;
 
 use agentguard_admin::change::steps::Steps;
@@ -13,7 +11,9 @@ use agentguard_guard::gather;
 use agentguard_plan::judge::identity::known_ids;
 use agentguard_plan::model::finding::{Finding, Id};
 use agentguard_pve::id::Vmid;
+use agentguard_sys::job_control::signal_process;
 use agentguard_sys::process;
+use agentguard_sys::signals::Signal;
 
 use super::driver::recover;
 use super::record::{OwnerProcess, Phase, RunRecord};
@@ -78,7 +78,7 @@ fn terminate(steps: &mut Steps, record: &RunRecord) -> Result<RunRecord> {
             &[Signal::SIGCONT]
         };
         for signal in signals.iter().filter(|_| is_alive(record.owner)) {
-            let _ = kill(Pid::from_raw(record.owner.pid), *signal);
+            let _ = signal_process(record.owner.pid, *signal);
         }
         for _ in 0..pct::LONG_TIMEOUT.as_millis() / POLL.as_millis() {
             let (record, is_in_progress) = refresh(number)?;
