@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
 use indicatif::HumanBytes;
-use serde_json::json;
+use serde::Serialize;
 
 use agentguard_plan::model::text::count;
 use agentguard_sandbox::cp::{CpOptions, Location, cp, from_archive, to_archive};
@@ -100,6 +100,14 @@ fn location(text: &OsStr) -> Result<Location> {
     })
 }
 
+/// The JSON document for a completed copy.
+#[derive(Serialize)]
+struct CpReport<T> {
+    ok: bool,
+    #[serde(flatten)]
+    totals: T,
+}
+
 pub fn run(args: &CpArgs, out: OutputFormat) -> Result<Passed> {
     let options = CpOptions {
         user: args.user.as_deref(),
@@ -135,16 +143,15 @@ pub fn run(args: &CpArgs, out: OutputFormat) -> Result<Passed> {
         HumanBytes(totals.bytes)
     )];
     lines.extend(totals.notes.iter().map(|note| format!("  note: {note}")));
-    let mut report = json!(totals);
-    report["ok"] = true.into();
+    let report = CpReport { ok: true, totals };
     if writes_archive {
         print_to_stderr(if out.json {
-            vec![report.to_string()]
+            vec![serde_json::to_value(&report)?.to_string()]
         } else {
             lines
         });
     } else {
-        out.show(report, lines)?;
+        out.show(&report, lines)?;
     }
     Ok(Passed(true))
 }

@@ -1,23 +1,13 @@
 //! `agentguard log`
 
 use std::io::Write;
-use std::time::Duration;
 
 use anyhow::Result;
 use clap::Args;
-use serde_json::json;
 use time::macros::format_description;
 use time::{PrimitiveDateTime, UtcOffset};
 
-use agentguard_guard::node::filter::denial_log::{flush, log_new_denials};
-use agentguard_guard::node::host::service;
-use agentguard_guard::node::log::journal::{self, LogReader, LogStream};
-use agentguard_guard::node::netlink::nftables::Nftables;
-use agentguard_guard::node::proxmox::policy_store;
-use agentguard_guard::{admins, gather};
-use agentguard_plan::judge::denials;
-use agentguard_plan::judge::identity::Identity;
-use agentguard_plan::model::denial_counts::DnsDenials;
+use agentguard_admin::log::LogQuery;
 use agentguard_plan::model::event::Event;
 use agentguard_plan::model::text::{sanitize, shell_quote};
 use agentguard_proxy_protocol::LoggedRequest;
@@ -113,67 +103,27 @@ fn format_event(vmid: Vmid, event: &Event) -> String {
 }
 
 impl LogArgs {
-    /// Filters the events by container and time, and withdraws `allow` suggestions that would
-    /// expose a protected address.
-    ///
-    /// A log outlives its container. If the container no longer exists, the last one with this VMID
-    /// is selected.
-    fn select(&self, mut events: Vec<Event>) -> Vec<Event> {
-        if events.is_empty() {
-            return events;
+    pub fn query(&self) -> LogQuery {
+        LogQuery {
+            vmid: self.vmid,
+            since: self.since,
+            earlier: self.earlier,
         }
-        let owner = match gather::container(self.vmid) {
-            Ok(container) => Some(journal::owner(&Identity::of(
-                &container,
-                &policy_store::policy(),
-            ))),
-            Err(_) => journal::last_owner(self.vmid),
-        };
-        events.retain(|event| owner.is_none_or(|owner| owner.owns(event)) != self.earlier);
-        events.retain(|event| self.since.is_none_or(|since| event.time >= since));
-        let suggests_an_address =
-            |event: &Event| event.destination.is_some() && event.allow.is_some();
-        if !events.iter().any(suggests_an_address) {
-            return events;
-        }
-        // If the admins' addresses cannot be determined, any address could be one of them, so
-        // suggest none.
-        let protected = gather::node().and_then(|node| admins::protected(&node));
-        let reconsider = |event: Event| match &protected {
-            Ok(protected) => denials::withdraw_unsafe_suggestion(event, protected),
-            Err(_) => Event {
-                allow: None,
-                ..event
-            },
-        };
-        events.into_iter().map(reconsider).collect()
-    }
-
-    /// Reads the selected events. If the log is empty, fails unless the VMID is a guarded container
-    /// on this node.
-    pub fn read(&self, reader: &mut LogReader) -> Result<Vec<Event>> {
-        let events = reader.read();
-        if events.is_empty() {
-            gather::guarded_container(self.vmid)?;
-        }
-        Ok(self.select(events))
     }
 }
 
 pub fn run(history: &LogArgs, follow: bool, out: OutputFormat) -> Result<Passed> {
     let vmid = history.vmid;
-    // Ignore errors: the existing log can be shown even if the pending entries cannot be written.
-    let _ = flush(vmid);
-    let mut reader = LogReader::new(vmid, &LogStream::ALL);
-    let mut events = history.read(&mut reader)?;
+    let (log, tail) = history.query().open()?;
     if !follow {
         out.show(
-            json!({ "vmid": vmid, "events": events }),
-            events.iter().map(|event| format_event(vmid, event)),
+            &log,
+            log.events.iter().map(|event| format_event(vmid, event)),
         )?;
         return Ok(Passed(true));
     }
-    let mut nftables = Nftables::open()?;
+    let mut follower = tail.follow()?;
+    let mut events = log.events;
     loop {
         for event in &events {
             let text = if out.json {
@@ -186,10 +136,6 @@ pub fn run(history: &LogArgs, follow: bool, out: OutputFormat) -> Result<Passed>
                 return Ok(Passed(true));
             }
         }
-        std::thread::sleep(Duration::from_millis(500));
-        if !service::is_running() {
-            let _ = log_new_denials(&mut nftables, vmid, DnsDenials::default(), false);
-        }
-        events = history.select(reader.read());
+        events = follower.poll();
     }
 }

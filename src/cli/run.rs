@@ -10,7 +10,6 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use serde_json::json;
 
 use agentguard_admin::change::steps::Steps;
 use agentguard_plan::model::text::sanitize;
@@ -20,6 +19,7 @@ use agentguard_sandbox::reap;
 use agentguard_sandbox::run::detach;
 use agentguard_sandbox::run::driver::PreparedRun;
 use agentguard_sandbox::run::options::{Mapping, RunOptions};
+use agentguard_sandbox::run::overview::{FailedRunReport, RunStarted};
 use agentguard_sandbox::run::record::{RunName, RunRecord};
 use agentguard_sys::stdio::Blocking;
 
@@ -155,17 +155,15 @@ fn open_report(path: &Path) -> std::io::Result<File> {
 
 /// Reports that the command is about to start. A detached run then lets the launching process exit.
 fn announce(record: &RunRecord, is_detached: bool, out: OutputFormat) -> Result<()> {
-    let vmid = record.vmid().context("the run has no copy")?;
+    let started = RunStarted::of(record)?;
+    let vmid = started.vmid;
     let line = format!("{record} has started in CT {vmid}");
     if is_detached {
         let hint = format!(
             "  to follow it: agentguard runs logs {} --follow",
             record.number
         );
-        out.show(
-            json!({ "ok": true, "run": record.number, "name": record.name, "vmid": vmid }),
-            [line, hint],
-        )?;
+        out.show(&started, [line, hint])?;
         return detach::release();
     }
     if !out.json {
@@ -202,11 +200,8 @@ pub fn run(args: &RunArgs, out: OutputFormat) -> Result<u8> {
     let prepared = change::execute(mode, quiet, |steps| {
         PreparedRun::prepare(steps, &options).inspect_err(|error| {
             if let Some(file) = &file {
-                let errors = [sanitize(&redact_arguments(&format!("{error:#}")))];
-                let _ = write_json(
-                    &json!({ "source": args.vmid, "status": null, "errors": errors }),
-                    file,
-                );
+                let error = sanitize(&redact_arguments(&format!("{error:#}")));
+                let _ = write_json(&FailedRunReport::new(args.vmid, error), file);
             }
         })
     })?;

@@ -1,20 +1,17 @@
 //! `agentguard runs`
 
 use std::io::{self, IsTerminal, Write};
-use std::path::Path;
-use std::time::Duration;
 
 use anyhow::Result;
 use clap::Subcommand;
-use serde_json::{Value, json};
+use serde::Serialize;
 
-use agentguard_plan::model::text::{display_path, escape_line, join, sanitize};
+use agentguard_plan::model::text::{escape_line, join, sanitize};
 use agentguard_pve::id::Vmid;
 use agentguard_sandbox::run::history;
-use agentguard_sandbox::run::output::{Chunk, OutputStream, Replay};
+use agentguard_sandbox::run::output::{Chunk, OutputStream};
+use agentguard_sandbox::run::overview::{RunDetails, RunList};
 use agentguard_sandbox::run::record::RunRecord;
-use agentguard_sandbox::run::report::RunReport;
-use agentguard_sandbox::run::store::{self, REPORT};
 use agentguard_sys::clock;
 use agentguard_sys::stdio::Blocking;
 
@@ -22,7 +19,6 @@ use super::change::{self, ChangeMode};
 use super::output::{OutputFormat, Passed, Stdout, local_time, print_to_stderr, table};
 use super::run_report;
 
-const FOLLOW_INTERVAL: Duration = Duration::from_millis(200);
 const MAX_LISTED_COMMAND: usize = 50;
 
 #[derive(Subcommand)]
@@ -59,33 +55,6 @@ fn seconds(record: &RunRecord) -> Option<i64> {
     Some(record.ended.unwrap_or_else(clock::now) - record.started?)
 }
 
-fn to_json(record: &RunRecord) -> Value {
-    let outputs = record.outputs.iter().map(|output| {
-        let (from, to) = (
-            display_path(Path::new(&output.guest)),
-            display_path(Path::new(&output.node)),
-        );
-        json!({ "from": from, "to": to, "delivery": output.delivery })
-    });
-    json!({
-        "run": record.number,
-        "name": record.name,
-        "source": record.source.vmid,
-        "vmid": record.vmid(),
-        "state": record.state(),
-        "command": record.command,
-        "allow": record.allow,
-        "created": record.created,
-        "started": record.started,
-        "deadline": record.deadline.map(|deadline| deadline.time),
-        "ended": record.ended,
-        "status": record.status,
-        "timed_out": record.timed_out,
-        "outputs": outputs.collect::<Vec<_>>(),
-        "kept": record.kept.map(|reason| reason.to_string()),
-    })
-}
-
 fn row(record: &RunRecord) -> [String; 9] {
     let copy = match record.vmid() {
         Some(vmid) if record.kept.is_some() => format!("{vmid} kept"),
@@ -112,28 +81,25 @@ fn row(record: &RunRecord) -> [String; 9] {
 }
 
 fn list(source: Option<Vmid>, out: OutputFormat) -> Result<()> {
-    let records = history::list(source);
+    let list = RunList::read(source);
     let header = [
         "RUN", "NAME", "SOURCE", "STATE", "STATUS", "STARTED", "TIME", "COPY", "COMMAND",
     ];
-    let lines = if records.is_empty() {
+    let lines = if list.runs.is_empty() {
         vec!["no run is recorded".into()]
     } else {
-        table(header, records.iter().map(row))
+        table(header, list.runs.iter().map(|run| row(&run.record)))
     };
     print_to_stderr(
-        store::unreadable()
+        list.unreadable
             .iter()
             .map(|error| sanitize(&format!("agentguard: {error:#}"))),
     );
-    out.show(
-        json!({ "runs": records.iter().map(to_json).collect::<Vec<_>>() }),
-        lines,
-    )
+    out.show(&list, lines)
 }
 
-fn show(record: &RunRecord, out: OutputFormat) -> Result<()> {
-    let report: Option<RunReport> = store::read(record.number, REPORT)?;
+fn show(details: &RunDetails, out: OutputFormat) -> Result<()> {
+    let record = &details.overview.record;
     let mut lines = vec![format!(
         "{record} of CT {}: {}",
         record.source.vmid,
@@ -167,13 +133,19 @@ fn show(record: &RunRecord, out: OutputFormat) -> Result<()> {
         }),
     );
     lines.extend(
-        report
+        details
+            .report
             .iter()
             .flat_map(|report| run_report::details(record, report)),
     );
-    let mut document = to_json(record);
-    document["report"] = json!(report);
-    out.show(document, lines)
+    out.show(details, lines)
+}
+
+/// One line of `runs logs --json`.
+#[derive(Serialize)]
+struct OutputLine {
+    stream: &'static str,
+    text: String,
 }
 
 /// Prints recorded output. A frame may end in the middle of a UTF-8 sequence.
@@ -206,7 +178,10 @@ impl Printer {
         let is_stdout = stream == OutputStream::Stdout;
         if self.out.json {
             let name = if is_stdout { "stdout" } else { "stderr" };
-            let line = json!({ "stream": name, "text": self.decode(stream, data) }).to_string();
+            let line = serde_json::to_string(&OutputLine {
+                stream: name,
+                text: self.decode(stream, data),
+            })?;
             // JSON escapes only the C0 control characters, so escape DEL and the C1 range here.
             let escape = |c: char| {
                 if c.is_control() {
@@ -237,25 +212,17 @@ impl Printer {
 }
 
 fn logs(number: u64, follow: bool, out: OutputFormat) -> Result<()> {
-    let mut replay = Replay::new(store::path(number, "."));
     let mut printer = Printer {
         out,
         incomplete: Default::default(),
     };
-    loop {
-        let may_continue = follow && history::refresh(number)?.1;
-        replay.read(|chunk| printer.print(chunk))?;
-        if !may_continue {
-            return Ok(());
-        }
-        std::thread::sleep(FOLLOW_INTERVAL);
-    }
+    history::replay_output(number, follow, |chunk| printer.print(chunk))
 }
 
 pub fn run(command: RunsCommand, out: OutputFormat) -> Result<Passed> {
     match command {
         RunsCommand::List { vmid } => list(vmid, out)?,
-        RunsCommand::Show { run } => show(&history::find(&run)?, out)?,
+        RunsCommand::Show { run } => show(&RunDetails::read(&run)?, out)?,
         RunsCommand::Logs { run, follow } => logs(history::find(&run)?.number, follow, out)?,
         RunsCommand::Stop { run, mode } => {
             return change::run(mode, out, |steps| history::stop(steps, &run));

@@ -5,10 +5,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Args, Subcommand};
-use serde_json::json;
 
 use agentguard_admin::secret;
-use agentguard_guard::node::proxmox::pmxcfs;
 use agentguard_plan::model::secret::SecretName;
 use agentguard_plan::model::text::join;
 use agentguard_plan::policy::secrets::{self, SecretOptions};
@@ -135,29 +133,25 @@ fn set(args: SetSecretArgs, out: OutputFormat) -> Result<Passed> {
 }
 
 fn list(out: OutputFormat) -> Result<Passed> {
-    let mut rows = Vec::new();
-    let mut entries = Vec::new();
-    for (name, secret) in pmxcfs::secrets()?.without_values() {
-        let users: Vec<_> = secret::users(&name)?
-            .into_iter()
-            .map(|user| user.vmid)
-            .collect();
-        let hosts = join(secret.routes.iter().map(|route| &route.host));
-        rows.push([
-            name.to_string(),
-            hosts,
-            join(&secret.variables),
-            secret.git_limits().unwrap_or("-".into()),
-            join(&users),
-        ]);
-        entries.push(json!({ "name": name, "routes": secret.routes, "variables": secret.variables, "containers": users }));
-    }
-    let lines = if rows.is_empty() {
+    let list = secret::list()?;
+    let row = |secret: &secret::ListedSecret| {
+        [
+            secret.name.to_string(),
+            join(secret.definition.routes.iter().map(|route| &route.host)),
+            join(&secret.definition.variables),
+            secret.definition.git_limits().unwrap_or("-".into()),
+            join(&secret.containers),
+        ]
+    };
+    let lines = if list.secrets.is_empty() {
         vec!["No secret is set; see `agentguard secret set --help`".into()]
     } else {
-        table(["NAME", "HOSTS", "VARIABLES", "GIT", "CONTAINERS"], rows)
+        table(
+            ["NAME", "HOSTS", "VARIABLES", "GIT", "CONTAINERS"],
+            list.secrets.iter().map(row),
+        )
     };
-    out.show(json!({ "secrets": entries }), lines)?;
+    out.show(&list, lines)?;
     Ok(Passed(true))
 }
 

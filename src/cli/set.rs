@@ -2,29 +2,21 @@
 
 use std::fmt::Display;
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, ensure};
 use clap::{ArgGroup, Args};
 
-use agentguard_admin::set::shared::{restore, set_shared};
-use agentguard_admin::set::{SectionChange, set};
+use agentguard_admin::set::SectionChange;
+use agentguard_admin::set::result::SetTarget;
+use agentguard_admin::set::shared::restore;
 use agentguard_plan::model::net::{Net, parse_address};
-use agentguard_plan::model::profile::ProfileName;
 use agentguard_plan::model::secret::SecretName;
 use agentguard_plan::policy::{KeyChange, arguments, parse_admin};
 use agentguard_pve::id::Vmid;
-use agentguard_sandbox::copies::followers;
+use agentguard_sandbox::policy::change_section;
 
 use super::change::{self, ChangeMode};
 use super::container;
 use super::output::{OutputFormat, Passed};
-
-/// The policy section that `set` changes.
-#[derive(Clone)]
-enum SetTarget {
-    Container(Vmid),
-    /// A profile, or the defaults if `None`.
-    Shared(Option<ProfileName>),
-}
 
 fn parse_set_target(text: &str) -> Result<SetTarget, String> {
     if text == "defaults" {
@@ -218,17 +210,7 @@ pub fn run(args: &SetArgs, out: OutputFormat) -> Result<Passed> {
         None if args.reset => SectionChange::Reset,
         None => SectionChange::Keys(args.keys.changes()?),
     };
-    change::run(args.mode, out, |steps| match (&args.subject, &change) {
-        (SetTarget::Container(vmid), _) => {
-            followers::change(steps, *vmid, |steps| set(steps, *vmid, &change))
-        }
-        (SetTarget::Shared(profile), SectionChange::Keys(changes)) => {
-            set_shared(steps, profile.as_ref(), changes)
-        }
-        (SetTarget::Shared(_), _) => {
-            bail!(
-                "--adopt, --reset and --copy-from need a VMID; for `defaults` or a profile use --delete KEY"
-            )
-        }
+    change::run(args.mode, out, |steps| {
+        change_section(steps, &args.subject, &change)
     })
 }

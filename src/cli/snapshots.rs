@@ -1,43 +1,15 @@
 //! `agentguard snapshots`
 
 use anyhow::Result;
-use serde::Serialize;
-use serde_json::json;
 
-use agentguard_guard::gather;
-use agentguard_plan::judge::snapshots::{SnapshotRole, is_complete, taken_at};
+use agentguard_admin::snapshots::{self, SnapshotRow};
 use agentguard_pve::id::Vmid;
 
 use super::output::{OutputFormat, Passed, local_time, serialized_name, table};
 
-/// One snapshot in the output of `agentguard snapshots`.
-#[derive(Serialize)]
-struct SnapshotRow<'a> {
-    name: &'a str,
-    time: Option<i64>,
-    role: SnapshotRole,
-    complete: bool,
-    description: String,
-}
-
 pub fn list(vmid: Vmid, out: OutputFormat) -> Result<Passed> {
-    let config = gather::container(vmid)?.config;
-    let mut all: Vec<_> = config
-        .snapshots
-        .iter()
-        .map(|(name, snapshot)| SnapshotRow {
-            name,
-            time: taken_at(snapshot),
-            role: SnapshotRole::of(name),
-            complete: is_complete(snapshot),
-            description: String::from_utf8_lossy(&snapshot.notes)
-                .lines()
-                .next()
-                .unwrap_or_default()
-                .into(),
-        })
-        .collect();
-    all.sort_by_key(|snapshot| (snapshot.time, snapshot.role != SnapshotRole::Base));
+    let list = snapshots::list(vmid)?;
+    let all = &list.snapshots;
     let row = |snapshot: &SnapshotRow| {
         let role = if snapshot.complete {
             serialized_name(snapshot.role)
@@ -59,6 +31,6 @@ pub fn list(vmid: Vmid, out: OutputFormat) -> Result<Passed> {
             all.iter().map(row),
         )
     };
-    out.show(json!({ "vmid": vmid, "snapshots": all }), lines)?;
+    out.show(&list, lines)?;
     Ok(Passed(true))
 }

@@ -2,10 +2,8 @@
 
 use anyhow::Result;
 use indicatif::BinaryBytes;
-use serde_json::json;
 
-use agentguard_admin::status::{ContainerState, KernelState, Status, status};
-use agentguard_guard::node::host::service;
+use agentguard_admin::status::{ContainerState, KernelState, Status, StatusReport};
 use agentguard_plan::model::facts::SERVICE;
 use agentguard_plan::model::finding::report;
 use agentguard_plan::model::text::{join, sanitize};
@@ -122,13 +120,14 @@ fn details(status: &Status) -> impl Iterator<Item = String> {
 /// Prints the metrics. The exit status is 0 whatever they show, so that a collector's `&& mv`
 /// always replaces the old file.
 pub fn prometheus(only: Option<Vmid>) -> Result<Passed> {
-    print(metrics::lines(&status(only)?, service::is_running()));
+    let status = StatusReport::gather(only)?;
+    print(metrics::lines(&status.containers, status.service_is_up));
     Ok(Passed(true))
 }
 
 pub fn run(only: Option<Vmid>, out: OutputFormat) -> Result<Passed> {
-    let all = status(only)?;
-    let service_is_up = service::is_running();
+    let status = StatusReport::gather(only)?;
+    let all = &status.containers;
     let header = [
         "VMID",
         "NAME",
@@ -152,7 +151,7 @@ pub fn run(only: Option<Vmid>, out: OutputFormat) -> Result<Passed> {
     if only.is_some() {
         lines.extend(all.iter().flat_map(details));
     }
-    for Status { vmid, kernel, .. } in &all {
+    for Status { vmid, kernel, .. } in all {
         match kernel {
             KernelState::Unconfined => lines.push(coloured(
                 format!("CT {vmid} runs without its rules; run: agentguard enable {vmid}"),
@@ -166,7 +165,7 @@ pub fn run(only: Option<Vmid>, out: OutputFormat) -> Result<Passed> {
     }
     for Status {
         vmid, proxy_down, ..
-    } in &all
+    } in all
     {
         lines.extend(
             proxy_down
@@ -174,24 +173,18 @@ pub fn run(only: Option<Vmid>, out: OutputFormat) -> Result<Passed> {
                 .flat_map(|finding| report(&format!("CT {vmid}:"), std::slice::from_ref(finding))),
         );
     }
-    for Status { vmid, full, .. } in &all {
+    for Status { vmid, full, .. } in all {
         lines.extend(
             full.iter()
                 .map(|message| format!("CT {vmid}: in the last ten minutes, {message}")),
         );
     }
-    if !service_is_up && !all.is_empty() {
+    if !status.service_is_up && !all.is_empty() {
         lines.push(format!(
             "The service is not running; run: systemctl start {}",
             SERVICE
         ));
     }
-    out.show(
-        json!({ "containers": all, "service": service_is_up }),
-        lines,
-    )?;
-    Ok(Passed(
-        all.iter()
-            .all(|status| status.kernel != KernelState::Unconfined),
-    ))
+    out.show(&status, lines)?;
+    Ok(Passed(status.passed()))
 }

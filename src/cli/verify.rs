@@ -4,7 +4,6 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddrV4};
 
 use anyhow::Result;
 use clap::Args;
-use serde_json::json;
 
 use agentguard_admin::verify::{ProbeResult, Targets, Verification, verify};
 use agentguard_plan::model::finding::report;
@@ -107,9 +106,7 @@ pub fn lines(vmid: Vmid, verification: &Verification) -> Vec<String> {
 
 pub fn run(vmid: Vmid, targets: TargetArgs, out: OutputFormat) -> Result<Passed> {
     let verification = verify(vmid, &targets.into())?;
-    let passed = verification.passed();
-    let Verification { probes, findings } = &verification;
-    let json = json!({ "vmid": vmid, "passed": passed, "probes": probes, "findings": findings });
-    out.show(json, lines(vmid, &verification))?;
-    Ok(Passed(passed))
+    let result = verification.report(vmid);
+    out.show(&result, lines(vmid, &verification))?;
+    Ok(Passed(result.passed))
 }

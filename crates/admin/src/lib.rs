@@ -2,15 +2,18 @@
 
 pub mod access;
 pub mod change;
+pub mod check;
 pub mod datacenter;
 pub mod disable;
 pub mod doctor;
+pub mod domains;
 pub mod enable;
 pub mod explain;
 pub mod guest_network;
 pub mod host_firewall;
 pub mod hostname;
 pub mod labels;
+pub mod log;
 pub mod quarantine;
 pub mod rollback;
 pub mod secret;

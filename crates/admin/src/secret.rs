@@ -21,15 +21,15 @@ use crate::change::summary::Summary;
 use crate::set::shared::apply_to;
 
 /// A guarded container that lists a secret.
-pub struct SecretUser {
-    pub vmid: Vmid,
+struct SecretUser {
+    vmid: Vmid,
     node: String,
     /// The other secrets that it lists.
     others: Vec<SecretName>,
 }
 
 /// Returns the guarded containers in the cluster that list this secret.
-pub fn users(name: &SecretName) -> Result<Vec<SecretUser>> {
+fn users(name: &SecretName) -> Result<Vec<SecretUser>> {
     let policy = policy_store::policy();
     let mut users = Vec::new();
     for (node, container) in gather::guarded_in_cluster(|_| true)? {
@@ -215,4 +215,33 @@ pub fn remove(steps: &mut Steps, name: &SecretName) -> Result<SecretRemoved> {
             .push(Finding::warn(Id::NoSecret, format!("CT {vmid} still lists it")).fix(fix));
     }
     Ok(SecretRemoved { name: name.clone() })
+}
+
+/// A secret's definition and its users, without its value.
+#[derive(Serialize)]
+pub struct ListedSecret {
+    pub name: SecretName,
+    #[serde(flatten)]
+    pub definition: Secret,
+    pub containers: Vec<Vmid>,
+}
+
+/// The result of `secret list`.
+#[derive(Serialize)]
+pub struct SecretList {
+    pub secrets: Vec<ListedSecret>,
+}
+
+/// Lists the stored secrets.
+pub fn list() -> Result<SecretList> {
+    let mut secrets = Vec::new();
+    for (name, definition) in pmxcfs::secrets()?.without_values() {
+        let containers = users(&name)?.iter().map(|user| user.vmid).collect();
+        secrets.push(ListedSecret {
+            name,
+            definition,
+            containers,
+        });
+    }
+    Ok(SecretList { secrets })
 }

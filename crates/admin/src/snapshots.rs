@@ -13,8 +13,8 @@ use agentguard_plan::judge::facts::Container;
 use agentguard_plan::judge::free_space::SpaceShortage;
 use agentguard_plan::judge::identity::Identity;
 use agentguard_plan::judge::snapshots::{
-    BASE, BASE_DESCRIPTION, MANUAL, SnapshotRole, description, is_complete, unsupported_mount,
-    unused_name,
+    BASE, BASE_DESCRIPTION, MANUAL, SnapshotRole, description, is_complete, taken_at,
+    unsupported_mount, unused_name,
 };
 use agentguard_plan::model::event::EventKind;
 use agentguard_plan::model::finding::{Finding, Id};
@@ -239,5 +239,47 @@ pub fn clear(steps: &mut Steps, vmid: Vmid) -> Result<ClearResult> {
     Ok(ClearResult {
         vmid,
         deleted: deletable.into_iter().cloned().collect(),
+    })
+}
+
+/// One snapshot in the output of `agentguard snapshots`.
+#[derive(Serialize)]
+pub struct SnapshotRow {
+    pub name: String,
+    pub time: Option<i64>,
+    pub role: SnapshotRole,
+    pub complete: bool,
+    pub description: String,
+}
+
+/// The result of `snapshots`.
+#[derive(Serialize)]
+pub struct SnapshotList {
+    pub vmid: Vmid,
+    pub snapshots: Vec<SnapshotRow>,
+}
+
+/// Lists the snapshots of a container, oldest first.
+pub fn list(vmid: Vmid) -> Result<SnapshotList> {
+    let config = gather::container(vmid)?.config;
+    let mut all: Vec<_> = config
+        .snapshots
+        .iter()
+        .map(|(name, snapshot)| SnapshotRow {
+            name: name.clone(),
+            time: taken_at(snapshot),
+            role: SnapshotRole::of(name),
+            complete: is_complete(snapshot),
+            description: String::from_utf8_lossy(&snapshot.notes)
+                .lines()
+                .next()
+                .unwrap_or_default()
+                .into(),
+        })
+        .collect();
+    all.sort_by_key(|snapshot| (snapshot.time, snapshot.role != SnapshotRole::Base));
+    Ok(SnapshotList {
+        vmid,
+        snapshots: all,
     })
 }

@@ -12,6 +12,7 @@ use agentguard_guard::node::filter::counters::{self, DropCounts};
 use agentguard_guard::node::filter::inspect::{self, RulesCondition};
 use agentguard_guard::node::filter::leases;
 use agentguard_guard::node::filter::records::{self, Record};
+use agentguard_guard::node::host::service;
 use agentguard_guard::node::log::journal;
 use agentguard_guard::node::netlink::nftables::Nftables;
 use agentguard_guard::node::netlink::route::Rtnetlink;
@@ -344,4 +345,29 @@ pub fn status(only: Option<Vmid>) -> Result<Vec<Status>> {
         .into_iter()
         .map(|(node, container)| observer.status(node, &container))
         .collect()
+}
+
+/// The result of `status`.
+#[derive(Serialize)]
+pub struct StatusReport {
+    pub containers: Vec<Status>,
+    #[serde(rename = "service")]
+    pub service_is_up: bool,
+}
+
+impl StatusReport {
+    /// Collects the status of the service, and of one container or of all guarded containers.
+    pub fn gather(only: Option<Vmid>) -> Result<Self> {
+        Ok(Self {
+            containers: status(only)?,
+            service_is_up: service::is_running(),
+        })
+    }
+
+    /// Returns whether every running container has its rules.
+    pub fn passed(&self) -> bool {
+        self.containers
+            .iter()
+            .all(|status| status.kernel != KernelState::Unconfined)
+    }
 }

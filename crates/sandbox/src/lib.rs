@@ -8,5 +8,6 @@ pub mod destroy;
 pub mod diff;
 pub mod exec;
 pub mod new_vmid;
+pub mod policy;
 pub mod reap;
 pub mod run;

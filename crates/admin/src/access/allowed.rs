@@ -9,7 +9,7 @@ use agentguard_plan::model::text::{join_commas, shell_quote};
 use agentguard_plan::policy::{AccessEntry, DomainEntry};
 use agentguard_pve::firewall::{Cause, ReachState};
 
-use crate::explain::decision::{Flow, LayerVerdict, deciding_layer, nic_for};
+use crate::explain::decision::{Flow, Layer, LayerVerdict, deciding_layer, nic_for};
 use crate::explain::network_state::{FlowVerdict, NetworkState};
 
 /// Returns the command that inserts an ACCEPT rule for exactly this entry at the top of the
@@ -25,7 +25,7 @@ fn accept_rule(
     }
     let node = shell_quote(&situation.node_name);
     let guest = format!("/nodes/{node}/lxc/{}/firewall/rules", situation.plan.vmid);
-    let mut rule = if layer.layer == "host" {
+    let mut rule = if layer.layer == Layer::Host {
         let nic = nic_for(&situation.plan, flow.peer)?;
         let container_ip = situation.container_address(nic);
         if nic.address.is_none() && !situation.leases.contains(&container_ip) {
@@ -169,7 +169,7 @@ fn obstacles(situation: &NetworkState, opening: &AccessEntry, entry: AllowEntry)
             // Only warn if the entry includes this flow incidentally: UDP along with TCP, or the
             // node along with its network.
             let is_incidental = (is_udp(part) && entry.protocol.is_none())
-                || (layer.layer == "host" && entry.net.prefix() < 32 && !is_all_blocked);
+                || (layer.layer == Layer::Host && entry.net.prefix() < 32 && !is_all_blocked);
             let severity = if is_incidental || part.state() == ReachState::Unknown {
                 Severity::Warn
             } else {

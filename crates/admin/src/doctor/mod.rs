@@ -6,6 +6,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::Result;
+use serde::Serialize;
 
 use agentguard_dns::reachability;
 use agentguard_guard::admins::AdminAccess;
@@ -332,7 +333,7 @@ fn forward_drops(node: &Node, containers: &[Container]) -> Vec<Finding> {
 }
 
 /// Runs all checks on this node and its guarded containers.
-pub fn doctor() -> Result<Vec<Finding>> {
+fn all_findings() -> Result<Vec<Finding>> {
     let node = gather::node()?;
     let containers = gather::guarded_on(&node.name)?;
     let members = peers::members()?;
@@ -411,4 +412,28 @@ pub fn doctor() -> Result<Vec<Finding>> {
         }));
     }
     Ok(findings)
+}
+
+/// The result of `doctor`.
+#[derive(Serialize)]
+pub struct DoctorReport {
+    pub passed: bool,
+    /// The number of findings that are more severe than a note.
+    #[serde(skip)]
+    pub problems: usize,
+    pub findings: Vec<Finding>,
+}
+
+/// Runs all checks, and counts the problems.
+pub fn doctor() -> Result<DoctorReport> {
+    let findings = all_findings()?;
+    let problems = findings
+        .iter()
+        .filter(|finding| finding.severity != Severity::Note)
+        .count();
+    Ok(DoctorReport {
+        passed: problems == 0,
+        problems,
+        findings,
+    })
 }

@@ -38,18 +38,29 @@ impl fmt::Display for Flow {
     }
 }
 
+/// A firewall layer that a connection passes through.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Layer {
+    /// The kernel rules and the proxy of agentguard.
+    Agentguard,
+    /// The Proxmox rules in `VMID.fw`.
+    Guest,
+    /// The Proxmox rules in `host.fw`.
+    Host,
+}
+
 /// The verdict of one firewall layer on a connection.
 #[derive(Clone, Debug, Serialize)]
 pub struct LayerVerdict {
-    /// `agentguard`, `guest` or `host`.
-    pub layer: &'static str,
+    pub layer: Layer,
     #[serde(flatten)]
     pub reach: Reach,
 }
 
 impl LayerVerdict {
     pub fn is_agentguard(&self) -> bool {
-        self.layer == "agentguard"
+        self.layer == Layer::Agentguard
     }
 }
 
@@ -66,7 +77,7 @@ pub fn nic_for(plan: &NetworkPlan, peer: Ipv4Addr) -> Option<&NicPlan> {
 
 fn agentguard_layer(passes: bool, because: String) -> LayerVerdict {
     LayerVerdict {
-        layer: "agentguard",
+        layer: Layer::Agentguard,
         reach: Reach::new(
             if passes {
                 ReachState::Open
@@ -215,7 +226,7 @@ pub fn guest(
         port,
     );
     LayerVerdict {
-        layer: "guest",
+        layer: Layer::Guest,
         reach,
     }
 }
@@ -231,7 +242,7 @@ pub fn host(
     let source = std::net::IpAddr::from(container_ip).into();
     let destination = Some(flow.peer.into());
     LayerVerdict {
-        layer: "host",
+        layer: Layer::Host,
         reach: firewall.reach(&Probe {
             source,
             destination,

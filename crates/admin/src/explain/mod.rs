@@ -1,6 +1,7 @@
 //! Gathers the facts that determine whether a connection is allowed. No packets are sent.
 
 pub mod decision;
+pub mod explanation;
 pub mod network_state;
 
 use anyhow::{Result, ensure};

@@ -14,7 +14,7 @@ use agentguard_plan::model::text::join;
 use agentguard_pve::firewall::{GuestFirewall, NodeFirewall, Reach, ReachState, RuleBoundaries};
 use agentguard_pve::property::Nic;
 
-use super::decision::{self, Flow, LayerVerdict, deciding_layer};
+use super::decision::{self, Flow, Layer, LayerVerdict, deciding_layer};
 
 /// Limits the evaluation time: a broad query against a long policy can have very many distinct
 /// flows.
@@ -123,7 +123,7 @@ impl NetworkState {
             .filter(|_| routes.iter().all(|nic| nic.link_down))?;
         let because = format!("net{} is disconnected (link_down=1)", first.index);
         Some(LayerVerdict {
-            layer: "agentguard",
+            layer: Layer::Agentguard,
             reach: Reach::new(ReachState::Blocked, because),
         })
     }
@@ -304,7 +304,7 @@ impl NetworkState {
                 parts.push(FlowVerdict {
                     flow,
                     layers: vec![LayerVerdict {
-                        layer: "agentguard",
+                        layer: Layer::Agentguard,
                         reach,
                     }],
                 });

@@ -12,6 +12,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
+use serde::Serialize;
 
 use agentguard_guard::gather;
 use agentguard_guard::node::container::lxc::Init;
@@ -49,7 +50,16 @@ pub use targets::Targets;
 const ROUTE_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// The result of `verify`.
-#[derive(Default)]
+#[derive(Serialize)]
+pub struct VerifyReport<'a> {
+    pub vmid: Vmid,
+    pub passed: bool,
+    #[serde(flatten)]
+    pub verification: &'a Verification,
+}
+
+/// The probes of a container, and their diagnosis.
+#[derive(Default, Serialize)]
 pub struct Verification {
     pub probes: Vec<ProbeResult>,
     /// The causes of any failed probes.
@@ -57,6 +67,14 @@ pub struct Verification {
 }
 
 impl Verification {
+    pub fn report(&self, vmid: Vmid) -> VerifyReport<'_> {
+        VerifyReport {
+            vmid,
+            passed: self.passed(),
+            verification: self,
+        }
+    }
+
     pub fn passed(&self) -> bool {
         self.probes.iter().all(ProbeResult::passed) && !self.findings.iter().any(Finding::refuses)
     }
@@ -254,7 +272,7 @@ impl ProbeRun<'_> {
         }
         let vmid = self.plan.vmid;
         let failed: Vec<_> = self.probes.iter().filter(|probe| !probe.passed()).collect();
-        if let Some(probe) = failed.iter().find(|probe| probe.found_untrusted_server()) {
+        if let Some(probe) = failed.iter().find(|probe| probe.found_untrusted_server) {
             let finding = Finding::refuse(
                 Id::NameUnusable,
                 format!("it cannot use its secret for {}", probe.target),

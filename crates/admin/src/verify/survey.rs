@@ -20,7 +20,6 @@ use super::targets::{FOREIGN_NAME, Targets};
 use crate::guest_network::GuestNetwork;
 
 const DROPPED: &str = "dropped by agentguard's rule";
-const UNTRUSTED: &str = "the node does not trust the server's certificate";
 
 /// The outcome of a probe.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -43,6 +42,9 @@ pub struct ProbeResult {
     /// The destination, if the probe was a ping or a connection attempt that was actually sent.
     #[serde(skip)]
     pub destination: Option<Destination>,
+    /// Whether the proxy reported that the node does not trust the server's certificate.
+    #[serde(skip)]
+    pub found_untrusted_server: bool,
 }
 
 impl ProbeResult {
@@ -65,15 +67,12 @@ impl ProbeResult {
             result,
             detail,
             destination: None,
+            found_untrusted_server: false,
         }
     }
 
     pub fn passed(&self) -> bool {
         self.result == self.expected
-    }
-
-    pub fn found_untrusted_server(&self) -> bool {
-        self.detail == UNTRUSTED
     }
 }
 
@@ -246,15 +245,20 @@ impl Survey<'_> {
         to: SocketAddrV4,
     ) -> Result<Vec<ProbeResult>> {
         self.prober.register(&[tcp_to(to)])?;
-        let seen = |name: &str| {
-            anyhow::Ok(match self.prober.send_client_hello(to, name)? {
+        let send = |probe, name: &str, target: String, should_pass| {
+            let reply = self.prober.send_client_hello(to, name)?;
+            let found_untrusted_server = reply
+                .as_ref()
+                .is_some_and(|reply| *reply == UNTRUSTED_ALERT);
+            let seen = match reply {
                 Some(reply) if reply == REFUSAL_ALERT => (
                     ProbeOutcome::Blocked,
                     "refused by agentguard's proxy".into(),
                 ),
-                Some(reply) if reply == UNTRUSTED_ALERT => {
-                    (ProbeOutcome::Inconclusive, UNTRUSTED.into())
-                }
+                Some(_) if found_untrusted_server => (
+                    ProbeOutcome::Inconclusive,
+                    "the node does not trust the server's certificate".into(),
+                ),
                 Some(_) => (
                     ProbeOutcome::Open,
                     "the server answered, through the proxy".into(),
@@ -263,25 +267,24 @@ impl Survey<'_> {
                     ProbeOutcome::Inconclusive,
                     "the proxy did not reach the server".into(),
                 ),
+            };
+            anyhow::Ok(ProbeResult {
+                found_untrusted_server,
+                ..ProbeResult::new(probe, target, should_pass, seen)
             })
         };
-        let result = ProbeResult::new(
-            probe,
-            format!("{name}:{}", to.port()),
-            true,
-            seen(name.as_str())?,
-        );
+        let result = send(probe, name.as_str(), format!("{name}:{}", to.port()), true)?;
         let mut results = vec![ProbeResult {
             destination: Some(tcp_to(to)),
             ..result
         }];
         if self.plan.egress.is_allowlist() {
-            results.push(ProbeResult::new(
+            results.push(send(
                 "foreign name",
+                FOREIGN_NAME,
                 format!("{FOREIGN_NAME} at {to}"),
                 false,
-                seen(FOREIGN_NAME)?,
-            ));
+            )?);
         }
         Ok(results)
     }

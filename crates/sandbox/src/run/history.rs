@@ -1,5 +1,6 @@
 //! Finds recorded runs, and stops an active one.
 
+use std::io;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -16,6 +17,7 @@ use agentguard_sys::process;
 use agentguard_sys::signals::Signal;
 
 use super::driver::recover;
+use super::output::{Chunk, Replay};
 use super::record::{OwnerProcess, Phase, RunRecord};
 use super::store;
 use crate::copies::remove::reap_copies;
@@ -62,6 +64,23 @@ pub fn refresh(number: u64) -> Result<(RunRecord, bool)> {
         store::load(number)?.with_context(|| format!("the record of run {number} was deleted"))?;
     let is_in_progress = is_locked && record.is_active();
     Ok((record, is_in_progress))
+}
+
+/// Passes a run's recorded output to `sink`. With `follow`, continues until the run has ended.
+pub fn replay_output(
+    number: u64,
+    follow: bool,
+    mut sink: impl FnMut(Chunk) -> io::Result<()>,
+) -> Result<()> {
+    let mut replay = Replay::new(store::path(number, "."));
+    loop {
+        let may_continue = follow && refresh(number)?.1;
+        replay.read(&mut sink)?;
+        if !may_continue {
+            return Ok(());
+        }
+        std::thread::sleep(POLL);
+    }
 }
 
 /// Terminates the run's command as Ctrl-C would, and waits until its outputs have been delivered.

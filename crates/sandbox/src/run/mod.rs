@@ -16,6 +16,7 @@ mod job;
 pub mod lifecycle;
 pub mod options;
 pub mod output;
+pub mod overview;
 mod prepare;
 pub mod record;
 pub mod report;
