@@ -210,7 +210,7 @@ pub fn run(args: &RunArgs, out: OutputFormat) -> Result<u8> {
             let fix = finding
                 .fix
                 .iter()
-                .flat_map(|fix| fix.lines())
+                .flat_map(|fix| &fix.steps)
                 .map(|line| format!("  fix: {line}"));
             print_to_stderr(
                 [format!("agentguard: {}", finding.message)]

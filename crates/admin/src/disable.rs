@@ -7,12 +7,14 @@ use agentguard_guard::node::filter::records;
 use agentguard_guard::node::log::journal;
 use agentguard_guard::permit::LockedContainer;
 use agentguard_guard::{apply, gather};
+use agentguard_plan::command;
 use agentguard_plan::judge::facts::{Container, has_hookscript};
 use agentguard_plan::judge::identity::{Identity, SectionOwner};
 use agentguard_plan::judge::snapshots::id_in;
 use agentguard_plan::model::event::EventKind;
 use agentguard_plan::model::facts::{POLICY_FILE, firewall_file};
 use agentguard_plan::model::finding::{Finding, Id};
+use agentguard_plan::model::fix::Fix;
 use agentguard_plan::policy::{MaskedPolicy, Policy};
 use agentguard_pve::id::Vmid;
 use agentguard_sys::files;
@@ -53,11 +55,12 @@ fn previous_hookscript(steps: &mut Steps, container: &Container) -> Option<Strin
             Id::Chain,
             "cannot tell from the policy whether it had a hookscript before",
         );
-        steps.findings.push(
-            finding
-                .at(POLICY_FILE, None)
-                .fix(format!("if it had: pct set {vmid} --hookscript {script}")),
-        );
+        steps
+            .findings
+            .push(finding.at(POLICY_FILE, None).fix(Fix::run(
+                "if it had",
+                command!["pct", "set", vmid, "--hookscript", script],
+            )));
         return None;
     }
     identity.own_chain

@@ -5,10 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use agentguard_guard::gather;
 use agentguard_guard::node::log::journal::{LogReader, LogStream};
 use agentguard_guard::node::proxmox::{peers, policy_store};
+use agentguard_plan::command;
 use agentguard_plan::judge::identity::Identity;
 use agentguard_plan::model::credentials;
 use agentguard_plan::model::event::Event;
 use agentguard_plan::model::finding::{Finding, Id};
+use agentguard_plan::model::fix::Fix;
 use agentguard_plan::model::name::{DnsName, Domain};
 use agentguard_plan::model::plan::Egress;
 use agentguard_plan::policy::{DomainEntry, KeyChange, MAX_DOMAINS, MAX_ENTRIES};
@@ -143,13 +145,17 @@ impl DomainReview {
         }
         sites.retain(|parent, names| parent.contains('.') && *names > 1);
         let vmid = self.vmid;
-        let mut fix =
-            format!("to add only recent names: agentguard domains {vmid} --since 1h --apply");
+        let mut fix = Fix::default();
         if let Some((parent, names)) = sites.into_iter().max_by_key(|(_, names)| *names) {
-            fix = format!(
-                "if you trust every name below {parent} ({names} of them): agentguard allow {vmid} '*.{parent}'\n{fix}"
+            fix = Fix::run(
+                format!("if you trust every name below {parent} ({names} of them)"),
+                command!["agentguard", "allow", vmid, format!("*.{parent}")],
             );
         }
+        let fix = fix.and(Fix::run(
+            "to add only recent names",
+            command!["agentguard", "domains", vmid, "--since", "1h", "--apply"],
+        ));
         let message = format!(
             "the container used {} new names, but `domains` has room for {}: the limit is {MAX_ENTRIES} entries, or {MAX_DOMAINS} names with presets expanded",
             self.learned.len(),

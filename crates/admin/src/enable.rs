@@ -12,6 +12,7 @@ use agentguard_guard::permit::{Facts, LockedContainer};
 use agentguard_guard::reconcile::reconcile;
 use agentguard_guard::warm_up::await_leases;
 use agentguard_guard::{apply, gather};
+use agentguard_plan::command;
 use agentguard_plan::judge::assess::Assessment;
 use agentguard_plan::judge::facts::{Node, has_hookscript};
 use agentguard_plan::judge::identity::Identity;
@@ -303,7 +304,7 @@ fn check_result(steps: &mut Steps, vmid: Vmid) -> Result<NetworkPlan> {
         let message = "no DHCP server confirmed its address, so it is offline until its next lease";
         steps
             .findings
-            .push(Finding::warn(Id::NoLease, message).fix(format!("pct reboot {vmid}")));
+            .push(Finding::warn(Id::NoLease, message).fix(command!["pct", "reboot", vmid]));
     }
     let start = gather::start_facts(&node, &container);
     for finding in

@@ -8,11 +8,13 @@ use agentguard_guard::gather;
 use agentguard_guard::node::proxmox::pmxcfs::{self, require_quorum};
 use agentguard_guard::node::proxmox::policy_store;
 use agentguard_guard::node::proxmox::secrets::{FILE, SecretStore};
+use agentguard_plan::command;
 use agentguard_plan::judge::identity::Identity;
 use agentguard_plan::model::finding::{Finding, Id};
+use agentguard_plan::model::fix::Fix;
 use agentguard_plan::model::plan::PRIVATE;
 use agentguard_plan::model::secret::{Secret, SecretName};
-use agentguard_plan::model::text::{join, join_commas, shell_quote};
+use agentguard_plan::model::text::{join, join_commas};
 use agentguard_plan::policy::secrets::SecretOptions;
 use agentguard_pve::id::Vmid;
 
@@ -203,13 +205,15 @@ pub fn remove(steps: &mut Steps, name: &SecretName) -> Result<SecretRemoved> {
         store.remove(name)
     })? {
         let SecretUser { vmid, node, others } = user;
-        let mut fix = format!(
-            "agentguard set {vmid} --secrets {}",
-            shell_quote(&join_commas(others))
+        let label = if node == pmxcfs::node_name()? {
+            String::new()
+        } else {
+            format!("on node {node}")
+        };
+        let fix = Fix::run(
+            label,
+            command!["agentguard", "set", vmid, "--secrets", join_commas(others)],
         );
-        if node != pmxcfs::node_name()? {
-            fix = format!("on node {node}: {fix}");
-        }
         steps
             .findings
             .push(Finding::warn(Id::NoSecret, format!("CT {vmid} still lists it")).fix(fix));

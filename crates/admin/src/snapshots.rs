@@ -9,6 +9,7 @@ use agentguard_guard::gather;
 use agentguard_guard::node::log::journal;
 use agentguard_guard::node::proxmox::pct::{option, pct};
 use agentguard_guard::node::proxmox::{pmxcfs, policy_store};
+use agentguard_plan::command;
 use agentguard_plan::judge::facts::Container;
 use agentguard_plan::judge::free_space::SpaceShortage;
 use agentguard_plan::judge::identity::Identity;
@@ -18,6 +19,7 @@ use agentguard_plan::judge::snapshots::{
 };
 use agentguard_plan::model::event::EventKind;
 use agentguard_plan::model::finding::{Finding, Id};
+use agentguard_plan::model::fix::Fix;
 use agentguard_plan::model::text::{count, join};
 use agentguard_pve::id::Vmid;
 
@@ -199,6 +201,14 @@ impl Summary for ClearResult {
     }
 }
 
+/// Returns the fix that deletes snapshots which agentguard does not delete itself.
+pub(super) fn deletion_fix(vmid: Vmid, names: &[&String]) -> Fix {
+    let commands = names
+        .iter()
+        .map(|name| command!["pct", "delsnapshot", vmid, name]);
+    Fix::run_all("if you no longer need them", commands)
+}
+
 /// Deletes agentguard's deletable snapshots after confirmation, and warns about any that remain.
 pub fn clear(steps: &mut Steps, vmid: Vmid) -> Result<ClearResult> {
     let _lock = take_command_lock(vmid)?;
@@ -227,11 +237,7 @@ pub fn clear(steps: &mut Steps, vmid: Vmid) -> Result<ClearResult> {
             "these snapshots remain, and also block a migration or conversion to a template: {}",
             join(&kept)
         );
-        let commands: Vec<_> = kept
-            .iter()
-            .map(|name| format!("pct delsnapshot {vmid} {name}"))
-            .collect();
-        let fix = format!("if you no longer need them: {}", commands.join(" && "));
+        let fix = deletion_fix(vmid, &kept);
         steps
             .findings
             .push(Finding::warn(Id::OtherSnapshots, message).fix(fix));

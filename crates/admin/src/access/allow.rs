@@ -12,6 +12,7 @@ use agentguard_guard::node::filter::records;
 use agentguard_guard::node::proxmox::pmxcfs::require_quorum;
 use agentguard_guard::permit::{Facts, LockedContainer};
 use agentguard_guard::reconcile::reconcile;
+use agentguard_plan::command;
 use agentguard_plan::judge::assess::invalidates_plan;
 use agentguard_plan::judge::network::{ineffective_domains, node_login_exposed};
 use agentguard_plan::model::facts::POLICY_FILE;
@@ -135,7 +136,7 @@ pub fn apply_edit(
         );
         steps
             .findings
-            .push(note.fix(format!("agentguard release {vmid}")));
+            .push(note.fix(command!["agentguard", "release", vmid]));
     }
     let apply = || reconcile(&facts, revoked);
     let reconciled = if steps.done.is_empty() {

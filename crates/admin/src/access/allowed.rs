@@ -1,14 +1,17 @@
 //! Reports what still blocks an entry after `allow`.
 
+use agentguard_plan::command;
 use agentguard_plan::model::entries::{AllowEntry, Inbound};
 use agentguard_plan::model::finding::{Finding, Id, Severity};
+use agentguard_plan::model::fix::{CommandLine, Fix};
 use agentguard_plan::model::name::Domain;
 use agentguard_plan::model::net::{Destination, Net, Protocol, Service};
 use agentguard_plan::model::plan::{Decision, Egress};
-use agentguard_plan::model::text::{join_commas, shell_quote};
+use agentguard_plan::model::text::join_commas;
 use agentguard_plan::policy::{AccessEntry, DomainEntry};
 use agentguard_pve::firewall::{Cause, ReachState};
 
+use super::revoked::revoke_command;
 use crate::explain::decision::{Flow, Layer, LayerVerdict, deciding_layer, nic_for};
 use crate::explain::network_state::{FlowVerdict, NetworkState};
 
@@ -19,36 +22,55 @@ fn accept_rule(
     layer: &LayerVerdict,
     entry: AllowEntry,
     flow: Flow,
-) -> Option<String> {
+) -> Option<CommandLine> {
     if layer.reach.cause == Cause::Blacklist || layer.reach.cause == Cause::NotLoaded {
         return None;
     }
-    let node = shell_quote(&situation.node_name);
+    let node = &situation.node_name;
     let guest = format!("/nodes/{node}/lxc/{}/firewall/rules", situation.plan.vmid);
+    let create = command!["pvesh", "create"];
     let mut rule = if layer.layer == Layer::Host {
         let nic = nic_for(&situation.plan, flow.peer)?;
         let container_ip = situation.container_address(nic);
         if nic.address.is_none() && !situation.leases.contains(&container_ip) {
             return None;
         }
-        format!(
-            "/nodes/{node}/firewall/rules --type in --source {container_ip} --dest {}",
-            flow.peer
-        )
+        create
+            .args([format!("/nodes/{node}/firewall/rules")])
+            .args([
+                "--type",
+                "in",
+                "--source",
+                &container_ip.to_string(),
+                "--dest",
+                &flow.peer.to_string(),
+            ])
     } else if flow.inbound {
-        format!("{guest} --type in --source {}", entry.net)
+        create.args([
+            guest.as_str(),
+            "--type",
+            "in",
+            "--source",
+            &entry.net.to_string(),
+        ])
     } else {
-        format!("{guest} --type out --dest {}", entry.net)
+        create.args([
+            guest.as_str(),
+            "--type",
+            "out",
+            "--dest",
+            &entry.net.to_string(),
+        ])
     };
     if let Service::Port(protocol, _) = flow.service
         && !entry.allows_all_protocols()
     {
-        rule += &format!(" --proto {protocol}");
+        rule = rule.args(["--proto", &protocol.to_string()]);
     }
     if let Some(ports) = entry.ports {
-        rule += &format!(" --dport {}", ports.to_string().replace('-', ":"));
+        rule = rule.args(["--dport", &ports.to_string().replace('-', ":")]);
     }
-    Some(format!("pvesh create {rule} --action ACCEPT --enable 1"))
+    Some(rule.args(["--action", "ACCEPT", "--enable", "1"]))
 }
 
 fn shadowed(
@@ -73,9 +95,10 @@ fn shadowed(
         finding = finding.at(file, reach.line);
     }
     let fix = accept_rule(situation, layer, entry, flow);
-    finding
-        .because(&reach.because)
-        .fix(fix.unwrap_or("change that in Proxmox's firewall".into()))
+    finding.because(&reach.because).fix(fix.map_or_else(
+        || Fix::advice("change that in Proxmox's firewall"),
+        Fix::from,
+    ))
 }
 
 /// Reports the Proxmox firewall rule that blocks a packet which agentguard's rules allow.
@@ -113,18 +136,18 @@ fn always_blocked(
     let plan = &situation.plan;
     let vmid = plan.vmid;
     let flow = part.flow;
-    let undo = format!("agentguard revoke {vmid} {}", opening.arguments());
+    let undo = revoke_command(vmid, opening);
     let fix = match plan.decide(flow.peer, flow.service, &[]) {
-        Decision::NoNic => format!("agentguard check {vmid}"),
+        Decision::NoNic => command!["agentguard", "check", vmid].into(),
         Decision::OtherResolver if !flow.inbound && !situation.is_itself(flow.peer) => {
-            let ask = format!("agentguard set {vmid} --dns {}", flow.peer);
+            let ask = command!["agentguard", "set", vmid, "--dns", flow.peer];
             if severity == Severity::Refuse {
-                format!("{ask} && {undo}")
+                Fix::run_all("", [ask, undo])
             } else {
-                ask
+                ask.into()
             }
         }
-        _ => undo,
+        _ => undo.into(),
     };
     let finding =
         Finding::new(severity, Id::NotOpen, format!("{flow} stays blocked")).key(opening.key());
@@ -147,7 +170,7 @@ fn obstacles(situation: &NetworkState, opening: &AccessEntry, entry: AllowEntry)
             continue;
         };
         let reason = (
-            &layer.reach.because,
+            &layer.reach,
             is_udp(part) && !layer.is_agentguard() && !entry.allows_all_protocols(),
         );
         if reasons.contains(&reason) {
@@ -155,8 +178,10 @@ fn obstacles(situation: &NetworkState, opening: &AccessEntry, entry: AllowEntry)
         }
         reasons.push(reason);
         if part.state() == ReachState::Unknown && layer.is_agentguard() {
-            findings
-                .push(Finding::warn(Id::Unchecked, "not all of it was checked").because(reason.0));
+            findings.push(
+                Finding::warn(Id::Unchecked, "not all of it was checked")
+                    .because(&layer.reach.because),
+            );
         } else if layer.is_agentguard() && is_all_blocked {
             return vec![always_blocked(situation, opening, part, Severity::Refuse)];
         } else if layer.is_agentguard() {
@@ -239,11 +264,13 @@ fn wider_inbound(
             format!("inbound {port} is still open to all of {}", widest.from),
         )
     };
-    let fix = format!(
-        "agentguard set {} --inbound {}",
+    let fix = command![
+        "agentguard",
+        "set",
         situation.plan.vmid,
-        shell_quote(&join_commas(narrowed))
-    );
+        "--inbound",
+        join_commas(narrowed)
+    ];
     Some(
         finding
             .key("inbound")
@@ -256,7 +283,7 @@ fn name_obstacle(situation: &NetworkState, entry: &DomainEntry) -> Option<Findin
     let vmid = situation.plan.vmid;
     if situation.plan.egress == Egress::None {
         let finding = Finding::refuse(Id::NotOpen, format!("{entry} stays blocked")).key("egress");
-        let fix = format!("agentguard set {vmid} --egress allowlist");
+        let fix = command!["agentguard", "set", vmid, "--egress", "allowlist"];
         return Some(
             finding
                 .because("with egress = \"none\" the container has no internet")

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeSet;
 
+use agentguard_plan::command;
 use agentguard_plan::model::entries::Inbound;
 use agentguard_plan::model::finding::{Finding, Id};
 use agentguard_plan::model::net::{Net, Port, Ports, Protocol};
 use agentguard_plan::model::plan::NetworkPlan;
-use agentguard_plan::model::text::{join, shell_quote};
+use agentguard_plan::model::text::join;
 
 const MAX_SHOWN: usize = 12;
 /// The ports of DHCP and NTP clients, mDNS and LLMNR, which are open even on an idle guest.
@@ -51,11 +52,7 @@ pub fn closed_ports(plan: &NetworkPlan, listening: &BTreeSet<(Protocol, u16)>) -
         Id::PortsClosed,
         format!("the container listens on ports that are closed now: {list}"),
     );
-    let fix = format!(
-        "agentguard allow {} --inbound {}",
-        plan.vmid,
-        shell_quote(&example.to_string())
-    );
+    let fix = command!["agentguard", "allow", plan.vmid, "--inbound", example];
     Some(
         finding
             .key("inbound")

@@ -1,12 +1,15 @@
 //! Reports what is still open after `revoke`.
 
+use agentguard_plan::command;
+use agentguard_plan::judge::fixes;
 use agentguard_plan::model::entries::AllowEntry;
 use agentguard_plan::model::facts::POLICY_FILE;
 use agentguard_plan::model::finding::{Finding, Id, Severity};
+use agentguard_plan::model::fix::{CommandLine, Fix};
 use agentguard_plan::model::name::Domain;
 use agentguard_plan::model::net::{Net, Ports};
 use agentguard_plan::model::plan::{Decision, Egress, WEB_PORTS};
-use agentguard_plan::model::text::{join_commas, shell_quote};
+use agentguard_plan::model::text::join_commas;
 use agentguard_plan::policy::{AccessEntry, DomainEntry, EffectivePolicy, Policy};
 use agentguard_pve::firewall::ReachState;
 use agentguard_pve::id::Vmid;
@@ -24,14 +27,24 @@ pub struct Revocation<'a> {
     pub has_changed: bool,
 }
 
-/// Formats the `agentguard set` option that replaces a list.
-fn replace_list<T: std::fmt::Display>(key: &str, entries: impl IntoIterator<Item = T>) -> String {
-    format!("--{key} {}", shell_quote(&join_commas(entries)))
+/// An option of `agentguard set`, and its value.
+type SetOption = [String; 2];
+
+/// Returns the `agentguard set` option that replaces a list.
+fn replace_list<T: std::fmt::Display>(
+    key: &str,
+    entries: impl IntoIterator<Item = T>,
+) -> SetOption {
+    [format!("--{key}"), join_commas(entries)]
 }
 
 /// Returns the `set` option that keeps everything `layer` adds to `base`, except `entry`. Returns
 /// None if `layer` does not add that entry.
-fn without(entry: &AccessEntry, layer: &EffectivePolicy, base: &EffectivePolicy) -> Option<String> {
+fn without(
+    entry: &AccessEntry,
+    layer: &EffectivePolicy,
+    base: &EffectivePolicy,
+) -> Option<SetOption> {
     let inherited: Vec<_> = AccessEntry::all_in(base).collect();
     let added = || AccessEntry::all_in(layer).filter(|opening| !inherited.contains(opening));
     if matches!(entry, AccessEntry::Inbound(_)) || added().all(|opening| opening != *entry) {
@@ -49,26 +62,25 @@ fn kept_without_profile(
     effective: &EffectivePolicy,
     profile: &EffectivePolicy,
     defaults: &EffectivePolicy,
-) -> Vec<String> {
+) -> Vec<SetOption> {
     let options = |policy: &EffectivePolicy| {
         let mut inbound = policy.inbound.clone();
         inbound.sort_by_key(|entry| entry.from == Net::ALL);
         [
-            replace_list("egress", [policy.egress]),
-            replace_list("blocked", [if policy.rejects { "reject" } else { "drop" }]),
-            replace_list("allow", &policy.allow),
-            replace_list("deny", &policy.deny),
-            replace_list("public", &policy.public),
-            replace_list("gateway", policy.gateway),
-            policy
-                .dns
-                .as_ref()
-                .map(|named| replace_list("dns", named))
-                .unwrap_or_default(),
-            replace_list("inbound", inbound),
-            replace_list("snapshots", [policy.snapshots.as_str()]),
-            replace_list("keep", [policy.keep]),
-            replace_list("chain", &policy.chain),
+            Some(replace_list("egress", [policy.egress])),
+            Some(replace_list(
+                "blocked",
+                [if policy.rejects { "reject" } else { "drop" }],
+            )),
+            Some(replace_list("allow", &policy.allow)),
+            Some(replace_list("deny", &policy.deny)),
+            Some(replace_list("public", &policy.public)),
+            Some(replace_list("gateway", policy.gateway)),
+            policy.dns.as_ref().map(|named| replace_list("dns", named)),
+            Some(replace_list("inbound", inbound)),
+            Some(replace_list("snapshots", [policy.snapshots.as_str()])),
+            Some(replace_list("keep", [policy.keep])),
+            Some(replace_list("chain", &policy.chain)),
         ]
     };
     let is_from_profile = options(profile)
@@ -79,7 +91,7 @@ fn kept_without_profile(
         .into_iter()
         .zip(is_from_profile)
         .filter(|(_, is_from)| *is_from)
-        .map(|(option, _)| option)
+        .filter_map(|(option, _)| option)
         .collect();
     if !effective.listed_secrets().is_empty() {
         kept.push(replace_list("secrets", effective.listed_secrets()));
@@ -87,40 +99,46 @@ fn kept_without_profile(
     kept
 }
 
-fn revoke(vmid: Vmid, entry: &AccessEntry) -> String {
-    format!("agentguard revoke {vmid} {}", entry.arguments())
+/// Returns the command that revokes one entry.
+pub(super) fn revoke_command(vmid: Vmid, entry: &AccessEntry) -> CommandLine {
+    let command = command!["agentguard", "revoke", vmid];
+    match entry {
+        AccessEntry::Inbound(inbound) => command.args(["--inbound", &inbound.to_string()]),
+        _ => command.args([entry]),
+    }
 }
 
 impl Revocation<'_> {
     /// Returns the command that removes an entry. Except for `inbound`, a container's section
     /// cannot remove an entry inherited from `[defaults]` or its profile.
-    fn removal(&self, entry: &AccessEntry) -> String {
+    fn removal(&self, entry: &AccessEntry) -> Fix {
         let vmid = self.situation.plan.vmid;
         let defaults = self.file.defaults();
         if let Some(option) = without(entry, &defaults, &Policy::default().defaults()) {
-            return format!("agentguard set defaults {option}\nthat closes it for every container");
+            return Fix::from(command!["agentguard", "set", "defaults"].args(option))
+                .and("that closes it for every container");
         }
         let Some(name) = &self.policy.profile else {
-            return revoke(vmid, entry);
+            return revoke_command(vmid, entry).into();
         };
         let profile = self.file.resolve(None, Some(name));
         let Some(option) = without(entry, &profile, &defaults) else {
-            return revoke(vmid, entry);
+            return revoke_command(vmid, entry).into();
         };
         // The admin's profile section can only add to a built-in profile. To lose a built-in entry,
         // the container must stop using the profile.
         let shipped = Policy::parse(b"").resolve(None, Some(name));
         if without(entry, &shipped, &defaults).is_none() {
-            return format!(
-                "agentguard set profile.{name} {option}\nthat closes it for every container with that profile"
-            );
+            return Fix::from(
+                command!["agentguard", "set", format!("profile.{name}")].args(option),
+            )
+            .and("that closes it for every container with that profile");
         }
         let mut options = kept_without_profile(self.policy, &profile, &defaults);
         options.extend(without(entry, self.policy, &defaults));
-        format!(
-            "agentguard set {vmid} --delete profile {}\nthat removes the profile {name} from the container",
-            options.join(" ")
-        )
+        Fix::from(fixes::set(vmid, ["--delete", "profile"]).args(options.concat())).and(format!(
+            "that removes the profile {name} from the container"
+        ))
     }
 
     fn by_entry(&self, opening: &AccessEntry, entry: &AccessEntry) -> Finding {
@@ -150,10 +168,7 @@ impl Revocation<'_> {
                 Id::StillOpen,
                 format!("with egress = \"{egress}\" every name is open"),
             );
-            let fix = format!(
-                "agentguard set {} --egress allowlist",
-                self.situation.plan.vmid
-            );
+            let fix = fixes::set(self.situation.plan.vmid, ["--egress", "allowlist"]);
             return Some(finding.key("egress").fix(fix));
         }
         let revoked = self.file.expand(entry);
@@ -167,17 +182,13 @@ impl Revocation<'_> {
         let mut finding = self.by_entry(opening, &AccessEntry::Name(other.clone()));
         // A preset can only be removed as a whole, so its other names must be allowed again
         // individually.
-        let rest: String = domains
-            .iter()
-            .filter(|domain| !overlaps(domain))
-            .map(|domain| format!(" {}", shell_quote(&domain.to_string())))
-            .collect();
-        if let Some(fix) = finding.fix.as_mut().filter(|_| !rest.is_empty()) {
-            let end = fix.find('\n').unwrap_or(fix.len());
-            fix.insert_str(
-                end,
-                &format!(" && agentguard allow {}{rest}", self.situation.plan.vmid),
-            );
+        let rest: Vec<_> = domains.iter().filter(|domain| !overlaps(domain)).collect();
+        if !rest.is_empty()
+            && let Some(removal) = finding.fix.as_mut().and_then(|fix| fix.steps.first_mut())
+        {
+            removal
+                .commands
+                .push(command!["agentguard", "allow", self.situation.plan.vmid].args(rest));
         }
         egress.is_allowlist().then_some(finding)
     }
@@ -206,17 +217,13 @@ impl Revocation<'_> {
                 "an allowed name resolves to it; `deny` blocks all ports of an address"
             };
             let option = if entry.net == Net::ALL {
-                "--egress none".into()
+                ["--egress", "none"].map(String::from)
             } else {
                 replace_list("deny", self.policy.deny.iter().chain([&entry.net]))
             };
             let finding =
                 Finding::refuse(Id::StillOpen, format!("{flow} is still open")).key("deny");
-            findings.push(
-                finding
-                    .because(because)
-                    .fix(format!("agentguard set {vmid} {option}")),
-            );
+            findings.push(finding.because(because).fix(fixes::set(vmid, option)));
         }
         if let Some(flow) = open(&[Decision::Resolver]) {
             // Revoking a whole host or network is rarely meant to disable the container's DNS.
@@ -236,10 +243,11 @@ impl Revocation<'_> {
                 format!("port 53 of {} is still open", flow.peer),
             )
             .because("it is one of the container's resolvers; names resolve only while it has one");
-            findings.push(finding.key("dns").fix(format!(
-                "agentguard set {vmid} {}",
-                replace_list("dns", others)
-            )));
+            findings.push(
+                finding
+                    .key("dns")
+                    .fix(fixes::set(vmid, replace_list("dns", others))),
+            );
         }
         findings
     }

@@ -11,7 +11,6 @@ use agentguard_pve::container::Config;
 use agentguard_pve::firewall::{GuestFirewall, Inputs, NodeFirewall, ReachState};
 use agentguard_pve::property::Nic;
 
-use super::*;
 use crate::explain::decision::{Flow, deciding_layer};
 use crate::explain::network_state::NetworkState;
 
@@ -52,7 +51,7 @@ fn refusals(findings: Vec<Finding>) -> Vec<String> {
     findings
         .into_iter()
         .filter(Finding::refuses)
-        .filter_map(|finding| finding.fix)
+        .filter_map(|finding| Some(finding.fix?.to_string()))
         .collect()
 }
 

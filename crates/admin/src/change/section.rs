@@ -5,12 +5,14 @@ use anyhow::{Result, anyhow, ensure};
 use agentguard_guard::apply;
 use agentguard_guard::node::proxmox::policy_store;
 use agentguard_guard::permit::Facts;
+use agentguard_plan::command;
 use agentguard_plan::judge::facts::Container;
 use agentguard_plan::judge::identity::{Identity, SectionOwner};
 use agentguard_plan::model::container_id::ContainerId;
 use agentguard_plan::model::event::refusal_reasons;
 use agentguard_plan::model::facts::POLICY_FILE;
 use agentguard_plan::model::finding::{Finding, Id};
+use agentguard_plan::model::fix::Fix;
 use agentguard_plan::model::profile::ProfileName;
 use agentguard_plan::model::text::join_commas;
 use agentguard_plan::policy::{Editor, EffectivePolicy, MaskedPolicy, Policy, TrackedPolicy};
@@ -242,9 +244,9 @@ pub fn keep_section_without_id(steps: &mut Steps, container: &Container) {
         let what = format!("bind [container.{vmid}] to its hostname");
         SectionEdit::unbound(vmid, Box::new(edit)).run(steps, &what, || Ok(()))?;
         if !secrets.is_empty() {
-            let fix = format!(
-                "once it is guarded again: agentguard set {vmid} --secrets {}",
-                join_commas(secrets)
+            let fix = Fix::run(
+                "once it is guarded again",
+                command!["agentguard", "set", vmid, "--secrets", join_commas(secrets)],
             );
             steps.findings.push(
                 Finding::note(
@@ -261,7 +263,10 @@ pub fn keep_section_without_id(steps: &mut Steps, container: &Container) {
             Id::Step,
             format!("[container.{vmid}] may not apply to it any more"),
         );
-        let fix = format!("before you guard it again: agentguard set {vmid} --adopt");
+        let fix = Fix::run(
+            "before you guard it again",
+            command!["agentguard", "set", vmid, "--adopt"],
+        );
         steps
             .findings
             .push(finding.because(format!("{error:#}")).fix(fix));

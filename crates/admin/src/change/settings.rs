@@ -33,7 +33,7 @@ pub fn breaks_nat(steps: &mut Steps, node: &Node, bridge: &str, gateway: Option<
             format!("firewall=1 stays off on {bridge}, where it would break the node's NAT");
         steps
             .findings
-            .push(Finding::note(Id::Nat, message).fix(nat::ZONE_FIX));
+            .push(Finding::note(Id::Nat, message).fix(nat::zone_fix(None)));
     }
     breaks
 }
@@ -58,7 +58,7 @@ pub fn broken_nat(
         return Vec::new();
     }
     let finding =
-        |(nic, _)| health::broken_nat(vmid, nic, nat::tracks_bridges()).fix(nat::ZONE_FIX);
+        |(nic, _)| health::broken_nat(vmid, nic, nat::tracks_bridges()).fix(nat::zone_fix(None));
     nics.into_iter().map(finding).collect()
 }
 

@@ -4,6 +4,7 @@
 use anyhow::{Result, anyhow};
 
 use agentguard_plan::model::finding::{Finding, Id};
+use agentguard_plan::model::fix::Fix;
 
 /// The user interface of a command: the person at the terminal, or the flags that answer for them.
 pub trait Operator {
@@ -96,7 +97,7 @@ impl<'a> Steps<'a> {
     pub fn try_run(
         &mut self,
         what: impl Into<String>,
-        fix: &str,
+        fix: impl Into<Fix>,
         work: impl FnOnce() -> Result<()>,
     ) {
         let what = what.into();

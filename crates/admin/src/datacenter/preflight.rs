@@ -10,10 +10,12 @@ use agentguard_guard::admins::AdminAccess;
 use agentguard_guard::gather;
 use agentguard_guard::node::host::sessions::{ShellOrigin, TcpSockets};
 use agentguard_guard::node::proxmox::{peers, pmxcfs};
+use agentguard_plan::command;
 use agentguard_plan::judge::facts::Node;
 use agentguard_plan::judge::lockout;
 use agentguard_plan::model::facts::firewall_file;
 use agentguard_plan::model::finding::{Finding, Id};
+use agentguard_plan::model::fix::Fix;
 use agentguard_plan::model::mark::Mark;
 use agentguard_pve::firewall::{
     GuestFirewall, Inputs, InterfaceAddress, InterfaceRoute, NodeFirewall, edit,
@@ -96,7 +98,10 @@ pub fn assess(node: &Node) -> Result<Vec<Finding>> {
                 Id::LockoutUnknown,
                 format!("cannot tell from here who could reach node {name}"),
             );
-            findings.push(finding.fix("run on that node: agentguard datacenter check"));
+            findings.push(finding.fix(Fix::run(
+                "run on that node",
+                command!["agentguard", "datacenter", "check"],
+            )));
             continue;
         };
         let mut peer_findings = lockout::judge(
@@ -140,7 +145,7 @@ pub fn assess(node: &Node) -> Result<Vec<Finding>> {
             Id::Nat,
             "this node has hand-made NAT, which stops working for NICs with firewall=1",
         );
-        findings.push(finding.fix(nat::ZONE_FIX));
+        findings.push(finding.fix(nat::zone_fix(None)));
     }
     Ok(findings)
 }

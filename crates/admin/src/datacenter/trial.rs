@@ -12,7 +12,9 @@ use agentguard_guard::node::host::systemd;
 use agentguard_guard::node::log::{mail, syslog};
 use agentguard_guard::node::proxmox::peers;
 use agentguard_guard::node::proxmox::pmxcfs::{self, require_quorum};
+use agentguard_plan::command;
 use agentguard_plan::model::finding::{Finding, Id, Severity};
+use agentguard_plan::model::fix::Fix;
 use agentguard_pve::firewall::{CLUSTER_FW, edit};
 use agentguard_sys::{clock, files};
 
@@ -198,7 +200,7 @@ pub fn confirm(steps: &mut Steps) -> Result<TrialResult> {
         );
         steps
             .findings
-            .push(finding.fix("agentguard datacenter enable"));
+            .push(finding.fix(command!["agentguard", "datacenter", "enable"]));
         return Ok(TrialOutcome::OffWithoutTrial.into());
     };
     let active = trial
@@ -227,9 +229,15 @@ pub fn confirm(steps: &mut Steps) -> Result<TrialResult> {
             "this session does not prove that you can still connect",
         )
         .because(objection);
-        steps.findings.push(finding.fix(format!(
-            "from your own machine: ssh root@{} agentguard datacenter confirm",
-            node.name
+        steps.findings.push(finding.fix(Fix::run(
+            "from your own machine",
+            command![
+                "ssh",
+                format!("root@{}", node.name),
+                "agentguard",
+                "datacenter",
+                "confirm"
+            ],
         )));
         return Ok(TrialOutcome::NotConfirmed {
             deadline: trial.deadline,

@@ -16,6 +16,7 @@ use agentguard_guard::node::filter::interlock::{self, BPF_FILE_SYSTEM, Unsupport
 use agentguard_guard::node::filter::records::{self, RulesetLock};
 use agentguard_guard::node::host::{service, surroundings, systemd};
 use agentguard_guard::node::proxmox::{cluster_lock, ha, layer, pct, peers, pmxcfs, pools};
+use agentguard_plan::command;
 use agentguard_plan::judge::assess::Assessment;
 use agentguard_plan::judge::facts::{Container, Node, StartFacts};
 use agentguard_plan::judge::free_space::StorageUsages;
@@ -23,7 +24,8 @@ use agentguard_plan::judge::snapshots::ADD_STORAGE;
 use agentguard_plan::judge::{self, guest_firewall, health, lockout};
 use agentguard_plan::model::facts::{HOOK_BINARY, HOOKSCRIPT, ProxmoxRules, SERVICE};
 use agentguard_plan::model::finding::{Finding, Id, Severity};
-use agentguard_plan::model::text::{join, shell_quote};
+use agentguard_plan::model::fix::Fix;
+use agentguard_plan::model::text::join;
 use agentguard_plan::policy::SnapshotMode;
 use agentguard_pve::disk::disks;
 use agentguard_pve::firewall::GuestFirewall;
@@ -44,14 +46,18 @@ fn installation(node: &Node) -> Vec<Finding> {
     if files::io_with_timeout(&snippet, |link| link.canonicalize()).ok()
         != Path::new(HOOK_BINARY).canonicalize().ok()
     {
-        let link = shell_quote(&snippet.to_string_lossy());
+        let link = snippet.display();
         let finding = Finding::refuse(
             Id::Snippet,
             format!("{HOOKSCRIPT} does not point to {HOOK_BINARY}"),
         );
-        let directory = shell_quote(&snippet.parent().unwrap_or(&snippet).to_string_lossy());
-        findings.push(finding.fix(format!(
-            "mkdir -p {directory} && ln -sT --backup=numbered {HOOK_BINARY} {link}"
+        let directory = snippet.parent().unwrap_or(&snippet).display();
+        findings.push(finding.fix(Fix::run_all(
+            "",
+            [
+                command!["mkdir", "-p", directory],
+                command!["ln", "-sT", "--backup=numbered", HOOK_BINARY, link],
+            ],
         )));
     }
     if !service::is_running() || !systemd::is_enabled(SERVICE) {
@@ -59,14 +65,14 @@ fn installation(node: &Node) -> Vec<Finding> {
         let finding = Finding::warn(Id::Service, message).because(
             "without it, flushed rules are not loaded again, and no name resolves under an allowlist",
         );
-        findings.push(finding.fix(format!("systemctl enable --now {}", SERVICE)));
+        findings.push(finding.fix(command!["systemctl", "enable", "--now", SERVICE]));
     }
     if !systemd::is_enabled(REVERT_UNIT) {
         let finding = Finding::warn(
             Id::Service,
             format!("{REVERT_UNIT} is not enabled, and `datacenter enable` needs it"),
         );
-        findings.push(finding.fix(format!("systemctl enable {REVERT_UNIT}")));
+        findings.push(finding.fix(command!["systemctl", "enable", REVERT_UNIT]));
     }
     findings
 }
@@ -90,7 +96,7 @@ fn firewall(node: &Node) -> Result<Vec<Finding>> {
             Id::DatacenterOff,
             "the datacenter firewall is off, so there is no second layer",
         );
-        findings.push(finding.fix("agentguard datacenter enable"));
+        findings.push(finding.fix(command!["agentguard", "datacenter", "enable"]));
     } else if !layer::is_loaded(&firewall) {
         findings.push(health::layer_not_loaded(firewall.backend()));
     }
@@ -141,7 +147,7 @@ struct DoctorContext {
 fn second_layer(node: &Node, container: &Container, shared: &DoctorContext) -> Vec<Finding> {
     let vmid = container.vmid;
     let section = &container.config.current;
-    let enable = format!("agentguard enable {vmid}");
+    let enable = command!["agentguard", "enable", vmid];
     let mut findings = broken_nat(node, vmid, section, || *shared.nat_is_fragile);
     let routed = health::routed_nics(section, &node.environment);
     for entry in section
@@ -154,9 +160,9 @@ fn second_layer(node: &Node, container: &Container, shared: &DoctorContext) -> V
             if routed.contains(&(entry, false)) && *shared.nat_is_fragile {
                 finding
                     .because("without a conntrack zone, firewall=1 would break the node's NAT")
-                    .fix(nat::ZONE_FIX.replacen('\n', &format!(" && {enable}\n"), 1))
+                    .fix(nat::zone_fix(Some(enable.clone())))
             } else {
-                finding.fix(&enable)
+                finding.fix(enable.clone())
             },
         );
     }
@@ -243,21 +249,23 @@ fn kernel() -> Result<Vec<Finding>> {
                 Id::Unconfined,
                 format!("CT {vmid} runs without its kernel rules"),
             )
-            .fix(format!("agentguard enable {vmid}")),
+            .fix(command!["agentguard", "enable", vmid]),
             KernelState::Outdated => Finding::warn(
                 Id::Outdated,
                 format!("CT {vmid} runs under rules older than its policy"),
             )
-            .fix(format!(
-                "fix what `agentguard check {vmid}` refuses, then: agentguard enable {vmid}"
+            .fix(Fix::run(
+                format!("fix what `agentguard check {vmid}` refuses, then"),
+                command!["agentguard", "enable", vmid],
             )),
             _ if !status.full.is_empty() => {
                 let message = format!(
                     "CT {vmid}: in the last ten minutes, {}",
                     status.full.join("; ")
                 );
-                let fix = format!(
-                    "find the program in it that opens so many connections, or empty the tables: pct reboot {vmid}"
+                let fix = Fix::run(
+                    "find the program in it that opens so many connections, or empty the tables",
+                    command!["pct", "reboot", vmid],
                 );
                 Finding::warn(Id::TableFull, message).fix(fix)
             }
@@ -282,7 +290,7 @@ fn missing_interlock() -> Result<Vec<Finding>> {
         Err(Unsupported::NoBpfFileSystem) => warning(format!(
             "the interlock is off, because {BPF_FILE_SYSTEM} is not mounted"
         ))
-        .fix(format!("systemctl restart {SERVICE}")),
+        .fix(command!["systemctl", "restart", SERVICE]),
         Err(Unsupported::CannotLoad(error)) => warning(format!(
             "this kernel does not load the interlock: {error:#}"
         ))
@@ -298,9 +306,10 @@ fn missing_interlock() -> Result<Vec<Finding>> {
                     .iter()
                     .filter(|(_, veth)| !interlock::is_attached(vmid, veth))
                 {
-                    let fix = format!(
-                        "agentguard enable {vmid}\nif the warning stays: pct reboot {vmid}"
-                    );
+                    let fix = Fix::from(command!["agentguard", "enable", vmid]).and(Fix::run(
+                        "if the warning stays",
+                        command!["pct", "reboot", vmid],
+                    ));
                     findings
                         .push(warning(format!("CT {vmid}: net{nic} has no interlock")).fix(fix));
                 }
@@ -363,7 +372,7 @@ fn all_findings() -> Result<Vec<Finding>> {
             Id::StaleLock,
             format!("the lock {path} has been held for over two minutes"),
         )
-        .fix(format!("rmdir {}", shell_quote(&path)))
+        .fix(command!["rmdir", path])
     }));
     let is_gone = |vmid: &_| guests.get(vmid).is_none_or(|guest| guest.kind != "lxc");
     findings.extend(

@@ -1,10 +1,10 @@
 //! Detects whether another firewall on the node, such as Docker's, drops a container's forwarded
 //! packets.
 
+use agentguard_plan::command;
 use agentguard_plan::judge::network::is_routed;
 use agentguard_plan::model::facts::NodeNetwork;
 use agentguard_plan::model::finding::{Finding, Id};
-use agentguard_plan::model::text::shell_quote;
 use agentguard_pve::property::Nic;
 
 /// The node's packet forwarding configuration.
@@ -95,15 +95,18 @@ pub fn foreign_drops(forwarding: &Forwarding, nic: &Nic, around: &NodeNetwork) -
             .iter()
             .map(|rule| format!("add rule {chain} {rule} accept"))
             .collect();
-        findings
-            .push(finding(&chain, table).fix(format!("nft {}", shell_quote(&rules.join("; ")))));
+        findings.push(finding(&chain, table).fix(command!["nft", rules.join("; ")]));
     }
     let legacy = &forwarding.iptables_legacy;
     if legacy.lines().any(|line| line.starts_with(":FORWARD DROP")) && !lets_through(legacy) {
         // Proxmox's own rules are attached to this chain, and an ACCEPT rule could bypass them.
         // Change the policy instead.
-        findings
-            .push(finding("FORWARD of iptables", legacy).fix("iptables-legacy -P FORWARD ACCEPT"));
+        findings.push(finding("FORWARD of iptables", legacy).fix(command![
+            "iptables-legacy",
+            "-P",
+            "FORWARD",
+            "ACCEPT"
+        ]));
     }
     findings
 }
@@ -127,7 +130,7 @@ mod tests {
         let nic = Nic::parse(&Config::parse(config.as_bytes()).current.keys["net0"]).unwrap();
         foreign_drops(forwarding, &nic, &home())
             .into_iter()
-            .filter_map(|finding| finding.fix)
+            .filter_map(|finding| Some(finding.fix?.to_string()))
             .collect()
     }
 

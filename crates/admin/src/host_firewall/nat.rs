@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use agentguard_plan::command;
+use agentguard_plan::model::fix::{CommandLine, Fix};
 use agentguard_sys::run;
 
 /// Returns a program's stdout, or an empty string if it cannot be run.
@@ -43,6 +45,21 @@ pub fn tracks_bridges() -> bool {
         .is_ok_and(|flag| flag.starts_with(b"1"))
 }
 
-pub const ZONE_FIX: &str = "iptables -t raw -I PREROUTING -i fwbr+ -j CT --zone 1\n\
-    to keep that after a reboot, put this line beside the MASQUERADE rule in /etc/network/interfaces:\n\
-    post-up iptables -t raw -I PREROUTING -i fwbr+ -j CT --zone 1";
+/// Returns the fix that gives the `fwbr` bridges a conntrack zone, and then runs `next`.
+pub fn zone_fix(next: Option<CommandLine>) -> Fix {
+    let rule = command![
+        "iptables",
+        "-t",
+        "raw",
+        "-I",
+        "PREROUTING",
+        "-i",
+        "fwbr+",
+        "-j",
+        "CT",
+        "--zone",
+        "1"
+    ];
+    let line = format!("post-up {rule}");
+    Fix::run_all("", [rule].into_iter().chain(next)).and("to keep that after a reboot, put this line beside the MASQUERADE rule in /etc/network/interfaces:").and(line)
+}

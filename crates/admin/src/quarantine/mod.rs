@@ -17,11 +17,13 @@ use agentguard_guard::node::log::journal;
 use agentguard_guard::node::proxmox::pmxcfs::require_quorum;
 use agentguard_guard::permit::{Facts, LockedContainer};
 use agentguard_guard::{apply, gather};
+use agentguard_plan::command;
 use agentguard_plan::judge::assess::invalidates_plan;
 use agentguard_plan::judge::facts::Container;
 use agentguard_plan::judge::identity::known_ids;
 use agentguard_plan::judge::snapshots::{QUARANTINE, unused_name};
 use agentguard_plan::model::event::EventKind;
+use agentguard_plan::model::fix::Fix;
 use agentguard_pve::id::Vmid;
 
 use crate::change::steps::Steps;
@@ -104,14 +106,18 @@ impl Summary for QuarantineResult {
 pub fn quarantine(steps: &mut Steps, vmid: Vmid) -> Result<QuarantineResult> {
     let container = gather::guarded_container(vmid)?;
     let marked = steps.run("cut all its traffic", || block_and_record(&container))?;
-    let again =
-        format!("its traffic is blocked regardless; to try again: agentguard quarantine {vmid}");
+    let again = || {
+        Fix::run(
+            "its traffic is blocked regardless; to try again",
+            command!["agentguard", "quarantine", vmid],
+        )
+    };
     if lxc::running().contains(&vmid) {
-        steps.try_run("freeze it", &again, || freeze_if_quarantined(vmid));
+        steps.try_run("freeze it", again(), || freeze_if_quarantined(vmid));
     }
     steps.try_run(
         "record the quarantine for the whole cluster",
-        &again,
+        again(),
         || marked.unwrap_or(Ok(())),
     );
     let mut snapshot = None;
@@ -119,7 +125,7 @@ pub fn quarantine(steps: &mut Steps, vmid: Vmid) -> Result<QuarantineResult> {
         let name = unused_name(QUARANTINE, &container.config, OffsetDateTime::now_utc());
         let take = || snapshots::create(vmid, &name, "quarantined for later study");
         let before = steps.done.len();
-        steps.try_run(format!("take snapshot {name}"), &again, take);
+        steps.try_run(format!("take snapshot {name}"), again(), take);
         if steps.done.len() > before {
             snapshot = Some(name);
         }

@@ -1,12 +1,14 @@
 //! Checks whether a container could start with the config that a rollback restores.
 
+use agentguard_plan::command;
 use agentguard_plan::judge::assess::Assessment;
 use agentguard_plan::judge::facts::{Container, Node, StartFacts};
 use agentguard_plan::judge::fixes;
 use agentguard_plan::judge::identity::SectionOwner;
 use agentguard_plan::model::facts::config_file;
 use agentguard_plan::model::finding::{Finding, Id, Severity};
-use agentguard_pve::container::ConfigSection;
+use agentguard_plan::model::fix::{Fix, FixStep};
+use agentguard_pve::container::{ConfigEntry, ConfigSection};
 use agentguard_pve::id::Vmid;
 
 /// A planned rollback to the snapshot `name`.
@@ -37,6 +39,29 @@ fn after(container: &Container, rollback: &Rollback) -> Container {
     after
 }
 
+/// Returns the config entry on the line that a finding refers to.
+fn entry_of<'a>(section: &'a ConfigSection, finding: &Finding) -> Option<&'a ConfigEntry> {
+    section
+        .entries()
+        .find(|entry| Some(entry.line) == finding.line)
+}
+
+/// Returns whether two findings, each from its own section of the config, have the same cause.
+fn has_same_cause(
+    vmid: Vmid,
+    (old, old_section): (&Finding, &ConfigSection),
+    (new, new_section): (&Finding, &ConfigSection),
+) -> bool {
+    if (old.id, &old.key, &old.file) != (new.id, &new.key, &new.file) {
+        return false;
+    }
+    if new.file != Some(config_file(vmid)) {
+        return old.line == new.line;
+    }
+    entry_of(old_section, old).map(|entry| &entry.value)
+        == entry_of(new_section, new).map(|entry| &entry.value)
+}
+
 /// Rewrites a finding's fix for a setting in the snapshot. `pct set` changes the current config,
 /// which the rollback discards, so only the policy commands of the original fix are kept.
 fn fix_in_snapshot(
@@ -44,34 +69,50 @@ fn fix_in_snapshot(
     rollback: &Rollback,
     snapshot: &ConfigSection,
     finding: &Finding,
-) -> String {
+) -> Fix {
     let name = rollback.name;
-    let entry = snapshot
-        .entries()
-        .find(|entry| Some(entry.line) == finding.line);
-    let mut fixes = Vec::new();
-    if let Some(entry) = entry
+    let mut fix = Fix::default();
+    if let Some(entry) = entry_of(snapshot, finding)
         && agentguard_plan::judge::stray_lines::can_delete(entry)
     {
-        fixes.push(format!(
-            "delete it from the snapshot: {}",
-            fixes::delete_line(vmid, entry, Some(name))
-        ));
+        fix = Fix::run(
+            "delete it from the snapshot",
+            fixes::delete_line(vmid, entry, Some(name)),
+        );
     }
-    let in_policy = finding
-        .fix
-        .iter()
-        .flat_map(|fix| fix.lines())
-        .filter(|line| line.contains("agentguard set"));
-    fixes.extend(in_policy.map(|line| line.trim_start_matches("or ").to_owned()));
-    let mut command = format!("pct rollback {vmid} {name}");
+    let changes_policy = |step: &&FixStep| {
+        step.commands
+            .iter()
+            .any(|command| command.starts_with(&["agentguard", "set"]))
+    };
+    fix.steps.extend(
+        finding
+            .fix
+            .iter()
+            .flat_map(|fix| &fix.steps)
+            .filter(changes_policy)
+            .cloned(),
+    );
+    let mut commands = Vec::new();
     if rollback.under_ha {
-        command = format!("pct stop {vmid} && lxc-wait -n {vmid} -s STOPPED -t 180 && {command}");
+        commands.push(command!["pct", "stop", vmid]);
+        commands.push(command!["lxc-wait", "-n", vmid, "-s", "STOPPED", "-t", 180]);
     }
-    fixes.push(format!(
-        "roll back anyway, and correct it before a start: {command}"
+    commands.push(command!["pct", "rollback", vmid, name]);
+    fix = fix.and(Fix::run_all(
+        "roll back anyway, and correct it before a start",
+        commands,
     ));
-    fixes.join("\nor ")
+    // Word the steps as alternatives, whichever position they had in the original fix.
+    for (index, step) in fix.steps.iter_mut().enumerate() {
+        let label = step.label.trim_start_matches("or ");
+        step.label = if index == 0 {
+            label.into()
+        } else {
+            format!("or {label}")
+        };
+    }
+    fix
 }
 
 /// Returns the findings that would refuse a start after this rollback. If the container stays
@@ -85,7 +126,8 @@ pub fn judge(
 ) -> Vec<Finding> {
     let vmid = container.vmid;
     let name = rollback.name;
-    let now = Assessment::of_start(node, container, &container.config.next_start(), start);
+    let current = container.config.next_start();
+    let now = Assessment::of_start(node, container, &current, start);
     let after = after(container, rollback);
     let section = &after.config.current;
     let mut findings = Assessment::of_start(node, &after, section, start).findings;
@@ -95,7 +137,9 @@ pub fn judge(
         findings.retain(|finding| finding.id != Id::Hostname);
     }
     for finding in &mut findings {
-        let is_same = |old: &Finding| old.refuses() && old.message == finding.message;
+        let is_same = |old: &Finding| {
+            old.refuses() && has_same_cause(vmid, (old, &current), (finding, section))
+        };
         if !rollback.restarts && now.findings.iter().any(is_same) {
             finding.severity = Severity::Warn;
         }

@@ -25,6 +25,7 @@ use agentguard_plan::judge::snapshots::{SnapshotRole, blocking_snapshots, is_com
 use agentguard_plan::model::event::EventKind;
 use agentguard_plan::model::facts::HOOKSCRIPT;
 use agentguard_plan::model::finding::{Finding, Id};
+use agentguard_plan::model::fix::Fix;
 use agentguard_plan::model::text::join;
 use agentguard_pve::container::{ConfigEntry, ConfigSection};
 use agentguard_pve::id::Vmid;
@@ -160,28 +161,21 @@ fn snapshots_to_delete(
     let (known, foreign): (Vec<_>, Vec<_>) = others
         .iter()
         .partition(|name| container.config.snapshots.contains_key(*name));
-    let mut fixes = Vec::new();
+    let mut fix = Fix::default();
     if !known.is_empty() {
-        let commands: Vec<_> = known
-            .iter()
-            .map(|name| format!("pct delsnapshot {vmid} {name}"))
-            .collect();
-        fixes.push(format!(
-            "if you no longer need them: {}",
-            commands.join(" && ")
-        ));
+        fix = snapshots::deletion_fix(vmid, &known);
     }
     if !foreign.is_empty() {
-        fixes.push(format!(
+        fix = fix.and(format!(
             "Proxmox does not know {}, which only `zfs destroy` can delete",
             join(foreign)
         ));
     }
     let copy = format!("pct clone {vmid} $(pvesh get /cluster/nextid) --snapname {name}");
-    fixes.push(format!("or copy the old state instead: {copy}"));
+    fix = fix.and(format!("or copy the old state instead: {copy}"));
     steps
         .findings
-        .push(Finding::refuse(Id::NewerSnapshots, message).fix(fixes.join("\n")));
+        .push(Finding::refuse(Id::NewerSnapshots, message).fix(fix));
     Ok(None)
 }
 

@@ -1,23 +1,26 @@
 //! Checks how storage replication affects a rollback.
 
+use agentguard_plan::command;
 use agentguard_plan::model::finding::{Finding, Id};
+use agentguard_plan::model::fix::{CommandLine, Fix};
 use agentguard_pve::id::Vmid;
 use agentguard_pve::replication::ReplicationJob;
 
-fn run_once(job: &ReplicationJob) -> String {
+fn run_once(job: &ReplicationJob) -> Vec<CommandLine> {
     let id = &job.id;
     if job.is_disabled {
-        format!("pvesr enable {id} && pvesr run --id {id} && pvesr disable {id}")
+        vec![
+            command!["pvesr", "enable", id],
+            command!["pvesr", "run", "--id", id],
+            command!["pvesr", "disable", id],
+        ]
     } else {
-        format!("pvesr run --id {id}")
+        vec![command!["pvesr", "run", "--id", id]]
     }
 }
 
-fn run_all<'a>(jobs: impl IntoIterator<Item = &'a ReplicationJob>) -> String {
-    jobs.into_iter()
-        .map(run_once)
-        .collect::<Vec<_>>()
-        .join(" && ")
+fn run_all<'a>(jobs: impl IntoIterator<Item = &'a ReplicationJob>) -> Fix {
+    Fix::run_all("", jobs.into_iter().flat_map(run_once))
 }
 
 /// Refuses if a replication job would prevent deleting snapshots. Proxmox deletes none while a job
@@ -47,8 +50,9 @@ pub fn in_progress(vmid: Vmid) -> Finding {
         Id::Replication,
         "the container is being replicated or migrated",
     )
-    .fix(format!(
-        "try again when that has finished; to see its progress: pvesr status --guest {vmid}"
+    .fix(Fix::run(
+        "try again when that has finished; to see its progress",
+        command!["pvesr", "status", "--guest", vmid],
     ))
 }
 
@@ -78,7 +82,9 @@ mod tests {
                 .iter()
                 .map(|names| names.split(' ').map(String::from).collect())
                 .collect();
-            blocks_deleting(&jobs(vmid(), config), &volumes)?.fix
+            blocks_deleting(&jobs(vmid(), config), &volumes)?
+                .fix
+                .map(|fix| fix.to_string())
         };
         let both = "base __replicate_101-1_7__ __replicate_101-10_7__";
         assert_eq!(fix(&[both]), None);

@@ -9,11 +9,13 @@ use anyhow::{Result, ensure};
 use agentguard_guard::node::proxmox::pmxcfs::{self, require_quorum};
 use agentguard_guard::permit::{Facts, LockedContainer};
 use agentguard_guard::{apply, gather};
+use agentguard_plan::command;
 use agentguard_plan::judge::approve::unaccepted_mark;
 use agentguard_plan::judge::assess::{Assessment, invalidates_plan};
 use agentguard_plan::judge::identity::{Identity, SectionOwner};
 use agentguard_plan::model::facts::POLICY_FILE;
 use agentguard_plan::model::finding::{Finding, Id};
+use agentguard_plan::model::fix::Fix;
 use agentguard_plan::model::text::{join, join_commas};
 use agentguard_plan::policy::{Editor, EffectivePolicy, KeyChange, Policy};
 use agentguard_pve::id::Vmid;
@@ -187,9 +189,9 @@ fn replaced_secrets(before: &Identity, after: &EffectivePolicy) -> Option<Findin
         Id::NoSecret,
         format!("it no longer has these secrets: {}", join(lost)),
     );
-    Some(finding.key("secrets").fix(format!(
-        "to keep them too: agentguard set {} --secrets {all}",
-        before.id.vmid
+    Some(finding.key("secrets").fix(Fix::run(
+        "to keep them too",
+        command!["agentguard", "set", before.id.vmid, "--secrets", all],
     )))
 }
 
@@ -255,7 +257,7 @@ pub fn set(steps: &mut Steps, vmid: Vmid, change: &SectionChange) -> Result<SetR
         );
         steps
             .findings
-            .push(note.fix(format!("agentguard enable {vmid}")));
+            .push(note.fix(command!["agentguard", "enable", vmid]));
     }
     let mut container = gather::container(vmid)?;
     drop(locked);

@@ -8,6 +8,7 @@ use agentguard_guard::node::proxmox::pmxcfs::{self, require_quorum};
 use agentguard_guard::node::proxmox::policy_store;
 use agentguard_guard::permit::{Facts, LockedContainer};
 use agentguard_guard::reconcile::reconcile;
+use agentguard_plan::command;
 use agentguard_plan::judge::assess::invalidates_plan;
 use agentguard_plan::judge::identity::Identity;
 use agentguard_plan::model::event::refusal_reasons;
@@ -67,7 +68,7 @@ pub(crate) fn apply_to(steps: &mut Steps, vmid: Vmid) {
     let mut errors = Vec::new();
     steps.try_run(
         format!("apply it to CT {vmid}"),
-        &format!("agentguard enable {vmid}"),
+        command!["agentguard", "enable", vmid],
         || {
             errors = apply(vmid)?;
             Ok(())

@@ -22,12 +22,14 @@ use agentguard_guard::node::log::journal;
 use agentguard_guard::node::netlink::nftables::Nftables;
 use agentguard_guard::node::netlink::route::Rtnetlink;
 use agentguard_guard::node::proxy;
+use agentguard_plan::command;
 use agentguard_plan::judge::assess::{Assessment, service_down};
 use agentguard_plan::judge::facts::{Container, Node};
 use agentguard_plan::judge::identity::Identity;
 use agentguard_plan::model::event::EventKind;
 use agentguard_plan::model::facts::ipv4;
 use agentguard_plan::model::finding::{Finding, Id, Severity};
+use agentguard_plan::model::fix::Fix;
 use agentguard_plan::model::name::DnsName;
 use agentguard_plan::model::net::{Destination, Protocol};
 use agentguard_plan::model::plan::NetworkPlan;
@@ -211,7 +213,7 @@ impl ProbeRun<'_> {
         if self.plan.quarantined {
             let finding =
                 Finding::refuse(Id::Quarantined, "it is quarantined, so it has no network");
-            return Some(finding.fix(format!("agentguard release {vmid}")));
+            return Some(finding.fix(command!["agentguard", "release", vmid]));
         }
         if self.has_rules {
             return proxy::fault(vmid).map(|finding| Finding {
@@ -220,7 +222,7 @@ impl ProbeRun<'_> {
             });
         }
         let finding = Finding::refuse(Id::Unconfined, "it runs without agentguard's rules");
-        Some(finding.fix(format!("agentguard enable {vmid}")))
+        Some(finding.fix(command!["agentguard", "enable", vmid]))
     }
 
     fn name_fault(&self) -> Result<Option<Finding>> {
@@ -277,9 +279,12 @@ impl ProbeRun<'_> {
                 Id::NameUnusable,
                 format!("it cannot use its secret for {}", probe.target),
             );
-            let fix = format!(
-                "put the server's CA into /usr/local/share/ca-certificates on the node, and run: \
-                 update-ca-certificates && systemctl restart agentguard-proxy@{vmid}"
+            let fix = Fix::run_all(
+                "put the server's CA into /usr/local/share/ca-certificates on the node, and run",
+                [
+                    command!["update-ca-certificates"],
+                    command!["systemctl", "restart", format!("agentguard-proxy@{vmid}")],
+                ],
             );
             return Ok(vec![finding.because(&probe.detail).fix(fix)]);
         }
@@ -315,7 +320,7 @@ impl ProbeRun<'_> {
         if !lost.is_empty() {
             findings = link.on_node(
                 &forwarding::gather(),
-                nat::needs_conntrack_zone().then_some(nat::ZONE_FIX),
+                nat::needs_conntrack_zone().then(|| nat::zone_fix(None)),
             );
         }
         if !self.plan.uses_service_dns() && matches!(self.lookup, Some((_, Resolution::Failed))) {
@@ -345,7 +350,7 @@ impl ProbeRun<'_> {
         } else if failed.is_empty() && self.plan.egress.is_allowlist() && !reaches_internet {
             let message =
                 "no allowed name that was tried has a public address, so no connection was tested";
-            let fix = format!("agentguard verify {vmid} --name NAME");
+            let fix = command!["agentguard", "verify", vmid, "--name", "NAME"];
             findings.push(Finding::warn(Id::NameUnusable, message).fix(fix));
         }
         Ok(findings)
@@ -361,15 +366,24 @@ impl ProbeRun<'_> {
             .because(
                 "its target may be switched off, or another firewall may have dropped it first",
             )
-            .fix(format!("agentguard check {vmid}"));
+            .fix(command!["agentguard", "check", vmid]);
         }
         if reaches_internet {
             return Finding::refuse(
                 Id::Offline,
                 "it reaches the internet, but not every target answers",
             )
-            .fix(format!(
-                "choose others: agentguard verify {vmid} --ping ADDR --name NAME"
+            .fix(Fix::run(
+                "choose others",
+                command![
+                    "agentguard",
+                    "verify",
+                    vmid,
+                    "--ping",
+                    "ADDR",
+                    "--name",
+                    "NAME"
+                ],
             ));
         }
         Finding::refuse(Id::Offline, "it does not reach the internet")

@@ -12,6 +12,7 @@ use agentguard_guard::free_space::require_free_space;
 use agentguard_guard::gather;
 use agentguard_guard::node::container::lock::CommandLock;
 use agentguard_guard::node::proxmox::{pct, pmxcfs};
+use agentguard_plan::command;
 use agentguard_plan::judge::assess::{Assessment, invalidates_plan};
 use agentguard_plan::judge::facts::{Container, Node};
 use agentguard_plan::judge::snapshots::{BASE, is_complete};
@@ -161,7 +162,7 @@ pub fn create_copy(steps: &mut Steps, vmid: Vmid, options: &CopyOptions) -> Resu
         let message = format!(
             "CT {vmid} has a different `{key}` than its base; the copy uses the value from the base"
         );
-        let fix = format!("agentguard snapshot {vmid} --base");
+        let fix = command!["agentguard", "snapshot", vmid, "--base"];
         steps
             .findings
             .push(Finding::warn(Id::OldBase, message).key(key).fix(fix));

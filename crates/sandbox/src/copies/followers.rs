@@ -13,12 +13,14 @@ use agentguard_admin::quarantine::{self, QuarantineResult, ReleaseResult};
 use agentguard_guard::gather;
 use agentguard_guard::node::proxmox::policy_store;
 use agentguard_guard::permit::{Facts, LockedContainer};
+use agentguard_plan::command;
 use agentguard_plan::judge::assess::Assessment;
 use agentguard_plan::judge::facts::Container;
 use agentguard_plan::judge::identity::{Identity, known_ids};
 use agentguard_plan::model::container_id::ContainerId;
 use agentguard_plan::model::event::refusal_reasons;
 use agentguard_plan::model::finding::{Finding, Id};
+use agentguard_plan::model::fix::Fix;
 use agentguard_plan::policy::{AccessEntry, SectionSettings};
 use agentguard_pve::id::Vmid;
 
@@ -170,7 +172,8 @@ impl Follower {
         };
         // Ignore the error if the follower is gone, because its run may have just ended.
         if !matches!(container_with_id(self.id), Ok(None)) {
-            let fix = format!("repeat the command, or: pct stop {}", self.id.vmid);
+            let vmid = self.id.vmid;
+            let fix = Fix::run("repeat the command, or", command!["pct", "stop", vmid]);
             steps
                 .findings
                 .push(Finding::refuse(Id::Step, format!("{error:#}")).fix(fix));
@@ -268,7 +271,7 @@ pub fn release(steps: &mut Steps, vmid: Vmid) -> Result<ReleaseResult> {
             let note = Finding::note(Id::Quarantined, format!("{follower}, stays quarantined"));
             steps
                 .findings
-                .push(note.fix(format!("agentguard release {follower_vmid}")));
+                .push(note.fix(command!["agentguard", "release", follower_vmid]));
         }
     }
     Ok(result)

@@ -29,11 +29,13 @@ use agentguard_guard::node::proxmox::pct::{self, option};
 use agentguard_guard::node::proxmox::pmxcfs::{self, require_quorum};
 use agentguard_guard::node::proxmox::policy_store;
 use agentguard_guard::warm_up::await_leases;
+use agentguard_plan::command;
 use agentguard_plan::judge::assess::Assessment;
 use agentguard_plan::judge::facts::Node;
 use agentguard_plan::judge::{identity, lockout};
 use agentguard_plan::model::facts::{HOOKSCRIPT, POLICY_FILE};
 use agentguard_plan::model::finding::{Finding, Id, Severity};
+use agentguard_plan::model::fix::Fix;
 use agentguard_plan::model::name::Domain;
 use agentguard_plan::model::profile::ProfileName;
 use agentguard_plan::model::text::join;
@@ -117,7 +119,10 @@ fn check_policy(
         let message = format!(
             "the policy has a section [container.{vmid}] without an id, which will apply to it"
         );
-        let fix = format!("unless you wrote it for this container: agentguard set {vmid} --reset");
+        let fix = Fix::run(
+            "unless you wrote it for this container",
+            command!["agentguard", "set", vmid, "--reset"],
+        );
         steps.findings.push(
             Finding::warn(Id::InheritedPolicy, message)
                 .at(POLICY_FILE, None)
@@ -295,8 +300,15 @@ pub fn create(steps: &mut Steps, options: &CreateOptions) -> Result<CreateResult
         .run("wait for its network", || await_address(vmid))?
         .flatten();
     if !steps.dry_run && created.address.is_none() {
-        let fix = format!(
-            "check that a DHCP server answers on its bridge, or: pct set {vmid} --net0 ...,ip=ADDRESS/PREFIX,gw=GATEWAY"
+        let fix = Fix::run(
+            "check that a DHCP server answers on its bridge, or",
+            command![
+                "pct",
+                "set",
+                vmid,
+                "--net0",
+                "...,ip=ADDRESS/PREFIX,gw=GATEWAY"
+            ],
         );
         steps.findings.push(
             Finding::refuse(Id::NoAddress, "it runs, but got no address within a minute").fix(fix),

@@ -2,11 +2,14 @@
 
 use std::net::Ipv4Addr;
 
+use agentguard_plan::command;
+use agentguard_plan::judge::fixes;
 use agentguard_plan::judge::network::is_routed;
 use agentguard_plan::model::facts::{NodeNetwork, SERVICE};
 use agentguard_plan::model::finding::{Finding, Id, Severity};
+use agentguard_plan::model::fix::{CommandLine, Fix};
 use agentguard_plan::model::plan::{Egress, NetworkPlan, NicPlan};
-use agentguard_plan::model::text::{join, shell_quote};
+use agentguard_plan::model::text::join;
 use agentguard_pve::container::ConfigSection;
 use agentguard_pve::property::Nic;
 
@@ -41,25 +44,20 @@ impl LinkFacts<'_> {
         Nic::parse(self.section.keys.get(&format!("net{}", nic.index))?).ok()
     }
 
-    fn reboot(&self) -> String {
-        format!("pct reboot {}", self.plan.vmid)
+    fn reboot(&self) -> CommandLine {
+        command!["pct", "reboot", self.plan.vmid]
     }
 
     /// Returns the commands that replace the NIC's `old` properties with `setting` and reboot the
     /// container.
-    fn change_nic(&self, nic: &NicPlan, old: &[&str], setting: &str) -> String {
+    fn change_nic(&self, nic: &NicPlan, old: &[&str], setting: &str) -> Fix {
         let key = format!("net{}", nic.index);
         let parts = self.section.get(&key).unwrap_or_default().split(',');
         let mut parts: Vec<_> = parts
             .filter(|part| !old.iter().any(|old| part.starts_with(old)))
             .collect();
         parts.push(setting);
-        format!(
-            "pct set {} --{key} {}\n{}",
-            self.plan.vmid,
-            shell_quote(&parts.join(",")),
-            self.reboot()
-        )
+        Fix::from(fixes::set_config(self.plan.vmid, &key, parts.join(","))).and(self.reboot())
     }
 
     fn address(&self, nic: &NicPlan) -> Option<Finding> {
@@ -161,7 +159,7 @@ impl LinkFacts<'_> {
                 .because(format!(
                     "the router of a lease is followed only while {SERVICE} runs"
                 ))
-                .fix(format!("systemctl start {SERVICE}\n{}", self.reboot()))
+                .fix(Fix::from(command!["systemctl", "start", SERVICE]).and(self.reboot()))
         } else {
             finding
                 .because("packets for the internet pass only to the gateway of its config, lease or policy")
@@ -199,7 +197,7 @@ impl LinkFacts<'_> {
     /// Returns the faults on the node that would drop packets which agentguard allows.
     ///
     /// `zone_fix` is given if the node uses NAT without a conntrack zone for `fwbr` bridges.
-    pub fn on_node(&self, forwarding: &Forwarding, zone_fix: Option<&str>) -> Vec<Finding> {
+    pub fn on_node(&self, forwarding: &Forwarding, zone_fix: Option<Fix>) -> Vec<Finding> {
         let Some(nic) = self.uplink().and_then(|nic| self.config(nic)) else {
             return Vec::new();
         };

@@ -2,8 +2,10 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 
+use agentguard_plan::command;
 use agentguard_plan::model::facts::ipv4;
 use agentguard_plan::model::finding::{Finding, Id, Severity};
+use agentguard_plan::model::fix::Fix;
 use agentguard_plan::model::name::DnsName;
 use agentguard_plan::model::net::Net;
 use agentguard_plan::model::plan::{Egress, FAKE_IP_RANGE, NetworkPlan};
@@ -58,16 +60,16 @@ impl NameFacts<'_> {
                     "a router that proxies by name answers every name from {FAKE_IP_RANGE}"
                 ))
                 .key("public")
-                .fix(format!("agentguard set {vmid} --public {public}"))
+                .fix(command!["agentguard", "set", vmid, "--public", public])
         } else {
             Finding::refuse(Id::NameUnusable, message).fix(self.other_name())
         })
     }
 
-    fn other_name(&self) -> String {
-        format!(
-            "try a name on the internet: agentguard verify {} --name NAME",
-            self.plan.vmid
+    fn other_name(&self) -> Fix {
+        Fix::run(
+            "try a name on the internet",
+            command!["agentguard", "verify", self.plan.vmid, "--name", "NAME"],
         )
     }
 
@@ -87,12 +89,13 @@ impl NameFacts<'_> {
             format!("its resolver {} is blocked", join(self.blocked)),
         );
         let because = "the guest uses this resolver, but the policy does not list it; allow it only if it is your DNS server";
-        Some(
-            finding
-                .key("dns")
-                .because(because)
-                .fix(format!("agentguard set {} --dns {all}", self.plan.vmid)),
-        )
+        Some(finding.key("dns").because(because).fix(command![
+            "agentguard",
+            "set",
+            self.plan.vmid,
+            "--dns",
+            all
+        ]))
     }
 
     fn unresponsive_forwarders(&self) -> Option<Finding> {
@@ -117,11 +120,13 @@ impl NameFacts<'_> {
             "with egress = \"{}\", the node resolves names for the guest",
             self.plan.egress
         ));
-        Some(
-            finding
-                .key("dns")
-                .fix(format!("agentguard set {} --dns {better}", self.plan.vmid)),
-        )
+        Some(finding.key("dns").fix(command![
+            "agentguard",
+            "set",
+            self.plan.vmid,
+            "--dns",
+            better
+        ]))
     }
 
     fn unresponsive_resolvers(&self) -> Finding {
@@ -140,11 +145,13 @@ impl NameFacts<'_> {
             .iter()
             .filter(|other| !configured.contains(other) && !other.is_loopback());
         match others.copied().find_map(ipv4) {
-            Some(better) => finding.fix(format!(
-                "pct set {vmid} --nameserver {better}\npct reboot {vmid}"
-            )),
-            None => finding.fix(format!(
-                "repair the resolver, or use another one: pct set {vmid} --nameserver RESOLVER"
+            Some(better) => finding.fix(
+                Fix::from(command!["pct", "set", vmid, "--nameserver", better])
+                    .and(command!["pct", "reboot", vmid]),
+            ),
+            None => finding.fix(Fix::run(
+                "repair the resolver, or use another one",
+                command!["pct", "set", vmid, "--nameserver", "RESOLVER"],
             )),
         }
     }

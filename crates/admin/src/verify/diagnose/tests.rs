@@ -43,7 +43,7 @@ fn link<T>(
 }
 
 fn fix(finding: Option<Finding>) -> String {
-    finding.unwrap().fix.unwrap()
+    finding.unwrap().fix.unwrap().to_string()
 }
 
 #[test]
@@ -135,7 +135,7 @@ fn a_blocked_resolver_fails_only_if_no_other_answers() {
     let failed = names("", Resolution::Failed, &[lan(20)], &[]).unwrap();
     assert!(failed.refuses());
     assert_eq!(
-        failed.fix.unwrap(),
+        failed.fix.unwrap().to_string(),
         "agentguard set 101 --dns 192.168.1.1,192.168.1.2,192.168.1.20"
     );
     let answer = Resolution::Address([198, 51, 100, 10].into());
