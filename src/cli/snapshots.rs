@@ -17,7 +17,7 @@ pub fn list(vmid: Vmid, out: OutputFormat) -> Result<Passed> {
             "incomplete".into()
         };
         [
-            snapshot.name.into(),
+            snapshot.name.clone(),
             snapshot.time.map(local_time).unwrap_or_default(),
             role,
             snapshot.description.clone(),

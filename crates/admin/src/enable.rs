@@ -196,7 +196,7 @@ fn take_first_snapshot(steps: &mut Steps, vmid: Vmid) -> Result<Option<&'static 
                     &container.config,
                     mode,
                     &shortage.reason(),
-                    &shortage.fix(vmid),
+                    shortage.fix(vmid),
                     true,
                 );
                 let effect = if finding.refuses() {

@@ -1,6 +1,5 @@
 //! The `log` command. Reads and follows a container's log.
 
-use std::io::Write;
 use std::time::Duration;
 
 use anyhow::Result;

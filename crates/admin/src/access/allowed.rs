@@ -311,7 +311,12 @@ fn name_obstacle(situation: &NetworkState, entry: &DomainEntry) -> Option<Findin
         Id::NotOpen,
         format!("{name} last resolved to {address}, which is blocked as local"),
     );
-    Some(finding.fix(format!("agentguard allow {vmid} {address}:{port}/tcp")))
+    Some(finding.fix(command![
+        "agentguard",
+        "allow",
+        vmid,
+        format!("{address}:{port}/tcp")
+    ]))
 }
 
 /// Returns a finding for each obstacle that still blocks one of the newly allowed entries.

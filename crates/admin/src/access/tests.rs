@@ -11,6 +11,7 @@ use agentguard_pve::container::Config;
 use agentguard_pve::firewall::{GuestFirewall, Inputs, NodeFirewall, ReachState};
 use agentguard_pve::property::Nic;
 
+use super::*;
 use crate::explain::decision::{Flow, deciding_layer};
 use crate::explain::network_state::NetworkState;
 

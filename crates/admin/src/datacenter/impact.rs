@@ -102,7 +102,11 @@ mod tests {
 
     /// Returns the rule quoted in a finding's fix.
     fn suggested(finding: &Finding) -> &str {
-        finding.fix.as_ref().unwrap().split('\'').nth(1).unwrap()
+        finding.fix.as_ref().unwrap().steps[0]
+            .label
+            .split('\'')
+            .nth(1)
+            .unwrap()
     }
 
     #[test]

@@ -20,7 +20,7 @@ use agentguard_plan::command;
 use agentguard_plan::judge::assess::Assessment;
 use agentguard_plan::judge::facts::{Container, Node, StartFacts};
 use agentguard_plan::judge::free_space::StorageUsages;
-use agentguard_plan::judge::snapshots::ADD_STORAGE;
+use agentguard_plan::judge::snapshots::add_storage;
 use agentguard_plan::judge::{self, guest_firewall, health, lockout};
 use agentguard_plan::model::facts::{HOOK_BINARY, HOOKSCRIPT, ProxmoxRules, SERVICE};
 use agentguard_plan::model::finding::{Finding, Id, Severity};
@@ -128,7 +128,7 @@ fn storage(node: &Node, containers: &[Container]) -> Result<Vec<Finding>> {
             Id::NoSnapshotStorage,
             "no storage on this node can snapshot containers",
         );
-        findings.push(finding.fix(ADD_STORAGE));
+        findings.push(finding.fix(add_storage()));
     }
     Ok(findings)
 }
@@ -334,7 +334,7 @@ fn forward_drops(node: &Node, containers: &[Container]) -> Vec<Finding> {
     findings.sort_by_key(|finding| {
         (
             finding.message.clone(),
-            Reverse(finding.fix.as_ref().map(String::len)),
+            Reverse(finding.fix.as_ref().map(|fix| fix.to_string().len())),
         )
     });
     findings.dedup_by_key(|finding| finding.message.clone());

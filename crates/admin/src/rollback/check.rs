@@ -109,7 +109,7 @@ fn fix_in_snapshot(
         step.label = if index == 0 {
             label.into()
         } else {
-            format!("or {label}")
+            format!("or {label}").trim_end().into()
         };
     }
     fix

@@ -6,6 +6,7 @@ use agentguard_pve::id::Vmid;
 use agentguard_pve::storage::split_snippet;
 
 use super::settings::{Policy, Waiver};
+use super::DomainEntry;
 use crate::model::container_id::ContainerId;
 use crate::model::credentials::{self, Confidence};
 use crate::model::entries::AllowEntry;

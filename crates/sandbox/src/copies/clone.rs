@@ -22,7 +22,7 @@ use agentguard_pve::disk::disks;
 use agentguard_pve::id::Vmid;
 
 use super::free_space::require_free_space_for_linked;
-use super::make::{CopyOptions, CopyOrigin, CopyPurpose, NewCopy, make};
+use super::make::{CopyOptions, CopyOrigin, CopyOutcome, CopyPurpose, make};
 use super::method::{CloneMethod, changed_since, method, settings, static_addresses};
 use super::remove::{base_of, remove_old_templates};
 use super::store;
@@ -143,7 +143,7 @@ fn template_for(
 }
 
 /// Creates a stopped copy of the container's base.
-pub fn create_copy(steps: &mut Steps, vmid: Vmid, options: &CopyOptions) -> Result<NewCopy> {
+pub fn create_copy(steps: &mut Steps, vmid: Vmid, options: &CopyOptions) -> Result<CopyOutcome> {
     gather::guarded_container(vmid)?;
     // `pct clone` locks its source and fails if the source is already locked, so clones are
     // serialized.
@@ -220,7 +220,7 @@ impl Summary for CloneResult {
 
 /// Creates a permanent guarded copy of `source`.
 pub fn clone(steps: &mut Steps, source: Vmid, options: &CopyOptions) -> Result<CloneResult> {
-    let NewCopy {
+    let CopyOutcome {
         vmid,
         is_linked,
         copy,

@@ -73,7 +73,7 @@ pub struct ContainerCopy {
 }
 
 /// A copy that was created, or that a dry run would create.
-pub struct NewCopy {
+pub struct CopyOutcome {
     pub vmid: Vmid,
     pub is_linked: bool,
     /// `None` in a dry run.
@@ -298,7 +298,7 @@ fn make_once(
     origin: &CopyOrigin,
     is_full: bool,
     options: &CopyOptions,
-) -> Result<NewCopy> {
+) -> Result<CopyOutcome> {
     let node = gather::node()?;
     let (vmid, _reservation) = reserve_vmid(&node, options.vmid)?;
     ensure!(
@@ -307,13 +307,13 @@ fn make_once(
     );
     let kind = if is_full { "full" } else { "linked" };
     let what = format!("make CT {vmid}, a {kind} copy of CT {}", origin.vmid);
-    let new_copy = |copy| NewCopy {
+    let outcome = |copy| CopyOutcome {
         vmid,
         is_linked: !is_full,
         copy,
     };
     if steps.dry_run {
-        return steps.run(what, || Ok(())).map(|_| new_copy(None));
+        return steps.run(what, || Ok(())).map(|_| outcome(None));
     }
     let claim = CopyLock::within(vmid, Duration::from_secs(60))?
         .context("an earlier copy is still being removed")?;
@@ -333,7 +333,7 @@ fn make_once(
         copy.write_policy(steps, source.vmid, options.purpose)
     };
     match build() {
-        Ok(()) => Ok(new_copy(Some(copy))),
+        Ok(()) => Ok(outcome(Some(copy))),
         Err(error) => Err(copy.abort(steps, &error)),
     }
 }
@@ -346,7 +346,7 @@ pub(super) fn make(
     origin: &CopyOrigin,
     is_full: bool,
     options: &CopyOptions,
-) -> Result<NewCopy> {
+) -> Result<CopyOutcome> {
     for _ in 1..VMID_TRIES {
         match make_once(steps, source, origin, is_full, options) {
             Err(error) if options.vmid.is_none() && was_taken(&error) => {}

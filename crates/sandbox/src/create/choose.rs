@@ -13,7 +13,7 @@ use agentguard_guard::node::host::packages;
 use agentguard_guard::node::netlink::route::Rtnetlink;
 use agentguard_guard::node::proxmox::pct::{self, StorageStatus};
 use agentguard_plan::judge::facts::Node;
-use agentguard_plan::judge::snapshots::ADD_STORAGE;
+use agentguard_plan::judge::snapshots::add_storage;
 use agentguard_plan::model::facts::ipv4;
 use agentguard_plan::model::finding::{Finding, Id};
 use agentguard_pve::container::Config;
@@ -48,7 +48,8 @@ pub fn pick_storage(
         );
         ensure!(
             !needs_snapshots || can_snapshot(id) != Some(false),
-            "the storage `{id}` cannot snapshot; {ADD_STORAGE}"
+            "the storage `{id}` cannot snapshot; {}",
+            add_storage()
         );
         return Ok(id.into());
     }
@@ -62,7 +63,7 @@ pub fn pick_storage(
         .max_by_key(rank)
         .filter(|best| rank(best).0 || !needs_snapshots);
     Ok(best
-        .with_context(|| format!("no storage here can snapshot containers; {ADD_STORAGE}"))?
+        .with_context(|| format!("no storage here can snapshot containers; {}", add_storage()))?
         .storage
         .clone())
 }

@@ -9,6 +9,7 @@ use serde::Serialize;
 use agentguard_admin::change::steps::Steps;
 use agentguard_admin::change::summary::Summary;
 use agentguard_guard::gather;
+use agentguard_guard::node::proxmox::pct;
 use agentguard_plan::judge::identity::known_ids;
 use agentguard_plan::model::finding::{Finding, Id};
 use agentguard_pve::id::Vmid;

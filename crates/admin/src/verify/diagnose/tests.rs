@@ -104,7 +104,7 @@ fn nat_is_blamed_only_behind_a_firewall_bridge_that_the_node_routes_for() {
     let blames = |gateway: &str| {
         let config = STATIC.replace("gw=192.168.1.1", gateway);
         !link(&config, &guest(Some(51), Some(5)), false, |facts| {
-            facts.on_node(&forwarding, Some("zone"))
+            facts.on_node(&forwarding, Some("zone".into()))
         })
         .is_empty()
     };
