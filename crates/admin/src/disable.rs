@@ -1,17 +1,20 @@
 //! The `disable` command. It works even if the policy file is invalid.
 
 use anyhow::{Result, bail};
+use serde::Serialize;
 
 use agentguard_guard::node::filter::records;
 use agentguard_guard::node::log::journal;
 use agentguard_guard::permit::LockedContainer;
 use agentguard_guard::{apply, gather};
+use agentguard_plan::command;
 use agentguard_plan::judge::facts::{Container, has_hookscript};
 use agentguard_plan::judge::identity::{Identity, SectionOwner};
 use agentguard_plan::judge::snapshots::id_in;
 use agentguard_plan::model::event::EventKind;
 use agentguard_plan::model::facts::{POLICY_FILE, firewall_file};
 use agentguard_plan::model::finding::{Finding, Id};
+use agentguard_plan::model::fix::Fix;
 use agentguard_plan::policy::{MaskedPolicy, Policy};
 use agentguard_pve::id::Vmid;
 use agentguard_sys::files;
@@ -20,6 +23,7 @@ use crate::change::lock::{require_changeable, take_command_lock};
 use crate::change::section::{Edit, SectionEdit, keep_section_without_id};
 use crate::change::settings::{self, ConfigChanges};
 use crate::change::steps::Steps;
+use crate::change::summary::Summary;
 use crate::labels::{render, update_notes};
 
 /// Returns the hookscript that the container had before it was guarded. Adds a warning and returns
@@ -51,11 +55,12 @@ fn previous_hookscript(steps: &mut Steps, container: &Container) -> Option<Strin
             Id::Chain,
             "cannot tell from the policy whether it had a hookscript before",
         );
-        steps.findings.push(
-            finding
-                .at(POLICY_FILE, None)
-                .fix(format!("if it had: pct set {vmid} --hookscript {script}")),
-        );
+        steps
+            .findings
+            .push(finding.at(POLICY_FILE, None).fix(Fix::run(
+                "if it had",
+                command!["pct", "set", vmid, "--hookscript", script],
+            )));
         return None;
     }
     identity.own_chain
@@ -107,8 +112,22 @@ fn remove_rules(
     Ok(true)
 }
 
+/// The result of `disable`.
+#[derive(Serialize)]
+pub struct DisableResult {
+    #[serde(skip)]
+    pub vmid: Vmid,
+}
+
+impl Summary for DisableResult {
+    fn summary(&self) -> String {
+        let vmid = &self.vmid;
+        format!("CT {vmid} is not guarded; its snapshots stay")
+    }
+}
+
 /// Removes the guard from a container and restores its previous hookscript.
-pub fn disable(steps: &mut Steps, vmid: Vmid) -> Result<String> {
+pub fn disable(steps: &mut Steps, vmid: Vmid) -> Result<DisableResult> {
     let quarantined = || format!("CT {vmid} is quarantined; first run: agentguard release {vmid}");
     let _lock = take_command_lock(vmid)?;
     let container = gather::container(vmid)?;
@@ -142,5 +161,5 @@ pub fn disable(steps: &mut Steps, vmid: Vmid) -> Result<String> {
         bail!(quarantined());
     }
     update_notes(steps, vmid);
-    Ok(format!("CT {vmid} is not guarded; its snapshots stay"))
+    Ok(DisableResult { vmid })
 }

@@ -1,6 +1,7 @@
 //! The `secret set`, `secret list` and `secret remove` commands.
 
 use anyhow::{Result, anyhow, ensure};
+use serde::Serialize;
 
 use agentguard_dns::upstream;
 use agentguard_guard::gather;
@@ -8,27 +9,30 @@ use agentguard_guard::node::proxmox::pmxcfs::{self, require_quorum};
 use agentguard_guard::node::proxmox::policy_store;
 use agentguard_guard::node::proxmox::secrets::SecretStore;
 use agentguard_guard::state::SECRETS_FILE;
+use agentguard_plan::command;
 use agentguard_plan::judge::identity::Identity;
 use agentguard_plan::model::finding::{Finding, Id};
+use agentguard_plan::model::fix::Fix;
 use agentguard_plan::model::plan::PRIVATE;
 use agentguard_plan::model::secret::{Secret, SecretName};
-use agentguard_plan::model::text::{join, join_commas, shell_quote};
+use agentguard_plan::model::text::{join, join_commas};
 use agentguard_plan::policy::secrets::SecretOptions;
 use agentguard_pve::id::Vmid;
 
 use crate::change::steps::Steps;
+use crate::change::summary::Summary;
 use crate::set::shared::apply_to;
 
 /// A guarded container that lists a secret.
-pub struct SecretUser {
-    pub vmid: Vmid,
+struct SecretUser {
+    vmid: Vmid,
     node: String,
     /// The other secrets that it lists.
     others: Vec<SecretName>,
 }
 
 /// Returns the guarded containers in the cluster that list this secret.
-pub fn users(name: &SecretName) -> Result<Vec<SecretUser>> {
+fn users(name: &SecretName) -> Result<Vec<SecretUser>> {
     let policy = policy_store::policy();
     let mut users = Vec::new();
     for (node, container) in gather::guarded_in_cluster(|_| true)? {
@@ -108,7 +112,44 @@ fn change(
     Ok(users)
 }
 
-pub fn set(steps: &mut Steps, name: &SecretName, secret: &Secret, value: &str) -> Result<String> {
+/// The result of `secret set`. It does not contain the value.
+#[derive(Serialize)]
+pub struct SecretStored {
+    #[serde(skip)]
+    pub name: SecretName,
+    #[serde(skip)]
+    pub secret: Secret,
+    #[serde(skip)]
+    pub has_users: bool,
+}
+
+impl Summary for SecretStored {
+    fn summary(&self) -> String {
+        let Self {
+            name,
+            secret,
+            has_users,
+        } = self;
+        let hosts = join(secret.routes.iter().map(|route| &route.host));
+        let hint = if !has_users {
+            format!("; to give it to a container: agentguard set CT --secrets {name}")
+        } else {
+            String::new()
+        };
+        let git = secret
+            .git_limits()
+            .map(|limits| format!(" (git: {limits})"))
+            .unwrap_or_default();
+        format!("the secret {name} is set, for {hosts}{git}{hint}")
+    }
+}
+
+pub fn set(
+    steps: &mut Steps,
+    name: &SecretName,
+    secret: &Secret,
+    value: &str,
+) -> Result<SecretStored> {
     if pmxcfs::secrets()?
         .without_values()
         .get(name)
@@ -125,20 +166,28 @@ pub fn set(steps: &mut Steps, name: &SecretName, secret: &Secret, value: &str) -
         format!("store the secret {name} in {SECRETS_FILE}"),
         store,
     )?;
-    let hosts = join(secret.routes.iter().map(|route| &route.host));
-    let hint = if users.is_empty() {
-        format!("; to give it to a container: agentguard set CT --secrets {name}")
-    } else {
-        String::new()
-    };
-    let git = secret
-        .git_limits()
-        .map(|limits| format!(" (git: {limits})"))
-        .unwrap_or_default();
-    Ok(format!("the secret {name} is set, for {hosts}{git}{hint}"))
+    Ok(SecretStored {
+        name: name.clone(),
+        secret: secret.clone(),
+        has_users: !users.is_empty(),
+    })
 }
 
-pub fn remove(steps: &mut Steps, name: &SecretName) -> Result<String> {
+/// The result of `secret remove`.
+#[derive(Serialize)]
+pub struct SecretRemoved {
+    #[serde(skip)]
+    pub name: SecretName,
+}
+
+impl Summary for SecretRemoved {
+    fn summary(&self) -> String {
+        let name = &self.name;
+        format!("the secret {name} is removed")
+    }
+}
+
+pub fn remove(steps: &mut Steps, name: &SecretName) -> Result<SecretRemoved> {
     require_quorum()?;
     ensure!(
         pmxcfs::secrets()?.without_values().contains_key(name),
@@ -151,16 +200,47 @@ pub fn remove(steps: &mut Steps, name: &SecretName) -> Result<String> {
         store.remove(name)
     })? {
         let SecretUser { vmid, node, others } = user;
-        let mut fix = format!(
-            "agentguard set {vmid} --secrets {}",
-            shell_quote(&join_commas(others))
+        let label = if node == pmxcfs::node_name()? {
+            String::new()
+        } else {
+            format!("on node {node}")
+        };
+        let fix = Fix::run(
+            label,
+            command!["agentguard", "set", vmid, "--secrets", join_commas(others)],
         );
-        if node != pmxcfs::node_name()? {
-            fix = format!("on node {node}: {fix}");
-        }
         steps
             .findings
             .push(Finding::warn(Id::NoSecret, format!("CT {vmid} still lists it")).fix(fix));
     }
-    Ok(format!("the secret {name} is removed"))
+    Ok(SecretRemoved { name: name.clone() })
+}
+
+/// A secret's definition and its users, without its value.
+#[derive(Serialize)]
+pub struct ListedSecret {
+    pub name: SecretName,
+    #[serde(flatten)]
+    pub definition: Secret,
+    pub containers: Vec<Vmid>,
+}
+
+/// The result of `secret list`.
+#[derive(Serialize)]
+pub struct SecretList {
+    pub secrets: Vec<ListedSecret>,
+}
+
+/// Lists the stored secrets.
+pub fn list() -> Result<SecretList> {
+    let mut secrets = Vec::new();
+    for (name, definition) in pmxcfs::secrets()?.without_values() {
+        let containers = users(&name)?.iter().map(|user| user.vmid).collect();
+        secrets.push(ListedSecret {
+            name,
+            definition,
+            containers,
+        });
+    }
+    Ok(SecretList { secrets })
 }

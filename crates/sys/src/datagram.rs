@@ -6,8 +6,9 @@ use std::net::UdpSocket;
 use std::os::fd::AsRawFd;
 
 use nix::libc::in_pktinfo;
-use nix::sys::socket::{setsockopt, sockopt, 
-    ControlMessage, ControlMessageOwned, MsgFlags, SockaddrIn, recvmsg, sendmsg,
+use nix::sys::socket::{
+    ControlMessage, ControlMessageOwned, MsgFlags, SockaddrIn, recvmsg, sendmsg, setsockopt,
+    sockopt,
 };
 
 /// The sender of a datagram, and the local address at which the datagram arrived.

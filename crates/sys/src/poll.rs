@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use nix::errno::Errno;
+pub use nix::poll::PollFlags;
 use nix::poll::{PollFd, PollTimeout, poll};
 
 pub use nix::poll::PollFlags;

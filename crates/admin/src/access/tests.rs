@@ -52,7 +52,7 @@ fn refusals(findings: Vec<Finding>) -> Vec<String> {
     findings
         .into_iter()
         .filter(Finding::refuses)
-        .filter_map(|finding| finding.fix)
+        .filter_map(|finding| Some(finding.fix?.to_string()))
         .collect()
 }
 

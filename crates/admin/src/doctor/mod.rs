@@ -6,6 +6,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::Result;
+use serde::Serialize;
 
 use agentguard_dns::reachability;
 use agentguard_guard::admins::AdminAccess;
@@ -15,14 +16,16 @@ use agentguard_guard::node::filter::interlock::{self, BPF_FILE_SYSTEM, Unsupport
 use agentguard_guard::node::filter::records::{self, RulesetLock};
 use agentguard_guard::node::host::{service, surroundings, systemd};
 use agentguard_guard::node::proxmox::{cluster_lock, ha, layer, pct, peers, pmxcfs, pools};
+use agentguard_plan::command;
 use agentguard_plan::judge::assess::Assessment;
 use agentguard_plan::judge::facts::{Container, Node, StartFacts};
 use agentguard_plan::judge::free_space::StorageUsages;
-use agentguard_plan::judge::snapshots::ADD_STORAGE;
+use agentguard_plan::judge::snapshots::add_storage;
 use agentguard_plan::judge::{self, guest_firewall, health, lockout};
 use agentguard_plan::model::facts::{HOOK_BINARY, HOOKSCRIPT, ProxmoxRules, SERVICE};
 use agentguard_plan::model::finding::{Finding, Id, Severity};
-use agentguard_plan::model::text::{join, shell_quote};
+use agentguard_plan::model::fix::Fix;
+use agentguard_plan::model::text::join;
 use agentguard_plan::policy::SnapshotMode;
 use agentguard_pve::disk::disks;
 use agentguard_pve::firewall::GuestFirewall;
@@ -43,14 +46,18 @@ fn installation(node: &Node) -> Vec<Finding> {
     if files::io_with_timeout(&snippet, |link| link.canonicalize()).ok()
         != Path::new(HOOK_BINARY).canonicalize().ok()
     {
-        let link = shell_quote(&snippet.to_string_lossy());
+        let link = snippet.display();
         let finding = Finding::refuse(
             Id::Snippet,
             format!("{HOOKSCRIPT} does not point to {HOOK_BINARY}"),
         );
-        let directory = shell_quote(&snippet.parent().unwrap_or(&snippet).to_string_lossy());
-        findings.push(finding.fix(format!(
-            "mkdir -p {directory} && ln -sT --backup=numbered {HOOK_BINARY} {link}"
+        let directory = snippet.parent().unwrap_or(&snippet).display();
+        findings.push(finding.fix(Fix::run_all(
+            "",
+            [
+                command!["mkdir", "-p", directory],
+                command!["ln", "-sT", "--backup=numbered", HOOK_BINARY, link],
+            ],
         )));
     }
     if !service::is_running() || !systemd::is_enabled(SERVICE) {
@@ -58,14 +65,14 @@ fn installation(node: &Node) -> Vec<Finding> {
         let finding = Finding::warn(Id::Service, message).because(
             "without it, flushed rules are not loaded again, and no name resolves under an allowlist",
         );
-        findings.push(finding.fix(format!("systemctl enable --now {}", SERVICE)));
+        findings.push(finding.fix(command!["systemctl", "enable", "--now", SERVICE]));
     }
     if !systemd::is_enabled(REVERT_UNIT) {
         let finding = Finding::warn(
             Id::Service,
             format!("{REVERT_UNIT} is not enabled, and `datacenter enable` needs it"),
         );
-        findings.push(finding.fix(format!("systemctl enable {REVERT_UNIT}")));
+        findings.push(finding.fix(command!["systemctl", "enable", REVERT_UNIT]));
     }
     findings
 }
@@ -89,7 +96,7 @@ fn firewall(node: &Node) -> Result<Vec<Finding>> {
             Id::DatacenterOff,
             "the datacenter firewall is off, so there is no second layer",
         );
-        findings.push(finding.fix("agentguard datacenter enable"));
+        findings.push(finding.fix(command!["agentguard", "datacenter", "enable"]));
     } else if !layer::is_loaded(&firewall) {
         findings.push(health::layer_not_loaded(firewall.backend()));
     }
@@ -121,7 +128,7 @@ fn storage(node: &Node, containers: &[Container]) -> Result<Vec<Finding>> {
             Id::NoSnapshotStorage,
             "no storage on this node can snapshot containers",
         );
-        findings.push(finding.fix(ADD_STORAGE));
+        findings.push(finding.fix(add_storage()));
     }
     Ok(findings)
 }
@@ -140,7 +147,7 @@ struct DoctorContext {
 fn second_layer(node: &Node, container: &Container, shared: &DoctorContext) -> Vec<Finding> {
     let vmid = container.vmid;
     let section = &container.config.current;
-    let enable = format!("agentguard enable {vmid}");
+    let enable = command!["agentguard", "enable", vmid];
     let mut findings = broken_nat(node, vmid, section, || *shared.nat_is_fragile);
     let routed = health::routed_nics(section, &node.environment);
     for entry in section
@@ -153,9 +160,9 @@ fn second_layer(node: &Node, container: &Container, shared: &DoctorContext) -> V
             if routed.contains(&(entry, false)) && *shared.nat_is_fragile {
                 finding
                     .because("without a conntrack zone, firewall=1 would break the node's NAT")
-                    .fix(nat::ZONE_FIX.replacen('\n', &format!(" && {enable}\n"), 1))
+                    .fix(nat::zone_fix(Some(enable.clone())))
             } else {
-                finding.fix(&enable)
+                finding.fix(enable.clone())
             },
         );
     }
@@ -242,21 +249,23 @@ fn kernel() -> Result<Vec<Finding>> {
                 Id::Unconfined,
                 format!("CT {vmid} runs without its kernel rules"),
             )
-            .fix(format!("agentguard enable {vmid}")),
+            .fix(command!["agentguard", "enable", vmid]),
             KernelState::Outdated => Finding::warn(
                 Id::Outdated,
                 format!("CT {vmid} runs under rules older than its policy"),
             )
-            .fix(format!(
-                "fix what `agentguard check {vmid}` refuses, then: agentguard enable {vmid}"
+            .fix(Fix::run(
+                format!("fix what `agentguard check {vmid}` refuses, then"),
+                command!["agentguard", "enable", vmid],
             )),
             _ if !status.full.is_empty() => {
                 let message = format!(
                     "CT {vmid}: in the last ten minutes, {}",
                     status.full.join("; ")
                 );
-                let fix = format!(
-                    "find the program in it that opens so many connections, or empty the tables: pct reboot {vmid}"
+                let fix = Fix::run(
+                    "find the program in it that opens so many connections, or empty the tables",
+                    command!["pct", "reboot", vmid],
                 );
                 Finding::warn(Id::TableFull, message).fix(fix)
             }
@@ -281,7 +290,7 @@ fn missing_interlock() -> Result<Vec<Finding>> {
         Err(Unsupported::NoBpfFileSystem) => warning(format!(
             "the interlock is off, because {BPF_FILE_SYSTEM} is not mounted"
         ))
-        .fix(format!("systemctl restart {SERVICE}")),
+        .fix(command!["systemctl", "restart", SERVICE]),
         Err(Unsupported::CannotLoad(error)) => warning(format!(
             "this kernel does not load the interlock: {error:#}"
         ))
@@ -297,9 +306,10 @@ fn missing_interlock() -> Result<Vec<Finding>> {
                     .iter()
                     .filter(|(_, veth)| !interlock::is_attached(vmid, veth))
                 {
-                    let fix = format!(
-                        "agentguard enable {vmid}\nif the warning stays: pct reboot {vmid}"
-                    );
+                    let fix = Fix::from(command!["agentguard", "enable", vmid]).and(Fix::run(
+                        "if the warning stays",
+                        command!["pct", "reboot", vmid],
+                    ));
                     findings
                         .push(warning(format!("CT {vmid}: net{nic} has no interlock")).fix(fix));
                 }
@@ -324,7 +334,7 @@ fn forward_drops(node: &Node, containers: &[Container]) -> Vec<Finding> {
     findings.sort_by_key(|finding| {
         (
             finding.message.clone(),
-            Reverse(finding.fix.as_ref().map(String::len)),
+            Reverse(finding.fix.as_ref().map(|fix| fix.to_string().len())),
         )
     });
     findings.dedup_by_key(|finding| finding.message.clone());
@@ -332,7 +342,7 @@ fn forward_drops(node: &Node, containers: &[Container]) -> Vec<Finding> {
 }
 
 /// Runs all checks on this node and its guarded containers.
-pub fn doctor() -> Result<Vec<Finding>> {
+fn all_findings() -> Result<Vec<Finding>> {
     let node = gather::node()?;
     let containers = gather::guarded_on(&node.name)?;
     let members = peers::members()?;
@@ -362,7 +372,7 @@ pub fn doctor() -> Result<Vec<Finding>> {
             Id::StaleLock,
             format!("the lock {path} has been held for over two minutes"),
         )
-        .fix(format!("rmdir {}", shell_quote(&path)))
+        .fix(command!["rmdir", path])
     }));
     let is_gone = |vmid: &_| guests.get(vmid).is_none_or(|guest| guest.kind != "lxc");
     findings.extend(
@@ -411,4 +421,28 @@ pub fn doctor() -> Result<Vec<Finding>> {
         }));
     }
     Ok(findings)
+}
+
+/// The result of `doctor`.
+#[derive(Serialize)]
+pub struct DoctorReport {
+    pub passed: bool,
+    /// The number of findings that are more severe than a note.
+    #[serde(skip)]
+    pub problems: usize,
+    pub findings: Vec<Finding>,
+}
+
+/// Runs all checks, and counts the problems.
+pub fn doctor() -> Result<DoctorReport> {
+    let findings = all_findings()?;
+    let problems = findings
+        .iter()
+        .filter(|finding| finding.severity != Severity::Note)
+        .count();
+    Ok(DoctorReport {
+        passed: problems == 0,
+        problems,
+        findings,
+    })
 }

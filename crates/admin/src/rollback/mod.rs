@@ -8,6 +8,7 @@ pub mod zfs;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use serde::Serialize;
 
 use agentguard_guard::gather;
 use agentguard_guard::node::container::lxc;
@@ -24,6 +25,7 @@ use agentguard_plan::judge::snapshots::{SnapshotRole, blocking_snapshots, is_com
 use agentguard_plan::model::event::EventKind;
 use agentguard_plan::model::facts::HOOKSCRIPT;
 use agentguard_plan::model::finding::{Finding, Id};
+use agentguard_plan::model::fix::Fix;
 use agentguard_plan::model::text::join;
 use agentguard_pve::container::{ConfigEntry, ConfigSection};
 use agentguard_pve::id::Vmid;
@@ -35,6 +37,7 @@ use crate::change::lock::{require_changeable, take_command_lock};
 use crate::change::section::{Edit, EditPurpose, edit_section};
 use crate::change::settings::{self, ConfigChanges, hookscript_to_keep, keep_hookscript};
 use crate::change::steps::Steps;
+use crate::change::summary::Summary;
 use crate::labels::{has_block, render, update_notes};
 use crate::snapshots;
 use check::Rollback;
@@ -158,28 +161,21 @@ fn snapshots_to_delete(
     let (known, foreign): (Vec<_>, Vec<_>) = others
         .iter()
         .partition(|name| container.config.snapshots.contains_key(*name));
-    let mut fixes = Vec::new();
+    let mut fix = Fix::default();
     if !known.is_empty() {
-        let commands: Vec<_> = known
-            .iter()
-            .map(|name| format!("pct delsnapshot {vmid} {name}"))
-            .collect();
-        fixes.push(format!(
-            "if you no longer need them: {}",
-            commands.join(" && ")
-        ));
+        fix = snapshots::deletion_fix(vmid, &known);
     }
     if !foreign.is_empty() {
-        fixes.push(format!(
+        fix = fix.and(format!(
             "Proxmox does not know {}, which only `zfs destroy` can delete",
             join(foreign)
         ));
     }
     let copy = format!("pct clone {vmid} $(pvesh get /cluster/nextid) --snapname {name}");
-    fixes.push(format!("or copy the old state instead: {copy}"));
+    fix = fix.and(format!("or copy the old state instead: {copy}"));
     steps
         .findings
-        .push(Finding::refuse(Id::NewerSnapshots, message).fix(fixes.join("\n")));
+        .push(Finding::refuse(Id::NewerSnapshots, message).fix(fix));
     Ok(None)
 }
 
@@ -309,8 +305,50 @@ fn while_stopped_by_ha(
     })
 }
 
+/// Whether the container was rolled back.
+pub enum RollbackOutcome {
+    Refused,
+    RolledBack,
+    /// The container was rolled back, and HA started it on another node.
+    Relocated {
+        node: String,
+    },
+}
+
+/// The result of `rollback`.
+#[derive(Serialize)]
+pub struct RollbackResult {
+    #[serde(skip)]
+    pub vmid: Vmid,
+    pub snapshot: String,
+    #[serde(skip)]
+    pub outcome: RollbackOutcome,
+}
+
+impl Summary for RollbackResult {
+    fn summary(&self) -> String {
+        let Self {
+            vmid,
+            snapshot,
+            outcome,
+        } = self;
+        match outcome {
+            RollbackOutcome::Refused => format!("CT {vmid} was not rolled back"),
+            RollbackOutcome::RolledBack => format!("CT {vmid} is back at {snapshot}, and guarded"),
+            RollbackOutcome::Relocated { node } => {
+                format!("CT {vmid} is back at {snapshot}, and HA has started it on node {node}")
+            }
+        }
+    }
+}
+
 /// Rolls a guarded container back to a snapshot, and keeps it guarded.
-pub fn rollback(steps: &mut Steps, vmid: Vmid, name: &str) -> Result<String> {
+pub fn rollback(steps: &mut Steps, vmid: Vmid, name: &str) -> Result<RollbackResult> {
+    let result = |outcome| RollbackResult {
+        vmid,
+        snapshot: name.into(),
+        outcome,
+    };
     let _lock = take_command_lock(vmid)?;
     let container = gather::guarded_container(vmid)?;
     let node = gather::node()?;
@@ -344,13 +382,13 @@ pub fn rollback(steps: &mut Steps, vmid: Vmid, name: &str) -> Result<String> {
     let is_refused = findings.iter().any(Finding::refuses);
     steps.findings.extend(findings);
     if is_refused {
-        return Ok(format!("CT {vmid} was not rolled back"));
+        return Ok(result(RollbackOutcome::Refused));
     }
     let Some(to_delete) = snapshots_to_delete(steps, &node, &container, name, target)? else {
-        return Ok(format!("CT {vmid} was not rolled back"));
+        return Ok(result(RollbackOutcome::Refused));
     };
     if steps.refused_by(replication_obstacle(&node, &container, &to_delete)?) {
-        return Ok(format!("CT {vmid} was not rolled back"));
+        return Ok(result(RollbackOutcome::Refused));
     }
     let mut question = format!("Everything in CT {vmid} since {name} will be lost.");
     if !to_delete.is_empty() {
@@ -364,7 +402,7 @@ pub fn rollback(steps: &mut Steps, vmid: Vmid, name: &str) -> Result<String> {
     // Check HA again, because the confirmation may have taken a long time.
     let (restart, ha_finding) = restart_method(vmid, &node)?;
     if steps.refused_by(ha_finding) {
-        return Ok(format!("CT {vmid} was not rolled back"));
+        return Ok(result(RollbackOutcome::Refused));
     }
     prepare_policy(steps, vmid, target, script)?;
     let work = |steps: &mut Steps| perform_rollback(steps, &container, name, &to_delete, &changes);
@@ -382,10 +420,8 @@ pub fn rollback(steps: &mut Steps, vmid: Vmid, name: &str) -> Result<String> {
             .findings
             .extend(replication_reminder(vmid, &node, target));
     }
-    Ok(match started_on {
-        Some(other) if other != node.name => {
-            format!("CT {vmid} is back at {name}, and HA has started it on node {other}")
-        }
-        _ => format!("CT {vmid} is back at {name}, and guarded"),
-    })
+    Ok(result(match started_on {
+        Some(other) if other != node.name => RollbackOutcome::Relocated { node: other },
+        _ => RollbackOutcome::RolledBack,
+    }))
 }

@@ -1,6 +1,7 @@
 //! The `set` command. Changes keys in a container's policy section, or adopts, resets or copies the
 //! section.
 
+pub mod result;
 pub mod shared;
 
 use anyhow::{Result, ensure};
@@ -8,11 +9,13 @@ use anyhow::{Result, ensure};
 use agentguard_guard::node::proxmox::pmxcfs::{self, require_quorum};
 use agentguard_guard::permit::{Facts, LockedContainer};
 use agentguard_guard::{apply, gather};
+use agentguard_plan::command;
 use agentguard_plan::judge::approve::unaccepted_mark;
 use agentguard_plan::judge::assess::{Assessment, invalidates_plan};
 use agentguard_plan::judge::identity::{Identity, SectionOwner};
 use agentguard_plan::model::facts::POLICY_FILE;
 use agentguard_plan::model::finding::{Finding, Id};
+use agentguard_plan::model::fix::Fix;
 use agentguard_plan::model::text::{join, join_commas};
 use agentguard_plan::policy::{Editor, EffectivePolicy, KeyChange, Policy};
 use agentguard_pve::id::Vmid;
@@ -24,6 +27,7 @@ use crate::change::section::{
 };
 use crate::change::steps::Steps;
 use crate::labels::update_notes;
+use result::{SetOutcome, SetResult, SetTarget};
 
 /// The change that `set` makes to a container's section.
 pub enum SectionChange {
@@ -185,9 +189,9 @@ fn replaced_secrets(before: &Identity, after: &EffectivePolicy) -> Option<Findin
         Id::NoSecret,
         format!("it no longer has these secrets: {}", join(lost)),
     );
-    Some(finding.key("secrets").fix(format!(
-        "to keep them too: agentguard set {} --secrets {all}",
-        before.id.vmid
+    Some(finding.key("secrets").fix(Fix::run(
+        "to keep them too",
+        command!["agentguard", "set", before.id.vmid, "--secrets", all],
     )))
 }
 
@@ -209,7 +213,7 @@ fn drop_profile(steps: &mut Steps, locked: &LockedContainer) -> Result<()> {
 }
 
 /// Changes a container's policy section, and applies the result if the container is guarded.
-pub fn set(steps: &mut Steps, vmid: Vmid, change: &SectionChange) -> Result<String> {
+pub fn set(steps: &mut Steps, vmid: Vmid, change: &SectionChange) -> Result<SetResult> {
     pmxcfs::node_name()?;
     require_quorum()?;
     let exists = pmxcfs::guests()?
@@ -218,7 +222,7 @@ pub fn set(steps: &mut Steps, vmid: Vmid, change: &SectionChange) -> Result<Stri
     if matches!(change, SectionChange::Reset) && !(exists && gather::container(vmid)?.is_guarded())
     {
         drop_section(steps, vmid)?;
-        return Ok(format!("the policy has no section for CT {vmid}"));
+        return Ok(SetOutcome::SectionRemoved(vmid).into());
     }
 
     gather::container(vmid)?;
@@ -227,7 +231,7 @@ pub fn set(steps: &mut Steps, vmid: Vmid, change: &SectionChange) -> Result<Stri
     if let SectionChange::Keys(changes) = change {
         require_container_keys(vmid, changes)?;
         if steps.refused_by(ownership_findings(&facts)) {
-            return Ok(format!("CT {vmid} was not changed"));
+            return Ok(SetOutcome::Refused(vmid).into());
         }
     }
     let mut node = facts.node().clone();
@@ -253,7 +257,7 @@ pub fn set(steps: &mut Steps, vmid: Vmid, change: &SectionChange) -> Result<Stri
         );
         steps
             .findings
-            .push(note.fix(format!("agentguard enable {vmid}")));
+            .push(note.fix(command!["agentguard", "enable", vmid]));
     }
     let mut container = gather::container(vmid)?;
     drop(locked);
@@ -272,21 +276,12 @@ pub fn set(steps: &mut Steps, vmid: Vmid, change: &SectionChange) -> Result<Stri
     steps
         .findings
         .extend(findings.into_iter().filter(concerns_policy));
-    let result = match change {
-        SectionChange::Reset => format!("CT {vmid} has the default policy"),
-        SectionChange::Adopt => format!("[container.{vmid}] belongs to CT {vmid}"),
-        SectionChange::CopyFrom(source) => format!("CT {vmid} has the policy of CT {source}"),
-        SectionChange::Keys(_) if is_changed => format!("the policy of CT {vmid} is changed"),
-        SectionChange::Keys(_) => format!("the policy of CT {vmid} already says that"),
+    let outcome = match *change {
+        SectionChange::Reset => SetOutcome::Reset(vmid),
+        SectionChange::Adopt => SetOutcome::Adopted(vmid),
+        SectionChange::CopyFrom(source) => SetOutcome::Copied { vmid, source },
+        SectionChange::Keys(_) if is_changed => SetOutcome::Changed(SetTarget::Container(vmid)),
+        SectionChange::Keys(_) => SetOutcome::Unchanged(SetTarget::Container(vmid)),
     };
-    Ok(with_caveat(steps, result))
-}
-
-/// Qualifies the result message if a finding prevents the change from taking effect.
-pub(super) fn with_caveat(steps: &Steps, result: String) -> String {
-    match (steps.findings.iter().any(Finding::refuses), steps.dry_run) {
-        (false, _) => result,
-        (true, false) => format!("{result}, but it does not take effect until this is also fixed:"),
-        (true, true) => "a dry run; nothing was changed, and this would remain to be fixed:".into(),
-    }
+    Ok(SetResult::checked(steps, outcome))
 }

@@ -1,19 +1,24 @@
 //! Finds recorded runs, and stops an active one.
 
+use std::io;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
+use serde::Serialize;
 
 use agentguard_admin::change::steps::Steps;
+use agentguard_admin::change::summary::Summary;
 use agentguard_guard::gather;
 use agentguard_guard::node::proxmox::pct;
 use agentguard_plan::judge::identity::known_ids;
+use agentguard_plan::model::finding::{Finding, Id};
 use agentguard_pve::id::Vmid;
+use agentguard_sys::job_control::signal_process;
 use agentguard_sys::process;
+use agentguard_sys::signals::Signal;
 
 use super::driver::recover;
+use super::output::{Chunk, Replay};
 use super::record::{OwnerProcess, Phase, RunRecord};
 use super::store;
 use crate::copies::remove::reap_copies;
@@ -62,8 +67,25 @@ pub fn refresh(number: u64) -> Result<(RunRecord, bool)> {
     Ok((record, is_in_progress))
 }
 
+/// Passes a run's recorded output to `sink`. With `follow`, continues until the run has ended.
+pub fn replay_output(
+    number: u64,
+    follow: bool,
+    mut sink: impl FnMut(Chunk) -> io::Result<()>,
+) -> Result<()> {
+    let mut replay = Replay::new(store::path(number, "."));
+    loop {
+        let may_continue = follow && refresh(number)?.1;
+        replay.read(&mut sink)?;
+        if !may_continue {
+            return Ok(());
+        }
+        std::thread::sleep(POLL);
+    }
+}
+
 /// Terminates the run's command as Ctrl-C would, and waits until its outputs have been delivered.
-pub fn stop(steps: &mut Steps, record: &RunRecord) -> Result<RunRecord> {
+fn terminate(steps: &mut Steps, record: &RunRecord) -> Result<RunRecord> {
     let number = record.number;
     if !record.is_active() {
         return Ok(record.clone());
@@ -76,7 +98,7 @@ pub fn stop(steps: &mut Steps, record: &RunRecord) -> Result<RunRecord> {
             &[Signal::SIGCONT]
         };
         for signal in signals.iter().filter(|_| is_alive(record.owner)) {
-            let _ = kill(Pid::from_raw(record.owner.pid), *signal);
+            let _ = signal_process(record.owner.pid, *signal);
         }
         for _ in 0..pct::LONG_TIMEOUT.as_millis() / POLL.as_millis() {
             let (record, is_in_progress) = refresh(number)?;
@@ -91,4 +113,40 @@ pub fn stop(steps: &mut Steps, record: &RunRecord) -> Result<RunRecord> {
         bail!("it has not finished within 30 minutes; see `agentguard runs show {number}`")
     })?;
     Ok(refresh(number)?.0)
+}
+
+/// The result of `runs stop`.
+#[derive(Serialize)]
+pub struct StopResult {
+    pub run: u64,
+    pub status: Option<u8>,
+    #[serde(skip)]
+    pub record: RunRecord,
+}
+
+impl Summary for StopResult {
+    fn summary(&self) -> String {
+        let Self { run, record, .. } = self;
+        let kept = record
+            .vmid()
+            .filter(|_| record.kept.is_some())
+            .map(|vmid| format!("; CT {vmid} is kept"))
+            .unwrap_or_default();
+        let ending = record.describe_outcome();
+        format!("{record} {ending}{kept}; see `agentguard runs show {run}`")
+    }
+}
+
+/// Stops the run with this number or name.
+pub fn stop(steps: &mut Steps, run: &str) -> Result<StopResult> {
+    let record = terminate(steps, &find(run)?)?;
+    if record.failed {
+        let message = "a step of the run has failed; see the run's report for details";
+        steps.findings.push(Finding::warn(Id::Step, message));
+    }
+    Ok(StopResult {
+        run: record.number,
+        status: record.status,
+        record,
+    })
 }

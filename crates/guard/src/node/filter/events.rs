@@ -33,7 +33,8 @@ impl AsFd for RecordWatcher {
 
 impl RecordWatcher {
     pub fn watch() -> Result<Self> {
-        let watcher = DirectoryWatcher::watch(&Location::RuntimeDir.create_dir()?).context("cannot use inotify")?;
+        let watcher = DirectoryWatcher::watch(&Location::RuntimeDir.create_dir()?)
+            .context("cannot use inotify")?;
         Ok(Self(watcher))
     }
 

@@ -20,8 +20,8 @@ use super::counters;
 use super::records::RulesetLock;
 use crate::node::netlink::nftables::Nftables;
 use crate::node::netlink::route::Rtnetlink;
-use crate::state::{self, Location};
 use crate::node::netlink::set_key::SetKey;
+use crate::state::{self, Location};
 
 /// The number of most recently used connections that survive a repair without a packet from their
 /// peer.

@@ -12,9 +12,8 @@ use agentguard_pve::id::Vmid;
 use super::counters;
 use super::records::RulesetLock;
 use crate::node::netlink::nftables::Nftables;
-use crate::state::Location;
 use crate::node::netlink::set_key::SetKey;
-
+use crate::state::Location;
 
 pub fn of(vmid: Vmid) -> Vec<Lease> {
     Location::Leases(vmid).read_or_report().unwrap_or_default()

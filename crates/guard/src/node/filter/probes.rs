@@ -14,8 +14,8 @@ use agentguard_sys::clock;
 
 use super::counters;
 use crate::node::netlink::nftables::Nftables;
-use crate::state::{Location, Lock, LockGuard};
 use crate::node::netlink::set_key::SetKey;
+use crate::state::{Location, Lock, LockGuard};
 
 /// An announcement expires after this time, in case `verify` is killed.
 const LIFETIME: Duration = Duration::from_secs(30);
