@@ -157,7 +157,7 @@ impl DomainReview {
             command!["agentguard", "domains", vmid, "--since", "1h", "--apply"],
         ));
         let message = format!(
-            "the container used {} new names, but `domains` has room for {}: the limit is {MAX_ENTRIES} entries, or {MAX_DOMAINS} names with presets expanded",
+            "the container used {} new names, but `domains` can take only {}: the limit is {MAX_ENTRIES} entries, or {MAX_DOMAINS} names with presets expanded",
             self.learned.len(),
             self.capacity
         );

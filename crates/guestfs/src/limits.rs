@@ -25,7 +25,7 @@ pub struct TransferLimits {
     pub max_bytes: u64,
     /// The space that the transfer may use on the node's file system. `None` for a transfer into a
     /// guest.
-    pub room: Option<u64>,
+    pub free_space: Option<u64>,
 }
 
 /// The statistics of a transfer.
@@ -46,7 +46,10 @@ impl TransferStats {
     pub fn add(
         &mut self,
         bytes: u64,
-        TransferLimits { max_bytes, room }: TransferLimits,
+        TransferLimits {
+            max_bytes,
+            free_space,
+        }: TransferLimits,
     ) -> Result<()> {
         self.entries += 1;
         self.bytes = self.bytes.saturating_add(bytes);
@@ -57,7 +60,10 @@ impl TransferStats {
             max_bytes >> 20
         );
         ensure!(
-            room.is_none_or(|room| self.bytes.saturating_add(self.entries * ENTRY_SIZE) <= room),
+            free_space
+                .is_none_or(
+                    |free_space| self.bytes.saturating_add(self.entries * ENTRY_SIZE) <= free_space
+                ),
             "it would leave less than 5% of the node's file system free; copy a part of it, or to another place"
         );
         Ok(())

@@ -36,7 +36,7 @@ pub struct Transfer<'a> {
     pub user: Option<&'a str>,
     /// Whether that user also becomes the owner of files and directories that already exist in the
     /// guest.
-    pub takes_over: bool,
+    pub take_ownership: bool,
     pub max_bytes: u64,
     /// The originals that may be copied back to the node if unchanged.
     pub originals: &'a Originals,
@@ -98,7 +98,7 @@ pub fn fetch_recent(
 ) -> Result<TransferStats> {
     let limits = TransferLimits {
         max_bytes,
-        room: Some(usable_space_at(to)?.min(2 * max_bytes)),
+        free_space: Some(usable_space_at(to)?.min(2 * max_bytes)),
     };
     let receiving = Unpack {
         path: to.into(),
@@ -148,7 +148,7 @@ pub fn import(
         path: path.into(),
         limits: TransferLimits {
             max_bytes,
-            room: None,
+            free_space: None,
         },
     };
     let receiver = Worker::start(tree, WorkerJob::Extract(job, user.map(String::from)))?;
@@ -165,13 +165,13 @@ pub fn transfer(job: Transfer) -> Result<TransferStats> {
         to,
         name,
         user,
-        takes_over,
+        take_ownership,
         max_bytes,
         originals,
     } = job;
     let limits = TransferLimits {
         max_bytes,
-        room: to
+        free_space: to
             .tree
             .is_none()
             .then(|| usable_space_at(to.path))
@@ -182,7 +182,7 @@ pub fn transfer(job: Transfer) -> Result<TransferStats> {
         path: to.path.into(),
         name,
         limits,
-        take_ownership: takes_over && to.tree.is_some(),
+        take_ownership: take_ownership && to.tree.is_some(),
     };
     match (from.tree, to.tree) {
         (None, Some(tree)) => {
@@ -214,7 +214,7 @@ mod tests {
 
     const LIMITS: TransferLimits = TransferLimits {
         max_bytes: 1 << 30,
-        room: None,
+        free_space: None,
     };
 
     /// Passes an error through the worker's reply format.

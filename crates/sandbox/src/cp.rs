@@ -95,7 +95,7 @@ pub fn cp(from: &Location, to: &Location, options: &CpOptions) -> Result<Transfe
         },
         name: from.path.file_name().filter(|_| !is_exact).map(Into::into),
         user: options.user,
-        takes_over: false,
+        take_ownership: false,
         max_bytes: options.max_bytes,
         originals: &Originals::default(),
     })
@@ -121,7 +121,7 @@ pub fn to_archive(
             name.into(),
             TransferLimits {
                 max_bytes,
-                room: None,
+                free_space: None,
             },
             output,
         );
@@ -129,7 +129,7 @@ pub fn to_archive(
     let mut spool = Spool::new()?;
     let limits = TransferLimits {
         max_bytes,
-        room: Some(spool.capacity),
+        free_space: Some(spool.capacity),
     };
     let tally = export(&view.tree, &from.path, name.into(), limits, &mut spool.file)?;
     drop(view);

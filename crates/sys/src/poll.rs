@@ -8,8 +8,6 @@ use nix::errno::Errno;
 pub use nix::poll::PollFlags;
 use nix::poll::{PollFd, PollTimeout, poll};
 
-pub use nix::poll::PollFlags;
-
 /// Waits until any descriptor is ready, and returns whether each one is. All results are `false`
 /// after a timeout or a signal.
 pub fn ready(wanted: &[(BorrowedFd, PollFlags)], limit: Duration) -> Result<Vec<bool>> {

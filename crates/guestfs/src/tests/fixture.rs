@@ -21,7 +21,7 @@ use crate::unpack::{FileOwnership, Unpack, unpack, unpack_on_node};
 pub const BLOCK: usize = 512;
 pub const LIMITS: TransferLimits = TransferLimits {
     max_bytes: 1 << 30,
-    room: None,
+    free_space: None,
 };
 /// The tree's path in the simulated guest.
 pub const IN_GUEST: &str = "/srv/app";

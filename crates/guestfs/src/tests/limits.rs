@@ -56,7 +56,7 @@ fn the_receiver_stops_before_the_file_that_exceeds_the_size_limit() {
 fn each_entry_counts_against_the_free_space() {
     let trip = RoundTrip::new();
     let limits = |bytes| TransferLimits {
-        room: Some(bytes),
+        free_space: Some(bytes),
         ..LIMITS
     };
     let needed = 3 * (16 << 10) + 10;

@@ -10,7 +10,6 @@ use crate::model::entries::{AllowEntry, Inbound};
 use crate::model::name::{DnsName, Domain};
 use crate::model::net::parse_port;
 use crate::model::plan::NetworkPlan;
-use crate::model::text::shell_quote;
 
 /// An entry of `allow`, `inbound` or `domains`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -105,16 +104,6 @@ impl AccessEntry {
             Self::Inbound(inbound) => inbound.to_string(),
             Self::Name(entry) => entry.to_string(),
         }
-    }
-
-    /// Formats the entry as shell arguments for `allow` and `revoke`.
-    pub fn arguments(&self) -> String {
-        let flag = if matches!(self, Self::Inbound(_)) {
-            "--inbound "
-        } else {
-            ""
-        };
-        format!("{flag}{}", shell_quote(&self.entry()))
     }
 
     /// Prepares the list for editing. A container's `inbound` replaces the default list, so it

@@ -5,7 +5,6 @@ use ipnetwork::IpNetwork;
 use agentguard_pve::id::Vmid;
 use agentguard_pve::storage::split_snippet;
 
-use super::DomainEntry;
 use super::domains::DomainEntry;
 use super::settings::{Policy, Waiver};
 use crate::model::container_id::ContainerId;

@@ -198,7 +198,7 @@ impl RunSession<'_> {
             },
             name: None,
             user: None,
-            takes_over: false,
+            take_ownership: false,
             max_bytes: self.options.max_bytes,
             originals: &self.originals,
         })?;

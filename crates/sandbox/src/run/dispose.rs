@@ -69,7 +69,7 @@ impl RunJob {
                 },
                 name: None,
                 user: None,
-                takes_over: false,
+                take_ownership: false,
                 max_bytes: u64::MAX,
                 originals: &Originals::default(),
             })?;

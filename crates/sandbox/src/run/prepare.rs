@@ -68,7 +68,7 @@ fn check_paths(options: &RunOptions) -> Result<Originals> {
     for input in &options.inputs {
         let limits = TransferLimits {
             max_bytes: options.max_bytes,
-            room: None,
+            free_space: None,
         };
         measure(&Pack::new(&input.node, limits))
             .and_then(|_| originals.add(&input.node, &input.guest))
@@ -282,7 +282,7 @@ impl RunSession<'_> {
             },
             name: None,
             user: self.options.command.user.as_deref(),
-            takes_over: true,
+            take_ownership: true,
             max_bytes: self.options.max_bytes,
             originals: &self.originals,
         })?;
