@@ -1,24 +1,26 @@
-VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+VERSION := $(shell sed -n '/^\[workspace\.package\]/,/^\[/s/^version = "\(.*\)"/\1/p' Cargo.toml)
 DEB := target/deb/agentguard_$(VERSION)_$(shell dpkg --print-architecture).deb
 
-# A root with Proxmox's own code, as in `make test ROOT=DIR`. See docs/testing.md.
+# To test against Proxmox's own code, name a root that contains it: `make test ROOT=DIR`. See docs/testing.md.
 NODE := $(if $(ROOT),--root $(ROOT)) --deb $(DEB)
 
-# The first release, which the upgrade scenario installs.
-RELEASE := d15383f
-OLD_DEB := target/deb/release-$(RELEASE).deb
+# The commits of releases 0.1.0 and 0.2.0, which the upgrade scenarios install.
+RELEASES := d15383f 915461c
+OLD_DEBS := $(RELEASES:%=target/deb/release-%.deb)
 
-# These run again in a VM, on a distribution's kernel. See docs/lab.md.
-VM_SCENARIOS := hook by-name vlan bond flush
+# These scenarios also run in a VM, on a distribution's kernel. See docs/lab.md.
+VM_SCENARIOS := by-name hook vlan bond flush
 
-.PHONY: deb build test demo bench lint
+.PHONY: deb build old-debs unit-tests test test-all demo bench lint
+# The targets share build directories, and the scenarios need the machine to themselves.
+.NOTPARALLEL:
 
 deb:
 	packaging/install-tools build-essential debhelper
 	mkdir -p target/deb
 	debian/rules clean binary
 
-# Paths of the build machine stay out of the binary.
+# Keep the paths of the build machine out of the binaries.
 build: export RUSTFLAGS += --remap-path-prefix=$(or $(CARGO_HOME),$(HOME)/.cargo)=/cargo
 build:
 	cargo build --locked --release --bins --example generate
@@ -26,19 +28,29 @@ build:
 	target/release/examples/generate target/generated
 	packaging/third-party-licenses >target/generated/third-party-licenses
 
-$(OLD_DEB):
-	rm -rf target/old
-	mkdir -p target/old target/deb
-	git archive --output target/old/source.tar $(RELEASE)
-	tar --extract --file target/old/source.tar --directory target/old
-	CARGO_PROFILE_RELEASE_OPT_LEVEL=0 $(MAKE) -C target/old deb
-	cp target/old/target/deb/agentguard_*.deb $@
-	rm -rf target/old
+old-debs: $(OLD_DEBS)
 
-test: deb $(OLD_DEB)
+# Earlier releases are built without optimization, in one target directory so that they share dependencies.
+target/deb/release-%.deb:
+	rm -rf target/old/$* target/old/target/deb
+	mkdir -p target/old/$* target/old/target target/deb
+	git archive --output target/old/$*/source.tar $*
+	tar --extract --touch --file target/old/$*/source.tar --directory target/old/$*
+	ln -s ../target target/old/$*/target
+	CARGO_PROFILE_RELEASE_OPT_LEVEL=0 $(MAKE) -C target/old/$* deb
+	mv target/old/target/deb/agentguard_*.deb $@
+	rm -rf target/old/$*
+
+unit-tests:
 	tests/node/prerequisites --install
 	cargo test --locked
-	tests/scenarios/run $(NODE) --old-deb $(OLD_DEB)
+
+test: deb unit-tests
+	tests/scenarios/run --skip-slow $(NODE)
+
+# Includes everything in `test`. The slow scenarios mostly wait, so they run in the same pool as the others.
+test-all: deb old-debs unit-tests
+	tests/scenarios/run $(NODE) $(OLD_DEBS:%=--old-deb %)
 	tests/scenarios/run --vm $(NODE) $(VM_SCENARIOS)
 	tests/agreement/run
 
@@ -55,6 +67,7 @@ scripts = $(shell git grep -I -n -E '^\#!.*$(1)' | sed -n 's/:1:\#!.*//p')
 lint: deb
 	packaging/install-tools shellcheck lintian
 	cargo fmt --check
+	tests/check-dependencies
 	cargo clippy --locked --all-targets -- -D warnings
 	shellcheck --external-sources --source-path=SCRIPTDIR $(sort $(call scripts,/(ba)?sh$$) $(shell git ls-files '*.sh'))
 	for file in $(call scripts,/perl) $(shell git ls-files '*.pm' '*.pl'); do \

@@ -1,5 +1,6 @@
 #!/bin/bash
 # Every command that a finding about a container offers removes that finding.
+# slow: 180 s
 # shellcheck disable=SC2016,SC2034 # `advice` expands its setup
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"

@@ -1,5 +1,6 @@
 #!/bin/bash
 # No snapshot, no start, unless the policy says best-effort.
+# slow: 120 s
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 

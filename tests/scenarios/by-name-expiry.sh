@@ -1,5 +1,6 @@
 #!/bin/bash
 # A download outlives its record, and an address that is not used expires.
+# slow: 70 s
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/service.sh

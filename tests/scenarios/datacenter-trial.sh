@@ -1,5 +1,6 @@
 #!/bin/bash
 # The datacenter firewall goes off again unless the admin shows that they can still get in.
+# slow: 30 s
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/admin.sh

@@ -1,5 +1,6 @@
 #!/bin/bash
 # A trial of the datacenter firewall ends well even when Proxmox is in trouble.
+# slow: 70 s
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/admin.sh

@@ -1,5 +1,6 @@
 #!/bin/bash
 # An admin's evening, from `create` to `disable`.
+# slow: 35 s
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/admin.sh

@@ -1,5 +1,6 @@
 #!/bin/bash
 # `explain` agrees with real packets, for seeded random policies and targets.
+# slow: 65 s
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/admin.sh

@@ -1,5 +1,6 @@
 #!/bin/bash
 # The interlock follows a container through repairs, reboots, `disable` and the removal of the package.
+# slow: 35 s
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/service.sh

@@ -1,5 +1,6 @@
 #!/bin/bash
 # A container is known by its id: through renames, and apart from others that have its VMID or its files.
+# slow: 45 s
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/admin.sh

@@ -1,5 +1,6 @@
 #!/bin/bash
 # start-host, post-start and post-stop are killed at each of their steps.
+# slow: 30 s
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/faults.sh

@@ -1,5 +1,6 @@
 #!/bin/bash
 # The rules follow the router and the resolvers that DHCP names.
+# slow: 60 s
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/service.sh

@@ -2,6 +2,7 @@
 # Seeded random ordinary networks, some of them broken. What reached the internet without the guard still does
 # where the policy allows it, nothing else reaches the LAN, and verify agrees with the guest's own curl.
 # Nothing here draws a number in a subshell, where bash would seed anew.
+# slow: 70 s
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/admin.sh

@@ -1,5 +1,6 @@
 #!/bin/bash
 # Egress by name with every kind of query, and with resolvers that are the guest's own, slow or silent.
+# slow: 30 s
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/service.sh

@@ -1,5 +1,6 @@
 #!/bin/bash
 # With a kill at any step, a run's work is delivered or kept, and a create is finished or removed.
+# slow: 35 s
 # shellcheck disable=SC2016 # the guest expands it
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"

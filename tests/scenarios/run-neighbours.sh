@@ -1,5 +1,6 @@
 #!/bin/bash
 # The copies of runs follow their source, and leave the router's leases and the pool to others.
+# slow: 45 s
 # shellcheck disable=SC2016 # the guest expands it
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"

@@ -1,5 +1,6 @@
 #!/bin/bash
 # However a run ends, its work is delivered or kept, and no other container is touched.
+# slow: 40 s
 # shellcheck disable=SC2016 # the guest expands it
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"

@@ -1,5 +1,6 @@
 #!/bin/bash
 # A Debian guest with systemd-networkd and systemd-resolved is online, confined, and quiet in the log.
+# slow: 45 s
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/service.sh

@@ -1,5 +1,6 @@
 #!/bin/bash
 # verify fails whenever the guest is offline, and names a cause whose fix brings it online.
+# slow: 110 s
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/admin.sh

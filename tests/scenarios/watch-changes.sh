@@ -1,5 +1,6 @@
 #!/bin/bash
 # The service follows NICs and the policy, and outlasts pmxcfs.
+# slow: 30 s
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/service.sh

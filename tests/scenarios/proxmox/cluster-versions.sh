@@ -1,6 +1,6 @@
 #!/bin/bash
 # The other node has release 0.1.0, and then no agentguard at all.
-# needs: cluster
+# needs: cluster release-0.1.0
 # shellcheck source=../lib/all.sh
 . "$(dirname "$0")/../lib/all.sh"
 # shellcheck source=../lib/admin.sh
@@ -8,7 +8,6 @@
 # shellcheck source=../lib/two-nodes.sh
 . "$(dirname "$0")/../lib/two-nodes.sh"
 
-[ -e /root/old.deb ] || abort "this scenario needs --old-deb"
 apt_on_pve2=(on pve2 env DEBIAN_FRONTEND=noninteractive apt-get --yes --quiet --allow-downgrades)
 
 create 101

@@ -1,5 +1,7 @@
 #!/bin/bash
-# Release 0.1.0 is upgraded under running containers, and shares a cluster with this one.
+# Upgrades release 0.1.0 while guarded and quarantined containers are running.
+# needs: release-0.1.0
+# slow: 35 s
 # shellcheck source=lib/all.sh
 . "$(dirname "$0")/lib/all.sh"
 # shellcheck source=lib/admin.sh
@@ -8,12 +10,11 @@
 . "$(dirname "$0")/lib/faults.sh"
 # shellcheck source=lib/connections.sh
 . "$(dirname "$0")/lib/connections.sh"
-
-[ -e /root/old.deb ] || abort "this scenario needs release 0.1.0: pass --old-deb, as make test does"
-install_old() { apt_get install --allow-downgrades /root/old.deb; }
+# shellcheck source=lib/upgrade.sh
+. "$(dirname "$0")/lib/upgrade.sh"
 
 create_flooder 101
-install_old
+install_old 0.1.0
 policy <<<$'[container.102]\negress = "allowlist"\ndomains = ["www.example.org"]'
 create 102 --net0 name=eth0,bridge=vmbr0,ip=dhcp
 create 103
@@ -29,7 +30,7 @@ log_shows 102 'lookup +www.example.com'
 connect allowed 101 socat - TCP:10.0.0.20:7
 connect by_name 102 socat - TCP:198.51.100.10:7
 connect login admin ssh root@192.168.10.51 sh
-cp $policy_file /tmp/policy
+record_state 101 102 103
 
 step "The upgrade loses nothing"
 apt_get install /root/agentguard.deb
@@ -43,8 +44,7 @@ blocked 103 public_host
 holds "CT 103 is still frozen" is_frozen 103
 thaw 103
 eventually "CT 103 is frozen again after a thaw" is_frozen 103
-holds "the policy is as it was" cmp /tmp/policy $policy_file
-holds "root got no mail" test ! -s /var/log/node/mail
+state_is_intact 101 102 103
 ok agentguard log 102
 says 'lookup +www.example.com' 'took snapshot'
 ok agentguard release 103
@@ -60,7 +60,7 @@ for vmid in 101 102 103; do stop $vmid; done
 ok pct clone 102 104 --full 1
 
 step "The old release starts nothing looser than intended"
-install_old
+install_old 0.1.0
 refused 102 'policy key .id.'
 refused 104 'copy of CT 102'
 start 103
