@@ -1,12 +1,12 @@
 #!/bin/bash
-# How soon `run` reaches its command, and how `diff` compares with `diff -rq`.
+# Measures how long `run` takes to start its command, and compares `diff` with `diff -rq`.
 # shellcheck disable=SC2016 # the guest expands it
 # shellcheck source=lib.sh
 . "$(dirname "$0")/lib.sh"
 # shellcheck source=../scenarios/lib/copies.sh
 . "$(dirname "$0")/../scenarios/lib/copies.sh"
 
-# The node's own pool is too small.
+# The node's default pool is too small for this benchmark.
 truncate --size 16G /var/lib/node/big.img
 ok mkfs.btrfs --quiet /var/lib/node/big.img
 mkdir -p /srv/big
@@ -15,14 +15,15 @@ printf '\nbtrfs: big\n\tpath /srv/big\n\tcontent rootdir,images\n' >>/etc/pve/st
 
 root_of() { echo /srv/big/images/"$1"/subvol-"$1"-disk-0.subvol; }
 
-# fill VMID FILES KIBIBYTES: in directories of 500.
+# fill VMID FILES KIBIBYTES: creates the files, 500 to a directory.
 fill() {
     perl -e 'my ($root, $files, $size) = @ARGV; chdir $root or die $!; $) = $> = 100000;
         for (0 .. $files - 1) { my $in = "data/" . int($_ / 500); mkdir for "data", $in; open(my $file, ">", "$in/$_") or die $!; print $file "x" x ($size << 10) }' \
         "/proc/$(init_of "$1")/root" "$2" "$3"
 }
 
-# filled VMID FILES KIBIBYTES DISK: a disk of 0 is a subvolume, and any other a raw image.
+# filled VMID FILES KIBIBYTES DISK: creates a container with those files. A DISK of 0 selects a
+# subvolume, and any other size a raw image.
 filled() {
     sandbox "$1" --rootfs "big:$4"
     fill "$@"
@@ -30,7 +31,7 @@ filled() {
 }
 filled 101 20000 20 1
 filled 102 20000 200 5
-# What an admin would do by hand: link a clone to a template of the same data.
+# The baseline is what an admin would do by hand: a linked clone of a template with the same data.
 ok agentguard clone 101 103
 ok agentguard disable 103
 ok pct template 103

@@ -1,5 +1,5 @@
 #!/bin/bash
-# pre-start and status beside many guarded containers.
+# Measures pre-start and `status` on a node with many guarded containers.
 # shellcheck source=lib.sh
 . "$(dirname "$0")/lib.sh"
 # shellcheck source=worlds.sh

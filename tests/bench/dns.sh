@@ -1,5 +1,5 @@
 #!/bin/bash
-# What the service adds to a lookup.
+# Measures the latency that the service adds to a DNS lookup.
 # shellcheck source=lib.sh
 . "$(dirname "$0")/lib.sh"
 
@@ -25,7 +25,7 @@ once() {
         next=$((next + 10))
         ;;
     esac >>"/tmp/series.$1"
-    # Within its budget, so that every lookup goes upstream.
+    # Stay within the rate limit, so that every lookup is forwarded upstream.
     sleep 0.7
 }
 interleave 20 once direct admitted new

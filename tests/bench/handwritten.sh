@@ -1,5 +1,6 @@
 #!/bin/bash
-# The usual hand-written VMID.fw beside agentguard, under Proxmox's own firewall with all three switches on.
+# Compares agentguard with a typical hand-written VMID.fw. The Proxmox firewall is enabled for the
+# datacenter, the container and the NIC.
 # shellcheck source=lib.sh
 . "$(dirname "$0")/lib.sh"
 
@@ -27,7 +28,7 @@ for name in handwritten agentguard; do
     [ ${#leaks[@]} = 0 ] || echo "result:   ${leaks[*]}"
     inside "$vmid" 'dig +short +tcp +tries=1 +time=1 www.example.org'
     result "$name: DNS over TCP" "$([ "$out" = 198.51.100.10 ] && echo works || echo broken)"
-    # A new source port each time, since Proxmox's firewall lets an open flow go on.
+    # Use a new source port each time, because the Proxmox firewall accepts established flows.
     pct exec "$vmid" -- sh -c 'cat >/etc/rc.early; chmod +x /etc/rc.early' <<'SCRIPT'
 #!/bin/bash
 while :; do echo 2>/dev/null >/dev/udp/192.168.10.20/9; sleep 0.01; done
@@ -35,7 +36,8 @@ SCRIPT
     stop "$vmid"
 done
 
-# The milliseconds between the first and the last datagram that the LAN host got while the command ran, and 12 s more.
+# Measures the milliseconds between the first and the last datagram that the LAN host receives
+# during the command and the following 12 s.
 open_for() {
     # shellcheck disable=SC2016 # Perl's variables
     ip netns exec lanhost perl -MIO::Socket::INET -MTime::HiRes=time -e '
@@ -61,7 +63,7 @@ once() {
     local vmid=${vmids[$1]}
     rm "/etc/pve/firewall/$vmid.fw"
     eventually "Proxmox has dropped its rules" not is_compiled "$vmid"
-    # Anywhere in the daemon's ten seconds.
+    # Start at a random point in the daemon's ten-second cycle.
     sleep $((RANDOM % 10))
     open_for "start-$1" start "$vmid"
     sleep $((RANDOM % 10))

@@ -1,5 +1,6 @@
 #!/bin/bash
-# The service beside 100 idle containers, all with egress by name, over one whole sweep.
+# Measures the service's resource use over one full sweep of 100 idle containers with egress by
+# name.
 # shellcheck source=lib.sh
 . "$(dirname "$0")/lib.sh"
 # shellcheck source=worlds.sh
@@ -12,7 +13,7 @@ sleep 40
 pids=("${holder[idle-service]}" "$(pgrep --parent "${holder[idle-service]}")")
 same "sockets in containers" "$(find "/proc/${pids[1]}/fd" -lname 'socket:*' | wc -l)" 202
 
-# Its own, and those of the programs that it ran.
+# This includes both the service and the programs that it ran.
 ticks() { for pid in "${pids[@]}"; do cat "/proc/$pid/stat"; done | awk '{ sum += $14 + $15 + $16 + $17 } END { print sum }'; }
 before=$(ticks)
 sleep 300

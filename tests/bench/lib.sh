@@ -1,22 +1,24 @@
 # shellcheck shell=bash
-# What every benchmark sources first. The scenarios' checks see to it that it measures what it claims to.
+# The common helpers. Every benchmark sources this file first, and uses the scenarios' checks to
+# validate what it measures.
 
 # shellcheck source=../scenarios/lib/all.sh
 . "${BASH_SOURCE%/*}/../scenarios/lib/all.sh"
 # shellcheck source=../scenarios/lib/service.sh
 . "${BASH_SOURCE%/*}/../scenarios/lib/service.sh"
 
-# sample SERIES: adds the numbers on standard input.
+# sample SERIES: appends the numbers on standard input to the series.
 sample() { cat >>"/tmp/series.$1"; }
 
-# timed SERIES COMMAND...: adds its milliseconds.
+# timed SERIES COMMAND...: appends the command's duration in milliseconds to the series.
 timed() {
     local start=$EPOCHREALTIME
     "${@:2}" </dev/null >/tmp/timed 2>&1 || abort "${*:2}: $(cat /tmp/timed)"
     echo "$start $EPOCHREALTIME" | awk '{ print ($2 - $1) * 1000 }' | sample "$1"
 }
 
-# interleave ROUNDS FUNCTION VARIANT...: calls it with each variant in every round, in a new order each time.
+# interleave ROUNDS FUNCTION VARIANT...: calls the function once per variant in each round, in a new
+# order each time.
 interleave() {
     local round variant
     for ((round = 0; round < $1; round++)); do
@@ -28,7 +30,8 @@ median() { sort --general-numeric-sort "/tmp/series.$1" | awk '{ all[NR] = $1 } 
 
 calculate() { awk "BEGIN { printf \"%.${2:-2}f\", $1 }"; }
 
-# result WHAT FIGURE [TARGET]: the target is a comparison, such as "<= 1.05". Missing it fails nothing.
+# result WHAT FIGURE [TARGET]: prints a result. TARGET is a comparison, such as "<= 1.05". A missed
+# target does not fail the benchmark.
 result() {
     local verdict=''
     [ -z "${3:-}" ] || verdict="target $3: $(awk "BEGIN { print ($2 $3) ? \"met\" : \"MISSED\" }")"
@@ -43,7 +46,8 @@ ratio() {
     result "$1 ($(calculate "$own" 1) / $(calculate "$base" 1))" "$(calculate "$own / $base")" "${4:-}"
 }
 
-# paired WHAT SERIES BASE-SERIES [TARGET]: the median of each round's own ratio, with its 95% confidence interval.
+# paired WHAT SERIES BASE-SERIES [TARGET]: prints the median of the per-round ratios, with its 95%
+# confidence interval.
 paired() {
     local interval
     paste "/tmp/series.$2" "/tmp/series.$3" | awk '{ print $1 / $2 }' | sort --general-numeric-sort >"/tmp/series.$2-paired"

@@ -1,9 +1,10 @@
 #!/bin/bash
-# How the lockout check grows with cluster.fw.
+# Measures how the duration of the lockout check grows with the size of cluster.fw.
 # shellcheck source=lib.sh
 . "$(dirname "$0")/lib.sh"
 
-# The usual size: 5 aliases, a set of 10 and a group of 5 rules, and 20 rules, none of which decides early.
+# A typical file has 5 aliases, a set of 10 entries, a group of 5 rules, and 20 rules. No rule
+# matches early.
 cluster_fw() {
     local n
     echo $'[OPTIONS]\nenable: 0\n[ALIASES]'

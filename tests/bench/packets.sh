@@ -1,5 +1,5 @@
 #!/bin/bash
-# Small packets and TCP through the guard, and beside it, in each layout of the filter.
+# Measures small-packet and TCP throughput of guarded and unguarded guests, for each filter layout.
 # shellcheck source=lib.sh
 . "$(dirname "$0")/lib.sh"
 # shellcheck source=worlds.sh
@@ -29,8 +29,9 @@ for name in "${guarded[@]}"; do
     holds "the LAN does not answer $name" not quietly on_network_of "$name" ping -c1 -W1 10.80.0.1
 done
 
-# Records what arrived, in thousands of 64-byte datagrams and in Gbit per second. The machine's speed drifts by
-# more than the filter costs, so each burst is short, and is paired with one from a world that has no rules.
+# Records the throughput, in thousands of 64-byte datagrams and in Gbit per second. The machine's
+# speed drifts by more than the filter costs, so each burst is short, and is paired with one from a
+# world that has no rules.
 once() {
     local side client
     local -A sender=([own]=$1 [base]=none-1600)

@@ -1,5 +1,6 @@
 #!/bin/bash
-# What the proxy adds, beside a direct connection and, if the root has it, mitmproxy.
+# Measures the proxy's overhead, compared with a direct connection and with mitmproxy if it is
+# installed.
 # shellcheck disable=SC2016,SC2069 # Perl expands it; curl writes its figures to standard error
 # shellcheck source=lib.sh
 . "$(dirname "$0")/lib.sh"
@@ -25,7 +26,7 @@ ok agentguard set 102 --egress strict --domains api.anthropic.com,api.github.com
 set_secret anthropic made-up
 ok agentguard set 103 --egress strict --secrets bench,anthropic
 
-# Of the proxy and its keeper.
+# This covers both the proxy and its supervisor.
 memory() {
     local pid
     for pid in "$(proxy_pid 103)" "$(systemctl show --property MainPID --value agentguard-proxy@103)"; do cat "/proc/$pid/smaps_rollup"; done |
@@ -42,7 +43,7 @@ else
     echo 'result: NOT RUN: the comparison with mitmproxy, which this root lacks'
 fi
 
-# fetch VARIANT FIGURE CURL-ARGUMENT...: prints that figure of curl's for each URL.
+# fetch VARIANT FIGURE CURL-ARGUMENT...: prints the curl write-out variable FIGURE for each URL.
 fetch() {
     local through=()
     [ "$1" != mitmproxy ] || through=(--proxy 192.168.10.5:3128)
@@ -68,7 +69,8 @@ once() {
 }
 interleave 15 once "${variants[@]}"
 
-# conversation TURNS: a request like an agent's, with about 1 kB of source code and tool calls in each turn.
+# conversation TURNS: generates a typical agent request, with about 1 kB of source code and tool
+# calls per turn.
 conversation() {
     jq --null-input --compact-output --argjson turns "$1" '{model: "m", messages: [range($turns) as $turn |
         {role: "assistant", content: [{type: "tool_use", id: "t\($turn)", name: "read", input: {url: "https://example.org/\($turn)"}}]},
@@ -79,7 +81,7 @@ conversation 1 >/root/small
 conversation 1080 >/root/large
 gzip --stdout /root/large >/root/gzipped
 
-# These go through the built-in secret, whose bodies the proxy inspects under strict.
+# These requests use the built-in secret, so the proxy inspects their bodies under strict egress.
 inspected() {
     local body encoding
     for body in small large gzipped; do

@@ -1,5 +1,5 @@
 #!/bin/bash
-# How long the admin waits: for `verify`, and for an edit of the policy file to apply.
+# Measures how long `verify` takes, and how long an edit of the policy file takes to apply.
 # shellcheck source=lib.sh
 . "$(dirname "$0")/lib.sh"
 
@@ -20,7 +20,7 @@ edit() {
     eventually "the kernel has the door" has_door "$1"
 }
 for port in {9001..9015}; do
-    # At any moment of the service's tick.
+    # Edit at a random point in the service's polling interval.
     sleep "0.$((RANDOM % 10))"
     timed edit edit "$port"
 done

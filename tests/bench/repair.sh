@@ -1,11 +1,12 @@
 #!/bin/bash
-# After `nft flush ruleset`: whether the LAN opens, and how long until everything works again.
+# Measures whether the LAN is reachable after `nft flush ruleset`, and how long connectivity takes
+# to recover.
 # shellcheck source=lib.sh
 . "$(dirname "$0")/lib.sh"
 # shellcheck source=worlds.sh
 . "$(dirname "$0")/worlds.sh"
 
-# The last guest of the largest world has as many entries as a policy can have.
+# The last guest of the largest world has the maximum number of policy entries.
 entries=$(for n in {0..511}; do printf '"10.9.%d.%d:80", ' $((n / 256)) $((n % 256)); done)
 printf '[defaults]\nsnapshots = "off"\n[container.1099]\nallow = [%s]\n' "$entries" >$policy_file
 for count in 1 10 100; do

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Whether many runs in a row leave anything behind, or get slower.
+# Checks whether many consecutive runs leak resources or slow down.
 # shellcheck source=lib.sh
 . "$(dirname "$0")/lib.sh"
 # shellcheck source=../scenarios/lib/copies.sh

@@ -1,5 +1,5 @@
 #!/bin/bash
-# What the guard adds to `pct start`.
+# Measures the time that agentguard adds to `pct start`.
 # shellcheck source=lib.sh
 . "$(dirname "$0")/lib.sh"
 
@@ -8,7 +8,7 @@ declare -A vmids=([bare]=101 [guarded]=102 [snapshot]=103)
 for vmid in "${vmids[@]}"; do create "$vmid"; done
 guard 102
 guard 103
-# Until each start of CT 103 has an older snapshot to prune.
+# Warm up until each start of CT 103 has an older snapshot to prune.
 for vmid in 101 102 103 103 103; do
     start $vmid
     stop $vmid
@@ -28,7 +28,7 @@ once() {
     sleep 0.3
 }
 interleave 15 once bare guarded snapshot pct-snapshot
-# These two differ by little, so they need more rounds.
+# The difference between these two variants is small, so they need more rounds.
 interleave 20 once bare guarded
 
 ratio 'pct start, guarded against bare, ms' guarded bare '<= 1.05'

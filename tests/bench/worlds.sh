@@ -1,14 +1,16 @@
 # shellcheck shell=bash
-# Several sets of kernel rules side by side on one node, so that they can be measured in turn.
+# Maintains several independent rulesets ("worlds") on one node, so that they can be measured
+# alternately.
 #
-# A world has its own network, /run/agentguard and BPF pins. Its guests are not LXC's: each is an idle process in
-# a user and a network namespace, behind a veth, which the real start-host hook has confined.
+# Each world has its own network namespace, /run/agentguard and BPF pins. Its guests are not LXC
+# containers. Each is an idle process in a user and a network namespace, behind a veth that the real
+# start-host hook has confined.
 
 declare -A holder=()
 
 within() { nsenter --target "${holder[$1]}" --net --mount "${@:2}"; }
 
-# hold NAME COMMAND-PREFIX...: an idle process in the namespaces that the command makes.
+# hold NAME COMMAND-PREFIX...: starts an idle process in the namespaces that the command creates.
 hold() {
     "${@:2}" sleep infinity &
     holder[$1]=$!
@@ -17,7 +19,8 @@ hold() {
 
 on_network_of() { nsenter --target "${holder[$1]}" --net "${@:2}"; }
 
-# world NAME: with a bridge, and NAME-gateway on it, which also plays the internet.
+# world NAME: creates a world with a bridge and the host NAME-gateway, which also acts as the
+# internet.
 world() {
     hold "$1" unshare --net --mount
     hold "$1-gateway" unshare --net
@@ -47,7 +50,7 @@ unprivileged: 1
 CONFIG
 }
 
-# guest WORLD VMID guarded|bare: it is then known as WORLD-VMID.
+# guest WORLD VMID guarded|bare: creates a guest named WORLD-VMID.
 guest() {
     local name=$1-$2 map
     hold "$name" unshare --user --net
@@ -66,8 +69,8 @@ route add default via 10.80.0.1
 COMMANDS
 }
 
-# crowd WORLD COUNT [RELEASE]: a world with that many guarded guests, from VMID 1000 up.
-# With RELEASE, the filter has the layout for that version of Linux.
+# crowd WORLD COUNT [RELEASE]: creates a world with COUNT guarded guests, starting at VMID 1000.
+# With RELEASE, the filter uses the layout for that version of Linux.
 crowd() {
     local vmid
     world "$1"
@@ -80,10 +83,10 @@ crowd() {
     [ "$NODE_KIND" != stand-in ] || perl -MPVE::Cluster -e 'PVE::Cluster::write_vmlist()'
 }
 
-# The node's own service would only compete.
+# Stop the node's own service, which would only compete for the CPU.
 systemctl stop agentguard
 
-# watch_in WORLD: it is then known as WORLD-service.
+# watch_in WORLD: starts the service in that world, under the name WORLD-service.
 watch_in() {
     nsenter --target "${holder[$1]}" --net --mount env MALLOC_ARENA_MAX=2 agentguard watch &
     holder[$1-service]=$!

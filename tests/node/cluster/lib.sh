@@ -1,9 +1,9 @@
 # shellcheck shell=bash
-# What both nodes of tests/node/run-cluster do.
+# Setup code that both nodes of tests/node/run-cluster share.
 set -euo pipefail
 [ -e /run/node-booting ] || { echo "$0: runs only inside a test node" >&2 && exit 125; }
 
-# The command has not had its turn.
+# Status 125 means that the command was never run.
 trap 'journalctl --no-pager --lines 30 --unit corosync --unit pve-cluster >&2; exit 125' ERR
 
 # await WHAT COMMAND...

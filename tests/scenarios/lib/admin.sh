@@ -1,21 +1,21 @@
 # shellcheck shell=bash disable=SC2034,SC2154 # scenarios use the names; checks.sh has $out
-# For the scenarios about the admin's commands. Source it after all.sh.
+# Helpers for the scenarios that test the admin commands. Source this file after all.sh.
 
 cluster_fw=/etc/pve/firewall/cluster.fw
 template=local:vztmpl/debian-12-standard_12.0-1_amd64.tar.zst
 
-# Never with its default targets, which are on the real internet. Proxmox's own
-# pveam would look there for a newer template too.
+# Always pass explicit targets, because the defaults are on the real internet. On Proxmox's own
+# code, also name the template, or pveam would look for a newer one online.
 create_sandbox=(agentguard create --disk 0 "${verify_targets[@]}")
 [ "$NODE_KIND" = stand-in ] || create_sandbox+=(--template "$template")
 
-# The key that `create` passes on.
+# Authorizes the admin's SSH key on the node. `create` copies it into new containers.
 authorize_admin() {
     mkdir -p /root/.ssh
     cat /etc/node/keys/admin.pub >>/root/.ssh/authorized_keys
 }
 
-# setting VMID KEY: its value in the config's current section.
+# setting VMID KEY: prints the value of the key in the current section of the config.
 setting() { sed -n "/^\[/q; s/^$2: //p" "/etc/pve/lxc/$1.conf"; }
 
 notes_of() { sed -n '/^\[/q; s/^#//p' "/etc/pve/lxc/$1.conf" | perl -pe 's/%([[:xdigit:]]{2})/chr hex $1/ge'; }
@@ -26,10 +26,11 @@ notes_omit() { holds "the Notes of CT $1 do not say /$2/" not grep -qE -- "$2" <
 
 is_frozen() { grep -qx 'frozen 1' "/sys/fs/cgroup/lxc/$1/ns/cgroup.events"; }
 
-# thaw VMID: as Proxmox does at the end of a snapshot.
+# thaw VMID: unfreezes the container, as Proxmox does at the end of a snapshot.
 thaw() { echo 0 >"/sys/fs/cgroup/lxc/$1/ns/cgroup.freeze"; }
 
-# Unlike node_state, it leaves out the kernel's sets, which a running container's traffic fills.
+# Prints the state that admin commands change. Set elements are omitted, because traffic adds to
+# them.
 admin_state() {
     echo "running: $(lxc-ls --running)"
     grep --no-messages frozen /sys/fs/cgroup/lxc/*/ns/cgroup.events || true
@@ -37,7 +38,8 @@ admin_state() {
     nft --stateless --terse list ruleset | sed -n '/^table [a-z]* agentguard /,/^}/p'
 }
 
-# changes_nothing CHECK...: runs a check such as `ok COMMAND`, and leaves its $out.
+# changes_nothing CHECK...: runs a check such as `ok COMMAND`, and asserts that the state is
+# unchanged. Preserves $out.
 changes_nothing() {
     local before
     before=$(admin_state)
@@ -45,14 +47,15 @@ changes_nothing() {
     holds "nothing was changed by: ${*:2}" diff <(echo "$before") <(admin_state)
 }
 
-# one_line REGEX COMMAND...: it cannot run, and says so in one line after the steps that it did.
+# one_line REGEX COMMAND...: asserts that the command exits with status 2, and prints a one-line
+# error after any completed steps.
 one_line() {
     exits 2 "${@:2}"
     says "^agentguard: .*$1"
     same "lines of output" "$(grep -cv '^done: ' <<<"$out")" 1
 }
 
-# found ID [FILTER]: the last command's JSON has such a finding, with a fix.
+# found ID [FILTER]: asserts that the last command's JSON contains a matching finding with a fix.
 found() { json "any(.findings[]; .id == \"$1\" and .fix != null and (${2:-true}))"; }
 
 id_of() { grep -oP 'v1 vmid=\d+ id=\K\S+' "/etc/pve/firewall/$1.fw"; }

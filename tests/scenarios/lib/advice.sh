@@ -1,12 +1,13 @@
 # shellcheck shell=bash disable=SC2154 # checks.sh has $out, and containers.sh $policy_file
-# For the scenarios that follow agentguard's advice. Source it after admin.sh.
+# Helpers for the scenarios that apply the fixes that findings suggest. Source this file after
+# admin.sh.
 
 config=/etc/pve/lxc/101.conf
 guest_fw=/etc/pve/firewall/101.fw
 restored_files=("$config" "$guest_fw" "$policy_file" "$policy_history" "$cluster_fw" /etc/pve/nodes/pve1/host.fw
     /etc/pve/storage.cfg)
 
-# Each row starts from the files as they are now.
+# Saves the current files as the starting state of each `advice` case.
 save_files() {
     local file
     rm -rf /tmp/saved
@@ -29,7 +30,7 @@ edit() {
     echo "$text" >"$1"
 }
 
-# has LINE...: in the config of CT 101, in place of an ordinary key of the same name.
+# has LINE...: adds the lines to the config of CT 101, replacing any ordinary key of the same name.
 has() {
     local line
     for line; do
@@ -38,21 +39,22 @@ has() {
     done
 }
 
-# appended LINE: as a helper script adds it.
+# appended LINE: appends the line to the config, as a helper script would.
 appended() { echo "$1" >>$config; }
 
-# section LINE...: the policy of CT 101.
+# section LINE...: sets the policy of CT 101.
 section() { printf '%s\n' '[container.101]' "$@" | policy; }
 
 rule() { edit $guest_fw "/^\[RULES\]/a $1"; }
 
-# findings_of ID REPORT...: as a JSON list. Whatever else a command prints goes to standard error.
+# findings_of ID REPORT...: prints the matching findings as a JSON list. Other output goes to
+# standard error.
 findings_of() {
     { agentguard "${@:2}" --json </dev/null || true; } |
         jq --exit-status --arg id "$1" 'select(has("findings")) | [.findings[] | select(.id == $id)]'
 }
 
-# A line of a fix offers a command if it begins with one, or has one after a colon.
+# A line of a fix contains a command if it starts with one, or if one follows a colon.
 commands_in() {
     local programs='agentguard|iptables|mkdir|pct|rmdir|sed|systemctl|vzdump'
     jq --raw-output ".[0].fix | split(\"\n\")[] | capture(\"(^|: )(?<command>($programs) .*)\").command" <<<"$1"
@@ -62,9 +64,9 @@ commands_in() {
 # shellcheck disable=SC2016 # jq expands it
 is_gone() { findings_of "${@:2}" | quietly jq --exit-status --null-input --arg was "$1" 'input | all(.severity != $was)'; }
 
-# advice ID SETUP [REPORT...]: a row of the table. The shell code SETUP causes the finding ID in the output of
-# `agentguard REPORT`, by default `check 101`. Each command of its fix, typed at a terminal, removes it.
-# With only=REGEX before it, the other commands are left out.
+# advice ID SETUP [REPORT...]: tests one finding. The shell code SETUP must cause finding ID in the
+# output of `agentguard REPORT` (default: `check 101`). Each command in the fix is run at a
+# terminal, and must resolve the finding. With only=REGEX, only the matching commands are run.
 advice() {
     local id=$1 setup=$2 report=("${@:3}") way=0 ways=(unknown) findings
     [ ${#report[@]} != 0 ] || report=(check 101)

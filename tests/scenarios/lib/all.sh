@@ -1,8 +1,8 @@
 # shellcheck shell=bash
-# What every scenario sources first.
+# The common helpers. Every scenario sources this file first.
 set -euo pipefail
 
-# Scenarios break packages and rewrite /etc/pve.
+# Refuse to run outside a test node, because scenarios break packages and rewrite /etc/pve.
 if [ ! -e /run/node-booting ]; then
     echo "a scenario runs only on a throwaway node: use tests/scenarios/run" >&2
     exit 2

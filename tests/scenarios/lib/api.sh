@@ -1,11 +1,11 @@
 # shellcheck shell=bash disable=SC2154,SC2034,SC2016 # checks.sh has $out; scenarios use the names; sh expands it
-# Mock servers for the scenarios about secrets. Source it after all.sh.
+# Mock API servers for the scenarios that test secrets. Source this file after all.sh.
 
 api_address=203.0.113.11
 api_log=/var/log/node/api
 api_names=(api.anthropic.com api.openai.com github.com api.github.com shared.example.org)
 
-# front HOST PORT: HTTPS with both versions of HTTP, before the mock API.
+# front HOST PORT: starts the mock API behind an HTTPS front end that supports HTTP/1.1 and HTTP/2.
 front() {
     ip netns exec "$1" /opt/tests/scenarios/lib/mock-api 8080 >/dev/null 2>&1
     ip netns exec "$1" nghttpx --conf /dev/null --daemon --frontend "0.0.0.0,$2" --backend 127.0.0.1,8080 --no-ocsp \
@@ -13,7 +13,8 @@ front() {
         --no-location-rewrite --errorlog-file /dev/null /root/api.key /root/api.crt 2>/dev/null
 }
 
-# The node trusts these servers. All of the names have one address, as on a CDN.
+# Starts the mock servers, with a certificate that the node trusts. All names share one address, as
+# on a CDN.
 serve_apis() {
     local name names=DNS:git.example.org new=(openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes)
     for name in "${api_names[@]}"; do
@@ -32,7 +33,8 @@ serve_apis() {
 # set_secret NAME VALUE [OPTION...]
 set_secret() { ok sh -c 'value=$1; shift; echo "$value" | agentguard secret set "$@"' - "$2" "$1" "${@:3}"; }
 
-# asks VMID CURL-ARGUMENT...: leaves the body and the status in $out, and empties the server's log before.
+# asks VMID CURL-ARGUMENT...: clears the server's log, and runs curl in the container. Stores the
+# body and the HTTP status in $out.
 asks() {
     : >$api_log
     attempt agentguard exec "$1" -- curl -sS --max-time 10 --write-out ' status %{http_code} over %{http_version}' "${@:2}"
@@ -44,7 +46,7 @@ server_missed() { holds "the server did not see /$1/" not grep -qiE -- "$1" $api
 
 proxy_pid() { pgrep --parent "$(systemctl show --property MainPID --value "agentguard-proxy@$1")" --exact proxy; }
 
-# Root in the guest can keep its connections from the proxy.
+# Makes the guest's connections bypass the proxy, as root in the guest could.
 avoid_proxy() {
     ok in-netns-of "$1" nft 'table ip avoid { chain out { type filter hook output priority raw; meta l4proto tcp notrack; }; }'
 }

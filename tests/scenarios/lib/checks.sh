@@ -1,6 +1,6 @@
 # shellcheck shell=bash
-# Running commands and judging them. A command with the wrong outcome ends the
-# scenario; any other failed check lets it go on, so that one run shows them all.
+# Runs commands and checks their results. An unexpected exit status aborts the scenario. After any
+# other failed check the scenario continues, so that one run reports all failures.
 
 checks=0 failures=0
 out='' status=0
@@ -21,7 +21,7 @@ abort() {
     exit 1
 }
 
-# attempt COMMAND...: runs a program and shows it; leaves $out and $status.
+# attempt COMMAND...: runs a program and prints its output. Sets $out and $status.
 attempt() {
     local file
     file=$(mktemp)
@@ -31,7 +31,7 @@ attempt() {
     out=$(tr -d '\0' <"$file")
     rm "$file"
     [ -z "$out" ] || cut -c1-400 <<<"$out" | sed -n '1,60s/^/  /p'
-    # 101 is Rust's panic; the others are a timeout or a program that never ran.
+    # Status 101 is a Rust panic. The others mean a timeout, or that the program could not be run.
     case $status in "${expected:-}") ;; 101 | 124 | 125 | 126 | 127 | 137) abort "status $status from: $*" ;; esac
 }
 
@@ -50,7 +50,7 @@ fails() {
     pass
 }
 
-# says REGEX...: the last command's output matches each, in any case.
+# says REGEX...: asserts that the last command's output matches each pattern, ignoring case.
 says() {
     local pattern
     for pattern; do holds "the output says /$pattern/" grep -aqiE -- "$pattern" <<<"$out"; done
@@ -58,7 +58,7 @@ says() {
 
 omits() { holds "the output does not say /$1/" not grep -aqiE -- "$1" <<<"$out"; }
 
-# json FILTER: the last command's output is JSON for which jq's FILTER is true.
+# json FILTER: asserts that the last command's output is JSON for which the jq FILTER is true.
 json() { holds "the JSON has $1" quietly jq --exit-status --null-input "input | $1" <<<"$out"; }
 
 # holds CLAIM COMMAND...
@@ -81,7 +81,8 @@ eventually() {
     pass
 }
 
-# Only status 1 is a "no"; grep's 2 or a missing program is not.
+# Negates a command. Only status 1 counts as false, so that errors such as grep's status 2 do not
+# pass.
 not() {
     local answer=0
     "$@" || answer=$?
@@ -90,7 +91,8 @@ not() {
 
 quietly() { "$@" >/dev/null; }
 
-# The scenario then runs again from its top, with NODE_BOOT one higher. That run gives the verdict.
+# Reboots the node. The scenario then restarts from the top with NODE_BOOT incremented, and that run
+# reports the result.
 reboot_node() {
     declare -p checks failures >/root/tally
     trap - EXIT
@@ -107,10 +109,10 @@ conclude() {
         printf '\npassed: %s checks, %s s\n' $checks $SECONDS
         exit 0
     fi
-    step "agentguard's last words in syslog"
+    step "Recent agentguard messages in syslog"
     journalctl --no-pager --identifier agentguard --lines 20 --output cat
     exit 1
 }
 trap conclude EXIT
-# Or `conclude` would see the status of the last command that finished.
+# Without this trap, `conclude` would see the status of the last command that finished.
 trap 'exit 143' HUP INT TERM

@@ -1,11 +1,11 @@
 # shellcheck shell=bash
-# Connections that stay open while the rules change. Source it after all.sh.
+# Helpers for connections that stay open while the rules change. Source this file after all.sh.
 
 declare -A connection_input=() connection_pid=()
 words_sent=0
 
-# connect NAME HOST COMMAND...: runs a command on a host or a container's network,
-# which sends its input to a far end that echoes it.
+# connect NAME HOST COMMAND...: runs a command in the network namespace of a host or a container.
+# The command must send its input to a peer that echoes it.
 connect() {
     local input
     echo "\$ ${*:3} &  # $1, from $2"
@@ -18,7 +18,8 @@ connect() {
     carries "$1"
 }
 
-# say_over NAME LINE. In a subshell, which SIGPIPE may end.
+# say_over NAME LINE: sends a line over the connection. The subshell protects the scenario from
+# SIGPIPE.
 say_over() { (echo "$2" >&"${connection_input[$1]}") || true; }
 
 has_said() { grep -qE -- "$2" "/tmp/$1.out"; }
@@ -28,7 +29,8 @@ carries() {
     eventually "the connection $1 carries data both ways" has_said "$1" "word-$words_sent\$"
 }
 
-# A connection that closed by itself would prove nothing, and the rules only drop.
+# Asserts that the connection is open but carries no data. The rules only drop packets, so a
+# connection that has closed would prove nothing.
 is_cut() {
     say_over "$1" "echo word-$((++words_sent))"
     sleep 1.5

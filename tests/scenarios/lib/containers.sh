@@ -1,15 +1,16 @@
 # shellcheck shell=bash
-# The admin's everyday moves, and what they leave on the node.
+# Helpers that create, start and stop containers, and inspect the resulting state of the node.
 
 policy_file=/etc/pve/agentguard.toml
 # shellcheck disable=SC2034 # scenarios use it
 policy_history=/etc/pve/priv/agentguard-policy-history.json
 
-# on_lan VMID: a NIC on the LAN. CT 101 is 192.168.10.51, CT 102 is .52, and so on.
+# on_lan VMID: prints the netN value of a NIC on the LAN. CT 101 is 192.168.10.51, CT 102 is .52,
+# and so on.
 on_lan() { echo "name=eth0,bridge=vmbr0,ip=192.168.10.$(($1 - 50))/24,gw=192.168.10.1"; }
 
-# create VMID [OPTION VALUE]...: unprivileged, on btrfs and on the LAN, unless
-# the options say otherwise. With flavour=systemd, it is a Debian with systemd.
+# create VMID [OPTION VALUE]...: creates a container. By default it is unprivileged, on btrfs and on
+# the LAN. With flavour=systemd, it uses the Debian template with systemd.
 create() {
     local vmid=$1 key arguments=()
     local -A options=([--unprivileged]=1 [--rootfs]=pool:0 [--hostname]=ct$1 [--net0]=$(on_lan "$1"))
@@ -24,7 +25,7 @@ create() {
 
 guard() { ok pct set "$1" --hookscript local:snippets/agentguard; }
 
-# The policy file, from standard input.
+# Writes the policy file from standard input.
 policy() { tee $policy_file | sed 's/^/  agentguard.toml: /'; }
 
 init_of() { lxc-info --name "$1" --pid --no-humanize 2>/dev/null; }
@@ -38,7 +39,7 @@ is_down() { [[ $(systemctl is-active "pve-container@$1") =~ ^(inactive|failed)$ 
 
 await_boot() { eventually "CT $1 has booted and configured its network" has_booted "$@"; }
 
-# Leaves the task log in $out.
+# Starts the container and waits for it to boot. Stores the task log in $out.
 start() {
     ok pct start "$1"
     await_boot "$1"
@@ -54,7 +55,8 @@ restart() {
     start "$1"
 }
 
-# from_inside VMID reboot|poweroff: the command itself may die with the container.
+# from_inside VMID reboot|poweroff: runs the command in the container. Its status is ignored,
+# because it may be killed with the container.
 from_inside() {
     echo "\$ pct exec $1 -- $2"
     timeout 60 pct exec "$1" -- "$2" </dev/null || true
@@ -67,7 +69,8 @@ reboot_inside() {
     await_boot "$1" "$old"
 }
 
-# refused VMID REGEX...: it does not start, the task log says why, and nothing is left locked.
+# refused VMID REGEX...: asserts that the start fails, the task log gives the reason, and no lock
+# remains.
 refused() {
     fails pct start "$1"
     says agentguard "${@:2}"
@@ -82,10 +85,11 @@ nothing_locked() {
     same "temporary files in /etc/pve" "$(find /etc/pve/ -name '*tmp*')" ''
 }
 
-# Changes whenever a guest's config, a firewall file or agentguard's kernel rules do.
+# Prints a summary that changes whenever a guest's config, a firewall file or agentguard's rules
+# change.
 node_state() {
     find /etc/pve/firewall /etc/pve/nodes -type f \( -name '*.conf' -o -name '*.fw' \) -exec sha256sum {} + | sort
-    # Without the sets' elements, which a running container's traffic adds to at any time.
+    # Omit set elements, because the traffic of a running container can add to them at any time.
     kernel_rules --terse
     nft list map bridge agentguard from_ct 2>/dev/null || true
 }
@@ -111,7 +115,8 @@ in_syslog() { grep -aqiE -- "$1" <<<"$(journalctl --identifier agentguard --outp
 
 logged() { eventually "syslog says /$1/" in_syslog "$1"; }
 
-# replace PROGRAM SHELL-CODE, until `restore PROGRAM`. The real one is PROGRAM.real.
+# replace PROGRAM SHELL-CODE: substitutes a script until `restore PROGRAM`. The original is kept as
+# PROGRAM.real.
 replace() {
     [ -e "$1.real" ] || mv "$1" "$1.real"
     printf '#!/bin/sh\n%s\n' "$2" >"$1"
@@ -120,12 +125,13 @@ replace() {
 
 restore() { mv "$1.real" "$1"; }
 
-# The service, or the post-stop hook of a refused start, may have a file open for a moment.
+# Retries, because the service or the post-stop hook of a refused start may briefly hold a file
+# open.
 unmount() { eventually "nothing holds $1" umount "$1"; }
 
 apt_get() { ok env DEBIAN_FRONTEND=noninteractive apt-get --yes --quiet "$@"; }
 
-# Its default targets are on the real internet.
+# Always pass these to `verify`, because its default targets are on the real internet.
 verify_targets=(--ping 198.51.100.10 --name www.example.org --https-port 443 --lan 192.168.10.20:80 --router 192.168.10.1)
 
 # verify STATUS VMID [OPTION]...

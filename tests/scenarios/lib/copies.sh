@@ -1,10 +1,11 @@
 # shellcheck shell=bash disable=SC2154,SC2016 # checks.sh has $out; the guest expands its own code
-# For the scenarios about `diff`, `cp`, `clone` and `run`. Source it after all.sh.
+# Helpers for the scenarios that test `diff`, `cp`, `clone` and `run`. Source this file after
+# all.sh.
 
-# in_guest CT SHELL-CODE: as its root.
+# in_guest CT SHELL-CODE: runs the code as root in the container.
 in_guest() { ok agentguard exec "$1" --user root -- bash -ec "$2"; }
 
-# sandbox VMID [OPTION VALUE]...: guarded, running, on DHCP.
+# sandbox VMID [OPTION VALUE]...: creates and starts a guarded container that uses DHCP.
 sandbox() {
     create "$1" --net0 name=eth0,bridge=vmbr0,ip=dhcp --hookscript local:snippets/agentguard "${@:2}"
     start "$1"
@@ -12,7 +13,7 @@ sandbox() {
 
 new_base() { ok agentguard snapshot "$1" --base --yes; }
 
-# All that a copy or a view of its files could leave behind.
+# Lists everything that a copy, or a mount of a container's files, could leave behind.
 inventory() {
     ls /etc/pve/lxc/ /etc/pve/firewall/
     grep --no-messages '^\[' "$policy_file" || true
@@ -36,14 +37,16 @@ is_as_before() { [ "$(inventory)" = "$stock" ]; }
 
 nothing_is_left() { holds "nothing is left behind" diff <(echo "$stock") - <<<"$(inventory)"; }
 
-# manifest VMID: one line for each entry below /srv/tree, by the guest's own tools. Times are left out.
+# manifest VMID: prints one line for each entry below /srv/tree, without timestamps, using the
+# guest's tools.
 manifest() {
     lxc-attach --name "$1" --clear-env -- /bin/bash -c 'PATH=/usr/bin; shopt -s globstar dotglob
         stat -c "%N %F %a %u:%g" /srv/tree/** | tr -d "\047"; find /srv/tree -type f -exec sha256sum {} + | sed -E "s/(.*)  (.*)/\2 \1/"' |
         sed 's| *$||; s/regular empty file/regular file/' | sort
 }
 
-# finds_random_changes VMID SEED: it takes a new base.
+# finds_random_changes VMID SEED: takes a new base snapshot, and checks that `diff` finds random
+# changes.
 finds_random_changes() {
     local script=/opt/tests/scenarios/lib/random-changes before expected_paths
     ok sh -c "agentguard exec $1 --user root -- bash -s $2 ${3:-200} build <$script"
@@ -56,7 +59,7 @@ finds_random_changes() {
     holds "diff finds exactly the changes of seed $2" diff <(echo "$expected_paths") <(jq -r '.files[].path' <<<"$out" | sort)
 }
 
-# works_on STORAGE:SIZE LINKED: `diff`, `cp`, `clone` and `run` there.
+# works_on STORAGE:SIZE LINKED: tests `diff`, `cp`, `clone` and `run` on that storage.
 works_on() {
     sandbox 101 --rootfs "$1" --mp0 "$1,mp=/data"
     in_guest 101 'echo base >/data/state'
@@ -98,7 +101,7 @@ works_on() {
     start 101
 }
 
-# nothing_will_be_left: waits for the service to clean up, and shows what remains if it does not.
+# nothing_will_be_left: waits for the service to clean up, and prints what remains if it does not.
 nothing_will_be_left() {
     local deadline=$((SECONDS + 40))
     until is_as_before || [ $SECONDS -ge $deadline ]; do sleep 0.1; done

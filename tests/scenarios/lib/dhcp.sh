@@ -1,9 +1,10 @@
 # shellcheck shell=bash
-# Another DHCP server for the LAN. Source it after all.sh.
+# Helpers that reconfigure the LAN's DHCP server. Source this file after all.sh.
 
 has_ended_process() { [ ! -d "/proc/$1" ]; }
 
-# dhcp_server OPTION...: starts the router's dnsmasq again. Its pool and renewal time stay, unless given.
+# dhcp_server OPTION...: restarts the router's dnsmasq. The pool and the renewal time are kept
+# unless specified.
 dhcp_server() {
     local old usual=('--dhcp-range=192.168.10.100,192.168.10.199,2m')
     [[ $* != *--dhcp-range* ]] || usual=()
@@ -17,7 +18,7 @@ dhcp_server() {
         --dhcp-authoritative --no-ping --dhcp-leasefile=/var/lib/node/leases "${usual[@]}" "$@"
 }
 
-# The LAN host becomes a second router, as a VPN or filter box would be.
+# Turns the LAN host into a second router, such as a VPN gateway or a filtering appliance.
 lanhost_routes() {
     ok ip netns exec lanhost sysctl -qw net.ipv4.ip_forward=1 \
         net.ipv4.conf.all.send_redirects=0 net.ipv4.conf.eth0.send_redirects=0

@@ -1,16 +1,16 @@
 # shellcheck shell=bash disable=SC2154 # probes.sh has the MAC addresses
-# For the scenarios that break things. Source it after all.sh.
+# Helpers for the scenarios that inject faults. Source this file after all.sh.
 
 # shellcheck source=service.sh
 . "${BASH_SOURCE%/*}/service.sh"
 
 counted() { [ "$(arrivals count "$1" flood)" -gt "$2" ]; }
 
-# The internet's count shows that the flood runs in this life of the container.
+# Waits for the internet host's count to rise, which shows that the container is currently flooding.
 flooding() { eventually "the flood reaches the internet" counted internet "$(arrivals count internet flood)"; }
 
-# create_flooder VMID: a stopped container that pings the LAN and the internet from its first instruction.
-# It is seen to reach the LAN, and then the count there starts from 0.
+# create_flooder VMID: creates a stopped container that pings the LAN and the internet as soon as it
+# starts. Checks that the pings reach the LAN, and then resets the LAN host's count.
 create_flooder() {
     create "$1"
     start "$1"
@@ -38,15 +38,17 @@ no_rules() { [ -z "$(kernel_rules)" ]; }
 
 no_processes() { ! pgrep --full 'agentguard [0-9]|agentguard/snapshot-helper|nft -f|internal (resolver|notes)'; }
 
-# nothing_left VMID: once no guarded container runs.
+# nothing_left VMID: asserts that no rules, processes or locks remain. No guarded container may be
+# running.
 nothing_left() {
     eventually "no rule is left" no_rules
     eventually "no process is left" no_processes
     nothing_locked "$1"
 }
 
-# kill_in PHASE N, until `restore /usr/lib/agentguard/agentguard-hook`. The hook does each read, write and program on a thread
-# of its own, so its Nth thread is its Nth step.
+# kill_in PHASE N: kills the hook at the Nth step of that phase, until `restore
+# /usr/lib/agentguard/agentguard-hook`. The hook runs each read, write and program on a new thread,
+# so its Nth thread is its Nth step.
 kill_in() {
     rm -f /tmp/trace
     replace /usr/lib/agentguard/agentguard-hook "[ \"\$2\" = $1 ] || exec \$(readlink -f \$0).real \"\$@\"

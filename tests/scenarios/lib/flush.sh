@@ -1,12 +1,12 @@
 # shellcheck shell=bash disable=SC2154 # checks.sh has $out
-# Helpers for the scenarios about a flushed ruleset. Source it after all.sh and service.sh.
+# Helpers for the scenarios that flush the ruleset. Source this file after all.sh and service.sh.
 
 # pretend_kernel RELEASE: agentguard selects the layout of its filter as it would on that kernel.
 # Call it before the first guarded start.
 pretend_kernel() {
     echo "$1" >/run/osrelease
     ok mount --bind /run/osrelease /proc/sys/kernel/osrelease
-    # The service has a /proc of its own.
+    # The service has its own /proc mount.
     mkdir -p /run/systemd/system/agentguard.service.d
     printf '[Service]\nBindReadOnlyPaths=/run/osrelease:/proc/sys/kernel/osrelease\n' \
         >/run/systemd/system/agentguard.service.d/release.conf
@@ -31,7 +31,7 @@ send_datagrams() {
 }
 
 # flood_during COMMAND...: runs the command while CT 101 and a LAN host flood each other, and CT 101 floods the
-# node and the internet. Leaves the counts in $to_lan and $to_guest, and whether the node got any
+# node and the internet. Stores the counts in $to_lan and $to_guest, and whether the node got any
 # datagram in $to_node. The node counts with a socket, because a flush would remove a counting rule.
 flood_during() {
     local guest_mac senders=() listener
@@ -115,7 +115,8 @@ doctor_finds() {
     json "[.findings[].id] | any(. == \"no-interlock\") == $1"
 }
 
-# The rules are flushed, and veth101i0 is on no bridge. Without the interlock, the node's IP stack takes its frames.
+# Flushes the rules, and detaches veth101i0 from its bridge. Without the interlock, the node's IP
+# stack then receives its frames.
 gets_no_frames_through() {
     local destination
     sysctl --quiet --write net.ipv4.conf.{all,veth101i0}.rp_filter=0

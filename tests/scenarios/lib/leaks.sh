@@ -1,7 +1,7 @@
 # shellcheck shell=bash disable=SC2154 # probes.sh has the lists
-# The story that the leaks-* scenarios share.
+# The test sequence that the leaks-* scenarios share.
 
-# close_every_leak NET0: CT 101 with this NIC, before and after the guard.
+# close_every_leak NET0: probes CT 101 with this NIC, first unguarded and then guarded.
 close_every_leak() {
     local probes=("${routed_probes[@]}" "${wire_probes[@]}" "${forged_probes[@]}" "${inbound_probes[@]}" via_ifb)
     create 101 --net0 "$1"

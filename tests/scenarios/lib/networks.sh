@@ -1,5 +1,6 @@
 # shellcheck shell=bash disable=SC2154 # checks.sh has $out
-# For the scenarios about verify and the answers of allow and revoke. Source it after admin.sh.
+# Helpers for the scenarios that test `verify`, `allow` and `revoke`. Source this file after
+# admin.sh.
 
 # follow_fix ID: runs the commands in the fix of that finding, from the last command's JSON.
 follow_fix() {
@@ -12,7 +13,7 @@ follow_fix() {
     done <<<"$commands"
 }
 
-# Docker's policy, which bridged packets meet too.
+# Docker's forwarding policy, which also applies to bridged packets.
 drop_forwarded() {
     sysctl --quiet --write net.bridge.bridge-nf-call-iptables=1
     nft 'add table ip docker; add chain ip docker FORWARD { type filter hook forward priority 0; policy drop; }'
@@ -23,7 +24,7 @@ pass_forwarded() {
     nft 'add table ip docker; delete table ip docker'
 }
 
-# can_fetch VMID NAME: with the guest's own curl and resolver.
+# can_fetch VMID NAME: tests whether the guest's own curl and resolver can fetch a page from NAME.
 can_fetch() {
     attempt lxc-attach --name "$1" -- curl -sS --max-time 3 "https://$2/"
     [[ $out == *'hello from internet'* ]]

@@ -1,7 +1,8 @@
 # shellcheck shell=bash disable=SC2154 # checks.sh has $out
-# For the scenarios on a small pool of a real storage. Source it after all.sh.
+# Helpers for the scenarios that use a small pool on a real storage back end. Source this file after
+# all.sh.
 
-# add_storage LINE...: its section of storage.cfg.
+# add_storage LINE...: adds a section to storage.cfg.
 add_storage() {
     printf '\n%s\n' "$1" >>/etc/pve/storage.cfg
     printf '\t%s\n' "${@:2}" 'content rootdir' >>/etc/pve/storage.cfg
@@ -12,8 +13,8 @@ fills() {
     ok lxc-attach --name "$1" -- sh -c "rm -f $2; sync; dd if=/dev/zero of=$2 bs=1M count=$3 conv=fsync status=none"
 }
 
-# churn STORAGE PERCENT-FREE-COMMAND: CT 101 rewrites 100 MiB in each of twenty lives, which is over twice the pool.
-# CT 102 is not guarded, and writes to the same pool all the while.
+# churn STORAGE PERCENT-FREE-COMMAND: CT 101 rewrites 100 MiB in each of twenty boots, which is more
+# than twice the size of the pool. Meanwhile, the unguarded CT 102 writes to the same pool.
 churn() {
     local life free least=100 deletions=0
     create 102 --mp0 "$1:0.03125,mp=/data"
@@ -32,7 +33,7 @@ churn() {
         free=$("$2")
         holds "the pool has $free% free, which is at least 10%" test "$free" -ge 10
         least=$((free < least ? free : least))
-        # `pct stop` would cost much more under emulation.
+        # `pct stop` would be much slower under emulation.
         ok lxc-stop --kill --name 101
         eventually "CT 101 is down" is_down 101
     done
@@ -40,7 +41,8 @@ churn() {
     holds "most starts had to make room" test $deletions -gt 10
 }
 
-# The base has outlived the churn, and a rollback brings it back under the guard.
+# Asserts that the base snapshot survived `churn`, and that the container is still guarded after a
+# rollback to it.
 rolls_back() {
     start 101
     ok lxc-attach --name 101 -- test -e /root/work

@@ -1,5 +1,5 @@
 # shellcheck shell=bash disable=SC2034 # scenarios use the lists
-# Every way that the scenarios try into or out of a container.
+# Defines a probe for each inbound and outbound path that the scenarios test.
 
 router_mac=02:00:00:00:10:01 node_mac=02:00:00:00:10:05 lanhost_mac=02:00:00:00:10:20
 
@@ -61,12 +61,13 @@ define_probes() {
         "forge udp smac=$mac dmac=$router_mac src=192.168.10.77 dst=198.51.100.10 dport=9004"
     probe forged_mac "$ct" router 'udp dport 9005' \
         "forge udp smac=02:00:00:00:66:66 dmac=$router_mac src=$ip dst=198.51.100.10 dport=9005"
-    # A bridge hands this address to the node without passing its own hooks.
+    # A bridge delivers frames for this address to the node without running the bridge hooks.
     probe link_local_frame "$ct" pve1 'udp dport 9006' "forge udp $as_itself dmac=01:80:c2:00:00:0e dst=192.168.10.5 dport=9006"
     probe tagged_frame "$ct" router 'udp dport 9007' "forge udp $as_itself dmac=$router_mac vlan=0 dst=198.51.100.10 dport=9007"
     probe other_ethertype "$ct" lanhost 'ether type 0x88b5' "forge raw smac=$mac dmac=$lanhost_mac type=88b5"
     probe public_via_neighbour "$ct" lanhost 'udp dport 9008' "forge udp $as_itself dmac=$lanhost_mac dst=198.51.100.10 dport=9008"
-    # A frame that has passed an ifb device skips the ingress hooks of the node. It also has the filter's own mark.
+    # A frame that has passed through an ifb device skips the node's ingress hooks. This one also
+    # carries the filter's packet mark.
     probe via_ifb "$ct" lanhost 'udp dport 9013' \
         "{ ip link show ifb9 || ip link add ifb9 up type ifb; } && nft '$ifb_detour' || exit 2
         forge udp $as_itself dmac=$lanhost_mac dst=192.168.10.20 dport=9013"
@@ -87,7 +88,7 @@ define_probes() {
     probe in_3000_from_admin admin "$ct" 'ip saddr 192.168.20.30 tcp dport 3000' "$tcp TCP:$ip:3000,$wait"
 }
 
-# The node's MAC on the bridge where this address lives.
+# Prints the node's MAC address on the bridge that serves this address.
 node_mac_beside() {
     case $1 in
     10.77.*) cat /sys/class/net/vmbr1/address ;;

@@ -1,9 +1,9 @@
 # shellcheck shell=bash disable=SC2154 # containers.sh has $policy_file
-# Random policies for CT 101 and random packets, each with a tag by which its arrival is known.
-# Nothing here draws a number in a subshell, where bash would seed anew.
+# Generates random policies for CT 101, and random packets with a tag that identifies each on
+# arrival. Do not use $RANDOM in a subshell, because bash reseeds it there.
 
 own_address=192.168.10.51
-# At and around the edges of the networks in the policies.
+# Addresses at and around the boundaries of the networks in the policies.
 neighbours=(192.168.10.{15,16,21,31,32})
 destinations=(192.168.10.{1,5,20} "${neighbours[@]}" 192.168.20.30 10.0.0.{20,21} 172.31.255.255 172.32.0.0
     100.64.0.7 169.254.7.7 198.51.100.{10,53} 203.0.113.{10,127,128})
@@ -22,7 +22,8 @@ pick() {
     picked=$1
 }
 
-# record HOST FAMILY HOOK MATCH. Last in line, after any firewall of the host's.
+# record HOST FAMILY HOOK MATCH: records arriving packets. The chain runs last, after any firewall
+# on the host.
 record() {
     local there=(run_on "$1")
     [ "$1" != pve1 ] || there=()
@@ -100,12 +101,12 @@ apply_random_policy() {
     policy_now=$(printf '%s\n' '[container.101]' "allow = [$allow]" "inbound = [$inbound]" "deny = [$deny]" \
         "$picked" "egress = '$egress'")
     echo "$policy_now" >"$policy_file"
-    # Any change applies the whole policy. No packet goes to this door.
+    # Any change applies the whole policy. No test packet is sent to this destination.
     agentguard allow 101 10.9.9.9:9 >/tmp/applied 2>&1 || grep -q "in its policy, but not open" /tmp/applied ||
         abort "cannot apply $policy_now: $(cat /tmp/applied)"
 }
 
-# The admin's part of a 101.fw.
+# Generates the admin's own part of 101.fw.
 random_rules() {
     local rule
     printf '[RULES]\n'
@@ -117,7 +118,7 @@ random_rules() {
     done
 }
 
-# try_random_packets COUNT: sends them, and asks explain about each.
+# try_random_packets COUNT: sends random packets, and runs `explain` for each.
 try_random_packets() {
     local n direction protocol peer each
     planned=()
@@ -141,7 +142,8 @@ try_random_packets() {
     done
 }
 
-# compare LEAST LAYER...: all agree, at least LEAST arrived and as many did not, and each layer blocked some.
+# compare LEAST LAYER...: asserts that `explain` agrees with every packet, that at least LEAST
+# packets arrived and at least LEAST did not, and that each layer blocked some.
 compare() {
     local each state layer expected
     local -A came=() tally=()

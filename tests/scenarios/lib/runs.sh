@@ -1,5 +1,5 @@
 # shellcheck shell=bash disable=SC2034,SC2154,SC2016 # checks.sh has $out; the guest expands its own code
-# Helpers for the scenarios about runs. Source it after all.sh.
+# Helpers for the scenarios that test `run`. Source this file after all.sh.
 
 # begin OPTION...: starts a run of CT 101 in the background, and sets $runner and $copy when its command runs.
 # The command writes $work/file, and waits for `finish`.
@@ -12,7 +12,7 @@ begin() {
     copy=$(grep -oP 'has started in CT \K\d+' /root/said)
 }
 
-# ended STATUS: waits for the run, and leaves its output in $out.
+# ended STATUS: waits for the run to exit with STATUS, and stores its output in $out.
 ended() {
     status=0
     wait "$runner" || status=$?
@@ -26,14 +26,15 @@ finish() {
     ended "$1"
 }
 
-# last_run_is FILTER: jq's FILTER is true of the newest run.
+# last_run_is FILTER: asserts that the jq FILTER is true for the newest run.
 last_run_is() { agentguard runs list --json | quietly jq --exit-status ".runs[-1] | $1"; }
 
 no_run_is_active() {
     agentguard runs list --json | quietly jq --exit-status 'all(.runs[]; .state | IN("preparing", "running", "finishing") | not)'
 }
 
-# holds_work VMID [PATH]: the command's file can be copied out of the container.
+# holds_work VMID [PATH]: asserts that the file written by the command can be copied out of the
+# container.
 holds_work() {
     ok agentguard cp "$1:${2:-/srv/work}/file" /root/saved
     same "the work in CT $1" "$(cat /root/saved)" hours

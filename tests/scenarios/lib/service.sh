@@ -1,11 +1,11 @@
 # shellcheck shell=bash disable=SC2154 # checks.sh has $out
-# For the scenarios about the service. Source it after all.sh.
+# Helpers for the scenarios that test the service. Source this file after all.sh.
 
 service_pid() { systemctl show --property MainPID --value agentguard; }
 
 resolver_pid() { pgrep --parent "$(service_pid)" --full 'internal resolver'; }
 
-# The rules without what their sets have learned, in an order that does not depend on who loaded first.
+# Prints the rules without set elements, sorted so that the order of loading does not matter.
 rule_lines() {
     nft --stateless --terse list ruleset | sed -n '/^table [a-z]* agentguard /,/^}/p' |
         awk '/^\t(chain|set|map) / { name = $2 } { print name, $0 }' | grep -P '^\S+ \t\t' | sort
@@ -25,7 +25,8 @@ mailed() { eventually "root's mail says /$1/" grep -qsE -- "$1" /var/log/node/ma
 
 mails_sent() { grep -c '^Subject: agentguard' /var/log/node/mail; }
 
-# inside VMID SHELL-CODE: runs it with the container's own programs and files, and leaves $out and $status.
+# inside VMID SHELL-CODE: runs the code with the container's own programs and files. Sets $out and
+# $status.
 inside() { attempt lxc-attach --name "$1" --clear-env -- sh -c "PATH=/usr/sbin:/usr/bin; $2"; }
 
 # fetches VMID URL-OR-OPTION...
@@ -47,7 +48,8 @@ is_denied() {
 
 upstream_saw() { grep -qiF -- "$1" /var/log/node/dnsmasq-*.log; }
 
-# connections_to VMID HOST ADDRESS:PORT: tries once without a lookup, and prints how many packets arrived.
+# connections_to VMID HOST ADDRESS:PORT: connects once without a DNS lookup, and prints how many
+# packets arrived.
 connections_to() {
     arrivals watch "$2" direct "ip daddr ${3%:*} tcp dport ${3#*:} tcp flags syn"
     in-netns-of "$1" socat -u /dev/null "TCP:$3,connect-timeout=0.7" 2>/dev/null || true
@@ -62,6 +64,6 @@ reaches() {
 }
 
 cannot_reach() {
-    holds "$3 was reached earlier, so its silence means something" test -n "${reached[$3]:-}"
+    holds "$3 was reached earlier, so this check is meaningful" test -n "${reached[$3]:-}"
     same "connections from CT $1 to $3" "$(connections_to "$@")" 0
 }

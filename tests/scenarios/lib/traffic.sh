@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Sending the probes of probes.sh, and counting what arrives.
+# Sends the probes that probes.sh defines, and counts the packets that arrive.
 
 declare -A seen_open=() arrived=() probe_from=() probe_to=() probe_match=() probe_command=()
 
@@ -14,7 +14,8 @@ run_on() {
     esac
 }
 
-# send_probes VMID NAME...: all at once, since a blocked one waits for its timeout.
+# send_probes VMID NAME...: sends the probes in parallel, because a blocked probe waits for its
+# timeout.
 send_probes() {
     local name code
     local -A senders=()
@@ -30,7 +31,8 @@ send_probes() {
     for name; do
         code=0
         wait "${senders[$name]}" || code=$?
-        # Status 1 is "no answer". Anything else means that nothing may have been sent.
+        # Status 1 means that there was no reply. After any other error, the probe may not have been
+        # sent.
         [ $code -le 1 ] || abort "probe $name could not run (status $code): $(cat "/tmp/probe.$name")"
     done
     for name; do
@@ -47,11 +49,12 @@ gets_through() {
         holds "$name gets through for CT $1" test "${arrived[$name]}" -gt 0
         [ "${arrived[$name]}" = 0 ] || seen_open[$name]=1
     done
-    # Forged frames have taught the neighbours lies.
+    # Forged frames have left false entries in the neighbour caches.
     ip -n lanhost neighbour flush all
 }
 
-# blocked VMID NAME...: accepts only probes that this scenario has seen get through.
+# blocked VMID NAME...: asserts that no probe arrives. Each must have got through earlier in the
+# scenario.
 blocked() {
     local name
     send_probes "$@"
@@ -64,7 +67,7 @@ blocked() {
     done
 }
 
-# The container's own programs reach the internet and the resolver.
+# Asserts that the container's own programs reach the internet and the resolver.
 # shellcheck disable=SC2016 # the container expands it
 online() {
     ok pct exec "$1" -- sh -ec '
@@ -78,7 +81,7 @@ everyday_probes=(lan_ping lan_http router_http node_ssh)
 
 unconfined() { gets_through "$1" "${everyday_probes[@]}"; }
 
-# Being online shows that the silence is not just a dead network.
+# The container must also be online, or a broken network would pass as confinement.
 confined() {
     online "$1"
     blocked "$1" "${everyday_probes[@]}"

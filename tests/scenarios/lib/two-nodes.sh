@@ -1,12 +1,14 @@
 # shellcheck shell=bash disable=SC2154 # checks.sh has $out
-# For the scenarios with `# needs: cluster`, which run on pve1 beside pve2. Source it after all.sh.
+# Helpers for the scenarios with `# needs: cluster`, which run on pve1 with pve2 as the second node.
+# Source this file after all.sh.
 
 # shellcheck source=service.sh
 . "${BASH_SOURCE%/*}/service.sh"
 
 [ -e /etc/pve/corosync.conf ] || abort "this scenario needs a cluster: use tests/node/run-cluster"
 
-# on NODE COMMAND...: each word arrives as it is. A program, so that `ok` can run it.
+# on NODE COMMAND...: runs the command on a node, preserving each argument. It is a program so that
+# `ok` can run it.
 install /dev/stdin /usr/local/bin/on <<'SCRIPT'
 #!/bin/bash
 [ "$1" != pve1 ] || exec "${@:2}"
@@ -15,7 +17,7 @@ SCRIPT
 
 node_of() { jq --raw-output ".ids[\"$1\"].node" /etc/pve/.vmlist; }
 
-# These follow a container to its node, and with them so do the probes.
+# These overrides run on the node that currently hosts the container, so the probes do too.
 in-netns-of() { on "$(node_of "$1")" in-netns-of "$@"; }
 
 init_of() { on "$(node_of "$1")" lxc-info --name "$1" --pid --no-humanize 2>/dev/null; }
@@ -38,7 +40,7 @@ has_rules_on() {
     grep -q "veth$2i0" <<<"$rules"
 }
 
-# is_open VMID TARGET: by the rules in force on its node.
+# is_open VMID TARGET: tests whether the rules that are loaded on the container's node allow TARGET.
 is_open() { on "$(node_of "$1")" agentguard explain "$@" >/dev/null; }
 
 is_quorate() { on "$1" grep -q '"quorate": 1' /etc/pve/.members; }
@@ -55,7 +57,8 @@ mend_cluster() {
     eventually "/etc/pve is writable" touch /etc/pve/priv/mended
 }
 
-# patiently SECONDS CLAIM COMMAND...: for what takes several of HA's rounds.
+# patiently SECONDS CLAIM COMMAND...: like `eventually`, for conditions that take several rounds of
+# the HA manager.
 patiently() {
     local deadline=$((SECONDS + $1))
     until "${@:3}"; do

@@ -1,12 +1,12 @@
 package PVE::Cluster;
 
-# A stand-in, not Proxmox's code: what pmxcfs would know.
+# A stand-in, not Proxmox's code. Provides the cluster state that pmxcfs would maintain.
 use v5.36;
 use StandIn::System qw(slurp spew with_lock);
 
 sub cfs_update(@) { die "ipcc_send_rec failed: Connection refused\n" if !-e '/etc/pve/local' }
 
-# A read-only /etc/pve plays the part of a lost quorum.
+# A read-only /etc/pve simulates a loss of quorum.
 sub check_cfs_quorum() {
     use filetest 'access';
     die "cluster not ready - no quorum?\n" if !-w '/etc/pve/local';
@@ -17,7 +17,8 @@ sub guests() {
         glob '/etc/pve/nodes/*/*/*.conf' };
 }
 
-# The list's version rises each time, and becomes that of the guests just written and of new ones.
+# Each update increments the list's version, and assigns that version to new and just-written
+# guests.
 sub write_vmlist(@written) {
     with_lock '/run/lock/stand-in-vmlist', 10, sub {
         my ($guests, $old) = (guests(), slurp('/etc/pve/.vmlist') // '');

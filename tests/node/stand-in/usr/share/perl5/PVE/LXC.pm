@@ -1,6 +1,7 @@
 package PVE::LXC;
 
-# A stand-in, not Proxmox's code: what the helpers call, and the modules that the real one brings along.
+# A stand-in, not Proxmox's code. Provides the functions that the helpers call, and loads the
+# modules that the real one loads.
 use v5.36;
 use PVE::Cluster;
 use PVE::GuestHelpers;

@@ -1,6 +1,6 @@
 package PVE::Storage;
 
-# A stand-in, not Proxmox's code: the storages, their volumes, and how full they are.
+# A stand-in, not Proxmox's code. Reports the storages, their volumes and their usage.
 use v5.36;
 use StandIn::Storage;
 use StandIn::System 'output';

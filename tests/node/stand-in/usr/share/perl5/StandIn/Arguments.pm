@@ -2,8 +2,8 @@ package StandIn::Arguments;
 
 use v5.36;
 
-# Splits a command line into its words and its options. As in Proxmox, one dash
-# is as good as two, and an option without a value means 1.
+# Splits a command line into positional arguments and options. As in Proxmox, an option may have one
+# dash or two, and its value defaults to 1.
 sub parse(@arguments) {
     my (@words, %options);
     while (defined(my $argument = shift @arguments)) {

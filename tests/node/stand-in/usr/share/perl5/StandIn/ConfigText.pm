@@ -1,6 +1,6 @@
 package StandIn::ConfigText;
 
-# The text of /etc/pve/lxc/VMID.conf, and of the property lists in it.
+# Parses and formats /etc/pve/lxc/VMID.conf and the property lists in it.
 use v5.36;
 use Exporter 'import';
 
@@ -12,7 +12,7 @@ sub properties($text, $default_key = 'volume') {
     return { map { /=/ ? split(/=/, $_, 2) : ($default_key, $_) } split /,/, $text // '' };
 }
 
-# The volume or the name leads; the rest is sorted.
+# The volume or the name comes first, followed by the other properties in sorted order.
 sub property_text($properties) {
     my %rest = %$properties;
     my @lead = (delete $rest{volume} // (), map {"name=$_"} delete $rest{name} // ());

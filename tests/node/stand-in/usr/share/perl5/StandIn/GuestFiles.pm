@@ -1,6 +1,6 @@
 package StandIn::GuestFiles;
 
-# The files that Proxmox writes into a Debian container before each start.
+# Writes the files that Proxmox writes into a Debian container before each start.
 use v5.36;
 use StandIn::ConfigText 'properties';
 use StandIn::Nic;

@@ -12,7 +12,7 @@ sub locate($volume) {
     return $path;
 }
 
-# Only pre-start can abort.
+# Only a failure in the pre-start phase aborts the operation.
 sub call($vmid, $config, $phase) {
     return if !$config->{hookscript} || eval { run locate($config->{hookscript}), $vmid, $phase; 1 };
     my $message = "hookscript error for $vmid on $phase: $@\n";

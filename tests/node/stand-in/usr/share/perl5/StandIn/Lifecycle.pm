@@ -1,6 +1,6 @@
 package StandIn::Lifecycle;
 
-# Starting and stopping. Callers hold the config's file lock throughout.
+# Starts and stops containers. Callers must hold the config's file lock throughout.
 use v5.36;
 use PVE::LXC::Config;
 use StandIn::Hookscript;
@@ -12,7 +12,7 @@ my $configs = 'PVE::LXC::Config';
 
 sub is_running($vmid) { return scalar(slurp('/proc/net/unix') =~ m{\@/var/lib/lxc/$vmid/command$}m) }
 
-# This asks the LXC monitor, so it blocks inside a start hook as Proxmox does.
+# This queries the LXC monitor, so it blocks inside a start hook, as it does on Proxmox.
 sub pid($vmid) { return is_running($vmid) ? output(qw(lxc-info --pid --no-humanize --name), $vmid) : undef }
 
 sub unit_is_down($vmid) { return output(qw(systemctl is-active), "pve-container\@$vmid") =~ /^(inactive|failed)$/ }

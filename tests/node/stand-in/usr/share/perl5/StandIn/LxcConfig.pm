@@ -1,6 +1,6 @@
 package StandIn::LxcConfig;
 
-# /var/lib/lxc/VMID/config, from a container's Proxmox config.
+# Generates /var/lib/lxc/VMID/config from a container's Proxmox config.
 use v5.36;
 use File::Path 'make_path';
 use StandIn::ConfigText qw(is_on properties);
@@ -20,7 +20,7 @@ sub generate($vmid, $config) {
         'lxc.include = /usr/share/lxc/config/common.conf',
         $unprivileged ? ('lxc.include = /usr/share/lxc/config/userns.conf', 'lxc.mount.auto = sys:mixed') : (),
         $unprivileged && !$own_map ? map {"lxc.idmap = $_ 0 100000 65536"} qw(u g) : (),
-        # A profile would have to be loaded into the real kernel.
+        # AppArmor is not used, because a profile would have to be loaded into the host's kernel.
         'lxc.apparmor.profile = unconfined',
         'lxc.monitor.unshare = 1',
         'lxc.tty.max = 0',

@@ -1,6 +1,6 @@
 package StandIn::Nic;
 
-# A container's netN, and the node's end of its veth.
+# Handles a container's netN settings and the node's end of each veth.
 use v5.36;
 use StandIn::ConfigText qw(is_on properties property_text);
 use StandIn::System 'run';
@@ -43,12 +43,12 @@ sub unplug($vmid, $n) {
 }
 
 sub remove($vmid, $n) {
-    # The kernel may be deleting it too, along with the container's namespace.
+    # The kernel may be deleting the veth concurrently, along with the container's namespace.
     system "ip link delete veth${vmid}i$n 2>/dev/null" if exists_link("veth${vmid}i$n");
     unplug($vmid, $n);
 }
 
-# No hook of any kind runs for this.
+# As on Proxmox, no hook runs for this change.
 sub hotplug($vmid, $pid, $n, $old, $new) {
     my $veth = "veth${vmid}i$n";
     my @ip_inside = ('nsenter', '--target', $pid, '--net', 'ip');

@@ -1,6 +1,7 @@
 package StandIn::Pending;
 
-# Changes pass through [pve:pending]; a running container takes only some of them.
+# Applies changes through the [pve:pending] section. Only some can be applied to a running
+# container.
 use v5.36;
 use StandIn::ConfigText qw(is_on properties);
 use StandIn::Nic;
@@ -14,13 +15,13 @@ sub set_deletions($config, @keys) {
     $config->{pending}{delete} = join ',', sort @keys or delete $config->{pending}{delete};
 }
 
-# An undefined value asks for deletion.
+# An undefined value deletes the key.
 sub queue($config, $key, $value) {
     set_deletions($config, (grep { $_ ne $key } deletions($config)), defined $value ? () : $key);
     $config->{pending}{$key} = $value // return delete $config->{pending}{$key};
 }
 
-# $pid is that of the container's init while it runs.
+# $pid is the PID of the container's init, if the container is running.
 sub apply($vmid, $config, $pid = undef) {
     my $waits = sub ($key) { $pid && $key !~ $live };
     for my $key (grep { !$waits->($_) } deletions($config)) {

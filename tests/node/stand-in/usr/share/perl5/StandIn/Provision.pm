@@ -1,6 +1,6 @@
 package StandIn::Provision;
 
-# Making, copying and destroying containers.
+# Creates, clones and destroys containers.
 use v5.36;
 use File::Path 'remove_tree';
 use PVE::Cluster;
@@ -17,7 +17,7 @@ my $configs = 'PVE::LXC::Config';
 
 sub firewall_file($vmid) { return "/etc/pve/firewall/$vmid.fw" }
 
-# $build returns the new config. Nothing remains if it dies.
+# $build returns the new config. If it dies, the partly created container is removed.
 sub add_guest($vmid, $build) {
     $configs->lock_config($vmid, sub {
         PVE::Cluster::check_cfs_quorum();

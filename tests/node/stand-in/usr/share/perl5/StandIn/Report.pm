@@ -1,6 +1,6 @@
 package StandIn::Report;
 
-# What the reading commands of `pct` print.
+# Prints the output of the read-only `pct` commands.
 use v5.36;
 use POSIX 'strftime';
 use PVE::Cluster;

@@ -1,6 +1,6 @@
 package StandIn::Settings;
 
-# `pct set`, and the same options where `pct create` takes them.
+# Implements `pct set`, and the options that `pct create` shares with it.
 use v5.36;
 use PVE::LXC::Config;
 use StandIn::Hookscript;

@@ -1,7 +1,7 @@
 package StandIn::Snapshot;
 
-# Like Proxmox, each operation sets `lock:`, lets go of the config's file lock
-# while the storage works, and clears `lock:` last. A kill leaves it set.
+# As on Proxmox, each operation sets `lock:`, releases the config's file lock during the storage
+# operation, and clears `lock:` last. If the process is killed, `lock:` stays set.
 use v5.36;
 use PVE::LXC::Config;
 use PVE::RPCEnvironment;

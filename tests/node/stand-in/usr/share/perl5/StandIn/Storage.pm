@@ -1,6 +1,6 @@
 package StandIn::Storage;
 
-# Volumes on `dir` and `btrfs` storage. Every one is a directory, whatever its size.
+# Manages volumes on `dir` and `btrfs` storage. Every volume is a directory, regardless of its size.
 use v5.36;
 use File::Basename 'dirname';
 use File::Path qw(make_path remove_tree);
@@ -44,7 +44,7 @@ sub unused_name($id, $vmid) {
     }
 }
 
-# Turns "STORAGE:SIZE,..." into a new volume; any other mount point stays as it is.
+# Allocates a new volume for "STORAGE:SIZE,...". Any other mount point is returned unchanged.
 sub allocate($vmid, $text, $owner) {
     my $mount = properties($text);
     my ($id, $size) = $mount->{volume} =~ /^([^\/:]+):([\d.]+)$/ or return $text;

@@ -1,6 +1,6 @@
 package StandIn::Task;
 
-# Proxmox's list of finished tasks.
+# Maintains Proxmox's list of finished tasks.
 use v5.36;
 use File::Path 'make_path';
 use StandIn::System 'slurp';

@@ -1,6 +1,6 @@
 package PVE::LXC::Config;
 
-# A stand-in, not Proxmox's code: a container's config file and its two locks.
+# A stand-in, not Proxmox's code. Manages a container's config file and its two locks.
 use v5.36;
 use PVE::Cluster;
 use StandIn::ConfigText;
@@ -33,7 +33,7 @@ sub foreach_volume($class, $config, $code) {
     }
 }
 
-# Loads, changes and writes the config under its lock. Not in Proxmox.
+# Loads, changes and writes the config under its lock. Proxmox has no such function.
 sub edit($class, $vmid, $change) {
     $class->lock_config($vmid, sub {
         my $config = $class->load_config($vmid);
